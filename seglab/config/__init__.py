@@ -1,0 +1,1 @@
+"""Composing configs, and building checked objects from them."""

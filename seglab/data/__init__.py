@@ -1,0 +1,1 @@
+"""From samples to batches: order, caching, batching and the data module."""

@@ -1,0 +1,1 @@
+"""Running a trained model: scores, windows, prediction and export."""

@@ -1,0 +1,1 @@
+"""Data sets on disk, read as samples: one module a format."""

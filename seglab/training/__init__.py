@@ -1,0 +1,1 @@
+"""Models, losses, schedules and the runs that train them."""

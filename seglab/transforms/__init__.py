@@ -1,0 +1,1 @@
+"""Preprocessing and augmentation steps, and the pipeline that runs them."""
