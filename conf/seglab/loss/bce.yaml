@@ -1,0 +1,3 @@
+# Two classes, one logit.
+_target_: seglab.training.losses.BinaryCrossEntropy
+mask_format: bce

@@ -1,0 +1,103 @@
+"""What a run computes on, and the defaults that follow from the machine."""
+
+from __future__ import annotations
+
+import math
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import torch
+
+from seglab.errors import ConfigError
+
+MOST_WORKERS = 16
+CORES_PER_CPU_WORKER = 4
+CONTAINER_CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
+
+
+def available_cores() -> int:
+    """The cores that this process may use, within its affinity mask and container quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    try:
+        quota, period = CONTAINER_CPU_QUOTA.read_text().split()
+        return min(cores or 1, math.ceil(int(quota) / int(period)))
+    except (OSError, ValueError):  # No container, or a quota of "max".
+        return cores or 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Hardware:
+    """The `hardware` group. None means "choose for this machine"; the properties give the choice."""
+
+    accelerator: Literal["auto", "cpu", "gpu"] = "auto"
+    devices: int = 1
+    nodes: int = 1
+    num_workers: int | None = None
+    prefetch_factor: int = 2
+    persistent_workers: bool = True
+    mixed_precision: bool | None = None
+    pin_memory: bool | None = None
+    compile: bool = False
+
+    def __post_init__(self) -> None:
+        for key in ("devices", "nodes", "prefetch_factor"):
+            if getattr(self, key) < 1:
+                raise ConfigError(f"{key} must be 1 or more, not {getattr(self, key)}.")
+        if self.num_workers is not None and self.num_workers < 0:
+            raise ConfigError(f"num_workers must be 0 or more, not {self.num_workers}.")
+
+    @property
+    def device(self) -> torch.device:
+        on_gpu = self.accelerator == "gpu" or (
+            self.accelerator == "auto" and torch.cuda.is_available()
+        )
+        return torch.device("cuda" if on_gpu else "cpu")
+
+    @property
+    def ranks(self) -> int:
+        """The number of training processes over all machines."""
+        return self.devices * self.nodes
+
+    @property
+    def cores(self) -> int:
+        """One rank's share of this machine's cores."""
+        return max(available_cores() // self.devices, 1)
+
+    @property
+    def workers(self) -> int:
+        """Loader processes for each rank. A model on the CPU needs most of the cores itself."""
+        if self.num_workers is not None:
+            return self.num_workers
+        spare = self.cores - 1 if self.device.type == "cuda" else self.cores // CORES_PER_CPU_WORKER
+        return min(spare, MOST_WORKERS)
+
+    @property
+    def pins_memory(self) -> bool:
+        return self.pin_memory is not False and self.device.type == "cuda"
+
+    @property
+    def compute_dtype(self) -> torch.dtype:
+        """The type that the model runs in: 16 bits on a GPU unless switched off."""
+        on_gpu = self.device.type == "cuda"
+        if not (on_gpu if self.mixed_precision is None else self.mixed_precision):
+            return torch.float32
+        if on_gpu and not torch.cuda.is_bf16_supported(including_emulation=False):
+            return torch.float16
+        return torch.bfloat16
+
+    @property
+    def image_dtype(self) -> torch.dtype:
+        """16 bits only on request, since somebody else's Trainer may well run in float32."""
+        return self.compute_dtype if self.mixed_precision else torch.float32
+
+    def check_present(self) -> None:
+        """Refuse GPUs that this machine lacks. Not done on construction: sweeps plan elsewhere."""
+        found = torch.cuda.device_count()
+        if self.device.type == "cuda" and found < self.devices:
+            fix = f"hardware.devices={found}" if found else "hardware=cpu"
+            raise ConfigError(
+                f"hardware: the run needs {self.devices} GPU(s), but PyTorch "
+                f"{torch.__version__} finds {found}. Use {fix}."
+            )
