@@ -1,0 +1,58 @@
+"""Bilinear resizing of one part of a picture, so that the whole result never has to exist."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """The pixels `part` of an axis that is resized from `before` pixels to `after`."""
+
+    before: int
+    after: int
+    part: range
+
+    @property
+    def needs(self) -> range:
+        """The pixels of the original axis that this part is made from."""
+        if self.before == self.after:
+            return self.part
+        first, last = self._centres(torch.tensor([self.part[0], self.part[-1]])).tolist()
+        return range(int(first), min(int(last) + 2, self.before))
+
+    def apply(self, needed: Tensor, axis: int) -> Tensor:
+        """Resize the last axis (-1) or the one before (-2), which holds the pixels `needs`."""
+        if self.before == self.after:
+            return needed
+        centres = self._centres(torch.arange(self.part.start, self.part.stop)) - self.needs.start
+        low = centres.long().to(needed.device)
+        high = (low + 1).clamp(max=needed.shape[axis] - 1)
+        share = centres.frac().float().to(needed.device)
+        return torch.lerp(
+            needed.index_select(axis, low).float(),
+            needed.index_select(axis, high).float(),
+            share if axis == -1 else share[:, None],
+        )
+
+    def _centres(self, pixels: Tensor) -> Tensor:
+        return ((pixels.double() + 0.5) * (self.before / self.after) - 0.5).clamp(min=0)
+
+
+def cut(picture: Tensor, rows: range, columns: range) -> Tensor:
+    """A view of some rows and columns of a (..., H, W) tensor."""
+    return picture[..., rows.start : rows.stop, columns.start : columns.stop]
+
+
+def resize_part(needed: Tensor, down: Stretch, across: Stretch) -> Tensor:
+    """One part of a bilinear resize, from the rows and columns that it needs."""
+    return down.apply(across.apply(needed, -1), -2)
+
+
+def split(length: int, longest: int) -> list[range]:
+    """Cut an axis into the fewest near-equal parts of at most `longest` pixels."""
+    count = -(-length // max(longest, 1))
+    return [range(length * i // count, length * (i + 1) // count) for i in range(count)]

@@ -1,0 +1,198 @@
+"""From images to class maps: the one path that validation, scoring and prediction share."""
+
+from __future__ import annotations
+
+import itertools
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from seglab.inference.resampling import Stretch, cut, resize_part, split
+from seglab.inference.tta import TTA
+from seglab.inference.windows import RowReader, Windows, blend
+from seglab.sample import Box, Placement, Size
+
+log = logging.getLogger(__name__)
+
+MOST_PIXELS_WHOLE = 2048 * 2048
+MOST_LOGITS_WHOLE = 2**28
+LOGITS_IN_A_PANEL = 2**26
+LOGITS_IN_A_STRIP = 2**21
+
+
+@dataclass(frozen=True)
+class LogitMap:
+    """Logits of `size` that need not exist yet: `bands(columns)` makes them from the top down."""
+
+    size: Size
+    bands: Callable[[range], Iterator[Tensor]]
+
+    @classmethod
+    def of(cls, logits: Tensor) -> LogitMap:
+        """The map of (K, H, W) logits that do exist."""
+        _, height, width = logits.shape
+        return cls((height, width), lambda columns: iter([cut(logits, range(height), columns)]))
+
+
+class Segmenter:
+    """Gives each pixel a class, with memory that does not grow with pixels times classes.
+
+    The model takes (N, C, H, W) images and returns logits; the caller puts it in evaluation mode.
+    `classes` only helps to judge how much fits in memory.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        windows: Windows | None = None,
+        tta: TTA | None = None,
+        classes: int = 32,
+    ) -> None:
+        self.model = model
+        self.windows = windows
+        self.tta = tta or TTA()
+        self.classes = classes
+        self._automatic = Windows.of(1024 if classes <= 32 else 512, batch_size=1)
+        self._used_automatic = False
+
+    def describe(self) -> dict[str, Any]:
+        """How the predictions so far were made, for the scores' protocol."""
+        windows: dict[str, Any] | None = self.windows.to_dict() if self.windows else None
+        if self._used_automatic:
+            windows = {**self._automatic.to_dict(), "only_for_large_images": True}
+        return {"windows": windows, "tta": self.tta.describe()}
+
+    @torch.no_grad()
+    def predict(
+        self, images: Tensor, placements: Sequence[Placement] | None = None
+    ) -> list[Tensor]:
+        """One class map for each (C, H, W) image, of the size of its placement's source.
+
+        Maps are uint8, or int32 past 256 classes, and lie on the device of the images.
+        """
+        size = (images.shape[2], images.shape[3])
+        placements = placements or [Placement.whole(size)] * len(images)
+        if not self.tta.rescales and (logits := self._run_whole(images, size)) is not None:
+            return [maps.to(images.device) for maps in class_maps(logits, placements)]
+        return [
+            self._predict_one(_inside(image, place.image), place.source.size)
+            for image, place in zip(images, placements, strict=True)
+        ]
+
+    def _predict_one(self, image: Tensor, size: Size) -> Tensor:
+        views = [self._view(image, scale) for scale in self.tta.scales]
+        # A row of windows across a very wide picture is itself too large, so it is cut into
+        # panels. Windows on a panel's edge run twice, hence at least three windows a panel.
+        height, width = (self.windows or self._automatic).size
+        columns = max(LOGITS_IN_A_PANEL // (self.classes * height * len(views)), 3 * width)
+        return _choose_classes(views, size, columns * size[1] // image.shape[2], image.device)
+
+    def _view(self, image: Tensor, scale: float) -> LogitMap:
+        height, width = (max(round(side * scale), 1) for side in image.shape[1:])
+        size = (height, width)
+        if (logits := self._run_whole(image[None], size)) is not None:
+            return LogitMap.of(logits[0])
+        if self.windows is None and not self._used_automatic:
+            self._used_automatic = True
+            log.info(
+                "An image of %d x %d is too large to run whole, so such images run in "
+                "overlapping windows of %d x %d.",
+                *size,
+                *self._automatic.size,
+            )
+
+        def run(places: list[tuple[range, range]]) -> Tensor:
+            return self._logits(torch.stack([_part(image, size, *place) for place in places]))
+
+        return LogitMap(size, partial(blend, run, size, windows=self.windows or self._automatic))
+
+    def _run_whole(self, images: Tensor, size: Size) -> Tensor | None:
+        """The logits of the images resized to `size`, or None where windows must be used."""
+        pixels = size[0] * size[1]
+        if self.windows or pixels > min(MOST_PIXELS_WHOLE, MOST_LOGITS_WHOLE // self.classes):
+            return None
+        try:
+            return self._logits(_part(images, size, range(size[0]), range(size[1])))
+        except torch.cuda.OutOfMemoryError:
+            return None
+
+    def _logits(self, images: Tensor) -> Tensor:
+        images = images.to(device_of(self.model), memory_format=torch.channels_last)
+        logits = class_logits(self.model(images), images)
+        if not self.tta.flip:
+            return logits
+        mirrored = class_logits(self.model(images.flip(-1)), images).flip(-1)
+        return torch.logaddexp(logits.log_softmax(1), mirrored.log_softmax(1))
+
+
+def device_of(model: nn.Module | None) -> torch.device:
+    """Where a model's weights lie."""
+    tensors = itertools.chain(model.parameters(), model.buffers()) if model is not None else ()
+    return next((tensor.device for tensor in tensors), torch.device("cpu"))
+
+
+def class_logits(output: Tensor, images: Tensor) -> Tensor:
+    """A model's output as float32 logits, one channel a class, at the size of its input."""
+    logits = output.float()
+    if logits.shape[2:] != images.shape[2:]:
+        logits = functional.interpolate(logits, images.shape[2:], mode="bilinear")
+    if logits.shape[1] == 1:  # against a background logit of 0, arg-max is a threshold at 0
+        logits = torch.cat([torch.zeros_like(logits), logits], dim=1)
+    return logits
+
+
+def class_maps(logits: Tensor, placements: Sequence[Placement]) -> list[Tensor]:
+    """Cut each of (N, K, H, W) logits to its picture, resize it to the truth, and choose."""
+    maps = []
+    for own, (source, image) in zip(logits, placements, strict=True):
+        view = LogitMap.of(_inside(own, image))
+        maps.append(_choose_classes([view], source.size, source.width, logits.device))
+    return maps
+
+
+def _inside(picture: Tensor, box: Box) -> Tensor:
+    rows, columns = box.slices
+    return picture[:, rows, columns]
+
+
+def _part(images: Tensor, size: Size, rows: range, columns: range) -> Tensor:
+    """Some rows and columns of the images as they would be if resized to `size`."""
+    down = Stretch(images.shape[-2], size[0], rows)
+    across = Stretch(images.shape[-1], size[1], columns)
+    return resize_part(cut(images, down.needs, across.needs), down, across)
+
+
+def _choose_classes(
+    views: Sequence[LogitMap], size: Size, panel_width: int, device: torch.device
+) -> Tensor:
+    """The most probable class of each pixel, working panel by panel and strip by strip."""
+    result = None
+    for columns in split(size[1], panel_width):
+        for rows, scores in _strips(views, size, columns):
+            if result is None:
+                dtype = torch.uint8 if len(scores) <= 256 else torch.int32
+                result = torch.empty(size, dtype=dtype, device=device)
+            cut(result, rows, columns).copy_(scores.max(0).indices)  # far faster than argmax
+    assert result is not None
+    return result
+
+
+def _strips(
+    views: Sequence[LogitMap], size: Size, columns: range
+) -> Iterator[tuple[range, Tensor]]:
+    """Class scores for a few rows at a time: one view's logits, or summed probabilities."""
+    across = [Stretch(view.size[1], size[1], columns) for view in views]
+    readers = [RowReader(view.bands(part.needs)) for view, part in zip(views, across, strict=True)]
+    classes = len(readers[0].read(range(1)))
+    for rows in split(size[0], LOGITS_IN_A_STRIP // (classes * len(columns))):
+        logits = []
+        for view, reader, part in zip(views, readers, across, strict=True):
+            down = Stretch(view.size[0], size[0], rows)
+            logits.append(resize_part(reader.read(down.needs), down, part))
+        yield rows, logits[0] if len(views) == 1 else torch.stack(logits).softmax(1).sum(0)
