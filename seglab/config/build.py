@@ -1,0 +1,163 @@
+"""Building objects from config, with every key and value checked against the target."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, TypeVar, get_args, get_type_hints
+
+import pydantic
+from hydra.utils import get_object
+from omegaconf import OmegaConf
+from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
+
+from seglab.errors import ConfigError, suggest
+
+Built = TypeVar("Built")
+
+TARGET = "_target_"
+_COERCION = pydantic.ConfigDict(
+    arbitrary_types_allowed=True, coerce_numbers_to_str=True, extra="forbid"
+)
+
+
+def plain(node: Any) -> Any:
+    """A config node as resolved dicts and lists; a copy, so the caller's node is left alone."""
+    if OmegaConf.is_config(node):
+        try:
+            return OmegaConf.to_container(node, resolve=True, throw_on_missing=True)
+        except OmegaConfBaseException as error:
+            raise explain_value_error(error) from None
+    if isinstance(node, Mapping):
+        return {key: plain(value) for key, value in node.items()}
+    if isinstance(node, list):
+        return [plain(value) for value in node]
+    return node
+
+
+def explain_value_error(error: OmegaConfBaseException) -> ConfigError:
+    """OmegaConf's complaint about a missing or unresolvable value, in one line."""
+    if isinstance(error, MissingMandatoryValue):
+        return ConfigError(f"{error.full_key} is required. Add {error.full_key}=VALUE.")
+    return ConfigError(f"{error.full_key}: {str(error).splitlines()[0]}")
+
+
+def build(node: Any, key: str, /, **provided: Any) -> Any:
+    """The object that the node's `_target_` names. `key` is the node's place, for messages."""
+    options = plain(node)
+    if not isinstance(options, dict) or TARGET not in options:
+        raise ConfigError(f"{key} must be a mapping with a {TARGET}, but is {options!r}.")
+    target = import_target(options.pop(TARGET), key)
+    return construct(target, options, key, **provided)
+
+
+def import_target(path: str, key: str) -> Callable[..., Any]:
+    """The class or function at a dotted path."""
+    try:
+        target = get_object(str(path))
+    except (ImportError, ValueError) as error:
+        raise ConfigError(
+            f"{key}.{TARGET}: cannot import '{path}' ({error.__cause__ or error}).\n"
+            "Check the spelling. Your own modules are found in the current folder, "
+            "in the -cd folder and on PYTHONPATH."
+        ) from None
+    if not callable(target):
+        raise ConfigError(f"{key}.{TARGET}: '{path}' is not a class or a function.")
+    return target
+
+
+def construct(target: Callable[..., Built], options: Any, key: str, /, **provided: Any) -> Built:
+    """Call `target` with checked options from the config, and `provided` as they are."""
+    given = {name: value for name, value in plain(options).items() if name not in provided}
+    _check_names(target, given, provided, key)
+    annotations = _annotations(target)
+    arguments = {
+        name: convert(value, annotations.get(name, Any), f"{key}.{name}")
+        for name, value in given.items()
+    }
+    # Other people's constructors refuse a value with whichever exception they like.
+    refusals = (ConfigError,) if _is_ours(target) else (ValueError, TypeError, AssertionError)
+    try:
+        return target(**arguments, **provided)
+    except refusals as error:
+        message = str(error)
+        raise ConfigError(message if message.startswith(key) else f"{key}: {message}") from None
+
+
+def convert(value: Any, annotation: Any, key: str) -> Any:
+    """One config value as the annotated type."""
+    value = _build_nested(value, key)
+    choices = (annotation, *get_args(annotation))
+    if isinstance(value, dict):
+        for choice in choices:
+            if isinstance(choice, type) and dataclasses.is_dataclass(choice):
+                return construct(choice, value, key)
+    if isinstance(value, bool) and bool not in choices and (int in choices or float in choices):
+        raise ConfigError(f"{key}={value} is not valid: it should be a number.")
+    if type(value) in choices or annotation is Any or dataclasses.is_dataclass(value):
+        return value
+    if Path in choices and isinstance(value, int):
+        value = str(value)
+    try:
+        # The tuple lets the coercion settings apply to any annotation, dataclasses included.
+        adapter: Any = pydantic.TypeAdapter(tuple[annotation], config=_COERCION)
+        (converted,) = adapter.validate_python((value,))
+    except pydantic.ValidationError as error:
+        raise ConfigError(f"{key}={value!r} is not valid: {_reasons(error)}.") from None
+    return converted.expanduser() if isinstance(converted, Path) else converted
+
+
+def _build_nested(value: Any, key: str) -> Any:
+    if isinstance(value, dict):
+        if TARGET in value:
+            return build(value, key)
+        return {name: _build_nested(item, f"{key}.{name}") for name, item in value.items()}
+    if isinstance(value, list):
+        return [_build_nested(item, f"{key}.{index}") for index, item in enumerate(value)]
+    return value
+
+
+def _check_names(
+    target: Callable[..., Any], given: Mapping[str, Any], provided: Mapping[str, Any], key: str
+) -> None:
+    parameters = inspect.signature(target).parameters.values()
+    named = {
+        parameter.name: parameter
+        for parameter in parameters
+        if parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
+        and parameter.name not in provided
+    }
+    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
+        for name in given:
+            if name not in named:
+                raise ConfigError(f"{key}.{name} is not an option. {suggest(str(name), named)}")
+    for name, parameter in named.items():
+        if parameter.default is parameter.empty and name not in given:
+            raise ConfigError(f"{key}.{name} is required. Add +{key}.{name}=VALUE.")
+
+
+def _is_ours(target: Callable[..., Any]) -> bool:
+    return getattr(target, "__module__", "").partition(".")[0] == "seglab"
+
+
+def _annotations(target: Callable[..., Any]) -> dict[str, Any]:
+    """The types to enforce. Libraries' annotations are often narrower than what they accept."""
+    if dataclasses.is_dataclass(target):
+        return get_type_hints(target)
+    if not _is_ours(target):
+        return {}
+    return get_type_hints(target.__init__ if inspect.isclass(target) else target)
+
+
+def _reasons(error: pydantic.ValidationError) -> str:
+    reasons = []
+    for detail in error.errors():
+        if detail["type"] == "unexpected_keyword_argument":
+            reasons.append(f"'{detail['loc'][-1]}' is not an option")
+        elif detail["type"] == "missing":
+            part = detail["loc"][-1]
+            reasons.append("it has too few items" if isinstance(part, int) else f"it lacks {part}")
+        else:
+            reason = detail["msg"].removeprefix("Value error, ").rstrip(".")
+            reasons.append(reason.replace("Input should", "it should").replace("tuple", "list"))
+    return ", or ".join(dict.fromkeys(reasons))

@@ -1,0 +1,105 @@
+"""Composing configs as the command line does, from any Python program."""
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.hydra import Hydra
+from hydra._internal.utils import create_config_search_path
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException
+from hydra.types import RunMode
+from omegaconf import DictConfig, open_dict
+from omegaconf.errors import OmegaConfBaseException
+
+from seglab.config.mistakes import explain_composition, refuse_unused_additions
+from seglab.errors import ConfigError
+from seglab.locations import config_folder
+
+if TYPE_CHECKING:
+    from seglab.data.module import DataModule
+
+# Hydra reads `true` and `false` as booleans, which cannot name an option of a group.
+_SWITCHES = {"tiling": {"true": "on", "false": "off"}, "cache": {"true": "auto", "false": "off"}}
+
+
+def compose(
+    *overrides: str, config_name: str = "train", config_dir: str | Path | None = None
+) -> DictConfig:
+    """The config that `seglab train OVERRIDES` would run. `config_dir` is the `-cd` folder."""
+    with hydra_session(config_dir) as hydra:
+        config = compose_in(hydra, config_name, [respell(override) for override in overrides])
+    with open_dict(config):
+        del config["hydra"]
+    return config
+
+
+def datamodule(*overrides: str, config_dir: str | Path | None = None) -> "DataModule":
+    """The data module that `seglab train OVERRIDES` would train on, ready to use."""
+    from seglab.config.data import build_datamodule
+
+    data = build_datamodule(compose(*overrides, config_dir=config_dir))
+    data.setup()
+    return data
+
+
+@contextmanager
+def hydra_session(config_dir: str | Path | None = None) -> Iterator[Hydra]:
+    """Hydra on seglab's configs. An app that is already running gets its own Hydra back."""
+    search_path = create_config_search_path(str(config_folder() / "seglab"))
+    if config_dir is not None:
+        folder = Path(config_dir).expanduser().resolve()
+        if not folder.is_dir():
+            raise ConfigError(f"The config folder {folder} does not exist.")
+        search_path.append("command-line", f"file://{folder}")
+    shared = GlobalHydra.instance()
+    outer, shared.hydra = shared.hydra, None
+    try:
+        shared.initialize(Hydra("seglab", ConfigLoaderImpl(search_path)))
+        assert shared.hydra is not None
+        yield shared.hydra
+    finally:
+        shared.hydra = outer
+
+
+def compose_in(
+    hydra: Hydra, config_name: str, overrides: Sequence[str], mode: RunMode = RunMode.RUN
+) -> DictConfig:
+    """The config with its `hydra` node, or an error that says which override to mend."""
+    try:
+        config = hydra.compose_config(config_name, list(overrides), mode)
+    except (HydraException, OmegaConfBaseException, ValueError) as error:
+        raise explain_composition(error, hydra, config_name, overrides) from None
+    refuse_unused_additions(config, hydra, config_name, overrides)
+    return config
+
+
+def respell(override: str) -> str:
+    """The override in Hydra's spelling, where people often type another with one meaning."""
+    key, _, value = override.partition("=")
+    if key in _SWITCHES:
+        words = _SWITCHES[key]
+        return key + "=" + ",".join(words.get(word, word) for word in value.lower().split(","))
+    if key == "+experiment":
+        return override.removeprefix("+")
+    return override if _parses(override) else _quoted(override)
+
+
+def _parses(override: str) -> bool:
+    try:
+        OverridesParser.create().parse_overrides([override])
+    except HydraException:
+        return False
+    return True
+
+
+def _quoted(override: str) -> str:
+    """Paths hold characters that Hydra's grammar lacks, such as `~`, brackets and accents."""
+    key, _, value = override.partition("=")
+    if not value or re.search(r"[,'\"]|^[\[{]|^\w+\(.*\)$", value):
+        return override
+    return f"{key}='{value}'"
