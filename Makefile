@@ -1,0 +1,35 @@
+PYTHON ?= python3
+CEREBRAS_PYTHON ?= python3.11
+# One thread a test process: the two processes already fill two cores.
+PYTEST = OMP_NUM_THREADS=1 $(1)/bin/python -m pytest -n 2 --dist worksteal
+
+.PHONY: demo test lint test-cerebras
+
+demo: .venv/.installed
+	.venv/bin/python train.py
+
+test: .venv/.installed
+	$(call PYTEST,.venv)
+
+lint: .venv/.installed
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+
+# The Cerebras package pins torch 2.4, so this also runs the core suite on the oldest torch.
+test-cerebras:
+	@if [ "$$(uname -sm)" != "Linux x86_64" ] || ! command -v $(CEREBRAS_PYTHON) >/dev/null; then \
+		echo "Skipped: cerebras-pytorch needs Linux on x86-64 and $(CEREBRAS_PYTHON)."; \
+	else \
+		$(MAKE) .venv-cerebras/.installed && $(call PYTEST,.venv-cerebras); \
+	fi
+
+.venv/.installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	.venv/bin/python -m pip install --quiet --editable '.[dev]'
+	touch $@
+
+.venv-cerebras/.installed: pyproject.toml
+	$(CEREBRAS_PYTHON) -m venv .venv-cerebras
+	.venv-cerebras/bin/python -m pip install --quiet --editable '.[cerebras,test]'
+	touch $@
