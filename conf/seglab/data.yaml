@@ -20,3 +20,20 @@ dataset:
     batch_size: 8
     steps: 2000
     pretrained: true
+
+loader:
+  # These order the training samples. Evaluation reads each sample once, in order.
+  shuffle: true
+  shuffle_seed: null                # null: `seed`
+  drop_last: true                   # drop an epoch's short last batch
+  drop_remainder: null              # MindSpore's name for drop_last
+  sampler: null                     # indices, or the _target_ of a sampler; replaces order and sharding
+  duplicate_act_worker_data: false  # every rank passes over all the samples
+  use_fast_dataloader: false        # train_dataloader() reads ahead into the next epoch
+
+  target_transform: null            # the _target_ of a callable; replaces the labels' cast to int32
+
+  use_worker_cache: false           # read from a copy of the data set on each machine's own disk
+  worker_cache_root: null           # null: a folder under $TMPDIR
+  worker_cache_limit: 0.8           # refuse a copy that would leave its disk fuller than this
+  force_worker_cache: false         # copy again even if the copy is up to date

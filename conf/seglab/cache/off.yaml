@@ -1,0 +1,4 @@
+# Decode every picture each time it is used.
+defaults: [auto, _self_]
+
+enabled: false

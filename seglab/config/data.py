@@ -1,0 +1,61 @@
+"""The data module that a config describes."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+import torch
+from omegaconf import DictConfig
+
+from seglab.config.build import build, construct, convert
+from seglab.config.datasets import build_dataset
+from seglab.config.recipes import build_recipe
+from seglab.data.batching import Layout, MaskFormat
+from seglab.data.cache import Cache
+from seglab.data.module import DataModule
+from seglab.data.options import LoaderOptions
+from seglab.data.workers import Workers
+from seglab.labels import LabelScheme
+from seglab.training.hardware import Hardware
+
+MASK_DTYPES = {"int32": torch.int32, "int64": torch.int64}
+
+
+def build_datamodule(config: DictConfig, labels: LabelScheme | None = None) -> DataModule:
+    """Check the data groups and assemble them. No data is read until the module is used."""
+    dataset = build_dataset(config)
+    recipe = build_recipe(config, dataset.task)
+    hardware = build(config.hardware, "hardware")
+    options = construct(LoaderOptions, config.loader, "loader")
+    cache = construct(Cache, config.cache, "cache")
+    return DataModule(
+        dataset,
+        recipe,
+        batch_size=convert(config.batch_size, int, "batch_size"),
+        seed=convert(config.seed, int, "seed"),
+        labels=labels,
+        options=options,
+        layout=_layout(config, hardware, options, recipe.valid_masks),
+        workers=Workers(
+            count=hardware.workers,
+            prefetch_factor=hardware.prefetch_factor,
+            persistent=hardware.persistent_workers,
+            pin_memory=hardware.pins_memory,
+        ),
+        cache=cache if cache.enabled else None,
+    )
+
+
+def _layout(
+    config: DictConfig, hardware: Hardware, options: LoaderOptions, valid_masks: bool
+) -> Layout:
+    mask_format = config.loss.get("mask_format", "ssce")
+    mask_dtype = config.transforms.get("mask_dtype", "int64")
+    mask_dtype = convert(mask_dtype, Literal["int32", "int64"], "transforms.mask_dtype")
+    return Layout(
+        mask_format=convert(mask_format, MaskFormat, "loss.mask_format"),
+        mask_dtype=MASK_DTYPES[mask_dtype],
+        image_dtype=None if hardware.image_dtype == torch.float32 else hardware.image_dtype,
+        valid_masks=valid_masks,
+        target_transform=options.target_transform,
+    )

@@ -1,0 +1,177 @@
+"""From finished samples to the dict of tensors that a model receives."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
+import torch
+
+from seglab.errors import ConfigError
+from seglab.sample import NO_LABEL, Array, Batch, Sample
+
+if TYPE_CHECKING:
+    from seglab.labels import LabelScheme
+    from seglab.transforms.pipeline import ChannelAffine
+
+MaskFormat = Literal["ssce", "bce", "multilabel_bce"]
+Allocate = Callable[[str, tuple[int, ...], torch.dtype], torch.Tensor]
+
+
+def private_memory(key: str, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    """The allocator for batches that stay in the process that makes them."""
+    return torch.empty(shape, dtype=dtype)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layout:
+    """The types and forms of a batch's entries."""
+
+    mask_format: MaskFormat = "ssce"
+    mask_dtype: torch.dtype = torch.int64
+    image_dtype: torch.dtype | None = None
+    """None leaves the choice to the recipe."""
+    valid_masks: bool = False
+    """Add `valid_masks` even where the mask itself shows what is ignored."""
+    target_transform: Callable[[int], Any] | None = None
+
+    def check(self, labels: LabelScheme) -> None:
+        """Refuse a mask format that cannot hold these classes."""
+        if self.mask_format == "bce" and labels.num_classes != 2:
+            raise ConfigError(
+                f"loss=bce needs two classes, and this data set has {labels.num_classes}. "
+                "Use loss=multilabel_bce or loss=cross_entropy."
+            )
+
+
+class BatchBuilder:
+    """Writes samples one by one straight into their rows of a batch."""
+
+    def __init__(
+        self,
+        rows: int,
+        layout: Layout,
+        labels: LabelScheme,
+        finish: ChannelAffine | None,
+        allocate: Allocate = private_memory,
+    ) -> None:
+        self._rows, self._layout, self._labels = rows, layout, labels
+        self._finish, self._allocate = finish, allocate
+        self._tensors: dict[str, torch.Tensor] = {}
+        self._arrays: dict[str, Array] = {}
+        self._small: dict[str, list[Any]] = {}
+        self._truths: list[Array] = []
+        self._first: tuple[str, tuple[int, ...]] | None = None
+        self.count = 0
+
+    def add(self, sample: Sample, index: int) -> None:
+        """Append a sample, which is number `index` of its source."""
+        self._check_shape(sample)
+        self._write_image(sample.image)
+        if sample.mask is not None:
+            self._write_mask(sample.mask, sample.ignore_label)
+        if sample.label is not None:
+            self._note("label", self._target(sample.label))
+        elif sample.image_info is not None:
+            self._note("image_info", sample.image_info)
+        if sample.truth is not None and sample.placement is not None:
+            self._truths.append(sample.truth)
+            self._note("placement", sample.placement.to_array())
+            self._note("index", index)
+        self.count += 1
+
+    def add_filler(self, like: Sample) -> None:
+        """Append a sample of the same shapes that counts in no loss or score."""
+
+        def ignored(mask: Array | None) -> Array | None:
+            if mask is None:
+                return None
+            dtype = np.promote_types(mask.dtype, np.min_scalar_type(like.ignore_label))
+            return np.full(mask.shape, like.ignore_label, dtype)
+
+        label = None if like.label is None else NO_LABEL
+        self.add(replace(like, mask=ignored(like.mask), truth=ignored(like.truth), label=label), -1)
+
+    def batch(self) -> Batch:
+        """The batch of the samples added so far."""
+        batch = {key: tensor[: self.count] for key, tensor in self._tensors.items()}
+        batch["image"] = batch["image"].permute(0, 3, 1, 2)
+        batch |= {key: torch.from_numpy(np.array(rows)) for key, rows in self._small.items()}
+        if self._truths:
+            batch["truth"] = self._padded_truths()
+        return batch
+
+    def _check_shape(self, sample: Sample) -> None:
+        self._first = self._first or (sample.id, sample.image.shape)
+        name, shape = self._first
+        if sample.image.shape != shape:
+            sizes = ["x".join(map(str, each)) for each in (shape, sample.image.shape)]
+            raise ConfigError(
+                f"One batch cannot hold '{name}' ({sizes[0]}) and '{sample.id}' ({sizes[1]}). "
+                "Add a step that fixes the size, such as '+transforms.train.resize.size=[H,W]'."
+            )
+
+    def _target(self, label: int) -> Array:
+        transform = self._layout.target_transform
+        if transform is None:
+            return np.array(label, np.int32)
+        if label == NO_LABEL:
+            return np.full_like(np.asarray(transform(0)), NO_LABEL)
+        return np.asarray(transform(label))
+
+    def _note(self, key: str, value: Any) -> None:
+        self._small.setdefault(key, []).append(value)
+
+    def _tensor(self, key: str, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        if key not in self._tensors:
+            self._tensors[key] = self._allocate(key, (self._rows, *shape), dtype)
+        return self._tensors[key]
+
+    def _row(self, key: str, shape: tuple[int, ...], dtype: torch.dtype) -> Array:
+        if key not in self._arrays:
+            self._arrays[key] = self._tensor(key, shape, dtype).numpy()
+        return self._arrays[key][self.count]
+
+    def _write_image(self, image: Array) -> None:
+        dtype = self._layout.image_dtype or torch.float32
+        direct = dtype == torch.float32
+        out = self._row("image", image.shape, dtype) if direct else np.empty(image.shape, "f4")
+        if self._finish is None:
+            out[:] = image
+        else:
+            self._finish.write(image, out)
+        if not direct:
+            self._tensor("image", image.shape, dtype)[self.count] = torch.from_numpy(out)
+
+    def _write_mask(self, mask: Array, ignore_label: int) -> None:
+        form, soft = self._layout.mask_format, self._labels.soft
+        if form == "ssce":
+            dtype = torch.float32 if soft else self._layout.mask_dtype
+            self._row("mask", mask.shape, dtype)[:] = mask
+            if not (soft or self._layout.valid_masks):
+                return
+        valid = np.not_equal(
+            mask, ignore_label, out=self._row("valid_masks", mask.shape, torch.bool)
+        )
+        if form == "bce":
+            np.multiply(mask, valid, out=self._row("mask", (1, *mask.shape), torch.float32)[0])
+        elif form == "multilabel_bce":
+            classes = self._labels.num_classes
+            planes = self._row("mask", (classes, *mask.shape), torch.float32)
+            for number, plane in enumerate(planes):
+                share = (mask if number else 1.0 - mask) if soft else mask == number
+                np.multiply(share, valid, out=plane)
+
+    def _padded_truths(self) -> torch.Tensor:
+        """One tensor, since Lightning takes a list for a batch of another size and warns."""
+        ignore_label = self._labels.ignore_label
+        small = all(truth.dtype == np.uint8 for truth in self._truths) and 0 <= ignore_label < 256
+        size = np.max([truth.shape for truth in self._truths], axis=0).tolist()
+        truths = self._allocate("truth", (self.count, *size), torch.uint8 if small else torch.int32)
+        for truth, row in zip(self._truths, truths.numpy(), strict=True):
+            if truth.shape != row.shape:
+                row[:] = ignore_label
+            row[: truth.shape[0], : truth.shape[1]] = truth
+        return truths

@@ -1,0 +1,175 @@
+"""The decoded cache: each sample is decoded once, and from then on read as raw arrays."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import inspect
+import logging
+import math
+import os
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import cv2
+import numpy as np
+import PIL
+import torch
+from rich.filesize import decimal
+
+from seglab.data import disks, entries
+from seglab.data.store import Shelf, Store
+from seglab.errors import ConfigError, DataError
+from seglab.locations import cache_folder
+from seglab.sample import Sample
+from seglab.sources.base import Source
+from seglab.transforms.pipeline import Pipeline
+
+log = logging.getLogger(__name__)
+
+SAMPLES_MEASURED = 8
+SECONDS_BETWEEN_RETRIES = 30
+SECONDS_BETWEEN_TOUCHES = 60
+PIXEL_CODE = ("labels.py", "data/entries.py", "sources/**/*.py", "transforms/**/*.py")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cache:
+    """The `cache` group."""
+
+    enabled: bool = True
+    dir: Path | None = None
+    max_gb: float = 50.0
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.max_gb < math.inf:
+            raise ConfigError(f"max_gb must be a number of gigabytes from 0 up, not {self.max_gb}.")
+
+    def store(self) -> Store:
+        """The store that these settings name."""
+        return Store(self.dir or cache_folder(), int(self.max_gb * 1e9))
+
+
+class CachedSamples:
+    """A source's samples after `head`, the recipe's leading steps that involve no chance.
+
+    The cache is only ever a short cut: whatever goes wrong with it, the files are read instead.
+    """
+
+    def __init__(self, source: Source, head: Pipeline, store: Store, title: str) -> None:
+        self._source, self._head, self._store, self._title = source, head, store, title
+        kind = type(source)
+        key = (title, kind.__qualname__, source.settings, repr(head), _code_version(kind))
+        self._shelf = Shelf(store.folder / _digest(key).hex()[:16])
+        self._may_map = disks.is_local(store.folder)
+        self._verified = np.zeros(len(source), bool)
+        self._write_after = self._touch_after = 0.0
+
+    def __len__(self) -> int:
+        return len(self._source)
+
+    def __getitem__(self, index: int) -> Sample:
+        files = self._source.files(index)
+        try:
+            states = [file.stat() for file in files]
+        except OSError:
+            states = []
+        if not states:
+            return self._decode(index)
+        path, stamp = self._entry(index, files), _stamp(states)
+        self._mark_in_use()
+        sample = entries.read(path, stamp, verify=not self._verified[index], may_map=self._may_map)
+        self._verified[index] = sample is not None
+        if sample is None:
+            settled = all(map(_is_settled, states))
+            sample = self._decode(index)
+            if settled:
+                self._keep(path, sample, stamp)
+        return sample
+
+    def prepare(self, announce: bool = True) -> None:
+        """Make room for the whole split, and say where it goes and how large it is."""
+        wanted = self._estimate()
+        try:
+            granted = self._store.make_room(self._shelf, self._title, wanted)
+        except OSError as error:
+            message = (
+                f"Cannot add to the decoded cache in {self._store.folder} "
+                f"({error.strerror or 'it is locked'}), so what it lacks is read from the files. "
+                "Set cache.dir to another folder, or cache=off."
+            )
+        else:
+            message = self._announcement(wanted, granted)
+        if announce and wanted:
+            log.info("%s", message)
+
+    def _announcement(self, wanted: int, granted: int) -> str:
+        limit = decimal(self._store.limit)
+        start = f"Decoded cache of {self._title}: about {decimal(wanted)} in {self._store.folder}"
+        if granted >= wanted:
+            return f"{start} (limit {limit} in all)."
+        return (
+            f"{start}, of which {decimal(granted)} fits (limit {limit} in all, and a disk "
+            f"{disks.FULLEST:.0%} full). The rest is read from the files. For more, raise "
+            "cache.max_gb, move cache.dir or run `seglab cache clear`."
+        )
+
+    def _estimate(self) -> int:
+        sizes = []
+        for index in range(0, len(self), math.ceil(len(self) / SAMPLES_MEASURED)):
+            with suppress(DataError):  # Reported, or skipped, when its turn comes.
+                sizes.append(len(entries.encode(self[index], b"")))
+        return sum(sizes) * len(self) // max(len(sizes), 1)
+
+    def _decode(self, index: int) -> Sample:
+        return self._head(self._source[index], (0, 0, 0))
+
+    def _entry(self, index: int, files: tuple[Path, ...]) -> str:
+        name = _digest((self._source.id(index), *map(str, files))).hex()
+        return f"{self._shelf.folder}/{name[:2]}/{name[2:]}.sample"
+
+    def _keep(self, path: str, sample: Sample, stamp: bytes) -> None:
+        if time.monotonic() < self._write_after:
+            return
+        content = entries.encode(sample, stamp)
+        with suppress(OSError):
+            file = self._store.create(self._shelf, self._title, Path(path), len(content))
+            if file is not None:
+                with file:
+                    entries.write(file, content)
+                return
+        self._write_after = time.monotonic() + SECONDS_BETWEEN_RETRIES
+
+    def _mark_in_use(self) -> None:
+        if time.monotonic() >= self._touch_after:
+            self._touch_after = time.monotonic() + SECONDS_BETWEEN_TOUCHES
+            with suppress(OSError):
+                os.utime(self._shelf.marker)
+
+
+def _stamp(states: list[os.stat_result]) -> bytes:
+    """Changes with the files. Unlike the modification time, the change time cannot be set back."""
+    return _digest([(s.st_size, s.st_mtime_ns, s.st_ctime_ns, s.st_ino) for s in states])
+
+
+def _is_settled(state: os.stat_result) -> bool:
+    """False for a file so new that a further change might not move its clock."""
+    tick = 0.02 if state.st_ctime_ns % 10**9 else 2.0
+    return abs(time.time() - state.st_ctime) > tick
+
+
+def _digest(value: object) -> bytes:
+    return hashlib.blake2b(repr(value).encode(), digest_size=16).digest()
+
+
+@functools.cache
+def _code_version(source_kind: type) -> bytes:
+    """Changes with any code that decides the pixels: seglab's, the libraries' or a user's own."""
+    package = Path(__file__).parents[1]
+    files = sorted(file for pattern in PIXEL_CODE for file in package.glob(pattern))
+    code = [file.read_bytes() for file in files]
+    with suppress(OSError, TypeError):  # A class typed at a prompt has no file.
+        code.append(Path(inspect.getfile(source_kind)).read_bytes())
+    return _digest((code, cv2.__version__, PIL.__version__, torch.__version__))

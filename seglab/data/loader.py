@@ -1,0 +1,148 @@
+"""What callers iterate over. These are plain iterables, so Lightning never shards them again."""
+
+from __future__ import annotations
+
+import itertools
+import logging
+import os
+import time
+from collections.abc import Iterable, Iterator
+
+from seglab.data.making import BatchMaker, Made
+from seglab.data.sampling import EvaluationPlan, Order, TrainingPlan
+from seglab.data.workers import Crew, Workers
+from seglab.errors import SeglabError
+from seglab.sample import Batch
+
+log = logging.getLogger(__name__)
+SKIPS_NAMED = 10
+
+
+class Feed:
+    """The batches of one split. It keeps its workers between passes, and counts skipped files."""
+
+    def __init__(self, maker: BatchMaker, workers: Workers) -> None:
+        self.maker, self._workers = maker, workers
+        self.skipped: set[int] = set()
+        self._crews: list[Crew] = []
+        self._idle: Crew | None = None
+        self.times_closed = 0
+
+    def batches(self, orders: Iterable[Order]) -> Iterator[Batch]:
+        """The batch for each order. Passes that overlap in time each get workers of their own."""
+        crew = self._hire()
+        try:
+            for made in crew.serve(orders):
+                if isinstance(made, SeglabError):
+                    raise made
+                self._count_skips(made)
+                if made.batch is not None:
+                    yield made.batch
+        except GeneratorExit:
+            self._rest(crew)
+            raise
+        except BaseException:
+            self._dismiss(crew)
+            raise
+        self._rest(crew)
+
+    def close(self) -> None:
+        """Stop all workers. A later pass starts new ones."""
+        self._idle = None
+        self.times_closed += 1
+        for crew in list(self._crews):
+            self._dismiss(crew)
+
+    def _hire(self) -> Crew:
+        crew, self._idle = self._idle, None
+        if crew is None or crew.owner != os.getpid():
+            crew = Crew(self.maker, self._workers)
+            self._crews.append(crew)
+        return crew
+
+    def _rest(self, crew: Crew) -> None:
+        if self._workers.persistent and self._idle is None and crew in self._crews:
+            self._idle = crew
+        else:
+            self._dismiss(crew)
+
+    def _dismiss(self, crew: Crew) -> None:
+        if crew in self._crews:
+            self._crews.remove(crew)
+            crew.close()
+
+    def _count_skips(self, made: Made) -> None:
+        for index, fault in made.skipped.items():
+            if index not in self.skipped:
+                self.skipped.add(index)
+                if len(self.skipped) <= SKIPS_NAMED:
+                    log.warning("Skipped %s: %s", fault.file, fault.detail)
+
+
+class Loader:
+    """Certain batches of a plan, the same ones at each iteration."""
+
+    def __init__(self, feed: Feed, plan: TrainingPlan | EvaluationPlan, numbers: range) -> None:
+        self._feed, self._plan, self._numbers = feed, plan, numbers
+        self.dataset = feed.maker.samples
+        self.seconds_waiting = 0.0
+        """How long callers have waited for batches, over all iterations."""
+
+    def __len__(self) -> int:
+        return len(self._numbers)
+
+    def __iter__(self) -> Iterator[Batch]:
+        # Nothing starts until the first batch is asked for: Lightning makes iterators to spare.
+        batches = self._pass()
+        while True:
+            asked = time.perf_counter()
+            batch = next(batches, None)
+            self.seconds_waiting += time.perf_counter() - asked
+            if batch is None:
+                return
+            yield batch
+
+    def _pass(self) -> Iterator[Batch]:
+        return self._feed.batches(map(self._plan.order, self._numbers))
+
+
+class EpochCounter:
+    """The number of the next training pass. Lightning sets it, as it would on a sampler."""
+
+    def __init__(self) -> None:
+        self.epoch = 0
+
+    def set_epoch(self, epoch: int) -> None:
+        """Make the next pass that of `epoch`."""
+        self.epoch = epoch
+
+
+class EpochLoader(Loader):
+    """Each iteration is the next epoch of training."""
+
+    def __init__(
+        self, feed: Feed, plan: TrainingPlan, counter: EpochCounter, endless: bool
+    ) -> None:
+        super().__init__(feed, plan, range(plan.batches_per_epoch))
+        self.sampler = counter
+        self._endless = endless
+        self._ahead: tuple[tuple[int, int], Iterator[Batch]] | None = None
+
+    def _pass(self) -> Iterator[Batch]:
+        start = self.sampler.epoch * len(self)
+        self.sampler.epoch += 1
+        if self._endless:
+            return self._endless_pass(start)
+        return self._feed.batches(map(self._plan.order, range(start, start + len(self))))
+
+    def _endless_pass(self, start: int) -> Iterator[Batch]:
+        """Workers run on into the next epoch, whose pass takes over their batches."""
+        if self._ahead is not None and self._ahead[0] == (start, self._feed.times_closed):
+            batches = self._ahead[1]
+        else:
+            batches = self._feed.batches(map(self._plan.order, itertools.count(start)))
+        self._ahead = None
+        yield from itertools.islice(batches, len(self) - 1)
+        last = next(batches)
+        self._ahead = (start + len(self), self._feed.times_closed), batches
+        yield last

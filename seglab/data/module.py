@@ -1,0 +1,263 @@
+"""The one LightningDataModule, for every data set, recipe and device."""
+
+from __future__ import annotations
+
+import hashlib
+import html
+import logging
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+from pytorch_lightning import LightningDataModule
+
+from seglab.data import worker_cache
+from seglab.data.batching import Layout
+from seglab.data.cache import Cache, CachedSamples
+from seglab.data.loader import EpochCounter, EpochLoader, Feed, Loader
+from seglab.data.making import BatchMaker, Samples
+from seglab.data.options import LoaderOptions
+from seglab.data.sampling import EvaluationPlan, Shard, TrainingPlan
+from seglab.data.workers import Workers
+from seglab.errors import ConfigError
+from seglab.labels import LabelScheme
+from seglab.sources.base import DataSet, Source
+from seglab.transforms.recipe import Recipe
+
+log = logging.getLogger(__name__)
+
+HIGH_WAITING_SHARE = 0.2
+
+
+class DataModule(LightningDataModule):
+    """A data set and a recipe, served as batches. It reads nothing until it is used."""
+
+    def __init__(
+        self,
+        dataset: DataSet,
+        recipe: Recipe,
+        *,
+        batch_size: int,
+        seed: int = 0,
+        labels: LabelScheme | None = None,
+        options: LoaderOptions | None = None,
+        layout: Layout | None = None,
+        workers: Workers | None = None,
+        cache: Cache | None = None,
+    ) -> None:
+        super().__init__()
+        if batch_size < 1:
+            raise ConfigError(f"batch_size must be 1 or more, not {batch_size}.")
+        if seed < 0:
+            raise ConfigError(f"seed must be 0 or more, not {seed}.")
+        self.dataset, self.recipe, self.task = dataset, recipe, dataset.task
+        self.batch_size, self.seed = batch_size, seed
+        self.options = options or LoaderOptions()
+        self.layout = layout or Layout()
+        self.workers = workers or Workers()
+        self.cache = cache
+        self._given_labels = labels
+        self._epochs = EpochCounter()
+        self._sources: dict[str, Source] = {}
+        self._feeds: dict[tuple[str, bool], Feed] = {}
+        self._said: set[str] = set()
+
+    @cached_property
+    def labels(self) -> LabelScheme:
+        """The scheme that was given, or else the data set's own."""
+        return self._given_labels or self.dataset.labels()
+
+    def source(self, split: str) -> Source:
+        """The untransformed samples of a split."""
+        if split not in self._sources:
+            self._sources[split] = self._readable.open(split, self.labels)
+        return self._sources[split]
+
+    def setup(self, stage: str | None = None) -> None:
+        """List the files now, so that faults show before anything else starts."""
+        splits = {"validate": ["val"], "test": [self._test_split], "predict": []}
+        for split in splits.get(stage or "fit", ["train", "val"]):
+            self.source(split)
+        if self.task == "segmentation":
+            self.layout.check(self.labels)
+
+    def train_dataloader(self) -> Loader:
+        """Each iteration is one pass, with a new order and new augmentations."""
+        plan = self._training_plan(Shard.current())
+        feed = self._feed("train", training=True)
+        return EpochLoader(feed, plan, self._epochs, self.options.use_fast_dataloader)
+
+    def val_dataloader(self) -> Loader:
+        """This rank's part of the validation split."""
+        return self._evaluation_loader("val", Shard.current(), never_empty=True)
+
+    def test_dataloader(self) -> Loader:
+        """This rank's part of the test split, or of the validation split if there is none."""
+        return self._evaluation_loader(self._test_split, Shard.current(), never_empty=True)
+
+    @property
+    def batches_per_epoch(self) -> int:
+        """The length of one pass over the training samples."""
+        return self._training_plan(Shard.current()).batches_per_epoch
+
+    def stream(self, start: int, stop: int, shard: Shard | None = None, step: int = 1) -> Loader:
+        """Training batches `range(start, stop, step)` of the whole run, across epochs."""
+        plan = self._training_plan(shard or Shard.current())
+        return Loader(self._feed("train", training=True), plan, range(start, stop, step))
+
+    def eval_loader(self, split: str, shard: Shard | None = None, fill: bool = False) -> Loader:
+        """Each sample once over all shards. `fill` makes up short batches with ignored samples."""
+        return self._evaluation_loader(split, shard or Shard.current(), fill=fill)
+
+    @property
+    def skipped(self) -> int:
+        """How many unreadable samples this process has skipped."""
+        skips = self._feeds.items()
+        return len({(split, index) for (split, _), feed in skips for index in feed.skipped})
+
+    def fingerprint(self) -> str:
+        """Changes with the samples' names, sizes and labels, and not with where they are kept."""
+        digest = hashlib.sha256(repr(self.labels.to_dict()).encode())
+        for split in ("train", "val"):
+            source = self.source(split)
+            digest.update(source.digest().encode())
+            for index in range(len(source)):
+                with suppress(OSError):  # Reported, or skipped, when it is read.
+                    digest.update(b"".join(b"%d," % f.stat().st_size for f in source.files(index)))
+        return digest.hexdigest()[:16]
+
+    def waiting_report(self, seconds_waiting: float, seconds_in_all: float) -> str:
+        """The share of a run spent waiting for data and, if it is high, what to change."""
+        share = seconds_waiting / max(seconds_in_all, 1e-9)
+        report = f"{share:.0%} of the time went on waiting for data."
+        if share < HIGH_WAITING_SHARE:
+            return report
+        count = self.workers.count
+        advice = [f"hardware.num_workers={max(2 * count, 2)} (now {count}) if cores are idle"]
+        if self.cache is None:
+            advice.insert(0, "cache=auto")
+        else:
+            advice.append("cache.dir on a fast local disk")
+        if not self.options.use_worker_cache:
+            advice.append("loader.use_worker_cache=true if the data is on a network disk")
+        return f"{report} Try {'; '.join(advice)}."
+
+    def close(self) -> None:
+        """Stop the workers. The module can still be used, and then starts new ones."""
+        for feed in self._feeds.values():
+            feed.close()
+
+    def teardown(self, stage: str) -> None:
+        """Lightning's hook for the end of a stage."""
+        self.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Without what belongs to this process or machine: workers, and the local copy."""
+        state = self.__dict__ | {"_feeds": {}}
+        if self.options.use_worker_cache:
+            state["_sources"] = {}
+        state.pop("_readable", None)
+        return state
+
+    def __str__(self) -> str:
+        return "\n".join(f"{name}: {value}" for name, value in self._summary().items())
+
+    def _repr_html_(self) -> str:
+        cell = '<td style="text-align: left; white-space: pre-wrap">'
+        rows = (
+            f"<tr><th>{name}</th>{cell}{html.escape(value)}</td></tr>"
+            for name, value in self._summary().items()
+        )
+        return f"<table>{''.join(rows)}</table>"
+
+    def _summary(self) -> dict[str, str]:
+        counts = [f"{len(source):,} {split}" for split, source in self._sources.items()]
+        return {
+            "Data": f"{self.task}, {self.dataset.root}",
+            "Samples": ", ".join(counts) or "not listed yet",
+            "Classes": ", ".join(self.labels.names),
+            "Batch size": str(self.batch_size),
+            "Training": str(self.recipe.train),
+            "Evaluation": str(self.recipe.eval),
+        }
+
+    @cached_property
+    def _readable(self) -> DataSet:
+        """The data set that files are read from: the local copy, if one is asked for."""
+        options = self.options
+        if not options.use_worker_cache:
+            return self.dataset
+        copy = worker_cache.local_copy(
+            self.dataset.folder(),
+            options.worker_cache_root or worker_cache.default_root(),
+            fullest=options.worker_cache_limit,
+            force=options.force_worker_cache,
+        )
+        return replace(self.dataset, root=copy)
+
+    @property
+    def _test_split(self) -> str:
+        return "test" if "test" in self.dataset.splits() else "val"
+
+    def _training_plan(self, shard: Shard) -> TrainingPlan:
+        options, samples = self.options, len(self.source("train"))
+        too_few = samples < self.batch_size and options.sampler is None
+        if too_few:
+            remedy = "samples are repeated to fill it"
+            if shard.count > 1:
+                remedy = "every rank reads them all (duplicate_act_worker_data)"
+            self._say_once(
+                f"There are {samples} training samples for a batch of {self.batch_size}, "
+                f"so {remedy}."
+            )
+        return TrainingPlan(
+            samples=samples,
+            batch_size=self.batch_size,
+            shard=shard,
+            seed=self.seed if options.shuffle_seed is None else options.shuffle_seed,
+            shuffle=options.shuffle is not False,
+            drop_last=options.drops_last,
+            duplicate=options.duplicate_act_worker_data or too_few,
+            sampler=options.sampler,
+        )
+
+    def _evaluation_loader(self, split: str, shard: Shard, **filling: bool) -> Loader:
+        fixed_size = self.recipe.eval.output_size is not None
+        plan = EvaluationPlan(
+            samples=len(self.source(split)),
+            batch_size=max(self.batch_size // shard.count, 1) if fixed_size else 1,
+            shard=shard,
+            **filling,
+        )
+        return Loader(self._feed(split, training=False), plan, range(plan.batches_per_epoch))
+
+    def _feed(self, split: str, *, training: bool) -> Feed:
+        if (split, training) not in self._feeds:
+            self._feeds[split, training] = Feed(self._maker(split, training), self.workers)
+        return self._feeds[split, training]
+
+    def _maker(self, split: str, training: bool) -> BatchMaker:
+        if self.task == "segmentation":
+            self.layout.check(self.labels)
+        samples: Samples = self.source(split)
+        pipeline = self.recipe.train if training else self.recipe.eval
+        if self.cache is not None:
+            head, pipeline = pipeline.split_fixed()
+            title = f"{split} of {self.dataset.folder()}"
+            samples = CachedSamples(self.source(split), head, self.cache.store(), title)
+            samples.prepare(announce=Shard.current().rank == 0)
+        return BatchMaker(
+            samples,
+            pipeline,
+            labels=self.labels,
+            layout=self.layout,
+            seed=self.seed if training else 0,
+            training=training,
+            skip_unreadable=self.dataset.skip_unreadable,
+        )
+
+    def _say_once(self, message: str) -> None:
+        if message not in self._said and Shard.current().rank == 0:
+            self._said.add(message)
+            log.info("%s", message)

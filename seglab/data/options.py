@@ -1,0 +1,60 @@
+"""The `loader` options."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from seglab.data.disks import FULLEST
+from seglab.errors import ConfigError
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoaderOptions:
+    """How samples are ordered and where they are read from. docs/loading.md explains each."""
+
+    shuffle: bool | None = True
+    shuffle_seed: int | None = None
+    drop_last: bool = True
+    drop_remainder: bool | None = None
+    sampler: Any = None
+    duplicate_act_worker_data: bool = False
+    use_fast_dataloader: bool = False
+    target_transform: Any = None
+    use_worker_cache: bool = False
+    worker_cache_root: Path | None = None
+    worker_cache_limit: float = FULLEST
+    force_worker_cache: bool = False
+
+    def __post_init__(self) -> None:
+        if self.shuffle_seed is not None and self.shuffle_seed < 0:
+            raise ConfigError(f"shuffle_seed must be 0 or more, not {self.shuffle_seed}.")
+        if not 0 < self.worker_cache_limit <= 1:
+            raise ConfigError(
+                "worker_cache_limit is a share of the disk, above 0 and at most 1, "
+                f"not {self.worker_cache_limit}."
+            )
+        if self.sampler is not None and not _is_sampler(self.sampler):
+            raise ConfigError(
+                f"sampler must be a list of indices or the _target_ of a sampler that can be "
+                f"iterated again each epoch, not {self.sampler!r}."
+            )
+        if self.target_transform is not None and not callable(self.target_transform):
+            raise ConfigError(
+                f"target_transform must be the _target_ of a callable, not {self.target_transform!r}."
+            )
+
+    @property
+    def drops_last(self) -> bool:
+        """`drop_last`, under either of its names."""
+        return self.drop_last if self.drop_remainder is None else self.drop_remainder
+
+
+def _is_sampler(value: object) -> bool:
+    if isinstance(value, list | tuple):
+        return all(isinstance(index, int) for index in value)
+    if isinstance(value, str | dict) or hasattr(value, "__next__"):
+        return False
+    return isinstance(value, Iterable)

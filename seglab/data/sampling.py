@@ -1,0 +1,159 @@
+"""Which samples make each batch. Everything here is a pure function of the batch's number."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sized
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.distributed
+
+from seglab.errors import ConfigError
+from seglab.sample import Array
+
+
+@dataclass(frozen=True)
+class Shard:
+    """One of `count` processes that share the data."""
+
+    rank: int = 0
+    count: int = 1
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.rank < self.count:
+            raise ConfigError(f"Rank {self.rank} is not one of {self.count} ranks.")
+
+    @classmethod
+    def current(cls) -> Shard:
+        """This process's place under `torch.distributed`, or else the whole."""
+        if torch.distributed.is_available() and torch.distributed.is_initialized():
+            return cls(torch.distributed.get_rank(), torch.distributed.get_world_size())
+        return cls()
+
+    def share(self, batch_size: int) -> int:
+        """This rank's part of a global batch."""
+        if batch_size % self.count:
+            fix = math.ceil(batch_size / self.count) * self.count
+            raise ConfigError(
+                f"batch_size is the total over all devices, and {batch_size} cannot be split "
+                f"evenly over {self.count}. Use batch_size={fix}."
+            )
+        return batch_size // self.count
+
+
+class Order(NamedTuple):
+    """What a worker is asked for: one batch."""
+
+    indices: list[int]
+    """Which samples of the source."""
+    positions: list[int]
+    """Their places in the epoch, which key their random draws."""
+    epoch: int = 0
+    least: int = 0
+    """A batch shorter than this is made up with wholly ignored samples."""
+
+
+@dataclass(kw_only=True)
+class TrainingPlan:
+    """One rank's training batches for every epoch of a run."""
+
+    samples: int
+    batch_size: int
+    shard: Shard
+    seed: int
+    shuffle: bool = True
+    drop_last: bool = True
+    duplicate: bool = False
+    """Every rank passes over all the samples, in an order of its own."""
+    sampler: Iterable[int] | None = None
+    """Replaces both the order and the sharding."""
+
+    def __post_init__(self) -> None:
+        self._share = self.shard.share(self.batch_size)
+        sharded = not self.duplicate and self.sampler is None
+        self._readers = self.shard.count if sharded else 1
+        self._length = self._sampler_length() if self.sampler is not None else self.samples
+        self._latest: tuple[int, Array] | None = None
+
+    @property
+    def batches_per_epoch(self) -> int:
+        """At least one: a data set smaller than a batch is repeated to fill it."""
+        whole, rest = divmod(self._length, self._share * self._readers)
+        return max(whole + (rest > 0 and not self.drop_last), 1)
+
+    def order(self, number: int) -> Order:
+        """Batch `number` of the whole run."""
+        epoch, batch = divmod(number, self.batches_per_epoch)
+        if self._latest is None or self._latest[0] != epoch:
+            self._latest = epoch, self._sequence(epoch)
+        start = batch * self._share
+        steps = np.arange(start, start + self._size(start))
+        positions = steps * self.shard.count + self.shard.rank
+        places = positions if self._readers > 1 else steps
+        indices = self._latest[1].take(places, mode="wrap")
+        return Order(indices.tolist(), positions.tolist(), epoch)
+
+    def _size(self, start: int) -> int:
+        if self.drop_last:
+            return self._share
+        left = math.ceil(self._length / self._readers) - start
+        return min(max(left, 2), self._share)  # Batch norm cannot train on a lone sample.
+
+    def _sequence(self, epoch: int) -> Array:
+        if self.sampler is not None:
+            return self._sampled(epoch)
+        if not self.shuffle:
+            return np.arange(self.samples)
+        seed = self.seed + self.shard.rank if self.duplicate else self.seed
+        return np.random.default_rng([seed, epoch]).permutation(self.samples)
+
+    def _sampler_length(self) -> int:
+        length = len(self.sampler) if isinstance(self.sampler, Sized) else len(self._sampled(0))
+        if not length:
+            raise ConfigError("loader.sampler gives no indices, so there is nothing to train on.")
+        return length
+
+    def _sampled(self, epoch: int) -> Array:
+        assert self.sampler is not None
+        if hasattr(self.sampler, "set_epoch"):
+            self.sampler.set_epoch(epoch)
+        # torch's samplers draw from the global generator, which a resumed run could not repeat.
+        key = np.random.SeedSequence([self.seed, epoch, self.shard.rank])
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(int(key.generate_state(1)[0]))
+            indices = np.fromiter(self.sampler, dtype=np.int64)
+        strays = indices[(indices < 0) | (indices >= self.samples)]
+        if len(strays):
+            raise ConfigError(
+                f"loader.sampler gives index {strays[0]}, but the training samples are "
+                f"numbered 0 to {self.samples - 1}."
+            )
+        return indices
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvaluationPlan:
+    """One rank's evaluation batches: over all ranks, each sample exactly once."""
+
+    samples: int
+    batch_size: int
+    """Of this rank."""
+    shard: Shard
+    fill: bool = False
+    """Every rank gets the same number of full batches."""
+    never_empty: bool = False
+
+    @property
+    def batches_per_epoch(self) -> int:
+        first = 0 if self.fill else self.shard.rank
+        own = len(range(first, self.samples, self.shard.count))
+        return max(math.ceil(own / self.batch_size), int(self.never_empty))
+
+    def order(self, number: int) -> Order:
+        """Batch `number` of this rank."""
+        own = range(self.shard.rank, self.samples, self.shard.count)
+        indices = list(own[number * self.batch_size : (number + 1) * self.batch_size])
+        return Order(indices, indices, least=self.batch_size if self.fill else int(not indices))

@@ -1,0 +1,181 @@
+"""`use_worker_cache`: one copy of a data set on each machine's own disk."""
+
+from __future__ import annotations
+
+import filecmp
+import getpass
+import logging
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from filelock import FileLock
+from rich.console import Console
+from rich.filesize import decimal
+from rich.progress import track
+
+from seglab.data import disks
+from seglab.errors import ConfigError, DataError
+
+log = logging.getLogger(__name__)
+
+LOCK, MARKER, PARTIAL = ".seglab-lock", ".seglab-copy", ".seglab-partial"
+Listing = dict[str, os.stat_result]
+
+
+def default_root() -> Path:
+    """A folder under `TMPDIR`, which clusters point at the machine's own disk."""
+    user = os.getuid() if hasattr(os, "getuid") else getpass.getuser()
+    return Path(tempfile.gettempdir()) / f"seglab-worker-cache-{user}"
+
+
+def local_copy(
+    source: Path, root: Path, *, fullest: float = disks.FULLEST, force: bool = False
+) -> Path:
+    """Bring the copy of `source` under `root` up to date, and return it."""
+    source, root = source.resolve(), root.resolve()
+    if source.is_relative_to(root) or root.is_relative_to(source):
+        raise ConfigError(
+            f"The data ({source}) and the worker cache ({root}) lie one inside the other. "
+            "Set loader.worker_cache_root to another folder, or loader.use_worker_cache=false."
+        )
+    copy = root / source.relative_to(source.anchor)
+    try:
+        root.mkdir(mode=0o700, parents=True, exist_ok=True)
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(_beside(copy, LOCK)):
+            _claim(copy)
+            _update(source, copy, fullest, force)
+    except OSError as error:
+        raise DataError(
+            f"Cannot copy {source} to the worker cache: {error}.\n"
+            "Set loader.worker_cache_root to a local folder that you may write to."
+        ) from None
+    return copy
+
+
+def copies(root: Path) -> Iterator[Path]:
+    """The copies that seglab has made under `root`, without those that lie inside others."""
+    for folder, subfolders, names in os.walk(root):
+        marked = [name.removesuffix(MARKER) for name in names if name.endswith(MARKER)]
+        yield from (Path(folder, name) for name in marked if name in subfolders)
+        subfolders[:] = [name for name in subfolders if name not in marked]
+
+
+def remove(copy: Path) -> None:
+    """Delete one of `copies`."""
+    with FileLock(_beside(copy, LOCK)):
+        shutil.rmtree(copy)
+        _beside(copy, MARKER).unlink()
+
+
+def listing(folder: Path) -> Listing:
+    """Every file by its relative path, and every folder with a final slash. Links are followed."""
+    found: Listing = {}
+
+    def visit(place: Path, prefix: str, above: frozenset[tuple[int, int]]) -> None:
+        for item in os.scandir(place):
+            if item.name.endswith((LOCK, MARKER)):
+                continue
+            if item.is_file():
+                found[prefix + item.name] = item.stat()
+            elif item.is_dir():
+                state = item.stat()
+                if (identity := (state.st_dev, state.st_ino)) not in above:  # Else a loop of links.
+                    found[f"{prefix}{item.name}/"] = state
+                    visit(Path(item), f"{prefix}{item.name}/", above | {identity})
+
+    top = folder.stat()
+    visit(folder, "", frozenset([(top.st_dev, top.st_ino)]))
+    return found
+
+
+def size(files: Listing) -> int:
+    """The bytes in a listing."""
+    return sum(state.st_size for name, state in files.items() if not name.endswith("/"))
+
+
+def _beside(copy: Path, suffix: str) -> Path:
+    return copy.with_name(copy.name + suffix)
+
+
+def _claim(copy: Path) -> None:
+    """Mark the folder as a copy, unless it holds files that seglab did not put there."""
+    if any(_beside(place, MARKER).exists() for place in (copy, *copy.parents) if place.name):
+        copy.mkdir(exist_ok=True)
+        return
+    if copy.exists():
+        ours = tuple(f"{inner.relative_to(copy).as_posix()}/" for inner in copies(copy))
+        names = [name for name in listing(copy) if not name.endswith("/")]
+        if copy.is_symlink() or any(not name.startswith(ours) for name in names):
+            raise DataError(
+                f"The worker cache would overwrite {copy}, which seglab did not make. "
+                "Move it away, or set loader.worker_cache_root to another folder."
+            )
+    _beside(copy, MARKER).touch()
+    copy.mkdir(exist_ok=True)
+
+
+def _update(source: Path, copy: Path, fullest: float, force: bool) -> None:
+    """File by file, so that a killed copy continues and other readers never find a file missing."""
+    wanted, present = listing(source), listing(copy)
+    surplus = sorted(present.keys() - wanted.keys(), reverse=True)
+    missing = [
+        name
+        for name in sorted(wanted)
+        if force or not _agree(source, copy, name, wanted[name], present.get(name))
+    ]
+    if not surplus and not missing:
+        log.info("Reading from the worker cache in %s.", copy)
+        return
+    _check_room(source, copy, size(wanted), size(present), fullest)
+    log.info("Copying %s (%s) to the worker cache in %s.", source, decimal(size(wanted)), copy)
+    for name in surplus:
+        if name.endswith("/"):
+            shutil.rmtree(copy / name)
+        else:
+            (copy / name).unlink()
+    console = Console(stderr=True)
+    quiet = not console.is_terminal
+    for name in track(missing, "Copying", console=console, transient=True, disable=quiet):
+        if name.endswith("/"):
+            (copy / name).mkdir(exist_ok=True)
+        else:
+            _copy_file(source / name, copy / name)
+
+
+def _agree(
+    source: Path, copy: Path, name: str, wanted: os.stat_result, present: os.stat_result | None
+) -> bool:
+    if present is None or name.endswith("/"):
+        return present is not None
+    if wanted.st_size != present.st_size:
+        return False
+    if wanted.st_mtime_ns == present.st_mtime_ns:
+        return True
+    filecmp.clear_cache()
+    return filecmp.cmp(source / name, copy / name, shallow=False)
+
+
+def _check_room(source: Path, copy: Path, wanted: int, present: int, fullest: float) -> None:
+    room = disks.room(copy, fullest) + present
+    if wanted > room:
+        raise DataError(
+            f"{source} takes {decimal(wanted)}, but the worker cache in {copy} has room for "
+            f"{decimal(max(room, 0))} before its disk is {fullest:.0%} full.\n"
+            "Free some space, set loader.worker_cache_root to a larger disk, "
+            "or set loader.use_worker_cache=false."
+        )
+
+
+def _copy_file(source: Path, copy: Path) -> None:
+    partial = _beside(copy, PARTIAL)
+    try:
+        shutil.copy2(source, partial)
+        partial.replace(copy)
+    finally:
+        with suppress(OSError):
+            partial.unlink()

@@ -1,0 +1,161 @@
+"""Worker processes: torch's DataLoader, with shared batch memory and orderly ends."""
+
+from __future__ import annotations
+
+import ctypes
+import gc
+import multiprocessing
+import os
+import platform
+import signal
+import sys
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any
+
+import cv2
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+from seglab.data.arena import Arena, Workbench
+from seglab.data.making import BatchMaker, Made
+from seglab.data.sampling import Order
+from seglab.errors import SeglabError
+
+FORKS = sys.platform == "linux"
+SECONDS_BETWEEN_PARENT_CHECKS = 0.2
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
+
+
+@dataclass(frozen=True, kw_only=True)
+class Workers:
+    """How batches are made: by `count` processes, or with 0 in the caller's own."""
+
+    count: int = 0
+    prefetch_factor: int = 2
+    persistent: bool = True
+    pin_memory: bool = False
+
+
+class Crew:
+    """A group of workers that serves one series of orders at a time."""
+
+    def __init__(self, maker: BatchMaker, workers: Workers) -> None:
+        self.owner = os.getpid()
+        self._orders = _Orders()
+        # A daemonic process, such as one of a multiprocessing.Pool, may have no children.
+        count = 0 if multiprocessing.current_process().daemon else workers.count
+        options: dict[str, Any] = {}
+        if count:
+            options = {
+                "prefetch_factor": workers.prefetch_factor,
+                "persistent_workers": True,
+                "worker_init_fn": _start_worker,
+                # Named outright, because joblib's own start method cannot start these workers.
+                "multiprocessing_context": "fork" if FORKS else "spawn",
+            }
+        self._loader = _QuietDataLoader(
+            _Job(maker, count, workers.prefetch_factor),
+            batch_size=None,
+            sampler=self._orders,
+            num_workers=count,
+            collate_fn=_unchanged,
+            pin_memory=workers.pin_memory,
+            generator=torch.Generator(),  # Else each pass would draw from the global one.
+            **options,
+        )
+
+    def serve(self, orders: Iterable[Order]) -> Iterator[Made | SeglabError]:
+        """Start on `orders`, dropping whatever is left of earlier ones."""
+        self._orders.current = orders
+        with _stop_signals_blocked():
+            return iter(self._loader)
+
+    def close(self) -> None:
+        """Stop the processes now."""
+        running, self._loader._iterator = self._loader._iterator, None
+        if running is not None and os.getpid() == self.owner:
+            running._shutdown_workers()  # type: ignore[attr-defined]
+
+
+class _QuietDataLoader(DataLoader):
+    def check_worker_number_rationality(self) -> None:
+        """More workers than cores is a fair choice for slow storage."""
+
+
+class _Orders:
+    """The DataLoader's sampler, whose content changes while the workers live on."""
+
+    current: Iterable[Order] = ()
+
+    def __iter__(self) -> Iterator[Order]:
+        return iter(self.current)
+
+
+class _Job(Dataset):
+    """Errors travel as values, because torch would wrap them in a traceback."""
+
+    def __init__(self, maker: BatchMaker, workers: int, prefetch: int) -> None:
+        self._maker, self._prefetch = maker, prefetch
+        self._parent = os.getpid()
+        self._bench: Workbench | None = None
+        self._arena = None
+        if workers and FORKS:
+            with suppress(OSError, AttributeError):  # Batches then travel through a pipe.
+                self._arena = Arena(workers)
+
+    def move_in(self, worker: int) -> None:
+        if FORKS:
+            self._bench = Workbench(self._arena, worker, self._prefetch)
+            threading.Thread(target=_follow_parent, args=[self._parent], daemon=True).start()
+
+    def __getitem__(self, order: Order) -> Made | SeglabError:
+        try:
+            if self._bench is None:
+                return self._maker.make(order)
+            batch, skipped = self._maker.make(order, self._bench.empty)
+        except SeglabError as error:
+            return error
+        packed = batch and {key: self._bench.pack(key, tensor) for key, tensor in batch.items()}
+        return Made(packed, skipped)
+
+
+def _unchanged(made: Any) -> Any:
+    return made
+
+
+def _start_worker(worker: int) -> None:
+    cv2.setNumThreads(0)
+    gc.freeze()  # A collection would touch, and so copy, every object inherited from the parent.
+    if platform.libc_ver()[0] == "glibc":
+        # By default each freed picture goes back to the kernel, to be faulted in again.
+        ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 32 << 20)
+        ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, 256 << 20)
+    info = torch.utils.data.get_worker_info()
+    assert info is not None and isinstance(info.dataset, _Job)
+    info.dataset.move_in(worker)
+
+
+@contextmanager
+def _stop_signals_blocked() -> Iterator[None]:
+    """Workers forked in here stay deaf to signals meant for the run, which may want to save."""
+    if not FORKS:
+        yield
+        return
+    stops = {signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2}
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, stops)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def _follow_parent(parent: int) -> None:
+    """End this worker when its parent dies or terminates it, even in the middle of a batch."""
+    while os.getppid() == parent:
+        received = signal.sigtimedwait({signal.SIGTERM}, SECONDS_BETWEEN_PARENT_CHECKS)
+        if received is not None and received.si_pid == parent:
+            break
+    os._exit(0)
