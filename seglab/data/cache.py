@@ -7,6 +7,7 @@ import hashlib
 import inspect
 import logging
 import math
+import mmap
 import os
 import time
 from contextlib import suppress
@@ -64,7 +65,8 @@ class CachedSamples:
         key = (title, kind.__qualname__, source.settings, repr(head), _code_version(kind))
         self._shelf = Shelf(store.folder / _digest(key).hex()[:16])
         self._may_map = disks.is_local(store.folder)
-        self._verified = np.zeros(len(source), bool)
+        # Each entry's checksum is verified once a run. Forked workers share this record.
+        self._verified = np.frombuffer(mmap.mmap(-1, len(source)), bool)
         self._write_after = self._touch_after = 0.0
 
     def __len__(self) -> int:
@@ -85,8 +87,7 @@ class CachedSamples:
         if sample is None:
             settled = all(map(_is_settled, states))
             sample = self._decode(index)
-            if settled:
-                self._keep(path, sample, stamp)
+            self._verified[index] = settled and self._keep(path, sample, stamp)
         return sample
 
     def prepare(self, announce: bool = True) -> None:
@@ -130,17 +131,18 @@ class CachedSamples:
         name = _digest((self._source.id(index), *map(str, files))).hex()
         return f"{self._shelf.folder}/{name[:2]}/{name[2:]}.sample"
 
-    def _keep(self, path: str, sample: Sample, stamp: bytes) -> None:
+    def _keep(self, path: str, sample: Sample, stamp: bytes) -> bool:
         if time.monotonic() < self._write_after:
-            return
+            return False
         content = entries.encode(sample, stamp)
         with suppress(OSError):
             file = self._store.create(self._shelf, self._title, Path(path), len(content))
             if file is not None:
                 with file:
                     entries.write(file, content)
-                return
+                return True
         self._write_after = time.monotonic() + SECONDS_BETWEEN_RETRIES
+        return False
 
     def _mark_in_use(self) -> None:
         if time.monotonic() >= self._touch_after:

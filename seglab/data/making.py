@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import NamedTuple, Protocol
 
@@ -16,6 +17,7 @@ from seglab.sample import Batch, Sample
 from seglab.transforms.pipeline import Pipeline
 
 STAND_INS_TRIED = 200
+SECONDS_BEFORE_RETRIES = (0.0, 0.1, 0.5)
 
 
 class Samples(Protocol):
@@ -46,8 +48,9 @@ class BatchMaker:
         seed: int,
         training: bool,
         skip_unreadable: bool,
+        restore: Callable[[], object],
     ) -> None:
-        self.samples = samples
+        self.samples, self._restore = samples, restore
         self._body, self._finish = pipeline.split_normalisation()
         self._labels, self._seed = labels, seed
         self._layout = replace(layout, image_dtype=layout.image_dtype or pipeline.dtype)
@@ -75,13 +78,24 @@ class BatchMaker:
 
     def _read(self, index: int, skipped: dict[int, Fault]) -> Sample | None:
         try:
-            return self.samples[index]
+            return self._read_or_restore(index)
         except DataError as error:
-            kinds = {fault.kind for fault in error.faults}
-            if not self._skip_unreadable or kinds != {"unreadable"}:
+            if not self._skip_unreadable or _kinds(error) != {"unreadable"}:
                 raise
             skipped[index] = error.faults[0]
             return None
+
+    def _read_or_restore(self, index: int) -> Sample:
+        """Synthetic data and local copies may be cleared in mid-run, and can be made again."""
+        for pause in SECONDS_BEFORE_RETRIES:
+            try:
+                return self.samples[index]
+            except DataError as error:
+                if _kinds(error) != {"missing file"}:
+                    raise
+            time.sleep(pause)
+            self._restore()
+        return self.samples[index]
 
     def _stand_in(self, key: tuple[int, ...], skipped: dict[int, Fault]) -> Sample:
         for index in self._candidates(key):
@@ -94,3 +108,7 @@ class BatchMaker:
         count = len(self.samples)
         generator = np.random.default_rng(key)
         return map(int, generator.choice(count, min(count, STAND_INS_TRIED), replace=False))
+
+
+def _kinds(error: DataError) -> set[str]:
+    return {fault.kind for fault in error.faults}

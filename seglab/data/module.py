@@ -7,7 +7,7 @@ import html
 import logging
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from pytorch_lightning import LightningDataModule
@@ -84,7 +84,7 @@ class DataModule(LightningDataModule):
 
     def train_dataloader(self) -> Loader:
         """Each iteration is one pass, with a new order and new augmentations."""
-        plan = self._training_plan(Shard.current())
+        plan = self.training_plan(Shard.current())
         feed = self._feed("train", training=True)
         return EpochLoader(feed, plan, self._epochs, self.options.use_fast_dataloader)
 
@@ -99,16 +99,39 @@ class DataModule(LightningDataModule):
     @property
     def batches_per_epoch(self) -> int:
         """The length of one pass over the training samples."""
-        return self._training_plan(Shard.current()).batches_per_epoch
+        return self.training_plan(Shard.current()).batches_per_epoch
 
     def stream(self, start: int, stop: int, shard: Shard | None = None, step: int = 1) -> Loader:
         """Training batches `range(start, stop, step)` of the whole run, across epochs."""
-        plan = self._training_plan(shard or Shard.current())
+        plan = self.training_plan(shard or Shard.current())
         return Loader(self._feed("train", training=True), plan, range(start, stop, step))
 
     def eval_loader(self, split: str, shard: Shard | None = None, fill: bool = False) -> Loader:
         """Each sample once over all shards. `fill` makes up short batches with ignored samples."""
         return self._evaluation_loader(split, shard or Shard.current(), fill=fill)
+
+    def training_plan(self, shard: Shard) -> TrainingPlan:
+        """Which samples a rank trains on, batch by batch."""
+        options, samples = self.options, len(self.source("train"))
+        too_few = samples < self.batch_size and options.sampler is None
+        if too_few:
+            remedy = "samples are repeated to fill it"
+            if shard.count > 1:
+                remedy = "every rank reads them all (duplicate_act_worker_data)"
+            self._say_once(
+                f"There are {samples} training samples for a batch of {self.batch_size}, "
+                f"so {remedy}."
+            )
+        return TrainingPlan(
+            samples=samples,
+            batch_size=self.batch_size,
+            shard=shard,
+            seed=self.seed if options.shuffle_seed is None else options.shuffle_seed,
+            shuffle=options.shuffle is not False,
+            drop_last=options.drops_last,
+            duplicate=options.duplicate_act_worker_data or too_few,
+            sampler=options.sampler,
+        )
 
     @property
     def skipped(self) -> int:
@@ -184,43 +207,11 @@ class DataModule(LightningDataModule):
 
     @cached_property
     def _readable(self) -> DataSet:
-        """The data set that files are read from: the local copy, if one is asked for."""
-        options = self.options
-        if not options.use_worker_cache:
-            return self.dataset
-        copy = worker_cache.local_copy(
-            self.dataset.folder(),
-            options.worker_cache_root or worker_cache.default_root(),
-            fullest=options.worker_cache_limit,
-            force=options.force_worker_cache,
-        )
-        return replace(self.dataset, root=copy)
+        return _in_place(self.dataset, self.options)
 
     @property
     def _test_split(self) -> str:
         return "test" if "test" in self.dataset.splits() else "val"
-
-    def _training_plan(self, shard: Shard) -> TrainingPlan:
-        options, samples = self.options, len(self.source("train"))
-        too_few = samples < self.batch_size and options.sampler is None
-        if too_few:
-            remedy = "samples are repeated to fill it"
-            if shard.count > 1:
-                remedy = "every rank reads them all (duplicate_act_worker_data)"
-            self._say_once(
-                f"There are {samples} training samples for a batch of {self.batch_size}, "
-                f"so {remedy}."
-            )
-        return TrainingPlan(
-            samples=samples,
-            batch_size=self.batch_size,
-            shard=shard,
-            seed=self.seed if options.shuffle_seed is None else options.shuffle_seed,
-            shuffle=options.shuffle is not False,
-            drop_last=options.drops_last,
-            duplicate=options.duplicate_act_worker_data or too_few,
-            sampler=options.sampler,
-        )
 
     def _evaluation_loader(self, split: str, shard: Shard, **filling: bool) -> Loader:
         fixed_size = self.recipe.eval.output_size is not None
@@ -255,9 +246,24 @@ class DataModule(LightningDataModule):
             seed=self.seed if training else 0,
             training=training,
             skip_unreadable=self.dataset.skip_unreadable,
+            restore=partial(
+                _in_place, self.dataset, replace(self.options, force_worker_cache=False)
+            ),
         )
 
     def _say_once(self, message: str) -> None:
         if message not in self._said and Shard.current().rank == 0:
             self._said.add(message)
             log.info("%s", message)
+
+
+def _in_place(dataset: DataSet, options: LoaderOptions) -> DataSet:
+    """The data set to read from, with its files generated or copied first where that is needed."""
+    folder = dataset.folder()
+    if not options.use_worker_cache:
+        return dataset
+    root = options.worker_cache_root or worker_cache.default_root()
+    copy = worker_cache.local_copy(
+        folder, root, fullest=options.worker_cache_limit, force=options.force_worker_cache
+    )
+    return replace(dataset, root=copy)

@@ -43,7 +43,7 @@ class LoaderOptions:
             )
         if self.target_transform is not None and not callable(self.target_transform):
             raise ConfigError(
-                f"target_transform must be the _target_ of a callable, not {self.target_transform!r}."
+                f"target_transform needs the _target_ of a callable, not {self.target_transform!r}."
             )
 
     @property

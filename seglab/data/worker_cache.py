@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import filecmp
-import getpass
 import logging
 import os
 import shutil
@@ -28,8 +27,12 @@ Listing = dict[str, os.stat_result]
 
 def default_root() -> Path:
     """A folder under `TMPDIR`, which clusters point at the machine's own disk."""
-    user = os.getuid() if hasattr(os, "getuid") else getpass.getuser()
-    return Path(tempfile.gettempdir()) / f"seglab-worker-cache-{user}"
+    root = Path(tempfile.gettempdir(), "seglab-worker-cache")
+    if hasattr(os, "getuid"):  # Elsewhere each user has a temporary folder of their own.
+        root = root.with_name(f"{root.name}-{os.getuid()}")
+        if root.exists() and root.lstat().st_uid != os.getuid():
+            raise ConfigError(f"{root} belongs to another user. Set loader.worker_cache_root.")
+    return root
 
 
 def local_copy(
