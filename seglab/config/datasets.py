@@ -1,0 +1,37 @@
+"""The `dataset` group as a `DataSet`."""
+
+from dataclasses import replace
+
+from omegaconf import DictConfig
+
+from seglab.config.build import build, plain
+from seglab.errors import ConfigError
+from seglab.sources.base import DataSet
+
+FOR_OTHER_GROUPS = ("task", "suggested")
+
+
+def build_dataset(config: DictConfig) -> DataSet:
+    """The data set of a root config, set to read what the recipe needs. No data is read."""
+    from seglab.config.recipes import recipe_fields
+
+    dataset = describe_dataset(config)
+    asked = recipe_fields(config)
+    extras = {**dataset.own_extras, **dict(asked.extras)}
+    fields = replace(asked, extras=tuple(extras.items()))
+    try:
+        return replace(dataset, fields=fields, channels=asked.image_channels or dataset.channels)
+    except ConfigError as error:
+        raise ConfigError(f"dataset: {error}") from None
+
+
+def describe_dataset(config: DictConfig) -> DataSet:
+    """The data set as its own group describes it, before the recipe has a say."""
+    options = plain(config.dataset)
+    task = options.get("task")
+    dataset = build({k: v for k, v in options.items() if k not in FOR_OTHER_GROUPS}, "dataset")
+    if not isinstance(dataset, DataSet):
+        raise ConfigError("dataset._target_ must be a subclass of seglab.sources.base.DataSet.")
+    if task not in (None, dataset.task):
+        raise ConfigError(f"dataset.task is {task}, but this data set is for {dataset.task}.")
+    return dataset

@@ -1,0 +1,200 @@
+"""Label schemes: the classes of a data set, and how its stored labels become class numbers."""
+
+from __future__ import annotations
+
+import colorsys
+import dataclasses
+import html
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import cv2
+import numpy as np
+
+from seglab.errors import ConfigError, DataError, Fault
+from seglab.sample import Array
+
+Colour = tuple[int, int, int]
+
+STRAYS_SHOWN = 4
+UNLABELLED_COLOUR = (0, 0, 0)
+
+
+@dataclass(frozen=True)
+class LabelScheme:
+    """The only origin of class names, colours and the class count."""
+
+    name: str
+    names: tuple[str, ...]
+    colours: tuple[Colour, ...] = ()
+    """How each class is drawn. Left empty, distinct colours are chosen."""
+    ignore_label: int = 255
+    stored_values: tuple[tuple[int, int], ...] = ()
+    """Each value a mask may hold, with its class or `ignore_label`. Empty: values are classes."""
+    stored_colours: tuple[tuple[Colour, int], ...] = ()
+    """The same for colour masks."""
+    void_class: int | None = None
+    """A class that is trained on, but left out of scores."""
+    soft: bool = False
+    """Matting: masks are the opacity of the second class."""
+
+    def __post_init__(self) -> None:
+        if not self.colours:
+            object.__setattr__(self, "colours", distinct_colours(self.num_classes))
+        if len(self.colours) != self.num_classes:
+            raise ConfigError(f"{self.num_classes} classes have {len(self.colours)} colours.")
+        if self.ignore_label < self.num_classes:
+            raise ConfigError(
+                f"ignore_label is {self.ignore_label}, but must be above the last class, "
+                f"{self.num_classes - 1}. To leave out a low value, use "
+                "dataset.zero_is_unlabelled=true or 'dataset.label_map={VALUE:ignore}'."
+            )
+
+    @property
+    def num_classes(self) -> int:
+        return len(self.names)
+
+    @property
+    def dtype(self) -> type[np.unsignedinteger[Any]]:
+        """The type of an encoded class mask."""
+        return np.uint8 if self.ignore_label <= 255 else np.uint16
+
+    def encode(self, raw_mask: Array, file: object = "mask") -> Array:
+        """Turn a mask as stored into class numbers, or opacity. A stray label is a DataError."""
+        if self.soft and raw_mask.ndim == 2:
+            return raw_mask.astype(np.float32) / np.float32(np.iinfo(raw_mask.dtype).max)
+        mask = self._look_up(raw_mask)
+        stray = mask == self._stray
+        if stray.any():
+            raise DataError.of(self._stray_fault(raw_mask[stray], str(file)))
+        return mask.astype(self.dtype, copy=False)
+
+    def colourise(self, mask: Array) -> Array:
+        """Paint an encoded mask as RGB. Unlabelled pixels are black; opacity is grey."""
+        mask = np.asarray(mask)
+        if mask.dtype.kind == "f" and self.soft:
+            grey = np.where(mask == self.ignore_label, 0, np.rint(mask * 255)).astype(np.uint8)
+            return np.repeat(grey[..., None], 3, axis=-1)
+        palette = np.array([*self.colours, UNLABELLED_COLOUR], dtype=np.uint8)
+        return palette.take(mask.astype(np.intp), axis=0, mode="clip")
+
+    def to_dict(self) -> dict[str, Any]:
+        """The scheme in plain Python types, for checkpoints and JSON."""
+        return {f.name: _nested(list, getattr(self, f.name)) for f in dataclasses.fields(self)}
+
+    @classmethod
+    def from_dict(cls, plain: Mapping[str, Any]) -> LabelScheme:
+        """The inverse of `to_dict`."""
+        return cls(**{key: _nested(tuple, value) for key, value in plain.items()})
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Leaves out the look-up tables, which are large and quick to make again.
+        return self.from_dict, (self.to_dict(),)
+
+    def _repr_html_(self) -> str:
+        rows = "".join(
+            f'<tr><td>{number}</td><td style="background:rgb{colour};width:2em"></td>'
+            f'<td style="text-align:left">{html.escape(name)}</td></tr>'
+            for number, (name, colour) in enumerate(zip(self.names, self.colours, strict=True))
+        )
+        caption = f"{self.name}: {self.num_classes} classes, {self.ignore_label} is ignored"
+        return f"<table><caption>{html.escape(caption)}</caption>{rows}</table>"
+
+    @property
+    def _stray(self) -> int:
+        """What the tables give for a label that they lack: neither a class nor ignored."""
+        return self.num_classes + (self.num_classes == self.ignore_label)
+
+    def _table(self, length: int) -> Array:
+        dtype = np.min_scalar_type(max(self._stray, self.ignore_label))
+        return np.full(length, self._stray, dtype=dtype)
+
+    @cached_property
+    def _value_table(self) -> Array:
+        table = self._table(2**16 + 1)
+        unchanged = [(value, value) for value in (*range(self.num_classes), self.ignore_label)]
+        for value, target in self.stored_values or unchanged:
+            table[value] = target
+        return table
+
+    @cached_property
+    def _colour_table(self) -> Array:
+        table = self._table(2**24)
+        for (red, green, blue), target in self.stored_colours:
+            table[red | green << 8 | blue << 16] = target
+        return table
+
+    def _look_up(self, raw: Array) -> Array:
+        if raw.ndim == 3:
+            return self._colour_table.take(_pack(raw))
+        if raw.dtype == self._value_table.dtype == np.uint8:
+            return cv2.LUT(raw, self._value_table[:256])
+        if raw.dtype.kind == "i":
+            raw = np.where(raw < 0, 2**16, raw.astype(np.int64))
+        return self._value_table.take(raw, mode="clip")
+
+    def _stray_fault(self, strays: Array, file: str) -> Fault:
+        coloured = strays.ndim == 2
+        found, counts = np.unique(_pack(strays[None]) if coloured else strays, return_counts=True)
+        commonest = np.argsort(-counts, kind="stable")[:STRAYS_SHOWN]
+        listed = ", ".join(
+            f"{_unpack(found[i]) if coloured else found[i]} on {counts[i]:,} "
+            + ("pixel" if counts[i] == 1 else "pixels")
+            for i in commonest
+        )
+        if len(found) > STRAYS_SHOWN:
+            listed += f" and {len(found) - STRAYS_SHOWN:,} more"
+        if coloured:
+            return Fault("unknown colour", file, f"unknown colour {listed}", self._colour_fix())
+        detail = f"unknown label {listed}, with {self.num_classes} classes"
+        return Fault("unknown label", file, detail, self._value_fix(255 in found))
+
+    def _colour_fix(self) -> str:
+        if self.soft:
+            return "Save opacity as a grey picture."
+        if self.stored_colours:
+            return "Add the colour to dataset.colours, or repaint those pixels."
+        return "For colour masks, give the colour of each class: dataset.colours=table.csv."
+
+    def _value_fix(self, holds_255: bool) -> str:
+        if self.name in ("cityscapes", "cityscapes20"):
+            return "A labelIds file must hold label ids 0..33, not train ids. Restore the original."
+        if holds_255 and self.num_classes == 2:
+            return (
+                "If 255 is the foreground, add 'dataset.label_map={255:1}'. "
+                "If it marks unlabelled pixels, add dataset.ignore_label=255."
+            )
+        return (
+            "Mend the mask, add the class to dataset.classes, or map the value: "
+            "'dataset.label_map={VALUE:CLASS}' or 'dataset.label_map={VALUE:ignore}'."
+        )
+
+
+def ignore_label_for(num_classes: int) -> int:
+    """The usual ignore label: 255, unless that is one of the classes."""
+    return 255 if num_classes <= 255 else max(2**16 - 1, num_classes)
+
+
+def distinct_colours(count: int) -> tuple[Colour, ...]:
+    """Colours a golden angle apart, in three shades, so that neighbours never look alike."""
+    shades = ((0.70, 0.85), (0.85, 1.0), (0.50, 0.65))
+    colours = (colorsys.hsv_to_rgb((0.6 + 0.381966 * i) % 1, *shades[i % 3]) for i in range(count))
+    return tuple((round(r * 255), round(g * 255), round(b * 255)) for r, g, b in colours)
+
+
+def _pack(colours: Array) -> Array:
+    """Each RGB pixel as one number, red lowest."""
+    rgba = cv2.cvtColor(colours, cv2.COLOR_RGB2RGBA)
+    return rgba.view("<u4")[..., 0] & 0xFFFFFF
+
+
+def _unpack(packed: int) -> tuple[int, ...]:
+    return tuple(int(packed).to_bytes(3, "little"))
+
+
+def _nested(kind: type, value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return kind(_nested(kind, item) for item in value)
+    return value

@@ -1,0 +1,222 @@
+"""What every format provides: a `DataSet` of splits, each a `Source` of samples."""
+
+from __future__ import annotations
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import ClassVar, NamedTuple
+
+from seglab.errors import ConfigError, DataError, Fault, suggest
+from seglab.labels import LabelScheme
+from seglab.sample import Array, Fields, Sample, Task
+from seglab.sources.images import MAX_PIXELS, Blob, Decoder
+
+NO_CLASSES = LabelScheme("unknown", ())
+"""The scheme of a source that was scanned before its classes were given."""
+
+
+class Stored(NamedTuple):
+    """One sample, still encoded."""
+
+    image: Blob
+    mask: Blob | None = None
+    extras: tuple[Blob, ...] = ()
+    label: int | None = None
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How stored bytes become a sample."""
+
+    labels: LabelScheme
+    decoder: Decoder
+    channels: int
+    extras: tuple[tuple[str, int], ...]
+
+    def sample(self, name: str, stored: Stored) -> Sample:
+        """Decode every part, and leave the mask as it is stored."""
+        image = self.decoder.image(stored.image, self.channels)
+        mask = None
+        if stored.mask is not None:
+            mask = self.decoder.mask(stored.mask, self.labels)
+            self._check_size(stored.mask, mask, stored.image, image)
+        extras = {}
+        for (key, channels), blob in zip(self.extras, stored.extras, strict=True):
+            extras[key] = self.decoder.dense_map(blob, channels)
+            self._check_size(blob, extras[key], stored.image, image)
+        return Sample(name, image, mask, stored.label, extras, self.labels.ignore_label)
+
+    def _check_size(self, blob: Blob, values: Array, image_blob: Blob, image: Array) -> None:
+        if values.shape[:2] == image.shape[:2]:
+            return
+        detail = "is {1}x{0}, but {4} is {3}x{2}".format(
+            *values.shape[:2], *image.shape[:2], image_blob.name
+        )
+        fix = "Save the picture and its mask or map at the same size."
+        if self.decoder.is_turned(image_blob) or self.decoder.is_turned(blob):
+            other = str(not self.decoder.exif_orientation).lower()
+            fix = f"One of them is turned by its EXIF tag: try dataset.exif_orientation={other}."
+        raise DataError.of(Fault("size mismatch", blob.name, detail, fix))
+
+
+class Source(ABC):
+    """One split in a fixed order, with no randomness and no transforms."""
+
+    def __init__(self, reading: Reading) -> None:
+        self.reading = reading
+        self.labels = reading.labels
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def id(self, index: int) -> str:
+        """The sample's relative path, without its suffix."""
+
+    @abstractmethod
+    def files(self, index: int) -> tuple[Path, ...]:
+        """The files on disk that hold the sample, image first. Samples may share an archive."""
+
+    @abstractmethod
+    def stored(self, index: int) -> Stored:
+        """The sample's bytes, each part with the name that messages give it."""
+
+    @abstractmethod
+    def digest(self) -> str:
+        """A hash of the relative names in order, and of the labels that lists or folders give."""
+
+    def __getitem__(self, index: int) -> Sample:
+        stored = self.stored(index)
+        sample = self._decode(index, stored)
+        if stored.mask is None or sample.mask is None:
+            return sample
+        return replace(sample, mask=self.labels.encode(sample.mask, stored.mask.name))
+
+    def label(self, index: int) -> int | None:
+        """The class of a classification sample, without reading its file."""
+        return None
+
+    def raw(self, index: int) -> Sample:
+        """The sample with its mask as stored: (H, W) values or (H, W, 3) colours."""
+        return self._decode(index, self.stored(index))
+
+    def raw_mask(self, index: int) -> Array:
+        """The mask as stored, without the cost of decoding the picture."""
+        return self.reading.decoder.mask(self._mask_blob(index), self.labels)
+
+    def mask(self, index: int) -> Array:
+        """The encoded mask, without the cost of decoding the picture."""
+        blob = self._mask_blob(index)
+        return self.labels.encode(self.reading.decoder.mask(blob, self.labels), blob.name)
+
+    @cached_property
+    def settings(self) -> str:
+        """Everything but the content of the files that decides the samples."""
+        reading = self.reading
+        options = [reading.channels, reading.extras, reading.decoder.exif_orientation]
+        return json.dumps([self.digest(), options, self.labels.to_dict()])
+
+    def _decode(self, index: int, stored: Stored) -> Sample:
+        return self.reading.sample(self.id(index), stored)
+
+    def _mask_blob(self, index: int) -> Blob:
+        blob = self.stored(index).mask
+        if blob is None:
+            raise TypeError("A classification source has no masks.")
+        return blob
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataSet(ABC):
+    """A format and its options. Constructing one reads nothing."""
+
+    task: ClassVar[Task] = "segmentation"
+
+    root: Path | None = None
+    fields: Fields = field(default_factory=Fields)
+    channels: int = 3
+    exif_orientation: bool = True
+    skip_unreadable: bool = False
+    max_pixels: int = MAX_PIXELS
+
+    def __post_init__(self) -> None:
+        for key in ("channels", "max_pixels"):
+            if getattr(self, key) < 1:
+                raise ConfigError(f"{key} must be at least 1, not {getattr(self, key)}.")
+
+    @property
+    def input_channels(self) -> int:
+        """The channels that the model receives: the image's, then those of each extra map."""
+        return self.channels + sum(channels for _, channels in self.fields.extras)
+
+    @property
+    def has_classes(self) -> bool:
+        """False while the user has yet to say what the classes are."""
+        return True
+
+    @property
+    def own_extras(self) -> Mapping[str, int]:
+        """The channels of each dense map that is read whether or not the recipe asks for it."""
+        return {}
+
+    def folder(self) -> Path:
+        """The existing folder that holds the data. Synthetic data is generated here."""
+        if self.root is None:
+            raise ConfigError(f"dataset.root is not set. {self._where_to_get_it()}")
+        if not self.root.is_dir():
+            raise DataError(f"dataset.root: {self.root} is not a folder. {self._where_to_get_it()}")
+        return self.root
+
+    @abstractmethod
+    def labels(self) -> LabelScheme:
+        """The classes, and how stored labels map to them."""
+
+    @abstractmethod
+    def splits(self) -> tuple[str, ...]:
+        """The splits that have labels."""
+
+    def scan(self, split: str, labels: LabelScheme | None = None) -> tuple[Source, list[Fault]]:
+        """The usable samples of a split, and what is wrong with the rest."""
+        if split not in self.splits():
+            raise DataError(self._no_such_split(split))
+        labels = labels or (self.labels() if self.has_classes else NO_CLASSES)
+        return self._scan(split, self._reading(labels))
+
+    def open(self, split: str, labels: LabelScheme | None = None) -> Source:
+        """A split that is fit for use. `labels` is a checkpoint's scheme, if there is one."""
+        source, faults = self.scan(split, labels or self.labels())
+        if faults:
+            raise DataError.of(*faults)
+        if not len(source):
+            raise DataError(f"The {split} split in {self.folder()} is empty. Check dataset.root.")
+        return source
+
+    def read_input(self, path: Path) -> Sample:
+        """An unlabelled picture, decoded as in training. The data set need not be present."""
+        path = Path(path)
+        stored = Stored(Blob.read(path), extras=tuple(map(Blob.read, self._extras_beside(path))))
+        return self._reading(NO_CLASSES).sample(path.stem, stored)
+
+    @abstractmethod
+    def _scan(self, split: str, reading: Reading) -> tuple[Source, list[Fault]]: ...
+
+    def _reading(self, labels: LabelScheme) -> Reading:
+        decoder = Decoder(self.exif_orientation, self.max_pixels)
+        return Reading(labels, decoder, self.channels, self.fields.extras)
+
+    def _extras_beside(self, path: Path) -> list[Path]:
+        if self.fields.extras:
+            names = ", ".join(name for name, _ in self.fields.extras)
+            raise DataError(f"{path}: the model also needs {names}, which a picture alone lacks.")
+        return []
+
+    def _no_such_split(self, split: str) -> str:
+        advice = suggest(split, self.splits()) if self.splits() else self._where_to_get_it()
+        return f"There is no '{split}' split in {self.folder()}. {advice}"
+
+    def _where_to_get_it(self) -> str:
+        return "Point at the data with dataset.root=FOLDER."

@@ -1,0 +1,179 @@
+"""File formats: bytes become pixels exactly as stored, each through its fastest exact decoder."""
+
+from __future__ import annotations
+
+import io
+import logging
+import re
+import struct
+import warnings
+from typing import Any, NamedTuple
+
+import cv2
+import imagecodecs
+import numpy as np
+import simplejpeg
+from PIL import Image, JpegImagePlugin, PngImagePlugin
+
+from seglab.sample import Array
+
+ORIENTATION_TAG = 274
+JPEG_DAMAGE = re.compile(r"remature end|bad \w+ code|instead of RST")
+
+# Both remark on harmless oddities of metadata, once for every file that they read.
+logging.getLogger("imagecodecs").setLevel(logging.ERROR)
+logging.getLogger("tifffile").setLevel(logging.CRITICAL)
+
+
+class Pixels(NamedTuple):
+    """A decoded file, not yet turned upright."""
+
+    values: Array
+    """(H, W) or (H, W, C). Three channels are RGB, and two or four end in alpha."""
+    palette: Array | None = None
+    """Where `values` are indices: the RGB colour of each."""
+    orientation: int = 1
+
+
+class TooLargeError(Exception):
+    """The header claims more pixels than allowed. The arguments are width and height."""
+
+
+def decode(data: bytes, max_pixels: int) -> Pixels:
+    """Decode by content, whatever the file is called. Damage raises the library's own error."""
+    if data.startswith(b"\xff\xd8\xff"):
+        return _jpeg(data, max_pixels)
+    if data.startswith(b"\x89PNG"):
+        return _png(data, max_pixels)
+    if data.startswith((b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")):
+        return _tiff(data, max_pixels)
+    if not data:
+        raise ValueError("the file is empty")
+    return _other(data, max_pixels)
+
+
+def _check_size(width: int, height: int, max_pixels: int) -> None:
+    if width * height > max_pixels:
+        raise TooLargeError(width, height)
+
+
+def _jpeg(data: bytes, max_pixels: int) -> Pixels:
+    orientation = 1
+    if _has_exif(data):
+        orientation = _orientation(_open(JpegImagePlugin.JpegImageFile, data, max_pixels))
+    try:
+        height, width, space, _ = simplejpeg.decode_jpeg_header(data)
+        _check_size(width, height, max_pixels)
+        if space not in ("CMYK", "YCCK"):
+            values = simplejpeg.decode_jpeg(data, "GRAY" if space == "Gray" else "RGB")
+            return Pixels(values, orientation=orientation)
+    except (ValueError, KeyError) as error:
+        # Other complaints, such as padding between segments, leave the picture whole.
+        if JPEG_DAMAGE.search(str(error)):
+            raise
+    picture = _open(JpegImagePlugin.JpegImageFile, data, max_pixels)
+    return _from_pillow(picture)._replace(orientation=orientation)
+
+
+def _has_exif(jpeg: bytes) -> bool:
+    """Hop over the leading segments, which is far quicker than reading them."""
+    position = 2
+    while jpeg[position : position + 1] == b"\xff" and jpeg[position + 1] != 0xDA:
+        if jpeg[position + 1] == 0xE1:
+            return True
+        position += 2 + int.from_bytes(jpeg[position + 2 : position + 4], "big")
+    return False
+
+
+def _png(data: bytes, max_pixels: int) -> Pixels:
+    width, height, depth, colour_type = struct.unpack_from(">IIBB", data, 16)
+    _check_size(width, height, max_pixels)
+    if data.rfind(b"IEND") < 0:
+        raise ValueError("the file is cut short")
+    picture = _open(PngImagePlugin.PngImageFile, data, max_pixels)
+    orientation = _orientation(picture)
+    if colour_type == 3:
+        return _from_pillow(picture)._replace(orientation=orientation)
+    values = imagecodecs.png_decode(data)
+    if depth < 8:
+        levels = 2**depth
+        grey = values.reshape(height, width, -1)[..., 0]
+        return Pixels(grey // (255 // (levels - 1)), _grey_ramp(levels), orientation)
+    return Pixels(values, orientation=orientation)
+
+
+def _tiff(data: bytes, max_pixels: int) -> Pixels:
+    import tifffile
+
+    kinds = tifffile.PHOTOMETRIC
+    with tifffile.TiffFile(io.BytesIO(data)) as file:
+        page = file.pages.first
+        _check_size(page.imagewidth, page.imagelength * page.imagedepth, max_pixels)
+        if page.imagedepth > 1 or (len(file.pages) > 1 and file.pages[1].shape == page.shape):
+            raise ValueError("it is a stack of pictures; save each page as a file")
+        values = page.asarray(maxworkers=1)
+        orientation = int(page.tags.valueof(ORIENTATION_TAG, 1))
+        colourmap = page.colormap
+    if page.axes == "SYX":
+        values = np.moveaxis(values, 0, -1)
+    if page.photometric == kinds.PALETTE and colourmap is not None:
+        palette = colourmap.T >> (8 if colourmap.max() > 255 else 0)
+        return Pixels(values.astype(np.uint8), palette.astype(np.uint8), orientation)
+    if page.photometric == kinds.SEPARATED and values.dtype == np.uint8:
+        cmyk = Image.frombytes("CMYK", values.shape[1::-1], values[..., :4].tobytes())
+        return _from_pillow(cmyk)._replace(orientation=orientation)
+    if page.photometric == kinds.MINISWHITE:
+        values = ~values
+    elif page.photometric > kinds.RGB and page.compression != tifffile.COMPRESSION.JPEG:
+        raise ValueError("its colour space is not grey, RGB or CMYK")
+    if values.dtype == bool:
+        return Pixels(values.astype(np.uint8), _grey_ramp(2), orientation)
+    return Pixels(values, orientation=orientation)
+
+
+def _other(data: bytes, max_pixels: int) -> Pixels:
+    try:
+        picture = Image.open(io.BytesIO(data), formats=("WEBP", "BMP", "GIF", "PPM"))
+    except Image.UnidentifiedImageError:
+        raise ValueError("it is not a PNG, JPEG, TIFF, WebP, BMP, GIF or PNM picture") from None
+    _check_size(*picture.size, max_pixels)
+    if picture.format == "PPM" and picture.mode != "1":
+        # Pillow would stretch the values to its own range.
+        values = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_UNCHANGED)
+        if values is None:
+            raise ValueError("the file is cut short")
+        return Pixels(values[..., ::-1] if values.ndim == 3 else values)
+    return _from_pillow(picture)._replace(orientation=_orientation(picture))
+
+
+def _open(reader: Any, data: bytes, max_pixels: int) -> Image.Image:
+    """Read a header. `Image.open` would apply Pillow's own, much lower, pixel limit."""
+    picture: Image.Image = reader(io.BytesIO(data))
+    _check_size(*picture.size, max_pixels)
+    return picture
+
+
+def _from_pillow(picture: Image.Image) -> Pixels:
+    if picture.mode == "1":
+        return Pixels(np.asarray(picture).astype(np.uint8), _grey_ramp(2))
+    if picture.mode == "P":
+        palette = np.array(picture.getpalette("RGB"), dtype=np.uint8).reshape(-1, 3)
+        return Pixels(np.asarray(picture), palette)
+    if picture.mode not in ("L", "LA", "RGB", "RGBA"):
+        picture = picture.convert("RGB")
+    return Pixels(np.asarray(picture))
+
+
+def _orientation(picture: Image.Image) -> int:
+    if "exif" not in picture.info:
+        return 1
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            return int(picture.getexif().get(ORIENTATION_TAG, 1))
+    except (SyntaxError, ValueError, TypeError, struct.error):
+        return 1  # Viewers, too, show a picture with broken metadata as it is stored.
+
+
+def _grey_ramp(levels: int) -> Array:
+    return np.repeat(np.linspace(0, 255, levels).astype(np.uint8)[:, None], 3, axis=1)

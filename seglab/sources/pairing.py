@@ -1,0 +1,120 @@
+"""Pairs pictures with masks and dense maps by relative path and stem, never by position."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from seglab.errors import Fault
+from seglab.sources.files import Column
+from seglab.sources.names import Names
+from seglab.sources.stores import Store, without_suffix
+
+UNPAIRED = "unpaired"
+AMBIGUITY_FIX = "Rename or remove one of the files, or choose between them with a glob."
+
+
+@dataclass(frozen=True)
+class Side:
+    """The files that play one role. Keys are their names below `base`, less the suffix."""
+
+    role: str
+    store: Store
+    base: str
+    names: Sequence[str]
+    suffix: str | None = None
+    """What follows the shared stem, such as `_L`. None: find out."""
+    flat: bool = False
+    """Sub-folders are left out of the keys."""
+
+    @cached_property
+    def stems(self) -> list[str]:
+        """Each name below `base`, without its file type."""
+        start = 0 if self.base == "." else len(self.base) + 1
+        names = (name.rpartition("/")[2] if self.flat else name[start:] for name in self.names)
+        return [unicodedata.normalize("NFC", without_suffix(name)) for name in names]
+
+    @cached_property
+    def by_key(self) -> dict[str, list[str]]:
+        """The files under each key. More than one is a fault."""
+        groups = defaultdict(list)
+        suffix = without_suffix(self.suffix or "")
+        for stem, name in zip(self.stems, self.names, strict=True):
+            groups[stem.removesuffix(suffix)].append(name)
+        return dict(groups)
+
+    def fault(self, kind: str, name: str, detail: str, fix: str) -> Fault:
+        """A fault of one of these files."""
+        return Fault(kind, self.store.describe(name), detail, fix)
+
+
+def align(images: Side, partners: Sequence[Side]) -> list[Side]:
+    """Settle what the options leave open: suffixes, and whether sub-folders take part."""
+    images, first = _best_match(images, partners[0])
+    fixed = replace(images, suffix=images.suffix or "")
+    return [images, first, *(_best_match(fixed, side)[1] for side in partners[1:])]
+
+
+def pair(
+    sides: Sequence[Side], fix: str, keys: Iterable[str] | None = None
+) -> tuple[list[Column], list[Fault]]:
+    """One column a side, of the keys that every side has once. `keys` limits the search."""
+    columns = [Column(side.store, Names()) for side in sides]
+    faults: list[Fault] = []
+    if keys is None:
+        keys = dict.fromkeys(itertools.chain(*(side.by_key for side in sides)))
+    for key in keys:
+        found = [side.by_key.get(key, []) for side in sides]
+        if all(len(names) == 1 for names in found):
+            for column, names in zip(columns, found, strict=True):
+                column.names.append(names[0])
+        else:
+            faults.append(_fault(sides, found, fix))
+    return columns, faults
+
+
+def _fault(sides: Sequence[Side], found: Sequence[list[str]], fix: str) -> Fault:
+    matched = list(zip(sides, found, strict=True))
+    for side, names in matched:
+        if len(names) > 1:
+            detail = f"has the same stem as {names[1]}, so they cannot be told apart"
+            return side.fault("ambiguous name", names[0], detail, AMBIGUITY_FIX)
+    present, names = next((side, names) for side, names in matched if names)
+    absent = next(side for side, names in matched if not names)
+    detail = f"has no {absent.role} in {absent.store.describe(absent.base)}"
+    return present.fault(UNPAIRED, names[0], detail, fix)
+
+
+def _best_match(images: Side, partner: Side) -> tuple[Side, Side]:
+    """The plainest reading under which the most names agree."""
+
+    def agreement(sides: tuple[Side, Side]) -> int:
+        return len(sides[0].by_key.keys() & sides[1].by_key.keys())
+
+    for flat in dict.fromkeys((images.flat, True)):
+        if flat == images.flat and agreement((images, plain := replace(partner, flat=flat))):
+            return images, plain
+        options = itertools.product(_readings(images, flat), _readings(partner, flat))
+        best = max(options, key=agreement)
+        if agreement(best):
+            return best
+    return images, partner
+
+
+def _readings(side: Side, flat: bool) -> list[Side]:
+    """The side under each suffix that most of its names share."""
+    if side.suffix is not None or not side.stems:
+        return [replace(side, flat=flat)]
+    endings = sorted(stem[::-1] for stem in side.stems)
+    quarter = len(endings) // 4
+    shared = os.path.commonprefix([endings[quarter], endings[-1 - quarter]])[::-1]  # noqa: RUF071
+    shared = shared.rpartition("/")[2]
+    starts = re.finditer(r"[_\-. ]|(?<![A-Za-z_\-. ])[A-Za-z]", shared)
+    suffixes = ["", *reversed([shared[start.start() :] for start in starts])]
+    return [replace(side, suffix=suffix, flat=flat) for suffix in suffixes[:5]]

@@ -1,0 +1,166 @@
+"""Where files lie: in a folder or in a zip archive. Names are relative, with forward slashes."""
+
+from __future__ import annotations
+
+import glob
+import os
+import zipfile
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+
+from seglab.errors import DataError
+from seglab.sources.images import IMAGE_SUFFIXES, Blob, missing_file, unreadable
+
+CLUTTER_FOLDERS = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN")
+SPLIT_FOLDERS = {
+    "train": ("train", "training"),
+    "val": ("val", "valid", "validation"),
+    "test": ("test", "testing"),
+}
+
+
+@dataclass(frozen=True)
+class Folder:
+    """Files under a root. An absolute name stands alone."""
+
+    root: Path
+
+    def read(self, name: str) -> Blob:
+        """The content of a file."""
+        return Blob.read(self.describe(name))
+
+    def describe(self, name: str) -> str:
+        """What a message calls the file."""
+        return os.path.join(self.root, name)  # noqa: PTH118 (a Path costs more)
+
+    def path(self, name: str) -> Path:
+        """The file on disk."""
+        return self.root / name
+
+    def pictures(self, place: str) -> list[str]:
+        """The pictures at any depth in a folder, or matched by a glob, sorted."""
+        names: list[str] = []
+        for match in self.matches(place):
+            if self.path(match).is_dir():
+                names.extend(self._walk(match, frozenset()))
+            elif is_picture(match):
+                names.append(match)
+        return sorted(set(names), key=_by_parts)
+
+    def matches(self, place: str) -> list[str]:
+        """The files and folders that a name or a glob stands for."""
+        if self.path(place).exists():
+            return [Path(place).as_posix()]
+        found = glob.glob(place, root_dir=self.root, recursive=True)  # noqa: PTH207
+        return sorted(Path(name).as_posix() for name in found if not _in_clutter(name))
+
+    def subfolders(self, place: str) -> list[str]:
+        """The names of the folders directly inside one, by character code."""
+        entries = self._entries(place)
+        return sorted(e.name for e in entries if e.is_dir() and not _is_clutter(e.name))
+
+    def fixed_part(self, place: str) -> str:
+        """The folder that a name or a glob starts from."""
+        path = Path(place)
+        while not self.path(str(path)).is_dir() and path != path.parent:
+            path = path.parent
+        return path.as_posix()
+
+    def split_folder(self, template: str, split: str) -> str | None:
+        """`template` with `{split}` replaced by the spelling of the split that exists."""
+        for name in SPLIT_FOLDERS[split]:
+            for spelling in (name, name.capitalize(), name.upper()):
+                if self.matches(place := template.replace("{split}", spelling)):
+                    return place
+        return None
+
+    def _entries(self, place: str) -> list[os.DirEntry[str]]:
+        try:
+            with os.scandir(self.path(place)) as entries:
+                return list(entries)
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+        except OSError as error:
+            raise DataError(f"{self.path(place)} cannot be listed: {error.strerror}.") from None
+
+    def _walk(self, folder: str, above: frozenset[Path]) -> Iterator[str]:
+        real = self.path(folder).resolve()
+        if real in above:  # A link that leads back up.
+            return
+        prefix = "" if folder == "." else f"{folder}/"
+        for entry in self._entries(folder):
+            if _is_clutter(entry.name):
+                continue
+            if entry.is_dir():
+                yield from self._walk(prefix + entry.name, above | {real})
+            elif is_picture(entry.name):
+                yield prefix + entry.name
+
+
+@dataclass(frozen=True)
+class Archive:
+    """Files in a zip archive, read in place."""
+
+    file: Path
+
+    def read(self, name: str) -> Blob:
+        """The content of a member."""
+        try:
+            return Blob(self.describe(name), self._open().read(name))
+        except KeyError:
+            raise DataError.of(missing_file(self.describe(name))) from None
+        except (zipfile.BadZipFile, zlib.error, EOFError, OSError) as error:
+            raise unreadable(self.describe(name), error) from None
+
+    def describe(self, name: str) -> str:
+        """What a message calls the member."""
+        return f"{self.file}/{name}"
+
+    def path(self, name: str) -> Path:
+        """The file on disk."""
+        return self.file
+
+    def pictures(self, place: str) -> list[str]:
+        """The pictures at any depth in a folder of the archive, sorted."""
+        names = (name for name in self._open().namelist() if name.startswith(f"{place}/"))
+        return sorted((n for n in names if is_picture(n) and not _in_clutter(n)), key=_by_parts)
+
+    def _open(self) -> zipfile.ZipFile:
+        try:
+            return _open_zip(self.file, self.file.stat().st_mtime_ns, os.getpid())
+        except (zipfile.BadZipFile, OSError) as error:
+            raise DataError(f"{self.file} cannot be read: {error}. Download it again.") from None
+
+
+Store = Folder | Archive
+
+
+def is_picture(name: str) -> bool:
+    """Whether a file is named as a picture."""
+    return name.lower().endswith(IMAGE_SUFFIXES)
+
+
+def without_suffix(name: str) -> str:
+    """A picture's name up to its last dot. Any other name is left as it is."""
+    return name.rpartition(".")[0] if is_picture(name) else name
+
+
+@lru_cache(maxsize=8)
+def _open_zip(file: Path, version: int, process: int) -> zipfile.ZipFile:
+    """Keyed by process, because forked workers would share one file position."""
+    return zipfile.ZipFile(file)
+
+
+def _is_clutter(name: str) -> bool:
+    return name.startswith(".") or name in CLUTTER_FOLDERS
+
+
+def _in_clutter(name: str) -> bool:
+    return any(_is_clutter(part) and part != ".." for part in Path(name).parts)
+
+
+def _by_parts(name: str) -> str:
+    return name.replace("/", "\0")
