@@ -12,7 +12,7 @@ from typing import ClassVar, NamedTuple
 
 from seglab.errors import ConfigError, DataError, Fault, suggest
 from seglab.labels import LabelScheme
-from seglab.sample import Array, Fields, Sample, Task
+from seglab.sample import Array, Fields, Sample, Size, Task
 from seglab.sources.images import MAX_PIXELS, Blob, Decoder
 
 NO_CLASSES = LabelScheme("unknown", ())
@@ -26,6 +26,8 @@ class Stored(NamedTuple):
     mask: Blob | None = None
     extras: tuple[Blob, ...] = ()
     label: int | None = None
+    size: Size = (0, 0)
+    """The size that a record claims for its picture; 0 where it claims none."""
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,9 @@
-"""Synthetic street scenes, made on first use in the layout of Cityscapes."""
+"""Synthetic data sets, drawn on first use and then read like real ones."""
 
 from __future__ import annotations
 
 import logging
+from abc import abstractmethod
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from seglab.errors import ConfigError
 from seglab.sample import Array, Size
 from seglab.sources import cityscapes, scenes
 from seglab.sources.base import DataSet
+from seglab.sources.classification import Classification
 from seglab.sources.generated import generated
 
 log = logging.getLogger(__name__)
@@ -54,9 +56,9 @@ class Synthetic(DataSet):
                     (folder / name).parent.mkdir(parents=True, exist_ok=True)
                     Image.fromarray(pixels).save(folder / name, compress_level=1, quality=92)
 
+    @abstractmethod
     def _draw(self, split: str, number: int, rng: np.random.Generator) -> dict[str, Array]:
         """The files of one sample, by relative name."""
-        raise NotImplementedError
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,3 +74,14 @@ class Demo(Synthetic, cityscapes.Cityscapes):
             f"{cityscapes.MASKS}/{stem}{cityscapes.MASK_SUFFIX}.png": label_ids,
             f"{cityscapes.MASKS}/{stem}{cityscapes.INSTANCE_SUFFIX}.png": instances,
         }
+
+
+@dataclass(frozen=True, kw_only=True)
+class DemoClassification(Synthetic, Classification):
+    """Four coloured shapes, in class folders."""
+
+    classes: tuple[str, ...] = scenes.SHAPES
+
+    def _draw(self, split: str, number: int, rng: np.random.Generator) -> dict[str, Array]:
+        name = scenes.SHAPES[number % len(scenes.SHAPES)]
+        return {f"{split}/{name}/{number:06d}.jpg": scenes.shape(name, self.size, rng)}

@@ -10,8 +10,9 @@ from typing import NamedTuple
 import numpy as np
 
 from seglab.sample import Array
-from seglab.sources.base import Reading, Source, Stored
+from seglab.sources.base import Reading, Stored
 from seglab.sources.names import Names
+from seglab.sources.splits import DivisibleSource
 from seglab.sources.stores import Store, without_suffix
 
 
@@ -26,7 +27,7 @@ class Column(NamedTuple):
         return Column(self.store, Names(self.names[row] for row in rows))
 
 
-class FileSource(Source):
+class FileSource(DivisibleSource):
     """Pictures with `classes`, or else with masks and any dense maps in further columns."""
 
     def __init__(

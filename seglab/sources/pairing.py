@@ -32,13 +32,24 @@ class Side:
     """What follows the shared stem, such as `_L`. None: find out."""
     flat: bool = False
     """Sub-folders are left out of the keys."""
+    passed_over: frozenset[str] = frozenset()
+    """Folders that are left out in any case, as `masks` is for the glob `*/masks/*.png`."""
 
     @cached_property
     def stems(self) -> list[str]:
         """Each name below `base`, without its file type."""
         start = 0 if self.base == "." else len(self.base) + 1
-        names = (name.rpartition("/")[2] if self.flat else name[start:] for name in self.names)
-        return [unicodedata.normalize("NFC", without_suffix(name)) for name in names]
+        stems = []
+        for name in self.names:
+            *folders, stem = without_suffix(name[start:]).split("/")
+            kept = [] if self.flat else [part for part in folders if part not in self.passed_over]
+            stems.append(unicodedata.normalize("NFC", "/".join([*kept, stem])))
+        return stems
+
+    @property
+    def is_nested(self) -> bool:
+        """Whether any key has a folder in it."""
+        return any("/" in stem for stem in self.stems)
 
     @cached_property
     def by_key(self) -> dict[str, list[str]]:
@@ -97,24 +108,23 @@ def _best_match(images: Side, partner: Side) -> tuple[Side, Side]:
     def agreement(sides: tuple[Side, Side]) -> int:
         return len(sides[0].by_key.keys() & sides[1].by_key.keys())
 
-    for flat in dict.fromkeys((images.flat, True)):
-        if flat == images.flat and agreement((images, plain := replace(partner, flat=flat))):
-            return images, plain
-        options = itertools.product(_readings(images, flat), _readings(partner, flat))
-        best = max(options, key=agreement)
-        if agreement(best):
-            return best
-    return images, partner
+    if agreement((images, partner)):
+        return images, partner
+    # Folders on both sides must agree: a/1.jpg is never given b/1.png.
+    flat = images.is_nested != partner.is_nested
+    best = max(itertools.product(_readings(images, flat), _readings(partner, flat)), key=agreement)
+    return best if agreement(best) else (images, partner)
 
 
 def _readings(side: Side, flat: bool) -> list[Side]:
     """The side under each suffix that most of its names share."""
     if side.suffix is not None or not side.stems:
-        return [replace(side, flat=flat)]
+        return [replace(side, flat=flat or side.flat)]
     endings = sorted(stem[::-1] for stem in side.stems)
     quarter = len(endings) // 4
     shared = os.path.commonprefix([endings[quarter], endings[-1 - quarter]])[::-1]  # noqa: RUF071
     shared = shared.rpartition("/")[2]
     starts = re.finditer(r"[_\-. ]|(?<![A-Za-z_\-. ])[A-Za-z]", shared)
     suffixes = ["", *reversed([shared[start.start() :] for start in starts])]
-    return [replace(side, suffix=suffix, flat=flat) for suffix in suffixes[:5]]
+    proper = [suffix for suffix in suffixes if suffix not in side.stems]
+    return [replace(side, suffix=suffix, flat=flat) for suffix in proper[:5]]

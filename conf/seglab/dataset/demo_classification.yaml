@@ -1,0 +1,17 @@
+# Synthetic shapes in class folders, drawn on first use. Nothing is downloaded.
+defaults:
+  - task@_here_: classification
+  - options@_here_: decoding
+  - _self_
+
+_target_: seglab.sources.demo.DemoClassification
+root: null  # null: the cache folder
+train_samples: 256
+val_samples: 64
+size: [64, 64]
+
+suggested:
+  size: ${..size}
+  batch_size: 16
+  steps: 100
+  pretrained: false

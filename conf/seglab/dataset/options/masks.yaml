@@ -1,0 +1,9 @@
+# What the masks mean.
+classes: null              # names, or a count
+label_map: null            # stored value to class, such as {4: 3, 255: 1, 9: ignore}
+zero_is_unlabelled: false  # 0 is ignored, and 1 is the first class
+ignore_label: null         # null: 255, or 65535 with more than 255 classes
+colours: null              # colour masks: a CSV file, {name: [r, g, b]}, or one colour a class
+ignore_classes: null       # names in `colours` to ignore; null: void, unlabelled and the like
+matting: false             # masks are opacity, not classes
+palette: []                # how to draw each class

@@ -1,0 +1,114 @@
+"""Colour tables: which colour stands for which class in a colour mask."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from seglab.errors import ConfigError, DataError
+from seglab.labels import Colour
+from seglab.sources import text
+
+ColourSpec = tuple[int, int, int] | str
+"""`[r, g, b]` or `#rrggbb`."""
+
+Row = tuple[str, Colour]
+
+HEX = re.compile(r"#?([0-9a-fA-F]{6})")
+TRIPLE = re.compile(r"(?:rgb)?[(\[]?\s*(\d{1,3})[\s,;]+(\d{1,3})[\s,;]+(\d{1,3})\s*[)\]]?")
+BRACKETED = re.compile(r"(?<![\"\w])(?:rgb)?[(\[][\d\s,;]+[)\]]")
+CHANNEL_TITLES = ("r|red", "g|green", "b|blue")
+FORMAT_HINT = "Write a header such as name,r,g,b and one class a row, with values of 0..255."
+
+
+class Header(NamedTuple):
+    """The columns that a header row names."""
+
+    colour: list[int]
+    name: int | None
+    number: int | None
+
+
+def parse_colour(spec: ColourSpec) -> Colour:
+    """A colour from the config."""
+    colour = _colour_in([spec] if isinstance(spec, str) else [str(value) for value in spec])
+    if colour is None:
+        raise ConfigError(f"{spec} is not a colour. Write [r,g,b] within 0..255, or '#rrggbb'.")
+    return colour
+
+
+def read_colour_table(path: Path) -> list[Row]:
+    """Names and colours in the order of the rows, or of an id column if there is one."""
+    header: Header | None = None
+    entries: list[tuple[int, Row]] = []
+    for number, line in text.lines(path):
+        row = _cells(line)
+        if titles := _header(row):
+            header = titles
+        elif entry := _entry(row, header, len(entries)):
+            entries.append(entry)
+        elif entries or header:  # Anything above the table is a title.
+            raise DataError(f"{path}, line {number}: '{line}' is not one colour. {FORMAT_HINT}")
+    if not entries:
+        raise DataError(f"{path} has no row that is clearly a name and a colour. {FORMAT_HINT}")
+    return [row for _, row in sorted(entries, key=lambda entry: entry[0])]
+
+
+def _cells(line: str) -> list[str]:
+    line = BRACKETED.sub(r'"\g<0>"', line)
+    if delimiter := text.delimiter_of(line):
+        return text.cells(line, delimiter)
+    return text.cells(line.strip(), " ")
+
+
+def _header(row: Sequence[str]) -> Header | None:
+    titles = [re.sub(r"[\W_]+", " ", cell.lower()).strip() for cell in row]
+
+    def column(*patterns: str) -> int | None:
+        found = (i for p in patterns for i, title in enumerate(titles) if re.fullmatch(p, title))
+        return next(found, None)
+
+    channels = [column(rf"(colou?r |rgb )?({names})( value)?") for names in CHANNEL_TITLES]
+    colour = [i for i in channels if i is not None]
+    if len(colour) < 3:
+        single = column(r"(colou?r|rgb|hex)( (colou?r|rgb|hex|code|values?))*")
+        if single is None or len(row) < 2 or any(_colour_in([cell]) for cell in row):
+            return None
+        colour = [single]
+    name = column(r"((class|label) ?)?names?", r"class(es)?|label|category")
+    return Header(colour, name, column(r"((class|label) ?)?(id|index|idx|number)"))
+
+
+def _entry(row: Sequence[str], header: Header | None, position: int) -> tuple[int, Row] | None:
+    if header is None:
+        numbers = [i for i, cell in enumerate(row) if text.whole_number(cell) is not None]
+        whole = [i for i, cell in enumerate(row) if i not in numbers and _colour_in([cell])]
+        header = Header(whole[-1:] or numbers, None, None)
+    cell_at = dict(enumerate(row))
+    colour = _colour_in([cell_at.get(i, "") for i in header.colour])
+    number = (
+        position if header.number is None else text.whole_number(cell_at.get(header.number, ""))
+    )
+    if colour is None or number is None:
+        return None
+    if header.name is not None:
+        name = cell_at.get(header.name, "")
+    else:
+        rest = (cell for i, cell in enumerate(row) if i not in header.colour)
+        name = " ".join(cell for cell in rest if cell and not cell.isdigit())
+    return number, (name or f"class {number}", colour)
+
+
+def _colour_in(cells: Sequence[str]) -> Colour | None:
+    """The colour that one cell, or three together, spell."""
+    if len(cells) == 1:
+        if match := HEX.fullmatch(cells[0]):
+            cells = [str(value) for value in bytes.fromhex(match[1])]
+        elif match := TRIPLE.fullmatch(cells[0]):
+            cells = match.groups()
+    values = [value for value in map(text.whole_number, cells) if value is not None]
+    if len(cells) != 3 or len(values) != 3 or max(values) > 255:
+        return None
+    return values[0], values[1], values[2]

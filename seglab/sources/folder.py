@@ -1,0 +1,200 @@
+"""A user's own pictures and masks, from folders, globs or list files."""
+
+from __future__ import annotations
+
+import glob
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from seglab.errors import ConfigError, DataError, Fault
+from seglab.sources.base import Reading
+from seglab.sources.files import Column, FileSource
+from seglab.sources.layout import PLACEHOLDER, Layout
+from seglab.sources.lists import ListFile, find_missing
+from seglab.sources.masks import MaskedData
+from seglab.sources.names import Names
+from seglab.sources.pair_lists import lists_paths, read_keys, read_paths
+from seglab.sources.pairing import UNPAIRED, Side, align, pair
+from seglab.sources.stores import SPLIT_FOLDERS, Folder, is_picture, without_suffix
+
+log = logging.getLogger(__name__)
+
+PAIRING_FIX = (
+    "Add the missing file, set dataset.image_suffix or dataset.mask_suffix if the names differ, "
+    "or leave such files out with dataset.skip_unpaired=true."
+)
+STRAY_FIX = (
+    "Move it into a split's folder, or name only those: dataset.images=\"'images/{split}'\"."
+)
+
+
+@dataclass(frozen=True)
+class DenseMap:
+    """A further input, such as depth, with a file for each picture."""
+
+    files: str | None = None
+    """A folder or glob under the root. None is the map's own name."""
+    channels: int = 1
+    suffix: str | None = None
+    mean: float | tuple[float, ...] | None = None
+    """With `std`, how recipes normalise the map, in its stored units."""
+    std: float | tuple[float, ...] | None = None
+
+    def __post_init__(self) -> None:
+        if self.channels < 1:
+            raise ConfigError(f"channels must be at least 1, not {self.channels}.")
+
+
+@dataclass(frozen=True)
+class Role:
+    """The pictures, the masks, or one kind of dense map."""
+
+    name: str
+    key: str
+    template: str
+    suffix: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pairs(MaskedData):
+    """Pictures and masks that share their relative path and stem, or that a list pairs."""
+
+    images: str = "images"
+    masks: str = "masks"
+    image_suffix: str | None = None
+    mask_suffix: str | None = None
+    extras: dict[str, DenseMap] | None = None
+    skip_unpaired: bool = False
+    lists: str | None = None
+    """A folder whose train.txt, val.txt and test.txt are used if they exist."""
+    inside: tuple[str, ...] = ()
+    """Folders that a download unpacks into. The first that exists is the real root."""
+    download: str | None = None
+
+    @property
+    def own_extras(self) -> Mapping[str, int]:
+        return {name: extra.channels for name, extra in (self.extras or {}).items()}
+
+    def folder(self) -> Path:
+        root = super().folder()
+        return next((root / name for name in self.inside if (root / name).is_dir()), root)
+
+    def _roles(self) -> list[Role]:
+        roles = [
+            Role("picture", "images", self.images, self.image_suffix),
+            Role("mask", "masks", self.masks, self.mask_suffix),
+        ]
+        for name, _ in self.fields.extras:
+            extra = (self.extras or {}).get(name, DenseMap())
+            roles.append(Role(f"{name} map", f"extras.{name}", extra.files or name, extra.suffix))
+        return roles
+
+    def _layout(self, template: str) -> Layout:
+        return Layout(Folder(self.folder()), str(Path(template).expanduser()))
+
+    def _list_files(self, split: str) -> list[Path]:
+        if getattr(self, split):
+            return [self.folder() / name for name in self._named_files(split)]
+        usual = self.folder() / (self.lists or "") / f"{split}.txt"
+        # Benchmarks list their test pictures, but keep the masks secret.
+        return [usual] if self.lists and split != "test" and usual.is_file() else []
+
+    def _stored_splits(self) -> tuple[str, ...]:
+        listed = [split for split in SPLIT_FOLDERS if self._list_files(split)]
+        divided = self._layout(self.images).splits()
+        if "test" in divided and not self._layout(self.masks).place("test"):
+            divided.remove("test")
+        undivided = () if PLACEHOLDER in self.images else ("train",)
+        return (*listed, *divided) or undivided
+
+    def _scan_stored(self, split: str, reading: Reading) -> tuple[FileSource, list[Fault]]:
+        listings = [ListFile(path) for path in self._list_files(split)]
+        if listings and all(map(lists_paths, listings)):
+            return self._scan_paths(listings, reading)
+        sides = self._sides(split)
+        if listings:
+            found = [read_keys(listing, sides[0]) for listing in listings]
+            columns, faults = pair(sides, PAIRING_FIX, [key for keys, _ in found for key in keys])
+            faults += [fault for _, unknown in found for fault in unknown]
+        else:
+            columns, faults = pair(sides, PAIRING_FIX)
+            faults += self._stray_faults() if split == "train" else []
+        return FileSource(reading, columns), self._not_skipped(faults)
+
+    def _scan_paths(
+        self, listings: list[ListFile], reading: Reading
+    ) -> tuple[FileSource, list[Fault]]:
+        store = Folder(self.folder())
+        folders = [store.fixed_part(role.template) for role in self._roles()]
+        columns = [Column(store, Names()) for _ in folders]
+        faults = [f for listing in listings for f in read_paths(listing, store, folders, columns)]
+        complete, missing = find_missing(columns, " or ".join(each.path.name for each in listings))
+        return FileSource(reading, columns).select(complete), faults + missing
+
+    def _sides(self, split: str) -> list[Side]:
+        divided = bool(self._layout(self.images).place(split))
+        images, *partners = [self._side(role, split if divided else None) for role in self._roles()]
+        # The roles may share a folder, so that the pictures' glob also finds the masks.
+        taken = {name for side in partners for name in side.names}
+        if not (own := [name for name in images.names if name not in taken]):
+            raise ConfigError(
+                "dataset.images finds only files that are also masks. Tell them apart with "
+                "dataset.mask_suffix=_mask, or with globs such as dataset.masks='*.png'."
+            )
+        return align(replace(images, names=own), partners)
+
+    def _side(self, role: Role, split: str | None) -> Side:
+        layout = self._layout(role.template)
+        store = layout.store
+        place = layout.place(split) if split else layout.template
+        names = store.pictures(place) if place else []
+        if role.key != "images" and role.suffix:
+            names = [n for n in names if without_suffix(n).endswith(without_suffix(role.suffix))]
+        if not place or not names:
+            wanted = f"{split} {role.name}s" if split else f"{role.name}s"
+            wanted += f" that end in {role.suffix}" if role.suffix else ""
+            raise DataError(
+                f"There are no {wanted} in {store.describe(place or role.template)}. Set "
+                f"dataset.{role.key} to a folder or a glob under dataset.root, which holds: "
+                f"{', '.join(store.subfolders('.')[:12]) or 'no folders'}."
+            )
+        base = store.fixed_part(place)
+        literal = frozenset(Path(place).relative_to(base).parts)
+        return Side(role.name, store, base, names, role.suffix, passed_over=literal)
+
+    def _stray_faults(self) -> list[Fault]:
+        layout = self._layout(self.images)
+        if self.images == self.masks or layout.store.fixed_part(self.images) == ".":
+            return []
+        paths = map(layout.store.describe, layout.strays())
+        return [Fault("outside every split", path, "is in no split", STRAY_FIX) for path in paths]
+
+    def _not_skipped(self, faults: list[Fault]) -> list[Fault]:
+        kept = [fault for fault in faults if not (self.skip_unpaired and fault.kind == UNPAIRED)]
+        if len(kept) < len(faults):
+            log.warning("Unpaired files left out: %d.", len(faults) - len(kept))
+        return kept
+
+    def _extras_beside(self, path: Path) -> list[Path]:
+        return [self._extra_beside(path.absolute(), role) for role in self._roles()[2:]]
+
+    def _extra_beside(self, path: Path, role: Role) -> Path:
+        """The map with the picture's stem, in a folder of the map's name beside one above it."""
+        literal = [part for part in Path(role.template).parts if not set(part) & set("*?[{")]
+        folder = literal[-1] if literal else "."
+        stem = path.stem.removesuffix(self.image_suffix or "")
+        for above in path.parents:
+            place = above.parent / folder / path.parent.relative_to(above)
+            for ending in (f"{role.suffix or ''}.*", "[_-]*"):
+                found = place.glob(glob.escape(stem) + ending)
+                files = [file for file in found if is_picture(file.name) and file != path]
+                if len(files) == 1:
+                    return files[0]
+        expected = path.parent.parent / folder / f"{stem}{role.suffix or ''}.png"
+        raise DataError(f"{path}: the model also needs its {role.name}, such as {expected}.")
+
+    def _where_to_get_it(self) -> str:
+        advice = super()._where_to_get_it()
+        return f"{advice} It can be had from {self.download}" if self.download else advice

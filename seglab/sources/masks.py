@@ -1,0 +1,196 @@
+"""The options that say what the masks of a user's own data mean."""
+
+from __future__ import annotations
+
+import itertools
+import logging
+from collections import Counter
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+from seglab.errors import ConfigError, DataError, suggest
+from seglab.labels import Colour, LabelScheme, ignore_label_for
+from seglab.sources.base import NO_CLASSES
+from seglab.sources.colour_table import ColourSpec, Row, parse_colour, read_colour_table
+from seglab.sources.probe import spread_masks
+from seglab.sources.splits import OwnData
+
+log = logging.getLogger(__name__)
+
+Classes = int | tuple[str, ...] | None
+"""Names, or a count."""
+
+LARGEST_VALUE = 2**16 - 1
+MASKS_PROBED = 32
+UNLABELLED_NAMES = ("void", "ignore", "ignored", "unlabeled", "unlabelled")
+
+
+def class_names(classes: int | tuple[str, ...], most: int) -> tuple[str, ...]:
+    """The names that `dataset.classes` stands for."""
+    count = classes if isinstance(classes, int) else len(classes)
+    if not 2 <= count <= most:
+        raise ConfigError(f"dataset.classes must be 2 to {most:,}, background included: {classes}.")
+    if isinstance(classes, int):
+        return tuple(f"class {number}" for number in range(classes))
+    name, times = Counter(classes).most_common(1)[0]
+    if times > 1:
+        raise ConfigError(f"dataset.classes has '{name}' twice. Give each class its own name.")
+    return classes
+
+
+@dataclass(frozen=True, kw_only=True)
+class MaskedData(OwnData):
+    """A segmentation data set whose label scheme comes from its options."""
+
+    scheme: str = "custom"
+    classes: Classes = None
+    colours: Path | dict[str, ColourSpec] | tuple[ColourSpec, ...] | None = None
+    ignore_classes: tuple[str, ...] | None = None
+    label_map: dict[int, int | str] | None = None
+    zero_is_unlabelled: bool = False
+    ignore_label: int | None = None
+    matting: bool = False
+    palette: tuple[ColourSpec, ...] = ()
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for value in (self.ignore_label or 0, *(self.label_map or ())):
+            if not 0 <= value <= LARGEST_VALUE:
+                raise ConfigError(f"ignore_label and label_map take 0..65535, not {value}.")
+        remapped = bool(self.label_map) or self.zero_is_unlabelled
+        if self.colours and remapped:
+            raise ConfigError(
+                "colours cannot be combined with label_map or zero_is_unlabelled, which are for "
+                "masks of numbers. Leave colours out of training with ignore_classes."
+            )
+        if self._soft and (self.colours or remapped):
+            raise ConfigError("matting takes no colours, label_map or zero_is_unlabelled.")
+        if self.has_classes and not isinstance(self.colours, Path):
+            self._declared_scheme()
+
+    @property
+    def has_classes(self) -> bool:
+        return self.classes is not None or bool(self.colours) or self._soft
+
+    def labels(self) -> LabelScheme:
+        return self._scheme
+
+    @property
+    def _soft(self) -> bool:
+        return self.matting or self.fields.matting
+
+    @cached_property
+    def _scheme(self) -> LabelScheme:
+        if not self.has_classes:
+            raise ConfigError(
+                "dataset.classes is not set. Give names, dataset.classes=[background,cell], or a "
+                "count; for colour masks, dataset.colours. `seglab check` lists their values."
+            )
+        scheme = self._declared_scheme()
+        mapped = scheme.stored_values or scheme.stored_colours or scheme.soft
+        if scheme.num_classes == 2 and scheme.ignore_label == 255 and not mapped:
+            return replace(scheme, stored_values=self._binary_values())
+        return scheme
+
+    def _declared_scheme(self) -> LabelScheme:
+        if self.colours:
+            return self._colour_scheme(self._colour_rows())
+        names = class_names(2 if self.classes is None else self.classes, LARGEST_VALUE)
+        if self._soft and len(names) != 2:
+            raise ConfigError(f"matting has two classes, but dataset.classes gives {len(names)}.")
+        if self._soft and not isinstance(self.classes, tuple):
+            names = ("background", "foreground")
+        scheme = self._named(names, ())
+        return replace(scheme, stored_values=self._value_table(scheme), soft=self._soft)
+
+    def _named(self, names: tuple[str, ...], colours: tuple[Colour, ...]) -> LabelScheme:
+        ignore = ignore_label_for(len(names)) if self.ignore_label is None else self.ignore_label
+        # A preset's palette is passed over when the user has changed its classes.
+        if len(self.palette) == len(names):
+            colours = tuple(map(parse_colour, self.palette))
+        return LabelScheme(self.scheme, class_names(names, LARGEST_VALUE), colours, ignore)
+
+    def _value_table(self, scheme: LabelScheme) -> tuple[tuple[int, int], ...]:
+        if not self.label_map and not self.zero_is_unlabelled:
+            return ()
+        shift, ignore = int(self.zero_is_unlabelled), scheme.ignore_label
+        table = {0: ignore, ignore: ignore}
+        table |= {number + shift: number for number in range(scheme.num_classes)}
+        for value, target in (self.label_map or {}).items():
+            table[value] = _class_number(target, scheme)
+        return tuple(sorted(table.items()))
+
+    def _colour_rows(self) -> list[Row]:
+        if isinstance(self.colours, Path):
+            beside_data = self.folder() / self.colours
+            return read_colour_table(beside_data if beside_data.exists() else self.colours)
+        if isinstance(self.colours, dict):
+            return [(name, parse_colour(colour)) for name, colour in self.colours.items()]
+        colours = [parse_colour(colour) for colour in self.colours or ()]
+        names = class_names(self.classes or len(colours), LARGEST_VALUE)
+        if len(names) != len(colours):
+            raise ConfigError(f"dataset.colours has {len(colours)} for {len(names)} classes.")
+        return list(zip(names, colours, strict=True))
+
+    def _colour_scheme(self, rows: list[Row]) -> LabelScheme:
+        first_colours = dict(reversed(rows))
+        names = self._classes_among(list(dict(rows)))
+        scheme = self._named(names, tuple(first_colours[name] for name in names))
+        numbers = {name: number for number, name in enumerate(names)}
+        owners: dict[Colour, str] = {}
+        for name, colour in rows:
+            if owners.setdefault(colour, name) != name:
+                raise ConfigError(
+                    f"dataset.colours gives {colour} to both '{owners[colour]}' and '{name}'."
+                )
+        table = tuple((c, numbers.get(name, scheme.ignore_label)) for c, name in owners.items())
+        return replace(scheme, stored_colours=table)
+
+    def _classes_among(self, listed: list[str]) -> tuple[str, ...]:
+        """The names of a colour table that are classes, in the order of `classes` if it has one."""
+        chosen = self.classes if isinstance(self.classes, tuple) else ()
+        ignored = self.ignore_classes
+        if ignored is None:
+            ignored = tuple(n for n in listed if n.lower() in UNLABELLED_NAMES and n not in chosen)
+        for name in (*chosen, *ignored):
+            if name not in listed:
+                raise ConfigError(f"dataset.colours has no '{name}'. {suggest(name, listed)}")
+        names = tuple(name for name in listed if name not in ignored)
+        if self.classes not in (None, len(names)) and set(chosen) != set(names):
+            raise ConfigError(
+                f"dataset.classes differs from the {len(names)} classes of dataset.colours: "
+                f"{', '.join(names)}. Leave it unset, or change dataset.ignore_classes."
+            )
+        return chosen or names
+
+    def _binary_values(self) -> tuple[tuple[int, int], ...]:
+        """With two classes, 255 is as often the foreground as it is unlabelled. Ask the masks."""
+        split = next(iter(self._stored_splits()), "train")
+        masks = spread_masks(self._scan_stored(split, self._reading(NO_CLASSES))[0])
+        contents = (frozenset(v for v in (0, 1, 255) if (mask == v).any()) for _, mask in masks)
+        seen = set(itertools.islice((values for values in contents if values - {0}), MASKS_PROBED))
+        if seen and not any(1 in values for values in seen):
+            if self.ignore_label == 255:
+                raise DataError(
+                    "The masks hold 255 but never 1, so dataset.ignore_label=255 would ignore the "
+                    "foreground. Remove it, or add 'dataset.label_map={255:1}'."
+                )
+            log.info("The masks hold 255 but never 1, so 255 is read as the second class.")
+            return ((0, 0), (255, 1))
+        if self.ignore_label == 255 or any(255 in v and v != {0, 255} for v in seen):
+            return ()
+        return ((0, 0), (1, 1))  # No sign of what 255 means, so meeting it is an error.
+
+
+def _class_number(target: int | str, scheme: LabelScheme) -> int:
+    if isinstance(target, str) and target in scheme.names:
+        return scheme.names.index(target)
+    if target in ("ignore", scheme.ignore_label):
+        return scheme.ignore_label
+    if isinstance(target, int) and 0 <= target < scheme.num_classes:
+        return target
+    raise ConfigError(
+        f"dataset.label_map leads to '{target}', which is no class. "
+        f"Use 0..{scheme.num_classes - 1}, a name from dataset.classes, or 'ignore'."
+    )

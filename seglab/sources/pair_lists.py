@@ -1,0 +1,58 @@
+"""Segmentation lists: a picture and its mask on each line, or only the stem that they share."""
+
+from __future__ import annotations
+
+import unicodedata
+from collections.abc import Sequence
+from pathlib import Path
+
+from seglab.errors import Fault
+from seglab.sources.files import Column
+from seglab.sources.lists import ListFile, Locator
+from seglab.sources.pairing import Side
+from seglab.sources.stores import Folder, is_picture, without_suffix
+
+
+def lists_paths(listing: ListFile) -> bool:
+    """Whether the lines name the masks too, and not only the pictures."""
+    return listing.names_pictures and any(sum(map(is_picture, row)) > 1 for _, row in listing)
+
+
+def read_paths(
+    listing: ListFile, store: Folder, folders: Sequence[str], columns: Sequence[Column]
+) -> list[Fault]:
+    """Append each line's files to the columns. `folders` are where each role's files would be."""
+    beside = str(listing.path.parent.absolute())
+    locators = [Locator(store, [".", beside, folder]) for folder in folders]
+    mask, image = listing.column("mask|label|annot|seg|gt"), listing.column("image|img|input|rgb")
+    mask_first = mask is not None and image is not None and mask < image
+    roles = "a picture and its mask" + " and its extra maps" * (len(columns) > 2)
+    fix = f"Write {roles} on each line, with tabs between them if a name is unusual."
+    faults = []
+    for number, row in listing:
+        paths = list(filter(is_picture, row))
+        if len(paths) != len(columns):
+            trouble = "can be read in two ways" if len(paths) > len(columns) else "lacks a file"
+            faults.append(listing.fault(number, f"'{' '.join(row)}' {trouble}", fix))
+            continue
+        if mask_first:
+            paths[:2] = paths[1::-1]
+        for column, locate, path in zip(columns, locators, paths, strict=True):
+            column.names.append(locate(path))
+    return faults
+
+
+def read_keys(listing: ListFile, images: Side) -> tuple[list[str], list[Fault]]:
+    """The keys of the pictures that a list names by stem, by file name or by path."""
+    keys, faults = [], []
+    for number, row in listing:
+        entry = next(filter(is_picture, row), row[0]).replace("\\", "/")
+        stem = unicodedata.normalize("NFC", without_suffix(Path(entry).as_posix().lstrip("/")))
+        stem = stem.removeprefix(f"{images.base}/")
+        key = stem if stem in images.by_key else stem.removesuffix(images.suffix or "")
+        if key in images.by_key:
+            keys.append(key)
+        else:
+            detail = f"'{entry}' is no picture in {images.store.describe(images.base)}"
+            faults.append(listing.fault(number, detail, "Mend the line, or check dataset.images."))
+    return keys, faults

@@ -1,0 +1,51 @@
+"""Reads the lines of list files and tables, as editors and spreadsheets save them."""
+
+from __future__ import annotations
+
+import csv
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from seglab.errors import DataError
+
+DELIMITERS = "\t;,|"
+WHOLE_NUMBER = re.compile(r"\+?([0-9]{1,18})(?:[.,]0{1,2})?")
+LONGEST_LINE = 20_000
+
+
+def lines(path: Path) -> Iterator[tuple[int, str]]:
+    """Each line with its number, but for empty rows and comments."""
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            for number, line in enumerate(iter(lambda: file.readline(LONGEST_LINE), ""), 1):
+                if len(line) == LONGEST_LINE or "\0" in line:
+                    raise DataError(f"{path}, line {number}: this is no list. Save it as UTF-8.")
+                if line.strip(' \t\n\x1a\xa0;,|"') and not line.startswith("# "):
+                    yield number, line.rstrip("\n\x1a")
+    except UnicodeDecodeError:
+        raise DataError(f"{path} is not UTF-8 text. Save it with the UTF-8 encoding.") from None
+    except OSError as error:
+        raise DataError(f"{path} cannot be read: {error.strerror}.") from None
+
+
+def cells(line: str, delimiter: str) -> list[str]:
+    """The fields of a row, without their quotes and padding."""
+    row = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+    return [_unquoted(cell.strip()) for cell in row]
+
+
+def delimiter_of(line: str) -> str | None:
+    """The separator that a row most likely uses, if it has any."""
+    outside_quotes = re.sub(r'"[^"]*"', "", line)
+    return next((mark for mark in DELIMITERS if mark in outside_quotes), None)
+
+
+def whole_number(cell: str) -> int | None:
+    """The number in a cell such as `3` or `3.0`; None for anything else."""
+    match = WHOLE_NUMBER.fullmatch(cell)
+    return int(match[1]) if match else None
+
+
+def _unquoted(cell: str) -> str:
+    return cell[1:-1] if len(cell) > 1 and cell[0] == cell[-1] == "'" else cell
