@@ -61,6 +61,13 @@ class Hardware:
         return self.devices * self.nodes
 
     @property
+    def description(self) -> str:
+        """What the run's first line calls this hardware."""
+        if self.device.type == "cuda":
+            return f"{self.ranks} x {torch.cuda.get_device_name()}"
+        return "the CPU" if self.ranks == 1 else f"{self.ranks} CPU processes"
+
+    @property
     def cores(self) -> int:
         """One rank's share of this machine's cores."""
         return max(available_cores() // self.devices, 1)

@@ -1,0 +1,5 @@
+_target_: seglab.training.curves.Logging
+every: 10            # steps between points of the loss curve
+tensorboard: true    # curves.csv is always written
+progress_bar: true
+external: null       # any Lightning logger: {_target_: pytorch_lightning.loggers.WandbLogger}

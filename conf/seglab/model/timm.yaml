@@ -1,0 +1,6 @@
+_target_: seglab.training.models.TimmClassifier
+name: resnet18  # any timm model
+pretrained: ${..dataset.suggested.pretrained}
+# The rest go to timm.create_model; add its other options with +.
+drop_rate: 0.0
+drop_path_rate: null

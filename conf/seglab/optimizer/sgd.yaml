@@ -1,0 +1,13 @@
+_target_: seglab.training.optimizers.SGD
+lr: 0.01
+weight_decay: 5.0e-4      # biases and norm scales are exempt
+momentum: 0.9
+nesterov: false
+head_lr_factor: 1.0       # the decoder or classifier learns this much faster than the encoder
+clip_norm: null           # largest norm of the gradient
+ema_decay: null           # score and save a moving average of the weights, such as 0.999
+schedule: polynomial      # or cosine, step, constant
+warmup: 0.05              # steps; below 1, a share of the run
+power: 0.9                # of the polynomial
+milestones: []            # for schedule=step: steps or shares at which the rate is multiplied ...
+gamma: 0.1                # ... by this

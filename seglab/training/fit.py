@@ -1,0 +1,128 @@
+"""Training with Lightning's Trainer, on one device or as one rank of many."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import pytorch_lightning as pl
+import torch
+from pytorch_lightning.plugins.environments import LightningEnvironment
+from pytorch_lightning.strategies import DDPStrategy
+
+from seglab.errors import ConfigError, SeglabError
+from seglab.training.hardware import Hardware
+from seglab.training.keeper import Keeper
+from seglab.training.launchers import Place
+from seglab.training.module import Learner
+from seglab.training.quiet import quiet
+from seglab.training.session import Run
+
+PRECISIONS: dict[torch.dtype, Any] = {
+    torch.float32: "32-true",
+    torch.bfloat16: "bf16-mixed",
+    torch.float16: "16-mixed",
+}
+LIGHTNING_LOGGERS = ("pytorch_lightning", "lightning_fabric")
+
+
+def fit(run: Run) -> None:
+    """Train to the last step. To Lightning, all the steps that are left are one epoch."""
+    hardware, place = run.plan.hardware, run.ranks.place
+    learner = Learner(run.plan, run.model, run.criterion, run.steps, run.last)
+    learner.to(torch.device("cuda", place.local_rank) if hardware.device.type == "cuda" else "cpu")
+    keeper = Keeper(learner, run.data, run.ranks, run.journal, run.stop)
+    with _quiet_lightning(), _threads(hardware), _explained_failures():
+        keeper.catch_up()
+        if learner.step < run.steps:
+            _trainer(run, keeper).fit(learner, train_dataloaders=keeper.stream)
+
+
+def _trainer(run: Run, keeper: Keeper) -> pl.Trainer:
+    hardware, place = run.plan.hardware, run.ranks.place
+    on_gpu = hardware.device.type == "cuda"
+    # Looking for unused parameters also stops DDP from regrouping its gradients after the first
+    # step, which would change the order of sums and so spoil an exact resume.
+    strategy = DDPStrategy(find_unused_parameters=True) if place.count > 1 else "auto"
+    return pl.Trainer(
+        accelerator=hardware.device.type,
+        devices=place.devices,
+        num_nodes=place.nodes,
+        strategy=strategy,
+        plugins=[_Placed(place)],
+        precision=PRECISIONS[hardware.compute_dtype],
+        sync_batchnorm=on_gpu and place.count > 1,
+        benchmark=on_gpu and run.data.recipe.eval.output_size is not None,
+        accumulate_grad_batches=run.plan.settings.accumulate,
+        gradient_clip_val=run.plan.optimizer.clip_norm,
+        max_epochs=1,
+        callbacks=[keeper],
+        logger=False,
+        enable_checkpointing=False,
+        enable_progress_bar=False,
+        enable_model_summary=False,
+        use_distributed_sampler=False,
+    )
+
+
+class _Placed(LightningEnvironment):
+    """Tells Lightning that the ranks are running, so it neither starts any nor detects a cluster."""
+
+    def __init__(self, place: Place) -> None:
+        super().__init__()
+        self._place = place
+
+    @property
+    def creates_processes_externally(self) -> bool:
+        return True
+
+    def local_rank(self) -> int:
+        return self._place.local_rank
+
+    def node_rank(self) -> int:
+        return self._place.rank // self._place.devices
+
+    def teardown(self) -> None:
+        """Leave the launcher's variables for the next job of a sweep."""
+
+
+@contextmanager
+def _threads(hardware: Hardware) -> Iterator[None]:
+    """Keep to this rank's cores. Workers do not count, or they would change the rounding."""
+    before = torch.get_num_threads()
+    if "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(min(before, hardware.cores))
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+@contextmanager
+def _quiet_lightning() -> Iterator[None]:
+    """Hide tips about choices that seglab has made on purpose."""
+    with quiet(*LIGHTNING_LOGGERS), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", module=r"(pytorch_lightning|lightning_fabric)\b")
+        warnings.filterwarnings("ignore", "Grad strides do not match|find_unused_parameters=True")
+        yield
+
+
+@contextmanager
+def _explained_failures() -> Iterator[None]:
+    try:
+        yield
+    except torch.cuda.OutOfMemoryError as error:
+        raise SeglabError(
+            "The GPU ran out of memory. Halve batch_size and double accumulate, or lower "
+            "transforms.size."
+        ) from error
+    except ValueError as error:
+        if "more than 1 value per channel" not in str(error):
+            raise
+        raise ConfigError(
+            "This model's batch norm needs more than one value a channel, and got one image on a "
+            "device. Raise batch_size to 2 or more for each device."
+        ) from error

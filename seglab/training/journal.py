@@ -1,0 +1,155 @@
+"""What a run shows and leaves as it goes. Any training loop can keep one; Lightning is not used."""
+
+from __future__ import annotations
+
+import logging
+import math
+import shlex
+import statistics
+import time
+from dataclasses import asdict
+from typing import Any
+
+from rich.console import Console
+from torch import Tensor
+
+from seglab.data.module import DataModule
+from seglab.errors import Interrupted, SeglabError
+from seglab.inference.scores import TITLES, Scores, percent
+from seglab.training.checkpoint import Checkpoint, load_checkpoint, save_checkpoint
+from seglab.training.curves import Curves
+from seglab.training.examples import Examples
+from seglab.training.folder import RunFolder
+from seglab.training.plan import Plan
+from seglab.training.progress import ProgressBar
+
+log = logging.getLogger(__name__)
+
+SECONDS_BETWEEN_CHECKPOINTS = 300
+
+
+class Journal:
+    """The curves, progress bar and checkpoints of one attempt at a run, on its leading rank."""
+
+    def __init__(
+        self, plan: Plan, data: DataModule, folder: RunFolder, last: Checkpoint | None
+    ) -> None:
+        self.plan, self.data, self.folder = plan, data, folder
+        self.step = last.step if last else 0
+        self.steps = plan.settings.total_steps(data.batches_per_epoch)
+        self._losses: list[float] = list(last.resume["losses"]) if last and last.resume else []
+        # A kill can leave the best checkpoint ahead of the last, so it keeps its own score.
+        best = load_checkpoint(folder.best).scores if last and folder.best.exists() else None
+        self._best = best["value"] if best else -math.inf
+        self._saved_at = time.monotonic()
+        self._seconds = self._seconds_waiting = 0.0
+        score = "miou" if data.task == "segmentation" else "accuracy"
+        self.curves = Curves(folder.path, plan.logging, score, self.step)
+        if plan.logging.external is not None:
+            plan.logging.external.log_hyperparams(plan.config)
+        self.bar = ProgressBar(self.step, self.steps, plan.logging.progress_bar)
+
+    def __enter__(self) -> Journal:
+        return self
+
+    def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
+        self.bar.close()
+        self.curves.close("failed" if error else "success")
+        if error is None and self._seconds:
+            log.info("%s", self.data.waiting_report(self._seconds_waiting, self._seconds))
+        if self.data.skipped:
+            log.warning("Unreadable files skipped: %d.", self.data.skipped)
+
+    @property
+    def epoch(self) -> float:
+        """Passes over the training split so far."""
+        return self.step * self.plan.settings.accumulate / self.data.batches_per_epoch
+
+    def note_time(self, seconds: float, seconds_waiting: float) -> None:
+        """Add time spent training, and the part of it spent waiting for data."""
+        self._seconds += seconds
+        self._seconds_waiting += seconds_waiting
+
+    def note_step(self, step: int, loss: float) -> None:
+        """Record that `step` optimiser steps are done, and the loss of the latest."""
+        optimizer = self.plan.optimizer
+        if not math.isfinite(loss):
+            raise SeglabError(
+                f"The loss became {loss} at step {step}. Lower optimizer.lr (now {optimizer.lr}), "
+                "or set optimizer.clip_norm=1, and look at the inputs with `seglab preview`."
+            )
+        self.step = step
+        self._losses.append(loss)
+        self.bar.training(step, statistics.fmean(self._losses))
+        if step % self.plan.logging.every == 0 or step == self.steps:
+            self.curves.add(
+                step,
+                self.epoch,
+                loss=statistics.fmean(self._losses),
+                lr=optimizer.lr * optimizer.lr_factor(step - 1, self.steps),
+                data_wait=self._seconds_waiting / self._seconds if self._seconds else 0.0,
+            )
+            self._losses.clear()
+
+    def checkpoint_due(self) -> bool:
+        """Whether `checkpoint_every` or the clock asks for a checkpoint now."""
+        every = self.plan.settings.checkpoint_every
+        if every is not None:
+            return self.step % every == 0
+        return time.monotonic() - self._saved_at >= SECONDS_BETWEEN_CHECKPOINTS
+
+    def save_last(self, weights: dict[str, Tensor], resume: dict[str, Any]) -> None:
+        """Save the scored weights, with whatever else the loop needs to continue."""
+        resume = {**resume, "losses": self._losses}
+        save_checkpoint(self.folder.last, self._checkpoint(weights, resume=resume))
+        self._saved_at = time.monotonic()
+
+    def note_scores(self, scores: Scores, weights: dict[str, Tensor], examples: Examples) -> None:
+        """Record a validation of this step. If it is the best so far, keep weights and picture."""
+        is_best = scores.value >= self._best
+        if is_best:
+            self._best = scores.value
+            save_checkpoint(self.folder.best, self._checkpoint(weights, scores=asdict(scores)))
+            examples.save(self.folder.path / "predictions.png")
+        # Last, because a resumed run takes this point to mean that the validation is complete.
+        self.curves.add(self.step, self.epoch, **{scores.name: scores.value})
+        log.info(
+            "Step %d/%d: val %s %s%%%s",
+            *(self.step, self.steps, TITLES[scores.name], percent(scores.value)),
+            "" if is_best else f" (best {percent(self._best)}%)",
+        )
+
+    def interruption(self) -> Interrupted:
+        """The error that ends a stopped run, once it has saved, with the way to continue."""
+        words = [word for word in self.plan.command if not word.startswith("name=")]
+        name = f"name={self.folder.name}"
+        if self.plan.settings.name is not None and len(words) < len(self.plan.command):
+            words = list(self.plan.command)
+        elif words:
+            words.append(name)
+        way = f"To continue:\n  {shlex.join(words)}" if words else f"Continue with {name}."
+        return Interrupted(f"Stopped and saved at step {self.step} of {self.steps}. {way}")
+
+    def _checkpoint(self, weights: dict[str, Tensor], **extra: Any) -> Checkpoint:
+        return Checkpoint(
+            config={**self.plan.config, "name": self.folder.name},
+            labels=self.data.labels,
+            task=self.data.task,
+            input_channels=self.data.dataset.input_channels,
+            weights=weights,
+            step=self.step,
+            **extra,
+        )
+
+
+def conclude(folder: RunFolder) -> float:
+    """Show the best scores of a run whose last step is validated, and mark it as finished."""
+    best = load_checkpoint(folder.best)
+    assert best.scores is not None
+    scores = Scores(**best.scores)
+    if not folder.metrics.exists():
+        folder.write_json(folder.metrics, {**scores.to_dict(), "step": best.step})
+    Console().print(scores.table())
+    log.info("These are the scores of step %d, which checkpoints/best.ckpt holds.", best.step)
+    log.info("Run folder: %s", folder.path)
+    return scores.value

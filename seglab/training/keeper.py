@@ -1,0 +1,114 @@
+"""What happens between optimiser steps: logging, saving, validating and stopping."""
+
+from __future__ import annotations
+
+import time
+from typing import Any
+
+import pytorch_lightning as pl
+import torch
+
+from seglab.data.loader import Loader
+from seglab.data.module import DataModule
+from seglab.errors import Interrupted
+from seglab.inference.scoring import make_scorer
+from seglab.sample import Batch
+from seglab.training.checkpoint import weights_of
+from seglab.training.examples import Examples
+from seglab.training.journal import Journal
+from seglab.training.module import Learner
+from seglab.training.ranks import Ranks
+from seglab.training.signals import StopRequest
+
+
+class Keeper(pl.Callback):
+    """Runs on every rank; only the leader has a journal.
+
+    It validates by itself because Lightning's loop counts from the start of the attempt, not of
+    the run, and because ranks with uneven shards must not go through the DDP wrapper.
+    """
+
+    def __init__(
+        self,
+        learner: Learner,
+        data: DataModule,
+        ranks: Ranks,
+        journal: Journal | None,
+        stop: StopRequest,
+    ) -> None:
+        self._learner, self._data, self._ranks = learner, data, ranks
+        self._journal, self._stop = journal, stop
+        self._settings = learner.plan.settings
+        batches = (step * self._settings.accumulate for step in (learner.step, learner.steps))
+        self.stream: Loader = data.stream(*batches, shard=ranks.shard)
+        self._loss = 0.0
+        self._clock: tuple[float, float] | None = None
+
+    def catch_up(self) -> None:
+        """Do the validation that a stopped attempt owed its last checkpoint."""
+        step = self._learner.step
+        done = self._ranks.share(self._journal and self._journal.curves.scored_earlier(step))
+        if self._settings.validates(step, self._learner.steps) and not done:
+            self._validate()
+
+    def on_train_start(self, *_: Any) -> None:
+        # Lightning's own handler calls a collective from inside the signal, and saves nothing.
+        self._stop.listen()
+
+    def on_train_batch_end(  # type: ignore[override]
+        self, trainer: pl.Trainer, learner: Learner, outputs: Batch, batch: Batch, batch_idx: int
+    ) -> None:
+        self._loss += float(outputs["loss"])  # Lightning has divided it by `accumulate`.
+        if (batch_idx + 1) % self._settings.accumulate == 0:
+            self._end_step()
+
+    def _end_step(self) -> None:
+        learner, journal = self._learner, self._journal
+        loss, stopping = self._ranks.mean(self._loss, self._stop.requested)
+        self._loss = 0.0
+        validating = self._settings.validates(learner.step, learner.steps)
+        if journal is not None:
+            if self._clock is not None:  # The first step is start-up, and says nothing of speed.
+                journal.note_time(*(b - a for a, b in zip(self._clock, self._now(), strict=True)))
+            journal.note_step(learner.step, loss)
+            if stopping or validating or journal.checkpoint_due():
+                journal.save_last(weights_of(learner.scored), learner.resume_state())
+        if stopping:
+            self._interrupt()
+        if validating:
+            self._validate()
+        self._clock = self._now()
+
+    def _now(self) -> tuple[float, float]:
+        return time.perf_counter(), self.stream.seconds_waiting
+
+    def _interrupt(self) -> None:
+        # Sharing also keeps the other ranks alive until the leader has saved.
+        raise Interrupted(self._ranks.share(self._journal and str(self._journal.interruption())))
+
+    def _validate(self) -> None:
+        data, model, journal = self._data, self._learner.scored, self._journal
+        # Each rank has batch statistics of its own; the leader's are the ones that are saved.
+        self._ranks.copy_leader(model.state_dict().values())
+        modes = {module: module.training for module in model.modules()}
+        model.eval()
+        scorer = make_scorer(data.task, data.labels, model, self._learner.plan.windows)
+        share = len(data.source("val")) // self._ranks.place.count
+        examples = Examples(data.labels, data.recipe.eval.to_picture, share)
+        loader = data.eval_loader("val", self._ranks.shard)
+        with torch.no_grad():
+            for number, batch in enumerate(loader, start=1):
+                if self._stop.requested:
+                    break
+                predictions = scorer.update({**batch, "image": batch["image"].float()})
+                if journal is not None:
+                    examples.offer(batch, predictions)
+                    journal.bar.validating(number, len(loader))
+        for module, training in modes.items():
+            module.training = training
+        if self._ranks.mean(self._stop.requested)[0]:
+            self._interrupt()
+        self._ranks.add_up(scorer.tensors())
+        if journal is not None:
+            scores = scorer.scores("val", data.recipe.resolution)
+            journal.note_scores(scores, weights_of(model), examples)

@@ -1,0 +1,130 @@
+"""Optimisers, and a learning rate that depends on the step alone, so that resuming restores it."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import nn
+
+from seglab.errors import ConfigError
+from seglab.training.models import head_parameters
+from seglab.training.settings import in_steps
+
+
+@dataclass(frozen=True, kw_only=True)
+class Optimizer(ABC):
+    """What every option of the `optimizer` group has: rates, schedule, clipping and averaging."""
+
+    lr: float
+    weight_decay: float = 0.0
+    head_lr_factor: float = 1.0
+    clip_norm: float | None = None
+    ema_decay: float | None = None
+    schedule: Literal["polynomial", "cosine", "step", "constant"] = "polynomial"
+    warmup: float = 0.0
+    power: float = 0.9
+    milestones: tuple[float, ...] = ()
+    gamma: float = 0.1
+
+    def __post_init__(self) -> None:
+        for key in ("lr", "head_lr_factor", "clip_norm", "power", "gamma"):
+            value = getattr(self, key)
+            if value is not None and not 0 < value < math.inf:
+                raise ConfigError(f"{key} must be above 0, not {value}.")
+        for key in ("weight_decay", "warmup"):
+            if not 0 <= getattr(self, key) < math.inf:
+                raise ConfigError(f"{key} must be 0 or more, not {getattr(self, key)}.")
+        if self.ema_decay is not None and not 0 < self.ema_decay < 1:
+            raise ConfigError(f"ema_decay must lie between 0 and 1, not {self.ema_decay}.")
+        if (self.schedule == "step") != bool(self.milestones):
+            raise ConfigError("schedule=step and milestones, such as [0.6,0.9], go together.")
+        if not all(0 < milestone < math.inf for milestone in self.milestones):
+            raise ConfigError(f"milestones must be above 0, not {list(self.milestones)}.")
+
+    @abstractmethod
+    def create(self, model: nn.Module) -> torch.optim.Optimizer:
+        """The torch optimiser over `parameter_groups(model)`."""
+
+    def parameter_groups(self, model: nn.Module) -> list[dict[str, Any]]:
+        """Body and head, each with and without decay. Biases and norm scales do not decay."""
+        head = head_parameters(model)
+        groups: dict[tuple[float, float], list[nn.Parameter]] = {}
+        for parameter in model.parameters():
+            if parameter.requires_grad:
+                lr = self.lr * (self.head_lr_factor if parameter in head else 1)
+                decay = self.weight_decay if parameter.dim() > 1 else 0.0
+                groups.setdefault((lr, decay), []).append(parameter)
+        if not groups:
+            raise ConfigError("model: it has no parameter to train.")
+        return [
+            {"params": parameters, "lr": lr, "peak_lr": lr, "weight_decay": decay}
+            for (lr, decay), parameters in groups.items()
+        ]
+
+    def lr_factor(self, step: int, steps: int) -> float:
+        """The share of the peak rate for the update that follows `step` finished ones."""
+        warmup = in_steps(self.warmup, steps)
+        if step < warmup:
+            return (step + 1) / (warmup + 1)
+        progress = (step - warmup) / max(steps - warmup, 1)
+        if self.schedule == "polynomial":
+            return (1 - progress) ** self.power
+        if self.schedule == "cosine":
+            return (1 + math.cos(math.pi * progress)) / 2
+        return self.gamma ** sum(step >= in_steps(mark, steps) for mark in self.milestones)
+
+    @property
+    def _fused(self) -> bool:
+        """Fused updates are much quicker, but Lightning cannot clip them in mixed precision."""
+        return self.clip_norm is None
+
+
+@dataclass(frozen=True, kw_only=True)
+class SGD(Optimizer):
+    """Stochastic gradient descent with momentum."""
+
+    momentum: float = 0.9
+    nesterov: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not 0 <= self.momentum < 1 or (self.nesterov and not self.momentum):
+            raise ConfigError(
+                f"momentum must lie in [0, 1), and above 0 for nesterov, not {self.momentum}."
+            )
+
+    def create(self, model: nn.Module) -> torch.optim.Optimizer:
+        groups = self.parameter_groups(model)
+        return torch.optim.SGD(groups, momentum=self.momentum, nesterov=self.nesterov)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Adam(Optimizer):
+    """Adam, with weight decay added to the gradient."""
+
+    betas: tuple[float, float] = (0.9, 0.999)
+    eps: float = 1e-8
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not all(0 <= beta < 1 for beta in self.betas):
+            raise ConfigError(f"betas must lie in [0, 1), not {list(self.betas)}.")
+        if not self.eps > 0:
+            raise ConfigError(f"eps must be above 0, not {self.eps}.")
+
+    def create(self, model: nn.Module) -> torch.optim.Optimizer:
+        groups = self.parameter_groups(model)
+        return torch.optim.Adam(groups, betas=self.betas, eps=self.eps, fused=self._fused)
+
+
+@dataclass(frozen=True, kw_only=True)
+class AdamW(Adam):
+    """Adam with decoupled weight decay."""
+
+    def create(self, model: nn.Module) -> torch.optim.Optimizer:
+        groups = self.parameter_groups(model)
+        return torch.optim.AdamW(groups, betas=self.betas, eps=self.eps, fused=self._fused)

@@ -1,0 +1,115 @@
+"""A run's top-level settings, and which parts of a config decide its result."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path, PurePath
+from typing import Any
+
+from seglab.errors import ConfigError
+
+VALIDATIONS_BY_DEFAULT = 5
+FEWEST_STEPS_BETWEEN_VALIDATIONS = 100
+DIFFERENCES_SHOWN = 12
+
+# Where and how fast a run goes. The data's fingerprint stands in for its root.
+INCIDENTAL = frozenset(
+    {
+        "name",
+        "output_dir",
+        "checkpoint_every",
+        "logger",
+        "cache",
+        "hydra",
+        "dataset.root",
+        "dataset.suggested",
+        "loader.use_fast_dataloader",
+        "loader.use_worker_cache",
+        "loader.worker_cache_root",
+        "loader.worker_cache_limit",
+        "loader.force_worker_cache",
+        "hardware.accelerator",
+        "hardware.devices",
+        "hardware.nodes",
+        "hardware.num_workers",
+        "hardware.prefetch_factor",
+        "hardware.persistent_workers",
+        "hardware.pin_memory",
+        "hardware.compile",
+        "hardware.cluster",
+    }
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """The keys of train.yaml that belong to no group."""
+
+    output_dir: Path = Path("outputs")
+    name: str | None = None
+    init_from: Path | None = None
+    seed: int = 0
+    steps: int | None = None
+    epochs: float | None = None
+    accumulate: int = 1
+    validate_every: float | None = None
+    checkpoint_every: int | None = None
+
+    def __post_init__(self) -> None:
+        if (self.steps is None) == (self.epochs is None):
+            raise ConfigError("Give either steps or epochs, and set the other to null.")
+        for key in ("steps", "epochs", "accumulate", "validate_every", "checkpoint_every"):
+            value = getattr(self, key)
+            if value is not None and not 0 < value < math.inf:
+                raise ConfigError(f"{key} must be above 0, not {value}.")
+        if self.name is not None:
+            path = PurePath(self.name)
+            if path.is_absolute() or ".." in path.parts or not path.parts:
+                raise ConfigError(
+                    f"name={self.name!r} must name a folder inside output_dir. "
+                    "To write elsewhere, set output_dir."
+                )
+
+    def total_steps(self, batches_per_epoch: int) -> int:
+        """The length of the run in optimiser steps."""
+        return self.steps or math.ceil((self.epochs or 0) * batches_per_epoch / self.accumulate)
+
+    def validates(self, step: int, steps: int) -> bool:
+        """Whether the model is scored once `step` of `steps` steps are done."""
+        if self.validate_every is None:
+            gap = max(math.ceil(steps / VALIDATIONS_BY_DEFAULT), FEWEST_STEPS_BETWEEN_VALIDATIONS)
+        else:
+            gap = max(in_steps(self.validate_every, steps), 1)
+        return step == steps or (step > 0 and step % gap == 0)
+
+
+def in_steps(length: float, steps: int) -> int:
+    """A length in steps, where a number below 1 is a share of the run."""
+    return round(length * steps if length < 1 else length)
+
+
+def result_settings(config: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings of a resolved config that can change the result, by dotted key."""
+    return dict(_flatten(config, ""))
+
+
+def _flatten(node: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+    for name, value in node.items():
+        key = f"{prefix}{name}"
+        if key in INCIDENTAL:
+            continue
+        if isinstance(value, Mapping) and value:
+            yield from _flatten(value, f"{key}.")
+        else:
+            yield key, value
+
+
+def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    """A line for each of the first few keys whose value differs. Absent counts as null."""
+    changed = [key for key in {**before, **now} if before.get(key) != now.get(key)]
+    lines = [f"  {key}: was {before.get(key)}, now {now.get(key)}" for key in changed]
+    if len(lines) > DIFFERENCES_SHOWN:
+        lines[DIFFERENCES_SHOWN:] = [f"  ... and {len(lines) - DIFFERENCES_SHOWN} more"]
+    return lines
