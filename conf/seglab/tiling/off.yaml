@@ -1,0 +1,2 @@
+# The model receives what the recipe renders.
+mode: "off"

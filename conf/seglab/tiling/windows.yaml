@@ -1,0 +1,5 @@
+# Score and predict by overlapping windows. Training is unchanged.
+mode: windows
+size: null  # [height, width]; null is the training size
+stride: null  # null overlaps neighbouring windows
+batch_size: null  # windows in one pass of the model

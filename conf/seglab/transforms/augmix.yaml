@@ -1,0 +1,15 @@
+# The task's default recipe, with AugMix in place of colour jitter.
+defaults:
+  - base@_here_: ${seglab.by_task:segmentation,classification}
+  - _self_
+
+train:
+  color_jitter_with_prob: null
+  augmix:
+    severity: 3
+    mixture_width: 3
+    chain_depth: -1  # -1 draws from 1 to 3
+    alpha: 1.0
+    all_ops: true
+    interpolation: bilinear
+    fill: 0  # for the image; masks are filled with the ignore label

@@ -1,0 +1,11 @@
+# The task's default recipe, with AutoAugment in place of colour jitter.
+defaults:
+  - base@_here_: ${seglab.by_task:segmentation,classification}
+  - _self_
+
+train:
+  color_jitter_with_prob: null
+  autoaug:
+    policy: imagenet  # or cifar10, svhn
+    interpolation: nearest
+    fill: 0  # for the image; masks are filled with the ignore label

@@ -1,0 +1,2 @@
+defaults:
+  - ../imagenet@_here_

@@ -1,0 +1,2 @@
+defaults:
+  - ../scale_crop@_here_

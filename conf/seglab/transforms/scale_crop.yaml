@@ -1,0 +1,32 @@
+# The usual segmentation recipe. Evaluation sees whole images.
+size: ${..dataset.suggested.size}  # of the crop
+
+train:
+  random_scale:
+    scale: [0.5, 2.0]
+    interpolation: bilinear
+  random_crop:
+    size: null  # null is transforms.size
+    padding: 0
+    pad_if_needed: true
+    fill: mean  # the image's mean colour; the mask is padded with the ignore label
+    padding_mode: constant
+    max_class_share: 1.0  # 0.75 draws again while one class fills more of the crop
+  random_horizontal_flip:
+    p: 0.5
+  color_jitter_with_prob:
+    brightness: 0.4
+    contrast: 0.4
+    saturation: 0.4
+    hue: 0.0
+    p: 1.0
+  to_tensor: {}
+  normalize:
+    mean: imagenet  # or one number for each channel, on the scale 0 to 1
+    std: imagenet
+
+eval:
+  to_tensor: {}
+  normalize:
+    mean: null  # null is what training uses
+    std: null

@@ -1,0 +1,56 @@
+"""Building one step from its config: a built-in by name, or anything else by `_target_`."""
+
+import dataclasses
+import logging
+from collections.abc import Mapping
+from enum import Enum
+from typing import Any
+
+import torch
+
+from seglab.config.build import TARGET, construct
+from seglab.errors import ConfigError, suggest
+from seglab.transforms.catalogue import STEPS
+from seglab.transforms.step import Layout, Step
+
+log = logging.getLogger(__name__)
+
+NAME = "name"
+
+
+def step_class(name: str, key: str) -> type[Step]:
+    """The built-in step with this name, in any letter case."""
+    if name.lower() not in STEPS:
+        raise ConfigError(
+            f"{key}: '{name}' is not a built-in step. {suggest(name.lower(), STEPS)}\n"
+            f"A step of your own needs a {TARGET}; a second use of a built-in needs its {NAME}."
+        )
+    return STEPS[name.lower()]
+
+
+def build_step(
+    name: str, options: Mapping[str, Any], key: str, layout: Layout, defaults: Mapping[str, Any]
+) -> Step:
+    """The step that a recipe's key stands for. Null options take `defaults`, else the step's."""
+    if TARGET in options:
+        from seglab.config.foreign import build_foreign
+
+        return build_foreign(options, key, layout)
+    given = {option: _as_text(value) for option, value in options.items() if value is not None}
+    kind = step_class(str(given.pop(NAME, name)), key)
+    fields = {field.name: field for field in dataclasses.fields(kind)}
+    for option in options.keys() - fields.keys() - {NAME}:
+        raise ConfigError(f"{key}.{option} is not an option. {suggest(str(option), fields)}")
+    for option, field in fields.items():
+        if option not in given and defaults.get(option) is not None:
+            given[option] = defaults[option]
+        elif option not in given and field.default is not dataclasses.MISSING:
+            log.debug("%s: %s takes its default, %s", key, option, field.default)
+    return construct(kind, given, key)
+
+
+def _as_text(value: Any) -> Any:
+    """Specs written in Python may hold torch's objects where YAML has their names."""
+    if isinstance(value, Enum):
+        return value.value
+    return str(value) if isinstance(value, torch.dtype) else value

@@ -1,0 +1,66 @@
+"""A scale and an offset for each channel: what every normalisation comes down to."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+import torch
+from numpy.typing import DTypeLike
+
+from seglab.sample import Array
+
+SIXTEEN_BIT_GAIN = 255 / 65535
+
+
+@dataclass(frozen=True)
+class ChannelAffine:
+    """`image * scale + offset` in float32, with `scale` stated for 8-bit images.
+
+    Use `for_dtype` before reading `scale` for an image of another dtype.
+    """
+
+    scale: tuple[float, ...]
+    offset: tuple[float, ...]
+    uint16_gain: float = 1.0
+    float_gain: float = 1.0
+
+    def for_dtype(self, dtype: DTypeLike) -> ChannelAffine:
+        """The same normalisation, with the `scale` that an image of this dtype needs."""
+        kind = np.dtype(dtype)
+        gain = self.float_gain if kind.kind == "f" else self.uint16_gain if kind == "u2" else 1.0
+        return ChannelAffine(tuple(scale * gain for scale in self.scale), self.offset)
+
+    def then(self, following: ChannelAffine) -> ChannelAffine:
+        """One affine with the effect of this one and then the other."""
+        second = following.for_dtype(np.float32)
+        scale = np.multiply(self.scale, second.scale)
+        offset = np.multiply(self.offset, second.scale) + second.offset
+        return ChannelAffine(
+            tuple(scale.tolist()), tuple(offset.tolist()), self.uint16_gain, self.float_gain
+        )
+
+    def __call__(self, image: Array) -> Array:
+        """A new float32 image."""
+        result = np.empty(image.shape, np.float32)
+        self.write(image, result)
+        return result
+
+    def write(self, image: Array, out: Array) -> None:
+        """Put the result in `out`: float32, (H, W, C), with contiguous rows."""
+        scale, offset = _rows(self, image.dtype, image.shape[1])
+        np.copyto(out, image)
+        torch.from_numpy(out).view(len(out), -1).mul_(scale).add_(offset)
+
+    def undo(self, image: Array) -> Array:
+        """The 8-bit levels, as floats, that give this result."""
+        return (image - np.float32(self.offset)) / np.float32(self.scale)
+
+
+@lru_cache(maxsize=32)
+def _rows(affine: ChannelAffine, dtype: np.dtype, width: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """Coefficients for a whole row, as broadcasting over three channels is not vectorised."""
+    exact = affine.for_dtype(dtype)
+    scale, offset = (np.tile(np.float32(values), width) for values in (exact.scale, exact.offset))
+    return torch.from_numpy(scale), torch.from_numpy(offset)

@@ -1,0 +1,128 @@
+"""Steps that change how the image looks. Masks and extra maps are left alone."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from random import Random
+from typing import ClassVar, Literal
+
+import numpy as np
+
+from seglab.sample import Array
+from seglab.transforms import colour
+from seglab.transforms.cropping import draw_box
+from seglab.transforms.frame import Frame, per_channel
+from seglab.transforms.resample import cast_like
+from seglab.transforms.step import Layout, Step, check_between, check_colours, check_range
+
+Jitter = float | tuple[float, float]
+"""The most that a factor may stray from no change, or its lowest and highest value."""
+Adjustment = tuple[Callable[[Array, float], Array], float, float]
+
+
+@dataclass(frozen=True)
+class ColorJitter(Step):
+    """With probability `p`, change four properties by uniform amounts, in a random order."""
+
+    brightness: Jitter = 0.0
+    contrast: Jitter = 0.0
+    saturation: Jitter = 0.0
+    hue: Jitter = 0.0
+    p: float = 1.0
+
+    random: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        check_between("p", self.p, 0, 1)
+        _ = self._adjustments
+
+    def apply(self, frame: Frame, rng: Random) -> None:
+        if rng.random() < self.p:
+            frame.image = colour.on_colour_channels(lambda rgb: self._jitter(rgb, rng), frame.image)
+
+    def after(self, layout: Layout) -> Layout:
+        check_colours(layout)
+        return layout
+
+    def _jitter(self, image: Array, rng: Random) -> Array:
+        for adjust, low, high in sorted(self._adjustments, key=lambda _: rng.random()):
+            image = adjust(image, rng.uniform(low, high))
+        return image
+
+    @cached_property
+    def _adjustments(self) -> list[Adjustment]:
+        adjustments = []
+        for adjust in (colour.brightness, colour.contrast, colour.saturation, colour.hue):
+            name = adjust.__name__
+            neutral, lowest, highest = (0, -0.5, 0.5) if name == "hue" else (1, 0, math.inf)
+            bounds = getattr(self, name)
+            if not isinstance(bounds, tuple):
+                check_between(name, bounds, 0, highest)
+                bounds = max(neutral - bounds, lowest), neutral + bounds
+            check_range(name, bounds, lowest, highest)
+            if bounds != (neutral, neutral):
+                adjustments.append((adjust, *bounds))
+        return adjustments
+
+
+@dataclass(frozen=True)
+class RandomGrayscale(Step):
+    """With probability `p`, put the grey level in all three channels."""
+
+    p: float = 0.1
+
+    random: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        check_between("p", self.p, 0, 1)
+
+    def apply(self, frame: Frame, rng: Random) -> None:
+        if rng.random() < self.p:
+            frame.image = colour.on_colour_channels(colour.greyscale, frame.image)
+
+    def after(self, layout: Layout) -> Layout:
+        check_colours(layout)
+        return layout
+
+
+@dataclass(frozen=True)
+class RandomErase(Step):
+    """With probability `p`, overwrite a box of the image. The labels under it are still learnt."""
+
+    p: float = 0.5
+    scale: tuple[float, float] = (0.02, 0.33)
+    ratio: tuple[float, float] = (0.3, 3.3)
+    """Height over width."""
+    value: float | tuple[float, ...] | Literal["random"] = 0.0
+    inplace: bool = False
+    """Accepted for Model Zoo's specs. The input is never changed."""
+
+    random: ClassVar[bool] = True
+    follows_normalisation: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        check_between("p", self.p, 0, 1)
+        check_range("scale", self.scale, 0, 1)
+        check_range("ratio", self.ratio, 0.001)
+
+    def apply(self, frame: Frame, rng: Random) -> None:
+        if rng.random() >= self.p:
+            return
+        box = draw_box(rng, frame.size, self.scale, (1 / self.ratio[1], 1 / self.ratio[0]))
+        if box is None:
+            return
+        image = frame.image.copy()
+        if self.value == "random":
+            patch = np.random.default_rng(rng.getrandbits(64)).normal(size=image[box.slices].shape)
+        else:
+            patch = np.array(per_channel(self.value, frame.channels, "value"))
+        image[box.slices] = cast_like(patch, image)
+        frame.image = image
+
+    def after(self, layout: Layout) -> Layout:
+        if self.value != "random":
+            per_channel(self.value, layout.channels, "value")
+        return layout

@@ -1,0 +1,223 @@
+"""Steps that turn integer pixels into the floats that a model takes."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from random import Random
+from typing import ClassVar, Literal
+
+import cv2
+import numpy as np
+import torch
+
+from seglab.errors import ConfigError, suggest
+from seglab.sample import Array
+from seglab.transforms.affine import SIXTEEN_BIT_GAIN, ChannelAffine
+from seglab.transforms.frame import Frame, per_channel
+from seglab.transforms.step import Layout, Step, check_between
+
+Statistic = float | tuple[float, ...] | Literal["imagenet"]
+Method = Literal["zero_centered", "zero_one", "standard_score"]
+
+IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
+DTYPES = {
+    "float32": torch.float32,
+    "float": torch.float32,
+    "float16": torch.float16,
+    "half": torch.float16,
+    "bfloat16": torch.bfloat16,
+    "float64": torch.float64,
+    "double": torch.float64,
+    "uint8": torch.uint8,
+    "int32": torch.int32,
+    "int64": torch.int64,
+    "long": torch.int64,
+}
+
+
+@dataclass(frozen=True)
+class Normalisation(Step):
+    """A step that scales and shifts each channel, of the image and of every extra map."""
+
+    normalises: ClassVar[bool] = True
+
+    def affine(self, channels: int) -> ChannelAffine | None:
+        """What it does to the image, unless that depends on the pixels."""
+        raise NotImplementedError
+
+    def apply(self, frame: Frame, rng: Random) -> None:
+        frame.rescale(self.affine(frame.channels) or _standard_score(frame.image))
+        if frame.sample.extras:
+            frame.extras = {
+                name: self._for_extra(frame, name)(array) for name, array in frame.extras.items()
+            }
+
+    def after(self, layout: Layout) -> Layout:
+        return replace(layout, values="normalised")
+
+    def _for_extra(self, frame: Frame, name: str) -> ChannelAffine:
+        array = frame.extras[name]
+        return self.affine(array.shape[2]) or _standard_score(array)
+
+
+@dataclass(frozen=True)
+class ToTensor(Normalisation):
+    """Divide integers by their dtype's largest value. Floats stay as they are."""
+
+    def affine(self, channels: int) -> ChannelAffine:
+        return ChannelAffine((1 / 255,) * channels, (0.0,) * channels, SIXTEEN_BIT_GAIN, 255.0)
+
+    def after(self, layout: Layout) -> Layout:
+        return replace(layout, values="zero_to_one") if layout.values == "integers" else layout
+
+
+@dataclass(frozen=True)
+class Normalize(Normalisation):
+    """`(x - mean) / std` on floats. Lists cover the image's channels, and may go on to the extras'.
+
+    `imagenet` is ImageNet's statistics for RGB, and their average for every other channel.
+    """
+
+    mean: Statistic
+    std: Statistic
+    inplace: bool = False
+    """Accepted for Model Zoo's specs. The input is never changed."""
+
+    follows_normalisation: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        check_statistics(self.mean, self.std, "std")
+
+    def affine(self, channels: int) -> ChannelAffine:
+        return self._span(channels, 0, channels)
+
+    def after(self, layout: Layout) -> Layout:
+        if layout.values == "integers":
+            raise ConfigError("normalize works on floats only. Put to_tensor before it.")
+        total = layout.channels + sum(count for _, count in layout.extras)
+        for name, values in (("mean", self.mean), ("std", self.std)):
+            if isinstance(values, tuple) and len(values) != total:
+                per_channel(values, layout.channels, name)
+        return super().after(layout)
+
+    def _for_extra(self, frame: Frame, name: str) -> ChannelAffine:
+        start = frame.channels
+        for other, array in frame.extras.items():
+            if other == name:
+                break
+            start += array.shape[2]
+        return self._span(frame.channels, start, start + frame.extras[name].shape[2])
+
+    def _span(self, channels: int, start: int, stop: int) -> ChannelAffine:
+        """The affine for some channels of the image followed by its extras."""
+        lists = []
+        for name, values in (("mean", self.mean), ("std", self.std)):
+            if not (isinstance(values, tuple) and len(values) > channels):
+                values = statistic(values, name, channels)
+            lists.append((values + statistic("imagenet", name, 1) * stop)[start:stop])
+        return standardising(*lists)
+
+
+@dataclass(frozen=True)
+class NormalizeData(Normalisation):
+    """Model Zoo's methods on 0 to 255. With none, the values only become floats."""
+
+    normalize_data_method: Method | None = None
+
+    def affine(self, channels: int) -> ChannelAffine | None:
+        if self.normalize_data_method == "standard_score":
+            return None
+        if self.normalize_data_method is None:
+            return ChannelAffine((1.0,) * channels, (0.0,) * channels)
+        scale, offset = (1 / 255, 0.0) if self._zero_one else (1 / 127.5, -1.0)
+        return ChannelAffine((scale,) * channels, (offset,) * channels, SIXTEEN_BIT_GAIN)
+
+    def after(self, layout: Layout) -> Layout:
+        if self._zero_one and layout.values == "integers":
+            return replace(layout, values="zero_to_one")
+        return super().after(layout)
+
+    @property
+    def _zero_one(self) -> bool:
+        return self.normalize_data_method == "zero_one"
+
+
+@dataclass(frozen=True)
+class ToDtype(Normalisation):
+    """A plain cast, with no rescaling. A 16-bit type takes effect when the image leaves."""
+
+    mp_type: str
+
+    follows_normalisation: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        _ = self.dtype
+
+    @property
+    def dtype(self) -> torch.dtype:
+        name = self.mp_type.removeprefix("torch.")
+        if name not in DTYPES:
+            raise ConfigError(f"mp_type '{self.mp_type}' is not a dtype. {suggest(name, DTYPES)}")
+        return DTYPES[name]
+
+    def affine(self, channels: int) -> ChannelAffine:
+        return ChannelAffine((1.0,) * channels, (0.0,) * channels)
+
+    def after(self, layout: Layout) -> Layout:
+        return super().after(layout) if layout.values == "integers" else layout
+
+
+@dataclass(frozen=True)
+class Brightness(Step):
+    """With probability `p`, add `delta` to every value of the image, in float and unclipped."""
+
+    p: float = 0.5
+    delta: float = 0.2
+
+    random: ClassVar[bool] = True
+    follows_normalisation: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        check_between("p", self.p, 0, 1)
+        check_between("delta", self.delta, -65535, 65535)
+
+    def apply(self, frame: Frame, rng: Random) -> None:
+        delta = self.delta if rng.random() < self.p else 0.0
+        frame.rescale(ChannelAffine((1.0,) * frame.channels, (delta,) * frame.channels))
+
+    def after(self, layout: Layout) -> Layout:
+        return replace(layout, values="normalised") if layout.values == "integers" else layout
+
+
+def statistic(values: Statistic, name: str, channels: int) -> tuple[float, ...]:
+    """One `mean` or `std` for each channel."""
+    if values != "imagenet":
+        return per_channel(values, channels, name)
+    rgb = IMAGENET[name] if channels >= 3 else ()
+    return rgb + (sum(IMAGENET[name]) / 3,) * (channels - len(rgb))
+
+
+def standardising(means: tuple[float, ...], deviations: tuple[float, ...]) -> ChannelAffine:
+    """The affine `(x - mean) / deviation`."""
+    offsets = tuple(-mean / std for mean, std in zip(means, deviations, strict=True))
+    return ChannelAffine(tuple(1 / std for std in deviations), offsets)
+
+
+def check_statistics(mean: Statistic, deviation: Statistic, deviation_name: str) -> None:
+    """Refuse statistics that would give infinities or NaN."""
+    if mean != "imagenet" and not np.isfinite(mean).all():
+        raise ConfigError(f"mean must be finite, not {mean}.")
+    if deviation != "imagenet" and not all(0 < value < math.inf for value in np.ravel(deviation)):
+        raise ConfigError(f"{deviation_name} must be above 0, not {deviation}.")
+
+
+def _standard_score(image: Array) -> ChannelAffine:
+    """One mean and one sample deviation over all channels. A constant image becomes zeros."""
+    values = image.reshape(len(image), -1)
+    mean, deviation = (np.asarray(value).item() for value in cv2.meanStdDev(values))
+    channels = image.shape[2]
+    if values.min() == values.max():
+        return ChannelAffine((0.0,) * channels, (0.0,) * channels)
+    deviation *= math.sqrt(image.size / (image.size - 1))
+    return standardising((mean,) * channels, (deviation,) * channels)

@@ -1,0 +1,206 @@
+"""The options that stand beside a recipe's steps, and what they mean for those steps."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, Literal
+
+from seglab.errors import ConfigError
+from seglab.sample import Fields, Size
+from seglab.transforms.garden import DenseFeature
+from seglab.transforms.normalising import Method
+from seglab.transforms.placing import Scoring
+from seglab.transforms.step import SizeOption, as_size, check_between
+
+Parameters = dict[str, dict[str, Any] | None]
+"""By step name: values for the parameters that the recipe leaves open, or None if the step is
+not needed, and runs only if the recipe sets a parameter of it."""
+
+IMAGENET_RESIZE, IMAGENET_CROP = 256, 224
+FEATURE_CHANNELS = 3
+
+
+@dataclass(frozen=True)
+class Preset:
+    """The options of any recipe."""
+
+    size: SizeOption | None = None
+    """Goes to every step that takes a size and is given none."""
+    mask_dtype: Literal["int64", "int32"] = "int64"
+
+    last_step: ClassVar[str | None] = None
+    """Steps listed after this one were added by the user. None means the last normalisation."""
+    valid_masks: ClassVar[bool] = False
+
+    def __post_init__(self) -> None:
+        if self.size is not None:
+            as_size(self.size)
+
+    def parameters(self, training: bool) -> Parameters:
+        """What the options say about the training or the evaluation steps."""
+        return {}
+
+    def switched_off(self) -> tuple[str, ...]:
+        """Training steps that do not run, whatever the recipe sets on them."""
+        return ()
+
+    def at_size(self, size: Size) -> Preset:
+        """The options for rendering at another size."""
+        return replace(self, size=size)
+
+    def fields(self) -> Fields:
+        """What the data set is to read."""
+        return Fields()
+
+    def scoring(self) -> Scoring:
+        """Which ground truth is scored."""
+        return Scoring()
+
+
+@dataclass(frozen=True)
+class ImageNetPreset(Preset):
+    """MindSpore's classification loader."""
+
+    eval_resize: SizeOption | None = None
+
+    def parameters(self, training: bool) -> Parameters:
+        if training or self.size is None:
+            return {}
+        crop = as_size(self.size)
+        margin = IMAGENET_RESIZE / IMAGENET_CROP
+        side = min(round(max(crop) * margin), IMAGENET_RESIZE)
+        stretched = as_size(side if self.eval_resize is None else self.eval_resize, "eval_resize")
+        if crop[0] > stretched[0] or crop[1] > stretched[1]:
+            raise ConfigError(
+                f"transforms.size, {list(crop)}, is larger than the {list(stretched)} that "
+                f"evaluation cuts it from. Add transforms.eval_resize={round(max(crop) * margin)}."
+            )
+        return {"resize": {"size": stretched}}
+
+
+@dataclass(frozen=True)
+class CerebrasPreset(Preset):
+    """Cerebras Model Zoo's Cityscapes loader."""
+
+    normalize_data_method: Method | None = None
+    augment_data: bool = True
+
+    last_step: ClassVar[str | None] = "brightness"
+
+    def parameters(self, training: bool) -> Parameters:
+        return {
+            "resize": {"size": self.size and as_size(self.size)},
+            "normalize_data": {"normalize_data_method": self.normalize_data_method},
+        }
+
+    def switched_off(self) -> tuple[str, ...]:
+        augmentations = "random_horizontal_flip", "random_quarter_turns", "brightness"
+        return () if self.augment_data else augmentations
+
+
+@dataclass(frozen=True)
+class GardenPreset(Preset):
+    """TF Model Garden's segmentation parser."""
+
+    output_size: SizeOption | None = None
+    """None is `size`; an empty list is no size at all, which `crop_size` must then make up for."""
+    crop_size: SizeOption | None = None
+    resize_eval_groundtruth: bool = True
+    groundtruth_padded_size: SizeOption | None = None
+    gt_is_matting_map: bool = False
+    aug_rand_hflip: bool = False
+    preserve_aspect_ratio: bool = True
+    aug_scale_min: float = 1.0
+    aug_scale_max: float = 1.0
+    centered_crop: bool = False
+    dtype: Literal["float32", "float16", "bfloat16"] = "float32"
+    image_feature: DenseFeature = field(default_factory=DenseFeature)
+    additional_dense_features: tuple[DenseFeature, ...] | None = None
+
+    last_step: ClassVar[str | None] = "to_dtype"
+    valid_masks: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_between("aug_scale_max", self.aug_scale_max, self.aug_scale_min)
+        output, crop = self._output, self._optional("crop_size")
+        if not (output or crop):
+            raise ConfigError("output_size may be empty only if crop_size is set.")
+        if output and crop and (crop[0] > output[0] or crop[1] > output[1]):
+            raise ConfigError(
+                f"crop_size, {list(crop)}, is larger than output_size, {list(output)}, which "
+                "images are stretched to first. Raise output_size, or set it to []."
+            )
+        if not self.resize_eval_groundtruth and not self._optional("groundtruth_padded_size"):
+            raise ConfigError(
+                "resize_eval_groundtruth=false needs groundtruth_padded_size=[height,width], "
+                "at least as large as every mask."
+            )
+        names = [feature.feature_name for feature in self._extras]
+        if None in names or len(set(names)) < len(names):
+            raise ConfigError("Each of additional_dense_features needs a feature_name of its own.")
+
+    def parameters(self, training: bool) -> Parameters:
+        output, crop = self._output, self._optional("crop_size")
+        fit: dict[str, Any] = {"centered_crop": self.centered_crop}
+        stretches = not self.preserve_aspect_ratio
+        if training:
+            fit |= {"aug_scale_min": self.aug_scale_min, "aug_scale_max": self.aug_scale_max}
+            stretches = stretches or crop is not None
+        elif not self.resize_eval_groundtruth:
+            # The fit does the stretching, so that `image_info` leads back to the source.
+            fit["preserve_aspect_ratio"], stretches = self.preserve_aspect_ratio, False
+        if not (training or output):
+            output = as_size(self.size) if self.size else crop
+        features = {"image_feature": self.image_feature, "additional_dense_features": self._extras}
+        return {
+            "standardize": features,
+            "resize": {"size": output} if output and stretches else None,
+            "random_crop": {"size": crop} if crop else None,
+            "random_horizontal_flip": {} if self.aug_rand_hflip else None,
+            "fit": {"size": crop if training and crop else output, **fit},
+            "to_dtype": None if self.dtype == "float32" else {"mp_type": self.dtype},
+        }
+
+    def at_size(self, size: Size) -> Preset:
+        if not self.crop_size:
+            return replace(self, size=size, output_size=size)
+        output = self._output or ()
+        return replace(self, crop_size=size, output_size=tuple(map(max, output, size)))
+
+    def fields(self) -> Fields:
+        extras = [(str(extra.feature_name), extra.num_channels or 0) for extra in self._extras]
+        image = self.image_feature
+        return Fields(image.feature_name, image.num_channels, tuple(extras), self.gt_is_matting_map)
+
+    def scoring(self) -> Scoring:
+        return Scoring(self.resize_eval_groundtruth, self._optional("groundtruth_padded_size"))
+
+    @property
+    def _output(self) -> Size | None:
+        return self._optional("size" if self.output_size is None else "output_size")
+
+    @property
+    def _extras(self) -> tuple[DenseFeature, ...]:
+        return tuple(
+            replace(feature, num_channels=feature.num_channels or _count_channels(feature))
+            for feature in self.additional_dense_features or ()
+        )
+
+    def _optional(self, name: str) -> Size | None:
+        size = getattr(self, name)
+        return None if size in (None, ()) else as_size(size, name)
+
+
+def _count_channels(feature: DenseFeature) -> int:
+    """Model Garden assumes three; statistics that are given say better."""
+    if feature.mean is None:
+        return FEATURE_CHANNELS
+    return len(feature.mean) if isinstance(feature.mean, tuple) else 1
+
+
+PRESETS: dict[str, type[Preset]] = {
+    "imagenet": ImageNetPreset,
+    "cerebras": CerebrasPreset,
+    "garden": GardenPreset,
+}

@@ -1,0 +1,32 @@
+"""A recipe: the training and evaluation pipelines, and what others need to know of them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from seglab.transforms.pipeline import Pipeline
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How samples become model inputs."""
+
+    train: Pipeline
+    eval: Pipeline
+    notes: tuple[str, ...] = ()
+    """Lines that a run shows at its start."""
+    valid_masks: bool = False
+    """Batches carry `valid_masks` whatever the loss."""
+
+    @property
+    def resolution(self) -> str:
+        """The resolution that scores are counted at, in words."""
+        size = self.eval.output_size
+        shown = "whole images" if size is None else f"{size[0]}x{size[1]} input"
+        if self.eval.scoring is None:
+            return shown
+        truth = "resized" if self.eval.scoring.resized else "full-size"
+        return f"{truth} ground truth, {shown}"
+
+    def __str__(self) -> str:
+        return f"train: {self.train}\neval: {self.eval}"

@@ -1,0 +1,179 @@
+"""The one place where pixels are resampled. Images are (H, W, C) and masks (H, W)."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import Literal, NamedTuple
+
+import cv2
+import numpy as np
+import torch
+from PIL import Image
+
+from seglab.sample import Array, Size
+
+Interpolation = Literal[
+    "nearest", "nearest-exact", "bilinear", "bicubic", "box", "hamming", "lanczos"
+]
+WarpInterpolation = Literal["nearest", "nearest-exact", "bilinear", "bicubic", "lanczos"]
+PaddingMode = Literal["constant", "edge", "reflect", "symmetric"]
+
+OPENCV_CHANNELS = 4
+WARP_FLAGS = {
+    "nearest": cv2.INTER_NEAREST,
+    "nearest-exact": cv2.INTER_NEAREST,
+    "bilinear": cv2.INTER_LINEAR,
+    "bicubic": cv2.INTER_CUBIC,
+    "lanczos": cv2.INTER_LANCZOS4,
+}
+BORDERS = {
+    "constant": cv2.BORDER_CONSTANT,
+    "edge": cv2.BORDER_REPLICATE,
+    "reflect": cv2.BORDER_REFLECT_101,
+    "symmetric": cv2.BORDER_REFLECT,
+}
+
+
+class Kernel(NamedTuple):
+    """How an image is resized."""
+
+    interpolation: Interpolation = "bilinear"
+    antialias: bool = True
+    arithmetic: Literal["fastest", "float", "pillow"] = "fastest"
+    """`float` rounds once, at the end; `pillow` gives Pillow's exact numbers."""
+    halvings: int = 0
+    """How often the image is first halved with the box filter."""
+
+
+class Margins(NamedTuple):
+    """Pixels to add on each side."""
+
+    top: int
+    bottom: int
+    left: int
+    right: int
+
+
+def resize(image: Array, size: Size, kernel: Kernel) -> Array:
+    """The image at another size, in its own dtype."""
+    for _ in range(kernel.halvings):
+        image = _resize_by_pillow(image, (image.shape[0] // 2, image.shape[1] // 2), "box")
+    if image.shape[:2] == size:
+        return image
+    if kernel.interpolation.startswith("nearest"):
+        return resize_nearest(image, size)
+    if kernel.arithmetic == "pillow" or kernel.interpolation not in ("bilinear", "bicubic"):
+        return _resize_by_pillow(image, size, kernel.interpolation)
+    if kernel.arithmetic == "fastest" and image.dtype == np.uint8:
+        return _resize_bytes(image, size, kernel)
+    return cast_like(_interpolate(image.astype(np.float32, order="C"), size, kernel), image)
+
+
+def resize_nearest(array: Array, size: Size) -> Array:
+    """Take the source pixel under each output pixel's centre, so that nothing shifts."""
+    if array.shape[:2] == size:
+        return array
+    rows = array[_centres(array.shape[0], size[0])]
+    columns = _centres(array.shape[1], size[1])
+    if array.ndim == 2:
+        # Copying whole rows of the transpose is twice as fast as picking columns.
+        return cv2.transpose(cv2.transpose(rows)[columns])
+    return rows.take(columns, axis=1)
+
+
+def warp(
+    array: Array, matrix: Array, interpolation: WarpInterpolation, fill: Sequence[float]
+) -> Array:
+    """Sample the array at `matrix @ (x, y, 1)` for each output pixel (x, y)."""
+    flags = WARP_FLAGS[interpolation] | cv2.WARP_INVERSE_MAP
+    size = array.shape[1], array.shape[0]
+    return _by_opencv(
+        lambda part, value: cv2.warpAffine(part, matrix, size, flags=flags, borderValue=value),
+        array,
+        fill,
+    )
+
+
+def pad(array: Array, margins: Margins, fill: Sequence[float], mode: PaddingMode) -> Array:
+    """The array with margins; `fill` has one value a channel."""
+    return _by_opencv(
+        lambda part, value: cv2.copyMakeBorder(part, *margins, BORDERS[mode], value=value),
+        array,
+        fill,
+    )
+
+
+def flip(array: Array, horizontally: bool, vertically: bool) -> Array:
+    """The array mirrored along one axis or both."""
+    code = -1 if horizontally and vertically else int(horizontally)
+    return cv2.flip(array, code).reshape(array.shape)
+
+
+def turn(array: Array, quarters: int) -> Array:
+    """The array after one, two or three anticlockwise quarter turns."""
+    code = (cv2.ROTATE_90_COUNTERCLOCKWISE, cv2.ROTATE_180, cv2.ROTATE_90_CLOCKWISE)[quarters - 1]
+    return _by_opencv(lambda part, _: cv2.rotate(part, code), array, ())
+
+
+def repeat(array: Array, size: Size) -> Array:
+    """The array repeated from its top left corner until it has the size."""
+    margins = 0, size[0] - array.shape[0], 0, size[1] - array.shape[1]
+    return _by_opencv(
+        lambda part, _: cv2.copyMakeBorder(part, *margins, cv2.BORDER_WRAP), array, ()
+    )
+
+
+def cast_like(values: Array, model: Array) -> Array:
+    """Floats in the dtype of another array, rounded and clamped if that holds integers."""
+    if model.dtype.kind == "f":
+        return values.astype(model.dtype, copy=False)
+    limits = np.iinfo(model.dtype)
+    return np.rint(values).clip(limits.min, limits.max).astype(model.dtype)
+
+
+@lru_cache(maxsize=256)
+def _centres(source: int, target: int) -> Array:
+    # In float32, as TensorFlow and torch do: ties fall differently in float64.
+    step = np.float32(source) / np.float32(target)
+    positions = (np.arange(target, dtype=np.float32) + np.float32(0.5)) * step
+    return np.minimum(positions.astype(np.intp), source - 1)
+
+
+def _resize_bytes(image: Array, size: Size, kernel: Kernel) -> Array:
+    shrinks = size[0] < image.shape[0] or size[1] < image.shape[1]
+    if kernel.interpolation == "bilinear" and not (shrinks and kernel.antialias):
+        return cv2.resize(image, size[::-1], interpolation=cv2.INTER_LINEAR).reshape(*size, -1)
+    if image.shape[2] != 3:
+        return _interpolate(image.copy(), size, kernel)
+    # torch's vector kernel works on four channels, and OpenCV packs them faster than it does.
+    packed = _interpolate(cv2.cvtColor(image, cv2.COLOR_RGB2RGBA), size, kernel)
+    return cv2.cvtColor(packed, cv2.COLOR_RGBA2RGB)
+
+
+def _interpolate(image: Array, size: Size, kernel: Kernel) -> Array:
+    batch = torch.from_numpy(image[None].transpose(0, 3, 1, 2))
+    resized = torch.nn.functional.interpolate(
+        batch, size, mode=kernel.interpolation, antialias=kernel.antialias
+    )
+    return np.ascontiguousarray(resized.numpy()[0].transpose(1, 2, 0))
+
+
+def _resize_by_pillow(image: Array, size: Size, interpolation: str) -> Array:
+    method = Image.Resampling[interpolation.upper()]
+    exact = image.dtype == np.uint8
+    planes = np.moveaxis(image if exact else image.astype(np.float32), 2, 0)
+    resized = np.stack([Image.fromarray(plane).resize(size[::-1], method) for plane in planes], 2)
+    return resized if exact else cast_like(resized, image)
+
+
+def _by_opencv(
+    operation: Callable[[Array, Sequence[float]], Array], array: Array, fill: Sequence[float]
+) -> Array:
+    """OpenCV drops a lone channel axis, and takes fill values for four channels at most."""
+    if array.ndim == 3 and array.shape[2] > OPENCV_CHANNELS:
+        starts = range(0, array.shape[2], OPENCV_CHANNELS)
+        groups = [slice(start, start + OPENCV_CHANNELS) for start in starts]
+        return np.dstack([operation(array[..., group], fill[group]) for group in groups])
+    result = operation(array, fill)
+    return result.reshape(result.shape[:2] + array.shape[2:])
