@@ -18,10 +18,11 @@ from omegaconf.errors import OmegaConfBaseException
 from seglab.cli.main import HYDRA_COMMANDS
 from seglab.cli.terminal import plain_errors
 from seglab.config.build import explain_value_error
-from seglab.config.compose import compose_in, hydra_session, respell
+from seglab.config.compose import compose_in, hydra_session, respell, without_hydra
 
 # seglab keeps its own run folders and logs, so Hydra is told to leave nothing behind.
 HYDRA_SETTINGS = [
+    "hydra.job.chdir=false",
     "hydra.run.dir=.",
     "hydra.sweep.subdir=.",
     "hydra.output_subdir=null",
@@ -60,6 +61,10 @@ def run_command(command: str, arguments: Sequence[str], program: Sequence[str]) 
             from seglab.cli.sweep import run_sweep
 
             run_sweep(hydra, config_name, config, [*HYDRA_SETTINGS, *overrides])
+        elif command == "preview":
+            from seglab.cli.preview import compare
+
+            compare(overrides, config_name, flags.config_dir)
         else:
             with tempfile.TemporaryDirectory() as folder:
                 settings = [*HYDRA_SETTINGS, f"hydra.sweep.dir='{folder}'"]
@@ -100,9 +105,8 @@ def _help(hydra: Hydra, command: str, config: DictConfig) -> str:
         f"  {group:<12}{', '.join(hydra.config_loader.get_group_options(group))}"
         for group in sorted(groups)
     )
-    keys = OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
     return (
         f"usage: seglab {command} [-m] [-cd FOLDER] [GROUP=OPTION ...] [KEY=VALUE ...]\n\n"
         f"{HYDRA_COMMANDS[command]}.\n\nGroups:\n{options}\n\n"
-        f"Keys, with the options chosen:\n{OmegaConf.to_yaml(keys)}"
+        f"Keys, with the options chosen:\n{OmegaConf.to_yaml(without_hydra(config))}"
     )

@@ -1,5 +1,6 @@
 """Composing configs as the command line does, from any Python program."""
 
+import copy
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -13,6 +14,7 @@ from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 from hydra.types import RunMode
+from hydra.version import VersionBase, setbase
 from omegaconf import DictConfig, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
@@ -33,9 +35,7 @@ def compose(
     """The config that `seglab train OVERRIDES` would run. `config_dir` is the `-cd` folder."""
     with hydra_session(config_dir) as hydra:
         config = compose_in(hydra, config_name, [respell(override) for override in overrides])
-    with open_dict(config):
-        del config["hydra"]
-    return config
+    return without_hydra(config)
 
 
 def datamodule(*overrides: str, config_dir: str | Path | None = None) -> "DataModule":
@@ -58,12 +58,15 @@ def hydra_session(config_dir: str | Path | None = None) -> Iterator[Hydra]:
         search_path.append("command-line", f"file://{folder}")
     shared = GlobalHydra.instance()
     outer, shared.hydra = shared.hydra, None
+    outer_version = VersionBase.instance().version_base
     try:
+        setbase("1.3")
         shared.initialize(Hydra("seglab", ConfigLoaderImpl(search_path)))
         assert shared.hydra is not None
         yield shared.hydra
     finally:
         shared.hydra = outer
+        VersionBase.instance().version_base = outer_version
 
 
 def compose_in(
@@ -75,6 +78,14 @@ def compose_in(
     except (HydraException, OmegaConfBaseException, ValueError) as error:
         raise explain_composition(error, hydra, config_name, overrides) from None
     refuse_unused_additions(config, hydra, config_name, overrides)
+    return config
+
+
+def without_hydra(config: DictConfig) -> DictConfig:
+    """A copy of the config as a command receives it: without Hydra's own settings."""
+    config = copy.deepcopy(config)
+    with open_dict(config):
+        del config["hydra"]
     return config
 
 

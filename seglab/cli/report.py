@@ -1,0 +1,26 @@
+"""Compare the runs of a sweep."""
+
+import argparse
+from pathlib import Path
+
+from rich.console import Console
+
+from seglab.inspection.sweep_report import report
+
+
+def main(arguments: list[str]) -> None:
+    """`seglab report DIR [--output DIR]`."""
+    parser = argparse.ArgumentParser(prog="seglab report", description=__doc__)
+    parser.add_argument("folder", type=Path, help="a sweep's folder, or any folder of runs")
+    parser.add_argument("--output", type=Path, help="where to write the CSV and the plot instead")
+    options = parser.parse_args(arguments)
+    show_report(options.folder, options.output)
+
+
+def show_report(folder: Path, output: Path | None = None) -> None:
+    """Print the comparison, and write it as a table and a plot."""
+    comparison = report(folder)
+    console = Console()
+    console.print(comparison)
+    written = comparison.save(output or comparison.folder)
+    console.print("Wrote", *written, markup=False, highlight=False, soft_wrap=True)

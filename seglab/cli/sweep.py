@@ -1,0 +1,87 @@
+"""`seglab train -m`: run every job that is not finished, then compare them all."""
+
+import logging
+import math
+import shlex
+import traceback
+import uuid
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from hydra._internal.hydra import Hydra
+from hydra.core.hydra_config import HydraConfig
+from omegaconf import DictConfig
+
+from seglab.cli import train
+from seglab.cli.app import command_line
+from seglab.cli.report import show_report
+from seglab.cli.terminal import plain_errors, show_messages
+from seglab.config import sweeps
+from seglab.errors import Interrupted, SeglabError
+from seglab.inspection.sweep_jobs import JobRecord, find_jobs
+
+log = logging.getLogger(__name__)
+
+
+def run_sweep(hydra: Hydra, config_name: str, config: DictConfig, overrides: list[str]) -> None:
+    """Check all jobs, hand them to Hydra's sweeper, and end with the report."""
+    sweeps.check_sweep(hydra, config_name, config)
+    output_dir = Path(config.output_dir).expanduser()
+    name = sweeps.claim_name(output_dir, config)
+    folder = output_dir / name
+    task = SweepTask(
+        output_dir=output_dir,
+        name=name,
+        swept_keys=tuple(item.key_or_group for item in sweeps.swept_overrides(hydra, config)),
+        command=shlex.join(command_line() + ([] if config.name is not None else [f"name={name}"])),
+        attempt=uuid.uuid4().hex,
+    )
+    settings = [f"hydra.sweep.dir={_quoted(folder)}"]
+    if sweeps.uses_optuna(config):
+        settings += sweeps.optuna_settings(config)
+    log.info("Sweeping in %s. To continue after a stop: %s", folder, task.command)
+    hydra.multirun(config_name, task, [*overrides, *settings], with_log_configuration=False)
+    show_report(folder)
+    failed = [job for job in find_jobs(folder) if job.record.failed_in(task.attempt)]
+    if failed:
+        raise SeglabError(f"{len(failed)} of the jobs failed. To retry them: {task.command}")
+
+
+@dataclass(frozen=True)
+class SweepTask:
+    """What Hydra calls for each job, here or in a launcher's own processes."""
+
+    output_dir: Path
+    name: str
+    swept_keys: tuple[str, ...]
+    command: str
+    attempt: str
+    """Tells this command's failures from those that an earlier one left in the folder."""
+
+    def __call__(self, config: DictConfig) -> float:
+        with show_messages(), plain_errors():
+            job = HydraConfig.get()
+            record = JobRecord.of(job.overrides.task, job.runtime.choices, self.attempt)
+            swept = {key: record.overrides[key] for key in self.swept_keys}
+            folder = sweeps.job_folder(self.output_dir / self.name, config, swept)
+            log.info("\nJob %d: %s", job.job.num + 1, " ".join(map("=".join, swept.items())))
+            record.write(folder)
+            config.name = f"{self.name}/{folder.name}"
+            return self._train(config, folder, record)
+
+    def _train(self, config: DictConfig, folder: Path, record: JobRecord) -> float:
+        try:
+            return train.run(config)
+        except (Interrupted, KeyboardInterrupt):
+            raise Interrupted(f"Stopped. To continue the sweep:\n  {self.command}") from None
+        except Exception as error:
+            # Whatever went wrong in this job, the others must still run.
+            expected = isinstance(error, SeglabError | OSError)
+            log.error("The job failed: %s", error if expected else traceback.format_exc())
+            summary = str(error) if expected else f"{type(error).__name__}: {error}"
+            replace(record, error=summary).write(folder)
+            return math.nan
+
+
+def _quoted(path: Path) -> str:
+    return "'" + str(path).replace("'", "\\'") + "'"

@@ -1,0 +1,136 @@
+"""The comparison that ends a sweep: as text, as a CSV file and as a plot."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from rich.console import Console, ConsoleOptions, RenderResult
+from rich.jupyter import JupyterMixin
+from rich.table import Table
+from rich.text import Text
+
+from seglab.errors import DataError
+from seglab.inspection.sweep_jobs import Job, find_jobs, varied_keys
+from seglab.inspection.sweep_ranking import Ranking, rank
+from seglab.spreadsheet import write_csv
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+SETTINGS_PLOTTED = 40
+LONGEST_PLOT_LABEL = 50
+
+
+def report(folder: str | Path) -> SweepReport:
+    """Compare the runs in or below a folder."""
+    folder = Path(folder).expanduser()
+    jobs = find_jobs(folder)
+    if not jobs:
+        raise DataError(f"{folder} holds no runs. Give a sweep's folder: <output_dir>/<name>.")
+    finished = [job for job in jobs if job.score is not None]
+    keys = varied_keys(finished)
+    unscored = [job for job in jobs if job.score is None]
+    return SweepReport(folder, keys, rank(finished, keys), unscored)
+
+
+@dataclass(frozen=True)
+class SweepReport(JupyterMixin):
+    """The settings of a sweep, ranked within each protocol, and the jobs that gave no score."""
+
+    folder: Path
+    keys: list[str]
+    rankings: list[Ranking]
+    unscored: list[Job]
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        if len(self.rankings) > 1:
+            yield Text("These runs were scored under different protocols, so they rank apart.")
+        for ranking in self.rankings:
+            yield Text("\n" + self._title(ranking), style="bold")
+            yield self._table(ranking)
+            yield Text(ranking.verdict())
+        for job in self.unscored:
+            name = job.folder.relative_to(self.folder).as_posix()
+            if job.record.error is None:
+                yield Text(f"Not finished: {name}", style="yellow")
+            else:
+                yield Text(f"Failed: {name}: {job.record.error}", style="red")
+
+    def save(self, folder: Path) -> list[Path]:
+        """Write `report.csv` and, if any job has finished, `report.png`."""
+        folder.mkdir(parents=True, exist_ok=True)
+        table, picture = folder / "report.csv", folder / "report.png"
+        columns = ["metric", "mean", "std", "seeds", "rank", "protocol", "status"]
+        write_csv(table, [*self.keys, *columns], self._rows())
+        if not self.rankings:
+            return [table]
+        self.plot().savefig(picture, dpi=120)
+        return [table, picture]
+
+    def plot(self) -> Figure:
+        """Each setting's mean and spread, with a dot for every seed; a panel for each protocol."""
+        from matplotlib.figure import Figure
+
+        heights = [1.2 + 0.35 * len(each.settings[:SETTINGS_PLOTTED]) for each in self.rankings]
+        figure = Figure(figsize=(8, sum(heights)), layout="constrained")
+        panels = figure.subplots(len(heights), squeeze=False, height_ratios=heights)[:, 0]
+        for axes, ranking in zip(panels, self.rankings, strict=True):
+            settings = ranking.settings[:SETTINGS_PLOTTED]
+            for row, setting in enumerate(settings):
+                scores = [100 * score for score in setting.scores]
+                spread = 100 * (setting.spread or 0)
+                colour = "C1" if setting is ranking.best else "C0"
+                axes.errorbar(100 * setting.mean, row, xerr=spread, fmt="D", c=colour, capsize=4)
+                axes.plot(scores, [row] * len(scores), ".", color="0.3", zorder=3)
+            labels = [", ".join(row.values.values())[-LONGEST_PLOT_LABEL:] for row in settings]
+            axes.set_yticks(range(len(settings)), labels, parse_math=False)
+            axes.set_ylim(len(settings) - 0.5, -0.5)
+            axes.set_xlabel(f"{self._title(ranking)} (%)", parse_math=False, wrap=True)
+            axes.set_title(", ".join(self._headers()), parse_math=False, wrap=True)
+            axes.grid(axis="x", alpha=0.3)
+        return figure
+
+    def _title(self, ranking: Ranking) -> str:
+        protocol = ranking.protocol
+        differences = [
+            f"{key}: {len(value) if key == 'classes' else value}"
+            for key, value in protocol.items()
+            if any(other.protocol.get(key) != value for other in self.rankings)
+        ]
+        scope = f"{ranking.metric_title} on {protocol['images']} {protocol['split']} images"
+        return "; ".join([scope, *differences])
+
+    def _headers(self) -> list[str]:
+        """The last part of each key, or all of it where that would be ambiguous."""
+        tails = [key.rpartition(".")[2] for key in self.keys]
+        return [t if tails.count(t) == 1 else k for k, t in zip(self.keys, tails, strict=True)]
+
+    def _table(self, ranking: Ranking) -> Table:
+        table = Table()
+        for header in self._headers():
+            table.add_column(Text(header), overflow="fold")
+        for header in (f"{ranking.metric_title} %", "std", "seeds", ""):
+            table.add_column(header, justify="right", no_wrap=True)
+        for setting in ranking.settings:
+            leads = setting is ranking.best and len(ranking.settings) > 1
+            table.add_row(
+                *map(Text, setting.values.values()),
+                f"{100 * setting.mean:.2f}",
+                "-" if setting.spread is None else f"{100 * setting.spread:.2f}",
+                str(len(setting.scores)),
+                "best" if leads else "",
+                style="bold" if leads else None,
+            )
+        return table
+
+    def _rows(self) -> Iterator[list[object]]:
+        for ranking in self.rankings:
+            for place, row in enumerate(ranking.settings, start=1):
+                figures = [ranking.metric, row.mean, row.spread, len(row.scores), place]
+                yield [*row.values.values(), *figures, self._title(ranking), "finished"]
+        for job in self.unscored:
+            status = f"failed: {job.record.error}" if job.record.error else "not finished"
+            yield [*map(job.value, self.keys), *[None] * 6, status]
