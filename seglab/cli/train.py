@@ -9,9 +9,11 @@ from omegaconf import DictConfig, OmegaConf
 
 from seglab.cli.app import command_line
 from seglab.cli.terminal import show_messages
+from seglab.config.cerebras import train_on_cerebras
 from seglab.config.data import build_datamodule
 from seglab.config.training import plan_run
 from seglab.inspection.precheck import precheck
+from seglab.training.cerebras.hardware import CerebrasHardware
 from seglab.training.launchers import Place, launched_place
 from seglab.training.ranks import join_ranks
 from seglab.training.session import train
@@ -22,7 +24,8 @@ def run(config: DictConfig) -> float:
     """Train as the config says, and return the best validation score."""
     plan = plan_run(config)
     work = partial(_run_rank, OmegaConf.create(plan.config), command_line())
-    place = launched_place(plan.hardware)
+    # The Cerebras runtime allows a process one backend ever, so each run needs a new process.
+    place = None if isinstance(plan.hardware, CerebrasHardware) else launched_place(plan.hardware)
     if place is not None:
         return work(place)
     plan.hardware.check_present()
@@ -37,4 +40,6 @@ def _run_rank(config: DictConfig, command: Sequence[str], place: Place) -> float
     plan = plan_run(config, command)
     plan.hardware.check_present()
     with show_messages(), join_ranks(place, plan.hardware.device) as ranks:
+        if isinstance(plan.hardware, CerebrasHardware):
+            return train_on_cerebras(plan, build_datamodule(config), ranks, precheck)
         return train(plan, build_datamodule(config), ranks, fit, precheck)

@@ -1,0 +1,1 @@
+"""Training on the Cerebras runtime. `hardware` and `unet` import without its package."""

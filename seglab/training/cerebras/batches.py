@@ -1,0 +1,153 @@
+"""Batches as the runtime wants them: of one shape, shared among input workers, and resumable."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+import cerebras.pytorch.distributed as cluster
+import torch
+from cerebras.pytorch.utils.data import DataLoader
+from torch import Tensor
+
+from seglab.data.loader import Loader
+from seglab.data.module import DataModule
+from seglab.data.sampling import Shard
+from seglab.errors import ConfigError, SeglabError
+from seglab.sample import Batch
+
+Position = dict[str, int]
+
+
+@dataclass(frozen=True)
+class Role:
+    """What this process streams. Each system takes some rows of a batch; its workers take turns."""
+
+    shares: tuple[int, ...]
+    system: int = 0
+    turn: int = 0
+    turns: int = 1
+
+    @classmethod
+    def current(cls, batch_size: int) -> Role:
+        """An input worker's part, or on the host the whole."""
+        if not cluster.is_streamer():
+            return cls((batch_size,))
+        spec = cluster.service_resolver().cluster_spec
+        # The cluster's compiler decides the shares, which need not be equal.
+        shares = {
+            task.wse_id: cluster.get_streaming_batch_size(batch_size, task.rank)
+            for task in spec.tasks
+        }
+        in_order = tuple(share for _, share in sorted(shares.items()))
+        return cls(in_order, spec.task().wse_id, spec.task().local_rank, spec.num_workers_per_csx)
+
+    @property
+    def rows(self) -> range:
+        first = sum(self.shares[: self.system])
+        return range(first, first + self.shares[self.system])
+
+    def numbers(self, first: int) -> range:
+        """This worker's batches. They never run out, because the runtime reads ahead."""
+        return range(first + self.turn, sys.maxsize, self.turns)
+
+
+class TrainingBatches:
+    """The run's stream of batches, with the runtime's protocol for resuming it."""
+
+    def __init__(self, data: DataModule) -> None:
+        self._data, self._role = _placed(data), Role.current(data.batch_size)
+        self._first = 0
+        self._loader: Loader | None = None
+
+    @property
+    def seconds_waiting(self) -> float:
+        return self._loader.seconds_waiting if self._loader else 0.0
+
+    def __iter__(self) -> Iterator[Batch]:
+        data, role = self._data, self._role
+        shard, rows = Shard(), role.rows
+        if data.options.duplicate_act_worker_data and len(role.shares) > 1:
+            shard, rows = Shard(role.system, len(role.shares)), range(len(rows))
+            data.batch_size = len(rows) * shard.count  # This worker's own copy of the module.
+        self._loader = data.stream(0, 1, shard).part(role.numbers(self._first), rows)
+        return _uniform(self._loader, ("image", "mask", "valid_masks", "label"))
+
+    def state_dict(self) -> Position:
+        """The batch that follows a checkpoint, however far this worker has read ahead."""
+        return {"batch": self._first + cluster.get_worker_state().appliance_step}
+
+    def load_state_dict(self, state_dict: Position, strict: bool = True) -> None:
+        """Continue from a position, with any number of systems and workers."""
+        self._first = state_dict["batch"]
+
+    def aggregate_state_dict(self, worker_states: list[Position]) -> Position:
+        """All workers report the same position."""
+        return worker_states[0]
+
+    def deaggregate_state_dict(self, aggregated: Position, strict: bool = True) -> Position:
+        """All workers continue from the same position."""
+        return aggregated
+
+
+class ValidationBatches:
+    """Validation images and then fillers. Truth has no fixed shape, so it stays with the host."""
+
+    def __init__(self, data: DataModule) -> None:
+        self._data, self._role = _placed(data), Role.current(data.batch_size)
+
+    def __iter__(self) -> Iterator[Batch]:
+        loader = self._data.eval_loader("val", Shard(), fill=True)
+        part = loader.part(self._role.numbers(0), self._role.rows)
+        return _uniform(part, ("image", "index", "label"))
+
+
+def sendable(batches: type[TrainingBatches | ValidationBatches], data: DataModule) -> DataLoader:
+    """The runtime's loader, whose function it pickles for the input workers."""
+    # Arguments would be copied on the host too, which would lose the module's workers and counts.
+    return DataLoader(partial(batches, data))
+
+
+def logits_by_row(outputs: Batch, batch: Batch) -> Tensor:
+    """The runtime's logits in the order of the host's batch, where fillers come last."""
+    key = "index" if "index" in batch else "label"
+    rows = (outputs[key] < 0).argsort(stable=True)
+    if outputs[key][rows].tolist() != batch[key].tolist():
+        raise SeglabError(
+            "The input workers and this machine read different validation images. "
+            "Check that both see the same files at dataset.root."
+        )
+    return outputs["logits"][rows]
+
+
+def _placed(data: DataModule) -> DataModule:
+    """On an input worker, swap the host's caches for the worker's own."""
+    if cluster.is_streamer():
+        data.cache = None
+        data.options = replace(
+            data.options,
+            worker_cache_root=data.options.worker_cache_root or Path(cluster.WORKER_CACHE_ROOT),
+            worker_cache_limit=min(data.options.worker_cache_limit, cluster.SSD_LIMIT),
+        )
+    return data
+
+
+def _uniform(loader: Loader, keys: tuple[str, ...]) -> Iterator[Batch]:
+    """The tensors that the step needs. A simulation would not notice a change of shape itself."""
+    shape = None
+    for batch in loader:
+        shape = shape or batch["image"].shape
+        if batch["image"].shape != shape:
+            raise ConfigError(
+                f"Cerebras compiles for one shape of batch, but the recipe gave {tuple(shape)} "
+                f"and then {tuple(batch['image'].shape)}. Add a step that fixes the size, such as "
+                "'+transforms.train.resize.size=[H,W]'."
+            )
+        yield {
+            key: tensor.int() if tensor.dtype == torch.int64 else tensor
+            for key, tensor in batch.items()
+            if key in keys
+        }

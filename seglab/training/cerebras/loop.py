@@ -1,0 +1,122 @@
+"""The training loop on the Cerebras runtime, which Lightning's Trainer cannot drive."""
+
+from __future__ import annotations
+
+import copy
+import logging
+import time
+
+import cerebras.pytorch as cstorch
+import torch
+from cerebras.pytorch.distributed import ClusterConfig
+from cerebras.pytorch.utils.data import DataExecutor, DataLoader, Schedule
+from torch import Tensor
+
+from seglab.inference.scoring import make_scorer
+from seglab.sample import Batch
+from seglab.training.cerebras.backend import create_backend
+from seglab.training.cerebras.batches import TrainingBatches, logits_by_row, sendable
+from seglab.training.cerebras.limits import check_model, why_host_validates
+from seglab.training.cerebras.runtime import Runtime
+from seglab.training.examples import Examples
+from seglab.training.session import Run
+
+log = logging.getLogger(__name__)
+
+
+def fit(cluster: ClusterConfig, run: Run) -> None:
+    """Train to the last step, in one execution for each stretch between validations."""
+    loop = _Loop(cluster, run)
+    settings, first = run.plan.settings, loop.journal.step
+    if settings.validates(first, run.steps) and not loop.journal.curves.scored_earlier(first):
+        loop.validate()
+    for step in range(first + 1, run.steps + 1):
+        if settings.validates(step, run.steps):
+            loop.train_until(step)
+            loop.validate()
+
+
+def saving_steps(first: int, last: int, every: int | None) -> Schedule:
+    """Where an execution of steps `first + 1` to `last` meets multiples of `every`, and its end."""
+    count, every = last - first, every or last
+    start = min(-(first + 1) % every, count - 1)
+    return Schedule([Schedule.Range(start, count, every, include_last=True)])
+
+
+class _Loop:
+    def __init__(self, cluster: ClusterConfig, run: Run) -> None:
+        plan, data, last = run.plan, run.data, run.last
+        assert run.journal is not None
+        self._run, self.journal = run, run.journal
+        check_model(run.model, data)
+        self._host_model = copy.deepcopy(run.model).eval()
+        self._weights = last.weights if last else {}
+        self._position = last.resume["loader"] if last and last.resume else {"batch": 0}
+        self._clock: tuple[float, float] | None = None
+        create_backend(plan, cluster, self.journal.folder.path / "cerebras")
+        self._simulated = not cstorch.use_cs()
+        self._runtime = Runtime(plan, run.model, run.criterion, run.steps, last)
+        self._on_host = why_host_validates(plan, data)
+        if self._on_host and not self._simulated:
+            log.info("%s", self._on_host)
+
+    def train_until(self, last: int) -> None:
+        first, settings = self.journal.step, self._run.plan.settings
+        loader = sendable(TrainingBatches, self._run.data)
+        loader.load_state_dict(self._position)
+        # A cluster pauses wherever weights may be read. In a simulation that costs nothing.
+        every = 1 if self._simulated else settings.checkpoint_every
+        executor = DataExecutor(loader, last - first, saving_steps(first, last, every))
+        take_step = self._runtime.training_step()
+        self._clock = None
+        for step, batch in enumerate(executor, start=first + 1):
+            if self._simulated or executor.is_initial_step:
+                torch.manual_seed(hash((settings.seed, step)))
+            cstorch.step_closure(self._note)(step, take_step(batch), loader)
+            cstorch.checkpoint_closure(self._save)(loader, step == last)
+            cstorch.step_closure(self._stop_if_asked)()
+
+    def _note(self, step: int, loss: Tensor, loader: DataLoader) -> None:
+        now = time.perf_counter(), loader.dataloader.seconds_waiting
+        if self._simulated and self._clock is not None:
+            self.journal.note_time(now[0] - self._clock[0], now[1] - self._clock[1])
+        self._clock = now
+        self.journal.note_step(step, loss.item())
+
+    def _save(self, loader: DataLoader, validating: bool) -> None:
+        planned = validating or not self._simulated
+        if planned or self._run.stop.requested or self.journal.checkpoint_due():
+            self._weights, resume = self._runtime.state()
+            self._position = loader.state_dict()
+            self.journal.save_last(self._weights, {**resume, "loader": self._position})
+
+    def _stop_if_asked(self) -> None:
+        """A simulation saves first. A cluster cannot, and its next checkpoint may be hours off."""
+        saved = self._position["batch"]
+        if self._run.stop.requested and (saved == self.journal.step or not self._simulated):
+            self.journal.step = saved
+            raise self.journal.interruption()
+
+    def validate(self) -> None:
+        data = self._run.data
+        self._host_model.load_state_dict(self._weights)
+        scorer = make_scorer(data.task, data.labels, self._host_model, self._run.plan.windows)
+        examples = Examples(data.labels, data.recipe.eval.to_picture, len(data.source("val")))
+        loader = data.eval_loader("val", fill=not self._on_host)
+        batches = enumerate(loader, start=1)
+
+        def count(number: int, batch: Batch, predictions: list[Tensor]) -> None:
+            examples.offer(batch, predictions)
+            self.journal.bar.validating(number, len(loader))
+            self._stop_if_asked()
+
+        def receive(outputs: Batch) -> None:
+            number, batch = next(batches)
+            count(number, batch, scorer.update_from_logits(logits_by_row(outputs, batch), batch))
+
+        if not self._on_host:
+            self._runtime.predict(data, len(loader), receive)
+        for number, batch in batches:
+            count(number, batch, scorer.update({**batch, "image": batch["image"].float()}))
+        scores = scorer.scores("val", data.recipe.resolution)
+        self.journal.note_scores(scores, self._weights, examples)

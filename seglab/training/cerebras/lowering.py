@@ -1,0 +1,59 @@
+"""`hardware.mode=validate`: lowering a run's steps for CS-X, with no cluster."""
+
+from __future__ import annotations
+
+import logging
+import tempfile
+from pathlib import Path
+
+import cerebras.pytorch as cstorch
+from cerebras.pytorch.distributed import ClusterConfig
+
+from seglab.data.module import DataModule
+from seglab.errors import ConfigError
+from seglab.training.cerebras.backend import create_backend
+from seglab.training.cerebras.batches import TrainingBatches, sendable
+from seglab.training.cerebras.limits import MODELS_THAT_LOWER, check_model, why_host_validates
+from seglab.training.cerebras.runtime import Runtime
+from seglab.training.losses import Criterion
+from seglab.training.plan import Plan
+from seglab.training.start import starting_model
+
+log = logging.getLogger(__name__)
+
+
+def lower(cluster: ClusterConfig, plan: Plan, data: DataModule) -> None:
+    """Trace and lower what a run on a cluster would. It needs no weights and leaves no files."""
+    model = starting_model(plan, data, fetch=False)
+    check_model(model, data)
+    steps = plan.settings.total_steps(data.batches_per_epoch)
+    on_host = why_host_validates(plan, data)
+    log.info("Tracing and lowering for %s. No cluster is contacted.", plan.hardware.description)
+    with tempfile.TemporaryDirectory(prefix="seglab-") as artifacts:
+        create_backend(plan, cluster, Path(artifacts))
+        runtime = Runtime(plan, model, Criterion(plan.loss, data.labels), steps)
+        try:
+            _trace(runtime, data, validation=not on_host)
+        except RuntimeError as error:
+            raise ConfigError(
+                f"This run cannot be lowered for CS-X: {str(error).strip().splitlines()[0]}\n"
+                "A step may not read a tensor's value, branch on one or index by a mask. "
+                f"{MODELS_THAT_LOWER[data.task]}"
+            ) from error
+    lowered = "The training step lowers" if on_host else "The training and validation steps lower"
+    log.info(f"{lowered} to Cerebras' graph format, and the loader can be sent to input workers.")
+    if on_host:
+        log.info("%s", on_host)
+    log.info(
+        "This does not show that a cluster's compiler accepts the graph, or that it fits. "
+        "Nothing was trained: for that, use hardware.mode=simulate or cluster."
+    )
+
+
+def _trace(runtime: Runtime, data: DataModule, validation: bool) -> None:
+    take_step = runtime.training_step()
+    for batch in cstorch.utils.data.DataExecutor(sendable(TrainingBatches, data), num_steps=1):
+        # The closure never runs here, but it makes the loss an output of the graph.
+        cstorch.step_closure(lambda loss: None)(take_step(batch))
+    if validation:
+        runtime.predict(data, 1, lambda outputs: None)
