@@ -7,6 +7,7 @@ import textwrap
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
+import cv2
 import numpy as np
 
 from seglab.labels import LabelScheme
@@ -36,6 +37,16 @@ def overlay(picture: Array, mask: Array, labels: LabelScheme) -> Array:
     opacity = np.where(ignored[..., None], MASK_OPACITY, opacity)
     tint = np.where(ignored[..., None], _stripes(*mask.shape)[..., None], tint)
     return np.rint(picture * (1 - opacity) + tint * opacity).astype(np.uint8)
+
+
+def shrink(values: Array, side: int) -> Array:
+    """A picture (averaged) or a mask (sampled), no longer than `side` in either direction."""
+    scale = side / max(values.shape[:2])
+    if scale >= 1:
+        return values
+    height, width = (max(1, round(length * scale)) for length in values.shape[:2])
+    method = cv2.INTER_AREA if values.ndim == 3 else cv2.INTER_NEAREST_EXACT
+    return cv2.resize(values, (width, height), interpolation=method)
 
 
 def classes_in(masks: Iterable[Array], labels: LabelScheme) -> list[int]:

@@ -1,0 +1,25 @@
+"""Read a whole data set and report what is wrong with it."""
+
+import logging
+from pathlib import Path
+
+from omegaconf import DictConfig
+from rich.console import Console
+
+from seglab.config.build import convert
+from seglab.config.inspection import build_report
+from seglab.inspection.report_text import print_report
+
+log = logging.getLogger(__name__)
+
+
+def run(config: DictConfig) -> None:
+    """Print the report, write its files, and exit with 1 if there are errors."""
+    output = convert(config.output, Path | None, "output")
+    runs = convert(config.output_dir, Path, "output_dir")
+    report = build_report(config)
+    print_report(report, Console())
+    page = report.write(output or runs / f"check-{Path(report.root).resolve().name}")
+    log.info("Charts and pictures: %s", page)
+    if not report.ok:
+        raise SystemExit(1)

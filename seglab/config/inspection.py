@@ -1,0 +1,108 @@
+"""Checks and previews from overrides, for notebooks and for the command line."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, get_type_hints
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override
+from hydra.errors import HydraException
+from omegaconf import DictConfig
+
+from seglab.config.build import build, convert, plain
+from seglab.config.compose import compose, respell
+from seglab.config.datasets import build_dataset
+from seglab.errors import ConfigError
+from seglab.inspection.check import check_dataset
+from seglab.inspection.report import Report
+
+if TYPE_CHECKING:
+    from seglab.inspection.preview import Preview
+
+MOST_SETTINGS = 24
+MOST_THREADS = 16
+
+
+def check(*overrides: str, config_dir: str | Path | None = None) -> Report:
+    """Read a whole data set, as `seglab check OVERRIDES` does. Only `output=` writes files."""
+    config = compose(*overrides, config_name="check", config_dir=config_dir)
+    report = build_report(config)
+    if config.output is not None:
+        report.write(convert(config.output, Path, "output"))
+    return report
+
+
+def preview(*overrides: str, config_dir: str | Path | None = None) -> Preview:
+    """Draw what the model receives. Several values, as in `tiling=off,on`, get a row each."""
+    settings = compose_settings(overrides, "preview", config_dir)
+    drawn = build_preview(settings)
+    if any(override.startswith("output=") for override in overrides):
+        drawn.save(str(next(iter(settings.values())).output))
+    return drawn
+
+
+def build_report(config: DictConfig) -> Report:
+    """Check the data set of a config."""
+    hardware = build(config.hardware, "hardware")
+    threads = (
+        min(hardware.cores, MOST_THREADS) if hardware.num_workers is None else hardware.workers
+    )
+    return check_dataset(build_dataset(config), max(threads, 1))
+
+
+def build_preview(settings: Mapping[str, DictConfig]) -> Preview:
+    """Draw named configs side by side."""
+    from seglab.config.data import build_datamodule
+    from seglab.inspection.preview import Layer, draw_preview
+    from seglab.inspection.views import View
+
+    def view(config: DictConfig) -> View:
+        hints = get_type_hints(View)
+        return View(**{key: convert(config[key], hint, key) for key, hint in hints.items()})
+
+    layers = plain(next(iter(settings.values())).layers)
+    layers = convert([layers] if isinstance(layers, str) else layers, list[Layer], "layers")
+    built = {name: (build_datamodule(config), view(config)) for name, config in settings.items()}
+    return draw_preview(built, layers)
+
+
+def compose_settings(
+    overrides: Sequence[str], config_name: str, config_dir: str | Path | None
+) -> dict[str, DictConfig]:
+    """One config for each combination of the listed values, named by what differs."""
+    spelt = [respell(override) for override in overrides]
+    try:
+        parsed = OverridesParser.create().parse_overrides(spelt)
+    except HydraException:
+        return {"": compose(*spelt, config_name=config_name, config_dir=config_dir)}
+    choices = [
+        [f"{override.get_key_element()}={value}" for value in _values(override)]
+        if override.is_sweep_override()
+        else [text]
+        for override, text in zip(parsed, spelt, strict=True)
+    ]
+    if math.prod(map(len, choices)) > MOST_SETTINGS:
+        raise ConfigError(f"One preview compares at most {MOST_SETTINGS} settings. List fewer.")
+    settings = {}
+    for chosen in itertools.product(*choices):
+        varied = [text for text, all_of in zip(chosen, choices, strict=True) if len(all_of) > 1]
+        settings[_name(varied)] = compose(*chosen, config_name=config_name, config_dir=config_dir)
+    return settings
+
+
+def _values(override: Override) -> list[str]:
+    if not override.is_discrete_sweep() or override.is_glob_sweep():
+        raise ConfigError(f"{override.input_line}: list the values to compare, as in a,b,c.")
+    return list(itertools.islice(override.sweep_string_iterator(), MOST_SETTINGS + 1))
+
+
+def _name(overrides: Sequence[str]) -> str:
+    """Overrides under the last part of their keys, or their whole keys where those clash."""
+    keys, values = ([text.split("=", 1)[part] for text in overrides] for part in (0, 1))
+    short = [key.rpartition(".")[2] for key in keys]
+    shown = short if len(set(short)) == len(short) else keys
+    return "\n".join(f"{key}={value}" for key, value in zip(shown, values, strict=True))

@@ -1,0 +1,143 @@
+"""Read every file of a data set once, and find all that is wrong with it."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from importlib.util import find_spec
+
+from rich.console import Console
+from rich.progress import track
+
+from seglab.errors import DataError, Fault
+from seglab.inspection import diagnosis, thumbnails
+from seglab.inspection.advice import starting_overrides
+from seglab.inspection.damage import BLENDED_MASK, JPEG_MASK
+from seglab.inspection.evidence import examine, faults_of
+from seglab.inspection.findings import Finding, Thumbnail, group
+from seglab.inspection.leaks import find_leaks, is_harmful, leak_fault
+from seglab.inspection.report import Report
+from seglab.inspection.statistics import SplitStatistics
+from seglab.inspection.survey import Survey, in_parallel
+from seglab.sources.base import NO_CLASSES, DataSet, Source
+from seglab.sources.stores import is_picture
+
+THUMBNAILS = 6
+ILLUSTRATED_FINDINGS = 24
+
+
+def check_dataset(dataset: DataSet, threads: int = 1) -> Report:
+    """Check every split. The files are only ever read."""
+    root = dataset.folder()
+    labels = dataset.labels() if dataset.has_classes else NO_CLASSES
+    sources, faults = _scan(dataset)
+    surveys = {split: _survey(split, source, threads) for split, source in sources.items()}
+    findings = group(faults, "error")
+    if surveys:
+        findings = _findings(dataset, surveys, faults)
+        findings[:ILLUSTRATED_FINDINGS] = [
+            _illustrated(finding, surveys) for finding in findings[:ILLUSTRATED_FINDINGS]
+        ]
+        findings += _leaks(surveys, threads)
+    needs_classes = bool(surveys) and not dataset.has_classes
+    return Report(
+        root=str(root),
+        task=dataset.task,
+        labels=labels,
+        findings=tuple(sorted(findings, key=lambda finding: finding.severity != "error")),
+        splits={split: SplitStatistics.of(survey) for split, survey in surveys.items()},
+        stored=(found := diagnosis.values_found(surveys.values())),
+        overrides=tuple(starting_overrides(found)) if needs_classes else (),
+        gallery=tuple(itertools.islice(_gallery(surveys), 2 * THUMBNAILS)),
+    )
+
+
+def _scan(dataset: DataSet) -> tuple[dict[str, Source], list[Fault]]:
+    sources, faults = {}, []
+    for split in dict.fromkeys(("train", "val", *dataset.splits())):
+        try:
+            sources[split], found = dataset.scan(split)
+        except DataError as error:
+            faults += faults_of(error, "dataset")
+            continue
+        faults += found
+        if not len(sources[split]):
+            fix = "Mend any faults of pairing, and check dataset.root and dataset.val_fraction."
+            faults.append(Fault("empty split", f"{split} split", "has no usable sample", fix))
+    return sources, faults
+
+
+def _survey(split: str, source: Source, threads: int) -> Survey:
+    survey, console = Survey(source), Console(stderr=True)
+    results = in_parallel(partial(examine, source), range(len(source)), threads)
+    # In Jupyter, rich needs ipywidgets to draw a bar, and warns where that is missing.
+    hidden = not (find_spec("ipywidgets") if console.is_jupyter else console.is_terminal)
+    for evidence in track(
+        results, f"Reading {split}", len(source), console=console, transient=True, disable=hidden
+    ):
+        survey.add(evidence)
+    return survey
+
+
+def _findings(
+    dataset: DataSet, surveys: Mapping[str, Survey], scan_faults: Sequence[Fault]
+) -> list[Finding]:
+    errors = [*scan_faults, *diagnosis.explained_faults(surveys)]
+    if not dataset.has_classes:
+        errors.insert(0, diagnosis.missing_classes_fault(surveys))
+    elif "train" in surveys:
+        errors += diagnosis.nothing_to_learn(surveys["train"])
+
+    warnings = []
+    if dataset.skip_unreadable:
+        fix = "They are skipped, because dataset.skip_unreadable is true."
+        warnings += [replace(fault, fix=fix) for fault in errors if fault.kind == "unreadable"]
+        errors = [fault for fault in errors if fault.kind != "unreadable"]
+    reported = {(fault.kind, fault.file) for fault in errors}
+    for survey in surveys.values():
+        warnings += [fault for fault in survey.damaged if (fault.kind, fault.file) not in reported]
+        warnings += diagnosis.unlabelled_faults(survey)
+    unit = "pixels" if dataset.task == "segmentation" else "images"
+    warnings += diagnosis.absent_class_faults(surveys, unit)
+    return group(errors, "error") + group(warnings, "warning")
+
+
+def _leaks(surveys: Mapping[str, Survey], threads: int) -> Iterator[Finding]:
+    for (earlier, seen), (later, held_out) in itertools.combinations(surveys.items(), 2):
+        leaks = find_leaks(held_out, seen, threads)
+        faults = [leak_fault(leak, held_out, seen, (later, earlier)) for leak in leaks]
+        pictures = [
+            thumbnail
+            for leak, fault in zip(leaks[:THUMBNAILS], faults, strict=False)
+            for thumbnail in thumbnails.of_pair(
+                [(held_out.source, leak.sample), (seen.source, leak.other)], fault.file
+            )
+        ]
+        for finding in group(faults, "error" if is_harmful(leaks, held_out) else "warning"):
+            yield replace(finding, thumbnails=tuple(pictures))
+
+
+def _illustrated(finding: Finding, surveys: Mapping[str, Survey]) -> Finding:
+    draw = thumbnails.of_sample
+    if finding.kind in (BLENDED_MASK, JPEG_MASK):
+        draw = thumbnails.of_border
+    pictures: list[Thumbnail] = []
+    for fault in finding.faults[:THUMBNAILS]:
+        owner = next((s for s in surveys.values() if fault.file in s.suspects), None)
+        if owner is not None:
+            pictures += draw(owner.source, owner.suspects[fault.file], fault.file)
+        elif is_picture(fault.file):
+            pictures += thumbnails.of_file(next(iter(surveys.values())).source, fault.file)
+    return replace(finding, thumbnails=tuple(pictures))
+
+
+def _gallery(surveys: Mapping[str, Survey]) -> Iterator[Thumbnail]:
+    """A few samples of each split, since only an eye can tell that a mask fits its picture."""
+    for split, survey in surveys.items():
+        source, readable = survey.source, list(survey.signatures)
+        for index in readable[:: max(1, len(readable) // THUMBNAILS)][:THUMBNAILS]:
+            label = source.stored(index).label
+            name = "" if label is None else f" ({source.labels.names[label]})"
+            yield from thumbnails.of_sample(source, index, f"{split}: {source.id(index)}{name}")

@@ -1,0 +1,94 @@
+"""What the labels of a whole data set say that no single file can. Training asks here too."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+
+from seglab.errors import Fault
+from seglab.inspection.advice import describe, starting_fix, typed, unknown_label_fix
+from seglab.inspection.survey import Survey
+from seglab.inspection.tally import Tally
+
+UNKNOWN_LABEL_KINDS = ("unknown label", "unknown colour")
+NO_CLASSES_GIVEN = "classes not given"
+
+
+def values_found(surveys: Iterable[Survey]) -> Tally:
+    """What the masks hold, without the values that blending has invented if any mask is spared."""
+    surveys = list(surveys)
+    undamaged = sum((survey.undamaged for survey in surveys), Tally())
+    return undamaged if undamaged.pixels else sum((s.tally for s in surveys), Tally())
+
+
+def explained_faults(surveys: Mapping[str, Survey]) -> list[Fault]:
+    """The faults of single files, with unknown labels traced to their common cause."""
+    labels = next(iter(surveys.values())).source.labels
+    masks = sum(survey.samples_read for survey in surveys.values())
+    fix = unknown_label_fix(values_found(surveys.values()), masks, labels)
+    damage = {fault.file: fault for survey in surveys.values() for fault in survey.damaged}
+
+    def explained(fault: Fault) -> Fault:
+        if fault.kind not in UNKNOWN_LABEL_KINDS:
+            return fault
+        if cause := damage.get(fault.file):
+            return replace(cause, detail=f"{cause.detail}; {fault.detail}")
+        return replace(fault, fix=fix) if fix else fault
+
+    return [explained(fault) for survey in surveys.values() for fault in survey.faults]
+
+
+def missing_classes_fault(surveys: Mapping[str, Survey]) -> Fault:
+    """What the masks hold, and the overrides to start from."""
+    tally = values_found(surveys.values())
+    found = describe(tally.colours or tally.values) or "nothing that could be read"
+    detail = f"is not set. The masks hold {found}"
+    return Fault(NO_CLASSES_GIVEN, "dataset.classes", detail, starting_fix(tally))
+
+
+def nothing_to_learn(train: Survey) -> list[Fault]:
+    """A training split with no labelled pixel, or whose only other class is being ignored."""
+    labels, values = train.source.labels, train.tally.values
+    counts = train.tally.by_class(labels)
+    ignored = counts.pop(labels.ignore_label, 0)
+    if not ignored or len(counts) > 1 or train.has_unknown_labels:
+        return []
+    found = f"its masks hold only {describe(train.tally.colours or values)}"
+    if not counts:
+        fix = "Check dataset.masks, and the options that ignore labels."
+        return [Fault("no labelled pixels", "train split", f"{found}, which is ignored", fix)]
+    if labels.name != "custom":
+        return []
+    detail = f"{found}, so everything but {labels.names[next(iter(counts))]} would be ignored"
+    fix = "Check the options that ignore labels: a model needs two classes to tell apart."
+    if values == [0, 255] and not any(v == 255 for v, _ in labels.stored_values):
+        fix = f"If 255 is a class, add {typed(['dataset.label_map={255:1}'])}."
+    return [Fault("ignored foreground", "train split", detail, fix)]
+
+
+def absent_class_faults(surveys: Mapping[str, Survey], unit: str) -> list[Fault]:
+    """Classes that can never be learnt, and those that can be learnt but not scored."""
+    faults = []
+    seen_in_training = surveys["train"].samples_by_class if "train" in surveys else None
+    for split, survey in surveys.items():
+        if not survey.samples_by_class:
+            continue
+        fix = "The score says nothing of these classes. Add samples that show them."
+        if split == "train":
+            fix = (
+                "The model cannot learn these classes. Add samples, check the order of "
+                "dataset.classes and any label map, or remove the classes."
+            )
+        for number, name in enumerate(survey.source.labels.names):
+            reported = split != "train" and seen_in_training and not seen_in_training[number]
+            if not survey.samples_by_class[number] and not reported:
+                detail = f"class {number} has no {unit} in {split}"
+                faults.append(Fault(f"class with no {unit} in {split}", name, detail, fix))
+    return faults
+
+
+def unlabelled_faults(survey: Survey) -> list[Fault]:
+    """Masks of which every pixel is ignored."""
+    fix = "They add nothing to training or to the score. Label them or remove them."
+    blobs = (survey.source.stored(index).mask for index in survey.unlabelled)
+    return [Fault("wholly ignored mask", b.name, "has no labelled pixel", fix) for b in blobs if b]

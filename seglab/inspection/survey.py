@@ -1,0 +1,79 @@
+"""One pass over a split, in parallel, that keeps only totals, faults and signatures."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from seglab.errors import Fault
+from seglab.inspection.duplicates import Signature
+from seglab.inspection.evidence import Evidence
+from seglab.inspection.tally import Tally, Value, meanings
+from seglab.sample import Array, Size
+from seglab.sources.base import Source
+
+Job = TypeVar("Job")
+Result = TypeVar("Result")
+
+JOBS_QUEUED = 256
+
+
+def in_parallel(
+    work: Callable[[Job], Result], jobs: Sequence[Job], threads: int
+) -> Iterator[Result]:
+    """Results in order. Decoders release the interpreter's lock, and threads work in notebooks."""
+    with ThreadPoolExecutor(threads) as pool:
+        for start in range(0, len(jobs), JOBS_QUEUED):
+            yield from pool.map(work, jobs[start : start + JOBS_QUEUED])
+
+
+@dataclass
+class Survey:
+    """What the samples of one split add up to."""
+
+    source: Source
+    samples_read: int = 0
+    faults: list[Fault] = field(default_factory=list)
+    damaged: list[Fault] = field(default_factory=list)
+    suspects: dict[str, int] = field(default_factory=dict)
+    """The sample that each faulty file belongs to."""
+    tally: Tally = field(default_factory=Tally)
+    undamaged: Tally = field(default_factory=Tally)
+    samples_by_class: Counter[int] = field(default_factory=Counter)
+    unlabelled: list[int] = field(default_factory=list)
+    """Samples whose every pixel is ignored."""
+    sizes: Counter[Size] = field(default_factory=Counter)
+    signatures: dict[int, Signature] = field(default_factory=dict)
+    moments: Array | float = 0.0
+    """The samples' moments, each multiplied by its pixel count."""
+
+    def __post_init__(self) -> None:
+        self._meanings: dict[Value, int] = meanings(self.source.labels)
+
+    @property
+    def has_unknown_labels(self) -> bool:
+        """Whether any mask holds a value that the scheme lacks."""
+        return not self.tally.pixels.keys() <= self._meanings.keys()
+
+    def add(self, evidence: Evidence) -> None:
+        """Take in one more sample."""
+        damage = [evidence.damage] if evidence.damage else []
+        self.samples_read += 1
+        self.faults += evidence.faults
+        self.damaged += damage
+        self.suspects.update({fault.file: evidence.index for fault in evidence.faults + damage})
+        self.tally.add(evidence.values)
+        if not damage:
+            self.undamaged.add(evidence.values)
+        classes = {self._meanings.get(value) for value in evidence.values}
+        self.samples_by_class.update(number for number in classes if number is not None)
+        if classes == {self.source.labels.ignore_label} and self.source.labels.num_classes:
+            self.unlabelled.append(evidence.index)
+        if evidence.size and evidence.signature and evidence.moments is not None:
+            height, width = evidence.size
+            self.sizes[evidence.size] += 1
+            self.signatures[evidence.index] = evidence.signature
+            self.moments = self.moments + evidence.moments * height * width

@@ -1,0 +1,115 @@
+"""Small pictures for a report, each made to show what is wrong with its file."""
+
+from __future__ import annotations
+
+import base64
+import io
+from contextlib import suppress
+
+import cv2
+import numpy as np
+from PIL import Image
+
+from seglab.drawing import overlay, shrink
+from seglab.errors import DataError
+from seglab.inspection.findings import Thumbnail
+from seglab.inspection.tally import codes, meanings
+from seglab.labels import LabelScheme, distinct_colours
+from seglab.sample import Array
+from seglab.sources.base import Source
+from seglab.sources.images import Blob, Decoder
+
+SIDE = 192
+CLOSE_UP_SIDE = 32
+HIGHLIGHT = (255, 0, 255)
+
+
+def of_sample(source: Source, index: int, caption: str) -> list[Thumbnail]:
+    """The picture beside its mask, with unknown labels marked. Empty if neither can be read."""
+    panels: list[Array] = []
+    decoder = source.reading.decoder
+    with suppress(DataError):
+        stored = source.stored(index)
+        panels.append(_picture(decoder, stored.image, source.reading.channels))
+        if stored.mask is not None:
+            panels.append(_mask_panel(panels[0], source.raw_mask(index), source.labels))
+    return _joined(panels, caption)
+
+
+def of_border(source: Source, index: int, caption: str) -> list[Thumbnail]:
+    """A mask, and a close-up of where its values change most often."""
+    mask = source.raw_mask(index)
+    values = codes(mask)
+    changes = (values[:, 1:] != values[:, :-1]).astype(np.float32)
+    busiest = cv2.blur(changes, (CLOSE_UP_SIDE,) * 2).argmax() if changes.size else 0
+    top, left = (max(0, at - CLOSE_UP_SIDE // 2) for at in divmod(busiest, changes.shape[1] or 1))
+    close_up = _false_colours(values[top : top + CLOSE_UP_SIDE, left : left + CLOSE_UP_SIDE])
+    zoom = SIDE // CLOSE_UP_SIDE
+    whole = shrink(mask, SIDE) if mask.ndim == 3 else _false_colours(shrink(values, SIDE))
+    return _joined([whole, close_up.repeat(zoom, axis=0).repeat(zoom, axis=1)], caption)
+
+
+def of_pair(samples: list[tuple[Source, int]], caption: str) -> list[Thumbnail]:
+    """The pictures of several samples, side by side."""
+    readings = [(source.reading, source.stored(index).image) for source, index in samples]
+    return _joined([_picture(r.decoder, blob, r.channels) for r, blob in readings], caption)
+
+
+def of_file(source: Source, file: str) -> list[Thumbnail]:
+    """A file that belongs to no sample, if it is a picture."""
+    with suppress(DataError):
+        picture = _picture(source.reading.decoder, Blob.read(file), 3)
+        # Stretched, or a mask of small numbers would be black.
+        stretched = picture * np.uint8(255 // max(int(picture.max()), 1))
+        return _joined([stretched], file)
+    return []
+
+
+def _picture(decoder: Decoder, blob: Blob, channels: int) -> Array:
+    image = decoder.image(blob, channels)
+    image = shrink(image[..., :3] if channels >= 3 else image[..., [0, 0, 0]], SIDE)
+    if image.dtype == np.uint8:
+        return image
+    return (image * (255 / max(int(image.max()), 1))).astype(np.uint8)
+
+
+def _mask_panel(picture: Array, raw: Array, labels: LabelScheme) -> Array:
+    stray = _strays(raw, labels)
+    if stray.any() and labels.num_classes:
+        # Averaged, then widened, so that a single stray pixel survives the shrinking.
+        marked = shrink(np.dstack([stray] * 3).astype(np.float32), SIDE)[..., 0] > 0
+        marked = cv2.dilate(marked.astype(np.uint8), np.ones((3, 3), np.uint8)) > 0
+        backdrop = _false_colours(shrink(codes(raw), SIDE)).mean(axis=2, keepdims=True) / 2
+        return np.where(marked[..., None], HIGHLIGHT, backdrop).astype(np.uint8)
+    if not labels.num_classes:
+        return shrink(raw, SIDE) if raw.ndim == 3 else _false_colours(shrink(raw, SIDE))
+    mask = shrink(labels.encode(raw), SIDE)
+    fits = mask.shape == picture.shape[:2]
+    return overlay(picture, mask, labels) if fits else labels.colourise(mask)
+
+
+def _strays(raw: Array, labels: LabelScheme) -> Array:
+    if labels.soft:
+        return np.zeros(raw.shape[:2], bool)
+    known = [value for value in meanings(labels) if isinstance(value, tuple) == (raw.ndim == 3)]
+    accepted = codes(np.reshape(known, (1, -1, *raw.shape[2:])))
+    return ~np.isin(codes(raw), accepted)
+
+
+def _false_colours(values: Array) -> Array:
+    """A colour for each value, with near values far apart."""
+    palette = np.array(distinct_colours(251), np.uint8)
+    return palette[values.astype(np.int64) % len(palette)]
+
+
+def _joined(panels: list[Array], caption: str) -> list[Thumbnail]:
+    if not panels:
+        return []
+    height = max(len(panel) for panel in panels)
+    padded = [
+        np.pad(p, ((0, height - len(p)), (0, 4), (0, 0)), constant_values=255) for p in panels
+    ]
+    buffer = io.BytesIO()
+    Image.fromarray(np.hstack(padded)[:, :-4]).save(buffer, "JPEG", quality=85, subsampling=0)
+    encoded = base64.b64encode(buffer.getvalue()).decode()
+    return [Thumbnail(f"data:image/jpeg;base64,{encoded}", caption)]

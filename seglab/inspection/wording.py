@@ -1,0 +1,27 @@
+"""Numbers and names as the reports write them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+
+def counted(number: int, noun: str) -> str:
+    """Such as `1 error` and `2 errors`."""
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def percent(share: float) -> str:
+    """A share, which reads as nothing only if it is nothing."""
+    return "-" if not share else "<0.01%" if share < 1e-4 else f"{share:.2%}"
+
+
+def as_list(numbers: Iterable[float]) -> str:
+    """Numbers as the value of an override."""
+    return f"[{','.join(f'{number:g}' for number in numbers)}]"
+
+
+def printable(text: str) -> str:
+    """A user's text with control characters and undecodable bytes spelt out."""
+    if text.isprintable():
+        return text
+    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
