@@ -6,10 +6,10 @@ import itertools
 import logging
 import os
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from seglab.data.making import BatchMaker, Made
-from seglab.data.sampling import EvaluationPlan, Order, TrainingPlan
+from seglab.data.sampling import Order, TrainingPlan
 from seglab.data.workers import Crew, Workers
 from seglab.errors import SeglabError
 from seglab.sample import Batch
@@ -82,8 +82,8 @@ class Feed:
 class Loader:
     """Certain batches of a plan, the same ones at each iteration."""
 
-    def __init__(self, feed: Feed, plan: TrainingPlan | EvaluationPlan, numbers: range) -> None:
-        self._feed, self._plan, self._numbers = feed, plan, numbers
+    def __init__(self, feed: Feed, order: Callable[[int], Order], numbers: range) -> None:
+        self._feed, self._order, self._numbers = feed, order, numbers
         self.dataset = feed.maker.samples
         self.seconds_waiting = 0.0
         """How long callers have waited for batches, over all iterations."""
@@ -102,8 +102,17 @@ class Loader:
                 return
             yield batch
 
+    @property
+    def skipped(self) -> set[int]:
+        """The source indices of the unreadable samples met so far."""
+        return self._feed.skipped
+
+    def part(self, numbers: range, rows: range) -> Loader:
+        """Only these rows of these batches, for a runtime that deals out uneven shares."""
+        return Loader(self._feed, lambda number: self._order(number).part(rows), numbers)
+
     def _pass(self) -> Iterator[Batch]:
-        return self._feed.batches(map(self._plan.order, self._numbers))
+        return self._feed.batches(map(self._order, self._numbers))
 
 
 class EpochCounter:
@@ -123,7 +132,7 @@ class EpochLoader(Loader):
     def __init__(
         self, feed: Feed, plan: TrainingPlan, counter: EpochCounter, endless: bool
     ) -> None:
-        super().__init__(feed, plan, range(plan.batches_per_epoch))
+        super().__init__(feed, plan.order, range(plan.batches_per_epoch))
         self.sampler = counter
         self._endless = endless
         self._ahead: tuple[tuple[int, int], Iterator[Batch]] | None = None
@@ -133,14 +142,14 @@ class EpochLoader(Loader):
         self.sampler.epoch += 1
         if self._endless:
             return self._endless_pass(start)
-        return self._feed.batches(map(self._plan.order, range(start, start + len(self))))
+        return self._feed.batches(map(self._order, range(start, start + len(self))))
 
     def _endless_pass(self, start: int) -> Iterator[Batch]:
         """Workers run on into the next epoch, whose pass takes over their batches."""
         if self._ahead is not None and self._ahead[0] == (start, self._feed.times_closed):
             batches = self._ahead[1]
         else:
-            batches = self._feed.batches(map(self._plan.order, itertools.count(start)))
+            batches = self._feed.batches(map(self._order, itertools.count(start)))
         self._ahead = None
         yield from itertools.islice(batches, len(self) - 1)
         last = next(batches)

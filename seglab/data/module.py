@@ -101,10 +101,10 @@ class DataModule(LightningDataModule):
         """The length of one pass over the training samples."""
         return self.training_plan(Shard.current()).batches_per_epoch
 
-    def stream(self, start: int, stop: int, shard: Shard | None = None, step: int = 1) -> Loader:
-        """Training batches `range(start, stop, step)` of the whole run, across epochs."""
+    def stream(self, start: int, stop: int, shard: Shard | None = None) -> Loader:
+        """Training batches `start` to `stop - 1` of the whole run, across epochs."""
         plan = self.training_plan(shard or Shard.current())
-        return Loader(self._feed("train", training=True), plan, range(start, stop, step))
+        return Loader(self._feed("train", training=True), plan.order, range(start, stop))
 
     def eval_loader(self, split: str, shard: Shard | None = None, fill: bool = False) -> Loader:
         """Each sample once over all shards. `fill` makes up short batches with ignored samples."""
@@ -197,7 +197,7 @@ class DataModule(LightningDataModule):
     def _summary(self) -> dict[str, str]:
         counts = [f"{len(source):,} {split}" for split, source in self._sources.items()]
         return {
-            "Data": f"{self.task}, {self.dataset.root}",
+            "Data": f"{self.task}, {self.dataset.root or type(self.dataset).__name__}",
             "Samples": ", ".join(counts) or "not listed yet",
             "Classes": ", ".join(self.labels.names),
             "Batch size": str(self.batch_size),
@@ -221,7 +221,7 @@ class DataModule(LightningDataModule):
             shard=shard,
             **filling,
         )
-        return Loader(self._feed(split, training=False), plan, range(plan.batches_per_epoch))
+        return Loader(self._feed(split, training=False), plan.order, range(plan.batches_per_epoch))
 
     def _feed(self, split: str, *, training: bool) -> Feed:
         if (split, training) not in self._feeds:

@@ -55,6 +55,11 @@ class Order(NamedTuple):
     least: int = 0
     """A batch shorter than this is made up with wholly ignored samples."""
 
+    def part(self, rows: range) -> Order:
+        """The order for some rows of this batch."""
+        cut = slice(rows.start, rows.stop)
+        return Order(self.indices[cut], self.positions[cut], self.epoch, self.least and len(rows))
+
 
 @dataclass(kw_only=True)
 class TrainingPlan:
