@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.hydra import Hydra
 from hydra._internal.utils import create_config_search_path
 from hydra.core.global_hydra import GlobalHydra
@@ -19,6 +18,7 @@ from omegaconf import DictConfig, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
 from seglab.config.mistakes import explain_composition, refuse_unused_additions
+from seglab.config.saved import SavedConfigLoader
 from seglab.errors import ConfigError
 from seglab.locations import config_folder
 
@@ -61,7 +61,7 @@ def hydra_session(config_dir: str | Path | None = None) -> Iterator[Hydra]:
     outer_version = VersionBase.instance().version_base
     try:
         setbase("1.3")
-        shared.initialize(Hydra("seglab", ConfigLoaderImpl(search_path)))
+        shared.initialize(Hydra("seglab", SavedConfigLoader(search_path)))
         assert shared.hydra is not None
         yield shared.hydra
     finally:
