@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import pickle
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, fields
@@ -96,14 +95,7 @@ def _read(path: Path) -> Any:
         return torch.load(path, map_location="cpu", weights_only=True)
     except PermissionError as error:
         raise SeglabError(f"Cannot read {path}: {error.strerror}.") from error
-    except (
-        pickle.UnpicklingError,
-        EOFError,
-        LookupError,
-        OSError,
-        RuntimeError,
-        ValueError,
-    ) as error:
+    except Exception as error:  # torch raises whatever its parser trips over.
         raise SeglabError(
             f"{path} is damaged, or is not a seglab checkpoint. Copy it from its run again."
         ) from error

@@ -69,7 +69,7 @@ def _trainer(run: Run, keeper: Keeper) -> pl.Trainer:
 
 
 class _Placed(LightningEnvironment):
-    """Tells Lightning that the ranks are running, so it neither starts any nor detects a cluster."""
+    """Tells Lightning that the ranks are running, so it starts none and detects no cluster."""
 
     def __init__(self, place: Place) -> None:
         super().__init__()

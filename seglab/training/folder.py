@@ -112,7 +112,7 @@ class RunFolder:
 @contextmanager
 def claim_folder(output_dir: Path, name: str | None) -> Iterator[RunFolder]:
     """Hold the run's folder against other processes. Without a name it is a new one."""
-    folder = _make_folder(output_dir, name)
+    folder = make_folder(output_dir, name)
     lock = filelock.FileLock(folder.path / ".lock")
     try:
         lock.acquire(timeout=SECONDS_TO_WAIT_FOR_LOCK)
@@ -131,7 +131,8 @@ def claim_folder(output_dir: Path, name: str | None) -> Iterator[RunFolder]:
             shutil.rmtree(folder.path, ignore_errors=True)
 
 
-def _make_folder(output_dir: Path, name: str | None) -> RunFolder:
+def make_folder(output_dir: Path, name: str | None) -> RunFolder:
+    """The named folder, or a new one that is named by the time."""
     try:
         if name is not None:
             (output_dir / name).mkdir(parents=True, exist_ok=True)

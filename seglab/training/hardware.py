@@ -29,7 +29,7 @@ def available_cores() -> int:
 
 @dataclass(frozen=True, kw_only=True)
 class Hardware:
-    """The `hardware` group. None means "choose for this machine"; the properties give the choice."""
+    """The `hardware` group. None leaves the choice to the machine; properties give it."""
 
     accelerator: Literal["auto", "cpu", "gpu"] = "auto"
     devices: int = 1

@@ -45,11 +45,8 @@ def launched_place(hardware: Hardware) -> Place | None:
                 "machine: `torchrun --nnodes ... -m seglab train ...`, or srun under SLURM."
             )
         return Place() if hardware.devices == 1 else None
-    asked = (hardware.devices, hardware.nodes)
-    given = (place.devices, place.nodes)
-    if place.count % place.devices or any(
-        a not in (1, g) for a, g in zip(asked, given, strict=True)
-    ):
+    agrees = hardware.devices in (1, place.devices) and hardware.nodes in (1, place.nodes)
+    if place.count % place.devices or not agrees:
         raise ConfigError(
             f"hardware.devices={hardware.devices} and hardware.nodes={hardware.nodes}, but the "
             f"launcher started {place.count} processes, {place.devices} on this machine. Start the "

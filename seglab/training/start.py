@@ -90,11 +90,8 @@ def starting_model(plan: Plan, data: DataModule, fetch: bool) -> nn.Module:
 def transfer_weights(path: Path, model: nn.Module) -> None:
     """Copy every tensor of a checkpoint that fits the model; a head for other classes does not."""
     offered, own = load_checkpoint(path).weights, model.state_dict()
-    fitting = {
-        name: offered[name]
-        for name in own
-        if name in offered and offered[name].shape == own[name].shape
-    }
+    shared = own.keys() & offered.keys()
+    fitting = {name: offered[name] for name in shared if offered[name].shape == own[name].shape}
     if _size(fitting) < LEAST_SHARE_TRANSFERRED * min(_size(own), _size(offered)):
         raise ConfigError(
             f"init_from: only {len(fitting)} of this model's {len(own)} tensors are in {path}. "
