@@ -12,8 +12,16 @@ from seglab.config.datasets import build_dataset
 from seglab.config.steps import NAME, build_step
 from seglab.errors import ConfigError, suggest
 from seglab.sample import Fields, Task
+from seglab.sources.base import DataSet
+from seglab.transforms.affine import ChannelAffine
 from seglab.transforms.catalogue import STEPS
-from seglab.transforms.normalising import Normalize
+from seglab.transforms.normalising import (
+    Normalize,
+    Statistic,
+    check_statistics,
+    standardising,
+    statistic,
+)
 from seglab.transforms.ordering import Entry, arrange
 from seglab.transforms.pipeline import NamedSteps, Pipeline
 from seglab.transforms.presets import PRESETS, Parameters, Preset
@@ -33,8 +41,7 @@ def build_recipe(config: DictConfig, task: Task) -> Recipe:
     """The recipe of a root config, with every step checked where it stands. Reads no data."""
     options = plain(config.transforms)
     preset = _preset(options)
-    dataset = build_dataset(config)
-    layout = Layout(dataset.channels, dataset.fields.extras, masked=task == "segmentation")
+    layout = _layout(build_dataset(config), task)
     train, evaluation = _pipelines(options, preset, layout)
     notes: tuple[str, ...] = ()
     if tiling := _tiling(config, task):
@@ -79,6 +86,25 @@ def _preset(options: Mapping[str, Any]) -> Preset:
     if name is not None and name not in PRESETS:
         raise ConfigError(f"transforms.preset '{name}' is unknown. {suggest(str(name), PRESETS)}")
     return construct(PRESETS.get(name, Preset), given, "transforms")
+
+
+def _layout(dataset: DataSet, task: Task) -> Layout:
+    extras, affines = dict(dataset.fields.extras), []
+    for name, dense_map in (getattr(dataset, "extras", None) or {}).items():
+        if dense_map.mean is not None or dense_map.std is not None:
+            stated = {
+                "mean": dense_map.mean or 0.0,
+                "std": 1.0 if dense_map.std is None else dense_map.std,
+            }
+            affine = construct(_stated_affine, stated, f"dataset.extras.{name}", count=extras[name])
+            affines.append((name, affine))
+    masked = task == "segmentation"
+    return Layout(dataset.channels, dataset.fields.extras, tuple(affines), masked=masked)
+
+
+def _stated_affine(mean: Statistic, std: Statistic, count: int) -> ChannelAffine:
+    check_statistics(mean, std, "std")
+    return standardising(statistic(mean, "mean", count), statistic(std, "std", count))
 
 
 def _tiling(config: DictConfig, task: Task) -> Tiling | None:

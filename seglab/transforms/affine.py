@@ -26,6 +26,11 @@ class ChannelAffine:
     uint16_gain: float = 1.0
     float_gain: float = 1.0
 
+    @classmethod
+    def shift(cls, channels: int, offset: float = 0.0) -> ChannelAffine:
+        """The affine that adds one value to every channel; by default, it only makes floats."""
+        return cls((1.0,) * channels, (offset,) * channels)
+
     def for_dtype(self, dtype: DTypeLike) -> ChannelAffine:
         """The same normalisation, with the `scale` that an image of this dtype needs."""
         kind = np.dtype(dtype)
@@ -55,12 +60,12 @@ class ChannelAffine:
 
     def undo(self, image: Array) -> Array:
         """The 8-bit levels, as floats, that give this result."""
-        return (image - np.float32(self.offset)) / np.float32(self.scale)
+        return (image - np.array(self.offset, np.float32)) / np.array(self.scale, np.float32)
 
 
 @lru_cache(maxsize=32)
 def _rows(affine: ChannelAffine, dtype: np.dtype, width: int) -> tuple[torch.Tensor, torch.Tensor]:
     """Coefficients for a whole row, as broadcasting over three channels is not vectorised."""
     exact = affine.for_dtype(dtype)
-    scale, offset = (np.tile(np.float32(values), width) for values in (exact.scale, exact.offset))
+    scale, offset = np.tile(np.array([exact.scale, exact.offset], np.float32), width)
     return torch.from_numpy(scale), torch.from_numpy(offset)

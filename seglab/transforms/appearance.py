@@ -54,7 +54,7 @@ class ColorJitter(Step):
 
     @cached_property
     def _adjustments(self) -> list[Adjustment]:
-        adjustments = []
+        adjustments: list[Adjustment] = []
         for adjust in (colour.brightness, colour.contrast, colour.saturation, colour.hue):
             name = adjust.__name__
             neutral, lowest, highest = (0, -0.5, 0.5) if name == "hue" else (1, 0, math.inf)
@@ -64,7 +64,7 @@ class ColorJitter(Step):
                 bounds = max(neutral - bounds, lowest), neutral + bounds
             check_range(name, bounds, lowest, highest)
             if bounds != (neutral, neutral):
-                adjustments.append((adjust, *bounds))
+                adjustments.append((adjust, bounds[0], bounds[1]))
         return adjustments
 
 

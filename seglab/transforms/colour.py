@@ -65,7 +65,7 @@ def hue(image: Array, turns: float) -> Array:
     """Turn the colour wheel. In float, as 8-bit HSV is several grey levels off."""
     if image.shape[2] == 1:
         return image
-    hsv = cv2.cvtColor(image.astype(np.float32), cv2.COLOR_RGB2HSV)
+    hsv: Array = cv2.cvtColor(image.astype(np.float32), cv2.COLOR_RGB2HSV)
     hsv[..., 0] += 360 * (turns % 1)
     hsv[..., 0] -= np.float32(360) * (hsv[..., 0] >= 360)
     rgb = cv2.cvtColor(hsv, cv2.COLOR_HSV2RGB, dst=hsv)

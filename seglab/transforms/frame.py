@@ -32,6 +32,8 @@ class Frame:
         self.image_info = sample.image_info
         self.is_tensor = False
         """Whether the reference pipelines would hold a tensor here, and not a Pillow image."""
+        self.extra_affines: dict[str, ChannelAffine] = {}
+        """What the next normalisation does to the extras that have statistics of their own."""
         self._image, self._mask, self._extras = sample.image, sample.mask, dict(sample.extras)
         self._kernel: Kernel | None = None
         self._loose = self._mirrored = self._upended = False

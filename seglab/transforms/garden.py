@@ -51,8 +51,12 @@ class DenseFeature:
                     f"has {channels} channel(s). Give one for each, or change num_channels."
                 )
             lists.append(values)
-        relative = self.mean is None and self.stddev is None
-        return replace(standardising(*lists), uint16_gain=SIXTEEN_BIT_GAIN if relative else 1.0)
+        gain = 1.0 if self.has_statistics else SIXTEEN_BIT_GAIN
+        return replace(standardising(*lists), uint16_gain=gain)
+
+    @property
+    def has_statistics(self) -> bool:
+        return self.mean is not None or self.stddev is not None
 
 
 @dataclass(frozen=True)
@@ -73,9 +77,16 @@ class Standardize(Normalisation):
         self.affine(layout.channels)
         return super().after(layout)
 
+    def _stated_affines(self, frame: Frame) -> dict[str, ChannelAffine]:
+        stated = {
+            name: feature.affine(frame.extras[name].shape[2])
+            for feature in self.additional_dense_features
+            if feature.has_statistics and (name := feature.feature_name)
+        }
+        return frame.extra_affines | stated
+
     def _for_extra(self, frame: Frame, name: str) -> ChannelAffine:
-        features = {feature.feature_name: feature for feature in self.additional_dense_features}
-        return features.get(name, DenseFeature()).affine(frame.extras[name].shape[2])
+        return DenseFeature().affine(frame.extras[name].shape[2])
 
 
 @dataclass(frozen=True)

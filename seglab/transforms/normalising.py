@@ -48,13 +48,22 @@ class Normalisation(Step):
 
     def apply(self, frame: Frame, rng: Random) -> None:
         frame.rescale(self.affine(frame.channels) or _standard_score(frame.image))
-        if frame.sample.extras:
-            frame.extras = {
-                name: self._for_extra(frame, name)(array) for name, array in frame.extras.items()
-            }
+        if not frame.sample.extras:
+            return
+        stated = self._stated_affines(frame)
+        frame.extras = {
+            name: (stated.get(name) or self._for_extra(frame, name))(array)
+            for name, array in frame.extras.items()
+        }
+        frame.extra_affines = {
+            name: ChannelAffine.shift(len(affine.scale)) for name, affine in stated.items()
+        }
 
     def after(self, layout: Layout) -> Layout:
         return replace(layout, values="normalised")
+
+    def _stated_affines(self, frame: Frame) -> dict[str, ChannelAffine]:
+        return frame.extra_affines
 
     def _for_extra(self, frame: Frame, name: str) -> ChannelAffine:
         array = frame.extras[name]
@@ -129,7 +138,7 @@ class NormalizeData(Normalisation):
         if self.normalize_data_method == "standard_score":
             return None
         if self.normalize_data_method is None:
-            return ChannelAffine((1.0,) * channels, (0.0,) * channels)
+            return ChannelAffine.shift(channels)
         scale, offset = (1 / 255, 0.0) if self._zero_one else (1 / 127.5, -1.0)
         return ChannelAffine((scale,) * channels, (offset,) * channels, SIXTEEN_BIT_GAIN)
 
@@ -162,7 +171,7 @@ class ToDtype(Normalisation):
         return DTYPES[name]
 
     def affine(self, channels: int) -> ChannelAffine:
-        return ChannelAffine((1.0,) * channels, (0.0,) * channels)
+        return ChannelAffine.shift(channels)
 
     def after(self, layout: Layout) -> Layout:
         return super().after(layout) if layout.values == "integers" else layout
@@ -184,7 +193,7 @@ class Brightness(Step):
 
     def apply(self, frame: Frame, rng: Random) -> None:
         delta = self.delta if rng.random() < self.p else 0.0
-        frame.rescale(ChannelAffine((1.0,) * frame.channels, (delta,) * frame.channels))
+        frame.rescale(ChannelAffine.shift(frame.channels, delta))
 
     def after(self, layout: Layout) -> Layout:
         return replace(layout, values="normalised") if layout.values == "integers" else layout

@@ -140,7 +140,9 @@ class Pipeline:
         return step.affine(self.layout.channels) if isinstance(step, Normalisation) else None
 
     def _frame(self, sample: Sample) -> Frame:
-        return Frame(sample, Placement.whole(sample.size) if self.scoring else None)
+        frame = Frame(sample, Placement.whole(sample.size) if self.scoring else None)
+        frame.extra_affines.update(self.layout.extra_affines)
+        return frame
 
     def _result(self, frame: Frame) -> Sample:
         result = frame.result()

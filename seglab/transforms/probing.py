@@ -67,7 +67,7 @@ def _examine(attempt: Attempt, layout: Layout, size: Size, trials: int) -> Findi
         size=_output_size(attempt, layout, size, images),
         channels=images[0].shape[2],
         values=values,
-        moves=any(_moved(*pair, size) for pair in pairs),
+        moves=any(_moved(one, other, size) for one, other in pairs),
         clamps=any(image.min() == 0 and image.max() == 1 for image in images),
     )
 

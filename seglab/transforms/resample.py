@@ -163,7 +163,8 @@ def _resize_by_pillow(image: Array, size: Size, interpolation: str) -> Array:
     method = Image.Resampling[interpolation.upper()]
     exact = image.dtype == np.uint8
     planes = np.moveaxis(image if exact else image.astype(np.float32), 2, 0)
-    resized = np.stack([Image.fromarray(plane).resize(size[::-1], method) for plane in planes], 2)
+    pictures = [Image.fromarray(plane).resize(size[::-1], method) for plane in planes]
+    resized = np.dstack([np.asarray(picture) for picture in pictures])
     return resized if exact else cast_like(resized, image)
 
 

@@ -9,6 +9,7 @@ from typing import ClassVar, Literal
 
 from seglab.errors import ConfigError
 from seglab.sample import Size
+from seglab.transforms.affine import ChannelAffine
 from seglab.transforms.frame import Fill, Frame, per_channel
 
 SizeOption = int | tuple[int, ...]
@@ -26,6 +27,8 @@ class Layout:
 
     channels: int = 3
     extras: tuple[tuple[str, int], ...] = ()
+    extra_affines: tuple[tuple[str, ChannelAffine], ...] = ()
+    """For extras whose statistics the data set states: what replaces the recipe's normalisation."""
     masked: bool = False
     placed: bool = False
     """Predictions must be mapped back onto the source picture."""

@@ -60,7 +60,7 @@ def move_together(transform: Callable[..., Any], image: Any, frame: Frame) -> An
 
 def _follow(frame: Frame, origins: Array) -> None:
     """Fill what came from outside the picture, and fetch the extras from where pixels came."""
-    outside = (origins < 0).any(axis=0)
+    outside = origins.min(axis=0) < 0
     if frame.mask is not None:
         label = frame.sample.ignore_label
         mask = widened(frame.mask, label)
