@@ -19,6 +19,7 @@ from seglab.cli.main import HYDRA_COMMANDS
 from seglab.cli.terminal import plain_errors
 from seglab.config.build import explain_value_error
 from seglab.config.compose import compose_in, hydra_session, respell, without_hydra
+from seglab.config.mistakes import refuse_several_values
 
 # seglab keeps its own run folders and logs, so Hydra is told to leave nothing behind.
 HYDRA_SETTINGS = [
@@ -48,14 +49,16 @@ def run_command(command: str, arguments: Sequence[str], program: Sequence[str]) 
     config_name = flags.config_name or command
     with hydra_session(flags.config_dir) as hydra:
         _offer_user_modules(flags.config_dir)
-        mode = hydra.get_mode(config_name, overrides)
-        mode = RunMode.MULTIRUN if flags.multirun else mode or RunMode.RUN
-        config = compose_in(hydra, config_name, overrides, mode)
+        # As for a sweep, since the config itself may ask for one.
+        config = compose_in(hydra, config_name, overrides, RunMode.MULTIRUN)
+        sweeping = flags.multirun or config.hydra.mode is RunMode.MULTIRUN
+        if not sweeping:
+            refuse_several_values(overrides)
         if flags.help or flags.hydra_help:
             print(_help(hydra, command, config))
         elif flags.cfg or flags.info or flags.shell_completion:
             _show(hydra, config_name, overrides, flags)
-        elif mode is RunMode.RUN:
+        elif not sweeping:
             hydra.run(config_name, partial(_run, command), [*HYDRA_SETTINGS, *overrides], False)
         elif command == "train":
             from seglab.cli.sweep import run_sweep

@@ -33,8 +33,9 @@ def compose(
     *overrides: str, config_name: str = "train", config_dir: str | Path | None = None
 ) -> DictConfig:
     """The config that `seglab train OVERRIDES` would run. `config_dir` is the `-cd` folder."""
+    respelt = [respell(override) for override in overrides]
     with hydra_session(config_dir) as hydra:
-        config = compose_in(hydra, config_name, [respell(override) for override in overrides])
+        config = compose_in(hydra, config_name, respelt)
     return without_hydra(config)
 
 

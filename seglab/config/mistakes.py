@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from hydra._internal.hydra import Hydra
+from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import MissingConfigException, OverrideParseException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
@@ -30,10 +31,7 @@ def explain_composition(
     if unknown := re.match(r"Could not override '([^']+)'", message):
         return ConfigError(_unknown_key(unknown[1], hydra, config_name, overrides))
     if ambiguous := re.match(r"Ambiguous value for argument '(.+)'", message):
-        return ConfigError(
-            f"{ambiguous[1]} gives several values.\n"
-            "Add -m to sweep them, write KEY=[a,b] for a list, or \"KEY='a,b'\" for text."
-        )
+        return _several_values(ambiguous[1])
     cause = str(error.__cause__ or "").strip().partition("\n")[0]
     return ConfigError(f"{message}\n{cause}".strip())
 
@@ -55,6 +53,20 @@ def refuse_unused_additions(
             raise ConfigError(f"Nothing reads the added key {root}. {suggest(root, known)}")
 
 
+def refuse_several_values(overrides: Sequence[str]) -> None:
+    """Refuse an override that only a sweep could take."""
+    for override in OverridesParser.create().parse_overrides(list(overrides)):
+        if override.is_sweep_override():
+            raise _several_values(str(override.input_line))
+
+
+def _several_values(override: str) -> ConfigError:
+    return ConfigError(
+        f"{override} gives several values.\n"
+        "Add -m to sweep them, write KEY=[a,b] for a list, or \"KEY='a,b'\" for text."
+    )
+
+
 def _unknown_option(missing: str, options: Sequence[str] | None) -> str:
     group, _, name = missing.rpartition("/")
     for extra in _EXTRAS.get(group, ()):
@@ -68,7 +80,7 @@ def _unknown_option(missing: str, options: Sequence[str] | None) -> str:
 
 
 def _unknown_key(key: str, hydra: Hydra, config_name: str, overrides: Sequence[str]) -> str:
-    groups = set(hydra.list_all_config_groups())
+    groups = set(hydra.config_loader.list_groups(""))
     choices = [item for item in overrides if _key_of(item) in groups - {key}]
     config = hydra.compose_config(config_name, choices, RunMode.MULTIRUN)
     known = [path for path in _paths(OmegaConf.to_container(config)) if path[0] != "hydra"]
