@@ -2,11 +2,113 @@
 
 from __future__ import annotations
 
+import dataclasses
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar, get_type_hints
+
 from omegaconf import DictConfig
 
-from seglab.config.build import construct, plain
+from seglab.config.build import build, construct, convert, plain
+from seglab.config.compose import compose
+from seglab.config.datasets import build_dataset
+from seglab.config.recipes import build_recipe
+from seglab.config.saved import SECTIONS, refuse_untrusted
 from seglab.errors import ConfigError
+from seglab.inference.predictor import Predictor
+from seglab.inference.tta import TTA
 from seglab.inference.windows import Windows
+from seglab.labels import LabelScheme
+from seglab.sources.base import DataSet
+from seglab.training.checkpoint import Checkpoint, load_checkpoint
+
+Options = TypeVar("Options")
+
+MAPPING_KEYS = ("label_map", "zero_is_unlabelled", "ignore_label", "ignore_classes")
+LABEL_KEYS = ("_target_", "scheme", "classes", "num_classes", "colours", "matting", *MAPPING_KEYS)
+
+
+def load(checkpoint: str | os.PathLike[str], *overrides: str, trust: bool = False) -> Predictor:
+    """A checkpoint as a function from picture to prediction. Overrides are `seglab predict`'s.
+
+    `trust` lets the checkpoint import classes that are not seglab's, such as your own model.
+    """
+    quoted = os.fspath(checkpoint).replace("'", r"\'")
+    config = compose(f"checkpoint='{quoted}'", f"trust={trust}", *overrides, config_name="predict")
+    return build_predictor(config, read_checkpoint(config))
+
+
+def read_checkpoint(config: DictConfig) -> Checkpoint:
+    """The checkpoint of a command, once it is clear that its config runs no foreign code."""
+    checkpoint = load_checkpoint(checkpoint_path(config))
+    if not convert(config.trust, bool, "trust"):
+        refuse_untrusted({key: plain(config[key]) for key in SECTIONS}, checkpoint.config)
+    return dataclasses.replace(checkpoint, resume=None)
+
+
+def checkpoint_path(config: DictConfig) -> Path:
+    """Where the checkpoint is said to be."""
+    return convert(config.checkpoint, Path, "checkpoint")
+
+
+def build_predictor(config: DictConfig, checkpoint: Checkpoint, on_cpu: bool = False) -> Predictor:
+    """The checkpoint's model on this machine's hardware, with its preprocessing."""
+    from seglab.config.training import restore_model
+
+    dataset = build_dataset(config)
+    _check_fit(dataset, checkpoint)
+    pipeline, windows = build_recipe(config, dataset.task).eval, build_windows(config)
+    tta = construct(TTA, config.get("tta", {}), "tta")
+    hardware = dataclasses.replace(build(config.hardware, "hardware"), devices=1)
+    hardware.check_present()
+    saved = {**checkpoint.config, "model": plain(config.model)}
+    model = restore_model(dataclasses.replace(checkpoint, config=saved))
+    model.to("cpu" if on_cpu else hardware.device)
+    return Predictor(model, checkpoint.labels, dataset, pipeline, windows, tta)
+
+
+def _check_fit(dataset: DataSet, checkpoint: Checkpoint) -> None:
+    if dataset.task != checkpoint.task:
+        raise ConfigError(
+            f"The checkpoint is for {checkpoint.task}, but this data set is for {dataset.task}."
+        )
+    if dataset.input_channels != checkpoint.input_channels:
+        raise ConfigError(
+            f"The model takes {checkpoint.input_channels} input channel(s), but this data set "
+            f"gives {dataset.input_channels}. Set dataset.channels and dataset.extras as in training."
+        )
+
+
+def labels_to_score(config: DictConfig, checkpoint: Checkpoint) -> LabelScheme:
+    """The saved scheme, unless the overrides say that these masks store its classes otherwise."""
+    saved, options = checkpoint.labels, plain(config.dataset)
+    as_trained = all(
+        options.get(key) == checkpoint.config["dataset"].get(key) for key in LABEL_KEYS
+    )
+    if checkpoint.task == "classification" or as_trained:
+        return saved
+    dataset: Any = build_dataset(config)
+    if not dataset.has_classes:
+        if not any(options.get(key) for key in MAPPING_KEYS):
+            return saved
+        dataset = dataclasses.replace(dataset, classes=saved.names)
+    own = dataset.labels()
+    only_counted = isinstance(options.get("classes"), int)
+    if own.num_classes != saved.num_classes or not (only_counted or own.names == saved.names):
+        raise ConfigError(
+            f"The checkpoint has {_listed(saved)}, but this data set has {_listed(own)}.\n"
+            "To score its masks all the same, give the checkpoint's classes as dataset.classes, "
+            "and dataset.label_map from the stored values to them."
+        )
+    return dataclasses.replace(
+        own, names=saved.names, colours=saved.colours, void_class=saved.void_class
+    )
+
+
+def _listed(labels: LabelScheme) -> str:
+    more = ", ..." if labels.num_classes > 5 else ""
+    return f"{labels.num_classes} classes ({', '.join(labels.names[:5])}{more})"
 
 
 def build_windows(config: DictConfig) -> Windows | None:
@@ -15,7 +117,15 @@ def build_windows(config: DictConfig) -> Windows | None:
     if options.pop("mode") != "windows":
         return None
     if options.get("size") is None:
-        options["size"] = plain(config.transforms).get("size")
+        training = build_recipe(config, "segmentation").train
+        options["size"] = training.output_size or plain(config.transforms).get("size")
     if options["size"] is None:
         raise ConfigError("This recipe has no size to take for windows. Set tiling.size=[H,W].")
     return construct(Windows.of, options, "tiling")
+
+
+def command_options(kind: Callable[..., Options], config: DictConfig) -> Options:
+    """A dataclass of options from the top-level keys that have its fields' names."""
+    fields = dataclasses.fields(kind)  # type: ignore[arg-type]
+    types = get_type_hints(kind)
+    return kind(**{f.name: convert(config[f.name], types[f.name], f.name) for f in fields})

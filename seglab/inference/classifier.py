@@ -33,7 +33,7 @@ class Classifier:
     @torch.no_grad()
     def predict(self, images: Tensor) -> Tensor:
         """The (N, K) logarithms of the class probabilities of (N, C, H, W) images."""
-        images = images.to(device_of(self.model))
+        images = images.to(device_of(self.model)).float()
         views = [images, images.flip(-1)] if self.tta.flip else [images]
         each = torch.stack([self.model(view).float().log_softmax(1) for view in views])
         return each.logsumexp(0).log_softmax(1)

@@ -2,10 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+
+from seglab.sample import Size
+
+Normalise = Callable[[Tensor], Tensor]
+"""Turns any part of (N, C, H, W) images into the floats that the model takes."""
 
 
 @dataclass(frozen=True)
@@ -33,13 +39,34 @@ class Stretch:
         high = (low + 1).clamp(max=needed.shape[axis] - 1)
         share = centres.frac().float().to(needed.device)
         return torch.lerp(
-            needed.index_select(axis, low).float(),
-            needed.index_select(axis, high).float(),
+            needed.index_select(axis, low),
+            needed.index_select(axis, high),
             share if axis == -1 else share[:, None],
         )
 
     def _centres(self, pixels: Tensor) -> Tensor:
         return ((pixels.double() + 0.5) * (self.before / self.after) - 0.5).clamp(min=0)
+
+
+@dataclass(frozen=True)
+class Resized:
+    """(N, C, H, W) images as they would be if normalised and resized to `size`."""
+
+    images: Tensor
+    size: Size
+    normalise: Normalise
+
+    @classmethod
+    def by(cls, scale: float, images: Tensor, normalise: Normalise) -> Resized:
+        """The images at `scale` times their size."""
+        height, width = (max(round(side * scale), 1) for side in images.shape[2:])
+        return cls(images, (height, width), normalise)
+
+    def part(self, rows: range, columns: range) -> Tensor:
+        """Work out these rows and columns only."""
+        down = Stretch(self.images.shape[2], self.size[0], rows)
+        across = Stretch(self.images.shape[3], self.size[1], columns)
+        return resize_part(self.normalise(cut(self.images, down.needs, across.needs)), down, across)
 
 
 def cut(picture: Tensor, rows: range, columns: range) -> Tensor:

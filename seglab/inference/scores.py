@@ -16,6 +16,7 @@ from rich.text import Text
 from torch import Tensor
 
 from seglab.errors import DataError
+from seglab.inference.outputs import drafted
 from seglab.labels import LabelScheme
 from seglab.sample import Array
 
@@ -130,9 +131,8 @@ class Scores:
 
     def write(self, path: Path) -> None:
         """Write metrics.json, whole or not at all."""
-        partial = path.with_name(f".{path.name}.partial")
-        partial.write_text(json.dumps(self.to_dict(), indent=2) + "\n", encoding="utf-8")
-        partial.replace(path)
+        with drafted(path) as draft:
+            draft.write_text(json.dumps(self.to_dict(), indent=2) + "\n", encoding="utf-8")
 
     def table(self) -> Table:
         """The scores in per cent: by class, then over the split."""

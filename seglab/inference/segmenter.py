@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from seglab.inference.resampling import Stretch, cut, resize_part, split
+from seglab.inference.resampling import Normalise, Resized, Stretch, cut, resize_part, split
 from seglab.inference.tta import TTA
 from seglab.inference.windows import RowReader, Windows, blend
 from seglab.sample import Box, Placement, Size
@@ -70,33 +70,37 @@ class Segmenter:
 
     @torch.no_grad()
     def predict(
-        self, images: Tensor, placements: Sequence[Placement] | None = None
+        self,
+        images: Tensor,
+        placements: Sequence[Placement] | None = None,
+        normalise: Normalise = Tensor.float,
     ) -> list[Tensor]:
         """One class map for each (C, H, W) image, of the size of its placement's source.
 
-        Maps are uint8, or int32 past 256 classes, and lie on the device of the images.
+        Maps are uint8, or int32 past 256 classes, and lie on the device of the images. Integer
+        images may come with `normalise`, so that only a window at a time is held as floats.
         """
         size = (images.shape[2], images.shape[3])
         placements = placements or [Placement.whole(size)] * len(images)
-        if not self.tta.rescales and (logits := self._run_whole(images, size)) is not None:
+        logits = None if self.tta.rescales else self._run_whole(Resized(images, size, normalise))
+        if logits is not None:
             return [maps.to(images.device) for maps in class_maps(logits, placements)]
         return [
-            self._predict_one(_inside(image, place.image), place.source.size)
+            self._predict_one(_inside(image, place.image), place.source.size, normalise)
             for image, place in zip(images, placements, strict=True)
         ]
 
-    def _predict_one(self, image: Tensor, size: Size) -> Tensor:
-        views = [self._view(image, scale) for scale in self.tta.scales]
+    def _predict_one(self, image: Tensor, size: Size, normalise: Normalise) -> Tensor:
+        views = [self._view(Resized.by(scale, image[None], normalise)) for scale in self.tta.scales]
         # A row of windows across a very wide picture is itself too large, so it is cut into
         # panels. Windows on a panel's edge run twice, hence at least three windows a panel.
         height, width = (self.windows or self._automatic).size
         columns = max(LOGITS_IN_A_PANEL // (self.classes * height * len(views)), 3 * width)
         return _choose_classes(views, size, columns * size[1] // image.shape[2], image.device)
 
-    def _view(self, image: Tensor, scale: float) -> LogitMap:
-        height, width = (max(round(side * scale), 1) for side in image.shape[1:])
-        size = (height, width)
-        if (logits := self._run_whole(image[None], size)) is not None:
+    def _view(self, image: Resized) -> LogitMap:
+        size = image.size
+        if (logits := self._run_whole(image)) is not None:
             return LogitMap.of(logits[0])
         if self.windows is None and not self._used_automatic:
             self._used_automatic = True
@@ -108,17 +112,19 @@ class Segmenter:
             )
 
         def run(places: list[tuple[range, range]]) -> Tensor:
-            return self._logits(torch.stack([_part(image, size, *place) for place in places]))
+            return self._logits(torch.cat([image.part(*place) for place in places]))
 
         return LogitMap(size, partial(blend, run, size, windows=self.windows or self._automatic))
 
-    def _run_whole(self, images: Tensor, size: Size) -> Tensor | None:
-        """The logits of the images resized to `size`, or None where windows must be used."""
-        pixels = size[0] * size[1]
-        if self.windows or pixels > min(MOST_PIXELS_WHOLE, MOST_LOGITS_WHOLE // self.classes):
+    def _run_whole(self, images: Resized) -> Tensor | None:
+        """The logits of the images, or None where windows must be used."""
+        height, width = images.size
+        if self.windows or height * width > min(
+            MOST_PIXELS_WHOLE, MOST_LOGITS_WHOLE // self.classes
+        ):
             return None
         try:
-            return self._logits(_part(images, size, range(size[0]), range(size[1])))
+            return self._logits(images.part(range(height), range(width)))
         except torch.cuda.OutOfMemoryError:
             return None
 
@@ -159,13 +165,6 @@ def class_maps(logits: Tensor, placements: Sequence[Placement]) -> list[Tensor]:
 def _inside(picture: Tensor, box: Box) -> Tensor:
     rows, columns = box.slices
     return picture[:, rows, columns]
-
-
-def _part(images: Tensor, size: Size, rows: range, columns: range) -> Tensor:
-    """Some rows and columns of the images as they would be if resized to `size`."""
-    down = Stretch(images.shape[-2], size[0], rows)
-    across = Stretch(images.shape[-1], size[1], columns)
-    return resize_part(cut(images, down.needs, across.needs), down, across)
 
 
 def _choose_classes(

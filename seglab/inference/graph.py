@@ -1,0 +1,219 @@
+"""A predictor as one module for the ONNX tracer: raw pixels in, logits and classes out.
+
+Under the tracer sizes are tensors, which is what lets the graph take images of any size.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from seglab.errors import ConfigError
+from seglab.inference.predictor import Predictor
+from seglab.sample import Sample
+from seglab.transforms.cropping import AdmCrop, CenterCrop, CropOrPad
+from seglab.transforms.frame import Frame
+from seglab.transforms.garden import Fit
+from seglab.transforms.normalising import Normalisation
+from seglab.transforms.pipeline import UNUSED_GENERATOR
+from seglab.transforms.resizing import Resize, Tile
+from seglab.transforms.step import Step, as_size
+
+CROPS = (CropOrPad, CenterCrop, AdmCrop)
+ONNX_MODES = {"bilinear": "linear", "bicubic": "cubic"}
+PROBE_LEVEL = 255
+
+
+@dataclass(frozen=True)
+class Planes:
+    """(N, C, H, W) floats on their way to the model, and where in them the picture lies."""
+
+    values: Tensor
+    corner: Tensor
+    shown: Tensor
+    limit: float | None
+    """The largest value, for as long as the recipe holds whole numbers."""
+
+    @property
+    def size(self) -> Tensor:
+        return size_of(self.values)
+
+
+class RawModel(nn.Module):
+    """Takes (N, H, W, C) images, then any extra maps, with values as they are in their files."""
+
+    def __init__(self, predictor: Predictor, example: Sample) -> None:
+        super().__init__()
+        self.model = predictor.model
+        self.segments = predictor.task == "segmentation"
+        self.limit = float(np.iinfo(example.image.dtype).max)
+        self.steps = predictor.pipeline.steps
+        self.affines = {}
+        probe = _probe(example)
+        for name, step in self.steps:
+            _check_exportable(name, step, self.segments)
+            if isinstance(step, Normalisation):
+                self.affines[name], probe = _measure(step, probe)
+
+    def forward(self, *inputs: Tensor) -> tuple[Tensor, Tensor]:
+        values = torch.cat([layer.float() for layer in inputs], 3).permute(0, 3, 1, 2)
+        size = size_of(values)
+        planes = Planes(values, torch.zeros(2, dtype=torch.int64), size, self.limit)
+        for name, step in self.steps:
+            if name not in self.affines:
+                planes = _moved(planes, step)
+            elif (affine := self.affines[name]) is None:
+                layers = planes.values.split([int(layer.shape[3]) for layer in inputs], 1)
+                scored = torch.cat([_standard_score(layer) for layer in layers], 1)
+                planes = replace(planes, values=scored, limit=None)
+            else:
+                planes = replace(planes, values=planes.values * affine[0] + affine[1], limit=None)
+        logits = self.model(planes.values)
+        if self.segments and len(self.affines) < len(self.steps):
+            logits = _resize(_cut(logits, planes.corner, planes.shown), size, "bilinear", False)
+        if self.segments and int(logits.shape[1]) == 1:
+            logits = torch.cat([torch.zeros_like(logits), logits], 1)
+        return logits, logits.argmax(1)
+
+
+def size_of(values: Tensor) -> Tensor:
+    """The height and width of (N, C, H, W) values."""
+    return torch.stack([torch.as_tensor(side) for side in values.shape[2:]])
+
+
+def _check_exportable(name: str, step: Step, segments: bool) -> None:
+    if segments and isinstance(step, CROPS):
+        reason = "leaves part of the picture without a prediction"
+    elif isinstance(step, Resize) and step.interpolation not in ONNX_MODES:
+        reason = f"uses {step.interpolation} interpolation, and not bilinear or bicubic"
+    elif isinstance(step, Fit) and (step.aug_scale_min, step.aug_scale_max) != (1, 1):
+        reason = "is random"
+    elif not isinstance(step, (Normalisation, Resize, Fit, Tile, *CROPS)):
+        reason = "has no ONNX form"
+    else:
+        return
+    raise ConfigError(
+        f"transforms.eval.{name} {reason}, so it cannot be exported. To do that step outside "
+        f"the graph, add transforms.eval.{name}=null."
+    )
+
+
+def _probe(example: Sample) -> Sample:
+    """Two pixels of the example's types and channels, from which an affine can be read off."""
+
+    def pixels(like: np.ndarray) -> np.ndarray:
+        return np.repeat(np.array([[[0], [PROBE_LEVEL]]], like.dtype), like.shape[2], axis=2)
+
+    extras = {name: pixels(values) for name, values in example.extras.items()}
+    return Sample("probe", pixels(example.image), extras=extras)
+
+
+def _measure(step: Normalisation, probe: Sample) -> tuple[Tensor | None, Sample]:
+    """The step's scale and offset for all channels (None: it has none), and the next probe."""
+    frame = Frame(probe)
+    step.apply(frame, UNUSED_GENERATOR)
+    result = frame.result()
+    if step.affine(probe.image.shape[2]) is None:
+        return None, _probe(result)
+    low, high = np.concatenate([result.image, *result.extras.values()], 2, dtype=np.float64)[0]
+    affine = torch.from_numpy(np.stack([(high - low) / PROBE_LEVEL, low])).float()
+    return affine[..., None, None], _probe(result)
+
+
+def _standard_score(values: Tensor) -> Tensor:
+    centred = values - values.mean((1, 2, 3), keepdim=True)
+    count = torch.as_tensor(values[0].numel()).float()
+    variance = centred.square().mean((1, 2, 3), keepdim=True) * count / (count - 1).clamp(min=1)
+    return centred / variance.sqrt().clamp(min=1e-6)
+
+
+def _moved(planes: Planes, step: Any) -> Planes:
+    """The graph's form of one geometric step."""
+    size, target = planes.size, torch.tensor(as_size(step.size))
+    if isinstance(step, Resize):
+        antialias = planes.limit is not None if step.antialias is None else step.antialias
+        return _resized(planes, _resize_target(size, step), step.interpolation, antialias)
+    if isinstance(step, Tile):
+        grown = torch.maximum(size, target)
+        rows, columns = (torch.arange(grown[axis]) % size[axis] for axis in (0, 1))
+        return replace(planes, values=planes.values.index_select(2, rows).index_select(3, columns))
+    if isinstance(step, Fit):
+        fitted = (size.float() * (target.float() / size.float()).min()).round().long().clamp(min=1)
+        planes = _resized(
+            planes, fitted if step.preserve_aspect_ratio else target, "bilinear", False
+        )
+        if not step.centered_crop:
+            return _windowed(planes, torch.zeros_like(target), target)
+    elif isinstance(step, AdmCrop):
+        covering = (size.float() * (target.float() / size.float()).max()).round().long()
+        planes = _resized(planes, covering, "bicubic", True)
+    half = (planes.size - target).float() / 2
+    start = (
+        torch.where(half > 0, half.round(), half.ceil()) if isinstance(step, CenterCrop) else half
+    )
+    return _windowed(planes, start.long(), target)
+
+
+def _resize_target(size: Tensor, step: Resize) -> Tensor:
+    if not isinstance(step.size, int) and len(step.size) == 2:
+        return torch.tensor(step.size)
+    target = as_size(step.size)[0] * size // size.min()
+    if step.max_size is None:
+        return target
+    capped = (step.max_size * target // target.max()).clamp(min=1)
+    return torch.where(target.max() > step.max_size, capped, target)
+
+
+def _resized(planes: Planes, size: Tensor, mode: str, antialias: bool) -> Planes:
+    values = _resize(planes.values, size, mode, antialias)
+    if planes.limit is not None:
+        values = values.round().clamp(0, planes.limit)
+    factor = size.float() / planes.size.float()
+    edges = (planes.corner, planes.corner + planes.shown)
+    first, last = ((edge.float() * factor).round().long() for edge in edges)
+    return Planes(values, first, (last - first).clamp(min=1), planes.limit)
+
+
+def _windowed(planes: Planes, start: Tensor, size: Tensor) -> Planes:
+    """A window of the planes, with zeros where it reaches past them."""
+    before, after = (-start).clamp(min=0), (start + size - planes.size).clamp(min=0)
+    margins: Any = (before[1], after[1], before[0], after[0])
+    values = _cut(functional.pad(planes.values, margins), start + before, size)
+    return replace(planes, values=values, corner=planes.corner - start)
+
+
+def _cut(values: Tensor, start: Tensor, size: Tensor) -> Tensor:
+    stop = start + size
+    return values[:, :, start[0] : stop[0], start[1] : stop[1]]
+
+
+def _resize(values: Tensor, size: Tensor, mode: str, antialias: bool) -> Tensor:
+    leading = torch.stack([torch.as_tensor(count) for count in values.shape[:2]])
+    return _OnnxResize.apply(values, torch.cat([leading, size]), mode, antialias)
+
+
+class _OnnxResize(torch.autograd.Function):
+    """ONNX can antialias a resize, but PyTorch's exporter does not know how to ask for it."""
+
+    @staticmethod
+    def forward(_: Any, values: Tensor, shape: Tensor, mode: str, antialias: bool) -> Tensor:
+        return functional.interpolate(values, shape[2:].tolist(), mode=mode, antialias=antialias)
+
+    @staticmethod
+    def symbolic(graph: Any, values: Any, shape: Any, mode: str, antialias: bool) -> Any:
+        unused = graph.op("prim::Constant")
+        unused.setType(torch._C.OptionalType.ofTensor())
+        resized = graph.op(
+            "Resize",
+            *(values, unused, unused, shape),
+            mode_s=ONNX_MODES[mode],
+            antialias_i=int(antialias),
+            exclude_outside_i=int(antialias),
+            cubic_coeff_a_f=-0.5 if antialias else -0.75,
+        )
+        return resized.setType(values.type().with_sizes([None] * 4))

@@ -1,0 +1,111 @@
+"""Exported graphs, run under onnxruntime, against the preprocessing and model that predict uses."""
+
+import json
+import sys
+
+import cv2
+import numpy as np
+import pytest
+
+import seglab
+
+onnxruntime = pytest.importorskip("onnxruntime")
+
+CLASSIFIER = ("dataset=demo_classification", "model.name=test_resnet")
+SLIM = ("model.encoder=test_resnet",)
+
+
+def picture(height, width, channels=3, dtype=np.uint8):
+    coarse = np.random.default_rng(height).random((6, 6, channels))
+    smooth = cv2.resize(coarse, (width, height)).reshape(height, width, channels)
+    return (smooth * np.iinfo(dtype).max).astype(dtype)
+
+
+@pytest.fixture
+def exported(seglab_cli, make_checkpoint):
+    def export(*training, options=()):
+        checkpoint = make_checkpoint(*training)
+        outcome = seglab_cli("export", f"checkpoint={checkpoint}", "output=m.onnx", *options)
+        assert outcome.status == 0, outcome.output
+        assert outcome.output.startswith("Wrote m.onnx")
+        return onnxruntime.InferenceSession("m.onnx"), seglab.load(checkpoint)
+
+    return export
+
+
+@pytest.mark.parametrize(
+    "training",
+    [
+        *[(f"model={name}", *SLIM) for name in ("unet", "fpn", "deeplabv3plus", "segformer")],
+        ("tiling=on",),
+        ("transforms=cerebras", "transforms.normalize_data_method=standard_score"),
+        ("transforms=garden", "transforms.centered_crop=true"),
+        ("+transforms.eval.resize={size:40,max_size:60}",),
+        ("dataset=folder", "dataset.classes=2", "dataset.label_map={255:1}", "loss=bce"),
+    ],
+    ids=" ".join,
+)
+def test_a_segmentation_graph_gives_the_masks_of_predict_at_any_size(exported, training):
+    session, predictor = exported(*training)
+    for image in (picture(65, 97), picture(90, 31)):
+        logits, classes = session.run(None, {"image": image[None]})
+        assert logits.shape == (1, predictor.labels.num_classes, *image.shape[:2])
+        assert (classes[0] == predictor(image).mask).mean() > 0.98
+
+
+@pytest.mark.parametrize(
+    "recipe", [(), ("transforms=dit",), ("+transforms.eval.center_crop.size=[35,41]",)], ids=str
+)
+def test_a_classifier_graph_resizes_and_crops_as_validation_does(exported, recipe):
+    session, predictor = exported(*CLASSIFIER, *recipe)
+    image = picture(123, 77)
+    logits, classes = session.run(None, {"image": image[None]})
+    probabilities = np.exp(logits[0]) / np.exp(logits[0]).sum()
+    np.testing.assert_allclose(probabilities, predictor(image).probabilities, atol=1e-3)
+    assert classes.tolist() == [logits.argmax()]
+    names = session.get_modelmeta().custom_metadata_map["class_names"]
+    assert tuple(json.loads(names)) == predictor.labels.names
+
+
+def test_sixteen_bit_images_and_extra_maps_are_inputs_of_their_own_type(exported):
+    training = ("dataset=folder", "dataset.classes=5", "dataset.extras={depth:{channels:1}}")
+    session, predictor = exported(*training, options=["dtype=uint16"])
+    image, depth = picture(20, 30, 3, np.uint16), picture(20, 30, 1, np.uint16)
+    (classes,) = session.run(["classes"], {"image": image[None], "depth": depth[None]})
+    np.testing.assert_array_equal(classes[0], predictor(image, {"depth": depth}).mask)
+
+
+def test_a_graph_that_differs_from_pytorch_is_not_written(
+    seglab_cli, make_checkpoint, tmp_path, monkeypatch
+):
+    (tmp_path / "branching.py").write_text(
+        "from torch import nn\n"
+        "class Net(nn.Conv2d):\n"
+        "    def __init__(self):\n"
+        "        super().__init__(3, 19, 1)\n"
+        "    def forward(self, x):\n"
+        "        return super().forward(x if x.shape[2] < 300 else -x)\n"
+    )
+    monkeypatch.setattr(sys, "path", [str(tmp_path), *sys.path])
+    checkpoint = make_checkpoint("model=custom", "model._target_=branching.Net")
+    outcome = seglab_cli("export", f"checkpoint={checkpoint}", "trust=true")
+    assert outcome.status == 1
+    assert "differ from PyTorch's" in outcome.output
+    assert not list(tmp_path.glob("*onnx*"))
+
+
+def test_a_step_that_cannot_be_exported_is_named(seglab_cli, make_checkpoint):
+    checkpoint = make_checkpoint("+transforms.eval.center_crop.size=16")
+    outcome = seglab_cli("export", f"checkpoint={checkpoint}")
+    assert outcome.status == 1
+    assert "transforms.eval.center_crop=null" in outcome.output
+
+
+def test_an_earlier_export_is_replaced_only_when_asked(seglab_cli, segmenter_checkpoint, tmp_path):
+    earlier = tmp_path / "model.onnx"
+    earlier.write_text("mine")
+    command = ("export", f"checkpoint={segmenter_checkpoint}")
+    assert "overwrite=true" in seglab_cli(*command).output
+    assert earlier.read_text() == "mine"
+    assert seglab_cli(*command, "overwrite=true").status == 0
+    assert onnxruntime.InferenceSession(earlier).get_inputs()[0].type == "tensor(uint8)"
