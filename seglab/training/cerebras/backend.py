@@ -1,16 +1,24 @@
-"""Creating the runtime's backend, which a process can do only once."""
+"""Creating the runtime's backend, which a process can do only once, and reading its verdicts."""
 
 from __future__ import annotations
 
+import json
 import os
 import sysconfig
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import cerebras.pytorch as cstorch
 from cerebras.pytorch.distributed import ClusterConfig
 
+from seglab.errors import ConfigError
 from seglab.training.cerebras.hardware import CerebrasHardware
+from seglab.training.cerebras.upsampling import MODELS_THAT_LOWER
 from seglab.training.plan import Plan
+
+PLUMBING = ("torch/", "cerebras/pytorch/", "seglab/training/cerebras/upsampling.py")
 
 
 def create_backend(plan: Plan, cluster: ClusterConfig, artifacts: Path) -> None:
@@ -27,3 +35,33 @@ def create_backend(plan: Plan, cluster: ClusterConfig, artifacts: Path) -> None:
         "CSX", artifact_dir=artifacts, validate_only=validate_only, cluster_config=cluster
     )
     cstorch.amp.set_half_dtype(hardware.half_dtype)
+
+
+@contextmanager
+def lowering_faults() -> Iterator[None]:
+    """Raise a plain error if a step that is traced in here does not lower.
+
+    The package's launcher drops the exit status of its lowering program, so the runtime goes on
+    with an empty graph and reports success. Only the files that it leaves tell the truth.
+    """
+    executions = cstorch.backend().artifact_dir / "executors"
+    earlier = set(executions.glob("*/traceback_*.json"))
+    try:
+        yield
+    finally:
+        for report in set(executions.glob("*/traceback_*.json")) - earlier:
+            raise not_lowered(_reason(json.loads(report.read_bytes())))
+
+
+def not_lowered(reason: str) -> ConfigError:
+    """The error for a step that cannot be traced or lowered."""
+    return ConfigError(
+        f"This run cannot be lowered for CS-X: {reason}\n"
+        f"Replace that operation, or use another model: {MODELS_THAT_LOWER}"
+    )
+
+
+def _reason(report: dict[str, Any]) -> str:
+    frames = [frame for frame in report["traceback"] if not frame["filename"].startswith(PLUMBING)]
+    where = f" at {frames[-1]['filename']}:{frames[-1]['line']}" if frames else ""
+    return f"{report['message']}{where}."

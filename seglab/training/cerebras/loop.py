@@ -14,9 +14,9 @@ from torch import Tensor
 
 from seglab.inference.scoring import make_scorer
 from seglab.sample import Batch
-from seglab.training.cerebras.backend import create_backend
+from seglab.training.cerebras.backend import create_backend, lowering_faults
 from seglab.training.cerebras.batches import TrainingBatches, logits_by_row, sendable
-from seglab.training.cerebras.limits import check_model, why_host_validates
+from seglab.training.cerebras.limits import why_host_validates
 from seglab.training.cerebras.runtime import Runtime
 from seglab.training.examples import Examples
 from seglab.training.session import Run
@@ -28,12 +28,13 @@ def fit(cluster: ClusterConfig, run: Run) -> None:
     """Train to the last step, in one execution for each stretch between validations."""
     loop = _Loop(cluster, run)
     settings, first = run.plan.settings, loop.journal.step
-    if settings.validates(first, run.steps) and not loop.journal.curves.scored_earlier(first):
-        loop.validate()
-    for step in range(first + 1, run.steps + 1):
-        if settings.validates(step, run.steps):
-            loop.train_until(step)
+    with lowering_faults():
+        if settings.validates(first, run.steps) and not loop.journal.curves.scored_earlier(first):
             loop.validate()
+        for step in range(first + 1, run.steps + 1):
+            if settings.validates(step, run.steps):
+                loop.train_until(step)
+                loop.validate()
 
 
 def saving_steps(first: int, last: int, every: int | None) -> Schedule:
@@ -48,7 +49,6 @@ class _Loop:
         plan, data, last = run.plan, run.data, run.last
         assert run.journal is not None
         self._run, self.journal = run, run.journal
-        check_model(run.model, data)
         self._host_model = copy.deepcopy(run.model).eval()
         self._weights = last.weights if last else {}
         self._position = last.resume["loader"] if last and last.resume else {"batch": 0}

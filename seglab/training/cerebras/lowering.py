@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import re
 import tempfile
 from pathlib import Path
 
@@ -10,10 +11,10 @@ import cerebras.pytorch as cstorch
 from cerebras.pytorch.distributed import ClusterConfig
 
 from seglab.data.module import DataModule
-from seglab.errors import ConfigError
-from seglab.training.cerebras.backend import create_backend
+from seglab.errors import SeglabError
+from seglab.training.cerebras.backend import create_backend, lowering_faults, not_lowered
 from seglab.training.cerebras.batches import TrainingBatches, sendable
-from seglab.training.cerebras.limits import MODELS_THAT_LOWER, check_model, why_host_validates
+from seglab.training.cerebras.limits import why_host_validates
 from seglab.training.cerebras.runtime import Runtime
 from seglab.training.losses import Criterion
 from seglab.training.plan import Plan
@@ -23,9 +24,8 @@ log = logging.getLogger(__name__)
 
 
 def lower(cluster: ClusterConfig, plan: Plan, data: DataModule) -> None:
-    """Trace and lower what a run on a cluster would. It needs no weights and leaves no files."""
+    """Trace and lower what a run on a cluster would. It needs no weights and no run folder."""
     model = starting_model(plan, data, fetch=False)
-    check_model(model, data)
     steps = plan.settings.total_steps(data.batches_per_epoch)
     on_host = why_host_validates(plan, data)
     log.info("Tracing and lowering for %s. No cluster is contacted.", plan.hardware.description)
@@ -33,13 +33,13 @@ def lower(cluster: ClusterConfig, plan: Plan, data: DataModule) -> None:
         create_backend(plan, cluster, Path(artifacts))
         runtime = Runtime(plan, model, Criterion(plan.loss, data.labels), steps)
         try:
-            _trace(runtime, data, validation=not on_host)
+            with lowering_faults():
+                _trace(runtime, data, validation=not on_host)
         except RuntimeError as error:
-            raise ConfigError(
-                f"This run cannot be lowered for CS-X: {str(error).strip().splitlines()[0]}\n"
-                "A step may not read a tensor's value, branch on one or index by a mask. "
-                f"{MODELS_THAT_LOWER[data.task]}"
-            ) from error
+            raise not_lowered(re.split(r"\n|(?<=\.) ", str(error).strip())[0]) from error
+        graphs = list(Path(artifacts).glob("executors/*/cirh.mlir"))
+        if not graphs or not all(graph.stat().st_size for graph in graphs):
+            raise SeglabError("The runtime's lowering program wrote no graph, and gave no reason.")
     lowered = "The training step lowers" if on_host else "The training and validation steps lower"
     log.info(f"{lowered} to Cerebras' graph format, and the loader can be sent to input workers.")
     if on_host:

@@ -16,6 +16,7 @@ from seglab.sample import Batch
 from seglab.training.averaging import WARMUP_STEPS
 from seglab.training.cerebras.batches import ValidationBatches, sendable
 from seglab.training.cerebras.updates import Schedule, create_optimizer
+from seglab.training.cerebras.upsampling import RepeatedPixels
 from seglab.training.checkpoint import Checkpoint
 from seglab.training.losses import Criterion
 from seglab.training.plan import Plan
@@ -35,9 +36,10 @@ class Network(nn.Module):
 
     def forward(self, batch: Batch) -> Tensor:
         images = batch["image"] if cstorch.use_cs() else batch["image"].float()
-        if self.training:
-            return self.criterion(self.model(images), batch)
-        return self.scored(images).float()  # 16-bit cbfloat16 cannot be read back.
+        with RepeatedPixels():
+            logits = (self.model if self.training else self.scored)(images)
+        # cbfloat16 cannot be read back.
+        return self.criterion(logits, batch) if self.training else logits.float()
 
 
 class Runtime:
@@ -129,18 +131,14 @@ class Runtime:
         self._optimizer.step()
         self._optimizer.zero_grad()
 
+    @torch.no_grad()
     def _update_average(self) -> None:
+        """As `averaging.update_average`, but the step is a tensor, and `lerp_` does not lower."""
         network, decay = self._network, self._options.ema_decay
-        if network.average is not None and decay is not None:
-            step = self._schedule.last_epoch.float()
-            share = 1 - (step / (step + WARMUP_STEPS)).clamp(max=decay)
-            blend(network.average, network.model, share)
-
-
-@torch.no_grad()
-def blend(average, model, share):
-    for mean, value in zip(average.state_dict().values(), model.state_dict().values(), strict=True):
-        if mean.is_floating_point():
-            mean.lerp_(value, share)
-        else:
-            mean.copy_(value)
+        if network.average is None or decay is None:
+            return
+        step = self._schedule.last_epoch.float()
+        share = 1 - (step / (step + WARMUP_STEPS)).clamp(max=decay)
+        values = network.model.state_dict(keep_vars=True)
+        for name, mean in network.average.state_dict(keep_vars=True).items():
+            mean.add_((values[name] - mean) * (share if mean.is_floating_point() else 1))
