@@ -13,7 +13,7 @@ FOR_OTHER_GROUPS = ("task", "suggested")
 
 def build_dataset(config: DictConfig) -> DataSet:
     """The data set of a root config, set to read what the recipe needs. No data is read."""
-    from seglab.config.recipes import recipe_fields
+    from seglab.config.recipes import recipe_fields  # Recipes, in turn, ask for the data set.
 
     dataset = describe_dataset(config)
     asked = recipe_fields(config)

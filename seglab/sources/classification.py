@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from array import array
 from collections.abc import Iterator, Mapping
@@ -19,7 +20,7 @@ from seglab.sources import text
 from seglab.sources.base import Reading
 from seglab.sources.files import Column, FileSource
 from seglab.sources.layout import PLACEHOLDER
-from seglab.sources.lists import ListFile, Locator, find_missing
+from seglab.sources.lists import LINES_PEEKED, ListFile, Locator, find_missing
 from seglab.sources.masks import Classes, class_names
 from seglab.sources.names import Names
 from seglab.sources.splits import OwnData
@@ -83,7 +84,12 @@ class Classification(OwnData):
             if not self._is_list(place):
                 found.update(store.subfolders(place))
                 continue
-            labels = {label for _, _, label in _labelled(self._list(place), [])}
+            faults: list[Fault] = []
+            labels = {label for _, _, label in _labelled(self._list(place), faults)}
+            if len(labels) < 2 and faults:
+                raise DataError.of(*faults)
+            if not labels:
+                raise DataError(f"{store.describe(place)} lists no pictures. {LINE_FIX}")
             found.update(label for label in labels if isinstance(label, str))
             numbers = (n for n in labels if isinstance(n, int) and n < MOST_CLASSES)
             highest = max(highest, max(numbers, default=-1))
@@ -142,10 +148,12 @@ class Classification(OwnData):
             folder, inside, _ = name[start:].partition("/")
             if inside and folder in numbers:
                 yield name, numbers[folder]
+            elif self.class_indexing:
+                continue
             elif not inside:
                 fix = "Move the picture into the folder of its class."
                 faults.append(Fault("no class", store.describe(name), "is in no class folder", fix))
-            elif not self.class_indexing and folder not in unknown:
+            elif folder not in unknown:
                 unknown.add(folder)
                 path, detail = store.describe(name[:start] + folder), "is not one of the classes"
                 faults.append(Fault("unknown class", path, detail, CLASS_FIX))
@@ -166,17 +174,16 @@ class Classification(OwnData):
 
 
 def _labelled(listing: ListFile, faults: list[Fault]) -> Iterator[tuple[int, str, int | str]]:
-    """Line number, path and class. The first line decides whether classes are numbers or names."""
+    """Line number, path and class. The first lines decide if classes are numbers or names."""
     column = listing.column(r"^(label|class|category|target)(.?(id|idx|index|name))?s?$")
-    numbered: bool | None = None
+    top = (_path_and_class(row, column)[1] for _, row in itertools.islice(listing, LINES_PEEKED))
+    numbered = any(map(NUMERIC.fullmatch, top))
     known: dict[str, int | None] = {}
     for line, row in listing:
         path, cell = _path_and_class(row, column)
         if cell not in known:
             known[cell] = text.whole_number(cell)
         number = known[cell]
-        if numbered is None and path and cell:
-            numbered = bool(NUMERIC.fullmatch(cell))
         if path and number is not None and numbered:
             yield line, path, number
         elif path and cell and not numbered:

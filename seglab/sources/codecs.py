@@ -10,12 +10,12 @@ import warnings
 from typing import Any, NamedTuple
 
 import cv2
-import imagecodecs
 import numpy as np
 import simplejpeg
 from PIL import Image, JpegImagePlugin, PngImagePlugin
 
 from seglab.sample import Array
+from seglab.sources.png import decode_png
 
 ORIENTATION_TAG = 274
 JPEG_DAMAGE = re.compile(r"remature end|bad \w+ code|instead of RST")
@@ -58,9 +58,7 @@ def _check_size(width: int, height: int, max_pixels: int) -> None:
 
 
 def _jpeg(data: bytes, max_pixels: int) -> Pixels:
-    orientation = 1
-    if _has_exif(data):
-        orientation = _orientation(_open(JpegImagePlugin.JpegImageFile, data, max_pixels))
+    orientation = _orientation(_jpeg_exif(data))
     try:
         height, width, space, _ = simplejpeg.decode_jpeg_header(data)
         _check_size(width, height, max_pixels)
@@ -75,14 +73,18 @@ def _jpeg(data: bytes, max_pixels: int) -> Pixels:
     return _from_pillow(picture)._replace(orientation=orientation)
 
 
-def _has_exif(jpeg: bytes) -> bool:
-    """Hop over the leading segments, which is far quicker than reading them."""
+def _jpeg_exif(data: bytes) -> bytes | None:
+    """Hop over the leading segments, which is far quicker than parsing them."""
     position = 2
-    while jpeg[position : position + 1] == b"\xff" and jpeg[position + 1] != 0xDA:
-        if jpeg[position + 1] == 0xE1:
-            return True
-        position += 2 + int.from_bytes(jpeg[position + 2 : position + 4], "big")
-    return False
+    while data[position : position + 1] == b"\xff" and data[position + 1] != 0xDA:
+        if data[position + 1] == 0xFF:  # Padding.
+            position += 1
+            continue
+        end = position + 2 + int.from_bytes(data[position + 2 : position + 4], "big")
+        if data[position + 1] == 0xE1 and data.startswith(b"Exif", position + 4):
+            return data[position + 4 : end]
+        position = end
+    return None
 
 
 def _png(data: bytes, max_pixels: int) -> Pixels:
@@ -91,14 +93,13 @@ def _png(data: bytes, max_pixels: int) -> Pixels:
     if data.rfind(b"IEND") < 0:
         raise ValueError("the file is cut short")
     picture = _open(PngImagePlugin.PngImageFile, data, max_pixels)
-    orientation = _orientation(picture)
+    orientation = _orientation(picture.info.get("exif"))
     if colour_type == 3:
         return _from_pillow(picture)._replace(orientation=orientation)
-    values = imagecodecs.png_decode(data)
+    values = decode_png(data)
     if depth < 8:
         levels = 2**depth
-        grey = values.reshape(height, width, -1)[..., 0]
-        return Pixels(grey // (255 // (levels - 1)), _grey_ramp(levels), orientation)
+        return Pixels(values // (255 // (levels - 1)), _grey_ramp(levels), orientation)
     return Pixels(values, orientation=orientation)
 
 
@@ -143,7 +144,7 @@ def _other(data: bytes, max_pixels: int) -> Pixels:
         if values is None:
             raise ValueError("the file is cut short")
         return Pixels(values[..., ::-1] if values.ndim == 3 else values)
-    return _from_pillow(picture)._replace(orientation=_orientation(picture))
+    return _from_pillow(picture)._replace(orientation=_orientation(picture.info.get("exif")))
 
 
 def _open(reader: Any, data: bytes, max_pixels: int) -> Image.Image:
@@ -164,13 +165,15 @@ def _from_pillow(picture: Image.Image) -> Pixels:
     return Pixels(np.asarray(picture))
 
 
-def _orientation(picture: Image.Image) -> int:
-    if "exif" not in picture.info:
+def _orientation(metadata: bytes | None) -> int:
+    if not metadata:
         return 1
+    exif = Image.Exif()
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            return int(picture.getexif().get(ORIENTATION_TAG, 1))
+            exif.load(metadata)
+            return int(exif.get(ORIENTATION_TAG, 1))
     except (SyntaxError, ValueError, TypeError, struct.error):
         return 1  # Viewers, too, show a picture with broken metadata as it is stored.
 

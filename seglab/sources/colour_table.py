@@ -42,11 +42,12 @@ def parse_colour(spec: ColourSpec) -> Colour:
 def read_colour_table(path: Path) -> list[Row]:
     """Names and colours in the order of the rows, or of an id column if there is one."""
     header: Header | None = None
+    delimiter: str | None = None
     entries: list[tuple[int, Row]] = []
     for number, line in text.lines(path):
-        row = _cells(line)
+        row = _cells(line, delimiter)
         if titles := _header(row):
-            header = titles
+            header, delimiter = titles, text.delimiter_of(line)
         elif entry := _entry(row, header, len(entries)):
             entries.append(entry)
         elif entries or header:  # Anything above the table is a title.
@@ -56,9 +57,9 @@ def read_colour_table(path: Path) -> list[Row]:
     return [row for _, row in sorted(entries, key=lambda entry: entry[0])]
 
 
-def _cells(line: str) -> list[str]:
+def _cells(line: str, delimiter: str | None) -> list[str]:
     line = BRACKETED.sub(r'"\g<0>"', line)
-    if delimiter := text.delimiter_of(line):
+    if delimiter := delimiter or text.delimiter_of(line):
         return text.cells(line, delimiter)
     return text.cells(line.strip(), " ")
 

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterable, Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
-
-import numpy as np
 
 from seglab.sample import Array
 from seglab.sources.base import Reading, Stored
@@ -22,9 +21,9 @@ class Column(NamedTuple):
     store: Store
     names: Names
 
-    def select(self, rows: Iterable[int]) -> Column:
-        """The same column with only these rows."""
-        return Column(self.store, Names(self.names[row] for row in rows))
+    def select(self, keep: Array) -> Column:
+        """The rows at which `keep` is true."""
+        return Column(self.store, Names(itertools.compress(self.names, keep)))
 
 
 class FileSource(DivisibleSource):
@@ -42,6 +41,9 @@ class FileSource(DivisibleSource):
 
     def id(self, index: int) -> str:
         return without_suffix(self.columns[0].names[index])
+
+    def ids(self) -> Iterator[str]:
+        return map(without_suffix, self.columns[0].names)
 
     def files(self, index: int) -> tuple[Path, ...]:
         return tuple(store.path(names[index]) for store, names in self.columns)
@@ -67,7 +69,7 @@ class FileSource(DivisibleSource):
         """The samples at which `keep` is true."""
         if keep.all():
             return self
-        columns = [column.select(np.flatnonzero(keep)) for column in self.columns]
+        columns = [column.select(keep) for column in self.columns]
         return FileSource(
             self.reading, columns, None if self.classes is None else self.classes[keep]
         )

@@ -41,7 +41,7 @@ def _write_then_move(write: Callable[[Path], None], draft: Path, folder: Path) -
         write(draft)
         files = sorted(path.relative_to(draft) for path in draft.rglob("*") if path.is_file())
         (draft / MANIFEST).write_text("".join(f"{file.as_posix()}\n" for file in files), "utf-8")
-        for file in (*files, MANIFEST):
+        for file in (*files, Path(MANIFEST)):
             (folder / file).parent.mkdir(parents=True, exist_ok=True)
             (draft / file).replace(folder / file)
     finally:

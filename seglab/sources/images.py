@@ -103,7 +103,7 @@ class Decoder:
         if labels.stored_colours:
             return _colour_mask(_colours(pixels), blob)
         values = _colours(pixels) if labels.soft else pixels.values
-        if values.shape[2] in (2, 4):
+        if values.shape[2] in (2, 4) and values.dtype.kind == "u":
             values = _without_alpha(values, labels.soft)
         if values.shape[2] > 1 and not _is_grey(values):
             return _colour_mask(values, blob)

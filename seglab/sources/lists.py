@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import os
 import re
+import unicodedata
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -86,7 +87,13 @@ class Locator:
         folder += slash
         if folder not in self._folders:
             self._folders[folder] = self._locate(folder, name)
-        return self._folders[folder] + name
+        located = self._folders[folder] + name
+        return located if located.isascii() else self._spelling_on_disk(located)
+
+    def _spelling_on_disk(self, name: str) -> str:
+        """macOS spells accents in two code points, other systems in one."""
+        spellings = (name, unicodedata.normalize("NFC", name), unicodedata.normalize("NFD", name))
+        return next((s for s in spellings if os.path.isfile(self._store.describe(s))), name)  # noqa: PTH113
 
     def _locate(self, folder: str, name: str) -> str:
         # People also start relative paths with a slash, meaning to append them to the root.
@@ -125,7 +132,8 @@ def _not_listed_on_disk(column: Column) -> list[int]:
         except OSError:
             continue
     wanted = np.fromiter(map(hash, names), np.int64)
-    return np.flatnonzero(~np.isin(wanted, np.concatenate(present))).tolist()
+    found = np.sort(np.concatenate(present))
+    return np.flatnonzero(found.take(found.searchsorted(wanted), mode="clip") != wanted).tolist()
 
 
 def _is_heading(line: str) -> bool:

@@ -49,6 +49,7 @@ class MaskedData(OwnData):
     ignore_classes: tuple[str, ...] | None = None
     label_map: dict[int, int | str] | None = None
     zero_is_unlabelled: bool = False
+    threshold: int | None = None
     ignore_label: int | None = None
     matting: bool = False
     palette: tuple[ColourSpec, ...] = ()
@@ -58,20 +59,25 @@ class MaskedData(OwnData):
         for value in (self.ignore_label or 0, *(self.label_map or ())):
             if not 0 <= value <= LARGEST_VALUE:
                 raise ConfigError(f"ignore_label and label_map take 0..65535, not {value}.")
-        remapped = bool(self.label_map) or self.zero_is_unlabelled
-        if self.colours and remapped:
+        if self.threshold is not None and not 1 <= self.threshold <= 255:
+            raise ConfigError(f"threshold must be within 1..255, not {self.threshold}.")
+        readings = {
+            "colours": self.colours,
+            "matting": self._soft,
+            "threshold": self.threshold,
+            "label_map or zero_is_unlabelled": self.label_map or self.zero_is_unlabelled,
+        }
+        if len(chosen := [name for name, value in readings.items() if value]) > 1:
             raise ConfigError(
-                "colours cannot be combined with label_map or zero_is_unlabelled, which are for "
-                "masks of numbers. Leave colours out of training with ignore_classes."
+                f"{chosen[0]} cannot be combined with {chosen[1]}: each says what the masks mean. "
+                "Set one of them to null."
             )
-        if self._soft and (self.colours or remapped):
-            raise ConfigError("matting takes no colours, label_map or zero_is_unlabelled.")
         if self.has_classes and not isinstance(self.colours, Path):
             self._declared_scheme()
 
     @property
     def has_classes(self) -> bool:
-        return self.classes is not None or bool(self.colours) or self._soft
+        return self.classes is not None or bool(self.colours or self.threshold or self._soft)
 
     def labels(self) -> LabelScheme:
         return self._scheme
@@ -97,10 +103,10 @@ class MaskedData(OwnData):
         if self.colours:
             return self._colour_scheme(self._colour_rows())
         names = class_names(2 if self.classes is None else self.classes, LARGEST_VALUE)
-        if self._soft and len(names) != 2:
-            raise ConfigError(f"matting has two classes, but dataset.classes gives {len(names)}.")
-        if self._soft and not isinstance(self.classes, tuple):
-            names = ("background", "foreground")
+        if self._soft or self.threshold:
+            if len(names) != 2:
+                raise ConfigError(f"matting and threshold take two classes, not {len(names)}.")
+            names = names if isinstance(self.classes, tuple) else ("background", "foreground")
         scheme = self._named(names, ())
         return replace(scheme, stored_values=self._value_table(scheme), soft=self._soft)
 
@@ -112,6 +118,8 @@ class MaskedData(OwnData):
         return LabelScheme(self.scheme, class_names(names, LARGEST_VALUE), colours, ignore)
 
     def _value_table(self, scheme: LabelScheme) -> tuple[tuple[int, int], ...]:
+        if self.threshold:
+            return tuple((value, int(value >= self.threshold)) for value in range(256))
         if not self.label_map and not self.zero_is_unlabelled:
             return ()
         shift, ignore = int(self.zero_is_unlabelled), scheme.ignore_label

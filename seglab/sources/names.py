@@ -5,6 +5,8 @@ from __future__ import annotations
 from array import array
 from collections.abc import Iterable, Iterator
 
+DECODED_AT_ONCE = 4096
+
 
 class Names:
     """File names, at eight bytes each beyond their text."""
@@ -24,11 +26,14 @@ class Names:
         return len(self._bounds) - 1
 
     def __getitem__(self, index: int) -> str:
-        index = range(len(self))[index]
+        if index < 0:
+            index = range(len(self))[index]
         return self._between(self._bounds[index], self._bounds[index + 1])
 
     def __iter__(self) -> Iterator[str]:
-        return map(self._between, self._bounds, memoryview(self._bounds)[1:])
+        for first in range(0, len(self), DECODED_AT_ONCE):
+            last = min(first + DECODED_AT_ONCE, len(self))
+            yield from self._between(self._bounds[first], self._bounds[last]).split("\0")
 
     def _between(self, start: int, stop: int) -> str:
         return self.text[start : stop - 1].decode("utf-8", "surrogateescape")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,6 +12,9 @@ from seglab.sources.files import Column
 from seglab.sources.lists import ListFile, Locator
 from seglab.sources.pairing import Side
 from seglab.sources.stores import Folder, is_picture, without_suffix
+
+MASK_WORDS = re.compile(r"mask|label|annot|segmentation|\bgt", re.IGNORECASE)
+IMAGE_WORDS = re.compile(r"image|img|input|rgb|\.jpe?g$", re.IGNORECASE)
 
 
 def lists_paths(listing: ListFile) -> bool:
@@ -24,8 +28,7 @@ def read_paths(
     """Append each line's files to the columns. `folders` are where each role's files would be."""
     beside = str(listing.path.parent.absolute())
     locators = [Locator(store, [".", beside, folder]) for folder in folders]
-    mask, image = listing.column("mask|label|annot|seg|gt"), listing.column("image|img|input|rgb")
-    mask_first = mask is not None and image is not None and mask < image
+    mask_first = _is_mask_first(listing)
     roles = "a picture and its mask" + " and its extra maps" * (len(columns) > 2)
     fix = f"Write {roles} on each line, with tabs between them if a name is unusual."
     faults = []
@@ -40,6 +43,16 @@ def read_paths(
         for column, locate, path in zip(columns, locators, paths, strict=True):
             column.names.append(locate(path))
     return faults
+
+
+def _is_mask_first(listing: ListFile) -> bool:
+    """Judged by the header, or else by the paths of the first row."""
+    first_row = next((row for _, row in listing), [])
+    for titles in (listing.header, filter(is_picture, first_row)):
+        roles = [(bool(MASK_WORDS.search(t)), bool(IMAGE_WORDS.search(t))) for t in titles]
+        if (True, False) in roles and (False, True) in roles:
+            return roles.index((True, False)) < roles.index((False, True))
+    return False
 
 
 def read_keys(listing: ListFile, images: Side) -> tuple[list[str], list[Fault]]:

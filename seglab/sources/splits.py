@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import hashlib
+import logging
 import math
 from abc import abstractmethod
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,6 +17,8 @@ from seglab.sample import Array
 from seglab.sources.base import DataSet, Reading, Source
 from seglab.sources.stores import SPLIT_FOLDERS, Folder
 
+log = logging.getLogger(__name__)
+
 Files = str | tuple[str, ...] | None
 """One or more files or globs under the root."""
 
@@ -24,6 +28,10 @@ class DivisibleSource(Source):
 
     classes: Array | None = None
     """For classification, each sample's class."""
+
+    def ids(self) -> Iterator[str]:
+        """The id of every sample, in order."""
+        return map(self.id, range(len(self)))
 
     @abstractmethod
     def select(self, keep: Array) -> Source:
@@ -67,6 +75,9 @@ class OwnData(DataSet):
             return self._scan_stored(split, reading)
         source, faults = self._scan_stored("train", reading)
         in_val = held_out(source, self.val_fraction, self.split_seed)
+        if split == "val" and len(source):
+            count, total = in_val.sum(), len(source)
+            log.info("There is no val split, so %d of %d samples are held out.", count, total)
         return source.select(in_val if split == "val" else ~in_val), faults
 
     def _named_files(self, split: str) -> list[str]:
@@ -89,7 +100,7 @@ def held_out(source: DivisibleSource, fraction: float, seed: int) -> Array:
     A hash of its name decides each one, so files that are added later move no others. Only in
     a tiny set, or a tiny class, is the count corrected, to leave something on both sides.
     """
-    draws = np.fromiter((_draw(seed, source.id(i)) for i in range(len(source))), np.float64)
+    draws = np.fromiter((_draw(seed, name) for name in source.ids()), np.float64)
     in_val = draws < fraction
     if fraction == 1:
         return in_val

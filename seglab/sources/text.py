@@ -10,7 +10,8 @@ from pathlib import Path
 from seglab.errors import DataError
 
 DELIMITERS = "\t;,|"
-WHOLE_NUMBER = re.compile(r"\+?([0-9]{1,18})(?:[.,]0{1,2})?")
+# Not 1.000 or 1,000, which may mean one or a thousand.
+NUMBER = re.compile(r"\+?([0-9]{1,15}([.,]0{1,2})?|[0-9](\.[0-9]*)?[eE]\+?[0-9]{1,2})")
 LONGEST_LINE = 20_000
 
 
@@ -21,7 +22,7 @@ def lines(path: Path) -> Iterator[tuple[int, str]]:
             for number, line in enumerate(iter(lambda: file.readline(LONGEST_LINE), ""), 1):
                 if len(line) == LONGEST_LINE or "\0" in line:
                     raise DataError(f"{path}, line {number}: this is no list. Save it as UTF-8.")
-                if line.strip(' \t\n\x1a\xa0;,|"') and not line.startswith("# "):
+                if line.strip(' \t\n\x1a\xa0;,|"') and not line.startswith(("# ", "```")):
                     yield number, line.rstrip("\n\x1a")
     except UnicodeDecodeError:
         raise DataError(f"{path} is not UTF-8 text. Save it with the UTF-8 encoding.") from None
@@ -43,8 +44,10 @@ def delimiter_of(line: str) -> str | None:
 
 def whole_number(cell: str) -> int | None:
     """The number in a cell such as `3` or `3.0`; None for anything else."""
-    match = WHOLE_NUMBER.fullmatch(cell)
-    return int(match[1]) if match else None
+    if not NUMBER.fullmatch(cell):
+        return None
+    number = float(cell.replace(",", "."))
+    return int(number) if number.is_integer() else None
 
 
 def _unquoted(cell: str) -> str:

@@ -49,8 +49,7 @@ class RecordSource(DivisibleSource):
         name = records.record_name(file, number)
         features = records.read_features(self._plain(file), int(offset), name)
         image, mask, *extras = (_blob(features, key, name) for key in self._keys)
-        sides = [features[key].int64_list.value[:] if key in features else [] for key in SIZE_KEYS]
-        height, width = (side[0] if side else 0 for side in sides)
+        height, width = (_number(features, key) for key in SIZE_KEYS)
         return Stored(image, mask, tuple(extras), size=(height, width))
 
     def digest(self) -> str:
@@ -97,6 +96,10 @@ class TFRecords(MaskedData):
             faults += damage
         keys = [self.fields.image or IMAGE_KEY, self.mask_key, *dict(self.fields.extras)]
         return RecordSource(reading, root, shards, np.concatenate(tables), keys), faults
+
+
+def _number(features: dict[str, Any], key: str) -> int:
+    return next(iter(features[key].int64_list.value), 0) if key in features else 0
 
 
 def _blob(features: dict[str, Any], key: str, record: str) -> Blob:

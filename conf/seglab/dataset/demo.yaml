@@ -13,5 +13,5 @@ num_classes: 19  # or 20: the Cerebras scheme, which trains on void as class 0
 suggested:
   size: ${..size}
   batch_size: 4
-  steps: 150
+  steps: 100
   pretrained: false

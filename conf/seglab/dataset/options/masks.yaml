@@ -2,6 +2,7 @@
 classes: null              # names, or a count
 label_map: null            # stored value to class, such as {4: 3, 255: 1, 9: ignore}
 zero_is_unlabelled: false  # 0 is ignored, and 1 is the first class
+threshold: null            # two classes with blurred edges: this grey and above is class 1
 ignore_label: null         # null: 255, or 65535 with more than 255 classes
 colours: null              # colour masks: a CSV file, {name: [r, g, b]}, or one colour a class
 ignore_classes: null       # names in `colours` to ignore; null: void, unlabelled and the like
