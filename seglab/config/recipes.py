@@ -52,6 +52,8 @@ def build_recipe(config: DictConfig, task: Task) -> Recipe:
         notes = (str(plan),)
     recipe = Recipe(train, evaluation, notes, preset.valid_masks)
     log.debug("%s", recipe)
+    if not recipe.normalises_alike:
+        log.warning("transforms.train and transforms.eval normalise differently:\n%s", recipe)
     return recipe
 
 

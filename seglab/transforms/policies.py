@@ -104,7 +104,9 @@ class RandAugment(Policy):
         return min(self.magnitude_max, self.num_magnitude_bins - 1)
 
     def draw(self, rng: Random) -> list[Draw]:
-        return [_pick(rng, ALL_OPERATIONS, self._strength(rng)) for _ in range(self.num_ops)]
+        # Operations come first, so that runs that differ in magnitude still choose the same ones.
+        picks = [_pick(rng, ALL_OPERATIONS, 1.0) for _ in range(self.num_ops)]
+        return [(name, sign * self._strength(rng)) for name, sign in picks]
 
     def _strength(self, rng: Random) -> float:
         magnitude = self.magnitude

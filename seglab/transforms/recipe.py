@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from seglab.transforms.cropping import Crop
+from seglab.transforms.garden import Fit
+from seglab.transforms.normalising import ToDtype
 from seglab.transforms.pipeline import Pipeline
 
 
@@ -26,7 +29,22 @@ class Recipe:
         if self.eval.scoring is None:
             return shown
         truth = "resized" if self.eval.scoring.resized else "full-size"
-        return f"{truth} ground truth, {shown}"
+        steps = [step for _, step in self.eval.steps]
+        crops = any(isinstance(step, Crop) and not isinstance(step, Fit) for step in steps)
+        return f"{truth} ground truth{' under the crop' if crops else ''}, {shown}"
+
+    @property
+    def normalises_alike(self) -> bool:
+        """Whether evaluation gives the model values in the range that it is trained on."""
+        train, evaluation = (
+            [
+                step
+                for _, step in pipeline.steps
+                if step.normalises and not isinstance(step, ToDtype)
+            ]
+            for pipeline in (self.train, self.eval)
+        )
+        return train == evaluation
 
     def __str__(self) -> str:
         return f"train: {self.train}\neval: {self.eval}"

@@ -67,7 +67,11 @@ def resize(image: Array, size: Size, kernel: Kernel) -> Array:
         return _resize_by_pillow(image, size, kernel.interpolation)
     if kernel.arithmetic == "fastest" and image.dtype == np.uint8:
         return _resize_bytes(image, size, kernel)
-    return cast_like(_interpolate(image.astype(np.float32, order="C"), size, kernel), image)
+    if not kernel.antialias:
+        return _resize_floats(image, size, kernel)
+    # torch antialiases floats twice as fast one channel at a time.
+    planes = [_resize_floats(plane[..., None], size, kernel) for plane in cv2.split(image)]
+    return cv2.merge(planes).reshape(*size, -1)
 
 
 def resize_nearest(array: Array, size: Size) -> Array:
@@ -151,8 +155,13 @@ def _resize_bytes(image: Array, size: Size, kernel: Kernel) -> Array:
     return cv2.cvtColor(packed, cv2.COLOR_RGBA2RGB)
 
 
+def _resize_floats(image: Array, size: Size, kernel: Kernel) -> Array:
+    return cast_like(_interpolate(image.astype(np.float32, order="C"), size, kernel), image)
+
+
 def _interpolate(image: Array, size: Size, kernel: Kernel) -> Array:
-    batch = torch.from_numpy(image[None].transpose(0, 3, 1, 2))
+    # NumPy's own new axis has stride 0, which hides the channels-last layout from torch.
+    batch = torch.from_numpy(image).unsqueeze(0).permute(0, 3, 1, 2)
     resized = torch.nn.functional.interpolate(
         batch, size, mode=kernel.interpolation, antialias=kernel.antialias
     )

@@ -96,6 +96,21 @@ def test_evaluation_follows_the_statistics_of_training(recipe, photo):
     np.testing.assert_allclose(removed.eval(sample).image, photo() / 255, atol=1e-6)
 
 
+def test_normalising_only_one_side_gives_a_warning(recipe, caplog):
+    recipe("transforms=cerebras", "+transforms.train.normalize={mean:120,std:60}")
+    assert "normalise differently" in caplog.text
+
+
+def test_the_protocol_says_what_is_scored(recipe):
+    assert [
+        recipe(f"transforms={name}").resolution for name in ("scale_crop", "garden", "dit")
+    ] == [
+        "full-size ground truth, whole images",
+        "resized ground truth, 32x48 input",
+        "full-size ground truth under the crop, 32x48 input",
+    ]
+
+
 @pytest.mark.parametrize("name", ["scale_crop", "cerebras", "garden"])
 def test_an_extra_map_takes_the_statistics_that_the_data_set_states(recipe, photo, name):
     extras = "dataset.extras={depth:{channels:1,mean:12000,std:5000}}"
