@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import textwrap
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import cv2
 import numpy as np
@@ -18,9 +18,11 @@ if TYPE_CHECKING:
 
 MASK_OPACITY = 0.5
 PANEL_INCHES = 3.2
-TITLE_LINE_INCHES = 0.2
-LEGEND_LINE_INCHES = 0.22
-CHARACTERS_AN_INCH = 12
+GAP_INCHES = 0.06
+FONT_POINTS = 9
+TITLE_LINE_INCHES = 0.155
+LEGEND_LINE_INCHES = 0.2
+CHARACTERS_AN_INCH = 13
 LEGEND_LIMIT = 60
 NAME_LIMIT = 28
 
@@ -69,33 +71,45 @@ def panel_figure(
     """A grid of RGB pictures. `captions` titles every panel; `classes` shortens the legend."""
     from matplotlib.figure import Figure
 
-    columns = max(len(row) for row in rows)
-    aspect = float(np.clip(max(p.shape[0] / p.shape[1] for row in rows for p in row), 0.25, 1.5))
-    panel_width = PANEL_INCHES * min(1, 0.7 / aspect)
-    titles = [[_wrap(title, panel_width) for title in row] for row in captions or [column_titles]]
-    title_lines = sum(max((t.count("\n") + 1 for t in row), default=0) for row in titles)
-    height = len(rows) * (panel_width * aspect + 0.1) + title_lines * TITLE_LINE_INCHES
-    width = columns * panel_width + (0.4 if row_titles else 0)
-    figure = Figure(figsize=(width, height + 0.1), dpi=110, layout="constrained")
-    grid = figure.subplots(len(rows), columns, squeeze=False)
-    for axes in grid.flat:
-        axes.set(xticks=[], yticks=[], frame_on=False)
-    for row_axes, row in zip(grid, rows, strict=True):
-        for axes, picture in zip(row_axes, row, strict=False):
-            axes.imshow(picture)
-    for row_axes, row_of_titles in zip(grid, titles, strict=False):
-        for axes, title in zip(row_axes, row_of_titles, strict=False):
-            axes.set_title(title, fontsize=9, pad=3, parse_math=False)
-    for axes, title in zip(grid[:, 0], row_titles or (), strict=False):
-        axes.set_ylabel(_wrap(title, panel_width * aspect), fontsize=9, parse_math=False)
-    if labels is not None:
-        _add_legend(figure, labels, range(labels.num_classes) if classes is None else classes)
+    aspects = [float(np.clip(max(p.shape[0] / p.shape[1] for p in row), 0.2, 1.5)) for row in rows]
+    panel_width = PANEL_INCHES * min(1, 0.8 / max(aspects))
+    side_titles = [
+        _wrap(title, panel_width * aspect)
+        for title, aspect in zip(row_titles or [""] * len(rows), aspects, strict=False)
+    ]
+    left = GAP_INCHES + _text_height(side_titles)
+    width = left + max(map(len, rows)) * (panel_width + GAP_INCHES)
+    figure = Figure(figsize=(width, 1), dpi=110)
+    bottom = GAP_INCHES + (_add_legend(figure, labels, classes) if labels else 0)
+
+    # Laid out in inches from the bottom up, which is tighter and quicker than a layout engine.
+    panels, titles = [], dict(enumerate(captions or [column_titles]))
+    for number, row in reversed(list(enumerate(rows))):
+        height = panel_width * aspects[number]
+        top_titles = [_wrap(title, panel_width) for title in titles.get(number, ())]
+        for column, picture in enumerate(row):
+            box = (left + column * (panel_width + GAP_INCHES), bottom, panel_width, height)
+            above = top_titles[column] if column < len(top_titles) else ""
+            panels.append((box, picture, above, "" if column else side_titles[number]))
+        bottom += height + GAP_INCHES + _text_height(top_titles)
+    figure.set_size_inches(width, bottom)
+    for box, *content in sorted(panels, key=lambda panel: -panel[0][1]):
+        _add_panel(figure, np.divide(box, (width, bottom) * 2).tolist(), *content)
     return figure
 
 
-def _add_legend(figure: Figure, labels: LabelScheme, classes: Sequence[int]) -> None:
+def _add_panel(figure: Figure, box: Any, picture: Array, above: str, beside: str) -> None:
+    axes = figure.add_axes(box, xticks=[], yticks=[], frame_on=False, anchor="N")
+    axes.imshow(picture)
+    axes.set_title(above, fontsize=FONT_POINTS, pad=3, y=1, parse_math=False)
+    axes.set_ylabel(beside, fontsize=FONT_POINTS, labelpad=3, parse_math=False)
+
+
+def _add_legend(figure: Figure, labels: LabelScheme, classes: Sequence[int] | None) -> float:
+    """Returns the legend's height in inches."""
     from matplotlib.patches import Patch
 
+    classes = range(labels.num_classes) if classes is None else classes
     shown = classes[:LEGEND_LIMIT]
     handles = [Patch(color=np.divide(labels.colours[index], 255)) for index in shown]
     names = [_shorten(labels.names[index]) for index in shown]
@@ -105,21 +119,28 @@ def _add_legend(figure: Figure, labels: LabelScheme, classes: Sequence[int]) -> 
     handles.append(Patch(facecolor="0.75", edgecolor="0.25", hatch="////", linewidth=0))
     names.append("ignored")
 
-    width, height = figure.get_size_inches()
-    columns = max(1, int(width / (max(map(len, names)) / CHARACTERS_AN_INCH + 0.5)))
-    figure.set_size_inches(width, height + LEGEND_LINE_INCHES * math.ceil(len(names) / columns))
+    entry_width = max(map(len, names)) / CHARACTERS_AN_INCH + 0.4
+    lines = math.ceil(len(names) / max(1, int(figure.get_figwidth() / entry_width)))
     legend = figure.legend(
         handles,
         names,
-        loc="outside lower center",
-        ncols=columns,
-        fontsize=9,
+        loc="lower center",
+        ncols=math.ceil(len(names) / lines),
+        fontsize=FONT_POINTS,
         frameon=False,
         handlelength=1.2,
+        handletextpad=0.4,
         columnspacing=1.2,
+        borderaxespad=0.2,
     )
     for text in legend.get_texts():
         text.set_parse_math(False)
+    return (lines + 0.3) * LEGEND_LINE_INCHES
+
+
+def _text_height(texts: Sequence[str]) -> float:
+    lines = max((len(text.splitlines()) for text in texts), default=0)
+    return lines and lines * TITLE_LINE_INCHES + GAP_INCHES
 
 
 def _stripes(height: int, width: int) -> Array:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, get_type_hints
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Override
+from hydra.core.override_parser.types import Override, ValueType
 from hydra.errors import HydraException
 from omegaconf import DictConfig
 
@@ -95,7 +95,8 @@ def compose_settings(
 
 
 def _values(override: Override) -> list[str]:
-    if not override.is_discrete_sweep() or override.is_glob_sweep():
+    globbed = override.value_type is ValueType.GLOB_CHOICE_SWEEP
+    if not (override.is_choice_sweep() or override.is_range_sweep()) or globbed:
         raise ConfigError(f"{override.input_line}: list the values to compare, as in a,b,c.")
     return list(itertools.islice(override.sweep_string_iterator(), MOST_SETTINGS + 1))
 

@@ -11,7 +11,10 @@ from seglab.labels import Colour, LabelScheme
 
 VALUES_LISTED = 24
 MOST_COLOURS = 256
-VOID_VALUES = (255, 65535)
+FEWEST_GREYS = 12
+BINARY_VALUES = {0, 1, 255}
+WHITE_16 = 65535
+THRESHOLD = "dataset.threshold=128"
 # Few masks hold a slip of the brush; a value that the whole set is labelled with is in many.
 DELIBERATE_SHARE = 0.05
 
@@ -20,20 +23,22 @@ def starting_overrides(tally: Tally) -> list[str]:
     """The likeliest reading of masks whose classes have not been given."""
     if colours := tally.colours:
         return _colour_overrides(colours)
+    if is_black_and_white(tally):
+        return [THRESHOLD]
     values = [value for value in tally.values if value >= 0]
-    if not values or set(values) <= {0, 1, 255}:
+    if set(values) <= BINARY_VALUES:
         return ["dataset.classes=2"]
-    classes = [value for value in values if value not in VOID_VALUES] or values
-    ignored = [value for value in values if value not in classes]
     if _are_grey_levels(values):
         return [f"dataset.classes={len(values)}", _label_map(_ranks(values))]
+    classes = [value for value in values if value != WHITE_16] or values
+    table: dict[int, int | str] = {WHITE_16: "ignore"} if classes != values else {}
+    if classes[-1] == 255 and len(classes) > 1:
+        classes.pop()
     count = max(classes[-1] + 1, 2)
-    if count > 255:  # Here 255 is one more class.
-        if len(values) * 10 < count:
-            return [f"dataset.classes={len(values)}", _label_map(_ranks(values))]
-        return [f"dataset.classes={count}"]
-    unusual = {value: "ignore" for value in ignored if value != 255}
-    return [f"dataset.classes={count}", *([_label_map(unusual)] if unusual else [])]
+    spaced_out = len(classes) > 2 and _are_grey_levels(classes)
+    if spaced_out or (count > 255 and count > 10 * len(classes)):
+        count, table = max(len(classes), 2), {**_ranks(classes), **table}
+    return [f"dataset.classes={count}", *([_label_map(table)] if table else [])]
 
 
 def starting_fix(tally: Tally) -> str:
@@ -43,7 +48,9 @@ def starting_fix(tally: Tally) -> str:
         return "These are too many colours to be classes. Check that dataset.masks finds masks."
     if tally.colours:
         return f"{start}\nRename the classes; one called void is ignored. A CSV file works too."
-    if set(tally.values) <= {0, 1, 255}:
+    if is_black_and_white(tally):
+        return f"{start}\nIf the grey levels are opacity, use dataset.matting=true in its place."
+    if set(tally.values) <= BINARY_VALUES:
         return f"{start}\nNames can take the place of the count: 'dataset.classes=[ground,object]'."
     return (
         f"{start}\nRaise the count if some classes do not occur, or give their names. If 0 means "
@@ -54,34 +61,46 @@ def starting_fix(tally: Tally) -> str:
 
 def unknown_label_fix(tally: Tally, masks: int, labels: LabelScheme) -> str | None:
     """An override that explains every unknown value at once, where the values suggest one."""
-    if tally.colours and not labels.stored_colours:
-        return starting_fix(tally)
-    strays = [value for value in tally.values if value not in meanings(labels)]
-    remapped = any(value != target for value, target in labels.stored_values)
-    if not strays or remapped or labels.name != "custom" or labels.stored_colours:
+    if labels.stored_colours or labels.soft or labels.name != "custom":
         return None
-    if max(tally.masks[value] for value in strays) < DELIBERATE_SHARE * masks:
+    if tally.colours:
+        coloured = max(tally.masks[colour] for colour in tally.colours)
+        return starting_fix(tally) if coloured >= DELIBERATE_SHARE * masks else None
+    known = meanings(labels)
+    strays = [value for value in tally.values if value not in known]
+    # Two-class schemes take 255 for the foreground by themselves. Any other map is the user's.
+    remapped = any(pair[0] != pair[1] and pair != (255, 1) for pair in labels.stored_values)
+    if not strays or remapped or strays[0] < 0 or len(strays) > MOST_COLOURS:
         return None
-    count, found = labels.num_classes, f"The masks hold {describe(tally.values)}."
-    values = [value for value in tally.values if value != labels.ignore_label]
+    if set(tally.values) == BINARY_VALUES and labels.num_classes == 2:
+        advice = (
+            f"If 255 and 1 are both the foreground, add {typed([_label_map({255: 1})])}. "
+            "If 255 marks unlabelled pixels, add dataset.ignore_label=255."
+        )
+    elif max(tally.masks[value] for value in strays) >= DELIBERATE_SHARE * masks:
+        advice = _reading_of(tally.values, strays, labels)
+    else:
+        return None
+    return f"The masks hold {describe(tally.values)}. {advice}"
+
+
+def _reading_of(values: list[int], strays: list[int], labels: LabelScheme) -> str:
+    count = labels.num_classes
     if strays == [count] and 0 not in values:
-        return f"{found} If classes count from 1, add dataset.zero_is_unlabelled=true."
+        return "If classes count from 1, add dataset.zero_is_unlabelled=true."
     if strays == [count]:
         return (
-            f"{found} If 0 means unlabelled, add dataset.zero_is_unlabelled=true. If {count} "
-            f"does, add {typed([_label_map({count: 'ignore'})])}. If {count} is a class, "
-            "add it to dataset.classes."
+            f"If 0 means unlabelled, add dataset.zero_is_unlabelled=true. If {count} does, add "
+            f"{typed([_label_map({count: 'ignore'})])}. If {count} is a class, add it to "
+            "dataset.classes."
         )
-    for candidates in (tally.values, values):
-        if len(candidates) == count and candidates[0] >= 0:
-            return (
-                f"{found} If those are the classes, add {typed([_label_map(_ranks(candidates))])}."
-            )
-    if len(strays) > VALUES_LISTED or strays[0] < 0:
-        return None
+    for classes in (values, [value for value in values if value != labels.ignore_label]):
+        if len(classes) == count:
+            override = typed([_label_map(_ranks(classes))])
+            return f"If {describe(classes)} are the classes, add {override}."
     return (
-        f"{found} Add the missing classes to dataset.classes, or map each value to a class or "
-        f"to ignore: {typed([_label_map(dict.fromkeys(strays, 'ignore'))])}."
+        "Add the missing classes to dataset.classes, or map each value to a class or to ignore: "
+        f"{typed([_label_map(dict.fromkeys(strays, 'ignore'))])}."
     )
 
 
@@ -101,6 +120,15 @@ def describe(values: Sequence[Value]) -> str:
 def typed(overrides: Iterable[str]) -> str:
     """Overrides as they are typed in a shell."""
     return shlex.join(overrides)
+
+
+def is_black_and_white(tally: Tally) -> bool:
+    """Nearly black and nearly white, with many levels between: a matte, or soft-edged shapes."""
+    values = tally.values
+    if len(values) < FEWEST_GREYS or values[0] != 0 or values[-1] != 255:
+        return False
+    extremes = sum(tally.pixels[value] for value in values if not 16 <= value < 240)
+    return extremes > tally.pixels.total() / 2 and values[-2] > 200
 
 
 def _are_grey_levels(values: Sequence[int]) -> bool:

@@ -27,10 +27,10 @@ def blending_fault(blob: Blob, mask: Array, distinct_values: int) -> Fault | Non
             "JPEG changes labels near every border. Export the masks again from the "
             "annotations, as PNG; converting these files keeps the damage."
         )
-        return Fault(JPEG_MASK, blob.name, f"is a JPEG, with {distinct_values:,} values", fix)
+        return Fault(JPEG_MASK, blob.name, "is a JPEG", fix)
     if distinct_values < 3 or not has_blended_edges(mask):
         return None
-    detail = f"has {distinct_values:,} values, and in-between ones along its borders"
+    detail = "has in-between values along its borders"
     fix = (
         "These masks look smoothly resized, or were once saved as JPEG, which turns borders into "
         "other classes. Export them again as PNG, and resize masks only by nearest neighbour."

@@ -6,7 +6,14 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from seglab.errors import Fault
-from seglab.inspection.advice import describe, starting_fix, typed, unknown_label_fix
+from seglab.inspection.advice import (
+    THRESHOLD,
+    describe,
+    is_black_and_white,
+    starting_fix,
+    typed,
+    unknown_label_fix,
+)
 from seglab.inspection.survey import Survey
 from seglab.inspection.tally import Tally
 
@@ -15,10 +22,11 @@ NO_CLASSES_GIVEN = "classes not given"
 
 
 def values_found(surveys: Iterable[Survey]) -> Tally:
-    """What the masks hold, without the values that blending has invented if any mask is spared."""
+    """What the masks hold, without the values that blending has invented in a few of them."""
     surveys = list(surveys)
-    undamaged = sum((survey.undamaged for survey in surveys), Tally())
-    return undamaged if undamaged.pixels else sum((s.tally for s in surveys), Tally())
+    if 2 * sum(len(s.damaged) for s in surveys) < sum(s.samples_read for s in surveys):
+        return sum((survey.undamaged for survey in surveys), Tally())
+    return sum((survey.tally for survey in surveys), Tally())
 
 
 def explained_faults(surveys: Mapping[str, Survey]) -> list[Fault]:
@@ -27,12 +35,17 @@ def explained_faults(surveys: Mapping[str, Survey]) -> list[Fault]:
     masks = sum(survey.samples_read for survey in surveys.values())
     fix = unknown_label_fix(values_found(surveys.values()), masks, labels)
     damage = {fault.file: fault for survey in surveys.values() for fault in survey.damaged}
+    everything = sum((survey.tally for survey in surveys.values()), Tally())
+    can_be_cut = labels.num_classes == 2 and is_black_and_white(everything)
+    shortcut = f"\nOr cut the greys into two classes with {THRESHOLD}." if can_be_cut else ""
 
     def explained(fault: Fault) -> Fault:
         if fault.kind not in UNKNOWN_LABEL_KINDS:
             return fault
         if cause := damage.get(fault.file):
-            return replace(cause, detail=f"{cause.detail}; {fault.detail}")
+            return replace(
+                cause, detail=f"{cause.detail}; {fault.detail}", fix=cause.fix + shortcut
+            )
         return replace(fault, fix=fix) if fix else fault
 
     return [explained(fault) for survey in surveys.values() for fault in survey.faults]

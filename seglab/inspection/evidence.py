@@ -78,6 +78,7 @@ def _examine_mask(evidence: Evidence, source: Source, stored: Stored, mask: Arra
             mask = source.reading.decoder.mask(stored.mask, labels)
         if not labels.soft:
             evidence.values = count_values(mask)
+        if not labels.soft and not _takes_any_grey(labels):
             evidence.damage = blending_fault(stored.mask, mask, len(evidence.values))
         if labels.num_classes:
             encoded = labels.encode(mask, stored.mask.name)
@@ -89,6 +90,11 @@ def _examine_mask(evidence: Evidence, source: Source, stored: Stored, mask: Arra
         evidence.faults += [
             f for f in faults_of(error, stored.mask.name) if f not in evidence.faults
         ]
+
+
+def _takes_any_grey(labels: LabelScheme) -> bool:
+    """A threshold reads blurred borders rightly."""
+    return labels.num_classes == 2 and len(labels.stored_values) == 256
 
 
 def _train_id_faults(values: dict[Value, int], labels: LabelScheme, file: str) -> list[Fault]:

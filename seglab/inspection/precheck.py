@@ -41,7 +41,7 @@ def precheck(data: DataModule) -> None:
         first = damaged[0]
         log.warning("%s %s. %s", first.file, first.detail, first.fix)
     if shared := _shared_samples(data.source("train"), data.source("val")):
-        log.warning("%d val samples are also in train, which flatters the score.", shared)
+        log.warning("Train also lists %d of the val samples, which flatters the score.", shared)
 
 
 def _glance(source: Source, has_masks: bool) -> Survey:

@@ -114,7 +114,9 @@ def _stack(
     picture = shrink(pipeline.to_picture(sample.image, shot.after), PANEL_SIDE)
     panels = [picture] if "image" in layers else []
     if "overlay" in layers and sample.mask is not None:
-        panels.append(overlay(picture, shrink(sample.mask, PANEL_SIDE), data.labels))
+        # Beside the picture itself, a grey backdrop keeps the tints true to the legend.
+        backdrop = picture.mean(axis=2, keepdims=True) if panels else picture
+        panels.append(overlay(backdrop, shrink(sample.mask, PANEL_SIDE), data.labels))
     if "extras" in layers:
         panels += [shrink(_heat_map(values), PANEL_SIDE) for values in _extras(sample, data)]
     return panels or [picture]

@@ -37,15 +37,14 @@ def of_sample(source: Source, index: int, caption: str) -> list[Thumbnail]:
 
 
 def of_border(source: Source, index: int, caption: str) -> list[Thumbnail]:
-    """A mask, and a close-up of where its values change most often."""
+    """A mask, and a close-up of its sharpest borders."""
     mask = source.raw_mask(index)
-    values = codes(mask)
-    changes = (values[:, 1:] != values[:, :-1]).astype(np.float32)
-    busiest = cv2.blur(changes, (CLOSE_UP_SIDE,) * 2).argmax() if changes.size else 0
-    top, left = (max(0, at - CLOSE_UP_SIDE // 2) for at in divmod(busiest, changes.shape[1] or 1))
-    close_up = _false_colours(values[top : top + CLOSE_UP_SIDE, left : left + CLOSE_UP_SIDE])
-    zoom = SIDE // CLOSE_UP_SIDE
-    whole = shrink(mask, SIDE) if mask.ndim == 3 else _false_colours(shrink(values, SIDE))
+    levels = np.atleast_3d(mask).sum(axis=2, dtype=np.float32)
+    sharpest = int(cv2.blur(np.abs(cv2.Laplacian(levels, -1)), (CLOSE_UP_SIDE,) * 2).argmax())
+    top, left = (max(0, at - CLOSE_UP_SIDE // 2) for at in divmod(sharpest, mask.shape[1]))
+    close_up = _as_stored(mask[top : top + CLOSE_UP_SIDE, left : left + CLOSE_UP_SIDE])
+    whole = _as_stored(mask)
+    zoom = max(len(whole) // CLOSE_UP_SIDE, 2)
     return _joined([whole, close_up.repeat(zoom, axis=0).repeat(zoom, axis=1)], caption)
 
 
@@ -74,32 +73,31 @@ def _picture(decoder: Decoder, blob: Blob, channels: int) -> Array:
 
 
 def _mask_panel(picture: Array, raw: Array, labels: LabelScheme) -> Array:
-    stray = _strays(raw, labels)
-    if stray.any() and labels.num_classes:
-        # Averaged, then widened, so that a single stray pixel survives the shrinking.
-        marked = shrink(np.dstack([stray] * 3).astype(np.float32), SIDE)[..., 0] > 0
-        marked = cv2.dilate(marked.astype(np.uint8), np.ones((3, 3), np.uint8)) > 0
-        backdrop = _false_colours(shrink(codes(raw), SIDE)).mean(axis=2, keepdims=True) / 2
-        return np.where(marked[..., None], HIGHLIGHT, backdrop).astype(np.uint8)
     if not labels.num_classes:
-        return shrink(raw, SIDE) if raw.ndim == 3 else _false_colours(shrink(raw, SIDE))
-    mask = shrink(labels.encode(raw), SIDE)
+        return _as_stored(raw)
+    try:
+        mask = shrink(labels.encode(raw), SIDE)
+    except DataError:
+        # Averaged, then widened, so that a single stray pixel survives the shrinking.
+        strays = shrink(_strays(raw, labels)[..., None].astype(np.float32), SIDE) > 0
+        marked = cv2.dilate(strays.astype(np.uint8), np.ones((3, 3), np.uint8)) > 0
+        backdrop = _as_stored(raw).mean(axis=2, keepdims=True) * 0.7
+        return np.where(marked[..., None], HIGHLIGHT, backdrop).astype(np.uint8)
     fits = mask.shape == picture.shape[:2]
     return overlay(picture, mask, labels) if fits else labels.colourise(mask)
 
 
 def _strays(raw: Array, labels: LabelScheme) -> Array:
-    if labels.soft:
-        return np.zeros(raw.shape[:2], bool)
     known = [value for value in meanings(labels) if isinstance(value, tuple) == (raw.ndim == 3)]
-    accepted = codes(np.reshape(known, (1, -1, *raw.shape[2:])))
-    return ~np.isin(codes(raw), accepted)
+    return ~np.isin(codes(raw), codes(np.array([known]))) if known else np.ones(raw.shape[:2], bool)
 
 
-def _false_colours(values: Array) -> Array:
-    """A colour for each value, with near values far apart."""
+def _as_stored(raw: Array) -> Array:
+    """A mask in its own colours, or with a colour for each value and near values far apart."""
+    if raw.ndim == 3:
+        return shrink(raw, SIDE)
     palette = np.array(distinct_colours(251), np.uint8)
-    return palette[values.astype(np.int64) % len(palette)]
+    return palette[shrink(raw, SIDE).astype(np.int64) % len(palette)]
 
 
 def _joined(panels: list[Array], caption: str) -> list[Thumbnail]:

@@ -58,7 +58,7 @@ class View:
             return [Shot(sample.id, sample), *stages]
         seed, epoch, position = key
         draws = [pipeline(sample, (seed, epoch + n, position)) for n in range(self.count)]
-        return [Shot(f"{sample.id}, draw {n}", draw) for n, draw in enumerate(draws, start=1)]
+        return [Shot(f"draw {n + 1}" if n else sample.id, draw) for n, draw in enumerate(draws)]
 
     def _samples(self, data: DataModule) -> Iterator[tuple[Sample, Key]]:
         source = data.source(self.split)
