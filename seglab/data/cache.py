@@ -11,7 +11,7 @@ import mmap
 import os
 import time
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 
 import cv2
@@ -21,18 +21,19 @@ import torch
 from rich.filesize import decimal
 
 from seglab.data import disks, entries
-from seglab.data.store import Shelf, Store
+from seglab.data.store import Shelf, Store, in_blocks
 from seglab.errors import ConfigError, DataError
 from seglab.locations import cache_folder
 from seglab.sample import Sample
-from seglab.sources.base import Source
+from seglab.sources.base import DataSet, Source
 from seglab.transforms.pipeline import Pipeline
 
 log = logging.getLogger(__name__)
 
-SAMPLES_MEASURED = 8
+SAMPLES_MEASURED = 4
 SECONDS_BETWEEN_RETRIES = 30
 SECONDS_BETWEEN_TOUCHES = 60
+IRRELEVANT = ("root", "skip_unreadable")
 PIXEL_CODE = ("labels.py", "data/entries.py", "sources/**/*.py", "transforms/**/*.py")
 
 
@@ -59,10 +60,15 @@ class CachedSamples:
     The cache is only ever a short cut: whatever goes wrong with it, the files are read instead.
     """
 
-    def __init__(self, source: Source, head: Pipeline, store: Store, title: str) -> None:
-        self._source, self._head, self._store, self._title = source, head, store, title
-        kind = type(source)
-        key = (title, kind.__qualname__, source.settings, repr(head), _code_version(kind))
+    def __init__(
+        self, dataset: DataSet, split: str, source: Source, head: Pipeline, store: Store
+    ) -> None:
+        self._source, self._head, self._store, self._split = source, head, store, split
+        self._title = f"{dataset.folder().resolve()} ({split})"
+        # A user's own format may have options that its source's `settings` know nothing of.
+        options = [getattr(dataset, f.name) for f in fields(dataset) if f.name not in IRRELEVANT]
+        code = _code_version(type(dataset), type(source))
+        key = (self._title, options, source.settings, repr(head), code)
         self._shelf = Shelf(store.folder / _digest(key).hex()[:16])
         self._may_map = disks.is_local(store.folder)
         # Each entry's checksum is verified once a run. Forked workers share this record.
@@ -73,14 +79,13 @@ class CachedSamples:
         return len(self._source)
 
     def __getitem__(self, index: int) -> Sample:
-        files = self._source.files(index)
         try:
-            states = [file.stat() for file in files]
+            states = [file.stat() for file in self._source.files(index)]
         except OSError:
             states = []
         if not states:
             return self._decode(index)
-        path, stamp = self._entry(index, files), _stamp(states)
+        path, stamp = self._entry(index), _stamp(states)
         self._mark_in_use()
         sample = entries.read(path, stamp, verify=not self._verified[index], may_map=self._may_map)
         self._verified[index] = sample is not None
@@ -103,12 +108,13 @@ class CachedSamples:
             )
         else:
             message = self._announcement(wanted, granted)
+            self._write_after = 0.0  # Measuring may have found the store full.
         if announce and wanted:
             log.info("%s", message)
 
     def _announcement(self, wanted: int, granted: int) -> str:
         limit = decimal(self._store.limit)
-        start = f"Decoded cache of {self._title}: about {decimal(wanted)} in {self._store.folder}"
+        start = f"Decoded cache for {self._split}: about {decimal(wanted)} in {self._store.folder}"
         if granted >= wanted:
             return f"{start} (limit {limit} in all)."
         return (
@@ -121,26 +127,30 @@ class CachedSamples:
         sizes = []
         for index in range(0, len(self), math.ceil(len(self) / SAMPLES_MEASURED)):
             with suppress(DataError):  # Reported, or skipped, when its turn comes.
-                sizes.append(len(entries.encode(self[index], b"")))
+                sizes.append(in_blocks(len(entries.encode(self[index], b""))))
         return sum(sizes) * len(self) // max(len(sizes), 1)
 
     def _decode(self, index: int) -> Sample:
         return self._head(self._source[index], (0, 0, 0))
 
-    def _entry(self, index: int, files: tuple[Path, ...]) -> str:
-        name = _digest((self._source.id(index), *map(str, files))).hex()
+    def _entry(self, index: int) -> str:
+        name = _digest((index, self._source.id(index))).hex()
         return f"{self._shelf.folder}/{name[:2]}/{name[2:]}.sample"
 
     def _keep(self, path: str, sample: Sample, stamp: bytes) -> bool:
         if time.monotonic() < self._write_after:
             return False
         content = entries.encode(sample, stamp)
-        with suppress(OSError):
+        try:
             file = self._store.create(self._shelf, self._title, Path(path), len(content))
             if file is not None:
                 with file:
                     entries.write(file, content)
                 return True
+        except FileNotFoundError:
+            return False  # The folder was deleted just now. The next entry makes it again.
+        except OSError:
+            pass
         self._write_after = time.monotonic() + SECONDS_BETWEEN_RETRIES
         return False
 
@@ -167,11 +177,14 @@ def _digest(value: object) -> bytes:
 
 
 @functools.cache
-def _code_version(source_kind: type) -> bytes:
+def _code_version(*readers: type) -> bytes:
     """Changes with any code that decides the pixels: seglab's, the libraries' or a user's own."""
     package = Path(__file__).parents[1]
     files = sorted(file for pattern in PIXEL_CODE for file in package.glob(pattern))
     code = [file.read_bytes() for file in files]
-    with suppress(OSError, TypeError):  # A class typed at a prompt has no file.
-        code.append(Path(inspect.getfile(source_kind)).read_bytes())
-    return _digest((code, cv2.__version__, PIL.__version__, torch.__version__))
+    for reader in readers:
+        try:
+            code.append(Path(inspect.getfile(reader)).read_bytes())
+        except (OSError, TypeError):  # Typed at a prompt, so any other one may differ.
+            code.append(os.urandom(16))
+    return _digest((readers, code, cv2.__version__, PIL.__version__, torch.__version__))

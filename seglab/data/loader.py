@@ -8,7 +8,7 @@ import os
 import time
 from collections.abc import Callable, Iterable, Iterator
 
-from seglab.data.making import BatchMaker, Made
+from seglab.data.making import BatchMaker, Made, nothing_readable
 from seglab.data.sampling import Order, TrainingPlan
 from seglab.data.workers import Crew, Workers
 from seglab.errors import SeglabError
@@ -77,6 +77,8 @@ class Feed:
                 self.skipped.add(index)
                 if len(self.skipped) <= SKIPS_NAMED:
                     log.warning("Skipped %s: %s", fault.file, fault.detail)
+        if len(self.skipped) == len(self.maker.samples) and made.batch is None:
+            raise nothing_readable(made.skipped)
 
 
 class Loader:

@@ -101,13 +101,18 @@ class BatchMaker:
         for index in self._candidates(key):
             if (sample := self._read(index, skipped)) is not None:
                 return sample
-        faults = DataError.of(*skipped.values())
-        raise DataError(f"Too few files are readable to skip the rest.\n{faults}", faults.faults)
+        raise nothing_readable(skipped)
 
     def _candidates(self, key: tuple[int, ...]) -> Iterator[int]:
         count = len(self.samples)
         generator = np.random.default_rng(key)
         return map(int, generator.choice(count, min(count, STAND_INS_TRIED), replace=False))
+
+
+def nothing_readable(skipped: dict[int, Fault]) -> DataError:
+    """The error for a split that skipping has emptied."""
+    fix = "Too few files are readable to skip the rest. `seglab check` lists the damaged ones."
+    return DataError.of(*(replace(fault, fix=fix) for fault in skipped.values()))
 
 
 def _kinds(error: DataError) -> set[str]:

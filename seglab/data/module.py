@@ -8,6 +8,7 @@ import logging
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
+from pathlib import Path
 from typing import Any
 
 from pytorch_lightning import LightningDataModule
@@ -71,7 +72,10 @@ class DataModule(LightningDataModule):
     def source(self, split: str) -> Source:
         """The untransformed samples of a split."""
         if split not in self._sources:
-            self._sources[split] = self._readable.open(split, self.labels)
+            source = self._sources[split] = self._readable.open(split, self.labels)
+            copy = self._readable.root if self.options.use_worker_cache else None
+            if copy and not all(file.is_relative_to(copy) for file in source.files(0)):
+                log.warning("The worker cache cannot serve %s: its paths are absolute.", split)
         return self._sources[split]
 
     def setup(self, stage: str | None = None) -> None:
@@ -84,6 +88,8 @@ class DataModule(LightningDataModule):
 
     def train_dataloader(self) -> Loader:
         """Each iteration is one pass, with a new order and new augmentations."""
+        if self.trainer is not None and self.trainer.overfit_batches:
+            return self.stream(0, self.batches_per_epoch)
         plan = self.training_plan(Shard.current())
         feed = self._feed("train", training=True)
         return EpochLoader(feed, plan, self._epochs, self.options.use_fast_dataloader)
@@ -235,8 +241,8 @@ class DataModule(LightningDataModule):
         pipeline = self.recipe.train if training else self.recipe.eval
         if self.cache is not None:
             head, pipeline = pipeline.split_fixed()
-            title = f"{split} of {self.dataset.folder()}"
-            samples = CachedSamples(self.source(split), head, self.cache.store(), title)
+            store = self.cache.store()
+            samples = CachedSamples(self._readable, split, self.source(split), head, store)
             samples.prepare(announce=Shard.current().rank == 0)
         return BatchMaker(
             samples,
@@ -262,6 +268,8 @@ def _in_place(dataset: DataSet, options: LoaderOptions) -> DataSet:
     folder = dataset.folder()
     if not options.use_worker_cache:
         return dataset
+    if folder == Path() and dataset.root is None:
+        raise ConfigError("loader.use_worker_cache copies dataset.root, which is not set.")
     root = options.worker_cache_root or worker_cache.default_root()
     copy = worker_cache.local_copy(
         folder, root, fullest=options.worker_cache_limit, force=options.force_worker_cache

@@ -114,12 +114,12 @@ class Store:
             if old := _occupied(entry):
                 entry.unlink()
                 usage = self._record(usage - old)
-            if _in_blocks(size) > self._room(usage):
+            if in_blocks(size) > self._room(usage):
                 return None
             if not entry.parent.is_dir():
                 self._describe(shelf, title)
                 entry.parent.mkdir(exist_ok=True)
-            self._record(usage + _in_blocks(size))
+            self._record(usage + in_blocks(size))
             return _allocate(entry, size)
 
     def remove(self, shelf: Shelf) -> None:
@@ -181,10 +181,11 @@ def _children(folder: Path, pattern: re.Pattern[str]) -> list[Path]:
 
 def _occupied(path: Path) -> int:
     try:
-        return _in_blocks(path.stat().st_size)
+        return in_blocks(path.stat().st_size)
     except OSError:
         return 0
 
 
-def _in_blocks(size: int) -> int:
+def in_blocks(size: int) -> int:
+    """The bytes that a file of this size takes on disk."""
     return -(-size // BLOCK) * BLOCK

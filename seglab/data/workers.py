@@ -70,7 +70,7 @@ class Crew:
     def serve(self, orders: Iterable[Order]) -> Iterator[Made | SeglabError]:
         """Start on `orders`, dropping whatever is left of earlier ones."""
         self._orders.current = orders
-        with _stop_signals_blocked():
+        with _stop_signals_blocked(), _collection_paused():
             return iter(self._loader)
 
     def close(self) -> None:
@@ -129,6 +129,7 @@ def _unchanged(made: Any) -> Any:
 def _start_worker(worker: int) -> None:
     cv2.setNumThreads(0)
     gc.freeze()  # A collection would touch, and so copy, every object inherited from the parent.
+    gc.enable()
     if platform.libc_ver()[0] == "glibc":
         # By default each freed picture goes back to the kernel, to be faulted in again.
         ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 32 << 20)
@@ -150,6 +151,18 @@ def _stop_signals_blocked() -> Iterator[None]:
         yield
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+@contextmanager
+def _collection_paused() -> Iterator[None]:
+    """A new worker must not run the finalisers of its parent's garbage, such as older loaders."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 def _follow_parent(parent: int) -> None:
