@@ -88,7 +88,7 @@ class DataModule(LightningDataModule):
 
     def train_dataloader(self) -> Loader:
         """Each iteration is one pass, with a new order and new augmentations."""
-        if self.trainer is not None and self.trainer.overfit_batches:
+        if getattr(self.trainer, "overfit_batches", 0):
             return self.stream(0, self.batches_per_epoch)
         plan = self.training_plan(Shard.current())
         feed = self._feed("train", training=True)
@@ -183,7 +183,7 @@ class DataModule(LightningDataModule):
 
     def __getstate__(self) -> dict[str, Any]:
         """Without what belongs to this process or machine: workers, and the local copy."""
-        state = self.__dict__ | {"_feeds": {}}
+        state: dict[str, Any] = self.__dict__ | {"_feeds": {}}
         if self.options.use_worker_cache:
             state["_sources"] = {}
         state.pop("_readable", None)

@@ -1,0 +1,6 @@
+"""seglab's data module beside other input pipelines: `python -m benchmarks --help`."""
+
+import os
+
+# Albumentations would otherwise ask the network for a newer version whenever it is imported.
+os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"
