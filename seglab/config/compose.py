@@ -56,7 +56,7 @@ def hydra_session(config_dir: str | Path | None = None) -> Iterator[Hydra]:
         folder = Path(config_dir).expanduser().resolve()
         if not folder.is_dir():
             raise ConfigError(f"The config folder {folder} does not exist.")
-        search_path.append("command-line", f"file://{folder}")
+        search_path.prepend("command-line", f"file://{folder}", anchor="schema")
     shared = GlobalHydra.instance()
     outer, shared.hydra = shared.hydra, None
     outer_version = VersionBase.instance().version_base

@@ -80,7 +80,7 @@ def _unknown_option(missing: str, options: Sequence[str] | None) -> str:
 
 
 def _unknown_key(key: str, hydra: Hydra, config_name: str, overrides: Sequence[str]) -> str:
-    groups = set(hydra.config_loader.list_groups(""))
+    groups = {*hydra.config_loader.list_groups(""), "checkpoint"}
     choices = [item for item in overrides if _key_of(item) in groups - {key}]
     config = hydra.compose_config(config_name, choices, RunMode.MULTIRUN)
     known = [path for path in _paths(OmegaConf.to_container(config)) if path[0] != "hydra"]
