@@ -1,0 +1,2 @@
+_target_: my_parts.TinyNet
+width: 16

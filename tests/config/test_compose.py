@@ -1,0 +1,55 @@
+import hydra
+import pytest
+from omegaconf import OmegaConf
+
+import seglab
+from seglab.config.training import plan_run
+from seglab.locations import config_folder
+
+GROUPS = config_folder() / "seglab"
+CHOICES = [f"{path.parent.name}={path.stem}" for path in sorted(GROUPS.glob("*/*.yaml"))]
+# What a user would have to add to these choices.
+COMPANIONS = {
+    "model=timm": ["dataset=demo_classification"],
+    "model=custom": ["model._target_=torch.nn.Identity"],
+    "transforms=imagenet": ["dataset=demo_classification"],
+    "transforms=dit": ["dataset=demo_classification"],
+}
+
+
+@pytest.mark.parametrize("choice", CHOICES)
+def test_every_shipped_option_composes_and_builds(choice):
+    if choice in ("hardware=cerebras", "experiment=cerebras_unet"):
+        pytest.importorskip("cerebras.pytorch")
+    plan = plan_run(seglab.compose(choice, *COMPANIONS.get(choice, [])))
+    assert plan.settings.total_steps(batches_per_epoch=10) > 0
+
+
+@pytest.mark.parametrize("policy", ["randaug", "autoaug", "trivialaug", "augmix"])
+def test_the_data_set_decides_the_recipe_under_a_policy(policy):
+    segmentation = seglab.compose(f"transforms={policy}")
+    classification = seglab.compose(f"transforms={policy}", "dataset=demo_classification")
+    assert "random_scale" in segmentation.transforms.train
+    assert "random_resized_crop" in classification.transforms.train
+    assert classification.model._target_.endswith("TimmClassifier")
+
+
+@pytest.mark.parametrize(("typed", "mode"), [("true", "on"), ("False", "off"), ("ON", "on")])
+def test_tiling_takes_the_usual_spellings_of_a_switch(typed, mode):
+    assert seglab.compose(f"tiling={typed}").tiling.mode == mode
+
+
+@pytest.mark.parametrize("root", ["~/data/camvid", "/data/my scans (2)", "/données/été", "a=b"])
+def test_a_path_needs_no_quotes(root):
+    assert seglab.compose(f"dataset.root={root}").dataset.root == root
+
+
+def test_composing_inside_another_app_leaves_that_app_as_it_was(tmp_path):
+    (tmp_path / "app.yaml").write_text("answer: 42\n")
+    with hydra.initialize_config_dir(str(tmp_path), version_base="1.3"):
+        assert seglab.compose("seed=3").seed == 3
+        assert OmegaConf.to_container(hydra.compose("app")) == {"answer": 42}
+
+
+def test_an_added_key_is_kept_when_something_refers_to_it():
+    assert seglab.compose("+trial=7", "seed=${trial}").seed == 7

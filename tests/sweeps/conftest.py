@@ -1,0 +1,21 @@
+from pathlib import Path
+
+import pytest
+
+
+@pytest.fixture
+def tiny():
+    """Overrides for jobs that take a moment: a few small pictures and the smallest model."""
+    return [
+        "dataset.train_samples=8",
+        "dataset.val_samples=2",
+        "dataset.size=[32,64]",
+        "model.encoder=test_resnet",
+        "logger=csv",
+        "steps=2",
+    ]
+
+
+@pytest.fixture
+def repository():
+    return Path(__file__).resolve().parents[2]

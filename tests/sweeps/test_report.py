@@ -1,0 +1,81 @@
+import csv
+import json
+
+import numpy as np
+import pytest
+import yaml
+from PIL import Image
+from scipy import stats
+
+import seglab
+
+
+def write_run(folder, name, score, seed=0, resolution="whole", **config):
+    run = folder / name
+    run.mkdir(parents=True)
+    settings = {"name": name, "seed": seed, "steps": 10, **config}
+    (run / "config.yaml").write_text(yaml.safe_dump(settings))
+    if score is not None:
+        metrics = {"miou": score, "samples": 5, "split": "val", "per_class": {"a": score}}
+        metrics["protocol"] = {"resolution": resolution}
+        (run / "metrics.json").write_text(json.dumps(metrics))
+
+
+def test_a_row_is_one_setting_with_its_mean_and_spread(tmp_path):
+    for number, (lr, seed, score) in enumerate(
+        [(1, 0, 0.5), (1, 1, 0.7), (2, 0, 0.9), (2, 1, 0.9)]
+    ):
+        write_run(tmp_path, f"run{number}", score, seed, optimizer={"lr": lr, "decay": 0})
+    report = seglab.report(tmp_path)
+    assert report.keys == ["optimizer.lr"]
+    best, other = report.rankings[0].settings
+    assert (best.label, best.mean, best.spread) == ("optimizer.lr=2", 0.9, 0)
+    assert (other.mean, other.spread) == pytest.approx((0.6, 0.02**0.5))
+
+
+def test_the_verdict_on_seed_noise_agrees_with_a_t_test(tmp_path):
+    rng = np.random.default_rng(0)
+    verdicts = []
+    for trial in range(20):
+        scores = [rng.normal(mean, 0.01, rng.integers(2, 5)) for mean in (0.70, 0.72)]
+        for lr, column in enumerate(scores):
+            for seed, score in enumerate(column):
+                write_run(tmp_path / str(trial), f"{lr}-{seed}", float(score), seed, lr=lr)
+        verdict = seglab.report(tmp_path / str(trial)).rankings[0].verdict()
+        verdicts.append("within seed noise" in verdict)
+        assert verdicts[-1] == (stats.ttest_ind(*scores).pvalue > 0.05)
+    assert set(verdicts) == {True, False}
+
+
+def test_repeats_of_one_seed_say_nothing_about_noise(tmp_path):
+    for name, lr, score in [("a", 1, 0.5), ("b", 1, 0.5), ("c", 2, 0.6), ("d", 2, 0.6)]:
+        write_run(tmp_path, name, score, lr=lr)
+    assert "One seed cannot tell" in seglab.report(tmp_path).rankings[0].verdict()
+
+
+def test_protocols_are_ranked_apart_and_unfinished_runs_are_listed(seglab_cli, tmp_path):
+    write_run(tmp_path / "runs", "whole", 0.5, size=1)
+    write_run(tmp_path / "runs", "halved", 0.9, resolution="half", size=2)
+    write_run(tmp_path / "runs", "stopped", None, size=3)
+    output = seglab_cli("report", "runs").output
+    assert "different protocols" in output
+    assert "resolution: half" in output
+    assert "Best" not in output
+    assert "Not finished: stopped" in output
+
+
+def test_names_stay_text_in_the_table_the_csv_and_the_plot(seglab_cli, tmp_path):
+    notes = ["=1+1", "[bold]x[/red]", r"$\bad{$"]
+    for number, note in enumerate(notes):
+        write_run(tmp_path / "runs", f"run{number}", 0.9 - number / 10, note=note)
+    outcome = seglab_cli("report", "runs")
+    assert all(note in outcome.output for note in notes)
+    with (tmp_path / "runs" / "report.csv").open(encoding="utf-8-sig") as file:
+        assert [row["note"] for row in csv.DictReader(file)] == ["'=1+1", *notes[1:]]
+    assert Image.open(tmp_path / "runs" / "report.png").width == 960
+
+
+def test_a_folder_without_runs_is_refused(seglab_cli):
+    outcome = seglab_cli("report", ".")
+    assert outcome.status == 1
+    assert "holds no runs" in outcome.output

@@ -1,0 +1,144 @@
+import json
+import re
+import subprocess
+import sys
+import time
+
+import pytest
+import torch
+import yaml
+
+IN_PROCESS = "hardware.num_workers=0"
+
+
+def finished(sweep):
+    return {path.parent.name: path.stat().st_mtime_ns for path in sweep.glob("*/metrics.json")}
+
+
+def setting(job, *keys):
+    node = yaml.safe_load((job / "config.yaml").read_text())
+    for key in keys:
+        node = node[key]
+    return node
+
+
+def test_a_repeat_with_more_values_and_keys_runs_only_the_new_jobs(seglab_cli, tiny, tmp_path):
+    command = ["train", "-m", *tiny, IN_PROCESS, "name=grid"]
+    sweep = tmp_path / "outputs" / "grid"
+    assert seglab_cli(*command, "optimizer.lr=0.001,0.01").status == 0
+    first = finished(sweep)
+    assert sorted(re.sub(r"-\w{8}$", "", name) for name in first) == ["lr-0.001", "lr-0.01"]
+
+    outcome = seglab_cli(*command, "optimizer.lr=0.001,0.01", "seed=0,1")
+    assert outcome.status == 0
+    assert len(finished(sweep)) == 4
+    assert first.items() <= finished(sweep).items()
+    assert outcome.output.endswith(seglab_cli("report", "outputs/grid").output)
+    assert "seed noise" in outcome.output
+
+
+def test_a_failed_job_spares_the_others_and_shows_in_the_status(seglab_cli, tiny, tmp_path):
+    outcome = seglab_cli("train", "-m", *tiny, IN_PROCESS, "name=s", "init_from=lost.ckpt,null")
+    assert outcome.status == 1
+    assert len(finished(tmp_path / "outputs" / "s")) == 1
+    assert re.search(r"Failed: init_from-lost.ckpt-\w+: .*lost.ckpt", outcome.output)
+    assert "Traceback" not in outcome.output
+    assert seglab_cli("train", "-m", *tiny, IN_PROCESS, "name=s", "init_from=null").status == 0
+
+
+@pytest.mark.parametrize(
+    ("overrides", "advice"),
+    [
+        (["batch_size=2,0"], "batch_size must be 1 or more"),
+        (["model=unet,timm"], "No job was started"),
+        (["name=a,b"], "cannot be swept"),
+        (["seed=0,1", "hardware.nodes=2"], "submitit_slurm"),
+        (["seed=0,1", "hydra/launcher=submitit_slurm", "hardware.nodes=2"], "launcher.nodes=2"),
+        (["seed=range(1000000000)"], "at most 10,000 jobs"),
+        (["optimizer.lr=interval(0.1,1)"], "hydra/sweeper=optuna"),
+    ],
+)
+def test_a_sweep_that_cannot_work_starts_no_job(seglab_cli, tmp_path, overrides, advice):
+    outcome = seglab_cli("train", "-m", *overrides)
+    assert outcome.status == 1
+    assert advice in outcome.output
+    assert not list(tmp_path.iterdir())
+
+
+def test_job_folders_stay_short_and_inside_the_sweep(seglab_cli, tiny, tmp_path):
+    values = f"'../../a b;$(c)','{'x' * 200}1','{'x' * 200}2'"
+    seglab_cli("train", "-m", *tiny, IN_PROCESS, "name=s", f"init_from={values}")
+    names = [path.parent.name for path in (tmp_path / "outputs" / "s").glob("*/job.json")]
+    assert len(names) == 3
+    assert all(re.fullmatch(r"[A-Za-z0-9][\w.-]{,70}", name) for name in names)
+
+
+def test_a_killed_sweep_skips_resumes_and_starts_jobs(seglab_cli, tiny, tmp_path):
+    command = ["train", "-m", *tiny, IN_PROCESS, "steps=30", "checkpoint_every=2", "seed=0,1,2"]
+    sweep = tmp_path / "outputs" / "night"
+    process = subprocess.Popen(
+        [sys.executable, "-m", "seglab", *command, "name=night"], stdout=subprocess.DEVNULL
+    )
+    while process.poll() is None and not list(sweep.glob("seed-1-*/checkpoints/last.ckpt")):
+        time.sleep(0.01)
+    process.kill()
+    process.wait()
+    before = finished(sweep)
+    assert len(before) == 1
+
+    assert seglab_cli(*command, "name=night").status == 0
+    assert before.items() <= finished(sweep).items()
+    jobs = sorted(sweep.glob("seed-*"))
+    attempts = [json.loads((job / "run.json").read_text())["attempts"] for job in jobs]
+    assert [len(each) for each in attempts] == [1, 2, 1]
+    assert attempts[1][1]["from_step"] > 0
+
+
+def test_each_job_on_two_processes_trains_with_its_own_config(seglab_cli, tiny, tmp_path):
+    outcome = seglab_cli(
+        "train", "-m", *tiny, IN_PROCESS, "hardware=cpu", "hardware.devices=2",
+        "model.decoder_channels=[8,8,8,8,8],[4,4,4,4,4]", "name=wide",
+    )  # fmt: skip
+    assert outcome.status == 0, outcome.output
+    jobs = [path.parent for path in (tmp_path / "outputs").rglob("metrics.json")]
+    assert sorted(setting(job, "model", "decoder_channels")[0] for job in jobs) == [4, 8]
+    for job in jobs:
+        saved = torch.load(job / "checkpoints" / "last.ckpt", weights_only=True)
+        head = next(v for k, v in saved["weights"].items() if k.endswith("head.0.weight"))
+        assert head.shape[1] == setting(job, "model", "decoder_channels")[0]
+
+
+@pytest.mark.parametrize("launcher", ["joblib", "submitit"])
+def test_the_launcher_examples_run(seglab_process, tiny, repository, tmp_path, launcher):
+    example = ["-cd", repository / "examples" / "sweeps", f"experiment={launcher}"]
+    outcome = seglab_process("train", *example, *tiny, "hardware.num_workers=1", "name=s")
+    assert outcome.status == 0, outcome.output
+    assert len(finished(tmp_path / "outputs" / "s")) == 2
+    assert "Warning" not in outcome.output
+
+
+def test_optuna_maximises_and_a_repeat_finds_its_trials(seglab_cli, tiny, repository, tmp_path):
+    example = ["-cd", repository / "examples" / "sweeps", "experiment=optuna"]
+    command = ["train", *example, *tiny, IN_PROCESS, "hydra.sweeper.n_trials=2", "name=s"]
+    sweep = tmp_path / "outputs" / "s"
+    assert seglab_cli(*command).status == 0
+    first = finished(sweep)
+    scores = [json.loads((sweep / job / "metrics.json").read_text())["miou"] for job in first]
+    results = yaml.safe_load((sweep / "optimization_results.yaml").read_text())
+    assert len(set(scores)) == 2
+    assert results["best_value"] == max(scores)
+    assert seglab_cli(*command).status == 0
+    assert finished(sweep) == first
+
+
+@pytest.mark.parametrize("dataset", ["demo", "demo_classification"])
+def test_the_policies_sweep_on_both_tasks(seglab_cli, tiny, tmp_path, dataset):
+    small = [item.replace("encoder", "name") for item in tiny] if dataset != "demo" else tiny
+    policies = "transforms=randaug,autoaug,trivialaug,augmix"
+    outcome = seglab_cli(
+        "train", "-m", f"dataset={dataset}", *small, IN_PROCESS, policies, "name=p"
+    )
+    assert outcome.status == 0, outcome.output
+    table = (tmp_path / "outputs" / "p" / "report.csv").read_text().splitlines()
+    assert table[0].startswith('"transforms","metric"')
+    assert len(table) == 5
