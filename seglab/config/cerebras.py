@@ -7,10 +7,12 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING
 
-from seglab.config.build import construct
+from seglab.config.build import construct, convert
 from seglab.data.module import DataModule
+from seglab.errors import ConfigError
 from seglab.training.cerebras.hardware import CerebrasHardware
 from seglab.training.plan import Plan
 from seglab.training.ranks import Ranks
@@ -53,4 +55,14 @@ def build_cluster_config(hardware: CerebrasHardware) -> ClusterConfig:
     from cerebras.pytorch.distributed import ClusterConfig
 
     given = {key: value for key, value in hardware.cluster.items() if value is not None}
-    return construct(ClusterConfig, given, "hardware.cluster")
+    credentials = given.get("credentials_path")
+    if credentials is not None:
+        path = convert(credentials, Path, "hardware.cluster.credentials_path")
+        if not path.is_file():
+            raise ConfigError(f"hardware.cluster.credentials_path: there is no file {path}.")
+        given["credentials_path"] = str(path)
+    for key in given.keys() & {"mount_dirs", "python_paths"}:
+        folders = convert(given[key], list[Path], f"hardware.cluster.{key}")
+        given[key] = [str(folder.expanduser().absolute()) for folder in folders]
+    # The class checks values itself, and takes more than its annotations say.
+    return construct(partial(ClusterConfig), given, "hardware.cluster")
