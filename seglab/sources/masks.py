@@ -176,9 +176,9 @@ class MaskedData(OwnData):
         """With two classes, 255 is as often the foreground as it is unlabelled. Ask the masks."""
         split = next(iter(self._stored_splits()), "train")
         masks = spread_masks(self._scan_stored(split, self._reading(NO_CLASSES))[0])
-        contents = (frozenset(v for v in (0, 1, 255) if (mask == v).any()) for _, mask in masks)
-        seen = set(itertools.islice((values for values in contents if values - {0}), MASKS_PROBED))
-        if seen and not any(1 in values for values in seen):
+        painted = itertools.islice((mask for _, mask in masks if mask.any()), MASKS_PROBED)
+        seen = [{value for value in (0, 1, 255) if (mask == value).any()} for mask in painted]
+        if set().union(*seen) - {0} == {255}:
             if self.ignore_label == 255:
                 raise DataError(
                     "The masks hold 255 but never 1, so dataset.ignore_label=255 would ignore the "

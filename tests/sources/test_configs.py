@@ -48,6 +48,7 @@ def test_tables_can_be_typed_on_the_command_line(configured):
     assert coloured.labels().colours == ((0, 0, 255), (128, 64, 128))
     indexed = configured("dataset=classification", "dataset.class_indexing={10:1,a:0}")
     assert indexed.labels().names == ("a", "10")
+    assert configured("dataset=classification", "dataset.train=2023").train == "2023"
 
 
 @pytest.mark.parametrize(
