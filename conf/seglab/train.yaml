@@ -1,7 +1,7 @@
 defaults:
   - _self_
   - model: ${seglab.by_task:unet,timm}
-  - optimizer: adamw
+  - optimizer: ${seglab.by_task:adamw,finetune}
   - logger: tensorboard
   - data
   - optional experiment: null

@@ -16,9 +16,12 @@ from torch import nn
 from seglab.config.build import TARGET, build, construct, import_target, plain
 from seglab.config.data import build_datamodule
 from seglab.config.inference import build_windows
-from seglab.errors import ConfigError, SeglabError
+from seglab.errors import ConfigError, SeglabError, suggest
 from seglab.sample import Task
-from seglab.training.checkpoint import Checkpoint
+from seglab.training.cerebras.hardware import CerebrasHardware
+from seglab.training.cerebras.limits import check_settings
+from seglab.training.checkpoint import Checkpoint, find_checkpoint
+from seglab.training.folder import RunFolder
 from seglab.training.launchers import slurm_name
 from seglab.training.losses import Loss
 from seglab.training.models import EncoderDecoder, Padded, TimmClassifier
@@ -37,7 +40,10 @@ def plan_run(config: DictConfig, command: Sequence[str] = ()) -> Plan:
     resolved = plain(config)
     if resolved["steps"] is None and resolved["epochs"] is None:
         resolved["steps"] = resolved["dataset"]["suggested"]["steps"]
-    task = build_datamodule(config).task
+    data = build_datamodule(config)
+    task = data.task
+    if data.dataset.root is not None:  # So that the checkpoint finds its data from any folder.
+        resolved["dataset"]["root"] = str(data.dataset.root.absolute())
     plan = Plan(
         config=resolved,
         settings=_settings(resolved),
@@ -50,6 +56,9 @@ def plan_run(config: DictConfig, command: Sequence[str] = ()) -> Plan:
         command=tuple(command),
     )
     plan.loss.check(task)
+    _check_init_from(plan.settings)
+    if isinstance(plan.hardware, CerebrasHardware):
+        check_settings(plan, data)
     _try_model(json.dumps(resolved["model"]), task)
     return plan
 
@@ -64,6 +73,14 @@ def _settings(config: dict[str, Any]) -> Settings:
         raise ConfigError(str(error).removeprefix(".")) from None
 
 
+def _check_init_from(settings: Settings) -> None:
+    """A run that has begun no longer needs the file."""
+    name = settings.name
+    folder = None if name is None else RunFolder(settings.output_dir / name, name)
+    if settings.init_from is not None and not (folder and folder.has_begun):
+        find_checkpoint(settings.init_from)
+
+
 def _built(kind: type, config: dict[str, Any], key: str) -> Any:
     target = import_target(config[key].get(TARGET), key)
     if not (inspect.isclass(target) and issubclass(target, kind)):
@@ -75,10 +92,16 @@ def _built(kind: type, config: dict[str, Any], key: str) -> Any:
 
 @lru_cache(maxsize=32)
 def _try_model(node: str, task: Task) -> None:
-    """Build a shipped model once, to find its faults now. A user's may depend on the data."""
+    """Build a shipped model once, to find its faults now. Of a user's, check only the keys."""
     options = json.loads(node)
-    if _module_class(options.get(TARGET), "model") in MODEL_TASKS:
+    target = _module_class(options.get(TARGET), "model")
+    if target in MODEL_TASKS:
         build_model(options, task, channels=3, outputs=2, download=False)
+        return
+    parameters = inspect.signature(target).parameters
+    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        for key in sorted(options.keys() - {TARGET, "size_multiple", *parameters}):
+            raise ConfigError(f"model.{key} is not an option. {suggest(key, parameters)}")
 
 
 def build_model(

@@ -65,8 +65,8 @@ def save_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
         torch.save(content, file)
 
 
-def load_checkpoint(path: Path | str) -> Checkpoint:
-    """Read a checkpoint onto the CPU. A run's folder stands for its best checkpoint."""
+def find_checkpoint(path: Path | str) -> Path:
+    """The existing checkpoint file that a user means. A run's folder stands for its best one."""
     path = Path(path).expanduser()
     if (path / "checkpoints").is_dir():
         path = path / "checkpoints" / "best.ckpt"
@@ -75,6 +75,12 @@ def load_checkpoint(path: Path | str) -> Checkpoint:
             f"There is no checkpoint file at {path}. A run leaves checkpoints/best.ckpt and "
             "checkpoints/last.ckpt in its folder."
         )
+    return path
+
+
+def load_checkpoint(path: Path | str) -> Checkpoint:
+    """Read a checkpoint onto the CPU."""
+    path = find_checkpoint(path)
     content = _read(path)
     if not isinstance(content, dict) or "format_version" not in content:
         raise SeglabError(f"{path} is not a seglab checkpoint. Use one that `seglab train` wrote.")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import warnings
 from collections.abc import Iterator
@@ -32,6 +33,8 @@ LIGHTNING_LOGGERS = ("pytorch_lightning", "lightning_fabric")
 def fit(run: Run) -> None:
     """Train to the last step. To Lightning, all the steps that are left are one epoch."""
     hardware, place = run.plan.hardware, run.ranks.place
+    if hardware.device.type == "cuda":
+        gc.collect()  # A sweep's earlier job holds GPU memory until its Trainer is collected.
     learner = Learner(run.plan, run.model, run.criterion, run.steps, run.last)
     learner.to(torch.device("cuda", place.local_rank) if hardware.device.type == "cuda" else "cpu")
     keeper = Keeper(learner, run.data, run.ranks, run.journal, run.stop)

@@ -64,6 +64,11 @@ class RunFolder:
     def record(self) -> Path:
         return self.path / "run.json"
 
+    @property
+    def has_begun(self) -> bool:
+        """Whether there is a result here that starting afresh would lose."""
+        return any(path.exists() for path in (self.last, self.best, self.metrics))
+
     def read_record(self) -> dict[str, Any]:
         """The content of run.json."""
         return self.read_json(self.record) if self.record.exists() else {"attempts": []}
@@ -159,6 +164,10 @@ def _new_folder(output_dir: Path) -> RunFolder:
 def _mark_as_ours(folder: RunFolder) -> None:
     if folder.record.exists():
         return
+    if any(folder.path.glob("*/job.json")):
+        raise SeglabError(
+            f"{folder.path} holds a sweep. Repeat its command with -m, or use another name."
+        )
     foreign = [name for name in RESULTS if (folder.path / name).exists()]
     if foreign:
         raise SeglabError(

@@ -143,13 +143,28 @@ class Journal:
 
 
 def conclude(folder: RunFolder) -> float:
-    """Show the best scores of a run whose last step is validated, and mark it as finished."""
-    best = load_checkpoint(folder.best)
-    assert best.scores is not None
-    scores = Scores(**best.scores)
+    """Mark a run whose last step is validated as finished, and show its best scores."""
     if not folder.metrics.exists():
-        folder.write_json(folder.metrics, {**scores.to_dict(), "step": best.step})
+        best = load_checkpoint(folder.best)
+        assert best.scores is not None
+        folder.write_json(folder.metrics, {**Scores(**best.scores).to_dict(), "step": best.step})
+    metrics = folder.read_json(folder.metrics)
+    scores = _scores_in(metrics)
     Console().print(scores.table())
-    log.info("These are the scores of step %d, which checkpoints/best.ckpt holds.", best.step)
+    log.info("These are the scores of checkpoints/best.ckpt, from step %d.", metrics["step"])
     log.info("Run folder: %s", folder.path)
     return scores.value
+
+
+def _scores_in(metrics: dict[str, Any]) -> Scores:
+    """From metrics.json, so that a run can be reported after its checkpoints are cleared away."""
+    name: Any = "miou" if "miou" in metrics else "accuracy"
+    return Scores(
+        name=name,
+        value=metrics[name],
+        per_class={key: math.nan if x is None else x for key, x in metrics["per_class"].items()},
+        samples=metrics["samples"],
+        split=metrics["split"],
+        protocol=metrics["protocol"],
+        others={key: x for key, x in metrics.items() if isinstance(x, float) and key != name},
+    )

@@ -54,6 +54,9 @@ class Keeper(pl.Callback):
     def on_train_start(self, *_: Any) -> None:
         # Lightning's own handler calls a collective from inside the signal, and saves nothing.
         self._stop.listen()
+        # The first step is mostly start-up, so it is timed only if it is also the last.
+        if self._learner.steps - self._learner.step == 1:
+            self._clock = self._now()
 
     def on_train_batch_end(  # type: ignore[override]
         self, trainer: pl.Trainer, learner: Learner, outputs: Batch, batch: Batch, batch_idx: int
@@ -68,7 +71,7 @@ class Keeper(pl.Callback):
         self._loss = 0.0
         validating = self._settings.validates(learner.step, learner.steps)
         if journal is not None:
-            if self._clock is not None:  # The first step is start-up, and says nothing of speed.
+            if self._clock is not None:
                 journal.note_time(*(b - a for a, b in zip(self._clock, self._now(), strict=True)))
             journal.note_step(learner.step, loss)
             if stopping or validating or journal.checkpoint_due():

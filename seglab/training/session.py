@@ -104,7 +104,7 @@ def _announce(
     size = sum(parameter.numel() for parameter in model.parameters())
     images = data.batch_size * plan.settings.accumulate
     log.info(
-        f"Training {size / 1e6:.1f} M parameters for {steps:,} steps of {images} images, on "
+        f"Training {size:,} parameters for {steps:,} steps of {images} images, on "
         f"{hardware.description}. Data: {len(data.source('train')):,} training and "
         f"{len(data.source('val')):,} validation images, {data.labels.num_classes} classes."
     )

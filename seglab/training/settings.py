@@ -38,6 +38,7 @@ INCIDENTAL = frozenset(
         "hardware.persistent_workers",
         "hardware.pin_memory",
         "hardware.compile",
+        "hardware.mode",
         "hardware.cluster",
     }
 )

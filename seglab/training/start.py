@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import logging
 from dataclasses import dataclass
 from pathlib import Path
@@ -33,10 +34,10 @@ class Start:
 def examine(folder: RunFolder, plan: Plan, data: DataModule) -> Start:
     """Refuse a folder whose run had other settings or data; else record this attempt in it."""
     config = {**plan.config, "name": folder.name}
-    finished = folder.metrics.exists()
-    begun = finished or folder.last.exists() or folder.best.exists()
+    begun = folder.has_begun
     recorded = folder.read_record()
-    settings = result_settings(config)
+    # As run.json gives them back. JSON has no infinity, so that becomes text.
+    settings = json.loads(json.dumps(result_settings(config)), parse_constant=str)
     if begun:
         _refuse_changes(folder, "other settings", recorded.get("settings", {}), settings)
     else:
@@ -45,7 +46,7 @@ def examine(folder: RunFolder, plan: Plan, data: DataModule) -> Start:
     identity = _identity(data)
     if begun:
         _refuse_changes(folder, "other data", recorded.get("data", {}), identity)
-    if finished:
+    if folder.metrics.exists():
         return Start(finished=True)
     last = load_checkpoint(folder.last) if begun else None
     folder.record_attempt(

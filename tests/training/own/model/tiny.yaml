@@ -1,0 +1,3 @@
+_target_: tiny_nets.TinyNet
+width: 8
+pooled: false

@@ -1,0 +1,111 @@
+"""The losses, against torch's own and against sums done by hand."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from seglab.errors import ConfigError
+from seglab.labels import LabelScheme
+from seglab.sample import NO_LABEL
+from seglab.training.losses import BinaryCrossEntropy, Criterion, CrossEntropy, Dice
+
+THREE = LabelScheme("three", ("a", "b", "c"))
+TWO = LabelScheme("two", ("a", "b"))
+MATTING = LabelScheme("matting", ("background", "foreground"), soft=True)
+
+
+def random_case(seed):
+    generator = torch.Generator().manual_seed(seed)
+    mask = torch.randint(4, (2, 5, 7), generator=generator)
+    return torch.randn(2, 3, 5, 7, generator=generator), mask.masked_fill(mask == 3, 255)
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("smoothing", [0.0, 0.1])
+@pytest.mark.parametrize("weights", [None, torch.tensor([0.5, 2.0, 0.0])])
+def test_cross_entropy_is_that_of_torch(seed, smoothing, weights):
+    logits, mask = random_case(seed)
+    criterion = Criterion(CrossEntropy(label_smoothing=smoothing), THREE, weights)
+    expected = F.cross_entropy(logits, mask, weights, ignore_index=255, label_smoothing=smoothing)
+    torch.testing.assert_close(criterion(logits, {"mask": mask.int()}), expected)
+
+
+IGNORED = {"mask": torch.full((2, 4, 4), 255)}
+INVALID = {"valid_masks": torch.zeros(2, 4, 4, dtype=torch.bool)}
+
+
+@pytest.mark.parametrize(
+    ("loss", "labels", "batch"),
+    [
+        (CrossEntropy(label_smoothing=0.1, dice_weight=1), THREE, IGNORED),
+        (Dice(), THREE, IGNORED),
+        (Dice(smooth=0), THREE, IGNORED),
+        (CrossEntropy(), MATTING, {"mask": torch.full((2, 4, 4), 255.0)}),
+        (BinaryCrossEntropy(), TWO, {"mask": torch.zeros(2, 1, 4, 4), **INVALID}),
+        (
+            BinaryCrossEntropy(mask_format="multilabel_bce"),
+            THREE,
+            {"mask": torch.zeros(2, 3, 4, 4), **INVALID},
+        ),
+    ],
+)
+def test_a_wholly_ignored_batch_costs_nothing_and_has_a_gradient(loss, labels, batch):
+    logits = torch.randn(2, loss.outputs(labels), 4, 4, requires_grad=True)
+    value = Criterion(loss, labels)(logits, batch)
+    value.backward()
+    assert value.item() == 0
+    assert torch.equal(logits.grad, torch.zeros_like(logits))
+
+
+@pytest.mark.parametrize("loss", [CrossEntropy(), Dice(), CrossEntropy(dice_weight=0.5)])
+def test_logits_of_ignored_pixels_change_nothing(loss):
+    logits, mask = random_case(0)
+    changed = torch.where((mask == 255)[:, None], 50 * torch.randn_like(logits), logits)
+    criterion = Criterion(loss, THREE)
+    assert criterion(changed, {"mask": mask}) == criterion(logits, {"mask": mask})
+
+
+def test_dice_averages_over_the_classes_that_are_present():
+    truth, predicted = torch.tensor([[[0, 0, 1, 1]]]), torch.tensor([[[0, 0, 0, 1]]])
+    logits = 100.0 * F.one_hot(predicted, 3).permute(0, 3, 1, 2)
+    value = Criterion(Dice(smooth=0), THREE)(logits, {"mask": truth})
+    assert value.item() == pytest.approx(1 - (4 / 5 + 2 / 3) / 2)
+
+
+def test_dice_is_added_with_its_weight():
+    logits, mask = random_case(1)
+    both, plain, dice = (
+        Criterion(loss, THREE)(logits, {"mask": mask})
+        for loss in (CrossEntropy(dice_weight=0.5), CrossEntropy(), Dice())
+    )
+    torch.testing.assert_close(both, plain + 0.5 * dice)
+
+
+def test_matting_trains_against_soft_opacity_over_valid_pixels():
+    logits = torch.tensor([0.2, 0.8]).log().view(1, 2, 1, 1).expand(1, 2, 1, 3)
+    value = Criterion(CrossEntropy(), MATTING)(logits, {"mask": torch.tensor([[[0.25, 1, 255]]])})
+    soft = -(0.75 * math.log(0.2) + 0.25 * math.log(0.8))
+    assert value.item() == pytest.approx((soft - math.log(0.8)) / 2)
+
+
+@pytest.mark.parametrize(("mask_format", "channels"), [("bce", 1), ("multilabel_bce", 2)])
+def test_binary_losses_average_over_valid_pixels(mask_format, channels):
+    logits, target = torch.randn(2, channels, 4, 6), torch.rand(2, channels, 4, 6).round()
+    valid = (torch.arange(6) < 4).expand(2, 4, 6)
+    criterion = Criterion(BinaryCrossEntropy(mask_format=mask_format), TWO)
+    expected = F.binary_cross_entropy_with_logits(logits[..., :4], target[..., :4])
+    torch.testing.assert_close(criterion(logits, {"mask": target, "valid_masks": valid}), expected)
+
+
+def test_classification_leaves_out_fillers():
+    logits, labels = torch.randn(3, 3), torch.tensor([2, 0, NO_LABEL], dtype=torch.int32)
+    value = Criterion(CrossEntropy(label_smoothing=0.1), THREE)(logits, {"label": labels})
+    expected = F.cross_entropy(logits[:2], labels[:2].long(), label_smoothing=0.1)
+    torch.testing.assert_close(value, expected)
+
+
+def test_a_model_with_the_wrong_number_of_logits_is_named():
+    with pytest.raises(ConfigError, match=r"gives 5 logits.*need 3"):
+        Criterion(CrossEntropy(), THREE)(torch.zeros(2, 5, 4, 4), IGNORED)
