@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 
 from seglab.data.batching import Allocate, BatchBuilder, Layout, private_memory
+from seglab.data.restoring import Samples
 from seglab.data.sampling import Order
 from seglab.errors import DataError, Fault
 from seglab.labels import LabelScheme
@@ -17,15 +17,6 @@ from seglab.sample import Batch, Sample
 from seglab.transforms.pipeline import Pipeline
 
 STAND_INS_TRIED = 200
-SECONDS_BEFORE_RETRIES = (0.0, 0.1, 0.5)
-
-
-class Samples(Protocol):
-    """A source, or a cache in front of one."""
-
-    def __len__(self) -> int: ...
-
-    def __getitem__(self, index: int) -> Sample: ...
 
 
 class Made(NamedTuple):
@@ -48,9 +39,8 @@ class BatchMaker:
         seed: int,
         training: bool,
         skip_unreadable: bool,
-        restore: Callable[[], object],
     ) -> None:
-        self.samples, self._restore = samples, restore
+        self.samples = samples
         self._body, self._finish = pipeline.split_normalisation()
         self._labels, self._seed = labels, seed
         self._layout = replace(layout, image_dtype=layout.image_dtype or pipeline.dtype)
@@ -78,24 +68,14 @@ class BatchMaker:
 
     def _read(self, index: int, skipped: dict[int, Fault]) -> Sample | None:
         try:
-            return self._read_or_restore(index)
+            return self.samples[index]
         except DataError as error:
-            if not self._skip_unreadable or _kinds(error) != {"unreadable"}:
+            if not self._skip_unreadable or {fault.kind for fault in error.faults} != {
+                "unreadable"
+            }:
                 raise
             skipped[index] = error.faults[0]
             return None
-
-    def _read_or_restore(self, index: int) -> Sample:
-        """Synthetic data and local copies may be cleared in mid-run, and can be made again."""
-        for pause in SECONDS_BEFORE_RETRIES:
-            try:
-                return self.samples[index]
-            except DataError as error:
-                if _kinds(error) != {"missing file"}:
-                    raise
-            time.sleep(pause)
-            self._restore()
-        return self.samples[index]
 
     def _stand_in(self, key: tuple[int, ...], skipped: dict[int, Fault]) -> Sample:
         for index in self._candidates(key):
@@ -113,7 +93,3 @@ def nothing_readable(skipped: dict[int, Fault]) -> DataError:
     """The error for a split that skipping has emptied."""
     fix = "Too few files are readable to skip the rest. `seglab check` lists the damaged ones."
     return DataError.of(*(replace(fault, fix=fix) for fault in skipped.values()))
-
-
-def _kinds(error: DataError) -> set[str]:
-    return {fault.kind for fault in error.faults}

@@ -6,19 +6,17 @@ import hashlib
 import html
 import logging
 from contextlib import suppress
-from dataclasses import replace
-from functools import cached_property, partial
-from pathlib import Path
+from functools import cached_property
 from typing import Any
 
 from pytorch_lightning import LightningDataModule
 
-from seglab.data import worker_cache
 from seglab.data.batching import Layout
 from seglab.data.cache import Cache, CachedSamples
 from seglab.data.loader import EpochCounter, EpochLoader, Feed, Loader
-from seglab.data.making import BatchMaker, Samples
+from seglab.data.making import BatchMaker
 from seglab.data.options import LoaderOptions
+from seglab.data.restoring import Samples, in_place
 from seglab.data.sampling import EvaluationPlan, Shard, TrainingPlan
 from seglab.data.workers import Workers
 from seglab.errors import ConfigError
@@ -213,7 +211,7 @@ class DataModule(LightningDataModule):
 
     @cached_property
     def _readable(self) -> DataSet:
-        return _in_place(self.dataset, self.options)
+        return in_place(self.dataset, self.options)
 
     @property
     def _test_split(self) -> str:
@@ -237,41 +235,23 @@ class DataModule(LightningDataModule):
     def _maker(self, split: str, training: bool) -> BatchMaker:
         if self.task == "segmentation":
             self.layout.check(self.labels)
-        samples: Samples = self.source(split)
+        source, cached = self.source(split), None
         pipeline = self.recipe.train if training else self.recipe.eval
         if self.cache is not None:
             head, pipeline = pipeline.split_fixed()
-            store = self.cache.store()
-            samples = CachedSamples(self._readable, split, self.source(split), head, store)
-            samples.prepare(announce=Shard.current().rank == 0)
+            cached = CachedSamples(self._readable, split, source, head, self.cache.store())
+            cached.prepare(announce=Shard.current().rank == 0)
         return BatchMaker(
-            samples,
+            Samples(source, cached, self.dataset, self.options),
             pipeline,
             labels=self.labels,
             layout=self.layout,
             seed=self.seed if training else 0,
             training=training,
             skip_unreadable=self.dataset.skip_unreadable,
-            restore=partial(
-                _in_place, self.dataset, replace(self.options, force_worker_cache=False)
-            ),
         )
 
     def _say_once(self, message: str) -> None:
         if message not in self._said and Shard.current().rank == 0:
             self._said.add(message)
             log.info("%s", message)
-
-
-def _in_place(dataset: DataSet, options: LoaderOptions) -> DataSet:
-    """The data set to read from, with its files generated or copied first where that is needed."""
-    folder = dataset.folder()
-    if not options.use_worker_cache:
-        return dataset
-    if folder == Path() and dataset.root is None:
-        raise ConfigError("loader.use_worker_cache copies dataset.root, which is not set.")
-    root = options.worker_cache_root or worker_cache.default_root()
-    copy = worker_cache.local_copy(
-        folder, root, fullest=options.worker_cache_limit, force=options.force_worker_cache
-    )
-    return replace(dataset, root=copy)

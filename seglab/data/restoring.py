@@ -1,0 +1,56 @@
+"""Files that seglab can put in place itself: synthetic data, and the local copy of real data."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import replace
+from pathlib import Path
+
+from seglab.data import worker_cache
+from seglab.data.cache import CachedSamples
+from seglab.data.options import LoaderOptions
+from seglab.errors import ConfigError, DataError
+from seglab.sample import Sample
+from seglab.sources.base import DataSet, Source
+
+SECONDS_BEFORE_RETRIES = (0.0, 0.1, 0.5)
+
+
+def in_place(dataset: DataSet, options: LoaderOptions) -> DataSet:
+    """The data set to read from, with its files generated or copied first where that is needed."""
+    folder = dataset.folder()
+    if not options.use_worker_cache:
+        return dataset
+    if folder == Path() and dataset.root is None:
+        raise ConfigError("loader.use_worker_cache copies dataset.root, which is not set.")
+    root = options.worker_cache_root or worker_cache.default_root()
+    copy = worker_cache.local_copy(
+        folder, root, fullest=options.worker_cache_limit, force=options.force_worker_cache
+    )
+    return replace(dataset, root=copy)
+
+
+class Samples:
+    """A split's samples, whose files are put back if somebody clears them in mid-run."""
+
+    def __init__(
+        self, source: Source, cached: CachedSamples | None, dataset: DataSet, options: LoaderOptions
+    ) -> None:
+        self._source, self._samples = source, cached or source
+        self._dataset, self._options = dataset, replace(options, force_worker_cache=False)
+
+    def __len__(self) -> int:
+        return len(self._source)
+
+    def __getitem__(self, index: int) -> Sample:
+        for pause in SECONDS_BEFORE_RETRIES:
+            try:
+                return self._samples[index]
+            except DataError as error:
+                # Another worker may have put the file back already.
+                was_missing = any(fault.kind == "missing file" for fault in error.faults)
+                if not was_missing and all(file.exists() for file in self._source.files(index)):
+                    raise
+            time.sleep(pause)
+            in_place(self._dataset, self._options)
+        return self._samples[index]
