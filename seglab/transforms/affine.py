@@ -12,6 +12,8 @@ from numpy.typing import DTypeLike
 from seglab.sample import Array
 
 SIXTEEN_BIT_GAIN = 255 / 65535
+STRIP_BYTES = 640 * 1024
+"""Three passes over a strip of this size stay in the processor's cache."""
 
 
 @dataclass(frozen=True)
@@ -55,8 +57,11 @@ class ChannelAffine:
     def write(self, image: Array, out: Array) -> None:
         """Put the result in `out`: float32, (H, W, C), with contiguous rows."""
         scale, offset = _rows(self, image.dtype, image.shape[1])
-        np.copyto(out, image)
-        torch.from_numpy(out).view(len(out), -1).mul_(scale).add_(offset)
+        rows = max(STRIP_BYTES // out[0].nbytes, 1)
+        for top in range(0, len(out), rows):
+            strip = out[top : top + rows]
+            np.copyto(strip, image[top : top + rows])
+            torch.from_numpy(strip).view(len(strip), -1).mul_(scale).add_(offset)
 
     def undo(self, image: Array) -> Array:
         """The 8-bit levels, as floats, that give this result."""

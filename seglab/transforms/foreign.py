@@ -27,6 +27,10 @@ from seglab.transforms.tracking import move_together
 
 Input = Literal["tensor", "pillow", "array"]
 
+TRIALS = 128
+"""Enough to catch a move that is made one time in twenty."""
+V2_TRIALS = 16
+"""The mask follows these whether or not a trial catches their moves."""
 CONVERTERS: dict[str, Callable[[Array], Any]] = {
     "tensor": tensors.to_tensor,
     "pillow": tensors.to_pillow,
@@ -94,6 +98,11 @@ class Foreign(Step):
             maps_follow = self._is_v2 or (self._takes_mask and not layout.extras)
             if (layout.masked or layout.extras) and not maps_follow:
                 raise ConfigError(self._left_behind())
+        if self._is_v2 and found.spoils_mask:
+            raise ConfigError(
+                "It changes the mask as if it were a picture. Make it return any "
+                "tv_tensors.Mask as it is, unless it moves pixels."
+            )
         if layout.values == "normalised" and found.clamps:
             raise ConfigError("It clamps values to 0..1, so it cannot follow normalisation.")
         return replace(layout, size=found.size, values=found.values, channels=found.channels)
@@ -138,7 +147,8 @@ class Foreign(Step):
 
     def _probe(self, layout: Layout) -> Findings:
         if layout not in self._findings:
-            self._findings[layout] = probe(self._try, layout)
+            trials = V2_TRIALS if self._is_v2 else TRIALS
+            self._findings[layout] = probe(self._try, layout, trials)
         return self._findings[layout]
 
     def _try(self, sample: Sample, seed: int) -> Sample:

@@ -15,8 +15,6 @@ Attempt = Callable[[Sample, int], Sample]
 """Runs the transform on a sample, with a seed."""
 
 SMALL, LARGE = (48, 64), (1088, 1152)
-TRIALS = 32
-"""Enough to catch a move that is made one time in five."""
 LEVELS = {"integers": (64, 192), "zero_to_one": (0.25, 0.75), "normalised": (-2.0, 2.0)}
 
 
@@ -29,13 +27,14 @@ class Findings:
     values: Values
     moves: bool
     clamps: bool
+    spoils_mask: bool
 
     @property
     def keeps_integers(self) -> bool:
         return self.values == "integers"
 
 
-def probe(attempt: Attempt, layout: Layout, trials: int = TRIALS) -> Findings:
+def probe(attempt: Attempt, layout: Layout, trials: int) -> Findings:
     """Try a small picture, and then a large one in case the transform crops."""
     try:
         return _examine(attempt, layout, SMALL, trials)
@@ -54,8 +53,8 @@ def probe(attempt: Attempt, layout: Layout, trials: int = TRIALS) -> Findings:
 def _examine(attempt: Attempt, layout: Layout, size: Size, trials: int) -> Findings:
     first, second = _spots(size)
     pictures = _picture(layout, size, first), _picture(layout, size, second)
-    pairs = [[attempt(picture, seed).image for picture in pictures] for seed in range(trials)]
-    images = [image for image, _ in pairs]
+    pairs = [[attempt(picture, seed) for picture in pictures] for seed in range(trials)]
+    images = [result.image for result, _ in pairs]
     if len({image.dtype for image in images}) > 1:
         raise TypeError("its result is sometimes integer and sometimes float")
     low, high = min(image.min() for image in images), max(image.max() for image in images)
@@ -67,8 +66,9 @@ def _examine(attempt: Attempt, layout: Layout, size: Size, trials: int) -> Findi
         size=_output_size(attempt, layout, size, images),
         channels=images[0].shape[2],
         values=values,
-        moves=any(_moved(one, other, size) for one, other in pairs),
+        moves=any(_moved(one.image, other.image, size) for one, other in pairs),
         clamps=any(image.min() == 0 and image.max() == 1 for image in images),
+        spoils_mask=_spoilt([result for result, _ in pairs]),
     )
 
 
@@ -96,6 +96,14 @@ def _moved(first: Array, second: Array, size: Size) -> bool:
     for spot in _spots(size):
         strong[spot.slices] = False
     return bool(strong.sum() >= _spots(size)[0].height)
+
+
+def _spoilt(results: list[Sample]) -> bool:
+    """Whether the probe's two classes have become other labels, or are all ignored."""
+    masks = [result.mask for result in results if result.mask is not None]
+    labels = {label for mask in masks for label in np.unique(mask).tolist()}
+    labels.discard(results[0].ignore_label)
+    return bool(masks) and not (labels and labels <= {0, 1})
 
 
 def _spots(size: Size) -> tuple[Box, Box]:

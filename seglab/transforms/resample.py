@@ -148,11 +148,8 @@ def _resize_bytes(image: Array, size: Size, kernel: Kernel) -> Array:
     shrinks = size[0] < image.shape[0] or size[1] < image.shape[1]
     if kernel.interpolation == "bilinear" and not (shrinks and kernel.antialias):
         return cv2.resize(image, size[::-1], interpolation=cv2.INTER_LINEAR).reshape(*size, -1)
-    if image.shape[2] != 3:
-        return _interpolate(image.copy(), size, kernel)
-    # torch's vector kernel works on four channels, and OpenCV packs them faster than it does.
-    packed = _interpolate(cv2.cvtColor(image, cv2.COLOR_RGB2RGBA), size, kernel)
-    return cv2.cvtColor(packed, cv2.COLOR_RGBA2RGB)
+    # torch wants an array that it could write to, and its vector kernel a contiguous one.
+    return _interpolate(image.copy(), size, kernel)
 
 
 def _resize_floats(image: Array, size: Size, kernel: Kernel) -> Array:

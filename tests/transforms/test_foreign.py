@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import ImageOps
+from torchvision.transforms.v2 import Transform
 
 from seglab.errors import ConfigError
 from seglab.sample import Sample
@@ -27,11 +28,16 @@ def darken(image, amount, floor=0):
 
 
 def mirror(image):
-    return image.flip(-1) if random.random() < 0.3 else image
+    return image.flip(-1) if random.random() < 0.05 else image
 
 
 def mirror_both(image, mask):
     return image.flip(-1), mask.flip(-1)
+
+
+class InvertEverything(Transform):
+    def forward(self, *inputs):
+        return tuple(255 - each for each in inputs)
 
 
 def add_noise(image):
@@ -143,6 +149,7 @@ def test_global_generators_are_keyed_and_then_restored(chain, scene):
         ({"_target_": mirror}, "mask or extra maps would stay behind"),
         ({"_target_": mirror_both}, "mask or extra maps would stay behind"),
         ({"_target_": "torchvision.transforms.RandomRotation", "degrees": 5}, "stay behind"),
+        ({"_target_": InvertEverything}, "changes the mask as if it were a picture"),
         ({"_target_": darken}, "missing 1 required positional argument: 'amount'"),
         ({"_target_": "fractions.Fraction"}, "a Fraction cannot be called"),
         (v2("Grayscale"), "dataset.channels"),
