@@ -93,8 +93,8 @@ def panel_figure(
             panels.append((box, picture, above, "" if column else side_titles[number]))
         bottom += height + GAP_INCHES + _text_height(top_titles)
     figure.set_size_inches(width, bottom)
-    for box, *content in sorted(panels, key=lambda panel: -panel[0][1]):
-        _add_panel(figure, np.divide(box, (width, bottom) * 2).tolist(), *content)
+    for box, picture, above, beside in sorted(panels, key=lambda panel: -panel[0][1]):
+        _add_panel(figure, np.divide(box, (width, bottom) * 2).tolist(), picture, above, beside)
     return figure
 
 
@@ -111,8 +111,8 @@ def _add_legend(figure: Figure, labels: LabelScheme, classes: Sequence[int] | No
 
     classes = range(labels.num_classes) if classes is None else classes
     shown = classes[:LEGEND_LIMIT]
-    handles = [Patch(color=np.divide(labels.colours[index], 255)) for index in shown]
-    names = [_shorten(labels.names[index]) for index in shown]
+    handles = [Patch(color="#" + bytes(labels.colours[index]).hex()) for index in shown]
+    names = [_legend_name(labels, index) for index in shown]
     if len(classes) > len(shown):
         handles.append(Patch(color="none"))
         names.append(f"and {len(classes) - len(shown)} more")
@@ -151,8 +151,19 @@ def _stripes(height: int, width: int) -> Array:
 
 def _wrap(title: str, inches: float) -> str:
     characters = max(8, int(inches * CHARACTERS_AN_INCH))
-    return "\n".join(textwrap.fill(line, characters) for line in title.splitlines())
+    return "\n".join(textwrap.fill(_drawable(line), characters) for line in title.splitlines())
 
 
-def _shorten(name: str) -> str:
+def _legend_name(labels: LabelScheme, index: int) -> str:
+    name = labels.names[index]
+    if _drawable(name) != name:
+        name = f"{index}: {_drawable(name)}"
     return name if len(name) <= NAME_LIMIT else name[: NAME_LIMIT - 1] + "…"
+
+
+def _drawable(text: str) -> str:
+    """Matplotlib warns of each letter that its font lacks, and fails on undecodable bytes."""
+    from matplotlib.font_manager import FontProperties, findfont, get_font
+
+    font = get_font(findfont(FontProperties()))
+    return "".join(letter if font.get_char_index(ord(letter)) else "?" for letter in text)

@@ -70,7 +70,9 @@ def unknown_label_fix(tally: Tally, masks: int, labels: LabelScheme) -> str | No
     strays = [value for value in tally.values if value not in known]
     # Two-class schemes take 255 for the foreground by themselves. Any other map is the user's.
     remapped = any(pair[0] != pair[1] and pair != (255, 1) for pair in labels.stored_values)
-    if not strays or remapped or strays[0] < 0 or len(strays) > MOST_COLOURS:
+    if strays and strays[0] < 0:
+        return f"Labels cannot be negative. Save unlabelled pixels as {labels.ignore_label}."
+    if not strays or remapped or len(strays) > MOST_COLOURS:
         return None
     if set(tally.values) == BINARY_VALUES and labels.num_classes == 2:
         advice = (

@@ -55,7 +55,8 @@ def check_dataset(dataset: DataSet, threads: int = 1) -> Report:
 
 
 def _scan(dataset: DataSet) -> tuple[dict[str, Source], list[Fault]]:
-    sources, faults = {}, []
+    sources = {}
+    faults: list[Fault] = []
     for split in dict.fromkeys(("train", "val", *dataset.splits())):
         try:
             sources[split], found = dataset.scan(split)
@@ -95,6 +96,11 @@ def _findings(
         fix = "They are skipped, because dataset.skip_unreadable is true."
         warnings += [replace(fault, fix=fix) for fault in errors if fault.kind == "unreadable"]
         errors = [fault for fault in errors if fault.kind != "unreadable"]
+        fix = "Too few files can be read to skip the rest. Replace them."
+        empty = [split for split, s in surveys.items() if len(s.source) and not s.signatures]
+        errors += [
+            Fault("empty split", f"{name} split", "has no usable sample", fix) for name in empty
+        ]
     reported = {(fault.kind, fault.file) for fault in errors}
     for survey in surveys.values():
         warnings += [fault for fault in survey.damaged if (fault.kind, fault.file) not in reported]

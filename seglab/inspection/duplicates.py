@@ -21,8 +21,8 @@ OUTLINE_RADIUS = 0.06
 CANDIDATES = 3
 COMPARED_SIDE = 256
 ASPECT_TOLERANCE = 0.03
-# In units of the picture's contrast. Copies at JPEG quality 60 or half the size stay under 0.25;
-# neighbouring CamVid frames, 1/15 s apart, are over 0.65.
+# In units of the picture's contrast. Copies at JPEG quality 60 or half the size stay under 0.3;
+# neighbouring CamVid frames, 1/15 s apart, are over 1.1.
 LARGEST_DIFFERENCE = 0.3
 
 

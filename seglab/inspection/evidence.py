@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from dataclasses import dataclass, field
 
 import cv2
@@ -84,7 +83,8 @@ def _examine_mask(evidence: Evidence, source: Source, stored: Stored, mask: Arra
             encoded = labels.encode(mask, stored.mask.name)
             if labels.soft:
                 opaque = round(float(encoded.sum(dtype=np.float64)))
-                evidence.values = dict(+Counter({0: encoded.size - opaque, 1: opaque}))
+                pixels = (encoded.size - opaque, opaque)
+                evidence.values = {number: n for number, n in enumerate(pixels) if n}
             evidence.faults += _train_id_faults(evidence.values, labels, stored.mask.name)
     except DataError as error:
         evidence.faults += [

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from seglab.errors import Fault
 from seglab.inspection.duplicates import Candidate, find_candidates, same_picture
 from seglab.inspection.survey import Survey, in_parallel
+from seglab.sample import Array
 
 DUPLICATE = "duplicate across splits"
 # Public data sets have the odd duplicate. From this share on, they can move a score by a point.
@@ -47,8 +48,16 @@ def leak_fault(leak: Leak, held_out: Survey, seen: Survey, splits: tuple[str, st
 def _confirm(held_out: Survey, seen: Survey, candidate: Candidate) -> Leak | None:
     if candidate.identical:
         return Leak(candidate.sample, candidate.others[0], identical=True)
-    picture = held_out.source.raw(candidate.sample).image
+    sample = held_out.source.raw(candidate.sample)
     for other in candidate.others:
-        if same_picture(picture, seen.source.raw(other).image):
+        twin = seen.source.raw(other)
+        if not _labelled_apart(sample.mask, twin.mask) and same_picture(sample.image, twin.image):
             return Leak(candidate.sample, other, identical=False)
     return None
+
+
+def _labelled_apart(first: Array | None, second: Array | None) -> bool:
+    """A copy keeps its mask, while a change too faint for the pictures still shows in theirs."""
+    if first is None or second is None or first.shape != second.shape:
+        return False
+    return bool((first != second).any())

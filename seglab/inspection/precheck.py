@@ -35,8 +35,7 @@ def precheck(data: DataModule) -> None:
     if data.dataset.skip_unreadable:
         faults = [fault for fault in faults if fault.kind != "unreadable"]
     if faults:
-        error = DataError.of(*dict.fromkeys(faults))
-        raise DataError(f"{error}\n`seglab check` reads every file.", error.faults)
+        raise DataError.of(*dict.fromkeys(faults))
     if damaged := [fault for survey in surveys.values() for fault in survey.damaged]:
         first = damaged[0]
         log.warning("%s %s. %s", first.file, first.detail, first.fix)

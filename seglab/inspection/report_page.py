@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -80,8 +81,13 @@ def _template() -> jinja2.Template:
         lstrip_blocks=True,
         finalize=_spelt_out,
     )
-    environment.filters["percent"] = percent
+    environment.filters |= {"percent": percent, "below": _below}
     return environment.get_template("report.html.jinja")
+
+
+def _below(text: str, root: str) -> str:
+    """The text with its paths made relative to the root, which the page gives once."""
+    return re.sub(rf"(?<!\S){re.escape(root)}[/\\]", "", text)
 
 
 def _spelt_out(value: object) -> object:

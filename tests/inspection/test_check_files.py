@@ -11,6 +11,9 @@ import seglab
 from seglab.inspection.check import check_dataset
 from seglab.sources.classification import Classification
 from seglab.sources.folder import Pairs
+from seglab.sources.tfrecord import TFRecords
+
+GOLDEN = Path(__file__).parents[1] / "golden"
 
 
 def names(finding):
@@ -67,6 +70,8 @@ def test_unreadable_files_are_errors_unless_skipping_is_chosen(folder, only_find
     assert names(finding) == ["0.png", "cut.jpg"]
     skipped = only_finding(folder.check(classes=2, skip_unreadable=True), "warning", "unreadable")
     assert len(skipped.faults) == 2
+    (folder.root / "masks/val/1.png").write_bytes(b"")
+    assert [f.kind for f in folder.check(classes=2, skip_unreadable=True).errors] == ["empty split"]
 
 
 def test_every_fault_is_reported_at_once_and_no_file_changes(folder):
@@ -158,6 +163,18 @@ def test_files_inside_archives_are_named(folder):
         ".zip/gtFine/val/town/town_000000_000001_gtFine_labelIds.png"
     )
     assert error.thumbnails
+
+
+def test_a_damaged_record_and_records_in_both_splits_are_named(tmp_path):
+    content = bytearray((GOLDEN / "tf_parser/records.tfrecord").read_bytes())
+    (tmp_path / "train-0").write_bytes(content)
+    content[-20] ^= 1
+    (tmp_path / "val-0").write_bytes(content)
+    report = check_dataset(TFRecords(root=tmp_path, train="train-*", val="val-*", classes=19), 2)
+    errors = {finding.kind: finding for finding in report.errors}
+    damaged, duplicates = errors["unreadable"], errors["duplicate across splits"]
+    assert len(damaged.faults) == 1 and "val-0, record" in damaged.faults[0].file
+    assert len(duplicates.faults) == report.splits["train"].samples - 1
 
 
 def test_the_report_does_not_depend_on_the_number_of_threads(folder):

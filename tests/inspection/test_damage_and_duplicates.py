@@ -114,6 +114,14 @@ def test_frames_of_a_fixed_camera_are_not_duplicates(folder):
     assert not folder.check(classes=2).findings
 
 
+def test_a_faint_change_that_the_masks_record_is_no_duplicate(folder):
+    scene = folder.picture() // 2
+    for frame in range(4):
+        mask = folder.discs(0, 1)
+        folder.add(f"{('train', 'val')[frame % 2]}/{frame}", mask, scene + mask[..., None])
+    assert not folder.check(classes=2).findings
+
+
 def test_blank_tiles_in_both_splits_are_only_a_warning(folder, only_finding):
     folder.fill(folder.bands(0, 1))
     for name, level in (("train/blank", 0), ("val/blank", 0), ("val/grey", 1)):

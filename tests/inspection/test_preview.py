@@ -122,3 +122,11 @@ def test_names_that_look_like_broken_maths_are_drawn_as_text():
     figure = panel_figure([[np.zeros((4, 4, 3), np.uint8)]], [name], labels, [name])
     figure.savefig(io.BytesIO())
     assert figure.axes[0].get_title() == name
+
+
+@pytest.mark.filterwarnings("error")
+def test_letters_that_the_font_lacks_draw_without_complaint():
+    labels = LabelScheme("custom", ("Straße", "道路"))
+    figure = panel_figure([[np.zeros((4, 4, 3), np.uint8)]], ["caf\udce9"], labels)
+    figure.savefig(io.BytesIO())
+    assert [text.get_text() for text in figure.legends[0].get_texts()][:2] == ["Straße", "1: ??"]
