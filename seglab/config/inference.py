@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import os
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, TypeVar, get_type_hints
 
 from omegaconf import DictConfig
@@ -41,15 +40,10 @@ def load(checkpoint: str | os.PathLike[str], *overrides: str, trust: bool = Fals
 
 def read_checkpoint(config: DictConfig) -> Checkpoint:
     """The checkpoint of a command, once it is clear that its config runs no foreign code."""
-    checkpoint = load_checkpoint(checkpoint_path(config))
+    checkpoint = load_checkpoint(str(config.checkpoint))
     if not convert(config.trust, bool, "trust"):
         refuse_untrusted({key: plain(config[key]) for key in SECTIONS}, checkpoint.config)
     return dataclasses.replace(checkpoint, resume=None)
-
-
-def checkpoint_path(config: DictConfig) -> Path:
-    """Where the checkpoint is said to be."""
-    return convert(config.checkpoint, Path, "checkpoint")
 
 
 def build_predictor(config: DictConfig, checkpoint: Checkpoint, on_cpu: bool = False) -> Predictor:
@@ -76,7 +70,7 @@ def _check_fit(dataset: DataSet, checkpoint: Checkpoint) -> None:
     if dataset.input_channels != checkpoint.input_channels:
         raise ConfigError(
             f"The model takes {checkpoint.input_channels} input channel(s), but this data set "
-            f"gives {dataset.input_channels}. Set dataset.channels and dataset.extras as in training."
+            f"gives {dataset.input_channels}. Use the dataset.channels and extras of training."
         )
 
 

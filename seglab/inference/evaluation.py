@@ -8,13 +8,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import torch
 from torch import Tensor
 
 from seglab.errors import ConfigError, DataError
 from seglab.inference.cityscapes import InstanceCounts, is_cityscapes, with_official_scores
 from seglab.inference.confusion import confusion_figure
 from seglab.inference.outputs import Destination, drafted, protect
-from seglab.inference.predictor import Predictor
+from seglab.inference.predictor import Predictor, as_tensor
 from seglab.inference.progress import with_progress
 from seglab.inference.review import ClassificationReview, Review, SegmentationReview
 from seglab.inference.scores import Scores
@@ -50,7 +51,7 @@ class EvaluateOptions(Destination):
 def evaluate(
     predictor: Predictor, data: DataModule, options: EvaluateOptions
 ) -> tuple[Scores, Path]:
-    """Score a split as validation does. Returns the scores, and the folder that holds the report."""
+    """Score a split as validation does. Returns the scores and the folder of the report."""
     source = data.source(options.split)
     with options.folder("evaluate") as folder:
         inputs = (file for index in range(len(source)) for file in source.files(index))
@@ -69,8 +70,10 @@ def evaluate(
 
 def _score(predictor: Predictor, data: DataModule, split: str, review: Review) -> Scores:
     scorer = make_scorer(data.task, data.labels, predictor.model, predictor.windows, predictor.tta)
-    instances = _Instances(data.source(split))
-    for batch, indices in _batches(data, split):
+    source = data.source(split)
+    instances = _Instances(source)
+    any_size = data.task == "segmentation" and predictor.pipeline.output_size is None
+    for batch, indices in _whole_images(predictor, source) if any_size else _batches(data, split):
         if isinstance(scorer, ClassificationScorer):  # whose review needs the probabilities
             logits = scorer.classifier.predict(batch["image"])
             scorer.update_from_logits(logits, batch)
@@ -80,8 +83,8 @@ def _score(predictor: Predictor, data: DataModule, split: str, review: Review) -
         review.add(batch, indices, predictions)
         instances.add(indices, predictions)
     scores = scorer.scores(split, data.recipe.resolution)
-    if data.skipped:
-        scores = replace(scores, protocol={**scores.protocol, "skipped_files": data.skipped})
+    if skipped := len(source) - scores.samples:
+        scores = replace(scores, protocol={**scores.protocol, "skipped_files": skipped})
     if isinstance(scorer, SegmentationScorer) and is_cityscapes(data.labels):
         return with_official_scores(scores, scorer.matrix.counts.cpu().numpy(), instances.counts)
     return scores
@@ -101,6 +104,28 @@ def _batches(data: DataModule, split: str) -> Iterator[tuple[Batch, list[int]]]:
             yield batch, indices
     finally:
         data.close()
+
+
+def _whole_images(predictor: Predictor, source: Source) -> Iterator[tuple[Batch, list[int]]]:
+    """Batches of one image of any size, which unlike the loader's is not yet made of floats."""
+    for index in with_progress(range(len(source)), len(source), "Scoring"):
+        try:
+            sample, images, normalise = predictor.prepare(source[index])
+        except DataError as error:
+            kinds = {fault.kind for fault in error.faults}
+            if not predictor.dataset.skip_unreadable or kinds != {"unreadable"}:
+                raise
+            log.warning("Skipped %s", str(error).splitlines()[0])
+            continue
+        assert sample.truth is not None and sample.placement is not None
+        batch = {
+            "image": images,
+            "normalise": normalise,
+            "truth": as_tensor(sample.truth)[None],
+            "placement": torch.tensor([sample.placement]),
+            "index": torch.tensor([index]),
+        }
+        yield batch, [index]
 
 
 class _Instances:

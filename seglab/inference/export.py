@@ -10,11 +10,10 @@ import warnings
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 import torch
-from torch import Tensor
 from torch.nn import functional
 
 from seglab.errors import ConfigError, SeglabError
@@ -23,17 +22,25 @@ from seglab.inference.outputs import drafted
 from seglab.inference.predictor import Predictor
 from seglab.inference.segmenter import class_logits
 from seglab.sample import Array, Sample, Size
+from seglab.transforms.cropping import AdmCrop
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
 
 log = logging.getLogger(__name__)
 
 OPSET = 18
 OUTPUTS = ("logits", "classes")
+PREPARED = "prepared"
+"""A last output that serves the check, and is then removed."""
 TRACED_SIZE = (150, 203)
 CHECKS = ((1, (224, 320)), (2, (331, 197)))
 """Batch and image sizes: one that needs no padding and one that does, neither of them traced."""
-EXACT_TOLERANCE = 1e-3
-RESIZED_TOLERANCE = 0.05
-"""Where the recipe resizes whole numbers, the two resamplers can differ by a grey level."""
+LOGIT_TOLERANCE = 1e-3
+INPUT_TOLERANCE = 0.015
+"""Both are shares of the values' range. Two resamplers can differ by a grey level or two."""
+HALVING_TOLERANCE = 0.1
+"""The ADM crop halves a picture step by step, where the graph resizes it once."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,19 +62,15 @@ class ExportOptions:
 def export_onnx(predictor: Predictor, options: ExportOptions) -> None:
     """Write the predictor, which must be on the CPU, if onnxruntime gives its results."""
     example = _example(predictor, options, TRACED_SIZE, seed=0)
-    content = _described(_traced(RawModel(predictor, example), example), predictor, example)
-    difference = max(_compare(content, predictor, options, *check) for check in CHECKS)
-    resizes = not all(step.normalises for _, step in predictor.pipeline.steps)
-    if not difference <= (RESIZED_TOLERANCE if resizes else EXACT_TOLERANCE):
-        raise SeglabError(
-            f"The exported logits differ from PyTorch's by {difference:.2%} of their range, so "
-            "nothing was written. The model may take a branch that depends on its input."
-        )
+    model = _described(_traced(RawModel(predictor, example), example), predictor, example)
+    difference = max(_compare(model, predictor, options, *check) for check in CHECKS)
+    model.graph.output.pop()
+    content = model.SerializeToString()
     with drafted(options.output) as draft:
         draft.write_bytes(content)
     log.info(
         "Wrote %s (%.1f MB). Input: image, %s, (N, H, W, %d), of any size. Outputs: %s.\n"
-        "Under onnxruntime, at %s, its logits are within %.1e of PyTorch's, relative to their range.",
+        "Under onnxruntime, at %s, its logits differ from PyTorch's by %.1e of their range.",
         *(options.output, len(content) / 1e6, options.dtype, predictor.dataset.channels),
         *(", ".join(OUTPUTS), " and ".join(f"{h} x {w}" for _, (h, w) in CHECKS), difference),
     )
@@ -97,10 +100,12 @@ def _traced(model: RawModel, example: Sample) -> bytes:
     inputs = _inputs(example)
     plane = {0: "batch", 1: "height", 2: "width"}
     axes = dict.fromkeys(inputs, plane) | {name: {0: "batch"} for name in OUTPUTS}
+    axes[PREPARED] = {0: "batch", 2: "rows", 3: "columns"}
     if model.segments:
         axes |= {"logits": {0: "batch", 2: "height", 3: "width"}, "classes": plane}
     # The tracing exporter is the one that PyTorch 2.4 and later releases have in common.
     has_two = "dynamo" in inspect.signature(torch.onnx.export).parameters
+    choice: dict[str, Any] = {"dynamo": False} if has_two else {}
     file: Any = io.BytesIO()
     try:
         with warnings.catch_warnings(), torch.no_grad():
@@ -112,17 +117,17 @@ def _traced(model: RawModel, example: Sample) -> bytes:
                 ),
                 file,
                 input_names=list(inputs),
-                output_names=list(OUTPUTS),
+                output_names=[*OUTPUTS, PREPARED],
                 dynamic_axes=axes,
                 opset_version=OPSET,
-                **({"dynamo": False} if has_two else {}),
+                **choice,
             )
     except (RuntimeError, AssertionError, TypeError, ValueError) as error:
         raise SeglabError(f"PyTorch cannot export this model: {_first_line(error)}") from error
     return file.getvalue()
 
 
-def _described(content: bytes, predictor: Predictor, example: Sample) -> bytes:
+def _described(content: bytes, predictor: Predictor, example: Sample) -> ModelProto:
     """Add the classes, and give the inputs their real types: the tracer knows no uint16."""
     import onnx
 
@@ -137,43 +142,58 @@ def _described(content: bytes, predictor: Predictor, example: Sample) -> bytes:
         "preprocessing": str(predictor.pipeline),
     }
     onnx.helper.set_model_props(model, metadata)
-    return model.SerializeToString()
+    return model
 
 
 def _compare(
-    content: bytes, predictor: Predictor, options: ExportOptions, count: int, size: Size
+    model: ModelProto, predictor: Predictor, options: ExportOptions, count: int, size: Size
 ) -> float:
-    """The largest difference from the real preprocessing and model, over the logits' range."""
+    """Check the preprocessing, then the model on the same input. Returns the logits' gap."""
+    samples = [_example(predictor, options, size, seed) for seed in range(1, count + 1)]
+    logits, given = _run(model, samples)
+    prepared = [predictor.pipeline(sample) for sample in samples]
+    wanted = np.stack([sample.image for sample in prepared]).transpose(0, 3, 1, 2)
+    halves = any(isinstance(step, AdmCrop) for _, step in predictor.pipeline.steps)
+    _check_close(
+        given, wanted, HALVING_TOLERANCE if halves else INPUT_TOLERANCE, "preprocessed images"
+    )
+    with torch.no_grad():
+        images = torch.from_numpy(given)
+        expected = predictor.model(images)
+        if (placement := prepared[0].placement) is not None:
+            shown = class_logits(expected, images)[(..., *placement.image.slices)]
+            expected = functional.interpolate(shown, size, mode="bilinear")
+    return _check_close(logits, expected.numpy(), LOGIT_TOLERANCE, "logits")
+
+
+def _run(model: ModelProto, samples: list[Sample]) -> list[Array]:
     import onnxruntime
 
-    samples = [_example(predictor, options, size, seed) for seed in range(1, count + 1)]
-    expected = torch.cat([_logits(predictor, sample) for sample in samples]).numpy()
     feed = {name: np.stack([_inputs(s)[name] for s in samples]) for name in _inputs(samples[0])}
     settings = onnxruntime.SessionOptions()
     settings.log_severity_level = 4
     settings.intra_op_num_threads = torch.get_num_threads()
     try:
+        content = model.SerializeToString()
         session = onnxruntime.InferenceSession(content, settings, ["CPUExecutionProvider"])
-        (logits,) = session.run(["logits"], feed)
+        return session.run(["logits", PREPARED], feed)
     except Exception as error:  # onnxruntime's errors share no base class.
+        height, width = samples[0].size
         raise SeglabError(
-            f"The exported model fails on an image of {size[0]} x {size[1]}, so nothing was "
+            f"The exported model fails on an image of {height} x {width}, so nothing was "
             f"written: {_first_line(error)}"
         ) from error
-    if logits.shape != expected.shape or not np.isfinite(logits).all():
-        return np.inf
-    return float(np.abs(logits - expected).max() / max(np.ptp(expected), 1e-6))
 
 
-@torch.no_grad()
-def _logits(predictor: Predictor, sample: Sample) -> Tensor:
-    prepared = predictor.pipeline(sample)
-    images = torch.from_numpy(prepared.image).permute(2, 0, 1)[None]
-    logits = predictor.model(images)
-    if prepared.placement is None:
-        return logits
-    shown = class_logits(logits, images)[(..., *prepared.placement.image.slices)]
-    return functional.interpolate(shown, sample.size, mode="bilinear")
+def _check_close(found: Array, expected: Array, tolerance: float, name: str) -> float:
+    gap = np.abs(found - expected).max() if found.shape == expected.shape else np.inf
+    share = float(gap / max(np.ptp(expected), np.abs(expected).max(), 1e-6))
+    if not share <= tolerance:  # NaN fails too.
+        raise SeglabError(
+            f"The exported {name} differ from PyTorch's by {share:.2%} of their range, so nothing "
+            "was written. A model whose code branches on its input cannot be exported."
+        )
+    return share
 
 
 def _first_line(error: Exception) -> str:

@@ -60,7 +60,8 @@ class RawModel(nn.Module):
             if isinstance(step, Normalisation):
                 self.affines[name], probe = _measure(step, probe)
 
-    def forward(self, *inputs: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, *inputs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The logits, the classes and, to check the preprocessing by, the model's own input."""
         values = torch.cat([layer.float() for layer in inputs], 3).permute(0, 3, 1, 2)
         size = size_of(values)
         planes = Planes(values, torch.zeros(2, dtype=torch.int64), size, self.limit)
@@ -78,7 +79,7 @@ class RawModel(nn.Module):
             logits = _resize(_cut(logits, planes.corner, planes.shown), size, "bilinear", False)
         if self.segments and int(logits.shape[1]) == 1:
             logits = torch.cat([torch.zeros_like(logits), logits], 1)
-        return logits, logits.argmax(1)
+        return logits, logits.argmax(1), planes.values
 
 
 def size_of(values: Tensor) -> Tensor:
@@ -139,7 +140,7 @@ def _moved(planes: Planes, step: Any) -> Planes:
         antialias = planes.limit is not None if step.antialias is None else step.antialias
         return _resized(planes, _resize_target(size, step), step.interpolation, antialias)
     if isinstance(step, Tile):
-        grown = torch.maximum(size, target)
+        grown: Any = torch.maximum(size, target)
         rows, columns = (torch.arange(grown[axis]) % size[axis] for axis in (0, 1))
         return replace(planes, values=planes.values.index_select(2, rows).index_select(3, columns))
     if isinstance(step, Fit):

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from seglab.errors import DataError
 from seglab.inference.classifier import Classifier
+from seglab.inference.resampling import Normalise
 from seglab.inference.results import Classification, Segmentation
 from seglab.inference.segmenter import Segmenter
 from seglab.inference.tta import TTA
@@ -52,7 +53,7 @@ class Predictor:
     def __call__(
         self, picture: Picture, extras: Mapping[str, Array] | None = None
     ) -> Segmentation | Classification:
-        """The prediction. `extras` are the maps, such as depth, that go with a picture in memory."""
+        """The prediction. `extras` are the maps, such as depth, of a picture in memory."""
         return self.predict(self.read(picture, extras))
 
     def read(self, picture: Picture, extras: Mapping[str, Array] | None = None) -> Sample:
@@ -73,16 +74,23 @@ class Predictor:
                 raise DataError(f"{name} must have the picture's size, {image.shape[:2]}.")
         return Sample("picture", image, extras=maps, ignore_label=self.labels.ignore_label)
 
-    def predict(self, sample: Sample) -> Segmentation | Classification:
-        """The prediction for a picture that has been read."""
+    def prepare(self, sample: Sample) -> tuple[Sample, Tensor, Normalise]:
+        """The transformed sample, its image as a batch of one, and what remains to be done to it.
+
+        Normalising is put off where the recipe allows, since floats take four times the memory.
+        """
         body, finish = self.pipeline.split_normalisation()
         prepared = body(sample)
-        images = _as_batch(prepared.image)
         exact = finish.for_dtype(prepared.image.dtype) if finish else None
 
         def normalise(part: Tensor) -> Tensor:
             return _normalised(part, exact).to(self.pipeline.dtype).float()
 
+        return prepared, as_tensor(prepared.image).permute(2, 0, 1)[None], normalise
+
+    def predict(self, sample: Sample) -> Segmentation | Classification:
+        """The prediction for a picture that has been read."""
+        prepared, images, normalise = self.prepare(sample)
         if isinstance(self._engine, Classifier):
             probabilities = self._engine.predict(normalise(images))[0].exp()
             return Classification(probabilities.cpu().numpy(), self.labels)
@@ -122,9 +130,9 @@ def _checked(name: str, values: Array, channels: int) -> Array:
     return np.ascontiguousarray(np.atleast_3d(values))
 
 
-def _as_batch(image: Array) -> Tensor:
-    # torch warns about read-only arrays, though nothing here writes to them.
-    return torch.from_numpy(np.require(image, requirements="CW")).permute(2, 0, 1)[None]
+def as_tensor(values: Array) -> Tensor:
+    """A view of the array, or a copy if it is read-only, which torch would warn about."""
+    return torch.from_numpy(np.require(values, requirements=["C", "W"]))
 
 
 def _normalised(images: Tensor, affine: ChannelAffine | None) -> Tensor:

@@ -27,6 +27,6 @@ def with_progress(items: Iterable[Item], total: int, title: str) -> Iterator[Ite
     last_line = time.monotonic()
     for done, item in enumerate(items, 1):
         yield item
-        if time.monotonic() - last_line > SECONDS_BETWEEN_LINES:
+        if done < total and time.monotonic() - last_line > SECONDS_BETWEEN_LINES:
             last_line = time.monotonic()
             log.info("%s: %d of %d", title, done, total)

@@ -38,11 +38,10 @@ class Stretch:
         low = centres.long().to(needed.device)
         high = (low + 1).clamp(max=needed.shape[axis] - 1)
         share = centres.frac().float().to(needed.device)
-        return torch.lerp(
-            needed.index_select(axis, low),
-            needed.index_select(axis, high),
-            share if axis == -1 else share[:, None],
-        )
+        # With the channels last, as models leave them, each pixel is one block to copy.
+        pixels = needed.movedim(-3, -1)
+        ends = (pixels.index_select(axis - 1, index) for index in (low, high))
+        return next(ends).lerp_(next(ends), share.view(-1, *[1] * -axis)).movedim(-1, -3)
 
     def _centres(self, pixels: Tensor) -> Tensor:
         return ((pixels.double() + 0.5) * (self.before / self.after) - 0.5).clamp(min=0)

@@ -53,7 +53,8 @@ class Review(ABC):
         """The worst images."""
 
     def _picture(self, image: Array, size: Size) -> Array:
-        return self.to_picture(resize(np.ascontiguousarray(image), size, Kernel()))
+        step = max(len(image) // (4 * size[0]), 1)  # A huge image is thinned out, not copied.
+        return self.to_picture(resize(np.ascontiguousarray(image[::step, ::step]), size, Kernel()))
 
 
 class SegmentationReview(Review):
@@ -78,17 +79,17 @@ class SegmentationReview(Review):
             accuracy = int(matrix.counts.trace()) / pixels
             self._results.append((accuracy, indices[row], matrix.miou(), pixels))
             if len(self._kept) < self.worst or accuracy < self._kept[-1][0]:
-                size = _panel_size(place.source.size)
-                image = batch["image"][row].permute(1, 2, 0)[place.image.slices].float().numpy()
-                masks = (resize_nearest(mask.numpy(), size).copy() for mask in (truth, prediction))
-                entry = (
-                    accuracy,
-                    indices[row],
-                    self._picture(image, size),
-                    next(masks),
-                    next(masks),
-                )
-                self._kept = heapq.nsmallest(self.worst, [*self._kept, entry])
+                image = batch["image"][row].permute(1, 2, 0)[place.image.slices]
+                self._keep(accuracy, indices[row], image, truth, prediction)
+
+    def _keep(self, accuracy: float, index: int, image: Tensor, *masks: Tensor) -> None:
+        size = _panel_size((masks[0].shape[0], masks[0].shape[1]))
+        truth, prediction = (resize_nearest(mask.numpy(), size).copy() for mask in masks)
+        picture = self._picture(
+            (image.float() if image.is_floating_point() else image).numpy(), size
+        )
+        entry = (accuracy, index, picture, truth, prediction)
+        self._kept = heapq.nsmallest(self.worst, [*self._kept, entry])
 
     def rows(self) -> list[tuple[Any, ...]]:
         return [

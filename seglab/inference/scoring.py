@@ -58,7 +58,9 @@ class SegmentationScorer(Scorer):
         self.samples = self.matrix.counts.new_zeros(())
 
     def update(self, batch: Batch) -> list[Tensor]:
-        return self._count(self.segmenter.predict(batch["image"], placements_of(batch)), batch)
+        normalise = batch.get("normalise", Tensor.float)
+        predictions = self.segmenter.predict(batch["image"], placements_of(batch), normalise)
+        return self._count(predictions, batch)
 
     def update_from_logits(self, logits: Tensor, batch: Batch) -> list[Tensor]:
         logits = class_logits(logits.detach(), batch["image"])

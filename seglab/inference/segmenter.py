@@ -194,4 +194,8 @@ def _strips(
         for view, reader, part in zip(views, readers, across, strict=True):
             down = Stretch(view.size[0], size[0], rows)
             logits.append(resize_part(reader.read(down.needs), down, part))
-        yield rows, logits[0] if len(views) == 1 else torch.stack(logits).softmax(1).sum(0)
+        if len(views) == 1:
+            yield rows, logits[0]
+        else:
+            stacked = torch.stack([each.movedim(0, -1) for each in logits])
+            yield rows, stacked.softmax(-1).sum(0).movedim(-1, 0)

@@ -92,7 +92,8 @@ def blend(
     for (rows, row_weights), next_top in zip(down, next_tops, strict=True):
         for (span, column_weights), logits in zip(across, results, strict=False):
             if pending is None:
-                pending = logits.new_zeros(len(logits), len(rows), len(columns))
+                # Channels last, like the logits: adding across layouts is ten times slower.
+                pending = logits.new_zeros(len(rows), len(columns), len(logits)).movedim(-1, 0)
             weights = torch.outer(row_weights.to(logits), column_weights.to(logits))
             inside = _overlap(span, columns)
             pending[..., _overlap(columns, span)].addcmul_(logits[..., inside], weights[:, inside])
@@ -125,6 +126,7 @@ class RowReader:
         """The (K, rows, columns) logits of these rows."""
         while self._top + self._held.shape[1] < rows.stop:
             passed = min(rows.start - self._top, self._held.shape[1])
-            self._held = torch.cat([self._held[:, passed:], next(self._bands)], dim=1)
+            bands = (self._held[:, passed:], next(self._bands))
+            self._held = torch.cat([band.movedim(0, -1) for band in bands]).movedim(-1, 0)
             self._top += passed
         return self._held[:, rows.start - self._top : rows.stop - self._top]

@@ -87,6 +87,17 @@ def test_another_root_is_scored_with_the_checkpoints_classes(
     assert scores["pixel_accuracy"] == pytest.approx(np.concatenate(right, axis=None).mean())
 
 
+def test_an_unreadable_picture_stops_scoring_unless_it_may_be_skipped(
+    seglab_cli, make_checkpoint, evaluate, tmp_path
+):
+    checkpoint = make_checkpoint("dataset=folder", "dataset.classes=3", "dataset.root=data")
+    write_pairs(tmp_path / "data", (0, 1, 2))
+    (tmp_path / "data/images/val/a.png").write_text("")
+    assert "a.png: cannot be read" in seglab_cli("evaluate", f"checkpoint={checkpoint}").output
+    scores = evaluate(checkpoint, "dataset.skip_unreadable=true")
+    assert (scores["samples"], scores["protocol"]["skipped_files"]) == (1, 1)
+
+
 def test_a_classifier_is_scored_and_skipped_files_shift_no_names(
     classifier_checkpoint, evaluate, tmp_path
 ):
@@ -96,12 +107,17 @@ def test_a_classifier_is_scored_and_skipped_files_shift_no_names(
         (folder / "a_broken.png").write_text("")
         Image.new("RGB", (40, 30), (250 * number, 0, 90)).save(folder / "b.png")
     data = ("dataset=classification", "dataset.root=other", "dataset.skip_unreadable=true")
-    scores = evaluate(classifier_checkpoint, *data, "transforms=randaug")
+    scores = evaluate(classifier_checkpoint, *data)
     assert (scores["samples"], scores["protocol"]["skipped_files"]) == (2, 2)
     for row in ranking(tmp_path):
         assert row["image"].endswith(f"{row['truth']}/b")
         found = dict(model(f"other/val/{row['truth']}/b.png").top())
         assert float(row["probability_of_truth"]) == pytest.approx(found[row["truth"]], abs=1e-5)
+
+
+def test_a_recipe_chosen_again_follows_the_checkpoints_task(classifier_checkpoint):
+    again = seglab.load(classifier_checkpoint, "transforms=randaug")
+    assert again.pipeline == seglab.load(classifier_checkpoint).pipeline
 
 
 @pytest.mark.parametrize(

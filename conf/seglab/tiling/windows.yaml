@@ -1,5 +1,5 @@
 # Score and predict by overlapping windows. Training is unchanged.
 mode: windows
 size: null  # [height, width]; null is the training size
-stride: null  # null overlaps neighbouring windows
-batch_size: null  # windows in one pass of the model
+stride: null  # null is three quarters of the size
+batch_size: null  # windows in one pass of the model; null is about a megapixel of them
