@@ -70,9 +70,8 @@ class BatchMaker:
         try:
             return self.samples[index]
         except DataError as error:
-            if not self._skip_unreadable or {fault.kind for fault in error.faults} != {
-                "unreadable"
-            }:
+            kinds = {fault.kind for fault in error.faults}
+            if not self._skip_unreadable or kinds != {"unreadable"}:
                 raise
             skipped[index] = error.faults[0]
             return None

@@ -93,7 +93,7 @@ class Store:
 
     def make_room(self, shelf: Shelf, title: str, wanted: int) -> int:
         """Clear idle shelves until `shelf` can hold `wanted` bytes. Returns how much it can."""
-        with self._locked():
+        with self._locked(seconds=30):
             self._describe(shelf, title)
             if wanted <= self._room(self._usage()):
                 return wanted
@@ -124,7 +124,7 @@ class Store:
 
     def remove(self, shelf: Shelf) -> None:
         """Clear one shelf. Runs that are using it decode their files again."""
-        with self._locked(seconds=60):
+        with self._locked(seconds=30):
             shelf.remove()
             self._ledger.unlink(missing_ok=True)
 

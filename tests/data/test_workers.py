@@ -218,6 +218,24 @@ def test_workers_die_with_their_parent(shop):
     assert not any(map(alive, orphans))
 
 
+def test_a_long_list_leaves_workers_no_objects_to_copy(shop):
+    """Touching an object's reference count is what makes a forked worker copy its page."""
+    dataset = [*shop.write_numbered(train=2, val=2), "dataset.train=l.txt", "dataset.val=l.txt"]
+
+    def objects_kept(lines):
+        rows = (f"train/0{n % 2}/a.png {n % 2}\n" for n in range(lines))
+        (shop.root / "l.txt").write_text("".join(rows))
+        data = shop.module(*dataset, "hardware.num_workers=1")
+        before = sys.getallocatedblocks()
+        loader = data.train_dataloader()
+        assert (len(loader), len(next(iter(loader))["label"])) == (lines // 2, 2)
+        return sys.getallocatedblocks() - before
+
+    objects_kept(10)
+    gc.collect()
+    assert objects_kept(50_000) < 5_000
+
+
 def test_one_record_file_is_shared_out_over_ranks_and_workers(shop):
     records = Path(__file__).parents[1] / "golden/tf_parser/records.tfrecord"
     shop.root.mkdir()
