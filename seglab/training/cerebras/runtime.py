@@ -106,8 +106,7 @@ class Runtime:
         return tree_map_only(Tensor, self._fetch, (dict(network.scored.state_dict()), resume))
 
     def _fetch(self, tensor: Tensor) -> Tensor:
-        # The second move turns the runtime's deferred tensors into plain ones.
-        return self._backend.to_cpu(tensor).to("cpu").detach()
+        return self._backend.to_cpu(tensor).detach()  # Which makes a deferred tensor a plain one.
 
     def _training_step(self, batch: Batch) -> Tensor:
         if self._backend.is_cpu and self._dtype == torch.bfloat16:
