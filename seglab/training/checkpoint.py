@@ -91,7 +91,8 @@ def load_checkpoint(path: Path | str) -> Checkpoint:
             f"{FORMAT_VERSION}. Use the seglab release that wrote it."
         )
     try:
-        return Checkpoint(**content | {"labels": LabelScheme.from_dict(content["labels"])})
+        content["labels"] = LabelScheme.from_dict(content["labels"])
+        return Checkpoint(**content)
     except (KeyError, TypeError) as error:
         raise SeglabError(f"{path} is incomplete ({error}). Copy it from its run again.") from error
 

@@ -39,8 +39,8 @@ class Keeper(pl.Callback):
         self._learner, self._data, self._ranks = learner, data, ranks
         self._journal, self._stop = journal, stop
         self._settings = learner.plan.settings
-        batches = (step * self._settings.accumulate for step in (learner.step, learner.steps))
-        self.stream: Loader = data.stream(*batches, shard=ranks.shard)
+        start, end = (step * self._settings.accumulate for step in (learner.step, learner.steps))
+        self.stream: Loader = data.stream(start, end, ranks.shard)
         self._loss = 0.0
         self._clock: tuple[float, float] | None = None
 

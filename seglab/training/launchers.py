@@ -13,6 +13,7 @@ from seglab.training.hardware import Hardware
 from seglab.training.settings import result_settings
 
 TORCHRUN_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "MASTER_ADDR", "MASTER_PORT")
+SLURM_PORTS = range(15_000, 25_000)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,16 +77,19 @@ def _slurm_place(hardware: Hardware) -> Place | None:
         return None
     from pytorch_lightning.plugins.environments import SLURMEnvironment
 
-    slurm = SLURMEnvironment(auto_requeue=False)
-    nodes = os.environ.get("SLURM_STEP_NUM_NODES") or os.environ.get("SLURM_NNODES", hardware.nodes)
+    setting = os.environ.get
+    nodes = setting("SLURM_STEP_NUM_NODES") or setting("SLURM_NNODES") or hardware.nodes
+    hosts = setting("SLURM_STEP_NODELIST") or setting("SLURM_NODELIST") or "127.0.0.1"
+    # Jobs and steps that share a machine need ports of their own.
+    offset = int(setting("SLURM_JOB_ID", 0)) * 17 + int(setting("SLURM_STEP_ID", 0))
     place = Place(
-        rank=slurm.global_rank(),
+        rank=int(os.environ["SLURM_PROCID"]),
         count=count,
         devices=max(count // int(nodes), 1),
-        address=slurm.main_address,
-        port=slurm.main_port,
+        address=setting("MASTER_ADDR") or SLURMEnvironment.resolve_root_node_address(hosts),
+        port=int(setting("MASTER_PORT") or SLURM_PORTS[offset % len(SLURM_PORTS)]),
     )
-    if place.local_rank != slurm.local_rank():
+    if place.local_rank != int(setting("SLURM_LOCALID", place.local_rank)):
         raise ConfigError(
             "SLURM has spread the tasks unevenly or in turns over the machines. "
             "Give srun --ntasks-per-node and --distribution=block."

@@ -73,7 +73,7 @@ class EncoderDecoder(nn.Module):
         _refuse_unknown(options, set(inspect.signature(network).parameters) - RESERVED_OPTIONS)
         name = _encoder_name(encoder)
         weights = True if name.startswith("tu-") else "imagenet"
-        self.net = _create(
+        self.net: Any = _create(
             lambda download: network(
                 encoder_name=name,
                 encoder_weights=weights if download else None,
@@ -106,7 +106,7 @@ class TimmClassifier(nn.Module):
         name = name.removeprefix("tu-")
         if not timm.is_model(name):
             raise ConfigError(f"timm has no model '{name}'. {_nearest(name, timm.list_models())}")
-        self.net = _create(
+        self.net: Any = _create(
             lambda download: timm.create_model(
                 name, download, in_chans=in_channels, num_classes=num_classes, **options
             ),
@@ -130,8 +130,8 @@ class TimmClassifier(nn.Module):
 
 def head_parameters(model: nn.Module) -> set[nn.Parameter]:
     """What `optimizer.head_lr_factor` applies to: whatever `head_parameters` methods name."""
-    named = (getattr(module, "head_parameters", tuple)() for module in model.modules())
-    return {parameter for parameters in named for parameter in parameters}
+    methods = (getattr(module, "head_parameters", None) for module in model.modules())
+    return {parameter for method in methods if method for parameter in method()}
 
 
 def _encoder_name(encoder: str) -> str:

@@ -36,6 +36,9 @@ class Learner(pl.LightningModule):
         self.average = None
         if plan.optimizer.ema_decay is not None:
             self.average = copy.deepcopy(model).requires_grad_(False).eval()
+        if plan.hardware.ranks > 1:
+            # DDP is told to look for unused parameters, and prints a warning if it finds none.
+            self.unused = nn.Parameter(torch.zeros(1))
         self.first_step = last.step if last else 0
         self._resumed = last.resume if last else None
         if last and last.resume:

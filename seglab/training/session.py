@@ -91,7 +91,7 @@ def _attempt(
             criterion=Criterion(plan.loss, data.labels, weights),
             steps=steps,
             last=last,
-            journal=folder and stack.enter_context(Journal(plan, data, folder, last)),
+            journal=stack.enter_context(Journal(plan, data, folder, last)) if folder else None,
             stop=stop,
         )
         loop(run)

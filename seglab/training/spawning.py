@@ -90,6 +90,9 @@ def _outcome(folder: Path, statuses: list[int | None], stop: StopRequest) -> flo
         if status is not None and status < 0:
             hint = " The machine may have run out of memory." if status == -signal.SIGKILL else ""
             raise SeglabError(f"Rank {rank} was ended by {signal.Signals(-status).name}.{hint}")
+    # Shown only now: after a kill, the others' tracebacks tell of nothing but a lost connection.
+    for path in sorted(folder.glob("traceback-*"))[:1]:
+        print(path.read_text(encoding="utf-8"), file=sys.stderr)
     errors = [outcome for outcome in outcomes if isinstance(outcome, SeglabError)]
     raise errors[0] if errors else SeglabError(f"The ranks ended with statuses {statuses}.")
 
@@ -104,7 +107,7 @@ def _serve(folder: Path, rank: int, devices: int) -> None:
     except SeglabError as error:
         outcome = error
     except Exception as error:
-        traceback.print_exc()
+        (folder / f"traceback-{rank}").write_text(traceback.format_exc(), encoding="utf-8")
         outcome = SeglabError(f"Rank {rank} failed: {type(error).__name__}: {error}")
     (folder / f"outcome-{rank}").write_bytes(pickle.dumps(outcome))
     sys.exit(0 if isinstance(outcome, float | Interrupted) else 1)

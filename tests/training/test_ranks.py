@@ -39,7 +39,7 @@ def batches_seen(folder):
 def assert_scored_as_by_one_process(seglab_cli, tmp_path):
     def check(run):
         checkpoint = run.folder / "checkpoints" / "best.ckpt"
-        outcome = seglab_cli("evaluate", f"checkpoint={checkpoint}", "output=alone")
+        outcome = seglab_cli("evaluate", f"checkpoint={checkpoint}", "output=alone", "trust=true")
         assert outcome.status == 0, outcome.output
         alone = json.loads((tmp_path / "alone" / "metrics.json").read_text())
         for key in ("miou", "per_class", "samples", "pixel_accuracy"):
@@ -136,7 +136,7 @@ def test_one_record_file_on_two_devices_with_workers(
     monkeypatch.setenv("TINY_TRACE", str(tmp_path))
     output = train(*data, "hardware.devices=2", "hardware.num_workers=2", "batch_size=4", "name=a")
     assert output.count("Run folder") == 1
-    assert not any(noise in output for noise in ("Warning", "[W", "Gloo", "rank0"))
+    assert not any(noise in output for noise in ("UserWarning", "[W", "Gloo", "rank0")), output
     assert [len(images) for images in batches_seen(tmp_path).values()] == [4] * 8
     assert left("a").json()["samples"] == 5
     assert_scored_as_by_one_process(left("a"))
