@@ -1,11 +1,21 @@
-"""What the caches need to know about a disk."""
+"""What the caches need of a disk: its room, its kind, and a lock."""
 
 from __future__ import annotations
 
 import shutil
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
+from filelock import FileLock
+
+if sys.platform != "win32":
+    import fcntl
+
 FULLEST = 0.8
+SECONDS_BETWEEN_TRIES = 0.0005
 MOUNTS = Path("/proc/self/mounts")
 LOCAL_FILE_SYSTEMS = {"btrfs", "ext3", "ext4", "f2fs", "overlay", "tmpfs", "xfs", "zfs"}
 
@@ -26,3 +36,30 @@ def is_local(folder: Path) -> bool:
     folder = folder.resolve()
     nearest = next((place for place in (folder, *folder.parents) if place in kinds), None)
     return nearest is not None and kinds[nearest] in LOCAL_FILE_SYSTEMS
+
+
+@contextmanager
+def locked(file: Path, seconds: float) -> Iterator[None]:
+    """Hold a lock between processes, or raise TimeoutError.
+
+    It is taken for every new cache entry, and `filelock` takes longer than decoding a JPEG.
+    """
+    if sys.platform == "win32":
+        with FileLock(file, seconds):
+            yield
+        return
+    deadline = time.monotonic() + seconds
+    with file.open("ab", buffering=0) as handle:
+        while not _try_to_lock(handle.fileno()):
+            if time.monotonic() > deadline:
+                raise TimeoutError(f"{file} is locked by another process.")
+            time.sleep(SECONDS_BETWEEN_TRIES)
+        yield
+
+
+def _try_to_lock(descriptor: int) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True

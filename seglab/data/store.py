@@ -15,12 +15,10 @@ import os
 import re
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
-
-from filelock import FileLock
 
 from seglab.data import disks
 
@@ -83,7 +81,7 @@ class Store:
     def __init__(self, cache_folder: Path, limit: int = 0) -> None:
         self.folder = cache_folder.absolute() / "decoded"
         self.limit = limit
-        self._ledger = self.folder / "seglab-usage"
+        self._ledger, self._lock = self.folder / "seglab-usage", self.folder / "seglab.lock"
 
     def shelves(self) -> list[Shelf]:
         """The shelves, least recently used first."""
@@ -128,12 +126,10 @@ class Store:
             shelf.remove()
             self._ledger.unlink(missing_ok=True)
 
-    @contextmanager
-    def _locked(self, seconds: float = 5) -> Iterator[None]:
-        # Private, since the pictures may be.
-        self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with FileLock(self.folder / "seglab.lock").acquire(seconds, poll_interval=0.001):
-            yield
+    def _locked(self, seconds: float = 5) -> AbstractContextManager[None]:
+        if not self.folder.is_dir():  # Private, since the pictures may be.
+            self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        return disks.locked(self._lock, seconds)
 
     def _describe(self, shelf: Shelf, title: str) -> None:
         shelf.folder.mkdir(exist_ok=True)
