@@ -143,7 +143,10 @@ class _Instances:
             for index, prediction in zip(indices, predictions, strict=True):
                 instances = self._source.instances(index)
                 if instances.shape != prediction.shape:
-                    raise DataError("the recipe scores resized or cropped ground truth.")
+                    raise DataError(
+                        "the recipe resizes or crops the ground truth. With transforms=garden, "
+                        "add transforms.resize_eval_groundtruth=false."
+                    )
                 self.counts.update(instances, prediction.cpu().numpy())
         except DataError as error:
             self.counts = None
