@@ -5,6 +5,7 @@ from dataclasses import replace
 from omegaconf import DictConfig
 
 from seglab.config.build import build, plain
+from seglab.config.steps import build_preset
 from seglab.errors import ConfigError
 from seglab.sources.base import DataSet
 
@@ -13,10 +14,8 @@ FOR_OTHER_GROUPS = ("task", "suggested")
 
 def build_dataset(config: DictConfig) -> DataSet:
     """The data set of a root config, set to read what the recipe needs. No data is read."""
-    from seglab.config.recipes import recipe_fields  # Recipes, in turn, ask for the data set.
-
-    dataset = describe_dataset(config)
-    asked = recipe_fields(config)
+    dataset = _described(config)
+    asked = build_preset(plain(config.transforms)).fields()
     extras = {**dataset.own_extras, **dict(asked.extras)}
     fields = replace(asked, extras=tuple(extras.items()))
     try:
@@ -25,7 +24,7 @@ def build_dataset(config: DictConfig) -> DataSet:
         raise ConfigError(f"dataset: {error}") from None
 
 
-def describe_dataset(config: DictConfig) -> DataSet:
+def _described(config: DictConfig) -> DataSet:
     """The data set as its own group describes it, before the recipe has a say."""
     options = plain(config.dataset)
     task = options.get("task")

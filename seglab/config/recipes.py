@@ -9,9 +9,9 @@ from omegaconf import DictConfig
 
 from seglab.config.build import TARGET, construct, plain
 from seglab.config.datasets import build_dataset
-from seglab.config.steps import NAME, build_step
-from seglab.errors import ConfigError, suggest
-from seglab.sample import Fields, Task
+from seglab.config.steps import NAME, build_preset, build_step
+from seglab.errors import ConfigError
+from seglab.sample import Task
 from seglab.sources.base import DataSet
 from seglab.transforms.affine import ChannelAffine
 from seglab.transforms.catalogue import STEPS
@@ -24,7 +24,7 @@ from seglab.transforms.normalising import (
 )
 from seglab.transforms.ordering import Entry, arrange
 from seglab.transforms.pipeline import NamedSteps, Pipeline
-from seglab.transforms.presets import PRESETS, Parameters, Preset
+from seglab.transforms.presets import Parameters, Preset
 from seglab.transforms.recipe import Recipe
 from seglab.transforms.standalone import Transform
 from seglab.transforms.step import Layout
@@ -32,7 +32,6 @@ from seglab.transforms.tiling import Tiling
 
 log = logging.getLogger(__name__)
 
-SPLITS = ("train", "eval")
 TILING_MODES = ("off", "on", "windows")
 MODEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
@@ -40,7 +39,7 @@ MODEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 def build_recipe(config: DictConfig, task: Task) -> Recipe:
     """The recipe of a root config, with every step checked where it stands. Reads no data."""
     options = plain(config.transforms)
-    preset = _preset(options)
+    preset = build_preset(options)
     layout = _layout(build_dataset(config), task)
     train, evaluation = _pipelines(options, preset, layout)
     notes: tuple[str, ...] = ()
@@ -55,11 +54,6 @@ def build_recipe(config: DictConfig, task: Task) -> Recipe:
     if not recipe.normalises_alike:
         log.warning("transforms.train and transforms.eval normalise differently:\n%s", recipe)
     return recipe
-
-
-def recipe_fields(config: DictConfig) -> Fields:
-    """What the recipe of a root config asks the data set to read."""
-    return _preset(plain(config.transforms)).fields()
 
 
 def create_transform(
@@ -80,14 +74,6 @@ def create_transform(
     transform = Transform(tuple(steps), dtype if isinstance(specs, list) else None)
     log.info("Transform: %s", transform)
     return transform
-
-
-def _preset(options: Mapping[str, Any]) -> Preset:
-    given = {name: value for name, value in options.items() if name not in SPLITS}
-    name = given.pop("preset", None)
-    if name is not None and name not in PRESETS:
-        raise ConfigError(f"transforms.preset '{name}' is unknown. {suggest(str(name), PRESETS)}")
-    return construct(PRESETS.get(name, Preset), given, "transforms")
 
 
 def _layout(dataset: DataSet, task: Task) -> Layout:

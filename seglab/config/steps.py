@@ -1,4 +1,4 @@
-"""Building one step from its config: a built-in by name, or anything else by `_target_`."""
+"""Building the parts of a recipe from config: its preset, and each step by name or `_target_`."""
 
 import dataclasses
 import logging
@@ -11,11 +11,22 @@ import torch
 from seglab.config.build import TARGET, construct
 from seglab.errors import ConfigError, suggest
 from seglab.transforms.catalogue import STEPS
+from seglab.transforms.presets import PRESETS, Preset
 from seglab.transforms.step import Layout, Step
 
 log = logging.getLogger(__name__)
 
 NAME = "name"
+SPLITS = ("train", "eval")
+
+
+def build_preset(options: Mapping[str, Any]) -> Preset:
+    """The options of the `transforms` group that stand beside its steps."""
+    given = {name: value for name, value in options.items() if name not in SPLITS}
+    name = given.pop("preset", None)
+    if name is not None and name not in PRESETS:
+        raise ConfigError(f"transforms.preset '{name}' is unknown. {suggest(str(name), PRESETS)}")
+    return construct(PRESETS.get(name, Preset), given, "transforms")
 
 
 def step_class(name: str, key: str) -> type[Step]:
