@@ -68,12 +68,13 @@ def export_onnx(predictor: Predictor, options: ExportOptions) -> None:
     content = model.SerializeToString()
     with drafted(options.output) as draft:
         draft.write_bytes(content)
-    log.info(
-        "Wrote %s (%.1f MB). Input: image, %s, (N, H, W, %d), of any size. Outputs: %s.\n"
-        "Under onnxruntime, at %s, its logits differ from PyTorch's by %.1e of their range.",
-        *(options.output, len(content) / 1e6, options.dtype, predictor.dataset.channels),
-        *(", ".join(OUTPUTS), " and ".join(f"{h} x {w}" for _, (h, w) in CHECKS), difference),
+    inputs = (
+        f"{name} ({v.dtype}, N x H x W x {v.shape[2]})" for name, v in _inputs(example).items()
     )
+    sizes = " and ".join(f"{height} x {width}" for _, (height, width) in CHECKS)
+    log.info("Wrote %s (%.1f MB).", options.output, len(content) / 1e6)
+    log.info("It takes %s, and gives %s.", " and ".join(inputs), " and ".join(OUTPUTS))
+    log.info("At %s, onnxruntime differs from PyTorch by %.1e of the range.", sizes, difference)
     if predictor.windows:
         log.info("The graph runs whole images: tiling=windows is not part of it.")
 

@@ -137,7 +137,8 @@ class Scores:
     def table(self) -> Table:
         """The scores in per cent: by class, then over the split."""
         rows = list(self.per_class.items())
-        table = Table(title=Text(f"{self.split}, {self.samples:,} images"), min_width=32)
+        title = f"{self.split}, {self.samples:,} image{'s' * (self.samples != 1)}"
+        table = Table(title=Text(title), min_width=32)
         if len(rows) > MOST_ROWS_SHOWN:
             rows = sorted(rows, key=lambda row: (math.isnan(row[1]), row[1]))[:20]
             table.caption = "The weakest classes; metrics.json has all."
