@@ -15,6 +15,7 @@ import numpy as np
 
 from seglab.errors import ConfigError, DataError, Fault
 from seglab.sample import Array
+from seglab.wording import counted
 
 Colour = tuple[int, int, int]
 
@@ -44,7 +45,8 @@ class LabelScheme:
         if not self.colours:
             object.__setattr__(self, "colours", distinct_colours(self.num_classes))
         if len(self.colours) != self.num_classes:
-            raise ConfigError(f"{self.num_classes} classes have {len(self.colours)} colours.")
+            given = counted(len(self.colours), "colour")
+            raise ConfigError(f"{self.num_classes} classes have {given}.")
         if self.ignore_label < self.num_classes:
             raise ConfigError(
                 f"ignore_label is {self.ignore_label}, but must be above the last class, "
@@ -140,8 +142,7 @@ class LabelScheme:
         found, counts = np.unique(_pack(strays[None]) if coloured else strays, return_counts=True)
         commonest = np.argsort(-counts, kind="stable")[:STRAYS_SHOWN]
         listed = ", ".join(
-            f"{_unpack(found[i]) if coloured else found[i]} on {counts[i]:,} "
-            + ("pixel" if counts[i] == 1 else "pixels")
+            f"{_unpack(found[i]) if coloured else found[i]} on {counted(counts[i], 'pixel')}"
             for i in commonest
         )
         if len(found) > STRAYS_SHOWN:

@@ -17,6 +17,7 @@ from seglab.inspection.views import Shot, View
 from seglab.labels import LabelScheme
 from seglab.sample import Array, Sample
 from seglab.transforms.pipeline import Pipeline
+from seglab.wording import counted
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -43,7 +44,7 @@ class Preview:
         return path
 
     def __repr__(self) -> str:
-        return f"<Preview of {sum(map(len, self.samples.values()))} samples>"
+        return f"<Preview of {counted(sum(map(len, self.samples.values())), 'sample')}>"
 
     def _repr_png_(self) -> bytes:
         buffer = io.BytesIO()

@@ -13,9 +13,9 @@ from seglab.inspection.report_page import as_fragment, as_page
 from seglab.inspection.report_text import as_text
 from seglab.inspection.statistics import SplitStatistics
 from seglab.inspection.tally import Tally, Value
-from seglab.inspection.wording import counted
 from seglab.labels import LabelScheme
 from seglab.sample import Task
+from seglab.wording import counted
 
 STORED_VALUES_KEPT = 1024
 

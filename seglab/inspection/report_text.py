@@ -14,6 +14,7 @@ from rich.text import Text
 from seglab.inspection.advice import typed
 from seglab.inspection.findings import Finding
 from seglab.inspection.wording import as_list, percent, printable
+from seglab.wording import counted
 
 if TYPE_CHECKING:
     from seglab.inspection.report import Report
@@ -72,7 +73,7 @@ def _class_table(report: Report, most: int | None) -> Table:
     table = _table("Class", *titles)
     numbers = range(report.labels.num_classes)
     if most and len(numbers) > most:
-        table.caption = f"{len(numbers) - most:,} more classes are in the report's files."
+        table.caption = f"The report's files list {counted(len(numbers) - most, 'more class')}."
     for number in numbers[:most]:
         cells = [
             cell
@@ -93,7 +94,7 @@ def _value_table(report: Report, most: int | None) -> Table:
     table = _table("Colour" if report.stored.colours else "Value", "Share", "Masks")
     rows, total = report.stored_values(), report.stored.pixels.total()
     if most and len(rows) > most:
-        table.caption = f"{len(report.stored.pixels) - most:,} more are not shown."
+        table.caption = f"And {len(report.stored.pixels) - most:,} more."
     for value, pixels, masks in rows[:most]:
         table.add_row(str(value), percent(pixels / total), f"{masks:,}")
     return table

@@ -5,11 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 
-def counted(number: int, noun: str) -> str:
-    """Such as `1 error` and `2 errors`."""
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
 def percent(share: float) -> str:
     """A share, which reads as nothing only if it is nothing."""
     return "-" if not share else "<0.01%" if share < 1e-4 else f"{share:.2%}"

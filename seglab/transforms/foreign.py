@@ -24,6 +24,7 @@ from seglab.transforms.probing import Findings, probe
 from seglab.transforms.resample import cast_like
 from seglab.transforms.step import Layout, Step, check_may_turn
 from seglab.transforms.tracking import move_together
+from seglab.wording import counted
 
 Input = Literal["tensor", "pillow", "array"]
 
@@ -90,8 +91,8 @@ class Foreign(Step):
         found = self._probe(layout)
         if found.channels != layout.channels and layout.for_model:
             raise ConfigError(
-                f"It turns {layout.channels} channel(s) into {found.channels}, but the model is "
-                "built for the data set's. Set dataset.channels instead."
+                f"It turns {counted(layout.channels, 'channel')} into {found.channels}, but the "
+                "model is built for the data set's. Set dataset.channels instead."
             )
         if found.moves:
             check_may_turn(layout)

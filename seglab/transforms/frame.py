@@ -13,6 +13,7 @@ from seglab.sample import Array, Box, Placement, Sample, Size
 from seglab.transforms import placing, resample
 from seglab.transforms.affine import ChannelAffine
 from seglab.transforms.resample import Kernel, Margins, PaddingMode, WarpInterpolation
+from seglab.wording import counted
 
 Fill = float | tuple[float, ...] | Literal["mean"]
 """One value, one for each channel, or the image's own mean colour."""
@@ -228,7 +229,7 @@ def per_channel(values: float | Sequence[float], channels: int, name: str) -> tu
     listed = tuple(np.ravel(values).tolist())
     if len(listed) not in (1, channels):
         raise ConfigError(
-            f"{name} has {len(listed)} values, but the image has {channels} channel(s). "
+            f"{name} has {len(listed)} values, but the image has {counted(channels, 'channel')}. "
             "Give one value, or one for each channel."
         )
     return listed * (channels // len(listed))

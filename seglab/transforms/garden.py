@@ -17,6 +17,7 @@ from seglab.transforms.normalising import Normalisation, check_statistics, stand
 from seglab.transforms.resample import Kernel
 from seglab.transforms.resizing import MAX_SCALE
 from seglab.transforms.step import Layout, check_between, draw_index
+from seglab.wording import counted
 
 PLAIN_BILINEAR = Kernel(antialias=False)
 
@@ -47,8 +48,9 @@ class DenseFeature:
             values = tuple(default if given is None else np.ravel(given).tolist())
             if len(values) != channels:
                 raise ConfigError(
-                    f"{name} has {len(values)} value(s), but {self.feature_name or 'the image'} "
-                    f"has {channels} channel(s). Give one for each, or change num_channels."
+                    f"{name} has {counted(len(values), 'value')}, but "
+                    f"{self.feature_name or 'the image'} has {counted(channels, 'channel')}. "
+                    "Give one for each, or change num_channels."
                 )
             lists.append(values)
         gain = 1.0 if self.has_statistics else SIXTEEN_BIT_GAIN
