@@ -45,7 +45,7 @@ def build_recipe(config: DictConfig, task: Task) -> Recipe:
     notes: tuple[str, ...] = ()
     if tiling := _tiling(config, task):
         plan = tiling.plan(train.output_size, layout.channels)
-        if plan.working != train.output_size:
+        if plan.working != train.output_size or evaluation.output_size not in (None, plan.working):
             train, evaluation = _pipelines(options, preset.at_size(plan.working), layout)
         train, evaluation = plan.applied_to(train, evaluation)
         notes = (str(plan),)

@@ -163,10 +163,8 @@ class GardenPreset(Preset):
         }
 
     def at_size(self, size: Size) -> Preset:
-        if not self.crop_size:
-            return replace(self, size=size, output_size=size)
-        output = self._output or ()
-        return replace(self, crop_size=size, output_size=tuple(map(max, output, size)))
+        # A crop from a larger picture would be at another scale than evaluation's capped one.
+        return replace(self, size=size, output_size=size, crop_size=self.crop_size and size)
 
     def fields(self) -> Fields:
         extras = [(str(extra.feature_name), extra.num_channels or 0) for extra in self._extras]

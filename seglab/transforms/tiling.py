@@ -10,6 +10,7 @@ from seglab.sample import Size
 from seglab.transforms.pipeline import Pipeline
 from seglab.transforms.resizing import Resize, Tile
 from seglab.transforms.step import Step, as_size
+from seglab.wording import counted
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,9 @@ class TilePlan:
         layouts = pipeline.layouts()
         position = len(pipeline)
         while position and layouts[position].values != "integers":
-            if layouts[position - 1].size != layouts[position].size:
+            given, step = layouts[position - 1], pipeline.steps[position - 1][1]
+            sets_size = step.after(replace(given, size=self.repeated)).size != self.repeated
+            if sets_size or given.size != layouts[position].size:
                 break
             position -= 1
         added: list[tuple[str, Step]] = []
@@ -89,8 +92,8 @@ class Tiling:
             rendered = repeated = self.image_shape[0], self.image_shape[1]
             if self.image_shape[2:] not in ((), (channels,)):
                 raise ConfigError(
-                    f"tiling.image_shape asks for {self.image_shape[2]} channel(s), but the data "
-                    f"set gives {channels}. Change it, or dataset.channels."
+                    f"tiling.image_shape asks for {counted(self.image_shape[2], 'channel')}, but "
+                    f"the data set gives {channels}. Change it, or dataset.channels."
                 )
         height, width = map(min, rendered, self.max_image_shape)
         return TilePlan((height, width), repeated)

@@ -72,14 +72,14 @@ REFUSALS = {
     add("again={name:random_crop,size:99}"): r"train.again: The crop, \[99, 99\], is larger",
     add("to_dtype.mp_type=uint8"): "float32, float16 or bfloat16",
     "+transforms.eval.random_vertical_flip={}": "Put this step under transforms.train",
-    "tiling=on tiling.image_shape=[8,8,1]": r"asks for 1 channel\(s\)",
+    "tiling=on tiling.image_shape=[8,8,1]": r"asks for 1 channel,",
     "tiling=on dataset=demo_classification": "for segmentation",
     "transforms=imagenet transforms.size=300": "Add transforms.eval_resize=343",
     "transforms=cerebras transforms.normalize_data_method=zero_two": "zero_two",
     GARDEN + "resize_eval_groundtruth=false transforms.groundtruth_padded_size=[]": "needs ground",
     GARDEN + "crop_size=[64,64]": "larger than output_size",
     GARDEN + "output_size=[]": "only if crop_size",
-    GARDEN + "image_feature.mean=[1,2]": r"mean has 2 value\(s\)",
+    GARDEN + "image_feature.mean=[1,2]": r"mean has 2 values",
     GARDEN + "additional_dense_features=[{feature_name:d,num_channels:1,mean:[1,2,3]}]": "d has 1",
 }
 

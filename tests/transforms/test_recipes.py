@@ -222,3 +222,15 @@ def test_opacity_is_padded_exactly_and_scored_as_two_classes(recipe, photo):
     np.testing.assert_array_equal(scored.truth[:, :32], photo(32, 32)[..., 0] >= 128)
     assert (trained.mask[:, 32:] == 255).all()
     assert scored.truth.dtype.kind == "i"
+
+
+@pytest.mark.parametrize(
+    ("option", "size"),
+    [("crop_size=[16,24]", (16, 24)), ("preserve_aspect_ratio=false", (32, 48))],
+)
+def test_tiling_repeats_after_the_last_step_that_sets_a_size(recipe, scene, option, size):
+    tiled = recipe("transforms=garden", f"transforms.{option}", "tiling=on")
+    trained, scored = (steps(scene(depth=False)) for steps in (tiled.train, tiled.eval))
+    assert trained.size == scored.size == (size[0], 2 * size[1])
+    assert np.array_equal(*np.split(trained.image, 2, axis=1))
+    assert set(np.unique(trained.mask)) >= {1, 2, 3, 4, 5}, "the whole scene, as in evaluation"
