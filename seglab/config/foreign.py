@@ -36,9 +36,10 @@ def build_foreign(options: Mapping[str, Any], key: str, layout: Layout) -> Step:
     if target in BUILT_IN_POLICIES and (layout.masked or layout.extras):
         uncapped = {"magnitude_max": math.inf} if target is v2.RandAugment else {}
         given = {name: options[name] for name in given if options[name] is not None}
-        return construct(BUILT_IN_POLICIES[target], {**uncapped, **given}, key)
+        given = {**uncapped, **_by_name(target, args), **given}
+        return construct(BUILT_IN_POLICIES[target], given, key)
     if inspect.isclass(target):
-        built = _construct(target, args, given, key)
+        built = construct(target, {**_by_name(target, args), **given}, key)
         return built if isinstance(built, Step) else Foreign(_callable(built, key), kind)
     function = BoundFunction(target, args, convert(given, dict[str, Any], key))
     if getattr(target, "__module__", None) == V2_GEOMETRY:
@@ -46,9 +47,8 @@ def build_foreign(options: Mapping[str, Any], key: str, layout: Layout) -> Step:
     return Foreign(function, kind)
 
 
-def _construct(target: type, args: tuple[Any, ...], given: dict[str, Any], key: str) -> Any:
-    names = list(inspect.signature(target).parameters)
-    return construct(target, {**dict(zip(names, args, strict=False)), **given}, key)
+def _by_name(target: Callable[..., Any], args: tuple[Any, ...]) -> dict[str, Any]:
+    return dict(zip(inspect.signature(target).parameters, args, strict=False))
 
 
 def _callable(built: Any, key: str) -> Callable[..., Any]:

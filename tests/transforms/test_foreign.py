@@ -177,3 +177,9 @@ def test_a_colour_transform_is_refused_after_normalisation(chain):
     normalize = {"mean": 0.5, "std": 0.2}
     with pytest.raises(ConfigError, match="cannot follow normalisation"):
         chain(to_tensor={}, normalize=normalize, late=v2("ColorJitter", brightness=0.2))
+
+
+def test_a_policy_that_stands_in_for_torchvisions_keeps_its_positional_arguments(chain):
+    spec = {"_target_": "torchvision.transforms.v2.RandAugment", "_args_": [1, 25]}
+    ((_, step),) = chain(policy=spec).steps
+    assert (step.num_ops, step.magnitude) == (1, 25)
