@@ -22,8 +22,9 @@ from seglab.sources.stores import SPLIT_FOLDERS, Folder, is_picture, without_suf
 log = logging.getLogger(__name__)
 
 PAIRING_FIX = (
-    "Add the missing file, set dataset.image_suffix or dataset.mask_suffix if the names differ, "
-    "or leave such files out with dataset.skip_unpaired=true."
+    "Add the missing file, or leave such files out with dataset.skip_unpaired=true. If the names "
+    "differ at the end, set dataset.image_suffix or dataset.mask_suffix; if elsewhere, pair them "
+    "in a list: dataset.train=pairs.txt."
 )
 STRAY_FIX = (
     "Move it into a split's folder, or name only those: dataset.images=\"'images/{split}'\"."
@@ -96,7 +97,8 @@ class Pairs(MaskedData):
 
     def _list_files(self, split: str) -> list[Path]:
         if getattr(self, split):
-            return [self.folder() / name for name in self._named_files(split)]
+            names = self._named_files(split, "a list file; folders go in dataset.images")
+            return [self.folder() / name for name in names]
         usual = self.folder() / (self.lists or "") / f"{split}.txt"
         # Benchmarks list their test pictures, but keep the masks secret.
         return [usual] if self.lists and split != "test" and usual.is_file() else []
@@ -150,8 +152,15 @@ class Pairs(MaskedData):
         store = layout.store
         place = layout.place(split) if split else layout.template
         names = store.pictures(place) if place else []
-        if role.key != "images" and role.suffix:
-            names = [n for n in names if without_suffix(n).endswith(without_suffix(role.suffix))]
+        suffix = role.suffix and without_suffix(role.suffix)
+        if role.key != "images" and suffix:
+            names = [name for name in names if without_suffix(name).endswith(suffix)]
+        if not place and not layout.splits() and store.pictures(role.template):
+            raise DataError(
+                f"The pictures are in a folder for each split, but the {role.name}s in "
+                f"{store.describe(role.template)} are not. Divide them in the same way, or pair "
+                "them in lists: dataset.train=train.txt dataset.val=val.txt."
+            )
         if not place or not names:
             wanted = f"{split} {role.name}s" if split else f"{role.name}s"
             wanted += f" that end in {role.suffix}" if role.suffix else ""
@@ -162,7 +171,7 @@ class Pairs(MaskedData):
             )
         base = store.fixed_part(place)
         literal = frozenset(Path(place).relative_to(base).parts)
-        return Side(role.name, store, base, names, role.suffix, passed_over=literal)
+        return Side(role.name, store, base, names, suffix, passed_over=literal)
 
     def _stray_faults(self) -> list[Fault]:
         layout = self._layout(self.images)

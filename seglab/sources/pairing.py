@@ -55,9 +55,8 @@ class Side:
     def by_key(self) -> dict[str, list[str]]:
         """The files under each key. More than one is a fault."""
         groups = defaultdict(list)
-        suffix = without_suffix(self.suffix or "")
         for stem, name in zip(self.stems, self.names, strict=True):
-            groups[stem.removesuffix(suffix)].append(name)
+            groups[stem.removesuffix(self.suffix or "")].append(name)
         return dict(groups)
 
     def fault(self, kind: str, name: str, detail: str, fix: str) -> Fault:

@@ -77,11 +77,14 @@ class OwnData(DataSet):
         in_val = held_out(source, self.val_fraction, self.split_seed)
         if split == "val" and len(source):
             count, total = in_val.sum(), len(source)
-            log.info("There is no val split, so %d of %d samples are held out.", count, total)
+            log.info("There is no val split. Samples held out of train: %d of %d.", count, total)
         return source.select(in_val if split == "val" else ~in_val), faults
 
-    def _named_files(self, split: str) -> list[str]:
-        """What `dataset.<split>` names, relative to the root. Each pattern must match."""
+    def _named_files(self, split: str, in_place_of_folder: str | None = None) -> list[str]:
+        """What `dataset.<split>` names, relative to the root. Each pattern must match.
+
+        With `in_place_of_folder`, a folder is refused, and that is what the message asks for.
+        """
         store, patterns = Folder(self.folder()), getattr(self, split)
         names: list[str] = []
         for pattern in [patterns] if isinstance(patterns, str) else patterns:
@@ -91,6 +94,9 @@ class OwnData(DataSet):
                     "Give a file or a glob under dataset.root."
                 )
             names.extend(matches)
+        for path in map(store.path, names):
+            if in_place_of_folder and path.is_dir():
+                raise DataError(f"dataset.{split}: {path} is a folder. Give {in_place_of_folder}.")
         return list(dict.fromkeys(names))
 
 

@@ -87,7 +87,8 @@ class TFRecords(MaskedData):
         return splits
 
     def _scan_stored(self, split: str, reading: Reading) -> tuple[RecordSource, list[Fault]]:
-        root, shards = self.folder(), self._named_files(split)
+        root = self.folder()
+        shards = self._named_files(split, "the shards in it, as a glob: FOLDER/*.tfrecord")
         tables, faults = [], []
         for position, shard in enumerate(shards):
             offsets, damage = records.index_records(root / shard)

@@ -200,3 +200,25 @@ def test_missing_folders_say_what_to_set(pairs, save, tmp_path):
         pairs().open("train")
     with pytest.raises(ConfigError, match="mask_suffix"):
         pairs(images="rgb", masks="rgb").open("train")
+
+
+@pytest.mark.parametrize("suffix", [None, ".jpg.png"])
+def test_a_mask_may_be_named_after_the_whole_file_name(pairs, save, suffix):
+    for number in range(3):
+        save(f"images/{number}.jpg", np.full((4, 6, 3), number, np.uint8))
+        save(f"masks/{number}.jpg.png", np.full((4, 6), number, np.uint8))
+    assert values(pairs(mask_suffix=suffix)) == [0, 1, 2]
+
+
+def test_masks_that_are_not_divided_like_their_pictures_are_explained(pairs, save_pair):
+    save_pair("images/train/1.png", "masks/1.png")
+    with pytest.raises(DataError, match="Divide them in the same way"):
+        pairs().open("train")
+
+
+@pytest.mark.parametrize(("kind", "fix"), [("folder", "dataset.images"), ("tfrecord", "a glob")])
+def test_a_folder_given_for_a_splits_files_is_explained(configured, tmp_path, save, kind, fix):
+    save("2024/1.png")
+    options = f"dataset.root={tmp_path}", "dataset.classes=3", "dataset.train=2024"
+    with pytest.raises(DataError, match=f"2024 is a folder.*{fix}"):
+        configured(f"dataset={kind}", *options).open("train")
