@@ -86,6 +86,8 @@ def _entry(row: Sequence[str], header: Header | None, position: int) -> tuple[in
     if header is None:
         numbers = [i for i, cell in enumerate(row) if text.whole_number(cell) is not None]
         whole = [i for i, cell in enumerate(row) if i not in numbers and _colour_in([cell])]
+        # A word such as `facade` is also six hex digits.
+        whole = [i for i in whole if not row[i].isalpha()] or (whole if len(numbers) < 3 else [])
         header = Header(whole[-1:] or numbers, None, None)
     cell_at = dict(enumerate(row))
     colour = _colour_in([cell_at.get(i, "") for i in header.colour])

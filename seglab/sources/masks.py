@@ -15,6 +15,7 @@ from seglab.sources.base import NO_CLASSES
 from seglab.sources.colour_table import ColourSpec, Row, parse_colour, read_colour_table
 from seglab.sources.probe import spread_masks
 from seglab.sources.splits import OwnData
+from seglab.wording import counted
 
 log = logging.getLogger(__name__)
 
@@ -138,7 +139,8 @@ class MaskedData(OwnData):
         colours = [parse_colour(colour) for colour in self.colours or ()]
         names = class_names(self.classes or len(colours), LARGEST_VALUE)
         if len(names) != len(colours):
-            raise ConfigError(f"dataset.colours has {len(colours)} for {len(names)} classes.")
+            given = counted(len(colours), "colour")
+            raise ConfigError(f"dataset.colours has {given} for {len(names)} classes.")
         return list(zip(names, colours, strict=True))
 
     def _colour_scheme(self, rows: list[Row]) -> LabelScheme:
@@ -167,7 +169,7 @@ class MaskedData(OwnData):
         names = tuple(name for name in listed if name not in ignored)
         if self.classes not in (None, len(names)) and set(chosen) != set(names):
             raise ConfigError(
-                f"dataset.classes differs from the {len(names)} classes of dataset.colours: "
+                f"dataset.classes differs from those of dataset.colours: "
                 f"{', '.join(names)}. Leave it unset, or change dataset.ignore_classes."
             )
         return chosen or names
@@ -186,7 +188,8 @@ class MaskedData(OwnData):
                 )
             log.info("The masks hold 255 but never 1, so 255 is read as the second class.")
             return ((0, 0), (255, 1))
-        if self.ignore_label == 255 or any(255 in v and v != {0, 255} for v in seen):
+        wholly_ignored = {255} in seen and {0, 255} not in seen
+        if self.ignore_label == 255 or wholly_ignored or any(v >= {1, 255} for v in seen):
             return ()
         return ((0, 0), (1, 1))  # No sign of what 255 means, so meeting it is an error.
 

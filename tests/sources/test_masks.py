@@ -188,3 +188,13 @@ def test_masks_can_be_looked_at_before_the_classes_are_known(with_masks):
 def test_a_checkpoints_scheme_replaces_the_options(with_masks):
     trained = Pairs(classes=3, label_map={9: 2}).labels()
     assert with_masks([[0, 9]]).open("val", trained)[0].mask.tolist() == [[0, 2]]
+
+
+@pytest.mark.parametrize("row", ["facade,10,20,200", "facade #0a14c8", "0a14c8,facade"])
+def test_a_name_that_reads_as_hex_is_still_a_name(save, row):
+    assert read_colour_table(save("table.csv", row.encode())) == [("facade", tuple(SKY))]
+
+
+def test_a_white_mask_does_not_make_255_unlabelled_where_it_is_also_foreground(with_masks):
+    with pytest.raises(DataError, match="unknown label 255"):
+        rows(with_masks([[0, 1]], [[0, 255]], [[255, 255]], classes=2))
