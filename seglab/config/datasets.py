@@ -1,13 +1,15 @@
 """The `dataset` group as a `DataSet`."""
 
 from dataclasses import replace
+from pathlib import Path
 
 from omegaconf import DictConfig
 
-from seglab.config.build import build, plain
+from seglab.config.build import build, convert, plain
 from seglab.config.steps import build_preset
 from seglab.errors import ConfigError
 from seglab.sources.base import DataSet
+from seglab.sources.classification import Classification
 
 FOR_OTHER_GROUPS = ("task", "suggested")
 
@@ -15,6 +17,8 @@ FOR_OTHER_GROUPS = ("task", "suggested")
 def build_dataset(config: DictConfig) -> DataSet:
     """The data set of a root config, set to read what the recipe needs. No data is read."""
     dataset = _described(config)
+    if isinstance(dataset, Classification) and (runs := config.get("output_dir")):
+        dataset = replace(dataset, output_dir=convert(runs, Path, "output_dir"))
     asked = build_preset(plain(config.transforms)).fields()
     extras = {**dataset.own_extras, **dict(asked.extras)}
     fields = replace(asked, extras=tuple(extras.items()))

@@ -43,6 +43,8 @@ class Classification(OwnData):
     classes: Classes = None
     class_indexing: dict[str, int] | None = None
     input_mode: Literal["folder", "txt"] | None = None
+    output_dir: Path | None = None
+    """Where runs are written. If that is among the class folders, it is no class."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -82,7 +84,7 @@ class Classification(OwnData):
         store, found, highest = Folder(self.folder()), set(), -1
         for place in self._places(self._stored_splits()[0]):
             if not self._is_list(place):
-                found.update(store.subfolders(place))
+                found.update(n for n in store.subfolders(place) if not self._is_output(place, n))
                 continue
             faults: list[Fault] = []
             labels = {label for _, _, label in _labelled(self._list(place), faults)}
@@ -120,6 +122,10 @@ class Classification(OwnData):
             raise ConfigError(f"dataset.input_mode is {self.input_mode}, but {place} is a {kind}.")
         return is_list
 
+    def _is_output(self, place: str, name: str) -> bool:
+        folder = self.folder() / place / name
+        return self.output_dir is not None and folder.resolve() == self.output_dir.resolve()
+
     def _list(self, place: str) -> ListFile:
         return ListFile(self.folder() / place, one_picture_a_line=True)
 
@@ -155,6 +161,8 @@ class Classification(OwnData):
                 faults.append(Fault("no class", store.describe(name), "is in no class folder", fix))
             elif folder not in unknown:
                 unknown.add(folder)
+                if self._is_output(place, folder):
+                    continue
                 path, detail = store.describe(name[:start] + folder), "is not one of the classes"
                 faults.append(Fault("unknown class", path, detail, CLASS_FIX))
 

@@ -92,3 +92,13 @@ def test_a_wrong_class_count_is_an_error(with_files):
         with_files("a/1.jpg").labels()
     with pytest.raises(DataError, match="is 3, but the data has 2"):
         with_files("b/1.jpg", classes=3).labels()
+
+
+def test_runs_written_beside_the_class_folders_are_no_class(
+    configured, with_files, tmp_path, monkeypatch
+):
+    with_files("cat/1.jpg dog/1.jpg outputs/first/examples.png")
+    monkeypatch.chdir(tmp_path)
+    dataset = configured("dataset=classification", "dataset.root=.", "dataset.val_fraction=0")
+    assert dataset.labels().names == ("cat", "dog")
+    assert labelled(dataset, "train") == [("cat/1", 0), ("dog/1", 1)]
