@@ -22,7 +22,7 @@ DELIBERATE_SHARE = 0.05
 def starting_overrides(tally: Tally) -> list[str]:
     """The likeliest reading of masks whose classes have not been given."""
     if colours := tally.colours:
-        return _colour_overrides(colours)
+        return colour_overrides(colours)
     if is_black_and_white(tally):
         return [THRESHOLD]
     values = [value for value in tally.values if value >= 0]
@@ -148,7 +148,8 @@ def _label_map(table: Mapping[int, int | str]) -> str:
     return f"dataset.label_map={{{entries}}}"
 
 
-def _colour_overrides(colours: Sequence[Colour]) -> list[str]:
+def colour_overrides(colours: Sequence[Colour]) -> list[str]:
+    """A class for each colour, unless they are too many to be classes."""
     if len(colours) > MOST_COLOURS:
         return []
     entries = (f"class{n}:[{r},{g},{b}]" for n, (r, g, b) in enumerate(colours))

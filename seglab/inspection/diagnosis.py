@@ -8,6 +8,7 @@ from dataclasses import replace
 from seglab.errors import Fault
 from seglab.inspection.advice import (
     THRESHOLD,
+    colour_overrides,
     describe,
     is_black_and_white,
     starting_fix,
@@ -16,6 +17,7 @@ from seglab.inspection.advice import (
 )
 from seglab.inspection.survey import Survey
 from seglab.inspection.tally import Tally
+from seglab.labels import Colour
 
 UNKNOWN_LABEL_KINDS = ("unknown label", "unknown colour")
 NO_CLASSES_GIVEN = "classes not given"
@@ -48,7 +50,25 @@ def explained_faults(surveys: Mapping[str, Survey]) -> list[Fault]:
             )
         return replace(fault, fix=fix) if fix else fault
 
-    return [explained(fault) for survey in surveys.values() for fault in survey.faults]
+    faults = [explained(fault) for survey in surveys.values() for fault in survey.faults]
+    return _palette_faults(surveys.values()) + faults
+
+
+def _palette_faults(surveys: Iterable[Survey]) -> list[Fault]:
+    """Editors and PNG optimisers renumber a palette: the masks look right, and read wrongly."""
+    first: dict[Colour, tuple[int, str]] = {}
+    details = {}
+    for survey in surveys:
+        for (colour, index), file in survey.palette.items():
+            other_index, other = first.setdefault(colour, (index, file))
+            if index != other_index:
+                details[file] = f"stores {colour} as {index}, but {other} as {other_index}"
+    table = typed(colour_overrides(sorted(first))) or "dataset.colours=table.csv"
+    fix = (
+        f"If the colours are the classes, read those: {table}\n"
+        "If the stored numbers are, save the masks as grey, or all with one palette."
+    )
+    return [Fault("palettes disagree", file, detail, fix) for file, detail in details.items()]
 
 
 def missing_classes_fault(surveys: Mapping[str, Survey]) -> Fault:

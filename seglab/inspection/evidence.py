@@ -11,7 +11,7 @@ from seglab.errors import DataError, Fault
 from seglab.inspection.damage import blending_fault
 from seglab.inspection.duplicates import Signature
 from seglab.inspection.tally import Value, count_values
-from seglab.labels import LabelScheme
+from seglab.labels import Colour, LabelScheme
 from seglab.sample import Array, Sample, Size
 from seglab.sources.base import Source, Stored
 from seglab.sources.cityscapes_labels import CITYSCAPES, CITYSCAPES_20, TRAIN_IDS
@@ -25,6 +25,8 @@ class Evidence:
     faults: list[Fault] = field(default_factory=list)
     damage: Fault | None = None
     values: dict[Value, int] = field(default_factory=dict)
+    palette: dict[tuple[Colour, int], str] = field(default_factory=dict)
+    """Each colour that a palette mask shows, with its index, and the mask's name."""
     size: Size | None = None
     signature: Signature | None = None
     moments: Array | None = None
@@ -77,6 +79,9 @@ def _examine_mask(evidence: Evidence, source: Source, stored: Stored, mask: Arra
             mask = source.reading.decoder.mask(stored.mask, labels)
         if not labels.soft:
             evidence.values = count_values(mask)
+        if not labels.soft and mask.ndim == 2:
+            shown = _shown_colours(source.reading.decoder.palette(stored.mask), evidence.values)
+            evidence.palette = dict.fromkeys(shown, stored.mask.name)
         if not labels.soft and not _takes_any_grey(labels):
             evidence.damage = blending_fault(stored.mask, mask, len(evidence.values))
         if labels.num_classes:
@@ -90,6 +95,14 @@ def _examine_mask(evidence: Evidence, source: Source, stored: Stored, mask: Arra
         evidence.faults += [
             f for f in faults_of(error, stored.mask.name) if f not in evidence.faults
         ]
+
+
+def _shown_colours(palette: Array | None, used: dict[Value, int]) -> list[tuple[Colour, int]]:
+    """A colour that a palette repeats is filler, and says nothing of a class."""
+    colours = [] if palette is None else [(r, g, b) for r, g, b in palette.tolist()]
+    return [
+        (c, index) for index, c in enumerate(colours) if index in used and colours.count(c) == 1
+    ]
 
 
 def _takes_any_grey(labels: LabelScheme) -> bool:

@@ -39,6 +39,13 @@ def precheck(data: DataModule) -> None:
     if damaged := [fault for survey in surveys.values() for fault in survey.damaged]:
         first = damaged[0]
         log.warning("%s %s. %s", first.file, first.detail, first.fix)
+    labels = data.source("train").labels
+    if len(found := surveys["train"].samples_by_class.keys() - {labels.ignore_label}) == 1:
+        log.warning(
+            "Every label that was read in train is '%s', so a perfect score would mean nothing. "
+            "`seglab check` counts the classes of all the files.",
+            labels.names[found.pop()],
+        )
     if shared := _shared_samples(data.source("train"), data.source("val")):
         log.warning("Train also lists %d of the val samples, which flatters the score.", shared)
 

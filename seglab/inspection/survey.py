@@ -12,6 +12,7 @@ from seglab.errors import Fault
 from seglab.inspection.duplicates import Signature
 from seglab.inspection.evidence import Evidence
 from seglab.inspection.tally import Tally, Value, meanings
+from seglab.labels import Colour
 from seglab.sample import Array, Size
 from seglab.sources.base import Source
 
@@ -42,6 +43,8 @@ class Survey:
     """The sample that each faulty file belongs to."""
     tally: Tally = field(default_factory=Tally)
     undamaged: Tally = field(default_factory=Tally)
+    palette: dict[tuple[Colour, int], str] = field(default_factory=dict)
+    """Each colour and index that palette masks pair, with a mask that does."""
     samples_by_class: Counter[int] = field(default_factory=Counter)
     unlabelled: list[int] = field(default_factory=list)
     """Samples whose every pixel is ignored."""
@@ -66,6 +69,7 @@ class Survey:
         self.damaged += damage
         self.suspects.update({fault.file: evidence.index for fault in evidence.faults + damage})
         self.tally.add(evidence.values)
+        self.palette |= evidence.palette
         if not damage:
             self.undamaged.add(evidence.values)
         classes = {self._meanings.get(value) for value in evidence.values}

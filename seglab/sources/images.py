@@ -14,6 +14,7 @@ from seglab.errors import DataError, Fault
 from seglab.labels import LabelScheme
 from seglab.sample import Array
 from seglab.sources import codecs
+from seglab.wording import counted
 
 MAX_PIXELS = 1_000_000_000
 
@@ -109,6 +110,11 @@ class Decoder:
             return _colour_mask(values, blob)
         return _whole_numbers(np.ascontiguousarray(values[..., 0]), blob, labels.soft)
 
+    def palette(self, blob: Blob) -> Array | None:
+        """The colour of each index, if the file is a PNG or a GIF of indices."""
+        is_indexed = blob.data.startswith(b"GIF") or blob.data[1:4] + blob.data[25:26] == b"PNG\3"
+        return self._decode(blob).palette if is_indexed else None
+
     def is_turned(self, blob: Blob) -> bool:
         """Whether the file asks to be shown turned or mirrored."""
         return self._decode(blob).orientation in UPRIGHT
@@ -148,7 +154,7 @@ def _with_channels(values: Array, channels: int, blob: Blob) -> Array:
         planes = [grey] * 3 + [values[..., 1:]] if channels == 4 else [grey]
         return _with_channels(np.concatenate(planes, axis=2), channels, blob)
     if (stored, channels) not in CONVERSIONS:
-        detail = f"has {stored} channels, not {channels}"
+        detail = f"has {counted(stored, 'channel')}, not {channels}"
         raise _unsupported(blob, detail, "Set dataset.channels to the number that the files have.")
     return np.atleast_3d(cv2.cvtColor(values, CONVERSIONS[stored, channels]))
 

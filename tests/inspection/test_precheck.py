@@ -1,9 +1,11 @@
 """Training stops on data that would spoil its result, and only on that."""
 
 import logging
+import shlex
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import seglab
 from seglab.errors import DataError
@@ -111,3 +113,32 @@ def test_the_train_command_stops_before_its_first_step(folder, seglab_cli, tmp_p
     assert "'dataset.label_map={255:1}'" in outcome.output
     assert "Traceback" not in outcome.output
     assert not list(tmp_path.rglob("*.ckpt"))
+
+
+def with_palette(indices, *colours):
+    mask = Image.fromarray(indices)
+    mask.putpalette([level for colour in colours for level in colour])
+    return mask
+
+
+def test_palettes_that_number_the_same_colours_differently_stop_training(folder, only_finding):
+    folder.fill(with_palette(folder.bands(0, 1), BLACK, RED))
+    folder.add("val/1", with_palette(folder.bands(1, 0), RED, BLACK))
+    with pytest.raises(DataError, match=r"val/1\.png: stores \(.*\) as ., but .*train/"):
+        folder.precheck("dataset.classes=2")
+    finding = only_finding(folder.check(classes=2), "error", "palettes disagree")
+    override = shlex.split(finding.fix.splitlines()[0])[-1]
+    mended = seglab.datamodule(*folder.overrides("dataset.classes=2", override)).source("val")
+    assert np.array_equal(mended.mask(0), mended.mask(1))
+
+
+def test_palettes_may_differ_in_their_colours_and_their_filler(folder):
+    folder.fill(with_palette(folder.bands(0, 1, 2), BLACK, RED, BLACK))
+    folder.add("val/1", with_palette(folder.bands(0, 1, 2), (9, 9, 9), BLACK, BLACK))
+    folder.precheck("dataset.classes=3")
+
+
+def test_a_train_split_of_one_class_is_pointed_out(folder, caplog):
+    folder.fill(folder.bands(0))
+    folder.precheck("dataset.classes=[soil,weed]")
+    assert "Every label that was read in train is 'soil'" in caplog.text
