@@ -81,7 +81,8 @@ class Classification(OwnData):
         count = self.classes if isinstance(self.classes, int) else 0
         if self.class_indexing:
             return _indexed_names(self.class_indexing, count)
-        store, found, highest = Folder(self.folder()), set(), -1
+        store, highest = Folder(self.folder()), -1
+        found: set[str] = set()
         for place in self._places(self._stored_splits()[0]):
             if not self._is_list(place):
                 found.update(n for n in store.subfolders(place) if not self._is_output(place, n))
