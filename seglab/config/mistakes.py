@@ -84,6 +84,8 @@ def _unknown_key(key: str, hydra: Hydra, config_name: str, overrides: Sequence[s
     choices = [item for item in overrides if _key_of(item) in groups - {key}]
     config = hydra.compose_config(config_name, choices, RunMode.MULTIRUN)
     known = [path for path in _paths(OmegaConf.to_container(config)) if path[0] != "hydra"]
+    if tuple(key.split(".")) in known:
+        return f"The value of {key} has a key that it lacks so far. To add it, write +{key}=VALUE."
     parent, _, leaf = key.rpartition(".")
     elsewhere = [".".join(path) for path in known if path[-1] == leaf]
     siblings = [path[-1] for path in known if ".".join(path[:-1]) == parent]
