@@ -73,7 +73,7 @@ class EncoderDecoder(nn.Module):
         _refuse_unknown(options, set(inspect.signature(network).parameters) - RESERVED_OPTIONS)
         name = _encoder_name(encoder)
         weights = True if name.startswith("tu-") else "imagenet"
-        self.net: Any = _create(
+        self.net = _create(
             lambda download: network(
                 encoder_name=name,
                 encoder_weights=weights if download else None,
@@ -106,7 +106,7 @@ class TimmClassifier(nn.Module):
         name = name.removeprefix("tu-")
         if not timm.is_model(name):
             raise ConfigError(f"timm has no model '{name}'. {_nearest(name, timm.list_models())}")
-        self.net: Any = _create(
+        self.net = _create(
             lambda download: timm.create_model(
                 name, download, in_chans=in_channels, num_classes=num_classes, **options
             ),
@@ -158,7 +158,7 @@ def _refuse_unknown(options: dict[str, Any], known: set[str]) -> None:
         raise ConfigError(f"This model has no option '{key}'. {suggest(key, known)}")
 
 
-def _create(make: Callable[[bool], nn.Module], name: str, pretrained: bool) -> nn.Module:
+def _create(make: Callable[[bool], nn.Module], name: str, pretrained: bool) -> Any:
     """Build the model. If that fails, a try without weights tells bad options from no network."""
     if pretrained:
         try:
