@@ -112,9 +112,11 @@ class Benchmark:
         return self._one_pass(work, partial(stream, data_module(work, cache)))
 
     def _one_pass(self, work: Workload, start: Callable[[], workloads.Batches]) -> float:
+        work.files.warm()
         return isolated(lambda: self.watch.first_epoch(work, start))
 
     def _trial(self, work: Workload, start: Callable[[Workload], workloads.Batches]) -> Trial:
+        work.files.warm()
         return isolated(lambda: self.watch.steady(work, start(work)))
 
     def _leads(self, field: list[Contestant], rates: dict[tuple[str, str], float]) -> str:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from importlib.metadata import version
 from importlib.util import find_spec
+from itertools import islice
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -72,8 +73,9 @@ def data_module(work: Workload, cache: Path | None, *overrides: str) -> DataModu
 
 
 def seglab_batches(work: Workload, cache: Path | None) -> Batches:
-    """The stream that training reads."""
-    return stream(data_module(work, cache))
+    """The stream that training reads; if cached, from its second epoch, when that is in memory."""
+    data = data_module(work, cache)
+    return islice(stream(data), data.batches_per_epoch if cache else 0, None)
 
 
 def stream(data: DataModule) -> Batches:

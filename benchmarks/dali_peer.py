@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import random
-import warnings
 from typing import Any
 
 import numpy as np
@@ -27,7 +26,6 @@ def dali(work: Workload, arrays: bool) -> Batches:
     """Only the window is resized, or for a JPEG decoded, and the flip is part of normalising."""
     from nvidia.dali import pipeline_def
 
-    warnings.simplefilter("ignore", DeprecationWarning)  # Its RandAugment uses its own old names.
     decoded = work.files.decoded() if arrays else None
     define = pipeline_def(enable_conditionals=work.name == "randaug")
     pipeline = define(_frames if work.segments else _photos)(

@@ -40,6 +40,11 @@ class Files:
     masks: list[Path]
     labels: list[int]
 
+    def warm(self) -> None:
+        """Bring the files back into the page cache, which some machines empty when idle."""
+        for file in self.images + self.masks:
+            file.read_bytes()
+
     def decoded(self) -> list[tuple[Array, Array | int]]:
         """Every sample in memory, with the label table applied."""
         images = [np.array(Image.open(file)) for file in self.images]
