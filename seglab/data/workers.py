@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import ctypes
 import gc
 import multiprocessing
 import os
-import platform
 import signal
 import sys
 import threading
@@ -19,6 +17,7 @@ import cv2
 import torch
 from torch.utils.data import DataLoader, Dataset
 
+from seglab.allocator import keep_freed_memory
 from seglab.data.arena import Arena, Workbench
 from seglab.data.making import BatchMaker, Made
 from seglab.data.sampling import Order
@@ -26,7 +25,6 @@ from seglab.errors import SeglabError
 
 FORKS = sys.platform == "linux"
 SECONDS_BETWEEN_PARENT_CHECKS = 0.2
-M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -130,10 +128,7 @@ def _start_worker(worker: int) -> None:
     cv2.setNumThreads(0)
     gc.freeze()  # A collection would touch, and so copy, every object inherited from the parent.
     gc.enable()
-    if platform.libc_ver()[0] == "glibc":
-        # By default each freed picture goes back to the kernel, to be faulted in again.
-        ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 32 << 20)
-        ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, 256 << 20)
+    keep_freed_memory(256 << 20)
     info = torch.utils.data.get_worker_info()
     assert info is not None and isinstance(info.dataset, _Job)
     info.dataset.move_in(worker)

@@ -14,6 +14,7 @@ import torch
 from pytorch_lightning.plugins.environments import LightningEnvironment
 from pytorch_lightning.strategies import DDPStrategy
 
+from seglab.allocator import keep_freed_memory
 from seglab.errors import ConfigError, SeglabError
 from seglab.training.hardware import Hardware
 from seglab.training.keeper import Keeper
@@ -35,6 +36,8 @@ def fit(run: Run) -> None:
     hardware, place = run.plan.hardware, run.ranks.place
     if hardware.device.type == "cuda":
         gc.collect()  # A sweep's earlier job holds GPU memory until its Trainer is collected.
+    else:
+        keep_freed_memory(1 << 30)
     learner = Learner(run.plan, run.model, run.criterion, run.steps, run.last)
     learner.to(torch.device("cuda", place.local_rank) if hardware.device.type == "cuda" else "cpu")
     keeper = Keeper(learner, run.data, run.ranks, run.journal, run.stop)
