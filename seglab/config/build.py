@@ -2,9 +2,10 @@
 
 import dataclasses
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, TypeVar, get_args, get_type_hints
+from types import UnionType
+from typing import Any, TypeVar, Union, get_args, get_origin, get_type_hints
 
 import pydantic
 from hydra.utils import get_object
@@ -51,6 +52,17 @@ def build(node: Any, key: str, /, **provided: Any) -> Any:
     return construct(target, options, key, **provided)
 
 
+def targets_in(node: Any) -> Iterator[str]:
+    """Every `_target_` path in plain dicts and lists, at any depth."""
+    if isinstance(node, Mapping):
+        if TARGET in node:
+            yield str(node[TARGET])
+        node = list(node.values())
+    if isinstance(node, list | tuple):
+        for item in node:
+            yield from targets_in(item)
+
+
 def import_target(path: str, key: str) -> Callable[..., Any]:
     """The class or function at a dotted path."""
     try:
@@ -87,7 +99,8 @@ def construct(target: Callable[..., Built], options: Any, key: str, /, **provide
 def convert(value: Any, annotation: Any, key: str) -> Any:
     """One config value as the annotated type."""
     value = _build_nested(value, key)
-    choices = (annotation, *get_args(annotation))
+    is_union = get_origin(annotation) in (Union, UnionType)
+    choices = get_args(annotation) if is_union else (annotation,)
     if isinstance(value, dict):
         for choice in choices:
             if isinstance(choice, type) and dataclasses.is_dataclass(choice):

@@ -7,16 +7,17 @@ from __future__ import annotations
 
 import inspect
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra.core.config_search_path import ConfigSearchPath
 from hydra.core.config_store import ConfigStore
 from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import QuotedString
 from omegaconf import DictConfig
 
-from seglab.config.build import TARGET, import_target
+from seglab.config.build import import_target, targets_in
 from seglab.errors import ConfigError
 
 SAVED_CONFIG = "seglab_checkpoint"
@@ -51,7 +52,8 @@ class SavedConfigLoader(ConfigLoaderImpl):
                 raise ConfigError("checkpoint is required. Add checkpoint=FILE.")
             return {}
         named = given["checkpoint"]
-        path = str(next(named.sweep_iterator()) if named.is_sweep_override() else named.value())
+        value = next(named.sweep_iterator()) if named.is_sweep_override() else named.value()
+        path = value.text if isinstance(value, QuotedString) else str(value)
         if path not in self._saved:
             self._saved[path] = _read(path)
         # An option chosen for a whole group replaces the saved section, and is not merged into it.
@@ -85,7 +87,7 @@ def _literal(node: Any) -> Any:
 
 def refuse_untrusted(config: Mapping[str, Any], saved: Mapping[str, Any]) -> None:
     """Refuse code that the checkpoint names, unless it is a class known to be harmless."""
-    from_checkpoint = set(_targets(saved))
+    from_checkpoint = set(targets_in(saved))
     in_use = foreign_targets([config[section] for section in SECTIONS])
     if untrusted := [path for path in in_use if path in from_checkpoint]:
         raise ConfigError(
@@ -97,17 +99,7 @@ def refuse_untrusted(config: Mapping[str, Any], saved: Mapping[str, Any]) -> Non
 
 def foreign_targets(node: Any) -> list[str]:
     """The `_target_` paths in a config that are not known to be harmless."""
-    return sorted(path for path in set(_targets(node)) if not _is_harmless(path))
-
-
-def _targets(node: Any) -> Iterator[str]:
-    if isinstance(node, Mapping):
-        if TARGET in node:
-            yield str(node[TARGET])
-        node = list(node.values())
-    if isinstance(node, list | tuple):
-        for item in node:
-            yield from _targets(item)
+    return sorted(path for path in set(targets_in(node)) if not _is_harmless(path))
 
 
 def _is_harmless(path: str) -> bool:

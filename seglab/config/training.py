@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import inspect
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import lru_cache, partial
 from typing import Any
 
@@ -13,7 +13,7 @@ import torch
 from omegaconf import DictConfig
 from torch import nn
 
-from seglab.config.build import TARGET, build, construct, import_target, plain
+from seglab.config.build import TARGET, build, construct, import_target, plain, targets_in
 from seglab.config.data import build_datamodule
 from seglab.config.inference import build_windows
 from seglab.errors import ConfigError, SeglabError, suggest
@@ -129,7 +129,7 @@ def restore_model(checkpoint: Checkpoint) -> nn.Module:
     """A checkpoint's model with its weights, in evaluation mode. Nothing is downloaded."""
     node = checkpoint.config["model"]
     # A checkpoint may come from anyone, so it gets to name modules, and no other callable.
-    for path in _targets(node):
+    for path in targets_in(node):
         _module_class(path, "The checkpoint's model")
     one_logit = checkpoint.config["loss"]["mask_format"] == "bce"
     outputs = 1 if one_logit else checkpoint.labels.num_classes
@@ -151,13 +151,3 @@ def _module_class(path: str | None, key: str) -> type[nn.Module]:
     if not (inspect.isclass(target) and issubclass(target, nn.Module)):
         raise ConfigError(f"{key}: '{path}' must be a subclass of torch.nn.Module.")
     return target
-
-
-def _targets(node: Any) -> Iterator[str]:
-    if isinstance(node, dict):
-        if TARGET in node:
-            yield node[TARGET]
-        node = list(node.values())
-    if isinstance(node, list | tuple):
-        for item in node:
-            yield from _targets(item)
