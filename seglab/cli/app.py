@@ -18,7 +18,7 @@ from omegaconf.errors import OmegaConfBaseException
 from seglab.cli.main import HYDRA_COMMANDS
 from seglab.cli.terminal import plain_errors
 from seglab.config.build import explain_value_error
-from seglab.config.compose import compose_in, hydra_session, respell, without_hydra
+from seglab.config.compose import compose_in, hydra_session, quoted, respell, without_hydra
 from seglab.config.mistakes import refuse_several_values
 
 # seglab keeps its own run folders and logs, so Hydra is told to leave nothing behind.
@@ -70,7 +70,7 @@ def run_command(command: str, arguments: Sequence[str], program: Sequence[str]) 
             compare(overrides, config_name, flags.config_dir)
         else:
             with tempfile.TemporaryDirectory() as folder:
-                settings = [*HYDRA_SETTINGS, f"hydra.sweep.dir='{folder}'"]
+                settings = [*HYDRA_SETTINGS, f"hydra.sweep.dir={quoted(folder)}"]
                 hydra.multirun(config_name, partial(_run, command), [*settings, *overrides], False)
 
 
@@ -95,7 +95,10 @@ def _offer_user_modules(config_dir: str | None) -> None:
 
 def _show(hydra: Hydra, config_name: str, overrides: list[str], flags: Namespace) -> None:
     if flags.cfg:
-        hydra.show_cfg(config_name, overrides, flags.cfg, flags.package, flags.resolve)
+        try:
+            hydra.show_cfg(config_name, overrides, flags.cfg, flags.package, flags.resolve)
+        except OmegaConfBaseException as error:
+            raise explain_value_error(error) from None
     elif flags.info:
         hydra.show_info(flags.info, config_name, overrides)
     else:

@@ -11,6 +11,7 @@ from hydra._internal.hydra import Hydra
 from hydra._internal.utils import create_config_search_path
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 from hydra.types import RunMode
 from hydra.version import VersionBase, setbase
@@ -27,6 +28,20 @@ if TYPE_CHECKING:
 
 # Hydra reads `true` and `false` as booleans, which cannot name an option of a group.
 _SWITCHES = {"tiling": {"true": "on", "false": "off"}, "cache": {"true": "auto", "false": "off"}}
+# Hydra would read the folder 2024_01 as the number 202401, and the name 1.10 as 1.1.
+_TEXT_KEYS = (
+    "name",
+    "input",
+    "output",
+    "output_dir",
+    "checkpoint",
+    "init_from",
+    "dataset.root",
+    "cache.dir",
+)
+# Quotes, lists, mappings, calls and escaped commas, in which a comma need not part two values.
+_STRUCTURED = re.compile(r"""(^|,)\s*['"\[{]|^\w+\(.*\)$|\$\{|\\,""")
+_NUMBER = re.compile(r"[+-]?[\d_.]+(e[+-]?\d+)?", re.IGNORECASE)
 
 
 def compose(
@@ -98,7 +113,20 @@ def respell(override: str) -> str:
         return key + "=" + ",".join(words.get(word, word) for word in value.lower().split(","))
     if key == "+experiment":
         return override.removeprefix("+")
-    return override if _parses(override) else _quoted(override)
+    if not value or _STRUCTURED.search(value):
+        return override
+    return key + "=" + ",".join(_as_text(key, word) for word in value.split(","))
+
+
+def quoted(text: str | Path) -> str:
+    """A value for an override, which Hydra reads back as this text."""
+    return QuotedString(str(text), Quote.single).with_quotes()
+
+
+def _as_text(key: str, word: str) -> str:
+    """Paths hold characters that Hydra's grammar lacks, such as `~`, brackets and accents."""
+    looks_like_a_number = key in _TEXT_KEYS and _NUMBER.fullmatch(word)
+    return quoted(word) if looks_like_a_number or not _parses(f"key={word}") else word
 
 
 def _parses(override: str) -> bool:
@@ -107,11 +135,3 @@ def _parses(override: str) -> bool:
     except HydraException:
         return False
     return True
-
-
-def _quoted(override: str) -> str:
-    """Paths hold characters that Hydra's grammar lacks, such as `~`, brackets and accents."""
-    key, _, value = override.partition("=")
-    if not value or re.search(r"[,'\"]|^[\[{]|^\w+\(.*\)$", value):
-        return override
-    return f"{key}='{value}'"

@@ -10,7 +10,7 @@ from typing import Any, TypeVar, get_type_hints
 from omegaconf import DictConfig
 
 from seglab.config.build import build, construct, convert, plain
-from seglab.config.compose import compose
+from seglab.config.compose import compose, quoted
 from seglab.config.datasets import build_dataset
 from seglab.config.recipes import build_recipe
 from seglab.config.saved import SECTIONS, refuse_untrusted
@@ -21,6 +21,7 @@ from seglab.inference.windows import Windows
 from seglab.labels import LabelScheme
 from seglab.sources.base import DataSet
 from seglab.training.checkpoint import Checkpoint, load_checkpoint
+from seglab.wording import counted
 
 Options = TypeVar("Options")
 
@@ -33,8 +34,8 @@ def load(checkpoint: str | os.PathLike[str], *overrides: str, trust: bool = Fals
 
     `trust` lets the checkpoint import classes that are not seglab's, such as your own model.
     """
-    quoted = os.fspath(checkpoint).replace("'", r"\'")
-    config = compose(f"checkpoint='{quoted}'", f"trust={trust}", *overrides, config_name="predict")
+    named = f"checkpoint={quoted(os.fspath(checkpoint))}"
+    config = compose(named, f"trust={trust}", *overrides, config_name="predict")
     return build_predictor(config, read_checkpoint(config))
 
 
@@ -69,8 +70,9 @@ def _check_fit(dataset: DataSet, checkpoint: Checkpoint) -> None:
         )
     if dataset.input_channels != checkpoint.input_channels:
         raise ConfigError(
-            f"The model takes {checkpoint.input_channels} input channel(s), but this data set "
-            f"gives {dataset.input_channels}. Use the dataset.channels and extras of training."
+            f"The model takes {counted(checkpoint.input_channels, 'input channel')}, but this "
+            f"data set gives {dataset.input_channels}. "
+            "Use the dataset.channels and extras of training."
         )
 
 
@@ -102,7 +104,7 @@ def labels_to_score(config: DictConfig, checkpoint: Checkpoint) -> LabelScheme:
 
 def _listed(labels: LabelScheme) -> str:
     more = ", ..." if labels.num_classes > 5 else ""
-    return f"{labels.num_classes} classes ({', '.join(labels.names[:5])}{more})"
+    return f"{counted(labels.num_classes, 'class')} ({', '.join(labels.names[:5])}{more})"
 
 
 def build_windows(config: DictConfig) -> Windows | None:

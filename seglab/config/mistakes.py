@@ -23,6 +23,11 @@ def explain_composition(
     message = str(error).strip()
     if isinstance(error, MissingConfigException) and error.missing_cfg_file:
         return ConfigError(_unknown_option(error.missing_cfg_file, error.options))
+    if isinstance(error, OverrideParseException) and "=" not in str(error.override):
+        return ConfigError(
+            f"Cannot read the override {error.override}\n"
+            "Write KEY=VALUE, such as checkpoint=FILE. Quote a glob, or the shell expands it."
+        )
     if isinstance(error, OverrideParseException):
         return ConfigError(
             f"Cannot read the override {error.override}\n"

@@ -1,8 +1,10 @@
 import hydra
 import pytest
+from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import OmegaConf
 
 import seglab
+from seglab.config.compose import respell
 from seglab.config.training import plan_run
 from seglab.locations import config_folder
 
@@ -53,3 +55,14 @@ def test_composing_inside_another_app_leaves_that_app_as_it_was(tmp_path):
 
 def test_an_added_key_is_kept_when_something_refers_to_it():
     assert seglab.compose("+trial=7", "seed=${trial}").seed == 7
+
+
+@pytest.mark.parametrize("text", ["2024_01", "1.10", "1e-3", "Ann's scans"])
+def test_a_name_or_a_path_stays_as_it_was_typed(text):
+    config = seglab.compose(f"name={text}", f"dataset.root={text}", "steps=1_000")
+    assert (config.name, config.dataset.root, config.steps) == (text, text, 1000)
+
+
+def test_paths_can_be_swept_without_quotes():
+    (override,) = OverridesParser.create().parse_overrides([respell("init_from=~/a,été (2),null")])
+    assert list(override.sweep_string_iterator()) == ["'~/a'", "'été (2)'", "null"]
