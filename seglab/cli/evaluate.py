@@ -2,10 +2,11 @@
 
 import logging
 
+from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 from rich.console import Console
 
-from seglab.config.data import build_datamodule
+from seglab.config.evaluation import data_to_score
 from seglab.config.inference import (
     build_predictor,
     command_options,
@@ -22,8 +23,9 @@ def run(config: DictConfig) -> float:
     options = command_options(EvaluateOptions, config)
     checkpoint = read_checkpoint(config)
     predictor = build_predictor(config, checkpoint)
-    data = build_datamodule(config, labels_to_score(config, checkpoint))
+    typed = {item.partition("=")[0].lstrip("+") for item in HydraConfig.get().overrides.task}
+    data = data_to_score(config, checkpoint, labels_to_score(config, checkpoint), typed)
     scores, folder = evaluate(predictor, data, options)
     Console().print(scores.table())
-    log.info("The scores, the confusion matrix and the worst images are in %s", folder)
+    log.info("The scores of %s, with pictures, are in %s", config.checkpoint, folder)
     return scores.value

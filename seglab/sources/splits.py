@@ -75,7 +75,7 @@ class OwnData(DataSet):
             return self._scan_stored(split, reading)
         source, faults = self._scan_stored("train", reading)
         in_val = held_out(source, self.val_fraction, self.split_seed)
-        if split == "val" and len(source):
+        if split == "val" and len(source) and self.val_fraction < 1:
             count, total = in_val.sum(), len(source)
             log.info("There is no val split. Samples held out of train: %d of %d.", count, total)
         return source.select(in_val if split == "val" else ~in_val), faults

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -87,6 +88,41 @@ def test_another_root_is_scored_with_the_checkpoints_classes(
     assert scores["pixel_accuracy"] == pytest.approx(np.concatenate(right, axis=None).mean())
 
 
+def test_an_undivided_folder_is_scored_whole_unless_the_model_was_trained_on_it(
+    seglab_cli, evaluate, tmp_path
+):
+    for kind in ("images", "masks"):
+        (tmp_path / "data" / kind).mkdir(parents=True)
+        for number in range(6):
+            Image.new("L", (32, 32), number % 2).save(tmp_path / "data" / kind / f"{number}.png")
+    for name in ("copy", "other"):
+        shutil.copytree(tmp_path / "data", tmp_path / name)
+    for file in (tmp_path / "other").glob("*/0.png"):
+        file.rename(file.with_name("new.png"))
+    data = ("dataset=folder", "dataset.root=data", "dataset.classes=2", "dataset.val_fraction=0.5")
+    model = ("model.encoder=test_resnet", "model.pretrained=false", "transforms.size=[32,32]")
+    short = ("steps=1", "batch_size=2", "hardware.num_workers=0", "logger=csv", "name=run")
+    assert seglab_cli("train", *data, "dataset.split_seed=3", *model, *short).status == 0
+
+    def scored(*overrides):
+        evaluate("outputs/run", "overwrite=true", "worst=1", *overrides)
+        return {row["image"] for row in ranking(tmp_path)}
+
+    held_out = scored("dataset.root=./data/")
+    assert len(held_out) < 6
+    assert scored("dataset=folder", "dataset.root=copy") == held_out
+    assert len(scored("dataset.root=other")) == 6
+    assert len(scored("dataset.root=other", "dataset.val_fraction=0.5")) < 6
+
+
+def test_checkpoints_with_odd_names_can_be_swept(seglab_cli, segmenter_checkpoint, tmp_path):
+    for name in ("été.ckpt", "b.ckpt"):
+        shutil.copy(segmenter_checkpoint, tmp_path / name)
+    outcome = seglab_cli("evaluate", "-m", "checkpoint=été.ckpt,b.ckpt", "worst=1")
+    assert "The scores of été.ckpt" in outcome.output
+    assert len(list(tmp_path.glob("outputs/*/metrics.json"))) == 2
+
+
 def test_an_unreadable_picture_stops_scoring_unless_it_may_be_skipped(
     seglab_cli, make_checkpoint, evaluate, tmp_path
 ):
@@ -130,6 +166,7 @@ def test_a_recipe_chosen_again_follows_the_checkpoints_task(classifier_checkpoin
         (["split=vall"], "Did you mean 'val'?"),
         (["model=fpn"], "The checkpoint decides the model"),
         (["tiling=windows", "tiling.stride=99"], "leaves gaps"),
+        (["tta.scales=0.5"], "tta.scales=0.5 is not valid: it should be a valid list"),
         (["output=earlier"], "overwrite=true"),
     ],
 )
