@@ -19,6 +19,7 @@ from seglab.inference.progress import with_progress
 from seglab.inference.results import Classification, Segmentation
 from seglab.sources.stores import Folder
 from seglab.spreadsheet import write_csv
+from seglab.wording import counted
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +43,7 @@ def predict_files(predictor: Predictor, options: PredictOptions) -> Path:
             "format=cityscapes needs a model with the classes of Cityscapes, and this one has "
             f"those of '{predictor.labels.name}'. Leave the key out."
         )
-    pictures = find_pictures(options.input, options.output)
+    pictures = find_pictures(options.input, options)
     unreadable: list[str] = []
     with options.folder("predict") as folder:
         results = _results(predictor, pictures, unreadable)
@@ -56,27 +57,36 @@ def predict_files(predictor: Predictor, options: PredictOptions) -> Path:
             for name, result in results:
                 _write_pictures(result, options.format, *targets[name])
     if done := len(pictures) - len(unreadable):
-        log.info("Predicted %s picture%s into %s", f"{done:,}", "s" * (done != 1), folder)
+        log.info("Predicted %s into %s", counted(done, "picture"), folder)
     if unreadable:
-        raise DataError(f"{len(unreadable):,} of {len(pictures):,} files could not be read.")
+        raise DataError(
+            f"{len(unreadable):,} of {counted(len(pictures), 'file')} could not be read."
+        )
     return folder
 
 
-def find_pictures(place: Path, output: Path | None = None) -> dict[str, Path]:
+def find_pictures(place: Path, results: Destination) -> dict[str, Path]:
     """The pictures of a file, folder or glob, by their path below the folder it starts from."""
     if place.is_file():
         return {place.name: place}
     store = Folder(Path())
     base = Path(store.fixed_part(str(place)))
     names = [Path(name).relative_to(base) for name in store.pictures(str(place))]
-    if output is not None and base.resolve() in output.resolve().parents:
-        inside = output.resolve().relative_to(base.resolve())
-        earlier_results = {inside / MASKS, inside / OVERLAYS}
-        names = [name for name in names if earlier_results.isdisjoint(name.parents)]
+    earlier = _earlier_results(base.resolve(), results)
+    names = [name for name in names if earlier.isdisjoint(name.parents)]
     if not names:
         raise DataError(f"input={place} holds no pictures. Give a file, a folder or a glob.")
     # A glob may climb out of its folder, and its results must not climb out of theirs.
     return {name.as_posix().replace("../", "__/"): base / name for name in names}
+
+
+def _earlier_results(base: Path, results: Destination) -> set[Path]:
+    """The folders below `base`, relative to it, whose pictures are seglab's own output."""
+    found = set()
+    for folder, parts in ((results.output_dir, ["."]), (results.output, [MASKS, OVERLAYS])):
+        if folder is not None and base in folder.resolve().parents:
+            found |= {folder.resolve().relative_to(base) / part for part in parts}
+    return found
 
 
 def _targets(names: Sequence[str], folder: Path, overlays: bool) -> dict[str, list[Path]]:

@@ -152,3 +152,12 @@ def test_what_a_recipe_crops_away_is_marked_as_ignored(segmenter_checkpoint):
     model = seglab.load(segmenter_checkpoint, "+transforms.eval.crop_or_pad.size=[2,8]")
     mask = model(np.zeros((4, 6, 3), np.uint8)).mask
     assert (mask == 255).sum(axis=1).tolist() == [6, 0, 0, 6]
+
+
+def test_earlier_results_inside_the_input_are_not_predicted(
+    seglab_cli, segmenter_checkpoint, tmp_path
+):
+    Image.new("RGB", (8, 8)).save(tmp_path / "a.png")
+    for _ in range(2):
+        outcome = seglab_cli("predict", f"checkpoint={segmenter_checkpoint}", "input=.")
+        assert "Predicted 1 picture into" in outcome.output
