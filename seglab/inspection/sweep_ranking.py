@@ -14,6 +14,10 @@ from scipy import stats
 from seglab.inspection.sweep_jobs import Job
 
 CONFIDENCE = 0.95
+TRUTH_KEYS = frozenset(
+    {"images", "masks", "val", "split_seed", "label_map", "ignore_classes", "zero_is_unlabelled"}
+)
+"""The keys of `dataset` that can change what is scored, and leave the counts as they are."""
 
 
 @dataclass(frozen=True)
@@ -95,11 +99,17 @@ def _protocol(job: Job) -> dict[str, Any]:
     return {
         "score": job.metric,
         "data": job.settings.get("dataset.root"),
+        **{key: value for key, value in job.settings.items() if _decides_truth(key, value)},
         "split": metrics.get("split"),
         "images": metrics.get("samples"),
         "classes": list(metrics.get("per_class", ())),
         **metrics.get("protocol", {}),
     }
+
+
+def _decides_truth(key: str, value: Any) -> bool:
+    group, _, rest = key.partition(".")
+    return group == "dataset" and rest.partition(".")[0] in TRUTH_KEYS and value is not None
 
 
 def _settings(jobs: Sequence[Job], keys: Sequence[str]) -> tuple[Setting, ...]:

@@ -16,6 +16,7 @@ from seglab.errors import DataError
 from seglab.inspection.sweep_jobs import Job, find_jobs, varied_keys
 from seglab.inspection.sweep_ranking import Ranking, rank
 from seglab.spreadsheet import write_csv
+from seglab.wording import counted
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -53,7 +54,7 @@ class SweepReport(JupyterMixin):
             yield self._table(ranking)
             yield Text(ranking.verdict())
         for job in self.unscored:
-            name = job.folder.relative_to(self.folder).as_posix()
+            name = self._name(job)
             if job.record.error is None:
                 yield Text(f"Not finished: {name}", style="yellow")
             else:
@@ -93,6 +94,9 @@ class SweepReport(JupyterMixin):
             axes.grid(axis="x", alpha=0.3)
         return figure
 
+    def _name(self, job: Job) -> str:
+        return job.folder.relative_to(self.folder).as_posix()
+
     def _title(self, ranking: Ranking) -> str:
         protocol = ranking.protocol
         differences = [
@@ -100,8 +104,8 @@ class SweepReport(JupyterMixin):
             for key, value in protocol.items()
             if any(other.protocol.get(key) != value for other in self.rankings)
         ]
-        scope = f"{ranking.metric_title} on {protocol['images']} {protocol['split']} images"
-        return "; ".join([scope, *differences])
+        images = counted(protocol["images"] or 0, f"{protocol['split']} image")
+        return "; ".join([f"{ranking.metric_title} on {images}", *differences])
 
     def _headers(self) -> list[str]:
         """The last part of each key, or all of it where that would be ambiguous."""
@@ -132,5 +136,6 @@ class SweepReport(JupyterMixin):
                 figures = [ranking.metric, row.mean, row.spread, len(row.scores), place]
                 yield [*row.values.values(), *figures, self._title(ranking), "finished"]
         for job in self.unscored:
-            status = f"failed: {job.record.error}" if job.record.error else "not finished"
+            name, error = self._name(job), job.record.error
+            status = f"failed: {name}: {error}" if error else f"not finished: {name}"
             yield [*map(job.value, self.keys), *[None] * 6, status]

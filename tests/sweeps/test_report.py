@@ -79,3 +79,9 @@ def test_a_folder_without_runs_is_refused(seglab_cli):
     outcome = seglab_cli("report", ".")
     assert outcome.status == 1
     assert "holds no runs" in outcome.output
+
+
+def test_runs_that_held_out_other_samples_are_ranked_apart(tmp_path):
+    for seed in (0, 1):
+        write_run(tmp_path, f"run{seed}", 0.5, dataset={"split_seed": seed})
+    assert len(seglab.report(tmp_path).rankings) == 2
