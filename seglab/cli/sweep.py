@@ -1,7 +1,6 @@
 """`seglab train -m`: run every job that is not finished, then compare them all."""
 
 import logging
-import math
 import shlex
 import traceback
 import uuid
@@ -17,6 +16,8 @@ from seglab.cli.app import command_line
 from seglab.cli.report import show_report
 from seglab.cli.terminal import plain_errors, show_messages
 from seglab.config import sweeps
+from seglab.config.build import convert
+from seglab.config.compose import quoted
 from seglab.errors import Interrupted, SeglabError
 from seglab.inspection.sweep_jobs import JobRecord, find_jobs
 
@@ -26,7 +27,7 @@ log = logging.getLogger(__name__)
 def run_sweep(hydra: Hydra, config_name: str, config: DictConfig, overrides: list[str]) -> None:
     """Check all jobs, hand them to Hydra's sweeper, and end with the report."""
     sweeps.check_sweep(hydra, config_name, config)
-    output_dir = Path(config.output_dir).expanduser()
+    output_dir = convert(config.output_dir, Path, "output_dir").expanduser()
     name = sweeps.claim_name(output_dir, config)
     folder = output_dir / name
     task = SweepTask(
@@ -36,11 +37,24 @@ def run_sweep(hydra: Hydra, config_name: str, config: DictConfig, overrides: lis
         command=shlex.join(command_line() + ([] if config.name is not None else [f"name={name}"])),
         attempt=uuid.uuid4().hex,
     )
-    settings = [f"hydra.sweep.dir={_quoted(folder)}"]
+    settings = [f"hydra.sweep.dir={quoted(folder)}"]
     if sweeps.uses_optuna(config):
         settings += sweeps.optuna_settings(config)
+        # It would warn of each failed job's missing score, after seglab has given the cause.
+        logging.getLogger("hydra_plugins.hydra_optuna_sweeper").setLevel(logging.ERROR)
     log.info("Sweeping in %s. To continue after a stop: %s", folder, task.command)
-    hydra.multirun(config_name, task, [*overrides, *settings], with_log_configuration=False)
+    try:
+        hydra.multirun(config_name, task, [*overrides, *settings], with_log_configuration=False)
+    except SeglabError:
+        raise
+    except Exception as error:  # A job's process died, and each launcher has its own error for it.
+        if find_jobs(folder):
+            show_report(folder)
+        cause = str(error).strip().partition("\n")[0]
+        raise SeglabError(
+            f"The launcher or sweeper gave up ({type(error).__name__}: {cause})\n"
+            f"What is finished or saved is kept. To continue: {task.command}"
+        ) from error
     show_report(folder)
     failed = [job for job in find_jobs(folder) if job.record.failed_in(task.attempt)]
     if failed:
@@ -58,18 +72,18 @@ class SweepTask:
     attempt: str
     """Tells this command's failures from those that an earlier one left in the folder."""
 
-    def __call__(self, config: DictConfig) -> float:
+    def __call__(self, config: DictConfig) -> float | None:
         with show_messages(), plain_errors():
             job = HydraConfig.get()
             record = JobRecord.of(job.overrides.task, job.runtime.choices, self.attempt)
             swept = {key: record.overrides[key] for key in self.swept_keys}
-            folder = sweeps.job_folder(self.output_dir / self.name, config, swept)
+            folder = sweeps.job_folder(self.output_dir / self.name, config, record, swept)
             log.info("\nJob %d: %s", job.job.num + 1, " ".join(map("=".join, swept.items())))
             record.write(folder)
             config.name = f"{self.name}/{folder.name}"
             return self._train(config, folder, record)
 
-    def _train(self, config: DictConfig, folder: Path, record: JobRecord) -> float:
+    def _train(self, config: DictConfig, folder: Path, record: JobRecord) -> float | None:
         try:
             return train.run(config)
         except (Interrupted, KeyboardInterrupt):
@@ -80,8 +94,4 @@ class SweepTask:
             log.error("The job failed: %s", error if expected else traceback.format_exc())
             summary = str(error) if expected else f"{type(error).__name__}: {error}"
             replace(record, error=summary).write(folder)
-            return math.nan
-
-
-def _quoted(path: Path) -> str:
-    return "'" + str(path).replace("'", "\\'") + "'"
+            return None  # Optuna takes this for a failed trial, where NaN would end its study.

@@ -20,11 +20,12 @@ from seglab.config.build import plain
 from seglab.config.compose import compose_in, without_hydra
 from seglab.config.training import plan_run
 from seglab.errors import ConfigError
+from seglab.inspection.sweep_jobs import JobRecord
 from seglab.training.folder import make_folder
-from seglab.training.settings import result_settings
+from seglab.training.settings import INCIDENTAL, result_settings
 
 MOST_JOBS = 10_000
-LONGEST_LABEL = 60
+LONGEST_LABEL = 56
 FOLDER_KEYS = ("name", "output_dir")
 
 
@@ -81,15 +82,24 @@ def claim_name(output_dir: Path, config: DictConfig) -> str:
     return folder.name
 
 
-def job_folder(sweep: Path, config: DictConfig, swept: Mapping[str, str]) -> Path:
+def job_folder(
+    sweep: Path, config: DictConfig, record: JobRecord, swept: Mapping[str, str]
+) -> Path:
     """The job's folder: a label to read, then a digest of everything that decides its result.
 
     The digest finds a job again after other keys have joined the sweep and changed its label.
+    Jobs that it cannot tell apart, such as those of two data roots, are known by their records.
     """
     settings = result_settings(plain(config))
     unseen = {key: value for key, value in swept.items() if not _covers(settings, key)}
-    digest = _digest([settings, unseen])
-    return next(sweep.glob(f"*-{digest}"), sweep / f"{_label(swept)}-{digest}")
+    digest = _digest(settings)
+    records = {path: JobRecord.read(path) for path in sorted(sweep.glob(f"*-{digest}"))}
+    same = [path for path, other in records.items() if other.shares(unseen) == len(unseen)]
+    if same:
+        return max(same, key=lambda path: records[path].shares(record.overrides))
+    # Two values, such as two paths, can give one label.
+    mark = f"-{_digest(unseen)[:4]}" if unseen else ""
+    return sweep / f"{_label(swept)}{mark}-{digest}"
 
 
 def _digest(content: Any) -> str:
@@ -97,6 +107,9 @@ def _digest(content: Any) -> str:
 
 
 def _covers(settings: Mapping[str, Any], key: str) -> bool:
+    """Whether the settings hold all that the key can change."""
+    if any(name.startswith(f"{key}.") for name in INCIDENTAL):
+        return False
     return any(name == key or name.startswith(f"{key}.") for name in settings)
 
 

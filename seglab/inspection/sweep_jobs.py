@@ -37,6 +37,16 @@ class JobRecord:
             attempt,
         )
 
+    @classmethod
+    def read(cls, folder: Path) -> JobRecord:
+        """The record in a run's folder."""
+        return cls(**_read(folder / RECORD) or {})
+
+    def shares(self, values: Mapping[str, str]) -> int:
+        """How many of these keys the job was started with, at these values."""
+        own = {**self.choices, **self.overrides}
+        return sum(own.get(key) == value for key, value in values.items())
+
     def failed_in(self, attempt: str) -> bool:
         """Whether the job failed under the given command."""
         return self.error is not None and self.attempt == attempt
@@ -111,13 +121,11 @@ def _varies(key: str, jobs: Sequence[Job]) -> bool:
 
 
 def _read_job(folder: Path) -> Job:
-    record, config, metrics = (
-        _read(folder / name) for name in (RECORD, "config.yaml", "metrics.json")
-    )
+    config, metrics = _read(folder / "config.yaml"), _read(folder / "metrics.json")
     settings = result_settings(config or {})
     if config:
         settings["dataset.root"] = config.get("dataset", {}).get("root")
-    return Job(folder, JobRecord(**record or {}), settings, metrics)
+    return Job(folder, JobRecord.read(folder), settings, metrics)
 
 
 def _read(path: Path) -> dict[str, Any] | None:

@@ -38,6 +38,7 @@ def test_a_repeat_with_more_values_and_keys_runs_only_the_new_jobs(seglab_cli, t
 
 
 def test_a_failed_job_spares_the_others_and_shows_in_the_status(seglab_cli, tiny, tmp_path):
+    (tmp_path / "lost.ckpt").write_text("damaged")
     outcome = seglab_cli("train", "-m", *tiny, IN_PROCESS, "name=s", "init_from=lost.ckpt,null")
     assert outcome.status == 1
     assert len(finished(tmp_path / "outputs" / "s")) == 1
@@ -65,12 +66,41 @@ def test_a_sweep_that_cannot_work_starts_no_job(seglab_cli, tmp_path, overrides,
     assert not list(tmp_path.iterdir())
 
 
-def test_job_folders_stay_short_and_inside_the_sweep(seglab_cli, tiny, tmp_path):
+def test_job_folders_stay_short_and_inside_the_sweep(seglab_cli, tmp_path):
     values = f"'../../a b;$(c)','{'x' * 200}1','{'x' * 200}2'"
-    seglab_cli("train", "-m", *tiny, IN_PROCESS, "name=s", f"init_from={values}")
+    seglab_cli("train", "-m", "dataset=cityscapes", "name=s", f"dataset.root={values}")
     names = [path.parent.name for path in (tmp_path / "outputs" / "s").glob("*/job.json")]
     assert len(names) == 3
     assert all(re.fullmatch(r"[A-Za-z0-9][\w.-]{,70}", name) for name in names)
+
+
+def test_options_that_differ_only_in_their_root_are_jobs_of_their_own(seglab_cli, tmp_path):
+    (tmp_path / "own/dataset").mkdir(parents=True)
+    for name in "ab":
+        option = f"defaults: [cityscapes, _self_]\nroot: {name}\n"
+        (tmp_path / "own/dataset" / f"{name}.yaml").write_text(option)
+    jobs = []
+    for values in ("a", "a,b", "b"):
+        seglab_cli("train", "-m", "-cd", "own", f"dataset={values}", "name=s")
+        paths = (tmp_path / "outputs/s").glob("*/job.json")
+        jobs.append({p.parent: json.loads(p.read_text())["overrides"]["dataset"] for p in paths})
+    assert sorted(jobs[1].values()) == ["a", "b"]
+    assert jobs[0].items() <= jobs[1].items() == jobs[2].items()
+
+
+def test_a_job_that_dies_under_a_launcher_ends_in_a_message(seglab_process, tiny, tmp_path):
+    (tmp_path / "fatal.py").write_text(
+        "import os, torch\nclass Net(torch.nn.Module):\n    def __init__(self):\n"
+        "        os._exit(9)\n"
+    )
+    model = ["model=custom", "model._target_=fatal.Net"]
+    launcher = ["hydra/launcher=joblib", "hydra.launcher.n_jobs=2"]
+    small = [item for item in tiny if not item.startswith("model")]
+    outcome = seglab_process("train", "-m", *small, *model, *launcher, IN_PROCESS, "name=s")
+    assert outcome.status == 1
+    assert "Not finished: job-" in outcome.output
+    assert "To continue: seglab train -m" in outcome.output
+    assert "Traceback" not in outcome.output
 
 
 def test_a_killed_sweep_skips_resumes_and_starts_jobs(seglab_cli, tiny, tmp_path):
@@ -129,6 +159,14 @@ def test_optuna_maximises_and_a_repeat_finds_its_trials(seglab_cli, tiny, reposi
     assert results["best_value"] == max(scores)
     assert seglab_cli(*command).status == 0
     assert finished(sweep) == first
+
+
+def test_optuna_goes_on_after_a_failed_trial(seglab_cli, tmp_path):
+    search = ["hydra/sweeper=optuna", "hydra.sweeper.n_trials=3", "hydra.sweeper.n_jobs=1"]
+    space = "optimizer.lr=interval(0.01,0.1)"
+    outcome = seglab_cli("train", "-m", "dataset=cityscapes", "dataset.root=gone", *search, space)
+    assert outcome.status == 1
+    assert outcome.output.count("Failed: lr-") == 3
 
 
 @pytest.mark.parametrize("dataset", ["demo", "demo_classification"])
