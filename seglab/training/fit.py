@@ -19,6 +19,7 @@ from seglab.errors import ConfigError, SeglabError
 from seglab.training.hardware import Hardware
 from seglab.training.keeper import Keeper
 from seglab.training.launchers import Place
+from seglab.training.models import with_shared_batch_norm
 from seglab.training.module import Learner
 from seglab.training.quiet import quiet
 from seglab.training.session import Run
@@ -29,16 +30,32 @@ PRECISIONS: dict[torch.dtype, Any] = {
     torch.float16: "16-mixed",
 }
 LIGHTNING_LOGGERS = ("pytorch_lightning", "lightning_fabric")
+MODEL_FAULTS = {
+    "more than 1 value per channel": (
+        "This model's batch norm needs more than one value a channel, and got one image on a "
+        "device. Raise batch_size to 2 or more for each device."
+    ),
+    "view size is not compatible": (
+        "model: seglab's tensors are channels-last, which `.view` cannot flatten. "
+        "Use `.reshape` or `.flatten` in its place."
+    ),
+    "doesn't match model": (
+        "model: it takes one input size only. {error}\nSet transforms.size to that size, or add "
+        "+model.dynamic_img_size=true for a ViT."
+    ),
+}
 
 
 def fit(run: Run) -> None:
     """Train to the last step. To Lightning, all the steps that are left are one epoch."""
     hardware, place = run.plan.hardware, run.ranks.place
+    model = run.model
     if hardware.device.type == "cuda":
         gc.collect()  # A sweep's earlier job holds GPU memory until its Trainer is collected.
+        model = with_shared_batch_norm(model) if place.count > 1 else model
     else:
         keep_freed_memory(1 << 30)
-    learner = Learner(run.plan, run.model, run.criterion, run.steps, run.last)
+    learner = Learner(run.plan, model, run.criterion, run.steps, run.last)
     learner.to(torch.device("cuda", place.local_rank) if hardware.device.type == "cuda" else "cpu")
     keeper = Keeper(learner, run.data, run.ranks, run.journal, run.stop)
     with _quiet_lightning(), _threads(hardware), _explained_failures():
@@ -60,7 +77,6 @@ def _trainer(run: Run, keeper: Keeper) -> pl.Trainer:
         strategy=strategy,
         plugins=[_Placed(place)],
         precision=PRECISIONS[hardware.compute_dtype],
-        sync_batchnorm=on_gpu and place.count > 1,
         benchmark=on_gpu and run.data.recipe.eval.output_size is not None,
         accumulate_grad_batches=run.plan.settings.accumulate,
         gradient_clip_val=run.plan.optimizer.clip_norm,
@@ -125,10 +141,8 @@ def _explained_failures() -> Iterator[None]:
             "The GPU ran out of memory. Halve batch_size and double accumulate, or lower "
             "transforms.size."
         ) from error
-    except ValueError as error:
-        if "more than 1 value per channel" not in str(error):
-            raise
-        raise ConfigError(
-            "This model's batch norm needs more than one value a channel, and got one image on a "
-            "device. Raise batch_size to 2 or more for each device."
-        ) from error
+    except (ValueError, RuntimeError, AssertionError) as error:
+        for symptom, advice in MODEL_FAULTS.items():
+            if symptom in str(error):
+                raise ConfigError(advice.format(error=error)) from error
+        raise

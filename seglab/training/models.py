@@ -14,6 +14,7 @@ from seglab.training.quiet import quiet
 
 # Set by seglab from the data, or at odds with a model that returns plain logits.
 RESERVED_OPTIONS = {"encoder_name", "encoder_weights", "classes", "activation", "aux_params"}
+TIMM_OPTIONS = {"drop_path_rate", "img_size", "strict_img_size", "dynamic_img_size"}
 
 
 class Padded(nn.Module):
@@ -72,6 +73,8 @@ class EncoderDecoder(nn.Module):
         network = known[architecture.lower()]
         _refuse_unknown(options, set(inspect.signature(network).parameters) - RESERVED_OPTIONS)
         name = _encoder_name(encoder)
+        if name.startswith("tu-swin_"):  # Otherwise it takes the size of its pretraining only.
+            options.setdefault("strict_img_size", False)
         weights = True if name.startswith("tu-") else "imagenet"
         self.net = _create(
             lambda download: network(
@@ -134,6 +137,16 @@ def head_parameters(model: nn.Module) -> set[nn.Parameter]:
     return {parameter for method in methods if method for parameter in method()}
 
 
+def with_shared_batch_norm(model: nn.Module) -> nn.Module:
+    """The model with batch statistics taken over all GPUs.
+
+    torch's own conversion, which Lightning uses, drops the activations that timm fuses into norms.
+    """
+    from timm.layers import convert_sync_batchnorm
+
+    return convert_sync_batchnorm(model)
+
+
 def _encoder_name(encoder: str) -> str:
     import timm
     from segmentation_models_pytorch.encoders import get_encoder_names
@@ -153,7 +166,7 @@ def _nearest(name: str, known: list[str]) -> str:
 
 
 def _refuse_unknown(options: dict[str, Any], known: set[str]) -> None:
-    known = (known - {"kwargs"}) | {"architecture", "encoder", "pretrained", "drop_path_rate"}
+    known = (known - {"kwargs"}) | {"architecture", "encoder", "pretrained"} | TIMM_OPTIONS
     for key in options.keys() - known:
         raise ConfigError(f"This model has no option '{key}'. {suggest(key, known)}")
 

@@ -63,7 +63,8 @@ class Learner(pl.LightningModule):
         optimizer = self.plan.optimizer.create(self.model)
         if self._resumed:
             optimizer.load_state_dict(self._resumed["optimizer"])
-            self.trainer.precision_plugin.load_state_dict(self._resumed["precision"])
+            if self._resumed["precision"]:  # Empty if the run began on hardware with no scaler.
+                self.trainer.precision_plugin.load_state_dict(self._resumed["precision"])
             self._resumed = None
         return optimizer
 

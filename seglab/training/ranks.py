@@ -27,6 +27,8 @@ from seglab.training.quiet import quiet
 Shared = TypeVar("Shared")
 
 MEETING_TIMEOUT = timedelta(minutes=10)
+LEADER_TIMEOUT = timedelta(hours=24)
+"""The others wait while the leader copies and checks the data, which can take hours."""
 SECONDS_BETWEEN_LOOKS = 0.1
 SECONDS_TO_BE_HEARD = 3.0
 SECONDS_TO_LEAVE = 15.0
@@ -97,7 +99,7 @@ def join_ranks(place: Place, device: torch.device) -> Iterator[Ranks]:
     silent = ["seglab"] if place.rank else []
     try:
         with _FailureWatch(watched, place), quiet(*silent, level=logging.WARNING):
-            yield Ranks(place, dist.new_group(backend="gloo"))
+            yield Ranks(place, dist.new_group(backend="gloo", timeout=LEADER_TIMEOUT))
     finally:
         dist.destroy_process_group()
 

@@ -16,7 +16,7 @@ from seglab.config.training import build_model, restore_model
 from seglab.errors import ConfigError, SeglabError
 from seglab.labels import LabelScheme
 from seglab.training.checkpoint import Checkpoint, load_checkpoint, save_checkpoint, weights_of
-from seglab.training.models import Padded
+from seglab.training.models import Padded, with_shared_batch_norm
 
 
 def model_of(*overrides, task="segmentation", download=False):
@@ -30,11 +30,29 @@ def model_of(*overrides, task="segmentation", download=False):
         ["model=fpn", "model.encoder=test_resnet"],
         ["model=deeplabv3plus", "model.encoder=test_resnet", "model.encoder_output_stride=8"],
         ["model=segformer", "model.encoder=mit_b0"],
+        ["model=fpn", "model.encoder=swin_tiny_patch4_window7_224"],
     ],
 )
 def test_models_take_any_size_and_any_number_of_channels(overrides):
     with torch.no_grad():
         assert model_of(*overrides).eval()(torch.randn(1, 4, 65, 97)).shape == (1, 5, 65, 97)
+
+
+def test_sharing_batch_norm_keeps_the_activations_that_are_fused_into_it():
+    model, images = model_of("model.encoder=test_efficientnet").eval(), torch.randn(1, 4, 32, 32)
+    expected = model(images)
+    shared = with_shared_batch_norm(model)
+    assert any(isinstance(module, nn.SyncBatchNorm) for module in shared.modules())
+    torch.testing.assert_close(shared(images), expected)
+
+
+def test_a_model_of_one_fixed_size_says_what_to_change(seglab_cli):
+    tiny = ["dataset.train_samples=8", "dataset.val_samples=2", "dataset.size=[32,64]", "steps=1"]
+    outcome = seglab_cli(
+        "train", "dataset=demo_classification", *tiny, "model.name=vit_tiny_patch16_224"
+    )
+    assert outcome.status == 1
+    assert "Set transforms.size" in outcome.output
 
 
 def test_padding_moves_no_pixel():
