@@ -36,7 +36,7 @@ def train_on_cerebras(
     cluster = build_cluster_config(hardware)
     if hardware.chosen_mode != "simulate":  # Input workers start in a folder of their own.
         data.dataset = replace(data.dataset, root=data.dataset.folder().absolute())
-    elif hardware.mode is None:
+    elif not hardware.cluster.get("mgmt_address"):
         log.info(
             "No hardware.cluster.mgmt_address is given, so this is a simulation: "
             "it trains on this machine's CPU, and no Cerebras system is used."

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
@@ -14,8 +15,7 @@ from seglab.data.module import DataModule
 from seglab.errors import DataError
 from seglab.labels import LabelScheme
 from seglab.sources.splits import OwnData
-from seglab.training.checkpoint import Checkpoint, find_checkpoint
-from seglab.training.folder import RunFolder
+from seglab.training.checkpoint import Checkpoint
 from seglab.wording import counted
 
 log = logging.getLogger(__name__)
@@ -42,7 +42,7 @@ def data_to_score(
     if dataset.root is None or dataset.root.resolve() == trained_in:
         return as_trained
     count = len(whole.scan("train", labels)[0])
-    if _is_copy(as_trained, count, find_checkpoint(str(config.checkpoint))):
+    if _is_copy(as_trained, count, checkpoint.data):
         return as_trained
     log.info(
         "%s has no splits, so all of it is scored: %s. If it holds the training data, add "
@@ -61,10 +61,8 @@ def _with_dataset(config: DictConfig, options: dict[str, float]) -> DictConfig:
     return changed
 
 
-def _is_copy(data: DataModule, count: int, checkpoint_file: Path) -> bool:
-    """Whether the run's record, if it lies by the checkpoint, describes these very files."""
-    run = checkpoint_file.resolve().parent.parent
-    trained = RunFolder(run, run.name).read_record().get("data")
+def _is_copy(data: DataModule, count: int, trained: dict[str, Any]) -> bool:
+    """Whether the checkpoint's record of its data describes these very files."""
     if not trained or trained["training images"] + trained["validation images"] != count:
         return False
     try:

@@ -59,6 +59,8 @@ def plan_run(config: DictConfig, command: Sequence[str] = ()) -> Plan:
     _check_init_from(plan.settings)
     if isinstance(plan.hardware, CerebrasHardware):
         check_settings(plan, data)
+        # Recorded, so that a finished simulation never stands in for a run on the systems.
+        resolved["hardware"]["mode"] = plan.hardware.chosen_mode
     _try_model(json.dumps(resolved["model"]), task)
     return plan
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import html
+import itertools
 import logging
 from contextlib import suppress
 from functools import cached_property
@@ -144,14 +145,19 @@ class DataModule(LightningDataModule):
         return len({(split, index) for (split, _), feed in skips for index in feed.skipped})
 
     def fingerprint(self) -> str:
-        """Changes with the samples' names, sizes and labels, and not with where they are kept."""
+        """Changes with the samples' names, sizes and labels, and not with where they are kept.
+
+        Masks are read, since relabelling one often leaves its size as it was.
+        """
         digest = hashlib.sha256(repr(self.labels.to_dict()).encode())
         for split in ("train", "val"):
             source = self.source(split)
             digest.update(source.digest().encode())
-            for index in range(len(source)):
+            # Grouped, because the samples of an archive all name the same files.
+            for files, _ in itertools.groupby(map(source.files, range(len(source)))):
                 with suppress(OSError):  # Reported, or skipped, when it is read.
-                    digest.update(b"".join(b"%d," % f.stat().st_size for f in source.files(index)))
+                    digest.update(b"".join(b"%d," % file.stat().st_size for file in files))
+                    digest.update(files[1].read_bytes() if len(files) > 1 else b"")
         return digest.hexdigest()[:16]
 
     def waiting_report(self, seconds_waiting: float, seconds_in_all: float) -> str:

@@ -30,6 +30,8 @@ class Checkpoint:
     weights: dict[str, Tensor] = field(repr=False)
     """The weights that are scored: the averaged ones, where the run keeps an average."""
     step: int
+    data: dict[str, Any] = field(default_factory=dict)
+    """The counts and the fingerprint of the data that it was trained on."""
     scores: dict[str, Any] | None = None
     """The validation scores of `weights`, in the best checkpoint."""
     resume: dict[str, Any] | None = field(default=None, repr=False)

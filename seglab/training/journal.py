@@ -138,6 +138,7 @@ class Journal:
             input_channels=self.data.dataset.input_channels,
             weights=weights,
             step=self.step,
+            data=self.folder.read_record()["data"],
             **extra,
         )
 

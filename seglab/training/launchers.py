@@ -97,9 +97,15 @@ def _slurm_place(hardware: Hardware) -> Place | None:
     return place
 
 
+def slurm_batch_job() -> str | None:
+    """The id of the SLURM job, unless it is interactive: those are never requeued."""
+    interactive = os.environ.get("SLURM_JOB_NAME") in ("bash", "zsh", "interactive")
+    return None if interactive else os.environ.get("SLURM_JOB_ID")
+
+
 def slurm_name(config: dict[str, Any]) -> str | None:
     """A run name that a requeued SLURM job gets again, and its script's other commands do not."""
-    job = os.environ.get("SLURM_JOB_ID")
+    job = slurm_batch_job()
     if job is None:
         return None
     settings = [result_settings(config), config["dataset"].get("root")]

@@ -38,7 +38,6 @@ INCIDENTAL = frozenset(
         "hardware.persistent_workers",
         "hardware.pin_memory",
         "hardware.compile",
-        "hardware.mode",
         "hardware.cluster",
     }
 )

@@ -13,6 +13,7 @@ from seglab.config.training import plan_run
 from seglab.errors import ConfigError
 from seglab.training.cerebras.unet import UNet
 from seglab.training.cerebras.upsampling import RepeatedPixels, repeat_pixels
+from seglab.training.settings import result_settings
 
 ADDRESS = "hardware.cluster.mgmt_address=cluster.invalid:443"
 
@@ -41,6 +42,8 @@ def test_without_the_package_the_install_line_is_given(seglab_cli, tmp_path):
 )
 def test_the_mode_follows_the_address_unless_it_is_given(overrides, mode):
     assert hardware(*overrides).chosen_mode == mode
+    plan = plan_run(seglab.compose("hardware=cerebras", *overrides))
+    assert result_settings(plan.config)["hardware.mode"] == mode
 
 
 @pytest.mark.parametrize(

@@ -21,8 +21,6 @@ COMPANIONS = {
 
 @pytest.mark.parametrize("choice", CHOICES)
 def test_every_shipped_option_composes_and_builds(choice):
-    if choice in ("hardware=cerebras", "experiment=cerebras_unet"):
-        pytest.importorskip("cerebras.pytorch")
     plan = plan_run(seglab.compose(choice, *COMPANIONS.get(choice, [])))
     assert plan.settings.total_steps(batches_per_epoch=10) > 0
 

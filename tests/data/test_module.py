@@ -130,6 +130,16 @@ def test_the_fingerprint_follows_the_data_and_not_its_place(shop, tmp_path):
     assert len(set(prints)) == 3
 
 
+def test_the_fingerprint_notices_a_relabelled_mask_of_the_same_size(shop):
+    dataset = shop.write_pairs()
+    (shop.root / "masks/train/00.png").unlink()
+    prints = set()
+    for label in (1, 2):
+        shop.save("masks/train/00.bmp", np.full((48, 64), label, np.uint8))
+        prints.add(shop.module(*dataset).fingerprint())
+    assert len(prints) == 2
+
+
 def test_waiting_is_timed_and_advice_comes_only_when_it_is_high(shop):
     data = shop.pairs("cache=off")
     loader = data.train_dataloader()

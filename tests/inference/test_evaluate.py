@@ -104,8 +104,10 @@ def test_an_undivided_folder_is_scored_whole_unless_the_model_was_trained_on_it(
     short = ("steps=1", "batch_size=2", "hardware.num_workers=0", "logger=csv", "name=run")
     assert seglab_cli("train", *data, "dataset.split_seed=3", *model, *short).status == 0
 
+    shutil.copy(tmp_path / "outputs/run/checkpoints/best.ckpt", tmp_path / "alone.ckpt")
+
     def scored(*overrides):
-        evaluate("outputs/run", "overwrite=true", "worst=1", *overrides)
+        evaluate("alone.ckpt", "overwrite=true", "worst=1", *overrides)
         return {row["image"] for row in ranking(tmp_path)}
 
     held_out = scored("dataset.root=./data/")

@@ -143,6 +143,14 @@ def test_a_requeued_slurm_job_finds_its_own_checkpoint(train, monkeypatch, tmp_p
     assert len(list((tmp_path / "outputs").glob("slurm-41-*"))) == 2
 
 
+def test_an_interactive_slurm_job_gives_each_command_a_new_run(train, monkeypatch, tmp_path):
+    monkeypatch.setenv("SLURM_JOB_ID", "41")
+    monkeypatch.setenv("SLURM_JOB_NAME", "interactive")
+    for _ in range(2):
+        train("steps=1")
+    assert len(list(tmp_path.glob("outputs/*/metrics.json"))) == 2
+
+
 def test_init_from_carries_weights_over_to_other_classes(train, left, write_pairs, tmp_path):
     train("name=a")
     data = [*write_pairs(tmp_path / "data"), "dataset.classes=2"]
