@@ -1,6 +1,7 @@
 """`seglab train -m`: run every job that is not finished, then compare them all."""
 
 import logging
+import math
 import shlex
 import traceback
 import uuid
@@ -85,7 +86,7 @@ class SweepTask:
 
     def _train(self, config: DictConfig, folder: Path, record: JobRecord) -> float | None:
         try:
-            return train.run(config)
+            score = train.run(config)
         except (Interrupted, KeyboardInterrupt):
             raise Interrupted(f"Stopped. To continue the sweep:\n  {self.command}") from None
         except Exception as error:
@@ -95,3 +96,7 @@ class SweepTask:
             summary = str(error) if expected else f"{type(error).__name__}: {error}"
             replace(record, error=summary).write(folder)
             return None  # Optuna takes this for a failed trial, where NaN would end its study.
+        if math.isnan(score):
+            replace(record, scoreless=True).write(folder)
+            return None
+        return score

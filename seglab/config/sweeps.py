@@ -7,6 +7,7 @@ import math
 import os
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,10 +19,12 @@ from omegaconf import DictConfig
 
 from seglab.config.build import plain
 from seglab.config.compose import compose_in, without_hydra
+from seglab.config.datasets import build_dataset
 from seglab.config.training import plan_run
-from seglab.errors import ConfigError
+from seglab.errors import ConfigError, DataError
 from seglab.inspection.sweep_jobs import JobRecord
 from seglab.training.folder import make_folder
+from seglab.training.launchers import slurm_batch_job
 from seglab.training.settings import INCIDENTAL, result_settings
 
 MOST_JOBS = 10_000
@@ -47,7 +50,11 @@ def check_sweep(hydra: Hydra, config_name: str, config: DictConfig) -> None:
         try:
             job_config = compose_in(hydra, config_name, job)
             _check_launcher(config.hydra.launcher, job_config.hardware)
-            plan_run(without_hydra(job_config))
+            plan = plan_run(without_hydra(job_config))
+            if not _on_slurm(config.hydra.launcher):  # whose machines may have what this one lacks
+                plan.hardware.check_present()
+                with suppress(DataError):  # An unset root is refused; a lost one fails its own job.
+                    build_dataset(job_config).folder()
         except ConfigError as error:
             raise ConfigError(
                 f"{error}\nNo job was started. This one was: {' '.join(job)}"
@@ -73,9 +80,9 @@ def optuna_settings(config: DictConfig) -> list[str]:
 def claim_name(output_dir: Path, config: DictConfig) -> str:
     """Make the sweep's folder, and return its name: a new one, unless the user gave it."""
     name = None if config.name is None else str(config.name)
-    if name is None and "SLURM_JOB_ID" in os.environ:
+    if name is None and (job := slurm_batch_job()):
         # A requeued job repeats its command, and must find the same folder.
-        name = f"slurm-{os.environ['SLURM_JOB_ID']}-{_digest(list(config.hydra.overrides.task))}"
+        name = f"slurm-{job}-{_digest(list(config.hydra.overrides.task))}"
     folder = make_folder(output_dir, name)
     if folder.record.exists():
         raise ConfigError(f"{folder.path} holds a single run. Give the sweep another name.")
@@ -164,6 +171,10 @@ def _values(override: Override) -> list[str]:
     return [override.get_value_element_as_str()]
 
 
+def _on_slurm(launcher: DictConfig) -> bool:
+    return launcher._target_.endswith("SlurmLauncher")
+
+
 def _check_launcher(launcher: DictConfig, hardware: DictConfig) -> None:
     if int(os.environ.get("WORLD_SIZE", os.environ.get("SLURM_STEP_NUM_TASKS", 1))) > 1:
         raise ConfigError(
@@ -172,9 +183,8 @@ def _check_launcher(launcher: DictConfig, hardware: DictConfig) -> None:
         )
     nodes, devices = hardware.get("nodes", 1), hardware.get("devices", 1)
     tasks = launcher.get("tasks_per_node", 1)
-    on_slurm = launcher._target_.endswith("SlurmLauncher")
     spread = nodes > 1 or tasks > 1 or launcher.get("nodes", 1) > 1
-    if spread and not on_slurm:
+    if spread and not _on_slurm(launcher):
         raise ConfigError(
             "hardware.nodes or hydra.launcher.tasks_per_node above 1 needs "
             "hydra/launcher=submitit_slurm. On one machine, set hardware.devices alone."

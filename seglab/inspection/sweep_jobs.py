@@ -26,6 +26,8 @@ class JobRecord:
     choices: dict[str, str] = field(default_factory=dict)
     attempt: str = ""
     error: str | None = None
+    scoreless: bool = False
+    """The job went well, but trained nothing: it only lowered its steps for Cerebras."""
 
     @classmethod
     def of(cls, overrides: Iterable[str], choices: Mapping[str, Any], attempt: str) -> JobRecord:
@@ -77,6 +79,13 @@ class Job:
     @property
     def score(self) -> float | None:
         return (self.metrics or {}).get(self.metric)
+
+    @property
+    def outcome(self) -> str:
+        """Why there is no score."""
+        if self.record.error is not None:
+            return "Failed"
+        return "Passed with no score" if self.record.scoreless else "Not finished"
 
     @property
     def seed(self) -> Any:

@@ -54,11 +54,7 @@ class SweepReport(JupyterMixin):
             yield self._table(ranking)
             yield Text(ranking.verdict())
         for job in self.unscored:
-            name = self._name(job)
-            if job.record.error is None:
-                yield Text(f"Not finished: {name}", style="yellow")
-            else:
-                yield Text(f"Failed: {name}: {job.record.error}", style="red")
+            yield Text(self._status(job), style="red" if job.record.error else "yellow")
 
     def save(self, folder: Path) -> list[Path]:
         """Write `report.csv` and, if any job has finished, `report.png`."""
@@ -94,8 +90,9 @@ class SweepReport(JupyterMixin):
             axes.grid(axis="x", alpha=0.3)
         return figure
 
-    def _name(self, job: Job) -> str:
-        return job.folder.relative_to(self.folder).as_posix()
+    def _status(self, job: Job) -> str:
+        name = job.folder.relative_to(self.folder).as_posix()
+        return ": ".join(filter(None, [job.outcome, name, job.record.error]))
 
     def _title(self, ranking: Ranking) -> str:
         protocol = ranking.protocol
@@ -134,8 +131,6 @@ class SweepReport(JupyterMixin):
         for ranking in self.rankings:
             for place, row in enumerate(ranking.settings, start=1):
                 figures = [ranking.metric, row.mean, row.spread, len(row.scores), place]
-                yield [*row.values.values(), *figures, self._title(ranking), "finished"]
+                yield [*row.values.values(), *figures, self._title(ranking), "Finished"]
         for job in self.unscored:
-            name, error = self._name(job), job.record.error
-            status = f"failed: {name}: {error}" if error else f"not finished: {name}"
-            yield [*map(job.value, self.keys), *[None] * 6, status]
+            yield [*map(job.value, self.keys), *[None] * 6, self._status(job)]

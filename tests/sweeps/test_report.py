@@ -8,6 +8,7 @@ from PIL import Image
 from scipy import stats
 
 import seglab
+from seglab.inspection.sweep_jobs import JobRecord
 
 
 def write_run(folder, name, score, seed=0, resolution="whole", **config):
@@ -62,6 +63,11 @@ def test_protocols_are_ranked_apart_and_unfinished_runs_are_listed(seglab_cli, t
     assert "resolution: half" in output
     assert "Best" not in output
     assert "Not finished: stopped" in output
+
+
+def test_a_job_that_trains_nothing_is_not_called_unfinished(seglab_cli, tmp_path):
+    JobRecord(scoreless=True).write(tmp_path / "runs" / "lowered")
+    assert "Passed with no score: lowered" in seglab_cli("report", "runs").output
 
 
 def test_names_stay_text_in_the_table_the_csv_and_the_plot(seglab_cli, tmp_path):
