@@ -13,6 +13,7 @@ from typing import Literal, NamedTuple
 import seglab
 from benchmarks import dali_peer, torch_peers
 from benchmarks.workloads import CROP, WORKERS, Batches, Workload
+from seglab.allocator import keep_freed_memory
 from seglab.config.data import build_datamodule
 from seglab.data.module import DataModule
 
@@ -49,13 +50,20 @@ def contestants(cache: Path) -> list[Contestant]:
         peers[f"DALI {version('nvidia-dali-cuda120')} on CPU"] = dali_peer.dali
     rows = [Contestant("Baseline: Pillow and torchvision", "baseline", torch_peers.baseline)]
     for name, start in peers.items():
-        rows.append(Contestant(f"{name}, files", "files", partial(start, arrays=False)))
-        rows.append(Contestant(f"{name}, decoded arrays", "arrays", partial(start, arrays=True)))
+        tuned = partial(_with_tuned_allocator, start)
+        rows.append(Contestant(f"{name}, files", "files", partial(tuned, arrays=False)))
+        rows.append(Contestant(f"{name}, decoded arrays", "arrays", partial(tuned, arrays=True)))
     return [
         *rows,
         Contestant("**seglab**, `cache=off`", "uncached", partial(seglab_batches, cache=None)),
         Contestant("**seglab**, cached", "cached", partial(seglab_batches, cache=cache)),
     ]
+
+
+def _with_tuned_allocator(start: Callable[..., Batches], work: Workload, arrays: bool) -> Batches:
+    """A peer with the allocator setting that seglab's workers have. Its own inherit it."""
+    keep_freed_memory(256 << 20)
+    return start(work, arrays=arrays)
 
 
 def data_module(work: Workload, cache: Path | None, *overrides: str) -> DataModule:
