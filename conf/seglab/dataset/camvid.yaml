@@ -16,6 +16,6 @@ palette: [
 ]
 
 suggested:
-  size: [352, 480]
+  size: [256, 256]
   batch_size: 4
-  steps: 700
+  steps: 1200
