@@ -19,6 +19,7 @@ from seglab.errors import DataError
 from seglab.inference.outputs import drafted
 from seglab.labels import LabelScheme
 from seglab.sample import Array
+from seglab.wording import counted
 
 PIXELS_AT_ONCE = 2**22
 MOST_ROWS_SHOWN = 200
@@ -137,7 +138,7 @@ class Scores:
     def table(self) -> Table:
         """The scores in per cent: by class, then over the split."""
         rows = list(self.per_class.items())
-        title = f"{self.split}, {self.samples:,} image{'s' * (self.samples != 1)}"
+        title = f"{self.split}, {counted(self.samples, 'image')}"
         table = Table(title=Text(title), min_width=32)
         if len(rows) > MOST_ROWS_SHOWN:
             rows = sorted(rows, key=lambda row: (math.isnan(row[1]), row[1]))[:20]

@@ -13,11 +13,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from seglab.data.batching import MaskFormat
 from seglab.errors import ConfigError
 from seglab.labels import LabelScheme
 from seglab.sample import NO_LABEL, Batch, Task
 
-MaskFormat = Literal["ssce", "bce", "multilabel_bce"]
 TINY = 1e-12
 
 

@@ -10,6 +10,7 @@ import torch
 
 from seglab.errors import ConfigError
 from seglab.training.hardware import Hardware
+from seglab.wording import counted
 
 Mode = Literal["simulate", "validate", "cluster"]
 
@@ -53,7 +54,7 @@ class CerebrasHardware(Hardware):
     def description(self) -> str:
         if self.chosen_mode == "simulate":
             return "the Cerebras runtime's CPU backend"
-        return f"{self.systems} CS-X system{'s' * (self.systems > 1)}, in {self.half_dtype}"
+        return f"{counted(self.systems, 'CS-X system')}, in {self.half_dtype}"
 
     @property
     def compute_dtype(self) -> torch.dtype:
