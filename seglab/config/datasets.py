@@ -9,7 +9,7 @@ from seglab.config.build import build, convert, plain
 from seglab.config.steps import build_preset
 from seglab.errors import ConfigError
 from seglab.sources.base import DataSet
-from seglab.sources.classification import Classification
+from seglab.sources.own_data import OwnData
 
 FOR_OTHER_GROUPS = ("task", "suggested")
 
@@ -17,7 +17,7 @@ FOR_OTHER_GROUPS = ("task", "suggested")
 def build_dataset(config: DictConfig) -> DataSet:
     """The data set of a root config, set to read what the recipe needs. No data is read."""
     dataset = _described(config)
-    if isinstance(dataset, Classification) and (runs := config.get("output_dir")):
+    if isinstance(dataset, OwnData) and (runs := config.get("output_dir")):
         dataset = replace(dataset, output_dir=convert(runs, Path, "output_dir"))
     asked = build_preset(plain(config.transforms)).fields()
     extras = {**dataset.own_extras, **dict(asked.extras)}

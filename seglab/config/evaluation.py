@@ -14,7 +14,7 @@ from seglab.config.datasets import build_dataset
 from seglab.data.module import DataModule
 from seglab.errors import DataError
 from seglab.labels import LabelScheme
-from seglab.sources.splits import OwnData
+from seglab.sources.own_data import OwnData
 from seglab.training.checkpoint import Checkpoint
 from seglab.wording import counted
 

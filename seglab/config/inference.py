@@ -12,6 +12,7 @@ from omegaconf import DictConfig
 from seglab.config.build import build, construct, convert, plain
 from seglab.config.compose import compose, quoted
 from seglab.config.datasets import build_dataset
+from seglab.config.models import restore_model
 from seglab.config.recipes import build_recipe
 from seglab.config.saved import SECTIONS, refuse_untrusted
 from seglab.errors import ConfigError
@@ -43,14 +44,12 @@ def read_checkpoint(config: DictConfig) -> Checkpoint:
     """The checkpoint of a command, once it is clear that its config runs no foreign code."""
     checkpoint = load_checkpoint(str(config.checkpoint))
     if not convert(config.trust, bool, "trust"):
-        refuse_untrusted({key: plain(config[key]) for key in SECTIONS}, checkpoint.config)
+        refuse_untrusted({key: plain(config[key]) for key in SECTIONS}, checkpoint)
     return dataclasses.replace(checkpoint, resume=None)
 
 
 def build_predictor(config: DictConfig, checkpoint: Checkpoint, on_cpu: bool = False) -> Predictor:
     """The checkpoint's model on this machine's hardware, with its preprocessing."""
-    from seglab.config.training import restore_model
-
     dataset = build_dataset(config)
     _check_fit(dataset, checkpoint)
     pipeline, windows = build_recipe(config, dataset.task).eval, build_windows(config)

@@ -19,12 +19,12 @@ from seglab.config.datasets import build_dataset
 from seglab.errors import ConfigError
 from seglab.inspection.check import check_dataset
 from seglab.inspection.report import Report
+from seglab.parallel import MOST_THREADS
 
 if TYPE_CHECKING:
     from seglab.inspection.preview import Preview
 
 MOST_SETTINGS = 24
-MOST_THREADS = 16
 
 
 def check(*overrides: str, config_dir: str | Path | None = None) -> Report:

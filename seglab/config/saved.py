@@ -8,7 +8,7 @@ from __future__ import annotations
 import inspect
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra.core.config_search_path import ConfigSearchPath
@@ -19,6 +19,9 @@ from omegaconf import DictConfig
 
 from seglab.config.build import import_target, targets_in
 from seglab.errors import ConfigError
+
+if TYPE_CHECKING:
+    from seglab.training.checkpoint import Checkpoint
 
 SAVED_CONFIG = "seglab_checkpoint"
 """What evaluate.yaml, predict.yaml and export.yaml call the saved config in their defaults."""
@@ -85,9 +88,9 @@ def _literal(node: Any) -> Any:
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", node) if isinstance(node, str) else node
 
 
-def refuse_untrusted(config: Mapping[str, Any], saved: Mapping[str, Any]) -> None:
+def refuse_untrusted(config: Mapping[str, Any], checkpoint: Checkpoint) -> None:
     """Refuse code that the checkpoint names, unless it is a class known to be harmless."""
-    from_checkpoint = set(targets_in(saved))
+    from_checkpoint = set(targets_in(checkpoint.config))
     in_use = foreign_targets([config[section] for section in SECTIONS])
     if untrusted := [path for path in in_use if path in from_checkpoint]:
         raise ConfigError(

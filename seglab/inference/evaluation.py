@@ -16,10 +16,10 @@ from seglab.inference.cityscapes import InstanceCounts, is_cityscapes, with_offi
 from seglab.inference.confusion import confusion_figure
 from seglab.inference.outputs import Destination, drafted, protect
 from seglab.inference.predictor import Predictor, as_tensor
-from seglab.inference.progress import with_progress
 from seglab.inference.review import ClassificationReview, Review, SegmentationReview
 from seglab.inference.scores import Scores
 from seglab.inference.scoring import ClassificationScorer, SegmentationScorer, make_scorer
+from seglab.progress import with_progress
 from seglab.sample import Batch
 from seglab.sources.base import Source
 from seglab.sources.cityscapes import CityscapesSource

@@ -15,8 +15,8 @@ from seglab.errors import ConfigError, DataError
 from seglab.inference.cityscapes import is_cityscapes, label_ids
 from seglab.inference.outputs import Destination, drafted, protect
 from seglab.inference.predictor import Predictor
-from seglab.inference.progress import with_progress
 from seglab.inference.results import Classification, Segmentation
+from seglab.progress import with_progress
 from seglab.sources.stores import Folder
 from seglab.spreadsheet import write_csv
 from seglab.wording import counted

@@ -6,10 +6,6 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from importlib.util import find_spec
-
-from rich.console import Console
-from rich.progress import track
 
 from seglab.errors import DataError, Fault
 from seglab.inspection import diagnosis, thumbnails
@@ -20,7 +16,9 @@ from seglab.inspection.findings import Finding, Thumbnail, group
 from seglab.inspection.leaks import find_leaks, is_harmful, leak_fault
 from seglab.inspection.report import Report
 from seglab.inspection.statistics import SplitStatistics
-from seglab.inspection.survey import Survey, in_parallel
+from seglab.inspection.survey import Survey
+from seglab.parallel import in_parallel
+from seglab.progress import with_progress
 from seglab.sources.base import NO_CLASSES, DataSet, Source
 from seglab.sources.stores import is_picture
 
@@ -71,13 +69,9 @@ def _scan(dataset: DataSet) -> tuple[dict[str, Source], list[Fault]]:
 
 
 def _survey(split: str, source: Source, threads: int) -> Survey:
-    survey, console = Survey(source), Console(stderr=True)
+    survey = Survey(source)
     results = in_parallel(partial(examine, source), range(len(source)), threads)
-    # In Jupyter, rich needs ipywidgets to draw a bar, and warns where that is missing.
-    hidden = not (find_spec("ipywidgets") if console.is_jupyter else console.is_terminal)
-    for evidence in track(
-        results, f"Reading {split}", len(source), console=console, transient=True, disable=hidden
-    ):
+    for evidence in with_progress(results, len(source), f"Reading {split}"):
         survey.add(evidence)
     return survey
 

@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from seglab.errors import Fault
 from seglab.inspection.duplicates import Candidate, find_candidates, same_picture
-from seglab.inspection.survey import Survey, in_parallel
+from seglab.inspection.survey import Survey
+from seglab.parallel import in_parallel
 from seglab.sample import Array
 
 DUPLICATE = "duplicate across splits"

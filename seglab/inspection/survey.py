@@ -1,12 +1,9 @@
-"""One pass over a split, in parallel, that keeps only totals, faults and signatures."""
+"""One pass over a split that keeps only totals, faults and signatures."""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import TypeVar
 
 from seglab.errors import Fault
 from seglab.inspection.duplicates import Signature
@@ -15,20 +12,6 @@ from seglab.inspection.tally import Tally, Value, meanings
 from seglab.labels import Colour
 from seglab.sample import Array, Size
 from seglab.sources.base import Source
-
-Job = TypeVar("Job")
-Result = TypeVar("Result")
-
-JOBS_QUEUED = 256
-
-
-def in_parallel(
-    work: Callable[[Job], Result], jobs: Sequence[Job], threads: int
-) -> Iterator[Result]:
-    """Results in order. Decoders release the interpreter's lock, and threads work in notebooks."""
-    with ThreadPoolExecutor(threads) as pool:
-        for start in range(0, len(jobs), JOBS_QUEUED):
-            yield from pool.map(work, jobs[start : start + JOBS_QUEUED])
 
 
 @dataclass

@@ -98,6 +98,18 @@ class Source(ABC):
             return sample
         return replace(sample, mask=self.labels.encode(sample.mask, stored.mask.name))
 
+    def name(self, index: int) -> str:
+        """What tables call the sample: its picture's path under the root, if it has one."""
+        return self.id(index)
+
+    def group(self, index: int) -> str | None:
+        """The patient, scene or the like that a list puts the sample in."""
+        return None
+
+    def folders(self) -> list[set[Path]]:
+        """Where the pictures lie, the masks, and each kind of map. Archives are in none."""
+        return []
+
     def label(self, index: int) -> int | None:
         """The class of a classification sample, without reading its file."""
         return None

@@ -23,7 +23,7 @@ from seglab.sources.layout import PLACEHOLDER
 from seglab.sources.lists import LINES_PEEKED, ListFile, Locator, find_missing
 from seglab.sources.masks import Classes, class_names
 from seglab.sources.names import Names
-from seglab.sources.splits import OwnData
+from seglab.sources.own_data import OwnData
 from seglab.sources.stores import SPLIT_FOLDERS, Folder, is_picture
 
 MOST_CLASSES = 1_000_000
@@ -43,8 +43,6 @@ class Classification(OwnData):
     classes: Classes = None
     class_indexing: dict[str, int] | None = None
     input_mode: Literal["folder", "txt"] | None = None
-    output_dir: Path | None = None
-    """Where runs are written. If that is among the class folders, it is no class."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import hashlib
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from seglab.sample import Array
 from seglab.sources.base import Reading, Stored
 from seglab.sources.names import Names
-from seglab.sources.splits import DivisibleSource
-from seglab.sources.stores import Store, without_suffix
+from seglab.sources.own_data import DivisibleSource
+from seglab.sources.stores import Folder, Store, without_suffix
 
 
 class Column(NamedTuple):
@@ -30,11 +30,16 @@ class FileSource(DivisibleSource):
     """Pictures with `classes`, or else with masks and any dense maps in further columns."""
 
     def __init__(
-        self, reading: Reading, columns: Sequence[Column], classes: Array | None = None
+        self,
+        reading: Reading,
+        columns: Sequence[Column],
+        classes: Array | None = None,
+        groups: Names | None = None,
     ) -> None:
         super().__init__(reading)
         self.columns = tuple(columns)
         self.classes = classes
+        self.groups = groups
 
     def __len__(self) -> int:
         return len(self.columns[0].names)
@@ -42,8 +47,18 @@ class FileSource(DivisibleSource):
     def id(self, index: int) -> str:
         return without_suffix(self.columns[0].names[index])
 
-    def ids(self) -> Iterator[str]:
-        return map(without_suffix, self.columns[0].names)
+    def name(self, index: int) -> str:
+        return self.columns[0].names[index]
+
+    def group(self, index: int) -> str | None:
+        return None if self.groups is None else self.groups[index] or None
+
+    def folders(self) -> list[set[Path]]:
+        return [
+            set(map(store.path, {name[: name.rfind("/") + 1] for name in names}))
+            for store, names in self.columns
+            if isinstance(store, Folder)
+        ]
 
     def files(self, index: int) -> tuple[Path, ...]:
         return tuple(store.path(names[index]) for store, names in self.columns)
@@ -70,6 +85,6 @@ class FileSource(DivisibleSource):
         if keep.all():
             return self
         columns = [column.select(keep) for column in self.columns]
-        return FileSource(
-            self.reading, columns, None if self.classes is None else self.classes[keep]
-        )
+        classes = None if self.classes is None else self.classes[keep]
+        groups = None if self.groups is None else Names(itertools.compress(self.groups, keep))
+        return FileSource(self.reading, columns, classes, groups)

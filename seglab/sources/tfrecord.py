@@ -16,7 +16,7 @@ from seglab.sources import records
 from seglab.sources.base import Reading, Stored
 from seglab.sources.images import Blob
 from seglab.sources.masks import MaskedData
-from seglab.sources.splits import DivisibleSource
+from seglab.sources.own_data import DivisibleSource
 
 IMAGE_KEY = "image/encoded"
 MASK_KEY = "image/segmentation/class/encoded"

@@ -2,29 +2,16 @@
 
 from __future__ import annotations
 
-import math
-import os
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Literal
 
 import torch
 
 from seglab.errors import ConfigError
+from seglab.parallel import available_cores
 
 MOST_WORKERS = 16
 CORES_PER_CPU_WORKER = 4
-CONTAINER_CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
-
-
-def available_cores() -> int:
-    """The cores that this process may use, within its affinity mask and container quota."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    try:
-        quota, period = CONTAINER_CPU_QUOTA.read_text().split()
-        return min(cores or 1, math.ceil(int(quota) / int(period)))
-    except (OSError, ValueError):  # No container, or a quota of "max".
-        return cores or 1
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,7 +6,7 @@ import torch
 import seglab
 from seglab.config.build import plain
 from seglab.config.datasets import build_dataset
-from seglab.config.training import build_model
+from seglab.config.models import build_model
 from seglab.training.checkpoint import Checkpoint, save_checkpoint
 
 TINY_DATA = ("dataset.train_samples=8", "dataset.val_samples=4", "dataset.size=[32,64]")

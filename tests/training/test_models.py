@@ -12,7 +12,7 @@ from torch import nn
 
 import seglab
 from seglab.config.build import plain
-from seglab.config.training import build_model, restore_model
+from seglab.config.models import build_model, restore_model
 from seglab.errors import ConfigError, SeglabError
 from seglab.labels import LabelScheme
 from seglab.training.checkpoint import Checkpoint, load_checkpoint, save_checkpoint, weights_of

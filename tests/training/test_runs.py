@@ -11,7 +11,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import seglab
 from seglab.cli.train import run
-from seglab.config.training import restore_model
+from seglab.config.models import restore_model
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 CLASSIFY = ["dataset=demo_classification", "model.pooled=true"]

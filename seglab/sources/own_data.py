@@ -47,6 +47,8 @@ class OwnData(DataSet):
     test: Files = None
     val_fraction: float = 0.2
     split_seed: int = 0
+    output_dir: Path | None = None
+    """Where runs are written. If that lies among the data, it is passed over."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

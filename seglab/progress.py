@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import time
 from collections.abc import Iterable, Iterator
+from importlib.util import find_spec
 from typing import TypeVar
 
 from rich.console import Console
@@ -19,7 +20,8 @@ SECONDS_BETWEEN_LINES = 30
 def with_progress(items: Iterable[Item], total: int, title: str) -> Iterator[Item]:
     """The items, while showing how many of them are done."""
     console = Console()
-    if console.is_terminal or console.is_jupyter:
+    # In Jupyter, rich needs ipywidgets to draw a bar, and warns where that is missing.
+    if find_spec("ipywidgets") if console.is_jupyter else console.is_terminal:
         columns = (*Progress.get_default_columns(), MofNCompleteColumn())
         with Progress(*columns, console=console, transient=True) as bar:
             yield from bar.track(items, total, description=title)

@@ -1,0 +1,85 @@
+"""Building a model from the config, or from a checkpoint."""
+
+from __future__ import annotations
+
+import inspect
+import json
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import nn
+
+from seglab.config.build import TARGET, construct, import_target, plain, targets_in
+from seglab.errors import ConfigError, SeglabError, suggest
+from seglab.sample import Task
+from seglab.training.checkpoint import Checkpoint
+from seglab.training.models import EncoderDecoder, Padded, TimmClassifier
+
+CHANNEL_ARGUMENTS = ("in_channels", "in_chans")
+CLASS_ARGUMENTS = ("num_classes", "classes", "out_channels")
+NO_DOWNLOAD = {"pretrained": False, "encoder_weights": None}
+MODEL_TASKS = {EncoderDecoder: "segmentation", TimmClassifier: "classification"}
+
+
+@lru_cache(maxsize=32)
+def try_model(node: str, task: Task) -> None:
+    """Build a shipped model once, to find its faults now. Of a user's, check only the keys."""
+    options = json.loads(node)
+    target = _module_class(options.get(TARGET), "model")
+    if target in MODEL_TASKS:
+        build_model(options, task, channels=3, outputs=2, download=False)
+        return
+    parameters = inspect.signature(target).parameters
+    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        for key in sorted(options.keys() - {TARGET, "size_multiple", *parameters}):
+            raise ConfigError(f"model.{key} is not an option. {suggest(key, parameters)}")
+
+
+def build_model(
+    node: dict[str, Any], task: Task, channels: int, outputs: int, download: bool
+) -> nn.Module:
+    """The model of the `model` group, from `channels` input channels to `outputs` logits."""
+    options = plain(node)
+    target = _module_class(options.pop(TARGET, None), "model")
+    if MODEL_TASKS.get(target, task) != task:
+        fix = "model=unet" if task == "segmentation" else "model=timm"
+        raise ConfigError(f"model: this one is not for {task}, which the data set is. Use {fix}.")
+    multiple = options.pop("size_multiple", 32)
+    parameters = inspect.signature(target).parameters
+    for names, value in ((CHANNEL_ARGUMENTS, channels), (CLASS_ARGUMENTS, outputs)):
+        name = next((name for name in names if name in parameters), None)
+        if name is not None:
+            options.setdefault(name, value)
+    if not download:
+        options |= {name: value for name, value in NO_DOWNLOAD.items() if name in parameters}
+    model = construct(target, options, "model")
+    return Padded(model, multiple) if task == "segmentation" else model
+
+
+def restore_model(checkpoint: Checkpoint) -> nn.Module:
+    """A checkpoint's model with its weights, in evaluation mode. Nothing is downloaded."""
+    node = checkpoint.config["model"]
+    # A checkpoint may come from anyone, so it gets to name modules, and no other callable.
+    for path in targets_in(node):
+        _module_class(path, "The checkpoint's model")
+    one_logit = checkpoint.config["loss"]["mask_format"] == "bce"
+    outputs = 1 if one_logit else checkpoint.labels.num_classes
+    with torch.random.fork_rng(devices=[]):
+        model = build_model(node, checkpoint.task, checkpoint.input_channels, outputs, False)
+    try:
+        model.load_state_dict(checkpoint.weights)
+    except RuntimeError as error:
+        raise SeglabError(
+            f"The checkpoint's weights do not fit {node[TARGET]} as it is now: "
+            f"{str(error).splitlines()[1].strip()[:200]}\n"
+            "Use the code and package versions that its run.json lists."
+        ) from error
+    return model.to(memory_format=torch.channels_last).eval()  # type: ignore[call-overload]
+
+
+def _module_class(path: str | None, key: str) -> type[nn.Module]:
+    target = import_target(str(path), key)
+    if not (inspect.isclass(target) and issubclass(target, nn.Module)):
+        raise ConfigError(f"{key}: '{path}' must be a subclass of torch.nn.Module.")
+    return target

@@ -1,0 +1,36 @@
+"""Doing one job for each of many items, on threads."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import TypeVar
+
+Job = TypeVar("Job")
+Result = TypeVar("Result")
+
+JOBS_QUEUED = 256
+MOST_THREADS = 16
+CONTAINER_CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
+
+
+def available_cores() -> int:
+    """The cores that this process may use, within its affinity mask and container quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    try:
+        quota, period = CONTAINER_CPU_QUOTA.read_text().split()
+        return min(cores or 1, math.ceil(int(quota) / int(period)))
+    except (OSError, ValueError):  # No container, or a quota of "max".
+        return cores or 1
+
+
+def in_parallel(
+    work: Callable[[Job], Result], jobs: Sequence[Job], threads: int | None = None
+) -> Iterator[Result]:
+    """Results in order. Decoders release the interpreter's lock, and threads work in notebooks."""
+    with ThreadPoolExecutor(threads or min(available_cores(), MOST_THREADS)) as pool:
+        for start in range(0, len(jobs), JOBS_QUEUED):
+            yield from pool.map(work, jobs[start : start + JOBS_QUEUED])
