@@ -19,6 +19,10 @@ Row = tuple[str, Colour]
 HEX = re.compile(r"#?([0-9a-fA-F]{6})")
 TRIPLE = re.compile(r"(?:rgb)?[(\[]?\s*(\d{1,3})[\s,;]+(\d{1,3})[\s,;]+(\d{1,3})\s*[)\]]?")
 BRACKETED = re.compile(r"(?<![\"\w])(?:rgb)?[(\[][\d\s,;]+[)\]]")
+NUMBER_LIKE = re.compile(r"[-+]?\d[\d.]*")
+COLOUR_LIKE = re.compile(
+    r"#\w{3,8}|(?=.*\d)[\da-fA-FO]{5,8}|(rgb)?[(\[]?(-?\d+[\s,;]+)+-?\d+[)\]]?"
+)
 CHANNEL_TITLES = ("r|red", "g|green", "b|blue")
 FORMAT_HINT = "Write a header such as name,r,g,b and one class a row, with values of 0..255."
 
@@ -44,17 +48,37 @@ def read_colour_table(path: Path) -> list[Row]:
     header: Header | None = None
     delimiter: str | None = None
     entries: list[tuple[int, Row]] = []
+    above: list[tuple[int, str]] = []
     for number, line in text.lines(path):
         row = _cells(line, delimiter)
         if titles := _header(row):
             header, delimiter = titles, text.delimiter_of(line)
         elif entry := _entry(row, header, len(entries)):
+            if not entries and header is None:
+                _refuse_rows_among(above, len(row), path)
             entries.append(entry)
-        elif entries or header:  # Anything above the table is a title.
+        elif entries or header:
             raise DataError(f"{path}, line {number}: '{line}' is not one colour. {FORMAT_HINT}")
+        else:
+            above.append((number, line))
     if not entries:
         raise DataError(f"{path} has no row that is clearly a name and a colour. {FORMAT_HINT}")
     return [row for _, row in sorted(entries, key=lambda entry: entry[0])]
+
+
+def _refuse_rows_among(titles: Sequence[tuple[int, str]], width: int, path: Path) -> None:
+    """A faulty first row that passed for a title would move every class up by one."""
+    for number, line in titles:
+        row = _cells(line, None)
+        # A separator inside the name may have hidden the one between the values.
+        pieces = [piece.strip() for cell in row for piece in re.split(f"[{text.DELIMITERS}]", cell)]
+        numbers = sum(bool(NUMBER_LIKE.fullmatch(piece)) for piece in pieces)
+        in_columns = len(row) == width and text.delimiter_of(line)
+        if numbers >= (1 if in_columns else 2) or any(map(COLOUR_LIKE.fullmatch, row)):
+            raise DataError(
+                f"{path}, line {number}: '{line}' is not one colour. {FORMAT_HINT} "
+                "If the line is a title, start it with '# '."
+            )
 
 
 def _cells(line: str, delimiter: str | None) -> list[str]:
