@@ -2,12 +2,23 @@
 
 from __future__ import annotations
 
+import glob
+import re
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
+from seglab.sources.split_names import rival_folders, splits_of_folders
 from seglab.sources.stores import SPLIT_FOLDERS, Folder
 
 PLACEHOLDER = "{split}"
+WAY_OUT = (
+    "spell out the rest of the name in dataset.images and dataset.masks, such as "
+    "\"dataset.images='images/{split}2017'\""
+)
+
+Places = dict[str, str]
+"""By split, or by the part of a folder's name that may name one."""
 
 
 @dataclass(frozen=True)
@@ -16,11 +27,12 @@ class Layout:
 
     store: Folder
     template: str
+    is_listed: bool = False
+    """Lists choose the files, so a folder such as `train2017` is just part of their paths."""
 
     def place(self, split: str) -> str | None:
         """The folder or glob of a split, if the files are divided and have that split."""
-        places = (self.store.split_folder(variant, split) for variant in self._variants())
-        return next(filter(None, places), None)
+        return self._places.get(split)
 
     def splits(self) -> list[str]:
         """The splits that have a place of their own."""
@@ -28,9 +40,21 @@ class Layout:
 
     def strays(self) -> list[str]:
         """Pictures that the template covers, but that lie in no split."""
-        if PLACEHOLDER in self.template or not (splits := self.splits()):
+        if PLACEHOLDER in self.template or not self._places:
             return []
-        placed = {name for split in splits for name in self.store.pictures(self.place(split) or "")}
+        return self._outside(list(self._places.values()))
+
+    @cached_property
+    def _places(self) -> Places:
+        places: Places = {}
+        for variant in self._variants():
+            places = self._places_of(variant) | places
+        if places or self.is_listed or PLACEHOLDER in self.template:
+            return places
+        return {} if self.store.matches(self.template) else self._places_named_with_role()
+
+    def _outside(self, places: list[str]) -> list[str]:
+        placed = {name for place in places for name in self.store.pictures(place)}
         return [name for name in self.store.pictures(self.template) if name not in placed]
 
     def _variants(self) -> list[str]:
@@ -43,3 +67,60 @@ class Layout:
         stars = (i for i, part in enumerate(parts[:-1]) if part == "*")
         variants += [(*parts[:i], PLACEHOLDER, *parts[i + 1 :]) for i in stars]
         return [text for variant in variants if PLACEHOLDER in (text := Path(*variant).as_posix())]
+
+    def _places_of(self, variant: str) -> Places:
+        bare = {s: place for s in SPLIT_FOLDERS if (place := self.store.split_folder(variant, s))}
+        if self.is_listed and PLACEHOLDER not in self.template:
+            return bare
+        parts = Path(variant).parts
+        at = next(i for i, part in enumerate(parts) if PLACEHOLDER in part)
+        before, _, after = map(re.escape, parts[at].partition(PLACEHOLDER))
+        claims = self._claims(parts, at, f"{before}(.+){after}")
+        if PLACEHOLDER in self.template:
+            # The user has spelt out the name, so train_old is no rival of train.
+            for split in bare.keys() & claims.keys():
+                words = SPLIT_FOLDERS[split]
+                claims[split] = {k: v for k, v in claims[split].items() if k.lower() in words}
+        elif "train" not in claims and not bare:
+            # Without a train folder, dev or test2 may be one scene among others.
+            places = [place for rivals in claims.values() for place in rivals.values()]
+            if len(places) > len(claims) or (places and self._outside(places)):
+                return {}
+        return self._undisputed(claims) | bare
+
+    def _places_named_with_role(self) -> Places:
+        """`train_images` or `images_train` in place of a folder `images` that does not exist."""
+        parts = Path(self.template).parts
+        at = len(Path(self.store.fixed_part(self.template)).parts)
+        role = re.escape(parts[at].removesuffix("s"))
+        return self._undisputed(self._claims(parts, at, f"(?i)(.*){role}s?(.*)"))
+
+    def _claims(self, parts: tuple[str, ...], at: int, pattern: str) -> dict[str, Places]:
+        """The folders that could stand for one part of a template, by the split that they name.
+
+        The groups of `pattern` capture what is left of a folder's name to say the split.
+        """
+        parents = self.store.matches(Path(*parts[:at]).as_posix())
+        folders = {
+            "".join(match.groups()) or name: (parent, name)
+            for parent in parents
+            for name in self.store.subfolders(parent)
+            if (match := re.fullmatch(pattern, name))
+        }
+        claims: dict[str, Places] = {}
+        for split, spellings in splits_of_folders(list(folders)).items():
+            for spelling in spellings:
+                parent, name = folders[spelling]
+                folder = self.store.unwrapped(Path(parent, name).as_posix())
+                inner = Path(folder).relative_to(parent).as_posix()
+                inner = glob.escape(inner) if any(map(glob.has_magic, parts)) else inner
+                below = (part.replace(PLACEHOLDER, spelling) for part in parts[at + 1 :])
+                if self.store.matches(place := Path(*parts[:at], inner, *below).as_posix()):
+                    claims.setdefault(split, {})[spelling] = place
+        return claims
+
+    def _undisputed(self, claims: dict[str, Places]) -> Places:
+        for split, rivals in claims.items():
+            if len(rivals) > 1:
+                raise rival_folders(self.store.root, list(rivals.values()), split, WAY_OUT)
+        return {split: place for split, rivals in claims.items() for place in rivals.values()}

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import glob
 import os
+import re
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -15,6 +16,11 @@ from seglab.errors import DataError
 from seglab.sources.images import IMAGE_SUFFIXES, Blob, missing_file, unreadable
 
 CLUTTER_FOLDERS = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN")
+SYSTEM_FOLDER = re.compile(
+    r"lost\+found|System Volume Information|\$Recycle\.Bin|RECYCLE[RD]|FOUND\.\d{3}|LOST\.DIR"
+    r"|[#@][Rr]ecycle|[#~]snapshot|@Recently-Snapshot|Network Trash Folder|Temporary Items"
+)
+"""What a file system or a file server makes at the top of a disk."""
 SPLIT_FOLDERS = {
     "train": ("train", "training"),
     "val": ("val", "valid", "validation"),
@@ -27,6 +33,8 @@ class Folder:
     """Files under a root. An absolute name stands alone."""
 
     root: Path
+    runs: Path | None = None
+    """A resolved folder that is passed over, unless a name or a glob starts inside it."""
 
     def read(self, name: str) -> Blob:
         """The content of a file."""
@@ -42,25 +50,48 @@ class Folder:
 
     def pictures(self, place: str) -> list[str]:
         """The pictures at any depth in a folder, or matched by a glob, sorted."""
+        return self.files(place, is_picture)
+
+    def files(self, place: str, wanted: Callable[[str], bool]) -> list[str]:
+        """The files at any depth in a folder, or matched by a glob, whose names are wanted."""
         names: list[str] = []
         for match in self.matches(place):
             if self.path(match).is_dir():
-                names.extend(self._walk(match, frozenset()))
-            elif is_picture(match):
+                names.extend(self._walk(match, frozenset(), wanted))
+            elif wanted(match):
                 names.append(match)
         return sorted(set(names), key=_by_parts)
 
+    def holds_pictures(self, folder: str) -> bool:
+        """Whether there is a picture at any depth in a folder."""
+        return any(self._walk(folder, frozenset(), is_picture))
+
     def matches(self, place: str) -> list[str]:
         """The files and folders that a name or a glob stands for."""
-        if self.path(place).exists():
+        if os.path.exists(self.path(place)):  # noqa: PTH110 (a Path raises without permission)
             return [Path(place).as_posix()]
         found = glob.glob(place, root_dir=self.root, recursive=True)  # noqa: PTH207
-        return sorted(Path(name).as_posix() for name in found if not _in_clutter(name))
+        names = sorted(Path(name).as_posix() for name in found if not _in_clutter(name))
+        runs = self._runs_below(self.fixed_part(place)) if names else None
+        return [name for name in names if not f"{name}/".startswith(runs)] if runs else names
 
     def subfolders(self, place: str) -> list[str]:
         """The names of the folders directly inside one, by character code."""
+        folders = (e for e in self._entries(place) if e.is_dir() and not _is_clutter(e.name))
+        return sorted(entry.name for entry in folders if not self._is_runs(entry))
+
+    def loose_files(self, place: str) -> list[str]:
+        """The names of the files directly inside a folder, by character code."""
         entries = self._entries(place)
-        return sorted(e.name for e in entries if e.is_dir() and not _is_clutter(e.name))
+        return sorted(e.name for e in entries if not e.is_dir() and not _is_clutter(e.name))
+
+    def unwrapped(self, folder: str) -> str:
+        """The folder, or the one of the same name that is all it holds, as unzipping leaves it."""
+        inner = self.subfolders(folder)
+        doubled = [name.lower() for name in inner] == [Path(folder).name.lower()]
+        if doubled and not any(map(is_picture, self.loose_files(folder))):
+            return f"{folder}/{inner[0]}"
+        return folder
 
     def fixed_part(self, place: str) -> str:
         """The folder that a name or a glob starts from."""
@@ -84,19 +115,37 @@ class Folder:
         except (FileNotFoundError, NotADirectoryError):
             return []
         except OSError as error:
+            if SYSTEM_FOLDER.fullmatch(Path(place).name):
+                return []
             raise DataError(f"{self.path(place)} cannot be listed: {error.strerror}.") from None
 
-    def _walk(self, folder: str, above: frozenset[Path]) -> Iterator[str]:
+    def _is_runs(self, entry: os.DirEntry[str]) -> bool:
+        if self.runs is None or not (entry.name == self.runs.name or entry.is_symlink()):
+            return False
+        return Path(entry.path).resolve() == self.runs
+
+    def _runs_below(self, folder: str) -> str | None:
+        """How the names of the runs' files start, if they lie somewhere below a folder."""
+        real = self.path(folder).resolve()
+        if self.runs is None or real not in self.runs.parents:
+            return None
+        return f"{Path(folder, self.runs.relative_to(real)).as_posix()}/"
+
+    def _walk(
+        self, folder: str, above: frozenset[Path], wanted: Callable[[str], bool]
+    ) -> Iterator[str]:
         real = self.path(folder).resolve()
         if real in above:  # A link that leads back up.
+            return
+        if above and real == self.runs:
             return
         prefix = "" if folder == "." else f"{folder}/"
         for entry in self._entries(folder):
             if _is_clutter(entry.name):
                 continue
             if entry.is_dir():
-                yield from self._walk(prefix + entry.name, above | {real})
-            elif is_picture(entry.name):
+                yield from self._walk(prefix + entry.name, above | {real}, wanted)
+            elif wanted(entry.name):
                 yield prefix + entry.name
 
 

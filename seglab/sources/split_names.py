@@ -1,0 +1,83 @@
+"""The names that people give to splits, as folders and as the values of a column."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from seglab.errors import DataError
+
+SPLIT_WORDS = {
+    "train": "train|training|trn",
+    "val": "val|valid|validation|validate|validating|dev|devel|development|publictest",
+    "test": "test|testing|tst|holdout|heldout|privatetest",
+    "eval": "eval|evaluation",
+}
+_PADDING = (
+    r"(?:sets?|subset|data|dataset|split|images?|imgs?|pictures?|pics?|photos?|files|samples"
+    r"|folder|dir|seg|v?\d)*"
+)
+PADDED = {
+    split: re.compile(f"{_PADDING}(?:{words}){_PADDING}") for split, words in SPLIT_WORDS.items()
+}
+WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[^\W\d_A-Z]+|\d+")
+OF_MASKS = re.compile(r"mask|label|annot|truth|(?<![a-z])gt", re.IGNORECASE)
+
+
+def squeezed(name: str) -> str:
+    """A name in lower case, without spaces or punctuation."""
+    return re.sub(r"[\W_]+", "", name.lower())
+
+
+def is_split_name(name: str) -> bool:
+    """Whether a name says nothing but a split, as `train2017` does and `test_tube` does not."""
+    return _plain_split(name) is not None
+
+
+def splits_of_values(values: Iterable[str]) -> dict[str, str]:
+    """The split that each name stands for. Other names are left out."""
+    return _with_eval_settled({value: split for value in values if (split := _plain_split(value))})
+
+
+def splits_of_folders(names: Sequence[str]) -> dict[str, list[str]]:
+    """The folders that claim each split, among folders that lie side by side."""
+    found = _differing_only_in_split(names)
+    found |= {name: split for name in names if (split := _plain_split(name))}
+    claims: dict[str, list[str]] = {}
+    for name, split in sorted(_with_eval_settled(found).items()):
+        claims.setdefault(split, []).append(name)
+    return claims
+
+
+def rival_folders(parent: Path, names: Sequence[str], split: str, way_out: str) -> DataError:
+    """The refusal to choose between folders that claim one split."""
+    return DataError(
+        f"{parent}: the folders {' and '.join(names)} each look like the {split} split. "
+        f"Merge them or move all but one away, or {way_out}."
+    )
+
+
+def _plain_split(name: str) -> str | None:
+    letters = squeezed(name)
+    return next((split for split, padded in PADDED.items() if padded.fullmatch(letters)), None)
+
+
+def _differing_only_in_split(names: Sequence[str]) -> dict[str, str]:
+    """Such as `cars_train` and `cars_test`, where `freight_train` alone is just a name."""
+    families: dict[tuple[str, ...], dict[str, str]] = {}
+    for name in names:
+        words = [word.lower() for word in WORD.findall(name)]
+        splits = [(i, split) for i, word in enumerate(words) if (split := _plain_split(word))]
+        if len(splits) == 1 and not OF_MASKS.search(name):
+            at, split = splits[0]
+            families.setdefault((*words[:at], "", *words[at + 1 :]), {})[name] = split
+    whole = (family for family in families.values() if set(family.values()) > {"train"})
+    return {name: split for family in whole for name, split in family.items()}
+
+
+def _with_eval_settled(found: dict[str, str]) -> dict[str, str]:
+    """People write train, eval, test, and also train, dev, eval."""
+    taken = set(found.values())
+    meaning = "test" if "val" in taken and "test" not in taken else "val"
+    return {name: meaning if split == "eval" else split for name, split in found.items()}
