@@ -2,36 +2,38 @@
 
 from __future__ import annotations
 
-import itertools
-import re
-from array import array
-from collections.abc import Iterator, Mapping
+import logging
+from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import ClassVar, Literal
 
-import numpy as np
-
 from seglab.errors import ConfigError, DataError, Fault
 from seglab.labels import LabelScheme, ignore_label_for
 from seglab.sample import Task
-from seglab.sources import text
+from seglab.sources import class_folders, class_lists
 from seglab.sources.base import Reading
-from seglab.sources.files import Column, FileSource
-from seglab.sources.layout import PLACEHOLDER
-from seglab.sources.lists import LINES_PEEKED, ListFile, Locator, find_missing
+from seglab.sources.class_rows import ClassRows
+from seglab.sources.class_splits import ClassSplits, find_class_splits
+from seglab.sources.doubtful_labels import (
+    DOUBTFUL,
+    MOST_CLASSES,
+    OF_THE_DISK,
+    sound_names,
+    sound_numbers,
+)
+from seglab.sources.files import FileSource
+from seglab.sources.lists import BAD_LINE, UNKNOWN_SPLIT, ListFile
 from seglab.sources.masks import Classes, class_names
-from seglab.sources.names import Names
 from seglab.sources.own_data import OwnData
-from seglab.sources.stores import SPLIT_FOLDERS, Folder, is_picture
+from seglab.sources.stores import SPLIT_FOLDERS, SYSTEM_FOLDER, Folder
+from seglab.sources.unknown_files import unknown_files
 
-MOST_CLASSES = 1_000_000
-NUMERIC = re.compile(r"[\d\s.,+-]*\d")
-LINE_FIX = "Write a picture's path and then its class on each line, such as: cats/1.jpg 0"
-CLASS_FIX = "Give the class pictures in the train split, or list every class in dataset.classes."
+log = logging.getLogger(__name__)
 
-Entry = tuple[str, int]
+LABEL_FAULTS = (BAD_LINE, UNKNOWN_SPLIT, DOUBTFUL, OF_THE_DISK)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,10 +65,26 @@ class Classification(OwnData):
     def labels(self) -> LabelScheme:
         return self._scheme
 
+    def passed_over(self) -> list[Fault]:
+        """Files of unknown types in class folders, and folders of pictures that are not read."""
+        try:
+            store = self._store()
+            places = [p for s in self._stored_splits() for p in self._places(s)]
+            folders = [
+                Path(place, name).as_posix()
+                for place in places
+                for name in store.subfolders(place)
+                if name in (self.class_indexing or [name]) and not SYSTEM_FOLDER.fullmatch(name)
+            ]
+            return [*self._split_folders.unread, *unknown_files(store, folders)]
+        except DataError:
+            return []  # Scanning reports it.
+
     @cached_property
     def _scheme(self) -> LabelScheme:
         names = self.classes if isinstance(self.classes, tuple) else self._found_names()
         if len(names) < 2:
+            self._raise_faults_of(names)
             raise DataError(
                 f"A classifier needs two classes or more, but {self.folder()} has {len(names)}. "
                 "Put each class in a folder, ROOT/train/CLASS/, or give lists: dataset.train=FILE."
@@ -76,43 +94,68 @@ class Classification(OwnData):
         return LabelScheme("custom", names, ignore_label=ignore_label_for(len(names)))
 
     def _found_names(self) -> tuple[str, ...]:
+        """The classes of the first split. Doubtful ones are left out, for scanning to report."""
         count = self.classes if isinstance(self.classes, int) else 0
         if self.class_indexing:
             return _indexed_names(self.class_indexing, count)
-        store, highest = Folder(self.folder()), -1
-        found: set[str] = set()
-        for place in self._places(self._stored_splits()[0]):
-            if not self._is_list(place):
-                found.update(n for n in store.subfolders(place) if not self._is_output(place, n))
-                continue
-            faults: list[Fault] = []
-            labels = {label for _, _, label in _labelled(self._list(place), faults)}
-            if len(labels) < 2 and faults:
-                raise DataError.of(*faults)
-            if not labels:
-                raise DataError(f"{store.describe(place)} lists no pictures. {LINE_FIX}")
-            found.update(label for label in labels if isinstance(label, str))
-            numbers = (n for n in labels if isinstance(n, int) and n < MOST_CLASSES)
-            highest = max(highest, max(numbers, default=-1))
-        return tuple(sorted(found)) or _indexed_names({}, count or highest + 1)
+        split = self._stored_splits()[0]
+        folders: list[str] = []
+        listed: Counter[int | str] = Counter()
+        for place in self._places(split):
+            if self._is_list(place):
+                listed += class_lists.count_labels(self._list(place), split)
+            else:
+                folders += self._store().subfolders(place)
+        cells = Counter({label: n for label, n in listed.items() if isinstance(label, str)})
+        numbers = sound_numbers([label for label in listed if isinstance(label, int)])
+        if count and count == len(found := {*folders, *cells}) and not numbers:
+            return tuple(sorted(found))
+        names = sound_names(folders, cells)
+        return names or _indexed_names({}, count or max(numbers, default=-1) + 1)
+
+    def _raise_faults_of(self, names: tuple[str, ...]) -> None:
+        """Too few classes may only be the result of doubtful labels."""
+        reading = self._reading(LabelScheme("custom", names))
+        faults = self._scan_stored(self._stored_splits()[0], reading)[1]
+        if causes := [fault for fault in faults if fault.kind in LABEL_FAULTS]:
+            raise DataError.of(*causes)
+
+    def _store(self) -> Folder:
+        return Folder(self.folder(), self.output_dir and self.output_dir.resolve())
+
+    @cached_property
+    def _train_lists(self) -> dict[str, ListFile]:
+        places = filter(self._is_list, self._named_files("train") if self.train else ())
+        return {place: ListFile(self.folder() / place, one_picture_a_line=True) for place in places}
+
+    @cached_property
+    def _split_folders(self) -> ClassSplits:
+        if self._train_lists:
+            return ClassSplits({}, [])
+        store, named = self._store(), {}
+        for split in super()._stored_splits():
+            patterns = getattr(self, split)
+            patterns = [patterns] if isinstance(patterns, str) else patterns
+            named[split] = [place for pattern in patterns for place in store.matches(pattern)]
+        classes = self.classes if isinstance(self.classes, tuple) else ()
+        found = find_class_splits(store, named, {*classes, *(self.class_indexing or ())})
+        for fault in found.unread:
+            log.warning("%s %s. %s", fault.file, fault.detail, fault.fix)
+        return found
 
     def _stored_splits(self) -> tuple[str, ...]:
-        named = super()._stored_splits()
-        present = (split for split in SPLIT_FOLDERS if split in named or self._split_folder(split))
-        return tuple(present) or ("train",)
-
-    def _split_folder(self, split: str) -> str | None:
-        """A folder of class folders. One that holds only pictures is a class, or is unlabelled."""
-        if any(map(self._is_list, self._named_files("train") if self.train else ())):
-            return None
-        store = Folder(self.folder())
-        place = store.split_folder(PLACEHOLDER, split)
-        return place if place and store.subfolders(place) else None
+        in_columns = [listing.splits or {"train"} for listing in self._train_lists.values()]
+        present = {*super()._stored_splits(), *self._split_folders.places}
+        if in_columns and len(in_columns) == len(self._named_files("train")):
+            present.remove("train")  # The split columns may name no training row.
+        present = present.union(*in_columns)
+        return tuple(split for split in SPLIT_FOLDERS if split in present) or ("train",)
 
     def _places(self, split: str) -> list[str]:
         if getattr(self, split):
             return self._named_files(split)
-        return [self._split_folder(split) or "."]
+        listed = [place for place, listing in self._train_lists.items() if split in listing.splits]
+        return listed or [self._split_folders.places.get(split, ".")]
 
     def _is_list(self, place: str) -> bool:
         is_list = not (self.folder() / place).is_dir()
@@ -121,94 +164,26 @@ class Classification(OwnData):
             raise ConfigError(f"dataset.input_mode is {self.input_mode}, but {place} is a {kind}.")
         return is_list
 
-    def _is_output(self, place: str, name: str) -> bool:
-        folder = self.folder() / place / name
-        return self.output_dir is not None and folder.resolve() == self.output_dir.resolve()
-
     def _list(self, place: str) -> ListFile:
-        return ListFile(self.folder() / place, one_picture_a_line=True)
+        known = self._train_lists.get(place)
+        return known or ListFile(self.folder() / place, one_picture_a_line=True)
 
     def _scan_stored(self, split: str, reading: Reading) -> tuple[FileSource, list[Fault]]:
-        column, classes = Column(Folder(self.folder()), Names()), array("i")
-        faults: list[Fault] = []
         places = self._places(split)
+        listings = {place: self._list(place) for place in places if self._is_list(place)}
+        has_groups = any(listing.has_groups for listing in listings.values())
+        rows = ClassRows(self._store(), reading.labels, self.class_indexing, has_groups)
         for place in places:
-            entries = self._listed if self._is_list(place) else self._in_folders
-            for name, label in entries(place, reading.labels, faults):
-                column.names.append(name)
-                classes.append(label)
-        source = FileSource(reading, [column], np.array(classes, dtype=np.int32))
-        if not any(map(self._is_list, places)):
-            return source, faults
-        complete, missing = find_missing([column], " or ".join(places))
-        return source.select(complete), faults + missing
-
-    def _numbers(self, labels: LabelScheme) -> Mapping[str, int]:
-        return self.class_indexing or {name: number for number, name in enumerate(labels.names)}
-
-    def _in_folders(self, place: str, labels: LabelScheme, faults: list[Fault]) -> Iterator[Entry]:
-        store, numbers = Folder(self.folder()), self._numbers(labels)
-        start, unknown = 0 if place == "." else len(place) + 1, set()
-        for name in store.pictures(place):
-            folder, inside, _ = name[start:].partition("/")
-            if inside and folder in numbers:
-                yield name, numbers[folder]
-            elif self.class_indexing:
+            if place in listings:
+                class_lists.read(listings[place], place, split, rows, self._train_lists.values())
                 continue
-            elif not inside:
-                fix = "Move the picture into the folder of its class."
-                faults.append(Fault("no class", store.describe(name), "is in no class folder", fix))
-            elif folder not in unknown:
-                unknown.add(folder)
-                if self._is_output(place, folder):
-                    continue
-                path, detail = store.describe(name[:start] + folder), "is not one of the classes"
-                faults.append(Fault("unknown class", path, detail, CLASS_FIX))
-
-    def _listed(self, place: str, labels: LabelScheme, faults: list[Fault]) -> Iterator[Entry]:
-        listing, numbers, count = self._list(place), self._numbers(labels), labels.num_classes
-        locate = Locator(Folder(self.folder()), [".", str(Path(place).parent)])
-        for line, path, label in _labelled(listing, faults):
-            number = numbers.get(label, count) if isinstance(label, str) else label
-            if number < count:
-                yield locate(path), number
-            elif not (self.class_indexing and isinstance(label, str)):
-                detail = f"{label} is not one of the {count} classes"
-                faults.append(listing.fault(line, detail, CLASS_FIX))
+            class_folders.read(place, rows)
+            if split == "train" and self.classes is None and not self.class_indexing:
+                rows.faults += class_folders.doubtful_but_empty(place, rows)
+        return rows.source(reading, " or ".join(places) if listings else None)
 
     def _no_such_split(self, split: str) -> str:
         return f"{super()._no_such_split(split)} Name its folder or list with dataset.{split}."
-
-
-def _labelled(listing: ListFile, faults: list[Fault]) -> Iterator[tuple[int, str, int | str]]:
-    """Line number, path and class. The first lines decide if classes are numbers or names."""
-    column = listing.column(r"^(label|class|category|target)(.?(id|idx|index|name))?s?$")
-    top = (_path_and_class(row, column)[1] for _, row in itertools.islice(listing, LINES_PEEKED))
-    numbered = any(map(NUMERIC.fullmatch, top))
-    known: dict[str, int | None] = {}
-    for line, row in listing:
-        path, cell = _path_and_class(row, column)
-        if cell not in known:
-            known[cell] = text.whole_number(cell)
-        number = known[cell]
-        if path and number is not None and numbered:
-            yield line, path, number
-        elif path and cell and not numbered:
-            yield line, path, cell
-        else:
-            detail = f"'{' '.join(row)}' is not clearly one picture and one class"
-            faults.append(listing.fault(line, detail, LINE_FIX))
-
-
-def _path_and_class(row: list[str], column: int | None) -> tuple[str, str]:
-    """Either is empty where the row does not hold exactly one."""
-    if len(row) == 2 and is_picture(row[0]):
-        return row[0], row[1]
-    paths = list(filter(is_picture, row))
-    others = [cell for cell in row if cell and cell not in paths]
-    if column is not None:
-        others = row[column : column + 1]
-    return (paths[0] if len(paths) == 1 else ""), (others[0] if len(others) == 1 else "")
 
 
 def _indexed_names(indexing: Mapping[str, int], count: int) -> tuple[str, ...]:

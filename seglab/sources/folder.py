@@ -6,18 +6,21 @@ import glob
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 from seglab.errors import ConfigError, DataError, Fault
 from seglab.sources.base import Reading
 from seglab.sources.files import Column, FileSource
 from seglab.sources.layout import PLACEHOLDER, Layout
-from seglab.sources.lists import ListFile, find_missing
+from seglab.sources.listed_files import find_missing
+from seglab.sources.lists import ListFile
 from seglab.sources.masks import MaskedData
 from seglab.sources.names import Names
 from seglab.sources.pair_lists import lists_paths, read_keys, read_paths
 from seglab.sources.pairing import UNPAIRED, Side, align, pair
 from seglab.sources.stores import SPLIT_FOLDERS, Folder, is_picture, without_suffix
+from seglab.sources.unknown_files import unknown_files
 
 log = logging.getLogger(__name__)
 
@@ -82,6 +85,18 @@ class Pairs(MaskedData):
         root = super().folder()
         return next((root / name for name in self.inside if (root / name).is_dir()), root)
 
+    def passed_over(self) -> list[Fault]:
+        """The files among the pictures, masks and maps that are of no type that seglab knows."""
+        try:
+            if all(self._lists_paths(split) for split in self._stored_splits()):
+                return []
+            layouts = [self._layout(role.template) for role in self._roles()]
+            places = [p for lay in layouts for p in map(lay.place, lay.splits()) if p]
+            places += [layout.template for layout in layouts if not layout.splits()]
+            return unknown_files(self._store(), places)
+        except DataError:
+            return []  # Scanning reports it.
+
     def _roles(self) -> list[Role]:
         roles = [
             Role("picture", "images", self.images, self.image_suffix),
@@ -92,8 +107,34 @@ class Pairs(MaskedData):
             roles.append(Role(f"{name} map", f"extras.{name}", extra.files or name, extra.suffix))
         return roles
 
+    def _store(self) -> Folder:
+        return Folder(self.folder(), self.output_dir and self.output_dir.resolve())
+
+    @cached_property
+    def _layouts(self) -> dict[str, Layout]:
+        is_listed = any(map(self._list_files, SPLIT_FOLDERS))
+        return {
+            role.template: Layout(self._store(), str(Path(role.template).expanduser()), is_listed)
+            for role in self._roles()
+        }
+
     def _layout(self, template: str) -> Layout:
-        return Layout(Folder(self.folder()), str(Path(template).expanduser()))
+        return self._layouts[template]
+
+    @cached_property
+    def _train_lists(self) -> list[ListFile]:
+        return [ListFile(path) for path in self._list_files("train")]
+
+    def _listings(self, split: str) -> list[ListFile]:
+        """The split's own lists, or else the train lists whose split column names it."""
+        if split == "train":
+            return [each for each in self._train_lists if split in each.splits or not each.splits]
+        own = [ListFile(path) for path in self._list_files(split)]
+        return own or [each for each in self._train_lists if split in each.splits]
+
+    def _lists_paths(self, split: str) -> bool:
+        listings = self._listings(split)
+        return bool(listings) and all(map(lists_paths, listings))
 
     def _list_files(self, split: str) -> list[Path]:
         if getattr(self, split):
@@ -103,8 +144,11 @@ class Pairs(MaskedData):
         # Benchmarks list their test pictures, but keep the masks secret.
         return [usual] if self.lists and split != "test" and usual.is_file() else []
 
+    def _is_listed(self, split: str) -> bool:
+        return bool((split != "train" and self._list_files(split)) or self._listings(split))
+
     def _stored_splits(self) -> tuple[str, ...]:
-        listed = [split for split in SPLIT_FOLDERS if self._list_files(split)]
+        listed = [split for split in SPLIT_FOLDERS if self._is_listed(split)]
         divided = self._layout(self.images).splits()
         if "test" in divided and not self._layout(self.masks).place("test"):
             divided.remove("test")
@@ -112,28 +156,35 @@ class Pairs(MaskedData):
         return (*listed, *divided) or undivided
 
     def _scan_stored(self, split: str, reading: Reading) -> tuple[FileSource, list[Fault]]:
-        listings = [ListFile(path) for path in self._list_files(split)]
-        if listings and all(map(lists_paths, listings)):
-            return self._scan_paths(listings, reading)
-        sides = self._sides(split)
-        if listings:
-            found = [read_keys(listing, sides[0]) for listing in listings]
-            columns, faults = pair(sides, PAIRING_FIX, [key for keys, _ in found for key in keys])
-            faults += [fault for _, unknown in found for fault in unknown]
-        else:
-            columns, faults = pair(sides, PAIRING_FIX)
-            faults += self._stray_faults() if split == "train" else []
+        if self._lists_paths(split):
+            return self._scan_paths(split, reading)
+        if self._listings(split):
+            return self._scan_keys(split, reading)
+        columns, faults = pair(self._sides(split), PAIRING_FIX)
+        faults += self._stray_faults() if split == "train" else []
         return FileSource(reading, columns), self._not_skipped(faults)
 
-    def _scan_paths(
-        self, listings: list[ListFile], reading: Reading
-    ) -> tuple[FileSource, list[Fault]]:
-        store = Folder(self.folder())
+    def _scan_keys(self, split: str, reading: Reading) -> tuple[FileSource, list[Fault]]:
+        listings, sides = self._listings(split), self._sides(split)
+        unknown: list[Fault] = []
+        keys = [entry for each in listings for entry in read_keys(each, split, sides[0], unknown)]
+        columns, faults = pair(sides, PAIRING_FIX, [key for key, _ in keys])
+        groups = None
+        if any(each.has_groups for each in listings):
+            of_picture = {sides[0].by_key[key][0]: group for key, group in keys}
+            groups = Names(of_picture[name] for name in columns[0].names)
+        return FileSource(reading, columns, groups=groups), self._not_skipped(faults + unknown)
+
+    def _scan_paths(self, split: str, reading: Reading) -> tuple[FileSource, list[Fault]]:
+        listings, store = self._listings(split), self._store()
         folders = [store.fixed_part(role.template) for role in self._roles()]
         columns = [Column(store, Names()) for _ in folders]
-        faults = [f for listing in listings for f in read_paths(listing, store, folders, columns)]
+        groups = Names() if any(each.has_groups for each in listings) else None
+        faults: list[Fault] = []
+        for listing in listings:
+            faults += read_paths(listing, split, store, folders, columns, groups)
         complete, missing = find_missing(columns, " or ".join(each.path.name for each in listings))
-        return FileSource(reading, columns).select(complete), faults + missing
+        return FileSource(reading, columns, groups=groups).select(complete), faults + missing
 
     def _sides(self, split: str) -> list[Side]:
         divided = bool(self._layout(self.images).place(split))

@@ -3,54 +3,137 @@
 from __future__ import annotations
 
 import itertools
-import os
 import re
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from functools import cached_property
 from pathlib import Path
 
-import numpy as np
-
 from seglab.errors import Fault
-from seglab.sample import Array
 from seglab.sources import text
-from seglab.sources.files import Column
-from seglab.sources.images import IMAGE_SUFFIXES, missing_file
-from seglab.sources.stores import Folder, is_picture
+from seglab.sources.images import IMAGE_SUFFIXES
+from seglab.sources.list_columns import find_group_columns, find_split_column, is_set_apart
+from seglab.sources.split_names import is_split_name
+from seglab.sources.stores import is_picture
 
+BAD_LINE, UNKNOWN_SPLIT = "bad list line", "unknown split"
 LINES_PEEKED = 20
+HEADINGS_OF_STEMS = 4
 _SUFFIX = "(?:" + "|".join(map(re.escape, IMAGE_SUFFIXES)) + ")"
 END_OF_NAME = re.compile(rf"{_SUFFIX}[\"']?(?: *([{text.DELIMITERS}])|\s+|$)", re.IGNORECASE)
-LIKE_AN_ENTRY = re.compile(r"\S+\s+\d+\s*|\S*/\S*[\s,;]+\S+\s*")
+LIKE_AN_ENTRY = re.compile(
+    r"\S+\s+\d+\s*|\S*/\S*[\s,;]+\S+\s*|.*\.(?i:nii|gz|np[yz]|svs|psd|raw|mat|h5|nrrd|mh[ad])\b.+"
+)
+PICTURE_TITLE = re.compile(r"((image|img|file|picture|photo|path|stem|name|id)s?[ _]?){1,3}")
+RAGGED_FIX = (
+    "Give each row a cell for each title, and put quotes around a cell that has a separator."
+)
 
 
 class ListFile:
-    """The rows of a list as cells. A title and a header above them are set apart."""
+    """The rows of a list as cells. A title, a header, and split and group columns are set apart."""
 
     def __init__(self, path: Path, one_picture_a_line: bool = False) -> None:
         self.path = path
         self._one_picture_a_line = one_picture_a_line
         top = [line for _, line in itertools.islice(text.lines(path), LINES_PEEKED)]
         self.names_pictures = any(map(END_OF_NAME.search, top))
-        self._headings = []
         if self.names_pictures:
             self._headings = list(itertools.takewhile(_is_heading, top))
-        header = self._headings[-1] if self._headings else ""
+        else:
+            self._headings = _headings_of_stems(top)
+        header = _header_among(self._headings)
         self._delimiter = text.delimiter_of(header)
-        self.header = text.cells(header.lower(), self._delimiter or " ") if header else []
+        self._titles = _titles(header) if _heads_columns(header) else []
+        cells = self._titled_cells if self._titles else self._cells
+        rows = [cells(line) for line in top[len(self._headings) :]]
+        files = 1 if one_picture_a_line else 2
+        self._split = find_split_column(path, self._titles, rows, 2 if one_picture_a_line else 1)
+        split = [self._split.index] if self._split else []
+        groups = find_group_columns(self._titles, rows[0] if rows else [], files)
+        groups = [index for index in groups if index not in split]
+        self._group = groups[0] if groups else None
+        if not self.names_pictures and len(split + groups) == len(self._titles):
+            groups = groups[:-1]  # The pictures are named after their patient or scene.
+        self._apart = sorted(split + groups, reverse=True)
+        self.titles_set_apart = [title for i in self._apart if (title := _cell(self._titles, i))]
+        self._is_table = bool(self._titles) and (bool(self._apart) or self.has_groups)
+        self.header = self._own_cells(_titles(header))
 
     def __iter__(self) -> Iterator[tuple[int, list[str]]]:
-        for number, line in text.lines(self.path):
-            if line not in self._headings:
-                yield number, self._cells(line)
+        """Each row with its line number, whatever its split."""
+        for number, row in self._whole_rows():
+            yield number, self._own_cells(row)
+
+    @property
+    def has_groups(self) -> bool:
+        """Whether a column gives each row's patient, scene or the like."""
+        return self._group is not None
+
+    @property
+    def splits(self) -> set[str]:
+        """The splits that a split column names; none without one."""
+        return set(self._split_of_value.values())
+
+    def entries(self, split: str, faults: list[Fault]) -> Iterator[tuple[int, list[str], str]]:
+        """The line number, cells and group of a split's rows.
+
+        A list that is given for val or test, but has no row of that name, is taken whole.
+        """
+        if not self._apart and self._group is None:
+            yield from ((number, row, "") for number, row in self._whole_rows())
+            return
+        column = self._split if split == "train" or split in self.splits else None
+        width, group_of = len(self._titles), _GroupNames()
+        for number, row in self._whole_rows():
+            if width and (any(row[width:]) or (len(row) < width and not self._delimiter)):
+                detail = f"has {len(row)} cells under {width} titles"
+                faults.append(self.fault(number, detail, RAGGED_FIX))
+                continue
+            if column is not None:
+                value = _cell(row, column.index)
+                if value not in self._split_of_value:
+                    detail = f"'{value}' is no split"
+                    faults.append(self.fault(number, detail, column.fix, UNKNOWN_SPLIT))
+                if self._split_of_value.get(value) != split:
+                    continue
+            group = "" if self._group is None else _cell(row, self._group)
+            yield number, self._own_cells(row), group_of[group]
 
     def column(self, words: str) -> int | None:
         """The first column whose header matches a pattern."""
         return next((i for i, title in enumerate(self.header) if re.search(words, title)), None)
 
-    def fault(self, number: int, detail: str, fix: str) -> Fault:
+    def fault(self, number: int, detail: str, fix: str, kind: str = BAD_LINE) -> Fault:
         """The fault of one line."""
-        return Fault("bad list line", f"{self.path}, line {number}", detail, fix)
+        return Fault(kind, f"{self.path}, line {number}", detail, fix)
+
+    @cached_property
+    def _split_of_value(self) -> dict[str, str]:
+        if self._split is None:
+            return {}
+        return self._split.meanings({_cell(r, self._split.index) for _, r in self._whole_rows()})
+
+    def _whole_rows(self) -> Iterator[tuple[int, list[str]]]:
+        cells = self._titled_cells if self._is_table else self._cells
+        for number, line in text.lines(self.path):
+            if line not in self._headings:
+                yield number, cells(line)
+
+    def _own_cells(self, row: list[str]) -> list[str]:
+        for index in self._apart:
+            del row[index : index + 1]
+        return row
+
+    def _titled_cells(self, line: str) -> list[str]:
+        """The cells of a row in the places of their titles."""
+        if self._delimiter:
+            return text.cells(line, self._delimiter)
+        words = text.cells(" ".join(line.split()), " ")
+        if len(words) == len(self._titles):
+            return words
+        cells = ([cell] if is_picture(cell) else cell.split() for cell in self._cells(line))
+        return list(itertools.chain(*cells))
 
     def _is_plain(self, second_word: str) -> bool:
         if self._one_picture_a_line:
@@ -73,67 +156,52 @@ class ListFile:
         return [text.cells(piece, "\t")[0] for piece in pieces if piece]
 
 
-class Locator:
-    """Turns the paths in one column of a list into names under the root."""
+class _GroupNames(dict[str, str]):
+    """Gives `P1` and `p1`, or `7` and `7.0`, the first spelling, so that no patient is divided."""
 
-    def __init__(self, store: Folder, bases: Sequence[str]) -> None:
-        """`bases` are the folders that the paths may be relative to, likeliest first."""
-        self._store = store
-        self._bases = list(dict.fromkeys(bases))
-        self._folders: dict[str, str] = {}
+    def __init__(self) -> None:
+        super().__init__()
+        self._first: dict[str, str] = {}
 
-    def __call__(self, path: str) -> str:
-        folder, slash, name = path.replace("\\", "/").rpartition("/")
-        folder += slash
-        if folder not in self._folders:
-            self._folders[folder] = self._locate(folder, name)
-        located = self._folders[folder] + name
-        return located if located.isascii() else self._spelling_on_disk(located)
-
-    def _spelling_on_disk(self, name: str) -> str:
-        """macOS spells accents in two code points, other systems in one."""
-        spellings = (name, unicodedata.normalize("NFC", name), unicodedata.normalize("NFD", name))
-        return next((s for s in spellings if os.path.isfile(self._store.describe(s))), name)  # noqa: PTH113
-
-    def _locate(self, folder: str, name: str) -> str:
-        # People also start relative paths with a slash, meaning to append them to the root.
-        places = [Path(base, folder.lstrip("/")) for base in self._bases]
-        if Path(folder).is_absolute():
-            places.insert(0, Path(folder))
-        on_disk = [self._store.path(str(place)) for place in places]
-        holds_file = [os.path.isfile(place / name) for place in on_disk]  # noqa: PTH113
-        found = holds_file if any(holds_file) else list(map(os.path.isdir, on_disk))
-        place = places[found.index(True) if any(found) else 0]
-        if place.is_relative_to(root := self._store.root.absolute()):
-            place = place.relative_to(root)
-        return "" if place == Path() else place.as_posix().rstrip("/") + "/"
+    def __missing__(self, cell: str) -> str:
+        key = unicodedata.normalize("NFKC", cell).casefold().removesuffix(".0")
+        self[cell] = "" if text.is_missing(cell) else self._first.setdefault(key, cell)
+        return self[cell]
 
 
-def find_missing(columns: Sequence[Column], listed_in: str) -> tuple[Array, list[Fault]]:
-    """Which rows have all their files, and a fault for each file that is absent."""
-    complete = np.ones(len(columns[0].names), dtype=bool)
-    faults = []
-    for store, names in columns:
-        for row in _not_listed_on_disk(Column(store, names)):
-            if not os.path.isfile(path := store.describe(names[row])):  # noqa: PTH113
-                complete[row] = False
-                faults.append(missing_file(path, f"no such file, though {listed_in} lists it"))
-    return complete, faults
+def _cell(row: list[str], index: int) -> str:
+    return row[index] if index < len(row) else ""
 
 
-def _not_listed_on_disk(column: Column) -> list[int]:
-    """Lists each folder once: asking after every file takes hours on a network drive."""
-    store, names = column
-    present: list[Array] = [np.zeros(1, np.int64)]
-    for folder in {name[: name.rfind("/") + 1] for name in names}:
-        try:
-            with os.scandir(store.describe(folder)) as entries:
-                present.append(np.fromiter((hash(folder + e.name) for e in entries), np.int64))
-        except OSError:
-            continue
-    wanted = np.fromiter(map(hash, names), np.int64)
-    found = np.sort(np.concatenate(present))
-    return np.flatnonzero(found.take(found.searchsorted(wanted), mode="clip") != wanted).tolist()
+def _titles(line: str) -> list[str]:
+    return text.cells(line.lower().strip(" "), text.delimiter_of(line) or " ") if line else []
+
+
+def _heads_columns(line: str) -> bool:
+    """Between spaces, the words may be a title such as `Training set`, or a picture's stem."""
+    titles = _titles(line)
+    if text.delimiter_of(line) or all(map(is_set_apart, titles)):
+        return True
+    return any(map(PICTURE_TITLE.fullmatch, titles)) and not is_split_name(line)
+
+
+def _header_among(headings: list[str]) -> str:
+    """The last heading, unless that is a row of units or remarks under the real header."""
+    tables = (line for line in reversed(headings) if text.delimiter_of(line))
+    known = (line for line in tables if any(map(is_set_apart, _titles(line))))
+    last = headings[-1] if headings else ""
+    return last if any(map(PICTURE_TITLE.fullmatch, _titles(last))) else next(known, last)
+
+
+def _headings_of_stems(top: list[str]) -> list[str]:
+    """Any word could be a stem, so only a row of several known titles is a header."""
+    for end in range(min(len(top), HEADINGS_OF_STEMS), 0, -1):
+        titles = _titles(top[end - 1])
+        is_table = text.delimiter_of(top[end - 1]) and any(map(PICTURE_TITLE.fullmatch, titles))
+        known = is_table or any(map(is_set_apart, titles))
+        if len(titles) > 1 and known and _heads_columns(top[end - 1]):
+            return top[:end]
+    return []
 
 
 def _is_heading(line: str) -> bool:

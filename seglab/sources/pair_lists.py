@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from seglab.errors import Fault
 from seglab.sources.files import Column
-from seglab.sources.lists import ListFile, Locator
+from seglab.sources.listed_files import Locator
+from seglab.sources.lists import ListFile
+from seglab.sources.names import Names
 from seglab.sources.pairing import Side
 from seglab.sources.stores import Folder, is_picture, without_suffix
 
 MASK_WORDS = re.compile(r"mask|label|annot|segmentation|\bgt", re.IGNORECASE)
 IMAGE_WORDS = re.compile(r"image|img|input|rgb|\.jpe?g$", re.IGNORECASE)
+STEM_TITLE = r"^(image|img|file|picture|stem|name|id$)"
 
 
 def lists_paths(listing: ListFile) -> bool:
@@ -23,16 +26,21 @@ def lists_paths(listing: ListFile) -> bool:
 
 
 def read_paths(
-    listing: ListFile, store: Folder, folders: Sequence[str], columns: Sequence[Column]
+    listing: ListFile,
+    split: str,
+    store: Folder,
+    folders: Sequence[str],
+    columns: Sequence[Column],
+    groups: Names | None,
 ) -> list[Fault]:
-    """Append each line's files to the columns. `folders` are where each role's files would be."""
+    """Append a split's lines to the columns. `folders` are where each role's files would be."""
     beside = str(listing.path.parent.absolute())
     locators = [Locator(store, [".", beside, folder]) for folder in folders]
     mask_first = _is_mask_first(listing)
     roles = "a picture and its mask" + " and its extra maps" * (len(columns) > 2)
     fix = f"Write {roles} on each line, with tabs between them if a name is unusual."
-    faults = []
-    for number, row in listing:
+    faults: list[Fault] = []
+    for number, row, group in listing.entries(split, faults):
         paths = list(filter(is_picture, row))
         if len(paths) != len(columns):
             trouble = "can be read in two ways" if len(paths) > len(columns) else "lacks a file"
@@ -42,6 +50,8 @@ def read_paths(
             paths[:2] = paths[1::-1]
         for column, locate, path in zip(columns, locators, paths, strict=True):
             column.names.append(locate(path))
+        if groups is not None:
+            groups.append(group)
     return faults
 
 
@@ -55,17 +65,20 @@ def _is_mask_first(listing: ListFile) -> bool:
     return False
 
 
-def read_keys(listing: ListFile, images: Side) -> tuple[list[str], list[Fault]]:
-    """The keys of the pictures that a list names by stem, by file name or by path."""
-    keys, faults = [], []
-    for number, row in listing:
-        entry = next(filter(is_picture, row), row[0]).replace("\\", "/")
+def read_keys(
+    listing: ListFile, split: str, images: Side, faults: list[Fault]
+) -> Iterator[tuple[str, str]]:
+    """The key and the group of each picture that a list names by stem, by file name or by path."""
+    # A table's first column may be untitled row numbers, which would pass for stems.
+    titled = (listing.column(STEM_TITLE), listing.column("."), 0)
+    column = next(index for index in titled if index is not None)
+    for number, row, group in listing.entries(split, faults):
+        entry = next(filter(is_picture, row), "".join(row[column : column + 1])).replace("\\", "/")
         stem = unicodedata.normalize("NFC", without_suffix(Path(entry).as_posix().lstrip("/")))
         stem = stem.removeprefix(f"{images.base}/")
         key = stem if stem in images.by_key else stem.removesuffix(images.suffix or "")
         if key in images.by_key:
-            keys.append(key)
+            yield key, group
         else:
             detail = f"'{entry}' is no picture in {images.store.describe(images.base)}"
             faults.append(listing.fault(number, detail, "Mend the line, or check dataset.images."))
-    return keys, faults

@@ -13,6 +13,8 @@ DELIMITERS = "\t;,|"
 # Not 1.000 or 1,000, which may mean one or a thousand.
 NUMBER = re.compile(r"\+?([0-9]{1,15}([.,]0{1,2})?|[0-9](\.[0-9]*)?[eE]\+?[0-9]{1,2})")
 LONGEST_LINE = 20_000
+# None only with its capital: as `none` it is more often a real class than a gap.
+MISSING = re.compile(r"(?i:#?n/?a|n\.a\.|<na>|-?nan|null|nil|undefined)|None|\\N|\?+|-+|\.")
 
 
 def lines(path: Path) -> Iterator[tuple[int, str]]:
@@ -32,6 +34,8 @@ def lines(path: Path) -> Iterator[tuple[int, str]]:
 
 def cells(line: str, delimiter: str) -> list[str]:
     """The fields of a row, without their quotes and padding."""
+    if delimiter != " " and '"' not in line and "'" not in line:
+        return [cell.strip() for cell in line.split(delimiter)]  # The same, several times faster.
     row = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
     return [_unquoted(cell.strip()) for cell in row]
 
@@ -48,6 +52,11 @@ def whole_number(cell: str) -> int | None:
         return None
     number = float(cell.replace(",", "."))
     return int(number) if number.is_integer() else None
+
+
+def is_missing(cell: str) -> bool:
+    """Whether a cell holds what programs and people write for no value, such as `NA`."""
+    return MISSING.fullmatch(cell) is not None
 
 
 def _unquoted(cell: str) -> str:

@@ -1,0 +1,96 @@
+"""Gathers the pictures and classes of one split, from any number of folders and lists."""
+
+from __future__ import annotations
+
+import bisect
+from array import array
+from collections.abc import Mapping
+from functools import cached_property
+
+import numpy as np
+
+from seglab.errors import Fault
+from seglab.labels import LabelScheme
+from seglab.sample import Array
+from seglab.sources.base import Reading
+from seglab.sources.doubtful_labels import spelling_key
+from seglab.sources.files import Column, FileSource
+from seglab.sources.listed_files import find_missing
+from seglab.sources.names import Names
+from seglab.sources.stores import Folder
+
+CLASS_FIX = "Give the class pictures in the train split, or list every class in dataset.classes."
+TWO_LABELS_FIX = "A picture has one class. Keep the line that is right, and remove the other."
+
+
+class ClassRows:
+    """A split while it is being read, with what is wrong so far."""
+
+    def __init__(
+        self,
+        store: Folder,
+        labels: LabelScheme,
+        indexing: Mapping[str, int] | None,
+        has_groups: bool,
+    ) -> None:
+        self.store = store
+        self.labels = labels
+        self.numbers = indexing or {name: number for number, name in enumerate(labels.names)}
+        self.skips_other_names = bool(indexing)
+        self.faults: list[Fault] = []
+        self._names, self._classes, self._lines = Names(), array("i"), array("i")
+        self._groups = Names() if has_groups else None
+        self._origins: list[tuple[int, str]] = []
+
+    def begin(self, place: str) -> None:
+        """Say which folder or list the next pictures come from."""
+        self._origins.append((len(self._names), self.store.describe(place)))
+
+    def add(self, name: str, label: int, line: int = 0, group: str = "") -> None:
+        """Add a picture. `line` is 0 for one that comes from a folder."""
+        self._names.append(name)
+        self._classes.append(label)
+        self._lines.append(line)
+        if self._groups is not None:
+            self._groups.append(group)
+
+    def class_spelt_like(self, name: str) -> str | None:
+        """The class that differs from a name only in case or spacing."""
+        return self._by_spelling.get(spelling_key(name))
+
+    def source(self, reading: Reading, listed_in: str | None) -> tuple[FileSource, list[Fault]]:
+        """The usable samples, and the faults of the rest."""
+        column, classes = Column(self.store, self._names), np.array(self._classes, dtype=np.int32)
+        source = FileSource(reading, [column], classes, self._groups)
+        if listed_in is None:
+            return source, self.faults
+        usable, missing = find_missing([column], listed_in)
+        disputed = []
+        for first, second in self._disputed(classes):
+            usable[[first, second]] = False
+            disputed.append(self._two_labels(first, second))
+        return source.select(usable), self.faults + disputed + missing
+
+    @cached_property
+    def _by_spelling(self) -> dict[str, str]:
+        return {spelling_key(name): name for name in self.numbers}
+
+    def _disputed(self, classes: Array) -> list[tuple[int, int]]:
+        """Pairs of rows that give one file different classes."""
+        hashes = np.fromiter(map(hash, self._names), np.int64, len(classes))
+        ordered = np.sort(hashes)
+        if (ordered[1:] != ordered[:-1]).all():
+            return []
+        order = np.argsort(hashes, kind="stable")
+        clash = (ordered[1:] == ordered[:-1]) & (np.diff(classes[order]) != 0)
+        pairs = zip(order[:-1][clash].tolist(), order[1:][clash].tolist(), strict=True)
+        return sorted((a, b) for a, b in pairs if self._names[a] == self._names[b])
+
+    def _two_labels(self, first: int, second: int) -> Fault:
+        there, here = (self.labels.names[self._classes[row]] for row in (first, second))
+        detail = f"{self._names[second]} is '{here}' here, but '{there}' in {self._origin(first)}"
+        return Fault("two labels", self._origin(second), detail, TWO_LABELS_FIX)
+
+    def _origin(self, row: int) -> str:
+        place = self._origins[bisect.bisect(self._origins, row, key=lambda o: o[0]) - 1][1]
+        return f"{place}, line {self._lines[row]}" if self._lines[row] else place

@@ -1,0 +1,176 @@
+"""Tells the split folders of a classification data set from its class folders."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from seglab.errors import DataError, Fault
+from seglab.sources.class_lists import has_labels
+from seglab.sources.layout import PLACEHOLDER
+from seglab.sources.lists import ListFile
+from seglab.sources.split_names import WORD, rival_folders, splits_of_folders, splits_of_values
+from seglab.sources.stores import SPLIT_FOLDERS, SYSTEM_FOLDER, Folder, is_picture
+
+TABLE_SUFFIXES = (".txt", ".csv", ".tsv", ".lst")
+TABLES_TRIED = 10
+UNREAD = "folder not read"
+ALL_CLASSES = "If the folders in the root really are the classes, add dataset.train=. to say so."
+
+Claims = dict[str, list[str]]
+
+
+class ClassSplits(NamedTuple):
+    """What the root holds."""
+
+    places: dict[str, str]
+    """The folder of class folders of each split. None at all if the root holds the classes."""
+    unread: list[Fault]
+    """Folders of pictures that are left out, though the user may not expect it."""
+
+
+def find_class_splits(
+    store: Folder, named: Mapping[str, Sequence[str]], classes: Collection[str]
+) -> ClassSplits:
+    """Find the splits that the user has not `named`. `classes` are names known to be classes."""
+    if "." in named.get("train", ()):
+        return ClassSplits({}, [])
+    names = [name for name in store.subfolders(".") if not SYSTEM_FOLDER.fullmatch(name)]
+    claims = splits_of_folders(names)
+    others = [name for name in names if not any(name in rivals for rivals in claims.values())]
+    in_use = {part for places in named.values() for p in places for part in Path(p).parts[:1]}
+    nested: Claims = {}
+    flat: Claims = {}
+    for split, rivals in claims.items():
+        for name in () if split in named else (name for name in rivals if name not in in_use):
+            if store.subfolders(store.unwrapped(name)):
+                nested.setdefault(split, []).append(name)
+            elif store.holds_pictures(name):
+                flat.setdefault(split, []).append(name)
+
+    if "train" not in named and (not nested or _are_classes(store, nested, others, classes)):
+        if not named:
+            _refuse_flat_splits(store, flat, others, classes)
+            _refuse_splits_inside_classes(store, names)
+        return ClassSplits({}, [])
+    places = {split: _place(store, split, rivals) for split, rivals in nested.items()}
+    unread = [
+        fault
+        for split in ("val", "test")
+        if split in flat and split not in places
+        for fault in _flat_split(store, split, flat[split][0])
+    ]
+    if list(claims) == ["train"] and not named:
+        fix = f"Only {places['train']} is read, as the train split. {ALL_CLASSES}"
+        beside = map(store.describe, filter(store.holds_pictures, others))
+        unread += [Fault(UNREAD, path, "holds pictures, but is no split", fix) for path in beside]
+    return ClassSplits(places, unread)
+
+
+def _place(store: Folder, split: str, rivals: list[str]) -> str:
+    if len(rivals) > 1:
+        way_out = f"choose with {shlex.quote(f'dataset.{split}={store.unwrapped(rivals[0])}')}"
+        raise rival_folders(store.root, rivals, split, way_out)
+    # Where the disk ignores case, samples have always been named in the first spelling that opens.
+    usual = store.split_folder(PLACEHOLDER, split) or ""
+    return store.unwrapped(usual if usual.lower() == rivals[0].lower() else rivals[0])
+
+
+def _are_classes(
+    store: Folder, nested: Claims, others: list[str], classes: Collection[str]
+) -> bool:
+    """Whether the folders of one split's name are just classes that have sub-folders."""
+    if len(nested) > 1:
+        return False
+    ((split, names),) = nested.items()
+    inner = {folder for name in names for folder in store.subfolders(store.unwrapped(name))}
+    if inner & {*others, *classes}:
+        return False
+    if all(name in classes for name in names):
+        return True
+    if split == "train":
+        is_flat = len(inner) < 2 and _has_loose_pictures(store, names[0])
+        return is_flat and any(_has_loose_pictures(store, name) for name in others)
+    if any(name.lower() in SPLIT_FOLDERS[split] for name in names):
+        return sum(_has_loose_pictures(store, name) for name in others) > 1
+    return len(names) > 1 or any(map(store.holds_pictures, others))
+
+
+def _has_loose_pictures(store: Folder, folder: str) -> bool:
+    return any(map(is_picture, store.loose_files(folder)))
+
+
+def _refuse_flat_splits(
+    store: Folder, flat: Claims, others: list[str], classes: Collection[str]
+) -> None:
+    folders = {split: flat[split][0] for split in SPLIT_FOLDERS if split in flat}
+    if len(folders) < 2 or all(name in classes for name in folders.values()):
+        return
+    tables = {split: t for split, name in folders.items() if (t := _table_of(store, split, name))}
+    if not tables and len(folders) == 2 and sum(map(store.holds_pictures, others)) >= 2:
+        return
+    lists = {s: table for s, table in tables.items() if has_labels(_listing(store, table))}
+    fix = "list a picture and its class on each line: dataset.train=train.txt dataset.val=val.txt."
+    if "train" in lists:
+        overrides = (shlex.quote(f"dataset.{split}={table}") for split, table in lists.items())
+        fix = f"read their lists: {' '.join(overrides)}."
+    elif tables:
+        fix += f" {next(iter(tables.values()))} does not have one column with the class."
+    raise DataError(
+        f"{store.root}: {' and '.join(folders.values())} are splits, but hold no class folders. "
+        f"Sort their pictures into a folder for each class, or {fix} {ALL_CLASSES}"
+    )
+
+
+def _refuse_splits_inside_classes(store: Folder, names: list[str]) -> None:
+    """`cat/train` and `cat/test` would both be trained on."""
+    for name in names:
+        inner = store.subfolders(name)
+        claims = splits_of_folders(inner)
+        if set(claims) > {"train"} and sum(map(len, claims.values())) * 2 > len(inner):
+            found = " and ".join(rivals[0] for rivals in claims.values())
+            raise DataError(
+                f"{store.describe(name)} would be a class, but holds the splits {found}. Point "
+                "dataset.root at a folder that is laid out as SPLIT/CLASS/, or give lists: "
+                f"dataset.train=train.txt dataset.val=val.txt. {ALL_CLASSES}"
+            )
+
+
+def _flat_split(store: Folder, split: str, folder: str) -> list[Fault]:
+    """A val or test folder without class folders, beside a train split that has them."""
+    table, path = _table_of(store, split, folder), store.describe(folder)
+    if table and has_labels(_listing(store, table)):
+        # Not read unasked: the list's numbers need not follow the order of the class folders.
+        fix = f"Read them with {shlex.quote(f'dataset.{split}={table}')}."
+        fault = Fault(UNREAD, path, f"has no class folders, but {table} labels its pictures", fix)
+        if split == "val":
+            raise DataError.of(fault)
+        return [fault]
+    fix = "Sort its pictures into class folders, or list them with their classes: dataset.val=FILE."
+    return [Fault(UNREAD, path, "has no class folders, so it is not used", fix)] * (split == "val")
+
+
+def _table_of(store: Folder, split: str, folder: str) -> str | None:
+    """A list of pictures that lies in a split's folder, or beside it under the split's name."""
+    places = dict.fromkeys((folder, store.unwrapped(folder)))
+    inside = [f"{place}/{name}" for place in places for name in store.loose_files(place)]
+    beside = [
+        name
+        for name in store.loose_files(".")
+        if Path(name).stem == folder or split in splits_of_values(WORD.findall(name)).values()
+    ]
+    tables = [name for name in beside + inside if name.lower().endswith(TABLE_SUFFIXES)]
+    return next((name for name in tables[:TABLES_TRIED] if _names_pictures(store, name)), None)
+
+
+def _names_pictures(store: Folder, table: str) -> bool:
+    try:
+        return _listing(store, table).names_pictures
+    except DataError:
+        return False
+
+
+def _listing(store: Folder, table: str) -> ListFile:
+    return ListFile(store.path(table), one_picture_a_line=True)
