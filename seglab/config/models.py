@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import json
+from contextlib import nullcontext
 from functools import lru_cache
 from typing import Any
 
@@ -11,6 +12,7 @@ import torch
 from torch import nn
 
 from seglab.config.build import TARGET, construct, import_target, plain, targets_in
+from seglab.config.trust.memory import memory_for
 from seglab.errors import ConfigError, SeglabError, suggest
 from seglab.sample import Task
 from seglab.training.checkpoint import Checkpoint
@@ -57,18 +59,22 @@ def build_model(
     return Padded(model, multiple) if task == "segmentation" else model
 
 
-def restore_model(checkpoint: Checkpoint) -> nn.Module:
-    """A checkpoint's model with its weights, in evaluation mode. Nothing is downloaded."""
+def restore_model(checkpoint: Checkpoint, trusted: bool = False) -> nn.Module:
+    """A checkpoint's model with its weights, in evaluation mode. Nothing is downloaded.
+
+    Unless `trusted`, it may take only the memory that the weights justify.
+    """
     node = checkpoint.config["model"]
     # A checkpoint may come from anyone, so it gets to name modules, and no other callable.
     for path in targets_in(node):
         _module_class(path, "The checkpoint's model")
     one_logit = checkpoint.config["loss"]["mask_format"] == "bce"
     outputs = 1 if one_logit else checkpoint.labels.num_classes
-    with torch.random.fork_rng(devices=[]):
+    budget = nullcontext() if trusted else memory_for(checkpoint.weights)
+    with torch.random.fork_rng(devices=[]), budget:
         model = build_model(node, checkpoint.task, checkpoint.input_channels, outputs, False)
     try:
-        model.load_state_dict(checkpoint.weights)
+        model.load_state_dict(dict(checkpoint.weights))  # without any attributes of the pickle's
     except RuntimeError as error:
         raise SeglabError(
             f"The checkpoint's weights do not fit {node[TARGET]} as it is now: "
