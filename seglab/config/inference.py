@@ -14,7 +14,9 @@ from seglab.config.compose import compose, quoted
 from seglab.config.datasets import build_dataset
 from seglab.config.models import restore_model
 from seglab.config.recipes import build_recipe
-from seglab.config.saved import SECTIONS, refuse_untrusted
+from seglab.config.saved import SECTIONS
+from seglab.config.trust.form import check_form
+from seglab.config.trust.verdict import vetted
 from seglab.errors import ConfigError
 from seglab.inference.predictor import Predictor
 from seglab.inference.tta import TTA
@@ -43,8 +45,10 @@ def load(checkpoint: str | os.PathLike[str], *overrides: str, trust: bool = Fals
 def read_checkpoint(config: DictConfig) -> Checkpoint:
     """The checkpoint of a command, once it is clear that its config runs no foreign code."""
     checkpoint = load_checkpoint(str(config.checkpoint))
-    if not convert(config.trust, bool, "trust"):
-        refuse_untrusted({key: plain(config[key]) for key in SECTIONS}, checkpoint)
+    trusted = convert(config.trust, bool, "trust")
+    check_form(checkpoint, SECTIONS, trusted)
+    if not trusted:
+        checkpoint = vetted(checkpoint, {key: plain(config[key]) for key in SECTIONS})
     return dataclasses.replace(checkpoint, resume=None)
 
 
@@ -57,7 +61,9 @@ def build_predictor(config: DictConfig, checkpoint: Checkpoint, on_cpu: bool = F
     hardware = dataclasses.replace(build(config.hardware, "hardware"), devices=1)
     hardware.check_present()
     saved = {**checkpoint.config, "model": plain(config.model)}
-    model = restore_model(dataclasses.replace(checkpoint, config=saved))
+    model = restore_model(
+        dataclasses.replace(checkpoint, config=saved), convert(config.trust, bool, "trust")
+    )
     model.to("cpu" if on_cpu else hardware.device)
     return Predictor(model, checkpoint.labels, dataset, pipeline, windows, tta)
 

@@ -5,23 +5,19 @@ This module is imported by every command, so it loads torch only once it has a c
 
 from __future__ import annotations
 
-import inspect
 import re
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra.core.config_search_path import ConfigSearchPath
 from hydra.core.config_store import ConfigStore
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import QuotedString
+from hydra.core.override_parser.types import Override, QuotedString
 from omegaconf import DictConfig
 
-from seglab.config.build import import_target, targets_in
+from seglab.config.build import convert
 from seglab.errors import ConfigError
-
-if TYPE_CHECKING:
-    from seglab.training.checkpoint import Checkpoint
 
 SAVED_CONFIG = "seglab_checkpoint"
 """What evaluate.yaml, predict.yaml and export.yaml call the saved config in their defaults."""
@@ -29,7 +25,6 @@ CHECKPOINT_COMMANDS = ("evaluate", "predict", "export")
 SECTIONS = ("dataset", "transforms", "tiling", "model")
 """What says how the model sees a picture. The rest is about training, or about its machine."""
 LARGEST_BATCH = {"segmentation": 4, "classification": 64}
-SAFE_CLASSES = ("seglab.", "torchvision.transforms.", "torch.nn.")
 
 
 class SavedConfigLoader(ConfigLoaderImpl):
@@ -37,7 +32,7 @@ class SavedConfigLoader(ConfigLoaderImpl):
 
     def __init__(self, search_path: ConfigSearchPath) -> None:
         super().__init__(search_path)
-        self._saved: dict[str, dict[str, Any]] = {}
+        self._saved: dict[tuple[str, bool], dict[str, Any]] = {}
 
     def load_configuration(
         self, config_name: str | None, overrides: list[str], *more: Any, **options: Any
@@ -54,28 +49,33 @@ class SavedConfigLoader(ConfigLoaderImpl):
             if any(key.partition(".")[0] in SECTIONS for key in given):
                 raise ConfigError("checkpoint is required. Add checkpoint=FILE.")
             return {}
-        named = given["checkpoint"]
-        value = next(named.sweep_iterator()) if named.is_sweep_override() else named.value()
-        path = value.text if isinstance(value, QuotedString) else str(value)
-        if path not in self._saved:
-            self._saved[path] = _read(path)
+        path = str(_first_value(given["checkpoint"]))
+        trusted = "trust" in given and convert(_first_value(given["trust"]), bool, "trust")
+        if (path, trusted) not in self._saved:
+            self._saved[path, trusted] = _read(path, trusted)
         # An option chosen for a whole group replaces the saved section, and is not merged into it.
-        node = {key: value for key, value in self._saved[path].items() if key not in given}
+        node = {key: value for key, value in self._saved[path, trusted].items() if key not in given}
         if node.get("dataset", {}).get("task") == "classification":
             node["defaults"] = [{"dataset/task@dataset": "classification"}, "_self_"]
         return node
 
 
-def _read(path: str) -> dict[str, Any]:
+def _first_value(override: Override) -> Any:
+    value = next(override.sweep_iterator()) if override.is_sweep_override() else override.value()
+    return value.text if isinstance(value, QuotedString) else value
+
+
+def _read(path: str, trusted: bool = False) -> dict[str, Any]:
+    from seglab.config.trust.form import check_form
+    from seglab.config.trust.verdict import dispensable_steps
     from seglab.training.checkpoint import load_checkpoint
 
     checkpoint = load_checkpoint(path)
+    check_form(checkpoint, SECTIONS, trusted)
     saved = {section: _literal(checkpoint.config[section]) for section in SECTIONS}
     saved["batch_size"] = min(checkpoint.config["batch_size"], LARGEST_BATCH[checkpoint.task])
     saved["model"].pop("checkpoint_path", None)  # timm would load it before the trained weights
-    if saved["tiling"]["mode"] != "on":  # where the training steps decide the rendered size
-        steps = saved["transforms"]["train"]
-        steps |= {name: None for name, step in steps.items() if foreign_targets(step)}
+    saved["transforms"]["train"] |= dict.fromkeys(dispensable_steps(checkpoint, trusted))
     return saved
 
 
@@ -85,41 +85,4 @@ def _literal(node: Any) -> Any:
         return {key: _literal(value) for key, value in node.items()}
     if isinstance(node, list | tuple):
         return [_literal(item) for item in node]
-    return re.sub(r"(\\*)\$\{", r"\1\1\\${", node) if isinstance(node, str) else node
-
-
-def refuse_untrusted(config: Mapping[str, Any], checkpoint: Checkpoint) -> None:
-    """Refuse code that the checkpoint names, unless it is a class known to be harmless."""
-    from_checkpoint = set(targets_in(checkpoint.config))
-    in_use = foreign_targets([config[section] for section in SECTIONS])
-    if untrusted := [path for path in in_use if path in from_checkpoint]:
-        raise ConfigError(
-            f"The checkpoint asks to import and run {', '.join(map(repr, untrusted))}, which is "
-            "not part of seglab.\nIf that is your own code, or you trust the checkpoint's "
-            "author, add trust=true."
-        )
-
-
-def foreign_targets(node: Any) -> list[str]:
-    """The `_target_` paths in a config that are not known to be harmless."""
-    return sorted(path for path in set(targets_in(node)) if not _is_harmless(path))
-
-
-def _is_harmless(path: str) -> bool:
-    from torch import nn
-
-    from seglab.sources.base import DataSet
-    from seglab.transforms.step import Step
-
-    if not path.startswith(SAFE_CLASSES) or "._" in path:
-        return False
-    # The path alone proves nothing: it can lead on to whatever those modules have imported.
-    target = import_target(path, "checkpoint")
-    return (
-        inspect.isclass(target)
-        and target.__module__.startswith(SAFE_CLASSES)
-        and (
-            issubclass(target, nn.Module | DataSet | Step)
-            or target.__module__.startswith("torchvision.transforms.")
-        )
-    )
+    return re.sub(r"(?<!\\)(\\*)\$\{", r"\1\1\\${", node) if isinstance(node, str) else node

@@ -1,11 +1,26 @@
 """A checkpoint is data: it runs no code of its choosing unless the user says so."""
 
+import dataclasses
+import re
 import sys
+from functools import reduce
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from operator import getitem
+from threading import Thread
 
 import pytest
+import torch
+from PIL import Image
 
 import seglab
-from seglab.errors import ConfigError
+from seglab.config.build import plain
+from seglab.config.saved import SECTIONS
+from seglab.config.trust.form import check_form
+from seglab.config.trust.patterns import pattern_fault
+from seglab.config.trust.verdict import dispensable_steps, vetted
+from seglab.errors import ConfigError, SeglabError
+from seglab.locations import config_folder
+from seglab.training.checkpoint import load_checkpoint
 
 OWN_MODULE = """
 from pathlib import Path
@@ -67,3 +82,239 @@ def test_torchvisions_transforms_need_no_trust(make_checkpoint):
 def test_saved_text_is_not_interpolated(make_checkpoint, text):
     checkpoint = make_checkpoint(edit=lambda config: config["dataset"].update(root=text))
     assert str(seglab.load(checkpoint).dataset.root) == text
+
+
+@pytest.fixture(scope="module")
+def altered(segmenter_checkpoint, tmp_path_factory):
+    """A copy of a checkpoint file with some values replaced, given by their dotted keys."""
+
+    def alter(changes, base=segmenter_checkpoint):
+        content = torch.load(base, weights_only=True)
+        for key, value in changes.items():
+            *parents, last = key.split(".")
+            is_config = [*parents, last][0] in content["config"]
+            node = reduce(getitem, parents, content["config"] if is_config else content)
+            node[last] = value
+        path = tmp_path_factory.mktemp("altered") / "best.ckpt"
+        torch.save(content, path)
+        return path
+
+    return alter
+
+
+@pytest.fixture
+def server():
+    """The address of a server on this machine, and the requests that it has had."""
+    requests = []
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            requests.append(self.path)
+            self.send_error(404)
+
+        do_HEAD = do_GET
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as httpd:
+        Thread(target=httpd.serve_forever, args=(0.01,), daemon=True).start()
+        yield f"http://127.0.0.1:{httpd.server_port}", requests
+        httpd.shutdown()
+
+
+def vision(name, **options):
+    return {"_target_": f"torchvision.transforms.v2.{name}", **options}
+
+
+CLASSIFIER = {
+    "_target_": "seglab.training.models.TimmClassifier",
+    "name": "test_resnet",
+    "pretrained": True,
+}
+UNET = {
+    "_target_": "seglab.training.models.EncoderDecoder",
+    "architecture": "unet",
+    "encoder": "test_resnet",
+    "pretrained": True,
+}
+LINEAR = {"_target_": "torch.nn.Linear", "in_features": 60000, "out_features": 60000}
+STEP = "transforms.eval.added"
+
+
+@pytest.mark.parametrize("place", ["model", STEP, "dataset.root", "transforms.train.added"])
+def test_opening_downloads_and_writes_nothing(
+    altered, classifier_checkpoint, server, seglab_cli, tmp_path, place
+):
+    address, requests = server
+    fetching = {
+        **CLASSIFIER,
+        "in_channels": 3,
+        "num_classes": 4,
+        "cache_dir": str(tmp_path / "written"),
+        "pretrained_cfg": {"url": f"{address}/weights.pth"},
+    }
+    checkpoint = f"checkpoint={altered({place: fetching}, classifier_checkpoint)}"
+    assert seglab_cli("export", checkpoint, "--cfg", "job", "--resolve").status == 0
+    outcome = seglab_cli("predict", checkpoint, "input=absent.png")
+    assert outcome.status == 1
+    assert ("trust=true" in outcome.output) == ("train" not in place)
+    assert not requests
+    assert not list(tmp_path.iterdir())
+
+
+REFUSED = {
+    "model._target_": {"model": LINEAR},
+    "model.device": {"model.device": "meta"},
+    "model.size_multiple": {"model.size_multiple": 10**6},
+    "model.padding": {"model.padding": "100000"},
+    "model.encoder": {"model": {**UNET, "encoder": "hf-hub:someone/model"}},
+    "model.encoder_weights": {"model": {**UNET, "encoder_weights": "imagenet"}},
+    "model.decoder_use_norm.device": {"model": {**UNET, "decoder_use_norm": {"device": "meta"}}},
+    "model.name": {"model": {**CLASSIFIER, "name": "local-dir:somewhere"}},
+    "model.pretrained_cfg_overlay": {"model": {**CLASSIFIER, "pretrained_cfg_overlay": {}}},
+    "model takes far more memory": {"model": {**UNET, "decoder_channels": [8192] * 5}},
+    "weights.net.bias": {"weights": {"net.bias": torch.zeros(1).expand(10**10)}},
+    "dataset._target_": {"dataset._target_": "torch.nn.Conv2d"},
+    "dataset.fields": {"dataset.fields": {"extras": [["depth", 10**9]]}},
+    "dataset.cache_dir": {"dataset.cache_dir": "elsewhere"},
+    "dataset.train_samples": {"dataset.train_samples": 10**9},
+    "dataset.size times": {"dataset.train_samples": 5000, "dataset.size": [4096, 4096]},
+    "dataset.max_pixels": {"dataset.max_pixels": 10**15},
+    "dataset.suggested.size": {"dataset.suggested.size": [30000, 30000]},
+    "dataset holds more": {"dataset.root": reduce(lambda item, _: [item] * 9, range(12), 0)},
+    "labels have a name": {"labels.name": "\x1b[2J"},
+    "input_channels": {"input_channels": 10**9},
+    "transforms.size": {"transforms.size": [30000, 30000]},
+    f"{STEP}._target_": {STEP: LINEAR},
+    f"{STEP}.size": {STEP: vision("Resize", _args_=[[8000, 8000]])},
+    f"{STEP}.transforms.0._target_": {STEP: vision("Compose", transforms=[LINEAR])},
+    f"{STEP}._args_": {STEP: vision("Compose", transforms=[vision("RGB")], _args_=[[LINEAR]])},
+    f"{STEP}.sigma": {STEP: vision("GaussianBlur", kernel_size=3, sigma=LINEAR)},
+    "transforms.eval has more": {"transforms.eval": {i: {"name": "to_tensor"} for i in range(99)}},
+    "transforms.eval has steps": {
+        "transforms.eval.resize": {"size": [1, 4000]},
+        STEP: {"name": "resize", "size": 4000},
+    },
+    "transforms.train.normalize.mean": {"transforms.train.normalize.mean": vision("RGB")},
+    "transforms.train.added": {"tiling": {"mode": "on"}, "transforms.train.added": LINEAR},
+    "tiling.image_shape": {"tiling": {"mode": "on", "image_shape": [30000, 30000]}},
+    "tiling.size": {"tiling": {"mode": "windows"}, "transforms.size": [1, 1]},
+    "tiling.stride": {"tiling": {"mode": "windows", "size": 512, "stride": 1}},
+    "tiling.batch_size": {"tiling": {"mode": "windows", "size": 4096, "batch_size": 999}},
+}
+
+
+@pytest.mark.parametrize("named", REFUSED)
+def test_a_refusal_names_the_key_and_the_way_out(altered, named):
+    with pytest.raises(ConfigError, match=rf"(?s)checkpoint's {re.escape(named)}.*trust=true"):
+        seglab.load(altered(REFUSED[named]))
+
+
+CIRCLE = []
+CIRCLE.append(CIRCLE)
+MALFORMED = [
+    {"config": {}},
+    {"tiling": "off"},
+    {"transforms.train": None},
+    {"batch_size": "many"},
+    {"dataset.defaults": ["folder"]},
+    {"model.hydra": {"searchpath": []}},
+    {"dataset.root": CIRCLE},
+    {"dataset.root": torch.zeros(1)},
+    {"weights": {"net.bias": 0}},
+    {"labels.stored_values": [[10**9, 0]]},
+    {"labels.ignore_label": 10**30},
+]
+
+
+@pytest.mark.parametrize("changes", MALFORMED, ids=lambda changes: next(iter(changes)))
+def test_a_malformed_checkpoint_is_refused_in_a_line(altered, changes):
+    for trust in (False, True):
+        with pytest.raises(SeglabError, match=r"\AThe checkpoint is malformed: .*\Z"):
+            seglab.load(altered(changes), trust=trust)
+
+
+def test_limits_bind_neither_what_is_typed_nor_what_is_trusted(altered, segmenter_checkpoint):
+    typed = seglab.load(segmenter_checkpoint, "tiling=windows", "tiling.size=[32,9000]")
+    assert typed.windows.size == (32, 9000)
+    checkpoint = altered({"dataset.max_pixels": 10**15})
+    assert seglab.load(checkpoint, trust=True).dataset.max_pixels == 10**15
+    assert seglab.load(checkpoint, f"dataset.max_pixels={10**14}").dataset.max_pixels == 10**14
+
+
+def test_an_override_vouches_for_no_value_beside_it(altered):
+    steps = vision("Compose", transforms=[vision("GaussianBlur", kernel_size=3), LINEAR])
+    for changes, override in [
+        ({STEP: steps}, f"{STEP}.transforms.0.kernel_size=5"),
+        ({"transforms.size": [64, 30000]}, "transforms.size.0=32"),
+        (
+            {"model._target_": "absent.Net", "model.device": "meta"},
+            "model._target_=torch.nn.Conv2d",
+        ),
+    ]:
+        with pytest.raises(ConfigError, match="trust=true"):
+            seglab.load(altered(changes), override)
+
+
+def test_a_replaced_data_set_leaves_nothing_to_run(altered, seglab_cli, tmp_path):
+    call = {"_target_": "os.makedirs", "name": str(tmp_path / "made")}
+    checkpoint = altered({"dataset.val_fraction": call})
+    seglab_cli("evaluate", f"checkpoint={checkpoint}", "dataset=folder", "dataset.root=.")
+    assert not (tmp_path / "made").exists()
+
+
+def test_training_steps_that_are_not_allowed_are_left_out(altered):
+    large = {"transforms.train.random_crop.size": 9000, "tiling": {"mode": "windows"}}
+    assert seglab.load(altered({**large, "transforms.train.added": LINEAR})).windows.size == (
+        32,
+        64,
+    )
+    assert seglab.load(altered(large), trust=True).windows.size == (9000, 9000)
+
+
+def test_the_demo_is_drawn_only_to_be_scored(altered, seglab_cli, tmp_path, monkeypatch):
+    monkeypatch.setenv("SEGLAB_CACHE_DIR", str(tmp_path / "cache"))
+    Image.new("RGB", (8, 8)).save(tmp_path / "a.png")
+    assert seglab_cli("predict", f"checkpoint={altered({})}", "input=a.png").status == 0
+    assert not (tmp_path / "cache").exists()
+
+
+def test_every_shipped_option_is_allowed(segmenter_checkpoint):
+    checkpoint = load_checkpoint(segmenter_checkpoint)
+    for group in (*SECTIONS, "experiment"):
+        for file in (config_folder() / "seglab" / group).glob("*.yaml"):
+            if file.stem != "custom":
+                config = plain(seglab.compose(f"{group}={file.stem}"))
+                shipped = dataclasses.replace(checkpoint, config=config)
+                check_form(shipped, SECTIONS, trusted=False)
+                kept = vetted(shipped, {section: config[section] for section in SECTIONS})
+                assert kept.config == config
+                assert not list(dispensable_steps(shipped, trusted=False))
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        "model=unet model.encoder=test_resnet +model.decoder_attention_type=scse",
+        "model=segformer model.encoder=mit_b0",
+        "dataset=demo_classification model.name=test_vit +model.dynamic_img_size=true "
+        "+model.img_size=64 +model.global_pool=avg",
+        "+transforms.eval.some={_target_:torchvision.transforms.v2.RandomApply,transforms:"
+        "[{_target_:torchvision.transforms.v2.GaussianBlur,kernel_size:3}]}",
+    ],
+)
+def test_documented_options_need_no_trust(make_checkpoint, overrides):
+    seglab.load(make_checkpoint(*overrides.split()))
+
+
+@pytest.mark.parametrize(
+    "pattern", ["auto", r"^(.*)_\d+$", r"(?i)(?P<scene>[^_(+]+)(_\d+)?", r"(left|right)(?:ab){2}"]
+)
+def test_ordinary_group_patterns_pass(pattern):
+    assert pattern_fault(pattern) is None
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    ["(a+)+$", "((a|a))*$", r"(a)\1", "(?x)(a+) +", "a?" * 30, ".*" * 9, "a" * 201, "(", 5],
+)
+def test_group_patterns_that_might_never_end_need_trust(pattern):
+    assert pattern_fault(pattern)
