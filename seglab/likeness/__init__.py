@@ -1,0 +1,1 @@
+"""Tells which pictures are copies of each other, or neighbouring frames."""
