@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections import Counter
+from collections.abc import Sequence
 from functools import cache
 
 import cv2
@@ -12,6 +14,7 @@ from seglab.sample import Array
 
 SEARCHED_SIDE = 96
 MOST_KEYPOINTS = 48
+CELL, CROWDING = SEARCHED_SIDE // 4, 0.6
 # Mirroring a picture keeps the first `EVEN` numbers of a descriptor, and negates the others.
 EVEN, LENGTH = 18, 36
 # Places and angles are in 256ths of the side and of a turn.
@@ -23,7 +26,7 @@ def find_keypoints(grey: Array) -> Array:
     """Up to `MOST_KEYPOINTS` records of `KEYPOINT`."""
     image = stretched(squared(grey, SEARCHED_SIDE))
     sift = cv2.SIFT.create(contrastThreshold=0.004, edgeThreshold=12)
-    chosen = sorted(sift.detect(image), key=_preference)[:MOST_KEYPOINTS]
+    chosen = _choose(sift.detect(image))
     if not chosen:
         return np.zeros(0, KEYPOINT)
     points, histograms = sift.compute(image, chosen)
@@ -42,10 +45,21 @@ def thumbnail_places(keypoints: Array) -> Array:
     return (keypoints["place"].astype(np.float32) + 0.5) * (SIDE / 256) - 0.5
 
 
-def _preference(point: cv2.KeyPoint) -> tuple[float, ...]:
+def _choose(points: Sequence[cv2.KeyPoint]) -> list[cv2.KeyPoint]:
+    """The worthiest, spread over the picture so that a bold watermark does not take them all."""
+    rivals: Counter[tuple[float, float]] = Counter()
+    scored = []
+    for point in sorted(points, key=lambda point: (-_worth(point), *point.pt, point.angle)):
+        cell = point.pt[0] // CELL, point.pt[1] // CELL
+        scored.append((_worth(point) * CROWDING ** rivals[cell], point))
+        rivals[cell] += 1
+    return [point for _, point in sorted(scored, key=lambda pair: -pair[0])[:MOST_KEYPOINTS]]
+
+
+def _worth(point: cv2.KeyPoint) -> float:
     """Strong and large spots outlast compression, and central ones outlast a crop."""
     margin = min(*point.pt, *(SEARCHED_SIDE - along for along in point.pt)) / SEARCHED_SIDE
-    return -point.response * point.size * min(margin, 0.25), *point.pt, point.angle
+    return point.response * point.size * min(margin, 0.25)
 
 
 @cache

@@ -23,6 +23,7 @@ class Signature:
     levels: tuple[float, float]
     """The brightness, on the scale of 8 bits, that 0 and 255 in the thumbnail stand for."""
     clipped: float
+    """The share of the picture that is overexposed in some colour."""
     thumbnail: Array
     keypoints: Array
 

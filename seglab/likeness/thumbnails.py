@@ -9,6 +9,7 @@ from seglab.sample import Array
 
 SIDE = 64
 WORKING_SIDE = 192
+# Halves what a crop differs by from the same part of the whole picture.
 SMOOTHING = 0.55
 CLIPPED = 0.96
 # Of the 255 levels of a stretched thumbnail. Fainter detail does not outlast compression.
