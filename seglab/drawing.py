@@ -67,12 +67,13 @@ def panel_figure(
     *,
     captions: Sequence[Sequence[str]] | None = None,
     classes: Sequence[int] | None = None,
+    panel_inches: float = PANEL_INCHES,
 ) -> Figure:
     """A grid of RGB pictures. `captions` titles every panel; `classes` shortens the legend."""
     from matplotlib.figure import Figure
 
     aspects = [float(np.clip(max(p.shape[0] / p.shape[1] for p in row), 0.2, 1.5)) for row in rows]
-    panel_width = PANEL_INCHES * min(1, 0.8 / max(aspects))
+    panel_width = panel_inches * min(1, 0.8 / max(aspects))
     side_titles = [
         _wrap(title, panel_width * aspect)
         for title, aspect in zip(row_titles or [""] * len(rows), aspects, strict=False)

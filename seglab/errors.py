@@ -38,6 +38,11 @@ class DataError(SeglabError):
         super().__init__(message)
         self.faults = faults
 
+    @property
+    def is_unreadable(self) -> bool:
+        """Whether this is only of damaged files, which `skip_unreadable` passes over."""
+        return {fault.kind for fault in self.faults} == {"unreadable"}
+
     @classmethod
     def of(cls, *faults: Fault) -> DataError:
         """An error that lists the first few faults, then each distinct fix."""

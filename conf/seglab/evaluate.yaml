@@ -3,6 +3,7 @@ defaults:
   - _self_
 
 split: val
+include_trained: false  # also score pictures that the model was trained on, and say so
 output: null  # a folder; null: a new one under output_dir
 output_dir: outputs
 worst: 6      # how many of the worst images to draw

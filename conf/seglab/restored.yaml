@@ -9,6 +9,6 @@ defaults:
   - override tiling: null
   - override cache: "off"
 
-checkpoint: ???   # a .ckpt file, or a run's folder for its best one
+checkpoint: ???   # a .ckpt file, a run's folder, or a folder of runs for their ensemble
 trust: false      # import and run the classes of your own that the checkpoint names
-overwrite: false  # replace earlier results; inputs are never replaced
+overwrite: false  # replace seglab's earlier results; no other file is ever replaced

@@ -13,4 +13,5 @@ steps: null             # optimiser steps; null: `epochs`, or else the data set'
 epochs: null            # passes over the training split, in place of `steps`
 accumulate: 1           # batches in each optimiser step
 validate_every: null    # steps, or below 1 a share of the run; null: a fifth, but 100 steps or more
+select: last            # the run's result: its last weights, or the best on val, which flatters them
 checkpoint_every: null  # steps; null: every five minutes. Also at each validation and on a signal

@@ -19,7 +19,11 @@ def main(arguments: list[str]) -> None:
     """Run `seglab cache [list|clear] [ID ...]`."""
     options = _parser().parse_intermixed_args([_as_option(word) for word in arguments])
     folder = (options.dir or cache_folder()).expanduser()
-    items = [*inventory.decoded(folder), *inventory.generated(folder)]
+    items = [
+        *inventory.decoded(folder),
+        *inventory.generated(folder),
+        *inventory.remembered(folder),
+    ]
     if options.worker_cache_root or not options.dir:
         root = options.worker_cache_root or worker_cache.default_root()
         items += inventory.copies(root.expanduser())

@@ -12,13 +12,15 @@ def main(arguments: list[str]) -> None:
     """`seglab report DIR [--output DIR]`."""
     parser = argparse.ArgumentParser(prog="seglab report", description=__doc__)
     parser.add_argument("folder", type=Path, help="a sweep's folder, or any folder of runs")
-    parser.add_argument("--output", type=Path, help="where to write the CSV and the plot instead")
+    parser.add_argument(
+        "--output", type=Path, help="where to write the tables and pictures instead"
+    )
     options = parser.parse_args(arguments)
     show_report(options.folder, options.output)
 
 
 def show_report(folder: Path, output: Path | None = None) -> None:
-    """Print the comparison, and write it as a table and a plot."""
+    """Print the comparison, and write it as tables and pictures."""
     comparison = report(folder)
     console = Console()
     console.print(comparison)

@@ -27,9 +27,9 @@ log = logging.getLogger(__name__)
 
 def run_sweep(hydra: Hydra, config_name: str, config: DictConfig, overrides: list[str]) -> None:
     """Check all jobs, hand them to Hydra's sweeper, and end with the report."""
-    sweeps.check_sweep(hydra, config_name, config)
+    job_config = sweeps.check_sweep(hydra, config_name, config)
     output_dir = convert(config.output_dir, Path, "output_dir").expanduser()
-    name = sweeps.claim_name(output_dir, config)
+    name = sweeps.claim_name(output_dir, config, job_config)
     folder = output_dir / name
     task = SweepTask(
         output_dir=output_dir,

@@ -21,7 +21,7 @@ from seglab.training.spawning import spawn_ranks
 
 
 def run(config: DictConfig) -> float:
-    """Train as the config says, and return the best validation score."""
+    """Train as the config says, and return the score of the result."""
     plan = plan_run(config)
     work = partial(_run_rank, OmegaConf.create(plan.config), command_line())
     # The Cerebras runtime allows a process one backend ever, so each run needs a new process.

@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 def train_on_cerebras(
     plan: Plan, data: DataModule, ranks: Ranks, precheck: Callable[[DataModule], None]
 ) -> float:
-    """The best score, or NaN if the mode trains nothing. A process can call this only once."""
+    """The run's score, or NaN if the mode trains nothing. A process can call this only once."""
     from seglab.training.cerebras.loop import fit
     from seglab.training.cerebras.lowering import lower
 

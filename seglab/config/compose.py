@@ -113,6 +113,8 @@ def respell(override: str) -> str:
         return key + "=" + ",".join(words.get(word, word) for word in value.lower().split(","))
     if key == "+experiment":
         return override.removeprefix("+")
+    if key == "dataset.group" and "(" in value and not value.startswith(("'", '"', "choice(")):
+        return f"{key}={quoted(value)}"  # A regular expression, whatever Hydra would make of it.
     if not value or _STRUCTURED.search(value):
         return override
     return key + "=" + ",".join(_as_text(key, word) for word in value.split(","))

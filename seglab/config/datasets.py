@@ -19,6 +19,8 @@ def build_dataset(config: DictConfig) -> DataSet:
     dataset = _described(config)
     if isinstance(dataset, OwnData) and (runs := config.get("output_dir")):
         dataset = replace(dataset, output_dir=convert(runs, Path, "output_dir"))
+    if cache_dir := config.get("cache", {}).get("dir"):
+        dataset = replace(dataset, cache_dir=convert(cache_dir, Path, "cache.dir"))
     asked = build_preset(plain(config.transforms)).fields()
     extras = {**dataset.own_extras, **dict(asked.extras)}
     fields = replace(asked, extras=tuple(extras.items()))

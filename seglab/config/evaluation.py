@@ -1,71 +1,73 @@
-"""Which samples `seglab evaluate` scores, of data that has no splits of its own."""
+"""Which samples `seglab evaluate` scores, given what its checkpoints were trained on."""
 
 import copy
 import logging
-from collections.abc import Collection
-from dataclasses import replace
+from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
 from seglab.config.data import build_datamodule
-from seglab.config.datasets import build_dataset
+from seglab.config.inference import labels_to_score
 from seglab.data.module import DataModule
 from seglab.errors import DataError
-from seglab.labels import LabelScheme
+from seglab.inference.evaluation import EvaluateOptions
 from seglab.sources.own_data import OwnData
+from seglab.splits import format1
+from seglab.splits.record import DataRecord
+from seglab.splits.unseen import Selection, select
 from seglab.training.checkpoint import Checkpoint
-from seglab.wording import counted
 
 log = logging.getLogger(__name__)
 
-HOLDOUT_KEYS = ("val_fraction", "split_seed")
+DIVISION_KEYS = ("val_fraction", "split_seed", "group", "folds", "fold")
 
 
-def data_to_score(
-    config: DictConfig, checkpoint: Checkpoint, labels: LabelScheme, typed: Collection[str]
-) -> DataModule:
-    """The training data with its held-out part as it was, or the whole of an undivided other root.
-
-    `typed` are the keys that the user overrode. A share or a seed among them has the last word.
-    """
-    dataset, saved = build_dataset(config), checkpoint.config["dataset"]
-    if not isinstance(dataset, OwnData) or any(f"dataset.{key}" in typed for key in HOLDOUT_KEYS):
-        return build_datamodule(config, labels)
-    holdout = {key: saved[key] for key in HOLDOUT_KEYS if key in saved}
-    as_trained = build_datamodule(_with_dataset(config, holdout), labels)
-    whole = replace(dataset, val_fraction=0)
-    if whole.splits() != ("train",) or config.split not in ("train", "val"):
-        return as_trained
-    trained_in = Path(saved["root"]).resolve() if saved.get("root") else None
-    if dataset.root is None or dataset.root.resolve() == trained_in:
-        return as_trained
-    count = len(whole.scan("train", labels)[0])
-    if _is_copy(as_trained, count, checkpoint.data):
-        return as_trained
-    log.info(
-        "%s has no splits, so all of it is scored: %s. If it holds the training data, add "
-        "dataset.val_fraction=%s to score only what was held out.",
-        dataset.root,
-        counted(count, "image"),
-        holdout.get("val_fraction", dataset.val_fraction),
+def samples_to_score(
+    config: DictConfig,
+    checkpoints: Sequence[Checkpoint],
+    options: EvaluateOptions,
+    typed: Collection[str],
+) -> tuple[DataModule, Selection]:
+    """The data, and its samples that give a held-out score. `typed` are the overridden keys."""
+    first, config = checkpoints[0], copy.deepcopy(config)
+    saved = first.config["dataset"]
+    asked = [key for key in DIVISION_KEYS if f"dataset.{key}" in typed]
+    for key in saved.keys() & config.dataset.keys() & {*DIVISION_KEYS} - {*asked}:
+        OmegaConf.update(config, f"dataset.{key}", saved[key])  # dataset=folder resets them.
+    data = build_datamodule(config, labels_to_score(config, first))
+    found = [_record(data, checkpoint, options) for checkpoint in checkpoints]
+    records = [record for record, _ in found]
+    changed = any(config.dataset[key] != saved.get(key) for key in asked if key != "group")
+    chosen = select(
+        data.splits,
+        options.split,
+        records,
+        divide_anew=changed and data.splits.divides,
+        include_trained=options.include_trained,
     )
-    share = 1 if config.split == "val" else 0
-    return build_datamodule(_with_dataset(config, {"val_fraction": share}), labels)
+    if options.split != "train" and not all(certain for _, certain in found):
+        chosen.protocol["unverified"] = True
+    return data, chosen
 
 
-def _with_dataset(config: DictConfig, options: dict[str, float]) -> DictConfig:
-    changed = copy.deepcopy(config)
-    OmegaConf.update(changed, "dataset", options, force_add=True)
-    return changed
-
-
-def _is_copy(data: DataModule, count: int, trained: dict[str, Any]) -> bool:
-    """Whether the checkpoint's record of its data describes these very files."""
-    if not trained or trained["training images"] + trained["validation images"] != count:
-        return False
-    try:
-        return data.fingerprint() == trained["fingerprint"]
-    except DataError:
-        return False
+def _record(
+    data: DataModule, checkpoint: Checkpoint, options: EvaluateOptions
+) -> tuple[DataRecord | None, bool]:
+    """What the checkpoint was trained on, and whether that is certain."""
+    saved, dataset = checkpoint.config["dataset"], data.dataset
+    if checkpoint.pictures or not checkpoint.data:
+        return checkpoint.pictures, checkpoint.pictures is not None
+    if record := format1.recover_nearby(data.splits, saved, checkpoint.data, checkpoint.labels):
+        return record, True
+    in_place = dataset.folder().resolve() == Path(saved.get("root") or ".").resolve()
+    if not (in_place and isinstance(dataset, OwnData) and "val" not in dataset.splits()):
+        return None, False
+    record = format1.by_names(data.splits, saved, checkpoint.data)
+    if record is None and options.split == "val" and not options.include_trained:
+        raise DataError(
+            f"Files in {dataset.folder()} have been renamed or removed since training, and this "
+            "checkpoint, of format 1, knows its held-out pictures only by their names. Restore "
+            "them, or score training pictures too with include_trained=true."
+        )
+    return record, False

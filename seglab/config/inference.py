@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, get_type_hints
 
 from omegaconf import DictConfig
@@ -18,13 +19,18 @@ from seglab.config.saved import SECTIONS
 from seglab.config.trust.form import check_form
 from seglab.config.trust.verdict import vetted
 from seglab.errors import ConfigError
+from seglab.inference.ensemble import Ensemble
 from seglab.inference.predictor import Predictor
 from seglab.inference.tta import TTA
 from seglab.inference.windows import Windows
 from seglab.labels import LabelScheme
 from seglab.sources.base import DataSet
+from seglab.sources.stamps import digest_of, stamp_of
 from seglab.training.checkpoint import Checkpoint, load_checkpoint
+from seglab.training.folder import find_checkpoints
 from seglab.wording import counted
+
+log = logging.getLogger(__name__)
 
 Options = TypeVar("Options")
 
@@ -32,19 +38,62 @@ MAPPING_KEYS = ("label_map", "zero_is_unlabelled", "ignore_label", "ignore_class
 LABEL_KEYS = ("_target_", "scheme", "classes", "num_classes", "colours", "matting", *MAPPING_KEYS)
 
 
-def load(checkpoint: str | os.PathLike[str], *overrides: str, trust: bool = False) -> Predictor:
+def load(
+    checkpoint: str | os.PathLike[str], *overrides: str, trust: bool = False
+) -> Predictor | Ensemble:
     """A checkpoint as a function from picture to prediction. Overrides are `seglab predict`'s.
 
-    `trust` lets the checkpoint import classes that are not seglab's, such as your own model.
+    A folder of runs gives their ensemble. `trust` lets a checkpoint import classes that are not
+    seglab's, such as your own model.
     """
-    named = f"checkpoint={quoted(os.fspath(checkpoint))}"
-    config = compose(named, f"trust={trust}", *overrides, config_name="predict")
-    return build_predictor(config, read_checkpoint(config))
+    words = [f"checkpoint={quoted(os.fspath(checkpoint))}", f"trust={trust}", *overrides]
+    return as_one(restore_members(compose(*words, config_name="predict"), words, "predict")[1])
+
+
+def restore_members(
+    config: DictConfig, overrides: Sequence[str], command: str
+) -> tuple[list[Checkpoint], list[Predictor]]:
+    """The model of a command, or each model of its folder of runs under the same overrides."""
+    files = find_checkpoints(str(config.checkpoint))
+    others = [word for word in overrides if not word.startswith("checkpoint=")]
+    configs = [config] + [
+        compose(f"checkpoint={quoted(file)}", *others, config_name=command) for file in files[1:]
+    ]
+    checkpoints, members = [], []
+    for file, own in zip(files, configs, strict=True):
+        checkpoint = read_checkpoint(own)
+        members.append(build_predictor(own, checkpoint))
+        checkpoints.append(dataclasses.replace(checkpoint, weights={}))
+        if _interface(members[-1]) != _interface(members[0]):
+            raise ConfigError(
+                f"{file} and {files[0]} differ in their classes or inputs, so they cannot be "
+                "averaged. Give a folder of runs that agree, or one run."
+            )
+    if files[1:]:
+        log.info("Averaging the %d finished runs in %s.", len(files), config.checkpoint)
+    return checkpoints, members
+
+
+def as_one(members: Sequence[Predictor]) -> Predictor | Ensemble:
+    """The only model, or else the ensemble of them."""
+    return Ensemble(members) if members[1:] else members[0]
+
+
+def describe_prediction(config: DictConfig) -> str:
+    """Stands for all that decides what `predict` makes of a picture."""
+    files = find_checkpoints(str(config.checkpoint))
+    settings = [plain(config[key]) for key in (*SECTIONS, "tta", "format")]
+    return digest_of((stamp_of([file.stat() for file in files]), settings)).hex()[:12]
+
+
+def _interface(member: Predictor) -> tuple[Any, ...]:
+    dataset = member.dataset
+    return member.task, member.labels.names, dataset.channels, dataset.fields.extras
 
 
 def read_checkpoint(config: DictConfig) -> Checkpoint:
     """The checkpoint of a command, once it is clear that its config runs no foreign code."""
-    checkpoint = load_checkpoint(str(config.checkpoint))
+    checkpoint = load_checkpoint(find_checkpoints(str(config.checkpoint))[0])
     trusted = convert(config.trust, bool, "trust")
     check_form(checkpoint, SECTIONS, trusted)
     if not trusted:

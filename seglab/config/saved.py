@@ -69,8 +69,9 @@ def _read(path: str, trusted: bool = False) -> dict[str, Any]:
     from seglab.config.trust.form import check_form
     from seglab.config.trust.verdict import dispensable_steps
     from seglab.training.checkpoint import load_checkpoint
+    from seglab.training.folder import find_checkpoints
 
-    checkpoint = load_checkpoint(path)
+    checkpoint = load_checkpoint(find_checkpoints(path)[0])
     check_form(checkpoint, SECTIONS, trusted)
     saved = {section: _literal(checkpoint.config[section]) for section in SECTIONS}
     saved["batch_size"] = min(checkpoint.config["batch_size"], LARGEST_BATCH[checkpoint.task])

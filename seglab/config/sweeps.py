@@ -23,6 +23,7 @@ from seglab.config.datasets import build_dataset
 from seglab.config.training import plan_run
 from seglab.errors import ConfigError, DataError
 from seglab.inspection.sweep_jobs import JobRecord
+from seglab.sources.territory import keep_out_of_data
 from seglab.training.folder import make_folder
 from seglab.training.launchers import slurm_batch_job
 from seglab.training.settings import INCIDENTAL, result_settings
@@ -37,8 +38,8 @@ def swept_overrides(hydra: Hydra, config: DictConfig) -> list[Override]:
     return [override for override in _task_overrides(hydra, config) if override.is_sweep_override()]
 
 
-def check_sweep(hydra: Hydra, config_name: str, config: DictConfig) -> None:
-    """Refuse the sweep, before any job starts, if one of its jobs could not be built."""
+def check_sweep(hydra: Hydra, config_name: str, config: DictConfig) -> DictConfig:
+    """Refuse the sweep if one of its jobs could not be built. Returns one job's config."""
     for override in swept_overrides(hydra, config):
         if override.key_or_group in FOLDER_KEYS:
             raise ConfigError(
@@ -59,6 +60,7 @@ def check_sweep(hydra: Hydra, config_name: str, config: DictConfig) -> None:
             raise ConfigError(
                 f"{error}\nNo job was started. This one was: {' '.join(job)}"
             ) from None
+    return job_config
 
 
 def uses_optuna(config: DictConfig) -> bool:
@@ -77,15 +79,19 @@ def optuna_settings(config: DictConfig) -> list[str]:
     return [f"{key}={value}" for key, value in settings.items() if key not in typed]
 
 
-def claim_name(output_dir: Path, config: DictConfig) -> str:
+def claim_name(output_dir: Path, config: DictConfig, job_config: DictConfig) -> str:
     """Make the sweep's folder, and return its name: a new one, unless the user gave it."""
     name = None if config.name is None else str(config.name)
     if name is None and (job := slurm_batch_job()):
         # A requeued job repeats its command, and must find the same folder.
         name = f"slurm-{job}-{_digest(list(config.hydra.overrides.task))}"
+    keep_out_of_data(output_dir / (name or "new"), build_dataset(job_config))
     folder = make_folder(output_dir, name)
     if folder.record.exists():
         raise ConfigError(f"{folder.path} holds a single run. Give the sweep another name.")
+    written_by_hydra = folder.path / "multirun.yaml"
+    if written_by_hydra.exists() and b"seglab" not in written_by_hydra.read_bytes():
+        raise ConfigError(f"{folder.path} holds another program's sweep. Use another name.")
     return folder.name
 
 

@@ -18,8 +18,7 @@ from seglab.config.models import build_model, try_model
 from seglab.errors import ConfigError
 from seglab.training.cerebras.hardware import CerebrasHardware
 from seglab.training.cerebras.limits import check_settings
-from seglab.training.checkpoint import find_checkpoint
-from seglab.training.folder import RunFolder
+from seglab.training.folder import RunFolder, find_checkpoint
 from seglab.training.launchers import slurm_name
 from seglab.training.losses import Loss
 from seglab.training.optimizers import Optimizer

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import hashlib
 import inspect
 import logging
 import math
@@ -26,6 +25,7 @@ from seglab.errors import ConfigError, DataError
 from seglab.locations import cache_folder
 from seglab.sample import Sample
 from seglab.sources.base import DataSet, Source
+from seglab.sources.stamps import digest_of, is_settled, stamp_of
 from seglab.transforms.pipeline import Pipeline
 
 log = logging.getLogger(__name__)
@@ -33,7 +33,10 @@ log = logging.getLogger(__name__)
 SAMPLES_MEASURED = 4
 SECONDS_BETWEEN_RETRIES = 30
 SECONDS_BETWEEN_TOUCHES = 60
-IRRELEVANT = ("root", "skip_unreadable")
+IRRELEVANT = (
+    *("root", "output_dir", "cache_dir", "skip_unreadable", "skip_copies"),
+    *("val_fraction", "split_seed", "group", "folds", "fold"),
+)
 PIXEL_CODE = ("labels.py", "data/entries.py", "sources/**/*.py", "transforms/**/*.py")
 
 
@@ -57,19 +60,21 @@ class Cache:
 class CachedSamples:
     """A source's samples after `head`, the recipe's leading steps that involve no chance.
 
+    `split` names the source's whole, so that all its parts, such as folds, share their entries.
     The cache is only ever a short cut: whatever goes wrong with it, the files are read instead.
     """
 
     def __init__(
         self, dataset: DataSet, split: str, source: Source, head: Pipeline, store: Store
     ) -> None:
-        self._source, self._head, self._store, self._split = source, head, store, split
+        self._source, self._head, self._store = source, head, store
+        self._positions = source.positions
         self._title = f"{dataset.folder().resolve()} ({split})"
         # A user's own format may have options that its source's `settings` know nothing of.
         options = [getattr(dataset, f.name) for f in fields(dataset) if f.name not in IRRELEVANT]
-        code = _code_version(type(dataset), type(source))
-        key = (self._title, options, source.settings, repr(head), code)
-        self._shelf = Shelf(store.folder / _digest(key).hex()[:16])
+        code = _code_version(type(dataset), type(source.whole))
+        key = (self._title, options, source.whole.settings, repr(head), code)
+        self._shelf = Shelf(store.folder / digest_of(key).hex()[:16])
         self._may_map = disks.is_local(store.folder)
         # Each entry's checksum is verified once a run. Forked workers share this record.
         self._verified = np.frombuffer(mmap.mmap(-1, len(source)), bool)
@@ -85,18 +90,18 @@ class CachedSamples:
             states = []
         if not states:
             return self._decode(index)
-        path, stamp = self._entry(index), _stamp(states)
+        path, stamp = self._entry(index), stamp_of(states)
         self._mark_in_use()
         sample = entries.read(path, stamp, verify=not self._verified[index], may_map=self._may_map)
         self._verified[index] = sample is not None
         if sample is None:
-            settled = all(map(_is_settled, states))
+            settled = all(map(is_settled, states))
             sample = self._decode(index)
             self._verified[index] = settled and self._keep(path, sample, stamp)
         return sample
 
-    def prepare(self, announce: bool = True) -> None:
-        """Make room for the whole split, and say where it goes and how large it is."""
+    def prepare(self, name: str, announce: bool = True) -> None:
+        """Make room for all the samples, and say where it goes and how large it is."""
         wanted = self._estimate()
         try:
             granted = self._store.make_room(self._shelf, self._title, wanted)
@@ -107,14 +112,14 @@ class CachedSamples:
                 "Set cache.dir to another folder, or cache=off."
             )
         else:
-            message = self._announcement(wanted, granted)
+            message = self._announcement(name, wanted, granted)
             self._write_after = 0.0  # Measuring may have found the store full.
         if announce and wanted:
             log.info("%s", message)
 
-    def _announcement(self, wanted: int, granted: int) -> str:
+    def _announcement(self, name: str, wanted: int, granted: int) -> str:
         limit = decimal(self._store.limit)
-        start = f"Decoded cache for {self._split}: about {decimal(wanted)} in {self._store.folder}"
+        start = f"Decoded cache for {name}: about {decimal(wanted)} in {self._store.folder}"
         if granted >= wanted:
             return f"{start} (limit {limit} in all)."
         return (
@@ -134,7 +139,7 @@ class CachedSamples:
         return self._head(self._source[index], (0, 0, 0))
 
     def _entry(self, index: int) -> str:
-        name = _digest((index, self._source.id(index))).hex()
+        name = digest_of((int(self._positions[index]), self._source.id(index))).hex()
         return f"{self._shelf.folder}/{name[:2]}/{name[2:]}.sample"
 
     def _keep(self, path: str, sample: Sample, stamp: bytes) -> bool:
@@ -161,21 +166,6 @@ class CachedSamples:
                 os.utime(self._shelf.marker)
 
 
-def _stamp(states: list[os.stat_result]) -> bytes:
-    """Changes with the files. Unlike the modification time, the change time cannot be set back."""
-    return _digest([(s.st_size, s.st_mtime_ns, s.st_ctime_ns, s.st_ino) for s in states])
-
-
-def _is_settled(state: os.stat_result) -> bool:
-    """False for a file so new that a further change might not move its clock."""
-    tick = 0.02 if state.st_ctime_ns % 10**9 else 2.0
-    return abs(time.time() - state.st_ctime) > tick
-
-
-def _digest(value: object) -> bytes:
-    return hashlib.blake2b(repr(value).encode(), digest_size=16).digest()
-
-
 @functools.cache
 def _code_version(*readers: type) -> bytes:
     """Changes with any code that decides the pixels: seglab's, the libraries' or a user's own."""
@@ -187,4 +177,4 @@ def _code_version(*readers: type) -> bytes:
             code.append(Path(inspect.getfile(reader)).read_bytes())
         except (OSError, TypeError):  # Typed at a prompt, so any other one may differ.
             code.append(os.urandom(16))
-    return _digest((readers, code, cv2.__version__, PIL.__version__, torch.__version__))
+    return digest_of((readers, code, cv2.__version__, PIL.__version__, torch.__version__))

@@ -14,6 +14,7 @@ from filelock import FileLock
 from seglab.data import worker_cache
 from seglab.data.store import Store
 from seglab.sources.generated import MANIFEST
+from seglab.splits import memory
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,13 @@ def generated(cache_folder: Path) -> Iterator[Item]:
             size = sum(file.stat().st_size for file in files)
             remove = partial(_remove_generated, folder)
             yield Item(folder.parent.name, folder.name, folder, len(files), size, remove)
+
+
+def remembered(cache_folder: Path) -> Iterator[Item]:
+    """What has been learnt about data files, to tell copies and changes."""
+    if (file := cache_folder / memory.FILE).is_file():
+        title = "hashes and thumbnails of data files"
+        yield Item("contents", title, file.parent, 1, file.stat().st_size, file.unlink)
 
 
 def copies(root: Path) -> Iterator[Item]:

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 from seglab.data.making import BatchMaker, Made, nothing_readable
 from seglab.data.sampling import Order, TrainingPlan
 from seglab.data.workers import Crew, Workers
-from seglab.errors import SeglabError
+from seglab.errors import DataError, SeglabError
 from seglab.sample import Batch
 
 log = logging.getLogger(__name__)
@@ -109,12 +109,47 @@ class Loader:
         """The source indices of the unreadable samples met so far."""
         return self._feed.skipped
 
+    def with_positions(self) -> Iterator[tuple[Batch, list[int]]]:
+        """Each evaluation batch, and where in the split its rows are. Fillers follow those rows."""
+        orders = map(self._order, self._numbers)
+        for batch in self:
+            for order in orders:  # An order whose samples were all skipped gives no batch.
+                positions = [index for index in order.indices if index not in self.skipped]
+                if positions or order.least:
+                    yield batch, positions
+                    break
+
     def part(self, numbers: range, rows: range) -> Loader:
         """Only these rows of these batches, for a runtime that deals out uneven shares."""
         return Loader(self._feed, lambda number: self._order(number).part(rows), numbers)
 
     def _pass(self) -> Iterator[Batch]:
         return self._feed.batches(map(self._order, self._numbers))
+
+
+class LookAhead:
+    """A loader's batches, of which the next can be tried while there is still time to save."""
+
+    def __init__(self, loader: Loader) -> None:
+        self._length, self._batches = len(loader), iter(loader)
+        self._ready: list[Batch] = []
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __iter__(self) -> Iterator[Batch]:
+        while (
+            batch := self._ready.pop() if self._ready else next(self._batches, None)
+        ) is not None:
+            yield batch
+
+    def look_ahead(self) -> DataError | None:
+        """Fetch the next batch, and return what is wrong with it."""
+        try:
+            self._ready.extend(itertools.islice(self._batches, 1))
+        except DataError as error:
+            return error
+        return None
 
 
 class EpochCounter:

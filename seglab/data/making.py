@@ -70,8 +70,7 @@ class BatchMaker:
         try:
             return self.samples[index]
         except DataError as error:
-            kinds = {fault.kind for fault in error.faults}
-            if not self._skip_unreadable or kinds != {"unreadable"}:
+            if not (self._skip_unreadable and error.is_unreadable):
                 raise
             skipped[index] = error.faults[0]
             return None

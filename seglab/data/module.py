@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import hashlib
 import html
-import itertools
 import logging
-from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -22,7 +19,10 @@ from seglab.data.sampling import EvaluationPlan, Shard, TrainingPlan
 from seglab.data.workers import Workers
 from seglab.errors import ConfigError
 from seglab.labels import LabelScheme
+from seglab.sample import Array
 from seglab.sources.base import DataSet, Source
+from seglab.splits.record import DataRecord
+from seglab.splits.splits import Splits
 from seglab.transforms.recipe import Recipe
 
 log = logging.getLogger(__name__)
@@ -58,6 +58,8 @@ class DataModule(LightningDataModule):
         self.workers = workers or Workers()
         self.cache = cache
         self._given_labels = labels
+        self._pinned: DataRecord | None = None
+        self._inherited: Array | None = None
         self._epochs = EpochCounter()
         self._sources: dict[str, Source] = {}
         self._feeds: dict[tuple[str, bool], Feed] = {}
@@ -68,19 +70,40 @@ class DataModule(LightningDataModule):
         """The scheme that was given, or else the data set's own."""
         return self._given_labels or self.dataset.labels()
 
+    @cached_property
+    def splits(self) -> Splits:
+        """What the files provide, and the val split that is held out where they provide none."""
+        return Splits(self._readable, self.labels, self._pinned, self._inherited)
+
+    def pin(self, record: DataRecord | None, inherited: Array | None = None) -> None:
+        """Hold out what a run has recorded, or keep what earlier weights have seen in train."""
+        self._pinned, self._inherited = record, inherited
+        self._sources.clear()
+        if "splits" in self.__dict__:
+            self.splits = self.splits.with_record(record, inherited)
+
     def source(self, split: str) -> Source:
         """The untransformed samples of a split."""
         if split not in self._sources:
-            source = self._sources[split] = self._readable.open(split, self.labels)
+            source = self._sources[split] = self.splits.open(split)
             copy = self._readable.root if self.options.use_worker_cache else None
             if copy and not all(file.is_relative_to(copy) for file in source.files(0)):
                 log.warning("The worker cache cannot serve %s: its paths are absolute.", split)
         return self._sources[split]
 
+    def serve(self, split: str, source: Source) -> None:
+        """Give these samples in place of the split's own."""
+        self._sources[split] = source
+
+    @property
+    def validates(self) -> bool:
+        """False where all the data is trained on, by `dataset.val_fraction=0`."""
+        return self.splits.validates
+
     def setup(self, stage: str | None = None) -> None:
         """List the files now, so that faults show before anything else starts."""
         splits = {"validate": ["val"], "test": [self._test_split], "predict": []}
-        for split in splits.get(stage or "fit", ["train", "val"]):
+        for split in splits.get(stage or "fit", ["train", "val"] if self.validates else ["train"]):
             self.source(split)
         if self.task == "segmentation":
             self.layout.check(self.labels)
@@ -145,20 +168,8 @@ class DataModule(LightningDataModule):
         return len({(split, index) for (split, _), feed in skips for index in feed.skipped})
 
     def fingerprint(self) -> str:
-        """Changes with the samples' names, sizes and labels, and not with where they are kept.
-
-        Masks are read, since relabelling one often leaves its size as it was.
-        """
-        digest = hashlib.sha256(repr(self.labels.to_dict()).encode())
-        for split in ("train", "val"):
-            source = self.source(split)
-            digest.update(source.digest().encode())
-            # Grouped, because the samples of an archive all name the same files.
-            for files, _ in itertools.groupby(map(source.files, range(len(source)))):
-                with suppress(OSError):  # Reported, or skipped, when it is read.
-                    digest.update(b"".join(b"%d," % file.stat().st_size for file in files))
-                    digest.update(files[1].read_bytes() if len(files) > 1 else b"")
-        return digest.hexdigest()[:16]
+        """Changes with the samples' names, content and labels, and not with where they are kept."""
+        return self.splits.fingerprint("train", "val")
 
     def waiting_report(self, seconds_waiting: float, seconds_in_all: float) -> str:
         """The share of a run spent waiting for data and, if it is high, what to change."""
@@ -190,7 +201,8 @@ class DataModule(LightningDataModule):
         state: dict[str, Any] = self.__dict__ | {"_feeds": {}}
         if self.options.use_worker_cache:
             state["_sources"] = {}
-        state.pop("_readable", None)
+        for name in ("_readable", "splits"):
+            state.pop(name, None)
         return state
 
     def __str__(self) -> str:
@@ -221,7 +233,7 @@ class DataModule(LightningDataModule):
 
     @property
     def _test_split(self) -> str:
-        return "test" if "test" in self.dataset.splits() else "val"
+        return "test" if "test" in self.splits.names else "val"
 
     def _evaluation_loader(self, split: str, shard: Shard, **filling: bool) -> Loader:
         fixed_size = self.recipe.eval.output_size is not None
@@ -245,8 +257,9 @@ class DataModule(LightningDataModule):
         pipeline = self.recipe.train if training else self.recipe.eval
         if self.cache is not None:
             head, pipeline = pipeline.split_fixed()
-            cached = CachedSamples(self._readable, split, source, head, self.cache.store())
-            cached.prepare(announce=Shard.current().rank == 0)
+            stored = self.splits.stored_name(split)
+            cached = CachedSamples(self._readable, stored, source, head, self.cache.store())
+            cached.prepare(split, announce=Shard.current().rank == 0)
         return BatchMaker(
             Samples(source, cached, self.dataset, self.options),
             pipeline,

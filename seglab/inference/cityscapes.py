@@ -72,7 +72,7 @@ def with_official_scores(scores: Scores, counts: Array, instances: InstanceCount
     return replace(
         scores,
         others={**{name: mean_of(found[name].values()) for name in found}, **scores.others},
-        breakdowns={f"per_{name}": values for name, values in found.items()},
+        breakdowns={**scores.breakdowns, **{f"per_{name}": by for name, by in found.items()}},
     )
 
 

@@ -2,37 +2,42 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import TYPE_CHECKING
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor
 
 from seglab.errors import ConfigError, DataError
+from seglab.files import Output, as_json
 from seglab.inference.cityscapes import InstanceCounts, is_cityscapes, with_official_scores
 from seglab.inference.confusion import confusion_figure
-from seglab.inference.outputs import Destination, drafted, protect
+from seglab.inference.ensemble import Ensemble
+from seglab.inference.outputs import Destination
 from seglab.inference.predictor import Predictor, as_tensor
-from seglab.inference.review import ClassificationReview, Review, SegmentationReview
+from seglab.inference.review import Review, make_review
 from seglab.inference.scores import Scores
-from seglab.inference.scoring import ClassificationScorer, SegmentationScorer, make_scorer
+from seglab.inference.scoring import Scored, Scorer, SegmentationScorer, make_scorer
 from seglab.progress import with_progress
-from seglab.sample import Batch
+from seglab.sample import Batch, Sample
 from seglab.sources.base import Source
 from seglab.sources.cityscapes import CityscapesSource
-from seglab.spreadsheet import write_csv
+from seglab.splits.unseen import Selection
+from seglab.spreadsheet import as_csv
 
 if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
     from seglab.data.module import DataModule
 
 log = logging.getLogger(__name__)
 
-METRICS, CONFUSION, WORST, IMAGES = "metrics.json", "confusion.png", "worst.png", "images.csv"
+FILES = METRICS, CONFUSION, WORST, IMAGES = (
+    "metrics.json",
+    "confusion.png",
+    "worst.png",
+    "images.csv",
+)
 MOST_WORST = 48
 
 
@@ -42,6 +47,7 @@ class EvaluateOptions(Destination):
 
     split: str = "val"
     worst: int = 6
+    include_trained: bool = False
 
     def __post_init__(self) -> None:
         if not 1 <= self.worst <= MOST_WORST:
@@ -49,99 +55,104 @@ class EvaluateOptions(Destination):
 
 
 def evaluate(
-    predictor: Predictor, data: DataModule, options: EvaluateOptions
-) -> tuple[Scores, Path]:
-    """Score a split as validation does. Returns the scores and the folder of the report."""
-    source = data.source(options.split)
-    with options.folder("evaluate") as folder:
-        inputs = (file for index in range(len(source)) for file in source.files(index))
-        targets = [folder / name for name in (METRICS, CONFUSION, WORST, IMAGES)]
-        protect(targets, options.overwrite, inputs)
-        kind = SegmentationReview if predictor.task == "segmentation" else ClassificationReview
-        review = kind(source, predictor.pipeline.to_picture, options.worst)
-        scores = _score(predictor, data, options.split, review)
-        scores.write(folder / METRICS)
-        with drafted(folder / IMAGES) as draft:
-            write_csv(draft, review.header, review.rows())
-        _save(confusion_figure(review.confusions(), source.labels), folder / CONFUSION)
-        _save(review.figure(), folder / WORST)
-    return scores, folder
-
-
-def _score(predictor: Predictor, data: DataModule, split: str, review: Review) -> Scores:
-    scorer = make_scorer(data.task, data.labels, predictor.model, predictor.windows, predictor.tta)
-    source = data.source(split)
+    members: Sequence[Predictor], data: DataModule, chosen: Selection, worst: int
+) -> tuple[Scores, Review]:
+    """Score samples as validation does, by one model or by the mean of several."""
+    first, source = members[0], chosen.source
+    scorer = make_scorer(
+        data.task, data.labels, chosen.groups, first.model, first.windows, first.tta
+    )
+    review = make_review(data.task, source, first.pipeline.to_picture, worst)
     instances = _Instances(source)
-    any_size = data.task == "segmentation" and predictor.pipeline.output_size is None
-    for batch, indices in _whole_images(predictor, source) if any_size else _batches(data, split):
-        if isinstance(scorer, ClassificationScorer):  # whose review needs the probabilities
-            logits = scorer.classifier.predict(batch["image"])
-            scorer.update_from_logits(logits, batch)
-            predictions = list(logits.cpu())
-        else:
-            predictions = scorer.update(batch)
-        review.add(batch, indices, predictions)
-        instances.add(indices, predictions)
-    scores = scorer.scores(split, data.recipe.resolution)
-    if skipped := len(source) - scores.samples:
-        scores = replace(scores, protocol={**scores.protocol, "skipped_files": skipped})
+    any_size = data.task == "segmentation" and first.pipeline.output_size is None
+    if len(members) > 1 or any_size:
+        batches = _one_by_one(members, scorer, chosen)
+    else:
+        batches = _batched(data, scorer, chosen)
+    for batch, scored in batches:
+        review.add(batch, scored)
+        instances.add(scored)
+    scores = scorer.scores(chosen.split, data.recipe.resolution).under(**chosen.protocol)
     if isinstance(scorer, SegmentationScorer) and is_cityscapes(data.labels):
-        return with_official_scores(scores, scorer.matrix.counts.cpu().numpy(), instances.counts)
-    return scores
+        scores = with_official_scores(scores, scorer.matrix.counts.numpy(), instances.counts)
+    return scores, review
 
 
-def _batches(data: DataModule, split: str) -> Iterator[tuple[Batch, list[int]]]:
-    """Each batch with the positions of its samples, which a classifier's batches do not carry."""
-    loader = data.eval_loader(split)
-    position = 0
+def write_results(scores: Scores, review: Review, output: Output) -> None:
+    """Write the scores, the table of images and the two figures."""
+    figures = {
+        CONFUSION: confusion_figure(review.confusions(), review.labels),
+        WORST: review.figure(),
+    }
+    for name, figure in figures.items():
+        with output.writing(name) as file:
+            figure.savefig(file, format="png")
+    output.write(IMAGES, as_csv(review.header, review.rows()))
+    output.write(METRICS, as_json(scores.to_dict()))
+
+
+def _batched(
+    data: DataModule, scorer: Scorer, chosen: Selection
+) -> Iterator[tuple[Batch, list[Scored]]]:
+    data.serve(chosen.split, chosen.source)
+    loader = data.eval_loader(chosen.split)
     try:
-        for batch in with_progress(loader, len(loader), "Scoring"):
-            indices: list[int] = []
-            while len(indices) < len(batch["image"]):
-                if position not in loader.skipped:
-                    indices.append(position)
-                position += 1
-            yield batch, indices
+        for batch, positions in with_progress(loader.with_positions(), len(loader), "Scoring"):
+            yield batch, scorer.update(batch, positions)
     finally:
         data.close()
 
 
-def _whole_images(predictor: Predictor, source: Source) -> Iterator[tuple[Batch, list[int]]]:
-    """Batches of one image of any size, which unlike the loader's is not yet made of floats."""
-    for index in with_progress(range(len(source)), len(source), "Scoring"):
+def _one_by_one(
+    members: Sequence[Predictor], scorer: Scorer, chosen: Selection
+) -> Iterator[tuple[Batch, list[Scored]]]:
+    """Images of any size, which unlike the loader's are not yet made of floats."""
+    source = chosen.source
+    for position in with_progress(range(len(source)), len(source), "Scoring"):
         try:
-            sample, images, normalise = predictor.prepare(source[index])
+            sample = source[position]
         except DataError as error:
-            kinds = {fault.kind for fault in error.faults}
-            if not predictor.dataset.skip_unreadable or kinds != {"unreadable"}:
+            if not (members[0].dataset.skip_unreadable and error.is_unreadable):
                 raise
             log.warning("Skipped %s", str(error).splitlines()[0])
             continue
-        assert sample.truth is not None and sample.placement is not None
-        batch = {
-            "image": images,
-            "normalise": normalise,
-            "truth": as_tensor(sample.truth)[None],
-            "placement": torch.tensor([sample.placement]),
-            "index": torch.tensor([index]),
-        }
-        yield batch, [index]
+        batch = _batch_of(*members[0].prepare(sample))
+        ensemble = Ensemble(list(itertools.compress(members, chosen.judges[position])))
+        if len(members) == 1:
+            yield batch, scorer.update(batch, [position])
+        elif isinstance(scorer, SegmentationScorer):
+            agreements = scorer.agreements(batch)
+            _, classes = ensemble.predict(sample, agreements[0])
+            yield batch, scorer.count([classes], agreements, batch, [position])
+        else:
+            yield (
+                batch,
+                scorer.update_from_logits(ensemble.predict(sample)[1][None], batch, [position]),
+            )
+
+
+def _batch_of(sample: Sample, images: torch.Tensor, normalise: Any) -> Batch:
+    batch = {"image": images, "normalise": normalise}
+    if sample.truth is None:
+        return {**batch, "label": torch.tensor([sample.label])}
+    placement = torch.tensor([sample.placement])
+    return {**batch, "truth": as_tensor(sample.truth)[None], "placement": placement}
 
 
 class _Instances:
     """Counts Cityscapes' instances for as long as every frame has them."""
 
     def __init__(self, source: Source) -> None:
-        self._source = source
-        countable = isinstance(source, CityscapesSource) and is_cityscapes(source.labels)
+        self._whole, self._positions = source.whole, source.positions
+        countable = isinstance(self._whole, CityscapesSource) and is_cityscapes(source.labels)
         self.counts = InstanceCounts(source.labels) if countable else None
 
-    def add(self, indices: Sequence[int], predictions: Sequence[Tensor]) -> None:
-        if self.counts is None or not isinstance(self._source, CityscapesSource):
+    def add(self, scored: Sequence[Scored]) -> None:
+        if self.counts is None or not isinstance(self._whole, CityscapesSource):
             return
         try:
-            for index, prediction in zip(indices, predictions, strict=True):
-                instances = self._source.instances(index)
+            for position, prediction, *_ in scored:
+                instances = self._whole.instances(int(self._positions[position]))
                 if instances.shape != prediction.shape:
                     raise DataError(
                         "the recipe resizes or crops the ground truth. With transforms=garden, "
@@ -151,8 +162,3 @@ class _Instances:
         except DataError as error:
             self.counts = None
             log.warning("The iIoU scores are left out: %s", str(error).splitlines()[0])
-
-
-def _save(figure: Figure, path: Path) -> None:
-    with drafted(path) as draft:
-        figure.savefig(draft, format="png")

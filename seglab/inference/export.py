@@ -17,8 +17,8 @@ import torch
 from torch.nn import functional
 
 from seglab.errors import ConfigError, SeglabError
+from seglab.files import Output
 from seglab.inference.graph import RawModel
-from seglab.inference.outputs import drafted
 from seglab.inference.predictor import Predictor
 from seglab.inference.segmenter import class_logits
 from seglab.sample import Array, Sample, Size
@@ -59,15 +59,14 @@ class ExportOptions:
             raise ConfigError("Export needs two more packages: pip install onnx onnxruntime")
 
 
-def export_onnx(predictor: Predictor, options: ExportOptions) -> None:
+def export_onnx(predictor: Predictor, options: ExportOptions, output: Output) -> None:
     """Write the predictor, which must be on the CPU, if onnxruntime gives its results."""
     example = _example(predictor, options, TRACED_SIZE, seed=0)
     model = _described(_traced(RawModel(predictor, example), example), predictor, example)
     difference = max(_compare(model, predictor, options, *check) for check in CHECKS)
     model.graph.output.pop()
     content = model.SerializeToString()
-    with drafted(options.output) as draft:
-        draft.write_bytes(content)
+    output.write(options.output.name, content)
     inputs = (
         f"{name} ({v.dtype}, N x H x W x {v.shape[2]})" for name, v in _inputs(example).items()
     )

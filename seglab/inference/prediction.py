@@ -4,21 +4,22 @@ from __future__ import annotations
 
 import logging
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from PIL import Image
-
 from seglab.errors import ConfigError, DataError
+from seglab.files import Output, remove_drafts
 from seglab.inference.cityscapes import is_cityscapes, label_ids
-from seglab.inference.outputs import Destination, drafted, protect
+from seglab.inference.ensemble import Ensemble
+from seglab.inference.outputs import Destination
 from seglab.inference.predictor import Predictor
-from seglab.inference.results import Classification, Segmentation
+from seglab.inference.results import Classification, Segmentation, as_png
 from seglab.progress import with_progress
+from seglab.sources.stamps import stamp_of
 from seglab.sources.stores import Folder
-from seglab.spreadsheet import write_csv
+from seglab.spreadsheet import as_csv
 from seglab.wording import counted
 
 log = logging.getLogger(__name__)
@@ -36,8 +37,11 @@ class PredictOptions(Destination):
     overlays: bool = True
 
 
-def predict_files(predictor: Predictor, options: PredictOptions) -> Path:
-    """Write a result for each picture and return the folder. Unreadable ones raise at the end."""
+def predict_files(predictor: Predictor | Ensemble, options: PredictOptions, method: str) -> Path:
+    """Write a result for each picture and return the folder. Unreadable ones raise at the end.
+
+    `method` stands for the weights and settings. Results that it gave before are not made again.
+    """
     if options.format == "cityscapes" and not is_cityscapes(predictor.labels):
         raise ConfigError(
             "format=cityscapes needs a model with the classes of Cityscapes, and this one has "
@@ -45,24 +49,66 @@ def predict_files(predictor: Predictor, options: PredictOptions) -> Path:
         )
     pictures = find_pictures(options.input, options)
     unreadable: list[str] = []
-    with options.folder("predict") as folder:
-        results = _results(predictor, pictures, unreadable)
+    with options.folder("predict") as output:
+        _keep_out_of_input(output.folder, options.input, pictures.values())
+        origins = {name: f"{method}/{_stamp(path)}" for name, path in pictures.items()}
         if predictor.task == "classification":
-            protect([folder / TABLE], options.overwrite, pictures.values())
-            _write_table(results, folder / TABLE)
+            _clear(output, {TABLE: method}, method, options.overwrite)
+            _write_table(_results(predictor, pictures, unreadable), output, method)
         else:
-            targets = _targets(list(pictures), folder, options.overlays)
-            every_target = (file for files in targets.values() for file in files)
-            protect(every_target, options.overwrite, pictures.values())
-            for name, result in results:
-                _write_pictures(result, options.format, *targets[name])
-    if done := len(pictures) - len(unreadable):
-        log.info("Predicted %s into %s", counted(done, "picture"), folder)
+            targets = _targets(list(pictures), options.overlays)
+            wanted = {file: origins[name] for name, files in targets.items() for file in files}
+            done = _clear(output, wanted, method, options.overwrite)
+            left = {name: path for name, path in pictures.items() if not done >= {*targets[name]}}
+            if len(left) < len(pictures):
+                log.info("Continuing: %s of %s are left.", f"{len(left):,}", f"{len(pictures):,}")
+            for name, result in _results(predictor, left, unreadable):
+                _write_pictures(result, options.format, output, origins[name], *targets[name])
+    if predicted := len(pictures) - len(unreadable):
+        log.info("Predicted %s into %s", counted(predicted, "picture"), output.folder)
     if unreadable:
         raise DataError(
             f"{len(unreadable):,} of {counted(len(pictures), 'file')} could not be read."
         )
-    return folder
+    return output.folder
+
+
+def _keep_out_of_input(folder: Path, given: Path, pictures: Iterable[Path]) -> None:
+    if not given.is_file() and folder.resolve() in {
+        p.resolve() for p in {f.parent for f in pictures}
+    }:
+        raise ConfigError(
+            f"{folder} holds the input pictures. Give the results a folder of their own."
+        )
+
+
+def _clear(output: Output, wanted: dict[str, str], method: str, overwrite: bool) -> set[str]:
+    """Make the folder fit for one prediction's files. Returns those that it has already."""
+    store = Folder(output.folder)
+    present = [*store.pictures(MASKS), *store.pictures(OVERLAYS), *store.matches(TABLE)]
+    # Also those that would not be replaced: predictions must not come to lie among labels.
+    output.check({*present, *wanted})
+    if not overwrite:
+        origins = {name: output.origin(name) or "" for name in present}
+        done = {name for name in wanted if origins.get(name) == wanted[name]}
+        foreign = [name for name, origin in origins.items() if not origin.startswith(method)]
+        output.check(
+            [*foreign, *(wanted if len(done) == len(wanted) else wanted.keys() - done)], overwrite
+        )
+    else:
+        done = set()
+        for name in present:
+            output.remove(name)
+    for kind in (MASKS, OVERLAYS):
+        remove_drafts(output.folder / kind)
+    return done
+
+
+def _stamp(picture: Path) -> str:
+    try:
+        return stamp_of([picture.stat()]).hex()[:12]
+    except OSError:  # Reported when its turn comes.
+        return ""
 
 
 def find_pictures(place: Path, results: Destination) -> dict[str, Path]:
@@ -89,22 +135,21 @@ def _earlier_results(base: Path, results: Destination) -> set[Path]:
     return found
 
 
-def _targets(names: Sequence[str], folder: Path, overlays: bool) -> dict[str, list[Path]]:
+def _targets(names: Sequence[str], overlays: bool) -> dict[str, list[str]]:
     """Each picture's mask and overlay. `a.jpg` and `a.png` keep their suffixes, to stay apart."""
     stems = {name: Path(name).with_suffix("").as_posix() for name in names}
     uses = Counter(text.casefold() for text in (*stems.values(), *names))
     kinds = [(MASKS, "png"), (OVERLAYS, "jpg")] if overlays else [(MASKS, "png")]
     return {
         name: [
-            folder / kind / f"{stem if uses[stem.casefold()] == 1 else name}.{suffix}"
-            for kind, suffix in kinds
+            f"{kind}/{stem if uses[stem.casefold()] == 1 else name}.{end}" for kind, end in kinds
         ]
         for name, stem in stems.items()
     }
 
 
 def _results(
-    predictor: Predictor, pictures: dict[str, Path], unreadable: list[str]
+    predictor: Predictor | Ensemble, pictures: dict[str, Path], unreadable: list[str]
 ) -> Iterator[tuple[str, Any]]:
     for name, path in with_progress(pictures.items(), len(pictures), "Predicting"):
         try:
@@ -115,20 +160,25 @@ def _results(
 
 
 def _write_pictures(
-    result: Segmentation, mask_format: str, mask_file: Path, overlay_file: Path | None = None
+    result: Segmentation,
+    form: str,
+    output: Output,
+    origin: str,
+    mask: str,
+    overlay: str | None = None,
 ) -> None:
-    with drafted(mask_file) as draft:
-        if mask_format == "cityscapes":
-            Image.fromarray(label_ids(result.mask, result.labels)).save(draft, "PNG")
-        else:
-            result.save(draft)
-    if overlay_file is not None:
-        with drafted(overlay_file) as draft:
-            result.overlay(LONGEST_JPEG_SIDE).save(draft, "JPEG", quality=90)
+    if form == "cityscapes":
+        output.write(mask, as_png(label_ids(result.mask, result.labels)), origin)
+    else:
+        output.write(mask, as_png(result.mask, result.labels.colours), origin)
+    if overlay is not None:
+        with output.writing(overlay, origin) as file:
+            result.overlay(LONGEST_JPEG_SIDE).save(file, "JPEG", quality=90)
 
 
-def _write_table(results: Iterator[tuple[str, Classification]], file: Path) -> None:
+def _write_table(
+    results: Iterator[tuple[str, Classification]], output: Output, origin: str
+) -> None:
     rows = [(name, got.name, got.label, round(got.probability, 6)) for name, got in results]
     if rows:
-        with drafted(file) as draft:
-            write_csv(draft, ("file", "class", "label", "probability"), rows)
+        output.write(TABLE, as_csv(("file", "class", "label", "probability"), rows), origin)

@@ -43,7 +43,7 @@ class Predictor:
     tta: TTA | None = None
 
     def __post_init__(self) -> None:
-        _ = self._engine  # Options that do not suit the task are refused now.
+        _ = self.engine  # Options that do not suit the task are refused now.
 
     @property
     def task(self) -> Task:
@@ -91,11 +91,18 @@ class Predictor:
     def predict(self, sample: Sample) -> Segmentation | Classification:
         """The prediction for a picture that has been read."""
         prepared, images, normalise = self.prepare(sample)
-        if isinstance(self._engine, Classifier):
-            probabilities = self._engine.predict(normalise(images))[0].exp()
-            return Classification(probabilities.cpu().numpy(), self.labels)
+        if isinstance(self.engine, Classifier):
+            return self.result(sample, prepared, self.engine.predict(normalise(images))[0])
         assert prepared.placement is not None
-        (classes,) = self._engine.predict(images, [prepared.placement], normalise)
+        (classes,) = self.engine.predict(images, [prepared.placement], normalise)
+        return self.result(sample, prepared, classes)
+
+    def result(
+        self, sample: Sample, prepared: Sample, classes: Tensor
+    ) -> Segmentation | Classification:
+        """A class map, or the logarithms of class probabilities, as the picture's prediction."""
+        if prepared.placement is None:
+            return Classification(classes.exp().cpu().numpy(), self.labels)
         mask = classes.numpy()
         if mask.shape != sample.size:  # The recipe crops, and the model never saw the rest.
             mask = np.full(sample.size, self.labels.ignore_label, self.labels.dtype)
@@ -108,7 +115,8 @@ class Predictor:
         return f"Predictor({self.task}, {self.labels.num_classes} classes, {self.pipeline})"
 
     @cached_property
-    def _engine(self) -> Segmenter | Classifier:
+    def engine(self) -> Segmenter | Classifier:
+        """What runs the model on prepared images."""
         if self.task == "classification":
             return Classifier(self.model, self.windows, self.tta)
         return Segmenter(self.model, self.windows, self.tta, self.labels.num_classes)

@@ -3,20 +3,34 @@
 from __future__ import annotations
 
 import io
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO
 
 import numpy as np
 from PIL import Image
+from PIL.PngImagePlugin import PngInfo
 
 from seglab.drawing import overlay
+from seglab.files import Output
 from seglab.inference.resampling import split
-from seglab.labels import LabelScheme
+from seglab.labels import Colour, LabelScheme
 from seglab.sample import Array
+from seglab.sources import predicted
 
 OVERLAY_PIXELS_AT_ONCE = 2**18
+
+
+def as_png(mask: Array, colours: Sequence[Colour] = ()) -> bytes:
+    """A predicted mask as a file that says so."""
+    picture, notes, file = Image.fromarray(mask), PngInfo(), io.BytesIO()
+    if colours and mask.dtype == np.uint8:
+        # A full palette, or Pillow would pack the numbers into fewer than 8 bits.
+        picture.putpalette(bytes(np.ravel(colours).tolist()).ljust(3 * 256, b"\0"))
+    notes.add_text(predicted.KEYWORD, predicted.mark_of(mask))
+    picture.save(file, "PNG", pnginfo=notes)
+    return file.getvalue()
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,11 +58,11 @@ class Segmentation:
 
     def save(self, file: str | Path | IO[bytes]) -> None:
         """Write the class numbers as a PNG: with a palette, or in 16 bits past 256 classes."""
-        picture = Image.fromarray(self.mask)
-        if self.mask.dtype == np.uint8:
-            # A full palette, or Pillow would pack the numbers into fewer than 8 bits.
-            picture.putpalette(bytes(np.ravel(self.labels.colours).tolist()).ljust(3 * 256, b"\0"))
-        picture.save(file, "PNG")
+        content = as_png(self.mask, self.labels.colours)
+        if isinstance(file, str | Path):
+            Output(Path(file).parent).write(Path(file).name, content)
+        else:
+            file.write(content)
 
     def __repr__(self) -> str:
         height, width = self.mask.shape

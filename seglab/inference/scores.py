@@ -2,30 +2,38 @@
 
 from __future__ import annotations
 
-import json
 import math
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
-from pathlib import Path
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import numpy as np
 import torch
+from rich.console import Group
 from rich.table import Table
 from rich.text import Text
 from torch import Tensor
 
 from seglab.errors import DataError
-from seglab.inference.outputs import drafted
 from seglab.labels import LabelScheme
 from seglab.sample import Array
 from seglab.wording import counted
 
 PIXELS_AT_ONCE = 2**22
 MOST_ROWS_SHOWN = 200
+ABSENT_NAMED = 12
+PROTOCOL_NOTES = {
+    "skipped_files": "Unreadable, and left out: {:,}.",
+    "left_out_as_trained_on": "Left out, as the model was trained on them: {:,}.",
+    "trained_on": "Not a held-out score: the model was trained on {:,} of these.",
+    "unverified": "The checkpoint cannot tell whether it was trained on these.",
+}
 TITLES = {
     "miou": "mIoU",
     "accuracy": "accuracy",
+    "dice": "Dice",
+    "precision": "precision",
+    "recall": "recall",
     "pixel_accuracy": "pixel accuracy",
     "top5_accuracy": "top-5 accuracy",
     "mean_class_accuracy": "mean class accuracy",
@@ -115,44 +123,104 @@ class Scores:
     split: str
     protocol: Mapping[str, Any]
     others: Mapping[str, float] = field(default_factory=dict)
-    """Further scores of the whole split, such as top-5 accuracy."""
+    """Further scores of the whole split, such as Dice."""
     breakdowns: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
     """Further scores by class or category."""
+    loss: float | None = None
+    """The mean cross-entropy of a labelled pixel or picture."""
+    interval: tuple[float, float] | None = None
+    """Holds the score of endless data of this kind, 95 times in 100."""
+    groups: int | None = None
+    """How many independent groups the samples form."""
 
     def to_dict(self) -> dict[str, Any]:
         """The content of metrics.json, with None for NaN."""
         breakdowns = {"per_class": self.per_class, **self.breakdowns}
         return {
-            **_without_nan({self.name: self.value, **self.others}),
+            **_without_nan({self.name: self.value}),
+            "interval": self.interval and list(self.interval),
+            **_without_nan({**self.others, "loss": math.nan if self.loss is None else self.loss}),
             **{name: _without_nan(values) for name, values in breakdowns.items()},
+            "not_scored": self.not_scored,
             "samples": self.samples,
+            "groups": self.groups,
             "split": self.split,
             "protocol": dict(self.protocol),
         }
 
-    def write(self, path: Path) -> None:
-        """Write metrics.json, whole or not at all."""
-        with drafted(path) as draft:
-            draft.write_text(json.dumps(self.to_dict(), indent=2) + "\n", encoding="utf-8")
+    @classmethod
+    def from_dict(cls, metrics: Mapping[str, Any]) -> Scores:
+        """The inverse of `to_dict`."""
+        name: Any = "miou" if "miou" in metrics else "accuracy"
+        breakdowns = {
+            key: {row: math.nan if x is None else x for row, x in values.items()}
+            for key, values in metrics.items()
+            if key.startswith("per_")
+        }
+        return cls(
+            name=name,
+            value=metrics[name],
+            per_class=breakdowns.pop("per_class"),
+            others={
+                key: x
+                for key, x in metrics.items()
+                if key in TITLES and key != name and x is not None
+            },
+            breakdowns=breakdowns,
+            interval=metrics.get("interval") and tuple(metrics["interval"]),
+            loss=metrics.get("loss"),
+            groups=metrics.get("groups"),
+            **{key: metrics[key] for key in ("samples", "split", "protocol")},
+        )
 
-    def table(self) -> Table:
+    @property
+    def not_scored(self) -> list[str]:
+        """The classes that the split has none of, and that the means leave out."""
+        return [name for name, value in self.per_class.items() if math.isnan(value)]
+
+    def under(self, **protocol: Any) -> Scores:
+        """These scores, with more said about how they came about."""
+        return replace(self, protocol={**self.protocol, **protocol})
+
+    def table(self) -> Group:
         """The scores in per cent: by class, then over the split."""
-        rows = list(self.per_class.items())
+        columns = {"IoU" if self.name == "miou" else "accuracy": self.per_class}
+        for name in ("dice", "precision", "recall")[: 3 if self.name == "miou" else 2]:
+            if f"per_class_{name}" in self.breakdowns:
+                columns[name] = self.breakdowns[f"per_class_{name}"]
+        names = [name for name, value in self.per_class.items() if not math.isnan(value)]
+        notes = list(self._notes())
+        if len(names) > MOST_ROWS_SHOWN:
+            names = sorted(names, key=self.per_class.__getitem__)[:20]
+            notes.append("These are the weakest classes; metrics.json has all.")
         title = f"{self.split}, {counted(self.samples, 'image')}"
-        table = Table(title=Text(title), min_width=32)
-        if len(rows) > MOST_ROWS_SHOWN:
-            rows = sorted(rows, key=lambda row: (math.isnan(row[1]), row[1]))[:20]
-            table.caption = "The weakest classes; metrics.json has all."
-        table.add_column("class")
-        table.add_column("IoU %" if self.name == "miou" else "accuracy %", justify="right")
-        for name, value in rows:
-            table.add_row(Text(name), percent(value))
+        table = Table("class", title=Text(title), min_width=32)
+        for heading in columns:
+            table.add_column(f"{TITLES.get(heading, heading)} %", justify="right")
+        for name in names:
+            table.add_row(Text(name), *(percent(values[name]) for values in columns.values()))
         table.add_section()
-        table.add_row(TITLES[self.name], percent(self.value), style="bold")
+        means = (percent(self.others[name]) for name in list(columns)[1:])
+        table.add_row(TITLES[self.name], percent(self.value), *means, style="bold")
         for name, value in self.others.items():
-            table.add_row(TITLES.get(name, name), percent(value))
-        return table
+            if name not in ("dice", "precision", "recall"):
+                table.add_row(TITLES.get(name, name), percent(value))
+        return Group(table, Text("\n".join(notes)))
+
+    def _notes(self) -> Iterator[str]:
+        if self.interval is not None:
+            low, high = map(percent, self.interval)
+            units = counted(self.groups or 0, "picture" if self.groups == self.samples else "group")
+            yield f"95% interval of the {TITLES[self.name]}: {low} to {high}, from {units}."
+        if self.loss is not None:
+            yield f"Loss (cross-entropy): {self.loss:.4f}."
+        if absent := self.not_scored:
+            more = f" and {len(absent) - ABSENT_NAMED:,} more" if absent[ABSENT_NAMED:] else ""
+            yield f"Not scored, as {self.split} has none: {', '.join(absent[:ABSENT_NAMED])}{more}."
+        for key, note in PROTOCOL_NOTES.items():
+            if key in self.protocol:
+                yield note.format(self.protocol[key])
 
 
 def _without_nan(values: Mapping[str, float]) -> dict[str, float | None]:
-    return {name: None if math.isnan(value) else float(value) for name, value in values.items()}
+    return {name: float(value) if math.isfinite(value) else None for name, value in values.items()}

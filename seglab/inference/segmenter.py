@@ -26,12 +26,18 @@ LOGITS_IN_A_PANEL = 2**26
 LOGITS_IN_A_STRIP = 2**21
 
 
+Watcher = Callable[[range, range, Tensor], None]
+"""Is given some rows and columns of the truth, and their (K, rows, columns) logits."""
+
+
 @dataclass(frozen=True)
 class LogitMap:
     """Logits of `size` that need not exist yet: `bands(columns)` makes them from the top down."""
 
     size: Size
     bands: Callable[[range], Iterator[Tensor]]
+    window: Size | None = None
+    """The size of the windows that make the bands, if any do."""
 
     @classmethod
     def of(cls, logits: Tensor) -> LogitMap:
@@ -74,29 +80,32 @@ class Segmenter:
         images: Tensor,
         placements: Sequence[Placement] | None = None,
         normalise: Normalise = Tensor.float,
+        watchers: Sequence[Watcher] | None = None,
     ) -> list[Tensor]:
         """One class map for each (C, H, W) image, of the size of its placement's source.
 
         Maps are uint8, or int32 past 256 classes, and lie on the device of the images. Integer
         images may come with `normalise`, so that only a window at a time is held as floats.
+        Each image's logits are shown to its watcher before they are gone.
         """
         size = (images.shape[2], images.shape[3])
         placements = placements or [Placement.whole(size)] * len(images)
         logits = None if self.tta.rescales else self._run_whole(Resized(images, size, normalise))
         if logits is not None:
-            return [maps.to(images.device) for maps in class_maps(logits, placements)]
+            return [maps.to(images.device) for maps in class_maps(logits, placements, watchers)]
         return [
-            self._predict_one(_inside(image, place.image), place.source.size, normalise)
-            for image, place in zip(images, placements, strict=True)
+            choose_classes(
+                self.views(image, place, normalise), place.source.size, self.classes, watcher
+            ).to(images.device)
+            for image, place, watcher in zip(
+                images, placements, watchers or itertools.repeat(None), strict=False
+            )
         ]
 
-    def _predict_one(self, image: Tensor, size: Size, normalise: Normalise) -> Tensor:
-        views = [self._view(Resized.by(scale, image[None], normalise)) for scale in self.tta.scales]
-        # A row of windows across a very wide picture is itself too large, so it is cut into
-        # panels. Windows on a panel's edge run twice, hence at least three windows a panel.
-        height, width = (self.windows or self._automatic).size
-        columns = max(LOGITS_IN_A_PANEL // (self.classes * height * len(views)), 3 * width)
-        return _choose_classes(views, size, columns * size[1] // image.shape[2], image.device)
+    def views(self, image: Tensor, placement: Placement, normalise: Normalise) -> list[LogitMap]:
+        """The logits of a (C, H, W) image's picture, at each scale that is asked for."""
+        picture = _inside(image, placement.image)[None]
+        return [self._view(Resized.by(scale, picture, normalise)) for scale in self.tta.scales]
 
     def _view(self, image: Resized) -> LogitMap:
         size = image.size
@@ -114,7 +123,8 @@ class Segmenter:
         def run(places: list[tuple[range, range]]) -> Tensor:
             return self._logits(torch.cat([image.part(*place) for place in places]))
 
-        return LogitMap(size, partial(blend, run, size, windows=self.windows or self._automatic))
+        windows = self.windows or self._automatic
+        return LogitMap(size, partial(blend, run, size, windows=windows), windows.size)
 
     def _run_whole(self, images: Resized) -> Tensor | None:
         """The logits of the images, or None where windows must be used."""
@@ -153,13 +163,15 @@ def class_logits(output: Tensor, images: Tensor) -> Tensor:
     return logits
 
 
-def class_maps(logits: Tensor, placements: Sequence[Placement]) -> list[Tensor]:
+def class_maps(
+    logits: Tensor, placements: Sequence[Placement], watchers: Sequence[Watcher] | None = None
+) -> list[Tensor]:
     """Cut each of (N, K, H, W) logits to its picture, resize it to the truth, and choose."""
-    maps = []
-    for own, (source, image) in zip(logits, placements, strict=True):
-        view = LogitMap.of(_inside(own, image))
-        maps.append(_choose_classes([view], source.size, source.width, logits.device))
-    return maps
+    rows = zip(logits, placements, watchers or itertools.repeat(None), strict=False)
+    return [
+        choose_classes([LogitMap.of(_inside(own, image))], source.size, len(own), watcher)
+        for own, (source, image), watcher in rows
+    ]
 
 
 def _inside(picture: Tensor, box: Box) -> Tensor:
@@ -167,17 +179,28 @@ def _inside(picture: Tensor, box: Box) -> Tensor:
     return picture[:, rows, columns]
 
 
-def _choose_classes(
-    views: Sequence[LogitMap], size: Size, panel_width: int, device: torch.device
+def choose_classes(
+    views: Sequence[LogitMap], size: Size, classes: int, watcher: Watcher | None = None
 ) -> Tensor:
     """The most probable class of each pixel, working panel by panel and strip by strip."""
+    # A row of windows across a very wide picture is itself too large, so it is cut into panels.
+    # Windows on a panel's edge run twice, hence at least three windows a panel.
+    widths = [
+        max(LOGITS_IN_A_PANEL // (classes * view.window[0] * len(views)), 3 * view.window[1])
+        * size[1]
+        // view.size[1]
+        for view in views
+        if view.window
+    ]
     result = None
-    for columns in split(size[1], panel_width):
-        for rows, scores in _strips(views, size, columns):
+    for columns in split(size[1], min(widths, default=size[1])):
+        for rows, logits in _strips(views, size, columns):
             if result is None:
-                dtype = torch.uint8 if len(scores) <= 256 else torch.int32
-                result = torch.empty(size, dtype=dtype, device=device)
-            cut(result, rows, columns).copy_(scores.max(0).indices)  # far faster than argmax
+                dtype = torch.uint8 if len(logits) <= 256 else torch.int32
+                result = torch.empty(size, dtype=dtype, device=logits.device)
+            cut(result, rows, columns).copy_(logits.max(0).indices)  # far faster than argmax
+            if watcher is not None:
+                watcher(rows, columns, logits)
     assert result is not None
     return result
 
@@ -185,7 +208,7 @@ def _choose_classes(
 def _strips(
     views: Sequence[LogitMap], size: Size, columns: range
 ) -> Iterator[tuple[range, Tensor]]:
-    """Class scores for a few rows at a time: one view's logits, or summed probabilities."""
+    """A few rows at a time of the logits whose probabilities are the views' mean."""
     across = [Stretch(view.size[1], size[1], columns) for view in views]
     readers = [RowReader(view.bands(part.needs)) for view, part in zip(views, across, strict=True)]
     classes = len(readers[0].read(range(1)))
@@ -198,4 +221,4 @@ def _strips(
             yield rows, logits[0]
         else:
             stacked = torch.stack([each.movedim(0, -1) for each in logits])
-            yield rows, stacked.softmax(-1).sum(0).movedim(-1, 0)
+            yield rows, stacked.log_softmax(-1).logsumexp(0).movedim(-1, 0)

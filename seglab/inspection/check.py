@@ -13,7 +13,7 @@ from seglab.inspection.advice import starting_overrides
 from seglab.inspection.damage import BLENDED_MASK, JPEG_MASK
 from seglab.inspection.evidence import examine, faults_of
 from seglab.inspection.findings import Finding, Thumbnail, group
-from seglab.inspection.leaks import find_leaks, is_harmful, leak_fault
+from seglab.inspection.leaks import conflicting_labels, leak_findings
 from seglab.inspection.report import Report
 from seglab.inspection.statistics import SplitStatistics
 from seglab.inspection.survey import Survey
@@ -21,6 +21,7 @@ from seglab.parallel import in_parallel
 from seglab.progress import with_progress
 from seglab.sources.base import NO_CLASSES, DataSet, Source
 from seglab.sources.stores import is_picture
+from seglab.splits.splits import Splits
 
 THUMBNAILS = 6
 ILLUSTRATED_FINDINGS = 24
@@ -30,15 +31,16 @@ def check_dataset(dataset: DataSet, threads: int = 1) -> Report:
     """Check every split. The files are only ever read."""
     root = dataset.folder()
     labels = dataset.labels() if dataset.has_classes else NO_CLASSES
-    sources, faults = _scan(dataset)
+    splits = Splits(dataset, labels)
+    sources, faults = _scan(splits)
     surveys = {split: _survey(split, source, threads) for split, source in sources.items()}
     findings = group(faults, "error")
     if surveys:
-        findings = _findings(dataset, surveys, faults)
+        findings = _findings(splits, surveys, faults)
         findings[:ILLUSTRATED_FINDINGS] = [
             _illustrated(finding, surveys) for finding in findings[:ILLUSTRATED_FINDINGS]
         ]
-        findings += _leaks(surveys, threads)
+        findings += leak_findings(splits, list(surveys), drawn=True)
     needs_classes = bool(surveys) and not dataset.has_classes
     return Report(
         root=str(root),
@@ -49,15 +51,21 @@ def check_dataset(dataset: DataSet, threads: int = 1) -> Report:
         stored=(found := diagnosis.values_found(surveys.values())),
         overrides=tuple(starting_overrides(found)) if needs_classes else (),
         gallery=tuple(itertools.islice(_gallery(surveys), 2 * THUMBNAILS)),
+        division=splits.division if "val" in sources else None,
+        data=splits,
     )
 
 
-def _scan(dataset: DataSet) -> tuple[dict[str, Source], list[Fault]]:
+def _scan(splits: Splits) -> tuple[dict[str, Source], list[Fault]]:
     sources = {}
     faults: list[Fault] = []
-    for split in dict.fromkeys(("train", "val", *dataset.splits())):
+    try:
+        needed = ("train", "val") if splits.validates else ("train",)
+    except DataError as error:
+        return {}, list(faults_of(error, "dataset"))
+    for split in dict.fromkeys((*needed, *splits.names)):
         try:
-            sources[split], found = dataset.scan(split)
+            sources[split], found = splits.scan(split)
         except DataError as error:
             faults += faults_of(error, "dataset")
             continue
@@ -77,46 +85,34 @@ def _survey(split: str, source: Source, threads: int) -> Survey:
 
 
 def _findings(
-    dataset: DataSet, surveys: Mapping[str, Survey], scan_faults: Sequence[Fault]
+    splits: Splits, surveys: Mapping[str, Survey], scan_faults: Sequence[Fault]
 ) -> list[Finding]:
+    dataset = splits.dataset
     errors = [*scan_faults, *diagnosis.explained_faults(surveys)]
     if not dataset.has_classes:
         errors.insert(0, diagnosis.missing_classes_fault(surveys))
     elif "train" in surveys:
         errors += diagnosis.nothing_to_learn(surveys["train"])
 
-    warnings = []
+    warnings = dataset.passed_over()
+    for source in splits.listed():
+        warnings += conflicting_labels(splits, source)
     if dataset.skip_unreadable:
         fix = "They are skipped, because dataset.skip_unreadable is true."
         warnings += [replace(fault, fix=fix) for fault in errors if fault.kind == "unreadable"]
         errors = [fault for fault in errors if fault.kind != "unreadable"]
         fix = "Too few files can be read to skip the rest. Replace them."
-        empty = [split for split, s in surveys.items() if len(s.source) and not s.signatures]
+        empty = [split for split, s in surveys.items() if len(s.source) and not s.readable]
         errors += [
             Fault("empty split", f"{name} split", "has no usable sample", fix) for name in empty
         ]
     reported = {(fault.kind, fault.file) for fault in errors}
     for survey in surveys.values():
         warnings += [fault for fault in survey.damaged if (fault.kind, fault.file) not in reported]
-        warnings += diagnosis.unlabelled_faults(survey)
+        warnings += [*diagnosis.unlabelled_faults(survey), *survey.predicted]
     unit = "pixels" if dataset.task == "segmentation" else "images"
     warnings += diagnosis.absent_class_faults(surveys, unit)
     return group(errors, "error") + group(warnings, "warning")
-
-
-def _leaks(surveys: Mapping[str, Survey], threads: int) -> Iterator[Finding]:
-    for (earlier, seen), (later, held_out) in itertools.combinations(surveys.items(), 2):
-        leaks = find_leaks(held_out, seen, threads)
-        faults = [leak_fault(leak, held_out, seen, (later, earlier)) for leak in leaks]
-        pictures = [
-            thumbnail
-            for leak, fault in zip(leaks[:THUMBNAILS], faults, strict=False)
-            for thumbnail in thumbnails.of_pair(
-                [(held_out.source, leak.sample), (seen.source, leak.other)], fault.file
-            )
-        ]
-        for finding in group(faults, "error" if is_harmful(leaks, held_out) else "warning"):
-            yield replace(finding, thumbnails=tuple(pictures))
 
 
 def _illustrated(finding: Finding, surveys: Mapping[str, Survey]) -> Finding:
@@ -136,7 +132,7 @@ def _illustrated(finding: Finding, surveys: Mapping[str, Survey]) -> Finding:
 def _gallery(surveys: Mapping[str, Survey]) -> Iterator[Thumbnail]:
     """A few samples of each split, since only an eye can tell that a mask fits its picture."""
     for split, survey in surveys.items():
-        source, readable = survey.source, list(survey.signatures)
+        source, readable = survey.source, survey.readable
         for index in readable[:: max(1, len(readable) // THUMBNAILS)][:THUMBNAILS]:
             label = source.stored(index).label
             name = "" if label is None else f" ({source.labels.names[label]})"

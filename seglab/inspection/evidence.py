@@ -9,12 +9,17 @@ import numpy as np
 
 from seglab.errors import DataError, Fault
 from seglab.inspection.damage import blending_fault
-from seglab.inspection.duplicates import Signature
 from seglab.inspection.tally import Value, count_values
 from seglab.labels import Colour, LabelScheme
 from seglab.sample import Array, Sample, Size
 from seglab.sources.base import Source, Stored
 from seglab.sources.cityscapes_labels import CITYSCAPES, CITYSCAPES_20, TRAIN_IDS
+from seglab.sources.predicted import is_prediction
+
+PREDICTED_FIX = (
+    "A score on these masks shows agreement with that model, not with the truth. "
+    "Correct them, or keep them out of val and test."
+)
 
 
 @dataclass
@@ -24,11 +29,12 @@ class Evidence:
     index: int
     faults: list[Fault] = field(default_factory=list)
     damage: Fault | None = None
+    predicted: list[Fault] = field(default_factory=list)
+    """The mask, if it is one of seglab's own predictions."""
     values: dict[Value, int] = field(default_factory=dict)
     palette: dict[tuple[Colour, int], str] = field(default_factory=dict)
     """Each colour that a palette mask shows, with its index, and the mask's name."""
     size: Size | None = None
-    signature: Signature | None = None
     moments: Array | None = None
     """The mean and the mean square of each channel, extras last. Pictures are scaled to 0..1."""
 
@@ -77,6 +83,11 @@ def _examine_mask(evidence: Evidence, source: Source, stored: Stored, mask: Arra
     try:
         if mask is None:
             mask = source.reading.decoder.mask(stored.mask, labels)
+        if is_prediction(stored.mask.data, mask):
+            detail = "is as `seglab predict` wrote it"
+            evidence.predicted = [
+                Fault("mask is a prediction", stored.mask.name, detail, PREDICTED_FIX)
+            ]
         if not labels.soft:
             evidence.values = count_values(mask)
         if not labels.soft and mask.ndim == 2:
@@ -126,7 +137,6 @@ def _train_id_faults(values: dict[Value, int], labels: LabelScheme, file: str) -
 
 def _measure(evidence: Evidence, sample: Sample) -> None:
     evidence.size = sample.size
-    evidence.signature = Signature.of(sample.image)
     white = np.iinfo(sample.image.dtype).max
     layers = [(sample.image, white), *((values, 1) for values in sample.extras.values())]
     mean, deviation = np.hstack([_mean_and_deviation(values) / unit for values, unit in layers])

@@ -1,64 +1,53 @@
-"""Pictures that a model would both train on and be scored on."""
+"""What copies of pictures mean for a data set. `check` and training both ask here."""
 
 from __future__ import annotations
 
-from functools import partial
-from typing import NamedTuple
+import itertools
+from collections.abc import Iterator, Sequence
 
 from seglab.errors import Fault
-from seglab.inspection.duplicates import Candidate, find_candidates, same_picture
-from seglab.inspection.survey import Survey
-from seglab.parallel import in_parallel
-from seglab.sample import Array
+from seglab.inspection import thumbnails
+from seglab.inspection.findings import Finding, Severity
+from seglab.sources.base import Source
+from seglab.splits.leaks import DUPLICATE, Leaks
+from seglab.splits.links import identical_pairs
+from seglab.splits.splits import Splits
 
-DUPLICATE = "duplicate across splits"
-# Public data sets have the odd duplicate. From this share on, they can move a score by a point.
-HARMFUL_SHARE = 0.01
-
-
-class Leak(NamedTuple):
-    """A held-out sample, and the sample of an earlier split that shows the same picture."""
-
-    sample: int
-    other: int
-    identical: bool
+PAIRS_DRAWN = 6
 
 
-def find_leaks(held_out: Survey, seen: Survey, threads: int) -> list[Leak]:
-    """Every picture of one split that the other also has."""
-    candidates = list(find_candidates(held_out.signatures, seen.signatures))
-    verdicts = in_parallel(partial(_confirm, held_out, seen), candidates, threads)
-    return [leak for leak in verdicts if leak]
+def leak_findings(splits: Splits, names: Sequence[str], drawn: bool = False) -> Iterator[Finding]:
+    """A finding for each two of these splits that share pictures."""
+    for earlier, later in itertools.combinations(names, 2):
+        leaks = splits.leaks(later, earlier)
+        if not leaks.found:
+            continue
+        severity: Severity = "error" if leaks.harmful else "warning"
+        fix = f"They flatter the {later} score. Remove them from {later} or from {earlier}"
+        if splits.stored_name(later) == earlier:  # The user's own grouping has parted them.
+            severity, fix = (
+                "warning",
+                "They flatter the score. dataset.group=auto keeps them together",
+            )
+        elif earlier == "train" or splits.divides:
+            fix += f", or leave them out of {later} with dataset.skip_copies=true"
+        else:  # Nothing is trained on val, so these flatter only a score that was selected by it.
+            severity = "warning"
+        faults = leaks.faults(f"{fix}.")
+        pictures = tuple(_drawn(leaks, faults)) if drawn else ()
+        yield Finding(severity, DUPLICATE, faults[0].fix, tuple(faults), pictures)
 
 
-def is_harmful(leaks: list[Leak], held_out: Survey) -> bool:
-    """Whether enough pictures are beyond doubt the same. Blank ones have nothing to give away."""
-    certain = sum(leak.identical and not held_out.signatures[leak.sample].blank for leak in leaks)
-    return certain >= HARMFUL_SHARE * len(held_out.source)
+def conflicting_labels(splits: Splits, source: Source) -> Iterator[Fault]:
+    """Pictures that a classification split has under two classes."""
+    fix = "Keep each picture in the one class that is right."
+    for first, second in identical_pairs(splits.contents(source).looks[source.positions]):
+        if (label := source.label(first)) is not None and label != source.label(second):
+            detail = f"is also in class '{source.labels.names[label]}', as {source.name(first)}"
+            yield Fault("one picture in two classes", source.stored(second).image.name, detail, fix)
 
 
-def leak_fault(leak: Leak, held_out: Survey, seen: Survey, splits: tuple[str, str]) -> Fault:
-    """The fault that names both files."""
-    file = held_out.source.stored(leak.sample).image.name
-    other = seen.source.stored(leak.other).image.name
-    likeness = "the same picture as" if leak.identical else "a resized or re-saved copy of"
-    fix = f"Remove these from {splits[0]} or from {splits[1]}: they flatter the {splits[0]} score."
-    return Fault(DUPLICATE, file, f"is {likeness} {other}", fix)
-
-
-def _confirm(held_out: Survey, seen: Survey, candidate: Candidate) -> Leak | None:
-    if candidate.identical:
-        return Leak(candidate.sample, candidate.others[0], identical=True)
-    sample = held_out.source.raw(candidate.sample)
-    for other in candidate.others:
-        twin = seen.source.raw(other)
-        if not _labelled_apart(sample.mask, twin.mask) and same_picture(sample.image, twin.image):
-            return Leak(candidate.sample, other, identical=False)
-    return None
-
-
-def _labelled_apart(first: Array | None, second: Array | None) -> bool:
-    """A copy keeps its mask, while a change too faint for the pictures still shows in theirs."""
-    if first is None or second is None or first.shape != second.shape:
-        return False
-    return bool((first != second).any())
+def _drawn(leaks: Leaks, faults: Sequence[Fault]) -> Iterator[thumbnails.Thumbnail]:
+    for leak, fault in zip(leaks.found[:PAIRS_DRAWN], faults, strict=False):
+        pair = list(zip(leaks.sources, (leak.sample, leak.other), strict=True))
+        yield from thumbnails.of_pair(pair, fault.file)

@@ -1,18 +1,21 @@
-"""The part of a check that takes seconds, and that training runs before its first step."""
+"""The part of a check that training runs before its first step."""
 
 from __future__ import annotations
 
 import logging
 import math
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from seglab.errors import DataError
+from seglab.errors import DataError, Fault
 from seglab.inspection.diagnosis import explained_faults, nothing_to_learn
 from seglab.inspection.evidence import examine, examine_mask
+from seglab.inspection.leaks import leak_findings
 from seglab.inspection.survey import Survey
 from seglab.sources.base import Source
+from seglab.wording import counted
 
 if TYPE_CHECKING:
     from seglab.data.module import DataModule
@@ -24,21 +27,20 @@ WHOLE_SAMPLES, WHOLE_PIXELS = 64, 16_000_000
 MASKS, MASK_PIXELS = 256, 80_000_000
 # A rare class, such as a tumour, may take many masks to turn up.
 SEARCHED_MASKS, SEARCHED_PIXELS = 4096, 1_000_000_000
-LONGEST_COMPARED_LIST = 200_000
 
 
 def precheck(data: DataModule) -> None:
     """Read samples from all over train and val. Raise DataError if training would go wrong."""
     has_masks = data.task == "segmentation"
-    surveys = {split: _glance(data.source(split), has_masks) for split in ("train", "val")}
+    names = ("train", "val") if data.validates else ("train",)
+    surveys = {split: _glance(data.source(split), has_masks) for split in names}
     faults = explained_faults(surveys) + nothing_to_learn(surveys["train"])
     if data.dataset.skip_unreadable:
         faults = [fault for fault in faults if fault.kind != "unreadable"]
     if faults:
         raise DataError.of(*dict.fromkeys(faults))
     if damaged := [fault for survey in surveys.values() for fault in survey.damaged]:
-        first = damaged[0]
-        log.warning("%s %s. %s", first.file, first.detail, first.fix)
+        _warn(damaged)
     labels = data.source("train").labels
     if len(found := surveys["train"].samples_by_class.keys() - {labels.ignore_label}) == 1:
         log.warning(
@@ -46,8 +48,31 @@ def precheck(data: DataModule) -> None:
             "`seglab check` counts the classes of all the files.",
             labels.names[found.pop()],
         )
-    if shared := _shared_samples(data.source("train"), data.source("val")):
-        log.warning("Train also lists %d of the val samples, which flatters the score.", shared)
+    if predicted := [fault for survey in surveys.values() for fault in survey.predicted]:
+        _warn(predicted)
+    _check_splits(data)
+
+
+def _check_splits(data: DataModule) -> None:
+    splits, record = data.splits, data.splits.record
+    for finding in leak_findings(splits, ("train", "val") if data.validates else ()):
+        if finding.severity == "error":
+            raise DataError.of(*finding.faults)
+        _warn(finding.faults)
+    if passed_over := data.dataset.passed_over():
+        _warn(passed_over)
+    faulty = int(record.train["faulty"].sum() + record.val["faulty"].sum())
+    if faulty and not data.dataset.skip_unreadable:
+        log.warning(
+            "%s cannot be read. The run will save and stop when it meets one; "
+            "`seglab check` lists them.",
+            counted(faulty, "sample"),
+        )
+
+
+def _warn(faults: Sequence[Fault]) -> None:
+    more = f", and {len(faults) - 1:,} more likewise" if faults[1:] else ""
+    log.warning("%s %s%s. %s", faults[0].file, faults[0].detail, more, faults[0].fix)
 
 
 def _glance(source: Source, has_masks: bool) -> Survey:
@@ -70,12 +95,3 @@ def _wants_mask(survey: Survey, pixels: int) -> bool:
     classes = survey.samples_by_class.keys() - {survey.source.labels.ignore_label}
     searching = len(classes) < 2 and not survey.has_unknown_labels
     return searching and survey.samples_read < SEARCHED_MASKS and pixels < SEARCHED_PIXELS
-
-
-def _shared_samples(train: Source, val: Source) -> int:
-    """How many val samples are the very files, or records, that train also lists."""
-    if len(train) > LONGEST_COMPARED_LIST:
-        return 0
-    positions = {val.id(index): index for index in range(len(val))}
-    namesakes = ((i, positions.get(train.id(i))) for i in range(len(train)))
-    return len({j for i, j in namesakes if j is not None and train.files(i) == val.files(j)})

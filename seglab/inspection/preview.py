@@ -13,9 +13,12 @@ import numpy as np
 from seglab.data.module import DataModule
 from seglab.drawing import classes_in, overlay, panel_figure, shrink
 from seglab.errors import ConfigError
+from seglab.files import Output
 from seglab.inspection.views import Shot, View
 from seglab.labels import LabelScheme
 from seglab.sample import Array, Sample
+from seglab.sources.territory import keep_out_of_data
+from seglab.splits.splits import Splits
 from seglab.transforms.pipeline import Pipeline
 from seglab.wording import counted
 
@@ -35,12 +38,15 @@ class Preview:
 
     figure: Figure
     samples: Mapping[str, list[Sample]]
+    data: Sequence[Splits]
 
     def save(self, path: str | Path) -> Path:
         """Write the figure in the format that the file's suffix names."""
         path = picture_path(path)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        self.figure.savefig(path)
+        for splits in self.data:
+            keep_out_of_data(path.parent, splits.dataset, splits.listed())
+        with Output(path.parent).writing(path.name) as file:
+            self.figure.savefig(file, format=path.suffix[1:].lower())
         return path
 
     def __repr__(self) -> str:
@@ -93,7 +99,7 @@ def draw_preview(
         captions=[row.captions for row in rows],
         classes=classes_in(masks, labels),
     )
-    return Preview(figure, samples)
+    return Preview(figure, samples, [data.splits for data, _ in settings.values()])
 
 
 def _columns(count: int) -> int:

@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from seglab.files import Output
 from seglab.inspection.findings import Finding, Thumbnail
 from seglab.inspection.report_page import as_fragment, as_page
 from seglab.inspection.report_text import as_text
@@ -15,6 +16,9 @@ from seglab.inspection.statistics import SplitStatistics
 from seglab.inspection.tally import Tally, Value
 from seglab.labels import LabelScheme
 from seglab.sample import Task
+from seglab.sources.territory import keep_out_of_data
+from seglab.splits.division import TABLE, Division
+from seglab.splits.splits import Splits
 from seglab.wording import counted
 
 STORED_VALUES_KEPT = 1024
@@ -30,9 +34,12 @@ class Report:
     findings: tuple[Finding, ...]
     splits: Mapping[str, SplitStatistics]
     stored: Tally
+    data: Splits
     overrides: tuple[str, ...] = ()
     """Where the classes are not given: overrides to start from."""
     gallery: tuple[Thumbnail, ...] = ()
+    division: Division | None = None
+    """How val was held out, where the data has none."""
 
     @property
     def errors(self) -> list[Finding]:
@@ -92,17 +99,23 @@ class Report:
         }
 
     def write(self, folder: str | Path) -> Path:
-        """Write report.txt, report.json and report.html, and return the path of the page."""
-        folder = Path(folder).expanduser()
-        folder.mkdir(parents=True, exist_ok=True)
-        contents = {
-            "txt": as_text(self, complete=True),
-            "json": json.dumps(self.to_dict(), indent=1) + "\n",
-            "html": as_page(self),
+        """Write report.txt, report.json, report.html and any split.csv. Returns the page's path."""
+        output = Output(Path(folder).expanduser())
+        keep_out_of_data(output.folder, self.data.dataset, self.data.listed())
+        texts = {
+            "report.txt": as_text(self, complete=True),
+            "report.json": json.dumps(self.to_dict(), indent=1) + "\n",
+            "report.html": as_page(self),
         }
-        for suffix, content in contents.items():
-            (folder / f"report.{suffix}").write_text(content, "utf-8", "backslashreplace")
-        return folder / "report.html"
+        contents = {name: text.encode(errors="backslashreplace") for name, text in texts.items()}
+        if self.division is not None:
+            contents[TABLE] = self.division.table()
+        elif output.origin(TABLE) is not None:
+            output.remove(TABLE)
+        output.check(contents)
+        for name, content in contents.items():
+            output.write(name, content)
+        return output.folder / "report.html"
 
     def __repr__(self) -> str:
         return as_text(self)

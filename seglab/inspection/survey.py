@@ -1,4 +1,4 @@
-"""One pass over a split that keeps only totals, faults and signatures."""
+"""One pass over a split that keeps only totals and faults."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from seglab.errors import Fault
-from seglab.inspection.duplicates import Signature
 from seglab.inspection.evidence import Evidence
 from seglab.inspection.tally import Tally, Value, meanings
 from seglab.labels import Colour
@@ -22,6 +21,7 @@ class Survey:
     samples_read: int = 0
     faults: list[Fault] = field(default_factory=list)
     damaged: list[Fault] = field(default_factory=list)
+    predicted: list[Fault] = field(default_factory=list)
     suspects: dict[str, int] = field(default_factory=dict)
     """The sample that each faulty file belongs to."""
     tally: Tally = field(default_factory=Tally)
@@ -32,7 +32,7 @@ class Survey:
     unlabelled: list[int] = field(default_factory=list)
     """Samples whose every pixel is ignored."""
     sizes: Counter[Size] = field(default_factory=Counter)
-    signatures: dict[int, Signature] = field(default_factory=dict)
+    readable: list[int] = field(default_factory=list)
     moments: Array | float = 0.0
     """The samples' moments, each multiplied by its pixel count."""
 
@@ -50,6 +50,7 @@ class Survey:
         self.samples_read += 1
         self.faults += evidence.faults
         self.damaged += damage
+        self.predicted += evidence.predicted
         self.suspects.update({fault.file: evidence.index for fault in evidence.faults + damage})
         self.tally.add(evidence.values)
         self.palette |= evidence.palette
@@ -59,8 +60,8 @@ class Survey:
         self.samples_by_class.update(number for number in classes if number is not None)
         if classes == {self.source.labels.ignore_label} and self.source.labels.num_classes:
             self.unlabelled.append(evidence.index)
-        if evidence.size and evidence.signature and evidence.moments is not None:
+        if evidence.size and evidence.moments is not None:
             height, width = evidence.size
             self.sizes[evidence.size] += 1
-            self.signatures[evidence.index] = evidence.signature
+            self.readable.append(evidence.index)
             self.moments = self.moments + evidence.moments * height * width

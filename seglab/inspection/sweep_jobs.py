@@ -12,10 +12,12 @@ from typing import Any
 import yaml
 
 from seglab.errors import DataError
-from seglab.training.settings import result_settings
+from seglab.files import RUN_RECORD, as_json, whole_file
+from seglab.training.settings import UNSET, result_settings
 
 RECORD = "job.json"
-SEED = "seed"
+SEED, FOLD = REPEATS = ("seed", "dataset.fold")
+"""Runs that differ only in these are one setting."""
 
 
 @dataclass(frozen=True)
@@ -27,7 +29,7 @@ class JobRecord:
     attempt: str = ""
     error: str | None = None
     scoreless: bool = False
-    """The job went well, but trained nothing: it only lowered its steps for Cerebras."""
+    """The job went well, but held nothing out, or only lowered its steps for Cerebras."""
 
     @classmethod
     def of(cls, overrides: Iterable[str], choices: Mapping[str, Any], attempt: str) -> JobRecord:
@@ -55,10 +57,8 @@ class JobRecord:
 
     def write(self, folder: Path) -> None:
         """Save the record, whole or not at all."""
-        folder.mkdir(parents=True, exist_ok=True)
-        partial = folder / f".{RECORD}.{os.getpid()}"
-        partial.write_text(json.dumps(asdict(self), indent=2) + "\n", encoding="utf-8")
-        partial.replace(folder / RECORD)
+        with whole_file(folder / RECORD) as file:
+            file.write(as_json(asdict(self)))
 
 
 @dataclass(frozen=True)
@@ -70,6 +70,8 @@ class Job:
     settings: dict[str, Any]
     """Each config value that decides the result, by dotted key."""
     metrics: dict[str, Any] | None
+    data: dict[str, Any]
+    """The counts and fingerprints of what it was trained and scored on."""
 
     @property
     def metric(self) -> str:
@@ -85,11 +87,16 @@ class Job:
         """Why there is no score."""
         if self.record.error is not None:
             return "Failed"
-        return "Passed with no score" if self.record.scoreless else "Not finished"
+        return "Passed with no score" if self.record.scoreless or self.metrics else "Not finished"
 
     @property
-    def seed(self) -> Any:
-        return self.settings.get(SEED)
+    def repeat(self) -> tuple[Any, Any]:
+        """Its seed and its fold."""
+        return self.settings.get(SEED), self.settings.get(FOLD)
+
+    @property
+    def folds(self) -> int | None:
+        return self.settings.get("dataset.folds")
 
     def value(self, key: str) -> str:
         """The key's value as it would be typed, whether it was overridden or a default."""
@@ -97,7 +104,7 @@ class Job:
             return self.record.choices[key]
         if key in self.settings:
             return _as_typed(self.settings[key])
-        return self.record.overrides.get(key, "-")
+        return self.record.overrides.get(key, _as_typed(UNSET.get(key, "-")))
 
 
 def find_jobs(folder: Path) -> list[Job]:
@@ -112,16 +119,18 @@ def find_jobs(folder: Path) -> list[Job]:
 
 
 def varied_keys(jobs: Sequence[Job]) -> list[str]:
-    """The keys, other than the seed, that tell the jobs apart: as few as will do.
+    """The keys, other than seed and fold, that tell the jobs apart: as few as will do.
 
     Overrides come first, as one choice of a group stands for all the values that it changes.
     """
     typed = dict.fromkeys(key for job in jobs for key in job.record.overrides)
-    keys = [key for key in typed if key not in (SEED, "name", "output_dir") and _varies(key, jobs)]
+    keys = [
+        key for key in typed if key not in (*REPEATS, "name", "output_dir") and _varies(key, jobs)
+    ]
     alike: dict[tuple[str, ...], list[Job]] = {}
     for job in jobs:
         alike.setdefault(tuple(map(job.value, keys)), []).append(job)
-    others = dict.fromkeys(key for job in jobs for key in job.settings if key != SEED)
+    others = dict.fromkeys(key for job in jobs for key in job.settings if key not in REPEATS)
     return keys + [key for key in others if any(_varies(key, group) for group in alike.values())]
 
 
@@ -134,7 +143,8 @@ def _read_job(folder: Path) -> Job:
     settings = result_settings(config or {})
     if config:
         settings["dataset.root"] = config.get("dataset", {}).get("root")
-    return Job(folder, JobRecord.read(folder), settings, metrics)
+    data = (_read(folder / RUN_RECORD) or {}).get("data", {})
+    return Job(folder, JobRecord.read(folder), settings, metrics, data)
 
 
 def _read(path: Path) -> dict[str, Any] | None:

@@ -2,25 +2,31 @@
 
 from __future__ import annotations
 
+import io
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rich.console import Console, ConsoleOptions, RenderResult
 from rich.jupyter import JupyterMixin
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
 from seglab.errors import DataError
+from seglab.files import LEDGER, Output
+from seglab.inspection.sweep_disputes import SHOWN, Dispute, disputes_figure, read_disputes
 from seglab.inspection.sweep_jobs import Job, find_jobs, varied_keys
-from seglab.inspection.sweep_ranking import Ranking, rank
-from seglab.spreadsheet import write_csv
+from seglab.inspection.sweep_ranking import Ranking, Setting, rank
+from seglab.spreadsheet import as_csv
 from seglab.wording import counted
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+TABLE, PLOT = "report.csv", "report.png"
+DISPUTES, DISPUTES_PICTURE = "disputed.csv", "disputed.png"
 SETTINGS_PLOTTED = 40
 LONGEST_PLOT_LABEL = 50
 
@@ -53,22 +59,40 @@ class SweepReport(JupyterMixin):
             yield Text("\n" + self._title(ranking), style="bold")
             yield self._table(ranking)
             yield Text(ranking.verdict())
+        if self.disputes:
+            yield Text(
+                "\nLikely label errors: the pictures that held-out predictions dispute most", "bold"
+            )
+            yield self._dispute_table()
         for job in self.unscored:
             yield Text(self._status(job), style="red" if job.record.error else "yellow")
 
     def save(self, folder: Path) -> list[Path]:
-        """Write `report.csv` and, if any job has finished, `report.png`."""
-        folder.mkdir(parents=True, exist_ok=True)
-        table, picture = folder / "report.csv", folder / "report.png"
+        """Write the tables and pictures that there is something to put in."""
         columns = ["metric", "mean", "std", "seeds", "rank", "protocol", "status"]
-        write_csv(table, [*self.keys, *columns], self._rows())
-        if not self.rankings:
-            return [table]
-        self.plot().savefig(picture, dpi=120)
-        return [table, picture]
+        contents = {TABLE: as_csv([*self.keys, *columns], self._rows())}
+        if self.rankings:
+            contents[PLOT] = _as_png(self.plot())
+        if self.disputes:
+            rows = [(each.file, each.dispute, each.label, each.predicted) for each in self.disputes]
+            contents[DISPUTES] = as_csv(("file", "dispute", "label", "predicted"), rows)
+        of_masks = any(ranking.folds and ranking.metric == "miou" for ranking in self.rankings)
+        if (figure := disputes_figure(self.disputes, of_masks)) is not None:
+            contents[DISPUTES_PICTURE] = _as_png(figure)
+        output = Output(folder, of_run=self.folder)
+        _adopt_format_1_report(output, as_csv(columns, ()))
+        output.check(contents)
+        return [output.write(name, content) for name, content in contents.items()]
+
+    @cached_property
+    def disputes(self) -> list[Dispute]:
+        """The pictures of the best cross-validated setting, the likeliest label errors first."""
+        folded = [ranking.best for ranking in self.rankings if ranking.folds]
+        newest = max(folded, key=_finished_at, default=None)  # Earlier labels may be mended.
+        return read_disputes([job.folder for job in newest.runs]) if newest else []
 
     def plot(self) -> Figure:
-        """Each setting's mean and spread, with a dot for every seed; a panel for each protocol."""
+        """Each setting's mean and spread, with a dot for every run; a panel for each protocol."""
         from matplotlib.figure import Figure
 
         heights = [1.2 + 0.35 * len(each.settings[:SETTINGS_PLOTTED]) for each in self.rankings]
@@ -102,6 +126,8 @@ class SweepReport(JupyterMixin):
             if any(other.protocol.get(key) != value for other in self.rankings)
         ]
         images = counted(protocol["images"] or 0, f"{protocol['split']} image")
+        if ranking.folds:
+            images = f"{counted(protocol['images'], 'image')} in {ranking.folds} folds"
         return "; ".join([f"{ranking.metric_title} on {images}", *differences])
 
     def _headers(self) -> list[str]:
@@ -113,17 +139,30 @@ class SweepReport(JupyterMixin):
         table = Table()
         for header in self._headers():
             table.add_column(Text(header), overflow="fold")
-        for header in (f"{ranking.metric_title} %", "std", "seeds", ""):
+        for header in (
+            f"{ranking.metric_title} %",
+            "std",
+            "runs" if ranking.folds else "seeds",
+            "",
+        ):
             table.add_column(header, justify="right", no_wrap=True)
         for setting in ranking.settings:
-            leads = setting is ranking.best and len(ranking.settings) > 1
+            leads = setting is ranking.best and len(ranking.settings) > 1 and setting.complete
             table.add_row(
                 *map(Text, setting.values.values()),
                 f"{100 * setting.mean:.2f}",
                 "-" if setting.spread is None else f"{100 * setting.spread:.2f}",
                 str(len(setting.scores)),
-                "best" if leads else "",
+                "best" if leads else "" if setting.complete else "folds missing",
                 style="bold" if leads else None,
+            )
+        return table
+
+    def _dispute_table(self) -> Table:
+        table = Table(Column("file", overflow="fold"), "dispute", "label", "predicted")
+        for each in self.disputes[:SHOWN]:
+            table.add_row(
+                *map(Text, (each.file, f"{each.dispute:.0%}", each.label, each.predicted))
             )
         return table
 
@@ -131,6 +170,28 @@ class SweepReport(JupyterMixin):
         for ranking in self.rankings:
             for place, row in enumerate(ranking.settings, start=1):
                 figures = [ranking.metric, row.mean, row.spread, len(row.scores), place]
-                yield [*row.values.values(), *figures, self._title(ranking), "Finished"]
+                status = "Finished" if row.complete else "Folds missing"
+                yield [*row.values.values(), *figures, self._title(ranking), status]
         for job in self.unscored:
             yield [*map(job.value, self.keys), *[None] * 6, self._status(job)]
+
+
+def _finished_at(setting: Setting) -> float:
+    return max((job.folder / "metrics.json").stat().st_mtime for job in setting.runs)
+
+
+def _as_png(figure: Figure) -> bytes:
+    content = io.BytesIO()
+    figure.savefig(content, format="png", dpi=120)
+    return content.getvalue()
+
+
+def _adopt_format_1_report(output: Output, last_columns: bytes) -> None:
+    """A sweep of format 1 kept no ledger, so its report is known by the table's header."""
+    table = output.folder / TABLE
+    if table.is_file() and not (output.folder / LEDGER).exists():
+        with table.open("rb") as file:
+            if file.readline().endswith(last_columns):
+                for name in (TABLE, PLOT):
+                    if (output.folder / name).is_file():
+                        output.adopt(name)

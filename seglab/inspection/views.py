@@ -68,7 +68,7 @@ class View:
                 yield source[index], key
             except DataError as error:
                 skippable = data.dataset.skip_unreadable and self.sample is None
-                if not skippable or {fault.kind for fault in error.faults} != {"unreadable"}:
+                if not (skippable and error.is_unreadable):
                     raise
                 skipped.append(error)
         if len(skipped) >= len(source):

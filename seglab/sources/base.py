@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import ClassVar, NamedTuple
+
+import numpy as np
 
 from seglab.errors import ConfigError, DataError, Fault, suggest
 from seglab.labels import LabelScheme
@@ -98,6 +100,16 @@ class Source(ABC):
             return sample
         return replace(sample, mask=self.labels.encode(sample.mask, stored.mask.name))
 
+    @property
+    def whole(self) -> Source:
+        """The split as it is stored, of which this may be a part."""
+        return self
+
+    @property
+    def positions(self) -> Array:
+        """Where each sample is in `whole`."""
+        return np.arange(len(self))
+
     def name(self, index: int) -> str:
         """What tables call the sample: its picture's path under the root, if it has one."""
         return self.id(index)
@@ -156,6 +168,9 @@ class DataSet(ABC):
     exif_orientation: bool = True
     skip_unreadable: bool = False
     max_pixels: int = MAX_PIXELS
+    skip_copies: bool = False
+    cache_dir: Path | None = None
+    """Where what is learnt about the files is remembered. None is the usual cache folder."""
 
     def __post_init__(self) -> None:
         for key in ("channels", "max_pixels"):
@@ -191,7 +206,11 @@ class DataSet(ABC):
 
     @abstractmethod
     def splits(self) -> tuple[str, ...]:
-        """The splits that have labels."""
+        """The splits that the files provide with labels."""
+
+    def passed_over(self) -> list[Fault]:
+        """Files that look like data, but are of a kind that is not read."""
+        return []
 
     def scan(self, split: str, labels: LabelScheme | None = None) -> tuple[Source, list[Fault]]:
         """The usable samples of a split, and what is wrong with the rest."""
@@ -202,7 +221,10 @@ class DataSet(ABC):
 
     def open(self, split: str, labels: LabelScheme | None = None) -> Source:
         """A split that is fit for use. `labels` is a checkpoint's scheme, if there is one."""
-        source, faults = self.scan(split, labels or self.labels())
+        return self.usable(split, *self.scan(split, labels or self.labels()))
+
+    def usable(self, split: str, source: Source, faults: Sequence[Fault]) -> Source:
+        """The result of a scan, unless it has faults or no samples."""
         if faults:
             raise DataError.of(*faults)
         if not len(source):

@@ -9,9 +9,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from seglab.sample import Array
-from seglab.sources.base import Reading, Stored
+from seglab.sources.base import Reading, Source, Stored
 from seglab.sources.names import Names
-from seglab.sources.own_data import DivisibleSource
 from seglab.sources.stores import Folder, Store, without_suffix
 
 
@@ -26,7 +25,7 @@ class Column(NamedTuple):
         return Column(self.store, Names(itertools.compress(self.names, keep)))
 
 
-class FileSource(DivisibleSource):
+class FileSource(Source):
     """Pictures with `classes`, or else with masks and any dense maps in further columns."""
 
     def __init__(

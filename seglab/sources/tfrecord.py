@@ -13,17 +13,16 @@ import numpy as np
 from seglab.errors import ConfigError, DataError, Fault
 from seglab.sample import Array, Sample
 from seglab.sources import records
-from seglab.sources.base import Reading, Stored
+from seglab.sources.base import Reading, Source, Stored
 from seglab.sources.images import Blob
 from seglab.sources.masks import MaskedData
-from seglab.sources.own_data import DivisibleSource
 
 IMAGE_KEY = "image/encoded"
 MASK_KEY = "image/segmentation/class/encoded"
 SIZE_KEYS = ("image/height", "image/width")
 
 
-class RecordSource(DivisibleSource):
+class RecordSource(Source):
     """Records in any order. Each row of `table` is a shard, a record's number and its offset."""
 
     def __init__(
@@ -57,6 +56,7 @@ class RecordSource(DivisibleSource):
         return hashlib.sha256(names + self._table[:, :2].tobytes()).hexdigest()
 
     def select(self, keep: Array) -> RecordSource:
+        """The records at which `keep` is true."""
         return RecordSource(self.reading, self._root, self._shards, self._table[keep], self._keys)
 
     def _plain(self, file: Path) -> Path:

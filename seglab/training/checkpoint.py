@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+import zipfile
 from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from seglab.errors import SeglabError
+from seglab.files import whole_file
 from seglab.labels import LabelScheme
 from seglab.sample import Task
+from seglab.splits.record import ROW, DataRecord
+from seglab.training.folder import find_checkpoint
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+RECORD_PARTS = ("train", "val", "inherited")
+# What format 1 did without being asked, so that overrides find these keys in its config.
+FORMAT_1_SPLITS = {"group": "auto", "folds": None, "fold": None}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,52 +37,24 @@ class Checkpoint:
     step: int
     data: dict[str, Any] = field(default_factory=dict)
     """The counts and the fingerprint of the data that it was trained on."""
+    pictures: DataRecord | None = field(default=None, repr=False)
+    """Each picture that was trained on or held out. Format 1 did not record them."""
     scores: dict[str, Any] | None = None
     """The validation scores of `weights`, in the best checkpoint."""
     resume: dict[str, Any] | None = field(default=None, repr=False)
     """The optimiser's state and the like, in the last checkpoint."""
 
 
-@contextmanager
-def whole_file(path: Path) -> Iterator[IO[bytes]]:
-    """Write `path` so that a kill or a full disk leaves the old file or the new, never a part."""
-    partial = path.with_name(f".{path.name}.partial")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with partial.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    except (OSError, RuntimeError) as error:  # torch reports a full disk as a RuntimeError.
-        raise SeglabError(
-            f"Cannot write {path}: {error.__context__ or error}. Free some space or mend the "
-            "permissions; what was saved before is intact."
-        ) from error
-    finally:
-        if partial.exists():
-            partial.unlink()
-
-
 def save_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
     """Write a checkpoint atomically."""
     content = {item.name: getattr(checkpoint, item.name) for item in fields(checkpoint)}
     content |= {"format_version": FORMAT_VERSION, "labels": checkpoint.labels.to_dict()}
+    if (record := checkpoint.pictures) is not None:
+        rows = {part: np.ascontiguousarray(getattr(record, part)) for part in RECORD_PARTS}
+        content["pictures"] = {part: torch.tensor(x.view(np.uint8)) for part, x in rows.items()}
+        content["pictures"]["divided"] = record.divided
     with whole_file(path) as file:
         torch.save(content, file)
-
-
-def find_checkpoint(path: Path | str) -> Path:
-    """The existing checkpoint file that a user means. A run's folder stands for its best one."""
-    path = Path(path).expanduser()
-    if (path / "checkpoints").is_dir():
-        path = path / "checkpoints" / "best.ckpt"
-    if not path.is_file():
-        raise SeglabError(
-            f"There is no checkpoint file at {path}. A run leaves checkpoints/best.ckpt and "
-            "checkpoints/last.ckpt in its folder."
-        )
-    return path
 
 
 def load_checkpoint(path: Path | str) -> Checkpoint:
@@ -87,20 +64,48 @@ def load_checkpoint(path: Path | str) -> Checkpoint:
     if not isinstance(content, dict) or "format_version" not in content:
         raise SeglabError(f"{path} is not a seglab checkpoint. Use one that `seglab train` wrote.")
     version = content.pop("format_version")
-    if version != FORMAT_VERSION:
+    if not isinstance(version, int) or not 1 <= version <= FORMAT_VERSION:
         raise SeglabError(
-            f"{path} has format version {version}, and this seglab reads version "
+            f"{path} has format version {version!r:.20}, and this seglab reads up to "
             f"{FORMAT_VERSION}. Use the seglab release that wrote it."
         )
     try:
+        if version == 1:
+            _migrate_from_format_1(content["config"])
+        _check_plain(content["labels"], content["data"])
         content["labels"] = LabelScheme.from_dict(content["labels"])
+        if (record := content.get("pictures")) is not None:
+            rows = {part: record[part].view(-1).numpy().view(ROW) for part in RECORD_PARTS}
+            content["pictures"] = DataRecord(**rows, divided=bool(record["divided"]))
         return Checkpoint(**content)
-    except (KeyError, TypeError) as error:
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise SeglabError(f"{path} is incomplete ({error}). Copy it from its run again.") from error
+
+
+def _check_plain(labels: dict[str, Any], data: dict[str, Any]) -> None:
+    """A pickle's lists can hold each other, and so unfold to any size."""
+    if not isinstance(labels["names"], list) or not all(map(_is_shallow, labels.values())):
+        raise ValueError("its labels are malformed")
+    if not all(isinstance(value, str | int) for value in data.values()):
+        raise ValueError("its record of the data is malformed")
+
+
+def _is_shallow(value: Any, depth: int = 3) -> bool:
+    if isinstance(value, list | tuple):
+        few = depth == 3 or len(value) <= 3
+        return depth > 0 and few and all(_is_shallow(item, depth - 1) for item in value)
+    return value is None or isinstance(value, str | int)
+
+
+def _migrate_from_format_1(config: dict[str, Any]) -> None:
+    if "val_fraction" in config["dataset"]:
+        config["dataset"] |= FORMAT_1_SPLITS
+    config["dataset"]["skip_copies"] = False
 
 
 def _read(path: Path) -> Any:
     try:
+        _verify(path)
         return torch.load(path, map_location="cpu", weights_only=True)
     except PermissionError as error:
         raise SeglabError(f"Cannot read {path}: {error.strerror}.") from error
@@ -108,6 +113,17 @@ def _read(path: Path) -> Any:
         raise SeglabError(
             f"{path} is damaged, or is not a seglab checkpoint. Copy it from its run again."
         ) from error
+
+
+def _verify(path: Path) -> None:
+    """torch writes a checksum for each tensor, but never looks at it. Nor does it compress."""
+    with path.open("rb") as file, zipfile.ZipFile(path) as archive:
+        if file.read(2) != b"PK":  # torch would take it for its older format.
+            raise ValueError("It does not begin as an archive.")
+        if sum(member.file_size for member in archive.infolist()) > path.stat().st_size:
+            raise ValueError("It unpacks to more than its own size.")
+        if (damaged := archive.testzip()) is not None:
+            raise ValueError(f"The checksum of {damaged} is wrong.")
 
 
 def weights_of(model: nn.Module) -> dict[str, Tensor]:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from seglab.errors import ConfigError
-from seglab.training.checkpoint import whole_file
+from seglab.files import whole_file
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,11 +30,11 @@ class Logging:
 class Curves:
     """Writes points as they come. Points after `step`, left by a killed run, are dropped first."""
 
-    def __init__(self, folder: Path, logging: Logging, score: str, step: int) -> None:
+    def __init__(self, folder: Path, logging: Logging, score: str, step: int, steps: int) -> None:
         self._score = score
         self._columns = ["step", "epoch", "loss", "lr", "data_wait", score]
         self._path = folder / "curves.csv"
-        self._earlier = self._cut_back(step)
+        self._earlier = self._cut_back(step, steps)
         self._external = logging.external
         self._board = None
         if logging.tensorboard:
@@ -42,11 +42,13 @@ class Curves:
 
             self._board = SummaryWriter(str(folder / "tensorboard"), purge_step=step + 1)
 
-    def _cut_back(self, step: int) -> list[dict[str, str]]:
+    def _cut_back(self, step: int, steps: int) -> list[dict[str, str]]:
         text = self._path.read_text(encoding="utf-8-sig") if self._path.exists() else ""
         # The last piece is empty, or a row that a kill cut short.
         rows = csv.DictReader(text.split("\n")[1:-1], self._columns)
         kept = [row for row in rows if row["step"].isdigit() and int(row["step"]) <= step]
+        # The last validation gives the result, so a run that has none must do it again.
+        kept = [row for row in kept if not (int(row["step"]) == steps and row[self._score])]
         lines = [self._line({name: name for name in self._columns}), *map(self._line, kept)]
         with whole_file(self._path) as file:
             file.write("".join(lines).encode())

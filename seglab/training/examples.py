@@ -11,10 +11,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from seglab.drawing import classes_in, overlay, panel_figure
-from seglab.inference.scoring import placements_of
+from seglab.files import whole_file
+from seglab.inference.scoring import Scored, placements_of
 from seglab.labels import LabelScheme
-from seglab.sample import NO_LABEL, Array, Batch, Size
-from seglab.training.checkpoint import whole_file
+from seglab.sample import Array, Batch, Size
 
 SEGMENTATIONS_SHOWN = 4
 CLASSIFICATIONS_SHOWN = 12
@@ -33,15 +33,14 @@ class Examples:
         self._segmented: list[tuple[Array, Array, Array]] = []
         self._classified: list[tuple[Array, str]] = []
 
-    def offer(self, batch: Batch, predictions: Sequence[Tensor]) -> None:
+    def offer(self, batch: Batch, scored: Sequence[Scored]) -> None:
         """Take from a validation batch and the scorer's predictions for it."""
         classifying = "label" in batch
         shown = CLASSIFICATIONS_SHOWN if classifying else SEGMENTATIONS_SHOWN
-        real = batch["label"] != NO_LABEL if classifying else batch["index"] >= 0
         keep = self._keep_classified if classifying else self._keep_segmented
-        for row in real.nonzero().flatten().tolist():
+        for row, each in enumerate(scored):
             if self._offered % max(math.ceil(self._samples / shown), 1) == 0:
-                keep(batch, row, predictions[row])
+                keep(batch, row, each.prediction)
             self._offered += 1
 
     def _keep_segmented(self, batch: Batch, row: int, prediction: Tensor) -> None:
@@ -53,7 +52,9 @@ class Examples:
 
     def _keep_classified(self, batch: Batch, row: int, prediction: Tensor) -> None:
         image = batch["image"][row]
-        truth, predicted = (self._labels.names[int(x)] for x in (batch["label"][row], prediction))
+        truth, predicted = (
+            self._labels.names[int(x)] for x in (batch["label"][row], prediction.argmax())
+        )
         caption = f"truth: {truth}\npredicted: {predicted}"
         self._classified.append((self._picture(image, _small(image.shape[1:])), caption))
 

@@ -57,7 +57,7 @@ def fit(run: Run) -> None:
         keep_freed_memory(1 << 30)
     learner = Learner(run.plan, model, run.criterion, run.steps, run.last)
     learner.to(torch.device("cuda", place.local_rank) if hardware.device.type == "cuda" else "cpu")
-    keeper = Keeper(learner, run.data, run.ranks, run.journal, run.stop)
+    keeper = Keeper(learner, run)
     with _quiet_lightning(), _threads(hardware), _explained_failures():
         keeper.catch_up()
         if learner.step < run.steps:

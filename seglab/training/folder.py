@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import itertools
 import json
 import logging
+import os
 import platform
 import shlex
 import shutil
@@ -20,11 +20,22 @@ import filelock
 import yaml
 
 from seglab.errors import SeglabError
-from seglab.training.checkpoint import whole_file
+from seglab.files import (
+    RUN_RECORD,
+    as_json,
+    is_run,
+    keep_out_of_runs,
+    new_folder,
+    remove_drafts,
+    whole_file,
+)
 
 # A killed run's loader workers hold its lock for a moment longer.
 SECONDS_TO_WAIT_FOR_LOCK = 1.5
-RESULTS = ("config.yaml", "metrics.json", "curves.csv", "predictions.png", "checkpoints")
+RESULTS = (
+    *(RUN_RECORD, "config.yaml", "metrics.json", "curves.csv", "predictions.png", "split.csv"),
+    *("train.log", "checkpoints", "tensorboard", "cerebras", "disputes.json", "disputes"),
+)
 PACKAGES = (
     "seglab",
     "torch",
@@ -62,7 +73,17 @@ class RunFolder:
 
     @property
     def record(self) -> Path:
-        return self.path / "run.json"
+        return self.path / RUN_RECORD
+
+    @property
+    def select(self) -> str:
+        """Which weights are the run's result. In format 1 they were always the best."""
+        return str(self.read_record().get("select", "best"))
+
+    @property
+    def result(self) -> Path:
+        """The checkpoint that metrics.json scores."""
+        return self.best if self.select == "best" else self.last
 
     @property
     def has_begun(self) -> bool:
@@ -83,23 +104,26 @@ class RunFolder:
     def write_json(self, path: Path, content: dict[str, Any]) -> None:
         """Write one of the folder's JSON files atomically."""
         with whole_file(path) as file:
-            file.write(json.dumps(content, indent=2).encode() + b"\n")
+            file.write(as_json(content))
 
     def write_config(self, config: dict[str, Any]) -> None:
         """Write config.yaml."""
         with whole_file(self.path / "config.yaml") as file:
             yaml.safe_dump(config, file, encoding="utf-8", allow_unicode=True, sort_keys=False)
 
-    def record_attempt(self, command: Sequence[str], step: int, identity: dict[str, Any]) -> None:
+    def record_attempt(
+        self, command: Sequence[str], step: int, changes: list[str], identity: dict[str, Any]
+    ) -> None:
         """Add this start to run.json. `identity` is what a later start must match."""
-        attempt = {
+        attempt: dict[str, Any] = {
             "started": datetime.now().astimezone().isoformat(timespec="seconds"),
             "from_step": step,
             "command": shlex.join(command),
             "versions": _versions(),
         }
-        attempts = [*self.read_record()["attempts"], attempt]
-        self.write_json(self.record, {"attempts": attempts, **identity})
+        record = self.read_record()
+        record["attempts"].append(attempt | ({"changes": changes} if changes else {}))
+        self.write_json(self.record, record | identity)
 
     @contextmanager
     def logging(self) -> Iterator[None]:
@@ -128,6 +152,7 @@ def claim_folder(output_dir: Path, name: str | None) -> Iterator[RunFolder]:
         ) from None
     try:
         _mark_as_ours(folder)
+        remove_drafts(folder.path)
         yield folder
     finally:
         lock.release()
@@ -138,12 +163,13 @@ def claim_folder(output_dir: Path, name: str | None) -> Iterator[RunFolder]:
 
 def make_folder(output_dir: Path, name: str | None) -> RunFolder:
     """The named folder, or a new one that is named by the time."""
+    keep_out_of_runs((output_dir / (name or "new")).parent)
     try:
         if name is not None:
             (output_dir / name).mkdir(parents=True, exist_ok=True)
             return RunFolder(output_dir / name, name)
-        output_dir.mkdir(parents=True, exist_ok=True)
-        return _new_folder(output_dir)
+        path = new_folder(output_dir)
+        return RunFolder(path, path.name)
     except OSError as error:
         raise SeglabError(
             f"Cannot make a run folder in {output_dir}: {error.strerror}. "
@@ -151,18 +177,41 @@ def make_folder(output_dir: Path, name: str | None) -> RunFolder:
         ) from error
 
 
-def _new_folder(output_dir: Path) -> RunFolder:
-    stamp = f"{datetime.now():%Y-%m-%d_%H-%M-%S}"
-    names = itertools.chain([stamp], (f"{stamp}-{number}" for number in itertools.count(2)))
-    while True:
-        name = next(names)
-        with suppress(FileExistsError):
-            (output_dir / name).mkdir()
-            return RunFolder(output_dir / name, name)
+def find_checkpoints(path: Path | str) -> list[Path]:
+    """The files that a user means: one, a run's result, or those of a folder's finished runs."""
+    path = Path(path).expanduser()
+    found = [path]
+    if (path / "checkpoints").is_dir():
+        found = [RunFolder(path, path.name).result]
+    elif path.is_dir():
+        found = [run.result for run in _runs_below(path) if run.metrics.exists()] or found
+    for file in found:
+        if not file.is_file():
+            raise SeglabError(
+                f"There is no checkpoint file at {file}. A run leaves checkpoints/last.ckpt and "
+                "checkpoints/best.ckpt in its folder."
+            )
+    return found
+
+
+def find_checkpoint(path: Path | str) -> Path:
+    """The one checkpoint file that a user means."""
+    file, *others = find_checkpoints(path)
+    if others:
+        raise SeglabError(f"{path} holds several runs. Name one, such as {file.parents[1]}.")
+    return file
+
+
+def _runs_below(folder: Path) -> Iterator[RunFolder]:
+    for parent, children, _ in os.walk(folder):
+        children.sort()
+        if is_run(path := Path(parent)):
+            children.clear()
+            yield RunFolder(path, path.name)
 
 
 def _mark_as_ours(folder: RunFolder) -> None:
-    if folder.record.exists():
+    if is_run(folder.path):
         return
     if any(folder.path.glob("*/job.json")):
         raise SeglabError(
@@ -171,8 +220,8 @@ def _mark_as_ours(folder: RunFolder) -> None:
     foreign = [name for name in RESULTS if (folder.path / name).exists()]
     if foreign:
         raise SeglabError(
-            f"{folder.path} holds {', '.join(foreign)} but no run.json, so it is not a run that "
-            "seglab can continue. Use another name."
+            f"{folder.path} holds {', '.join(foreign)}, but is not a run that seglab can "
+            "continue. Use another name."
         )
     folder.write_json(folder.record, folder.read_record())
 

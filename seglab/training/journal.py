@@ -32,11 +32,12 @@ class Journal:
     """The curves, progress bar and checkpoints of one attempt at a run, on its leading rank."""
 
     def __init__(
-        self, plan: Plan, data: DataModule, folder: RunFolder, last: Checkpoint | None
+        self, plan: Plan, data: DataModule, folder: RunFolder, last: Checkpoint | None, steps: int
     ) -> None:
         self.plan, self.data, self.folder = plan, data, folder
         self.step = last.step if last else 0
-        self.steps = plan.settings.total_steps(data.batches_per_epoch)
+        self.steps, self._pictures = steps, data.splits.record
+        self.latest: Scores | None = None
         self._losses: list[float] = list(last.resume["losses"]) if last and last.resume else []
         # A kill can leave the best checkpoint ahead of the last, so it keeps its own score.
         best = load_checkpoint(folder.best).scores if last and folder.best.exists() else None
@@ -44,7 +45,7 @@ class Journal:
         self._saved_at = time.monotonic()
         self._seconds = self._seconds_waiting = 0.0
         score = "miou" if data.task == "segmentation" else "accuracy"
-        self.curves = Curves(folder.path, plan.logging, score, self.step)
+        self.curves = Curves(folder.path, plan.logging, score, self.step, steps)
         if plan.logging.external is not None:
             plan.logging.external.log_hyperparams(plan.config)
         self.bar = ProgressBar(self.step, self.steps, plan.logging.progress_bar)
@@ -100,16 +101,19 @@ class Journal:
 
     def save_last(self, weights: dict[str, Tensor], resume: dict[str, Any]) -> None:
         """Save the scored weights, with whatever else the loop needs to continue."""
-        resume = {**resume, "losses": self._losses}
+        resume = {**resume, "losses": self._losses, "steps": self.steps}
         save_checkpoint(self.folder.last, self._checkpoint(weights, resume=resume))
         self._saved_at = time.monotonic()
 
     def note_scores(self, scores: Scores, weights: dict[str, Tensor], examples: Examples) -> None:
-        """Record a validation of this step. If it is the best so far, keep weights and picture."""
-        is_best = scores.value >= self._best
+        """Record a validation of this step, and keep the weights if they are the best so far."""
+        if trained_on := int(self._pictures.shared().sum()):
+            scores = scores.under(trained_on=trained_on)
+        is_best, self.latest = scores.value >= self._best, scores
         if is_best:
             self._best = scores.value
             save_checkpoint(self.folder.best, self._checkpoint(weights, scores=asdict(scores)))
+        if is_best or self.folder.select == "last":
             examples.save(self.folder.path / "predictions.png")
         # Last, because a resumed run takes this point to mean that the validation is complete.
         self.curves.add(self.step, self.epoch, **{scores.name: scores.value})
@@ -119,16 +123,32 @@ class Journal:
             "" if is_best else f" (best {percent(self._best)}%)",
         )
 
+    def metrics(self) -> dict[str, Any]:
+        """The content of metrics.json, once the last step is done."""
+        step, scores, select = self.step, self.latest, self.folder.select
+        if scores is None:
+            return {"step": step, "samples": 0}
+        if select == "best":
+            best = load_checkpoint(self.folder.best)
+            step, scores = best.step, Scores(**best.scores or {})
+        metrics = {**scores.under(select=select).to_dict(), "step": step}
+        unread = int(self._pictures.train["faulty"].sum()) * self.data.dataset.skip_unreadable
+        return metrics | ({"skipped_training_files": unread} if unread else {})
+
     def interruption(self) -> Interrupted:
         """The error that ends a stopped run, once it has saved, with the way to continue."""
+        stopped = f"Stopped and saved at step {self.step} of {self.steps}"
+        return Interrupted(f"{stopped}. To continue:{self.way_to_continue()}")
+
+    def way_to_continue(self) -> str:
+        """The command that continues the run, on a line of its own."""
         words = [word for word in self.plan.command if not word.startswith("name=")]
         name = f"name={self.folder.name}"
         if self.plan.settings.name is not None and len(words) < len(self.plan.command):
             words = list(self.plan.command)
         elif words:
             words.append(name)
-        way = f"To continue:\n  {shlex.join(words)}" if words else f"Continue with {name}."
-        return Interrupted(f"Stopped and saved at step {self.step} of {self.steps}. {way}")
+        return f"\n  {shlex.join(words)}" if words else f" use {name}."
 
     def _checkpoint(self, weights: dict[str, Tensor], **extra: Any) -> Checkpoint:
         return Checkpoint(
@@ -139,33 +159,27 @@ class Journal:
             weights=weights,
             step=self.step,
             data=self.folder.read_record()["data"],
+            pictures=self._pictures,
             **extra,
         )
 
 
-def conclude(folder: RunFolder) -> float:
-    """Mark a run whose last step is validated as finished, and show its best scores."""
-    if not folder.metrics.exists():
-        best = load_checkpoint(folder.best)
-        assert best.scores is not None
-        folder.write_json(folder.metrics, {**Scores(**best.scores).to_dict(), "step": best.step})
-    metrics = folder.read_json(folder.metrics)
-    scores = _scores_in(metrics)
-    Console().print(scores.table())
-    log.info("These are the scores of checkpoints/best.ckpt, from step %d.", metrics["step"])
+def show_result(folder: RunFolder) -> float:
+    """Print a finished run's scores and return the main one, or NaN if it has none.
+
+    They come from metrics.json, so a run can be shown after its checkpoints are cleared away.
+    """
+    metrics, value = folder.read_json(folder.metrics), math.nan
+    weights = f"checkpoints/{folder.result.name}, from step {metrics['step']}"
+    if metrics["samples"]:
+        scores = Scores.from_dict(metrics)
+        Console().print(scores.table())
+        chosen = ". They were chosen on these pictures, which flatters them" * (
+            folder.select == "best"
+        )
+        log.info("These are the scores of %s%s.", weights, chosen)
+        value = scores.value
+    else:
+        log.info("All the data was trained on, so there is no score. The result is %s.", weights)
     log.info("Run folder: %s", folder.path)
-    return scores.value
-
-
-def _scores_in(metrics: dict[str, Any]) -> Scores:
-    """From metrics.json, so that a run can be reported after its checkpoints are cleared away."""
-    name: Any = "miou" if "miou" in metrics else "accuracy"
-    return Scores(
-        name=name,
-        value=metrics[name],
-        per_class={key: math.nan if x is None else x for key, x in metrics["per_class"].items()},
-        samples=metrics["samples"],
-        split=metrics["split"],
-        protocol=metrics["protocol"],
-        others={key: x for key, x in metrics.items() if isinstance(x, float) and key != name},
-    )
+    return value

@@ -6,19 +6,15 @@ import time
 from typing import Any
 
 import pytorch_lightning as pl
-import torch
 
-from seglab.data.loader import Loader
-from seglab.data.module import DataModule
-from seglab.errors import Interrupted
+from seglab.data.loader import LookAhead
+from seglab.errors import DataError, Interrupted
 from seglab.inference.scoring import make_scorer
 from seglab.sample import Batch
 from seglab.training.checkpoint import weights_of
 from seglab.training.examples import Examples
-from seglab.training.journal import Journal
 from seglab.training.module import Learner
-from seglab.training.ranks import Ranks
-from seglab.training.signals import StopRequest
+from seglab.training.session import Run
 
 
 class Keeper(pl.Callback):
@@ -28,19 +24,13 @@ class Keeper(pl.Callback):
     the run, and because ranks with uneven shards must not go through the DDP wrapper.
     """
 
-    def __init__(
-        self,
-        learner: Learner,
-        data: DataModule,
-        ranks: Ranks,
-        journal: Journal | None,
-        stop: StopRequest,
-    ) -> None:
-        self._learner, self._data, self._ranks = learner, data, ranks
-        self._journal, self._stop = journal, stop
+    def __init__(self, learner: Learner, run: Run) -> None:
+        self._learner, self._data, self._ranks = learner, run.data, run.ranks
+        self._journal, self._stop, self._val_groups = run.journal, run.stop, run.val_groups
         self._settings = learner.plan.settings
         start, end = (step * self._settings.accumulate for step in (learner.step, learner.steps))
-        self.stream: Loader = data.stream(start, end, ranks.shard)
+        self._loader = run.data.stream(start, end, run.ranks.shard)
+        self.stream = LookAhead(self._loader)
         self._loss = 0.0
         self._clock: tuple[float, float] | None = None
 
@@ -62,10 +52,16 @@ class Keeper(pl.Callback):
         self, trainer: pl.Trainer, learner: Learner, outputs: Batch, batch: Batch, batch_idx: int
     ) -> None:
         self._loss += float(outputs["loss"])  # Lightning has divided it by `accumulate`.
+        fault = self._ranks.first(self.stream.look_ahead())
         if (batch_idx + 1) % self._settings.accumulate == 0:
-            self._end_step()
+            self._end_step(saving=fault is not None)
+        elif fault is not None and learner.step:
+            self._save()
+        if fault is not None:
+            self._ranks.share(None)  # The others wait until the leader has saved.
+            raise fault
 
-    def _end_step(self) -> None:
+    def _end_step(self, saving: bool) -> None:
         learner, journal = self._learner, self._journal
         loss, stopping = self._ranks.mean(self._loss, self._stop.requested)
         self._loss = 0.0
@@ -74,16 +70,20 @@ class Keeper(pl.Callback):
             if self._clock is not None:
                 journal.note_time(*(b - a for a, b in zip(self._clock, self._now(), strict=True)))
             journal.note_step(learner.step, loss)
-            if stopping or validating or journal.checkpoint_due():
-                journal.save_last(weights_of(learner.scored), learner.resume_state())
+            if saving or stopping or validating or journal.checkpoint_due():
+                self._save()
         if stopping:
             self._interrupt()
         if validating:
             self._validate()
         self._clock = self._now()
 
+    def _save(self) -> None:
+        if self._journal is not None:
+            self._journal.save_last(weights_of(self._learner.scored), self._learner.resume_state())
+
     def _now(self) -> tuple[float, float]:
-        return time.perf_counter(), self.stream.seconds_waiting
+        return time.perf_counter(), self._loader.seconds_waiting
 
     def _interrupt(self) -> None:
         # Sharing also keeps the other ranks alive until the leader has saved.
@@ -91,22 +91,31 @@ class Keeper(pl.Callback):
 
     def _validate(self) -> None:
         data, model, journal = self._data, self._learner.scored, self._journal
+        if not data.validates:
+            return
         # Each rank has batch statistics of its own; the leader's are the ones that are saved.
         self._ranks.copy_leader(model.state_dict().values())
         modes = {module: module.training for module in model.modules()}
         model.eval()
-        scorer = make_scorer(data.task, data.labels, model, self._learner.plan.windows)
+        scorer = make_scorer(
+            data.task, data.labels, self._val_groups, model, self._learner.plan.windows
+        )
         share = len(data.source("val")) // self._ranks.place.count
         examples = Examples(data.labels, data.recipe.eval.to_picture, share)
         loader = data.eval_loader("val", self._ranks.shard)
-        with torch.no_grad():
-            for number, batch in enumerate(loader, start=1):
+        fault = None
+        try:
+            for number, (batch, positions) in enumerate(loader.with_positions(), start=1):
                 if self._stop.requested:
                     break
-                predictions = scorer.update({**batch, "image": batch["image"].float()})
+                scored = scorer.update({**batch, "image": batch["image"].float()}, positions)
                 if journal is not None:
-                    examples.offer(batch, predictions)
+                    examples.offer(batch, scored)
                     journal.bar.validating(number, len(loader))
+        except DataError as error:
+            fault = error
+        if (fault := self._ranks.first(fault)) is not None:
+            raise fault
         for module, training in modes.items():
             module.training = training
         if self._ranks.mean(self._stop.requested)[0]:

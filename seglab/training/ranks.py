@@ -60,6 +60,13 @@ class Ranks:
             dist.broadcast_object_list(values, src=0, group=self.group)
         return values[0]
 
+    def first(self, value: Shared | None) -> Shared | None:
+        """The value of the lowest rank that has one."""
+        values = [value] * self.place.count
+        if self.group is not None and self.mean(value is not None)[0]:
+            dist.all_gather_object(values, value, group=self.group)
+        return next((each for each in values if each is not None), None)
+
     def mean(self, *numbers: float) -> list[float]:
         """Each number's mean over the ranks."""
         totals = torch.tensor(numbers, dtype=torch.float64)

@@ -10,14 +10,19 @@ from dataclasses import dataclass
 from torch import nn
 
 from seglab.data.module import DataModule
-from seglab.training.checkpoint import Checkpoint
+from seglab.errors import ConfigError, DataError
+from seglab.sample import Array
+from seglab.sources.territory import keep_out_of_data
+from seglab.training.checkpoint import Checkpoint, load_checkpoint
+from seglab.training.disputes import write_disputes
 from seglab.training.folder import RunFolder, claim_folder
-from seglab.training.journal import Journal, conclude
+from seglab.training.initial_weights import starting_model
+from seglab.training.journal import Journal, show_result
 from seglab.training.losses import Criterion
 from seglab.training.plan import Plan
 from seglab.training.ranks import Ranks
 from seglab.training.signals import StopRequest
-from seglab.training.start import Start, examine, starting_model
+from seglab.training.start import Start, examine, note_faulty_files
 from seglab.training.weighting import class_weights
 
 log = logging.getLogger(__name__)
@@ -35,6 +40,8 @@ class Run:
     criterion: Criterion
     steps: int
     last: Checkpoint | None
+    val_groups: Array
+    """For each validation sample, the group that the score's interval resamples it in."""
     journal: Journal | None
     """None on all ranks but the leader."""
     stop: StopRequest
@@ -46,12 +53,14 @@ Loop = Callable[[Run], None]
 def train(
     plan: Plan, data: DataModule, ranks: Ranks, loop: Loop, precheck: Callable[[DataModule], None]
 ) -> float:
-    """Start, continue or just report the planned run, and return its best score."""
+    """Start, continue or just report the planned run, and return its score: NaN if it has none."""
     with ExitStack() as stack:
         stack.callback(data.close)
-        folder, start = None, Start()
+        folder, start, settings = None, Start(), plan.settings
         if ranks.leads:
-            folder = stack.enter_context(claim_folder(plan.settings.output_dir, plan.settings.name))
+            place = settings.output_dir / (settings.name or "new")
+            keep_out_of_data(place, data.dataset, data.splits.listed())
+            folder = stack.enter_context(claim_folder(settings.output_dir, settings.name))
             stack.enter_context(folder.logging())
             start = examine(folder, plan, data)
             plan.loss.check(data.task, data.labels)
@@ -61,28 +70,28 @@ def train(
         if start.finished:
             log.info("This run has already finished. To train again, use another name.")
         else:
-            data.setup()
-            _attempt(plan, data, ranks, folder, start.last, loop)
-        return ranks.share(conclude(folder) if folder else 0.0)
+            _attempt(plan, data, ranks, folder, start, loop)
+        return ranks.share(show_result(folder) if folder else 0.0)
 
 
 def _attempt(
-    plan: Plan,
-    data: DataModule,
-    ranks: Ranks,
-    folder: RunFolder | None,
-    last: Checkpoint | None,
-    loop: Loop,
+    plan: Plan, data: DataModule, ranks: Ranks, folder: RunFolder | None, start: Start, loop: Loop
 ) -> None:
+    assert start.pictures is not None
+    data.pin(start.pictures)
+    data.setup()
+    if plan.settings.select == "best" and not data.validates:
+        raise ConfigError("select=best needs a val split, and dataset.val_fraction is 0.")
+    last, steps = start.last, plan.settings.total_steps(data.batches_per_epoch)
     model = starting_model(plan, data, fetch=ranks.leads and last is None)
     if last and last.resume:
-        weights = last.resume.get("class_weights")
+        weights, steps = last.resume.get("class_weights"), last.resume.get("steps", steps)
     else:
         weights = ranks.share(class_weights(plan.loss, data) if ranks.leads else None)
-    steps = plan.settings.total_steps(data.batches_per_epoch)
     with ExitStack() as stack:
         stop = stack.enter_context(StopRequest())
         _announce(plan, data, model, steps, last)
+        journal = stack.enter_context(Journal(plan, data, folder, last, steps)) if folder else None
         run = Run(
             plan=plan,
             data=data,
@@ -91,22 +100,43 @@ def _attempt(
             criterion=Criterion(plan.loss, data.labels, weights),
             steps=steps,
             last=last,
-            journal=stack.enter_context(Journal(plan, data, folder, last)) if folder else None,
+            val_groups=start.pictures.val["group"],
+            journal=journal,
             stop=stop,
         )
-        loop(run)
+        try:
+            loop(run)
+        except DataError as error:
+            if journal is None or not journal.folder.last.exists():
+                raise
+            note_faulty_files(journal.folder, data)
+            way = journal.way_to_continue()
+            raise DataError(
+                f"{error}\nThe run is saved. After the fix, continue:{way}", error.faults
+            ) from None
+    if journal is not None:
+        _finish(journal, model)
+
+
+def _finish(journal: Journal, model: nn.Module) -> None:
+    folder, data = journal.folder, journal.data
+    if getattr(data.dataset, "folds", None):
+        model.load_state_dict(load_checkpoint(folder.result).weights)
+        write_disputes(folder, model.to(journal.plan.hardware.device), data, journal.plan.windows)
+    folder.write_json(folder.metrics, journal.metrics())
 
 
 def _announce(
     plan: Plan, data: DataModule, model: nn.Module, steps: int, last: Checkpoint | None
 ) -> None:
     hardware = plan.hardware
-    size = sum(parameter.numel() for parameter in model.parameters())
+    size = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
+    held_out = len(data.source("val")) if data.validates else 0
     images = data.batch_size * plan.settings.accumulate
     log.info(
         f"Training {size:,} parameters for {steps:,} steps of {images} images, on "
         f"{hardware.description}. Data: {len(data.source('train')):,} training and "
-        f"{len(data.source('val')):,} validation images, {data.labels.num_classes} classes."
+        f"{held_out:,} validation images, {data.labels.num_classes} classes."
     )
     for note in data.recipe.notes:
         log.info("%s", note)

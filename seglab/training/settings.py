@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path, PurePath
-from typing import Any
+from typing import Any, Literal
 
 from seglab.errors import ConfigError
 
@@ -42,6 +42,15 @@ INCIDENTAL = frozenset(
     }
 )
 
+# Left out at these values, so that a stored run that lacks the key still matches its command.
+UNSET = {
+    "select": "last",
+    "dataset.group": "auto",
+    "dataset.folds": None,
+    "dataset.fold": None,
+    "dataset.skip_copies": False,
+}
+
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
@@ -56,6 +65,7 @@ class Settings:
     accumulate: int = 1
     validate_every: float | None = None
     checkpoint_every: int | None = None
+    select: Literal["last", "best"] = "last"
 
     def __post_init__(self) -> None:
         if (self.steps is None) == (self.epochs is None):
@@ -98,7 +108,7 @@ def result_settings(config: Mapping[str, Any]) -> dict[str, Any]:
 def _flatten(node: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
     for name, value in node.items():
         key = f"{prefix}{name}"
-        if key in INCIDENTAL:
+        if key in INCIDENTAL or (key in UNSET and value == UNSET[key]):
             continue
         if isinstance(value, Mapping) and value:
             yield from _flatten(value, f"{key}.")

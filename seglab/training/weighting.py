@@ -40,7 +40,7 @@ def _pixel_counts(source: Source, skip_unreadable: bool) -> Array:
         try:
             mask = source.mask(int(index))
         except DataError as error:
-            if skip_unreadable and {fault.kind for fault in error.faults} == {"unreadable"}:
+            if skip_unreadable and error.is_unreadable:
                 continue
             raise
         values = mask[mask != labels.ignore_label]

@@ -12,7 +12,8 @@ from cerebras.pytorch.distributed import ClusterConfig
 from cerebras.pytorch.utils.data import DataExecutor, DataLoader, Schedule
 from torch import Tensor
 
-from seglab.inference.scoring import make_scorer
+from seglab.errors import DataError
+from seglab.inference.scoring import Scored, make_scorer
 from seglab.sample import Batch
 from seglab.training.cerebras.backend import create_backend, lowering_faults
 from seglab.training.cerebras.batches import TrainingBatches, logits_by_row, sendable
@@ -69,12 +70,17 @@ class _Loop:
         executor = DataExecutor(loader, last - first, saving_steps(first, last, every))
         take_step = self._runtime.training_step()
         self._clock = None
-        for step, batch in enumerate(executor, start=first + 1):
-            if self._simulated or executor.is_initial_step:
-                torch.manual_seed(hash((settings.seed, step)))
-            cstorch.step_closure(self._note)(step, take_step(batch), loader)
-            cstorch.checkpoint_closure(self._save)(loader, step == last)
-            cstorch.step_closure(self._stop_if_asked)()
+        try:
+            for step, batch in enumerate(executor, start=first + 1):
+                if self._simulated or executor.is_initial_step:
+                    torch.manual_seed(hash((settings.seed, step)))
+                cstorch.step_closure(self._note)(step, take_step(batch), loader)
+                cstorch.checkpoint_closure(self._save)(loader, step == last)
+                cstorch.step_closure(self._stop_if_asked)()
+        except DataError:
+            if self._simulated and self.journal.step > first:
+                self._keep({**self._position, "batch": self.journal.step})
+            raise
 
     def _note(self, step: int, loss: Tensor, loader: DataLoader) -> None:
         now = time.perf_counter(), loader.dataloader.seconds_waiting
@@ -86,9 +92,12 @@ class _Loop:
     def _save(self, loader: DataLoader, validating: bool) -> None:
         planned = validating or not self._simulated
         if planned or self._run.stop.requested or self.journal.checkpoint_due():
-            self._weights, resume = self._runtime.state()
-            self._position = loader.state_dict()
-            self.journal.save_last(self._weights, {**resume, "loader": self._position})
+            self._keep(loader.state_dict())
+
+    def _keep(self, position: dict[str, int]) -> None:
+        self._weights, resume = self._runtime.state()
+        self._position = position
+        self.journal.save_last(self._weights, {**resume, "loader": position})
 
     def _stop_if_asked(self) -> None:
         """A simulation saves first. A cluster cannot, and its next checkpoint may be hours off."""
@@ -98,25 +107,31 @@ class _Loop:
             raise self.journal.interruption()
 
     def validate(self) -> None:
-        data = self._run.data
+        data, groups = self._run.data, self._run.val_groups
+        if not data.validates:
+            return
         self._host_model.load_state_dict(self._weights)
-        scorer = make_scorer(data.task, data.labels, self._host_model, self._run.plan.windows)
+        scorer = make_scorer(
+            data.task, data.labels, groups, self._host_model, self._run.plan.windows
+        )
         examples = Examples(data.labels, data.recipe.eval.to_picture, len(data.source("val")))
         loader = data.eval_loader("val", fill=not self._on_host)
-        batches = enumerate(loader, start=1)
+        batches = enumerate(loader.with_positions(), start=1)
 
-        def count(number: int, batch: Batch, predictions: list[Tensor]) -> None:
-            examples.offer(batch, predictions)
+        def count(number: int, batch: Batch, scored: list[Scored]) -> None:
+            examples.offer(batch, scored)
             self.journal.bar.validating(number, len(loader))
             self._stop_if_asked()
 
         def receive(outputs: Batch) -> None:
-            number, batch = next(batches)
-            count(number, batch, scorer.update_from_logits(logits_by_row(outputs, batch), batch))
+            number, (batch, positions) = next(batches)
+            logits = logits_by_row(outputs, batch)
+            count(number, batch, scorer.update_from_logits(logits, batch, positions))
 
         if not self._on_host:
             self._runtime.predict(data, len(loader), receive)
-        for number, batch in batches:
-            count(number, batch, scorer.update({**batch, "image": batch["image"].float()}))
+        for number, (batch, positions) in batches:
+            floats = {**batch, "image": batch["image"].float()}
+            count(number, batch, scorer.update(floats, positions))
         scores = scorer.scores("val", data.recipe.resolution)
         self.journal.note_scores(scores, self._weights, examples)

@@ -16,9 +16,9 @@ from seglab.training.cerebras.backend import create_backend, lowering_faults, no
 from seglab.training.cerebras.batches import TrainingBatches, sendable
 from seglab.training.cerebras.limits import why_host_validates
 from seglab.training.cerebras.runtime import Runtime
+from seglab.training.initial_weights import starting_model
 from seglab.training.losses import Criterion
 from seglab.training.plan import Plan
-from seglab.training.start import starting_model
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +34,7 @@ def lower(cluster: ClusterConfig, plan: Plan, data: DataModule) -> None:
         runtime = Runtime(plan, model, Criterion(plan.loss, data.labels), steps)
         try:
             with lowering_faults():
-                _trace(runtime, data, validation=not on_host)
+                _trace(runtime, data, validation=data.validates and not on_host)
         except RuntimeError as error:
             raise not_lowered(re.split(r"\n|(?<=\.) ", str(error).strip())[0]) from error
         graphs = list(Path(artifacts).glob("executors/*/cirh.mlir"))

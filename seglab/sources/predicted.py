@@ -1,0 +1,25 @@
+"""The mark in a mask that seglab has predicted, by which it is never taken for a label unawares."""
+
+from __future__ import annotations
+
+import re
+import zlib
+
+import numpy as np
+
+from seglab.sample import Array
+
+KEYWORD = "seglab-prediction"
+_MARK = re.compile(rb"tEXt" + KEYWORD.encode() + rb"\0([0-9a-f]{8})")
+SEARCHED_BYTES = 4096
+
+
+def mark_of(values: Array) -> str:
+    """The text of the mark. It is of the values, so a mask that was mended since is a label."""
+    return f"{zlib.crc32(np.ascontiguousarray(values).data):08x}"
+
+
+def is_prediction(png: bytes, values: Array) -> bool:
+    """Whether a mask's file has the mark of the values that it holds."""
+    found = _MARK.search(png, 0, SEARCHED_BYTES)
+    return found is not None and (values.ndim == 3 or found[1].decode() == mark_of(values))

@@ -1,0 +1,1 @@
+"""Which pictures train and which are scored, decided and remembered by their content."""

@@ -1,0 +1,201 @@
+"""What a source's files hold: hashes, the look of each picture, and the classes of each mask."""
+
+from __future__ import annotations
+
+import hashlib
+import inspect
+import json
+import logging
+import math
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from functools import cache, cached_property
+from pathlib import Path
+
+import cv2
+import numpy as np
+
+from seglab.errors import DataError
+from seglab.likeness.imprints import IMPRINT_BYTES
+from seglab.likeness.signature import Signature
+from seglab.parallel import MOST_THREADS, available_cores
+from seglab.sample import Array
+from seglab.sources.base import Source
+from seglab.sources.files import FileSource
+from seglab.sources.stamps import digest_of, is_settled, stamp_of
+from seglab.splits.memory import Memory
+
+log = logging.getLogger(__name__)
+
+MOST_COMPARED = 200_000
+"""Pictures are decoded and compared up to this many. Beyond it, only equal files are known."""
+PIXELS_IN_MEMORY = 200_000_000
+HASHES = np.dtype([("file", "<u8"), ("labels", "<u8")])
+LOOK = np.dtype([("pixels", "<u8"), ("imprint", "u1", IMPRINT_BYTES), ("blank", "?")])
+"""`pixels` is a hash of the decoded picture, and 0 for one that cannot be read."""
+
+
+class Contents:
+    """Facts about each sample of a whole source. Each is worked out once, when needed."""
+
+    def __init__(self, source: Source, memory: Memory) -> None:
+        self.source, self.memory = source, memory
+        self.compared = len(source) <= MOST_COMPARED
+
+    @cached_property
+    def names(self) -> Array:
+        """A hash of each sample's name."""
+        names = (self.source.name(i).encode(errors="surrogateescape") for i in self._indices)
+        return np.frombuffer(b"".join(_hash([name]) for name in names), "<u8")
+
+    @cached_property
+    def hashes(self) -> Array:
+        """A hash of each picture's `file`, and of its `labels` and maps. 0 if one is missing."""
+        rows = np.zeros(len(self.source), HASHES)
+        keys = [self._stamp(index) for index in self._indices]
+        for index, value in self.memory.values(keys, self._hash_files, "Reading files"):
+            if value:
+                rows[index] = np.frombuffer(value, HASHES)[0]
+        if len(rows) and self.source.label(0) is not None:
+            rows["labels"] = [self.source.label(index) for index in self._indices]
+        return rows
+
+    @cached_property
+    def looks(self) -> Array:
+        """The small part of what is known about each picture, as `LOOK`."""
+        rows = np.zeros(len(self.source), LOOK)
+        if not self.compared:
+            log.info("Of over %s pictures, only equal files count as copies.", f"{MOST_COMPARED:,}")
+            rows["pixels"] = self.hashes["file"]
+            return rows
+        for index, value in self._described(np.arange(len(rows))):
+            if value:
+                rows[index] = np.frombuffer(value, LOOK, 1)[0]
+        return rows
+
+    def signatures(self, indices: Array) -> list[Signature | None]:
+        """What these pictures are compared by; None where that is not known."""
+        found: list[Signature | None] = [None] * len(indices)
+        for position, value in self._described(indices) if self.compared else ():
+            if value:
+                found[position] = Signature.from_bytes(value[LOOK.itemsize :])
+        return found
+
+    @cached_property
+    def classes(self) -> list[tuple[int, ...] | None]:
+        """The classes that each sample shows; None if its mask is faulty."""
+        source = self.source
+        if len(source) and source.label(0) is not None:
+            return [(source.label(index) or 0,) for index in self._indices]
+        found: list[tuple[int, ...] | None] = [()] * len(source)
+        if not source.labels.num_classes or not self.compared:
+            return found
+        reading = digest_of((source.labels.to_dict(), source.reading.decoder, code_version()))
+        keys = [b"classes" + reading + mask.tobytes() for mask in self.hashes["labels"]]
+        for index, value in self.memory.values(keys, self._classes, "Reading masks", self._threads):
+            found[index] = tuple(json.loads(value)) if value else None
+        return found
+
+    @cached_property
+    def faulty(self) -> Array:
+        """Which samples could not be read in full."""
+        return (self.looks["pixels"] == 0) | np.array([c is None for c in self.classes], bool)
+
+    @property
+    def _indices(self) -> range:
+        return range(len(self.source))
+
+    def _stamp(self, index: int) -> bytes | None:
+        files = self.source.files(index)
+        try:
+            states = [file.stat() for file in files]
+        except OSError:
+            return None
+        if not states or not all(map(is_settled, states)):
+            return None
+        place = [str(file.absolute()) for file in files]
+        return digest_of((place, stamp_of(states), self.source.name(index), self._format))
+
+    @cached_property
+    def _format(self) -> bytes:
+        """What else decides the bytes of a sample that shares its file, such as a record's key."""
+        kind = type(self.source)
+        if kind is FileSource:
+            return b""
+        with suppress(OSError, TypeError):
+            return digest_of((self.source.settings, Path(inspect.getfile(kind)).read_bytes()))
+        return np.random.default_rng().bytes(16)  # Typed at a prompt, so any other may differ.
+
+    def _hash_files(self, index: int) -> bytes:
+        try:
+            stored = self.source.stored(index)
+        except DataError:
+            return b""
+        others = [blob.data for blob in (stored.mask, *stored.extras) if blob is not None]
+        return _hash([stored.image.data]) + _hash(others)
+
+    def _described(self, indices: Array) -> Iterator[tuple[int, bytes]]:
+        reading = self.source.reading
+        manner = digest_of((reading.decoder, reading.channels, code_version()))
+        keys = [b"picture" + manner + file.tobytes() for file in self.hashes["file"][indices]]
+        return self.memory.values(
+            keys, lambda at: self._describe(int(indices[at])), "Reading pictures", self._threads
+        )
+
+    def _describe(self, index: int) -> bytes:
+        image = self._picture(index)
+        if image is None:
+            return b""
+        signature = Signature.of(image)
+        pixels = _hash([repr(image.shape).encode(), np.ascontiguousarray(image).data])
+        return pixels + signature.imprint() + bytes([signature.blank]) + signature.to_bytes()
+
+    def _picture(self, index: int) -> Array | None:
+        reading = self.source.reading
+        try:
+            blob = self.source.stored(index).image
+            # It is remembered under its hash, so it must not have changed since that was taken.
+            unchanged = _hash([blob.data]) == self.hashes["file"][index].tobytes()
+            return reading.decoder.image(blob, reading.channels) if unchanged else None
+        except DataError:
+            return None
+
+    def _classes(self, index: int) -> bytes:
+        try:
+            mask = self.source.mask(index)
+        except DataError:
+            return b""
+        if self.source.labels.soft:
+            return b"[]"
+        count = self.source.labels.num_classes
+        pixels = cv2.calcHist([mask], [0], None, [count], [0, count])
+        return json.dumps(np.flatnonzero(pixels).tolist()).encode()
+
+    @cached_property
+    def _threads(self) -> int:
+        """Fewer for huge pictures, each of which takes its thread a gigabyte."""
+        first = self._picture(0) if len(self.source) else None
+        pixels = 1 if first is None else math.prod(first.shape[:2])
+        return max(min(available_cores(), MOST_THREADS, PIXELS_IN_MEMORY // pixels), 1)
+
+
+@cache
+def code_version() -> bytes:
+    """Changes with the code that decodes, describes and compares pictures."""
+    package = Path(__file__).parents[1]
+    patterns = (
+        "likeness/*.py",
+        "splits/*.py",
+        "sources/images.py",
+        "sources/codecs.py",
+        "labels.py",
+    )
+    files = sorted(file for pattern in patterns for file in package.glob(pattern))
+    return digest_of(([file.read_bytes() for file in files], cv2.__version__))
+
+
+def _hash(parts: Iterable[bytes | memoryview]) -> bytes:
+    digest = hashlib.sha256()
+    for part in parts:
+        digest.update(part)
+    return digest.digest()[:8]

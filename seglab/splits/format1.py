@@ -1,0 +1,112 @@
+"""Working out what a run of format 1 held out. It split by names, and kept only a fingerprint."""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from seglab.errors import SeglabError
+from seglab.labels import LabelScheme
+from seglab.sample import Array
+from seglab.sources.base import Source
+from seglab.sources.files import FileSource
+from seglab.sources.subset import Subset
+from seglab.sources.tfrecord import RecordSource
+from seglab.splits.record import DataRecord
+from seglab.splits.splits import Splits
+
+Options = Mapping[str, Any]
+"""The `dataset` section of the run's config."""
+
+
+def recover(splits: Splits, options: Options, data: Mapping[str, Any]) -> DataRecord | None:
+    """The run's record, if these are its very files. `data` is what the run says of them."""
+    with suppress(SeglabError):
+        for train, val in _candidates(splits, options):
+            counts = (data.get("training images"), data.get("validation images"))
+            same_counts = (len(train), len(val)) == counts
+            if same_counts and _fingerprint(train.labels, train, val) == data.get("fingerprint"):
+                return _record(splits, train, val)
+    return None
+
+
+def recover_nearby(
+    splits: Splits, options: Options, data: Mapping[str, Any], labels: LabelScheme
+) -> DataRecord | None:
+    """As `recover`, or else from the files in the place where the run was trained."""
+    if (record := recover(splits, options, data)) is not None:
+        return record
+    root = options.get("root")
+    if not data or not root or not Path(root).is_dir():
+        return None
+    return recover(Splits(replace(splits.dataset, root=Path(root)), labels), options, data)
+
+
+def by_names(splits: Splits, options: Options, data: Mapping[str, Any]) -> DataRecord | None:
+    """The record that the names give now, unless the counts show that names have changed."""
+    train, val = _divided(splits.stored("train")[0], options)
+    fewer = len(train) < int(data.get("training images", 0))
+    fewer |= len(val) < int(data.get("validation images", 0))
+    return None if fewer else _record(splits, train, val)
+
+
+def _candidates(splits: Splits, options: Options) -> Iterator[tuple[Source, Source]]:
+    train = splits.stored("train")[0]
+    if "val" in splits.dataset.splits():
+        yield train, splits.stored("val")[0]
+    if options.get("val_fraction"):
+        yield _divided(train, options)
+
+
+def _record(splits: Splits, train: Source, val: Source) -> DataRecord:
+    rows = splits.rows(val)
+    rows["group"] = splits.groups(val)
+    return DataRecord(splits.rows(train), rows, divided=train.whole is val.whole)
+
+
+def _divided(source: Source, options: Options) -> tuple[Source, Source]:
+    in_val = _held_out(source, options.get("val_fraction", 0), options.get("split_seed", 0))
+    return Subset(source, np.flatnonzero(~in_val)), Subset(source, np.flatnonzero(in_val))
+
+
+def _held_out(source: Source, fraction: float, seed: int) -> Array:
+    draws = np.array([_draw(seed, source.id(index)) for index in range(len(source))])
+    classes = np.array([source.label(index) or 0 for index in range(len(source))])
+    in_val, order = draws < fraction, np.lexsort((draws, classes))
+    for group in np.split(order, np.flatnonzero(np.diff(classes[order])) + 1):
+        most = min(max(len(group) // 2, math.ceil(len(group) * fraction * 1.5)), len(group) - 1)
+        count = min(max(int(in_val[group].sum()), 1), most)
+        in_val[group] = np.arange(len(group)) < count
+    return in_val
+
+
+def _draw(seed: int, name: str) -> float:
+    digest = hashlib.blake2b(f"{seed}/{name}".encode("utf-8", "surrogateescape"), digest_size=6)
+    return int.from_bytes(digest.digest(), "big") / 2**48
+
+
+def _fingerprint(labels: LabelScheme, *sources: Source) -> str:
+    digest = hashlib.sha256(repr(labels.to_dict()).encode())
+    for source in sources:
+        digest.update(_listing(source).digest().encode())
+        for files, _ in itertools.groupby(map(source.files, range(len(source)))):
+            with suppress(OSError):
+                digest.update(b"".join(b"%d," % file.stat().st_size for file in files))
+                digest.update(files[1].read_bytes() if len(files) > 1 else b"")
+    return digest.hexdigest()[:16]
+
+
+def _listing(source: Source) -> Source:
+    """A part as a source of its own, which is what format 1 took the digest of."""
+    whole = source.whole
+    if whole is source or not isinstance(whole, FileSource | RecordSource):
+        return source
+    return whole.select(np.isin(np.arange(len(whole)), source.positions))

@@ -1,0 +1,116 @@
+"""The ways of grouping a source's samples, from the safest to the finest."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from seglab.sample import Array
+from seglab.splits.links import Links, Pairs, components, pairs_sharing
+from seglab.wording import counted
+
+STRETCHES_RESAMPLED = 5
+
+
+@dataclass(frozen=True)
+class Grouping:
+    """A group number for each sample, counted from 0, and in words what was joined."""
+
+    numbers: Array
+    joined: tuple[str, ...] = ()
+    keys: Sequence[str | None] | None = None
+    """What the user calls each sample's group, where that is known."""
+
+    @property
+    def count(self) -> int:
+        return int(self.numbers.max(initial=-1)) + 1
+
+    def names(self, links: Links) -> list[str]:
+        """Each sample's group, as the user calls it or else by its first picture."""
+        names: dict[int, str] = {}
+        numbers = self.numbers.tolist()
+        for index in links.order:
+            key = self.keys[index] if self.keys else None
+            names.setdefault(numbers[index], key or links.names[index])
+        return [names[number] for number in numbers]
+
+
+def groupings(links: Links, option: str, share: float) -> Iterator[Grouping]:
+    """What `dataset.group` allows. Each is for when the one before leaves too little choice.
+
+    `share` is the part of the samples that has to be parted from the rest.
+    """
+    count = len(links.source)
+    if option == "none":
+        yield Grouping(np.arange(count))
+    elif option != "auto":
+        by_folder = option == "folder"
+        keys = (
+            [name.rpartition("/")[0] or "." for name in links.names]
+            if by_folder
+            else links.captured(option)
+        )
+        named = counted(len(set(keys)), "folder" if by_folder else "named group")
+        yield Grouping(components(count, pairs_sharing(keys)), (named,), keys)
+    else:
+        yield from _automatic(links, max(round(share * count), 1))
+
+
+def independent_groups(links: Links, option: str) -> Array:
+    """The units that an interval resamples: the safest groups of which there are two or more."""
+    for grouping in groupings(links, option, 1 / STRETCHES_RESAMPLED):
+        if grouping.count > 1:
+            break
+    return grouping.numbers
+
+
+def _automatic(links: Links, stretch: int) -> Iterator[Grouping]:
+    count = len(links.source)
+    copies = _described(components(count, links.copies), "set", " of copies")
+    listed = [links.source.group(index) for index in range(count)]
+    if any(listed):
+        named = counted(len(set(filter(None, listed))), "listed group")
+        yield Grouping(components(count, links.listed, links.copies), (named, *copies), listed)
+        return
+    frames = [pair for run in links.runs for pair in itertools.pairwise(run)]
+    runs = _described(components(count, frames), "run", " of frames")
+    for depth in range(1, max(map(len, links.scenes), default=0) + 1):
+        keys = ["/".join(folders[:depth]) for folders in links.scenes]
+        if scenes := pairs_sharing(keys):
+            named = counted(len(set(filter(None, keys))), "folder")
+            yield Grouping(
+                components(count, scenes, frames, links.copies), (named, *runs, *copies), keys
+            )
+    yield Grouping(components(count, frames, links.copies), (*runs, *copies))
+    if frames:
+        cut = f"{runs[0]}, cut into stretches of about {stretch:,} to leave a choice"
+        yield Grouping(_stretches(links, frames, stretch), (cut, *copies))
+
+
+def _stretches(links: Links, frames: Pairs, longest: int) -> Array:
+    """Groups in which long runs are cut, at as few places as will do."""
+    count = len(links.source)
+    run_of, copy_of = components(count, frames), components(count, links.copies)
+    # In a slow pan each frame is a crop of the next, and such a chain must be cut too.
+    chained = np.bincount(copy_of)[copy_of] > longest
+    kept = [(a, b) for a, b in links.copies if not (chained[a] and run_of[a] == run_of[b])]
+    unit_of = components(count, links.identical, kept).tolist()
+    sizes, group_of = np.bincount(unit_of), components(count, frames, links.copies).tolist()
+    filled = np.zeros(count, int)
+    last_stretch = np.maximum(np.rint(np.bincount(group_of) / longest) - 1, 0)
+    stretch_of: dict[int, tuple[int, float]] = {}
+    for index in links.order:
+        if (unit := unit_of[index]) not in stretch_of:
+            group = group_of[index]
+            stretch_of[unit] = group, min(filled[group] // longest, last_stretch[group])
+            filled[group] += sizes[unit]
+    return components(count, pairs_sharing(stretch_of[unit] for unit in unit_of))
+
+
+def _described(numbers: Array, noun: str, of: str) -> tuple[str, ...]:
+    sizes = np.bincount(numbers)
+    sizes = sizes[sizes > 1]
+    return (f"{counted(len(sizes), noun)}{of} ({sizes.sum():,} pictures)",) if len(sizes) else ()
