@@ -6,7 +6,9 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import pytest
+from PIL import Image
 
 
 @dataclass
@@ -72,3 +74,44 @@ def seglab_process(tmp_path):
         return Outcome(finished.returncode, finished.stdout)
 
     return run
+
+
+class Album:
+    """Writes data sets of pictures that are unlike each other, unless they are made alike."""
+
+    def __init__(self, root):
+        self.root = root
+        self._random = np.random.default_rng(0)
+
+    def picture(self, size=(48, 64)):
+        coarse = self._random.integers(0, 256, (size[0] // 5, size[1] // 5, 3), dtype=np.uint8)
+        return Image.fromarray(coarse).resize(size[::-1], Image.BICUBIC)
+
+    def save(self, name, picture=None):
+        (path := self.root / name).parent.mkdir(parents=True, exist_ok=True)
+        (picture or self.picture()).save(path)
+        return path
+
+    def pair(self, name, picture=None, mask=None, suffix="png"):
+        """A picture whose red parts are the foreground, unless a mask is given."""
+        picture = picture or self.picture()
+        mask = np.asarray(picture)[..., 0] > 127 if mask is None else mask
+        self.save(f"masks/{name}.png", Image.fromarray(mask.astype(np.uint8)))
+        return self.save(f"images/{name}.{suffix}", picture)
+
+    def pairs(self, names):
+        for name in names:
+            self.pair(name)
+        return self.as_pairs()
+
+    def as_pairs(self):
+        options = ["dataset.classes=2", "transforms.size=[32,32]"]
+        return ["dataset=folder", f"dataset.root={self.root}", *options]
+
+    def as_classes(self):
+        return ["dataset=classification", f"dataset.root={self.root}", "transforms.size=32"]
+
+
+@pytest.fixture
+def album(tmp_path):
+    return Album(tmp_path / "data")

@@ -48,7 +48,7 @@ def test_it_repeats_the_score_of_the_run_that_wrote_the_checkpoint(seglab_cli, e
     trained = json.loads((tmp_path / "outputs/run/metrics.json").read_text())
     scored = evaluate("outputs/run")
     assert scored["protocol"]["windows"] == {"size": [32, 32], "stride": [24, 24]}
-    for key in ("miou", "per_class", "samples", "split", "protocol"):
+    for key in ("miou", "per_class", "samples", "split", "protocol", "interval", "loss", "dice"):
         assert scored[key] == trained[key]
     accuracies = [float(row["pixel_accuracy"]) for row in ranking(tmp_path)]
     assert len(accuracies) == 4
@@ -86,35 +86,6 @@ def test_another_root_is_scored_with_the_checkpoints_classes(
     right = [np.take(stored, model(f"other/images/val/{n}.png").mask) == masks[n] for n in masks]
     assert list(scores["per_class"]) == ["x", "y", "z"]
     assert scores["pixel_accuracy"] == pytest.approx(np.concatenate(right, axis=None).mean())
-
-
-def test_an_undivided_folder_is_scored_whole_unless_the_model_was_trained_on_it(
-    seglab_cli, evaluate, tmp_path
-):
-    for kind in ("images", "masks"):
-        (tmp_path / "data" / kind).mkdir(parents=True)
-        for number in range(6):
-            Image.new("L", (32, 32), number % 2).save(tmp_path / "data" / kind / f"{number}.png")
-    for name in ("copy", "other"):
-        shutil.copytree(tmp_path / "data", tmp_path / name)
-    for file in (tmp_path / "other").glob("*/0.png"):
-        file.rename(file.with_name("new.png"))
-    data = ("dataset=folder", "dataset.root=data", "dataset.classes=2", "dataset.val_fraction=0.5")
-    model = ("model.encoder=test_resnet", "model.pretrained=false", "transforms.size=[32,32]")
-    short = ("steps=1", "batch_size=2", "hardware.num_workers=0", "logger=csv", "name=run")
-    assert seglab_cli("train", *data, "dataset.split_seed=3", *model, *short).status == 0
-
-    shutil.copy(tmp_path / "outputs/run/checkpoints/best.ckpt", tmp_path / "alone.ckpt")
-
-    def scored(*overrides):
-        evaluate("alone.ckpt", "overwrite=true", "worst=1", *overrides)
-        return {row["image"] for row in ranking(tmp_path)}
-
-    held_out = scored("dataset.root=./data/")
-    assert len(held_out) < 6
-    assert scored("dataset=folder", "dataset.root=copy") == held_out
-    assert len(scored("dataset.root=other")) == 6
-    assert len(scored("dataset.root=other", "dataset.val_fraction=0.5")) < 6
 
 
 def test_checkpoints_with_odd_names_can_be_swept(seglab_cli, segmenter_checkpoint, tmp_path):
@@ -169,7 +140,7 @@ def test_a_recipe_chosen_again_follows_the_checkpoints_task(classifier_checkpoin
         (["model=fpn"], "The checkpoint decides the model"),
         (["tiling=windows", "tiling.stride=99"], "leaves gaps"),
         (["tta.scales=0.5"], "tta.scales=0.5 is not valid: it should be a valid list"),
-        (["output=earlier"], "overwrite=true"),
+        (["output=earlier", "overwrite=true"], "never replaced"),
     ],
 )
 def test_mistakes_are_named_and_nothing_is_written(

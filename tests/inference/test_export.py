@@ -105,7 +105,10 @@ def test_an_earlier_export_is_replaced_only_when_asked(seglab_cli, segmenter_che
     earlier = tmp_path / "model.onnx"
     earlier.write_text("mine")
     command = ("export", f"checkpoint={segmenter_checkpoint}")
-    assert "overwrite=true" in seglab_cli(*command).output
+    assert "never replaced" in seglab_cli(*command, "overwrite=true").output
     assert earlier.read_text() == "mine"
+    earlier.unlink()
+    assert seglab_cli(*command, "dtype=uint16").status == 0
+    assert "overwrite=true" in seglab_cli(*command).output
     assert seglab_cli(*command, "overwrite=true").status == 0
     assert onnxruntime.InferenceSession(earlier).get_inputs()[0].type == "tensor(uint8)"

@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn import functional
 
 from seglab.errors import DataError
+from seglab.inference.intervals import resampled_interval
 from seglab.inference.scores import ConfusionMatrix
 from seglab.inference.scoring import make_scorer
 from seglab.labels import LabelScheme
@@ -34,11 +35,27 @@ def batch_of(truths, predictions, classes, placement=None):
     return {"image": images, "truth": truth, "placement": places, "index": torch.arange(len(truth))}
 
 
-def scores_of(labels, *batches, task="segmentation"):
-    scorer = make_scorer(task, labels, nn.Identity())
-    for batch in batches:
-        scorer.update(batch)
+def scores_of(labels, *batches, task="segmentation", groups=None):
+    counts = [int((batch.get("index", batch.get("label")) >= 0).sum()) for batch in batches]
+    scorer = make_scorer(
+        task, labels, np.arange(sum(counts)) if groups is None else groups, nn.Identity()
+    )
+    for batch, stop, count in zip(batches, np.cumsum(counts), counts, strict=True):
+        scorer.update(batch, range(stop - count, stop))
     return scorer.scores("val", "test")
+
+
+def printed(scores):
+    console = Console(record=True, width=200)
+    console.print(scores.table())
+    return console.export_text()
+
+
+def classified(right):
+    """A batch of two classes in turn, predicted rightly where `right` says so."""
+    labels = torch.arange(len(right)) % 2
+    predicted = torch.where(torch.as_tensor(right), labels, 1 - labels)
+    return {"image": functional.one_hot(predicted, 2).float(), "label": labels}
 
 
 def test_miou_comes_from_the_whole_split_at_any_batch_size():
@@ -49,10 +66,11 @@ def test_miou_comes_from_the_whole_split_at_any_batch_size():
     assert together.samples == apart.samples == 2
 
 
-def test_an_absent_class_is_left_out_of_the_mean(tmp_path):
+def test_an_absent_class_is_left_out_of_the_mean():
     scores = scores_of(scheme(3), batch_of([digits("0100")], [digits("0101")], 3))
-    scores.write(tmp_path / "metrics.json")
-    written = json.loads((tmp_path / "metrics.json").read_text())
+    written = json.loads(json.dumps(scores.to_dict(), allow_nan=False))
+    assert written["not_scored"] == ["c"]
+    assert "Not scored, as val has none: c." in printed(scores)
     assert written["miou"] == pytest.approx(0.5833, abs=1e-4)
     assert written["per_class"] == {"a": pytest.approx(2 / 3), "b": 0.5, "c": None}
 
@@ -76,8 +94,8 @@ def test_void_truth_counts_nowhere_and_a_void_prediction_is_a_miss():
 
 def test_only_the_first_copy_of_a_repeated_picture_is_scored():
     batch = batch_of([digits("011")], [digits("011100")], 2, Placement.whole((1, 3)))
-    scorer = make_scorer("segmentation", scheme(2), nn.Identity())
-    scorer.update_from_logits(batch["image"], batch)
+    scorer = make_scorer("segmentation", scheme(2), np.arange(1), nn.Identity())
+    scorer.update_from_logits(batch["image"], batch, [0])
     assert scorer.matrix.counts.tolist() == [[1, 0], [0, 2]]
 
 
@@ -123,8 +141,66 @@ def test_top1_top5_and_per_class_accuracy():
 
 def test_class_names_are_printed_as_they_are():
     labels = LabelScheme("test", ("[bold]a", "[/b]"))
-    console = Console(record=True)
-    console.print(scores_of(labels, batch_of([digits("01")], [digits("01")], 2)).table())
-    text = console.export_text()
+    text = printed(scores_of(labels, batch_of([digits("01")], [digits("01")], 2)))
     assert "[bold]a" in text
     assert "[/b]" in text
+
+
+def test_dice_precision_and_recall_by_hand():
+    scores = scores_of(scheme(4), batch_of([digits("00001122")], [digits("00011100")], 4)).to_dict()
+    assert scores["per_class_dice"] == pytest.approx({"a": 6 / 9, "b": 4 / 5, "c": 0, "d": None})
+    assert scores["per_class_recall"] == {"a": 3 / 4, "b": 1, "c": 0, "d": None}
+    # The class that is never predicted counts as 0, or missing it would raise the mean.
+    assert scores["precision"] == pytest.approx((3 / 5 + 2 / 3 + 0) / 3)
+    assert scores["dice"] == pytest.approx((6 / 9 + 4 / 5) / 3)
+
+
+def test_the_loss_is_the_cross_entropy_at_the_truths_size():
+    generator = torch.Generator().manual_seed(0)
+    logits, truth = torch.randn(3, 4, 5, 6, generator=generator), torch.full((3, 10, 12), 255)
+    truth[:, 2:] = torch.randint(4, (3, 8, 12), generator=generator)
+    places = torch.tensor([Placement(Box(0, 0, 10, 12), Box(0, 0, 5, 6))] * 3)
+    batch = {"image": logits, "truth": truth, "placement": places, "index": torch.arange(3)}
+    enlarged = functional.interpolate(logits, (10, 12), mode="bilinear")
+    expected = functional.cross_entropy(enlarged, truth, ignore_index=255)
+    assert scores_of(scheme(4), batch).loss == pytest.approx(float(expected), rel=1e-5)
+    labelled = {"image": logits[..., 0, 0], "label": torch.tensor([0, 3, 1])}
+    expected = functional.cross_entropy(labelled["image"], labelled["label"])
+    assert scores_of(scheme(4), labelled, task="classification").loss == pytest.approx(expected)
+
+
+def test_twelve_right_answers_are_not_certainty():
+    scores = scores_of(scheme(2), classified([True] * 12), task="classification")
+    assert scores.interval == pytest.approx((0.7575, 1), abs=1e-3)
+    assert "75.75 to 100.00, from 12 pictures" in printed(scores)
+
+
+def test_copies_do_not_narrow_the_interval_once_they_are_grouped():
+    right = np.random.default_rng(0).random(20) < 0.7
+    widths = [
+        np.ptp(
+            scores_of(scheme(2), classified(hits), task="classification", groups=groups).interval
+        )
+        for hits, groups in [
+            (right, None),
+            (right.repeat(10), None),
+            (right.repeat(10), np.arange(20).repeat(10)),
+        ]
+    ]
+    assert widths[1] < widths[0] / 2
+    assert widths[2] == pytest.approx(widths[0], rel=0.1)
+
+
+@pytest.mark.parametrize("pictures", [4, 12, 60])
+def test_the_interval_holds_the_true_score_about_95_times_in_100(pictures):
+    rng = np.random.default_rng(pictures)
+    unions = rng.integers(200, 1000, 50_000)
+    population = np.column_stack([(unions * rng.beta(8, 3, len(unions))).round(), unions])
+    true_score = population[:, 0].sum() / unions.sum()
+    intervals = [
+        resampled_interval(
+            population[rng.integers(50_000, size=pictures)], lambda n: n[:, 0] / n[:, 1]
+        )
+        for _ in range(200)
+    ]
+    assert 0.9 <= np.mean([low <= true_score <= high for low, high in intervals]) <= 0.99

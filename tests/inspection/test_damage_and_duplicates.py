@@ -1,6 +1,7 @@
 """Masks that were blended, and pictures that two splits share."""
 
 import io
+import shutil
 
 import cv2
 import numpy as np
@@ -9,7 +10,7 @@ from PIL import Image
 
 from seglab.inspection.check import check_dataset
 from seglab.inspection.damage import has_blended_edges
-from seglab.inspection.duplicates import CANDIDATES, Signature, find_candidates, same_picture
+from seglab.sources.classification import Classification
 from seglab.sources.folder import Pairs
 
 
@@ -103,7 +104,7 @@ def test_a_copy_at_another_size_and_quality_is_a_warning(folder, only_finding):
     copy = through_jpeg(resized(picture, 0.5, Image.BICUBIC), 70)
     folder.add("val/copy", resized(mask, 2, Image.NEAREST), copy)
     finding = only_finding(folder.check(classes=2), "warning", "duplicate across splits")
-    assert "re-saved copy" in finding.faults[0].detail
+    assert "altered copy" in finding.faults[0].detail
 
 
 def test_frames_of_a_fixed_camera_are_not_duplicates(folder):
@@ -122,25 +123,41 @@ def test_a_faint_change_that_the_masks_record_is_no_duplicate(folder):
     assert not folder.check(classes=2).findings
 
 
-def test_blank_tiles_in_both_splits_are_only_a_warning(folder, only_finding):
+def test_blank_tiles_in_both_splits_give_nothing_away(folder):
     folder.fill(folder.bands(0, 1))
     for name, level in (("train/blank", 0), ("val/blank", 0), ("val/grey", 1)):
         folder.add(name, folder.bands(0), np.full((48, 64, 3), level, np.uint8))
-    finding = only_finding(folder.check(classes=2), "warning", "duplicate across splits")
-    assert len(finding.faults) == 1
+    assert not folder.check(classes=2).findings
 
 
-def test_look_alikes_cost_a_few_comparisons_each(folder):
-    outline = Signature.of(folder.picture()).outline
-    seen, held_out = (
-        {n: Signature(f"{split}{n}".encode(), outline + n * 1e-6) for n in range(500)}
-        for split in "ab"
+def test_a_val_split_of_mirrored_training_pictures_is_an_error(folder, only_finding):
+    for number in range(4):
+        picture = folder.picture(96, 128)
+        mask = resized(folder.bands(0, 1), 2, Image.NEAREST)
+        folder.add(f"train/{number}", mask, picture)
+        folder.add(f"val/{number}", mask[:, ::-1], picture[:, ::-1])
+    assert (
+        len(only_finding(folder.check(classes=2), "error", "duplicate across splits").faults) == 4
     )
-    assert sum(len(c.others) for c in find_candidates(held_out, seen)) == 500 * CANDIDATES
 
 
-def test_neighbouring_video_frames_are_not_duplicates_but_copies_are(real_data):
+def test_one_picture_in_two_class_folders_is_named(folder, only_finding):
+    for split in ("train", "val"):
+        for name in ("cat", "dog"):
+            folder.save(f"{split}/{name}/1.png", folder.picture())
+    shutil.copy(folder.root / "train/cat/1.png", folder.root / "train/dog/2.png")
+    report = check_dataset(Classification(root=folder.root))
+    (fault,) = only_finding(report, "warning", "one picture in two classes").faults
+    assert fault.file.endswith("dog/2.png") and "train/cat/1.png" in fault.detail
+
+
+def test_files_of_unknown_kinds_are_listed(folder, only_finding):
+    folder.fill(folder.bands(0, 1))
+    for kind in ("images", "masks"):
+        (folder.root / kind / "train/scan.nii").write_bytes(b"x")
+    assert len(only_finding(folder.check(classes=2), "warning", "unknown file type").faults) == 2
+
+
+def test_neighbouring_video_frames_are_not_duplicates(real_data):
     video = Pairs(root=real_data / "camvid", images="val", masks="valannot", classes=12)
     assert not check_dataset(video, threads=2).findings
-    frame = np.array(Image.open(next((real_data / "camvid/val").iterdir())))
-    assert same_picture(frame, through_jpeg(resized(frame, 0.5, Image.BILINEAR), 75))

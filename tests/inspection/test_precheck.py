@@ -99,11 +99,11 @@ def test_sound_data_passes_in_silence(folder, caplog, stored, override):
     assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
 
 
-def test_validating_on_training_files_is_a_warning(folder, caplog):
+def test_validating_on_training_files_is_an_error(folder):
     folder.fill(folder.bands(0, 1, 2))
     (folder.root / "all.txt").write_text("images/train/0.png masks/train/0.png\n")
-    folder.precheck("dataset.classes=3", "dataset.train=all.txt", "dataset.val=all.txt")
-    assert "1 of the val samples" in caplog.text
+    with pytest.raises(DataError, match="is the same picture as"):
+        folder.precheck("dataset.classes=3", "dataset.train=all.txt", "dataset.val=all.txt")
 
 
 def test_the_train_command_stops_before_its_first_step(folder, seglab_cli, tmp_path):

@@ -60,11 +60,10 @@ def test_pictures_without_a_known_class_are_listed(with_files):
     assert faults[0].file.endswith("val/B")
 
 
-def test_a_class_called_train_is_no_split_and_every_class_is_held_out(with_files):
+def test_a_class_called_train_is_no_split(with_files):
     dataset = with_files(" ".join(f"{c}/{n}.jpg" for c in ("bus", "train") for n in range(3)))
     assert dataset.labels().names == ("bus", "train")
-    assert dataset.open("val").classes.tolist() == [0, 1]
-    assert dataset.open("train").classes.tolist() == [0, 0, 1, 1]
+    assert dataset.open("train").classes.tolist() == [0, 0, 0, 1, 1, 1]
 
 
 def test_lists_and_folders_give_equal_samples(tmp_path, save):

@@ -3,10 +3,12 @@ import pytest
 from PIL import Image
 
 from seglab.errors import ConfigError, DataError
+from seglab.splits.splits import Splits
 
 
 def sizes(dataset):
-    return {split: len(dataset.open(split)) for split in dataset.splits()}
+    splits = Splits(dataset, dataset.labels())
+    return {split: len(splits.open(split)) for split in splits.names}
 
 
 def test_voc_follows_the_lists_of_the_official_download(configured, save, save_pair, tmp_path):
@@ -114,7 +116,7 @@ def test_real_depth_keeps_its_sixteen_bits(configured, real_data):
 def test_real_opacity_stays_soft(configured, real_data):
     overrides = "dataset.images=input", "dataset.masks=alpha", "dataset.matting=true"
     source = configured("dataset=folder", f"dataset.root={real_data}/matting", *overrides).open(
-        "val"
+        "train"
     )
     with Image.open(source.files(0)[1]) as alpha:
         assert np.allclose(source[0].mask, np.asarray(alpha)[..., 0] / 255)

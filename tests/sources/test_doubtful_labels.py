@@ -72,7 +72,7 @@ def test_one_file_under_two_labels_names_both_lines(listed, save):
     save("train.csv", b"0.jpg,cat\n1.jpg,dog\n1.jpg,dog\n./0.jpg,dog")
     source, (fault,) = dataset.scan("train")
     assert fault.file.endswith("line 4") and fault.detail.endswith("line 1")
-    assert list(source.ids()) == ["1", "1"]
+    assert [source.id(index) for index in range(len(source))] == ["1", "1"]
 
 
 @pytest.mark.parametrize("name", ["cat/1.jpg", "cat/.keep", "nan/1.jpg"])

@@ -124,29 +124,6 @@ def test_pictures_beside_the_split_folders_are_not_dropped_silently(pairs, save_
     assert fault_files(pairs(), tmp_path) == {("outside every split", "images/bus/2.png")}
 
 
-def test_the_held_out_split_is_seeded_and_stable_as_files_are_added(pairs, save):
-    def split_ids(numbers, **options):
-        for number in numbers:
-            save(f"images/{number}.png", b""), save(f"masks/{number}.png", b"")
-        sources = map(pairs(val_fraction=0.25, **options).open, ("train", "val"))
-        return [set(source.ids()) for source in sources]
-
-    train, val = split_ids(range(200))
-    assert not train & val and len(train | val) == 200
-    assert 35 <= len(val) <= 65
-    assert split_ids([], split_seed=1)[1] != val
-    more_train, more_val = split_ids(range(200, 260))
-    assert train < more_train and val < more_val
-
-
-@pytest.mark.parametrize("seed", range(8))
-def test_three_pairs_leave_two_to_train_on(pairs, save_pair, seed):
-    for number in range(3):
-        save_pair(f"images/{number}.png", f"masks/{number}.png")
-    dataset = pairs(val_fraction=0.2, split_seed=seed)
-    assert (len(dataset.open("train")), len(dataset.open("val"))) == (2, 1)
-
-
 def test_a_size_mismatch_names_both_files(pairs, save):
     save("images/1.png"), save("masks/1.png", [[0, 1]])
     with pytest.raises(DataError, match=r"masks/1\.png: is 2x1, but .*images/1\.png is 6x4"):

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 
 from seglab.errors import DataError
@@ -40,7 +42,10 @@ def with_column(request, from_list):
 
 
 def stems(dataset):
-    return {s: "".join(name[-1] for name in dataset.open(s).ids()) for s in dataset.splits()}
+    return {
+        s: "".join(Path(name).stem[-1] for name in dataset.open(s).columns[0].names)
+        for s in dataset.splits()
+    }
 
 
 def groups(source):

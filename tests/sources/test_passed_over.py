@@ -55,7 +55,8 @@ def test_runs_among_the_pairs_are_passed_over(configured, tmp_path, save, monkey
     options = f"dataset.images='{place}'", f"dataset.masks='{place}'", "dataset.mask_suffix=_mask"
     more = "dataset.root=.", "dataset.classes=3", "dataset.val_fraction=0"
     dataset = configured("dataset=folder", *options, *more)
-    assert (list(dataset.open("train").ids()), dataset.passed_over()) == (["1"], [])
+    source = dataset.open("train")
+    assert (len(source), source.id(0), dataset.passed_over()) == (1, "1", [])
 
 
 @pytest.mark.parametrize("masks", ["outputs/new/masks", "outputs/*/masks/*.png"])

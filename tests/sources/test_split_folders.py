@@ -106,11 +106,6 @@ def test_scenes_that_sound_like_splits_stay_scenes(tmp_path, touch, scenes):
     assert files(Pairs(root=tmp_path, classes=3, val_fraction=0)) == expected
 
 
-def test_a_test_split_leaves_val_to_be_held_out(tmp_path, touch):
-    touch(*(f"{s}_set/{c}/{n}.jpg" for s in ("training", "test") for c in "ab" for n in range(5)))
-    assert Classification(root=tmp_path).splits() == ("train", "val", "test")
-
-
 def test_rival_class_splits_are_refused_until_one_is_chosen(tmp_path, touch):
     touch(*(f"{split}/{c}/1.jpg" for split in ("train", "val", "dev_set") for c in "ab"))
     with pytest.raises(DataError, match="dev_set and val each look like the val split") as error:

@@ -13,6 +13,7 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 from seglab.errors import ConfigError, DataError
 from seglab.sample import Fields
 from seglab.sources.tfrecord import IMAGE_KEY, MASK_KEY, TFRecords
+from seglab.splits.splits import Splits
 
 GOLDEN = Path(__file__).parents[1] / "golden" / "tf_parser"
 
@@ -165,7 +166,8 @@ def test_black_and_white_masks_train_both_classes(with_shard):
 def test_val_is_held_out_when_only_train_is_named(tmp_path, save):
     save("train-0", shard(*map(filled, range(10))))
     dataset = TFRecords(root=tmp_path, train="train-*", classes=10)
-    train, val = ([int(s.mask.max()) for s in dataset.open(split)] for split in dataset.splits())
+    splits = Splits(dataset, dataset.labels())
+    train, val = ([int(s.mask.max()) for s in splits.open(split)] for split in splits.names)
     assert val and sorted(train + val) == list(range(10))
     with pytest.raises(ConfigError, match=r"dataset\.train is not set"):
         TFRecords(root=tmp_path, classes=10).open("train")

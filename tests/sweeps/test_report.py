@@ -91,3 +91,20 @@ def test_runs_that_held_out_other_samples_are_ranked_apart(tmp_path):
     for seed in (0, 1):
         write_run(tmp_path, f"run{seed}", 0.5, dataset={"split_seed": seed})
     assert len(seglab.report(tmp_path).rankings) == 2
+
+
+def test_the_verdict_on_folds_agrees_with_a_paired_t_test(tmp_path):
+    rng, verdicts = np.random.default_rng(0), []
+    for trial in range(20):
+        hardness = rng.normal(0.7, 0.05, 4)
+        scores = [hardness + rng.normal(lead, 0.01, 4) for lead in (0, 0.02)]
+        for lr, column in enumerate(scores):
+            for fold, score in enumerate(column):
+                folder, dataset = tmp_path / str(trial), {"folds": 4, "fold": fold}
+                write_run(folder, f"{lr}-{fold}", float(score), lr=lr, dataset=dataset)
+                data = {"training images": 15, "validation images": 5}
+                (folder / f"{lr}-{fold}/run.json").write_text(json.dumps({"data": data}))
+        verdict = seglab.report(tmp_path / str(trial)).rankings[0].verdict()
+        verdicts.append("within the noise between folds" in verdict)
+        assert verdicts[-1] == (stats.ttest_rel(*scores).pvalue > 0.05)
+    assert set(verdicts) == {True, False}

@@ -106,7 +106,7 @@ def test_each_node_stops_with_the_error_of_the_other(two_nodes):
     assert "mIoU" not in follower
 
 
-def write_records(path, count):
+def write_records(path, count, seed):
     def field(number, payload):
         length, size = len(payload), b""
         while length > 127:
@@ -117,7 +117,7 @@ def write_records(path, count):
         Image.fromarray(pixels).save(png := io.BytesIO(), "PNG")
         return field(1, field(1, key) + field(2, field(1, field(1, png.getvalue()))))
 
-    rng = np.random.default_rng(0)
+    rng = np.random.default_rng(seed)
     with path.open("wb") as file:
         for _ in range(count):
             image = rng.integers(0, 256, (16, 16, 3), np.uint8)
@@ -130,9 +130,10 @@ def write_records(path, count):
 def test_one_record_file_on_two_devices_with_workers(
     train, left, tmp_path, monkeypatch, assert_scored_as_by_one_process
 ):
-    write_records(tmp_path / "five.tfrecord", 5)
+    write_records(tmp_path / "five.tfrecord", 5, seed=0)
+    write_records(tmp_path / "other.tfrecord", 5, seed=1)
     data = ["dataset=tfrecord", f"dataset.root={tmp_path}", "dataset.classes=2"]
-    data += ["dataset.train=five.tfrecord", "dataset.val=five.tfrecord", "transforms.size=[16,16]"]
+    data += ["dataset.train=five.tfrecord", "dataset.val=other.tfrecord", "transforms.size=[16,16]"]
     monkeypatch.setenv("TINY_TRACE", str(tmp_path))
     output = train(*data, "hardware.devices=2", "hardware.num_workers=2", "batch_size=4", "name=a")
     assert output.count("Run folder") == 1

@@ -156,7 +156,7 @@ def test_init_from_carries_weights_over_to_other_classes(train, left, write_pair
     data = [*write_pairs(tmp_path / "data"), "dataset.classes=2"]
     output = train(*data, "name=b", "init_from=outputs/a", "steps=1", "optimizer.lr=1e-9")
     assert "except for net.4" in output
-    old, new = left("a").checkpoint("best").weights, left("b").checkpoint().weights
+    old, new = left("a").checkpoint().weights, left("b").checkpoint().weights
     torch.testing.assert_close(new["net.0.weight"], old["net.0.weight"])
     assert len(new["net.4.weight"]) == 2
     assert "tensors are in" in train("init_from=outputs/a", "model.width=5", status=1)

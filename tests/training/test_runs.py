@@ -31,8 +31,8 @@ def test_a_clean_run_reports_and_leaves_its_files(train, left, tmp_path):
     assert (metrics["samples"], metrics["split"], len(metrics["per_class"])) == (3, "val", 19)
     scored = {int(row["step"]): float(row["miou"]) for row in files.curves() if "miou" in row}
     assert list(scored) == [4, 8]
-    assert metrics["miou"] == pytest.approx(max(scored.values()), rel=1e-5)
-    assert metrics["step"] == files.checkpoint("best").step
+    assert metrics["miou"] == pytest.approx(scored[8], rel=1e-5)
+    assert (metrics["step"], metrics["protocol"]["select"]) == (8, "last")
     assert yaml.safe_load((folder / "config.yaml").read_text()) == files.checkpoint().config
     assert Image.open(folder / "predictions.png").width > 300
     assert "val mIoU" in (folder / "train.log").read_text()
@@ -44,7 +44,7 @@ def test_a_clean_run_reports_and_leaves_its_files(train, left, tmp_path):
     assert [event.step for event in board.Scalars("train/loss")] == [2, 4, 6, 8]
 
 
-def test_the_returned_score_is_that_of_the_best_checkpoint(tmp_path, write_pairs, left):
+def test_the_returned_score_is_that_of_the_final_weights(tmp_path, write_pairs, left):
     data = [*write_pairs(tmp_path / "data"), "dataset.classes=2", "batch_size=2"]
     model = ["model=custom", "model._target_=tiny_nets.TinyNet", "optimizer.ema_decay=0.9"]
     score = run(
@@ -52,7 +52,7 @@ def test_the_returned_score_is_that_of_the_best_checkpoint(tmp_path, write_pairs
     )
 
     assert left("a").checkpoint().step == 6
-    restored, counts = restore_model(left("a").checkpoint("best")), np.zeros((2, 2))
+    restored, counts = restore_model(left("a").checkpoint()), np.zeros((2, 2))
     for batch in seglab.datamodule(*data).val_dataloader():
         np.add.at(counts, (batch["mask"].numpy(), restored(batch["image"]).argmax(1).numpy()), 1)
     iou = counts.diagonal() / (counts.sum(0) + counts.sum(1) - counts.diagonal())
@@ -93,7 +93,9 @@ def test_the_data_set_alone_chooses_a_classifier(seglab_cli, left):
     outcome = seglab_cli("train", "dataset=demo_classification", *small, "steps=2", "name=a")
     assert outcome.status == 0, outcome.output
     assert left("a").json()["samples"] == 5
-    assert {"accuracy", "top5_accuracy", "per_class"} <= left("a").json().keys()
+    assert {"accuracy", "per_class"} <= left("a").json().keys()
+    assert "top5_accuracy" not in left("a").json()  # Of four classes, it is always 100%.
+    assert "top-5" not in outcome.output
     assert (left("a").folder / "predictions.png").exists()
 
 

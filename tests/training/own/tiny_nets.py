@@ -12,7 +12,7 @@ from torch import nn
 class TinyNet(nn.Sequential):
     """Has dropout and batch norm, which an inexact resume would give away."""
 
-    def __init__(self, in_channels, num_classes, width=8, pooled=False):
+    def __init__(self, in_channels, num_classes, width=8, pooled=False, frozen=False):
         super().__init__(
             nn.Conv2d(in_channels, width, 3, padding=1),
             nn.BatchNorm2d(width),
@@ -21,6 +21,7 @@ class TinyNet(nn.Sequential):
             nn.Conv2d(width, num_classes, 1),
             *([nn.AdaptiveAvgPool2d(1), nn.Flatten()] if pooled else []),
         )
+        self[0].requires_grad_(not frozen)
         self.calls = {"train": 0, "val": 0}
 
     def forward(self, images):

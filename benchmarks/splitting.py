@@ -1,0 +1,78 @@
+"""What holding out a val split costs: `python -m benchmarks.splitting PHOTOS [COUNT ...]`.
+
+Each picture is a 500x375 JPEG mosaic of patches of the photographs. Every tenth is a mirrored,
+cropped and darkened copy of the one before, under an unrelated name.
+"""
+
+import resource
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import cv2
+import numpy as np
+
+import seglab
+from benchmarks.timing import isolated
+
+PATCH, PATCHES = 125, (3, 4)
+
+
+def write_pictures(photos: list[np.ndarray], count: int, root: Path) -> list[tuple[str, str]]:
+    """Returns the names of each original and its copy."""
+    rng, pairs = np.random.default_rng(0), []
+    names = [f"{'ab'[n // 10 % 2]}/{name}.jpg" for n, name in enumerate(rng.permutation(count))]
+
+    def patch() -> np.ndarray:
+        photo = photos[rng.integers(len(photos))]
+        top, left = (rng.integers(side - PATCH + 1) for side in photo.shape[:2])
+        return photo[top : top + PATCH, left : left + PATCH]
+
+    picture = np.empty(0)
+    for number, name in enumerate(names):
+        if number % 10 == 9:
+            picture = cv2.convertScaleAbs(picture[20:-10, -30:15:-1], alpha=0.7)
+            pairs.append((names[number - 1], name))
+        else:
+            rows = [np.hstack([patch() for _ in range(PATCHES[1])]) for _ in range(PATCHES[0])]
+            picture = np.vstack(rows)
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        cv2.imwrite(str(root / name), picture)
+    return pairs
+
+
+def divide(folder: Path, pairs: list[tuple[str, str]]) -> tuple[float, float, int, int]:
+    """Seconds, gigabytes at the peak, copies parted from their originals, and groups."""
+    began = time.perf_counter()
+    words = ["dataset=classification", f"dataset.root={folder}/data", f"cache.dir={folder}/cache"]
+    data = seglab.datamodule(*words)
+    seconds, val = time.perf_counter() - began, data.source("val")
+    held = {val.name(index) for index in range(len(val))}
+    parted = sum((first in held) != (second in held) for first, second in pairs)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+    assert data.splits.division is not None
+    return seconds, peak, parted, data.splits.division.grouping.count
+
+
+def main(photo_folder: str, *counts: str) -> None:
+    seglab.datamodule("dataset=demo_classification")  # So that importing is not timed.
+    photos = [cv2.imread(str(file)) for file in sorted(Path(photo_folder).rglob("*.jpg"))]
+    photos = [photo for photo in photos if photo is not None and min(photo.shape[:2]) > PATCH]
+    print("| Pictures | First time | Again | Peak memory | Remembered | Groups | Copies parted |")
+    print("|---:|---:|---:|---:|---:|---:|---:|")
+    for count in map(int, counts or ("2000", "20000")):
+        with tempfile.TemporaryDirectory() as name:
+            folder = Path(name)
+            pairs = write_pictures(photos, count, folder / "data")
+            first, again = (isolated(lambda: divide(folder, pairs)) for _ in range(2))  # noqa: B023
+            stored = sum(file.stat().st_size for file in folder.glob("cache/contents/*")) / 1e6
+        print(
+            f"| {count:,} | {first[0]:.0f} s | {again[0]:.1f} s | {first[1]:.1f} GB | "
+            f"{stored:.0f} MB | {first[3]:,} of {count - len(pairs):,} | "
+            f"{first[2]} of {len(pairs):,} |"
+        )
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,87 @@
+"""A picture that turns out to be damaged in mid-run costs none of the work before it."""
+
+import numpy as np
+import pytest
+
+import seglab
+from seglab.data.sampling import Shard
+
+SAMPLES = 140
+
+
+@pytest.fixture
+def stopped(train, album, left):
+    """Stop a run on a late picture, which the quick look before training does not meet."""
+
+    def stop(*overrides):
+        data = album.pairs([*(f"train/{n}" for n in range(SAMPLES)), "val/0", "val/1"])
+        settings = [*data, "batch_size=4", "steps=35", "validate_every=35", "name=a", *overrides]
+        module = seglab.datamodule(*data, "batch_size=4")
+        unseen = set(np.random.default_rng(0).permutation(SAMPLES)[64:].tolist())
+        late = module.training_plan(Shard()).order(31).indices
+        picture = module.source("train").files(next(i for i in late if i in unseen))[0]
+        picture.write_bytes(picture.read_bytes()[:100])
+        output = train(*settings, status=1)
+        assert f"{picture.name}: cannot be read" in output and "The run is saved" in output
+        return settings, picture
+
+    return stop
+
+
+@pytest.mark.parametrize("fix", ["skip", "replace", "remove"])
+def test_the_run_saves_and_continues_after_each_fix(stopped, train, album, left, fix):
+    settings, picture = stopped()
+    assert left("a").checkpoint().step == 31
+    if fix == "skip":
+        settings.append("dataset.skip_unreadable=true")
+    elif fix == "replace":
+        album.picture().save(picture)
+    else:
+        picture.unlink()
+        (album.root / "masks/train" / picture.name).unlink()
+    assert "Continuing from step 31" in train(*settings)
+    (change,) = left("a").json("run")["attempts"][1]["changes"]
+    assert fix in change
+    assert "already finished" in train(*settings)
+
+
+def test_a_sound_file_may_not_change_with_the_damaged_one(stopped, train, album):
+    settings, picture = stopped()
+    for file in (picture, album.root / "images/val/0.png"):
+        album.picture().save(file)
+    assert "other data" in train(*settings, status=1)
+
+
+def test_two_ranks_save_whichever_meets_the_file(stopped, left):
+    stopped("hardware.devices=2")
+    assert left("a").checkpoint().step == 31
+
+
+def test_a_file_that_is_damaged_during_the_run_may_be_removed(
+    train, tiny, launch, waiting, album, left, tmp_path
+):
+    settings = [*album.pairs(range(10)), "name=a", "steps=12", "cache=off"]
+    process = launch("-m", "seglab", *tiny(*settings), cwd=tmp_path, TINY_ACCIDENT="0:train:5:wait")
+    cue = waiting(process)
+    table = (left("a").folder / "split.csv").read_text()
+    name = next(line for line in table.splitlines() if '"train"' in line).split('"')[1]
+    (album.root / name).write_bytes(b"")
+    cue.unlink()
+    assert "The run is saved" in process.communicate(timeout=120)[0]
+    before = left("a").checkpoint().pictures.val["name"]
+    for kind in ("images", "masks"):
+        (album.root / name.replace("images", kind)).unlink()
+    assert "1 faulty sample removed" in train(*settings)
+    assert left("a").checkpoint().pictures.val["name"].tolist() == before.tolist()
+
+
+def test_zeroed_bytes_in_the_weights_are_reported(train, left, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setenv("TINY_ACCIDENT", "0:train:3:SIGTERM")
+        train("name=a", status=130)
+    file = left("a").folder / "checkpoints/last.ckpt"
+    weights = left("a").checkpoint().weights["net.0.weight"].permute(0, 2, 3, 1).numpy().tobytes()
+    content = file.read_bytes()
+    assert weights in content
+    file.write_bytes(content.replace(weights[:200], bytes(200)))
+    assert "last.ckpt is damaged" in train("name=a", status=1)

@@ -1,0 +1,105 @@
+"""Cross-validation: its report, its disputed labels, and its runs as one model."""
+
+import csv
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import seglab
+
+FOLDS = ["-m", "dataset.folds=3", "dataset.fold=0,1,2", "name=cv"]
+
+
+def rows_of(path):
+    return list(csv.DictReader(Path(path).read_text().splitlines()))
+
+
+def runs():
+    return sorted(path.parent for path in Path("outputs/cv").glob("*/metrics.json"))
+
+
+def test_folds_end_in_one_row_and_name_the_swapped_masks(train, album, tmp_path, seglab_cli):
+    data = [*album.pairs(range(18)), f"cache.dir={tmp_path}/cache", "steps=40", "validate_every=40"]
+    first, second = (album.root / f"masks/{number}.png" for number in (4, 9))
+    swapped = second.read_bytes(), first.read_bytes()
+    first.write_bytes(swapped[0]), second.write_bytes(swapped[1])
+    output = train(*data, *FOLDS, "transforms.train.color_jitter_with_prob=null")
+    assert "mIoU on 18 images in 3 folds" in output
+
+    scores = [json.loads((run / "metrics.json").read_text())["miou"] for run in runs()]
+    (row,) = rows_of("outputs/cv/report.csv")
+    assert float(row["mean"]) == pytest.approx(np.mean(scores))
+    assert float(row["std"]) == pytest.approx(np.std(scores, ddof=1))
+    disputed = [row["file"] for row in rows_of("outputs/cv/disputed.csv")]
+    assert len(disputed) == 18 and set(disputed[:2]) == {"images/4.png", "images/9.png"}
+    assert np.asarray(Image.open("outputs/cv/disputed.png")).std() > 10
+    assert len(list(tmp_path.glob("cache/decoded/*/*/*.sample"))) == 18
+
+    # On its own data, each picture is scored by the one run that held it out.
+    scoring = ["evaluate", "trust=true", "worst=1"]
+    assert seglab_cli(*scoring, "checkpoint=outputs/cv", "output=all").status == 0
+    alone = []
+    for run in runs():
+        assert seglab_cli(*scoring, f"checkpoint={run}", f"output={run.name}").status == 0
+        alone += rows_of(f"{run.name}/images.csv")
+    assert sorted(map(str, rows_of("all/images.csv"))) == sorted(map(str, alone))
+    protocol = json.loads(Path("all/metrics.json").read_text())["protocol"]
+    assert (protocol["ensemble"], protocol["out_of_fold"]) == (3, True)
+
+
+def test_a_folder_of_segmenters_predicts_their_mean_probabilities(train, album, seglab_cli):
+    data = album.pairs([*(f"train/{number}" for number in range(6)), "val/0", "val/1"])
+    train(*data, *FOLDS, "steps=3")
+    picture = album.root / "images/val/0.png"
+    members = [seglab.load(run, trust=True) for run in runs()]
+    _, images, normalise = members[0].prepare(members[0].read(picture))
+    expected = sum(member.model(normalise(images)).softmax(1) for member in members).argmax(1)[0]
+    assert any((member(picture).mask != expected.numpy()).any() for member in members)
+    command = ["checkpoint=outputs/cv", "trust=true"]
+    assert seglab_cli("predict", *command, f"input={picture}", "output=out").status == 0
+    np.testing.assert_array_equal(Image.open("out/masks/0.png"), expected)
+
+    assert seglab_cli("evaluate", *command, "output=scored").status == 0
+    right = np.mean(np.asarray(Image.open(album.root / "masks/val/0.png")) == expected.numpy())
+    scored = {row["image"]: float(row["pixel_accuracy"]) for row in rows_of("scored/images.csv")}
+    assert len(scored) == 2 and scored["images/val/0"] == pytest.approx(right, abs=1e-6)
+    assert "Name one run" in seglab_cli("export", *command).output
+
+
+def test_classifiers_of_other_sizes_are_ranked_by_row_and_averaged(train, album):
+    for name in (f"{label}/{number}.png" for label in "ab" for number in range(4)):
+        picture = album.save(name)
+    folds = ["-m", "dataset.folds=2", "dataset.fold=0,1", "name=cv", "transforms.size=16,32"]
+    output = train(*album.as_classes()[:2], *folds, "model.pooled=true", "steps=2")
+    assert sorted(row["transforms.size"] for row in rows_of("outputs/cv/report.csv")) == [
+        "16",
+        "32",
+    ]
+    assert "Likely label errors" in output
+    each = [seglab.load(run, trust=True)(picture).probabilities for run in runs()]
+    found = seglab.load("outputs/cv", trust=True)(picture).probabilities
+    np.testing.assert_allclose(found, np.mean(each, axis=0), rtol=1e-5)
+
+
+def test_runs_with_other_classes_are_not_averaged(train, album, seglab_cli):
+    train(
+        *album.pairs(range(4))[:2],
+        "transforms.size=[32,32]",
+        "-m",
+        "dataset.classes=2,3",
+        "name=cv",
+        "steps=1",
+    )
+    outcome = seglab_cli("predict", "checkpoint=outputs/cv", "input=data/images", "trust=true")
+    assert "differ in their classes" in outcome.output
+
+
+def test_missing_folds_are_shown_and_redrawn_masks_rank_apart(train, album):
+    data = [*album.pairs(f"{s}/{n}" for s in ("train", "val") for n in range(4)), "steps=1"]
+    assert "folds missing" in train(*data, "-m", "dataset.folds=3", "dataset.fold=0,1", "name=cv")
+    train(*data, "-m", "optimizer.lr=0.1", "name=rates")
+    album.pair("train/0")
+    assert "rank apart" in train(*data, "-m", "optimizer.lr=0.2", "name=rates")

@@ -1,0 +1,201 @@
+"""A score is of pictures that the model has not seen, whatever becomes of the files."""
+
+import csv
+import json
+import os
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image, ImageOps
+
+
+def rows_of(path):
+    return list(csv.DictReader(Path(path).read_text().splitlines()))
+
+
+@pytest.fixture
+def evaluate(seglab_cli):
+    """The stems of the scored pictures and the metrics, or else the error."""
+
+    def run(*overrides, status=0):
+        words = ["checkpoint=outputs/a", "trust=true", "output=scored", "overwrite=true", "worst=1"]
+        outcome = seglab_cli("evaluate", *words, *overrides)
+        assert outcome.status == status, outcome.output
+        if status:
+            return outcome.output
+        stems = sorted(Path(row["image"]).name for row in rows_of("scored/images.csv"))
+        return stems, json.loads(Path("scored/metrics.json").read_text())
+
+    return run
+
+
+@pytest.fixture
+def held_out(train, album, left):
+    """Train on an undivided folder. The stems of what the run held out."""
+    train(*album.pairs(range(15)), "name=a", "steps=2")
+    rows = rows_of(left("a").folder / "split.csv")
+    return sorted(Path(row["file"]).stem for row in rows if row["split"] == "val")
+
+
+def test_renamed_copied_and_added_files_leave_the_same_held_out_pictures(
+    held_out, evaluate, album, left, tmp_path
+):
+    stems, metrics = evaluate()
+    assert stems == held_out and len(stems) == 3
+    assert {**metrics, "step": 2} == left("a").json()
+
+    (album.root / "images").rename(album.root / "photos")
+    assert evaluate("dataset.images=photos") == (stems, metrics)
+    (album.root / "photos").rename(album.root / "images")
+    for file in list(album.root.glob("*/*.png")):
+        file.rename(file.with_name(f"x{file.name}"))
+        shutil.copy(file.with_name(f"x{file.name}"), file.with_name(f"y{file.name}"))
+    album.pairs(["new1", "new2"])
+    copy = shutil.move(album.root, tmp_path / "copy")
+    with Image.open(mended := copy / "masks/x0.png") as mask:
+        mask.putpixel((0, 0), 1 - mask.getpixel((0, 0)))
+        mask.save(mended)
+    found, _ = evaluate("dataset=folder", "dataset.root=copy")
+    assert sorted(stem[1:] for stem in found) == held_out
+
+
+def test_pictures_that_were_saved_again_are_still_known(held_out, evaluate, album):
+    for file in list(album.root.glob("images/*.png")):
+        Image.open(file).save(file.with_suffix(".jpg"), quality=90)
+        file.unlink()
+    assert evaluate()[0] == held_out
+
+
+def test_another_folder_is_scored_whole_less_what_was_trained_on(held_out, evaluate, album):
+    trained = next(str(number) for number in range(15) if str(number) not in held_out)
+    picture = Image.open(album.root / f"images/{trained}.png")
+    album.root = album.root.with_name("other")
+    album.pairs("abcd")
+    assert evaluate("dataset.root=other")[0] == list("abcd")
+    assert len(evaluate("dataset.root=other", "dataset.val_fraction=0.5")[0]) == 2
+    album.pair("same", picture)
+    album.pair("mirrored", ImageOps.mirror(picture))
+    stems, metrics = evaluate("dataset.root=other")
+    assert (stems, metrics["protocol"]["left_out_as_trained_on"]) == (list("abcd"), 2)
+
+
+def test_another_share_or_seed_never_brings_in_training_pictures(held_out, evaluate):
+    assert evaluate("dataset.val_fraction=1")[0] == held_out
+    assert set(evaluate("dataset.val_fraction=0.8", "dataset.split_seed=5")[0]) <= set(held_out)
+    assert not set(evaluate("split=train")[0]) & set(held_out)
+
+
+def test_a_folder_that_was_trained_on_by_a_list_is_scored_only_on_request(train, evaluate, album):
+    for scene in ("scene1", "scene2"):
+        album.root = album.root.parent / scene
+        data = album.pairs(range(5))
+        lines = [f"{scene}/images/{n}.png {scene}/masks/{n}.png\n" for n in range(5)]
+        Path(f"{scene}.txt").write_text("".join(lines))
+    train(*data, "dataset.root=.", "dataset.train=scene2.txt", "dataset.val=scene1.txt", "name=a")
+    other = ["dataset=folder", "dataset.root=scene2"]
+    assert "trained on all 5 pictures" in evaluate(*other, status=1)
+    assert "trained on all" in evaluate(*other, "dataset.val_fraction=0.4", status=1)
+    _, metrics = evaluate(*other, "include_trained=true")
+    assert (metrics["split"], metrics["protocol"]["trained_on"]) == ("all", 5)
+
+
+def test_a_val_split_that_copies_train_stops_the_run_and_can_be_left_out(train, album, left):
+    data = album.pairs(f"train/{number}" for number in range(10))
+    for kind in ("images", "masks"):
+        shutil.copytree(album.root / kind / "train", album.root / kind / "val")
+    assert "dataset.skip_copies=true" in train(*data, status=1)
+    train(*data, "dataset.skip_copies=true", "name=a", "steps=1")
+    assert len(left("a").checkpoint().pictures.train) == 8
+    album.pairs(["val/new1", "val/new2", "val/new3"])
+    train(*data, "dataset.skip_copies=true", "name=b", "steps=1")
+    assert (len(left("b").checkpoint().pictures.train), left("b").json()["samples"]) == (10, 3)
+
+
+def test_weights_that_are_built_upon_keep_their_training_pictures_out_of_val(
+    held_out, train, evaluate, album, left
+):
+    data = album.pairs(f"new{number}" for number in range(15))
+    train(*data, "init_from=outputs/a", "dataset.split_seed=1", "name=b", "steps=1")
+    stems, metrics = evaluate("checkpoint=outputs/b")
+    assert len(stems) == 6 and all(stem in held_out or "new" in stem for stem in stems)
+    assert "trained_on" not in metrics["protocol"]
+
+
+def test_training_on_everything_reports_no_score(train, evaluate, album, left, seglab_cli):
+    data = [*album.pairs(range(6)), "dataset.val_fraction=0"]
+    assert "there is no score" in train(*data, "name=a")
+    assert left("a").json() == {"step": 8, "samples": 0}
+    assert len(left("a").checkpoint().pictures.train) == 6
+    assert "already finished" in train(*data, "name=a")
+    assert "trained on all 6" in evaluate(status=1)
+    assert (
+        seglab_cli("predict", "checkpoint=outputs/a", "input=data/images", "trust=true").status == 0
+    )
+    assert seglab_cli("check", *data).status == 0
+    assert "needs a val split" in train(*data, "select=best", status=1)
+
+
+def test_content_that_changes_at_the_same_size_and_time_is_other_data(train, album):
+    pictures = [album.pair(number, suffix="bmp") for number in range(6)]
+    train(*album.as_pairs(), "name=a", "steps=1")
+    before = pictures[0].stat()
+    ImageOps.invert(Image.open(pictures[0])).save(pictures[0])
+    os.utime(pictures[0], ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert pictures[0].stat().st_size == before.st_size
+    assert "other data" in train(*album.as_pairs(), "name=a", "steps=1", status=1)
+
+
+def test_the_final_weights_are_the_result_unless_the_best_are_selected(
+    train, evaluate, album, left
+):
+    noise = np.random.default_rng(0)
+    for number in range(10):
+        album.pair(number, mask=noise.integers(2, size=(48, 64)))
+    data = [
+        *album.as_pairs(),
+        "validate_every=1",
+        "optimizer.lr=0.5",
+        "optimizer.schedule=constant",
+    ]
+    train(*data, "name=a")
+    assert "flatters" in train(*data, "name=b", "select=best")
+    scores = [float(row["miou"]) for row in left("a").curves() if "miou" in row]
+    assert max(scores) > scores[-1]
+    for name, select, score in (("a", "last", scores[-1]), ("b", "best", max(scores))):
+        for metrics in (left(name).json(), evaluate(f"checkpoint=outputs/{name}")[1]):
+            assert metrics["miou"] == pytest.approx(score, rel=1e-5)
+            assert metrics["protocol"]["select"] == select
+
+
+def test_skipped_files_are_recorded_with_the_score(train, album, left):
+    data = album.pairs(f"{split}/{number}" for split in ("train", "val") for number in range(10))
+    for name in ("train/0", *(f"val/{number}" for number in range(7))):
+        (album.root / f"images/{name}.png").write_bytes(b"")
+    assert "left out: 7" in train(*data, "dataset.skip_unreadable=true", "name=a")
+    metrics = left("a").json()
+    assert (metrics["samples"], metrics["protocol"]["skipped_files"]) == (3, 7)
+    assert metrics["skipped_training_files"] == 1
+
+
+def test_frozen_parameters_are_not_said_to_train(train):
+    assert f"Training {2 * 8 + 9 * 19} parameters" in train("+model.frozen=true", "steps=1")
+
+
+def test_new_pictures_of_a_fixed_camera_are_scored_but_not_vouched_for(train, evaluate, album):
+    scene = album.picture((96, 128))
+
+    def shoot(names):
+        for name in names:
+            picture, (left, top) = scene.copy(), places.integers(0, 88, 2).tolist()
+            picture.paste("white", (left, top, left + 8, top + 8))
+            album.pair(name, picture)
+
+    places = np.random.default_rng(0)
+    shoot(f"{split}/{number}" for split in ("train", "val") for number in range(5))
+    train(*album.as_pairs(), "name=a", "steps=1")
+    album.root = album.root.with_name("later")
+    shoot("abcd")
+    stems, metrics = evaluate("dataset.root=later")
+    assert stems == list("abcd") and metrics["protocol"]["unverified"]
