@@ -24,7 +24,7 @@ from benchmarks import torch_peers, workloads
 from benchmarks.contestants import RECIPES, Contestant, contestants, data_module, stream
 from benchmarks.timing import Stopwatch, Trial, isolated
 from benchmarks.workloads import WORKERS, Workload
-from seglab.data.store import Store
+from seglab.data.cache_store import CacheStore
 
 LINES = 1_000_000
 TIMES = 10
@@ -51,7 +51,7 @@ class Benchmark:
             empty = self.scratch / "empty"
             baseline = self._one_pass(work, partial(torch_peers.baseline, work))
             ours = self._fill(work, empty)
-            stored = sum(shelf.size() for shelf in Store(empty).shelves())
+            stored = sum(shelf.size() for shelf in CacheStore(empty).shelves())
             shutil.rmtree(empty)
             files = sum(file.stat().st_size for file in work.files.images + work.files.masks)
             costs = (f"{size / len(work.files.images) / 1e6:.2f} MB" for size in (files, stored))

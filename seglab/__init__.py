@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from seglab.config.inference import load
     from seglab.config.inspection import check, preview
     from seglab.config.recipes import create_transform
-    from seglab.inspection.sweep_report import report
+    from seglab.sweeps.report import report
 
 __all__ = ["check", "compose", "create_transform", "datamodule", "load", "preview", "report"]
 
@@ -20,7 +20,7 @@ _HOMES = {
     "datamodule": "seglab.config.compose",
     "load": "seglab.config.inference",
     "preview": "seglab.config.inspection",
-    "report": "seglab.inspection.sweep_report",
+    "report": "seglab.sweeps.report",
 }
 
 

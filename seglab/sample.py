@@ -13,7 +13,7 @@ Array = NDArray[Any]
 Size = tuple[int, int]
 """Height, then width."""
 
-Task = Literal["segmentation", "classification"]
+TaskName = Literal["segmentation", "classification"]
 
 Batch = dict[str, Any]
 """`image` and either `mask` or `label`; docs/loading.md lists the other keys."""

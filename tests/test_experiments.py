@@ -50,7 +50,7 @@ def test_camvid_recipe_trains_and_scores_val(seglab_cli, camvid, tmp_path):
 @pytest.mark.parametrize("steps", [[], ["steps=7"]])
 def test_camvid_recipe_scores_only_its_last_step(steps):
     import seglab
-    from seglab.config.training import plan_run
+    from seglab.config.experiment import plan_run
 
     settings = plan_run(seglab.compose("experiment=camvid_cpu", *steps)).settings
 

@@ -8,7 +8,7 @@ from rich.filesize import decimal
 from rich.table import Column, Table
 from rich.text import Text
 
-from seglab.data import inventory, worker_cache
+from seglab.data import cache_listing, worker_cache
 from seglab.errors import ConfigError, suggest
 from seglab.locations import cache_folder
 
@@ -20,13 +20,13 @@ def main(arguments: list[str]) -> None:
     options = _parser().parse_intermixed_args([_as_option(word) for word in arguments])
     folder = (options.dir or cache_folder()).expanduser()
     items = [
-        *inventory.decoded(folder),
-        *inventory.generated(folder),
-        *inventory.remembered(folder),
+        *cache_listing.decoded(folder),
+        *cache_listing.generated(folder),
+        *cache_listing.remembered(folder),
     ]
     if options.worker_cache_root or not options.dir:
         root = options.worker_cache_root or worker_cache.default_root()
-        items += inventory.copies(root.expanduser())
+        items += cache_listing.copies(root.expanduser())
     items = _chosen(items, options.ids)
     total = decimal(sum(item.size for item in items))
     if not items:
@@ -58,7 +58,7 @@ def _as_option(word: str) -> str:
     return word
 
 
-def _chosen(items: list[inventory.Item], ids: list[str]) -> list[inventory.Item]:
+def _chosen(items: list[cache_listing.Item], ids: list[str]) -> list[cache_listing.Item]:
     known = {item.id: item for item in items}
     for name in ids:
         if name not in known:
@@ -67,7 +67,7 @@ def _chosen(items: list[inventory.Item], ids: list[str]) -> list[inventory.Item]
     return [known[name] for name in dict.fromkeys(ids)] or items
 
 
-def _table(items: list[inventory.Item]) -> Table:
+def _table(items: list[cache_listing.Item]) -> Table:
     numbers = (Column(name, justify="right", no_wrap=True) for name in ("Files", "Size"))
     table = Table("ID", "Kind", Column("Of", overflow="fold"), *numbers, box=None)
     for item in items:

@@ -8,7 +8,7 @@ from rich.console import Console
 
 from seglab.config.evaluation import samples_to_score
 from seglab.config.inference import command_options, restore_members
-from seglab.inference.evaluation import FILES, EvaluateOptions, evaluate, write_results
+from seglab.metrics.evaluation import FILES, EvaluateOptions, evaluate, write_results
 from seglab.sources.territory import keep_out_of_data
 
 log = logging.getLogger(__name__)

@@ -6,8 +6,8 @@ from seglab.config.inference import build_predictor, command_options, read_check
 from seglab.errors import ConfigError
 from seglab.files import Output
 from seglab.inference.export import ExportOptions, export_onnx
+from seglab.run_folder import find_checkpoints
 from seglab.sources.territory import keep_out_of_data
-from seglab.training.folder import find_checkpoints
 
 
 def run(config: DictConfig) -> None:

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from importlib import import_module
 from importlib.metadata import version
 
-from seglab.cli.terminal import plain_errors, show_messages
 from seglab.errors import ConfigError, suggest
+from seglab.terminal import plain_errors, show_messages
 
 HYDRA_COMMANDS = {
     "train": "Train and validate a model; -m sweeps",
@@ -33,7 +33,7 @@ def main(arguments: Sequence[str] | None = None, program: Sequence[str] | None =
         elif command in PLAIN_COMMANDS:
             import_module(f"seglab.cli.{command}").main(rest)
         elif command in HYDRA_COMMANDS:
-            from seglab.cli.app import run_command
+            from seglab.cli.hydra_app import run_command
 
             run_command(command, rest, program or ["seglab", command])
         else:

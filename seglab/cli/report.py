@@ -5,7 +5,7 @@ from pathlib import Path
 
 from rich.console import Console
 
-from seglab.inspection.sweep_report import report
+from seglab.sweeps.report import report
 
 
 def main(arguments: list[str]) -> None:

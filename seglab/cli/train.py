@@ -7,16 +7,16 @@ from functools import partial
 
 from omegaconf import DictConfig, OmegaConf
 
-from seglab.cli.app import command_line
-from seglab.cli.terminal import show_messages
+from seglab.cli.hydra_app import command_line
 from seglab.config.cerebras import train_on_cerebras
 from seglab.config.data import build_datamodule
-from seglab.config.training import plan_run
+from seglab.config.experiment import plan_run
 from seglab.inspection.precheck import precheck
+from seglab.terminal import show_messages
 from seglab.training.cerebras.hardware import CerebrasHardware
 from seglab.training.launchers import Place, launched_place
 from seglab.training.ranks import join_ranks
-from seglab.training.session import train
+from seglab.training.run import train
 from seglab.training.spawning import spawn_ranks
 
 
@@ -33,7 +33,7 @@ def run(config: DictConfig) -> float:
 
 
 def _run_rank(config: DictConfig, command: Sequence[str], place: Place) -> float:
-    from seglab.training.fit import fit
+    from seglab.training.trainer import fit
 
     if place.count > 1:
         config.hardware.update(devices=place.devices, nodes=place.nodes)

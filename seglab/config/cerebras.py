@@ -14,9 +14,9 @@ from seglab.config.build import construct, convert
 from seglab.data.module import DataModule
 from seglab.errors import ConfigError
 from seglab.training.cerebras.hardware import CerebrasHardware
-from seglab.training.plan import Plan
+from seglab.training.experiment import Experiment
 from seglab.training.ranks import Ranks
-from seglab.training.session import train
+from seglab.training.run import train
 
 if TYPE_CHECKING:
     from cerebras.pytorch.distributed import ClusterConfig
@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 
 def train_on_cerebras(
-    plan: Plan, data: DataModule, ranks: Ranks, precheck: Callable[[DataModule], None]
+    plan: Experiment, data: DataModule, ranks: Ranks, precheck: Callable[[DataModule], None]
 ) -> float:
     """The run's score, or NaN if the mode trains nothing. A process can call this only once."""
     from seglab.training.cerebras.loop import fit
@@ -44,7 +44,7 @@ def train_on_cerebras(
     if hardware.chosen_mode != "validate":
         return train(plan, data, ranks, partial(fit, cluster), precheck)
     data.setup()
-    plan.loss.check(data.task, data.labels)
+    plan.loss.check(data.dataset.has_masks, data.labels)
     precheck(data)
     lower(cluster, plan, data)
     return math.nan

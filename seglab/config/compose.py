@@ -18,8 +18,8 @@ from hydra.version import VersionBase, setbase
 from omegaconf import DictConfig, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
-from seglab.config.mistakes import explain_composition, refuse_unused_additions
-from seglab.config.saved import SavedConfigLoader
+from seglab.config.from_checkpoint import SavedConfigLoader
+from seglab.config.override_errors import explain_composition, refuse_unused_additions
 from seglab.errors import ConfigError
 from seglab.locations import config_folder
 

@@ -7,10 +7,11 @@ from typing import Literal
 import torch
 from omegaconf import DictConfig
 
-from seglab.config.build import build, construct, convert
+from seglab.config.build import build, construct, convert, plain
 from seglab.config.datasets import build_dataset
 from seglab.config.recipes import build_recipe
-from seglab.data.batching import Layout, MaskFormat
+from seglab.config.steps import build_preset
+from seglab.data.batching import BatchFormat, MaskFormat
 from seglab.data.cache import Cache
 from seglab.data.module import DataModule
 from seglab.data.options import LoaderOptions
@@ -21,11 +22,14 @@ from seglab.training.hardware import Hardware
 MASK_DTYPES = {"int32": torch.int32, "int64": torch.int64}
 
 
-def build_datamodule(config: DictConfig, labels: LabelScheme | None = None) -> DataModule:
+def build_datamodule(
+    config: DictConfig, labels: LabelScheme | None = None, hardware: Hardware | None = None
+) -> DataModule:
     """Check the data groups and assemble them. No data is read until the module is used."""
-    dataset = build_dataset(config)
-    recipe = build_recipe(config, dataset.task)
-    hardware = build(config.hardware, "hardware")
+    preset = build_preset(plain(config.transforms))
+    dataset = build_dataset(config, preset)
+    recipe = build_recipe(config, dataset, preset)
+    hardware = hardware or build(config.hardware, "hardware")
     options = construct(LoaderOptions, config.loader, "loader")
     cache = construct(Cache, config.cache, "cache")
     return DataModule(
@@ -48,11 +52,11 @@ def build_datamodule(config: DictConfig, labels: LabelScheme | None = None) -> D
 
 def _layout(
     config: DictConfig, hardware: Hardware, options: LoaderOptions, valid_masks: bool
-) -> Layout:
+) -> BatchFormat:
     mask_format = config.loss.get("mask_format", "ssce")
     mask_dtype = config.transforms.get("mask_dtype", "int64")
     mask_dtype = convert(mask_dtype, Literal["int32", "int64"], "transforms.mask_dtype")
-    return Layout(
+    return BatchFormat(
         mask_format=convert(mask_format, MaskFormat, "loss.mask_format"),
         mask_dtype=MASK_DTYPES[mask_dtype],
         image_dtype=None if hardware.image_dtype == torch.float32 else hardware.image_dtype,

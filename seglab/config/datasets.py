@@ -10,18 +10,19 @@ from seglab.config.steps import build_preset
 from seglab.errors import ConfigError
 from seglab.sources.base import DataSet
 from seglab.sources.own_data import OwnData
+from seglab.transforms.presets import Preset
 
 FOR_OTHER_GROUPS = ("task", "suggested")
 
 
-def build_dataset(config: DictConfig) -> DataSet:
+def build_dataset(config: DictConfig, preset: Preset | None = None) -> DataSet:
     """The data set of a root config, set to read what the recipe needs. No data is read."""
     dataset = _described(config)
     if isinstance(dataset, OwnData) and (runs := config.get("output_dir")):
         dataset = replace(dataset, output_dir=convert(runs, Path, "output_dir"))
     if cache_dir := config.get("cache", {}).get("dir"):
         dataset = replace(dataset, cache_dir=convert(cache_dir, Path, "cache.dir"))
-    asked = build_preset(plain(config.transforms)).fields()
+    asked = (preset or build_preset(plain(config.transforms))).fields()
     extras = {**dataset.own_extras, **dict(asked.extras)}
     fields = replace(asked, extras=tuple(extras.items()))
     try:

@@ -7,16 +7,16 @@ from pathlib import Path
 
 from omegaconf import DictConfig, OmegaConf
 
+from seglab.checkpoint import Checkpoint
 from seglab.config.data import build_datamodule
 from seglab.config.inference import labels_to_score
 from seglab.data.module import DataModule
 from seglab.errors import DataError
-from seglab.inference.evaluation import EvaluateOptions
+from seglab.metrics.evaluation import EvaluateOptions
 from seglab.sources.own_data import OwnData
 from seglab.splits import format1
 from seglab.splits.record import DataRecord
 from seglab.splits.unseen import Selection, select
-from seglab.training.checkpoint import Checkpoint
 
 log = logging.getLogger(__name__)
 

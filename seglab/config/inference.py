@@ -10,12 +10,14 @@ from typing import Any, TypeVar, get_type_hints
 
 from omegaconf import DictConfig
 
+from seglab.checkpoint import Checkpoint, load_checkpoint
 from seglab.config.build import build, construct, convert, plain
 from seglab.config.compose import compose, quoted
 from seglab.config.datasets import build_dataset
+from seglab.config.from_checkpoint import SECTIONS
 from seglab.config.models import restore_model
 from seglab.config.recipes import build_recipe
-from seglab.config.saved import SECTIONS
+from seglab.config.steps import build_preset
 from seglab.config.trust.form import check_form
 from seglab.config.trust.verdict import vetted
 from seglab.errors import ConfigError
@@ -24,10 +26,10 @@ from seglab.inference.predictor import Predictor
 from seglab.inference.tta import TTA
 from seglab.inference.windows import Windows
 from seglab.labels import LabelScheme
+from seglab.run_folder import find_checkpoints
 from seglab.sources.base import DataSet
 from seglab.sources.stamps import digest_of, stamp_of
-from seglab.training.checkpoint import Checkpoint, load_checkpoint
-from seglab.training.folder import find_checkpoints
+from seglab.transforms.recipe import Recipe
 from seglab.wording import counted
 
 log = logging.getLogger(__name__)
@@ -103,9 +105,11 @@ def read_checkpoint(config: DictConfig) -> Checkpoint:
 
 def build_predictor(config: DictConfig, checkpoint: Checkpoint, on_cpu: bool = False) -> Predictor:
     """The checkpoint's model on this machine's hardware, with its preprocessing."""
-    dataset = build_dataset(config)
+    preset = build_preset(plain(config.transforms))
+    dataset = build_dataset(config, preset)
     _check_fit(dataset, checkpoint)
-    pipeline, windows = build_recipe(config, dataset.task).eval, build_windows(config)
+    recipe = build_recipe(config, dataset, preset)
+    pipeline, windows = recipe.eval, build_windows(config, recipe)
     tta = construct(TTA, config.get("tta", {}), "tta")
     hardware = dataclasses.replace(build(config.hardware, "hardware"), devices=1)
     hardware.check_present()
@@ -136,7 +140,7 @@ def labels_to_score(config: DictConfig, checkpoint: Checkpoint) -> LabelScheme:
     as_trained = all(
         options.get(key) == checkpoint.config["dataset"].get(key) for key in LABEL_KEYS
     )
-    if checkpoint.task == "classification" or as_trained:
+    if not checkpoint.has_masks or as_trained:
         return saved
     dataset: Any = build_dataset(config)
     if not dataset.has_classes:
@@ -161,14 +165,13 @@ def _listed(labels: LabelScheme) -> str:
     return f"{counted(labels.num_classes, 'class')} ({', '.join(labels.names[:5])}{more})"
 
 
-def build_windows(config: DictConfig) -> Windows | None:
+def build_windows(config: DictConfig, recipe: Recipe) -> Windows | None:
     """The windows of `tiling=windows`. Their size defaults to that of the training crops."""
     options = plain(config.tiling)
     if options.pop("mode") != "windows":
         return None
     if options.get("size") is None:
-        training = build_recipe(config, "segmentation").train
-        options["size"] = training.output_size or plain(config.transforms).get("size")
+        options["size"] = recipe.train.output_size or plain(config.transforms).get("size")
     if options["size"] is None:
         raise ConfigError("This recipe has no size to take for windows. Set tiling.size=[H,W].")
     return construct(Windows.of, options, "tiling")

@@ -58,7 +58,7 @@ def build_preview(settings: Mapping[str, DictConfig]) -> Preview:
     """Draw named configs side by side."""
     from seglab.config.data import build_datamodule
     from seglab.inspection.preview import Layer, draw_preview
-    from seglab.inspection.views import View
+    from seglab.inspection.preview_samples import View
 
     def view(config: DictConfig) -> View:
         hints = get_type_hints(View)

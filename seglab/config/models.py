@@ -11,26 +11,25 @@ from typing import Any
 import torch
 from torch import nn
 
+from seglab.checkpoint import Checkpoint
 from seglab.config.build import TARGET, construct, import_target, plain, targets_in
 from seglab.config.trust.memory import memory_for
 from seglab.errors import ConfigError, SeglabError, suggest
-from seglab.sample import Task
-from seglab.training.checkpoint import Checkpoint
-from seglab.training.models import EncoderDecoder, Padded, TimmClassifier
+from seglab.models.networks import EncoderDecoder, Padded, TimmClassifier
 
 CHANNEL_ARGUMENTS = ("in_channels", "in_chans")
 CLASS_ARGUMENTS = ("num_classes", "classes", "out_channels")
 NO_DOWNLOAD = {"pretrained": False, "encoder_weights": None}
-MODEL_TASKS = {EncoderDecoder: "segmentation", TimmClassifier: "classification"}
+GIVES_MASKS = {EncoderDecoder: True, TimmClassifier: False}
 
 
 @lru_cache(maxsize=32)
-def try_model(node: str, task: Task) -> None:
+def try_model(node: str, has_masks: bool) -> None:
     """Build a shipped model once, to find its faults now. Of a user's, check only the keys."""
     options = json.loads(node)
     target = _module_class(options.get(TARGET), "model")
-    if target in MODEL_TASKS:
-        build_model(options, task, channels=3, outputs=2, download=False)
+    if target in GIVES_MASKS:
+        build_model(options, has_masks, channels=3, outputs=2, download=False)
         return
     parameters = inspect.signature(target).parameters
     if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
@@ -39,14 +38,16 @@ def try_model(node: str, task: Task) -> None:
 
 
 def build_model(
-    node: dict[str, Any], task: Task, channels: int, outputs: int, download: bool
+    node: dict[str, Any], has_masks: bool, channels: int, outputs: int, download: bool
 ) -> nn.Module:
     """The model of the `model` group, from `channels` input channels to `outputs` logits."""
     options = plain(node)
     target = _module_class(options.pop(TARGET, None), "model")
-    if MODEL_TASKS.get(target, task) != task:
-        fix = "model=unet" if task == "segmentation" else "model=timm"
-        raise ConfigError(f"model: this one is not for {task}, which the data set is. Use {fix}.")
+    if GIVES_MASKS.get(target, has_masks) != has_masks:
+        task, fix = ("segmentation", "unet") if has_masks else ("classification", "timm")
+        raise ConfigError(
+            f"model: this one is not for {task}, which the data set is. Use model={fix}."
+        )
     multiple = options.pop("size_multiple", 32)
     parameters = inspect.signature(target).parameters
     for names, value in ((CHANNEL_ARGUMENTS, channels), (CLASS_ARGUMENTS, outputs)):
@@ -56,7 +57,7 @@ def build_model(
     if not download:
         options |= {name: value for name, value in NO_DOWNLOAD.items() if name in parameters}
     model = construct(target, options, "model")
-    return Padded(model, multiple) if task == "segmentation" else model
+    return Padded(model, multiple) if has_masks else model
 
 
 def restore_model(checkpoint: Checkpoint, trusted: bool = False) -> nn.Module:
@@ -72,7 +73,7 @@ def restore_model(checkpoint: Checkpoint, trusted: bool = False) -> nn.Module:
     outputs = 1 if one_logit else checkpoint.labels.num_classes
     budget = nullcontext() if trusted else memory_for(checkpoint.weights)
     with torch.random.fork_rng(devices=[]), budget:
-        model = build_model(node, checkpoint.task, checkpoint.input_channels, outputs, False)
+        model = build_model(node, checkpoint.has_masks, checkpoint.input_channels, outputs, False)
     try:
         model.load_state_dict(dict(checkpoint.weights))  # without any attributes of the pickle's
     except RuntimeError as error:

@@ -8,10 +8,8 @@ import torch
 from omegaconf import DictConfig
 
 from seglab.config.build import TARGET, construct, plain
-from seglab.config.datasets import build_dataset
-from seglab.config.steps import NAME, build_preset, build_step
+from seglab.config.steps import NAME, build_step
 from seglab.errors import ConfigError
-from seglab.sample import Task
 from seglab.sources.base import DataSet
 from seglab.transforms.affine import ChannelAffine
 from seglab.transforms.catalogue import STEPS
@@ -36,14 +34,12 @@ TILING_MODES = ("off", "on", "windows")
 MODEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
-def build_recipe(config: DictConfig, task: Task) -> Recipe:
+def build_recipe(config: DictConfig, dataset: DataSet, preset: Preset) -> Recipe:
     """The recipe of a root config, with every step checked where it stands. Reads no data."""
-    options = plain(config.transforms)
-    preset = build_preset(options)
-    layout = _layout(build_dataset(config), task)
+    options, layout = plain(config.transforms), _layout(dataset)
     train, evaluation = _pipelines(options, preset, layout)
     notes: tuple[str, ...] = ()
-    if tiling := _tiling(config, task):
+    if tiling := _tiling(config, dataset.has_masks):
         plan = tiling.plan(train.output_size, layout.channels)
         if plan.working != train.output_size or evaluation.output_size not in (None, plan.working):
             train, evaluation = _pipelines(options, preset.at_size(plan.working), layout)
@@ -76,7 +72,7 @@ def create_transform(
     return transform
 
 
-def _layout(dataset: DataSet, task: Task) -> Layout:
+def _layout(dataset: DataSet) -> Layout:
     extras, affines = dict(dataset.fields.extras), []
     for name, dense_map in (getattr(dataset, "extras", None) or {}).items():
         if dense_map.mean is not None or dense_map.std is not None:
@@ -86,8 +82,7 @@ def _layout(dataset: DataSet, task: Task) -> Layout:
             }
             affine = construct(_stated_affine, stated, f"dataset.extras.{name}", count=extras[name])
             affines.append((name, affine))
-    masked = task == "segmentation"
-    return Layout(dataset.channels, dataset.fields.extras, tuple(affines), masked=masked)
+    return Layout(dataset.channels, dataset.fields.extras, tuple(affines), masked=dataset.has_masks)
 
 
 def _stated_affine(mean: Statistic, std: Statistic, count: int) -> ChannelAffine:
@@ -95,7 +90,7 @@ def _stated_affine(mean: Statistic, std: Statistic, count: int) -> ChannelAffine
     return standardising(statistic(mean, "mean", count), statistic(std, "std", count))
 
 
-def _tiling(config: DictConfig, task: Task) -> Tiling | None:
+def _tiling(config: DictConfig, has_masks: bool) -> Tiling | None:
     options = plain(config.tiling)
     mode = options.get("mode") if isinstance(options, dict) else options
     if mode not in TILING_MODES or not isinstance(options, dict):
@@ -104,7 +99,7 @@ def _tiling(config: DictConfig, task: Task) -> Tiling | None:
         )
     if mode != "on":
         return None
-    if task != "segmentation":
+    if not has_masks:
         raise ConfigError("tiling=on is for segmentation, and this data set is for classification.")
     return construct(Tiling, options, "tiling")
 

@@ -26,7 +26,7 @@ def private_memory(key: str, shape: tuple[int, ...], dtype: torch.dtype) -> torc
 
 
 @dataclass(frozen=True, kw_only=True)
-class Layout:
+class BatchFormat:
     """The types and forms of a batch's entries."""
 
     mask_format: MaskFormat = "ssce"
@@ -52,7 +52,7 @@ class BatchBuilder:
     def __init__(
         self,
         rows: int,
-        layout: Layout,
+        layout: BatchFormat,
         labels: LabelScheme,
         finish: ChannelAffine | None,
         allocate: Allocate = private_memory,

@@ -19,8 +19,8 @@ import PIL
 import torch
 from rich.filesize import decimal
 
-from seglab.data import disks, entries
-from seglab.data.store import Shelf, Store, in_blocks
+from seglab.data import cache_entries, disks
+from seglab.data.cache_store import CachedSplit, CacheStore, in_blocks
 from seglab.errors import ConfigError, DataError
 from seglab.locations import cache_folder
 from seglab.sample import Sample
@@ -37,7 +37,7 @@ IRRELEVANT = (
     *("root", "output_dir", "cache_dir", "skip_unreadable", "skip_copies"),
     *("val_fraction", "split_seed", "group", "folds", "fold"),
 )
-PIXEL_CODE = ("labels.py", "data/entries.py", "sources/**/*.py", "transforms/**/*.py")
+PIXEL_CODE = ("labels.py", "data/cache_entries.py", "sources/**/*.py", "transforms/**/*.py")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,9 +52,9 @@ class Cache:
         if not 0 <= self.max_gb < math.inf:
             raise ConfigError(f"max_gb must be a number of gigabytes from 0 up, not {self.max_gb}.")
 
-    def store(self) -> Store:
+    def store(self) -> CacheStore:
         """The store that these settings name."""
-        return Store(self.dir or cache_folder(), int(self.max_gb * 1e9))
+        return CacheStore(self.dir or cache_folder(), int(self.max_gb * 1e9))
 
 
 class CachedSamples:
@@ -65,7 +65,7 @@ class CachedSamples:
     """
 
     def __init__(
-        self, dataset: DataSet, split: str, source: Source, head: Pipeline, store: Store
+        self, dataset: DataSet, split: str, source: Source, head: Pipeline, store: CacheStore
     ) -> None:
         self._source, self._head, self._store = source, head, store
         self._positions = source.positions
@@ -74,7 +74,7 @@ class CachedSamples:
         options = [getattr(dataset, f.name) for f in fields(dataset) if f.name not in IRRELEVANT]
         code = _code_version(type(dataset), type(source.whole))
         key = (self._title, options, source.whole.settings, repr(head), code)
-        self._shelf = Shelf(store.folder / digest_of(key).hex()[:16])
+        self._shelf = CachedSplit(store.folder / digest_of(key).hex()[:16])
         self._may_map = disks.is_local(store.folder)
         # Each entry's checksum is verified once a run. Forked workers share this record.
         self._verified = np.frombuffer(mmap.mmap(-1, len(source)), bool)
@@ -92,7 +92,9 @@ class CachedSamples:
             return self._decode(index)
         path, stamp = self._entry(index), stamp_of(states)
         self._mark_in_use()
-        sample = entries.read(path, stamp, verify=not self._verified[index], may_map=self._may_map)
+        sample = cache_entries.read(
+            path, stamp, verify=not self._verified[index], may_map=self._may_map
+        )
         self._verified[index] = sample is not None
         if sample is None:
             settled = all(map(is_settled, states))
@@ -132,7 +134,7 @@ class CachedSamples:
         sizes = []
         for index in range(0, len(self), math.ceil(len(self) / SAMPLES_MEASURED)):
             with suppress(DataError):  # Reported, or skipped, when its turn comes.
-                sizes.append(in_blocks(len(entries.encode(self[index], b""))))
+                sizes.append(in_blocks(len(cache_entries.encode(self[index], b""))))
         return sum(sizes) * len(self) // max(len(sizes), 1)
 
     def _decode(self, index: int) -> Sample:
@@ -145,12 +147,12 @@ class CachedSamples:
     def _keep(self, path: str, sample: Sample, stamp: bytes) -> bool:
         if time.monotonic() < self._write_after:
             return False
-        content = entries.encode(sample, stamp)
+        content = cache_entries.encode(sample, stamp)
         try:
             file = self._store.create(self._shelf, self._title, Path(path), len(content))
             if file is not None:
                 with file:
-                    entries.write(file, content)
+                    cache_entries.write(file, content)
                 return True
         except FileNotFoundError:
             return False  # The folder was deleted just now. The next entry makes it again.

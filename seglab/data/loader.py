@@ -8,9 +8,9 @@ import os
 import time
 from collections.abc import Callable, Iterable, Iterator
 
-from seglab.data.making import BatchMaker, Made, nothing_readable
+from seglab.data.batch_maker import BatchMaker, Made, nothing_readable
 from seglab.data.sampling import Order, TrainingPlan
-from seglab.data.workers import Crew, Workers
+from seglab.data.workers import WorkerPool, Workers
 from seglab.errors import DataError, SeglabError
 from seglab.sample import Batch
 
@@ -18,14 +18,14 @@ log = logging.getLogger(__name__)
 SKIPS_NAMED = 10
 
 
-class Feed:
+class SplitBatches:
     """The batches of one split. It keeps its workers between passes, and counts skipped files."""
 
     def __init__(self, maker: BatchMaker, workers: Workers) -> None:
         self.maker, self._workers = maker, workers
         self.skipped: set[int] = set()
-        self._crews: list[Crew] = []
-        self._idle: Crew | None = None
+        self._crews: list[WorkerPool] = []
+        self._idle: WorkerPool | None = None
         self.times_closed = 0
 
     def batches(self, orders: Iterable[Order]) -> Iterator[Batch]:
@@ -53,20 +53,20 @@ class Feed:
         for crew in list(self._crews):
             self._dismiss(crew)
 
-    def _hire(self) -> Crew:
+    def _hire(self) -> WorkerPool:
         crew, self._idle = self._idle, None
         if crew is None or crew.owner != os.getpid():
-            crew = Crew(self.maker, self._workers)
+            crew = WorkerPool(self.maker, self._workers)
             self._crews.append(crew)
         return crew
 
-    def _rest(self, crew: Crew) -> None:
+    def _rest(self, crew: WorkerPool) -> None:
         if self._workers.persistent and self._idle is None and crew in self._crews:
             self._idle = crew
         else:
             self._dismiss(crew)
 
-    def _dismiss(self, crew: Crew) -> None:
+    def _dismiss(self, crew: WorkerPool) -> None:
         if crew in self._crews:
             self._crews.remove(crew)
             crew.close()
@@ -84,7 +84,7 @@ class Feed:
 class Loader:
     """Certain batches of a plan, the same ones at each iteration."""
 
-    def __init__(self, feed: Feed, order: Callable[[int], Order], numbers: range) -> None:
+    def __init__(self, feed: SplitBatches, order: Callable[[int], Order], numbers: range) -> None:
         self._feed, self._order, self._numbers = feed, order, numbers
         self.dataset = feed.maker.samples
         self.seconds_waiting = 0.0
@@ -167,7 +167,7 @@ class EpochLoader(Loader):
     """Each iteration is the next epoch of training."""
 
     def __init__(
-        self, feed: Feed, plan: TrainingPlan, counter: EpochCounter, endless: bool
+        self, feed: SplitBatches, plan: TrainingPlan, counter: EpochCounter, endless: bool
     ) -> None:
         super().__init__(feed, plan.order, range(plan.batches_per_epoch))
         self.sampler = counter

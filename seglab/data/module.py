@@ -9,13 +9,13 @@ from typing import Any
 
 from pytorch_lightning import LightningDataModule
 
-from seglab.data.batching import Layout
+from seglab.data.batch_maker import BatchMaker
+from seglab.data.batching import BatchFormat
 from seglab.data.cache import Cache, CachedSamples
-from seglab.data.loader import EpochCounter, EpochLoader, Feed, Loader
-from seglab.data.making import BatchMaker
+from seglab.data.loader import EpochCounter, EpochLoader, Loader, SplitBatches
 from seglab.data.options import LoaderOptions
-from seglab.data.restoring import Samples, in_place
 from seglab.data.sampling import EvaluationPlan, Shard, TrainingPlan
+from seglab.data.staging import Samples, in_place
 from seglab.data.workers import Workers
 from seglab.errors import ConfigError
 from seglab.labels import LabelScheme
@@ -42,7 +42,7 @@ class DataModule(LightningDataModule):
         seed: int = 0,
         labels: LabelScheme | None = None,
         options: LoaderOptions | None = None,
-        layout: Layout | None = None,
+        layout: BatchFormat | None = None,
         workers: Workers | None = None,
         cache: Cache | None = None,
     ) -> None:
@@ -54,7 +54,7 @@ class DataModule(LightningDataModule):
         self.dataset, self.recipe, self.task = dataset, recipe, dataset.task
         self.batch_size, self.seed = batch_size, seed
         self.options = options or LoaderOptions()
-        self.layout = layout or Layout()
+        self.layout = layout or BatchFormat()
         self.workers = workers or Workers()
         self.cache = cache
         self._given_labels = labels
@@ -62,7 +62,7 @@ class DataModule(LightningDataModule):
         self._inherited: Array | None = None
         self._epochs = EpochCounter()
         self._sources: dict[str, Source] = {}
-        self._feeds: dict[tuple[str, bool], Feed] = {}
+        self._feeds: dict[tuple[str, bool], SplitBatches] = {}
         self._said: set[str] = set()
 
     @cached_property
@@ -105,7 +105,7 @@ class DataModule(LightningDataModule):
         splits = {"validate": ["val"], "test": [self._test_split], "predict": []}
         for split in splits.get(stage or "fit", ["train", "val"] if self.validates else ["train"]):
             self.source(split)
-        if self.task == "segmentation":
+        if self.dataset.has_masks:
             self.layout.check(self.labels)
 
     def train_dataloader(self) -> Loader:
@@ -245,13 +245,13 @@ class DataModule(LightningDataModule):
         )
         return Loader(self._feed(split, training=False), plan.order, range(plan.batches_per_epoch))
 
-    def _feed(self, split: str, *, training: bool) -> Feed:
+    def _feed(self, split: str, *, training: bool) -> SplitBatches:
         if (split, training) not in self._feeds:
-            self._feeds[split, training] = Feed(self._maker(split, training), self.workers)
+            self._feeds[split, training] = SplitBatches(self._maker(split, training), self.workers)
         return self._feeds[split, training]
 
     def _maker(self, split: str, training: bool) -> BatchMaker:
-        if self.task == "segmentation":
+        if self.dataset.has_masks:
             self.layout.check(self.labels)
         source, cached = self.source(split), None
         pipeline = self.recipe.train if training else self.recipe.eval

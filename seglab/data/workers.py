@@ -18,9 +18,9 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from seglab.allocator import keep_freed_memory
-from seglab.data.arena import Arena, Workbench
-from seglab.data.making import BatchMaker, Made
+from seglab.data.batch_maker import BatchMaker, Made
 from seglab.data.sampling import Order
+from seglab.data.shared_memory import SharedMemory, WorkerMemory
 from seglab.errors import SeglabError
 
 FORKS = sys.platform == "linux"
@@ -37,7 +37,7 @@ class Workers:
     pin_memory: bool = False
 
 
-class Crew:
+class WorkerPool:
     """A group of workers that serves one series of orders at a time."""
 
     def __init__(self, maker: BatchMaker, workers: Workers) -> None:
@@ -98,15 +98,15 @@ class _Job(Dataset):
     def __init__(self, maker: BatchMaker, workers: int, prefetch: int) -> None:
         self._maker, self._prefetch = maker, prefetch
         self._parent = os.getpid()
-        self._bench: Workbench | None = None
+        self._bench: WorkerMemory | None = None
         self._arena = None
         if workers and FORKS:
             with suppress(OSError, AttributeError):  # Batches then travel through a pipe.
-                self._arena = Arena(workers)
+                self._arena = SharedMemory(workers)
 
     def move_in(self, worker: int) -> None:
         if FORKS:
-            self._bench = Workbench(self._arena, worker, self._prefetch)
+            self._bench = WorkerMemory(self._arena, worker, self._prefetch)
             threading.Thread(target=_follow_parent, args=[self._parent], daemon=True).start()
 
     def __getitem__(self, order: Order) -> Made | SeglabError:

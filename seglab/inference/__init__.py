@@ -1,1 +1,1 @@
-"""Running a trained model: scores, windows, prediction and export."""
+"""Running a trained model: windows, prediction and export."""

@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from seglab.inference.scores import Scores, iou_of, mean_of, ratio
 from seglab.labels import LabelScheme
+from seglab.metrics.scores import Scores, iou_of, mean_of, ratio
 from seglab.sample import Array
 from seglab.sources.cityscapes_labels import CITYSCAPES, CITYSCAPES_20, CLASSES, TRAIN_IDS
 

@@ -14,7 +14,7 @@ from seglab.inference.predictor import Picture, Predictor
 from seglab.inference.results import Classification, Segmentation
 from seglab.inference.segmenter import Segmenter, Watcher, choose_classes
 from seglab.labels import LabelScheme
-from seglab.sample import Array, Sample, Task
+from seglab.sample import Array, Sample, TaskName
 
 
 @dataclass(frozen=True, repr=False)
@@ -24,7 +24,7 @@ class Ensemble:
     members: Sequence[Predictor]
 
     @property
-    def task(self) -> Task:
+    def task(self) -> TaskName:
         return self.members[0].task
 
     @property

@@ -18,7 +18,7 @@ from torch.nn import functional
 
 from seglab.errors import ConfigError, SeglabError
 from seglab.files import Output
-from seglab.inference.graph import RawModel
+from seglab.inference.onnx_graph import RawModel
 from seglab.inference.predictor import Predictor
 from seglab.inference.segmenter import class_logits
 from seglab.sample import Array, Sample, Size

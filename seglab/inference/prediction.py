@@ -12,13 +12,13 @@ from typing import Any, Literal
 from seglab.errors import ConfigError, DataError
 from seglab.files import Output, remove_drafts
 from seglab.inference.cityscapes import is_cityscapes, label_ids
+from seglab.inference.destination import Destination
 from seglab.inference.ensemble import Ensemble
-from seglab.inference.outputs import Destination
 from seglab.inference.predictor import Predictor
 from seglab.inference.results import Classification, Segmentation, as_png
 from seglab.progress import with_progress
 from seglab.sources.stamps import stamp_of
-from seglab.sources.stores import Folder
+from seglab.sources.storage import Folder
 from seglab.spreadsheet import as_csv
 from seglab.wording import counted
 

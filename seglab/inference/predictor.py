@@ -21,7 +21,7 @@ from seglab.inference.segmenter import Segmenter
 from seglab.inference.tta import TTA
 from seglab.inference.windows import Windows
 from seglab.labels import LabelScheme
-from seglab.sample import Array, Sample, Task
+from seglab.sample import Array, Sample, TaskName
 from seglab.sources.base import DataSet
 from seglab.transforms.affine import ChannelAffine
 from seglab.transforms.pipeline import Pipeline
@@ -46,7 +46,7 @@ class Predictor:
         _ = self.engine  # Options that do not suit the task are refused now.
 
     @property
-    def task(self) -> Task:
+    def task(self) -> TaskName:
         """Segmentation or classification."""
         return self.dataset.task
 

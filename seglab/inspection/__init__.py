@@ -1,1 +1,1 @@
-"""Looking at data and results: checks, previews and sweep reports."""
+"""Looking at data: checks and previews."""

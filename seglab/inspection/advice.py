@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import pairwise
 
-from seglab.inspection.tally import Tally, Value, meanings
+from seglab.inspection.value_counts import Value, ValueCounts, meanings
 from seglab.labels import Colour, LabelScheme
 
 VALUES_LISTED = 24
@@ -19,7 +19,7 @@ THRESHOLD = "dataset.threshold=128"
 DELIBERATE_SHARE = 0.05
 
 
-def starting_overrides(tally: Tally) -> list[str]:
+def starting_overrides(tally: ValueCounts) -> list[str]:
     """The likeliest reading of masks whose classes have not been given."""
     if colours := tally.colours:
         return colour_overrides(colours)
@@ -41,7 +41,7 @@ def starting_overrides(tally: Tally) -> list[str]:
     return [f"dataset.classes={count}", *([_label_map(table)] if table else [])]
 
 
-def starting_fix(tally: Tally) -> str:
+def starting_fix(tally: ValueCounts) -> str:
     """What to do about masks whose classes have not been given."""
     start = f"Start from: {typed(starting_overrides(tally))}"
     if len(tally.colours) > MOST_COLOURS:
@@ -59,7 +59,7 @@ def starting_fix(tally: Tally) -> str:
     )
 
 
-def unknown_label_fix(tally: Tally, masks: int, labels: LabelScheme) -> str | None:
+def unknown_label_fix(tally: ValueCounts, masks: int, labels: LabelScheme) -> str | None:
     """An override that explains every unknown value at once, where the values suggest one."""
     if labels.stored_colours or labels.soft or labels.name != "custom":
         return None
@@ -124,7 +124,7 @@ def typed(overrides: Iterable[str]) -> str:
     return shlex.join(overrides)
 
 
-def is_black_and_white(tally: Tally) -> bool:
+def is_black_and_white(tally: ValueCounts) -> bool:
     """Nearly black and nearly white, with many levels between: a matte, or soft-edged shapes."""
     values = tally.values
     if len(values) < FEWEST_GREYS or values[0] != 0 or values[-1] != 255:

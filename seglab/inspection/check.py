@@ -10,17 +10,17 @@ from functools import partial
 from seglab.errors import DataError, Fault
 from seglab.inspection import diagnosis, thumbnails
 from seglab.inspection.advice import starting_overrides
-from seglab.inspection.damage import BLENDED_MASK, JPEG_MASK
-from seglab.inspection.evidence import examine, faults_of
+from seglab.inspection.blended_masks import BLENDED_MASK, JPEG_MASK
 from seglab.inspection.findings import Finding, Thumbnail, group
 from seglab.inspection.leaks import conflicting_labels, leak_findings
 from seglab.inspection.report import Report
+from seglab.inspection.sample_check import examine, faults_of
+from seglab.inspection.split_check import SplitCheck
 from seglab.inspection.statistics import SplitStatistics
-from seglab.inspection.survey import Survey
 from seglab.parallel import in_parallel
 from seglab.progress import with_progress
 from seglab.sources.base import NO_CLASSES, DataSet, Source
-from seglab.sources.stores import is_picture
+from seglab.sources.storage import is_picture
 from seglab.splits.splits import Splits
 
 THUMBNAILS = 6
@@ -76,8 +76,8 @@ def _scan(splits: Splits) -> tuple[dict[str, Source], list[Fault]]:
     return sources, faults
 
 
-def _survey(split: str, source: Source, threads: int) -> Survey:
-    survey = Survey(source)
+def _survey(split: str, source: Source, threads: int) -> SplitCheck:
+    survey = SplitCheck(source)
     results = in_parallel(partial(examine, source), range(len(source)), threads)
     for evidence in with_progress(results, len(source), f"Reading {split}"):
         survey.add(evidence)
@@ -85,7 +85,7 @@ def _survey(split: str, source: Source, threads: int) -> Survey:
 
 
 def _findings(
-    splits: Splits, surveys: Mapping[str, Survey], scan_faults: Sequence[Fault]
+    splits: Splits, surveys: Mapping[str, SplitCheck], scan_faults: Sequence[Fault]
 ) -> list[Finding]:
     dataset = splits.dataset
     errors = [*scan_faults, *diagnosis.explained_faults(surveys)]
@@ -110,12 +110,12 @@ def _findings(
     for survey in surveys.values():
         warnings += [fault for fault in survey.damaged if (fault.kind, fault.file) not in reported]
         warnings += [*diagnosis.unlabelled_faults(survey), *survey.predicted]
-    unit = "pixels" if dataset.task == "segmentation" else "images"
+    unit = "pixels" if dataset.has_masks else "images"
     warnings += diagnosis.absent_class_faults(surveys, unit)
     return group(errors, "error") + group(warnings, "warning")
 
 
-def _illustrated(finding: Finding, surveys: Mapping[str, Survey]) -> Finding:
+def _illustrated(finding: Finding, surveys: Mapping[str, SplitCheck]) -> Finding:
     draw = thumbnails.of_sample
     if finding.kind in (BLENDED_MASK, JPEG_MASK):
         draw = thumbnails.of_border
@@ -129,7 +129,7 @@ def _illustrated(finding: Finding, surveys: Mapping[str, Survey]) -> Finding:
     return replace(finding, thumbnails=tuple(pictures))
 
 
-def _gallery(surveys: Mapping[str, Survey]) -> Iterator[Thumbnail]:
+def _gallery(surveys: Mapping[str, SplitCheck]) -> Iterator[Thumbnail]:
     """A few samples of each split, since only an eye can tell that a mask fits its picture."""
     for split, survey in surveys.items():
         source, readable = survey.source, survey.readable

@@ -15,29 +15,29 @@ from seglab.inspection.advice import (
     typed,
     unknown_label_fix,
 )
-from seglab.inspection.survey import Survey
-from seglab.inspection.tally import Tally
+from seglab.inspection.split_check import SplitCheck
+from seglab.inspection.value_counts import ValueCounts
 from seglab.labels import Colour
 
 UNKNOWN_LABEL_KINDS = ("unknown label", "unknown colour")
 NO_CLASSES_GIVEN = "classes not given"
 
 
-def values_found(surveys: Iterable[Survey]) -> Tally:
+def values_found(surveys: Iterable[SplitCheck]) -> ValueCounts:
     """What the masks hold, without the values that blending has invented in a few of them."""
     surveys = list(surveys)
     if 2 * sum(len(s.damaged) for s in surveys) < sum(s.samples_read for s in surveys):
-        return sum((survey.undamaged for survey in surveys), Tally())
-    return sum((survey.tally for survey in surveys), Tally())
+        return sum((survey.undamaged for survey in surveys), ValueCounts())
+    return sum((survey.tally for survey in surveys), ValueCounts())
 
 
-def explained_faults(surveys: Mapping[str, Survey]) -> list[Fault]:
+def explained_faults(surveys: Mapping[str, SplitCheck]) -> list[Fault]:
     """The faults of single files, with unknown labels traced to their common cause."""
     labels = next(iter(surveys.values())).source.labels
     masks = sum(survey.samples_read for survey in surveys.values())
     fix = unknown_label_fix(values_found(surveys.values()), masks, labels)
     damage = {fault.file: fault for survey in surveys.values() for fault in survey.damaged}
-    everything = sum((survey.tally for survey in surveys.values()), Tally())
+    everything = sum((survey.tally for survey in surveys.values()), ValueCounts())
     can_be_cut = labels.num_classes == 2 and is_black_and_white(everything)
     shortcut = f"\nOr cut the greys into two classes with {THRESHOLD}." if can_be_cut else ""
 
@@ -54,7 +54,7 @@ def explained_faults(surveys: Mapping[str, Survey]) -> list[Fault]:
     return _palette_faults(surveys.values()) + faults
 
 
-def _palette_faults(surveys: Iterable[Survey]) -> list[Fault]:
+def _palette_faults(surveys: Iterable[SplitCheck]) -> list[Fault]:
     """Editors and PNG optimisers renumber a palette: the masks look right, and read wrongly."""
     first: dict[Colour, tuple[int, str]] = {}
     details = {}
@@ -71,7 +71,7 @@ def _palette_faults(surveys: Iterable[Survey]) -> list[Fault]:
     return [Fault("palettes disagree", file, detail, fix) for file, detail in details.items()]
 
 
-def missing_classes_fault(surveys: Mapping[str, Survey]) -> Fault:
+def missing_classes_fault(surveys: Mapping[str, SplitCheck]) -> Fault:
     """What the masks hold, and the overrides to start from."""
     tally = values_found(surveys.values())
     found = describe(tally.colours or tally.values) or "nothing that could be read"
@@ -79,7 +79,7 @@ def missing_classes_fault(surveys: Mapping[str, Survey]) -> Fault:
     return Fault(NO_CLASSES_GIVEN, "dataset.classes", detail, starting_fix(tally))
 
 
-def nothing_to_learn(train: Survey) -> list[Fault]:
+def nothing_to_learn(train: SplitCheck) -> list[Fault]:
     """A training split with no labelled pixel, or whose only other class is being ignored."""
     labels, values = train.source.labels, train.tally.values
     counts = train.tally.by_class(labels)
@@ -99,7 +99,7 @@ def nothing_to_learn(train: Survey) -> list[Fault]:
     return [Fault("ignored foreground", "train split", detail, fix)]
 
 
-def absent_class_faults(surveys: Mapping[str, Survey], unit: str) -> list[Fault]:
+def absent_class_faults(surveys: Mapping[str, SplitCheck], unit: str) -> list[Fault]:
     """Classes that can never be learnt, and those that can be learnt but not scored."""
     faults = []
     seen_in_training = surveys["train"].samples_by_class if "train" in surveys else None
@@ -120,7 +120,7 @@ def absent_class_faults(surveys: Mapping[str, Survey], unit: str) -> list[Fault]
     return faults
 
 
-def unlabelled_faults(survey: Survey) -> list[Fault]:
+def unlabelled_faults(survey: SplitCheck) -> list[Fault]:
     """Masks of which every pixel is ignored."""
     fix = "They add nothing to training or to the score. Label them or remove them."
     blobs = (survey.source.stored(index).mask for index in survey.unlabelled)

@@ -11,9 +11,9 @@ import numpy as np
 
 from seglab.errors import DataError, Fault
 from seglab.inspection.diagnosis import explained_faults, nothing_to_learn
-from seglab.inspection.evidence import examine, examine_mask
 from seglab.inspection.leaks import leak_findings
-from seglab.inspection.survey import Survey
+from seglab.inspection.sample_check import examine, examine_mask
+from seglab.inspection.split_check import SplitCheck
 from seglab.sources.base import Source
 from seglab.wording import counted
 
@@ -31,7 +31,7 @@ SEARCHED_MASKS, SEARCHED_PIXELS = 4096, 1_000_000_000
 
 def precheck(data: DataModule) -> None:
     """Read samples from all over train and val. Raise DataError if training would go wrong."""
-    has_masks = data.task == "segmentation"
+    has_masks = data.dataset.has_masks
     names = ("train", "val") if data.validates else ("train",)
     surveys = {split: _glance(data.source(split), has_masks) for split in names}
     faults = explained_faults(surveys) + nothing_to_learn(surveys["train"])
@@ -75,8 +75,8 @@ def _warn(faults: Sequence[Fault]) -> None:
     log.warning("%s %s%s. %s", faults[0].file, faults[0].detail, more, faults[0].fix)
 
 
-def _glance(source: Source, has_masks: bool) -> Survey:
-    survey, pixels = Survey(source), 0
+def _glance(source: Source, has_masks: bool) -> SplitCheck:
+    survey, pixels = SplitCheck(source), 0
     for count, index in enumerate(map(int, np.random.default_rng(0).permutation(len(source)))):
         if count < WHOLE_SAMPLES and pixels < WHOLE_PIXELS:
             evidence = examine(source, index)
@@ -89,7 +89,7 @@ def _glance(source: Source, has_masks: bool) -> Survey:
     return survey
 
 
-def _wants_mask(survey: Survey, pixels: int) -> bool:
+def _wants_mask(survey: SplitCheck, pixels: int) -> bool:
     if survey.samples_read < MASKS and pixels < MASK_PIXELS:
         return True
     classes = survey.samples_by_class.keys() - {survey.source.labels.ignore_label}

@@ -14,7 +14,7 @@ from seglab.data.module import DataModule
 from seglab.drawing import classes_in, overlay, panel_figure, shrink
 from seglab.errors import ConfigError
 from seglab.files import Output
-from seglab.inspection.views import Shot, View
+from seglab.inspection.preview_samples import Shot, View
 from seglab.labels import LabelScheme
 from seglab.sample import Array, Sample
 from seglab.sources.territory import keep_out_of_data

@@ -13,9 +13,9 @@ from seglab.inspection.findings import Finding, Thumbnail
 from seglab.inspection.report_page import as_fragment, as_page
 from seglab.inspection.report_text import as_text
 from seglab.inspection.statistics import SplitStatistics
-from seglab.inspection.tally import Tally, Value
+from seglab.inspection.value_counts import Value, ValueCounts
 from seglab.labels import LabelScheme
-from seglab.sample import Task
+from seglab.sample import TaskName
 from seglab.sources.territory import keep_out_of_data
 from seglab.splits.division import TABLE, Division
 from seglab.splits.splits import Splits
@@ -29,11 +29,11 @@ class Report:
     """All the faults of a data set, and its figures. Jupyter displays it."""
 
     root: str
-    task: Task
+    task: TaskName
     labels: LabelScheme
     findings: tuple[Finding, ...]
     splits: Mapping[str, SplitStatistics]
-    stored: Tally
+    stored: ValueCounts
     data: Splits
     overrides: tuple[str, ...] = ()
     """Where the classes are not given: overrides to start from."""

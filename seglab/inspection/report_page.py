@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import jinja2
 
 from seglab.inspection.advice import typed
-from seglab.inspection.wording import as_list, percent, printable
+from seglab.wording import as_list, percent, printable
 
 if TYPE_CHECKING:
     from seglab.inspection.report import Report

@@ -13,8 +13,7 @@ from rich.text import Text
 
 from seglab.inspection.advice import typed
 from seglab.inspection.findings import Finding
-from seglab.inspection.wording import as_list, percent, printable
-from seglab.wording import counted
+from seglab.wording import as_list, counted, percent, printable
 
 if TYPE_CHECKING:
     from seglab.inspection.report import Report

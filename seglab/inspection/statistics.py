@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from seglab.inspection.survey import Survey
+from seglab.inspection.split_check import SplitCheck
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class SplitStatistics:
     std: list[float]
 
     @classmethod
-    def of(cls, survey: Survey) -> SplitStatistics:
+    def of(cls, survey: SplitCheck) -> SplitStatistics:
         labels = survey.source.labels
         found, classes = survey.tally.by_class(labels), range(labels.num_classes)
         counts = [found[number] for number in classes]
@@ -61,7 +61,7 @@ class SplitStatistics:
         return f"{len(self.sizes):,} sizes, {least} to {most}"
 
 
-def _channel_statistics(survey: Survey) -> tuple[list[float], list[float]]:
+def _channel_statistics(survey: SplitCheck) -> tuple[list[float], list[float]]:
     pixels = sum(height * width * count for (height, width), count in survey.sizes.items())
     if not pixels:
         return [], []

@@ -13,7 +13,7 @@ from PIL import Image
 from seglab.drawing import overlay, shrink
 from seglab.errors import DataError
 from seglab.inspection.findings import Thumbnail
-from seglab.inspection.tally import codes, meanings
+from seglab.inspection.value_counts import codes, meanings
 from seglab.labels import LabelScheme, distinct_colours
 from seglab.sample import Array
 from seglab.sources.base import Source

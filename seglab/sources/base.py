@@ -14,7 +14,7 @@ import numpy as np
 
 from seglab.errors import ConfigError, DataError, Fault, suggest
 from seglab.labels import LabelScheme
-from seglab.sample import Array, Fields, Sample, Size, Task
+from seglab.sample import Array, Fields, Sample, Size, TaskName
 from seglab.sources.images import MAX_PIXELS, Blob, Decoder
 
 NO_CLASSES = LabelScheme("unknown", ())
@@ -160,7 +160,9 @@ class Source(ABC):
 class DataSet(ABC):
     """A format and its options. Constructing one reads nothing."""
 
-    task: ClassVar[Task] = "segmentation"
+    task: ClassVar[TaskName] = "segmentation"
+    """Which task learns from this data."""
+    has_masks: ClassVar[bool] = True
 
     root: Path | None = None
     fields: Fields = field(default_factory=Fields)

@@ -16,7 +16,7 @@ from seglab.sources.cityscapes_labels import CITYSCAPES, CITYSCAPES_20, CLASSES,
 from seglab.sources.files import FileSource
 from seglab.sources.pairing import Side, pair
 from seglab.sources.probe import spread_masks
-from seglab.sources.stores import Archive, Folder, Store, without_suffix
+from seglab.sources.storage import Archive, Folder, Store, without_suffix
 
 IMAGES, MASKS = "leftImg8bit", "gtFine"
 IMAGE_SUFFIX = "_leftImg8bit"

@@ -8,7 +8,7 @@ from seglab.errors import Fault
 from seglab.sources import text
 from seglab.sources.class_rows import CLASS_FIX, ClassRows
 from seglab.sources.doubtful_labels import DOUBTFUL, OF_THE_DISK, respelling_of
-from seglab.sources.stores import SYSTEM_FOLDER
+from seglab.sources.storage import SYSTEM_FOLDER
 
 DOUBT_FIX = (
     "Move its pictures to the folder of their class, and remove it. If it really is a class of "

@@ -1,4 +1,4 @@
-"""Classification lists: a picture and its class on each line, as a number or as a name."""
+"""ClassificationData lists: a picture and its class on each line, as a number or as a name."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from seglab.sources.doubtful_labels import DOUBTFUL, doubt_about, respelling_of,
 from seglab.sources.listed_files import Locator
 from seglab.sources.lists import BAD_LINE, LINES_PEEKED, ListFile
 from seglab.sources.split_names import splits_of_folders, splits_of_values
-from seglab.sources.stores import is_picture
+from seglab.sources.storage import is_picture
 
 CLASS_TITLE = r"^(label|class|category|target)(.?(id|idx|index|name))?s?$"
 NUMERIC = re.compile(r"[\d\s.,+-]*\d")

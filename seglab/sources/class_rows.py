@@ -17,7 +17,7 @@ from seglab.sources.doubtful_labels import spelling_key
 from seglab.sources.files import Column, FileSource
 from seglab.sources.listed_files import find_missing
 from seglab.sources.names import Names
-from seglab.sources.stores import Folder
+from seglab.sources.storage import Folder
 
 CLASS_FIX = "Give the class pictures in the train split, or list every class in dataset.classes."
 TWO_LABELS_FIX = "A picture has one class. Keep the line that is right, and remove the other."

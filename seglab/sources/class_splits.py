@@ -12,7 +12,7 @@ from seglab.sources.class_lists import has_labels
 from seglab.sources.layout import PLACEHOLDER
 from seglab.sources.lists import ListFile
 from seglab.sources.split_names import WORD, rival_folders, splits_of_folders, splits_of_values
-from seglab.sources.stores import SPLIT_FOLDERS, SYSTEM_FOLDER, Folder, is_picture
+from seglab.sources.storage import SPLIT_FOLDERS, SYSTEM_FOLDER, Folder, is_picture
 
 TABLE_SUFFIXES = (".txt", ".csv", ".tsv", ".lst")
 TABLES_TRIED = 10

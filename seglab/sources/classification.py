@@ -12,7 +12,7 @@ from typing import ClassVar, Literal
 
 from seglab.errors import ConfigError, DataError, Fault
 from seglab.labels import LabelScheme, ignore_label_for
-from seglab.sample import Task
+from seglab.sample import TaskName
 from seglab.sources import class_folders, class_lists
 from seglab.sources.base import Reading
 from seglab.sources.class_rows import ClassRows
@@ -28,7 +28,7 @@ from seglab.sources.files import FileSource
 from seglab.sources.lists import BAD_LINE, UNKNOWN_SPLIT, ListFile
 from seglab.sources.masks import Classes, class_names
 from seglab.sources.own_data import OwnData
-from seglab.sources.stores import SPLIT_FOLDERS, SYSTEM_FOLDER, Folder
+from seglab.sources.storage import SPLIT_FOLDERS, SYSTEM_FOLDER, Folder
 from seglab.sources.unknown_files import unknown_files
 
 log = logging.getLogger(__name__)
@@ -37,10 +37,11 @@ LABEL_FAULTS = (BAD_LINE, UNKNOWN_SPLIT, DOUBTFUL, OF_THE_DISK)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Classification(OwnData):
+class ClassificationData(OwnData):
     """Reads `<root>/<split>/<class>/`, `<root>/<class>/`, or what `train` and `val` name."""
 
-    task: ClassVar[Task] = "classification"
+    task: ClassVar[TaskName] = "classification"
+    has_masks: ClassVar[bool] = False
 
     classes: Classes = None
     class_indexing: dict[str, int] | None = None

@@ -12,9 +12,9 @@ from PIL import Image
 
 from seglab.errors import ConfigError
 from seglab.sample import Array, Size
-from seglab.sources import cityscapes, scenes
+from seglab.sources import cityscapes, demo_pictures
 from seglab.sources.base import DataSet
-from seglab.sources.classification import Classification
+from seglab.sources.classification import ClassificationData
 from seglab.sources.generated import generated
 
 log = logging.getLogger(__name__)
@@ -66,7 +66,7 @@ class Demo(Synthetic, cityscapes.Cityscapes):
     """Nine of the Cityscapes classes and void, with instance ids."""
 
     def _draw(self, split: str, number: int, rng: np.random.Generator) -> dict[str, Array]:
-        image, instances = scenes.street(self.size, rng)
+        image, instances = demo_pictures.street(self.size, rng)
         label_ids = np.where(instances >= 1000, instances // 1000, instances).astype(np.uint8)
         stem = f"{split}/{split}town/{split}town_000000_{number:06d}"
         return {
@@ -77,11 +77,11 @@ class Demo(Synthetic, cityscapes.Cityscapes):
 
 
 @dataclass(frozen=True, kw_only=True)
-class DemoClassification(Synthetic, Classification):
+class DemoClassification(Synthetic, ClassificationData):
     """Four coloured shapes, in class folders."""
 
-    classes: tuple[str, ...] = scenes.SHAPES
+    classes: tuple[str, ...] = demo_pictures.SHAPES
 
     def _draw(self, split: str, number: int, rng: np.random.Generator) -> dict[str, Array]:
-        name = scenes.SHAPES[number % len(scenes.SHAPES)]
-        return {f"{split}/{name}/{number:06d}.jpg": scenes.shape(name, self.size, rng)}
+        name = demo_pictures.SHAPES[number % len(demo_pictures.SHAPES)]
+        return {f"{split}/{name}/{number:06d}.jpg": demo_pictures.shape(name, self.size, rng)}

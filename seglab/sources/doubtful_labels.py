@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 
 from seglab.sources import text
-from seglab.sources.stores import SYSTEM_FOLDER
+from seglab.sources.storage import SYSTEM_FOLDER
 
 DOUBTFUL, OF_THE_DISK = "doubtful label", "system folder"
 MOST_CLASSES = 1_000_000

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from seglab.sample import Array
 from seglab.sources.base import Reading, Source, Stored
 from seglab.sources.names import Names
-from seglab.sources.stores import Folder, Store, without_suffix
+from seglab.sources.storage import Folder, Store, without_suffix
 
 
 class Column(NamedTuple):

@@ -12,14 +12,14 @@ from pathlib import Path
 from seglab.errors import ConfigError, DataError, Fault
 from seglab.sources.base import Reading
 from seglab.sources.files import Column, FileSource
-from seglab.sources.layout import PLACEHOLDER, Layout
+from seglab.sources.layout import PLACEHOLDER, FolderLayout
 from seglab.sources.listed_files import find_missing
 from seglab.sources.lists import ListFile
 from seglab.sources.masks import MaskedData
 from seglab.sources.names import Names
 from seglab.sources.pair_lists import lists_paths, read_keys, read_paths
 from seglab.sources.pairing import UNPAIRED, Side, align, pair
-from seglab.sources.stores import SPLIT_FOLDERS, Folder, is_picture, without_suffix
+from seglab.sources.storage import SPLIT_FOLDERS, Folder, is_picture, without_suffix
 from seglab.sources.unknown_files import unknown_files
 
 log = logging.getLogger(__name__)
@@ -52,7 +52,7 @@ class DenseMap:
 
 
 @dataclass(frozen=True)
-class Role:
+class FileKind:
     """The pictures, the masks, or one kind of dense map."""
 
     name: str
@@ -97,28 +97,32 @@ class Pairs(MaskedData):
         except DataError:
             return []  # Scanning reports it.
 
-    def _roles(self) -> list[Role]:
+    def _roles(self) -> list[FileKind]:
         roles = [
-            Role("picture", "images", self.images, self.image_suffix),
-            Role("mask", "masks", self.masks, self.mask_suffix),
+            FileKind("picture", "images", self.images, self.image_suffix),
+            FileKind("mask", "masks", self.masks, self.mask_suffix),
         ]
         for name, _ in self.fields.extras:
             extra = (self.extras or {}).get(name, DenseMap())
-            roles.append(Role(f"{name} map", f"extras.{name}", extra.files or name, extra.suffix))
+            roles.append(
+                FileKind(f"{name} map", f"extras.{name}", extra.files or name, extra.suffix)
+            )
         return roles
 
     def _store(self) -> Folder:
         return Folder(self.folder(), self.output_dir and self.output_dir.resolve())
 
     @cached_property
-    def _layouts(self) -> dict[str, Layout]:
+    def _layouts(self) -> dict[str, FolderLayout]:
         is_listed = any(map(self._list_files, SPLIT_FOLDERS))
         return {
-            role.template: Layout(self._store(), str(Path(role.template).expanduser()), is_listed)
+            role.template: FolderLayout(
+                self._store(), str(Path(role.template).expanduser()), is_listed
+            )
             for role in self._roles()
         }
 
-    def _layout(self, template: str) -> Layout:
+    def _layout(self, template: str) -> FolderLayout:
         return self._layouts[template]
 
     @cached_property
@@ -198,7 +202,7 @@ class Pairs(MaskedData):
             )
         return align(replace(images, names=own), partners)
 
-    def _side(self, role: Role, split: str | None) -> Side:
+    def _side(self, role: FileKind, split: str | None) -> Side:
         layout = self._layout(role.template)
         store = layout.store
         place = layout.place(split) if split else layout.template
@@ -240,7 +244,7 @@ class Pairs(MaskedData):
     def _extras_beside(self, path: Path) -> list[Path]:
         return [self._extra_beside(path.absolute(), role) for role in self._roles()[2:]]
 
-    def _extra_beside(self, path: Path, role: Role) -> Path:
+    def _extra_beside(self, path: Path, role: FileKind) -> Path:
         """The map with the picture's stem, in a folder of the map's name beside one above it."""
         literal = [part for part in Path(role.template).parts if not set(part) & set("*?[{")]
         folder = literal[-1] if literal else "."

@@ -9,7 +9,7 @@ from functools import cached_property
 from pathlib import Path
 
 from seglab.sources.split_names import rival_folders, splits_of_folders
-from seglab.sources.stores import SPLIT_FOLDERS, Folder
+from seglab.sources.storage import SPLIT_FOLDERS, Folder
 
 PLACEHOLDER = "{split}"
 WAY_OUT = (
@@ -22,7 +22,7 @@ Places = dict[str, str]
 
 
 @dataclass(frozen=True)
-class Layout:
+class FolderLayout:
     """Where the files of one role lie under a root."""
 
     store: Folder

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from seglab.errors import DataError
 from seglab.sources.split_names import splits_of_values, squeezed
-from seglab.sources.stores import is_picture
+from seglab.sources.storage import is_picture
 
 SPLIT_TITLE = re.compile(r"(data|dataset|image)?(split|subset|partition)(name|type)?|set(name)?")
 FLAG_TITLE = re.compile(r"is(train|val|test)(id|idation|ing)?(set|image|img)?")

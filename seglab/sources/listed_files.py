@@ -13,7 +13,7 @@ from seglab.errors import Fault
 from seglab.sample import Array
 from seglab.sources.files import Column
 from seglab.sources.images import missing_file
-from seglab.sources.stores import Folder
+from seglab.sources.storage import Folder
 
 
 class Locator:

@@ -14,7 +14,7 @@ from seglab.sources import text
 from seglab.sources.images import IMAGE_SUFFIXES
 from seglab.sources.list_columns import find_group_columns, find_split_column, is_set_apart
 from seglab.sources.split_names import is_split_name
-from seglab.sources.stores import is_picture
+from seglab.sources.storage import is_picture
 
 BAD_LINE, UNKNOWN_SPLIT = "bad list line", "unknown split"
 LINES_PEEKED = 20

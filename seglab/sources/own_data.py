@@ -9,7 +9,7 @@ from pathlib import Path
 
 from seglab.errors import ConfigError, DataError, Fault
 from seglab.sources.base import DataSet, Reading, Source
-from seglab.sources.stores import SPLIT_FOLDERS, Folder
+from seglab.sources.storage import SPLIT_FOLDERS, Folder
 
 GROUPINGS = ("auto", "folder", "none")
 MOST_FOLDS = 100

@@ -13,7 +13,7 @@ from seglab.sources.listed_files import Locator
 from seglab.sources.lists import ListFile
 from seglab.sources.names import Names
 from seglab.sources.pairing import Side
-from seglab.sources.stores import Folder, is_picture, without_suffix
+from seglab.sources.storage import Folder, is_picture, without_suffix
 
 MASK_WORDS = re.compile(r"mask|label|annot|segmentation|\bgt", re.IGNORECASE)
 IMAGE_WORDS = re.compile(r"image|img|input|rgb|\.jpe?g$", re.IGNORECASE)

@@ -14,7 +14,7 @@ from functools import cached_property
 from seglab.errors import Fault
 from seglab.sources.files import Column
 from seglab.sources.names import Names
-from seglab.sources.stores import Store, without_suffix
+from seglab.sources.storage import Store, without_suffix
 
 UNPAIRED = "unpaired"
 AMBIGUITY_FIX = "Rename or remove one of the files, or choose between them with a glob."

@@ -40,4 +40,4 @@ def keep_out_of_data(
 def _listed(dataset: DataSet) -> Iterator[Source]:
     with suppress(SeglabError):  # Data that cannot be listed is not there to protect.
         for split in dataset.splits():
-            yield dataset.scan(split, None if dataset.task == "classification" else NO_CLASSES)[0]
+            yield dataset.scan(split, NO_CLASSES if dataset.has_masks else None)[0]

@@ -12,7 +12,7 @@ import numpy as np
 
 from seglab.errors import ConfigError, DataError, Fault
 from seglab.sample import Array, Sample
-from seglab.sources import records
+from seglab.sources import tfrecord_files
 from seglab.sources.base import Reading, Source, Stored
 from seglab.sources.images import Blob
 from seglab.sources.masks import MaskedData
@@ -45,8 +45,8 @@ class RecordSource(Source):
 
     def stored(self, index: int) -> Stored:
         (file,), (_, number, offset) = self.files(index), self._table[index]
-        name = records.record_name(file, number)
-        features = records.read_features(self._plain(file), int(offset), name)
+        name = tfrecord_files.record_name(file, number)
+        features = tfrecord_files.read_features(self._plain(file), int(offset), name)
         image, mask, *extras = (_blob(features, key, name) for key in self._keys)
         height, width = (_number(features, key) for key in SIZE_KEYS)
         return Stored(image, mask, tuple(extras), size=(height, width))
@@ -62,7 +62,7 @@ class RecordSource(Source):
     def _plain(self, file: Path) -> Path:
         # Asked again if it is gone: the cache may be cleared, or this may be another machine.
         if file not in self._plain_files or not self._plain_files[file].exists():
-            self._plain_files[file] = records.plain_file(file) if file.exists() else file
+            self._plain_files[file] = tfrecord_files.plain_file(file) if file.exists() else file
         return self._plain_files[file]
 
     def _decode(self, index: int, stored: Stored) -> Sample:
@@ -91,7 +91,7 @@ class TFRecords(MaskedData):
         shards = self._named_files(split, "the shards in it, as a glob: FOLDER/*.tfrecord")
         tables, faults = [], []
         for position, shard in enumerate(shards):
-            offsets, damage = records.index_records(root / shard)
+            offsets, damage = tfrecord_files.index_records(root / shard)
             numbers = np.arange(len(offsets), dtype=np.int64)
             tables.append(np.column_stack([np.full_like(numbers, position), numbers, offsets]))
             faults += damage

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from pathlib import PurePosixPath
 
 from seglab.errors import Fault
-from seglab.sources.stores import Folder, is_picture
+from seglab.sources.storage import Folder, is_picture
 
 SIDE_FILE = re.compile(
     r".*\.(txt|lst|jsonl?|geojson|xml|[ct]sv|xlsx?|ods|db|md|rst|html?|docx?|pdf|ya?ml|toml|ini|cfg"

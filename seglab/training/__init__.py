@@ -1,1 +1,1 @@
-"""Models, losses, schedules and the runs that train them."""
+"""Runs: their losses, optimisers, loops, records and processes."""

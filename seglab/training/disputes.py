@@ -13,11 +13,11 @@ from seglab.data.module import DataModule
 from seglab.data.sampling import Shard
 from seglab.drawing import shrink
 from seglab.files import as_json, whole_file
-from seglab.inference.review import make_review
-from seglab.inference.scoring import SegmentationScorer, make_scorer
 from seglab.inference.windows import Windows
-from seglab.inspection.sweep_disputes import RECORD, SHOWN, THUMBNAILS
-from seglab.training.folder import RunFolder
+from seglab.metrics.review import make_review
+from seglab.metrics.scorers import SegmentationScorer, make_scorer
+from seglab.run_folder import RunFolder
+from seglab.sweeps.disputes import RECORD, SHOWN, THUMBNAILS
 
 THUMBNAIL_SIDE = 256
 

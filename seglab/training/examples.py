@@ -12,8 +12,8 @@ from torch import Tensor
 
 from seglab.drawing import classes_in, overlay, panel_figure
 from seglab.files import whole_file
-from seglab.inference.scoring import Scored, placements_of
 from seglab.labels import LabelScheme
+from seglab.metrics.scorers import Scored, placements_of
 from seglab.sample import Array, Batch, Size
 
 SEGMENTATIONS_SHOWN = 4

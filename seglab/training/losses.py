@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from seglab.data.batching import MaskFormat
 from seglab.errors import ConfigError
 from seglab.labels import LabelScheme
-from seglab.sample import NO_LABEL, Batch, Task
+from seglab.sample import NO_LABEL, Batch
 
 TINY = 1e-12
 
@@ -31,9 +31,9 @@ class Loss(ABC):
     def compute(self, logits: Tensor, target: Tensor, valid: Tensor, weights: Tensor) -> Tensor:
         """The loss of a batch. `target` is 0 wherever `valid` is false; `weights` is by class."""
 
-    def check(self, task: Task, labels: LabelScheme | None = None) -> None:
-        """Refuse a task, or once they are known the labels, that this loss cannot train."""
-        if task == "classification":
+    def check(self, has_masks: bool, labels: LabelScheme | None = None) -> None:
+        """Refuse a kind of data, or once they are known the labels, that this loss cannot train."""
+        if not has_masks:
             raise ConfigError("loss: this loss needs masks. Use loss=cross_entropy to classify.")
 
     def outputs(self, labels: LabelScheme) -> int:
@@ -67,9 +67,9 @@ class CrossEntropy(Loss):
         if not self.dice_weight >= 0:
             raise ConfigError(f"dice_weight must be 0 or more, not {self.dice_weight}.")
 
-    def check(self, task: Task, labels: LabelScheme | None = None) -> None:
+    def check(self, has_masks: bool, labels: LabelScheme | None = None) -> None:
         if self.dice_weight:
-            super().check(task, labels)
+            super().check(has_masks, labels)
         if labels and self.class_weights and len(self.class_weights) != labels.num_classes:
             raise ConfigError(
                 f"loss.class_weights has {len(self.class_weights)} numbers, but the data set has "
@@ -117,8 +117,8 @@ class BinaryCrossEntropy(Loss):
 
     mask_format: Literal["bce", "multilabel_bce"] = "bce"
 
-    def check(self, task: Task, labels: LabelScheme | None = None) -> None:
-        super().check(task, labels)
+    def check(self, has_masks: bool, labels: LabelScheme | None = None) -> None:
+        super().check(has_masks, labels)
         if labels and self.mask_format == "bce" and labels.num_classes != 2:
             raise ConfigError(
                 f"loss=bce is for two classes, but the data set has {labels.num_classes}. "

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from seglab.errors import ConfigError
-from seglab.training.models import head_parameters
+from seglab.models.networks import head_parameters
 from seglab.training.settings import in_steps
 
 

@@ -21,8 +21,8 @@ from torch import Tensor
 
 from seglab.data.sampling import Shard
 from seglab.errors import Interrupted, SeglabError
+from seglab.terminal import quiet
 from seglab.training.launchers import Place
-from seglab.training.quiet import quiet
 
 Shared = TypeVar("Shared")
 

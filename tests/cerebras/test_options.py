@@ -9,9 +9,9 @@ import torch.nn.functional as F
 
 import seglab
 from seglab.config.build import build
-from seglab.config.training import plan_run
+from seglab.config.experiment import plan_run
 from seglab.errors import ConfigError
-from seglab.training.cerebras.unet import UNet
+from seglab.models.cerebras_unet import CerebrasUNet
 from seglab.training.cerebras.upsampling import RepeatedPixels, repeat_pixels
 from seglab.training.settings import result_settings
 
@@ -100,7 +100,7 @@ def test_the_unet_has_the_model_zoo_layers():
 
     down = block(3, 32) + sum(block(width, 2 * width) for width in (32, 64, 128, 256))
     up = sum(8 * width**2 + width + block(2 * width, width) for width in (256, 128, 64, 32))
-    model = UNet(in_channels=3, num_classes=20)
+    model = CerebrasUNet(in_channels=3, num_classes=20)
     assert sum(weight.numel() for weight in model.parameters()) == down + up + 33 * 20
     assert model(torch.zeros(1, 3, 16, 32)).shape == (1, 20, 16, 32)
     assert not model.head.bias.any()

@@ -14,7 +14,7 @@ from cerebras.pytorch.utils.data import DataExecutor
 import seglab
 from seglab.config.build import build
 from seglab.config.cerebras import build_cluster_config
-from seglab.config.training import plan_run
+from seglab.config.experiment import plan_run
 from seglab.errors import ConfigError
 from seglab.training.averaging import update_average
 from seglab.training.cerebras.batches import TrainingBatches, sendable

@@ -5,7 +5,7 @@ from omegaconf import OmegaConf
 
 import seglab
 from seglab.config.compose import respell
-from seglab.config.training import plan_run
+from seglab.config.experiment import plan_run
 from seglab.locations import config_folder
 
 GROUPS = config_folder() / "seglab"

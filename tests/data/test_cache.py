@@ -10,8 +10,8 @@ from collections import namedtuple
 import numpy as np
 import pytest
 
-from seglab.data import entries
-from seglab.data.store import Store
+from seglab.data import cache_entries
+from seglab.data.cache_store import CacheStore
 from seglab.sample import Placement, Sample
 from seglab.sources.images import Decoder
 
@@ -86,8 +86,8 @@ def test_an_entry_holds_every_part_of_a_sample_read_only(tmp_path, may_map):
         "a/é", image, mask, 7, {"depth": depth}, 65535, mask, Placement.whole((601, 333))
     )
     with (tmp_path / "entry").open("wb") as file:
-        entries.write(file, entries.encode(sample, b"s" * 16))
-    found = entries.read(str(tmp_path / "entry"), b"s" * 16, verify=True, may_map=may_map)
+        cache_entries.write(file, cache_entries.encode(sample, b"s" * 16))
+    found = cache_entries.read(str(tmp_path / "entry"), b"s" * 16, verify=True, may_map=may_map)
     np.testing.assert_equal(vars(found), vars(sample))
     assert (found.mask.dtype, found.image.flags.writeable) == (np.uint16, False)
 
@@ -147,13 +147,13 @@ def test_a_run_killed_while_writing_leaves_nothing_wrong(shop, check):
     dataset = shop.write_pairs()
 
     def die_halfway(file, content):
-        file.seek(entries.HEADER.size)
-        file.write(content[entries.HEADER.size : 5000])
+        file.seek(cache_entries.HEADER.size)
+        file.write(content[cache_entries.HEADER.size : 5000])
         file.flush()
         os.kill(os.getpid(), 9)
 
     def run():
-        entries.write = die_halfway
+        cache_entries.write = die_halfway
         list(shop.module(*dataset).stream(0, 4))
 
     victim = FORK.Process(target=run)
@@ -228,12 +228,12 @@ def test_it_never_fills_a_disk_past_four_fifths(shop, check, monkeypatch, caplog
 def test_idle_data_gives_way_and_data_in_use_does_not(shop, check):
     options = [*shop.write_pairs(), f"cache.max_gb={10.5 * ENTRY / 1e9:.9f}"]
     check(*options)
-    (first,) = Store(shop.cache).shelves()
+    (first,) = CacheStore(shop.cache).shelves()
     check(*options, "dataset.classes=4")
-    assert [shelf.size() for shelf in Store(shop.cache).shelves()] == [8 * ENTRY, 2 * ENTRY]
+    assert [shelf.size() for shelf in CacheStore(shop.cache).shelves()] == [8 * ENTRY, 2 * ENTRY]
     os.utime(first.marker, (0, time.time() - 2 * 3600))
     check(*options, "dataset.classes=4")
-    assert [shelf.size() for shelf in Store(shop.cache).shelves()] == [8 * ENTRY]
+    assert [shelf.size() for shelf in CacheStore(shop.cache).shelves()] == [8 * ENTRY]
     assert not first.folder.exists()
 
 

@@ -14,7 +14,7 @@ import psutil
 import pytest
 import torch
 
-from seglab.data import arena, workers
+from seglab.data import shared_memory, workers
 from seglab.data.sampling import Shard
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="shared batches need Linux")
@@ -79,7 +79,7 @@ def test_memory_is_reused_even_after_passes_that_were_broken_off(shop):
     data = shop.pairs(TWO)
     addresses = {next(iter(data.stream(0, 50)))["image"].data_ptr() for _ in range(20)}
     addresses |= {batch["image"].data_ptr() for batch in data.stream(0, 60)}
-    assert len(addresses) <= 2 * (2 + arena.HELD_BY_CALLER)
+    assert len(addresses) <= 2 * (2 + shared_memory.HELD_BY_CALLER)
 
 
 def test_a_forked_child_cannot_free_a_batch_that_its_parent_holds(shop, snapshot):
@@ -114,7 +114,7 @@ def test_with_too_little_shared_memory_batches_go_by_pipe(shop, snapshot, monkey
     data = shop.pairs(TWO)
     expected = snapshot(data.stream(0, 12))
     data.close()
-    monkeypatch.setattr(arena, "SPAN", 256 << 10)
+    monkeypatch.setattr(shared_memory, "SPAN", 256 << 10)
     assert snapshot(data.stream(0, 12)) == expected
 
 
@@ -123,9 +123,9 @@ def test_with_no_shared_memory_at_all_batches_go_by_pipe(shop, snapshot):
 
     def limited():
         resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096))
-        return snapshot(data.stream(0, 6)), len(arena._arenas)
+        return snapshot(data.stream(0, 6)), len(shared_memory._arenas)
 
-    arenas = len(arena._arenas)
+    arenas = len(shared_memory._arenas)
     batches, arenas_in_child = in_child(limited)
     assert arenas_in_child <= arenas
     assert batches == snapshot(data.stream(0, 6))

@@ -4,10 +4,10 @@ import pytest
 import torch
 
 import seglab
+from seglab.checkpoint import Checkpoint, save_checkpoint
 from seglab.config.build import plain
 from seglab.config.datasets import build_dataset
 from seglab.config.models import build_model
-from seglab.training.checkpoint import Checkpoint, save_checkpoint
 
 TINY_DATA = ("dataset.train_samples=8", "dataset.val_samples=4", "dataset.size=[32,64]")
 
@@ -23,10 +23,12 @@ def make_checkpoint(tmp_path_factory):
         config, dataset = plain(composed), build_dataset(composed)
         labels, channels = dataset.labels(), dataset.input_channels
         outputs = 1 if config["loss"]["mask_format"] == "bce" else labels.num_classes
-        if dataset.task == "segmentation" and "model" not in chosen:
+        if dataset.has_masks and "model" not in chosen:
             config["model"] = {"_target_": "torch.nn.Conv2d", "kernel_size": 1}
         torch.manual_seed(0)
-        state = build_model(config["model"], dataset.task, channels, outputs, False).state_dict()
+        state = build_model(
+            config["model"], dataset.has_masks, channels, outputs, False
+        ).state_dict()
         if edit:
             edit(config)
         path = tmp_path_factory.mktemp("run") / "best.ckpt"

@@ -10,7 +10,7 @@ from PIL import Image
 
 import seglab
 from seglab.errors import DataError
-from seglab.inference.scoring import make_scorer
+from seglab.metrics.scorers import make_scorer
 from seglab.spreadsheet import as_csv
 
 

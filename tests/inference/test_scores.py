@@ -11,10 +11,10 @@ from torch import nn
 from torch.nn import functional
 
 from seglab.errors import DataError
-from seglab.inference.intervals import resampled_interval
-from seglab.inference.scores import ConfusionMatrix
-from seglab.inference.scoring import make_scorer
 from seglab.labels import LabelScheme
+from seglab.metrics.intervals import resampled_interval
+from seglab.metrics.scorers import make_scorer
+from seglab.metrics.scores import ConfusionMatrix
 from seglab.sample import NO_LABEL, Box, Placement
 
 

@@ -13,14 +13,14 @@ import torch
 from PIL import Image
 
 import seglab
+from seglab.checkpoint import load_checkpoint
 from seglab.config.build import plain
-from seglab.config.saved import SECTIONS
+from seglab.config.from_checkpoint import SECTIONS
 from seglab.config.trust.form import check_form
 from seglab.config.trust.patterns import pattern_fault
 from seglab.config.trust.verdict import dispensable_steps, vetted
 from seglab.errors import ConfigError, SeglabError
 from seglab.locations import config_folder
-from seglab.training.checkpoint import load_checkpoint
 
 OWN_MODULE = """
 from pathlib import Path
@@ -63,8 +63,8 @@ def test_a_model_of_ones_own_is_not_even_imported_without_trust(
         ("dataset", "os.getcwd"),
         ("nested", "os.getcwd"),
         ("transforms", "os.getcwd"),
-        ("dataset", "seglab.sources.stores.os.getcwd"),
-        ("dataset", "seglab.sources.stores.Path"),
+        ("dataset", "seglab.sources.storage.os.getcwd"),
+        ("dataset", "seglab.sources.storage.Path"),
         ("dataset", "seglab.locations.cache_folder"),
     ],
 )
@@ -125,12 +125,12 @@ def vision(name, **options):
 
 
 CLASSIFIER = {
-    "_target_": "seglab.training.models.TimmClassifier",
+    "_target_": "seglab.parts.TimmClassifier",
     "name": "test_resnet",
     "pretrained": True,
 }
 UNET = {
-    "_target_": "seglab.training.models.EncoderDecoder",
+    "_target_": "seglab.parts.EncoderDecoder",
     "architecture": "unet",
     "encoder": "test_resnet",
     "pretrained": True,

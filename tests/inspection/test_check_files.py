@@ -9,7 +9,7 @@ from PIL import Image
 
 import seglab
 from seglab.inspection.check import check_dataset
-from seglab.sources.classification import Classification
+from seglab.sources.classification import ClassificationData
 from seglab.sources.folder import Pairs
 from seglab.sources.tfrecord import TFRecords
 
@@ -107,7 +107,7 @@ def test_list_files_are_read_as_typed_and_a_bad_line_is_named(folder):
         "\ufeffweed (272).jpg 1\r\n\r\na\\b.jpg\t0\r\n".encode()
     )
     (folder.root / "val.txt").write_text("c.jpg 0\nd.jpg 1\n")
-    dataset = Classification(root=folder.root, train="train.txt", val="val.txt")
+    dataset = ClassificationData(root=folder.root, train="train.txt", val="val.txt")
     report = check_dataset(dataset)
     assert not report.findings
     assert report.splits["train"].class_counts == [1, 1]
@@ -122,7 +122,7 @@ def test_class_folders_keep_their_numbers_and_clutter_is_passed_over(folder, onl
         folder.save(f"{name}/x.jpg", folder.picture())
     for clutter in (".DS_Store", "._x.jpg", "Thumbs.db"):
         (folder.root / "train/a" / clutter).write_bytes(b"clutter")
-    report = check_dataset(Classification(root=folder.root))
+    report = check_dataset(ClassificationData(root=folder.root))
     assert report.labels.names == ("a", "b", "c")
     assert report.splits["val"].class_counts == [1, 0, 1]
     assert names(only_finding(report, "warning", "class with no images in val")) == ["b"]

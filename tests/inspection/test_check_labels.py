@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 import seglab
-from seglab.inspection.tally import count_values
+from seglab.inspection.value_counts import count_values
 
 RED, GREEN, BLACK = (200, 0, 0), (0, 200, 0), (0, 0, 0)
 BAND = 48 * 16

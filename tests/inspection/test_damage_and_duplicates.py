@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from seglab.inspection.blended_masks import has_blended_edges
 from seglab.inspection.check import check_dataset
-from seglab.inspection.damage import has_blended_edges
-from seglab.sources.classification import Classification
+from seglab.sources.classification import ClassificationData
 from seglab.sources.folder import Pairs
 
 
@@ -146,7 +146,7 @@ def test_one_picture_in_two_class_folders_is_named(folder, only_finding):
         for name in ("cat", "dog"):
             folder.save(f"{split}/{name}/1.png", folder.picture())
     shutil.copy(folder.root / "train/cat/1.png", folder.root / "train/dog/2.png")
-    report = check_dataset(Classification(root=folder.root))
+    report = check_dataset(ClassificationData(root=folder.root))
     (fault,) = only_finding(report, "warning", "one picture in two classes").faults
     assert fault.file.endswith("dog/2.png") and "train/cat/1.png" in fault.detail
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from seglab.sources import scenes
+from seglab.sources import demo_pictures
 
 
 class Studio:
@@ -25,13 +25,13 @@ class Studio:
         return self.rng.integers(0, 256, (48, 64, 3), dtype=np.uint8)
 
     def street(self):
-        return scenes.street((128, 256), self.rng)[0]
+        return demo_pictures.street((128, 256), self.rng)[0]
 
     def small_street(self):
-        return scenes.street((32, 64), self.rng)[0]
+        return demo_pictures.street((32, 64), self.rng)[0]
 
     def shape(self):
-        return scenes.shape("cross", (64, 64), self.rng)
+        return demo_pictures.shape("cross", (64, 64), self.rng)
 
     def bright_part(self):
         bright = np.arange(40)[:, None] >= self.rng.integers(8, 32)

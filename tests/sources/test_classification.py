@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from seglab.errors import ConfigError, DataError
-from seglab.sources.classification import Classification
+from seglab.sources.classification import ClassificationData
 
 
 @pytest.fixture
@@ -10,7 +10,7 @@ def with_files(tmp_path, save):
     def make(names, **options):
         for name in names.split():
             save(name, None if name.endswith((".jpg", ".png")) else b"clutter")
-        return Classification(root=tmp_path, **options)
+        return ClassificationData(root=tmp_path, **options)
 
     return make
 
@@ -49,7 +49,7 @@ def test_given_names_set_the_order(with_files):
 
 
 def test_a_checkpoints_classes_hold_on_a_folder_that_has_only_some(with_files):
-    trained = Classification(classes=("a", "b", "c")).labels()
+    trained = ClassificationData(classes=("a", "b", "c")).labels()
     assert with_files("val/c/1.jpg").open("val", trained)[0].label == 2
 
 
@@ -70,8 +70,8 @@ def test_lists_and_folders_give_equal_samples(tmp_path, save):
     noise = np.random.default_rng(0).integers(0, 256, (2, 8, 8), np.uint8)
     save("val/a/x y.JPG", noise[0]), save("val/b/really_png.jpeg", noise[1], format="png")
     save("val.txt", b"val/a/x y.JPG 0\nval/b/really_png.jpeg 1\n")
-    folders = Classification(root=tmp_path).open("val")
-    listed = Classification(val=str(tmp_path / "val.txt"), input_mode="txt").open("val")
+    folders = ClassificationData(root=tmp_path).open("val")
+    listed = ClassificationData(val=str(tmp_path / "val.txt"), input_mode="txt").open("val")
     for one, other in zip(folders, listed, strict=True):
         assert one.image.shape == (8, 8, 3)
         assert np.array_equal(one.image, other.image) and one.label == other.label
@@ -81,7 +81,7 @@ def test_an_input_mode_must_be_known_and_fit_the_data(configured, with_files):
     with pytest.raises(ConfigError, match="'folder' or 'txt'"):
         configured("dataset=classification", "dataset.input_mode=list")
     with pytest.raises(ConfigError, match="needs a list file"):
-        Classification(input_mode="txt")
+        ClassificationData(input_mode="txt")
     with pytest.raises(ConfigError, match="a is a folder"):
         with_files("a/1.jpg", input_mode="txt", train="a").open("train")
 

@@ -1,7 +1,7 @@
 import pytest
 
 from seglab.errors import DataError
-from seglab.sources.classification import Classification
+from seglab.sources.classification import ClassificationData
 from seglab.sources.colour_table import read_colour_table
 
 
@@ -11,7 +11,7 @@ def listed(tmp_path, save):
         for number in range(len(labels)):
             save(f"{number}.jpg", b"")
         save(name, "\n".join(f"{n}.jpg,{label}" for n, label in enumerate(labels)).encode())
-        return Classification(root=tmp_path, train="train.csv", val_fraction=0, **options)
+        return ClassificationData(root=tmp_path, train="train.csv", val_fraction=0, **options)
 
     return make
 
@@ -63,7 +63,7 @@ def test_sparse_numbers_and_similar_names_raise_no_doubt(listed, labels, count):
 
 
 def test_a_checkpoints_classes_raise_no_doubt(listed):
-    trained = Classification(classes=("Cat", "NA", "cat")).labels()
+    trained = ClassificationData(classes=("Cat", "NA", "cat")).labels()
     assert listed(["cat", "Cat", "NA"]).open("train", trained).classes.tolist() == [2, 0, 1]
 
 
@@ -79,9 +79,9 @@ def test_one_file_under_two_labels_names_both_lines(listed, save):
 def test_a_doubtful_class_folder_is_named_and_may_be_declared_a_class(tmp_path, save, name):
     save("Cat/1.jpg"), save("dog/1.jpg"), save(name, b"")
     folder = name.split("/")[0]
-    (fault,) = Classification(root=tmp_path, val_fraction=0).scan("train")[1]
+    (fault,) = ClassificationData(root=tmp_path, val_fraction=0).scan("train")[1]
     assert (fault.kind, fault.file) == ("doubtful label", str(tmp_path / folder))
-    assert not Classification(root=tmp_path, classes=("Cat", "dog", folder)).scan("train")[1]
+    assert not ClassificationData(root=tmp_path, classes=("Cat", "dog", folder)).scan("train")[1]
 
 
 @pytest.mark.parametrize("name", ["lost+found", "System Volume Information", "#recycle"])
@@ -90,8 +90,8 @@ def test_a_folder_of_the_disk_is_named_and_may_be_left_out(tmp_path, save, name,
     save("cat/1.jpg"), save("zebra/1.jpg")
     (tmp_path / name).mkdir(mode)
     with pytest.raises(DataError, match=r"belongs to the disk.*\n.*dataset\.classes=2"):
-        Classification(root=tmp_path, val_fraction=0).open("train")
-    source = Classification(root=tmp_path, val_fraction=0, classes=2).open("train")
+        ClassificationData(root=tmp_path, val_fraction=0).open("train")
+    source = ClassificationData(root=tmp_path, val_fraction=0, classes=2).open("train")
     assert (source.labels.names, source.classes.tolist()) == (("cat", "zebra"), [0, 1])
     (tmp_path / name).rmdir()
 

@@ -3,12 +3,12 @@ from pathlib import Path
 import pytest
 
 from seglab.errors import DataError
-from seglab.sources.classification import Classification
+from seglab.sources.classification import ClassificationData
 from seglab.sources.folder import Pairs
 
 SAMPLES = {
-    "classes": (Classification, ["image", "label"], "images/{0}.jpg|{1}"),
-    "untitled classes": (Classification, ["image", "species"], "images/{0}.jpg|{1}"),
+    "classes": (ClassificationData, ["image", "label"], "images/{0}.jpg|{1}"),
+    "untitled classes": (ClassificationData, ["image", "species"], "images/{0}.jpg|{1}"),
     "paths": (Pairs, ["image", "mask"], "images/{0}.jpg|masks/{0}.png"),
     "stems": (Pairs, ["id"], "{0}"),
 }
@@ -110,14 +110,14 @@ def test_groups_stay_with_their_rows_when_a_file_is_missing(with_column, tmp_pat
 
 def test_the_widest_group_is_used_and_none_is_the_class(from_list):
     content = "video,file,kind,patient\nv1,images/a.jpg,cat,p1\nv2,images/b.jpg,dog,NA"
-    dataset = from_list(Classification, content)
+    dataset = from_list(ClassificationData, content)
     assert dataset.labels().names == ("cat", "dog")
     assert groups(dataset.open("train")) == ["p1", None]
 
 
 @pytest.mark.parametrize("title", ["scene", "split"])
 def test_a_list_with_no_class_beside_such_a_column_is_refused(from_list, title):
-    dataset = from_list(Classification, f"image,{title}\nimages/a.jpg,train\nimages/b.jpg,test")
+    dataset = from_list(ClassificationData, f"image,{title}\nimages/a.jpg,train\nimages/b.jpg,test")
     with pytest.raises(DataError, match=f"titled {title} is never the class"):
         dataset.labels()
 
@@ -130,7 +130,7 @@ def test_a_list_with_no_class_beside_such_a_column_is_refused(from_list, title):
         (Pairs, "patient,split\na,train\nc,val"),
         (Pairs, "scene,mask,split\nimages/a.jpg,masks/a.png,train\nimages/c.jpg,masks/c.png,val"),
         (Pairs, "video,image,mask,set\nv.gif,a.jpg,a.png,train\nw.gif,c.jpg,c.png,val"),
-        (Classification, "images/a.jpg,1,train\nimages/c.jpg,0,val"),
+        (ClassificationData, "images/a.jpg,1,train\nimages/c.jpg,0,val"),
     ],
 )
 def test_splits_are_found_in_unusual_tables(from_list, kind, content):
@@ -147,12 +147,12 @@ def test_splits_are_found_in_unusual_tables(from_list, kind, content):
 )
 def test_unclear_tables_are_refused(from_list, content, message):
     with pytest.raises(DataError, match=message):
-        from_list(Classification, content).open("train")
+        from_list(ClassificationData, content).open("train")
 
 
 @pytest.mark.parametrize("top", ["Training set", "Street scene", "image,vehicle"])
 def test_titles_and_classes_that_sound_like_splits_are_none(from_list, top):
-    dataset = from_list(Classification, f"{top}\nimages/a.jpg,train\nimages/b.jpg,bus")
+    dataset = from_list(ClassificationData, f"{top}\nimages/a.jpg,train\nimages/b.jpg,bus")
     assert (dataset.labels().names, stems(dataset)) == (("bus", "train"), {"train": "ab"})
 
 

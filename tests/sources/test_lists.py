@@ -6,7 +6,7 @@ import unicodedata
 import pytest
 
 from seglab.errors import DataError
-from seglab.sources.classification import Classification
+from seglab.sources.classification import ClassificationData
 from seglab.sources.folder import Pairs
 from seglab.sources.names import Names
 
@@ -45,7 +45,7 @@ def names(source, root):
     ],
 )
 def test_class_lists_read_the_same_however_they_were_written(listed, tmp_path, content):
-    source = listed(Classification, content).open("val")
+    source = listed(ClassificationData, content).open("val")
     assert names(source, tmp_path) == [[f"images/{A}.jpg"], [f"images/{B}.jpg"]]
     assert [source.label(0), source.label(1)] == [3, 0]
 
@@ -69,7 +69,7 @@ def test_pair_lists_read_the_same_however_they_were_written(listed, tmp_path, co
 
 
 def test_paths_may_be_relative_to_the_list(listed, tmp_path):
-    source = listed(Classification, "{a}.jpg 1", name="images/val.txt").open("val")
+    source = listed(ClassificationData, "{a}.jpg 1", name="images/val.txt").open("val")
     assert names(source, tmp_path) == [[f"images/{A}.jpg"]]
 
 
@@ -88,7 +88,7 @@ def test_an_unclear_class_line_is_an_error_with_file_and_line(listed, line, numb
     lines = ["images/{a}.jpg 1"]
     lines.insert(number - 1, line)
     with pytest.raises(DataError, match=rf"val\.txt, line {number}: "):
-        listed(Classification, "\n".join(lines)).open("val")
+        listed(ClassificationData, "\n".join(lines)).open("val")
 
 
 @pytest.mark.parametrize(
@@ -107,26 +107,28 @@ def test_an_unclear_pair_line_is_an_error_with_file_and_line(listed, content, me
 
 def test_a_label_past_the_class_count_is_an_error(listed):
     with pytest.raises(DataError, match="line 1: 4 is not one of the 4 classes"):
-        listed(Classification, "images/{a}.jpg 4").open("val")
+        listed(ClassificationData, "images/{a}.jpg 4").open("val")
 
 
 def test_classes_may_be_names(listed):
-    dataset = listed(Classification, "images/{a}.jpg sea weed\nimages/{b}.jpg Bar", classes=None)
+    dataset = listed(
+        ClassificationData, "images/{a}.jpg sea weed\nimages/{b}.jpg Bar", classes=None
+    )
     assert dataset.labels().names == ("Bar", "sea weed")
     assert dataset.open("val").classes.tolist() == [1, 0]
 
 
 def test_a_glob_joins_lists_and_one_that_matches_nothing_is_an_error(listed, tmp_path):
-    listed(Classification, "images/{a}.jpg 0", name="part-1.txt")
-    listed(Classification, "images/{b}.jpg 2", name="part-2.txt")
-    dataset = Classification(root=tmp_path, val="part-*.txt")
+    listed(ClassificationData, "images/{a}.jpg 0", name="part-1.txt")
+    listed(ClassificationData, "images/{b}.jpg 2", name="part-2.txt")
+    dataset = ClassificationData(root=tmp_path, val="part-*.txt")
     assert (len(dataset.open("val")), dataset.labels().num_classes) == (2, 3)
     with pytest.raises(DataError, match=r"dataset\.val: nothing matches"):
-        Classification(root=tmp_path, val="none-*.txt").open("val")
+        ClassificationData(root=tmp_path, val="none-*.txt").open("val")
 
 
 def test_a_long_list_is_held_without_an_object_for_each_line(listed):
-    source = listed(Classification, "images/{a}.jpg 1\n" * 20_000).open("val")
+    source = listed(ClassificationData, "images/{a}.jpg 1\n" * 20_000).open("val")
     assert len(source) == 20_000
     assert len(list(pickletools.genops(pickle.dumps(source)))) < 500
 

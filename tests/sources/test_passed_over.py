@@ -1,7 +1,7 @@
 import pytest
 
 from seglab.errors import DataError
-from seglab.sources.classification import Classification
+from seglab.sources.classification import ClassificationData
 from seglab.sources.folder import Pairs
 
 UNKNOWN = ["2.nii", "3.nii.gz", "4.NPY", "5.svs", "6.psd", "7.raw", "IM0008"]
@@ -19,8 +19,8 @@ def listed(dataset):
     [
         (Pairs, ["images", "masks"]),
         (Pairs, ["train/images", "train/masks"]),
-        (Classification, ["cat", "dog"]),
-        (Classification, ["train/cat/deep", "train/dog"]),
+        (ClassificationData, ["cat", "dog"]),
+        (ClassificationData, ["train/cat/deep", "train/dog"]),
     ],
 )
 def test_files_of_unknown_types_are_listed_and_the_rest_are_read(tmp_path, save, kind, folders):
@@ -43,7 +43,7 @@ def test_files_that_a_glob_or_a_list_leaves_out_are_not_listed(tmp_path, save):
 def test_a_first_line_of_an_unknown_type_is_no_title(tmp_path, save):
     save("1.png"), save("2.png"), save("train.txt", b"0.nii,a\n1.png,a\n2.png,b")
     with pytest.raises(DataError, match=r"train\.txt, line 1"):
-        Classification(root=tmp_path, train="train.txt").open("train")
+        ClassificationData(root=tmp_path, train="train.txt").open("train")
 
 
 @pytest.mark.parametrize("place", [".", "**/*.png"])

@@ -4,7 +4,7 @@ import shlex
 import pytest
 
 from seglab.errors import DataError
-from seglab.sources.classification import Classification
+from seglab.sources.classification import ClassificationData
 from seglab.sources.folder import Pairs
 
 NAMINGS = [
@@ -45,7 +45,7 @@ def test_split_folders_are_no_classes(tmp_path, touch, folders):
     expected = {s: [f"{f}/cat/1.jpg", f"{f}/dog/1.jpg"] for s, f in folders.items()}
     for names in expected.values():
         touch(*names)
-    dataset = Classification(root=tmp_path, val_fraction=0)
+    dataset = ClassificationData(root=tmp_path, val_fraction=0)
     assert dataset.labels().names == ("cat", "dog")
     assert files(dataset) == expected
 
@@ -94,7 +94,7 @@ def test_a_folder_may_name_both_split_and_role(tmp_path, touch, images, masks, o
 )
 def test_classes_that_sound_like_splits_stay_classes(tmp_path, touch, folders):
     touch(*(f"{folder}/1.jpg" for folder in folders.split()))
-    dataset = Classification(root=tmp_path, val_fraction=0)
+    dataset = ClassificationData(root=tmp_path, val_fraction=0)
     assert set(dataset.labels().names) == {name.split("/")[0] for name in folders.split()}
     assert len(files(dataset)["train"]) == len(folders.split())
 
@@ -109,8 +109,8 @@ def test_scenes_that_sound_like_splits_stay_scenes(tmp_path, touch, scenes):
 def test_rival_class_splits_are_refused_until_one_is_chosen(tmp_path, touch):
     touch(*(f"{split}/{c}/1.jpg" for split in ("train", "val", "dev_set") for c in "ab"))
     with pytest.raises(DataError, match="dev_set and val each look like the val split") as error:
-        Classification(root=tmp_path).splits()
-    assert Classification(root=tmp_path, **advised(error)).splits() == ("train", "val")
+        ClassificationData(root=tmp_path).splits()
+    assert ClassificationData(root=tmp_path, **advised(error)).splits() == ("train", "val")
 
 
 def test_rival_pair_splits_are_refused_until_one_is_spelt_out(tmp_path, touch):
@@ -124,7 +124,7 @@ def test_rival_pair_splits_are_refused_until_one_is_spelt_out(tmp_path, touch):
 
 def test_a_folder_that_is_named_for_one_split_is_no_other(tmp_path, touch):
     touch(*(f"{split}/{c}/1.jpg" for split in ("train", "holdout") for c in "ab"))
-    assert Classification(root=tmp_path, val="holdout").splits() == ("train", "val")
+    assert ClassificationData(root=tmp_path, val="holdout").splits() == ("train", "val")
 
 
 def test_flat_splits_with_tables_are_refused_with_the_overrides(tmp_path, touch, save):
@@ -132,8 +132,8 @@ def test_flat_splits_with_tables_are_refused_with_the_overrides(tmp_path, touch,
         touch(f"{split}/1.jpg", f"{split}/2.jpg")
         save(f"{split}/_classes.csv", b"filename,class\n1.jpg,cat\n2.jpg,dog")
     with pytest.raises(DataError, match="are splits, but hold no class folders") as error:
-        Classification(root=tmp_path).labels()
-    dataset = Classification(root=tmp_path, **advised(error))
+        ClassificationData(root=tmp_path).labels()
+    dataset = ClassificationData(root=tmp_path, **advised(error))
     assert files(dataset)["val"] == ["valid/1.jpg", "valid/2.jpg"]
 
 
@@ -141,7 +141,7 @@ def test_flat_splits_with_one_hot_tables_are_refused(tmp_path, touch, save):
     for split in ("train", "valid"):
         touch(f"{split}/1.jpg"), save(f"{split}/_classes.csv", b"filename, a, b\n1.jpg, 1, 0")
     with pytest.raises(DataError, match=r"_classes\.csv does not have one column with the class"):
-        Classification(root=tmp_path).labels()
+        ClassificationData(root=tmp_path).labels()
 
 
 @pytest.mark.parametrize(
@@ -150,8 +150,8 @@ def test_flat_splits_with_one_hot_tables_are_refused(tmp_path, touch, save):
 def test_splits_that_would_be_trained_on_are_refused_unless_insisted_on(tmp_path, touch, folders):
     touch(*(f"{folder}/1.jpg" for folder in folders.split()))
     with pytest.raises(DataError, match=r"splits.* dataset\.train=\. "):
-        Classification(root=tmp_path).labels()
-    dataset = Classification(root=tmp_path, train=".", val_fraction=0)
+        ClassificationData(root=tmp_path).labels()
+    dataset = ClassificationData(root=tmp_path, train=".", val_fraction=0)
     assert len(files(dataset)["train"]) == len(folders.split())
 
 
@@ -159,8 +159,8 @@ def test_a_flat_val_with_a_list_is_refused_with_the_override(tmp_path, touch, sa
     touch("train/n01/1.JPEG", "train/n02/1.JPEG", "val/v1.JPEG", "val/v2.JPEG", "test/t.JPEG")
     save("val.txt", b"v1.JPEG 1\nv2.JPEG 0\n")
     with pytest.raises(DataError, match=r"val\.txt labels its pictures") as error:
-        Classification(root=tmp_path).open("train")
-    dataset = Classification(root=tmp_path, **advised(error))
+        ClassificationData(root=tmp_path).open("train")
+    dataset = ClassificationData(root=tmp_path, **advised(error))
     assert files(dataset)["val"] == ["val/v1.JPEG", "val/v2.JPEG"]
     assert dataset.open("val").classes.tolist() == [1, 0]
     assert (dataset.splits(), dataset.passed_over()) == (("train", "val"), [])
@@ -169,7 +169,7 @@ def test_a_flat_val_with_a_list_is_refused_with_the_override(tmp_path, touch, sa
 @pytest.mark.parametrize("unread", ["val", "bus"])
 def test_pictures_beside_the_train_split_are_warned_of(tmp_path, touch, caplog, unread):
     touch("train/a/1.jpg", "train/b/1.jpg", f"{unread}/1.jpg")
-    dataset = Classification(root=tmp_path, val_fraction=0)
+    dataset = ClassificationData(root=tmp_path, val_fraction=0)
     assert list(files(dataset)) == ["train"]
     assert [fault.file for fault in dataset.passed_over()] == [str(tmp_path / unread)]
     assert str(tmp_path / unread) in caplog.text
@@ -178,7 +178,7 @@ def test_pictures_beside_the_train_split_are_warned_of(tmp_path, touch, caplog, 
 def test_a_stray_picture_does_not_make_a_class_of_the_train_split(tmp_path, touch):
     touch("train/a/1.jpg", "train/b/1.jpg", "train/stray.jpg", "samples/1.jpg")
     with pytest.raises(DataError, match=r"stray\.jpg: is in no class folder"):
-        Classification(root=tmp_path).open("train")
+        ClassificationData(root=tmp_path).open("train")
 
 
 @pytest.mark.parametrize("line", ["{0}/1", "images/{0}/1.png masks/{0}/1.png"])

@@ -8,7 +8,7 @@ from PIL import Image
 from scipy import stats
 
 import seglab
-from seglab.inspection.sweep_jobs import JobRecord
+from seglab.sweeps.jobs import JobRecord
 
 
 def write_run(folder, name, score, seed=0, resolution="whole", **config):

@@ -15,7 +15,7 @@ import pytest
 import torch
 from PIL import Image
 
-from seglab.training.checkpoint import load_checkpoint
+from seglab.checkpoint import load_checkpoint
 
 OWN = Path(__file__).parent / "own"
 DEMO = ["dataset.train_samples=10", "dataset.val_samples=3", "dataset.size=[32,64]"]

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from seglab.training.checkpoint import load_checkpoint
+from seglab.checkpoint import load_checkpoint
 
 WRITTEN = Path(__file__).parents[1] / "released" / "format1"
 

@@ -11,16 +11,18 @@ import torch
 from torch import nn
 
 import seglab
+from seglab.checkpoint import Checkpoint, load_checkpoint, save_checkpoint, weights_of
 from seglab.config.build import plain
 from seglab.config.models import build_model, restore_model
 from seglab.errors import ConfigError, SeglabError
 from seglab.labels import LabelScheme
-from seglab.training.checkpoint import Checkpoint, load_checkpoint, save_checkpoint, weights_of
-from seglab.training.models import Padded, with_shared_batch_norm
+from seglab.models.networks import Padded, with_shared_batch_norm
 
 
 def model_of(*overrides, task="segmentation", download=False):
-    return build_model(plain(seglab.compose(*overrides).model), task, 4, 5, download)
+    return build_model(
+        plain(seglab.compose(*overrides).model), task == "segmentation", 4, 5, download
+    )
 
 
 @pytest.mark.parametrize(
@@ -79,7 +81,7 @@ def checkpoint():
         labels=LabelScheme("two", ("a", "b")),
         task="segmentation",
         input_channels=3,
-        weights=weights_of(build_model(node, "segmentation", 3, 2, download=False)),
+        weights=weights_of(build_model(node, True, 3, 2, download=False)),
         step=7,
     )
 

@@ -7,8 +7,8 @@ import torch
 from torch import nn
 from torch.optim import lr_scheduler
 
+from seglab.models.networks import EncoderDecoder, Padded
 from seglab.training.averaging import update_average
-from seglab.training.models import EncoderDecoder, Padded
 from seglab.training.optimizers import SGD, AdamW
 
 

@@ -77,7 +77,7 @@ def test_a_signal_to_the_workers_too_still_saves(tiny, launch, waiting, left, tm
 
 
 def test_the_clock_saves_by_default(train, left, monkeypatch):
-    monkeypatch.setattr("seglab.training.journal.SECONDS_BETWEEN_CHECKPOINTS", 0)
+    monkeypatch.setattr("seglab.training.recording.SECONDS_BETWEEN_CHECKPOINTS", 0)
     monkeypatch.setenv("TINY_ACCIDENT", "0:train:3:error")
     with pytest.raises(ArithmeticError):
         train("name=a")

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import seglab
-from seglab.config.recipes import build_recipe
+from seglab.config.data import build_datamodule
 from seglab.config.steps import build_step
 from seglab.sample import Sample
 from seglab.transforms.pipeline import Pipeline
@@ -21,7 +21,7 @@ def recipe():
     @cache
     def build(*overrides):
         config = seglab.compose("dataset.suggested.size=[32,48]", *overrides, config_name="data")
-        return build_recipe(config, config.dataset.task)
+        return build_datamodule(config).recipe
 
     return build
 

@@ -9,7 +9,7 @@ import torch
 from omegaconf import OmegaConf
 
 import seglab
-from seglab.config.recipes import build_recipe
+from seglab.config.data import build_datamodule
 from seglab.errors import DataError
 from seglab.sample import Box, Placement, Sample
 
@@ -28,7 +28,7 @@ def test_recipes_take_any_channels_depth_and_size(photo, name):
     config = seglab.compose(*FOLDER, DEPTH, f"transforms={name}", "transforms.size=[32,48]")
     for channels in (1, 3, 4):
         config.dataset.channels = channels
-        recipe = pickle.loads(pickle.dumps(build_recipe(config, "segmentation")))
+        recipe = pickle.loads(pickle.dumps(build_datamodule(config).recipe))
         for seed, size in enumerate([(1, 1), (5, 90), (20, 24), (70, 51)] * 2):
             dtype = np.uint16 if seed > 3 else np.uint8
             image, depth = photo(*size, channels, dtype), photo(*size, 1, np.uint16)
@@ -157,8 +157,8 @@ def test_tiling_caps_each_axis_also_in_a_saved_config(name):
     shapes = "tiling.image_shape=[20,50,3]", "tiling.max_image_shape=[64,16]"
     config = seglab.compose(f"transforms={name}", "tiling=on", *shapes)
     saved = OmegaConf.create(OmegaConf.to_container(config, resolve=True))
-    recipe = build_recipe(saved, "segmentation")
-    assert recipe == build_recipe(config, "segmentation")
+    recipe = build_datamodule(saved).recipe
+    assert recipe == build_datamodule(config).recipe
     assert "rendered at 20x16 and repeated to 20x50" in recipe.notes[0]
 
 

@@ -14,8 +14,7 @@ from PIL import Image
 
 import seglab
 from seglab.config.data import build_datamodule
-from seglab.config.recipes import build_recipe
-from seglab.config.training import plan_run
+from seglab.config.experiment import plan_run
 from seglab.data.sampling import Shard
 from seglab.errors import SeglabError
 from seglab.sample import Sample
@@ -202,7 +201,7 @@ def test_a_loader_option_has_its_effect(workspace, monkeypatch, name, base, over
 def outputs(config, sample):
     """What training receives for a dozen keys, or None if the recipe is refused."""
     try:
-        train = build_recipe(config, "classification").train
+        train = build_datamodule(config).recipe.train
         return train.dtype, [train(sample, (key,)).image.tobytes() for key in range(12)]
     except SeglabError:
         return None

@@ -3,7 +3,7 @@ defaults:
   - options@_here_: decoding
   - _self_
 
-_target_: seglab.sources.cityscapes.Cityscapes
+_target_: seglab.parts.Cityscapes
 root: ${oc.env:CITYSCAPES_DATASET,null}
 num_classes: 19  # or 20: the Cerebras scheme, which trains on void as class 0
 

@@ -4,7 +4,7 @@ defaults:
   - options@_here_: [decoding, splits]
   - _self_
 
-_target_: seglab.sources.classification.Classification
+_target_: seglab.parts.ClassificationData
 root: null
 train: null           # list files, globs of them, or a folder of class folders, under the root
 val: null

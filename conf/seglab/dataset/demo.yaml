@@ -3,7 +3,7 @@ defaults:
   - options@_here_: decoding
   - _self_
 
-_target_: seglab.sources.demo.Demo
+_target_: seglab.parts.Demo
 root: null  # null: the cache folder
 train_samples: 192
 val_samples: 24

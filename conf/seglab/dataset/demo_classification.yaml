@@ -4,7 +4,7 @@ defaults:
   - options@_here_: decoding
   - _self_
 
-_target_: seglab.sources.demo.DemoClassification
+_target_: seglab.parts.DemoClassification
 root: null  # null: the cache folder
 train_samples: 256
 val_samples: 64

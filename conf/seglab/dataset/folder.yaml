@@ -3,7 +3,7 @@ defaults:
   - options@_here_: [decoding, splits, masks]
   - _self_
 
-_target_: seglab.sources.folder.Pairs
+_target_: seglab.parts.Pairs
 root: null
 # Folders or globs under the root. Folders called train, val and test, above or below them, are
 # the splits; write {split} if they are elsewhere.

@@ -3,7 +3,7 @@ defaults:
   - options@_here_: [decoding, splits, masks]
   - _self_
 
-_target_: seglab.sources.tfrecord.TFRecords
+_target_: seglab.parts.TFRecords
 root: null
 train: null  # files or globs under the root, such as train-*
 val: null

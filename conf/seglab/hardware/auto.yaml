@@ -1,4 +1,4 @@
-_target_: seglab.training.hardware.Hardware
+_target_: seglab.parts.Hardware
 accelerator: auto         # a CUDA GPU if there is one, else the CPU
 devices: 1                # training processes on each machine
 nodes: 1                  # machines; start them with torchrun or SLURM

@@ -1,5 +1,5 @@
 # Needs the `cerebras` extra: see docs/hardware.md.
-_target_: seglab.training.cerebras.hardware.CerebrasHardware
+_target_: seglab.parts.CerebrasHardware
 mode: null                # simulate, validate or cluster; null: cluster if mgmt_address is given
 half_dtype: bfloat16      # or float16, cbfloat16: what the systems compute in
 mixed_precision: null     # true: images travel in that type, and a simulation uses bfloat16

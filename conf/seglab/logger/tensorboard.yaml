@@ -1,4 +1,4 @@
-_target_: seglab.training.curves.Logging
+_target_: seglab.parts.Logging
 every: 10            # steps between points of the loss curve
 tensorboard: true    # curves.csv is always written
 progress_bar: true

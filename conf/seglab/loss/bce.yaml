@@ -1,3 +1,3 @@
 # Two classes, one logit.
-_target_: seglab.training.losses.BinaryCrossEntropy
+_target_: seglab.parts.BinaryCrossEntropy
 mask_format: bce

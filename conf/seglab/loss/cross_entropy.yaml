@@ -1,4 +1,4 @@
-_target_: seglab.training.losses.CrossEntropy
+_target_: seglab.parts.CrossEntropy
 mask_format: ssce         # one class number a pixel
 class_weights: null       # one number a class, such as [1, 2.5, 1]
 frequency_power: null     # or: weigh each class by its share of the data to this power, such as -0.35

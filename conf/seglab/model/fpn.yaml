@@ -1,4 +1,4 @@
-_target_: seglab.training.models.EncoderDecoder
+_target_: seglab.parts.EncoderDecoder
 architecture: fpn
 encoder: resnet18  # any timm model, or one of segmentation-models-pytorch's own, such as mit_b0
 pretrained: ${..dataset.suggested.pretrained}

@@ -1,4 +1,4 @@
-_target_: seglab.training.models.TimmClassifier
+_target_: seglab.parts.TimmClassifier
 name: resnet18  # any timm model
 pretrained: ${..dataset.suggested.pretrained}
 # The rest go to timm.create_model; add its other options with +.

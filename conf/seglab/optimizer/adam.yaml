@@ -1,4 +1,4 @@
 defaults: [adamw, _self_]
 
-_target_: seglab.training.optimizers.Adam
+_target_: seglab.parts.Adam
 weight_decay: 0.0

@@ -1,4 +1,4 @@
-_target_: seglab.training.optimizers.AdamW
+_target_: seglab.parts.AdamW
 lr: 1.0e-3
 weight_decay: 0.01        # biases and norm scales are exempt
 betas: [0.9, 0.999]

@@ -1,4 +1,4 @@
-_target_: seglab.training.optimizers.SGD
+_target_: seglab.parts.SGD
 lr: 0.01
 weight_decay: 5.0e-4      # biases and norm scales are exempt
 momentum: 0.9

@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from seglab.checkpoint import Checkpoint
 from seglab.config.build import TARGET, import_target
 from seglab.config.datasets import FOR_OTHER_GROUPS
 from seglab.config.trust.objections import (
@@ -21,16 +22,15 @@ from seglab.config.trust.objections import (
 )
 from seglab.config.trust.patterns import pattern_fault
 from seglab.sources.demo import Synthetic
-from seglab.training.checkpoint import Checkpoint
 
 KEY = ("dataset",)
 DATA_SETS = (
-    "seglab.sources.cityscapes.Cityscapes",
-    "seglab.sources.classification.Classification",
-    "seglab.sources.demo.Demo",
-    "seglab.sources.demo.DemoClassification",
-    "seglab.sources.folder.Pairs",
-    "seglab.sources.tfrecord.TFRecords",
+    "seglab.parts.Cityscapes",
+    "seglab.parts.ClassificationData",
+    "seglab.parts.Demo",
+    "seglab.parts.DemoClassification",
+    "seglab.parts.Pairs",
+    "seglab.parts.TFRecords",
 )
 SET_BY_SEGLAB = {"fields", "output_dir", "cache_dir"}
 PATHS = ("root", "images", "masks", "train", "val", "test", "lists", "inside", "colours")

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any, get_args
 from seglab.config.build import TARGET
 from seglab.config.trust.objections import Key, Objection, dotted
 from seglab.errors import SeglabError
-from seglab.sample import Task
+from seglab.sample import TaskName
 
 if TYPE_CHECKING:
+    from seglab.checkpoint import Checkpoint
     from seglab.labels import LabelScheme
-    from seglab.training.checkpoint import Checkpoint
 
 DEEPEST = 24
 MOST_VALUES = 60_000
@@ -54,7 +54,7 @@ def check_form(checkpoint: Checkpoint, sections: Collection[str], trusted: bool)
     counts = {"batch_size": config.get("batch_size"), "input_channels": checkpoint.input_channels}
     for name, count in counts.items():
         _require(_is_whole(count, 1, 2**63), (name,), "is not a number above 0")
-    is_task = isinstance(checkpoint.task, str) and checkpoint.task in get_args(Task)
+    is_task = isinstance(checkpoint.task, str) and checkpoint.task in get_args(TaskName)
     _require(is_task, ("task",), "is unknown")
     _require(isinstance(checkpoint.data, dict), ("data",), "is not a mapping")
     are_tensors = isinstance(weights, dict) and all(

@@ -72,9 +72,9 @@ CONVOLUTION: Options = {
 ENLARGING_CONVOLUTION: Options = {**CONVOLUTION, "stride": (1, 4), "output_padding": (0, 4)}
 TORCH_MODULES = ("torch.nn", "torch.nn.modules", "torch.nn.modules.conv")
 MODELS: Mapping[str, Options] = {
-    "seglab.training.models.EncoderDecoder": ENCODER_DECODER,
-    "seglab.training.models.TimmClassifier": CLASSIFIER,
-    "seglab.training.cerebras.unet.UNet": UNET,
+    "seglab.parts.EncoderDecoder": ENCODER_DECODER,
+    "seglab.parts.TimmClassifier": CLASSIFIER,
+    "seglab.parts.CerebrasUNet": UNET,
     **{f"{module}.Conv2d": CONVOLUTION for module in TORCH_MODULES},
     **{f"{module}.ConvTranspose2d": ENLARGING_CONVOLUTION for module in TORCH_MODULES},
 }

@@ -6,13 +6,13 @@ import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from seglab.checkpoint import Checkpoint
 from seglab.config.build import TARGET, targets_in
 from seglab.config.trust.datasets import dataset_objections, label_objections
 from seglab.config.trust.models import model_objections
 from seglab.config.trust.objections import Objection
 from seglab.config.trust.recipes import longest_sides, recipe_objections, tiling_objections
 from seglab.config.trust.steps import step_objections
-from seglab.training.checkpoint import Checkpoint
 
 INSTALLED = ("seglab.", "torchvision.transforms.", "torch.nn.")
 

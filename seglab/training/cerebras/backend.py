@@ -16,12 +16,12 @@ from cerebras.pytorch.distributed import ClusterConfig
 from seglab.errors import ConfigError
 from seglab.training.cerebras.hardware import CerebrasHardware
 from seglab.training.cerebras.upsampling import MODELS_THAT_LOWER
-from seglab.training.plan import Plan
+from seglab.training.experiment import Experiment
 
 PLUMBING = ("torch/", "cerebras/pytorch/", "seglab/training/cerebras/upsampling.py")
 
 
-def create_backend(plan: Plan, cluster: ClusterConfig, artifacts: Path) -> None:
+def create_backend(plan: Experiment, cluster: ClusterConfig, artifacts: Path) -> None:
     """Create the backend of the hardware's mode. Only `cluster` mode contacts anything."""
     hardware = plan.hardware
     assert isinstance(hardware, CerebrasHardware)

@@ -23,7 +23,7 @@ Position = dict[str, int]
 
 
 @dataclass(frozen=True)
-class Role:
+class InputWorker:
     """What this process streams. Each system takes some rows of a batch; its workers take turns."""
 
     shares: tuple[int, ...]
@@ -32,7 +32,7 @@ class Role:
     turns: int = 1
 
     @classmethod
-    def current(cls, batch_size: int) -> Role:
+    def current(cls, batch_size: int) -> InputWorker:
         """An input worker's part, or on the host the whole."""
         if not cluster.is_streamer():
             return cls((batch_size,))
@@ -59,7 +59,7 @@ class TrainingBatches:
     """The run's stream of batches, with the runtime's protocol for resuming it."""
 
     def __init__(self, data: DataModule) -> None:
-        self._data, self._role = _placed(data), Role.current(data.batch_size)
+        self._data, self._role = _placed(data), InputWorker.current(data.batch_size)
         self._first = 0
         self._loader: Loader | None = None
 
@@ -97,7 +97,7 @@ class ValidationBatches:
     """Validation images and then fillers. Truth has no fixed shape, so it stays with the host."""
 
     def __init__(self, data: DataModule) -> None:
-        self._data, self._role = _placed(data), Role.current(data.batch_size)
+        self._data, self._role = _placed(data), InputWorker.current(data.batch_size)
 
     def __iter__(self) -> Iterator[Batch]:
         loader = self._data.eval_loader("val", Shard(), fill=True)

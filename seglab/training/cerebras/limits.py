@@ -5,10 +5,10 @@ from __future__ import annotations
 from seglab.data.module import DataModule
 from seglab.errors import ConfigError
 from seglab.training.cerebras.hardware import CerebrasHardware
-from seglab.training.plan import Plan
+from seglab.training.experiment import Experiment
 
 
-def check_settings(plan: Plan, data: DataModule) -> None:
+def check_settings(plan: Experiment, data: DataModule) -> None:
     """Refuse settings that the runtime cannot follow. No data is read."""
     assert isinstance(plan.hardware, CerebrasHardware)
     if plan.settings.accumulate > 1:
@@ -28,7 +28,7 @@ def check_settings(plan: Plan, data: DataModule) -> None:
         )
 
 
-def why_host_validates(plan: Plan, data: DataModule) -> str | None:
+def why_host_validates(plan: Experiment, data: DataModule) -> str | None:
     """A sentence on why validation cannot run on the systems, or None if it can."""
     if plan.windows is not None:
         return "Validation runs on this machine's CPU, because tiling=windows varies its batches."

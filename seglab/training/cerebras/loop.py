@@ -13,14 +13,14 @@ from cerebras.pytorch.utils.data import DataExecutor, DataLoader, Schedule
 from torch import Tensor
 
 from seglab.errors import DataError
-from seglab.inference.scoring import Scored, make_scorer
+from seglab.metrics.scorers import Scored, make_scorer
 from seglab.sample import Batch
 from seglab.training.cerebras.backend import create_backend, lowering_faults
 from seglab.training.cerebras.batches import TrainingBatches, logits_by_row, sendable
 from seglab.training.cerebras.limits import why_host_validates
 from seglab.training.cerebras.runtime import Runtime
 from seglab.training.examples import Examples
-from seglab.training.session import Run
+from seglab.training.run import Run
 
 log = logging.getLogger(__name__)
 
@@ -28,9 +28,9 @@ log = logging.getLogger(__name__)
 def fit(cluster: ClusterConfig, run: Run) -> None:
     """Train to the last step, in one execution for each stretch between validations."""
     loop = _Loop(cluster, run)
-    settings, first = run.plan.settings, loop.journal.step
+    settings, first = run.plan.settings, loop.recorder.step
     with lowering_faults():
-        if settings.validates(first, run.steps) and not loop.journal.curves.scored_earlier(first):
+        if settings.validates(first, run.steps) and not loop.recorder.curves.scored_earlier(first):
             loop.validate()
         for step in range(first + 1, run.steps + 1):
             if settings.validates(step, run.steps):
@@ -48,13 +48,13 @@ def saving_steps(first: int, last: int, every: int | None) -> Schedule:
 class _Loop:
     def __init__(self, cluster: ClusterConfig, run: Run) -> None:
         plan, data, last = run.plan, run.data, run.last
-        assert run.journal is not None
-        self._run, self.journal = run, run.journal
+        assert run.recorder is not None
+        self._run, self.recorder = run, run.recorder
         self._host_model = copy.deepcopy(run.model).eval()
         self._weights = last.weights if last else {}
         self._position = last.resume["loader"] if last and last.resume else {"batch": 0}
         self._clock: tuple[float, float] | None = None
-        create_backend(plan, cluster, self.journal.folder.path / "cerebras")
+        create_backend(plan, cluster, self.recorder.folder.path / "cerebras")
         self._simulated = not cstorch.use_cs()
         self._runtime = Runtime(plan, run.model, run.criterion, run.steps, last)
         self._on_host = why_host_validates(plan, data)
@@ -62,7 +62,7 @@ class _Loop:
             log.info("%s", self._on_host)
 
     def train_until(self, last: int) -> None:
-        first, settings = self.journal.step, self._run.plan.settings
+        first, settings = self.recorder.step, self._run.plan.settings
         loader = sendable(TrainingBatches, self._run.data)
         loader.load_state_dict(self._position)
         # A cluster pauses wherever weights may be read. In a simulation that costs nothing.
@@ -78,33 +78,33 @@ class _Loop:
                 cstorch.checkpoint_closure(self._save)(loader, step == last)
                 cstorch.step_closure(self._stop_if_asked)()
         except DataError:
-            if self._simulated and self.journal.step > first:
-                self._keep({**self._position, "batch": self.journal.step})
+            if self._simulated and self.recorder.step > first:
+                self._keep({**self._position, "batch": self.recorder.step})
             raise
 
     def _note(self, step: int, loss: Tensor, loader: DataLoader) -> None:
         now = time.perf_counter(), loader.dataloader.seconds_waiting
         if self._simulated and self._clock is not None:
-            self.journal.note_time(now[0] - self._clock[0], now[1] - self._clock[1])
+            self.recorder.note_time(now[0] - self._clock[0], now[1] - self._clock[1])
         self._clock = now
-        self.journal.note_step(step, loss.item())
+        self.recorder.note_step(step, loss.item())
 
     def _save(self, loader: DataLoader, validating: bool) -> None:
         planned = validating or not self._simulated
-        if planned or self._run.stop.requested or self.journal.checkpoint_due():
+        if planned or self._run.stop.requested or self.recorder.checkpoint_due():
             self._keep(loader.state_dict())
 
     def _keep(self, position: dict[str, int]) -> None:
         self._weights, resume = self._runtime.state()
         self._position = position
-        self.journal.save_last(self._weights, {**resume, "loader": position})
+        self.recorder.save_last(self._weights, {**resume, "loader": position})
 
     def _stop_if_asked(self) -> None:
         """A simulation saves first. A cluster cannot, and its next checkpoint may be hours off."""
         saved = self._position["batch"]
-        if self._run.stop.requested and (saved == self.journal.step or not self._simulated):
-            self.journal.step = saved
-            raise self.journal.interruption()
+        if self._run.stop.requested and (saved == self.recorder.step or not self._simulated):
+            self.recorder.step = saved
+            raise self.recorder.interruption()
 
     def validate(self) -> None:
         data, groups = self._run.data, self._run.val_groups
@@ -120,7 +120,7 @@ class _Loop:
 
         def count(number: int, batch: Batch, scored: list[Scored]) -> None:
             examples.offer(batch, scored)
-            self.journal.bar.validating(number, len(loader))
+            self.recorder.bar.validating(number, len(loader))
             self._stop_if_asked()
 
         def receive(outputs: Batch) -> None:
@@ -134,4 +134,4 @@ class _Loop:
             floats = {**batch, "image": batch["image"].float()}
             count(number, batch, scorer.update(floats, positions))
         scores = scorer.scores("val", data.recipe.resolution)
-        self.journal.note_scores(scores, self._weights, examples)
+        self.recorder.note_scores(scores, self._weights, examples)

@@ -16,16 +16,15 @@ from seglab.training.cerebras.backend import create_backend, lowering_faults, no
 from seglab.training.cerebras.batches import TrainingBatches, sendable
 from seglab.training.cerebras.limits import why_host_validates
 from seglab.training.cerebras.runtime import Runtime
-from seglab.training.initial_weights import starting_model
+from seglab.training.experiment import Experiment
 from seglab.training.losses import Criterion
-from seglab.training.plan import Plan
 
 log = logging.getLogger(__name__)
 
 
-def lower(cluster: ClusterConfig, plan: Plan, data: DataModule) -> None:
+def lower(cluster: ClusterConfig, plan: Experiment, data: DataModule) -> None:
     """Trace and lower what a run on a cluster would. It needs no weights and no run folder."""
-    model = starting_model(plan, data, fetch=False)
+    model = plan.starting_model(data, fetch=False)
     steps = plan.settings.total_steps(data.batches_per_epoch)
     on_host = why_host_validates(plan, data)
     log.info("Tracing and lowering for %s. No cluster is contacted.", plan.hardware.description)

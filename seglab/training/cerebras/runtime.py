@@ -11,15 +11,15 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
+from seglab.checkpoint import Checkpoint
 from seglab.data.module import DataModule
 from seglab.sample import Batch
 from seglab.training.averaging import WARMUP_STEPS
 from seglab.training.cerebras.batches import ValidationBatches, sendable
 from seglab.training.cerebras.updates import Schedule, create_optimizer
 from seglab.training.cerebras.upsampling import RepeatedPixels
-from seglab.training.checkpoint import Checkpoint
+from seglab.training.experiment import Experiment
 from seglab.training.losses import Criterion
-from seglab.training.plan import Plan
 
 
 class Network(nn.Module):
@@ -47,7 +47,7 @@ class Runtime:
 
     def __init__(
         self,
-        plan: Plan,
+        plan: Experiment,
         model: nn.Module,
         criterion: Criterion,
         steps: int,

@@ -1,0 +1,118 @@
+"""Running a command under Hydra: once, as a sweep, or to show its config."""
+
+import os
+import sys
+import tempfile
+from argparse import Namespace
+from collections.abc import Sequence
+from functools import partial
+from importlib import import_module
+from pathlib import Path
+
+from hydra._internal.hydra import Hydra
+from hydra._internal.utils import get_args_parser
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from seglab.cli.main import HYDRA_COMMANDS
+from seglab.config.build import explain_value_error
+from seglab.config.compose import compose_in, hydra_session, quoted, respell, without_hydra
+from seglab.config.override_errors import refuse_several_values
+from seglab.terminal import plain_errors
+
+# seglab keeps its own run folders and logs, so Hydra is told to leave nothing behind.
+HYDRA_SETTINGS = [
+    "hydra.job.chdir=false",
+    "hydra.run.dir=.",
+    "hydra.sweep.subdir=.",
+    "hydra.output_subdir=null",
+    "hydra/job_logging=none",
+    "hydra/hydra_logging=none",
+]
+
+_typed: list[str] = []
+
+
+def command_line() -> list[str]:
+    """The words of the command that is running, as the user typed them."""
+    return list(_typed)
+
+
+def run_command(command: str, arguments: Sequence[str], program: Sequence[str]) -> None:
+    """Parse Hydra's flags and the overrides, then do what they ask."""
+    _typed[:] = [*program, *arguments]
+    parser = get_args_parser()
+    parser.prog = " ".join(program)
+    flags = parser.parse_intermixed_args(arguments)
+    overrides = [respell(override) for override in flags.overrides]
+    config_name = flags.config_name or command
+    with hydra_session(flags.config_dir) as hydra:
+        _offer_user_modules(flags.config_dir)
+        # As for a sweep, since the config itself may ask for one.
+        config = compose_in(hydra, config_name, overrides, RunMode.MULTIRUN)
+        sweeping = flags.multirun or config.hydra.mode is RunMode.MULTIRUN
+        if not sweeping:
+            refuse_several_values(overrides)
+        if flags.help or flags.hydra_help:
+            print(_help(hydra, command, config))
+        elif flags.cfg or flags.info or flags.shell_completion:
+            _show(hydra, config_name, overrides, flags)
+        elif not sweeping:
+            hydra.run(config_name, partial(_run, command), [*HYDRA_SETTINGS, *overrides], False)
+        elif command == "train":
+            from seglab.sweeps.running import run_sweep
+
+            run_sweep(hydra, config_name, config, [*HYDRA_SETTINGS, *overrides])
+        elif command == "preview":
+            from seglab.cli.preview import compare
+
+            compare(overrides, config_name, flags.config_dir)
+        else:
+            with tempfile.TemporaryDirectory() as folder:
+                settings = [*HYDRA_SETTINGS, f"hydra.sweep.dir={quoted(folder)}"]
+                hydra.multirun(config_name, partial(_run, command), [*settings, *overrides], False)
+
+
+def _run(command: str, config: DictConfig) -> float | None:
+    # Handled here, or Hydra would wrap the message in a report of its own.
+    with plain_errors():
+        try:
+            return import_module(f"seglab.cli.{command}").run(config)
+        except OmegaConfBaseException as error:
+            raise explain_value_error(error) from None
+
+
+def _offer_user_modules(config_dir: str | None) -> None:
+    """Let `_target_` name modules in the current and the `-cd` folder, in child processes too."""
+    folders = [Path.cwd()]
+    if config_dir is not None:
+        folders.append(Path(config_dir).expanduser().resolve())
+        inherited = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
+        os.environ["PYTHONPATH"] = os.pathsep.join(dict.fromkeys([*inherited, str(folders[-1])]))
+    sys.path.extend(str(folder) for folder in folders if str(folder) not in sys.path)
+
+
+def _show(hydra: Hydra, config_name: str, overrides: list[str], flags: Namespace) -> None:
+    if flags.cfg:
+        try:
+            hydra.show_cfg(config_name, overrides, flags.cfg, flags.package, flags.resolve)
+        except OmegaConfBaseException as error:
+            raise explain_value_error(error) from None
+    elif flags.info:
+        hydra.show_info(flags.info, config_name, overrides)
+    else:
+        hydra.shell_completion(config_name, overrides)
+
+
+def _help(hydra: Hydra, command: str, config: DictConfig) -> str:
+    groups = [group for group in config.hydra.runtime.choices if "/" not in group]
+    options = "\n".join(
+        f"  {group:<12}{', '.join(hydra.config_loader.get_group_options(group))}"
+        for group in sorted(groups)
+    )
+    return (
+        f"usage: seglab {command} [-m] [-cd FOLDER] [GROUP=OPTION ...] [KEY=VALUE ...]\n\n"
+        f"{HYDRA_COMMANDS[command]}.\n\nGroups:\n{options}\n\n"
+        f"Keys, with the options chosen:\n{OmegaConf.to_yaml(without_hydra(config))}"
+    )

@@ -1,0 +1,93 @@
+"""A worker's job: read, transform and batch the samples of one order."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from seglab.data.batching import Allocate, BatchBuilder, BatchFormat, private_memory
+from seglab.data.sampling import Order
+from seglab.data.staging import Samples
+from seglab.errors import DataError, Fault
+from seglab.labels import LabelScheme
+from seglab.sample import Batch, Sample
+from seglab.transforms.pipeline import Pipeline
+
+STAND_INS_TRIED = 200
+
+
+class Made(NamedTuple):
+    """A batch (None if all its samples were skipped) and what was skipped, by source index."""
+
+    batch: Batch | None
+    skipped: dict[int, Fault]
+
+
+class BatchMaker:
+    """Turns orders into batches. The result depends on the order alone."""
+
+    def __init__(
+        self,
+        samples: Samples,
+        pipeline: Pipeline,
+        *,
+        labels: LabelScheme,
+        layout: BatchFormat,
+        seed: int,
+        training: bool,
+        skip_unreadable: bool,
+    ) -> None:
+        self.samples = samples
+        self._body, self._finish = pipeline.split_normalisation()
+        self._labels, self._seed = labels, seed
+        self._layout = replace(layout, image_dtype=layout.image_dtype or pipeline.dtype)
+        self._training, self._skip_unreadable = training, skip_unreadable
+
+    def make(self, order: Order, allocate: Allocate = private_memory) -> Made:
+        """Build one batch in memory from `allocate`."""
+        rows = max(len(order.indices), order.least)
+        builder = BatchBuilder(rows, self._layout, self._labels, self._finish, allocate)
+        skipped: dict[int, Fault] = {}
+        sample = None
+        for index, position in zip(order.indices, order.positions, strict=True):
+            key = (self._seed, order.epoch, position)
+            read = self._read(index, skipped)
+            if read is None and self._training:  # Training batches keep their size.
+                read = self._stand_in(key, skipped)
+            if read is not None:
+                sample = self._body(read, key)
+                builder.add(sample, index)
+        while builder.count < order.least:
+            key = (self._seed, order.epoch, 0)
+            sample = sample or self._body(self._stand_in(key, {}), key)
+            builder.add_filler(sample)
+        return Made(builder.batch() if builder.count else None, skipped)
+
+    def _read(self, index: int, skipped: dict[int, Fault]) -> Sample | None:
+        try:
+            return self.samples[index]
+        except DataError as error:
+            if not (self._skip_unreadable and error.is_unreadable):
+                raise
+            skipped[index] = error.faults[0]
+            return None
+
+    def _stand_in(self, key: tuple[int, ...], skipped: dict[int, Fault]) -> Sample:
+        for index in self._candidates(key):
+            if (sample := self._read(index, skipped)) is not None:
+                return sample
+        raise nothing_readable(skipped)
+
+    def _candidates(self, key: tuple[int, ...]) -> Iterator[int]:
+        count = len(self.samples)
+        generator = np.random.default_rng(key)
+        return map(int, generator.choice(count, min(count, STAND_INS_TRIED), replace=False))
+
+
+def nothing_readable(skipped: dict[int, Fault]) -> DataError:
+    """The error for a split that skipping has emptied."""
+    fix = "Too few files are readable to skip the rest. `seglab check` lists the damaged ones."
+    return DataError.of(*(replace(fault, fix=fix) for fault in skipped.values()))

@@ -1,0 +1,142 @@
+"""Shared memory that workers build batches in, again and again.
+
+Fresh memory costs a page fault for every 4 KB, which takes longer than making the batch. So each
+worker keeps a few slots in one sparse, memory-backed file. The first byte of a slot says whether
+it is in use: the worker sets it on sending a tensor, and the receiver clears it only when the last
+view of that tensor is gone. The file is not in /dev/shm, which containers keep small.
+"""
+
+from __future__ import annotations
+
+import math
+import mmap
+import os
+import uuid
+import weakref
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from seglab.sample import Array
+
+SPAN = 16 << 30
+"""Address space for each worker. Only the pages in use take memory."""
+SMALLEST_SHARED = 16 << 10
+HEADER = 64
+HELD_BY_CALLER = 3
+"""Batches that a caller may hold before further ones are handed over as copies."""
+
+_arenas: weakref.WeakValueDictionary[str, SharedMemory] = weakref.WeakValueDictionary()
+
+
+class SharedMemory:
+    """The memory of one group of workers. Make it before they are forked."""
+
+    def __init__(self, workers: int) -> None:
+        self.name = uuid.uuid4().hex
+        self.file = os.memfd_create("seglab-batches")
+        weakref.finalize(self, os.close, self.file)
+        os.ftruncate(self.file, workers * SPAN)
+        self.memory = mmap.mmap(self.file, 0)
+        _arenas[self.name] = self
+
+    def bytes_at(self, start: int, size: int) -> Array:
+        """The content of the slot at `start`."""
+        return np.frombuffer(self.memory, np.uint8, size, start + HEADER)
+
+
+@dataclass
+class Slot:
+    """A worker's record of a stretch of the arena."""
+
+    start: int
+    capacity: int
+    backed: int = 0
+
+
+class SharedTensor:
+    """Becomes `unpack(*arguments)` when unpickled, so a batch discarded unread frees its slots."""
+
+    def __init__(self, unpack: Any, *arguments: Any) -> None:
+        self.recipe = unpack, arguments
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self.recipe
+
+
+class WorkerMemory:
+    """One worker's part of an arena: allocates a batch's tensors, then packs them for sending."""
+
+    def __init__(self, arena: SharedMemory | None, worker: int, prefetch: int) -> None:
+        self._arena = arena
+        self._next, self._end = worker * SPAN, (worker + 1) * SPAN
+        self._most_lent = prefetch + HELD_BY_CALLER
+        self._slots: dict[str, list[Slot]] = defaultdict(list)
+        self._chosen: dict[str, tuple[Slot, int] | None] = {}
+
+    def empty(self, key: str, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        """Memory for the batch's entry `key`: shared where that is possible and worth it."""
+        size = math.prod(shape) * dtype.itemsize
+        slot = self._free_slot(key, size) if size >= SMALLEST_SHARED else None
+        if slot is None or self._arena is None:
+            self._chosen[key] = None
+            return torch.empty(shape, dtype=dtype)
+        self._chosen[key] = slot, size
+        return torch.from_numpy(self._arena.bytes_at(slot.start, size)).view(dtype).view(shape)
+
+    def pack(self, key: str, tensor: torch.Tensor) -> SharedTensor:
+        """What to send for `tensor`, which begins where `empty(key, ...)` began."""
+        form = tensor.dtype, tuple(tensor.shape), tensor.stride()
+        chosen = self._chosen.pop(key, None)
+        if chosen is None or self._arena is None:
+            flat = tensor.as_strided([tensor.numel()], [1])
+            return SharedTensor(_arrange, flat.view(torch.uint8).numpy(), *form)
+        slot, size = chosen
+        memory = self._arena.memory
+        lend = sum(memory[other.start] for other in self._slots[key]) < self._most_lent
+        memory[slot.start] = 1
+        return SharedTensor(_collect, self._arena.name, slot.start, size, lend, form)
+
+    def _free_slot(self, key: str, size: int) -> Slot | None:
+        if self._arena is None:
+            return None
+        needed = HEADER + size
+        memory = self._arena.memory
+        free = (s for s in self._slots[key] if s.capacity >= needed and not memory[s.start])
+        slot = next(free, None)
+        if slot is None:
+            slot = Slot(self._next, max(1 << needed.bit_length(), mmap.PAGESIZE))
+        if slot.start + slot.capacity > self._end:
+            return None
+        if slot.backed < needed:
+            try:  # Asking first turns a shortage into an error, not a bus error on first touch.
+                os.posix_fallocate(self._arena.file, slot.start, needed)
+            except OSError:
+                return None
+            slot.backed = needed
+        if slot.start == self._next:
+            self._slots[key].append(slot)
+            self._next += slot.capacity
+        return slot
+
+
+def _arrange(
+    content: Array, dtype: torch.dtype, shape: tuple[int, ...], stride: tuple[int, ...]
+) -> torch.Tensor:
+    return torch.from_numpy(content).view(dtype).as_strided(shape, stride)
+
+
+def _collect(name: str, start: int, size: int, lend: bool, form: Any) -> torch.Tensor:
+    arena = _arenas[name]
+    content = arena.bytes_at(start, size)
+    # Every view of the tensor keeps `content` alive, through the tensor's storage.
+    weakref.finalize(content, _release, arena.memory, start, os.getpid())
+    return _arrange(content if lend else content.copy(), *form)
+
+
+def _release(memory: mmap.mmap, start: int, holder: int) -> None:
+    if os.getpid() == holder:  # A forked child that drops its copy must not free the parent's.
+        memory[start] = 0

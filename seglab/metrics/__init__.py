@@ -1,0 +1,1 @@
+"""Counting how well predictions match the truth."""

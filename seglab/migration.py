@@ -1,0 +1,41 @@
+"""Reading the config of a checkpoint or run that an earlier format version wrote."""
+
+from __future__ import annotations
+
+from typing import Any
+
+FORMAT_VERSION = 2
+
+FORMAT_1_TARGETS = {
+    "seglab.sources.cityscapes.Cityscapes": "Cityscapes",
+    "seglab.sources.classification.Classification": "ClassificationData",
+    "seglab.sources.demo.Demo": "Demo",
+    "seglab.sources.demo.DemoClassification": "DemoClassification",
+    "seglab.sources.folder.Pairs": "Pairs",
+    "seglab.sources.tfrecord.TFRecords": "TFRecords",
+    "seglab.training.cerebras.hardware.CerebrasHardware": "CerebrasHardware",
+    "seglab.training.cerebras.unet.UNet": "CerebrasUNet",
+    "seglab.training.curves.Logging": "Logging",
+    "seglab.training.hardware.Hardware": "Hardware",
+    "seglab.training.losses.BinaryCrossEntropy": "BinaryCrossEntropy",
+    "seglab.training.losses.CrossEntropy": "CrossEntropy",
+    "seglab.training.losses.Dice": "Dice",
+    "seglab.training.models.EncoderDecoder": "EncoderDecoder",
+    "seglab.training.models.TimmClassifier": "TimmClassifier",
+    "seglab.training.optimizers.Adam": "Adam",
+    "seglab.training.optimizers.AdamW": "AdamW",
+    "seglab.training.optimizers.SGD": "SGD",
+}
+FORMAT_1_SPLITS = {"group": "auto", "folds": None, "fold": None}
+
+
+def from_format_1(config: dict[str, Any]) -> dict[str, Any]:
+    """The config with today's names for its parts, and keys for what format 1 did unasked."""
+    config = {key: dict(node) if isinstance(node, dict) else node for key, node in config.items()}
+    for node in config.values():
+        target = node.get("_target_") if isinstance(node, dict) else None
+        if isinstance(target, str) and target in FORMAT_1_TARGETS:
+            node["_target_"] = f"seglab.parts.{FORMAT_1_TARGETS[target]}"
+    dataset = config.get("dataset", {})
+    dataset |= {"skip_copies": False, **(FORMAT_1_SPLITS if "val_fraction" in dataset else {})}
+    return {"select": "best", **config}

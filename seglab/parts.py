@@ -1,0 +1,37 @@
+"""The names by which configs and checkpoints refer to seglab's parts, wherever their code lies."""
+
+from importlib import import_module
+from typing import Any
+
+HOMES = {
+    "Cityscapes": "sources.cityscapes",
+    "ClassificationData": "sources.classification",
+    "Demo": "sources.demo",
+    "DemoClassification": "sources.demo",
+    "Pairs": "sources.folder",
+    "TFRecords": "sources.tfrecord",
+    "EncoderDecoder": "models.networks",
+    "TimmClassifier": "models.networks",
+    "CerebrasUNet": "models.cerebras_unet",
+    "BinaryCrossEntropy": "training.losses",
+    "CrossEntropy": "training.losses",
+    "Dice": "training.losses",
+    "Adam": "training.optimizers",
+    "AdamW": "training.optimizers",
+    "SGD": "training.optimizers",
+    "Hardware": "training.hardware",
+    "CerebrasHardware": "training.cerebras.hardware",
+    "Logging": "training.curves",
+    "SegmentationTask": "tasks.segmentation",
+    "ClassificationTask": "tasks.classification",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in HOMES:
+        raise AttributeError(f"seglab has no part called '{name}'")
+    return getattr(import_module(f"seglab.{HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return list(HOMES)

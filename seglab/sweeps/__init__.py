@@ -1,0 +1,1 @@
+"""Many runs from one command: planning them, running them, and comparing them."""

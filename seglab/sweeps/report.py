@@ -1,0 +1,197 @@
+"""The comparison that ends a sweep: as text, as a CSV file and as a plot."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from rich.console import Console, ConsoleOptions, RenderResult
+from rich.jupyter import JupyterMixin
+from rich.table import Column, Table
+from rich.text import Text
+
+from seglab.errors import DataError
+from seglab.files import LEDGER, Output
+from seglab.spreadsheet import as_csv
+from seglab.sweeps.disputes import SHOWN, Dispute, disputes_figure, read_disputes
+from seglab.sweeps.jobs import Job, find_jobs, varied_keys
+from seglab.sweeps.ranking import Ranking, Setting, rank
+from seglab.wording import counted
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+TABLE, PLOT = "report.csv", "report.png"
+DISPUTES, DISPUTES_PICTURE = "disputed.csv", "disputed.png"
+SETTINGS_PLOTTED = 40
+LONGEST_PLOT_LABEL = 50
+
+
+def report(folder: str | Path) -> SweepReport:
+    """Compare the runs in or below a folder."""
+    folder = Path(folder).expanduser()
+    jobs = find_jobs(folder)
+    if not jobs:
+        raise DataError(f"{folder} holds no runs. Give a sweep's folder: <output_dir>/<name>.")
+    finished = [job for job in jobs if job.score is not None]
+    keys = varied_keys(finished)
+    unscored = [job for job in jobs if job.score is None]
+    return SweepReport(folder, keys, rank(finished, keys), unscored)
+
+
+@dataclass(frozen=True)
+class SweepReport(JupyterMixin):
+    """The settings of a sweep, ranked within each protocol, and the jobs that gave no score."""
+
+    folder: Path
+    keys: list[str]
+    rankings: list[Ranking]
+    unscored: list[Job]
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        if len(self.rankings) > 1:
+            yield Text("These runs were scored under different protocols, so they rank apart.")
+        for ranking in self.rankings:
+            yield Text("\n" + self._title(ranking), style="bold")
+            yield self._table(ranking)
+            yield Text(ranking.verdict())
+        if self.disputes:
+            yield Text(
+                "\nLikely label errors: the pictures that held-out predictions dispute most", "bold"
+            )
+            yield self._dispute_table()
+        for job in self.unscored:
+            yield Text(self._status(job), style="red" if job.record.error else "yellow")
+
+    def save(self, folder: Path) -> list[Path]:
+        """Write the tables and pictures that there is something to put in."""
+        columns = ["metric", "mean", "std", "seeds", "rank", "protocol", "status"]
+        contents = {TABLE: as_csv([*self.keys, *columns], self._rows())}
+        if self.rankings:
+            contents[PLOT] = _as_png(self.plot())
+        if self.disputes:
+            rows = [(each.file, each.dispute, each.label, each.predicted) for each in self.disputes]
+            contents[DISPUTES] = as_csv(("file", "dispute", "label", "predicted"), rows)
+        of_masks = any(ranking.folds and ranking.metric == "miou" for ranking in self.rankings)
+        if (figure := disputes_figure(self.disputes, of_masks)) is not None:
+            contents[DISPUTES_PICTURE] = _as_png(figure)
+        output = Output(folder, of_run=self.folder)
+        _adopt_format_1_report(output, as_csv(columns, ()))
+        output.check(contents)
+        return [output.write(name, content) for name, content in contents.items()]
+
+    @cached_property
+    def disputes(self) -> list[Dispute]:
+        """The pictures of the best cross-validated setting, the likeliest label errors first."""
+        folded = [ranking.best for ranking in self.rankings if ranking.folds]
+        newest = max(folded, key=_finished_at, default=None)  # Earlier labels may be mended.
+        return read_disputes([job.folder for job in newest.runs]) if newest else []
+
+    def plot(self) -> Figure:
+        """Each setting's mean and spread, with a dot for every run; a panel for each protocol."""
+        from matplotlib.figure import Figure
+
+        heights = [1.2 + 0.35 * len(each.settings[:SETTINGS_PLOTTED]) for each in self.rankings]
+        figure = Figure(figsize=(8, sum(heights)), layout="constrained")
+        panels = figure.subplots(len(heights), squeeze=False, height_ratios=heights)[:, 0]
+        for axes, ranking in zip(panels, self.rankings, strict=True):
+            settings = ranking.settings[:SETTINGS_PLOTTED]
+            for row, setting in enumerate(settings):
+                scores = [100 * score for score in setting.scores]
+                spread = 100 * (setting.spread or 0)
+                colour = "C1" if setting is ranking.best else "C0"
+                axes.errorbar(100 * setting.mean, row, xerr=spread, fmt="D", c=colour, capsize=4)
+                axes.plot(scores, [row] * len(scores), ".", color="0.3", zorder=3)
+            labels = [", ".join(row.values.values())[-LONGEST_PLOT_LABEL:] for row in settings]
+            axes.set_yticks(range(len(settings)), labels, parse_math=False)
+            axes.set_ylim(len(settings) - 0.5, -0.5)
+            axes.set_xlabel(f"{self._title(ranking)} (%)", parse_math=False, wrap=True)
+            axes.set_title(", ".join(self._headers()), parse_math=False, wrap=True)
+            axes.grid(axis="x", alpha=0.3)
+        return figure
+
+    def _status(self, job: Job) -> str:
+        name = job.folder.relative_to(self.folder).as_posix()
+        return ": ".join(filter(None, [job.outcome, name, job.record.error]))
+
+    def _title(self, ranking: Ranking) -> str:
+        protocol = ranking.protocol
+        differences = [
+            f"{key}: {len(value) if key == 'classes' else value}"
+            for key, value in protocol.items()
+            if any(other.protocol.get(key) != value for other in self.rankings)
+        ]
+        images = counted(protocol["images"] or 0, f"{protocol['split']} image")
+        if ranking.folds:
+            images = f"{counted(protocol['images'], 'image')} in {ranking.folds} folds"
+        return "; ".join([f"{ranking.metric_title} on {images}", *differences])
+
+    def _headers(self) -> list[str]:
+        """The last part of each key, or all of it where that would be ambiguous."""
+        tails = [key.rpartition(".")[2] for key in self.keys]
+        return [t if tails.count(t) == 1 else k for k, t in zip(self.keys, tails, strict=True)]
+
+    def _table(self, ranking: Ranking) -> Table:
+        table = Table()
+        for header in self._headers():
+            table.add_column(Text(header), overflow="fold")
+        for header in (
+            f"{ranking.metric_title} %",
+            "std",
+            "runs" if ranking.folds else "seeds",
+            "",
+        ):
+            table.add_column(header, justify="right", no_wrap=True)
+        for setting in ranking.settings:
+            leads = setting is ranking.best and len(ranking.settings) > 1 and setting.complete
+            table.add_row(
+                *map(Text, setting.values.values()),
+                f"{100 * setting.mean:.2f}",
+                "-" if setting.spread is None else f"{100 * setting.spread:.2f}",
+                str(len(setting.scores)),
+                "best" if leads else "" if setting.complete else "folds missing",
+                style="bold" if leads else None,
+            )
+        return table
+
+    def _dispute_table(self) -> Table:
+        table = Table(Column("file", overflow="fold"), "dispute", "label", "predicted")
+        for each in self.disputes[:SHOWN]:
+            table.add_row(
+                *map(Text, (each.file, f"{each.dispute:.0%}", each.label, each.predicted))
+            )
+        return table
+
+    def _rows(self) -> Iterator[list[object]]:
+        for ranking in self.rankings:
+            for place, row in enumerate(ranking.settings, start=1):
+                figures = [ranking.metric, row.mean, row.spread, len(row.scores), place]
+                status = "Finished" if row.complete else "Folds missing"
+                yield [*row.values.values(), *figures, self._title(ranking), status]
+        for job in self.unscored:
+            yield [*map(job.value, self.keys), *[None] * 6, self._status(job)]
+
+
+def _finished_at(setting: Setting) -> float:
+    return max((job.folder / "metrics.json").stat().st_mtime for job in setting.runs)
+
+
+def _as_png(figure: Figure) -> bytes:
+    content = io.BytesIO()
+    figure.savefig(content, format="png", dpi=120)
+    return content.getvalue()
+
+
+def _adopt_format_1_report(output: Output, last_columns: bytes) -> None:
+    """A sweep of format 1 kept no ledger, so its report is known by the table's header."""
+    table = output.folder / TABLE
+    if table.is_file() and not (output.folder / LEDGER).exists():
+        with table.open("rb") as file:
+            if file.readline().endswith(last_columns):
+                for name in (TABLE, PLOT):
+                    if (output.folder / name).is_file():
+                        output.adopt(name)

@@ -1,0 +1,102 @@
+"""`seglab train -m`: run every job that is not finished, then compare them all."""
+
+import logging
+import math
+import shlex
+import traceback
+import uuid
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from hydra._internal.hydra import Hydra
+from hydra.core.hydra_config import HydraConfig
+from omegaconf import DictConfig
+
+from seglab.cli import train
+from seglab.cli.hydra_app import command_line
+from seglab.cli.report import show_report
+from seglab.config.build import convert
+from seglab.config.compose import quoted
+from seglab.errors import Interrupted, SeglabError
+from seglab.sweeps import planning
+from seglab.sweeps.jobs import JobRecord, find_jobs
+from seglab.terminal import plain_errors, show_messages
+
+log = logging.getLogger(__name__)
+
+
+def run_sweep(hydra: Hydra, config_name: str, config: DictConfig, overrides: list[str]) -> None:
+    """Check all jobs, hand them to Hydra's sweeper, and end with the report."""
+    job_config = planning.check_sweep(hydra, config_name, config)
+    output_dir = convert(config.output_dir, Path, "output_dir").expanduser()
+    name = planning.claim_name(output_dir, config, job_config)
+    folder = output_dir / name
+    task = SweepTask(
+        output_dir=output_dir,
+        name=name,
+        swept_keys=tuple(item.key_or_group for item in planning.swept_overrides(hydra, config)),
+        command=shlex.join(command_line() + ([] if config.name is not None else [f"name={name}"])),
+        attempt=uuid.uuid4().hex,
+    )
+    settings = [f"hydra.sweep.dir={quoted(folder)}"]
+    if planning.uses_optuna(config):
+        settings += planning.optuna_settings(config)
+        # It would warn of each failed job's missing score, after seglab has given the cause.
+        logging.getLogger("hydra_plugins.hydra_optuna_sweeper").setLevel(logging.ERROR)
+    log.info("Sweeping in %s. To continue after a stop: %s", folder, task.command)
+    try:
+        hydra.multirun(config_name, task, [*overrides, *settings], with_log_configuration=False)
+    except SeglabError:
+        raise
+    except Exception as error:  # A job's process died, and each launcher has its own error for it.
+        if find_jobs(folder):
+            show_report(folder)
+        cause = str(error).strip().partition("\n")[0]
+        raise SeglabError(
+            f"The launcher or sweeper gave up ({type(error).__name__}: {cause})\n"
+            f"What is finished or saved is kept. To continue: {task.command}"
+        ) from error
+    show_report(folder)
+    failed = [job for job in find_jobs(folder) if job.record.failed_in(task.attempt)]
+    if failed:
+        raise SeglabError(f"{len(failed)} of the jobs failed. To retry them: {task.command}")
+
+
+@dataclass(frozen=True)
+class SweepTask:
+    """What Hydra calls for each job, here or in a launcher's own processes."""
+
+    output_dir: Path
+    name: str
+    swept_keys: tuple[str, ...]
+    command: str
+    attempt: str
+    """Tells this command's failures from those that an earlier one left in the folder."""
+
+    def __call__(self, config: DictConfig) -> float | None:
+        with show_messages(), plain_errors():
+            job = HydraConfig.get()
+            record = JobRecord.of(job.overrides.task, job.runtime.choices, self.attempt)
+            swept = {key: record.overrides[key] for key in self.swept_keys}
+            folder = planning.job_folder(self.output_dir / self.name, config, record, swept)
+            log.info("\nJob %d: %s", job.job.num + 1, " ".join(map("=".join, swept.items())))
+            record.write(folder)
+            config.name = f"{self.name}/{folder.name}"
+            return self._train(config, folder, record)
+
+    def _train(self, config: DictConfig, folder: Path, record: JobRecord) -> float | None:
+        try:
+            score = train.run(config)
+        except (Interrupted, KeyboardInterrupt):
+            raise Interrupted(f"Stopped. To continue the sweep:\n  {self.command}") from None
+        except Exception as error:
+            # Whatever went wrong in this job, the others must still run.
+            expected = isinstance(error, SeglabError | OSError)
+            log.error("The job failed: %s", error if expected else traceback.format_exc())
+            summary = str(error) if expected else f"{type(error).__name__}: {error}"
+            replace(record, error=summary).write(folder)
+            return None  # Optuna takes this for a failed trial, where NaN would end its study.
+        if math.isnan(score):
+            replace(record, scoreless=True).write(folder)
+            return None
+        return score

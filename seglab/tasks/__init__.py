@@ -1,0 +1,1 @@
+"""What is learnt: a LightningModule for each kind of problem."""

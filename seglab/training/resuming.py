@@ -1,0 +1,164 @@
+"""Where a run starts: afresh, or from its own last checkpoint, with the split that it had."""
+
+from __future__ import annotations
+
+import json
+import logging
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from seglab.checkpoint import Checkpoint, load_checkpoint
+from seglab.data.module import DataModule
+from seglab.errors import ConfigError
+from seglab.files import whole_file
+from seglab.migration import FORMAT_VERSION
+from seglab.run_folder import RunFolder
+from seglab.splits import format1
+from seglab.splits.division import TABLE
+from seglab.splits.record import DataRecord
+from seglab.training.experiment import Experiment
+from seglab.training.settings import differences, result_settings
+from seglab.wording import counted
+
+log = logging.getLogger(__name__)
+
+SKIPPING = "dataset.skip_unreadable"
+
+
+@dataclass(frozen=True)
+class Start:
+    """What the run's folder says is left to do."""
+
+    last: Checkpoint | None = None
+    finished: bool = False
+    pictures: DataRecord | None = None
+
+
+def examine(folder: RunFolder, plan: Experiment, data: DataModule) -> Start:
+    """Refuse a folder whose run had other settings or data; else record this attempt in it."""
+    config = {**plan.config, "name": folder.name}
+    # As run.json gives them back. JSON has no infinity, so that becomes text.
+    settings = json.loads(json.dumps(result_settings(config), default=str), parse_constant=str)
+    if not folder.has_begun:
+        folder.write_config(config)
+        _start_afresh(folder, plan, data)
+        folder.record_attempt(plan.command, 0, [], _identity(data, settings, plan.settings.select))
+        return Start(pictures=data.splits.record)
+    recorded = folder.read_record()
+    before = recorded.get("settings", {})
+    mends = [f"{SKIPPING}=true"] if settings.get(SKIPPING) and not before.get(SKIPPING) else []
+    _refuse(
+        folder,
+        "other settings",
+        differences(before | {SKIPPING: True} if mends else before, settings),
+    )
+    if folder.metrics.exists():
+        _check_finished(folder, recorded, config, data)
+        return Start(finished=True)
+    last = load_checkpoint(folder.last)
+    mends += _continue_split(folder, last, recorded, data)
+    for mend in mends:
+        log.info("Changed since the run stopped: %s.", mend)
+    folder.write_config(config)
+    folder.record_attempt(plan.command, last.step, mends, _identity(data, settings, folder.select))
+    return Start(last, pictures=data.splits.record)
+
+
+def note_faulty_files(folder: RunFolder, data: DataModule) -> None:
+    """Record which samples cannot be read now, so that the run accepts their mending."""
+    splits, names = data.splits.afresh(), set(folder.read_record().get("faulty", ()))
+    for split in {splits.stored_name(name) for name in ("train", "val") if name in splits.names}:
+        contents = splits.contents(splits.stored(split)[0])
+        names.update(contents.names[contents.faulty].tolist())
+    folder.write_json(folder.record, {**folder.read_record(), "faulty": sorted(names)})
+
+
+def _start_afresh(folder: RunFolder, plan: Experiment, data: DataModule) -> None:
+    if plan.settings.init_from is not None:
+        earlier = load_checkpoint(plan.settings.init_from)
+        record = earlier.pictures or format1.recover_nearby(
+            data.splits, earlier.config["dataset"], earlier.data, earlier.labels
+        )
+        data.pin(None, record.trained if record else None)
+    data.setup()
+    (folder.path / TABLE).unlink(missing_ok=True)
+    if data.splits.division is not None:
+        with whole_file(folder.path / TABLE) as file:
+            file.write(data.splits.division.table())
+
+
+def _check_finished(
+    folder: RunFolder, recorded: dict[str, Any], config: dict[str, Any], data: DataModule
+) -> None:
+    before = recorded.get("data", {})
+    if "format_version" in recorded:
+        same = data.fingerprint() == before.get("fingerprint")
+    else:
+        same = format1.recover(data.splits, config["dataset"], before) is not None
+    if not same:
+        _refuse(folder, "other data", _data_differences(before, data))
+
+
+def _continue_split(
+    folder: RunFolder, last: Checkpoint, recorded: dict[str, Any], data: DataModule
+) -> list[str]:
+    """Give the data the run's own split. Returns how it differs, in ways that are allowed."""
+    before = last.pictures or format1.recover(data.splits, last.config["dataset"], last.data)
+    if before is None or data.labels != last.labels:
+        _refuse(folder, "other data", _data_differences(last.data, data))
+    assert before is not None
+    data.pin(before)
+    data.setup()
+    if last.pictures is None or data.fingerprint() == last.data["fingerprint"]:
+        return []
+    old, new = (np.concatenate([each.train, each.val]) for each in (before, data.splits.record))
+    faulty = {*old["name"][old["faulty"]].tolist(), *recorded.get("faulty", ())}
+    old_rows, new_rows = (
+        [row for row in rows[["name", "file", "labels"]].tolist() if row[0] not in faulty]
+        for rows in (old, new)
+    )
+    if old_rows != new_rows:
+        _refuse(folder, "other data", _data_differences(last.data, data))
+    removed = len(old) - len(new)
+    return [
+        f"{counted(removed, 'faulty sample')} removed"
+        if removed
+        else "faulty files replaced or skipped"
+    ]
+
+
+def _identity(data: DataModule, settings: dict[str, Any], select: str) -> dict[str, Any]:
+    """What a later start must match, and what tells runs on other data apart."""
+    scored = data.splits.fingerprint("val")
+    return {
+        "format_version": FORMAT_VERSION,
+        "select": select,
+        "data": {**_counts(data), "fingerprint": data.fingerprint(), "val fingerprint": scored},
+        "settings": settings,
+    }
+
+
+def _counts(data: DataModule) -> dict[str, int]:
+    return {
+        "training images": len(data.source("train")),
+        "validation images": len(data.source("val")) if data.validates else 0,
+        "classes": data.labels.num_classes,
+    }
+
+
+def _data_differences(before: dict[str, Any], data: DataModule) -> list[str]:
+    now = _counts(data)
+    changed = differences({key: before.get(key) for key in now}, now)
+    return [*changed, "  The names, the pictures or the labels have changed."]
+
+
+def _refuse(folder: RunFolder, what: str, changed: list[str]) -> None:
+    if changed:
+        lines = [f"{folder.path} holds a run with {what}:", *changed]
+        lines.append(
+            "Undo the change to continue it, or use another name. "
+            f"To build on its weights, add init_from={folder.last}"
+        )
+        raise ConfigError("\n".join(lines))
