@@ -4,23 +4,36 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from seglab.config.compose import compose, datamodule
-    from seglab.config.inference import load
-    from seglab.config.inspection import check, preview
+    from seglab.api.inference import evaluate, load
+    from seglab.api.inspection import check, datamodule, preview
+    from seglab.api.training import train
+    from seglab.config.compose import compose
     from seglab.config.recipes import create_transform
     from seglab.sweeps.report import report
 
-__all__ = ["check", "compose", "create_transform", "datamodule", "load", "preview", "report"]
+__all__ = [
+    "check",
+    "compose",
+    "create_transform",
+    "datamodule",
+    "evaluate",
+    "load",
+    "preview",
+    "report",
+    "train",
+]
 
 # Every Hydra app on the machine imports this package through the plugin, so torch must wait.
 _HOMES = {
-    "check": "seglab.config.inspection",
+    "check": "seglab.api.inspection",
     "compose": "seglab.config.compose",
     "create_transform": "seglab.config.recipes",
-    "datamodule": "seglab.config.compose",
-    "load": "seglab.config.inference",
-    "preview": "seglab.config.inspection",
+    "datamodule": "seglab.api.inspection",
+    "evaluate": "seglab.api.inference",
+    "load": "seglab.api.inference",
+    "preview": "seglab.api.inspection",
     "report": "seglab.sweeps.report",
+    "train": "seglab.api.training",
 }
 
 

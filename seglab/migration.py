@@ -1,4 +1,4 @@
-"""Reading the config of a checkpoint or run that an earlier format version wrote."""
+"""Reading the configs and scores that an earlier format version stored."""
 
 from __future__ import annotations
 
@@ -39,3 +39,11 @@ def from_format_1(config: dict[str, Any]) -> dict[str, Any]:
     dataset = config.get("dataset", {})
     dataset |= {"skip_copies": False, **(FORMAT_1_SPLITS if "val_fraction" in dataset else {})}
     return {"select": "best", **config}
+
+
+def metrics_from_format_1(metrics: dict[str, Any]) -> dict[str, Any]:
+    """The content of a metrics.json, with what format 1 left unsaid."""
+    if "metric" in metrics or "protocol" not in metrics:
+        return metrics
+    protocol = {**metrics["protocol"], "select": "best"}
+    return {"metric": "miou" if "miou" in metrics else "accuracy", **metrics, "protocol": protocol}

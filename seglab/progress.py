@@ -1,34 +1,74 @@
-"""A progress bar on a terminal, and an occasional line in a log file."""
+"""A progress bar on a terminal, and an occasional line where output goes to a file."""
 
 from __future__ import annotations
 
 import logging
 import time
 from collections.abc import Iterable, Iterator
+from contextlib import closing
+from datetime import timedelta
 from importlib.util import find_spec
 from typing import TypeVar
 
 from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress
+from rich.progress import (
+    BarColumn,
+    MofNCompleteColumn,
+    Progress,
+    TextColumn,
+    TimeElapsedColumn,
+    TimeRemainingColumn,
+)
 
 log = logging.getLogger(__name__)
 
 Item = TypeVar("Item")
+SECONDS_BETWEEN_REDRAWS = 0.2
 SECONDS_BETWEEN_LINES = 30
+
+
+class ProgressBar:
+    """How much of `total` is done, a note, and the time left. Quick work shows nothing."""
+
+    def __init__(self, title: str, total: int, done: int = 0, drawn: bool = True) -> None:
+        console = Console()
+        # In Jupyter, rich needs ipywidgets to draw a bar, and warns where that is missing.
+        can_draw = find_spec("ipywidgets") if console.is_jupyter else console.is_terminal
+        self._drawn, self._shown_at = drawn and bool(can_draw), time.monotonic()
+        self._bar = Progress(
+            *(TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn()),
+            *(TextColumn("{task.fields[note]}"), TimeElapsedColumn(), TimeRemainingColumn()),
+            console=console,
+            auto_refresh=False,  # Loader workers fork, which does not mix with a drawing thread.
+            transient=True,
+            speed_estimate_period=300,
+        )
+        self._row = self._bar.add_task(title, total=total, completed=done, note="")
+
+    def update(self, done: int, note: str = "") -> None:
+        """Show that this much is done."""
+        self._bar.update(self._row, completed=done, note=note)
+        gap = SECONDS_BETWEEN_REDRAWS if self._drawn else SECONDS_BETWEEN_LINES
+        if time.monotonic() - self._shown_at < gap:
+            return
+        self._shown_at = time.monotonic()
+        if self._drawn:
+            self._bar.start()
+            self._bar.refresh()
+            return
+        row = self._bar.tasks[0]
+        left = f"{timedelta(seconds=row.time_remaining)} left" if row.time_remaining else ""
+        log.info(", ".join(filter(None, [f"{row.description}: {done}/{row.total}", note, left])))
+
+    def close(self) -> None:
+        """Take the bar off the screen."""
+        if self._bar.live.is_started:
+            self._bar.stop()
 
 
 def with_progress(items: Iterable[Item], total: int, title: str) -> Iterator[Item]:
     """The items, while showing how many of them are done."""
-    console = Console()
-    # In Jupyter, rich needs ipywidgets to draw a bar, and warns where that is missing.
-    if find_spec("ipywidgets") if console.is_jupyter else console.is_terminal:
-        columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-        with Progress(*columns, console=console, transient=True) as bar:
-            yield from bar.track(items, total, description=title)
-        return
-    last_line = time.monotonic()
-    for done, item in enumerate(items, 1):
-        yield item
-        if done < total and time.monotonic() - last_line > SECONDS_BETWEEN_LINES:
-            last_line = time.monotonic()
-            log.info("%s: %d of %d", title, done, total)
+    with closing(ProgressBar(title, total)) as bar:
+        for done, item in enumerate(items, 1):
+            yield item
+            bar.update(done)

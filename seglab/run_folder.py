@@ -8,7 +8,7 @@ import os
 import platform
 import shlex
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import datetime
@@ -29,6 +29,7 @@ from seglab.files import (
     remove_drafts,
     whole_file,
 )
+from seglab.migration import FORMAT_VERSION, from_format_1, metrics_from_format_1
 
 # A killed run's loader workers hold its lock for a moment longer.
 SECONDS_TO_WAIT_FOR_LOCK = 1.5
@@ -36,6 +37,8 @@ RESULTS = (
     *(RUN_RECORD, "config.yaml", "metrics.json", "curves.csv", "predictions.png", "split.csv"),
     *("train.log", "checkpoints", "tensorboard", "cerebras", "disputes.json", "disputes"),
 )
+JOB_RECORD = "job.json"
+DISPUTES_DRAWN = 12
 PACKAGES = (
     "seglab",
     "torch",
@@ -76,6 +79,39 @@ class RunFolder:
         return self.path / RUN_RECORD
 
     @property
+    def disputes(self) -> Path:
+        """Of a fold: how far each held-out label is doubted."""
+        return self.path / "disputes.json"
+
+    @property
+    def thumbnails(self) -> Path:
+        """Of a fold: pictures of the most disputed labels."""
+        return self.path / "disputes"
+
+    @property
+    def began_in_format_1(self) -> bool:
+        return any("format_version" not in start for start in self.read_record()["attempts"])
+
+    def read_config(self) -> dict[str, Any]:
+        """The content of config.yaml, in today's terms."""
+        path = self.path / "config.yaml"
+        try:
+            config = dict(yaml.safe_load(path.read_text(encoding="utf-8-sig")))
+        except (ValueError, TypeError, yaml.YAMLError) as error:
+            raise SeglabError(f"{path} is damaged ({error}). Move its run away.") from error
+        return from_format_1(config) if self.began_in_format_1 else config
+
+    def read_metrics(self) -> dict[str, Any]:
+        """The content of metrics.json, in today's terms."""
+        return metrics_from_format_1(self.read_json(self.metrics))
+
+    def first_overrides(self) -> dict[str, str]:
+        """What was typed to start the run, or the job of a sweep that it is."""
+        if (job := self.path / JOB_RECORD).exists():
+            return dict(self.read_json(job)["overrides"])
+        return typed_values(shlex.split(self.read_record()["attempts"][0]["command"]))
+
+    @property
     def select(self) -> str:
         """Which weights are the run's result. In format 1 they were always the best."""
         return str(self.read_record().get("select", "best"))
@@ -92,16 +128,16 @@ class RunFolder:
 
     def read_record(self) -> dict[str, Any]:
         """The content of run.json."""
-        return self.read_json(self.record) if self.record.exists() else {"attempts": []}
+        return {"attempts": [], **(self.read_json(self.record) if self.record.exists() else {})}
 
-    def read_json(self, path: Path) -> dict[str, Any]:
+    def read_json(self, path: Path) -> Any:
         """The content of one of the folder's JSON files."""
         try:
             return json.loads(path.read_text(encoding="utf-8-sig"))
         except ValueError as error:
-            raise SeglabError(f"{path} is damaged ({error}). Use another name.") from error
+            raise SeglabError(f"{path} is damaged ({error}). Move its run away.") from error
 
-    def write_json(self, path: Path, content: dict[str, Any]) -> None:
+    def write_json(self, path: Path, content: Any) -> None:
         """Write one of the folder's JSON files atomically."""
         with whole_file(path) as file:
             file.write(as_json(content))
@@ -117,6 +153,7 @@ class RunFolder:
         """Add this start to run.json. `identity` is what a later start must match."""
         attempt: dict[str, Any] = {
             "started": datetime.now().astimezone().isoformat(timespec="seconds"),
+            "format_version": FORMAT_VERSION,
             "from_step": step,
             "command": shlex.join(command),
             "versions": _versions(),
@@ -177,6 +214,12 @@ def make_folder(output_dir: Path, name: str | None) -> RunFolder:
         ) from error
 
 
+def typed_values(words: Iterable[str]) -> dict[str, str]:
+    """The overrides among a command's words, by key."""
+    pairs = (word.partition("=") for word in words if "=" in word or word.startswith("~"))
+    return {key.lstrip("+~"): "removed" if key.startswith("~") else x for key, _, x in pairs}
+
+
 def find_checkpoints(path: Path | str) -> list[Path]:
     """The files that a user means: one, a run's result, or those of a folder's finished runs."""
     path = Path(path).expanduser()
@@ -213,7 +256,7 @@ def _runs_below(folder: Path) -> Iterator[RunFolder]:
 def _mark_as_ours(folder: RunFolder) -> None:
     if is_run(folder.path):
         return
-    if any(folder.path.glob("*/job.json")):
+    if any(folder.path.glob(f"*/{JOB_RECORD}")):
         raise SeglabError(
             f"{folder.path} holds a sweep. Repeat its command with -m, or use another name."
         )

@@ -50,9 +50,9 @@ def test_camvid_recipe_trains_and_scores_val(seglab_cli, camvid, tmp_path):
 @pytest.mark.parametrize("steps", [[], ["steps=7"]])
 def test_camvid_recipe_scores_only_its_last_step(steps):
     import seglab
-    from seglab.config.experiment import plan_run
+    from seglab.config.experiment import build_experiment
 
-    settings = plan_run(seglab.compose("experiment=camvid_cpu", *steps)).settings
+    settings = build_experiment(seglab.compose("experiment=camvid_cpu", *steps)).settings
 
     scored = [
         step for step in range(settings.steps + 1) if settings.validates(step, settings.steps)

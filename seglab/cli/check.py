@@ -1,19 +1,20 @@
 """Read a whole data set and report what is wrong with it."""
 
 import logging
+from collections.abc import Sequence
 from pathlib import Path
 
 from omegaconf import DictConfig
 from rich.console import Console
 
+from seglab.api.inspection import build_report
 from seglab.config.build import convert
-from seglab.config.inspection import build_report
 from seglab.inspection.report_text import print_report
 
 log = logging.getLogger(__name__)
 
 
-def run(config: DictConfig) -> None:
+def run(config: DictConfig, command: Sequence[str]) -> None:
     """Print the report, write its files, and exit with 1 if there are errors."""
     output = convert(config.output, Path | None, "output")
     runs = convert(config.output_dir, Path, "output_dir")

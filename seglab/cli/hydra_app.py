@@ -1,13 +1,10 @@
 """Running a command under Hydra: once, as a sweep, or to show its config."""
 
-import os
-import sys
 import tempfile
 from argparse import Namespace
 from collections.abc import Sequence
 from functools import partial
 from importlib import import_module
-from pathlib import Path
 
 from hydra._internal.hydra import Hydra
 from hydra._internal.utils import get_args_parser
@@ -15,7 +12,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from seglab.cli.main import HYDRA_COMMANDS
+from seglab.cli.commands import HYDRA_COMMANDS
 from seglab.config.build import explain_value_error
 from seglab.config.compose import compose_in, hydra_session, quoted, respell, without_hydra
 from seglab.config.override_errors import refuse_several_values
@@ -31,24 +28,17 @@ HYDRA_SETTINGS = [
     "hydra/hydra_logging=none",
 ]
 
-_typed: list[str] = []
-
-
-def command_line() -> list[str]:
-    """The words of the command that is running, as the user typed them."""
-    return list(_typed)
-
 
 def run_command(command: str, arguments: Sequence[str], program: Sequence[str]) -> None:
     """Parse Hydra's flags and the overrides, then do what they ask."""
-    _typed[:] = [*program, *arguments]
+    words = [*program, *arguments]
+    job = partial(_run, command, words)
     parser = get_args_parser()
     parser.prog = " ".join(program)
     flags = parser.parse_intermixed_args(arguments)
     overrides = [respell(override) for override in flags.overrides]
     config_name = flags.config_name or command
     with hydra_session(flags.config_dir) as hydra:
-        _offer_user_modules(flags.config_dir)
         # As for a sweep, since the config itself may ask for one.
         config = compose_in(hydra, config_name, overrides, RunMode.MULTIRUN)
         sweeping = flags.multirun or config.hydra.mode is RunMode.MULTIRUN
@@ -59,11 +49,11 @@ def run_command(command: str, arguments: Sequence[str], program: Sequence[str]) 
         elif flags.cfg or flags.info or flags.shell_completion:
             _show(hydra, config_name, overrides, flags)
         elif not sweeping:
-            hydra.run(config_name, partial(_run, command), [*HYDRA_SETTINGS, *overrides], False)
+            hydra.run(config_name, job, [*HYDRA_SETTINGS, *overrides], False)
         elif command == "train":
             from seglab.sweeps.running import run_sweep
 
-            run_sweep(hydra, config_name, config, [*HYDRA_SETTINGS, *overrides])
+            run_sweep(hydra, config_name, config, [*HYDRA_SETTINGS, *overrides], words)
         elif command == "preview":
             from seglab.cli.preview import compare
 
@@ -71,26 +61,16 @@ def run_command(command: str, arguments: Sequence[str], program: Sequence[str]) 
         else:
             with tempfile.TemporaryDirectory() as folder:
                 settings = [*HYDRA_SETTINGS, f"hydra.sweep.dir={quoted(folder)}"]
-                hydra.multirun(config_name, partial(_run, command), [*settings, *overrides], False)
+                hydra.multirun(config_name, job, [*settings, *overrides], False)
 
 
-def _run(command: str, config: DictConfig) -> float | None:
+def _run(command: str, words: Sequence[str], config: DictConfig) -> float | None:
     # Handled here, or Hydra would wrap the message in a report of its own.
     with plain_errors():
         try:
-            return import_module(f"seglab.cli.{command}").run(config)
+            return import_module(f"seglab.cli.{command}").run(config, words)
         except OmegaConfBaseException as error:
             raise explain_value_error(error) from None
-
-
-def _offer_user_modules(config_dir: str | None) -> None:
-    """Let `_target_` name modules in the current and the `-cd` folder, in child processes too."""
-    folders = [Path.cwd()]
-    if config_dir is not None:
-        folders.append(Path(config_dir).expanduser().resolve())
-        inherited = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
-        os.environ["PYTHONPATH"] = os.pathsep.join(dict.fromkeys([*inherited, str(folders[-1])]))
-    sys.path.extend(str(folder) for folder in folders if str(folder) not in sys.path)
 
 
 def _show(hydra: Hydra, config_name: str, overrides: list[str], flags: Namespace) -> None:

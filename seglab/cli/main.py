@@ -5,21 +5,9 @@ from collections.abc import Sequence
 from importlib import import_module
 from importlib.metadata import version
 
+from seglab.cli.commands import HYDRA_COMMANDS, PLAIN_COMMANDS
 from seglab.errors import ConfigError, suggest
 from seglab.terminal import plain_errors, show_messages
-
-HYDRA_COMMANDS = {
-    "train": "Train and validate a model; -m sweeps",
-    "check": "Read a whole data set and report what is wrong with it",
-    "preview": "Draw what the model will receive",
-    "evaluate": "Score a checkpoint",
-    "predict": "Write masks and overlays, or a table of classes",
-    "export": "Export a checkpoint as ONNX",
-}
-PLAIN_COMMANDS = {
-    "report": "Compare the runs of a sweep",
-    "cache": "List and clear cached data",
-}
 
 
 def main(arguments: Sequence[str] | None = None, program: Sequence[str] | None = None) -> None:

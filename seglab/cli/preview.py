@@ -5,13 +5,13 @@ from collections.abc import Mapping, Sequence
 
 from omegaconf import DictConfig
 
-from seglab.config.inspection import build_preview, compose_settings
+from seglab.api.inspection import build_preview, compose_settings
 from seglab.inspection.preview import picture_path
 
 log = logging.getLogger(__name__)
 
 
-def run(config: DictConfig) -> None:
+def run(config: DictConfig, command: Sequence[str]) -> None:
     """Draw one setting."""
     _draw({"": config})
 

@@ -3,9 +3,7 @@
 import argparse
 from pathlib import Path
 
-from rich.console import Console
-
-from seglab.sweeps.report import report
+from seglab.sweeps.report import show_report
 
 
 def main(arguments: list[str]) -> None:
@@ -17,12 +15,3 @@ def main(arguments: list[str]) -> None:
     )
     options = parser.parse_args(arguments)
     show_report(options.folder, options.output)
-
-
-def show_report(folder: Path, output: Path | None = None) -> None:
-    """Print the comparison, and write it as tables and pictures."""
-    comparison = report(folder)
-    console = Console()
-    console.print(comparison)
-    written = comparison.save(output or comparison.folder)
-    console.print("Wrote", *written, markup=False, highlight=False, soft_wrap=True)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import re
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from types import UnionType
@@ -66,7 +67,8 @@ def targets_in(node: Any) -> Iterator[str]:
 def import_target(path: str, key: str) -> Callable[..., Any]:
     """The class or function at a dotted path."""
     try:
-        target = get_object(str(path))
+        # Lightning has two packages of the same classes, and seglab builds on this one.
+        target = get_object(re.sub(r"^lightning\.pytorch\.", "pytorch_lightning.", str(path)))
     except (ImportError, ValueError) as error:
         raise ConfigError(
             f"{key}.{TARGET}: cannot import '{path}' ({error.__cause__ or error}).\n"

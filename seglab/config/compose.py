@@ -1,11 +1,12 @@
 """Composing configs as the command line does, from any Python program."""
 
 import copy
+import os
 import re
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from hydra._internal.hydra import Hydra
 from hydra._internal.utils import create_config_search_path
@@ -22,9 +23,6 @@ from seglab.config.from_checkpoint import SavedConfigLoader
 from seglab.config.override_errors import explain_composition, refuse_unused_additions
 from seglab.errors import ConfigError
 from seglab.locations import config_folder
-
-if TYPE_CHECKING:
-    from seglab.data.module import DataModule
 
 # Hydra reads `true` and `false` as booleans, which cannot name an option of a group.
 _SWITCHES = {"tiling": {"true": "on", "false": "off"}, "cache": {"true": "auto", "false": "off"}}
@@ -54,15 +52,6 @@ def compose(
     return without_hydra(config)
 
 
-def datamodule(*overrides: str, config_dir: str | Path | None = None) -> "DataModule":
-    """The data module that `seglab train OVERRIDES` would train on, ready to use."""
-    from seglab.config.data import build_datamodule
-
-    data = build_datamodule(compose(*overrides, config_dir=config_dir))
-    data.setup()
-    return data
-
-
 @contextmanager
 def hydra_session(config_dir: str | Path | None = None) -> Iterator[Hydra]:
     """Hydra on seglab's configs. An app that is already running gets its own Hydra back."""
@@ -72,6 +61,9 @@ def hydra_session(config_dir: str | Path | None = None) -> Iterator[Hydra]:
         if not folder.is_dir():
             raise ConfigError(f"The config folder {folder} does not exist.")
         search_path.prepend("command-line", f"file://{folder}", anchor="schema")
+        _offer_modules(folder)
+    if str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))
     shared = GlobalHydra.instance()
     outer, shared.hydra = shared.hydra, None
     outer_version = VersionBase.instance().version_base
@@ -111,8 +103,11 @@ def respell(override: str) -> str:
     if key in _SWITCHES:
         words = _SWITCHES[key]
         return key + "=" + ",".join(words.get(word, word) for word in value.lower().split(","))
-    if key == "+experiment":
+    if key in ("+experiment", "+callbacks"):
         return override.removeprefix("+")
+    if key.lstrip("+").startswith("trainer."):  # Any of Lightning's arguments, listed or not.
+        key = "++" + key.lstrip("+")
+        override = f"{key}={value}"
     if key == "dataset.group" and "(" in value and not value.startswith(("'", '"', "choice(")):
         return f"{key}={quoted(value)}"  # A regular expression, whatever Hydra would make of it.
     if not value or _STRUCTURED.search(value):
@@ -123,6 +118,14 @@ def respell(override: str) -> str:
 def quoted(text: str | Path) -> str:
     """A value for an override, which Hydra reads back as this text."""
     return QuotedString(str(text), Quote.single).with_quotes()
+
+
+def _offer_modules(folder: Path) -> None:
+    """Let `_target_` name the modules in a folder, in child processes too."""
+    inherited = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
+    os.environ["PYTHONPATH"] = os.pathsep.join(dict.fromkeys([*inherited, str(folder)]))
+    if str(folder) not in sys.path:
+        sys.path.append(str(folder))
 
 
 def _as_text(key: str, word: str) -> str:

@@ -1,73 +1,104 @@
-"""Building a run's plan from the config."""
+"""Building each part of a run from the config, once."""
 
 from __future__ import annotations
 
 import dataclasses
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any
 
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
+from pytorch_lightning.callbacks import EarlyStopping
 
-from seglab.config.build import build, construct, plain
+from seglab.config.build import TARGET, build, construct, import_target, plain
 from seglab.config.data import build_datamodule
-from seglab.config.inference import build_windows
+from seglab.config.inference import build_windows, task_type
+from seglab.config.lightning import build_callbacks, build_logging, trainer_arguments
 from seglab.config.losses import build_loss
 from seglab.config.models import build_model, try_model
 from seglab.config.optimizers import build_optimizer
 from seglab.errors import ConfigError
 from seglab.run_folder import RunFolder, find_checkpoint
+from seglab.tasks.base import Parts, Task
 from seglab.training.cerebras.hardware import CerebrasHardware
 from seglab.training.cerebras.limits import check_settings
 from seglab.training.experiment import Experiment
+from seglab.training.hardware import Hardware
 from seglab.training.launchers import slurm_name
+from seglab.training.resuming import as_begun
 from seglab.training.settings import Settings
 
 
-def plan_run(config: DictConfig, command: Sequence[str] = ()) -> Experiment:
-    """Build and check everything about a run that needs no data."""
+def build_experiment(
+    config: DictConfig,
+    hardware: Hardware | None = None,
+    command: Sequence[str] = (),
+    typed: Mapping[str, str] | None = None,
+) -> Experiment:
+    """Build and check everything about a run that needs no data. `typed` are its overrides."""
     resolved = plain(config)
     if resolved["steps"] is None and resolved["epochs"] is None:
         resolved["steps"] = resolved["dataset"]["suggested"]["steps"]
-    data = build_datamodule(config)
-    has_masks = data.dataset.has_masks
+    name = slurm_name(resolved) if resolved["name"] is None else str(resolved["name"])
+    folder = RunFolder(Path(str(resolved["output_dir"]), name).expanduser(), name) if name else None
+    if folder and (earlier := as_begun(folder, resolved, typed or {})):
+        resolved, config = earlier, OmegaConf.create(earlier)
+    hardware = hardware or build(resolved["hardware"], "hardware")
+    data = build_datamodule(config, hardware=hardware)
     if data.dataset.root is not None:  # So that the checkpoint finds its data from any folder.
         resolved["dataset"]["root"] = str(data.dataset.root.absolute())
-    plan = Experiment(
+    has_masks, task = data.dataset.has_masks, _task_class(resolved["task"], data.task)
+    callbacks = build_callbacks(resolved["callbacks"], task)
+    if resolved["select"] is None:
+        stops_early = any(isinstance(callback, EarlyStopping) for callback in callbacks)
+        resolved["select"] = "best" if stops_early else "last"
+    arguments = trainer_arguments(resolved["trainer"])
+    experiment = Experiment(
         config=resolved,
-        settings=_settings(resolved),
-        hardware=build(resolved["hardware"], "hardware"),
+        settings=_settings({**resolved, "name": name}),
+        hardware=hardware,
+        data=data,
         make_model=partial(build_model, resolved["model"], has_masks),
+        make_task=partial(_build_task, resolved["task"]),
         loss=build_loss(resolved["loss"]),
         optimizer=build_optimizer(resolved["optimizer"]),
-        logging=build(resolved["logger"], "logger"),
+        logging=build_logging(resolved["logger"], arguments.pop("logger", None)),
+        callbacks=callbacks,
+        trainer_arguments=arguments,
         windows=build_windows(config, data.recipe),
         command=tuple(command),
     )
-    plan.loss.check(has_masks)
-    _check_init_from(plan.settings)
-    if isinstance(plan.hardware, CerebrasHardware):
-        check_settings(plan, data)
+    experiment.loss.check(has_masks)
+    # A run that has begun no longer needs the file.
+    if experiment.settings.init_from is not None and not (folder and folder.has_begun):
+        find_checkpoint(experiment.settings.init_from)
+    if isinstance(hardware, CerebrasHardware):
+        check_settings(experiment)
         # Recorded, so that a finished simulation never stands in for a run on the systems.
-        resolved["hardware"]["mode"] = plan.hardware.chosen_mode
+        resolved["hardware"]["mode"] = hardware.chosen_mode
     try_model(json.dumps(resolved["model"]), has_masks)
-    return plan
+    return experiment
 
 
 def _settings(config: dict[str, Any]) -> Settings:
     options = {field.name: config[field.name] for field in dataclasses.fields(Settings)}
-    if options["name"] is None:
-        options["name"] = slurm_name(config)
     try:
         return construct(Settings, options, "")
     except ConfigError as error:
         raise ConfigError(str(error).removeprefix(".")) from None
 
 
-def _check_init_from(settings: Settings) -> None:
-    """A run that has begun no longer needs the file."""
-    name = settings.name
-    folder = None if name is None else RunFolder(settings.output_dir / name, name)
-    if settings.init_from is not None and not (folder and folder.has_begun):
-        find_checkpoint(settings.init_from)
+def _task_class(node: dict[str, Any], name: str) -> type[Task]:
+    wanted, given = task_type(name), import_target(str(node.get(TARGET)), "task")
+    if not (isinstance(given, type) and issubclass(given, wanted)):
+        raise ConfigError(
+            f"task.{TARGET}: this data set is for {name}, so the task must be "
+            f"{wanted.__module__}.{wanted.__name__} or a subclass of it."
+        )
+    return given
+
+
+def _build_task(node: dict[str, Any], parts: Parts) -> Task:
+    return build(node, "task", parts=parts)

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import logging
-import os
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, get_type_hints
 
 from omegaconf import DictConfig
 
+from seglab import parts
 from seglab.checkpoint import Checkpoint, load_checkpoint
 from seglab.config.build import build, construct, convert, plain
 from seglab.config.compose import compose, quoted
@@ -21,7 +21,6 @@ from seglab.config.steps import build_preset
 from seglab.config.trust.form import check_form
 from seglab.config.trust.verdict import vetted
 from seglab.errors import ConfigError
-from seglab.inference.ensemble import Ensemble
 from seglab.inference.predictor import Predictor
 from seglab.inference.tta import TTA
 from seglab.inference.windows import Windows
@@ -29,6 +28,7 @@ from seglab.labels import LabelScheme
 from seglab.run_folder import find_checkpoints
 from seglab.sources.base import DataSet
 from seglab.sources.stamps import digest_of, stamp_of
+from seglab.tasks.base import Task
 from seglab.transforms.recipe import Recipe
 from seglab.wording import counted
 
@@ -40,22 +40,15 @@ MAPPING_KEYS = ("label_map", "zero_is_unlabelled", "ignore_label", "ignore_class
 LABEL_KEYS = ("_target_", "scheme", "classes", "num_classes", "colours", "matting", *MAPPING_KEYS)
 
 
-def load(
-    checkpoint: str | os.PathLike[str], *overrides: str, trust: bool = False
-) -> Predictor | Ensemble:
-    """A checkpoint as a function from picture to prediction. Overrides are `seglab predict`'s.
-
-    A folder of runs gives their ensemble. `trust` lets a checkpoint import classes that are not
-    seglab's, such as your own model.
-    """
-    words = [f"checkpoint={quoted(os.fspath(checkpoint))}", f"trust={trust}", *overrides]
-    return as_one(restore_members(compose(*words, config_name="predict"), words, "predict")[1])
+def task_type(name: str) -> type[Task]:
+    """seglab's task of this name, as data sets and checkpoints give it."""
+    return getattr(parts, f"{name.title().replace('_', '')}Task")
 
 
-def restore_members(
+def restore_predictor(
     config: DictConfig, overrides: Sequence[str], command: str
-) -> tuple[list[Checkpoint], list[Predictor]]:
-    """The model of a command, or each model of its folder of runs under the same overrides."""
+) -> tuple[list[Checkpoint], Predictor]:
+    """The model of a command, or the ensemble of its folder of runs under the same overrides."""
     files = find_checkpoints(str(config.checkpoint))
     others = [word for word in overrides if not word.startswith("checkpoint=")]
     configs = [config] + [
@@ -73,12 +66,7 @@ def restore_members(
             )
     if files[1:]:
         log.info("Averaging the %d finished runs in %s.", len(files), config.checkpoint)
-    return checkpoints, members
-
-
-def as_one(members: Sequence[Predictor]) -> Predictor | Ensemble:
-    """The only model, or else the ensemble of them."""
-    return Ensemble(members) if members[1:] else members[0]
+    return checkpoints, dataclasses.replace(members[0], others=members[1:])
 
 
 def describe_prediction(config: DictConfig) -> str:
@@ -103,7 +91,7 @@ def read_checkpoint(config: DictConfig) -> Checkpoint:
     return dataclasses.replace(checkpoint, resume=None)
 
 
-def build_predictor(config: DictConfig, checkpoint: Checkpoint, on_cpu: bool = False) -> Predictor:
+def build_predictor(config: DictConfig, checkpoint: Checkpoint) -> Predictor:
     """The checkpoint's model on this machine's hardware, with its preprocessing."""
     preset = build_preset(plain(config.transforms))
     dataset = build_dataset(config, preset)
@@ -117,8 +105,10 @@ def build_predictor(config: DictConfig, checkpoint: Checkpoint, on_cpu: bool = F
     model = restore_model(
         dataclasses.replace(checkpoint, config=saved), convert(config.trust, bool, "trust")
     )
-    model.to("cpu" if on_cpu else hardware.device)
-    return Predictor(model, checkpoint.labels, dataset, pipeline, windows, tta)
+    model.to(hardware.device)
+    return task_type(checkpoint.task).predictor_type(
+        model, checkpoint.labels, dataset, pipeline, windows, tta
+    )
 
 
 def _check_fit(dataset: DataSet, checkpoint: Checkpoint) -> None:

@@ -8,10 +8,12 @@ import os
 import time
 from collections.abc import Callable, Iterable, Iterator
 
+import torch
+
 from seglab.data.batch_maker import BatchMaker, Made, nothing_readable
 from seglab.data.sampling import Order, TrainingPlan
 from seglab.data.workers import WorkerPool, Workers
-from seglab.errors import DataError, SeglabError
+from seglab.errors import SeglabError
 from seglab.sample import Batch
 
 log = logging.getLogger(__name__)
@@ -24,52 +26,52 @@ class SplitBatches:
     def __init__(self, maker: BatchMaker, workers: Workers) -> None:
         self.maker, self._workers = maker, workers
         self.skipped: set[int] = set()
-        self._crews: list[WorkerPool] = []
+        self._pools: list[WorkerPool] = []
         self._idle: WorkerPool | None = None
         self.times_closed = 0
 
     def batches(self, orders: Iterable[Order]) -> Iterator[Batch]:
         """The batch for each order. Passes that overlap in time each get workers of their own."""
-        crew = self._hire()
+        pool = self._take_pool()
         try:
-            for made in crew.serve(orders):
+            for made in pool.serve(orders):
                 if isinstance(made, SeglabError):
                     raise made
                 self._count_skips(made)
                 if made.batch is not None:
                     yield made.batch
         except GeneratorExit:
-            self._rest(crew)
+            self._keep_pool(pool)
             raise
         except BaseException:
-            self._dismiss(crew)
+            self._close_pool(pool)
             raise
-        self._rest(crew)
+        self._keep_pool(pool)
 
     def close(self) -> None:
         """Stop all workers. A later pass starts new ones."""
         self._idle = None
         self.times_closed += 1
-        for crew in list(self._crews):
-            self._dismiss(crew)
+        for pool in list(self._pools):
+            self._close_pool(pool)
 
-    def _hire(self) -> WorkerPool:
-        crew, self._idle = self._idle, None
-        if crew is None or crew.owner != os.getpid():
-            crew = WorkerPool(self.maker, self._workers)
-            self._crews.append(crew)
-        return crew
+    def _take_pool(self) -> WorkerPool:
+        pool, self._idle = self._idle, None
+        if pool is None or pool.owner != os.getpid():
+            pool = WorkerPool(self.maker, self._workers)
+            self._pools.append(pool)
+        return pool
 
-    def _rest(self, crew: WorkerPool) -> None:
-        if self._workers.persistent and self._idle is None and crew in self._crews:
-            self._idle = crew
+    def _keep_pool(self, pool: WorkerPool) -> None:
+        if self._workers.persistent and self._idle is None and pool in self._pools:
+            self._idle = pool
         else:
-            self._dismiss(crew)
+            self._close_pool(pool)
 
-    def _dismiss(self, crew: WorkerPool) -> None:
-        if crew in self._crews:
-            self._crews.remove(crew)
-            crew.close()
+    def _close_pool(self, pool: WorkerPool) -> None:
+        if pool in self._pools:
+            self._pools.remove(pool)
+            pool.close()
 
     def _count_skips(self, made: Made) -> None:
         for index, fault in made.skipped.items():
@@ -84,9 +86,9 @@ class SplitBatches:
 class Loader:
     """Certain batches of a plan, the same ones at each iteration."""
 
-    def __init__(self, feed: SplitBatches, order: Callable[[int], Order], numbers: range) -> None:
-        self._feed, self._order, self._numbers = feed, order, numbers
-        self.dataset = feed.maker.samples
+    def __init__(self, split: SplitBatches, order: Callable[[int], Order], numbers: range) -> None:
+        self._split, self._order, self._numbers = split, order, numbers
+        self.dataset = split.maker.samples
         self.seconds_waiting = 0.0
         """How long callers have waited for batches, over all iterations."""
 
@@ -107,49 +109,36 @@ class Loader:
     @property
     def skipped(self) -> set[int]:
         """The source indices of the unreadable samples met so far."""
-        return self._feed.skipped
+        return self._split.skipped
 
-    def with_positions(self) -> Iterator[tuple[Batch, list[int]]]:
-        """Each evaluation batch, and where in the split its rows are. Fillers follow those rows."""
-        orders = map(self._order, self._numbers)
-        for batch in self:
-            for order in orders:  # An order whose samples were all skipped gives no batch.
-                positions = [index for index in order.indices if index not in self.skipped]
-                if positions or order.least:
-                    yield batch, positions
-                    break
+    def indexed(self) -> Loader:
+        """These evaluation batches with `index`: each row's position in the split, or -1."""
+        return _IndexedLoader(self._split, self._order, self._numbers)
+
+    def repeating(self, count: float) -> Loader:
+        """As many batches, all repeats of the first `count`. Below 1: a share of an epoch."""
+        epoch = len(self.dataset) / len(self._order(0).indices)
+        distinct = max(round(count * epoch if count < 1 else count), 1)
+        return Loader(self._split, lambda number: self._order(number % distinct), self._numbers)
 
     def part(self, numbers: range, rows: range) -> Loader:
         """Only these rows of these batches, for a runtime that deals out uneven shares."""
-        return Loader(self._feed, lambda number: self._order(number).part(rows), numbers)
+        return Loader(self._split, lambda number: self._order(number).part(rows), numbers)
 
     def _pass(self) -> Iterator[Batch]:
-        return self._feed.batches(map(self._order, self._numbers))
+        return self._split.batches(map(self._order, self._numbers))
 
 
-class LookAhead:
-    """A loader's batches, of which the next can be tried while there is still time to save."""
-
-    def __init__(self, loader: Loader) -> None:
-        self._length, self._batches = len(loader), iter(loader)
-        self._ready: list[Batch] = []
-
-    def __len__(self) -> int:
-        return self._length
-
-    def __iter__(self) -> Iterator[Batch]:
-        while (
-            batch := self._ready.pop() if self._ready else next(self._batches, None)
-        ) is not None:
-            yield batch
-
-    def look_ahead(self) -> DataError | None:
-        """Fetch the next batch, and return what is wrong with it."""
-        try:
-            self._ready.extend(itertools.islice(self._batches, 1))
-        except DataError as error:
-            return error
-        return None
+class _IndexedLoader(Loader):
+    def _pass(self) -> Iterator[Batch]:
+        orders = map(self._order, self._numbers)
+        for batch in super()._pass():
+            for order in orders:  # An order whose samples were all skipped gives no batch.
+                positions = [index for index in order.indices if index not in self.skipped]
+                if positions or order.least:
+                    fillers = [-1] * (len(batch["image"]) - len(positions))
+                    yield {**batch, "index": torch.tensor(positions + fillers)}
+                    break
 
 
 class EpochCounter:
@@ -167,9 +156,9 @@ class EpochLoader(Loader):
     """Each iteration is the next epoch of training."""
 
     def __init__(
-        self, feed: SplitBatches, plan: TrainingPlan, counter: EpochCounter, endless: bool
+        self, split: SplitBatches, plan: TrainingPlan, counter: EpochCounter, endless: bool
     ) -> None:
-        super().__init__(feed, plan.order, range(plan.batches_per_epoch))
+        super().__init__(split, plan.order, range(plan.batches_per_epoch))
         self.sampler = counter
         self._endless = endless
         self._ahead: tuple[tuple[int, int], Iterator[Batch]] | None = None
@@ -179,16 +168,16 @@ class EpochLoader(Loader):
         self.sampler.epoch += 1
         if self._endless:
             return self._endless_pass(start)
-        return self._feed.batches(map(self._order, range(start, start + len(self))))
+        return self._split.batches(map(self._order, range(start, start + len(self))))
 
     def _endless_pass(self, start: int) -> Iterator[Batch]:
         """Workers run on into the next epoch, whose pass takes over their batches."""
-        if self._ahead is not None and self._ahead[0] == (start, self._feed.times_closed):
+        if self._ahead is not None and self._ahead[0] == (start, self._split.times_closed):
             batches = self._ahead[1]
         else:
-            batches = self._feed.batches(map(self._order, itertools.count(start)))
+            batches = self._split.batches(map(self._order, itertools.count(start)))
         self._ahead = None
         yield from itertools.islice(batches, len(self) - 1)
         last = next(batches)
-        self._ahead = (start + len(self), self._feed.times_closed), batches
+        self._ahead = (start + len(self), self._split.times_closed), batches
         yield last

@@ -6,9 +6,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from seglab.errors import ConfigError
 from seglab.files import Output, is_run, keep_out_of_runs, new_folder
+
+MASKS, OVERLAYS, TABLE = "masks", "overlays", "predictions.csv"
+"""What `predict` may write in its folder."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,3 +45,12 @@ class Destination:
             if self.output is None:
                 with suppress(OSError):
                     folder.rmdir()
+
+
+@dataclass(frozen=True, kw_only=True)
+class PredictOptions(Destination):
+    """The keys of `seglab predict`."""
+
+    input: Path
+    format: Literal["palette", "cityscapes"] = "palette"
+    overlays: bool = True

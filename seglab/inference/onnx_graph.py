@@ -50,7 +50,7 @@ class RawModel(nn.Module):
     def __init__(self, predictor: Predictor, example: Sample) -> None:
         super().__init__()
         self.model = predictor.model
-        self.segments = predictor.task == "segmentation"
+        self.segments = predictor.dataset.has_masks
         self.limit = float(np.iinfo(example.image.dtype).max)
         self.steps = predictor.pipeline.steps
         self.affines = {}

@@ -3,67 +3,44 @@
 from __future__ import annotations
 
 import logging
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+import os
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from seglab.errors import ConfigError, DataError
 from seglab.files import Output, remove_drafts
-from seglab.inference.cityscapes import is_cityscapes, label_ids
-from seglab.inference.destination import Destination
-from seglab.inference.ensemble import Ensemble
+from seglab.inference.destination import MASKS, OVERLAYS, TABLE, Destination, PredictOptions
 from seglab.inference.predictor import Predictor
-from seglab.inference.results import Classification, Segmentation, as_png
 from seglab.progress import with_progress
 from seglab.sources.stamps import stamp_of
 from seglab.sources.storage import Folder
-from seglab.spreadsheet import as_csv
 from seglab.wording import counted
 
 log = logging.getLogger(__name__)
 
-MASKS, OVERLAYS, TABLE = "masks", "overlays", "predictions.csv"
-LONGEST_JPEG_SIDE = 65500
 
-
-@dataclass(frozen=True, kw_only=True)
-class PredictOptions(Destination):
-    """The keys of `seglab predict`."""
-
-    input: Path
-    format: Literal["palette", "cityscapes"] = "palette"
-    overlays: bool = True
-
-
-def predict_files(predictor: Predictor | Ensemble, options: PredictOptions, method: str) -> Path:
+def predict_files(predictor: Predictor, options: PredictOptions, method: str) -> Path:
     """Write a result for each picture and return the folder. Unreadable ones raise at the end.
 
     `method` stands for the weights and settings. Results that it gave before are not made again.
     """
-    if options.format == "cityscapes" and not is_cityscapes(predictor.labels):
-        raise ConfigError(
-            "format=cityscapes needs a model with the classes of Cityscapes, and this one has "
-            f"those of '{predictor.labels.name}'. Leave the key out."
-        )
     pictures = find_pictures(options.input, options)
     unreadable: list[str] = []
     with options.folder("predict") as output:
         _keep_out_of_input(output.folder, options.input, pictures.values())
-        origins = {name: f"{method}/{_stamp(path)}" for name, path in pictures.items()}
-        if predictor.task == "classification":
-            _clear(output, {TABLE: method}, method, options.overwrite)
-            _write_table(_results(predictor, pictures, unreadable), output, method)
-        else:
-            targets = _targets(list(pictures), options.overlays)
-            wanted = {file: origins[name] for name, files in targets.items() for file in files}
-            done = _clear(output, wanted, method, options.overwrite)
-            left = {name: path for name, path in pictures.items() if not done >= {*targets[name]}}
-            if len(left) < len(pictures):
-                log.info("Continuing: %s of %s are left.", f"{len(left):,}", f"{len(pictures):,}")
-            for name, result in _results(predictor, left, unreadable):
-                _write_pictures(result, options.format, output, origins[name], *targets[name])
+        files = predictor.files(list(pictures), options)
+        origins = _origins(files, pictures, method)
+        done = _clear(output, origins, method, options.overwrite)
+        left = {name: path for name, path in pictures.items() if not done >= {*files[name]}}
+        if len(left) < len(pictures):
+            log.info("Continuing: %s of %s are left.", f"{len(left):,}", f"{len(pictures):,}")
+
+        def save(name: str, which: int, content: bytes) -> None:
+            output.write(files[name][which], content, origins[files[name][which]])
+
+        predictor.write(_results(predictor, left, unreadable), options, save)
     if predicted := len(pictures) - len(unreadable):
         log.info("Predicted %s into %s", counted(predicted, "picture"), output.folder)
     if unreadable:
@@ -104,11 +81,13 @@ def _clear(output: Output, wanted: dict[str, str], method: str, overwrite: bool)
     return done
 
 
-def _stamp(picture: Path) -> str:
-    try:
-        return stamp_of([picture.stat()]).hex()[:12]
-    except OSError:  # Reported when its turn comes.
-        return ""
+def _origins(files: dict[str, list[str]], pictures: dict[str, Path], method: str) -> dict[str, str]:
+    """What each file is made from: the method, and the present state of its pictures."""
+    states: dict[str, list[os.stat_result]] = defaultdict(list)
+    for name, targets in files.items():
+        for target in targets:
+            states[target] += [pictures[name].stat()] if pictures[name].exists() else []
+    return {target: f"{method}/{stamp_of(each).hex()[:12]}" for target, each in states.items()}
 
 
 def find_pictures(place: Path, results: Destination) -> dict[str, Path]:
@@ -135,21 +114,8 @@ def _earlier_results(base: Path, results: Destination) -> set[Path]:
     return found
 
 
-def _targets(names: Sequence[str], overlays: bool) -> dict[str, list[str]]:
-    """Each picture's mask and overlay. `a.jpg` and `a.png` keep their suffixes, to stay apart."""
-    stems = {name: Path(name).with_suffix("").as_posix() for name in names}
-    uses = Counter(text.casefold() for text in (*stems.values(), *names))
-    kinds = [(MASKS, "png"), (OVERLAYS, "jpg")] if overlays else [(MASKS, "png")]
-    return {
-        name: [
-            f"{kind}/{stem if uses[stem.casefold()] == 1 else name}.{end}" for kind, end in kinds
-        ]
-        for name, stem in stems.items()
-    }
-
-
 def _results(
-    predictor: Predictor | Ensemble, pictures: dict[str, Path], unreadable: list[str]
+    predictor: Predictor, pictures: dict[str, Path], unreadable: list[str]
 ) -> Iterator[tuple[str, Any]]:
     for name, path in with_progress(pictures.items(), len(pictures), "Predicting"):
         try:
@@ -157,28 +123,3 @@ def _results(
         except DataError as error:
             unreadable.append(name)
             log.warning("%s", str(error).splitlines()[0])
-
-
-def _write_pictures(
-    result: Segmentation,
-    form: str,
-    output: Output,
-    origin: str,
-    mask: str,
-    overlay: str | None = None,
-) -> None:
-    if form == "cityscapes":
-        output.write(mask, as_png(label_ids(result.mask, result.labels)), origin)
-    else:
-        output.write(mask, as_png(result.mask, result.labels.colours), origin)
-    if overlay is not None:
-        with output.writing(overlay, origin) as file:
-            result.overlay(LONGEST_JPEG_SIDE).save(file, "JPEG", quality=90)
-
-
-def _write_table(
-    results: Iterator[tuple[str, Classification]], output: Output, origin: str
-) -> None:
-    rows = [(name, got.name, got.label, round(got.probability, 6)) for name, got in results]
-    if rows:
-        output.write(TABLE, as_csv(("file", "class", "label", "probability"), rows), origin)

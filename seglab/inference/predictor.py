@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,10 +16,9 @@ from PIL import Image, ImageOps
 from torch import Tensor, nn
 
 from seglab.errors import DataError
-from seglab.inference.classifier import Classifier
+from seglab.inference.destination import PredictOptions
 from seglab.inference.resampling import Normalise
-from seglab.inference.results import Classification, Segmentation
-from seglab.inference.segmenter import Segmenter
+from seglab.inference.segmenter import Watcher
 from seglab.inference.tta import TTA
 from seglab.inference.windows import Windows
 from seglab.labels import LabelScheme
@@ -27,11 +28,13 @@ from seglab.transforms.affine import ChannelAffine
 from seglab.transforms.pipeline import Pipeline
 
 Picture = str | os.PathLike[str] | Image.Image | Array
+Save = Callable[[str, int, bytes], object]
+"""Takes a picture's name, which of its files is meant, and that file's content."""
 PILLOW_MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class Predictor:
+class Predictor(ABC):
     """Call it with a path, a Pillow image or an (H, W, C) array of uint8 or uint16."""
 
     model: nn.Module
@@ -41,6 +44,8 @@ class Predictor:
     pipeline: Pipeline
     windows: Windows | None = None
     tta: TTA | None = None
+    others: Sequence[Predictor] = ()
+    """Further members of an ensemble, each of which prepares a picture in its own way."""
 
     def __post_init__(self) -> None:
         _ = self.engine  # Options that do not suit the task are refused now.
@@ -50,11 +55,14 @@ class Predictor:
         """Segmentation or classification."""
         return self.dataset.task
 
-    def __call__(
-        self, picture: Picture, extras: Mapping[str, Array] | None = None
-    ) -> Segmentation | Classification:
+    def __call__(self, picture: Picture, extras: Mapping[str, Array] | None = None) -> Any:
         """The prediction. `extras` are the maps, such as depth, of a picture in memory."""
-        return self.predict(self.read(picture, extras))
+        sample = self.read(picture, extras)
+        return self.result(sample, self.predict(sample, self.members))
+
+    @property
+    def members(self) -> list[Predictor]:
+        return [self, *self.others]
 
     def read(self, picture: Picture, extras: Mapping[str, Array] | None = None) -> Sample:
         """The picture as training would have read it."""
@@ -88,38 +96,40 @@ class Predictor:
 
         return prepared, as_tensor(prepared.image).permute(2, 0, 1)[None], normalise
 
-    def predict(self, sample: Sample) -> Segmentation | Classification:
-        """The prediction for a picture that has been read."""
-        prepared, images, normalise = self.prepare(sample)
-        if isinstance(self.engine, Classifier):
-            return self.result(sample, prepared, self.engine.predict(normalise(images))[0])
-        assert prepared.placement is not None
-        (classes,) = self.engine.predict(images, [prepared.placement], normalise)
-        return self.result(sample, prepared, classes)
+    @classmethod
+    @abstractmethod
+    def engine_for(
+        cls, model: nn.Module, labels: LabelScheme, windows: Windows | None, tta: TTA | None = None
+    ) -> Any:
+        """What runs a model on prepared images, here and in validation."""
 
-    def result(
-        self, sample: Sample, prepared: Sample, classes: Tensor
-    ) -> Segmentation | Classification:
-        """A class map, or the logarithms of class probabilities, as the picture's prediction."""
-        if prepared.placement is None:
-            return Classification(classes.exp().cpu().numpy(), self.labels)
-        mask = classes.numpy()
-        if mask.shape != sample.size:  # The recipe crops, and the model never saw the rest.
-            mask = np.full(sample.size, self.labels.ignore_label, self.labels.dtype)
-            mask[prepared.placement.source.slices] = classes.numpy()
-        if mask.dtype != np.uint8:
-            mask = mask.astype(np.uint16)
-        return Segmentation(mask, self.labels, sample.image, self.pipeline.to_picture)
+    @abstractmethod
+    def predict(
+        self, sample: Sample, members: Sequence[Predictor], watcher: Watcher | None = None
+    ) -> Tensor:
+        """What the task's scorer counts, from the mean class probabilities of these members."""
 
-    def __repr__(self) -> str:
-        return f"Predictor({self.task}, {self.labels.num_classes} classes, {self.pipeline})"
+    @abstractmethod
+    def result(self, sample: Sample, prediction: Tensor) -> Any:
+        """A prediction in the form that a user gets."""
+
+    @abstractmethod
+    def files(self, names: Sequence[str], options: PredictOptions) -> dict[str, list[str]]:
+        """For each of these pictures, the files that will hold its result."""
+
+    @abstractmethod
+    def write(
+        self, results: Iterable[tuple[str, Any]], options: PredictOptions, save: Save
+    ) -> None:
+        """Write the results of named pictures."""
 
     @cached_property
-    def engine(self) -> Segmenter | Classifier:
-        """What runs the model on prepared images."""
-        if self.task == "classification":
-            return Classifier(self.model, self.windows, self.tta)
-        return Segmenter(self.model, self.windows, self.tta, self.labels.num_classes)
+    def engine(self) -> Any:
+        return self.engine_for(self.model, self.labels, self.windows, self.tta)
+
+    def __repr__(self) -> str:
+        kind = f"{len(self.members)} runs" if self.others else self.pipeline
+        return f"Predictor({self.task}, {self.labels.num_classes} classes, {kind})"
 
     def _from_pillow(self, picture: Image.Image) -> Array:
         if self.dataset.exif_orientation:

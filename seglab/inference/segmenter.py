@@ -104,6 +104,9 @@ class Segmenter:
 
     def views(self, image: Tensor, placement: Placement, normalise: Normalise) -> list[LogitMap]:
         """The logits of a (C, H, W) image's picture, at each scale that is asked for."""
+        whole = Resized(image[None], (image.shape[1], image.shape[2]), normalise)
+        if not self.tta.rescales and (logits := self._run_whole(whole)) is not None:
+            return [LogitMap.of(_inside(logits[0], placement.image))]
         picture = _inside(image, placement.image)[None]
         return [self._view(Resized.by(scale, picture, normalise)) for scale in self.tta.scales]
 

@@ -37,12 +37,14 @@ class Agreement:
             self._sums[2] += logarithms[scored].exp().square().sum(0).cpu()
 
     @property
-    def dispute(self) -> float:
+    def dispute(self) -> float | None:
         """From 0 to 1: one minus the soft Dice score of the classes that either side shows.
 
         Probabilities count by their square, so that a faint doubt over a large area adds little.
+        None unless it was measured `by_class`.
         """
-        assert self._sums is not None
+        if self._sums is None:
+            return None
         overlap, area, claimed = self._sums
         weights = ((area + claimed) / (2 * SLIGHT_SHARE * area.sum())).clamp(max=1)
         misses = 1 - 2 * overlap / (area + claimed).clamp(min=1e-9)

@@ -6,22 +6,23 @@ import itertools
 import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import TYPE_CHECKING
 
 import torch
 
 from seglab.errors import ConfigError, DataError
 from seglab.files import Output, as_json
-from seglab.inference.cityscapes import InstanceCounts, is_cityscapes, with_official_scores
+from seglab.inference.cityscapes import is_cityscapes
 from seglab.inference.destination import Destination
-from seglab.inference.ensemble import Ensemble
 from seglab.inference.predictor import Predictor, as_tensor
+from seglab.metrics.cityscapes import InstanceCounts, with_official_scores
 from seglab.metrics.confusion_figure import confusion_figure
-from seglab.metrics.review import Review, make_review
-from seglab.metrics.scorers import Scored, Scorer, SegmentationScorer, make_scorer
+from seglab.metrics.review import Review
+from seglab.metrics.scorers import Scored, Scorer, SegmentationScorer
 from seglab.metrics.scores import Scores
 from seglab.progress import with_progress
-from seglab.sample import Batch, Sample
+from seglab.sample import Batch
 from seglab.sources.base import Source
 from seglab.sources.cityscapes import CityscapesSource
 from seglab.splits.unseen import Selection
@@ -54,19 +55,13 @@ class EvaluateOptions(Destination):
             raise ConfigError(f"worst must be from 1 to {MOST_WORST}; {IMAGES} ranks every image.")
 
 
-def evaluate(
-    members: Sequence[Predictor], data: DataModule, chosen: Selection, worst: int
-) -> tuple[Scores, Review]:
+def score(
+    predictor: Predictor, data: DataModule, chosen: Selection, scorer: Scorer, review: Review
+) -> Scores:
     """Score samples as validation does, by one model or by the mean of several."""
-    first, source = members[0], chosen.source
-    scorer = make_scorer(
-        data.task, data.labels, chosen.groups, first.model, first.windows, first.tta
-    )
-    review = make_review(data.task, source, first.pipeline.to_picture, worst)
-    instances = _Instances(source)
-    any_size = data.task == "segmentation" and first.pipeline.output_size is None
-    if len(members) > 1 or any_size:
-        batches = _one_by_one(members, scorer, chosen)
+    instances = _Instances(chosen.source)
+    if predictor.others or predictor.pipeline.output_size is None:
+        batches = _one_by_one(predictor, scorer, chosen)
     else:
         batches = _batched(data, scorer, chosen)
     for batch, scored in batches:
@@ -75,7 +70,7 @@ def evaluate(
     scores = scorer.scores(chosen.split, data.recipe.resolution).under(**chosen.protocol)
     if isinstance(scorer, SegmentationScorer) and is_cityscapes(data.labels):
         scores = with_official_scores(scores, scorer.matrix.counts.numpy(), instances.counts)
-    return scores, review
+    return scores
 
 
 def write_results(scores: Scores, review: Review, output: Output) -> None:
@@ -97,14 +92,14 @@ def _batched(
     data.serve(chosen.split, chosen.source)
     loader = data.eval_loader(chosen.split)
     try:
-        for batch, positions in with_progress(loader.with_positions(), len(loader), "Scoring"):
-            yield batch, scorer.update(batch, positions)
+        for batch in with_progress(loader.indexed(), len(loader), "Scoring"):
+            yield batch, scorer.update(batch)
     finally:
         data.close()
 
 
 def _one_by_one(
-    members: Sequence[Predictor], scorer: Scorer, chosen: Selection
+    predictor: Predictor, scorer: Scorer, chosen: Selection
 ) -> Iterator[tuple[Batch, list[Scored]]]:
     """Images of any size, which unlike the loader's are not yet made of floats."""
     source = chosen.source
@@ -112,31 +107,19 @@ def _one_by_one(
         try:
             sample = source[position]
         except DataError as error:
-            if not (members[0].dataset.skip_unreadable and error.is_unreadable):
+            if not (predictor.dataset.skip_unreadable and error.is_unreadable):
                 raise
             log.warning("Skipped %s", str(error).splitlines()[0])
             continue
-        batch = _batch_of(*members[0].prepare(sample))
-        ensemble = Ensemble(list(itertools.compress(members, chosen.judges[position])))
-        if len(members) == 1:
-            yield batch, scorer.update(batch, [position])
-        elif isinstance(scorer, SegmentationScorer):
-            agreements = scorer.agreements(batch)
-            _, classes = ensemble.predict(sample, agreements[0])
-            yield batch, scorer.count([classes], agreements, batch, [position])
+        prepared, images, _ = predictor.prepare(sample)
+        batch = {"image": images, "index": torch.tensor([position])}
+        if prepared.truth is None:
+            batch["label"] = torch.tensor([sample.label])
         else:
-            yield (
-                batch,
-                scorer.update_from_logits(ensemble.predict(sample)[1][None], batch, [position]),
-            )
-
-
-def _batch_of(sample: Sample, images: torch.Tensor, normalise: Any) -> Batch:
-    batch = {"image": images, "normalise": normalise}
-    if sample.truth is None:
-        return {**batch, "label": torch.tensor([sample.label])}
-    placement = torch.tensor([sample.placement])
-    return {**batch, "truth": as_tensor(sample.truth)[None], "placement": placement}
+            batch["truth"] = as_tensor(prepared.truth)[None]
+            batch["placement"] = torch.tensor([prepared.placement])
+        judges = list(itertools.compress(predictor.members, chosen.judges[position]))
+        yield batch, scorer.update_from_predictor(partial(predictor.predict, sample, judges), batch)
 
 
 class _Instances:

@@ -15,9 +15,8 @@ from seglab.drawing import classes_in, overlay, panel_figure
 from seglab.metrics.confusion_figure import Confusions
 from seglab.metrics.scorers import Scored, placements_of, truths_of
 from seglab.metrics.scores import ConfusionMatrix
-from seglab.sample import Array, Batch, Size, TaskName
+from seglab.sample import Array, Batch, Size
 from seglab.sources.base import Source
-from seglab.sweeps.disputes import Dispute
 from seglab.transforms.resample import Kernel, resize, resize_nearest
 
 if TYPE_CHECKING:
@@ -69,12 +68,17 @@ class Review(ABC):
         """A line of the table for each image, worst first."""
         return [(self.source.id(each.position), *each.cells) for each in sorted(self._results)]
 
-    def disputes(self) -> dict[int, Dispute]:
+    def disputes(self) -> dict[int, dict[str, Any]]:
         """How far each image's label is doubted, by its position."""
         names = self.labels.names
         return {
-            position: Dispute(self.source.name(position), round(1 - merit, 6), names[a], names[b])
-            for merit, position, a, b, _ in sorted(self._results)
+            at: {
+                "file": self.source.name(at),
+                "dispute": round(1 - merit, 6),
+                "label": names[a],
+                "predicted": names[b],
+            }
+            for merit, at, a, b, _ in sorted(self._results)
         }
 
     def _picture(self, image: Array, size: Size) -> Array:
@@ -83,15 +87,12 @@ class Review(ABC):
 
 
 class SegmentationReview(Review):
-    """Ranks images by the share of their labelled pixels that are right, or `by_dispute`."""
+    """Ranks images by the share of their labelled pixels that are right, or by any dispute."""
 
     header = ("image", "pixel_accuracy", "miou", "labelled_pixels")
 
-    def __init__(
-        self, source: Source, to_picture: Callable[[Array], Array], worst: int, by_dispute: bool
-    ) -> None:
+    def __init__(self, source: Source, to_picture: Callable[[Array], Array], worst: int) -> None:
         super().__init__(source, to_picture, worst)
-        self._by_dispute = by_dispute
         self._total = ConfusionMatrix(self.labels).counts
         self._kept: list[tuple[float, int, Array, Array, Array]] = []
 
@@ -104,13 +105,13 @@ class SegmentationReview(Review):
             self._total += counts
             matrix, accuracy = ConfusionMatrix(self.labels), int(counts.trace()) / pixels
             matrix.counts = counts
-            merit = 1 - agreement.dispute if self._by_dispute else accuracy
+            merit = accuracy if agreement.dispute is None else 1 - agreement.dispute
             mistaken = divmod(int(counts.clone().fill_diagonal_(0).argmax()), len(counts))
             cells = (round(accuracy, 6), round(matrix.miou(), 6), pixels)
             self._results.append(Result(merit, position, *mistaken, cells))
             if len(self._kept) < self.worst or merit < self._kept[-1][0]:
                 shown = image.permute(1, 2, 0)[place.image.slices]
-                self._keep(merit, position, shown, truth, prediction.cpu())
+                self._keep(merit, position, shown.cpu(), truth.cpu(), prediction.cpu())
 
     def _keep(self, merit: float, position: int, image: Tensor, *masks: Tensor) -> None:
         size = _panel_size((masks[0].shape[0], masks[0].shape[1]))
@@ -183,19 +184,6 @@ class ClassificationReview(Review):
     @property
     def _worst(self) -> list[Result]:
         return heapq.nsmallest(self.worst, self._results)
-
-
-def make_review(
-    task: TaskName,
-    source: Source,
-    to_picture: Callable[[Array], Array],
-    worst: int,
-    by_dispute: bool = False,
-) -> Review:
-    """A fresh review for the task, which keeps pictures of the `worst` images."""
-    if task == "segmentation":
-        return SegmentationReview(source, to_picture, worst, by_dispute)
-    return ClassificationReview(source, to_picture, worst)
 
 
 def _panel_size(size: Size) -> Size:

@@ -3,25 +3,23 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from seglab.errors import DataError
-from seglab.inference.classifier import Classifier
-from seglab.inference.segmenter import Segmenter, class_logits, class_maps
-from seglab.inference.tta import TTA
-from seglab.inference.windows import Windows
+from seglab.inference.segmenter import Watcher, class_logits, class_maps
 from seglab.labels import LabelScheme
 from seglab.metrics.agreement import Agreement
 from seglab.metrics.intervals import MOST_UNITS, resampled_interval, wilson_interval
 from seglab.metrics.scores import ConfusionMatrix, Scores, mean_of, ratio
-from seglab.sample import Array, Batch, Placement, TaskName
+from seglab.sample import Array, Batch, Placement
 
 TOP_RANKS = 5
+Predict = Callable[[Watcher | None], Tensor]
 
 
 class Scored(NamedTuple):
@@ -40,26 +38,36 @@ class Scorer(ABC):
     """Counts what a model gets right. Make one for each pass.
 
     `groups` has a number for each sample of the split; the interval resamples whole groups.
+    `engine` is the task's predictor's. With `disputes`, each label's plausibility is measured too.
     """
 
-    def __init__(self, labels: LabelScheme, groups: Array, counts_per_unit: int) -> None:
-        self.labels, self._expected = labels, len(groups)
+    def __init__(
+        self, labels: LabelScheme, groups: Array, engine: Any, disputes: bool = False
+    ) -> None:
+        self.labels, self.engine, self._expected = labels, engine, len(groups)
+        self._measures_disputes = disputes
         distinct, numbers = np.unique(groups, return_inverse=True)
         self._units, self._groups = numbers % MOST_UNITS, len(distinct)
         units = min(len(distinct), MOST_UNITS)
-        self._by_unit = torch.zeros(units, counts_per_unit, dtype=torch.int64)
+        self._by_unit = torch.zeros(units, self._start_counting(), dtype=torch.int64)
         self._losses = torch.zeros(units, dtype=torch.float64)
         self._samples = torch.zeros((), dtype=torch.int64)
 
     @abstractmethod
-    def update(self, batch: Batch, positions: Sequence[int]) -> list[Scored]:
-        """Run the model on a batch, and count its first rows, which have these positions."""
+    def update(self, batch: Batch) -> list[Scored]:
+        """Run the model on a batch, and count each row whose `index` is a position in the split."""
 
     @abstractmethod
-    def update_from_logits(
-        self, logits: Tensor, batch: Batch, positions: Sequence[int]
-    ) -> list[Scored]:
+    def update_from_logits(self, logits: Tensor, batch: Batch) -> list[Scored]:
         """The same, where the model has already been run."""
+
+    @abstractmethod
+    def update_from_predictor(self, predict: Predict, batch: Batch) -> list[Scored]:
+        """The same for a batch of one, where a predictor is to run in place of the engine."""
+
+    @abstractmethod
+    def _start_counting(self) -> int:
+        """Make the counts. Returns how many of them each group has of its own."""
 
     @abstractmethod
     def scores(self, split: str, resolution: str) -> Scores:
@@ -104,39 +112,39 @@ class Scorer(ABC):
 class SegmentationScorer(Scorer):
     """One confusion matrix over the split, at the ground truth's own resolution."""
 
-    def __init__(self, labels: LabelScheme, groups: Array, segmenter: Segmenter) -> None:
-        super().__init__(labels, groups, 2 * labels.num_classes)
-        self.segmenter = segmenter
-        self.matrix = ConfusionMatrix(labels)
-        self.measures_disputes = False
+    def _start_counting(self) -> int:
+        self.matrix = ConfusionMatrix(self.labels)
+        return 2 * self.labels.num_classes
 
-    def update(self, batch: Batch, positions: Sequence[int]) -> list[Scored]:
-        images, agreements = batch["image"], self.agreements(batch)
-        normalise = batch.get("normalise", Tensor.float)
-        maps = self.segmenter.predict(images, placements_of(batch), normalise, agreements)
-        return self.count(maps, agreements, batch, positions)
+    def update_from_predictor(self, predict: Predict, batch: Batch) -> list[Scored]:
+        agreements = self._agreements(batch)
+        return self._count([predict(agreements[0])], agreements, batch)
 
-    def update_from_logits(
-        self, logits: Tensor, batch: Batch, positions: Sequence[int]
-    ) -> list[Scored]:
-        logits, agreements = class_logits(logits.detach(), batch["image"]), self.agreements(batch)
+    def update(self, batch: Batch) -> list[Scored]:
+        agreements = self._agreements(batch)
+        maps = self.engine.predict(batch["image"], placements_of(batch), watchers=agreements)
+        return self._count(maps, agreements, batch)
+
+    def update_from_logits(self, logits: Tensor, batch: Batch) -> list[Scored]:
+        logits, agreements = class_logits(logits.detach(), batch["image"]), self._agreements(batch)
         maps = class_maps(logits, placements_of(batch), agreements)
-        return self.count(maps, agreements, batch, positions)
+        return self._count(maps, agreements, batch)
 
-    def agreements(self, batch: Batch) -> list[Agreement]:
+    def _agreements(self, batch: Batch) -> list[Agreement]:
         """What is to watch each row's logits."""
-        return [Agreement(truth, self.labels, self.measures_disputes) for truth in truths_of(batch)]
+        return [
+            Agreement(truth, self.labels, self._measures_disputes) for truth in truths_of(batch)
+        ]
 
-    def count(
+    def _count(
         self,
         maps: Sequence[Tensor],
         agreements: Sequence[Agreement],
         batch: Batch,
-        positions: Sequence[int],
     ) -> list[Scored]:
         """Count class maps that have been made under the eyes of `agreements`."""
         scored = []
-        rows = zip(positions, maps, agreements, truths_of(batch), strict=False)
+        rows = zip(positions_of(batch), maps, agreements, truths_of(batch), strict=False)
         for position, prediction, agreement, truth in rows:
             own = ConfusionMatrix(self.labels, prediction.device)
             own.update(truth, prediction)
@@ -157,7 +165,7 @@ class SegmentationScorer(Scorer):
                 f"The split '{split}' has no labelled pixel, so there is nothing to score. "
                 "For pictures without labels, use `seglab predict`."
             )
-        method = self.segmenter.describe()
+        method = self.engine.describe()
         common = self._common(counts.diagonal(), counts.sum(1), counts.sum(0), resolution, method)
         common["others"]["pixel_accuracy"] = float(counts.trace() / counts.sum())
         return Scores(
@@ -179,18 +187,19 @@ class SegmentationScorer(Scorer):
 class ClassificationScorer(Scorer):
     """Accuracy, over the split and by class."""
 
-    def __init__(self, labels: LabelScheme, groups: Array, classifier: Classifier) -> None:
-        super().__init__(labels, groups, 2)
-        self.classifier = classifier
+    def _start_counting(self) -> int:
         # Hits, truths, claims and top-5 hits by class: a matrix would not suit 20,000 classes.
-        self._by_class = torch.zeros(4, labels.num_classes, dtype=torch.int64)
+        self._by_class = torch.zeros(4, self.labels.num_classes, dtype=torch.int64)
+        return 2
 
-    def update(self, batch: Batch, positions: Sequence[int]) -> list[Scored]:
-        return self.update_from_logits(self.classifier.predict(batch["image"]), batch, positions)
+    def update_from_predictor(self, predict: Predict, batch: Batch) -> list[Scored]:
+        return self.update_from_logits(predict(None)[None], batch)
 
-    def update_from_logits(
-        self, logits: Tensor, batch: Batch, positions: Sequence[int]
-    ) -> list[Scored]:
+    def update(self, batch: Batch) -> list[Scored]:
+        return self.update_from_logits(self.engine.predict(batch["image"]), batch)
+
+    def update_from_logits(self, logits: Tensor, batch: Batch) -> list[Scored]:
+        positions = positions_of(batch)
         logarithms = logits.detach()[: len(positions)].float().cpu().log_softmax(1)
         ranked = logarithms.topk(min(TOP_RANKS, logarithms.shape[1])).indices
         truth = batch["label"][: len(positions)].to(ranked)
@@ -211,7 +220,7 @@ class ClassificationScorer(Scorer):
         if not truths.any():
             raise DataError(f"The split '{split}' has no labelled image to score.")
         accuracy, per_class = float(hits.sum() / truths.sum()), ratio(hits, truths)
-        common = self._common(hits, truths, claims, resolution, self.classifier.describe())
+        common = self._common(hits, truths, claims, resolution, self.engine.describe())
         common["others"]["mean_class_accuracy"] = mean_of(per_class)
         if self.labels.num_classes > TOP_RANKS:
             common["others"]["top5_accuracy"] = float(top_hits.sum() / truths.sum())
@@ -228,6 +237,11 @@ class ClassificationScorer(Scorer):
         )
 
 
+def positions_of(batch: Batch) -> list[int]:
+    """Where in the split a batch's rows are, but for the fillers at its end."""
+    return [position for position in batch["index"].tolist() if position >= 0]
+
+
 def placements_of(batch: Batch) -> list[Placement]:
     """How each image of a segmentation batch lies over its truth."""
     return [Placement.from_rows(rows) for rows in batch["placement"].tolist()]
@@ -237,19 +251,3 @@ def truths_of(batch: Batch) -> list[Tensor]:
     """The part of each row's truth that its image shows."""
     rows = zip(batch["truth"], placements_of(batch), strict=True)
     return [truth[place.source.slices] for truth, place in rows]
-
-
-def make_scorer(
-    task: TaskName,
-    labels: LabelScheme,
-    groups: Array,
-    model: nn.Module,
-    windows: Windows | None = None,
-    tta: TTA | None = None,
-) -> Scorer:
-    """A fresh scorer for the task. The caller puts the model in evaluation mode."""
-    if task == "segmentation":
-        return SegmentationScorer(
-            labels, groups, Segmenter(model, windows, tta, labels.num_classes)
-        )
-    return ClassificationScorer(labels, groups, Classifier(model, windows, tta))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import torch
@@ -22,10 +22,12 @@ from seglab.wording import counted
 PIXELS_AT_ONCE = 2**22
 MOST_ROWS_SHOWN = 200
 ABSENT_NAMED = 12
+BY_CLASS = {"miou": "IoU"}
 PROTOCOL_NOTES = {
     "skipped_files": "Unreadable, and left out: {:,}.",
     "left_out_as_trained_on": "Left out, as the model was trained on them: {:,}.",
     "trained_on": "Not a held-out score: the model was trained on {:,} of these.",
+    "limit_val_batches": "Only a part of the split was scored: trainer.limit_val_batches={}.",
     "unverified": "The checkpoint cannot tell whether it was trained on these.",
 }
 TITLES = {
@@ -116,7 +118,8 @@ def percent(value: float) -> str:
 class Scores:
     """The result of scoring a split. Scores run from 0 to 1; NaN means that one does not apply."""
 
-    name: Literal["miou", "accuracy"]
+    name: str
+    """Of the main score, such as `miou`."""
     value: float
     per_class: Mapping[str, float]
     samples: int
@@ -137,6 +140,7 @@ class Scores:
         """The content of metrics.json, with None for NaN."""
         breakdowns = {"per_class": self.per_class, **self.breakdowns}
         return {
+            "metric": self.name,
             **_without_nan({self.name: self.value}),
             "interval": self.interval and list(self.interval),
             **_without_nan({**self.others, "loss": math.nan if self.loss is None else self.loss}),
@@ -151,7 +155,7 @@ class Scores:
     @classmethod
     def from_dict(cls, metrics: Mapping[str, Any]) -> Scores:
         """The inverse of `to_dict`."""
-        name: Any = "miou" if "miou" in metrics else "accuracy"
+        name = metrics["metric"]
         breakdowns = {
             key: {row: math.nan if x is None else x for row, x in values.items()}
             for key, values in metrics.items()
@@ -179,13 +183,21 @@ class Scores:
         return [name for name, value in self.per_class.items() if math.isnan(value)]
 
     def under(self, **protocol: Any) -> Scores:
-        """These scores, with more said about how they came about."""
-        return replace(self, protocol={**self.protocol, **protocol})
+        """These scores, with more said about how they came about. None unsays a thing."""
+        said = {**self.protocol, **protocol}
+        return replace(
+            self, protocol={k: v for k, v in said.items() if protocol.get(k, 0) is not None}
+        )
+
+    def logged(self) -> dict[str, float]:
+        """The scores of the whole split, under the names that callbacks and loggers see."""
+        values = {self.name: self.value, "loss": self.loss, **self.others}
+        return {f"{self.split}/{name}": x for name, x in values.items() if x is not None}
 
     def table(self) -> Group:
         """The scores in per cent: by class, then over the split."""
-        columns = {"IoU" if self.name == "miou" else "accuracy": self.per_class}
-        for name in ("dice", "precision", "recall")[: 3 if self.name == "miou" else 2]:
+        columns = {BY_CLASS.get(self.name, self.name): self.per_class}
+        for name in ("dice", "precision", "recall"):
             if f"per_class_{name}" in self.breakdowns:
                 columns[name] = self.breakdowns[f"per_class_{name}"]
         names = [name for name, value in self.per_class.items() if not math.isnan(value)]

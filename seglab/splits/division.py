@@ -8,7 +8,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from seglab.errors import DataError
 from seglab.sample import Array
 from seglab.sources.own_data import OwnData
 from seglab.splits.contents import Contents
@@ -31,6 +30,8 @@ class Division:
     links: Links
     in_val: Array
     grouping: Grouping
+    failure: str | None = None
+    """Why nothing could be held out."""
 
     def table(self) -> bytes:
         """The content of split.csv."""
@@ -59,11 +60,11 @@ def divide(contents: Contents, options: OwnData, trained: Array) -> Division:
         parts = _parts(groups, grouping, options, trained, keep_classes=True)
         if all(LEAST_OF_SHARE * share <= part.mean() <= share + MOST_OVER_SHARE for part in parts):
             break
-    # With a handful of pictures, each may show a class of its own.
-    if not parts[0].any():
+    # With a handful of pictures, each mask may show a class of its own.
+    if not parts[0].any() and options.has_masks:
         parts = _parts(groups, grouping, options, trained, keep_classes=False)
     if not all(part.any() and not part.all() for part in parts):
-        raise DataError(_too_few(grouping, options))
+        return Division(links, np.zeros(len(trained), bool), grouping, _too_few(grouping, options))
     return Division(links, parts[options.fold or 0], grouping)
 
 

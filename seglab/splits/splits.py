@@ -126,6 +126,8 @@ class Splits:
         if split not in ("train", "val") or not self.divides:
             return self.given(split)
         source, faults = self.stored("train")
+        if split == "val" and self.division and self.division.failure:
+            raise DataError(self.division.failure)
         if split not in self._parts and len(source):
             self._parts[split] = Subset(source, np.flatnonzero(self._in_val == (split == "val")))
         return self._parts.get(split, source), faults
@@ -164,7 +166,8 @@ class Splits:
             earlier = DataRecord(self._inherited, self._inherited[:0])
             trained = earlier.roles(self.rows(source))[0] == Role.TRAINED
         division = divide(self.contents(source), self.dataset, trained)
-        log.info("%s", division)
+        if not division.failure:
+            log.info("%s", division)
         return division
 
     def leaks(self, later: str, earlier: str) -> Leaks:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import statistics
 from collections import defaultdict
 from collections.abc import Sequence
@@ -14,14 +13,10 @@ import numpy as np
 from PIL import Image
 
 from seglab.drawing import panel_figure
-from seglab.errors import DataError
+from seglab.run_folder import DISPUTES_DRAWN, RunFolder
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
-
-RECORD, THUMBNAILS = "disputes.json", "disputes"
-"""In the folder of each fold."""
-SHOWN = 12
 
 
 @dataclass(frozen=True)
@@ -40,9 +35,10 @@ class Dispute:
 def read_disputes(folds: Sequence[Path]) -> list[Dispute]:
     """Each picture of these runs, with its mean dispute over them, the most disputed first."""
     by_file = defaultdict(list)
-    for folder in folds:
-        for found in _read(folder):
-            thumbnail = found.thumbnail and str(folder / THUMBNAILS / Path(found.thumbnail).name)
+    for folder in (RunFolder(path, path.name) for path in folds):
+        for row in folder.read_json(folder.disputes) if folder.disputes.exists() else ():
+            found = Dispute(**row)
+            thumbnail = found.thumbnail and str(folder.thumbnails / Path(found.thumbnail).name)
             by_file[found.file].append(replace(found, thumbnail=thumbnail))
     merged = [
         replace(
@@ -56,7 +52,7 @@ def read_disputes(folds: Sequence[Path]) -> list[Dispute]:
 
 def disputes_figure(disputes: Sequence[Dispute], of_masks: bool) -> Figure | None:
     """The first few, each with its label and the prediction. None if there are no thumbnails."""
-    ranked = enumerate(disputes[:SHOWN], start=1)
+    ranked = enumerate(disputes[:DISPUTES_DRAWN], start=1)
     shown = [(n, d) for n, d in ranked if d.thumbnail and Path(d.thumbnail).is_file()]
     if not shown:
         return None
@@ -73,12 +69,3 @@ def disputes_figure(disputes: Sequence[Dispute], of_masks: bool) -> Figure | Non
         captions=[captions[line] for line in lines],
         panel_inches=12.8 / columns,
     )
-
-
-def _read(folder: Path) -> list[Dispute]:
-    try:
-        return [Dispute(**row) for row in json.loads((folder / RECORD).read_bytes())]
-    except FileNotFoundError:
-        return []
-    except (ValueError, TypeError) as error:
-        raise DataError(f"{folder / RECORD} is damaged ({error}). Delete it.") from None

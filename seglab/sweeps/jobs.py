@@ -9,13 +9,10 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-import yaml
+from seglab.files import as_json, whole_file
+from seglab.run_folder import JOB_RECORD, RunFolder, typed_values
+from seglab.training.settings import INCIDENTAL, result_settings
 
-from seglab.errors import DataError
-from seglab.files import RUN_RECORD, as_json, whole_file
-from seglab.training.settings import UNSET, result_settings
-
-RECORD = "job.json"
 SEED, FOLD = REPEATS = ("seed", "dataset.fold")
 """Runs that differ only in these are one setting."""
 
@@ -34,9 +31,8 @@ class JobRecord:
     @classmethod
     def of(cls, overrides: Iterable[str], choices: Mapping[str, Any], attempt: str) -> JobRecord:
         """The record of a job that is about to start."""
-        pairs = (override.partition("=") for override in overrides)
         return cls(
-            {key.lstrip("+~"): "removed" if key[0] == "~" else value for key, _, value in pairs},
+            typed_values(overrides),
             {group: str(option) for group, option in choices.items() if "/" not in group},
             attempt,
         )
@@ -44,12 +40,18 @@ class JobRecord:
     @classmethod
     def read(cls, folder: Path) -> JobRecord:
         """The record in a run's folder."""
-        return cls(**_read(folder / RECORD) or {})
+        file = folder / JOB_RECORD
+        return cls(**RunFolder(folder, folder.name).read_json(file)) if file.exists() else cls()
 
     def shares(self, values: Mapping[str, str]) -> int:
         """How many of these keys the job was started with, at these values."""
         own = {**self.choices, **self.overrides}
         return sum(own.get(key) == value for key, value in values.items())
+
+    def asks_as(self, other: JobRecord) -> bool:
+        """Whether two jobs were started with the same overrides, of those that matter."""
+        changed = self.overrides.items() ^ other.overrides.items()
+        return bool(self.overrides) and INCIDENTAL.issuperset(key for key, _ in changed)
 
     def failed_in(self, attempt: str) -> bool:
         """Whether the job failed under the given command."""
@@ -57,7 +59,7 @@ class JobRecord:
 
     def write(self, folder: Path) -> None:
         """Save the record, whole or not at all."""
-        with whole_file(folder / RECORD) as file:
+        with whole_file(folder / JOB_RECORD) as file:
             file.write(as_json(asdict(self)))
 
 
@@ -76,7 +78,7 @@ class Job:
     @property
     def metric(self) -> str:
         """The key of the monitored score."""
-        return "miou" if "miou" in (self.metrics or {}) else "accuracy"
+        return (self.metrics or {}).get("metric", "")
 
     @property
     def score(self) -> float | None:
@@ -104,14 +106,14 @@ class Job:
             return self.record.choices[key]
         if key in self.settings:
             return _as_typed(self.settings[key])
-        return self.record.overrides.get(key, _as_typed(UNSET.get(key, "-")))
+        return self.record.overrides.get(key, "-")
 
 
 def find_jobs(folder: Path) -> list[Job]:
     """Every run in or below the folder, without looking inside runs."""
     jobs = []
     for parent, children, files in os.walk(folder):
-        if RECORD in files or "config.yaml" in files:
+        if JOB_RECORD in files or "config.yaml" in files:
             jobs.append(_read_job(Path(parent)))
             children.clear()
         children[:] = sorted(child for child in children if not child.startswith("."))
@@ -138,23 +140,13 @@ def _varies(key: str, jobs: Sequence[Job]) -> bool:
     return len({job.value(key) for job in jobs}) > 1
 
 
-def _read_job(folder: Path) -> Job:
-    config, metrics = _read(folder / "config.yaml"), _read(folder / "metrics.json")
-    settings = result_settings(config or {})
-    if config:
-        settings["dataset.root"] = config.get("dataset", {}).get("root")
-    data = (_read(folder / RUN_RECORD) or {}).get("data", {})
-    return Job(folder, JobRecord.read(folder), settings, metrics, data)
-
-
-def _read(path: Path) -> dict[str, Any] | None:
-    if not path.exists():
-        return None
-    parse = json.loads if path.suffix == ".json" else yaml.safe_load
-    try:
-        return dict(parse(path.read_text(encoding="utf-8-sig")))
-    except (ValueError, TypeError, yaml.YAMLError) as error:
-        raise DataError(f"{path} is damaged ({error}). Move its run out of the folder.") from None
+def _read_job(path: Path) -> Job:
+    folder, settings = RunFolder(path, path.name), {}
+    if (path / "config.yaml").exists():
+        config = folder.read_config()
+        settings = result_settings(config) | {"dataset.root": config.get("dataset", {}).get("root")}
+    metrics = folder.read_metrics() if folder.metrics.exists() else None
+    return Job(path, JobRecord.read(path), settings, metrics, folder.read_record().get("data", {}))
 
 
 def _as_typed(value: Any) -> str:

@@ -19,10 +19,10 @@ from omegaconf import DictConfig
 
 from seglab.config.build import plain
 from seglab.config.compose import compose_in, without_hydra
-from seglab.config.datasets import build_dataset
-from seglab.config.experiment import plan_run
+from seglab.config.experiment import build_experiment
 from seglab.errors import ConfigError, DataError
-from seglab.run_folder import make_folder
+from seglab.run_folder import RunFolder, make_folder
+from seglab.sources.base import DataSet
 from seglab.sources.territory import keep_out_of_data
 from seglab.sweeps.jobs import JobRecord
 from seglab.training.launchers import slurm_batch_job
@@ -38,8 +38,8 @@ def swept_overrides(hydra: Hydra, config: DictConfig) -> list[Override]:
     return [override for override in _task_overrides(hydra, config) if override.is_sweep_override()]
 
 
-def check_sweep(hydra: Hydra, config_name: str, config: DictConfig) -> DictConfig:
-    """Refuse the sweep if one of its jobs could not be built. Returns one job's config."""
+def check_sweep(hydra: Hydra, config_name: str, config: DictConfig) -> DataSet:
+    """Refuse the sweep if one of its jobs could not be built. Returns one job's data set."""
     for override in swept_overrides(hydra, config):
         if override.key_or_group in FOLDER_KEYS:
             raise ConfigError(
@@ -51,16 +51,16 @@ def check_sweep(hydra: Hydra, config_name: str, config: DictConfig) -> DictConfi
         try:
             job_config = compose_in(hydra, config_name, job)
             _check_launcher(config.hydra.launcher, job_config.hardware)
-            plan = plan_run(without_hydra(job_config))
+            experiment = build_experiment(without_hydra(job_config))
             if not _on_slurm(config.hydra.launcher):  # whose machines may have what this one lacks
-                plan.hardware.check_present()
+                experiment.hardware.check_present()
                 with suppress(DataError):  # An unset root is refused; a lost one fails its own job.
-                    build_dataset(job_config).folder()
+                    experiment.data.dataset.folder()
         except ConfigError as error:
             raise ConfigError(
                 f"{error}\nNo job was started. This one was: {' '.join(job)}"
             ) from None
-    return job_config
+    return experiment.data.dataset
 
 
 def uses_optuna(config: DictConfig) -> bool:
@@ -79,13 +79,13 @@ def optuna_settings(config: DictConfig) -> list[str]:
     return [f"{key}={value}" for key, value in settings.items() if key not in typed]
 
 
-def claim_name(output_dir: Path, config: DictConfig, job_config: DictConfig) -> str:
+def claim_name(output_dir: Path, config: DictConfig, dataset: DataSet) -> str:
     """Make the sweep's folder, and return its name: a new one, unless the user gave it."""
     name = None if config.name is None else str(config.name)
     if name is None and (job := slurm_batch_job()):
         # A requeued job repeats its command, and must find the same folder.
         name = f"slurm-{job}-{_digest(list(config.hydra.overrides.task))}"
-    keep_out_of_data(output_dir / (name or "new"), build_dataset(job_config))
+    keep_out_of_data(output_dir / (name or "new"), dataset)
     folder = make_folder(output_dir, name)
     if folder.record.exists():
         raise ConfigError(f"{folder.path} holds a single run. Give the sweep another name.")
@@ -103,6 +103,13 @@ def job_folder(
     The digest finds a job again after other keys have joined the sweep and changed its label.
     Jobs that it cannot tell apart, such as those of two data roots, are known by their records.
     """
+    for path in sorted(sweep.iterdir()):  # Format 1 had other defaults, and so other digests.
+        if (
+            path.is_dir()
+            and JobRecord.read(path).asks_as(record)
+            and RunFolder(path, path.name).began_in_format_1
+        ):
+            return path
     settings = result_settings(plain(config))
     unseen = {key: value for key, value in swept.items() if not _covers(settings, key)}
     digest = _digest(settings)

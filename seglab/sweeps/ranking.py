@@ -141,9 +141,9 @@ def _protocol(job: Job) -> dict[str, Any]:
         "images": metrics.get("samples"),
         "val files": job.data.get("val fingerprint"),
         "classes": list(metrics.get("per_class", ())),
-        "select": "best",  # What format 1 did without saying so.
         **metrics.get("protocol", {}),
     }
+    protocol.pop("stopped_at_step", None)
     if job.folds:  # Each fold has its own counts, and together they cover all the pictures.
         protocol["images"] = job.data["training images"] + job.data["validation images"]
         protocol = {key: value for key, value in protocol.items() if key not in COUNTS}

@@ -16,8 +16,9 @@ from rich.text import Text
 
 from seglab.errors import DataError
 from seglab.files import LEDGER, Output
+from seglab.run_folder import DISPUTES_DRAWN
 from seglab.spreadsheet import as_csv
-from seglab.sweeps.disputes import SHOWN, Dispute, disputes_figure, read_disputes
+from seglab.sweeps.disputes import Dispute, disputes_figure, read_disputes
 from seglab.sweeps.jobs import Job, find_jobs, varied_keys
 from seglab.sweeps.ranking import Ranking, Setting, rank
 from seglab.wording import counted
@@ -41,6 +42,15 @@ def report(folder: str | Path) -> SweepReport:
     keys = varied_keys(finished)
     unscored = [job for job in jobs if job.score is None]
     return SweepReport(folder, keys, rank(finished, keys), unscored)
+
+
+def show_report(folder: Path, output: Path | None = None) -> None:
+    """Print the comparison, and write it as tables and pictures."""
+    comparison = report(folder)
+    console = Console()
+    console.print(comparison)
+    written = comparison.save(output or comparison.folder)
+    console.print("Wrote", *written, markup=False, highlight=False, soft_wrap=True)
 
 
 @dataclass(frozen=True)
@@ -160,7 +170,7 @@ class SweepReport(JupyterMixin):
 
     def _dispute_table(self) -> Table:
         table = Table(Column("file", overflow="fold"), "dispute", "label", "predicted")
-        for each in self.disputes[:SHOWN]:
+        for each in self.disputes[:DISPUTES_DRAWN]:
             table.add_row(
                 *map(Text, (each.file, f"{each.dispute:.0%}", each.label, each.predicted))
             )

@@ -12,30 +12,31 @@ from hydra._internal.hydra import Hydra
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
-from seglab.cli import train
-from seglab.cli.hydra_app import command_line
-from seglab.cli.report import show_report
+from seglab.api.training import train_config
 from seglab.config.build import convert
 from seglab.config.compose import quoted
 from seglab.errors import Interrupted, SeglabError
 from seglab.sweeps import planning
 from seglab.sweeps.jobs import JobRecord, find_jobs
+from seglab.sweeps.report import show_report
 from seglab.terminal import plain_errors, show_messages
 
 log = logging.getLogger(__name__)
 
 
-def run_sweep(hydra: Hydra, config_name: str, config: DictConfig, overrides: list[str]) -> None:
+def run_sweep(
+    hydra: Hydra, config_name: str, config: DictConfig, overrides: list[str], words: list[str]
+) -> None:
     """Check all jobs, hand them to Hydra's sweeper, and end with the report."""
-    job_config = planning.check_sweep(hydra, config_name, config)
+    dataset = planning.check_sweep(hydra, config_name, config)
     output_dir = convert(config.output_dir, Path, "output_dir").expanduser()
-    name = planning.claim_name(output_dir, config, job_config)
+    name = planning.claim_name(output_dir, config, dataset)
     folder = output_dir / name
     task = SweepTask(
         output_dir=output_dir,
         name=name,
         swept_keys=tuple(item.key_or_group for item in planning.swept_overrides(hydra, config)),
-        command=shlex.join(command_line() + ([] if config.name is not None else [f"name={name}"])),
+        command=shlex.join(words + ([] if config.name is not None else [f"name={name}"])),
         attempt=uuid.uuid4().hex,
     )
     settings = [f"hydra.sweep.dir={quoted(folder)}"]
@@ -86,7 +87,7 @@ class SweepTask:
 
     def _train(self, config: DictConfig, folder: Path, record: JobRecord) -> float | None:
         try:
-            score = train.run(config)
+            score = train_config(config, shlex.split(self.command), record.overrides).score
         except (Interrupted, KeyboardInterrupt):
             raise Interrupted(f"Stopped. To continue the sweep:\n  {self.command}") from None
         except Exception as error:

@@ -1,98 +1,153 @@
-"""The LightningModule: one optimiser step, as a function of the weights and the step's number."""
+"""What all tasks share: a training step, an optimiser, and validation by the task's own scorer."""
 
 from __future__ import annotations
 
 import copy
-import random
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, ClassVar, Protocol
 
-import numpy as np
 import pytorch_lightning as pl
 import torch
 from torch import Tensor, nn
 
-from seglab.checkpoint import Checkpoint, weights_of
-from seglab.sample import Batch
-from seglab.training.averaging import update_average
-from seglab.training.experiment import Experiment
-from seglab.training.losses import Criterion
+from seglab.data.module import DataModule
+from seglab.errors import ConfigError
+from seglab.inference.predictor import Predictor
+from seglab.inference.windows import Windows
+from seglab.metrics.review import Review
+from seglab.metrics.scorers import Scorer
+from seglab.metrics.scores import Scores
+from seglab.models.outputs import training_outputs
+from seglab.sample import Array, Batch
+
+IMAGES_DRAWN = 4
+AVERAGE_WARMUP_STEPS = 10
 
 
-class Learner(pl.LightningModule):
-    """Trains a segmenter or a classifier for `steps` steps, from the start or from `last`."""
+class OptimizerOptions(Protocol):
+    """What a task needs of the `optimizer` group."""
 
-    def __init__(
-        self,
-        plan: Experiment,
-        model: nn.Module,
-        criterion: Criterion,
-        steps: int,
-        last: Checkpoint | None = None,
-    ) -> None:
+    @property
+    def ema_decay(self) -> float | None: ...
+
+    def create(self, model: nn.Module) -> torch.optim.Optimizer: ...
+
+    def lr_factor(self, step: int, steps: int) -> float: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class Parts:
+    """What seglab builds for a task. A subclass passes it on, and may read it as `self.parts`."""
+
+    model: nn.Module
+    criterion: nn.Module
+    """Gives the configured loss of `criterion(logits, batch)`."""
+    optimizer: OptimizerOptions
+    steps: int
+    """The length of the whole run."""
+    data: DataModule
+    val_groups: Array
+    """For each validation sample, the group that the score's interval resamples it in."""
+    windows: Windows | None = None
+    prefers_own_loss: bool = True
+    """A model that can work out its loss does so, unless the user has chosen one."""
+    compile: bool = False
+
+
+class Task(pl.LightningModule):
+    """One kind of problem. Subclass a task and override `training_step` to train in another way.
+
+    `aux_weight` is what the loss of each auxiliary head counts for, beside the main head's.
+    """
+
+    monitor: ClassVar[str]
+    """The score that runs are judged by, as callbacks and loggers see it."""
+    mode: ClassVar[str] = "max"
+    scorer_type: ClassVar[type[Scorer]]
+    review_type: ClassVar[type[Review]]
+    """Ranks and draws the images."""
+    predictor_type: ClassVar[type[Predictor]]
+    """Gives a prediction its form, in Python and on disk."""
+
+    def __init__(self, parts: Parts, aux_weight: float = 0.4) -> None:
         super().__init__()
-        self.plan, self.steps = plan, steps
-        self.model = model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-        self.criterion = criterion
-        self.average = None
-        if plan.optimizer.ema_decay is not None:
-            self.average = copy.deepcopy(model).requires_grad_(False).eval()
-        if plan.hardware.ranks > 1:
-            # DDP is told to look for unused parameters, and prints a warning if it finds none.
-            self.unused = nn.Parameter(torch.zeros(1))
-        self.first_step = last.step if last else 0
-        self._resumed = last.resume if last else None
-        if last and last.resume:
-            self.model.load_state_dict(last.resume["trained_weights"] or last.weights)
-            self.scored.load_state_dict(last.weights)
-        self._logits = torch.compile(self.forward) if plan.hardware.compile else self.forward
+        if not aux_weight >= 0:
+            raise ConfigError(f"aux_weight must be 0 or more, not {aux_weight}.")
+        self.parts, self.aux_weight = parts, aux_weight
+        self.model, self.criterion = parts.model, parts.criterion
+        self.average: nn.Module | None = None
+        if parts.optimizer.ema_decay is not None:
+            self.average = copy.deepcopy(parts.model).requires_grad_(False).eval()
+        self._outputs = torch.compile(training_outputs) if parts.compile else training_outputs
+        self.scores: Scores | None = None
+        """Those of the latest validation."""
 
     @property
-    def step(self) -> int:
-        """Optimiser steps done, over all attempts at the run."""
-        return self.first_step + self.global_step
-
-    @property
-    def scored(self) -> nn.Module:
-        """The model that is validated and saved."""
+    def scored_model(self) -> nn.Module:
+        """The model that is validated and saved: the moving average, if one is kept."""
         return self.model if self.average is None else self.average
 
     def forward(self, images: Tensor) -> Tensor:
+        """The logits of the model that is being trained."""
         return self.model(images)
 
-    def configure_optimizers(self) -> torch.optim.Optimizer:
-        optimizer = self.plan.optimizer.create(self.model)
-        if self._resumed:
-            optimizer.load_state_dict(self._resumed["optimizer"])
-            if self._resumed["precision"]:  # Empty if the run began on hardware with no scaler.
-                self.trainer.precision_plugin.load_state_dict(self._resumed["precision"])
-            self._resumed = None
-        return optimizer
-
-    def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
-        """Set the rate and the random state from the position alone: neither needs saving."""
-        factor = self.plan.optimizer.lr_factor(self.step, self.steps)
-        for group in self.trainer.optimizers[0].param_groups:
-            group["lr"] = group["peak_lr"] * factor
-        number = self.first_step * self.plan.settings.accumulate + batch_idx
-        key = np.random.SeedSequence([self.plan.settings.seed, number, self.global_rank])
-        seed = int(key.generate_state(1)[0])
-        for reseed in (torch.manual_seed, np.random.seed, random.seed):
-            reseed(seed)
-
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
-        return self.criterion(self._logits(batch["image"].float()), batch)
+        """The loss of a batch."""
+        targets = batch if self.parts.prefers_own_loss else None
+        outputs = self._outputs(self.model, batch["image"], targets)
+        if outputs.loss is not None:
+            return outputs.loss
+        auxiliary = (self.aux_weight * self.criterion(each, batch) for each in outputs.auxiliary)
+        return sum(auxiliary, self.criterion(outputs.logits, batch))
+
+    def on_after_batch_transfer(self, batch: Batch, dataloader_idx: int) -> Batch:
+        return {**batch, "image": batch["image"].float()}  # It may have travelled in 16 bits.
+
+    def configure_optimizers(self) -> Any:
+        options, steps = self.parts.optimizer, self.parts.steps
+        optimizer = options.create(self)
+        # The rate depends on the step alone, so a resumed run needs no state to find it.
+        schedule = torch.optim.lr_scheduler.LambdaLR(
+            optimizer, lambda _: options.lr_factor(min(self.global_step, steps), steps)
+        )
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
 
     def optimizer_step(self, *args: Any, **kwargs: Any) -> None:
-        step = self.step
+        step, decay = self.global_step, self.parts.optimizer.ema_decay
         super().optimizer_step(*args, **kwargs)
-        if self.average is not None and self.plan.optimizer.ema_decay is not None:
-            update_average(self.average, self.model, self.plan.optimizer.ema_decay, step)
+        if self.average is not None and decay is not None:
+            update_average(self.average, self.model, decay, step)
 
-    def resume_state(self) -> dict[str, Any]:
-        """What continuing needs, beyond the scored weights and the step."""
-        return {
-            "trained_weights": None if self.average is None else weights_of(self.model),
-            "optimizer": self.trainer.optimizers[0].state_dict(),
-            "precision": self.trainer.precision_plugin.state_dict(),
-            "class_weights": self.criterion.weights.cpu(),
-        }
+    def begin_scoring(self, model: nn.Module, drawn: int = IMAGES_DRAWN, **options: bool) -> None:
+        """Make a fresh `scorer` and `review` of the val split. `options` are the scorer's."""
+        data = self.parts.data
+        engine = self.predictor_type.engine_for(model, data.labels, self.parts.windows)
+        self.scorer = self.scorer_type(data.labels, self.parts.val_groups, engine, **options)
+        self.review = self.review_type(data.source("val"), data.recipe.eval.to_picture, drawn)
+
+    def on_validation_epoch_start(self) -> None:
+        self.begin_scoring(self.scored_model)
+
+    def validation_step(self, batch: Batch, batch_idx: int) -> None:
+        with torch.autocast(self.device.type, enabled=False):  # As `seglab evaluate` does.
+            self.review.add(batch, self.scorer.update(batch))
+
+    def on_validation_epoch_end(self) -> None:
+        # Shards differ in length, so the counts are summed once and not at each step.
+        for counts in self.scorer.tensors():
+            counts.copy_(self.trainer.strategy.reduce(counts.to(self.device), reduce_op="sum"))
+        self.scores = self.scorer.scores("val", self.parts.data.recipe.resolution)
+        # The run's recorder gives these to the loggers, under the number of the finished step.
+        self.log_dict(self.scores.logged(), logger=False, sync_dist=True)
+
+
+@torch.no_grad()
+def update_average(average: nn.Module, model: nn.Module, decay: float, step: int) -> None:
+    """Move `average` towards `model`. Early steps decay less, so the first weights soon fade."""
+    share = 1 - min(decay, step / (step + AVERAGE_WARMUP_STEPS))
+    pairs = zip(average.state_dict().values(), model.state_dict().values(), strict=True)
+    for mean, value in pairs:
+        if mean.is_floating_point():
+            mean.lerp_(value, share)
+        else:
+            mean.copy_(value)

@@ -1,126 +1,173 @@
-"""What happens between optimiser steps: logging, saving, validating and stopping."""
+"""seglab's own Lightning callbacks, which make a run repeat, save, validate and stop."""
 
 from __future__ import annotations
 
+import itertools
+import random
+import sys
 import time
+from collections.abc import Iterable, Iterator
 from typing import Any
 
+import numpy as np
 import pytorch_lightning as pl
+import torch
 
 from seglab.checkpoint import weights_of
-from seglab.data.loader import LookAhead
 from seglab.errors import DataError, Interrupted
-from seglab.metrics.scorers import make_scorer
 from seglab.sample import Batch
-from seglab.tasks.base import Learner
-from seglab.training.examples import Examples
 from seglab.training.run import Run
+from seglab.training.state import restore_trainer, trainer_state
 
 
-class Keeper(pl.Callback):
-    """Runs on every rank; only the leader has a recorder.
+class StepSeeding(pl.Callback):
+    """Comes before all other callbacks. Random state follows the position, and needs no saving."""
 
-    It validates by itself because Lightning's loop counts from the start of the attempt, not of
-    the run, and because ranks with uneven shards must not go through the DDP wrapper.
+    def __init__(self, run: Run) -> None:
+        self._run, self._settings = run, run.experiment.settings
+
+    def on_train_start(self, trainer: pl.Trainer, _: Any) -> None:
+        if self._run.last is not None:
+            restore_trainer(trainer, self._run.last)
+
+    def on_train_batch_start(self, trainer: pl.Trainer, _: Any, __: Any, batch_idx: int) -> None:
+        number = self._run.first_step * self._settings.accumulate + batch_idx
+        key = np.random.SeedSequence([self._settings.seed, number, trainer.global_rank])
+        seed = int(key.generate_state(1)[0])
+        for reseed in (torch.manual_seed, np.random.seed, random.seed):
+            reseed(seed)
+
+    def on_train_batch_end(self, _: Any, task: pl.LightningModule, outputs: Any, *__: Any) -> None:
+        if outputs:  # Lightning has divided the loss by `accumulate`.
+            task.log("train/loss", outputs["loss"] * self._settings.accumulate, logger=False)
+
+
+class Batches:
+    """Batches for Lightning. They end early on a fault, so that the run can save and stop."""
+
+    def __init__(self, batches: Iterable[Batch], length: int, run: Run | None = None) -> None:
+        """With a `run`, they also end when it is asked to stop."""
+        self._batches, self._length, self._run = batches, length, run
+        self._ready: list[Batch] = []
+        self.fault: DataError | None = None
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __iter__(self) -> Iterator[Batch]:
+        self._iterator = iter(self._batches)
+        while not (self._run and self._run.stop.requested) and (self._ready or self.look_ahead()):
+            yield self._ready.pop()
+
+    def look_ahead(self) -> bool:
+        """Fetch the next batch, if there is one that can be read."""
+        try:
+            self._ready.extend(itertools.islice(self._iterator, 1))
+        except DataError as error:
+            self.fault = error
+        return bool(self._ready)
+
+
+class RunKeeping(pl.callbacks.Checkpoint):
+    """Comes after all other callbacks, on every rank. Only the leader has a recorder.
+
+    The last checkpoint is saved just before each validation, so a resumed run begins with that.
     """
 
-    def __init__(self, learner: Learner, run: Run) -> None:
-        self._learner, self._data, self._ranks = learner, run.data, run.ranks
-        self._journal, self._stop, self._val_groups = run.recorder, run.stop, run.val_groups
-        self._settings = learner.plan.settings
-        start, end = (step * self._settings.accumulate for step in (learner.step, learner.steps))
-        self._loader = run.data.stream(start, end, run.ranks.shard)
-        self.stream = LookAhead(self._loader)
+    def __init__(self, run: Run) -> None:
+        self._run, self._ranks, self._recorder = run, run.ranks, run.recorder
+        experiment, data = run.experiment, run.experiment.data
+        self._accumulate = experiment.settings.accumulate
+        start, end = (step * self._accumulate for step in (run.first_step, run.task.parts.steps))
+        self._stream = data.stream(start, end, run.ranks.shard)
+        if repeated := experiment.trainer_arguments.get("overfit_batches"):
+            self._stream = self._stream.repeating(repeated)
+        self.training_batches = Batches(self._stream, max(end - start, 1))
+        self.validation_batches = None
+        if data.validates:
+            loader = data.val_dataloader().indexed()
+            self.validation_batches = Batches(loader, len(loader), run)
         self._loss = 0.0
         self._clock: tuple[float, float] | None = None
 
-    def catch_up(self) -> None:
-        """Do the validation that a stopped attempt owed its last checkpoint."""
-        step = self._learner.step
-        done = self._ranks.share(self._journal and self._journal.curves.scored_earlier(step))
-        if self._settings.validates(step, self._learner.steps) and not done:
-            self._validate()
-
     def on_train_start(self, *_: Any) -> None:
         # Lightning's own handler calls a collective from inside the signal, and saves nothing.
-        self._stop.listen()
-        # The first step is mostly start-up, so it is timed only if it is also the last.
-        if self._learner.steps - self._learner.step == 1:
+        self._run.stop.listen()
+
+    def on_train_epoch_start(self, trainer: pl.Trainer, _: Any) -> None:
+        step, steps = self._run.first_step, self._run.task.parts.steps
+        if self._run.validates(step) and trainer.enable_validation:
+            trainer.validating = True
+            trainer.fit_loop.epoch_loop.val_loop.run()
+            trainer.training = True
+        trainer.should_stop |= step == steps
+        if steps - step == 1:  # The first step is mostly start-up: timed only if it is the last.
             self._clock = self._now()
 
-    def on_train_batch_end(  # type: ignore[override]
-        self, trainer: pl.Trainer, learner: Learner, outputs: Batch, batch: Batch, batch_idx: int
+    def on_train_batch_end(
+        self, trainer: pl.Trainer, _: Any, outputs: Any, __: Any, batch_idx: int
     ) -> None:
-        self._loss += float(outputs["loss"])  # Lightning has divided it by `accumulate`.
-        fault = self._ranks.first(self.stream.look_ahead())
-        if (batch_idx + 1) % self._settings.accumulate == 0:
-            self._end_step(saving=fault is not None)
-        elif fault is not None and learner.step:
-            self._save()
-        if fault is not None:
-            self._ranks.share(None)  # The others wait until the leader has saved.
-            raise fault
-
-    def _end_step(self, saving: bool) -> None:
-        learner, recorder = self._learner, self._journal
-        loss, stopping = self._ranks.mean(self._loss, self._stop.requested)
-        self._loss = 0.0
-        validating = self._settings.validates(learner.step, learner.steps)
-        if recorder is not None:
+        self._loss += float(outputs["loss"]) if outputs else 0.0
+        self.training_batches.look_ahead()
+        step, recorder = trainer.global_step, self._recorder
+        stepped = (batch_idx + 1) % self._accumulate == 0
+        ending = trainer.should_stop and step >= (trainer.min_steps or 0)
+        validating = ending or (stepped and self._run.validates(step))
+        trainer.val_check_batch = 1 if validating else sys.maxsize
+        broken = self.training_batches.fault is not None
+        loss, stopping, faulty = self._ranks.mean(self._loss, self._run.stop.requested, broken)
+        if recorder is not None and stepped:
             if self._clock is not None:
                 recorder.note_time(*(b - a for a, b in zip(self._clock, self._now(), strict=True)))
-            recorder.note_step(learner.step, loss)
-            if saving or stopping or validating or recorder.checkpoint_due():
-                self._save()
-        if stopping:
-            self._interrupt()
-        if validating:
-            self._validate()
-        self._clock = self._now()
+            recorder.note_step(step, loss)
+        due = stepped and (stopping or (recorder is not None and recorder.checkpoint_due()))
+        if recorder is not None and step and (due or validating or faulty):
+            recorder.save_last(weights_of(self._run.task.scored_model), trainer_state(trainer))
+        if faulty:
+            self._raise_fault(self.training_batches)
+        if stepped:
+            self._interrupt_if(stopping)
+            self._loss, self._clock = 0.0, self._now()
 
-    def _save(self) -> None:
-        if self._journal is not None:
-            self._journal.save_last(weights_of(self._learner.scored), self._learner.resume_state())
+    def on_train_epoch_end(self, *_: Any) -> None:
+        if self.training_batches.fault is not None:  # in the very first batch
+            raise self.training_batches.fault
+
+    def on_validation_start(self, *_: Any) -> None:
+        # Each rank has batch statistics of its own; the leader's are the ones that are saved.
+        self._ranks.copy_leader(self._run.task.scored_model.state_dict().values())
+
+    def on_validation_batch_end(
+        self, _: Any, __: Any, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        if self._recorder is not None and self.validation_batches is not None:
+            self._recorder.note_validating(batch_idx + 1, len(self.validation_batches))
+
+    def on_validation_epoch_end(self, *_: Any) -> None:
+        assert self.validation_batches is not None
+        broken = self.validation_batches.fault is not None
+        stopping, faulty = self._ranks.mean(self._run.stop.requested, broken)
+        if faulty:
+            self._raise_fault(self.validation_batches)
+        self._interrupt_if(stopping)
+
+    def on_validation_end(self, trainer: pl.Trainer, _: Any) -> None:
+        task, self._clock = self._run.task, self._now()
+        if self._recorder is None or task.scores is None or trainer.sanity_checking:
+            return
+        limit, scores = trainer.limit_val_batches, task.scores
+        if limit != 1.0 or isinstance(limit, int):  # What was not reached has not been skipped.
+            scores = scores.under(limit_val_batches=limit, skipped_files=None)
+        self._recorder.note_scores(scores, weights_of(task.scored_model))
 
     def _now(self) -> tuple[float, float]:
-        return time.perf_counter(), self._loader.seconds_waiting
+        return time.perf_counter(), self._stream.seconds_waiting
 
-    def _interrupt(self) -> None:
-        # Sharing also keeps the other ranks alive until the leader has saved.
-        raise Interrupted(self._ranks.share(self._journal and str(self._journal.interruption())))
+    def _raise_fault(self, batches: Batches) -> None:
+        # Gathering also keeps the other ranks alive until the leader has saved.
+        raise next(filter(None, self._ranks.gather(batches.fault)))
 
-    def _validate(self) -> None:
-        data, model, recorder = self._data, self._learner.scored, self._journal
-        if not data.validates:
-            return
-        # Each rank has batch statistics of its own; the leader's are the ones that are saved.
-        self._ranks.copy_leader(model.state_dict().values())
-        modes = {module: module.training for module in model.modules()}
-        model.eval()
-        scorer = make_scorer(
-            data.task, data.labels, self._val_groups, model, self._learner.plan.windows
-        )
-        share = len(data.source("val")) // self._ranks.place.count
-        examples = Examples(data.labels, data.recipe.eval.to_picture, share)
-        loader = data.eval_loader("val", self._ranks.shard)
-        fault = None
-        try:
-            for number, (batch, positions) in enumerate(loader.with_positions(), start=1):
-                if self._stop.requested:
-                    break
-                scored = scorer.update({**batch, "image": batch["image"].float()}, positions)
-                if recorder is not None:
-                    examples.offer(batch, scored)
-                    recorder.bar.validating(number, len(loader))
-        except DataError as error:
-            fault = error
-        if (fault := self._ranks.first(fault)) is not None:
-            raise fault
-        for module, training in modes.items():
-            module.training = training
-        if self._ranks.mean(self._stop.requested)[0]:
-            self._interrupt()
-        self._ranks.add_up(scorer.tensors())
-        if recorder is not None:
-            scores = scorer.scores("val", data.recipe.resolution)
-            recorder.note_scores(scores, weights_of(model), examples)
+    def _interrupt_if(self, stopping: float) -> None:
+        if stopping:
+            message = self._recorder and str(self._recorder.interruption())
+            raise Interrupted(self._ranks.share(message))

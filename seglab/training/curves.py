@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import csv
+import io
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+from pytorch_lightning.loggers import Logger
 
 from seglab.errors import ConfigError
 from seglab.files import whole_file
@@ -19,64 +23,105 @@ class Logging:
     tensorboard: bool = True
     progress_bar: bool = True
     external: Any = None
+    """One of Lightning's loggers, or a list of them."""
 
     def __post_init__(self) -> None:
         if self.every < 1:
             raise ConfigError(f"every must be 1 or more, not {self.every}.")
-        if self.external is not None and not hasattr(self.external, "log_metrics"):
+        if not all(isinstance(logger, Logger) for logger in self.loggers):
             raise ConfigError("external must be a Lightning logger, given by its _target_.")
 
+    @property
+    def loggers(self) -> list[Logger]:
+        external = self.external or []
+        return external if isinstance(external, list) else [external]
 
-class Curves:
-    """Writes points as they come. Points after `step`, left by a killed run, are dropped first."""
 
-    def __init__(self, folder: Path, logging: Logging, score: str, step: int, steps: int) -> None:
-        self._score = score
-        self._columns = ["step", "epoch", "loss", "lr", "data_wait", score]
-        self._path = folder / "curves.csv"
-        self._earlier = self._cut_back(step, steps)
-        self._external = logging.external
+class Curves(Logger):
+    """Writes points as they come. `monitor` is the main score's name.
+
+    Points after `step`, left by a killed run, are dropped first. So are the scores of that step,
+    since a resumed run validates it again.
+    """
+
+    def __init__(self, folder: Path, tensorboard: bool, monitor: str, step: int) -> None:
+        super().__init__()
+        self._folder, self._path = folder, folder / "curves.csv"
+        own = ("train/loss", "train/lr", "train/data_wait", monitor)
+        self._short = {name: name.partition("/")[2] for name in own}
+        self._columns = dict.fromkeys(["step", "epoch", *self._short.values()])
+        self._rewrite(step, without=self._short[monitor])
         self._board = None
-        if logging.tensorboard:
+        if tensorboard:
             from torch.utils.tensorboard import SummaryWriter
 
             self._board = SummaryWriter(str(folder / "tensorboard"), purge_step=step + 1)
 
-    def _cut_back(self, step: int, steps: int) -> list[dict[str, str]]:
-        text = self._path.read_text(encoding="utf-8-sig") if self._path.exists() else ""
-        # The last piece is empty, or a row that a kill cut short.
-        rows = csv.DictReader(text.split("\n")[1:-1], self._columns)
-        kept = [row for row in rows if row["step"].isdigit() and int(row["step"]) <= step]
-        # The last validation gives the result, so a run that has none must do it again.
-        kept = [row for row in kept if not (int(row["step"]) == steps and row[self._score])]
-        lines = [self._line({name: name for name in self._columns}), *map(self._line, kept)]
-        with whole_file(self._path) as file:
-            file.write("".join(lines).encode())
-        return kept
+    @property
+    def name(self) -> str:
+        return "lightning"
 
-    def _line(self, row: dict[str, Any]) -> str:
-        return ",".join(str(row.get(name, "")) for name in self._columns) + "\n"
+    @property
+    def version(self) -> int:
+        return 0
 
-    def scored_earlier(self, step: int) -> bool:
-        """Whether an earlier attempt completed the validation of this step."""
-        return any(int(row["step"]) == step and row[self._score] for row in self._earlier)
+    @property
+    def save_dir(self) -> str:
+        return str(self._folder)
 
-    def add(self, step: int, epoch: float, **values: float) -> None:
+    @property
+    def experiment(self) -> Any:
+        """TensorBoard's writer, for callbacks that log pictures."""
+        return self._board
+
+    def log_hyperparams(self, *_: Any, **__: Any) -> None:
+        """config.yaml has them."""
+
+    def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
+        """What a task or a callback logs. Lightning numbers the steps from 0."""
+        if others := {k: v for k, v in metrics.items() if k != "epoch" and k not in self._short}:
+            self.add((step or 0) + 1, others)
+
+    def add(self, step: int, values: Mapping[str, float], epoch: float | None = None) -> None:
         """Record one point of some of the curves."""
-        row = {name: f"{value:.6g}" for name, value in {"epoch": epoch, **values}.items()}
-        with self._path.open("a", encoding="utf-8") as file:
-            file.write(self._line({"step": step, **row}))
+        named = {self._short.get(name, name): value for name, value in values.items()}
+        row = {
+            name: f"{value:.6g}"
+            for name, value in {"epoch": epoch, **named}.items()
+            if value is not None
+        }
+        if not row.keys() <= self._columns.keys():
+            self._columns |= dict.fromkeys(row)
+            self._rewrite()
+        with self._path.open("a", encoding="utf-8", newline="") as file:
+            self._writer(file).writerow({"step": step, **row})
         if self._board is not None:
             for name, value in values.items():
-                group = "val" if name == self._score else "train"
-                self._board.add_scalar(f"{group}/{name}", value, step)
+                self._board.add_scalar(name, value, step)
             self._board.flush()
-        if self._external is not None:
-            self._external.log_metrics(values, step)
 
-    def close(self, status: str) -> None:
-        """End the curves with a status in Lightning's words: "success" or "failed"."""
+    def close(self) -> None:
+        """End the curves."""
         if self._board is not None:
             self._board.close()
-        if self._external is not None:
-            self._external.finalize(status)
+
+    def _rewrite(self, last_step: int | None = None, without: str = "") -> None:
+        text = self._path.read_text(encoding="utf-8-sig") if self._path.exists() else ""
+        # The last piece is empty, or a row that a kill cut short.
+        reader = csv.DictReader(text.split("\n")[:-1])
+        rows = [row for row in reader if (row.get("step") or "").isdigit() and None not in row]
+        if last_step is not None:
+            rows = [
+                row
+                for row in rows
+                if (int(row["step"]), bool(row.get(without))) <= (last_step, False)
+            ]
+        self._columns |= dict.fromkeys(reader.fieldnames or ())
+        writer = self._writer(table := io.StringIO())
+        writer.writeheader()
+        writer.writerows(rows)
+        with whole_file(self._path) as file:
+            file.write(table.getvalue().encode())
+
+    def _writer(self, file: Any) -> csv.DictWriter[str]:
+        return csv.DictWriter(file, list(self._columns), lineterminator="\n")

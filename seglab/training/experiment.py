@@ -1,19 +1,23 @@
-"""Everything about a run that is known, and checked, before any data is read."""
+"""Everything about a run that is built, and checked, before any data is read."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+import pytorch_lightning as pl
 import torch
 from torch import nn
 
 from seglab.data.module import DataModule
 from seglab.inference.windows import Windows
 from seglab.models.initial_weights import transfer_weights
+from seglab.sample import Array
+from seglab.tasks.base import Parts, Task
 from seglab.training.curves import Logging
 from seglab.training.hardware import Hardware
-from seglab.training.losses import Loss
+from seglab.training.losses import Criterion, CrossEntropy, Loss
 from seglab.training.optimizers import Optimizer
 from seglab.training.settings import Settings
 
@@ -26,24 +30,42 @@ class ModelMaker(Protocol):
 
 @dataclass(frozen=True, kw_only=True)
 class Experiment:
-    """The checked parts of a run, beside the resolved config that they came from."""
+    """The parts of a run, beside the resolved config that they came from."""
 
     config: dict[str, Any] = field(repr=False)
     settings: Settings
     hardware: Hardware
+    data: DataModule
     make_model: ModelMaker
+    make_task: Callable[[Parts], Task]
     loss: Loss
     optimizer: Optimizer
     logging: Logging
+    callbacks: list[pl.Callback]
+    trainer_arguments: dict[str, Any]
     windows: Windows | None = None
     command: tuple[str, ...] = ()
-    """The words that the user typed, if the run came from a command line."""
+    """The words that would start the run again."""
 
-    def starting_model(self, data: DataModule, fetch: bool) -> nn.Module:
-        """The seeded model. Without `fetch` the caller supplies the weights, so none are read."""
+    def new_task(
+        self, steps: int, class_weights: torch.Tensor | None, val_groups: Array, fetch: bool
+    ) -> Task:
+        """The task with its seeded model. Without `fetch`, the caller supplies the weights."""
         torch.manual_seed(self.settings.seed)
-        source, outputs = self.settings.init_from, self.loss.outputs(data.labels)
+        data, source = self.data, self.settings.init_from
+        outputs = self.loss.outputs(data.labels)
         model = self.make_model(data.dataset.input_channels, outputs, fetch and source is None)
         if fetch and source is not None:
             transfer_weights(source, model)
-        return model
+        parts = Parts(
+            model=self.hardware.prepare(model),
+            criterion=Criterion(self.loss, data.labels, class_weights),
+            optimizer=self.optimizer,
+            steps=steps,
+            data=data,
+            val_groups=val_groups,
+            windows=self.windows,
+            prefers_own_loss=self.loss == CrossEntropy(),
+            compile=self.hardware.compile,
+        )
+        return self.make_task(parts)

@@ -6,8 +6,10 @@ from dataclasses import dataclass
 from typing import Literal
 
 import torch
+from torch import nn
 
 from seglab.errors import ConfigError
+from seglab.models.networks import with_shared_batch_norm
 from seglab.parallel import available_cores
 
 MOST_WORKERS = 16
@@ -85,6 +87,12 @@ class Hardware:
     def image_dtype(self) -> torch.dtype:
         """16 bits only on request, since somebody else's Trainer may well run in float32."""
         return self.compute_dtype if self.mixed_precision else torch.float32
+
+    def prepare(self, model: nn.Module) -> nn.Module:
+        """The model as it is trained here: channels-last, with batch norm over all GPUs."""
+        if self.device.type == "cuda" and self.ranks > 1:
+            model = with_shared_batch_norm(model)
+        return model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def check_present(self) -> None:
         """Refuse GPUs that this machine lacks. Not done on construction: sweeps plan elsewhere."""

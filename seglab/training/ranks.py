@@ -60,25 +60,19 @@ class Ranks:
             dist.broadcast_object_list(values, src=0, group=self.group)
         return values[0]
 
-    def first(self, value: Shared | None) -> Shared | None:
-        """The value of the lowest rank that has one."""
+    def gather(self, value: Shared) -> list[Shared]:
+        """Every rank's value."""
         values = [value] * self.place.count
-        if self.group is not None and self.mean(value is not None)[0]:
+        if self.group is not None:
             dist.all_gather_object(values, value, group=self.group)
-        return next((each for each in values if each is not None), None)
+        return values
 
     def mean(self, *numbers: float) -> list[float]:
         """Each number's mean over the ranks."""
         totals = torch.tensor(numbers, dtype=torch.float64)
-        self.add_up([totals])
+        if self.group is not None:
+            dist.all_reduce(totals, group=self.group)
         return (totals / self.place.count).tolist()
-
-    def add_up(self, tensors: Iterable[Tensor]) -> None:
-        """Replace each tensor by its sum over the ranks."""
-        for tensor in tensors if self.group is not None else ():
-            local = tensor.cpu()
-            dist.all_reduce(local, group=self.group)
-            tensor.copy_(local)
 
     def copy_leader(self, tensors: Iterable[Tensor]) -> None:
         """Replace each tensor by the leader's."""

@@ -1,4 +1,4 @@
-"""What a run shows and leaves as it goes. Any training loop can keep one; Lightning is not used."""
+"""What a run shows and leaves as it goes: curves, checkpoints, pictures and at last its result."""
 
 from __future__ import annotations
 
@@ -10,66 +10,60 @@ import time
 from dataclasses import asdict
 from typing import Any
 
-from rich.console import Console
+import numpy as np
+from PIL import Image
 from torch import Tensor
 
 from seglab.checkpoint import Checkpoint, load_checkpoint, save_checkpoint
-from seglab.data.module import DataModule
+from seglab.data.sampling import Shard
+from seglab.drawing import shrink
 from seglab.errors import Interrupted, SeglabError
+from seglab.files import whole_file
 from seglab.metrics.scores import TITLES, Scores, percent
-from seglab.run_folder import RunFolder
+from seglab.progress import ProgressBar
+from seglab.run_folder import DISPUTES_DRAWN, RunFolder
+from seglab.tasks.base import Task
 from seglab.training.curves import Curves
-from seglab.training.examples import Examples
 from seglab.training.experiment import Experiment
-from seglab.training.progress import ProgressBar
 
 log = logging.getLogger(__name__)
 
 SECONDS_BETWEEN_CHECKPOINTS = 300
+THUMBNAIL_SIDE = 256
 
 
 class Recorder:
-    """The curves, progress bar and checkpoints of one attempt at a run, on its leading rank."""
+    """Records one attempt at a run, on its leading rank, for Lightning's loop or any other."""
 
     def __init__(
-        self,
-        plan: Experiment,
-        data: DataModule,
-        folder: RunFolder,
-        last: Checkpoint | None,
-        steps: int,
+        self, experiment: Experiment, task: Task, folder: RunFolder, last: Checkpoint | None
     ) -> None:
-        self.plan, self.data, self.folder = plan, data, folder
-        self.step = last.step if last else 0
-        self.steps, self._pictures = steps, data.splits.record
-        self.latest: Scores | None = None
+        self.experiment, self.task, self.folder = experiment, task, folder
+        self.step, self.steps = last.step if last else 0, task.parts.steps
+        self._data, self._logging = experiment.data, experiment.logging
         self._losses: list[float] = list(last.resume["losses"]) if last and last.resume else []
-        # A kill can leave the best checkpoint ahead of the last, so it keeps its own score.
         best = load_checkpoint(folder.best).scores if last and folder.best.exists() else None
-        self._best = best["value"] if best else -math.inf
+        self._best: float | None = best["value"] if best else None
+        self._latest: Scores | None = None
         self._saved_at = time.monotonic()
         self._seconds = self._seconds_waiting = 0.0
-        score = "miou" if data.task == "segmentation" else "accuracy"
-        self.curves = Curves(folder.path, plan.logging, score, self.step, steps)
-        if plan.logging.external is not None:
-            plan.logging.external.log_hyperparams(plan.config)
-        self.bar = ProgressBar(self.step, self.steps, plan.logging.progress_bar)
+        self.curves = Curves(folder.path, self._logging.tensorboard, task.monitor, self.step)
+        for logger in self._logging.loggers:
+            logger.log_hyperparams(experiment.config)
+        self._bar = ProgressBar("Training", self.steps, self.step, self._logging.progress_bar)
 
     def __enter__(self) -> Recorder:
         return self
 
     def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
-        self.bar.close()
-        self.curves.close("failed" if error else "success")
+        self._bar.close()
+        self.curves.close()
+        for logger in self._logging.loggers:
+            logger.finalize("failed" if error else "success")
         if error is None and self._seconds:
-            log.info("%s", self.data.waiting_report(self._seconds_waiting, self._seconds))
-        if self.data.skipped:
-            log.warning("Unreadable files skipped: %d.", self.data.skipped)
-
-    @property
-    def epoch(self) -> float:
-        """Passes over the training split so far."""
-        return self.step * self.plan.settings.accumulate / self.data.batches_per_epoch
+            log.info("%s", self._data.waiting_report(self._seconds_waiting, self._seconds))
+        if self._data.skipped:
+            log.warning("Unreadable files skipped: %d.", self._data.skipped)
 
     def note_time(self, seconds: float, seconds_waiting: float) -> None:
         """Add time spent training, and the part of it spent waiting for data."""
@@ -78,7 +72,7 @@ class Recorder:
 
     def note_step(self, step: int, loss: float) -> None:
         """Record that `step` optimiser steps are done, and the loss of the latest."""
-        optimizer = self.plan.optimizer
+        optimizer = self.experiment.optimizer
         if not math.isfinite(loss):
             raise SeglabError(
                 f"The loss became {loss} at step {step}. Lower optimizer.lr (now {optimizer.lr}), "
@@ -86,20 +80,23 @@ class Recorder:
             )
         self.step = step
         self._losses.append(loss)
-        self.bar.training(step, statistics.fmean(self._losses))
-        if step % self.plan.logging.every == 0 or step == self.steps:
-            self.curves.add(
-                step,
-                self.epoch,
-                loss=statistics.fmean(self._losses),
-                lr=optimizer.lr * optimizer.lr_factor(step - 1, self.steps),
-                data_wait=self._seconds_waiting / self._seconds if self._seconds else 0.0,
-            )
+        self._bar.update(step, f"loss {statistics.fmean(self._losses):.3f}")
+        if step % self._logging.every == 0 or step == self.steps:
+            point = {
+                "train/loss": statistics.fmean(self._losses),
+                "train/lr": optimizer.lr * optimizer.lr_factor(step - 1, self.steps),
+                "train/data_wait": self._seconds_waiting / self._seconds if self._seconds else 0.0,
+            }
+            self._add_point(point)
             self._losses.clear()
+
+    def note_validating(self, done: int, batches: int) -> None:
+        """Show how far a validation has come."""
+        self._bar.update(self.step, f"validating {done}/{batches}")
 
     def checkpoint_due(self) -> bool:
         """Whether `checkpoint_every` or the clock asks for a checkpoint now."""
-        every = self.plan.settings.checkpoint_every
+        every = self.experiment.settings.checkpoint_every
         if every is not None:
             return self.step % every == 0
         return time.monotonic() - self._saved_at >= SECONDS_BETWEEN_CHECKPOINTS
@@ -110,35 +107,40 @@ class Recorder:
         save_checkpoint(self.folder.last, self._checkpoint(weights, resume=resume))
         self._saved_at = time.monotonic()
 
-    def note_scores(self, scores: Scores, weights: dict[str, Tensor], examples: Examples) -> None:
+    def note_scores(self, scores: Scores, weights: dict[str, Tensor]) -> None:
         """Record a validation of this step, and keep the weights if they are the best so far."""
-        if trained_on := int(self._pictures.shared().sum()):
+        if trained_on := int(self._data.splits.record.shared().sum()):
             scores = scores.under(trained_on=trained_on)
-        is_best, self.latest = scores.value >= self._best, scores
+        pick = max if self.task.mode == "max" else min
+        self._best = scores.value if self._best is None else pick(self._best, scores.value)
+        is_best, self._latest = scores.value == self._best, scores
         if is_best:
-            self._best = scores.value
             save_checkpoint(self.folder.best, self._checkpoint(weights, scores=asdict(scores)))
-        if is_best or self.folder.select == "last":
-            examples.save(self.folder.path / "predictions.png")
-        # Last, because a resumed run takes this point to mean that the validation is complete.
-        self.curves.add(self.step, self.epoch, **{scores.name: scores.value})
+        if (is_best or self.folder.select == "last") and self.task.review.rows():
+            with whole_file(self.folder.path / "predictions.png") as file:
+                self.task.review.figure().savefig(file, format="png")
+        self._add_point(scores.logged())
         log.info(
             "Step %d/%d: val %s %s%%%s",
             *(self.step, self.steps, TITLES[scores.name], percent(scores.value)),
             "" if is_best else f" (best {percent(self._best)}%)",
         )
 
-    def metrics(self) -> dict[str, Any]:
-        """The content of metrics.json, once the last step is done."""
-        step, scores, select = self.step, self.latest, self.folder.select
-        if scores is None:
-            return {"step": step, "samples": 0}
-        if select == "best":
-            best = load_checkpoint(self.folder.best)
-            step, scores = best.step, Scores(**best.scores or {})
-        metrics = {**scores.under(select=select).to_dict(), "step": step}
-        unread = int(self._pictures.train["faulty"].sum()) * self.data.dataset.skip_unreadable
-        return metrics | ({"skipped_training_files": unread} if unread else {})
+    def write_result(self) -> None:
+        """Write metrics.json, which marks the run as finished."""
+        metrics, scores = {"step": self.step, "samples": 0}, self._latest
+        if scores is not None:
+            if self.folder.select == "best":
+                best = load_checkpoint(self.folder.best)
+                metrics["step"], scores = best.step, Scores(**best.scores or {})
+            early = {"stopped_at_step": self.step} if self.step < self.steps else {}
+            metrics |= scores.under(select=self.folder.select, **early).to_dict()
+            if getattr(self._data.dataset, "folds", None):
+                self._write_disputes()
+        unread = int(self._data.splits.record.train["faulty"].sum())
+        if unread and self._data.dataset.skip_unreadable:
+            metrics["skipped_training_files"] = unread
+        self.folder.write_json(self.folder.metrics, metrics)
 
     def interruption(self) -> Interrupted:
         """The error that ends a stopped run, once it has saved, with the way to continue."""
@@ -147,44 +149,46 @@ class Recorder:
 
     def way_to_continue(self) -> str:
         """The command that continues the run, on a line of its own."""
-        words = [word for word in self.plan.command if not word.startswith("name=")]
-        name = f"name={self.folder.name}"
-        if self.plan.settings.name is not None and len(words) < len(self.plan.command):
-            words = list(self.plan.command)
-        elif words:
-            words.append(name)
-        return f"\n  {shlex.join(words)}" if words else f" use {name}."
+        command, name = self.experiment.command, f"name={self.folder.name}"
+        words = [word for word in command if not word.startswith("name=")]
+        named = self.experiment.settings.name is not None and len(words) < len(command)
+        return (
+            f"\n  {shlex.join(command if named else [*words, name])}" if words else f" add {name}."
+        )
+
+    def _add_point(self, values: dict[str, float]) -> None:
+        batches = self.step * self.experiment.settings.accumulate
+        self.curves.add(self.step, values, epoch=batches / self._data.batches_per_epoch)
+        for logger in self._logging.loggers:
+            logger.log_metrics(values, self.step)
+
+    def _write_disputes(self) -> None:
+        """For a sweep's report: how far the result disputes each label of the fold's val split."""
+        task, outputs = self.task, self.experiment.loss.outputs(self._data.labels)
+        model = self.experiment.make_model(self._data.dataset.input_channels, outputs, False)
+        model.load_state_dict(load_checkpoint(self.folder.result).weights)
+        task.begin_scoring(
+            model.eval().to(self.experiment.hardware.device), DISPUTES_DRAWN, disputes=True
+        )
+        for batch in self._data.eval_loader("val", Shard()).indexed():
+            task.review.add(batch, task.scorer.update({**batch, "image": batch["image"].float()}))
+        disputes = task.review.disputes()
+        for rank, (position, panels) in enumerate(task.review.panels(), start=1):
+            disputes[position]["thumbnail"] = name = f"{rank}.jpg"
+            strip = np.hstack([shrink(panel, THUMBNAIL_SIDE) for panel in panels])
+            with whole_file(self.folder.thumbnails / name) as file:
+                Image.fromarray(strip).save(file, "JPEG", quality=90)
+        self.folder.write_json(self.folder.disputes, list(disputes.values()))
 
     def _checkpoint(self, weights: dict[str, Tensor], **extra: Any) -> Checkpoint:
         return Checkpoint(
-            config={**self.plan.config, "name": self.folder.name},
-            labels=self.data.labels,
-            task=self.data.task,
-            input_channels=self.data.dataset.input_channels,
+            config={**self.experiment.config, "name": self.folder.name},
+            labels=self._data.labels,
+            task=self._data.task,
+            input_channels=self._data.dataset.input_channels,
             weights=weights,
             step=self.step,
             data=self.folder.read_record()["data"],
-            pictures=self._pictures,
+            pictures=self._data.splits.record,
             **extra,
         )
-
-
-def show_result(folder: RunFolder) -> float:
-    """Print a finished run's scores and return the main one, or NaN if it has none.
-
-    They come from metrics.json, so a run can be shown after its checkpoints are cleared away.
-    """
-    metrics, value = folder.read_json(folder.metrics), math.nan
-    weights = f"checkpoints/{folder.result.name}, from step {metrics['step']}"
-    if metrics["samples"]:
-        scores = Scores.from_dict(metrics)
-        Console().print(scores.table())
-        chosen = ". They were chosen on these pictures, which flatters them" * (
-            folder.select == "best"
-        )
-        log.info("These are the scores of %s%s.", weights, chosen)
-        value = scores.value
-    else:
-        log.info("All the data was trained on, so there is no score. The result is %s.", weights)
-    log.info("Run folder: %s", folder.path)
-    return value

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import logging
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,7 +20,7 @@ from seglab.splits import format1
 from seglab.splits.division import TABLE
 from seglab.splits.record import DataRecord
 from seglab.training.experiment import Experiment
-from seglab.training.settings import differences, result_settings
+from seglab.training.settings import INCIDENTAL, differences, result_settings
 from seglab.wording import counted
 
 log = logging.getLogger(__name__)
@@ -36,18 +37,49 @@ class Start:
     pictures: DataRecord | None = None
 
 
-def examine(folder: RunFolder, plan: Experiment, data: DataModule) -> Start:
+def as_begun(
+    folder: RunFolder, config: dict[str, Any], typed: Mapping[str, str]
+) -> dict[str, Any] | None:
+    """The config that a run of format 1 began with, if it is asked for again in the same words.
+
+    Defaults have changed since, and the run must outlive that.
+    """
+    if not (folder.has_begun and folder.began_in_format_1):
+        return None
+    then, now = (
+        {k: v for k, v in words.items() if not _may_change(k)}
+        for words in (folder.first_overrides(), typed)
+    )
+    if then != now:
+        return None
+    earlier = {**config, **folder.read_config()}
+    for key in {*INCIDENTAL, SKIPPING}:
+        section, _, name = key.rpartition(".")
+        new, old = (each[section] if section else each for each in (config, earlier))
+        if name in new:
+            old[name] = new[name]
+    return earlier
+
+
+def _may_change(key: str) -> bool:
+    return key == SKIPPING or not INCIDENTAL.isdisjoint({key, key.partition(".")[0]})
+
+
+def examine(folder: RunFolder, experiment: Experiment) -> Start:
     """Refuse a folder whose run had other settings or data; else record this attempt in it."""
-    config = {**plan.config, "name": folder.name}
-    # As run.json gives them back. JSON has no infinity, so that becomes text.
-    settings = json.loads(json.dumps(result_settings(config), default=str), parse_constant=str)
+    config, data = {**experiment.config, "name": folder.name}, experiment.data
+    settings = _as_recorded(config)
     if not folder.has_begun:
         folder.write_config(config)
-        _start_afresh(folder, plan, data)
-        folder.record_attempt(plan.command, 0, [], _identity(data, settings, plan.settings.select))
+        _start_afresh(folder, experiment, data)
+        folder.record_attempt(
+            experiment.command, 0, [], _identity(data, settings, experiment.settings.select)
+        )
         return Start(pictures=data.splits.record)
     recorded = folder.read_record()
     before = recorded.get("settings", {})
+    if "format_version" not in recorded:
+        before = _as_recorded({**config, **folder.read_config()})
     mends = [f"{SKIPPING}=true"] if settings.get(SKIPPING) and not before.get(SKIPPING) else []
     _refuse(
         folder,
@@ -62,7 +94,9 @@ def examine(folder: RunFolder, plan: Experiment, data: DataModule) -> Start:
     for mend in mends:
         log.info("Changed since the run stopped: %s.", mend)
     folder.write_config(config)
-    folder.record_attempt(plan.command, last.step, mends, _identity(data, settings, folder.select))
+    folder.record_attempt(
+        experiment.command, last.step, mends, _identity(data, settings, folder.select)
+    )
     return Start(last, pictures=data.splits.record)
 
 
@@ -75,9 +109,14 @@ def note_faulty_files(folder: RunFolder, data: DataModule) -> None:
     folder.write_json(folder.record, {**folder.read_record(), "faulty": sorted(names)})
 
 
-def _start_afresh(folder: RunFolder, plan: Experiment, data: DataModule) -> None:
-    if plan.settings.init_from is not None:
-        earlier = load_checkpoint(plan.settings.init_from)
+def _as_recorded(config: dict[str, Any]) -> dict[str, Any]:
+    """As run.json gives the settings back. JSON has no infinity, so that becomes text."""
+    return dict(json.loads(json.dumps(result_settings(config), default=str), parse_constant=str))
+
+
+def _start_afresh(folder: RunFolder, experiment: Experiment, data: DataModule) -> None:
+    if experiment.settings.init_from is not None:
+        earlier = load_checkpoint(experiment.settings.init_from)
         record = earlier.pictures or format1.recover_nearby(
             data.splits, earlier.config["dataset"], earlier.data, earlier.labels
         )

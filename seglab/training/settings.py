@@ -23,6 +23,9 @@ INCIDENTAL = frozenset(
         "logger",
         "cache",
         "hydra",
+        "trainer.logger",
+        "trainer.profiler",
+        "trainer.detect_anomaly",
         "dataset.root",
         "dataset.suggested",
         "loader.use_fast_dataloader",
@@ -41,15 +44,6 @@ INCIDENTAL = frozenset(
         "hardware.cluster",
     }
 )
-
-# Left out at these values, so that a stored run that lacks the key still matches its command.
-UNSET = {
-    "select": "last",
-    "dataset.group": "auto",
-    "dataset.folds": None,
-    "dataset.fold": None,
-    "dataset.skip_copies": False,
-}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -108,7 +102,7 @@ def result_settings(config: Mapping[str, Any]) -> dict[str, Any]:
 def _flatten(node: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
     for name, value in node.items():
         key = f"{prefix}{name}"
-        if key in INCIDENTAL or (key in UNSET and value == UNSET[key]):
+        if key in INCIDENTAL:
             continue
         if isinstance(value, Mapping) and value:
             yield from _flatten(value, f"{key}.")

@@ -14,18 +14,19 @@ import time
 import traceback
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any, TypeVar
 
 from seglab.errors import Interrupted, SeglabError
 from seglab.training.launchers import Place
 from seglab.training.signals import StopRequest
 
-Work = Callable[[Place], float]
+Outcome = TypeVar("Outcome")
 
 SECONDS_BETWEEN_LOOKS = 0.05
 SECONDS_TO_FOLLOW_A_FAILURE = 5.0
 
 
-def spawn_ranks(work: Work, devices: int) -> float:
+def spawn_ranks(work: Callable[[Place], Outcome], devices: int) -> Outcome:
     """Run a picklable function on every rank, and return the leader's result.
 
     The ranks get the work itself, not the command line, so they cannot stray to another job of a
@@ -77,10 +78,10 @@ def _wait(processes: list[subprocess.Popen[bytes]], stop: StopRequest) -> list[i
         time.sleep(SECONDS_BETWEEN_LOOKS)
 
 
-def _outcome(folder: Path, statuses: list[int | None], stop: StopRequest) -> float:
+def _outcome(folder: Path, statuses: list[int | None], stop: StopRequest) -> Any:
     reports = [folder / f"outcome-{rank}" for rank in range(len(statuses))]
     outcomes = [pickle.loads(path.read_bytes()) if path.exists() else None for path in reports]
-    if isinstance(outcomes[0], float):
+    if not isinstance(outcomes[0], SeglabError | None):
         return outcomes[0]
     if isinstance(outcomes[0], Interrupted):
         raise outcomes[0]
@@ -101,16 +102,15 @@ def _serve(folder: Path, rank: int, devices: int) -> None:
     """The life of one rank."""
     threading.Thread(target=_end_with_parent, daemon=True).start()
     place = Place(rank=rank, count=devices, devices=devices, file=str(folder / "store"))
-    outcome: float | SeglabError
     try:
-        outcome = float(pickle.loads((folder / "work").read_bytes())(place))
+        outcome = pickle.loads((folder / "work").read_bytes())(place)
     except SeglabError as error:
         outcome = error
     except Exception as error:
         (folder / f"traceback-{rank}").write_text(traceback.format_exc(), encoding="utf-8")
         outcome = SeglabError(f"Rank {rank} failed: {type(error).__name__}: {error}")
     (folder / f"outcome-{rank}").write_bytes(pickle.dumps(outcome))
-    sys.exit(0 if isinstance(outcome, float | Interrupted) else 1)
+    sys.exit(isinstance(outcome, SeglabError) and not isinstance(outcome, Interrupted))
 
 
 def _end_with_parent() -> None:

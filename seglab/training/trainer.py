@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import gc
+import logging
 import os
+import re
+import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,15 +14,14 @@ from typing import Any
 
 import pytorch_lightning as pl
 import torch
+from pytorch_lightning.loggers.logger import DummyLogger
 from pytorch_lightning.plugins.environments import LightningEnvironment
 from pytorch_lightning.strategies import DDPStrategy
+from pytorch_lightning.utilities.exceptions import MisconfigurationException
 
 from seglab.allocator import keep_freed_memory
 from seglab.errors import ConfigError, SeglabError
-from seglab.models.networks import with_shared_batch_norm
-from seglab.tasks.base import Learner
-from seglab.terminal import quiet
-from seglab.training.callbacks import Keeper
+from seglab.training.callbacks import RunKeeping, StepSeeding
 from seglab.training.hardware import Hardware
 from seglab.training.launchers import Place
 from seglab.training.run import Run
@@ -29,7 +31,20 @@ PRECISIONS: dict[torch.dtype, Any] = {
     torch.bfloat16: "bf16-mixed",
     torch.float16: "16-mixed",
 }
-LIGHTNING_LOGGERS = ("pytorch_lightning", "lightning_fabric")
+# Lightning's remarks on choices that seglab has made on purpose. All its others are shown.
+NEEDLESS_NOTES = re.compile(
+    r"[GTH]PU available|💡 Tip|LOCAL_RANK|`Trainer.fit` stopped|Automatic Mixed Precision"
+    r"|`Trainer\(limit_val_batches=1|Running in `fast_dev_run`|Setting `max_steps"
+)
+NEEDLESS_WARNINGS = (
+    "Grad strides do not match",
+    "The number of training batches .* is smaller than the logging interval",
+    r"Found \d+ module\(s\) in eval mode",
+    "GPU available but not used",
+    "The `srun` command is available",
+    r"`isinstance\(treespec, LeafSpec\)` is deprecated",
+    "You defined a `validation_step` but have no `val_dataloader`",
+)
 MODEL_FAULTS = {
     "more than 1 value per channel": (
         "This model's batch norm needs more than one value a channel, and got one image on a "
@@ -43,51 +58,89 @@ MODEL_FAULTS = {
         "model: it takes one input size only. {error}\nSet transforms.size to that size, or add "
         "+model.dynamic_img_size=true for a ViT."
     ),
+    "Early stopping conditioned on metric": "callbacks: {error}",
 }
 
 
 def fit(run: Run) -> None:
     """Train to the last step. To Lightning, all the steps that are left are one epoch."""
-    hardware, place = run.plan.hardware, run.ranks.place
-    model = run.model
+    hardware = run.experiment.hardware
+    if not run.task.automatic_optimization:
+        raise ConfigError("task: seglab steps the optimiser, so automatic_optimization stays on.")
     if hardware.device.type == "cuda":
         gc.collect()  # A sweep's earlier job holds GPU memory until its Trainer is collected.
-        model = with_shared_batch_norm(model) if place.count > 1 else model
     else:
         keep_freed_memory(1 << 30)
-    learner = Learner(run.plan, model, run.criterion, run.steps, run.last)
-    learner.to(torch.device("cuda", place.local_rank) if hardware.device.type == "cuda" else "cpu")
-    keeper = Keeper(learner, run)
-    with _quiet_lightning(), _threads(hardware), _explained_failures():
-        keeper.catch_up()
-        if learner.step < run.steps:
-            _trainer(run, keeper).fit(learner, train_dataloaders=keeper.stream)
+    keeping = RunKeeping(run)
+    with _without_needless_notes(), _threads(hardware), _explained_failures():
+        trainer = _trainer(run, keeping)
+        # Lightning has no public way to start counting from a step, but for its own checkpoints.
+        loop = trainer.fit_loop.epoch_loop
+        loop.automatic_optimization.optim_progress.optimizer.step.total.completed = run.first_step
+        loop._batches_that_stepped = run.first_step
+        trainer.fit(run.task, keeping.training_batches, keeping.validation_batches)
 
 
-def _trainer(run: Run, keeper: Keeper) -> pl.Trainer:
-    hardware, place = run.plan.hardware, run.ranks.place
+def _trainer(run: Run, keeping: RunKeeping) -> pl.Trainer:
+    experiment, place, recorder = run.experiment, run.ranks.place, run.recorder
+    hardware, callbacks = experiment.hardware, experiment.callbacks
     on_gpu = hardware.device.type == "cuda"
-    # Looking for unused parameters also stops DDP from regrouping its gradients after the first
-    # step, which would change the order of sums and so spoil an exact resume.
-    strategy = DDPStrategy(find_unused_parameters=True) if place.count > 1 else "auto"
+    defaults: dict[str, Any] = {
+        "benchmark": on_gpu and experiment.data.recipe.eval.output_size is not None,
+        "enable_model_summary": False,
+        "num_sanity_val_steps": 0,
+    }
+    arguments = defaults | experiment.trainer_arguments
+    if arguments.get("deterministic"):
+        arguments["benchmark"] = False
+    arguments.pop("overfit_batches", None)  # The stream of batches repeats itself instead.
     return pl.Trainer(
         accelerator=hardware.device.type,
         devices=place.devices,
         num_nodes=place.nodes,
-        strategy=strategy,
+        strategy=_UnevenDDP() if place.count > 1 else "auto",
         plugins=[_Placed(place)],
         precision=PRECISIONS[hardware.compute_dtype],
-        benchmark=on_gpu and run.data.recipe.eval.output_size is not None,
-        accumulate_grad_batches=run.plan.settings.accumulate,
-        gradient_clip_val=run.plan.optimizer.clip_norm,
+        accumulate_grad_batches=experiment.settings.accumulate,
+        gradient_clip_val=experiment.optimizer.clip_norm,
         max_epochs=1,
-        callbacks=[keeper],
-        logger=False,
-        enable_checkpointing=False,
-        enable_progress_bar=False,
-        enable_model_summary=False,
+        # A run that owes only its last validation must still enter the loop.
+        max_steps=max(run.task.parts.steps, run.first_step + 1),
+        check_val_every_n_epoch=None,
+        val_check_interval=sys.maxsize,  # RunKeeping says when.
+        callbacks=[StepSeeding(run), *callbacks, keeping],
+        logger=[recorder.curves, *experiment.logging.loggers] if recorder else DummyLogger(),
+        log_every_n_steps=experiment.logging.every,
+        default_root_dir=recorder.folder.path if recorder else None,
+        enable_progress_bar=any(isinstance(each, pl.callbacks.ProgressBar) for each in callbacks),
         use_distributed_sampler=False,
+        **arguments,
     )
+
+
+class _UnevenDDP(DDPStrategy):
+    """DDP that resumes exactly, and whose ranks may validate different numbers of batches."""
+
+    def __init__(self) -> None:
+        # Looking for unused parameters also stops DDP from regrouping its gradients after the
+        # first step, which would change the order of sums.
+        super().__init__(find_unused_parameters=True)
+
+    def configure_ddp(self) -> None:
+        assert self.model is not None
+        # It would warn of finding none.
+        self.model.unused = torch.nn.Parameter(torch.zeros(1, device=self.root_device))
+        super().configure_ddp()
+
+    def setup_optimizers(self, trainer: pl.Trainer) -> None:
+        assert self.lightning_module is not None
+        unused = self.lightning_module.get_parameter("unused").requires_grad_(False)
+        super().setup_optimizers(trainer)
+        unused.requires_grad_(True)
+
+    def validation_step(self, *args: Any, **kwargs: Any) -> Any:
+        assert self.lightning_module is not None
+        return self.lightning_module.validation_step(*args, **kwargs)
 
 
 class _Placed(LightningEnvironment):
@@ -124,18 +177,29 @@ def _threads(hardware: Hardware) -> Iterator[None]:
 
 
 @contextmanager
-def _quiet_lightning() -> Iterator[None]:
-    """Hide tips about choices that seglab has made on purpose."""
-    with quiet(*LIGHTNING_LOGGERS), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", module=r"(pytorch_lightning|lightning_fabric)\b")
-        warnings.filterwarnings("ignore", "Grad strides do not match|find_unused_parameters=True")
-        yield
+def _without_needless_notes() -> Iterator[None]:
+    def is_needed(record: logging.LogRecord) -> bool:
+        return not NEEDLESS_NOTES.search(record.getMessage())
+
+    names = ("utilities.rank_zero", "accelerators.cuda")
+    loggers = [logging.getLogger(f"pytorch_lightning.{name}") for name in names]
+    for logger in loggers:
+        logger.addFilter(is_needed)
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "|".join(NEEDLESS_WARNINGS))
+            yield
+    finally:
+        for logger in loggers:
+            logger.removeFilter(is_needed)
 
 
 @contextmanager
 def _explained_failures() -> Iterator[None]:
     try:
         yield
+    except MisconfigurationException as error:
+        raise ConfigError(f"Lightning refuses a trainer argument or a callback: {error}") from error
     except torch.cuda.OutOfMemoryError as error:
         raise SeglabError(
             "The GPU ran out of memory. Halve batch_size and double accumulate, or lower "

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 import seglab
 from seglab.config.build import build
-from seglab.config.experiment import plan_run
+from seglab.config.experiment import build_experiment
 from seglab.errors import ConfigError
 from seglab.models.cerebras_unet import CerebrasUNet
 from seglab.training.cerebras.upsampling import RepeatedPixels, repeat_pixels
@@ -42,8 +42,8 @@ def test_without_the_package_the_install_line_is_given(seglab_cli, tmp_path):
 )
 def test_the_mode_follows_the_address_unless_it_is_given(overrides, mode):
     assert hardware(*overrides).chosen_mode == mode
-    plan = plan_run(seglab.compose("hardware=cerebras", *overrides))
-    assert result_settings(plan.config)["hardware.mode"] == mode
+    experiment = build_experiment(seglab.compose("hardware=cerebras", *overrides))
+    assert result_settings(experiment.config)["hardware.mode"] == mode
 
 
 @pytest.mark.parametrize(
@@ -61,7 +61,7 @@ def test_the_mode_follows_the_address_unless_it_is_given(overrides, mode):
 )
 def test_settings_that_cannot_work_are_refused_in_planning(tiny, overrides, words):
     with pytest.raises(ConfigError, match=words):
-        plan_run(seglab.compose(*tiny, *overrides))
+        build_experiment(seglab.compose(*tiny, *overrides))
 
 
 def test_repeating_pixels_is_nearest_upsampling():
@@ -108,8 +108,8 @@ def test_the_unet_has_the_model_zoo_layers():
 
 
 def test_the_model_zoo_recipe_drops_its_rate_at_step_10000():
-    plan = plan_run(seglab.compose("experiment=cerebras_unet"))
-    optimizer, steps = plan.optimizer, plan.settings.steps
+    experiment = build_experiment(seglab.compose("experiment=cerebras_unet"))
+    optimizer, steps = experiment.optimizer, experiment.settings.steps
     rates = [optimizer.lr * optimizer.lr_factor(step, steps) for step in (0, 9999, 10000, 14999)]
     assert rates == pytest.approx([5e-4, 5e-4, 1e-5, 1e-5])
-    assert (steps, plan.hardware.image_dtype) == (15000, torch.bfloat16)
+    assert (steps, experiment.hardware.image_dtype) == (15000, torch.bfloat16)

@@ -1,6 +1,7 @@
 """Steps on the runtime's CPU backend, against plain PyTorch."""
 
 import copy
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -14,9 +15,9 @@ from cerebras.pytorch.utils.data import DataExecutor
 import seglab
 from seglab.config.build import build
 from seglab.config.cerebras import build_cluster_config
-from seglab.config.experiment import plan_run
+from seglab.config.experiment import build_experiment
 from seglab.errors import ConfigError
-from seglab.training.averaging import update_average
+from seglab.tasks.base import update_average
 from seglab.training.cerebras.batches import TrainingBatches, sendable
 from seglab.training.cerebras.loop import saving_steps
 from seglab.training.cerebras.runtime import Runtime
@@ -46,12 +47,13 @@ def backend(tmp_path_factory):
     return cstorch.backend("CPU", artifact_dir=tmp_path_factory.mktemp("artifacts"))
 
 
-def plain_training(plan, model, criterion, batches):
-    options, average = plan.optimizer, copy.deepcopy(model)
+def plain_training(experiment, model, criterion, batches):
+    options, average = experiment.optimizer, copy.deepcopy(model)
     optimizer = options.create(model)
+    peaks = [group["lr"] for group in optimizer.param_groups]
     for step, batch in enumerate(batches):
-        for group in optimizer.param_groups:
-            group["lr"] = group["peak_lr"] * options.lr_factor(step, STEPS)
+        for group, peak in zip(optimizer.param_groups, peaks, strict=True):
+            group["lr"] = peak * options.lr_factor(step, STEPS)
         criterion(model(batch["image"]), batch).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), options.clip_norm or torch.inf)
         optimizer.step()
@@ -72,13 +74,14 @@ def plain_training(plan, model, criterion, batches):
 )
 def test_steps_give_the_weights_that_torch_gives(backend, tiny, overrides):
     overrides = [*tiny, *overrides, "optimizer.lr=0.05"]
-    plan, data = plan_run(seglab.compose(*overrides)), seglab.datamodule(*overrides)
+    experiment, data = build_experiment(seglab.compose(*overrides)), seglab.datamodule(*overrides)
     torch.manual_seed(0)
-    model, criterion = Net(data.labels.num_classes), Criterion(plan.loss, data.labels)
-    expected = plain_training(plan, copy.deepcopy(model), criterion, data.stream(0, STEPS))
+    model, criterion = Net(data.labels.num_classes), Criterion(experiment.loss, data.labels)
+    expected = plain_training(experiment, copy.deepcopy(model), criterion, data.stream(0, STEPS))
     assert not torch.allclose(expected["head.weight"], model.head.weight, atol=1e-4)
 
-    runtime = Runtime(plan, model, criterion, STEPS)
+    experiment = replace(experiment, make_model=lambda *_: model)
+    runtime = Runtime(experiment, experiment.new_task(STEPS, None, np.arange(0), fetch=False))
     take_step = runtime.training_step()
     for batch in DataExecutor(sendable(TrainingBatches, data), STEPS):
         take_step(batch)

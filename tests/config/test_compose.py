@@ -5,7 +5,7 @@ from omegaconf import OmegaConf
 
 import seglab
 from seglab.config.compose import respell
-from seglab.config.experiment import plan_run
+from seglab.config.experiment import build_experiment
 from seglab.locations import config_folder
 
 GROUPS = config_folder() / "seglab"
@@ -21,8 +21,8 @@ COMPANIONS = {
 
 @pytest.mark.parametrize("choice", CHOICES)
 def test_every_shipped_option_composes_and_builds(choice):
-    plan = plan_run(seglab.compose(choice, *COMPANIONS.get(choice, [])))
-    assert plan.settings.total_steps(batches_per_epoch=10) > 0
+    experiment = build_experiment(seglab.compose(choice, *COMPANIONS.get(choice, [])))
+    assert experiment.settings.total_steps(batches_per_epoch=10) > 0
 
 
 @pytest.mark.parametrize("policy", ["randaug", "autoaug", "trivialaug", "augmix"])

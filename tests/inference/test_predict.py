@@ -10,7 +10,7 @@ from PIL import Image
 
 import seglab
 from seglab.errors import DataError
-from seglab.metrics.scorers import make_scorer
+from seglab.metrics.scorers import SegmentationScorer
 from seglab.spreadsheet import as_csv
 
 
@@ -126,8 +126,8 @@ def test_predictions_are_those_that_validation_scores(make_checkpoint, training)
     model = seglab.load(make_checkpoint(*training))
     tiny = ("dataset.train_samples=8", "dataset.val_samples=4", "dataset.size=[32,64]")
     data = seglab.datamodule(*tiny, *training, "cache=off")
-    scorer = make_scorer("segmentation", model.labels, np.arange(4), model.model)
-    validated = scorer.update(next(iter(data.val_dataloader())), [0])[0].prediction
+    scorer = SegmentationScorer(model.labels, np.arange(4), model.engine)
+    validated = scorer.update(next(iter(data.val_dataloader())))[0].prediction
     np.testing.assert_array_equal(model(data.source("val").files(0)[0]).mask, validated)
 
 

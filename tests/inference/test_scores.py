@@ -10,10 +10,10 @@ from rich.console import Console
 from torch import nn
 from torch.nn import functional
 
+from seglab.config.inference import task_type
 from seglab.errors import DataError
 from seglab.labels import LabelScheme
 from seglab.metrics.intervals import resampled_interval
-from seglab.metrics.scorers import make_scorer
 from seglab.metrics.scores import ConfusionMatrix
 from seglab.sample import NO_LABEL, Box, Placement
 
@@ -35,13 +35,19 @@ def batch_of(truths, predictions, classes, placement=None):
     return {"image": images, "truth": truth, "placement": places, "index": torch.arange(len(truth))}
 
 
+def scorer_of(labels, groups, task="segmentation"):
+    task = task_type(task)
+    engine = task.predictor_type.engine_for(nn.Identity(), labels, None)
+    return task.scorer_type(labels, groups, engine)
+
+
 def scores_of(labels, *batches, task="segmentation", groups=None):
-    counts = [int((batch.get("index", batch.get("label")) >= 0).sum()) for batch in batches]
-    scorer = make_scorer(
-        task, labels, np.arange(sum(counts)) if groups is None else groups, nn.Identity()
-    )
-    for batch, stop, count in zip(batches, np.cumsum(counts), counts, strict=True):
-        scorer.update(batch, range(stop - count, stop))
+    real = [batch.get("index", batch.get("label")) >= 0 for batch in batches]
+    counts = [int(rows.sum()) for rows in real]
+    scorer = scorer_of(labels, np.arange(sum(counts)) if groups is None else groups, task)
+    for batch, rows, stop in zip(batches, real, np.cumsum(counts), strict=True):
+        positions = torch.arange(len(rows)) + stop - rows.sum()
+        scorer.update({**batch, "index": positions.where(rows, -1)})
     return scorer.scores("val", "test")
 
 
@@ -94,8 +100,8 @@ def test_void_truth_counts_nowhere_and_a_void_prediction_is_a_miss():
 
 def test_only_the_first_copy_of_a_repeated_picture_is_scored():
     batch = batch_of([digits("011")], [digits("011100")], 2, Placement.whole((1, 3)))
-    scorer = make_scorer("segmentation", scheme(2), np.arange(1), nn.Identity())
-    scorer.update_from_logits(batch["image"], batch, [0])
+    scorer = scorer_of(scheme(2), np.arange(1))
+    scorer.update_from_logits(batch["image"], batch)
     assert scorer.matrix.counts.tolist() == [[1, 0], [0, 2]]
 
 

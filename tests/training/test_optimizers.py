@@ -8,7 +8,7 @@ from torch import nn
 from torch.optim import lr_scheduler
 
 from seglab.models.networks import EncoderDecoder, Padded
-from seglab.training.averaging import update_average
+from seglab.tasks.base import update_average
 from seglab.training.optimizers import SGD, AdamW
 
 

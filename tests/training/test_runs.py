@@ -10,7 +10,6 @@ from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import seglab
-from seglab.cli.train import run
 from seglab.config.models import restore_model
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
@@ -47,9 +46,9 @@ def test_a_clean_run_reports_and_leaves_its_files(train, left, tmp_path):
 def test_the_returned_score_is_that_of_the_final_weights(tmp_path, write_pairs, left):
     data = [*write_pairs(tmp_path / "data"), "dataset.classes=2", "batch_size=2"]
     model = ["model=custom", "model._target_=tiny_nets.TinyNet", "optimizer.ema_decay=0.9"]
-    score = run(
-        seglab.compose(*data, *model, "epochs=2", f"output_dir={tmp_path}/outputs", "name=a")
-    )
+    score = seglab.train(
+        *data, *model, "epochs=2", f"output_dir={tmp_path}/outputs", "name=a"
+    ).score
 
     assert left("a").checkpoint().step == 6
     restored, counts = restore_model(left("a").checkpoint()), np.zeros((2, 2))

@@ -14,7 +14,7 @@ from PIL import Image
 
 import seglab
 from seglab.config.data import build_datamodule
-from seglab.config.experiment import plan_run
+from seglab.config.experiment import build_experiment
 from seglab.data.sampling import Shard
 from seglab.errors import SeglabError
 from seglab.sample import Sample
@@ -105,8 +105,8 @@ class Run:
 
     def order(self, rank=0, ranks=1):
         """The samples of one rank's first epoch."""
-        plan = self.data.training_plan(Shard(rank, ranks))
-        orders = [plan.order(number) for number in range(plan.batches_per_epoch)]
+        experiment = self.data.training_plan(Shard(rank, ranks))
+        orders = [experiment.order(number) for number in range(experiment.batches_per_epoch)]
         return [int(index) for order in orders for index in order.indices]
 
 
@@ -176,9 +176,9 @@ EFFECTS = {
     "image_size": lambda run, old: run.image.shape[2:] == run.val["image"].shape[2:] == (24, 32),
     "the 256 of evaluation": lambda run, old: not torch.equal(run.val["image"], old.val["image"]),
     "per_batch_size": lambda run, old: len(run.image) == 4,
-    "max_epoch": lambda run, old: plan_run(run.config).settings.epochs == 3,
+    "max_epoch": lambda run, old: build_experiment(run.config).settings.epochs == 3,
     "rank, group_size": lambda run, old: (
-        plan_run(run.config).hardware.ranks == 2
+        build_experiment(run.config).hardware.ranks == 2
         and sorted(run.order(0, 2) + run.order(1, 2)) == [0, 1, 2, 3]
     ),
     "input_mode": lambda run, old: len(run.data.source("train")) == 2,

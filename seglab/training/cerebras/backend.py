@@ -21,9 +21,9 @@ from seglab.training.experiment import Experiment
 PLUMBING = ("torch/", "cerebras/pytorch/", "seglab/training/cerebras/upsampling.py")
 
 
-def create_backend(plan: Experiment, cluster: ClusterConfig, artifacts: Path) -> None:
+def create_backend(experiment: Experiment, cluster: ClusterConfig, artifacts: Path) -> None:
     """Create the backend of the hardware's mode. Only `cluster` mode contacts anything."""
-    hardware = plan.hardware
+    hardware = experiment.hardware
     assert isinstance(hardware, CerebrasHardware)
     if hardware.chosen_mode == "simulate":
         cstorch.backend("CPU", artifact_dir=artifacts)

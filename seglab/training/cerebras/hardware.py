@@ -7,6 +7,7 @@ from importlib.metadata import PackageNotFoundError, version
 from typing import Any, Literal
 
 import torch
+from torch import nn
 
 from seglab.errors import ConfigError
 from seglab.training.hardware import Hardware
@@ -64,6 +65,10 @@ class CerebrasHardware(Hardware):
     @property
     def image_dtype(self) -> torch.dtype:
         return IMAGE_DTYPES[self.half_dtype] if self.mixed_precision else torch.float32
+
+    def prepare(self, model: nn.Module) -> nn.Module:
+        """Channels-last only in a simulation: the systems' compiler chooses for itself."""
+        return super().prepare(model) if self.chosen_mode == "simulate" else model
 
     def check_present(self) -> None:
         """Refuse an environment that lacks the runtime."""

@@ -5,6 +5,8 @@ from __future__ import annotations
 import copy
 import logging
 import time
+from dataclasses import replace
+from functools import partial
 
 import cerebras.pytorch as cstorch
 import torch
@@ -13,29 +15,52 @@ from cerebras.pytorch.utils.data import DataExecutor, DataLoader, Schedule
 from torch import Tensor
 
 from seglab.errors import DataError
-from seglab.metrics.scorers import Scored, make_scorer
+from seglab.inspection.precheck import precheck
+from seglab.metrics.result import Result
+from seglab.metrics.scorers import Scored
 from seglab.sample import Batch
+from seglab.training import run as runs
 from seglab.training.cerebras.backend import create_backend, lowering_faults
 from seglab.training.cerebras.batches import TrainingBatches, logits_by_row, sendable
+from seglab.training.cerebras.hardware import CerebrasHardware
 from seglab.training.cerebras.limits import why_host_validates
+from seglab.training.cerebras.lowering import lower
 from seglab.training.cerebras.runtime import Runtime
-from seglab.training.examples import Examples
+from seglab.training.experiment import Experiment
+from seglab.training.ranks import Ranks
 from seglab.training.run import Run
 
 log = logging.getLogger(__name__)
 
 
+def train(experiment: Experiment, ranks: Ranks, cluster: ClusterConfig) -> Result:
+    """Do what the hardware's mode says. A process can call this only once."""
+    hardware, data = experiment.hardware, experiment.data
+    assert isinstance(hardware, CerebrasHardware)
+    if hardware.chosen_mode != "simulate":  # Input workers start in a folder of their own.
+        data.dataset = replace(data.dataset, root=data.dataset.folder().absolute())
+    elif not hardware.cluster.get("mgmt_address"):
+        log.info(
+            "No hardware.cluster.mgmt_address is given, so this is a simulation: "
+            "it trains on this machine's CPU, and no Cerebras system is used."
+        )
+    if hardware.chosen_mode != "validate":
+        return runs.train(experiment, ranks, partial(fit, cluster))
+    data.setup()
+    experiment.loss.check(data.dataset.has_masks, data.labels)
+    precheck(data)
+    lower(cluster, experiment)
+    return Result(experiment.settings.output_dir, {})
+
+
 def fit(cluster: ClusterConfig, run: Run) -> None:
     """Train to the last step, in one execution for each stretch between validations."""
     loop = _Loop(cluster, run)
-    settings, first = run.plan.settings, loop.recorder.step
     with lowering_faults():
-        if settings.validates(first, run.steps) and not loop.recorder.curves.scored_earlier(first):
-            loop.validate()
-        for step in range(first + 1, run.steps + 1):
-            if settings.validates(step, run.steps):
+        for step in filter(run.validates, range(run.first_step, run.task.parts.steps + 1)):
+            if step > run.first_step:
                 loop.train_until(step)
-                loop.validate()
+            loop.validate()
 
 
 def saving_steps(first: int, last: int, every: int | None) -> Schedule:
@@ -47,23 +72,23 @@ def saving_steps(first: int, last: int, every: int | None) -> Schedule:
 
 class _Loop:
     def __init__(self, cluster: ClusterConfig, run: Run) -> None:
-        plan, data, last = run.plan, run.data, run.last
+        experiment, last = run.experiment, run.last
         assert run.recorder is not None
         self._run, self.recorder = run, run.recorder
-        self._host_model = copy.deepcopy(run.model).eval()
+        self._host_model = copy.deepcopy(run.task.model).eval()
         self._weights = last.weights if last else {}
         self._position = last.resume["loader"] if last and last.resume else {"batch": 0}
         self._clock: tuple[float, float] | None = None
-        create_backend(plan, cluster, self.recorder.folder.path / "cerebras")
+        create_backend(experiment, cluster, self.recorder.folder.path / "cerebras")
         self._simulated = not cstorch.use_cs()
-        self._runtime = Runtime(plan, run.model, run.criterion, run.steps, last)
-        self._on_host = why_host_validates(plan, data)
+        self._runtime = Runtime(experiment, run.task, last)
+        self._on_host = why_host_validates(experiment)
         if self._on_host and not self._simulated:
             log.info("%s", self._on_host)
 
     def train_until(self, last: int) -> None:
-        first, settings = self.recorder.step, self._run.plan.settings
-        loader = sendable(TrainingBatches, self._run.data)
+        first, settings = self.recorder.step, self._run.experiment.settings
+        loader = sendable(TrainingBatches, self._run.experiment.data)
         loader.load_state_dict(self._position)
         # A cluster pauses wherever weights may be read. In a simulation that costs nothing.
         every = 1 if self._simulated else settings.checkpoint_every
@@ -107,31 +132,27 @@ class _Loop:
             raise self.recorder.interruption()
 
     def validate(self) -> None:
-        data, groups = self._run.data, self._run.val_groups
+        data, task = self._run.experiment.data, self._run.task
         if not data.validates:
             return
         self._host_model.load_state_dict(self._weights)
-        scorer = make_scorer(
-            data.task, data.labels, groups, self._host_model, self._run.plan.windows
-        )
-        examples = Examples(data.labels, data.recipe.eval.to_picture, len(data.source("val")))
+        task.begin_scoring(self._host_model)
         loader = data.eval_loader("val", fill=not self._on_host)
-        batches = enumerate(loader.with_positions(), start=1)
+        batches = enumerate(loader.indexed(), start=1)
 
         def count(number: int, batch: Batch, scored: list[Scored]) -> None:
-            examples.offer(batch, scored)
-            self.recorder.bar.validating(number, len(loader))
+            task.review.add(batch, scored)
+            self.recorder.note_validating(number, len(loader))
             self._stop_if_asked()
 
         def receive(outputs: Batch) -> None:
-            number, (batch, positions) = next(batches)
-            logits = logits_by_row(outputs, batch)
-            count(number, batch, scorer.update_from_logits(logits, batch, positions))
+            number, batch = next(batches)
+            count(
+                number, batch, task.scorer.update_from_logits(logits_by_row(outputs, batch), batch)
+            )
 
         if not self._on_host:
             self._runtime.predict(data, len(loader), receive)
-        for number, (batch, positions) in batches:
-            floats = {**batch, "image": batch["image"].float()}
-            count(number, batch, scorer.update(floats, positions))
-        scores = scorer.scores("val", data.recipe.resolution)
-        self.recorder.note_scores(scores, self._weights, examples)
+        for number, batch in batches:
+            count(number, batch, task.scorer.update({**batch, "image": batch["image"].float()}))
+        self.recorder.note_scores(task.scorer.scores("val", data.recipe.resolution), self._weights)

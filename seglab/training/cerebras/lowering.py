@@ -8,6 +8,7 @@ import tempfile
 from pathlib import Path
 
 import cerebras.pytorch as cstorch
+import numpy as np
 from cerebras.pytorch.distributed import ClusterConfig
 
 from seglab.data.module import DataModule
@@ -17,20 +18,22 @@ from seglab.training.cerebras.batches import TrainingBatches, sendable
 from seglab.training.cerebras.limits import why_host_validates
 from seglab.training.cerebras.runtime import Runtime
 from seglab.training.experiment import Experiment
-from seglab.training.losses import Criterion
 
 log = logging.getLogger(__name__)
 
 
-def lower(cluster: ClusterConfig, plan: Experiment, data: DataModule) -> None:
+def lower(cluster: ClusterConfig, experiment: Experiment) -> None:
     """Trace and lower what a run on a cluster would. It needs no weights and no run folder."""
-    model = plan.starting_model(data, fetch=False)
-    steps = plan.settings.total_steps(data.batches_per_epoch)
-    on_host = why_host_validates(plan, data)
-    log.info("Tracing and lowering for %s. No cluster is contacted.", plan.hardware.description)
+    data = experiment.data
+    steps = experiment.settings.total_steps(data.batches_per_epoch)
+    task = experiment.new_task(steps, None, val_groups=np.arange(0), fetch=False)
+    on_host = why_host_validates(experiment)
+    log.info(
+        "Tracing and lowering for %s. No cluster is contacted.", experiment.hardware.description
+    )
     with tempfile.TemporaryDirectory(prefix="seglab-") as artifacts:
-        create_backend(plan, cluster, Path(artifacts))
-        runtime = Runtime(plan, model, Criterion(plan.loss, data.labels), steps)
+        create_backend(experiment, cluster, Path(artifacts))
+        runtime = Runtime(experiment, task)
         try:
             with lowering_faults():
                 _trace(runtime, data, validation=data.validates and not on_host)

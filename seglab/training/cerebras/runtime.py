@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import copy
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -14,57 +14,44 @@ from torch.utils._pytree import tree_map_only
 from seglab.checkpoint import Checkpoint
 from seglab.data.module import DataModule
 from seglab.sample import Batch
-from seglab.training.averaging import WARMUP_STEPS
+from seglab.tasks.base import AVERAGE_WARMUP_STEPS, Task
 from seglab.training.cerebras.batches import ValidationBatches, sendable
 from seglab.training.cerebras.updates import Schedule, create_optimizer
 from seglab.training.cerebras.upsampling import RepeatedPixels
 from seglab.training.experiment import Experiment
-from seglab.training.losses import Criterion
+from seglab.training.state import own_weights
 
 
 class Network(nn.Module):
-    """The one module that the runtime compiles: the loss in training, and otherwise logits."""
+    """The one module that the runtime compiles: the task's loss in training, and otherwise logits.
 
-    def __init__(self, model: nn.Module, criterion: Criterion, averaged: bool) -> None:
+    The runtime sets `device` on what it compiles, which a LightningModule does not allow.
+    """
+
+    def __init__(self, task: Task) -> None:
         super().__init__()
-        self.model, self.criterion = model, criterion
-        self.average = copy.deepcopy(model).requires_grad_(False) if averaged else None
-
-    @property
-    def scored(self) -> nn.Module:
-        return self.model if self.average is None else self.average
+        self.task = task
 
     def forward(self, batch: Batch) -> Tensor:
-        images = batch["image"] if cstorch.use_cs() else batch["image"].float()
-        with RepeatedPixels():
-            logits = (self.model if self.training else self.scored)(images)
-        # cbfloat16 cannot be read back.
-        return self.criterion(logits, batch) if self.training else logits.float()
+        batch = batch if cstorch.use_cs() else {**batch, "image": batch["image"].float()}
+        with RepeatedPixels(), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", r"You are trying to `self.log\(\)`")
+            if self.training:
+                return self.task.training_step(batch, 0)
+            return self.task.scored_model(batch["image"]).float()  # cbfloat16 cannot be read back.
 
 
 class Runtime:
-    """Trains `model` for `steps` steps on the process's backend, from the start or from `last`."""
+    """Trains a task on the process's backend, from the start or from `last`."""
 
-    def __init__(
-        self,
-        plan: Experiment,
-        model: nn.Module,
-        criterion: Criterion,
-        steps: int,
-        last: Checkpoint | None = None,
-    ) -> None:
-        self._options = options = plan.optimizer
-        self._backend, self._dtype = cstorch.backend(), plan.hardware.compute_dtype
-        if self._backend.is_cpu:
-            model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-        self._network = Network(model, criterion, averaged=options.ema_decay is not None)
+    def __init__(self, experiment: Experiment, task: Task, last: Checkpoint | None = None) -> None:
+        self._options = options = experiment.optimizer
+        self._backend, self._dtype = cstorch.backend(), experiment.hardware.compute_dtype
+        self._task, self._network, steps = task, Network(task), task.parts.steps
         resume = last and last.resume
-        if last and resume:
-            model.load_state_dict(resume["trained_weights"] or last.weights)
-            self._network.scored.load_state_dict(last.weights)
-        self._class_weights = criterion.weights.clone()
+        self._class_weights = task.get_buffer("criterion.weights").clone()
         self._compiled = cstorch.compile(self._network, self._backend)
-        self._optimizer = create_optimizer(options, model)
+        self._optimizer = create_optimizer(options, task)
         if resume:
             fresh = self._optimizer.state_dict()
             self._optimizer.load_state_dict({**fresh, "state": resume["optimizer"]})
@@ -96,14 +83,15 @@ class Runtime:
 
     def state(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
         """The scored weights, and what resuming needs. Call it in a checkpoint closure."""
-        network = self._network
+        task = self._task
         resume = {
-            "trained_weights": None if network.average is None else network.model.state_dict(),
+            "trained_weights": None if task.average is None else task.model.state_dict(),
+            "task_weights": own_weights(task),
             "optimizer": self._optimizer.state_dict()["state"],
             "loss_scale": self._scaler.state_dict() if self._scaler else {},
             "class_weights": self._class_weights,
         }
-        return tree_map_only(Tensor, self._fetch, (dict(network.scored.state_dict()), resume))
+        return tree_map_only(Tensor, self._fetch, (dict(task.scored_model.state_dict()), resume))
 
     def _fetch(self, tensor: Tensor) -> Tensor:
         return self._backend.to_cpu(tensor).detach()  # Which makes a deferred tensor a plain one.
@@ -126,18 +114,18 @@ class Runtime:
             return
         loss.backward()
         if clip_norm is not None:
-            nn.utils.clip_grad_norm_(self._network.model.parameters(), clip_norm)
+            nn.utils.clip_grad_norm_(self._task.parameters(), clip_norm)
         self._optimizer.step()
         self._optimizer.zero_grad()
 
     @torch.no_grad()
     def _update_average(self) -> None:
-        """As `averaging.update_average`, but the step is a tensor, and `lerp_` does not lower."""
-        network, decay = self._network, self._options.ema_decay
-        if network.average is None or decay is None:
+        """As `update_average`, but the step is a tensor, and `lerp_` does not lower."""
+        task, decay = self._task, self._options.ema_decay
+        if task.average is None or decay is None:
             return
         step = self._schedule.last_epoch.float()
-        share = 1 - (step / (step + WARMUP_STEPS)).clamp(max=decay)
-        values = network.model.state_dict(keep_vars=True)
-        for name, mean in network.average.state_dict(keep_vars=True).items():
+        share = 1 - (step / (step + AVERAGE_WARMUP_STEPS)).clamp(max=decay)
+        values = task.model.state_dict(keep_vars=True)
+        for name, mean in task.average.state_dict(keep_vars=True).items():
             mean.add_((values[name] - mean) * (share if mean.is_floating_point() else 1))

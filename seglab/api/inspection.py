@@ -1,4 +1,4 @@
-"""Checks and previews from overrides, for notebooks and for the command line."""
+"""Looking at the data of some overrides: as a data module, a check or a preview."""
 
 from __future__ import annotations
 
@@ -22,9 +22,19 @@ from seglab.inspection.report import Report
 from seglab.parallel import MOST_THREADS
 
 if TYPE_CHECKING:
+    from seglab.data.module import DataModule
     from seglab.inspection.preview import Preview
 
 MOST_SETTINGS = 24
+
+
+def datamodule(*overrides: str, config_dir: str | Path | None = None) -> DataModule:
+    """The data module that `seglab train OVERRIDES` would train on, ready to use."""
+    from seglab.config.data import build_datamodule  # `check` does without Lightning.
+
+    data = build_datamodule(compose(*overrides, config_dir=config_dir))
+    data.setup()
+    return data
 
 
 def check(*overrides: str, config_dir: str | Path | None = None) -> Report:

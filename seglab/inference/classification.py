@@ -1,0 +1,110 @@
+"""A picture's class probabilities: predicting them, and writing them as a table."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from seglab.errors import ConfigError
+from seglab.inference.destination import TABLE, PredictOptions
+from seglab.inference.predictor import Predictor, Save
+from seglab.inference.segmenter import Watcher, device_of
+from seglab.inference.tta import TTA
+from seglab.inference.windows import Windows
+from seglab.labels import LabelScheme
+from seglab.sample import Array, Sample
+from seglab.spreadsheet import as_csv
+
+
+class Classifier:
+    """Runs a classification model, on the mirror image too if asked."""
+
+    def __init__(
+        self, model: nn.Module, windows: Windows | None = None, tta: TTA | None = None
+    ) -> None:
+        self.model = model
+        self.tta = tta or TTA()
+        if windows is not None:
+            raise ConfigError("tiling=windows is for segmentation. Use tiling=off to classify.")
+        if self.tta.rescales:
+            raise ConfigError("tta.scales is for segmentation. A classifier takes tta.flip only.")
+
+    def describe(self) -> dict[str, Any]:
+        """How predictions are made, for the scores' protocol."""
+        return {"windows": None, "tta": self.tta.describe()}
+
+    @torch.no_grad()
+    def predict(self, images: Tensor) -> Tensor:
+        """The (N, K) logarithms of the class probabilities of (N, C, H, W) images."""
+        images = images.to(device_of(self.model)).float()
+        views = [images, images.flip(-1)] if self.tta.flip else [images]
+        each = torch.stack([self.model(view).float().log_softmax(1) for view in views])
+        return each.logsumexp(0).log_softmax(1)
+
+
+@dataclass(frozen=True, eq=False)
+class Classification:
+    """How probable each class is for a picture."""
+
+    probabilities: Array
+    labels: LabelScheme
+
+    @property
+    def label(self) -> int:
+        """The number of the most probable class."""
+        return int(self.probabilities.argmax())
+
+    @property
+    def name(self) -> str:
+        """The name of the most probable class."""
+        return self.labels.names[self.label]
+
+    @property
+    def probability(self) -> float:
+        """The probability of that class."""
+        return float(self.probabilities[self.label])
+
+    def top(self, count: int = 5) -> list[tuple[str, float]]:
+        """The most probable classes by name, best first."""
+        ranked = np.argsort(-self.probabilities, kind="stable")[:count]
+        return [(self.labels.names[number], float(self.probabilities[number])) for number in ranked]
+
+    def __repr__(self) -> str:
+        return f"Classification({self.name!r}, probability {self.probability:.3f})"
+
+
+class ClassificationPredictor(Predictor):
+    """Gives a `Classification`, and writes one table for all pictures."""
+
+    @classmethod
+    def engine_for(
+        cls, model: nn.Module, labels: LabelScheme, windows: Windows | None, tta: TTA | None = None
+    ) -> Classifier:
+        return Classifier(model, windows, tta)
+
+    def predict(
+        self, sample: Sample, members: Sequence[Predictor], watcher: Watcher | None = None
+    ) -> Tensor:
+        each = []
+        for member in members:
+            _, images, normalise = member.prepare(sample)
+            each.append(member.engine.predict(normalise(images))[0])
+        return torch.stack(each).logsumexp(0).log_softmax(0).cpu()
+
+    def result(self, sample: Sample, prediction: Tensor) -> Classification:
+        return Classification(prediction.exp().numpy(), self.labels)
+
+    def files(self, names: Sequence[str], options: PredictOptions) -> dict[str, list[str]]:
+        return {name: [TABLE] for name in names}
+
+    def write(
+        self, results: Iterable[tuple[str, Classification]], options: PredictOptions, save: Save
+    ) -> None:
+        rows = [(name, got.name, got.label, round(got.probability, 6)) for name, got in results]
+        if rows:
+            save(rows[0][0], 0, as_csv(("file", "class", "label", "probability"), rows))

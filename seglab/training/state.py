@@ -1,0 +1,88 @@
+"""What a checkpoint keeps of a task and its Trainer, so that the run continues exactly."""
+
+from __future__ import annotations
+
+import io
+import logging
+import pickle
+from typing import Any
+
+import numpy as np
+import pytorch_lightning as pl
+import torch
+from torch.utils._pytree import tree_map_only
+
+from seglab.checkpoint import Checkpoint, weights_of
+from seglab.tasks.base import Task
+
+log = logging.getLogger(__name__)
+
+
+def restore_weights(task: Task, last: Checkpoint) -> None:
+    """Give a new task the weights that its run had, the averaged ones and any of its own too."""
+    assert last.resume is not None
+    task.model.load_state_dict(last.resume["trained_weights"] or last.weights)
+    task.scored_model.load_state_dict(last.weights)
+    task.load_state_dict(last.resume.get("task_weights", {}), strict=False)
+
+
+def own_weights(task: Task) -> dict[str, Any]:
+    """The tensors of a task and its loss that are not the model's."""
+    return {k: x for k, x in task.state_dict().items() if not k.startswith(("model.", "average."))}
+
+
+def trainer_state(trainer: pl.Trainer) -> dict[str, Any]:
+    """What Lightning's loop needs to continue, beyond the scored weights and the step."""
+    task: Any = trainer.lightning_module
+    hooked: dict[str, Any] = {}
+    task.on_save_checkpoint(hooked)
+    states = {callback.state_key: callback.state_dict() for callback in trainer.callbacks}  # type: ignore[attr-defined]
+    return {
+        "trained_weights": None if task.average is None else weights_of(task.model),
+        "task_weights": own_weights(task),
+        "class_weights": task.criterion.weights.cpu(),
+        "optimizer": trainer.optimizers[0].state_dict(),
+        "schedulers": [
+            _plain("The scheduler", c.scheduler.state_dict()) for c in trainer.lr_scheduler_configs
+        ],
+        "precision": trainer.precision_plugin.state_dict(),
+        "callbacks": {key: _plain(key, state) for key, state in states.items() if state},
+        "task": _plain("The task", hooked),
+    }
+
+
+def restore_trainer(trainer: pl.Trainer, last: Checkpoint) -> None:
+    """The inverse of `trainer_state`, once the trainer has its optimiser."""
+    assert last.resume is not None
+    state, optimizer = last.resume, trainer.optimizers[0]
+    fresh = [dict(group) for group in optimizer.param_groups]
+    optimizer.load_state_dict(state["optimizer"])
+    if "schedulers" not in state:  # Format 1 set the rate before each step, not after it.
+        for group, own in zip(optimizer.param_groups, fresh, strict=True):
+            group.update(lr=own["lr"], initial_lr=own["initial_lr"])
+    for config, saved in zip(
+        trainer.lr_scheduler_configs, state.get("schedulers", ()), strict=False
+    ):
+        if saved:
+            config.scheduler.load_state_dict(saved)
+    if state["precision"]:  # Empty if the run began on hardware with no scaler.
+        trainer.precision_plugin.load_state_dict(state["precision"])
+    for callback in trainer.callbacks:  # type: ignore[attr-defined]
+        if saved := state.get("callbacks", {}).get(callback.state_key):
+            callback.load_state_dict(saved)
+    if state.get("task"):
+        trainer.lightning_module.on_load_checkpoint(state["task"])
+
+
+def _plain(owner: str, state: dict[str, Any]) -> dict[str, Any]:
+    """A state that would need code to load is left out, or the whole checkpoint would be lost."""
+    state = tree_map_only(np.generic, lambda number: number.item(), state)
+    try:
+        torch.save(state, file := io.BytesIO())
+        file.seek(0)
+        return dict(torch.load(file, weights_only=True, map_location="cpu"))
+    except (pickle.PickleError, TypeError, AttributeError):
+        log.warning(
+            "%s: its state is not saved. Use tensors, numbers, text, lists and dicts.", owner
+        )
+        return {}
