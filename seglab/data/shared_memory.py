@@ -40,17 +40,17 @@ class SharedMemory:
         self.file = os.memfd_create("seglab-batches")
         weakref.finalize(self, os.close, self.file)
         os.ftruncate(self.file, workers * SPAN)
-        self.memory = mmap.mmap(self.file, 0)
+        self.buffer = mmap.mmap(self.file, 0)
         _arenas[self.name] = self
 
     def bytes_at(self, start: int, size: int) -> Array:
         """The content of the slot at `start`."""
-        return np.frombuffer(self.memory, np.uint8, size, start + HEADER)
+        return np.frombuffer(self.buffer, np.uint8, size, start + HEADER)
 
 
 @dataclass
 class Slot:
-    """A worker's record of a stretch of the arena."""
+    """A worker's record of a stretch of the shared memory."""
 
     start: int
     capacity: int
@@ -68,10 +68,10 @@ class SharedTensor:
 
 
 class WorkerMemory:
-    """One worker's part of an arena: allocates a batch's tensors, then packs them for sending."""
+    """One worker's part of the shared memory: allocates a batch's tensors, then packs them."""
 
-    def __init__(self, arena: SharedMemory | None, worker: int, prefetch: int) -> None:
-        self._arena = arena
+    def __init__(self, shared: SharedMemory | None, worker: int, prefetch: int) -> None:
+        self._shared = shared
         self._next, self._end = worker * SPAN, (worker + 1) * SPAN
         self._most_lent = prefetch + HELD_BY_CALLER
         self._slots: dict[str, list[Slot]] = defaultdict(list)
@@ -81,31 +81,31 @@ class WorkerMemory:
         """Memory for the batch's entry `key`: shared where that is possible and worth it."""
         size = math.prod(shape) * dtype.itemsize
         slot = self._free_slot(key, size) if size >= SMALLEST_SHARED else None
-        if slot is None or self._arena is None:
+        if slot is None or self._shared is None:
             self._chosen[key] = None
             return torch.empty(shape, dtype=dtype)
         self._chosen[key] = slot, size
-        return torch.from_numpy(self._arena.bytes_at(slot.start, size)).view(dtype).view(shape)
+        return torch.from_numpy(self._shared.bytes_at(slot.start, size)).view(dtype).view(shape)
 
     def pack(self, key: str, tensor: torch.Tensor) -> SharedTensor:
         """What to send for `tensor`, which begins where `empty(key, ...)` began."""
         form = tensor.dtype, tuple(tensor.shape), tensor.stride()
         chosen = self._chosen.pop(key, None)
-        if chosen is None or self._arena is None:
+        if chosen is None or self._shared is None:
             flat = tensor.as_strided([tensor.numel()], [1])
             return SharedTensor(_arrange, flat.view(torch.uint8).numpy(), *form)
         slot, size = chosen
-        memory = self._arena.memory
-        lend = sum(memory[other.start] for other in self._slots[key]) < self._most_lent
-        memory[slot.start] = 1
-        return SharedTensor(_collect, self._arena.name, slot.start, size, lend, form)
+        buffer = self._shared.buffer
+        lend = sum(buffer[other.start] for other in self._slots[key]) < self._most_lent
+        buffer[slot.start] = 1
+        return SharedTensor(_receive, self._shared.name, slot.start, size, lend, form)
 
     def _free_slot(self, key: str, size: int) -> Slot | None:
-        if self._arena is None:
+        if self._shared is None:
             return None
         needed = HEADER + size
-        memory = self._arena.memory
-        free = (s for s in self._slots[key] if s.capacity >= needed and not memory[s.start])
+        buffer = self._shared.buffer
+        free = (s for s in self._slots[key] if s.capacity >= needed and not buffer[s.start])
         slot = next(free, None)
         if slot is None:
             slot = Slot(self._next, max(1 << needed.bit_length(), mmap.PAGESIZE))
@@ -113,7 +113,7 @@ class WorkerMemory:
             return None
         if slot.backed < needed:
             try:  # Asking first turns a shortage into an error, not a bus error on first touch.
-                os.posix_fallocate(self._arena.file, slot.start, needed)
+                os.posix_fallocate(self._shared.file, slot.start, needed)
             except OSError:
                 return None
             slot.backed = needed
@@ -129,14 +129,14 @@ def _arrange(
     return torch.from_numpy(content).view(dtype).as_strided(shape, stride)
 
 
-def _collect(name: str, start: int, size: int, lend: bool, form: Any) -> torch.Tensor:
-    arena = _arenas[name]
-    content = arena.bytes_at(start, size)
+def _receive(name: str, start: int, size: int, lend: bool, form: Any) -> torch.Tensor:
+    shared = _arenas[name]
+    content = shared.bytes_at(start, size)
     # Every view of the tensor keeps `content` alive, through the tensor's storage.
-    weakref.finalize(content, _release, arena.memory, start, os.getpid())
+    weakref.finalize(content, _release, shared.buffer, start, os.getpid())
     return _arrange(content if lend else content.copy(), *form)
 
 
-def _release(memory: mmap.mmap, start: int, holder: int) -> None:
+def _release(buffer: mmap.mmap, start: int, holder: int) -> None:
     if os.getpid() == holder:  # A forked child that drops its copy must not free the parent's.
-        memory[start] = 0
+        buffer[start] = 0

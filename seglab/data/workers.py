@@ -55,7 +55,7 @@ class WorkerPool:
                 "multiprocessing_context": "fork" if FORKS else "spawn",
             }
         self._loader = _QuietDataLoader(
-            _Job(maker, count, workers.prefetch_factor),
+            _BatchDataset(maker, count, workers.prefetch_factor),
             batch_size=None,
             sampler=self._orders,
             num_workers=count,
@@ -92,31 +92,31 @@ class _Orders:
         return iter(self.current)
 
 
-class _Job(Dataset):
+class _BatchDataset(Dataset):
     """Errors travel as values, because torch would wrap them in a traceback."""
 
     def __init__(self, maker: BatchMaker, workers: int, prefetch: int) -> None:
         self._maker, self._prefetch = maker, prefetch
         self._parent = os.getpid()
-        self._bench: WorkerMemory | None = None
-        self._arena = None
+        self._memory: WorkerMemory | None = None
+        self._shared = None
         if workers and FORKS:
             with suppress(OSError, AttributeError):  # Batches then travel through a pipe.
-                self._arena = SharedMemory(workers)
+                self._shared = SharedMemory(workers)
 
-    def move_in(self, worker: int) -> None:
+    def start_in(self, worker: int) -> None:
         if FORKS:
-            self._bench = WorkerMemory(self._arena, worker, self._prefetch)
+            self._memory = WorkerMemory(self._shared, worker, self._prefetch)
             threading.Thread(target=_follow_parent, args=[self._parent], daemon=True).start()
 
     def __getitem__(self, order: Order) -> Made | SeglabError:
         try:
-            if self._bench is None:
+            if self._memory is None:
                 return self._maker.make(order)
-            batch, skipped = self._maker.make(order, self._bench.empty)
+            batch, skipped = self._maker.make(order, self._memory.empty)
         except SeglabError as error:
             return error
-        packed = batch and {key: self._bench.pack(key, tensor) for key, tensor in batch.items()}
+        packed = batch and {key: self._memory.pack(key, tensor) for key, tensor in batch.items()}
         return Made(packed, skipped)
 
 
@@ -130,8 +130,8 @@ def _start_worker(worker: int) -> None:
     gc.enable()
     keep_freed_memory(256 << 20)
     info = torch.utils.data.get_worker_info()
-    assert info is not None and isinstance(info.dataset, _Job)
-    info.dataset.move_in(worker)
+    assert info is not None and isinstance(info.dataset, _BatchDataset)
+    info.dataset.start_in(worker)
 
 
 @contextmanager

@@ -19,13 +19,13 @@ THRESHOLD = "dataset.threshold=128"
 DELIBERATE_SHARE = 0.05
 
 
-def starting_overrides(tally: ValueCounts) -> list[str]:
+def starting_overrides(counts: ValueCounts) -> list[str]:
     """The likeliest reading of masks whose classes have not been given."""
-    if colours := tally.colours:
+    if colours := counts.colours:
         return colour_overrides(colours)
-    if is_black_and_white(tally):
+    if is_black_and_white(counts):
         return [THRESHOLD]
-    values = [value for value in tally.values if value >= 0]
+    values = [value for value in counts.values if value >= 0]
     if set(values) <= BINARY_VALUES:
         return ["dataset.classes=2"]
     if _are_grey_levels(values):
@@ -41,16 +41,16 @@ def starting_overrides(tally: ValueCounts) -> list[str]:
     return [f"dataset.classes={count}", *([_label_map(table)] if table else [])]
 
 
-def starting_fix(tally: ValueCounts) -> str:
+def starting_fix(counts: ValueCounts) -> str:
     """What to do about masks whose classes have not been given."""
-    start = f"Start from: {typed(starting_overrides(tally))}"
-    if len(tally.colours) > MOST_COLOURS:
+    start = f"Start from: {typed(starting_overrides(counts))}"
+    if len(counts.colours) > MOST_COLOURS:
         return "These are too many colours to be classes. Check that dataset.masks finds masks."
-    if tally.colours:
+    if counts.colours:
         return f"{start}\nRename the classes; one called void is ignored. A CSV file works too."
-    if is_black_and_white(tally):
+    if is_black_and_white(counts):
         return f"{start}\nIf the grey levels are opacity, use dataset.matting=true in its place."
-    if set(tally.values) <= BINARY_VALUES:
+    if set(counts.values) <= BINARY_VALUES:
         return f"{start}\nNames can take the place of the count: 'dataset.classes=[ground,object]'."
     return (
         f"{start}\nRaise the count if some classes do not occur, or give their names. If 0 means "
@@ -59,31 +59,31 @@ def starting_fix(tally: ValueCounts) -> str:
     )
 
 
-def unknown_label_fix(tally: ValueCounts, masks: int, labels: LabelScheme) -> str | None:
+def unknown_label_fix(counts: ValueCounts, masks: int, labels: LabelScheme) -> str | None:
     """An override that explains every unknown value at once, where the values suggest one."""
     if labels.stored_colours or labels.soft or labels.name != "custom":
         return None
-    if tally.colours:
-        coloured = max(tally.masks[colour] for colour in tally.colours)
-        return starting_fix(tally) if coloured >= DELIBERATE_SHARE * masks else None
+    if counts.colours:
+        coloured = max(counts.masks[colour] for colour in counts.colours)
+        return starting_fix(counts) if coloured >= DELIBERATE_SHARE * masks else None
     known = meanings(labels)
-    strays = [value for value in tally.values if value not in known]
+    strays = [value for value in counts.values if value not in known]
     # Two-class schemes take 255 for the foreground by themselves. Any other map is the user's.
     remapped = any(pair[0] != pair[1] and pair != (255, 1) for pair in labels.stored_values)
     if strays and strays[0] < 0:
         return f"Labels cannot be negative. Save unlabelled pixels as {labels.ignore_label}."
     if not strays or remapped or len(strays) > MOST_COLOURS:
         return None
-    if set(tally.values) == BINARY_VALUES and labels.num_classes == 2:
+    if set(counts.values) == BINARY_VALUES and labels.num_classes == 2:
         advice = (
             f"If 255 and 1 are both the foreground, add {typed([_label_map({255: 1})])}. "
             "If 255 marks unlabelled pixels, add dataset.ignore_label=255."
         )
-    elif max(tally.masks[value] for value in strays) >= DELIBERATE_SHARE * masks:
-        advice = _reading_of(tally.values, strays, labels)
+    elif max(counts.masks[value] for value in strays) >= DELIBERATE_SHARE * masks:
+        advice = _reading_of(counts.values, strays, labels)
     else:
         return None
-    return f"The masks hold {describe(tally.values)}. {advice}"
+    return f"The masks hold {describe(counts.values)}. {advice}"
 
 
 def _reading_of(values: list[int], strays: list[int], labels: LabelScheme) -> str:
@@ -124,13 +124,13 @@ def typed(overrides: Iterable[str]) -> str:
     return shlex.join(overrides)
 
 
-def is_black_and_white(tally: ValueCounts) -> bool:
+def is_black_and_white(counts: ValueCounts) -> bool:
     """Nearly black and nearly white, with many levels between: a matte, or soft-edged shapes."""
-    values = tally.values
+    values = counts.values
     if len(values) < FEWEST_GREYS or values[0] != 0 or values[-1] != 255:
         return False
-    extremes = sum(tally.pixels[value] for value in values if not 16 <= value < 240)
-    return extremes > tally.pixels.total() / 2 and values[-2] > 200
+    extremes = sum(counts.pixels[value] for value in values if not 16 <= value < 240)
+    return extremes > counts.pixels.total() / 2 and values[-2] > 200
 
 
 def _are_grey_levels(values: Sequence[int]) -> bool:

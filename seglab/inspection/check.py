@@ -14,7 +14,7 @@ from seglab.inspection.blended_masks import BLENDED_MASK, JPEG_MASK
 from seglab.inspection.findings import Finding, Thumbnail, group
 from seglab.inspection.leaks import conflicting_labels, leak_findings
 from seglab.inspection.report import Report
-from seglab.inspection.sample_check import examine, faults_of
+from seglab.inspection.sample_check import check_sample, faults_of
 from seglab.inspection.split_check import SplitCheck
 from seglab.inspection.statistics import SplitStatistics
 from seglab.parallel import in_parallel
@@ -33,24 +33,24 @@ def check_dataset(dataset: DataSet, threads: int = 1) -> Report:
     labels = dataset.labels() if dataset.has_classes else NO_CLASSES
     splits = Splits(dataset, labels)
     sources, faults = _scan(splits)
-    surveys = {split: _survey(split, source, threads) for split, source in sources.items()}
+    checks = {split: _check_split(split, source, threads) for split, source in sources.items()}
     findings = group(faults, "error")
-    if surveys:
-        findings = _findings(splits, surveys, faults)
+    if checks:
+        findings = _findings(splits, checks, faults)
         findings[:ILLUSTRATED_FINDINGS] = [
-            _illustrated(finding, surveys) for finding in findings[:ILLUSTRATED_FINDINGS]
+            _illustrated(finding, checks) for finding in findings[:ILLUSTRATED_FINDINGS]
         ]
-        findings += leak_findings(splits, list(surveys), drawn=True)
-    needs_classes = bool(surveys) and not dataset.has_classes
+        findings += leak_findings(splits, list(checks), drawn=True)
+    needs_classes = bool(checks) and not dataset.has_classes
     return Report(
         root=str(root),
         task=dataset.task,
         labels=labels,
         findings=tuple(sorted(findings, key=lambda finding: finding.severity != "error")),
-        splits={split: SplitStatistics.of(survey) for split, survey in surveys.items()},
-        stored=(found := diagnosis.values_found(surveys.values())),
+        splits={split: SplitStatistics.of(check) for split, check in checks.items()},
+        stored=(found := diagnosis.values_found(checks.values())),
         overrides=tuple(starting_overrides(found)) if needs_classes else (),
-        gallery=tuple(itertools.islice(_gallery(surveys), 2 * THUMBNAILS)),
+        gallery=tuple(itertools.islice(_gallery(checks), 2 * THUMBNAILS)),
         division=splits.division if "val" in sources else None,
         data=splits,
     )
@@ -76,23 +76,23 @@ def _scan(splits: Splits) -> tuple[dict[str, Source], list[Fault]]:
     return sources, faults
 
 
-def _survey(split: str, source: Source, threads: int) -> SplitCheck:
-    survey = SplitCheck(source)
-    results = in_parallel(partial(examine, source), range(len(source)), threads)
-    for evidence in with_progress(results, len(source), f"Reading {split}"):
-        survey.add(evidence)
-    return survey
+def _check_split(split: str, source: Source, threads: int) -> SplitCheck:
+    check = SplitCheck(source)
+    results = in_parallel(partial(check_sample, source), range(len(source)), threads)
+    for sample in with_progress(results, len(source), f"Reading {split}"):
+        check.add(sample)
+    return check
 
 
 def _findings(
-    splits: Splits, surveys: Mapping[str, SplitCheck], scan_faults: Sequence[Fault]
+    splits: Splits, checks: Mapping[str, SplitCheck], scan_faults: Sequence[Fault]
 ) -> list[Finding]:
     dataset = splits.dataset
-    errors = [*scan_faults, *diagnosis.explained_faults(surveys)]
+    errors = [*scan_faults, *diagnosis.explained_faults(checks)]
     if not dataset.has_classes:
-        errors.insert(0, diagnosis.missing_classes_fault(surveys))
-    elif "train" in surveys:
-        errors += diagnosis.nothing_to_learn(surveys["train"])
+        errors.insert(0, diagnosis.missing_classes_fault(checks))
+    elif "train" in checks:
+        errors += diagnosis.nothing_to_learn(checks["train"])
 
     warnings = dataset.passed_over()
     for source in splits.listed():
@@ -102,37 +102,37 @@ def _findings(
         warnings += [replace(fault, fix=fix) for fault in errors if fault.kind == "unreadable"]
         errors = [fault for fault in errors if fault.kind != "unreadable"]
         fix = "Too few files can be read to skip the rest. Replace them."
-        empty = [split for split, s in surveys.items() if len(s.source) and not s.readable]
+        empty = [split for split, c in checks.items() if len(c.source) and not c.readable]
         errors += [
             Fault("empty split", f"{name} split", "has no usable sample", fix) for name in empty
         ]
     reported = {(fault.kind, fault.file) for fault in errors}
-    for survey in surveys.values():
-        warnings += [fault for fault in survey.damaged if (fault.kind, fault.file) not in reported]
-        warnings += [*diagnosis.unlabelled_faults(survey), *survey.predicted]
+    for check in checks.values():
+        warnings += [fault for fault in check.damaged if (fault.kind, fault.file) not in reported]
+        warnings += [*diagnosis.unlabelled_faults(check), *check.predicted]
     unit = "pixels" if dataset.has_masks else "images"
-    warnings += diagnosis.absent_class_faults(surveys, unit)
+    warnings += diagnosis.absent_class_faults(checks, unit)
     return group(errors, "error") + group(warnings, "warning")
 
 
-def _illustrated(finding: Finding, surveys: Mapping[str, SplitCheck]) -> Finding:
+def _illustrated(finding: Finding, checks: Mapping[str, SplitCheck]) -> Finding:
     draw = thumbnails.of_sample
     if finding.kind in (BLENDED_MASK, JPEG_MASK):
         draw = thumbnails.of_border
     pictures: list[Thumbnail] = []
     for fault in finding.faults[:THUMBNAILS]:
-        owner = next((s for s in surveys.values() if fault.file in s.suspects), None)
+        owner = next((c for c in checks.values() if fault.file in c.suspects), None)
         if owner is not None:
             pictures += draw(owner.source, owner.suspects[fault.file], fault.file)
         elif is_picture(fault.file):
-            pictures += thumbnails.of_file(next(iter(surveys.values())).source, fault.file)
+            pictures += thumbnails.of_file(next(iter(checks.values())).source, fault.file)
     return replace(finding, thumbnails=tuple(pictures))
 
 
-def _gallery(surveys: Mapping[str, SplitCheck]) -> Iterator[Thumbnail]:
+def _gallery(checks: Mapping[str, SplitCheck]) -> Iterator[Thumbnail]:
     """A few samples of each split, since only an eye can tell that a mask fits its picture."""
-    for split, survey in surveys.items():
-        source, readable = survey.source, survey.readable
+    for split, check in checks.items():
+        source, readable = check.source, check.readable
         for index in readable[:: max(1, len(readable) // THUMBNAILS)][:THUMBNAILS]:
             label = source.stored(index).label
             name = "" if label is None else f" ({source.labels.names[label]})"

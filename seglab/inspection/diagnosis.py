@@ -23,21 +23,23 @@ UNKNOWN_LABEL_KINDS = ("unknown label", "unknown colour")
 NO_CLASSES_GIVEN = "classes not given"
 
 
-def values_found(surveys: Iterable[SplitCheck]) -> ValueCounts:
+def values_found(checks: Iterable[SplitCheck]) -> ValueCounts:
     """What the masks hold, without the values that blending has invented in a few of them."""
-    surveys = list(surveys)
-    if 2 * sum(len(s.damaged) for s in surveys) < sum(s.samples_read for s in surveys):
-        return sum((survey.undamaged for survey in surveys), ValueCounts())
-    return sum((survey.tally for survey in surveys), ValueCounts())
+    checks = list(checks)
+    if 2 * sum(len(check.damaged) for check in checks) < sum(
+        check.samples_read for check in checks
+    ):
+        return sum((check.undamaged for check in checks), ValueCounts())
+    return sum((check.tally for check in checks), ValueCounts())
 
 
-def explained_faults(surveys: Mapping[str, SplitCheck]) -> list[Fault]:
+def explained_faults(checks: Mapping[str, SplitCheck]) -> list[Fault]:
     """The faults of single files, with unknown labels traced to their common cause."""
-    labels = next(iter(surveys.values())).source.labels
-    masks = sum(survey.samples_read for survey in surveys.values())
-    fix = unknown_label_fix(values_found(surveys.values()), masks, labels)
-    damage = {fault.file: fault for survey in surveys.values() for fault in survey.damaged}
-    everything = sum((survey.tally for survey in surveys.values()), ValueCounts())
+    labels = next(iter(checks.values())).source.labels
+    masks = sum(check.samples_read for check in checks.values())
+    fix = unknown_label_fix(values_found(checks.values()), masks, labels)
+    damage = {fault.file: fault for check in checks.values() for fault in check.damaged}
+    everything = sum((check.tally for check in checks.values()), ValueCounts())
     can_be_cut = labels.num_classes == 2 and is_black_and_white(everything)
     shortcut = f"\nOr cut the greys into two classes with {THRESHOLD}." if can_be_cut else ""
 
@@ -50,16 +52,16 @@ def explained_faults(surveys: Mapping[str, SplitCheck]) -> list[Fault]:
             )
         return replace(fault, fix=fix) if fix else fault
 
-    faults = [explained(fault) for survey in surveys.values() for fault in survey.faults]
-    return _palette_faults(surveys.values()) + faults
+    faults = [explained(fault) for check in checks.values() for fault in check.faults]
+    return _palette_faults(checks.values()) + faults
 
 
-def _palette_faults(surveys: Iterable[SplitCheck]) -> list[Fault]:
+def _palette_faults(checks: Iterable[SplitCheck]) -> list[Fault]:
     """Editors and PNG optimisers renumber a palette: the masks look right, and read wrongly."""
     first: dict[Colour, tuple[int, str]] = {}
     details = {}
-    for survey in surveys:
-        for (colour, index), file in survey.palette.items():
+    for check in checks:
+        for (colour, index), file in check.palette.items():
             other_index, other = first.setdefault(colour, (index, file))
             if index != other_index:
                 details[file] = f"stores {colour} as {index}, but {other} as {other_index}"
@@ -71,12 +73,12 @@ def _palette_faults(surveys: Iterable[SplitCheck]) -> list[Fault]:
     return [Fault("palettes disagree", file, detail, fix) for file, detail in details.items()]
 
 
-def missing_classes_fault(surveys: Mapping[str, SplitCheck]) -> Fault:
+def missing_classes_fault(checks: Mapping[str, SplitCheck]) -> Fault:
     """What the masks hold, and the overrides to start from."""
-    tally = values_found(surveys.values())
-    found = describe(tally.colours or tally.values) or "nothing that could be read"
+    counts = values_found(checks.values())
+    found = describe(counts.colours or counts.values) or "nothing that could be read"
     detail = f"is not set. The masks hold {found}"
-    return Fault(NO_CLASSES_GIVEN, "dataset.classes", detail, starting_fix(tally))
+    return Fault(NO_CLASSES_GIVEN, "dataset.classes", detail, starting_fix(counts))
 
 
 def nothing_to_learn(train: SplitCheck) -> list[Fault]:
@@ -99,12 +101,12 @@ def nothing_to_learn(train: SplitCheck) -> list[Fault]:
     return [Fault("ignored foreground", "train split", detail, fix)]
 
 
-def absent_class_faults(surveys: Mapping[str, SplitCheck], unit: str) -> list[Fault]:
+def absent_class_faults(checks: Mapping[str, SplitCheck], unit: str) -> list[Fault]:
     """Classes that can never be learnt, and those that can be learnt but not scored."""
     faults = []
-    seen_in_training = surveys["train"].samples_by_class if "train" in surveys else None
-    for split, survey in surveys.items():
-        if not survey.samples_by_class:
+    seen_in_training = checks["train"].samples_by_class if "train" in checks else None
+    for split, check in checks.items():
+        if not check.samples_by_class:
             continue
         fix = "The score says nothing of these classes. Add samples that show them."
         if split == "train":
@@ -112,16 +114,16 @@ def absent_class_faults(surveys: Mapping[str, SplitCheck], unit: str) -> list[Fa
                 "The model cannot learn these classes. Add samples, check the order of "
                 "dataset.classes and any label map, or remove the classes."
             )
-        for number, name in enumerate(survey.source.labels.names):
+        for number, name in enumerate(check.source.labels.names):
             reported = split != "train" and seen_in_training and not seen_in_training[number]
-            if not survey.samples_by_class[number] and not reported:
+            if not check.samples_by_class[number] and not reported:
                 detail = f"class {number} has no {unit} in {split}"
                 faults.append(Fault(f"class with no {unit} in {split}", name, detail, fix))
     return faults
 
 
-def unlabelled_faults(survey: SplitCheck) -> list[Fault]:
+def unlabelled_faults(check: SplitCheck) -> list[Fault]:
     """Masks of which every pixel is ignored."""
     fix = "They add nothing to training or to the score. Label them or remove them."
-    blobs = (survey.source.stored(index).mask for index in survey.unlabelled)
+    blobs = (check.source.stored(index).mask for index in check.unlabelled)
     return [Fault("wholly ignored mask", b.name, "has no labelled pixel", fix) for b in blobs if b]

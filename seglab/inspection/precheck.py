@@ -12,7 +12,7 @@ import numpy as np
 from seglab.errors import DataError, Fault
 from seglab.inspection.diagnosis import explained_faults, nothing_to_learn
 from seglab.inspection.leaks import leak_findings
-from seglab.inspection.sample_check import examine, examine_mask
+from seglab.inspection.sample_check import check_mask, check_sample
 from seglab.inspection.split_check import SplitCheck
 from seglab.sources.base import Source
 from seglab.wording import counted
@@ -33,22 +33,22 @@ def precheck(data: DataModule) -> None:
     """Read samples from all over train and val. Raise DataError if training would go wrong."""
     has_masks = data.dataset.has_masks
     names = ("train", "val") if data.validates else ("train",)
-    surveys = {split: _glance(data.source(split), has_masks) for split in names}
-    faults = explained_faults(surveys) + nothing_to_learn(surveys["train"])
+    checks = {split: _spot_check(data.source(split), has_masks) for split in names}
+    faults = explained_faults(checks) + nothing_to_learn(checks["train"])
     if data.dataset.skip_unreadable:
         faults = [fault for fault in faults if fault.kind != "unreadable"]
     if faults:
         raise DataError.of(*dict.fromkeys(faults))
-    if damaged := [fault for survey in surveys.values() for fault in survey.damaged]:
+    if damaged := [fault for check in checks.values() for fault in check.damaged]:
         _warn(damaged)
     labels = data.source("train").labels
-    if len(found := surveys["train"].samples_by_class.keys() - {labels.ignore_label}) == 1:
+    if len(found := checks["train"].samples_by_class.keys() - {labels.ignore_label}) == 1:
         log.warning(
             "Every label that was read in train is '%s', so a perfect score would mean nothing. "
             "`seglab check` counts the classes of all the files.",
             labels.names[found.pop()],
         )
-    if predicted := [fault for survey in surveys.values() for fault in survey.predicted]:
+    if predicted := [fault for check in checks.values() for fault in check.predicted]:
         _warn(predicted)
     _check_splits(data)
 
@@ -75,23 +75,23 @@ def _warn(faults: Sequence[Fault]) -> None:
     log.warning("%s %s%s. %s", faults[0].file, faults[0].detail, more, faults[0].fix)
 
 
-def _glance(source: Source, has_masks: bool) -> SplitCheck:
-    survey, pixels = SplitCheck(source), 0
+def _spot_check(source: Source, has_masks: bool) -> SplitCheck:
+    check, pixels = SplitCheck(source), 0
     for count, index in enumerate(map(int, np.random.default_rng(0).permutation(len(source)))):
         if count < WHOLE_SAMPLES and pixels < WHOLE_PIXELS:
-            evidence = examine(source, index)
-        elif has_masks and _wants_mask(survey, pixels):
-            evidence = examine_mask(source, index)
+            sample = check_sample(source, index)
+        elif has_masks and _wants_mask(check, pixels):
+            sample = check_mask(source, index)
         else:
             break
-        survey.add(evidence)
-        pixels += math.prod(evidence.size) if evidence.size else sum(evidence.values.values())
-    return survey
+        check.add(sample)
+        pixels += math.prod(sample.size) if sample.size else sum(sample.values.values())
+    return check
 
 
-def _wants_mask(survey: SplitCheck, pixels: int) -> bool:
-    if survey.samples_read < MASKS and pixels < MASK_PIXELS:
+def _wants_mask(check: SplitCheck, pixels: int) -> bool:
+    if check.samples_read < MASKS and pixels < MASK_PIXELS:
         return True
-    classes = survey.samples_by_class.keys() - {survey.source.labels.ignore_label}
-    searching = len(classes) < 2 and not survey.has_unknown_labels
-    return searching and survey.samples_read < SEARCHED_MASKS and pixels < SEARCHED_PIXELS
+    classes = check.samples_by_class.keys() - {check.source.labels.ignore_label}
+    searching = len(classes) < 2 and not check.has_unknown_labels
+    return searching and check.samples_read < SEARCHED_MASKS and pixels < SEARCHED_PIXELS

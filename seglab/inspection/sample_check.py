@@ -39,36 +39,36 @@ class SampleCheck:
     """The mean and the mean square of each channel, extras last. Pictures are scaled to 0..1."""
 
 
-def examine(source: Source, index: int) -> SampleCheck:
+def check_sample(source: Source, index: int) -> SampleCheck:
     """Read a sample in full. A broken picture does not hide what is wrong with its mask."""
-    evidence = SampleCheck(index)
+    check = SampleCheck(index)
     try:
         stored = source.stored(index)
     except DataError as error:
-        evidence.faults += faults_of(error, source.id(index))
-        return evidence
+        check.faults += faults_of(error, source.id(index))
+        return check
     mask = None
     try:
         sample = source.reading.sample(source.id(index), stored)
     except DataError as error:
-        evidence.faults += faults_of(error, stored.image.name)
+        check.faults += faults_of(error, stored.image.name)
     else:
-        _measure(evidence, sample)
+        _measure(check, sample)
         mask = sample.mask
     if stored.label is not None:
-        evidence.values = {stored.label: 1}
-    _examine_mask(evidence, source, stored, mask)
-    return evidence
+        check.values = {stored.label: 1}
+    _check_mask(check, source, stored, mask)
+    return check
 
 
-def examine_mask(source: Source, index: int) -> SampleCheck:
+def check_mask(source: Source, index: int) -> SampleCheck:
     """Read only a sample's mask, which takes a fraction of the time."""
-    evidence = SampleCheck(index)
+    check = SampleCheck(index)
     try:
-        _examine_mask(evidence, source, source.stored(index), None)
+        _check_mask(check, source, source.stored(index), None)
     except DataError as error:
-        evidence.faults += faults_of(error, source.id(index))
-    return evidence
+        check.faults += faults_of(error, source.id(index))
+    return check
 
 
 def faults_of(error: DataError, file: str) -> tuple[Fault, ...]:
@@ -76,9 +76,7 @@ def faults_of(error: DataError, file: str) -> tuple[Fault, ...]:
     return error.faults or (Fault("cannot be used", file, str(error), ""),)
 
 
-def _examine_mask(
-    evidence: SampleCheck, source: Source, stored: Stored, mask: Array | None
-) -> None:
+def _check_mask(check: SampleCheck, source: Source, stored: Stored, mask: Array | None) -> None:
     if stored.mask is None:
         return
     labels = source.labels
@@ -87,27 +85,25 @@ def _examine_mask(
             mask = source.reading.decoder.mask(stored.mask, labels)
         if is_prediction(stored.mask.data, mask):
             detail = "is as `seglab predict` wrote it"
-            evidence.predicted = [
+            check.predicted = [
                 Fault("mask is a prediction", stored.mask.name, detail, PREDICTED_FIX)
             ]
         if not labels.soft:
-            evidence.values = count_values(mask)
+            check.values = count_values(mask)
         if not labels.soft and mask.ndim == 2:
-            shown = _shown_colours(source.reading.decoder.palette(stored.mask), evidence.values)
-            evidence.palette = dict.fromkeys(shown, stored.mask.name)
+            shown = _shown_colours(source.reading.decoder.palette(stored.mask), check.values)
+            check.palette = dict.fromkeys(shown, stored.mask.name)
         if not labels.soft and not _takes_any_grey(labels):
-            evidence.damage = blending_fault(stored.mask, mask, len(evidence.values))
+            check.damage = blending_fault(stored.mask, mask, len(check.values))
         if labels.num_classes:
             encoded = labels.encode(mask, stored.mask.name)
             if labels.soft:
                 opaque = round(float(encoded.sum(dtype=np.float64)))
                 pixels = (encoded.size - opaque, opaque)
-                evidence.values = {number: n for number, n in enumerate(pixels) if n}
-            evidence.faults += _train_id_faults(evidence.values, labels, stored.mask.name)
+                check.values = {number: n for number, n in enumerate(pixels) if n}
+            check.faults += _train_id_faults(check.values, labels, stored.mask.name)
     except DataError as error:
-        evidence.faults += [
-            f for f in faults_of(error, stored.mask.name) if f not in evidence.faults
-        ]
+        check.faults += [f for f in faults_of(error, stored.mask.name) if f not in check.faults]
 
 
 def _shown_colours(palette: Array | None, used: dict[Value, int]) -> list[tuple[Colour, int]]:
@@ -137,12 +133,12 @@ def _train_id_faults(values: dict[Value, int], labels: LabelScheme, file: str) -
     return [Fault("train ids", file, "holds only 0..18 and is mostly void: train ids", fix)]
 
 
-def _measure(evidence: SampleCheck, sample: Sample) -> None:
-    evidence.size = sample.size
+def _measure(check: SampleCheck, sample: Sample) -> None:
+    check.size = sample.size
     white = np.iinfo(sample.image.dtype).max
     layers = [(sample.image, white), *((values, 1) for values in sample.extras.values())]
     mean, deviation = np.hstack([_mean_and_deviation(values) / unit for values, unit in layers])
-    evidence.moments = np.stack([mean, mean**2 + deviation**2])
+    check.moments = np.stack([mean, mean**2 + deviation**2])
 
 
 def _mean_and_deviation(values: Array) -> Array:

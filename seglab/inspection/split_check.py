@@ -44,24 +44,24 @@ class SplitCheck:
         """Whether any mask holds a value that the scheme lacks."""
         return not self.tally.pixels.keys() <= self._meanings.keys()
 
-    def add(self, evidence: SampleCheck) -> None:
+    def add(self, sample: SampleCheck) -> None:
         """Take in one more sample."""
-        damage = [evidence.damage] if evidence.damage else []
+        damage = [sample.damage] if sample.damage else []
         self.samples_read += 1
-        self.faults += evidence.faults
+        self.faults += sample.faults
         self.damaged += damage
-        self.predicted += evidence.predicted
-        self.suspects.update({fault.file: evidence.index for fault in evidence.faults + damage})
-        self.tally.add(evidence.values)
-        self.palette |= evidence.palette
+        self.predicted += sample.predicted
+        self.suspects.update({fault.file: sample.index for fault in sample.faults + damage})
+        self.tally.add(sample.values)
+        self.palette |= sample.palette
         if not damage:
-            self.undamaged.add(evidence.values)
-        classes = {self._meanings.get(value) for value in evidence.values}
+            self.undamaged.add(sample.values)
+        classes = {self._meanings.get(value) for value in sample.values}
         self.samples_by_class.update(number for number in classes if number is not None)
         if classes == {self.source.labels.ignore_label} and self.source.labels.num_classes:
-            self.unlabelled.append(evidence.index)
-        if evidence.size and evidence.moments is not None:
-            height, width = evidence.size
-            self.sizes[evidence.size] += 1
-            self.readable.append(evidence.index)
-            self.moments = self.moments + evidence.moments * height * width
+            self.unlabelled.append(sample.index)
+        if sample.size and sample.moments is not None:
+            height, width = sample.size
+            self.sizes[sample.size] += 1
+            self.readable.append(sample.index)
+            self.moments = self.moments + sample.moments * height * width

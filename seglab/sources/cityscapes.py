@@ -61,12 +61,12 @@ class Cityscapes(DataSet):
         source = CityscapesSource(reading, columns)
         return source, faults + _train_id_faults(source)
 
-    def _side(self, role: str, part: str, split: str, suffix: str) -> Side:
+    def _side(self, kind: str, part: str, split: str, suffix: str) -> Side:
         store, base = self._store(part), f"{part}/{split}"
         names = store.pictures(base)
         if part == MASKS:
             names = [name for name in names if without_suffix(name).endswith(suffix)]
-        return Side(role, store, base, names, suffix)
+        return Side(kind, store, base, names, suffix)
 
     def _store(self, part: str) -> Store:
         root, download = self.folder(), f"{part}_trainvaltest"

@@ -1,4 +1,4 @@
-"""ClassificationData lists: a picture and its class on each line, as a number or as a name."""
+"""Classification lists: a picture and its class on each line, as a number or as a name."""
 
 from __future__ import annotations
 

@@ -90,24 +90,24 @@ class Pairs(MaskedData):
         try:
             if all(self._lists_paths(split) for split in self._stored_splits()):
                 return []
-            layouts = [self._layout(role.template) for role in self._roles()]
+            layouts = [self._layout(kind.template) for kind in self._kinds()]
             places = [p for lay in layouts for p in map(lay.place, lay.splits()) if p]
             places += [layout.template for layout in layouts if not layout.splits()]
             return unknown_files(self._store(), places)
         except DataError:
             return []  # Scanning reports it.
 
-    def _roles(self) -> list[FileKind]:
-        roles = [
+    def _kinds(self) -> list[FileKind]:
+        kinds = [
             FileKind("picture", "images", self.images, self.image_suffix),
             FileKind("mask", "masks", self.masks, self.mask_suffix),
         ]
         for name, _ in self.fields.extras:
             extra = (self.extras or {}).get(name, DenseMap())
-            roles.append(
+            kinds.append(
                 FileKind(f"{name} map", f"extras.{name}", extra.files or name, extra.suffix)
             )
-        return roles
+        return kinds
 
     def _store(self) -> Folder:
         return Folder(self.folder(), self.output_dir and self.output_dir.resolve())
@@ -116,10 +116,10 @@ class Pairs(MaskedData):
     def _layouts(self) -> dict[str, FolderLayout]:
         is_listed = any(map(self._list_files, SPLIT_FOLDERS))
         return {
-            role.template: FolderLayout(
-                self._store(), str(Path(role.template).expanduser()), is_listed
+            kind.template: FolderLayout(
+                self._store(), str(Path(kind.template).expanduser()), is_listed
             )
-            for role in self._roles()
+            for kind in self._kinds()
         }
 
     def _layout(self, template: str) -> FolderLayout:
@@ -181,7 +181,7 @@ class Pairs(MaskedData):
 
     def _scan_paths(self, split: str, reading: Reading) -> tuple[FileSource, list[Fault]]:
         listings, store = self._listings(split), self._store()
-        folders = [store.fixed_part(role.template) for role in self._roles()]
+        folders = [store.fixed_part(kind.template) for kind in self._kinds()]
         columns = [Column(store, Names()) for _ in folders]
         groups = Names() if any(each.has_groups for each in listings) else None
         faults: list[Fault] = []
@@ -192,8 +192,8 @@ class Pairs(MaskedData):
 
     def _sides(self, split: str) -> list[Side]:
         divided = bool(self._layout(self.images).place(split))
-        images, *partners = [self._side(role, split if divided else None) for role in self._roles()]
-        # The roles may share a folder, so that the pictures' glob also finds the masks.
+        images, *partners = [self._side(kind, split if divided else None) for kind in self._kinds()]
+        # Pictures and masks may share a folder, so that the pictures' glob also finds the masks.
         taken = {name for side in partners for name in side.names}
         if not (own := [name for name in images.names if name not in taken]):
             raise ConfigError(
@@ -202,31 +202,31 @@ class Pairs(MaskedData):
             )
         return align(replace(images, names=own), partners)
 
-    def _side(self, role: FileKind, split: str | None) -> Side:
-        layout = self._layout(role.template)
+    def _side(self, kind: FileKind, split: str | None) -> Side:
+        layout = self._layout(kind.template)
         store = layout.store
         place = layout.place(split) if split else layout.template
         names = store.pictures(place) if place else []
-        suffix = role.suffix and without_suffix(role.suffix)
-        if role.key != "images" and suffix:
+        suffix = kind.suffix and without_suffix(kind.suffix)
+        if kind.key != "images" and suffix:
             names = [name for name in names if without_suffix(name).endswith(suffix)]
-        if not place and not layout.splits() and store.pictures(role.template):
+        if not place and not layout.splits() and store.pictures(kind.template):
             raise DataError(
-                f"The pictures are in a folder for each split, but the {role.name}s in "
-                f"{store.describe(role.template)} are not. Divide them in the same way, or pair "
+                f"The pictures are in a folder for each split, but the {kind.name}s in "
+                f"{store.describe(kind.template)} are not. Divide them in the same way, or pair "
                 "them in lists: dataset.train=train.txt dataset.val=val.txt."
             )
         if not place or not names:
-            wanted = f"{split} {role.name}s" if split else f"{role.name}s"
-            wanted += f" that end in {role.suffix}" if role.suffix else ""
+            wanted = f"{split} {kind.name}s" if split else f"{kind.name}s"
+            wanted += f" that end in {kind.suffix}" if kind.suffix else ""
             raise DataError(
-                f"There are no {wanted} in {store.describe(place or role.template)}. Set "
-                f"dataset.{role.key} to a folder or a glob under dataset.root, which holds: "
+                f"There are no {wanted} in {store.describe(place or kind.template)}. Set "
+                f"dataset.{kind.key} to a folder or a glob under dataset.root, which holds: "
                 f"{', '.join(store.subfolders('.')[:12]) or 'no folders'}."
             )
         base = store.fixed_part(place)
         literal = frozenset(Path(place).relative_to(base).parts)
-        return Side(role.name, store, base, names, suffix, passed_over=literal)
+        return Side(kind.name, store, base, names, suffix, passed_over=literal)
 
     def _stray_faults(self) -> list[Fault]:
         layout = self._layout(self.images)
@@ -242,22 +242,22 @@ class Pairs(MaskedData):
         return kept
 
     def _extras_beside(self, path: Path) -> list[Path]:
-        return [self._extra_beside(path.absolute(), role) for role in self._roles()[2:]]
+        return [self._extra_beside(path.absolute(), kind) for kind in self._kinds()[2:]]
 
-    def _extra_beside(self, path: Path, role: FileKind) -> Path:
+    def _extra_beside(self, path: Path, kind: FileKind) -> Path:
         """The map with the picture's stem, in a folder of the map's name beside one above it."""
-        literal = [part for part in Path(role.template).parts if not set(part) & set("*?[{")]
+        literal = [part for part in Path(kind.template).parts if not set(part) & set("*?[{")]
         folder = literal[-1] if literal else "."
         stem = path.stem.removesuffix(self.image_suffix or "")
         for above in path.parents:
             place = above.parent / folder / path.parent.relative_to(above)
-            for ending in (f"{role.suffix or ''}.*", "[_-]*"):
+            for ending in (f"{kind.suffix or ''}.*", "[_-]*"):
                 found = place.glob(glob.escape(stem) + ending)
                 files = [file for file in found if is_picture(file.name) and file != path]
                 if len(files) == 1:
                     return files[0]
-        expected = path.parent.parent / folder / f"{stem}{role.suffix or ''}.png"
-        raise DataError(f"{path}: the model also needs its {role.name}, such as {expected}.")
+        expected = path.parent.parent / folder / f"{stem}{kind.suffix or ''}.png"
+        raise DataError(f"{path}: the model also needs its {kind.name}, such as {expected}.")
 
     def _where_to_get_it(self) -> str:
         advice = super()._where_to_get_it()

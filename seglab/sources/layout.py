@@ -23,7 +23,7 @@ Places = dict[str, str]
 
 @dataclass(frozen=True)
 class FolderLayout:
-    """Where the files of one role lie under a root."""
+    """Where the files of one kind lie under a root."""
 
     store: Folder
     template: str
@@ -51,7 +51,7 @@ class FolderLayout:
             places = self._places_of(variant) | places
         if places or self.is_listed or PLACEHOLDER in self.template:
             return places
-        return {} if self.store.matches(self.template) else self._places_named_with_role()
+        return {} if self.store.matches(self.template) else self._places_named_with_kind()
 
     def _outside(self, places: list[str]) -> list[str]:
         placed = {name for place in places for name in self.store.pictures(place)}
@@ -88,12 +88,12 @@ class FolderLayout:
                 return {}
         return self._undisputed(claims) | bare
 
-    def _places_named_with_role(self) -> Places:
+    def _places_named_with_kind(self) -> Places:
         """`train_images` or `images_train` in place of a folder `images` that does not exist."""
         parts = Path(self.template).parts
         at = len(Path(self.store.fixed_part(self.template)).parts)
-        role = re.escape(parts[at].removesuffix("s"))
-        return self._undisputed(self._claims(parts, at, f"(?i)(.*){role}s?(.*)"))
+        kind = re.escape(parts[at].removesuffix("s"))
+        return self._undisputed(self._claims(parts, at, f"(?i)(.*){kind}s?(.*)"))
 
     def _claims(self, parts: tuple[str, ...], at: int, pattern: str) -> dict[str, Places]:
         """The folders that could stand for one part of a template, by the split that they name.

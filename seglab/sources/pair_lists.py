@@ -33,12 +33,12 @@ def read_paths(
     columns: Sequence[Column],
     groups: Names | None,
 ) -> list[Fault]:
-    """Append a split's lines to the columns. `folders` are where each role's files would be."""
+    """Append a split's lines to the columns. `folders` are where each column's files would be."""
     beside = str(listing.path.parent.absolute())
     locators = [Locator(store, [".", beside, folder]) for folder in folders]
     mask_first = _is_mask_first(listing)
-    roles = "a picture and its mask" + " and its extra maps" * (len(columns) > 2)
-    fix = f"Write {roles} on each line, with tabs between them if a name is unusual."
+    wanted = "a picture and its mask" + " and its extra maps" * (len(columns) > 2)
+    fix = f"Write {wanted} on each line, with tabs between them if a name is unusual."
     faults: list[Fault] = []
     for number, row, group in listing.entries(split, faults):
         paths = list(filter(is_picture, row))
@@ -59,9 +59,9 @@ def _is_mask_first(listing: ListFile) -> bool:
     """Judged by the header, or else by the paths of the first row."""
     first_row = next((row for _, row in listing), [])
     for titles in (listing.header, filter(is_picture, first_row)):
-        roles = [(bool(MASK_WORDS.search(t)), bool(IMAGE_WORDS.search(t))) for t in titles]
-        if (True, False) in roles and (False, True) in roles:
-            return roles.index((True, False)) < roles.index((False, True))
+        kinds = [(bool(MASK_WORDS.search(t)), bool(IMAGE_WORDS.search(t))) for t in titles]
+        if (True, False) in kinds and (False, True) in kinds:
+            return kinds.index((True, False)) < kinds.index((False, True))
     return False
 
 

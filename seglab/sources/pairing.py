@@ -22,9 +22,9 @@ AMBIGUITY_FIX = "Rename or remove one of the files, or choose between them with 
 
 @dataclass(frozen=True)
 class Side:
-    """The files that play one role. Keys are their names below `base`, less the suffix."""
+    """The files of one kind, such as masks. Keys are their names below `base`, less the suffix."""
 
-    role: str
+    kind: str
     store: Store
     base: str
     names: Sequence[str]
@@ -97,7 +97,7 @@ def _fault(sides: Sequence[Side], found: Sequence[list[str]], fix: str) -> Fault
             return side.fault("ambiguous name", names[0], detail, AMBIGUITY_FIX)
     present, names = next((side, names) for side, names in matched if names)
     absent = next(side for side, names in matched if not names)
-    detail = f"has no {absent.role} in {absent.store.describe(absent.base)}"
+    detail = f"has no {absent.kind} in {absent.store.describe(absent.base)}"
     return present.fault(UNPAIRED, names[0], detail, fix)
 
 

@@ -51,11 +51,11 @@ def test_split_folders_are_no_classes(tmp_path, touch, folders):
 
 
 @pytest.mark.parametrize("folders", NAMINGS, ids=str)
-@pytest.mark.parametrize("pattern", ["{role}/{split}/1.png", "{split}/{role}/1.png"])
+@pytest.mark.parametrize("pattern", ["{kind}/{split}/1.png", "{split}/{kind}/1.png"])
 def test_split_folders_divide_pairs(tmp_path, touch, folders, pattern):
     for folder in folders.values():
-        touch(*(pattern.format(role=role, split=folder) for role in ("images", "masks")))
-    expected = {s: [pattern.format(role="images", split=f)] for s, f in folders.items()}
+        touch(*(pattern.format(kind=kind, split=folder) for kind in ("images", "masks")))
+    expected = {s: [pattern.format(kind="images", split=f)] for s, f in folders.items()}
     assert files(Pairs(root=tmp_path, classes=3, val_fraction=0)) == expected
 
 
@@ -101,7 +101,7 @@ def test_classes_that_sound_like_splits_stay_classes(tmp_path, touch, folders):
 
 @pytest.mark.parametrize("scenes", ["bus car dev", "test1 test2", "test_tube training_shoe"])
 def test_scenes_that_sound_like_splits_stay_scenes(tmp_path, touch, scenes):
-    touch(*(f"{role}/{scene}/1.png" for role in ("images", "masks") for scene in scenes.split()))
+    touch(*(f"{kind}/{scene}/1.png" for kind in ("images", "masks") for scene in scenes.split()))
     expected = {"train": [f"images/{scene}/1.png" for scene in scenes.split()]}
     assert files(Pairs(root=tmp_path, classes=3, val_fraction=0)) == expected
 
@@ -117,7 +117,7 @@ def test_rival_pair_splits_are_refused_until_one_is_spelt_out(tmp_path, touch):
     touch(*(f"{r}/{s}/1.png" for r in ("images", "masks") for s in ("train2014", "train2017")))
     with pytest.raises(DataError, match="train2014 and images/train2017 each look like"):
         Pairs(root=tmp_path, classes=3).splits()
-    chosen = {role: role + "/{split}2017" for role in ("images", "masks")}
+    chosen = {kind: kind + "/{split}2017" for kind in ("images", "masks")}
     dataset = Pairs(root=tmp_path, classes=3, val_fraction=0, **chosen)
     assert files(dataset) == {"train": ["images/train2017/1.png"]}
 
@@ -184,7 +184,7 @@ def test_a_stray_picture_does_not_make_a_class_of_the_train_split(tmp_path, touc
 @pytest.mark.parametrize("line", ["{0}/1", "images/{0}/1.png masks/{0}/1.png"])
 def test_a_list_may_draw_on_folders_that_are_named_like_splits(tmp_path, touch, save, line):
     folders = ("train2014", "train2017", "val2014")
-    touch(*(f"{role}/{folder}/1.png" for role in ("images", "masks") for folder in folders))
+    touch(*(f"{kind}/{folder}/1.png" for kind in ("images", "masks") for folder in folders))
     save("mine.txt", "\n".join(map(line.format, folders)).encode())
     dataset = Pairs(root=tmp_path, train="mine.txt", classes=3, val_fraction=0)
     assert files(dataset) == {"train": [f"images/{folder}/1.png" for folder in folders]}
