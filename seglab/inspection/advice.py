@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import shlex
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import pairwise
 
 from seglab.inspection.value_counts import Value, ValueCounts, meanings
@@ -43,7 +43,7 @@ def starting_overrides(counts: ValueCounts) -> list[str]:
 
 def starting_fix(counts: ValueCounts) -> str:
     """What to do about masks whose classes have not been given."""
-    start = f"Start from: {typed(starting_overrides(counts))}"
+    start = f"Start from: {shlex.join(starting_overrides(counts))}"
     if len(counts.colours) > MOST_COLOURS:
         return "These are too many colours to be classes. Check that dataset.masks finds masks."
     if counts.colours:
@@ -76,7 +76,7 @@ def unknown_label_fix(counts: ValueCounts, masks: int, labels: LabelScheme) -> s
         return None
     if set(counts.values) == BINARY_VALUES and labels.num_classes == 2:
         advice = (
-            f"If 255 and 1 are both the foreground, add {typed([_label_map({255: 1})])}. "
+            f"If 255 and 1 are both the foreground, add {shlex.quote(_label_map({255: 1}))}. "
             "If 255 marks unlabelled pixels, add dataset.ignore_label=255."
         )
     elif max(counts.masks[value] for value in strays) >= DELIBERATE_SHARE * masks:
@@ -93,16 +93,16 @@ def _reading_of(values: list[int], strays: list[int], labels: LabelScheme) -> st
     if strays == [count]:
         return (
             f"If 0 means unlabelled, add dataset.zero_is_unlabelled=true. If {count} does, add "
-            f"{typed([_label_map({count: 'ignore'})])}. If {count} is a class, add it to "
+            f"{shlex.quote(_label_map({count: 'ignore'}))}. If {count} is a class, add it to "
             "dataset.classes."
         )
     for classes in (values, [value for value in values if value != labels.ignore_label]):
         if len(classes) == count:
-            override = typed([_label_map(_ranks(classes))])
+            override = shlex.quote(_label_map(_ranks(classes)))
             return f"If {describe(classes)} are the classes, add {override}."
     return (
         "Add the missing classes to dataset.classes, or map each value to a class or to ignore: "
-        f"{typed([_label_map(dict.fromkeys(strays, 'ignore'))])}."
+        f"{shlex.quote(_label_map(dict.fromkeys(strays, 'ignore')))}."
     )
 
 
@@ -117,11 +117,6 @@ def describe(values: Sequence[Value]) -> str:
     parts = [f"{run[0]}..{run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in runs]
     more = sum(map(len, runs[VALUES_LISTED:]))
     return ", ".join(parts[:VALUES_LISTED]) + (f" and {more:,} more" if more else "")
-
-
-def typed(overrides: Iterable[str]) -> str:
-    """Overrides as they are typed in a shell."""
-    return shlex.join(overrides)
 
 
 def is_black_and_white(counts: ValueCounts) -> bool:

@@ -72,8 +72,12 @@ def _scan(splits: Splits) -> tuple[dict[str, Source], list[Fault]]:
         faults += found
         if not len(sources[split]):
             fix = "Mend any faults of pairing, and check dataset.root and dataset.val_fraction."
-            faults.append(Fault("empty split", f"{split} split", "has no usable sample", fix))
+            faults.append(_empty_split(split, fix))
     return sources, faults
+
+
+def _empty_split(split: str, fix: str) -> Fault:
+    return Fault("empty split", f"{split} split", "has no usable sample", fix)
 
 
 def _check_split(split: str, source: Source, threads: int) -> SplitCheck:
@@ -103,9 +107,7 @@ def _findings(
         errors = [fault for fault in errors if fault.kind != "unreadable"]
         fix = "Too few files can be read to skip the rest. Replace them."
         empty = [split for split, c in checks.items() if len(c.source) and not c.readable]
-        errors += [
-            Fault("empty split", f"{name} split", "has no usable sample", fix) for name in empty
-        ]
+        errors += [_empty_split(split, fix) for split in empty]
     reported = {(fault.kind, fault.file) for fault in errors}
     for check in checks.values():
         warnings += [fault for fault in check.damaged if (fault.kind, fault.file) not in reported]

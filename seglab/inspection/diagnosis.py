@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
@@ -12,7 +13,6 @@ from seglab.inspection.advice import (
     describe,
     is_black_and_white,
     starting_fix,
-    typed,
     unknown_label_fix,
 )
 from seglab.inspection.split_check import SplitCheck
@@ -65,7 +65,7 @@ def _palette_faults(checks: Iterable[SplitCheck]) -> list[Fault]:
             other_index, other = first.setdefault(colour, (index, file))
             if index != other_index:
                 details[file] = f"stores {colour} as {index}, but {other} as {other_index}"
-    table = typed(colour_overrides(sorted(first))) or "dataset.colours=table.csv"
+    table = shlex.join(colour_overrides(sorted(first))) or "dataset.colours=table.csv"
     fix = (
         f"If the colours are the classes, read those: {table}\n"
         "If the stored numbers are, save the masks as grey, or all with one palette."
@@ -97,7 +97,7 @@ def nothing_to_learn(train: SplitCheck) -> list[Fault]:
     detail = f"{found}, so everything but {labels.names[next(iter(counts))]} would be ignored"
     fix = "Check the options that ignore labels: a model needs two classes to tell apart."
     if values == [0, 255] and not any(v == 255 for v, _ in labels.stored_values):
-        fix = f"If 255 is a class, add {typed(['dataset.label_map={255:1}'])}."
+        fix = f"If 255 is a class, add {shlex.quote('dataset.label_map={255:1}')}."
     return [Fault("ignored foreground", "train split", detail, fix)]
 
 

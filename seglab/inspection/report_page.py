@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 import re
+import shlex
 from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 import jinja2
 
-from seglab.inspection.advice import typed
 from seglab.wording import as_list, percent, printable
 
 if TYPE_CHECKING:
@@ -51,7 +51,7 @@ def _render(report: Report, standalone: bool) -> str:
         files_shown=FILES_SHOWN,
         files_folded=FILES_FOLDED,
         largest_share=max(shares, default=0) or 1,
-        weights=typed([f"loss.class_weights={as_list(report.class_weights)}"]),
+        weights=shlex.quote(f"loss.class_weights={as_list(report.class_weights)}"),
         longest_side=longest,
         dots=_dots(report, longest) if len({(s["width"], s["height"]) for s in sizes}) > 1 else [],
     )

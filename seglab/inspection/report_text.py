@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import shlex
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
@@ -11,7 +12,6 @@ from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from seglab.inspection.advice import typed
 from seglab.inspection.findings import Finding
 from seglab.wording import as_list, counted, percent, printable
 
@@ -44,7 +44,7 @@ def _parts(report: Report, complete: bool) -> Iterator[RenderableType]:
         yield _split_table(report)
         yield _class_table(report, rows) if report.labels.names else _value_table(report, rows)
     if report.class_weights and report.ok and (complete or report.labels.num_classes <= ROWS_SHOWN):
-        weights = typed([f"loss.class_weights={as_list(report.class_weights)}"])
+        weights = shlex.quote(f"loss.class_weights={as_list(report.class_weights)}")
         yield Text(f"To give rare classes more weight: {weights}\n")
     for finding in report.findings:
         yield _finding(finding, None if complete else FILES_SHOWN)

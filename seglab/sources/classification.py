@@ -28,7 +28,7 @@ from seglab.sources.files import FileSource
 from seglab.sources.lists import BAD_LINE, UNKNOWN_SPLIT, ListFile
 from seglab.sources.masks import Classes, class_names
 from seglab.sources.own_data import OwnData
-from seglab.sources.storage import SPLIT_FOLDERS, SYSTEM_FOLDER, Folder
+from seglab.sources.storage import SPLIT_FOLDERS, SYSTEM_FOLDER
 from seglab.sources.unknown_files import unknown_files
 
 log = logging.getLogger(__name__)
@@ -51,7 +51,7 @@ class ClassificationData(OwnData):
         super().__post_init__()
         if self.fields.extras or self.fields.matting:
             raise ConfigError("extra dense maps and matting are for segmentation.")
-        if self.input_mode == "txt" and not super()._stored_splits():
+        if self.input_mode == "txt" and not self._named_splits():
             raise ConfigError("input_mode=txt needs a list file, such as dataset.train=train.txt.")
         count = MOST_CLASSES
         if self.classes is not None:
@@ -61,7 +61,7 @@ class ClassificationData(OwnData):
                 raise ConfigError(f"class_indexing gives {name} {label}, outside 0..{count - 1}.")
 
     def folder(self) -> Path:
-        return Path() if self.root is None and super()._stored_splits() else super().folder()
+        return Path() if self.root is None and self._named_splits() else super().folder()
 
     def labels(self) -> LabelScheme:
         return self._scheme
@@ -70,7 +70,7 @@ class ClassificationData(OwnData):
         """Files of unknown types in class folders, and folders of pictures that are not read."""
         try:
             store = self._store()
-            places = [p for s in self._stored_splits() for p in self._places(s)]
+            places = [p for s in self.splits() for p in self._places(s)]
             folders = [
                 Path(place, name).as_posix()
                 for place in places
@@ -99,7 +99,7 @@ class ClassificationData(OwnData):
         count = self.classes if isinstance(self.classes, int) else 0
         if self.class_indexing:
             return _indexed_names(self.class_indexing, count)
-        split = self._stored_splits()[0]
+        split = self.splits()[0]
         folders: list[str] = []
         listed: Counter[int | str] = Counter()
         for place in self._places(split):
@@ -117,36 +117,33 @@ class ClassificationData(OwnData):
     def _raise_faults_of(self, names: tuple[str, ...]) -> None:
         """Too few classes may only be the result of doubtful labels."""
         reading = self._reading(LabelScheme("custom", names))
-        faults = self._scan_stored(self._stored_splits()[0], reading)[1]
+        faults = self._scan(self.splits()[0], reading)[1]
         if causes := [fault for fault in faults if fault.kind in LABEL_FAULTS]:
             raise DataError.of(*causes)
 
-    def _store(self) -> Folder:
-        return Folder(self.folder(), self.output_dir and self.output_dir.resolve())
-
     @cached_property
     def _train_lists(self) -> dict[str, ListFile]:
-        places = filter(self._is_list, self._named_files("train") if self.train else ())
+        places = filter(self._is_list, self._named_files("train"))
         return {place: ListFile(self.folder() / place, one_picture_a_line=True) for place in places}
 
     @cached_property
     def _split_folders(self) -> ClassSplits:
         if self._train_lists:
             return ClassSplits({}, [])
-        store, named = self._store(), {}
-        for split in super()._stored_splits():
-            patterns = getattr(self, split)
-            patterns = [patterns] if isinstance(patterns, str) else patterns
-            named[split] = [place for pattern in patterns for place in store.matches(pattern)]
+        store = self._store()
+        named = {
+            split: [place for pattern in self._patterns(split) for place in store.matches(pattern)]
+            for split in self._named_splits()
+        }
         classes = self.classes if isinstance(self.classes, tuple) else ()
         found = find_class_splits(store, named, {*classes, *(self.class_indexing or ())})
         for fault in found.unread:
             log.warning("%s %s. %s", fault.file, fault.detail, fault.fix)
         return found
 
-    def _stored_splits(self) -> tuple[str, ...]:
+    def splits(self) -> tuple[str, ...]:
         in_columns = [listing.splits or {"train"} for listing in self._train_lists.values()]
-        present = {*super()._stored_splits(), *self._split_folders.places}
+        present = {*self._named_splits(), *self._split_folders.places}
         if in_columns and len(in_columns) == len(self._named_files("train")):
             present.remove("train")  # The split columns may name no training row.
         present = present.union(*in_columns)
@@ -169,7 +166,7 @@ class ClassificationData(OwnData):
         known = self._train_lists.get(place)
         return known or ListFile(self.folder() / place, one_picture_a_line=True)
 
-    def _scan_stored(self, split: str, reading: Reading) -> tuple[FileSource, list[Fault]]:
+    def _scan(self, split: str, reading: Reading) -> tuple[FileSource, list[Fault]]:
         places = self._places(split)
         listings = {place: self._list(place) for place in places if self._is_list(place)}
         has_groups = any(listing.has_groups for listing in listings.values())

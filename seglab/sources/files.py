@@ -20,6 +20,10 @@ class Column(NamedTuple):
     store: Store
     names: Names
 
+    def folders(self) -> set[str]:
+        """The folders that hold the files, each as the start of their names."""
+        return {name[: name.rfind("/") + 1] for name in self.names}
+
     def select(self, keep: Array) -> Column:
         """The rows at which `keep` is true."""
         return Column(self.store, Names(itertools.compress(self.names, keep)))
@@ -53,11 +57,8 @@ class FileSource(Source):
         return None if self.groups is None else self.groups[index] or None
 
     def folders(self) -> list[set[Path]]:
-        return [
-            set(map(store.path, {name[: name.rfind("/") + 1] for name in names}))
-            for store, names in self.columns
-            if isinstance(store, Folder)
-        ]
+        on_disk = (column for column in self.columns if isinstance(column.store, Folder))
+        return [set(map(column.store.path, column.folders())) for column in on_disk]
 
     def files(self, index: int) -> tuple[Path, ...]:
         return tuple(store.path(names[index]) for store, names in self.columns)

@@ -19,7 +19,7 @@ from seglab.sources.masks import MaskedData
 from seglab.sources.names import Names
 from seglab.sources.pair_lists import lists_paths, read_keys, read_paths
 from seglab.sources.pairing import UNPAIRED, Side, align, pair
-from seglab.sources.storage import SPLIT_FOLDERS, Folder, is_picture, without_suffix
+from seglab.sources.storage import SPLIT_FOLDERS, is_picture, without_suffix
 from seglab.sources.unknown_files import unknown_files
 
 log = logging.getLogger(__name__)
@@ -88,9 +88,9 @@ class Pairs(MaskedData):
     def passed_over(self) -> list[Fault]:
         """The files among the pictures, masks and maps that are of no type that seglab knows."""
         try:
-            if all(self._lists_paths(split) for split in self._stored_splits()):
+            if all(self._lists_paths(split) for split in self.splits()):
                 return []
-            layouts = [self._layout(kind.template) for kind in self._kinds()]
+            layouts = self._layouts.values()
             places = [p for lay in layouts for p in map(lay.place, lay.splits()) if p]
             places += [layout.template for layout in layouts if not layout.splits()]
             return unknown_files(self._store(), places)
@@ -109,9 +109,6 @@ class Pairs(MaskedData):
             )
         return kinds
 
-    def _store(self) -> Folder:
-        return Folder(self.folder(), self.output_dir and self.output_dir.resolve())
-
     @cached_property
     def _layouts(self) -> dict[str, FolderLayout]:
         is_listed = any(map(self._list_files, SPLIT_FOLDERS))
@@ -121,9 +118,6 @@ class Pairs(MaskedData):
             )
             for kind in self._kinds()
         }
-
-    def _layout(self, template: str) -> FolderLayout:
-        return self._layouts[template]
 
     @cached_property
     def _train_lists(self) -> list[ListFile]:
@@ -151,15 +145,15 @@ class Pairs(MaskedData):
     def _is_listed(self, split: str) -> bool:
         return bool((split != "train" and self._list_files(split)) or self._listings(split))
 
-    def _stored_splits(self) -> tuple[str, ...]:
+    def splits(self) -> tuple[str, ...]:
         listed = [split for split in SPLIT_FOLDERS if self._is_listed(split)]
-        divided = self._layout(self.images).splits()
-        if "test" in divided and not self._layout(self.masks).place("test"):
+        divided = self._layouts[self.images].splits()
+        if "test" in divided and not self._layouts[self.masks].place("test"):
             divided.remove("test")
         undivided = () if PLACEHOLDER in self.images else ("train",)
-        return (*listed, *divided) or undivided
+        return tuple(split for split in SPLIT_FOLDERS if split in listed + divided) or undivided
 
-    def _scan_stored(self, split: str, reading: Reading) -> tuple[FileSource, list[Fault]]:
+    def _scan(self, split: str, reading: Reading) -> tuple[FileSource, list[Fault]]:
         if self._lists_paths(split):
             return self._scan_paths(split, reading)
         if self._listings(split):
@@ -191,7 +185,7 @@ class Pairs(MaskedData):
         return FileSource(reading, columns, groups=groups).select(complete), faults + missing
 
     def _sides(self, split: str) -> list[Side]:
-        divided = bool(self._layout(self.images).place(split))
+        divided = bool(self._layouts[self.images].place(split))
         images, *partners = [self._side(kind, split if divided else None) for kind in self._kinds()]
         # Pictures and masks may share a folder, so that the pictures' glob also finds the masks.
         taken = {name for side in partners for name in side.names}
@@ -203,7 +197,7 @@ class Pairs(MaskedData):
         return align(replace(images, names=own), partners)
 
     def _side(self, kind: FileKind, split: str | None) -> Side:
-        layout = self._layout(kind.template)
+        layout = self._layouts[kind.template]
         store = layout.store
         place = layout.place(split) if split else layout.template
         names = store.pictures(place) if place else []
@@ -229,7 +223,7 @@ class Pairs(MaskedData):
         return Side(kind.name, store, base, names, suffix, passed_over=literal)
 
     def _stray_faults(self) -> list[Fault]:
-        layout = self._layout(self.images)
+        layout = self._layouts[self.images]
         if self.images == self.masks or layout.store.fixed_part(self.images) == ".":
             return []
         paths = map(layout.store.describe, layout.strays())

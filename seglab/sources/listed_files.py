@@ -56,9 +56,9 @@ def find_missing(columns: Sequence[Column], listed_in: str) -> tuple[Array, list
     """Which rows have all their files, and a fault for each file that is absent."""
     complete = np.ones(len(columns[0].names), dtype=bool)
     faults = []
-    for store, names in columns:
-        for row in _not_listed_on_disk(Column(store, names)):
-            if not os.path.isfile(path := store.describe(names[row])):  # noqa: PTH113
+    for column in columns:
+        for row in _not_listed_on_disk(column):
+            if not os.path.isfile(path := column.store.describe(column.names[row])):  # noqa: PTH113
                 complete[row] = False
                 faults.append(missing_file(path, f"no such file, though {listed_in} lists it"))
     return complete, faults
@@ -68,7 +68,7 @@ def _not_listed_on_disk(column: Column) -> list[int]:
     """Lists each folder once: asking after every file takes hours on a network drive."""
     store, names = column
     present: list[Array] = [np.zeros(1, np.int64)]
-    for folder in {name[: name.rfind("/") + 1] for name in names}:
+    for folder in column.folders():
         try:
             with os.scandir(store.describe(folder)) as entries:
                 present.append(np.fromiter((hash(folder + e.name) for e in entries), np.int64))

@@ -176,8 +176,8 @@ class MaskedData(OwnData):
 
     def _binary_values(self) -> tuple[tuple[int, int], ...]:
         """With two classes, 255 is as often the foreground as it is unlabelled. Ask the masks."""
-        split = next(iter(self._stored_splits()), "train")
-        masks = spread_masks(self._scan_stored(split, self._reading(NO_CLASSES))[0])
+        split = next(iter(self.splits()), "train")
+        masks = spread_masks(self._scan(split, self._reading(NO_CLASSES))[0])
         painted = itertools.islice((mask for _, mask in masks if mask.any()), MASKS_PROBED)
         seen = [{value for value in (0, 1, 255) if (mask == value).any()} for mask in painted]
         if set().union(*seen) - {0} == {255}:

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import re
-from abc import abstractmethod
 from dataclasses import dataclass
 from pathlib import Path
 
-from seglab.errors import ConfigError, DataError, Fault
-from seglab.sources.base import DataSet, Reading, Source
+from seglab.errors import ConfigError, DataError
+from seglab.sources.base import DataSet
 from seglab.sources.storage import SPLIT_FOLDERS, Folder
 
 GROUPINGS = ("auto", "folder", "none")
@@ -41,28 +40,25 @@ class OwnData(DataSet):
         if self.group not in GROUPINGS:
             _check_pattern(self.group)
 
-    def splits(self) -> tuple[str, ...]:
-        present = self._stored_splits()
-        return tuple(split for split in SPLIT_FOLDERS if split in present)
+    def _store(self) -> Folder:
+        return Folder(self.folder(), self.output_dir and self.output_dir.resolve())
 
-    def _stored_splits(self) -> tuple[str, ...]:
-        """The splits that the files themselves provide."""
+    def _named_splits(self) -> tuple[str, ...]:
+        """The splits that `train`, `val` and `test` give files for."""
         return tuple(split for split in SPLIT_FOLDERS if getattr(self, split))
 
-    @abstractmethod
-    def _scan_stored(self, split: str, reading: Reading) -> tuple[Source, list[Fault]]: ...
-
-    def _scan(self, split: str, reading: Reading) -> tuple[Source, list[Fault]]:
-        return self._scan_stored(split, reading)
+    def _patterns(self, split: str) -> tuple[str, ...]:
+        files: Files = getattr(self, split)
+        return (files,) if isinstance(files, str) else files or ()
 
     def _named_files(self, split: str, in_place_of_folder: str | None = None) -> list[str]:
         """What `dataset.<split>` names, relative to the root. Each pattern must match.
 
         With `in_place_of_folder`, a folder is refused, and that is what the message asks for.
         """
-        store, patterns = Folder(self.folder()), getattr(self, split)
+        store = Folder(self.folder())
         names: list[str] = []
-        for pattern in [patterns] if isinstance(patterns, str) else patterns:
+        for pattern in self._patterns(split):
             if not (matches := store.matches(str(Path(pattern).expanduser()))):
                 raise DataError(
                     f"dataset.{split}: nothing matches {store.describe(pattern)}. "

@@ -81,12 +81,12 @@ class TFRecords(MaskedData):
 
     mask_key: str = MASK_KEY
 
-    def _stored_splits(self) -> tuple[str, ...]:
-        if not (splits := super()._stored_splits()):
+    def splits(self) -> tuple[str, ...]:
+        if not (splits := self._named_splits()):
             raise ConfigError("dataset.train is not set. Name the shards: dataset.train='train-*'.")
         return splits
 
-    def _scan_stored(self, split: str, reading: Reading) -> tuple[RecordSource, list[Fault]]:
+    def _scan(self, split: str, reading: Reading) -> tuple[RecordSource, list[Fault]]:
         root = self.folder()
         shards = self._named_files(split, "the shards in it, as a glob: FOLDER/*.tfrecord")
         tables, faults = [], []
