@@ -13,7 +13,12 @@ from seglab.inspection.value_counts import Value, count_values
 from seglab.labels import Colour, LabelScheme
 from seglab.sample import Array, Sample, Size
 from seglab.sources.base import Source, Stored
-from seglab.sources.cityscapes_labels import CITYSCAPES, CITYSCAPES_20, TRAIN_IDS
+from seglab.sources.cityscapes_labels import (
+    CITYSCAPES,
+    CITYSCAPES_20,
+    TRAIN_IDS_FIX,
+    look_like_train_ids,
+)
 from seglab.sources.predicted import is_prediction
 
 PREDICTED_FIX = (
@@ -120,17 +125,10 @@ def _takes_any_grey(labels: LabelScheme) -> bool:
 
 
 def _train_id_faults(values: dict[Value, int], labels: LabelScheme, file: str) -> list[Fault]:
-    """Read as label ids, the road and buildings of train ids are void kinds that are rarely big."""
-    if labels.name not in (CITYSCAPES.name, CITYSCAPES_20.name):
+    if labels.name not in (CITYSCAPES.name, CITYSCAPES_20.name) or not look_like_train_ids(values):
         return []
-    if not values.keys() <= set(range(CITYSCAPES.num_classes)):
-        return []
-    void = {value: pixels for value, pixels in values.items() if value not in TRAIN_IDS}
-    road_and_buildings, pixels = void.get(0, 0) + void.get(2, 0), sum(values.values())
-    if len(void) < 3 or sum(void.values()) < pixels / 2 or road_and_buildings < pixels / 4:
-        return []
-    fix = "Restore the original labelIds files, or read train ids with dataset=folder."
-    return [Fault("train ids", file, "holds only 0..18 and is mostly void: train ids", fix)]
+    detail = "holds only 0..18 and is mostly void: train ids"
+    return [Fault("train ids", file, detail, TRAIN_IDS_FIX)]
 
 
 def _measure(check: SampleCheck, sample: Sample) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -17,6 +17,7 @@ from seglab.labels import LabelScheme
 from seglab.sample import Array, Fields, Sample, Size, TaskName
 from seglab.sources.images import MAX_PIXELS, Blob, Decoder
 
+GOLDEN_RATIO = 0.6180339887498949
 NO_CLASSES = LabelScheme("unknown", ())
 """The scheme of a source that was scanned before its classes were given."""
 
@@ -138,6 +139,16 @@ class Source(ABC):
         """The encoded mask, without the cost of decoding the picture."""
         blob = self._mask_blob(index)
         return self.labels.encode(self.reading.decoder.mask(blob, self.labels), blob.name)
+
+    def spread_masks(self) -> Iterator[Array]:
+        """Every readable mask of values, as stored, in an order that soon covers the split."""
+        for index in np.argsort(np.arange(len(self)) * GOLDEN_RATIO % 1):
+            try:
+                mask = self.raw_mask(int(index))
+            except DataError:
+                continue  # Reported by whatever reads the sample for its own sake.
+            if mask.ndim == 2:
+                yield mask
 
     @cached_property
     def settings(self) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections import Counter
 from dataclasses import dataclass
 from typing import Literal
 
@@ -12,10 +13,15 @@ from seglab.errors import ConfigError, DataError, Fault
 from seglab.labels import LabelScheme
 from seglab.sample import Array
 from seglab.sources.base import NO_CLASSES, DataSet, Reading, Source
-from seglab.sources.cityscapes_labels import CITYSCAPES, CITYSCAPES_20, CLASSES, TRAIN_IDS
+from seglab.sources.cityscapes_labels import (
+    CITYSCAPES,
+    CITYSCAPES_20,
+    CLASSES,
+    TRAIN_IDS_FIX,
+    look_like_train_ids,
+)
 from seglab.sources.files import FileSource
 from seglab.sources.pairing import Side, pair
-from seglab.sources.probe import spread_masks
 from seglab.sources.storage import Archive, Folder, Store, without_suffix
 
 IMAGES, MASKS = "leftImg8bit", "gtFine"
@@ -94,15 +100,14 @@ class Cityscapes(DataSet):
 
 
 def _train_id_faults(source: Source) -> list[Fault]:
-    """Train ids pass for label ids, but never exceed 18, and most of a street reads as void."""
-    void_shares = []
-    for _, mask in itertools.islice(spread_masks(source), MASKS_PROBED):
+    pixels: Counter[int] = Counter()
+    for mask in itertools.islice(source.spread_masks(), MASKS_PROBED):
         if mask.max() >= len(CLASSES):
             return []  # Label ids, or else 255, which `encode` reports with its file.
-        void_shares.append(1 - np.isin(mask, list(TRAIN_IDS)).mean())
-    if not void_shares or np.mean(void_shares) <= 0.5:
+        values, counts = np.unique(mask, return_counts=True)
+        pixels.update(dict(zip(values.tolist(), counts.tolist(), strict=True)))
+    if not look_like_train_ids(pixels):
         return []
     blob = source.stored(0).mask
     detail = "this mask and others hold only 0..18 and are mostly void: they look like train ids"
-    fix = "Restore the original labelIds files, or read train ids with dataset=folder."
-    return [Fault("train ids", blob.name if blob else source.id(0), detail, fix)]
+    return [Fault("train ids", blob.name if blob else source.id(0), detail, TRAIN_IDS_FIX)]

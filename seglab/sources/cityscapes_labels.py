@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 from seglab.labels import Colour, LabelScheme
 
 LABEL_IDS = range(34)
+TRAIN_IDS_FIX = "Restore the original labelIds files, or read train ids with dataset=folder."
 
 
 class CityscapesClass(NamedTuple):
@@ -60,3 +62,15 @@ CITYSCAPES_20 = LabelScheme(
     void_class=0,
 )
 """The scheme of Cerebras Model Zoo, which trains on void as class 0."""
+
+
+def look_like_train_ids(pixels: Mapping[Any, int]) -> bool:
+    """Whether masks with so many pixels of each value hold train ids, and not label ids.
+
+    Read as label ids, the road and buildings of train ids are kinds of void that are rarely big.
+    """
+    if not pixels.keys() <= set(range(len(CLASSES))):
+        return False
+    void = {value: count for value, count in pixels.items() if value not in TRAIN_IDS}
+    road_and_buildings, total = void.get(0, 0) + void.get(2, 0), sum(pixels.values())
+    return len(void) >= 3 and sum(void.values()) >= total / 2 and road_and_buildings >= total / 4

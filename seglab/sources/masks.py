@@ -14,7 +14,6 @@ from seglab.labels import Colour, LabelScheme, ignore_label_for
 from seglab.sources.base import NO_CLASSES
 from seglab.sources.colour_table import ColourSpec, Row, parse_colour, read_colour_table
 from seglab.sources.own_data import OwnData
-from seglab.sources.probe import spread_masks
 from seglab.wording import counted
 
 log = logging.getLogger(__name__)
@@ -177,8 +176,8 @@ class MaskedData(OwnData):
     def _binary_values(self) -> tuple[tuple[int, int], ...]:
         """With two classes, 255 is as often the foreground as it is unlabelled. Ask the masks."""
         split = next(iter(self.splits()), "train")
-        masks = spread_masks(self._scan(split, self._reading(NO_CLASSES))[0])
-        painted = itertools.islice((mask for _, mask in masks if mask.any()), MASKS_PROBED)
+        masks = self._scan(split, self._reading(NO_CLASSES))[0].spread_masks()
+        painted = itertools.islice((mask for mask in masks if mask.any()), MASKS_PROBED)
         seen = [{value for value in (0, 1, 255) if (mask == value).any()} for mask in painted]
         if set().union(*seen) - {0} == {255}:
             if self.ignore_label == 255:
