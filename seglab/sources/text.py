@@ -24,8 +24,8 @@ def lines(path: Path) -> Iterator[tuple[int, str]]:
             for number, line in enumerate(iter(lambda: file.readline(LONGEST_LINE), ""), 1):
                 if len(line) == LONGEST_LINE or "\0" in line:
                     raise DataError(f"{path}, line {number}: this is no list. Save it as UTF-8.")
-                if line.strip(' \t\n\x1a\xa0;,|"') and not line.startswith(("# ", "```")):
-                    yield number, line.rstrip("\n\x1a")
+                if line.strip(' \t\n\xa0;,|"') and not line.startswith("# "):
+                    yield number, line.rstrip("\n")
     except UnicodeDecodeError:
         raise DataError(f"{path} is not UTF-8 text. Save it with the UTF-8 encoding.") from None
     except OSError as error:
