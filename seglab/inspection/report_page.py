@@ -7,14 +7,12 @@ import re
 import shlex
 from functools import lru_cache
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import jinja2
 
+from seglab.inspection.findings import CheckResult
 from seglab.wording import as_list, percent, printable
-
-if TYPE_CHECKING:
-    from seglab.inspection.report import Report
 
 FILES_SHOWN = 8
 FILES_FOLDED = 500
@@ -31,17 +29,17 @@ class Dot(NamedTuple):
     title: str
 
 
-def as_page(report: Report) -> str:
+def as_page(report: CheckResult) -> str:
     """A whole document."""
     return _render(report, standalone=True)
 
 
-def as_fragment(report: Report) -> str:
+def as_fragment(report: CheckResult) -> str:
     """The report for a notebook's cell, with styles that reach nothing outside it."""
     return _render(report, standalone=False)
 
 
-def _render(report: Report, standalone: bool) -> str:
+def _render(report: CheckResult, standalone: bool) -> str:
     sizes = [size for split in report.splits.values() for size in split.sizes]
     longest = max((max(size["width"], size["height"]) for size in sizes), default=1)
     shares = [share for split in report.splits.values() for share in split.class_shares]
@@ -57,7 +55,7 @@ def _render(report: Report, standalone: bool) -> str:
     )
 
 
-def _dots(report: Report, longest: int) -> list[Dot]:
+def _dots(report: CheckResult, longest: int) -> list[Dot]:
     return [
         Dot(
             x=round(100 * size["width"] / longest, 2),

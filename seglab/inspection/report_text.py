@@ -5,25 +5,21 @@ from __future__ import annotations
 import io
 import shlex
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from rich import box
 from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from seglab.inspection.findings import Finding
+from seglab.inspection.findings import CheckResult, Finding
 from seglab.wording import as_list, counted, percent, printable
-
-if TYPE_CHECKING:
-    from seglab.inspection.report import Report
 
 FILES_SHOWN = 8
 ROWS_SHOWN = 40
 STYLES = {"error": "bold red", "warning": "bold yellow"}
 
 
-def as_text(report: Report, complete: bool = False) -> str:
+def as_text(report: CheckResult, complete: bool = False) -> str:
     """The report without colours. `complete` lists every file and every class."""
     buffer = io.StringIO()
     console = Console(file=buffer, width=120, color_system=None, force_jupyter=False)
@@ -31,13 +27,13 @@ def as_text(report: Report, complete: bool = False) -> str:
     return buffer.getvalue()
 
 
-def print_report(report: Report, console: Console, complete: bool = False) -> None:
+def print_report(report: CheckResult, console: Console, complete: bool = False) -> None:
     """Print the report. Lines are never broken, so that paths and overrides can be copied."""
     for part in _parts(report, complete):
         console.print(part, soft_wrap=isinstance(part, Text))
 
 
-def _parts(report: Report, complete: bool) -> Iterator[RenderableType]:
+def _parts(report: CheckResult, complete: bool) -> Iterator[RenderableType]:
     yield Text(printable(report.root), "bold")
     rows = None if complete else ROWS_SHOWN
     if report.splits:
@@ -59,7 +55,7 @@ def _table(first: str, *others: str) -> Table:
     return table
 
 
-def _split_table(report: Report) -> Table:
+def _split_table(report: CheckResult) -> Table:
     table = _table("Split", "Samples", "Width x height", "Channel mean", "Channel std")
     for name, split in report.splits.items():
         moments = (" ".join(f"{n:.3f}" for n in numbers) for numbers in (split.mean, split.std))
@@ -67,7 +63,7 @@ def _split_table(report: Report) -> Table:
     return table
 
 
-def _class_table(report: Report, most: int | None) -> Table:
+def _class_table(report: CheckResult, most: int | None) -> Table:
     titles = (f"{name} {what}" for name in report.splits for what in ("share", "samples"))
     table = _table("Class", *titles)
     numbers = range(report.labels.num_classes)
@@ -89,7 +85,7 @@ def _class_table(report: Report, most: int | None) -> Table:
     return table
 
 
-def _value_table(report: Report, most: int | None) -> Table:
+def _value_table(report: CheckResult, most: int | None) -> Table:
     table = _table("Colour" if report.stored.colours else "Value", "Share", "Masks")
     rows, total = report.stored_values(), report.stored.pixels.total()
     if most and len(rows) > most:
