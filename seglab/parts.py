@@ -4,12 +4,12 @@ from importlib import import_module
 from typing import Any
 
 HOMES = {
-    "Cityscapes": "sources.cityscapes",
-    "ClassificationData": "sources.classification",
-    "Demo": "sources.demo",
-    "DemoClassification": "sources.demo",
-    "Pairs": "sources.folder",
-    "TFRecords": "sources.tfrecord",
+    "Cityscapes": "sources.formats.cityscapes",
+    "ClassificationData": "sources.formats.classification",
+    "Demo": "sources.formats.demo",
+    "DemoClassification": "sources.formats.demo",
+    "Pairs": "sources.formats.folder",
+    "TFRecords": "sources.formats.tfrecord",
     "EncoderDecoder": "models.networks",
     "TimmClassifier": "models.networks",
     "CerebrasUNet": "models.cerebras_unet",

@@ -12,7 +12,7 @@ SMALL_CROPS = "transforms.size=[64,64]"
 @pytest.fixture(scope="module")
 def cityscapes():
     """A few synthetic frames in the official layout."""
-    from seglab.sources.demo import Demo
+    from seglab.sources.formats.demo import Demo
 
     return Demo(train_samples=4, val_samples=1, size=(64, 128)).folder()
 

@@ -8,15 +8,14 @@ from dataclasses import replace
 from functools import partial
 
 from seglab.errors import DataError, Fault
-from seglab.inspection import diagnosis, thumbnails
-from seglab.inspection.advice import starting_overrides
+from seglab.inspection import label_faults, thumbnails
 from seglab.inspection.blended_masks import BLENDED_MASK, JPEG_MASK
 from seglab.inspection.findings import Finding, Thumbnail, group
 from seglab.inspection.leaks import conflicting_labels, leak_findings
 from seglab.inspection.report import Report
-from seglab.inspection.sample_check import check_sample, faults_of
-from seglab.inspection.split_check import SplitCheck
+from seglab.inspection.split_check import SplitCheck, check_sample, faults_of
 from seglab.inspection.statistics import SplitStatistics
+from seglab.inspection.suggested_overrides import starting_overrides
 from seglab.parallel import in_parallel
 from seglab.progress import with_progress
 from seglab.sources.base import NO_CLASSES, DataSet, Source
@@ -48,7 +47,7 @@ def check_dataset(dataset: DataSet, threads: int = 1) -> Report:
         labels=labels,
         findings=tuple(sorted(findings, key=lambda finding: finding.severity != "error")),
         splits={split: SplitStatistics.of(check) for split, check in checks.items()},
-        stored=(found := diagnosis.values_found(checks.values())),
+        stored=(found := label_faults.values_found(checks.values())),
         overrides=tuple(starting_overrides(found)) if needs_classes else (),
         gallery=tuple(itertools.islice(_gallery(checks), 2 * THUMBNAILS)),
         division=splits.division if "val" in sources else None,
@@ -92,11 +91,11 @@ def _findings(
     splits: Splits, checks: Mapping[str, SplitCheck], scan_faults: Sequence[Fault]
 ) -> list[Finding]:
     dataset = splits.dataset
-    errors = [*scan_faults, *diagnosis.explained_faults(checks)]
+    errors = [*scan_faults, *label_faults.explained_faults(checks)]
     if not dataset.has_classes:
-        errors.insert(0, diagnosis.missing_classes_fault(checks))
+        errors.insert(0, label_faults.missing_classes_fault(checks))
     elif "train" in checks:
-        errors += diagnosis.nothing_to_learn(checks["train"])
+        errors += label_faults.nothing_to_learn(checks["train"])
 
     warnings = dataset.passed_over()
     for source in splits.listed():
@@ -111,9 +110,9 @@ def _findings(
     reported = {(fault.kind, fault.file) for fault in errors}
     for check in checks.values():
         warnings += [fault for fault in check.damaged if (fault.kind, fault.file) not in reported]
-        warnings += [*diagnosis.unlabelled_faults(check), *check.predicted]
+        warnings += [*label_faults.unlabelled_faults(check), *check.predicted]
     unit = "pixels" if dataset.has_masks else "images"
-    warnings += diagnosis.absent_class_faults(checks, unit)
+    warnings += label_faults.absent_class_faults(checks, unit)
     return group(errors, "error") + group(warnings, "warning")
 
 

@@ -10,10 +10,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from seglab.errors import DataError, Fault
-from seglab.inspection.diagnosis import explained_faults, nothing_to_learn
+from seglab.inspection.label_faults import explained_faults, nothing_to_learn
 from seglab.inspection.leaks import leak_findings
-from seglab.inspection.sample_check import check_mask, check_sample
-from seglab.inspection.split_check import SplitCheck
+from seglab.inspection.split_check import SplitCheck, check_mask, check_sample
 from seglab.sources.base import Source
 from seglab.wording import counted
 

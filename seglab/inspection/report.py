@@ -9,7 +9,7 @@ from typing import Any
 
 from seglab.files import Output
 from seglab.inspection.findings import CheckResult
-from seglab.inspection.report_page import as_fragment, as_page
+from seglab.inspection.report_html import as_fragment, as_page
 from seglab.inspection.report_text import as_text
 from seglab.sources.territory import keep_out_of_data
 from seglab.splits.division import TABLE

@@ -1,16 +1,149 @@
-"""One pass over a split that keeps only totals and faults."""
+"""Checks each sample of a split, and keeps only the totals and the faults."""
 
 from __future__ import annotations
 
 from collections import Counter
 from dataclasses import dataclass, field
 
-from seglab.errors import Fault
-from seglab.inspection.sample_check import SampleCheck
-from seglab.inspection.value_counts import Value, ValueCounts, meanings
-from seglab.labels import Colour
-from seglab.sample import Array, Size
-from seglab.sources.base import Source
+import cv2
+import numpy as np
+
+from seglab.errors import DataError, Fault
+from seglab.inspection.blended_masks import blending_fault
+from seglab.inspection.value_counts import Value, ValueCounts, count_values, meanings
+from seglab.labels import Colour, LabelScheme
+from seglab.sample import Array, Sample, Size
+from seglab.sources.base import Source, Stored
+from seglab.sources.cityscapes_labels import (
+    CITYSCAPES,
+    CITYSCAPES_20,
+    TRAIN_IDS_FIX,
+    look_like_train_ids,
+)
+from seglab.sources.predicted import is_prediction
+
+PREDICTED_FIX = (
+    "A score on these masks shows agreement with that model, not with the truth. "
+    "Correct them, or keep them out of val and test."
+)
+
+
+@dataclass
+class SampleCheck:
+    """One sample's faults and figures. Whatever could not be read is left empty."""
+
+    index: int
+    faults: list[Fault] = field(default_factory=list)
+    damage: Fault | None = None
+    predicted: list[Fault] = field(default_factory=list)
+    """The mask, if it is one of seglab's own predictions."""
+    values: dict[Value, int] = field(default_factory=dict)
+    palette: dict[tuple[Colour, int], str] = field(default_factory=dict)
+    """Each colour that a palette mask shows, with its index, and the mask's name."""
+    size: Size | None = None
+    moments: Array | None = None
+    """The mean and the mean square of each channel, extras last. Pictures are scaled to 0..1."""
+
+
+def check_sample(source: Source, index: int) -> SampleCheck:
+    """Read a sample in full. A broken picture does not hide what is wrong with its mask."""
+    check = SampleCheck(index)
+    try:
+        stored = source.stored(index)
+    except DataError as error:
+        check.faults += faults_of(error, source.id(index))
+        return check
+    mask = None
+    try:
+        sample = source.reading.sample(source.id(index), stored)
+    except DataError as error:
+        check.faults += faults_of(error, stored.image.name)
+    else:
+        _measure(check, sample)
+        mask = sample.mask
+    if stored.label is not None:
+        check.values = {stored.label: 1}
+    _check_mask(check, source, stored, mask)
+    return check
+
+
+def check_mask(source: Source, index: int) -> SampleCheck:
+    """Read only a sample's mask, which takes a fraction of the time."""
+    check = SampleCheck(index)
+    try:
+        _check_mask(check, source, source.stored(index), None)
+    except DataError as error:
+        check.faults += faults_of(error, source.id(index))
+    return check
+
+
+def faults_of(error: DataError, file: str) -> tuple[Fault, ...]:
+    """The faults behind an error, or else its message as one."""
+    return error.faults or (Fault("cannot be used", file, str(error), ""),)
+
+
+def _check_mask(check: SampleCheck, source: Source, stored: Stored, mask: Array | None) -> None:
+    if stored.mask is None:
+        return
+    labels = source.labels
+    try:
+        if mask is None:
+            mask = source.reading.decoder.mask(stored.mask, labels)
+        if is_prediction(stored.mask.data, mask):
+            detail = "is as `seglab predict` wrote it"
+            check.predicted = [
+                Fault("mask is a prediction", stored.mask.name, detail, PREDICTED_FIX)
+            ]
+        if not labels.soft:
+            check.values = count_values(mask)
+        if not labels.soft and mask.ndim == 2:
+            shown = _shown_colours(source.reading.decoder.palette(stored.mask), check.values)
+            check.palette = dict.fromkeys(shown, stored.mask.name)
+        if not labels.soft and not _takes_any_grey(labels):
+            check.damage = blending_fault(stored.mask, mask, len(check.values))
+        if labels.num_classes:
+            encoded = labels.encode(mask, stored.mask.name)
+            if labels.soft:
+                opaque = round(float(encoded.sum(dtype=np.float64)))
+                pixels = (encoded.size - opaque, opaque)
+                check.values = {number: n for number, n in enumerate(pixels) if n}
+            check.faults += _train_id_faults(check.values, labels, stored.mask.name)
+    except DataError as error:
+        check.faults += [f for f in faults_of(error, stored.mask.name) if f not in check.faults]
+
+
+def _shown_colours(palette: Array | None, used: dict[Value, int]) -> list[tuple[Colour, int]]:
+    """A colour that a palette repeats is filler, and says nothing of a class."""
+    colours = [] if palette is None else [(r, g, b) for r, g, b in palette.tolist()]
+    return [
+        (c, index) for index, c in enumerate(colours) if index in used and colours.count(c) == 1
+    ]
+
+
+def _takes_any_grey(labels: LabelScheme) -> bool:
+    """A threshold reads blurred borders rightly."""
+    return labels.num_classes == 2 and len(labels.stored_values) == 256
+
+
+def _train_id_faults(values: dict[Value, int], labels: LabelScheme, file: str) -> list[Fault]:
+    if labels.name not in (CITYSCAPES.name, CITYSCAPES_20.name) or not look_like_train_ids(values):
+        return []
+    detail = "holds only 0..18 and is mostly void: train ids"
+    return [Fault("train ids", file, detail, TRAIN_IDS_FIX)]
+
+
+def _measure(check: SampleCheck, sample: Sample) -> None:
+    check.size = sample.size
+    white = np.iinfo(sample.image.dtype).max
+    layers = [(sample.image, white), *((values, 1) for values in sample.extras.values())]
+    mean, deviation = np.hstack([_mean_and_deviation(values) / unit for values, unit in layers])
+    check.moments = np.stack([mean, mean**2 + deviation**2])
+
+
+def _mean_and_deviation(values: Array) -> Array:
+    # OpenCV takes four channels at a time.
+    parts = [values[..., first : first + 4] for first in range(0, values.shape[2], 4)]
+    return np.hstack([np.reshape(cv2.meanStdDev(part), (2, -1)) for part in parts])
 
 
 @dataclass

@@ -24,7 +24,7 @@ from seglab.metrics.scores import Scores
 from seglab.progress import with_progress
 from seglab.sample import Batch
 from seglab.sources.base import Source
-from seglab.sources.cityscapes import CityscapesSource
+from seglab.sources.formats.cityscapes import CityscapesSource
 from seglab.splits.unseen import Selection
 from seglab.spreadsheet import as_csv
 

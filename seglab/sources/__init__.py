@@ -1,1 +1,1 @@
-"""Data sets on disk, read as samples: one module a format."""
+"""Data sets on disk, read as samples. Start at `base`; `formats` has the data sets themselves."""

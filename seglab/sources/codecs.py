@@ -1,4 +1,4 @@
-"""File formats: bytes become pixels exactly as stored, each through its fastest exact decoder."""
+"""Picture files: bytes become pixels exactly as stored, each through its fastest exact decoder."""
 
 from __future__ import annotations
 
@@ -7,15 +7,17 @@ import logging
 import re
 import struct
 import warnings
+import zlib
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import cv2
+import imagecodecs
 import numpy as np
 import simplejpeg
 from PIL import Image, JpegImagePlugin, PngImagePlugin
 
 from seglab.sample import Array
-from seglab.sources.png import decode_png
 
 ORIENTATION_TAG = 274
 JPEG_DAMAGE = re.compile(r"remature end|bad \w+ code|instead of RST")
@@ -23,6 +25,9 @@ JPEG_DAMAGE = re.compile(r"remature end|bad \w+ code|instead of RST")
 # Both remark on harmless oddities of metadata, once for every file that they read.
 logging.getLogger("imagecodecs").setLevel(logging.ERROR)
 logging.getLogger("tifffile").setLevel(logging.CRITICAL)
+PNG_HEADER_END = 33
+PNG_CHANNELS = {0: 1, 2: 3, 4: 2, 6: 4}
+LARGEST_CHUNK = 2**30
 
 
 class Pixels(NamedTuple):
@@ -96,7 +101,7 @@ def _png(data: bytes, max_pixels: int) -> Pixels:
     orientation = _orientation(picture.info.get("exif"))
     if colour_type == 3:
         return _from_pillow(picture)._replace(orientation=orientation)
-    values = decode_png(data)
+    values = _png_values(data)
     if depth < 8:
         levels = 2**depth
         return Pixels(values // (255 // (levels - 1)), _grey_ramp(levels), orientation)
@@ -180,3 +185,44 @@ def _orientation(metadata: bytes | None) -> int:
 
 def _grey_ramp(levels: int) -> Array:
     return np.repeat(np.linspace(0, 255, levels).astype(np.uint8)[:, None], 3, axis=1)
+
+
+def _png_values(data: bytes) -> Array:
+    """The (H, W, C) pixels of a PNG that has no palette, a quarter faster than by libpng alone.
+
+    Most of libpng's time goes to zlib. libdeflate inflates twice as fast, so it unpacks the pixel
+    data first, and libpng receives a file that only needs its row filters undone.
+    """
+    width, height, depth, colour_type, _, _, interlaced = struct.unpack_from(">IIBBBBB", data, 16)
+    size = height * (1 + width * PNG_CHANNELS[colour_type] * depth // 8)
+    # Masks shrink so far that inflating them costs next to nothing.
+    if depth >= 8 and not interlaced and size < min(10 * len(data), LARGEST_CHUNK):
+        data = _inflated(data, size)
+    pixels: Array = imagecodecs.png_decode(data)
+    # A colour that is marked as transparent comes back as an alpha channel, which was not stored.
+    return pixels.reshape(height, width, -1)[..., : PNG_CHANNELS[colour_type]]
+
+
+def _inflated(data: bytes, size: int) -> bytes:
+    try:
+        rows = imagecodecs.deflate_decode(b"".join(_pixel_chunks(data)), out=size)
+    except imagecodecs.DeflateError:
+        return data  # libpng says what is wrong, and forgives some faults.
+    stored = bytes(imagecodecs.deflate_encode(rows, level=0))
+    return b"".join([data[:PNG_HEADER_END], *_chunk(b"IDAT", stored), *_chunk(b"IEND", b"")])
+
+
+def _pixel_chunks(data: bytes) -> Iterator[memoryview]:
+    view, position = memoryview(data), PNG_HEADER_END
+    while position + 8 <= len(data):
+        length, kind = struct.unpack_from(">I4s", data, position)
+        if kind == b"IDAT":
+            yield view[position + 8 : position + 8 + length]
+        position += length + 12
+
+
+def _chunk(kind: bytes, content: bytes) -> list[bytes]:
+    checksum = zlib.crc32(kind)
+    if content:
+        checksum = imagecodecs.deflate_crc32(content, checksum)
+    return [struct.pack(">I4s", len(content), kind), content, struct.pack(">I", checksum)]

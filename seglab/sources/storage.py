@@ -1,4 +1,4 @@
-"""Where files lie: in a folder or in a zip archive. Names are relative, with forward slashes."""
+"""Lists and reads the files of a folder or a zip archive, by names with forward slashes."""
 
 from __future__ import annotations
 
@@ -7,12 +7,12 @@ import os
 import re
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 
-from seglab.errors import DataError
+from seglab.errors import DataError, Fault
 from seglab.sources.images import IMAGE_SUFFIXES, Blob, missing_file, unreadable
 
 CLUTTER_FOLDERS = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN")
@@ -21,11 +21,23 @@ SYSTEM_FOLDER = re.compile(
     r"|[#@][Rr]ecycle|[#~]snapshot|@Recently-Snapshot|Network Trash Folder|Temporary Items"
 )
 """What a file system or a file server makes at the top of a disk."""
+PLACEHOLDER = "{split}"
 SPLIT_FOLDERS = {
     "train": ("train", "training"),
     "val": ("val", "valid", "validation"),
     "test": ("test", "testing"),
 }
+SIDE_FILE = re.compile(
+    r".*\.(txt|lst|jsonl?|geojson|xml|[ct]sv|xlsx?|ods|db|md|rst|html?|docx?|pdf|ya?ml|toml|ini|cfg"
+    r"|log|lock|py|ipynb|sh|bat|url|lnk|bak|tmp|cache|md5|sha\d*|zip|tar|tar\.gz|tgz|7z|rar"
+    r"|xmp|aae|prj|aux|ovr|wld|[a-z]{2}w|(tif|tiff|jpg|jpeg|png)w|ckpt|pth?|onnx)"
+    r"|readme|licen[cs]e|copying|makefile|dockerfile|icon\r|.*~|.*:zone\.identifier",
+    re.IGNORECASE,
+)
+"""Notes, labels, world files and the like, which nobody expects to be trained on."""
+CAMERA_RAW = (".raw", ".arw", ".crw", ".nrw", ".srw", ".mrw")
+"""These only look like world files."""
+UNKNOWN_FIX = "It is not used. If it is a picture or a mask, convert it to PNG or TIFF."
 
 
 @dataclass(frozen=True)
@@ -104,7 +116,7 @@ class Folder:
         """`template` with `{split}` replaced by the spelling of the split that exists."""
         for name in SPLIT_FOLDERS[split]:
             for spelling in (name, name.capitalize(), name.upper()):
-                if self.matches(place := template.replace("{split}", spelling)):
+                if self.matches(place := template.replace(PLACEHOLDER, spelling)):
                     return place
         return None
 
@@ -213,3 +225,16 @@ def _in_clutter(name: str) -> bool:
 
 def _by_parts(name: str) -> str:
     return name.replace("/", "\0")
+
+
+def unknown_files(store: Folder, places: Iterable[str]) -> list[Fault]:
+    """A fault for each file in these folders or globs that is of no type that seglab knows."""
+    names = dict.fromkeys(name for place in places for name in store.files(place, _is_unknown))
+    detail = "is of a type that seglab does not read"
+    return [Fault("unknown file type", store.describe(name), detail, UNKNOWN_FIX) for name in names]
+
+
+def _is_unknown(name: str) -> bool:
+    if is_picture(name):
+        return False
+    return name.lower().endswith(CAMERA_RAW) or not SIDE_FILE.fullmatch(Path(name).name)

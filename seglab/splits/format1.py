@@ -18,8 +18,8 @@ from seglab.labels import LabelScheme
 from seglab.sample import Array
 from seglab.sources.base import Source
 from seglab.sources.files import FileSource
+from seglab.sources.formats.tfrecord import RecordSource
 from seglab.sources.subset import Subset
-from seglab.sources.tfrecord import RecordSource
 from seglab.splits.record import DataRecord
 from seglab.splits.splits import Splits
 

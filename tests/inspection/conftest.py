@@ -8,7 +8,7 @@ from PIL import Image
 import seglab
 from seglab.inspection.check import check_dataset
 from seglab.inspection.precheck import precheck
-from seglab.sources.folder import Pairs
+from seglab.sources.formats.folder import Pairs
 
 HEIGHT, WIDTH = 48, 64
 

@@ -9,9 +9,9 @@ from PIL import Image
 
 import seglab
 from seglab.inspection.check import check_dataset
-from seglab.sources.classification import ClassificationData
-from seglab.sources.folder import Pairs
-from seglab.sources.tfrecord import TFRecords
+from seglab.sources.formats.classification import ClassificationData
+from seglab.sources.formats.folder import Pairs
+from seglab.sources.formats.tfrecord import TFRecords
 
 GOLDEN = Path(__file__).parents[1] / "golden"
 

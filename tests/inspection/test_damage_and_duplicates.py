@@ -10,8 +10,8 @@ from PIL import Image
 
 from seglab.inspection.blended_masks import has_blended_edges
 from seglab.inspection.check import check_dataset
-from seglab.sources.classification import ClassificationData
-from seglab.sources.folder import Pairs
+from seglab.sources.formats.classification import ClassificationData
+from seglab.sources.formats.folder import Pairs
 
 
 def resized(values, scale, method):

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from seglab.sources import demo_pictures
+from seglab.sources.formats import demo_pictures
 
 
 class Studio:

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from seglab.errors import ConfigError, DataError
-from seglab.sources.cityscapes import Cityscapes
-from seglab.sources.demo import Demo, DemoClassification
+from seglab.sources.formats.cityscapes import Cityscapes
+from seglab.sources.formats.demo import Demo, DemoClassification
 from seglab.sources.generated import MANIFEST, generated
 
 TINY = {"train_samples": 8, "val_samples": 2, "size": (32, 64)}

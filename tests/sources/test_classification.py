@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from seglab.errors import ConfigError, DataError
-from seglab.sources.classification import ClassificationData
+from seglab.sources.formats.classification import ClassificationData
 
 
 @pytest.fixture

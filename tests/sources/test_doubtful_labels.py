@@ -1,8 +1,8 @@
 import pytest
 
 from seglab.errors import DataError
-from seglab.sources.classification import ClassificationData
-from seglab.sources.colour_table import read_colour_table
+from seglab.sources.formats.classification import ClassificationData
+from seglab.sources.segmentation.colour_table import read_colour_table
 
 
 @pytest.fixture

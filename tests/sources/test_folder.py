@@ -8,7 +8,7 @@ from PIL import Image
 
 from seglab.errors import ConfigError, DataError
 from seglab.sample import Fields
-from seglab.sources.folder import Pairs
+from seglab.sources.formats.folder import Pairs
 
 
 @pytest.fixture

@@ -3,8 +3,8 @@ from pathlib import Path
 import pytest
 
 from seglab.errors import DataError
-from seglab.sources.classification import ClassificationData
-from seglab.sources.folder import Pairs
+from seglab.sources.formats.classification import ClassificationData
+from seglab.sources.formats.folder import Pairs
 
 SAMPLES = {
     "classes": (ClassificationData, ["image", "label"], "images/{0}.jpg|{1}"),

@@ -6,9 +6,9 @@ import unicodedata
 import pytest
 
 from seglab.errors import DataError
-from seglab.sources.classification import ClassificationData
-from seglab.sources.folder import Pairs
-from seglab.sources.names import Names
+from seglab.sources.files import Names
+from seglab.sources.formats.classification import ClassificationData
+from seglab.sources.formats.folder import Pairs
 
 A, B = "weed (272)", "café"
 

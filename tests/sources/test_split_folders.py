@@ -4,8 +4,8 @@ import shlex
 import pytest
 
 from seglab.errors import DataError
-from seglab.sources.classification import ClassificationData
-from seglab.sources.folder import Pairs
+from seglab.sources.formats.classification import ClassificationData
+from seglab.sources.formats.folder import Pairs
 
 NAMINGS = [
     {"train": "training_set", "test": "test_set"},

@@ -12,7 +12,7 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 
 from seglab.errors import ConfigError, DataError
 from seglab.sample import Fields
-from seglab.sources.tfrecord import IMAGE_KEY, MASK_KEY, TFRecords
+from seglab.sources.formats.tfrecord import IMAGE_KEY, MASK_KEY, TFRecords
 from seglab.splits.splits import Splits
 
 GOLDEN = Path(__file__).parents[1] / "golden" / "tf_parser"

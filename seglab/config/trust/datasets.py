@@ -21,7 +21,7 @@ from seglab.config.trust.objections import (
     wrong_kind,
 )
 from seglab.config.trust.patterns import pattern_fault
-from seglab.sources.demo import Synthetic
+from seglab.sources.formats.demo import Synthetic
 
 KEY = ("dataset",)
 DATA_SETS = (

@@ -1,4 +1,4 @@
-"""Tells the split folders of a classification data set from its class folders."""
+"""Tells split folders from class folders, and reads the pictures of each class."""
 
 from __future__ import annotations
 
@@ -8,11 +8,18 @@ from pathlib import Path
 from typing import NamedTuple
 
 from seglab.errors import DataError, Fault
-from seglab.sources.class_lists import has_labels
-from seglab.sources.layout import PLACEHOLDER
-from seglab.sources.lists import ListFile
+from seglab.sources.classification.class_labels import (
+    CLASS_FIX,
+    DOUBTFUL,
+    OF_THE_DISK,
+    ClassRows,
+    respelling_of,
+)
+from seglab.sources.classification.class_lists import has_labels
+from seglab.sources.lists import text
+from seglab.sources.lists.list_file import ListFile
 from seglab.sources.split_names import WORD, rival_folders, splits_of_folders, splits_of_values
-from seglab.sources.storage import SPLIT_FOLDERS, SYSTEM_FOLDER, Folder, is_picture
+from seglab.sources.storage import PLACEHOLDER, SPLIT_FOLDERS, SYSTEM_FOLDER, Folder, is_picture
 
 TABLE_SUFFIXES = (".txt", ".csv", ".tsv", ".lst")
 TABLES_TRIED = 10
@@ -20,6 +27,10 @@ UNREAD = "folder not read"
 ALL_CLASSES = "If the folders in the root really are the classes, add dataset.train=. to say so."
 
 Claims = dict[str, list[str]]
+DOUBT_FIX = (
+    "Move its pictures to the folder of their class, and remove it. If it really is a class of "
+    "its own, name every class in dataset.classes=[...]."
+)
 
 
 class ClassSplits(NamedTuple):
@@ -174,3 +185,49 @@ def _names_pictures(store: Folder, table: str) -> bool:
 
 def _listing(store: Folder, table: str) -> ListFile:
     return ListFile(store.path(table), one_picture_a_line=True)
+
+
+def read_class_folders(place: str, rows: ClassRows) -> None:
+    """Add the pictures of each class folder in `place`."""
+    rows.begin(place)
+    start, unknown = 0 if place == "." else len(place) + 1, set()
+    for name in rows.store.pictures(place):
+        folder, inside, _ = name[start:].partition("/")
+        if inside and folder in rows.numbers:
+            rows.add(name, rows.numbers[folder])
+        elif rows.skips_other_names:
+            continue
+        elif not inside:
+            path, fix = rows.store.describe(name), "Move the picture into the folder of its class."
+            rows.faults.append(Fault("no class", path, "is in no class folder", fix))
+        elif folder not in unknown and not SYSTEM_FOLDER.fullmatch(folder):
+            unknown.add(folder)
+            path = rows.store.describe(name[:start] + folder)
+            plain = Fault("unknown class", path, "is not one of the classes", CLASS_FIX)
+            rows.faults.append(_doubt(place, folder, rows) or plain)
+
+
+def doubtful_but_empty(place: str, rows: ClassRows) -> list[Fault]:
+    """Folders that would take a class number, though they hold no picture to report."""
+    faults = []
+    for name in rows.store.subfolders(place):
+        if name in rows.numbers:
+            continue
+        folder = Path(place, name).as_posix()
+        path = rows.store.describe(folder)
+        if SYSTEM_FOLDER.fullmatch(name):
+            fix = f"Remove it, or leave it out with dataset.classes={rows.labels.num_classes}."
+            faults.append(Fault(OF_THE_DISK, path, "belongs to the disk, not to a class", fix))
+        elif (fault := _doubt(place, name, rows)) and not rows.store.holds_pictures(folder):
+            faults.append(fault)
+    return faults
+
+
+def _doubt(place: str, name: str, rows: ClassRows) -> Fault | None:
+    path = rows.store.describe(Path(place, name).as_posix())
+    if text.is_missing(name):
+        return Fault(DOUBTFUL, path, "is named like a missing value", DOUBT_FIX)
+    other = rows.class_spelt_like(name)
+    if other is not None and other in rows.store.subfolders(place):
+        return Fault(DOUBTFUL, path, respelling_of(other), DOUBT_FIX)
+    return None

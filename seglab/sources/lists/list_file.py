@@ -10,9 +10,13 @@ from functools import cached_property
 from pathlib import Path
 
 from seglab.errors import Fault
-from seglab.sources import text
 from seglab.sources.images import IMAGE_SUFFIXES
-from seglab.sources.list_columns import find_group_columns, find_split_column, is_set_apart
+from seglab.sources.lists import text
+from seglab.sources.lists.split_and_group_columns import (
+    find_group_columns,
+    find_split_column,
+    is_set_apart,
+)
 from seglab.sources.split_names import is_split_name
 from seglab.sources.storage import is_picture
 

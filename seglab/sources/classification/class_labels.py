@@ -1,10 +1,13 @@
-"""Gathers the pictures and classes of one split, from any number of folders and lists."""
+"""Gathers the class of each picture in a split, but for labels that are more likely slips."""
 
 from __future__ import annotations
 
 import bisect
+import re
+import unicodedata
 from array import array
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -13,14 +16,20 @@ from seglab.errors import Fault
 from seglab.labels import LabelScheme
 from seglab.sample import Array
 from seglab.sources.base import Reading
-from seglab.sources.doubtful_labels import spelling_key
-from seglab.sources.files import Column, FileSource
-from seglab.sources.listed_files import find_missing
-from seglab.sources.names import Names
-from seglab.sources.storage import Folder
+from seglab.sources.files import Column, FileSource, Names
+from seglab.sources.lists import text
+from seglab.sources.lists.listed_paths import find_missing
+from seglab.sources.storage import SYSTEM_FOLDER, Folder
 
 CLASS_FIX = "Give the class pictures in the train split, or list every class in dataset.classes."
 TWO_LABELS_FIX = "A picture has one class. Keep the line that is right, and remove the other."
+DOUBTFUL, OF_THE_DISK = "doubtful label", "system folder"
+MOST_CLASSES = 1_000_000
+NEGATIVE = re.compile(r"-\d+([.,]0*)?")
+REWRITTEN = re.compile(
+    r"[-+]?\d([.,]\d*)?[eE][-+]\d+|#[A-Z/0]+[!?]|#{3,}"
+    r"|\d\d?-(Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)"
+)
 
 
 class ClassRows:
@@ -94,3 +103,39 @@ class ClassRows:
     def _origin(self, row: int) -> str:
         place = self._origins[bisect.bisect(self._origins, row, key=lambda o: o[0]) - 1][1]
         return f"{place}, line {self._lines[row]}" if self._lines[row] else place
+
+
+def doubt_about(cell: str) -> str | None:
+    """Why a list's label is no class, whatever the others are."""
+    if text.is_missing(cell) or NEGATIVE.fullmatch(cell):
+        return "looks like a missing value"
+    if REWRITTEN.fullmatch(cell):
+        return "looks rewritten by a spreadsheet, which may have lost its value"
+    return None
+
+
+def respelling_of(name: str) -> str:
+    """What is doubtful about a label that is nearly this class's name."""
+    return f"differs from the class '{name}' only in case or spacing"
+
+
+def spelling_key(name: str) -> str:
+    """What `Sea weed` and `sea_weed` have in common."""
+    folded = unicodedata.normalize("NFC", name).casefold().strip()
+    return re.sub(r"(?<=\w)[\s_-]+(?=\w)", " ", folded)
+
+
+def sound_names(folders: Sequence[str], cells: Counter[str]) -> tuple[str, ...]:
+    """The names that raise no doubt, sorted. Of two spellings, the commoner stays."""
+    names = [n for n in folders if not text.is_missing(n) and not SYSTEM_FOLDER.fullmatch(n)]
+    names += [cell for cell, _ in cells.most_common() if not doubt_about(cell)]
+    return tuple(sorted({spelling_key(name): name for name in reversed(names)}.values()))
+
+
+def sound_numbers(numbers: Collection[int]) -> list[int]:
+    """Class numbers, without a few that lie far above the rest, such as 255 or 999999."""
+    ordered = sorted(number for number in set(numbers) if number < MOST_CLASSES)
+    for at in range((len(ordered) + 1) // 2, len(ordered)):
+        if at and ordered[at] > 10 * ordered[at - 1] + 50:
+            return ordered[:at]
+    return ordered

@@ -5,8 +5,8 @@ import pytest
 from PIL import Image
 
 from seglab.errors import ConfigError, DataError
-from seglab.sources.colour_table import read_colour_table
-from seglab.sources.folder import Pairs
+from seglab.sources.formats.folder import Pairs
+from seglab.sources.segmentation.colour_table import read_colour_table
 
 SKY, ROAD, BLACK = [10, 20, 200], [128, 64, 1], [0, 0, 0]
 TABLE = {"sky": tuple(SKY), "wet road": tuple(ROAD)}

@@ -12,8 +12,13 @@ from pathlib import Path
 from seglab.errors import ConfigError, DataError, suggest
 from seglab.labels import Colour, LabelScheme, ignore_label_for
 from seglab.sources.base import NO_CLASSES
-from seglab.sources.colour_table import ColourSpec, Row, parse_colour, read_colour_table
 from seglab.sources.own_data import OwnData
+from seglab.sources.segmentation.colour_table import (
+    ColourSpec,
+    Row,
+    parse_colour,
+    read_colour_table,
+)
 from seglab.wording import counted
 
 log = logging.getLogger(__name__)

@@ -11,16 +11,27 @@ from pathlib import Path
 
 from seglab.errors import ConfigError, DataError, Fault
 from seglab.sources.base import Reading
-from seglab.sources.files import Column, FileSource
-from seglab.sources.layout import PLACEHOLDER, FolderLayout
-from seglab.sources.listed_files import find_missing
-from seglab.sources.lists import ListFile
-from seglab.sources.masks import MaskedData
-from seglab.sources.names import Names
-from seglab.sources.pair_lists import lists_paths, read_keys, read_paths
-from seglab.sources.pairing import UNPAIRED, Side, align, pair
-from seglab.sources.storage import SPLIT_FOLDERS, is_picture, without_suffix
-from seglab.sources.unknown_files import unknown_files
+from seglab.sources.files import Column, FileSource, Names
+from seglab.sources.lists.list_file import ListFile
+from seglab.sources.lists.listed_paths import find_missing
+from seglab.sources.segmentation.folder_layout import FolderLayout
+from seglab.sources.segmentation.mask_options import MaskedData
+from seglab.sources.segmentation.pairing import (
+    UNPAIRED,
+    Side,
+    align,
+    lists_paths,
+    pair,
+    read_keys,
+    read_paths,
+)
+from seglab.sources.storage import (
+    PLACEHOLDER,
+    SPLIT_FOLDERS,
+    is_picture,
+    unknown_files,
+    without_suffix,
+)
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from seglab.errors import Fault
-from seglab.inspection.advice import (
+from seglab.inspection.split_check import SplitCheck
+from seglab.inspection.suggested_overrides import (
     THRESHOLD,
     colour_overrides,
     describe,
@@ -15,7 +16,6 @@ from seglab.inspection.advice import (
     starting_fix,
     unknown_label_fix,
 )
-from seglab.inspection.split_check import SplitCheck
 from seglab.inspection.value_counts import ValueCounts
 from seglab.labels import Colour
 

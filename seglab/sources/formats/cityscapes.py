@@ -21,7 +21,7 @@ from seglab.sources.cityscapes_labels import (
     look_like_train_ids,
 )
 from seglab.sources.files import FileSource
-from seglab.sources.pairing import Side, pair
+from seglab.sources.segmentation.pairing import Side, pair
 from seglab.sources.storage import Archive, Folder, Store, without_suffix
 
 IMAGES, MASKS = "leftImg8bit", "gtFine"

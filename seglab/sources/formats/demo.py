@@ -12,9 +12,9 @@ from PIL import Image
 
 from seglab.errors import ConfigError
 from seglab.sample import Array, Size
-from seglab.sources import cityscapes, demo_pictures
 from seglab.sources.base import DataSet
-from seglab.sources.classification import ClassificationData
+from seglab.sources.formats import cityscapes, demo_pictures
+from seglab.sources.formats.classification import ClassificationData
 from seglab.sources.generated import generated
 
 log = logging.getLogger(__name__)

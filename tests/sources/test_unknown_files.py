@@ -1,8 +1,8 @@
 import pytest
 
 from seglab.errors import DataError
-from seglab.sources.classification import ClassificationData
-from seglab.sources.folder import Pairs
+from seglab.sources.formats.classification import ClassificationData
+from seglab.sources.formats.folder import Pairs
 
 UNKNOWN = ["2.nii", "3.nii.gz", "4.NPY", "5.svs", "6.psd", "7.raw", "IM0008"]
 BESIDE = ["1.txt", "1.json", "1.png.aux.xml", "1.pgw", "1.tfw", "Thumbs.db", "README", ".x.npy"]

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from seglab.errors import ConfigError, DataError
 from seglab.labels import Colour
-from seglab.sources import text
+from seglab.sources.lists import text
 
 ColourSpec = tuple[int, int, int] | str
 """`[r, g, b]` or `#rrggbb`."""

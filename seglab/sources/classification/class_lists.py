@@ -9,11 +9,17 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from seglab.errors import DataError, Fault
-from seglab.sources import text
-from seglab.sources.class_rows import CLASS_FIX, ClassRows
-from seglab.sources.doubtful_labels import DOUBTFUL, doubt_about, respelling_of, sound_numbers
-from seglab.sources.listed_files import Locator
-from seglab.sources.lists import BAD_LINE, LINES_PEEKED, ListFile
+from seglab.sources.classification.class_labels import (
+    CLASS_FIX,
+    DOUBTFUL,
+    ClassRows,
+    doubt_about,
+    respelling_of,
+    sound_numbers,
+)
+from seglab.sources.lists import text
+from seglab.sources.lists.list_file import BAD_LINE, LINES_PEEKED, ListFile
+from seglab.sources.lists.listed_paths import Locator
 from seglab.sources.split_names import splits_of_folders, splits_of_values
 from seglab.sources.storage import is_picture
 
@@ -46,7 +52,7 @@ def has_labels(listing: ListFile) -> bool:
     return any(path and cell for path, cell in itertools.islice(_all(listing), LINES_PEEKED))
 
 
-def read(
+def read_class_list(
     listing: ListFile, place: str, split: str, rows: ClassRows, train_lists: Iterable[ListFile]
 ) -> None:
     """Add the pictures that the list at `place` gives to a split.

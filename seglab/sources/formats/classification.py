@@ -13,23 +13,27 @@ from typing import ClassVar, Literal
 from seglab.errors import ConfigError, DataError, Fault
 from seglab.labels import LabelScheme, ignore_label_for
 from seglab.sample import TaskName
-from seglab.sources import class_folders, class_lists
 from seglab.sources.base import Reading
-from seglab.sources.class_rows import ClassRows
-from seglab.sources.class_splits import ClassSplits, find_class_splits
-from seglab.sources.doubtful_labels import (
+from seglab.sources.classification.class_folders import (
+    ClassSplits,
+    doubtful_but_empty,
+    find_class_splits,
+    read_class_folders,
+)
+from seglab.sources.classification.class_labels import (
     DOUBTFUL,
     MOST_CLASSES,
     OF_THE_DISK,
+    ClassRows,
     sound_names,
     sound_numbers,
 )
+from seglab.sources.classification.class_lists import count_labels, read_class_list
 from seglab.sources.files import FileSource
-from seglab.sources.lists import BAD_LINE, UNKNOWN_SPLIT, ListFile
-from seglab.sources.masks import Classes, class_names
+from seglab.sources.lists.list_file import BAD_LINE, UNKNOWN_SPLIT, ListFile
 from seglab.sources.own_data import OwnData
-from seglab.sources.storage import SPLIT_FOLDERS, SYSTEM_FOLDER
-from seglab.sources.unknown_files import unknown_files
+from seglab.sources.segmentation.mask_options import Classes, class_names
+from seglab.sources.storage import SPLIT_FOLDERS, SYSTEM_FOLDER, unknown_files
 
 log = logging.getLogger(__name__)
 
@@ -104,7 +108,7 @@ class ClassificationData(OwnData):
         listed: Counter[int | str] = Counter()
         for place in self._places(split):
             if self._is_list(place):
-                listed += class_lists.count_labels(self._list(place), split)
+                listed += count_labels(self._list(place), split)
             else:
                 folders += self._store().subfolders(place)
         cells = Counter({label: n for label, n in listed.items() if isinstance(label, str)})
@@ -173,11 +177,11 @@ class ClassificationData(OwnData):
         rows = ClassRows(self._store(), reading.labels, self.class_indexing, has_groups)
         for place in places:
             if place in listings:
-                class_lists.read(listings[place], place, split, rows, self._train_lists.values())
+                read_class_list(listings[place], place, split, rows, self._train_lists.values())
                 continue
-            class_folders.read(place, rows)
+            read_class_folders(place, rows)
             if split == "train" and self.classes is None and not self.class_indexing:
-                rows.faults += class_folders.doubtful_but_empty(place, rows)
+                rows.faults += doubtful_but_empty(place, rows)
         return rows.source(reading, " or ".join(places) if listings else None)
 
     def _no_such_split(self, split: str) -> str:

@@ -9,9 +9,8 @@ from functools import cached_property
 from pathlib import Path
 
 from seglab.sources.split_names import rival_folders, splits_of_folders
-from seglab.sources.storage import SPLIT_FOLDERS, Folder
+from seglab.sources.storage import PLACEHOLDER, SPLIT_FOLDERS, Folder
 
-PLACEHOLDER = "{split}"
 WAY_OUT = (
     "spell out the rest of the name in dataset.images and dataset.masks, such as "
     "\"dataset.images='images/{split}2017'\""

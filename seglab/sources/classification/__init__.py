@@ -1,0 +1,1 @@
+"""Finding the class of each picture, from folders or from lists."""

@@ -1,0 +1,1 @@
+"""The data sets that `dataset=` chooses from: one module a format."""

@@ -1,0 +1,1 @@
+"""List files and tables, as editors and spreadsheets save them."""

@@ -1,0 +1,1 @@
+"""Finding the mask of each picture, and what its values mean."""
