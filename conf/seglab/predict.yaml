@@ -2,11 +2,11 @@ defaults:
   - restored
   - _self_
 
-input: ???       # a picture, a folder or a glob
-output: null     # a folder; null: a new one under output_dir
-output_dir: outputs
-format: palette  # class numbers with their colours; or cityscapes, the benchmark's label ids
-overlays: true
+input: ???           # a picture, a folder or a glob
+output: null         # a folder; null: a new one under output_dir
+output_dir: outputs  # where new folders of results are made
+format: palette      # class numbers with their colours; or cityscapes, the benchmark's label ids
+overlays: true       # also draw each mask over its picture
 tta:
-  scales: [1.0]  # such as [0.75,1,1.25]; the class probabilities are averaged
-  flip: false
+  scales: [1.0]  # average the class probabilities over these sizes, such as [0.75,1,1.25]
+  flip: false    # average them with those of the mirrored picture too
