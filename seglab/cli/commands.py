@@ -11,4 +11,5 @@ HYDRA_COMMANDS = {
 PLAIN_COMMANDS = {
     "report": "Compare the runs of a sweep",
     "cache": "List and clear cached data",
+    "completion": "Print the script for tab completion in bash or zsh",
 }

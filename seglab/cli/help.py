@@ -1,0 +1,134 @@
+"""What `seglab COMMAND --help` says. The meaning of a key is its comment in the config file."""
+
+import os
+import shutil
+import sys
+import textwrap
+from collections.abc import Iterator
+from itertools import takewhile
+from typing import NamedTuple
+
+import yaml
+from hydra._internal.hydra import Hydra
+from omegaconf import MISSING, DictConfig, OmegaConf
+
+from seglab.cli.commands import HYDRA_COMMANDS
+from seglab.config.from_checkpoint import CHECKPOINT_COMMANDS
+from seglab.locations import config_folder
+
+EXAMPLES = {
+    "train": (
+        "dataset=folder dataset.root=data/cells dataset.classes=2 epochs=20",
+        "-m name=seeds seed=0,1,2",
+    ),
+    "check": ("dataset=folder dataset.root=data/cells",),
+    "preview": ("dataset=camvid dataset.root=data/CamVid", "view=steps sample=0"),
+    "evaluate": ("checkpoint=outputs/cells", "checkpoint=outputs/cells split=test tta.flip=true"),
+    "predict": ("checkpoint=outputs/cells input=new_pictures output=masks",),
+    "export": ("checkpoint=outputs/cells output=cells.onnx",),
+}
+WIDEST, NARROWEST = 100, 60
+
+
+class Key(NamedTuple):
+    """A setting as its config file gives it."""
+
+    name: str
+    default: str
+    meaning: str
+
+
+def print_help(hydra: Hydra, command: str, config: DictConfig) -> None:
+    """Print a command's own keys, examples, and the options of each group."""
+    try:
+        print(_help(hydra, command, config), flush=True)
+    except BrokenPipeError:
+        # The reader has seen enough. Python would complain again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def own_keys(command: str) -> list[Key]:
+    """The keys of a command that belong to no group."""
+    if command in CHECKPOINT_COMMANDS:
+        return [*_keys_of("restored"), *_keys_of(command)]
+    if command == "train":
+        return [*_keys_of(command), *(key for key in _keys_of("data") if "." not in key.name)]
+    return _keys_of(command)
+
+
+def groups_of(config: DictConfig) -> list[str]:
+    """The groups that a config with its `hydra` node lets the user choose from."""
+    return sorted(group for group in config.hydra.runtime.choices if "/" not in group)
+
+
+def _help(hydra: Hydra, command: str, config: DictConfig) -> str:
+    keys = [_key_row(key, config) for key in own_keys(command)]
+    examples = "\n".join(f"  seglab {command} {example}" for example in EXAMPLES[command])
+    groups = [(group, _options(hydra, group, config)) for group in groups_of(config)]
+    sections = [
+        f"usage: seglab {command} [-m] [-cd FOLDER] [GROUP=OPTION ...] [KEY=VALUE ...]",
+        f"{HYDRA_COMMANDS[command]}.",
+        f"Keys, with their defaults:\n{_table(keys)}",
+        f"Examples:\n{examples}",
+        f"Groups, with * on the option in use:\n{_table(groups)}",
+        _where_the_rest_is(command),
+    ]
+    return "\n\n".join(sections)
+
+
+def _key_row(key: Key, config: DictConfig) -> tuple[str, str]:
+    if key.default == MISSING:
+        return f"{key.name}=", f"required: {key.meaning}"
+    default = OmegaConf.select(config, key.name) if "${" in key.default else key.default
+    return f"{key.name}={default}", key.meaning
+
+
+def _options(hydra: Hydra, group: str, config: DictConfig) -> str:
+    chosen = config.hydra.runtime.choices[group]
+    options = hydra.config_loader.get_group_options(group)
+    return ", ".join(f"{option}*" if option == chosen else option for option in options)
+
+
+def _where_the_rest_is(command: str) -> str:
+    if command in CHECKPOINT_COMMANDS:
+        return (
+            "The data set, transforms, tiling and model come from the checkpoint.\n"
+            f"To see every key: seglab {command} checkpoint=FILE --cfg job"
+        )
+    shared = "" if command == "train" else "The keys of `seglab train --help` work here too.\n"
+    return f"{shared}To see every key: seglab {command} [GROUP=OPTION ...] --cfg job"
+
+
+def _table(rows: list[tuple[str, str]]) -> str:
+    width = min(max(shutil.get_terminal_size((WIDEST, 0)).columns, NARROWEST), WIDEST)
+    indent = max(len(name) for name, _ in rows) + 4
+    lines = []
+    for name, text in rows:
+        first, *rest = textwrap.wrap(text, width - indent, break_long_words=False) or [""]
+        lines.append((f"  {name}".ljust(indent) + first).rstrip())
+        lines += [" " * indent + line for line in rest]
+    return "\n".join(lines)
+
+
+def _keys_of(config_name: str) -> list[Key]:
+    text = (config_folder() / "seglab" / f"{config_name}.yaml").read_text(encoding="utf-8")
+    return list(_leaves(yaml.compose(text, yaml.SafeLoader), text, ""))
+
+
+def _leaves(mapping: yaml.MappingNode, text: str, prefix: str) -> Iterator[Key]:
+    """Each key with the comment beside it, or else with the one directly above it."""
+    for key, value in mapping.value:
+        name = prefix + key.value
+        if isinstance(value, yaml.MappingNode) and value.value:
+            yield from _leaves(value, text, f"{name}.")
+        elif name != "defaults":
+            start, end = value.start_mark.index, value.end_mark.index
+            beside = text[end:].partition("\n")[0].partition("#")[2].strip()
+            meaning = beside or _comment_above(text, key.start_mark.line)
+            yield Key(name, text[start:end].replace(", ", ","), meaning)
+
+
+def _comment_above(text: str, line_number: int) -> str:
+    upwards = map(str.strip, reversed(text.splitlines()[:line_number]))
+    comment = list(takewhile(lambda line: line.startswith("#"), upwards))
+    return " ".join(line.lstrip("# ") for line in reversed(comment))

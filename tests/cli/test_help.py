@@ -1,0 +1,49 @@
+import os
+import re
+import subprocess
+
+import pytest
+
+import seglab
+from seglab.cli.commands import HYDRA_COMMANDS
+from seglab.cli.help import EXAMPLES, own_keys
+
+
+def test_own_keys_come_first_with_their_default_and_meaning(seglab_cli):
+    output = seglab_cli("predict", "--help").output
+    assert re.search(r"input= +required: a picture, a folder or a glob", output)
+    assert re.search(r"tta\.flip=false +average", output)
+    marks = ["checkpoint=", "overlays=true", "Examples:", "Groups", "--cfg job"]
+    assert sorted(marks, key=output.index) == marks
+
+
+def test_groups_show_the_option_in_use_and_those_of_a_config_folder(seglab_cli, tmp_path):
+    (tmp_path / "mine/dataset").mkdir(parents=True)
+    (tmp_path / "mine/dataset/moons.yaml").touch()
+    output = seglab_cli("train", "-cd", "mine", "dataset=voc", "--help").output
+    assert "voc*" in output
+    assert "moons" in output
+    assert re.search(r"batch_size=\d+ ", output)
+
+
+@pytest.mark.parametrize("command", HYDRA_COMMANDS)
+def test_every_key_has_a_meaning(command):
+    assert {key.name for key in own_keys(command) if not key.meaning} <= {"seed", "output_dir"}
+
+
+@pytest.mark.parametrize("command", HYDRA_COMMANDS)
+def test_examples_compose(command):
+    for example in EXAMPLES[command]:
+        words = [word.partition(",")[0] for word in example.split() if "=" in word]
+        seglab.compose(*(w for w in words if not w.startswith("checkpoint=")), config_name=command)
+
+
+@pytest.mark.parametrize("command", ["train", "evaluate"])
+def test_help_needs_no_torch_and_no_reader(without_torch, command):
+    reader, writer = os.pipe()
+    os.close(reader)
+    finished = subprocess.run(
+        ["seglab", command, "--help"], env=without_torch, stdout=writer, stderr=subprocess.PIPE
+    )
+    os.close(writer)
+    assert (finished.returncode, finished.stderr) == (0, b"")
