@@ -9,12 +9,13 @@ from importlib import import_module
 from hydra._internal.hydra import Hydra
 from hydra._internal.utils import get_args_parser
 from hydra.types import RunMode
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
-from seglab.cli.commands import HYDRA_COMMANDS
+from seglab.cli.completion import shell_completion
+from seglab.cli.help import print_help
 from seglab.config.build import explain_value_error
-from seglab.config.compose import compose_in, hydra_session, quoted, respell, without_hydra
+from seglab.config.compose import compose_in, hydra_session, quoted, respell
 from seglab.config.override_errors import refuse_several_values
 from seglab.terminal import plain_errors
 
@@ -36,6 +37,9 @@ def run_command(command: str, arguments: Sequence[str], program: Sequence[str]) 
     parser = get_args_parser()
     parser.prog = " ".join(program)
     flags = parser.parse_intermixed_args(arguments)
+    if flags.shell_completion:
+        shell_completion(flags.overrides, command, program)
+        return
     overrides = [respell(override) for override in flags.overrides]
     config_name = flags.config_name or command
     with hydra_session(flags.config_dir) as hydra:
@@ -45,8 +49,8 @@ def run_command(command: str, arguments: Sequence[str], program: Sequence[str]) 
         if not sweeping:
             refuse_several_values(overrides)
         if flags.help or flags.hydra_help:
-            print(_help(hydra, command, config))
-        elif flags.cfg or flags.info or flags.shell_completion:
+            print_help(hydra, command, config)
+        elif flags.cfg or flags.info:
             _show(hydra, config_name, overrides, flags)
         elif not sweeping:
             hydra.run(config_name, job, [*HYDRA_SETTINGS, *overrides], False)
@@ -79,20 +83,5 @@ def _show(hydra: Hydra, config_name: str, overrides: list[str], flags: Namespace
             hydra.show_cfg(config_name, overrides, flags.cfg, flags.package, flags.resolve)
         except OmegaConfBaseException as error:
             raise explain_value_error(error) from None
-    elif flags.info:
-        hydra.show_info(flags.info, config_name, overrides)
     else:
-        hydra.shell_completion(config_name, overrides)
-
-
-def _help(hydra: Hydra, command: str, config: DictConfig) -> str:
-    groups = [group for group in config.hydra.runtime.choices if "/" not in group]
-    options = "\n".join(
-        f"  {group:<12}{', '.join(hydra.config_loader.get_group_options(group))}"
-        for group in sorted(groups)
-    )
-    return (
-        f"usage: seglab {command} [-m] [-cd FOLDER] [GROUP=OPTION ...] [KEY=VALUE ...]\n\n"
-        f"{HYDRA_COMMANDS[command]}.\n\nGroups:\n{options}\n\n"
-        f"Keys, with the options chosen:\n{OmegaConf.to_yaml(without_hydra(config))}"
-    )
+        hydra.show_info(flags.info, config_name, overrides)
