@@ -1,7 +1,5 @@
 """Worker processes: torch's DataLoader, with shared batch memory and orderly ends."""
 
-from __future__ import annotations
-
 import gc
 import multiprocessing
 import os

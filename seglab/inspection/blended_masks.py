@@ -1,7 +1,5 @@
 """Recognise masks that were resized smoothly or compressed like a photograph."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from seglab.errors import Fault

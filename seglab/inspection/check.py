@@ -1,7 +1,5 @@
 """Read every file of a data set once, and find all that is wrong with it."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -82,8 +80,8 @@ def _empty_split(split: str, fix: str) -> Fault:
 def _check_split(split: str, source: Source, threads: int) -> SplitCheck:
     check = SplitCheck(source)
     results = in_parallel(partial(check_sample, source), range(len(source)), threads)
-    for sample in with_progress(results, len(source), f"Reading {split}"):
-        check.add(sample)
+    for result in with_progress(results, len(source), f"Reading {split}"):
+        check.add(result)
     return check
 
 

@@ -1,7 +1,5 @@
 """What a check finds: faults gathered under the action that mends them, and figures."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple

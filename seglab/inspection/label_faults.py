@@ -1,7 +1,5 @@
 """What the labels of a whole data set say that no single file can. Training asks here too."""
 
-from __future__ import annotations
-
 import shlex
 from collections.abc import Iterable, Mapping
 from dataclasses import replace

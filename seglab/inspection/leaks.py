@@ -1,7 +1,5 @@
 """What copies of pictures mean for a data set. `check` and training both ask here."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterator, Sequence
 

@@ -78,13 +78,13 @@ def _spot_check(source: Source, has_masks: bool) -> SplitCheck:
     check, pixels = SplitCheck(source), 0
     for count, index in enumerate(map(int, np.random.default_rng(0).permutation(len(source)))):
         if count < WHOLE_SAMPLES and pixels < WHOLE_PIXELS:
-            sample = check_sample(source, index)
+            result = check_sample(source, index)
         elif has_masks and _wants_mask(check, pixels):
-            sample = check_mask(source, index)
+            result = check_mask(source, index)
         else:
             break
-        check.add(sample)
-        pixels += math.prod(sample.size) if sample.size else sum(sample.values.values())
+        check.add(result)
+        pixels += math.prod(result.size) if result.size else sum(result.values.values())
     return check
 
 

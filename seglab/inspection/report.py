@@ -1,7 +1,5 @@
 """Writes the result of a check as text, JSON and a web page."""
 
-from __future__ import annotations
-
 import json
 from dataclasses import asdict
 from pathlib import Path

@@ -1,7 +1,5 @@
 """A report as HTML that needs no script and no other file. Every name is escaped."""
 
-from __future__ import annotations
-
 import math
 import re
 import shlex

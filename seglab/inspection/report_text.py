@@ -1,7 +1,5 @@
 """A report for the terminal: the figures first, so that the faults are what stays in view."""
 
-from __future__ import annotations
-
 import io
 import shlex
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """Checks each sample of a split, and keeps only the totals and the faults."""
 
-from __future__ import annotations
-
 from collections import Counter
 from dataclasses import dataclass, field
 
@@ -177,24 +175,24 @@ class SplitCheck:
         """Whether any mask holds a value that the scheme lacks."""
         return not self.tally.pixels.keys() <= self._meanings.keys()
 
-    def add(self, sample: SampleCheck) -> None:
+    def add(self, result: SampleCheck) -> None:
         """Take in one more sample."""
-        damage = [sample.damage] if sample.damage else []
+        damage = [result.damage] if result.damage else []
         self.samples_read += 1
-        self.faults += sample.faults
+        self.faults += result.faults
         self.damaged += damage
-        self.predicted += sample.predicted
-        self.suspects.update({fault.file: sample.index for fault in sample.faults + damage})
-        self.tally.add(sample.values)
-        self.palette |= sample.palette
+        self.predicted += result.predicted
+        self.suspects.update({fault.file: result.index for fault in result.faults + damage})
+        self.tally.add(result.values)
+        self.palette |= result.palette
         if not damage:
-            self.undamaged.add(sample.values)
-        classes = {self._meanings.get(value) for value in sample.values}
+            self.undamaged.add(result.values)
+        classes = {self._meanings.get(value) for value in result.values}
         self.samples_by_class.update(number for number in classes if number is not None)
         if classes == {self.source.labels.ignore_label} and self.source.labels.num_classes:
-            self.unlabelled.append(sample.index)
-        if sample.size and sample.moments is not None:
-            height, width = sample.size
-            self.sizes[sample.size] += 1
-            self.readable.append(sample.index)
-            self.moments = self.moments + sample.moments * height * width
+            self.unlabelled.append(result.index)
+        if result.size and result.moments is not None:
+            height, width = result.size
+            self.sizes[result.size] += 1
+            self.readable.append(result.index)
+            self.moments = self.moments + result.moments * height * width

@@ -1,7 +1,5 @@
 """From the values that masks hold to the overrides that would read them."""
 
-from __future__ import annotations
-
 import shlex
 from collections.abc import Mapping, Sequence
 from itertools import pairwise

@@ -1,7 +1,5 @@
 """Small pictures for a report, each made to show what is wrong with its file."""
 
-from __future__ import annotations
-
 import base64
 import io
 from contextlib import suppress

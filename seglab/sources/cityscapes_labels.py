@@ -1,7 +1,5 @@
 """The classes of Cityscapes (Cordts et al., 2016), and the two schemes that train on them."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 

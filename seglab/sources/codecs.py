@@ -1,7 +1,5 @@
 """Picture files: bytes become pixels exactly as stored, each through its fastest exact decoder."""
 
-from __future__ import annotations
-
 import io
 import logging
 import re

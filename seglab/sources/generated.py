@@ -1,7 +1,5 @@
 """Data that seglab makes for itself in the cache folder, once, whoever else is asking."""
 
-from __future__ import annotations
-
 import shutil
 from collections.abc import Callable
 from pathlib import Path

@@ -1,7 +1,5 @@
 """What the formats of a user's own data share: splits named by files, or left to seglab."""
 
-from __future__ import annotations
-
 import re
 from dataclasses import dataclass
 from pathlib import Path

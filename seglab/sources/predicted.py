@@ -1,7 +1,5 @@
 """The mark in a mask that seglab has predicted, by which it is never taken for a label unawares."""
 
-from __future__ import annotations
-
 import re
 import zlib
 

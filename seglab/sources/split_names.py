@@ -1,7 +1,5 @@
 """The names that people give to splits, as folders and as the values of a column."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Telling from a file's size and times that its content has not changed."""
 
-from __future__ import annotations
-
 import hashlib
 import os
 import time

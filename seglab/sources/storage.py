@@ -1,7 +1,5 @@
 """Lists and reads the files of a folder or a zip archive, by names with forward slashes."""
 
-from __future__ import annotations
-
 import glob
 import os
 import re

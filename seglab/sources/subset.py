@@ -1,7 +1,5 @@
 """Some of a source's samples, as a source."""
 
-from __future__ import annotations
-
 import hashlib
 from pathlib import Path
 

@@ -1,7 +1,5 @@
 """Keeping results away from a data set's files, where they would be read as more data."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import suppress

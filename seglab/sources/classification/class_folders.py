@@ -1,7 +1,5 @@
 """Tells split folders from class folders, and reads the pictures of each class."""
 
-from __future__ import annotations
-
 import shlex
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Gathers the class of each picture in a split, but for labels that are more likely slips."""
 
-from __future__ import annotations
-
 import bisect
 import re
 import unicodedata

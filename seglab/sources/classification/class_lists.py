@@ -1,7 +1,5 @@
 """Classification lists: a picture and its class on each line, as a number or as a name."""
 
-from __future__ import annotations
-
 import itertools
 import re
 from collections import Counter

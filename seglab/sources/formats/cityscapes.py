@@ -1,7 +1,5 @@
 """Cityscapes as it is downloaded: unpacked, or still in its two zip files."""
 
-from __future__ import annotations
-
 import itertools
 from collections import Counter
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Pictures with one class each, from class folders or list files."""
 
-from __future__ import annotations
-
 import logging
 from collections import Counter
 from collections.abc import Mapping

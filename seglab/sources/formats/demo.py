@@ -1,7 +1,5 @@
 """Synthetic data sets, drawn on first use and then read like real ones."""
 
-from __future__ import annotations
-
 import logging
 from abc import abstractmethod
 from dataclasses import dataclass

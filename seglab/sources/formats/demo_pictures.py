@@ -1,7 +1,5 @@
 """Draws the synthetic pictures of the two demo data sets."""
 
-from __future__ import annotations
-
 import colorsys
 from collections.abc import Sequence
 

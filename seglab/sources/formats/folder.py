@@ -1,7 +1,5 @@
 """A user's own pictures and masks, from folders, globs or list files."""
 
-from __future__ import annotations
-
 import glob
 import logging
 from collections.abc import Mapping

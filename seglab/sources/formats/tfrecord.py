@@ -26,11 +26,11 @@ from seglab.sources.generated import generated
 from seglab.sources.images import Blob, unreadable
 from seglab.sources.segmentation.mask_options import MaskedData
 
+log = logging.getLogger(__name__)
+
 IMAGE_KEY = "image/encoded"
 MASK_KEY = "image/segmentation/class/encoded"
 SIZE_KEYS = ("image/height", "image/width")
-log = logging.getLogger(__name__)
-
 HEADER = struct.Struct("<QI")
 FOOTER = struct.Struct("<I")
 SHARD_FIX = "Copy or write the file again. Records must be plain or GZIP."

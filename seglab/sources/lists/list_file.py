@@ -1,7 +1,5 @@
 """List files: a picture on each line, with its mask or its class."""
 
-from __future__ import annotations
-
 import itertools
 import re
 import unicodedata

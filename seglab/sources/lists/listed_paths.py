@@ -1,7 +1,5 @@
 """Finds on disk the files that a list names."""
 
-from __future__ import annotations
-
 import os
 import unicodedata
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """The columns of a list that say which split and which group a row belongs to."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass

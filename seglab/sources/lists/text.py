@@ -1,7 +1,5 @@
 """Reads the lines of list files and tables, as editors and spreadsheets save them."""
 
-from __future__ import annotations
-
 import csv
 import re
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """Colour tables: which colour stands for which class in a colour mask."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Sequence
 from pathlib import Path

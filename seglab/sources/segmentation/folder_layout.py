@@ -1,7 +1,5 @@
 """Finds each split's files from one folder name or glob, such as `images` or `{split}/*.jpg`."""
 
-from __future__ import annotations
-
 import glob
 import re
 from dataclasses import dataclass

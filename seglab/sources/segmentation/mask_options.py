@@ -1,7 +1,5 @@
 """The options that say what the masks of a user's own data mean."""
 
-from __future__ import annotations
-
 import itertools
 import logging
 from collections import Counter

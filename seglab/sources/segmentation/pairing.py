@@ -1,7 +1,5 @@
 """Pairs pictures with masks and dense maps: by path and stem or by a list, never by position."""
 
-from __future__ import annotations
-
 import itertools
 import os
 import re
