@@ -9,7 +9,7 @@ defaults:
   # Last, because Hydra expands this list from the end, and the others ask for the data set's task.
   - dataset: demo
 
-seed: 0
+seed: 0  # of the order, the augmentation and the first weights
 batch_size: ${.dataset.suggested.batch_size}  # over all devices
 
 dataset:

@@ -29,7 +29,7 @@ HEADER = 64
 HELD_BY_CALLER = 3
 """Batches that a caller may hold before further ones are handed over as copies."""
 
-_arenas: weakref.WeakValueDictionary[str, SharedMemory] = weakref.WeakValueDictionary()
+_open_blocks: weakref.WeakValueDictionary[str, SharedMemory] = weakref.WeakValueDictionary()
 
 
 class SharedMemory:
@@ -41,7 +41,7 @@ class SharedMemory:
         weakref.finalize(self, os.close, self.file)
         os.ftruncate(self.file, workers * SPAN)
         self.buffer = mmap.mmap(self.file, 0)
-        _arenas[self.name] = self
+        _open_blocks[self.name] = self
 
     def bytes_at(self, start: int, size: int) -> Array:
         """The content of the slot at `start`."""
@@ -130,7 +130,7 @@ def _arrange(
 
 
 def _receive(name: str, start: int, size: int, lend: bool, form: Any) -> torch.Tensor:
-    shared = _arenas[name]
+    shared = _open_blocks[name]
     content = shared.bytes_at(start, size)
     # Every view of the tensor keeps `content` alive, through the tensor's storage.
     weakref.finalize(content, _release, shared.buffer, start, os.getpid())

@@ -28,7 +28,7 @@ def values_found(checks: Iterable[SplitCheck]) -> ValueCounts:
         check.samples_read for check in checks
     ):
         return sum((check.undamaged for check in checks), ValueCounts())
-    return sum((check.tally for check in checks), ValueCounts())
+    return sum((check.mask_values for check in checks), ValueCounts())
 
 
 def explained_faults(checks: Mapping[str, SplitCheck]) -> list[Fault]:
@@ -37,7 +37,7 @@ def explained_faults(checks: Mapping[str, SplitCheck]) -> list[Fault]:
     masks = sum(check.samples_read for check in checks.values())
     fix = unknown_label_fix(values_found(checks.values()), masks, labels)
     damage = {fault.file: fault for check in checks.values() for fault in check.damaged}
-    everything = sum((check.tally for check in checks.values()), ValueCounts())
+    everything = sum((check.mask_values for check in checks.values()), ValueCounts())
     can_be_cut = labels.num_classes == 2 and is_black_and_white(everything)
     shortcut = f"\nOr cut the greys into two classes with {THRESHOLD}." if can_be_cut else ""
 
@@ -81,12 +81,12 @@ def missing_classes_fault(checks: Mapping[str, SplitCheck]) -> Fault:
 
 def nothing_to_learn(train: SplitCheck) -> list[Fault]:
     """A training split with no labelled pixel, or whose only other class is being ignored."""
-    labels, values = train.source.labels, train.tally.values
-    counts = train.tally.by_class(labels)
+    labels, values = train.source.labels, train.mask_values.values
+    counts = train.mask_values.by_class(labels)
     ignored = counts.pop(labels.ignore_label, 0)
     if not ignored or len(counts) > 1 or train.has_unknown_labels:
         return []
-    found = f"its masks hold only {describe(train.tally.colours or values)}"
+    found = f"its masks hold only {describe(train.mask_values.colours or values)}"
     if not counts:
         fix = "Check dataset.masks, and the options that ignore labels."
         return [Fault("no labelled pixels", "train split", f"{found}, which is ignored", fix)]

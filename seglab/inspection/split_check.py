@@ -155,7 +155,7 @@ class SplitCheck:
     predicted: list[Fault] = field(default_factory=list)
     suspects: dict[str, int] = field(default_factory=dict)
     """The sample that each faulty file belongs to."""
-    tally: ValueCounts = field(default_factory=ValueCounts)
+    mask_values: ValueCounts = field(default_factory=ValueCounts)
     undamaged: ValueCounts = field(default_factory=ValueCounts)
     palette: dict[tuple[Colour, int], str] = field(default_factory=dict)
     """Each colour and index that palette masks pair, with a mask that does."""
@@ -173,7 +173,7 @@ class SplitCheck:
     @property
     def has_unknown_labels(self) -> bool:
         """Whether any mask holds a value that the scheme lacks."""
-        return not self.tally.pixels.keys() <= self._meanings.keys()
+        return not self.mask_values.pixels.keys() <= self._meanings.keys()
 
     def add(self, result: SampleCheck) -> None:
         """Take in one more sample."""
@@ -183,7 +183,7 @@ class SplitCheck:
         self.damaged += damage
         self.predicted += result.predicted
         self.suspects.update({fault.file: result.index for fault in result.faults + damage})
-        self.tally.add(result.values)
+        self.mask_values.add(result.values)
         self.palette |= result.palette
         if not damage:
             self.undamaged.add(result.values)

@@ -28,7 +28,7 @@ class SplitStatistics:
     @classmethod
     def of(cls, survey: SplitCheck) -> SplitStatistics:
         labels = survey.source.labels
-        found, classes = survey.tally.by_class(labels), range(labels.num_classes)
+        found, classes = survey.mask_values.by_class(labels), range(labels.num_classes)
         counts = [found[number] for number in classes]
         labelled = sum(counts) or 1
         mean, std = _channel_statistics(survey)
