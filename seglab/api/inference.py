@@ -82,7 +82,7 @@ def predict_config(config: DictConfig, overrides: Sequence[str]) -> Path:
     """Predict every picture of the input, and return the folder of the results."""
     options = command_options(PredictOptions, config)
     _, predictor = restore_predictor(config, overrides, "predict")
-    keep_out_of_data(options.place, predictor.dataset)
+    keep_out_of_data(options.place, predictor.dataset, classes=predictor.labels.names)
     return predict_files(predictor, options, describe_prediction(config))
 
 

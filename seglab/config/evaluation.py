@@ -16,7 +16,7 @@ from seglab.metrics.evaluation import EvaluateOptions
 from seglab.sources.own_data import OwnData
 from seglab.splits import format1
 from seglab.splits.record import DataRecord
-from seglab.splits.unseen import Selection, select
+from seglab.splits.unseen import Selection, is_training_data, select
 
 log = logging.getLogger(__name__)
 
@@ -36,9 +36,13 @@ def samples_to_score(
     for key in saved.keys() & config.dataset.keys() & {*DIVISION_KEYS} - {*asked}:
         OmegaConf.update(config, f"dataset.{key}", saved[key])  # dataset=folder resets them.
     data = build_datamodule(config, labels_to_score(config, first))
-    found = [_record(data, checkpoint, options) for checkpoint in checkpoints]
+    asked = [key for key in asked if key != "group"]
+    changed = any(config.dataset[key] != saved.get(key) for key in asked)
+    as_trained = bool(asked) and not changed
+    found = [_record(data, checkpoint, options, as_trained) for checkpoint in checkpoints]
     records = [record for record, _ in found]
-    changed = any(config.dataset[key] != saved.get(key) for key in asked if key != "group")
+    if as_trained and data.splits.divides:
+        changed = not is_training_data(data.splits, records)
     chosen = select(
         data.splits,
         options.split,
@@ -52,17 +56,23 @@ def samples_to_score(
 
 
 def _record(
-    data: DataModule, checkpoint: Checkpoint, options: EvaluateOptions
+    data: DataModule, checkpoint: Checkpoint, options: EvaluateOptions, as_trained: bool
 ) -> tuple[DataRecord | None, bool]:
-    """What the checkpoint was trained on, and whether that is certain."""
+    """What the checkpoint was trained on, and whether that is certain.
+
+    `as_trained`: the user has asked for the very division that the run had.
+    """
     saved, dataset = checkpoint.config["dataset"], data.dataset
     if checkpoint.pictures or not checkpoint.data:
         return checkpoint.pictures, checkpoint.pictures is not None
     if record := format1.recover_nearby(data.splits, saved, checkpoint.data, checkpoint.labels):
         return record, True
     in_place = dataset.folder().resolve() == Path(saved.get("root") or ".").resolve()
-    if not (in_place and isinstance(dataset, OwnData) and "val" not in dataset.splits()):
+    if not isinstance(dataset, OwnData) or {"train", "val"} & {*dataset.splits()} != {"train"}:
         return None, False
+    if not in_place:
+        counts = None if as_trained else checkpoint.data
+        return format1.by_names_elsewhere(data.splits, saved, counts), False
     record = format1.by_names(data.splits, saved, checkpoint.data)
     if record is None and options.split == "val" and not options.include_trained:
         raise DataError(

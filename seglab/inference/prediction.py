@@ -51,9 +51,9 @@ def predict_files(predictor: Predictor, options: PredictOptions, method: str) ->
 
 
 def _keep_out_of_input(folder: Path, given: Path, pictures: Iterable[Path]) -> None:
-    if not given.is_file() and folder.resolve() in {
-        p.resolve() for p in {f.parent for f in pictures}
-    }:
+    real, holders = folder.resolve(), {p.resolve() for p in {file.parent for file in pictures}}
+    cleared = any(p.is_relative_to(real / kind) for p in holders for kind in (MASKS, OVERLAYS))
+    if cleared or (real in holders and not given.is_file()):
         raise ConfigError(
             f"{folder} holds the input pictures. Give the results a folder of their own."
         )

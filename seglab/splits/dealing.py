@@ -24,22 +24,24 @@ Move = tuple[Group | None, Group | None]
 """The group that is taken, and the one that is given back."""
 
 
-def hold_out(groups: Sequence[Group], share: float, keep_classes: bool) -> set[int]:
+def hold_out(
+    groups: Sequence[Group], share: float, keep_classes: bool, of_masks: bool = False
+) -> set[int]:
     """The numbers of the groups to hold out.
 
     With `keep_classes`, the last group that shows a class is never among them.
     """
     choice = _Choice(sorted(groups), share, keep_classes)
-    choice.cover_classes()
+    choice.cover_classes(of_masks)
     choice.fill()
     return choice.taken
 
 
-def deal_folds(groups: Sequence[Group], folds: int) -> list[set[int]]:
+def deal_folds(groups: Sequence[Group], folds: int, of_masks: bool = False) -> list[set[int]]:
     """The groups of each fold. Every group is in exactly one."""
     dealt = []
     for left in range(folds, 1, -1):
-        dealt.append(hold_out(groups, 1 / left, keep_classes=False))
+        dealt.append(hold_out(groups, 1 / left, keep_classes=False, of_masks=of_masks))
         groups = [group for group in groups if group.number not in dealt[-1]]
     return [*dealt, {group.number for group in groups}]
 
@@ -55,7 +57,7 @@ class _Choice:
         self._held, self._size = Counter[int](), 0
         self.taken: set[int] = set()
 
-    def cover_classes(self) -> None:
+    def cover_classes(self, of_masks: bool) -> None:
         """Take a group for each class that has two or more, rarest first."""
         wanted = self._share * self._total
         for number in sorted(self._showing, key=self._rarity):
@@ -70,7 +72,7 @@ class _Choice:
                 continue
             best = min(free, key=lambda group: -sum(not self._held[c] for c in group.classes))
             # In classification each class needs a group of its own, whatever the share.
-            needed = not any(self._held[c] for c in best.classes)
+            needed = not of_masks and not any(self._held[c] for c in best.classes)
             if self._size + best.size <= (
                 self._total / 2 if needed else LARGEST_OVERSHOOT * wanted
             ):

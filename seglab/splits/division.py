@@ -84,15 +84,15 @@ def _parts(
     groups: list[Group], grouping: Grouping, options: OwnData, trained: Array, keep_classes: bool
 ) -> list[Array]:
     if options.folds:
-        chosen = deal_folds(groups, options.folds)
+        chosen = deal_folds(groups, options.folds, options.has_masks)
     else:
         barred = set(grouping.numbers[trained].tolist())
         free = [group for group in groups if group.number not in barred]
         wanted = options.val_fraction * len(trained)
         if not barred or not free:
-            chosen = [hold_out(groups, options.val_fraction, keep_classes)]
+            chosen = [hold_out(groups, options.val_fraction, keep_classes, options.has_masks)]
         elif (share := wanted / sum(group.size for group in free)) < 1 - LEAST_OF_SHARE:
-            chosen = [hold_out(free, share, keep_classes=False)]
+            chosen = [hold_out(free, share, keep_classes=False, of_masks=options.has_masks)]
         else:
             chosen = [{group.number for group in free}]
     return [np.isin(grouping.numbers, list(numbers)) for numbers in chosen]

@@ -31,8 +31,7 @@ def recover(splits: Splits, options: Options, data: Mapping[str, Any]) -> DataRe
     """The run's record, if these are its very files. `data` is what the run says of them."""
     with suppress(SeglabError):
         for train, val in _candidates(splits, options):
-            counts = (data.get("training images"), data.get("validation images"))
-            same_counts = (len(train), len(val)) == counts
+            same_counts = _same_counts(train, val, data)
             if same_counts and _fingerprint(train.labels, train, val) == data.get("fingerprint"):
                 return _record(splits, train, val)
     return None
@@ -56,6 +55,18 @@ def by_names(splits: Splits, options: Options, data: Mapping[str, Any]) -> DataR
     fewer = len(train) < int(data.get("training images", 0))
     fewer |= len(val) < int(data.get("validation images", 0))
     return None if fewer else _record(splits, train, val)
+
+
+def by_names_elsewhere(
+    splits: Splits, options: Options, data: Mapping[str, Any] | None
+) -> DataRecord | None:
+    """The record that the names of another folder give. With `data`, only if the counts agree."""
+    train, val = _divided(splits.stored("train")[0], options)
+    return _record(splits, train, val) if data is None or _same_counts(train, val, data) else None
+
+
+def _same_counts(train: Source, val: Source, data: Mapping[str, Any]) -> bool:
+    return (len(train), len(val)) == (data.get("training images"), data.get("validation images"))
 
 
 def _candidates(splits: Splits, options: Options) -> Iterator[tuple[Source, Source]]:

@@ -20,6 +20,7 @@ from seglab.sources.stamps import digest_of
 from seglab.splits.contents import Contents, code_version
 
 Pairs = Sequence[tuple[int, int]]
+SHORTEST_SERIES = 5
 
 
 class Links:
@@ -97,12 +98,10 @@ class Links:
         return keys
 
     def _find_runs(self) -> list[list[int]]:
-        folders = defaultdict(list)
-        for index in self.order:
-            folders[self.names[index].rpartition("/")[0]].append(index)
         signatures = self._contents.signatures(self._positions)
         copy_of, runs = components(len(signatures), self.copies), []
-        for members in with_progress(folders.values(), len(folders), "Looking for videos"):
+        candidates = _series(self.names, self.order)
+        for members in with_progress(candidates, len(candidates), "Looking for videos"):
             # Copies that are filed beside their frames would hide the run.
             originals = [members[at] for at in sorted(np.unique(copy_of[members], True)[1])]
             for series in (members, originals) if len(originals) < len(members) else (members,):
@@ -161,6 +160,22 @@ def _remembered(
         value = json.dumps(answer()).encode()
         contents.memory.keep({key: value})
     return json.loads(value)
+
+
+def _series(names: Sequence[str], order: Sequence[int]) -> list[list[int]]:
+    """What may be a video: a folder, one camera's files in it, or numbered folders' files."""
+    folders, cameras, across = defaultdict(list), defaultdict(list), defaultdict(list)
+    for index in order:
+        folder, _, file = names[index].rpartition("/")
+        number = max(re.finditer(r"\d+|$", file), key=lambda found: len(found[0]))
+        folders[folder].append(index)
+        cameras[folder, file[number.end() :] if number[0] else file].append(index)
+    for (folder, _), (first, *others) in cameras.items():
+        if not others:
+            across[re.sub(r"\d+", "#", folder), names[first].rpartition("/")[2]].append(first)
+    parts = [*cameras.values(), *across.values()]
+    found = [*folders.values(), *(part for part in parts if len(part) >= SHORTEST_SERIES)]
+    return [list(members) for members in dict.fromkeys(map(tuple, found))]
 
 
 def _natural(name: str) -> list[str]:

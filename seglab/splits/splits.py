@@ -115,7 +115,7 @@ class Splits:
         if not self.dataset.skip_copies or split == "train" or "train" not in self.dataset.splits():
             return source, faults
         if (key := f"{split} without copies") not in self._parts:
-            copies = self._leaks((split, "train"), (source, self.stored("train")[0])).found
+            copies = self.leaks_between((split, "train"), (source, self.stored("train")[0])).found
             kept = np.delete(np.arange(len(source)), [leak.sample for leak in copies])
             log.info("Left out of %s, as copies: %s.", split, counted(len(copies), "picture"))
             self._parts[key] = Subset(source, kept)
@@ -172,7 +172,11 @@ class Splits:
 
     def leaks(self, later: str, earlier: str) -> Leaks:
         """The pictures of one split that the other also has."""
-        return self._leaks((later, earlier), (self.scan(later)[0], self.scan(earlier)[0]))
+        return self.leaks_between((later, earlier), (self.scan(later)[0], self.scan(earlier)[0]))
+
+    def leaks_between(self, names: tuple[str, str], sources: tuple[Source, Source]) -> Leaks:
+        """The pictures of one source that the second also has."""
+        return Leaks.between(names, sources, (self.contents(sources[0]), self.contents(sources[1])))
 
     @cached_property
     def record(self) -> DataRecord:
@@ -209,6 +213,3 @@ class Splits:
         numbers = self.division.grouping.numbers[source.positions] if self.division else rows[:0]
         distinct, renumbered = np.unique(numbers, return_inverse=True)
         return renumbered if len(distinct) > 1 else self.groups(source)
-
-    def _leaks(self, names: tuple[str, str], sources: tuple[Source, Source]) -> Leaks:
-        return Leaks.between(names, sources, (self.contents(sources[0]), self.contents(sources[1])))

@@ -12,6 +12,7 @@ import numpy as np
 from seglab.errors import DataError
 from seglab.sample import Array
 from seglab.sources.base import Source
+from seglab.sources.own_data import OwnData
 from seglab.sources.subset import Subset
 from seglab.splits.links import Links, components
 from seglab.splits.record import DataRecord, Role
@@ -54,7 +55,12 @@ def select(
     elif pooled:
         source = splits.dataset.usable("train", *splits.stored("train"))
     else:
-        source = splits.dataset.usable(split, *splits.given(split))
+        splits.dataset.usable(split, *splits.stored(split))
+        if not len(source := splits.given(split)[0]):
+            raise DataError(
+                f"The {split} split in {splits.dataset.folder()} holds only copies of training "
+                "pictures, so it can give no held-out score."
+            )
     roles, partners = zip(*(_roles(splits, source, record) for record in records), strict=True)
     trained, held = (np.stack(roles, axis=1) == role for role in (Role.TRAINED, Role.HELD_OUT))
     unverified = None in records or (np.stack(roles) == Role.LOOK_ALIKE).any()
@@ -67,7 +73,7 @@ def select(
         if count := int(trained.any(1).sum()):
             protocol["trained_on"], split = count, "all" if pooled else split
         return _selection(splits, source, split, everything.any(1), everything, protocol)
-    own_data = pooled and not divide_anew and held.any() and trained.any()
+    own_data = pooled and not divide_anew and _is_own(trained, held, records)
     if one_fold and "val" in stored and not held.any() and not divide_anew:
         return select(splits.without_folds(), split, records)
     judges = held if own_data else ~trained
@@ -80,8 +86,9 @@ def select(
             "include_trained=true."
         )
     if own_data:
-        protocol.clear()
-        _announce_held_out(int(keep.sum()), int((~keep & ~trained.any(1)).sum()), records)
+        protocol = _announce_held_out(
+            int(keep.sum()), int((~keep & ~trained.any(1)).sum()), records
+        )
     elif not keep.all():
         protocol["left_out_as_trained_on"] = int((~keep).sum())
     elif pooled and not divide_anew:
@@ -97,6 +104,20 @@ def select(
     return Selection(part, split, record.val["group"][found], judges[keep], protocol)
 
 
+def is_training_data(splits: Splits, records: Sequence[DataRecord | None]) -> bool:
+    """Whether the stored train split is what these models' val was held out of."""
+    source = splits.stored("train")[0]
+    roles = np.stack([_roles(splits, source, record)[0] for record in records], axis=1)
+    return _is_own(roles == Role.TRAINED, roles == Role.HELD_OUT, records)
+
+
+def _is_own(trained: Array, held: Array, records: Sequence[DataRecord | None]) -> bool:
+    """Most of the data must be known, or most of what is known be there."""
+    sizes = [len(record.train) + len(record.val) for record in records if record]
+    known = int((trained | held).any(1).sum())
+    return bool(held.any() and trained.any() and 2 * known >= min(len(held), *sizes))
+
+
 def _roles(splits: Splits, source: Source, record: DataRecord | None) -> tuple[Array, Array]:
     if record is None:
         return np.full(len(source), Role.NEW), np.full(len(source), -1)
@@ -106,7 +127,25 @@ def _roles(splits: Splits, source: Source, record: DataRecord | None) -> tuple[A
         copy_of = components(len(source), Links(source, splits.contents(source)).copies)
         seen = np.isin(copy_of, copy_of[roles == Role.TRAINED])
         roles[seen & (roles == Role.NEW)] = Role.TRAINED
+    if (roles == Role.NEW).any():
+        copies = np.isin(np.arange(len(source)), _copies_of_trained(splits, source, record))
+        roles[copies & (roles == Role.NEW)] = Role.TRAINED
     return roles, partners
+
+
+def _copies_of_trained(splits: Splits, source: Source, record: DataRecord) -> list[int]:
+    """The samples of another split that show a training picture of the stored train split."""
+    if not isinstance(splits.dataset, OwnData) or "train" not in splits.dataset.splits():
+        return []
+    try:
+        train = splits.stored("train")[0]
+    except DataError:  # Scoring needs no train split.
+        return []
+    if source.whole is train.whole:
+        return []
+    trained = Subset(train, np.flatnonzero(record.roles(splits.rows(train))[0] == Role.TRAINED))
+    leaks = splits.leaks_between(("scored", "train"), (source, trained)) if len(trained) else None
+    return [leak.sample for leak in leaks.found] if leaks else []
 
 
 def _selection(
@@ -116,14 +155,20 @@ def _selection(
     return Selection(part, split, splits.groups(part), judges[keep], protocol)
 
 
-def _announce_held_out(found: int, new: int, records: Sequence[DataRecord | None]) -> None:
+def _announce_held_out(
+    found: int, new: int, records: Sequence[DataRecord | None]
+) -> dict[str, Any]:
+    """Say what is scored of the training data, and return what the protocol keeps of that."""
+    protocol = {}
     if len(records) > 1:
         log.info("This is the training data: each picture is scored by the runs that held it out.")
     elif records[0] is not None and found < len(records[0].val):
         log.warning("Only %d of the %d held-out pictures are here.", found, len(records[0].val))
+        protocol["held_out_but_missing"] = len(records[0].val) - found
     if new:
         log.info(
             "Not scored, as added since training: %s. To score new pictures, give a folder that "
             "holds only those.",
             counted(new, "picture"),
         )
+    return protocol

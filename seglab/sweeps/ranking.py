@@ -41,6 +41,12 @@ class Setting:
         return len(self.runs) == len(seeds) * (self.runs[0].folds or 1)
 
     @property
+    def trained_on(self) -> int:
+        """How many of the scored pictures the weights had seen, over one seed's folds."""
+        counts = {job.repeat[1]: (job.metrics or {}).get("protocol", {}) for job in self.runs}
+        return sum(protocol.get("trained_on", 0) for protocol in counts.values())
+
+    @property
     def label(self) -> str:
         return " ".join(f"{key}={value}" for key, value in self.values.items()) or "all runs"
 
@@ -100,6 +106,8 @@ class Ranking:
             return "There is one setting, so nothing to rank."
         if not self.settings[1].complete:
             return "Some folds are missing, so the settings cannot be compared yet."
+        if self.best.trained_on != self.settings[1].trained_on:
+            return "A score on training pictures cannot be compared with a held-out one."
         lead = self.best.mean - self.settings[1].mean
         claim = f"Best: {self.best.label}, ahead by {100 * lead:.2f} points"
         if self.noise is None:
@@ -164,4 +172,4 @@ def _settings(jobs: Sequence[Job], keys: Sequence[str]) -> tuple[Setting, ...]:
         Setting(dict(zip(keys, values, strict=True)), tuple(repeats.values()))
         for values, repeats in runs.items()
     ]
-    return tuple(sorted(settings, key=lambda setting: (not setting.complete, -setting.mean)))
+    return tuple(sorted(settings, key=lambda row: (not row.complete, row.trained_on, -row.mean)))

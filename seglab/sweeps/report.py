@@ -163,7 +163,7 @@ class SweepReport(JupyterMixin):
                 f"{100 * setting.mean:.2f}",
                 "-" if setting.spread is None else f"{100 * setting.spread:.2f}",
                 str(len(setting.scores)),
-                "best" if leads else "" if setting.complete else "folds missing",
+                _caveat(setting) or ("best" if leads else ""),
                 style="bold" if leads else None,
             )
         return table
@@ -180,10 +180,16 @@ class SweepReport(JupyterMixin):
         for ranking in self.rankings:
             for place, row in enumerate(ranking.settings, start=1):
                 figures = [ranking.metric, row.mean, row.spread, len(row.scores), place]
-                status = "Finished" if row.complete else "Folds missing"
+                status = _caveat(row).capitalize() or "Finished"
                 yield [*row.values.values(), *figures, self._title(ranking), status]
         for job in self.unscored:
             yield [*map(job.value, self.keys), *[None] * 6, self._status(job)]
+
+
+def _caveat(setting: Setting) -> str:
+    if not setting.complete:
+        return "folds missing"
+    return f"trained on {setting.trained_on:,} of these" if setting.trained_on else ""
 
 
 def _finished_at(setting: Setting) -> float:

@@ -178,7 +178,9 @@ class Recorder:
             strip = np.hstack([shrink(panel, THUMBNAIL_SIDE) for panel in panels])
             with whole_file(self.folder.thumbnails / name) as file:
                 Image.fromarray(strip).save(file, "JPEG", quality=90)
-        self.folder.write_json(self.folder.disputes, list(disputes.values()))
+        seen = self._data.splits.record.shared()  # A model agrees with any label it has learnt.
+        unseen = [row for position, row in disputes.items() if not seen[position]]
+        self.folder.write_json(self.folder.disputes, unseen)
 
     def _checkpoint(self, weights: dict[str, Tensor], **extra: Any) -> Checkpoint:
         return Checkpoint(

@@ -6,9 +6,12 @@ import logging
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
+from pathlib import Path
 
 from seglab.checkpoint import Checkpoint
+from seglab.data.module import DataModule
 from seglab.errors import ConfigError, DataError
+from seglab.files import is_run
 from seglab.inspection.precheck import precheck
 from seglab.metrics.result import Result
 from seglab.run_folder import RunFolder, claim_folder
@@ -54,8 +57,7 @@ def train(experiment: Experiment, ranks: Ranks, fit: Callable[[Run], None]) -> R
         stack.callback(data.close)
         folder, start = None, Start()
         if ranks.leads:
-            place = settings.output_dir / (settings.name or "new")
-            keep_out_of_data(place, data.dataset, data.splits.listed())
+            _keep_apart(settings.output_dir / (settings.name or "new"), data)
             folder = stack.enter_context(claim_folder(settings.output_dir, settings.name))
             stack.enter_context(folder.logging())
             start = examine(folder, experiment)
@@ -72,6 +74,13 @@ def train(experiment: Experiment, ranks: Ranks, fit: Callable[[Run], None]) -> R
         result = ranks.share(_shown(folder) if folder else None)
         assert result is not None
         return result
+
+
+def _keep_apart(place: Path, data: DataModule) -> None:
+    keep_out_of_data(place, data.dataset, data.splits.listed())
+    root = data.dataset.root
+    if root and root.resolve().is_relative_to(place.resolve()) and not is_run(place):
+        raise ConfigError(f"{place} holds the data set, so it cannot be a run. Use another name.")
 
 
 def _attempt(

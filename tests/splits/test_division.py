@@ -229,3 +229,25 @@ def test_what_was_read_is_remembered_and_its_loss_changes_nothing(album, tmp_pat
     shutil.rmtree(memory.parent)
     memory.parent.write_text("in the way")
     assert sides(*data) == expected
+
+
+@pytest.mark.parametrize("name", ["{frame}_{camera}", "frame{frame}/{camera}"])
+def test_interleaved_cameras_are_known_as_videos(album, name):
+    for camera in ("cam1", "cam2", "cam3", "cam4", "cam5"):
+        scene = album.picture((48, 90))
+        for frame in range(12):
+            picture = scene.crop((2 * frame, 0, 64 + 2 * frame, 48))
+            album.pair(name.format(frame=frame, camera=camera), picture)
+    if "/" in name:  # Its folders join the cameras too, which leaves stretches of time.
+        frames = sorted({int(file.split("/")[1][5:]) for file in held_out(*album.as_pairs())})
+        assert frames == list(range(frames[0], frames[-1] + 1))
+    else:
+        assert not parted(sides(*album.as_pairs()), lambda file: file.split("_")[1])
+
+
+def test_split_folders_below_sites_are_refused_with_the_way_to_read_them(album):
+    data = album.pairs(f"site{s}/{split}/1" for s in "AB" for split in ("train", "val"))
+    with pytest.raises(DataError, match=r"images/\*/\{split\}"):
+        sides(*data)
+    places = [f"dataset.{kind}='{kind}/*/{{split}}'" for kind in ("images", "masks")]
+    assert held_out(*data, *places) == {"images/siteA/val/1.png", "images/siteB/val/1.png"}

@@ -105,3 +105,11 @@ def test_a_sweep_finds_its_jobs_finished_and_writes_its_report_again(seglab_cli)
     outcome = seglab_cli(*command_of(next(Path("runs/sweep").glob("seed-0*")).relative_to("runs")))
     assert outcome.status == 0 and outcome.output.count("already finished") == 2, outcome.output
     assert Path("runs/sweep/report.csv").read_text() == before
+
+
+@pytest.mark.parametrize("share", [[], ["dataset.val_fraction=0.2"]])
+def test_moved_data_with_a_mended_mask_keeps_its_held_out_pictures(seglab_cli, share):
+    shutil.copy("cells/masks/0.png", "cells/masks/1.png")
+    shutil.move("cells", "moved")
+    seglab_cli("evaluate", "checkpoint=runs/finished", "dataset.root=moved", "output=now", *share)
+    assert images("now") == images("scored/finished")

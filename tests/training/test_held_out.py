@@ -199,3 +199,51 @@ def test_new_pictures_of_a_fixed_camera_are_scored_but_not_vouched_for(train, ev
     shoot("abcd")
     stems, metrics = evaluate("dataset.root=later")
     assert stems == list("abcd") and metrics["protocol"]["unverified"]
+
+
+def test_the_share_that_was_trained_with_can_be_asked_of_another_folder(held_out, evaluate, album):
+    assert evaluate("dataset.val_fraction=0.2")[0] == held_out
+    album.root = album.root.with_name("other")
+    album.pairs(range(100, 110))
+    assert len(evaluate("dataset.root=other", "dataset.val_fraction=0.2")[0]) == 2
+
+
+def test_two_known_pictures_do_not_make_a_new_folder_the_training_data(held_out, evaluate, album):
+    trained = next(str(number) for number in range(15) if str(number) not in held_out)
+    known = {name: Image.open(album.root / f"images/{name}.png") for name in (trained, held_out[0])}
+    album.root = album.root.with_name("other")
+    album.pairs(range(100, 110))
+    for name, picture in known.items():
+        album.pair(name, picture)
+    stems, metrics = evaluate("dataset.root=other")
+    assert (len(stems), metrics["protocol"]["left_out_as_trained_on"]) == (11, 1)
+
+
+def test_crops_of_training_pictures_are_left_out_of_a_test_split(train, evaluate, album):
+    train(*album.pairs([f"{s}/{s}{n}" for s in ("train", "val") for n in range(4)]), "name=a")
+    for n in range(3):
+        album.pair(f"test/{n}", Image.open(f"data/images/train/train{n}.png").crop((7, 5, 60, 48)))
+    assert "only copies" in evaluate("split=test", "dataset.skip_copies=true", status=1)
+    album.pairs(["test/new"])
+    stems, metrics = evaluate("split=test")
+    assert (stems, metrics["protocol"]["left_out_as_trained_on"]) == (["new"], 3)
+
+
+def test_folds_that_start_from_weights_trained_on_them_say_so(train, album):
+    data = [*album.pairs(range(8)), "steps=1"]
+    train(*data, "name=all", "dataset.val_fraction=0")
+    folds = ["-m", "name=cv", "dataset.folds=2", "dataset.fold=0,1", "init_from=outputs/all"]
+    assert "Likely label errors" not in train(*data, *folds)
+    assert rows_of("outputs/cv/report.csv")[0]["status"] == "Trained on 8 of these"
+
+
+def test_results_stay_out_of_a_copy_of_the_data_and_of_their_own_input(held_out, seglab_cli, album):
+    shutil.copytree(album.root, "copy")
+    predict = ["predict", "checkpoint=outputs/a", "trust=true", "overwrite=true"]
+    for place in ("copy/images/new", "copy/masks"):
+        assert "lies among" in seglab_cli(*predict, "input=copy/images", f"output={place}").output
+    assert seglab_cli(*predict, "input=copy/images/0.png", "output=p").status == 0
+    assert "holds the input" in seglab_cli(*predict, "input=p/overlays", "output=p").output
+    assert list(Path("p/overlays").iterdir())
+    claim = seglab_cli("train", *album.as_pairs(), "output_dir=.", "name=data")
+    assert "holds the data set" in claim.output and not Path("data/run.json").exists()

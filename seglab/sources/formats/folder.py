@@ -167,7 +167,10 @@ class Pairs(MaskedData):
             return self._scan_paths(split, reading)
         if self._listings(split):
             return self._scan_keys(split, reading)
-        columns, faults = pair(self._sides(split), PAIRING_FIX)
+        sides = self._sides(split)
+        if not (layout := self._layouts[self.images]).splits():
+            layout.refuse_deeper_splits(sides[0].names)
+        columns, faults = pair(sides, PAIRING_FIX)
         faults += self._stray_faults() if split == "train" else []
         return FileSource(reading, columns), self._not_skipped(faults)
 

@@ -2,10 +2,13 @@
 
 import glob
 import re
+from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+from seglab.errors import DataError
 from seglab.sources.split_names import rival_folders, splits_of_folders
 from seglab.sources.storage import PLACEHOLDER, SPLIT_FOLDERS, Folder
 
@@ -40,6 +43,22 @@ class FolderLayout:
         if PLACEHOLDER in self.template or not self._places:
             return []
         return self._outside(list(self._places.values()))
+
+    def refuse_deeper_splits(self, names: Iterable[str]) -> None:
+        """Refuse split folders that lie too deep to be found, as all would be trained on."""
+        inside = defaultdict(set)
+        for folder in map(Path, {name.rpartition("/")[0] for name in names}):
+            for each in (folder, *folder.parents):
+                inside[each.parent].add(each.name)
+        for parent, folders in sorted(inside.items()):
+            if "train" in (found := splits_of_folders(sorted(folders))) and len(found) > 1:
+                base = Path(self.store.fixed_part(self.template))
+                stars = ["*"] * (len(parent.parts) - len(base.parts))
+                raise DataError(
+                    f"{self.store.describe(parent.as_posix())} has a folder for each split. Say "
+                    "where they are, in dataset.masks too: "
+                    f"\"dataset.images='{Path(base, *stars, PLACEHOLDER).as_posix()}'\"."
+                )
 
     @cached_property
     def _places(self) -> Places:
