@@ -74,3 +74,12 @@ def test_cityscapes_recipe_trains_and_scores_val(seglab_cli, cityscapes, tmp_pat
     assert (scores["split"], scores["samples"], len(scores["per_class"])) == ("val", 1, 19)
     config = yaml.safe_load((tmp_path / "outputs/run/config.yaml").read_text())
     assert config["model"]["architecture"] == model
+
+
+def test_dinov2_recipe_trains_and_scores_val(seglab_cli, cityscapes, tmp_path):
+    recipe = ["experiment=cityscapes_dinov2", f"dataset.root={cityscapes}"]
+
+    done = seglab_cli("train", *recipe, "model.encoder=test_vit", SMALL_CROPS, *QUICK)
+
+    assert done.status == 0, done.output
+    assert len(read_scores(tmp_path / "outputs/run")["per_class"]) == 19

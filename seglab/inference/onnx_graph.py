@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 
 from seglab.errors import ConfigError
 from seglab.inference.predictor import Predictor
@@ -74,7 +75,8 @@ class RawModel(nn.Module):
                 planes = replace(planes, values=scored, limit=None)
             else:
                 planes = replace(planes, values=planes.values * affine[0] + affine[1], limit=None)
-        logits = self.model(planes.values)
+        with _AntialiasedResizes():
+            logits = self.model(planes.values)
         if self.segments and len(self.affines) < len(self.steps):
             logits = _resize(_cut(logits, planes.corner, planes.shown), size, "bilinear", False)
         if self.segments and int(logits.shape[1]) == 1:
@@ -196,6 +198,18 @@ def _cut(values: Tensor, start: Tensor, size: Tensor) -> Tensor:
 def _resize(values: Tensor, size: Tensor, mode: str, antialias: bool) -> Tensor:
     leading = torch.stack([torch.as_tensor(count) for count in values.shape[:2]])
     return _OnnxResize.apply(values, torch.cat([leading, size]), mode, antialias)
+
+
+class _AntialiasedResizes(TorchFunctionMode):
+    """Exports those inside a model too, such as that of a ViT's position embedding."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        antialiases = func is functional.interpolate and kwargs.get("antialias")
+        if antialiases and isinstance(kwargs["size"], list | tuple) and not kwargs["align_corners"]:
+            size = torch.stack([torch.as_tensor(side) for side in kwargs["size"]])
+            return _resize(args[0], size, kwargs["mode"], True)
+        return func(*args, **kwargs)
 
 
 class _OnnxResize(torch.autograd.Function):

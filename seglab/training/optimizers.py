@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -11,17 +12,22 @@ import torch
 from torch import nn
 
 from seglab.errors import ConfigError
-from seglab.models.networks import head_parameters
+from seglab.models.anatomy import head_parameters, layers_below_head
 from seglab.training.settings import in_steps
 
 
 @dataclass(frozen=True, kw_only=True)
 class Optimizer(ABC):
-    """What every option of the `optimizer` group has: rates, schedule, clipping and averaging."""
+    """What every option of the `optimizer` group has: rates, schedule, clipping and averaging.
+
+    `lr` is the encoder's peak rate. The head's is `head_lr_factor` times that, and `layer_decay`
+    multiplies it once for each block or stage on the way down. docs/models.md has the other keys.
+    """
 
     lr: float
     weight_decay: float = 0.0
     head_lr_factor: float = 1.0
+    layer_decay: float | None = None
     clip_norm: float | None = None
     ema_decay: float | None = None
     schedule: Literal["polynomial", "cosine", "step", "constant"] = "polynomial"
@@ -40,6 +46,8 @@ class Optimizer(ABC):
                 raise ConfigError(f"{key} must be 0 or more, not {getattr(self, key)}.")
         if self.ema_decay is not None and not 0 < self.ema_decay < 1:
             raise ConfigError(f"ema_decay must lie between 0 and 1, not {self.ema_decay}.")
+        if self.layer_decay is not None and not 0 < self.layer_decay <= 1:
+            raise ConfigError(f"layer_decay must lie in (0, 1], not {self.layer_decay}.")
         if (self.schedule == "step") != bool(self.milestones):
             raise ConfigError("schedule=step and milestones, such as [0.6,0.9], go together.")
         if not all(0 < milestone < math.inf for milestone in self.milestones):
@@ -50,18 +58,20 @@ class Optimizer(ABC):
         """The torch optimiser over `parameter_groups(model)`."""
 
     def parameter_groups(self, model: nn.Module) -> list[dict[str, Any]]:
-        """Body and head, each with and without decay. Biases and norm scales do not decay."""
+        """A group for each rate, with and without decay. Biases and norm scales do not decay."""
         head = head_parameters(model)
+        depths = layers_below_head(model) if self.layer_decay else {}
         groups: dict[tuple[float, float], list[nn.Parameter]] = {}
         for parameter in model.parameters():
             if parameter.requires_grad:
                 lr = self.lr * (self.head_lr_factor if parameter in head else 1)
+                lr *= (self.layer_decay or 1) ** depths.get(parameter, 0)
                 decay = self.weight_decay if parameter.dim() > 1 else 0.0
                 groups.setdefault((lr, decay), []).append(parameter)
         if not groups:
             raise ConfigError("model: it has no parameter to train.")
         return [
-            {"params": parameters, "lr": lr, "peak_lr": lr, "weight_decay": decay}
+            {"params": parameters, "lr": lr, "weight_decay": decay}
             for (lr, decay), parameters in groups.items()
         ]
 
@@ -128,3 +138,13 @@ class AdamW(Adam):
     def create(self, model: nn.Module) -> torch.optim.Optimizer:
         groups = self.parameter_groups(model)
         return torch.optim.AdamW(groups, betas=self.betas, eps=self.eps, fused=self._fused)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TorchOptimizer(Optimizer):
+    """Any torch optimiser, which `factory` makes of the parameter groups."""
+
+    factory: Callable[[list[dict[str, Any]]], torch.optim.Optimizer]
+
+    def create(self, model: nn.Module) -> torch.optim.Optimizer:
+        return self.factory(self.parameter_groups(model))

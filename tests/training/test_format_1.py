@@ -107,7 +107,7 @@ def test_a_sweep_finds_its_jobs_finished_and_writes_its_report_again(seglab_cli)
     assert Path("runs/sweep/report.csv").read_text() == before
 
 
-@pytest.mark.parametrize("share", [[], ["dataset.val_fraction=0.2"]])
+@pytest.mark.parametrize("share", [[], ["dataset.val_fraction=0.4"]])
 def test_moved_data_with_a_mended_mask_keeps_its_held_out_pictures(seglab_cli, share):
     shutil.copy("cells/masks/0.png", "cells/masks/1.png")
     shutil.move("cells", "moved")

@@ -16,7 +16,8 @@ from seglab.config.build import plain
 from seglab.config.models import build_model, restore_model
 from seglab.errors import ConfigError, SeglabError
 from seglab.labels import LabelScheme
-from seglab.models.networks import Padded, with_shared_batch_norm
+from seglab.models.adapters import Padded
+from seglab.models.batch_norm import with_shared_batch_norm
 
 
 def model_of(*overrides, task="segmentation", download=False):

@@ -7,7 +7,13 @@ import torch
 from torch import nn
 from torch.optim import lr_scheduler
 
-from seglab.models.networks import EncoderDecoder, Padded
+import seglab
+from seglab.config.build import plain
+from seglab.config.models import build_model
+from seglab.config.optimizers import build_optimizer
+from seglab.errors import ConfigError
+from seglab.models.adapters import Padded
+from seglab.models.encoder_decoder import EncoderDecoder
 from seglab.tasks.base import update_average
 from seglab.training.optimizers import SGD, AdamW
 
@@ -60,3 +66,73 @@ def test_the_average_forgets_its_start_and_then_decays_as_asked():
     model.running_mean.fill_(1)
     update_average(average, model, 0.9, step=1000)
     assert (average.weight.item(), average.running_mean.item()) == pytest.approx((6, 0.1))
+
+
+def rates_of(*overrides, has_masks=True):
+    """By parameter name, for a model that is one child among others."""
+    config = seglab.compose(*overrides)
+    model = build_model(plain(config.model), has_masks, 3, 2, download=False)
+    holder = nn.ModuleDict({"loss": nn.Linear(1, 1), "model": model})
+    groups = build_optimizer(plain(config.optimizer)).create(holder).param_groups
+    rates = {parameter: group["lr"] for group in groups for parameter in group["params"]}
+    return {name.replace("net.", ""): rates.get(x) for name, x in holder.named_parameters()}
+
+
+@pytest.mark.parametrize(
+    ("model", "expected"),
+    [
+        (
+            ["model=dinov2", "model.encoder=test_vit"],  # Of six blocks.
+            {"pos_embed": 2**-7, "blocks.0.": 2**-6, "blocks.5.": 0.5, "model.head.": 1},
+        ),
+        (
+            ["model=fpn", "model.encoder=test_resnet"],
+            {"model.conv1": 2**-5, ".layer1.": 2**-4, ".layer4.": 0.5, ".decoder.": 1, "loss.": 1},
+        ),
+        (
+            ["model=fpn", "model.encoder=test_convnext"],
+            {"stem_": 2**-5, "stages_0.": 2**-4, "stages_3.": 0.5},
+        ),
+    ],
+)
+def test_layer_decay_lowers_the_rate_by_block_or_stage(model, expected):
+    rates = rates_of(*model, "optimizer.lr=1", "optimizer.layer_decay=0.5")
+    for part, rate in expected.items():
+        assert {found for name, found in rates.items() if part in name} == {rate}, part
+
+
+@pytest.mark.parametrize("dataset", ["demo", "demo_classification"])
+def test_a_pretrained_vit_learns_slowly_by_default_and_its_head_does_not(dataset):
+    vit = [f"dataset={dataset}", "model=dinov2", "model.encoder=test_vit", "model.pretrained=true"]
+    rates = rates_of(*vit, has_masks=dataset == "demo")
+    assert rates["model.encoder.pos_embed"] <= 1e-4 < 1e-3 <= rates["model.head.1.weight"]
+    frozen = rates_of(*vit, "model.freeze=encoder", "optimizer.lr=0.5", has_masks=dataset == "demo")
+    assert set(frozen.values()) == {None, 0.5}
+
+
+def custom(*overrides):
+    return build_optimizer(plain(seglab.compose("optimizer=custom", *overrides).optimizer))
+
+
+def test_any_torch_optimiser_takes_its_own_options():
+    ours = nn.Linear(3, 2)
+    theirs = copy.deepcopy(ours)
+    options = custom("optimizer._target_=torch.optim.RMSprop", "+optimizer.alpha=0.5")
+    reference = torch.optim.RMSprop(theirs.parameters(), lr=1e-3, alpha=0.5)
+    for model, optimizer in ((ours, options.create(ours)), (theirs, reference)):
+        model(torch.ones(3)).sum().backward()
+        optimizer.step()
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("target", "more", "message"),
+    [
+        ("optim.RMSprop", ["+optimizer.alpah=0.5"], "Did you mean 'alpha'"),
+        ("optim.Rprop", ["optimizer.weight_decay=0.1"], "Rprop has none"),
+        ("nn.Linear", [], "subclass of torch.optim.Optimizer"),
+    ],
+)
+def test_an_optimiser_that_cannot_work_is_refused_at_once(target, more, message):
+    with pytest.raises(ConfigError, match=message):
+        custom(f"optimizer._target_=torch.{target}", *more)

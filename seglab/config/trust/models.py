@@ -28,7 +28,7 @@ NORM_OPTIONS = ("type", "eps", "momentum", "affine", "track_running_stats")
 SHARE, WIDTH, CLASSES = (0, 1), (1, 8192), (1, max(MOST_CLASSES.values()))
 # Each table maps an option to the bounds of its numbers, or to None if it is a word or a switch.
 Options = Mapping[str, tuple[float, float] | None]
-COMMON: Options = {"size_multiple": (1, 512), "in_channels": (1, MOST_CHANNELS)}
+COMMON: Options = {"size_multiple": (1, 512), "freeze": None, "in_channels": (1, MOST_CHANNELS)}
 TIMM_BACKBONE: Options = {
     **COMMON,
     **dict.fromkeys(("pretrained", "strict_img_size", "dynamic_img_size")),
@@ -60,6 +60,13 @@ ENCODER_DECODER: Options = {
     "encoder_output_stride": (8, 32),
     "upsampling": (1, 32),
 }
+VIT: Options = {
+    **COMMON,
+    **dict.fromkeys(("encoder", "pretrained")),
+    "num_classes": CLASSES,
+    "decoder_channels": WIDTH,
+    "drop_path_rate": SHARE,
+}
 UNET: Options = {**COMMON, "num_classes": CLASSES, "widths": WIDTH, "groups": WIDTH}
 CONVOLUTION: Options = {
     **COMMON,
@@ -74,6 +81,7 @@ TORCH_MODULES = ("torch.nn", "torch.nn.modules", "torch.nn.modules.conv")
 MODELS: Mapping[str, Options] = {
     "seglab.parts.EncoderDecoder": ENCODER_DECODER,
     "seglab.parts.TimmClassifier": CLASSIFIER,
+    "seglab.parts.PlainViT": VIT,
     "seglab.parts.CerebrasUNet": UNET,
     **{f"{module}.Conv2d": CONVOLUTION for module in TORCH_MODULES},
     **{f"{module}.ConvTranspose2d": ENLARGING_CONVOLUTION for module in TORCH_MODULES},

@@ -16,8 +16,6 @@ from seglab.training.settings import in_steps
 def create_optimizer(options: Optimizer, model: nn.Module) -> cstorch.optim.Optimizer:
     """The runtime's counterpart of a shipped optimiser, over the same parameter groups."""
     groups = options.parameter_groups(model)
-    for group in groups:
-        del group["peak_lr"]
     if type(options) is SGD:
         return cstorch.optim.SGD(groups, options.lr, options.momentum, nesterov=options.nesterov)
     if type(options) is AdamW:
@@ -27,8 +25,7 @@ def create_optimizer(options: Optimizer, model: nn.Module) -> cstorch.optim.Opti
             group["l2_regularization_rate"] = group.pop("weight_decay")
         return cstorch.optim.Adam(groups, options.lr, options.betas, options.eps)
     raise ConfigError(
-        f"optimizer: Cerebras has no counterpart of {type(options).__name__}. "
-        "Use optimizer=adamw, adam or sgd."
+        "optimizer: Cerebras has no counterpart of this one. Use optimizer=adamw, adam or sgd."
     )
 
 

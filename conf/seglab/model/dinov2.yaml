@@ -1,0 +1,7 @@
+# A plain vision transformer with a light decoder, or for classification a linear head.
+_target_: seglab.parts.PlainViT
+encoder: vit_small_patch14_reg4_dinov2.lvd142m  # any plain ViT of timm's
+pretrained: ${..dataset.suggested.pretrained}
+freeze: null  # encoder: train only the rest
+decoder_channels: 128
+drop_path_rate: 0.0

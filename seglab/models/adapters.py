@@ -1,0 +1,116 @@
+"""The wrappers that give every network one interface: images in, plain logits out."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Iterator
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from seglab.errors import ConfigError
+from seglab.models.anatomy import parameters_of_part
+from seglab.models.outputs import Outputs, read_outputs
+
+LABEL_ARGUMENTS = ("labels", "targets", "target")
+
+
+class Adapter(nn.Module):
+    """Holds the network `net`. `head` names its children that pretraining does not supply."""
+
+    def __init__(self, net: nn.Module, head: tuple[str, ...] = ()) -> None:
+        super().__init__()
+        self.net = net
+        self.head = head
+        self.frozen: tuple[str, ...] = ()
+        arguments = inspect.signature(net.forward).parameters
+        self.label_argument = next((name for name in LABEL_ARGUMENTS if name in arguments), None)
+
+    def forward(
+        self, images: Tensor, labels: Tensor | None = None, all_outputs: bool = False
+    ) -> Any:
+        """The logits; with `all_outputs` the `Outputs`, whose loss is the network's on `labels`."""
+        if labels is None or self.label_argument is None:
+            outputs = self._run(images, all_outputs)
+        else:
+            given = {self.label_argument: labels if labels.is_floating_point() else labels.long()}
+            outputs = self._run_labelled(images, given)
+        return outputs if all_outputs else outputs.logits
+
+    def head_parameters(self) -> Iterator[nn.Parameter]:
+        """The parameters of `head`."""
+        for name in self.head:
+            yield from self.net.get_submodule(name).parameters()
+
+    def freeze(self, part: str) -> None:
+        """Stop training `encoder`, or the network's submodule of that name."""
+        still = set(parameters_of_part(self, part))
+        for parameter in still:  # With that, autograd records nothing below the first that learns.
+            parameter.requires_grad_(False)
+        owned = {name: set(module.parameters()) for name, module in self.named_modules()}
+        self.frozen = tuple(name for name, own in owned.items() if name and own and own <= still)
+        self.train(self.training)
+
+    def train(self, mode: bool = True) -> Adapter:
+        """Frozen modules stay in evaluation mode, and so keep their batch statistics."""
+        super().train(mode)
+        for name in self.frozen:
+            self.get_submodule(name).eval()
+        return self
+
+    def _run(self, images: Tensor, all_outputs: bool) -> Outputs:
+        return read_outputs(self.net(images), with_loss=False)
+
+    def _run_labelled(self, images: Tensor, labels: dict[str, Tensor]) -> Outputs:
+        return read_outputs(self.net(images, **labels), with_loss=True)
+
+
+class ClassifierAdapter(Adapter):
+    """A classifier. Its state dict is the network's own, with no prefix."""
+
+    def state_dict(self, *args: Any, **options: Any) -> Any:
+        return self.net.state_dict(*args, **options)
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any, **more: Any) -> None:
+        own = {name: state_dict.pop(name) for name in list(state_dict) if name.startswith(prefix)}
+        state_dict.update({f"{prefix}net.{name[len(prefix) :]}": x for name, x in own.items()})
+        super()._load_from_state_dict(state_dict, prefix, *args, **more)
+
+
+class Padded(Adapter):
+    """A segmenter. Pads images to a multiple of `multiple`, and gives logits of their own size."""
+
+    def __init__(self, net: nn.Module, multiple: int = 32, head: tuple[str, ...] = ()) -> None:
+        super().__init__(net, head)
+        self.multiple = multiple
+
+    def _run(self, images: Tensor, all_outputs: bool) -> Outputs:
+        height, width = images.shape[-2:]
+        below, right = (self._rounded_up(side) - side for side in (height, width))
+        # In an export the sides are symbols, and the graph must keep the padding.
+        fits = isinstance(below, int) and isinstance(right, int) and below == right == 0
+        padded = images if fits else F.pad(images, (0, right, 0, below))
+        logits, auxiliary, _ = super()._run(padded, all_outputs)
+        heads = [self._enlarged(x, padded) for x in (logits, *(auxiliary if all_outputs else ()))]
+        heads = heads if fits else [x[..., :height, :width] for x in heads]
+        return Outputs(heads[0], tuple(heads[1:]))
+
+    def _run_labelled(self, images: Tensor, labels: dict[str, Tensor]) -> Outputs:
+        """Nothing is padded, since the network's own loss would count the padding."""
+        logits, auxiliary, loss = super()._run_labelled(images, labels)
+        logits = self._enlarged(logits, images) if logits.numel() else logits
+        return Outputs(logits, tuple(self._enlarged(x, images) for x in auxiliary), loss)
+
+    def _rounded_up(self, side: int) -> int:
+        return (side + self.multiple - 1) // self.multiple * self.multiple
+
+    def _enlarged(self, logits: Tensor, images: Tensor) -> Tensor:
+        if logits.dim() != 4:
+            raise ConfigError(
+                f"model: a segmentation model must return logits of shape (N, classes, H, W), "
+                f"but {type(self.net).__name__} returned {tuple(logits.shape)}."
+            )
+        if logits.shape[-2:] == images.shape[-2:]:
+            return logits
+        return F.interpolate(logits, images.shape[-2:], mode="bilinear")

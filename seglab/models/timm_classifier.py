@@ -1,0 +1,42 @@
+"""timm's classifiers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor, nn
+
+from seglab.models.creation import create_network, timm_name
+
+
+class TimmClassifier(nn.Module):
+    """The timm classifier called `name`. Other options go to `timm.create_model`."""
+
+    def __init__(
+        self, name: str, pretrained: bool, in_channels: int, num_classes: int, **options: Any
+    ) -> None:
+        super().__init__()
+        import timm
+
+        name = timm_name(name)
+        self.net = create_network(
+            lambda download: timm.create_model(
+                name, download, in_chans=in_channels, num_classes=num_classes, **options
+            ),
+            name,
+            pretrained,
+        )
+        fresh_head = num_classes != self.net.pretrained_cfg.get("num_classes")
+        if pretrained and fresh_head and isinstance(self.net.get_classifier(), nn.Linear):
+            # A random head would first have to be unlearnt, disturbing the features below it.
+            for parameter in self.head_parameters():
+                nn.init.zeros_(parameter)
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.net(images)
+
+    def head_parameters(self) -> Iterator[nn.Parameter]:
+        """The parameters that pretraining does not supply."""
+        heads = self.net.get_classifier()
+        return nn.ModuleList(heads if isinstance(heads, tuple) else [heads]).parameters()
