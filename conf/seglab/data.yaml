@@ -1,7 +1,7 @@
 # Everything that the data module is built from. Another Hydra app lists this as `seglab/data`.
 defaults:
   - _self_
-  - transforms: ${seglab.by_task:scale_crop,imagenet}
+  - transforms: ${seglab.by_task:scale_crop,resized_crop}
   - tiling: "off"
   - hardware: auto
   - cache: auto

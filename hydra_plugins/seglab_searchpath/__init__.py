@@ -3,11 +3,14 @@
 Hydra imports this module at the start of every app, so it must stay free of torch.
 """
 
+from typing import Any
+
 from hydra.core.config_search_path import ConfigSearchPath
 from hydra.plugins.search_path_plugin import SearchPathPlugin
 from omegaconf import DictConfig, OmegaConf
 
 from seglab.locations import config_folder
+from seglab.models.pretraining import preprocessing_of
 
 
 def by_task(segmentation: str, classification: str, *, _root_: DictConfig) -> str:
@@ -22,7 +25,32 @@ def by_task(segmentation: str, classification: str, *, _root_: DictConfig) -> st
     return classification if classifies else segmentation
 
 
-OmegaConf.register_new_resolver("seglab.by_task", by_task, replace=True)
+def by_encoder(usual: float, vit: float, frozen_vit: float, *, _parent_: DictConfig) -> float:
+    """In the `optimizer` group, the value that suits the model. Usual rates wreck a trained ViT."""
+    model = _beside("optimizer", _parent_).get("model") or {}
+    if model.get("_target_") != "seglab.parts.PlainViT" or not model.get("pretrained"):
+        return usual
+    return frozen_vit if model.get("freeze") else vit
+
+
+def pretrained(key: str, default: Any, *, _parent_: DictConfig) -> Any:
+    """In the `transforms` group, a setting that the model's pretrained weights come with."""
+    groups = _beside("transforms", _parent_)
+    model, dataset = groups.get("model") or {}, groups.get("dataset") or {}
+    # A stranger's checkpoint does not get to name something to download.
+    found = preprocessing_of(model, dataset.get("channels") or 3, groups.get("trust", True) is True)
+    return found.get(key, default)
+
+
+def _beside(group: str, node: Any) -> Any:
+    """The node that holds the group and its siblings. In a host app that is not the root."""
+    while node is not None and node._key() != group:
+        node = node._get_parent()
+    return {} if node is None else node._get_parent()
+
+
+for resolver in (by_task, by_encoder, pretrained):
+    OmegaConf.register_new_resolver(f"seglab.{resolver.__name__}", resolver, replace=True)
 
 
 class SeglabSearchPathPlugin(SearchPathPlugin):

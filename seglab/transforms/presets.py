@@ -79,6 +79,37 @@ class ImageNetPreset(Preset):
 
 
 @dataclass(frozen=True)
+class ResizedCropPreset(Preset):
+    """timm's evaluation of classifiers: resize, then crop the centre."""
+
+    crop_pct: float = IMAGENET_CROP / IMAGENET_RESIZE
+    """The crop's share of the resized side."""
+    crop_mode: Literal["center", "squash"] = "center"
+    """`center` keeps the aspect ratio, and `squash` stretches."""
+    eval_resize: SizeOption | None = None
+    """In place of those two: the shorter side, or a height and width to stretch to."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_between("crop_pct", self.crop_pct, 0.5, 1)
+
+    def parameters(self, training: bool) -> Parameters:
+        if training or self.size is None:
+            return {}
+        crop, resized = as_size(self.size), self.eval_resize
+        if resized is None:
+            height, width = (int(side / self.crop_pct) for side in crop)
+            resized = (height, width) if self.crop_mode == "squash" else max(height, width)
+        least = as_size(resized, "eval_resize")
+        if crop[0] > least[0] or crop[1] > least[1]:
+            raise ConfigError(
+                f"transforms.size, {list(crop)}, is larger than the {list(least)} that "
+                "evaluation cuts it from. Raise transforms.eval_resize, or set it to null."
+            )
+        return {"resize": {"size": resized}}
+
+
+@dataclass(frozen=True)
 class CerebrasPreset(Preset):
     """Cerebras Model Zoo's Cityscapes loader."""
 
@@ -199,6 +230,7 @@ def _count_channels(feature: DenseFeature) -> int:
 
 PRESETS: dict[str, type[Preset]] = {
     "imagenet": ImageNetPreset,
+    "resized_crop": ResizedCropPreset,
     "cerebras": CerebrasPreset,
     "garden": GardenPreset,
 }

@@ -16,6 +16,8 @@ COMPANIONS = {
     "model=custom": ["model._target_=torch.nn.Identity"],
     "transforms=imagenet": ["dataset=demo_classification"],
     "transforms=dit": ["dataset=demo_classification"],
+    "transforms=resized_crop": ["dataset=demo_classification"],
+    "optimizer=custom": ["optimizer._target_=torch.optim.RMSprop"],
 }
 
 

@@ -131,7 +131,8 @@ def test_a_policy_replaces_colour_jitter_in_the_tasks_recipe(recipe, policy):
 
 @pytest.mark.parametrize(("size", "stretched"), [(224, 256), (256, 256), (56, 64)])
 def test_classifiers_are_scored_on_the_centre_of_a_plain_stretch(recipe, photo, size, stretched):
-    evaluation = recipe("dataset=demo_classification", f"transforms.size={size}").eval
+    mindspore = ["dataset=demo_classification", "transforms=imagenet"]
+    evaluation = recipe(*mindspore, f"transforms.size={size}").eval
     image = photo(300, 421)
     batch = torch.from_numpy(image.transpose(2, 0, 1)[None].astype(np.float32))
     plain = torch.nn.functional.interpolate(batch, stretched, mode="bilinear")[0].permute(1, 2, 0)

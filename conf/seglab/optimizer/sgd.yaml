@@ -1,9 +1,12 @@
 _target_: seglab.parts.SGD
-lr: 0.01
+# Of three numbers, the second is for a pretrained model=dinov2, and the third for a frozen one.
+lr: ${seglab.by_encoder:0.01,1.0e-4,0.01}
 weight_decay: 5.0e-4      # biases and norm scales are exempt
 momentum: 0.9
 nesterov: false
-head_lr_factor: 1.0       # the decoder or classifier learns this much faster than the encoder
+# The decoder or classifier learns this much faster than the encoder.
+head_lr_factor: ${seglab.by_encoder:1.0,100.0,1.0}
+layer_decay: null         # each block or stage of the encoder learns at this share of the next one's rate
 clip_norm: null           # largest norm of the gradient
 ema_decay: null           # score and save a moving average of the weights, such as 0.999
 schedule: polynomial      # or cosine, step, constant

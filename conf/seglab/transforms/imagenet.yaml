@@ -1,4 +1,4 @@
-# The usual classification recipe, as in MindSpore's loader.
+# MindSpore's classification loader, with ImageNet's statistics whatever the weights.
 preset: imagenet
 size: ${..dataset.suggested.size}
 eval_resize: null  # evaluation stretches to this, then crops; null is 256, or 8/7 of a size under 224

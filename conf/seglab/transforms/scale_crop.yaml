@@ -22,8 +22,9 @@ train:
     p: 1.0
   to_tensor: {}
   normalize:
-    mean: imagenet  # or one number for each channel, on the scale 0 to 1
-    std: imagenet
+    # The pretrained weights' own; or imagenet, or one number for each channel, from 0 to 1.
+    mean: ${seglab.pretrained:mean,imagenet}
+    std: ${seglab.pretrained:std,imagenet}
 
 eval:
   to_tensor: {}

@@ -1,2 +1,2 @@
 defaults:
-  - ../imagenet@_here_
+  - ../resized_crop@_here_
