@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, get_type_hints
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, ValueType
 from hydra.errors import HydraException
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
 from seglab.config.build import build, convert, plain
 from seglab.config.compose import compose, respell
@@ -61,7 +61,9 @@ def build_report(config: DictConfig) -> Report:
     threads = (
         min(hardware.cores, MOST_THREADS) if hardware.num_workers is None else hardware.workers
     )
-    return check_dataset(build_dataset(config), max(threads, 1))
+    # Without the model, the recipe does not load timm to look up its weights' statistics.
+    data = OmegaConf.masked_copy(config, [str(key) for key in config if key != "model"])
+    return check_dataset(build_dataset(data), max(threads, 1))
 
 
 def build_preview(settings: Mapping[str, DictConfig]) -> Preview:
