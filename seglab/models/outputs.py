@@ -58,6 +58,6 @@ def read_outputs(result: Any, with_loss: bool) -> Outputs:
 
 
 def _tensors(value: Any) -> list[Tensor]:
-    if isinstance(value, list | tuple):
+    if isinstance(value, (list, tuple)):  # torch 2.4 cannot compile a union here.
         return [tensor for item in value for tensor in _tensors(item)]
     return [value] if isinstance(value, Tensor) else []
