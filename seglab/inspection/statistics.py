@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from seglab.class_balance import frequency_weights
 from seglab.inspection.split_check import SplitCheck
 
 
@@ -47,10 +48,9 @@ class SplitStatistics:
         )
 
     def class_weights(self) -> list[float]:
-        """One over the square root of each share, so scaled that the median class weighs 1."""
-        present = [share for share in self.class_shares if share]
-        median = float(np.median(present)) if present else 1.0
-        return [float(f"{(median / s) ** 0.5:.3g}") if s else 1.0 for s in self.class_shares]
+        """What `loss.frequency_power=-0.5` gives, to three digits."""
+        weights = frequency_weights(self.class_counts, -0.5) if self.class_counts else ()
+        return [float(f"{weight:.3g}") for weight in weights]
 
     def describe_sizes(self) -> str:
         """The one size, or the range of sizes, as width x height."""

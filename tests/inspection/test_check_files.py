@@ -148,7 +148,7 @@ def test_figures_equal_a_direct_computation(folder):
         (64, 24, 1),
     ]
     assert train.ignored_share == 2 / 16
-    assert report.class_weights == [0.667, 1, 2]
+    assert report.class_weights == [0.545, 0.818, 1.64]
 
 
 def test_files_inside_archives_are_named(folder):
