@@ -27,6 +27,7 @@ loader:
   shuffle_seed: null                # null: `seed`
   drop_last: true                   # drop an epoch's short last batch
   drop_remainder: null              # MindSpore's name for drop_last
+  balance_classes: null             # true: draw the samples of rare classes more often
   sampler: null                     # indices, or the _target_ of a sampler; replaces order and sharding
   duplicate_act_worker_data: false  # every rank passes over all the samples
   use_fast_dataloader: false        # train_dataloader() reads ahead into the next epoch

@@ -8,7 +8,7 @@ import torch
 from omegaconf import DictConfig
 
 from seglab.config.build import TARGET, construct, plain
-from seglab.config.steps import NAME, build_step
+from seglab.config.steps import BATCH, NAME, build_mixer, build_step
 from seglab.errors import ConfigError
 from seglab.sources.base import DataSet
 from seglab.transforms.affine import ChannelAffine
@@ -45,7 +45,7 @@ def build_recipe(config: DictConfig, dataset: DataSet, preset: Preset) -> Recipe
             train, evaluation = _pipelines(options, preset.at_size(plan.working), layout)
         train, evaluation = plan.applied_to(train, evaluation)
         notes = (str(plan),)
-    recipe = Recipe(train, evaluation, notes, preset.valid_masks)
+    recipe = Recipe(train, evaluation, notes, preset.valid_masks, build_mixer(options.get(BATCH)))
     log.debug("%s", recipe)
     if not recipe.normalises_alike:
         log.warning("transforms.train and transforms.eval normalise differently:\n%s", recipe)

@@ -11,6 +11,7 @@ import torch
 from seglab.config.build import TARGET, construct
 from seglab.errors import ConfigError, suggest
 from seglab.transforms.catalogue import STEPS
+from seglab.transforms.mixing import BATCH_STEPS, Mixer
 from seglab.transforms.presets import PRESETS, Preset
 from seglab.transforms.step import Layout, Step
 
@@ -18,19 +19,45 @@ log = logging.getLogger(__name__)
 
 NAME = "name"
 SPLITS = ("train", "eval")
+BATCH = "batch"
 
 
 def build_preset(options: Mapping[str, Any]) -> Preset:
     """The options of the `transforms` group that stand beside its steps."""
-    given = {name: value for name, value in options.items() if name not in SPLITS}
+    given = {name: value for name, value in options.items() if name not in (*SPLITS, BATCH)}
     name = given.pop("preset", None)
     if name is not None and name not in PRESETS:
         raise ConfigError(f"transforms.preset '{name}' is unknown. {suggest(str(name), PRESETS)}")
     return construct(PRESETS.get(name, Preset), given, "transforms")
 
 
+def build_mixer(listed: Any) -> Mixer | None:
+    """The steps under `transforms.batch`, if there are any. Null options take their defaults."""
+    key, steps = f"transforms.{BATCH}", []
+    if not isinstance(listed, dict | None):
+        raise ConfigError(f"{key} must map steps to their parameters, as +{key}.mixup.alpha=0.8.")
+    # Sorted, so that the order of the overrides does not change the draws.
+    for name, options in sorted((listed or {}).items(), key=str):
+        if name not in BATCH_STEPS:
+            raise ConfigError(
+                f"{key}.{name} is not a batch step. {suggest(str(name), BATCH_STEPS)}"
+            )
+        if not isinstance(options, dict | None):
+            raise ConfigError(
+                f"{key}.{name} must be a mapping, as +{key}.{name}.alpha=1, or null to remove it."
+            )
+        if options is not None:
+            given = {option: value for option, value in options.items() if value is not None}
+            steps.append(construct(BATCH_STEPS[name], given, f"{key}.{name}"))
+    return Mixer(tuple(steps)) if steps else None
+
+
 def step_class(name: str, key: str) -> type[Step]:
     """The built-in step with this name, in any letter case."""
+    if name.lower() in BATCH_STEPS:
+        raise ConfigError(
+            f"{key} works on batches. Use +transforms.{BATCH}.{name.lower()}.alpha=1."
+        )
     if name.lower() not in STEPS:
         raise ConfigError(
             f"{key}: '{name}' is not a built-in step. {suggest(name.lower(), STEPS)}\n"

@@ -14,7 +14,8 @@ from seglab.data.staging import Samples
 from seglab.errors import DataError, Fault
 from seglab.labels import LabelScheme
 from seglab.sample import Batch, Sample
-from seglab.transforms.pipeline import Pipeline
+from seglab.transforms.mixing import Mixer
+from seglab.transforms.pipeline import Key, Pipeline
 
 STAND_INS_TRIED = 200
 
@@ -39,10 +40,11 @@ class BatchMaker:
         seed: int,
         training: bool,
         skip_unreadable: bool,
+        mixer: Mixer | None = None,
     ) -> None:
         self.samples = samples
         self._body, self._finish = pipeline.split_normalisation()
-        self._labels, self._seed = labels, seed
+        self._labels, self._seed, self._mixer = labels, seed, mixer
         self._layout = replace(layout, image_dtype=layout.image_dtype or pipeline.dtype)
         self._training, self._skip_unreadable = training, skip_unreadable
 
@@ -52,19 +54,27 @@ class BatchMaker:
         builder = BatchBuilder(rows, self._layout, self._labels, self._finish, allocate)
         skipped: dict[int, Fault] = {}
         sample = None
-        for index, position in zip(order.indices, order.positions, strict=True):
-            key = (self._seed, order.epoch, position)
-            read = self._read(index, skipped)
-            if read is None and self._training:  # Training batches keep their size.
-                read = self._stand_in(key, skipped)
-            if read is not None:
-                sample = self._body(read, key)
-                builder.add(sample, index)
+        for read, index, key in self.read(order, skipped):
+            sample = self._body(read, key)
+            builder.add(sample, index)
         while builder.count < order.least:
             key = (self._seed, order.epoch, 0)
             sample = sample or self._body(self._stand_in(key, {}), key)
             builder.add_filler(sample)
-        return Made(builder.batch() if builder.count else None, skipped)
+        batch = builder.batch() if builder.count else None
+        if batch and self._mixer:
+            self._mixer(batch, (self._seed, order.epoch, order.positions[0]), allocate)
+        return Made(batch, skipped)
+
+    def read(self, order: Order, skipped: dict[int, Fault]) -> Iterator[tuple[Sample, int, Key]]:
+        """An order's samples as they are read, each with its index and the key of its draws."""
+        for index, position in zip(order.indices, order.positions, strict=True):
+            key = (self._seed, order.epoch, position)
+            sample = self._read(index, skipped)
+            if sample is None and self._training:  # Training batches keep their size.
+                sample = self._stand_in(key, skipped)
+            if sample is not None:
+                yield sample, index, key
 
     def _read(self, index: int, skipped: dict[int, Fault]) -> Sample | None:
         try:

@@ -9,6 +9,7 @@ from typing import Any
 
 from pytorch_lightning import LightningDataModule
 
+from seglab.class_balance import balanced_chances
 from seglab.data.batch_maker import BatchMaker
 from seglab.data.batching import BatchFormat
 from seglab.data.cache import Cache, CachedSamples
@@ -64,6 +65,7 @@ class DataModule(LightningDataModule):
         self._sources: dict[str, Source] = {}
         self._feeds: dict[tuple[str, bool], SplitBatches] = {}
         self._said: set[str] = set()
+        self._chances: Array | None = None
 
     @cached_property
     def labels(self) -> LabelScheme:
@@ -79,6 +81,7 @@ class DataModule(LightningDataModule):
         """Hold out what a run has recorded, or keep what earlier weights have seen in train."""
         self._pinned, self._inherited = record, inherited
         self._sources.clear()
+        self._chances = None
         if "splits" in self.__dict__:
             self.splits = self.splits.with_record(record, inherited)
 
@@ -93,7 +96,7 @@ class DataModule(LightningDataModule):
 
     def serve(self, split: str, source: Source) -> None:
         """Give these samples in place of the split's own."""
-        self._sources[split] = source
+        self._sources[split], self._chances = source, None
 
     @property
     def validates(self) -> bool:
@@ -141,6 +144,11 @@ class DataModule(LightningDataModule):
     def training_plan(self, shard: Shard) -> TrainingPlan:
         """Which samples a rank trains on, batch by batch."""
         options, samples = self.options, len(self.source("train"))
+        if self.recipe.batch and shard.share(self.batch_size) < 2:
+            raise ConfigError(
+                "transforms.batch mixes the samples of one device, so each needs two. "
+                f"Use batch_size={2 * shard.count} or more."
+            )
         too_few = samples < self.batch_size and options.sampler is None
         if too_few:
             remedy = "samples are repeated to fill it"
@@ -159,6 +167,7 @@ class DataModule(LightningDataModule):
             drop_last=options.drops_last,
             duplicate=options.duplicate_act_worker_data or too_few,
             sampler=options.sampler,
+            chances=self._balanced_chances() if options.balance_classes else None,
         )
 
     @property
@@ -224,6 +233,7 @@ class DataModule(LightningDataModule):
             "Classes": ", ".join(self.labels.names),
             "Batch size": str(self.batch_size),
             "Training": str(self.recipe.train),
+            **({"Batch steps": str(self.recipe.batch)} if self.recipe.batch else {}),
             "Evaluation": str(self.recipe.eval),
         }
 
@@ -234,6 +244,13 @@ class DataModule(LightningDataModule):
     @property
     def _test_split(self) -> str:
         return "test" if "test" in self.splits.names else "val"
+
+    def _balanced_chances(self) -> Array:
+        if self._chances is None:
+            source = self.source("train")
+            classes = self.splits.contents(source).classes
+            self._chances = balanced_chances([classes[at] or () for at in source.positions])
+        return self._chances
 
     def _evaluation_loader(self, split: str, shard: Shard, **filling: bool) -> Loader:
         fixed_size = self.recipe.eval.output_size is not None
@@ -247,18 +264,20 @@ class DataModule(LightningDataModule):
 
     def _feed(self, split: str, *, training: bool) -> SplitBatches:
         if (split, training) not in self._feeds:
-            self._feeds[split, training] = SplitBatches(self._maker(split, training), self.workers)
+            maker = self.batch_maker(split, training, self.cache)
+            self._feeds[split, training] = SplitBatches(maker, self.workers)
         return self._feeds[split, training]
 
-    def _maker(self, split: str, training: bool) -> BatchMaker:
+    def batch_maker(self, split: str, training: bool, cache: Cache | None = None) -> BatchMaker:
+        """What turns a split's orders into batches. Without a cache, it reads samples whole."""
         if self.dataset.has_masks:
             self.layout.check(self.labels)
         source, cached = self.source(split), None
         pipeline = self.recipe.train if training else self.recipe.eval
-        if self.cache is not None:
+        if cache is not None:
             head, pipeline = pipeline.split_fixed()
             stored = self.splits.stored_name(split)
-            cached = CachedSamples(self._readable, stored, source, head, self.cache.store())
+            cached = CachedSamples(self._readable, stored, source, head, cache.store())
             cached.prepare(split, announce=Shard.current().rank == 0)
         return BatchMaker(
             Samples(source, cached, self.dataset, self.options),
@@ -268,6 +287,7 @@ class DataModule(LightningDataModule):
             seed=self.seed if training else 0,
             training=training,
             skip_unreadable=self.dataset.skip_unreadable,
+            mixer=self.recipe.batch if training else None,
         )
 
     def _say_once(self, message: str) -> None:

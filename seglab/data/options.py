@@ -19,6 +19,7 @@ class LoaderOptions:
     shuffle_seed: int | None = None
     drop_last: bool = True
     drop_remainder: bool | None = None
+    balance_classes: bool | None = None
     sampler: Any = None
     duplicate_act_worker_data: bool = False
     use_fast_dataloader: bool = False
@@ -40,6 +41,11 @@ class LoaderOptions:
             raise ConfigError(
                 f"sampler must be a list of indices or the _target_ of a sampler that can be "
                 f"iterated again each epoch, not {self.sampler!r}."
+            )
+        if self.balance_classes and (self.sampler is not None or self.shuffle is False):
+            raise ConfigError(
+                "balance_classes draws an order of its own. "
+                "Leave loader.sampler at null and loader.shuffle at true."
             )
         if self.target_transform is not None and not callable(self.target_transform):
             raise ConfigError(

@@ -75,6 +75,8 @@ class TrainingPlan:
     """Every rank passes over all the samples, in an order of its own."""
     sampler: Iterable[int] | None = None
     """Replaces both the order and the sharding."""
+    chances: Array | None = None
+    """Each sample's expected share of an epoch, where they are not all alike."""
 
     def __post_init__(self) -> None:
         self._share = self.shard.share(self.batch_size)
@@ -113,7 +115,14 @@ class TrainingPlan:
         if not self.shuffle:
             return np.arange(self.samples)
         seed = self.seed + self.shard.rank if self.duplicate else self.seed
-        return np.random.default_rng([seed, epoch]).permutation(self.samples)
+        generator = np.random.default_rng([seed, epoch])
+        order = generator.permutation(self.samples)
+        if self.chances is None:
+            return order
+        # Evenly spaced draws take each sample as often as it is due, to within one.
+        draws = (np.arange(self.samples) + generator.random()) / self.samples
+        places = self.chances[order].cumsum().searchsorted(draws)
+        return generator.permutation(order.take(places, mode="clip"))
 
     def _sampler_length(self) -> int:
         length = len(self.sampler) if isinstance(self.sampler, Sized) else len(self._sampled(0))

@@ -108,9 +108,20 @@ def _columns(count: int) -> int:
 
 def _caption(shot: Shot, labels: LabelScheme) -> str:
     height, width = shot.sample.size
+    if shot.second is not None:
+        parts = (shot.share, shot.sample), (1 - shot.share, shot.second)
+        return "\n".join(f"{share:.0%} {_subject(sample, labels)}" for share, sample in parts)
     label = "" if shot.sample.label is None else f"{labels.names[shot.sample.label]}, "
-    name = shot.caption.rpartition("/")[2]
-    return f"{name if len(name) <= 36 else '…' + name[-35:]}\n{label}{width}x{height}"
+    return f"{_short(shot.caption)}\n{label}{width}x{height}"
+
+
+def _subject(sample: Sample, labels: LabelScheme) -> str:
+    return _short(sample.id) if sample.label is None else labels.names[sample.label]
+
+
+def _short(path: str) -> str:
+    name = path.rpartition("/")[2]
+    return name if len(name) <= 36 else "…" + name[-35:]
 
 
 def _stack(

@@ -5,15 +5,19 @@ from __future__ import annotations
 import difflib
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
+import numpy as np
+import torch
+
 from seglab.data.module import DataModule
-from seglab.data.sampling import Shard
+from seglab.data.sampling import Order, Shard
 from seglab.errors import ConfigError, DataError
 from seglab.sample import Sample
 from seglab.sources.base import Source
 from seglab.sources.storage import without_suffix
+from seglab.transforms.mixing import Mixer
 from seglab.transforms.pipeline import Key, Pipeline
 
 MOST_SAMPLES = 64
@@ -26,6 +30,10 @@ class Shot(NamedTuple):
     sample: Sample
     after: str | None = None
     """The last step that it has been through, in a view of the steps."""
+    second: Sample | None = None
+    """The sample that a batch step has mixed in."""
+    share: float = 1.0
+    """How much of the picture is its own."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,6 +57,8 @@ class View:
     def shots(self, data: DataModule) -> list[Shot]:
         """The samples of this view, in the order in which they are drawn."""
         pipeline, samples = self.pipeline(data), self._samples(data)
+        if self.view == "batch" and self.split == "train" and data.recipe.batch:
+            return list(itertools.islice(self._mixed(data, data.recipe.batch), self.count))
         if self.view == "batch":
             batch = itertools.islice(samples, self.count)
             return [Shot(sample.id, pipeline(sample, key)) for sample, key in batch]
@@ -59,6 +69,18 @@ class View:
         seed, epoch, position = key
         draws = [pipeline(sample, (seed, epoch + n, position)) for n in range(self.count)]
         return [Shot(f"draw {n + 1}" if n else sample.id, draw) for n, draw in enumerate(draws)]
+
+    def _mixed(self, data: DataModule, mixer: Mixer) -> Iterator[Shot]:
+        """Whole batches are made, since a sample's partner may lie beyond those that are shown."""
+        plan, maker = data.training_plan(Shard()), data.batch_maker("train", training=True)
+        orders = list(map(plan.order, range(min(plan.batches_per_epoch, self.count))))
+        if self.sample is not None:
+            samples = len(source := data.source("train"))
+            indices = ((self._position(source) + np.arange(data.batch_size)) % samples).tolist()
+            orders = [Order(indices, indices)]
+        for order in orders:
+            read = list(maker.read(order, {}))
+            yield from _mix([data.recipe.train(s, key) for s, _, key in read], mixer, read[0][2])
 
     def _samples(self, data: DataModule) -> Iterator[tuple[Sample, Key]]:
         source = data.source(self.split)
@@ -103,3 +125,21 @@ class View:
             f"sample: the {self.split} split has no '{self.sample}'. Names look like "
             f"'{nearest[0]}'; split= chooses another split."
         )
+
+
+def _mix(samples: list[Sample], mixer: Mixer, key: Key) -> Iterator[Shot]:
+    if len({sample.size for sample in samples}) > 1:
+        raise ConfigError(
+            "transforms.batch needs pictures of one size. "
+            "Add a step that fixes it, such as '+transforms.train.resize.size=[H,W]'."
+        )
+    images = np.stack([sample.image for sample in samples])
+    batch = {"image": torch.from_numpy(images).permute(0, 3, 1, 2)}
+    if masks := [sample.mask for sample in samples if sample.mask is not None]:
+        stacked = np.stack(masks)
+        batch["mask"] = torch.from_numpy(stacked.astype(np.float32))  # torch cannot roll uint16.
+    share = mixer(batch, key).share
+    for row, sample in enumerate(samples):
+        mask = batch["mask"][row].numpy().astype(stacked.dtype) if masks else None
+        mixed = replace(sample, image=images[row], mask=mask)
+        yield Shot(sample.id, mixed, second=samples[row - 1] if share < 1 else None, share=share)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from seglab.transforms.cropping import Crop
 from seglab.transforms.garden import Fit
+from seglab.transforms.mixing import Mixer
 from seglab.transforms.normalising import ToDtype
 from seglab.transforms.pipeline import Pipeline
 
@@ -20,6 +21,8 @@ class Recipe:
     """Lines that a run shows at its start."""
     valid_masks: bool = False
     """Batches carry `valid_masks` whatever the loss."""
+    batch: Mixer | None = None
+    """What is done to whole training batches."""
 
     @property
     def resolution(self) -> str:
@@ -47,4 +50,5 @@ class Recipe:
         return train == evaluation
 
     def __str__(self) -> str:
-        return f"train: {self.train}\neval: {self.eval}"
+        batch = f"\nbatch: {self.batch}" if self.batch else ""
+        return f"train: {self.train}{batch}\neval: {self.eval}"

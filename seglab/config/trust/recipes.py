@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from seglab.config.steps import SPLITS
+from seglab.config.steps import BATCH, SPLITS
 from seglab.config.trust.objections import (
     Objection,
     nested_targets,
@@ -53,7 +53,9 @@ def recipe_objections(options: Mapping[str, Any], sides: Sides) -> Iterator[Obje
     side = sides.built_in
     beside = {name: value for name, value in options.items() if name not in SPLITS}
     preset = PRESETS.get(str(options.get("preset")), Preset)
-    yield from unknown(beside, ["preset", *(f.name for f in dataclasses.fields(preset))], RECIPE)
+    # Batch steps are two numbers each, and only training uses them.
+    known = ["preset", BATCH, *(field.name for field in dataclasses.fields(preset))]
+    yield from unknown(beside, known, RECIPE)
     yield from nested_targets(beside, RECIPE)
     yield from out_of_bounds(beside, dict.fromkeys(PRESET_SIZES, (1, side)), RECIPE)
     yield from feature_objections(beside, RECIPE)

@@ -1,0 +1,113 @@
+"""Steps on whole training batches: MixUp and CutMix. Each sample meets the one before it."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from random import Random
+from typing import NamedTuple
+
+import torch
+
+from seglab.errors import ConfigError
+from seglab.sample import Batch, Box, Size
+from seglab.transforms.pipeline import Key, generator
+from seglab.transforms.step import check_between, draw_index
+
+TARGETS = ("label", "mask", "valid_masks")
+SECOND = "second_"
+"""Starts the keys under which a batch holds the targets of the samples that were mixed in."""
+
+
+class Mix(NamedTuple):
+    """What is done to one batch."""
+
+    share: float = 1.0
+    """How much of each picture is its own."""
+    box: Box | None = None
+    """The part that is taken from the other picture. With None, the two are blended."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class BatchStep(ABC):
+    """Mixes pairs of samples."""
+
+    alpha: float = 1.0
+    """Shares are drawn from Beta(alpha, alpha): near 0 they mix little, and at 1 any is likely."""
+    p: float = 1.0
+    """The chance that a batch which has drawn this step is mixed."""
+
+    def __post_init__(self) -> None:
+        if not 0 < self.alpha < math.inf:
+            raise ConfigError(f"alpha must be above 0, not {self.alpha}. For no mixing, set p=0.")
+        check_between("p", self.p, 0, 1)
+
+    @abstractmethod
+    def draw(self, size: Size, rng: Random) -> Mix:
+        """The mix for a batch of pictures of this size."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class MixUp(BatchStep):
+    """Blends two pictures, and weighs the losses of their targets alike (Zhang et al., 2018)."""
+
+    alpha: float = 0.8
+
+    def draw(self, size: Size, rng: Random) -> Mix:
+        return Mix(rng.betavariate(self.alpha, self.alpha))
+
+
+@dataclass(frozen=True, kw_only=True)
+class CutMix(BatchStep):
+    """Pastes in a box of another picture, with its part of the mask (Yun et al., 2019)."""
+
+    def draw(self, size: Size, rng: Random) -> Mix:
+        ratio = math.sqrt(1 - rng.betavariate(self.alpha, self.alpha))
+        spans = []
+        for side in size:
+            centre, half = draw_index(rng, side), int(side * ratio) // 2
+            spans.append(range(max(centre - half, 0), min(centre + half, side)))
+        rows, columns = spans
+        box = Box(rows.start, columns.start, len(rows), len(columns))
+        return Mix(1 - math.prod(box.size) / math.prod(size), box)
+
+
+BATCH_STEPS: dict[str, type[BatchStep]] = {"mixup": MixUp, "cutmix": CutMix}
+
+
+@dataclass(frozen=True)
+class Mixer:
+    """A recipe's batch `steps`, of which each batch draws one."""
+
+    steps: tuple[BatchStep, ...]
+
+    def __call__(
+        self, batch: Batch, key: Key, allocate: Callable[..., torch.Tensor] | None = None
+    ) -> Mix:
+        """Mix a batch in place. `key` is its first sample's; `allocate` makes new entries."""
+        rng, images = generator(key, "batch"), batch["image"]
+        step = self.steps[draw_index(rng, len(self.steps))]
+        mix = step.draw(tuple(images.shape[2:]), rng) if rng.random() < step.p else Mix()
+        moves_masks = mix.box is not None and "mask" in batch
+        targets = [name for name in TARGETS if name in batch]
+        if mix.box is not None:
+            for name in ("image", *(targets if moves_masks else ())):
+                window = batch[name][(..., *mix.box.slices)]
+                window.copy_(window.roll(1, 0))
+        elif mix.share < 1:
+            others = images.roll(1, 0).mul_(1 - mix.share)
+            images.mul_(mix.share).add_(others)
+        # The keys do not depend on the draw, so that a compiled step sees one kind of batch.
+        if "label" in batch or any(isinstance(each, MixUp) for each in self.steps):
+            batch["share"] = torch.full((len(images),), 1.0 if moves_masks else mix.share)
+            for name in targets:
+                second = batch[name].roll(1, 0)
+                if allocate is not None:
+                    second = allocate(SECOND + name, second.shape, second.dtype).copy_(second)
+                batch[SECOND + name] = second
+        return mix
+
+    def __str__(self) -> str:
+        return " or ".join(map(repr, self.steps))
