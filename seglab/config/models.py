@@ -84,7 +84,7 @@ def restore_model(checkpoint: Checkpoint, trusted: bool = False) -> nn.Module:
                 f"The checkpoint's model: '{path}' must be a subclass of torch.nn.Module, "
                 "unless you add trust=true."
             )
-    one_logit = checkpoint.config["loss"]["mask_format"] == "bce"
+    one_logit = checkpoint.config["loss"].get("mask_format") == "bce"
     outputs = 1 if one_logit else checkpoint.labels.num_classes
     budget = nullcontext() if trusted else memory_for(checkpoint.weights)
     described = trusted and is_from_transformers(_model_target(node.get(TARGET)))

@@ -25,12 +25,12 @@ REQUIRED: dict[Key, type] = {
     ("transforms", "train"): dict,
     ("transforms", "eval"): dict,
     ("tiling", "mode"): str,
-    ("loss", "mask_format"): str,
 }
 OPTIONAL: dict[Key, type] = {
     ("dataset", "task"): str,
     ("dataset", "suggested"): dict,
     ("transforms", "preset"): str,
+    ("loss", "mask_format"): str,
 }
 
 
