@@ -71,6 +71,8 @@ def build_experiment(
         command=tuple(command),
     )
     experiment.loss.check(has_masks)
+    # It decides the number of logits, which a checkpoint must know without the loss's code.
+    resolved["loss"]["mask_format"] = experiment.loss.mask_format
     # A run that has begun no longer needs the file.
     if experiment.settings.init_from is not None and not (folder and folder.has_begun):
         find_checkpoint(experiment.settings.init_from)
@@ -78,7 +80,8 @@ def build_experiment(
         check_settings(experiment)
         # Recorded, so that a finished simulation never stands in for a run on the systems.
         resolved["hardware"]["mode"] = hardware.chosen_mode
-    try_model(json.dumps(resolved["model"]), has_masks)
+    size = experiment.windows.size if experiment.windows else data.recipe.eval.output_size
+    try_model(json.dumps(resolved["model"]), has_masks, size)
     return experiment
 
 
