@@ -17,6 +17,8 @@ HOMES = {
     "BinaryCrossEntropy": "training.losses",
     "CrossEntropy": "training.losses",
     "Dice": "training.losses",
+    "Focal": "training.focal",
+    "Lovasz": "training.lovasz",
     "Adam": "training.optimizers",
     "AdamW": "training.optimizers",
     "SGD": "training.optimizers",

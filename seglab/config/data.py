@@ -9,9 +9,10 @@ from omegaconf import DictConfig
 
 from seglab.config.build import build, construct, convert, plain
 from seglab.config.datasets import build_dataset
+from seglab.config.losses import mask_format
 from seglab.config.recipes import build_recipe
 from seglab.config.steps import build_preset
-from seglab.data.batching import BatchFormat, MaskFormat
+from seglab.data.batching import BatchFormat
 from seglab.data.cache import Cache
 from seglab.data.module import DataModule
 from seglab.data.options import LoaderOptions
@@ -53,11 +54,10 @@ def build_datamodule(
 def _layout(
     config: DictConfig, hardware: Hardware, options: LoaderOptions, valid_masks: bool
 ) -> BatchFormat:
-    mask_format = config.loss.get("mask_format", "ssce")
     mask_dtype = config.transforms.get("mask_dtype", "int64")
     mask_dtype = convert(mask_dtype, Literal["int32", "int64"], "transforms.mask_dtype")
     return BatchFormat(
-        mask_format=convert(mask_format, MaskFormat, "loss.mask_format"),
+        mask_format=mask_format(config.loss),
         mask_dtype=MASK_DTYPES[mask_dtype],
         image_dtype=None if hardware.image_dtype == torch.float32 else hardware.image_dtype,
         valid_masks=valid_masks,

@@ -1,15 +1,106 @@
-"""The `loss` group."""
+"""The `loss` group: a `Loss`, or any other loss module or function."""
 
+import inspect
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from seglab.config.build import TARGET, build, import_target
+import torch
+from torch import nn
+
+from seglab.config.build import TARGET, construct, convert, import_target, plain
+from seglab.data.batching import MaskFormat
 from seglab.errors import ConfigError
+from seglab.training.custom_loss import CustomLoss, LossFunction
 from seglab.training.losses import Loss
+
+IGNORE_INDEX = -100
+"""torch's default, which no data set has as a class."""
+FORMAT_BY_MODE: dict[str, MaskFormat] = {"binary": "bce", "multilabel": "multilabel_bce"}
+"""The modes of segmentation-models-pytorch."""
+SIGMOID_LOSSES = {
+    *("BCEWithLogitsLoss", "SoftBCEWithLogitsLoss", "binary_cross_entropy_with_logits"),
+    *("MultiLabelSoftMarginLoss", "multilabel_soft_margin_loss", "sigmoid_focal_loss"),
+}
+FOR_LOGITS: dict[Any, str] = {
+    nn.BCELoss: "BCEWithLogitsLoss",
+    nn.functional.binary_cross_entropy: "BCEWithLogitsLoss",
+    nn.NLLLoss: "CrossEntropyLoss",
+    nn.functional.nll_loss: "CrossEntropyLoss",
+}
+"""Losses that take probabilities, or their logarithms, and what to use in their place."""
 
 
 def build_loss(node: dict[str, Any]) -> Loss:
     """The loss that the group describes."""
-    target = import_target(str(node.get(TARGET)), "loss")
-    if not (isinstance(target, type) and issubclass(target, Loss)):
-        raise ConfigError(f"loss.{TARGET} must be a subclass of seglab.training.losses.Loss.")
-    return build(node, "loss")
+    options, form = plain(node), mask_format(node)
+    target = import_target(options.pop(TARGET, None), "loss")
+    if inspect.isclass(target) and issubclass(target, Loss):
+        return construct(target, {**options, "mask_format": form}, "loss")
+    options.pop("mask_format", None)
+    return _custom_loss(target, options, form)
+
+
+def mask_format(node: Mapping[str, Any]) -> MaskFormat:
+    """The form of target that the group states, or else that its loss is known to take."""
+    form = node.get("mask_format")
+    if form is None and TARGET in (options := plain(node)):
+        target = import_target(options[TARGET], "loss")
+        usual = "multilabel_bce" if _is_sigmoid(target) else None
+        form = getattr(target, "mask_format", FORMAT_BY_MODE.get(str(options.get("mode")), usual))
+    return convert(form or "ssce", MaskFormat, "loss.mask_format")
+
+
+def _custom_loss(target: Callable[..., Any], options: dict[str, Any], form: MaskFormat) -> Loss:
+    if target in FOR_LOGITS:
+        raise ConfigError(
+            f"loss.{TARGET}: {target.__name__} does not take logits, which models give. "
+            f"Use loss.{TARGET}=torch.nn.{FOR_LOGITS[target]}."
+        )
+    parameters = inspect.signature(target).parameters
+    ignore_index = None
+    # One-hot planes have no place for it, and libraries disagree on where it goes.
+    if "ignore_index" in parameters and form != "multilabel_bce":
+        if options.get("ignore_index") is None:
+            options["ignore_index"] = IGNORE_INDEX
+        ignore_index = convert(options["ignore_index"], int, "loss.ignore_index")
+    tensors = {
+        name: torch.tensor(value, dtype=torch.float32 if "weight" in name else None)
+        for name, value in options.items()
+        if name in parameters and _is_for_tensor(value, parameters[name])
+    }
+    if inspect.isclass(target):
+        with torch.random.fork_rng(devices=[]):  # The run's seed is not yet set.
+            torch.default_generator.manual_seed(0)
+            built: Any = construct(target, options, "loss", **tensors)
+        function = built if isinstance(built, nn.Module) else LossFunction(built, {})
+    else:
+        function = _function(target, convert(options, dict[str, Any], "loss") | tensors)
+    return CustomLoss(
+        function=function,
+        mask_format=form,
+        ignore_index=ignore_index,
+        classes_last=_is_sigmoid(target),
+    )
+
+
+def _function(target: Callable[..., Any], options: Mapping[str, Any]) -> LossFunction:
+    try:
+        inspect.signature(target).bind("logits", "target", **options)
+    except TypeError as error:
+        raise ConfigError(
+            f"loss: the function is called with the logits, the target and the keys of `loss` "
+            f"({', '.join(options) or 'none'}), but: {error}."
+        ) from None
+    return LossFunction(target, options)
+
+
+def _is_sigmoid(target: Callable[..., Any]) -> bool:
+    kinds = getattr(target, "__mro__", [target])
+    return any(getattr(kind, "__name__", "") in SIGMOID_LOSSES for kind in kinds)
+
+
+def _is_for_tensor(value: Any, parameter: inspect.Parameter) -> bool:
+    """Whether this is a list of numbers, for a parameter that asks for no other type."""
+    is_numbers = isinstance(value, list) and all(isinstance(item, int | float) for item in value)
+    annotation = parameter.annotation
+    return is_numbers and (annotation is parameter.empty or "Tensor" in str(annotation))

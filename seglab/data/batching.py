@@ -41,8 +41,8 @@ class BatchFormat:
         """Refuse a mask format that cannot hold these classes."""
         if self.mask_format == "bce" and labels.num_classes != 2:
             raise ConfigError(
-                f"loss=bce needs two classes, and this data set has {labels.num_classes}. "
-                "Use loss=multilabel_bce or loss=cross_entropy."
+                "loss=bce, like any loss with one logit, needs two classes, and this data set has "
+                f"{labels.num_classes}. Use loss=multilabel_bce or loss=cross_entropy."
             )
 
 

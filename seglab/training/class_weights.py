@@ -6,18 +6,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from seglab.class_balance import frequency_weights
 from seglab.data.module import DataModule
 from seglab.errors import DataError
 from seglab.sample import Array
 from seglab.sources.base import Source
-from seglab.training.losses import CrossEntropy, Loss
+from seglab.training.losses import Loss, WeightedLoss
 
 MASKS_COUNTED = 1000
 
 
 def class_weights(loss: Loss, data: DataModule) -> Tensor | None:
     """One weight a class, or None where all count alike."""
-    if not isinstance(loss, CrossEntropy):
+    if not isinstance(loss, WeightedLoss):
         return None
     if loss.frequency_power is None:
         return None if loss.class_weights is None else torch.tensor(loss.class_weights)
@@ -27,10 +28,7 @@ def class_weights(loss: Loss, data: DataModule) -> Tensor | None:
         counts = np.bincount(labels, minlength=data.labels.num_classes)
     else:
         counts = _pixel_counts(source, data.dataset.skip_unreadable)
-    # A class that was not found is taken to be as rare as the rarest that was.
-    counts = np.maximum(counts, counts[counts > 0].min() if counts.any() else 1)
-    weights = (counts / counts.sum()) ** loss.frequency_power
-    return torch.tensor(weights / weights.mean(), dtype=torch.float32)
+    return torch.tensor(frequency_weights(counts, loss.frequency_power), dtype=torch.float32)
 
 
 def _pixel_counts(source: Source, skip_unreadable: bool) -> Array:

@@ -1,6 +1,6 @@
 """Losses, averaged over labelled pixels or images. With none, they are 0 and still have a gradient.
 
-None indexes by a mask or branches on a value, so that tracing compilers accept them.
+None here indexes by a mask or branches on a value, so that tracing compilers accept them.
 """
 
 from __future__ import annotations
@@ -13,10 +13,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from seglab.data.batching import MaskFormat
+from seglab.data.batching import BatchFormat, MaskFormat
 from seglab.errors import ConfigError
 from seglab.labels import LabelScheme
 from seglab.sample import NO_LABEL, Batch
+from seglab.transforms.mixing import SECOND
 
 TINY = 1e-12
 
@@ -26,6 +27,7 @@ class Loss(ABC):
     """One option of the `loss` group. `Criterion` ties it to a data set."""
 
     mask_format: MaskFormat = "ssce"
+    """The target: class numbers (`ssce`), 0 or 1 for one logit (`bce`), or one-hot."""
 
     @abstractmethod
     def compute(self, logits: Tensor, target: Tensor, valid: Tensor, weights: Tensor) -> Tensor:
@@ -33,23 +35,31 @@ class Loss(ABC):
 
     def check(self, has_masks: bool, labels: LabelScheme | None = None) -> None:
         """Refuse a kind of data, or once they are known the labels, that this loss cannot train."""
-        if not has_masks:
-            raise ConfigError("loss: this loss needs masks. Use loss=cross_entropy to classify.")
+        if self.mask_format == "bce" and not has_masks:
+            raise ConfigError(
+                "loss: a classifier has a logit for each class, and this loss takes one in all. "
+                "Use its multi-class form, or ++loss.mask_format=multilabel_bce."
+            )
+        if labels:
+            BatchFormat(mask_format=self.mask_format).check(labels)
 
     def outputs(self, labels: LabelScheme) -> int:
         """The number of logit channels that the model needs."""
         return 1 if self.mask_format == "bce" else labels.num_classes
 
+    def module(self) -> nn.Module | None:
+        """What holds the loss's own parameters and buffers, if it has any."""
+        return None
+
 
 @dataclass(frozen=True, kw_only=True)
-class CrossEntropy(Loss):
-    """Cross-entropy against class numbers, or against (1 - opacity, opacity) for matting."""
+class WeightedLoss(Loss):
+    """A loss whose `weights` the user chooses."""
 
-    mask_format: Literal["ssce"] = "ssce"
     class_weights: tuple[float, ...] | None = None
+    """One number for each class."""
     frequency_power: float | None = None
-    label_smoothing: float = 0.0
-    dice_weight: float = 0.0
+    """In their place: each class's share of the training data, to this power."""
 
     def __post_init__(self) -> None:
         if self.class_weights is not None and self.frequency_power is not None:
@@ -62,6 +72,28 @@ class CrossEntropy(Loss):
                 f"frequency_power must lie between -2 and 0, not {self.frequency_power}; "
                 "-0.5 favours rare classes, and -1 makes all classes count alike."
             )
+
+    def check(self, has_masks: bool, labels: LabelScheme | None = None) -> None:
+        super().check(has_masks, labels)
+        if labels and self.class_weights and len(self.class_weights) != labels.num_classes:
+            raise ConfigError(
+                f"loss.class_weights has {len(self.class_weights)} numbers, but the data set has "
+                f"{labels.num_classes} classes. Give one for each."
+            )
+
+
+@dataclass(frozen=True, kw_only=True)
+class CrossEntropy(WeightedLoss):
+    """Cross-entropy against class numbers, or against (1 - opacity, opacity) for matting."""
+
+    mask_format: Literal["ssce"] = "ssce"
+    label_smoothing: float = 0.0
+    """The share of each target that is spread over all classes."""
+    dice_weight: float = 0.0
+    """This much Dice loss is added."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
         if not 0 <= self.label_smoothing < 1:
             raise ConfigError(f"label_smoothing must lie in [0, 1), not {self.label_smoothing}.")
         if not self.dice_weight >= 0:
@@ -69,16 +101,12 @@ class CrossEntropy(Loss):
 
     def check(self, has_masks: bool, labels: LabelScheme | None = None) -> None:
         if self.dice_weight:
-            super().check(has_masks, labels)
-        if labels and self.class_weights and len(self.class_weights) != labels.num_classes:
-            raise ConfigError(
-                f"loss.class_weights has {len(self.class_weights)} numbers, but the data set has "
-                f"{labels.num_classes} classes. Give one for each."
-            )
+            check_masks(has_masks)
+        super().check(has_masks, labels)
 
     def compute(self, logits: Tensor, target: Tensor, valid: Tensor, weights: Tensor) -> Tensor:
         if target.is_floating_point():
-            truth = _probabilities(target, logits)
+            truth = probabilities(target, logits)
             shares = (truth * weights[:, None, None]).sum(1)
         else:
             truth, shares = target, weights[target]
@@ -97,13 +125,17 @@ class Dice(Loss):
 
     mask_format: Literal["ssce"] = "ssce"
     smooth: float = 1.0
+    """Pixels added to the overlap and to the total of each class."""
 
     def __post_init__(self) -> None:
         if not self.smooth >= 0:
             raise ConfigError(f"smooth must be 0 or more, not {self.smooth}.")
 
+    def check(self, has_masks: bool, labels: LabelScheme | None = None) -> None:
+        check_masks(has_masks)
+
     def compute(self, logits: Tensor, target: Tensor, valid: Tensor, weights: Tensor) -> Tensor:
-        truth = _probabilities(target, logits) * valid[:, None]
+        truth = probabilities(target, logits) * valid[:, None]
         predicted = logits.softmax(1) * valid[:, None]
         overlap, area, claimed = (x.sum((0, 2, 3)) for x in (truth * predicted, truth, predicted))
         scores = (2 * overlap + self.smooth) / (area + claimed + self.smooth).clamp(min=TINY)
@@ -118,12 +150,8 @@ class BinaryCrossEntropy(Loss):
     mask_format: Literal["bce", "multilabel_bce"] = "bce"
 
     def check(self, has_masks: bool, labels: LabelScheme | None = None) -> None:
+        check_masks(has_masks)
         super().check(has_masks, labels)
-        if labels and self.mask_format == "bce" and labels.num_classes != 2:
-            raise ConfigError(
-                f"loss=bce is for two classes, but the data set has {labels.num_classes}. "
-                "Use loss=multilabel_bce or loss=cross_entropy."
-            )
 
     def compute(self, logits: Tensor, target: Tensor, valid: Tensor, weights: Tensor) -> Tensor:
         losses = F.binary_cross_entropy_with_logits(logits, target, reduction="none").mean(1)
@@ -131,13 +159,17 @@ class BinaryCrossEntropy(Loss):
 
 
 class Criterion(nn.Module):
-    """A loss with its data set's labels and class weights: `criterion(logits, batch)`."""
+    """A loss with its data set's labels and class weights: `criterion(logits, batch)`.
+
+    For a mixed batch it is the two targets' losses, each by its share. A loss's own parameters are
+    this module's, to be optimised and saved with the model's.
+    """
 
     weights: Tensor
 
     def __init__(self, loss: Loss, labels: LabelScheme, weights: Tensor | None = None) -> None:
         super().__init__()
-        self.loss = loss
+        self.loss, self.module = loss, loss.module()
         self.ignore_label = labels.ignore_label
         self.outputs = loss.outputs(labels)
         weights = torch.ones(labels.num_classes) if weights is None else weights.float()
@@ -149,20 +181,41 @@ class Criterion(nn.Module):
                 f"model: it gives {logits.shape[1]} logits, but this data set and loss need "
                 f"{self.outputs}. Give its constructor a `num_classes` argument; seglab fills it."
             )
-        return self.loss.compute(logits.float(), *self._target(batch), self.weights)
+        logits = logits.float()
+        value = self._against(logits, batch)
+        if "share" not in batch:
+            return value
+        share = batch["share"].mean()
+        return share * value + (1 - share) * self._against(logits, batch, SECOND)
 
-    def _target(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        target = batch["mask"] if "mask" in batch else batch["label"]
+    def _against(self, logits: Tensor, batch: Batch, prefix: str = "") -> Tensor:
+        """The loss against the targets whose keys start with `prefix`."""
+        has_masks, numbers = "mask" in batch, self.loss.mask_format == "ssce"
+        target = batch[prefix + ("mask" if has_masks else "label")]
         target = target.float() if target.is_floating_point() else target.long()
-        if self.loss.mask_format != "ssce":
-            return target, batch["valid_masks"]
-        valid = target != (self.ignore_label if "mask" in batch else NO_LABEL)
-        return target * valid, valid
+        if has_masks and not numbers:
+            valid = batch[prefix + "valid_masks"]
+        else:
+            valid = target != (self.ignore_label if has_masks else NO_LABEL)
+            target = target * valid if numbers else probabilities(target, logits)
+        return self.loss.compute(logits, target, valid, self.weights)
 
 
-def _probabilities(target: Tensor, logits: Tensor) -> Tensor:
-    """Class numbers or opacities (N, H, W), as a distribution over the logits' channels."""
+def check_masks(has_masks: bool) -> None:
+    """Refuse classification, for a loss that is about areas."""
+    if not has_masks:
+        raise ConfigError("loss: this loss needs masks. Use loss=cross_entropy to classify.")
+
+
+def check_not_matting(labels: LabelScheme | None) -> None:
+    """Refuse opacities, for a loss that needs one true class."""
+    if labels and labels.soft:
+        raise ConfigError("loss: this loss needs classes. Use loss=cross_entropy for matting.")
+
+
+def probabilities(target: Tensor, logits: Tensor) -> Tensor:
+    """Class numbers or opacities, as a distribution over the logits' channels."""
     if target.is_floating_point():
         return torch.stack([1 - target, target], dim=1)
     classes = torch.arange(logits.shape[1], device=target.device)
-    return (target[:, None] == classes[:, None, None]).to(logits.dtype)
+    return (target[:, None] == classes.view(-1, *[1] * (target.ndim - 1))).to(logits.dtype)

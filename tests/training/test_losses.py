@@ -2,14 +2,20 @@
 
 import math
 
+import numpy as np
 import pytest
+import segmentation_models_pytorch as smp
 import torch
 import torch.nn.functional as F
 
+import seglab
 from seglab.errors import ConfigError
 from seglab.labels import LabelScheme
 from seglab.sample import NO_LABEL
+from seglab.training.class_weights import class_weights
+from seglab.training.focal import Focal
 from seglab.training.losses import BinaryCrossEntropy, Criterion, CrossEntropy, Dice
+from seglab.training.lovasz import Lovasz
 
 THREE = LabelScheme("three", ("a", "b", "c"))
 TWO = LabelScheme("two", ("a", "b"))
@@ -41,6 +47,8 @@ INVALID = {"valid_masks": torch.zeros(2, 4, 4, dtype=torch.bool)}
     [
         (CrossEntropy(label_smoothing=0.1, dice_weight=1), THREE, IGNORED),
         (Dice(), THREE, IGNORED),
+        (Focal(), THREE, IGNORED),
+        (Lovasz(), THREE, IGNORED),
         (Dice(smooth=0), THREE, IGNORED),
         (CrossEntropy(), MATTING, {"mask": torch.full((2, 4, 4), 255.0)}),
         (BinaryCrossEntropy(), TWO, {"mask": torch.zeros(2, 1, 4, 4), **INVALID}),
@@ -109,3 +117,54 @@ def test_classification_leaves_out_fillers():
 def test_a_model_with_the_wrong_number_of_logits_is_named():
     with pytest.raises(ConfigError, match=r"gives 5 logits.*need 3"):
         Criterion(CrossEntropy(), THREE)(torch.zeros(2, 5, 4, 4), IGNORED)
+
+
+@pytest.mark.parametrize("gamma", [0.0, 0.5, 2.0])
+def test_focal_follows_its_formula_for_masks_and_for_labels(gamma):
+    (logits, mask), weights = random_case(0), torch.tensor([0.5, 2.0, 1.0])
+    rows, labels = logits.movedim(1, -1).reshape(-1, 3), mask.flatten()
+    pairs = [(row.softmax(0)[y], weights[y]) for row, y in zip(rows, labels, strict=True) if y < 3]
+    expected = -sum(w * (1 - p) ** gamma * p.log() for p, w in pairs) / sum(w for _, w in pairs)
+    criterion = Criterion(Focal(gamma=gamma), THREE, weights)
+    torch.testing.assert_close(criterion(logits, {"mask": mask}), expected)
+    labels = labels.masked_fill(labels == 255, NO_LABEL)
+    torch.testing.assert_close(criterion(rows, {"label": labels}), expected)
+
+
+def test_focal_has_a_gradient_where_the_model_is_certain():
+    logits = torch.tensor([[100.0, 0, 0]], requires_grad=True)
+    Criterion(Focal(gamma=0.5), THREE)(logits, {"label": torch.tensor([0])}).backward()
+    assert logits.grad.isfinite().all()
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_lovasz_is_that_of_smp_with_its_gradient(seed):
+    logits, mask = random_case(seed)
+    logits, mask = logits.requires_grad_(), mask.masked_fill(mask == seed + 1, 0)
+    ours = Criterion(Lovasz(), THREE)(logits, {"mask": mask})
+    theirs = smp.losses.LovaszLoss("multiclass", ignore_index=255)(logits, mask)
+    torch.testing.assert_close(ours, theirs)
+    torch.testing.assert_close(*(torch.autograd.grad(value, logits) for value in (ours, theirs)))
+
+
+def test_lovasz_of_a_certain_prediction_is_one_minus_its_mean_iou():
+    truth, predicted = torch.tensor([[[0, 0, 1, 1]]]), torch.tensor([[[0, 0, 0, 1]]])
+    logits = 100.0 * F.one_hot(predicted, 3).permute(0, 3, 1, 2)
+    value = Criterion(Lovasz(), THREE)(logits, {"mask": truth})
+    assert value.item() == pytest.approx(1 - (2 / 3 + 1 / 2) / 2)
+
+
+def test_a_mixed_batch_costs_what_its_soft_labels_would():
+    logits, first, second = torch.randn(2, 3), torch.tensor([0, 2]), torch.tensor([2, 0])
+    batch = {"label": first, "second_label": second, "share": torch.full((2,), 0.3)}
+    soft = 0.3 * F.one_hot(first, 3) + 0.7 * F.one_hot(second, 3)
+    value = Criterion(CrossEntropy(label_smoothing=0.1), THREE)(logits, batch)
+    torch.testing.assert_close(value, F.cross_entropy(logits, soft, label_smoothing=0.1))
+
+
+def test_the_weights_that_check_prints_are_those_of_the_power(album):
+    for name in ("train/a", "train/b", "val/c"):
+        album.pair(name, mask=np.arange(48 * 64).reshape(48, 64) % 10 == 0)
+    overrides = [*album.as_pairs(), "dataset.classes=3"]
+    counted = class_weights(CrossEntropy(frequency_power=-0.5), seglab.datamodule(*overrides))
+    assert seglab.check(*overrides).class_weights == pytest.approx(counted.tolist(), rel=5e-3)
