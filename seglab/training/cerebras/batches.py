@@ -18,6 +18,7 @@ from seglab.data.module import DataModule
 from seglab.data.sampling import Shard
 from seglab.errors import ConfigError, SeglabError
 from seglab.sample import Batch
+from seglab.transforms.mixing import SECOND, TARGETS
 
 Position = dict[str, int]
 
@@ -74,7 +75,7 @@ class TrainingBatches:
             shard, rows = Shard(role.system, len(role.shares)), range(len(rows))
             data.batch_size = len(rows) * shard.count  # This worker's own copy of the module.
         self._loader = data.stream(0, 1, shard).part(role.numbers(self._first), rows)
-        return _uniform(self._loader, ("image", "mask", "valid_masks", "label"))
+        return _uniform(self._loader, ("image", "share", *TARGETS, *(SECOND + t for t in TARGETS)))
 
     def state_dict(self) -> Position:
         """The batch that follows a checkpoint, however far this worker has read ahead."""
