@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -12,6 +13,7 @@ from torchvision.transforms import v2
 from seglab.config.build import TARGET, construct, convert, import_target
 from seglab.errors import ConfigError
 from seglab.transforms import policies
+from seglab.transforms.albumentations import Albumentations, is_albumentations
 from seglab.transforms.foreign import BoundFunction, Foreign, Input
 from seglab.transforms.normalising import DTYPES
 from seglab.transforms.step import Layout, Step
@@ -28,6 +30,7 @@ V2_GEOMETRY = v2.functional.rotate.__module__
 
 def build_foreign(options: Mapping[str, Any], key: str, layout: Layout) -> Step:
     """A class is constructed with the options; a function is called with them after the image."""
+    os.environ.setdefault("NO_ALBUMENTATIONS_UPDATE", "1")  # Importing it would go online.
     given = {name: _as_object(name, value) for name, value in options.items()}
     target = given.pop(TARGET)
     target = target if callable(target) else import_target(target, key)
@@ -40,7 +43,11 @@ def build_foreign(options: Mapping[str, Any], key: str, layout: Layout) -> Step:
         return construct(BUILT_IN_POLICIES[target], given, key)
     if inspect.isclass(target):
         built = construct(target, {**_by_name(target, args), **given}, key)
+        if is_albumentations(built):
+            return Albumentations(built)
         return built if isinstance(built, Step) else Foreign(_callable(built, key), kind)
+    if is_albumentations(target) and not given:
+        return Albumentations(target)
     function = BoundFunction(target, args, convert(given, dict[str, Any], key))
     if getattr(target, "__module__", None) == V2_GEOMETRY:
         return Foreign(v2.Lambda(function, tv_tensors.TVTensor), kind)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-import inspect
 import logging
 import math
 import mmap
@@ -13,14 +11,12 @@ from contextlib import suppress
 from dataclasses import dataclass, fields
 from pathlib import Path
 
-import cv2
 import numpy as np
-import PIL
-import torch
 from rich.filesize import decimal
 
 from seglab.data import cache_entries, disks
 from seglab.data.cache_store import CachedSplit, CacheStore, in_blocks
+from seglab.data.code_version import code_version
 from seglab.errors import ConfigError, DataError
 from seglab.locations import cache_folder
 from seglab.sample import Sample
@@ -37,7 +33,6 @@ IRRELEVANT = (
     *("root", "output_dir", "cache_dir", "skip_unreadable", "skip_copies"),
     *("val_fraction", "split_seed", "group", "folds", "fold"),
 )
-PIXEL_CODE = ("labels.py", "data/cache_entries.py", "sources/**/*.py", "transforms/**/*.py")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,7 +67,8 @@ class CachedSamples:
         self._title = f"{dataset.folder().resolve()} ({split})"
         # A user's own format may have options that its source's `settings` know nothing of.
         options = [getattr(dataset, f.name) for f in fields(dataset) if f.name not in IRRELEVANT]
-        code = _code_version(type(dataset), type(source.whole))
+        steps: list[type] = [type(step) for _, step in head.steps]
+        code = code_version(type(dataset), type(source.whole), *steps)
         key = (self._title, options, source.whole.settings, repr(head), code)
         self._shelf = CachedSplit(store.folder / digest_of(key).hex()[:16])
         self._may_map = disks.is_local(store.folder)
@@ -166,17 +162,3 @@ class CachedSamples:
             self._touch_after = time.monotonic() + SECONDS_BETWEEN_TOUCHES
             with suppress(OSError):
                 os.utime(self._shelf.marker)
-
-
-@functools.cache
-def _code_version(*readers: type) -> bytes:
-    """Changes with any code that decides the pixels: seglab's, the libraries' or a user's own."""
-    package = Path(__file__).parents[1]
-    files = sorted(file for pattern in PIXEL_CODE for file in package.glob(pattern))
-    code = [file.read_bytes() for file in files]
-    for reader in readers:
-        try:
-            code.append(Path(inspect.getfile(reader)).read_bytes())
-        except (OSError, TypeError):  # Typed at a prompt, so any other one may differ.
-            code.append(os.urandom(16))
-    return digest_of((readers, code, cv2.__version__, PIL.__version__, torch.__version__))

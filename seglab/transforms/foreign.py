@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import inspect
-import random
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from random import Random
@@ -22,6 +20,7 @@ from seglab.transforms import tensors
 from seglab.transforms.frame import Frame
 from seglab.transforms.probing import Findings, probe
 from seglab.transforms.resample import cast_like
+from seglab.transforms.seeding import seeded
 from seglab.transforms.step import Layout, Step, check_may_turn
 from seglab.transforms.tracking import move_together
 from seglab.wording import counted
@@ -30,8 +29,8 @@ Input = Literal["tensor", "pillow", "array"]
 
 TRIALS = 128
 """Enough to catch a move that is made one time in twenty."""
-V2_TRIALS = 16
-"""The mask follows these whether or not a trial catches their moves."""
+TRACKED_TRIALS = 16
+"""For transforms that the mask follows whether or not a trial catches their moves."""
 CONVERTERS: dict[str, Callable[[Array], Any]] = {
     "tensor": tensors.to_tensor,
     "pillow": tensors.to_pillow,
@@ -78,7 +77,7 @@ class Foreign(Step):
         if original.dtype == np.uint16:
             # Few kernels take 16-bit integers.
             frame.image = original / np.float32(65535)
-        with _seeded(rng.getrandbits(32)):
+        with seeded(rng.getrandbits(32)):
             self._call(frame)
         findings = self._findings.values()
         if original.dtype == np.uint16 and any(found.keeps_integers for found in findings):
@@ -96,10 +95,10 @@ class Foreign(Step):
             )
         if found.moves:
             check_may_turn(layout)
-            maps_follow = self._is_v2 or (self._takes_mask and not layout.extras)
+            maps_follow = self._moves_maps or (self._takes_mask and not layout.extras)
             if (layout.masked or layout.extras) and not maps_follow:
                 raise ConfigError(self._left_behind())
-        if self._is_v2 and found.spoils_mask:
+        if self._moves_maps and found.spoils_mask:
             raise ConfigError(
                 "It changes the mask as if it were a picture. Make it return any "
                 "tv_tensors.Mask as it is, unless it moves pixels."
@@ -115,7 +114,8 @@ class Foreign(Step):
         return {"transform": " ".join(repr(self.transform).split())}
 
     @property
-    def _is_v2(self) -> bool:
+    def _moves_maps(self) -> bool:
+        """Whether the mask and extra maps follow it, whatever it does."""
         return isinstance(self.transform, v2.Transform)
 
     @cached_property
@@ -128,7 +128,7 @@ class Foreign(Step):
 
     def _call(self, frame: Frame) -> None:
         image = CONVERTERS[self.input](frame.image)
-        if self._is_v2:
+        if isinstance(self.transform, v2.Transform):
             image = tv_tensors.Image(image) if self.input == "tensor" else image
             result = move_together(self.transform, image, frame)
         elif self._takes_mask and frame.mask is not None:
@@ -148,13 +148,13 @@ class Foreign(Step):
 
     def _probe(self, layout: Layout) -> Findings:
         if layout not in self._findings:
-            trials = V2_TRIALS if self._is_v2 else TRIALS
+            trials = TRACKED_TRIALS if self._moves_maps else TRIALS
             self._findings[layout] = probe(self._try, layout, trials)
         return self._findings[layout]
 
     def _try(self, sample: Sample, seed: int) -> Sample:
         frame = Frame(sample)
-        with _seeded(seed):
+        with seeded(seed):
             self._call(frame)
         return frame.result()
 
@@ -171,18 +171,3 @@ class Foreign(Step):
             "behind. Use a torchvision.transforms.v2 transform or a built-in step; or, with no "
             "extra maps, give it a `mask` parameter and return the image and the mask."
         )
-
-
-@contextmanager
-def _seeded(seed: int) -> Iterator[None]:
-    """Seed the three global generators, and leave them as they were found."""
-    states = torch.get_rng_state(), random.getstate(), np.random.get_state()
-    torch.default_generator.manual_seed(seed)
-    random.seed(seed)
-    np.random.seed(seed ^ 0x9E3779B9)  # torch and NumPy would else draw the same bits
-    try:
-        yield
-    finally:
-        torch.set_rng_state(states[0])
-        random.setstate(states[1])
-        np.random.set_state(states[2])

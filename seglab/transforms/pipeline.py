@@ -18,6 +18,7 @@ from seglab.transforms.colour import white
 from seglab.transforms.frame import Frame
 from seglab.transforms.normalising import Normalisation, ToDtype
 from seglab.transforms.placing import Scoring
+from seglab.transforms.seeding import seeded
 from seglab.transforms.step import Layout, Step
 
 Key = tuple[int, ...]
@@ -61,13 +62,13 @@ class Pipeline:
     def run(self, frame: Frame, key: Key) -> None:
         """Take a frame through every step."""
         for name, step in self.steps:
-            step.apply(frame, generator(key, name) if step.random else UNUSED_GENERATOR)
+            _apply(name, step, frame, key)
 
     def trace(self, sample: Sample, key: Key = (0,)) -> list[tuple[str, Sample]]:
         """Each step's name, and the sample after it. The last is the pipeline's result."""
         frame, stages = self._frame(sample), []
         for name, step in self.steps:
-            step.apply(frame, generator(key, name))
+            _apply(name, step, frame, key)
             # A copy is rendered, so that looking does not change what later steps fuse.
             stages.append((name, copy.copy(frame).result()))
         return stages[:-1] + [(name, self._result(frame)) for name, _ in stages[-1:]]
@@ -150,6 +151,16 @@ class Pipeline:
             layers = [result.image, *result.extras.values()]
             result = replace(result, image=np.concatenate(layers, 2, dtype=np.float32), extras={})
         return self.scoring.attach(result, frame.sample) if self.scoring else result
+
+
+def _apply(name: str, step: Step, frame: Frame, key: Key) -> None:
+    if not step.random:
+        step.apply(frame, UNUSED_GENERATOR)
+    elif step.shipped:
+        step.apply(frame, generator(key, name))
+    else:
+        with seeded(generator(key, f"{name} globally").getrandbits(32)):
+            step.apply(frame, generator(key, name))
 
 
 def generator(key: Key, name: str) -> Random:

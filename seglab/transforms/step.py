@@ -43,13 +43,27 @@ class Step:
     """One operation of a recipe: a frozen dataclass that checks its own parameters."""
 
     random: ClassVar[bool] = False
-    """It draws from its generator; other steps are not given one of their own."""
+    """It draws from its generator; other steps are not given one of their own.
+
+    A user's step is taken to draw unless it says otherwise.
+    """
+    shipped: ClassVar[bool] = True
+    """It is seglab's, and so leaves the global generators alone."""
     cacheable: ClassVar[bool] = False
     """Its result, at the start of a pipeline, is worth keeping on disk."""
     normalises: ClassVar[bool] = False
     """It takes the image out of its integer range."""
     follows_normalisation: ClassVar[bool] = False
     """When added to a recipe it goes last, and not before normalisation."""
+
+    def __init_subclass__(cls) -> None:
+        own = [kind for kind in cls.__mro__ if not kind.__module__.startswith("seglab.")]
+        if cls in own:
+            # What holds for a shipped step need not hold for a user's change to it.
+            stated = {name for kind in own for name in vars(kind)}
+            cls.shipped = False
+            cls.random = cls.random or "random" not in stated
+            cls.cacheable = cls.cacheable and "cacheable" in stated
 
     def apply(self, frame: Frame, rng: Random) -> None:
         """Do the step's work, or plan it."""

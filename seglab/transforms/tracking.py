@@ -46,7 +46,7 @@ def move_together(transform: Callable[..., Any], image: Any, frame: Frame) -> An
     """The transformed image. The frame's mask and extras are moved to match it."""
     if not frame.has_maps:
         return transform(image)
-    origins = _as_mask(_coordinates(frame.size))
+    origins = _as_mask(coordinates(frame.size))
     mask = None if frame.mask is None else _as_mask(frame.mask[None])
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*is currently passing through inputs")
@@ -54,12 +54,13 @@ def move_together(transform: Callable[..., Any], image: Any, frame: Frame) -> An
     if frame.mask is not None:
         frame.mask = new_mask.numpy()[0].astype(frame.mask.dtype)
     if new_origins is not origins:
-        _follow(frame, new_origins.numpy().astype(np.intp) - FIRST_INDEX)
+        follow(frame, new_origins.numpy())
     return result
 
 
-def _follow(frame: Frame, origins: Array) -> None:
-    """Fill what came from outside the picture, and fetch the extras from where pixels came."""
+def follow(frame: Frame, moved: Array) -> None:
+    """From the moved `coordinates`, fill what came from outside, and fetch the extras."""
+    origins = moved.astype(np.intp) - FIRST_INDEX
     outside = origins.min(axis=0) < 0
     if frame.mask is not None:
         label = frame.sample.ignore_label
@@ -71,7 +72,8 @@ def _follow(frame: Frame, origins: Array) -> None:
     }
 
 
-def _coordinates(size: Size) -> Array:
+def coordinates(size: Size) -> Array:
+    """Each pixel's row and column as (2, H, W), to be moved like a mask."""
     return np.indices(size, dtype=np.float32) + FIRST_INDEX
 
 
