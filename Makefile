@@ -15,6 +15,7 @@ lint: .venv/.installed
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
+	.venv/bin/lint-imports --no-cache
 
 # The Cerebras package pins torch 2.4, so this also runs the core suite on the oldest torch.
 test-cerebras:

@@ -93,7 +93,8 @@ class Task(pl.LightningModule):
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         """The loss of a batch."""
-        targets = batch if self.parts.prefers_own_loss else None
+        # A model's own loss would know nothing of the second label of a mixed batch.
+        targets = batch if self.parts.prefers_own_loss and "share" not in batch else None
         outputs = self._outputs(self.model, batch["image"], targets)
         if outputs.loss is not None:
             return outputs.loss

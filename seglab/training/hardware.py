@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from seglab.errors import ConfigError
-from seglab.models.networks import with_shared_batch_norm
+from seglab.models.batch_norm import with_shared_batch_norm
 from seglab.parallel import available_cores
 
 MOST_WORKERS = 16

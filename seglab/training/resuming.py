@@ -15,6 +15,7 @@ from seglab.data.module import DataModule
 from seglab.errors import ConfigError
 from seglab.files import whole_file
 from seglab.migration import FORMAT_VERSION
+from seglab.models.initial_weights import is_seglab_checkpoint
 from seglab.run_folder import RunFolder
 from seglab.splits import format1
 from seglab.splits.division import TABLE
@@ -115,8 +116,8 @@ def _as_recorded(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def _start_afresh(folder: RunFolder, experiment: Experiment, data: DataModule) -> None:
-    if experiment.settings.init_from is not None:
-        earlier = load_checkpoint(experiment.settings.init_from)
+    if (source := experiment.settings.init_from) is not None and is_seglab_checkpoint(source):
+        earlier = load_checkpoint(source)
         record = earlier.pictures or format1.recover_nearby(
             data.splits, earlier.config["dataset"], earlier.data, earlier.labels
         )

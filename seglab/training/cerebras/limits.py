@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from seglab.errors import ConfigError
 from seglab.training.cerebras.hardware import CerebrasHardware
+from seglab.training.custom_loss import CustomLoss
 from seglab.training.experiment import Experiment
+from seglab.training.lovasz_loss import Lovasz
 
 
 def check_settings(experiment: Experiment) -> None:
@@ -15,6 +17,11 @@ def check_settings(experiment: Experiment) -> None:
         raise ConfigError(
             "The trainer and callbacks groups are for Lightning's Trainer, which cannot drive the "
             "Cerebras runtime. Leave them out, or use hardware=cpu or hardware=gpu."
+        )
+    if isinstance(experiment.loss, CustomLoss | Lovasz):
+        raise ConfigError(
+            "loss: Cerebras cannot compile a loss that picks pixels by their value, as lovasz and "
+            "custom do. Use another option, or a subclass of Loss that multiplies by a mask."
         )
     if experiment.settings.accumulate > 1:
         raise ConfigError(
