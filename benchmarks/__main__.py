@@ -1,4 +1,4 @@
-"""Time seglab's data module beside other input pipelines, and print the tables as Markdown."""
+"""Time the loader beside other input pipelines, or score the defaults. Prints Markdown."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from pathlib import Path
 import cv2
 import torch
 
-from benchmarks import torch_peers, workloads
+from benchmarks import accuracy, torch_peers, workloads
 from benchmarks.contestants import RECIPES, Contestant, contestants, data_module, stream
 from benchmarks.timing import Stopwatch, Trial, isolated
 from benchmarks.workloads import WORKERS, Workload
@@ -145,6 +145,10 @@ def main() -> None:
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:WORKERS])
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory(prefix="seglab-benchmark-", dir=options.scratch) as scratch:
+        if options.what == "accuracy":
+            runs = options.keep or Path(scratch)
+            print(_table(accuracy.HEADER, list(accuracy.rows(options.data, options.runs, runs))))
+            return
         _progress("Writing the files")
         works = workloads.prepare(options.data, Path(scratch))
         chosen = [work for work in works if work.name in options.workloads]
@@ -164,6 +168,9 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     data = os.environ.get("SEGLAB_TEST_DATA")
     add = parser.add_argument
+    add("what", nargs="?", choices=("loading", "accuracy"), default="loading")
+    add("--runs", nargs="+", choices=list(accuracy.TRIALS), default=list(accuracy.TRIALS))
+    add("--keep", type=Path, help="a new folder that keeps the accuracy runs")
     add("--data", type=Path, default=data, required=not data, help="holds camvid and hymenoptera")
     add("--workloads", nargs="+", choices=list(RECIPES), default=list(RECIPES))
     add("--rounds", type=int, default=3, help="trials of each contestant; the median counts")

@@ -1,4 +1,4 @@
-"""Doing one job for each of many items, on threads."""
+"""What this machine offers, and doing one job for each of many items on its cores."""
 
 from __future__ import annotations
 
@@ -9,12 +9,15 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeVar
 
+import psutil
+
 Job = TypeVar("Job")
 Result = TypeVar("Result")
 
 JOBS_QUEUED = 256
 MOST_THREADS = 16
 CONTAINER_CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
+CONTAINER_MEMORY_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
 def available_cores() -> int:
@@ -25,6 +28,15 @@ def available_cores() -> int:
         return min(cores or 1, math.ceil(int(quota) / int(period)))
     except (OSError, ValueError):  # No container, or a quota of "max".
         return cores or 1
+
+
+def available_memory() -> int:
+    """The bytes that this machine has, within its container's limit."""
+    memory = psutil.virtual_memory().total
+    try:
+        return min(memory, int(CONTAINER_MEMORY_LIMIT.read_text()))
+    except (OSError, ValueError):  # No container, or a limit of "max".
+        return memory
 
 
 def in_parallel(

@@ -12,6 +12,7 @@ HOMES = {
     "TFRecords": "sources.formats.tfrecord",
     "EncoderDecoder": "models.encoder_decoder",
     "TimmClassifier": "models.timm_classifier",
+    "Pyramid": "models.pyramid",
     "PlainViT": "models.vit",
     "CerebrasUNet": "models.cerebras_unet",
     "BinaryCrossEntropy": "training.losses",

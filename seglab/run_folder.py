@@ -8,7 +8,7 @@ import os
 import platform
 import shlex
 import shutil
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import datetime
@@ -29,6 +29,7 @@ from seglab.files import (
     remove_drafts,
     whole_file,
 )
+from seglab.invocation import typed_values
 from seglab.migration import FORMAT_VERSION, from_format_1, metrics_from_format_1
 
 # A killed run's loader workers hold its lock for a moment longer.
@@ -212,12 +213,6 @@ def make_folder(output_dir: Path, name: str | None) -> RunFolder:
             f"Cannot make a run folder in {output_dir}: {error.strerror}. "
             "Set output_dir to a folder that you may write to."
         ) from error
-
-
-def typed_values(words: Iterable[str]) -> dict[str, str]:
-    """The overrides among a command's words, by key."""
-    pairs = (word.partition("=") for word in words if "=" in word or word.startswith("~"))
-    return {key.lstrip("+~"): "removed" if key.startswith("~") else x for key, _, x in pairs}
 
 
 def find_checkpoints(path: Path | str) -> list[Path]:

@@ -2,7 +2,7 @@
 defaults:
   - _self_
   - transforms: ${seglab.by_task:scale_crop,resized_crop}
-  - tiling: "off"
+  - tiling: auto
   - hardware: auto
   - cache: auto
   - loss: cross_entropy
@@ -14,12 +14,14 @@ batch_size: ${.dataset.suggested.batch_size}  # over all devices
 
 dataset:
   task: segmentation
-  # Defaults for other groups, which each data set adjusts to its own pictures.
+  # Defaults for other groups. `seglab train` chooses each `seglab.auto` value from the data;
+  # what follows the colon holds with auto=false, and in another app.
   suggested:
-    size: [512, 512]
-    batch_size: 8
-    steps: 2000
-    pretrained: true
+    auto: true
+    size: ${seglab.auto:[512,512]}
+    batch_size: ${seglab.auto:8}
+    steps: ${seglab.auto:2000}
+    pretrained: ${seglab.auto:true}
 
 loader:
   # These order the training samples. Evaluation reads each sample once, in order.
@@ -27,7 +29,7 @@ loader:
   shuffle_seed: null                # null: `seed`
   drop_last: true                   # drop an epoch's short last batch
   drop_remainder: null              # MindSpore's name for drop_last
-  balance_classes: null             # true: draw the samples of rare classes more often
+  balance_classes: ${seglab.auto:null}  # true: draw the samples of rare classes more often
   sampler: null                     # indices, or the _target_ of a sampler; replaces order and sharding
   duplicate_act_worker_data: false  # every rank passes over all the samples
   use_fast_dataloader: false        # train_dataloader() reads ahead into the next epoch

@@ -25,6 +25,11 @@ def by_task(segmentation: str, classification: str, *, _root_: DictConfig) -> st
     return classification if classifies else segmentation
 
 
+def auto(fallback: Any) -> Any:
+    """Marks a value that `seglab train` may choose from the data. Elsewhere it is the fallback."""
+    return OmegaConf.create(fallback) if isinstance(fallback, list) else fallback
+
+
 def by_encoder(usual: float, vit: float, frozen_vit: float, *, _parent_: DictConfig) -> float:
     """In the `optimizer` group, the value that suits the model. Usual rates wreck a trained ViT."""
     model = _beside("optimizer", _parent_).get("model") or {}
@@ -49,7 +54,7 @@ def _beside(group: str, node: Any) -> Any:
     return {} if node is None else node._get_parent()
 
 
-for resolver in (by_task, by_encoder, pretrained):
+for resolver in (auto, by_task, by_encoder, pretrained):
     OmegaConf.register_new_resolver(f"seglab.{resolver.__name__}", resolver, replace=True)
 
 

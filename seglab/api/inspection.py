@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, get_type_hints
 
@@ -13,12 +14,14 @@ from hydra.core.override_parser.types import Override, ValueType
 from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 
+from seglab.config.auto import choose_settings, with_choices
 from seglab.config.build import build, convert, plain
 from seglab.config.compose import compose, respell
 from seglab.config.datasets import build_dataset
 from seglab.errors import ConfigError
 from seglab.inspection.check import check_dataset
 from seglab.inspection.report import Report
+from seglab.invocation import Invocation
 from seglab.parallel import MOST_THREADS
 
 if TYPE_CHECKING:
@@ -30,17 +33,25 @@ MOST_SETTINGS = 24
 
 def datamodule(*overrides: str, config_dir: str | Path | None = None) -> DataModule:
     """The data module that `seglab train OVERRIDES` would train on, ready to use."""
-    from seglab.config.data import build_datamodule  # `check` does without Lightning.
-
-    data = build_datamodule(compose(*overrides, config_dir=config_dir))
+    data = _as_trained_on(compose(*overrides, config_dir=config_dir), Invocation.of(overrides))
     data.setup()
     return data
+
+
+def _as_trained_on(config: DictConfig, invocation: Invocation) -> DataModule:
+    # Only here, as `check` does without Lightning.
+    from seglab.config.data import build_datamodule, with_new_settings
+
+    hardware = build(config.hardware, "hardware")
+    data = build_datamodule(config, hardware=hardware)
+    choices = choose_settings(config, lambda: data.splits, hardware, invocation)
+    return with_new_settings(data, with_choices(config, choices), hardware) if choices else data
 
 
 def check(*overrides: str, config_dir: str | Path | None = None) -> Report:
     """Read a whole data set, as `seglab check OVERRIDES` does. Only `output=` writes files."""
     config = compose(*overrides, config_name="check", config_dir=config_dir)
-    report = build_report(config)
+    report = build_report(config, Invocation.of(overrides))
     if config.output is not None:
         report.write(convert(config.output, Path, "output"))
     return report
@@ -49,26 +60,29 @@ def check(*overrides: str, config_dir: str | Path | None = None) -> Report:
 def preview(*overrides: str, config_dir: str | Path | None = None) -> Preview:
     """Draw what the model receives. Several values, as in `tiling=off,on`, get a row each."""
     settings = compose_settings(overrides, "preview", config_dir)
-    drawn = build_preview(settings)
+    drawn = build_preview(settings, Invocation.of(overrides))
     if any(override.startswith("output=") for override in overrides):
         drawn.save(str(next(iter(settings.values())).output))
     return drawn
 
 
-def build_report(config: DictConfig) -> Report:
-    """Check the data set of a config."""
+def build_report(config: DictConfig, invocation: Invocation) -> Report:
+    """Check the data set of a config, and say what training would choose for it."""
     hardware = build(config.hardware, "hardware")
     threads = (
         min(hardware.cores, MOST_THREADS) if hardware.num_workers is None else hardware.workers
     )
     # Without the model, the recipe does not load timm to look up its weights' statistics.
     data = OmegaConf.masked_copy(config, [str(key) for key in config if key != "model"])
-    return check_dataset(build_dataset(data), max(threads, 1))
+    report = check_dataset(build_dataset(data), max(threads, 1))
+    if not report.ok:
+        return report
+    choices = choose_settings(config, lambda: report.data, hardware, invocation)
+    return replace(report, choices=tuple(choices))
 
 
-def build_preview(settings: Mapping[str, DictConfig]) -> Preview:
+def build_preview(settings: Mapping[str, DictConfig], invocation: Invocation) -> Preview:
     """Draw named configs side by side."""
-    from seglab.config.data import build_datamodule
     from seglab.inspection.preview import Layer, draw_preview
     from seglab.inspection.preview_samples import View
 
@@ -78,7 +92,10 @@ def build_preview(settings: Mapping[str, DictConfig]) -> Preview:
 
     layers = plain(next(iter(settings.values())).layers)
     layers = convert([layers] if isinstance(layers, str) else layers, list[Layer], "layers")
-    built = {name: (build_datamodule(config), view(config)) for name, config in settings.items()}
+    built = {
+        name: (_as_trained_on(config, invocation), view(config))
+        for name, config in settings.items()
+    }
     return draw_preview(built, layers)
 
 

@@ -1,7 +1,6 @@
 """Read a whole data set and report what is wrong with it."""
 
 import logging
-from collections.abc import Sequence
 from pathlib import Path
 
 from omegaconf import DictConfig
@@ -10,15 +9,16 @@ from rich.console import Console
 from seglab.api.inspection import build_report
 from seglab.config.build import convert
 from seglab.inspection.report_text import print_report
+from seglab.invocation import Invocation
 
 log = logging.getLogger(__name__)
 
 
-def run(config: DictConfig, command: Sequence[str]) -> None:
+def run(config: DictConfig, invocation: Invocation) -> None:
     """Print the report, write its files, and exit with 1 if there are errors."""
     output = convert(config.output, Path | None, "output")
     runs = convert(config.output_dir, Path, "output_dir")
-    report = build_report(config)
+    report = build_report(config, invocation)
     print_report(report, Console())
     page = report.write(output or runs / f"check-{Path(report.root).resolve().name}")
     log.info("Charts and pictures: %s", page)

@@ -1,12 +1,11 @@
 """Export a checkpoint as ONNX."""
 
-from collections.abc import Sequence
-
 from omegaconf import DictConfig
 
 from seglab.api.inference import export_config
+from seglab.invocation import Invocation
 
 
-def run(config: DictConfig, command: Sequence[str]) -> None:
+def run(config: DictConfig, invocation: Invocation) -> None:
     """Write the model with its preprocessing."""
     export_config(config)

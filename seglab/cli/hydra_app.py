@@ -17,6 +17,7 @@ from seglab.cli.help import print_help
 from seglab.config.build import explain_value_error
 from seglab.config.compose import compose_in, hydra_session, quoted, respell
 from seglab.config.override_errors import refuse_several_values
+from seglab.invocation import Invocation
 from seglab.terminal import plain_errors
 
 # seglab keeps its own run folders and logs, so Hydra is told to leave nothing behind.
@@ -33,7 +34,7 @@ HYDRA_SETTINGS = [
 def run_command(command: str, arguments: Sequence[str], program: Sequence[str]) -> None:
     """Parse Hydra's flags and the overrides, then do what they ask."""
     words = [*program, *arguments]
-    job = partial(_run, command, words)
+    job = partial(_run, command, Invocation.of(words))
     parser = get_args_parser()
     parser.prog = " ".join(program)
     flags = parser.parse_intermixed_args(arguments)
@@ -68,11 +69,11 @@ def run_command(command: str, arguments: Sequence[str], program: Sequence[str]) 
                 hydra.multirun(config_name, job, [*settings, *overrides], False)
 
 
-def _run(command: str, words: Sequence[str], config: DictConfig) -> float | None:
+def _run(command: str, invocation: Invocation, config: DictConfig) -> float | None:
     # Handled here, or Hydra would wrap the message in a report of its own.
     with plain_errors():
         try:
-            return import_module(f"seglab.cli.{command}").run(config, words)
+            return import_module(f"seglab.cli.{command}").run(config, invocation)
         except OmegaConfBaseException as error:
             raise explain_value_error(error) from None
 

@@ -1,13 +1,12 @@
 """Write masks and overlays, or a table of classes."""
 
-from collections.abc import Sequence
-
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
 from seglab.api.inference import predict_config
+from seglab.invocation import Invocation
 
 
-def run(config: DictConfig, command: Sequence[str]) -> None:
+def run(config: DictConfig, invocation: Invocation) -> None:
     """Predict every picture of the input."""
     predict_config(config, HydraConfig.get().overrides.task)

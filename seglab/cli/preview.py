@@ -7,20 +7,21 @@ from omegaconf import DictConfig
 
 from seglab.api.inspection import build_preview, compose_settings
 from seglab.inspection.preview import picture_path
+from seglab.invocation import Invocation
 
 log = logging.getLogger(__name__)
 
 
-def run(config: DictConfig, command: Sequence[str]) -> None:
+def run(config: DictConfig, invocation: Invocation) -> None:
     """Draw one setting."""
-    _draw({"": config})
+    _draw({"": config}, invocation)
 
 
 def compare(overrides: Sequence[str], config_name: str, config_dir: str | None) -> None:
     """Draw every setting of a `-m` command in one picture."""
-    _draw(compose_settings(overrides, config_name, config_dir))
+    _draw(compose_settings(overrides, config_name, config_dir), Invocation.of(overrides))
 
 
-def _draw(settings: Mapping[str, DictConfig]) -> None:
+def _draw(settings: Mapping[str, DictConfig], invocation: Invocation) -> None:
     output = picture_path(str(next(iter(settings.values())).output))
-    log.info("Wrote %s", build_preview(settings).save(output))
+    log.info("Wrote %s", build_preview(settings, invocation).save(output))

@@ -1,12 +1,11 @@
 """Train and validate a model."""
 
-from collections.abc import Sequence
-
 from omegaconf import DictConfig
 
 from seglab.api.training import train_config
+from seglab.invocation import Invocation
 
 
-def run(config: DictConfig, command: Sequence[str]) -> float:
+def run(config: DictConfig, invocation: Invocation) -> float:
     """Train as the config says, and return the score."""
-    return train_config(config, command).score
+    return train_config(config, invocation).score

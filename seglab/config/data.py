@@ -18,7 +18,9 @@ from seglab.data.module import DataModule
 from seglab.data.options import LoaderOptions
 from seglab.data.workers import Workers
 from seglab.labels import LabelScheme
+from seglab.sources.base import DataSet
 from seglab.training.hardware import Hardware
+from seglab.transforms.presets import Preset
 
 MASK_DTYPES = {"int32": torch.int32, "int64": torch.int64}
 
@@ -29,8 +31,25 @@ def build_datamodule(
     """Check the data groups and assemble them. No data is read until the module is used."""
     preset = build_preset(plain(config.transforms))
     dataset = build_dataset(config, preset)
-    recipe = build_recipe(config, dataset, preset)
     hardware = hardware or build(config.hardware, "hardware")
+    return _assembled(config, dataset, preset, hardware, labels)
+
+
+def with_new_settings(data: DataModule, config: DictConfig, hardware: Hardware) -> DataModule:
+    """The same files under another recipe and loader. What has been listed and read is kept."""
+    other = _assembled(config, data.dataset, build_preset(plain(config.transforms)), hardware)
+    other.labels, other.splits = data.labels, data.splits
+    return other
+
+
+def _assembled(
+    config: DictConfig,
+    dataset: DataSet,
+    preset: Preset,
+    hardware: Hardware,
+    labels: LabelScheme | None = None,
+) -> DataModule:
+    recipe = build_recipe(config, dataset, preset)
     options = construct(LoaderOptions, config.loader, "loader")
     cache = construct(Cache, config.cache, "cache")
     return DataModule(

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import json
-from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,14 +11,17 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 from pytorch_lightning.callbacks import EarlyStopping
 
+from seglab.auto.choices import Choice
+from seglab.config.auto import choose_settings, with_choices
 from seglab.config.build import TARGET, build, construct, import_target, plain
-from seglab.config.data import build_datamodule
+from seglab.config.data import build_datamodule, with_new_settings
 from seglab.config.inference import build_windows, task_type
 from seglab.config.lightning import build_callbacks, build_logging, trainer_arguments
 from seglab.config.losses import build_loss
 from seglab.config.models import build_model, try_model
 from seglab.config.optimizers import build_optimizer
 from seglab.errors import ConfigError
+from seglab.invocation import Invocation
 from seglab.run_folder import RunFolder, find_checkpoint
 from seglab.tasks.base import Parts, Task
 from seglab.training.cerebras.hardware import CerebrasHardware
@@ -34,19 +36,27 @@ from seglab.training.settings import Settings
 def build_experiment(
     config: DictConfig,
     hardware: Hardware | None = None,
-    command: Sequence[str] = (),
-    typed: Mapping[str, str] | None = None,
+    invocation: Invocation | None = None,
+    choose: bool = False,
 ) -> Experiment:
-    """Build and check everything about a run that needs no data. `typed` are its overrides."""
-    resolved = plain(config)
-    if resolved["steps"] is None and resolved["epochs"] is None:
-        resolved["steps"] = resolved["dataset"]["suggested"]["steps"]
+    """Build and check a run's parts. Only to `choose` its unset settings is the data surveyed."""
+    invocation = invocation or Invocation()
+    resolved = _resolved(config, invocation)
     name = slurm_name(resolved) if resolved["name"] is None else str(resolved["name"])
     folder = RunFolder(Path(str(resolved["output_dir"]), name).expanduser(), name) if name else None
-    if folder and (earlier := as_begun(folder, resolved, typed or {})):
+    if folder and (earlier := as_begun(folder, resolved, invocation.typed)):
         resolved, config = earlier, OmegaConf.create(earlier)
     hardware = hardware or build(resolved["hardware"], "hardware")
     data = build_datamodule(config, hardware=hardware)
+    if folder and folder.has_begun:  # It keeps its choices, whatever the rules would say now.
+        choices = [Choice(**choice) for choice in folder.read_record().get("choices", ())]
+    else:
+        choices = (
+            choose_settings(config, lambda: data.splits, hardware, invocation) if choose else []
+        )
+    if choices:
+        config = with_choices(config, choices)
+        resolved, data = _resolved(config, invocation), with_new_settings(data, config, hardware)
     if data.dataset.root is not None:  # So that the checkpoint finds its data from any folder.
         resolved["dataset"]["root"] = str(data.dataset.root.absolute())
     has_masks, task = data.dataset.has_masks, _task_class(resolved["task"], data.task)
@@ -68,7 +78,8 @@ def build_experiment(
         callbacks=callbacks,
         trainer_arguments=arguments,
         windows=build_windows(config, data.recipe),
-        command=tuple(command),
+        invocation=invocation,
+        choices=choices,
     )
     experiment.loss.check(has_masks)
     # It decides the number of logits, which a checkpoint must know without the loss's code.
@@ -83,6 +94,21 @@ def build_experiment(
     size = experiment.windows.size if experiment.windows else data.recipe.eval.output_size
     try_model(json.dumps(resolved["model"]), has_masks, size)
     return experiment
+
+
+def _resolved(config: DictConfig, invocation: Invocation) -> dict[str, Any]:
+    """The config in plain values, with the run's length given in one way."""
+    resolved = plain(config)
+    if resolved["minutes"] is not None:
+        # Typed, it replaces a recipe's length. In a run's config.yaml, steps are what it came to.
+        others = [key for key in ("steps", "epochs") if key not in invocation.typed]
+        if "minutes" in invocation.typed:
+            resolved |= dict.fromkeys(others)
+        elif resolved["steps"] is not None or resolved["epochs"] is not None:
+            resolved["minutes"] = None
+    elif resolved["steps"] is None and resolved["epochs"] is None:
+        resolved["steps"] = resolved["dataset"]["suggested"]["steps"]
+    return resolved
 
 
 def _settings(config: dict[str, Any]) -> Settings:

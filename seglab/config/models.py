@@ -23,11 +23,12 @@ from seglab.models.anatomy import head_parameters, usual_head
 from seglab.models.encoder_decoder import EncoderDecoder
 from seglab.models.huggingface import is_from_transformers, stored_description
 from seglab.models.input_sizes import check_input_size
+from seglab.models.pyramid import Pyramid
 from seglab.models.timm_classifier import TimmClassifier
 from seglab.models.vit import PlainViT
 from seglab.sample import Size
 
-GIVES_MASKS: dict[Any, bool] = {EncoderDecoder: True, TimmClassifier: False}
+GIVES_MASKS: dict[Any, bool] = {EncoderDecoder: True, Pyramid: True, TimmClassifier: False}
 USUAL_MULTIPLE = 32
 
 
@@ -108,7 +109,7 @@ def restore_model(checkpoint: Checkpoint, trusted: bool = False) -> nn.Module:
 def _adapted(net: nn.Module, has_masks: bool, multiple: Any, head: tuple[str, ...]) -> Adapter:
     if not has_masks:
         return ClassifierAdapter(net, head)
-    needed = net.size_multiple if isinstance(net, EncoderDecoder | PlainViT) else 1
+    needed = net.size_multiple if isinstance(net, EncoderDecoder | PlainViT | Pyramid) else 1
     if multiple is None:
         multiple = needed if needed > 1 else USUAL_MULTIPLE
     if not isinstance(multiple, int) or multiple < 1:

@@ -144,7 +144,7 @@ def _steps(
             given = None
         defaults = {"size": preset.size, **(preset_values or {})}
         entries.append(_entry(name, given, key, layout, defaults))
-    return arrange(entries, preset.last_step, layout, key)
+    return (*preset.first_steps(), *arrange(entries, preset.last_step, layout, key))
 
 
 def _entry(name: str, given: Any, key: str, layout: Layout, defaults: Mapping[str, Any]) -> Entry:

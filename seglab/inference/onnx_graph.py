@@ -22,7 +22,7 @@ from seglab.transforms.frame import Frame
 from seglab.transforms.garden import Fit
 from seglab.transforms.normalising import Normalisation
 from seglab.transforms.pipeline import UNUSED_GENERATOR
-from seglab.transforms.resizing import Resize, Tile
+from seglab.transforms.resizing import Rescale, Resize, Tile
 from seglab.transforms.step import Step, as_size
 
 CROPS = (CropOrPad, CenterCrop, AdmCrop)
@@ -96,7 +96,7 @@ def _check_exportable(name: str, step: Step, segments: bool) -> None:
         reason = f"uses {step.interpolation} interpolation, and not bilinear or bicubic"
     elif isinstance(step, Fit) and (step.aug_scale_min, step.aug_scale_max) != (1, 1):
         reason = "is random"
-    elif not isinstance(step, (Normalisation, Resize, Fit, Tile, *CROPS)):
+    elif not isinstance(step, (Normalisation, Rescale, Resize, Fit, Tile, *CROPS)):
         reason = "has no ONNX form"
     else:
         return
@@ -137,6 +137,11 @@ def _standard_score(values: Tensor) -> Tensor:
 
 def _moved(planes: Planes, step: Any) -> Planes:
     """The graph's form of one geometric step."""
+    if isinstance(step, Rescale):
+        scaled = (
+            planes.size.double() * torch.tensor(step.factor, dtype=torch.float64) + 0.5
+        ).long()
+        return _resized(planes, scaled.clamp(min=1), "bilinear", True)
     size, target = planes.size, torch.tensor(as_size(step.size))
     if isinstance(step, Resize):
         antialias = planes.limit is not None if step.antialias is None else step.antialias

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
+from seglab.auto.choices import Choice
 from seglab.errors import Fault
 from seglab.inspection.statistics import SplitStatistics
 from seglab.inspection.value_counts import Value, ValueCounts
@@ -54,6 +55,8 @@ class CheckResult:
     data: Splits
     overrides: tuple[str, ...] = ()
     """Where the classes are not given: overrides to start from."""
+    choices: tuple[Choice, ...] = ()
+    """What training would choose for the settings that are unset."""
     gallery: tuple[Thumbnail, ...] = ()
     division: Division | None = None
     """How val was held out, where the data has none."""

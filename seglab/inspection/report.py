@@ -35,6 +35,7 @@ class Report(CheckResult):
             ],
             "class_weights": self.class_weights,
             "overrides": list(self.overrides),
+            "chosen": [asdict(choice) for choice in self.choices],
         }
 
     def write(self, folder: str | Path) -> Path:

@@ -9,6 +9,7 @@ from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from seglab.auto.choices import explained
 from seglab.inspection.findings import CheckResult, Finding
 from seglab.wording import as_list, counted, percent, printable
 
@@ -40,6 +41,8 @@ def _parts(report: CheckResult, complete: bool) -> Iterator[RenderableType]:
     if report.class_weights and report.ok and (complete or report.labels.num_classes <= ROWS_SHOWN):
         weights = shlex.quote(f"loss.class_weights={as_list(report.class_weights)}")
         yield Text(f"To give rare classes more weight: {weights}\n")
+    if report.choices:
+        yield Text(explained(report.choices) + "\n")
     for finding in report.findings:
         yield _finding(finding, None if complete else FILES_SHOWN)
     yield Text(report.verdict, "bold green" if report.ok else STYLES["error"])

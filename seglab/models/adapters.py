@@ -6,6 +6,7 @@ import inspect
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -28,11 +29,15 @@ class Adapter(nn.Module):
         self.label_argument = next((name for name in LABEL_ARGUMENTS if name in arguments), None)
 
     def forward(
-        self, images: Tensor, labels: Tensor | None = None, all_outputs: bool = False
+        self,
+        images: Tensor,
+        labels: Tensor | None = None,
+        all_outputs: bool = False,
+        stride: int = 1,
     ) -> Any:
         """The logits; with `all_outputs` the `Outputs`, whose loss is the network's on `labels`."""
         if labels is None or self.label_argument is None:
-            outputs = self._run(images, all_outputs)
+            outputs = self._run(images, all_outputs, stride)
         else:
             given = {self.label_argument: labels if labels.is_floating_point() else labels.long()}
             outputs = self._run_labelled(images, given)
@@ -59,7 +64,7 @@ class Adapter(nn.Module):
             self.get_submodule(name).eval()
         return self
 
-    def _run(self, images: Tensor, all_outputs: bool) -> Outputs:
+    def _run(self, images: Tensor, all_outputs: bool, stride: int) -> Outputs:
         return read_outputs(self.net(images), with_loss=False)
 
     def _run_labelled(self, images: Tensor, labels: dict[str, Tensor]) -> Outputs:
@@ -85,32 +90,36 @@ class Padded(Adapter):
         super().__init__(net, head)
         self.multiple = multiple
 
-    def _run(self, images: Tensor, all_outputs: bool) -> Outputs:
+    def _run(self, images: Tensor, all_outputs: bool, stride: int) -> Outputs:
         height, width = images.shape[-2:]
         below, right = (self._rounded_up(side) - side for side in (height, width))
         # In an export the sides are symbols, and the graph must keep the padding.
         fits = isinstance(below, int) and isinstance(right, int) and below == right == 0
         padded = images if fits else F.pad(images, (0, right, 0, below))
-        logits, auxiliary, _ = super()._run(padded, all_outputs)
-        heads = [self._enlarged(x, padded) for x in (logits, *(auxiliary if all_outputs else ()))]
+        logits, auxiliary, _ = super()._run(padded, all_outputs, stride)
+        size = padded.shape[-2:]
+        if fits and stride > 1:  # Enlarging logits that the loss would pass over is slow.
+            size = torch.Size(-(-side // stride) for side in size)
+        heads = [self._enlarged(x, size) for x in (logits, *(auxiliary if all_outputs else ()))]
         heads = heads if fits else [x[..., :height, :width] for x in heads]
         return Outputs(heads[0], tuple(heads[1:]))
 
     def _run_labelled(self, images: Tensor, labels: dict[str, Tensor]) -> Outputs:
         """Nothing is padded, since the network's own loss would count the padding."""
         logits, auxiliary, loss = super()._run_labelled(images, labels)
-        logits = self._enlarged(logits, images) if logits.numel() else logits
-        return Outputs(logits, tuple(self._enlarged(x, images) for x in auxiliary), loss)
+        size = images.shape[-2:]
+        logits = self._enlarged(logits, size) if logits.numel() else logits
+        return Outputs(logits, tuple(self._enlarged(x, size) for x in auxiliary), loss)
 
     def _rounded_up(self, side: int) -> int:
         return (side + self.multiple - 1) // self.multiple * self.multiple
 
-    def _enlarged(self, logits: Tensor, images: Tensor) -> Tensor:
+    def _enlarged(self, logits: Tensor, size: torch.Size) -> Tensor:
         if logits.dim() != 4:
             raise ConfigError(
                 f"model: a segmentation model must return logits of shape (N, classes, H, W), "
                 f"but {type(self.net).__name__} returned {tuple(logits.shape)}."
             )
-        if logits.shape[-2:] == images.shape[-2:]:
+        if logits.shape[-2:] == size:
             return logits
-        return F.interpolate(logits, images.shape[-2:], mode="bilinear")
+        return F.interpolate(logits, size, mode="bilinear")

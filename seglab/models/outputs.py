@@ -14,7 +14,7 @@ LOGIT_KEYS = ("logits", "out")
 
 
 class Outputs(NamedTuple):
-    """What a model gives in training. A segmenter's logits have the images' size."""
+    """What a model gives in training. A segmenter's logits cover the images exactly."""
 
     logits: Tensor
     """Empty if the model returned nothing but its loss."""
@@ -24,10 +24,12 @@ class Outputs(NamedTuple):
     """The loss, if the model works it out itself."""
 
 
-def training_outputs(model: nn.Module, images: Tensor, targets: Batch | None) -> Outputs:
+def training_outputs(
+    model: nn.Module, images: Tensor, targets: Batch | None, stride: int = 1
+) -> Outputs:
     """Run a built model. With `targets`, a model that can work out its own loss is asked to."""
     labels = None if targets is None else targets.get("mask", targets.get("label"))
-    return model(images, labels, all_outputs=True)
+    return model(images, labels, all_outputs=True, stride=stride)
 
 
 def read_outputs(result: Any, with_loss: bool) -> Outputs:

@@ -2,23 +2,29 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from seglab.errors import ConfigError
 from seglab.models.creation import create_network, timm_name
+from seglab.models.feature_memory import FeatureMemory
+from seglab.models.pyramid import block
 
-BLOCKS_READ = 4
+DEPTHS_READ = (0.5, 0.75, 1.0)
+FINE_CHANNELS = 32
+DROPOUT = 0.1
 
 
 class PlainViT(nn.Module):
     """The timm ViT called `encoder`, at any picture size.
 
-    If it `segments`, four evenly spaced blocks feed a decoder that is `decoder_channels` wide.
-    Otherwise a linear head reads the class token beside the mean patch token.
+    If it `segments`, three blocks feed a decoder that is `decoder_channels` wide. Otherwise a
+    linear head reads their pooled tokens. To `remember`, the encoder must be frozen.
     """
 
     def __init__(
@@ -30,6 +36,8 @@ class PlainViT(nn.Module):
         segments: bool = True,
         decoder_channels: int = 128,
         drop_path_rate: float = 0.0,
+        remember: bool = False,
+        img_size: int | tuple[int, int] | None = None,
     ) -> None:
         super().__init__()
         import timm
@@ -41,6 +49,7 @@ class PlainViT(nn.Module):
             "drop_path_rate": drop_path_rate,
         }
         options |= {"dynamic_img_size": True, "dynamic_img_pad": not segments}
+        options |= {"img_size": img_size} if img_size else {}
         advice = "model.encoder must be a plain ViT here; model=fpn and model=timm take the others."
         try:
             self.encoder = create_network(
@@ -57,39 +66,63 @@ class PlainViT(nn.Module):
         self.segments = segments
         self.size_multiple = max(self.encoder.patch_embed.patch_size)
         depth, width = len(self.encoder.blocks), self.encoder.embed_dim
-        self.blocks = sorted({(depth * (n + 1) - 1) // BLOCKS_READ for n in range(BLOCKS_READ)})
+        self.blocks = sorted({math.ceil(depth * share) - 1 for share in DEPTHS_READ})
+        features = width * len(self.blocks)
         self.head = (
-            _decoder(width * len(self.blocks), decoder_channels, num_classes)
+            _Decoder(features, decoder_channels, in_channels, num_classes)
             if segments
-            else _linear_head(2 * width, num_classes)
+            else _linear_head(3 * features, num_classes)
         )
+        self._memory = FeatureMemory() if remember else None
 
     def forward(self, images: Tensor) -> Tensor:
-        if self.segments:
-            maps = self.encoder.forward_intermediates(
-                images, self.blocks, norm=True, intermediates_only=True
-            )
-            return self.head(torch.cat(maps, 1))
-        tokens, prefix = self.encoder.forward_features(images), self.encoder.num_prefix_tokens
-        mean = tokens[:, prefix:].mean(1)
-        return self.head(torch.cat([tokens[:, 0] if prefix else mean, mean], 1))
+        if self._memory is None or not self.training:
+            features = self._encode(images)
+        elif any(parameter.requires_grad for parameter in self.encoder.parameters()):
+            raise ConfigError("model.remember needs model.freeze=encoder. Set it to false.")
+        else:
+            features = self._memory.recall(self._encode, images)
+        return self.head(features, images) if self.segments else self.head(features)
 
     def head_parameters(self) -> Iterator[nn.Parameter]:
         """The parameters that pretraining does not supply."""
         return self.head.parameters()
 
+    def _encode(self, images: Tensor) -> Tensor:
+        maps = self.encoder.forward_intermediates(
+            images, self.blocks, norm=True, intermediates_only=True
+        )
+        patches = torch.cat(maps, 1)
+        if self.segments:
+            return patches.contiguous(memory_format=torch.channels_last)
+        return torch.cat([patches.mean((2, 3)), patches.amax((2, 3)), patches.std((2, 3))], 1)
 
-def _decoder(features: int, width: int, classes: int) -> nn.Sequential:
-    return nn.Sequential(
-        nn.Conv2d(features, width, 1, bias=False),
-        nn.BatchNorm2d(width),
-        nn.ReLU(),
-        nn.Upsample(scale_factor=2, mode="bilinear"),
-        nn.Conv2d(width, width, 3, padding=1, bias=False),
-        nn.BatchNorm2d(width),
-        nn.ReLU(),
-        nn.Conv2d(width, classes, 1),
-    )
+
+class _Decoder(nn.Module):
+    """The patches say what is where, and the picture's own edges say where it ends."""
+
+    def __init__(self, features: int, width: int, in_channels: int, classes: int) -> None:
+        super().__init__()
+        self.patches = nn.Sequential(
+            nn.Dropout2d(DROPOUT), block(features, width, 1), block(width, width)
+        )
+        self.narrow = nn.Conv2d(width, FINE_CHANNELS, 1)
+        self.edges = nn.Sequential(
+            block(in_channels, FINE_CHANNELS // 2, stride=2),
+            block(FINE_CHANNELS // 2, FINE_CHANNELS, stride=2),
+        )
+        self.classes = nn.Sequential(
+            block(FINE_CHANNELS, FINE_CHANNELS), nn.Conv2d(FINE_CHANNELS, classes, 1)
+        )
+        self.coarse_classes = nn.Conv2d(width, classes, 1)
+
+    def forward(self, features: Tensor, images: Tensor) -> Tensor:
+        patches, edges = self.patches(features), self.edges(images)
+        narrow, coarse = (
+            F.interpolate(layer(patches), edges.shape[-2:], mode="bilinear")
+            for layer in (self.narrow, self.coarse_classes)
+        )
+        return coarse + self.classes(narrow + edges)
 
 
 def _linear_head(features: int, classes: int) -> nn.Sequential:
@@ -97,4 +130,4 @@ def _linear_head(features: int, classes: int) -> nn.Sequential:
     linear = nn.Linear(features, classes)
     for parameter in linear.parameters():
         nn.init.zeros_(parameter)
-    return nn.Sequential(nn.LayerNorm(features), linear)
+    return nn.Sequential(nn.BatchNorm1d(features, affine=False), linear)

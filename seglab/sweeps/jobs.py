@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from seglab.files import as_json, whole_file
-from seglab.run_folder import JOB_RECORD, RunFolder, typed_values
+from seglab.invocation import typed_values
+from seglab.run_folder import JOB_RECORD, RunFolder
 from seglab.training.settings import INCIDENTAL, result_settings
 
 SEED, FOLD = REPEATS = ("seed", "dataset.fold")

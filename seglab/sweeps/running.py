@@ -16,6 +16,7 @@ from seglab.api.training import train_config
 from seglab.config.build import convert
 from seglab.config.compose import quoted
 from seglab.errors import Interrupted, SeglabError
+from seglab.invocation import Invocation
 from seglab.sweeps import planning
 from seglab.sweeps.jobs import JobRecord, find_jobs
 from seglab.sweeps.report import show_report
@@ -87,7 +88,9 @@ class SweepTask:
 
     def _train(self, config: DictConfig, folder: Path, record: JobRecord) -> float | None:
         try:
-            score = train_config(config, shlex.split(self.command), record.overrides).score
+            words, sweep = shlex.split(self.command), self.output_dir / self.name
+            job = Invocation(words, record.overrides, sweep=sweep, swept=self.swept_keys)
+            score = train_config(config, job).score
         except (Interrupted, KeyboardInterrupt):
             raise Interrupted(f"Stopped. To continue the sweep:\n  {self.command}") from None
         except Exception as error:

@@ -51,6 +51,8 @@ class Parts:
     windows: Windows | None = None
     prefers_own_loss: bool = True
     """A model that can work out its loss does so, unless the user has chosen one."""
+    stride: int = 1
+    """The loss reads one row and column in so many."""
     compile: bool = False
 
 
@@ -95,7 +97,7 @@ class Task(pl.LightningModule):
         """The loss of a batch."""
         # A model's own loss would know nothing of the second label of a mixed batch.
         targets = batch if self.parts.prefers_own_loss and "share" not in batch else None
-        outputs = self._outputs(self.model, batch["image"], targets)
+        outputs = self._outputs(self.model, batch["image"], targets, self.parts.stride)
         if outputs.loss is not None:
             return outputs.loss
         auxiliary = (self.aux_weight * self.criterion(each, batch) for each in outputs.auxiliary)

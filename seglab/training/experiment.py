@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -10,8 +10,10 @@ import pytorch_lightning as pl
 import torch
 from torch import nn
 
+from seglab.auto.choices import Choice
 from seglab.data.module import DataModule
 from seglab.inference.windows import Windows
+from seglab.invocation import Invocation
 from seglab.models.initial_weights import transfer_weights
 from seglab.sample import Array
 from seglab.tasks.base import Parts, Task
@@ -44,8 +46,9 @@ class Experiment:
     callbacks: list[pl.Callback]
     trainer_arguments: dict[str, Any]
     windows: Windows | None = None
-    command: tuple[str, ...] = ()
-    """The words that would start the run again."""
+    invocation: Invocation = field(default_factory=Invocation)
+    choices: Sequence[Choice] = ()
+    """What was chosen from the data, and is in the config now."""
 
     def new_task(
         self, steps: int, class_weights: torch.Tensor | None, val_groups: Array, fetch: bool
@@ -66,6 +69,7 @@ class Experiment:
             val_groups=val_groups,
             windows=self.windows,
             prefers_own_loss=self.loss == CrossEntropy(),
+            stride=self.loss.stride or 1,
             compile=self.hardware.compile,
         )
         return self.make_task(parts)

@@ -10,7 +10,7 @@ from torch import nn
 
 from seglab.errors import ConfigError
 from seglab.models.batch_norm import with_shared_batch_norm
-from seglab.parallel import available_cores
+from seglab.parallel import available_cores, available_memory
 
 MOST_WORKERS = 16
 CORES_PER_CPU_WORKER = 4
@@ -60,6 +60,13 @@ class Hardware:
     def cores(self) -> int:
         """One rank's share of this machine's cores."""
         return max(available_cores() // self.devices, 1)
+
+    @property
+    def memory(self) -> int:
+        """The bytes that one rank's model and batches may take."""
+        if self.device.type == "cuda" and torch.cuda.is_available():
+            return torch.cuda.get_device_properties(0).total_memory
+        return available_memory() // self.devices
 
     @property
     def workers(self) -> int:

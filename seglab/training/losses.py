@@ -28,6 +28,8 @@ class Loss(ABC):
 
     mask_format: MaskFormat = "ssce"
     """The target: class numbers (`ssce`), 0 or 1 for one logit (`bce`), or one-hot."""
+    stride: int | None = None
+    """The step between the rows and columns of the mask that are trained on."""
 
     @abstractmethod
     def compute(self, logits: Tensor, target: Tensor, valid: Tensor, weights: Tensor) -> Tensor:
@@ -35,6 +37,8 @@ class Loss(ABC):
 
     def check(self, has_masks: bool, labels: LabelScheme | None = None) -> None:
         """Refuse a kind of data, or once they are known the labels, that this loss cannot train."""
+        if self.stride is not None and self.stride < 1:
+            raise ConfigError(f"loss.stride must be 1 or more, not {self.stride}.")
         if self.mask_format == "bce" and not has_masks:
             raise ConfigError(
                 "loss: a classifier has a logit for each class, and this loss takes one in all. "
@@ -192,13 +196,23 @@ class Criterion(nn.Module):
         """The loss against the targets whose keys start with `prefix`."""
         has_masks, numbers = "mask" in batch, self.loss.mask_format == "ssce"
         target = batch[prefix + ("mask" if has_masks else "label")]
+        target = _sampled(target, logits) if has_masks else target
         target = target.float() if target.is_floating_point() else target.long()
         if has_masks and not numbers:
-            valid = batch[prefix + "valid_masks"]
+            valid = _sampled(batch[prefix + "valid_masks"], logits)
         else:
             valid = target != (self.ignore_label if has_masks else NO_LABEL)
             target = target * valid if numbers else probabilities(target, logits)
         return self.loss.compute(logits, target, valid, self.weights)
+
+
+def _sampled(mask: Tensor, logits: Tensor) -> Tensor:
+    """The mask's pixels under the centres of the logits, if those are fewer."""
+    for axis in (-2, -1):
+        if (have := mask.shape[axis]) != (want := logits.shape[axis]):
+            centres = (torch.arange(want, device=mask.device) * 2 + 1) * have // (2 * want)
+            mask = mask.index_select(axis, centres)
+    return mask
 
 
 def check_masks(has_masks: bool) -> None:

@@ -149,7 +149,7 @@ class Recorder:
 
     def way_to_continue(self) -> str:
         """The command that continues the run, on a line of its own."""
-        command, name = self.experiment.command, f"name={self.folder.name}"
+        command, name = self.experiment.invocation.words, f"name={self.folder.name}"
         words = [word for word in command if not word.startswith("name=")]
         named = self.experiment.settings.name is not None and len(words) < len(command)
         return (

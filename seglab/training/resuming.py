@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import logging
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
@@ -73,9 +73,9 @@ def examine(folder: RunFolder, experiment: Experiment) -> Start:
     if not folder.has_begun:
         folder.write_config(config)
         _start_afresh(folder, experiment, data)
-        folder.record_attempt(
-            experiment.command, 0, [], _identity(data, settings, experiment.settings.select)
-        )
+        identity = _identity(data, settings, experiment.settings.select)
+        identity["choices"] = [asdict(choice) for choice in experiment.choices]
+        folder.record_attempt(experiment.invocation.words, 0, [], identity)
         return Start(pictures=data.splits.record)
     recorded = folder.read_record()
     before = recorded.get("settings", {})
@@ -96,7 +96,7 @@ def examine(folder: RunFolder, experiment: Experiment) -> Start:
         log.info("Changed since the run stopped: %s.", mend)
     folder.write_config(config)
     folder.record_attempt(
-        experiment.command, last.step, mends, _identity(data, settings, folder.select)
+        experiment.invocation.words, last.step, mends, _identity(data, settings, folder.select)
     )
     return Start(last, pictures=data.splits.record)
 

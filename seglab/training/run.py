@@ -19,6 +19,8 @@ from seglab.sources.territory import keep_out_of_data
 from seglab.tasks.base import Task
 from seglab.training.class_weights import class_weights
 from seglab.training.experiment import Experiment
+from seglab.training.length import settle_length
+from seglab.training.pacing import Rehearse
 from seglab.training.ranks import Ranks
 from seglab.training.recording import Recorder
 from seglab.training.resuming import Start, examine, note_faulty_files
@@ -50,7 +52,12 @@ class Run:
         return self.experiment.settings.validates(step, self.task.parts.steps)
 
 
-def train(experiment: Experiment, ranks: Ranks, fit: Callable[[Run], None]) -> Result:
+def train(
+    experiment: Experiment,
+    ranks: Ranks,
+    fit: Callable[[Run], None],
+    rehearse: Rehearse | None = None,
+) -> Result:
     """Start or continue the run with the loop `fit`, or just read its result if it has one."""
     data, settings = experiment.data, experiment.settings
     with ExitStack() as stack:
@@ -70,7 +77,12 @@ def train(experiment: Experiment, ranks: Ranks, fit: Callable[[Run], None]) -> R
         if start.finished:
             log.info("This run has already finished. To train again, use another name.")
         else:
-            _attempt(experiment, ranks, folder, start, fit)
+            task = _task(experiment, ranks, start)
+            settle_length(experiment, task, ranks, None if start.last else rehearse)
+            _announce(experiment, task, start.last)
+            if folder and settings.minutes:
+                folder.write_config({**experiment.config, "name": folder.name})
+            _attempt(experiment, ranks, folder, task, start.last, fit)
         result = ranks.share(_shown(folder) if folder else None)
         assert result is not None
         return result
@@ -87,11 +99,10 @@ def _attempt(
     experiment: Experiment,
     ranks: Ranks,
     folder: RunFolder | None,
-    start: Start,
+    task: Task,
+    last: Checkpoint | None,
     fit: Callable[[Run], None],
 ) -> None:
-    task, last = _task(experiment, ranks, start), start.last
-    _announce(experiment, task, last)
     with ExitStack() as stack:
         stop = stack.enter_context(StopRequest())
         recorder = stack.enter_context(Recorder(experiment, task, folder, last)) if folder else None

@@ -54,6 +54,7 @@ class Settings:
     name: str | None = None
     init_from: Path | None = None
     seed: int = 0
+    minutes: float | None = None
     steps: int | None = None
     epochs: float | None = None
     accumulate: int = 1
@@ -62,9 +63,11 @@ class Settings:
     select: Literal["last", "best"] = "last"
 
     def __post_init__(self) -> None:
-        if (self.steps is None) == (self.epochs is None):
-            raise ConfigError("Give either steps or epochs, and set the other to null.")
-        for key in ("steps", "epochs", "accumulate", "validate_every", "checkpoint_every"):
+        if [self.minutes, self.steps, self.epochs].count(None) != 2:
+            raise ConfigError("Give either steps or epochs or minutes, and set the others to null.")
+        if not 0 <= (self.validate_every or 0) < math.inf:
+            raise ConfigError(f"validate_every must be 0 or more, not {self.validate_every}.")
+        for key in ("minutes", "steps", "epochs", "accumulate", "checkpoint_every"):
             value = getattr(self, key)
             if value is not None and not 0 < value < math.inf:
                 raise ConfigError(f"{key} must be above 0, not {value}.")
@@ -77,16 +80,21 @@ class Settings:
                 )
 
     def total_steps(self, batches_per_epoch: int) -> int:
-        """The length of the run in optimiser steps."""
+        """The length of the run in optimiser steps; 0 where the clock has to decide."""
         return self.steps or math.ceil((self.epochs or 0) * batches_per_epoch / self.accumulate)
 
     def validates(self, step: int, steps: int) -> bool:
         """Whether the model is scored once `step` of `steps` steps are done."""
+        return step == steps or (step > 0 and step % self._validation_gap(steps) == 0)
+
+    def validations(self, steps: int) -> int:
+        """How often a run of this length is scored."""
+        return math.ceil(steps / self._validation_gap(steps))
+
+    def _validation_gap(self, steps: int) -> int:
         if self.validate_every is None:
-            gap = max(math.ceil(steps / VALIDATIONS_BY_DEFAULT), FEWEST_STEPS_BETWEEN_VALIDATIONS)
-        else:
-            gap = max(in_steps(self.validate_every, steps), 1)
-        return step == steps or (step > 0 and step % gap == 0)
+            return max(math.ceil(steps / VALIDATIONS_BY_DEFAULT), FEWEST_STEPS_BETWEEN_VALIDATIONS)
+        return max(in_steps(self.validate_every or steps, steps), 1)
 
 
 def in_steps(length: float, steps: int) -> int:

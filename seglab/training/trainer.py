@@ -8,7 +8,7 @@ import os
 import re
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -21,9 +21,13 @@ from pytorch_lightning.utilities.exceptions import MisconfigurationException
 
 from seglab.allocator import keep_freed_memory
 from seglab.errors import ConfigError, SeglabError
+from seglab.sample import Batch
+from seglab.tasks.base import Task
 from seglab.training.callbacks import RunKeeping, StepSeeding
+from seglab.training.experiment import Experiment
 from seglab.training.hardware import Hardware
 from seglab.training.launchers import Place
+from seglab.training.ranks import Ranks
 from seglab.training.run import Run
 
 PRECISIONS: dict[torch.dtype, Any] = {
@@ -67,10 +71,6 @@ def fit(run: Run) -> None:
     hardware = run.experiment.hardware
     if not run.task.automatic_optimization:
         raise ConfigError("task: seglab steps the optimiser, so automatic_optimization stays on.")
-    if hardware.device.type == "cuda":
-        gc.collect()  # A sweep's earlier job holds GPU memory until its Trainer is collected.
-    else:
-        keep_freed_memory(1 << 30)
     keeping = RunKeeping(run)
     with _without_needless_notes(), _threads(hardware), _explained_failures():
         trainer = _trainer(run, keeping)
@@ -79,6 +79,39 @@ def fit(run: Run) -> None:
         loop.automatic_optimization.optim_progress.optimizer.step.total.completed = run.first_step
         loop._batches_that_stepped = run.first_step
         trainer.fit(run.task, keeping.training_batches, keeping.validation_batches)
+
+
+def rehearse(experiment: Experiment, task: Task, ranks: Ranks, batches: Iterable[Batch]) -> None:
+    """Train on some batches as the run will, but without callbacks, loggers or files."""
+    with _without_needless_notes(), _threads(experiment.hardware), _explained_failures():
+        pl.Trainer(
+            **_device_arguments(experiment, ranks.place),
+            max_epochs=1,
+            limit_val_batches=0,
+            logger=False,
+            enable_checkpointing=False,
+            enable_model_summary=False,
+            enable_progress_bar=False,
+        ).fit(task, batches)
+
+
+def _device_arguments(experiment: Experiment, place: Place) -> dict[str, Any]:
+    hardware = experiment.hardware
+    if hardware.device.type == "cuda":
+        gc.collect()  # An earlier Trainer holds GPU memory until it is collected.
+    else:
+        keep_freed_memory(1 << 30)
+    return {
+        "accelerator": hardware.device.type,
+        "devices": place.devices,
+        "num_nodes": place.nodes,
+        "strategy": _UnevenDDP() if place.count > 1 else "auto",
+        "plugins": [_Placed(place)],
+        "precision": PRECISIONS[hardware.compute_dtype],
+        "accumulate_grad_batches": experiment.settings.accumulate,
+        "gradient_clip_val": experiment.optimizer.clip_norm,
+        "use_distributed_sampler": False,
+    }
 
 
 def _trainer(run: Run, keeping: RunKeeping) -> pl.Trainer:
@@ -95,14 +128,7 @@ def _trainer(run: Run, keeping: RunKeeping) -> pl.Trainer:
         arguments["benchmark"] = False
     arguments.pop("overfit_batches", None)  # The stream of batches repeats itself instead.
     return pl.Trainer(
-        accelerator=hardware.device.type,
-        devices=place.devices,
-        num_nodes=place.nodes,
-        strategy=_UnevenDDP() if place.count > 1 else "auto",
-        plugins=[_Placed(place)],
-        precision=PRECISIONS[hardware.compute_dtype],
-        accumulate_grad_batches=experiment.settings.accumulate,
-        gradient_clip_val=experiment.optimizer.clip_norm,
+        **_device_arguments(experiment, place),
         max_epochs=1,
         # A run that owes only its last validation must still enter the loop.
         max_steps=max(run.task.parts.steps, run.first_step + 1),
@@ -113,7 +139,6 @@ def _trainer(run: Run, keeping: RunKeeping) -> pl.Trainer:
         log_every_n_steps=experiment.logging.every,
         default_root_dir=recorder.folder.path if recorder else None,
         enable_progress_bar=any(isinstance(each, pl.callbacks.ProgressBar) for each in callbacks),
-        use_distributed_sampler=False,
         **arguments,
     )
 

@@ -29,6 +29,7 @@ from seglab.transforms.step import (
 ATTEMPTS = 10
 SHARE_GRID = 64
 """A class's share of a crop is judged on about this many rows and columns."""
+FOREGROUND_GRID = 256
 
 
 @dataclass(frozen=True)
@@ -99,12 +100,15 @@ class RandomCrop(Crop):
     padding_mode: PaddingMode = "constant"
     max_class_share: float = 1.0
     """Draw again, up to ten times, while one class has more than this share of the labels."""
+    foreground_share: float = 0.0
+    """This share of the crops hold a pixel of a class other than the picture's commonest."""
 
     random: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_between("max_class_share", self.max_class_share, 0, 1)
+        check_between("foreground_share", self.foreground_share, 0, 1)
         for side in self._margins:
             check_between("padding", side, 0, MAX_SIDE)
 
@@ -112,9 +116,11 @@ class RandomCrop(Crop):
         frame.pad(self._margins, self.fill, self.padding_mode)
         if problem := self._misfit(frame.size):
             raise DataError(f"{frame.sample.id}: {problem}")
+        aimed = self.foreground_share and rng.random() < self.foreground_share
+        row, column = (_draw_foreground(frame, rng) if aimed else None) or (None, None)
         for _ in range(ATTEMPTS):
-            top = _draw_start(rng, frame.size[0], self.target[0])
-            left = _draw_start(rng, frame.size[1], self.target[1])
+            top = _draw_start(rng, frame.size[0], self.target[0], row)
+            left = _draw_start(rng, frame.size[1], self.target[1], column)
             box = Box(top, left, *self.target)
             if self._is_varied(frame, box):
                 break
@@ -202,6 +208,30 @@ def draw_box(
     return None
 
 
-def _draw_start(rng: Random, have: int, want: int) -> int:
+def _draw_foreground(frame: Frame, rng: Random) -> tuple[int, int] | None:
+    """A class, all but the commonest being as likely, and then one of its pixels."""
+    labels = frame.labels_in(Box(0, 0, *frame.size))
+    if labels is None or labels.dtype.kind == "f":
+        return None
+    skip = max(round(math.sqrt(labels.size) / FOREGROUND_GRID), 1)
+    first = [draw_index(rng, min(skip, side)) for side in labels.shape]
+    grid = np.ascontiguousarray(labels[first[0] :: skip, first[1] :: skip])
+    counts = np.bincount(grid.ravel())[: frame.sample.ignore_label]
+    minor = [number for number in np.flatnonzero(counts) if number != counts.argmax()]
+    if not minor:
+        return None
+    places = np.flatnonzero(grid == rng.choice(minor))
+    place = divmod(int(places[draw_index(rng, len(places))]), grid.shape[1])
+    row, column = (
+        int((start + at * skip + 0.5) * planned / own)
+        for start, at, planned, own in zip(first, place, frame.size, labels.shape, strict=True)
+    )
+    return frame.as_flipped(row, column)
+
+
+def _draw_start(rng: Random, have: int, want: int, inside: int | None = None) -> int:
+    """A uniform start; or one that puts the pixel `inside` in the middle half, where it can."""
+    if inside is not None and have > want:
+        return min(max(inside - want // 4 - draw_index(rng, want // 2), 0), have - want)
     start = draw_index(rng, abs(have - want) + 1)
     return start if have >= want else -start

@@ -83,12 +83,12 @@ class Frame:
         self._extras = extras
 
     def rescale(self, affine: ChannelAffine) -> None:
-        """Experiment a normalisation of the image."""
+        """Plan a normalisation of the image."""
         self._affine = affine if self._affine is None else self._affine.then(affine)
         self.is_tensor = True
 
     def resize(self, size: Size, kernel: Kernel, loose: bool = False) -> None:
-        """Experiment a resize. If it is `loose`, a later crop may snap to whole source pixels."""
+        """Plan a resize. If it is `loose`, a later crop may snap to whole source pixels."""
         if size == self.size:
             return
         self._image = self.image
@@ -98,7 +98,7 @@ class Frame:
         self.size, self._kernel, self._loose = size, kernel, loose
 
     def flip(self, horizontally: bool = False, vertically: bool = False) -> None:
-        """Experiment a mirroring."""
+        """Plan a mirroring."""
         self._mirrored ^= horizontally
         self._upended ^= vertically
 
@@ -116,6 +116,14 @@ class Frame:
         """The part of the mask that a crop would show, at whatever scale is cheapest."""
         window = self._window_of(placing.overlap(box, Box(0, 0, *self.size)))
         return None if self._mask is None else self._mask[window.slices]
+
+    def as_flipped(self, row: int, column: int) -> tuple[int, int]:
+        """Where the planned flips take a pixel."""
+        height, width = self.size
+        return (
+            height - 1 - row if self._upended else row,
+            width - 1 - column if self._mirrored else column,
+        )
 
     def cut(self, box: Box, fill: Fill = 0, mode: PaddingMode = "constant") -> None:
         """Keep a box that may reach past the picture, padding where it does."""

@@ -10,7 +10,8 @@ from seglab.sample import Fields, Size
 from seglab.transforms.garden import DenseFeature
 from seglab.transforms.normalising import Method
 from seglab.transforms.placing import Scoring
-from seglab.transforms.step import SizeOption, as_size, check_between
+from seglab.transforms.resizing import WORKING_SCALES, Rescale
+from seglab.transforms.step import SizeOption, Step, as_size, check_between
 
 Parameters = dict[str, dict[str, Any] | None]
 """By step name: values for the parameters that the recipe leaves open, or None if the step is
@@ -26,6 +27,8 @@ class Preset:
 
     size: SizeOption | None = None
     """Goes to every step that takes a size and is given none."""
+    scale: float | None = None
+    """The working scale: training and evaluation both begin by resizing by this factor."""
     mask_dtype: Literal["int64", "int32"] = "int64"
 
     last_step: ClassVar[str | None] = None
@@ -35,6 +38,12 @@ class Preset:
     def __post_init__(self) -> None:
         if self.size is not None:
             as_size(self.size)
+        if self.scale is not None:
+            check_between("scale", self.scale, *WORKING_SCALES)
+
+    def first_steps(self) -> tuple[tuple[str, Step], ...]:
+        """What comes before the listed steps."""
+        return (("scale", Rescale(self.scale)),) if self.scale and self.scale != 1 else ()
 
     def parameters(self, training: bool) -> Parameters:
         """What the options say about the training or the evaluation steps."""
@@ -55,6 +64,14 @@ class Preset:
     def scoring(self) -> Scoring:
         """Which ground truth is scored."""
         return Scoring()
+
+
+@dataclass(frozen=True)
+class WholePreset(Preset):
+    """Whole pictures at one size."""
+
+    def parameters(self, training: bool) -> Parameters:
+        return {"resize": {"size": self.size and as_size(self.size)}}
 
 
 @dataclass(frozen=True)
@@ -229,6 +246,7 @@ def _count_channels(feature: DenseFeature) -> int:
 
 
 PRESETS: dict[str, type[Preset]] = {
+    "whole": WholePreset,
     "imagenet": ImageNetPreset,
     "resized_crop": ResizedCropPreset,
     "cerebras": CerebrasPreset,

@@ -9,6 +9,7 @@ from seglab.transforms.garden import Fit
 from seglab.transforms.mixing import Mixer
 from seglab.transforms.normalising import ToDtype
 from seglab.transforms.pipeline import Pipeline
+from seglab.transforms.turning import RandomHorizontalFlip
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,12 @@ class Recipe:
         steps = [step for _, step in self.eval.steps]
         crops = any(isinstance(step, Crop) and not isinstance(step, Fit) for step in steps)
         return f"{truth} ground truth{' under the crop' if crops else ''}, {shown}"
+
+    @property
+    def views(self) -> int:
+        """Two if mirroring is the only random step of training, so that variants soon repeat."""
+        drawn = [step for _, step in self.train.steps if step.random]
+        return 2 if drawn == [RandomHorizontalFlip()] else 1
 
     @property
     def normalises_alike(self) -> bool:

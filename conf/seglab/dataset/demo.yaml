@@ -11,6 +11,7 @@ size: [128, 256]
 num_classes: 19  # or 20: the Cerebras scheme, which trains on void as class 0
 
 suggested:
+  auto: false
   size: ${..size}
   batch_size: 4
   steps: 100

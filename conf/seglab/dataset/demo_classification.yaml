@@ -11,6 +11,7 @@ val_samples: 64
 size: [64, 64]
 
 suggested:
+  auto: false
   size: ${..size}
   batch_size: 16
   steps: 100

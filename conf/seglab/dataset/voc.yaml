@@ -21,4 +21,4 @@ palette: [
 ]
 
 suggested:
-  steps: 20000
+  steps: ${seglab.auto:20000}

@@ -5,9 +5,10 @@ defaults:
   - override /model: segformer
   - _self_
 
+auto: false
 steps: 3000
 batch_size: 3
-validate_every: ${steps}  # once, so the score is the last step's and not the best of several
+validate_every: 0  # once, so the score is the last step's and not the best of several
 
 model:
   encoder: convnext_atto.d2_in1k

@@ -7,6 +7,7 @@ defaults:
   - override /hardware: cerebras
   - override /dataset: cityscapes
 
+auto: false
 batch_size: 32
 steps: 15000
 

@@ -5,6 +5,7 @@ defaults:
   - override /optimizer: sgd
   - override /dataset: cityscapes
 
+auto: false
 steps: 80000
 batch_size: 8
 validate_every: 0.1

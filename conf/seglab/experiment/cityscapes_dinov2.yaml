@@ -6,6 +6,7 @@ defaults:
   - override /tiling: windows
   - override /dataset: cityscapes
 
+auto: false
 steps: 40000
 batch_size: 8
 validate_every: 0.1

@@ -5,6 +5,7 @@ defaults:
   - override /tiling: windows
   - override /dataset: cityscapes
 
+auto: false
 steps: 160000
 batch_size: 8
 validate_every: 0.1

@@ -62,10 +62,18 @@ ENCODER_DECODER: Options = {
 }
 VIT: Options = {
     **COMMON,
-    **dict.fromkeys(("encoder", "pretrained")),
+    **dict.fromkeys(("encoder", "pretrained", "remember")),
     "num_classes": CLASSES,
     "decoder_channels": WIDTH,
     "drop_path_rate": SHARE,
+    "img_size": (1, 4096),
+}
+PYRAMID: Options = {
+    **COMMON,
+    **dict.fromkeys(("encoder", "pretrained")),
+    "num_classes": CLASSES,
+    "decoder_channels": WIDTH,
+    "output_stride": (1, 4),
 }
 UNET: Options = {**COMMON, "num_classes": CLASSES, "widths": WIDTH, "groups": WIDTH}
 CONVOLUTION: Options = {
@@ -81,6 +89,7 @@ TORCH_MODULES = ("torch.nn", "torch.nn.modules", "torch.nn.modules.conv")
 MODELS: Mapping[str, Options] = {
     "seglab.parts.EncoderDecoder": ENCODER_DECODER,
     "seglab.parts.TimmClassifier": CLASSIFIER,
+    "seglab.parts.Pyramid": PYRAMID,
     "seglab.parts.PlainViT": VIT,
     "seglab.parts.CerebrasUNet": UNET,
     **{f"{module}.Conv2d": CONVOLUTION for module in TORCH_MODULES},

@@ -112,7 +112,7 @@ def _training_sides(recipe: Mapping[str, Any]) -> list[float]:
 
 def _enlarges_too_much(recipe: Mapping[str, Any], side: int) -> bool:
     """Steps compound: a strip one pixel high, resized by its shorter side, is endless."""
-    growth, padding = 1.0, 0.0
+    growth, padding = max([1, *numbers(recipe.get("scale"))]), 0.0
     sizes = {tuple(numbers(recipe.get(name))) for name in ("size", "output_size", "eval_resize")}
     for kind, options in _steps(recipe, "eval"):
         factors = numbers(options.get("aug_scale_max"))

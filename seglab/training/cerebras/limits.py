@@ -23,6 +23,8 @@ def check_settings(experiment: Experiment) -> None:
             "loss: Cerebras cannot compile a loss that picks pixels by their value, as lovasz and "
             "custom do. Use another option, or a subclass of Loss that multiplies by a mask."
         )
+    if experiment.settings.minutes is not None:
+        raise ConfigError("minutes: Cerebras compiles for a number of steps. Give steps or epochs.")
     if experiment.settings.accumulate > 1:
         raise ConfigError(
             "accumulate: Cerebras' compiler cuts a batch into parts by itself. Use accumulate=1 "

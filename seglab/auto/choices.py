@@ -1,0 +1,79 @@
+"""What the rules work from besides the data, and what they give back."""
+
+from __future__ import annotations
+
+import json
+import math
+import shlex
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+DEFAULT_MINUTES = 10
+SMALL_SET = 500
+LONGEST_DEFAULT = 6
+"""In multiples of `DEFAULT_MINUTES`."""
+LAPTOP_CORES = 2
+CORES_IN_A_GPU = 100
+SECONDS_OUTSIDE_TRAINING = 15
+
+
+@dataclass(frozen=True)
+class Choice:
+    """Values by dotted key, or a group's option by the group's name, and why they were chosen."""
+
+    values: dict[str, Any]
+    reason: str
+
+    def overrides(self) -> Iterator[str]:
+        """The values as they are typed."""
+        for key, value in self.values.items():
+            text = json.dumps(value, separators=(",", ":")).replace('"', "")
+            yield shlex.quote(f"{key}={text}")
+
+
+def explained(choices: Sequence[Choice]) -> str:
+    """Each reason with what it led to, then one line that repeats it all without a survey."""
+    lines = [f"  {choice.reason}\n    {' '.join(choice.overrides())}" for choice in choices]
+    repeated = " ".join(word for choice in choices for word in choice.overrides())
+    return "\n".join(["Chosen for this data:", *lines, f"To repeat it: auto=false {repeated}"])
+
+
+@dataclass(frozen=True)
+class Budget:
+    """What a run may spend. It comes from counts and never from a clock, so choices repeat."""
+
+    work: float
+    """Seconds of one laptop core, which does 100 GFLOP in each."""
+    memory: int
+    """Bytes on each device."""
+    on_gpu: bool
+
+    @classmethod
+    def of(cls, minutes: float | None, pictures: int, cores: int, gpus: int, memory: int) -> Budget:
+        """Without `minutes`, a laptop's ten, and more for a large set."""
+        if minutes is None:
+            growth = min(max(math.sqrt(pictures / SMALL_SET), 1), LONGEST_DEFAULT)
+            minutes, cores = DEFAULT_MINUTES * growth, LAPTOP_CORES
+        seconds = max(60 * minutes - SECONDS_OUTSIDE_TRAINING, 30 * minutes)
+        # Small batches do not keep many cores busy.
+        return cls(seconds * (gpus * CORES_IN_A_GPU or cores**0.85), memory, gpus > 0)
+
+
+@dataclass(frozen=True)
+class Freedom:
+    """Which of the larger decisions the user has left open."""
+
+    network: bool
+    recipe: bool
+    """The recipe, the tiling and the pretrained encoder are all seglab's to replace."""
+
+
+def multiple_of(step: int, value: float) -> int:
+    """The nearest multiple, but not 0."""
+    return max(round(value / step), 1) * step
+
+
+def round_count(count: float) -> int:
+    """A whole number with two significant digits."""
+    return max(int(float(f"{count:.2g}")), 1)

@@ -1,0 +1,101 @@
+"""The rules for classification. docs/defaults.md gives them in a page."""
+
+from __future__ import annotations
+
+import math
+
+from seglab.auto.choices import Budget, Choice, Freedom, multiple_of, round_count
+from seglab.auto.frozen import Encoding, affordable_encoding, work_of_picture
+from seglab.auto.networks import largest_network
+from seglab.auto.survey import Survey
+
+BATCH = 32
+IMBALANCED = 3
+FEWEST_STEPS = 300
+MOST_EPOCHS = 30
+TRAINING_SHARE = 0.85
+
+PATCHES = range(64, 257, 8)
+BYTES_A_PATCH = 100
+FEW_PICTURES = 2000
+PASSES_TO_FINE_TUNE = 30
+SIDES = (96, 128, 160, 192, 224)
+WANTED_EPOCHS = 8
+
+
+def choose(survey: Survey, budget: Budget, freedom: Freedom) -> list[Choice]:
+    """Every setting, whether or not the user has made it already."""
+    # A patch is never less than four of the picture's own pixels wide.
+    most = min(max(survey.area // 16, PATCHES[0]), PATCHES[-1])
+    patches = range(PATCHES[0], most + 1, PATCHES.step)
+    encoding = affordable_encoding(survey, budget, freedom, patches, BYTES_A_PATCH)
+    lavish = budget.work > PASSES_TO_FINE_TUNE * survey.pictures * work_of_picture(most)
+    if encoding and not (lavish and survey.pictures > FEW_PICTURES):
+        return [*_frozen(survey, encoding), *_balance(survey)]
+    return [*_fine_tuned(survey, budget, freedom), *_balance(survey)]
+
+
+def _frozen(survey: Survey, encoding: Encoding) -> list[Choice]:
+    why = (
+        f"{survey.pictures:,} pictures and this time are too little to improve on a strong encoder"
+    )
+    optimizer = {"optimizer": "adamw", "optimizer.lr": 1e-3, "optimizer.head_lr_factor": 1.0}
+    return [
+        *encoding.choices(survey, why),
+        Choice(
+            {**optimizer, "optimizer.weight_decay": 1.0, "batch_size": _batch(survey)},
+            "Strong weight decay keeps the head from learning the pictures by heart.",
+        ),
+        _length(MOST_EPOCHS * survey.pictures / _batch(survey)),
+    ]
+
+
+def _fine_tuned(survey: Survey, budget: Budget, freedom: Freedom) -> list[Choice]:
+    network = largest_network(budget)
+    pixels = TRAINING_SHARE * budget.work / network.work_a_pixel
+    affordable = math.sqrt(pixels / (WANTED_EPOCHS * survey.pictures))
+    side = min(max(multiple_of(32, min(affordable, max(survey.size))), SIDES[0]), SIDES[-1])
+    choices = []
+    if freedom.network:
+        rates = {"optimizer.lr": 3e-4, "optimizer.head_lr_factor": 10.0, "optimizer.clip_norm": 1.0}
+        choices = [
+            Choice(
+                {"model": "timm", "model.name": network.encoder, "transforms.size": [side, side]},
+                "The largest network and pictures that there is time to train on.",
+            ),
+            Choice(
+                {"optimizer": "adamw", **rates, "batch_size": _batch(survey)},
+                "The new head must learn faster than the pretrained encoder.",
+            ),
+        ]
+    train = "transforms.train"
+    choices.append(
+        Choice(
+            {f"{train}.random_resized_crop.scale": [0.4, 1.0]},
+            "Pretrained weights need only mild augmentation.",
+        )
+    )
+    if survey.sided:
+        reason = "The classes have a left and a right, so a mirror image would mislead."
+        choices.append(Choice({f"{train}.random_horizontal_flip.p": 0.0}, reason))
+    pictures = min(pixels / side**2, MOST_EPOCHS * survey.pictures)
+    return [*choices, _length(pictures / _batch(survey))]
+
+
+def _batch(survey: Survey) -> int:
+    return min(BATCH, multiple_of(4, survey.pictures / 4))
+
+
+def _balance(survey: Survey) -> list[Choice]:
+    most, fewest = max(survey.shown, default=1), min(survey.shown, default=1)
+    if most < IMBALANCED * fewest:
+        return []
+    reason = f"Classes have from {fewest:,} to {most:,} pictures, so the rare ones weigh more."
+    return [Choice({"loss.frequency_power": -0.5}, reason)]
+
+
+def _length(steps: float) -> Choice:
+    return Choice(
+        {"steps": round_count(max(steps, FEWEST_STEPS)), "validate_every": 0},
+        "The time goes into training, and only the end is scored.",
+    )
