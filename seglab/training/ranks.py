@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import itertools
 import logging
 import os
@@ -88,6 +89,8 @@ def join_ranks(place: Place, device: torch.device) -> Iterator[Ranks]:
     if place.count == 1:
         yield Ranks(place)
         return
+    # A failed job's Trainer holds its connections, and the other ranks wait until they close.
+    gc.collect()
     on_gpu = device.type == "cuda"
     if on_gpu:
         torch.cuda.set_device(place.local_rank)

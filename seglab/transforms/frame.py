@@ -83,12 +83,12 @@ class Frame:
         self._extras = extras
 
     def rescale(self, affine: ChannelAffine) -> None:
-        """Experiment a normalisation of the image."""
+        """Plan a normalisation of the image."""
         self._affine = affine if self._affine is None else self._affine.then(affine)
         self.is_tensor = True
 
     def resize(self, size: Size, kernel: Kernel, loose: bool = False) -> None:
-        """Experiment a resize. If it is `loose`, a later crop may snap to whole source pixels."""
+        """Plan a resize. If it is `loose`, a later crop may snap to whole source pixels."""
         if size == self.size:
             return
         self._image = self.image
@@ -98,7 +98,7 @@ class Frame:
         self.size, self._kernel, self._loose = size, kernel, loose
 
     def flip(self, horizontally: bool = False, vertically: bool = False) -> None:
-        """Experiment a mirroring."""
+        """Plan a mirroring."""
         self._mirrored ^= horizontally
         self._upended ^= vertically
 

@@ -18,6 +18,8 @@ COMPANIONS = {
     "transforms=dit": ["dataset=demo_classification"],
     "transforms=resized_crop": ["dataset=demo_classification"],
     "optimizer=custom": ["optimizer._target_=torch.optim.RMSprop"],
+    "loss=custom": ["loss._target_=torch.nn.CrossEntropyLoss"],
+    "task=classification": ["dataset=demo_classification"],
 }
 
 

@@ -71,7 +71,8 @@ def test_earlier_results_are_replaced_only_when_asked_and_are_not_inputs(predict
 
 def test_an_input_is_never_replaced(predict):
     pixels = save_picture("data/masks/a.png")
-    assert "never replaced" in predict("input=data/masks", "output=data", "overwrite=true").output
+    refused = predict("input=data/masks", "output=data", "overwrite=true")
+    assert "holds the input pictures" in refused.output
     np.testing.assert_array_equal(Image.open("data/masks/a.png"), pixels)
 
 
