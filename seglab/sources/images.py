@@ -50,6 +50,13 @@ class Blob(NamedTuple):
 
     name: str
     data: bytes
+    draw: Callable[[], Array] | None = None
+    """Makes pixels that no picture file holds. `data` is then all that they are made from."""
+
+    @classmethod
+    def of(cls, name: str, values: Array) -> Blob:
+        """An array, (H, W) or (H, W, C), in place of a file."""
+        return cls(name, f"{values.shape}{values.dtype}".encode() + values.tobytes(), values.copy)
 
     @classmethod
     def read(cls, path: str | Path) -> Blob:
@@ -110,6 +117,10 @@ class Decoder:
             return _colour_mask(values, blob)
         return _whole_numbers(np.ascontiguousarray(values[..., 0]), blob, labels.soft)
 
+    def bands(self, blob: Blob) -> Array:
+        """Every band as stored, (H, W, C)."""
+        return self._decode(blob).values
+
     def palette(self, blob: Blob) -> Array | None:
         """The colour of each index, if the file is a PNG or a GIF of indices."""
         is_indexed = blob.data.startswith(b"GIF") or blob.data[1:4] + blob.data[25:26] == b"PNG\3"
@@ -120,6 +131,8 @@ class Decoder:
         return self._decode(blob).orientation in UPRIGHT
 
     def _decode(self, blob: Blob) -> codecs.Pixels:
+        if blob.draw is not None:
+            return codecs.Pixels(np.atleast_3d(np.ascontiguousarray(blob.draw())), None, 1)
         try:
             values, palette, orientation = codecs.decode(blob.data, self.max_pixels)
         except codecs.TooLargeError as error:
