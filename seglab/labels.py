@@ -21,6 +21,9 @@ Colour = tuple[int, int, int]
 
 STRAYS_SHOWN = 4
 UNLABELLED_COLOUR = (0, 0, 0)
+NO_DATA = -9999
+"""In a mask as stored: a pixel that its file marks as no data. Every scheme ignores it."""
+PIXELS_AT_ONCE = 2**24
 
 
 @dataclass(frozen=True)
@@ -63,11 +66,17 @@ class LabelScheme:
         """The type of an encoded class mask."""
         return np.uint8 if self.ignore_label <= 255 else np.uint16
 
-    def encode(self, raw_mask: Array, file: object = "mask") -> Array:
-        """Turn a mask as stored into class numbers, or opacity. A stray label is a DataError."""
+    def encode(self, raw_mask: Array, file: object = "mask", gaps: Array | None = None) -> Array:
+        """Turn a mask as stored into class numbers, or opacity. A stray label is a DataError.
+
+        `gaps` marks further pixels to ignore.
+        """
         if self.soft and raw_mask.ndim == 2:
-            return raw_mask.astype(np.float32) / np.float32(np.iinfo(raw_mask.dtype).max)
+            opacity = raw_mask.astype(np.float32) / np.float32(np.iinfo(raw_mask.dtype).max)
+            return opacity if gaps is None else np.where(gaps, self.ignore_label, opacity)
         mask = self._look_up(raw_mask)
+        if gaps is not None:
+            mask[gaps] = self.ignore_label
         stray = mask == self._stray
         if stray.any():
             raise DataError.of(self._stray_fault(raw_mask[stray], str(file)))
@@ -129,12 +138,16 @@ class LabelScheme:
         return table
 
     def _look_up(self, raw: Array) -> Array:
+        if raw.size > PIXELS_AT_ONCE and len(raw) > 1:  # `take` widens its indices to 8 bytes.
+            return np.concatenate([self._look_up(half) for half in np.array_split(raw, 2)])
         if raw.ndim == 3:
             return self._colour_table.take(_pack(raw))
         if raw.dtype == self._value_table.dtype == np.uint8:
             return cv2.LUT(raw, self._value_table[:256])
         if raw.dtype.kind == "i":
-            raw = np.where(raw < 0, 2**16, raw.astype(np.int64))
+            mask = self._value_table.take(np.where(raw < 0, 2**16, raw.astype(int)), mode="clip")
+            mask[raw == NO_DATA] = self.ignore_label
+            return mask
         return self._value_table.take(raw, mode="clip")
 
     def _stray_fault(self, strays: Array, file: str) -> Fault:

@@ -15,7 +15,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from seglab.config.build import build, convert, plain
 from seglab.config.compose import compose, respell
-from seglab.config.datasets import build_dataset
+from seglab.config.datasets import survey_dataset
 from seglab.errors import ConfigError
 from seglab.inspection.check import check_dataset
 from seglab.inspection.report import Report
@@ -63,7 +63,7 @@ def build_report(config: DictConfig) -> Report:
     )
     # Without the model, the recipe does not load timm to look up its weights' statistics.
     data = OmegaConf.masked_copy(config, [str(key) for key in config if key != "model"])
-    return check_dataset(build_dataset(data), max(threads, 1))
+    return check_dataset(survey_dataset(data), max(threads, 1))
 
 
 def build_preview(settings: Mapping[str, DictConfig]) -> Preview:

@@ -8,7 +8,7 @@ import torch
 from omegaconf import DictConfig
 
 from seglab.config.build import build, construct, convert, plain
-from seglab.config.datasets import build_dataset
+from seglab.config.datasets import survey_dataset
 from seglab.config.losses import mask_format
 from seglab.config.recipes import build_recipe
 from seglab.config.steps import build_preset
@@ -26,9 +26,9 @@ MASK_DTYPES = {"int32": torch.int32, "int64": torch.int64}
 def build_datamodule(
     config: DictConfig, labels: LabelScheme | None = None, hardware: Hardware | None = None
 ) -> DataModule:
-    """Check the data groups and assemble them. No data is read until the module is used."""
+    """Check the data groups and assemble them. Only `auto` options have any data read now."""
     preset = build_preset(plain(config.transforms))
-    dataset = build_dataset(config, preset)
+    dataset = survey_dataset(config, preset)
     recipe = build_recipe(config, dataset, preset)
     hardware = hardware or build(config.hardware, "hardware")
     options = construct(LoaderOptions, config.loader, "loader")

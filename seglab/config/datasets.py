@@ -6,6 +6,7 @@ from pathlib import Path
 from omegaconf import DictConfig
 
 from seglab.config.build import build, convert, plain
+from seglab.config.pixels import measured, without_auto
 from seglab.config.steps import build_preset
 from seglab.errors import ConfigError
 from seglab.sources.base import DataSet
@@ -31,9 +32,15 @@ def build_dataset(config: DictConfig, preset: Preset | None = None) -> DataSet:
         raise ConfigError(f"dataset: {error}") from None
 
 
+def survey_dataset(config: DictConfig, preset: Preset | None = None) -> DataSet:
+    """The same, with the options that are `auto` read off the training pictures."""
+    preset = preset or build_preset(plain(config.transforms))
+    return measured(build_dataset(config, preset), plain(config.dataset), preset.keeps_16_bits)
+
+
 def _described(config: DictConfig) -> DataSet:
     """The data set as its own group describes it, before the recipe has a say."""
-    options = plain(config.dataset)
+    options = without_auto(plain(config.dataset))
     task = options.get("task")
     dataset = build({k: v for k, v in options.items() if k not in FOR_OTHER_GROUPS}, "dataset")
     if not isinstance(dataset, DataSet):

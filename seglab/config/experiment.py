@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import json
 from collections.abc import Mapping, Sequence
@@ -19,6 +20,7 @@ from seglab.config.lightning import build_callbacks, build_logging, trainer_argu
 from seglab.config.losses import build_loss
 from seglab.config.models import build_model, try_model
 from seglab.config.optimizers import build_optimizer
+from seglab.config.pixels import KEPT_BY_A_RUN, kept, recorded
 from seglab.errors import ConfigError
 from seglab.run_folder import RunFolder, find_checkpoint
 from seglab.tasks.base import Parts, Task
@@ -45,8 +47,12 @@ def build_experiment(
     folder = RunFolder(Path(str(resolved["output_dir"]), name).expanduser(), name) if name else None
     if folder and (earlier := as_begun(folder, resolved, typed or {})):
         resolved, config = earlier, OmegaConf.create(earlier)
+    elif folder and folder.has_begun:
+        config = _with_pixels_as_begun(config, folder)
+        resolved["dataset"] = plain(config.dataset)
     hardware = hardware or build(resolved["hardware"], "hardware")
     data = build_datamodule(config, hardware=hardware)
+    resolved["dataset"] |= recorded(resolved["dataset"], data.dataset)
     if data.dataset.root is not None:  # So that the checkpoint finds its data from any folder.
         resolved["dataset"]["root"] = str(data.dataset.root.absolute())
     has_masks, task = data.dataset.has_masks, _task_class(resolved["task"], data.task)
@@ -83,6 +89,14 @@ def build_experiment(
     size = experiment.windows.size if experiment.windows else data.recipe.eval.output_size
     try_model(json.dumps(resolved["model"]), has_masks, size)
     return experiment
+
+
+def _with_pixels_as_begun(config: DictConfig, folder: RunFolder) -> DictConfig:
+    """A run keeps what it measured, though files may have been mended since."""
+    typed, config = folder.first_overrides(), copy.deepcopy(config)
+    keys = [key for key in KEPT_BY_A_RUN if f"dataset.{key}" not in typed]
+    config.dataset.update(kept(config.dataset, folder.read_config()["dataset"], keys))
+    return config
 
 
 def _settings(config: dict[str, Any]) -> Settings:

@@ -16,6 +16,7 @@ from seglab.config.compose import compose, quoted
 from seglab.config.datasets import build_dataset
 from seglab.config.from_checkpoint import SECTIONS
 from seglab.config.models import restore_model
+from seglab.config.pixels import LEARNT, kept
 from seglab.config.recipes import build_recipe
 from seglab.config.steps import build_preset
 from seglab.config.trust.form import check_form
@@ -66,7 +67,9 @@ def restore_predictor(
             )
     if files[1:]:
         log.info("Averaging the %d finished runs in %s.", len(files), config.checkpoint)
-    return checkpoints, dataclasses.replace(members[0], others=members[1:])
+    read_as = members[0].dataset
+    rest = [dataclasses.replace(member, read_as=read_as) for member in members[1:]]
+    return checkpoints, dataclasses.replace(members[0], others=rest)
 
 
 def describe_prediction(config: DictConfig) -> str:
@@ -78,14 +81,21 @@ def describe_prediction(config: DictConfig) -> str:
 
 def _interface(member: Predictor) -> tuple[Any, ...]:
     dataset = member.dataset
-    return member.task, member.labels.names, dataset.channels, dataset.fields.extras
+    is_scaled = dataset.pixel_range is not None
+    return member.task, member.labels.names, dataset.channels, dataset.fields.extras, is_scaled
 
 
 def read_checkpoint(config: DictConfig) -> Checkpoint:
-    """The checkpoint of a command, once it is clear that its config runs no foreign code."""
+    """The checkpoint of a command, once it is clear that its config runs no foreign code.
+
+    A data set that the user has chosen gets the checkpoint's values for its `auto` options.
+    """
     checkpoint = load_checkpoint(find_checkpoints(str(config.checkpoint))[0])
     trusted = convert(config.trust, bool, "trust")
     check_form(checkpoint, SECTIONS, trusted)
+    for key, value in kept(config.dataset, checkpoint.config["dataset"], LEARNT).items():
+        if "$" not in repr(value):  # It would be taken for an interpolation.
+            config.dataset[key] = value
     if not trusted:
         checkpoint = vetted(checkpoint, {key: plain(config[key]) for key in SECTIONS})
     return dataclasses.replace(checkpoint, resume=None)

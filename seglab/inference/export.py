@@ -7,7 +7,7 @@ import io
 import json
 import logging
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -22,6 +22,7 @@ from seglab.inference.onnx_graph import RawModel
 from seglab.inference.predictor import Predictor
 from seglab.inference.segmenter import class_logits
 from seglab.sample import Array, Sample, Size
+from seglab.sources.pixels import PixelType, Ranges, same_units
 from seglab.transforms.cropping import AdmCrop
 
 if TYPE_CHECKING:
@@ -49,7 +50,7 @@ class ExportOptions:
 
     output: Path
     overwrite: bool = False
-    dtype: Literal["uint8", "uint16"] = "uint8"
+    dtype: PixelType | None = None
     extras_dtype: Literal["uint8", "uint16", "float32"] = "uint16"
 
     def __post_init__(self) -> None:
@@ -61,6 +62,7 @@ class ExportOptions:
 
 def export_onnx(predictor: Predictor, options: ExportOptions, output: Output) -> None:
     """Write the predictor, which must be on the CPU, if onnxruntime gives its results."""
+    options = replace(options, dtype=_input_type(predictor, options.dtype))
     example = _example(predictor, options, TRACED_SIZE, seed=0)
     model = _described(_traced(RawModel(predictor, example), example), predictor, example)
     difference = max(_compare(model, predictor, options, *check) for check in CHECKS)
@@ -78,6 +80,20 @@ def export_onnx(predictor: Predictor, options: ExportOptions, output: Output) ->
         log.info("The graph runs whole images: tiling=windows is not part of it.")
 
 
+def _input_type(predictor: Predictor, asked: PixelType | None) -> PixelType:
+    dataset = predictor.dataset
+    own = dataset.pixel_type
+    chosen = asked or own or "uint8"
+    can_scale = dataset.pixel_range is not None or chosen in ("uint8", "uint16")
+    if not can_scale or (own is not None and not same_units(chosen, own)):
+        raise ConfigError(
+            f"dtype={chosen}: the model was trained on {own or 'uint8 or uint16'} pictures. "
+            f"Leave the key out, or say how to read the other type: dataset.pixel_type={chosen} "
+            "'dataset.pixel_range=[LOW,HIGH]'."
+        )
+    return chosen
+
+
 def _inputs(sample: Sample) -> dict[str, Array]:
     return {"image": sample.image, **sample.extras}
 
@@ -86,14 +102,19 @@ def _example(predictor: Predictor, options: ExportOptions, size: Size, seed: int
     """Smooth blobs of colour, which a model answers more as it would a picture than noise."""
     generator = torch.Generator().manual_seed(seed)
 
-    def blobs(channels: int, dtype: str) -> Array:
+    def blobs(channels: int, dtype: str, ranges: Ranges | None = None) -> Array:
         coarse = torch.rand(1, channels, 9, 9, generator=generator)
         levels = functional.interpolate(coarse, size, mode="bilinear")[0].permute(1, 2, 0).numpy()
-        return np.ascontiguousarray(levels * (65535 if dtype == "uint16" else 255), dtype)
+        low, high = np.reshape(ranges or (0, 65535 if dtype == "uint16" else 255), (-1, 2)).T
+        values = low + levels * (high - low)
+        if dtype != "float32":
+            values = values.clip(np.iinfo(dtype).min, np.iinfo(dtype).max)
+        return np.ascontiguousarray(values, dtype)
 
     dataset = predictor.dataset
     extras = {name: blobs(count, options.extras_dtype) for name, count in dataset.fields.extras}
-    return Sample("example", blobs(dataset.channels, options.dtype), extras=extras)
+    image = blobs(dataset.channels, str(options.dtype), dataset.pixel_range)
+    return Sample("example", image, extras=extras)
 
 
 def _traced(model: RawModel, example: Sample) -> bytes:
@@ -113,7 +134,8 @@ def _traced(model: RawModel, example: Sample) -> bytes:
             torch.onnx.export(
                 model.eval(),
                 tuple(
-                    torch.from_numpy(values.astype(np.int32))[None] for values in inputs.values()
+                    torch.from_numpy(v if v.dtype.kind == "f" else v.astype(np.int32))[None]
+                    for v in inputs.values()
                 ),
                 file,
                 input_names=list(inputs),
@@ -140,6 +162,7 @@ def _described(content: bytes, predictor: Predictor, example: Sample) -> ModelPr
         "class_names": json.dumps(labels.names),
         "class_colours": json.dumps(labels.colours),
         "preprocessing": str(predictor.pipeline),
+        "pixel_range": json.dumps(predictor.dataset.pixel_range),
     }
     onnx.helper.set_model_props(model, metadata)
     return model
@@ -151,7 +174,7 @@ def _compare(
     """Check the preprocessing, then the model on the same input. Returns the logits' gap."""
     samples = [_example(predictor, options, size, seed) for seed in range(1, count + 1)]
     logits, given = _run(model, samples)
-    prepared = [predictor.pipeline(sample) for sample in samples]
+    prepared = [predictor.pipeline(predictor.read(s.image, s.extras)) for s in samples]
     wanted = np.stack([sample.image for sample in prepared]).transpose(0, 3, 1, 2)
     halves = any(isinstance(step, AdmCrop) for _, step in predictor.pipeline.steps)
     _check_close(

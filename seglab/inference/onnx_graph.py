@@ -17,6 +17,7 @@ from torch.overrides import TorchFunctionMode
 from seglab.errors import ConfigError
 from seglab.inference.predictor import Predictor
 from seglab.sample import Sample
+from seglab.sources.pixels import HUGE, ORDINARY_VALUES, WHITE, low_and_gain
 from seglab.transforms.cropping import AdmCrop, CenterCrop, CropOrPad
 from seglab.transforms.frame import Frame
 from seglab.transforms.garden import Fit
@@ -52,6 +53,8 @@ class RawModel(nn.Module):
         super().__init__()
         self.model = predictor.model
         self.segments = predictor.dataset.has_masks
+        self.ranges, self.nodata = predictor.dataset.pixel_range, predictor.dataset.nodata
+        example = predictor.read(example.image, example.extras)
         self.limit = float(np.iinfo(example.image.dtype).max)
         self.steps = predictor.pipeline.steps
         self.affines = {}
@@ -63,7 +66,8 @@ class RawModel(nn.Module):
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The logits, the classes and, to check the preprocessing by, the model's own input."""
-        values = torch.cat([layer.float() for layer in inputs], 3).permute(0, 3, 1, 2)
+        image, *extras = (layer.float() for layer in inputs)
+        values = torch.cat([self._levels(image), *extras], 3).permute(0, 3, 1, 2)
         size = size_of(values)
         planes = Planes(values, torch.zeros(2, dtype=torch.int64), size, self.limit)
         for name, step in self.steps:
@@ -82,6 +86,22 @@ class RawModel(nn.Module):
         if self.segments and int(logits.shape[1]) == 1:
             logits = torch.cat([torch.zeros_like(logits), logits], 1)
         return logits, logits.argmax(1), planes.values
+
+    def _levels(self, image: Tensor) -> Tensor:
+        """The graph's form of `gaps_in` and `to_levels`."""
+        if self.ranges is None:
+            return image
+        low, gain = map(torch.from_numpy, low_and_gain(self.ranges))
+        real = image.abs() < HUGE  # False for NaN too.
+        if self.nodata is not None and self.nodata != "auto":
+            unmarked = image != self.nodata
+            if self.nodata in ORDINARY_VALUES:
+                unmarked = unmarked.float().amax(3, keepdim=True) > 0
+            real = real & unmarked
+        if self.nodata is not None:
+            real = real.float().amin(3, keepdim=True) > 0
+        levels = ((image - low) * gain).clamp(0, WHITE).round()
+        return torch.where(real, levels, torch.zeros_like(levels))
 
 
 def size_of(values: Tensor) -> Tensor:

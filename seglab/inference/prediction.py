@@ -26,7 +26,7 @@ def predict_files(predictor: Predictor, options: PredictOptions, method: str) ->
 
     `method` stands for the weights and settings. Results that it gave before are not made again.
     """
-    pictures = find_pictures(options.input, options)
+    pictures = predictor.dataset.inputs(find_pictures(options.input, options))
     unreadable: list[str] = []
     with options.folder("predict") as output:
         _keep_out_of_input(output.folder, options.input, pictures.values())

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -24,6 +24,7 @@ from seglab.inference.windows import Windows
 from seglab.labels import LabelScheme
 from seglab.sample import Array, Sample, TaskName
 from seglab.sources.base import DataSet
+from seglab.sources.pixels import Pixels, relevelled
 from seglab.transforms.affine import ChannelAffine
 from seglab.transforms.pipeline import Pipeline
 
@@ -35,7 +36,7 @@ PILLOW_MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Predictor(ABC):
-    """Call it with a path, a Pillow image or an (H, W, C) array of uint8 or uint16."""
+    """Call it with a path, a Pillow image or an (H, W, C) array of raw values."""
 
     model: nn.Module
     labels: LabelScheme
@@ -46,6 +47,8 @@ class Predictor(ABC):
     tta: TTA | None = None
     others: Sequence[Predictor] = ()
     """Further members of an ensemble, each of which prepares a picture in its own way."""
+    read_as: DataSet | None = None
+    """For such a member: the data set of the first, which reads the pictures for all."""
 
     def __post_init__(self) -> None:
         _ = self.engine  # Options that do not suit the task are refused now.
@@ -71,8 +74,12 @@ class Predictor(ABC):
         if isinstance(picture, Image.Image):
             picture = self._from_pillow(picture)
         image = _checked("The picture", picture, self.dataset.channels)
-        if image.dtype not in (np.uint8, np.uint16):
+        if image.dtype.kind not in "uif":
+            raise DataError(f"The picture is {image.dtype}. Give raw pixels, as numbers.")
+        dataset = self.dataset
+        if image.dtype not in (np.uint8, np.uint16) and dataset.pixel_range is None:
             raise DataError(f"The picture is {image.dtype}. Give raw pixels, as uint8 or uint16.")
+        image, gaps, _ = dataset.decoder.levelled(Pixels(image), dataset.channels, "The picture")
         maps = {}
         for name, channels in self.dataset.fields.extras:
             if name not in (extras or {}):
@@ -80,13 +87,18 @@ class Predictor(ABC):
             maps[name] = _checked(name, (extras or {})[name], channels)
             if maps[name].shape[:2] != image.shape[:2]:
                 raise DataError(f"{name} must have the picture's size, {image.shape[:2]}.")
-        return Sample("picture", image, extras=maps, ignore_label=self.labels.ignore_label)
+        return Sample(
+            "picture", image, extras=maps, ignore_label=self.labels.ignore_label, gaps=gaps
+        )
 
     def prepare(self, sample: Sample) -> tuple[Sample, Tensor, Normalise]:
         """The transformed sample, its image as a batch of one, and what remains to be done to it.
 
         Normalising is put off where the recipe allows, since floats take four times the memory.
         """
+        if self.read_as is not None:
+            ranges = self.read_as.pixel_range, self.dataset.pixel_range
+            sample = replace(sample, image=relevelled(sample.image, *ranges))
         body, finish = self.pipeline.split_normalisation()
         prepared = body(sample)
         exact = finish.for_dtype(prepared.image.dtype) if finish else None

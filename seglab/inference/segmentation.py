@@ -120,6 +120,9 @@ class SegmentationPredictor(Predictor):
             mask[placement.source.slices] = prediction.numpy()
         if mask.dtype != np.uint8:
             mask = mask.astype(np.uint16)
+        if sample.gaps is not None:
+            mask = mask.astype(self.labels.dtype, copy=False)
+            mask[sample.gaps] = self.labels.ignore_label
         return Segmentation(mask, self.labels, sample.image, self.pipeline.to_picture)
 
     def files(self, names: Sequence[str], options: PredictOptions) -> dict[str, list[str]]:

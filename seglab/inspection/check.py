@@ -17,6 +17,7 @@ from seglab.inspection.suggested_overrides import starting_overrides
 from seglab.parallel import in_parallel
 from seglab.progress import with_progress
 from seglab.sources.base import NO_CLASSES, DataSet, Source
+from seglab.sources.orientation import UNCLEAR_ORIENTATION
 from seglab.sources.storage import is_picture
 from seglab.splits.splits import Splits
 
@@ -118,6 +119,8 @@ def _illustrated(finding: Finding, checks: Mapping[str, SplitCheck]) -> Finding:
     draw = thumbnails.of_sample
     if finding.kind in (BLENDED_MASK, JPEG_MASK):
         draw = thumbnails.of_border
+    elif finding.kind == UNCLEAR_ORIENTATION:
+        draw = thumbnails.of_both_ways
     pictures: list[Thumbnail] = []
     for fault in finding.faults[:THUMBNAILS]:
         owner = next((c for c in checks.values() if fault.file in c.suspects), None)

@@ -1,5 +1,6 @@
 """Checks each sample of a split, and keeps only the totals and the faults."""
 
+import math
 from collections import Counter
 from dataclasses import dataclass, field
 
@@ -9,7 +10,7 @@ import numpy as np
 from seglab.errors import DataError, Fault
 from seglab.inspection.blended_masks import blending_fault
 from seglab.inspection.value_counts import Value, ValueCounts, count_values, meanings
-from seglab.labels import Colour, LabelScheme
+from seglab.labels import NO_DATA, Colour, LabelScheme
 from seglab.sample import Array, Sample, Size
 from seglab.sources.base import Source, Stored
 from seglab.sources.cityscapes_labels import (
@@ -41,6 +42,8 @@ class SampleCheck:
     size: Size | None = None
     moments: Array | None = None
     """The mean and the mean square of each channel, extras last. Pictures are scaled to 0..1."""
+    measured: int = 0
+    """The pixels that have data, which the moments are of."""
 
 
 def check_sample(source: Source, index: int) -> SampleCheck:
@@ -51,17 +54,18 @@ def check_sample(source: Source, index: int) -> SampleCheck:
     except DataError as error:
         check.faults += faults_of(error, source.id(index))
         return check
-    mask = None
+    mask = gaps = None
     try:
         sample = source.reading.sample(source.id(index), stored)
     except DataError as error:
         check.faults += faults_of(error, stored.image.name)
     else:
         _measure(check, sample)
-        mask = sample.mask
+        mask, gaps = sample.mask, sample.gaps
+        del sample  # A large picture is not held while its mask is counted.
     if stored.label is not None:
         check.values = {stored.label: 1}
-    _check_mask(check, source, stored, mask)
+    _check_mask(check, source, stored, mask, gaps)
     return check
 
 
@@ -80,7 +84,13 @@ def faults_of(error: DataError, file: str) -> tuple[Fault, ...]:
     return error.faults or (Fault("cannot be used", file, str(error), ""),)
 
 
-def _check_mask(check: SampleCheck, source: Source, stored: Stored, mask: Array | None) -> None:
+def _check_mask(
+    check: SampleCheck,
+    source: Source,
+    stored: Stored,
+    mask: Array | None,
+    gaps: Array | None = None,
+) -> None:
     if stored.mask is None:
         return
     labels = source.labels
@@ -93,21 +103,31 @@ def _check_mask(check: SampleCheck, source: Source, stored: Stored, mask: Array 
                 Fault("mask is a prediction", stored.mask.name, detail, PREDICTED_FIX)
             ]
         if not labels.soft:
-            check.values = count_values(mask)
+            check.values = _values_outside(gaps, mask)
         if not labels.soft and mask.ndim == 2:
             shown = _shown_colours(source.reading.decoder.palette(stored.mask), check.values)
             check.palette = dict.fromkeys(shown, stored.mask.name)
         if not labels.soft and not _takes_any_grey(labels):
             check.damage = blending_fault(stored.mask, mask, len(check.values))
         if labels.num_classes:
-            encoded = labels.encode(mask, stored.mask.name)
+            encoded = labels.encode(mask, stored.mask.name, gaps)
             if labels.soft:
+                encoded = encoded if gaps is None else encoded[~gaps]
                 opaque = round(float(encoded.sum(dtype=np.float64)))
                 pixels = (encoded.size - opaque, opaque)
                 check.values = {number: n for number, n in enumerate(pixels) if n}
             check.faults += _train_id_faults(check.values, labels, stored.mask.name)
     except DataError as error:
         check.faults += [f for f in faults_of(error, stored.mask.name) if f not in check.faults]
+
+
+def _values_outside(gaps: Array | None, mask: Array) -> dict[Value, int]:
+    if gaps is None:
+        return count_values(mask)
+    values = {} if gaps.all() else count_values(mask[~gaps][None])
+    if mask.ndim == 2:
+        values[NO_DATA] = values.get(NO_DATA, 0) + int(np.count_nonzero(gaps))
+    return values
 
 
 def _shown_colours(palette: Array | None, used: dict[Value, int]) -> list[tuple[Colour, int]]:
@@ -134,14 +154,16 @@ def _measure(check: SampleCheck, sample: Sample) -> None:
     check.size = sample.size
     white = np.iinfo(sample.image.dtype).max
     layers = [(sample.image, white), *((values, 1) for values in sample.extras.values())]
-    mean, deviation = np.hstack([_mean_and_deviation(values) / unit for values, unit in layers])
+    real = None if sample.gaps is None else (~sample.gaps).view(np.uint8)
+    check.measured = math.prod(sample.size) if real is None else int(np.count_nonzero(real))
+    mean, deviation = np.hstack([_mean_and_deviation(each, real) / unit for each, unit in layers])
     check.moments = np.stack([mean, mean**2 + deviation**2])
 
 
-def _mean_and_deviation(values: Array) -> Array:
+def _mean_and_deviation(values: Array, real: Array | None) -> Array:
     # OpenCV takes four channels at a time.
     parts = [values[..., first : first + 4] for first in range(0, values.shape[2], 4)]
-    return np.hstack([np.reshape(cv2.meanStdDev(part), (2, -1)) for part in parts])
+    return np.hstack([np.reshape(cv2.meanStdDev(part, mask=real), (2, -1)) for part in parts])
 
 
 @dataclass
@@ -166,6 +188,7 @@ class SplitCheck:
     readable: list[int] = field(default_factory=list)
     moments: Array | float = 0.0
     """The samples' moments, each multiplied by its pixel count."""
+    measured: int = 0
 
     def __post_init__(self) -> None:
         self._meanings: dict[Value, int] = meanings(self.source.labels)
@@ -192,7 +215,7 @@ class SplitCheck:
         if classes == {self.source.labels.ignore_label} and self.source.labels.num_classes:
             self.unlabelled.append(result.index)
         if result.size and result.moments is not None:
-            height, width = result.size
             self.sizes[result.size] += 1
             self.readable.append(result.index)
-            self.moments = self.moments + result.moments * height * width
+            self.moments = self.moments + result.moments * result.measured
+            self.measured += result.measured

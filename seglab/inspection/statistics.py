@@ -62,8 +62,7 @@ class SplitStatistics:
 
 
 def _channel_statistics(survey: SplitCheck) -> tuple[list[float], list[float]]:
-    pixels = sum(height * width * count for (height, width), count in survey.sizes.items())
-    if not pixels:
+    if not survey.measured:
         return [], []
-    mean, square = np.divide(survey.moments, pixels)
+    mean, square = np.divide(survey.moments, survey.measured)
     return mean.round(6).tolist(), np.sqrt((square - mean**2).clip(0)).round(6).tolist()

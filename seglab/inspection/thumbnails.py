@@ -3,6 +3,7 @@
 import base64
 import io
 from contextlib import suppress
+from dataclasses import replace
 
 import cv2
 import numpy as np
@@ -34,6 +35,20 @@ def of_sample(source: Source, index: int, caption: str) -> list[Thumbnail]:
     return _joined(panels, caption)
 
 
+def of_both_ways(source: Source, index: int, caption: str) -> list[Thumbnail]:
+    """The mask over the picture as viewers show it, and as it is stored."""
+    thumbnails = []
+    with suppress(DataError):
+        image, mask = source.stored(index).image, source.raw_mask(index)
+        for turned in (True, False):
+            decoder = replace(source.reading.decoder, exif_orientation=turned)
+            picture = _picture(decoder, image, source.reading.channels)
+            blend = picture // 2 + _as_stored(mask) // 2
+            option = f"dataset.exif_orientation={str(turned).lower()}"
+            thumbnails += _joined([picture, blend], f"{caption}: {option}")
+    return thumbnails
+
+
 def of_border(source: Source, index: int, caption: str) -> list[Thumbnail]:
     """A mask, and a close-up of its sharpest borders."""
     mask = source.raw_mask(index)
@@ -55,7 +70,7 @@ def of_pair(samples: list[tuple[Source, int]], caption: str) -> list[Thumbnail]:
 def of_file(source: Source, file: str) -> list[Thumbnail]:
     """A file that belongs to no sample, if it is a picture."""
     with suppress(DataError):
-        picture = _picture(source.reading.decoder, Blob.read(file), 3)
+        picture = _picture(source.reading.decoder.unscaled, Blob.read(file), 3)
         # Stretched, or a mask of small numbers would be black.
         stretched = picture * np.uint8(255 // max(int(picture.max()), 1))
         return _joined([stretched], file)
@@ -64,7 +79,9 @@ def of_file(source: Source, file: str) -> list[Thumbnail]:
 
 def _picture(decoder: Decoder, blob: Blob, channels: int) -> Array:
     image = decoder.image(blob, channels)
-    image = shrink(image[..., :3] if channels >= 3 else image[..., [0, 0, 0]], SIDE)
+    # Shrunk before its channels are chosen, which would copy a huge picture whole.
+    image = np.atleast_3d(shrink(image if channels <= 4 else image[..., :3], SIDE))
+    image = image[..., :3] if channels >= 3 else image[..., [0, 0, 0]]
     if image.dtype == np.uint8:
         return image
     return (image * (255 / max(int(image.max()), 1))).astype(np.uint8)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from seglab.labels import Colour, LabelScheme
+from seglab.labels import NO_DATA, Colour, LabelScheme
 from seglab.sample import Array
 
 Value = int | Colour
@@ -44,7 +44,7 @@ def meanings(labels: LabelScheme) -> dict[Value, int]:
     if labels.stored_colours:
         return dict(labels.stored_colours)
     unchanged = [(value, value) for value in (*range(labels.num_classes), labels.ignore_label)]
-    return dict(labels.stored_values or unchanged)
+    return {**dict(labels.stored_values or unchanged), NO_DATA: labels.ignore_label}
 
 
 @dataclass
@@ -65,7 +65,7 @@ class ValueCounts:
     @property
     def values(self) -> list[int]:
         """The plain values found, in order."""
-        return sorted(value for value in self.pixels if isinstance(value, int))
+        return sorted(value for value in self.pixels.keys() - {NO_DATA} if isinstance(value, int))
 
     @property
     def colours(self) -> list[Colour]:

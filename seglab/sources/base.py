@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, Literal, NamedTuple
 
 import numpy as np
 
@@ -16,6 +16,8 @@ from seglab.errors import ConfigError, DataError, Fault, suggest
 from seglab.labels import LabelScheme
 from seglab.sample import Array, Fields, Sample, Size, TaskName
 from seglab.sources.images import MAX_PIXELS, Blob, Decoder
+from seglab.sources.orientation import check_orientation
+from seglab.sources.pixels import PixelType, Ranges, check_ranges
 
 GOLDEN_RATIO = 0.6180339887498949
 NO_CLASSES = LabelScheme("unknown", ())
@@ -44,16 +46,17 @@ class Reading:
 
     def sample(self, name: str, stored: Stored) -> Sample:
         """Decode every part, and leave the mask as it is stored."""
-        image = self.decoder.image(stored.image, self.channels)
+        image, gaps, orientation = self.decoder.picture(stored.image, self.channels)
         mask = None
         if stored.mask is not None:
             mask = self.decoder.mask(stored.mask, self.labels)
             self._check_size(stored.mask, mask, stored.image, image)
+            check_orientation(self.decoder, stored.image, orientation, stored.mask, mask.shape)
         extras = {}
         for (key, channels), blob in zip(self.extras, stored.extras, strict=True):
             extras[key] = self.decoder.dense_map(blob, channels)
             self._check_size(blob, extras[key], stored.image, image)
-        return Sample(name, image, mask, stored.label, extras, self.labels.ignore_label)
+        return Sample(name, image, mask, stored.label, extras, self.labels.ignore_label, gaps=gaps)
 
     def _check_size(self, blob: Blob, values: Array, image_blob: Blob, image: Array) -> None:
         if values.shape[:2] == image.shape[:2]:
@@ -99,7 +102,7 @@ class Source(ABC):
         sample = self._decode(index, stored)
         if stored.mask is None or sample.mask is None:
             return sample
-        return replace(sample, mask=self.labels.encode(sample.mask, stored.mask.name))
+        return replace(sample, mask=self.labels.encode(sample.mask, stored.mask.name, sample.gaps))
 
     @property
     def whole(self) -> Source:
@@ -136,8 +139,11 @@ class Source(ABC):
         return self.reading.decoder.mask(self._mask_blob(index), self.labels)
 
     def mask(self, index: int) -> Array:
-        """The encoded mask, without the cost of decoding the picture."""
-        blob = self._mask_blob(index)
+        """The encoded mask. The picture is decoded only if it may have gaps."""
+        stored = self.stored(index)
+        blob = stored.mask or self._mask_blob(index)
+        if self.reading.decoder.may_have_gaps(stored.image):
+            return np.asarray(self[index].mask)
         return self.labels.encode(self.reading.decoder.mask(blob, self.labels), blob.name)
 
     def spread_masks(self) -> Iterator[Array]:
@@ -154,7 +160,7 @@ class Source(ABC):
     def settings(self) -> str:
         """Everything but the content of the files that decides the samples."""
         reading = self.reading
-        options = [reading.channels, reading.extras, reading.decoder.exif_orientation]
+        options = [reading.channels, reading.extras, repr(reading.decoder)]
         return json.dumps([self.digest(), options, self.labels.to_dict()])
 
     def _decode(self, index: int, stored: Stored) -> Sample:
@@ -178,7 +184,12 @@ class DataSet(ABC):
     root: Path | None = None
     fields: Fields = field(default_factory=Fields)
     channels: int = 3
-    exif_orientation: bool = True
+    exact_channels: bool | None = None
+    pixel_type: PixelType | None = None
+    pixel_range: Ranges | None = None
+    nodata: float | Literal["auto"] | None = None
+    window_above: int | None = None
+    exif_orientation: bool | Literal["auto"] = True
     skip_unreadable: bool = False
     max_pixels: int = MAX_PIXELS
     skip_copies: bool = False
@@ -189,6 +200,13 @@ class DataSet(ABC):
         for key in ("channels", "max_pixels"):
             if getattr(self, key) < 1:
                 raise ConfigError(f"{key} must be at least 1, not {getattr(self, key)}.")
+        check_ranges(self.pixel_range)
+
+    @property
+    def decoder(self) -> Decoder:
+        """How the files are decoded."""
+        pixels = self.pixel_type, self.pixel_range, self.nodata, bool(self.exact_channels)
+        return Decoder(self.exif_orientation, self.max_pixels, *pixels)
 
     @property
     def input_channels(self) -> int:
@@ -244,18 +262,26 @@ class DataSet(ABC):
             raise DataError(f"The {split} split in {self.folder()} is empty. Check dataset.root.")
         return source
 
+    def inputs(self, files: dict[str, Path]) -> dict[str, Path]:
+        """Of named files to predict, one for each picture."""
+        return files
+
     def read_input(self, path: Path) -> Sample:
         """An unlabelled picture, decoded as in training. The data set need not be present."""
         path = Path(path)
-        stored = Stored(Blob.read(path), extras=tuple(map(Blob.read, self._extras_beside(path))))
+        stored = Stored(
+            self._input_at(path), extras=tuple(map(Blob.read, self._extras_beside(path)))
+        )
         return self._reading(NO_CLASSES).sample(path.stem, stored)
 
     @abstractmethod
     def _scan(self, split: str, reading: Reading) -> tuple[Source, list[Fault]]: ...
 
     def _reading(self, labels: LabelScheme) -> Reading:
-        decoder = Decoder(self.exif_orientation, self.max_pixels)
-        return Reading(labels, decoder, self.channels, self.fields.extras)
+        return Reading(labels, self.decoder, self.channels, self.fields.extras)
+
+    def _input_at(self, path: Path) -> Blob:
+        return Blob.read(path)
 
     def _extras_beside(self, path: Path) -> list[Path]:
         if self.fields.extras:

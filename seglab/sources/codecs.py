@@ -7,7 +7,7 @@ import struct
 import warnings
 import zlib
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import cv2
 import imagecodecs
@@ -16,8 +16,10 @@ import simplejpeg
 from PIL import Image, JpegImagePlugin, PngImagePlugin
 
 from seglab.sample import Array
+from seglab.sources import tiffs
+from seglab.sources.pixels import Pixels, check_size, grey_ramp
 
-ORIENTATION_TAG = 274
+HEIC_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
 JPEG_DAMAGE = re.compile(r"remature end|bad \w+ code|instead of RST")
 
 # Both remark on harmless oddities of metadata, once for every file that they read.
@@ -28,18 +30,13 @@ PNG_CHANNELS = {0: 1, 2: 3, 4: 2, 6: 4}
 LARGEST_CHUNK = 2**30
 
 
-class Pixels(NamedTuple):
-    """A decoded file, not yet turned upright."""
-
-    values: Array
-    """(H, W) or (H, W, C). Three channels are RGB, and two or four end in alpha."""
-    palette: Array | None = None
-    """Where `values` are indices: the RGB colour of each."""
-    orientation: int = 1
+class MissingDecoderError(Exception):
+    """The format needs a package that is not installed. The arguments are its name and extra."""
 
 
-class TooLargeError(Exception):
-    """The header claims more pixels than allowed. The arguments are width and height."""
+def is_plain_photo(data: bytes) -> bool:
+    """Whether a file is a JPEG, or a PNG of at most 8 bits."""
+    return data.startswith(b"\xff\xd8\xff") or (data[:4] == b"\x89PNG" and data[24:25] != b"\x10")
 
 
 def decode(data: bytes, max_pixels: int) -> Pixels:
@@ -48,23 +45,20 @@ def decode(data: bytes, max_pixels: int) -> Pixels:
         return _jpeg(data, max_pixels)
     if data.startswith(b"\x89PNG"):
         return _png(data, max_pixels)
-    if data.startswith((b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")):
-        return _tiff(data, max_pixels)
+    if data.startswith(tiffs.MAGIC):
+        return tiffs.read(io.BytesIO(data), max_pixels)
+    if data[4:8] == b"ftyp" and data[8:12] in HEIC_BRANDS:
+        return _heic(data, max_pixels)
     if not data:
         raise ValueError("the file is empty")
     return _other(data, max_pixels)
-
-
-def _check_size(width: int, height: int, max_pixels: int) -> None:
-    if width * height > max_pixels:
-        raise TooLargeError(width, height)
 
 
 def _jpeg(data: bytes, max_pixels: int) -> Pixels:
     orientation = _orientation(_jpeg_exif(data))
     try:
         height, width, space, _ = simplejpeg.decode_jpeg_header(data)
-        _check_size(width, height, max_pixels)
+        check_size(width, height, max_pixels)
         if space not in ("CMYK", "YCCK"):
             values = simplejpeg.decode_jpeg(data, "GRAY" if space == "Gray" else "RGB")
             return Pixels(values, orientation=orientation)
@@ -92,7 +86,7 @@ def _jpeg_exif(data: bytes) -> bytes | None:
 
 def _png(data: bytes, max_pixels: int) -> Pixels:
     width, height, depth, colour_type = struct.unpack_from(">IIBB", data, 16)
-    _check_size(width, height, max_pixels)
+    check_size(width, height, max_pixels)
     if data.rfind(b"IEND") < 0:
         raise ValueError("the file is cut short")
     picture = _open(PngImagePlugin.PngImageFile, data, max_pixels)
@@ -102,37 +96,22 @@ def _png(data: bytes, max_pixels: int) -> Pixels:
     values = _png_values(data)
     if depth < 8:
         levels = 2**depth
-        return Pixels(values // (255 // (levels - 1)), _grey_ramp(levels), orientation)
+        return Pixels(values // (255 // (levels - 1)), grey_ramp(levels), orientation)
     return Pixels(values, orientation=orientation)
 
 
-def _tiff(data: bytes, max_pixels: int) -> Pixels:
-    import tifffile
-
-    kinds = tifffile.PHOTOMETRIC
-    with tifffile.TiffFile(io.BytesIO(data)) as file:
-        page = file.pages.first
-        _check_size(page.imagewidth, page.imagelength * page.imagedepth, max_pixels)
-        if page.imagedepth > 1 or (len(file.pages) > 1 and file.pages[1].shape == page.shape):
-            raise ValueError("it is a stack of pictures; save each page as a file")
-        values = page.asarray(maxworkers=1)
-        orientation = int(page.tags.valueof(ORIENTATION_TAG, 1))
-        colourmap = page.colormap
-    if page.axes == "SYX":
-        values = np.moveaxis(values, 0, -1)
-    if page.photometric == kinds.PALETTE and colourmap is not None:
-        palette = colourmap.T >> (8 if colourmap.max() > 255 else 0)
-        return Pixels(values.astype(np.uint8), palette.astype(np.uint8), orientation)
-    if page.photometric == kinds.SEPARATED and values.dtype == np.uint8:
-        cmyk = Image.frombytes("CMYK", values.shape[1::-1], values[..., :4].tobytes())
-        return _from_pillow(cmyk)._replace(orientation=orientation)
-    if page.photometric == kinds.MINISWHITE:
-        values = ~values
-    elif page.photometric > kinds.RGB and page.compression != tifffile.COMPRESSION.JPEG:
-        raise ValueError("its colour space is not grey, RGB or CMYK")
-    if values.dtype == bool:
-        return Pixels(values.astype(np.uint8), _grey_ramp(2), orientation)
-    return Pixels(values, orientation=orientation)
+def _heic(data: bytes, max_pixels: int) -> Pixels:
+    """libheif turns the picture upright, as the format demands."""
+    try:
+        import pillow_heif
+    except ImportError:
+        raise MissingDecoderError("HEIC", "heic") from None
+    try:
+        file = pillow_heif.open_heif(io.BytesIO(data))
+        check_size(*file.size, max_pixels)
+        return Pixels(np.array(file))
+    except (ValueError, EOFError, SyntaxError, RuntimeError, OSError) as error:
+        raise ValueError(f"it is a damaged HEIC picture ({str(error).strip()})") from None
 
 
 def _other(data: bytes, max_pixels: int) -> Pixels:
@@ -140,7 +119,7 @@ def _other(data: bytes, max_pixels: int) -> Pixels:
         picture = Image.open(io.BytesIO(data), formats=("WEBP", "BMP", "GIF", "PPM"))
     except Image.UnidentifiedImageError:
         raise ValueError("it is not a PNG, JPEG, TIFF, WebP, BMP, GIF or PNM picture") from None
-    _check_size(*picture.size, max_pixels)
+    check_size(*picture.size, max_pixels)
     if picture.format == "PPM" and picture.mode != "1":
         # Pillow would stretch the values to its own range.
         values = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_UNCHANGED)
@@ -153,13 +132,13 @@ def _other(data: bytes, max_pixels: int) -> Pixels:
 def _open(reader: Any, data: bytes, max_pixels: int) -> Image.Image:
     """Read a header. `Image.open` would apply Pillow's own, much lower, pixel limit."""
     picture: Image.Image = reader(io.BytesIO(data))
-    _check_size(*picture.size, max_pixels)
+    check_size(*picture.size, max_pixels)
     return picture
 
 
 def _from_pillow(picture: Image.Image) -> Pixels:
     if picture.mode == "1":
-        return Pixels(np.asarray(picture).astype(np.uint8), _grey_ramp(2))
+        return Pixels(np.asarray(picture).astype(np.uint8), grey_ramp(2))
     if picture.mode == "P":
         palette = np.array(picture.getpalette("RGB"), dtype=np.uint8).reshape(-1, 3)
         return Pixels(np.asarray(picture), palette)
@@ -176,13 +155,9 @@ def _orientation(metadata: bytes | None) -> int:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             exif.load(metadata)
-            return int(exif.get(ORIENTATION_TAG, 1))
+            return int(exif.get(tiffs.ORIENTATION_TAG, 1))
     except (SyntaxError, ValueError, TypeError, struct.error):
         return 1  # Viewers, too, show a picture with broken metadata as it is stored.
-
-
-def _grey_ramp(levels: int) -> Array:
-    return np.repeat(np.linspace(0, 255, levels).astype(np.uint8)[:, None], 3, axis=1)
 
 
 def _png_values(data: bytes) -> Array:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from seglab.sample import Array
 from seglab.sources.base import Reading, Source, Stored
+from seglab.sources.channel_files import ChannelFolder
 from seglab.sources.storage import Folder, Store, without_suffix
 
 DECODED_AT_ONCE = 4096
@@ -94,7 +95,10 @@ class FileSource(Source):
         return [set(map(column.store.path, column.folders())) for column in on_disk]
 
     def files(self, index: int) -> tuple[Path, ...]:
-        return tuple(store.path(names[index]) for store, names in self.columns)
+        files = tuple(store.path(names[index]) for store, names in self.columns)
+        if isinstance(pictures := self.columns[0].store, ChannelFolder):
+            return (*files, *pictures.paths(self.name(index))[1:])
+        return files
 
     def label(self, index: int) -> int | None:
         return None if self.classes is None else int(self.classes[index])

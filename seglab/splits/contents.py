@@ -90,7 +90,9 @@ class Contents:
         found: list[tuple[int, ...] | None] = [()] * len(source)
         if not source.labels.num_classes or not self.compared:
             return found
-        reading = digest_of((source.labels.to_dict(), source.reading.decoder, code_version()))
+        reading = digest_of(
+            (source.labels.to_dict(), source.reading.decoder.unscaled, code_version())
+        )
         keys = [b"classes" + reading + mask.tobytes() for mask in self.hashes["labels"]]
         for index, value in self.memory.values(keys, self._classes, "Reading masks", self._threads):
             found[index] = tuple(json.loads(value)) if value else None
@@ -129,14 +131,14 @@ class Contents:
     def _hash_files(self, index: int) -> bytes:
         try:
             stored = self.source.stored(index)
+            others = [blob for blob in (stored.mask, *stored.extras) if blob is not None]
+            return _hash(stored.image.chunks()) + _hash(c for b in others for c in b.chunks())
         except DataError:
             return b""
-        others = [blob.data for blob in (stored.mask, *stored.extras) if blob is not None]
-        return _hash([stored.image.data]) + _hash(others)
 
     def _described(self, indices: Array) -> Iterator[tuple[int, bytes]]:
         reading = self.source.reading
-        manner = digest_of((reading.decoder, reading.channels, code_version()))
+        manner = digest_of((reading.decoder.unscaled, reading.channels, code_version()))
         keys = [b"picture" + manner + file.tobytes() for file in self.hashes["file"][indices]]
         return self.memory.values(
             keys, lambda at: self._describe(int(indices[at])), "Reading pictures", self._threads
@@ -155,14 +157,15 @@ class Contents:
         try:
             blob = self.source.stored(index).image
             # It is remembered under its hash, so it must not have changed since that was taken.
-            unchanged = _hash([blob.data]) == self.hashes["file"][index].tobytes()
-            return reading.decoder.image(blob, reading.channels) if unchanged else None
+            unchanged = _hash(blob.chunks()) == self.hashes["file"][index].tobytes()
+            return reading.decoder.likeness(blob, reading.channels) if unchanged else None
         except DataError:
             return None
 
     def _classes(self, index: int) -> bytes:
         try:
-            mask = self.source.mask(index)
+            # As stored: which pictures are held out must not depend on their range.
+            mask = self.source.labels.encode(self.source.raw_mask(index))
         except DataError:
             return b""
         if self.source.labels.soft:
@@ -175,7 +178,9 @@ class Contents:
     def _threads(self) -> int:
         """Fewer for huge pictures, each of which takes its thread a gigabyte."""
         first = self._picture(0) if len(self.source) else None
-        pixels = 1 if first is None else math.prod(first.shape[:2])
+        pixels = 1
+        if first is not None:
+            pixels = math.prod(self.source.stored(0).image.large_size() or first.shape[:2])
         return max(min(available_cores(), MOST_THREADS, PIXELS_IN_MEMORY // pixels), 1)
 
 
@@ -188,6 +193,8 @@ def code_version() -> bytes:
         "splits/*.py",
         "sources/images.py",
         "sources/codecs.py",
+        "sources/pixels.py",
+        "sources/tiffs.py",
         "labels.py",
     )
     files = sorted(file for pattern in patterns for file in package.glob(pattern))

@@ -31,6 +31,8 @@ class Preset:
     last_step: ClassVar[str | None] = None
     """Steps listed after this one were added by the user. None means the last normalisation."""
     valid_masks: ClassVar[bool] = False
+    keeps_16_bits: ClassVar[bool] = False
+    """The reference has its own numbers for 16-bit pictures, so their range is not measured."""
 
     def __post_init__(self) -> None:
         if self.size is not None:
@@ -117,6 +119,7 @@ class CerebrasPreset(Preset):
     augment_data: bool = True
 
     last_step: ClassVar[str | None] = "brightness"
+    keeps_16_bits: ClassVar[bool] = True
 
     def parameters(self, training: bool) -> Parameters:
         return {
@@ -150,6 +153,7 @@ class GardenPreset(Preset):
 
     last_step: ClassVar[str | None] = "to_dtype"
     valid_masks: ClassVar[bool] = True
+    keeps_16_bits: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -12,6 +12,7 @@ masks: masks
 image_suffix: null  # what follows the shared stem, such as _L; null: find out
 mask_suffix: null
 skip_unpaired: false
+channel_files: auto # files that make one picture, as in nnU-Net's case_0000.png, case_0001.png
 extras: null        # further inputs, such as {depth: {files: depth, channels: 1}}
 
 # List files or globs of them. A line holds a picture and its mask, or their shared stem.

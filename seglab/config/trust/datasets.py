@@ -65,6 +65,8 @@ def dataset_objections(options: Mapping[str, Any], task: str, side: int) -> Iter
         yield wrong_kind(options, KEY, "one of seglab's data sets")
     yield from nested_targets(options, KEY)
     yield from out_of_bounds(options, BOUNDS, KEY)
+    if options.get("channel_files") != "auto":
+        yield from out_of_bounds(options, {"channel_files": BOUNDS["channels"]}, KEY)
     counted = "class_indexing", *([] if isinstance(options.get("classes"), list) else ["classes"])
     yield from out_of_bounds(options, dict.fromkeys(counted, (0, MOST_CLASSES[task])), KEY)
     # A recipe that the user chooses takes its size from here.

@@ -6,10 +6,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Literal
 
 from seglab.errors import ConfigError, DataError, Fault
+from seglab.sources import channel_files
 from seglab.sources.base import Reading
 from seglab.sources.files import Column, FileSource, Names
+from seglab.sources.images import Blob
 from seglab.sources.lists.list_file import ListFile
 from seglab.sources.lists.listed_paths import find_missing
 from seglab.sources.segmentation.folder_layout import FolderLayout
@@ -80,6 +83,8 @@ class Pairs(MaskedData):
     mask_suffix: str | None = None
     extras: dict[str, DenseMap] | None = None
     skip_unpaired: bool = False
+    channel_files: int | Literal["auto"] | None = None
+    """How many files, ending in _0000, _0001 and so on, make one picture."""
     lists: str | None = None
     """A folder whose train.txt, val.txt and test.txt are used if they exist."""
     inside: tuple[str, ...] = ()
@@ -206,7 +211,29 @@ class Pairs(MaskedData):
                 "dataset.images finds only files that are also masks. Tell them apart with "
                 "dataset.mask_suffix=_mask, or with globs such as dataset.masks='*.png'."
             )
-        return align(replace(images, names=own), partners)
+        return align(self._by_case(replace(images, names=own), partners[0]), partners)
+
+    def _by_case(self, images: Side, masks: Side) -> Side:
+        count = self.channel_files
+        if count == "auto":
+            count = channel_files.count_channel_files(images.names, masks.names)
+        if not count:
+            return images
+        names = [name for name in images.names if not channel_files.is_further_channel(name, count)]
+        store = channel_files.ChannelFolder(self.folder(), count=count)
+        return replace(images, store=store, names=names, suffix=channel_files.FIRST)
+
+    def inputs(self, files: dict[str, Path]) -> dict[str, Path]:
+        if not isinstance(count := self.channel_files, int):
+            return files
+        ordered = sorted(files, key=lambda name: not channel_files.is_further_channel(name, count))
+        # Each case keeps the last of its files, which is thus its first channel.
+        return {channel_files.case_name(name): files[name] for name in ordered}
+
+    def _input_at(self, path: Path) -> Blob:
+        count = self.channel_files if isinstance(self.channel_files, int) else 0
+        store = channel_files.ChannelFolder(Path(), count=count)
+        return store.read(str(path)) if count else Blob.read(path)
 
     def _side(self, kind: FileKind, split: str | None) -> Side:
         layout = self._layouts[kind.template]
