@@ -55,11 +55,11 @@ class BatchMaker:
         skipped: dict[int, Fault] = {}
         sample = None
         for read, index, key in self.read(order, skipped):
-            sample = self._body(read, key)
+            sample = self._body(_in_memory(read), key)
             builder.add(sample, index)
         while builder.count < order.least:
             key = (self._seed, order.epoch, 0)
-            sample = sample or self._body(self._stand_in(key, {}), key)
+            sample = sample or self._body(_in_memory(self._stand_in(key, {})), key)
             builder.add_filler(sample)
         batch = builder.batch() if builder.count else None
         if batch and self._mixer:
@@ -68,17 +68,19 @@ class BatchMaker:
 
     def read(self, order: Order, skipped: dict[int, Fault]) -> Iterator[tuple[Sample, int, Key]]:
         """An order's samples as they are read, each with its index and the key of its draws."""
-        for index, position in zip(order.indices, order.positions, strict=True):
+        for row, (index, position) in enumerate(zip(order.indices, order.positions, strict=True)):
             key = (self._seed, order.epoch, position)
-            sample = self._read(index, skipped)
+            sample = self._read(index, key, skipped, order.visits[row] if order.visits else None)
             if sample is None and self._training:  # Training batches keep their size.
                 sample = self._stand_in(key, skipped)
             if sample is not None:
                 yield sample, index, key
 
-    def _read(self, index: int, skipped: dict[int, Fault]) -> Sample | None:
+    def _read(
+        self, index: int, key: Key, skipped: dict[int, Fault], visit: int | None = None
+    ) -> Sample | None:
         try:
-            return self.samples[index]
+            return self.samples.visit(index, key, visit)
         except DataError as error:
             if not (self._skip_unreadable and error.is_unreadable):
                 raise
@@ -87,7 +89,7 @@ class BatchMaker:
 
     def _stand_in(self, key: tuple[int, ...], skipped: dict[int, Fault]) -> Sample:
         for index in self._candidates(key):
-            if (sample := self._read(index, skipped)) is not None:
+            if (sample := self._read(index, key, skipped)) is not None:
                 return sample
         raise nothing_readable(skipped)
 
@@ -95,6 +97,11 @@ class BatchMaker:
         count = len(self.samples)
         generator = np.random.default_rng(key)
         return map(int, generator.choice(count, min(count, STAND_INS_TRIED), replace=False))
+
+
+def _in_memory(sample: Sample) -> Sample:
+    is_array = isinstance(sample.image, np.ndarray)
+    return sample if is_array else replace(sample, image=np.asarray(sample.image))
 
 
 def nothing_readable(skipped: dict[int, Fault]) -> DataError:

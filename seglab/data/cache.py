@@ -19,7 +19,7 @@ from seglab.data.cache_store import CachedSplit, CacheStore, in_blocks
 from seglab.data.code_version import code_version
 from seglab.errors import ConfigError, DataError
 from seglab.locations import cache_folder
-from seglab.sample import Sample
+from seglab.sample import Array, Sample
 from seglab.sources.base import DataSet, Source
 from seglab.sources.stamps import digest_of, is_settled, stamp_of
 from seglab.transforms.pipeline import Pipeline
@@ -98,9 +98,9 @@ class CachedSamples:
             self._verified[index] = settled and self._keep(path, sample, stamp)
         return sample
 
-    def prepare(self, name: str, announce: bool = True) -> None:
-        """Make room for all the samples, and say where it goes and how large it is."""
-        wanted = self._estimate()
+    def prepare(self, name: str, announce: bool = True, among: Array | None = None) -> None:
+        """Make room for the samples, or those `among` them, and say where and how much."""
+        wanted = self._estimate(np.arange(len(self)) if among is None else among)
         try:
             granted = self._store.make_room(self._shelf, self._title, wanted)
         except OSError as error:
@@ -126,12 +126,12 @@ class CachedSamples:
             "cache.max_gb, move cache.dir or run `seglab cache clear`."
         )
 
-    def _estimate(self) -> int:
+    def _estimate(self, indices: Array) -> int:
         sizes = []
-        for index in range(0, len(self), math.ceil(len(self) / SAMPLES_MEASURED)):
+        for index in indices[:: math.ceil(len(indices) / SAMPLES_MEASURED)].tolist():
             with suppress(DataError):  # Reported, or skipped, when its turn comes.
                 sizes.append(in_blocks(len(cache_entries.encode(self[index], b""))))
-        return sum(sizes) * len(self) // max(len(sizes), 1)
+        return sum(sizes) * len(indices) // max(len(sizes), 1)
 
     def _decode(self, index: int) -> Sample:
         return self._head(self._source[index], (0, 0, 0))

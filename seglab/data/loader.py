@@ -37,7 +37,7 @@ class SplitBatches:
             for made in pool.serve(orders):
                 if isinstance(made, SeglabError):
                     raise made
-                self._count_skips(made)
+                self.count_skips(made)
                 if made.batch is not None:
                     yield made.batch
         except GeneratorExit:
@@ -73,7 +73,8 @@ class SplitBatches:
             self._pools.remove(pool)
             pool.close()
 
-    def _count_skips(self, made: Made) -> None:
+    def count_skips(self, made: Made) -> None:
+        """Name the files that a batch has passed over. If no other is left, that is an error."""
         for index, fault in made.skipped.items():
             if index not in self.skipped:
                 self.skipped.add(index)

@@ -7,12 +7,15 @@ import logging
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 from pytorch_lightning import LightningDataModule
 
 from seglab.class_balance import balanced_chances
 from seglab.data.batch_maker import BatchMaker
 from seglab.data.batching import BatchFormat
 from seglab.data.cache import Cache, CachedSamples
+from seglab.data.coverage import Coverage, has_large_pictures
+from seglab.data.large_loader import LargeLoader
 from seglab.data.loader import EpochCounter, EpochLoader, Loader, SplitBatches
 from seglab.data.options import LoaderOptions
 from seglab.data.sampling import EvaluationPlan, Shard, TrainingPlan
@@ -66,6 +69,7 @@ class DataModule(LightningDataModule):
         self._feeds: dict[tuple[str, bool], SplitBatches] = {}
         self._said: set[str] = set()
         self._chances: Array | None = None
+        self._coverage: tuple[Source, Coverage | None] | None = None
 
     @cached_property
     def labels(self) -> LabelScheme:
@@ -144,6 +148,13 @@ class DataModule(LightningDataModule):
     def training_plan(self, shard: Shard) -> TrainingPlan:
         """Which samples a rank trains on, batch by batch."""
         options, samples = self.options, len(self.source("train"))
+        chances, visits = self._balanced_chances() if options.balance_classes else None, None
+        if self.coverage and options.sampler is None:
+            visits = self.coverage.visits
+            samples = int(visits.sum())
+            if chances is not None:
+                chances = chances.repeat(visits) / (chances @ visits)
+            self._say_once(f"The pictures are large, so an epoch takes {samples:,} crops of them.")
         if self.recipe.batch and shard.share(self.batch_size) < 2:
             raise ConfigError(
                 "transforms.batch mixes the samples of one device, so each needs two. "
@@ -167,8 +178,21 @@ class DataModule(LightningDataModule):
             drop_last=options.drops_last,
             duplicate=options.duplicate_act_worker_data or too_few,
             sampler=options.sampler,
-            chances=self._balanced_chances() if options.balance_classes else None,
+            chances=chances,
+            visits=visits,
         )
+
+    @property
+    def coverage(self) -> Coverage | None:
+        """How an epoch covers the training pictures, if some are large."""
+        source = self.source("train")
+        if self._coverage is None or self._coverage[0] is not source:
+            self._coverage = source, Coverage.of(source, self.recipe.train, self._window_above)
+        return self._coverage[1]
+
+    @property
+    def _window_above(self) -> int | None:
+        return self.dataset.window_above if self.dataset.has_masks else None
 
     @property
     def skipped(self) -> int:
@@ -209,7 +233,7 @@ class DataModule(LightningDataModule):
         """Without what belongs to this process or machine: workers, and the local copy."""
         state: dict[str, Any] = self.__dict__ | {"_feeds": {}}
         if self.options.use_worker_cache:
-            state["_sources"] = {}
+            state["_sources"], state["_coverage"] = {}, None
         for name in ("_readable", "splits"):
             state.pop(name, None)
         return state
@@ -260,7 +284,13 @@ class DataModule(LightningDataModule):
             shard=shard,
             **filling,
         )
-        return Loader(self._feed(split, training=False), plan.order, range(plan.batches_per_epoch))
+        numbers = range(plan.batches_per_epoch)
+        if fixed_size or not has_large_pictures(self.source(split), self._window_above):
+            return Loader(self._feed(split, training=False), plan.order, numbers)
+        if (split, False) not in self._feeds:
+            maker = self.batch_maker(split, training=False, lazily=True)
+            self._feeds[split, False] = SplitBatches(maker, self.workers)
+        return LargeLoader(self._feeds[split, False], plan.order, numbers, self.recipe.eval)
 
     def _feed(self, split: str, *, training: bool) -> SplitBatches:
         if (split, training) not in self._feeds:
@@ -268,19 +298,23 @@ class DataModule(LightningDataModule):
             self._feeds[split, training] = SplitBatches(maker, self.workers)
         return self._feeds[split, training]
 
-    def batch_maker(self, split: str, training: bool, cache: Cache | None = None) -> BatchMaker:
+    def batch_maker(
+        self, split: str, training: bool, cache: Cache | None = None, lazily: bool = False
+    ) -> BatchMaker:
         """What turns a split's orders into batches. Without a cache, it reads samples whole."""
         if self.dataset.has_masks:
             self.layout.check(self.labels)
         source, cached = self.source(split), None
         pipeline = self.recipe.train if training else self.recipe.eval
-        if cache is not None:
+        coverage = self.coverage if training else None
+        whole = np.flatnonzero(~coverage.by_window) if coverage else np.arange(len(source))
+        if cache is not None and len(whole):
             head, pipeline = pipeline.split_fixed()
             stored = self.splits.stored_name(split)
             cached = CachedSamples(self._readable, stored, source, head, cache.store())
-            cached.prepare(split, announce=Shard.current().rank == 0)
+            cached.prepare(split, announce=Shard.current().rank == 0, among=whole)
         return BatchMaker(
-            Samples(source, cached, self.dataset, self.options),
+            Samples(source, cached, self.dataset, self.options, coverage, lazily),
             pipeline,
             labels=self.labels,
             layout=self.layout,

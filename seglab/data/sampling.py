@@ -54,11 +54,14 @@ class Order(NamedTuple):
     epoch: int = 0
     least: int = 0
     """A batch shorter than this is made up with wholly ignored samples."""
+    visits: tuple[int, ...] = ()
+    """Where an epoch visits pictures several times: which visit each of these is."""
 
     def part(self, rows: range) -> Order:
         """The order for some rows of this batch."""
         cut = slice(rows.start, rows.stop)
-        return Order(self.indices[cut], self.positions[cut], self.epoch, self.least and len(rows))
+        least = self.least and len(rows)
+        return Order(self.indices[cut], self.positions[cut], self.epoch, least, self.visits[cut])
 
 
 @dataclass(kw_only=True)
@@ -77,6 +80,8 @@ class TrainingPlan:
     """Replaces both the order and the sharding."""
     chances: Array | None = None
     """Each sample's expected share of an epoch, where they are not all alike."""
+    visits: Array | None = None
+    """How many of the `samples` each picture stands for, where that is not always one."""
 
     def __post_init__(self) -> None:
         self._share = self.shard.share(self.batch_size)
@@ -101,7 +106,12 @@ class TrainingPlan:
         positions = steps * self.shard.count + self.shard.rank
         places = positions if self._readers > 1 else steps
         indices = self._latest[1].take(places, mode="wrap")
-        return Order(indices.tolist(), positions.tolist(), epoch)
+        if self.visits is None:
+            return Order(indices.tolist(), positions.tolist(), epoch)
+        firsts = self.visits.cumsum() - self.visits
+        pictures = firsts.searchsorted(indices, side="right") - 1
+        visits = tuple((indices - firsts[pictures]).tolist())
+        return Order(pictures.tolist(), positions.tolist(), epoch, visits=visits)
 
     def _size(self, start: int) -> int:
         if self.drop_last:

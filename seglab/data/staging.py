@@ -8,10 +8,12 @@ from pathlib import Path
 
 from seglab.data import worker_cache
 from seglab.data.cache import CachedSamples
+from seglab.data.coverage import Coverage
 from seglab.data.options import LoaderOptions
 from seglab.errors import ConfigError, DataError
-from seglab.sample import Sample
+from seglab.sample import Box, Sample
 from seglab.sources.base import DataSet, Source
+from seglab.transforms.pipeline import Key
 
 SECONDS_BEFORE_RETRIES = (0.0, 0.1, 0.5)
 
@@ -34,8 +36,15 @@ class Samples:
     """A split's samples, whose files are put back if somebody clears them in mid-run."""
 
     def __init__(
-        self, source: Source, cached: CachedSamples | None, dataset: DataSet, options: LoaderOptions
+        self,
+        source: Source,
+        cached: CachedSamples | None,
+        dataset: DataSet,
+        options: LoaderOptions,
+        coverage: Coverage | None = None,
+        lazily: bool = False,
     ) -> None:
+        self._coverage, self._lazily = coverage, lazily
         self._source, self._samples = source, cached or source
         self._dataset, self._options = dataset, replace(options, force_worker_cache=False)
 
@@ -43,9 +52,22 @@ class Samples:
         return len(self._source)
 
     def __getitem__(self, index: int) -> Sample:
+        return self._retrying(index, None)
+
+    def visit(self, index: int, key: Key, visit: int | None = None) -> Sample:
+        """The sample, or the window of a large one that a visit shows. None is any visit."""
+        coverage = self._coverage
+        return self._retrying(index, coverage.window(index, key, visit) if coverage else None)
+
+    def _read(self, index: int, window: Box | None) -> Sample:
+        if window is not None:
+            return self._source.window(index, window)
+        return self._source.lazily(index) if self._lazily else self._samples[index]
+
+    def _retrying(self, index: int, window: Box | None) -> Sample:
         for pause in SECONDS_BEFORE_RETRIES:
             try:
-                return self._samples[index]
+                return self._read(index, window)
             except DataError as error:
                 # Another worker may have put the file back already.
                 was_missing = any(fault.kind == "missing file" for fault in error.faults)
@@ -53,4 +75,4 @@ class Samples:
                     raise
             time.sleep(pause)
             in_place(self._dataset, self._options)
-        return self._samples[index]
+        return self._read(index, window)

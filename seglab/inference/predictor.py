@@ -20,11 +20,13 @@ from seglab.inference.destination import PredictOptions
 from seglab.inference.resampling import Normalise
 from seglab.inference.segmenter import Watcher
 from seglab.inference.tta import TTA
+from seglab.inference.unread import prepare_unread
 from seglab.inference.windows import Windows
 from seglab.labels import LabelScheme
 from seglab.sample import Array, Sample, TaskName
 from seglab.sources.base import DataSet
 from seglab.sources.pixels import Pixels, relevelled
+from seglab.sources.raster import Raster
 from seglab.transforms.affine import ChannelAffine
 from seglab.transforms.pipeline import Pipeline
 
@@ -99,6 +101,9 @@ class Predictor(ABC):
         if self.read_as is not None:
             ranges = self.read_as.pixel_range, self.dataset.pixel_range
             sample = replace(sample, image=relevelled(sample.image, *ranges))
+        if isinstance(sample.image, Raster) and self.dataset.has_masks:
+            return *prepare_unread(sample, self.pipeline), Tensor.float
+        sample = replace(sample, image=np.asarray(sample.image))
         body, finish = self.pipeline.split_normalisation()
         prepared = body(sample)
         exact = finish.for_dtype(prepared.image.dtype) if finish else None

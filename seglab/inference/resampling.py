@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from seglab.inference.unread import as_read
 from seglab.sample import Size
 
 Normalise = Callable[[Tensor], Tensor]
@@ -65,7 +66,8 @@ class Resized:
         """Work out these rows and columns only."""
         down = Stretch(self.images.shape[2], self.size[0], rows)
         across = Stretch(self.images.shape[3], self.size[1], columns)
-        return resize_part(self.normalise(cut(self.images, down.needs, across.needs)), down, across)
+        needed = as_read(cut(self.images, down.needs, across.needs))
+        return resize_part(self.normalise(needed), down, across)
 
 
 def cut(picture: Tensor, rows: range, columns: range) -> Tensor:

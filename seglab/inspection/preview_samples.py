@@ -85,9 +85,12 @@ class View:
     def _samples(self, data: DataModule) -> Iterator[tuple[Sample, Key]]:
         source = data.source(self.split)
         skipped: list[DataError] = []
-        for index, key in self._order(data, source):
+        coverage = data.coverage if self.split == "train" else None
+        roomy = self.view == "draws"
+        for index, key, visit in self._order(data, source):
             try:
-                yield source[index], key
+                window = coverage.window(index, key, visit, roomy) if coverage else None
+                yield source.window(index, window) if window else source[index], key
             except DataError as error:
                 skippable = data.dataset.skip_unreadable and self.sample is None
                 if not (skippable and error.is_unreadable):
@@ -96,16 +99,16 @@ class View:
         if len(skipped) >= len(source):
             raise skipped[0]
 
-    def _order(self, data: DataModule, source: Source) -> Iterator[tuple[int, Key]]:
+    def _order(self, data: DataModule, source: Source) -> Iterator[tuple[int, Key, int | None]]:
         if self.split == "train" and self.sample is None:
             plan = data.training_plan(Shard())
             for order in map(plan.order, range(plan.batches_per_epoch)):
-                for index, position in zip(order.indices, order.positions, strict=True):
-                    yield index, (data.seed, order.epoch, position)
+                for index, at, visit in itertools.zip_longest(*order[:2], order.visits):
+                    yield index, (data.seed, order.epoch, at), visit
             return
         seed = data.seed if self.split == "train" else 0
         for index in range(self._position(source), len(source)):
-            yield index, (seed, 0, index)
+            yield index, (seed, 0, index), None
 
     def _position(self, source: Source) -> int:
         if not isinstance(self.sample, str):

@@ -1,7 +1,9 @@
 """Checks each sample of a split, and keeps only the totals and the faults."""
 
 import math
+import threading
 from collections import Counter
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 
 import cv2
@@ -11,7 +13,7 @@ from seglab.errors import DataError, Fault
 from seglab.inspection.blended_masks import blending_fault
 from seglab.inspection.value_counts import Value, ValueCounts, count_values, meanings
 from seglab.labels import NO_DATA, Colour, LabelScheme
-from seglab.sample import Array, Sample, Size
+from seglab.sample import Array, Box, Sample, Size
 from seglab.sources.base import Source, Stored
 from seglab.sources.cityscapes_labels import (
     CITYSCAPES,
@@ -20,7 +22,10 @@ from seglab.sources.cityscapes_labels import (
     look_like_train_ids,
 )
 from seglab.sources.predicted import is_prediction
+from seglab.sources.raster import Raster, strips
 
+MOST_PIXELS_IN_PARALLEL = 2**25
+ONE_AT_A_TIME = threading.Lock()
 PREDICTED_FIX = (
     "A score on these masks shows agreement with that model, not with the truth. "
     "Correct them, or keep them out of val and test."
@@ -54,19 +59,25 @@ def check_sample(source: Source, index: int) -> SampleCheck:
     except DataError as error:
         check.faults += faults_of(error, source.id(index))
         return check
+    is_large = math.prod(stored.image.stored_size() or (0, 0)) > MOST_PIXELS_IN_PARALLEL
+    with ONE_AT_A_TIME if is_large else nullcontext():
+        _check_stored(check, source, stored._replace(lazily=True))
+    return check
+
+
+def _check_stored(check: SampleCheck, source: Source, stored: Stored) -> None:
     mask = gaps = None
     try:
-        sample = source.reading.sample(source.id(index), stored)
+        sample = source.reading.sample(source.id(check.index), stored)
+        _measure(check, sample)
     except DataError as error:
         check.faults += faults_of(error, stored.image.name)
     else:
-        _measure(check, sample)
         mask, gaps = sample.mask, sample.gaps
         del sample  # A large picture is not held while its mask is counted.
     if stored.label is not None:
         check.values = {stored.label: 1}
     _check_mask(check, source, stored, mask, gaps)
-    return check
 
 
 def check_mask(source: Source, index: int) -> SampleCheck:
@@ -151,13 +162,20 @@ def _train_id_faults(values: dict[Value, int], labels: LabelScheme, file: str) -
 
 
 def _measure(check: SampleCheck, sample: Sample) -> None:
-    check.size = sample.size
     white = np.iinfo(sample.image.dtype).max
     layers = [(sample.image, white), *((values, 1) for values in sample.extras.values())]
-    real = None if sample.gaps is None else (~sample.gaps).view(np.uint8)
-    check.measured = math.prod(sample.size) if real is None else int(np.count_nonzero(real))
-    mean, deviation = np.hstack([_mean_and_deviation(each, real) / unit for each, unit in layers])
-    check.moments = np.stack([mean, mean**2 + deviation**2])
+    sums, measured = [], 0
+    for box in (
+        strips(sample.size) if isinstance(sample.image, Raster) else [Box(0, 0, *sample.size)]
+    ):
+        real = None if sample.gaps is None else (~sample.gaps[box.slices]).view(np.uint8)
+        count = math.prod(box.size) if real is None else int(np.count_nonzero(real))
+        parts = [_mean_and_deviation(np.asarray(v[box.slices]), real) / unit for v, unit in layers]
+        mean, deviation = np.hstack(parts)
+        sums.append(count * np.stack([mean, mean**2 + deviation**2]))
+        measured += count
+    check.size, check.measured = sample.size, measured
+    check.moments = np.sum(sums, axis=0) / max(measured, 1)
 
 
 def _mean_and_deviation(values: Array, real: Array | None) -> Array:

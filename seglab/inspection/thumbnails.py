@@ -19,6 +19,7 @@ from seglab.sources.base import Source
 from seglab.sources.images import Blob, Decoder
 
 SIDE = 192
+THINNED_SIDE = 2048
 CLOSE_UP_SIDE = 32
 HIGHLIGHT = (255, 0, 255)
 
@@ -78,10 +79,10 @@ def of_file(source: Source, file: str) -> list[Thumbnail]:
 
 
 def _picture(decoder: Decoder, blob: Blob, channels: int) -> Array:
-    image = decoder.image(blob, channels)
-    # Shrunk before its channels are chosen, which would copy a huge picture whole.
-    image = np.atleast_3d(shrink(image if channels <= 4 else image[..., :3], SIDE))
-    image = image[..., :3] if channels >= 3 else image[..., [0, 0, 0]]
+    image = decoder.picture(blob, channels, lazily=True).levels
+    step = max(max(image.shape[:2]) // THINNED_SIDE, 1)
+    image = np.ascontiguousarray(image[::step, ::step])
+    image = shrink(image[..., :3] if channels >= 3 else image[..., [0, 0, 0]], SIDE)
     if image.dtype == np.uint8:
         return image
     return (image * (255 / max(int(image.max()), 1))).astype(np.uint8)

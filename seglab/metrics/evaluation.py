@@ -105,7 +105,7 @@ def _one_by_one(
     source = chosen.source
     for position in with_progress(range(len(source)), len(source), "Scoring"):
         try:
-            sample = source[position]
+            sample = source.lazily(position)
         except DataError as error:
             if not (predictor.dataset.skip_unreadable and error.is_unreadable):
                 raise

@@ -12,6 +12,7 @@ import numpy as np
 from torch import Tensor
 
 from seglab.drawing import classes_in, overlay, panel_figure
+from seglab.inference.unread import as_read
 from seglab.metrics.confusion_figure import Confusions
 from seglab.metrics.scorers import Scored, placements_of, truths_of
 from seglab.metrics.scores import ConfusionMatrix
@@ -110,7 +111,9 @@ class SegmentationReview(Review):
             cells = (round(accuracy, 6), round(matrix.miou(), 6), pixels)
             self._results.append(Result(merit, position, *mistaken, cells))
             if len(self._kept) < self.worst or merit < self._kept[-1][0]:
-                shown = image.permute(1, 2, 0)[place.image.slices]
+                step = max(place.image.height // (4 * PANEL_SIDE), 1)
+                shown = image[(..., *place.image.slices)][..., ::step, ::step]
+                shown = as_read(shown).permute(1, 2, 0)
                 self._keep(merit, position, shown.cpu(), truth.cpu(), prediction.cpu())
 
     def _keep(self, merit: float, position: int, image: Tensor, *masks: Tensor) -> None:

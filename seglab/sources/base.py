@@ -14,7 +14,7 @@ import numpy as np
 
 from seglab.errors import ConfigError, DataError, Fault, suggest
 from seglab.labels import LabelScheme
-from seglab.sample import Array, Fields, Sample, Size, TaskName
+from seglab.sample import Array, Box, Fields, Sample, Size, TaskName
 from seglab.sources.images import MAX_PIXELS, Blob, Decoder
 from seglab.sources.orientation import check_orientation
 from seglab.sources.pixels import PixelType, Ranges, check_ranges
@@ -33,6 +33,8 @@ class Stored(NamedTuple):
     label: int | None = None
     size: Size = (0, 0)
     """The size that a record claims for its picture; 0 where it claims none."""
+    lazily: bool = False
+    """A large TIFF is to stay in its file, as a `Raster`."""
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,7 @@ class Reading:
 
     def sample(self, name: str, stored: Stored) -> Sample:
         """Decode every part, and leave the mask as it is stored."""
-        image, gaps, orientation = self.decoder.picture(stored.image, self.channels)
+        image, gaps, orientation = self.decoder.picture(stored.image, self.channels, stored.lazily)
         mask = None
         if stored.mask is not None:
             mask = self.decoder.mask(stored.mask, self.labels)
@@ -98,11 +100,20 @@ class Source(ABC):
         """A hash of the relative names in order, and of the labels that lists or folders give."""
 
     def __getitem__(self, index: int) -> Sample:
+        return self._encoded(index, self.stored(index))
+
+    def lazily(self, index: int) -> Sample:
+        """The sample. If its picture is a large TIFF, `image` is a `Raster`."""
         stored = self.stored(index)
-        sample = self._decode(index, stored)
-        if stored.mask is None or sample.mask is None:
-            return sample
-        return replace(sample, mask=self.labels.encode(sample.mask, stored.mask.name, sample.gaps))
+        if stored.image.large_size() is None:
+            return self[index]
+        return self._encoded(index, stored._replace(lazily=True))
+
+    def window(self, index: int, box: Box) -> Sample:
+        """A part of a sample whose files are all TIFFs. Nothing else of them is read."""
+        stored = self.stored(index)
+        mask, extras = stored.mask and stored.mask.cut(box), (e.cut(box) for e in stored.extras)
+        return self._encoded(index, Stored(stored.image.cut(box), mask, tuple(extras)))
 
     @property
     def whole(self) -> Source:
@@ -143,7 +154,7 @@ class Source(ABC):
         stored = self.stored(index)
         blob = stored.mask or self._mask_blob(index)
         if self.reading.decoder.may_have_gaps(stored.image):
-            return np.asarray(self[index].mask)
+            return np.asarray(self.lazily(index).mask)
         return self.labels.encode(self.reading.decoder.mask(blob, self.labels), blob.name)
 
     def spread_masks(self) -> Iterator[Array]:
@@ -162,6 +173,12 @@ class Source(ABC):
         reading = self.reading
         options = [reading.channels, reading.extras, repr(reading.decoder)]
         return json.dumps([self.digest(), options, self.labels.to_dict()])
+
+    def _encoded(self, index: int, stored: Stored) -> Sample:
+        sample = self._decode(index, stored)
+        if stored.mask is None or sample.mask is None:
+            return sample
+        return replace(sample, mask=self.labels.encode(sample.mask, stored.mask.name, sample.gaps))
 
     def _decode(self, index: int, stored: Stored) -> Sample:
         return self.reading.sample(self.id(index), stored)
@@ -201,6 +218,8 @@ class DataSet(ABC):
             if getattr(self, key) < 1:
                 raise ConfigError(f"{key} must be at least 1, not {getattr(self, key)}.")
         check_ranges(self.pixel_range)
+        if self.window_above is not None and self.window_above < 1:
+            raise ConfigError("window_above must be a number of pixels from 1 up, or null.")
 
     @property
     def decoder(self) -> Decoder:
@@ -269,10 +288,10 @@ class DataSet(ABC):
     def read_input(self, path: Path) -> Sample:
         """An unlabelled picture, decoded as in training. The data set need not be present."""
         path = Path(path)
-        stored = Stored(
-            self._input_at(path), extras=tuple(map(Blob.read, self._extras_beside(path)))
+        image, extras = self._input_at(path), tuple(map(Blob.read, self._extras_beside(path)))
+        return self._reading(NO_CLASSES).sample(
+            path.stem, Stored(image, extras=extras, lazily=True)
         )
-        return self._reading(NO_CLASSES).sample(path.stem, stored)
 
     @abstractmethod
     def _scan(self, split: str, reading: Reading) -> tuple[Source, list[Fault]]: ...

@@ -7,6 +7,7 @@ import struct
 import warnings
 import zlib
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import cv2
@@ -15,7 +16,7 @@ import numpy as np
 import simplejpeg
 from PIL import Image, JpegImagePlugin, PngImagePlugin
 
-from seglab.sample import Array
+from seglab.sample import Array, Size
 from seglab.sources import tiffs
 from seglab.sources.pixels import Pixels, check_size, grey_ramp
 
@@ -37,6 +38,17 @@ class MissingDecoderError(Exception):
 def is_plain_photo(data: bytes) -> bool:
     """Whether a file is a JPEG, or a PNG of at most 8 bits."""
     return data.startswith(b"\xff\xd8\xff") or (data[:4] == b"\x89PNG" and data[24:25] != b"\x10")
+
+
+def stated_size(data: bytes) -> Size | None:
+    """The size in the header of a JPEG or a PNG. None for other files, and for damaged ones."""
+    with suppress(ValueError, KeyError, struct.error):
+        if data.startswith(b"\xff\xd8\xff"):
+            return simplejpeg.decode_jpeg_header(data)[:2]
+        if data.startswith(b"\x89PNG"):
+            width, height = struct.unpack_from(">II", data, 16)
+            return height, width
+    return None
 
 
 def decode(data: bytes, max_pixels: int) -> Pixels:

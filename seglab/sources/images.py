@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, cast
 
 import cv2
 import numpy as np
@@ -27,6 +27,7 @@ from seglab.sources.pixels import (
     to_levels,
     type_of,
 )
+from seglab.sources.raster import Raster, strips
 from seglab.wording import counted
 
 MAX_PIXELS = 1_000_000_000
@@ -35,7 +36,6 @@ LARGE_PIXELS = 4096 * 4096
 LARGEST_HELD = 2**24
 """A TIFF of more bytes stays on disk until its pixels are asked for."""
 HEADER_BYTES = 4096
-ROWS_AT_ONCE = 512
 LIKENESS_SIDE = 2048
 EIGHT_TO_SIXTEEN = 257
 
@@ -123,11 +123,20 @@ class Blob(NamedTuple):
             return None
         return self.name if self.on_disk else io.BytesIO(self.data)
 
-    def large_size(self, above: int = LARGE_PIXELS) -> Size | None:
-        """The size of a whole TIFF of more than so many pixels that can be read by window."""
-        file = None if self.window else self.tiff()
-        size = None if file is None else tiffs.upright_size(file)
-        return size if size and size[0] * size[1] > above else None
+    def raster_size(self) -> Size | None:
+        """The size of a picture that can be read by window."""
+        files = (each.tiff() for each in (self, *self.further))
+        sizes = {None if file is None else tiffs.upright_size(file) for file in files}
+        return sizes.pop() if len(sizes) == 1 and not self.window else None
+
+    def large_size(self) -> Size | None:
+        """The same, if it must be."""
+        size = self.raster_size()
+        return size if size and size[0] * size[1] > LARGE_PIXELS else None
+
+    def stored_size(self) -> Size | None:
+        """The size that a TIFF, a PNG or a JPEG states, before any turning."""
+        return self.raster_size() or codecs.stated_size(self.data)
 
 
 class Picture(NamedTuple):
@@ -176,21 +185,18 @@ class Decoder:
         """A picture as (H, W, channels), uint8 or uint16."""
         return self.picture(blob, channels).levels
 
-    def picture(self, blob: Blob, channels: int) -> Picture:
-        """A picture with its gaps. Of a large one, only the result is ever held whole."""
+    def picture(self, blob: Blob, channels: int, lazily: bool = False) -> Picture:
+        """A picture with its gaps. `lazily` leaves a large TIFF in its file, as a `Raster`."""
         if (size := self._large_size(blob)) is None:
             return self.levelled(self.shown(blob), channels, blob.name)
-        levels = gaps = None
-        for box in _strips(size):
-            strip = self.picture(blob.cut(box), channels)
-            if levels is None:
-                levels = np.empty((*size, channels), strip.levels.dtype)
-            levels[box.slices] = strip.levels
-            if strip.gaps is not None:
+        gaps = None
+        for box in strips(size) if self.may_have_gaps(blob) else ():
+            found = self.channels_of(self.shown(blob.cut(box)), channels, blob.name)[1]
+            if found is not None:
                 gaps = np.zeros(size, bool) if gaps is None else gaps
-                gaps[box.slices] = strip.gaps
-        assert levels is not None
-        return Picture(levels, gaps)
+                gaps[box.slices] = found
+        raster = Raster(lambda box: self.image(blob.cut(box), channels), size)
+        return Picture(cast(Array, raster) if lazily else np.asarray(raster), gaps)
 
     def levelled(self, pixels: Pixels, channels: int, name: str) -> Picture:
         """Decoded values as a picture."""
@@ -235,7 +241,7 @@ class Decoder:
         decoder, size = self.unscaled, self._large_size(blob)
         step = -(-max(size) // LIKENESS_SIDE) if size else 1
         parts = []
-        for box in _strips(size) if size else [None]:
+        for box in strips(size) if size else [None]:
             pixels = decoder.shown(blob.cut(box) if box else blob)
             values, gaps = decoder.channels_of(pixels, channels, blob.name)
             kept = np.s_[-box.top % step if box else 0 :: step, ::step]
@@ -275,7 +281,7 @@ class Decoder:
         """
         size = self._large_size(blob)
         if size and self._decode(blob.cut(Box(0, 0, 1, 1))).values.shape[2] == 1:
-            return np.concatenate([self.mask(blob.cut(box), labels) for box in _strips(size)])
+            return np.concatenate([self.mask(blob.cut(box), labels) for box in strips(size)])
         pixels = self._decode(blob)
         if labels.stored_colours:
             return _colour_mask(_colours(pixels), blob)
@@ -372,11 +378,6 @@ class Decoder:
         if window and file is None:
             values = values[window.slices].copy()
         return pixels._replace(values=np.atleast_3d(np.ascontiguousarray(values)), gaps=gaps)
-
-
-def _strips(size: Size) -> list[Box]:
-    tops = range(0, size[0], ROWS_AT_ONCE)
-    return [Box(top, 0, min(ROWS_AT_ONCE, size[0] - top), size[1]) for top in tops]
 
 
 def _unsupported(name: str, detail: str, fix: str) -> DataError:

@@ -128,10 +128,10 @@ def to_levels(values: Array, ranges: Ranges, gaps: Array | None = None) -> Array
             f"{values.shape[2]}. Give one pair, or one for each channel."
         )
     levels = np.empty(values.shape, np.uint16)
-    rows = math.ceil(VALUES_AT_ONCE / values[0].size)
+    rows = math.ceil(VALUES_AT_ONCE / math.prod(values.shape[1:]))
     for top in range(0, len(values), rows):
         with np.errstate(over="ignore", invalid="ignore"):
-            strip = (values[top : top + rows].astype(np.float32) - low) * gain
+            strip = (np.asarray(values[top : top + rows], np.float32) - low) * gain
         # Unlike `clip`, `fmax` also turns NaN into black.
         levels[top : top + rows] = np.rint(np.minimum(np.fmax(strip, 0), WHITE))
     if gaps is not None:

@@ -41,7 +41,8 @@ class Scenes:
             self.write(f"masks/{split}/{seed}.tif", mask)
 
     def data(self, *overrides):
-        return seglab.datamodule(*self.overrides, "transforms.size=32", "cache=off", *overrides)
+        own = "transforms.size=32", "cache=off", "hardware.num_workers=0"
+        return seglab.datamodule(*self.overrides, *own, *overrides)
 
     def train(self, *overrides):
         return seglab.train(

@@ -4,7 +4,7 @@ exact_channels: auto    # refuse pictures with other bands, rather than convert 
 pixel_type: auto        # uint8, uint16, int16, float32 and so on; null takes 8 and 16 bits alike
 pixel_range: auto       # the values that become black and white; null is the type's whole range
 nodata: auto            # a value that means no data, beside those that files declare; null: none do
-window_above: auto      # TIFFs of more pixels are trained on by window; auto is 4096 x 4096
+window_above: auto      # with more pixels, an epoch covers a picture's area; auto is 4096 x 4096
 exif_orientation: auto  # turn pictures upright; auto asks where a mask fits both ways
 skip_unreadable: false  # pass over damaged files, and count them
 max_pixels: 1000000000  # a larger picture is refused before it is decoded

@@ -1,0 +1,115 @@
+"""How an epoch covers large pictures: each is visited once for every crop that fits in it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from seglab.errors import DataError
+from seglab.sample import Array, Box, Size
+from seglab.sources.base import Source, Stored
+from seglab.transforms.cropping import RandomCrop
+from seglab.transforms.pipeline import Key, Pipeline, generator
+from seglab.transforms.resizing import RandomScale
+
+PICTURES_PROBED = 64
+ROOM_TO_CHOOSE = 2
+"""A crop that may be drawn again gets a window of so many times its side."""
+
+
+def has_large_pictures(source: Source, above: int | None) -> bool:
+    """Whether any of some pictures from all over a split has more than so many pixels."""
+    if above is None:
+        return False
+    probed = np.linspace(0, len(source) - 1, min(len(source), PICTURES_PROBED)).round()
+    return any(math.prod(_measure(source, int(index))[0]) > above for index in probed)
+
+
+@dataclass(frozen=True)
+class Coverage:
+    """A grid of cells over each picture of a split. A visit shows a crop around one cell."""
+
+    crop: RandomCrop
+    scales: Mapping[str, RandomScale]
+    """The steps, by name, that scale a picture before it is cropped."""
+    sizes: Array
+    by_window: Array
+    """For each picture, whether it is read by window. The recipe crops the others anywhere."""
+
+    @classmethod
+    def of(cls, source: Source, pipeline: Pipeline, above: int | None) -> Coverage | None:
+        """None unless some picture is large, and the recipe crops it before any resize."""
+        if (steps := _crop_of(pipeline)) is None or not has_large_pictures(source, above):
+            return None
+        sizes, are_rasters = zip(*(_measure(source, i) for i in range(len(source))), strict=True)
+        by_window = np.array(are_rasters) & (np.prod(sizes, axis=1) > above)
+        return cls(*steps, np.array(sizes), by_window)
+
+    @property
+    def visits(self) -> Array:
+        """How often an epoch visits each picture."""
+        return self._grid(self.sizes).prod(axis=1)
+
+    def window(self, index: int, key: Key, visit: int | None, roomy: bool = False) -> Box | None:
+        """What a visit reads, unless it is the whole picture. The key draws a missing visit.
+
+        It is what the crop will show at the scale that the key draws; if `roomy`, at any scale.
+        """
+        if not self.by_window[index]:
+            return None
+        size, grid = self.sizes[index], self._grid(self.sizes[index])
+        if visit is None:
+            visit = generator(key, "visit").randrange(int(grid.prod()))
+        # The grid lies elsewhere in each epoch, so that no seam stays.
+        shift = generator((*key[:2], index), "grid")
+        place = np.array(divmod(visit, grid[1])) + np.array([shift.random(), shift.random()])
+        factor = math.prod(
+            step.scale[0] if roomy else step.factor(generator(key, name))
+            for name, step in self.scales.items()
+        )
+        room = ROOM_TO_CHOOSE if roomy or self.crop.max_class_share < 1 else 1
+        sides = np.ceil(np.multiply(self.crop.target, room / factor)).astype(int).clip(1, size)
+        corner = (place * size / grid - sides / 2).round().astype(int).clip(0, size - sides)
+        return Box(*corner.tolist(), *sides.tolist())
+
+    def _grid(self, sizes: Array) -> Array:
+        """Rows and columns of cells, each of the area that a crop shows on average."""
+        scale = math.prod(math.sqrt(math.prod(step.scale)) for step in self.scales.values())
+        return np.ceil(sizes * scale / self.crop.target).astype(np.int64)
+
+
+def _crop_of(pipeline: Pipeline) -> tuple[RandomCrop, dict[str, RandomScale]] | None:
+    scales: dict[str, RandomScale] = {}
+    for (name, step), layout in zip(pipeline.steps, pipeline.layouts(), strict=False):
+        if isinstance(step, RandomCrop):
+            return step, scales
+        if isinstance(step, RandomScale):
+            scales[name] = step
+        elif step.cacheable or step.after(replace(layout, size=None)).size is not None:
+            return None  # It resizes or crops, and so needs the whole picture.
+    return None
+
+
+def _measure(source: Source, index: int) -> tuple[Size, bool]:
+    """A picture's size, and whether all the sample's files can be read by window."""
+    try:
+        stored = source.stored(index)
+        size = stored.image.stored_size()
+        # What is refused or damaged counts once, and is reported when its turn comes.
+        if not size or not 0 < math.prod(size) <= source.reading.decoder.max_pixels:
+            return (1, 1), False
+        return size, _is_raster(source, stored, size)
+    except DataError:
+        return (1, 1), False
+
+
+def _is_raster(source: Source, stored: Stored, size: Size) -> bool:
+    mask = stored.mask
+    if not mask or any(blob.raster_size() != size for blob in (stored.image, mask, *stored.extras)):
+        return False
+    # Whether several bands are grey, colours or alpha shows only in the whole mask.
+    corner = source.reading.decoder.bands(mask.cut(Box(0, 0, 1, 1)))
+    return corner.shape[2] == 1 or bool(source.labels.stored_colours)

@@ -1,0 +1,121 @@
+"""Rasters that are read by window. The limit is lowered, so that small files count as large."""
+
+import numpy as np
+import pytest
+import tifffile
+from PIL import Image
+
+import seglab
+from seglab.data.sampling import Shard
+from seglab.errors import DataError
+from seglab.sample import Box
+from seglab.sources import images, raster, tiffs
+from seglab.sources.images import Blob, Decoder
+
+RANDOM = np.random.default_rng(0)
+SIZE = (100, 140)
+LARGE = "dataset.window_above=5000"
+LAYOUTS = [
+    {},
+    {"byteorder": ">", "bigtiff": True},
+    {"tile": (16, 32), "compression": "zlib", "predictor": True},
+    {"rowsperstrip": 7, "compression": "lzw"},
+    {"tile": (32, 16), "planarconfig": "separate"},
+    {"planarconfig": "separate"},
+]
+
+
+@pytest.fixture
+def lowered(monkeypatch):
+    monkeypatch.setattr(images, "LARGE_PIXELS", 5000)
+    monkeypatch.setattr(images, "LARGEST_HELD", 5000)
+    monkeypatch.setattr(raster, "ROWS_AT_ONCE", 24)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_any_part_of_a_raster_is_that_part_of_its_array(scenes, lowered, layout):
+    values = RANDOM.integers(0, 65536, (*SIZE, 5), np.uint16)
+    planes = np.moveaxis(values, 2, 0) if "planarconfig" in layout else values
+    blob = Blob.read(scenes.write("a.tif", planes, **layout))
+    unread = Decoder().picture(blob, 5, lazily=True).levels
+    assert blob.on_disk and not isinstance(unread, np.ndarray)
+    for _ in range(10):
+        top, left = RANDOM.integers(SIZE).tolist()
+        box = Box(top, left, *RANDOM.integers(1, [101 - top, 141 - left]).tolist())
+        assert np.array_equal(Decoder().image(blob.cut(box), 5), values[box.slices])
+        key = np.s_[top :: RANDOM.integers(1, 40), left::3]
+        assert np.array_equal(unread[key], values[key])
+    for key in (np.s_[:], np.s_[3, 4], np.s_[::-1], np.s_[:, :, 1], np.s_[..., :3]):
+        assert np.array_equal(unread[key], values[key])
+
+
+def test_a_window_reads_only_the_tiles_under_it(scenes):
+    values = RANDOM.integers(0, 256, (*SIZE, 1), np.uint8)
+    path = scenes.write("a.tif", values, tile=(16, 16), compression="zlib")
+    path.write_bytes(path.read_bytes()[:-400])
+    assert np.array_equal(
+        Decoder().image(Blob.read(path).cut(Box(3, 3, 9, 9)), 1), values[3:12, 3:12]
+    )
+    with pytest.raises(DataError, match=r"a\.tif"):
+        Decoder().image(Blob.read(path), 1)
+
+
+@pytest.mark.parametrize("mask_type", ["tif", "png"])
+def test_an_epoch_covers_the_area_and_keeps_masks_aligned(scenes, mask_type):
+    for number, size in enumerate([SIZE, (32, 32)]):
+        y, x = np.indices(size)
+        scenes.write(f"images/{number}.tif", np.uint8(np.dstack([y, x, y * 0 + number])))
+        (scenes.root / "masks").mkdir(exist_ok=True)
+        Image.fromarray(np.uint8((y + x) % 2)).save(scenes.root / f"masks/{number}.{mask_type}")
+    plain = [f"transforms.train.{step}=null" for step in ("random_scale", "color_jitter_with_prob")]
+    data = scenes.data(LARGE, "dataset.val_fraction=0", "batch_size=1", "cache=auto", *plain)
+    assert data.batches_per_epoch == 4 * 5 + 1
+    seen = np.zeros((2, *SIZE), bool)
+    for batch in data.stream(0, data.batches_per_epoch):
+        y, x, number = data.recipe.train.to_picture(batch["image"][0].permute(1, 2, 0).numpy()).T
+        assert np.array_equal(batch["mask"][0].T, (y + x) % 2)
+        seen[number, y, x] = True
+    data.close()
+    assert seen[0].mean() > (0.85 if mask_type == "tif" else 0.55)
+    assert seen[1, :32, :32].all()
+
+
+def test_a_window_fills_the_crop_at_whatever_scale_is_drawn(scenes):
+    scenes.fill(lambda v: np.uint8(v * 255), size=SIZE, count=3)
+    data = scenes.data(LARGE, "batch_size=8", "loader.balance_classes=true")
+    assert all((batch["mask"] != 255).all() for batch in data.stream(0, 6))
+    data.close()
+
+
+def test_a_recipe_that_resizes_takes_each_picture_once(scenes):
+    scenes.fill(lambda v: np.uint8(v * 255), size=SIZE, count=3)
+    assert scenes.data(LARGE, "transforms=cerebras").training_plan(Shard()).samples == 2
+
+
+def test_commands_give_the_same_by_window_as_whole(scenes, monkeypatch):
+    def convert(values):
+        values[:9, :30] = np.nan
+        return np.float32(values)
+
+    scenes.fill(convert, 2, SIZE, count=3, tile=(16, 16))
+    given = "dataset.pixel_range=[0,1]", "tiling=windows"
+    whole = seglab.check(*scenes.overrides, given[0]).splits["val"]
+    with monkeypatch.context() as patch:
+        for module, name in ((images, "LARGE_PIXELS"), (images, "LARGEST_HELD")):
+            patch.setattr(module, name, 5000)
+        patch.setattr(raster, "ROWS_AT_ONCE", 24)
+        read, windows = tiffs.read, []
+        patch.setattr(tiffs, "read", lambda *given: windows.append(given[2]) or read(*given))
+        run = scenes.train(LARGE, *given, "steps=5", "cache=auto")
+        scores = [run.metrics, seglab.evaluate(run.folder).metrics]
+        figures = seglab.check(*scenes.overrides, given[0]).splits["val"]
+        result = seglab.load(run.folder)(file := scenes.root / "images/val/0.tif")
+        overlay = result.overlay()
+    assert windows and None not in windows
+    assert figures.class_counts == whole.class_counts
+    assert figures.std == pytest.approx(whole.std, abs=1e-5)
+    expected = seglab.load(run.folder)(tifffile.imread(file))
+    assert (result.mask != expected.mask).mean() < 1e-3
+    assert np.abs(np.asarray(overlay, int) - np.asarray(expected.overlay())).mean() < 1
+    miou = seglab.evaluate(run.folder).metrics["miou"]
+    assert [each["miou"] for each in scores] == pytest.approx([miou] * 2, abs=1e-3)
