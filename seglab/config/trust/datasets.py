@@ -44,6 +44,7 @@ MOST_DEMO_SAMPLES = 10_000
 MOST_DEMO_PIXELS = 2**29
 BOUNDS: Bounds = {
     "channels": (1, MOST_CHANNELS),
+    "channel_files": (1, MOST_CHANNELS),
     "max_pixels": (1, 2**32),
     "train_samples": (1, MOST_DEMO_SAMPLES),
     "val_samples": (1, MOST_DEMO_SAMPLES),
@@ -64,9 +65,8 @@ def dataset_objections(options: Mapping[str, Any], task: str, side: int) -> Iter
     else:
         yield wrong_kind(options, KEY, "one of seglab's data sets")
     yield from nested_targets(options, KEY)
-    yield from out_of_bounds(options, BOUNDS, KEY)
-    if options.get("channel_files") != "auto":
-        yield from out_of_bounds(options, {"channel_files": BOUNDS["channels"]}, KEY)
+    given = {name: value for name, value in options.items() if value != "auto"}
+    yield from out_of_bounds(given, BOUNDS, KEY)
     counted = "class_indexing", *([] if isinstance(options.get("classes"), list) else ["classes"])
     yield from out_of_bounds(options, dict.fromkeys(counted, (0, MOST_CLASSES[task])), KEY)
     # A recipe that the user chooses takes its size from here.
