@@ -10,9 +10,10 @@ from seglab.errors import ConfigError
 from seglab.sample import Size
 from seglab.transforms.frame import Frame
 from seglab.transforms.resample import Interpolation, Kernel
-from seglab.transforms.step import Layout, SizeOption, Step, as_size, check_range
+from seglab.transforms.step import Layout, SizeOption, Step, as_size, check_between, check_range
 
 MAX_SCALE = 16
+WORKING_SCALES = (0.01, 4)
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,28 @@ class Resize(Step):
         if self.max_size is not None and longer > self.max_size:
             shorter, longer = max(int(self.max_size * shorter / longer), 1), self.max_size
         return (shorter, longer) if size[0] < size[1] else (longer, shorter)
+
+
+@dataclass(frozen=True)
+class Rescale(Step):
+    """Resize by one factor, whatever the picture's size."""
+
+    factor: float
+
+    cacheable: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        check_between("factor", self.factor, *WORKING_SCALES)
+
+    def apply(self, frame: Frame, rng: Random) -> None:
+        frame.resize(self._target(frame.size), Kernel())
+
+    def after(self, layout: Layout) -> Layout:
+        return replace(layout, size=layout.size and self._target(layout.size))
+
+    def _target(self, size: Size) -> Size:
+        height, width = (max(int(side * self.factor + 0.5), 1) for side in size)
+        return height, width
 
 
 @dataclass(frozen=True)
