@@ -98,6 +98,10 @@ class CachedSamples:
             self._verified[index] = settled and self._keep(path, sample, stamp)
         return sample
 
+    def after_head(self, sample: Sample) -> Sample:
+        """A sample that is not to be kept, in the state of those that are."""
+        return self._head(sample, (0, 0, 0))
+
     def prepare(self, name: str, announce: bool = True, among: Array | None = None) -> None:
         """Make room for the samples, or those `among` them, and say where and how much."""
         wanted = self._estimate(np.arange(len(self)) if among is None else among)
@@ -134,7 +138,7 @@ class CachedSamples:
         return sum(sizes) * len(indices) // max(len(sizes), 1)
 
     def _decode(self, index: int) -> Sample:
-        return self._head(self._source[index], (0, 0, 0))
+        return self.after_head(self._source[index])
 
     def _entry(self, index: int) -> str:
         name = digest_of((int(self._positions[index]), self._source.id(index))).hex()

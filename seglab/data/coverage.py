@@ -13,7 +13,7 @@ from seglab.sample import Array, Box, Size
 from seglab.sources.base import Source, Stored
 from seglab.transforms.cropping import RandomCrop
 from seglab.transforms.pipeline import Key, Pipeline, generator
-from seglab.transforms.resizing import RandomScale
+from seglab.transforms.resizing import RandomScale, Rescale
 
 PICTURES_PROBED = 64
 ROOM_TO_CHOOSE = 2
@@ -35,6 +35,7 @@ class Coverage:
     crop: RandomCrop
     scales: Mapping[str, RandomScale]
     """The steps, by name, that scale a picture before it is cropped."""
+    fixed_scale: float
     sizes: Array
     by_window: Array
     """For each picture, whether it is read by window. The recipe crops the others anywhere."""
@@ -66,28 +67,33 @@ class Coverage:
         # The grid lies elsewhere in each epoch, so that no seam stays.
         shift = generator((*key[:2], index), "grid")
         place = np.array(divmod(visit, grid[1])) + np.array([shift.random(), shift.random()])
-        factor = math.prod(
-            step.scale[0] if roomy else step.factor(generator(key, name))
+        factor = self.fixed_scale * math.prod(
+            step.scale[0] if roomy else step.draw(generator(key, name))
             for name, step in self.scales.items()
         )
         room = ROOM_TO_CHOOSE if roomy or self.crop.max_class_share < 1 else 1
-        sides = np.ceil(np.multiply(self.crop.target, room / factor)).astype(int).clip(1, size)
+        spare = 0 if self.fixed_scale == 1 else 1 / self.fixed_scale  # It rounds the sides.
+        sides = np.ceil(np.multiply(self.crop.target, room / factor) + spare).astype(int)
+        sides = sides.clip(1, size)
         corner = (place * size / grid - sides / 2).round().astype(int).clip(0, size - sides)
         return Box(*corner.tolist(), *sides.tolist())
 
     def _grid(self, sizes: Array) -> Array:
         """Rows and columns of cells, each of the area that a crop shows on average."""
         scale = math.prod(math.sqrt(math.prod(step.scale)) for step in self.scales.values())
-        return np.ceil(sizes * scale / self.crop.target).astype(np.int64)
+        return np.ceil(sizes * scale * self.fixed_scale / self.crop.target).astype(np.int64)
 
 
-def _crop_of(pipeline: Pipeline) -> tuple[RandomCrop, dict[str, RandomScale]] | None:
+def _crop_of(pipeline: Pipeline) -> tuple[RandomCrop, dict[str, RandomScale], float] | None:
     scales: dict[str, RandomScale] = {}
+    fixed = 1.0
     for (name, step), layout in zip(pipeline.steps, pipeline.layouts(), strict=False):
         if isinstance(step, RandomCrop):
-            return step, scales
+            return step, scales, fixed
         if isinstance(step, RandomScale):
             scales[name] = step
+        elif isinstance(step, Rescale):
+            fixed *= step.factor
         elif step.cacheable or step.after(replace(layout, size=None)).size is not None:
             return None  # It resizes or crops, and so needs the whole picture.
     return None

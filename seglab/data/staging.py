@@ -44,7 +44,7 @@ class Samples:
         coverage: Coverage | None = None,
         lazily: bool = False,
     ) -> None:
-        self._coverage, self._lazily = coverage, lazily
+        self._cached, self._coverage, self._lazily = cached, coverage, lazily
         self._source, self._samples = source, cached or source
         self._dataset, self._options = dataset, replace(options, force_worker_cache=False)
 
@@ -61,7 +61,8 @@ class Samples:
 
     def _read(self, index: int, window: Box | None) -> Sample:
         if window is not None:
-            return self._source.window(index, window)
+            sample = self._source.window(index, window)
+            return self._cached.after_head(sample) if self._cached else sample
         return self._source.lazily(index) if self._lazily else self._samples[index]
 
     def _retrying(self, index: int, window: Box | None) -> Sample:

@@ -10,9 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from seglab.sample import Array, Sample
+from seglab.sample import Array, Box, Sample
+from seglab.sources.raster import resized
 from seglab.transforms.affine import ChannelAffine
 from seglab.transforms.pipeline import Pipeline
+from seglab.transforms.resizing import Rescale
+from seglab.transforms.step import Layout
 
 
 class Unread:
@@ -61,12 +64,24 @@ class _Part:
 def prepare_unread(sample: Sample, pipeline: Pipeline) -> tuple[Sample, Tensor]:
     """The transformed sample, and its normalised image as a batch of one, which is `Unread`."""
     body, affine = pipeline.split_normalisation()
-    if len(body) or affine is None:  # Steps work on whole arrays.
-        sample = replace(sample, image=np.asarray(sample.image))
-    prepared = body(sample)
+    steps = [step for _, step in body.steps]
+    if affine is not None and not steps:
+        prepared = body(sample)
+    elif affine is not None and len(steps) == 1 and isinstance(steps[0], Rescale):
+        prepared = _rescaled(replace(body, steps=())(sample), steps[0])
+    else:  # Other steps work on whole arrays.
+        prepared = body(replace(sample, image=np.asarray(sample.image)))
     affine = affine or ChannelAffine.shift(prepared.image.shape[2])
     part = _Part(prepared.image, affine, pipeline.dtype, *map(range, prepared.size))
     return prepared, cast(Tensor, Unread(part))
+
+
+def _rescaled(sample: Sample, step: Rescale) -> Sample:
+    size = step.after(Layout(size=sample.size)).size
+    assert size is not None and sample.placement is not None
+    placement = sample.placement._replace(image=Box(0, 0, *size))
+    image = cast(Array, resized(sample.image, size))
+    return replace(sample, image=image, mask=None, placement=placement)
 
 
 def as_read(images: Tensor) -> Tensor:

@@ -6,10 +6,12 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
 from seglab.sample import Array, Box, Size
 
 ROWS_AT_ONCE = 512
+ALL = slice(None)
 STRIPS_HELD = 3
 """Enough for a row of overlapping windows, so that each strip is decoded once."""
 
@@ -36,29 +38,25 @@ class Raster:
         return self.shape[0]
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        return np.asarray(self._part(range(len(self)), slice(None)), dtype)
+        return np.asarray(self._part(np.arange(len(self)), slice(None)), dtype)
 
     def __getitem__(self, key: Any) -> Any:
-        rows, columns, *rest = (*key, slice(None)) if isinstance(key, tuple) else (key, slice(None))
-        if not (isinstance(rows, slice) and isinstance(columns, slice)):
+        rows, columns, channels, *_ = (*(key if isinstance(key, tuple) else [key]), ALL, ALL)
+        if not (isinstance(columns, slice) and isinstance(channels, slice)) or rows is ...:
             return np.asarray(self)[key]
-        down, across = range(self.shape[0])[rows], range(self.shape[1])[columns]
-        if down.step < 0:
-            return np.asarray(self)[key]
-        channels = rest[0] if rest else slice(None)
-        if (down, across, channels) == (*map(range, self.shape[:2]), slice(None)):
+        if all(_is_all(*each) for each in zip((rows, columns, channels), self.shape, strict=True)):
             return self
-        return self._part(down, columns)[..., channels]
+        numbers = np.arange(len(self))[rows]
+        part = self._part(numbers.ravel(), columns)[..., channels]
+        return part.reshape(*numbers.shape, *part.shape[1:])
 
-    def _part(self, rows: range, columns: slice) -> Array:
+    def _part(self, rows: Array, columns: slice) -> Array:
         width = len(range(self.shape[1])[columns])
         part = np.empty((len(rows), width, self.shape[2]), self.dtype)
-        done = 0
-        while done < len(rows):
-            number, first = divmod(rows[done], ROWS_AT_ONCE)
-            taken = self._strip(number)[first :: rows.step, columns][: len(rows) - done]
-            part[done : done + len(taken)] = taken
-            done += len(taken)
+        numbers, within = np.divmod(rows, ROWS_AT_ONCE)
+        for number in np.unique(numbers).tolist():
+            wanted = numbers == number
+            part[wanted] = self._strip(number)[within[wanted], columns]
         return part
 
     def _strip(self, number: int) -> Array:
@@ -67,3 +65,30 @@ class Raster:
                 del self._held[next(iter(self._held))]
             self._held[number] = self._read(self._boxes[number])
         return self._held[number]
+
+
+def resized(levels: Array | Raster, size: Size) -> Raster:
+    """A picture resized bilinearly, with antialiasing, as its rows are asked for."""
+    height, width, channels = levels.shape
+    stretch = height / size[0]
+
+    def read(box: Box) -> Array:
+        result = np.empty((*box.size, channels), levels.dtype)
+        count = max(int(ROWS_AT_ONCE / 2 / stretch), 1)
+        for first in range(0, box.height, count):
+            rows = result[first : first + count]
+            top, bottom = ((box.top + at) * stretch for at in (first, first + len(rows)))
+            start = max(int(top - stretch) - 2, 0)
+            source = np.asarray(levels[start : int(bottom + stretch) + 3])
+            shown = (0, top - start, width, min(bottom - start, len(source)))
+            for channel in range(channels):
+                plane = Image.fromarray(source[..., channel].astype(np.float32))
+                plane = plane.resize((size[1], len(rows)), Image.Resampling.BILINEAR, shown)
+                rows[..., channel] = np.rint(np.asarray(plane))
+        return result
+
+    return Raster(read, size)
+
+
+def _is_all(index: Any, length: int) -> bool:
+    return isinstance(index, slice) and index.indices(length) == (0, length, 1)

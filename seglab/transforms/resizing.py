@@ -93,12 +93,12 @@ class RandomScale(Step):
     def __post_init__(self) -> None:
         check_range("scale", self.scale, 0.001, MAX_SCALE)
 
-    def factor(self, rng: Random) -> float:
+    def draw(self, rng: Random) -> float:
         """What the step scales by, given its own fresh generator."""
         return rng.uniform(*self.scale)
 
     def apply(self, frame: Frame, rng: Random) -> None:
-        factor = self.factor(rng)
+        factor = self.draw(rng)
         height, width = (max(round(side * factor), 1) for side in frame.size)
         frame.resize((height, width), Kernel(self.interpolation), loose=True)
 

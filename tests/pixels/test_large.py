@@ -1,5 +1,7 @@
 """Rasters that are read by window. The limit is lowered, so that small files count as large."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import tifffile
@@ -8,9 +10,15 @@ from PIL import Image
 import seglab
 from seglab.data.sampling import Shard
 from seglab.errors import DataError
-from seglab.sample import Box
+from seglab.inference.unread import prepare_unread
+from seglab.sample import Box, Sample
 from seglab.sources import images, raster, tiffs
 from seglab.sources.images import Blob, Decoder
+from seglab.transforms.normalising import ToTensor
+from seglab.transforms.pipeline import Pipeline
+from seglab.transforms.placing import Scoring
+from seglab.transforms.resizing import Rescale
+from seglab.transforms.step import Layout
 
 RANDOM = np.random.default_rng(0)
 SIZE = (100, 140)
@@ -45,7 +53,14 @@ def test_any_part_of_a_raster_is_that_part_of_its_array(scenes, lowered, layout)
         assert np.array_equal(Decoder().image(blob.cut(box), 5), values[box.slices])
         key = np.s_[top :: RANDOM.integers(1, 40), left::3]
         assert np.array_equal(unread[key], values[key])
-    for key in (np.s_[:], np.s_[3, 4], np.s_[::-1], np.s_[:, :, 1], np.s_[..., :3]):
+    for key in (
+        np.s_[:],
+        np.s_[3, 4],
+        np.s_[::-1],
+        np.s_[:, :, 1],
+        np.s_[..., :3],
+        np.array([70, 2]),
+    ):
         assert np.array_equal(unread[key], values[key])
 
 
@@ -80,11 +95,26 @@ def test_an_epoch_covers_the_area_and_keeps_masks_aligned(scenes, mask_type):
     assert seen[1, :32, :32].all()
 
 
-def test_a_window_fills_the_crop_at_whatever_scale_is_drawn(scenes):
+@pytest.mark.parametrize("fixed", [(), (("scale", Rescale(0.7)),)])
+def test_a_window_fills_the_crop_at_whatever_scale_is_drawn(scenes, fixed):
     scenes.fill(lambda v: np.uint8(v * 255), size=SIZE, count=3)
     data = scenes.data(LARGE, "batch_size=8", "loader.balance_classes=true")
+    train = data.recipe.train
+    data.recipe = replace(data.recipe, train=replace(train, steps=(*fixed, *train.steps)))
+    assert data.batches_per_epoch == (3 if fixed else 5)
     assert all((batch["mask"] != 255).all() for batch in data.stream(0, 6))
     data.close()
+
+
+@pytest.mark.parametrize("factor", [0.13, 0.5, 0.71, 1.6])
+def test_a_raster_is_rescaled_in_strips_as_an_array_is_whole(lowered, factor):
+    values = RANDOM.integers(0, 65536, (*SIZE, 2), np.uint16)
+    sample = Sample("a", values, np.zeros(SIZE, np.uint8))
+    steps = ("scale", Rescale(factor)), ("to_tensor", ToTensor())
+    pipeline = Pipeline(steps, Layout(2), Scoring())
+    expected, (prepared, unread) = pipeline(sample), prepare_unread(sample, pipeline)
+    assert (prepared.placement, prepared.truth.shape) == (expected.placement, SIZE)
+    assert np.abs(unread.read()[0].permute(1, 2, 0).numpy() - expected.image).max() < 1e-3
 
 
 def test_a_recipe_that_resizes_takes_each_picture_once(scenes):

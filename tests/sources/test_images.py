@@ -162,7 +162,7 @@ def test_a_transparent_value_is_still_that_value():
 @pytest.mark.parametrize("kind", MODES)
 @pytest.mark.parametrize("share", [0, 0.01, 0.5, 0.95])
 def test_a_file_that_is_cut_short_is_refused_by_name(kind, share):
-    name, data = encoded(NOISE, kind)
+    name, data, *_ = encoded(NOISE, kind)
     with pytest.raises(DataError, match=rf"(?s){name}.*skip_unreadable") as caught:
         DECODER.image(Blob(name, data[: int(len(data) * share)]), 3)
     assert caught.value.faults[0].kind == "unreadable"
@@ -172,7 +172,7 @@ def test_a_file_that_is_cut_short_is_refused_by_name(kind, share):
 def test_damage_is_found_even_if_other_code_has_made_pillow_lenient(kind, monkeypatch):
     assert not ImageFile.LOAD_TRUNCATED_IMAGES
     monkeypatch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", True)
-    name, data = encoded(NOISE, kind)
+    name, data, *_ = encoded(NOISE, kind)
     with pytest.raises(DataError, match=name):
         DECODER.image(Blob(name, data[: len(data) // 2]), 3)
 
