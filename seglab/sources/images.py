@@ -243,11 +243,14 @@ class Decoder:
         parts = []
         for box in strips(size) if size else [None]:
             pixels = decoder.shown(blob.cut(box) if box else blob)
-            values, gaps = decoder.channels_of(pixels, channels, blob.name)
             kept = np.s_[-box.top % step if box else 0 :: step, ::step]
-            values = np.ascontiguousarray(values[kept])
+            gaps = None if pixels.gaps is None else pixels.gaps[kept]
+            thinned = pixels._replace(values=pixels.values[kept], gaps=gaps)
+            if not thinned.values.size:
+                continue
+            values, gaps = decoder.channels_of(thinned, channels, blob.name)
             if values.dtype not in (np.uint8, np.uint16):
-                known = True if gaps is None else ~gaps[kept][..., None]
+                known = True if gaps is None else ~gaps[..., None]
                 values = np.where(known & np.isfinite(values), values, np.nan)
             parts.append(values)
         values = parts[0] if len(parts) == 1 else np.concatenate(parts)

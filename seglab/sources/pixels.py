@@ -1,6 +1,7 @@
 """A decoded file's values: which of them are no data, and how they become 16-bit levels."""
 
 import math
+from functools import reduce
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -19,7 +20,7 @@ HUGE = 1e38
 """GIS tools mark gaps with the largest float, which their tags often give only roughly."""
 ORDINARY_VALUES = (0, 255)
 """As marks of no data, these are also what one band of a real pixel may hold."""
-VALUES_AT_ONCE = 2**20
+VALUES_AT_ONCE = 2**17
 
 
 class Pixels(NamedTuple):
@@ -88,12 +89,18 @@ def gaps_in(values: Array, *marks: float | None) -> Array | None:
     """Which of (H, W, C) pixels are not finite or hold one of the marks, if any are."""
     found = []
     if values.dtype.kind == "f":
-        found.append(~(np.abs(values) < np.float32(HUGE)).all(axis=2))
+        found.append(_by_pixel(np.logical_or, ~(np.abs(values) < np.float32(HUGE))))
     for mark in set(marks):
         if mark is not None and abs(mark) < HUGE:
             marked = values == (values.dtype.type(mark) if values.dtype.kind == "f" else mark)
-            found.append(marked.all(axis=2) if mark in ORDINARY_VALUES else marked.any(axis=2))
+            join = np.logical_and if mark in ORDINARY_VALUES else np.logical_or
+            found.append(_by_pixel(join, marked))
     return either(*found)
+
+
+def _by_pixel(join: np.ufunc, marked: Array) -> Array | None:
+    """Band by band, which is many times quicker than reducing so short an axis."""
+    return reduce(join, np.moveaxis(marked, 2, 0)) if marked.any() else None
 
 
 def either(*gaps: Array | None) -> Array | None:
@@ -129,13 +136,18 @@ def to_levels(values: Array, ranges: Ranges, gaps: Array | None = None) -> Array
         )
     levels = np.empty(values.shape, np.uint16)
     rows = math.ceil(VALUES_AT_ONCE / math.prod(values.shape[1:]))
+    # For a whole row, as broadcasting over a few channels is not vectorised.
+    low, gain = (np.broadcast_to(each, values.shape[1:]).copy() for each in (low, gain))
     for top in range(0, len(values), rows):
         with np.errstate(over="ignore", invalid="ignore"):
-            strip = (np.asarray(values[top : top + rows], np.float32) - low) * gain
-        # Unlike `clip`, `fmax` also turns NaN into black.
-        levels[top : top + rows] = np.rint(np.minimum(np.fmax(strip, 0), WHITE))
+            strip = np.array(values[top : top + rows], np.float32)
+            strip -= low
+            strip *= gain
+        if values.dtype.kind == "f":
+            strip[np.isnan(strip)] = 0
+        levels[top : top + rows] = np.rint(strip.clip(0, WHITE, out=strip), out=strip)
     if gaps is not None:
-        np.copyto(levels, 0, where=gaps[..., None])
+        levels[gaps] = 0
     return levels
 
 

@@ -177,10 +177,12 @@ class Contents:
     @cached_property
     def _threads(self) -> int:
         """Fewer for huge pictures, each of which takes its thread a gigabyte."""
-        first = self._picture(0) if len(self.source) else None
         pixels = 1
-        if first is not None:
-            pixels = math.prod(self.source.stored(0).image.large_size() or first.shape[:2])
+        with suppress(DataError):
+            size = self.source.stored(0).image.large_size() if len(self.source) else (1, 1)
+            if size is None and (first := self._picture(0)) is not None:
+                size = first.shape[0], first.shape[1]
+            pixels = math.prod(size or ())
         return max(min(available_cores(), MOST_THREADS, PIXELS_IN_MEMORY // pixels), 1)
 
 
