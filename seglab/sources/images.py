@@ -332,7 +332,8 @@ class Decoder:
         if tag is not None:
             known = dict(labels.stored_values) or range(labels.num_classes)
             tag = None if tag in ORDINARY_VALUES or tag in known else tag
-        marked = gaps_in(pixels.values[..., :1], tag, mark if mark and mark < 0 else None)
+        negative = [] if pixels.values.dtype.kind == "u" else [-1, mark and min(mark, -1)]
+        marked = gaps_in(pixels.values[..., :1], tag, *filter(None, negative))
         return either(marked, pixels.gaps)
 
     def _in_own_type(self, values: Array, name: str) -> Array:

@@ -17,6 +17,7 @@ from seglab.sources.pixels import HUGE, Pixels, Range, type_of
 FILES_FOR_KIND, FILES_FOR_RANGE = 32, 128
 PIXELS_SAMPLED, VALUES_SAMPLED = 2**20, 2**24
 PATCHES_A_SIDE, PATCH = 6, 128
+USUAL_MARKS = (-9999, -32767, -32768)
 TAIL = 0.001
 HEADROOM = 0.5
 """Of the span between the tails. Small bright objects are kept apart, and hot pixels cut off."""
@@ -30,7 +31,7 @@ class Kinds:
     bands: dict[int, str]
     """Without alpha. JPEGs and 8-bit PNGs are not opened, and count as three."""
     nodata: float | None
-    """The value that all the files declare as no data, if they agree."""
+    """The value that the files mark no data with, if they agree."""
     files: int
     """How many make one picture."""
 
@@ -39,6 +40,7 @@ def find_kinds(source: Source) -> Kinds:
     """Look at a few pictures from all over a split."""
     types: dict[str, str] = {}
     bands: dict[int, str] = {}
+    undeclared: set[float] = set()
     marks, files = set(), 1
     for blob in _spread(source, FILES_FOR_KIND):
         kind, count, mark, files = "uint8", 3, None, 1 + len(blob.further)
@@ -53,7 +55,11 @@ def find_kinds(source: Source) -> Kinds:
                 continue  # An empty tile cannot tell alpha from a band.
         types.setdefault(kind, blob.name)
         bands.setdefault(count, blob.name)
+        if mark is None and kind in ("int16", "int32", "float32"):
+            undeclared.update(*(_usual_marks_in(each.values) for each in patches))
         marks.add(mark if mark is not None and abs(mark) < HUGE else None)
+    if undeclared:
+        marks = (marks - {None}) | undeclared
     return Kinds(types, bands, marks.pop() if len(marks) == 1 else None, files)
 
 
@@ -83,6 +89,14 @@ def robust_range(values: Array) -> Range:
         least, most = max(least, low - margin), min(most, high + margin)
     least, most = float(f"{least:.7g}"), float(f"{most:.7g}")
     return least, most if most > least else least + max(abs(least), 1.0)
+
+
+def _usual_marks_in(values: Array) -> set[float]:
+    """A customary mark of no data, if it is the least value and no other comes near it."""
+    real = values[values > -HUGE]
+    if not real.size or (least := float(real.min())) not in USUAL_MARKS:
+        return set()
+    return set() if ((real > least) & (real < least / 2)).any() else {least}
 
 
 def _spread(source: Source, count: int) -> Iterator[Blob]:

@@ -121,14 +121,14 @@ def test_a_range_that_cannot_be_used_is_refused(scenes, value):
         scenes.data(f"dataset.pixel_range={value}").source("val")[0]
 
 
-@pytest.mark.parametrize("mark", [-9999, np.nan, -3.4e38, "mask"])
+@pytest.mark.parametrize("mark", [-9999, np.nan, -3.4e38, "mask", -32768])
 def test_gaps_in_a_picture_count_nowhere(scenes, mark):
     gaps, kept = np.indices((32, 48))[1] < 20, []
     for seed, split in enumerate(["val", "train", "train"]):
         values, mask = scenes.scene(seed)
         kept += [(values[~gaps], mask[~gaps])] * (split == "train")
         values[gaps] = 500 if mark == "mask" else mark
-        tag = None if mark == "mask" else mark
+        tag = None if mark in ("mask", -32768) else mark
         path = scenes.write(f"images/{split}/{seed}.tif", np.float32(values), tag)
         if mark == "mask":
             options = {"subfiletype": 4, "photometric": "mask", "metadata": None}
@@ -150,7 +150,7 @@ def test_gaps_in_a_mask_are_ignored_but_a_class_is_never_one(scenes, dtype, mark
     scenes.fill(CODINGS["under 256"])
     mask = scenes.scene(0)[1].astype(dtype)
     mask[:, :6] = mark
-    scenes.write("masks/val/0.tif", mask, mark)
+    scenes.write("masks/val/0.tif", mask, None if mark == -1 else mark)
     expected = np.where(np.isin(mask, (0, 1)), mask, 255)
     assert np.array_equal(scenes.data().source("val")[0].mask, expected)
     assert seglab.check(*scenes.overrides).ok
