@@ -34,10 +34,11 @@ class Unread:
     def __iter__(self) -> Iterator[Unread]:
         yield self[0]
 
-    def __getitem__(self, key: Any) -> Unread:
+    def __getitem__(self, key: int | tuple[Any, ...] | None) -> Unread:
         if not isinstance(key, tuple):
             return Unread(self._part, batched=key is None)
-        rows, columns = self._part.rows[key[-2]], self._part.columns[key[-1]]
+        down, across = cast(tuple[slice, slice], key[-2:])
+        rows, columns = self._part.rows[down], self._part.columns[across]
         return Unread(replace(self._part, rows=rows, columns=columns), self._batched)
 
     def read(self) -> Tensor:

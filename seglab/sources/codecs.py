@@ -120,7 +120,7 @@ def _heic(data: bytes, max_pixels: int) -> Pixels:
         raise MissingDecoderError("HEIC", "heic") from None
     try:
         file = pillow_heif.open_heif(io.BytesIO(data))
-        check_size(*file.size, max_pixels)
+        check_size(file.size[0], file.size[1], max_pixels)
         return Pixels(np.array(file))
     except (ValueError, EOFError, SyntaxError, RuntimeError, OSError) as error:
         raise ValueError(f"it is a damaged HEIC picture ({str(error).strip()})") from None

@@ -41,13 +41,14 @@ class Raster:
         return np.asarray(self._part(np.arange(len(self)), slice(None)), dtype)
 
     def __getitem__(self, key: Any) -> Any:
-        rows, columns, channels, *_ = (*(key if isinstance(key, tuple) else [key]), ALL, ALL)
+        given: list[Any] = list(key) if isinstance(key, tuple) else [key]
+        rows, columns, channels, *_ = [*given, ALL, ALL]
         if not (isinstance(columns, slice) and isinstance(channels, slice)) or rows is ...:
             return np.asarray(self)[key]
         if all(_is_all(*each) for each in zip((rows, columns, channels), self.shape, strict=True)):
             return self
         numbers = np.arange(len(self))[rows]
-        part = self._part(numbers.ravel(), columns)[..., channels]
+        part = self._part(numbers.ravel(), columns)[:, :, channels]
         return part.reshape(*numbers.shape, *part.shape[1:])
 
     def _part(self, rows: Array, columns: slice) -> Array:
