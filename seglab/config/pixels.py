@@ -20,6 +20,7 @@ from seglab.splits.contents import Contents
 from seglab.splits.division import divide
 from seglab.splits.memory import Memory
 from seglab.splits.splits import Splits
+from seglab.wording import counted
 
 log = logging.getLogger(__name__)
 
@@ -83,6 +84,10 @@ def measured(dataset: DataSet, options: Mapping[str, Any], keeps_16_bits: bool) 
         _check_bright(source, kinds, mixed="pixel_type" in wanted and kind is None)
         return dataset
     ranges = find_ranges(_trained_part(dataset, source)) or find_ranges(source)
+    if ranges:
+        low, high = np.min(ranges), np.max(ranges)
+        bands = counted(channels, "channel")
+        log.info("Pictures of %s (%s) are scaled from within %g to %g.", bands, kind, low, high)
     return replace(dataset, pixel_range=ranges)
 
 

@@ -149,3 +149,11 @@ def test_commands_give_the_same_by_window_as_whole(scenes, monkeypatch):
     assert np.abs(np.asarray(overlay, int) - np.asarray(expected.overlay())).mean() < 1
     miou = seglab.evaluate(run.folder).metrics["miou"]
     assert [each["miou"] for each in scores] == pytest.approx([miou] * 2, abs=1e-3)
+
+
+def test_a_rank_without_a_large_picture_gets_a_small_filler(scenes):
+    scenes.fill(lambda v: np.uint8(v * 255), size=SIZE, count=3)
+    loaders = (scenes.data(LARGE).eval_loader("val", Shard(n, 2), fill=True) for n in range(2))
+    (own,), (filler,) = (loader.indexed() for loader in loaders)
+    assert (own["index"].item(), filler["index"].item()) == (0, -1)
+    assert own["image"].shape == (1, 3, *SIZE) != filler["image"].shape
