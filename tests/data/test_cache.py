@@ -22,13 +22,13 @@ ENTRY = 16384
 @pytest.fixture
 def decoded(monkeypatch):
     """The names of the pictures that this process decodes from now on."""
-    names, decode = [], Decoder.image
+    names, decode = [], Decoder.picture
 
-    def counted(self, blob, channels):
+    def counted(self, blob, *options):
         names.append(blob.name)
-        return decode(self, blob, channels)
+        return decode(self, blob, *options)
 
-    monkeypatch.setattr(Decoder, "image", counted)
+    monkeypatch.setattr(Decoder, "picture", counted)
     return names
 
 

@@ -83,7 +83,7 @@ class Pairs(MaskedData):
     mask_suffix: str | None = None
     extras: dict[str, DenseMap] | None = None
     skip_unpaired: bool = False
-    channel_files: int | Literal["auto"] | None = "auto"
+    channel_files: int | Literal["auto"] | None = None
     """How many files, ending in _0000, _0001 and so on, make one picture."""
     lists: str | None = None
     """A folder whose train.txt, val.txt and test.txt are used if they exist."""
