@@ -3,6 +3,7 @@
 import base64
 import io
 from contextlib import suppress
+from dataclasses import replace
 
 import cv2
 import numpy as np
@@ -18,6 +19,7 @@ from seglab.sources.base import Source
 from seglab.sources.images import Blob, Decoder
 
 SIDE = 192
+THINNED_SIDE = 2048
 CLOSE_UP_SIDE = 32
 HIGHLIGHT = (255, 0, 255)
 
@@ -32,6 +34,20 @@ def of_sample(source: Source, index: int, caption: str) -> list[Thumbnail]:
         if stored.mask is not None:
             panels.append(_mask_panel(panels[0], source.raw_mask(index), source.labels))
     return _joined(panels, caption)
+
+
+def of_both_ways(source: Source, index: int, caption: str) -> list[Thumbnail]:
+    """The mask over the picture as viewers show it, and as it is stored."""
+    thumbnails = []
+    with suppress(DataError):
+        image, mask = source.stored(index).image, source.raw_mask(index)
+        for turned in (True, False):
+            decoder = replace(source.reading.decoder, exif_orientation=turned)
+            picture = _picture(decoder, image, source.reading.channels)
+            blend = picture // 2 + _as_stored(mask) // 2
+            option = f"dataset.exif_orientation={str(turned).lower()}"
+            thumbnails += _joined([picture, blend], f"{caption}: {option}")
+    return thumbnails
 
 
 def of_border(source: Source, index: int, caption: str) -> list[Thumbnail]:
@@ -55,7 +71,7 @@ def of_pair(samples: list[tuple[Source, int]], caption: str) -> list[Thumbnail]:
 def of_file(source: Source, file: str) -> list[Thumbnail]:
     """A file that belongs to no sample, if it is a picture."""
     with suppress(DataError):
-        picture = _picture(source.reading.decoder, Blob.read(file), 3)
+        picture = _picture(source.reading.decoder.unscaled, Blob.read(file), 3)
         # Stretched, or a mask of small numbers would be black.
         stretched = picture * np.uint8(255 // max(int(picture.max()), 1))
         return _joined([stretched], file)
@@ -63,7 +79,9 @@ def of_file(source: Source, file: str) -> list[Thumbnail]:
 
 
 def _picture(decoder: Decoder, blob: Blob, channels: int) -> Array:
-    image = decoder.image(blob, channels)
+    image = decoder.picture(blob, channels, lazily=True).levels
+    step = max(max(image.shape[:2]) // THINNED_SIDE, 1)
+    image = np.ascontiguousarray(image[::step, ::step])
     image = shrink(image[..., :3] if channels >= 3 else image[..., [0, 0, 0]], SIDE)
     if image.dtype == np.uint8:
         return image

@@ -10,9 +10,10 @@ from seglab.errors import ConfigError
 from seglab.sample import Size
 from seglab.transforms.frame import Frame
 from seglab.transforms.resample import Interpolation, Kernel
-from seglab.transforms.step import Layout, SizeOption, Step, as_size, check_range
+from seglab.transforms.step import Layout, SizeOption, Step, as_size, check_between, check_range
 
 MAX_SCALE = 16
+WORKING_SCALES = (0.01, 4)
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,28 @@ class Resize(Step):
 
 
 @dataclass(frozen=True)
+class Rescale(Step):
+    """Resize by one factor, whatever the picture's size."""
+
+    factor: float
+
+    cacheable: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        check_between("factor", self.factor, *WORKING_SCALES)
+
+    def apply(self, frame: Frame, rng: Random) -> None:
+        frame.resize(self._target(frame.size), Kernel())
+
+    def after(self, layout: Layout) -> Layout:
+        return replace(layout, size=layout.size and self._target(layout.size))
+
+    def _target(self, size: Size) -> Size:
+        height, width = (max(int(side * self.factor + 0.5), 1) for side in size)
+        return height, width
+
+
+@dataclass(frozen=True)
 class RandomScale(Step):
     """Resize by a uniform factor. With a crop after it, only the cropped window is resampled."""
 
@@ -70,8 +93,12 @@ class RandomScale(Step):
     def __post_init__(self) -> None:
         check_range("scale", self.scale, 0.001, MAX_SCALE)
 
+    def draw(self, rng: Random) -> float:
+        """What the step scales by, given its own fresh generator."""
+        return rng.uniform(*self.scale)
+
     def apply(self, frame: Frame, rng: Random) -> None:
-        factor = rng.uniform(*self.scale)
+        factor = self.draw(rng)
         height, width = (max(round(side * factor), 1) for side in frame.size)
         frame.resize((height, width), Kernel(self.interpolation), loose=True)
 
