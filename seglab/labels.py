@@ -40,6 +40,8 @@ class LabelScheme:
     """A class that is trained on, but left out of scores."""
     soft: bool = False
     """Matting: masks are the opacity of the second class."""
+    ignores_others: bool = False
+    """Values and colours that the scheme lacks are ignored, not refused."""
 
     def __post_init__(self) -> None:
         if not self.colours:
@@ -84,7 +86,10 @@ class LabelScheme:
 
     def to_dict(self) -> dict[str, Any]:
         """The scheme in plain Python types, for checkpoints and JSON."""
-        return {f.name: _nested(list, getattr(self, f.name)) for f in dataclasses.fields(self)}
+        plain = {f.name: _nested(list, getattr(self, f.name)) for f in dataclasses.fields(self)}
+        if not self.ignores_others:
+            del plain["ignores_others"]  # Runs know their data by a hash of this.
+        return plain
 
     @classmethod
     def from_dict(cls, plain: Mapping[str, Any]) -> LabelScheme:
@@ -111,7 +116,7 @@ class LabelScheme:
 
     def _table(self, length: int) -> Array:
         dtype = np.min_scalar_type(max(self._stray, self.ignore_label))
-        return np.full(length, self._stray, dtype=dtype)
+        return np.full(length, self.ignore_label if self.ignores_others else self._stray, dtype)
 
     @cached_property
     def _value_table(self) -> Array:
@@ -156,7 +161,10 @@ class LabelScheme:
         if self.soft:
             return "Save opacity as a grey picture."
         if self.stored_colours:
-            return "Add the colour to dataset.colours, or repaint those pixels."
+            return (
+                "Add the colour to dataset.colours, repaint those pixels, or leave them out of "
+                "loss and scores with dataset.others=ignore."
+            )
         return "For colour masks, give the colour of each class: dataset.colours=table.csv."
 
     def _value_fix(self, holds_255: bool) -> str:

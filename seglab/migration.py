@@ -38,6 +38,10 @@ def from_format_1(config: dict[str, Any]) -> dict[str, Any]:
             node["_target_"] = f"seglab.parts.{FORMAT_1_TARGETS[target]}"
     dataset = config.get("dataset", {})
     dataset |= {"skip_copies": False, **(FORMAT_1_SPLITS if "val_fraction" in dataset else {})}
+    if dataset.get("_target_") in ("seglab.parts.Pairs", "seglab.parts.TFRecords"):
+        dataset |= {"class_file": None, "others": "refuse"}
+    if dataset.get("_target_") == "seglab.parts.Pairs":
+        dataset["objects"] = False
     return {"select": "best", **config}
 
 

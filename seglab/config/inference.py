@@ -37,7 +37,10 @@ log = logging.getLogger(__name__)
 Options = TypeVar("Options")
 
 MAPPING_KEYS = ("label_map", "zero_is_unlabelled", "ignore_label", "ignore_classes")
-LABEL_KEYS = ("_target_", "scheme", "classes", "num_classes", "colours", "matting", *MAPPING_KEYS)
+LABEL_KEYS = (
+    *("_target_", "scheme", "classes", "num_classes", "class_file", "colours", "matting"),
+    *("objects", "others", *MAPPING_KEYS),
+)
 
 
 def task_type(name: str) -> type[Task]:

@@ -1,22 +1,31 @@
 """Read every file of a data set once, and find all that is wrong with it."""
 
 import itertools
+import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 
 from seglab.errors import DataError, Fault
 from seglab.inspection import label_faults, thumbnails
 from seglab.inspection.blended_masks import BLENDED_MASK, JPEG_MASK
 from seglab.inspection.findings import Finding, Thumbnail, group
+from seglab.inspection.layout_advice import layout_advice
+from seglab.inspection.layouts import sbd_options
 from seglab.inspection.leaks import conflicting_labels, leak_findings
+from seglab.inspection.mask_advice import (
+    IN_COLOUR,
+    Advice,
+    hides_colours,
+    mask_advice,
+    objects_advice,
+)
+from seglab.inspection.reading import check_split
 from seglab.inspection.report import Report
-from seglab.inspection.split_check import SplitCheck, check_sample, faults_of
+from seglab.inspection.split_check import SplitCheck, faults_of
 from seglab.inspection.statistics import SplitStatistics
-from seglab.inspection.suggested_overrides import starting_overrides
-from seglab.parallel import in_parallel
-from seglab.progress import with_progress
+from seglab.inspection.suggested_overrides import as_override
 from seglab.sources.base import NO_CLASSES, DataSet, Source
+from seglab.sources.formats.folder import Pairs
 from seglab.sources.storage import is_picture
 from seglab.splits.splits import Splits
 
@@ -30,23 +39,25 @@ def check_dataset(dataset: DataSet, threads: int = 1) -> Report:
     labels = dataset.labels() if dataset.has_classes else NO_CLASSES
     splits = Splits(dataset, labels)
     sources, faults = _scan(splits)
-    checks = {split: _check_split(split, source, threads) for split, source in sources.items()}
-    findings = group(faults, "error")
+    checks = {split: check_split(split, source, threads) for split, source in sources.items()}
+    if not dataset.has_classes and hides_colours(checks.values()):
+        sources, faults = _scan(Splits(dataset, IN_COLOUR))
+        checks = {split: check_split(split, source, threads) for split, source in sources.items()}
+    findings = _findings(splits, checks, faults) if checks else group(faults, "error")
+    findings, advice = _advised(dataset, checks, faults, findings, threads)
     if checks:
-        findings = _findings(splits, checks, faults)
         findings[:ILLUSTRATED_FINDINGS] = [
             _illustrated(finding, checks) for finding in findings[:ILLUSTRATED_FINDINGS]
         ]
         findings += leak_findings(splits, list(checks), drawn=True)
-    needs_classes = bool(checks) and not dataset.has_classes
     return Report(
         root=str(root),
         task=dataset.task,
         labels=labels,
         findings=tuple(sorted(findings, key=lambda finding: finding.severity != "error")),
         splits={split: SplitStatistics.of(check) for split, check in checks.items()},
-        stored=(found := label_faults.values_found(checks.values())),
-        overrides=tuple(starting_overrides(found)) if needs_classes else (),
+        stored=label_faults.values_found(checks.values()),
+        overrides=advice.overrides if advice else (),
         gallery=tuple(itertools.islice(_gallery(checks), 2 * THUMBNAILS)),
         division=splits.division if "val" in sources else None,
         data=splits,
@@ -77,12 +88,37 @@ def _empty_split(split: str, fix: str) -> Fault:
     return Fault("empty split", f"{split} split", "has no usable sample", fix)
 
 
-def _check_split(split: str, source: Source, threads: int) -> SplitCheck:
-    check = SplitCheck(source)
-    results = in_parallel(partial(check_sample, source), range(len(source)), threads)
-    for result in with_progress(results, len(source), f"Reading {split}"):
-        check.add(result)
-    return check
+def _advised(
+    dataset: DataSet,
+    checks: Mapping[str, SplitCheck],
+    scan_faults: Sequence[Fault],
+    findings: list[Finding],
+    threads: int,
+) -> tuple[list[Finding], Advice | None]:
+    """The findings with at most one line to start from, and that line."""
+    errors = {finding.kind for finding in findings if finding.severity == "error"}
+    if isinstance(dataset, Pairs) and dataset.scheme == "custom":
+        mostly_pairs = sum(len(check.source) for check in checks.values()) > len(scan_faults)
+        is_wrong = errors or not dataset.has_classes
+        if is_wrong and (found := layout_advice(dataset, mostly_pairs, threads)):
+            # The other faults follow from the wrong layout, and their fixes would mislead.
+            return group(found[:1], "error"), found[1]
+        unknown = label_faults.UNKNOWN_LABEL_KINDS[0]
+        if unknown in errors and (advice := objects_advice(dataset, checks)):
+            return [replace(f, fix=advice.fix) if f.kind == unknown else f for f in findings], advice
+    if dataset.has_classes or not checks:
+        return findings, None
+    advice = mask_advice(dataset, checks)
+    missing = label_faults.missing_classes_fault(checks, advice.fix)
+    return group([missing], "error") + findings, advice
+
+
+def _unused_masks(dataset: DataSet) -> list[Fault]:
+    if not isinstance(dataset, Pairs) or not (options := sbd_options(dataset)):
+        return []
+    overrides = shlex.join(itertools.starmap(as_override, options.items()))
+    fix = f"To train on SBD's masks too, add {overrides}"
+    return [Fault("longer list", str(dataset.folder() / options["train"]), "is not used", fix)]
 
 
 def _findings(
@@ -90,12 +126,11 @@ def _findings(
 ) -> list[Finding]:
     dataset = splits.dataset
     errors = [*scan_faults, *label_faults.explained_faults(checks)]
-    if not dataset.has_classes:
-        errors.insert(0, label_faults.missing_classes_fault(checks))
-    elif "train" in checks:
+    if dataset.has_classes and "train" in checks:
         errors += label_faults.nothing_to_learn(checks["train"])
 
-    warnings = dataset.passed_over()
+    warnings = dataset.passed_over() + _unused_masks(dataset)
+    warnings += label_faults.ignored_strays(checks.values())
     for source in splits.listed():
         warnings += conflicting_labels(splits, source)
     if dataset.skip_unreadable:

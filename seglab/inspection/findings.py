@@ -53,7 +53,7 @@ class CheckResult:
     stored: ValueCounts
     data: Splits
     overrides: tuple[str, ...] = ()
-    """Where the classes are not given: overrides to start from."""
+    """Where the classes are not given, or the layout is another: overrides to append."""
     gallery: tuple[Thumbnail, ...] = ()
     division: Division | None = None
     """How val was held out, where the data has none."""

@@ -11,11 +11,11 @@ from seglab.inspection.suggested_overrides import (
     colour_overrides,
     describe,
     is_black_and_white,
-    starting_fix,
     unknown_label_fix,
 )
-from seglab.inspection.value_counts import ValueCounts
+from seglab.inspection.value_counts import ValueCounts, meanings
 from seglab.labels import Colour
+from seglab.wording import counted
 
 UNKNOWN_LABEL_KINDS = ("unknown label", "unknown colour")
 NO_CLASSES_GIVEN = "classes not given"
@@ -40,6 +40,8 @@ def explained_faults(checks: Mapping[str, SplitCheck]) -> list[Fault]:
     everything = sum((check.mask_values for check in checks.values()), ValueCounts())
     can_be_cut = labels.num_classes == 2 and is_black_and_white(everything)
     shortcut = f"\nOr cut the greys into two classes with {THRESHOLD}." if can_be_cut else ""
+    if labels.stored_colours:
+        shortcut = "\nOr leave the unknown colours out with dataset.others=ignore."
 
     def explained(fault: Fault) -> Fault:
         if fault.kind not in UNKNOWN_LABEL_KINDS:
@@ -71,12 +73,29 @@ def _palette_faults(checks: Iterable[SplitCheck]) -> list[Fault]:
     return [Fault("palettes disagree", file, detail, fix) for file, detail in details.items()]
 
 
-def missing_classes_fault(checks: Mapping[str, SplitCheck]) -> Fault:
-    """What the masks hold, and the overrides to start from."""
+def missing_classes_fault(checks: Mapping[str, SplitCheck], fix: str) -> Fault:
+    """What the masks hold."""
     counts = values_found(checks.values())
     found = describe(counts.colours or counts.values) or "nothing that could be read"
     detail = f"is not set. The masks hold {found}"
-    return Fault(NO_CLASSES_GIVEN, "dataset.classes", detail, starting_fix(counts))
+    return Fault(NO_CLASSES_GIVEN, "dataset.classes", detail, fix)
+
+
+def ignored_strays(checks: Iterable[SplitCheck]) -> list[Fault]:
+    """Each value or colour that `dataset.others=ignore` leaves out, commonest first."""
+    checks = [check for check in checks if check.source.labels.ignores_others]
+    counts = sum((check.mask_values for check in checks), ValueCounts())
+    known = meanings(checks[0].source.labels) if checks else {}
+    fix = "They count in neither loss nor scores, because dataset.others is ignore."
+    return [
+        Fault("ignored strays", str(value), _extent(pixels, counts.masks[value]), fix)
+        for value, pixels in counts.pixels.most_common()
+        if value not in known and (isinstance(value, tuple) or value >= 0)
+    ]
+
+
+def _extent(pixels: int, masks: int) -> str:
+    return f"is no class, and is on {counted(pixels, 'pixel')} in {counted(masks, 'mask')}"
 
 
 def nothing_to_learn(train: SplitCheck) -> list[Fault]:

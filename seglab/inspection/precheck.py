@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from seglab.errors import DataError, Fault
-from seglab.inspection.label_faults import explained_faults, nothing_to_learn
+from seglab.inspection.label_faults import explained_faults, ignored_strays, nothing_to_learn
 from seglab.inspection.leaks import leak_findings
 from seglab.inspection.split_check import SplitCheck, check_mask, check_sample
 from seglab.sources.base import Source
@@ -40,6 +40,8 @@ def precheck(data: DataModule) -> None:
         raise DataError.of(*dict.fromkeys(faults))
     if damaged := [fault for check in checks.values() for fault in check.damaged]:
         _warn(damaged)
+    if strays := ignored_strays(checks.values()):
+        _warn(strays)
     labels = data.source("train").labels
     if len(found := checks["train"].samples_by_class.keys() - {labels.ignore_label}) == 1:
         log.warning(

@@ -1,8 +1,11 @@
 """From the values that masks hold to the overrides that would read them."""
 
+import re
 import shlex
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
+
+from hydra.core.override_parser.types import Quote, QuotedString
 
 from seglab.inspection.value_counts import Value, ValueCounts, meanings
 from seglab.labels import Colour, LabelScheme
@@ -15,6 +18,23 @@ WHITE_16 = 65535
 THRESHOLD = "dataset.threshold=128"
 # Few masks hold a slip of the brush; a value that the whole set is labelled with is in many.
 DELIBERATE_SHARE = 0.05
+PLAIN_TEXT = re.compile(r"(?!(?i:true|false|null|inf|nan)$)(\.|(?![\d_]+$)[A-Za-z_*][\w./*-]*)", re.A)
+
+
+def as_override(key: str, value: object) -> str:
+    """An option of the data set, spelt so that Hydra reads back this value."""
+    return f"dataset.{key}={_spelt(value)}"
+
+
+def _spelt(value: object) -> str:
+    if isinstance(value, tuple):
+        return f"[{','.join(map(_spelt, value))}]"
+    if isinstance(value, dict):
+        return f"{{{','.join(f'{key}:{_spelt(item)}' for key, item in value.items())}}}"
+    if not isinstance(value, str):
+        return str(value).lower()
+    text = re.sub(r"(\\*)\$\{", r"\1\1\\${", value)  # A file's name is no interpolation.
+    return value if PLAIN_TEXT.fullmatch(value) else QuotedString(text, Quote.double).with_quotes()
 
 
 def starting_overrides(counts: ValueCounts) -> list[str]:
@@ -39,19 +59,18 @@ def starting_overrides(counts: ValueCounts) -> list[str]:
     return [f"dataset.classes={count}", *([_label_map(table)] if table else [])]
 
 
-def starting_fix(counts: ValueCounts) -> str:
-    """What to do about masks whose classes have not been given."""
-    start = f"Start from: {shlex.join(starting_overrides(counts))}"
+def starting_note(counts: ValueCounts) -> str:
+    """What to know beside the starting overrides."""
     if len(counts.colours) > MOST_COLOURS:
         return "These are too many colours to be classes. Check that dataset.masks finds masks."
     if counts.colours:
-        return f"{start}\nRename the classes; one called void is ignored. A CSV file works too."
+        return "Rename the classes; one called void is ignored. A CSV file works too."
     if is_black_and_white(counts):
-        return f"{start}\nIf the grey levels are opacity, use dataset.matting=true in its place."
+        return "If the grey levels are opacity, use dataset.matting=true in its place."
     if set(counts.values) <= BINARY_VALUES:
-        return f"{start}\nNames can take the place of the count: 'dataset.classes=[ground,object]'."
+        return "Names can take the place of the count: 'dataset.classes=[ground,object]'."
     return (
-        f"{start}\nRaise the count if some classes do not occur, or give their names. If 0 means "
+        "Raise the count if some classes do not occur, or give their names. If 0 means "
         "unlabelled, lower it by one and add dataset.zero_is_unlabelled=true. For any other "
         "value that is void, add 'dataset.label_map={VALUE:ignore}'."
     )
@@ -63,7 +82,10 @@ def unknown_label_fix(counts: ValueCounts, masks: int, labels: LabelScheme) -> s
         return None
     if counts.colours:
         coloured = max(counts.masks[colour] for colour in counts.colours)
-        return starting_fix(counts) if coloured >= DELIBERATE_SHARE * masks else None
+        if coloured < DELIBERATE_SHARE * masks:
+            return None
+        table = shlex.join(colour_overrides(counts.colours))
+        return f"Start from: {table}\n" * bool(table) + starting_note(counts)
     known = meanings(labels)
     strays = [value for value in counts.values if value not in known]
     # Two-class schemes take 255 for the foreground by themselves. Any other map is the user's.

@@ -12,6 +12,7 @@ masks: masks
 image_suffix: null  # what follows the shared stem, such as _L; null: find out
 mask_suffix: null
 skip_unpaired: false
+objects: false      # masks number each object: all but 0 is the foreground
 extras: null        # further inputs, such as {depth: {files: depth, channels: 1}}
 
 # List files or globs of them. A line holds a picture and its mask, or their shared stem.

@@ -27,13 +27,21 @@ KEY = ("dataset",)
 DATA_SETS = (
     "seglab.parts.Cityscapes",
     "seglab.parts.ClassificationData",
+    "seglab.parts.Coco",
     "seglab.parts.Demo",
     "seglab.parts.DemoClassification",
+    "seglab.parts.Labelme",
+    "seglab.parts.Layers",
     "seglab.parts.Pairs",
+    "seglab.parts.RunLengths",
     "seglab.parts.TFRecords",
+    "seglab.parts.Yolo",
 )
 SET_BY_SEGLAB = {"fields", "output_dir", "cache_dir"}
-PATHS = ("root", "images", "masks", "train", "val", "test", "lists", "inside", "colours")
+PATHS = (
+    *("root", "images", "masks", "train", "val", "test", "lists", "inside"),
+    *("colours", "class_file", "data"),
+)
 NETWORK_SHARE = re.compile(r"[\\/]{2}[^\\/]")
 CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -52,6 +60,7 @@ BOUNDS: Bounds = {
     "split_seed": (-(2**128), 2**128),
     "folds": (0, 1000),
     "fold": (0, 1000),
+    "first_pixel": (0, 1),
 }
 
 

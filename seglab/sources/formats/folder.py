@@ -8,12 +8,15 @@ from functools import cached_property
 from pathlib import Path
 
 from seglab.errors import ConfigError, DataError, Fault
+from seglab.labels import LabelScheme
 from seglab.sources.base import Reading
 from seglab.sources.files import Column, FileSource, Names
 from seglab.sources.lists.list_file import ListFile
 from seglab.sources.lists.listed_paths import find_missing
+from seglab.sources.segmentation.class_files import renumbered_masks
 from seglab.sources.segmentation.folder_layout import FolderLayout
 from seglab.sources.segmentation.mask_options import MaskedData
+from seglab.sources.segmentation.objects import ObjectSource
 from seglab.sources.segmentation.pairing import (
     UNPAIRED,
     Side,
@@ -80,11 +83,28 @@ class Pairs(MaskedData):
     mask_suffix: str | None = None
     extras: dict[str, DenseMap] | None = None
     skip_unpaired: bool = False
+    objects: bool = False
     lists: str | None = None
     """A folder whose train.txt, val.txt and test.txt are used if they exist."""
     inside: tuple[str, ...] = ()
     """Folders that a download unpacks into. The first that exists is the real root."""
     download: str | None = None
+
+    @property
+    def has_classes(self) -> bool:
+        return self.objects or super().has_classes
+
+    def _readings(self) -> dict[str, object]:
+        return super()._readings() | {"objects": self.objects}
+
+    def _declared_scheme(self) -> LabelScheme:
+        if not self.objects:
+            return super()._declared_scheme()
+        names = ("background", "foreground") if self.classes in (None, 2) else self.classes
+        if not isinstance(names, tuple) or len(names) != 2:
+            raise ConfigError("objects=true gives two classes. Name two, or set classes=null.")
+        scheme = self._named(names, ())
+        return replace(scheme, stored_values=tuple((v, v) for v in (0, 1, scheme.ignore_label)))
 
     @property
     def own_extras(self) -> Mapping[str, int]:
@@ -163,6 +183,11 @@ class Pairs(MaskedData):
         return tuple(split for split in SPLIT_FOLDERS if split in listed + divided) or undivided
 
     def _scan(self, split: str, reading: Reading) -> tuple[FileSource, list[Fault]]:
+        source, faults = self._scan_files(split, reading)
+        faults += renumbered_masks(*source.columns[1])
+        return ObjectSource(source, self.ignore_label) if self.objects else source, faults
+
+    def _scan_files(self, split: str, reading: Reading) -> tuple[FileSource, list[Fault]]:
         if self._lists_paths(split):
             return self._scan_paths(split, reading)
         if self._listings(split):

@@ -21,6 +21,7 @@ NUMBER_LIKE = re.compile(r"[-+]?\d[\d.]*")
 COLOUR_LIKE = re.compile(
     r"#\w{3,8}|(?=.*\d)[\da-fA-FO]{5,8}|(rgb)?[(\[]?(-?\d+[\s,;]+)+-?\d+[)\]]?"
 )
+CVAT_ROW = re.compile(r"(.+?):\s*(\d+\s*,\s*\d+\s*,\s*\d+)\s*:[^:]*(?::[^:]*)?")
 CHANNEL_TITLES = ("r|red", "g|green", "b|blue")
 FORMAT_HINT = "Write a header such as name,r,g,b and one class a row, with values of 0..255."
 
@@ -43,6 +44,8 @@ def parse_colour(spec: ColourSpec) -> Colour:
 
 def read_colour_table(path: Path) -> list[Row]:
     """Names and colours in the order of the rows, or of an id column if there is one."""
+    if any(CVAT_ROW.fullmatch(line) for _, line in text.lines(path)):
+        return _read_labelmap(path)
     header: Header | None = None
     delimiter: str | None = None
     entries: list[tuple[int, Row]] = []
@@ -62,6 +65,21 @@ def read_colour_table(path: Path) -> list[Row]:
     if not entries:
         raise DataError(f"{path} has no row that is clearly a name and a colour. {FORMAT_HINT}")
     return [row for _, row in sorted(entries, key=lambda entry: entry[0])]
+
+
+def _read_labelmap(path: Path) -> list[Row]:
+    """CVAT's rows of `name:r,g,b:parts:actions`."""
+    rows = []
+    for number, line in text.lines(path):
+        match = CVAT_ROW.fullmatch(line)
+        if match and (colour := _colour_in([match[2]])):
+            rows.append((match[1].strip(), colour))
+        elif not re.match(r"\s*(#|label\s*:\s*colou?r)", line, re.IGNORECASE):
+            raise DataError(
+                f"{path}, line {number}: '{line}' is not name:r,g,b:: with values of 0..255. "
+                "If the line is a title, start it with '# '."
+            )
+    return rows
 
 
 def _refuse_rows_among(titles: Sequence[tuple[int, str]], width: int, path: Path) -> None:

@@ -6,11 +6,13 @@ from collections import Counter
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Literal
 
 from seglab.errors import ConfigError, DataError, suggest
 from seglab.labels import Colour, LabelScheme, ignore_label_for
 from seglab.sources.base import NO_CLASSES
 from seglab.sources.own_data import OwnData
+from seglab.sources.segmentation.class_files import read_classes
 from seglab.sources.segmentation.colour_table import (
     ColourSpec,
     Row,
@@ -48,12 +50,14 @@ class MaskedData(OwnData):
 
     scheme: str = "custom"
     classes: Classes = None
+    class_file: str | None = None
     colours: Path | dict[str, ColourSpec] | tuple[ColourSpec, ...] | None = None
     ignore_classes: tuple[str, ...] | None = None
     label_map: dict[int, int | str] | None = None
     zero_is_unlabelled: bool = False
     threshold: int | None = None
     ignore_label: int | None = None
+    others: Literal["refuse", "ignore"] = "refuse"
     matting: bool = False
     palette: tuple[ColourSpec, ...] = ()
 
@@ -64,23 +68,28 @@ class MaskedData(OwnData):
                 raise ConfigError(f"ignore_label and label_map take 0..65535, not {value}.")
         if self.threshold is not None and not 1 <= self.threshold <= 255:
             raise ConfigError(f"threshold must be within 1..255, not {self.threshold}.")
-        readings = {
-            "colours": self.colours,
-            "matting": self._soft,
-            "threshold": self.threshold,
-            "label_map or zero_is_unlabelled": self.label_map or self.zero_is_unlabelled,
-        }
-        if len(chosen := [name for name, value in readings.items() if value]) > 1:
+        if len(chosen := [name for name, value in self._readings().items() if value]) > 1:
             raise ConfigError(
                 f"{chosen[0]} cannot be combined with {chosen[1]}: each says what the masks mean. "
                 "Set one of them to null."
             )
-        if self.has_classes and not isinstance(self.colours, Path):
+        if self.has_classes and not isinstance(self.colours, Path) and not self.class_file:
             self._declared_scheme()
+
+    def _readings(self) -> dict[str, object]:
+        """The options that each say what the masks mean."""
+        return {
+            "colours": self.colours,
+            "class_file": self.class_file,
+            "matting": self._soft,
+            "threshold": self.threshold,
+            "label_map or zero_is_unlabelled": self.label_map or self.zero_is_unlabelled,
+        }
 
     @property
     def has_classes(self) -> bool:
-        return self.classes is not None or bool(self.colours or self.threshold or self._soft)
+        implied = self.colours or self.class_file or self.threshold or self._soft
+        return self.classes is not None or bool(implied)
 
     def labels(self) -> LabelScheme:
         return self._scheme
@@ -96,7 +105,7 @@ class MaskedData(OwnData):
                 "dataset.classes is not set. Give names, dataset.classes=[background,cell], or a "
                 "count; for colour masks, dataset.colours. `seglab check` lists their values."
             )
-        scheme = self._declared_scheme()
+        scheme = replace(self._declared_scheme(), ignores_others=self.others == "ignore")
         mapped = scheme.stored_values or scheme.stored_colours or scheme.soft
         if scheme.num_classes == 2 and scheme.ignore_label == 255 and not mapped:
             return replace(scheme, stored_values=self._binary_values())
@@ -105,6 +114,8 @@ class MaskedData(OwnData):
     def _declared_scheme(self) -> LabelScheme:
         if self.colours:
             return self._colour_scheme(self._colour_rows())
+        if self.class_file:
+            return self._file_scheme(self.class_file)
         names = class_names(2 if self.classes is None else self.classes, LARGEST_VALUE)
         if self._soft or self.threshold:
             if len(names) != 2:
@@ -132,6 +143,22 @@ class MaskedData(OwnData):
             table[value] = _class_number(target, scheme)
         return tuple(sorted(table.items()))
 
+    def _file_scheme(self, pattern: str) -> LabelScheme:
+        store = self._store()
+        tables = {name: read_classes(store.path(name)) for name in store.matches(pattern)}
+        if not tables:
+            raise DataError(f"dataset.class_file: nothing matches {store.describe(pattern)}.")
+        first, table = next(iter(tables.items()))
+        for other in (name for name in tables if tables[name] != table):
+            raise DataError(f"{store.describe(first)} and {other} name the values differently.")
+        names = self._classes_among(list(dict.fromkeys(table.values())), "class_file")
+        scheme = self._named(names, ())
+        numbers = {name: number for number, name in enumerate(names)}
+        values = {scheme.ignore_label: scheme.ignore_label}
+        values |= {value: numbers.get(name, scheme.ignore_label) for value, name in table.items()}
+        is_plain = all(value == number for value, number in values.items())
+        return scheme if is_plain else replace(scheme, stored_values=tuple(sorted(values.items())))
+
     def _colour_rows(self) -> list[Row]:
         if isinstance(self.colours, Path):
             beside_data = self.folder() / self.colours
@@ -147,7 +174,7 @@ class MaskedData(OwnData):
 
     def _colour_scheme(self, rows: list[Row]) -> LabelScheme:
         first_colours = dict(reversed(rows))
-        names = self._classes_among(list(dict(rows)))
+        names = self._classes_among(list(dict(rows)), "colours")
         scheme = self._named(names, tuple(first_colours[name] for name in names))
         numbers = {name: number for number, name in enumerate(names)}
         owners: dict[Colour, str] = {}
@@ -159,19 +186,19 @@ class MaskedData(OwnData):
         table = tuple((c, numbers.get(name, scheme.ignore_label)) for c, name in owners.items())
         return replace(scheme, stored_colours=table)
 
-    def _classes_among(self, listed: list[str]) -> tuple[str, ...]:
-        """The names of a colour table that are classes, in the order of `classes` if it has one."""
+    def _classes_among(self, listed: list[str], key: str) -> tuple[str, ...]:
+        """The names of a table that are classes, in the order of `classes` if it has one."""
         chosen = self.classes if isinstance(self.classes, tuple) else ()
         ignored = self.ignore_classes
         if ignored is None:
             ignored = tuple(n for n in listed if n.lower() in UNLABELLED_NAMES and n not in chosen)
         for name in (*chosen, *ignored):
             if name not in listed:
-                raise ConfigError(f"dataset.colours has no '{name}'. {suggest(name, listed)}")
+                raise ConfigError(f"dataset.{key} has no '{name}'. {suggest(name, listed)}")
         names = tuple(name for name in listed if name not in ignored)
         if self.classes not in (None, len(names)) and set(chosen) != set(names):
             raise ConfigError(
-                f"dataset.classes differs from those of dataset.colours: "
+                f"dataset.classes differs from those of dataset.{key}: "
                 f"{', '.join(names)}. Leave it unset, or change dataset.ignore_classes."
             )
         return chosen or names

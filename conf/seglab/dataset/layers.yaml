@@ -1,0 +1,10 @@
+# A black-and-white file, or a band, for each class or object.
+defaults:
+  - options@_here_: [decoding, splits, annotations]
+  - _self_
+
+_target_: seglab.parts.Layers
+root: null
+images: images
+masks: masks
+unlabelled: skip  # pictures with no mask: skip or background

@@ -1,0 +1,16 @@
+# Ultralytics' polygons, with or without a data.yaml.
+defaults:
+  - options@_here_: [decoding, splits, annotations]
+  - _self_
+
+_target_: seglab.parts.Yolo
+root: null
+exif_orientation: true  # Ultralytics reads pictures upright
+data: null              # the YAML file; null: find out
+boxes: refuse           # objects with no outline: refuse, ignore or fill
+unlabelled: background  # pictures with no text file: background or skip
+
+# Folders or lists of pictures, in place of those in the YAML file.
+train: null
+val: null
+test: null

@@ -1,0 +1,1 @@
+"""What the formats share whose masks are drawn: from shapes, run lengths or several files."""

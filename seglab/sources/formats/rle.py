@@ -1,0 +1,224 @@
+"""Run lengths in a table, as Kaggle's competitions give them."""
+
+import csv
+import itertools
+import json
+import posixpath
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import cv2
+import numpy as np
+
+from seglab.errors import DataError, Fault
+from seglab.sample import Array, Size
+from seglab.sources.annotations.data import FOREGROUND, Unlabelled, in_natural_order
+from seglab.sources.annotations.index import Index, index_of
+from seglab.sources.annotations.indexed import NO_ROW, IndexedData, IndexedSource, Rows
+from seglab.sources.annotations.places import file_of_each_split, near_top
+from seglab.sources.annotations.source import pixels_of_runs
+from seglab.sources.base import Reading, Source
+from seglab.sources.images import Blob
+from seglab.sources.lists import text
+from seglab.sources.split_names import squeezed
+from seglab.sources.storage import Folder, is_picture
+
+Order = Literal["columns", "rows"]
+
+RUN_TITLES = r"encodedpixels|.*rle(mask)?|encoding|annotation|segmentation|pixels|mask"
+PICTURE_TITLES = r"(image|img|file|picture)(id|name|path)?(classid|label)?|id|name"
+CLASS_TITLES = r"(class|label|category)(id|name)?|celltype|organ"
+RUNS = re.compile(r"\d+( \d+)*")
+LINES_ABOVE_HEADER = 10
+SAMPLES_PROBED = 16
+CLEARLY_BETTER = 1.25
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunLengths(IndexedData):
+    """A row holds a picture's name, perhaps a class, and pairs of a start and a length."""
+
+    order: Order | None = None
+    first_pixel: Literal[0, 1] = 1
+    unlabelled: Unlabelled = "skip"
+
+    def label_names(self) -> Sequence[str]:
+        return in_natural_order(super().label_names())
+
+    def passed_over(self) -> list[Fault]:
+        with suppress(DataError):  # Scanning reports it.
+            return self._unlabelled_faults(self._unlisted(), self.unlabelled)
+        return []
+
+    @cached_property
+    def fits_rows(self) -> bool:
+        """Whether borders lie clearly better on the pictures' edges if runs go along the rows."""
+        reading, rows = self._reading(self.labels()), self._rows(self.splits()[0])[0]
+        sources = [RunSource(reading, rows, replace(self, order=o)) for o in ("columns", "rows")]
+        fits = []
+        for index in range(0, len(sources[0]), max(1, len(sources[0]) // (8 * SAMPLES_PROBED))):
+            with suppress(DataError):
+                if json.loads(sources[0].annotation(index).data):
+                    fits.append([_edge_contrast(source, index) for source in sources])
+            if len(fits) == SAMPLES_PROBED:
+                break
+        by_rows = sum(along > CLEARLY_BETTER * down for down, along in fits)
+        by_columns = sum(down > CLEARLY_BETTER * along for down, along in fits)
+        return by_rows > max(2 * by_columns, len(fits) / 3)
+
+    def _find_files(self) -> dict[str, list[str]]:
+        return file_of_each_split(self._store(), run_tables(self._store()), "table of run lengths")
+
+    def _index(self, file: str) -> Index:
+        return index_of(self.folder() / file, _parse)
+
+    def _scan(self, split: str, reading: Reading) -> tuple[Source, list[Fault]]:
+        if self.order is None and self.fits_rows:
+            raise DataError(
+                f"The run lengths in {self.folder()} fit the pictures better along the rows than "
+                "down the columns. Set dataset.order=rows, or insist on dataset.order=columns."
+            )
+        rows, faults = self._rows(split)
+        for name in self._unlisted() if split == "train" and self.unlabelled != "skip" else ():
+            rows.append(name, NO_ROW)
+        return RunSource(reading, rows, self), faults
+
+    def _unlisted(self) -> list[str]:
+        """The pictures with no row, in the folders of the training pictures."""
+        listed = {split: set(self._rows(split)[0].pictures.names) for split in self.splits()}
+        folders = set(map(posixpath.dirname, listed.get("train", ())))
+        known = set().union(*listed.values())
+        pictures = self._finder("train").pictures
+        return [p for p in pictures if p not in known and posixpath.dirname(p) in folders]
+
+
+def run_tables(store: Folder) -> list[str]:
+    """The tables of run lengths near the root, but for Kaggle's sample of a submission."""
+    found = []
+    for name in itertools.chain(*near_top(store, (".csv", ".tsv"))):
+        with suppress(DataError):
+            if "submission" not in name.lower():
+                cells = (row[2] for row in _table(store.path(name)) if row[2])
+                found += [name] if RUNS.fullmatch(next(cells, "")) else []
+    return found
+
+
+class RunSource(IndexedSource):
+    """Where objects overlap, the smaller lies on top."""
+
+    def __init__(self, reading: Reading, rows: Rows, data: RunLengths) -> None:
+        super().__init__(reading, rows, data.numbers(reading.labels))
+        self._order, self._first_pixel = data.order or "columns", data.first_pixel
+
+    def options(self) -> object:
+        return self._order, self._first_pixel
+
+    def draw(self, annotation: Blob, size: Size) -> Array:
+        mask = self.blank(size if self._order == "rows" else size[::-1])
+        objects = [
+            (self.number(label, annotation), self._pixels(runs, mask.size, annotation))
+            for label, runs in json.loads(annotation.data)
+        ]
+        for number, pixels in sorted(objects, key=lambda each: -len(each[1])):
+            mask.put(pixels, number)
+        return mask if self._order == "rows" else mask.T
+
+    def _pixels(self, runs: str, total: int, annotation: Blob) -> Array:
+        starts, lengths = np.array(runs.split(), np.int64).reshape(-1, 2).T
+        starts = starts - self._first_pixel
+        ends = starts + lengths
+        if (starts[1:] < ends[:-1]).any():
+            raise ValueError("has runs that overlap or go back: each must be a start and a length")
+        if starts[0] < 0 or ends[-1] > total:
+            fix = "Use the pictures at their labelled size. If pixels count from 0, add "
+            detail = f"has runs outside the picture's {total:,} pixels"
+            raise DataError.of(
+                Fault("runs outside", annotation.name, detail, f"{fix}dataset.first_pixel=0.")
+            )
+        return pixels_of_runs(starts, lengths)
+
+
+def _edge_contrast(source: RunSource, index: int) -> float:
+    picture = source.reading.decoder.bands(source.picture(index))
+    grey = np.nan_to_num(picture.mean(axis=2, dtype=np.float32))
+    square = np.ones((3, 3), np.uint8)
+    border = cv2.morphologyEx(source.mask(index), cv2.MORPH_GRADIENT, square) > 0
+    contrast = cv2.morphologyEx(cv2.blur(grey, (3, 3)), cv2.MORPH_GRADIENT, square)
+    return float(contrast[border].mean()) if border.any() else 0.0
+
+
+class Header(NamedTuple):
+    """Which column holds what."""
+
+    delimiter: str
+    width: int
+    picture: int
+    runs: int
+    label: int | None
+
+
+def _header(line: str) -> Header | None:
+    delimiter = text.delimiter_of(line) or ","
+    titles = [squeezed(cell) for cell in line.split(delimiter)]
+
+    def column(patterns: str) -> int | None:
+        return next((i for i, title in enumerate(titles) if re.fullmatch(patterns, title)), None)
+
+    picture = column(PICTURE_TITLES.removesuffix("|id|name"))
+    picture, runs = column(PICTURE_TITLES) if picture is None else picture, column(RUN_TITLES)
+    if picture is None or runs is None:
+        return None
+    return Header(delimiter, len(titles), picture, runs, column(CLASS_TITLES))
+
+
+def _table(path: Path) -> Iterator[tuple[str, str, str, int]]:
+    """The picture, the label, the runs and the line number of each row."""
+    csv.field_size_limit(2**31 - 1)  # A whole slide's runs are megabytes.
+    try:
+        with path.open(encoding="utf-8-sig", newline="") as file:
+            top = enumerate(map(_header, itertools.islice(file, LINES_ABOVE_HEADER)), 1)
+            above, header = next((entry for entry in top if entry[1]), (0, None))
+            if header is None:
+                raise DataError(f"{path} has no header such as ImageId,ClassId,EncodedPixels.")
+            rows = csv.reader(file, delimiter=header.delimiter, skipinitialspace=True)
+            for row in rows:
+                if any(cells := [cell.strip() for cell in row]) and not row[0].startswith("# "):
+                    if any(cells[header.width :]):
+                        raise csv.Error(f"line {above + rows.line_num} has more cells than titles")
+                    yield *_entry(cells + [""] * header.width, header), above + rows.line_num
+    except UnicodeDecodeError:
+        raise DataError(f"{path} is not UTF-8 text. Save it with the UTF-8 encoding.") from None
+    except (OSError, csv.Error) as error:
+        raise DataError(f"{path} cannot be read: {error}.") from None
+
+
+def _entry(cells: Sequence[str], header: Header) -> tuple[str, str, str]:
+    picture, label = cells[header.picture], FOREGROUND
+    start, _, end = picture.rpartition("_")
+    if header.label is not None:
+        label = cells[header.label]
+    elif is_picture(start) and not is_picture(picture):  # As in 0a1b.jpg_3.
+        picture, label = start, end
+    number = text.whole_number(label)
+    runs = " ".join(re.sub(r"[\[\],]", " ", cells[header.runs]).split())
+    is_empty = runs == "-1" or text.is_missing(runs)
+    return picture, label if number is None else str(number), "" if is_empty else runs
+
+
+def _parse(path: Path) -> tuple[Sequence[str], dict[str, Any]]:
+    records: dict[str, list[tuple[str, str]]] = {}
+    for picture, label, runs, line in _table(path):
+        if not picture or (runs and (not label or text.is_missing(label))):
+            raise DataError(f"{path}, line {line}: the picture or the class is missing.")
+        if runs and not (RUNS.fullmatch(runs) and runs.count(" ") % 2):
+            raise DataError(
+                f"{path}, line {line}: '{runs[:40]}' is not pairs of a start and a length. A "
+                "spreadsheet may have cut or rewritten the cell: use the original file."
+            )
+        records.setdefault(picture, []).extend([(label, runs)] if runs else [])
+    return sorted({label for rows in records.values() for label, _ in rows}), records

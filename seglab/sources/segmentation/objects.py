@@ -1,0 +1,34 @@
+"""Masks that number each object, read as foreground and background."""
+
+from functools import partial
+
+import numpy as np
+
+from seglab.sample import Array
+from seglab.sources.base import NO_CLASSES, Stored
+from seglab.sources.files import FileSource
+from seglab.sources.images import Blob
+
+
+class ObjectSource(FileSource):
+    """Every value or colour but 0 is class 1. `ignored` is a value that numbers no object."""
+
+    def __init__(self, files: FileSource, ignored: int | None) -> None:
+        super().__init__(files.reading, files.columns, groups=files.groups)
+        self._ignored = ignored
+
+    def stored(self, index: int) -> Stored:
+        stored = super().stored(index)
+        assert stored.mask is not None
+        draw = partial(self._foreground, stored.mask)
+        return stored._replace(mask=stored.mask._replace(draw=draw))
+
+    def digest(self) -> str:
+        return f"objects but {self._ignored} {super().digest()}"
+
+    def _foreground(self, blob: Blob) -> Array:
+        values = self.reading.decoder.mask(blob, NO_CLASSES)
+        mask = (np.atleast_3d(values) > 0).any(axis=2).astype(self.labels.dtype)
+        if values.ndim == 2:
+            mask[(values < 0) | (values == self._ignored)] = self.labels.ignore_label
+        return mask
