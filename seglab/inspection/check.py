@@ -105,7 +105,9 @@ def _advised(
             return group(found[:1], "error"), found[1]
         unknown = label_faults.UNKNOWN_LABEL_KINDS[0]
         if unknown in errors and (advice := objects_advice(dataset, checks)):
-            return [replace(f, fix=advice.fix) if f.kind == unknown else f for f in findings], advice
+            return [
+                replace(f, fix=advice.fix) if f.kind == unknown else f for f in findings
+            ], advice
     if dataset.has_classes or not checks:
         return findings, None
     advice = mask_advice(dataset, checks)

@@ -1,7 +1,6 @@
 """Tries the layouts that a folder's files suggest, and advises the first that reads them."""
 
 import dataclasses
-import itertools
 import shlex
 import statistics
 from collections.abc import Iterable, Mapping
@@ -45,29 +44,39 @@ class Trial(NamedTuple):
 def layout_advice(dataset: Pairs, mostly_pairs: bool, threads: int) -> tuple[Fault, Advice] | None:
     """What the folder holds, if not what the options say. With `mostly_pairs`, only layers count."""
     store = Folder(dataset.folder(), dataset.output_dir and dataset.output_dir.resolve())
-    layouts: Iterable[Layout] = [layered(dataset.images, dataset.masks)]
-    if not mostly_pairs:
+    as_layers = [layered(dataset.images, dataset.masks)]
+    if mostly_pairs:
+        trial, refusals = _best(as_layers, dataset)[0], []
+    else:
         names = store.pictures(".")
-        layouts = itertools.chain(tool_layouts(store, names), folder_layouts(store, names), layouts)
-    refused, faulty = [], []
-    for layout in layouts:
-        try:
-            trial = _try(layout, dataset)
-        except SeglabError as error:
-            if layout.kind is not Layers or str(error) == OVERLAP:
-                refused.append((layout, str(error)))
-            continue
-        if not trial.faults:
-            return _worded(trial.layout, _advice(trial, threads), store)
-        faulty.append(trial)
-    for trial in faulty[:1]:
+        trial, refusals = _best(tool_layouts(store, names), dataset)
+        # A guess at the folders would pass over the lists and tables that go with them.
+        if trial is None and not any(layout.kind is Pairs for layout, _ in refusals):
+            trial, more = _best([*folder_layouts(store, names), *as_layers], dataset)
+            refusals += more
+    if trial is not None:
         return _worded(trial.layout, _advice(trial, threads), store)
-    for layout, reason in [] if mostly_pairs else refused[:1]:
+    for layout, reason in refusals[:1]:
         if layout.is_readable and reason != OVERLAP:
-            overrides = shlex.join(_overrides(layout, {}))
-            reason = f"{overrides} is for that, but first:\n{reason}"
+            reason = f"To read it, add {shlex.join(_overrides(layout, {}))}\nBut first: {reason}"
         return _worded(layout, Advice((), reason), store)
     return None
+
+
+def _best(layouts: Iterable[Layout], given: Pairs) -> tuple[Trial | None, list[tuple[Layout, str]]]:
+    """The first layout with no faults, or else with few, and why the others were refused."""
+    faulty, refusals = None, []
+    for layout in layouts:
+        try:
+            trial = _try(layout, given)
+        except SeglabError as error:
+            if layout.kind is not Layers or str(error) == OVERLAP:
+                refusals.append((layout, str(error)))
+            continue
+        if not trial.faults:
+            return trial, refusals
+        faulty = faulty or trial
+    return faulty, refusals
 
 
 def _worded(layout: Layout, advice: Advice, store: Folder) -> tuple[Fault, Advice]:
@@ -106,10 +115,11 @@ def _try_masks(source: Source) -> None:
     failed = [faults for index in indices if (faults := check_mask(source, index).faults)]
     if 2 * len(failed) > len(indices):
         raise DataError.of(*failed[0])
+    if not isinstance(source, LayerSource):
+        return
     overlaps = []
-    for index in indices if isinstance(source, LayerSource) else ():
+    for index in indices:
         with suppress(DataError, ValueError):
-            assert isinstance(source, LayerSource)
             overlaps.append(source.overlap(index))
     if statistics.median([share for share in overlaps if share is not None] or [0]) > MOST_OVERLAP:
         raise DataError(OVERLAP)

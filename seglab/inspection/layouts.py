@@ -4,6 +4,7 @@ import posixpath
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from seglab.sources.annotations.places import near_top
 from seglab.sources.base import DataSet
@@ -25,7 +26,7 @@ VOC_NAME = re.compile(r"20(0[7-9]|1[0-2])_\d{6}\.png")
 VOC_FOLDERS = {"images": "JPEGImages", "masks": "SegmentationClass"}
 VOC_LISTS = "ImageSets/Segmentation"
 PUBLISHED = {
-    "ade20k": (r"annotations/training/ADE_train_\d{8}\.png", "images", "annotations"),
+    "ade20k": (r"annotations/(\w+/)?ADE_(train|val)_\d{8}\.png", "images", "annotations"),
     "camvid": (r"trainannot/0001TP_\d{6}\.png", "{split}", "{split}annot"),
 }
 """A file that gives a data set away, and where its config looks for pictures and masks."""
@@ -51,7 +52,7 @@ def tool_layouts(store: Folder, pictures: Sequence[str]) -> Iterator[Layout]:
     if any(LABEL_STUDIO.match(posixpath.basename(name)) for name in pictures):
         yield Layout("Label Studio's brush export", note=LABEL_STUDIO_FIX, is_readable=False)
     yield from _published(store, pictures)
-    for folder in store.matches("JPEGImages") or store.matches("*/JPEGImages"):
+    for folder in store.matches("SegmentationClass*")[:1] or store.matches("*/JPEGImages"):
         yield from _voc_style(store, posixpath.dirname(folder))
     if coco_files(store):
         yield Layout("COCO's JSON", group="coco", kind=Coco)
@@ -86,7 +87,9 @@ def _published(store: Folder, pictures: Sequence[str]) -> Iterator[Layout]:
             inside = (home,) if home else ()
             preset = {**VOC_FOLDERS, "lists": VOC_LISTS, "inside": inside, "classes": 21}
             if more := _with_sbd(store, home):
-                yield Layout("PASCAL VOC with SBD's masks", VOC_FOLDERS | more, "voc", Pairs, preset)
+                yield Layout(
+                    "PASCAL VOC with SBD's masks", VOC_FOLDERS | more, "voc", Pairs, preset
+                )
             yield Layout("PASCAL VOC", VOC_FOLDERS, "voc", Pairs, preset)
 
 
@@ -116,7 +119,7 @@ def _voc_style(store: Folder, home: str) -> Iterator[Layout]:
         options: dict[str, object] = {"images": f"{home}JPEGImages", "masks": home + masks}
         name = "VOC's folders"
         if store.matches(f"{home}labelmap.txt"):
-            name, options["colours"] = "CVAT's mask export", f"{home}labelmap.txt"
+            name, options["colours"] = "CVAT's mask export", Path(home, "labelmap.txt")
         yield Layout(name, options | lists)
         if lists.pop("test", None):  # Test pictures often have no masks.
             yield Layout(name, options | lists)

@@ -4,6 +4,7 @@ import re
 import shlex
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
+from pathlib import Path
 
 from hydra.core.override_parser.types import Quote, QuotedString
 
@@ -18,7 +19,9 @@ WHITE_16 = 65535
 THRESHOLD = "dataset.threshold=128"
 # Few masks hold a slip of the brush; a value that the whole set is labelled with is in many.
 DELIBERATE_SHARE = 0.05
-PLAIN_TEXT = re.compile(r"(?!(?i:true|false|null|inf|nan)$)(\.|(?![\d_]+$)[A-Za-z_*][\w./*-]*)", re.A)
+PLAIN_TEXT = re.compile(
+    r"(?!(?i:true|false|null|inf|nan)$)(\.|(?![\d_]+$)[A-Za-z_*][\w./*-]*)", re.A
+)
 
 
 def as_override(key: str, value: object) -> str:
@@ -31,6 +34,7 @@ def _spelt(value: object) -> str:
         return f"[{','.join(map(_spelt, value))}]"
     if isinstance(value, dict):
         return f"{{{','.join(f'{key}:{_spelt(item)}' for key, item in value.items())}}}"
+    value = value.as_posix() if isinstance(value, Path) else value
     if not isinstance(value, str):
         return str(value).lower()
     text = re.sub(r"(\\*)\$\{", r"\1\1\\${", value)  # A file's name is no interpolation.
@@ -56,6 +60,8 @@ def starting_overrides(counts: ValueCounts) -> list[str]:
     spaced_out = len(classes) > 2 and _are_grey_levels(classes)
     if spaced_out or (count > 255 and count > 10 * len(classes)):
         count, table = max(len(classes), 2), {**_ranks(classes), **table}
+    elif classes[0] == 1 and count > 2 and not table:
+        return [f"dataset.classes={count - 1}", "dataset.zero_is_unlabelled=true"]
     return [f"dataset.classes={count}", *([_label_map(table)] if table else [])]
 
 
@@ -69,6 +75,8 @@ def starting_note(counts: ValueCounts) -> str:
         return "If the grey levels are opacity, use dataset.matting=true in its place."
     if set(counts.values) <= BINARY_VALUES:
         return "Names can take the place of the count: 'dataset.classes=[ground,object]'."
+    if 0 not in counts.values:
+        return "Raise the count if some classes do not occur, or give their names."
     return (
         "Raise the count if some classes do not occur, or give their names. If 0 means "
         "unlabelled, lower it by one and add dataset.zero_is_unlabelled=true. For any other "

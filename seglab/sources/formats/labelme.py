@@ -216,7 +216,9 @@ def _paint(canvas: Image.Image, shape: Mapping[str, Any], number: int) -> None:
     elif kind in ("circle", "point", "points"):
         radius = math.dist(*points) if kind == "circle" else POINT_RADIUS
         for x, y in points[:1] if kind == "circle" else points:
-            pen.ellipse((x - radius, y - radius, x + radius, y + radius), fill=number, outline=number)
+            pen.ellipse(
+                (x - radius, y - radius, x + radius, y + radius), fill=number, outline=number
+            )
     elif kind == "mask":
         patch = Image.open(io.BytesIO(base64.b64decode(shape["mask"])), formats=["PNG"])
         inside = Image.fromarray(np.asarray(patch.convert("L")) > 0)

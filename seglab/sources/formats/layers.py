@@ -172,7 +172,9 @@ def _label(folders: Sequence[str], rest: str) -> str:
     words = [word for word in SEPARATOR.split(rest) if word and not FILLER.fullmatch(word)]
     if words and words[0].lower() == "class":
         return "_".join(words[:2])
-    return "_".join(w for w in words if not re.fullmatch(r"\(?\d+\)?|[\da-f]{16,}", w)) or FOREGROUND
+    return (
+        "_".join(w for w in words if not re.fullmatch(r"\(?\d+\)?|[\da-f]{16,}", w)) or FOREGROUND
+    )
 
 
 class LayerSource(DrawnSource):
@@ -201,7 +203,9 @@ class LayerSource(DrawnSource):
         return [*super().folders(), masks]
 
     def annotation(self, index: int) -> Blob:
-        layers = [(f, label, self.store.read(f).data) for f, label in json.loads(self._layers[index])]
+        layers = [
+            (f, label, self.store.read(f).data) for f, label in json.loads(self._layers[index])
+        ]
         header = json.dumps([(file, label, len(data)) for file, label, data in layers]).encode()
         name = self.store.describe(layers[0][0] if layers else self.name(index))
         return Blob(name, b"".join([header, b"\n", *(data for _, _, data in layers)]))

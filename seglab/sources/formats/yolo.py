@@ -152,7 +152,9 @@ def label_file(store: Folder, picture: str) -> str:
 
 def has_outline_files(store: Folder, pictures: Sequence[str]) -> bool:
     """Whether some of these pictures have a text file that starts as YOLO's do."""
-    files = filter(None, (label_file(store, name) for name in pictures[:: len(pictures) // 200 + 1]))
+    files = filter(
+        None, (label_file(store, name) for name in pictures[:: len(pictures) // 200 + 1])
+    )
     return any(FIRST_LINE.match(store.read(file).data) for file in files)
 
 

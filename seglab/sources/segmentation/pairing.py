@@ -20,6 +20,8 @@ UNPAIRED = "unpaired"
 AMBIGUITY_FIX = "Rename or remove one of the files, or choose between them with a glob."
 MASK_WORDS = re.compile(r"mask|label|annot|segmentation|\bgt", re.IGNORECASE)
 IMAGE_WORDS = re.compile(r"image|img|input|rgb|\.jpe?g$", re.IGNORECASE)
+NUMBER_COLUMNS = re.compile(r"( +\d+){2,}$")
+"""As after each stem in the lists of Oxford's pets. One number alone may be part of a name."""
 STEM_TITLE = r"^(image|img|file|picture|stem|name|id$)"
 
 
@@ -189,6 +191,7 @@ def read_keys(
         stem = unicodedata.normalize("NFC", without_suffix(Path(entry).as_posix().lstrip("/")))
         stem = stem.removeprefix(f"{images.base}/")
         key = stem if stem in images.by_key else stem.removesuffix(images.suffix or "")
+        key = key if key in images.by_key else NUMBER_COLUMNS.sub("", key)
         if key in images.by_key:
             yield key, group
         else:
