@@ -56,7 +56,12 @@ def _in_two_folders(store: Folder, choices: list[tuple[str, str]]) -> Iterator[L
         note = f"The masks could be {ways}. Say which, with dataset.images and dataset.masks."
         yield Layout("several folders that could be the masks", note=note, is_readable=False)
         return
-    for images, masks in paired:
+    for choice in paired:
+        plain = tuple("/".join(_without_split(place)) for place in choice)
+        is_usual = all(
+            place.count("/") == 1 and PLACEHOLDER in place.split("/") for place in choice
+        )
+        images, masks = plain if is_usual else choice
         yield Layout(f"pictures in {images} and masks in {masks}", _options(images, masks))
     for choice in choices if len(choices) == 1 else paired:
         yield layered(*("/".join(_without_split(place)) for place in choice))

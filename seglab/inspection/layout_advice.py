@@ -47,6 +47,7 @@ def layout_advice(dataset: Pairs, mostly_pairs: bool, threads: int) -> tuple[Fau
     as_layers = [layered(dataset.images, dataset.masks)]
     if mostly_pairs:
         trial, refusals = _best(as_layers, dataset)[0], []
+        trial = None if trial is None or trial.faults else trial
     else:
         names = store.pictures(".")
         trial, refusals = _best(tool_layouts(store, names), dataset)

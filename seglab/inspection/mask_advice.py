@@ -17,6 +17,7 @@ from seglab.inspection.suggested_overrides import (
     as_override,
     colour_overrides,
     describe,
+    is_black_and_white,
     starting_note,
     starting_overrides,
 )
@@ -72,7 +73,9 @@ def mask_advice(dataset: DataSet, checks: Mapping[str, SplitCheck]) -> Advice:
 def objects_advice(dataset: Pairs, checks: Mapping[str, SplitCheck]) -> Advice | None:
     """How to read masks that number objects, if these do."""
     counts = values_found(checks.values())
-    if len(counts.pixels) < 4 or not numbers_objects(check.source for check in checks.values()):
+    if len(counts.pixels) < 4 or (is_black_and_white(counts) and len(counts.values) < 200):
+        return None
+    if not numbers_objects(check.source for check in checks.values()):
         return None
     overrides = ["dataset.objects=true"]
     if counts.values[-1:] == [255] and 254 not in counts.values and not counts.colours:

@@ -25,6 +25,7 @@ class Patch(NamedTuple):
     """The pixels of one value in one mask."""
 
     value: int
+    area: int
     is_whole: bool
     touches_background: bool
 
@@ -38,7 +39,7 @@ def numbers_objects(sources: Iterable[Source]) -> bool:
     counts = {len(mask) for mask in masks}
     never_recur = len({patch.value for patch in patches}) >= max(CROWD, MOST * len(patches))
     if max(counts) >= CROWD or never_recur:
-        return True
+        return bool(np.median([patch.area for patch in patches]) > 1)  # Else they are noise.
     # Classes that lie one inside another, as a tumour in an organ, also count from 1.
     are_apart = np.mean([patch.touches_background for patch in patches]) >= MOST
     count_from_one = all(mask[-1].value == len(mask) for mask in masks)
@@ -67,6 +68,6 @@ def _patches(mask: Array) -> list[Patch]:
     patches = []
     for value, box in zip(values.tolist(), ndimage.find_objects(ranks), strict=True):
         areas = np.bincount(ndimage.label(mask[box] == value, NEIGHBOURS)[0].ravel())[1:]
-        is_whole = areas.max() >= MAIN_PATCH * areas.sum() and areas.sum() > 1
-        patches.append(Patch(value, is_whole, value in beside_background))
+        is_whole = areas.max() >= MAIN_PATCH * areas.sum()
+        patches.append(Patch(value, areas.sum(), is_whole, value in beside_background))
     return patches

@@ -80,7 +80,8 @@ def starting_note(counts: ValueCounts) -> str:
     return (
         "Raise the count if some classes do not occur, or give their names. If 0 means "
         "unlabelled, lower it by one and add dataset.zero_is_unlabelled=true. For any other "
-        "value that is void, add 'dataset.label_map={VALUE:ignore}'."
+        "value that is void, add 'dataset.label_map={VALUE:ignore}'. If the values number objects, "
+        "use dataset.objects=true in place of the count."
     )
 
 

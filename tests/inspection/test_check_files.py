@@ -97,7 +97,8 @@ def test_every_fault_is_reported_at_once_and_no_file_changes(folder):
 def test_a_folder_that_is_not_there_is_one_error(folder):
     folder.fill(folder.bands(0, 1))
     (error,) = folder.check(classes=3, masks="labels").errors
-    assert all("dataset.masks" in fault.detail for fault in error.faults)
+    assert error.fix.startswith("Start from: dataset.")
+    assert "dataset.masks=" in error.fix
 
 
 def test_list_files_are_read_as_typed_and_a_bad_line_is_named(folder):

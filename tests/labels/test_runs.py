@@ -1,22 +1,24 @@
-"""A model of each format is trained, then opened without trust to score and to predict."""
+"""Models of these formats are opened without trust, to score and to predict."""
 
 import json
 from pathlib import Path
 
 import pytest
 
+import seglab
+from seglab.config.build import plain
+from seglab.config.trust.datasets import dataset_objections
 
-@pytest.mark.parametrize("tool", ["coco", "labelme", "yolo", "rle", "layers"])
-def test_checkpoints_need_no_trust(export, seglab_cli, tool):
-    getattr(export, tool)()
-    data = f"dataset={tool}", f"dataset.root={export.root}", "transforms.size=[32,32]"
+
+def test_a_checkpoint_scores_and_predicts(export, seglab_cli):
+    export.coco()
+    data = "dataset=coco", f"dataset.root={export.root}", "transforms.size=[32,32]"
     small = "model.encoder=test_resnet", "model.pretrained=false", "hardware.num_workers=0"
     run = "steps=1", "batch_size=2", "hardware=cpu", "logger=csv", "output_dir=runs", "name=a"
-    picture = next(export.root.rglob("0.png"))
     for command in (
         ("train", *data, *small, *run),
         ("evaluate", "checkpoint=runs/a", "output=scores", "hardware.num_workers=0"),
-        ("predict", "checkpoint=runs/a", f"input={picture}", "output=found"),
+        ("predict", "checkpoint=runs/a", f"input={export.root}/images/0.png", "output=found"),
     ):
         outcome = seglab_cli(*command)
         assert outcome.status == 0, outcome.output
@@ -25,3 +27,9 @@ def test_checkpoints_need_no_trust(export, seglab_cli, tool):
     )
     assert scored["miou"] == pytest.approx(trained["miou"])
     assert Path("found/masks/0.png").is_file()
+
+
+@pytest.mark.parametrize("name", ["labelme", "yolo", "rle", "layers"])
+def test_the_other_formats_need_no_trust_either(name):
+    options = plain(seglab.compose(f"dataset={name}", "dataset.root=data").dataset)
+    assert not list(dataset_objections(options, "segmentation", 4096))

@@ -188,8 +188,8 @@ def _table(path: Path) -> Iterator[tuple[str, str, str, int]]:
             rows = csv.reader(file, delimiter=header.delimiter, skipinitialspace=True)
             for row in rows:
                 if any(cells := [cell.strip() for cell in row]) and not row[0].startswith("# "):
-                    if any(cells[header.width :]):
-                        raise csv.Error(f"line {above + rows.line_num} has more cells than titles")
+                    if any(cells[header.width :]) or len(cells) == 1:
+                        raise csv.Error(f"line {above + rows.line_num} does not fit the header")
                     yield *_entry(cells + [""] * header.width, header), above + rows.line_num
     except UnicodeDecodeError:
         raise DataError(f"{path} is not UTF-8 text. Save it with the UTF-8 encoding.") from None

@@ -67,10 +67,12 @@ class Yolo(AnnotatedData):
         for level in [[self.data]] if self.data else near_top(store, (".yaml", ".yml")):
             contents = {name: _read_yaml(store.path(name)) for name in level}
             found = [name for name in level if "names" in contents[name]]
-            if found[1:] or (self.data and not found):
+            if self.data and not found:
+                raise DataError(f"{store.describe(self.data)} has no `names` of classes.")
+            if found[1:]:
                 raise DataError(
                     f"{store.root}: say which YAML file has the classes' names, with "
-                    f"dataset.data=FILE. There is {' and '.join(found or level)}."
+                    f"dataset.data=FILE. There is {' and '.join(found)}."
                 )
             if found and "kpt_shape" in contents[found[0]]:
                 raise DataError(f"{store.describe(found[0])} is for key points, not for outlines.")
@@ -173,7 +175,7 @@ def _read_yaml(path: Path) -> dict[str, Any]:
         # As text, or the classes `no` and `010` would become False and 8.
         content = yaml.load(path.read_bytes(), yaml.BaseLoader)
     except (OSError, yaml.YAMLError) as error:
-        raise DataError(f"{path} cannot be read as YAML: {error}") from None
+        raise DataError(f"{path} cannot be read as YAML: {' '.join(str(error).split())}") from None
     if not isinstance(content, dict):
         return {}
     return {key: value for key, value in content.items() if value not in ("", "null", "~")}

@@ -21,7 +21,7 @@ NUMBER_LIKE = re.compile(r"[-+]?\d[\d.]*")
 COLOUR_LIKE = re.compile(
     r"#\w{3,8}|(?=.*\d)[\da-fA-FO]{5,8}|(rgb)?[(\[]?(-?\d+[\s,;]+)+-?\d+[)\]]?"
 )
-CVAT_ROW = re.compile(r"(.+?):\s*(\d+\s*,\s*\d+\s*,\s*\d+)\s*:[^:]*(?::[^:]*)?")
+CVAT_ROW = re.compile(r'"?(.+?):\s*(\d+(?:["\s]*[,;\t]["\s]*\d+){2})\s*:[^:]*(?::[^:]*)?')
 CHANNEL_TITLES = ("r|red", "g|green", "b|blue")
 FORMAT_HINT = "Write a header such as name,r,g,b and one class a row, with values of 0..255."
 
@@ -72,9 +72,9 @@ def _read_labelmap(path: Path) -> list[Row]:
     rows = []
     for number, line in text.lines(path):
         match = CVAT_ROW.fullmatch(line)
-        if match and (colour := _colour_in([match[2]])):
+        if match and (colour := _colour_in(re.findall(r"\d+", match[2]))):
             rows.append((match[1].strip(), colour))
-        elif not re.match(r"\s*(#|label\s*:\s*colou?r)", line, re.IGNORECASE):
+        elif not re.match(r'["\s]*(#|label\s*:\s*colou?r)', line, re.IGNORECASE):
             raise DataError(
                 f"{path}, line {number}: '{line}' is not name:r,g,b:: with values of 0..255. "
                 "If the line is a title, start it with '# '."
