@@ -26,6 +26,7 @@ from seglab.inspection.statistics import SplitStatistics
 from seglab.inspection.suggested_overrides import as_override
 from seglab.sources.base import NO_CLASSES, DataSet, Source
 from seglab.sources.formats.folder import Pairs
+from seglab.sources.orientation import UNCLEAR_ORIENTATION
 from seglab.sources.storage import is_picture
 from seglab.splits.splits import Splits
 
@@ -155,6 +156,8 @@ def _illustrated(finding: Finding, checks: Mapping[str, SplitCheck]) -> Finding:
     draw = thumbnails.of_sample
     if finding.kind in (BLENDED_MASK, JPEG_MASK):
         draw = thumbnails.of_border
+    elif finding.kind == UNCLEAR_ORIENTATION:
+        draw = thumbnails.of_both_ways
     pictures: list[Thumbnail] = []
     for fault in finding.faults[:THUMBNAILS]:
         owner = next((c for c in checks.values() if fault.file in c.suspects), None)
