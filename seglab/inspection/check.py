@@ -99,7 +99,7 @@ def _advised(
     """The findings with at most one line to start from, and that line."""
     errors = {finding.kind for finding in findings if finding.severity == "error"}
     if isinstance(dataset, Pairs) and dataset.scheme == "custom":
-        mostly_pairs = sum(len(check.source) for check in checks.values()) > len(scan_faults)
+        mostly_pairs = sum(len(check.source) for check in checks.values()) > len({*scan_faults})
         is_wrong = errors or not dataset.has_classes
         if is_wrong and (found := layout_advice(dataset, mostly_pairs, threads)):
             # The other faults follow from the wrong layout, and their fixes would mislead.

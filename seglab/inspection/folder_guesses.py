@@ -102,7 +102,9 @@ def _holds_masks(store: Folder, place: str, example: str) -> bool:
 
 
 def _has_pairs(store: Folder, images: str, masks: str) -> bool:
-    dataset = Pairs(root=store.root, output_dir=store.runs, images=images, masks=masks)
+    dataset = Pairs(
+        root=store.root, output_dir=store.runs, images=images, masks=masks, channel_files="auto"
+    )
     with suppress(SeglabError):
         return any(len(dataset.scan(split)[0]) for split in dataset.splits())
     return False

@@ -42,11 +42,12 @@ class Trial(NamedTuple):
 
 
 def layout_advice(dataset: Pairs, mostly_pairs: bool, threads: int) -> tuple[Fault, Advice] | None:
-    """What the folder holds, if not what the options say. With `mostly_pairs`, only layers count."""
+    """What the folder holds, if not what the options say. If `mostly_pairs`, only layers count."""
     store = Folder(dataset.folder(), dataset.output_dir and dataset.output_dir.resolve())
     as_layers = [layered(dataset.images, dataset.masks)]
+    refusals: list[tuple[Layout, str]] = []
     if mostly_pairs:
-        trial, refusals = _best(as_layers, dataset)[0], []
+        trial = _best(as_layers, dataset)[0]
         trial = None if trial is None or trial.faults else trial
     else:
         names = store.pictures(".")
@@ -56,8 +57,11 @@ def layout_advice(dataset: Pairs, mostly_pairs: bool, threads: int) -> tuple[Fau
             trial, more = _best([*folder_layouts(store, names), *as_layers], dataset)
             refusals += more
     if trial is not None:
-        return _worded(trial.layout, _advice(trial, threads), store)
+        is_as_given = not trial.overrides
+        return None if is_as_given else _worded(trial.layout, _advice(trial, threads), store)
     for layout, reason in refusals[:1]:
+        if layout.is_readable and not _overrides(layout, _options(dataset)):
+            return None
         if layout.is_readable and reason != OVERLAP:
             reason = f"To read it, add {shlex.join(_overrides(layout, {}))}\nBut first: {reason}"
         return _worded(layout, Advice((), reason), store)
@@ -98,7 +102,7 @@ def _try(layout: Layout, given: Pairs) -> Trial:
     if "train" not in scans or sum(len(source) for source, _ in scans.values()) <= len(faults):
         raise DataError.of(*faults) if faults else DataError("There is no train split.")
     _try_masks(scans["train"][0])
-    unwanted = sorted(typed.keys() - defaults.keys() - {"output_dir"})
+    unwanted = [key for key in typed if key not in {*defaults, "output_dir", "channel_files"}]
     return Trial(layout, dataset, _overrides(layout, defaults | options), unwanted, len(faults))
 
 

@@ -1,4 +1,4 @@
-"""From the names of a folder's files to the tool that wrote them, and the options that read them."""
+"""From the names of a folder's files to the tool that wrote them, and how to read them."""
 
 import posixpath
 import re

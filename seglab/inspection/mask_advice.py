@@ -61,9 +61,10 @@ def mask_advice(dataset: DataSet, checks: Mapping[str, SplitCheck]) -> Advice:
     """The likeliest reading of masks whose classes have not been given."""
     counts = values_found(checks.values())
     strays = _stray_colours(counts, sum(check.samples_read for check in checks.values()))
-    if isinstance(dataset, Pairs):
-        if advice := _from_table(dataset, counts, strays) or objects_advice(dataset, checks):
-            return advice
+    if isinstance(dataset, Pairs) and (
+        advice := _from_table(dataset, counts, strays) or objects_advice(dataset, checks)
+    ):
+        return advice
     colours = [colour for colour in counts.colours if colour not in strays]
     if strays and 1 < len(colours) <= MOST_COLOURS:
         return _ignoring(Advice(tuple(colour_overrides(colours)), starting_note(counts)), strays)

@@ -1,4 +1,4 @@
-"""The line that `check` prints is appended, and the masks that result are compared with the truth."""
+"""The line that `check` prints is appended, and the masks are then compared with the truth."""
 
 import numpy as np
 import pytest

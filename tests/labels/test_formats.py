@@ -9,6 +9,7 @@ import pytest
 from pycocotools import mask as coco_mask
 
 from seglab.errors import ConfigError, DataError
+from seglab.sample import Box
 from seglab.sources.annotations import index
 from seglab.sources.formats.coco import Coco
 from seglab.sources.formats.folder import Pairs
@@ -204,6 +205,21 @@ def test_a_folder_of_objects_for_each_picture_and_the_smaller_layer_on_top(expor
     export.save("eye/b/0_disc.png", export.mask(0) > 0)
     nested = Layers(root=export.root / "eye", images="a", masks="b")
     assert np.array_equal(only_mask(nested), export.mask(0))
+
+
+@pytest.mark.parametrize("template", ["masks/{value}/{n}.png", "masks/{n}/{value}.png"])
+def test_numbered_folders_are_classes_or_pictures(export, template):
+    for n in range(5):
+        export.picture(f"images/{n}.png", n)
+        for value in (1, 2):
+            export.save(template.format(n=n, value=value), export.mask(n) == value)
+    export.assert_reads_scenes(Layers(root=export.root), foreground=template.startswith("masks/{n"))
+
+
+def test_a_window_of_a_drawn_mask():
+    values = np.arange(24, dtype=np.uint8).reshape(4, 6)
+    window = Decoder().bands(Blob.of("drawn", values).cut(Box(1, 2, 2, 3)))
+    assert np.array_equal(window[..., 0], values[1:3, 2:5])
 
 
 @pytest.mark.parametrize(

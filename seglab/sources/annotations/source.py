@@ -96,6 +96,8 @@ class DrawnSource(FileSource):
     def size(self, picture: Blob) -> Size:
         """The height and width of a picture as it is read."""
         decoder = self.reading.decoder
+        if (size := picture.large_size()) and size[0] * size[1] <= decoder.max_pixels:
+            return size
         # The header is enough for most. The decoder knows the rest, and words any refusal.
         with suppress(Exception), Image.open(io.BytesIO(picture.data), formats=["JPEG"]) as header:
             width, height = header.size

@@ -136,7 +136,7 @@ def _by_picture(images: Any, annotations: Any, categories: Any) -> tuple[list[st
     names = {str(each["id"]): str(each["name"]).strip() for each in categories}
     records, by_id = {}, {}
     for image in images:
-        record = [image.get("height"), image.get("width"), []]
+        record: list[Any] = [image.get("height"), image.get("width"), []]
         name = image.get("file_name") or "/".join(image["coco_url"].split("/")[-2:])
         records[name] = by_id[str(image["id"])] = record
     if len(names) < len(categories) or min(len(records), len(by_id)) < len(images):

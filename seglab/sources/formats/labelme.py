@@ -75,7 +75,7 @@ class Labelme(AnnotatedData):
         by_stem = defaultdict(list)
         for name in store.pictures("."):
             by_stem[posixpath.basename(without_suffix(name))].append(name)
-        labels, faults, file_of = set(), [], dict[str, str]()
+        labels, faults, file_of = set(), list[Fault](), dict[str, str]()
         for file in files:
             try:
                 picture, used = _describe(store, file, by_stem)
@@ -171,7 +171,8 @@ class LabelmeSource(DrawnSource):
     def draw(self, annotation: Blob, size: Size) -> Array:
         if annotation.name.endswith("label.png"):
             return self._renumbered(annotation, size)
-        content, canvas = json.loads(annotation.data), Image.new("I", size[::-1])
+        content = json.loads(annotation.data)
+        canvas = Image.new("L" if self.labels.dtype is np.uint8 else "I", size[::-1])
         if content.get("imageHeight") and content.get("imageWidth"):
             claimed = int(content["imageHeight"]), int(content["imageWidth"])
             self.check_size(annotation, claimed, size)

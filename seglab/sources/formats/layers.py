@@ -114,8 +114,11 @@ class Layers(AnnotatedData):
         for name in pictures:
             by_stem[posixpath.basename(without_suffix(name))].append(name)
         layers, faults = defaultdict(list), []
-        for mask in masks:
-            if match := _match(mask, by_stem, self.masks):
+        # masks/2/1.png is object 1 of picture 2, or class 2 of picture 1: whichever labels more.
+        readings = ([_match(m, by_stem, self.masks, way) for m in masks] for way in (True, False))
+        matches = max(readings, key=lambda found: len({match[0] for match in found if match}))
+        for mask, match in zip(masks, matches, strict=True):
+            if match:
                 layers[match[0]].append((mask, match[1]))
             else:
                 detail = "belongs to no picture, or to several"
@@ -146,20 +149,22 @@ def _has_bands(file: str, values: Array) -> bool:
     return not (values == values[..., :1]).all()
 
 
-def _match(mask: str, by_stem: Mapping[str, list[str]], place: str) -> tuple[str, str] | None:
+def _match(
+    mask: str, by_stem: Mapping[str, list[str]], place: str, by_folder: bool
+) -> tuple[str, str] | None:
     """A mask's picture and its label."""
     folder, stem = posixpath.split(without_suffix(mask))
     folders = folder.split("/")
     ends = [len(stem), *reversed([mark.start() for mark in SEPARATOR.finditer(stem)])]
-    # A folder of the picture's name comes first: its files 1, 2, 3 are not those pictures'.
-    readings = [(part, stem) for part in reversed(folders)] + [(stem[:e], stem[e:]) for e in ends]
+    readings = [(part, stem) for part in reversed(folders) if by_folder]
+    readings += [(stem[:end], stem[end:]) for end in ends]
     split = split_of_folder(folder)
     for key, rest in readings:
         found = [p for p in by_stem.get(key, ()) if split_of_folder(posixpath.dirname(p)) == split]
         if found[1:]:
             found = [p for p in found if posixpath.basename(posixpath.dirname(p)) in folders]
         if len(found) == 1:
-            known = {key, *found[0].split("/"), *place.split("/")}
+            known = {*found[0].split("/"), *place.split("/"), *([key] if by_folder else [])}
             own = [part for part in folders if part not in known and not is_split_name(part)]
             return found[0], _label(own, rest.removeprefix(key) if key in folders else rest)
     return None
@@ -203,9 +208,8 @@ class LayerSource(DrawnSource):
         return [*super().folders(), masks]
 
     def annotation(self, index: int) -> Blob:
-        layers = [
-            (f, label, self.store.read(f).data) for f, label in json.loads(self._layers[index])
-        ]
+        files = json.loads(self._layers[index])
+        layers = [(f, label, b"".join(self.store.read(f).chunks())) for f, label in files]
         header = json.dumps([(file, label, len(data)) for file, label, data in layers]).encode()
         name = self.store.describe(layers[0][0] if layers else self.name(index))
         return Blob(name, b"".join([header, b"\n", *(data for _, _, data in layers)]))
@@ -223,7 +227,7 @@ class LayerSource(DrawnSource):
         depth, painted = np.zeros(size, np.uint16), 0
         for _, inside in self._regions(annotation, size):
             depth += inside
-            painted += inside.any()
+            painted += bool(inside.any())
         return float((depth > 1).sum() / (depth > 0).sum()) if painted > 1 else None
 
     def _regions(self, annotation: Blob, size: Size) -> Iterator[tuple[int, Array]]:
@@ -244,7 +248,7 @@ class LayerSource(DrawnSource):
 
 def _inside(values: Array, blob: Blob) -> Array:
     """Where a layer is painted: in its one value or colour, or in white with blurred edges."""
-    lit = np.atleast_3d(values > 0).any(axis=2)
+    lit = np.asarray(np.atleast_3d(values > 0).any(axis=2))
     if (values[lit] == values[lit][:1]).all():
         return lit
     if values.ndim == 2 and 240 <= values.max() <= 255:

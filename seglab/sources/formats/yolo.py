@@ -17,7 +17,7 @@ import yaml
 from seglab.errors import DataError, Fault
 from seglab.sample import Array, Size
 from seglab.sources.annotations.data import AnnotatedData, Boxes, Unlabelled
-from seglab.sources.annotations.places import by_split, near_top
+from seglab.sources.annotations.places import by_split, near_top, split_of_folder
 from seglab.sources.annotations.source import DrawnSource, box_refused
 from seglab.sources.base import Reading, Source
 from seglab.sources.files import Column, Names
@@ -126,6 +126,10 @@ class Yolo(AnnotatedData):
             pictures = store.pictures(".")
             inside = [name for name in pictures if "images" in name.split("/")]
             found = by_split(inside or pictures, store.root) | found
+        elif content.get("val") and "val" not in found:  # Its folder may have been renamed.
+            labelled = (name for name in store.pictures(".") if label_file(store, name))
+            if val := [p for p in labelled if split_of_folder(posixpath.dirname(p)) == "val"]:
+                found["val"] = val
         if not found:
             raise DataError(f"There are no pictures in {store.root}. Check dataset.root.")
         # YOLO insists on a val, so people repeat train. seglab then holds one out.

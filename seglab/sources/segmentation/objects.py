@@ -28,7 +28,7 @@ class ObjectSource(FileSource):
 
     def _foreground(self, blob: Blob) -> Array:
         values = self.reading.decoder.mask(blob, NO_CLASSES)
-        mask = (np.atleast_3d(values) > 0).any(axis=2).astype(self.labels.dtype)
+        mask: Array = np.asarray(np.atleast_3d(values).any(axis=2), self.labels.dtype)
         if values.ndim == 2:
             mask[(values < 0) | (values == self._ignored)] = self.labels.ignore_label
         return mask
