@@ -354,7 +354,8 @@ class Decoder:
 
     def _decode(self, blob: Blob) -> Pixels:
         if blob.draw is not None:
-            return Pixels(np.atleast_3d(np.ascontiguousarray(blob.draw())))
+            drawn = blob.draw()[blob.window.slices].copy() if blob.window else blob.draw()
+            return Pixels(np.atleast_3d(np.ascontiguousarray(drawn)))
         file, window = blob.tiff(), blob.window
         try:
             if file is None:
