@@ -109,6 +109,9 @@ def _advised(
             return [
                 replace(f, fix=advice.fix) if f.kind == unknown else f for f in findings
             ], advice
+    if "unknown colour" in errors and hides_colours(checks.values()):
+        fix = "Some masks have a palette. Without dataset.classes, check gives the table of all."
+        return [replace(f, fix=fix) if "Start from" in f.fix else f for f in findings], None
     if dataset.has_classes or not checks:
         return findings, None
     advice = mask_advice(dataset, checks)

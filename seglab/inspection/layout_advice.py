@@ -18,8 +18,9 @@ from seglab.inspection.suggested_overrides import as_override
 from seglab.labels import LabelScheme
 from seglab.sources.base import NO_CLASSES, DataSet, Source
 from seglab.sources.formats.folder import Pairs
+from seglab.sources.formats.labelme import Labelme
 from seglab.sources.formats.layers import Layers, LayerSource
-from seglab.sources.storage import Folder
+from seglab.sources.storage import SPLIT_FOLDERS, Folder
 
 OTHER_LAYOUT = "another layout"
 MASKS_TRIED = 8
@@ -93,6 +94,8 @@ def _try(layout: Layout, given: Pairs) -> Trial:
         raise DataError(layout.note)
     typed = {key: v for key, v in _options(given).items() if v != _options(Pairs())[key]}
     defaults = _options(layout.kind())
+    if layout.kind in (Labelme, Layers):  # Their configs take no lists.
+        defaults = {key: value for key, value in defaults.items() if key not in SPLIT_FOLDERS}
     options = {**layout.preset, **{key: v for key, v in typed.items() if key in defaults}}
     dataset = layout.kind(**{**options, **layout.options})
     if isinstance(dataset, Layers) and not dataset.is_layered:

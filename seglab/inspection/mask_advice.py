@@ -60,7 +60,8 @@ def hides_colours(checks: Iterable[SplitCheck]) -> bool:
 def mask_advice(dataset: DataSet, checks: Mapping[str, SplitCheck]) -> Advice:
     """The likeliest reading of masks whose classes have not been given."""
     counts = values_found(checks.values())
-    strays = _stray_colours(counts, sum(check.samples_read for check in checks.values()))
+    everything = sum((check.mask_values for check in checks.values()), ValueCounts())
+    strays = _stray_colours(everything, sum(check.samples_read for check in checks.values()))
     if isinstance(dataset, Pairs) and (
         advice := _from_table(dataset, counts, strays) or objects_advice(dataset, checks)
     ):
@@ -112,7 +113,7 @@ def _from_table(dataset: Pairs, counts: ValueCounts, strays: list[Value]) -> Adv
             else:
                 key, labels = "class_file", replace(dataset, class_file=table).labels()
             known = meanings(labels)
-            unknown = [value for value in held if value not in known]
+            unknown = [value for value in dict.fromkeys(held + strays) if value not in known]
             shown = {known[value] for value in held if value in known} - {labels.ignore_label}
             # A bare list that lacks the background would name every class wrongly.
             is_anchored = table.endswith(".csv") or "background" in labels.names[0].lower()

@@ -7,6 +7,7 @@ import tifffile
 from seglab.config.build import plain
 from seglab.config.compose import compose
 from seglab.errors import DataError
+from seglab.inspection.check import check_dataset
 from seglab.inspection.suggested_overrides import as_override
 from seglab.sources.formats.folder import Pairs
 
@@ -194,6 +195,7 @@ def test_palette_masks_among_colour_masks_and_stray_pixels(export):
     report = export.check(*line)
     assert report.labels.colours == tuple(map(tuple, COLOURS.tolist()))
     assert "(9, 250, 9): is no class, and is on 7 pixels in 1 mask" in repr(report)
+    assert not export.starting_lines(check_dataset(Pairs(root=export.root, classes=3)))
     masks = export.masks(report.data.dataset)
     assert np.array_equal(masks["images/1.png"], export.mask(1))
     assert (masks["images/8.png"] == 255).sum() == 7
