@@ -98,6 +98,8 @@ class Sample:
     """Evaluation only: how `image` lies over `truth`."""
     image_info: Array | None = None
     """TF Model Garden's 4 x 2 record of a fit: size before, target, scale and offset."""
+    gaps: Array | None = None
+    """As read only: (H, W), true where the picture has no data. `mask` is ignored there."""
 
     @property
     def size(self) -> Size:
