@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import colorsys
 import dataclasses
 import html
 from collections.abc import Mapping
@@ -13,14 +12,14 @@ from typing import Any
 import cv2
 import numpy as np
 
+from seglab.colours import Colour, distinct_colours
 from seglab.errors import ConfigError, DataError, Fault
 from seglab.sample import Array
 from seglab.wording import counted
 
-Colour = tuple[int, int, int]
-
 STRAYS_SHOWN = 4
 UNLABELLED_COLOUR = (0, 0, 0)
+BACKGROUND_NAMES = ("background", "bg", "backdrop")
 
 
 @dataclass(frozen=True)
@@ -57,6 +56,12 @@ class LabelScheme:
     @property
     def num_classes(self) -> int:
         return len(self.names)
+
+    @property
+    def background(self) -> int | None:
+        """The class that overlays leave clear: one named so, or the first of unnamed classes."""
+        named = (number for number, name in enumerate(self.names) if is_background_name(name))
+        return next(named, 0 if self.names[:1] in (("class 0",), ("0",)) else None)
 
     @property
     def dtype(self) -> type[np.unsignedinteger[Any]]:
@@ -178,11 +183,9 @@ def ignore_label_for(num_classes: int) -> int:
     return 255 if num_classes <= 255 else max(2**16 - 1, num_classes)
 
 
-def distinct_colours(count: int) -> tuple[Colour, ...]:
-    """Colours a golden angle apart, in three shades, so that neighbours never look alike."""
-    shades = ((0.70, 0.85), (0.85, 1.0), (0.50, 0.65))
-    colours = (colorsys.hsv_to_rgb((0.6 + 0.381966 * i) % 1, *shades[i % 3]) for i in range(count))
-    return tuple((round(r * 255), round(g * 255), round(b * 255)) for r, g, b in colours)
+def is_background_name(name: str) -> bool:
+    """Whether a class is called what tools call the rest of a picture, such as `_background_`."""
+    return name.strip("_ ").casefold() in BACKGROUND_NAMES
 
 
 def _pack(colours: Array) -> Array:

@@ -8,11 +8,12 @@ import cv2
 import numpy as np
 from PIL import Image
 
+from seglab.colours import distinct_colours
 from seglab.drawing import overlay, shrink
 from seglab.errors import DataError
 from seglab.inspection.findings import Thumbnail
 from seglab.inspection.value_counts import codes, meanings
-from seglab.labels import LabelScheme, distinct_colours
+from seglab.labels import LabelScheme
 from seglab.sample import Array
 from seglab.sources.base import Source
 from seglab.sources.images import Blob, Decoder

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import colorsys
 import hashlib
 import itertools
 import math
@@ -13,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from seglab.colours import distinct_colours
 from seglab.errors import SeglabError
 from seglab.labels import LabelScheme
 from seglab.sample import Array
@@ -105,7 +107,7 @@ def _draw(seed: int, name: str) -> float:
 
 
 def _fingerprint(labels: LabelScheme, *sources: Source) -> str:
-    digest = hashlib.sha256(repr(labels.to_dict()).encode())
+    digest = hashlib.sha256(repr(_as_coloured_then(labels).to_dict()).encode())
     for source in sources:
         digest.update(_listing(source).digest().encode())
         for files, _ in itertools.groupby(map(source.files, range(len(source)))):
@@ -113,6 +115,17 @@ def _fingerprint(labels: LabelScheme, *sources: Source) -> str:
                 digest.update(b"".join(b"%d," % file.stat().st_size for file in files))
                 digest.update(files[1].read_bytes() if len(files) > 1 else b"")
     return digest.hexdigest()[:16]
+
+
+def _as_coloured_then(labels: LabelScheme) -> LabelScheme:
+    """Format 1 had other default colours, and they went into its fingerprint."""
+    if labels.colours != distinct_colours(labels.num_classes):
+        return labels
+    shades = ((0.70, 0.85), (0.85, 1.0), (0.50, 0.65))
+    hues = ((0.6 + 0.381966 * number) % 1 for number in range(labels.num_classes))
+    colours = (colorsys.hsv_to_rgb(hue, *shades[at % 3]) for at, hue in enumerate(hues))
+    then = tuple((round(r * 255), round(g * 255), round(b * 255)) for r, g, b in colours)
+    return replace(labels, colours=then)
 
 
 def _listing(source: Source) -> Source:

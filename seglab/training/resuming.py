@@ -146,7 +146,8 @@ def _continue_split(
 ) -> list[str]:
     """Give the data the run's own split. Returns how it differs, in ways that are allowed."""
     before = last.pictures or format1.recover(data.splits, last.config["dataset"], last.data)
-    if before is None or data.labels != last.labels:
+    now, then = ({**labels.to_dict(), "colours": None} for labels in (data.labels, last.labels))
+    if before is None or now != then:
         _refuse(folder, "other data", _data_differences(last.data, data))
     assert before is not None
     data.pin(before)

@@ -4,8 +4,9 @@ import pickle
 import numpy as np
 import pytest
 
+from seglab.colours import distinct_colours
 from seglab.errors import ConfigError, DataError
-from seglab.labels import LabelScheme, distinct_colours
+from seglab.labels import LabelScheme
 from seglab.sources.cityscapes_labels import CITYSCAPES, CITYSCAPES_20
 
 RED, BLUE = (255, 0, 0), (0, 0, 255)
