@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 MASK_OPACITY = 0.5
+BORDER_OPACITY = 1.0
 PANEL_INCHES = 3.2
 GAP_INCHES = 0.06
 FONT_POINTS = 9
@@ -25,19 +26,27 @@ LEGEND_LINE_INCHES = 0.2
 CHARACTERS_AN_INCH = 13
 LEGEND_LIMIT = 60
 NAME_LIMIT = 28
+PATH_LIMIT = 72
 
 
-def overlay(picture: Array, mask: Array, labels: LabelScheme) -> Array:
-    """Tint an RGB picture with its mask's class colours. Ignored pixels are striped grey."""
-    ignored = mask == labels.ignore_label
+def overlay(picture: Array, mask: Array, labels: LabelScheme, rows: slice = slice(None)) -> Array:
+    """Tint and outline an RGB picture's regions in their classes' colours.
+
+    A background class stays clear, and ignored pixels are striped grey. The picture may be only
+    some `rows` of the mask.
+    """
+    part = mask[rows]
     if labels.soft:
-        opacity = MASK_OPACITY * np.clip(mask, 0, 1)[..., None]
+        opacity = MASK_OPACITY * np.clip(part, 0, 1)
         tint = np.asarray(labels.colours[-1])
     else:
-        opacity = MASK_OPACITY
-        tint = labels.colourise(mask)
-    opacity = np.where(ignored[..., None], MASK_OPACITY, opacity)
-    tint = np.where(ignored[..., None], _stripes(*mask.shape)[..., None], tint)
+        opacity = np.where(_borders(mask, rows), BORDER_OPACITY, MASK_OPACITY)
+        if labels.background is not None:
+            opacity[part == labels.background] = 0
+        tint = labels.colourise(part)
+    ignored = (part == labels.ignore_label)[..., None]
+    opacity = np.where(ignored, MASK_OPACITY, opacity[..., None])
+    tint = np.where(ignored, _stripes(mask, rows)[..., None], tint)
     return np.rint(picture * (1 - opacity) + tint * opacity).astype(np.uint8)
 
 
@@ -49,6 +58,13 @@ def shrink(values: Array, side: int) -> Array:
     height, width = (max(1, round(length * scale)) for length in values.shape[:2])
     method = cv2.INTER_AREA if values.ndim == 3 else cv2.INTER_NEAREST_EXACT
     return cv2.resize(values, (width, height), interpolation=method)
+
+
+def short_path(path: str) -> str:
+    """A file's name with its folders, as a caption. A long one loses its middle."""
+    if len(path) <= PATH_LIMIT:
+        return path
+    return f"{path[: PATH_LIMIT // 3]}…{path[PATH_LIMIT // 3 - PATH_LIMIT + 1 :]}"
 
 
 def classes_in(masks: Iterable[Array], labels: LabelScheme) -> list[int]:
@@ -112,7 +128,13 @@ def _add_legend(figure: Figure, labels: LabelScheme, classes: Sequence[int] | No
 
     classes = range(labels.num_classes) if classes is None else classes
     shown = classes[:LEGEND_LIMIT]
-    handles = [Patch(color="#" + bytes(labels.colours[index]).hex()) for index in shown]
+    clear = None if labels.soft else labels.background
+    handles = [
+        Patch(facecolor="none", edgecolor="0.5", linewidth=0.5)
+        if index == clear
+        else Patch(color="#" + bytes(labels.colours[index]).hex())
+        for index in shown
+    ]
     names = [_legend_name(labels, index) for index in shown]
     if len(classes) > len(shown):
         handles.append(Patch(color="none"))
@@ -144,9 +166,19 @@ def _text_height(texts: Sequence[str]) -> float:
     return lines and lines * TITLE_LINE_INCHES + GAP_INCHES
 
 
-def _stripes(height: int, width: int) -> Array:
-    breadth = max(2, max(height, width) // 80)
-    diagonal = np.add.outer(np.arange(height), np.arange(width))
+def _borders(mask: Array, rows: slice) -> Array:
+    """The pixels of these rows that lie beside another class."""
+    start, stop, _ = rows.indices(len(mask))
+    above = min(start, 1)
+    around = np.pad(mask[start - above : stop + 1], 1, mode="edge")
+    beside = (around[:-2, 1:-1], around[2:, 1:-1], around[1:-1, :-2], around[1:-1, 2:])
+    differs = np.any([around[1:-1, 1:-1] != other for other in beside], axis=0)
+    return differs[above : above + stop - start]
+
+
+def _stripes(mask: Array, rows: slice) -> Array:
+    breadth = max(2, max(mask.shape) // 80)
+    diagonal = np.add.outer(np.arange(len(mask))[rows], np.arange(mask.shape[1]))
     return np.where(diagonal // breadth % 2 == 0, np.uint8(48), np.uint8(208))
 
 

@@ -135,4 +135,4 @@ def _gallery(checks: Mapping[str, SplitCheck]) -> Iterator[Thumbnail]:
         for index in readable[:: max(1, len(readable) // THUMBNAILS)][:THUMBNAILS]:
             label = source.stored(index).label
             name = "" if label is None else f" ({source.labels.names[label]})"
-            yield from thumbnails.of_sample(source, index, f"{split}: {source.id(index)}{name}")
+            yield from thumbnails.of_sample(source, index, f"{split}: {source.name(index)}{name}")

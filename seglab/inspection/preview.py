@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 import numpy as np
 
 from seglab.data.module import DataModule
-from seglab.drawing import classes_in, overlay, panel_figure, shrink
+from seglab.drawing import classes_in, overlay, panel_figure, short_path, shrink
 from seglab.errors import ConfigError
 from seglab.files import Output
 from seglab.inspection.preview_samples import Shot, View
@@ -112,16 +112,11 @@ def _caption(shot: Shot, labels: LabelScheme) -> str:
         parts = (shot.share, shot.sample), (1 - shot.share, shot.second)
         return "\n".join(f"{share:.0%} {_subject(sample, labels)}" for share, sample in parts)
     label = "" if shot.sample.label is None else f"{labels.names[shot.sample.label]}, "
-    return f"{_short(shot.caption)}\n{label}{width}x{height}"
+    return f"{short_path(shot.caption)}\n{label}{width}x{height}"
 
 
 def _subject(sample: Sample, labels: LabelScheme) -> str:
-    return _short(sample.id) if sample.label is None else labels.names[sample.label]
-
-
-def _short(path: str) -> str:
-    name = path.rpartition("/")[2]
-    return name if len(name) <= 36 else "…" + name[-35:]
+    return short_path(sample.id) if sample.label is None else labels.names[sample.label]
 
 
 def _stack(

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from seglab.drawing import classes_in, overlay, panel_figure
+from seglab.drawing import classes_in, overlay, panel_figure, short_path
 from seglab.metrics.confusion_figure import Confusions
 from seglab.metrics.scorers import Scored, placements_of, truths_of
 from seglab.metrics.scores import ConfusionMatrix
@@ -81,6 +81,9 @@ class Review(ABC):
             for merit, at, a, b, _ in sorted(self._results)
         }
 
+    def _caption(self, position: int) -> str:
+        return short_path(self.source.name(position))
+
     def _picture(self, image: Array, size: Size) -> Array:
         step = max(len(image) // (4 * size[0]), 1)  # A huge image is thinned out, not copied.
         return self.to_picture(resize(np.ascontiguousarray(image[::step, ::step]), size, Kernel()))
@@ -137,7 +140,7 @@ class SegmentationReview(Review):
         for (position, panels), kept in zip(self.panels(), self._kept, strict=True):
             rows.append([*panels, self._errors(*kept[2:])])
             captions.append(
-                [self.source.id(position), "truth", "prediction", f"{1 - kept[0]:.1%} wrong"]
+                [self._caption(position), "truth", "prediction", f"{1 - kept[0]:.1%} wrong"]
             )
         shown = classes_in((mask for entry in self._kept for mask in entry[3:]), self.labels)
         return panel_figure(rows, labels=self.labels, captions=captions, classes=shown)
@@ -173,7 +176,7 @@ class ClassificationReview(Review):
     def figure(self) -> Figure:
         pictures, names = [panels[0] for _, panels in self.panels()], self.labels.names
         captions = [
-            f"{self.source.id(at)}\ntruth: {names[truth]} ({merit:.0%})\n"
+            f"{self._caption(at)}\ntruth: {names[truth]} ({merit:.0%})\n"
             f"predicted: {names[predicted]}"
             for merit, at, truth, predicted, _ in self._worst
         ]

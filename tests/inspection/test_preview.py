@@ -110,10 +110,10 @@ def test_the_command_refuses_a_format_it_cannot_write(seglab_cli):
 
 def test_an_overlay_mixes_class_colours_and_stripes_what_is_ignored():
     labels = LabelScheme("custom", ("a", "b"), ((200, 0, 0), (0, 0, 100)))
-    mask = np.repeat(np.uint8([[0], [1], [255]]), 8, axis=1)
-    drawn = overlay(np.full((3, 8, 3), 100, np.uint8), mask, labels)
-    assert drawn[:2, 0].tolist() == [[150, 50, 50], [50, 50, 100]]
-    assert len(np.unique(drawn[2])) == 2
+    mask = np.uint8([[0], [1], [255]]).repeat(3, axis=0).repeat(8, axis=1)
+    drawn = overlay(np.full((9, 8, 3), 100, np.uint8), mask, labels)
+    assert drawn[1:5, 0].tolist() == [[150, 50, 50], [200, 0, 0], [0, 0, 100], [50, 50, 100]]
+    assert len(np.unique(drawn[6:])) == 2
 
 
 def test_names_that_look_like_broken_maths_are_drawn_as_text():
