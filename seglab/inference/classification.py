@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,8 @@ from torch import Tensor, nn
 
 from seglab.errors import ConfigError
 from seglab.inference.destination import TABLE, PredictOptions
-from seglab.inference.predictor import Predictor, Save
+from seglab.inference.job import Job
+from seglab.inference.predictor import Picture, Predictor
 from seglab.inference.segmenter import Watcher, device_of
 from seglab.inference.tta import TTA
 from seglab.inference.windows import Windows
@@ -81,6 +83,10 @@ class Classification:
 class ClassificationPredictor(Predictor):
     """Gives a `Classification`, and writes one table for all pictures."""
 
+    def __call__(self, picture: Picture, extras: Mapping[str, Array] | None = None) -> Any:
+        sample = self.read(picture, extras)
+        return self.result(sample, self.predict(sample, self.members))
+
     @classmethod
     def engine_for(
         cls, model: nn.Module, labels: LabelScheme, windows: Windows | None, tta: TTA | None = None
@@ -99,12 +105,11 @@ class ClassificationPredictor(Predictor):
     def result(self, sample: Sample, prediction: Tensor) -> Classification:
         return Classification(prediction.exp().numpy(), self.labels)
 
-    def files(self, names: Sequence[str], options: PredictOptions) -> dict[str, list[str]]:
-        return {name: [TABLE] for name in names}
+    def files(self, pictures: Mapping[str, Path], options: PredictOptions) -> dict[str, list[str]]:
+        return {name: [TABLE] for name in pictures}
 
-    def write(
-        self, results: Iterable[tuple[str, Classification]], options: PredictOptions, save: Save
-    ) -> None:
+    def write(self, job: Job) -> None:
+        results = job.each(lambda _, path: self(path))
         rows = [(name, got.name, got.label, round(got.probability, 6)) for name, got in results]
         if rows:
-            save(rows[0][0], 0, as_csv(("file", "class", "label", "probability"), rows))
+            job.write(TABLE, as_csv(("file", "class", "label", "probability"), rows))

@@ -11,7 +11,9 @@ from typing import Literal
 from seglab.errors import ConfigError
 from seglab.files import Output, is_run, keep_out_of_runs, new_folder
 
-MASKS, OVERLAYS, TABLE = "masks", "overlays", "predictions.csv"
+MASKS, OVERLAYS, POLYGONS, PROBABILITIES = "masks", "overlays", "polygons", "probabilities"
+FOLDERS = (MASKS, OVERLAYS, POLYGONS, PROBABILITIES)
+TABLE, AREAS = "predictions.csv", "areas.csv"
 """What `predict` may write in its folder."""
 
 
@@ -54,3 +56,5 @@ class PredictOptions(Destination):
     input: Path
     format: Literal["palette", "cityscapes"] = "palette"
     overlays: bool = True
+    polygons: bool = False
+    probabilities: bool = False

@@ -5,15 +5,25 @@ from __future__ import annotations
 import logging
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
 
 from seglab.errors import ConfigError, DataError
 from seglab.files import Output, remove_drafts
-from seglab.inference.destination import MASKS, OVERLAYS, TABLE, Destination, PredictOptions
+from seglab.inference.destination import (
+    AREAS,
+    FOLDERS,
+    MASKS,
+    OVERLAYS,
+    POLYGONS,
+    PROBABILITIES,
+    TABLE,
+    Destination,
+    PredictOptions,
+)
+from seglab.inference.georeference import sidecars
+from seglab.inference.job import Job, origin_of
 from seglab.inference.predictor import Predictor
-from seglab.progress import with_progress
 from seglab.sources.stamps import stamp_of
 from seglab.sources.storage import Folder
 from seglab.wording import counted
@@ -27,20 +37,17 @@ def predict_files(predictor: Predictor, options: PredictOptions, method: str) ->
     `method` stands for the weights and settings. Results that it gave before are not made again.
     """
     pictures = find_pictures(options.input, options)
-    unreadable: list[str] = []
     with options.folder("predict") as output:
         _keep_out_of_input(output.folder, options.input, pictures.values())
-        files = predictor.files(list(pictures), options)
+        files = predictor.files(pictures, options)
         origins = _origins(files, pictures, method)
-        done = _clear(output, origins, method, options.overwrite)
+        done = _clear(output, origins, predictor.summaries, method, options.overwrite)
         left = {name: path for name, path in pictures.items() if not done >= {*files[name]}}
         if len(left) < len(pictures):
             log.info("Continuing: %s of %s are left.", f"{len(left):,}", f"{len(pictures):,}")
-
-        def save(name: str, which: int, content: bytes) -> None:
-            output.write(files[name][which], content, origins[files[name][which]])
-
-        predictor.write(_results(predictor, left, unreadable), options, save)
+        origins |= dict.fromkeys(predictor.summaries, method)
+        predictor.write(job := Job(options, output, left, files, origins))
+    unreadable = job.unreadable
     if predicted := len(pictures) - len(unreadable):
         log.info("Predicted %s into %s", counted(predicted, "picture"), output.folder)
     if unreadable:
@@ -52,41 +59,60 @@ def predict_files(predictor: Predictor, options: PredictOptions, method: str) ->
 
 def _keep_out_of_input(folder: Path, given: Path, pictures: Iterable[Path]) -> None:
     real, holders = folder.resolve(), {p.resolve() for p in {file.parent for file in pictures}}
-    cleared = any(p.is_relative_to(real / kind) for p in holders for kind in (MASKS, OVERLAYS))
+    cleared = any(p.is_relative_to(real / kind) for p in holders for kind in FOLDERS)
     if cleared or (real in holders and not given.is_file()):
         raise ConfigError(
             f"{folder} holds the input pictures. Give the results a folder of their own."
         )
 
 
-def _clear(output: Output, wanted: dict[str, str], method: str, overwrite: bool) -> set[str]:
+def _clear(
+    output: Output, wanted: dict[str, str], summaries: Sequence[str], method: str, overwrite: bool
+) -> set[str]:
     """Make the folder fit for one prediction's files. Returns those that it has already."""
-    store = Folder(output.folder)
-    present = [*store.pictures(MASKS), *store.pictures(OVERLAYS), *store.matches(TABLE)]
+    present = _results_in(output, {name.partition("/")[0] for name in wanted})
     # Also those that would not be replaced: predictions must not come to lie among labels.
-    output.check({*present, *wanted})
+    output.check({*present, *wanted, *summaries})
     if not overwrite:
-        origins = {name: output.origin(name) or "" for name in present}
+        origins = {name: origin_of(output, name) or "" for name in present}
         done = {name for name in wanted if origins.get(name) == wanted[name]}
         foreign = [name for name, origin in origins.items() if not origin.startswith(method)]
-        output.check(
-            [*foreign, *(wanted if len(done) == len(wanted) else wanted.keys() - done)], overwrite
-        )
+        finished = len(done) == len(wanted) and origins.keys() >= {*summaries}
+        output.check([*foreign, *(wanted if finished else wanted.keys() - done)], overwrite)
     else:
         done = set()
-        for name in present:
+    for name in present:
+        # A summary goes first and comes back last, so a kill never leaves one that is out of date.
+        if overwrite or name in summaries:
             output.remove(name)
-    for kind in (MASKS, OVERLAYS):
+    for kind in FOLDERS:
         remove_drafts(output.folder / kind)
     return done
+
+
+def _results_in(output: Output, kinds: set[str]) -> list[str]:
+    """The files that count as results. A user's polygons are in the way only of other polygons."""
+    store = Folder(output.folder)
+    optional = [
+        *store.files(POLYGONS, lambda name: name.endswith(".geojson")),
+        *store.pictures(PROBABILITIES),
+        *store.matches(AREAS),
+    ]
+    return [
+        *store.pictures(MASKS),
+        *store.pictures(OVERLAYS),
+        *store.matches(TABLE),
+        *(n for n in optional if n.partition("/")[0] in kinds or output.origin(n) is not None),
+    ]
 
 
 def _origins(files: dict[str, list[str]], pictures: dict[str, Path], method: str) -> dict[str, str]:
     """What each file is made from: the method, and the present state of its pictures."""
     states: dict[str, list[os.stat_result]] = defaultdict(list)
     for name, targets in files.items():
+        own = [file.stat() for file in (pictures[name], *sidecars(pictures[name])) if file.exists()]
         for target in targets:
-            states[target] += [pictures[name].stat()] if pictures[name].exists() else []
+            states[target] += own
     return {target: f"{method}/{stamp_of(each).hex()[:12]}" for target, each in states.items()}
 
 
@@ -108,18 +134,7 @@ def find_pictures(place: Path, results: Destination) -> dict[str, Path]:
 def _earlier_results(base: Path, results: Destination) -> set[Path]:
     """The folders below `base`, relative to it, whose pictures are seglab's own output."""
     found = set()
-    for folder, parts in ((results.output_dir, ["."]), (results.output, [MASKS, OVERLAYS])):
+    for folder, parts in ((results.output_dir, (".",)), (results.output, FOLDERS)):
         if folder is not None and base in folder.resolve().parents:
             found |= {folder.resolve().relative_to(base) / part for part in parts}
     return found
-
-
-def _results(
-    predictor: Predictor, pictures: dict[str, Path], unreadable: list[str]
-) -> Iterator[tuple[str, Any]]:
-    for name, path in with_progress(pictures.items(), len(pictures), "Predicting"):
-        try:
-            yield name, predictor(path)
-        except DataError as error:
-            unreadable.append(name)
-            log.warning("%s", str(error).splitlines()[0])

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from seglab.errors import DataError
 from seglab.inference.destination import PredictOptions
+from seglab.inference.job import Job
 from seglab.inference.resampling import Normalise
 from seglab.inference.segmenter import Watcher
 from seglab.inference.tta import TTA
@@ -28,14 +29,15 @@ from seglab.transforms.affine import ChannelAffine
 from seglab.transforms.pipeline import Pipeline
 
 Picture = str | os.PathLike[str] | Image.Image | Array
-Save = Callable[[str, int, bytes], object]
-"""Takes a picture's name, which of its files is meant, and that file's content."""
 PILLOW_MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Predictor(ABC):
     """Call it with a path, a Pillow image or an (H, W, C) array of uint8 or uint16."""
+
+    summaries: ClassVar[tuple[str, ...]] = ()
+    """Files about all results in a folder, which each `predict` there writes anew at its end."""
 
     model: nn.Module
     labels: LabelScheme
@@ -55,10 +57,9 @@ class Predictor(ABC):
         """Segmentation or classification."""
         return self.dataset.task
 
+    @abstractmethod
     def __call__(self, picture: Picture, extras: Mapping[str, Array] | None = None) -> Any:
         """The prediction. `extras` are the maps, such as depth, of a picture in memory."""
-        sample = self.read(picture, extras)
-        return self.result(sample, self.predict(sample, self.members))
 
     @property
     def members(self) -> list[Predictor]:
@@ -110,18 +111,12 @@ class Predictor(ABC):
         """What the task's scorer counts, from the mean class probabilities of these members."""
 
     @abstractmethod
-    def result(self, sample: Sample, prediction: Tensor) -> Any:
-        """A prediction in the form that a user gets."""
+    def files(self, pictures: Mapping[str, Path], options: PredictOptions) -> dict[str, list[str]]:
+        """For each of these named pictures, the files that will hold its result."""
 
     @abstractmethod
-    def files(self, names: Sequence[str], options: PredictOptions) -> dict[str, list[str]]:
-        """For each of these pictures, the files that will hold its result."""
-
-    @abstractmethod
-    def write(
-        self, results: Iterable[tuple[str, Any]], options: PredictOptions, save: Save
-    ) -> None:
-        """Write the results of named pictures."""
+    def write(self, job: Job) -> None:
+        """Predict the job's pictures, and write their results."""
 
     @cached_property
     def engine(self) -> Any:

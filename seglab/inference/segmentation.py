@@ -3,45 +3,36 @@
 from __future__ import annotations
 
 import io
-from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+import os
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import IO
 
 import numpy as np
 import torch
 from PIL import Image
-from PIL.PngImagePlugin import PngInfo
 from torch import Tensor, nn
 
 from seglab.drawing import overlay
 from seglab.errors import ConfigError
 from seglab.files import Output
-from seglab.inference.cityscapes import is_cityscapes, label_ids
-from seglab.inference.destination import MASKS, OVERLAYS, PredictOptions
-from seglab.inference.predictor import Predictor, Save
+from seglab.inference.areas import Area, class_areas
+from seglab.inference.destination import AREAS, PredictOptions
+from seglab.inference.georeference import Georeference
+from seglab.inference.job import Job
+from seglab.inference.mask_files import MaskWriter, files_for
+from seglab.inference.predictor import Picture, Predictor
+from seglab.inference.rasters import ProbabilityFile, as_png, as_tiff
 from seglab.inference.resampling import split
-from seglab.inference.segmenter import Segmenter, Watcher, choose_classes
+from seglab.inference.segmenter import LogitMap, Segmenter, Watcher, choose_classes
 from seglab.inference.tta import TTA
 from seglab.inference.windows import Windows
-from seglab.labels import Colour, LabelScheme
-from seglab.sample import Array, Sample
-from seglab.sources import predicted
+from seglab.labels import LabelScheme
+from seglab.sample import Array, Box, Sample
 
 OVERLAY_PIXELS_AT_ONCE = 2**18
-LONGEST_JPEG_SIDE = 65500
-
-
-def as_png(mask: Array, colours: Sequence[Colour] = ()) -> bytes:
-    """A predicted mask as a file that says so."""
-    picture, notes, file = Image.fromarray(mask), PngInfo(), io.BytesIO()
-    if colours and mask.dtype == np.uint8:
-        # A full palette, or Pillow would pack the numbers into fewer than 8 bits.
-        picture.putpalette(bytes(np.ravel(colours).tolist()).ljust(3 * 256, b"\0"))
-    notes.add_text(predicted.KEYWORD, predicted.mark_of(mask))
-    picture.save(file, "PNG", pnginfo=notes)
-    return file.getvalue()
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,11 +40,21 @@ class Segmentation:
     """A class for each pixel of a picture. A notebook shows it as an overlay."""
 
     mask: Array = field(repr=False)
-    """(H, W) class numbers at the picture's own size: uint8, or uint16 past 256 classes."""
+    """(H, W) class numbers at the picture's own size: uint8, or uint16 past 256 classes.
+
+    Pixels without data, and those that the recipe crops away, hold the ignore label.
+    """
     labels: LabelScheme = field(repr=False)
     image: Array = field(repr=False)
     """The picture as it was read."""
     to_picture: Callable[[Array], Array] = field(repr=False)
+    georeference: Georeference | None = field(default=None, repr=False)
+    """Where the picture lies on a map, if its file says so."""
+
+    def areas(self) -> dict[str, Area]:
+        """The pixels of each class by name, and its square metres of ground if they are known."""
+        areas = class_areas(self.mask, self.labels.num_classes, self.georeference)
+        return dict(zip(self.labels.names, areas, strict=True))
 
     def overlay(self, longest_side: int | None = None) -> Image.Image:
         """The picture tinted with the classes' colours, thinned out if it is longer than asked."""
@@ -63,17 +64,20 @@ class Segmentation:
         result = Image.new("RGB", (width, height))
         for rows in split(height, OVERLAY_PIXELS_AT_ONCE // width):
             strip = slice(rows.start, rows.stop)
-            tinted = overlay(self.to_picture(image[strip]), mask[strip], self.labels)
+            tinted = overlay(self.to_picture(image[strip]), mask, self.labels, strip)
             result.paste(Image.fromarray(tinted), (0, rows.start))
         return result
 
     def save(self, file: str | Path | IO[bytes]) -> None:
-        """Write the class numbers as a PNG: with a palette, or in 16 bits past 256 classes."""
-        content = as_png(self.mask, self.labels.colours)
-        if isinstance(file, str | Path):
-            Output(Path(file).parent).write(Path(file).name, content)
+        """Write the class numbers: as a TIFF with the picture's place if so named, else a PNG."""
+        if not isinstance(file, str | Path):
+            file.write(as_png(self.mask, self.labels.colours))
+            return
+        if (path := Path(file)).suffix.lower() in (".tif", ".tiff"):
+            content = as_tiff(self.mask, self.labels, self.georeference)
         else:
-            file.write(content)
+            content = as_png(self.mask, self.labels.colours)
+        Output(path.parent).write(path.name, content)
 
     def __repr__(self) -> str:
         height, width = self.mask.shape
@@ -86,7 +90,9 @@ class Segmentation:
 
 
 class SegmentationPredictor(Predictor):
-    """Gives a `Segmentation`, and writes a mask and an overlay for each picture."""
+    """Gives a `Segmentation`, and writes a mask, and what else is asked for, for each picture."""
+
+    summaries = (AREAS,)
 
     @classmethod
     def engine_for(
@@ -94,10 +100,47 @@ class SegmentationPredictor(Predictor):
     ) -> Segmenter:
         return Segmenter(model, windows, tta, labels.num_classes)
 
+    def __call__(self, picture: Picture, extras: Mapping[str, Array] | None = None) -> Segmentation:
+        return self.segment(picture, extras)
+
+    @torch.no_grad()
+    def segment(
+        self,
+        picture: Picture,
+        extras: Mapping[str, Array] | None = None,
+        probabilities: AbstractContextManager[IO[bytes]] | None = None,
+    ) -> Segmentation:
+        """The prediction. The class probabilities go, as a TIFF, into a file if one is given."""
+        place, reader = None, self
+        if isinstance(picture, str | os.PathLike):
+            place = Georeference.of(Path(picture).expanduser())
+        if place is not None:  # A place is that of the stored pixels, which no GIS turns.
+            reader = replace(self, dataset=replace(self.dataset, exif_orientation=False))
+        sample = reader.read(picture, extras)
+        views, seen = self._views(sample, self.members)
+        with probabilities or nullcontext() as file:
+            names, watcher = self.labels.names, None
+            if file is not None:
+                watcher = ProbabilityFile(file, names, sample.size, seen, place, sample.gaps)
+            classes = choose_classes(views, seen.size, len(names), watcher).cpu()
+        mask = self._whole_mask(classes.numpy(), sample, seen)
+        return Segmentation(mask, self.labels, sample.image, self.pipeline.to_picture, place)
+
     @torch.no_grad()
     def predict(
         self, sample: Sample, members: Sequence[Predictor], watcher: Watcher | None = None
     ) -> Tensor:
+        views, seen = self._views(sample, members)
+        return choose_classes(views, seen.size, self.labels.num_classes, watcher).cpu()
+
+    def files(self, pictures: Mapping[str, Path], options: PredictOptions) -> dict[str, list[str]]:
+        return files_for(pictures, options, self.labels)
+
+    def write(self, job: Job) -> None:
+        MaskWriter(job, self.labels, self.segment).write()
+
+    def _views(self, sample: Sample, members: Sequence[Predictor]) -> tuple[list[LogitMap], Box]:
+        """Every member's logits, and the part of the picture that they are of."""
         views, parts = [], set()
         for member in members:
             prepared, images, normalise = member.prepare(sample)
@@ -109,45 +152,13 @@ class SegmentationPredictor(Predictor):
                 "These runs crop or resize the ground truth in different ways, so their "
                 "predictions cannot be averaged. Give a folder of runs that agree, or one run."
             )
-        return choose_classes(views, parts.pop().size, self.labels.num_classes, watcher).cpu()
+        return views, parts.pop()
 
-    def result(self, sample: Sample, prediction: Tensor) -> Segmentation:
-        mask = prediction.numpy()
-        if mask.shape != sample.size:  # The recipe crops, and the model never saw the rest.
-            placement = self.prepare(sample)[0].placement
-            assert placement is not None
-            mask = np.full(sample.size, self.labels.ignore_label, self.labels.dtype)
-            mask[placement.source.slices] = prediction.numpy()
-        if mask.dtype != np.uint8:
-            mask = mask.astype(np.uint16)
-        return Segmentation(mask, self.labels, sample.image, self.pipeline.to_picture)
-
-    def files(self, names: Sequence[str], options: PredictOptions) -> dict[str, list[str]]:
-        """`a.jpg` and `a.png` keep their suffixes, to stay apart."""
-        if options.format == "cityscapes" and not is_cityscapes(self.labels):
-            raise ConfigError(
-                "format=cityscapes needs a model with the classes of Cityscapes, and this one has "
-                f"those of '{self.labels.name}'. Leave the key out."
-            )
-        stems = {name: Path(name).with_suffix("").as_posix() for name in names}
-        uses = Counter(text.casefold() for text in (*stems.values(), *names))
-        kinds = [(MASKS, "png"), (OVERLAYS, "jpg")][: 1 + options.overlays]
-        return {
-            name: [
-                f"{kind}/{stem if uses[stem.casefold()] == 1 else name}.{end}"
-                for kind, end in kinds
-            ]
-            for name, stem in stems.items()
-        }
-
-    def write(
-        self, results: Iterable[tuple[str, Segmentation]], options: PredictOptions, save: Save
-    ) -> None:
-        for name, result in results:
-            if options.format == "cityscapes":
-                save(name, 0, as_png(label_ids(result.mask, self.labels)))
-            else:
-                save(name, 0, as_png(result.mask, self.labels.colours))
-            if options.overlays:
-                result.overlay(LONGEST_JPEG_SIDE).save(picture := io.BytesIO(), "JPEG", quality=90)
-                save(name, 1, picture.getvalue())
+    def _whole_mask(self, classes: Array, sample: Sample, seen: Box) -> Array:
+        if seen.size == sample.size and sample.gaps is None:
+            return classes if classes.dtype == np.uint8 else classes.astype(np.uint16)
+        mask = np.full(sample.size, self.labels.ignore_label, self.labels.dtype)
+        mask[seen.slices] = classes
+        if sample.gaps is not None:
+            mask[sample.gaps] = self.labels.ignore_label
+        return mask

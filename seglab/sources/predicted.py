@@ -8,7 +8,8 @@ import numpy as np
 from seglab.sample import Array
 
 KEYWORD = "seglab-prediction"
-_MARK = re.compile(rb"tEXt" + KEYWORD.encode() + rb"\0([0-9a-f]{8})")
+# A PNG's text chunk parts the keyword from its text with a zero; a TIFF's description, with "=".
+_MARK = re.compile(KEYWORD.encode() + rb"[\0=]([0-9a-f]{8})")
 SEARCHED_BYTES = 4096
 
 
@@ -17,7 +18,7 @@ def mark_of(values: Array) -> str:
     return f"{zlib.crc32(np.ascontiguousarray(values).data):08x}"
 
 
-def is_prediction(png: bytes, values: Array) -> bool:
+def is_prediction(content: bytes, values: Array) -> bool:
     """Whether a mask's file has the mark of the values that it holds."""
-    found = _MARK.search(png, 0, SEARCHED_BYTES)
+    found = _MARK.search(content, 0, SEARCHED_BYTES)
     return found is not None and (values.ndim == 3 or found[1].decode() == mark_of(values))

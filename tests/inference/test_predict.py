@@ -49,7 +49,7 @@ def test_a_glob_keeps_the_folders_below_its_fixed_part(predict):
     for name in ("in/x/1.png", "in/y/1.png", "in/y/2.jpg"):
         save_picture(name)
     assert predict("input=in/**/*.png", "output=out", "overlays=false").status == 0
-    assert files_in("out") == ["masks/x/1.png", "masks/y/1.png"]
+    assert files_in("out") == ["areas.csv", "masks/x/1.png", "masks/y/1.png"]
 
 
 def test_an_unreadable_file_is_reported_and_the_rest_go_on(predict):
@@ -66,7 +66,7 @@ def test_earlier_results_are_replaced_only_when_asked_and_are_not_inputs(predict
     assert predict("input=in", "output=in/out").status == 0
     assert "overwrite=true" in predict("input=in", "output=in/out").output
     assert predict("input=in", "output=in/out", "overwrite=true").status == 0
-    assert files_in("in/out") == ["masks/a.png", "overlays/a.jpg"]
+    assert files_in("in/out") == ["areas.csv", "masks/a.png", "overlays/a.jpg"]
 
 
 def test_an_input_is_never_replaced(predict):
@@ -82,7 +82,7 @@ def test_a_sweep_over_checkpoints_gives_each_its_own_config_and_folder(
     both = f"{segmenter_checkpoint},{classifier_checkpoint}"
     assert predict("-m", "input=a.png", checkpoint=both).status == 0
     written = [files_in(folder) for folder in sorted(Path("outputs").iterdir())]
-    assert written == [["masks/a.png", "overlays/a.jpg"], ["predictions.csv"]]
+    assert written == [["areas.csv", "masks/a.png", "overlays/a.jpg"], ["predictions.csv"]]
 
 
 def test_masks_have_sixteen_bits_past_256_classes(predict, make_checkpoint):

@@ -92,6 +92,7 @@ def test_a_folder_holds_the_results_of_one_prediction(predict):
         == 0
     )
     assert sorted(map(str, Path("out").rglob("[!.]*"))) == [
+        "out/areas.csv",
         "out/masks",
         "out/masks/2.png",
         "out/notes.txt",

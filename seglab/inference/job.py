@@ -1,0 +1,64 @@
+"""One `predict` command's work: the pictures that are left, and where their results go."""
+
+from __future__ import annotations
+
+import json
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import IO, Any, TypeVar
+
+from seglab.errors import DataError
+from seglab.files import Output
+from seglab.inference.destination import PredictOptions
+from seglab.progress import with_progress
+
+log = logging.getLogger(__name__)
+
+Result = TypeVar("Result")
+
+
+@dataclass
+class Job:
+    """What a `Predictor` needs to write its results through the folder's ledger."""
+
+    options: PredictOptions
+    output: Output
+    pictures: dict[str, Path]
+    """Those still to be predicted, by name."""
+    files: dict[str, list[str]]
+    """For each picture's name, the files that will hold its result."""
+    origins: dict[str, str]
+    """What each file is made from, as one word."""
+    unreadable: list[str] = field(default_factory=list)
+
+    def each(self, work: Callable[[str, Path], Result]) -> Iterator[tuple[str, Result]]:
+        """Do the work for each name and picture. An unreadable one is noted, and passed over."""
+        for name, path in with_progress(self.pictures.items(), len(self.pictures), "Predicting"):
+            try:
+                yield name, work(name, path)
+            except DataError as error:
+                self.unreadable.append(name)
+                log.warning("%s", str(error).splitlines()[0])
+
+    def writing(self, file: str) -> AbstractContextManager[IO[bytes]]:
+        """A file to fill, which takes its name only once it is complete."""
+        return self.output.writing(file, self.origins[file])
+
+    def write(self, file: str, content: bytes, note: Any = None) -> None:
+        """Write a whole file. The ledger keeps the `note`, for this command and later ones."""
+        noted = "" if note is None else f" {json.dumps(note, separators=(',', ':'))}"
+        self.output.write(file, content, self.origins[file] + noted)
+
+    def note(self, file: str) -> Any:
+        """The note of a file that is still as it was written, or else None."""
+        text = (self.output.origin(file) or "").partition(" ")[2]
+        return json.loads(text) if text else None
+
+
+def origin_of(output: Output, file: str) -> str | None:
+    """What a file was made from, without its note. None unless it is as seglab wrote it."""
+    origin = output.origin(file)
+    return origin and origin.partition(" ")[0]
