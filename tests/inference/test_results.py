@@ -6,7 +6,7 @@ import itertools
 import json
 import shutil
 import sys
-from dataclasses import fields, replace
+from dataclasses import fields
 from pathlib import Path
 
 import cv2
@@ -258,14 +258,10 @@ def test_probabilities_are_the_mean_of_an_ensembles_views(checkpoint, tmp_path, 
 
 
 def test_pixels_without_data_or_cropped_away_count_nowhere(checkpoint, tmp_path):
-    class WithGaps(SegmentationPredictor):
-        def read(self, picture, extras=None):
-            sample = super().read(picture, extras)
-            return replace(sample, gaps=sample.image[..., 2] > 100)
-
-    plain = seglab.load(checkpoint, "+transforms.eval.crop_or_pad.size=[20,40]")
-    model = WithGaps(**{field.name: getattr(plain, field.name) for field in fields(plain)})
-    scene = save_scene(tmp_path / "a.tif", **UTM)
+    model = seglab.load(checkpoint, "+transforms.eval.crop_or_pad.size=[20,40]")
+    scene = save_scene(tmp_path / "a.tif", nodata=0, **UTM)
+    with rasterio.open(scene, "r+") as raster:
+        raster.write(raster.read() * (blobs() != 2))
     result = model.segment(scene, probabilities=(tmp_path / "p.tif").open("wb"))
     expected = np.full(SIZE, 255)
     expected[10:30, 8:48] = np.where(blobs() == 2, 255, blobs())[10:30, 8:48]
