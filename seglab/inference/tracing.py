@@ -10,8 +10,8 @@ from seglab.labels import LabelScheme, is_background_name
 from seglab.sample import Array
 
 POLYGONS_AT_ONCE = 2048
-SIDES_IN_A_BAND = 2**20
-"""Of pixels on a class's left and right borders. Each may cost two points of 300 bytes."""
+SIDES_IN_A_BAND = 2**19
+"""Of pixels on a class's left and right borders. Each may cost 800 bytes on its way to a file."""
 INSIDE, UNFINISHED = 1, 2
 
 Polygon = list[Array]

@@ -104,7 +104,8 @@ def areas_in(folder):
 def checkpoint(make_checkpoint):
     weights = {"net.weight": torch.eye(3).view(3, 3, 1, 1), "net.bias": torch.zeros(3)}
     classes = ",".join(f"'{name}'" for name in NAMES)
-    return make_checkpoint("dataset=folder", f"dataset.classes=[{classes}]", weights=weights)
+    data = "dataset=folder", "dataset.channels=3", f"dataset.classes=[{classes}]"
+    return make_checkpoint(*data, weights=weights)
 
 
 @pytest.fixture(scope="module")
