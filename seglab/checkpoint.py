@@ -18,6 +18,7 @@ from seglab.migration import FORMAT_VERSION, from_format_1
 from seglab.run_folder import find_checkpoint
 from seglab.sample import TaskName
 from seglab.splits.record import ROW, DataRecord
+from seglab.task_kinds import TASK_KINDS
 
 RECORD_PARTS = ("train", "val", "inherited")
 
@@ -44,7 +45,7 @@ class Checkpoint:
 
     @property
     def has_masks(self) -> bool:
-        return self.task == "segmentation"
+        return TASK_KINDS[self.task].has_masks
 
 
 def save_checkpoint(path: Path, checkpoint: Checkpoint) -> None:

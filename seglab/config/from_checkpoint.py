@@ -18,13 +18,13 @@ from omegaconf import DictConfig
 
 from seglab.config.build import convert
 from seglab.errors import ConfigError
+from seglab.task_kinds import TASK_KINDS
 
 SAVED_CONFIG = "seglab_checkpoint"
 """What evaluate.yaml, predict.yaml and export.yaml call the saved config in their defaults."""
 CHECKPOINT_COMMANDS = ("evaluate", "predict", "export")
 SECTIONS = ("dataset", "transforms", "tiling", "model")
 """What says how the model sees a picture. The rest is about training, or about its machine."""
-LARGEST_BATCH = {"segmentation": 4, "classification": 64}
 
 
 class SavedConfigLoader(ConfigLoaderImpl):
@@ -55,8 +55,8 @@ class SavedConfigLoader(ConfigLoaderImpl):
             self._saved[path, trusted] = _read(path, trusted)
         # An option chosen for a whole group replaces the saved section, and is not merged into it.
         node = {key: value for key, value in self._saved[path, trusted].items() if key not in given}
-        if node.get("dataset", {}).get("task") == "classification":
-            node["defaults"] = [{"dataset/task@dataset": "classification"}, "_self_"]
+        if (task := node.get("dataset", {}).get("task")) in TASK_KINDS:
+            node["defaults"] = [{"dataset/task@dataset": task}, "_self_"]
         return node
 
 
@@ -74,7 +74,8 @@ def _read(path: str, trusted: bool = False) -> dict[str, Any]:
     checkpoint = load_checkpoint(find_checkpoints(path)[0])
     check_form(checkpoint, SECTIONS, trusted)
     saved = {section: _literal(checkpoint.config[section]) for section in SECTIONS}
-    saved["batch_size"] = min(checkpoint.config["batch_size"], LARGEST_BATCH[checkpoint.task])
+    largest = TASK_KINDS[checkpoint.task].largest_batch
+    saved["batch_size"] = min(checkpoint.config["batch_size"], largest)
     saved["model"].pop("checkpoint_path", None)  # timm would load it before the trained weights
     saved["transforms"]["train"] |= dict.fromkeys(dispensable_steps(checkpoint, trusted))
     return saved

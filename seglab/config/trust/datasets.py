@@ -22,6 +22,7 @@ from seglab.config.trust.objections import (
 )
 from seglab.config.trust.patterns import pattern_fault
 from seglab.sources.formats.demo import Synthetic
+from seglab.task_kinds import TASK_KINDS
 
 KEY = ("dataset",)
 DATA_SETS = (
@@ -38,7 +39,6 @@ NETWORK_SHARE = re.compile(r"[\\/]{2}[^\\/]")
 CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 MOST_CHANNELS = 512
-MOST_CLASSES = {"segmentation": 4096, "classification": 25_000}
 LONGEST_CLASS_NAME = 1000
 MOST_DEMO_SAMPLES = 10_000
 MOST_DEMO_PIXELS = 2**29
@@ -66,7 +66,8 @@ def dataset_objections(options: Mapping[str, Any], task: str, side: int) -> Iter
     yield from nested_targets(options, KEY)
     yield from out_of_bounds(options, BOUNDS, KEY)
     counted = "class_indexing", *([] if isinstance(options.get("classes"), list) else ["classes"])
-    yield from out_of_bounds(options, dict.fromkeys(counted, (0, MOST_CLASSES[task])), KEY)
+    most = TASK_KINDS[task].most_classes
+    yield from out_of_bounds(options, dict.fromkeys(counted, (0, most)), KEY)
     # A recipe that the user chooses takes its size from here.
     if isinstance(suggested := options.get("suggested"), dict):
         yield from out_of_bounds(suggested, {"size": (1, side)}, (*KEY, "suggested"))
@@ -112,7 +113,7 @@ def _demo_objections(options: Mapping[str, Any]) -> Iterator[Objection]:
 
 def label_objections(checkpoint: Checkpoint) -> Iterator[Objection]:
     """What needs trust in the checkpoint's own record of its inputs and classes."""
-    labels, most = checkpoint.labels, MOST_CLASSES[checkpoint.task]
+    labels, most = checkpoint.labels, TASK_KINDS[checkpoint.task].most_classes
     if checkpoint.input_channels > MOST_CHANNELS:
         yield Objection(("input_channels",), f"is above the limit of {MOST_CHANNELS}")
     if labels.num_classes > most:

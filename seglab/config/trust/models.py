@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from seglab.config.build import TARGET
-from seglab.config.trust.datasets import MOST_CHANNELS, MOST_CLASSES
+from seglab.config.trust.datasets import MOST_CHANNELS
 from seglab.config.trust.objections import (
     Bounds,
     Objection,
@@ -18,6 +18,7 @@ from seglab.config.trust.objections import (
     unknown,
     wrong_kind,
 )
+from seglab.task_kinds import TASK_KINDS
 
 KEY = ("model",)
 WORD = re.compile(r"\w[\w.-]{0,127}", re.ASCII)
@@ -25,7 +26,11 @@ WORD = re.compile(r"\w[\w.-]{0,127}", re.ASCII)
 LONGEST_LIST = 16
 NORM_OPTIONS = ("type", "eps", "momentum", "affine", "track_running_stats")
 
-SHARE, WIDTH, CLASSES = (0, 1), (1, 8192), (1, max(MOST_CLASSES.values()))
+SHARE, WIDTH, CLASSES = (
+    (0, 1),
+    (1, 8192),
+    (1, max(kind.most_classes for kind in TASK_KINDS.values())),
+)
 # Each table maps an option to the bounds of its numbers, or to None if it is a word or a switch.
 Options = Mapping[str, tuple[float, float] | None]
 COMMON: Options = {"size_multiple": (1, 512), "freeze": None, "in_channels": (1, MOST_CHANNELS)}

@@ -23,11 +23,12 @@ from seglab.config.trust.steps import (
     step_class,
     step_objections,
 )
+from seglab.task_kinds import TASK_KINDS
 from seglab.transforms.presets import PRESETS, Preset
 from seglab.transforms.resizing import RandomScale
 
 RECIPE, TILING = ("transforms",), ("tiling",)
-LONGEST_SIDE = {"segmentation": 8192, "classification": 2048}
+LONGEST_SIDE = max(kind.longest_side for kind in TASK_KINDS.values())
 MOST_PICTURE_VALUES = 2**28
 MOST_STEPS = 32
 MOST_GROWTH = 4
@@ -43,9 +44,9 @@ Steps = list[tuple[Any, dict[str, Any]]]
 
 def longest_sides(task: str, channels: int) -> Sides:
     """The limits on sizes, which are lower for pictures of many channels."""
-    side = min(max(LONGEST_SIDE.values()), math.isqrt(MOST_PICTURE_VALUES // channels))
+    side = min(LONGEST_SIDE, math.isqrt(MOST_PICTURE_VALUES // channels))
     # seglab holds 32 results at once when it tries out one of torchvision's transforms.
-    return Sides(min(side, LONGEST_SIDE[task]), side // 4)
+    return Sides(min(side, TASK_KINDS[task].longest_side), side // 4)
 
 
 def recipe_objections(options: Mapping[str, Any], sides: Sides) -> Iterator[Objection]:
@@ -77,7 +78,7 @@ def tiling_objections(
     yield from nested_targets(options, TILING)
     bounds = {**dict.fromkeys(TILING_SIZES, (1, side)), "batch_size": (1, MOST_WINDOWS)}
     # That one only caps another size, so its default is harmless for any number of channels.
-    bounds["max_image_shape"] = (1, max(LONGEST_SIDE.values()))
+    bounds["max_image_shape"] = (1, LONGEST_SIDE)
     yield from out_of_bounds(options, bounds, TILING)
     if options.get("mode") != "windows":
         return
