@@ -13,13 +13,21 @@ Array = NDArray[Any]
 Size = tuple[int, int]
 """Height, then width."""
 
-TaskName = Literal["segmentation", "classification"]
+TaskName = Literal["segmentation", "classification", "multi_label"]
+
+Label = int | tuple[int, ...]
+"""A picture's class, or in multi-label classification all of its classes in order."""
 
 Batch = dict[str, Any]
 """`image` and either `mask` or `label`; docs/loading.md lists the other keys."""
 
 NO_LABEL = -1
 """The label of a sample that only fills a batch, and counts in no loss or score."""
+
+
+def classes_of(label: Label | None) -> tuple[int, ...]:
+    """The classes that a picture is labelled with, be they one, several or none."""
+    return label if isinstance(label, tuple) else () if label is None else (label,)
 
 
 class Box(NamedTuple):
@@ -88,7 +96,7 @@ class Sample:
     """(H, W, C): uint8 or uint16 for as long as the recipe allows, then float32."""
     mask: Array | None = None
     """(H, W): uint8 or uint16 class numbers, or float32 opacity for matting."""
-    label: int | None = None
+    label: Label | None = None
     extras: Mapping[str, Array] = field(default_factory=dict)
     """Dense maps such as depth, each (H, W, C). Geometry moves them; colour does not."""
     ignore_label: int = 255

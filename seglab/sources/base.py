@@ -14,7 +14,7 @@ import numpy as np
 
 from seglab.errors import ConfigError, DataError, Fault, suggest
 from seglab.labels import LabelScheme
-from seglab.sample import Array, Fields, Sample, Size, TaskName
+from seglab.sample import Array, Fields, Label, Sample, Size, TaskName
 from seglab.sources.images import MAX_PIXELS, Blob, Decoder
 
 GOLDEN_RATIO = 0.6180339887498949
@@ -28,7 +28,7 @@ class Stored(NamedTuple):
     image: Blob
     mask: Blob | None = None
     extras: tuple[Blob, ...] = ()
-    label: int | None = None
+    label: Label | None = None
     size: Size = (0, 0)
     """The size that a record claims for its picture; 0 where it claims none."""
 
@@ -123,7 +123,7 @@ class Source(ABC):
         """Where the pictures lie, the masks, and each kind of map. Archives are in none."""
         return []
 
-    def label(self, index: int) -> int | None:
+    def label(self, index: int) -> Label | None:
         """The class of a classification sample, without reading its file."""
         return None
 

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from seglab.sample import Array
+from seglab.sample import Array, Label
 from seglab.sources.base import Reading, Source, Stored
 from seglab.sources.storage import Folder, Store, without_suffix
 
@@ -96,8 +96,11 @@ class FileSource(Source):
     def files(self, index: int) -> tuple[Path, ...]:
         return tuple(store.path(names[index]) for store, names in self.columns)
 
-    def label(self, index: int) -> int | None:
-        return None if self.classes is None else int(self.classes[index])
+    def label(self, index: int) -> Label | None:
+        if self.classes is None:
+            return None
+        found = self.classes[index]  # Several classes are a row, filled up with -1.
+        return tuple(found[found >= 0].tolist()) if found.ndim else int(found)
 
     def stored(self, index: int) -> Stored:
         image, *rest = [store.read(names[index]) for store, names in self.columns]

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from seglab.sample import Array, Sample
+from seglab.sample import Array, Label, Sample
 from seglab.sources.base import Source, Stored
 
 
@@ -42,7 +42,7 @@ class Subset(Source):
     def group(self, index: int) -> str | None:
         return self._whole.group(self._at(index))
 
-    def label(self, index: int) -> int | None:
+    def label(self, index: int) -> Label | None:
         return self._whole.label(self._at(index))
 
     def files(self, index: int) -> tuple[Path, ...]:

@@ -131,15 +131,15 @@ def test_flat_splits_with_tables_are_refused_with_the_overrides(tmp_path, touch,
     for split in ("train", "valid", "test"):
         touch(f"{split}/1.jpg", f"{split}/2.jpg")
         save(f"{split}/_classes.csv", b"filename,class\n1.jpg,cat\n2.jpg,dog")
-    with pytest.raises(DataError, match="are splits, but hold no class folders") as error:
+    with pytest.raises(DataError, match="Start from: ") as error:
         ClassificationData(root=tmp_path).labels()
     dataset = ClassificationData(root=tmp_path, **advised(error))
     assert files(dataset)["val"] == ["valid/1.jpg", "valid/2.jpg"]
 
 
-def test_flat_splits_with_one_hot_tables_are_refused(tmp_path, touch, save):
+def test_flat_splits_with_tables_of_no_labels_are_refused(tmp_path, touch, save):
     for split in ("train", "valid"):
-        touch(f"{split}/1.jpg"), save(f"{split}/_classes.csv", b"filename, a, b\n1.jpg, 1, 0")
+        touch(f"{split}/1.jpg"), save(f"{split}/_classes.csv", b"filename\n1.jpg")
     with pytest.raises(DataError, match=r"_classes\.csv does not have one column with the class"):
         ClassificationData(root=tmp_path).labels()
 

@@ -14,13 +14,13 @@ from seglab.sources.classification.class_labels import (
     respelling_of,
 )
 from seglab.sources.classification.class_lists import has_labels
+from seglab.sources.classification.class_table import ClassTable, TableOptions
+from seglab.sources.classification.found_tables import TABLE_SUFFIXES, TABLES_TRIED
+from seglab.sources.classification.table_pictures import PictureSearch
 from seglab.sources.lists import text
-from seglab.sources.lists.list_file import ListFile
 from seglab.sources.split_names import WORD, rival_folders, splits_of_folders, splits_of_values
 from seglab.sources.storage import PLACEHOLDER, SPLIT_FOLDERS, SYSTEM_FOLDER, Folder, is_picture
 
-TABLE_SUFFIXES = (".txt", ".csv", ".tsv", ".lst")
-TABLES_TRIED = 10
 UNREAD = "folder not read"
 ALL_CLASSES = "If the folders in the root really are the classes, add dataset.train=. to say so."
 
@@ -176,13 +176,13 @@ def _table_of(store: Folder, split: str, folder: str) -> str | None:
 
 def _names_pictures(store: Folder, table: str) -> bool:
     try:
-        return _listing(store, table).names_pictures
+        return _listing(store, table).listing.names_pictures
     except DataError:
         return False
 
 
-def _listing(store: Folder, table: str) -> ListFile:
-    return ListFile(store.path(table), one_picture_a_line=True)
+def _listing(store: Folder, table: str) -> ClassTable:
+    return ClassTable(table, TableOptions(PictureSearch(store, ())))
 
 
 def read_class_folders(place: str, rows: ClassRows) -> None:
@@ -192,7 +192,7 @@ def read_class_folders(place: str, rows: ClassRows) -> None:
     for name in rows.store.pictures(place):
         folder, inside, _ = name[start:].partition("/")
         if inside and folder in rows.numbers:
-            rows.add(name, rows.numbers[folder])
+            rows.add(name, [rows.numbers[folder]])
         elif rows.skips_other_names:
             continue
         elif not inside:

@@ -20,7 +20,11 @@ from seglab.sources.lists.listed_paths import find_missing
 from seglab.sources.storage import SYSTEM_FOLDER, Folder
 
 CLASS_FIX = "Give the class pictures in the train split, or list every class in dataset.classes."
-TWO_LABELS_FIX = "A picture has one class. Keep the line that is right, and remove the other."
+TWO_LABELS_FIX = (
+    "Keep the line that is right, and remove the other. If a picture may have several classes, "
+    "add dataset.multi_label=true."
+)
+TWO_LABELS = "two labels"
 DOUBTFUL, OF_THE_DISK = "doubtful label", "system folder"
 MOST_CLASSES = 1_000_000
 NEGATIVE = re.compile(r"-\d+([.,]0*)?")
@@ -39,7 +43,9 @@ class ClassRows:
         labels: LabelScheme,
         indexing: Mapping[str, int] | None,
         has_groups: bool,
+        multi_label: bool = False,
     ) -> None:
+        self.multi_label = multi_label
         self.store = store
         self.labels = labels
         self.numbers = indexing or {name: number for number, name in enumerate(labels.names)}
@@ -47,16 +53,21 @@ class ClassRows:
         self.faults: list[Fault] = []
         self._names, self._classes, self._lines = Names(), array("i"), array("i")
         self._groups = Names() if has_groups else None
+        self._several: dict[str, tuple[set[int], str]] = {}
         self._origins: list[tuple[int, str]] = []
 
     def begin(self, place: str) -> None:
         """Say which folder or list the next pictures come from."""
         self._origins.append((len(self._names), self.store.describe(place)))
 
-    def add(self, name: str, label: int, line: int = 0, group: str = "") -> None:
+    def add(self, name: str, classes: Sequence[int], line: int = 0, group: str = "") -> None:
         """Add a picture. `line` is 0 for one that comes from a folder."""
+        if self.multi_label:  # Its other classes may be on other lines.
+            known, known_group = self._several.get(name, (set(), ""))
+            self._several[name] = known.union(classes), known_group or group
+            return
         self._names.append(name)
-        self._classes.append(label)
+        self._classes.append(classes[0])
         self._lines.append(line)
         if self._groups is not None:
             self._groups.append(group)
@@ -67,16 +78,28 @@ class ClassRows:
 
     def source(self, reading: Reading, listed_in: str | None) -> tuple[FileSource, list[Fault]]:
         """The usable samples, and the faults of the rest."""
-        column, classes = Column(self.store, self._names), np.array(self._classes, dtype=np.int32)
+        classes = self._joined() if self.multi_label else np.array(self._classes, dtype=np.int32)
+        column = Column(self.store, self._names)
         source = FileSource(reading, [column], classes, self._groups)
         if listed_in is None:
             return source, self.faults
         usable, missing = find_missing([column], listed_in)
         disputed = []
-        for first, second in self._disputed(classes):
+        for first, second in () if self.multi_label else self._disputed(classes):
             usable[[first, second]] = False
             disputed.append(self._two_labels(first, second))
         return source.select(usable), self.faults + disputed + missing
+
+    def _joined(self) -> Array:
+        """Take in each multi-label picture once. Returns their classes, filled up with -1."""
+        width = max((len(own) for own, _ in self._several.values()), default=0)
+        classes = np.full((len(self._several), max(width, 1)), -1, np.int32)
+        for row, (name, (own, group)) in zip(classes, self._several.items(), strict=True):
+            row[: len(own)] = sorted(own)
+            self._names.append(name)
+            if self._groups is not None:
+                self._groups.append(group)
+        return classes
 
     @cached_property
     def _by_spelling(self) -> dict[str, str]:
@@ -96,7 +119,7 @@ class ClassRows:
     def _two_labels(self, first: int, second: int) -> Fault:
         there, here = (self.labels.names[self._classes[row]] for row in (first, second))
         detail = f"{self._names[second]} is '{here}' here, but '{there}' in {self._origin(first)}"
-        return Fault("two labels", self._origin(second), detail, TWO_LABELS_FIX)
+        return Fault(TWO_LABELS, self._origin(second), detail, TWO_LABELS_FIX)
 
     def _origin(self, row: int) -> str:
         place = self._origins[bisect.bisect(self._origins, row, key=lambda o: o[0]) - 1][1]

@@ -1,10 +1,9 @@
-"""Classification lists: a picture and its class on each line, as a number or as a name."""
+"""What the labels of a list or table mean: class numbers or names, one or several a picture."""
 
 import itertools
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from pathlib import Path
+from collections.abc import Collection, Iterable, Iterator
 
 from seglab.errors import DataError, Fault
 from seglab.sources.classification.class_labels import (
@@ -15,64 +14,142 @@ from seglab.sources.classification.class_labels import (
     respelling_of,
     sound_numbers,
 )
+from seglab.sources.classification.class_table import LINE_FIX, SEVERAL_FIX, ClassTable
+from seglab.sources.classification.several_labels import (
+    combination_among,
+    known_parts,
+    parts_of,
+    separator_of,
+)
+from seglab.sources.classification.table_pictures import TablePictures
+from seglab.sources.classification.unsettled import Unsettled
 from seglab.sources.lists import text
-from seglab.sources.lists.list_file import BAD_LINE, LINES_PEEKED, ListFile
-from seglab.sources.lists.listed_paths import Locator
-from seglab.sources.split_names import splits_of_folders, splits_of_values
-from seglab.sources.storage import is_picture
+from seglab.sources.lists.list_file import BAD_LINE, LINES_PEEKED
+from seglab.sources.split_names import splits_of_values
 
-CLASS_TITLE = r"^(label|class|category|target)(.?(id|idx|index|name))?s?$"
 NUMERIC = re.compile(r"[\d\s.,+-]*\d")
-LINE_FIX = "Write a picture's path and then its class on each line, such as: cats/1.jpg 0"
 DOUBT_FIX = (
     "Mend the label or remove the line. If it really is a class of its own, name every class as "
     "the list writes it in dataset.classes=[...]."
 )
+RIVALS_FIX = (
+    "Say where the pictures are, as in dataset.images=FOLDER or 'dataset.images=\"*.png\"'."
+)
+SEVERAL = {"multi_label": True}
 
 
-def count_labels(listing: ListFile, split: str) -> Counter[int | str]:
+def count_labels(table: ClassTable, split: str) -> Counter[int | str]:
     """How many of a split's rows have each class number or name."""
     faults: list[Fault] = []
-    cells = Counter(cell for _, _, cell, _ in _labelled(listing, split, faults))
-    if not cells and faults:
+    cells, rows = Counter[str](), 0
+    for row in table.rows(split, faults):
+        rows += 1
+        for cell in row.cells:
+            cells[cell] += 1
+    if table.options.multi_label:
+        cells = _parted(table, split, cells)
+    elif not table.options.trusts_cells:
+        _refuse_several(table, cells, faults)
+    if not rows and faults:
         raise DataError.of(*faults)
-    if not cells and not listing.splits:
-        raise DataError(f"{listing.path} lists no pictures. {LINE_FIX}")
-    if not _is_numbered(listing):
-        _refuse_splits_as_classes(listing, list(cells))
+    if not rows and not table.listing.splits:
+        raise DataError(f"{table.path} lists no pictures. {LINE_FIX}")
+    cells.update(table.flag_classes)
+    if not is_numbered(table):
+        if not table.titles_are_classes:
+            _refuse_splits_as_classes(table, list(cells))
         return Counter[int | str](cells)
     numbers = {cell: _number_in(cell) for cell in cells}
     return Counter[int | str]({n: cells[cell] for cell, n in numbers.items() if n is not None})
 
 
-def has_labels(listing: ListFile) -> bool:
-    """Whether the first rows each give a picture one class."""
-    return any(path and cell for path, cell in itertools.islice(_all(listing), LINES_PEEKED))
+def has_labels(table: ClassTable) -> bool:
+    """Whether the first rows give their pictures classes."""
+    try:
+        return any(itertools.islice(table.labels(), LINES_PEEKED))
+    except Unsettled:
+        return True
 
 
 def read_class_list(
-    listing: ListFile, place: str, split: str, rows: ClassRows, train_lists: Iterable[ListFile]
+    table: ClassTable, split: str, rows: ClassRows, train_tables: Iterable[ClassTable]
 ) -> None:
-    """Add the pictures that the list at `place` gives to a split.
+    """Add the pictures that a table gives to a split.
 
-    Its labels mean what they do in `train_lists`, even if it has only some of them.
+    Its labels mean what they do in `train_tables`, even if it has only some of them.
     """
-    rows.begin(place)
-    beside = Path(place).parent
-    # ImageNet's val.txt has bare names, of pictures in the val folder beside it.
-    folders = splits_of_folders(rows.store.subfolders(str(beside))).get(split, [])
-    bases = [rows.store.unwrapped((beside / name).as_posix()) for name in folders]
-    locate = Locator(rows.store, [".", str(beside), *bases])
-    numbered = _is_numbered(listing) and not _numbers_are_names([listing, *train_lists], rows)
-    known: dict[str, int | None] = {}
-    for line, path, cell, group in _labelled(listing, split, rows.faults):
-        if cell not in known:
-            number = _number_in(cell) if numbered else rows.numbers.get(cell)
-            known[cell] = None if number is None or number >= rows.labels.num_classes else number
-        if (number := known[cell]) is not None:
-            rows.add(locate(path), number, line, group)
-        elif numbered or not rows.skips_other_names:
-            rows.faults.append(listing.fault(line, *_trouble(path, cell, numbered, rows)))
+    rows.begin(table.place)
+    _refuse_missing_columns(table, rows)
+    locate = TablePictures(table.options.search, table.place, split, table.first_pictures(split))
+    numbered = is_numbered(table) and not _numbers_are_names([table, *train_tables], rows)
+    meanings: dict[str, dict[str, int | None]] = {}
+    for line, path, cells, group in table.rows(split, rows.faults):
+        numbers = []
+        for cell in cells:
+            if cell not in meanings:
+                meanings[cell] = _meaning(cell, table, numbered, rows)
+            for part, number in meanings[cell].items():
+                numbers.append(number)
+                if number is None and (numbered or not rows.skips_other_names):
+                    trouble = _trouble(path, part, numbered, rows)
+                    rows.faults.append(table.listing.fault(line, *trouble))
+        known = [number for number in numbers if number is not None]
+        if len(known) < len(numbers) and not (rows.multi_label and rows.skips_other_names):
+            continue
+        name, *rivals = locate(path)
+        if rivals:
+            detail = f"'{path}' could be {name} or {rivals[0]}"
+            rows.faults.append(table.listing.fault(line, detail, RIVALS_FIX, "several pictures"))
+        else:
+            rows.add(name, known, line, group)
+
+
+def _meaning(
+    cell: str, table: ClassTable, numbered: bool, rows: ClassRows
+) -> dict[str, int | None]:
+    """Each label in a cell, with its class if it has one."""
+    parts = [cell]
+    if rows.multi_label and not table.flag_classes:
+        parts = parts_of(cell, " ") if numbered else known_parts(cell, rows.numbers)
+    numbers = {part: _number_in(part) if numbered else rows.numbers.get(part) for part in parts}
+    count = rows.labels.num_classes
+    return {part: None if n is None or n >= count else n for part, n in numbers.items()}
+
+
+def _parted(table: ClassTable, split: str, cells: Counter[str]) -> Counter[str]:
+    if table.flag_classes:
+        return cells
+    first: dict[str, str] = {}
+    is_spread = any(
+        len(row.cells) > 1 or first.setdefault(row.picture, cell) != cell
+        for row in table.rows(split, [])
+        for cell in row.cells
+    )
+    separator, parts = separator_of(cells, is_spread), Counter[str]()
+    for cell, count in cells.items():
+        parts.update(dict.fromkeys(parts_of(cell, separator), count))
+    return parts
+
+
+def _refuse_several(table: ClassTable, cells: Collection[str], faults: list[Fault]) -> None:
+    """Otherwise each combination of classes would be learnt as a class of its own."""
+    several = [fault for fault in faults if fault.fix == SEVERAL_FIX]
+    if len(several) > 1:
+        more = f", and {len(several) - 1:,} more lines likewise"
+        raise Unsettled(f"{several[0].file}: {several[0].detail}{more}.\n{SEVERAL_FIX}", SEVERAL)
+    if cell := combination_among([cell for cell in cells if not doubt_about(cell)]):
+        raise Unsettled(
+            f"{table.path}: labels such as '{cell}' look like several classes.\n{SEVERAL_FIX} "
+            "If each whole label is one class, add dataset.multi_label=false.",
+            SEVERAL,
+        )
+
+
+def _refuse_missing_columns(table: ClassTable, rows: ClassRows) -> None:
+    """A class without a column would seem to be in no picture."""
+    absent = rows.numbers.keys() - set(table.flag_classes)
+    if rows.multi_label and table.titles_are_classes and absent:
+        raise DataError(f"{table.path} has no column for the class '{min(absent)}'. Add one.")
 
 
 def _trouble(path: str, cell: str, numbered: bool, rows: ClassRows) -> tuple[str, str, str]:
@@ -94,59 +171,41 @@ def _number_in(cell: str) -> int | None:
     return None if doubt_about(cell) else text.whole_number(cell)
 
 
-def _is_numbered(listing: ListFile) -> bool:
+def _all(table: ClassTable) -> Iterator[str]:
+    cells = itertools.chain.from_iterable(table.labels())
+    if not table.options.multi_label:
+        return cells
+    listed = (parts_of(cell, " ") for cell in cells)
+    # Only numbers are parted, so that the name `grade 1` is not taken for one.
+    return (
+        p
+        for parts in listed
+        for p in (parts if all(map(NUMERIC.fullmatch, parts)) else [" ".join(parts)])
+    )
+
+
+def is_numbered(table: ClassTable) -> bool:
     """The first lines decide if classes are numbers or names."""
-    cells = (cell for _, cell in _all(listing) if not doubt_about(cell))
+    if table.flag_classes:
+        return not table.titles_are_classes
+    cells = (cell for cell in _all(table) if not doubt_about(cell))
     return any(map(NUMERIC.fullmatch, itertools.islice(cells, LINES_PEEKED)))
 
 
-def _numbers_are_names(listings: list[ListFile], rows: ClassRows) -> bool:
+def _numbers_are_names(tables: list[ClassTable], rows: ClassRows) -> bool:
     """Whether labels such as -1 or 999999 are named as classes, which makes them all names."""
     count = rows.labels.num_classes
     odd = {n for n in rows.numbers if doubt_about(n) or (text.whole_number(n) or 0) >= count}
-    return bool(odd) and any(cell in odd for listing in listings for _, cell in _all(listing))
+    return bool(odd) and any(cell in odd for table in tables for cell in _all(table))
 
 
-def _refuse_splits_as_classes(listing: ListFile, cells: list[str]) -> None:
+def _refuse_splits_as_classes(table: ClassTable, cells: list[str]) -> None:
     """Under no header, `1.jpg cat train` would have the class `cat train`."""
     endings = {cell.split()[-1] for cell in cells}
     splits = splits_of_values(endings)
     if len(splits) == len(endings) and len(set(splits.values())) > 1:
         raise DataError(
-            f"{listing.path}: classes such as '{cells[0]}' look like splits. Put a header above "
+            f"{table.path}: classes such as '{cells[0]}' look like splits. Put a header above "
             "the columns, such as: image label split. If they really are classes, name them in "
             "dataset.classes=[...]."
         )
-
-
-def _all(listing: ListFile) -> Iterator[tuple[str, str]]:
-    column = listing.column(CLASS_TITLE)
-    return (_path_and_class(row, column) for _, row in listing)
-
-
-def _labelled(
-    listing: ListFile, split: str, faults: list[Fault]
-) -> Iterator[tuple[int, str, str, str]]:
-    """The line number, path, class and group of each of a split's rows that has them."""
-    column, fix = listing.column(CLASS_TITLE), LINE_FIX
-    if listing.titles_set_apart and column is None:
-        apart = " or ".join(listing.titles_set_apart)
-        fix = f"Title the column of the classes 'label'. One titled {apart} is never the class."
-    for line, row, group in listing.entries(split, faults):
-        path, cell = _path_and_class(row, column)
-        if path and cell:
-            yield line, path, cell, group
-        else:
-            detail = f"'{' '.join(row)}' is not clearly one picture and one class"
-            faults.append(listing.fault(line, detail, fix))
-
-
-def _path_and_class(row: list[str], column: int | None) -> tuple[str, str]:
-    """Either is empty where the row does not hold exactly one."""
-    if len(row) == 2 and is_picture(row[0]):
-        return row[0], row[1]
-    paths = list(filter(is_picture, row))
-    others = [cell for cell in row if cell and cell not in paths]
-    if column is not None:
-        others = row[column : column + 1]
-    return (paths[0] if len(paths) == 1 else ""), (others[0] if len(others) == 1 else "")

@@ -1,17 +1,18 @@
-"""Pictures with one class each, from class folders or list files."""
+"""Pictures with a class each, or several, from class folders or from lists and tables."""
 
 import logging
 from collections import Counter
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import ClassVar, Literal
 
 from seglab.errors import ConfigError, DataError, Fault
 from seglab.labels import LabelScheme, ignore_label_for
-from seglab.sample import TaskName
-from seglab.sources.base import Reading
+from seglab.sample import TaskName, classes_of
+from seglab.sources.base import Reading, Source
 from seglab.sources.classification.class_folders import (
     ClassSplits,
     doubtful_but_empty,
@@ -22,32 +23,56 @@ from seglab.sources.classification.class_labels import (
     DOUBTFUL,
     MOST_CLASSES,
     OF_THE_DISK,
+    TWO_LABELS,
     ClassRows,
     sound_names,
     sound_numbers,
 )
-from seglab.sources.classification.class_lists import count_labels, read_class_list
+from seglab.sources.classification.class_lists import (
+    SEVERAL,
+    count_labels,
+    is_numbered,
+    read_class_list,
+)
+from seglab.sources.classification.class_table import SEVERAL_FIX, ClassTable, TableOptions
+from seglab.sources.classification.found_tables import (
+    OF_PICTURES,
+    find_tables,
+    labels_cut_across_folders,
+)
+from seglab.sources.classification.table_pictures import PictureSearch
+from seglab.sources.classification.unsettled import Setting, Unsettled, as_overrides
 from seglab.sources.files import FileSource
-from seglab.sources.lists.list_file import BAD_LINE, UNKNOWN_SPLIT, ListFile
-from seglab.sources.own_data import OwnData
+from seglab.sources.lists.list_file import BAD_LINE, UNKNOWN_SPLIT
+from seglab.sources.own_data import Files, OwnData
 from seglab.sources.segmentation.mask_options import Classes, class_names
 from seglab.sources.storage import SPLIT_FOLDERS, SYSTEM_FOLDER, unknown_files
 
 log = logging.getLogger(__name__)
 
 LABEL_FAULTS = (BAD_LINE, UNKNOWN_SPLIT, DOUBTFUL, OF_THE_DISK)
+MOST_SLIPS = 0.05
+"""Up to this share of pictures under two classes may be mistakes, and not a way of labelling."""
+MOST_CLASSES_ADVISED = 200
 
 
 @dataclass(frozen=True, kw_only=True)
 class ClassificationData(OwnData):
     """Reads `<root>/<split>/<class>/`, `<root>/<class>/`, or what `train` and `val` name."""
 
-    task: ClassVar[TaskName] = "classification"
     has_masks: ClassVar[bool] = False
 
     classes: Classes = None
     class_indexing: dict[str, int] | None = None
     input_mode: Literal["folder", "txt"] | None = None
+    multi_label: bool | None = None
+    """None is one class a picture too, but refuses labels that look like several."""
+    label_column: str | tuple[str, ...] | None = None
+    images: Files = None
+
+    @property
+    def task(self) -> TaskName:  # type: ignore[override]
+        return "multi_label" if self.multi_label else "classification"
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -66,7 +91,10 @@ class ClassificationData(OwnData):
         return Path() if self.root is None and self._named_splits() else super().folder()
 
     def labels(self) -> LabelScheme:
-        return self._scheme
+        try:
+            return self._scheme
+        except DataError as error:
+            raise self._with_advice(error) from None
 
     def passed_over(self) -> list[Fault]:
         """Files of unknown types in class folders, and folders of pictures that are not read."""
@@ -85,6 +113,7 @@ class ClassificationData(OwnData):
 
     @cached_property
     def _scheme(self) -> LabelScheme:
+        self._refuse_folders_of_a_table()
         names = self.classes if isinstance(self.classes, tuple) else self._found_names()
         if len(names) < 2:
             self._raise_faults_of(names)
@@ -95,6 +124,82 @@ class ClassificationData(OwnData):
         if isinstance(self.classes, int) and self.classes != len(names):
             raise DataError(f"dataset.classes is {self.classes}, but the data has {len(names)}.")
         return LabelScheme("custom", names, ignore_label=ignore_label_for(len(names)))
+
+    def _with_advice(self, error: DataError) -> DataError:
+        """The error, with a line of overrides that have been tried, if the data suggests any."""
+        if not isinstance(error, Unsettled) and not self.train and self.root and self.root.is_dir():
+            with suppress(DataError):
+                error = self._unnamed_tables(error) or error
+        if not isinstance(error, Unsettled) or not error.likely:
+            return error
+        options, message = dict[str, Setting](), str(error)
+        while error.likely.keys() - options.keys():
+            options |= error.likely
+            try:
+                options |= replace(self, **options)._tried()  # type: ignore[arg-type]
+                return DataError(f"{message}\nStart from: {as_overrides(options)}")
+            except Unsettled as further:
+                message, error = f"{message}\n{further}", further
+            except DataError as further:
+                message = f"{message}\n{further}"
+                break
+        return DataError(message)
+
+    def _tried(self) -> dict[str, Setting]:
+        """Raises unless each split has samples. Returns the options that would read them better."""
+        labels = self._scheme
+        sources = {split: self._scan(split, self._reading(labels)) for split in self.splits()}
+        for split, (source, faults) in sources.items():
+            if _has_row_for_each_label(len(source), faults):
+                detail = f"{faults[0].file}: {faults[0].detail}, and more likewise."
+                raise Unsettled(f"{detail}\n{SEVERAL_FIX}", SEVERAL)
+            if not len(source):
+                self.usable(split, source, faults)
+        # Numbers that count from 1 would leave a class 0 that no picture has.
+        count = labels.num_classes
+        are_numbers = self.classes is None and labels.names == _indexed_names({}, count)
+        used = {
+            n for s, _ in sources.values() for i in range(len(s)) for n in classes_of(s.label(i))
+        }
+        has_flags = any(table.flag_classes for table in self._train_lists.values())
+        if are_numbers and not has_flags and 0 not in used and 2 < count <= MOST_CLASSES_ADVISED:
+            return {"classes": tuple(map(str, range(1, count)))}
+        return {}
+
+    def _unnamed_tables(self, error: DataError) -> Unsettled | None:
+        found = {s: places for s, places in self._found_tables.items() if not getattr(self, s)}
+        if "train" not in found:  # Numbers need not follow the order of train's class folders.
+            found = {s: p for s, p in found.items() if not is_numbered(self._list(p[0]))}
+        if not found:
+            return None
+        if rivals := next(((s, places) for s, places in found.items() if places[1:]), None):
+            choices = "".join(f"\n  {as_overrides({rivals[0]: place})}" for place in rivals[1])
+            return Unsettled(f"Several tables label the pictures in {self.root}. Choose:{choices}")
+        tables = {split: places[0] for split, places in found.items()}
+        told = f"{error}\n" if error.faults or self.classes else ""
+        return Unsettled(
+            f"{told}The pictures in {self.root} are labelled by {' and '.join(tables.values())}. "
+            f"A table is read once it is named: {as_overrides(tables)}",
+            tables,
+        )
+
+    @cached_property
+    def _found_tables(self) -> dict[str, list[str]]:
+        return find_tables(self._table_options)
+
+    def _refuse_folders_of_a_table(self) -> None:
+        """Beside a table, `images_part_1` and `images_part_2` are no classes."""
+        if self.train or self.class_indexing or not (self.root and self.root.is_dir()):
+            return
+        store = self._store()
+        like_classes = (name for name in store.subfolders(".") if not OF_PICTURES.search(name))
+        if any(map(store.holds_pictures, like_classes)) or self._split_folders.places:
+            return
+        for place in self._found_tables.get("train", ()):
+            with suppress(Unsettled):
+                if not labels_cut_across_folders(self._list(place)):
+                    continue
+            raise DataError(f"{place} labels the pictures in {self.root}.")
 
     def _found_names(self) -> tuple[str, ...]:
         """The classes of the first split. Doubtful ones are left out, for scanning to report."""
@@ -111,6 +216,10 @@ class ClassificationData(OwnData):
                 folders += self._store().subfolders(place)
         cells = Counter({label: n for label, n in listed.items() if isinstance(label, str)})
         numbers = sound_numbers([label for label in listed if isinstance(label, int)])
+        tables = [self._list(place) for place in self._places(split) if self._is_list(place)]
+        titles = [name for t in tables if t.titles_are_classes for name in t.flag_classes]
+        if titles and set(titles) == {*folders, *cells}:
+            return tuple(dict.fromkeys(titles))
         if count and count == len(found := {*folders, *cells}) and not numbers:
             return tuple(sorted(found))
         names = sound_names(folders, cells)
@@ -124,9 +233,20 @@ class ClassificationData(OwnData):
             raise DataError.of(*causes)
 
     @cached_property
-    def _train_lists(self) -> dict[str, ListFile]:
+    def _train_lists(self) -> dict[str, ClassTable]:
         places = filter(self._is_list, self._named_files("train"))
-        return {place: ListFile(self.folder() / place, one_picture_a_line=True) for place in places}
+        return {place: ClassTable(place, self._table_options) for place in places}
+
+    @cached_property
+    def _table_options(self) -> TableOptions:
+        columns = self.label_column
+        return TableOptions(
+            PictureSearch(self._store(), self._patterns("images")),
+            label_columns=(columns,) if isinstance(columns, str) else columns or (),
+            multi_label=bool(self.multi_label),
+            trusts_cells=self.multi_label is False,
+            has_named_classes=isinstance(self.classes, tuple),
+        )
 
     @cached_property
     def _split_folders(self) -> ClassSplits:
@@ -144,7 +264,7 @@ class ClassificationData(OwnData):
         return found
 
     def splits(self) -> tuple[str, ...]:
-        in_columns = [listing.splits or {"train"} for listing in self._train_lists.values()]
+        in_columns = [table.listing.splits or {"train"} for table in self._train_lists.values()]
         present = {*self._named_splits(), *self._split_folders.places}
         if in_columns and len(in_columns) == len(self._named_files("train")):
             present.remove("train")  # The split columns may name no training row.
@@ -154,7 +274,7 @@ class ClassificationData(OwnData):
     def _places(self, split: str) -> list[str]:
         if getattr(self, split):
             return self._named_files(split)
-        listed = [place for place, listing in self._train_lists.items() if split in listing.splits]
+        listed = [place for place, t in self._train_lists.items() if split in t.listing.splits]
         return listed or [self._split_folders.places.get(split, ".")]
 
     def _is_list(self, place: str) -> bool:
@@ -164,18 +284,29 @@ class ClassificationData(OwnData):
             raise ConfigError(f"dataset.input_mode is {self.input_mode}, but {place} is a {kind}.")
         return is_list
 
-    def _list(self, place: str) -> ListFile:
-        known = self._train_lists.get(place)
-        return known or ListFile(self.folder() / place, one_picture_a_line=True)
+    def _list(self, place: str) -> ClassTable:
+        return self._train_lists.get(place) or ClassTable(place, self._table_options)
+
+    def scan(self, split: str, labels: LabelScheme | None = None) -> tuple[Source, list[Fault]]:
+        try:
+            source, faults = super().scan(split, labels)
+        except Unsettled as error:
+            raise self._with_advice(error) from None
+        if self.multi_label is None and _has_row_for_each_label(len(source), faults):
+            fix = str(self._with_advice(Unsettled(SEVERAL_FIX, SEVERAL)))
+            faults = [replace(f, fix=fix) if f.kind == TWO_LABELS else f for f in faults]
+        return source, faults
 
     def _scan(self, split: str, reading: Reading) -> tuple[FileSource, list[Fault]]:
         places = self._places(split)
         listings = {place: self._list(place) for place in places if self._is_list(place)}
-        has_groups = any(listing.has_groups for listing in listings.values())
-        rows = ClassRows(self._store(), reading.labels, self.class_indexing, has_groups)
+        has_groups = any(table.listing.has_groups for table in listings.values())
+        rows = ClassRows(
+            self._store(), reading.labels, self.class_indexing, has_groups, bool(self.multi_label)
+        )
         for place in places:
             if place in listings:
-                read_class_list(listings[place], place, split, rows, self._train_lists.values())
+                read_class_list(listings[place], split, rows, self._train_lists.values())
                 continue
             read_class_folders(place, rows)
             if split == "train" and self.classes is None and not self.class_indexing:
@@ -184,6 +315,10 @@ class ClassificationData(OwnData):
 
     def _no_such_split(self, split: str) -> str:
         return f"{super()._no_such_split(split)} Name its folder or list with dataset.{split}."
+
+
+def _has_row_for_each_label(usable: int, faults: Sequence[Fault]) -> bool:
+    return sum(fault.kind == TWO_LABELS for fault in faults) > max(1, MOST_SLIPS * usable)
 
 
 def _indexed_names(indexing: Mapping[str, int], count: int) -> tuple[str, ...]:

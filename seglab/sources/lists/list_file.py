@@ -3,7 +3,7 @@
 import itertools
 import re
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from functools import cached_property
 from pathlib import Path
 
@@ -15,7 +15,7 @@ from seglab.sources.lists.split_and_group_columns import (
     find_split_column,
     is_set_apart,
 )
-from seglab.sources.split_names import is_split_name
+from seglab.sources.split_names import WORD, is_split_name
 from seglab.sources.storage import is_picture
 
 BAD_LINE, UNKNOWN_SPLIT = "bad list line", "unknown split"
@@ -27,6 +27,9 @@ LIKE_AN_ENTRY = re.compile(
     r"\S+\s+\d+\s*|\S*/\S*[\s,;]+\S+\s*|.*\.(?i:nii|gz|np[yz]|svs|psd|raw|mat|h5|nrrd|mh[ad])\b.+"
 )
 PICTURE_TITLE = re.compile(r"((image|img|file|picture|photo|path|stem|name|id)s?[ _]?){1,3}")
+ID_WORDS = re.compile(
+    r"(\w+ ){0,2}(image|img|file|picture|photo|path|stem|name|fname|(gu|uu|u)?id){1,3}s?|id \w+"
+)
 RAGGED_FIX = (
     "Give each row a cell for each title, and put quotes around a cell that has a separator."
 )
@@ -35,7 +38,10 @@ RAGGED_FIX = (
 class ListFile:
     """The rows of a list as cells. A title, a header, and split and group columns are set apart."""
 
-    def __init__(self, path: Path, one_picture_a_line: bool = False) -> None:
+    def __init__(
+        self, path: Path, one_picture_a_line: bool = False, own_titles: Collection[str] = ()
+    ) -> None:
+        """Columns with `own_titles` are never set apart."""
         self.path = path
         self._one_picture_a_line = one_picture_a_line
         top = [line for _, line in itertools.islice(text.lines(path), LINES_PEEKED)]
@@ -43,16 +49,27 @@ class ListFile:
         if self.names_pictures:
             self._headings = list(itertools.takewhile(_is_heading, top))
         else:
-            self._headings = _headings_of_stems(top)
+            of_ids = _headings_of_ids(top) if one_picture_a_line else []
+            self._headings = of_ids or _headings_of_stems(top)
         header = _header_among(self._headings)
         self._delimiter = text.delimiter_of(header)
+        self.has_delimited_header = self._delimiter is not None
+        self._lists_ids = one_picture_a_line and not self.names_pictures
+        if self._lists_ids and not header and top:
+            self._delimiter = min(
+                (d for d in text.DELIMITERS if d in top[-1]), key=top[-1].index, default=None
+            )
+        ends = (end[1] for line in top for end in END_OF_NAME.finditer(line))
+        self.is_delimited = bool(self._delimiter) or any(ends)
         self._titles = _titles(header) if _heads_columns(header) else []
         cells = self._titled_cells if self._titles else self._cells
         rows = [cells(line) for line in top[len(self._headings) :]]
         files = 1 if one_picture_a_line else 2
-        self._split = find_split_column(path, self._titles, rows, 2 if one_picture_a_line else 1)
+        kept = {title.lower() for title in own_titles}
+        titles = ["label" if title in kept else title for title in self._titles]
+        self._split = find_split_column(path, titles, rows, 2 if one_picture_a_line else 1)
         split = [self._split.index] if self._split else []
-        groups = find_group_columns(self._titles, rows[0] if rows else [], files)
+        groups = find_group_columns(titles, rows[0] if rows else [], files)
         groups = [index for index in groups if index not in split]
         self._group = groups[0] if groups else None
         if not self.names_pictures and len(split + groups) == len(self._titles):
@@ -61,6 +78,8 @@ class ListFile:
         self.titles_set_apart = [title for i in self._apart if (title := _cell(self._titles, i))]
         self._is_table = bool(self._titles) and (bool(self._apart) or self.has_groups)
         self.header = self._own_cells(_titles(header))
+        self.titles = self._own_cells(_titles(header, keep_case=True))
+        """The header as it is written."""
 
     def __iter__(self) -> Iterator[tuple[int, list[str]]]:
         """Each row with its line number, whatever its split."""
@@ -106,6 +125,12 @@ class ListFile:
         """The first column whose header matches a pattern."""
         return next((i for i, title in enumerate(self.header) if re.search(words, title)), None)
 
+    def number_of(self, index: int) -> int:
+        """Which column of the file, counted from 1, holds a row's cell at this index."""
+        for apart in reversed(self._apart):
+            index += apart <= index
+        return index + 1
+
     def fault(self, number: int, detail: str, fix: str, kind: str = BAD_LINE) -> Fault:
         """The fault of one line."""
         return Fault(kind, f"{self.path}, line {number}", detail, fix)
@@ -143,6 +168,12 @@ class ListFile:
         return is_picture(second_word) and second_word[0] not in ",;|\"'"
 
     def _cells(self, line: str) -> list[str]:
+        if self._lists_ids:
+            return (
+                text.cells(line, self._delimiter)
+                if self._delimiter
+                else line.strip().split(maxsplit=1)
+            )
         words = line.split()
         if len(words) == 2 and is_picture(words[0]) and self._is_plain(words[1]):
             return words  # Most lines, without the cost of what follows.
@@ -175,8 +206,14 @@ def _cell(row: list[str], index: int) -> str:
     return row[index] if index < len(row) else ""
 
 
-def _titles(line: str) -> list[str]:
-    return text.cells(line.lower().strip(" "), text.delimiter_of(line) or " ") if line else []
+def is_id_title(title: str) -> bool:
+    """Whether a title such as `image_id`, `id_code` or `StudyUID` heads the pictures' names."""
+    return ID_WORDS.fullmatch(" ".join(WORD.findall(title)).lower()) is not None
+
+
+def _titles(line: str, keep_case: bool = False) -> list[str]:
+    line = line if keep_case else line.lower()
+    return text.cells(line.strip(" "), text.delimiter_of(line) or " ") if line else []
 
 
 def _heads_columns(line: str) -> bool:
@@ -206,5 +243,22 @@ def _headings_of_stems(top: list[str]) -> list[str]:
     return []
 
 
+def _headings_of_ids(top: list[str]) -> list[str]:
+    """Above ids and their classes, the header titles the ids or is alone in having no digit."""
+    for end, line in enumerate(top[:HEADINGS_OF_STEMS], 1):
+        titles = _titles(line, keep_case=True)
+        mark = text.delimiter_of(line)
+        is_row = mark in top[-1] and any(titles[1:]) if mark else not text.delimiter_of(top[-1])
+        are_words = not re.search(r"\d", line) and all(re.search(r"\d", row) for row in top[end:])
+        is_titled = any(map(is_id_title, titles[:1] if re.search(r"\d", line) else titles))
+        is_dummy = bool(mark) and not titles[0] and is_id_title(titles[1])
+        if len(titles) > 1 and is_row and (is_titled or is_dummy or (are_words and mark)):
+            return top[:end]
+    return []
+
+
 def _is_heading(line: str) -> bool:
-    return not END_OF_NAME.search(line) and not LIKE_AN_ENTRY.fullmatch(line)
+    if END_OF_NAME.search(line):
+        return False
+    is_header = text.delimiter_of(line) and PICTURE_TITLE.fullmatch(_titles(line)[0])
+    return bool(is_header) or not LIKE_AN_ENTRY.fullmatch(line)

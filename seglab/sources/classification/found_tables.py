@@ -1,0 +1,83 @@
+"""The tables under a root that label its pictures, for data whose lists have not been named."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from seglab.errors import DataError
+from seglab.sources.classification.class_lists import has_labels
+from seglab.sources.classification.class_table import ClassTable, TableOptions
+from seglab.sources.classification.table_pictures import TablePictures, splits_named_by
+from seglab.sources.classification.unsettled import Unsettled
+from seglab.sources.split_names import is_split_name
+from seglab.sources.storage import SPLIT_FOLDERS
+
+TABLE_SUFFIXES = (".txt", ".csv", ".tsv", ".lst")
+MOST_FOLDERS, TABLES_TRIED = 20, 10
+NOT_LABELS = re.compile(r"submission|prediction|readme|licen[cs]e", re.IGNORECASE)
+OF_PICTURES = re.compile(
+    r"(?i:image|img|photo|picture|jpe?g|png|(?<![a-z])(part|batch|data|files|labels|annotations))"
+)
+"""In the name of a folder that is unlikely to be a class."""
+
+
+def find_tables(options: TableOptions) -> dict[str, list[str]]:
+    """For each split, the tables that could be its own. Those that name no split are of train."""
+    named: dict[str | None, list[str]] = {}
+    for place in _candidates(options):
+        claims = splits_named_by(Path(place).stem) or splits_named_by(str(Path(place).parent))
+        split = claims.pop() if len(claims) == 1 else None
+        if _labels_pictures(place, split or "train", options):
+            named.setdefault(split, []).append(place)
+    found = {split: _plainest(named[split]) for split in SPLIT_FOLDERS if split in named}
+    return {"train": named[None], **found} if None in named else found
+
+
+def labels_cut_across_folders(table: ClassTable) -> bool:
+    """Whether the table gives the pictures of one folder in the root different labels."""
+    locate = TablePictures(
+        table.options.search, table.place, "train", table.first_pictures("train")
+    )
+    first: dict[str, list[str]] = {}
+    return any(
+        first.setdefault(locate(row.picture)[0].partition("/")[0], row.cells) != row.cells
+        for row in table.rows("train", [])
+    )
+
+
+def _candidates(options: TableOptions) -> Iterator[str]:
+    store = options.search.store
+    folders = store.subfolders(".")
+    inside = [place for name in folders[:MOST_FOLDERS] for place in (name, store.unwrapped(name))]
+    for folder in dict.fromkeys((".", *inside)):
+        names = [
+            name for name in store.loose_files(folder) if name.lower().endswith(TABLE_SUFFIXES)
+        ]
+        names = [name for name in names if not NOT_LABELS.search(name)]
+        names.sort(key=lambda name: (not splits_named_by(name), name.lower().endswith(".txt")))
+        yield from (Path(folder, name).as_posix() for name in names[:TABLES_TRIED])
+
+
+def _labels_pictures(place: str, split: str, options: TableOptions) -> bool:
+    try:
+        table = ClassTable(place, options)
+        split = min(table.listing.splits, key=list(SPLIT_FOLDERS).index, default=split)
+        first = table.first_pictures(split)
+        locate, store = TablePictures(options.search, place, split, first), options.search.store
+        if not any(store.path(locate(cell)[0]).is_file() for cell in first) or not has_labels(
+            table
+        ):
+            return False
+        # A competition's test table may give all its pictures one label, as a placeholder.
+        labels = table.labels()
+        one = next(labels)
+        return any(other != one for other in labels)
+    except Unsettled:
+        return True
+    except DataError:
+        return False
+
+
+def _plainest(places: list[str]) -> list[str]:
+    """`train.csv`, where there is also a `train_folds.csv`."""
+    return [place for place in places if is_split_name(Path(place).stem)] or places
