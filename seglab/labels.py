@@ -14,7 +14,7 @@ import cv2
 import numpy as np
 
 from seglab.errors import ConfigError, DataError, Fault
-from seglab.sample import Array
+from seglab.sample import Array, Label, classes_of
 from seglab.wording import counted
 
 Colour = tuple[int, int, int]
@@ -62,6 +62,18 @@ class LabelScheme:
     def dtype(self) -> type[np.unsignedinteger[Any]]:
         """The type of an encoded class mask."""
         return np.uint8 if self.ignore_label <= 255 else np.uint16
+
+    def name_of(self, label: Label) -> str:
+        """What a picture's class is called, or its classes."""
+        return " | ".join(self.names[number] for number in classes_of(label)) or "(no class)"
+
+    def target_of(self, label: Label) -> Array:
+        """A label as batches hold it: the class's number, or 0 or 1 for each class."""
+        if not isinstance(label, tuple):
+            return np.array(label, np.int32)
+        target = np.zeros(self.num_classes, np.int32)
+        target[list(label)] = 1
+        return target
 
     def encode(self, raw_mask: Array, file: object = "mask") -> Array:
         """Turn a mask as stored into class numbers, or opacity. A stray label is a DataError."""

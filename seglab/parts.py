@@ -27,6 +27,7 @@ HOMES = {
     "Logging": "training.curves",
     "SegmentationTask": "tasks.segmentation",
     "ClassificationTask": "tasks.classification",
+    "MultiLabelTask": "tasks.multi_label",
 }
 
 

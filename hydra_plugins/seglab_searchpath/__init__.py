@@ -11,6 +11,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from seglab.locations import config_folder
 from seglab.models.pretraining import preprocessing_of
+from seglab.task_kinds import OF_PIXELS, TASK_KINDS
 
 
 def by_task(segmentation: str, classification: str, *, _root_: DictConfig) -> str:
@@ -19,10 +20,16 @@ def by_task(segmentation: str, classification: str, *, _root_: DictConfig) -> st
     There `_root_` holds the choices made so far, one of which is the data set's `dataset/task`.
     """
     classifies = any(
-        "dataset/task" in str(group) and choice == "classification"
+        "dataset/task" in str(group) and not TASK_KINDS.get(str(choice), OF_PIXELS).has_masks
         for group, choice in _root_.items_ex(resolve=False)
     )
     return classification if classifies else segmentation
+
+
+def by_labels(one: str, several: str, *, _parent_: DictConfig) -> str:
+    """In the `dataset` or `task` group, the value that suits `dataset.multi_label`."""
+    dataset = _parent_._get_parent().get("dataset") or {}  # type: ignore[union-attr]
+    return several if dataset.get("multi_label") else one
 
 
 def by_encoder(usual: float, vit: float, frozen_vit: float, *, _parent_: DictConfig) -> float:
@@ -49,7 +56,7 @@ def _beside(group: str, node: Any) -> Any:
     return {} if node is None else node._get_parent()
 
 
-for resolver in (by_task, by_encoder, pretrained):
+for resolver in (by_task, by_labels, by_encoder, pretrained):
     OmegaConf.register_new_resolver(f"seglab.{resolver.__name__}", resolver, replace=True)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from seglab.errors import ConfigError
-from seglab.sample import NO_LABEL, Array, Batch, Sample
+from seglab.sample import NO_LABEL, Array, Batch, Label, Sample
 
 if TYPE_CHECKING:
     from seglab.labels import LabelScheme
@@ -35,7 +35,7 @@ class BatchFormat:
     """None leaves the choice to the recipe."""
     valid_masks: bool = False
     """Add `valid_masks` even where the mask itself shows what is ignored."""
-    target_transform: Callable[[int], Any] | None = None
+    target_transform: Callable[[Any], Any] | None = None
 
     def check(self, labels: LabelScheme) -> None:
         """Refuse a mask format that cannot hold these classes."""
@@ -91,8 +91,9 @@ class BatchBuilder:
             dtype = np.promote_types(mask.dtype, np.min_scalar_type(like.ignore_label))
             return np.full(mask.shape, like.ignore_label, dtype)
 
-        label = None if like.label is None else NO_LABEL
-        self.add(replace(like, mask=ignored(like.mask), truth=ignored(like.truth), label=label), -1)
+        self.add(replace(like, mask=ignored(like.mask), truth=ignored(like.truth)), -1)
+        if like.label is not None:
+            self._small["label"][-1] = np.full_like(self._small["label"][-1], NO_LABEL)
 
     def batch(self) -> Batch:
         """The batch of the samples added so far."""
@@ -113,13 +114,9 @@ class BatchBuilder:
                 "Add a step that fixes the size, such as '+transforms.train.resize.size=[H,W]'."
             )
 
-    def _target(self, label: int) -> Array:
+    def _target(self, label: Label) -> Array:
         transform = self._layout.target_transform
-        if transform is None:
-            return np.array(label, np.int32)
-        if label == NO_LABEL:
-            return np.full_like(np.asarray(transform(0)), NO_LABEL)
-        return np.asarray(transform(label))
+        return self._labels.target_of(label) if transform is None else np.asarray(transform(label))
 
     def _note(self, key: str, value: Any) -> None:
         self._small.setdefault(key, []).append(value)

@@ -94,10 +94,10 @@ def _decode(content: Any, length: int) -> Sample:
             for name, (shape, dtype, start) in places.items()
         }
 
-    rows = description["placement"]
+    rows, label = description["placement"], description["label"]
     return Sample(
         id=description["id"],
-        label=description["label"],
+        label=tuple(label) if isinstance(label, list) else label,
         ignore_label=description["ignore_label"],
         placement=rows and Placement.from_rows(rows),
         extras=views(description["extras"]),

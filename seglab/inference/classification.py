@@ -40,19 +40,33 @@ class Classifier:
 
     @torch.no_grad()
     def predict(self, images: Tensor) -> Tensor:
-        """The (N, K) logarithms of the class probabilities of (N, C, H, W) images."""
+        """The (N, K) logits of the mean class probabilities of (N, C, H, W) images."""
         images = images.to(device_of(self.model)).float()
         views = [images, images.flip(-1)] if self.tta.flip else [images]
-        each = torch.stack([self.model(view).float().log_softmax(1) for view in views])
-        return each.logsumexp(0).log_softmax(1)
+        return self.mean([self.model(view).float() for view in views])
+
+    @staticmethod
+    def mean(logits: Sequence[Tensor]) -> Tensor:
+        """The logarithms of the mean of the probabilities that each of these logits gives."""
+        return torch.stack(list(logits)).log_softmax(-1).logsumexp(0).log_softmax(-1)
 
 
 @dataclass(frozen=True, eq=False)
-class Classification:
+class Probabilities:
     """How probable each class is for a picture."""
 
     probabilities: Array
     labels: LabelScheme
+
+    def top(self, count: int = 5) -> list[tuple[str, float]]:
+        """The most probable classes by name, best first."""
+        ranked = np.argsort(-self.probabilities, kind="stable")[:count]
+        return [(self.labels.names[number], float(self.probabilities[number])) for number in ranked]
+
+
+@dataclass(frozen=True, eq=False)
+class Classification(Probabilities):
+    """The probabilities of classes of which a picture has exactly one."""
 
     @property
     def label(self) -> int:
@@ -68,11 +82,6 @@ class Classification:
     def probability(self) -> float:
         """The probability of that class."""
         return float(self.probabilities[self.label])
-
-    def top(self, count: int = 5) -> list[tuple[str, float]]:
-        """The most probable classes by name, best first."""
-        ranked = np.argsort(-self.probabilities, kind="stable")[:count]
-        return [(self.labels.names[number], float(self.probabilities[number])) for number in ranked]
 
     def __repr__(self) -> str:
         return f"Classification({self.name!r}, probability {self.probability:.3f})"
@@ -94,9 +103,17 @@ class ClassificationPredictor(Predictor):
         for member in members:
             _, images, normalise = member.prepare(sample)
             each.append(member.engine.predict(normalise(images))[0])
-        return torch.stack(each).logsumexp(0).log_softmax(0).cpu()
+        return self.engine.mean(each).cpu()
 
-    def result(self, sample: Sample, prediction: Tensor) -> Classification:
+    def header(self) -> tuple[str, ...]:
+        """The titles of the table's columns, after that of the files."""
+        return "class", "label", "probability"
+
+    def cells(self, result: Any) -> tuple[Any, ...]:
+        """A result under those titles."""
+        return result.name, result.label, round(result.probability, 6)
+
+    def result(self, sample: Sample, prediction: Tensor) -> Probabilities:
         return Classification(prediction.exp().numpy(), self.labels)
 
     def files(self, names: Sequence[str], options: PredictOptions) -> dict[str, list[str]]:
@@ -105,6 +122,6 @@ class ClassificationPredictor(Predictor):
     def write(
         self, results: Iterable[tuple[str, Classification]], options: PredictOptions, save: Save
     ) -> None:
-        rows = [(name, got.name, got.label, round(got.probability, 6)) for name, got in results]
+        rows = [(name, *self.cells(got)) for name, got in results]
         if rows:
-            save(rows[0][0], 0, as_csv(("file", "class", "label", "probability"), rows))
+            save(rows[0][0], 0, as_csv(("file", *self.header()), rows))

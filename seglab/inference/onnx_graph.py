@@ -50,7 +50,7 @@ class RawModel(nn.Module):
 
     def __init__(self, predictor: Predictor, example: Sample) -> None:
         super().__init__()
-        self.model = predictor.model
+        self.model, self.decide = predictor.model, predictor.decide
         self.segments = predictor.dataset.has_masks
         self.limit = float(np.iinfo(example.image.dtype).max)
         self.steps = predictor.pipeline.steps
@@ -81,7 +81,7 @@ class RawModel(nn.Module):
             logits = _resize(_cut(logits, planes.corner, planes.shown), size, "bilinear", False)
         if self.segments and int(logits.shape[1]) == 1:
             logits = torch.cat([torch.zeros_like(logits), logits], 1)
-        return logits, logits.argmax(1), planes.values
+        return logits, self.decide(logits), planes.values
 
 
 def size_of(values: Tensor) -> Tensor:

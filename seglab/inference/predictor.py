@@ -127,6 +127,11 @@ class Predictor(ABC):
     def engine(self) -> Any:
         return self.engine_for(self.model, self.labels, self.windows, self.tta)
 
+    @staticmethod
+    def decide(logits: Tensor) -> Tensor:
+        """The classes that a batch's logits stand for, as an exported graph gives them."""
+        return logits.argmax(1)
+
     def __repr__(self) -> str:
         kind = f"{len(self.members)} runs" if self.others else self.pipeline
         return f"Predictor({self.task}, {self.labels.num_classes} classes, {kind})"

@@ -134,5 +134,5 @@ def _gallery(checks: Mapping[str, SplitCheck]) -> Iterator[Thumbnail]:
         source, readable = check.source, check.readable
         for index in readable[:: max(1, len(readable) // THUMBNAILS)][:THUMBNAILS]:
             label = source.stored(index).label
-            name = "" if label is None else f" ({source.labels.names[label]})"
+            name = "" if label is None else f" ({source.labels.name_of(label)})"
             yield from thumbnails.of_sample(source, index, f"{split}: {source.id(index)}{name}")

@@ -41,7 +41,7 @@ def conflicting_labels(splits: Splits, source: Source) -> Iterator[Fault]:
     fix = "Keep each picture in the one class that is right."
     for first, second in identical_pairs(splits.contents(source).looks[source.positions]):
         if (label := source.label(first)) is not None and label != source.label(second):
-            detail = f"is also in class '{source.labels.names[label]}', as {source.name(first)}"
+            detail = f"is also in class '{source.labels.name_of(label)}', as {source.name(first)}"
             yield Fault("one picture in two classes", source.stored(second).image.name, detail, fix)
 
 

@@ -111,12 +111,12 @@ def _caption(shot: Shot, labels: LabelScheme) -> str:
     if shot.second is not None:
         parts = (shot.share, shot.sample), (1 - shot.share, shot.second)
         return "\n".join(f"{share:.0%} {_subject(sample, labels)}" for share, sample in parts)
-    label = "" if shot.sample.label is None else f"{labels.names[shot.sample.label]}, "
+    label = "" if shot.sample.label is None else f"{labels.name_of(shot.sample.label)}, "
     return f"{_short(shot.caption)}\n{label}{width}x{height}"
 
 
 def _subject(sample: Sample, labels: LabelScheme) -> str:
-    return _short(sample.id) if sample.label is None else labels.names[sample.label]
+    return _short(sample.id) if sample.label is None else labels.name_of(sample.label)
 
 
 def _short(path: str) -> str:

@@ -10,7 +10,7 @@ from seglab.errors import DataError, Fault
 from seglab.inspection.blended_masks import blending_fault
 from seglab.inspection.value_counts import Value, ValueCounts, count_values, meanings
 from seglab.labels import Colour, LabelScheme
-from seglab.sample import Array, Sample, Size
+from seglab.sample import Array, Sample, Size, classes_of
 from seglab.sources.base import Source, Stored
 from seglab.sources.cityscapes_labels import (
     CITYSCAPES,
@@ -60,7 +60,7 @@ def check_sample(source: Source, index: int) -> SampleCheck:
         _measure(check, sample)
         mask = sample.mask
     if stored.label is not None:
-        check.values = {stored.label: 1}
+        check.values = dict.fromkeys(classes_of(stored.label), 1)
     _check_mask(check, source, stored, mask)
     return check
 

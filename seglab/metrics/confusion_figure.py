@@ -22,8 +22,13 @@ CELL_INCHES = 0.34
 NAME_LENGTH = 24
 
 
-def confusion_figure(confusions: Confusions, labels: LabelScheme) -> Figure:
-    """What each class was taken for, in per cent. Of many classes, those confused most."""
+def confusion_figure(
+    confusions: Confusions, labels: LabelScheme, truths: Mapping[int, int] | None = None
+) -> Figure:
+    """What each class was taken for, in per cent. Of many classes, those confused most.
+
+    `truths` is how often each class occurs, where that is not the sum of its row.
+    """
     from matplotlib.figure import Figure
 
     totals, errors = np.zeros(labels.num_classes), Counter[int]()
@@ -31,6 +36,9 @@ def confusion_figure(confusions: Confusions, labels: LabelScheme) -> Figure:
         totals[true] += count
         errors[true] += count * (true != predicted)
         errors[predicted] += count * (true != predicted)
+    for true, count in (truths or {}).items():
+        totals[true] = count
+        errors[true] += count - confusions.get((true, true), 0)
     shown = sorted(number for number, _ in errors.most_common(MOST_CLASSES))
     counts = [[confusions.get((true, predicted), 0) for predicted in shown] for true in shown]
     shares = 100 * ratio(counts, totals[shown, None])

@@ -17,7 +17,6 @@ from seglab.inference.cityscapes import is_cityscapes
 from seglab.inference.destination import Destination
 from seglab.inference.predictor import Predictor, as_tensor
 from seglab.metrics.cityscapes import InstanceCounts, with_official_scores
-from seglab.metrics.confusion_figure import confusion_figure
 from seglab.metrics.review import Review
 from seglab.metrics.scorers import Scored, Scorer, SegmentationScorer
 from seglab.metrics.scores import Scores
@@ -76,7 +75,7 @@ def score(
 def write_results(scores: Scores, review: Review, output: Output) -> None:
     """Write the scores, the table of images and the two figures."""
     figures = {
-        CONFUSION: confusion_figure(review.confusions(), review.labels),
+        CONFUSION: review.confusion_figure(),
         WORST: review.figure(),
     }
     for name, figure in figures.items():
@@ -113,9 +112,9 @@ def _one_by_one(
             continue
         prepared, images, _ = predictor.prepare(sample)
         batch = {"image": images, "index": torch.tensor([position])}
-        if prepared.truth is None:
-            batch["label"] = torch.tensor([sample.label])
-        else:
+        if sample.label is not None:
+            batch["label"] = as_tensor(source.labels.target_of(sample.label)[None])
+        elif prepared.truth is not None:
             batch["truth"] = as_tensor(prepared.truth)[None]
             batch["placement"] = torch.tensor([prepared.placement])
         judges = list(itertools.compress(predictor.members, chosen.judges[position]))

@@ -24,14 +24,21 @@ def resampled_interval(counts: Array, score: Callable[[Array], Array]) -> Interv
     `score` takes rows of summed counts. The percentiles are moved apart as Student's t moves them,
     since few groups would otherwise seem surer than they are.
     """
+    counts = counts[counts.any(axis=1)].astype(np.float64)
+    return reweighted_interval(len(counts), lambda draws: score(draws @ counts))
+
+
+def reweighted_interval(
+    groups: int, score: Callable[[Array], Array], resamples: int = RESAMPLES
+) -> Interval:
+    """The same for any `score`, which takes rows of how often each group was drawn."""
     from scipy.special import stdtrit
 
-    counts = counts[counts.any(axis=1)].astype(np.float64)
-    groups, value = len(counts), float(score(counts.sum(0, keepdims=True))[0])
     if groups < 2:
         return 0.0, 1.0
-    draws = np.random.default_rng(0).multinomial(groups, np.full(groups, 1 / groups), RESAMPLES)
-    low, high = np.quantile(score(draws @ counts), [TAIL, 1 - TAIL]).tolist()
+    value = float(score(np.ones((1, groups)))[0])
+    draws = np.random.default_rng(0).multinomial(groups, np.full(groups, 1 / groups), resamples)
+    low, high = np.quantile(score(draws), [TAIL, 1 - TAIL]).tolist()
     if math.isclose(low, high):  # All groups agree, as when there is no mistake at all.
         return wilson_interval(value, groups)
     widening = math.sqrt(groups / (groups - 1)) * stdtrit(groups - 1, 1 - TAIL) / NORMAL_QUANTILE

@@ -12,10 +12,10 @@ import numpy as np
 from torch import Tensor
 
 from seglab.drawing import classes_in, overlay, panel_figure
-from seglab.metrics.confusion_figure import Confusions
+from seglab.metrics.confusion_figure import Confusions, confusion_figure
 from seglab.metrics.scorers import Scored, placements_of, truths_of
 from seglab.metrics.scores import ConfusionMatrix
-from seglab.sample import Array, Batch, Size
+from seglab.sample import Array, Batch, Label, Size, classes_of
 from seglab.sources.base import Source
 from seglab.transforms.resample import Kernel, resize, resize_nearest
 
@@ -32,8 +32,8 @@ class Result(NamedTuple):
 
     merit: float
     position: int
-    truth: int
-    predicted: int
+    truth: Label
+    predicted: Label
     """Of a mask, the two classes that are mistaken for each other on most pixels."""
     cells: tuple[Any, ...]
 
@@ -64,19 +64,22 @@ class Review(ABC):
     def figure(self) -> Figure:
         """The worst images."""
 
+    def confusion_figure(self) -> Figure:
+        """The picture of the confusions."""
+        return confusion_figure(self.confusions(), self.labels)
+
     def rows(self) -> list[tuple[Any, ...]]:
         """A line of the table for each image, worst first."""
         return [(self.source.id(each.position), *each.cells) for each in sorted(self._results)]
 
     def disputes(self) -> dict[int, dict[str, Any]]:
         """How far each image's label is doubted, by its position."""
-        names = self.labels.names
         return {
             at: {
                 "file": self.source.name(at),
                 "dispute": round(1 - merit, 6),
-                "label": names[a],
-                "predicted": names[b],
+                "label": self.labels.name_of(a),
+                "predicted": self.labels.name_of(b),
             }
             for merit, at, a, b, _ in sorted(self._results)
         }
@@ -162,7 +165,7 @@ class ClassificationReview(Review):
             self._results.append(Result(probability, position, truth, predicted, cells))
 
     def confusions(self) -> Confusions:
-        return Counter((each.truth, each.predicted) for each in self._results)
+        return Counter((classes_of(e.truth)[0], classes_of(e.predicted)[0]) for e in self._results)
 
     def panels(self) -> list[tuple[int, list[Array]]]:
         worst = [(each.position, self.source[each.position]) for each in self._worst]
@@ -171,10 +174,10 @@ class ClassificationReview(Review):
         ]
 
     def figure(self) -> Figure:
-        pictures, names = [panels[0] for _, panels in self.panels()], self.labels.names
+        pictures, names = [panels[0] for _, panels in self.panels()], self.labels.name_of
         captions = [
-            f"{self.source.id(at)}\ntruth: {names[truth]} ({merit:.0%})\n"
-            f"predicted: {names[predicted]}"
+            f"{self.source.id(at)}\ntruth: {names(truth)} ({merit:.0%})\n"
+            f"predicted: {names(predicted)}"
             for merit, at, truth, predicted, _ in self._worst
         ]
         starts = range(0, len(pictures), PICTURES_IN_A_ROW)

@@ -28,7 +28,7 @@ class Scored(NamedTuple):
     position: int
     """In the split."""
     prediction: Tensor
-    """A class map, or the logarithms of the class probabilities."""
+    """A class map, or the logits of a picture's class probabilities."""
     counts: Tensor | None = None
     """A class map's confusion matrix."""
     agreement: Agreement | None = None
@@ -87,11 +87,20 @@ class Scorer(ABC):
         return {name: value for number, (name, value) in named if number != self.labels.void_class}
 
     def _common(
-        self, hits: Array, truths: Array, claims: Array, resolution: str, method: dict[str, Any]
+        self,
+        hits: Array,
+        truths: Array,
+        claims: Array,
+        resolution: str,
+        method: dict[str, Any],
+        overlap: str = "dice",
     ) -> dict[str, Any]:
-        """The fields of `Scores` that follow from each class's counts in the same way."""
+        """The fields of `Scores` that follow from each class's counts in the same way.
+
+        `overlap` is the name of the score that is known both as Dice and as F1.
+        """
         by_class = {
-            "dice": self._by_name(ratio(2 * hits, truths + claims)),
+            overlap: self._by_name(ratio(2 * hits, truths + claims)),
             # A class that occurs and is never predicted must lower the mean, not drop out of it.
             "precision": self._by_name(ratio(hits, np.maximum(claims, truths > 0))),
             "recall": self._by_name(ratio(hits, truths)),

@@ -22,7 +22,8 @@ from seglab.wording import counted
 PIXELS_AT_ONCE = 2**22
 MOST_ROWS_SHOWN = 200
 ABSENT_NAMED = 12
-BY_CLASS = {"miou": "IoU"}
+BY_CLASS = {"miou": "IoU", "map": "AP"}
+IN_COLUMNS = ("dice", "f1", "precision", "recall")
 PROTOCOL_NOTES = {
     "skipped_files": "Unreadable, and left out: {:,}.",
     "left_out_as_trained_on": "Left out, as the model was trained on them: {:,}.",
@@ -33,7 +34,10 @@ PROTOCOL_NOTES = {
 TITLES = {
     "miou": "mIoU",
     "accuracy": "accuracy",
+    "map": "mAP",
     "dice": "Dice",
+    "f1": "F1",
+    "micro_f1": "micro F1",
     "precision": "precision",
     "recall": "recall",
     "pixel_accuracy": "pixel accuracy",
@@ -197,7 +201,7 @@ class Scores:
     def table(self) -> Group:
         """The scores in per cent: by class, then over the split."""
         columns = {BY_CLASS.get(self.name, self.name): self.per_class}
-        for name in ("dice", "precision", "recall"):
+        for name in IN_COLUMNS:
             if f"per_class_{name}" in self.breakdowns:
                 columns[name] = self.breakdowns[f"per_class_{name}"]
         names = [name for name, value in self.per_class.items() if not math.isnan(value)]
@@ -215,7 +219,7 @@ class Scores:
         means = (percent(self.others[name]) for name in list(columns)[1:])
         table.add_row(TITLES[self.name], percent(self.value), *means, style="bold")
         for name, value in self.others.items():
-            if name not in ("dice", "precision", "recall"):
+            if name not in IN_COLUMNS:
                 table.add_row(TITLES.get(name, name), percent(value))
         return Group(table, Text("\n".join(notes)))
 

@@ -19,7 +19,7 @@ from seglab.errors import DataError
 from seglab.likeness.imprints import IMPRINT_BYTES
 from seglab.likeness.signature import Signature
 from seglab.parallel import MOST_THREADS, available_cores
-from seglab.sample import Array
+from seglab.sample import Array, Label, classes_of
 from seglab.sources.base import Source
 from seglab.sources.files import FileSource
 from seglab.sources.stamps import digest_of, is_settled, stamp_of
@@ -57,7 +57,7 @@ class Contents:
             if value:
                 rows[index] = np.frombuffer(value, HASHES)[0]
         if len(rows) and self.source.label(0) is not None:
-            rows["labels"] = [self.source.label(index) for index in self._indices]
+            rows["labels"] = [_as_number(self.source.label(index)) for index in self._indices]
         return rows
 
     @cached_property
@@ -86,7 +86,7 @@ class Contents:
         """The classes that each sample shows; None if its mask is faulty."""
         source = self.source
         if len(source) and source.label(0) is not None:
-            return [(source.label(index) or 0,) for index in self._indices]
+            return [classes_of(source.label(index)) for index in self._indices]
         found: list[tuple[int, ...] | None] = [()] * len(source)
         if not source.labels.num_classes or not self.compared:
             return found
@@ -192,6 +192,12 @@ def code_version() -> bytes:
     )
     files = sorted(file for pattern in patterns for file in package.glob(pattern))
     return digest_of(([file.read_bytes() for file in files], cv2.__version__))
+
+
+def _as_number(label: Label | None) -> int | None:
+    if isinstance(label, tuple):
+        return int.from_bytes(_hash([repr(label).encode()]), "little") >> 1
+    return label
 
 
 def _hash(parts: Iterable[bytes | memoryview]) -> bytes:

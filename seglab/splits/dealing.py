@@ -72,7 +72,8 @@ class _Choice:
                 continue
             best = min(free, key=lambda group: -sum(not self._held[c] for c in group.classes))
             # In classification each class needs a group of its own, whatever the share.
-            needed = not of_masks and not any(self._held[c] for c in best.classes)
+            is_new = best.size == 1 or not any(self._held[c] for c in best.classes)
+            needed = not of_masks and is_new
             if self._size + best.size <= (
                 self._total / 2 if needed else LARGEST_OVERSHOOT * wanted
             ):

@@ -14,7 +14,7 @@ from seglab.errors import ConfigError
 from seglab.likeness.copies import find_copies
 from seglab.likeness.frames import find_runs
 from seglab.progress import with_progress
-from seglab.sample import Array
+from seglab.sample import Array, classes_of
 from seglab.sources.base import Source
 from seglab.sources.stamps import digest_of
 from seglab.splits.contents import Contents, code_version
@@ -80,7 +80,7 @@ class Links:
         return [
             path[1:]
             if len(folders_of[label]) == len(labels_in[path[:1]]) == 1
-            else tuple(folder for folder in path if folder != names[label or 0])
+            else tuple(part for part in path if part not in (names[n] for n in classes_of(label)))
             for path, label in zip(paths, labels, strict=True)
         ]
 

@@ -74,7 +74,7 @@ class Ranking:
 
     @property
     def metric_title(self) -> str:
-        return "mIoU" if self.metric == "miou" else self.metric
+        return {"miou": "mIoU", "map": "mAP"}.get(self.metric, self.metric)
 
     @property
     def folds(self) -> int | None:

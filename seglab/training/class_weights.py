@@ -9,7 +9,7 @@ from torch import Tensor
 from seglab.class_balance import frequency_weights
 from seglab.data.module import DataModule
 from seglab.errors import DataError
-from seglab.sample import Array
+from seglab.sample import Array, classes_of
 from seglab.sources.base import Source
 from seglab.training.losses import Loss, WeightedLoss
 
@@ -24,7 +24,7 @@ def class_weights(loss: Loss, data: DataModule) -> Tensor | None:
         return None if loss.class_weights is None else torch.tensor(loss.class_weights)
     source = data.source("train")
     if not data.dataset.has_masks:
-        labels = np.array([source.label(index) for index in range(len(source))])
+        labels = [n for index in range(len(source)) for n in classes_of(source.label(index))]
         counts = np.bincount(labels, minlength=data.labels.num_classes)
     else:
         counts = _pixel_counts(source, data.dataset.skip_unreadable)

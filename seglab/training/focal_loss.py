@@ -1,4 +1,4 @@
-"""The focal loss of Lin et al. (2017), over a softmax."""
+"""The focal loss of Lin et al. (2017), over a softmax or over a sigmoid for each class."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from seglab.errors import ConfigError
 from seglab.labels import LabelScheme
-from seglab.training.losses import TINY, WeightedLoss, check_not_matting
+from seglab.training.losses import TINY, WeightedLoss, check_not_matting, mean_over_classes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,7 +32,15 @@ class Focal(WeightedLoss):
 
     def compute(self, logits: Tensor, target: Tensor, valid: Tensor, weights: Tensor) -> Tensor:
         losses = F.cross_entropy(logits, target, reduction="none")
-        # At 0, a power below 1 has no gradient.
-        focus = (1 - (-losses).exp()).clamp(min=TINY) ** self.gamma
         shares = weights[target] * valid
-        return (focus * losses * shares).sum() / shares.sum().clamp(min=TINY)
+        return (self._focused(losses) * shares).sum() / shares.sum().clamp(min=TINY)
+
+    def compute_multi_label(
+        self, logits: Tensor, target: Tensor, valid: Tensor, weights: Tensor
+    ) -> Tensor:
+        losses = F.binary_cross_entropy_with_logits(logits, target, reduction="none")
+        return mean_over_classes(self._focused(losses), valid, weights)
+
+    def _focused(self, losses: Tensor) -> Tensor:
+        # At 0, a power below 1 has no gradient.
+        return (1 - (-losses).exp()).clamp(min=TINY) ** self.gamma * losses

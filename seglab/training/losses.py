@@ -33,6 +33,18 @@ class Loss(ABC):
     def compute(self, logits: Tensor, target: Tensor, valid: Tensor, weights: Tensor) -> Tensor:
         """The loss of a batch. `target` is 0 wherever `valid` is false; `weights` is by class."""
 
+    def compute_multi_label(
+        self, logits: Tensor, target: Tensor, valid: Tensor, weights: Tensor
+    ) -> Tensor:
+        """The same for pictures with several classes, whose `target` is 0 or 1 for each."""
+        if self.mask_format != "multilabel_bce":
+            raise ConfigError(
+                "loss: this one takes one class a picture. For dataset.multi_label=true, use "
+                "loss=cross_entropy, loss=focal or a loss such as torch.nn.BCEWithLogitsLoss. If "
+                "yours takes 0 or 1 for each class, add ++loss.mask_format=multilabel_bce."
+            )
+        return self.compute(logits, target, valid, weights)
+
     def check(self, has_masks: bool, labels: LabelScheme | None = None) -> None:
         """Refuse a kind of data, or once they are known the labels, that this loss cannot train."""
         if self.mask_format == "bce" and not has_masks:
@@ -118,6 +130,13 @@ class CrossEntropy(WeightedLoss):
             return loss + self.dice_weight * Dice().compute(logits, target, valid, weights)
         return loss
 
+    def compute_multi_label(
+        self, logits: Tensor, target: Tensor, valid: Tensor, weights: Tensor
+    ) -> Tensor:
+        smoothed = target + self.label_smoothing * (0.5 - target)
+        losses = F.binary_cross_entropy_with_logits(logits, smoothed, reduction="none")
+        return mean_over_classes(losses, valid, weights)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Dice(Loss):
@@ -150,7 +169,8 @@ class BinaryCrossEntropy(Loss):
     mask_format: Literal["bce", "multilabel_bce"] = "bce"
 
     def check(self, has_masks: bool, labels: LabelScheme | None = None) -> None:
-        check_masks(has_masks)
+        if self.mask_format == "bce":
+            check_masks(has_masks)
         super().check(has_masks, labels)
 
     def compute(self, logits: Tensor, target: Tensor, valid: Tensor, weights: Tensor) -> Tensor:
@@ -192,6 +212,9 @@ class Criterion(nn.Module):
         """The loss against the targets whose keys start with `prefix`."""
         has_masks, numbers = "mask" in batch, self.loss.mask_format == "ssce"
         target = batch[prefix + ("mask" if has_masks else "label")]
+        if not has_masks and target.ndim == 2:
+            valid, target = target[:, 0] != NO_LABEL, target.float().clamp(min=0)
+            return self.loss.compute_multi_label(logits, target, valid, self.weights)
         target = target.float() if target.is_floating_point() else target.long()
         if has_masks and not numbers:
             valid = batch[prefix + "valid_masks"]
@@ -199,6 +222,12 @@ class Criterion(nn.Module):
             valid = target != (self.ignore_label if has_masks else NO_LABEL)
             target = target * valid if numbers else probabilities(target, logits)
         return self.loss.compute(logits, target, valid, self.weights)
+
+
+def mean_over_classes(losses: Tensor, valid: Tensor, weights: Tensor) -> Tensor:
+    """The mean of (N, K) losses over the valid pictures, with each class by its weight."""
+    shares = valid[:, None] * weights
+    return (losses * shares).sum() / shares.sum().clamp(min=TINY)
 
 
 def check_masks(has_masks: bool) -> None:

@@ -115,7 +115,7 @@ def sendable(batches: type[TrainingBatches | ValidationBatches], data: DataModul
 def logits_by_row(outputs: Batch, batch: Batch) -> Tensor:
     """The runtime's logits in the order of the host's batch, where fillers come last."""
     key = "index" if "index" in batch else "label"
-    rows = (outputs[key] < 0).argsort(stable=True)
+    rows = (outputs[key].reshape(len(outputs[key]), -1)[:, 0] < 0).argsort(stable=True)
     if outputs[key][rows].tolist() != batch[key].tolist():
         raise SeglabError(
             "The input workers and this machine read different validation images. "
