@@ -17,6 +17,7 @@ from seglab.inspection.suggested_overrides import starting_overrides
 from seglab.parallel import in_parallel
 from seglab.progress import with_progress
 from seglab.sources.base import NO_CLASSES, DataSet, Source
+from seglab.sources.classification.unsettled import Advised
 from seglab.sources.storage import is_picture
 from seglab.splits.splits import Splits
 
@@ -27,7 +28,10 @@ ILLUSTRATED_FINDINGS = 24
 def check_dataset(dataset: DataSet, threads: int = 1) -> Report:
     """Check every split. The files are only ever read."""
     root = dataset.folder()
-    labels = dataset.labels() if dataset.has_classes else NO_CLASSES
+    try:
+        labels = dataset.labels() if dataset.has_classes else NO_CLASSES
+    except Advised as advice:
+        return _only_advice(dataset, advice)
     splits = Splits(dataset, labels)
     sources, faults = _scan(splits)
     checks = {split: _check_split(split, source, threads) for split, source in sources.items()}
@@ -50,6 +54,20 @@ def check_dataset(dataset: DataSet, threads: int = 1) -> Report:
         gallery=tuple(itertools.islice(_gallery(checks), 2 * THUMBNAILS)),
         division=splits.division if "val" in sources else None,
         data=splits,
+    )
+
+
+def _only_advice(dataset: DataSet, advice: Advised) -> Report:
+    readable = replace(dataset, **advice.options)  # type: ignore[arg-type]
+    return Report(
+        root=str(dataset.folder()),
+        task=dataset.task,
+        labels=NO_CLASSES,
+        findings=tuple(group(advice.faults, "error")),
+        splits={},
+        stored=label_faults.values_found([]),
+        overrides=advice.overrides,
+        data=Splits(readable, readable.labels()),  # The report is kept out of its folders.
     )
 
 

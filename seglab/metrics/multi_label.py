@@ -80,7 +80,9 @@ def _interval(logits: Array, truths: Array, units: Array, value: float) -> Inter
         return np.where(np.isnan(found), value, found)  # A draw may hold no class at all.
 
     draws = min(max(MOST_SCORES_RESAMPLED // logits.size, FEWEST_RESAMPLES), RESAMPLES)
-    resampled = reweighted_interval(int(units.max()) + 1, means, draws)
+    low, high = reweighted_interval(int(units.max()) + 1, means, draws)
+    # Few pictures flatter a class's score. Resamples are flattered again, by about as much.
+    resampled = max(min(low, 2 * value - high), 0.0), high
     # Resampling cannot draw a mistake that was not made, least of all in a class of few pictures.
     shown = truths.sum(0)[truths.any(0)]
     trials = round(len(shown) ** 2 / float((1 / shown).sum()))

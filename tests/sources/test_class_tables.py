@@ -86,6 +86,7 @@ def test_a_column_of_classes_is_read(table, header, row, pictures):
     ("header", "row"),
     [
         ("filename, rust, scab, leaf spot", lambda n, x: f"{n}.jpg, {one_hot(x, mark=', ')}"),
+        ("file,rust,scab,leaf spot\n(name),a,b,c", lambda n, x: f"{n}.jpg,{one_hot(x)}"),
         ("id;rust;scab;leaf spot", lambda n, x: f"{n};{one_hot(x, words=('', 'x'), mark=';')}"),
         ("id,rust,scab,leaf spot", lambda n, x: f"{n},{one_hot(x, words=('-1', '1'))}"),
         (
@@ -224,6 +225,15 @@ def test_rival_columns_are_offered_and_none_is_guessed(table, header, row, colum
         table(header, rows, labels).labels()
     assert "Start from" not in str(error.value)
     assert read(table(header, rows, labels, label_column=column)) == labels
+
+
+def test_no_advice_leaves_out_a_column_that_may_be_a_class(table):
+    def rows(number, classes):
+        return f"{number}.jpg,{flags(classes)},{[0, 1, 0.5][number % 3]}"
+
+    with pytest.raises(DataError, match="several columns") as error:
+        table("file,rust,scab,mite,rot", rows, SEVERAL).labels()
+    assert "Start from" not in str(error.value)
 
 
 def test_a_telling_title_is_advised(table, advised):

@@ -20,6 +20,7 @@ def listed(tmp_path, save):
     ("labels", "cause"),
     [
         ("cat dog Cat cat", "differs from the class 'cat'"),
+        ("cat dog cat. cat", "differs from the class 'cat'"),
         ("a_b dog A-b a_b", "differs from the class 'a_b'"),
         *((f"cat dog {gap}", "missing value") for gap in ("NA", "nan", "NULL", "-1", "?", "#N/A")),
         ("0 1 NaN", "missing value"),

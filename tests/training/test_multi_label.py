@@ -80,6 +80,17 @@ def test_ranks_add_up_to_the_whole_and_an_absent_class_is_left_out():
     assert scores["not_scored"] == ["d"]
 
 
+def test_the_interval_holds_the_score_of_endless_data():
+    def scores(seed, count):
+        return scorer_of(*outcome(seed, count)).scores("val", "own")
+
+    logits, truths = (each.numpy() for each in outcome(99, 50_000))
+    endless = average_precisions(logits, truths > 0, np.zeros(50_000, int), np.ones((1, 1))).mean()
+    intervals = [scores(seed, 40).interval for seed in range(20)]
+    assert sum(low <= endless <= high for low, high in intervals) >= 18
+    assert np.mean([high - low for low, high in intervals]) < 0.45
+
+
 def test_copies_in_one_group_do_not_narrow_the_interval():
     logits, truths = (each.repeat(8, 1) for each in outcome(0))
     apart, grouped = (
@@ -136,7 +147,10 @@ def test_a_table_goes_through_every_command(album, seglab_cli, tmp_path):
         album.save(f"images/{number}.png")
     rows = (f"{number},{cell}" for number, cell in enumerate(cells))
     (album.root / "train.csv").write_text("\n".join(["id,labels", *rows]))
-    data = [*album.as_classes(), "dataset.train=train.csv", "dataset.multi_label=true"]
+    advice = seglab.check(*album.as_classes(), "output=advice")
+    assert not advice.ok
+    assert advice.overrides == ("dataset.train=train.csv", "dataset.multi_label=true")
+    data = [*album.as_classes(), *advice.overrides]
 
     report = seglab.check(*data)
     counts = [split.samples_with_class for split in report.splits.values()]

@@ -72,8 +72,14 @@ class ClassRows:
         if self._groups is not None:
             self._groups.append(group)
 
+    def number_of(self, name: str) -> int | None:
+        """The class of this name, whether its accents take one code point or two."""
+        other = self.class_spelt_like(name) or name
+        is_same = unicodedata.normalize("NFC", name) == unicodedata.normalize("NFC", other)
+        return self.numbers.get(name, self.numbers.get(other) if is_same else None)
+
     def class_spelt_like(self, name: str) -> str | None:
-        """The class that differs from a name only in case or spacing."""
+        """The class that differs from a name only in case, spacing or punctuation."""
         return self._by_spelling.get(spelling_key(name))
 
     def source(self, reading: Reading, listed_in: str | None) -> tuple[FileSource, list[Fault]]:
@@ -137,12 +143,12 @@ def doubt_about(cell: str) -> str | None:
 
 def respelling_of(name: str) -> str:
     """What is doubtful about a label that is nearly this class's name."""
-    return f"differs from the class '{name}' only in case or spacing"
+    return f"differs from the class '{name}' only in case, spacing or punctuation"
 
 
 def spelling_key(name: str) -> str:
     """What `Sea weed` and `sea_weed` have in common."""
-    folded = unicodedata.normalize("NFC", name).casefold().strip()
+    folded = unicodedata.normalize("NFKC", name).casefold().strip().rstrip(".,;:")
     return re.sub(r"(?<=\w)[\s_-]+(?=\w)", " ", folded)
 
 

@@ -2,8 +2,11 @@
 
 import itertools
 import re
+from array import array
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
+
+import numpy as np
 
 from seglab.errors import DataError, Fault
 from seglab.sources.classification.class_labels import (
@@ -36,20 +39,24 @@ RIVALS_FIX = (
     "Say where the pictures are, as in dataset.images=FOLDER or 'dataset.images=\"*.png\"'."
 )
 SEVERAL = {"multi_label": True}
+MOST_SLIPS = 0.02
+"""Up to this share of pictures under two classes may be mistakes, and not a way of labelling."""
 
 
 def count_labels(table: ClassTable, split: str) -> Counter[int | str]:
     """How many of a split's rows have each class number or name."""
     faults: list[Fault] = []
-    cells, rows = Counter[str](), 0
+    cells, rows, hashes = Counter[str](), 0, array("q")
     for row in table.rows(split, faults):
         rows += 1
         for cell in row.cells:
             cells[cell] += 1
+            hashes.extend((hash(row.picture), hash((row.picture, cell))))
     if table.options.multi_label:
         cells = _parted(table, split, cells)
     elif not table.options.trusts_cells:
         _refuse_several(table, cells, faults)
+        _refuse_row_for_each(table, hashes)
     if not rows and faults:
         raise DataError.of(*faults)
     if not rows and not table.listing.splits:
@@ -111,7 +118,7 @@ def _meaning(
     parts = [cell]
     if rows.multi_label and not table.flag_classes:
         parts = parts_of(cell, " ") if numbered else known_parts(cell, rows.numbers)
-    numbers = {part: _number_in(part) if numbered else rows.numbers.get(part) for part in parts}
+    numbers = {part: _number_in(part) if numbered else rows.number_of(part) for part in parts}
     count = rows.labels.num_classes
     return {part: None if n is None or n >= count else n for part, n in numbers.items()}
 
@@ -141,6 +148,17 @@ def _refuse_several(table: ClassTable, cells: Collection[str], faults: list[Faul
         raise Unsettled(
             f"{table.path}: labels such as '{cell}' look like several classes.\n{SEVERAL_FIX} "
             "If each whole label is one class, add dataset.multi_label=false.",
+            SEVERAL,
+        )
+
+
+def _refuse_row_for_each(table: ClassTable, hashes: Sequence[int]) -> None:
+    """`hashes` has two for each row: of its picture, and of its picture with its label."""
+    pictures, pairs = (len(np.unique(each)) for each in np.reshape(hashes, (-1, 2)).T)
+    if pairs - pictures > max(1, MOST_SLIPS * pictures):
+        raise Unsettled(
+            f"{table.path} gives {pictures:,} pictures {pairs:,} labels, on a line each.\n"
+            f"{SEVERAL_FIX} To list the lines that disagree, add dataset.multi_label=false.",
             SEVERAL,
         )
 

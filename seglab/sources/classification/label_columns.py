@@ -25,6 +25,7 @@ TICKS = frozenset((*YES, "1,0", "1.00", "x"))
 CROSSES = frozenset((*NO, "0,0", "0.00"))
 GAPS = frozenset(("", "-1", "-1.0"))
 """These mean no only where nothing else does. Beside 0, they mean unknown."""
+ANSWERS = TICKS | CROSSES | GAPS
 MOST_SLIPS = 0.1
 CHOICES_SHOWN = 8
 
@@ -49,10 +50,15 @@ class TableColumn:
         return self.count_cells(self.index)
 
     @cached_property
+    def slips(self) -> int:
+        """How many cells are neither yes nor no."""
+        return sum(n for cell, n in self.cells.items() if cell not in ANSWERS)
+
+    @property
     def is_flag(self) -> bool:
         """Whether it says yes or no. A few slips are faults of their lines, and change nothing."""
-        slips = sum(n for cell, n in self.cells.items() if cell not in TICKS | CROSSES | GAPS)
-        return slips <= MOST_SLIPS * (self.cells.total() - self.cells[""])
+        filled = self.cells.total() - self.cells[""]
+        return self.slips <= max(MOST_SLIPS * filled, min(1, filled // 4))
 
     @property
     def may_be_classes(self) -> bool:
@@ -100,6 +106,11 @@ def evident_columns(path: Path, offered: Sequence[TableColumn], multi_label: boo
     raise _undecided(path, filled, likely)
 
 
+def _is_half_flag(column: TableColumn) -> bool:
+    answers = column.cells.total() - column.cells[""] - column.slips
+    return not column.is_flag and answers >= column.slips
+
+
 def _ticks(columns: Sequence[TableColumn]) -> int:
     return sum(column.cells[cell] for column in columns for cell in TICKS)
 
@@ -127,12 +138,14 @@ def _undecided(path: Path, filled: list[TableColumn], likely: list[TableColumn])
     choices = choices or [{"label_column": column.name} for column in filled]
     best = choices[0] if len(choices) == 1 else None
     if len(likely) == 1 and likely[0].may_be_classes:
-        is_among_flags = likely[0].is_flag and len(flags) > 2
+        is_among_flags = likely[0].is_flag and len(flags) > 1
         best = None if is_among_flags else {"label_column": likely[0].name}
     elif len(flags) > 1 and _ticks(flags) == flags[0].cells.total() and not likely:
         # Exactly one a row is no accident, unless they are a table's dummies of something else.
         is_text = any(text.whole_number(cell) is None for c in others for cell in c.cells)
         best = best if is_text else choices[0]
+    if len(flags) > 1 and best == choices[0] and any(map(_is_half_flag, filled)):
+        best = None  # That column would be a class that is left out.
     listed = "".join(f"\n  {as_overrides(choice)}" for choice in choices[:CHOICES_SHOWN])
     return Unsettled(
         f"{path} has several columns that could hold the class. Name the right one, by its title "

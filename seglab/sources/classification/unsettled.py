@@ -4,7 +4,7 @@ import re
 import shlex
 from collections.abc import Mapping
 
-from seglab.errors import DataError
+from seglab.errors import DataError, Fault
 
 Setting = bool | str | tuple[str, ...]
 PLAIN = re.compile(r"(?!(?i:true|false|null|inf|nan)$)[A-Za-z_][\w./-]*|0|[1-9]\d*", re.ASCII)
@@ -16,6 +16,17 @@ class Unsettled(DataError):
     def __init__(self, message: str, likely: Mapping[str, Setting] | None = None) -> None:
         super().__init__(message)
         self.likely = dict(likely or {})
+
+
+class Advised(DataError):
+    """Its `overrides` have been tried, and read the data when they are added to the command."""
+
+    def __init__(self, message: str, options: Mapping[str, Setting]) -> None:
+        line = as_overrides(options)
+        detail, _, more = message.partition("\n")
+        fix = f"{more}\nStart from: {line}".lstrip()
+        super().__init__(f"{detail}\n{fix}", (Fault("labels not read", "dataset", detail, fix),))
+        self.options, self.overrides = options, tuple(shlex.split(line))
 
 
 def as_overrides(options: Mapping[str, Setting]) -> str:

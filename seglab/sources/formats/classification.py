@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -12,7 +12,7 @@ from typing import ClassVar, Literal
 from seglab.errors import ConfigError, DataError, Fault
 from seglab.labels import LabelScheme, ignore_label_for
 from seglab.sample import TaskName, classes_of
-from seglab.sources.base import Reading, Source
+from seglab.sources.base import Reading
 from seglab.sources.classification.class_folders import (
     ClassSplits,
     doubtful_but_empty,
@@ -23,25 +23,23 @@ from seglab.sources.classification.class_labels import (
     DOUBTFUL,
     MOST_CLASSES,
     OF_THE_DISK,
-    TWO_LABELS,
     ClassRows,
     sound_names,
     sound_numbers,
 )
 from seglab.sources.classification.class_lists import (
-    SEVERAL,
     count_labels,
     is_numbered,
     read_class_list,
 )
-from seglab.sources.classification.class_table import SEVERAL_FIX, ClassTable, TableOptions
+from seglab.sources.classification.class_table import ClassTable, TableOptions
 from seglab.sources.classification.found_tables import (
     OF_PICTURES,
     find_tables,
     labels_cut_across_folders,
 )
 from seglab.sources.classification.table_pictures import PictureSearch
-from seglab.sources.classification.unsettled import Setting, Unsettled, as_overrides
+from seglab.sources.classification.unsettled import Advised, Setting, Unsettled, as_overrides
 from seglab.sources.files import FileSource
 from seglab.sources.lists.list_file import BAD_LINE, UNKNOWN_SPLIT
 from seglab.sources.own_data import Files, OwnData
@@ -51,8 +49,6 @@ from seglab.sources.storage import SPLIT_FOLDERS, SYSTEM_FOLDER, unknown_files
 log = logging.getLogger(__name__)
 
 LABEL_FAULTS = (BAD_LINE, UNKNOWN_SPLIT, DOUBTFUL, OF_THE_DISK)
-MOST_SLIPS = 0.05
-"""Up to this share of pictures under two classes may be mistakes, and not a way of labelling."""
 MOST_CLASSES_ADVISED = 200
 
 
@@ -137,7 +133,7 @@ class ClassificationData(OwnData):
             options |= error.likely
             try:
                 options |= replace(self, **options)._tried()  # type: ignore[arg-type]
-                return DataError(f"{message}\nStart from: {as_overrides(options)}")
+                return Advised(message, options)
             except Unsettled as further:
                 message, error = f"{message}\n{further}", further
             except DataError as further:
@@ -150,9 +146,6 @@ class ClassificationData(OwnData):
         labels = self._scheme
         sources = {split: self._scan(split, self._reading(labels)) for split in self.splits()}
         for split, (source, faults) in sources.items():
-            if _has_row_for_each_label(len(source), faults):
-                detail = f"{faults[0].file}: {faults[0].detail}, and more likewise."
-                raise Unsettled(f"{detail}\n{SEVERAL_FIX}", SEVERAL)
             if not len(source):
                 self.usable(split, source, faults)
         # Numbers that count from 1 would leave a class 0 that no picture has.
@@ -178,7 +171,7 @@ class ClassificationData(OwnData):
         tables = {split: places[0] for split, places in found.items()}
         told = f"{error}\n" if error.faults or self.classes else ""
         return Unsettled(
-            f"{told}The pictures in {self.root} are labelled by {' and '.join(tables.values())}. "
+            f"{told}The pictures in {self.root} are labelled by {' and '.join(tables.values())}.\n"
             f"A table is read once it is named: {as_overrides(tables)}",
             tables,
         )
@@ -287,16 +280,6 @@ class ClassificationData(OwnData):
     def _list(self, place: str) -> ClassTable:
         return self._train_lists.get(place) or ClassTable(place, self._table_options)
 
-    def scan(self, split: str, labels: LabelScheme | None = None) -> tuple[Source, list[Fault]]:
-        try:
-            source, faults = super().scan(split, labels)
-        except Unsettled as error:
-            raise self._with_advice(error) from None
-        if self.multi_label is None and _has_row_for_each_label(len(source), faults):
-            fix = str(self._with_advice(Unsettled(SEVERAL_FIX, SEVERAL)))
-            faults = [replace(f, fix=fix) if f.kind == TWO_LABELS else f for f in faults]
-        return source, faults
-
     def _scan(self, split: str, reading: Reading) -> tuple[FileSource, list[Fault]]:
         places = self._places(split)
         listings = {place: self._list(place) for place in places if self._is_list(place)}
@@ -315,10 +298,6 @@ class ClassificationData(OwnData):
 
     def _no_such_split(self, split: str) -> str:
         return f"{super()._no_such_split(split)} Name its folder or list with dataset.{split}."
-
-
-def _has_row_for_each_label(usable: int, faults: Sequence[Fault]) -> bool:
-    return sum(fault.kind == TWO_LABELS for fault in faults) > max(1, MOST_SLIPS * usable)
 
 
 def _indexed_names(indexing: Mapping[str, int], count: int) -> tuple[str, ...]:

@@ -227,8 +227,13 @@ def _heads_columns(line: str) -> bool:
 def _header_among(headings: list[str]) -> str:
     """The last heading, unless that is a row of units or remarks under the real header."""
     tables = (line for line in reversed(headings) if text.delimiter_of(line))
-    known = (line for line in tables if any(map(is_set_apart, _titles(line))))
     last = headings[-1] if headings else ""
+    width = len(_titles(last)) if last and not _titles(last)[0][:1].isalpha() else 0
+
+    def is_known(titles: list[str]) -> bool:
+        return any(map(is_set_apart, titles)) or (len(titles) == width and is_id_title(titles[0]))
+
+    known = (line for line in tables if is_known(_titles(line)))
     return last if any(map(PICTURE_TITLE.fullmatch, _titles(last))) else next(known, last)
 
 
