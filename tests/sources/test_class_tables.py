@@ -72,6 +72,9 @@ def read(dataset, split="train"):
         ("label,id", "{1},{0}", "train/{}.png"),
         (",filename,kind", "{0},{0}.jpg,{1}", "{}.jpg"),
         (",Unnamed: 0,id,kind", "{2},{2},{0},{1}", "{}.jpg"),
+        ("id,image_id,label", "{2},{0},{1}", "{}.jpg"),
+        (",sample,label", "{2},{0},{1}", "{}.jpg"),
+        (",kind", "{0},{1}", "{}.jpg"),
         (",kind", "p{0},{1}", "p{}.jpg"),
         ('"file","kind"', '"{2}","{0}.jpg","{1}"', "{}.jpg"),
         ("file,width,label,site", "{0}.jpg,640,{1},s{0}", "{}.jpg"),
@@ -233,6 +236,13 @@ def test_no_advice_leaves_out_a_column_that_may_be_a_class(table):
 
     with pytest.raises(DataError, match="several columns") as error:
         table("file,rust,scab,mite,rot", rows, SEVERAL).labels()
+    assert "Start from" not in str(error.value)
+
+
+def test_a_table_of_captions_is_not_advised(table):
+    captions = [f"picture number {number}" for number in range(30)]
+    with pytest.raises(DataError, match="these are no classes") as error:
+        table("file,text", "{}.jpg,{}".format, captions, train=None).labels()
     assert "Start from" not in str(error.value)
 
 

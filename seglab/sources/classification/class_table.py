@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from seglab.errors import Fault
 from seglab.sources.classification.label_columns import (
+    CLASS_TITLE,
     CROSSES,
     TICKS,
     LabelColumns,
@@ -25,6 +26,7 @@ from seglab.sources.storage import is_picture
 ROWS_PEEKED = 200
 INDEX_TITLE = re.compile(r"unnamed: \d+(\.\d+)?|index|level_0|\.\.\.1|")
 """What pandas and R call the row numbers that they write."""
+PICTURE_WORD = re.compile(r"image|img|file|picture|photo|path|stem|fname", re.IGNORECASE)
 DUMMY_PREFIX = re.compile(r"(?i:label|class|category|target)s?_(?=.)")
 LINE_FIX = "Write a picture's path and then its class on each line, such as: cats/1.jpg 0"
 FLAG_FIX = (
@@ -167,22 +169,23 @@ class ClassTable:
         if self.listing.names_pictures:
             found = Counter(at for row in rows for at, cell in enumerate(row) if is_picture(cell))
             return max(found, key=found.__getitem__, default=0)
-        ends_in = self.options.search.ending_in
-        found = Counter(at for row in rows for at, c in enumerate(row) if c and ends_in(c))
-        # Row numbers and class numbers match pictures such as 1.jpg by chance.
-        titled = [at for at, title in enumerate(self._titles) if is_id_title(title)]
-        named = [at for at in found if not self._is_index(at)]
-        places = [at for at in titled if found[at]] or named or titled or [0]
-        best = max(
-            places,
-            key=lambda at: len({row[at] for row in rows if at < len(row) and ends_in(row[at])}),
-        )
-        is_class = (
-            not titled
-            and found[0]
-            and len({row[best] for row in rows if best < len(row)}) < len(rows)
-        )
-        return 0 if is_class else best
+        cells = {(at, cell) for row in rows for at, cell in enumerate(row) if cell}
+        found = Counter(at for at, cell in cells if self.options.search.ending_in(cell))
+        # Row numbers and class numbers match pictures such as 1.jpg by chance, so titles decide.
+        many = [at for at in sorted(found) if 2 * found[at] >= max(found.values())]
+
+        def likelihood(at: int) -> tuple[bool, ...]:
+            title = _cell(self._titles, at)
+            is_id = is_id_title(title) and not CLASS_TITLE.fullmatch(title.lower())
+            is_most = found[at] == max(found.values(), default=0)
+            return (
+                is_id and bool(PICTURE_WORD.search(title)),
+                is_id,
+                not self._is_index(at),
+                is_most,
+            )
+
+        return max(many or range(len(self._titles) or 1), key=likelihood)
 
     def _is_index(self, at: int) -> bool:
         is_first = at < len(self._titles) and all(

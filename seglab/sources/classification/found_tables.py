@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from seglab.errors import DataError
-from seglab.sources.classification.class_lists import has_labels
+from seglab.sources.classification.class_lists import has_labels, is_numbered
 from seglab.sources.classification.class_table import ClassTable, TableOptions
 from seglab.sources.classification.table_pictures import TablePictures, splits_named_by
-from seglab.sources.classification.unsettled import Unsettled
+from seglab.sources.classification.unsettled import Unsettled, as_overrides
 from seglab.sources.split_names import is_split_name
 from seglab.sources.storage import SPLIT_FOLDERS
 
@@ -31,6 +31,25 @@ def find_tables(options: TableOptions) -> dict[str, list[str]]:
             named.setdefault(split, []).append(place)
     found = {split: _plainest(named[split]) for split in SPLIT_FOLDERS if split in named}
     return {"train": named[None], **found} if None in named else found
+
+
+def unnamed_tables(
+    found: dict[str, list[str]], options: TableOptions, cause: str
+) -> Unsettled | None:
+    """What to say of the tables that were found, after `cause`. None if none should be read."""
+    root = options.search.store.root
+    if "train" not in found:  # Numbers need not follow the order of train's class folders.
+        found = {s: p for s, p in found.items() if not is_numbered(ClassTable(p[0], options))}
+    for split, places in found.items():
+        if places[1:]:
+            choices = "".join(f"\n  {as_overrides({split: place})}" for place in places)
+            return Unsettled(f"Several tables label the pictures in {root}. Choose:{choices}")
+    tables = {split: places[0] for split, places in found.items()}
+    message = (
+        f"{cause}The pictures in {root} are labelled by {' and '.join(tables.values())}.\n"
+        f"A table is read once it is named: {as_overrides(tables)}"
+    )
+    return Unsettled(message, tables) if tables else None
 
 
 def labels_cut_across_folders(table: ClassTable) -> bool:

@@ -2,11 +2,12 @@
 
 import re
 import shlex
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from seglab.errors import DataError, Fault
 
 Setting = bool | str | tuple[str, ...]
+Options = dict[str, Setting]
 PLAIN = re.compile(r"(?!(?i:true|false|null|inf|nan)$)[A-Za-z_][\w./-]*|0|[1-9]\d*", re.ASCII)
 
 
@@ -27,6 +28,22 @@ class Advised(DataError):
         fix = f"{more}\nStart from: {line}".lstrip()
         super().__init__(f"{detail}\n{fix}", (Fault("labels not read", "dataset", detail, fix),))
         self.options, self.overrides = options, tuple(shlex.split(line))
+
+
+def advised(error: DataError, attempt: Callable[[Options], Options]) -> DataError:
+    """Follow an error's likely options, and those of the errors behind it, until the data is read.
+
+    `attempt` reads the data with more options, and returns any that would read it better.
+    """
+    options, messages = Options(), [str(error)]
+    while isinstance(error, Unsettled) and error.likely.keys() - options.keys():
+        options |= error.likely
+        try:
+            return Advised("\n".join(messages), options | attempt(options))
+        except DataError as further:
+            error = further
+            messages.append(str(further))
+    return DataError("\n".join(messages)) if options else error
 
 
 def as_overrides(options: Mapping[str, Setting]) -> str:

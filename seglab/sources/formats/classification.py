@@ -29,7 +29,6 @@ from seglab.sources.classification.class_labels import (
 )
 from seglab.sources.classification.class_lists import (
     count_labels,
-    is_numbered,
     read_class_list,
 )
 from seglab.sources.classification.class_table import ClassTable, TableOptions
@@ -37,9 +36,10 @@ from seglab.sources.classification.found_tables import (
     OF_PICTURES,
     find_tables,
     labels_cut_across_folders,
+    unnamed_tables,
 )
 from seglab.sources.classification.table_pictures import PictureSearch
-from seglab.sources.classification.unsettled import Advised, Setting, Unsettled, as_overrides
+from seglab.sources.classification.unsettled import Setting, Unsettled, advised
 from seglab.sources.files import FileSource
 from seglab.sources.lists.list_file import BAD_LINE, UNKNOWN_SPLIT
 from seglab.sources.own_data import Files, OwnData
@@ -49,7 +49,7 @@ from seglab.sources.storage import SPLIT_FOLDERS, SYSTEM_FOLDER, unknown_files
 log = logging.getLogger(__name__)
 
 LABEL_FAULTS = (BAD_LINE, UNKNOWN_SPLIT, DOUBTFUL, OF_THE_DISK)
-MOST_CLASSES_ADVISED = 200
+FEW_CLASSES, MOST_CLASSES_ADVISED = 20, 200
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -124,22 +124,11 @@ class ClassificationData(OwnData):
     def _with_advice(self, error: DataError) -> DataError:
         """The error, with a line of overrides that have been tried, if the data suggests any."""
         if not isinstance(error, Unsettled) and not self.train and self.root and self.root.is_dir():
+            found = {s: tables for s, tables in self._found_tables.items() if not getattr(self, s)}
+            cause = f"{error}\n" if error.faults or self.classes else ""
             with suppress(DataError):
-                error = self._unnamed_tables(error) or error
-        if not isinstance(error, Unsettled) or not error.likely:
-            return error
-        options, message = dict[str, Setting](), str(error)
-        while error.likely.keys() - options.keys():
-            options |= error.likely
-            try:
-                options |= replace(self, **options)._tried()  # type: ignore[arg-type]
-                return Advised(message, options)
-            except Unsettled as further:
-                message, error = f"{message}\n{further}", further
-            except DataError as further:
-                message = f"{message}\n{further}"
-                break
-        return DataError(message)
+                error = unnamed_tables(found, self._table_options, cause) or error
+        return advised(error, lambda options: replace(self, **options)._tried())  # type: ignore[arg-type]
 
     def _tried(self) -> dict[str, Setting]:
         """Raises unless each split has samples. Returns the options that would read them better."""
@@ -148,6 +137,9 @@ class ClassificationData(OwnData):
         for split, (source, faults) in sources.items():
             if not len(source):
                 self.usable(split, source, faults)
+        samples = sum(len(source) for source, _ in sources.values())
+        if labels.num_classes > max(FEW_CLASSES, 0.9 * samples):
+            raise DataError("Nearly every picture has a label of its own, so these are no classes.")
         # Numbers that count from 1 would leave a class 0 that no picture has.
         count = labels.num_classes
         are_numbers = self.classes is None and labels.names == _indexed_names({}, count)
@@ -158,23 +150,6 @@ class ClassificationData(OwnData):
         if are_numbers and not has_flags and 0 not in used and 2 < count <= MOST_CLASSES_ADVISED:
             return {"classes": tuple(map(str, range(1, count)))}
         return {}
-
-    def _unnamed_tables(self, error: DataError) -> Unsettled | None:
-        found = {s: places for s, places in self._found_tables.items() if not getattr(self, s)}
-        if "train" not in found:  # Numbers need not follow the order of train's class folders.
-            found = {s: p for s, p in found.items() if not is_numbered(self._list(p[0]))}
-        if not found:
-            return None
-        if rivals := next(((s, places) for s, places in found.items() if places[1:]), None):
-            choices = "".join(f"\n  {as_overrides({rivals[0]: place})}" for place in rivals[1])
-            return Unsettled(f"Several tables label the pictures in {self.root}. Choose:{choices}")
-        tables = {split: places[0] for split, places in found.items()}
-        told = f"{error}\n" if error.faults or self.classes else ""
-        return Unsettled(
-            f"{told}The pictures in {self.root} are labelled by {' and '.join(tables.values())}.\n"
-            f"A table is read once it is named: {as_overrides(tables)}",
-            tables,
-        )
 
     @cached_property
     def _found_tables(self) -> dict[str, list[str]]:

@@ -231,7 +231,8 @@ def _header_among(headings: list[str]) -> str:
     width = len(_titles(last)) if last and not _titles(last)[0][:1].isalpha() else 0
 
     def is_known(titles: list[str]) -> bool:
-        return any(map(is_set_apart, titles)) or (len(titles) == width and is_id_title(titles[0]))
+        heads_last = len(titles) == width and titles[0][:1].isalpha() and is_id_title(titles[0])
+        return heads_last or any(map(is_set_apart, titles))
 
     known = (line for line in tables if is_known(_titles(line)))
     return last if any(map(PICTURE_TITLE.fullmatch, _titles(last))) else next(known, last)
