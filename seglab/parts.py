@@ -32,6 +32,7 @@ HOMES = {
     "Logging": "training.curves",
     "SegmentationTask": "tasks.segmentation",
     "ClassificationTask": "tasks.classification",
+    "MultiLabelTask": "tasks.multi_label",
 }
 
 

@@ -51,7 +51,7 @@ class RawModel(nn.Module):
 
     def __init__(self, predictor: Predictor, example: Sample) -> None:
         super().__init__()
-        self.model = predictor.model
+        self.model, self.decide = predictor.model, predictor.decide
         self.segments = predictor.dataset.has_masks
         self.ranges, self.nodata = predictor.dataset.pixel_range, predictor.dataset.nodata
         example = predictor.read(example.image, example.extras)
@@ -85,7 +85,7 @@ class RawModel(nn.Module):
             logits = _resize(_cut(logits, planes.corner, planes.shown), size, "bilinear", False)
         if self.segments and int(logits.shape[1]) == 1:
             logits = torch.cat([torch.zeros_like(logits), logits], 1)
-        return logits, logits.argmax(1), planes.values
+        return logits, self.decide(logits), planes.values
 
     def _levels(self, image: Tensor) -> Tensor:
         """The graph's form of `gaps_in` and `to_levels`."""

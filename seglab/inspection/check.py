@@ -25,6 +25,7 @@ from seglab.inspection.split_check import SplitCheck, faults_of
 from seglab.inspection.statistics import SplitStatistics
 from seglab.inspection.suggested_overrides import as_override
 from seglab.sources.base import NO_CLASSES, DataSet, Source
+from seglab.sources.classification.unsettled import Advised
 from seglab.sources.formats.folder import Pairs
 from seglab.sources.orientation import UNCLEAR_ORIENTATION
 from seglab.sources.storage import is_picture
@@ -37,7 +38,10 @@ ILLUSTRATED_FINDINGS = 24
 def check_dataset(dataset: DataSet, threads: int = 1) -> Report:
     """Check every split. The files are only ever read."""
     root = dataset.folder()
-    labels = dataset.labels() if dataset.has_classes else NO_CLASSES
+    try:
+        labels = dataset.labels() if dataset.has_classes else NO_CLASSES
+    except Advised as advice:
+        return _only_advice(dataset, advice)
     splits = Splits(dataset, labels)
     sources, faults = _scan(splits)
     checks = {split: check_split(split, source, threads) for split, source in sources.items()}
@@ -62,6 +66,20 @@ def check_dataset(dataset: DataSet, threads: int = 1) -> Report:
         gallery=tuple(itertools.islice(_gallery(checks), 2 * THUMBNAILS)),
         division=splits.division if "val" in sources else None,
         data=splits,
+    )
+
+
+def _only_advice(dataset: DataSet, advice: Advised) -> Report:
+    readable = replace(dataset, **advice.options)  # type: ignore[arg-type]
+    return Report(
+        root=str(dataset.folder()),
+        task=dataset.task,
+        labels=NO_CLASSES,
+        findings=tuple(group(advice.faults, "error")),
+        splits={},
+        stored=label_faults.values_found([]),
+        overrides=advice.overrides,
+        data=Splits(readable, readable.labels()),  # The report is kept out of its folders.
     )
 
 
@@ -177,5 +195,5 @@ def _gallery(checks: Mapping[str, SplitCheck]) -> Iterator[Thumbnail]:
         source, readable = check.source, check.readable
         for index in readable[:: max(1, len(readable) // THUMBNAILS)][:THUMBNAILS]:
             label = source.stored(index).label
-            name = "" if label is None else f" ({source.labels.names[label]})"
+            name = "" if label is None else f" ({source.labels.name_of(label)})"
             yield from thumbnails.of_sample(source, index, f"{split}: {source.name(index)}{name}")

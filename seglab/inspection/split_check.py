@@ -13,7 +13,7 @@ from seglab.errors import DataError, Fault
 from seglab.inspection.blended_masks import blending_fault
 from seglab.inspection.value_counts import Value, ValueCounts, count_values, meanings
 from seglab.labels import NO_DATA, Colour, LabelScheme
-from seglab.sample import Array, Box, Sample, Size
+from seglab.sample import Array, Box, Sample, Size, classes_of
 from seglab.sources.base import Source, Stored
 from seglab.sources.cityscapes_labels import (
     CITYSCAPES,
@@ -76,7 +76,7 @@ def _check_stored(check: SampleCheck, source: Source, stored: Stored) -> None:
         mask, gaps = sample.mask, sample.gaps
         del sample  # A large picture is not held while its mask is counted.
     if stored.label is not None:
-        check.values = {stored.label: 1}
+        check.values = dict.fromkeys(classes_of(stored.label), 1)
     _check_mask(check, source, stored, mask, gaps)
 
 

@@ -1,0 +1,63 @@
+"""Data that cannot be read until an option is given, and how such options are typed."""
+
+import re
+import shlex
+from collections.abc import Callable, Mapping
+
+from seglab.errors import DataError, Fault
+
+Setting = bool | str | tuple[str, ...]
+Options = dict[str, Setting]
+PLAIN = re.compile(r"(?!(?i:true|false|null|inf|nan)$)[A-Za-z_][\w./-]*|0|[1-9]\d*", re.ASCII)
+
+
+class Unsettled(DataError):
+    """`likely` holds the options that would settle it, where the data makes them clear."""
+
+    def __init__(self, message: str, likely: Mapping[str, Setting] | None = None) -> None:
+        super().__init__(message)
+        self.likely = dict(likely or {})
+
+
+class Advised(DataError):
+    """Its `overrides` have been tried, and read the data when they are added to the command."""
+
+    def __init__(self, message: str, options: Mapping[str, Setting]) -> None:
+        line = as_overrides(options)
+        detail, _, more = message.partition("\n")
+        fix = f"{more}\nStart from: {line}".lstrip()
+        super().__init__(f"{detail}\n{fix}", (Fault("labels not read", "dataset", detail, fix),))
+        self.options, self.overrides = options, tuple(shlex.split(line))
+
+
+def advised(error: DataError, attempt: Callable[[Options], Options]) -> DataError:
+    """Follow an error's likely options, and those of the errors behind it, until the data is read.
+
+    `attempt` reads the data with more options, and returns any that would read it better.
+    """
+    options, messages = Options(), [str(error)]
+    while isinstance(error, Unsettled) and error.likely.keys() - options.keys():
+        options |= error.likely
+        try:
+            return Advised("\n".join(messages), options | attempt(options))
+        except DataError as further:
+            error = further
+            messages.append(str(further))
+    return DataError("\n".join(messages)) if options else error
+
+
+def as_overrides(options: Mapping[str, Setting]) -> str:
+    """The data set's options as words for a shell."""
+    return shlex.join(f"dataset.{key}={_as_value(value)}" for key, value in options.items())
+
+
+def _as_value(value: Setting) -> str:
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, tuple):
+        return f"[{','.join(map(_as_value, value))}]"
+    if PLAIN.fullmatch(value):
+        return value
+    # OmegaConf would run `${...}`, and Hydra would end the text at a quote.
+    literal = re.sub(r"(\\*)\$\{", r"\1\1\\${", value)
+    return '"' + re.sub(r'(\\*)("|$)', lambda m: m[1] * 2 + ('\\"' if m[2] else ""), literal) + '"'
