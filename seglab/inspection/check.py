@@ -23,12 +23,12 @@ from seglab.inspection.reading import check_split
 from seglab.inspection.report import Report
 from seglab.inspection.split_check import SplitCheck, faults_of
 from seglab.inspection.statistics import SplitStatistics
-from seglab.inspection.suggested_overrides import as_override
 from seglab.sources.base import NO_CLASSES, DataSet, Source
 from seglab.sources.classification.unsettled import Advised
 from seglab.sources.formats.folder import Pairs
 from seglab.sources.orientation import UNCLEAR_ORIENTATION
 from seglab.sources.storage import is_picture
+from seglab.spelling import as_override
 from seglab.splits.splits import Splits
 
 THUMBNAILS = 6
@@ -40,8 +40,8 @@ def check_dataset(dataset: DataSet, threads: int = 1) -> Report:
     root = dataset.folder()
     try:
         labels = dataset.labels() if dataset.has_classes else NO_CLASSES
-    except Advised as advice:
-        return _only_advice(dataset, advice)
+    except Advised as unsettled:
+        return _only_advice(dataset, unsettled)
     splits = Splits(dataset, labels)
     sources, faults = _scan(splits)
     checks = {split: check_split(split, source, threads) for split, source in sources.items()}

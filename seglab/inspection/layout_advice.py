@@ -14,13 +14,13 @@ from seglab.inspection.layouts import Layout, tool_layouts
 from seglab.inspection.mask_advice import IN_COLOUR, Advice, hides_colours, mask_advice
 from seglab.inspection.reading import check_split
 from seglab.inspection.split_check import SplitCheck, check_mask
-from seglab.inspection.suggested_overrides import as_override
 from seglab.labels import LabelScheme
 from seglab.sources.base import NO_CLASSES, DataSet, Source
 from seglab.sources.formats.folder import Pairs
 from seglab.sources.formats.labelme import Labelme
 from seglab.sources.formats.layers import Layers, LayerSource
 from seglab.sources.storage import SPLIT_FOLDERS, Folder
+from seglab.spelling import as_override
 
 OTHER_LAYOUT = "another layout"
 MASKS_TRIED = 8

@@ -14,7 +14,6 @@ from seglab.inspection.numbered_objects import numbers_objects
 from seglab.inspection.split_check import SplitCheck
 from seglab.inspection.suggested_overrides import (
     MOST_COLOURS,
-    as_override,
     colour_overrides,
     describe,
     is_black_and_white,
@@ -26,6 +25,7 @@ from seglab.labels import LabelScheme
 from seglab.sources.base import DataSet
 from seglab.sources.formats.folder import Pairs
 from seglab.sources.storage import Folder
+from seglab.spelling import as_override
 
 IN_COLOUR = LabelScheme("unknown", (), stored_colours=(((1, 0, 255), 255),))
 """No classes yet. Any colour table makes the decoder give colours, and not a palette's indices."""

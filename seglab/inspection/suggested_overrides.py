@@ -1,12 +1,8 @@
 """From the values that masks hold to the overrides that would read them."""
 
-import re
 import shlex
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
-from pathlib import Path
-
-from hydra.core.override_parser.types import Quote, QuotedString
 
 from seglab.inspection.value_counts import Value, ValueCounts, meanings
 from seglab.labels import Colour, LabelScheme
@@ -19,26 +15,6 @@ WHITE_16 = 65535
 THRESHOLD = "dataset.threshold=128"
 # Few masks hold a slip of the brush; a value that the whole set is labelled with is in many.
 DELIBERATE_SHARE = 0.05
-PLAIN_TEXT = re.compile(
-    r"(?!(?i:true|false|null|inf|nan)$)(\.|(?![\d_]+$)[A-Za-z_*][\w./*-]*)", re.A
-)
-
-
-def as_override(key: str, value: object) -> str:
-    """An option of the data set, spelt so that Hydra reads back this value."""
-    return f"dataset.{key}={_spelt(value)}"
-
-
-def _spelt(value: object) -> str:
-    if isinstance(value, tuple):
-        return f"[{','.join(map(_spelt, value))}]"
-    if isinstance(value, dict):
-        return f"{{{','.join(f'{key}:{_spelt(item)}' for key, item in value.items())}}}"
-    value = value.as_posix() if isinstance(value, Path) else value
-    if not isinstance(value, str):
-        return str(value).lower()
-    text = re.sub(r"(\\*)\$\{", r"\1\1\\${", value)  # A file's name is no interpolation.
-    return value if PLAIN_TEXT.fullmatch(value) else QuotedString(text, Quote.double).with_quotes()
 
 
 def starting_overrides(counts: ValueCounts) -> list[str]:

@@ -1,14 +1,13 @@
 """Data that cannot be read until an option is given, and how such options are typed."""
 
-import re
 import shlex
 from collections.abc import Callable, Mapping
 
 from seglab.errors import DataError, Fault
+from seglab.spelling import as_override
 
 Setting = bool | str | tuple[str, ...]
 Options = dict[str, Setting]
-PLAIN = re.compile(r"(?!(?i:true|false|null|inf|nan)$)[A-Za-z_][\w./-]*|0|[1-9]\d*", re.ASCII)
 
 
 class Unsettled(DataError):
@@ -48,16 +47,4 @@ def advised(error: DataError, attempt: Callable[[Options], Options]) -> DataErro
 
 def as_overrides(options: Mapping[str, Setting]) -> str:
     """The data set's options as words for a shell."""
-    return shlex.join(f"dataset.{key}={_as_value(value)}" for key, value in options.items())
-
-
-def _as_value(value: Setting) -> str:
-    if isinstance(value, bool):
-        return str(value).lower()
-    if isinstance(value, tuple):
-        return f"[{','.join(map(_as_value, value))}]"
-    if PLAIN.fullmatch(value):
-        return value
-    # OmegaConf would run `${...}`, and Hydra would end the text at a quote.
-    literal = re.sub(r"(\\*)\$\{", r"\1\1\\${", value)
-    return '"' + re.sub(r'(\\*)("|$)', lambda m: m[1] * 2 + ('\\"' if m[2] else ""), literal) + '"'
+    return shlex.join(as_override(key, value) for key, value in options.items())
