@@ -44,7 +44,11 @@ def rows(data: Path, names: Sequence[str], scratch: Path) -> Iterator[Sequence[s
     """Each trial as a command of its own, with an empty cache, timed from start to exit."""
     for name in names:
         trial, run = TRIALS[name], scratch / name
-        words = [*trial.overrides, f"dataset.root={data / trial.folder}", f"minutes={trial.minutes}"]
+        words = [
+            *trial.overrides,
+            f"dataset.root={data / trial.folder}",
+            f"minutes={trial.minutes}",
+        ]
         command = [sys.executable, "-m", "seglab", "train", *words, "hardware=cpu"]
         began = time.monotonic()
         subprocess.run(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import colorsys
 import dataclasses
 import html
 from collections.abc import Mapping
@@ -13,14 +12,17 @@ from typing import Any
 import cv2
 import numpy as np
 
+from seglab.colours import Colour, distinct_colours
 from seglab.errors import ConfigError, DataError, Fault
-from seglab.sample import Array
+from seglab.sample import Array, Label, classes_of
 from seglab.wording import counted
-
-Colour = tuple[int, int, int]
 
 STRAYS_SHOWN = 4
 UNLABELLED_COLOUR = (0, 0, 0)
+BACKGROUND_NAMES = ("background", "bg", "backdrop")
+NO_DATA = -9999
+"""In a mask as stored: a pixel that its file marks as no data. Every scheme ignores it."""
+PIXELS_AT_ONCE = 2**24
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,8 @@ class LabelScheme:
     """A class that is trained on, but left out of scores."""
     soft: bool = False
     """Matting: masks are the opacity of the second class."""
+    ignores_others: bool = False
+    """Values and colours that the scheme lacks are ignored, not refused."""
 
     def __post_init__(self) -> None:
         if not self.colours:
@@ -59,15 +63,39 @@ class LabelScheme:
         return len(self.names)
 
     @property
+    def background(self) -> int | None:
+        """The class that overlays leave clear: one named so, or the first of unnamed classes."""
+        named = (number for number, name in enumerate(self.names) if is_background_name(name))
+        return next(named, 0 if self.names[:1] in (("class 0",), ("0",)) else None)
+
+    @property
     def dtype(self) -> type[np.unsignedinteger[Any]]:
         """The type of an encoded class mask."""
         return np.uint8 if self.ignore_label <= 255 else np.uint16
 
-    def encode(self, raw_mask: Array, file: object = "mask") -> Array:
-        """Turn a mask as stored into class numbers, or opacity. A stray label is a DataError."""
+    def name_of(self, label: Label) -> str:
+        """What a picture's class is called, or its classes."""
+        return " | ".join(self.names[number] for number in classes_of(label)) or "(no class)"
+
+    def target_of(self, label: Label) -> Array:
+        """A label as batches hold it: the class's number, or 0 or 1 for each class."""
+        if not isinstance(label, tuple):
+            return np.array(label, np.int32)
+        target = np.zeros(self.num_classes, np.int32)
+        target[list(label)] = 1
+        return target
+
+    def encode(self, raw_mask: Array, file: object = "mask", gaps: Array | None = None) -> Array:
+        """Turn a mask as stored into class numbers, or opacity. A stray label is a DataError.
+
+        `gaps` marks further pixels to ignore.
+        """
         if self.soft and raw_mask.ndim == 2:
-            return raw_mask.astype(np.float32) / np.float32(np.iinfo(raw_mask.dtype).max)
+            opacity = raw_mask.astype(np.float32) / np.float32(np.iinfo(raw_mask.dtype).max)
+            return opacity if gaps is None else np.where(gaps, self.ignore_label, opacity)
         mask = self._look_up(raw_mask)
+        if gaps is not None:
+            mask[gaps] = self.ignore_label
         stray = mask == self._stray
         if stray.any():
             raise DataError.of(self._stray_fault(raw_mask[stray], str(file)))
@@ -84,7 +112,10 @@ class LabelScheme:
 
     def to_dict(self) -> dict[str, Any]:
         """The scheme in plain Python types, for checkpoints and JSON."""
-        return {f.name: _nested(list, getattr(self, f.name)) for f in dataclasses.fields(self)}
+        plain = {f.name: _nested(list, getattr(self, f.name)) for f in dataclasses.fields(self)}
+        if not self.ignores_others:
+            del plain["ignores_others"]  # Runs know their data by a hash of this.
+        return plain
 
     @classmethod
     def from_dict(cls, plain: Mapping[str, Any]) -> LabelScheme:
@@ -111,7 +142,7 @@ class LabelScheme:
 
     def _table(self, length: int) -> Array:
         dtype = np.min_scalar_type(max(self._stray, self.ignore_label))
-        return np.full(length, self._stray, dtype=dtype)
+        return np.full(length, self.ignore_label if self.ignores_others else self._stray, dtype)
 
     @cached_property
     def _value_table(self) -> Array:
@@ -129,12 +160,16 @@ class LabelScheme:
         return table
 
     def _look_up(self, raw: Array) -> Array:
+        if raw.size > PIXELS_AT_ONCE and len(raw) > 1:  # `take` widens its indices to 8 bytes.
+            return np.concatenate([self._look_up(half) for half in np.array_split(raw, 2)])
         if raw.ndim == 3:
             return self._colour_table.take(_pack(raw))
         if raw.dtype == self._value_table.dtype == np.uint8:
             return cv2.LUT(raw, self._value_table[:256])
         if raw.dtype.kind == "i":
-            raw = np.where(raw < 0, 2**16, raw.astype(np.int64))
+            mask = self._value_table.take(np.where(raw < 0, 2**16, raw.astype(int)), mode="clip")
+            mask[raw == NO_DATA] = self.ignore_label
+            return mask
         return self._value_table.take(raw, mode="clip")
 
     def _stray_fault(self, strays: Array, file: str) -> Fault:
@@ -156,7 +191,10 @@ class LabelScheme:
         if self.soft:
             return "Save opacity as a grey picture."
         if self.stored_colours:
-            return "Add the colour to dataset.colours, or repaint those pixels."
+            return (
+                "Add the colour to dataset.colours, repaint those pixels, or leave them out of "
+                "loss and scores with dataset.others=ignore."
+            )
         return "For colour masks, give the colour of each class: dataset.colours=table.csv."
 
     def _value_fix(self, holds_255: bool) -> str:
@@ -178,11 +216,9 @@ def ignore_label_for(num_classes: int) -> int:
     return 255 if num_classes <= 255 else max(2**16 - 1, num_classes)
 
 
-def distinct_colours(count: int) -> tuple[Colour, ...]:
-    """Colours a golden angle apart, in three shades, so that neighbours never look alike."""
-    shades = ((0.70, 0.85), (0.85, 1.0), (0.50, 0.65))
-    colours = (colorsys.hsv_to_rgb((0.6 + 0.381966 * i) % 1, *shades[i % 3]) for i in range(count))
-    return tuple((round(r * 255), round(g * 255), round(b * 255)) for r, g, b in colours)
+def is_background_name(name: str) -> bool:
+    """Whether a class is called what tools call the rest of a picture, such as `_background_`."""
+    return name.strip("_ ").casefold() in BACKGROUND_NAMES
 
 
 def _pack(colours: Array) -> Array:

@@ -6,10 +6,15 @@ from typing import Any
 HOMES = {
     "Cityscapes": "sources.formats.cityscapes",
     "ClassificationData": "sources.formats.classification",
+    "Coco": "sources.formats.coco",
     "Demo": "sources.formats.demo",
     "DemoClassification": "sources.formats.demo",
+    "Labelme": "sources.formats.labelme",
+    "Layers": "sources.formats.layers",
     "Pairs": "sources.formats.folder",
+    "RunLengths": "sources.formats.rle",
     "TFRecords": "sources.formats.tfrecord",
+    "Yolo": "sources.formats.yolo",
     "EncoderDecoder": "models.encoder_decoder",
     "TimmClassifier": "models.timm_classifier",
     "Pyramid": "models.pyramid",
@@ -28,6 +33,7 @@ HOMES = {
     "Logging": "training.curves",
     "SegmentationTask": "tasks.segmentation",
     "ClassificationTask": "tasks.classification",
+    "MultiLabelTask": "tasks.multi_label",
 }
 
 

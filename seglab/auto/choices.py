@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import json
 import math
 import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
+
+from seglab.spelling import spelt
 
 DEFAULT_MINUTES = 10
 SMALL_SET = 500
@@ -28,8 +29,7 @@ class Choice:
     def overrides(self) -> Iterator[str]:
         """The values as they are typed."""
         for key, value in self.values.items():
-            text = json.dumps(value, separators=(",", ":")).replace('"', "")
-            yield shlex.quote(f"{key}={text}")
+            yield shlex.quote(f"{key}={spelt(value)}")
 
 
 def explained(choices: Sequence[Choice]) -> str:

@@ -25,7 +25,7 @@ class Network:
 
 NETWORKS = (
     Network("convnext_atto.d2_in1k", 0, 48, 160, 6, 2.0e-6, 1000),
-    Network("convnext_nano.in12k_ft_in1k", 3000, 96, 224, 8, 6.0e-6, 2000),
+    Network("convnext_pico.d1_in1k", 3000, 96, 224, 8, 4.5e-6, 2000),
     Network("convnext_tiny.in12k_ft_in1k", 20_000, 128, 384, 8, 11.0e-6, 3000),
 )
 

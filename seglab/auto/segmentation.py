@@ -8,12 +8,12 @@ from seglab.auto.choices import Budget, Choice, Freedom, multiple_of, round_coun
 from seglab.auto.frozen import PATCH, Encoding, affordable_encoding
 from seglab.auto.networks import NETWORKS, Network, largest_network
 from seglab.auto.survey import Survey
+from seglab.sources.images import LARGE_PIXELS
 
 MANY_CLASSES = 6
 COARSE_STRIDE = 4
 SHORTEST_SIDE = 128
 MOST_ENLARGEMENT = 4
-LARGE_RASTER = 4096
 RARE = 0.25
 FEWEST_STEPS = 300
 MOST_EPOCHS = {"crops": 300, "head": 60}
@@ -107,10 +107,8 @@ def _convolutional(survey: Survey, budget: Budget, network: Network) -> list[Cho
 def _scale(survey: Survey, crop: int) -> float:
     """As small as the masks allow, so that a step covers more of the data."""
     shorter = min(survey.size)
-    if shorter >= LARGE_RASTER and survey.area > 2 * LARGE_RASTER**2:
-        return 1.0  # Only at its own scale can a raster be read by window.
     scale = min(COARSE_STRIDE / survey.grain, 1)
-    if survey.classes >= MANY_CLASSES:
+    if survey.classes >= MANY_CLASSES and survey.area <= LARGE_PIXELS:  # A scene, not a map.
         scale = min(scale, max(3 * crop / shorter, 1 / MOST_SHRINKING))
     scale = min(max(scale, SHORTEST_SIDE / shorter), MOST_ENLARGEMENT)
     return 1.0 if 0.8 < scale < 1.25 else float(f"{scale:.2g}")

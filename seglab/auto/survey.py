@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import Counter
 from collections.abc import Sequence
@@ -12,7 +13,7 @@ import numpy as np
 from seglab.auto.shapes import grain, lopsidedness, one_sided_classes
 from seglab.errors import DataError
 from seglab.parallel import in_parallel
-from seglab.sample import Array, Sample, Size
+from seglab.sample import Array, Label, Sample, Size
 from seglab.sources.base import Source
 from seglab.transforms.resample import Kernel, resize, resize_nearest
 
@@ -63,7 +64,7 @@ class Glance:
 
     size: Size
     thumbnail: Array
-    label: int | None
+    label: Label | None
     mask: Array | None
 
 
@@ -112,7 +113,7 @@ def _chosen(shown: Sequence[Sequence[int] | None], each: int) -> list[int]:
 def _glances(source: Source, indices: list[int]) -> list[Glance]:
     def glance(index: int) -> Glance | None:
         try:
-            return _glance(source[index])
+            return _glance(source.lazily(index))
         except DataError:
             return None  # Whatever reads the sample for its own sake reports it.
 
@@ -124,10 +125,22 @@ def _glances(source: Source, indices: list[int]) -> list[Glance]:
 
 
 def _glance(sample: Sample) -> Glance:
-    mask, skip = sample.mask, max(min(sample.size) // (4 * THUMBNAIL[0]), 1)
-    if mask is not None:
-        top, left = (max(side - LONGEST_MEASURED_SIDE, 0) // 2 for side in sample.size)
-        mask = np.array(mask[top:, left:][:LONGEST_MEASURED_SIDE, :LONGEST_MEASURED_SIDE])
-    coarse = resize_nearest(sample.image, (sample.size[0] // skip, sample.size[1] // skip))
+    part = _busiest_part(sample)
+    image = np.asarray(sample.image[part])
+    skip = max(min(image.shape[:2]) // (4 * THUMBNAIL[0]), 1)
+    coarse = resize_nearest(image, (image.shape[0] // skip, image.shape[1] // skip))
     thumbnail = resize(coarse.astype(np.float32), THUMBNAIL, Kernel())
+    mask = None if sample.mask is None else np.array(sample.mask[part])
     return Glance(sample.size, thumbnail, sample.label, mask)
+
+
+def _busiest_part(sample: Sample) -> tuple[slice, ...]:
+    """Of a large mask, the square with the most borders. Otherwise all of the picture."""
+    if (mask := sample.mask) is None:
+        return (slice(None),)
+    side = LONGEST_MEASURED_SIDE
+    rows, columns = ([slice(at, at + side) for at in range(0, n, side)] for n in sample.size)
+    return max(
+        itertools.product(rows, columns),
+        key=lambda part: np.count_nonzero(np.diff(mask[part][::16])),
+    )

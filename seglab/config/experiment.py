@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import json
 from functools import partial
@@ -20,6 +21,7 @@ from seglab.config.lightning import build_callbacks, build_logging, trainer_argu
 from seglab.config.losses import build_loss
 from seglab.config.models import build_model, try_model
 from seglab.config.optimizers import build_optimizer
+from seglab.config.pixels import KEPT_BY_A_RUN, kept, recorded
 from seglab.errors import ConfigError
 from seglab.invocation import Invocation
 from seglab.run_folder import RunFolder, find_checkpoint
@@ -46,6 +48,9 @@ def build_experiment(
     folder = RunFolder(Path(str(resolved["output_dir"]), name).expanduser(), name) if name else None
     if folder and (earlier := as_begun(folder, resolved, invocation.typed)):
         resolved, config = earlier, OmegaConf.create(earlier)
+    elif folder and folder.has_begun:
+        config = _with_pixels_as_begun(config, folder)
+        resolved["dataset"] = plain(config.dataset)
     hardware = hardware or build(resolved["hardware"], "hardware")
     data = build_datamodule(config, hardware=hardware)
     if folder and folder.has_begun:  # It keeps its choices, whatever the rules would say now.
@@ -57,6 +62,7 @@ def build_experiment(
     if choices:
         config = with_choices(config, choices)
         resolved, data = _resolved(config, invocation), with_new_settings(data, config, hardware)
+    resolved["dataset"] |= recorded(resolved["dataset"], data.dataset)
     if data.dataset.root is not None:  # So that the checkpoint finds its data from any folder.
         resolved["dataset"]["root"] = str(data.dataset.root.absolute())
     has_masks, task = data.dataset.has_masks, _task_class(resolved["task"], data.task)
@@ -109,6 +115,14 @@ def _resolved(config: DictConfig, invocation: Invocation) -> dict[str, Any]:
     elif resolved["steps"] is None and resolved["epochs"] is None:
         resolved["steps"] = resolved["dataset"]["suggested"]["steps"]
     return resolved
+
+
+def _with_pixels_as_begun(config: DictConfig, folder: RunFolder) -> DictConfig:
+    """A run keeps what it measured, though files may have been mended since."""
+    typed, config = folder.first_overrides(), copy.deepcopy(config)
+    keys = [key for key in KEPT_BY_A_RUN if f"dataset.{key}" not in typed]
+    config.dataset.update(kept(config.dataset, folder.read_config()["dataset"], keys))
+    return config
 
 
 def _settings(config: dict[str, Any]) -> Settings:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -17,25 +17,30 @@ from torch import Tensor, nn
 
 from seglab.errors import DataError
 from seglab.inference.destination import PredictOptions
+from seglab.inference.job import Job
 from seglab.inference.resampling import Normalise
 from seglab.inference.segmenter import Watcher
 from seglab.inference.tta import TTA
+from seglab.inference.unread import prepare_unread
 from seglab.inference.windows import Windows
 from seglab.labels import LabelScheme
 from seglab.sample import Array, Sample, TaskName
 from seglab.sources.base import DataSet
+from seglab.sources.pixels import Pixels, relevelled
+from seglab.sources.raster import Raster
 from seglab.transforms.affine import ChannelAffine
 from seglab.transforms.pipeline import Pipeline
 
 Picture = str | os.PathLike[str] | Image.Image | Array
-Save = Callable[[str, int, bytes], object]
-"""Takes a picture's name, which of its files is meant, and that file's content."""
 PILLOW_MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Predictor(ABC):
-    """Call it with a path, a Pillow image or an (H, W, C) array of uint8 or uint16."""
+    """Call it with a path, a Pillow image or an (H, W, C) array of raw values."""
+
+    summaries: ClassVar[tuple[str, ...]] = ()
+    """Files about all results in a folder, which each `predict` there writes anew at its end."""
 
     model: nn.Module
     labels: LabelScheme
@@ -46,6 +51,8 @@ class Predictor(ABC):
     tta: TTA | None = None
     others: Sequence[Predictor] = ()
     """Further members of an ensemble, each of which prepares a picture in its own way."""
+    read_as: DataSet | None = None
+    """For such a member: the data set of the first, which reads the pictures for all."""
 
     def __post_init__(self) -> None:
         _ = self.engine  # Options that do not suit the task are refused now.
@@ -55,10 +62,9 @@ class Predictor(ABC):
         """Segmentation or classification."""
         return self.dataset.task
 
+    @abstractmethod
     def __call__(self, picture: Picture, extras: Mapping[str, Array] | None = None) -> Any:
         """The prediction. `extras` are the maps, such as depth, of a picture in memory."""
-        sample = self.read(picture, extras)
-        return self.result(sample, self.predict(sample, self.members))
 
     @property
     def members(self) -> list[Predictor]:
@@ -71,8 +77,12 @@ class Predictor(ABC):
         if isinstance(picture, Image.Image):
             picture = self._from_pillow(picture)
         image = _checked("The picture", picture, self.dataset.channels)
-        if image.dtype not in (np.uint8, np.uint16):
+        if image.dtype.kind not in "uif":
+            raise DataError(f"The picture is {image.dtype}. Give raw pixels, as numbers.")
+        dataset = self.dataset
+        if image.dtype not in (np.uint8, np.uint16) and dataset.pixel_range is None:
             raise DataError(f"The picture is {image.dtype}. Give raw pixels, as uint8 or uint16.")
+        image, gaps, _ = dataset.decoder.levelled(Pixels(image), dataset.channels, "The picture")
         maps = {}
         for name, channels in self.dataset.fields.extras:
             if name not in (extras or {}):
@@ -80,13 +90,21 @@ class Predictor(ABC):
             maps[name] = _checked(name, (extras or {})[name], channels)
             if maps[name].shape[:2] != image.shape[:2]:
                 raise DataError(f"{name} must have the picture's size, {image.shape[:2]}.")
-        return Sample("picture", image, extras=maps, ignore_label=self.labels.ignore_label)
+        return Sample(
+            "picture", image, extras=maps, ignore_label=self.labels.ignore_label, gaps=gaps
+        )
 
     def prepare(self, sample: Sample) -> tuple[Sample, Tensor, Normalise]:
         """The transformed sample, its image as a batch of one, and what remains to be done to it.
 
         Normalising is put off where the recipe allows, since floats take four times the memory.
         """
+        if self.read_as is not None:
+            ranges = self.read_as.pixel_range, self.dataset.pixel_range
+            sample = replace(sample, image=relevelled(sample.image, *ranges))
+        if isinstance(sample.image, Raster) and self.dataset.has_masks:
+            return *prepare_unread(sample, self.pipeline), Tensor.float
+        sample = replace(sample, image=np.asarray(sample.image))
         body, finish = self.pipeline.split_normalisation()
         prepared = body(sample)
         exact = finish.for_dtype(prepared.image.dtype) if finish else None
@@ -110,22 +128,21 @@ class Predictor(ABC):
         """What the task's scorer counts, from the mean class probabilities of these members."""
 
     @abstractmethod
-    def result(self, sample: Sample, prediction: Tensor) -> Any:
-        """A prediction in the form that a user gets."""
+    def files(self, pictures: Mapping[str, Path], options: PredictOptions) -> dict[str, list[str]]:
+        """For each of these named pictures, the files that will hold its result."""
 
     @abstractmethod
-    def files(self, names: Sequence[str], options: PredictOptions) -> dict[str, list[str]]:
-        """For each of these pictures, the files that will hold its result."""
-
-    @abstractmethod
-    def write(
-        self, results: Iterable[tuple[str, Any]], options: PredictOptions, save: Save
-    ) -> None:
-        """Write the results of named pictures."""
+    def write(self, job: Job) -> None:
+        """Predict the job's pictures, and write their results."""
 
     @cached_property
     def engine(self) -> Any:
         return self.engine_for(self.model, self.labels, self.windows, self.tta)
+
+    @staticmethod
+    def decide(logits: Tensor) -> Tensor:
+        """The classes that a batch's logits stand for, as an exported graph gives them."""
+        return logits.argmax(1)
 
     def __repr__(self) -> str:
         kind = f"{len(self.members)} runs" if self.others else self.pipeline

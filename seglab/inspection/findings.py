@@ -54,7 +54,7 @@ class CheckResult:
     stored: ValueCounts
     data: Splits
     overrides: tuple[str, ...] = ()
-    """Where the classes are not given: overrides to start from."""
+    """Where the classes are not given, or the layout is another: overrides to append."""
     choices: tuple[Choice, ...] = ()
     """What training would choose for the settings that are unset."""
     gallery: tuple[Thumbnail, ...] = ()

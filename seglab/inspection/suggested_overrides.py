@@ -36,24 +36,28 @@ def starting_overrides(counts: ValueCounts) -> list[str]:
     spaced_out = len(classes) > 2 and _are_grey_levels(classes)
     if spaced_out or (count > 255 and count > 10 * len(classes)):
         count, table = max(len(classes), 2), {**_ranks(classes), **table}
+    elif classes[0] == 1 and count > 2 and not table:
+        return [f"dataset.classes={count - 1}", "dataset.zero_is_unlabelled=true"]
     return [f"dataset.classes={count}", *([_label_map(table)] if table else [])]
 
 
-def starting_fix(counts: ValueCounts) -> str:
-    """What to do about masks whose classes have not been given."""
-    start = f"Start from: {shlex.join(starting_overrides(counts))}"
+def starting_note(counts: ValueCounts) -> str:
+    """What to know beside the starting overrides."""
     if len(counts.colours) > MOST_COLOURS:
         return "These are too many colours to be classes. Check that dataset.masks finds masks."
     if counts.colours:
-        return f"{start}\nRename the classes; one called void is ignored. A CSV file works too."
+        return "Rename the classes; one called void is ignored. A CSV file works too."
     if is_black_and_white(counts):
-        return f"{start}\nIf the grey levels are opacity, use dataset.matting=true in its place."
+        return "If the grey levels are opacity, use dataset.matting=true in its place."
     if set(counts.values) <= BINARY_VALUES:
-        return f"{start}\nNames can take the place of the count: 'dataset.classes=[ground,object]'."
+        return "Names can take the place of the count: 'dataset.classes=[ground,object]'."
+    if 0 not in counts.values:
+        return "Raise the count if some classes do not occur, or give their names."
     return (
-        f"{start}\nRaise the count if some classes do not occur, or give their names. If 0 means "
+        "Raise the count if some classes do not occur, or give their names. If 0 means "
         "unlabelled, lower it by one and add dataset.zero_is_unlabelled=true. For any other "
-        "value that is void, add 'dataset.label_map={VALUE:ignore}'."
+        "value that is void, add 'dataset.label_map={VALUE:ignore}'. If the values number objects, "
+        "use dataset.objects=true in place of the count."
     )
 
 
@@ -63,7 +67,10 @@ def unknown_label_fix(counts: ValueCounts, masks: int, labels: LabelScheme) -> s
         return None
     if counts.colours:
         coloured = max(counts.masks[colour] for colour in counts.colours)
-        return starting_fix(counts) if coloured >= DELIBERATE_SHARE * masks else None
+        if coloured < DELIBERATE_SHARE * masks:
+            return None
+        table = shlex.join(colour_overrides(counts.colours))
+        return f"Start from: {table}\n" * bool(table) + starting_note(counts)
     known = meanings(labels)
     strays = [value for value in counts.values if value not in known]
     # Two-class schemes take 255 for the foreground by themselves. Any other map is the user's.

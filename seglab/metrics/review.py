@@ -11,11 +11,12 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from seglab.drawing import classes_in, overlay, panel_figure
-from seglab.metrics.confusion_figure import Confusions
+from seglab.drawing import classes_in, overlay, panel_figure, short_path
+from seglab.inference.unread import as_read
+from seglab.metrics.confusion_figure import Confusions, confusion_figure
 from seglab.metrics.scorers import Scored, placements_of, truths_of
 from seglab.metrics.scores import ConfusionMatrix
-from seglab.sample import Array, Batch, Size
+from seglab.sample import Array, Batch, Label, Size, classes_of
 from seglab.sources.base import Source
 from seglab.transforms.resample import Kernel, resize, resize_nearest
 
@@ -32,8 +33,8 @@ class Result(NamedTuple):
 
     merit: float
     position: int
-    truth: int
-    predicted: int
+    truth: Label
+    predicted: Label
     """Of a mask, the two classes that are mistaken for each other on most pixels."""
     cells: tuple[Any, ...]
 
@@ -64,22 +65,28 @@ class Review(ABC):
     def figure(self) -> Figure:
         """The worst images."""
 
+    def confusion_figure(self) -> Figure:
+        """The picture of the confusions."""
+        return confusion_figure(self.confusions(), self.labels)
+
     def rows(self) -> list[tuple[Any, ...]]:
         """A line of the table for each image, worst first."""
         return [(self.source.id(each.position), *each.cells) for each in sorted(self._results)]
 
     def disputes(self) -> dict[int, dict[str, Any]]:
         """How far each image's label is doubted, by its position."""
-        names = self.labels.names
         return {
             at: {
                 "file": self.source.name(at),
                 "dispute": round(1 - merit, 6),
-                "label": names[a],
-                "predicted": names[b],
+                "label": self.labels.name_of(a),
+                "predicted": self.labels.name_of(b),
             }
             for merit, at, a, b, _ in sorted(self._results)
         }
+
+    def _caption(self, position: int) -> str:
+        return short_path(self.source.name(position))
 
     def _picture(self, image: Array, size: Size) -> Array:
         step = max(len(image) // (4 * size[0]), 1)  # A huge image is thinned out, not copied.
@@ -110,7 +117,9 @@ class SegmentationReview(Review):
             cells = (round(accuracy, 6), round(matrix.miou(), 6), pixels)
             self._results.append(Result(merit, position, *mistaken, cells))
             if len(self._kept) < self.worst or merit < self._kept[-1][0]:
-                shown = image.permute(1, 2, 0)[place.image.slices]
+                step = max(place.image.height // (4 * PANEL_SIDE), 1)
+                shown = image[(..., *place.image.slices)][..., ::step, ::step]
+                shown = as_read(shown).permute(1, 2, 0)
                 self._keep(merit, position, shown.cpu(), truth.cpu(), prediction.cpu())
 
     def _keep(self, merit: float, position: int, image: Tensor, *masks: Tensor) -> None:
@@ -137,7 +146,7 @@ class SegmentationReview(Review):
         for (position, panels), kept in zip(self.panels(), self._kept, strict=True):
             rows.append([*panels, self._errors(*kept[2:])])
             captions.append(
-                [self.source.id(position), "truth", "prediction", f"{1 - kept[0]:.1%} wrong"]
+                [self._caption(position), "truth", "prediction", f"{1 - kept[0]:.1%} wrong"]
             )
         shown = classes_in((mask for entry in self._kept for mask in entry[3:]), self.labels)
         return panel_figure(rows, labels=self.labels, captions=captions, classes=shown)
@@ -162,7 +171,7 @@ class ClassificationReview(Review):
             self._results.append(Result(probability, position, truth, predicted, cells))
 
     def confusions(self) -> Confusions:
-        return Counter((each.truth, each.predicted) for each in self._results)
+        return Counter((classes_of(e.truth)[0], classes_of(e.predicted)[0]) for e in self._results)
 
     def panels(self) -> list[tuple[int, list[Array]]]:
         worst = [(each.position, self.source[each.position]) for each in self._worst]
@@ -171,10 +180,10 @@ class ClassificationReview(Review):
         ]
 
     def figure(self) -> Figure:
-        pictures, names = [panels[0] for _, panels in self.panels()], self.labels.names
+        pictures, names = [panels[0] for _, panels in self.panels()], self.labels.name_of
         captions = [
-            f"{self.source.id(at)}\ntruth: {names[truth]} ({merit:.0%})\n"
-            f"predicted: {names[predicted]}"
+            f"{self._caption(at)}\ntruth: {names(truth)} ({merit:.0%})\n"
+            f"predicted: {names(predicted)}"
             for merit, at, truth, predicted, _ in self._worst
         ]
         starts = range(0, len(pictures), PICTURES_IN_A_ROW)

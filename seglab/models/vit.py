@@ -89,13 +89,17 @@ class PlainViT(nn.Module):
         return self.head.parameters()
 
     def _encode(self, images: Tensor) -> Tensor:
-        maps = self.encoder.forward_intermediates(
-            images, self.blocks, norm=True, intermediates_only=True
+        levels = self.encoder.forward_intermediates(
+            images, self.blocks, return_prefix_tokens=True, norm=True, intermediates_only=True
         )
-        patches = torch.cat(maps, 1)
+        if not self.encoder.num_prefix_tokens:
+            levels = [(patches, patches.mean((2, 3))[:, None]) for patches in levels]
+        patches = torch.cat([patches for patches, _ in levels], 1)
         if self.segments:
             return patches.contiguous(memory_format=torch.channels_last)
-        return torch.cat([patches.mean((2, 3)), patches.amax((2, 3)), patches.std((2, 3))], 1)
+        # The maximum keeps what shows in one patch only, such as a small lesion.
+        pooled = patches.mean((2, 3)), patches.amax((2, 3))
+        return torch.cat([*(prefix[:, 0] for _, prefix in levels), *pooled], 1)
 
 
 class _Decoder(nn.Module):

@@ -9,8 +9,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from seglab.sample import Array
+from seglab.sample import Array, Label
 from seglab.sources.base import Reading, Source, Stored
+from seglab.sources.channel_files import ChannelFolder
 from seglab.sources.storage import Folder, Store, without_suffix
 
 DECODED_AT_ONCE = 4096
@@ -94,10 +95,16 @@ class FileSource(Source):
         return [set(map(column.store.path, column.folders())) for column in on_disk]
 
     def files(self, index: int) -> tuple[Path, ...]:
-        return tuple(store.path(names[index]) for store, names in self.columns)
+        files = tuple(store.path(names[index]) for store, names in self.columns)
+        if isinstance(pictures := self.columns[0].store, ChannelFolder):
+            return (*files, *pictures.paths(self.name(index))[1:])
+        return files
 
-    def label(self, index: int) -> int | None:
-        return None if self.classes is None else int(self.classes[index])
+    def label(self, index: int) -> Label | None:
+        if self.classes is None:
+            return None
+        found = self.classes[index]  # Several classes are a row, filled up with -1.
+        return tuple(found[found >= 0].tolist()) if found.ndim else int(found)
 
     def stored(self, index: int) -> Stored:
         image, *rest = [store.read(names[index]) for store, names in self.columns]

@@ -146,7 +146,7 @@ def test_any_data_and_budget_give_one_usable_value_for_each_key(rules):
         values = dict(pairs)
         assert len(values) == len(pairs)
         assert values["batch_size"] >= 2 and values["steps"] >= 300
-        assert 14 <= min(values["transforms.size"])
+        assert min(values["transforms.size"]) >= 14
         assert np.prod(values["transforms.size"]) < 1000**2
         assert 0.01 <= values.get("transforms.scale", 1) <= 4
 

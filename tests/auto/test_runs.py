@@ -86,7 +86,9 @@ def test_folds_in_a_timed_sweep_differ_in_nothing_else(drawn, train, album):
         album.pair(f"train/{'xy'[number]}", album.picture((24, 24)), mask)
     folds = ["dataset.folds=4", "dataset.fold=0,1,2,3", "dataset.group=none"]
     train("-m", *data, *POINTWISE, *folds, "minutes=0.01", "name=folds")
-    configs = [config_of(run.parent.relative_to("outputs")) for run in Path().glob("*/*/*/run.json")]
+    configs = [
+        config_of(run.parent.relative_to("outputs")) for run in Path().glob("*/*/*/run.json")
+    ]
     for config in configs:
         del config["name"], config["dataset"]["fold"]
     assert configs == [configs[0]] * 4

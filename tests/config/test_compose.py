@@ -13,11 +13,14 @@ CHOICES = [f"{path.parent.name}={path.stem}" for path in sorted(GROUPS.glob("*/*
 # What a user would have to add to these choices.
 COMPANIONS = {
     "model=timm": ["dataset=demo_classification"],
+    "model=auto_classifier": ["dataset=demo_classification"],
     "model=custom": ["model._target_=torch.nn.Identity"],
     "transforms=imagenet": ["dataset=demo_classification"],
     "transforms=dit": ["dataset=demo_classification"],
     "transforms=resized_crop": ["dataset=demo_classification"],
     "optimizer=custom": ["optimizer._target_=torch.optim.RMSprop"],
+    "loss=custom": ["loss._target_=torch.nn.CrossEntropyLoss"],
+    "task=classification": ["dataset=demo_classification"],
 }
 
 

@@ -22,28 +22,37 @@ from seglab.config.trust.objections import (
 )
 from seglab.config.trust.patterns import pattern_fault
 from seglab.sources.formats.demo import Synthetic
+from seglab.task_kinds import TASK_KINDS
 
 KEY = ("dataset",)
 DATA_SETS = (
     "seglab.parts.Cityscapes",
     "seglab.parts.ClassificationData",
+    "seglab.parts.Coco",
     "seglab.parts.Demo",
     "seglab.parts.DemoClassification",
+    "seglab.parts.Labelme",
+    "seglab.parts.Layers",
     "seglab.parts.Pairs",
+    "seglab.parts.RunLengths",
     "seglab.parts.TFRecords",
+    "seglab.parts.Yolo",
 )
 SET_BY_SEGLAB = {"fields", "output_dir", "cache_dir"}
-PATHS = ("root", "images", "masks", "train", "val", "test", "lists", "inside", "colours")
+PATHS = (
+    *("root", "images", "masks", "train", "val", "test", "lists", "inside"),
+    *("colours", "class_file", "data"),
+)
 NETWORK_SHARE = re.compile(r"[\\/]{2}[^\\/]")
 CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 MOST_CHANNELS = 512
-MOST_CLASSES = {"segmentation": 4096, "classification": 25_000}
 LONGEST_CLASS_NAME = 1000
 MOST_DEMO_SAMPLES = 10_000
 MOST_DEMO_PIXELS = 2**29
 BOUNDS: Bounds = {
     "channels": (1, MOST_CHANNELS),
+    "channel_files": (1, MOST_CHANNELS),
     "max_pixels": (1, 2**32),
     "train_samples": (1, MOST_DEMO_SAMPLES),
     "val_samples": (1, MOST_DEMO_SAMPLES),
@@ -52,6 +61,7 @@ BOUNDS: Bounds = {
     "split_seed": (-(2**128), 2**128),
     "folds": (0, 1000),
     "fold": (0, 1000),
+    "first_pixel": (0, 1),
 }
 
 
@@ -64,9 +74,11 @@ def dataset_objections(options: Mapping[str, Any], task: str, side: int) -> Iter
     else:
         yield wrong_kind(options, KEY, "one of seglab's data sets")
     yield from nested_targets(options, KEY)
-    yield from out_of_bounds(options, BOUNDS, KEY)
+    given = {name: value for name, value in options.items() if value != "auto"}
+    yield from out_of_bounds(given, BOUNDS, KEY)
     counted = "class_indexing", *([] if isinstance(options.get("classes"), list) else ["classes"])
-    yield from out_of_bounds(options, dict.fromkeys(counted, (0, MOST_CLASSES[task])), KEY)
+    most = TASK_KINDS[task].most_classes
+    yield from out_of_bounds(options, dict.fromkeys(counted, (0, most)), KEY)
     # A recipe that the user chooses takes its size from here.
     if isinstance(suggested := options.get("suggested"), dict):
         yield from out_of_bounds(suggested, {"size": (1, side)}, (*KEY, "suggested"))
@@ -112,7 +124,7 @@ def _demo_objections(options: Mapping[str, Any]) -> Iterator[Objection]:
 
 def label_objections(checkpoint: Checkpoint) -> Iterator[Objection]:
     """What needs trust in the checkpoint's own record of its inputs and classes."""
-    labels, most = checkpoint.labels, MOST_CLASSES[checkpoint.task]
+    labels, most = checkpoint.labels, TASK_KINDS[checkpoint.task].most_classes
     if checkpoint.input_channels > MOST_CHANNELS:
         yield Objection(("input_channels",), f"is above the limit of {MOST_CHANNELS}")
     if labels.num_classes > most:

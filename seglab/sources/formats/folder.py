@@ -6,14 +6,20 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Literal
 
 from seglab.errors import ConfigError, DataError, Fault
+from seglab.labels import LabelScheme
+from seglab.sources import channel_files
 from seglab.sources.base import Reading
 from seglab.sources.files import Column, FileSource, Names
+from seglab.sources.images import Blob
 from seglab.sources.lists.list_file import ListFile
 from seglab.sources.lists.listed_paths import find_missing
+from seglab.sources.segmentation.class_files import renumbered_masks
 from seglab.sources.segmentation.folder_layout import FolderLayout
 from seglab.sources.segmentation.mask_options import MaskedData
+from seglab.sources.segmentation.objects import ObjectSource
 from seglab.sources.segmentation.pairing import (
     UNPAIRED,
     Side,
@@ -80,11 +86,30 @@ class Pairs(MaskedData):
     mask_suffix: str | None = None
     extras: dict[str, DenseMap] | None = None
     skip_unpaired: bool = False
+    objects: bool = False
+    channel_files: int | Literal["auto"] | None = None
+    """How many files, ending in _0000, _0001 and so on, make one picture."""
     lists: str | None = None
     """A folder whose train.txt, val.txt and test.txt are used if they exist."""
     inside: tuple[str, ...] = ()
     """Folders that a download unpacks into. The first that exists is the real root."""
     download: str | None = None
+
+    @property
+    def has_classes(self) -> bool:
+        return self.objects or super().has_classes
+
+    def _readings(self) -> dict[str, object]:
+        return super()._readings() | {"objects": self.objects}
+
+    def _declared_scheme(self) -> LabelScheme:
+        if not self.objects:
+            return super()._declared_scheme()
+        names = ("background", "foreground") if self.classes in (None, 2) else self.classes
+        if not isinstance(names, tuple) or len(names) != 2:
+            raise ConfigError("objects=true gives two classes. Name two, or set classes=null.")
+        scheme = self._named(names, ())
+        return replace(scheme, stored_values=tuple((v, v) for v in (0, 1, scheme.ignore_label)))
 
     @property
     def own_extras(self) -> Mapping[str, int]:
@@ -163,6 +188,11 @@ class Pairs(MaskedData):
         return tuple(split for split in SPLIT_FOLDERS if split in listed + divided) or undivided
 
     def _scan(self, split: str, reading: Reading) -> tuple[FileSource, list[Fault]]:
+        source, faults = self._scan_files(split, reading)
+        faults += renumbered_masks(*source.columns[1])
+        return ObjectSource(source, self.ignore_label) if self.objects else source, faults
+
+    def _scan_files(self, split: str, reading: Reading) -> tuple[FileSource, list[Fault]]:
         if self._lists_paths(split):
             return self._scan_paths(split, reading)
         if self._listings(split):
@@ -206,7 +236,29 @@ class Pairs(MaskedData):
                 "dataset.images finds only files that are also masks. Tell them apart with "
                 "dataset.mask_suffix=_mask, or with globs such as dataset.masks='*.png'."
             )
-        return align(replace(images, names=own), partners)
+        return align(self._by_case(replace(images, names=own), partners[0]), partners)
+
+    def _by_case(self, images: Side, masks: Side) -> Side:
+        count = self.channel_files
+        if count == "auto":
+            count = channel_files.count_channel_files(images.names, masks.names)
+        if not count:
+            return images
+        names = [name for name in images.names if not channel_files.is_further_channel(name, count)]
+        store = channel_files.ChannelFolder(self.folder(), count=count)
+        return replace(images, store=store, names=names, suffix=channel_files.FIRST)
+
+    def inputs(self, files: dict[str, Path]) -> dict[str, Path]:
+        if not isinstance(count := self.channel_files, int):
+            return files
+        ordered = sorted(files, key=lambda name: not channel_files.is_further_channel(name, count))
+        # Each case keeps the last of its files, which is thus its first channel.
+        return {channel_files.case_name(name): files[name] for name in ordered}
+
+    def _input_at(self, path: Path) -> Blob:
+        count = self.channel_files if isinstance(self.channel_files, int) else 0
+        store = channel_files.ChannelFolder(Path(), count=count)
+        return store.read(str(path)) if count else Blob.read(path)
 
     def _side(self, kind: FileKind, split: str | None) -> Side:
         layout = self._layouts[kind.template]
@@ -228,7 +280,8 @@ class Pairs(MaskedData):
             raise DataError(
                 f"There are no {wanted} in {store.describe(place or kind.template)}. Set "
                 f"dataset.{kind.key} to a folder or a glob under dataset.root, which holds: "
-                f"{', '.join(store.subfolders('.')[:12]) or 'no folders'}."
+                f"{', '.join(store.subfolders('.')[:12]) or 'no folders'}. "
+                "docs/own-data.md has the other layouts."
             )
         base = store.fixed_part(place)
         literal = frozenset(Path(place).relative_to(base).parts)

@@ -5,6 +5,7 @@ defaults:
   - override /logger: csv
   - override /hardware: cpu
 
+auto: false
 batch_size: 2
 steps: 8
 validate_every: 4
