@@ -20,6 +20,7 @@ from seglab.auto.choices import Budget, Choice, Freedom, multiple_of
 from seglab.auto.survey import Survey, survey
 from seglab.checkpoint import load_checkpoint
 from seglab.config.build import TARGET, convert, plain
+from seglab.config.steps import SPLITS
 from seglab.config.trust.models import model_objections
 from seglab.errors import ConfigError, DataError
 from seglab.invocation import Invocation
@@ -171,10 +172,15 @@ class _Raw:
             yield from (key for key in values if key.partition(".")[0] in ("model", "optimizer"))
             if not str(config.model.get(TARGET)).startswith("seglab."):  # It may have its own loss.
                 yield from (key for key in values if key.startswith("loss."))
-        steps = {*(raw["transforms"].get("train") or ()), *(raw["transforms"].get("eval") or ())}
+        recipe = raw["transforms"]
+        if "scale" not in recipe and recipe.get("preset") not in ("resized_crop", "whole"):
+            # A reference pipeline, or one of the user's own, keeps all its numbers.
+            yield from (key for key in values if key.lstrip("+").startswith("transforms"))
+            yield from () if "transforms" in swept else ("batch_size", "loader.balance_classes")
         if config.tiling.get("mode") == "on" or "tiling" in swept:
             yield from (*GEOMETRY, "batch_size")  # There, the size is that of the whole picture.
-        elif "resize" in steps or not self._suits_size(values.get("transforms.scale", 1), facts):
+        resizes = any("resize" in (recipe.get(split) or ()) for split in SPLITS)
+        if resizes or not self._suits_size(values.get("transforms.scale", 1), facts):
             yield "transforms.scale"
         if not self._is_unset(MIRROR):
             yield from (key for key in values if key.endswith("random_quarter_turns"))
