@@ -6,7 +6,7 @@ from pathlib import Path
 from hydra.core.override_parser.types import Quote, QuotedString
 
 PLAIN_TEXT = re.compile(
-    r"(?!(?i:true|false|null|inf|nan)$)(\.|(?![\d_]+$)[A-Za-z_*][\w./*-]*)", re.A
+    r"(?!(?i:true|false|null|inf|nan)$)(\.|0|[1-9]\d*|(?![\d_]+$)[A-Za-z_*][\w./*-]*)", re.A
 )
 
 

@@ -49,8 +49,10 @@ def pretrained(key: str, default: Any, *, _parent_: DictConfig) -> Any:
     """In the `transforms` group, a setting that the model's pretrained weights come with."""
     groups = _beside("transforms", _parent_)
     model, dataset = groups.get("model") or {}, groups.get("dataset") or {}
+    channels = dataset.get("channels")  # `auto`, until the pictures have been looked at.
+    channels = channels if isinstance(channels, int) else 3
     # A stranger's checkpoint does not get to name something to download.
-    found = preprocessing_of(model, dataset.get("channels") or 3, groups.get("trust", True) is True)
+    found = preprocessing_of(model, channels, groups.get("trust", True) is True)
     return found.get(key, default)
 
 

@@ -60,7 +60,7 @@ def check(*overrides: str, config_dir: str | Path | None = None) -> Report:
 def preview(*overrides: str, config_dir: str | Path | None = None) -> Preview:
     """Draw what the model receives. Several values, as in `tiling=off,on`, get a row each."""
     settings = compose_settings(overrides, "preview", config_dir)
-    drawn = build_preview(settings, Invocation.of(overrides))
+    drawn = build_preview(settings, comparison(overrides))
     if any(override.startswith("output=") for override in overrides):
         drawn.save(str(next(iter(settings.values())).output))
     return drawn
@@ -121,6 +121,13 @@ def compose_settings(
         varied = [text for text, all_of in zip(chosen, choices, strict=True) if len(all_of) > 1]
         settings[_name(varied)] = compose(*chosen, config_name=config_name, config_dir=config_dir)
     return settings
+
+
+def comparison(overrides: Sequence[str]) -> Invocation:
+    """The invocation of a preview, whose settings are chosen as those of a sweep's jobs are."""
+    parsed = OverridesParser.create().parse_overrides([respell(word) for word in overrides])
+    swept = [override.key_or_group for override in parsed if override.is_sweep_override()]
+    return replace(Invocation.of(overrides), swept=swept)
 
 
 def _values(override: Override) -> list[str]:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from omegaconf import DictConfig
 
-from seglab.api.inspection import build_preview, compose_settings
+from seglab.api.inspection import build_preview, comparison, compose_settings
 from seglab.inspection.preview import picture_path
 from seglab.invocation import Invocation
 
@@ -19,7 +19,7 @@ def run(config: DictConfig, invocation: Invocation) -> None:
 
 def compare(overrides: Sequence[str], config_name: str, config_dir: str | None) -> None:
     """Draw every setting of a `-m` command in one picture."""
-    _draw(compose_settings(overrides, config_name, config_dir), Invocation.of(overrides))
+    _draw(compose_settings(overrides, config_name, config_dir), comparison(overrides))
 
 
 def _draw(settings: Mapping[str, DictConfig], invocation: Invocation) -> None:

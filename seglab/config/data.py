@@ -10,6 +10,7 @@ from omegaconf import DictConfig
 from seglab.config.build import build, construct, convert, plain
 from seglab.config.datasets import survey_dataset
 from seglab.config.losses import mask_format
+from seglab.config.pixels import with_measurements
 from seglab.config.recipes import build_recipe
 from seglab.config.steps import build_preset
 from seglab.data.batching import BatchFormat
@@ -49,7 +50,7 @@ def _assembled(
     hardware: Hardware,
     labels: LabelScheme | None = None,
 ) -> DataModule:
-    recipe = build_recipe(config, dataset, preset)
+    recipe = build_recipe(with_measurements(config, dataset), dataset, preset)
     options = construct(LoaderOptions, config.loader, "loader")
     cache = construct(Cache, config.cache, "cache")
     return DataModule(

@@ -21,7 +21,7 @@ from seglab.config.lightning import build_callbacks, build_logging, trainer_argu
 from seglab.config.losses import build_loss
 from seglab.config.models import build_model, try_model
 from seglab.config.optimizers import build_optimizer
-from seglab.config.pixels import KEPT_BY_A_RUN, kept, recorded
+from seglab.config.pixels import KEPT_BY_A_RUN, kept, with_measurements
 from seglab.errors import ConfigError
 from seglab.invocation import Invocation
 from seglab.run_folder import RunFolder, find_checkpoint
@@ -47,22 +47,20 @@ def build_experiment(
     name = slurm_name(resolved) if resolved["name"] is None else str(resolved["name"])
     folder = RunFolder(Path(str(resolved["output_dir"]), name).expanduser(), name) if name else None
     if folder and (earlier := as_begun(folder, resolved, invocation.typed)):
-        resolved, config = earlier, OmegaConf.create(earlier)
+        config = OmegaConf.create(earlier)
     elif folder and folder.has_begun:
         config = _with_pixels_as_begun(config, folder)
-        resolved["dataset"] = plain(config.dataset)
-    hardware = hardware or build(resolved["hardware"], "hardware")
+    hardware = hardware or build(config.hardware, "hardware")
     data = build_datamodule(config, hardware=hardware)
+    choices: list[Choice] = []
     if folder and folder.has_begun:  # It keeps its choices, whatever the rules would say now.
         choices = [Choice(**choice) for choice in folder.read_record().get("choices", ())]
-    else:
-        choices = (
-            choose_settings(config, lambda: data.splits, hardware, invocation) if choose else []
-        )
+    elif choose:
+        choices = choose_settings(config, lambda: data.splits, hardware, invocation)
     if choices:
         config = with_choices(config, choices)
-        resolved, data = _resolved(config, invocation), with_new_settings(data, config, hardware)
-    resolved["dataset"] |= recorded(resolved["dataset"], data.dataset)
+        data = with_new_settings(data, config, hardware)
+    resolved = _resolved(with_measurements(config, data.dataset), invocation)
     if data.dataset.root is not None:  # So that the checkpoint finds its data from any folder.
         resolved["dataset"]["root"] = str(data.dataset.root.absolute())
     has_masks, task = data.dataset.has_masks, _task_class(resolved["task"], data.task)

@@ -1,5 +1,6 @@
 """The data set's `auto` options: read off the training pictures, or kept from an earlier run."""
 
+import copy
 import logging
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
@@ -7,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from omegaconf import DictConfig
 
 from seglab.errors import ConfigError, DataError
 from seglab.locations import cache_folder
@@ -38,12 +40,14 @@ def kept(options: Mapping[str, Any], saved: Mapping[str, Any], keys: Collection[
     return {key: saved.get(key) for key in keys if options.get(key) == AUTO}
 
 
-def recorded(options: Mapping[str, Any], dataset: DataSet) -> dict[str, Any]:
-    """What the `auto` options have come to, as plain values."""
-    found = {key: getattr(dataset, key) for key in LEARNT if options.get(key) == AUTO}
+def with_measurements(config: DictConfig, dataset: DataSet) -> DictConfig:
+    """A copy of the config, with plain values for what the `auto` options have come to."""
+    config = copy.deepcopy(config)
+    found = {key: getattr(dataset, key) for key in LEARNT if config.dataset.get(key) == AUTO}
     if found.get("pixel_range"):
         found["pixel_range"] = np.array(found["pixel_range"]).tolist()
-    return found
+    config.dataset.update(found)
+    return config
 
 
 def without_auto(options: Mapping[str, Any]) -> dict[str, Any]:

@@ -71,7 +71,8 @@ class Coverage:
             step.scale[0] if roomy else step.draw(generator(key, name))
             for name, step in self.scales.items()
         )
-        room = ROOM_TO_CHOOSE if roomy or self.crop.max_class_share < 1 else 1
+        chooses = self.crop.max_class_share < 1 or self.crop.foreground_share
+        room = ROOM_TO_CHOOSE if roomy or chooses else 1
         spare = 0 if self.fixed_scale == 1 else 1 / self.fixed_scale  # It rounds the sides.
         sides = np.ceil(np.multiply(self.crop.target, room / factor) + spare).astype(int)
         sides = sides.clip(1, size)

@@ -5,7 +5,6 @@ Hydra's plugin imports this module, so it loads a library only once it has weigh
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
@@ -53,9 +52,7 @@ def _published(model: Mapping[Any, Any], may_fetch: bool) -> Mapping[str, Any]:
 def _of_encoder(name: str) -> Mapping[str, Any]:
     if name in CENTRED_SMP_ENCODERS:
         return {"mean": (0.5,), "std": (0.5,)}
-    with warnings.catch_warnings():  # In a notebook, about progress bars that are not needed.
-        warnings.filterwarnings("ignore", "IProgress not found")
-        import timm
+    import timm
 
     try:
         config = timm.get_pretrained_cfg(name.removeprefix("tu-"))

@@ -134,4 +134,4 @@ def _linear_head(features: int, classes: int) -> nn.Sequential:
     linear = nn.Linear(features, classes)
     for parameter in linear.parameters():
         nn.init.zeros_(parameter)
-    return nn.Sequential(nn.BatchNorm1d(features, affine=False), linear)
+    return nn.Sequential(nn.BatchNorm1d(features), linear)

@@ -17,6 +17,7 @@ log = logging.getLogger(__name__)
 
 REHEARSED_SHARE = 0.025
 REHEARSED_SECONDS = (1, 12)
+SECONDS_FOR_AN_ESTIMATE = 2
 AIMED_SHARE = 0.98
 LEAST_TRAINING_SHARE = 0.2
 COSTLY = (
@@ -27,8 +28,11 @@ COSTLY = (
 
 def settle_length(
     experiment: Experiment, task: Task, ranks: Ranks, rehearse: Rehearse | None
-) -> None:
-    """Give the task and the config their steps. A resumed run has them, and does not rehearse."""
+) -> float:
+    """Give the task and the config their steps. Returns the seconds to go, or 0 if not known.
+
+    A resumed run has its steps, and is given no way to rehearse.
+    """
     minutes, choices = experiment.settings.minutes, list(experiment.choices)
     if rehearse and minutes:
         steps = _steps_in_time(experiment, task, ranks, rehearse, 60 * minutes)
@@ -37,12 +41,17 @@ def settle_length(
         choices.append(Choice({"minutes": None, "steps": steps}, why))
     if minutes:
         experiment.config["steps"] = task.parts.steps
-    if rehearse and choices:
-        log.info("%s", explained(choices))
-    if rehearse and any("steps" in choice.values for choice in experiment.choices):
-        pace, steps = measure_pace(experiment, task, ranks, rehearse, 2), task.parts.steps
-        seconds = pace.seconds(steps, experiment.settings.validations(steps))
-        log.info("Expected time: about %d min. minutes=N sets another.", max(seconds / 60 + 0.5, 1))
+    if rehearse is None or not choices:
+        return 0
+    log.info("%s", explained(choices))
+    if minutes:
+        return experiment.invocation.began + 60 * minutes - time.time()
+    if not any("steps" in choice.values for choice in choices):
+        return 0
+    pace = measure_pace(experiment, task, ranks, rehearse, SECONDS_FOR_AN_ESTIMATE)
+    seconds = pace.seconds(task.parts.steps, experiment.settings.validations(task.parts.steps))
+    log.info("Expected time: about %d min. minutes=N sets another.", max(round(seconds / 60), 1))
+    return seconds
 
 
 def _steps_in_time(

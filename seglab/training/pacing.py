@@ -26,6 +26,8 @@ MOST_STEPS = 10**8
 SECONDS_TO_FINISH = 2.5
 """To save, draw and exit."""
 SECONDS_TO_SAVE_A_BYTE = 4e-9
+FORWARD_SHARE = 0.7
+"""Of a training step: the forward pass, over windows that overlap."""
 
 
 @dataclass(frozen=True)
@@ -62,10 +64,14 @@ def measure_pace(
     rehearse(experiment, understudy, ranks, batches)
     weights = sum(tensor.nbytes for tensor in model.state_dict().values())
     validation = SECONDS_TO_SAVE_A_BYTE * weights
-    if data.validates:
+    first, later = batches.seconds_a_batch()
+    if data.validates and data.coverage:  # Even one such picture would take too long to try.
+        share = len(data.source("val")) / len(data.source("train"))
+        validation += FORWARD_SHARE * later * data.batches_per_epoch * share
+    elif data.validates:
         validation += _validation_seconds(experiment, understudy, seconds / 4)
     accumulate = experiment.settings.accumulate
-    first, later, validation = ranks.mean(*batches.seconds_a_batch(), validation)
+    first, later, validation = ranks.mean(first, later, validation)
     fresh = max(data.batches_per_epoch * data.recipe.views - len(batches.first), 0)
     return Pace(first * accumulate, later * accumulate, fresh // accumulate, validation)
 

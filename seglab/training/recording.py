@@ -36,7 +36,12 @@ class Recorder:
     """Records one attempt at a run, on its leading rank, for Lightning's loop or any other."""
 
     def __init__(
-        self, experiment: Experiment, task: Task, folder: RunFolder, last: Checkpoint | None
+        self,
+        experiment: Experiment,
+        task: Task,
+        folder: RunFolder,
+        last: Checkpoint | None,
+        expected_seconds: float,
     ) -> None:
         self.experiment, self.task, self.folder = experiment, task, folder
         self.step, self.steps = last.step if last else 0, task.parts.steps
@@ -50,7 +55,9 @@ class Recorder:
         self.curves = Curves(folder.path, self._logging.tensorboard, task.monitor, self.step)
         for logger in self._logging.loggers:
             logger.log_hyperparams(experiment.config)
-        self._bar = ProgressBar("Training", self.steps, self.step, self._logging.progress_bar)
+        self._bar = ProgressBar(
+            "Training", self.steps, self.step, self._logging.progress_bar, expected_seconds
+        )
 
     def __enter__(self) -> Recorder:
         return self

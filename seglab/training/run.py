@@ -77,12 +77,7 @@ def train(
         if start.finished:
             log.info("This run has already finished. To train again, use another name.")
         else:
-            task = _task(experiment, ranks, start)
-            settle_length(experiment, task, ranks, None if start.last else rehearse)
-            _announce(experiment, task, start.last)
-            if folder and settings.minutes:
-                folder.write_config({**experiment.config, "name": folder.name})
-            _attempt(experiment, ranks, folder, task, start.last, fit)
+            _attempt(experiment, ranks, folder, start, fit, rehearse)
         result = ranks.share(_shown(folder) if folder else None)
         assert result is not None
         return result
@@ -99,13 +94,20 @@ def _attempt(
     experiment: Experiment,
     ranks: Ranks,
     folder: RunFolder | None,
-    task: Task,
-    last: Checkpoint | None,
+    start: Start,
     fit: Callable[[Run], None],
+    rehearse: Rehearse | None,
 ) -> None:
+    task, last = _task(experiment, ranks, start), start.last
+    seconds = settle_length(experiment, task, ranks, None if last else rehearse)
+    if folder and experiment.settings.minutes:
+        folder.write_config({**experiment.config, "name": folder.name})
+    _announce(experiment, task, last)
     with ExitStack() as stack:
         stop = stack.enter_context(StopRequest())
-        recorder = stack.enter_context(Recorder(experiment, task, folder, last)) if folder else None
+        recorder = None
+        if folder:
+            recorder = stack.enter_context(Recorder(experiment, task, folder, last, seconds))
         try:
             fit(
                 Run(

@@ -68,7 +68,7 @@ def test_batches_repeat_with_workers_and_on_resume_and_evaluation_is_left_alone(
 def test_a_preview_shows_the_loaders_samples(shop, step, write):
     data = [*getattr(shop, write)(), step, "batch_size=3"]
     first, second = shop.module(*data).stream(0, 2)
-    preview = seglab.preview(*shop.overrides(*data), "count=4", "layers=image")
+    preview = seglab.preview(*shop.overrides(*data), "auto=false", "count=4", "layers=image")
     shown = preview.samples[""]
     images = torch.cat([first["image"], second["image"][:1]]).permute(0, 2, 3, 1)
     assert np.array_equal([sample.image for sample in shown], images)

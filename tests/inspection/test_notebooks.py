@@ -26,7 +26,9 @@ def test_a_notebook_runs_as_shipped_and_with_one_line_changed(name, folder, tmp_
     NotebookClient(notebook, timeout=600, resources={"metadata": {"path": tmp_path}}).execute()
 
     for cell in shipped[1:] + changed[1:]:
-        assert not [output for output in cell.outputs if output.get("name") == "stderr"]
+        errors = [output.text for output in cell.outputs if output.get("name") == "stderr"]
+        # Without ipywidgets, any library that imports tqdm says this once.
+        assert not [text for text in errors if "IProgress not found" not in text]
         shown = cell.outputs[-1].data
         if "preview(" in cell.source:
             assert "image/png" in shown

@@ -36,7 +36,7 @@ def test_normalisation_is_undone_and_the_legend_lists_what_is_shown(folder):
     folder.fill(folder.bands(0, 1))
     folder.add("val/chosen", folder.bands(0, 2), picture)
     overrides = folder.overrides("dataset.classes=[sky,road,_car]", "split=val")
-    preview = seglab.preview(*overrides, "sample=chosen.png", "count=1")
+    preview = seglab.preview(*overrides, "auto=false", "sample=chosen.png", "count=1")
     assert np.array_equal(panels(preview)[0], picture)
     legend = [text.get_text() for text in preview.figure.legends[0].get_texts()]
     assert legend == ["sky", "_car", "ignored"]
@@ -67,7 +67,7 @@ def test_dense_maps_get_a_panel_of_their_own(folder):
         folder.add(name, folder.bands(0, 1, 2))
         folder.save(f"depth/{name}.png", folder.bands(1000, 4000, dtype=np.uint16))
     overrides = folder.overrides("dataset.classes=3", "dataset.extras={depth:{}}", "split=val")
-    _, _, depth = panels(seglab.preview(*overrides))
+    _, _, depth = panels(seglab.preview(*overrides, "auto=false"))
     assert len(np.unique(depth.reshape(-1, 3), axis=0)) == 2
     assert np.array_equal(depth[0, 0], depth[-1, 31])
 

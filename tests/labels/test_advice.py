@@ -8,8 +8,8 @@ from seglab.config.build import plain
 from seglab.config.compose import compose
 from seglab.errors import DataError
 from seglab.inspection.check import check_dataset
-from seglab.inspection.suggested_overrides import as_override
 from seglab.sources.formats.folder import Pairs
+from seglab.spelling import as_override
 
 COLOURS = np.uint8([[0, 0, 0], [200, 40, 90], [30, 160, 220]])
 

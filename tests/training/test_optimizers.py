@@ -105,7 +105,8 @@ def test_layer_decay_lowers_the_rate_by_block_or_stage(model, expected):
 def test_a_pretrained_vit_learns_slowly_by_default_and_its_head_does_not(dataset):
     vit = [f"dataset={dataset}", "model=dinov2", "model.encoder=test_vit", "model.pretrained=true"]
     rates = rates_of(*vit, has_masks=dataset == "demo")
-    assert rates["model.encoder.pos_embed"] <= 1e-4 < 1e-3 <= rates["model.head.1.weight"]
+    head = min(rate for name, rate in rates.items() if name.startswith("model.head."))
+    assert rates["model.encoder.pos_embed"] <= 1e-4 < 1e-3 <= head
     frozen = rates_of(*vit, "model.freeze=encoder", "optimizer.lr=0.5", has_masks=dataset == "demo")
     assert set(frozen.values()) == {None, 0.5}
 
