@@ -66,6 +66,10 @@ class ProgressBar:
             return
         log.info(", ".join(filter(None, [f"{row.description}: {done}/{row.total}", note, left])))
 
+    def set_total(self, total: int) -> None:
+        """Change how much there is to do."""
+        self._bar.update(self._row, total=total)
+
     def close(self) -> None:
         """Take the bar off the screen."""
         if self._bar.live.is_started:

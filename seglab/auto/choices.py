@@ -17,6 +17,8 @@ LONGEST_DEFAULT = 6
 LAPTOP_CORES = 2
 CORES_IN_A_GPU = 100
 SECONDS_OUTSIDE_TRAINING = 15
+FEWEST_STEPS = 300
+WARMUP_STEPS = 30
 
 
 @dataclass(frozen=True)
@@ -69,11 +71,20 @@ class Freedom:
     """The recipe, the tiling and the pretrained encoder are all seglab's to replace."""
 
 
+def length(steps: float) -> list[Choice]:
+    """The steps, and a schedule that suits any number of them."""
+    return [
+        Choice(
+            {"optimizer.schedule": "hold", "optimizer.warmup": WARMUP_STEPS},
+            "The rate falls only near the end, so that a timed run can move its end.",
+        ),
+        Choice(
+            {"steps": int(float(f"{max(steps, FEWEST_STEPS):.2g}")), "validate_every": 0},
+            "The time goes into training, and only the end is scored.",
+        ),
+    ]
+
+
 def multiple_of(step: int, value: float) -> int:
     """The nearest multiple, but not 0."""
     return max(round(value / step), 1) * step
-
-
-def round_count(count: float) -> int:
-    """A whole number with two significant digits."""
-    return max(int(float(f"{count:.2g}")), 1)

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import math
 
-from seglab.auto.choices import Budget, Choice, Freedom, multiple_of, round_count
+from seglab.auto.choices import Budget, Choice, Freedom, length, multiple_of
 from seglab.auto.frozen import Encoding, affordable_encoding, work_of_picture
 from seglab.auto.networks import largest_network
 from seglab.auto.survey import Survey
 
 BATCH = 32
-IMBALANCED = 3
-FEWEST_STEPS = 300
+IMBALANCED = 5
 MOST_EPOCHS = 30
 TRAINING_SHARE = 0.85
 
@@ -28,7 +27,7 @@ def choose(survey: Survey, budget: Budget, freedom: Freedom) -> list[Choice]:
     # A patch is never less than four of the picture's own pixels wide.
     most = min(max(survey.area // 16, PATCHES[0]), PATCHES[-1])
     patches = range(PATCHES[0], most + 1, PATCHES.step)
-    encoding = affordable_encoding(survey, budget, freedom, patches, BYTES_A_PATCH)
+    encoding = affordable_encoding(survey, budget, freedom, patches, BYTES_A_PATCH, most)
     lavish = budget.work > PASSES_TO_FINE_TUNE * survey.pictures * work_of_picture(most)
     if encoding and not (lavish and survey.pictures > FEW_PICTURES):
         return [*_frozen(survey, encoding), *_balance(survey)]
@@ -46,7 +45,7 @@ def _frozen(survey: Survey, encoding: Encoding) -> list[Choice]:
             {**optimizer, "optimizer.weight_decay": 1.0, "batch_size": _batch(survey)},
             "Strong weight decay keeps the head from learning the pictures by heart.",
         ),
-        _length(MOST_EPOCHS * survey.pictures / _batch(survey)),
+        *length(MOST_EPOCHS * survey.pictures / _batch(survey)),
     ]
 
 
@@ -79,7 +78,7 @@ def _fine_tuned(survey: Survey, budget: Budget, freedom: Freedom) -> list[Choice
         reason = "The classes have a left and a right, so a mirror image would mislead."
         choices.append(Choice({f"{train}.random_horizontal_flip.p": 0.0}, reason))
     pictures = min(pixels / side**2, MOST_EPOCHS * survey.pictures)
-    return [*choices, _length(pictures / _batch(survey))]
+    return [*choices, *length(pictures / _batch(survey))]
 
 
 def _batch(survey: Survey) -> int:
@@ -92,10 +91,3 @@ def _balance(survey: Survey) -> list[Choice]:
         return []
     reason = f"Classes have from {fewest:,} to {most:,} pictures, so the rare ones weigh more."
     return [Choice({"loss.frequency_power": -0.5}, reason)]
-
-
-def _length(steps: float) -> Choice:
-    return Choice(
-        {"steps": round_count(max(steps, FEWEST_STEPS)), "validate_every": 0},
-        "The time goes into training, and only the end is scored.",
-    )

@@ -52,9 +52,14 @@ def work_of_picture(patches: int) -> float:
 
 
 def affordable_encoding(
-    survey: Survey, budget: Budget, freedom: Freedom, patches: range, bytes_a_patch: float
+    survey: Survey,
+    budget: Budget,
+    freedom: Freedom,
+    patches: range,
+    bytes_a_patch: float,
+    mirrored_from: int,
 ) -> Encoding | None:
-    """The most patches of a range that fit. Mirror images join once two thirds of them do."""
+    """The most patches of a range that fit. Mirror images join if `mirrored_from` fit twice."""
     if budget.on_gpu or not (freedom.network and freedom.recipe) or survey.channels != 3:
         return None
 
@@ -64,5 +69,5 @@ def affordable_encoding(
         fits = work <= SHARE_OF_WORK * budget.work and memory <= SHARE_OF_MEMORY * budget.memory
         return Encoding(count, views, work) if fits else None
 
-    views = 2 if not survey.sided and encoding(patches[-1] * 2 // 3, 2) else 1
+    views = 2 if not survey.sided and encoding(mirrored_from, 2) else 1
     return next(filter(None, (encoding(count, views) for count in reversed(patches))), None)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from seglab.auto.choices import Budget, Choice, Freedom, multiple_of, round_count
+from seglab.auto.choices import Budget, Choice, Freedom, length, multiple_of
 from seglab.auto.frozen import PATCH, Encoding, affordable_encoding
 from seglab.auto.networks import NETWORKS, Network, largest_network
 from seglab.auto.survey import Survey
@@ -15,7 +15,6 @@ COARSE_STRIDE = 4
 SHORTEST_SIDE = 128
 MOST_ENLARGEMENT = 4
 RARE = 0.25
-FEWEST_STEPS = 300
 MOST_EPOCHS = {"crops": 300, "head": 60}
 TRAINING_SHARE = 0.85
 
@@ -23,7 +22,7 @@ PATCHES = range(256, 1401, 8)
 MOST_SHRINKING = 5
 BYTES_A_PATCH = 2304
 HEAD_BATCH = 4
-HEAD_WORK_A_PATCH = 6e-5
+HEAD_WORK_A_PATCH = 5e-5
 VIT_CROP = 448
 VIT_WORK_A_PIXEL = 10e-6
 
@@ -33,7 +32,8 @@ def choose(survey: Survey, budget: Budget, freedom: Freedom) -> list[Choice]:
     recognises = survey.classes >= MANY_CLASSES and survey.colour
     patches = _useful_patches(survey)
     if recognises and patches:
-        encoding = affordable_encoding(survey, budget, freedom, patches, BYTES_A_PATCH)
+        enough = patches[-1] * 2 // 3
+        encoding = affordable_encoding(survey, budget, freedom, patches, BYTES_A_PATCH, enough)
         if encoding:
             return _frozen(survey, budget, encoding)
     network = largest_network(budget)
@@ -60,7 +60,7 @@ def _frozen(survey: Survey, budget: Budget, encoding: Encoding) -> list[Choice]:
             {"batch_size": HEAD_BATCH, "optimizer.lr": 3e-3, "optimizer.head_lr_factor": 1.0},
             "A new head learns best in many quick steps.",
         ),
-        _length(steps),
+        *length(steps),
     ]
 
 
@@ -75,7 +75,7 @@ def _transformer(survey: Survey, budget: Budget, network: Network) -> list[Choic
         *_crops(survey, scale, size, network.crops),
         *_loss(survey),
         _rates(2e-5, 50.0),
-        _length(_steps(survey, budget, scale, size, network.crops, VIT_WORK_A_PIXEL)),
+        *length(_steps(survey, budget, scale, size, network.crops, VIT_WORK_A_PIXEL)),
     ]
 
 
@@ -100,7 +100,7 @@ def _convolutional(survey: Survey, budget: Budget, network: Network) -> list[Cho
         *_crops(survey, scale, size, crops),
         *_loss(survey),
         _rates(3e-4, 10.0) if network is NETWORKS[0] else _rates(1e-4, 20.0),
-        _length(_steps(survey, budget, scale, size, crops, network.work_a_pixel)),
+        *length(_steps(survey, budget, scale, size, crops, network.work_a_pixel)),
     ]
 
 
@@ -179,10 +179,3 @@ def _steps(
 ) -> float:
     useful = MOST_EPOCHS["crops"] * survey.pictures * survey.area * scale**2
     return min(TRAINING_SHARE * budget.work / work_a_pixel, useful) / (crops * math.prod(size))
-
-
-def _length(steps: float) -> Choice:
-    return Choice(
-        {"steps": round_count(max(steps, FEWEST_STEPS)), "validate_every": 0},
-        "The time goes into training, and only the end is scored.",
-    )

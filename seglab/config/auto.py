@@ -50,6 +50,7 @@ CHOSEN_MODELS = {
 DEFAULT_RECIPES = ("scale_crop", "resized_crop")
 SPLITTING = ("val_fraction", "split_seed", "group", "folds", "fold")
 GEOMETRY = ("transforms.scale", "transforms.size")
+SCHEDULE = ("optimizer.schedule", "optimizer.warmup")
 MIRROR = "transforms.train.random_horizontal_flip.p"
 
 
@@ -153,8 +154,11 @@ class _Raw:
         left = {}
         for key, value in values.items():
             group, _, name = key.partition(".")
-            if group in values and group in KEPT_IN_A_NEW_OPTION:
-                may = self.is_open(group) and name not in self.kept(group)
+            replaced = group in values and group in KEPT_IN_A_NEW_OPTION
+            if replaced and name not in KEPT_IN_A_NEW_OPTION[group]:
+                may = self.is_open(group)
+            elif replaced and not self.is_open(group) and key not in SCHEDULE:
+                may = False
             else:
                 may = self._lacks(key[1:]) if key.startswith("+") else self._is_unset(key)
             if may:
@@ -169,7 +173,8 @@ class _Raw:
     def _ruled_out(self, values: dict[str, Any], facts: Survey) -> Iterable[str]:
         config, raw, swept = self._config, self._raw, self._invocation.swept
         if not self.freedom().network:
-            yield from (key for key in values if key.partition(".")[0] in ("model", "optimizer"))
+            tied = (key for key in values if key.partition(".")[0] in ("model", "optimizer"))
+            yield from (key for key in tied if key not in SCHEDULE)
             if not str(config.model.get(TARGET)).startswith("seglab."):  # It may have its own loss.
                 yield from (key for key in values if key.startswith("loss."))
         recipe = raw["transforms"]
@@ -182,6 +187,8 @@ class _Raw:
         resizes = any("resize" in (recipe.get(split) or ()) for split in SPLITS)
         if resizes or not self._suits_size(values.get("transforms.scale", 1), facts):
             yield "transforms.scale"
+        if not (self._is_unset("optimizer.schedule") and self._is_unset("optimizer.power")):
+            yield from SCHEDULE
         if not self._is_unset(MIRROR):
             yield from (key for key in values if key.endswith("random_quarter_turns"))
         if config.loss.get("class_weights") is not None:

@@ -6,11 +6,16 @@ import hashlib
 from collections.abc import Callable
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from seglab.parallel import available_memory
 
 SHARE_OF_MEMORY = 0.3
+
+
+def remembers_features(model: nn.Module) -> bool:
+    """Whether some part of the model has a `FeatureMemory`."""
+    return any(isinstance(getattr(part, "memory", None), FeatureMemory) for part in model.modules())
 
 
 class FeatureMemory:

@@ -73,15 +73,15 @@ class PlainViT(nn.Module):
             if segments
             else _linear_head(3 * features, num_classes)
         )
-        self._memory = FeatureMemory() if remember else None
+        self.memory = FeatureMemory() if remember else None
 
     def forward(self, images: Tensor) -> Tensor:
-        if self._memory is None or not self.training:
+        if self.memory is None or not self.training:
             features = self._encode(images)
         elif any(parameter.requires_grad for parameter in self.encoder.parameters()):
             raise ConfigError("model.remember needs model.freeze=encoder. Set it to false.")
         else:
-            features = self._memory.recall(self._encode, images)
+            features = self.memory.recall(self._encode, images)
         return self.head(features, images) if self.segments else self.head(features)
 
     def head_parameters(self) -> Iterator[nn.Parameter]:

@@ -371,7 +371,7 @@ class Decoder:
             fix = "Cut the picture into tiles, or raise dataset.max_pixels."
             raise DataError.of(Fault("too large", blob.name, detail, fix)) from None
         except codecs.MissingDecoderError as error:
-            reason = "it is a {} picture, which needs pip install 'seglab[{}]'"
+            reason = "it is a {} picture, which needs an extra. In a clone: pip install '.[{}]'"
             raise unreadable(blob.name, reason.format(*error.args)) from None
         except Exception as error:  # Six libraries, each with its own kinds of error.
             raise unreadable(blob.name, str(error) or type(error).__name__) from None

@@ -107,12 +107,14 @@ class Task(pl.LightningModule):
         return {**batch, "image": batch["image"].float()}  # It may have travelled in 16 bits.
 
     def configure_optimizers(self) -> Any:
-        options, steps = self.parts.optimizer, self.parts.steps
+        options = self.parts.optimizer
         optimizer = options.create(self)
-        # The rate depends on the step alone, so a resumed run needs no state to find it.
-        schedule = torch.optim.lr_scheduler.LambdaLR(
-            optimizer, lambda _: options.lr_factor(min(self.global_step, steps), steps)
-        )
+
+        def factor(_: int) -> float:
+            """It depends on the step alone, so a resumed run needs no state to find it."""
+            return options.lr_factor(min(self.global_step, self.parts.steps), self.parts.steps)
+
+        schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, factor)
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
 
     def optimizer_step(self, *args: Any, **kwargs: Any) -> None:

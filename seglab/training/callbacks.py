@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import itertools
+import logging
 import random
 import sys
 import time
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -18,6 +20,9 @@ from seglab.errors import DataError, Interrupted
 from seglab.sample import Batch
 from seglab.training.run import Run
 from seglab.training.state import restore_trainer, trainer_state
+from seglab.training.timekeeper import Timekeeper
+
+log = logging.getLogger(__name__)
 
 
 class StepSeeding(pl.Callback):
@@ -78,7 +83,8 @@ class RunKeeping(pl.callbacks.Checkpoint):
         self._run, self._ranks, self._recorder = run, run.ranks, run.recorder
         experiment, data = run.experiment, run.experiment.data
         self._accumulate = experiment.settings.accumulate
-        start, end = (step * self._accumulate for step in (run.first_step, run.task.parts.steps))
+        most = run.timekeeper.most_steps if run.timekeeper else run.task.parts.steps
+        start, end = (step * self._accumulate for step in (run.first_step, most))
         self._stream = data.stream(start, end, run.ranks.shard)
         if repeated := experiment.trainer_arguments.get("overfit_batches"):
             self._stream = self._stream.repeating(repeated)
@@ -108,9 +114,12 @@ class RunKeeping(pl.callbacks.Checkpoint):
         self, trainer: pl.Trainer, _: Any, outputs: Any, __: Any, batch_idx: int
     ) -> None:
         self._loss += float(outputs["loss"]) if outputs else 0.0
-        self.training_batches.look_ahead()
         step, recorder = trainer.global_step, self._recorder
         stepped = (batch_idx + 1) % self._accumulate == 0
+        if stepped and self._run.timekeeper:
+            self._keep_time(trainer, self._run.timekeeper)
+        if step < self._run.task.parts.steps:
+            self.training_batches.look_ahead()
         ending = trainer.should_stop and step >= (trainer.min_steps or 0)
         validating = ending or (stepped and self._run.validates(step))
         trainer.val_check_batch = 1 if validating else sys.maxsize
@@ -159,6 +168,15 @@ class RunKeeping(pl.callbacks.Checkpoint):
         if limit != 1.0 or isinstance(limit, int):  # What was not reached has not been skipped.
             scores = scores.under(limit_val_batches=limit, skipped_files=None)
         self._recorder.note_scores(scores, weights_of(task.scored_model))
+
+    def _keep_time(self, trainer: pl.Trainer, timekeeper: Timekeeper) -> None:
+        if timekeeper.revise(trainer.global_step, *self._ranks.mean(*timekeeper.tick())):
+            task, steps = self._run.task, timekeeper.steps
+            task.parts = replace(task.parts, steps=steps)
+            trainer.fit_loop.epoch_loop.max_steps = steps
+            log.info("To end on time, the run now has steps=%d. Use that to repeat it.", steps)
+            if self._recorder is not None:
+                self._recorder.note_length()
 
     def _now(self) -> tuple[float, float]:
         return time.perf_counter(), self._stream.seconds_waiting

@@ -15,6 +15,14 @@ from seglab.errors import ConfigError
 from seglab.models.anatomy import head_parameters, layers_below_head
 from seglab.training.settings import in_steps
 
+HELD_SHARE = 0.7
+STEPS_A_WARMUP_STEP = 5
+
+
+def held_steps(steps: int) -> int:
+    """With `schedule=hold`, the step after which the rate falls."""
+    return int(HELD_SHARE * steps)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Optimizer(ABC):
@@ -30,7 +38,7 @@ class Optimizer(ABC):
     layer_decay: float | None = None
     clip_norm: float | None = None
     ema_decay: float | None = None
-    schedule: Literal["polynomial", "cosine", "step", "constant"] = "polynomial"
+    schedule: Literal["polynomial", "hold", "cosine", "step", "constant"] = "polynomial"
     warmup: float = 0.0
     power: float = 0.9
     milestones: tuple[float, ...] = ()
@@ -78,8 +86,12 @@ class Optimizer(ABC):
     def lr_factor(self, step: int, steps: int) -> float:
         """The share of the peak rate for the update that follows `step` finished ones."""
         warmup = in_steps(self.warmup, steps)
+        if self.schedule == "hold":
+            warmup = min(warmup, steps // STEPS_A_WARMUP_STEP)
         if step < warmup:
             return (step + 1) / (warmup + 1)
+        if self.schedule == "hold":
+            return min((steps - step) / max(steps - held_steps(steps), 1), 1)
         progress = (step - warmup) / max(steps - warmup, 1)
         if self.schedule == "polynomial":
             return (1 - progress) ** self.power

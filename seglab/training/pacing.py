@@ -10,8 +10,11 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 
+import scipy.stats
 import torch
 
+from seglab.models.feature_memory import remembers_features
+from seglab.progress import with_progress
 from seglab.sample import Batch
 from seglab.tasks.base import Task
 from seglab.training.experiment import Experiment
@@ -53,14 +56,39 @@ class Pace:
         )
 
 
+@torch.no_grad()
+def fill_memory(experiment: Experiment, task: Task, ranks: Ranks, deadline: float) -> bool:
+    """Let a frozen encoder see each training picture now, so that its time need not be guessed.
+
+    Returns whether it has seen them all by the deadline.
+    """
+    data, hardware = experiment.data, experiment.hardware
+    if not remembers_features(task.model) or hardware.ranks > 1 or hardware.device.type != "cpu":
+        return False
+    model = copy.deepcopy(task.model)  # Its head's batch norms would learn from this.
+    batches = data.stream(0, data.batches_per_epoch, ranks.shard)
+    for batch in with_progress(batches, len(batches), "Encoding"):
+        for images in (batch["image"], batch["image"].flip(-1))[: data.recipe.views]:
+            with torch.autocast("cpu", enabled=hardware.compute_dtype != torch.float32):
+                model(images.float())
+        if time.time() > deadline:
+            return False
+    return True
+
+
 def measure_pace(
-    experiment: Experiment, task: Task, ranks: Ranks, rehearse: Rehearse, seconds: float
+    experiment: Experiment,
+    task: Task,
+    ranks: Ranks,
+    rehearse: Rehearse,
+    seconds: float,
+    all_seen: bool = False,
 ) -> Pace:
     """Time about `seconds` of training and some validation, on every rank at once."""
     parts, data = task.parts, experiment.data
     model, criterion = copy.deepcopy((parts.model, parts.criterion))
     understudy = experiment.make_task(replace(parts, model=model, criterion=criterion))
-    batches = _TimedBatches(experiment, ranks, seconds)
+    batches = _TimedBatches(experiment, ranks, seconds, all_seen)
     rehearse(experiment, understudy, ranks, batches)
     weights = sum(tensor.nbytes for tensor in model.state_dict().values())
     validation = SECONDS_TO_SAVE_A_BYTE * weights
@@ -79,8 +107,11 @@ def measure_pace(
 class _TimedBatches:
     """The run's first batches, then the same ones again, with the time that each one took."""
 
-    def __init__(self, experiment: Experiment, ranks: Ranks, seconds: float) -> None:
+    def __init__(
+        self, experiment: Experiment, ranks: Ranks, seconds: float, all_seen: bool
+    ) -> None:
         self._data, self._ranks, self._seconds = experiment.data, ranks, seconds
+        self._all_seen = all_seen
         self.first: list[float] = []
         self.later: list[float] = []
 
@@ -89,13 +120,17 @@ class _TimedBatches:
 
     def __iter__(self) -> Iterator[Batch]:
         stream = self._data.stream(0, MOST_BATCHES, self._ranks.shard)
-        yield from self._timed(stream, self.first, 0.35 * self._seconds)
-        yield from self._timed(stream.repeating(len(self.first)), self.later, 0.65 * self._seconds)
+        if self._all_seen:
+            yield from self._timed(stream, self.later, self._seconds)
+            return
+        yield from self._timed(stream, self.first, self._seconds / 2)
+        yield from self._timed(stream.repeating(len(self.first)), self.later, self._seconds / 2)
 
     def seconds_a_batch(self) -> tuple[float, float]:
         """On first meeting and later. The batch that starts the workers counts for neither."""
+        later = scipy.stats.trim_mean(self.later[1:], 0.05)
         fresh = self.first[1 : max(self._data.batches_per_epoch, FEWEST_BATCHES)]
-        return statistics.median(fresh), statistics.fmean(self.later[1:])
+        return statistics.median(fresh or [later]), later
 
     def _timed(
         self, stream: Iterable[Batch], times: list[float], seconds: float
@@ -118,9 +153,9 @@ def _validation_seconds(experiment: Experiment, task: Task, seconds: float) -> f
     task.begin_scoring(task.to(device).eval().scored_model)
     marks = [time.perf_counter()]
     for batch in loader:
-        task.review.add(batch, task.scorer.update({**batch, "image": batch["image"].float()}))
+        task.scorer.update({**batch, "image": batch["image"].float()})
         marks.append(time.perf_counter())
         if marks[-1] - marks[0] >= (seconds if len(marks) > 2 else 4 * seconds):
             break
     times = [after - before for before, after in itertools.pairwise(marks)]
-    return len(loader) * statistics.fmean(times[1:] or times or [0])
+    return len(loader) * statistics.median(times[1:] or times or [0])

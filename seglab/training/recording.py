@@ -58,6 +58,14 @@ class Recorder:
         self._bar = ProgressBar(
             "Training", self.steps, self.step, self._logging.progress_bar, expected_seconds
         )
+        if experiment.settings.minutes:
+            self.note_length()
+
+    def note_length(self) -> None:
+        """Record the steps that a timed run has come to."""
+        self.steps = self.experiment.config["steps"] = self.task.parts.steps
+        self.folder.write_config({**self.experiment.config, "name": self.folder.name})
+        self._bar.set_total(self.steps)
 
     def __enter__(self) -> Recorder:
         return self

@@ -26,6 +26,7 @@ from seglab.training.recording import Recorder
 from seglab.training.resuming import Start, examine, note_faulty_files
 from seglab.training.signals import StopRequest
 from seglab.training.state import restore_weights
+from seglab.training.timekeeper import Timekeeper
 
 log = logging.getLogger(__name__)
 
@@ -41,6 +42,7 @@ class Run:
     recorder: Recorder | None
     """None on all ranks but the leader."""
     stop: StopRequest
+    timekeeper: Timekeeper | None = None
 
     @property
     def first_step(self) -> int:
@@ -99,9 +101,7 @@ def _attempt(
     rehearse: Rehearse | None,
 ) -> None:
     task, last = _task(experiment, ranks, start), start.last
-    seconds = settle_length(experiment, task, ranks, None if last else rehearse)
-    if folder and experiment.settings.minutes:
-        folder.write_config({**experiment.config, "name": folder.name})
+    seconds, timekeeper = settle_length(experiment, task, ranks, None if last else rehearse)
     _announce(experiment, task, last)
     with ExitStack() as stack:
         stop = stack.enter_context(StopRequest())
@@ -117,6 +117,7 @@ def _attempt(
                     last=last,
                     recorder=recorder,
                     stop=stop,
+                    timekeeper=timekeeper,
                 )
             )
         except DataError as error:

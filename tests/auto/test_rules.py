@@ -104,7 +104,7 @@ def test_with_nothing_chosen_an_automatic_option_is_the_plain_one(dataset, group
 
 
 def test_a_classifier_weighs_rare_classes_and_does_not_mirror_arrows(album, chosen):
-    for name, count, ramp in (("left", 20, (200, 0)), ("right", 6, (0, 200))):
+    for name, count, ramp in (("left", 36, (200, 0)), ("right", 6, (0, 200))):
         for number in range(count):
             pixels = np.asarray(album.picture()) // 5 + np.linspace(*ramp, 64)[:, None]
             album.save(f"{name}/{name}{number}.png", Image.fromarray(pixels.astype(np.uint8)))

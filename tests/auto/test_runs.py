@@ -14,7 +14,9 @@ from PIL import Image
 
 import seglab
 from seglab.checkpoint import load_checkpoint
+from seglab.training.optimizers import AdamW
 from seglab.training.pacing import SECONDS_TO_FINISH, Pace
+from seglab.training.timekeeper import Timekeeper
 
 QUICK = ["hardware=cpu", "hardware.num_workers=0", "logger=csv", "model.pretrained=false"]
 POINTWISE = ["model=custom", "model._target_=torch.nn.Conv2d", "+model.kernel_size=1"]
@@ -126,3 +128,32 @@ def test_the_steps_are_the_most_that_fit():
         while (spent := spent + (max(first, later) if steps < fresh else later)) <= seconds:
             steps += 1
         assert Pace(first, later, fresh, validation).steps_within(seconds, lambda _: 1) == steps
+
+
+def test_a_changing_machine_ends_on_time_with_the_rates_of_its_final_length():
+    rng, optimizer = np.random.default_rng(0), AdamW(lr=1, schedule="hold", warmup=30)
+    for _ in range(40):
+        pace = 0.1 * rng.uniform(0.4, 2.5)  # It was rehearsed at 0.1 s a step.
+        keeper, rates = Timekeeper(100, 100, 1000, optimizer), []
+        while len(rates) < keeper.steps:
+            rates.append(optimizer.lr_factor(len(rates), keeper.steps))
+            keeper.revise(len(rates), 100 - pace * len(rates), pace)
+        assert pace * len(rates) == pytest.approx(100, rel=0.031)
+        assert rates == [optimizer.lr_factor(step, len(rates)) for step in range(len(rates))]
+        assert rates[-1] < 0.01
+
+
+def test_a_run_that_moves_its_end_is_the_run_of_that_length(drawn, train, tmp_path, monkeypatch):
+    (tmp_path / "slow.py").write_text(
+        "import time, pytorch_lightning as pl\n"
+        "class Slow(pl.Callback):\n"  # The rehearsal knows nothing of it.
+        "    def on_train_batch_start(self, *_):\n"
+        "        time.sleep(0.1)\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    data = [*drawn("blobs", 8, (16, 16)), *POINTWISE, "transforms.size=16", "optimizer.warmup=0"]
+    output = train(*data, "+callbacks.slow._target_=slow.Slow", "minutes=0.13", "name=moved")
+    steps = config_of("moved")["steps"]
+    assert f"the run now has steps={steps}." in output or "leave no time" in output
+    train(*data, f"steps={steps}", "name=fixed")
+    torch.testing.assert_close(weights_of("moved"), weights_of("fixed"), rtol=0, atol=0)
