@@ -191,6 +191,8 @@ class _Raw:
             yield from SCHEDULE
         if not self._is_unset(MIRROR):
             yield from (key for key in values if key.endswith("random_quarter_turns"))
+        if "loss" in self._invocation.typed:  # `loss=cross_entropy` asks for nothing besides.
+            yield from (key for key in values if key.startswith("loss."))
         if config.loss.get("class_weights") is not None:
             yield "loss.frequency_power"
         if config.loader.sampler is not None or config.loader.shuffle is False:

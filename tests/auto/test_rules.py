@@ -64,6 +64,7 @@ def test_the_val_split_has_no_say(drawn, chosen):
         ("model.encoder=resnet18", "model"),
         ("loss.class_weights=[1,2]", "loss.frequency_power"),
         ("loss=dice", "loss."),
+        ("loss=cross_entropy", "loss."),
         ("epochs=2", "steps"),
         ("dataset.suggested.steps=5", "steps"),
         (f"{MIRROR}=0", TURNS),
