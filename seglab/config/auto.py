@@ -184,7 +184,7 @@ class _Raw:
             yield from () if "transforms" in swept else ("batch_size", "loader.balance_classes")
         if config.tiling.get("mode") == "on" or "tiling" in swept:
             yield from (*GEOMETRY, "batch_size")  # There, the size is that of the whole picture.
-        resizes = any("resize" in (recipe.get(split) or ()) for split in SPLITS)
+        resizes = any(name == "resize" or step.get("size") for name, step in self._steps())
         if resizes or not self._suits_size(values.get("transforms.scale", 1), facts):
             yield "transforms.scale"
         if not (self._is_unset("optimizer.schedule") and self._is_unset("optimizer.power")):
@@ -201,6 +201,13 @@ class _Raw:
             yield "steps"
         if raw["callbacks"] or config.select == "best":
             yield "validate_every"
+
+    def _steps(self) -> Iterator[tuple[str, dict[str, Any]]]:
+        for split in SPLITS:
+            steps = self._raw["transforms"].get(split)
+            for name, step in steps.items() if isinstance(steps, dict) else ():
+                if isinstance(step, dict):
+                    yield name, step
 
     def _suits_size(self, scale: float, facts: Survey) -> bool:
         """A crop of the user's must still fit in the picture, and must not see less of it."""

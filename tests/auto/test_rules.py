@@ -60,6 +60,7 @@ def test_the_val_split_has_no_say(drawn, chosen):
         ("batch_size=8", "batch_size"),
         ("optimizer.lr=1.0e-3", "optimizer.lr"),
         ("transforms.size=[32,32]", "transforms."),
+        ("transforms.train.random_crop.size=24", "transforms.scale"),
         ("model=unet", "model"),
         ("model.encoder=resnet18", "model"),
         ("loss.class_weights=[1,2]", "loss.frequency_power"),
