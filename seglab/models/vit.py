@@ -129,9 +129,19 @@ class _Decoder(nn.Module):
         return coarse + self.classes(narrow + edges)
 
 
+class _Norm(nn.BatchNorm1d):
+    """A lone picture has no spread, so it takes the running statistics."""
+
+    def forward(self, features: Tensor) -> Tensor:
+        if not self.training or len(features) > 1:
+            return super().forward(features)
+        mean, variance = self.running_mean, self.running_var
+        return F.batch_norm(features, mean, variance, self.weight, self.bias, eps=self.eps)
+
+
 def _linear_head(features: int, classes: int) -> nn.Sequential:
     """The norm lets one rate suit all encoders. A random head would disturb their features."""
     linear = nn.Linear(features, classes)
     for parameter in linear.parameters():
         nn.init.zeros_(parameter)
-    return nn.Sequential(nn.BatchNorm1d(features), linear)
+    return nn.Sequential(_Norm(features), linear)

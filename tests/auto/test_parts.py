@@ -54,3 +54,9 @@ def test_a_frozen_encoder_sees_each_picture_once_whatever_the_batch(has_masks):
     assert torch.equal(features[0], features[1][[2, 1]])
     model.eval()(images)
     torch.testing.assert_close(features[-1][:2], features[0], atol=5e-3, rtol=2e-3)
+
+
+def test_a_classifiers_head_learns_from_a_batch_of_one():
+    model = PlainViT("test_vit", False, 3, 2, segments=False).train()
+    model(torch.rand(1, 3, 32, 32))[0, 0].backward()
+    assert model.head[-1].weight.grad.abs().sum() > 0
