@@ -51,6 +51,7 @@ DEFAULT_RECIPES = ("scale_crop", "resized_crop")
 SPLITTING = ("val_fraction", "split_seed", "group", "folds", "fold")
 GEOMETRY = ("transforms.scale", "transforms.size")
 SCHEDULE = ("optimizer.schedule", "optimizer.warmup")
+STRIDE = 32
 MIRROR = "transforms.train.random_horizontal_flip.p"
 
 
@@ -137,6 +138,7 @@ class _Raw:
         typed = {key.partition(".")[0] for key in self._invocation.typed}
         # Another run's weights fit only the network that they came from.
         network = self.is_open("model") and self._config.init_from is None
+        network = network and not self._is_too_small_for_a_classifier()
         recipe = self.is_open("transforms") and self.is_open("tiling") and "transforms" not in typed
         encoder = self._is_unset("model.pretrained") and self._is_unset("model.freeze")
         return Freedom(network, recipe and encoder)
@@ -202,6 +204,17 @@ class _Raw:
         if raw["callbacks"] or config.select == "best":
             yield "validate_every"
 
+    def _is_too_small_for_a_classifier(self) -> bool:
+        """ConvNeXt cannot take less than its stride, and only segmenters are padded."""
+        if "name" not in self._raw["model"] or self._is_unset("transforms.size"):
+            return False
+        # The jobs of a sweep must have one network.
+        return "transforms.size" not in self._invocation.swept and min(self._sides()) < STRIDE
+
+    def _sides(self) -> list[int]:
+        size = convert(plain(self._config.transforms.get("size")), int | list[int] | None, "size")
+        return [size] if isinstance(size, int) else size or [0]
+
     def _steps(self) -> Iterator[tuple[str, dict[str, Any]]]:
         for split in SPLITS:
             steps = self._raw["transforms"].get(split)
@@ -215,8 +228,7 @@ class _Raw:
             return True
         if "transforms.size" in self._invocation.swept or scale > 1:
             return False
-        size = convert(plain(self._config.transforms.get("size")), int | list[int] | None, "size")
-        sides = [size] * 2 if isinstance(size, int) else size or [0]
+        sides = self._sides()
         return sides[0] <= scale * facts.size[0] and sides[-1] <= scale * facts.size[1]
 
     def is_open(self, group: str) -> bool:

@@ -62,6 +62,9 @@ MODEL_FAULTS = {
         "model: it takes one input size only. {error}\nSet transforms.size to that size, or add "
         "+model.dynamic_img_size=true for a ViT."
     ),
+    "Kernel size can't be greater": (
+        "model: the pictures are too small for it. Raise transforms.size, or use another model."
+    ),
     "Early stopping conditioned on metric": "callbacks: {error}",
 }
 

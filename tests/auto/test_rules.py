@@ -114,6 +114,14 @@ def test_a_classifier_weighs_rare_classes_and_does_not_mirror_arrows(album, chos
     assert (values["loss.frequency_power"], values[MIRROR]) == (-0.5, 0)
 
 
+def test_pictures_under_convnexts_stride_keep_the_plain_classifier(album, chosen):
+    for number in range(8):
+        album.save(f"{'ab'[number % 2]}/{number}.png", album.picture())
+    data = ["dataset=classification", f"dataset.root={album.root}", "dataset.group=none"]
+    assert "model.name" in chosen(*data, "transforms.size=32")
+    assert "model.name" not in chosen(*data, "transforms.size=[24,32]")
+
+
 def test_the_grain_of_a_mask_grows_with_the_mask():
     small = np.zeros((64, 64), np.uint8)
     small[np.hypot(*np.ogrid[-30:34, -33:31]) < 12] = 1
