@@ -71,25 +71,40 @@ def choose_settings(
     budget = Budget.of(minutes, facts.pictures, cores, gpus, hardware.memory)
     raw = _Raw(config, invocation)
     rules = segmentation if splits().dataset.has_masks else classification
-    choices = rules.choose(facts, budget, raw.freedom())
+    freedom, earlier = raw.freedom(), _earlier_network(config, raw)
+    if earlier and _is_same(earlier, rules.choose(facts, budget, Freedom(True, freedom.recipe))):
+        freedom = Freedom(True, freedom.recipe)  # So it gets the recipe and the rates that suit it.
+    choices = rules.choose(facts, budget, freedom)
     for choice in choices:
         if "batch_size" in choice.values:
             choice.values["batch_size"] = multiple_of(hardware.ranks, choice.values["batch_size"])
-    return [*_earlier_network(config, raw), *raw.unset_parts(choices, facts)]
+    choices = raw.unset_parts(choices, facts, freedom)
+    if not earlier:
+        return choices
+    parts = (({k: v for k, v in c.values.items() if k not in earlier}, c.reason) for c in choices)
+    others = [Choice(*part) for part in parts if part[0]]
+    return [Choice(raw.unset(earlier), "The network of init_from."), *others]
 
 
-def _earlier_network(config: DictConfig, raw: _Raw) -> list[Choice]:
+def _earlier_network(config: DictConfig, raw: _Raw) -> dict[str, Any]:
     """The network that `init_from` was trained with, if it is one that the rules choose."""
     source = convert(config.init_from, Path | None, "init_from")
     if source is None or not raw.is_open("model") or not is_seglab_checkpoint(source):
-        return []
+        return {}
     node = load_checkpoint(source).config["model"]
     option = CHOSEN_MODELS.get(str(node.get(TARGET)))
     if option is None or any(model_objections(node)):
-        return []
+        return {}
     names = _option("model", option).keys() - {TARGET, "pretrained", "remember"}
-    values = {"model": option} | {f"model.{name}": node[name] for name in node if name in names}
-    return [Choice(raw.unset(values), "The network of init_from.")]
+    return {"model": option} | {f"model.{name}": node[name] for name in node if name in names}
+
+
+def _is_same(network: dict[str, Any], choices: Iterable[Choice]) -> bool:
+    """Whether the choices are for this kind of network, on the same encoder."""
+    values = {key: value for choice in choices for key, value in choice.values.items()}
+    values = {f"model.{k}": v for k, v in _option("model", values["model"]).items()} | values
+    keys = ("model", "model.encoder", "model.name", "model.freeze")
+    return all(network.get(key) == values.get(key) for key in keys)
 
 
 def with_choices(config: DictConfig, choices: Sequence[Choice]) -> DictConfig:
@@ -143,10 +158,10 @@ class _Raw:
         encoder = self._is_unset("model.pretrained") and self._is_unset("model.freeze")
         return Freedom(network, recipe and encoder)
 
-    def unset_parts(self, choices: Iterable[Choice], facts: Survey) -> list[Choice]:
+    def unset_parts(self, choices: list[Choice], facts: Survey, freedom: Freedom) -> list[Choice]:
         """The choices without what the user has set, or has ruled out by setting something else."""
         values = {key: value for choice in choices for key, value in choice.values.items()}
-        ruled_out = set(self._ruled_out(values, facts))
+        ruled_out = set(self._ruled_out(values, facts, freedom))
         left = self.unset({key: value for key, value in values.items() if key not in ruled_out})
         parts = (({k: v for k, v in c.values.items() if k in left}, c.reason) for c in choices)
         return [Choice(*part) for part in parts if part[0]]
@@ -172,9 +187,9 @@ class _Raw:
         node, names = self._raw[group], KEPT_IN_A_NEW_OPTION[group]
         return {n: node[n] for n in names if n in node and not self._is_unset(f"{group}.{n}")}
 
-    def _ruled_out(self, values: dict[str, Any], facts: Survey) -> Iterable[str]:
+    def _ruled_out(self, values: dict[str, Any], facts: Survey, freedom: Freedom) -> Iterable[str]:
         config, raw, swept = self._config, self._raw, self._invocation.swept
-        if not self.freedom().network:
+        if not freedom.network:
             tied = (key for key in values if key.partition(".")[0] in ("model", "optimizer"))
             yield from (key for key in tied if key not in SCHEDULE)
             if not str(config.model.get(TARGET)).startswith("seglab."):  # It may have its own loss.

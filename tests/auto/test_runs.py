@@ -59,7 +59,8 @@ def test_a_timed_run_is_repeated_exactly_by_the_overrides_that_it_prints(drawn, 
     assert "minutes: was 0.02, now 5" in train(*data, "minutes=5", "name=timed", status=1)
 
     train(*data[:-1], "steps=1", "init_from=outputs/timed", "name=further")
-    assert config_of("further")["model"] == config["model"]
+    for group in ("model", "optimizer", "transforms"):
+        assert config_of("further")[group] == config[group]
 
 
 def test_a_timed_run_resumes_with_its_own_steps(drawn, train, tmp_path, monkeypatch):
