@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import copy
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -192,7 +192,9 @@ class _Raw:
         if not freedom.network:
             tied = (key for key in values if key.partition(".")[0] in ("model", "optimizer"))
             yield from (key for key in tied if key not in SCHEDULE)
-            if not str(config.model.get(TARGET)).startswith("seglab."):  # It may have its own loss.
+            # A user's model may have its own loss, but models that are compared share one.
+            is_shipped = str(config.model.get(TARGET)).startswith("seglab.")
+            if not is_shipped and {"model", f"model.{TARGET}"}.isdisjoint(swept):
                 yield from (key for key in values if key.startswith("loss."))
         recipe = raw["transforms"]
         if "scale" not in recipe and recipe.get("preset") not in ("resized_crop", "whole"):

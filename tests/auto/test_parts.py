@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from seglab.config.models import build_model
 from seglab.labels import LabelScheme
 from seglab.models.outputs import training_outputs
+from seglab.models.vit import PlainViT
 from seglab.sample import Sample
 from seglab.training.losses import Criterion, CrossEntropy
 from seglab.transforms.cropping import RandomCrop

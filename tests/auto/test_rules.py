@@ -5,11 +5,13 @@ import pytest
 from PIL import Image
 
 import seglab
+from seglab.api.inspection import build_report
 from seglab.auto import classification, segmentation
 from seglab.auto.choices import Budget, Freedom
 from seglab.auto.shapes import grain
 from seglab.auto.survey import Survey
 from seglab.config.build import plain
+from seglab.invocation import Invocation
 
 TURNS = "+transforms.train.random_quarter_turns"
 MIRROR = "transforms.train.random_horizontal_flip.p"
@@ -81,6 +83,14 @@ def test_what_the_user_sets_is_not_chosen(drawn, chosen, override, closed):
     values = chosen(*drawn("blobs", 8, (32, 32)), override)
     assert not [key for key in values if key.startswith(closed)]
     assert bool(values) == bool(closed)
+
+
+def test_models_in_a_sweep_get_the_same_choices(drawn):
+    data, swept = drawn("blobs", 8, (32, 32)), Invocation(swept=["model"])
+    models = (["model=unet"], ["model=custom", "model._target_=torch.nn.Conv2d"])
+    configs = (seglab.compose(*data, *model, config_name="check") for model in models)
+    shipped, own = (build_report(config, swept).choices for config in configs)
+    assert shipped == own != ()
 
 
 def test_a_config_file_sets_a_value_even_to_its_fallback(drawn, tmp_path):
