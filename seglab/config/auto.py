@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import copy
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -51,6 +51,7 @@ DEFAULT_RECIPES = ("scale_crop", "resized_crop")
 SPLITTING = ("val_fraction", "split_seed", "group", "folds", "fold")
 GEOMETRY = ("transforms.scale", "transforms.size")
 SCHEDULE = ("optimizer.schedule", "optimizer.warmup")
+STRIDE = 32
 MIRROR = "transforms.train.random_horizontal_flip.p"
 
 
@@ -70,25 +71,40 @@ def choose_settings(
     budget = Budget.of(minutes, facts.pictures, cores, gpus, hardware.memory)
     raw = _Raw(config, invocation)
     rules = segmentation if splits().dataset.has_masks else classification
-    choices = rules.choose(facts, budget, raw.freedom())
+    freedom, earlier = raw.freedom(), _earlier_network(config, raw)
+    if earlier and _is_same(earlier, rules.choose(facts, budget, Freedom(True, freedom.recipe))):
+        freedom = Freedom(True, freedom.recipe)  # So it gets the recipe and the rates that suit it.
+    choices = rules.choose(facts, budget, freedom)
     for choice in choices:
         if "batch_size" in choice.values:
             choice.values["batch_size"] = multiple_of(hardware.ranks, choice.values["batch_size"])
-    return [*_earlier_network(config, raw), *raw.unset_parts(choices, facts)]
+    choices = raw.unset_parts(choices, facts, freedom)
+    if not earlier:
+        return choices
+    parts = (({k: v for k, v in c.values.items() if k not in earlier}, c.reason) for c in choices)
+    others = [Choice(*part) for part in parts if part[0]]
+    return [Choice(raw.unset(earlier), "The network of init_from."), *others]
 
 
-def _earlier_network(config: DictConfig, raw: _Raw) -> list[Choice]:
+def _earlier_network(config: DictConfig, raw: _Raw) -> dict[str, Any]:
     """The network that `init_from` was trained with, if it is one that the rules choose."""
     source = convert(config.init_from, Path | None, "init_from")
     if source is None or not raw.is_open("model") or not is_seglab_checkpoint(source):
-        return []
+        return {}
     node = load_checkpoint(source).config["model"]
     option = CHOSEN_MODELS.get(str(node.get(TARGET)))
     if option is None or any(model_objections(node)):
-        return []
+        return {}
     names = _option("model", option).keys() - {TARGET, "pretrained", "remember"}
-    values = {"model": option} | {f"model.{name}": node[name] for name in node if name in names}
-    return [Choice(raw.unset(values), "The network of init_from.")]
+    return {"model": option} | {f"model.{name}": node[name] for name in node if name in names}
+
+
+def _is_same(network: dict[str, Any], choices: Iterable[Choice]) -> bool:
+    """Whether the choices are for this kind of network, on the same encoder."""
+    values = {key: value for choice in choices for key, value in choice.values.items()}
+    values = {f"model.{k}": v for k, v in _option("model", values["model"]).items()} | values
+    keys = ("model", "model.encoder", "model.name", "model.freeze")
+    return all(network.get(key) == values.get(key) for key in keys)
 
 
 def with_choices(config: DictConfig, choices: Sequence[Choice]) -> DictConfig:
@@ -137,14 +153,15 @@ class _Raw:
         typed = {key.partition(".")[0] for key in self._invocation.typed}
         # Another run's weights fit only the network that they came from.
         network = self.is_open("model") and self._config.init_from is None
+        network = network and not self._is_too_small_for_a_classifier()
         recipe = self.is_open("transforms") and self.is_open("tiling") and "transforms" not in typed
         encoder = self._is_unset("model.pretrained") and self._is_unset("model.freeze")
         return Freedom(network, recipe and encoder)
 
-    def unset_parts(self, choices: Iterable[Choice], facts: Survey) -> list[Choice]:
+    def unset_parts(self, choices: list[Choice], facts: Survey, freedom: Freedom) -> list[Choice]:
         """The choices without what the user has set, or has ruled out by setting something else."""
         values = {key: value for choice in choices for key, value in choice.values.items()}
-        ruled_out = set(self._ruled_out(values, facts))
+        ruled_out = set(self._ruled_out(values, facts, freedom))
         left = self.unset({key: value for key, value in values.items() if key not in ruled_out})
         parts = (({k: v for k, v in c.values.items() if k in left}, c.reason) for c in choices)
         return [Choice(*part) for part in parts if part[0]]
@@ -170,12 +187,14 @@ class _Raw:
         node, names = self._raw[group], KEPT_IN_A_NEW_OPTION[group]
         return {n: node[n] for n in names if n in node and not self._is_unset(f"{group}.{n}")}
 
-    def _ruled_out(self, values: dict[str, Any], facts: Survey) -> Iterable[str]:
+    def _ruled_out(self, values: dict[str, Any], facts: Survey, freedom: Freedom) -> Iterable[str]:
         config, raw, swept = self._config, self._raw, self._invocation.swept
-        if not self.freedom().network:
+        if not freedom.network:
             tied = (key for key in values if key.partition(".")[0] in ("model", "optimizer"))
             yield from (key for key in tied if key not in SCHEDULE)
-            if not str(config.model.get(TARGET)).startswith("seglab."):  # It may have its own loss.
+            # A user's model may have its own loss, but models that are compared share one.
+            is_shipped = str(config.model.get(TARGET)).startswith("seglab.")
+            if not is_shipped and {"model", f"model.{TARGET}"}.isdisjoint(swept):
                 yield from (key for key in values if key.startswith("loss."))
         recipe = raw["transforms"]
         if "scale" not in recipe and recipe.get("preset") not in ("resized_crop", "whole"):
@@ -184,13 +203,15 @@ class _Raw:
             yield from () if "transforms" in swept else ("batch_size", "loader.balance_classes")
         if config.tiling.get("mode") == "on" or "tiling" in swept:
             yield from (*GEOMETRY, "batch_size")  # There, the size is that of the whole picture.
-        resizes = any("resize" in (recipe.get(split) or ()) for split in SPLITS)
+        resizes = any(name == "resize" or step.get("size") for name, step in self._steps())
         if resizes or not self._suits_size(values.get("transforms.scale", 1), facts):
             yield "transforms.scale"
         if not (self._is_unset("optimizer.schedule") and self._is_unset("optimizer.power")):
             yield from SCHEDULE
         if not self._is_unset(MIRROR):
             yield from (key for key in values if key.endswith("random_quarter_turns"))
+        if "loss" in self._invocation.typed:  # `loss=cross_entropy` asks for nothing besides.
+            yield from (key for key in values if key.startswith("loss."))
         if config.loss.get("class_weights") is not None:
             yield "loss.frequency_power"
         if config.loader.sampler is not None or config.loader.shuffle is False:
@@ -200,14 +221,31 @@ class _Raw:
         if raw["callbacks"] or config.select == "best":
             yield "validate_every"
 
+    def _is_too_small_for_a_classifier(self) -> bool:
+        """ConvNeXt cannot take less than its stride, and only segmenters are padded."""
+        if "name" not in self._raw["model"] or self._is_unset("transforms.size"):
+            return False
+        # The jobs of a sweep must have one network.
+        return "transforms.size" not in self._invocation.swept and min(self._sides()) < STRIDE
+
+    def _sides(self) -> list[int]:
+        size = convert(plain(self._config.transforms.get("size")), int | list[int] | None, "size")
+        return [size] if isinstance(size, int) else size or [0]
+
+    def _steps(self) -> Iterator[tuple[str, dict[str, Any]]]:
+        for split in SPLITS:
+            steps = self._raw["transforms"].get(split)
+            for name, step in steps.items() if isinstance(steps, dict) else ():
+                if isinstance(step, dict):
+                    yield name, step
+
     def _suits_size(self, scale: float, facts: Survey) -> bool:
         """A crop of the user's must still fit in the picture, and must not see less of it."""
         if self._is_unset("transforms.size"):
             return True
         if "transforms.size" in self._invocation.swept or scale > 1:
             return False
-        size = convert(plain(self._config.transforms.get("size")), int | list[int] | None, "size")
-        sides = [size] * 2 if isinstance(size, int) else size or [0]
+        sides = self._sides()
         return sides[0] <= scale * facts.size[0] and sides[-1] <= scale * facts.size[1]
 
     def is_open(self, group: str) -> bool:

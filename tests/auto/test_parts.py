@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from seglab.config.models import build_model
 from seglab.labels import LabelScheme
 from seglab.models.outputs import training_outputs
+from seglab.models.vit import PlainViT
 from seglab.sample import Sample
 from seglab.training.losses import Criterion, CrossEntropy
 from seglab.transforms.cropping import RandomCrop
@@ -54,3 +55,9 @@ def test_a_frozen_encoder_sees_each_picture_once_whatever_the_batch(has_masks):
     assert torch.equal(features[0], features[1][[2, 1]])
     model.eval()(images)
     torch.testing.assert_close(features[-1][:2], features[0], atol=5e-3, rtol=2e-3)
+
+
+def test_a_classifiers_head_learns_from_a_batch_of_one():
+    model = PlainViT("test_vit", False, 3, 2, segments=False).train()
+    model(torch.rand(1, 3, 32, 32))[0, 0].backward()
+    assert model.head[-1].weight.grad.abs().sum() > 0

@@ -5,11 +5,13 @@ import pytest
 from PIL import Image
 
 import seglab
+from seglab.api.inspection import build_report
 from seglab.auto import classification, segmentation
 from seglab.auto.choices import Budget, Freedom
 from seglab.auto.shapes import grain
 from seglab.auto.survey import Survey
 from seglab.config.build import plain
+from seglab.invocation import Invocation
 
 TURNS = "+transforms.train.random_quarter_turns"
 MIRROR = "transforms.train.random_horizontal_flip.p"
@@ -60,10 +62,12 @@ def test_the_val_split_has_no_say(drawn, chosen):
         ("batch_size=8", "batch_size"),
         ("optimizer.lr=1.0e-3", "optimizer.lr"),
         ("transforms.size=[32,32]", "transforms."),
+        ("transforms.train.random_crop.size=24", "transforms.scale"),
         ("model=unet", "model"),
         ("model.encoder=resnet18", "model"),
         ("loss.class_weights=[1,2]", "loss.frequency_power"),
         ("loss=dice", "loss."),
+        ("loss=cross_entropy", "loss."),
         ("epochs=2", "steps"),
         ("dataset.suggested.steps=5", "steps"),
         (f"{MIRROR}=0", TURNS),
@@ -79,6 +83,14 @@ def test_what_the_user_sets_is_not_chosen(drawn, chosen, override, closed):
     values = chosen(*drawn("blobs", 8, (32, 32)), override)
     assert not [key for key in values if key.startswith(closed)]
     assert bool(values) == bool(closed)
+
+
+def test_models_in_a_sweep_get_the_same_choices(drawn):
+    data, swept = drawn("blobs", 8, (32, 32)), Invocation(swept=["model"])
+    models = (["model=unet"], ["model=custom", "model._target_=torch.nn.Conv2d"])
+    configs = (seglab.compose(*data, *model, config_name="check") for model in models)
+    shipped, own = (build_report(config, swept).choices for config in configs)
+    assert shipped == own != ()
 
 
 def test_a_config_file_sets_a_value_even_to_its_fallback(drawn, tmp_path):
@@ -110,6 +122,14 @@ def test_a_classifier_weighs_rare_classes_and_does_not_mirror_arrows(album, chos
             album.save(f"{name}/{name}{number}.png", Image.fromarray(pixels.astype(np.uint8)))
     values = chosen("dataset=classification", f"dataset.root={album.root}", "dataset.group=none")
     assert (values["loss.frequency_power"], values[MIRROR]) == (-0.5, 0)
+
+
+def test_pictures_under_convnexts_stride_keep_the_plain_classifier(album, chosen):
+    for number in range(8):
+        album.save(f"{'ab'[number % 2]}/{number}.png", album.picture())
+    data = ["dataset=classification", f"dataset.root={album.root}", "dataset.group=none"]
+    assert "model.name" in chosen(*data, "transforms.size=32")
+    assert "model.name" not in chosen(*data, "transforms.size=[24,32]")
 
 
 def test_the_grain_of_a_mask_grows_with_the_mask():
