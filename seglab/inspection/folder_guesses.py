@@ -11,9 +11,9 @@ from seglab.errors import DataError, SeglabError
 from seglab.inspection.layouts import Layout
 from seglab.inspection.value_counts import count_values
 from seglab.sources.base import NO_CLASSES
+from seglab.sources.decoder import Decoder
 from seglab.sources.formats.folder import Pairs
 from seglab.sources.formats.layers import Layers
-from seglab.sources.images import Decoder
 from seglab.sources.storage import PLACEHOLDER, Folder, without_suffix
 
 SPLIT = re.compile(

@@ -17,7 +17,8 @@ from seglab.inspection.value_counts import codes, meanings
 from seglab.labels import LabelScheme
 from seglab.sample import Array
 from seglab.sources.base import Source
-from seglab.sources.images import Blob, Decoder
+from seglab.sources.decoder import Decoder
+from seglab.sources.images import Blob
 
 SIDE = 192
 THINNED_SIDE = 2048

@@ -15,7 +15,8 @@ import numpy as np
 from seglab.errors import ConfigError, DataError, Fault, suggest
 from seglab.labels import LabelScheme
 from seglab.sample import Array, Box, Fields, Label, Sample, Size, TaskName
-from seglab.sources.images import MAX_PIXELS, Blob, Decoder
+from seglab.sources.decoder import MAX_PIXELS, Decoder
+from seglab.sources.images import Blob
 from seglab.sources.orientation import check_orientation
 from seglab.sources.pixels import PixelType, Ranges, check_ranges
 

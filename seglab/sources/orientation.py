@@ -1,7 +1,8 @@
 """Masks that fit a turned picture both as it is stored and as viewers show it."""
 
 from seglab.errors import DataError, Fault
-from seglab.sources.images import UPRIGHT, Blob, Decoder
+from seglab.sources.decoder import UPRIGHT, Decoder
+from seglab.sources.images import Blob
 
 UNCLEAR_ORIENTATION = "unclear orientation"
 KEEPING_THE_SHAPE = (2, 3, 4)

@@ -11,7 +11,8 @@ from seglab.errors import DataError
 from seglab.sample import Array, Box
 from seglab.sources import codecs
 from seglab.sources.base import Source
-from seglab.sources.images import Blob, Decoder
+from seglab.sources.decoder import Decoder
+from seglab.sources.images import Blob
 from seglab.sources.pixels import HUGE, Pixels, Range, type_of
 
 FILES_FOR_KIND, FILES_FOR_RANGE = 32, 128

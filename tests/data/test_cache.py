@@ -13,7 +13,7 @@ import pytest
 from seglab.data import cache_entries
 from seglab.data.cache_store import CacheStore
 from seglab.sample import Placement, Sample
-from seglab.sources.images import Decoder
+from seglab.sources.decoder import Decoder
 
 FORK = multiprocessing.get_context("fork")
 ENTRY = 16384

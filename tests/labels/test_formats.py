@@ -11,13 +11,14 @@ from pycocotools import mask as coco_mask
 from seglab.errors import ConfigError, DataError
 from seglab.sample import Box
 from seglab.sources.annotations import index
+from seglab.sources.decoder import Decoder
 from seglab.sources.formats.coco import Coco
 from seglab.sources.formats.folder import Pairs
 from seglab.sources.formats.labelme import Labelme
 from seglab.sources.formats.layers import Layers
 from seglab.sources.formats.rle import RunLengths
 from seglab.sources.formats.yolo import Yolo
-from seglab.sources.images import Blob, Decoder
+from seglab.sources.images import Blob
 
 
 def coco_of(export, *annotations, categories=({"id": 5, "name": "a"}, {"id": 40, "name": "b"})):

@@ -11,7 +11,8 @@ from PIL import Image
 import seglab
 from seglab.errors import ConfigError, DataError
 from seglab.sources.base import NO_CLASSES
-from seglab.sources.images import Blob, Decoder
+from seglab.sources.decoder import Decoder
+from seglab.sources.images import Blob
 from seglab.sources.pixel_survey import robust_range
 from seglab.sources.pixels import relevelled, to_levels
 

@@ -13,7 +13,8 @@ from seglab.errors import DataError
 from seglab.inference.unread import prepare_unread
 from seglab.sample import Box, Sample
 from seglab.sources import images, raster, tiffs
-from seglab.sources.images import Blob, Decoder
+from seglab.sources.decoder import Decoder
+from seglab.sources.images import Blob
 from seglab.transforms.normalising import ToTensor
 from seglab.transforms.pipeline import Pipeline
 from seglab.transforms.placing import Scoring

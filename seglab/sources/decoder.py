@@ -1,0 +1,286 @@
+"""The one place that turns a file's bytes into a picture, a mask or a dense map."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, cast
+
+import numpy as np
+
+from seglab.errors import DataError, Fault
+from seglab.labels import LabelScheme
+from seglab.sample import Array, Box, Size
+from seglab.sources import codecs, tiffs
+from seglab.sources.conversions import (
+    colour_mask,
+    is_grey,
+    shown_values,
+    unsupported,
+    whole_numbers,
+    with_channels,
+    without_alpha,
+)
+from seglab.sources.images import Blob, unreadable
+from seglab.sources.pixels import (
+    ORDINARY_VALUES,
+    Pixels,
+    Ranges,
+    TooLargeError,
+    either,
+    gaps_in,
+    same_units,
+    to_levels,
+    type_of,
+)
+from seglab.sources.raster import Raster, strips
+from seglab.wording import counted
+
+MAX_PIXELS = 1_000_000_000
+LIKENESS_SIDE = 2048
+EIGHT_TO_SIXTEEN = 257
+
+UPRIGHT: dict[int, Callable[[Array], Array]] = {
+    2: np.fliplr,
+    3: lambda values: np.rot90(values, 2),
+    4: np.flipud,
+    5: lambda values: values.swapaxes(0, 1),
+    6: lambda values: np.rot90(values, -1),
+    7: lambda values: np.rot90(values, 2).swapaxes(0, 1),
+    8: np.rot90,
+}
+
+
+class Picture(NamedTuple):
+    """A picture as recipes take it."""
+
+    levels: Array
+    """(H, W, C), uint8 or uint16."""
+    gaps: Array | None = None
+    """(H, W): true where there is no data."""
+    orientation: int = 1
+    """The EXIF tag of its file."""
+
+
+@dataclass(frozen=True)
+class Decoder:
+    """Turns files into arrays. Every failure is a DataError that names the file.
+
+    The fields are the data set's options of the same names, which docs/pictures.md explains.
+    """
+
+    exif_orientation: bool | Literal["auto"] = True
+    max_pixels: int = MAX_PIXELS
+    pixel_type: str | None = None
+    pixel_range: Ranges | None = None
+    nodata: float | Literal["auto"] | None = None
+    exact_channels: bool = False
+
+    @property
+    def unscaled(self) -> Decoder:
+        """Without the options that the training pictures decide."""
+        nodata: Literal["auto"] | None = None if self.nodata is None else "auto"
+        return Decoder(bool(self.exif_orientation), self.max_pixels, nodata=nodata)
+
+    def image(self, blob: Blob, channels: int) -> Array:
+        """A picture as (H, W, channels), uint8 or uint16."""
+        return self.picture(blob, channels).levels
+
+    def picture(self, blob: Blob, channels: int, lazily: bool = False) -> Picture:
+        """A picture with its gaps. `lazily` leaves a large TIFF in its file, as a `Raster`."""
+        if (size := self._large_size(blob)) is None:
+            return self.levelled(self.shown(blob), channels, blob.name)
+        gaps = None
+        for box in strips(size) if self.may_have_gaps(blob) else ():
+            found = self.channels_of(self.shown(blob.cut(box)), channels, blob.name)[1]
+            if found is not None:
+                gaps = np.zeros(size, bool) if gaps is None else gaps
+                gaps[box.slices] = found
+        raster = Raster(lambda box: self.image(blob.cut(box), channels), size)
+        return Picture(cast(Array, raster) if lazily else np.asarray(raster), gaps)
+
+    def levelled(self, pixels: Pixels, channels: int, name: str) -> Picture:
+        """Decoded values as a picture."""
+        pixels = pixels._replace(values=self._in_own_type(pixels.values, name))
+        values, gaps = self.channels_of(pixels, channels, name)
+        if self.pixel_range is not None:
+            values = to_levels(values, self.pixel_range, gaps)
+        elif values.dtype not in (np.uint8, np.uint16):
+            fix = "Say which values are black and white: 'dataset.pixel_range=[LOW,HIGH]'."
+            raise unsupported(name, f"its pixels are {pixels.values.dtype}", fix)
+        return Picture(values, gaps, pixels.orientation)
+
+    def shown(self, blob: Blob) -> Pixels:
+        """The values in their own type and bands, with any palette applied."""
+        if blob.further:
+            return self._stacked(blob)
+        pixels = self._decode(blob)
+        if pixels.palette is None:
+            return pixels._replace(values=shown_values(pixels), inverted=False)
+        # The file's mark of no data is an index, and not a colour.
+        gaps = either(pixels.gaps, gaps_in(pixels.values[..., :1], pixels.nodata))
+        return pixels._replace(values=shown_values(pixels), palette=None, nodata=None, gaps=gaps)
+
+    def channels_of(self, pixels: Pixels, channels: int, name: str) -> tuple[Array, Array | None]:
+        """Values in so many channels, and where there is no data."""
+        values, transparent = pixels.values, None
+        stored = values.shape[2]
+        if stored > channels and pixels.ends_in_alpha:
+            transparent = values[..., -1] == 0 if pixels.georeferenced else None
+            values = values[..., :-1]
+        if self.exact_channels and values.shape[2] != channels:
+            detail = f"has {counted(values.shape[2], 'band')}, but the model takes {channels}"
+            raise unsupported(name, detail, "Save it with the bands of the training pictures.")
+        gaps = None
+        if self.nodata is not None:
+            marked = gaps_in(values, pixels.nodata, self._mark)
+            gaps = either(marked, pixels.gaps, transparent)
+        return with_channels(values, channels, name), gaps
+
+    def likeness(self, blob: Blob, channels: int) -> Array:
+        """A picture to compare with others, which no choice of range changes."""
+        decoder, size = self.unscaled, self._large_size(blob)
+        step = -(-max(size) // LIKENESS_SIDE) if size else 1
+        parts = []
+        for box in strips(size) if size else [None]:
+            pixels = decoder.shown(blob.cut(box) if box else blob)
+            kept = np.s_[-box.top % step if box else 0 :: step, ::step]
+            gaps = None if pixels.gaps is None else pixels.gaps[kept]
+            thinned = pixels._replace(values=pixels.values[kept], gaps=gaps)
+            if not thinned.values.size:
+                continue
+            values, gaps = decoder.channels_of(thinned, channels, blob.name)
+            if values.dtype not in (np.uint8, np.uint16):
+                known = True if gaps is None else ~gaps[..., None]
+                values = np.where(known & np.isfinite(values), values, np.nan)
+            parts.append(values)
+        values = parts[0] if len(parts) == 1 else np.concatenate(parts)
+        if values.dtype.kind == "u":
+            return values
+        real = values[~np.isnan(values)]
+        low, high = (float(real.min()), float(real.max())) if real.size else (0.0, 0.0)
+        return to_levels(values, (low, high if high > low else low + max(abs(low), 1)))
+
+    def may_have_gaps(self, blob: Blob) -> bool:
+        """False where that is certain without decoding the picture."""
+        if self.nodata != "auto":
+            return self.nodata is not None
+        file = blob.tiff()
+        return file is not None and (bool(blob.further) or tiffs.may_have_gaps(file))
+
+    def dense_map(self, blob: Blob, channels: int) -> Array:
+        """A further input such as depth, as (H, W, channels): uint8, uint16 or float32."""
+        values = shown_values(self._decode(blob))
+        if values.dtype not in (np.uint8, np.uint16):
+            values = values.astype(np.float32)
+            if not np.isfinite(values).all():
+                fix = "Fill the gaps with a number."
+                raise unsupported(blob.name, "it holds NaN or infinity", fix)
+        return with_channels(values, channels, blob.name)
+
+    def mask(self, blob: Blob, labels: LabelScheme) -> Array:
+        """A mask as stored: (H, W) values, or (H, W, 3) where it is, or should be, in colour.
+
+        Values that are no data become NO_DATA.
+        """
+        size = self._large_size(blob)
+        if size and self._decode(blob.cut(Box(0, 0, 1, 1))).values.shape[2] == 1:
+            return np.concatenate([self.mask(blob.cut(box), labels) for box in strips(size)])
+        pixels = self._decode(blob)
+        if labels.stored_colours:
+            return colour_mask(shown_values(pixels), blob)
+        values = shown_values(pixels) if labels.soft else pixels.values
+        if values.shape[2] in (2, 4) and values.dtype.kind == "u":
+            values = without_alpha(values, labels.soft)
+        if values.shape[2] > 1 and not is_grey(values):
+            return colour_mask(values, blob)
+        gaps = None if labels.soft else self._mask_gaps(pixels._replace(values=values), labels)
+        return whole_numbers(np.ascontiguousarray(values[..., 0]), gaps, blob, labels.soft)
+
+    def bands(self, blob: Blob) -> Array:
+        """Every band as stored, (H, W, C)."""
+        return self._decode(blob).values
+
+    def palette(self, blob: Blob) -> Array | None:
+        """The colour of each index, if the file is a PNG or a GIF of indices."""
+        is_indexed = blob.data.startswith(b"GIF") or blob.data[1:4] + blob.data[25:26] == b"PNG\3"
+        return self._decode(blob).palette if is_indexed else None
+
+    def is_turned(self, blob: Blob) -> bool:
+        """Whether the file asks to be shown turned or mirrored."""
+        return self._decode(blob).orientation in UPRIGHT
+
+    @property
+    def _mark(self) -> float | None:
+        return None if self.nodata == "auto" else self.nodata
+
+    def _stacked(self, blob: Blob) -> Pixels:
+        files = [each._replace(window=blob.window, further=()) for each in (blob, *blob.further)]
+        parts = list(map(self.shown, files))
+        for file, part in zip(files, parts, strict=True):
+            if part.values.shape[:2] != parts[0].values.shape[:2]:
+                detail, fix = f"has another size than {blob.name}", "Save all channels at one size."
+                raise DataError.of(Fault("size mismatch", file.name, detail, fix))
+        gaps = either(*(either(part.gaps, gaps_in(part.values, part.nodata)) for part in parts))
+        values = np.dstack([part.values for part in parts])
+        return parts[0]._replace(values=values, alpha=False, nodata=None, gaps=gaps)
+
+    def _mask_gaps(self, pixels: Pixels, labels: LabelScheme) -> Array | None:
+        """A declared value that is also a label stays one: GIS tools declare the background."""
+        if self.nodata is None:
+            return None
+        tag, mark = pixels.nodata, self._mark
+        if tag is not None:
+            known = dict(labels.stored_values) or range(labels.num_classes)
+            tag = None if tag in ORDINARY_VALUES or tag in known else tag
+        negative = [] if pixels.values.dtype.kind == "u" else [-1, mark and min(mark, -1)]
+        marked = gaps_in(pixels.values[..., :1], tag, *filter(None, negative))
+        return either(marked, pixels.gaps)
+
+    def _in_own_type(self, values: Array, name: str) -> Array:
+        found, own = type_of(values), self.pixel_type
+        if own is None or same_units(found, own):
+            return values
+        if (found, own) == ("uint16", "uint8") and not (values % EIGHT_TO_SIXTEEN).any():
+            return (values // EIGHT_TO_SIXTEEN).astype(np.uint8)
+        if (found, own) == ("uint8", "uint16") and self.pixel_range is None:
+            return values * np.uint16(EIGHT_TO_SIXTEEN)
+        fix = (
+            "Save it like the training pictures. To read such files with a trained model, say "
+            f"which values are black and white: dataset.pixel_type={found} "
+            "'dataset.pixel_range=[LOW,HIGH]'."
+        )
+        detail = f"its pixels are {found}, but those of the training pictures are {own}"
+        raise unsupported(name, detail, fix)
+
+    def _large_size(self, blob: Blob) -> Size | None:
+        size = blob.large_size()
+        return size if size and size[0] * size[1] <= self.max_pixels else None
+
+    def _decode(self, blob: Blob) -> Pixels:
+        if blob.draw is not None:
+            drawn = blob.draw()[blob.window.slices].copy() if blob.window else blob.draw()
+            return Pixels(np.atleast_3d(np.ascontiguousarray(drawn)))
+        file, window = blob.tiff(), blob.window
+        try:
+            if file is None:
+                pixels = codecs.decode(blob.data, self.max_pixels)
+            else:
+                pixels = tiffs.read(file, self.max_pixels, window)
+        except TooLargeError as error:
+            detail = "is {}x{}, over the limit of {:,} pixels".format(*error.args, self.max_pixels)
+            fix = "Cut the picture into tiles, or raise dataset.max_pixels."
+            raise DataError.of(Fault("too large", blob.name, detail, fix)) from None
+        except codecs.MissingDecoderError as error:
+            reason = "it is a {} picture, which needs an extra. In a clone: pip install '.[{}]'"
+            raise unreadable(blob.name, reason.format(*error.args)) from None
+        except Exception as error:  # Six libraries, each with its own kinds of error.
+            raise unreadable(blob.name, str(error) or type(error).__name__) from None
+        values, gaps = pixels.values, pixels.gaps
+        if not values.size:
+            raise unreadable(blob.name, "it has no pixels")
+        if self.exif_orientation and (turn := UPRIGHT.get(pixels.orientation)):
+            values, gaps = turn(values), None if gaps is None else turn(gaps)
+        if window and file is None:
+            values = values[window.slices].copy()
+        return pixels._replace(values=np.atleast_3d(np.ascontiguousarray(values)), gaps=gaps)
