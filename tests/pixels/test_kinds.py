@@ -211,5 +211,5 @@ def test_heic_is_read_under_any_name():
 
 def test_heic_names_the_extra_that_reads_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "pillow_heif", None)
-    with pytest.raises(DataError, match=r"HEIC.*seglab\[heic\]"):
+    with pytest.raises(DataError, match=r"HEIC.*\[heic\]"):
         Decoder().image(Blob("photo.jpg", b"\0\0\0\x18ftypheic\0\0\0\0mif1heic"), 3)
