@@ -166,3 +166,10 @@ class CachedSamples:
             self._touch_after = time.monotonic() + SECONDS_BETWEEN_TOUCHES
             with suppress(OSError):
                 os.utime(self._shelf.marker)
+
+
+class CachedMasks(CachedSamples):
+    """Whole masks for pictures that are read by window. Each is the `image` of its sample."""
+
+    def _decode(self, index: int) -> Sample:
+        return Sample(self._source.id(index), self._source.whole_mask(index))

@@ -10,7 +10,7 @@ import numpy as np
 
 from seglab.errors import DataError
 from seglab.sample import Array, Box, Size
-from seglab.sources.base import Source, Stored
+from seglab.sources.base import Source
 from seglab.transforms.cropping import RandomCrop
 from seglab.transforms.pipeline import Key, Pipeline, generator
 from seglab.transforms.resizing import RandomScale, Rescale
@@ -18,6 +18,8 @@ from seglab.transforms.resizing import RandomScale, Rescale
 PICTURES_PROBED = 64
 ROOM_TO_CHOOSE = 2
 """A crop that may be drawn again gets a window of so many times its side."""
+MOST_VALUES_SHRUNK = 2**29
+"""Where the mask is decoded whole anyway, a picture of so many is quicker cached at its scale."""
 
 
 def has_large_pictures(source: Source, above: int | None) -> bool:
@@ -39,6 +41,8 @@ class Coverage:
     sizes: Array
     by_window: Array
     """For each picture, whether it is read by window. The recipe crops the others anywhere."""
+    whole_masks: Array
+    """For each picture, whether it is read by window, but its mask cannot be."""
 
     @classmethod
     def of(cls, source: Source, pipeline: Pipeline, above: int | None) -> Coverage | None:
@@ -47,7 +51,12 @@ class Coverage:
             return None
         sizes, are_rasters = zip(*(_measure(source, i) for i in range(len(source))), strict=True)
         by_window = np.array(are_rasters) & (np.prod(sizes, axis=1) > above)
-        return cls(*steps, np.array(sizes), by_window)
+        whole_masks = np.array(
+            [on and _needs_whole_mask(source, i) for i, on in enumerate(by_window)]
+        )
+        fits = np.prod(sizes, axis=1) * source.reading.channels <= MOST_VALUES_SHRUNK
+        by_window &= ~(whole_masks & fits & (steps[2] < 1))
+        return cls(*steps, np.array(sizes), by_window, by_window & whole_masks)
 
     @property
     def visits(self) -> Array:
@@ -100,23 +109,21 @@ def _crop_of(pipeline: Pipeline) -> tuple[RandomCrop, dict[str, RandomScale], fl
     return None
 
 
+def _needs_whole_mask(source: Source, index: int) -> bool:
+    try:
+        return not source.has_raster_mask(index)
+    except DataError:
+        return False  # Reported, or skipped, when its turn comes.
+
+
 def _measure(source: Source, index: int) -> tuple[Size, bool]:
-    """A picture's size, and whether all the sample's files can be read by window."""
+    """A picture's size, and whether it and its maps can be read by window."""
     try:
         stored = source.stored(index)
         size = stored.image.stored_size()
         # What is refused or damaged counts once, and is reported when its turn comes.
         if not size or not 0 < math.prod(size) <= source.reading.decoder.max_pixels:
             return (1, 1), False
-        return size, _is_raster(source, stored, size)
+        return size, all(blob.raster_size() == size for blob in (stored.image, *stored.extras))
     except DataError:
         return (1, 1), False
-
-
-def _is_raster(source: Source, stored: Stored, size: Size) -> bool:
-    mask = stored.mask
-    if not mask or any(blob.raster_size() != size for blob in (stored.image, mask, *stored.extras)):
-        return False
-    # Whether several bands are grey, colours or alpha shows only in the whole mask.
-    corner = source.reading.decoder.bands(mask.cut(Box(0, 0, 1, 1)))
-    return corner.shape[2] == 1 or bool(source.labels.stored_colours)

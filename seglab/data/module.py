@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import html
 import logging
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -13,7 +14,7 @@ from pytorch_lightning import LightningDataModule
 from seglab.class_balance import balanced_chances
 from seglab.data.batch_maker import BatchMaker
 from seglab.data.batching import BatchFormat
-from seglab.data.cache import Cache, CachedSamples
+from seglab.data.cache import Cache, CachedMasks, CachedSamples
 from seglab.data.coverage import Coverage, has_large_pictures
 from seglab.data.large_loader import LargeLoader
 from seglab.data.loader import EpochCounter, EpochLoader, Loader, SplitBatches
@@ -308,13 +309,14 @@ class DataModule(LightningDataModule):
         pipeline = self.recipe.train if training else self.recipe.eval
         coverage = self.coverage if training else None
         whole = np.flatnonzero(~coverage.by_window) if coverage else np.arange(len(source))
+        masks = self._cached_masks(split, cache, coverage) if cache and coverage else None
         if cache is not None and len(whole):
             head, pipeline = pipeline.split_fixed()
             stored = self.splits.stored_name(split)
             cached = CachedSamples(self._readable, stored, source, head, cache.store())
             cached.prepare(split, announce=Shard.current().rank == 0, among=whole)
         return BatchMaker(
-            Samples(source, cached, self.dataset, self.options, coverage, lazily),
+            Samples(source, cached, self.dataset, self.options, coverage, lazily, masks),
             pipeline,
             labels=self.labels,
             layout=self.layout,
@@ -323,6 +325,15 @@ class DataModule(LightningDataModule):
             skip_unreadable=self.dataset.skip_unreadable,
             mixer=self.recipe.batch if training else None,
         )
+
+    def _cached_masks(self, split: str, cache: Cache, coverage: Coverage) -> CachedMasks | None:
+        if not len(among := np.flatnonzero(coverage.whole_masks)):
+            return None
+        title, source = f"{self.splits.stored_name(split)} masks", self.source(split)
+        no_steps = replace(self.recipe.train, steps=())
+        masks = CachedMasks(self._readable, title, source, no_steps, cache.store())
+        masks.prepare(f"{split} masks", announce=Shard.current().rank == 0, among=among)
+        return masks
 
     def _say_once(self, message: str) -> None:
         if message not in self._said and Shard.current().rank == 0:

@@ -7,11 +7,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from seglab.data import worker_cache
-from seglab.data.cache import CachedSamples
+from seglab.data.cache import CachedMasks, CachedSamples
 from seglab.data.coverage import Coverage
 from seglab.data.options import LoaderOptions
 from seglab.errors import ConfigError, DataError
-from seglab.sample import Box, Sample
+from seglab.sample import Array, Box, Sample
 from seglab.sources.base import DataSet, Source
 from seglab.transforms.pipeline import Key
 
@@ -43,7 +43,9 @@ class Samples:
         options: LoaderOptions,
         coverage: Coverage | None = None,
         lazily: bool = False,
+        masks: CachedMasks | None = None,
     ) -> None:
+        self._masks = masks
         self._cached, self._coverage, self._lazily = cached, coverage, lazily
         self._source, self._samples = source, cached or source
         self._dataset, self._options = dataset, replace(options, force_worker_cache=False)
@@ -61,9 +63,14 @@ class Samples:
 
     def _read(self, index: int, window: Box | None) -> Sample:
         if window is not None:
-            sample = self._source.window(index, window)
+            sample = self._source.window(index, window, self._cached_mask(index))
             return self._cached.after_head(sample) if self._cached else sample
         return self._source.lazily(index) if self._lazily else self._samples[index]
+
+    def _cached_mask(self, index: int) -> Array | None:
+        if self._masks and self._coverage and self._coverage.whole_masks[index]:
+            return self._masks[index].image
+        return None
 
     def _retrying(self, index: int, window: Box | None) -> Sample:
         for pause in SECONDS_BEFORE_RETRIES:

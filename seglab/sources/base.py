@@ -53,22 +53,23 @@ class Reading:
         mask = None
         if stored.mask is not None:
             mask = self.decoder.mask(stored.mask, self.labels)
-            self._check_size(stored.mask, mask, stored.image, image)
+            self.check_size(stored.mask, mask.shape, stored.image, image.shape)
             check_orientation(self.decoder, stored.image, orientation, stored.mask, mask.shape)
         extras = {}
         for (key, channels), blob in zip(self.extras, stored.extras, strict=True):
             extras[key] = self.decoder.dense_map(blob, channels)
-            self._check_size(blob, extras[key], stored.image, image)
+            self.check_size(blob, extras[key].shape, stored.image, image.shape)
         return Sample(name, image, mask, stored.label, extras, self.labels.ignore_label, gaps=gaps)
 
-    def _check_size(self, blob: Blob, values: Array, image_blob: Blob, image: Array) -> None:
-        if values.shape[:2] == image.shape[:2]:
+    def check_size(
+        self, blob: Blob, shape: tuple[int, ...], image: Blob, image_shape: tuple[int, ...]
+    ) -> None:
+        """Refuse a mask or a map that has another size than its picture."""
+        if shape[:2] == image_shape[:2]:
             return
-        detail = "is {1}x{0}, but {4} is {3}x{2}".format(
-            *values.shape[:2], *image.shape[:2], image_blob.name
-        )
+        detail = "is {1}x{0}, but {4} is {3}x{2}".format(*shape[:2], *image_shape[:2], image.name)
         fix = "Save the picture and its mask or map at the same size."
-        if self.decoder.is_turned(image_blob) or self.decoder.is_turned(blob):
+        if self.decoder.is_turned(image) or self.decoder.is_turned(blob):
             other = str(not self.decoder.exif_orientation).lower()
             fix = f"One of them is turned by its EXIF tag: try dataset.exif_orientation={other}."
         raise DataError.of(Fault("size mismatch", blob.name, detail, fix))
@@ -110,11 +111,38 @@ class Source(ABC):
             return self[index]
         return self._encoded(index, stored._replace(lazily=True))
 
-    def window(self, index: int, box: Box) -> Sample:
-        """A part of a sample whose files are all TIFFs. Nothing else of them is read."""
+    def window(self, index: int, box: Box, whole_mask: Array | None = None) -> Sample:
+        """A part of a sample whose picture and maps are TIFFs. Nothing else of them is read.
+
+        `whole_mask` saves decoding a mask that cannot be read by window.
+        """
         stored = self.stored(index)
-        mask, extras = stored.mask and stored.mask.cut(box), (e.cut(box) for e in stored.extras)
-        return self._encoded(index, Stored(stored.image.cut(box), mask, tuple(extras)))
+        part = Stored(stored.image.cut(box), extras=tuple(e.cut(box) for e in stored.extras))
+        if whole_mask is None and self.has_raster_mask(index):
+            return self._encoded(index, part._replace(mask=stored.mask and stored.mask.cut(box)))
+        sample = self._decode(index, part)
+        mask = (self.whole_mask(index) if whole_mask is None else whole_mask)[box.slices].copy()
+        if sample.gaps is not None:
+            mask[sample.gaps] = self.labels.ignore_label
+        return replace(sample, mask=mask)
+
+    def has_raster_mask(self, index: int) -> bool:
+        """Whether the mask can be read by window along with its picture."""
+        stored = self.stored(index)
+        mask, size = stored.mask, stored.image.raster_size()
+        if not (mask and size and mask.raster_size() == size):
+            return False
+        # Whether several bands are grey, colours or alpha shows only in the whole mask.
+        corner = self.reading.decoder.bands(mask.cut(Box(0, 0, 1, 1)))
+        return corner.shape[2] == 1 or bool(self.labels.stored_colours)
+
+    def whole_mask(self, index: int) -> Array:
+        """The encoded mask of a TIFF, which is not decoded: its gaps are not marked."""
+        image, blob = self.stored(index).image, self._mask_blob(index)
+        mask = self.reading.decoder.mask(blob, self.labels)
+        if size := image.raster_size():
+            self.reading.check_size(blob, mask.shape, image, size)
+        return self.labels.encode(mask, blob.name)
 
     @property
     def whole(self) -> Source:

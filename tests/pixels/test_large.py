@@ -84,6 +84,7 @@ def test_an_epoch_covers_the_area_and_keeps_masks_aligned(scenes, mask_type):
         (scenes.root / "masks").mkdir(exist_ok=True)
         Image.fromarray(np.uint8((y + x) % 2)).save(scenes.root / f"masks/{number}.{mask_type}")
     plain = [f"transforms.train.{step}=null" for step in ("random_scale", "color_jitter_with_prob")]
+    plain.append("transforms.train.random_crop.foreground_share=0")
     data = scenes.data(LARGE, "dataset.val_fraction=0", "batch_size=1", "cache=auto", *plain)
     assert data.batches_per_epoch == 4 * 5 + 1
     seen = np.zeros((2, *SIZE), bool)
@@ -92,7 +93,7 @@ def test_an_epoch_covers_the_area_and_keeps_masks_aligned(scenes, mask_type):
         assert np.array_equal(batch["mask"][0].T, (y + x) % 2)
         seen[number, y, x] = True
     data.close()
-    assert seen[0].mean() > (0.85 if mask_type == "tif" else 0.55)
+    assert seen[0].mean() > 0.85
     assert seen[1, :32, :32].all()
 
 
@@ -116,6 +117,46 @@ def test_a_raster_is_rescaled_in_strips_as_an_array_is_whole(lowered, factor):
     expected, (prepared, unread) = pipeline(sample), prepare_unread(sample, pipeline)
     assert (prepared.placement, prepared.truth.shape) == (expected.placement, SIZE)
     assert np.abs(unread.read()[0].permute(1, 2, 0).numpy() - expected.image).max() < 1e-3
+
+
+@pytest.mark.parametrize("cache", ["off", "auto"])
+def test_a_png_mask_gives_the_batches_of_a_tiff_mask(scenes, lowered, monkeypatch, cache):
+    values = RANDOM.random((*SIZE, 5), np.float32)
+    values[20:60, 30:90] = np.nan
+    scenes.write("images/a.tif", values, tile=(16, 16))
+    (scenes.root / "masks").mkdir()
+    read, windows, masks = tiffs.read, [], []
+    monkeypatch.setattr(tiffs, "read", lambda *given: windows.append(given[2]) or read(*given))
+    monkeypatch.setattr("seglab.data.cache.is_settled", lambda _: True)
+    for suffix in ("tif", "png"):
+        file = scenes.root / f"masks/a.{suffix}"
+        Image.fromarray(np.uint8(values[..., 0] > 0.5)).save(file)
+        data = scenes.data(LARGE, "dataset.val_fraction=0", f"cache={cache}", "auto=false")
+        masks.append(np.stack([batch["mask"].numpy().copy() for batch in data.stream(0, 3)]))
+        data.close()
+        file.unlink()
+    assert np.array_equal(*masks) and 255 in masks[0]
+    assert windows and None not in windows
+
+
+@pytest.mark.parametrize(("limit", "by_window"), [(42_000, False), (41_999, True)])
+def test_a_shrunk_raster_with_a_png_mask_is_held_if_it_fits(scenes, monkeypatch, limit, by_window):
+    monkeypatch.setattr("seglab.data.coverage.MOST_VALUES_SHRUNK", limit)
+    scenes.write("images/a.tif", np.zeros((*SIZE, 3), np.uint8))
+    (scenes.root / "masks").mkdir()
+    Image.new("L", SIZE[::-1]).save(scenes.root / "masks/a.png")
+    data = scenes.data(LARGE, "dataset.val_fraction=0", "transforms.scale=0.5", "cache=auto")
+    assert data.coverage.by_window.tolist() == [by_window]
+    assert all((batch["mask"] == 0).any() for batch in data.stream(0, 2))
+    data.close()
+
+
+def test_a_png_mask_of_another_size_than_its_raster_is_refused(scenes):
+    scenes.write("images/a.tif", np.zeros((*SIZE, 3), np.uint8))
+    (scenes.root / "masks").mkdir()
+    Image.new("L", (150, 100)).save(scenes.root / "masks/a.png")
+    with pytest.raises(DataError, match="is 150x100, but"):
+        list(scenes.data(LARGE, "dataset.val_fraction=0").stream(0, 1))
 
 
 def test_a_recipe_that_resizes_takes_each_picture_once(scenes):
