@@ -247,3 +247,10 @@ def test_a_file_that_was_cut_short_is_reported(export):
 def test_an_array_stands_in_for_a_file():
     values = np.arange(24, dtype=np.uint8).reshape(2, 4, 3)
     assert np.array_equal(Decoder().image(Blob.of("scan", values), 3), values)
+
+
+def test_a_cvat_brush_mask_is_no_crowd_and_shows_inside_a_polygon(export):
+    dot = {"size": [32, 40], "counts": [5 * 32 + 5, 1, 35 * 32 - 6]}
+    brush = {"segmentation": dot, "category_id": 40, "iscrowd": 1}
+    coco_of(export, {"segmentation": square(0, 20)}, brush | {"attributes": {"occluded": False}})
+    assert only_mask(Coco(root=export.root, crowds="ignore"))[5, 4:7].tolist() == [1, 2, 1]

@@ -149,7 +149,9 @@ def _by_picture(images: Any, annotations: Any, categories: Any) -> tuple[list[st
         if image not in by_id or category not in names:
             raise ValueError(f"picture {image} or category {category} is used, but not listed")
         outline = each.get("segmentation") if each.get("segmentation") != [[]] else None
-        is_crowd = bool(int(each.get("iscrowd") or 0))
+        # CVAT, known by its `occluded`, marks whatever was drawn with the brush as a crowd.
+        is_cvat = "occluded" in (each.get("attributes") or ())
+        is_crowd = bool(int(each.get("iscrowd") or 0)) and not is_cvat
         box = None if outline else each["bbox"]
         by_id[image][2].append([names[category], is_crowd, outline, box])
         used.add(category)
