@@ -254,3 +254,13 @@ def test_a_cvat_brush_mask_is_no_crowd_and_shows_inside_a_polygon(export):
     brush = {"segmentation": dot, "category_id": 40, "iscrowd": 1}
     coco_of(export, {"segmentation": square(0, 20)}, brush | {"attributes": {"occluded": False}})
     assert only_mask(Coco(root=export.root, crowds="ignore"))[5, 4:7].tolist() == [1, 2, 1]
+
+
+def test_a_test_file_without_objects_is_not_scored_as_background(export):
+    export.coco(range(3), "train.json", "train")
+    export.coco([3], "test.json", "test")
+    export.save(
+        "test.json", json.loads((export.root / "test.json").read_text()) | {"annotations": []}
+    )
+    assert Coco(root=export.root).splits() == ("train",)
+    assert Coco(root=export.root, test="test.json").splits() == ("train", "test")

@@ -32,7 +32,13 @@ class Coco(IndexedData):
     boxes: Boxes = "refuse"
 
     def _find_files(self) -> dict[str, list[str]]:
-        return file_of_each_split(self._store(), coco_files(self._store()), "COCO file")
+        found = file_of_each_split(self._store(), coco_files(self._store()), "COCO file")
+        # A competition lists its test pictures with no objects, and an export may have empty splits.
+        return {s: files for s, files in found.items() if s == "train" or self._has_objects(*files)}
+
+    def _has_objects(self, file: str) -> bool:
+        index = self._index(file)
+        return any(json.loads(index.record(row))[2] for row in range(len(index.pictures())))
 
     def _index(self, file: str) -> Index:
         return index_of(self.folder() / file, _parse)
