@@ -264,3 +264,11 @@ def test_a_test_file_without_objects_is_not_scored_as_background(export):
     )
     assert Coco(root=export.root).splits() == ("train",)
     assert Coco(root=export.root, test="test.json").splits() == ("train", "test")
+
+
+@pytest.mark.parametrize("name", ["/data/local-files/?d=set%2Fa%20b.png", "http://x/a%20b.png?k=1"])
+def test_label_studio_names_pictures_by_address(export, name):
+    export.coco([0])
+    (export.root / "images/0.png").rename(export.root / "images/a b.png")
+    export.save("labels.json", (export.root / "labels.json").read_text().replace("0.png", name))
+    assert np.array_equal(only_mask(Coco(root=export.root)), export.mask(0))

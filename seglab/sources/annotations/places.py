@@ -4,6 +4,7 @@ import itertools
 import posixpath
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
+from urllib.parse import unquote
 
 from seglab.errors import DataError, Fault
 from seglab.sources.images import missing_file
@@ -74,7 +75,7 @@ class PictureFinder:
 
     def locate(self, names: Sequence[str], file: str) -> tuple[list[str | None], list[Fault]]:
         """Each name's picture. All lie below one folder, as a name may recur in another split."""
-        paths = [posixpath.normpath(name.replace("\\", "/")) for name in names]
+        paths = [posixpath.normpath(_path_in(name).replace("\\", "/")) for name in names]
         typed = all(map(is_picture, paths))
         keys = {name if typed else without_suffix(name): name for name in self.pictures}
         paths = paths if typed else [without_suffix(path) for path in paths]
@@ -112,6 +113,13 @@ class PictureFinder:
                 f"or in {best[1] or '.'}. Say which with dataset.images=FOLDER."
             )
         return best[0] if best else None
+
+
+def _path_in(name: str) -> str:
+    """Label Studio names a picture by the address that it served it from."""
+    if "/local-files/?d=" in name:
+        return unquote(name.partition("?d=")[2])
+    return unquote(name.partition("?")[0]) if name.startswith(("http://", "https://")) else name
 
 
 def _shortened(paths: list[str]) -> Iterable[list[str]]:
