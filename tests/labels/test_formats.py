@@ -272,3 +272,13 @@ def test_label_studio_names_pictures_by_address(export, name):
     (export.root / "images/0.png").rename(export.root / "images/a b.png")
     export.save("labels.json", (export.root / "labels.json").read_text().replace("0.png", name))
     assert np.array_equal(only_mask(Coco(root=export.root)), export.mask(0))
+
+
+def test_pictures_may_each_have_a_folder_but_never_come_from_another_split(export):
+    for n in range(2):
+        export.picture(f"stage1_train/{n}/images/{n}.png", n)
+    export.save("train.csv", "ImageId,EncodedPixels\n0,1 2\n1,3 4")
+    assert len(RunLengths(root=export.root).open("train")) == 2
+    (export.root / "stage1_train/1").rename(export.root / "test")
+    with pytest.raises(DataError, match="is not there"):
+        RunLengths(root=export.root).open("train")

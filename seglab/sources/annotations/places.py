@@ -74,11 +74,13 @@ class PictureFinder:
         self.pictures = store.pictures(place or ".")
 
     def locate(self, names: Sequence[str], file: str) -> tuple[list[str | None], list[Fault]]:
-        """Each name's picture. All lie below one folder, as a name may recur in another split."""
+        """Each name's picture. A name that recurs is taken from the folder of the others."""
         paths = [posixpath.normpath(_path_in(name).replace("\\", "/")) for name in names]
         typed = all(map(is_picture, paths))
         keys = {name if typed else without_suffix(name): name for name in self.pictures}
         paths = paths if typed else [without_suffix(path) for path in paths]
+        if scattered := _scattered(paths, keys, file):
+            return [keys[key] for key in scattered], []
         base, wanted = "", paths
         for shorter in _shortened(paths):
             if (folder := self._base(shorter, keys, file)) is not None:
@@ -113,6 +115,22 @@ class PictureFinder:
                 f"or in {best[1] or '.'}. Say which with dataset.images=FOLDER."
             )
         return best[0] if best else None
+
+
+def _scattered(names: Sequence[str], keys: Iterable[str], file: str) -> list[str]:
+    """The pictures in whatever folders, if each of these bare names fits just one of the split."""
+    if any("/" in name for name in names):
+        return []
+    fitting: dict[str, list[str]] = {name: [] for name in names}
+    for key in keys:
+        fitting.get(key.rpartition("/")[2], []).append(key)
+    if any(len(each) != 1 for each in fitting.values()):
+        return []
+    found = [fitting[name][0] for name in names]
+    folders, own = set(map(posixpath.dirname, found)), (_split_of_file(file) or "train", None)
+    if any(OF_MASKS.search(f) or split_of_folder(f) not in own for f in folders):
+        return []
+    return found
 
 
 def _path_in(name: str) -> str:
