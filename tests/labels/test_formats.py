@@ -282,3 +282,14 @@ def test_pictures_may_each_have_a_folder_but_never_come_from_another_split(expor
     (export.root / "stage1_train/1").rename(export.root / "test")
     with pytest.raises(DataError, match="is not there"):
         RunLengths(root=export.root).open("train")
+
+
+@pytest.mark.parametrize("top", [".", "pets"])
+def test_yolo_paths_of_another_machine_and_a_split_that_was_not_exported(export, top):
+    for n, split in enumerate(("train", "val")):
+        export.picture(f"{top}/images/{split}/{n}.png", n)
+        export.save(f"{top}/labels/{split}/{n}.txt", "0 .1 .1 .5 .1 .5 .5")
+    places = "path: /content/pets\ntrain: images/train\nval: images/val\ntest: ../test/images"
+    export.save("data.yaml", f"{places}\nnames: [a]")
+    data = Yolo(root=export.root)
+    assert {split: len(data.open(split)) for split in data.splits()} == {"train": 1, "val": 1}

@@ -24,6 +24,7 @@ from seglab.sources.files import Column, Names
 from seglab.sources.images import Blob
 from seglab.sources.lists import text
 from seglab.sources.segmentation.class_files import read_names
+from seglab.sources.split_names import is_split_name
 from seglab.sources.storage import SPLIT_FOLDERS, Folder, without_suffix
 
 NAME_FILES = ("classes.txt", "labels/classes.txt", "obj.names")
@@ -138,7 +139,9 @@ class Yolo(AnnotatedData):
     def _pictures_at(self, place: str, split: str) -> list[str]:
         store, (file, content) = self._store(), self._description
         home = posixpath.dirname(file)
-        found = _existing(store, place, [home, posixpath.join(home, str(content.get("path")))])
+        top = str(content.get("path", "."))
+        tops = [posixpath.join(home, top), _existing(store, top, [home]) or home]
+        found = _existing(store, place, [home, *tops])
         if found is None and (split == "train" or getattr(self, split)):
             raise DataError(f"{store.describe(place)}, of the {split} split, does not exist.")
         if found is None:
@@ -167,11 +170,20 @@ def has_outline_files(store: Folder, pictures: Sequence[str]) -> bool:
 def _existing(store: Folder, path: str, homes: Sequence[str]) -> str | None:
     """The longest end of a path that exists under the root, for exports name other machines'."""
     parts = [part for part in path.replace("\\", "/").split("/") if part not in ("", "..")]
-    ends = ("/".join(parts[start:]) for start in range(len(parts)))
+    # A missing `valid/images` must not become `images`, which may hold every split.
+    last = max((at for at, part in enumerate(parts) if is_split_name(part)), default=len(parts))
+    ends = ["/".join(parts[start:]) for start in range(len(parts))]
+    ends[last + 1 :] = [end for end in ends[last + 1 :] if not _holds_splits(store, end, homes)]
     for name in [*(posixpath.join(home, end) for end in ends for home in homes), path]:
         if os.path.exists(store.describe(name)):  # noqa: PTH110 (a Path raises without permission)
             return posixpath.normpath(name)
     return None
+
+
+def _holds_splits(store: Folder, place: str, homes: Sequence[str]) -> bool:
+    folders = (posixpath.join(home, place) for home in homes)
+    existing = (f for f in folders if os.path.isdir(store.describe(f)))  # noqa: PTH112
+    return any(is_split_name(name) for folder in existing for name in store.subfolders(folder))
 
 
 def _read_yaml(path: Path) -> dict[str, Any]:
