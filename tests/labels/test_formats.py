@@ -293,3 +293,13 @@ def test_yolo_paths_of_another_machine_and_a_split_that_was_not_exported(export,
     export.save("data.yaml", f"{places}\nnames: [a]")
     data = Yolo(root=export.root)
     assert {split: len(data.open(split)) for split in data.splits()} == {"train": 1, "val": 1}
+
+
+@pytest.mark.parametrize(
+    "table",
+    ["Image_Label,EncodedPixels\na_0.png_big_dog,1 2", "id,defect_type,rle\na_0,big_dog,1 2"],
+)
+def test_the_class_of_a_run_is_kept_whole(export, table):
+    export.picture("a_0.png", 0)
+    export.save("train.csv", table)
+    assert RunLengths(root=export.root).labels().names == ("background", "big_dog")

@@ -32,7 +32,7 @@ Order = Literal["columns", "rows"]
 
 RUN_TITLES = r"encodedpixels|.*rle(mask)?|encoding|annotation|segmentation|pixels|mask"
 PICTURE_TITLES = r"(image|img|file|picture)(id|name|path)?(classid|label)?|id|name"
-CLASS_TITLES = r"(class|label|category)(id|name)?|celltype|organ"
+CLASS_TITLES = r"(class|label|category)(id|name)?|(cell|defect|object|damage)(type|class)|organ"
 RUNS = re.compile(r"\d+( \d+)*")
 LINES_ABOVE_HEADER = 10
 SAMPLES_PROBED = 16
@@ -199,10 +199,11 @@ def _table(path: Path) -> Iterator[tuple[str, str, str, int]]:
 
 def _entry(cells: Sequence[str], header: Header) -> tuple[str, str, str]:
     picture, label = cells[header.picture], FOREGROUND
-    start, _, end = picture.rpartition("_")
+    cuts = ((picture[: mark.start()], picture[mark.end() :]) for mark in re.finditer("_", picture))
+    start, end = next((cut for cut in cuts if is_picture(cut[0])), ("", ""))
     if header.label is not None:
         label = cells[header.label]
-    elif is_picture(start) and not is_picture(picture):  # As in 0a1b.jpg_3.
+    elif start and not is_picture(picture):  # As in 0a1b.jpg_3.
         picture, label = start, end
     number = text.whole_number(label)
     runs = " ".join(re.sub(r"[\[\],]", " ", cells[header.runs]).split())
