@@ -298,3 +298,8 @@ def test_advice_stays_text_in_the_shell_and_in_the_config(configured):
     names = tuple("".join(rng.choices(pieces, k=rng.randint(1, 4))) for _ in range(60))
     words = shlex.split(as_overrides({"label_column": names}))
     assert configured("dataset=classification", *words).label_column == names
+
+
+def test_whole_paths_of_another_machine(table):
+    row = "/data/upload/1/{}.jpg,{}".format
+    assert len(table("image,choice", row, pictures="images/{}.jpg").open("train")) == 6

@@ -1,5 +1,7 @@
 """Finds the picture that a table's row means, from a path, a bare name or an id with no suffix."""
 
+import posixpath
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import cached_property, lru_cache
@@ -49,6 +51,7 @@ class TablePictures:
         at_hand = any(store.path(self._locate(c)).is_file() for c in first if is_picture(c))
         self._searches = bool(search.places) or not at_hand
         self._barred: set[str] = set()
+        self._foreign = _foreign_folder(search, first) if self._searches else ""
         if self._searches and not search.places:
             # Ids often start afresh in each split, so another split's picture must not stand in.
             self._barred = {"train", "val", "test"} - {split}
@@ -63,6 +66,7 @@ class TablePictures:
         return found or [self._locate(cell)]
 
     def _found(self, cell: str) -> list[str]:
+        cell = cell.replace("\\", "/").removeprefix(self._foreign)
         found = self._search.ending_in(cell)
         if self._barred:
             depth = len(Path(cell).parts)
@@ -72,6 +76,16 @@ class TablePictures:
                 if near := [name for name in found if Path(without_suffix(name)) == base / cell]:
                     return near
         return found
+
+
+def _foreign_folder(search: PictureSearch, cells: Sequence[str]) -> str:
+    """The start that whole paths had on another machine, as in Label Studio's tables."""
+    paths = [cell.replace("\\", "/") for cell in cells]
+    if not paths or not all(re.match("/|[A-Za-z]:/", path) for path in paths):
+        return ""
+    shared = posixpath.commonprefix(paths)
+    starts = (shared[: mark.end()] for mark in re.finditer("/", shared))
+    return next((s for s in starts if any(search.ending_in(p[len(s) :]) for p in paths)), "")
 
 
 def splits_named_by(name: str) -> set[str]:
