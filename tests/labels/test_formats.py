@@ -303,3 +303,12 @@ def test_the_class_of_a_run_is_kept_whole(export, table):
     export.picture("a_0.png", 0)
     export.save("train.csv", table)
     assert RunLengths(root=export.root).labels().names == ("background", "big_dog")
+
+
+def test_a_column_of_splits_divides_run_lengths(export):
+    for n in range(3):
+        export.picture(f"images/{n}.png", n)
+    export.save("labels.csv", "id,rle,split\n0,1 2,valid\n1,3 4,train\n2,,train")
+    data = RunLengths(root=export.root)
+    painted = {split: [each.mask.sum() for each in data.open(split)] for split in data.splits()}
+    assert painted == {"train": [4, 0], "val": [2]}

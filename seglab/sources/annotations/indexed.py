@@ -79,6 +79,10 @@ class IndexedData(AnnotatedData):
         named = {s: self._named_files(s, "a file of annotations") for s in self._named_splits()}
         return named if "train" in named else self._find_files() | named
 
+    def _rows_of(self, file: str, split: str) -> dict[int, str]:
+        """The pictures that a split takes from a file, by their rows."""
+        return dict(enumerate(self._index(file).pictures()))
+
     def _finder(self, split: str) -> PictureFinder:
         store, place = self._store(), self.images
         if place and PLACEHOLDER in place:
@@ -89,11 +93,11 @@ class IndexedData(AnnotatedData):
         rows, finder = Rows(self._store()), self._finder(split)
         faults: list[Fault] = []
         for file in self._files[split]:
-            index = self._index(file)
-            rows.files.append((self.folder() / file, index))
-            pictures, missing = finder.locate(index.pictures(), file)
+            names = self._rows_of(file, split)
+            rows.files.append((self.folder() / file, self._index(file)))
+            pictures, missing = finder.locate(list(names.values()), file)
             faults += [] if self.skip_unpaired else missing
-            for row, picture in enumerate(pictures):
+            for row, picture in zip(names, pictures, strict=True):
                 if picture is not None:
                     rows.append(picture, row)
         return rows, faults

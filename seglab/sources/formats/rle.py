@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -25,6 +25,7 @@ from seglab.sources.annotations.source import pixels_of_runs
 from seglab.sources.base import Reading, Source
 from seglab.sources.images import Blob
 from seglab.sources.lists import text
+from seglab.sources.lists.split_and_group_columns import FLAG_TITLE, SPLIT_TITLE, SplitColumn
 from seglab.sources.split_names import squeezed
 from seglab.sources.storage import Folder, is_picture
 
@@ -73,6 +74,20 @@ class RunLengths(IndexedData):
 
     def _find_files(self) -> dict[str, list[str]]:
         return file_of_each_split(self._store(), run_tables(self._store()), "table of run lengths")
+
+    @cached_property
+    def _files(self) -> dict[str, list[str]]:
+        files = super()._files
+        tables = {file: self._listed_splits(file) for file in files.get("train", ())}
+        shared = {s: [f for f in tables if s in tables[f].values()] for s in ("val", "test")}
+        return {split: names for split, names in shared.items() if names} | files
+
+    def _rows_of(self, file: str, split: str) -> dict[int, str]:
+        splits, rows = self._listed_splits(file), super()._rows_of(file, split)
+        return {row: name for row, name in rows.items() if splits.get(name, split) == split}
+
+    def _listed_splits(self, file: str) -> dict[str, str]:
+        return _splits_in(self.folder() / file, self._index(file))
 
     def _index(self, file: str) -> Index:
         return index_of(self.folder() / file, _parse)
@@ -160,6 +175,7 @@ class Header(NamedTuple):
     picture: int
     runs: int
     label: int | None
+    split: SplitColumn | None
 
 
 def _header(line: str) -> Header | None:
@@ -173,11 +189,32 @@ def _header(line: str) -> Header | None:
     picture, runs = column(PICTURE_TITLES) if picture is None else picture, column(RUN_TITLES)
     if picture is None or runs is None:
         return None
-    return Header(delimiter, len(titles), picture, runs, column(CLASS_TITLES))
+    at = column(f"{SPLIT_TITLE.pattern}|{FLAG_TITLE.pattern}")
+    split = None if at is None else SplitColumn(at, titles[at])
+    return Header(delimiter, len(titles), picture, runs, column(CLASS_TITLES), split)
 
 
 def _table(path: Path) -> Iterator[tuple[str, str, str, int]]:
     """The picture, the label, the runs and the line number of each row."""
+    return ((*_entry(cells, header), line) for cells, header, line in _cells(path))
+
+
+@lru_cache(maxsize=16)
+def _splits_in(path: Path, version: Index) -> dict[str, str]:
+    """The split of each picture, if a column gives it. A changed file has another index."""
+    splits: dict[str, str] = {}
+    for cells, header, line in _cells(path):
+        if header.split is None:
+            break
+        picture, value = _entry(cells, header)[0], cells[header.split.index]
+        if (split := header.split.meanings([value]).get(value)) is None:
+            raise DataError(f"{path}, line {line}: '{value}' is no split. {header.split.fix}")
+        if splits.setdefault(picture, split) != split:
+            raise DataError(f"{path}, line {line}: {picture} is in two splits. Keep it in one.")
+    return splits
+
+
+def _cells(path: Path) -> Iterator[tuple[list[str], Header, int]]:
     csv.field_size_limit(2**31 - 1)  # A whole slide's runs are megabytes.
     try:
         with path.open(encoding="utf-8-sig", newline="") as file:
@@ -190,7 +227,7 @@ def _table(path: Path) -> Iterator[tuple[str, str, str, int]]:
                 if any(cells := [cell.strip() for cell in row]) and not row[0].startswith("# "):
                     if any(cells[header.width :]) or len(cells) == 1:
                         raise csv.Error(f"line {above + rows.line_num} does not fit the header")
-                    yield *_entry(cells + [""] * header.width, header), above + rows.line_num
+                    yield cells + [""] * header.width, header, above + rows.line_num
     except UnicodeDecodeError:
         raise DataError(f"{path} is not UTF-8 text. Save it with the UTF-8 encoding.") from None
     except (OSError, csv.Error) as error:
