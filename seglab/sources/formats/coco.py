@@ -33,7 +33,7 @@ class Coco(IndexedData):
 
     def _find_files(self) -> dict[str, list[str]]:
         found = file_of_each_split(self._store(), coco_files(self._store()), "COCO file")
-        # A competition lists its test pictures with no objects, and an export may have empty splits.
+        # A competition lists its test pictures with no objects, and a split may be empty.
         return {s: files for s, files in found.items() if s == "train" or self._has_objects(*files)}
 
     def _has_objects(self, file: str) -> bool:
