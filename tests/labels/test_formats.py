@@ -248,3 +248,68 @@ def test_a_file_that_was_cut_short_is_reported(export):
 def test_an_array_stands_in_for_a_file():
     values = np.arange(24, dtype=np.uint8).reshape(2, 4, 3)
     assert np.array_equal(Decoder().image(Blob.of("scan", values), 3), values)
+
+
+def test_a_cvat_brush_mask_is_no_crowd_and_shows_inside_a_polygon(export):
+    dot = {"size": [32, 40], "counts": [5 * 32 + 5, 1, 35 * 32 - 6]}
+    brush = {"segmentation": dot, "category_id": 40, "iscrowd": 1}
+    coco_of(export, {"segmentation": square(0, 20)}, brush | {"attributes": {"occluded": False}})
+    assert only_mask(Coco(root=export.root, crowds="ignore"))[5, 4:7].tolist() == [1, 2, 1]
+
+
+def test_a_test_file_without_objects_is_not_scored_as_background(export):
+    export.coco(range(3), "train.json", "train")
+    export.coco([3], "test.json", "test")
+    export.save(
+        "test.json", json.loads((export.root / "test.json").read_text()) | {"annotations": []}
+    )
+    assert Coco(root=export.root).splits() == ("train",)
+    assert Coco(root=export.root, test="test.json").splits() == ("train", "test")
+
+
+@pytest.mark.parametrize("name", ["/data/local-files/?d=set%2Fa%20b.png", "http://x/a%20b.png?k=1"])
+def test_label_studio_names_pictures_by_address(export, name):
+    export.coco([0])
+    (export.root / "images/0.png").rename(export.root / "images/a b.png")
+    export.save("labels.json", (export.root / "labels.json").read_text().replace("0.png", name))
+    assert np.array_equal(only_mask(Coco(root=export.root)), export.mask(0))
+
+
+def test_pictures_may_each_have_a_folder_but_never_come_from_another_split(export):
+    for n in range(2):
+        export.picture(f"stage1_train/{n}/images/{n}.png", n)
+    export.save("train.csv", "ImageId,EncodedPixels\n0,1 2\n1,3 4")
+    assert len(RunLengths(root=export.root).open("train")) == 2
+    (export.root / "stage1_train/1").rename(export.root / "test")
+    with pytest.raises(DataError, match="is not there"):
+        RunLengths(root=export.root).open("train")
+
+
+@pytest.mark.parametrize("top", [".", "pets"])
+def test_yolo_paths_of_another_machine_and_a_split_that_was_not_exported(export, top):
+    for n, split in enumerate(("train", "val")):
+        export.picture(f"{top}/images/{split}/{n}.png", n)
+        export.save(f"{top}/labels/{split}/{n}.txt", "0 .1 .1 .5 .1 .5 .5")
+    places = "path: /content/pets\ntrain: images/train\nval: images/val\ntest: ../test/images"
+    export.save("data.yaml", f"{places}\nnames: [a]")
+    data = Yolo(root=export.root)
+    assert {split: len(data.open(split)) for split in data.splits()} == {"train": 1, "val": 1}
+
+
+@pytest.mark.parametrize(
+    "table",
+    ["Image_Label,EncodedPixels\na_0.png_big_dog,1 2", "id,defect_type,rle\na_0,big_dog,1 2"],
+)
+def test_the_class_of_a_run_is_kept_whole(export, table):
+    export.picture("a_0.png", 0)
+    export.save("train.csv", table)
+    assert RunLengths(root=export.root).labels().names == ("background", "big_dog")
+
+
+def test_a_column_of_splits_divides_run_lengths(export):
+    for n in range(3):
+        export.picture(f"images/{n}.png", n)
+    export.save("labels.csv", "id,rle,split\n0,1 2,valid\n1,3 4,train\n2,,train")
+    data = RunLengths(root=export.root)
+    painted = {split: [each.mask.sum() for each in data.open(split)] for split in data.splits()}
+    assert painted == {"train": [4, 0], "val": [2]}

@@ -32,7 +32,13 @@ class Coco(IndexedData):
     boxes: Boxes = "refuse"
 
     def _find_files(self) -> dict[str, list[str]]:
-        return file_of_each_split(self._store(), coco_files(self._store()), "COCO file")
+        found = file_of_each_split(self._store(), coco_files(self._store()), "COCO file")
+        # A competition lists its test pictures with no objects, and a split may be empty.
+        return {s: files for s, files in found.items() if s == "train" or self._has_objects(*files)}
+
+    def _has_objects(self, file: str) -> bool:
+        index = self._index(file)
+        return any(json.loads(index.record(row))[2] for row in range(len(index.pictures())))
 
     def _index(self, file: str) -> Index:
         return index_of(self.folder() / file, _parse)
@@ -149,7 +155,9 @@ def _by_picture(images: Any, annotations: Any, categories: Any) -> tuple[list[st
         if image not in by_id or category not in names:
             raise ValueError(f"picture {image} or category {category} is used, but not listed")
         outline = each.get("segmentation") if each.get("segmentation") != [[]] else None
-        is_crowd = bool(int(each.get("iscrowd") or 0))
+        # CVAT, known by its `occluded`, marks whatever was drawn with the brush as a crowd.
+        is_cvat = "occluded" in (each.get("attributes") or ())
+        is_crowd = bool(int(each.get("iscrowd") or 0)) and not is_cvat
         box = None if outline else each["bbox"]
         by_id[image][2].append([names[category], is_crowd, outline, box])
         used.add(category)
