@@ -14,6 +14,7 @@ MANY_CLASSES = 6
 COARSE_STRIDE = 4
 SHORTEST_SIDE = 128
 MOST_ENLARGEMENT = 4
+LEAST_RASTER_SCALE = 0.33
 RARE = 0.25
 MOST_EPOCHS = {"crops": 300, "head": 60}
 TRAINING_SHARE = 0.85
@@ -108,7 +109,9 @@ def _scale(survey: Survey, crop: int) -> float:
     """As small as the masks allow, so that a step covers more of the data."""
     shorter = min(survey.size)
     scale = min(COARSE_STRIDE / survey.grain, 1)
-    if survey.classes >= MANY_CLASSES and survey.area <= LARGE_PIXELS:  # A scene, not a map.
+    if survey.area > LARGE_PIXELS:  # Its windows are read afresh, at their full size.
+        scale = max(scale, LEAST_RASTER_SCALE)
+    elif survey.classes >= MANY_CLASSES:
         scale = min(scale, max(3 * crop / shorter, 1 / MOST_SHRINKING))
     scale = min(max(scale, SHORTEST_SIDE / shorter), MOST_ENLARGEMENT)
     return 1.0 if 0.8 < scale < 1.25 else float(f"{scale:.2g}")

@@ -17,6 +17,7 @@ from seglab.config.build import build
 from seglab.config.cerebras import build_cluster_config
 from seglab.config.experiment import build_experiment
 from seglab.errors import ConfigError
+from seglab.models.adapters import Padded
 from seglab.tasks.base import update_average
 from seglab.training.cerebras.batches import TrainingBatches, sendable
 from seglab.training.cerebras.loop import saving_steps
@@ -76,9 +77,10 @@ def test_steps_give_the_weights_that_torch_gives(backend, tiny, overrides):
     overrides = [*tiny, *overrides, "optimizer.lr=0.05"]
     experiment, data = build_experiment(seglab.compose(*overrides)), seglab.datamodule(*overrides)
     torch.manual_seed(0)
-    model, criterion = Net(data.labels.num_classes), Criterion(experiment.loss, data.labels)
+    model = Padded(Net(data.labels.num_classes), multiple=1)
+    criterion = Criterion(experiment.loss, data.labels)
     expected = plain_training(experiment, copy.deepcopy(model), criterion, data.stream(0, STEPS))
-    assert not torch.allclose(expected["head.weight"], model.head.weight, atol=1e-4)
+    assert not torch.allclose(expected["net.head.weight"], model.net.head.weight, atol=1e-4)
 
     experiment = replace(experiment, make_model=lambda *_: model)
     runtime = Runtime(experiment, experiment.new_task(STEPS, None, np.arange(0), fetch=False))

@@ -313,3 +313,13 @@ def test_a_column_of_splits_divides_run_lengths(export):
     data = RunLengths(root=export.root)
     painted = {split: [each.mask.sum() for each in data.open(split)] for split in data.splits()}
     assert painted == {"train": [4, 0], "val": [2]}
+
+
+def test_run_length_classes_under_an_unknown_title_are_not_merged(album):
+    rows = ["image,finding,rle"]
+    for number in range(3):
+        album.save(f"train/{number}.png")
+        rows += [f"{number}.png,scratch,1 5", f"{number}.png,dent,40 5"]
+    (album.root / "train.csv").write_text("\n".join(rows))
+    with pytest.raises(DataError, match=r"column 2 seems to hold classes, such as 'dent'"):
+        RunLengths(root=album.root).labels()

@@ -47,11 +47,11 @@ def test_an_eight_bit_model_converts_sixteen_bits_only_where_that_is_certain(sce
     scenes.fill(lambda v: np.uint8(v * 255), 3)
     folder = scenes.train("steps=1").folder
     model, picture = seglab.load(folder), np.uint8(scenes.scene(0, 3)[0] * 255)
-    assert np.array_equal(model.read(picture * np.uint16(257)).image, picture)
+    assert np.array_equal(model.read(np.uint16(picture) * 257).image, picture)
     with pytest.raises(DataError, match=r"dataset\.pixel_type=uint16"):
-        model(picture * np.uint16(4))
+        model(np.uint16(picture) * 4)
     told = seglab.load(folder, "dataset.pixel_type=uint16", "dataset.pixel_range=[0,1020]")
-    assert np.array_equal(told.read(picture * np.uint16(4)).image, picture * np.uint16(257))
+    assert np.array_equal(told.read(np.uint16(picture) * 4).image, np.uint16(picture) * 257)
 
 
 def test_a_file_for_each_channel_is_one_picture(scenes, seglab_cli, tmp_path):

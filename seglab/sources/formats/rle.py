@@ -248,7 +248,28 @@ def _entry(cells: Sequence[str], header: Header) -> tuple[str, str, str]:
     return picture, label if number is None else str(number), "" if is_empty else runs
 
 
+def _refuse_untitled_classes(path: Path) -> None:
+    """Words that differ between the objects of a picture, and recur in others, are classes."""
+    first: dict[str, list[str]] = {}
+    differing: dict[tuple[int, str], str] = {}
+    for cells, header, line in _cells(path):
+        if header.label is not None or header.width == 2:
+            return
+        picture = cells[header.picture]
+        cells[header.runs] = ""
+        for at, (cell, earlier) in enumerate(
+            zip(cells, first.setdefault(picture, cells), strict=False)
+        ):
+            is_word = earlier and cell != earlier and cell[:1].isalpha()
+            if is_word and differing.setdefault((at, cell), picture) != picture:
+                raise DataError(
+                    f"{path}, line {line}: column {at + 1} seems to hold classes, such as "
+                    f"'{cell}'. If it does, give it the title `class`; if not, delete it."
+                )
+
+
 def _parse(path: Path) -> tuple[Sequence[str], dict[str, Any]]:
+    _refuse_untitled_classes(path)
     records: dict[str, list[tuple[str, str]]] = {}
     for picture, label, runs, line in _table(path):
         if not picture or (runs and (not label or text.is_missing(label))):
