@@ -9,7 +9,7 @@ from seglab.auto.choices import Budget, Choice, Freedom, multiple_of
 from seglab.auto.survey import Survey
 
 PATCH = 14
-SHARE_OF_WORK = 0.6
+SHARE_OF_WORK = 0.5
 WITH_VALIDATION = 1.25
 """The val split is not looked at, so it is taken to be a quarter of the training split's size."""
 SHARE_OF_MEMORY = 0.25

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from seglab.errors import ConfigError
 from seglab.models.creation import create_network, timm_name
 from seglab.models.feature_memory import FeatureMemory
+from seglab.models.pointwise import use_pointwise
 from seglab.models.pyramid import block
 
 DEPTHS_READ = (0.5, 0.75, 1.0)
@@ -63,6 +64,7 @@ class PlainViT(nn.Module):
             raise ConfigError(advice)
         if decoder_channels < 1:
             raise ConfigError(f"decoder_channels must be 1 or more, not {decoder_channels}.")
+        use_pointwise(self.encoder)
         self.segments = segments
         self.size_multiple = max(self.encoder.patch_embed.patch_size)
         depth, width = len(self.encoder.blocks), self.encoder.embed_dim

@@ -21,7 +21,7 @@ REHEARSED_SHARE = 0.015
 REHEARSED_SECONDS = (1, 12)
 SECONDS_FOR_AN_ESTIMATE = 2
 ENCODING_SHARE = 0.7
-AIMED_SHARE = 0.98
+AIMED_SHARE = 0.99
 LEAST_TRAINING_SHARE = 0.05
 COSTLY = (
     *("minutes", "model.", "batch_size", "accumulate", "hardware.", "tiling.", "task."),

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from seglab.config.models import build_model
 from seglab.labels import LabelScheme
 from seglab.models.outputs import training_outputs
+from seglab.models.pointwise import PointwiseLinear
 from seglab.models.vit import PlainViT
 from seglab.sample import Sample
 from seglab.training.losses import Criterion, CrossEntropy
@@ -61,3 +62,10 @@ def test_a_classifiers_head_learns_from_a_batch_of_one():
     model = PlainViT("test_vit", False, 3, 2, segments=False).train()
     model(torch.rand(1, 3, 32, 32))[0, 0].backward()
     assert model.head[-1].weight.grad.abs().sum() > 0
+
+
+@pytest.mark.parametrize("bias", [True, False])
+def test_a_pointwise_layer_is_a_linear_one(bias):
+    layer, tokens = PointwiseLinear(24, 40, bias), torch.randn(3, 50, 24)
+    with torch.no_grad():
+        torch.testing.assert_close(layer(tokens), F.linear(tokens, layer.weight, layer.bias))
