@@ -46,7 +46,7 @@ def divide(folder: Path, pairs: list[tuple[str, str]]) -> tuple[float, float, in
     """Seconds, gigabytes at the peak, copies parted from their originals, and groups."""
     began = time.perf_counter()
     words = ["dataset=classification", f"dataset.root={folder}/data", f"cache.dir={folder}/cache"]
-    data = seglab.datamodule(*words)
+    data = seglab.datamodule(*words, "auto=false")
     seconds, val = time.perf_counter() - began, data.source("val")
     held = {val.name(index) for index in range(len(val))}
     parted = sum((first in held) != (second in held) for first, second in pairs)

@@ -34,11 +34,16 @@ class Choice:
             yield shlex.quote(f"{key}={spelt(value)}")
 
 
-def explained(choices: Sequence[Choice]) -> str:
-    """Each reason with what it led to, then one line that repeats it all without a survey."""
+def reasons(choices: Sequence[Choice]) -> str:
+    """Each reason, with what it led to."""
     lines = [f"  {choice.reason}\n    {' '.join(choice.overrides())}" for choice in choices]
-    repeated = " ".join(word for choice in choices for word in choice.overrides())
-    return "\n".join(["Chosen for this data:", *lines, f"To repeat it: auto=false {repeated}"])
+    return "\n".join(["Chosen for this data:", *lines])
+
+
+def way_to_repeat(choices: Sequence[Choice]) -> str:
+    """One line of overrides that gives the same settings without a survey."""
+    words = (word for choice in choices for word in choice.overrides())
+    return f"To repeat it: auto=false {' '.join(words)}"
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from seglab.auto.choices import explained
+from seglab.auto.choices import reasons, way_to_repeat
 from seglab.inspection.findings import CheckResult, Finding
 from seglab.wording import as_list, counted, percent, printable
 
@@ -42,7 +42,7 @@ def _parts(report: CheckResult, complete: bool) -> Iterator[RenderableType]:
         weights = shlex.quote(f"loss.class_weights={as_list(report.class_weights)}")
         yield Text(f"To give rare classes more weight: {weights}\n")
     if report.choices:
-        yield Text(explained(report.choices) + "\n")
+        yield Text(f"{reasons(report.choices)}\n{way_to_repeat(report.choices)}\n")
     for finding in report.findings:
         yield _finding(finding, None if complete else FILES_SHOWN)
     yield Text(report.verdict, "bold green" if report.ok else STYLES["error"])

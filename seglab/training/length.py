@@ -7,7 +7,7 @@ import time
 from dataclasses import replace
 from typing import NamedTuple
 
-from seglab.auto.choices import Choice, explained
+from seglab.auto.choices import Choice, reasons, way_to_repeat
 from seglab.tasks.base import Task
 from seglab.training.experiment import Experiment
 from seglab.training.pacing import Pace, Rehearse, fill_memory, measure_pace
@@ -43,13 +43,17 @@ def settle_length(
     minutes, choices = experiment.settings.minutes, list(experiment.choices)
     if rehearse is None or not (minutes or choices):
         return Outlook()
+    if choices:
+        log.info("%s", reasons(choices))
     if minutes:
         steps, timekeeper = _steps_in_time(experiment, task, ranks, rehearse, 60 * minutes)
         task.parts = replace(task.parts, steps=steps)
-        why = f"That many fit in {minutes:g} min on this machine."
-        log.info("%s", explained([*choices, Choice({"minutes": None, "steps": steps}, why)]))
+        timed = Choice(
+            {"minutes": None, "steps": steps}, f"{steps:,} steps fit in {minutes:g} min."
+        )
+        log.info("%s\n%s", timed.reason, way_to_repeat([*choices, timed]))
         return Outlook(experiment.invocation.began + 60 * minutes - time.time(), timekeeper)
-    log.info("%s", explained(choices))
+    log.info("%s", way_to_repeat(choices))
     if not any("steps" in choice.values for choice in choices):
         return Outlook()
     pace = measure_pace(experiment, task, ranks, rehearse, SECONDS_FOR_AN_ESTIMATE)

@@ -20,7 +20,7 @@ from pytorch_lightning.strategies import DDPStrategy
 from pytorch_lightning.utilities.exceptions import MisconfigurationException
 
 from seglab.allocator import keep_freed_memory
-from seglab.errors import ConfigError, SeglabError
+from seglab.errors import ConfigError, Interrupted, SeglabError
 from seglab.sample import Batch
 from seglab.tasks.base import Task
 from seglab.training.callbacks import RunKeeping, StepSeeding
@@ -87,7 +87,7 @@ def fit(run: Run) -> None:
 def rehearse(experiment: Experiment, task: Task, ranks: Ranks, batches: Iterable[Batch]) -> None:
     """Train on some batches as the run will, but without callbacks, loggers or files."""
     with _without_needless_notes(), _threads(experiment.hardware), _explained_failures():
-        pl.Trainer(
+        trainer = pl.Trainer(
             **_device_arguments(experiment, ranks.place),
             max_epochs=1,
             limit_val_batches=0,
@@ -95,7 +95,11 @@ def rehearse(experiment: Experiment, task: Task, ranks: Ranks, batches: Iterable
             enable_checkpointing=False,
             enable_model_summary=False,
             enable_progress_bar=False,
-        ).fit(task, batches)
+        )
+        try:
+            trainer.fit(task, batches)
+        except SystemExit:  # How Lightning answers a signal; for SIGTERM, with the status 0.
+            raise Interrupted("Stopped before the first step.") from None
 
 
 def _device_arguments(experiment: Experiment, place: Place) -> dict[str, Any]:

@@ -158,3 +158,16 @@ def test_a_run_that_moves_its_end_is_the_run_of_that_length(drawn, train, tmp_pa
     assert f"the run now has steps={steps}." in output or "leave no time" in output
     train(*data, f"steps={steps}", "name=fixed")
     torch.testing.assert_close(weights_of("moved"), weights_of("fixed"), rtol=0, atol=0)
+
+
+def test_a_signal_in_the_rehearsal_is_no_success(drawn, train, tmp_path, monkeypatch):
+    (tmp_path / "signalling.py").write_text(
+        "import os, signal, torch\n"
+        "class Net(torch.nn.Conv2d):\n"
+        "    def forward(self, images):\n"
+        "        os.kill(os.getpid(), signal.SIGTERM)\n"
+        "        return super().forward(images)\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    data = [*drawn("blobs", 8, (16, 16)), *POINTWISE, "model._target_=signalling.Net"]
+    assert "Stopped before the first step" in train(*data, "minutes=1", status=130)
