@@ -74,7 +74,7 @@ def data_module(work: Workload, cache: Path | None, *overrides: str) -> DataModu
         f"batch_size={work.batch_size}",
         f"hardware.num_workers={WORKERS}",
         f"cache.dir='{cache}'" if cache else "cache=off",
-        *([] if work.segments else ["dataset.val=train"]),  # Else a part would be held out.
+        *([] if work.segments else ["dataset.val_fraction=0"]),  # Else a part would be held out.
         *overrides,
     )
     return build_datamodule(config)
