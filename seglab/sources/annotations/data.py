@@ -102,12 +102,20 @@ class AnnotatedData(OwnData):
             )
         return names
 
-    def _unlabelled_faults(self, names: Iterable[str], treatment: Unlabelled) -> list[Fault]:
+    def passed_over(self) -> list[Fault]:
+        try:
+            names, treatment = self._without_labels()
+            paths = list(map(self._store().describe, names))
+        except DataError:  # Scanning reports it.
+            return []
         fix = "They are left out. If they show only background, add dataset.unlabelled=background."
         if treatment == "background":
             fix = "They count as background. If they await labels, add dataset.unlabelled=skip."
-        paths = map(self._store().describe, names)
         return [Fault("picture without labels", path, "has no labels", fix) for path in paths]
+
+    def _without_labels(self) -> tuple[Iterable[str], Unlabelled]:
+        """The pictures that have no labels, and what is done with them."""
+        return (), "skip"
 
 
 def in_natural_order(labels: Iterable[str]) -> list[str]:

@@ -7,7 +7,6 @@ import math
 import posixpath
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -57,10 +56,8 @@ class Labelme(AnnotatedData):
         listed = read_names(order) if order.is_file() else []
         return list(dict.fromkeys([*listed, *self._listing.labels]))
 
-    def passed_over(self) -> list[Fault]:
-        with suppress(DataError):  # Scanning reports it.
-            return self._unlabelled_faults(self._listing.unlabelled, self.unlabelled)
-        return []
+    def _without_labels(self) -> tuple[Names, Unlabelled]:
+        return self._listing.unlabelled, self.unlabelled
 
     def _scan(self, split: str, reading: Reading) -> tuple[Source, list[Fault]]:
         pictures, files = self._listing.splits[split]

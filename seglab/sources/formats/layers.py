@@ -6,7 +6,6 @@ import posixpath
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -70,10 +69,8 @@ class Layers(AnnotatedData):
     def label_names(self) -> Sequence[str]:
         return self._bands or self._listing.labels
 
-    def passed_over(self) -> list[Fault]:
-        with suppress(DataError):  # Scanning reports it.
-            return self._unlabelled_faults(self._listing.unlabelled, self.unlabelled)
-        return []
+    def _without_labels(self) -> tuple[Names, Unlabelled]:
+        return self._listing.unlabelled, self.unlabelled
 
     def _scan(self, split: str, reading: Reading) -> tuple[Source, list[Fault]]:
         pictures, layers = self._listing.splits[split]

@@ -51,10 +51,8 @@ class RunLengths(IndexedData):
     def label_names(self) -> Sequence[str]:
         return in_natural_order(super().label_names())
 
-    def passed_over(self) -> list[Fault]:
-        with suppress(DataError):  # Scanning reports it.
-            return self._unlabelled_faults(self._unlisted(), self.unlabelled)
-        return []
+    def _without_labels(self) -> tuple[Sequence[str], Unlabelled]:
+        return self._unlisted(), self.unlabelled
 
     @cached_property
     def fits_rows(self) -> bool:

@@ -47,11 +47,9 @@ class Yolo(AnnotatedData):
     def label_names(self) -> Sequence[str]:
         return list(dict.fromkeys(self._names.values()))
 
-    def passed_over(self) -> list[Fault]:
-        with suppress(DataError):  # Scanning reports it.
-            pairs = (pair for each in self._pairs.values() for pair in zip(*each, strict=True))
-            return self._unlabelled_faults((p for p, file in pairs if not file), self.unlabelled)
-        return []
+    def _without_labels(self) -> tuple[Sequence[str], Unlabelled]:
+        pairs = (pair for each in self._pairs.values() for pair in zip(*each, strict=True))
+        return [picture for picture, file in pairs if not file], self.unlabelled
 
     def _scan(self, split: str, reading: Reading) -> tuple[Source, list[Fault]]:
         pictures, files = self._pairs[split]
