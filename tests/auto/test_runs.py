@@ -33,6 +33,17 @@ def train(seglab_cli):
     return run
 
 
+@pytest.fixture
+def own_module(tmp_path, monkeypatch):
+    """Write a module that `_target_` can name."""
+
+    def write(name, code):
+        (tmp_path / f"{name}.py").write_text(code)
+        monkeypatch.syspath_prepend(tmp_path)
+
+    return write
+
+
 def config_of(run):
     return yaml.safe_load(Path("outputs", run, "config.yaml").read_text())
 
@@ -63,16 +74,16 @@ def test_a_timed_run_is_repeated_exactly_by_the_overrides_that_it_prints(drawn, 
         assert config_of("further")[group] == config[group]
 
 
-def test_a_timed_run_resumes_with_its_own_steps(drawn, train, tmp_path, monkeypatch):
-    (tmp_path / "stop_once.py").write_text(
+def test_a_timed_run_resumes_with_its_own_steps(drawn, train, own_module):
+    own_module(
+        "stop_once",
         "import os, pathlib, signal, pytorch_lightning as pl\n"
         "class Stop(pl.Callback):\n"
         "    def on_train_batch_start(self, *_):\n"
         "        if not (flag := pathlib.Path('stopped')).exists():\n"
         "            flag.touch()\n"
-        "            os.kill(os.getpid(), signal.SIGTERM)\n"
+        "            os.kill(os.getpid(), signal.SIGTERM)\n",
     )
-    monkeypatch.syspath_prepend(tmp_path)
     data = [*drawn("blobs", 8, (16, 16)), *POINTWISE, "+callbacks.stop._target_=stop_once.Stop"]
     train(*data, "minutes=0.03", "name=cut", status=130)
     steps = config_of("cut")["steps"]
@@ -144,14 +155,14 @@ def test_a_changing_machine_ends_on_time_with_the_rates_of_its_final_length():
         assert rates[-1] < 0.01
 
 
-def test_a_run_that_moves_its_end_is_the_run_of_that_length(drawn, train, tmp_path, monkeypatch):
-    (tmp_path / "slow.py").write_text(
+def test_a_run_that_moves_its_end_is_the_run_of_that_length(drawn, train, own_module):
+    own_module(
+        "slow",
         "import time, pytorch_lightning as pl\n"
         "class Slow(pl.Callback):\n"  # The rehearsal knows nothing of it.
         "    def on_train_batch_start(self, *_):\n"
-        "        time.sleep(0.1)\n"
+        "        time.sleep(0.1)\n",
     )
-    monkeypatch.syspath_prepend(tmp_path)
     data = [*drawn("blobs", 8, (16, 16)), *POINTWISE, "transforms.size=16", "optimizer.warmup=0"]
     output = train(*data, "+callbacks.slow._target_=slow.Slow", "minutes=0.13", "name=moved")
     steps = config_of("moved")["steps"]
@@ -160,14 +171,14 @@ def test_a_run_that_moves_its_end_is_the_run_of_that_length(drawn, train, tmp_pa
     torch.testing.assert_close(weights_of("moved"), weights_of("fixed"), rtol=0, atol=0)
 
 
-def test_a_signal_in_the_rehearsal_is_no_success(drawn, train, tmp_path, monkeypatch):
-    (tmp_path / "signalling.py").write_text(
+def test_a_signal_in_the_rehearsal_is_no_success(drawn, train, own_module):
+    own_module(
+        "signalling",
         "import os, signal, torch\n"
         "class Net(torch.nn.Conv2d):\n"
         "    def forward(self, images):\n"
         "        os.kill(os.getpid(), signal.SIGTERM)\n"
-        "        return super().forward(images)\n"
+        "        return super().forward(images)\n",
     )
-    monkeypatch.syspath_prepend(tmp_path)
     data = [*drawn("blobs", 8, (16, 16)), *POINTWISE, "model._target_=signalling.Net"]
     assert "Stopped before the first step" in train(*data, "minutes=1", status=130)
