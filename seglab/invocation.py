@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
 import time
 from collections.abc import Iterable, Mapping, Sequence
@@ -38,8 +37,7 @@ class Invocation:
         """What the first job of the sweep to propose something on this topic proposed."""
         if self.sweep is None:
             return proposal
-        text = json.dumps(topic, sort_keys=True, default=str)
-        key, path = hashlib.sha256(text.encode()).hexdigest()[:16], self.sweep / AGREED
+        key, path = json.dumps(topic, sort_keys=True, default=str), self.sweep / AGREED
         with filelock.FileLock(path.with_suffix(".lock")):
             known = json.loads(path.read_bytes()) if path.exists() else {}
             if key not in known and proposal is not None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,6 +32,17 @@ class Choice:
         """The values as they are typed."""
         for key, value in self.values.items():
             yield shlex.quote(f"{key}={spelt(value)}")
+
+
+def values_of(choices: Iterable[Choice]) -> dict[str, Any]:
+    """The values of all the choices, by key."""
+    return {key: value for choice in choices for key, value in choice.values.items()}
+
+
+def narrowed(choices: Iterable[Choice], keys: Container[str]) -> list[Choice]:
+    """The choices with only these keys, less those that are then empty."""
+    parts = (({k: v for k, v in c.values.items() if k in keys}, c.reason) for c in choices)
+    return [Choice(values, reason) for values, reason in parts if values]
 
 
 def reasons(choices: Sequence[Choice]) -> str:

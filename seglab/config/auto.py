@@ -11,7 +11,7 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf, open_dict
 
 from seglab.auto import classification, segmentation
-from seglab.auto.choices import Budget, Choice, Freedom, multiple_of
+from seglab.auto.choices import Budget, Choice, Freedom, multiple_of, narrowed, values_of
 from seglab.auto.survey import Survey, survey
 from seglab.checkpoint import load_checkpoint
 from seglab.config.build import TARGET, convert, plain
@@ -59,8 +59,7 @@ def choose_settings(
     choices = raw.unset_parts(choices, facts, freedom)
     if not earlier:
         return choices
-    parts = (({k: v for k, v in c.values.items() if k not in earlier}, c.reason) for c in choices)
-    others = [Choice(*part) for part in parts if part[0]]
+    others = narrowed(choices, values_of(choices).keys() - earlier.keys())
     return [Choice(raw.unset(earlier), "The network of init_from."), *others]
 
 
@@ -79,7 +78,7 @@ def _earlier_network(config: DictConfig, raw: RawConfig) -> dict[str, Any]:
 
 def _is_same(network: dict[str, Any], choices: Iterable[Choice]) -> bool:
     """Whether the choices are for this kind of network, on the same encoder."""
-    values = {key: value for choice in choices for key, value in choice.values.items()}
+    values = values_of(choices)
     values = {f"model.{k}": v for k, v in group_option("model", values["model"]).items()} | values
     keys = ("model", "model.encoder", "model.name", "model.freeze")
     return all(network.get(key) == values.get(key) for key in keys)
@@ -90,7 +89,7 @@ def with_choices(config: DictConfig, choices: Sequence[Choice]) -> DictConfig:
     if not choices:
         return config
     raw, config = RawConfig(config, Invocation()), copy.deepcopy(config)
-    values = {key: value for choice in choices for key, value in choice.values.items()}
+    values = values_of(choices)
     with open_dict(config):
         config.auto = False
         for key, value in raw.unset(values).items():

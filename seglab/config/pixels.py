@@ -2,8 +2,7 @@
 
 import copy
 import logging
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -22,6 +21,7 @@ from seglab.splits.contents import Contents
 from seglab.splits.division import divide
 from seglab.splits.memory import Memory
 from seglab.splits.splits import Splits
+from seglab.terminal import quiet
 from seglab.wording import counted
 
 log = logging.getLogger(__name__)
@@ -133,7 +133,7 @@ def _mixed(what: str, files: Mapping[Any, str], fix: str) -> DataError:
 def _stored(dataset: OwnData) -> Source | None:
     """The stored train split. Whatever is wrong with it is reported when it is listed for use."""
     try:
-        with _quietly():
+        with quiet("seglab"):  # The run does the same again, and then says what there is to say.
             source = dataset.scan("train")[0]
     except (ConfigError, DataError):
         return None
@@ -143,7 +143,7 @@ def _stored(dataset: OwnData) -> Source | None:
 def _trained_part(dataset: OwnData, source: Source) -> Source:
     """Without the pictures that will be held out."""
     try:
-        with _quietly():
+        with quiet("seglab"):  # The run does the same again, and then says what there is to say.
             if not Splits(dataset, NO_CLASSES).divides:
                 return source
             contents = Contents(source, Memory(dataset.cache_dir or cache_folder()))
@@ -153,15 +153,3 @@ def _trained_part(dataset: OwnData, source: Source) -> Source:
     if division.failure or division.in_val.all():
         return source
     return Subset(source, np.flatnonzero(~division.in_val))
-
-
-@contextmanager
-def _quietly() -> Iterator[None]:
-    """The same is done again for the run itself, and says then what there is to say."""
-    logger = logging.getLogger("seglab")
-    level = logger.level
-    logger.setLevel(logging.ERROR)
-    try:
-        yield
-    finally:
-        logger.setLevel(level)

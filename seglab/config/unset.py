@@ -12,7 +12,7 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
-from seglab.auto.choices import Choice, Freedom
+from seglab.auto.choices import Choice, Freedom, narrowed, values_of
 from seglab.auto.survey import Survey
 from seglab.config.build import TARGET, convert, plain
 from seglab.config.steps import SPLITS
@@ -56,11 +56,10 @@ class RawConfig:
 
     def unset_parts(self, choices: list[Choice], facts: Survey, freedom: Freedom) -> list[Choice]:
         """The choices without what the user has set, or has ruled out by setting something else."""
-        values = {key: value for choice in choices for key, value in choice.values.items()}
+        values = values_of(choices)
         ruled_out = set(self._ruled_out(values, facts, freedom))
         left = self.unset({key: value for key, value in values.items() if key not in ruled_out})
-        parts = (({k: v for k, v in c.values.items() if k in left}, c.reason) for c in choices)
-        return [Choice(*part) for part in parts if part[0]]
+        return narrowed(choices, left)
 
     def unset(self, values: dict[str, Any]) -> dict[str, Any]:
         """Those values that may go in. The keys of a new option come and go with the option."""

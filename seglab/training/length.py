@@ -7,7 +7,7 @@ import time
 from dataclasses import replace
 from typing import NamedTuple
 
-from seglab.auto.choices import Choice, reasons, way_to_repeat
+from seglab.auto.choices import Choice, reasons, values_of, way_to_repeat
 from seglab.tasks.base import Task
 from seglab.training.experiment import Experiment
 from seglab.training.pacing import Pace, Rehearse, fill_memory, measure_pace
@@ -54,7 +54,7 @@ def settle_length(
         log.info("%s\n%s", timed.reason, way_to_repeat([*choices, timed]))
         return Outlook(experiment.invocation.began + 60 * minutes - time.time(), timekeeper)
     log.info("%s", way_to_repeat(choices))
-    if not any("steps" in choice.values for choice in choices):
+    if "steps" not in values_of(choices):
         return Outlook()
     pace = measure_pace(experiment, task, ranks, rehearse, SECONDS_FOR_AN_ESTIMATE)
     seconds = pace.seconds(task.parts.steps, experiment.settings.validations(task.parts.steps))
