@@ -3,7 +3,7 @@ CEREBRAS_PYTHON ?= python3.11
 # One thread a test process: the two processes already fill two cores.
 PYTEST = OMP_NUM_THREADS=1 $(1)/bin/python -m pytest -n 2 --dist worksteal
 
-.PHONY: demo test lint test-cerebras
+.PHONY: demo test lint test-cerebras test-slurm
 
 demo: .venv/.installed
 	.venv/bin/python train.py
@@ -24,6 +24,13 @@ test-cerebras:
 	else \
 		$(MAKE) .venv-cerebras/.installed && $(call PYTEST,.venv-cerebras); \
 	fi
+
+# Installs Debian's SLURM if it is missing. That and the cluster's namespaces need root.
+SUDO = $(if $(filter 0,$(shell id -u)),,sudo)
+test-slurm: .venv/.installed
+	[ -x /usr/sbin/slurmctld ] || { $(SUDO) apt-get update && $(SUDO) apt-get install --yes \
+		--no-install-recommends slurmctld slurmd slurm-client munge iproute2; }
+	$(SUDO) tests/slurm/cluster.sh .venv/bin/python -m pytest -n 2 -p no:cacheprovider tests/slurm
 
 .venv/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv

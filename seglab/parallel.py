@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import math
 import os
+import signal
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeVar
 
 import psutil
+
+from seglab import slurm
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")
@@ -18,21 +21,25 @@ JOBS_QUEUED = 256
 MOST_THREADS = 16
 CONTAINER_CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 CONTAINER_MEMORY_LIMIT = Path("/sys/fs/cgroup/memory.max")
+WARNING_SIGNALS = {number for number in signal.Signals if number.name.startswith("SIGUSR")}
+"""What a scheduler sends some time before a job's end. Windows has none."""
+STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM, *WARNING_SIGNALS}
 
 
 def available_cores() -> int:
-    """The cores that this process may use, within its affinity mask and container quota."""
+    """The cores that this process may use, within its affinity mask, job and container."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    cores = min(filter(None, [cores or 1, slurm.cores_here()]))
     try:
         quota, period = CONTAINER_CPU_QUOTA.read_text().split()
-        return min(cores or 1, math.ceil(int(quota) / int(period)))
+        return min(cores, math.ceil(int(quota) / int(period)))
     except (OSError, ValueError):  # No container, or a quota of "max".
-        return cores or 1
+        return cores
 
 
 def available_memory() -> int:
-    """The bytes that this machine has, within its container's limit."""
-    memory = psutil.virtual_memory().total
+    """The bytes that this machine has, within the limits of the job and the container."""
+    memory = min(filter(None, [psutil.virtual_memory().total, slurm.memory_here()]))
     try:
         return min(memory, int(CONTAINER_MEMORY_LIMIT.read_text()))
     except (OSError, ValueError):  # No container, or a limit of "max".

@@ -10,7 +10,6 @@ from datetime import timedelta
 from importlib.util import find_spec
 from typing import TypeVar
 
-from rich.console import Console
 from rich.progress import (
     BarColumn,
     MofNCompleteColumn,
@@ -18,6 +17,8 @@ from rich.progress import (
     TextColumn,
     TimeElapsedColumn,
 )
+
+from seglab.terminal import Console
 
 log = logging.getLogger(__name__)
 

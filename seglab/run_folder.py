@@ -31,6 +31,7 @@ from seglab.files import (
 )
 from seglab.invocation import typed_values
 from seglab.migration import FORMAT_VERSION, from_format_1, metrics_from_format_1
+from seglab.terminal import PlainFormatter
 
 # A killed run's loader workers hold its lock for a moment longer.
 SECONDS_TO_WAIT_FOR_LOCK = 1.5
@@ -167,7 +168,7 @@ class RunFolder:
     def logging(self) -> Iterator[None]:
         """Append seglab's messages to train.log."""
         handler = logging.FileHandler(self.path / "train.log", encoding="utf-8", delay=True)
-        handler.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
+        handler.setFormatter(PlainFormatter("%(asctime)s %(message)s"))
         logging.getLogger("seglab").addHandler(handler)
         try:
             yield

@@ -3,19 +3,51 @@
 import logging
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from typing import Any
+
+import rich.console
+from rich.segment import Segment
 
 from seglab.errors import Interrupted, SeglabError
+from seglab.wording import printable
 
 INTERRUPTED_STATUS = 130
+
+
+def _as_text(lines: str) -> str:
+    """So that no name can steer the terminal."""
+    return "\n".join(map(printable, lines.expandtabs().split("\n")))
+
+
+def say(text: str) -> None:
+    """Print a line, and carry on if the reader of a pipe, such as `head`, has seen enough."""
+    try:
+        print(_as_text(text), flush=True)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+class Console(rich.console.Console):
+    """rich's console, through which only its own control codes pass."""
+
+    def render(self, *arguments: Any, **options: Any) -> Iterable[Segment]:
+        for segment in super().render(*arguments, **options):
+            yield segment if segment.control else segment._replace(text=_as_text(segment.text))
+
+
+class PlainFormatter(logging.Formatter):
+    """Gives printable lines."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        return _as_text(super().format(record))
 
 
 class _TerminalHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "Warning: " if record.levelno == logging.WARNING else ""
-        # Looked up on each call, because a progress bar swaps the stream to print above itself.
-        print(prefix + self.format(record), file=sys.stdout, flush=True)
+        say(prefix + self.format(record))
 
 
 @contextmanager
@@ -43,12 +75,12 @@ def plain_errors() -> Iterator[None]:
     try:
         yield
     except (Interrupted, KeyboardInterrupt) as stop:
-        print(str(stop) or "Stopped.", file=sys.stderr)
+        print(_as_text(str(stop)) or "Stopped.", file=sys.stderr)
         raise SystemExit(INTERRUPTED_STATUS) from None
     except (SeglabError, OSError) as error:
         if _debugging():
             raise
-        print(f"Error: {error}", file=sys.stderr)
+        print(_as_text(f"Error: {error}"), file=sys.stderr)
         raise SystemExit(1) from None
 
 

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from omegaconf import DictConfig, OmegaConf
 
@@ -21,9 +22,10 @@ from seglab.metrics.result import Result
 from seglab.terminal import show_messages
 from seglab.training import run, trainer
 from seglab.training.cerebras.hardware import CerebrasHardware
+from seglab.training.experiment import Experiment
 from seglab.training.hardware import Hardware
 from seglab.training.launchers import Place, launched_place
-from seglab.training.ranks import join_ranks
+from seglab.training.ranks import Ranks, join_ranks
 from seglab.training.spawning import spawn_ranks
 
 
@@ -53,32 +55,56 @@ def _try_quickly(config: DictConfig, invocation: Invocation) -> Result:
 
 def _launch(config: DictConfig, invocation: Invocation) -> Result:
     hardware = build(config.hardware, "hardware")
+    hardware.warn_of_unused_gpu()
     # The Cerebras runtime allows a process one backend ever, so each run needs a new process.
     place = None if isinstance(hardware, CerebrasHardware) else launched_place(hardware)
     if place is not None:
-        return _train_rank(config, invocation, place, hardware if place.count == 1 else None)
+        return _train_rank(config, invocation, place)
     # Built here first, so that a fault is told once and the data is surveyed once.
-    choices = build_experiment(config, hardware, invocation, choose=True).choices
+    plan = _Plan.of(build_experiment(config, hardware, invocation, choose=True))
     hardware.check_present()
-    settled = OmegaConf.create(plain(with_choices(config, choices)))
-    work = partial(_train_rank, settled, invocation, chosen=choices)
-    return spawn_ranks(work, hardware.devices)
+    settled = OmegaConf.create(plain(plan.applied_to(config)))
+    return spawn_ranks(partial(_train_rank, settled, invocation, plan=plan), hardware.devices)
+
+
+class _Plan(NamedTuple):
+    """What one process decides for all, since machines differ in their cores and folders."""
+
+    name: str | None
+    choices: Sequence[Choice]
+
+    @classmethod
+    def of(cls, experiment: Experiment) -> _Plan:
+        return cls(experiment.settings.name, experiment.choices)
+
+    def applied_to(self, config: DictConfig) -> DictConfig:
+        config = copy.deepcopy(with_choices(config, self.choices))
+        config.name = self.name
+        return config
+
+
+def _experiment(
+    config: DictConfig, hardware: Hardware, invocation: Invocation, ranks: Ranks, plan: _Plan | None
+) -> Experiment:
+    if plan is None and ranks.leads:
+        experiment = build_experiment(config, hardware, invocation, choose=True)
+        ranks.share(_Plan.of(experiment))
+        return experiment
+    plan = plan or ranks.share(_Plan(None, ()))
+    experiment = build_experiment(plan.applied_to(config), hardware, invocation)
+    return replace(experiment, choices=plan.choices)
 
 
 def _train_rank(
-    config: DictConfig,
-    invocation: Invocation,
-    place: Place,
-    hardware: Hardware | None = None,
-    chosen: Sequence[Choice] = (),
+    config: DictConfig, invocation: Invocation, place: Place, plan: _Plan | None = None
 ) -> Result:
     if place.count > 1:
         config = copy.deepcopy(config)
         config.hardware.update(devices=place.devices, nodes=place.nodes)
-    experiment = build_experiment(config, hardware, invocation, choose=True)
-    experiment = replace(experiment, choices=chosen or experiment.choices)
-    experiment.hardware.check_present()
-    with show_messages(), join_ranks(place, experiment.hardware.device) as ranks:
+    hardware = build(config.hardware, "hardware")
+    (replace(hardware, devices=1) if place.own_gpu else hardware).check_present()
+    with show_messages(), join_ranks(place, hardware.device) as ranks:
+        experiment = _experiment(config, hardware, invocation, ranks, plan)
         if not isinstance(experiment.hardware, CerebrasHardware):
             return run.train(experiment, ranks, trainer.fit, trainer.rehearse)
         # Only here, as these import the runtime, which most environments lack.

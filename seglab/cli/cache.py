@@ -3,7 +3,6 @@
 import argparse
 from pathlib import Path
 
-from rich.console import Console
 from rich.filesize import decimal
 from rich.table import Column, Table
 from rich.text import Text
@@ -11,6 +10,7 @@ from rich.text import Text
 from seglab.data import cache_listing, worker_cache
 from seglab.errors import ConfigError, suggest
 from seglab.locations import cache_folder
+from seglab.terminal import Console, say
 
 AS_OVERRIDES = {"cache.dir=": "--dir=", "loader.worker_cache_root=": "--worker-cache-root="}
 
@@ -30,15 +30,15 @@ def main(arguments: list[str]) -> None:
     items = _chosen(items, options.ids)
     total = decimal(sum(item.size for item in items))
     if not items:
-        print(f"Nothing is cached in {folder}.")
+        say(f"Nothing is cached in {folder}.")
     elif options.action == "clear":
         for item in items:
             item.remove()
-        print(f"Cleared {total}.")
+        say(f"Cleared {total}.")
     else:
         Console().print(_table(items))
-        print(f"{total} in all. The cache is in {folder}.")
-        print("Add `clear` to remove all of it, or `clear ID` for one row.")
+        say(f"{total} in all. The cache is in {folder}.")
+        say("Add `clear` to remove all of it, or `clear ID` for one row.")
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -4,12 +4,12 @@ import logging
 from pathlib import Path
 
 from omegaconf import DictConfig
-from rich.console import Console
 
 from seglab.api.inspection import build_report
 from seglab.config.build import convert
 from seglab.inspection.report_text import print_report
 from seglab.invocation import Invocation
+from seglab.terminal import Console
 
 log = logging.getLogger(__name__)
 

@@ -17,6 +17,7 @@ from seglab.cli.help import groups_of
 from seglab.config.compose import compose_in, hydra_session, respell, without_hydra
 from seglab.config.from_checkpoint import CHECKPOINT_COMMANDS, SECTIONS
 from seglab.errors import ConfigError, SeglabError
+from seglab.terminal import say
 
 SHELLS = ("bash", "zsh")
 FLAGS = ("--cfg", "--config-dir", "--config-name", "--help", "--info", "--multirun", "--resolve")
@@ -71,7 +72,7 @@ def main(arguments: list[str]) -> None:
     )
     usual = "zsh" if os.environ.get("SHELL", "").endswith("zsh") else "bash"
     parser.add_argument("shell", nargs="?", choices=SHELLS, default=usual, help="default: $SHELL")
-    print(_script(INSTALL[parser.parse_args(arguments).shell], ["seglab"]))
+    say(_script(INSTALL[parser.parse_args(arguments).shell], ["seglab"]))
 
 
 def shell_completion(arguments: Sequence[str], command: str, program: Sequence[str]) -> None:
@@ -80,11 +81,11 @@ def shell_completion(arguments: Sequence[str], command: str, program: Sequence[s
     if action not in ("install", "uninstall", "query") or shell not in SHELLS:
         raise ConfigError("-sc takes install=SHELL or uninstall=SHELL, where SHELL is bash or zsh.")
     if action != "query":
-        print(_script((INSTALL if action == "install" else UNINSTALL)[shell], program))
+        say(_script((INSTALL if action == "install" else UNINSTALL)[shell], program))
         return
     line, point = os.environ.get("COMP_LINE", ""), os.environ.get("COMP_POINT", "")
     for word in complete(line[: int(point)] if point.isdigit() else line, command):
-        print(word)
+        say(word)
 
 
 def complete(line: str, script_command: str = "train") -> list[str]:

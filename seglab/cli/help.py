@@ -1,8 +1,6 @@
 """What `seglab COMMAND --help` says. The meaning of a key is its comment in the config file."""
 
-import os
 import shutil
-import sys
 import textwrap
 from collections.abc import Iterator
 from itertools import takewhile
@@ -15,6 +13,7 @@ from omegaconf import MISSING, DictConfig, OmegaConf
 from seglab.cli.commands import HYDRA_COMMANDS
 from seglab.config.from_checkpoint import CHECKPOINT_COMMANDS
 from seglab.locations import config_folder
+from seglab.terminal import say
 
 EXAMPLES = {
     "train": (
@@ -40,11 +39,7 @@ class Key(NamedTuple):
 
 def print_help(hydra: Hydra, command: str, config: DictConfig) -> None:
     """Print a command's own keys, examples, and the options of each group."""
-    try:
-        print(_help(hydra, command, config), flush=True)
-    except BrokenPipeError:
-        # The reader has seen enough. Python would complain again when it flushes at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    say(_help(hydra, command, config))
 
 
 def own_keys(command: str) -> list[Key]:

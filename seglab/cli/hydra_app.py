@@ -7,12 +7,12 @@ from functools import partial
 from importlib import import_module
 
 from hydra._internal.hydra import Hydra
-from hydra._internal.utils import get_args_parser
 from hydra.types import RunMode
 from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
 from seglab.cli.completion import shell_completion
+from seglab.cli.flags import parse_flags
 from seglab.cli.help import print_help
 from seglab.config.build import explain_value_error
 from seglab.config.compose import compose_in, hydra_session, quoted, respell
@@ -35,9 +35,7 @@ def run_command(command: str, arguments: Sequence[str], program: Sequence[str]) 
     """Parse Hydra's flags and the overrides, then do what they ask."""
     words = [*program, *arguments]
     job = partial(_run, command, Invocation.of(words))
-    parser = get_args_parser()
-    parser.prog = " ".join(program)
-    flags = parser.parse_intermixed_args(arguments)
+    flags = parse_flags(arguments, program)
     if flags.shell_completion:
         shell_completion(flags.overrides, command, program)
         return
@@ -49,7 +47,7 @@ def run_command(command: str, arguments: Sequence[str], program: Sequence[str]) 
         sweeping = flags.multirun or config.hydra.mode is RunMode.MULTIRUN
         if not sweeping:
             refuse_several_values(overrides)
-        if flags.help or flags.hydra_help:
+        if flags.help:
             print_help(hydra, command, config)
         elif flags.cfg or flags.info:
             _show(hydra, config_name, overrides, flags)

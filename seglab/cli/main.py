@@ -1,5 +1,6 @@
 """The `seglab` program: picks the command and hands it the arguments."""
 
+import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -7,17 +8,19 @@ from importlib.metadata import version
 
 from seglab.cli.commands import HYDRA_COMMANDS, PLAIN_COMMANDS
 from seglab.errors import ConfigError, suggest
-from seglab.terminal import plain_errors, show_messages
+from seglab.terminal import plain_errors, say, show_messages
 
 
 def main(arguments: Sequence[str] | None = None, program: Sequence[str] | None = None) -> None:
     """Run `seglab ARGUMENTS`. `program` is how the user called the command, if not that way."""
     command, *rest = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    # Read as torch is imported: what Apple's GPUs cannot do is then done on the CPU.
+    os.environ.setdefault("PYTORCH_ENABLE_MPS_FALLBACK", "1")
     with show_messages(), plain_errors():
         if command in ("-h", "--help"):
-            print(_usage())
+            say(_usage())
         elif command == "--version":
-            print(version("seglab"))
+            say(version("seglab"))
         elif command in PLAIN_COMMANDS:
             import_module(f"seglab.cli.{command}").main(rest)
         elif command in HYDRA_COMMANDS:

@@ -12,6 +12,7 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 from pytorch_lightning.callbacks import EarlyStopping
 
+from seglab import slurm
 from seglab.auto.choices import Choice
 from seglab.config.auto import choose_settings, with_choices
 from seglab.config.build import TARGET, build, construct, import_target, plain
@@ -30,9 +31,8 @@ from seglab.training.cerebras.hardware import CerebrasHardware
 from seglab.training.cerebras.limits import check_settings
 from seglab.training.experiment import Experiment
 from seglab.training.hardware import Hardware
-from seglab.training.launchers import slurm_name
 from seglab.training.resuming import as_begun
-from seglab.training.settings import Settings
+from seglab.training.settings import Settings, result_settings
 
 
 def build_experiment(
@@ -44,8 +44,7 @@ def build_experiment(
     """Build and check a run's parts. Only to `choose` its unset settings is the data surveyed."""
     invocation = invocation or Invocation()
     resolved = _resolved(config, invocation)
-    name = slurm_name(resolved) if resolved["name"] is None else str(resolved["name"])
-    folder = RunFolder(Path(str(resolved["output_dir"]), name).expanduser(), name) if name else None
+    name, folder = _place(resolved)
     if folder and (earlier := as_begun(folder, resolved, invocation.typed)):
         config = OmegaConf.create(earlier)
     elif folder and folder.has_begun:
@@ -98,6 +97,14 @@ def build_experiment(
     size = experiment.windows.size if experiment.windows else data.recipe.eval.output_size
     try_model(json.dumps(resolved["model"]), has_masks, size)
     return experiment
+
+
+def _place(config: dict[str, Any]) -> tuple[str | None, RunFolder | None]:
+    """The run's name and folder, unless it is to be named by the time."""
+    output_dir, name = Path(str(config["output_dir"])).expanduser(), config["name"]
+    request = [result_settings(config), config["dataset"].get("root")]
+    name = slurm.folder_name(output_dir, request) if name is None else str(name)
+    return name, RunFolder(output_dir / name, name) if name else None
 
 
 def _resolved(config: DictConfig, invocation: Invocation) -> dict[str, Any]:

@@ -114,11 +114,12 @@ def build_predictor(config: DictConfig, checkpoint: Checkpoint) -> Predictor:
     tta = construct(TTA, config.get("tta", {}), "tta")
     hardware = dataclasses.replace(build(config.hardware, "hardware"), devices=1)
     hardware.check_present()
+    hardware.warn_of_unused_gpu()
     saved = {**checkpoint.config, "model": plain(config.model)}
     model = restore_model(
         dataclasses.replace(checkpoint, config=saved), convert(config.trust, bool, "trust")
     )
-    model.to(hardware.device)
+    hardware.prepare(model.to(hardware.device))
     return task_type(checkpoint.task).predictor_type(
         model, checkpoint.labels, dataset, pipeline, windows, tta
     )

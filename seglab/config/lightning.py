@@ -18,7 +18,7 @@ OWNED_BY_SEGLAB = {
     "accelerator": "hardware=cpu or hardware=gpu",
     "devices": "hardware.devices",
     "strategy": "hardware.devices, which trains with DDP",
-    "sync_batchnorm": "hardware.devices, which synchronises batch norm on GPUs",
+    "sync_batchnorm": "hardware.sync_batchnorm",
     "use_distributed_sampler": "loader.sampler",
     "num_nodes": "hardware.nodes",
     "precision": "hardware.mixed_precision",

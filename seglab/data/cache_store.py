@@ -1,6 +1,7 @@
 """The folder of decoded samples: what it holds, how much more it may hold, and clearing it.
 
     decoded/seglab-usage                bytes in all entries; never less than the truth
+    decoded/seglab-ceiling              a lower limit, for a day after the disk or a quota was full
     decoded/<shelf>/about.json          one shelf for each data set, split and cached steps
     decoded/<shelf>/<xx>/<name>.sample  one entry for each sample
 
@@ -28,6 +29,8 @@ ENTRY_NAME = re.compile(r"[0-9a-f]{30}\.sample")
 BLOCK = 4096
 IDLE_SECONDS = 3600
 """A shelf that no run has read for this long may give way to another."""
+LEAST_GIVEN_BACK = 2 * 10**9
+CEILING_SECONDS = 24 * 3600
 
 
 @dataclass(frozen=True)
@@ -82,6 +85,7 @@ class CacheStore:
         self.folder = cache_folder.absolute() / "decoded"
         self.limit = limit
         self._ledger, self._lock = self.folder / "seglab-usage", self.folder / "seglab.lock"
+        self._ceiling = self.folder / "seglab-ceiling"
 
     def shelves(self) -> list[CachedSplit]:
         """The shelves, least recently used first."""
@@ -118,13 +122,40 @@ class CacheStore:
                 self._describe(shelf, title)
                 entry.parent.mkdir(exist_ok=True)
             self._record(usage + in_blocks(size))
-            return _allocate(entry, size)
+            try:
+                return _allocate(entry, size)
+            except OSError as error:
+                if disks.is_lack_of_room(error):
+                    self._shrink()
+                raise
+
+    def give_way(self, to: Path) -> bool:
+        """Make room for a folder's files, if they are on the same disk. Returns whether it did."""
+        with suppress(OSError):
+            if to.stat().st_dev == self.folder.stat().st_dev:
+                with self._locked(seconds=30):
+                    return self._shrink()
+        return False
 
     def remove(self, shelf: CachedSplit) -> None:
         """Clear one shelf. Runs that are using it decode their files again."""
         with self._locked(seconds=30):
             shelf.remove()
             self._ledger.unlink(missing_ok=True)
+            self._ceiling.unlink(missing_ok=True)
+
+    def _shrink(self) -> bool:
+        sizes = {entry: _occupied(entry) for shelf in self.shelves() for entry in shelf.entries()}
+        usage = before = sum(sizes.values())
+        ceiling = max(min(usage // 2, usage - LEAST_GIVEN_BACK), 0)
+        for entry, size in sizes.items():
+            if usage > ceiling:
+                entry.unlink(missing_ok=True)
+                usage -= size
+        self._record(usage)
+        with suppress(OSError):
+            self._ceiling.write_text(str(ceiling))
+        return usage < before
 
     def _locked(self, seconds: float = 5) -> AbstractContextManager[None]:
         if not self.folder.is_dir():  # Private, since the pictures may be.
@@ -136,7 +167,11 @@ class CacheStore:
         shelf.marker.write_text(json.dumps({"title": title}))
 
     def _room(self, usage: int) -> int:
-        return min(self.limit - usage, disks.room(self.folder))
+        limit = self.limit
+        with suppress(OSError, ValueError):
+            if time.time() - self._ceiling.stat().st_mtime < CEILING_SECONDS:
+                limit = min(limit, int(self._ceiling.read_bytes()))
+        return min(limit - usage, disks.room(self.folder))
 
     def _usage(self) -> int:
         try:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import shutil
 import sys
 import time
@@ -24,6 +25,13 @@ def room(folder: Path, fullest: float = FULLEST) -> int:
     """The bytes that may be added before the disk is `fullest` full, as `df` counts it."""
     usage = shutil.disk_usage(folder)
     return int(fullest * (usage.used + usage.free)) - usage.used
+
+
+def is_lack_of_room(error: BaseException | None) -> bool:
+    """Whether an error came of a full disk or quota. Nothing tells of a quota beforehand."""
+    while error is not None and getattr(error, "errno", None) not in (errno.ENOSPC, errno.EDQUOT):
+        error = error.__context__
+    return error is not None
 
 
 def is_local(folder: Path) -> bool:

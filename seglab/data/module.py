@@ -33,6 +33,7 @@ from seglab.transforms.recipe import Recipe
 log = logging.getLogger(__name__)
 
 HIGH_WAITING_SHARE = 0.2
+LARGEST_BATCH = 2**16
 
 
 class DataModule(LightningDataModule):
@@ -52,10 +53,10 @@ class DataModule(LightningDataModule):
         cache: Cache | None = None,
     ) -> None:
         super().__init__()
-        if batch_size < 1:
-            raise ConfigError(f"batch_size must be 1 or more, not {batch_size}.")
-        if seed < 0:
-            raise ConfigError(f"seed must be 0 or more, not {seed}.")
+        if not 1 <= batch_size <= LARGEST_BATCH:
+            raise ConfigError(f"batch_size must be 1 to {LARGEST_BATCH:,}, not {batch_size}.")
+        if not 0 <= seed < 2**64:
+            raise ConfigError(f"seed must be 0 or more, and below 2**64, not {seed}.")
         self.dataset, self.recipe, self.task = dataset, recipe, dataset.task
         self.batch_size, self.seed = batch_size, seed
         self.options = options or LoaderOptions()

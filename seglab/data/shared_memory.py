@@ -8,6 +8,7 @@ view of that tensor is gone. The file is not in /dev/shm, which containers keep 
 
 from __future__ import annotations
 
+import ctypes
 import math
 import mmap
 import os
@@ -26,6 +27,7 @@ SPAN = 16 << 30
 """Address space for each worker. Only the pages in use take memory."""
 SMALLEST_SHARED = 16 << 10
 HEADER = 64
+CLOSE_ON_EXEC = 1
 HELD_BY_CALLER = 3
 """Batches that a caller may hold before further ones are handed over as copies."""
 
@@ -37,7 +39,7 @@ class SharedMemory:
 
     def __init__(self, workers: int) -> None:
         self.name = uuid.uuid4().hex
-        self.file = os.memfd_create("seglab-batches")
+        self.file = _memory_file()
         weakref.finalize(self, os.close, self.file)
         os.ftruncate(self.file, workers * SPAN)
         self.buffer = mmap.mmap(self.file, 0)
@@ -46,6 +48,14 @@ class SharedMemory:
     def bytes_at(self, start: int, size: int) -> Array:
         """The content of the slot at `start`."""
         return np.frombuffer(self.buffer, np.uint8, size, start + HEADER)
+
+
+def _memory_file() -> int:
+    """conda's builds of Python have no `os.memfd_create`, but the C library does."""
+    descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(b"seglab-batches", CLOSE_ON_EXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return int(descriptor)
 
 
 @dataclass

@@ -12,12 +12,12 @@ from contextlib import suppress
 from pathlib import Path
 
 from filelock import FileLock
-from rich.console import Console
 from rich.filesize import decimal
 from rich.progress import track
 
 from seglab.data import disks
 from seglab.errors import ConfigError, DataError
+from seglab.terminal import Console
 
 log = logging.getLogger(__name__)
 

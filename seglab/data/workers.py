@@ -1,25 +1,32 @@
 """Worker processes: torch's DataLoader, with shared batch memory and orderly ends."""
 
 import gc
+import logging
 import multiprocessing
 import os
+import pickle
 import signal
 import sys
 import threading
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
+from types import ModuleType
 from typing import Any
 
 import cv2
 import torch
 from torch.utils.data import DataLoader, Dataset
+from torch.utils.data._utils.signal_handling import _remove_worker_pids
 
 from seglab.allocator import keep_freed_memory
 from seglab.data.batch_maker import BatchMaker, Made
 from seglab.data.sampling import Order
 from seglab.data.shared_memory import SharedMemory, WorkerMemory
-from seglab.errors import SeglabError
+from seglab.errors import DataError, SeglabError
+from seglab.parallel import STOP_SIGNALS
+
+log = logging.getLogger(__name__)
 
 FORKS = sys.platform == "linux"
 SECONDS_BETWEEN_PARENT_CHECKS = 0.2
@@ -66,14 +73,31 @@ class WorkerPool:
     def serve(self, orders: Iterable[Order]) -> Iterator[Made | SeglabError]:
         """Start on `orders`, dropping whatever is left of earlier ones."""
         self._orders.current = orders
-        with _stop_signals_blocked(), _collection_paused():
-            return iter(self._loader)
+        starts = self._loader.num_workers > 0 and self._loader._iterator is None
+        with _stop_signals_blocked(), _collection_paused(), _script_hidden(self._loader, starts):
+            batches: Any = iter(self._loader)
+        if starts:  # torch would report a worker's death from a signal handler, in mid-step.
+            _remove_worker_pids(id(batches))
+            batches._worker_pids_set = False
+        return _until_a_worker_dies(batches)
 
     def close(self) -> None:
         """Stop the processes now."""
         running, self._loader._iterator = self._loader._iterator, None
         if running is not None and os.getpid() == self.owner:
             running._shutdown_workers()  # type: ignore[attr-defined]
+
+
+def _until_a_worker_dies(batches: Any) -> Iterator[Made | SeglabError]:
+    try:
+        yield from batches
+    except RuntimeError as error:
+        if "exited unexpectedly" not in str(error):
+            raise
+        raise DataError(
+            "A loader worker has died, most often for lack of memory. Lower hardware.num_workers "
+            "or batch_size; with hardware.num_workers=0, any other cause will show."
+        ) from error
 
 
 class _QuietDataLoader(DataLoader):
@@ -99,13 +123,22 @@ class _BatchDataset(Dataset):
         self._memory: WorkerMemory | None = None
         self._shared = None
         if workers and FORKS:
-            with suppress(OSError, AttributeError):  # Batches then travel through a pipe.
+            try:
                 self._shared = SharedMemory(workers)
+            except (OSError, AttributeError) as error:
+                log.warning(
+                    "There is no shared memory for batches (%s), so they are slowly copied. "
+                    "Lift `ulimit -v` and `ulimit -f`, or set hardware.num_workers=0.",
+                    error,
+                )
 
     def start_in(self, worker: int) -> None:
         if FORKS:
             self._memory = WorkerMemory(self._shared, worker, self._prefetch)
             threading.Thread(target=_follow_parent, args=[self._parent], daemon=True).start()
+        else:
+            for number in STOP_SIGNALS - {signal.SIGTERM}:
+                signal.signal(number, signal.SIG_IGN)
 
     def __getitem__(self, order: Order) -> Made | SeglabError:
         try:
@@ -138,12 +171,23 @@ def _stop_signals_blocked() -> Iterator[None]:
     if not FORKS:
         yield
         return
-    stops = {signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2}
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, stops)
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:
         yield
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+@contextmanager
+def _script_hidden(loader: DataLoader, starts: bool) -> Iterator[None]:
+    """A spawned worker runs the user's script again. Spare it, unless it needs a class of that."""
+    script = sys.modules["__main__"]
+    if starts and not FORKS and b"__main__" not in pickle.dumps(loader.dataset):
+        sys.modules["__main__"] = ModuleType("__main__")
+    try:
+        yield
+    finally:
+        sys.modules["__main__"] = script
 
 
 @contextmanager

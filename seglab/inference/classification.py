@@ -11,11 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from seglab.devices import device_of
 from seglab.errors import ConfigError
 from seglab.inference.destination import TABLE, PredictOptions
 from seglab.inference.job import Job
 from seglab.inference.predictor import Picture, Predictor
-from seglab.inference.segmenter import Watcher, device_of
+from seglab.inference.segmenter import Watcher
 from seglab.inference.tta import TTA
 from seglab.inference.windows import Windows
 from seglab.labels import LabelScheme

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from seglab.devices import device_of, memory_format
 from seglab.inference.resampling import Normalise, Resized, Stretch, cut, resize_part, split
 from seglab.inference.tta import TTA
 from seglab.inference.windows import RowReader, Windows, blend
@@ -142,18 +143,13 @@ class Segmenter:
             return None
 
     def _logits(self, images: Tensor) -> Tensor:
-        images = images.to(device_of(self.model), memory_format=torch.channels_last)
+        device = device_of(self.model)
+        images = images.to(device, memory_format=memory_format(device))
         logits = class_logits(self.model(images), images)
         if not self.tta.flip:
             return logits
         mirrored = class_logits(self.model(images.flip(-1)), images).flip(-1)
         return torch.logaddexp(logits.log_softmax(1), mirrored.log_softmax(1))
-
-
-def device_of(model: nn.Module | None) -> torch.device:
-    """Where a model's weights lie."""
-    tensors = itertools.chain(model.parameters(), model.buffers()) if model is not None else ()
-    return next((tensor.device for tensor in tensors), torch.device("cpu"))
 
 
 def class_logits(output: Tensor, images: Tensor) -> Tensor:

@@ -5,12 +5,13 @@ import shlex
 from collections.abc import Iterator
 
 from rich import box
-from rich.console import Console, RenderableType
+from rich.console import RenderableType
 from rich.table import Table
 from rich.text import Text
 
 from seglab.auto.choices import reasons, way_to_repeat
 from seglab.inspection.findings import CheckResult, Finding
+from seglab.terminal import Console
 from seglab.wording import as_list, counted, percent, printable
 
 FILES_SHOWN = 8

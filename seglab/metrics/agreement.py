@@ -29,7 +29,8 @@ class Agreement:
         truth = (truth * scored)[..., None]
         logarithms = logits.movedim(0, -1).log_softmax(-1)
         of_truth = logarithms.gather(-1, truth)[..., 0]
-        self.loss -= float(of_truth.masked_fill(~scored, 0).sum(dtype=torch.float64))
+        precise = torch.float32 if logits.is_mps else torch.float64  # Apple's GPUs lack float64.
+        self.loss -= float(of_truth.masked_fill(~scored, 0).sum(dtype=precise))
         if self._sums is not None:
             classes, length = truth[scored][:, 0].cpu(), len(self._sums[0])
             self._sums[0] += torch.bincount(classes, of_truth[scored].exp().cpu(), length)

@@ -10,9 +10,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from rich.console import Console
-
 from seglab.metrics.scores import Scores
+from seglab.terminal import Console
 
 PICTURES = ("predictions.png", "worst.png")
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import os
+import stat
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -49,8 +50,10 @@ class Blob(NamedTuple):
     def read(cls, path: str | Path) -> Blob:
         """The content of a file, or the start of a long TIFF's."""
         try:
-            with open(path, "rb", buffering=0) as file:  # noqa: PTH123 (a Path costs more)
-                if os.fstat(file.fileno()).st_size > LARGEST_HELD:
+            with open(path, "rb", buffering=0, opener=_without_waiting) as file:
+                if not stat.S_ISREG((state := os.fstat(file.fileno())).st_mode):
+                    raise unreadable(path, "it is a pipe or a device, not a file")
+                if state.st_size > LARGEST_HELD:
                     if (header := file.read(HEADER_BYTES)).startswith(tiffs.MAGIC):
                         return cls(str(path), header, on_disk=True)
                     file.seek(0)
@@ -97,6 +100,11 @@ class Blob(NamedTuple):
     def stored_size(self) -> Size | None:
         """The size that a TIFF, a PNG or a JPEG states, before any turning."""
         return self.raster_size() or codecs.stated_size(self.data)
+
+
+def _without_waiting(path: str, flags: int) -> int:
+    """A named pipe would not open until somebody wrote to it."""
+    return os.open(path, flags | getattr(os, "O_NONBLOCK", 0))
 
 
 def missing_file(path: object, detail: str = "no such file") -> Fault:

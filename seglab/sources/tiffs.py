@@ -16,6 +16,9 @@ ORIENTATION_TAG, NODATA_TAG = 274, 42113
 GEO_TAGS = (33922, 34264, 34735)
 PAGES_SEARCHED = 32
 MOST_BANDS_AS_COLUMNS = 32
+LARGEST_EMPTY_SEGMENT = 2**26
+BEST_COMPRESSION = 40_000
+"""Zstandard packs a blank picture 32,768 to 1."""
 
 File = str | IO[bytes]
 
@@ -28,6 +31,7 @@ def read(file: File, max_pixels: int, window: Box | None = None) -> Pixels:
     with tifffile.TiffFile(file) as tiff:
         page = tiff.pages.first
         check_size(page.imagewidth, page.imagelength * page.imagedepth, max_pixels)
+        _check_stored(page)
         mask = _mask_page(tiff)
         gaps = None if mask is None else _values(mask, window)[..., 0] == 0
         values, colourmap = _bands(tiff, window), page.colormap
@@ -62,7 +66,7 @@ def upright_size(file: File) -> Size | None:
     import tifffile
 
     with suppress(Exception), tifffile.TiffFile(file) as tiff:  # Reading it says what is wrong.
-        page = tiff.pages.first
+        _check_stored(page := tiff.pages.first)
         if page.tags.valueof(ORIENTATION_TAG, 1) == 1:
             return page.imagelength, page.imagewidth
     return None
@@ -77,6 +81,16 @@ def may_have_gaps(file: File) -> bool:
         marked = NODATA_TAG in page.tags or any(page.extrasamples) or _mask_page(tiff) is not None
         return marked or np.dtype(page.dtype).kind == "f"
     return False
+
+
+def _check_stored(page: Any) -> None:
+    """Refuse a header that claims far more than the file can hold, before memory is taken."""
+    segment = math.prod(page.chunks) * page.dtype.itemsize if page.dtype else 0
+    too_small = segment > max(LARGEST_EMPTY_SEGMENT, BEST_COMPRESSION * page.parent.filehandle.size)
+    if too_small or len(page.dataoffsets) < math.prod(page.chunked):
+        raise ValueError(
+            f"it claims {page.imagewidth:,} x {page.imagelength:,} pixels, but does not hold them"
+        )
 
 
 def _nodata(page: Any) -> float | None:

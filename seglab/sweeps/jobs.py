@@ -54,10 +54,6 @@ class JobRecord:
         changed = self.overrides.items() ^ other.overrides.items()
         return bool(self.overrides) and INCIDENTAL.issuperset(key for key, _ in changed)
 
-    def failed_in(self, attempt: str) -> bool:
-        """Whether the job failed under the given command."""
-        return self.error is not None and self.attempt == attempt
-
     def write(self, folder: Path) -> None:
         """Save the record, whole or not at all."""
         with whole_file(folder / JOB_RECORD) as file:

@@ -17,6 +17,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import IntervalSweep, Override
 from omegaconf import DictConfig
 
+from seglab import slurm
 from seglab.config.build import plain
 from seglab.config.compose import compose_in, without_hydra
 from seglab.config.experiment import build_experiment
@@ -25,7 +26,6 @@ from seglab.run_folder import RunFolder, make_folder
 from seglab.sources.base import DataSet
 from seglab.sources.territory import keep_out_of_data
 from seglab.sweeps.jobs import JobRecord
-from seglab.training.launchers import slurm_batch_job
 from seglab.training.settings import INCIDENTAL, result_settings
 
 MOST_JOBS = 10_000
@@ -81,10 +81,8 @@ def optuna_settings(config: DictConfig) -> list[str]:
 
 def claim_name(output_dir: Path, config: DictConfig, dataset: DataSet) -> str:
     """Make the sweep's folder, and return its name: a new one, unless the user gave it."""
-    name = None if config.name is None else str(config.name)
-    if name is None and (job := slurm_batch_job()):
-        # A requeued job repeats its command, and must find the same folder.
-        name = f"slurm-{job}-{_digest(list(config.hydra.overrides.task))}"
+    request = list(config.hydra.overrides.task)
+    name = slurm.folder_name(output_dir, request) if config.name is None else str(config.name)
     keep_out_of_data(output_dir / (name or "new"), dataset)
     folder = make_folder(output_dir, name)
     if folder.record.exists():
@@ -189,7 +187,7 @@ def _on_slurm(launcher: DictConfig) -> bool:
 
 
 def _check_launcher(launcher: DictConfig, hardware: DictConfig) -> None:
-    if int(os.environ.get("WORLD_SIZE", os.environ.get("SLURM_STEP_NUM_TASKS", 1))) > 1:
+    if int(os.environ.get("WORLD_SIZE", slurm.tasks_started())) > 1:
         raise ConfigError(
             "A sweep cannot run under torchrun or srun, where every process would run all of it. "
             "Start it once: it starts hardware.devices processes for each job."

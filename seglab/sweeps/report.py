@@ -9,7 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from rich.console import Console, ConsoleOptions, RenderResult
+from rich.console import ConsoleOptions, RenderResult
 from rich.jupyter import JupyterMixin
 from rich.table import Column, Table
 from rich.text import Text
@@ -21,6 +21,7 @@ from seglab.spreadsheet import as_csv
 from seglab.sweeps.disputes import Dispute, disputes_figure, read_disputes
 from seglab.sweeps.jobs import Job, find_jobs, varied_keys
 from seglab.sweeps.ranking import Ranking, Setting, rank
+from seglab.terminal import Console
 from seglab.wording import counted
 
 if TYPE_CHECKING:

@@ -59,9 +59,11 @@ def run_sweep(
             f"What is finished or saved is kept. To continue: {task.command}"
         ) from error
     show_report(folder)
-    failed = [job for job in find_jobs(folder) if job.record.failed_in(task.attempt)]
-    if failed:
-        raise SeglabError(f"{len(failed)} of the jobs failed. To retry them: {task.command}")
+    jobs = [job for job in find_jobs(folder) if job.record.attempt == task.attempt]
+    if failed := sum(job.record.error is not None for job in jobs):
+        raise SeglabError(f"{failed} of the jobs failed. To retry them: {task.command}")
+    if late := sum(job.metrics is None and not job.record.scoreless for job in jobs):
+        raise Interrupted(f"{late} of the jobs ran out of time. To continue:\n  {task.command}")
 
 
 @dataclass(frozen=True)
@@ -94,6 +96,9 @@ class SweepTask:
         except (Interrupted, KeyboardInterrupt):
             raise Interrupted(f"Stopped. To continue the sweep:\n  {self.command}") from None
         except Exception as error:
+            if type(error).__name__ == "UncompletedJobError":  # submitit will not requeue it.
+                log.info("The job's time is up.")
+                return None
             # Whatever went wrong in this job, the others must still run.
             expected = isinstance(error, SeglabError | OSError)
             log.error("The job failed: %s", error if expected else traceback.format_exc())

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from seglab.data.module import DataModule
+from seglab.devices import memory_format
 from seglab.errors import ConfigError
 from seglab.inference.predictor import Predictor
 from seglab.inference.windows import Windows
@@ -104,7 +105,8 @@ class Task(pl.LightningModule):
         return sum(auxiliary, self.criterion(outputs.logits, batch))
 
     def on_after_batch_transfer(self, batch: Batch, dataloader_idx: int) -> Batch:
-        return {**batch, "image": batch["image"].float()}  # It may have travelled in 16 bits.
+        images = batch["image"].float()  # They may have travelled in 16 bits.
+        return {**batch, "image": images.to(memory_format=memory_format(self.device))}
 
     def configure_optimizers(self) -> Any:
         options = self.parts.optimizer
@@ -139,7 +141,7 @@ class Task(pl.LightningModule):
 
     def on_validation_epoch_end(self) -> None:
         # Shards differ in length, so the counts are summed once and not at each step.
-        for counts in self.scorer.tensors():
+        for counts in self.scorer.tensors() if self.trainer.world_size > 1 else ():
             counts.copy_(self.trainer.strategy.reduce(counts.to(self.device), reduce_op="sum"))
         self.scores = self.scorer.scores("val", self.parts.data.recipe.resolution)
         # The run's recorder gives these to the loggers, under the number of the finished step.

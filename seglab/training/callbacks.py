@@ -18,8 +18,10 @@ import torch
 from seglab.checkpoint import weights_of
 from seglab.errors import DataError, Interrupted
 from seglab.sample import Batch
+from seglab.training.precision import OverflowGuard
 from seglab.training.run import Run
 from seglab.training.state import restore_trainer, trainer_state
+from seglab.training.step_losses import StepLosses
 from seglab.training.timekeeper import Timekeeper
 
 log = logging.getLogger(__name__)
@@ -35,16 +37,30 @@ class StepSeeding(pl.Callback):
         if self._run.last is not None:
             restore_trainer(trainer, self._run.last)
 
-    def on_train_batch_start(self, trainer: pl.Trainer, _: Any, __: Any, batch_idx: int) -> None:
+    def on_train_batch_start(self, trainer: pl.Trainer, task: Any, _: Any, batch_idx: int) -> None:
         number = self._run.first_step * self._settings.accumulate + batch_idx
         key = np.random.SeedSequence([self._settings.seed, number, trainer.global_rank])
         seed = int(key.generate_state(1)[0])
-        for reseed in (torch.manual_seed, np.random.seed, random.seed):
-            reseed(seed)
+        # torch.manual_seed would also seed every other kind of device, at a millisecond a step.
+        torch.default_generator.manual_seed(seed)
+        if task.device.type != "cpu":
+            getattr(torch, task.device.type).manual_seed(seed)
+        np.random.seed(seed)
+        random.seed(seed)
 
-    def on_train_batch_end(self, _: Any, task: pl.LightningModule, outputs: Any, *__: Any) -> None:
+    def on_train_batch_end(self, trainer: pl.Trainer, _: Any, outputs: Any, *__: Any) -> None:
         if outputs:  # Lightning has divided the loss by `accumulate`.
-            task.log("train/loss", outputs["loss"] * self._settings.accumulate, logger=False)
+            trainer.callback_metrics["train/loss"] = outputs["loss"] * self._settings.accumulate
+
+
+class UntunedValidation(pl.Callback):
+    """For whole pictures: cuDNN would search for its fastest kernels anew at each size."""
+
+    def on_validation_start(self, *_: Any) -> None:
+        self._tuned, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, False
+
+    def on_validation_end(self, *_: Any) -> None:
+        torch.backends.cudnn.benchmark = self._tuned
 
 
 class Batches:
@@ -93,12 +109,16 @@ class RunKeeping(pl.callbacks.Checkpoint):
         if data.validates:
             loader = data.val_dataloader().indexed()
             self.validation_batches = Batches(loader, len(loader), run)
-        self._loss = 0.0
+        in_float16 = experiment.hardware.compute_dtype == torch.float16
+        self._guard = OverflowGuard(run.task) if in_float16 else None
+        self._losses = StepLosses(run.ranks, self._guard)
         self._clock: tuple[float, float] | None = None
 
     def on_train_start(self, *_: Any) -> None:
         # Lightning's own handler calls a collective from inside the signal, and saves nothing.
         self._run.stop.listen()
+        if self._guard is not None:
+            self._guard.mend()
 
     def on_train_epoch_start(self, trainer: pl.Trainer, _: Any) -> None:
         step, steps = self._run.first_step, self._run.task.parts.steps
@@ -113,7 +133,8 @@ class RunKeeping(pl.callbacks.Checkpoint):
     def on_train_batch_end(
         self, trainer: pl.Trainer, _: Any, outputs: Any, __: Any, batch_idx: int
     ) -> None:
-        self._loss += float(outputs["loss"]) if outputs else 0.0
+        if outputs:
+            self._losses.add(outputs["loss"])
         step, recorder = trainer.global_step, self._recorder
         stepped = (batch_idx + 1) % self._accumulate == 0
         if stepped and self._run.timekeeper:
@@ -123,20 +144,24 @@ class RunKeeping(pl.callbacks.Checkpoint):
         ending = trainer.should_stop and step >= (trainer.min_steps or 0)
         validating = ending or (stepped and self._run.validates(step))
         trainer.val_check_batch = 1 if validating else sys.maxsize
+        if stepped:
+            self._note_step(step)
+        due = stepped and recorder is not None and recorder.checkpoint_due()
         broken = self.training_batches.fault is not None
-        loss, stopping, faulty = self._ranks.mean(self._loss, self._run.stop.requested, broken)
-        if recorder is not None and stepped:
-            if self._clock is not None:
-                recorder.note_time(*(b - a for a, b in zip(self._clock, self._now(), strict=True)))
-            recorder.note_step(step, loss)
-        due = stepped and (stopping or (recorder is not None and recorder.checkpoint_due()))
-        if recorder is not None and step and (due or validating or faulty):
+        stopping, due, faulty = map(bool, self._ranks.mean(self._run.stop.requested, due, broken))
+        saving = (stepped and stopping) or due or validating or faulty
+        if saving or (stepped and step % self._run.experiment.logging.every == 0):
+            for number, loss in self._losses.read():
+                if recorder is not None:
+                    recorder.note_loss(number, loss)
+        if saving and step and recorder is not None:
             recorder.save_last(weights_of(self._run.task.scored_model), trainer_state(trainer))
         if faulty:
             self._raise_fault(self.training_batches)
         if stepped:
             self._interrupt_if(stopping)
-            self._loss, self._clock = 0.0, self._now()
+        if saving:
+            self._clock = self._now()
 
     def on_train_epoch_end(self, *_: Any) -> None:
         if self.training_batches.fault is not None:  # in the very first batch
@@ -169,6 +194,14 @@ class RunKeeping(pl.callbacks.Checkpoint):
             scores = scores.under(limit_val_batches=limit, skipped_files=None)
         self._recorder.note_scores(scores, weights_of(task.scored_model))
 
+    def _note_step(self, step: int) -> None:
+        self._losses.end_step(step)
+        before, self._clock = self._clock, self._now()
+        if self._recorder is not None:
+            self._recorder.note_step(step)
+            if before is not None:
+                self._recorder.note_time(*(b - a for a, b in zip(before, self._clock, strict=True)))
+
     def _keep_time(self, trainer: pl.Trainer, timekeeper: Timekeeper) -> None:
         if timekeeper.revise(trainer.global_step, *self._ranks.mean(*timekeeper.tick())):
             task, steps = self._run.task, timekeeper.steps
@@ -187,5 +220,6 @@ class RunKeeping(pl.callbacks.Checkpoint):
 
     def _interrupt_if(self, stopping: float) -> None:
         if stopping:
-            message = self._recorder and str(self._recorder.interruption())
-            raise Interrupted(self._ranks.share(message))
+            raise self._ranks.share(
+                self._recorder.interruption() if self._recorder else Interrupted()
+            )

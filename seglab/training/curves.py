@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import csv
 import io
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -44,8 +44,16 @@ class Curves(Logger):
     since a resumed run validates it again.
     """
 
-    def __init__(self, folder: Path, tensorboard: bool, monitor: str, step: int) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        tensorboard: bool,
+        monitor: str,
+        step: int,
+        on_failure: Callable[[OSError], None],
+    ) -> None:
         super().__init__()
+        self._on_failure = on_failure
         self._folder, self._path = folder, folder / "curves.csv"
         own = ("train/loss", "train/lr", "train/data_wait", monitor)
         self._short = {name: name.partition("/")[2] for name in own}
@@ -53,9 +61,9 @@ class Curves(Logger):
         self._rewrite(step, without=self._short[monitor])
         self._board = None
         if tensorboard:
-            from torch.utils.tensorboard import SummaryWriter
+            from seglab.training.board import Board
 
-            self._board = SummaryWriter(str(folder / "tensorboard"), purge_step=step + 1)
+            self._board = Board(folder / "tensorboard", step + 1)
 
     @property
     def name(self) -> str:
@@ -93,12 +101,15 @@ class Curves(Logger):
         if not row.keys() <= self._columns.keys():
             self._columns |= dict.fromkeys(row)
             self._rewrite()
-        with self._path.open("a", encoding="utf-8", newline="") as file:
-            self._writer(file).writerow({"step": step, **row})
-        if self._board is not None:
-            for name, value in values.items():
-                self._board.add_scalar(name, value, step)
-            self._board.flush()
+        try:
+            with self._path.open("a", encoding="utf-8", newline="") as file:
+                self._writer(file).writerow({"step": step, **row})
+            if self._board is not None:
+                for name, value in values.items():
+                    self._board.add_scalar(name, value, step)
+                self._board.flush()
+        except OSError as error:
+            self._on_failure(error)
 
     def close(self) -> None:
         """End the curves."""

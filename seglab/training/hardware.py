@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
+import logging
 from dataclasses import dataclass
 from typing import Literal
 
 import torch
 from torch import nn
 
+from seglab import slurm
+from seglab.devices import memory_format
 from seglab.errors import ConfigError
 from seglab.models.batch_norm import with_shared_batch_norm
 from seglab.parallel import available_cores, available_memory
+from seglab.training.drivers import why_gpu_is_unused
+
+log = logging.getLogger(__name__)
 
 MOST_WORKERS = 16
 CORES_PER_CPU_WORKER = 4
@@ -29,6 +35,7 @@ class Hardware:
     mixed_precision: bool | None = None
     pin_memory: bool | None = None
     compile: bool = False
+    sync_batchnorm: bool = True
 
     def __post_init__(self) -> None:
         for key in ("devices", "nodes", "prefetch_factor"):
@@ -39,9 +46,11 @@ class Hardware:
 
     @property
     def device(self) -> torch.device:
-        on_gpu = self.accelerator == "gpu" or (
-            self.accelerator == "auto" and torch.cuda.is_available()
-        )
+        if self.accelerator == "cpu":
+            return torch.device("cpu")
+        if torch.backends.mps.is_available() and self.ranks == 1:
+            return torch.device("mps")
+        on_gpu = self.accelerator == "gpu" or torch.cuda.is_available()
         return torch.device("cuda" if on_gpu else "cpu")
 
     @property
@@ -54,12 +63,15 @@ class Hardware:
         """What the run's first line calls this hardware."""
         if self.device.type == "cuda":
             return f"{self.ranks} x {torch.cuda.get_device_name()}"
+        if self.device.type == "mps":
+            return "Apple's GPU"
         return "the CPU" if self.ranks == 1 else f"{self.ranks} CPU processes"
 
     @property
     def cores(self) -> int:
-        """One rank's share of this machine's cores."""
-        return max(available_cores() // self.devices, 1)
+        """One rank's share of this machine's cores. srun may have bound it to just that share."""
+        mine = available_cores()
+        return max(min(mine, (slurm.cores_here() or mine) // self.devices), 1)
 
     @property
     def memory(self) -> int:
@@ -82,13 +94,13 @@ class Hardware:
 
     @property
     def compute_dtype(self) -> torch.dtype:
-        """The type that the model runs in: 16 bits on a GPU unless switched off."""
+        """The type that the model runs in: 16 bits on a CUDA GPU unless switched off."""
         on_gpu = self.device.type == "cuda"
         if not (on_gpu if self.mixed_precision is None else self.mixed_precision):
             return torch.float32
         if on_gpu and not torch.cuda.is_bf16_supported(including_emulation=False):
             return torch.float16
-        return torch.bfloat16
+        return torch.float16 if self.device.type == "mps" else torch.bfloat16
 
     @property
     def image_dtype(self) -> torch.dtype:
@@ -97,9 +109,9 @@ class Hardware:
 
     def prepare(self, model: nn.Module) -> nn.Module:
         """The model as it is trained here: channels-last, with batch norm over all GPUs."""
-        if self.device.type == "cuda" and self.ranks > 1:
+        if self.device.type == "cuda" and self.ranks > 1 and self.sync_batchnorm:
             model = with_shared_batch_norm(model)
-        return model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        return model.to(memory_format=memory_format(self.device))  # type: ignore[call-overload]
 
     def check_present(self) -> None:
         """Refuse GPUs that this machine lacks. Not done on construction: sweeps plan elsewhere."""
@@ -108,5 +120,10 @@ class Hardware:
             fix = f"hardware.devices={found}" if found else "hardware=cpu"
             raise ConfigError(
                 f"hardware: the run needs {self.devices} GPU(s), but PyTorch "
-                f"{torch.__version__} finds {found}. Use {fix}."
+                f"{torch.__version__} finds {found}. {why_gpu_is_unused() or f'Use {fix}.'}"
             )
+
+    def warn_of_unused_gpu(self) -> None:
+        """Say why `auto` has come to the CPU on a machine with a GPU."""
+        if self.accelerator == "auto" and (cause := why_gpu_is_unused()):
+            log.warning("This runs on the CPU. %s", cause)

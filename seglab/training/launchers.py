@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import hashlib
-import json
 import os
 from dataclasses import dataclass
-from typing import Any
 
+from seglab import slurm
 from seglab.errors import ConfigError
 from seglab.training.hardware import Hardware
-from seglab.training.settings import result_settings
 
 TORCHRUN_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "MASTER_ADDR", "MASTER_PORT")
 SLURM_PORTS = range(15_000, 25_000)
@@ -26,6 +23,8 @@ class Place:
     file: str | None = None
     address: str = ""
     port: int = 0
+    own_gpu: bool = False
+    """The launcher has set a GPU aside for this rank, and may hide the others from it."""
 
     @property
     def local_rank(self) -> int:
@@ -35,10 +34,14 @@ class Place:
     def nodes(self) -> int:
         return self.count // self.devices
 
+    def gpu(self, visible: int) -> int:
+        """Which of the GPUs that this rank sees is its own."""
+        return self.local_rank % visible
+
 
 def launched_place(hardware: Hardware) -> Place | None:
     """The place that a launcher gave this process; None if seglab must start the ranks itself."""
-    place = _torchrun_place() or _slurm_place(hardware)
+    place = _torchrun_place() or _slurm_place()
     if place is None:
         if hardware.nodes > 1:
             raise ConfigError(
@@ -69,44 +72,27 @@ def _torchrun_place() -> Place | None:
     )
 
 
-def _slurm_place(hardware: Hardware) -> Place | None:
-    # A batch script sees SLURM_NTASKS even where it starts one process, without srun.
-    allocated = os.environ.get("SLURM_NTASKS", 1) if hardware.ranks > 1 else 1
-    count = int(os.environ.get("SLURM_STEP_NUM_TASKS", allocated))
-    if count == 1 or "SLURM_PROCID" not in os.environ:
+def _slurm_place() -> Place | None:
+    if (count := slurm.tasks_started()) == 1:
         return None
     from pytorch_lightning.plugins.environments import SLURMEnvironment
 
     setting = os.environ.get
-    nodes = setting("SLURM_STEP_NUM_NODES") or setting("SLURM_NNODES") or hardware.nodes
+    devices = max(count // slurm.number("STEP_NUM_NODES", slurm.number("NNODES", 1)), 1)
     hosts = setting("SLURM_STEP_NODELIST") or setting("SLURM_NODELIST") or "127.0.0.1"
     # Jobs and steps that share a machine need ports of their own.
-    offset = int(setting("SLURM_JOB_ID", 0)) * 17 + int(setting("SLURM_STEP_ID", 0))
+    offset = slurm.number("JOB_ID") * 17 + slurm.number("STEP_ID")
     place = Place(
-        rank=int(os.environ["SLURM_PROCID"]),
+        rank=slurm.number("PROCID"),
         count=count,
-        devices=max(count // int(nodes), 1),
+        devices=devices,
         address=setting("MASTER_ADDR") or SLURMEnvironment.resolve_root_node_address(hosts),
         port=int(setting("MASTER_PORT") or SLURM_PORTS[offset % len(SLURM_PORTS)]),
+        own_gpu=slurm.gives_each_a_gpu(devices),
     )
-    if place.local_rank != int(setting("SLURM_LOCALID", place.local_rank)):
+    if place.local_rank != slurm.number("LOCALID", place.local_rank):
         raise ConfigError(
             "SLURM has spread the tasks unevenly or in turns over the machines. "
             "Give srun --ntasks-per-node and --distribution=block."
         )
     return place
-
-
-def slurm_batch_job() -> str | None:
-    """The id of the SLURM job, unless it is interactive: those are never requeued."""
-    interactive = os.environ.get("SLURM_JOB_NAME") in ("bash", "zsh", "interactive")
-    return None if interactive else os.environ.get("SLURM_JOB_ID")
-
-
-def slurm_name(config: dict[str, Any]) -> str | None:
-    """A run name that a requeued SLURM job gets again, and its script's other commands do not."""
-    job = slurm_batch_job()
-    if job is None:
-        return None
-    settings = [result_settings(config), config["dataset"].get("root")]
-    return f"slurm-{job}-{hashlib.sha256(json.dumps(settings).encode()).hexdigest()[:8]}"

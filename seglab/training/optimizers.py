@@ -11,6 +11,7 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
+from seglab.devices import device_of
 from seglab.errors import ConfigError
 from seglab.models.anatomy import head_parameters, layers_below_head
 from seglab.training.settings import in_steps
@@ -99,11 +100,6 @@ class Optimizer(ABC):
             return (1 + math.cos(math.pi * progress)) / 2
         return self.gamma ** sum(step >= in_steps(mark, steps) for mark in self.milestones)
 
-    @property
-    def _fused(self) -> bool:
-        """Fused updates are much quicker, but Lightning cannot clip them in mixed precision."""
-        return self.clip_norm is None
-
 
 @dataclass(frozen=True, kw_only=True)
 class SGD(Optimizer):
@@ -140,7 +136,7 @@ class Adam(Optimizer):
 
     def create(self, model: nn.Module) -> torch.optim.Optimizer:
         groups = self.parameter_groups(model)
-        return torch.optim.Adam(groups, betas=self.betas, eps=self.eps, fused=self._fused)
+        return torch.optim.Adam(groups, betas=self.betas, eps=self.eps, fused=_can_fuse(model))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -149,7 +145,7 @@ class AdamW(Adam):
 
     def create(self, model: nn.Module) -> torch.optim.Optimizer:
         groups = self.parameter_groups(model)
-        return torch.optim.AdamW(groups, betas=self.betas, eps=self.eps, fused=self._fused)
+        return torch.optim.AdamW(groups, betas=self.betas, eps=self.eps, fused=_can_fuse(model))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -160,3 +156,8 @@ class TorchOptimizer(Optimizer):
 
     def create(self, model: nn.Module) -> torch.optim.Optimizer:
         return self.factory(self.parameter_groups(model))
+
+
+def _can_fuse(model: nn.Module) -> bool:
+    """Fused updates are much quicker, but older releases of torch have none for Apple's GPUs."""
+    return device_of(model).type != "mps"

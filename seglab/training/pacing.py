@@ -140,6 +140,8 @@ class _TimedBatches:
             yield batch
             if torch.cuda.is_initialized():
                 torch.cuda.synchronize()
+            elif torch.backends.mps.is_available():
+                torch.mps.synchronize()
             (spent,) = self._ranks.mean(sum(times[1:]))  # All ranks must stop at one batch.
             times.append(time.perf_counter() - before)
             before += times[-1]

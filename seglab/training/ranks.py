@@ -24,6 +24,7 @@ from seglab.data.sampling import Shard
 from seglab.errors import Interrupted, SeglabError
 from seglab.terminal import quiet
 from seglab.training.launchers import Place
+from seglab.training.network import check_reachable
 
 Shared = TypeVar("Shared")
 
@@ -93,10 +94,12 @@ def join_ranks(place: Place, device: torch.device) -> Iterator[Ranks]:
     gc.collect()
     on_gpu = device.type == "cuda"
     if on_gpu:
-        torch.cuda.set_device(place.local_rank)
+        torch.cuda.set_device(place.gpu(torch.cuda.device_count()))
     # A sweep meets once a job, and torchrun once a restart; each needs keys of its own.
     prefix = f"seglab/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{next(_runs_in_this_process)}"
     store, watched = (dist.PrefixStore(prefix, store) for store in _connect(place))
+    if place.nodes > 1:
+        check_reachable(store, place)
     dist.init_process_group(
         "nccl" if on_gpu else "gloo", store=store, rank=place.rank, world_size=place.count
     )

@@ -8,6 +8,7 @@ import shlex
 import statistics
 import time
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from PIL import Image
 from torch import Tensor
 
 from seglab.checkpoint import Checkpoint, load_checkpoint, save_checkpoint
+from seglab.data.disks import is_lack_of_room
 from seglab.data.sampling import Shard
 from seglab.drawing import shrink
 from seglab.errors import Interrupted, SeglabError
@@ -25,6 +27,7 @@ from seglab.run_folder import DISPUTES_DRAWN, RunFolder
 from seglab.tasks.base import Task
 from seglab.training.curves import Curves
 from seglab.training.experiment import Experiment
+from seglab.training.signals import StopRequest
 
 log = logging.getLogger(__name__)
 
@@ -41,6 +44,7 @@ class Recorder:
         task: Task,
         folder: RunFolder,
         last: Checkpoint | None,
+        stop: StopRequest,
         expected_seconds: float,
     ) -> None:
         self.experiment, self.task, self.folder = experiment, task, folder
@@ -52,7 +56,11 @@ class Recorder:
         self._latest: Scores | None = None
         self._saved_at = time.monotonic()
         self._seconds = self._seconds_waiting = 0.0
-        self.curves = Curves(folder.path, self._logging.tensorboard, task.monitor, self.step)
+        self._loss_shown = ""
+        self._stop, self._failure = stop, ""
+        self.curves = Curves(
+            folder.path, self._logging.tensorboard, task.monitor, self.step, self._curves_failed
+        )
         for logger in self._logging.loggers:
             logger.log_hyperparams(experiment.config)
         self._bar = ProgressBar(
@@ -85,24 +93,31 @@ class Recorder:
         self._seconds += seconds
         self._seconds_waiting += seconds_waiting
 
-    def note_step(self, step: int, loss: float) -> None:
-        """Record that `step` optimiser steps are done, and the loss of the latest."""
+    def note_step(self, step: int) -> None:
+        """Record that this many optimiser steps are done."""
+        self.step = step
+        self._bar.update(step, self._loss_shown)
+
+    def note_loss(self, step: int, loss: float | None) -> None:
+        """Record a step's loss, which may come some steps later. None: the step was skipped."""
         optimizer = self.experiment.optimizer
-        if not math.isfinite(loss):
+        if loss is None:
+            log.info("Step %d overflowed in float16, and was skipped.", step)
+        elif math.isfinite(loss):
+            self._losses.append(loss)
+        else:
             raise SeglabError(
                 f"The loss became {loss} at step {step}. Lower optimizer.lr (now {optimizer.lr}), "
                 "or set optimizer.clip_norm=1, and look at the inputs with `seglab preview`."
             )
-        self.step = step
-        self._losses.append(loss)
-        self._bar.update(step, f"loss {statistics.fmean(self._losses):.3f}")
-        if step % self._logging.every == 0 or step == self.steps:
+        if self._losses and (step % self._logging.every == 0 or step == self.steps):
             point = {
                 "train/loss": statistics.fmean(self._losses),
                 "train/lr": optimizer.lr * optimizer.lr_factor(step - 1, self.steps),
                 "train/data_wait": self._seconds_waiting / self._seconds if self._seconds else 0.0,
             }
             self._add_point(point)
+            self._loss_shown = f"loss {point['train/loss']:.3f}"
             self._losses.clear()
 
     def note_validating(self, done: int, batches: int) -> None:
@@ -119,7 +134,7 @@ class Recorder:
     def save_last(self, weights: dict[str, Tensor], resume: dict[str, Any]) -> None:
         """Save the scored weights, with whatever else the loop needs to continue."""
         resume = {**resume, "losses": self._losses, "steps": self.steps}
-        save_checkpoint(self.folder.last, self._checkpoint(weights, resume=resume))
+        self._save(self.folder.last, self._checkpoint(weights, resume=resume))
         self._saved_at = time.monotonic()
 
     def note_scores(self, scores: Scores, weights: dict[str, Tensor]) -> None:
@@ -130,7 +145,7 @@ class Recorder:
         self._best = scores.value if self._best is None else pick(self._best, scores.value)
         is_best, self._latest = scores.value == self._best, scores
         if is_best:
-            save_checkpoint(self.folder.best, self._checkpoint(weights, scores=asdict(scores)))
+            self._save(self.folder.best, self._checkpoint(weights, scores=asdict(scores)))
         if (is_best or self.folder.select == "last") and self.task.review.rows():
             with whole_file(self.folder.path / "predictions.png") as file:
                 self.task.review.figure().savefig(file, format="png")
@@ -157,10 +172,11 @@ class Recorder:
             metrics["skipped_training_files"] = unread
         self.folder.write_json(self.folder.metrics, metrics)
 
-    def interruption(self) -> Interrupted:
+    def interruption(self) -> SeglabError:
         """The error that ends a stopped run, once it has saved, with the way to continue."""
         stopped = f"Stopped and saved at step {self.step} of {self.steps}"
-        return Interrupted(f"{stopped}. To continue:{self.way_to_continue()}")
+        kind = SeglabError if self._failure else Interrupted
+        return kind(f"{self._failure}{stopped}. To continue:{self.way_to_continue()}")
 
     def way_to_continue(self) -> str:
         """The command that continues the run, on a line of its own."""
@@ -170,6 +186,26 @@ class Recorder:
         return (
             f"\n  {shlex.join(command if named else [*words, name])}" if words else f" add {name}."
         )
+
+    def _save(self, path: Path, checkpoint: Checkpoint) -> None:
+        try:
+            save_checkpoint(path, checkpoint)
+        except SeglabError as error:
+            if not self._cache_gives_way(error):
+                raise
+            save_checkpoint(path, checkpoint)
+
+    def _curves_failed(self, error: OSError) -> None:
+        if not self._cache_gives_way(error):
+            self._failure = f"Cannot write the curves in {self.folder.path}: {error.strerror}.\n"
+            self._stop.requested = True
+
+    def _cache_gives_way(self, error: BaseException) -> bool:
+        cache = self._data.cache
+        if not (cache and is_lack_of_room(error) and cache.store().give_way(self.folder.path)):
+            return False
+        log.info("The disk or its quota was full, so part of the decoded cache was cleared.")
+        return True
 
     def _add_point(self, values: dict[str, float]) -> None:
         batches = self.step * self.experiment.settings.accumulate

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import logging
+import math
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
+
+from rich.filesize import decimal
 
 from seglab.checkpoint import Checkpoint
 from seglab.data.module import DataModule
@@ -29,6 +32,8 @@ from seglab.training.state import restore_weights
 from seglab.training.timekeeper import Timekeeper
 
 log = logging.getLogger(__name__)
+
+FEWEST_COPIES_OF_A_BATCH = 4
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,6 +76,7 @@ def train(
             stack.enter_context(folder.logging())
             start = examine(folder, experiment)
             experiment.loss.check(data.dataset.has_masks, data.labels)
+            _check_batch_fits(experiment)
             if settings.select == "best" and not data.validates:
                 raise ConfigError("select=best needs a val split, and dataset.val_fraction is 0.")
             if not start.finished and start.last is None:
@@ -92,6 +98,18 @@ def _keep_apart(place: Path, data: DataModule) -> None:
         raise ConfigError(f"{place} holds the data set, so it cannot be a run. Use another name.")
 
 
+def _check_batch_fits(experiment: Experiment) -> None:
+    """Refuse what no model could hold: the system would kill the process without a word."""
+    data, hardware = experiment.data, experiment.hardware
+    pixels = math.prod(data.recipe.train.output_size or ()) * data.batch_size // hardware.ranks
+    needed = FEWEST_COPIES_OF_A_BATCH * pixels * data.dataset.input_channels * 4
+    if needed > hardware.memory:
+        raise ConfigError(
+            f"batch_size={data.batch_size} needs over {decimal(needed)} of memory, and there are "
+            f"{decimal(hardware.memory)}. Lower it, and raise accumulate for the same step."
+        )
+
+
 def _attempt(
     experiment: Experiment,
     ranks: Ranks,
@@ -107,7 +125,7 @@ def _attempt(
         stop = stack.enter_context(StopRequest())
         recorder = None
         if folder:
-            recorder = stack.enter_context(Recorder(experiment, task, folder, last, seconds))
+            recorder = stack.enter_context(Recorder(experiment, task, folder, last, stop, seconds))
         try:
             fit(
                 Run(

@@ -13,6 +13,13 @@ from seglab.errors import ConfigError
 VALIDATIONS_BY_DEFAULT = 5
 FEWEST_STEPS_BETWEEN_VALIDATIONS = 100
 DIFFERENCES_SHOWN = 12
+LARGEST = {
+    "minutes": 10**6,
+    "steps": 10**9,
+    "epochs": 10**6,
+    "accumulate": 10**5,
+    "checkpoint_every": 10**9,
+}
 
 # Where and how fast a run goes. The data's fingerprint stands in for its root.
 INCIDENTAL = frozenset(
@@ -41,6 +48,7 @@ INCIDENTAL = frozenset(
         "hardware.persistent_workers",
         "hardware.pin_memory",
         "hardware.compile",
+        "hardware.sync_batchnorm",
         "hardware.cluster",
     }
 )
@@ -67,10 +75,10 @@ class Settings:
             raise ConfigError("Give either steps or epochs or minutes, and set the others to null.")
         if not 0 <= (self.validate_every or 0) < math.inf:
             raise ConfigError(f"validate_every must be 0 or more, not {self.validate_every}.")
-        for key in ("minutes", "steps", "epochs", "accumulate", "checkpoint_every"):
+        for key, largest in LARGEST.items():
             value = getattr(self, key)
-            if value is not None and not 0 < value < math.inf:
-                raise ConfigError(f"{key} must be above 0, not {value}.")
+            if value is not None and not 0 < value <= largest:
+                raise ConfigError(f"{key} must be above 0, and at most {largest:,}, not {value}.")
         if self.name is not None:
             path = PurePath(self.name)
             if path.is_absolute() or ".." in path.parts or not path.parts:

@@ -23,18 +23,14 @@ from seglab.allocator import keep_freed_memory
 from seglab.errors import ConfigError, Interrupted, SeglabError
 from seglab.sample import Batch
 from seglab.tasks.base import Task
-from seglab.training.callbacks import RunKeeping, StepSeeding
+from seglab.training.callbacks import RunKeeping, StepSeeding, UntunedValidation
 from seglab.training.experiment import Experiment
 from seglab.training.hardware import Hardware
 from seglab.training.launchers import Place
+from seglab.training.precision import precision_plugin
 from seglab.training.ranks import Ranks
 from seglab.training.run import Run
 
-PRECISIONS: dict[torch.dtype, Any] = {
-    torch.float32: "32-true",
-    torch.bfloat16: "bf16-mixed",
-    torch.float16: "16-mixed",
-}
 # Lightning's remarks on choices that seglab has made on purpose. All its others are shown.
 NEEDLESS_NOTES = re.compile(
     r"[GTH]PU available|💡 Tip|LOCAL_RANK|`Trainer.fit` stopped|Automatic Mixed Precision"
@@ -49,7 +45,13 @@ NEEDLESS_WARNINGS = (
     r"`isinstance\(treespec, LeafSpec\)` is deprecated",
     "You defined a `validation_step` but have no `val_dataloader`",
 )
+OUT_OF_MEMORY = (
+    "The machine ran out of memory. Halve batch_size and double accumulate, or lower "
+    "transforms.size."
+)
 MODEL_FAULTS = {
+    "can't allocate memory": OUT_OF_MEMORY,
+    "MPS backend out of memory": OUT_OF_MEMORY,
     "more than 1 value per channel": (
         "This model's batch norm needs more than one value a channel, and got one image on a "
         "device. Raise batch_size to 2 or more for each device."
@@ -87,9 +89,9 @@ def fit(run: Run) -> None:
 def rehearse(experiment: Experiment, task: Task, ranks: Ranks, batches: Iterable[Batch]) -> None:
     """Train on some batches as the run will, but without callbacks, loggers or files."""
     with _without_needless_notes(), _threads(experiment.hardware), _explained_failures():
-        trainer = pl.Trainer(
-            **_device_arguments(experiment, ranks.place),
-            max_epochs=1,
+        trainer = _new_trainer(
+            experiment,
+            ranks.place,
             limit_val_batches=0,
             logger=False,
             enable_checkpointing=False,
@@ -102,46 +104,48 @@ def rehearse(experiment: Experiment, task: Task, ranks: Ranks, batches: Iterable
             raise Interrupted("Stopped before the first step.") from None
 
 
-def _device_arguments(experiment: Experiment, place: Place) -> dict[str, Any]:
-    hardware = experiment.hardware
-    if hardware.device.type == "cuda":
-        gc.collect()  # An earlier Trainer holds GPU memory until it is collected.
-    else:
+def _new_trainer(experiment: Experiment, place: Place, **arguments: Any) -> pl.Trainer:
+    hardware, device = experiment.hardware, experiment.hardware.device
+    if device.type == "cpu":
         keep_freed_memory(1 << 30)
-    return {
-        "accelerator": hardware.device.type,
-        "devices": place.devices,
-        "num_nodes": place.nodes,
-        "strategy": _UnevenDDP() if place.count > 1 else "auto",
-        "plugins": [_Placed(place)],
-        "precision": PRECISIONS[hardware.compute_dtype],
-        "accumulate_grad_batches": experiment.settings.accumulate,
-        "gradient_clip_val": experiment.optimizer.clip_norm,
-        "use_distributed_sampler": False,
-    }
+    else:
+        gc.collect()  # An earlier Trainer holds GPU memory until it is collected.
+    if device.type == "cuda":
+        device = torch.device("cuda", place.gpu(torch.cuda.device_count()))
+        fixed_size = experiment.data.recipe.train.output_size is not None
+        arguments.setdefault("benchmark", fixed_size and not arguments.get("deterministic"))
+    trainer = pl.Trainer(
+        accelerator=device.type,
+        devices=1,
+        num_nodes=place.nodes,
+        # Lightning counts this machine's ranks by this list, and uses only its own entry.
+        strategy=_UnevenDDP([device] * place.devices) if place.count > 1 else "auto",
+        plugins=[_Placed(place), precision_plugin(hardware.compute_dtype, device)],
+        accumulate_grad_batches=experiment.settings.accumulate,
+        gradient_clip_val=experiment.optimizer.clip_norm,
+        use_distributed_sampler=False,
+        max_epochs=1,
+        **arguments,
+    )
+    # Else, under SLURM, it would load any hpc_ckpt_N.ckpt that another program has left here.
+    trainer._checkpoint_connector._user_managed = True
+    return trainer
 
 
 def _trainer(run: Run, keeping: RunKeeping) -> pl.Trainer:
-    experiment, place, recorder = run.experiment, run.ranks.place, run.recorder
-    hardware, callbacks = experiment.hardware, experiment.callbacks
-    on_gpu = hardware.device.type == "cuda"
-    defaults: dict[str, Any] = {
-        "benchmark": on_gpu and experiment.data.recipe.eval.output_size is not None,
-        "enable_model_summary": False,
-        "num_sanity_val_steps": 0,
-    }
+    experiment, recorder, callbacks = run.experiment, run.recorder, run.experiment.callbacks
+    defaults = {"enable_model_summary": False, "num_sanity_val_steps": 0}
     arguments = defaults | experiment.trainer_arguments
-    if arguments.get("deterministic"):
-        arguments["benchmark"] = False
     arguments.pop("overfit_batches", None)  # The stream of batches repeats itself instead.
-    return pl.Trainer(
-        **_device_arguments(experiment, place),
-        max_epochs=1,
+    untuned = [] if experiment.data.recipe.eval.output_size else [UntunedValidation()]
+    return _new_trainer(
+        experiment,
+        run.ranks.place,
         # A run that owes only its last validation must still enter the loop.
         max_steps=max(run.task.parts.steps, run.first_step + 1),
         check_val_every_n_epoch=None,
         val_check_interval=sys.maxsize,  # RunKeeping says when.
-        callbacks=[StepSeeding(run), *callbacks, keeping],
+        callbacks=[StepSeeding(run), *untuned, *callbacks, keeping],
         logger=[recorder.curves, *experiment.logging.loggers] if recorder else DummyLogger(),
         log_every_n_steps=experiment.logging.every,
         default_root_dir=recorder.folder.path if recorder else None,
@@ -153,10 +157,10 @@ def _trainer(run: Run, keeping: RunKeeping) -> pl.Trainer:
 class _UnevenDDP(DDPStrategy):
     """DDP that resumes exactly, and whose ranks may validate different numbers of batches."""
 
-    def __init__(self) -> None:
+    def __init__(self, devices: list[torch.device]) -> None:
         # Looking for unused parameters also stops DDP from regrouping its gradients after the
         # first step, which would change the order of sums.
-        super().__init__(find_unused_parameters=True)
+        super().__init__(parallel_devices=devices, find_unused_parameters=True)
 
     def configure_ddp(self) -> None:
         assert self.model is not None
@@ -233,10 +237,9 @@ def _explained_failures() -> Iterator[None]:
     except MisconfigurationException as error:
         raise ConfigError(f"Lightning refuses a trainer argument or a callback: {error}") from error
     except torch.cuda.OutOfMemoryError as error:
-        raise SeglabError(
-            "The GPU ran out of memory. Halve batch_size and double accumulate, or lower "
-            "transforms.size."
-        ) from error
+        raise SeglabError(OUT_OF_MEMORY.replace("machine", "GPU")) from error
+    except MemoryError as error:
+        raise SeglabError(OUT_OF_MEMORY) from error
     except (ValueError, RuntimeError, AssertionError) as error:
         for symptom, advice in MODEL_FAULTS.items():
             if symptom in str(error):

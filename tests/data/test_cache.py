@@ -1,5 +1,6 @@
 """The decoded cache is only ever a short cut."""
 
+import errno
 import multiprocessing
 import os
 import resource
@@ -10,7 +11,7 @@ from collections import namedtuple
 import numpy as np
 import pytest
 
-from seglab.data import cache_entries
+from seglab.data import cache_entries, cache_store
 from seglab.data.cache_store import CacheStore
 from seglab.sample import Placement, Sample
 from seglab.sources.decoder import Decoder
@@ -223,6 +224,19 @@ def test_it_never_fills_a_disk_past_four_fifths(shop, check, monkeypatch, caplog
     check(*shop.write_pairs())
     assert len(shop.entries()) == 3
     assert "The rest is read from the files" in caplog.text
+
+
+def test_at_a_quota_it_gives_half_back_and_stays_there(shop, check, monkeypatch):
+    def under_a_quota(*_):
+        if len(shop.entries()) > 6:
+            raise OSError(errno.EDQUOT, os.strerror(errno.EDQUOT))
+
+    monkeypatch.setattr(cache_store, "LEAST_GIVEN_BACK", 0)
+    monkeypatch.setattr(os, "posix_fallocate", under_a_quota, raising=False)
+    overrides = shop.write_pairs()
+    for _ in range(2):
+        check(*overrides)
+        assert len(shop.entries()) == 3
 
 
 def test_idle_data_gives_way_and_data_in_use_does_not(shop, check):

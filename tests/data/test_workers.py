@@ -8,6 +8,7 @@ import signal
 import sys
 import time
 from pathlib import Path
+from types import ModuleType
 
 import numpy as np
 import psutil
@@ -99,7 +100,8 @@ def test_passes_may_overlap(shop, snapshot):
     )
 
 
-def test_batches_take_nothing_from_dev_shm(shop):
+def test_batches_take_nothing_from_dev_shm(shop, monkeypatch):
+    monkeypatch.delattr(os, "memfd_create", raising=False)  # As in conda's Python.
     batch = next(iter(shop.pairs(TWO).stream(0, 9)))
     address = batch["image"].data_ptr()
     for line in Path("/proc/self/maps").read_text().splitlines():
@@ -131,7 +133,11 @@ def test_with_no_shared_memory_at_all_batches_go_by_pipe(shop, snapshot):
     assert batches == snapshot(data.stream(0, 6))
 
 
-def test_workers_that_are_spawned_give_the_same_batches(shop, snapshot, monkeypatch):
+def test_workers_that_are_spawned_give_the_same_batches(shop, snapshot, monkeypatch, tmp_path):
+    """They do so from a script with no `if __name__` guard, which they must not run again."""
+    (file := tmp_path / "script.py").write_text("raise SystemExit('The script ran again.')")
+    (script := ModuleType("__main__")).__file__ = str(file)
+    monkeypatch.setitem(sys.modules, "__main__", script)
     data = shop.pairs("hardware.num_workers=1")
     expected = snapshot(data.stream(0, 6))
     data.close()

@@ -12,10 +12,6 @@ import pytest
 from PIL import Image
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from seglab.errors import ConfigError
-from seglab.training.hardware import Hardware
-from seglab.training.launchers import Place, launched_place
-
 LOOPBACK = {"GLOO_SOCKET_IFNAME": socket.if_indextoname(1)}
 SEVERAL_COMMANDS = Path(__file__).parent / "own" / "several_commands.py"
 RESUMABLE = ["batch_size=4", "accumulate=2", "optimizer.ema_decay=0.9"]
@@ -190,12 +186,3 @@ def test_slurm_tasks_train_one_run_together(tiny, launch, left, tmp_path):
     assert [task.returncode for task in tasks] == [0, 0], outputs
     (folder,) = (tmp_path / "outputs").glob("slurm-7-*")
     assert left(folder.name).checkpoint().config["hardware"]["devices"] == 2
-
-
-def test_a_batch_script_without_srun_is_one_process(monkeypatch):
-    for name, value in slurm(0, tasks=4).items():
-        monkeypatch.setenv(name, value)
-    with pytest.raises(ConfigError, match="launcher started 4 processes"):
-        launched_place(Hardware(devices=2))
-    monkeypatch.delenv("SLURM_STEP_NUM_TASKS")
-    assert launched_place(Hardware()) == Place()

@@ -133,22 +133,28 @@ def test_each_unnamed_command_is_a_new_run(train, tmp_path):
     assert len(list((tmp_path / "outputs").iterdir())) == 2
 
 
-def test_a_requeued_slurm_job_finds_its_own_checkpoint(train, monkeypatch, tmp_path):
+@pytest.mark.parametrize("signal", ["SIGUSR1", "SIGUSR2"])
+def test_a_requeued_slurm_job_finds_its_own_checkpoint(train, monkeypatch, tmp_path, signal):
     monkeypatch.setenv("SLURM_JOB_ID", "41")
     with monkeypatch.context() as patch:
-        patch.setenv("TINY_ACCIDENT", "0:train:3:SIGTERM")
+        patch.setenv("TINY_ACCIDENT", f"0:train:3:{signal}")
         train(status=STOPPED)
+    monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
     assert "Continuing" not in train("seed=1")
     assert "Continuing from step 3" in train()
-    assert len(list((tmp_path / "outputs").glob("slurm-41-*"))) == 2
+    assert len(list(tmp_path.glob("outputs/slurm-41-*"))) == 2
 
 
-def test_an_interactive_slurm_job_gives_each_command_a_new_run(train, monkeypatch, tmp_path):
+def test_each_command_of_a_slurm_job_is_a_new_run(train, monkeypatch, tmp_path):
     monkeypatch.setenv("SLURM_JOB_ID", "41")
-    monkeypatch.setenv("SLURM_JOB_NAME", "interactive")
+    monkeypatch.setenv("SLURM_NTASKS", "1")
+    (tmp_path / "outputs" / "a").mkdir(parents=True)
+    for folder in (tmp_path, tmp_path / "outputs" / "a"):
+        (folder / "hpc_ckpt_1.ckpt").write_text("another program's")
+    train("steps=1", "name=a")
     for _ in range(2):
         train("steps=1")
-    assert len(list(tmp_path.glob("outputs/*/metrics.json"))) == 2
+    assert len(list(tmp_path.glob("outputs/slurm-41-*/metrics.json"))) == 2
 
 
 def test_init_from_carries_weights_over_to_other_classes(train, left, write_pairs, tmp_path):

@@ -9,8 +9,9 @@ from typing import Literal
 from seglab.errors import ConfigError, DataError, Fault, suggest
 from seglab.labels import LabelScheme, ignore_label_for
 from seglab.sources.own_data import OwnData
-from seglab.sources.segmentation.mask_options import LARGEST_VALUE, Classes, class_names
+from seglab.sources.segmentation.mask_options import Classes, class_names
 from seglab.sources.split_names import squeezed
+from seglab.task_kinds import OF_PIXELS
 
 BACKGROUND = "background"
 FOREGROUND = "foreground"
@@ -67,7 +68,7 @@ class AnnotatedData(OwnData):
             names = self._checked(self.classes, found)
         else:
             names = self._from_files(found)
-        names = class_names(names, LARGEST_VALUE)
+        names = class_names(names, OF_PIXELS.most_classes)
         return LabelScheme("annotated", names, ignore_label=ignore_label_for(len(names)))
 
     def _from_files(self, found: Sequence[str]) -> tuple[str, ...]:

@@ -19,6 +19,7 @@ from seglab.sources.segmentation.colour_table import (
     parse_colour,
     read_colour_table,
 )
+from seglab.task_kinds import OF_PIXELS
 from seglab.wording import counted
 
 log = logging.getLogger(__name__)
@@ -35,7 +36,7 @@ def class_names(classes: int | tuple[str, ...], most: int) -> tuple[str, ...]:
     """The names that `dataset.classes` stands for."""
     count = classes if isinstance(classes, int) else len(classes)
     if not 2 <= count <= most:
-        raise ConfigError(f"dataset.classes must be 2 to {most:,}, background included: {classes}.")
+        raise ConfigError(f"dataset.classes must be 2 to {most:,}, background included: {count}.")
     if isinstance(classes, int):
         return tuple(f"class {number}" for number in range(classes))
     name, times = Counter(classes).most_common(1)[0]
@@ -116,7 +117,7 @@ class MaskedData(OwnData):
             return self._colour_scheme(self._colour_rows())
         if self.class_file:
             return self._file_scheme(self.class_file)
-        names = class_names(2 if self.classes is None else self.classes, LARGEST_VALUE)
+        names = class_names(2 if self.classes is None else self.classes, OF_PIXELS.most_classes)
         if self._soft or self.threshold:
             if len(names) != 2:
                 raise ConfigError(f"matting and threshold take two classes, not {len(names)}.")
@@ -129,7 +130,7 @@ class MaskedData(OwnData):
         # A preset's palette is passed over when the user has changed its classes.
         if len(self.palette) == len(names):
             colours = tuple(map(parse_colour, self.palette))
-        return LabelScheme(self.scheme, class_names(names, LARGEST_VALUE), colours, ignore)
+        return LabelScheme(self.scheme, class_names(names, OF_PIXELS.most_classes), colours, ignore)
 
     def _value_table(self, scheme: LabelScheme) -> tuple[tuple[int, int], ...]:
         if self.threshold:
@@ -166,7 +167,7 @@ class MaskedData(OwnData):
         if isinstance(self.colours, dict):
             return [(name, parse_colour(colour)) for name, colour in self.colours.items()]
         colours = [parse_colour(colour) for colour in self.colours or ()]
-        names = class_names(self.classes or len(colours), LARGEST_VALUE)
+        names = class_names(self.classes or len(colours), OF_PIXELS.most_classes)
         if len(names) != len(colours):
             given = counted(len(colours), "colour")
             raise ConfigError(f"dataset.colours has {given} for {len(names)} classes.")

@@ -112,7 +112,8 @@ class _Loop:
         if self._simulated and self._clock is not None:
             self.recorder.note_time(now[0] - self._clock[0], now[1] - self._clock[1])
         self._clock = now
-        self.recorder.note_step(step, loss.item())
+        self.recorder.note_step(step)
+        self.recorder.note_loss(step, loss.item())
 
     def _save(self, loader: DataLoader, validating: bool) -> None:
         planned = validating or not self._simulated

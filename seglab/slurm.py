@@ -1,0 +1,62 @@
+"""What SLURM tells a process about its job, through the environment."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+GPU_BINDINGS = ("SLURM_GPUS_PER_TASK", "SLURM_TRES_BIND", "SLURMD_TRES_BIND")
+
+
+def number(name: str, default: int = 0) -> int:
+    """The value of the variable `SLURM_<name>`."""
+    return int(os.environ.get(f"SLURM_{name}") or default)
+
+
+def tasks_started() -> int:
+    """How many processes srun has started with this command: 1 in a batch script or a shell."""
+    return 1 if _typed_in_a_shell() else number("STEP_NUM_TASKS", 1)
+
+
+def _typed_in_a_shell() -> bool:
+    """`srun --pty bash` is a step of several tasks, of which only the first gets any input."""
+    if "SLURM_PTY_PORT" not in os.environ or number("TASK_PID") == os.getpid():
+        return False
+    # A further srun in that shell inherits the variable, but its tasks have no terminal.
+    with suppress(psutil.Error):
+        return psutil.Process(number("TASK_PID")).terminal() is not None
+    return True
+
+
+def cores_here() -> int | None:
+    """The cores that the job, or its step, has on this machine."""
+    return number("CPUS_ON_NODE") or None
+
+
+def memory_here() -> int | None:
+    """The bytes that the job has on this machine."""
+    megabytes = number("MEM_PER_NODE") or number("MEM_PER_CPU") * number("CPUS_ON_NODE")
+    return megabytes << 20 or None
+
+
+def gives_each_a_gpu(tasks_here: int) -> bool:
+    """Whether each task has a GPU to itself, though it may not see those of the others."""
+    bound = any(os.environ.get(name) for name in GPU_BINDINGS)
+    return bound or number("GPUS_ON_NODE", tasks_here) >= tasks_here
+
+
+def folder_name(output_dir: Path, request: Any) -> str | None:
+    """In a job, a new name for what is asked for, which the job gets again if it is requeued."""
+    if not (job := os.environ.get("SLURM_JOB_ID")):
+        return None
+    digest = hashlib.sha256(json.dumps(request, default=str).encode()).hexdigest()[:8]
+    names = [f"slurm-{job}-{digest}"]
+    while (output_dir / names[-1]).exists():
+        names.append(f"{names[0]}-{len(names) + 1}")
+    return names[-2] if number("RESTART_COUNT") and names[1:] else names[-1]

@@ -1,0 +1,33 @@
+"""What reaches the terminal: users' names as text, and nothing once the reader has gone."""
+
+import subprocess
+import sys
+
+import pytest
+
+CODES = "\x1b]0;title\x07\x1b[31m\x9b2J"
+
+
+def test_control_codes_in_names_stay_text(seglab_cli, album, tmp_path):
+    for name in ("plain", f"red{CODES}"):
+        for number in range(5):
+            album.save(f"{name}/{number}.png")
+    model = ["auto=false", "model.name=test_resnet", "model.pretrained=false", "batch_size=2"]
+    outputs = [seglab_cli("train", *album.as_classes(), *model, "steps=1", "name=a").output]
+    (album.root / f"red{CODES}" / "0.png").write_bytes(b"damaged")
+    for command in (["check"], ["train", *model, "steps=9"]):
+        outputs.append(seglab_cli(*command, *album.as_classes()).output)
+    written = [
+        file.read_text() for file in tmp_path.glob("outputs/*/*") if file.suffix in (".log", ".txt")
+    ]
+    assert all(r"red\x1b" in output for output in outputs), outputs
+    assert len(written) >= 2
+    assert not set("\x1b\x07\x9b") & set("".join(outputs + written))
+
+
+@pytest.mark.parametrize("arguments", [["--help"], ["train", "--help"], ["completion", "bash"]])
+def test_a_reader_that_has_gone_is_no_error(arguments):
+    command = [sys.executable, "-m", "seglab", *arguments]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        process.stdout.close()
+        assert (process.stderr.read(), process.wait()) == (b"", 0)
