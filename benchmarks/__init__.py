@@ -1,4 +1,4 @@
-"""seglab's data module beside other input pipelines: `python -m benchmarks --help`."""
+"""What seglab costs and scores: `python -m benchmarks --help`."""
 
 import os
 

@@ -1,140 +1,21 @@
-"""Time the loader beside other input pipelines, or score the defaults. Prints Markdown."""
+"""Time the loader or the commands, or score the defaults. Prints Markdown."""
 
 from __future__ import annotations
 
 import argparse
 import os
-import platform
-import re
-import shutil
-import statistics
 import sys
 import tempfile
-import time
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from collections.abc import Iterator
 from pathlib import Path
 
-import cv2
-import torch
+from benchmarks import accuracy, commands, loading
+from benchmarks.contestants import RECIPES
+from benchmarks.reporting import table
+from benchmarks.timing import Stopwatch
+from benchmarks.workloads import WORKERS
 
-from benchmarks import accuracy, torch_peers, workloads
-from benchmarks.contestants import RECIPES, Contestant, contestants, data_module, stream
-from benchmarks.timing import Stopwatch, Trial, isolated
-from benchmarks.workloads import WORKERS, Workload
-from seglab.data.cache_store import CacheStore
-
-LINES = 1_000_000
-TIMES = 10
-
-
-@dataclass(frozen=True)
-class Benchmark:
-    """The measurements. `steady` fills the cache that `scaling` then reads."""
-
-    works: list[Workload]
-    scratch: Path
-    watch: Stopwatch
-    rounds: int
-
-    @property
-    def cache(self) -> Path:
-        return self.scratch / "cache"
-
-    def first_epoch(self) -> str:
-        """The epoch that fills an empty cache, and what it leaves on disk."""
-        rows = []
-        for work in self.works:
-            _progress(f"First epoch: {work.name}")
-            empty = self.scratch / "empty"
-            baseline = self._one_pass(work, partial(torch_peers.baseline, work))
-            ours = self._fill(work, empty)
-            stored = sum(shelf.size() for shelf in CacheStore(empty).shelves())
-            shutil.rmtree(empty)
-            files = sum(file.stat().st_size for file in work.files.images + work.files.masks)
-            costs = (f"{size / len(work.files.images) / 1e6:.2f} MB" for size in (files, stored))
-            rows.append(
-                [work.name, _rate(baseline), _rate(ours), f"{ours / baseline:.1f}x", *costs]
-            )
-        header = ["First epoch, samples a second", "Baseline", "seglab, filling its cache", "Ratio"]
-        return _table([*header, "Files, a sample", "Cache, a sample"], rows)
-
-    def steady(self) -> str:
-        """Every contestant in turn, several times over, so that noise falls on all alike."""
-        field = contestants(self.cache)
-        for work in self.works:
-            self._fill(work, self.cache)
-        os.sync()  # So that writing the cache out does not compete with the trials.
-        trials: dict[tuple[str, str], list[float]] = defaultdict(list)
-        for number in range(self.rounds):
-            for work in self.works:
-                _progress(f"Round {number + 1} of {self.rounds}: {work.name}")
-                for each in field:
-                    trials[each.name, work.name].append(self._trial(work, each.start).rate)
-        rates = {key: statistics.median(values) for key, values in trials.items()}
-        rows = [[c.name, *(_rate(rates[c.name, w.name]) for w in self.works)] for c in field]
-        table = _table(["Samples a second", *(work.name for work in self.works)], rows)
-        return f"{table}\n\n{self._leads(field, rates)}"
-
-    def scaling(self) -> str:
-        """The cached stream on a data set, and on one that is ten times as large."""
-        ours = contestants(self.cache)[-1].start
-        rows = []
-        for small in (work for work in self.works if work.name in ("scale-crop", "imagenet")):
-            _progress(f"Ten times the images: {small.name}")
-            large = replace(small, files=workloads.multiplied(small.files, TIMES))
-            self._fill(large, self.cache)
-            os.sync()
-            pairs = [[self._trial(w, ours) for w in (small, large)] for _ in range(self.rounds)]
-            for work, trials in zip((small, large), zip(*pairs, strict=True), strict=True):
-                milliseconds = 1000 / statistics.median(trial.rate for trial in trials)
-                megabytes = statistics.median(trial.worker_bytes for trial in trials) / 1e6
-                count = f"{len(work.files.images):,}"
-                rows.append([work.name, count, f"{milliseconds:.3f} ms", f"{megabytes:.1f} MB"])
-        return _table(["Cached", "Images", "Time a sample", "Private memory a worker"], rows)
-
-    def long_list(self) -> str:
-        """Reading a list file, checking that each of its pictures exists, and indexing them."""
-        _progress("A million-line list")
-        work = next((work for work in self.works if not work.segments), None)
-        if work is None:
-            return ""
-        listed = replace(work, files=workloads.listed(work.files, LINES))
-        data = data_module(listed, None, "dataset.train=list.txt", "dataset.val=list.txt")
-        began = time.process_time() if self.watch.cpu_time else time.perf_counter()
-        count = len(data.source("train"))
-        ended = time.process_time() if self.watch.cpu_time else time.perf_counter()
-        return f"Indexing a list of {count:,} lines takes {ended - began:.1f} s."
-
-    def _fill(self, work: Workload, cache: Path) -> float:
-        return self._one_pass(work, partial(stream, data_module(work, cache)))
-
-    def _one_pass(self, work: Workload, start: Callable[[], workloads.Batches]) -> float:
-        work.files.warm()
-        return isolated(lambda: self.watch.first_epoch(work, start))
-
-    def _trial(self, work: Workload, start: Callable[[Workload], workloads.Batches]) -> Trial:
-        work.files.warm()
-        return isolated(lambda: self.watch.steady(work, start(work)))
-
-    def _leads(self, field: list[Contestant], rates: dict[tuple[str, str], float]) -> str:
-        comparisons = {
-            "Cached, over the baseline": ("cached", "baseline"),
-            "Cached, over the best peer on decoded arrays": ("cached", "arrays"),
-            "`cache=off`, over the best peer on files": ("uncached", "files"),
-        }
-
-        def best(kind: str, work: Workload) -> float:
-            return max(rates[each.name, work.name] for each in field if each.kind == kind)
-
-        rows = [
-            [title]
-            + [f"{best(ours, w) / best(theirs, w):.2f}x ({w.targets[n]}x)" for w in self.works]
-            for n, (title, (ours, theirs)) in enumerate(comparisons.items())
-        ]
-        return _table(["seglab's lead (and its aim)", *(work.name for work in self.works)], rows)
+PARTS = {"loading": RECIPES, "commands": commands.MEASURES, "accuracy": accuracy.TRIALS}
 
 
 def main() -> None:
@@ -142,64 +23,38 @@ def main() -> None:
     options = _parser().parse_args()
     if not all((options.data / name).is_dir() for name in ("camvid", "hymenoptera")):
         sys.exit(f"--data must hold the folders camvid and hymenoptera; {options.data} does not.")
+    if not PARTS[options.what].keys() >= set(options.only or ()):
+        sys.exit(f"--only takes some of: {' '.join(PARTS[options.what])}")
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:WORKERS])
-    torch.set_num_threads(1)
     with tempfile.TemporaryDirectory(prefix="seglab-benchmark-", dir=options.scratch) as scratch:
-        if options.what == "accuracy":
-            runs = options.keep or Path(scratch)
-            print(_table(accuracy.HEADER, list(accuracy.rows(options.data, options.runs, runs))))
-            return
-        _progress("Writing the files")
-        works = workloads.prepare(options.data, Path(scratch))
-        chosen = [work for work in works if work.name in options.workloads]
+        for part in _report(options, options.keep or Path(scratch)):
+            print(part, end="\n\n", flush=True)
+
+
+def _report(options: argparse.Namespace, scratch: Path) -> Iterator[str]:
+    data, names = options.data.resolve(), options.only or list(PARTS[options.what])
+    if options.what == "accuracy":
+        yield table(accuracy.HEADER, accuracy.rows(data, names, scratch))
+    elif options.what == "commands":
+        yield from commands.report(data, scratch.resolve(), names, options.rounds)
+    else:
         watch = Stopwatch(options.seconds, options.cpu_time)
-        benchmark = Benchmark(chosen, Path(scratch), watch, options.rounds)
-        print(_conditions(watch, options.rounds), end="\n\n")
-        for part in (
-            benchmark.steady,
-            benchmark.first_epoch,
-            benchmark.scaling,
-            benchmark.long_list,
-        ):
-            print(part(), end="\n\n", flush=True)
+        yield from loading.report(data, scratch, names, watch, options.rounds)
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     data = os.environ.get("SEGLAB_TEST_DATA")
     add = parser.add_argument
-    add("what", nargs="?", choices=("loading", "accuracy"), default="loading")
-    add("--runs", nargs="+", choices=list(accuracy.TRIALS), default=list(accuracy.TRIALS))
-    add("--keep", type=Path, help="a new folder that keeps the accuracy runs")
+    add("what", nargs="?", choices=list(PARTS), default="loading")
+    add("--only", "--workloads", nargs="+", metavar="NAME", help="these workloads or runs")
+    add("--keep", type=Path, help="a new folder that keeps the files and the runs")
     add("--data", type=Path, default=data, required=not data, help="holds camvid and hymenoptera")
-    add("--workloads", nargs="+", choices=list(RECIPES), default=list(RECIPES))
     add("--rounds", type=int, default=3, help="trials of each contestant; the median counts")
-    add("--seconds", type=float, default=1.0, help="the least length of a trial")
+    add("--seconds", type=float, default=1.0, help="the least length of a loading trial")
     add("--scratch", type=Path, help="a folder on a local disk with 9 GB free")
-    add("--cpu-time", action="store_true", help="count CPU time, for a machine that is not idle")
+    add("--cpu-time", action="store_true", help="count the loaders' CPU time, on a busy machine")
     return parser
-
-
-def _conditions(watch: Stopwatch, rounds: int) -> str:
-    found = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    return (
-        f"{found[1] if found else platform.machine()}, {WORKERS} cores, {WORKERS} workers; "
-        f"Python {platform.python_version()}, torch {torch.__version__}, OpenCV {cv2.__version__}; "
-        f"median of {rounds} rounds, by {'CPU' if watch.cpu_time else 'wall'} time."
-    )
-
-
-def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    rule = ["---", *["---:"] * (len(header) - 1)]
-    return "\n".join(f"| {' | '.join(row)} |" for row in (header, rule, *rows))
-
-
-def _rate(rate: float) -> str:
-    return f"{rate:,.0f}" if rate >= 100 else f"{rate:.1f}"
-
-
-def _progress(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
 
 
 if __name__ == "__main__":
