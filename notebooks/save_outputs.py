@@ -1,0 +1,50 @@
+"""Run the notebooks and save them with small outputs: `make notebooks`."""
+
+import base64
+import io
+import os
+import re
+import tempfile
+from pathlib import Path
+
+import nbclient
+import nbformat
+from PIL import Image
+
+WIDEST = 800
+INLINE_PICTURE = re.compile(r"data:image/\w+;base64,([\w+/=]+)")
+
+
+def smaller(encoded: str) -> str:
+    """A picture as a JPEG, both in base64."""
+    picture = Image.open(io.BytesIO(base64.b64decode(encoded))).convert("RGB")
+    picture.thumbnail((WIDEST, 2 * WIDEST))
+    picture.save(file := io.BytesIO(), "JPEG", quality=70, optimize=True)
+    return base64.b64encode(file.getvalue()).decode()
+
+
+def shrink(shown: dict[str, str]) -> None:
+    if "image/png" in shown:
+        shown["image/jpeg"] = smaller(shown.pop("image/png"))
+    if "text/html" in shown:
+        shown["text/html"] = INLINE_PICTURE.sub(
+            lambda found: f"data:image/jpeg;base64,{smaller(found[1])}", shown["text/html"]
+        )
+
+
+def refresh(path: Path, folder: str) -> None:
+    notebook = nbformat.read(path, as_version=4)
+    nbclient.execute(notebook, cwd=folder, record_timing=False, coalesce_streams=True)
+    for cell in notebook.cells:
+        if cell.cell_type == "code":
+            cell.outputs = [each for each in cell.outputs if each.get("name") != "stderr"]
+            for output in cell.outputs:
+                shrink(output.get("data", {}))
+    path.write_text(nbformat.writes(notebook).replace(f"{folder}/", "") + "\n", encoding="utf-8")
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        os.environ["SEGLAB_CACHE_DIR"] = f"{scratch}/cache"
+        for file in sorted(Path(__file__).parent.glob("*.ipynb")):
+            refresh(file, scratch)
