@@ -1,15 +1,19 @@
 PYTHON ?= python3
 CEREBRAS_PYTHON ?= python3.11
 # One thread a test process: the two processes already fill two cores.
-PYTEST = OMP_NUM_THREADS=1 $(1)/bin/python -m pytest -n 2 --dist worksteal
+# Bytecode is kept, or each process that a test starts would compile seglab again.
+PYTEST = OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(1)/bin/python -m pytest -n 2 --dist worksteal
 
-.PHONY: demo test lint test-cerebras test-slurm
+.PHONY: demo test lint test-cerebras test-slurm notebooks
 
 demo: .venv/.installed
 	.venv/bin/python train.py
 
 test: .venv/.installed
 	$(call PYTEST,.venv)
+
+notebooks: .venv/.installed
+	.venv/bin/python notebooks/save_outputs.py
 
 lint: .venv/.installed
 	.venv/bin/ruff check .

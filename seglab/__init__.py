@@ -4,7 +4,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from seglab.api.inference import evaluate, load
+    from seglab.api.evaluation import evaluate
+    from seglab.api.inference import load
     from seglab.api.inspection import check, datamodule, preview
     from seglab.api.training import train
     from seglab.config.compose import compose
@@ -29,7 +30,7 @@ _HOMES = {
     "compose": "seglab.config.compose",
     "create_transform": "seglab.config.recipes",
     "datamodule": "seglab.api.inspection",
-    "evaluate": "seglab.api.inference",
+    "evaluate": "seglab.api.evaluation",
     "load": "seglab.api.inference",
     "preview": "seglab.api.inspection",
     "report": "seglab.sweeps.report",

@@ -17,7 +17,6 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 MASK_OPACITY = 0.5
-BORDER_OPACITY = 1.0
 PANEL_INCHES = 3.2
 GAP_INCHES = 0.06
 FONT_POINTS = 9
@@ -35,19 +34,24 @@ def overlay(picture: Array, mask: Array, labels: LabelScheme, rows: slice = slic
     A background class stays clear, and ignored pixels are striped grey. The picture may be only
     some `rows` of the mask.
     """
-    part = mask[rows]
+    part, picture = mask[rows], np.ascontiguousarray(picture, np.uint8)
     if labels.soft:
-        opacity = MASK_OPACITY * np.clip(part, 0, 1)
-        tint = np.asarray(labels.colours[-1])
+        opacity = (MASK_OPACITY * np.clip(part, 0, 1))[..., None]
+        result = np.rint(picture * (1 - opacity) + opacity * labels.colours[-1]).astype(np.uint8)
     else:
-        opacity = np.where(_borders(mask, rows), BORDER_OPACITY, MASK_OPACITY)
-        if labels.background is not None:
-            opacity[part == labels.background] = 0
         tint = labels.colourise(part)
-    ignored = (part == labels.ignore_label)[..., None]
-    opacity = np.where(ignored, MASK_OPACITY, opacity[..., None])
-    tint = np.where(ignored, _stripes(mask, rows)[..., None], tint)
-    return np.rint(picture * (1 - opacity) + tint * opacity).astype(np.uint8)
+        result = _blend(picture, tint)
+        cv2.copyTo(tint, _borders(mask, rows).view(np.uint8), result)
+        if labels.background is not None:
+            cv2.copyTo(picture, (part == labels.background).view(np.uint8), result)
+    if (ignored := part == labels.ignore_label).any():
+        stripes = cv2.cvtColor(_stripes(mask, rows), cv2.COLOR_GRAY2RGB)
+        cv2.copyTo(_blend(picture, stripes), ignored.view(np.uint8), result)
+    return result
+
+
+def _blend(picture: Array, tint: Array) -> Array:
+    return cv2.addWeighted(picture, 1 - MASK_OPACITY, tint, MASK_OPACITY, 0)
 
 
 def shrink(values: Array, side: int) -> Array:

@@ -108,6 +108,9 @@ class LabelScheme:
             grey = np.where(mask == self.ignore_label, 0, np.rint(mask * 255)).astype(np.uint8)
             return np.repeat(grey[..., None], 3, axis=-1)
         palette = np.array([*self.colours, UNLABELLED_COLOUR], dtype=np.uint8)
+        if mask.dtype == np.uint8 and mask.ndim == 2 and mask.size:  # Several times as fast.
+            table = palette.take(np.arange(256), axis=0, mode="clip")
+            return cv2.applyColorMap(mask, table[:, None])
         return palette.take(mask.astype(np.intp), axis=0, mode="clip")
 
     def to_dict(self) -> dict[str, Any]:

@@ -34,6 +34,9 @@ HOMES = {
     "SegmentationTask": "tasks.segmentation",
     "ClassificationTask": "tasks.classification",
     "MultiLabelTask": "tasks.multi_label",
+    "SegmentationPredictor": "inference.segmentation",
+    "ClassificationPredictor": "inference.classification",
+    "MultiLabelPredictor": "inference.multi_label",
 }
 
 

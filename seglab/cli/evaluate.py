@@ -3,7 +3,7 @@
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
-from seglab.api.inference import evaluate_config
+from seglab.api.evaluation import evaluate_config
 from seglab.invocation import Invocation
 
 

@@ -2,15 +2,18 @@
 
 import tempfile
 from argparse import Namespace
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from importlib import import_module
 
+from hydra._internal.callbacks import Callbacks
 from hydra._internal.hydra import Hydra
-from hydra.types import RunMode
+from hydra.core.utils import run_job
+from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
+from seglab.allocator import importing
 from seglab.cli.completion import shell_completion
 from seglab.cli.flags import parse_flags
 from seglab.cli.help import print_help
@@ -43,7 +46,9 @@ def run_command(command: str, arguments: Sequence[str], program: Sequence[str]) 
     config_name = flags.config_name or command
     with hydra_session(flags.config_dir) as hydra:
         # As for a sweep, since the config itself may ask for one.
-        config = compose_in(hydra, config_name, overrides, RunMode.MULTIRUN)
+        with importing():
+            settings = [] if flags.cfg or flags.info else HYDRA_SETTINGS
+            config = compose_in(hydra, config_name, [*settings, *overrides], RunMode.MULTIRUN)
         sweeping = flags.multirun or config.hydra.mode is RunMode.MULTIRUN
         if not sweeping:
             refuse_several_values(overrides)
@@ -52,10 +57,10 @@ def run_command(command: str, arguments: Sequence[str], program: Sequence[str]) 
         elif flags.cfg or flags.info:
             _show(hydra, config_name, overrides, flags)
         elif not sweeping:
-            hydra.run(config_name, job, [*HYDRA_SETTINGS, *overrides], False)
+            _run_once(hydra, job, config)
         elif command == "train":
-            from seglab.sweeps.running import run_sweep
-
+            with importing():
+                from seglab.sweeps.running import run_sweep
             run_sweep(hydra, config_name, config, [*HYDRA_SETTINGS, *overrides], words)
         elif command == "preview":
             from seglab.cli.preview import compare
@@ -67,11 +72,24 @@ def run_command(command: str, arguments: Sequence[str], program: Sequence[str]) 
                 hydra.multirun(config_name, job, [*settings, *overrides], False)
 
 
+def _run_once(hydra: Hydra, job: Callable[[DictConfig], object], config: DictConfig) -> None:
+    """What `Hydra.run` does, without composing the config a second time."""
+    config.hydra.mode, name = RunMode.RUN, config.hydra.job.config_name
+    callbacks = Callbacks(config)
+    callbacks.on_run_start(config=config, config_name=name)
+    context = HydraContext(hydra.config_loader, callbacks)
+    result = run_job(job, config, "hydra.run.dir", None, context, configure_logging=False)
+    callbacks.on_run_end(config=config, config_name=name, job_return=result)
+    _ = result.return_value  # It raises the job's error.
+
+
 def _run(command: str, invocation: Invocation, config: DictConfig) -> float | None:
     # Handled here, or Hydra would wrap the message in a report of its own.
     with plain_errors():
+        with importing():
+            module = import_module(f"seglab.cli.{command}")
         try:
-            return import_module(f"seglab.cli.{command}").run(config, invocation)
+            return module.run(config, invocation)
         except OmegaConfBaseException as error:
             raise explain_value_error(error) from None
 

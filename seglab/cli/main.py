@@ -1,5 +1,7 @@
 """The `seglab` program: picks the command and hands it the arguments."""
 
+import atexit
+import gc
 import os
 import sys
 from collections.abc import Sequence
@@ -16,6 +18,7 @@ def main(arguments: Sequence[str] | None = None, program: Sequence[str] | None =
     command, *rest = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
     # Read as torch is imported: what Apple's GPUs cannot do is then done on the CPU.
     os.environ.setdefault("PYTORCH_ENABLE_MPS_FALLBACK", "1")
+    atexit.register(gc.freeze)  # Else Python ends by searching all of torch for garbage.
     with show_messages(), plain_errors():
         if command in ("-h", "--help"):
             say(_usage())

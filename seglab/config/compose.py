@@ -120,6 +120,11 @@ def quoted(text: str | Path) -> str:
     return QuotedString(str(text), Quote.single).with_quotes()
 
 
+def with_checkpoint(path: str | os.PathLike[str], trust: bool, more: Sequence[str]) -> list[str]:
+    """The overrides of a command that is called from Python on this checkpoint."""
+    return [f"checkpoint={quoted(os.fspath(path))}", f"trust={trust}", *more]
+
+
 def _offer_modules(folder: Path) -> None:
     """Let `_target_` name the modules in a folder, in child processes too."""
     inherited = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))

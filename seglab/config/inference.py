@@ -5,11 +5,12 @@ from __future__ import annotations
 import dataclasses
 import logging
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar, get_type_hints
+from typing import TYPE_CHECKING, Any, TypeVar, get_type_hints
 
 from omegaconf import DictConfig
 
 from seglab import parts
+from seglab.allocator import collection_paused
 from seglab.checkpoint import Checkpoint, load_checkpoint
 from seglab.config.build import build, construct, convert, plain
 from seglab.config.compose import compose, quoted
@@ -29,9 +30,11 @@ from seglab.labels import LabelScheme
 from seglab.run_folder import find_checkpoints
 from seglab.sources.base import DataSet
 from seglab.sources.stamps import digest_of, stamp_of
-from seglab.tasks.base import Task
 from seglab.transforms.recipe import Recipe
 from seglab.wording import counted
+
+if TYPE_CHECKING:
+    from seglab.tasks.base import Task
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +49,11 @@ LABEL_KEYS = (
 
 def task_type(name: str) -> type[Task]:
     """seglab's task of this name, as data sets and checkpoints give it."""
-    return getattr(parts, f"{name.title().replace('_', '')}Task")
+    return _part_for(name, "Task")
+
+
+def _part_for(task: str, kind: str) -> Any:
+    return getattr(parts, task.title().replace("_", "") + kind)
 
 
 def restore_predictor(
@@ -116,11 +123,12 @@ def build_predictor(config: DictConfig, checkpoint: Checkpoint) -> Predictor:
     hardware.check_present()
     hardware.warn_of_unused_gpu()
     saved = {**checkpoint.config, "model": plain(config.model)}
-    model = restore_model(
-        dataclasses.replace(checkpoint, config=saved), convert(config.trust, bool, "trust")
-    )
+    with collection_paused():  # This imports the model's libraries.
+        model = restore_model(
+            dataclasses.replace(checkpoint, config=saved), convert(config.trust, bool, "trust")
+        )
     hardware.prepare(model.to(hardware.device))
-    return task_type(checkpoint.task).predictor_type(
+    return _part_for(checkpoint.task, "Predictor")(  # The task itself would import Lightning.
         model, checkpoint.labels, dataset, pipeline, windows, tta
     )
 

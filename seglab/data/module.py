@@ -54,7 +54,9 @@ class DataModule(LightningDataModule):
     ) -> None:
         super().__init__()
         if not 1 <= batch_size <= LARGEST_BATCH:
-            raise ConfigError(f"batch_size must be 1 to {LARGEST_BATCH:,}, not {batch_size}.")
+            raise ConfigError(
+                f"batch_size must be 1 or more, up to {LARGEST_BATCH:,}, not {batch_size}."
+            )
         if not 0 <= seed < 2**64:
             raise ConfigError(f"seed must be 0 or more, and below 2**64, not {seed}.")
         self.dataset, self.recipe, self.task = dataset, recipe, dataset.task

@@ -19,7 +19,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 from torch.utils.data._utils.signal_handling import _remove_worker_pids
 
-from seglab.allocator import keep_freed_memory
+from seglab.allocator import collection_paused, keep_freed_memory
 from seglab.data.batch_maker import BatchMaker, Made
 from seglab.data.sampling import Order
 from seglab.data.shared_memory import SharedMemory, WorkerMemory
@@ -74,7 +74,8 @@ class WorkerPool:
         """Start on `orders`, dropping whatever is left of earlier ones."""
         self._orders.current = orders
         starts = self._loader.num_workers > 0 and self._loader._iterator is None
-        with _stop_signals_blocked(), _collection_paused(), _script_hidden(self._loader, starts):
+        # A new worker must not run the finalisers of its parent's garbage, such as older loaders.
+        with _stop_signals_blocked(), collection_paused(), _script_hidden(self._loader, starts):
             batches: Any = iter(self._loader)
         if starts:  # torch would report a worker's death from a signal handler, in mid-step.
             _remove_worker_pids(id(batches))
@@ -188,18 +189,6 @@ def _script_hidden(loader: DataLoader, starts: bool) -> Iterator[None]:
         yield
     finally:
         sys.modules["__main__"] = script
-
-
-@contextmanager
-def _collection_paused() -> Iterator[None]:
-    """A new worker must not run the finalisers of its parent's garbage, such as older loaders."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
 
 
 def _follow_parent(parent: int) -> None:

@@ -127,7 +127,5 @@ class ClassificationPredictor(Predictor):
         return {name: [TABLE] for name in pictures}
 
     def write(self, job: Job) -> None:
-        results = job.each(lambda _, path: self(path))
-        rows = [(name, *self.cells(got)) for name, got in results]
-        if rows:
-            job.write(TABLE, as_csv(("file", *self.header()), rows))
+        if rows := job.each(self, lambda lane, name, path: (name, *self.cells(lane(path)))):
+            job.write(TABLE, as_csv(("file", *self.header()), rows.values()))

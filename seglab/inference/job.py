@@ -4,20 +4,25 @@ from __future__ import annotations
 
 import json
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO, Any, TypeVar
+from typing import IO, TYPE_CHECKING, Any, TypeVar
 
 from seglab.errors import DataError
 from seglab.files import Output
 from seglab.inference.destination import PredictOptions
+from seglab.inference.lanes import in_lanes, lanes_for
 from seglab.progress import with_progress
+
+if TYPE_CHECKING:
+    from seglab.inference.predictor import Predictor
 
 log = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
+Lane = TypeVar("Lane", bound="Predictor")
 
 
 @dataclass
@@ -34,14 +39,27 @@ class Job:
     """What each file is made from, as one word."""
     unreadable: list[str] = field(default_factory=list)
 
-    def each(self, work: Callable[[str, Path], Result]) -> Iterator[tuple[str, Result]]:
-        """Do the work for each name and picture. An unreadable one is noted, and passed over."""
-        for name, path in with_progress(self.pictures.items(), len(self.pictures), "Predicting"):
+    def each(self, predictor: Lane, work: Callable[[Lane, str, Path], Result]) -> dict[str, Result]:
+        """The work's result for each picture, in order. An unreadable one is noted instead.
+
+        Several pictures may be worked on at once, each with a twin of the predictor.
+        """
+        results: dict[str, Result] = {}
+
+        def attempt(lane: Lane, name: str) -> None:
             try:
-                yield name, work(name, path)
+                results[name] = work(lane, name, self.pictures[name])
             except DataError as error:
                 self.unreadable.append(name)
                 log.warning("%s", str(error).splitlines()[0])
+
+        count = min(lanes_for(predictor.members), len(self.pictures))
+        lanes = [predictor.twin() for _ in range(count)] if count > 1 else [predictor]
+        for _ in with_progress(
+            in_lanes(lanes, self.pictures, attempt), len(self.pictures), "Predicting"
+        ):
+            pass
+        return {name: results[name] for name in self.pictures if name in results}
 
     def writing(self, file: str) -> AbstractContextManager[IO[bytes]]:
         """A file to fill, which takes its name only once it is complete."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 import logging
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -36,7 +36,7 @@ from seglab.sources.storage import Folder
 from seglab.spreadsheet import as_csv
 
 if TYPE_CHECKING:
-    from seglab.inference.segmentation import Segmentation
+    from seglab.inference.segmentation import Segmentation, SegmentationPredictor
 
 log = logging.getLogger(__name__)
 
@@ -79,26 +79,25 @@ def _has_place(path: Path) -> bool:
 
 
 class MaskWriter:
-    """Does a job with `segment`, which is that of a `SegmentationPredictor`."""
+    """Does a job with a predictor."""
 
-    def __init__(self, job: Job, labels: LabelScheme, segment: Callable[..., Segmentation]) -> None:
-        self._job, self._labels, self._segment = job, labels, segment
+    def __init__(self, job: Job, predictor: SegmentationPredictor) -> None:
+        self._job, self._predictor, self._labels = job, predictor, predictor.labels
         self._warned: set[str] = set()
 
     def write(self) -> None:
         """Write each picture's files, and then the areas of all masks in the folder."""
-        for _ in self._job.each(self._write_picture):
-            pass
+        self._job.each(self._predictor, self._write_picture)
         notes = filter(None, map(self._job.note, Folder(self._job.output.folder).pictures(MASKS)))
         if ordered := sorted(notes, key=lambda note: note["file"]):
             rows = (row for note in ordered for row in self._area_rows(note))
             self._job.write(AREAS, as_csv(AREAS_HEADER, rows))
 
-    def _write_picture(self, name: str, path: Path) -> None:
+    def _write_picture(self, predictor: SegmentationPredictor, name: str, path: Path) -> None:
         job = self._job
         files = {file.partition("/")[0]: file for file in job.files[name]}
         stream = job.writing(files[PROBABILITIES]) if PROBABILITIES in files else None
-        result = self._segment(path, probabilities=stream)
+        result = predictor.segment(path, probabilities=stream)
         if not has_rasterio() and sidecars(path):
             self._warn(path, f"the place that a file beside it gives is read only with {GEO_EXTRA}")
         job.write(

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 import torch
@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from seglab.errors import DataError
 from seglab.inference.destination import PredictOptions
 from seglab.inference.job import Job
+from seglab.inference.lanes import twin
 from seglab.inference.resampling import Normalise
 from seglab.inference.segmenter import Watcher
 from seglab.inference.tta import TTA
@@ -32,6 +33,7 @@ from seglab.transforms.affine import ChannelAffine
 from seglab.transforms.pipeline import Pipeline
 
 Picture = str | os.PathLike[str] | Image.Image | Array
+Kind = TypeVar("Kind", bound="Predictor")
 PILLOW_MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 
 
@@ -69,6 +71,10 @@ class Predictor(ABC):
     @property
     def members(self) -> list[Predictor]:
         return [self, *self.others]
+
+    def twin(self: Kind) -> Kind:
+        """One that another thread may use meanwhile. The weights are shared."""
+        return replace(self, model=twin(self.model), others=[each.twin() for each in self.others])
 
     def read(self, picture: Picture, extras: Mapping[str, Array] | None = None) -> Sample:
         """The picture as training would have read it."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import zlib
 from collections.abc import Sequence
 from typing import IO
 from xml.sax.saxutils import escape
@@ -30,7 +31,7 @@ def as_png(mask: Array, colours: Sequence[Colour] = ()) -> bytes:
         # A full palette, or Pillow would pack the numbers into fewer than 8 bits.
         picture.putpalette(bytes(np.ravel(colours).tolist()).ljust(3 * 256, b"\0"))
     notes.add_text(predicted.KEYWORD, predicted.mark_of(mask))
-    picture.save(file, "PNG", pnginfo=notes)
+    picture.save(file, "PNG", pnginfo=notes, compress_type=zlib.Z_RLE)  # It suits flat regions.
     return file.getvalue()
 
 

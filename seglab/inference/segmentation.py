@@ -137,7 +137,7 @@ class SegmentationPredictor(Predictor):
         return files_for(pictures, options, self.labels)
 
     def write(self, job: Job) -> None:
-        MaskWriter(job, self.labels, self.segment).write()
+        MaskWriter(job, self).write()
 
     def _views(self, sample: Sample, members: Sequence[Predictor]) -> tuple[list[LogitMap], Box]:
         """Every member's logits, and the part of the picture that they are of."""

@@ -6,7 +6,6 @@ from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
-from scipy import ndimage
 
 from seglab.errors import DataError
 from seglab.inspection.value_counts import codes
@@ -60,6 +59,8 @@ def _probes(sources: Iterable[Source]) -> Iterator[Array]:
 
 
 def _patches(mask: Array) -> list[Patch]:
+    from scipy import ndimage  # Slow to import, and sound data never comes here.
+
     values = np.unique(mask[mask > 0])
     if len(values) > mask.size // 8:  # A photograph.
         return []

@@ -18,7 +18,9 @@ class PointwiseLinear(nn.Linear):
         if torch.is_grad_enabled() or not (is_plain and torch.backends.mkldnn.is_available()):
             return super().forward(tokens)
         row = tokens[:, None].permute(0, 3, 1, 2)
-        return F.conv2d(row, self.weight[..., None, None], self.bias).permute(0, 2, 3, 1)[:, 0]
+        # The dilation changes nothing, but without it a lone thread would not use oneDNN.
+        result = F.conv2d(row, self.weight[..., None, None], self.bias, dilation=2)
+        return result.permute(0, 2, 3, 1)[:, 0]
 
 
 def use_pointwise(network: nn.Module) -> None:

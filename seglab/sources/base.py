@@ -166,6 +166,11 @@ class Source(ABC):
         """Where the pictures lie, the masks, and each kind of map. Archives are in none."""
         return []
 
+    def all_files(self) -> Iterator[str | Path]:
+        """The files of all samples. For a sample that has none, a name that no file has."""
+        for index in range(len(self)):
+            yield from self.files(index) or [""]
+
     def label(self, index: int) -> Label | None:
         """The class of a classification sample, without reading its file."""
         return None

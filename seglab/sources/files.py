@@ -9,6 +9,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from seglab.sample import Array, Label
 from seglab.sources.base import Reading, Source, Stored
 from seglab.sources.channel_files import ChannelFolder
@@ -21,10 +23,9 @@ class Names:
     """File names in two flat buffers, so that forked workers never copy them."""
 
     def __init__(self, names: Iterable[str] = ()) -> None:
-        self.text = bytearray()
-        self._bounds = array("q", [0])
-        for name in names:
-            self.append(name)
+        self.text = bytearray("\0".join([*names, ""]).encode("utf-8", "surrogateescape"))
+        ends = np.flatnonzero(np.frombuffer(bytes(self.text), np.uint8) == 0) + 1
+        self._bounds = array("q", [0, *ends.tolist()])
 
     def append(self, name: str) -> None:
         """Add a name at the end."""
@@ -43,6 +44,11 @@ class Names:
         for first in range(0, len(self), DECODED_AT_ONCE):
             last = min(first + DECODED_AT_ONCE, len(self))
             yield from self._between(self._bounds[first], self._bounds[last]).split("\0")
+
+    @property
+    def are_relative(self) -> bool:
+        """Whether no name starts at the top of a disk, on any system."""
+        return not (self.text.startswith(b"/") or b"\0/" in self.text or b":/" in self.text)
 
     def _between(self, start: int, stop: int) -> str:
         return self.text[start : stop - 1].decode("utf-8", "surrogateescape")
@@ -99,6 +105,14 @@ class FileSource(Source):
         if isinstance(pictures := self.columns[0].store, ChannelFolder):
             return (*files, *pictures.paths(self.name(index))[1:])
         return files
+
+    def all_files(self) -> Iterator[str | Path]:
+        plain = all(type(store) is Folder and names.are_relative for store, names in self.columns)
+        if not plain or type(self).files is not FileSource.files:
+            return super().all_files()
+        # As text, since a Path takes longer to make than its file takes to look at.
+        columns = ((store.describe(""), names) for store, names in self.columns)
+        return (root + name for root, names in columns for name in names)
 
     def label(self, index: int) -> Label | None:
         if self.classes is None:

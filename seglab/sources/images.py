@@ -94,7 +94,7 @@ class Blob(NamedTuple):
 
     def large_size(self) -> Size | None:
         """The same, if it must be."""
-        size = self.raster_size()
+        size = self.raster_size() if self.data.startswith(tiffs.MAGIC) else None
         return size if size and size[0] * size[1] > LARGE_PIXELS else None
 
     def stored_size(self) -> Size | None:

@@ -75,9 +75,10 @@ def grey_ramp(levels: int) -> Array:
 
 def type_of(values: Array) -> str:
     """The values' `PixelType`."""
-    if values.dtype.kind == "f":
-        return "float32"
-    return values.dtype.name.replace("64", "32")
+    kind = values.dtype
+    if kind == np.uint8:  # NumPy is slow to name a type.
+        return "uint8"
+    return "float32" if kind.kind == "f" else kind.name.replace("64", "32")
 
 
 def same_units(first: str, second: str) -> bool:

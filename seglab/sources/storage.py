@@ -62,15 +62,18 @@ class Folder:
         """The pictures at any depth in a folder, or matched by a glob, sorted."""
         return self.files(place, is_picture)
 
-    def files(self, place: str, wanted: Callable[[str], bool]) -> list[str]:
-        """The files at any depth in a folder, or matched by a glob, whose names are wanted."""
+    def files(
+        self, place: str, wanted: Callable[[str], bool], but: Iterable[str] = ()
+    ) -> list[str]:
+        """The wanted files at any depth in a folder or a glob, `but` for those in some folders."""
         names: list[str] = []
+        passed_over = frozenset(but)
         for match in self.matches(place):
             if self.path(match).is_dir():
-                names.extend(self._walk(match, frozenset(), wanted))
+                names.extend(self._walk(match, frozenset(), wanted, passed_over))
             elif wanted(match):
                 names.append(match)
-        return sorted(set(names), key=_by_parts)
+        return sorted(dict.fromkeys(names), key=_by_parts)
 
     def holds_pictures(self, folder: str) -> bool:
         """Whether there is a picture at any depth in a folder."""
@@ -142,19 +145,23 @@ class Folder:
         return f"{Path(folder, self.runs.relative_to(real)).as_posix()}/"
 
     def _walk(
-        self, folder: str, above: frozenset[Path], wanted: Callable[[str], bool]
+        self,
+        folder: str,
+        above: frozenset[Path],
+        wanted: Callable[[str], bool],
+        but: frozenset[str] = frozenset(),
     ) -> Iterator[str]:
         real = self.path(folder).resolve()
         if real in above:  # A link that leads back up.
             return
-        if above and real == self.runs:
+        if folder in but or (above and real == self.runs):
             return
         prefix = "" if folder == "." else f"{folder}/"
         for entry in self._entries(folder):
             if _is_clutter(entry.name):
                 continue
             if entry.is_dir():
-                yield from self._walk(prefix + entry.name, above | {real}, wanted)
+                yield from self._walk(prefix + entry.name, above | {real}, wanted, but)
             elif wanted(entry.name):
                 yield prefix + entry.name
 

@@ -7,6 +7,7 @@ import inspect
 import json
 import logging
 import math
+import os
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cache, cached_property
@@ -22,7 +23,7 @@ from seglab.parallel import MOST_THREADS, available_cores
 from seglab.sample import Array, Label, classes_of
 from seglab.sources.base import Source
 from seglab.sources.files import FileSource
-from seglab.sources.stamps import digest_of, is_settled, stamp_of
+from seglab.sources.stamps import digest_of, is_settled, stamp_of, stamp_of_all
 from seglab.splits.memory import Memory
 
 log = logging.getLogger(__name__)
@@ -40,22 +41,19 @@ class Contents:
 
     def __init__(self, source: Source, memory: Memory) -> None:
         self.source, self.memory = source, memory
+        self._here = str(Path.cwd())
         self.compared = len(source) <= MOST_COMPARED
 
     @cached_property
     def names(self) -> Array:
         """A hash of each sample's name."""
         names = (self.source.name(i).encode(errors="surrogateescape") for i in self._indices)
-        return np.frombuffer(b"".join(_hash([name]) for name in names), "<u8")
+        return np.frombuffer(b"".join([hashlib.sha256(name).digest()[:8] for name in names]), "<u8")
 
     @cached_property
     def hashes(self) -> Array:
         """A hash of each picture's `file`, and of its `labels` and maps. 0 if one is missing."""
-        rows = np.zeros(len(self.source), HASHES)
-        keys = [self._stamp(index) for index in self._indices]
-        for index, value in self.memory.values(keys, self._hash_files, "Reading files"):
-            if value:
-                rows[index] = np.frombuffer(value, HASHES)[0]
+        rows = self._hashes_of_files()
         if len(rows) and self.source.label(0) is not None:
             rows["labels"] = [_as_number(self.source.label(index)) for index in self._indices]
         return rows
@@ -107,6 +105,22 @@ class Contents:
     def _indices(self) -> range:
         return range(len(self.source))
 
+    def _hashes_of_files(self) -> Array:
+        """One remembered answer while no file has changed, and else one for each sample."""
+        source = self.source
+        stamp = stamp_of_all(source.all_files()) if len(source) else None
+        key = b"all" + digest_of((self._stamp(0), source.digest())) if stamp else b""
+        if stamp and (known := self.memory.recall([key]).get(key, b"")).startswith(stamp):
+            return np.frombuffer(known, HASHES, offset=len(stamp)).copy()
+        rows = np.zeros(len(source), HASHES)
+        keys = [self._stamp(index) for index in self._indices]
+        for index, value in self.memory.values(keys, self._hash_files, "Reading files"):
+            if value:
+                rows[index] = np.frombuffer(value, HASHES)[0]
+        if stamp and rows["file"].all():
+            self.memory.keep({key: stamp + rows.tobytes()})
+        return rows
+
     def _stamp(self, index: int) -> bytes | None:
         files = self.source.files(index)
         try:
@@ -115,7 +129,7 @@ class Contents:
             return None
         if not states or not all(map(is_settled, states)):
             return None
-        place = [str(file.absolute()) for file in files]
+        place = [os.path.join(self._here, file) for file in files]  # noqa: PTH118 (Path is slow)
         return digest_of((place, stamp_of(states), self.source.name(index), self._format))
 
     @cached_property

@@ -181,6 +181,8 @@ class Splits:
     @cached_property
     def record(self) -> DataRecord:
         """What a run on these splits trains on and holds out."""
+        if self._pinned is not None and self._is_as_pinned(self._pinned):
+            return self._pinned
         train, val = self.rows(self.open("train")), np.zeros(0, ROW)
         if "val" in self.names:
             val = self.rows(source := self.open("val"))
@@ -196,6 +198,17 @@ class Splits:
             contents = self.contents(self.stored(name)[0])
             digest.update(contents.names.tobytes() + contents.hashes.tobytes())
         return digest.hexdigest()[:16]
+
+    def _is_as_pinned(self, pinned: DataRecord) -> bool:
+        for split, rows in (("train", pinned.train), ("val", pinned.val)):
+            if split in self.names:
+                contents, at = self.contents(source := self.open(split)), source.positions
+                now = contents.names, contents.hashes["file"], contents.hashes["labels"]
+                then = (rows[key] for key in ("name", "file", "labels"))
+                same = all(np.array_equal(a[at], b) for a, b in zip(now, then, strict=True))
+                if not same or rows["faulty"].any():
+                    return False
+        return "val" in self.names or not len(pinned.val)
 
     @cached_property
     def _in_val(self) -> Array:

@@ -11,7 +11,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from hydra._internal.hydra import Hydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import IntervalSweep, Override
@@ -21,11 +20,15 @@ from seglab import slurm
 from seglab.config.build import plain
 from seglab.config.compose import compose_in, without_hydra
 from seglab.config.experiment import build_experiment
+from seglab.config.pixels import LEARNT, kept
 from seglab.errors import ConfigError, DataError
+from seglab.progress import with_progress
 from seglab.run_folder import RunFolder, make_folder
 from seglab.sources.base import DataSet
 from seglab.sources.territory import keep_out_of_data
+from seglab.sweeps.grid import telling_jobs
 from seglab.sweeps.jobs import JobRecord
+from seglab.training.experiment import Experiment
 from seglab.training.settings import INCIDENTAL, result_settings
 
 MOST_JOBS = 10_000
@@ -47,11 +50,13 @@ def check_sweep(hydra: Hydra, config_name: str, config: DictConfig) -> DataSet:
                 "with a sub-folder for each job."
             )
     overrides = _task_overrides(hydra, config)
-    for job in _sampled_jobs(overrides) if uses_optuna(config) else _grid_jobs(overrides):
+    jobs = _sampled_jobs(overrides) if uses_optuna(config) else _grid_jobs(overrides)
+    measured: dict[str, Any] = {}
+    for job in with_progress(jobs, len(jobs), "Checking the jobs"):
         try:
             job_config = compose_in(hydra, config_name, job)
             _check_launcher(config.hydra.launcher, job_config.hardware)
-            experiment = build_experiment(without_hydra(job_config))
+            experiment = _built(job_config, measured)
             if not _on_slurm(config.hydra.launcher):  # whose machines may have what this one lacks
                 experiment.hardware.check_present()
                 with suppress(DataError):  # An unset root is refused; a lost one fails its own job.
@@ -61,6 +66,16 @@ def check_sweep(hydra: Hydra, config_name: str, config: DictConfig) -> DataSet:
                 f"{error}\nNo job was started. This one was: {' '.join(job)}"
             ) from None
     return experiment.data.dataset
+
+
+def _built(config: DictConfig, measured: dict[str, Any]) -> Experiment:
+    """Jobs that read the same pictures in the same way have them `measured` once."""
+    topic = _digest([plain(config.dataset), config.hydra.runtime.choices.get("transforms")])
+    if topic in measured:
+        config.dataset.update(kept(config.dataset, measured[topic], LEARNT))
+    experiment = build_experiment(without_hydra(config))
+    measured[topic] = experiment.config["dataset"]
+    return experiment
 
 
 def uses_optuna(config: DictConfig) -> bool:
@@ -159,7 +174,9 @@ def _grid_jobs(overrides: Sequence[Override]) -> list[list[str]]:
             f"A sweep has at most {MOST_JOBS:,} jobs. Give fewer values, or sample them with "
             "hydra/sweeper=optuna."
         )
-    return BasicSweeper.split_arguments(list(overrides), None)[0]
+    keys = [override.get_key_element() for override in overrides]
+    rows = telling_jobs([_values(override) for override in overrides])
+    return [[f"{key}={value}" for key, value in zip(keys, row, strict=True)] for row in rows]
 
 
 def _sampled_jobs(overrides: Sequence[Override]) -> list[list[str]]:

@@ -45,6 +45,8 @@ def run_sweep(
         settings += planning.optuna_settings(config)
         # It would warn of each failed job's missing score, after seglab has given the cause.
         logging.getLogger("hydra_plugins.hydra_optuna_sweeper").setLevel(logging.ERROR)
+    elif config.hydra.sweeper._target_.endswith(".BasicSweeper"):
+        settings.append("hydra.sweeper._target_=hydra_plugins.seglab_sweeper.CheckedGrid")
     log.info("Sweeping in %s. To continue after a stop: %s", folder, task.command)
     try:
         hydra.multirun(config_name, task, [*overrides, *settings], with_log_configuration=False)

@@ -106,7 +106,9 @@ class Task(pl.LightningModule):
 
     def on_after_batch_transfer(self, batch: Batch, dataloader_idx: int) -> Batch:
         images = batch["image"].float()  # They may have travelled in 16 bits.
-        return {**batch, "image": images.to(memory_format=memory_format(self.device))}
+        if isinstance(images, Tensor):  # A large picture is still in its file.
+            images = images.to(memory_format=memory_format(self.device))
+        return {**batch, "image": images}
 
     def configure_optimizers(self) -> Any:
         options = self.parts.optimizer

@@ -71,9 +71,10 @@ class Ranks:
 
     def mean(self, *numbers: float) -> list[float]:
         """Each number's mean over the ranks."""
+        if self.group is None:
+            return list(map(float, numbers))
         totals = torch.tensor(numbers, dtype=torch.float64)
-        if self.group is not None:
-            dist.all_reduce(totals, group=self.group)
+        dist.all_reduce(totals, group=self.group)
         return (totals / self.place.count).tolist()
 
     def copy_leader(self, tensors: Iterable[Tensor]) -> None:

@@ -74,10 +74,9 @@ def test_a_foreign_trainer_has_nothing_to_warn_about(shop, tmp_path):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         fit(data, tmp_path, 1)
-    shown = [
-        w for w in caught if issubclass(w.category, UserWarning) and "GPU" not in str(w.message)
-    ]
-    assert [str(warning.message) for warning in shown] == []
+    shown = [str(each.message) for each in caught if issubclass(each.category, UserWarning)]
+    # Lightning also remarks on what this machine has.
+    assert [message for message in shown if "GPU" not in message and "srun" not in message] == []
 
 
 @pytest.mark.parametrize("val", [5, 1])

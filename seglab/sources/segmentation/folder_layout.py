@@ -10,7 +10,7 @@ from pathlib import Path
 
 from seglab.errors import DataError
 from seglab.sources.split_names import rival_folders, splits_of_folders
-from seglab.sources.storage import PLACEHOLDER, SPLIT_FOLDERS, Folder
+from seglab.sources.storage import PLACEHOLDER, SPLIT_FOLDERS, Folder, is_picture
 
 WAY_OUT = (
     "spell out the rest of the name in dataset.images and dataset.masks, such as "
@@ -70,8 +70,9 @@ class FolderLayout:
         return {} if self.store.matches(self.template) else self._places_named_with_kind()
 
     def _outside(self, places: list[str]) -> list[str]:
-        placed = {name for place in places for name in self.store.pictures(place)}
-        return [name for name in self.store.pictures(self.template) if name not in placed]
+        names = self.store.files(self.template, is_picture, but=places)
+        placed = {name for place in places for name in self.store.pictures(place)} if names else ()
+        return [name for name in names if name not in placed]
 
     def _variants(self) -> list[str]:
         """The template with the split's folder below its fixed part, above it, or for a `*`."""

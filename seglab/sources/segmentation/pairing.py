@@ -44,12 +44,22 @@ class Side:
     def stems(self) -> list[str]:
         """Each name below `base`, without its file type."""
         start = 0 if self.base == "." else len(self.base) + 1
-        stems = []
-        for name in self.names:
-            *folders, stem = without_suffix(name[start:]).split("/")
-            kept = [] if self.flat else [part for part in folders if part not in self.passed_over]
-            stems.append(unicodedata.normalize("NFC", "/".join([*kept, stem])))
-        return stems
+        stems = [without_suffix(name[start:]) for name in self.names]
+        if self.flat or self.passed_over:
+            stems = list(map(self._shortened, stems))
+        return [stem if stem.isascii() else unicodedata.normalize("NFC", stem) for stem in stems]
+
+    def _shortened(self, path: str) -> str:
+        *folders, stem = path.split("/")
+        kept = [] if self.flat else [part for part in folders if part not in self.passed_over]
+        return "/".join([*kept, stem])
+
+    @cached_property
+    def keys(self) -> list[str]:
+        """Each name's key."""
+        return (
+            [stem.removesuffix(self.suffix) for stem in self.stems] if self.suffix else self.stems
+        )
 
     @property
     def is_nested(self) -> bool:
@@ -60,8 +70,8 @@ class Side:
     def by_key(self) -> dict[str, list[str]]:
         """The files under each key. More than one is a fault."""
         groups = defaultdict(list)
-        for stem, name in zip(self.stems, self.names, strict=True):
-            groups[stem.removesuffix(self.suffix or "")].append(name)
+        for key, name in zip(self.keys, self.names, strict=True):
+            groups[key].append(name)
         return dict(groups)
 
     def fault(self, kind: str, name: str, detail: str, fix: str) -> Fault:
@@ -80,6 +90,9 @@ def pair(
     sides: Sequence[Side], fix: str, keys: Iterable[str] | None = None
 ) -> tuple[list[Column], list[Fault]]:
     """One column a side, of the keys that every side has once. `keys` limits the search."""
+    first = sides[0].keys
+    if keys is None and all(side.keys == first for side in sides) and len({*first}) == len(first):
+        return [Column(side.store, Names(side.names)) for side in sides], []
     columns = [Column(side.store, Names()) for side in sides]
     faults: list[Fault] = []
     if keys is None:
@@ -110,9 +123,9 @@ def _best_match(images: Side, partner: Side) -> tuple[Side, Side]:
     """The plainest reading under which the most names agree."""
 
     def agreement(sides: tuple[Side, Side]) -> int:
-        return len(sides[0].by_key.keys() & sides[1].by_key.keys())
+        return len({*sides[0].keys}.intersection(sides[1].keys))
 
-    if agreement((images, partner)):
+    if images.keys == partner.keys or agreement((images, partner)):
         return images, partner
     # Folders on both sides must agree: a/1.jpg is never given b/1.png.
     flat = images.is_nested != partner.is_nested

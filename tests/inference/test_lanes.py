@@ -1,0 +1,62 @@
+"""Pictures that are predicted side by side come out as they do one by one."""
+
+import csv
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+import seglab
+from seglab.inference import lanes
+
+
+@pytest.fixture
+def two_threads():
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(before)
+
+
+@pytest.mark.usefixtures("two_threads")
+def test_small_and_large_pictures_get_their_own_masks(
+    make_checkpoint, album, seglab_cli, tmp_path, monkeypatch
+):
+    checkpoint = make_checkpoint("model=pyramid")
+    alone = seglab.load(checkpoint)
+    if lanes.lanes_for([alone]) == 1:
+        pytest.skip("This machine has room for one lane.")
+    monkeypatch.setattr(lanes, "MOST_PIXELS", 64 * 64)
+    files = [album.save(f"{n}.png", album.picture((40 + 5 * n, 64))) for n in range(8)]
+    (album.root / "bad.png").write_bytes(files[0].read_bytes()[:200])
+    outcome = seglab_cli("predict", f"checkpoint={checkpoint}", f"input={album.root}", "output=o")
+    assert "1 of 9 files could not be read" in outcome.output
+    assert torch.get_num_threads() == 2
+    for file in files:
+        written = np.asarray(Image.open(tmp_path / "o" / "masks" / file.name))
+        assert np.mean(written == alone(file).mask) > 0.999
+    rows = csv.reader((tmp_path / "o" / "areas.csv").read_text("utf-8-sig").splitlines()[1:])
+    assert {row[0] for row in rows} == {file.name for file in files}
+
+
+@pytest.mark.usefixtures("two_threads")
+def test_a_users_own_module_runs_in_one_thread(segmenter_checkpoint):
+    class Own(torch.nn.Identity):
+        pass
+
+    predictor = seglab.load(segmenter_checkpoint)
+    predictor.model.extra = Own()
+    assert lanes.lanes_for([predictor]) == 1
+
+
+def test_predict_imports_no_lightning(segmenter_checkpoint, album, tmp_path):
+    words = ["predict", f"checkpoint={segmenter_checkpoint}", f"input={album.save('a.png')}"]
+    script = (
+        f"import sys; from seglab.cli.main import main; main({words}); "
+        "assert 'pytorch_lightning' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
+    assert list(tmp_path.glob("outputs/*/masks/a.png"))
