@@ -73,7 +73,7 @@ class Memory:
             self._file.parent.parent.mkdir(parents=True, exist_ok=True)
             self._file.parent.mkdir(mode=0o700, exist_ok=True)  # It holds thumbnails.
             with (
-                closing(sqlite3.connect(self._file, SECONDS_TO_WAIT_FOR_LOCK)) as database,
+                closing(sqlite3.connect(self._file, timeout=SECONDS_TO_WAIT_FOR_LOCK)) as database,
                 database,
             ):
                 database.execute("CREATE TABLE IF NOT EXISTS memory (key BLOB PRIMARY KEY, value)")

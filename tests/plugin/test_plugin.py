@@ -9,6 +9,10 @@ import pytest
 REPOSITORY = Path(__file__).resolve().parents[2]
 EXAMPLES = REPOSITORY / "examples"
 
+needs_hydra_main = pytest.mark.skipif(
+    sys.version_info >= (3, 14), reason="Hydra 1.3's own @hydra.main fails on this Python."
+)
+
 UNRELATED_APP = """
 import sys
 import hydra
@@ -28,6 +32,7 @@ def python(*arguments, cwd):
     return finished.stdout
 
 
+@needs_hydra_main
 @pytest.mark.parametrize("devices", [1, 2])
 def test_a_host_app_sees_each_image_once_an_epoch_with_new_draws(tmp_path, monkeypatch, devices):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
@@ -46,6 +51,7 @@ def test_a_host_app_sees_each_image_once_an_epoch_with_new_draws(tmp_path, monke
     assert epochs[0][2] != epochs[1][2]
 
 
+@needs_hydra_main
 def test_an_unrelated_app_sees_none_of_the_groups_and_imports_nothing_heavy(tmp_path):
     (tmp_path / "conf" / "dataset").mkdir(parents=True)
     (tmp_path / "conf" / "config.yaml").write_text("defaults:\n  - dataset: demo\n")

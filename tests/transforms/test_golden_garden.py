@@ -22,6 +22,9 @@ class Scripted(Random):
         super().__init__()
         self.draws = list(draws)
 
+    def __new__(cls, draws):  # Python 3.10 would take the draws for a seed.
+        return super().__new__(cls)
+
     def random(self):
         return self.draws.pop(0)
 

@@ -209,7 +209,7 @@ def _unpack(file: Path, copy: Path) -> None:
             start = packed.read(HEADER.size)
             unpacked.write(start)
             if _is_header(start):  # Anything else is refused by its header, however large it is.
-                shutil.copyfileobj(packed, unpacked)
+                shutil.copyfileobj(packed, unpacked, 2**16)
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         place = f"{file}, near record {len(index_records(copy)[0])}"
         raise DataError.of(Fault("damaged shard", place, f"bad GZIP: {error}", SHARD_FIX)) from None
