@@ -1,5 +1,7 @@
 """Segmentation and classification experiments on Hydra and PyTorch Lightning."""
 
+import os
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +13,9 @@ if TYPE_CHECKING:
     from seglab.config.compose import compose
     from seglab.config.recipes import create_transform
     from seglab.sweeps.report import report
+
+if sys.platform == "darwin":  # What Apple's GPUs cannot do, torch then does on the CPU.
+    os.environ.setdefault("PYTORCH_ENABLE_MPS_FALLBACK", "1")
 
 __all__ = [
     "check",

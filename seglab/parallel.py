@@ -5,8 +5,11 @@ from __future__ import annotations
 import math
 import os
 import signal
+import threading
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeVar
 
@@ -24,6 +27,8 @@ CONTAINER_MEMORY_LIMIT = Path("/sys/fs/cgroup/memory.max")
 WARNING_SIGNALS = {number for number in signal.Signals if number.name.startswith("SIGUSR")}
 """What a scheduler sends some time before a job's end. Windows has none."""
 STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM, *WARNING_SIGNALS}
+
+_FILTERS = threading.RLock()
 
 
 def available_cores() -> int:
@@ -44,6 +49,14 @@ def available_memory() -> int:
         return min(memory, int(CONTAINER_MEMORY_LIMIT.read_text()))
     except (OSError, ValueError):  # No container, or a limit of "max".
         return memory
+
+
+@contextmanager
+def without_warnings(kind: type[Warning] = Warning) -> Iterator[None]:
+    """One thread at a time: two that overlapped would leave the filter on for good."""
+    with _FILTERS, warnings.catch_warnings():
+        warnings.simplefilter("ignore", kind)
+        yield
 
 
 def in_parallel(

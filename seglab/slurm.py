@@ -48,7 +48,7 @@ def memory_here() -> int | None:
 def gives_each_a_gpu(tasks_here: int) -> bool:
     """Whether each task has a GPU to itself, though it may not see those of the others."""
     bound = any(os.environ.get(name) for name in GPU_BINDINGS)
-    return bound or number("GPUS_ON_NODE", tasks_here) >= tasks_here
+    return bound or number("GPUS_ON_NODE") >= tasks_here
 
 
 def folder_name(output_dir: Path, request: Any) -> str | None:
@@ -59,4 +59,5 @@ def folder_name(output_dir: Path, request: Any) -> str | None:
     names = [f"slurm-{job}-{digest}"]
     while (output_dir / names[-1]).exists():
         names.append(f"{names[0]}-{len(names) + 1}")
-    return names[-2] if number("RESTART_COUNT") and names[1:] else names[-1]
+    restarted = number("RESTART_COUNT") or int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))
+    return names[-2] if restarted and names[1:] else names[-1]

@@ -1,8 +1,5 @@
 """The `seglab` program: picks the command and hands it the arguments."""
 
-import atexit
-import gc
-import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -16,9 +13,6 @@ from seglab.terminal import plain_errors, say, show_messages
 def main(arguments: Sequence[str] | None = None, program: Sequence[str] | None = None) -> None:
     """Run `seglab ARGUMENTS`. `program` is how the user called the command, if not that way."""
     command, *rest = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
-    # Read as torch is imported: what Apple's GPUs cannot do is then done on the CPU.
-    os.environ.setdefault("PYTORCH_ENABLE_MPS_FALLBACK", "1")
-    atexit.register(gc.freeze)  # Else Python ends by searching all of torch for garbage.
     with show_messages(), plain_errors():
         if command in ("-h", "--help"):
             say(_usage())

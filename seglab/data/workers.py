@@ -17,7 +17,7 @@ from typing import Any
 import cv2
 import torch
 from torch.utils.data import DataLoader, Dataset
-from torch.utils.data._utils.signal_handling import _remove_worker_pids
+from torch.utils.data._utils.signal_handling import _remove_worker_pids, _set_worker_pids
 
 from seglab.allocator import collection_paused, keep_freed_memory
 from seglab.data.batch_maker import BatchMaker, Made
@@ -30,6 +30,10 @@ log = logging.getLogger(__name__)
 
 FORKS = sys.platform == "linux"
 SECONDS_BETWEEN_PARENT_CHECKS = 0.2
+WORKER_DIED = (
+    "A loader worker has died, most often for lack of memory. Lower hardware.num_workers or "
+    "batch_size; with hardware.num_workers=0, any other cause will show."
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,12 +79,19 @@ class WorkerPool:
         self._orders.current = orders
         starts = self._loader.num_workers > 0 and self._loader._iterator is None
         # A new worker must not run the finalisers of its parent's garbage, such as older loaders.
-        with _stop_signals_blocked(), collection_paused(), _script_hidden(self._loader, starts):
+        with (
+            _stop_signals_blocked(),
+            collection_paused(),
+            _script_hidden(self._loader, starts),
+            _death_explained(),
+        ):
             batches: Any = iter(self._loader)
+        if not self._loader.num_workers:
+            return batches
         if starts:  # torch would report a worker's death from a signal handler, in mid-step.
             _remove_worker_pids(id(batches))
             batches._worker_pids_set = False
-        return _until_a_worker_dies(batches)
+        return _watched(batches)
 
     def close(self) -> None:
         """Stop the processes now."""
@@ -89,16 +100,30 @@ class WorkerPool:
             running._shutdown_workers()  # type: ignore[attr-defined]
 
 
-def _until_a_worker_dies(batches: Any) -> Iterator[Made | SeglabError]:
+def _watched(batches: Any) -> Iterator[Made | SeglabError]:
+    """torch's handler is on only while waiting: a worker may die with half a message sent."""
+    while True:
+        with _death_explained():
+            try:
+                _set_worker_pids(id(batches), tuple(each.pid for each in batches._workers))
+                if not all(each.is_alive() for each in batches._workers):
+                    raise DataError(WORKER_DIED)
+                made = next(batches, None)
+            finally:
+                _remove_worker_pids(id(batches))
+        if made is None:
+            return
+        yield made
+
+
+@contextmanager
+def _death_explained() -> Iterator[None]:
     try:
-        yield from batches
+        yield
     except RuntimeError as error:
-        if "exited unexpectedly" not in str(error):
+        if not str(error).startswith("DataLoader worker (pid"):
             raise
-        raise DataError(
-            "A loader worker has died, most often for lack of memory. Lower hardware.num_workers "
-            "or batch_size; with hardware.num_workers=0, any other cause will show."
-        ) from error
+        raise DataError(WORKER_DIED) from error
 
 
 class _QuietDataLoader(DataLoader):

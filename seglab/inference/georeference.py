@@ -5,7 +5,6 @@ from __future__ import annotations
 import io
 import os
 import re
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -16,6 +15,7 @@ from typing import IO, Any
 import numpy as np
 
 from seglab.errors import DataError
+from seglab.parallel import without_warnings
 
 SCALE, TIEPOINTS, MATRIX, RPC = 33550, 33922, 34264, 50844
 KEYS, KEY_NUMBERS, KEY_TEXTS = 34735, 34736, 34737
@@ -51,6 +51,8 @@ class Georeference:
     @classmethod
     def of(cls, path: Path) -> Georeference | None:
         """The place of a picture, from its own tags or the files beside it, if it has one."""
+        if not path.is_file():  # A named pipe would never open.
+            return None
         try:
             with path.open("rb") as file:
                 tags = _tags_in(file)
@@ -152,6 +154,5 @@ def _crs_beside(path: Path) -> Any:
 def _quietly() -> Iterator[None]:
     from rasterio.errors import NotGeoreferencedWarning
 
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", NotGeoreferencedWarning)
+    with without_warnings(NotGeoreferencedWarning):
         yield

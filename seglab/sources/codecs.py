@@ -4,7 +4,6 @@ import io
 import logging
 import re
 import struct
-import warnings
 import zlib
 from collections.abc import Iterator
 from contextlib import suppress
@@ -16,6 +15,7 @@ import numpy as np
 import simplejpeg
 from PIL import Image, JpegImagePlugin, PngImagePlugin
 
+from seglab.parallel import without_warnings
 from seglab.sample import Array, Size
 from seglab.sources import tiffs
 from seglab.sources.pixels import Pixels, check_size, grey_ramp
@@ -164,8 +164,7 @@ def _orientation(metadata: bytes | None) -> int:
         return 1
     exif = Image.Exif()
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
+        with without_warnings():
             exif.load(metadata)
             return int(exif.get(tiffs.ORIENTATION_TAG, 1))
     except (SyntaxError, ValueError, TypeError, struct.error):

@@ -20,7 +20,7 @@ def telling_jobs(columns: Sequence[Sequence[str]]) -> list[tuple[str, ...]]:
 
 
 def _telling_values(values: Sequence[str]) -> list[str]:
-    """Of fractions, or of many whole numbers, the ends: all between are as good as those."""
+    """Of fractions, or of many whole numbers: the ends, and a fraction, an odd and an even one."""
     try:
         numbers = {value: float(value) for value in values}
     except ValueError:
@@ -28,7 +28,10 @@ def _telling_values(values: Sequence[str]) -> list[str]:
     few = len(numbers) <= MOST_WHOLE_NUMBERS and all(n.is_integer() for n in numbers.values())
     if few or not all(map(math.isfinite, numbers.values())):
         return list(numbers)
-    return list(dict.fromkeys(end(numbers, key=numbers.__getitem__) for end in (min, max)))
+    ends = [end(numbers, key=numbers.__getitem__) for end in (min, max)]
+    kinds = {value: n % 2 if n.is_integer() else None for value, n in numbers.items()}
+    others = {kind: value for value, kind in kinds.items() if kind not in map(kinds.get, ends)}
+    return list(dict.fromkeys([*ends, *others.values()]))
 
 
 def _pairwise(columns: Sequence[Sequence[str]]) -> list[tuple[str, ...]]:

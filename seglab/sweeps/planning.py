@@ -21,7 +21,9 @@ from seglab.config.build import plain
 from seglab.config.compose import compose_in, without_hydra
 from seglab.config.experiment import build_experiment
 from seglab.config.pixels import LEARNT, kept
+from seglab.data.sampling import Shard
 from seglab.errors import ConfigError, DataError
+from seglab.invocation import typed_values
 from seglab.progress import with_progress
 from seglab.run_folder import RunFolder, make_folder
 from seglab.sources.base import DataSet
@@ -57,6 +59,8 @@ def check_sweep(hydra: Hydra, config_name: str, config: DictConfig) -> DataSet:
             job_config = compose_in(hydra, config_name, job)
             _check_launcher(config.hydra.launcher, job_config.hardware)
             experiment = _built(job_config, measured)
+            if "batch_size" in typed_values(job):  # A chosen one always suits the devices.
+                Shard(0, experiment.hardware.ranks).share(experiment.data.batch_size)
             if not _on_slurm(config.hydra.launcher):  # whose machines may have what this one lacks
                 experiment.hardware.check_present()
                 with suppress(DataError):  # An unset root is refused; a lost one fails its own job.

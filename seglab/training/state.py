@@ -57,6 +57,9 @@ def restore_trainer(trainer: pl.Trainer, last: Checkpoint) -> None:
     state, optimizer = last.resume, trainer.optimizers[0]
     fresh = [dict(group) for group in optimizer.param_groups]
     optimizer.load_state_dict(state["optimizer"])
+    if any(group.get("fused") is False for group in optimizer.param_groups):
+        # It continues unfused, as it began, and so the scaler must do the unscaling.
+        optimizer._step_supports_amp_scaling = False  # type: ignore[attr-defined]
     if "schedulers" not in state:  # Format 1 set the rate before each step, not after it.
         for group, own in zip(optimizer.param_groups, fresh, strict=True):
             group.update(lr=own["lr"], initial_lr=own["initial_lr"])

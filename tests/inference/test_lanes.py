@@ -1,6 +1,7 @@
 """Pictures that are predicted side by side come out as they do one by one."""
 
 import csv
+import os
 import subprocess
 import sys
 
@@ -32,8 +33,9 @@ def test_small_and_large_pictures_get_their_own_masks(
     monkeypatch.setattr(lanes, "MOST_PIXELS", 64 * 64)
     files = [album.save(f"{n}.png", album.picture((40 + 5 * n, 64))) for n in range(8)]
     (album.root / "bad.png").write_bytes(files[0].read_bytes()[:200])
+    os.mkfifo(album.root / "pipe.png")
     outcome = seglab_cli("predict", f"checkpoint={checkpoint}", f"input={album.root}", "output=o")
-    assert "1 of 9 files could not be read" in outcome.output
+    assert "2 of 10 files could not be read" in outcome.output
     assert torch.get_num_threads() == 2
     for file in files:
         written = np.asarray(Image.open(tmp_path / "o" / "masks" / file.name))

@@ -18,6 +18,11 @@ def test_of_many_numbers_the_ends_are_tried():
     assert telling_jobs(columns) == list(itertools.product(["0", "999"], ["-1", "1.5"], "ab"))
 
 
+def test_a_fraction_and_an_odd_number_are_tried_among_even_ones():
+    jobs = telling_jobs([["2", "2.5", "5", *map(str, range(6, 60, 2))]])
+    assert set(jobs) == {("2",), ("58",), ("2.5",), ("5",)}
+
+
 @pytest.mark.parametrize("seed", range(20))
 def test_any_two_values_meet_in_some_job(seed):
     rng = random.Random(seed)

@@ -55,6 +55,7 @@ def test_a_failed_job_spares_the_others_and_shows_in_the_status(seglab_cli, tiny
         (["dataset=demo,camvid"], "dataset.root is not set"),
         (["hardware=gpu", "hardware.devices=64", "seed=0,1"], "needs 64 GPU"),
         (["seed=range(250)", "dataset=demo,demo_classification", "loss=ssce,dice"], "needs masks"),
+        (["hardware=cpu", "hardware.devices=2", "batch_size=2,5"], "batch_size=5"),
         (["name=a,b"], "cannot be swept"),
         (["seed=0,1", "hardware.nodes=2"], "submitit_slurm"),
         (["seed=0,1", "hydra/launcher=submitit_slurm", "hardware.nodes=2"], "launcher.nodes=2"),

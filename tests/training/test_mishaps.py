@@ -29,6 +29,17 @@ def test_an_overflow_in_float16_skips_its_step(train, left):
         assert all(tensor.isfinite().all() for tensor in weights.values())
 
 
+def test_a_run_that_began_unfused_continues_in_float16(train, left, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setenv("TINY_ACCIDENT", "0:train:3:SIGTERM")
+        train(*FLOAT16, status=130)
+    saved = torch.load(file := left("a").folder / "checkpoints" / "last.ckpt", weights_only=True)
+    for group in saved["resume"]["optimizer"]["param_groups"]:
+        group["fused"] = False
+    torch.save(saved, file)
+    assert "Continuing from step 3" in train(*FLOAT16)
+
+
 def test_nothing_but_overflows_ends_the_run(train):
     always = str(list(range(30))).replace(" ", "")
     output = train(*FLOAT16, *callback("Overflow", batches=always), "steps=30", status=1)
@@ -49,14 +60,15 @@ def test_the_loss_is_read_only_when_it_is_logged(train):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Workers are found as forked children.")
-def test_a_killed_worker_stops_the_run_once_it_has_saved(train, left, monkeypatch):
+@pytest.mark.parametrize("step", [3, 6], ids=["training", "idle validation"])
+def test_a_killed_worker_stops_the_run_once_it_has_saved(train, left, monkeypatch, step):
     monkeypatch.setattr(_utils, "MP_STATUS_CHECK_INTERVAL", 0.2)
-    words = [*callback("KillWorker"), "hardware.num_workers=1", "steps=50", "name=a"]
+    words = [*callback("KillWorker", step=step), "hardware.num_workers=1", "steps=50", "name=a"]
     output = train(*words, status=1)
     assert "A loader worker has died" in output
     assert "The run is saved" in output
     assert "Traceback" not in output
-    assert 3 <= left("a").checkpoint().step < 10
+    assert step <= left("a").checkpoint().step < 10
 
 
 @pytest.mark.parametrize(

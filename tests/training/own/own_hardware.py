@@ -28,8 +28,11 @@ class Overflow(pl.Callback):
 
 
 class KillWorker(pl.Callback):
+    def __init__(self, step):
+        self.step = step
+
     def on_train_batch_start(self, trainer, task, batch, batch_idx):
-        if batch_idx == 2:
+        if batch_idx + 1 == self.step:
             newest = max(psutil.Process().children(), key=psutil.Process.create_time)
             os.kill(newest.pid, signal.SIGKILL)
 
