@@ -182,4 +182,4 @@ def _normalised(images: Tensor, affine: ChannelAffine | None) -> Tensor:
     scale, offset = (
         torch.tensor(values).view(-1, 1, 1) for values in (affine.scale, affine.offset)
     )
-    return images.float() * scale + offset
+    return images.to(torch.float32, copy=True).mul_(scale).add_(offset)

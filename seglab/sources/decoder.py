@@ -101,6 +101,8 @@ class Decoder:
 
     def levelled(self, pixels: Pixels, channels: int, name: str) -> Picture:
         """Decoded values as a picture."""
+        if self._is_as_wanted(pixels, channels):  # Most photographs, without what follows.
+            return Picture(pixels.values, None, pixels.orientation)
         pixels = pixels._replace(values=self._in_own_type(pixels.values, name))
         values, gaps = self.channels_of(pixels, channels, name)
         if self.pixel_range is not None:
@@ -115,6 +117,8 @@ class Decoder:
         if blob.further:
             return self._stacked(blob)
         pixels = self._decode(blob)
+        if pixels.palette is None and not pixels.inverted:
+            return pixels
         if pixels.palette is None:
             return pixels._replace(values=shown_values(pixels), inverted=False)
         # The file's mark of no data is an index, and not a colour.
@@ -213,6 +217,12 @@ class Decoder:
     @property
     def _mark(self) -> float | None:
         return None if self.nodata == "auto" else self.nodata
+
+    def _is_as_wanted(self, pixels: Pixels, channels: int) -> bool:
+        unmarked = pixels.nodata is None and pixels.gaps is None and self._mark is None
+        as_stored = self.pixel_range is None and self.pixel_type in (None, "uint8")
+        values = pixels.values
+        return unmarked and as_stored and values.dtype == np.uint8 and values.shape[2] == channels
 
     def _stacked(self, blob: Blob) -> Pixels:
         files = [each._replace(window=blob.window, further=()) for each in (blob, *blob.further)]

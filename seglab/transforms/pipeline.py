@@ -116,6 +116,8 @@ class Pipeline:
     def to_picture(self, image: Array, after: str | None = None) -> Array:
         """An image as 8-bit RGB, its normalisation undone. `after` names a stage of a trace."""
         channels = self.layout.channels
+        if image.dtype == np.uint8 and channels >= 3:
+            return image[..., :3].copy()
         levels = image[..., :channels].astype(np.float32)
         if image.dtype.kind == "f":
             levels = self._unnormalised(levels, after)

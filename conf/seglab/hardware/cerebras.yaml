@@ -1,4 +1,4 @@
-# Needs the `cerebras` extra: see docs/hardware.md.
+# Needs the `cerebras` extra: see docs/cerebras.md.
 _target_: seglab.parts.CerebrasHardware
 mode: null                # simulate, validate or cluster; null: cluster if mgmt_address is given
 half_dtype: bfloat16      # or float16, cbfloat16: what the systems compute in

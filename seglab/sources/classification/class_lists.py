@@ -47,11 +47,12 @@ def count_labels(table: ClassTable, split: str) -> Counter[int | str]:
     """How many of a split's rows have each class number or name."""
     faults: list[Fault] = []
     cells, rows, hashes = Counter[str](), 0, array("q")
-    for row in table.rows(split, faults):
+    for _, picture, labels, _ in table.rows(split, faults):
         rows += 1
-        for cell in row.cells:
+        for cell in labels:
             cells[cell] += 1
-            hashes.extend((hash(row.picture), hash((row.picture, cell))))
+            hashes.append(hash(picture))
+            hashes.append(hash((picture, cell)))
     if table.options.multi_label:
         cells = _parted(table, split, cells)
     elif not table.options.trusts_cells:
@@ -154,7 +155,8 @@ def _refuse_several(table: ClassTable, cells: Collection[str], faults: list[Faul
 
 def _refuse_row_for_each(table: ClassTable, hashes: Sequence[int]) -> None:
     """`hashes` has two for each row: of its picture, and of its picture with its label."""
-    pictures, pairs = (len(np.unique(each)) for each in np.reshape(hashes, (-1, 2)).T)
+    ordered = np.sort(np.reshape(hashes, (-1, 2)), axis=0)  # np.unique takes ten times as long.
+    pictures, pairs = (np.count_nonzero(ordered[1:] != ordered[:-1], axis=0) + 1).tolist()
     if pairs - pictures > max(1, MOST_SLIPS * pictures):
         raise Unsettled(
             f"{table.path} gives {pictures:,} pictures {pairs:,} labels, on a line each.\n"

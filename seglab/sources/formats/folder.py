@@ -281,7 +281,7 @@ class Pairs(MaskedData):
                 f"There are no {wanted} in {store.describe(place or kind.template)}. Set "
                 f"dataset.{kind.key} to a folder or a glob under dataset.root, which holds: "
                 f"{', '.join(store.subfolders('.')[:12]) or 'no folders'}. "
-                "docs/own-data.md has the other layouts."
+                "docs/datasets.md has the other layouts."
             )
         base = store.fixed_part(place)
         literal = frozenset(Path(place).relative_to(base).parts)
