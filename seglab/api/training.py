@@ -61,8 +61,10 @@ def _launch(config: DictConfig, invocation: Invocation) -> Result:
     if place is not None:
         return _train_rank(config, invocation, place)
     # Built here first, so that a fault is told once and the data is surveyed once.
-    plan = _Plan.of(build_experiment(config, hardware, invocation, choose=True))
+    experiment = build_experiment(config, hardware, invocation, choose=True)
     hardware.check_present()
+    experiment.data.dataset.folder()
+    plan = _Plan.of(experiment)
     settled = OmegaConf.create(plain(plan.applied_to(config)))
     return spawn_ranks(partial(_train_rank, settled, invocation, plan=plan), hardware.devices)
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import logging
 import re
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -14,6 +15,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from seglab.errors import ConfigError, suggest
+from seglab.terminal import quiet
 
 Built = TypeVar("Built")
 
@@ -68,7 +70,9 @@ def import_target(path: str, key: str) -> Callable[..., Any]:
     """The class or function at a dotted path."""
     try:
         # Lightning has two packages of the same classes, and seglab builds on this one.
-        target = get_object(re.sub(r"^lightning\.pytorch\.", "pytorch_lightning.", str(path)))
+        own = re.sub(r"^lightning\.pytorch\.", "pytorch_lightning.", str(path))
+        with quiet("hydra.utils", level=logging.CRITICAL):  # It would log what it raises.
+            target = get_object(own)
     except (ImportError, ValueError) as error:
         raise ConfigError(
             f"{key}.{TARGET}: cannot import '{path}' ({error.__cause__ or error}).\n"
