@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -14,11 +15,13 @@ from seglab.errors import Interrupted, SeglabError
 from seglab.wording import printable
 
 INTERRUPTED_STATUS = 130
+CONTROL_CODES = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]+")
+"""Not unusual spaces and joiners: a printed command has to keep those of its paths."""
 
 
 def _as_text(lines: str) -> str:
     """So that no name can steer the terminal."""
-    return "\n".join(map(printable, lines.expandtabs().split("\n")))
+    return CONTROL_CODES.sub(lambda codes: printable(codes[0]), lines)
 
 
 def say(text: str) -> None:

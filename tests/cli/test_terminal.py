@@ -25,6 +25,11 @@ def test_control_codes_in_names_stay_text(seglab_cli, album, tmp_path):
     assert not set("\x1b\x07\x9b") & set("".join(outputs + written))
 
 
+def test_a_path_keeps_its_unusual_spaces(seglab_cli):
+    name = "no\u3000such\u200cfolder"
+    assert name in seglab_cli("check", "dataset=folder", f"dataset.root={name}").output
+
+
 @pytest.mark.parametrize("arguments", [["--help"], ["train", "--help"], ["completion", "bash"]])
 def test_a_reader_that_has_gone_is_no_error(arguments):
     command = [sys.executable, "-m", "seglab", *arguments]
