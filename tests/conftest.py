@@ -1,5 +1,6 @@
 """Fixtures that every part of the suite may use."""
 
+import gc
 import os
 import subprocess
 import sys
@@ -9,6 +10,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 from PIL import Image
+
+
+def pytest_collection_finish():
+    """All libraries are imported by now, and no search for garbage need look at them again."""
+    gc.collect()
+    gc.freeze()
 
 
 @dataclass

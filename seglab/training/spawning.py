@@ -16,6 +16,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
+from seglab.allocator import importing
 from seglab.errors import Interrupted, SeglabError
 from seglab.training.launchers import Place
 from seglab.training.signals import StopRequest
@@ -103,7 +104,9 @@ def _serve(folder: Path, rank: int, devices: int) -> None:
     threading.Thread(target=_end_with_parent, daemon=True).start()
     place = Place(rank=rank, count=devices, devices=devices, file=str(folder / "store"))
     try:
-        outcome = pickle.loads((folder / "work").read_bytes())(place)
+        with importing():
+            work = pickle.loads((folder / "work").read_bytes())
+        outcome = work(place)
     except SeglabError as error:
         outcome = error
     except Exception as error:
