@@ -34,7 +34,7 @@ def overlay(picture: Array, mask: Array, labels: LabelScheme, rows: slice = slic
     A background class stays clear, and ignored pixels are striped grey. The picture may be only
     some `rows` of the mask.
     """
-    part, picture = mask[rows], np.ascontiguousarray(picture, np.uint8)
+    part, picture = mask[rows], np.ascontiguousarray(picture)
     if labels.soft:
         opacity = (MASK_OPACITY * np.clip(part, 0, 1))[..., None]
         result = np.rint(picture * (1 - opacity) + opacity * labels.colours[-1]).astype(np.uint8)

@@ -128,11 +128,15 @@ def _stack(
     panels = [picture] if "image" in layers else []
     if "overlay" in layers and sample.mask is not None:
         # Beside the picture itself, a grey backdrop keeps the tints true to the legend.
-        backdrop = picture.mean(axis=2, keepdims=True) if panels else picture
+        backdrop = _greyed(picture) if panels else picture
         panels.append(overlay(backdrop, shrink(sample.mask, PANEL_SIDE), data.labels))
     if "extras" in layers:
         panels += [shrink(_heat_map(values), PANEL_SIDE) for values in _extras(sample, data)]
     return panels or [picture]
+
+
+def _greyed(picture: Array) -> Array:
+    return np.rint(picture.mean(axis=2, keepdims=True)).astype(np.uint8).repeat(3, axis=2)
 
 
 def _extras(sample: Sample, data: DataModule) -> list[Array]:

@@ -42,6 +42,16 @@ def test_normalisation_is_undone_and_the_legend_lists_what_is_shown(folder):
     assert legend == ["sky", "_car", "ignored"]
 
 
+def test_the_background_of_an_overlay_is_the_grey_picture(folder):
+    picture, mask = folder.picture(), folder.bands(0, 1)
+    folder.fill(mask)
+    folder.add("val/chosen", mask, picture)
+    overrides = folder.overrides("dataset.classes=[background,road]", "split=val", "auto=false")
+    shown = panels(seglab.preview(*overrides, "sample=chosen.png", "count=1"))[1]
+    clear = np.asarray(mask) == 0
+    assert np.abs(shown[clear] - np.mean(picture, axis=2)[clear, None]).max() <= 0.5
+
+
 def test_draws_are_of_one_sample_and_differ(tiny_demo):
     (draws,) = seglab.preview(*tiny_demo, "view=draws", "count=6", "sample=2").samples.values()
     assert len({draw.id for draw in draws}) == 1
