@@ -2,7 +2,6 @@
 
 from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
-from importlib.metadata import version
 
 TOPICS = ("all", "config", "defaults", "defaults-tree", "plugins", "searchpath")
 
@@ -13,7 +12,7 @@ def parse_flags(arguments: Sequence[str], program: Sequence[str]) -> Namespace:
     add = parser.add_argument
     add("overrides", nargs="*")
     add("--help", "-h", "--hydra-help", action="store_true")
-    add("--version", action="version", version=version("seglab"))
+    add("--version", action="store_true")
     add("--multirun", "-m", action="store_true")
     add("--run", "-r", action="store_true")
     add("--config-dir", "-cd")

@@ -5,12 +5,13 @@ from argparse import Namespace
 from collections.abc import Callable, Sequence
 from functools import partial
 from importlib import import_module
+from importlib.metadata import version
 
 from hydra._internal.callbacks import Callbacks
 from hydra._internal.hydra import Hydra
 from hydra.core.utils import run_job
 from hydra.types import HydraContext, RunMode
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from seglab.allocator import importing
@@ -21,7 +22,7 @@ from seglab.config.build import explain_value_error
 from seglab.config.compose import compose_in, hydra_session, quoted, respell
 from seglab.config.override_errors import refuse_several_values
 from seglab.invocation import Invocation
-from seglab.terminal import plain_errors
+from seglab.terminal import plain_errors, say
 
 # seglab keeps its own run folders and logs, so Hydra is told to leave nothing behind.
 HYDRA_SETTINGS = [
@@ -39,6 +40,9 @@ def run_command(command: str, arguments: Sequence[str], program: Sequence[str]) 
     words = [*program, *arguments]
     job = partial(_run, command, Invocation.of(words))
     flags = parse_flags(arguments, program)
+    if flags.version:
+        say(version("seglab"))
+        return
     if flags.shell_completion:
         shell_completion(flags.overrides, command, program)
         return
@@ -57,6 +61,8 @@ def run_command(command: str, arguments: Sequence[str], program: Sequence[str]) 
         elif flags.cfg or flags.info:
             _show(hydra, config_name, overrides, flags)
         elif not sweeping:
+            if OmegaConf.missing_keys(config.hydra.runtime.choices):
+                compose_in(hydra, config_name, overrides)  # Only a sweep may leave a group open.
             _run_once(hydra, job, config)
         elif command == "train":
             with importing():

@@ -47,3 +47,12 @@ def test_help_needs_no_torch_and_no_reader(without_torch, command):
     )
     os.close(writer)
     assert (finished.returncode, finished.stderr) == (0, b"")
+
+
+def test_a_group_that_a_config_requires_is_asked_for(seglab_cli, tmp_path):
+    (tmp_path / "extra").mkdir()
+    (tmp_path / "extra" / "one.yaml").write_text("a: 1")
+    (tmp_path / "mine.yaml").write_text("defaults: [train, {extra: '???'}, _self_]")
+    outcome = seglab_cli("train", "-cd", tmp_path, "-cn", "mine", "steps=1")
+    assert outcome.status == 1
+    assert "You must specify 'extra'" in outcome.output
