@@ -113,7 +113,9 @@ def _new_trainer(experiment: Experiment, place: Place, **arguments: Any) -> pl.T
     if device.type == "cuda":
         device = torch.device("cuda", place.gpu(torch.cuda.device_count()))
         fixed_size = experiment.data.recipe.train.output_size is not None
-        arguments.setdefault("benchmark", fixed_size and not arguments.get("deterministic"))
+        arguments.setdefault("benchmark", fixed_size)
+    if arguments.get("deterministic"):
+        arguments["benchmark"] = False
     trainer = pl.Trainer(
         accelerator=device.type,
         devices=1,
