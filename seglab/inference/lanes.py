@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from queue import SimpleQueue
@@ -57,7 +57,19 @@ def in_lanes(
     lanes: Sequence[Lane], pictures: dict[str, Path], work: Callable[[Lane, str], None]
 ) -> Iterator[str]:
     """Do the work for each name, and yield it. Large pictures come last, and one at a time."""
-    threads, free, large = torch.get_num_threads(), SimpleQueue[Lane](), []
+    left = list(pictures)
+    if len(lanes) > 1:
+        left = yield from _side_by_side(lanes, pictures, work)
+    for name in left:
+        work(lanes[0], name)
+        yield name
+
+
+def _side_by_side(
+    lanes: Sequence[Lane], pictures: dict[str, Path], work: Callable[[Lane, str], None]
+) -> Generator[str, None, list[str]]:
+    """Yields the small pictures as they are done, and returns the others."""
+    threads, free = torch.get_num_threads(), SimpleQueue[Lane]()
     for lane in lanes:
         free.put(lane)
 
@@ -72,21 +84,16 @@ def in_lanes(
             free.put(lane)
         return True
 
-    names = list(pictures)
-    if len(lanes) > 1:
-        try:
-            for name, done in zip(
-                names, in_parallel(try_in_a_lane, names, len(lanes)), strict=True
-            ):
-                if done:
-                    yield name
-                else:
-                    large.append(name)
-        finally:
-            torch.set_num_threads(threads)
-    for name in large if len(lanes) > 1 else names:
-        work(lanes[0], name)
-        yield name
+    names, large = list(pictures), []
+    try:
+        for name, done in zip(names, in_parallel(try_in_a_lane, names, len(lanes)), strict=True):
+            if done:
+                yield name
+            else:
+                large.append(name)
+    finally:
+        torch.set_num_threads(threads)
+    return large
 
 
 def _is_known(part: object) -> bool:

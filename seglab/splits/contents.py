@@ -48,7 +48,7 @@ class Contents:
     def names(self) -> Array:
         """A hash of each sample's name."""
         names = (self.source.name(i).encode(errors="surrogateescape") for i in self._indices)
-        return np.frombuffer(b"".join([hashlib.sha256(name).digest()[:8] for name in names]), "<u8")
+        return np.frombuffer(b"".join(_hash([name]) for name in names), "<u8")
 
     @cached_property
     def hashes(self) -> Array:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import subprocess
-from functools import cache
 
 import torch
 
@@ -15,7 +14,7 @@ SECONDS_TO_ANSWER = 10
 def why_gpu_is_unused() -> str | None:
     """The cause and the fix. None if there is no GPU, PyTorch has it, or the user hid it."""
     hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1", "NoDevFiles")
-    if hidden or torch.cuda.is_available() or not (found := _first_gpu(os.environ.get("PATH"))):
+    if hidden or torch.cuda.is_available() or not (found := _first_gpu()):
         return None
     name, _, driver = found.rpartition(", ")
     build = f"is built for CUDA {torch.version.cuda}" if torch.version.cuda else "has no CUDA"
@@ -26,8 +25,7 @@ def why_gpu_is_unused() -> str | None:
     )
 
 
-@cache
-def _first_gpu(search_path: str | None) -> str:
+def _first_gpu() -> str:
     try:
         answer = subprocess.run(
             QUERY, capture_output=True, text=True, check=True, timeout=SECONDS_TO_ANSWER
