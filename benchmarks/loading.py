@@ -97,8 +97,8 @@ class Benchmark:
         if work is None:
             return ""
         listed = replace(work, files=workloads.listed(work.files, LINES))
-        data = data_module(listed, None, "dataset.train=list.txt", "dataset.val=list.txt")
         began = time.process_time() if self.watch.cpu_time else time.perf_counter()
+        data = data_module(listed, None, "dataset.train=list.txt", "dataset.val=list.txt")
         count = len(data.source("train"))
         ended = time.process_time() if self.watch.cpu_time else time.perf_counter()
         return f"Indexing a list of {count:,} lines takes {ended - began:.1f} s."

@@ -8,11 +8,12 @@ import os
 import platform
 import shlex
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import datetime
 from importlib import metadata
+from logging import LogRecord
 from pathlib import Path
 from typing import Any
 
@@ -165,10 +166,12 @@ class RunFolder:
         self.write_json(self.record, record | identity)
 
     @contextmanager
-    def logging(self) -> Iterator[None]:
-        """Append seglab's messages to train.log."""
+    def logging(self, earlier: Iterable[LogRecord]) -> Iterator[None]:
+        """Append seglab's messages to train.log, after those from before the run had a folder."""
         handler = logging.FileHandler(self.path / "train.log", encoding="utf-8", delay=True)
         handler.setFormatter(PlainFormatter("%(asctime)s %(message)s"))
+        for record in earlier:
+            handler.handle(record)
         logging.getLogger("seglab").addHandler(handler)
         try:
             yield

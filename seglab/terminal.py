@@ -1,6 +1,7 @@
 """How messages and errors reach the terminal."""
 
 import logging
+import logging.handlers
 import os
 import re
 import sys
@@ -70,6 +71,17 @@ def show_messages() -> Iterator[None]:
         logger.removeHandler(handler)
         logger.setLevel(level)
         logger.propagate = propagate
+
+
+@contextmanager
+def overheard() -> Iterator[list[logging.LogRecord]]:
+    """A list that fills with seglab's messages as they are shown."""
+    logger, handler = logging.getLogger("seglab"), logging.handlers.BufferingHandler(sys.maxsize)
+    logger.addHandler(handler)
+    try:
+        yield handler.buffer
+    finally:
+        logger.removeHandler(handler)
 
 
 @contextmanager

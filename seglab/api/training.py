@@ -19,7 +19,7 @@ from seglab.config.compose import compose
 from seglab.config.experiment import build_experiment
 from seglab.invocation import Invocation
 from seglab.metrics.result import Result
-from seglab.terminal import show_messages
+from seglab.terminal import overheard, show_messages
 from seglab.training import run, trainer
 from seglab.training.cerebras.hardware import CerebrasHardware
 from seglab.training.experiment import Experiment
@@ -106,7 +106,9 @@ def _train_rank(
     hardware = build(config.hardware, "hardware")
     (replace(hardware, devices=1) if place.own_gpu else hardware).check_present()
     with show_messages(), join_ranks(place, hardware.device) as ranks:
-        experiment = _experiment(config, hardware, invocation, ranks, plan)
+        with overheard() as messages:
+            experiment = _experiment(config, hardware, invocation, ranks, plan)
+        experiment = replace(experiment, messages=messages)
         if not isinstance(experiment.hardware, CerebrasHardware):
             return run.train(experiment, ranks, trainer.fit, trainer.rehearse)
         # Only here, as these import the runtime, which most environments lack.

@@ -107,7 +107,7 @@ def _surveyed(
     topic = {key: value for key, value in plain(config.dataset).items() if key not in SPLITTING}
     if (known := invocation.agreed(topic)) is None:
         try:
-            with quiet("seglab"):  # The run itself says how it splits, and what is wrong.
+            with quiet("seglab.splits.splits"):  # The run itself says how it splits.
                 source = splits().with_record(None).open("train")
                 classes = splits().contents(source).classes
                 shown = [classes[position] for position in source.positions]

@@ -3,7 +3,6 @@
 import copy
 import logging
 from collections.abc import Collection, Mapping
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -80,7 +79,7 @@ def measured(dataset: DataSet, options: Mapping[str, Any], keeps_16_bits: bool) 
         found["exact_channels"] = kinds.bands.keys() == {channels} and not is_photo
     if dataset.nodata == AUTO and kinds.nodata is not None and not as_they_are:
         found["nodata"] = kinds.nodata  # The exported graph has no file to read it from.
-    dataset = replace(dataset, **found)
+    dataset = dataset.decoded_with(**found)
     if "pixel_range" not in wanted or not deep:
         return dataset
     source = _stored(dataset) or source
@@ -92,7 +91,7 @@ def measured(dataset: DataSet, options: Mapping[str, Any], keeps_16_bits: bool) 
         low, high = np.min(ranges), np.max(ranges)
         bands = counted(channels, "channel")
         log.info("Pictures of %s (%s) are scaled from within %g to %g.", bands, kind, low, high)
-    return replace(dataset, pixel_range=ranges)
+    return dataset.decoded_with(pixel_range=ranges)
 
 
 def _one_type(kinds: Kinds) -> str | None:
@@ -133,8 +132,7 @@ def _mixed(what: str, files: Mapping[Any, str], fix: str) -> DataError:
 def _stored(dataset: OwnData) -> Source | None:
     """The stored train split. Whatever is wrong with it is reported when it is listed for use."""
     try:
-        with quiet("seglab"):  # The run does the same again, and then says what there is to say.
-            source = dataset.scan("train")[0]
+        source = dataset.peek("train")
     except (ConfigError, DataError):
         return None
     return source if len(source) else None
@@ -143,7 +141,7 @@ def _stored(dataset: OwnData) -> Source | None:
 def _trained_part(dataset: OwnData, source: Source) -> Source:
     """Without the pictures that will be held out."""
     try:
-        with quiet("seglab"):  # The run does the same again, and then says what there is to say.
+        with quiet("seglab.splits"):  # The run divides again, and then says what there is to say.
             if not Splits(dataset, NO_CLASSES).divides:
                 return source
             contents = Contents(source, Memory(dataset.cache_dir or cache_folder()))

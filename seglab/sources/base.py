@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import ClassVar, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
 
@@ -19,6 +19,9 @@ from seglab.sources.decoder import MAX_PIXELS, Decoder
 from seglab.sources.images import Blob
 from seglab.sources.orientation import check_orientation
 from seglab.sources.pixels import PixelType, Ranges, check_ranges
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
 
 GOLDEN_RATIO = 0.6180339887498949
 NO_CLASSES = LabelScheme("unknown", ())
@@ -153,6 +156,10 @@ class Source(ABC):
     def positions(self) -> Array:
         """Where each sample is in `whole`."""
         return np.arange(len(self))
+
+    def read_with(self, reading: Reading) -> Source | None:
+        """The same samples, decoded in another way. None if they must be listed again for that."""
+        return None
 
     def name(self, index: int) -> str:
         """What tables call the sample: its picture's path under the root, if it has one."""
@@ -301,7 +308,24 @@ class DataSet(ABC):
         if split not in self.splits():
             raise DataError(self._no_such_split(split))
         labels = labels or (self.labels() if self.has_classes else NO_CLASSES)
-        return self._scan(split, self._reading(labels))
+        reading = self._reading(labels)
+        known, faults = self._peeked.pop(split, (None, []))
+        if known and known.labels in (labels, NO_CLASSES) and (source := known.read_with(reading)):
+            return source, faults
+        return self._scan(split, reading)
+
+    def peek(self, split: str, labels: LabelScheme | None = None) -> Source:
+        """The usable samples of a split. The next `scan` of it takes this listing over."""
+        source, faults = self.scan(split, labels)
+        if source.reading == self._reading(source.labels):  # A format may have its own.
+            self._peeked[split] = source, faults
+        return source
+
+    def decoded_with(self, **options: Any) -> Self:
+        """With other options for its pixels. Unlike `replace`, it keeps what has been listed."""
+        other = replace(self, **options)
+        vars(other).update(vars(self) | vars(other))
+        return other
 
     def open(self, split: str, labels: LabelScheme | None = None) -> Source:
         """A split that is fit for use. `labels` is a checkpoint's scheme, if there is one."""
@@ -329,6 +353,10 @@ class DataSet(ABC):
 
     @abstractmethod
     def _scan(self, split: str, reading: Reading) -> tuple[Source, list[Fault]]: ...
+
+    @cached_property
+    def _peeked(self) -> dict[str, tuple[Source, list[Fault]]]:
+        return {}
 
     def _reading(self, labels: LabelScheme) -> Reading:
         return Reading(labels, self.decoder, self.channels, self.fields.extras)

@@ -93,6 +93,10 @@ class FileSource(Source):
     def name(self, index: int) -> str:
         return self.columns[0].names[index]
 
+    def read_with(self, reading: Reading) -> FileSource | None:
+        is_plain = type(self) is FileSource
+        return FileSource(reading, self.columns, self.classes, self.groups) if is_plain else None
+
     def group(self, index: int) -> str | None:
         return None if self.groups is None else self.groups[index] or None
 

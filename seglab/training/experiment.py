@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from logging import LogRecord
 from typing import Any, Protocol
 
 import pytorch_lightning as pl
@@ -49,6 +50,8 @@ class Experiment:
     invocation: Invocation = field(default_factory=Invocation)
     choices: Sequence[Choice] = ()
     """What was chosen from the data, and is in the config now."""
+    messages: Sequence[LogRecord] = ()
+    """What was said while it was built."""
 
     def new_task(
         self, steps: int, class_weights: torch.Tensor | None, val_groups: Array, fetch: bool

@@ -73,7 +73,7 @@ def train(
         if ranks.leads:
             _keep_apart(settings.output_dir / (settings.name or "new"), data)
             folder = stack.enter_context(claim_folder(settings.output_dir, settings.name))
-            stack.enter_context(folder.logging())
+            stack.enter_context(folder.logging(experiment.messages))
             start = examine(folder, experiment)
             experiment.loss.check(data.dataset.has_masks, data.labels)
             _check_batch_fits(experiment)

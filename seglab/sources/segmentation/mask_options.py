@@ -207,7 +207,7 @@ class MaskedData(OwnData):
     def _binary_values(self) -> tuple[tuple[int, int], ...]:
         """With two classes, 255 is as often the foreground as it is unlabelled. Ask the masks."""
         split = next(iter(self.splits()), "train")
-        masks = self._scan(split, self._reading(NO_CLASSES))[0].spread_masks()
+        masks = self.peek(split, NO_CLASSES).spread_masks()
         painted = itertools.islice((mask for mask in masks if mask.any()), MASKS_PROBED)
         seen = [{value for value in (0, 1, 255) if (mask == value).any()} for mask in painted]
         if set().union(*seen) - {0} == {255}:

@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 
 from seglab.sample import Array
-from seglab.sources.base import NO_CLASSES, Stored
+from seglab.sources.base import NO_CLASSES, Reading, Stored
 from seglab.sources.files import FileSource
 from seglab.sources.images import Blob
 
@@ -22,6 +22,9 @@ class ObjectSource(FileSource):
         assert stored.mask is not None
         draw = partial(self._foreground, stored.mask)
         return stored._replace(mask=stored.mask._replace(draw=draw))
+
+    def read_with(self, reading: Reading) -> FileSource:
+        return ObjectSource(FileSource(reading, self.columns, groups=self.groups), self._ignored)
 
     def digest(self) -> str:
         return f"objects but {self._ignored} {super().digest()}"
