@@ -95,16 +95,15 @@ class Folder:
 
     def loose_files(self, place: str) -> list[str]:
         """The names of the files directly inside a folder, by character code."""
-        entries = self._entries(place)
-        return sorted(e.name for e in entries if not e.is_dir() and not _is_clutter(e.name))
+        return sorted(self._loose_files(place))
 
     def unwrapped(self, folder: str) -> str:
         """The folder, or the one of the same name that is all it holds, as unzipping leaves it."""
+        if any(map(is_picture, self._loose_files(folder))):
+            return folder
         inner = self.subfolders(folder)
         doubled = [name.lower() for name in inner] == [Path(folder).name.lower()]
-        if doubled and not any(map(is_picture, self.loose_files(folder))):
-            return f"{folder}/{inner[0]}"
-        return folder
+        return f"{folder}/{inner[0]}" if doubled else folder
 
     def fixed_part(self, place: str) -> str:
         """The folder that a name or a glob starts from."""
@@ -121,15 +120,19 @@ class Folder:
                     return place
         return None
 
-    def _entries(self, place: str) -> list[os.DirEntry[str]]:
+    def _loose_files(self, place: str) -> Iterator[str]:
+        return (e.name for e in self._entries(place) if not e.is_dir() and not _is_clutter(e.name))
+
+    def _entries(self, place: str) -> Iterator[os.DirEntry[str]]:
+        """One by one, so that a search of a huge folder ends at its first find."""
         try:
             with os.scandir(self.path(place)) as entries:
-                return list(entries)
+                yield from entries
         except (FileNotFoundError, NotADirectoryError):
-            return []
+            return
         except OSError as error:
             if SYSTEM_FOLDER.fullmatch(Path(place).name):
-                return []
+                return
             raise DataError(f"{self.path(place)} cannot be listed: {error.strerror}.") from None
 
     def _is_runs(self, entry: os.DirEntry[str]) -> bool:
