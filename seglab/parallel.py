@@ -6,6 +6,7 @@ import math
 import os
 import signal
 import threading
+import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -22,6 +23,8 @@ Result = TypeVar("Result")
 
 JOBS_QUEUED = 256
 MOST_THREADS = 16
+QUICK_SECONDS = 0.0003
+"""Threads make shorter jobs slower, as they spend the time passing the interpreter's lock."""
 CONTAINER_CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 CONTAINER_MEMORY_LIMIT = Path("/sys/fs/cgroup/memory.max")
 WARNING_SIGNALS = {number for number in signal.Signals if number.name.startswith("SIGUSR")}
@@ -65,4 +68,19 @@ def in_parallel(
     """Results in order. Decoders release the interpreter's lock, and threads work in notebooks."""
     with ThreadPoolExecutor(threads or min(available_cores(), MOST_THREADS)) as pool:
         for start in range(0, len(jobs), JOBS_QUEUED):
-            yield from pool.map(work, jobs[start : start + JOBS_QUEUED])
+            waiting = iter(jobs[start : start + JOBS_QUEUED])
+            if start:  # A few long jobs must not wait for the first of them.
+                yield from _while_quick(work, waiting)
+            yield from pool.map(work, waiting)
+
+
+def _while_quick(work: Callable[[Job], Result], jobs: Iterator[Job]) -> Iterator[Result]:
+    """Does jobs in this thread, until they prove worth handing to others."""
+    seconds = 0.0
+    for done, job in enumerate(jobs, 1):
+        began = time.perf_counter()
+        result = work(job)
+        seconds += time.perf_counter() - began
+        yield result
+        if seconds > QUICK_SECONDS * done:
+            return

@@ -3,6 +3,7 @@
 import csv
 import re
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 from seglab.errors import DataError
@@ -19,7 +20,7 @@ def lines(path: Path) -> Iterator[tuple[int, str]]:
     """Each line with its number, but for empty rows and comments."""
     try:
         with path.open(encoding="utf-8-sig") as file:
-            for number, line in enumerate(iter(lambda: file.readline(LONGEST_LINE), ""), 1):
+            for number, line in enumerate(iter(partial(file.readline, LONGEST_LINE), ""), 1):
                 if len(line) == LONGEST_LINE or "\0" in line:
                     raise DataError(f"{path}, line {number}: this is no list. Save it as UTF-8.")
                 if line.strip(' \t\n\xa0;,|"') and not line.startswith("# "):
