@@ -97,9 +97,13 @@ class Folder:
         """The names of the files directly inside a folder, by character code."""
         return sorted(self._loose_files(place))
 
+    def has_loose_pictures(self, folder: str) -> bool:
+        """Whether there is a picture directly inside a folder."""
+        return any(map(is_picture, self._loose_files(folder)))
+
     def unwrapped(self, folder: str) -> str:
         """The folder, or the one of the same name that is all it holds, as unzipping leaves it."""
-        if any(map(is_picture, self._loose_files(folder))):
+        if self.has_loose_pictures(folder):
             return folder
         inner = self.subfolders(folder)
         doubled = [name.lower() for name in inner] == [Path(folder).name.lower()]

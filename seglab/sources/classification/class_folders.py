@@ -19,7 +19,7 @@ from seglab.sources.classification.found_tables import TABLE_SUFFIXES, TABLES_TR
 from seglab.sources.classification.table_pictures import PictureSearch
 from seglab.sources.lists import text
 from seglab.sources.split_names import WORD, rival_folders, splits_of_folders, splits_of_values
-from seglab.sources.storage import PLACEHOLDER, SPLIT_FOLDERS, SYSTEM_FOLDER, Folder, is_picture
+from seglab.sources.storage import PLACEHOLDER, SPLIT_FOLDERS, SYSTEM_FOLDER, Folder
 
 UNREAD = "folder not read"
 ALL_CLASSES = "If the folders in the root really are the classes, add dataset.train=. to say so."
@@ -100,15 +100,11 @@ def _are_classes(
     if all(name in classes for name in names):
         return True
     if split == "train":
-        is_flat = len(inner) < 2 and _has_loose_pictures(store, names[0])
-        return is_flat and any(_has_loose_pictures(store, name) for name in others)
+        is_flat = len(inner) < 2 and store.has_loose_pictures(names[0])
+        return is_flat and any(store.has_loose_pictures(name) for name in others)
     if any(name.lower() in SPLIT_FOLDERS[split] for name in names):
-        return sum(_has_loose_pictures(store, name) for name in others) > 1
+        return sum(store.has_loose_pictures(name) for name in others) > 1
     return len(names) > 1 or any(map(store.holds_pictures, others))
-
-
-def _has_loose_pictures(store: Folder, folder: str) -> bool:
-    return any(map(is_picture, store.loose_files(folder)))
 
 
 def _refuse_flat_splits(
