@@ -14,7 +14,7 @@ from seglab.auto.shapes import grain, lopsidedness, one_sided_classes
 from seglab.errors import DataError
 from seglab.parallel import in_parallel
 from seglab.sample import Array, Label, Sample, Size
-from seglab.sources.base import Source
+from seglab.sources.source import Source
 from seglab.transforms.resample import Kernel, resize, resize_nearest
 
 SPREAD_SAMPLES = 24

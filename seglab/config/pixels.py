@@ -10,11 +10,12 @@ from omegaconf import DictConfig
 
 from seglab.errors import ConfigError, DataError
 from seglab.locations import cache_folder
-from seglab.sources.base import NO_CLASSES, DataSet, Source
+from seglab.sources.base import DataSet
 from seglab.sources.images import LARGE_PIXELS
 from seglab.sources.own_data import OwnData
 from seglab.sources.pixel_survey import Kinds, find_kinds, find_ranges
 from seglab.sources.pixels import WHITE, same_units
+from seglab.sources.source import NO_CLASSES, Source
 from seglab.sources.subset import Subset
 from seglab.splits.contents import Contents
 from seglab.splits.division import divide

@@ -20,7 +20,8 @@ from seglab.data.code_version import code_version
 from seglab.errors import ConfigError, DataError
 from seglab.locations import cache_folder
 from seglab.sample import Array, Sample
-from seglab.sources.base import DataSet, Source
+from seglab.sources.base import DataSet
+from seglab.sources.source import Source
 from seglab.sources.stamps import digest_of, is_settled, stamp_of
 from seglab.transforms.pipeline import Pipeline
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from seglab.errors import DataError
 from seglab.sample import Array, Box, Size
-from seglab.sources.base import Source
+from seglab.sources.source import Source
 from seglab.transforms.cropping import RandomCrop
 from seglab.transforms.pipeline import Key, Pipeline, generator
 from seglab.transforms.resizing import RandomScale, Rescale

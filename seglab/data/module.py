@@ -25,7 +25,8 @@ from seglab.data.workers import Workers
 from seglab.errors import ConfigError
 from seglab.labels import LabelScheme
 from seglab.sample import Array
-from seglab.sources.base import DataSet, Source
+from seglab.sources.base import DataSet
+from seglab.sources.source import Source
 from seglab.splits.record import DataRecord
 from seglab.splits.splits import Splits
 from seglab.transforms.recipe import Recipe

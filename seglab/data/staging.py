@@ -12,7 +12,8 @@ from seglab.data.coverage import Coverage
 from seglab.data.options import LoaderOptions
 from seglab.errors import ConfigError, DataError
 from seglab.sample import Array, Box, Sample
-from seglab.sources.base import DataSet, Source
+from seglab.sources.base import DataSet
+from seglab.sources.source import Source
 from seglab.transforms.pipeline import Key
 
 SECONDS_BEFORE_RETRIES = (0.0, 0.1, 0.5)

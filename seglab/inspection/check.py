@@ -23,10 +23,11 @@ from seglab.inspection.reading import check_split
 from seglab.inspection.report import Report
 from seglab.inspection.split_check import SplitCheck, faults_of
 from seglab.inspection.statistics import SplitStatistics
-from seglab.sources.base import NO_CLASSES, DataSet, Source
+from seglab.sources.base import DataSet
 from seglab.sources.classification.unsettled import Advised
 from seglab.sources.formats.folder import Pairs
 from seglab.sources.orientation import UNCLEAR_ORIENTATION
+from seglab.sources.source import NO_CLASSES, Source
 from seglab.sources.storage import is_picture
 from seglab.spelling import as_override
 from seglab.splits.splits import Splits

@@ -10,10 +10,10 @@ from contextlib import suppress
 from seglab.errors import DataError, SeglabError
 from seglab.inspection.layouts import Layout
 from seglab.inspection.value_counts import count_values
-from seglab.sources.base import NO_CLASSES
 from seglab.sources.decoder import Decoder
 from seglab.sources.formats.folder import Pairs
 from seglab.sources.formats.layers import Layers
+from seglab.sources.source import NO_CLASSES
 from seglab.sources.storage import PLACEHOLDER, Folder, without_suffix
 
 SPLIT = re.compile(

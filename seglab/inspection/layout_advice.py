@@ -15,10 +15,11 @@ from seglab.inspection.mask_advice import IN_COLOUR, Advice, hides_colours, mask
 from seglab.inspection.reading import check_split
 from seglab.inspection.split_check import SplitCheck, check_mask
 from seglab.labels import LabelScheme
-from seglab.sources.base import NO_CLASSES, DataSet, Source
+from seglab.sources.base import DataSet
 from seglab.sources.formats.folder import Pairs
 from seglab.sources.formats.labelme import Labelme
 from seglab.sources.formats.layers import Layers, LayerSource
+from seglab.sources.source import NO_CLASSES, Source
 from seglab.sources.storage import SPLIT_FOLDERS, Folder
 from seglab.spelling import as_override
 

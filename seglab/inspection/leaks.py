@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from seglab.errors import Fault
 from seglab.inspection import thumbnails
 from seglab.inspection.findings import Finding, Severity
-from seglab.sources.base import Source
+from seglab.sources.source import Source
 from seglab.splits.leaks import DUPLICATE, Leaks
 from seglab.splits.links import identical_pairs
 from seglab.splits.splits import Splits

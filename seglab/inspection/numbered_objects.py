@@ -10,7 +10,7 @@ import numpy as np
 from seglab.errors import DataError
 from seglab.inspection.value_counts import codes
 from seglab.sample import Array
-from seglab.sources.base import Source
+from seglab.sources.source import Source
 
 MASKS_PROBED, PIXELS_PROBED = 32, 50_000_000
 CROWD = 20

@@ -13,7 +13,7 @@ from seglab.errors import DataError, Fault
 from seglab.inspection.label_faults import explained_faults, ignored_strays, nothing_to_learn
 from seglab.inspection.leaks import leak_findings
 from seglab.inspection.split_check import SplitCheck, check_mask, check_sample
-from seglab.sources.base import Source
+from seglab.sources.source import Source
 from seglab.wording import counted
 
 if TYPE_CHECKING:

@@ -15,7 +15,7 @@ from seglab.data.module import DataModule
 from seglab.data.sampling import Order, Shard
 from seglab.errors import ConfigError, DataError
 from seglab.sample import Sample
-from seglab.sources.base import Source
+from seglab.sources.source import Source
 from seglab.sources.storage import without_suffix
 from seglab.transforms.mixing import Mixer
 from seglab.transforms.pipeline import Key, Pipeline

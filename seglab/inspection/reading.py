@@ -6,7 +6,7 @@ from functools import partial
 from seglab.inspection.split_check import SampleCheck, SplitCheck, check_sample
 from seglab.parallel import in_parallel
 from seglab.progress import with_progress
-from seglab.sources.base import Source
+from seglab.sources.source import Source
 
 
 def check_split(

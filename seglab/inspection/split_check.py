@@ -14,7 +14,6 @@ from seglab.inspection.blended_masks import blending_fault
 from seglab.inspection.value_counts import Value, ValueCounts, count_values, meanings
 from seglab.labels import NO_DATA, Colour, LabelScheme
 from seglab.sample import Array, Box, Sample, Size, classes_of
-from seglab.sources.base import Source, Stored
 from seglab.sources.cityscapes_labels import (
     CITYSCAPES,
     CITYSCAPES_20,
@@ -23,6 +22,7 @@ from seglab.sources.cityscapes_labels import (
 )
 from seglab.sources.predicted import is_prediction
 from seglab.sources.raster import Raster, strips
+from seglab.sources.source import Source, Stored
 
 MOST_PIXELS_IN_PARALLEL = 2**25
 ONE_AT_A_TIME = threading.Lock()

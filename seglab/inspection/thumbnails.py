@@ -16,9 +16,9 @@ from seglab.inspection.findings import Thumbnail
 from seglab.inspection.value_counts import codes, meanings
 from seglab.labels import LabelScheme
 from seglab.sample import Array
-from seglab.sources.base import Source
 from seglab.sources.decoder import Decoder
 from seglab.sources.images import Blob
+from seglab.sources.source import Source
 
 SIDE = 192
 THINNED_SIDE = 2048

@@ -22,8 +22,8 @@ from seglab.metrics.scorers import Scored, Scorer, SegmentationScorer
 from seglab.metrics.scores import Scores
 from seglab.progress import with_progress
 from seglab.sample import Batch
-from seglab.sources.base import Source
 from seglab.sources.formats.cityscapes import CityscapesSource
+from seglab.sources.source import Source
 from seglab.splits.unseen import Selection
 from seglab.spreadsheet import as_csv
 

@@ -17,7 +17,7 @@ from seglab.metrics.confusion_figure import Confusions, confusion_figure
 from seglab.metrics.scorers import Scored, placements_of, truths_of
 from seglab.metrics.scores import ConfusionMatrix
 from seglab.sample import Array, Batch, Label, Size, classes_of
-from seglab.sources.base import Source
+from seglab.sources.source import Source
 from seglab.transforms.resample import Kernel, resize, resize_nearest
 
 if TYPE_CHECKING:

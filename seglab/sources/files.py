@@ -12,8 +12,8 @@ from typing import NamedTuple
 import numpy as np
 
 from seglab.sample import Array, Label
-from seglab.sources.base import Reading, Source, Stored
 from seglab.sources.channel_files import ChannelFolder
+from seglab.sources.source import Reading, Source, Stored
 from seglab.sources.storage import Folder, Store, without_suffix
 
 DECODED_AT_ONCE = 4096

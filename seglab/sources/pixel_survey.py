@@ -10,10 +10,10 @@ import numpy as np
 from seglab.errors import DataError
 from seglab.sample import Array, Box
 from seglab.sources import codecs
-from seglab.sources.base import Source
 from seglab.sources.decoder import Decoder
 from seglab.sources.images import Blob
 from seglab.sources.pixels import HUGE, Pixels, Range, type_of
+from seglab.sources.source import Source
 
 FILES_FOR_KIND, FILES_FOR_RANGE = 32, 128
 PIXELS_SAMPLED, VALUES_SAMPLED = 2**20, 2**24

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from seglab.sample import Array, Label, Sample
-from seglab.sources.base import Source, Stored
+from seglab.sources.source import Source, Stored
 
 
 class Subset(Source):

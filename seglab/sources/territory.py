@@ -7,7 +7,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from seglab.errors import ConfigError, SeglabError
-from seglab.sources.base import NO_CLASSES, DataSet, Source
+from seglab.sources.base import DataSet
+from seglab.sources.source import NO_CLASSES, Source
 
 KINDS = ("images", "masks")
 

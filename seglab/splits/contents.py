@@ -21,8 +21,8 @@ from seglab.likeness.imprints import IMPRINT_BYTES
 from seglab.likeness.signature import Signature
 from seglab.parallel import MOST_THREADS, available_cores
 from seglab.sample import Array, Label, classes_of
-from seglab.sources.base import Source
 from seglab.sources.files import FileSource
+from seglab.sources.source import Source
 from seglab.sources.stamps import digest_of, is_settled, stamp_of, stamp_of_all
 from seglab.splits.memory import Memory
 

@@ -18,9 +18,9 @@ from seglab.colours import distinct_colours
 from seglab.errors import SeglabError
 from seglab.labels import LabelScheme
 from seglab.sample import Array
-from seglab.sources.base import Source
 from seglab.sources.files import FileSource
 from seglab.sources.formats.tfrecord import RecordSource
+from seglab.sources.source import Source
 from seglab.sources.subset import Subset
 from seglab.splits.record import DataRecord
 from seglab.splits.splits import Splits

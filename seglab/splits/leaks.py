@@ -11,7 +11,7 @@ import numpy as np
 
 from seglab.errors import DataError, Fault
 from seglab.sample import Array
-from seglab.sources.base import Source
+from seglab.sources.source import Source
 from seglab.splits.contents import Contents
 from seglab.splits.links import altered_copies, components, identical_pairs
 

@@ -15,7 +15,7 @@ from seglab.likeness.copies import find_copies
 from seglab.likeness.frames import find_runs
 from seglab.progress import with_progress
 from seglab.sample import Array, classes_of
-from seglab.sources.base import Source
+from seglab.sources.source import Source
 from seglab.sources.stamps import digest_of
 from seglab.splits.contents import Contents, code_version
 

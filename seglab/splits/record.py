@@ -10,7 +10,7 @@ import numpy as np
 
 from seglab.likeness.imprints import IMPRINT_BYTES, nearest_imprints
 from seglab.sample import Array
-from seglab.sources.base import Source
+from seglab.sources.source import Source
 from seglab.splits.contents import Contents
 
 ROW = np.dtype(

@@ -15,8 +15,9 @@ from seglab.errors import DataError, Fault
 from seglab.labels import LabelScheme
 from seglab.locations import cache_folder
 from seglab.sample import Array
-from seglab.sources.base import DataSet, Source
+from seglab.sources.base import DataSet
 from seglab.sources.own_data import OwnData
+from seglab.sources.source import Source
 from seglab.sources.subset import Subset
 from seglab.splits.contents import Contents
 from seglab.splits.division import Division, divide

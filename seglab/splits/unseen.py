@@ -11,8 +11,8 @@ import numpy as np
 
 from seglab.errors import DataError
 from seglab.sample import Array
-from seglab.sources.base import Source
 from seglab.sources.own_data import OwnData
+from seglab.sources.source import Source
 from seglab.sources.subset import Subset
 from seglab.splits.links import Links, components
 from seglab.splits.record import DataRecord, Role

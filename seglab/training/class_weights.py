@@ -10,7 +10,7 @@ from seglab.class_balance import frequency_weights
 from seglab.data.module import DataModule
 from seglab.errors import DataError
 from seglab.sample import Array, classes_of
-from seglab.sources.base import Source
+from seglab.sources.source import Source
 from seglab.training.losses import Loss, WeightedLoss
 
 MASKS_COUNTED = 1000

@@ -10,11 +10,11 @@ from PIL import Image
 
 import seglab
 from seglab.errors import ConfigError, DataError
-from seglab.sources.base import NO_CLASSES
 from seglab.sources.decoder import Decoder
 from seglab.sources.images import Blob
 from seglab.sources.pixel_survey import robust_range
 from seglab.sources.pixels import relevelled, to_levels
+from seglab.sources.source import NO_CLASSES
 
 RANDOM = np.random.default_rng(0)
 CODINGS = {

@@ -10,9 +10,9 @@ from PIL import Image, ImageFile, ImageOps
 
 from seglab.errors import DataError
 from seglab.labels import LabelScheme
-from seglab.sources.base import NO_CLASSES
 from seglab.sources.decoder import Decoder
 from seglab.sources.images import IMAGE_SUFFIXES, Blob
+from seglab.sources.source import NO_CLASSES
 
 DECODER = Decoder()
 NOISE = np.random.default_rng(0).integers(0, 256, (48, 64, 3), dtype=np.uint8)

@@ -12,9 +12,9 @@ from seglab.sources.annotations.data import AnnotatedData
 from seglab.sources.annotations.index import Index
 from seglab.sources.annotations.places import PictureFinder
 from seglab.sources.annotations.source import DrawnSource
-from seglab.sources.base import Reading
 from seglab.sources.files import Column, Names
 from seglab.sources.images import Blob
+from seglab.sources.source import Reading
 from seglab.sources.storage import PLACEHOLDER, SPLIT_FOLDERS, Folder
 
 NO_ROW = -1

@@ -12,9 +12,9 @@ from PIL import ExifTags, Image
 
 from seglab.errors import DataError, Fault
 from seglab.sample import Array, Size
-from seglab.sources.base import Reading, Stored
 from seglab.sources.files import Column, FileSource
 from seglab.sources.images import Blob
+from seglab.sources.source import Reading, Stored
 
 FAULTY = "faulty annotation"
 MEND = "Mend it in the tool that made it, and export again."

@@ -13,10 +13,10 @@ import numpy as np
 from seglab.errors import Fault
 from seglab.labels import LabelScheme
 from seglab.sample import Array
-from seglab.sources.base import Reading
 from seglab.sources.files import Column, FileSource, Names
 from seglab.sources.lists import text
 from seglab.sources.lists.listed_paths import find_missing
+from seglab.sources.source import Reading
 from seglab.sources.storage import SYSTEM_FOLDER, Folder
 
 CLASS_FIX = "Give the class pictures in the train split, or list every class in dataset.classes."

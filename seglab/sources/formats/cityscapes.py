@@ -10,7 +10,7 @@ import numpy as np
 from seglab.errors import ConfigError, DataError, Fault
 from seglab.labels import LabelScheme
 from seglab.sample import Array
-from seglab.sources.base import NO_CLASSES, DataSet, Reading, Source
+from seglab.sources.base import DataSet
 from seglab.sources.cityscapes_labels import (
     CITYSCAPES,
     CITYSCAPES_20,
@@ -20,6 +20,7 @@ from seglab.sources.cityscapes_labels import (
 )
 from seglab.sources.files import FileSource
 from seglab.sources.segmentation.pairing import Side, pair
+from seglab.sources.source import NO_CLASSES, Reading, Source
 from seglab.sources.storage import Archive, Folder, Store, without_suffix
 
 IMAGES, MASKS = "leftImg8bit", "gtFine"

@@ -12,7 +12,6 @@ from typing import ClassVar, Literal
 from seglab.errors import ConfigError, DataError, Fault
 from seglab.labels import LabelScheme, ignore_label_for
 from seglab.sample import TaskName, classes_of
-from seglab.sources.base import Reading
 from seglab.sources.classification.class_folders import (
     ClassSplits,
     doubtful_but_empty,
@@ -44,6 +43,7 @@ from seglab.sources.files import FileSource
 from seglab.sources.lists.list_file import BAD_LINE, UNKNOWN_SPLIT
 from seglab.sources.own_data import Files, OwnData
 from seglab.sources.segmentation.mask_options import Classes, class_names
+from seglab.sources.source import Reading
 from seglab.sources.storage import SPLIT_FOLDERS, SYSTEM_FOLDER, unknown_files
 
 log = logging.getLogger(__name__)

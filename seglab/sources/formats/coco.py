@@ -17,8 +17,8 @@ from seglab.sources.annotations.indexed import IndexedData, IndexedSource, Rows
 from seglab.sources.annotations.json_files import has_keys, read_json
 from seglab.sources.annotations.places import file_of_each_split, near_top
 from seglab.sources.annotations.source import box_refused, pixels_of_runs, points_of
-from seglab.sources.base import Reading, Source
 from seglab.sources.images import Blob
+from seglab.sources.source import Reading, Source
 from seglab.sources.storage import Folder
 
 KEYS = ("images", "annotations", "categories")

@@ -11,7 +11,6 @@ from typing import Literal
 from seglab.errors import ConfigError, DataError, Fault
 from seglab.labels import LabelScheme
 from seglab.sources import channel_files
-from seglab.sources.base import Reading
 from seglab.sources.files import Column, FileSource, Names
 from seglab.sources.images import Blob
 from seglab.sources.lists.list_file import ListFile
@@ -29,6 +28,7 @@ from seglab.sources.segmentation.pairing import (
     read_keys,
     read_paths,
 )
+from seglab.sources.source import Reading
 from seglab.sources.storage import (
     PLACEHOLDER,
     SPLIT_FOLDERS,

@@ -21,10 +21,10 @@ from seglab.sources.annotations.data import AnnotatedData, Unlabelled, in_natura
 from seglab.sources.annotations.json_files import has_keys, read_json
 from seglab.sources.annotations.places import by_split
 from seglab.sources.annotations.source import FAULTY, MEND, DrawnSource, points_of
-from seglab.sources.base import NO_CLASSES, Reading, Source
 from seglab.sources.files import Column, Names
 from seglab.sources.images import Blob, missing_file, unreadable
 from seglab.sources.segmentation.class_files import LABELME_NAMES, read_names
+from seglab.sources.source import NO_CLASSES, Reading, Source
 from seglab.sources.storage import SPLIT_FOLDERS, Folder, without_suffix
 
 LINE_WIDTH, POINT_RADIUS = 10, 5

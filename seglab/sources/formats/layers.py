@@ -24,9 +24,9 @@ from seglab.sources.annotations.data import (
 )
 from seglab.sources.annotations.places import by_split, split_of_folder
 from seglab.sources.annotations.source import DrawnSource
-from seglab.sources.base import NO_CLASSES, Reading, Source
 from seglab.sources.files import Column, Names
 from seglab.sources.images import Blob
+from seglab.sources.source import NO_CLASSES, Reading, Source
 from seglab.sources.split_names import OF_MASKS, is_split_name
 from seglab.sources.storage import SPLIT_FOLDERS, without_suffix
 

@@ -22,10 +22,10 @@ from seglab.sources.annotations.index import Index, index_of
 from seglab.sources.annotations.indexed import NO_ROW, IndexedData, IndexedSource, Rows
 from seglab.sources.annotations.places import file_of_each_split, near_top
 from seglab.sources.annotations.source import pixels_of_runs
-from seglab.sources.base import Reading, Source
 from seglab.sources.images import Blob
 from seglab.sources.lists import text
 from seglab.sources.lists.split_and_group_columns import FLAG_TITLE, SPLIT_TITLE, SplitColumn
+from seglab.sources.source import Reading, Source
 from seglab.sources.split_names import squeezed
 from seglab.sources.storage import Folder, is_picture
 

@@ -21,10 +21,10 @@ from google.protobuf import descriptor_pb2, message, message_factory, text_forma
 
 from seglab.errors import ConfigError, DataError, Fault
 from seglab.sample import Array, Sample
-from seglab.sources.base import Reading, Source, Stored
 from seglab.sources.generated import generated
 from seglab.sources.images import Blob, unreadable
 from seglab.sources.segmentation.mask_options import MaskedData
+from seglab.sources.source import Reading, Source, Stored
 
 log = logging.getLogger(__name__)
 

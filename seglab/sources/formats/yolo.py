@@ -19,11 +19,11 @@ from seglab.sample import Array, Size
 from seglab.sources.annotations.data import AnnotatedData, Boxes, Unlabelled
 from seglab.sources.annotations.places import by_split, near_top, split_of_folder
 from seglab.sources.annotations.source import DrawnSource, box_refused
-from seglab.sources.base import Reading, Source
 from seglab.sources.files import Column, Names
 from seglab.sources.images import Blob
 from seglab.sources.lists import text
 from seglab.sources.segmentation.class_files import read_names
+from seglab.sources.source import Reading, Source
 from seglab.sources.split_names import is_split_name
 from seglab.sources.storage import SPLIT_FOLDERS, Folder, without_suffix
 

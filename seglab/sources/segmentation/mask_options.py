@@ -10,7 +10,6 @@ from typing import Literal
 
 from seglab.errors import ConfigError, DataError, suggest
 from seglab.labels import Colour, LabelScheme, ignore_label_for
-from seglab.sources.base import NO_CLASSES
 from seglab.sources.own_data import OwnData
 from seglab.sources.segmentation.class_files import read_classes
 from seglab.sources.segmentation.colour_table import (
@@ -19,6 +18,7 @@ from seglab.sources.segmentation.colour_table import (
     parse_colour,
     read_colour_table,
 )
+from seglab.sources.source import NO_CLASSES
 from seglab.task_kinds import OF_PIXELS
 from seglab.wording import counted
 

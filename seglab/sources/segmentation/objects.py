@@ -5,9 +5,9 @@ from functools import partial
 import numpy as np
 
 from seglab.sample import Array
-from seglab.sources.base import NO_CLASSES, Reading, Stored
 from seglab.sources.files import FileSource
 from seglab.sources.images import Blob
+from seglab.sources.source import NO_CLASSES, Reading, Stored
 
 
 class ObjectSource(FileSource):

@@ -1,0 +1,227 @@
+"""One split's samples: stored as bytes, and decoded when they are asked for."""
+
+from __future__ import annotations
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from seglab.errors import DataError, Fault
+from seglab.labels import LabelScheme
+from seglab.sample import Array, Box, Label, Sample, Size
+from seglab.sources.decoder import Decoder
+from seglab.sources.images import Blob
+from seglab.sources.orientation import check_orientation
+
+GOLDEN_RATIO = 0.6180339887498949
+NO_CLASSES = LabelScheme("unknown", ())
+"""The scheme of a source that was scanned before its classes were given."""
+
+
+class Stored(NamedTuple):
+    """One sample, still encoded."""
+
+    image: Blob
+    mask: Blob | None = None
+    extras: tuple[Blob, ...] = ()
+    label: Label | None = None
+    size: Size = (0, 0)
+    """The size that a record claims for its picture; 0 where it claims none."""
+    lazily: bool = False
+    """A large TIFF is to stay in its file, as a `Raster`."""
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How stored bytes become a sample."""
+
+    labels: LabelScheme
+    decoder: Decoder
+    channels: int
+    extras: tuple[tuple[str, int], ...]
+
+    def sample(self, name: str, stored: Stored) -> Sample:
+        """Decode every part, and leave the mask as it is stored."""
+        image, gaps, orientation = self.decoder.picture(stored.image, self.channels, stored.lazily)
+        mask = None
+        if stored.mask is not None:
+            mask = self.decoder.mask(stored.mask, self.labels)
+            self.check_size(stored.mask, mask.shape, stored.image, image.shape)
+            check_orientation(self.decoder, stored.image, orientation, stored.mask, mask.shape)
+        extras = {}
+        for (key, channels), blob in zip(self.extras, stored.extras, strict=True):
+            extras[key] = self.decoder.dense_map(blob, channels)
+            self.check_size(blob, extras[key].shape, stored.image, image.shape)
+        return Sample(name, image, mask, stored.label, extras, self.labels.ignore_label, gaps=gaps)
+
+    def check_size(
+        self, blob: Blob, shape: tuple[int, ...], image: Blob, image_shape: tuple[int, ...]
+    ) -> None:
+        """Refuse a mask or a map that has another size than its picture."""
+        if shape[:2] == image_shape[:2]:
+            return
+        detail = "is {1}x{0}, but {4} is {3}x{2}".format(*shape[:2], *image_shape[:2], image.name)
+        fix = "Save the picture and its mask or map at the same size."
+        if self.decoder.is_turned(image) or self.decoder.is_turned(blob):
+            other = str(not self.decoder.exif_orientation).lower()
+            fix = f"One of them is turned by its EXIF tag: try dataset.exif_orientation={other}."
+        raise DataError.of(Fault("size mismatch", blob.name, detail, fix))
+
+
+class Source(ABC):
+    """One split in a fixed order, with no randomness and no transforms."""
+
+    def __init__(self, reading: Reading) -> None:
+        self.reading = reading
+        self.labels = reading.labels
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def id(self, index: int) -> str:
+        """The sample's relative path, without its suffix."""
+
+    @abstractmethod
+    def files(self, index: int) -> tuple[Path, ...]:
+        """The files on disk that hold the sample, image first. Samples may share an archive."""
+
+    @abstractmethod
+    def stored(self, index: int) -> Stored:
+        """The sample's bytes, each part with the name that messages give it."""
+
+    @abstractmethod
+    def digest(self) -> str:
+        """A hash of the relative names in order, and of the labels that lists or folders give."""
+
+    def __getitem__(self, index: int) -> Sample:
+        return self._encoded(index, self.stored(index))
+
+    def lazily(self, index: int) -> Sample:
+        """The sample. If its picture is a large TIFF, `image` is a `Raster`."""
+        stored = self.stored(index)
+        if stored.image.large_size() is None:
+            return self[index]
+        return self._encoded(index, stored._replace(lazily=True))
+
+    def window(self, index: int, box: Box, whole_mask: Array | None = None) -> Sample:
+        """A part of a sample whose picture and maps are TIFFs. Nothing else of them is read.
+
+        `whole_mask` saves decoding a mask that cannot be read by window.
+        """
+        stored = self.stored(index)
+        part = Stored(stored.image.cut(box), extras=tuple(e.cut(box) for e in stored.extras))
+        if whole_mask is None and self.has_raster_mask(index):
+            return self._encoded(index, part._replace(mask=stored.mask and stored.mask.cut(box)))
+        sample = self._decode(index, part)
+        mask = (self.whole_mask(index) if whole_mask is None else whole_mask)[box.slices].copy()
+        if sample.gaps is not None:
+            mask[sample.gaps] = self.labels.ignore_label
+        return replace(sample, mask=mask)
+
+    def has_raster_mask(self, index: int) -> bool:
+        """Whether the mask can be read by window along with its picture."""
+        stored = self.stored(index)
+        mask, size = stored.mask, stored.image.raster_size()
+        if not (mask and size and mask.raster_size() == size):
+            return False
+        # Whether several bands are grey, colours or alpha shows only in the whole mask.
+        corner = self.reading.decoder.bands(mask.cut(Box(0, 0, 1, 1)))
+        return corner.shape[2] == 1 or bool(self.labels.stored_colours)
+
+    def whole_mask(self, index: int) -> Array:
+        """The encoded mask of a TIFF, which is not decoded: its gaps are not marked."""
+        image, blob = self.stored(index).image, self._mask_blob(index)
+        mask = self.reading.decoder.mask(blob, self.labels)
+        if size := image.raster_size():
+            self.reading.check_size(blob, mask.shape, image, size)
+        return self.labels.encode(mask, blob.name)
+
+    @property
+    def whole(self) -> Source:
+        """The split as it is stored, of which this may be a part."""
+        return self
+
+    @property
+    def positions(self) -> Array:
+        """Where each sample is in `whole`."""
+        return np.arange(len(self))
+
+    def read_with(self, reading: Reading) -> Source | None:
+        """The same samples, decoded in another way. None if they must be listed again for that."""
+        return None
+
+    def name(self, index: int) -> str:
+        """What tables call the sample: its picture's path under the root, if it has one."""
+        return self.id(index)
+
+    def group(self, index: int) -> str | None:
+        """The patient, scene or the like that a list puts the sample in."""
+        return None
+
+    def folders(self) -> list[set[Path]]:
+        """Where the pictures lie, the masks, and each kind of map. Archives are in none."""
+        return []
+
+    def all_files(self) -> Iterator[str | Path]:
+        """The files of all samples. For a sample that has none, a name that no file has."""
+        for index in range(len(self)):
+            yield from self.files(index) or [""]
+
+    def label(self, index: int) -> Label | None:
+        """The class of a classification sample, without reading its file."""
+        return None
+
+    def raw(self, index: int) -> Sample:
+        """The sample with its mask as stored: (H, W) values or (H, W, 3) colours."""
+        return self._decode(index, self.stored(index))
+
+    def raw_mask(self, index: int) -> Array:
+        """The mask as stored, without the cost of decoding the picture."""
+        return self.reading.decoder.mask(self._mask_blob(index), self.labels)
+
+    def mask(self, index: int) -> Array:
+        """The encoded mask. The picture is decoded only if it may have gaps."""
+        stored = self.stored(index)
+        blob = stored.mask or self._mask_blob(index)
+        if self.reading.decoder.may_have_gaps(stored.image):
+            return np.asarray(self.lazily(index).mask)
+        return self.labels.encode(self.reading.decoder.mask(blob, self.labels), blob.name)
+
+    def spread_masks(self) -> Iterator[Array]:
+        """Every readable mask of values, as stored, in an order that soon covers the split."""
+        for index in np.argsort(np.arange(len(self)) * GOLDEN_RATIO % 1):
+            try:
+                mask = self.raw_mask(int(index))
+            except DataError:
+                continue  # Reported by whatever reads the sample for its own sake.
+            if mask.ndim == 2:
+                yield mask
+
+    @cached_property
+    def settings(self) -> str:
+        """Everything but the content of the files that decides the samples."""
+        reading = self.reading
+        options = [reading.channels, reading.extras, repr(reading.decoder)]
+        return json.dumps([self.digest(), options, self.labels.to_dict()])
+
+    def _encoded(self, index: int, stored: Stored) -> Sample:
+        sample = self._decode(index, stored)
+        if stored.mask is None or sample.mask is None:
+            return sample
+        return replace(sample, mask=self.labels.encode(sample.mask, stored.mask.name, sample.gaps))
+
+    def _decode(self, index: int, stored: Stored) -> Sample:
+        return self.reading.sample(self.id(index), stored)
+
+    def _mask_blob(self, index: int) -> Blob:
+        blob = self.stored(index).mask
+        if blob is None:
+            raise TypeError("A classification source has no masks.")
+        return blob
