@@ -17,15 +17,15 @@ import torch
 from torch import nn
 
 import seglab
-from seglab.allocator import keep_freed_memory
 from seglab.config.experiment import build_experiment
+from seglab.core.allocator import keep_freed_memory
 from seglab.inference.prediction import PredictOptions, predict_files
 from seglab.training import run, trainer
-from seglab.training.launchers import Place
-from seglab.training.ranks import Ranks
+from seglab.training.distributed.environment import DistributedEnvironment
+from seglab.training.distributed.ranks import Ranks
 
 Pairs = list[tuple[float, float]]
-"""Seconds for one picture or step: seglab's, and the bare loop's just after."""
+"""Seconds for one image or step: seglab's, and the bare loop's just after."""
 
 STEPS_IN_A_TURN = 10
 TURNS = 3
@@ -53,11 +53,11 @@ class StopAtOnce(pl.Callback):
         signal.raise_signal(signal.SIGTERM)
 
 
-def prediction(checkpoint: Path, pictures: Path) -> Pairs:
+def prediction(checkpoint: Path, inputs: Path) -> Pairs:
     """All that `predict` does once it has its model, beside the forward passes alone."""
     keep_freed_memory(256 << 20)
-    predictor, count = seglab.load(checkpoint, "hardware=cpu"), len(list(pictures.iterdir()))
-    _, pixels, normalise = predictor.prepare(predictor.read(next(pictures.iterdir())))
+    predictor, count = seglab.load(checkpoint, "hardware=cpu"), len(list(inputs.iterdir()))
+    _, pixels, normalise = predictor.prepare(predictor.read(next(inputs.iterdir())))
     images = normalise(pixels).contiguous(memory_format=torch.channels_last)
 
     @torch.inference_mode()
@@ -70,7 +70,7 @@ def prediction(checkpoint: Path, pictures: Path) -> Pairs:
     forward(2)
     before = forward(count // 2)
     with tempfile.TemporaryDirectory(dir=".") as folder:
-        options = PredictOptions(checkpoint=checkpoint, input=pictures, output=Path(folder))
+        options = PredictOptions(checkpoint=checkpoint, input=inputs, output=Path(folder))
         began = time.perf_counter()
         predict_files(predictor, options, "benchmark")
         ours = time.perf_counter() - began
@@ -85,7 +85,7 @@ def training(*overrides: str, ready: bool) -> Pairs:
     turns.batches = [copy.deepcopy(batch) for batch in experiment.data.stream(0, STEPS_IN_A_TURN)]
     if ready:
         experiment.data.stream = lambda *_: _Ready(turns.batches)
-    run.train(experiment, Ranks(Place()), trainer.fit)
+    run.train(experiment, Ranks(DistributedEnvironment()), trainer.fit)
     return turns.pairs[1:]
 
 

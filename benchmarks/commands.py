@@ -24,7 +24,7 @@ from benchmarks.reporting import machine, progress, table
 Row = tuple[str, str, str, str]
 HEADER = ("What", "seglab", "Beside it", "Ratio")
 SEGLAB = (sys.executable, "-m", "seglab")
-PICTURES, SIDE = 40, 512
+IMAGES, SIDE = 40, 512
 MANY_PAIRS = 200_000
 MODELS = {
     "default model": ["model=pyramid", "model.pretrained=false"],
@@ -42,20 +42,20 @@ class Bench:
     scratch: Path
     rounds: int
 
-    def one_picture(self) -> Iterator[Row]:
+    def one_image(self) -> Iterator[Row]:
         for name in MODELS:
-            picture = self._pairs / "images" / "0.png"
-            words = [f"checkpoint={self._trained(name)}", f"input={picture}"]
-            yield self._beside_import(f"`predict` on one picture, {name}", "predict", *words)
+            image = self._pairs / "images" / "0.png"
+            words = [f"checkpoint={self._trained(name)}", f"input={image}"]
+            yield self._beside_import(f"`predict` on one image, {name}", "predict", *words)
 
     def check(self) -> Iterator[Row]:
         words = self._data(self._write_frames("few", 20))
-        yield self._beside_import("`check` on 20 pictures", "check", *words)
+        yield self._beside_import("`check` on 20 images", "check", *words)
 
     def folder(self) -> Iterator[Row]:
         for name in MODELS:
             work = partial(bare.prediction, self._trained(name), self._pairs / "images")
-            yield self._in_turns(f"`predict` on a folder, a picture, {name}", work, "forward pass")
+            yield self._in_turns(f"`predict` on a folder, an image, {name}", work, "forward pass")
 
     def step(self) -> Iterator[Row]:
         sizes = {"default model": 160, "U-Net": 128, "small model": 64}
@@ -117,7 +117,7 @@ class Bench:
 
     @cached_property
     def _pairs(self) -> Path:
-        return self._write_frames("pairs", PICTURES)
+        return self._write_frames("pairs", IMAGES)
 
     def _write_frames(self, name: str, count: int) -> Path:
         frames = sorted((self.camvid / "train").iterdir())
@@ -134,18 +134,18 @@ class Bench:
         return self.scratch / name
 
     def _write_tiny_pairs(self, count: int) -> Path:
-        """Each picture is unlike the others. One in a hundred is for validation."""
+        """Each image is unlike the others. One in a hundred is for validation."""
         root, rng = self.scratch / f"tiny{count}", np.random.default_rng(0)
         for number in range(0 if root.exists() else count):
             split = "train" if number % 100 else "val"
-            picture = cv2.resize(rng.integers(0, 256, (6, 6, 3), np.uint8), (32, 32))
-            _save(root / "images" / split / f"{number}.png", picture)
-            _save(root / "masks" / split / f"{number}.png", picture[..., 0] // 22)
+            image = cv2.resize(rng.integers(0, 256, (6, 6, 3), np.uint8), (32, 32))
+            _save(root / "images" / split / f"{number}.png", image)
+            _save(root / "masks" / split / f"{number}.png", image[..., 0] // 22)
         return root
 
 
 MEASURES = {
-    "picture": Bench.one_picture,
+    "image": Bench.one_image,
     "check": Bench.check,
     "folder": Bench.folder,
     "step": Bench.step,

@@ -13,8 +13,8 @@ from typing import Literal, NamedTuple
 import seglab
 from benchmarks import dali_peer, torch_peers
 from benchmarks.workloads import CROP, WORKERS, Batches, Workload
-from seglab.allocator import keep_freed_memory
 from seglab.config.data import build_datamodule
+from seglab.core.allocator import keep_freed_memory
 from seglab.data.module import DataModule
 
 RECIPES = {

@@ -91,7 +91,7 @@ class Benchmark:
         return table(["Cached", "Images", "Time a sample", "Private memory a worker"], rows)
 
     def long_list(self) -> str:
-        """Reading a list file, checking that each of its pictures exists, and indexing them."""
+        """Reading a list file, checking that each of its images exists, and indexing them."""
         progress("A million-line list")
         work = next((work for work in self.works if not work.segments), None)
         if work is None:

@@ -1,6 +1,6 @@
 """What holding out a val split costs: `python -m benchmarks.splitting PHOTOS [COUNT ...]`.
 
-Each picture is a 500x375 JPEG mosaic of patches of the photographs. Every tenth is a mirrored,
+Each image is a 500x375 JPEG mosaic of patches of the photographs. Every tenth is a mirrored,
 cropped and darkened copy of the one before, under an unrelated name.
 """
 
@@ -19,7 +19,7 @@ from benchmarks.timing import isolated
 PATCH, PATCHES = 125, (3, 4)
 
 
-def write_pictures(photos: list[np.ndarray], count: int, root: Path) -> list[tuple[str, str]]:
+def write_images(photos: list[np.ndarray], count: int, root: Path) -> list[tuple[str, str]]:
     """Returns the names of each original and its copy."""
     rng, pairs = np.random.default_rng(0), []
     names = [f"{'ab'[n // 10 % 2]}/{name}.jpg" for n, name in enumerate(rng.permutation(count))]
@@ -29,16 +29,16 @@ def write_pictures(photos: list[np.ndarray], count: int, root: Path) -> list[tup
         top, left = (rng.integers(side - PATCH + 1) for side in photo.shape[:2])
         return photo[top : top + PATCH, left : left + PATCH]
 
-    picture = np.empty(0)
+    image = np.empty(0)
     for number, name in enumerate(names):
         if number % 10 == 9:
-            picture = cv2.convertScaleAbs(picture[20:-10, -30:15:-1], alpha=0.7)
+            image = cv2.convertScaleAbs(image[20:-10, -30:15:-1], alpha=0.7)
             pairs.append((names[number - 1], name))
         else:
             rows = [np.hstack([patch() for _ in range(PATCHES[1])]) for _ in range(PATCHES[0])]
-            picture = np.vstack(rows)
+            image = np.vstack(rows)
         (root / name).parent.mkdir(parents=True, exist_ok=True)
-        cv2.imwrite(str(root / name), picture)
+        cv2.imwrite(str(root / name), image)
     return pairs
 
 
@@ -59,12 +59,12 @@ def main(photo_folder: str, *counts: str) -> None:
     seglab.datamodule("dataset=demo_classification")  # So that importing is not timed.
     photos = [cv2.imread(str(file)) for file in sorted(Path(photo_folder).rglob("*.jpg"))]
     photos = [photo for photo in photos if photo is not None and min(photo.shape[:2]) > PATCH]
-    print("| Pictures | First time | Again | Peak memory | Remembered | Groups | Copies parted |")
+    print("| Images | First time | Again | Peak memory | Remembered | Groups | Copies parted |")
     print("|---:|---:|---:|---:|---:|---:|---:|")
     for count in map(int, counts or ("2000", "20000")):
         with tempfile.TemporaryDirectory() as name:
             folder = Path(name)
-            pairs = write_pictures(photos, count, folder / "data")
+            pairs = write_images(photos, count, folder / "data")
             first, again = (isolated(lambda: divide(folder, pairs)) for _ in range(2))  # noqa: B023
             stored = sum(file.stat().st_size for file in folder.glob("cache/contents/*")) / 1e6
         print(

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from seglab.sample import Array
+from seglab.core.sample import Array
 
 WORKERS = 2
 FRAME, CROP = (1024, 2048), (512, 1024)
@@ -33,7 +33,7 @@ Batches = Iterator[tuple[torch.Tensor, torch.Tensor]]
 
 @dataclass(frozen=True)
 class Files:
-    """The training split of a data set: pictures, and a mask or a class number for each."""
+    """The training split of a data set: images, and a mask or a class number for each."""
 
     root: Path
     images: list[Path]
@@ -75,7 +75,7 @@ class Workload:
 
 
 def prepare(data: Path, scratch: Path) -> list[Workload]:
-    """Write the files under `scratch`, from the real pictures in `data`."""
+    """Write the files under `scratch`, from the real images in `data`."""
     frames = _write_frames(data / "camvid", scratch / "frames")
     photos = _write_photos(data / "hymenoptera", scratch / "photos")
     return [

@@ -12,14 +12,14 @@ import nbformat
 from PIL import Image
 
 WIDEST = 800
-INLINE_PICTURE = re.compile(r"data:image/\w+;base64,([\w+/=]+)")
+INLINE_IMAGE = re.compile(r"data:image/\w+;base64,([\w+/=]+)")
 
 
 def smaller(encoded: str) -> str:
-    """A picture as a JPEG, both in base64."""
-    picture = Image.open(io.BytesIO(base64.b64decode(encoded))).convert("RGB")
-    picture.thumbnail((WIDEST, 2 * WIDEST))
-    picture.save(file := io.BytesIO(), "JPEG", quality=70, optimize=True)
+    """An image as a JPEG, both in base64."""
+    image = Image.open(io.BytesIO(base64.b64decode(encoded))).convert("RGB")
+    image.thumbnail((WIDEST, 2 * WIDEST))
+    image.save(file := io.BytesIO(), "JPEG", quality=70, optimize=True)
     return base64.b64encode(file.getvalue()).decode()
 
 
@@ -27,7 +27,7 @@ def shrink(shown: dict[str, str]) -> None:
     if "image/png" in shown:
         shown["image/jpeg"] = smaller(shown.pop("image/png"))
     if "text/html" in shown:
-        shown["text/html"] = INLINE_PICTURE.sub(
+        shown["text/html"] = INLINE_IMAGE.sub(
             lambda found: f"data:image/jpeg;base64,{smaller(found[1])}", shown["text/html"]
         )
 

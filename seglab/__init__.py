@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from seglab.api.inspection import check, datamodule, preview
     from seglab.api.training import train
     from seglab.config.compose import compose
-    from seglab.config.recipes import create_transform
+    from seglab.config.pipelines import create_transform
     from seglab.sweeps.report import report
 
 if sys.platform == "darwin":  # What Apple's GPUs cannot do, torch then does on the CPU.
@@ -33,7 +33,7 @@ __all__ = [
 _HOMES = {
     "check": "seglab.api.inspection",
     "compose": "seglab.config.compose",
-    "create_transform": "seglab.config.recipes",
+    "create_transform": "seglab.config.pipelines",
     "datamodule": "seglab.api.inspection",
     "evaluate": "seglab.api.evaluation",
     "load": "seglab.api.inference",

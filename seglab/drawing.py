@@ -1,4 +1,4 @@
-"""Masks over pictures, and grids of pictures with a legend."""
+"""Masks over images, and grids of images with a legend."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 import cv2
 import numpy as np
 
+from seglab.core.sample import Array
 from seglab.labels import LabelScheme
-from seglab.sample import Array
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -28,34 +28,34 @@ NAME_LIMIT = 28
 PATH_LIMIT = 72
 
 
-def overlay(picture: Array, mask: Array, labels: LabelScheme, rows: slice = slice(None)) -> Array:
-    """Tint and outline an RGB picture's regions in their classes' colours.
+def overlay(image: Array, mask: Array, labels: LabelScheme, rows: slice = slice(None)) -> Array:
+    """Tint and outline an RGB image's regions in their classes' colours.
 
-    A background class stays clear, and ignored pixels are striped grey. The picture may be only
+    A background class stays clear, and ignored pixels are striped grey. The image may be only
     some `rows` of the mask.
     """
-    part, picture = mask[rows], np.ascontiguousarray(picture)
+    part, image = mask[rows], np.ascontiguousarray(image)
     if labels.soft:
         opacity = (MASK_OPACITY * np.clip(part, 0, 1))[..., None]
-        result = np.rint(picture * (1 - opacity) + opacity * labels.colours[-1]).astype(np.uint8)
+        result = np.rint(image * (1 - opacity) + opacity * labels.colours[-1]).astype(np.uint8)
     else:
         tint = labels.colourise(part)
-        result = _blend(picture, tint)
+        result = _blend(image, tint)
         cv2.copyTo(tint, _borders(mask, rows).view(np.uint8), result)
         if labels.background is not None:
-            cv2.copyTo(picture, (part == labels.background).view(np.uint8), result)
+            cv2.copyTo(image, (part == labels.background).view(np.uint8), result)
     if (ignored := part == labels.ignore_label).any():
         stripes = cv2.cvtColor(_stripes(mask, rows), cv2.COLOR_GRAY2RGB)
-        cv2.copyTo(_blend(picture, stripes), ignored.view(np.uint8), result)
+        cv2.copyTo(_blend(image, stripes), ignored.view(np.uint8), result)
     return result
 
 
-def _blend(picture: Array, tint: Array) -> Array:
-    return cv2.addWeighted(picture, 1 - MASK_OPACITY, tint, MASK_OPACITY, 0)
+def _blend(image: Array, tint: Array) -> Array:
+    return cv2.addWeighted(image, 1 - MASK_OPACITY, tint, MASK_OPACITY, 0)
 
 
 def shrink(values: Array, side: int) -> Array:
-    """A picture (averaged) or a mask (sampled), no longer than `side` in either direction."""
+    """An image (averaged) or a mask (sampled), no longer than `side` in either direction."""
     scale = side / max(values.shape[:2])
     if scale >= 1:
         return values
@@ -89,7 +89,7 @@ def panel_figure(
     classes: Sequence[int] | None = None,
     panel_inches: float = PANEL_INCHES,
 ) -> Figure:
-    """A grid of RGB pictures. `captions` titles every panel; `classes` shortens the legend."""
+    """A grid of RGB images. `captions` titles every panel; `classes` shortens the legend."""
     from matplotlib.figure import Figure
 
     aspects = [float(np.clip(max(p.shape[0] / p.shape[1] for p in row), 0.2, 1.5)) for row in rows]
@@ -108,20 +108,20 @@ def panel_figure(
     for number, row in reversed(list(enumerate(rows))):
         height = panel_width * aspects[number]
         top_titles = [_wrap(title, panel_width) for title in titles.get(number, ())]
-        for column, picture in enumerate(row):
+        for column, image in enumerate(row):
             box = (left + column * (panel_width + GAP_INCHES), bottom, panel_width, height)
             above = top_titles[column] if column < len(top_titles) else ""
-            panels.append((box, picture, above, "" if column else side_titles[number]))
+            panels.append((box, image, above, "" if column else side_titles[number]))
         bottom += height + GAP_INCHES + _text_height(top_titles)
     figure.set_size_inches(width, bottom)
-    for box, picture, above, beside in sorted(panels, key=lambda panel: -panel[0][1]):
-        _add_panel(figure, np.divide(box, (width, bottom) * 2).tolist(), picture, above, beside)
+    for box, image, above, beside in sorted(panels, key=lambda panel: -panel[0][1]):
+        _add_panel(figure, np.divide(box, (width, bottom) * 2).tolist(), image, above, beside)
     return figure
 
 
-def _add_panel(figure: Figure, box: Any, picture: Array, above: str, beside: str) -> None:
+def _add_panel(figure: Figure, box: Any, image: Array, above: str, beside: str) -> None:
     axes = figure.add_axes(box, xticks=[], yticks=[], frame_on=False, anchor="N")
-    axes.imshow(picture)
+    axes.imshow(image)
     axes.set_title(above, fontsize=FONT_POINTS, pad=3, y=1, parse_math=False)
     axes.set_ylabel(beside, fontsize=FONT_POINTS, labelpad=3, parse_math=False)
 

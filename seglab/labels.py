@@ -4,18 +4,64 @@ from __future__ import annotations
 
 import dataclasses
 import html
+import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import cv2
 import numpy as np
 
-from seglab.colours import Colour, distinct_colours
-from seglab.errors import ConfigError, DataError, Fault
-from seglab.sample import Array, Label, classes_of
-from seglab.wording import counted
+from seglab.core.errors import ConfigError, DataError, Fault
+from seglab.core.formatting import counted
+from seglab.core.sample import Array, Label, classes_of
+
+Colour = tuple[int, int, int]
+
+# Class 1 is so often the only one drawn that it gets a colour which few images hold.
+FIRST = ((255, 136, 0), (0, 238, 255))
+LEVELS = range(0, 256, 17)
+STEP_TO_NEXT = 0.2
+"""The least distance in OKLab between the colours of classes with consecutive numbers."""
+RGB_TO_CONES = (
+    (0.4122214708, 0.5363325363, 0.0514459929),
+    (0.2119034982, 0.6806995451, 0.1073969566),
+    (0.0883024619, 0.2817188376, 0.6299787005),
+)
+CONES_TO_OKLAB = (
+    (0.2104542553, 0.7936177850, -0.0040720468),
+    (1.9779984951, -2.4285922050, 0.4505937099),
+    (0.0259040371, 0.7827717662, -0.8086757660),
+)
+
+
+@cache
+def distinct_colours(count: int) -> tuple[Colour, ...]:
+    """Each colour is as unlike all before it as can be, to the eye (Glasbey's method)."""
+    candidates = list(itertools.product(LEVELS, LEVELS, LEVELS))
+    points = _oklab(np.array(candidates))
+    # A tint that is dark, pale or grey is lost in the image under it.
+    vivid = (points[:, 0] > 0.45) & (points[:, 0] < 0.95) & (np.hypot(*points[:, 1:].T) > 0.1)
+    points[:, 0] *= 0.7  # So is much of a difference in lightness.
+    nodata_mask = np.where(vivid, np.inf, 0)
+    chosen: list[Colour] = []
+    best = 0
+    while len(chosen) < count and nodata_mask.any():
+        if len(chosen) < len(FIRST):
+            best = candidates.index(FIRST[len(chosen)])
+        chosen.append(candidates[best])
+        distances = np.linalg.norm(points - points[best], axis=1).round(9)
+        nodata_mask = np.minimum(nodata_mask, distances)
+        best = int(np.where(distances < STEP_TO_NEXT, nodata_mask / 100, nodata_mask).argmax())
+    return tuple(itertools.islice(itertools.cycle(chosen), count))
+
+
+def _oklab(colours: Array) -> Array:
+    levels = colours / 255
+    linear = np.where(levels <= 0.04045, levels / 12.92, ((levels + 0.055) / 1.055) ** 2.4)
+    return np.cbrt(linear @ np.transpose(RGB_TO_CONES)) @ np.transpose(CONES_TO_OKLAB)
+
 
 STRAYS_SHOWN = 4
 UNLABELLED_COLOUR = (0, 0, 0)
@@ -74,7 +120,7 @@ class LabelScheme:
         return np.uint8 if self.ignore_label <= 255 else np.uint16
 
     def name_of(self, label: Label) -> str:
-        """What a picture's class is called, or its classes."""
+        """What an image's class is called, or its classes."""
         return " | ".join(self.names[number] for number in classes_of(label)) or "(no class)"
 
     def target_of(self, label: Label) -> Array:
@@ -85,17 +131,23 @@ class LabelScheme:
         target[list(label)] = 1
         return target
 
-    def encode(self, raw_mask: Array, file: object = "mask", gaps: Array | None = None) -> Array:
+    def encode(
+        self, raw_mask: Array, file: object = "mask", nodata_mask: Array | None = None
+    ) -> Array:
         """Turn a mask as stored into class numbers, or opacity. A stray label is a DataError.
 
-        `gaps` marks further pixels to ignore.
+        `nodata_mask` marks further pixels to ignore.
         """
         if self.soft and raw_mask.ndim == 2:
             opacity = raw_mask.astype(np.float32) / np.float32(np.iinfo(raw_mask.dtype).max)
-            return opacity if gaps is None else np.where(gaps, self.ignore_label, opacity)
+            return (
+                opacity
+                if nodata_mask is None
+                else np.where(nodata_mask, self.ignore_label, opacity)
+            )
         mask = self._look_up(raw_mask)
-        if gaps is not None:
-            mask[gaps] = self.ignore_label
+        if nodata_mask is not None:
+            mask[nodata_mask] = self.ignore_label
         stray = mask == self._stray
         if stray.any():
             raise DataError.of(self._stray_fault(raw_mask[stray], str(file)))
@@ -192,7 +244,7 @@ class LabelScheme:
 
     def _colour_fix(self) -> str:
         if self.soft:
-            return "Save opacity as a grey picture."
+            return "Save opacity as a grey image."
         if self.stored_colours:
             return (
                 "Add the colour to dataset.colours, repaint those pixels, or leave them out of "
@@ -220,7 +272,7 @@ def ignore_label_for(num_classes: int) -> int:
 
 
 def is_background_name(name: str) -> bool:
-    """Whether a class is called what tools call the rest of a picture, such as `_background_`."""
+    """Whether a class is called what tools call the rest of an image, such as `_background_`."""
     return name.strip("_ ").casefold() in BACKGROUND_NAMES
 
 

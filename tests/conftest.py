@@ -84,27 +84,27 @@ def seglab_process(tmp_path):
 
 
 class Album:
-    """Writes data sets of pictures that are unlike each other, unless they are made alike."""
+    """Writes data sets of images that are unlike each other, unless they are made alike."""
 
     def __init__(self, root):
         self.root = root
         self._random = np.random.default_rng(0)
 
-    def picture(self, size=(48, 64)):
+    def image(self, size=(48, 64)):
         coarse = self._random.integers(0, 256, (size[0] // 5, size[1] // 5, 3), dtype=np.uint8)
         return Image.fromarray(coarse).resize(size[::-1], Image.BICUBIC)
 
-    def save(self, name, picture=None):
+    def save(self, name, image=None):
         (path := self.root / name).parent.mkdir(parents=True, exist_ok=True)
-        (picture or self.picture()).save(path)
+        (image or self.image()).save(path)
         return path
 
-    def pair(self, name, picture=None, mask=None, suffix="png"):
-        """A picture whose red parts are the foreground, unless a mask is given."""
-        picture = picture or self.picture()
-        mask = np.asarray(picture)[..., 0] > 127 if mask is None else mask
+    def pair(self, name, image=None, mask=None, suffix="png"):
+        """An image whose red parts are the foreground, unless a mask is given."""
+        image = image or self.image()
+        mask = np.asarray(image)[..., 0] > 127 if mask is None else mask
         self.save(f"masks/{name}.png", Image.fromarray(mask.astype(np.uint8)))
-        return self.save(f"images/{name}.{suffix}", picture)
+        return self.save(f"images/{name}.{suffix}", image)
 
     def pairs(self, names):
         for name in names:

@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from seglab.parallel import JOBS_QUEUED, in_parallel
+from seglab.core.parallel import JOBS_QUEUED, in_parallel
 
 
 @pytest.mark.parametrize("seed", range(4))

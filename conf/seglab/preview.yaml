@@ -3,7 +3,7 @@ defaults:
   - train
   - _self_
 
-output: preview.png               # the picture to write
+output: preview.png               # the image to write
 view: batch                       # batch; draws: one sample several times; steps: one after each step
 split: train                      # any other split goes through the evaluation steps
 sample: null                      # a position or a file name; null: where the run itself starts

@@ -30,7 +30,7 @@ def query(path, statement, *values):
 
 
 class SqliteSource(Source):
-    """The rows of one split. seglab decodes the pictures, maps the labels and caches the result."""
+    """The rows of one split. seglab decodes the images, maps the labels and caches the result."""
 
     def __init__(self, path, split, reading):
         super().__init__(reading)
@@ -59,7 +59,7 @@ class SqliteSource(Source):
 
 @dataclass(frozen=True, kw_only=True)
 class SqliteScenes(DataSet):
-    """Encoded pictures and masks in the rows of an SQLite table."""
+    """Encoded images and masks in the rows of an SQLite table."""
 
     classes: tuple[str, ...]
 
@@ -74,7 +74,7 @@ class SqliteScenes(DataSet):
 
 
 def fog(image, density):
-    """Blend a uint8 picture towards white. seglab seeds torch's generator for each sample."""
+    """Blend a uint8 image towards white. seglab seeds torch's generator for each sample."""
     share = density * torch.rand(())
     return (image * (1 - share) + 255 * share).to(image.dtype)
 

@@ -1,4 +1,4 @@
-"""A training step of one's own: the usual loss, and agreement with the mirrored picture."""
+"""A training step of one's own: the usual loss, and agreement with the mirrored image."""
 
 from torch.nn import functional
 

@@ -9,9 +9,9 @@ from hydra.core.config_search_path import ConfigSearchPath
 from hydra.plugins.search_path_plugin import SearchPathPlugin
 from omegaconf import DictConfig, OmegaConf
 
-from seglab.locations import config_folder
+from seglab.core.locations import config_folder
+from seglab.core.task_kinds import SEGMENTATION, TASK_KINDS
 from seglab.models.pretraining import preprocessing_of
-from seglab.task_kinds import OF_PIXELS, TASK_KINDS
 
 
 def by_task(segmentation: str, classification: str, *, _root_: DictConfig) -> str:
@@ -20,7 +20,7 @@ def by_task(segmentation: str, classification: str, *, _root_: DictConfig) -> st
     There `_root_` holds the choices made so far, one of which is the data set's `dataset/task`.
     """
     classifies = any(
-        "dataset/task" in str(group) and not TASK_KINDS.get(str(choice), OF_PIXELS).has_masks
+        "dataset/task" in str(group) and not TASK_KINDS.get(str(choice), SEGMENTATION).has_masks
         for group, choice in _root_.items_ex(resolve=False)
     )
     return classification if classifies else segmentation
@@ -49,7 +49,7 @@ def pretrained(key: str, default: Any, *, _parent_: DictConfig) -> Any:
     """In the `transforms` group, a setting that the model's pretrained weights come with."""
     groups = _beside("transforms", _parent_)
     model, dataset = groups.get("model") or {}, groups.get("dataset") or {}
-    channels = dataset.get("channels")  # `auto`, until the pictures have been looked at.
+    channels = dataset.get("channels")  # `auto`, until the images have been looked at.
     channels = channels if isinstance(channels, int) else 3
     # A stranger's checkpoint does not get to name something to download.
     found = preprocessing_of(model, channels, groups.get("trust", True) is True)

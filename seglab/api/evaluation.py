@@ -12,11 +12,11 @@ from omegaconf import DictConfig
 from seglab.config.compose import compose, with_checkpoint
 from seglab.config.evaluation import samples_to_score
 from seglab.config.inference import command_options, restore_predictor, task_type
-from seglab.invocation import typed_values
+from seglab.core.command import typed_values
+from seglab.core.console import show_messages
 from seglab.metrics.evaluation import FILES, EvaluateOptions, score, write_results
 from seglab.metrics.result import Result
-from seglab.sources.territory import keep_out_of_data
-from seglab.terminal import show_messages
+from seglab.sources.output_guard import keep_out_of_data
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +36,7 @@ def evaluate(
 
 
 def evaluate_config(config: DictConfig, overrides: Sequence[str]) -> Result:
-    """Score a split, and write the scores with their pictures."""
+    """Score a split, and write the scores with their images."""
     options = command_options(EvaluateOptions, config)
     with options.folder("evaluate") as output:
         output.check(FILES, options.overwrite)
@@ -45,7 +45,7 @@ def evaluate_config(config: DictConfig, overrides: Sequence[str]) -> Result:
         keep_out_of_data(options.place, data.dataset, data.splits.listed())
         task = task_type(predictor.task)
         scorer = task.scorer_type(data.labels, chosen.groups, predictor.engine)
-        review = task.review_type(chosen.source, predictor.pipeline.to_picture, options.worst)
+        review = task.review_type(chosen.source, predictor.pipeline.to_image, options.worst)
         best = any(checkpoint.scores is not None for checkpoint in checkpoints)
         several = len(checkpoints) if predictor.others else None
         scores = score(predictor, data, chosen, scorer, review)
@@ -53,5 +53,5 @@ def evaluate_config(config: DictConfig, overrides: Sequence[str]) -> Result:
         write_results(scores, review, output)
     result = Result(output.folder, scores.to_dict())
     result.print()
-    log.info("The scores of %s, with pictures, are in %s", config.checkpoint, output.folder)
+    log.info("The scores of %s, with images, are in %s", config.checkpoint, output.folder)
     return result

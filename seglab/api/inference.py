@@ -9,24 +9,24 @@ from pathlib import Path
 
 from omegaconf import DictConfig
 
-from seglab.allocator import keep_freed_memory
+from seglab.checkpoint.run_folder import find_checkpoints
 from seglab.config.compose import compose, with_checkpoint
 from seglab.config.inference import (
     command_options,
     describe_prediction,
     restore_predictor,
 )
-from seglab.errors import ConfigError
-from seglab.files import Output
+from seglab.core.allocator import keep_freed_memory
+from seglab.core.errors import ConfigError
+from seglab.core.files import Output
 from seglab.inference.export import ExportOptions, export_onnx
 from seglab.inference.prediction import PredictOptions, predict_files
 from seglab.inference.predictor import Predictor
-from seglab.run_folder import find_checkpoints
-from seglab.sources.territory import keep_out_of_data
+from seglab.sources.output_guard import keep_out_of_data
 
 
 def load(checkpoint: str | os.PathLike[str], *overrides: str, trust: bool = False) -> Predictor:
-    """A checkpoint as a function from picture to prediction. Overrides are `seglab predict`'s.
+    """A checkpoint as a function from image to prediction. Overrides are `seglab predict`'s.
 
     A folder of runs gives their ensemble. `trust` lets a checkpoint import classes that are not
     seglab's, such as your own model.
@@ -36,7 +36,7 @@ def load(checkpoint: str | os.PathLike[str], *overrides: str, trust: bool = Fals
 
 
 def predict_config(config: DictConfig, overrides: Sequence[str]) -> Path:
-    """Predict every picture of the input, and return the folder of the results."""
+    """Predict every image of the input, and return the folder of the results."""
     options = command_options(PredictOptions, config)
     keep_freed_memory(256 << 20)
     _, predictor = restore_predictor(config, overrides, "predict")

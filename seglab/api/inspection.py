@@ -14,44 +14,44 @@ from hydra.core.override_parser.types import Override, ValueType
 from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 
+from seglab.check.check import check_dataset
+from seglab.check.report import Report
 from seglab.config.auto import choose_settings, with_choices
 from seglab.config.build import build, convert, plain
 from seglab.config.compose import compose, respell
 from seglab.config.datasets import survey_dataset
-from seglab.errors import ConfigError
-from seglab.inspection.check import check_dataset
-from seglab.inspection.report import Report
-from seglab.invocation import Invocation
-from seglab.parallel import MOST_THREADS
+from seglab.core.command import CommandContext
+from seglab.core.errors import ConfigError
+from seglab.core.parallel import MOST_THREADS
 
 if TYPE_CHECKING:
+    from seglab.check.preview import Preview
     from seglab.data.module import DataModule
-    from seglab.inspection.preview import Preview
 
 MOST_SETTINGS = 24
 
 
 def datamodule(*overrides: str, config_dir: str | Path | None = None) -> DataModule:
     """The data module that `seglab train OVERRIDES` would train on, ready to use."""
-    data = _as_trained_on(compose(*overrides, config_dir=config_dir), Invocation.of(overrides))
+    data = _as_trained_on(compose(*overrides, config_dir=config_dir), CommandContext.of(overrides))
     data.setup()
     return data
 
 
-def _as_trained_on(config: DictConfig, invocation: Invocation) -> DataModule:
+def _as_trained_on(config: DictConfig, context: CommandContext) -> DataModule:
     # Only here, as `check` does without Lightning.
     from seglab.config.data import build_datamodule, with_new_settings
 
     hardware = build(config.hardware, "hardware")
     data = build_datamodule(config, hardware=hardware)
-    choices = choose_settings(config, lambda: data.splits, hardware, invocation)
+    choices = choose_settings(config, lambda: data.splits, hardware, context)
     return with_new_settings(data, with_choices(config, choices), hardware) if choices else data
 
 
 def check(*overrides: str, config_dir: str | Path | None = None) -> Report:
     """Read a whole data set, as `seglab check OVERRIDES` does. Only `output=` writes files."""
     config = compose(*overrides, config_name="check", config_dir=config_dir)
-    report = build_report(config, Invocation.of(overrides))
+    report = build_report(config, CommandContext.of(overrides))
     if config.output is not None:
         report.write(convert(config.output, Path, "output"))
     return report
@@ -66,7 +66,7 @@ def preview(*overrides: str, config_dir: str | Path | None = None) -> Preview:
     return drawn
 
 
-def build_report(config: DictConfig, invocation: Invocation) -> Report:
+def build_report(config: DictConfig, context: CommandContext) -> Report:
     """Check the data set of a config, and say what training would choose for it."""
     hardware = build(config.hardware, "hardware")
     threads = (
@@ -77,14 +77,14 @@ def build_report(config: DictConfig, invocation: Invocation) -> Report:
     report = check_dataset(survey_dataset(data), max(threads, 1))
     if not report.ok:
         return report
-    choices = choose_settings(config, lambda: report.data, hardware, invocation)
+    choices = choose_settings(config, lambda: report.data, hardware, context)
     return replace(report, choices=tuple(choices))
 
 
-def build_preview(settings: Mapping[str, DictConfig], invocation: Invocation) -> Preview:
+def build_preview(settings: Mapping[str, DictConfig], context: CommandContext) -> Preview:
     """Draw named configs side by side."""
-    from seglab.inspection.preview import Layer, draw_preview
-    from seglab.inspection.preview_samples import View
+    from seglab.check.preview import Layer, draw_preview
+    from seglab.check.preview_samples import View
 
     def view(config: DictConfig) -> View:
         hints = get_type_hints(View)
@@ -93,8 +93,7 @@ def build_preview(settings: Mapping[str, DictConfig], invocation: Invocation) ->
     layers = plain(next(iter(settings.values())).layers)
     layers = convert([layers] if isinstance(layers, str) else layers, list[Layer], "layers")
     built = {
-        name: (_as_trained_on(config, invocation), view(config))
-        for name, config in settings.items()
+        name: (_as_trained_on(config, context), view(config)) for name, config in settings.items()
     }
     return draw_preview(built, layers)
 
@@ -123,11 +122,11 @@ def compose_settings(
     return settings
 
 
-def comparison(overrides: Sequence[str]) -> Invocation:
+def comparison(overrides: Sequence[str]) -> CommandContext:
     """The invocation of a preview, whose settings are chosen as those of a sweep's jobs are."""
     parsed = OverridesParser.create().parse_overrides([respell(word) for word in overrides])
     swept = [override.key_or_group for override in parsed if override.is_sweep_override()]
-    return replace(Invocation.of(overrides), swept=swept)
+    return replace(CommandContext.of(overrides), swept=swept)
 
 
 def _values(override: Override) -> list[str]:

@@ -7,10 +7,10 @@ from rich.filesize import decimal
 from rich.table import Column, Table
 from rich.text import Text
 
+from seglab.core.console import Console, say
+from seglab.core.errors import ConfigError, suggest
+from seglab.core.locations import cache_folder
 from seglab.data import cache_listing, worker_cache
-from seglab.errors import ConfigError, suggest
-from seglab.locations import cache_folder
-from seglab.terminal import Console, say
 
 AS_OVERRIDES = {"cache.dir=": "--dir=", "loader.worker_cache_root=": "--worker-cache-root="}
 

@@ -16,8 +16,8 @@ from seglab.cli.commands import HYDRA_COMMANDS, PLAIN_COMMANDS
 from seglab.cli.help import groups_of
 from seglab.config.compose import compose_in, hydra_session, respell, without_hydra
 from seglab.config.from_checkpoint import CHECKPOINT_COMMANDS, SECTIONS
-from seglab.errors import ConfigError, SeglabError
-from seglab.terminal import say
+from seglab.core.console import say
+from seglab.core.errors import ConfigError, SeglabError
 
 SHELLS = ("bash", "zsh")
 FLAGS = ("--cfg", "--config-dir", "--config-name", "--help", "--info", "--multirun", "--resolve")

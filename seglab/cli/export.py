@@ -3,9 +3,9 @@
 from omegaconf import DictConfig
 
 from seglab.api.inference import export_config
-from seglab.invocation import Invocation
+from seglab.core.command import CommandContext
 
 
-def run(config: DictConfig, invocation: Invocation) -> None:
+def run(config: DictConfig, context: CommandContext) -> None:
     """Write the model with its preprocessing."""
     export_config(config)

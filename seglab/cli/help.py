@@ -12,8 +12,8 @@ from omegaconf import MISSING, DictConfig, OmegaConf
 
 from seglab.cli.commands import HYDRA_COMMANDS
 from seglab.config.from_checkpoint import CHECKPOINT_COMMANDS
-from seglab.locations import config_folder
-from seglab.terminal import say
+from seglab.core.console import say
+from seglab.core.locations import config_folder
 
 EXAMPLES = {
     "train": (
@@ -23,7 +23,7 @@ EXAMPLES = {
     "check": ("dataset=folder dataset.root=data/cells",),
     "preview": ("dataset=camvid dataset.root=data/CamVid", "view=steps sample=0"),
     "evaluate": ("checkpoint=outputs/cells", "checkpoint=outputs/cells split=test tta.flip=true"),
-    "predict": ("checkpoint=outputs/cells input=new_pictures output=masks",),
+    "predict": ("checkpoint=outputs/cells input=new_images output=masks",),
     "export": ("checkpoint=outputs/cells output=cells.onnx",),
 }
 WIDEST, NARROWEST = 100, 60

@@ -14,15 +14,15 @@ from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from seglab.allocator import importing
 from seglab.cli.completion import shell_completion
 from seglab.cli.flags import parse_flags
 from seglab.cli.help import print_help
 from seglab.config.build import explain_value_error
 from seglab.config.compose import compose_in, hydra_session, quoted, respell
 from seglab.config.override_errors import refuse_several_values
-from seglab.invocation import Invocation
-from seglab.terminal import plain_errors, say
+from seglab.core.allocator import importing
+from seglab.core.command import CommandContext
+from seglab.core.console import plain_errors, say
 
 # seglab keeps its own run folders and logs, so Hydra is told to leave nothing behind.
 HYDRA_SETTINGS = [
@@ -38,7 +38,7 @@ HYDRA_SETTINGS = [
 def run_command(command: str, arguments: Sequence[str], program: Sequence[str]) -> None:
     """Parse Hydra's flags and the overrides, then do what they ask."""
     words = [*program, *arguments]
-    job = partial(_run, command, Invocation.of(words))
+    job = partial(_run, command, CommandContext.of(words))
     flags = parse_flags(arguments, program)
     if flags.version:
         say(version("seglab"))
@@ -89,13 +89,13 @@ def _run_once(hydra: Hydra, job: Callable[[DictConfig], object], config: DictCon
     _ = result.return_value  # It raises the job's error.
 
 
-def _run(command: str, invocation: Invocation, config: DictConfig) -> float | None:
+def _run(command: str, context: CommandContext, config: DictConfig) -> float | None:
     # Handled here, or Hydra would wrap the message in a report of its own.
     with plain_errors():
         with importing():
             module = import_module(f"seglab.cli.{command}")
         try:
-            return module.run(config, invocation)
+            return module.run(config, context)
         except OmegaConfBaseException as error:
             raise explain_value_error(error) from None
 

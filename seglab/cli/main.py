@@ -6,8 +6,8 @@ from importlib import import_module
 from importlib.metadata import version
 
 from seglab.cli.commands import HYDRA_COMMANDS, PLAIN_COMMANDS
-from seglab.errors import ConfigError, suggest
-from seglab.terminal import plain_errors, say, show_messages
+from seglab.core.console import plain_errors, say, show_messages
+from seglab.core.errors import ConfigError, suggest
 
 
 def main(arguments: Sequence[str] | None = None, program: Sequence[str] | None = None) -> None:

@@ -3,9 +3,9 @@
 from omegaconf import DictConfig
 
 from seglab.api.training import train_config
-from seglab.invocation import Invocation
+from seglab.core.command import CommandContext
 
 
-def run(config: DictConfig, invocation: Invocation) -> float:
+def run(config: DictConfig, context: CommandContext) -> float:
     """Train as the config says, and return the score."""
-    return train_config(config, invocation).score
+    return train_config(config, context).score

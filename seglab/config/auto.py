@@ -10,18 +10,18 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf, open_dict
 
-from seglab.auto import classification, segmentation
-from seglab.auto.choices import Budget, Choice, Freedom, multiple_of, narrowed, values_of
-from seglab.auto.survey import Survey, survey
-from seglab.checkpoint import load_checkpoint
+from seglab.autotune import classification, segmentation
+from seglab.autotune.choices import Budget, Choice, Freedom, multiple_of, narrowed, values_of
+from seglab.checkpoint.format import load_checkpoint
 from seglab.config.build import TARGET, convert, plain
-from seglab.config.trust.models import model_objections
+from seglab.config.trust.models import model_violations
 from seglab.config.unset import KEPT_IN_A_NEW_OPTION, RawConfig, group_option
-from seglab.errors import ConfigError, DataError
-from seglab.invocation import Invocation
+from seglab.core.command import CommandContext
+from seglab.core.console import quiet
+from seglab.core.errors import ConfigError, DataError
+from seglab.index.statistics import DatasetStatistics, survey
 from seglab.models.initial_weights import is_seglab_checkpoint
 from seglab.splits.splits import Splits
-from seglab.terminal import quiet
 from seglab.training.cerebras.hardware import CerebrasHardware
 from seglab.training.hardware import Hardware
 
@@ -34,24 +34,26 @@ SPLITTING = ("val_fraction", "split_seed", "group", "folds", "fold")
 
 
 def choose_settings(
-    config: DictConfig, splits: Callable[[], Splits], hardware: Hardware, invocation: Invocation
+    config: DictConfig, splits: Callable[[], Splits], hardware: Hardware, context: CommandContext
 ) -> list[Choice]:
     """What the rules make of the training split, less all that the user has set."""
     if not convert(config.auto, bool, "auto") or isinstance(hardware, CerebrasHardware):
         return []
-    if (facts := _surveyed(config, splits, invocation)) is None:
+    if (facts := _surveyed(config, splits, context)) is None:
         return []
     minutes = convert(config.minutes, float | None, "minutes")
     if minutes is not None and not minutes > 0:
         raise ConfigError(f"minutes must be above 0, not {minutes}.")
     gpus = hardware.ranks if hardware.device.type == "cuda" else 0
     cores = hardware.cores * hardware.ranks
-    budget = Budget.of(minutes, facts.pictures, cores, gpus, hardware.memory)
-    raw = RawConfig(config, invocation)
+    budget = Budget.of(minutes, facts.images, cores, gpus, hardware.memory)
+    raw = RawConfig(config, context)
     rules = segmentation if splits().dataset.has_masks else classification
     freedom, earlier = raw.freedom(), _earlier_network(config, raw)
-    if earlier and _is_same(earlier, rules.choose(facts, budget, Freedom(True, freedom.recipe))):
-        freedom = Freedom(True, freedom.recipe)  # So it gets the recipe and the rates that suit it.
+    if earlier and _is_same(earlier, rules.choose(facts, budget, Freedom(True, freedom.pipelines))):
+        freedom = Freedom(
+            True, freedom.pipelines
+        )  # So it gets the recipe and the rates that suit it.
     choices = rules.choose(facts, budget, freedom)
     for choice in choices:
         if "batch_size" in choice.values:
@@ -70,7 +72,7 @@ def _earlier_network(config: DictConfig, raw: RawConfig) -> dict[str, Any]:
         return {}
     node = load_checkpoint(source).config["model"]
     option = CHOSEN_MODELS.get(str(node.get(TARGET)))
-    if option is None or any(model_objections(node)):
+    if option is None or any(model_violations(node)):
         return {}
     names = group_option("model", option).keys() - {TARGET, "pretrained", "remember"}
     return {"model": option} | {f"model.{name}": node[name] for name in node if name in names}
@@ -88,7 +90,7 @@ def with_choices(config: DictConfig, choices: Sequence[Choice]) -> DictConfig:
     """A copy of the config with the choices in it. What the user has set since then still wins."""
     if not choices:
         return config
-    raw, config = RawConfig(config, Invocation()), copy.deepcopy(config)
+    raw, config = RawConfig(config, CommandContext()), copy.deepcopy(config)
     values = values_of(choices)
     with open_dict(config):
         config.auto = False
@@ -101,11 +103,11 @@ def with_choices(config: DictConfig, choices: Sequence[Choice]) -> DictConfig:
 
 
 def _surveyed(
-    config: DictConfig, splits: Callable[[], Splits], invocation: Invocation
-) -> Survey | None:
+    config: DictConfig, splits: Callable[[], Splits], context: CommandContext
+) -> DatasetStatistics | None:
     """Jobs that differ in their splits share one survey, so that they differ in nothing else."""
     topic = {key: value for key, value in plain(config.dataset).items() if key not in SPLITTING}
-    if (known := invocation.agreed(topic)) is None:
+    if (known := context.agreed(topic)) is None:
         try:
             with quiet("seglab.splits.splits"):  # The run itself says how it splits.
                 source = splits().with_record(None).open("train")
@@ -114,5 +116,5 @@ def _surveyed(
                 found = survey(source, shown, splits().dataset.has_masks)
         except DataError:
             return None
-        known = invocation.agreed(topic, asdict(found))
-    return Survey(**known)
+        known = context.agreed(topic, asdict(found))
+    return DatasetStatistics(**known)

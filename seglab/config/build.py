@@ -14,8 +14,8 @@ from hydra.utils import get_object
 from omegaconf import OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
-from seglab.errors import ConfigError, suggest
-from seglab.terminal import quiet
+from seglab.core.console import quiet
+from seglab.core.errors import ConfigError, suggest
 
 Built = TypeVar("Built")
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from cerebras.pytorch.distributed import ClusterConfig
 
 from seglab.config.build import construct, convert
-from seglab.errors import ConfigError
+from seglab.core.errors import ConfigError
 from seglab.training.cerebras.hardware import CerebrasHardware
 
 

@@ -21,8 +21,8 @@ from omegaconf.errors import OmegaConfBaseException
 
 from seglab.config.from_checkpoint import SavedConfigLoader
 from seglab.config.override_errors import explain_composition, refuse_unused_additions
-from seglab.errors import ConfigError
-from seglab.locations import config_folder
+from seglab.core.errors import ConfigError
+from seglab.core.locations import config_folder
 
 # Hydra reads `true` and `false` as booleans, which cannot name an option of a group.
 _SWITCHES = {"tiling": {"true": "on", "false": "off"}, "cache": {"true": "auto", "false": "off"}}

@@ -10,9 +10,9 @@ from omegaconf import DictConfig
 from seglab.config.build import build, construct, convert, plain
 from seglab.config.datasets import survey_dataset
 from seglab.config.losses import mask_format
+from seglab.config.pipelines import build_pipelines
 from seglab.config.pixels import with_measurements
-from seglab.config.recipes import build_recipe
-from seglab.config.steps import build_preset
+from seglab.config.transforms import build_preset
 from seglab.data.batching import BatchFormat
 from seglab.data.cache import Cache
 from seglab.data.module import DataModule
@@ -50,17 +50,17 @@ def _assembled(
     hardware: Hardware,
     labels: LabelScheme | None = None,
 ) -> DataModule:
-    recipe = build_recipe(with_measurements(config, dataset), dataset, preset)
+    pipelines = build_pipelines(with_measurements(config, dataset), dataset, preset)
     options = construct(LoaderOptions, config.loader, "loader")
     cache = construct(Cache, config.cache, "cache")
     return DataModule(
         dataset,
-        recipe,
+        pipelines,
         batch_size=convert(config.batch_size, int, "batch_size"),
         seed=convert(config.seed, int, "seed"),
         labels=labels,
         options=options,
-        layout=_layout(config, hardware, options, recipe.valid_masks),
+        layout=_layout(config, hardware, options, pipelines.valid_masks),
         workers=Workers(
             count=hardware.workers,
             prefetch_factor=hardware.prefetch_factor,

@@ -7,10 +7,10 @@ from omegaconf import DictConfig
 
 from seglab.config.build import build, convert, plain
 from seglab.config.pixels import measured, without_auto
-from seglab.config.steps import build_preset
-from seglab.errors import ConfigError
+from seglab.config.transforms import build_preset
+from seglab.core.errors import ConfigError
 from seglab.sources.base import DataSet
-from seglab.sources.own_data import OwnData
+from seglab.sources.own_data import UserDataSet
 from seglab.transforms.presets import Preset
 
 FOR_OTHER_GROUPS = ("task", "suggested")
@@ -19,7 +19,7 @@ FOR_OTHER_GROUPS = ("task", "suggested")
 def build_dataset(config: DictConfig, preset: Preset | None = None) -> DataSet:
     """The data set of a root config, set to read what the recipe needs. No data is read."""
     dataset = _described(config)
-    if isinstance(dataset, OwnData) and (runs := config.get("output_dir")):
+    if isinstance(dataset, UserDataSet) and (runs := config.get("output_dir")):
         dataset = replace(dataset, output_dir=convert(runs, Path, "output_dir"))
     if cache_dir := config.get("cache", {}).get("dir"):
         dataset = replace(dataset, cache_dir=convert(cache_dir, Path, "cache.dir"))
@@ -33,7 +33,7 @@ def build_dataset(config: DictConfig, preset: Preset | None = None) -> DataSet:
 
 
 def survey_dataset(config: DictConfig, preset: Preset | None = None) -> DataSet:
-    """The same, with the options that are `auto` read off the training pictures."""
+    """The same, with the options that are `auto` read off the training images."""
     preset = preset or build_preset(plain(config.transforms))
     return measured(build_dataset(config, preset), plain(config.dataset), preset.keeps_16_bits)
 

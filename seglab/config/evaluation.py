@@ -7,13 +7,13 @@ from pathlib import Path
 
 from omegaconf import DictConfig, OmegaConf
 
-from seglab.checkpoint import Checkpoint
+from seglab.checkpoint.format import Checkpoint
 from seglab.config.data import build_datamodule
 from seglab.config.inference import labels_to_score
+from seglab.core.errors import DataError
 from seglab.data.module import DataModule
-from seglab.errors import DataError
 from seglab.metrics.evaluation import EvaluateOptions
-from seglab.sources.own_data import OwnData
+from seglab.sources.own_data import UserDataSet
 from seglab.splits import format1
 from seglab.splits.record import DataRecord
 from seglab.splits.unseen import Selection, is_training_data, select
@@ -63,12 +63,12 @@ def _record(
     `as_trained`: the user has asked for the very division that the run had.
     """
     saved, dataset = checkpoint.config["dataset"], data.dataset
-    if checkpoint.pictures or not checkpoint.data:
-        return checkpoint.pictures, checkpoint.pictures is not None
+    if checkpoint.record or not checkpoint.data:
+        return checkpoint.record, checkpoint.record is not None
     if record := format1.recover_nearby(data.splits, saved, checkpoint.data, checkpoint.labels):
         return record, True
     in_place = dataset.folder().resolve() == Path(saved.get("root") or ".").resolve()
-    if not isinstance(dataset, OwnData) or {"train", "val"} & {*dataset.splits()} != {"train"}:
+    if not isinstance(dataset, UserDataSet) or {"train", "val"} & {*dataset.splits()} != {"train"}:
         return None, False
     if not in_place:
         counts = None if as_trained else checkpoint.data
@@ -77,7 +77,7 @@ def _record(
     if record is None and options.split == "val" and not options.include_trained:
         raise DataError(
             f"Files in {dataset.folder()} have been renamed or removed since training, and this "
-            "checkpoint, of format 1, knows its held-out pictures only by their names. Restore "
-            "them, or score training pictures too with include_trained=true."
+            "checkpoint, of format 1, knows its held-out images only by their names. Restore "
+            "them, or score training images too with include_trained=true."
         )
     return record, False

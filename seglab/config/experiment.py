@@ -12,8 +12,8 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 from pytorch_lightning.callbacks import EarlyStopping
 
-from seglab import slurm
-from seglab.auto.choices import Choice
+from seglab.autotune.choices import Choice
+from seglab.checkpoint.run_folder import RunFolder, find_checkpoint
 from seglab.config.auto import choose_settings, with_choices
 from seglab.config.build import TARGET, build, construct, import_target, plain
 from seglab.config.data import build_datamodule, with_new_settings
@@ -23,9 +23,9 @@ from seglab.config.losses import build_loss
 from seglab.config.models import build_model, try_model
 from seglab.config.optimizers import build_optimizer
 from seglab.config.pixels import KEPT_BY_A_RUN, kept, with_measurements
-from seglab.errors import ConfigError
-from seglab.invocation import Invocation
-from seglab.run_folder import RunFolder, find_checkpoint
+from seglab.core import slurm
+from seglab.core.command import CommandContext
+from seglab.core.errors import ConfigError
 from seglab.tasks.base import Parts, Task
 from seglab.training.cerebras.hardware import CerebrasHardware
 from seglab.training.cerebras.limits import check_settings
@@ -38,14 +38,14 @@ from seglab.training.settings import Settings, result_settings
 def build_experiment(
     config: DictConfig,
     hardware: Hardware | None = None,
-    invocation: Invocation | None = None,
+    context: CommandContext | None = None,
     choose: bool = False,
 ) -> Experiment:
     """Build and check a run's parts. Only to `choose` its unset settings is the data surveyed."""
-    invocation = invocation or Invocation()
-    resolved = _resolved(config, invocation)
+    context = context or CommandContext()
+    resolved = _resolved(config, context)
     name, folder = _place(resolved)
-    if folder and (earlier := as_begun(folder, resolved, invocation.typed)):
+    if folder and (earlier := as_begun(folder, resolved, context.typed)):
         config = OmegaConf.create(earlier)
     elif folder and folder.has_begun:
         config = _with_pixels_as_begun(config, folder)
@@ -55,11 +55,11 @@ def build_experiment(
     if folder and folder.has_begun:  # It keeps its choices, whatever the rules would say now.
         choices = [Choice(**choice) for choice in folder.read_record().get("choices", ())]
     elif choose:
-        choices = choose_settings(config, lambda: data.splits, hardware, invocation)
+        choices = choose_settings(config, lambda: data.splits, hardware, context)
     if choices:
         config = with_choices(config, choices)
         data = with_new_settings(data, config, hardware)
-    resolved = _resolved(with_measurements(config, data.dataset), invocation)
+    resolved = _resolved(with_measurements(config, data.dataset), context)
     if data.dataset.root is not None:  # So that the checkpoint finds its data from any folder.
         resolved["dataset"]["root"] = str(data.dataset.root.absolute())
     has_masks, task = data.dataset.has_masks, _task_class(resolved["task"], data.task)
@@ -80,8 +80,8 @@ def build_experiment(
         logging=build_logging(resolved["logger"], arguments.pop("logger", None)),
         callbacks=callbacks,
         trainer_arguments=arguments,
-        windows=build_windows(config, data.recipe),
-        invocation=invocation,
+        windows=build_windows(config, data.pipelines),
+        context=context,
         choices=choices,
     )
     experiment.loss.check(has_masks)
@@ -94,7 +94,7 @@ def build_experiment(
         check_settings(experiment)
         # Recorded, so that a finished simulation never stands in for a run on the systems.
         resolved["hardware"]["mode"] = hardware.chosen_mode
-    size = experiment.windows.size if experiment.windows else data.recipe.eval.output_size
+    size = experiment.windows.size if experiment.windows else data.pipelines.eval.output_size
     try_model(json.dumps(resolved["model"]), has_masks, size)
     return experiment
 
@@ -107,13 +107,13 @@ def _place(config: dict[str, Any]) -> tuple[str | None, RunFolder | None]:
     return name, RunFolder(output_dir / name, name) if name else None
 
 
-def _resolved(config: DictConfig, invocation: Invocation) -> dict[str, Any]:
+def _resolved(config: DictConfig, context: CommandContext) -> dict[str, Any]:
     """The config in plain values, with the run's length given in one way."""
     resolved = plain(config)
     if resolved["minutes"] is not None:
         # Typed, it replaces a recipe's length. In a run's config.yaml, steps are what it came to.
-        others = [key for key in ("steps", "epochs") if key not in invocation.typed]
-        if "minutes" in invocation.typed:
+        others = [key for key in ("steps", "epochs") if key not in context.typed]
+        if "minutes" in context.typed:
             resolved |= dict.fromkeys(others)
         elif resolved["steps"] is not None or resolved["epochs"] is not None:
             resolved["minutes"] = None

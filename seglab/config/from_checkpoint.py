@@ -17,14 +17,14 @@ from hydra.core.override_parser.types import Override, QuotedString
 from omegaconf import DictConfig
 
 from seglab.config.build import convert
-from seglab.errors import ConfigError
-from seglab.task_kinds import TASK_KINDS
+from seglab.core.errors import ConfigError
+from seglab.core.task_kinds import TASK_KINDS
 
 SAVED_CONFIG = "seglab_checkpoint"
 """What evaluate.yaml, predict.yaml and export.yaml call the saved config in their defaults."""
 CHECKPOINT_COMMANDS = ("evaluate", "predict", "export")
 SECTIONS = ("dataset", "transforms", "tiling", "model")
-"""What says how the model sees a picture. The rest is about training, or about its machine."""
+"""What says how the model sees an image. The rest is about training, or about its machine."""
 
 
 class SavedConfigLoader(ConfigLoaderImpl):
@@ -66,10 +66,10 @@ def _first_value(override: Override) -> Any:
 
 
 def _read(path: str, trusted: bool = False) -> dict[str, Any]:
-    from seglab.checkpoint import load_checkpoint
+    from seglab.checkpoint.format import load_checkpoint
+    from seglab.checkpoint.run_folder import find_checkpoints
     from seglab.config.trust.form import check_form
     from seglab.config.trust.verdict import dispensable_steps
-    from seglab.run_folder import find_checkpoints
 
     checkpoint = load_checkpoint(find_checkpoints(path)[0])
     check_form(checkpoint, SECTIONS, trusted)

@@ -10,28 +10,28 @@ from typing import TYPE_CHECKING, Any, TypeVar, get_type_hints
 from omegaconf import DictConfig
 
 from seglab import parts
-from seglab.allocator import collection_paused
-from seglab.checkpoint import Checkpoint, load_checkpoint
+from seglab.checkpoint.format import Checkpoint, load_checkpoint
+from seglab.checkpoint.run_folder import find_checkpoints
 from seglab.config.build import build, construct, convert, plain
 from seglab.config.compose import compose, quoted
 from seglab.config.datasets import build_dataset
 from seglab.config.from_checkpoint import SECTIONS
 from seglab.config.models import restore_model
+from seglab.config.pipelines import build_pipelines
 from seglab.config.pixels import LEARNT, kept
-from seglab.config.recipes import build_recipe
-from seglab.config.steps import build_preset
+from seglab.config.transforms import build_preset
 from seglab.config.trust.form import check_form
 from seglab.config.trust.verdict import vetted
-from seglab.errors import ConfigError
+from seglab.core.allocator import collection_paused
+from seglab.core.errors import ConfigError
+from seglab.core.formatting import counted
 from seglab.inference.predictor import Predictor
 from seglab.inference.tta import TTA
 from seglab.inference.windows import Windows
+from seglab.io.cache import digest_of, stamp_of
 from seglab.labels import LabelScheme
-from seglab.run_folder import find_checkpoints
 from seglab.sources.base import DataSet
-from seglab.sources.stamps import digest_of, stamp_of
-from seglab.transforms.recipe import Recipe
-from seglab.wording import counted
+from seglab.transforms.pipelines import Pipelines
 
 if TYPE_CHECKING:
     from seglab.tasks.base import Task
@@ -83,7 +83,7 @@ def restore_predictor(
 
 
 def describe_prediction(config: DictConfig) -> str:
-    """Stands for all that decides what `predict` makes of a picture."""
+    """Stands for all that decides what `predict` makes of an image."""
     files = find_checkpoints(str(config.checkpoint))
     settings = [plain(config[key]) for key in (*SECTIONS, "tta", "format")]
     return digest_of((stamp_of([file.stat() for file in files]), settings)).hex()[:12]
@@ -116,8 +116,8 @@ def build_predictor(config: DictConfig, checkpoint: Checkpoint) -> Predictor:
     preset = build_preset(plain(config.transforms))
     dataset = build_dataset(config, preset)
     _check_fit(dataset, checkpoint)
-    recipe = build_recipe(config, dataset, preset)
-    pipeline, windows = recipe.eval, build_windows(config, recipe)
+    pipelines = build_pipelines(config, dataset, preset)
+    pipeline, windows = pipelines.eval, build_windows(config, pipelines)
     tta = construct(TTA, config.get("tta", {}), "tta")
     hardware = dataclasses.replace(build(config.hardware, "hardware"), devices=1)
     hardware.check_present()
@@ -177,13 +177,13 @@ def _listed(labels: LabelScheme) -> str:
     return f"{counted(labels.num_classes, 'class')} ({', '.join(labels.names[:5])}{more})"
 
 
-def build_windows(config: DictConfig, recipe: Recipe) -> Windows | None:
+def build_windows(config: DictConfig, pipelines: Pipelines) -> Windows | None:
     """The windows of `tiling=windows`. Their size defaults to that of the training crops."""
     options = plain(config.tiling)
     if options.pop("mode") != "windows":
         return None
     if options.get("size") is None:
-        options["size"] = recipe.train.output_size or plain(config.transforms).get("size")
+        options["size"] = pipelines.train.output_size or plain(config.transforms).get("size")
     if options["size"] is None:
         raise ConfigError("This recipe has no size to take for windows. Set tiling.size=[H,W].")
     return construct(Windows.of, options, "tiling")

@@ -10,9 +10,9 @@ import pytorch_lightning as pl
 from pytorch_lightning.loggers import Logger
 
 from seglab.config.build import TARGET, build, convert
-from seglab.errors import ConfigError, suggest
+from seglab.core.errors import ConfigError, suggest
 from seglab.tasks.base import Task
-from seglab.training.curves import Logging
+from seglab.training.loggers import Logging
 
 OWNED_BY_SEGLAB = {
     "accelerator": "hardware=cpu or hardware=gpu",

@@ -8,10 +8,10 @@ import torch
 from torch import nn
 
 from seglab.config.build import TARGET, construct, convert, import_target, plain
+from seglab.core.errors import ConfigError
 from seglab.data.batching import MaskFormat
-from seglab.errors import ConfigError
-from seglab.training.custom_loss import CustomLoss, LossFunction
 from seglab.training.losses import Loss
+from seglab.training.losses.custom import CustomLoss, LossFunction
 
 IGNORE_INDEX = -100
 """torch's default, which no data set has as a class."""

@@ -13,20 +13,20 @@ from typing import Any
 import torch
 from torch import nn
 
-from seglab.checkpoint import Checkpoint
+from seglab.checkpoint.format import Checkpoint
 from seglab.config.build import TARGET, import_target, plain, targets_in
 from seglab.config.networks import build_network, check_option_names, network_from_description
 from seglab.config.trust.memory import memory_for
-from seglab.errors import ConfigError, SeglabError
+from seglab.core.errors import ConfigError, SeglabError
+from seglab.core.sample import Size
 from seglab.models.adapters import Adapter, ClassifierAdapter, Padded
-from seglab.models.anatomy import head_parameters, usual_head
 from seglab.models.encoder_decoder import EncoderDecoder
 from seglab.models.huggingface import is_from_transformers, stored_description
 from seglab.models.input_sizes import check_input_size
+from seglab.models.parameter_groups import head_parameters, usual_head
 from seglab.models.pyramid import Pyramid
 from seglab.models.timm_classifier import TimmClassifier
 from seglab.models.vit import PlainViT
-from seglab.sample import Size
 
 GIVES_MASKS: dict[Any, bool] = {EncoderDecoder: True, Pyramid: True, TimmClassifier: False}
 USUAL_MULTIPLE = 32
@@ -36,7 +36,7 @@ USUAL_MULTIPLE = 32
 def try_model(node: str, has_masks: bool, size: Size | None = None) -> None:
     """Build a shipped model once, to find its faults now. Of a user's, check only the keys.
 
-    `node` is the group as JSON. `size` is that of evaluation's inputs; None is whole pictures.
+    `node` is the group as JSON. `size` is that of evaluation's inputs; None is whole images.
     """
     options = json.loads(node)
     target = _model_target(options.get(TARGET))

@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 
 from seglab.config.build import TARGET, construct, import_target
-from seglab.errors import ConfigError, SeglabError, suggest
+from seglab.core.errors import ConfigError, SeglabError, suggest
 from seglab.models.creation import first_line
 from seglab.models.huggingface import TransformersModel, is_from_transformers
 from seglab.models.initial_weights import matching_weights

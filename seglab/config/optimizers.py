@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from seglab.config.build import TARGET, build, construct, import_target, plain
-from seglab.errors import ConfigError
+from seglab.core.errors import ConfigError
 from seglab.training.optimizers import Optimizer, TorchOptimizer
 
 KEY = "optimizer"

@@ -11,7 +11,7 @@ from hydra.errors import MissingConfigException, OverrideParseException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
-from seglab.errors import ConfigError, suggest
+from seglab.core.errors import ConfigError, suggest
 
 _EXTRAS = {"hydra/launcher": ("joblib", "submitit"), "hydra/sweeper": ("optuna",)}
 

@@ -1,4 +1,4 @@
-"""The data set's `auto` options: read off the training pictures, or kept from an earlier run."""
+"""The data set's `auto` options: read off the training images, or kept from an earlier run."""
 
 import copy
 import logging
@@ -8,27 +8,26 @@ from typing import Any
 import numpy as np
 from omegaconf import DictConfig
 
-from seglab.errors import ConfigError, DataError
-from seglab.locations import cache_folder
+from seglab.core.console import quiet
+from seglab.core.errors import ConfigError, DataError
+from seglab.core.formatting import counted
+from seglab.core.locations import cache_folder
+from seglab.index.dataset_index import DatasetIndex
+from seglab.index.metadata_cache import MetadataCache
+from seglab.index.pixel_statistics import Kinds, find_kinds, find_ranges
+from seglab.io.pixels import WHITE, same_units
 from seglab.sources.base import DataSet
 from seglab.sources.images import LARGE_PIXELS
-from seglab.sources.own_data import OwnData
-from seglab.sources.pixel_survey import Kinds, find_kinds, find_ranges
-from seglab.sources.pixels import WHITE, same_units
-from seglab.sources.source import NO_CLASSES, Source
-from seglab.sources.subset import Subset
-from seglab.splits.contents import Contents
-from seglab.splits.division import divide
-from seglab.splits.memory import Memory
+from seglab.sources.own_data import UserDataSet
+from seglab.sources.source import NO_CLASSES, Source, Subset
+from seglab.splits.holdout import divide
 from seglab.splits.splits import Splits
-from seglab.terminal import quiet
-from seglab.wording import counted
 
 log = logging.getLogger(__name__)
 
 AUTO = "auto"
 MEASURED = ("channels", "exact_channels", "pixel_type", "pixel_range")
-"""`auto` stands for the data set's own default until the pictures have been looked at."""
+"""`auto` stands for the data set's own default until the images have been looked at."""
 LEARNT = (*MEASURED, "nodata", "channel_files")
 """What a model's weights depend on."""
 KEPT_BY_A_RUN = (*LEARNT, "exif_orientation", "window_above")
@@ -51,7 +50,7 @@ def with_measurements(config: DictConfig, dataset: DataSet) -> DictConfig:
 
 
 def without_auto(options: Mapping[str, Any]) -> dict[str, Any]:
-    """The options that a data set can be built from before any picture is read."""
+    """The options that a data set can be built from before any image is read."""
     given = {key: value for key, value in options.items() if key not in MEASURED or value != AUTO}
     return given | ({"window_above": LARGE_PIXELS} if given.get("window_above") == AUTO else {})
 
@@ -61,7 +60,7 @@ def measured(dataset: DataSet, options: Mapping[str, Any], keeps_16_bits: bool) 
     wanted = {key for key in MEASURED if options.get(key) == AUTO}
     if dataset.fields.image_channels:
         wanted.discard("channels")
-    if not wanted or not isinstance(dataset, OwnData) or (source := _stored(dataset)) is None:
+    if not wanted or not isinstance(dataset, UserDataSet) or (source := _stored(dataset)) is None:
         return dataset
     kinds = find_kinds(source)
     if not kinds.types:
@@ -91,7 +90,7 @@ def measured(dataset: DataSet, options: Mapping[str, Any], keeps_16_bits: bool) 
     if ranges:
         low, high = np.min(ranges), np.max(ranges)
         bands = counted(channels, "channel")
-        log.info("Pictures of %s (%s) are scaled from within %g to %g.", bands, kind, low, high)
+        log.info("Images of %s (%s) are scaled from within %g to %g.", bands, kind, low, high)
     return dataset.decoded_with(pixel_range=ranges)
 
 
@@ -119,7 +118,7 @@ def _check_bright(source: Source, kinds: Kinds, mixed: bool) -> None:
     low, high = max(ranges, key=lambda ends: ends[1] - ends[0])
     if high - low >= LEAST_SHARE_USED * WHITE:
         return
-    dim = f"The 16-bit pictures use only {low:g} to {high:g} of 0 to {WHITE}"
+    dim = f"The 16-bit images use only {low:g} to {high:g} of 0 to {WHITE}"
     if mixed:
         raise _mixed("types", kinds.types, f"{dim}. Save them all in one type.")
     log.warning("%s. To stretch them, add 'dataset.pixel_range=[%g,%g]'.", dim, low, high)
@@ -127,10 +126,10 @@ def _check_bright(source: Source, kinds: Kinds, mixed: bool) -> None:
 
 def _mixed(what: str, files: Mapping[Any, str], fix: str) -> DataError:
     examples = "".join(f"\n  {file}: {value}" for value, file in files.items())
-    return DataError(f"The training pictures have different {what}:{examples}\n{fix}")
+    return DataError(f"The training images have different {what}:{examples}\n{fix}")
 
 
-def _stored(dataset: OwnData) -> Source | None:
+def _stored(dataset: UserDataSet) -> Source | None:
     """The stored train split. Whatever is wrong with it is reported when it is listed for use."""
     try:
         source = dataset.peek("train")
@@ -139,13 +138,16 @@ def _stored(dataset: OwnData) -> Source | None:
     return source if len(source) else None
 
 
-def _trained_part(dataset: OwnData, source: Source) -> Source:
-    """Without the pictures that will be held out."""
+def _trained_part(dataset: UserDataSet, source: Source) -> Source:
+    """Without the images that will be held out."""
     try:
-        with quiet("seglab.splits"):  # The run divides again, and then says what there is to say.
+        with (
+            quiet("seglab.splits"),
+            quiet("seglab.index"),
+        ):  # The run divides again, and then says what there is to say.
             if not Splits(dataset, NO_CLASSES).divides:
                 return source
-            contents = Contents(source, Memory(dataset.cache_dir or cache_folder()))
+            contents = DatasetIndex(source, MetadataCache(dataset.cache_dir or cache_folder()))
             division = divide(contents, dataset, np.zeros(len(source), bool))
     except (ConfigError, DataError):
         return source

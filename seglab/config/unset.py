@@ -12,12 +12,12 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
-from seglab.auto.choices import Choice, Freedom, narrowed, values_of
-from seglab.auto.survey import Survey
+from seglab.autotune.choices import Choice, Freedom, narrowed, values_of
 from seglab.config.build import TARGET, convert, plain
-from seglab.config.steps import SPLITS
-from seglab.invocation import Invocation
-from seglab.locations import config_folder
+from seglab.config.transforms import SPLITS
+from seglab.core.command import CommandContext
+from seglab.core.locations import config_folder
+from seglab.index.statistics import DatasetStatistics
 
 UNSET = "${seglab.auto:"
 SUGGESTED = re.compile(r"\$\{\.+(dataset\.suggested\.\w+)\}")
@@ -40,8 +40,8 @@ MIRROR = "transforms.train.random_horizontal_flip.p"
 class RawConfig:
     """A config before its interpolations are resolved, which still shows who set what."""
 
-    def __init__(self, config: DictConfig, invocation: Invocation) -> None:
-        self._config, self._invocation = config, invocation
+    def __init__(self, config: DictConfig, context: CommandContext) -> None:
+        self._config, self._invocation = config, context
         self._raw: Any = OmegaConf.to_container(config)
 
     def freedom(self) -> Freedom:
@@ -50,11 +50,15 @@ class RawConfig:
         # Another run's weights fit only the network that they came from.
         network = self.is_open("model") and self._config.init_from is None
         network = network and not self._is_too_small_for_a_classifier()
-        recipe = self.is_open("transforms") and self.is_open("tiling") and "transforms" not in typed
+        pipelines = (
+            self.is_open("transforms") and self.is_open("tiling") and "transforms" not in typed
+        )
         encoder = self._is_unset("model.pretrained") and self._is_unset("model.freeze")
-        return Freedom(network, recipe and encoder)
+        return Freedom(network, pipelines and encoder)
 
-    def unset_parts(self, choices: list[Choice], facts: Survey, freedom: Freedom) -> list[Choice]:
+    def unset_parts(
+        self, choices: list[Choice], facts: DatasetStatistics, freedom: Freedom
+    ) -> list[Choice]:
         """The choices without what the user has set, or has ruled out by setting something else."""
         values = values_of(choices)
         ruled_out = set(self._ruled_out(values, facts, freedom))
@@ -82,7 +86,9 @@ class RawConfig:
         node, names = self._raw[group], KEPT_IN_A_NEW_OPTION[group]
         return {n: node[n] for n in names if n in node and not self._is_unset(f"{group}.{n}")}
 
-    def _ruled_out(self, values: dict[str, Any], facts: Survey, freedom: Freedom) -> Iterable[str]:
+    def _ruled_out(
+        self, values: dict[str, Any], facts: DatasetStatistics, freedom: Freedom
+    ) -> Iterable[str]:
         config, raw, swept = self._config, self._raw, self._invocation.swept
         if not freedom.network:
             tied = (key for key in values if key.partition(".")[0] in ("model", "optimizer"))
@@ -91,13 +97,13 @@ class RawConfig:
             is_shipped = str(config.model.get(TARGET)).startswith("seglab.")
             if not is_shipped and {"model", f"model.{TARGET}"}.isdisjoint(swept):
                 yield from (key for key in values if key.startswith("loss."))
-        recipe = raw["transforms"]
-        if "scale" not in recipe and recipe.get("preset") not in ("resized_crop", "whole"):
+        pipelines = raw["transforms"]
+        if "scale" not in pipelines and pipelines.get("preset") not in ("resized_crop", "whole"):
             # A reference pipeline, or one of the user's own, keeps all its numbers.
             yield from (key for key in values if key.lstrip("+").startswith("transforms"))
             yield from () if "transforms" in swept else ("batch_size", "loader.balance_classes")
         if config.tiling.get("mode") == "on" or "tiling" in swept:
-            yield from (*GEOMETRY, "batch_size")  # There, the size is that of the whole picture.
+            yield from (*GEOMETRY, "batch_size")  # There, the size is that of the whole image.
         resizes = any(name == "resize" or step.get("size") for name, step in self._steps())
         if resizes or not self._suits_size(values.get("transforms.scale", 1), facts):
             yield "transforms.scale"
@@ -134,8 +140,8 @@ class RawConfig:
                 if isinstance(step, dict):
                     yield name, step
 
-    def _suits_size(self, scale: float, facts: Survey) -> bool:
-        """A crop of the user's must still fit in the picture, and must not see less of it."""
+    def _suits_size(self, scale: float, facts: DatasetStatistics) -> bool:
+        """A crop of the user's must still fit in the image, and must not see less of it."""
         if self._is_unset("transforms.size"):
             return True
         if "transforms.size" in self._invocation.swept or scale > 1:

@@ -8,19 +8,19 @@ from typing import NamedTuple
 
 import numpy as np
 
+from seglab.core.errors import DataError, Fault
+from seglab.core.sample import Batch, Sample
 from seglab.data.batching import Allocate, BatchBuilder, BatchFormat, private_memory
-from seglab.data.sampling import Order
+from seglab.data.sampling import BatchIndices
 from seglab.data.staging import Samples
-from seglab.errors import DataError, Fault
 from seglab.labels import LabelScheme
-from seglab.sample import Batch, Sample
 from seglab.transforms.mixing import Mixer
 from seglab.transforms.pipeline import Key, Pipeline
 
 STAND_INS_TRIED = 200
 
 
-class Made(NamedTuple):
+class BuiltBatch(NamedTuple):
     """A batch (None if all its samples were skipped) and what was skipped, by source index."""
 
     batch: Batch | None
@@ -48,7 +48,7 @@ class BatchMaker:
         self._layout = replace(layout, image_dtype=layout.image_dtype or pipeline.dtype)
         self._training, self._skip_unreadable = training, skip_unreadable
 
-    def make(self, order: Order, allocate: Allocate = private_memory) -> Made:
+    def make(self, order: BatchIndices, allocate: Allocate = private_memory) -> BuiltBatch:
         """Build one batch in memory from `allocate`."""
         rows = max(len(order.indices), order.least)
         builder = BatchBuilder(rows, self._layout, self._labels, self._finish, allocate)
@@ -64,9 +64,11 @@ class BatchMaker:
         batch = builder.batch() if builder.count else None
         if batch and self._mixer:
             self._mixer(batch, (self._seed, order.epoch, order.positions[0]), allocate)
-        return Made(batch, skipped)
+        return BuiltBatch(batch, skipped)
 
-    def read(self, order: Order, skipped: dict[int, Fault]) -> Iterator[tuple[Sample, int, Key]]:
+    def read(
+        self, order: BatchIndices, skipped: dict[int, Fault]
+    ) -> Iterator[tuple[Sample, int, Key]]:
         """An order's samples as they are read, each with its index and the key of its draws."""
         for row, (index, position) in enumerate(zip(order.indices, order.positions, strict=True)):
             key = (self._seed, order.epoch, position)

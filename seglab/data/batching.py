@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 import torch
 
-from seglab.errors import ConfigError
-from seglab.sample import NO_LABEL, Array, Batch, Label, Sample
+from seglab.core.errors import ConfigError
+from seglab.core.sample import NO_LABEL, Array, Batch, Label, Sample
 
 if TYPE_CHECKING:
     from seglab.labels import LabelScheme

@@ -14,15 +14,15 @@ from pathlib import Path
 import numpy as np
 from rich.filesize import decimal
 
-from seglab.data import cache_entries, disks
+from seglab.core.errors import ConfigError, DataError
+from seglab.core.locations import cache_folder
+from seglab.core.sample import Array, Sample
+from seglab.data import cache_entries
 from seglab.data.cache_store import CachedSplit, CacheStore, in_blocks
 from seglab.data.code_version import code_version
-from seglab.errors import ConfigError, DataError
-from seglab.locations import cache_folder
-from seglab.sample import Array, Sample
+from seglab.io.cache import FULLEST, digest_of, is_local, is_settled, stamp_of
 from seglab.sources.base import DataSet
 from seglab.sources.source import Source
-from seglab.sources.stamps import digest_of, is_settled, stamp_of
 from seglab.transforms.pipeline import Pipeline
 
 log = logging.getLogger(__name__)
@@ -72,7 +72,7 @@ class CachedSamples:
         code = code_version(type(dataset), type(source.whole), *steps)
         key = (self._title, options, source.whole.settings, repr(head), code)
         self._shelf = CachedSplit(store.folder / digest_of(key).hex()[:16])
-        self._may_map = disks.is_local(store.folder)
+        self._may_map = is_local(store.folder)
         # Each entry's checksum is verified once a run. Forked workers share this record.
         self._verified = np.frombuffer(mmap.mmap(-1, len(source)), bool)
         self._write_after = self._touch_after = 0.0
@@ -127,7 +127,7 @@ class CachedSamples:
             return f"{start} (limit {limit} in all)."
         return (
             f"{start}, of which {decimal(granted)} fits (limit {limit} in all, and a disk "
-            f"{disks.FULLEST:.0%} full). The rest is read from the files. For more, raise "
+            f"{FULLEST:.0%} full). The rest is read from the files. For more, raise "
             "cache.max_gb, move cache.dir or run `seglab cache clear`."
         )
 
@@ -170,7 +170,7 @@ class CachedSamples:
 
 
 class CachedMasks(CachedSamples):
-    """Whole masks for pictures that are read by window. Each is the `image` of its sample."""
+    """Whole masks for images that are read by window. Each is the `image` of its sample."""
 
     def _decode(self, index: int) -> Sample:
         return Sample(self._source.id(index), self._source.whole_mask(index))

@@ -15,7 +15,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from seglab.sample import Array, Placement, Sample
+from seglab.core.sample import Array, Placement, Sample
 
 HEADER = struct.Struct("<16sQQ")
 """The stamp of the source files, the checksum of the rest, and the length of the description."""

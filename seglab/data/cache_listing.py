@@ -13,8 +13,8 @@ from filelock import FileLock
 
 from seglab.data import worker_cache
 from seglab.data.cache_store import CacheStore
-from seglab.sources.generated import MANIFEST
-from seglab.splits import memory
+from seglab.index.metadata_cache import FILE
+from seglab.io.cache import MANIFEST
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ def generated(cache_folder: Path) -> Iterator[Item]:
 
 def remembered(cache_folder: Path) -> Iterator[Item]:
     """What has been learnt about data files, to tell copies and changes."""
-    if (file := cache_folder / memory.FILE).is_file():
+    if (file := cache_folder / FILE).is_file():
         title = "hashes and thumbnails of data files"
         yield Item("contents", title, file.parent, 1, file.stat().st_size, file.unlink)
 

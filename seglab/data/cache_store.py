@@ -21,7 +21,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
-from seglab.data import disks
+from seglab.io.cache import is_lack_of_room, locked, room
 
 SHELF_NAME = re.compile(r"[0-9a-f]{16}")
 DRAWER_NAME = re.compile(r"[0-9a-f]{2}")
@@ -125,7 +125,7 @@ class CacheStore:
             try:
                 return _allocate(entry, size)
             except OSError as error:
-                if disks.is_lack_of_room(error):
+                if is_lack_of_room(error):
                     self._shrink()
                 raise
 
@@ -158,9 +158,9 @@ class CacheStore:
         return usage < before
 
     def _locked(self, seconds: float = 5) -> AbstractContextManager[None]:
-        if not self.folder.is_dir():  # Private, since the pictures may be.
+        if not self.folder.is_dir():  # Private, since the images may be.
             self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        return disks.locked(self._lock, seconds)
+        return locked(self._lock, seconds)
 
     def _describe(self, shelf: CachedSplit, title: str) -> None:
         shelf.folder.mkdir(exist_ok=True)
@@ -171,7 +171,7 @@ class CacheStore:
         with suppress(OSError, ValueError):
             if time.time() - self._ceiling.stat().st_mtime < CEILING_SECONDS:
                 limit = min(limit, int(self._ceiling.read_bytes()))
-        return min(limit - usage, disks.room(self.folder))
+        return min(limit - usage, room(self.folder))
 
     def _usage(self) -> int:
         try:

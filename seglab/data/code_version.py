@@ -13,9 +13,16 @@ import cv2
 import PIL
 import torch
 
-from seglab.sources.stamps import digest_of
+from seglab.io.cache import digest_of
 
-PIXEL_CODE = ("labels.py", "data/cache_entries.py", "sources/**/*.py", "transforms/**/*.py")
+PIXEL_CODE = (
+    "labels.py",
+    "data/cache_entries.py",
+    "io/*.py",
+    "sources/*.py",
+    "datasets/**/*.py",
+    "transforms/**/*.py",
+)
 
 
 @functools.cache

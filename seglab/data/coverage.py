@@ -1,4 +1,4 @@
-"""How an epoch covers large pictures: each is visited once for every crop that fits in it."""
+"""How an epoch covers large images: each is visited once for every crop that fits in it."""
 
 from __future__ import annotations
 
@@ -8,46 +8,46 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from seglab.errors import DataError
-from seglab.sample import Array, Box, Size
+from seglab.core.errors import DataError
+from seglab.core.sample import Array, Box, Size
 from seglab.sources.source import Source
 from seglab.transforms.cropping import RandomCrop
 from seglab.transforms.pipeline import Key, Pipeline, generator
 from seglab.transforms.resizing import RandomScale, Rescale
 
-PICTURES_PROBED = 64
+IMAGES_PROBED = 64
 ROOM_TO_CHOOSE = 2
 """A crop that may be drawn again gets a window of so many times its side."""
 MOST_VALUES_SHRUNK = 2**29
-"""Where the mask is decoded whole anyway, a picture of so many is quicker cached at its scale."""
+"""Where the mask is decoded whole anyway, an image of so many is quicker cached at its scale."""
 
 
-def has_large_pictures(source: Source, above: int | None) -> bool:
-    """Whether any of some pictures from all over a split has more than so many pixels."""
+def has_large_images(source: Source, above: int | None) -> bool:
+    """Whether any of some images from all over a split has more than so many pixels."""
     if above is None:
         return False
-    probed = np.linspace(0, len(source) - 1, min(len(source), PICTURES_PROBED)).round()
+    probed = np.linspace(0, len(source) - 1, min(len(source), IMAGES_PROBED)).round()
     return any(math.prod(_measure(source, int(index))[0]) > above for index in probed)
 
 
 @dataclass(frozen=True)
 class Coverage:
-    """A grid of cells over each picture of a split. A visit shows a crop around one cell."""
+    """A grid of cells over each image of a split. A visit shows a crop around one cell."""
 
     crop: RandomCrop
     scales: Mapping[str, RandomScale]
-    """The steps, by name, that scale a picture before it is cropped."""
+    """The steps, by name, that scale an image before it is cropped."""
     fixed_scale: float
     sizes: Array
     by_window: Array
-    """For each picture, whether it is read by window. The recipe crops the others anywhere."""
+    """For each image, whether it is read by window. The recipe crops the others anywhere."""
     whole_masks: Array
-    """For each picture, whether it is read by window, but its mask cannot be."""
+    """For each image, whether it is read by window, but its mask cannot be."""
 
     @classmethod
     def of(cls, source: Source, pipeline: Pipeline, above: int | None) -> Coverage | None:
-        """None unless some picture is large, and the recipe crops it before any resize."""
-        if (steps := _crop_of(pipeline)) is None or not has_large_pictures(source, above):
+        """None unless some image is large, and the recipe crops it before any resize."""
+        if (steps := _crop_of(pipeline)) is None or not has_large_images(source, above):
             return None
         sizes, are_rasters = zip(*(_measure(source, i) for i in range(len(source))), strict=True)
         by_window = np.array(are_rasters) & (np.prod(sizes, axis=1) > above)
@@ -60,11 +60,11 @@ class Coverage:
 
     @property
     def visits(self) -> Array:
-        """How often an epoch visits each picture."""
+        """How often an epoch visits each image."""
         return self._grid(self.sizes).prod(axis=1)
 
     def window(self, index: int, key: Key, visit: int | None, roomy: bool = False) -> Box | None:
-        """What a visit reads, unless it is the whole picture. The key draws a missing visit.
+        """What a visit reads, unless it is the whole image. The key draws a missing visit.
 
         It is what the crop will show at the scale that the key draws; if `roomy`, at any scale.
         """
@@ -105,7 +105,7 @@ def _crop_of(pipeline: Pipeline) -> tuple[RandomCrop, dict[str, RandomScale], fl
         elif isinstance(step, Rescale):
             fixed *= step.factor
         elif step.cacheable or step.after(replace(layout, size=None)).size is not None:
-            return None  # It resizes or crops, and so needs the whole picture.
+            return None  # It resizes or crops, and so needs the whole image.
     return None
 
 
@@ -117,7 +117,7 @@ def _needs_whole_mask(source: Source, index: int) -> bool:
 
 
 def _measure(source: Source, index: int) -> tuple[Size, bool]:
-    """A picture's size, and whether it and its maps can be read by window."""
+    """An image's size, and whether it and its maps can be read by window."""
     try:
         stored = source.stored(index)
         size = stored.image.stored_size()

@@ -1,4 +1,4 @@
-"""Validation on pictures that are too large to become a batch of floats."""
+"""Validation on images that are too large to become a batch of floats."""
 
 from __future__ import annotations
 
@@ -8,25 +8,29 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from seglab.data.batch_maker import Made
+from seglab.core.errors import Fault
+from seglab.core.sample import Batch, Sample
+from seglab.data.batch_maker import BuiltBatch
 from seglab.data.loader import Loader, SplitBatches
-from seglab.data.sampling import Order
-from seglab.errors import Fault
-from seglab.inference.unread import prepare_unread
-from seglab.sample import Batch, Sample
+from seglab.data.sampling import BatchIndices
+from seglab.inference.lazy_image import prepare_unread
 from seglab.transforms.pipeline import Pipeline
 
 FILLER_SIDE = 64
 
 
 class LargeLoader(Loader):
-    """Batches of one picture. Those of `indexed()`, which seglab scores, have an `Unread` image.
+    """Batches of one image. Those of `indexed()`, which seglab scores, have an `LazyImage` image.
 
     They are made in this process, since the file is read while the model runs.
     """
 
     def __init__(
-        self, split: SplitBatches, order: Callable[[int], Order], numbers: range, steps: Pipeline
+        self,
+        split: SplitBatches,
+        order: Callable[[int], BatchIndices],
+        numbers: range,
+        steps: Pipeline,
     ) -> None:
         super().__init__(split, order, numbers)
         self._steps = steps
@@ -40,14 +44,14 @@ class _UnreadLoader(LargeLoader):
         for order in map(self._order, self._numbers):
             skipped: dict[int, Fault] = {}
             batches = [self._batch(*read[:2]) for read in self._split.maker.read(order, skipped)]
-            self._split.count_skips(Made(batches[0] if batches else None, skipped))
+            self._split.count_skips(BuiltBatch(batches[0] if batches else None, skipped))
             if not batches and order.least:
                 batches = [self._batch(self._filler(), -1)]
             while batches:  # Not kept here while the next is read.
                 yield batches.pop()
 
     def _batch(self, sample: Sample, index: int) -> Batch:
-        prepared, images = prepare_unread(replace(sample, gaps=None), self._steps)
+        prepared, images = prepare_unread(replace(sample, nodata_mask=None), self._steps)
         assert prepared.truth is not None and prepared.placement is not None
         dtype = np.uint8 if prepared.truth.dtype == np.uint8 else np.int32
         return {

@@ -10,11 +10,11 @@ from collections.abc import Callable, Iterable, Iterator
 
 import torch
 
-from seglab.data.batch_maker import BatchMaker, Made, nothing_readable
-from seglab.data.sampling import Order, TrainingPlan
+from seglab.core.errors import SeglabError
+from seglab.core.sample import Batch
+from seglab.data.batch_maker import BatchMaker, BuiltBatch, nothing_readable
+from seglab.data.sampling import BatchIndices, TrainingPlan
 from seglab.data.workers import WorkerPool, Workers
-from seglab.errors import SeglabError
-from seglab.sample import Batch
 
 log = logging.getLogger(__name__)
 SKIPS_NAMED = 10
@@ -30,7 +30,7 @@ class SplitBatches:
         self._idle: WorkerPool | None = None
         self.times_closed = 0
 
-    def batches(self, orders: Iterable[Order]) -> Iterator[Batch]:
+    def batches(self, orders: Iterable[BatchIndices]) -> Iterator[Batch]:
         """The batch for each order. Passes that overlap in time each get workers of their own."""
         pool = self._take_pool()
         try:
@@ -73,7 +73,7 @@ class SplitBatches:
             self._pools.remove(pool)
             pool.close()
 
-    def count_skips(self, made: Made) -> None:
+    def count_skips(self, made: BuiltBatch) -> None:
         """Name the files that a batch has passed over. If no other is left, that is an error."""
         for index, fault in made.skipped.items():
             if index not in self.skipped:
@@ -87,7 +87,9 @@ class SplitBatches:
 class Loader:
     """Certain batches of a plan, the same ones at each iteration."""
 
-    def __init__(self, split: SplitBatches, order: Callable[[int], Order], numbers: range) -> None:
+    def __init__(
+        self, split: SplitBatches, order: Callable[[int], BatchIndices], numbers: range
+    ) -> None:
         self._split, self._order, self._numbers = split, order, numbers
         self.dataset = split.maker.samples
         self.seconds_waiting = 0.0

@@ -11,25 +11,25 @@ from typing import Any
 import numpy as np
 from pytorch_lightning import LightningDataModule
 
-from seglab.class_balance import balanced_chances
+from seglab.core.errors import ConfigError
+from seglab.core.sample import Array
 from seglab.data.batch_maker import BatchMaker
 from seglab.data.batching import BatchFormat
 from seglab.data.cache import Cache, CachedMasks, CachedSamples
-from seglab.data.coverage import Coverage, has_large_pictures
+from seglab.data.coverage import Coverage, has_large_images
 from seglab.data.large_loader import LargeLoader
 from seglab.data.loader import EpochCounter, EpochLoader, Loader, SplitBatches
 from seglab.data.options import LoaderOptions
 from seglab.data.sampling import EvaluationPlan, Shard, TrainingPlan
 from seglab.data.staging import Samples, in_place
 from seglab.data.workers import Workers
-from seglab.errors import ConfigError
+from seglab.index.class_balance import balanced_chances
 from seglab.labels import LabelScheme
-from seglab.sample import Array
 from seglab.sources.base import DataSet
 from seglab.sources.source import Source
 from seglab.splits.record import DataRecord
 from seglab.splits.splits import Splits
-from seglab.transforms.recipe import Recipe
+from seglab.transforms.pipelines import Pipelines
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +43,7 @@ class DataModule(LightningDataModule):
     def __init__(
         self,
         dataset: DataSet,
-        recipe: Recipe,
+        pipelines: Pipelines,
         *,
         batch_size: int,
         seed: int = 0,
@@ -60,7 +60,7 @@ class DataModule(LightningDataModule):
             )
         if not 0 <= seed < 2**64:
             raise ConfigError(f"seed must be 0 or more, and below 2**64, not {seed}.")
-        self.dataset, self.recipe, self.task = dataset, recipe, dataset.task
+        self.dataset, self.pipelines, self.task = dataset, pipelines, dataset.task
         self.batch_size, self.seed = batch_size, seed
         self.options = options or LoaderOptions()
         self.layout = layout or BatchFormat()
@@ -159,8 +159,8 @@ class DataModule(LightningDataModule):
             samples = int(visits.sum())
             if chances is not None:
                 chances = chances.repeat(visits) / (chances @ visits)
-            self._say_once(f"The pictures are large, so an epoch takes {samples:,} crops of them.")
-        if self.recipe.batch and shard.share(self.batch_size) < 2:
+            self._say_once(f"The images are large, so an epoch takes {samples:,} crops of them.")
+        if self.pipelines.batch and shard.share(self.batch_size) < 2:
             raise ConfigError(
                 "transforms.batch mixes the samples of one device, so each needs two. "
                 f"Use batch_size={2 * shard.count} or more."
@@ -189,10 +189,10 @@ class DataModule(LightningDataModule):
 
     @property
     def coverage(self) -> Coverage | None:
-        """How an epoch covers the training pictures, if some are large."""
+        """How an epoch covers the training images, if some are large."""
         source = self.source("train")
         if self._coverage is None or self._coverage[0] is not source:
-            self._coverage = source, Coverage.of(source, self.recipe.train, self._window_above)
+            self._coverage = source, Coverage.of(source, self.pipelines.train, self._window_above)
         return self._coverage[1]
 
     @property
@@ -261,9 +261,9 @@ class DataModule(LightningDataModule):
             "Samples": ", ".join(counts) or "not listed yet",
             "Classes": ", ".join(self.labels.names),
             "Batch size": str(self.batch_size),
-            "Training": str(self.recipe.train),
-            **({"Batch steps": str(self.recipe.batch)} if self.recipe.batch else {}),
-            "Evaluation": str(self.recipe.eval),
+            "Training": str(self.pipelines.train),
+            **({"Batch steps": str(self.pipelines.batch)} if self.pipelines.batch else {}),
+            "Evaluation": str(self.pipelines.eval),
         }
 
     @cached_property
@@ -282,7 +282,7 @@ class DataModule(LightningDataModule):
         return self._chances
 
     def _evaluation_loader(self, split: str, shard: Shard, **filling: bool) -> Loader:
-        fixed_size = self.recipe.eval.output_size is not None
+        fixed_size = self.pipelines.eval.output_size is not None
         plan = EvaluationPlan(
             samples=len(self.source(split)),
             batch_size=max(self.batch_size // shard.count, 1) if fixed_size else 1,
@@ -290,12 +290,12 @@ class DataModule(LightningDataModule):
             **filling,
         )
         numbers = range(plan.batches_per_epoch)
-        if fixed_size or not has_large_pictures(self.source(split), self._window_above):
+        if fixed_size or not has_large_images(self.source(split), self._window_above):
             return Loader(self._feed(split, training=False), plan.order, numbers)
         if (split, False) not in self._feeds:
             maker = self.batch_maker(split, training=False, lazily=True)
             self._feeds[split, False] = SplitBatches(maker, self.workers)
-        return LargeLoader(self._feeds[split, False], plan.order, numbers, self.recipe.eval)
+        return LargeLoader(self._feeds[split, False], plan.order, numbers, self.pipelines.eval)
 
     def _feed(self, split: str, *, training: bool) -> SplitBatches:
         if (split, training) not in self._feeds:
@@ -310,7 +310,7 @@ class DataModule(LightningDataModule):
         if self.dataset.has_masks:
             self.layout.check(self.labels)
         source, cached = self.source(split), None
-        pipeline = self.recipe.train if training else self.recipe.eval
+        pipeline = self.pipelines.train if training else self.pipelines.eval
         coverage = self.coverage if training else None
         whole = np.flatnonzero(~coverage.by_window) if coverage else np.arange(len(source))
         masks = self._cached_masks(split, cache, coverage) if cache and coverage else None
@@ -327,14 +327,14 @@ class DataModule(LightningDataModule):
             seed=self.seed if training else 0,
             training=training,
             skip_unreadable=self.dataset.skip_unreadable,
-            mixer=self.recipe.batch if training else None,
+            mixer=self.pipelines.batch if training else None,
         )
 
     def _cached_masks(self, split: str, cache: Cache, coverage: Coverage) -> CachedMasks | None:
         if not len(among := np.flatnonzero(coverage.whole_masks)):
             return None
         title, source = f"{self.splits.stored_name(split)} masks", self.source(split)
-        no_steps = replace(self.recipe.train, steps=())
+        no_steps = replace(self.pipelines.train, steps=())
         masks = CachedMasks(self._readable, title, source, no_steps, cache.store())
         masks.prepare(f"{split} masks", announce=Shard.current().rank == 0, among=among)
         return masks

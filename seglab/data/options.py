@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from seglab.data.disks import FULLEST
-from seglab.errors import ConfigError
+from seglab.core.errors import ConfigError
+from seglab.io.cache import FULLEST
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 import torch.distributed
 
-from seglab.errors import ConfigError
-from seglab.sample import Array
+from seglab.core.errors import ConfigError
+from seglab.core.sample import Array
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Shard:
         return batch_size // self.count
 
 
-class Order(NamedTuple):
+class BatchIndices(NamedTuple):
     """What a worker is asked for: one batch."""
 
     indices: list[int]
@@ -55,13 +55,15 @@ class Order(NamedTuple):
     least: int = 0
     """A batch shorter than this is made up with wholly ignored samples."""
     visits: tuple[int, ...] = ()
-    """Where an epoch visits pictures several times: which visit each of these is."""
+    """Where an epoch visits images several times: which visit each of these is."""
 
-    def part(self, rows: range) -> Order:
+    def part(self, rows: range) -> BatchIndices:
         """The order for some rows of this batch."""
         cut = slice(rows.start, rows.stop)
         least = self.least and len(rows)
-        return Order(self.indices[cut], self.positions[cut], self.epoch, least, self.visits[cut])
+        return BatchIndices(
+            self.indices[cut], self.positions[cut], self.epoch, least, self.visits[cut]
+        )
 
 
 @dataclass(kw_only=True)
@@ -81,7 +83,7 @@ class TrainingPlan:
     chances: Array | None = None
     """Each sample's expected share of an epoch, where they are not all alike."""
     visits: Array | None = None
-    """How many of the `samples` each picture stands for, where that is not always one."""
+    """How many of the `samples` each image stands for, where that is not always one."""
 
     def __post_init__(self) -> None:
         self._share = self.shard.share(self.batch_size)
@@ -96,7 +98,7 @@ class TrainingPlan:
         whole, rest = divmod(self._length, self._share * self._readers)
         return max(whole + (rest > 0 and not self.drop_last), 1)
 
-    def order(self, number: int) -> Order:
+    def order(self, number: int) -> BatchIndices:
         """Batch `number` of the whole run."""
         epoch, batch = divmod(number, self.batches_per_epoch)
         if self._latest is None or self._latest[0] != epoch:
@@ -107,11 +109,11 @@ class TrainingPlan:
         places = positions if self._readers > 1 else steps
         indices = self._latest[1].take(places, mode="wrap")
         if self.visits is None:
-            return Order(indices.tolist(), positions.tolist(), epoch)
+            return BatchIndices(indices.tolist(), positions.tolist(), epoch)
         firsts = self.visits.cumsum() - self.visits
-        pictures = firsts.searchsorted(indices, side="right") - 1
-        visits = tuple((indices - firsts[pictures]).tolist())
-        return Order(pictures.tolist(), positions.tolist(), epoch, visits=visits)
+        images = firsts.searchsorted(indices, side="right") - 1
+        visits = tuple((indices - firsts[images]).tolist())
+        return BatchIndices(images.tolist(), positions.tolist(), epoch, visits=visits)
 
     def _size(self, start: int) -> int:
         if self.drop_last:
@@ -176,8 +178,10 @@ class EvaluationPlan:
         own = len(range(first, self.samples, self.shard.count))
         return max(math.ceil(own / self.batch_size), int(self.never_empty))
 
-    def order(self, number: int) -> Order:
+    def order(self, number: int) -> BatchIndices:
         """Batch `number` of this rank."""
         own = range(self.shard.rank, self.samples, self.shard.count)
         indices = list(own[number * self.batch_size : (number + 1) * self.batch_size])
-        return Order(indices, indices, least=self.batch_size if self.fill else int(not indices))
+        return BatchIndices(
+            indices, indices, least=self.batch_size if self.fill else int(not indices)
+        )

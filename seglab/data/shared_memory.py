@@ -21,7 +21,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from seglab.sample import Array
+from seglab.core.sample import Array
 
 SPAN = 16 << 30
 """Address space for each worker. Only the pages in use take memory."""
@@ -71,10 +71,10 @@ class SharedTensor:
     """Becomes `unpack(*arguments)` when unpickled, so a batch discarded unread frees its slots."""
 
     def __init__(self, unpack: Any, *arguments: Any) -> None:
-        self.recipe = unpack, arguments
+        self.pipelines = unpack, arguments
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return self.recipe
+        return self.pipelines
 
 
 class WorkerMemory:

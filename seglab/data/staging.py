@@ -6,12 +6,12 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
+from seglab.core.errors import ConfigError, DataError
+from seglab.core.sample import Array, Box, Sample
 from seglab.data import worker_cache
 from seglab.data.cache import CachedMasks, CachedSamples
 from seglab.data.coverage import Coverage
 from seglab.data.options import LoaderOptions
-from seglab.errors import ConfigError, DataError
-from seglab.sample import Array, Box, Sample
 from seglab.sources.base import DataSet
 from seglab.sources.source import Source
 from seglab.transforms.pipeline import Key

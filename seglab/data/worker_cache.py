@@ -15,9 +15,9 @@ from filelock import FileLock
 from rich.filesize import decimal
 from rich.progress import track
 
-from seglab.data import disks
-from seglab.errors import ConfigError, DataError
-from seglab.terminal import Console
+from seglab.core.console import Console
+from seglab.core.errors import ConfigError, DataError
+from seglab.io.cache import FULLEST, room
 
 log = logging.getLogger(__name__)
 
@@ -35,9 +35,7 @@ def default_root() -> Path:
     return root
 
 
-def local_copy(
-    source: Path, root: Path, *, fullest: float = disks.FULLEST, force: bool = False
-) -> Path:
+def local_copy(source: Path, root: Path, *, fullest: float = FULLEST, force: bool = False) -> Path:
     """Bring the copy of `source` under `root` up to date, and return it."""
     source, root = source.resolve(), root.resolve()
     if source.is_relative_to(root) or root.is_relative_to(source):
@@ -164,11 +162,11 @@ def _agree(
 
 
 def _check_room(source: Path, copy: Path, wanted: int, present: int, fullest: float) -> None:
-    room = disks.room(copy, fullest) + present
-    if wanted > room:
+    free = room(copy, fullest) + present
+    if wanted > free:
         raise DataError(
             f"{source} takes {decimal(wanted)}, but the worker cache in {copy} has room for "
-            f"{decimal(max(room, 0))} before its disk is {fullest:.0%} full.\n"
+            f"{decimal(max(free, 0))} before its disk is {fullest:.0%} full.\n"
             "Free some space, set loader.worker_cache_root to a larger disk, "
             "or set loader.use_worker_cache=false."
         )

@@ -19,12 +19,12 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 from torch.utils.data._utils.signal_handling import _remove_worker_pids, _set_worker_pids
 
-from seglab.allocator import collection_paused, keep_freed_memory
-from seglab.data.batch_maker import BatchMaker, Made
-from seglab.data.sampling import Order
+from seglab.core.allocator import collection_paused, keep_freed_memory
+from seglab.core.errors import DataError, SeglabError
+from seglab.core.parallel import STOP_SIGNALS
+from seglab.data.batch_maker import BatchMaker, BuiltBatch
+from seglab.data.sampling import BatchIndices
 from seglab.data.shared_memory import SharedMemory, WorkerMemory
-from seglab.errors import DataError, SeglabError
-from seglab.parallel import STOP_SIGNALS
 
 log = logging.getLogger(__name__)
 
@@ -74,7 +74,7 @@ class WorkerPool:
             **options,
         )
 
-    def serve(self, orders: Iterable[Order]) -> Iterator[Made | SeglabError]:
+    def serve(self, orders: Iterable[BatchIndices]) -> Iterator[BuiltBatch | SeglabError]:
         """Start on `orders`, dropping whatever is left of earlier ones."""
         self._orders.current = orders
         starts = self._loader.num_workers > 0 and self._loader._iterator is None
@@ -100,7 +100,7 @@ class WorkerPool:
             running._shutdown_workers()  # type: ignore[attr-defined]
 
 
-def _watched(batches: Any) -> Iterator[Made | SeglabError]:
+def _watched(batches: Any) -> Iterator[BuiltBatch | SeglabError]:
     """torch's handler is on only while waiting: a worker may die with half a message sent."""
     while True:
         with _death_explained():
@@ -134,9 +134,9 @@ class _QuietDataLoader(DataLoader):
 class _Orders:
     """The DataLoader's sampler, whose content changes while the workers live on."""
 
-    current: Iterable[Order] = ()
+    current: Iterable[BatchIndices] = ()
 
-    def __iter__(self) -> Iterator[Order]:
+    def __iter__(self) -> Iterator[BatchIndices]:
         return iter(self.current)
 
 
@@ -166,7 +166,7 @@ class _BatchDataset(Dataset):
             for number in STOP_SIGNALS - {signal.SIGTERM}:
                 signal.signal(number, signal.SIG_IGN)
 
-    def __getitem__(self, order: Order) -> Made | SeglabError:
+    def __getitem__(self, order: BatchIndices) -> BuiltBatch | SeglabError:
         try:
             if self._memory is None:
                 return self._maker.make(order)
@@ -174,7 +174,7 @@ class _BatchDataset(Dataset):
         except SeglabError as error:
             return error
         packed = batch and {key: self._memory.pack(key, tensor) for key, tensor in batch.items()}
-        return Made(packed, skipped)
+        return BuiltBatch(packed, skipped)
 
 
 def _unchanged(made: Any) -> Any:

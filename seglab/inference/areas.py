@@ -1,4 +1,4 @@
-"""How much of a picture, and of the ground, each class covers."""
+"""How much of an image, and of the ground, each class covers."""
 
 from __future__ import annotations
 
@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from seglab.core.sample import Array, Size
 from seglab.inference.georeference import SCALE, TIEPOINTS, Georeference, has_rasterio
 from seglab.inference.projection import Projection
 from seglab.inference.resampling import split
-from seglab.sample import Array, Size
 
 PIXELS_AT_ONCE = 2**20
 EQUATORIAL_RADIUS, ECCENTRICITY_SQUARED = 6378137.0, 0.00669437999014
@@ -27,7 +27,7 @@ class Area(NamedTuple):
 
     pixels: int
     square_metres: float | None
-    """On the ground. None unless the picture has a known place on Earth."""
+    """On the ground. None unless the image has a known place on Earth."""
 
 
 def class_areas(mask: Array, classes: int, georeference: Georeference | None) -> list[Area]:
@@ -50,7 +50,7 @@ def class_areas(mask: Array, classes: int, georeference: Georeference | None) ->
 
 
 def _pixel_areas(georeference: Georeference, size: Size) -> Array | None:
-    """A pixel's square metres at a square grid of places across the picture, or one for all."""
+    """A pixel's square metres at a square grid of places across the image, or one for all."""
     if area := _utm_pixel(georeference, size[1]):
         return np.array([[area]])
     if not has_rasterio():
@@ -72,7 +72,7 @@ def _pixel_areas(georeference: Georeference, size: Size) -> Array | None:
 
 
 def _utm_pixel(georeference: Georeference, width: int) -> float | None:
-    """The commonest satellite pictures need no projection library: north up, near their zone."""
+    """The commonest satellite images need no projection library: north up, near their zone."""
     scale, tie = (georeference.tags.get(code, ()) for code in (SCALE, TIEPOINTS))
     model, crs, unit = map(georeference.key, (MODEL_KEY, CRS_KEY, UNIT_KEY))
     if model != PROJECTED or crs not in UTM_CODES or unit not in (None, METRE):

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
+from seglab.core.sample import Array
+from seglab.datasets.cityscapes import CITYSCAPES, CITYSCAPES_20, CLASSES
 from seglab.labels import LabelScheme
-from seglab.sample import Array
-from seglab.sources.cityscapes_labels import CITYSCAPES, CITYSCAPES_20, CLASSES
 
 VOID = len(CLASSES)
 """Here a prediction of void is one more class, after the benchmark's own."""

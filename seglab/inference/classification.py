@@ -1,4 +1,4 @@
-"""A picture's class probabilities: predicting them, and writing them as a table."""
+"""An image's class probabilities: predicting them, and writing them as a table."""
 
 from __future__ import annotations
 
@@ -11,17 +11,17 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from seglab.devices import device_of
-from seglab.errors import ConfigError
+from seglab.core.errors import ConfigError
+from seglab.core.sample import Array, Sample
 from seglab.inference.destination import TABLE, PredictOptions
 from seglab.inference.job import Job
-from seglab.inference.predictor import Picture, Predictor
+from seglab.inference.predictor import ImageInput, Predictor
 from seglab.inference.segmenter import Watcher
 from seglab.inference.tta import TTA
 from seglab.inference.windows import Windows
+from seglab.io.tables import as_csv
 from seglab.labels import LabelScheme
-from seglab.sample import Array, Sample
-from seglab.spreadsheet import as_csv
+from seglab.models.devices import device_of
 
 
 class Classifier:
@@ -56,7 +56,7 @@ class Classifier:
 
 @dataclass(frozen=True, eq=False)
 class Probabilities:
-    """How probable each class is for a picture."""
+    """How probable each class is for an image."""
 
     probabilities: Array
     labels: LabelScheme
@@ -69,7 +69,7 @@ class Probabilities:
 
 @dataclass(frozen=True, eq=False)
 class Classification(Probabilities):
-    """The probabilities of classes of which a picture has exactly one."""
+    """The probabilities of classes of which an image has exactly one."""
 
     @property
     def label(self) -> int:
@@ -91,10 +91,10 @@ class Classification(Probabilities):
 
 
 class ClassificationPredictor(Predictor):
-    """Gives a `Classification`, and writes one table for all pictures."""
+    """Gives a `Classification`, and writes one table for all images."""
 
-    def __call__(self, picture: Picture, extras: Mapping[str, Array] | None = None) -> Any:
-        sample = self.read(picture, extras)
+    def __call__(self, image: ImageInput, extras: Mapping[str, Array] | None = None) -> Any:
+        sample = self.read(image, extras)
         return self.result(sample, self.predict(sample, self.members))
 
     @classmethod
@@ -123,8 +123,8 @@ class ClassificationPredictor(Predictor):
     def result(self, sample: Sample, prediction: Tensor) -> Probabilities:
         return Classification(prediction.exp().numpy(), self.labels)
 
-    def files(self, pictures: Mapping[str, Path], options: PredictOptions) -> dict[str, list[str]]:
-        return {name: [TABLE] for name in pictures}
+    def files(self, images: Mapping[str, Path], options: PredictOptions) -> dict[str, list[str]]:
+        return {name: [TABLE] for name in images}
 
     def write(self, job: Job) -> None:
         if rows := job.each(self, lambda lane, name, path: (name, *self.cells(lane(path)))):

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from seglab.errors import ConfigError
-from seglab.files import Output, is_run, keep_out_of_runs, new_folder
+from seglab.core.errors import ConfigError
+from seglab.core.files import Output, is_run, keep_out_of_runs, new_folder
 
 MASKS, OVERLAYS, POLYGONS, PROBABILITIES = "masks", "overlays", "polygons", "probabilities"
 FOLDERS = (MASKS, OVERLAYS, POLYGONS, PROBABILITIES)

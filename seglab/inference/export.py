@@ -16,13 +16,13 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from seglab.errors import ConfigError, SeglabError
-from seglab.files import Output
+from seglab.core.errors import ConfigError, SeglabError
+from seglab.core.files import Output
+from seglab.core.sample import Array, Sample, Size
 from seglab.inference.onnx_graph import RawModel
 from seglab.inference.predictor import Predictor
 from seglab.inference.segmenter import class_logits
-from seglab.sample import Array, Sample, Size
-from seglab.sources.pixels import PixelType, Ranges, same_units
+from seglab.io.pixels import PixelType, Ranges, same_units
 from seglab.transforms.cropping import AdmCrop
 
 if TYPE_CHECKING:
@@ -41,7 +41,7 @@ LOGIT_TOLERANCE = 1e-3
 INPUT_TOLERANCE = 0.015
 """Both are shares of the values' range. Two resamplers can differ by a grey level or two."""
 HALVING_TOLERANCE = 0.1
-"""The ADM crop halves a picture step by step, where the graph resizes it once."""
+"""The ADM crop halves an image step by step, where the graph resizes it once."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,7 +87,7 @@ def _input_type(predictor: Predictor, asked: PixelType | None) -> PixelType:
     can_scale = dataset.pixel_range is not None or chosen in ("uint8", "uint16")
     if not can_scale or (own is not None and not same_units(chosen, own)):
         raise ConfigError(
-            f"dtype={chosen}: the model was trained on {own or 'uint8 or uint16'} pictures. "
+            f"dtype={chosen}: the model was trained on {own or 'uint8 or uint16'} images. "
             f"Leave the key out, or say how to read the other type: dataset.pixel_type={chosen} "
             "'dataset.pixel_range=[LOW,HIGH]'."
         )
@@ -99,7 +99,7 @@ def _inputs(sample: Sample) -> dict[str, Array]:
 
 
 def _example(predictor: Predictor, options: ExportOptions, size: Size, seed: int) -> Sample:
-    """Smooth blobs of colour, which a model answers more as it would a picture than noise."""
+    """Smooth blobs of colour, which a model answers more as it would an image than noise."""
     generator = torch.Generator().manual_seed(seed)
 
     def blobs(channels: int, dtype: str, ranges: Ranges | None = None) -> Array:

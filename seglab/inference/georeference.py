@@ -1,4 +1,4 @@
-"""Where a picture lies on a map, as the GeoTIFF tags that say so."""
+"""Where an image lies on a map, as the GeoTIFF tags that say so."""
 
 from __future__ import annotations
 
@@ -14,8 +14,8 @@ from typing import IO, Any
 
 import numpy as np
 
-from seglab.errors import DataError
-from seglab.parallel import without_warnings
+from seglab.core.errors import DataError
+from seglab.core.parallel import without_warnings
 
 SCALE, TIEPOINTS, MATRIX, RPC = 33550, 33922, 34264, 50844
 KEYS, KEY_NUMBERS, KEY_TEXTS = 34735, 34736, 34737
@@ -44,26 +44,26 @@ def has_rasterio() -> bool:
 
 @dataclass(frozen=True)
 class Georeference:
-    """The tags are carried over unread, so a result lies wherever a tool puts its picture."""
+    """The tags are carried over unread, so a result lies wherever a tool puts its image."""
 
     tags: dict[int, Any]
 
     @classmethod
     def of(cls, path: Path) -> Georeference | None:
-        """The place of a picture, from its own tags or the files beside it, if it has one."""
+        """The place of an image, from its own tags or the files beside it, if it has one."""
         if not path.is_file():  # A named pipe would never open.
             return None
         try:
             with path.open("rb") as file:
                 tags = _tags_in(file)
-        except Exception:  # Decoding the picture will say what is wrong with it.
+        except Exception:  # Decoding the image will say what is wrong with it.
             return None
         if sidecars(path) and has_rasterio():
             tags = _tags_from_gdal(path) or tags
         return cls(tags) if tags else None
 
     def tiff_tags(self) -> list[Tag]:
-        """What gives a TIFF of the picture's size the same place."""
+        """What gives a TIFF of the image's size the same place."""
         return [
             (code, TAG_TYPES[code], len(value), value, True) for code, value in self.tags.items()
         ]
@@ -87,7 +87,7 @@ class Georeference:
 
 
 def sidecars(path: Path) -> list[Path]:
-    """The files beside a picture that give it a place: world files, and GDAL's own."""
+    """The files beside an image that give it a place: world files, and GDAL's own."""
     end = path.suffix[1:]
     ends = (f"{end[:1]}{end[-1:]}w", f"{end}w", "wld")
     names = [f"{path.stem}.{case(each)}" for each in ends for case in (str.lower, str.upper)]
@@ -122,7 +122,7 @@ def _tags_in(file: IO[bytes]) -> dict[int, Any]:
 
 
 def _tags_from_gdal(path: Path) -> dict[int, Any]:
-    """Let GDAL weigh the picture's tags against the files beside it, and write the outcome."""
+    """Let GDAL weigh the image's tags against the files beside it, and write the outcome."""
     import rasterio
     from rasterio.errors import CRSError, RasterioError
 

@@ -1,4 +1,4 @@
-"""One `predict` command's work: the pictures that are left, and where their results go."""
+"""One `predict` command's work: the images that are left, and where their results go."""
 
 from __future__ import annotations
 
@@ -10,11 +10,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any, TypeVar
 
-from seglab.errors import DataError
-from seglab.files import Output
+from seglab.core.console import with_progress
+from seglab.core.errors import DataError
+from seglab.core.files import Output
 from seglab.inference.destination import PredictOptions
-from seglab.inference.lanes import in_lanes, lanes_for
-from seglab.progress import with_progress
+from seglab.inference.threads import in_lanes, lanes_for
 
 if TYPE_CHECKING:
     from seglab.inference.predictor import Predictor
@@ -31,35 +31,35 @@ class Job:
 
     options: PredictOptions
     output: Output
-    pictures: dict[str, Path]
+    images: dict[str, Path]
     """Those still to be predicted, by name."""
     files: dict[str, list[str]]
-    """For each picture's name, the files that will hold its result."""
+    """For each image's name, the files that will hold its result."""
     origins: dict[str, str]
     """What each file is made from, as one word."""
     unreadable: list[str] = field(default_factory=list)
 
     def each(self, predictor: Lane, work: Callable[[Lane, str, Path], Result]) -> dict[str, Result]:
-        """The work's result for each picture, in order. An unreadable one is noted instead.
+        """The work's result for each image, in order. An unreadable one is noted instead.
 
-        Several pictures may be worked on at once, each with a twin of the predictor.
+        Several images may be worked on at once, each with a twin of the predictor.
         """
         results: dict[str, Result] = {}
 
         def attempt(lane: Lane, name: str) -> None:
             try:
-                results[name] = work(lane, name, self.pictures[name])
+                results[name] = work(lane, name, self.images[name])
             except DataError as error:
                 self.unreadable.append(name)
                 log.warning("%s", str(error).splitlines()[0])
 
-        count = min(lanes_for(predictor.members), len(self.pictures))
+        count = min(lanes_for(predictor.members), len(self.images))
         lanes = [predictor.twin() for _ in range(count)] if count > 1 else [predictor]
         for _ in with_progress(
-            in_lanes(lanes, self.pictures, attempt), len(self.pictures), "Predicting"
+            in_lanes(lanes, self.images, attempt), len(self.images), "Predicting"
         ):
             pass
-        return {name: results[name] for name in self.pictures if name in results}
+        return {name: results[name] for name in self.images if name in results}
 
     def writing(self, file: str) -> AbstractContextManager[IO[bytes]]:
         """A file to fill, which takes its name only once it is complete."""

@@ -1,4 +1,4 @@
-"""The files that `predict` makes of segmented pictures: their names, and writing them."""
+"""The files that `predict` makes of segmented images: their names, and writing them."""
 
 from __future__ import annotations
 
@@ -10,7 +10,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from seglab.errors import ConfigError, DataError
+from seglab.core.errors import ConfigError, DataError
+from seglab.core.sample import Array
 from seglab.inference.areas import class_areas
 from seglab.inference.cityscapes import is_cityscapes, label_ids
 from seglab.inference.destination import (
@@ -30,10 +31,9 @@ from seglab.inference.georeference import (
 from seglab.inference.job import Job
 from seglab.inference.polygons import write_geojson
 from seglab.inference.rasters import as_png, as_tiff
+from seglab.io.tables import as_csv
 from seglab.labels import LabelScheme
-from seglab.sample import Array
 from seglab.sources.storage import Folder
-from seglab.spreadsheet import as_csv
 
 if TYPE_CHECKING:
     from seglab.inference.segmentation import Segmentation, SegmentationPredictor
@@ -45,9 +45,9 @@ AREAS_HEADER = ("file", "class", "label", "pixels", "area_m2")
 
 
 def files_for(
-    pictures: Mapping[str, Path], options: PredictOptions, labels: LabelScheme
+    images: Mapping[str, Path], options: PredictOptions, labels: LabelScheme
 ) -> dict[str, list[str]]:
-    """Each named picture's files. `a.jpg` and `a.png` keep their suffixes, to stay apart."""
+    """Each named image's files. `a.jpg` and `a.png` keep their suffixes, to stay apart."""
     if options.format == "cityscapes" and not is_cityscapes(labels):
         raise ConfigError(
             "format=cityscapes needs a model with the classes of Cityscapes, and this one has "
@@ -60,12 +60,12 @@ def files_for(
         (POLYGONS, "geojson", options.polygons),
         (PROBABILITIES, "tif", options.probabilities),
     ]
-    stems = {name: Path(name).with_suffix("").as_posix() for name in pictures}
-    uses = Counter(text.casefold() for text in (*stems.values(), *pictures))
+    stems = {name: Path(name).with_suffix("").as_posix() for name in images}
+    uses = Counter(text.casefold() for text in (*stems.values(), *images))
     files = {}
     for name, stem in stems.items():
         unique = stem if uses[stem.casefold()] == 1 else name
-        placed = options.format != "cityscapes" and _has_place(pictures[name])
+        placed = options.format != "cityscapes" and _has_place(images[name])
         kinds = [(MASKS, "tif" if placed else "png", True), *further]
         files[name] = [f"{kind}/{unique}.{end}" for kind, end, wanted in kinds if wanted]
     return files
@@ -74,7 +74,7 @@ def files_for(
 def _has_place(path: Path) -> bool:
     try:
         return Georeference.of(path) is not None
-    except DataError:  # It is reported when the picture's turn comes.
+    except DataError:  # It is reported when the image's turn comes.
         return False
 
 
@@ -86,14 +86,14 @@ class MaskWriter:
         self._warned: set[str] = set()
 
     def write(self) -> None:
-        """Write each picture's files, and then the areas of all masks in the folder."""
-        self._job.each(self._predictor, self._write_picture)
-        notes = filter(None, map(self._job.note, Folder(self._job.output.folder).pictures(MASKS)))
+        """Write each image's files, and then the areas of all masks in the folder."""
+        self._job.each(self._predictor, self._write_image)
+        notes = filter(None, map(self._job.note, Folder(self._job.output.folder).images(MASKS)))
         if ordered := sorted(notes, key=lambda note: note["file"]):
             rows = (row for note in ordered for row in self._area_rows(note))
             self._job.write(AREAS, as_csv(AREAS_HEADER, rows))
 
-    def _write_picture(self, predictor: SegmentationPredictor, name: str, path: Path) -> None:
+    def _write_image(self, predictor: SegmentationPredictor, name: str, path: Path) -> None:
         job = self._job
         files = {file.partition("/")[0]: file for file in job.files[name]}
         stream = job.writing(files[PROBABILITIES]) if PROBABILITIES in files else None
@@ -104,11 +104,11 @@ class MaskWriter:
             files[MASKS], self._encoded(result, files[MASKS]), self._areas(name, path, result)
         )
         if OVERLAYS in files:
-            result.overlay(LONGEST_JPEG_SIDE).save(picture := io.BytesIO(), "JPEG", quality=90)
-            job.write(files[OVERLAYS], picture.getvalue())
+            result.overlay(LONGEST_JPEG_SIDE).save(image := io.BytesIO(), "JPEG", quality=90)
+            job.write(files[OVERLAYS], image.getvalue())
         if POLYGONS in files:
             mask, place = result.mask, result.georeference
-            del result  # Tracing a huge mask needs the memory that its picture holds.
+            del result  # Tracing a huge mask needs the memory that its image holds.
             self._write_polygons(files[POLYGONS], path, mask, place)
 
     def _encoded(self, result: Segmentation, file: str) -> bytes:
@@ -149,4 +149,4 @@ class MaskWriter:
     def _warn(self, path: Path, problem: str) -> None:
         if problem not in self._warned:
             self._warned.add(problem)
-            log.warning("%s: %s. Further pictures like it are not named.", path, problem)
+            log.warning("%s: %s. Further images like it are not named.", path, problem)

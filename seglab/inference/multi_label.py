@@ -1,4 +1,4 @@
-"""Each class's own probability for a picture, where a picture may have several classes or none."""
+"""Each class's own probability for an image, where an image may have several classes or none."""
 
 from __future__ import annotations
 
@@ -10,11 +10,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import logsigmoid
 
+from seglab.core.sample import Sample
 from seglab.inference.classification import ClassificationPredictor, Classifier, Probabilities
 from seglab.inference.tta import TTA
 from seglab.inference.windows import Windows
 from seglab.labels import LabelScheme
-from seglab.sample import Sample
 
 BETWEEN_NAMES = "|"
 
@@ -31,7 +31,7 @@ class MultiLabelClassifier(Classifier):
 
 @dataclass(frozen=True, eq=False)
 class MultiLabel(Probabilities):
-    """How probable each class is for a picture, whatever its other classes are."""
+    """How probable each class is for an image, whatever its other classes are."""
 
     @property
     def classes(self) -> tuple[int, ...]:

@@ -14,10 +14,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from seglab.errors import ConfigError
+from seglab.core.errors import ConfigError
+from seglab.core.sample import Sample
 from seglab.inference.predictor import Predictor
-from seglab.sample import Sample
-from seglab.sources.pixels import HUGE, ORDINARY_VALUES, WHITE, low_and_gain
+from seglab.io.pixels import HUGE, ORDINARY_VALUES, WHITE, low_and_gain
 from seglab.transforms.cropping import AdmCrop, CenterCrop, CropOrPad
 from seglab.transforms.frame import Frame
 from seglab.transforms.garden import Fit
@@ -33,7 +33,7 @@ PROBE_LEVEL = 255
 
 @dataclass(frozen=True)
 class Planes:
-    """(N, C, H, W) floats on their way to the model, and where in them the picture lies."""
+    """(N, C, H, W) floats on their way to the model, and where in them the image lies."""
 
     values: Tensor
     corner: Tensor
@@ -111,7 +111,7 @@ def size_of(values: Tensor) -> Tensor:
 
 def _check_exportable(name: str, step: Step, segments: bool) -> None:
     if segments and isinstance(step, CROPS):
-        reason = "leaves part of the picture without a prediction"
+        reason = "leaves part of the image without a prediction"
     elif isinstance(step, Resize) and step.interpolation not in ONNX_MODES:
         reason = f"uses {step.interpolation} interpolation, and not bilinear or bicubic"
     elif isinstance(step, Fit) and (step.aug_scale_min, step.aug_scale_max) != (1, 1):

@@ -1,4 +1,4 @@
-"""A mask's regions as GeoJSON, in the coordinates that suit its picture."""
+"""A mask's regions as GeoJSON, in the coordinates that suit its image."""
 
 from __future__ import annotations
 
@@ -8,12 +8,12 @@ from typing import IO, Any
 
 import numpy as np
 
-from seglab.errors import DataError
+from seglab.core.errors import DataError
+from seglab.core.sample import Array
 from seglab.inference.georeference import Georeference
 from seglab.inference.projection import Projection
 from seglab.inference.tracing import Polygon, regions
 from seglab.labels import LabelScheme
-from seglab.sample import Array
 
 LONGEST_EDGE = 32
 """In pixels. A line that is straight on the map is a curve in longitude and latitude."""
@@ -25,7 +25,7 @@ def write_geojson(
 ) -> bool:
     """Write a feature for each region, and say whether they are in longitude and latitude.
 
-    A picture whose map is not known to be of the Earth keeps the map's coordinates, and one
+    An image whose map is not known to be of the Earth keeps the map's coordinates, and one
     without a map its pixels'.
     """
     projection = Projection(georeference) if georeference else None

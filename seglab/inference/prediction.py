@@ -1,4 +1,4 @@
-"""Predicting every picture of a folder, and writing the results."""
+"""Predicting every image of a folder, and writing the results."""
 
 from __future__ import annotations
 
@@ -8,8 +8,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from seglab.errors import ConfigError, DataError
-from seglab.files import Output, remove_drafts
+from seglab.core.errors import ConfigError, DataError
+from seglab.core.files import Output, remove_drafts
+from seglab.core.formatting import counted
 from seglab.inference.destination import (
     AREAS,
     FOLDERS,
@@ -24,45 +25,42 @@ from seglab.inference.destination import (
 from seglab.inference.georeference import sidecars
 from seglab.inference.job import Job, origin_of
 from seglab.inference.predictor import Predictor
-from seglab.sources.stamps import stamp_of
+from seglab.io.cache import stamp_of
 from seglab.sources.storage import Folder
-from seglab.wording import counted
 
 log = logging.getLogger(__name__)
 
 
 def predict_files(predictor: Predictor, options: PredictOptions, method: str) -> Path:
-    """Write a result for each picture and return the folder. Unreadable ones raise at the end.
+    """Write a result for each image and return the folder. Unreadable ones raise at the end.
 
     `method` stands for the weights and settings. Results that it gave before are not made again.
     """
-    pictures = predictor.dataset.inputs(find_pictures(options.input, options))
+    images = predictor.dataset.inputs(find_images(options.input, options))
     with options.folder("predict") as output:
-        _keep_out_of_input(output.folder, options.input, pictures.values())
-        files = predictor.files(pictures, options)
-        origins = _origins(files, pictures, method)
+        _keep_out_of_input(output.folder, options.input, images.values())
+        files = predictor.files(images, options)
+        origins = _origins(files, images, method)
         done = _clear(output, origins, predictor.summaries, method, options.overwrite)
-        left = {name: path for name, path in pictures.items() if not done >= {*files[name]}}
-        if len(left) < len(pictures):
-            log.info("Continuing: %s of %s are left.", f"{len(left):,}", f"{len(pictures):,}")
+        left = {name: path for name, path in images.items() if not done >= {*files[name]}}
+        if len(left) < len(images):
+            log.info("Continuing: %s of %s are left.", f"{len(left):,}", f"{len(images):,}")
         origins |= dict.fromkeys(predictor.summaries, method)
         predictor.write(job := Job(options, output, left, files, origins))
     unreadable = job.unreadable
-    if predicted := len(pictures) - len(unreadable):
-        log.info("Predicted %s into %s", counted(predicted, "picture"), output.folder)
+    if predicted := len(images) - len(unreadable):
+        log.info("Predicted %s into %s", counted(predicted, "image"), output.folder)
     if unreadable:
-        raise DataError(
-            f"{len(unreadable):,} of {counted(len(pictures), 'file')} could not be read."
-        )
+        raise DataError(f"{len(unreadable):,} of {counted(len(images), 'file')} could not be read.")
     return output.folder
 
 
-def _keep_out_of_input(folder: Path, given: Path, pictures: Iterable[Path]) -> None:
-    real, holders = folder.resolve(), {p.resolve() for p in {file.parent for file in pictures}}
+def _keep_out_of_input(folder: Path, given: Path, images: Iterable[Path]) -> None:
+    real, holders = folder.resolve(), {p.resolve() for p in {file.parent for file in images}}
     cleared = any(p.is_relative_to(real / kind) for p in holders for kind in FOLDERS)
     if cleared or (real in holders and not given.is_file()):
         raise ConfigError(
-            f"{folder} holds the input pictures. Give the results a folder of their own."
+            f"{folder} holds the input images. Give the results a folder of their own."
         )
 
 
@@ -95,44 +93,44 @@ def _results_in(output: Output, kinds: set[str]) -> list[str]:
     store = Folder(output.folder)
     optional = [
         *store.files(POLYGONS, lambda name: name.endswith(".geojson")),
-        *store.pictures(PROBABILITIES),
+        *store.images(PROBABILITIES),
         *store.matches(AREAS),
     ]
     return [
-        *store.pictures(MASKS),
-        *store.pictures(OVERLAYS),
+        *store.images(MASKS),
+        *store.images(OVERLAYS),
         *store.matches(TABLE),
         *(n for n in optional if n.partition("/")[0] in kinds or output.origin(n) is not None),
     ]
 
 
-def _origins(files: dict[str, list[str]], pictures: dict[str, Path], method: str) -> dict[str, str]:
-    """What each file is made from: the method, and the present state of its pictures."""
+def _origins(files: dict[str, list[str]], images: dict[str, Path], method: str) -> dict[str, str]:
+    """What each file is made from: the method, and the present state of its images."""
     states: dict[str, list[os.stat_result]] = defaultdict(list)
     for name, targets in files.items():
-        own = [file.stat() for file in (pictures[name], *sidecars(pictures[name])) if file.exists()]
+        own = [file.stat() for file in (images[name], *sidecars(images[name])) if file.exists()]
         for target in targets:
             states[target] += own
     return {target: f"{method}/{stamp_of(each).hex()[:12]}" for target, each in states.items()}
 
 
-def find_pictures(place: Path, results: Destination) -> dict[str, Path]:
-    """The pictures of a file, folder or glob, by their path below the folder it starts from."""
+def find_images(place: Path, results: Destination) -> dict[str, Path]:
+    """The images of a file, folder or glob, by their path below the folder it starts from."""
     if place.is_file():
         return {place.name: place}
     store = Folder(Path())
     base = Path(store.fixed_part(str(place)))
-    names = [Path(name).relative_to(base) for name in store.pictures(str(place))]
+    names = [Path(name).relative_to(base) for name in store.images(str(place))]
     earlier = _earlier_results(base.resolve(), results)
     names = [name for name in names if earlier.isdisjoint(name.parents)]
     if not names:
-        raise DataError(f"input={place} holds no pictures. Give a file, a folder or a glob.")
+        raise DataError(f"input={place} holds no images. Give a file, a folder or a glob.")
     # A glob may climb out of its folder, and its results must not climb out of theirs.
     return {name.as_posix().replace("../", "__/"): base / name for name in names}
 
 
 def _earlier_results(base: Path, results: Destination) -> set[Path]:
-    """The folders below `base`, relative to it, whose pictures are seglab's own output."""
+    """The folders below `base`, relative to it, whose images are seglab's own output."""
     found = set()
     for folder, parts in ((results.output_dir, (".",)), (results.output, FOLDERS)):
         if folder is not None and base in folder.resolve().parents:

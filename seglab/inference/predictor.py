@@ -15,24 +15,25 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor, nn
 
-from seglab.errors import DataError
+from seglab.core.errors import DataError
+from seglab.core.sample import Array, Sample
+from seglab.core.task_kinds import TaskName
 from seglab.inference.destination import PredictOptions
 from seglab.inference.job import Job
-from seglab.inference.lanes import twin
+from seglab.inference.lazy_image import prepare_unread
 from seglab.inference.resampling import Normalise
 from seglab.inference.segmenter import Watcher
+from seglab.inference.threads import twin
 from seglab.inference.tta import TTA
-from seglab.inference.unread import prepare_unread
 from seglab.inference.windows import Windows
+from seglab.io.pixels import Pixels, relevelled
 from seglab.labels import LabelScheme
-from seglab.sample import Array, Sample, TaskName
 from seglab.sources.base import DataSet
-from seglab.sources.pixels import Pixels, relevelled
 from seglab.sources.raster import Raster
 from seglab.transforms.affine import ChannelAffine
 from seglab.transforms.pipeline import Pipeline
 
-Picture = str | os.PathLike[str] | Image.Image | Array
+ImageInput = str | os.PathLike[str] | Image.Image | Array
 Kind = TypeVar("Kind", bound="Predictor")
 PILLOW_MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 
@@ -52,9 +53,9 @@ class Predictor(ABC):
     windows: Windows | None = None
     tta: TTA | None = None
     others: Sequence[Predictor] = ()
-    """Further members of an ensemble, each of which prepares a picture in its own way."""
+    """Further members of an ensemble, each of which prepares an image in its own way."""
     read_as: DataSet | None = None
-    """For such a member: the data set of the first, which reads the pictures for all."""
+    """For such a member: the data set of the first, which reads the images for all."""
 
     def __post_init__(self) -> None:
         _ = self.engine  # Options that do not suit the task are refused now.
@@ -65,8 +66,8 @@ class Predictor(ABC):
         return self.dataset.task
 
     @abstractmethod
-    def __call__(self, picture: Picture, extras: Mapping[str, Array] | None = None) -> Any:
-        """The prediction. `extras` are the maps, such as depth, of a picture in memory."""
+    def __call__(self, image: ImageInput, extras: Mapping[str, Array] | None = None) -> Any:
+        """The prediction. `extras` are the maps, such as depth, of an image in memory."""
 
     @property
     def members(self) -> list[Predictor]:
@@ -76,28 +77,34 @@ class Predictor(ABC):
         """One that another thread may use meanwhile. The weights are shared."""
         return replace(self, model=twin(self.model), others=[each.twin() for each in self.others])
 
-    def read(self, picture: Picture, extras: Mapping[str, Array] | None = None) -> Sample:
-        """The picture as training would have read it."""
-        if isinstance(picture, str | os.PathLike):
-            return self.dataset.read_input(Path(picture).expanduser())
-        if isinstance(picture, Image.Image):
-            picture = self._from_pillow(picture)
-        image = _checked("The picture", picture, self.dataset.channels)
-        if image.dtype.kind not in "uif":
-            raise DataError(f"The picture is {image.dtype}. Give raw pixels, as numbers.")
+    def read(self, image: ImageInput, extras: Mapping[str, Array] | None = None) -> Sample:
+        """The image as training would have read it."""
+        if isinstance(image, str | os.PathLike):
+            return self.dataset.read_input(Path(image).expanduser())
+        if isinstance(image, Image.Image):
+            image = self._from_pillow(image)
+        pixels = _checked("The image", image, self.dataset.channels)
+        if pixels.dtype.kind not in "uif":
+            raise DataError(f"The image is {pixels.dtype}. Give raw pixels, as numbers.")
         dataset = self.dataset
-        if image.dtype not in (np.uint8, np.uint16) and dataset.pixel_range is None:
-            raise DataError(f"The picture is {image.dtype}. Give raw pixels, as uint8 or uint16.")
-        image, gaps, _ = dataset.decoder.levelled(Pixels(image), dataset.channels, "The picture")
+        if pixels.dtype not in (np.uint8, np.uint16) and dataset.pixel_range is None:
+            raise DataError(f"The image is {pixels.dtype}. Give raw pixels, as uint8 or uint16.")
+        pixels, nodata_mask, _ = dataset.decoder.levelled(
+            Pixels(pixels), dataset.channels, "The image"
+        )
         maps = {}
         for name, channels in self.dataset.fields.extras:
             if name not in (extras or {}):
                 raise DataError(f"The model also needs {name}. Add extras={{'{name}': array}}.")
             maps[name] = _checked(name, (extras or {})[name], channels)
-            if maps[name].shape[:2] != image.shape[:2]:
-                raise DataError(f"{name} must have the picture's size, {image.shape[:2]}.")
+            if maps[name].shape[:2] != pixels.shape[:2]:
+                raise DataError(f"{name} must have the image's size, {pixels.shape[:2]}.")
         return Sample(
-            "picture", image, extras=maps, ignore_label=self.labels.ignore_label, gaps=gaps
+            "image",
+            pixels,
+            extras=maps,
+            ignore_label=self.labels.ignore_label,
+            nodata_mask=nodata_mask,
         )
 
     def prepare(self, sample: Sample) -> tuple[Sample, Tensor, Normalise]:
@@ -134,12 +141,12 @@ class Predictor(ABC):
         """What the task's scorer counts, from the mean class probabilities of these members."""
 
     @abstractmethod
-    def files(self, pictures: Mapping[str, Path], options: PredictOptions) -> dict[str, list[str]]:
-        """For each of these named pictures, the files that will hold its result."""
+    def files(self, images: Mapping[str, Path], options: PredictOptions) -> dict[str, list[str]]:
+        """For each of these named images, the files that will hold its result."""
 
     @abstractmethod
     def write(self, job: Job) -> None:
-        """Predict the job's pictures, and write their results."""
+        """Predict the job's images, and write their results."""
 
     @cached_property
     def engine(self) -> Any:
@@ -154,12 +161,12 @@ class Predictor(ABC):
         kind = f"{len(self.members)} runs" if self.others else self.pipeline
         return f"Predictor({self.task}, {self.labels.num_classes} classes, {kind})"
 
-    def _from_pillow(self, picture: Image.Image) -> Array:
+    def _from_pillow(self, image: Image.Image) -> Array:
         if self.dataset.exif_orientation:
-            picture = ImageOps.exif_transpose(picture)
-        if picture.mode.startswith(("I", "F")):  # `convert` would clip these to 8 bits.
-            return np.dstack([np.asarray(picture)] * self.dataset.channels)
-        return np.asarray(picture.convert(PILLOW_MODES.get(self.dataset.channels)))
+            image = ImageOps.exif_transpose(image)
+        if image.mode.startswith(("I", "F")):  # `convert` would clip these to 8 bits.
+            return np.dstack([np.asarray(image)] * self.dataset.channels)
+        return np.asarray(image.convert(PILLOW_MODES.get(self.dataset.channels)))
 
 
 def _checked(name: str, values: Array, channels: int) -> Array:

@@ -1,11 +1,11 @@
-"""From a picture's pixels to its map's coordinates, and on to longitude and latitude."""
+"""From an image's pixels to its map's coordinates, and on to longitude and latitude."""
 
 from __future__ import annotations
 
 import numpy as np
 
+from seglab.core.sample import Array
 from seglab.inference.georeference import Georeference
-from seglab.sample import Array
 
 WGS84 = "EPSG:4326"
 
@@ -34,7 +34,7 @@ class Projection:
         return abs(self._transform.determinant) * self.crs.linear_units_factor[1] ** 2
 
     def to_map(self, pixels: Array) -> Array:
-        """Points in the picture's own coordinate system."""
+        """Points in the image's own coordinate system."""
         if self._control_points:
             from rasterio.transform import GCPTransformer
 

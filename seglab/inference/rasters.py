@@ -1,4 +1,4 @@
-"""Masks and class probabilities as picture files."""
+"""Masks and class probabilities as image files."""
 
 from __future__ import annotations
 
@@ -13,10 +13,10 @@ from PIL import Image
 from PIL.PngImagePlugin import PngInfo
 from torch import Tensor
 
+from seglab.core.sample import Array, Box, Size
 from seglab.inference.georeference import Georeference, Tag
 from seglab.labels import Colour, LabelScheme
-from seglab.sample import Array, Box, Size
-from seglab.sources import predicted
+from seglab.sources.images import KEYWORD, mark_of
 
 GDAL_METADATA, GDAL_NODATA = 42112, 42113
 TILE = (256, 256)
@@ -26,12 +26,12 @@ PROBABILITY = np.dtype("<f4")
 
 def as_png(mask: Array, colours: Sequence[Colour] = ()) -> bytes:
     """A predicted mask as a PNG that says so."""
-    picture, notes, file = Image.fromarray(mask), PngInfo(), io.BytesIO()
+    image, notes, file = Image.fromarray(mask), PngInfo(), io.BytesIO()
     if colours and mask.dtype == np.uint8:
         # A full palette, or Pillow would pack the numbers into fewer than 8 bits.
-        picture.putpalette(bytes(np.ravel(colours).tolist()).ljust(3 * 256, b"\0"))
-    notes.add_text(predicted.KEYWORD, predicted.mark_of(mask))
-    picture.save(file, "PNG", pnginfo=notes, compress_type=zlib.Z_RLE)  # It suits flat regions.
+        image.putpalette(bytes(np.ravel(colours).tolist()).ljust(3 * 256, b"\0"))
+    notes.add_text(KEYWORD, mark_of(mask))
+    image.save(file, "PNG", pnginfo=notes, compress_type=zlib.Z_RLE)  # It suits flat regions.
     return file.getvalue()
 
 
@@ -52,7 +52,7 @@ def as_tiff(mask: Array, labels: LabelScheme, georeference: Georeference | None)
         colormap=palette,
         tile=TILE,
         compression="zlib",
-        description=f"{predicted.KEYWORD}={predicted.mark_of(mask)}",
+        description=f"{KEYWORD}={mark_of(mask)}",
         metadata=None,
         extratags=tags,
     )
@@ -63,7 +63,7 @@ class ProbabilityFile:
     """A TIFF with a float32 band for each class, filled in as a `Watcher` of the logits.
 
     It is not compressed, so that each strip goes straight to its place and none is kept.
-    `seen` is the part of the picture that has logits. NaN fills the rest, and the picture's `gaps`.
+    `seen` is the part of the image that has logits. NaN fills the rest, and nodata pixels.
     """
 
     def __init__(
@@ -73,11 +73,11 @@ class ProbabilityFile:
         size: Size,
         seen: Box,
         georeference: Georeference | None = None,
-        gaps: Array | None = None,
+        nodata_mask: Array | None = None,
     ) -> None:
         import tifffile
 
-        self._file, self._seen, self._gaps = file, seen, gaps
+        self._file, self._seen, self._gaps = file, seen, nodata_mask
         self._pixel_bytes = len(names) * PROBABILITY.itemsize
         self._row_bytes = size[1] * self._pixel_bytes
         tags = [_text_tag(GDAL_METADATA, _band_names(names)), _text_tag(GDAL_NODATA, "nan")]

@@ -1,4 +1,4 @@
-"""Bilinear resizing of one part of a picture, so that the whole result never has to exist."""
+"""Bilinear resizing of one part of an image, so that the whole result never has to exist."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from seglab.inference.unread import as_read
-from seglab.sample import Size
+from seglab.core.sample import Size
+from seglab.inference.lazy_image import as_read
 
 Normalise = Callable[[Tensor], Tensor]
 """Turns any part of (N, C, H, W) images into the floats that the model takes."""
@@ -70,9 +70,9 @@ class Resized:
         return resize_part(self.normalise(needed), down, across)
 
 
-def cut(picture: Tensor, rows: range, columns: range) -> Tensor:
+def cut(image: Tensor, rows: range, columns: range) -> Tensor:
     """A view of some rows and columns of a (..., H, W) tensor."""
-    return picture[..., rows.start : rows.stop, columns.start : columns.stop]
+    return image[..., rows.start : rows.stop, columns.start : columns.stop]
 
 
 def resize_part(needed: Tensor, down: Stretch, across: Stretch) -> Tensor:

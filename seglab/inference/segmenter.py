@@ -13,11 +13,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from seglab.devices import device_of, memory_format
+from seglab.core.sample import Box, Placement, Size
 from seglab.inference.resampling import Normalise, Resized, Stretch, cut, resize_part, split
 from seglab.inference.tta import TTA
 from seglab.inference.windows import RowReader, Windows, blend
-from seglab.sample import Box, Placement, Size
+from seglab.models.devices import device_of, memory_format
 
 log = logging.getLogger(__name__)
 
@@ -104,12 +104,12 @@ class Segmenter:
         ]
 
     def views(self, image: Tensor, placement: Placement, normalise: Normalise) -> list[LogitMap]:
-        """The logits of a (C, H, W) image's picture, at each scale that is asked for."""
+        """The logits of a (C, H, W) image's image, at each scale that is asked for."""
         whole = Resized(image[None], (image.shape[1], image.shape[2]), normalise)
         if not self.tta.rescales and (logits := self._run_whole(whole)) is not None:
             return [LogitMap.of(_inside(logits[0], placement.image))]
-        picture = _inside(image, placement.image)[None]
-        return [self._view(Resized.by(scale, picture, normalise)) for scale in self.tta.scales]
+        content = _inside(image, placement.image)[None]
+        return [self._view(Resized.by(scale, content, normalise)) for scale in self.tta.scales]
 
     def _view(self, image: Resized) -> LogitMap:
         size = image.size
@@ -165,7 +165,7 @@ def class_logits(output: Tensor, images: Tensor) -> Tensor:
 def class_maps(
     logits: Tensor, placements: Sequence[Placement], watchers: Sequence[Watcher] | None = None
 ) -> list[Tensor]:
-    """Cut each of (N, K, H, W) logits to its picture, resize it to the truth, and choose."""
+    """Cut each of (N, K, H, W) logits to its image, resize it to the truth, and choose."""
     rows = zip(logits, placements, watchers or itertools.repeat(None), strict=False)
     return [
         choose_classes([LogitMap.of(_inside(own, image))], source.size, len(own), watcher)
@@ -173,16 +173,16 @@ def class_maps(
     ]
 
 
-def _inside(picture: Tensor, box: Box) -> Tensor:
+def _inside(image: Tensor, box: Box) -> Tensor:
     rows, columns = box.slices
-    return picture[:, rows, columns]
+    return image[:, rows, columns]
 
 
 def choose_classes(
     views: Sequence[LogitMap], size: Size, classes: int, watcher: Watcher | None = None
 ) -> Tensor:
     """The most probable class of each pixel, working panel by panel and strip by strip."""
-    # A row of windows across a very wide picture is itself too large, so it is cut into panels.
+    # A row of windows across a very wide image is itself too large, so it is cut into panels.
     # Windows on a panel's edge run twice, hence at least three windows a panel.
     widths = [
         max(LOGITS_IN_A_PANEL // (classes * view.window[0] * len(views)), 3 * view.window[1])

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 import cv2
 import numpy as np
 
+from seglab.core.sample import Array
 from seglab.labels import LabelScheme, is_background_name
-from seglab.sample import Array
 
 POLYGONS_AT_ONCE = 2048
 SIDES_IN_A_BAND = 2**19

@@ -5,14 +5,14 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from seglab.errors import ConfigError
+from seglab.core.errors import ConfigError
 
 LARGEST_SCALE = 8
 
 
 @dataclass(frozen=True)
 class TTA:
-    """The views of a picture whose class probabilities are averaged."""
+    """The views of an image whose class probabilities are averaged."""
 
     scales: tuple[float, ...] = (1.0,)
     flip: bool = False
@@ -26,11 +26,11 @@ class TTA:
 
     @property
     def rescales(self) -> bool:
-        """Whether any view has another size than the picture."""
+        """Whether any view has another size than the image."""
         return self.scales != (1.0,)
 
     def describe(self) -> dict[str, Any] | None:
-        """The entry for the scores' protocol: None if the picture is only seen as it is."""
+        """The entry for the scores' protocol: None if the image is only seen as it is."""
         if not self.rescales and not self.flip:
             return None
         return {"scales": list(self.scales), "flip": self.flip}

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from seglab.errors import ConfigError
+from seglab.core.errors import ConfigError
+from seglab.core.sample import Size
 from seglab.inference.resampling import split
-from seglab.sample import Size
 
 ROWS_HANDED_OVER = 64
 
@@ -72,7 +72,7 @@ def spans(length: int, side: int, stride: int) -> list[tuple[range, Tensor]]:
 def blend(
     run: Callable[[list[tuple[range, range]]], Tensor], size: Size, columns: range, windows: Windows
 ) -> Iterator[Tensor]:
-    """The blended logits of some columns of a picture, as (K, rows, columns) bands from the top.
+    """The blended logits of some columns of an image, as (K, rows, columns) bands from the top.
 
     `run` gives the logits of a batch of windows, each named by its rows and columns. Only one
     window's height of logits is held at a time.

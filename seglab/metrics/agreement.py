@@ -1,4 +1,4 @@
-"""How well a picture's class probabilities agree with its mask."""
+"""How well an image's class probabilities agree with its mask."""
 
 from __future__ import annotations
 
@@ -9,11 +9,11 @@ from seglab.inference.resampling import cut
 from seglab.labels import LabelScheme
 
 SLIGHT_SHARE = 0.002
-"""A class that covers less of a picture than this counts for less in its dispute."""
+"""A class that covers less of an image than this counts for less in its dispute."""
 
 
 class Agreement:
-    """Is shown one picture's logits strip by strip, and keeps only sums."""
+    """Is shown one image's logits strip by strip, and keeps only sums."""
 
     def __init__(self, truth: Tensor, labels: LabelScheme, by_class: bool = False) -> None:
         self._truth, self._labels = truth, labels

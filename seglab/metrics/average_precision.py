@@ -1,19 +1,19 @@
-"""Average precision: the mean, over a class's pictures, of the precision down to each of them."""
+"""Average precision: the mean, over a class's images, of the precision down to each of them."""
 
 from __future__ import annotations
 
 import numpy as np
 from scipy.sparse import csr_array
 
+from seglab.core.sample import Array
 from seglab.metrics.scores import ratio
-from seglab.sample import Array
 
 
 def average_precisions(scores: Array, truths: Array, units: Array, weights: Array) -> Array:
     """The (R, K) average precisions of (N, K) `scores` against boolean `truths`.
 
     Sample n counts `weights[r, units[n]]` times in row r, so one ranking serves every resample.
-    Equal scores share a rank, and nothing is interpolated. NaN for a class with no picture.
+    Equal scores share a rank, and nothing is interpolated. NaN for a class with no image.
     """
     by_unit = np.ascontiguousarray(weights.T, dtype=np.float64)
     columns = zip(scores.T, truths.T, strict=True)

@@ -6,11 +6,11 @@ from dataclasses import replace
 
 import numpy as np
 
+from seglab.core.sample import Array
+from seglab.datasets.cityscapes import CLASSES, TRAIN_IDS
 from seglab.inference.cityscapes import VOID, train_ids
 from seglab.labels import LabelScheme
 from seglab.metrics.scores import Scores, iou_of, mean_of, ratio
-from seglab.sample import Array
-from seglab.sources.cityscapes_labels import CLASSES, TRAIN_IDS
 
 INSTANCES_OF_A_LABEL = 1000
 CATEGORIES = tuple(dict.fromkeys(entry.category for entry in CLASSES))

@@ -11,21 +11,21 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from seglab.errors import ConfigError, DataError
-from seglab.files import Output, as_json
+from seglab.core.console import with_progress
+from seglab.core.errors import ConfigError, DataError
+from seglab.core.files import Output, as_json
+from seglab.core.sample import Batch
+from seglab.datasets.cityscapes import CityscapesSource
 from seglab.inference.cityscapes import is_cityscapes
 from seglab.inference.destination import Destination
 from seglab.inference.predictor import Predictor, as_tensor
+from seglab.io.tables import as_csv
 from seglab.metrics.cityscapes import InstanceCounts, with_official_scores
 from seglab.metrics.review import Review
 from seglab.metrics.scorers import Scored, Scorer, SegmentationScorer
 from seglab.metrics.scores import Scores
-from seglab.progress import with_progress
-from seglab.sample import Batch
-from seglab.sources.formats.cityscapes import CityscapesSource
 from seglab.sources.source import Source
 from seglab.splits.unseen import Selection
-from seglab.spreadsheet import as_csv
 
 if TYPE_CHECKING:
     from seglab.data.module import DataModule
@@ -66,7 +66,7 @@ def score(
     for batch, scored in batches:
         review.add(batch, scored)
         instances.add(scored)
-    scores = scorer.scores(chosen.split, data.recipe.resolution).under(**chosen.protocol)
+    scores = scorer.scores(chosen.split, data.pipelines.resolution).under(**chosen.protocol)
     if isinstance(scorer, SegmentationScorer) and is_cityscapes(data.labels):
         scores = with_official_scores(scores, scorer.matrix.counts.numpy(), instances.counts)
     return scores

@@ -1,4 +1,4 @@
-"""How far a score would move on other pictures of the same kind: a 95% interval."""
+"""How far a score would move on other images of the same kind: a 95% interval."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from seglab.sample import Array
+from seglab.core.sample import Array
 
 MOST_UNITS = 2000
 """More groups than this are pooled, which leaves the interval as it is and bounds the memory."""

@@ -1,4 +1,4 @@
-"""Scoring and reviewing pictures that may each have several classes."""
+"""Scoring and reviewing images that may each have several classes."""
 
 from __future__ import annotations
 
@@ -11,14 +11,14 @@ import torch
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
-from seglab.errors import DataError
+from seglab.core.errors import DataError
+from seglab.core.sample import Array, Batch, classes_of
 from seglab.metrics.average_precision import average_precisions
 from seglab.metrics.confusion_figure import Confusions, confusion_figure
 from seglab.metrics.intervals import RESAMPLES, Interval, reweighted_interval, wilson_interval
 from seglab.metrics.review import ClassificationReview, Result
 from seglab.metrics.scorers import ClassificationScorer, Scored, positions_of
 from seglab.metrics.scores import Scores, mean_of, ratio
-from seglab.sample import Array, Batch, classes_of
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -56,7 +56,7 @@ class MultiLabelScorer(ClassificationScorer):
         seen = self._seen.numpy() > 0
         logits, truths = self._logits.numpy()[seen], self._truths.numpy()[seen] > 0
         if not truths.any():
-            raise DataError(f"No picture in the split '{split}' has a class, so none is scored.")
+            raise DataError(f"No image in the split '{split}' has a class, so none is scored.")
         units = np.unique(self._units[seen], return_inverse=True)[1]
         by_class = average_precisions(logits, truths, units, np.ones((1, units.max() + 1)))[0]
         hits, shown, claims = (each.sum(0) for each in (truths & (logits > 0), truths, logits > 0))
@@ -81,9 +81,9 @@ def _interval(logits: Array, truths: Array, units: Array, value: float) -> Inter
 
     draws = min(max(MOST_SCORES_RESAMPLED // logits.size, FEWEST_RESAMPLES), RESAMPLES)
     low, high = reweighted_interval(int(units.max()) + 1, means, draws)
-    # Few pictures flatter a class's score. Resamples are flattered again, by about as much.
+    # Few images flatter a class's score. Resamples are flattered again, by about as much.
     resampled = max(min(low, 2 * value - high), 0.0), high
-    # Resampling cannot draw a mistake that was not made, least of all in a class of few pictures.
+    # Resampling cannot draw a mistake that was not made, least of all in a class of few images.
     shown = truths.sum(0)[truths.any(0)]
     trials = round(len(shown) ** 2 / float((1 / shown).sum()))
     lows, highs = zip(resampled, wilson_interval(value, trials), strict=True)
@@ -101,7 +101,7 @@ class MultiLabelReview(ClassificationReview):
             self._results.append(Result(probability, position, truth, predicted, cells))
 
     def confusions(self) -> Confusions:
-        """For the pictures of each class: how often it was found, and each other wrongly named."""
+        """For the images of each class: how often it was found, and each other wrongly named."""
         return Counter(
             (true, named)
             for each in self._results
@@ -111,5 +111,5 @@ class MultiLabelReview(ClassificationReview):
         )
 
     def confusion_figure(self) -> Figure:
-        pictures = Counter(true for each in self._results for true in classes_of(each.truth))
-        return confusion_figure(self.confusions(), self.labels, pictures)
+        images = Counter(true for each in self._results for true in classes_of(each.truth))
+        return confusion_figure(self.confusions(), self.labels, images)

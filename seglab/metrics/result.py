@@ -10,10 +10,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from seglab.core.console import Console
 from seglab.metrics.scores import Scores
-from seglab.terminal import Console
 
-PICTURES = ("predictions.png", "worst.png")
+IMAGES = ("predictions.png", "worst.png")
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Result:
         text = io.StringIO()
         if self.scores:
             Console(file=text, width=100, force_jupyter=False).print(self.scores.table())
-        files = [self.folder / name for name in PICTURES if (self.folder / name).is_file()]
+        files = [self.folder / name for name in IMAGES if (self.folder / name).is_file()]
         encoded = (base64.b64encode(file.read_bytes()).decode() for file in files)
-        pictures = "".join(f'<img src="data:image/png;base64,{data}">' for data in encoded)
-        return f"<pre>{html.escape(f'{text.getvalue()}{self.folder}')}</pre>{pictures}"
+        images = "".join(f'<img src="data:image/png;base64,{data}">' for data in encoded)
+        return f"<pre>{html.escape(f'{text.getvalue()}{self.folder}')}</pre>{images}"

@@ -1,4 +1,4 @@
-"""How each image of a split fared: a ranking, a picture of the worst, and what was confused."""
+"""How each image of a split fared: a ranking, an image of the worst, and what was confused."""
 
 from __future__ import annotations
 
@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 import numpy as np
 from torch import Tensor
 
+from seglab.core.sample import Array, Batch, Label, Size, classes_of
 from seglab.drawing import classes_in, overlay, panel_figure, short_path
-from seglab.inference.unread import as_read
+from seglab.inference.lazy_image import as_read
 from seglab.metrics.confusion_figure import Confusions, confusion_figure
 from seglab.metrics.scorers import Scored, placements_of, truths_of
 from seglab.metrics.scores import ConfusionMatrix
-from seglab.sample import Array, Batch, Label, Size, classes_of
 from seglab.sources.source import Source
 from seglab.transforms.resample import Kernel, resize, resize_nearest
 
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 PANEL_SIDE = 512
-PICTURES_IN_A_ROW = 6
+IMAGES_IN_A_ROW = 6
 ERROR_COLOUR = (255, 40, 40)
 
 
@@ -44,9 +44,9 @@ class Review(ABC):
 
     header: ClassVar[tuple[str, ...]]
 
-    def __init__(self, source: Source, to_picture: Callable[[Array], Array], worst: int) -> None:
+    def __init__(self, source: Source, to_image: Callable[[Array], Array], worst: int) -> None:
         self.source, self.labels = source, source.labels
-        self.to_picture, self.worst = to_picture, worst
+        self.to_image, self.worst = to_image, worst
         self._results: list[Result] = []
 
     @abstractmethod
@@ -59,14 +59,14 @@ class Review(ABC):
 
     @abstractmethod
     def panels(self) -> list[tuple[int, list[Array]]]:
-        """The worst images: the position of each, and pictures of it."""
+        """The worst images: the position of each, and images of it."""
 
     @abstractmethod
     def figure(self) -> Figure:
         """The worst images."""
 
     def confusion_figure(self) -> Figure:
-        """The picture of the confusions."""
+        """The image of the confusions."""
         return confusion_figure(self.confusions(), self.labels)
 
     def rows(self) -> list[tuple[Any, ...]]:
@@ -88,9 +88,9 @@ class Review(ABC):
     def _caption(self, position: int) -> str:
         return short_path(self.source.name(position))
 
-    def _picture(self, image: Array, size: Size) -> Array:
+    def _image(self, image: Array, size: Size) -> Array:
         step = max(len(image) // (4 * size[0]), 1)  # A huge image is thinned out, not copied.
-        return self.to_picture(resize(np.ascontiguousarray(image[::step, ::step]), size, Kernel()))
+        return self.to_image(resize(np.ascontiguousarray(image[::step, ::step]), size, Kernel()))
 
 
 class SegmentationReview(Review):
@@ -98,8 +98,8 @@ class SegmentationReview(Review):
 
     header = ("image", "pixel_accuracy", "miou", "labelled_pixels")
 
-    def __init__(self, source: Source, to_picture: Callable[[Array], Array], worst: int) -> None:
-        super().__init__(source, to_picture, worst)
+    def __init__(self, source: Source, to_image: Callable[[Array], Array], worst: int) -> None:
+        super().__init__(source, to_image, worst)
         self._total = ConfusionMatrix(self.labels).counts
         self._kept: list[tuple[float, int, Array, Array, Array]] = []
 
@@ -125,10 +125,8 @@ class SegmentationReview(Review):
     def _keep(self, merit: float, position: int, image: Tensor, *masks: Tensor) -> None:
         size = _panel_size((masks[0].shape[0], masks[0].shape[1]))
         truth, prediction = (resize_nearest(mask.numpy(), size).copy() for mask in masks)
-        picture = self._picture(
-            (image.float() if image.is_floating_point() else image).numpy(), size
-        )
-        entry = (merit, position, picture, truth, prediction)
+        shown = self._image((image.float() if image.is_floating_point() else image).numpy(), size)
+        entry = (merit, position, shown, truth, prediction)
         self._kept = heapq.nsmallest(self.worst, [*self._kept, entry])
 
     def confusions(self) -> Confusions:
@@ -137,8 +135,8 @@ class SegmentationReview(Review):
 
     def panels(self) -> list[tuple[int, list[Array]]]:
         return [
-            (position, [picture, *(overlay(picture, mask, self.labels) for mask in masks)])
-            for _, position, picture, *masks in self._kept
+            (position, [image, *(overlay(image, mask, self.labels) for mask in masks)])
+            for _, position, image, *masks in self._kept
         ]
 
     def figure(self) -> Figure:
@@ -151,9 +149,9 @@ class SegmentationReview(Review):
         shown = classes_in((mask for entry in self._kept for mask in entry[3:]), self.labels)
         return panel_figure(rows, labels=self.labels, captions=captions, classes=shown)
 
-    def _errors(self, picture: Array, truth: Array, prediction: Array) -> Array:
+    def _errors(self, image: Array, truth: Array, prediction: Array) -> Array:
         unscored = (truth == self.labels.ignore_label) | (truth == self.labels.void_class)
-        marked = picture // 2
+        marked = image // 2
         marked[(truth != prediction) & ~unscored] = ERROR_COLOUR
         return marked
 
@@ -175,20 +173,18 @@ class ClassificationReview(Review):
 
     def panels(self) -> list[tuple[int, list[Array]]]:
         worst = [(each.position, self.source[each.position]) for each in self._worst]
-        return [
-            (at, [self._picture(sample.image, _panel_size(sample.size))]) for at, sample in worst
-        ]
+        return [(at, [self._image(sample.image, _panel_size(sample.size))]) for at, sample in worst]
 
     def figure(self) -> Figure:
-        pictures, names = [panels[0] for _, panels in self.panels()], self.labels.name_of
+        images, names = [panels[0] for _, panels in self.panels()], self.labels.name_of
         captions = [
             f"{self._caption(at)}\ntruth: {names(truth)} ({merit:.0%})\n"
             f"predicted: {names(predicted)}"
             for merit, at, truth, predicted, _ in self._worst
         ]
-        starts = range(0, len(pictures), PICTURES_IN_A_ROW)
-        lines = [slice(start, start + PICTURES_IN_A_ROW) for start in starts]
-        return panel_figure([pictures[at] for at in lines], captions=[captions[at] for at in lines])
+        starts = range(0, len(images), IMAGES_IN_A_ROW)
+        lines = [slice(start, start + IMAGES_IN_A_ROW) for start in starts]
+        return panel_figure([images[at] for at in lines], captions=[captions[at] for at in lines])
 
     @property
     def _worst(self) -> list[Result]:

@@ -10,13 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from seglab.errors import DataError
+from seglab.core.errors import DataError
+from seglab.core.sample import Array, Batch, Placement
 from seglab.inference.segmenter import Watcher, class_logits, class_maps
 from seglab.labels import LabelScheme
 from seglab.metrics.agreement import Agreement
 from seglab.metrics.intervals import MOST_UNITS, resampled_interval, wilson_interval
 from seglab.metrics.scores import ConfusionMatrix, Scores, mean_of, ratio
-from seglab.sample import Array, Batch, Placement
 
 TOP_RANKS = 5
 Predict = Callable[[Watcher | None], Tensor]
@@ -28,7 +28,7 @@ class Scored(NamedTuple):
     position: int
     """In the split."""
     prediction: Tensor
-    """A class map, or the logits of a picture's class probabilities."""
+    """A class map, or the logits of an image's class probabilities."""
     counts: Tensor | None = None
     """A class map's confusion matrix."""
     agreement: Agreement | None = None
@@ -172,7 +172,7 @@ class SegmentationScorer(Scorer):
         if not counts.any():
             raise DataError(
                 f"The split '{split}' has no labelled pixel, so there is nothing to score. "
-                "For pictures without labels, use `seglab predict`."
+                "For images without labels, use `seglab predict`."
             )
         method = self.engine.describe()
         common = self._common(counts.diagonal(), counts.sum(1), counts.sum(0), resolution, method)

@@ -14,10 +14,10 @@ from rich.table import Table
 from rich.text import Text
 from torch import Tensor
 
-from seglab.errors import DataError
+from seglab.core.errors import DataError
+from seglab.core.formatting import counted
+from seglab.core.sample import Array
 from seglab.labels import LabelScheme
-from seglab.sample import Array
-from seglab.wording import counted
 
 PIXELS_AT_ONCE = 2**22
 MOST_ROWS_SHOWN = 200
@@ -134,7 +134,7 @@ class Scores:
     breakdowns: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
     """Further scores by class or category."""
     loss: float | None = None
-    """The mean cross-entropy of a labelled pixel or picture."""
+    """The mean cross-entropy of a labelled pixel or image."""
     interval: tuple[float, float] | None = None
     """Holds the score of endless data of this kind, 95 times in 100."""
     groups: int | None = None
@@ -226,7 +226,7 @@ class Scores:
     def _notes(self) -> Iterator[str]:
         if self.interval is not None:
             low, high = map(percent, self.interval)
-            units = counted(self.groups or 0, "picture" if self.groups == self.samples else "group")
+            units = counted(self.groups or 0, "image" if self.groups == self.samples else "group")
             yield f"95% interval of the {TITLES[self.name]}: {low} to {high}, from {units}."
         if self.loss is not None:
             yield f"Loss (cross-entropy): {self.loss:.4f}."

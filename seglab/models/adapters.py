@@ -10,9 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from seglab.errors import ConfigError
-from seglab.models.anatomy import parameters_of_part
+from seglab.core.errors import ConfigError
 from seglab.models.outputs import Outputs, read_outputs
+from seglab.models.parameter_groups import parameters_of_part
 
 LABEL_ARGUMENTS = ("labels", "targets", "target")
 

@@ -8,7 +8,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
-from seglab.errors import ConfigError
+from seglab.core.errors import ConfigError
 
 
 class CerebrasUNet(nn.Module):

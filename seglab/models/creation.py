@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import nn
 
-from seglab.errors import ConfigError, SeglabError, suggest
-from seglab.terminal import quiet
+from seglab.core.console import quiet
+from seglab.core.errors import ConfigError, SeglabError, suggest
 
 
 def create_network(make: Callable[[bool], nn.Module], name: str, pretrained: bool) -> Any:

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from seglab.errors import ConfigError, suggest
+from seglab.core.errors import ConfigError, suggest
 from seglab.models.creation import create_network, nearest_name
 
 # Set by seglab from the data, or at odds with a model that returns plain logits.

@@ -11,10 +11,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from seglab.checkpoint import load_checkpoint
-from seglab.errors import ConfigError
+from seglab.checkpoint.format import load_checkpoint
+from seglab.checkpoint.run_folder import find_checkpoint
+from seglab.core.errors import ConfigError
 from seglab.models.weight_files import read_file, weights_in
-from seglab.run_folder import find_checkpoint
 
 log = logging.getLogger(__name__)
 

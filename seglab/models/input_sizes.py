@@ -1,20 +1,20 @@
-"""Finding out before training that a timm network cannot take the pictures of evaluation."""
+"""Finding out before training that a timm network cannot take the images of evaluation."""
 
 from __future__ import annotations
 
 import torch
 from torch import nn
 
-from seglab.errors import ConfigError
+from seglab.core.errors import ConfigError
+from seglab.core.sample import Size
 from seglab.models.adapters import Padded
 from seglab.models.creation import first_line
-from seglab.sample import Size
 
 
 def check_input_size(model: nn.Module, name: str, size: Size | None) -> None:
     """Try a three-channel model on `size`, if timm says that `name` was made for one size only.
 
-    None stands for a segmenter's whole pictures, which may have any size.
+    None stands for a segmenter's whole images, which may have any size.
     """
     import timm
 
@@ -28,7 +28,7 @@ def check_input_size(model: nn.Module, name: str, size: Size | None) -> None:
                 model.eval()(torch.zeros(1, 3, height, width))
     except (AssertionError, RuntimeError, ValueError) as error:
         own = "[{},{}]".format(*config.input_size[1:])
-        given = f"pictures of {size[0]}x{size[1]}" if size else "whole pictures of any size"
+        given = f"images of {size[0]}x{size[1]}" if size else "whole images of any size"
         fix = (
             f"Use model=dinov2 model.encoder={name}, if it is a plain ViT. Otherwise try "
             f"transforms.size={own} tiling=windows."

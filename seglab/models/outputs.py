@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from seglab.errors import ConfigError
-from seglab.sample import Batch
+from seglab.core.errors import ConfigError
+from seglab.core.sample import Batch
 
 LOGIT_KEYS = ("logits", "out")
 

@@ -1,4 +1,4 @@
-"""How a model's pretrained weights expect their pictures.
+"""How a model's pretrained weights expect their images.
 
 Hydra's plugin imports this module, so it loads a library only once it has weights to look up.
 """

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from seglab.errors import ConfigError
+from seglab.core.errors import ConfigError
 from seglab.models.creation import create_network, timm_name
 
 FINEST_LEVEL = 4
@@ -75,7 +75,7 @@ class Pyramid(nn.Module):
 
 
 class DetailHead(nn.Module):
-    """Joins the pyramid with the picture's own edges at half size, for logits at full size."""
+    """Joins the pyramid with the image's own edges at half size, for logits at full size."""
 
     def __init__(self, in_channels: int, width: int, classes: int) -> None:
         super().__init__()

@@ -10,9 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from seglab.errors import ConfigError
+from seglab.core.errors import ConfigError
 from seglab.models.creation import create_network, timm_name
-from seglab.models.feature_memory import FeatureMemory
+from seglab.models.feature_cache import FeatureCache
 from seglab.models.pointwise import use_pointwise
 from seglab.models.pyramid import block
 
@@ -22,7 +22,7 @@ DROPOUT = 0.1
 
 
 class PlainViT(nn.Module):
-    """The timm ViT called `encoder`, at any picture size.
+    """The timm ViT called `encoder`, at any image size.
 
     If it `segments`, three blocks feed a decoder that is `decoder_channels` wide. Otherwise a
     linear head reads their pooled tokens. To `remember`, the encoder must be frozen.
@@ -75,7 +75,7 @@ class PlainViT(nn.Module):
             if segments
             else _linear_head(3 * features, num_classes)
         )
-        self.memory = FeatureMemory() if remember else None
+        self.memory = FeatureCache() if remember else None
 
     def forward(self, images: Tensor) -> Tensor:
         if self.memory is None or not self.training:
@@ -105,7 +105,7 @@ class PlainViT(nn.Module):
 
 
 class _Decoder(nn.Module):
-    """The patches say what is where, and the picture's own edges say where it ends."""
+    """The patches say what is where, and the image's own edges say where it ends."""
 
     def __init__(self, features: int, width: int, in_channels: int, classes: int) -> None:
         super().__init__()
@@ -132,7 +132,7 @@ class _Decoder(nn.Module):
 
 
 class _Norm(nn.BatchNorm1d):
-    """A lone picture has no spread, so it takes the running statistics."""
+    """A lone image has no spread, so it takes the running statistics."""
 
     def forward(self, features: Tensor) -> Tensor:
         if not self.training or len(features) > 1:

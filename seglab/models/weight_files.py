@@ -14,7 +14,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from seglab.errors import ConfigError
+from seglab.core.errors import ConfigError
 
 WEIGHT_KEYS = ("state_dict", "model_state_dict", "model", "net", "module", "weights")
 TENSOR_BUILDERS = ("_rebuild_tensor_v2", "_rebuild_parameter")

@@ -1,1 +1,1 @@
-"""Data sets on disk, read as samples. Start at `base`; `formats` has the data sets themselves."""
+"""The interface that every dataset format implements, and the decoding of its samples."""

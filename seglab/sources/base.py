@@ -9,12 +9,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
-from seglab.errors import ConfigError, DataError, Fault, suggest
+from seglab.core.errors import ConfigError, DataError, Fault, suggest
+from seglab.core.sample import Fields, Sample
+from seglab.core.task_kinds import TASK_KINDS, TaskKind, TaskName
+from seglab.io.pixels import PixelType, Ranges, check_ranges
 from seglab.labels import LabelScheme
-from seglab.sample import Fields, Sample, TaskName
 from seglab.sources.decoder import MAX_PIXELS, Decoder
 from seglab.sources.images import Blob
-from seglab.sources.pixels import PixelType, Ranges, check_ranges
 from seglab.sources.source import NO_CLASSES, Reading, Source, Stored
 
 if TYPE_CHECKING:
@@ -53,6 +54,11 @@ class DataSet(ABC):
         check_ranges(self.pixel_range)
         if self.window_above is not None and self.window_above < 1:
             raise ConfigError("window_above must be a number of pixels from 1 up, or null.")
+
+    @property
+    def task_kind(self) -> TaskKind:
+        """The form of this data's target."""
+        return TASK_KINDS[self.task]
 
     @property
     def decoder(self) -> Decoder:
@@ -132,11 +138,11 @@ class DataSet(ABC):
         return source
 
     def inputs(self, files: dict[str, Path]) -> dict[str, Path]:
-        """Of named files to predict, one for each picture."""
+        """Of named files to predict, one for each image."""
         return files
 
     def read_input(self, path: Path) -> Sample:
-        """An unlabelled picture, decoded as in training. The data set need not be present."""
+        """An unlabelled image, decoded as in training. The data set need not be present."""
         path = Path(path)
         image, extras = self._input_at(path), tuple(map(Blob.read, self._extras_beside(path)))
         return self._reading(NO_CLASSES).sample(
@@ -159,7 +165,7 @@ class DataSet(ABC):
     def _extras_beside(self, path: Path) -> list[Path]:
         if self.fields.extras:
             names = ", ".join(name for name, _ in self.fields.extras)
-            raise DataError(f"{path}: the model also needs {names}, which a picture alone lacks.")
+            raise DataError(f"{path}: the model also needs {names}, which an image alone lacks.")
         return []
 
     def _no_such_split(self, split: str) -> str:

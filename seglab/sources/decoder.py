@@ -1,4 +1,4 @@
-"""The one place that turns a file's bytes into a picture, a mask or a dense map."""
+"""Masks that fit a turned image both as it is stored and as viewers show it."""
 
 from __future__ import annotations
 
@@ -6,23 +6,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, cast
 
+import cv2
 import numpy as np
 
-from seglab.errors import DataError, Fault
-from seglab.labels import LabelScheme
-from seglab.sample import Array, Box, Size
-from seglab.sources import codecs, tiffs
-from seglab.sources.conversions import (
-    colour_mask,
-    is_grey,
-    shown_values,
-    unsupported,
-    whole_numbers,
-    with_channels,
-    without_alpha,
-)
-from seglab.sources.images import Blob, unreadable
-from seglab.sources.pixels import (
+from seglab.core.errors import DataError, Fault
+from seglab.core.formatting import counted
+from seglab.core.sample import Array, Box, Size
+from seglab.io import codecs, tiffs
+from seglab.io.pixels import (
     ORDINARY_VALUES,
     Pixels,
     Ranges,
@@ -33,8 +24,83 @@ from seglab.sources.pixels import (
     to_levels,
     type_of,
 )
+from seglab.labels import NO_DATA, LabelScheme
+from seglab.sources.images import Blob, unreadable
 from seglab.sources.raster import Raster, strips
-from seglab.wording import counted
+
+CONVERSIONS = {
+    (1, 3): cv2.COLOR_GRAY2RGB,
+    (1, 4): cv2.COLOR_GRAY2RGBA,
+    (3, 1): cv2.COLOR_RGB2GRAY,
+    (3, 4): cv2.COLOR_RGB2RGBA,
+    (4, 1): cv2.COLOR_RGBA2GRAY,
+    (4, 3): cv2.COLOR_RGBA2RGB,
+}
+
+
+def unsupported(name: str, detail: str, fix: str) -> DataError:
+    """The error for a file that is sound, but whose pixels cannot be used."""
+    return DataError.of(Fault("unsupported pixels", name, detail, fix))
+
+
+def shown_values(pixels: Pixels) -> Array:
+    """The values as a viewer shows them: through the palette, or inverted."""
+    if pixels.palette is None:
+        return ~pixels.values if pixels.inverted else pixels.values
+    return pixels.palette.take(pixels.values[..., 0], axis=0, mode="clip")
+
+
+def with_channels(values: Array, channels: int, name: str) -> Array:
+    """Grey, RGB or RGBA as another of them."""
+    stored = values.shape[2]
+    if stored == channels:
+        return np.ascontiguousarray(values)
+    if stored == 2:
+        grey = values[..., :1]
+        planes = [grey] * 3 + [values[..., 1:]] if channels == 4 else [grey]
+        return with_channels(np.concatenate(planes, axis=2), channels, name)
+    if (stored, channels) not in CONVERSIONS:
+        detail = f"has {counted(stored, 'channel')}, not {channels}"
+        raise unsupported(name, detail, "Set dataset.channels to the number that the files have.")
+    if values.dtype not in (np.uint8, np.uint16):
+        values = values.astype(np.float32)
+    return np.atleast_3d(cv2.cvtColor(values, CONVERSIONS[stored, channels]))
+
+
+def is_grey(values: Array) -> bool:
+    """Whether all bands are alike."""
+    return all(np.array_equal(values[..., 0], values[..., c]) for c in range(1, values.shape[2]))
+
+
+def without_alpha(values: Array, soft: bool) -> Array:
+    """The colour channels, or else alpha where that is what holds the mask."""
+    colour, alpha = values[..., :-1], values[..., -1:]
+    if alpha.min() == np.iinfo(alpha.dtype).max:
+        return colour
+    return alpha if soft or (colour == colour[0, 0]).all() else colour
+
+
+def colour_mask(values: Array, blob: Blob) -> Array:
+    """A mask of colours, as RGB."""
+    if values.dtype != np.uint8:
+        fix = "Save colour masks in 8 bits."
+        raise unsupported(blob.name, f"its colours are {values.dtype}", fix)
+    return with_channels(values, 3, blob.name)
+
+
+def whole_numbers(values: Array, nodata_mask: Array | None, blob: Blob, soft: bool) -> Array:
+    """A mask in a small integer type, with NO_DATA in its gaps."""
+    if nodata_mask is not None:
+        values = np.where(
+            nodata_mask, NO_DATA, values.astype(np.promote_types(values.dtype, np.int16))
+        )
+    if values.dtype in (np.uint8, np.uint16):
+        return values
+    if soft or not ((values == np.floor(values)) & (np.abs(values) < 2.0**31)).all():
+        fix = "Save masks with whole numbers of 8 or 16 bits."
+        raise unsupported(blob.name, f"it holds {values.dtype} values that are no labels", fix)
+    return values.astype(np.int16 if -(2**15) <= values.min() <= values.max() < 2**15 else np.int32)
+
 
 MAX_PIXELS = 1_000_000_000
 LIKENESS_SIDE = 2048
@@ -51,12 +117,12 @@ UPRIGHT: dict[int, Callable[[Array], Array]] = {
 }
 
 
-class Picture(NamedTuple):
-    """A picture as recipes take it."""
+class DecodedImage(NamedTuple):
+    """An image as recipes take it."""
 
     levels: Array
     """(H, W, C), uint8 or uint16."""
-    gaps: Array | None = None
+    nodata_mask: Array | None = None
     """(H, W): true where there is no data."""
     orientation: int = 1
     """The EXIF tag of its file."""
@@ -66,7 +132,7 @@ class Picture(NamedTuple):
 class Decoder:
     """Turns files into arrays. Every failure is a DataError that names the file.
 
-    The fields are the data set's options of the same names, which docs/pictures.md explains.
+    The fields are the data set's options of the same names, which docs/images.md explains.
     """
 
     exif_orientation: bool | Literal["auto"] = True
@@ -78,39 +144,39 @@ class Decoder:
 
     @property
     def unscaled(self) -> Decoder:
-        """Without the options that the training pictures decide."""
+        """Without the options that the training images decide."""
         nodata: Literal["auto"] | None = None if self.nodata is None else "auto"
         return Decoder(bool(self.exif_orientation), self.max_pixels, nodata=nodata)
 
     def image(self, blob: Blob, channels: int) -> Array:
-        """A picture as (H, W, channels), uint8 or uint16."""
-        return self.picture(blob, channels).levels
+        """An image as (H, W, channels), uint8 or uint16."""
+        return self.decode(blob, channels).levels
 
-    def picture(self, blob: Blob, channels: int, lazily: bool = False) -> Picture:
-        """A picture with its gaps. `lazily` leaves a large TIFF in its file, as a `Raster`."""
+    def decode(self, blob: Blob, channels: int, lazily: bool = False) -> DecodedImage:
+        """An image with its gaps. `lazily` leaves a large TIFF in its file, as a `Raster`."""
         if (size := self._large_size(blob)) is None:
             return self.levelled(self.shown(blob), channels, blob.name)
-        gaps = None
-        for box in strips(size) if self.may_have_gaps(blob) else ():
+        nodata_mask = None
+        for box in strips(size) if self.may_have_nodata(blob) else ():
             found = self.channels_of(self.shown(blob.cut(box)), channels, blob.name)[1]
             if found is not None:
-                gaps = np.zeros(size, bool) if gaps is None else gaps
-                gaps[box.slices] = found
+                nodata_mask = np.zeros(size, bool) if nodata_mask is None else nodata_mask
+                nodata_mask[box.slices] = found
         raster = Raster(lambda box: self.image(blob.cut(box), channels), size)
-        return Picture(cast(Array, raster) if lazily else np.asarray(raster), gaps)
+        return DecodedImage(cast(Array, raster) if lazily else np.asarray(raster), nodata_mask)
 
-    def levelled(self, pixels: Pixels, channels: int, name: str) -> Picture:
-        """Decoded values as a picture."""
+    def levelled(self, pixels: Pixels, channels: int, name: str) -> DecodedImage:
+        """Decoded values as an image."""
         if self._is_as_wanted(pixels, channels):  # Most photographs, without what follows.
-            return Picture(pixels.values, None, pixels.orientation)
+            return DecodedImage(pixels.values, None, pixels.orientation)
         pixels = pixels._replace(values=self._in_own_type(pixels.values, name))
-        values, gaps = self.channels_of(pixels, channels, name)
+        values, nodata_mask = self.channels_of(pixels, channels, name)
         if self.pixel_range is not None:
-            values = to_levels(values, self.pixel_range, gaps)
+            values = to_levels(values, self.pixel_range, nodata_mask)
         elif values.dtype not in (np.uint8, np.uint16):
             fix = "Say which values are black and white: 'dataset.pixel_range=[LOW,HIGH]'."
             raise unsupported(name, f"its pixels are {pixels.values.dtype}", fix)
-        return Picture(values, gaps, pixels.orientation)
+        return DecodedImage(values, nodata_mask, pixels.orientation)
 
     def shown(self, blob: Blob) -> Pixels:
         """The values in their own type and bands, with any palette applied."""
@@ -122,8 +188,10 @@ class Decoder:
         if pixels.palette is None:
             return pixels._replace(values=shown_values(pixels), inverted=False)
         # The file's mark of no data is an index, and not a colour.
-        gaps = either(pixels.gaps, gaps_in(pixels.values[..., :1], pixels.nodata))
-        return pixels._replace(values=shown_values(pixels), palette=None, nodata=None, gaps=gaps)
+        nodata_mask = either(pixels.nodata_mask, gaps_in(pixels.values[..., :1], pixels.nodata))
+        return pixels._replace(
+            values=shown_values(pixels), palette=None, nodata=None, nodata_mask=nodata_mask
+        )
 
     def channels_of(self, pixels: Pixels, channels: int, name: str) -> tuple[Array, Array | None]:
         """Values in so many channels, and where there is no data."""
@@ -134,28 +202,28 @@ class Decoder:
             values = values[..., :-1]
         if self.exact_channels and values.shape[2] != channels:
             detail = f"has {counted(values.shape[2], 'band')}, but the model takes {channels}"
-            raise unsupported(name, detail, "Save it with the bands of the training pictures.")
-        gaps = None
+            raise unsupported(name, detail, "Save it with the bands of the training images.")
+        nodata_mask = None
         if self.nodata is not None:
             marked = gaps_in(values, pixels.nodata, self._mark)
-            gaps = either(marked, pixels.gaps, transparent)
-        return with_channels(values, channels, name), gaps
+            nodata_mask = either(marked, pixels.nodata_mask, transparent)
+        return with_channels(values, channels, name), nodata_mask
 
     def likeness(self, blob: Blob, channels: int) -> Array:
-        """A picture to compare with others, which no choice of range changes."""
+        """An image to compare with others, which no choice of range changes."""
         decoder, size = self.unscaled, self._large_size(blob)
         step = -(-max(size) // LIKENESS_SIDE) if size else 1
         parts = []
         for box in strips(size) if size else [None]:
             pixels = decoder.shown(blob.cut(box) if box else blob)
             kept = np.s_[-box.top % step if box else 0 :: step, ::step]
-            gaps = None if pixels.gaps is None else pixels.gaps[kept]
-            thinned = pixels._replace(values=pixels.values[kept], gaps=gaps)
+            nodata_mask = None if pixels.nodata_mask is None else pixels.nodata_mask[kept]
+            thinned = pixels._replace(values=pixels.values[kept], nodata_mask=nodata_mask)
             if not thinned.values.size:
                 continue
-            values, gaps = decoder.channels_of(thinned, channels, blob.name)
+            values, nodata_mask = decoder.channels_of(thinned, channels, blob.name)
             if values.dtype not in (np.uint8, np.uint16):
-                known = True if gaps is None else ~gaps[..., None]
+                known = True if nodata_mask is None else ~nodata_mask[..., None]
                 values = np.where(known & np.isfinite(values), values, np.nan)
             parts.append(values)
         values = parts[0] if len(parts) == 1 else np.concatenate(parts)
@@ -165,12 +233,12 @@ class Decoder:
         low, high = (float(real.min()), float(real.max())) if real.size else (0.0, 0.0)
         return to_levels(values, (low, high if high > low else low + max(abs(low), 1)))
 
-    def may_have_gaps(self, blob: Blob) -> bool:
-        """False where that is certain without decoding the picture."""
+    def may_have_nodata(self, blob: Blob) -> bool:
+        """False where that is certain without decoding the image."""
         if self.nodata != "auto":
             return self.nodata is not None
         file = blob.tiff()
-        return file is not None and (bool(blob.further) or tiffs.may_have_gaps(file))
+        return file is not None and (bool(blob.further) or tiffs.may_have_nodata(file))
 
     def dense_map(self, blob: Blob, channels: int) -> Array:
         """A further input such as depth, as (H, W, channels): uint8, uint16 or float32."""
@@ -198,8 +266,10 @@ class Decoder:
             values = without_alpha(values, labels.soft)
         if values.shape[2] > 1 and not is_grey(values):
             return colour_mask(values, blob)
-        gaps = None if labels.soft else self._mask_gaps(pixels._replace(values=values), labels)
-        return whole_numbers(np.ascontiguousarray(values[..., 0]), gaps, blob, labels.soft)
+        nodata_mask = (
+            None if labels.soft else self._mask_gaps(pixels._replace(values=values), labels)
+        )
+        return whole_numbers(np.ascontiguousarray(values[..., 0]), nodata_mask, blob, labels.soft)
 
     def bands(self, blob: Blob) -> Array:
         """Every band as stored, (H, W, C)."""
@@ -219,7 +289,7 @@ class Decoder:
         return None if self.nodata == "auto" else self.nodata
 
     def _is_as_wanted(self, pixels: Pixels, channels: int) -> bool:
-        unmarked = pixels.nodata is None and pixels.gaps is None and self._mark is None
+        unmarked = pixels.nodata is None and pixels.nodata_mask is None and self._mark is None
         as_stored = self.pixel_range is None and self.pixel_type in (None, "uint8")
         values = pixels.values
         return unmarked and as_stored and values.dtype == np.uint8 and values.shape[2] == channels
@@ -231,9 +301,11 @@ class Decoder:
             if part.values.shape[:2] != parts[0].values.shape[:2]:
                 detail, fix = f"has another size than {blob.name}", "Save all channels at one size."
                 raise DataError.of(Fault("size mismatch", file.name, detail, fix))
-        gaps = either(*(either(part.gaps, gaps_in(part.values, part.nodata)) for part in parts))
+        nodata_mask = either(
+            *(either(part.nodata_mask, gaps_in(part.values, part.nodata)) for part in parts)
+        )
         values = np.dstack([part.values for part in parts])
-        return parts[0]._replace(values=values, alpha=False, nodata=None, gaps=gaps)
+        return parts[0]._replace(values=values, alpha=False, nodata=None, nodata_mask=nodata_mask)
 
     def _mask_gaps(self, pixels: Pixels, labels: LabelScheme) -> Array | None:
         """A declared value that is also a label stays one: GIS tools declare the background."""
@@ -245,7 +317,7 @@ class Decoder:
             tag = None if tag in ORDINARY_VALUES or tag in known else tag
         negative = [] if pixels.values.dtype.kind == "u" else [-1, mark and min(mark, -1)]
         marked = gaps_in(pixels.values[..., :1], tag, *filter(None, negative))
-        return either(marked, pixels.gaps)
+        return either(marked, pixels.nodata_mask)
 
     def _in_own_type(self, values: Array, name: str) -> Array:
         found, own = type_of(values), self.pixel_type
@@ -256,11 +328,11 @@ class Decoder:
         if (found, own) == ("uint8", "uint16") and self.pixel_range is None:
             return values * np.uint16(EIGHT_TO_SIXTEEN)
         fix = (
-            "Save it like the training pictures. To read such files with a trained model, say "
+            "Save it like the training images. To read such files with a trained model, say "
             f"which values are black and white: dataset.pixel_type={found} "
             "'dataset.pixel_range=[LOW,HIGH]'."
         )
-        detail = f"its pixels are {found}, but those of the training pictures are {own}"
+        detail = f"its pixels are {found}, but those of the training images are {own}"
         raise unsupported(name, detail, fix)
 
     def _large_size(self, blob: Blob) -> Size | None:
@@ -279,18 +351,40 @@ class Decoder:
                 pixels = tiffs.read(file, self.max_pixels, window)
         except TooLargeError as error:
             detail = "is {}x{}, over the limit of {:,} pixels".format(*error.args, self.max_pixels)
-            fix = "Cut the picture into tiles, or raise dataset.max_pixels."
+            fix = "Cut the image into tiles, or raise dataset.max_pixels."
             raise DataError.of(Fault("too large", blob.name, detail, fix)) from None
         except codecs.MissingDecoderError as error:
-            reason = "it is a {} picture, which needs an extra. In a clone: pip install '.[{}]'"
+            reason = "it is a {} image, which needs an extra. In a clone: pip install '.[{}]'"
             raise unreadable(blob.name, reason.format(*error.args)) from None
         except Exception as error:  # Six libraries, each with its own kinds of error.
             raise unreadable(blob.name, str(error) or type(error).__name__) from None
-        values, gaps = pixels.values, pixels.gaps
+        values, nodata_mask = pixels.values, pixels.nodata_mask
         if not values.size:
             raise unreadable(blob.name, "it has no pixels")
         if self.exif_orientation and (turn := UPRIGHT.get(pixels.orientation)):
-            values, gaps = turn(values), None if gaps is None else turn(gaps)
+            values, nodata_mask = turn(values), None if nodata_mask is None else turn(nodata_mask)
         if window and file is None:
             values = values[window.slices].copy()
-        return pixels._replace(values=np.atleast_3d(np.ascontiguousarray(values)), gaps=gaps)
+        return pixels._replace(
+            values=np.atleast_3d(np.ascontiguousarray(values)), nodata_mask=nodata_mask
+        )
+
+
+UNCLEAR_ORIENTATION = "unclear orientation"
+KEEPING_THE_SHAPE = (2, 3, 4)
+FIX = (
+    "If the masks were drawn on the images as viewers show them, add "
+    "dataset.exif_orientation=true; if on the stored pixels, dataset.exif_orientation=false. "
+    "The page that `seglab check` writes shows both."
+)
+
+
+def check_orientation(
+    decoder: Decoder, image: Blob, orientation: int, mask: Blob, shape: tuple[int, ...]
+) -> None:
+    """Refuse to guess which way a mask was drawn, unless its size or its own tag tells."""
+    if decoder.exif_orientation != "auto" or orientation not in UPRIGHT:
+        return
+    if (orientation in KEEPING_THE_SHAPE or shape[0] == shape[1]) and not decoder.is_turned(mask):
+        detail = "is turned by its EXIF tag, and its mask, which has none, fits both ways"
+        raise DataError.of(Fault(UNCLEAR_ORIENTATION, image.name, detail, FIX))

@@ -1,20 +1,70 @@
-"""The source of every format that keeps each picture in a file of its own."""
+"""The source of every format that keeps each image in a file of its own."""
 
 from __future__ import annotations
 
 import hashlib
 import itertools
+import re
 from array import array
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from seglab.sample import Array, Label
-from seglab.sources.channel_files import ChannelFolder
+from seglab.core.sample import Array, Label
+from seglab.sources.images import Blob
 from seglab.sources.source import Reading, Source, Stored
 from seglab.sources.storage import Folder, Store, without_suffix
+
+FIRST = "_0000"
+NUMBERED = re.compile(r"(?P<case>.*)_(?P<channel>[0-9]{4})(?P<suffix>\.\w+)")
+
+
+@dataclass(frozen=True)
+class ChannelFolder(Folder):
+    """A folder in which the file of the first channel stands for all `count`."""
+
+    count: int = 1
+
+    def read(self, name: str) -> Blob:
+        first, *further = map(Blob.read, self.paths(name))
+        return first._replace(further=tuple(further))
+
+    def paths(self, name: str) -> list[Path]:
+        """The files of the image that this one is a channel of."""
+        if not (match := NUMBERED.fullmatch(name)):
+            return [self.path(name)]
+        return [self.path(f"{match['case']}_{n:04}{match['suffix']}") for n in range(self.count)]
+
+
+def count_channel_files(images: Sequence[str], masks: Iterable[str]) -> int | None:
+    """How many files most cases have, if the masks are named after the cases and not the files."""
+    matches = [match for name in images if (match := NUMBERED.fullmatch(name))]
+    if 2 * len(matches) <= len(images):
+        return None
+    stems, cases = {Path(name).stem for name in masks}, Counter(m["case"] for m in matches)
+    masked = [count for case, count in cases.items() if Path(case).name in stems]
+    if 2 * len(masked) <= len(cases) or any(Path(name).stem in stems for name in images):
+        return None
+    # On a tie the larger count wins, so that a lost file is missed and not a channel dropped.
+    count = Counter(sorted(masked, reverse=True)).most_common(1)[0][0]
+    return count if count > 1 else None
+
+
+def is_further_channel(name: str, count: int) -> bool:
+    """Whether a file is read along with that of the first channel."""
+    match = NUMBERED.fullmatch(name)
+    return match is not None and 0 < int(match["channel"]) < count
+
+
+def case_name(name: str) -> str:
+    """A file's name without the number of its channel."""
+    match = NUMBERED.fullmatch(name)
+    return match["case"] + match["suffix"] if match else name
+
 
 DECODED_AT_ONCE = 4096
 
@@ -55,7 +105,7 @@ class Names:
 
 
 class Column(NamedTuple):
-    """One file for each sample: the pictures, the masks, or one kind of dense map."""
+    """One file for each sample: the images, the masks, or one kind of dense map."""
 
     store: Store
     names: Names
@@ -70,7 +120,7 @@ class Column(NamedTuple):
 
 
 class FileSource(Source):
-    """Pictures with `classes`, or else with masks and any dense maps in further columns."""
+    """Images with `classes`, or else with masks and any dense maps in further columns."""
 
     def __init__(
         self,
@@ -106,8 +156,8 @@ class FileSource(Source):
 
     def files(self, index: int) -> tuple[Path, ...]:
         files = tuple(store.path(names[index]) for store, names in self.columns)
-        if isinstance(pictures := self.columns[0].store, ChannelFolder):
-            return (*files, *pictures.paths(self.name(index))[1:])
+        if isinstance(images := self.columns[0].store, ChannelFolder):
+            return (*files, *images.paths(self.name(index))[1:])
         return files
 
     def all_files(self) -> Iterator[str | Path]:

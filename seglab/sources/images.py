@@ -1,17 +1,21 @@
-"""Picture files before they are decoded, and the faults of reading them."""
+"""The mark in a mask that seglab has predicted, by which it is never taken for a label unawares."""
 
 from __future__ import annotations
 
 import io
 import os
+import re
 import stat
+import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from seglab.errors import DataError, Fault
-from seglab.sample import Array, Box, Size
-from seglab.sources import codecs, tiffs
+import numpy as np
+
+from seglab.core.errors import DataError, Fault
+from seglab.core.sample import Array, Box, Size
+from seglab.io import codecs, tiffs
 
 LARGE_PIXELS = 4096 * 4096
 """A TIFF with more is never decoded in one piece."""
@@ -22,24 +26,24 @@ HEADER_BYTES = 4096
 IMAGE_SUFFIXES = (
     *(".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".tif", ".tiff", ".webp", ".bmp", ".gif"),
     *(".ppm", ".pgm", ".pbm", ".pnm", ".heic", ".heif"),
-    # No decoder takes these. They count as pictures, to be refused by name and not passed over.
+    # No decoder takes these. They count as images, to be refused by name and not passed over.
     *(".avif", ".jp2", ".jxl", ".exr", ".dcm"),
 )
 
 
 class Blob(NamedTuple):
-    """An encoded picture, and what to call it in a message."""
+    """An encoded image, and what to call it in a message."""
 
     name: str
     data: bytes
     draw: Callable[[], Array] | None = None
-    """Makes pixels that no picture file holds. `data` is then all that they are made from."""
+    """Makes pixels that no image file holds. `data` is then all that they are made from."""
     on_disk: bool = False
     """`data` is only the start of the file called `name`."""
     window: Box | None = None
-    """The part of the picture that is meant, if not all of it."""
+    """The part of the image that is meant, if not all of it."""
     further: tuple[Blob, ...] = ()
-    """The files of the picture's other channels."""
+    """The files of the image's other channels."""
 
     @classmethod
     def of(cls, name: str, values: Array) -> Blob:
@@ -64,7 +68,7 @@ class Blob(NamedTuple):
             raise unreadable(path, error.strerror) from None
 
     def cut(self, window: Box) -> Blob:
-        """The same file, standing for a window of its picture."""
+        """The same file, standing for a window of its image."""
         return self._replace(window=window)
 
     def chunks(self) -> Iterator[bytes]:
@@ -87,7 +91,7 @@ class Blob(NamedTuple):
         return self.name if self.on_disk else io.BytesIO(self.data)
 
     def raster_size(self) -> Size | None:
-        """The size of a picture that can be read by window."""
+        """The size of an image that can be read by window."""
         files = (each.tiff() for each in (self, *self.further))
         sizes = {None if file is None else tiffs.upright_size(file) for file in files}
         return sizes.pop() if len(sizes) == 1 and not self.window else None
@@ -116,3 +120,20 @@ def unreadable(file: object, reason: object) -> DataError:
     """The error for a damaged file: the kind that `skip_unreadable` passes over."""
     fix = "Replace or remove the file, or skip such files with dataset.skip_unreadable=true."
     return DataError.of(Fault("unreadable", str(file), f"cannot be read: {reason}", fix))
+
+
+KEYWORD = "seglab-prediction"
+# A PNG's text chunk parts the keyword from its text with a zero; a TIFF's description, with "=".
+_MARK = re.compile(KEYWORD.encode() + rb"[\0=]([0-9a-f]{8})")
+SEARCHED_BYTES = 4096
+
+
+def mark_of(values: Array) -> str:
+    """The text of the mark. It is of the values, so a mask that was mended since is a label."""
+    return f"{zlib.crc32(np.ascontiguousarray(values).data):08x}"
+
+
+def is_prediction(content: bytes, values: Array) -> bool:
+    """Whether a mask's file has the mark of the values that it holds."""
+    found = _MARK.search(content, 0, SEARCHED_BYTES)
+    return found is not None and (values.ndim == 3 or found[1].decode() == mark_of(values))

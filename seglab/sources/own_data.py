@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from seglab.errors import ConfigError, DataError
+from seglab.core.errors import ConfigError, DataError
 from seglab.sources.base import DataSet
 from seglab.sources.storage import SPLIT_FOLDERS, Folder
 
@@ -16,7 +16,7 @@ Files = str | tuple[str, ...] | None
 
 
 @dataclass(frozen=True, kw_only=True)
-class OwnData(DataSet):
+class UserDataSet(DataSet):
     """A data set whose splits may be named by files, and whose val split may be missing."""
 
     train: Files = None

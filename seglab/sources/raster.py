@@ -1,4 +1,4 @@
-"""A picture that is too large to hold, and is read from its file a strip at a time."""
+"""An image that is too large to hold, and is read from its file a strip at a time."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from seglab.sample import Array, Box, Size
+from seglab.core.sample import Array, Box, Size
 
 ROWS_AT_ONCE = 512
 ALL = slice(None)
@@ -17,7 +17,7 @@ STRIPS_HELD = 3
 
 
 def strips(size: Size) -> list[Box]:
-    """A picture's rows in groups, from the top."""
+    """An image's rows in groups, from the top."""
     tops = range(0, size[0], ROWS_AT_ONCE)
     return [Box(top, 0, min(ROWS_AT_ONCE, size[0] - top), size[1]) for top in tops]
 
@@ -69,7 +69,7 @@ class Raster:
 
 
 def resized(levels: Array | Raster, size: Size) -> Raster:
-    """A picture resized bilinearly, with antialiasing, as its rows are asked for."""
+    """An image resized bilinearly, with antialiasing, as its rows are asked for."""
     height, width, channels = levels.shape
     stretch = height / size[0]
 

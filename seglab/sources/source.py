@@ -1,7 +1,8 @@
-"""One split's samples: stored as bytes, and decoded when they are asked for."""
+"""Some of a source's samples, as a source."""
 
 from __future__ import annotations
 
+import hashlib
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -12,12 +13,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from seglab.errors import DataError, Fault
+from seglab.core.errors import DataError, Fault
+from seglab.core.sample import Array, Box, Label, Sample, Size
 from seglab.labels import LabelScheme
-from seglab.sample import Array, Box, Label, Sample, Size
-from seglab.sources.decoder import Decoder
+from seglab.sources.decoder import Decoder, check_orientation
 from seglab.sources.images import Blob
-from seglab.sources.orientation import check_orientation
 
 GOLDEN_RATIO = 0.6180339887498949
 NO_CLASSES = LabelScheme("unknown", ())
@@ -32,7 +32,7 @@ class Stored(NamedTuple):
     extras: tuple[Blob, ...] = ()
     label: Label | None = None
     size: Size = (0, 0)
-    """The size that a record claims for its picture; 0 where it claims none."""
+    """The size that a record claims for its image; 0 where it claims none."""
     lazily: bool = False
     """A large TIFF is to stay in its file, as a `Raster`."""
 
@@ -48,7 +48,9 @@ class Reading:
 
     def sample(self, name: str, stored: Stored) -> Sample:
         """Decode every part, and leave the mask as it is stored."""
-        image, gaps, orientation = self.decoder.picture(stored.image, self.channels, stored.lazily)
+        image, nodata_mask, orientation = self.decoder.decode(
+            stored.image, self.channels, stored.lazily
+        )
         mask = None
         if stored.mask is not None:
             mask = self.decoder.mask(stored.mask, self.labels)
@@ -58,16 +60,24 @@ class Reading:
         for (key, channels), blob in zip(self.extras, stored.extras, strict=True):
             extras[key] = self.decoder.dense_map(blob, channels)
             self.check_size(blob, extras[key].shape, stored.image, image.shape)
-        return Sample(name, image, mask, stored.label, extras, self.labels.ignore_label, gaps=gaps)
+        return Sample(
+            name,
+            image,
+            mask,
+            stored.label,
+            extras,
+            self.labels.ignore_label,
+            nodata_mask=nodata_mask,
+        )
 
     def check_size(
         self, blob: Blob, shape: tuple[int, ...], image: Blob, image_shape: tuple[int, ...]
     ) -> None:
-        """Refuse a mask or a map that has another size than its picture."""
+        """Refuse a mask or a map that has another size than its image."""
         if shape[:2] == image_shape[:2]:
             return
         detail = "is {1}x{0}, but {4} is {3}x{2}".format(*shape[:2], *image_shape[:2], image.name)
-        fix = "Save the picture and its mask or map at the same size."
+        fix = "Save the image and its mask or map at the same size."
         if self.decoder.is_turned(image) or self.decoder.is_turned(blob):
             other = str(not self.decoder.exif_orientation).lower()
             fix = f"One of them is turned by its EXIF tag: try dataset.exif_orientation={other}."
@@ -104,14 +114,14 @@ class Source(ABC):
         return self._encoded(index, self.stored(index))
 
     def lazily(self, index: int) -> Sample:
-        """The sample. If its picture is a large TIFF, `image` is a `Raster`."""
+        """The sample. If its image is a large TIFF, `image` is a `Raster`."""
         stored = self.stored(index)
         if stored.image.large_size() is None:
             return self[index]
         return self._encoded(index, stored._replace(lazily=True))
 
     def window(self, index: int, box: Box, whole_mask: Array | None = None) -> Sample:
-        """A part of a sample whose picture and maps are TIFFs. Nothing else of them is read.
+        """A part of a sample whose image and maps are TIFFs. Nothing else of them is read.
 
         `whole_mask` saves decoding a mask that cannot be read by window.
         """
@@ -121,12 +131,12 @@ class Source(ABC):
             return self._encoded(index, part._replace(mask=stored.mask and stored.mask.cut(box)))
         sample = self._decode(index, part)
         mask = (self.whole_mask(index) if whole_mask is None else whole_mask)[box.slices].copy()
-        if sample.gaps is not None:
-            mask[sample.gaps] = self.labels.ignore_label
+        if sample.nodata_mask is not None:
+            mask[sample.nodata_mask] = self.labels.ignore_label
         return replace(sample, mask=mask)
 
     def has_raster_mask(self, index: int) -> bool:
-        """Whether the mask can be read by window along with its picture."""
+        """Whether the mask can be read by window along with its image."""
         stored = self.stored(index)
         mask, size = stored.mask, stored.image.raster_size()
         if not (mask and size and mask.raster_size() == size):
@@ -158,7 +168,7 @@ class Source(ABC):
         return None
 
     def name(self, index: int) -> str:
-        """What tables call the sample: its picture's path under the root, if it has one."""
+        """What tables call the sample: its image's path under the root, if it has one."""
         return self.id(index)
 
     def group(self, index: int) -> str | None:
@@ -166,7 +176,7 @@ class Source(ABC):
         return None
 
     def folders(self) -> list[set[Path]]:
-        """Where the pictures lie, the masks, and each kind of map. Archives are in none."""
+        """Where the images lie, the masks, and each kind of map. Archives are in none."""
         return []
 
     def all_files(self) -> Iterator[str | Path]:
@@ -183,14 +193,14 @@ class Source(ABC):
         return self._decode(index, self.stored(index))
 
     def raw_mask(self, index: int) -> Array:
-        """The mask as stored, without the cost of decoding the picture."""
+        """The mask as stored, without the cost of decoding the image."""
         return self.reading.decoder.mask(self._mask_blob(index), self.labels)
 
     def mask(self, index: int) -> Array:
-        """The encoded mask. The picture is decoded only if it may have gaps."""
+        """The encoded mask. The image is decoded only if it may have gaps."""
         stored = self.stored(index)
         blob = stored.mask or self._mask_blob(index)
-        if self.reading.decoder.may_have_gaps(stored.image):
+        if self.reading.decoder.may_have_nodata(stored.image):
             return np.asarray(self.lazily(index).mask)
         return self.labels.encode(self.reading.decoder.mask(blob, self.labels), blob.name)
 
@@ -215,7 +225,9 @@ class Source(ABC):
         sample = self._decode(index, stored)
         if stored.mask is None or sample.mask is None:
             return sample
-        return replace(sample, mask=self.labels.encode(sample.mask, stored.mask.name, sample.gaps))
+        return replace(
+            sample, mask=self.labels.encode(sample.mask, stored.mask.name, sample.nodata_mask)
+        )
 
     def _decode(self, index: int, stored: Stored) -> Sample:
         return self.reading.sample(self.id(index), stored)
@@ -225,3 +237,56 @@ class Source(ABC):
         if blob is None:
             raise TypeError("A classification source has no masks.")
         return blob
+
+
+class Subset(Source):
+    """The samples at `indices`. Parts of one source share its cache."""
+
+    def __init__(self, source: Source, indices: Array) -> None:
+        super().__init__(source.reading)
+        self._whole, self._indices = source.whole, source.positions[indices]
+
+    @property
+    def whole(self) -> Source:
+        return self._whole
+
+    @property
+    def positions(self) -> Array:
+        return self._indices
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+    def __getitem__(self, index: int) -> Sample:
+        return self._whole[self._at(index)]
+
+    def raw(self, index: int) -> Sample:
+        return self._whole.raw(self._at(index))
+
+    def id(self, index: int) -> str:
+        return self._whole.id(self._at(index))
+
+    def name(self, index: int) -> str:
+        return self._whole.name(self._at(index))
+
+    def group(self, index: int) -> str | None:
+        return self._whole.group(self._at(index))
+
+    def label(self, index: int) -> Label | None:
+        return self._whole.label(self._at(index))
+
+    def files(self, index: int) -> tuple[Path, ...]:
+        return self._whole.files(self._at(index))
+
+    def folders(self) -> list[set[Path]]:
+        return self._whole.folders()
+
+    def stored(self, index: int) -> Stored:
+        return self._whole.stored(self._at(index))
+
+    def digest(self) -> str:
+        indices = self._indices.astype(np.int64).tobytes()
+        return hashlib.sha256(self._whole.digest().encode() + indices).hexdigest()
+
+    def _at(self, index: int) -> int:
+        return int(self._indices[index])

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from seglab.errors import DataError
+from seglab.core.errors import DataError
 
 SPLIT_WORDS = {
     "train": "train|training|trn",

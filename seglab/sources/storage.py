@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 
-from seglab.errors import DataError, Fault
+from seglab.core.errors import DataError, Fault
 from seglab.sources.images import IMAGE_SUFFIXES, Blob, missing_file, unreadable
 
 CLUTTER_FOLDERS = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN")
@@ -35,7 +35,7 @@ SIDE_FILE = re.compile(
 """Notes, labels, world files and the like, which nobody expects to be trained on."""
 CAMERA_RAW = (".raw", ".arw", ".crw", ".nrw", ".srw", ".mrw")
 """These only look like world files."""
-UNKNOWN_FIX = "It is not used. If it is a picture or a mask, convert it to PNG or TIFF."
+UNKNOWN_FIX = "It is not used. If it is an image or a mask, convert it to PNG or TIFF."
 
 
 @dataclass(frozen=True)
@@ -58,9 +58,9 @@ class Folder:
         """The file on disk."""
         return self.root / name
 
-    def pictures(self, place: str) -> list[str]:
-        """The pictures at any depth in a folder, or matched by a glob, sorted."""
-        return self.files(place, is_picture)
+    def images(self, place: str) -> list[str]:
+        """The images at any depth in a folder, or matched by a glob, sorted."""
+        return self.files(place, is_image)
 
     def files(
         self, place: str, wanted: Callable[[str], bool], but: Iterable[str] = ()
@@ -75,9 +75,9 @@ class Folder:
                 names.append(match)
         return sorted(dict.fromkeys(names), key=_by_parts)
 
-    def holds_pictures(self, folder: str) -> bool:
-        """Whether there is a picture at any depth in a folder."""
-        return any(self._walk(folder, frozenset(), is_picture))
+    def holds_images(self, folder: str) -> bool:
+        """Whether there is an image at any depth in a folder."""
+        return any(self._walk(folder, frozenset(), is_image))
 
     def matches(self, place: str) -> list[str]:
         """The files and folders that a name or a glob stands for."""
@@ -97,13 +97,13 @@ class Folder:
         """The names of the files directly inside a folder, by character code."""
         return sorted(self._loose_files(place))
 
-    def has_loose_pictures(self, folder: str) -> bool:
-        """Whether there is a picture directly inside a folder."""
-        return any(map(is_picture, self._loose_files(folder)))
+    def has_loose_images(self, folder: str) -> bool:
+        """Whether there is an image directly inside a folder."""
+        return any(map(is_image, self._loose_files(folder)))
 
     def unwrapped(self, folder: str) -> str:
         """The folder, or the one of the same name that is all it holds, as unzipping leaves it."""
-        if self.has_loose_pictures(folder):
+        if self.has_loose_images(folder):
             return folder
         inner = self.subfolders(folder)
         doubled = [name.lower() for name in inner] == [Path(folder).name.lower()]
@@ -196,10 +196,10 @@ class Archive:
         """The file on disk."""
         return self.file
 
-    def pictures(self, place: str) -> list[str]:
-        """The pictures at any depth in a folder of the archive, sorted."""
+    def images(self, place: str) -> list[str]:
+        """The images at any depth in a folder of the archive, sorted."""
         names = (name for name in self._open().namelist() if name.startswith(f"{place}/"))
-        return sorted((n for n in names if is_picture(n) and not _in_clutter(n)), key=_by_parts)
+        return sorted((n for n in names if is_image(n) and not _in_clutter(n)), key=_by_parts)
 
     def _open(self) -> zipfile.ZipFile:
         try:
@@ -211,14 +211,14 @@ class Archive:
 Store = Folder | Archive
 
 
-def is_picture(name: str) -> bool:
-    """Whether a file is named as a picture."""
+def is_image(name: str) -> bool:
+    """Whether a file is named as an image."""
     return name.lower().endswith(IMAGE_SUFFIXES)
 
 
 def without_suffix(name: str) -> str:
-    """A picture's name up to its last dot. Any other name is left as it is."""
-    return name.rpartition(".")[0] if is_picture(name) else name
+    """An image's name up to its last dot. Any other name is left as it is."""
+    return name.rpartition(".")[0] if is_image(name) else name
 
 
 @lru_cache(maxsize=8)
@@ -247,6 +247,6 @@ def unknown_files(store: Folder, places: Iterable[str]) -> list[Fault]:
 
 
 def _is_unknown(name: str) -> bool:
-    if is_picture(name):
+    if is_image(name):
         return False
     return name.lower().endswith(CAMERA_RAW) or not SIDE_FILE.fullmatch(Path(name).name)

@@ -1,1 +1,1 @@
-"""Which pictures train and which are scored, decided and remembered by their content."""
+"""Which images train and which are scored, decided and remembered by their content."""

@@ -14,14 +14,12 @@ from typing import Any
 
 import numpy as np
 
-from seglab.colours import distinct_colours
-from seglab.errors import SeglabError
-from seglab.labels import LabelScheme
-from seglab.sample import Array
+from seglab.core.errors import SeglabError
+from seglab.core.sample import Array
+from seglab.datasets.tfrecord import RecordSource
+from seglab.labels import LabelScheme, distinct_colours
 from seglab.sources.files import FileSource
-from seglab.sources.formats.tfrecord import RecordSource
-from seglab.sources.source import Source
-from seglab.sources.subset import Subset
+from seglab.sources.source import Source, Subset
 from seglab.splits.record import DataRecord
 from seglab.splits.splits import Splits
 

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from seglab.sample import Array
+from seglab.core.formatting import counted
+from seglab.core.sample import Array
 from seglab.splits.links import Links, Pairs, components, pairs_sharing
-from seglab.wording import counted
 
 STRETCHES_RESAMPLED = 5
 
@@ -29,7 +29,7 @@ class Grouping:
         return int(self.numbers.max(initial=-1)) + 1
 
     def names(self, links: Links) -> list[str]:
-        """Each sample's group, as the user calls it or else by its first picture."""
+        """Each sample's group, as the user calls it or else by its first image."""
         names: dict[int, str] = {}
         numbers = self.numbers.tolist()
         for index in links.order:
@@ -113,4 +113,4 @@ def _stretches(links: Links, frames: Pairs, longest: int) -> Array:
 def _described(numbers: Array, noun: str, of: str) -> tuple[str, ...]:
     sizes = np.bincount(numbers)
     sizes = sizes[sizes > 1]
-    return (f"{counted(len(sizes), noun)}{of} ({sizes.sum():,} pictures)",) if len(sizes) else ()
+    return (f"{counted(len(sizes), noun)}{of} ({sizes.sum():,} images)",) if len(sizes) else ()

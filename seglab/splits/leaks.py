@@ -1,4 +1,4 @@
-"""Pictures that a model would both train on and be scored on."""
+"""Images that a model would both train on and be scored on."""
 
 from __future__ import annotations
 
@@ -9,10 +9,10 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 
-from seglab.errors import DataError, Fault
-from seglab.sample import Array
+from seglab.core.errors import DataError, Fault
+from seglab.core.sample import Array
+from seglab.index.dataset_index import DatasetIndex
 from seglab.sources.source import Source
-from seglab.splits.contents import Contents
 from seglab.splits.links import altered_copies, components, identical_pairs
 
 DUPLICATE = "duplicate across splits"
@@ -25,7 +25,7 @@ FAINT_LEVELS = 4
 
 
 class Leak(NamedTuple):
-    """A held-out sample, and the sample of an earlier split that shows the same picture."""
+    """A held-out sample, and the sample of an earlier split that shows the same image."""
 
     sample: int
     other: int
@@ -34,7 +34,7 @@ class Leak(NamedTuple):
 
 @dataclass(frozen=True)
 class Leaks:
-    """Every picture of a later split that an earlier one also has."""
+    """Every image of a later split that an earlier one also has."""
 
     splits: tuple[str, str]
     """The later, then the earlier."""
@@ -46,7 +46,7 @@ class Leaks:
         cls,
         splits: tuple[str, str],
         sources: tuple[Source, Source],
-        contents: tuple[Contents, Contents],
+        contents: tuple[DatasetIndex, DatasetIndex],
     ) -> Leaks:
         parts = [(of, source.positions) for of, source in zip(contents, sources, strict=True)]
         looks, later = np.concatenate([of.looks[at] for of, at in parts]), len(sources[0])
@@ -75,7 +75,7 @@ class Leaks:
             Fault(
                 DUPLICATE,
                 _file(self.sources[0], leak.sample),
-                f"is {'the same picture as' if leak.identical else 'an altered copy of'} "
+                f"is {'the same image as' if leak.identical else 'an altered copy of'} "
                 f"{_file(self.sources[1], leak.other)}",
                 fix,
             )

@@ -10,14 +10,14 @@ from functools import cached_property
 
 import numpy as np
 
-from seglab.errors import ConfigError
-from seglab.likeness.copies import find_copies
-from seglab.likeness.frames import find_runs
-from seglab.progress import with_progress
-from seglab.sample import Array, classes_of
+from seglab.core.console import with_progress
+from seglab.core.errors import ConfigError
+from seglab.core.sample import Array, classes_of
+from seglab.duplicates.search import find_copies
+from seglab.duplicates.video_frames import find_runs
+from seglab.index.dataset_index import DatasetIndex, code_version
+from seglab.io.cache import digest_of
 from seglab.sources.source import Source
-from seglab.sources.stamps import digest_of
-from seglab.splits.contents import Contents, code_version
 
 Pairs = Sequence[tuple[int, int]]
 SHORTEST_SERIES = 5
@@ -26,7 +26,7 @@ SHORTEST_SERIES = 5
 class Links:
     """The pairs of samples that each kind of likeness joins, in a source or a part of one."""
 
-    def __init__(self, source: Source, contents: Contents) -> None:
+    def __init__(self, source: Source, contents: DatasetIndex) -> None:
         self.source, self._contents, self._positions = source, contents, source.positions
 
     @cached_property
@@ -45,7 +45,7 @@ class Links:
 
     @cached_property
     def copies(self) -> Pairs:
-        """Identical pictures, and those that were mirrored, cropped, brightened or saved again."""
+        """Identical images, and those that were mirrored, cropped, brightened or saved again."""
         return [*self.identical, *altered_copies([(self._contents, self._positions)])]
 
     @cached_property
@@ -63,7 +63,7 @@ class Links:
 
     @cached_property
     def scenes(self) -> list[tuple[str, ...]]:
-        """The folders above each picture, less those that all share or that stand for its class."""
+        """The folders above each image, less those that all share or that stand for its class."""
         paths = [tuple(name.split("/")[:-1]) for name in self.names]
         shared = next(
             (n for n, level in enumerate(zip(*paths, strict=False)) if len(set(level)) > 1), None
@@ -92,7 +92,7 @@ class Links:
             if not (found and found[1]):
                 raise ConfigError(
                     f"dataset.group={pattern} finds no group in '{name}'. Its first brackets must "
-                    "capture some text in every picture's path."
+                    "capture some text in every image's path."
                 )
             keys.append(found[1])
         return keys
@@ -111,14 +111,14 @@ class Links:
 
 
 def identical_pairs(looks: Array) -> Pairs:
-    """Pictures with the same pixels. Blank ones have nothing to give away."""
+    """Images with the same pixels. Blank ones have nothing to give away."""
     telling = (looks["pixels"] != 0) & ~looks["blank"]
     return pairs_sharing(
         p if t else None for p, t in zip(looks["pixels"].tolist(), telling, strict=True)
     )
 
 
-def altered_copies(parts: Sequence[tuple[Contents, Array]]) -> Pairs:
+def altered_copies(parts: Sequence[tuple[DatasetIndex, Array]]) -> Pairs:
     """Copies that differ in their pixels, among samples of these sources, numbered in turn."""
     pixels = np.concatenate([contents.looks["pixels"][positions] for contents, positions in parts])
     # In the order of their hashes, so that neither names nor order change what is found.
@@ -152,7 +152,7 @@ def components(count: int, *links: Pairs) -> Array:
 
 
 def _remembered(
-    contents: Contents, question: object, answer: Callable[[], list[list[int]]]
+    contents: DatasetIndex, question: object, answer: Callable[[], list[list[int]]]
 ) -> list[list[int]]:
     key = digest_of((question, code_version()))
     value = contents.memory.recall([key]).get(key)

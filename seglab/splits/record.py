@@ -8,10 +8,10 @@ from functools import cached_property
 
 import numpy as np
 
-from seglab.likeness.imprints import IMPRINT_BYTES, nearest_imprints
-from seglab.sample import Array
+from seglab.core.sample import Array
+from seglab.duplicates.perceptual_hash import IMPRINT_BYTES, nearest_imprints
+from seglab.index.dataset_index import DatasetIndex
 from seglab.sources.source import Source
-from seglab.splits.contents import Contents
 
 ROW = np.dtype(
     [
@@ -29,13 +29,13 @@ MOST_LOOK_ALIKES = 0.25
 
 
 class Role(IntEnum):
-    """What a picture was to a model."""
+    """What an image was to a model."""
 
     NEW = 0
     TRAINED = 1
     HELD_OUT = 2
     LOOK_ALIKE = 3
-    """It resembles a training picture, in data whose different pictures do that too."""
+    """It resembles a training image, in data whose different images do that too."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,13 +57,13 @@ class DataRecord:
     def roles(self, rows: Array) -> tuple[Array, Array]:
         """The `Role` of each of these samples, and its row of `val` or -1.
 
-        Each held-out picture is found once, so a copy of it cannot make it count twice.
+        Each held-out image is found once, so a copy of it cannot make it count twice.
         """
         partners = np.full(len(rows), -1)
         self._pair(rows, partners, ("name", "file"), np.ones(len(rows), bool))
         trained = self.trained
         seen = _among(rows, trained, "file") | _among(rows, trained, "pixels")
-        # Equal pictures, such as blank ones, can be on both sides: then as many are held out.
+        # Equal images, such as blank ones, can be on both sides: then as many are held out.
         for keys in (("file", "labels"), ("file",), ("pixels",)):
             self._pair(rows, partners, keys, _surplus(rows, trained, keys[0]) | ~seen)
         unknown = np.flatnonzero((partners < 0) & ~seen & ~_among(rows, self.val, "pixels"))
@@ -81,7 +81,7 @@ class DataRecord:
 
     @cached_property
     def _imprints_tell(self) -> bool:
-        """False for data such as a fixed camera's, where unseen pictures look as if seen."""
+        """False for data such as a fixed camera's, where unseen images look as if seen."""
         if len(self.val):
             seen, unseen = self.train, self.val
         else:
@@ -104,7 +104,7 @@ class DataRecord:
                 partners[index] = queue.pop()
 
 
-def rows_of(source: Source, contents: Contents) -> Array:
+def rows_of(source: Source, contents: DatasetIndex) -> Array:
     """The rows of a source, or of a part of one. Each sample is a group of its own."""
     rows, at = np.zeros(len(source), ROW), source.positions
     rows["name"], rows["faulty"] = contents.names[at], contents.faulty[at]

@@ -11,22 +11,21 @@ from functools import cached_property
 
 import numpy as np
 
-from seglab.errors import DataError, Fault
+from seglab.core.errors import DataError, Fault
+from seglab.core.formatting import counted
+from seglab.core.locations import cache_folder
+from seglab.core.sample import Array
+from seglab.index.dataset_index import DatasetIndex
+from seglab.index.metadata_cache import MetadataCache
 from seglab.labels import LabelScheme
-from seglab.locations import cache_folder
-from seglab.sample import Array
 from seglab.sources.base import DataSet
-from seglab.sources.own_data import OwnData
-from seglab.sources.source import Source
-from seglab.sources.subset import Subset
-from seglab.splits.contents import Contents
-from seglab.splits.division import Division, divide
+from seglab.sources.own_data import UserDataSet
+from seglab.sources.source import Source, Subset
 from seglab.splits.grouping import independent_groups
+from seglab.splits.holdout import HoldoutSplit, divide
 from seglab.splits.leaks import Leaks
 from seglab.splits.links import Links
-from seglab.splits.memory import Memory
 from seglab.splits.record import ROW, DataRecord, Role, rows_of
-from seglab.wording import counted
 
 log = logging.getLogger(__name__)
 
@@ -47,10 +46,10 @@ class Splits:
     ) -> None:
         self.dataset, self._labels, self._pinned = dataset, labels, pinned
         self._inherited = np.zeros(0, ROW) if inherited is None else inherited
-        self._memory = Memory(dataset.cache_dir or cache_folder())
+        self._memory = MetadataCache(dataset.cache_dir or cache_folder())
         self._stored: dict[str, tuple[Source, list[Fault]]] = {}
         self._parts: dict[str, Source] = {}
-        self._contents: dict[int, Contents] = {}
+        self._contents: dict[int, DatasetIndex] = {}
 
     def with_record(self, pinned: DataRecord | None, inherited: Array | None = None) -> Splits:
         """The same files under another record. What has been listed and read is kept."""
@@ -60,7 +59,7 @@ class Splits:
 
     def without_folds(self) -> Splits:
         """The same files, with their own val split in place of a fold."""
-        assert isinstance(self.dataset, OwnData)
+        assert isinstance(self.dataset, UserDataSet)
         other = self.with_record(None)
         other.dataset = replace(self.dataset, folds=None, fold=None)
         return other
@@ -83,7 +82,7 @@ class Splits:
         dataset = self.dataset
         if self._pinned is not None:
             return self._pinned.divided
-        if not isinstance(dataset, OwnData) or "train" not in dataset.splits():
+        if not isinstance(dataset, UserDataSet) or "train" not in dataset.splits():
             return False
         if dataset.folds or "val" not in dataset.splits():
             return bool(dataset.folds or dataset.val_fraction)
@@ -111,14 +110,14 @@ class Splits:
                 yield self.stored(split)[0]
 
     def given(self, split: str) -> tuple[Source, list[Fault]]:
-        """A stored split, without copies of training pictures if that is asked for."""
+        """A stored split, without copies of training images if that is asked for."""
         source, faults = self.stored(split)
         if not self.dataset.skip_copies or split == "train" or "train" not in self.dataset.splits():
             return source, faults
         if (key := f"{split} without copies") not in self._parts:
             copies = self.leaks_between((split, "train"), (source, self.stored("train")[0])).found
             kept = np.delete(np.arange(len(source)), [leak.sample for leak in copies])
-            log.info("Left out of %s, as copies: %s.", split, counted(len(copies), "picture"))
+            log.info("Left out of %s, as copies: %s.", split, counted(len(copies), "image"))
             self._parts[key] = Subset(source, kept)
         return self._parts[key], faults
 
@@ -143,9 +142,9 @@ class Splits:
             raise DataError(f"The {split} split in {self.dataset.folder()} is empty. {cause}")
         return source
 
-    def contents(self, source: Source) -> Contents:
+    def contents(self, source: Source) -> DatasetIndex:
         """What the files of a source's whole hold."""
-        return self._contents.setdefault(id(source.whole), Contents(source.whole, self._memory))
+        return self._contents.setdefault(id(source.whole), DatasetIndex(source.whole, self._memory))
 
     def rows(self, source: Source) -> Array:
         """A source's samples as a record has them."""
@@ -153,15 +152,15 @@ class Splits:
 
     def groups(self, source: Source) -> Array:
         """For each sample, a number that it shares with those that it is not independent of."""
-        option = self.dataset.group if isinstance(self.dataset, OwnData) else "auto"
+        option = self.dataset.group if isinstance(self.dataset, UserDataSet) else "auto"
         return independent_groups(Links(source, self.contents(source)), option)
 
     @cached_property
-    def division(self) -> Division | None:
+    def division(self) -> HoldoutSplit | None:
         """How val was held out, if that was decided here."""
         if not self.divides or self._pinned or not len(source := self.stored("train")[0]):
             return None
-        assert isinstance(self.dataset, OwnData)
+        assert isinstance(self.dataset, UserDataSet)
         trained = np.zeros(len(source), bool)
         if len(self._inherited):
             earlier = DataRecord(self._inherited, self._inherited[:0])
@@ -172,11 +171,11 @@ class Splits:
         return division
 
     def leaks(self, later: str, earlier: str) -> Leaks:
-        """The pictures of one split that the other also has."""
+        """The images of one split that the other also has."""
         return self.leaks_between((later, earlier), (self.scan(later)[0], self.scan(earlier)[0]))
 
     def leaks_between(self, names: tuple[str, str], sources: tuple[Source, Source]) -> Leaks:
-        """The pictures of one source that the second also has."""
+        """The images of one source that the second also has."""
         return Leaks.between(names, sources, (self.contents(sources[0]), self.contents(sources[1])))
 
     @cached_property

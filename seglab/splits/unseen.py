@@ -9,15 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from seglab.errors import DataError
-from seglab.sample import Array
-from seglab.sources.own_data import OwnData
-from seglab.sources.source import Source
-from seglab.sources.subset import Subset
+from seglab.core.errors import DataError
+from seglab.core.formatting import counted
+from seglab.core.sample import Array
+from seglab.sources.own_data import UserDataSet
+from seglab.sources.source import Source, Subset
 from seglab.splits.links import Links, components
 from seglab.splits.record import DataRecord, Role
 from seglab.splits.splits import Splits
-from seglab.wording import counted
 
 log = logging.getLogger(__name__)
 
@@ -59,7 +58,7 @@ def select(
         if not len(source := splits.given(split)[0]):
             raise DataError(
                 f"The {split} split in {splits.dataset.folder()} holds only copies of training "
-                "pictures, so it can give no held-out score."
+                "images, so it can give no held-out score."
             )
     roles, partners = zip(*(_roles(splits, source, record) for record in records), strict=True)
     trained, held = (np.stack(roles, axis=1) == role for role in (Role.TRAINED, Role.HELD_OUT))
@@ -80,7 +79,7 @@ def select(
     keep = judges.any(1)
     if not keep.any():
         raise DataError(
-            f"The model was trained on all {counted(len(source), 'picture')} of "
+            f"The model was trained on all {counted(len(source), 'image')} of "
             f"{splits.dataset.folder()}{'' if pooled else f' ({split})'}, so none can give a "
             "held-out score. Give other data with dataset.root, or score them all the same with "
             "include_trained=true."
@@ -123,7 +122,7 @@ def _roles(splits: Splits, source: Source, record: DataRecord | None) -> tuple[A
         return np.full(len(source), Role.NEW), np.full(len(source), -1)
     roles, partners = record.roles(splits.rows(source))
     if (roles == Role.TRAINED).any() and (roles == Role.NEW).any():
-        # A record cannot tell a crop, but a comparison with the training picture itself can.
+        # A record cannot tell a crop, but a comparison with the training image itself can.
         copy_of = components(len(source), Links(source, splits.contents(source)).copies)
         seen = np.isin(copy_of, copy_of[roles == Role.TRAINED])
         roles[seen & (roles == Role.NEW)] = Role.TRAINED
@@ -134,8 +133,8 @@ def _roles(splits: Splits, source: Source, record: DataRecord | None) -> tuple[A
 
 
 def _copies_of_trained(splits: Splits, source: Source, record: DataRecord) -> list[int]:
-    """The samples of another split that show a training picture of the stored train split."""
-    if not isinstance(splits.dataset, OwnData) or "train" not in splits.dataset.splits():
+    """The samples of another split that show a training image of the stored train split."""
+    if not isinstance(splits.dataset, UserDataSet) or "train" not in splits.dataset.splits():
         return []
     try:
         train = splits.stored("train")[0]
@@ -161,14 +160,14 @@ def _announce_held_out(
     """Say what is scored of the training data, and return what the protocol keeps of that."""
     protocol = {}
     if len(records) > 1:
-        log.info("This is the training data: each picture is scored by the runs that held it out.")
+        log.info("This is the training data: each image is scored by the runs that held it out.")
     elif records[0] is not None and found < len(records[0].val):
-        log.warning("Only %d of the %d held-out pictures are here.", found, len(records[0].val))
+        log.warning("Only %d of the %d held-out images are here.", found, len(records[0].val))
         protocol["held_out_but_missing"] = len(records[0].val) - found
     if new:
         log.info(
-            "Not scored, as added since training: %s. To score new pictures, give a folder that "
+            "Not scored, as added since training: %s. To score new images, give a folder that "
             "holds only those.",
-            counted(new, "picture"),
+            counted(new, "image"),
         )
     return protocol

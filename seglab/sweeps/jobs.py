@@ -9,9 +9,9 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from seglab.files import as_json, whole_file
-from seglab.invocation import typed_values
-from seglab.run_folder import JOB_RECORD, RunFolder
+from seglab.checkpoint.run_folder import JOB_RECORD, RunFolder
+from seglab.core.command import typed_values
+from seglab.core.files import as_json, whole_file
 from seglab.training.settings import INCIDENTAL, result_settings
 
 SEED, FOLD = REPEATS = ("seed", "dataset.fold")

@@ -1,5 +1,7 @@
 """Planning a sweep: its jobs, the combinations that cannot work, and a folder for each job."""
 
+from __future__ import annotations
+
 import hashlib
 import itertools
 import json
@@ -16,22 +18,69 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import IntervalSweep, Override
 from omegaconf import DictConfig
 
-from seglab import slurm
+from seglab.checkpoint.run_folder import RunFolder, make_folder
 from seglab.config.build import plain
 from seglab.config.compose import compose_in, without_hydra
 from seglab.config.experiment import build_experiment
 from seglab.config.pixels import LEARNT, kept
+from seglab.core import slurm
+from seglab.core.command import typed_values
+from seglab.core.console import with_progress
+from seglab.core.errors import ConfigError, DataError
 from seglab.data.sampling import Shard
-from seglab.errors import ConfigError, DataError
-from seglab.invocation import typed_values
-from seglab.progress import with_progress
-from seglab.run_folder import RunFolder, make_folder
 from seglab.sources.base import DataSet
-from seglab.sources.territory import keep_out_of_data
-from seglab.sweeps.grid import telling_jobs
+from seglab.sources.output_guard import keep_out_of_data
 from seglab.sweeps.jobs import JobRecord
 from seglab.training.experiment import Experiment
 from seglab.training.settings import INCIDENTAL, result_settings
+
+MOST_TRIED_IN_FULL = 24
+MOST_WHOLE_NUMBERS = 6
+
+
+def telling_jobs(columns: Sequence[Sequence[str]]) -> list[tuple[str, ...]]:
+    """Rows of a value from each column: all of them, or in a large grid each pair of values."""
+    if math.prod(map(len, columns)) > MOST_TRIED_IN_FULL:
+        columns = [_telling_values(column) for column in columns]
+    if math.prod(map(len, columns)) <= MOST_TRIED_IN_FULL:
+        return list(itertools.product(*columns))
+    return _pairwise(columns)
+
+
+def _telling_values(values: Sequence[str]) -> list[str]:
+    """Of fractions, or of many whole numbers: the ends, and a fraction, an odd and an even one."""
+    try:
+        numbers = {value: float(value) for value in values}
+    except ValueError:
+        return list(dict.fromkeys(values))
+    few = len(numbers) <= MOST_WHOLE_NUMBERS and all(n.is_integer() for n in numbers.values())
+    if few or not all(map(math.isfinite, numbers.values())):
+        return list(numbers)
+    ends = [end(numbers, key=numbers.__getitem__) for end in (min, max)]
+    kinds = {value: n % 2 if n.is_integer() else None for value, n in numbers.items()}
+    others = {kind: value for value, kind in kinds.items() if kind not in map(kinds.get, ends)}
+    return list(dict.fromkeys([*ends, *others.values()]))
+
+
+def _pairwise(columns: Sequence[Sequence[str]]) -> list[tuple[str, ...]]:
+    """Each row starts from a pair that is missing, and takes the values that add most others."""
+    cells = [[(number, value) for value in column] for number, column in enumerate(columns)]
+    pairs = (itertools.product(*two) for two in itertools.combinations_with_replacement(cells, 2))
+    missing = dict.fromkeys(
+        frozenset(pair) for pair in itertools.chain(*pairs) if len(dict(pair)) == len(set(pair))
+    )
+    rows = []
+    while missing:
+        row = dict(next(iter(missing)))
+        for number, column in enumerate(cells):
+            if number not in row:
+                gains = {c: sum(frozenset((c, o)) in missing for o in row.items()) for c in column}
+                row[number] = max(gains, key=gains.__getitem__)[1]
+        for pair in itertools.combinations_with_replacement(row.items(), 2):
+            missing.pop(frozenset(pair), None)
+        rows.append(tuple(row[number] for number in range(len(columns))))
+    return rows
+
 
 MOST_JOBS = 10_000
 LONGEST_LABEL = 56
@@ -73,7 +122,7 @@ def check_sweep(hydra: Hydra, config_name: str, config: DictConfig) -> DataSet:
 
 
 def _built(config: DictConfig, measured: dict[str, Any]) -> Experiment:
-    """Jobs that read the same pictures in the same way have them `measured` once."""
+    """Jobs that read the same images in the same way have them `measured` once."""
     topic = _digest([plain(config.dataset), config.hydra.runtime.choices.get("transforms")])
     if topic in measured:
         config.dataset.update(kept(config.dataset, measured[topic], LEARNT))

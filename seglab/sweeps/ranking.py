@@ -42,7 +42,7 @@ class Setting:
 
     @property
     def trained_on(self) -> int:
-        """How many of the scored pictures the weights had seen, over one seed's folds."""
+        """How many of the scored images the weights had seen, over one seed's folds."""
         counts = {job.repeat[1]: (job.metrics or {}).get("protocol", {}) for job in self.runs}
         return sum(protocol.get("trained_on", 0) for protocol in counts.values())
 
@@ -107,7 +107,7 @@ class Ranking:
         if not self.settings[1].complete:
             return "Some folds are missing, so the settings cannot be compared yet."
         if self.best.trained_on != self.settings[1].trained_on:
-            return "A score on training pictures cannot be compared with a held-out one."
+            return "A score on training images cannot be compared with a held-out one."
         lead = self.best.mean - self.settings[1].mean
         claim = f"Best: {self.best.label}, ahead by {100 * lead:.2f} points"
         if self.noise is None:
@@ -152,7 +152,7 @@ def _protocol(job: Job) -> dict[str, Any]:
         **metrics.get("protocol", {}),
     }
     protocol.pop("stopped_at_step", None)
-    if job.folds:  # Each fold has its own counts, and together they cover all the pictures.
+    if job.folds:  # Each fold has its own counts, and together they cover all the images.
         protocol["images"] = job.data["training images"] + job.data["validation images"]
         protocol = {key: value for key, value in protocol.items() if key not in COUNTS}
     return dict(sorted(protocol.items()))

@@ -14,21 +14,21 @@ from rich.jupyter import JupyterMixin
 from rich.table import Column, Table
 from rich.text import Text
 
-from seglab.errors import DataError
-from seglab.files import LEDGER, Output
-from seglab.run_folder import DISPUTES_DRAWN
-from seglab.spreadsheet import as_csv
-from seglab.sweeps.disputes import Dispute, disputes_figure, read_disputes
+from seglab.checkpoint.run_folder import DISPUTES_DRAWN
+from seglab.core.console import Console
+from seglab.core.errors import DataError
+from seglab.core.files import LEDGER, Output
+from seglab.core.formatting import counted
+from seglab.io.tables import as_csv
 from seglab.sweeps.jobs import Job, find_jobs, varied_keys
+from seglab.sweeps.label_issues import Dispute, disputes_figure, read_disputes
 from seglab.sweeps.ranking import Ranking, Setting, rank
-from seglab.terminal import Console
-from seglab.wording import counted
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 TABLE, PLOT = "report.csv", "report.png"
-DISPUTES, DISPUTES_PICTURE = "disputed.csv", "disputed.png"
+DISPUTES, DISPUTES_IMAGE = "disputed.csv", "disputed.png"
 SETTINGS_PLOTTED = 40
 LONGEST_PLOT_LABEL = 50
 
@@ -46,7 +46,7 @@ def report(folder: str | Path) -> SweepReport:
 
 
 def show_report(folder: Path, output: Path | None = None) -> None:
-    """Print the comparison, and write it as tables and pictures."""
+    """Print the comparison, and write it as tables and images."""
     comparison = report(folder)
     console = Console()
     console.print(comparison)
@@ -72,14 +72,14 @@ class SweepReport(JupyterMixin):
             yield Text(ranking.verdict())
         if self.disputes:
             yield Text(
-                "\nLikely label errors: the pictures that held-out predictions dispute most", "bold"
+                "\nLikely label errors: the images that held-out predictions dispute most", "bold"
             )
             yield self._dispute_table()
         for job in self.unscored:
             yield Text(self._status(job), style="red" if job.record.error else "yellow")
 
     def save(self, folder: Path) -> list[Path]:
-        """Write the tables and pictures that there is something to put in."""
+        """Write the tables and images that there is something to put in."""
         columns = ["metric", "mean", "std", "seeds", "rank", "protocol", "status"]
         contents = {TABLE: as_csv([*self.keys, *columns], self._rows())}
         if self.rankings:
@@ -89,7 +89,7 @@ class SweepReport(JupyterMixin):
             contents[DISPUTES] = as_csv(("file", "dispute", "label", "predicted"), rows)
         of_masks = any(ranking.folds and ranking.metric == "miou" for ranking in self.rankings)
         if (figure := disputes_figure(self.disputes, of_masks)) is not None:
-            contents[DISPUTES_PICTURE] = _as_png(figure)
+            contents[DISPUTES_IMAGE] = _as_png(figure)
         output = Output(folder, of_run=self.folder)
         _adopt_format_1_report(output, as_csv(columns, ()))
         output.check(contents)
@@ -97,7 +97,7 @@ class SweepReport(JupyterMixin):
 
     @cached_property
     def disputes(self) -> list[Dispute]:
-        """The pictures of the best cross-validated setting, the likeliest label errors first."""
+        """The images of the best cross-validated setting, the likeliest label errors first."""
         folded = [ranking.best for ranking in self.rankings if ranking.folds]
         newest = max(folded, key=_finished_at, default=None)  # Earlier labels may be mended.
         return read_disputes([job.folder for job in newest.runs]) if newest else []

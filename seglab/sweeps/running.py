@@ -15,12 +15,12 @@ from omegaconf import DictConfig
 from seglab.api.training import train_config
 from seglab.config.build import convert
 from seglab.config.compose import quoted
-from seglab.errors import Interrupted, SeglabError
-from seglab.invocation import Invocation
+from seglab.core.command import CommandContext
+from seglab.core.console import plain_errors, show_messages
+from seglab.core.errors import Interrupted, SeglabError
 from seglab.sweeps import planning
 from seglab.sweeps.jobs import JobRecord, find_jobs
 from seglab.sweeps.report import show_report
-from seglab.terminal import plain_errors, show_messages
 
 log = logging.getLogger(__name__)
 
@@ -93,7 +93,7 @@ class SweepTask:
     def _train(self, config: DictConfig, folder: Path, record: JobRecord) -> float | None:
         try:
             words, sweep = shlex.split(self.command), self.output_dir / self.name
-            job = Invocation(words, record.overrides, sweep=sweep, swept=self.swept_keys)
+            job = CommandContext(words, record.overrides, sweep=sweep, swept=self.swept_keys)
             score = train_config(config, job).score
         except (Interrupted, KeyboardInterrupt):
             raise Interrupted(f"Stopped. To continue the sweep:\n  {self.command}") from None

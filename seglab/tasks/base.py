@@ -10,16 +10,16 @@ import pytorch_lightning as pl
 import torch
 from torch import Tensor, nn
 
+from seglab.core.errors import ConfigError
+from seglab.core.sample import Array, Batch
 from seglab.data.module import DataModule
-from seglab.devices import memory_format
-from seglab.errors import ConfigError
 from seglab.inference.predictor import Predictor
 from seglab.inference.windows import Windows
 from seglab.metrics.review import Review
 from seglab.metrics.scorers import Scorer
 from seglab.metrics.scores import Scores
+from seglab.models.devices import memory_format
 from seglab.models.outputs import training_outputs
-from seglab.sample import Array, Batch
 
 IMAGES_DRAWN = 4
 AVERAGE_WARMUP_STEPS = 10
@@ -106,7 +106,7 @@ class Task(pl.LightningModule):
 
     def on_after_batch_transfer(self, batch: Batch, dataloader_idx: int) -> Batch:
         images = batch["image"].float()  # They may have travelled in 16 bits.
-        if isinstance(images, Tensor):  # A large picture is still in its file.
+        if isinstance(images, Tensor):  # A large image is still in its file.
             images = images.to(memory_format=memory_format(self.device))
         return {**batch, "image": images}
 
@@ -132,7 +132,7 @@ class Task(pl.LightningModule):
         data = self.parts.data
         engine = self.predictor_type.engine_for(model, data.labels, self.parts.windows)
         self.scorer = self.scorer_type(data.labels, self.parts.val_groups, engine, **options)
-        self.review = self.review_type(data.source("val"), data.recipe.eval.to_picture, drawn)
+        self.review = self.review_type(data.source("val"), data.pipelines.eval.to_image, drawn)
 
     def on_validation_epoch_start(self) -> None:
         self.begin_scoring(self.scored_model)
@@ -145,7 +145,7 @@ class Task(pl.LightningModule):
         # Shards differ in length, so the counts are summed once and not at each step.
         for counts in self.scorer.tensors() if self.trainer.world_size > 1 else ():
             counts.copy_(self.trainer.strategy.reduce(counts.to(self.device), reduce_op="sum"))
-        self.scores = self.scorer.scores("val", self.parts.data.recipe.resolution)
+        self.scores = self.scorer.scores("val", self.parts.data.pipelines.resolution)
         # The run's recorder gives these to the loggers, under the number of the finished step.
         self.log_dict(self.scores.logged(), logger=False, sync_dist=True)
 

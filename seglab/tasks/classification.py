@@ -1,4 +1,4 @@
-"""Classification: one class for each picture."""
+"""Classification: one class for each image."""
 
 from seglab.inference.classification import ClassificationPredictor
 from seglab.metrics.review import ClassificationReview

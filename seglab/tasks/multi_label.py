@@ -1,4 +1,4 @@
-"""Multi-label classification: any number of classes for each picture."""
+"""Multi-label classification: any number of classes for each image."""
 
 from seglab.inference.multi_label import MultiLabelPredictor
 from seglab.metrics.multi_label import MultiLabelReview, MultiLabelScorer

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import logging
+import math
 import random
 import sys
 import time
@@ -14,17 +15,46 @@ from typing import Any
 import numpy as np
 import pytorch_lightning as pl
 import torch
+from torch import Tensor
 
-from seglab.checkpoint import weights_of
-from seglab.errors import DataError, Interrupted
-from seglab.sample import Batch
+from seglab.checkpoint.format import weights_of
+from seglab.core.errors import DataError, Interrupted
+from seglab.core.sample import Batch
+from seglab.training.distributed.ranks import Ranks
 from seglab.training.precision import OverflowGuard
 from seglab.training.run import Run
 from seglab.training.state import restore_trainer, trainer_state
-from seglab.training.step_losses import StepLosses
-from seglab.training.timekeeper import Timekeeper
+from seglab.training.time_budget import TimeBudget
 
 log = logging.getLogger(__name__)
+
+
+class StepLosses:
+    """Every rank must `read` at the same steps."""
+
+    def __init__(self, ranks: Ranks, guard: OverflowGuard | None) -> None:
+        self._ranks, self._guard = ranks, guard
+        self._batches: list[Tensor] = []
+        self._steps: dict[int, list[Tensor]] = {}
+
+    def add(self, loss: Tensor) -> None:
+        """Take one batch's part of the coming step's loss."""
+        self._batches.append(loss.detach().reshape(()))
+
+    def end_step(self, step: int) -> None:
+        """The batches so far make up this step."""
+        self._steps[step], self._batches = self._batches, []
+
+    def read(self) -> Iterator[tuple[int, float | None]]:
+        """Each ended step with its mean over the ranks; None if it overflowed and was skipped."""
+        steps, self._steps = self._steps, {}
+        sums = (sum(torch.stack(parts).tolist()) if parts else 0.0 for parts in steps.values())
+        for step, loss in zip(steps, self._ranks.mean(*sums), strict=True):
+            finite = math.isfinite(loss)
+            forgiven = self._guard is not None and self._guard.forgives(finite)
+            yield step, None if forgiven and not finite else loss
+        if self._guard is not None:
+            self._guard.mend()
 
 
 class StepSeeding(pl.Callback):
@@ -54,7 +84,7 @@ class StepSeeding(pl.Callback):
 
 
 class UntunedValidation(pl.Callback):
-    """For whole pictures: cuDNN would search for its fastest kernels anew at each size."""
+    """For whole images: cuDNN would search for its fastest kernels anew at each size."""
 
     def on_validation_start(self, *_: Any) -> None:
         self._tuned, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, False
@@ -89,7 +119,7 @@ class Batches:
         return bool(self._ready)
 
 
-class RunKeeping(pl.callbacks.Checkpoint):
+class CheckpointCallback(pl.callbacks.Checkpoint):
     """Comes after all other callbacks, on every rank. Only the leader has a recorder.
 
     The last checkpoint is saved just before each validation, so a resumed run begins with that.
@@ -99,7 +129,7 @@ class RunKeeping(pl.callbacks.Checkpoint):
         self._run, self._ranks, self._recorder = run, run.ranks, run.recorder
         experiment, data = run.experiment, run.experiment.data
         self._accumulate = experiment.settings.accumulate
-        most = run.timekeeper.most_steps if run.timekeeper else run.task.parts.steps
+        most = run.time_budget.most_steps if run.time_budget else run.task.parts.steps
         start, end = (step * self._accumulate for step in (run.first_step, most))
         self._stream = data.stream(start, end, run.ranks.shard)
         if repeated := experiment.trainer_arguments.get("overfit_batches"):
@@ -137,8 +167,8 @@ class RunKeeping(pl.callbacks.Checkpoint):
             self._losses.add(outputs["loss"])
         step, recorder = trainer.global_step, self._recorder
         stepped = (batch_idx + 1) % self._accumulate == 0
-        if stepped and self._run.timekeeper:
-            self._keep_time(trainer, self._run.timekeeper)
+        if stepped and self._run.time_budget:
+            self._keep_time(trainer, self._run.time_budget)
         if step < self._run.task.parts.steps:
             self.training_batches.look_ahead()
         ending = trainer.should_stop and step >= (trainer.min_steps or 0)
@@ -202,9 +232,9 @@ class RunKeeping(pl.callbacks.Checkpoint):
             if before is not None:
                 self._recorder.note_time(*(b - a for a, b in zip(before, self._clock, strict=True)))
 
-    def _keep_time(self, trainer: pl.Trainer, timekeeper: Timekeeper) -> None:
-        if timekeeper.revise(trainer.global_step, *self._ranks.mean(*timekeeper.tick())):
-            task, steps = self._run.task, timekeeper.steps
+    def _keep_time(self, trainer: pl.Trainer, time_budget: TimeBudget) -> None:
+        if time_budget.revise(trainer.global_step, *self._ranks.mean(*time_budget.tick())):
+            task, steps = self._run.task, time_budget.steps
             task.parts = replace(task.parts, steps=steps)
             trainer.fit_loop.epoch_loop.max_steps = steps
             log.info("To end on time, the run now has steps=%d. Use that to repeat it.", steps)

@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from seglab.class_balance import frequency_weights
+from seglab.core.errors import DataError
+from seglab.core.sample import Array, classes_of
 from seglab.data.module import DataModule
-from seglab.errors import DataError
-from seglab.sample import Array, classes_of
+from seglab.index.class_balance import frequency_weights
 from seglab.sources.source import Source
 from seglab.training.losses import Loss, WeightedLoss
 

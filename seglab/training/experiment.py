@@ -11,15 +11,15 @@ import pytorch_lightning as pl
 import torch
 from torch import nn
 
-from seglab.auto.choices import Choice
+from seglab.autotune.choices import Choice
+from seglab.core.command import CommandContext
+from seglab.core.sample import Array
 from seglab.data.module import DataModule
 from seglab.inference.windows import Windows
-from seglab.invocation import Invocation
 from seglab.models.initial_weights import transfer_weights
-from seglab.sample import Array
 from seglab.tasks.base import Parts, Task
-from seglab.training.curves import Logging
 from seglab.training.hardware import Hardware
+from seglab.training.loggers import Logging
 from seglab.training.losses import Criterion, CrossEntropy, Loss
 from seglab.training.optimizers import Optimizer
 from seglab.training.settings import Settings
@@ -47,7 +47,7 @@ class Experiment:
     callbacks: list[pl.Callback]
     trainer_arguments: dict[str, Any]
     windows: Windows | None = None
-    invocation: Invocation = field(default_factory=Invocation)
+    context: CommandContext = field(default_factory=CommandContext)
     choices: Sequence[Choice] = ()
     """What was chosen from the data, and is in the config now."""
     messages: Sequence[LogRecord] = ()

@@ -11,9 +11,9 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
-from seglab.devices import device_of
-from seglab.errors import ConfigError
-from seglab.models.anatomy import head_parameters, layers_below_head
+from seglab.core.errors import ConfigError
+from seglab.models.devices import device_of
+from seglab.models.parameter_groups import head_parameters, layers_below_head
 from seglab.training.settings import in_steps
 
 HELD_SHARE = 0.7

@@ -1,4 +1,4 @@
-"""What a run shows and leaves as it goes: curves, checkpoints, pictures and at last its result."""
+"""What a run shows and leaves as it goes: curves, checkpoints, images and at last its result."""
 
 from __future__ import annotations
 
@@ -15,18 +15,18 @@ import numpy as np
 from PIL import Image
 from torch import Tensor
 
-from seglab.checkpoint import Checkpoint, load_checkpoint, save_checkpoint
-from seglab.data.disks import is_lack_of_room
+from seglab.checkpoint.format import Checkpoint, load_checkpoint, save_checkpoint
+from seglab.checkpoint.run_folder import DISPUTES_DRAWN, RunFolder
+from seglab.core.console import ProgressBar
+from seglab.core.errors import Interrupted, SeglabError
+from seglab.core.files import whole_file
 from seglab.data.sampling import Shard
 from seglab.drawing import shrink
-from seglab.errors import Interrupted, SeglabError
-from seglab.files import whole_file
+from seglab.io.cache import is_lack_of_room
 from seglab.metrics.scores import TITLES, Scores, percent
-from seglab.progress import ProgressBar
-from seglab.run_folder import DISPUTES_DRAWN, RunFolder
 from seglab.tasks.base import Task
-from seglab.training.curves import Curves
 from seglab.training.experiment import Experiment
+from seglab.training.loggers import CurveLogger
 from seglab.training.signals import StopRequest
 
 log = logging.getLogger(__name__)
@@ -58,7 +58,7 @@ class Recorder:
         self._seconds = self._seconds_waiting = 0.0
         self._loss_shown = ""
         self._stop, self._failure = stop, ""
-        self.curves = Curves(
+        self.curves = CurveLogger(
             folder.path, self._logging.tensorboard, task.monitor, self.step, self._curves_failed
         )
         for logger in self._logging.loggers:
@@ -180,7 +180,7 @@ class Recorder:
 
     def way_to_continue(self) -> str:
         """The command that continues the run, on a line of its own."""
-        command, name = self.experiment.invocation.words, f"name={self.folder.name}"
+        command, name = self.experiment.context.words, f"name={self.folder.name}"
         words = [word for word in command if not word.startswith("name=")]
         named = self.experiment.settings.name is not None and len(words) < len(command)
         return (
@@ -242,6 +242,6 @@ class Recorder:
             weights=weights,
             step=self.step,
             data=self.folder.read_record()["data"],
-            pictures=self._data.splits.record,
+            record=self._data.splits.record,
             **extra,
         )

@@ -10,19 +10,19 @@ from typing import Any
 
 import numpy as np
 
-from seglab.checkpoint import Checkpoint, load_checkpoint
+from seglab.checkpoint.format import Checkpoint, load_checkpoint
+from seglab.checkpoint.migration import FORMAT_VERSION
+from seglab.checkpoint.run_folder import RunFolder
+from seglab.core.errors import ConfigError
+from seglab.core.files import whole_file
+from seglab.core.formatting import counted
 from seglab.data.module import DataModule
-from seglab.errors import ConfigError
-from seglab.files import whole_file
-from seglab.migration import FORMAT_VERSION
 from seglab.models.initial_weights import is_seglab_checkpoint
-from seglab.run_folder import RunFolder
 from seglab.splits import format1
-from seglab.splits.division import TABLE
+from seglab.splits.holdout import TABLE
 from seglab.splits.record import DataRecord
 from seglab.training.experiment import Experiment
 from seglab.training.settings import INCIDENTAL, differences, result_settings
-from seglab.wording import counted
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ class Start:
 
     last: Checkpoint | None = None
     finished: bool = False
-    pictures: DataRecord | None = None
+    record: DataRecord | None = None
 
 
 def as_begun(
@@ -75,8 +75,8 @@ def examine(folder: RunFolder, experiment: Experiment) -> Start:
         _start_afresh(folder, experiment, data)
         identity = _identity(data, settings, experiment.settings.select)
         identity["choices"] = [asdict(choice) for choice in experiment.choices]
-        folder.record_attempt(experiment.invocation.words, 0, [], identity)
-        return Start(pictures=data.splits.record)
+        folder.record_attempt(experiment.context.words, 0, [], identity)
+        return Start(record=data.splits.record)
     recorded = folder.read_record()
     before = recorded.get("settings", {})
     if "format_version" not in recorded:
@@ -96,9 +96,9 @@ def examine(folder: RunFolder, experiment: Experiment) -> Start:
         log.info("Changed since the run stopped: %s.", mend)
     folder.write_config(config)
     folder.record_attempt(
-        experiment.invocation.words, last.step, mends, _identity(data, settings, folder.select)
+        experiment.context.words, last.step, mends, _identity(data, settings, folder.select)
     )
-    return Start(last, pictures=data.splits.record)
+    return Start(last, record=data.splits.record)
 
 
 def note_faulty_files(folder: RunFolder, data: DataModule) -> None:
@@ -118,7 +118,7 @@ def _as_recorded(config: dict[str, Any]) -> dict[str, Any]:
 def _start_afresh(folder: RunFolder, experiment: Experiment, data: DataModule) -> None:
     if (source := experiment.settings.init_from) is not None and is_seglab_checkpoint(source):
         earlier = load_checkpoint(source)
-        record = earlier.pictures or format1.recover_nearby(
+        record = earlier.record or format1.recover_nearby(
             data.splits, earlier.config["dataset"], earlier.data, earlier.labels
         )
         data.pin(None, record.trained if record else None)
@@ -145,14 +145,14 @@ def _continue_split(
     folder: RunFolder, last: Checkpoint, recorded: dict[str, Any], data: DataModule
 ) -> list[str]:
     """Give the data the run's own split. Returns how it differs, in ways that are allowed."""
-    before = last.pictures or format1.recover(data.splits, last.config["dataset"], last.data)
+    before = last.record or format1.recover(data.splits, last.config["dataset"], last.data)
     now, then = ({**labels.to_dict(), "colours": None} for labels in (data.labels, last.labels))
     if before is None or now != then:
         _refuse(folder, "other data", _data_differences(last.data, data))
     assert before is not None
     data.pin(before)
     data.setup()
-    if last.pictures is None or data.fingerprint() == last.data["fingerprint"]:
+    if last.record is None or data.fingerprint() == last.data["fingerprint"]:
         return []
     old, new = (np.concatenate([each.train, each.val]) for each in (before, data.splits.record))
     faulty = {*old["name"][old["faulty"]].tolist(), *recorded.get("faulty", ())}
@@ -192,7 +192,7 @@ def _counts(data: DataModule) -> dict[str, int]:
 def _data_differences(before: dict[str, Any], data: DataModule) -> list[str]:
     now = _counts(data)
     changed = differences({key: before.get(key) for key in now}, now)
-    return [*changed, "  The names, the pictures or the labels have changed."]
+    return [*changed, "  The names, the images or the labels have changed."]
 
 
 def _refuse(folder: RunFolder, what: str, changed: list[str]) -> None:

@@ -11,25 +11,24 @@ from pathlib import Path
 
 from rich.filesize import decimal
 
-from seglab.checkpoint import Checkpoint
+from seglab.check.precheck import precheck
+from seglab.checkpoint.format import Checkpoint
+from seglab.checkpoint.run_folder import RunFolder, claim_folder
+from seglab.core.errors import ConfigError, DataError
+from seglab.core.files import is_run
 from seglab.data.module import DataModule
-from seglab.errors import ConfigError, DataError
-from seglab.files import is_run
-from seglab.inspection.precheck import precheck
 from seglab.metrics.result import Result
-from seglab.run_folder import RunFolder, claim_folder
-from seglab.sources.territory import keep_out_of_data
+from seglab.sources.output_guard import keep_out_of_data
 from seglab.tasks.base import Task
 from seglab.training.class_weights import class_weights
+from seglab.training.distributed.ranks import Ranks
 from seglab.training.experiment import Experiment
-from seglab.training.length import settle_length
-from seglab.training.pacing import Rehearse
-from seglab.training.ranks import Ranks
 from seglab.training.recording import Recorder
 from seglab.training.resuming import Start, examine, note_faulty_files
 from seglab.training.signals import StopRequest
 from seglab.training.state import restore_weights
-from seglab.training.timekeeper import Timekeeper
+from seglab.training.throughput import MeasureThroughput
+from seglab.training.time_budget import TimeBudget, settle_length
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +46,7 @@ class Run:
     recorder: Recorder | None
     """None on all ranks but the leader."""
     stop: StopRequest
-    timekeeper: Timekeeper | None = None
+    time_budget: TimeBudget | None = None
 
     @property
     def first_step(self) -> int:
@@ -63,14 +62,14 @@ def train(
     experiment: Experiment,
     ranks: Ranks,
     fit: Callable[[Run], None],
-    rehearse: Rehearse | None = None,
+    measure_throughput: MeasureThroughput | None = None,
 ) -> Result:
     """Start or continue the run with the loop `fit`, or just read its result if it has one."""
     data, settings = experiment.data, experiment.settings
     with ExitStack() as stack:
         stack.callback(data.close)
         folder, start = None, Start()
-        if ranks.leads:
+        if ranks.is_rank_zero:
             _keep_apart(settings.output_dir / (settings.name or "new"), data)
             folder = stack.enter_context(claim_folder(settings.output_dir, settings.name))
             stack.enter_context(folder.logging(experiment.messages))
@@ -85,7 +84,7 @@ def train(
         if start.finished:
             log.info("This run has already finished. To train again, use another name.")
         else:
-            _attempt(experiment, ranks, folder, start, fit, rehearse)
+            _attempt(experiment, ranks, folder, start, fit, measure_throughput)
         result = ranks.share(_shown(folder) if folder else None)
         assert result is not None
         return result
@@ -101,7 +100,7 @@ def _keep_apart(place: Path, data: DataModule) -> None:
 def _check_batch_fits(experiment: Experiment) -> None:
     """Refuse what no model could hold: the system would kill the process without a word."""
     data, hardware = experiment.data, experiment.hardware
-    pixels = math.prod(data.recipe.train.output_size or ()) * data.batch_size // hardware.ranks
+    pixels = math.prod(data.pipelines.train.output_size or ()) * data.batch_size // hardware.ranks
     needed = FEWEST_COPIES_OF_A_BATCH * pixels * data.dataset.input_channels * 4
     if needed > hardware.memory:
         raise ConfigError(
@@ -116,10 +115,12 @@ def _attempt(
     folder: RunFolder | None,
     start: Start,
     fit: Callable[[Run], None],
-    rehearse: Rehearse | None,
+    measure_throughput: MeasureThroughput | None,
 ) -> None:
     task, last = _task(experiment, ranks, start), start.last
-    seconds, timekeeper = settle_length(experiment, task, ranks, None if last else rehearse)
+    seconds, time_budget = settle_length(
+        experiment, task, ranks, None if last else measure_throughput
+    )
     _announce(experiment, task, last)
     with ExitStack() as stack:
         stop = stack.enter_context(StopRequest())
@@ -135,7 +136,7 @@ def _attempt(
                     last=last,
                     recorder=recorder,
                     stop=stop,
-                    timekeeper=timekeeper,
+                    time_budget=time_budget,
                 )
             )
         except DataError as error:
@@ -150,16 +151,16 @@ def _attempt(
 
 def _task(experiment: Experiment, ranks: Ranks, start: Start) -> Task:
     data, last = experiment.data, start.last
-    assert start.pictures is not None
-    data.pin(start.pictures)
+    assert start.record is not None
+    data.pin(start.record)
     data.setup()
     steps = experiment.settings.total_steps(data.batches_per_epoch)
     if last and last.resume:
         weights, steps = last.resume.get("class_weights"), last.resume.get("steps", steps)
     else:
-        weights = ranks.share(class_weights(experiment.loss, data) if ranks.leads else None)
-    groups = start.pictures.val["group"]
-    task = experiment.new_task(steps, weights, groups, fetch=ranks.leads and last is None)
+        weights = ranks.share(class_weights(experiment.loss, data) if ranks.is_rank_zero else None)
+    groups = start.record.val["group"]
+    task = experiment.new_task(steps, weights, groups, fetch=ranks.is_rank_zero and last is None)
     if last is not None:
         restore_weights(task, last)
     return task
@@ -175,7 +176,7 @@ def _announce(experiment: Experiment, task: Task, last: Checkpoint | None) -> No
         f"{hardware.description}. Data: {len(data.source('train')):,} training and "
         f"{held_out:,} validation images, {data.labels.num_classes} classes."
     )
-    for note in data.recipe.notes:
+    for note in data.pipelines.notes:
         log.info("%s", note)
     if last is None:
         return
@@ -198,7 +199,7 @@ def _shown(folder: RunFolder) -> Result:
         )
     else:
         result.print()
-        chosen = ". They were chosen on these pictures, which flatters them"
+        chosen = ". They were chosen on these images, which flatters them"
         log.info("These are the scores of %s%s.", weights, chosen * (folder.select == "best"))
     log.info("Run folder: %s", folder.path)
     return result

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePath
 from typing import Any, Literal
 
-from seglab.errors import ConfigError
+from seglab.core.errors import ConfigError
 
 VALIDATIONS_BY_DEFAULT = 5
 FEWEST_STEPS_BETWEEN_VALIDATIONS = 100

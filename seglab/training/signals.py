@@ -8,8 +8,8 @@ import threading
 from types import FrameType
 from typing import Any
 
-from seglab.errors import Interrupted
-from seglab.parallel import STOP_SIGNALS, WARNING_SIGNALS
+from seglab.core.errors import Interrupted
+from seglab.core.parallel import STOP_SIGNALS, WARNING_SIGNALS
 
 log = logging.getLogger(__name__)
 

@@ -12,7 +12,7 @@ import pytorch_lightning as pl
 import torch
 from torch.utils._pytree import tree_map_only
 
-from seglab.checkpoint import Checkpoint, weights_of
+from seglab.checkpoint.format import Checkpoint, weights_of
 from seglab.tasks.base import Task
 
 log = logging.getLogger(__name__)

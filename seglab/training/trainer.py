@@ -19,16 +19,16 @@ from pytorch_lightning.plugins.environments import LightningEnvironment
 from pytorch_lightning.strategies import DDPStrategy
 from pytorch_lightning.utilities.exceptions import MisconfigurationException
 
-from seglab.allocator import keep_freed_memory
-from seglab.errors import ConfigError, Interrupted, SeglabError
-from seglab.sample import Batch
+from seglab.core.allocator import keep_freed_memory
+from seglab.core.errors import ConfigError, Interrupted, SeglabError
+from seglab.core.sample import Batch
 from seglab.tasks.base import Task
-from seglab.training.callbacks import RunKeeping, StepSeeding, UntunedValidation
+from seglab.training.callbacks import CheckpointCallback, StepSeeding, UntunedValidation
+from seglab.training.distributed.environment import DistributedEnvironment
+from seglab.training.distributed.ranks import Ranks
 from seglab.training.experiment import Experiment
 from seglab.training.hardware import Hardware
-from seglab.training.launchers import Place
 from seglab.training.precision import precision_plugin
-from seglab.training.ranks import Ranks
 from seglab.training.run import Run
 
 # Lightning's remarks on choices that seglab has made on purpose. All its others are shown.
@@ -65,7 +65,7 @@ MODEL_FAULTS = {
         "+model.dynamic_img_size=true for a ViT."
     ),
     "Kernel size can't be greater": (
-        "model: the pictures are too small for it. Raise transforms.size, or use another model."
+        "model: the images are too small for it. Raise transforms.size, or use another model."
     ),
     "Early stopping conditioned on metric": "callbacks: {error}",
 }
@@ -76,7 +76,7 @@ def fit(run: Run) -> None:
     hardware = run.experiment.hardware
     if not run.task.automatic_optimization:
         raise ConfigError("task: seglab steps the optimiser, so automatic_optimization stays on.")
-    keeping = RunKeeping(run)
+    keeping = CheckpointCallback(run)
     with _without_needless_notes(), _threads(hardware), _explained_failures():
         trainer = _trainer(run, keeping)
         # Lightning has no public way to start counting from a step, but for its own checkpoints.
@@ -86,7 +86,9 @@ def fit(run: Run) -> None:
         trainer.fit(run.task, keeping.training_batches, keeping.validation_batches)
 
 
-def rehearse(experiment: Experiment, task: Task, ranks: Ranks, batches: Iterable[Batch]) -> None:
+def measure_throughput(
+    experiment: Experiment, task: Task, ranks: Ranks, batches: Iterable[Batch]
+) -> None:
     """Train on some batches as the run will, but without callbacks, loggers or files."""
     with _without_needless_notes(), _threads(experiment.hardware), _explained_failures():
         trainer = _new_trainer(
@@ -104,7 +106,9 @@ def rehearse(experiment: Experiment, task: Task, ranks: Ranks, batches: Iterable
             raise Interrupted("Stopped before the first step.") from None
 
 
-def _new_trainer(experiment: Experiment, place: Place, **arguments: Any) -> pl.Trainer:
+def _new_trainer(
+    experiment: Experiment, place: DistributedEnvironment, **arguments: Any
+) -> pl.Trainer:
     hardware, device = experiment.hardware, experiment.hardware.device
     if device.type == "cpu":
         keep_freed_memory(1 << 30)
@@ -112,7 +116,7 @@ def _new_trainer(experiment: Experiment, place: Place, **arguments: Any) -> pl.T
         gc.collect()  # An earlier Trainer holds GPU memory until it is collected.
     if device.type == "cuda":
         device = torch.device("cuda", place.gpu(torch.cuda.device_count()))
-        fixed_size = experiment.data.recipe.train.output_size is not None
+        fixed_size = experiment.data.pipelines.train.output_size is not None
         arguments.setdefault("benchmark", fixed_size)
     if arguments.get("deterministic"):
         arguments["benchmark"] = False
@@ -134,12 +138,12 @@ def _new_trainer(experiment: Experiment, place: Place, **arguments: Any) -> pl.T
     return trainer
 
 
-def _trainer(run: Run, keeping: RunKeeping) -> pl.Trainer:
+def _trainer(run: Run, keeping: CheckpointCallback) -> pl.Trainer:
     experiment, recorder, callbacks = run.experiment, run.recorder, run.experiment.callbacks
     defaults = {"enable_model_summary": False, "num_sanity_val_steps": 0}
     arguments = defaults | experiment.trainer_arguments
     arguments.pop("overfit_batches", None)  # The stream of batches repeats itself instead.
-    untuned = [] if experiment.data.recipe.eval.output_size else [UntunedValidation()]
+    untuned = [] if experiment.data.pipelines.eval.output_size else [UntunedValidation()]
     return _new_trainer(
         experiment,
         run.ranks.place,
@@ -184,7 +188,7 @@ class _UnevenDDP(DDPStrategy):
 class _Placed(LightningEnvironment):
     """Tells Lightning that the ranks are running, so it starts none and detects no cluster."""
 
-    def __init__(self, place: Place) -> None:
+    def __init__(self, place: DistributedEnvironment) -> None:
         super().__init__()
         self._place = place
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import DTypeLike
 
-from seglab.sample import Array
+from seglab.core.sample import Array
 
 SIXTEEN_BIT_GAIN = 255 / 65535
 STRIP_BYTES = 640 * 1024

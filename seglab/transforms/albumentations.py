@@ -10,8 +10,8 @@ import cv2
 import numpy as np
 
 from seglab.transforms import tensors
-from seglab.transforms.foreign import Foreign
 from seglab.transforms.frame import Frame
+from seglab.transforms.third_party import ThirdPartyTransform
 from seglab.transforms.tracking import coordinates, follow
 
 RESIZING = (
@@ -26,7 +26,7 @@ def is_albumentations(transform: object) -> bool:
 
 
 @dataclass(frozen=True)
-class Albumentations(Foreign):
+class Albumentations(ThirdPartyTransform):
     """Sends each pixel's coordinates along as a second mask, to see where it came from."""
 
     transform: Any

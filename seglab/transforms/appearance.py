@@ -11,7 +11,7 @@ from typing import ClassVar, Literal
 
 import numpy as np
 
-from seglab.sample import Array
+from seglab.core.sample import Array
 from seglab.transforms import colour
 from seglab.transforms.cropping import draw_box
 from seglab.transforms.frame import Frame, per_channel

@@ -3,15 +3,15 @@
 from seglab.transforms import (
     appearance,
     cropping,
+    flipping,
     garden,
     normalising,
     policies,
     resizing,
-    turning,
 )
 from seglab.transforms.step import Step
 
-STEPS: dict[str, type[Step]] = {
+TRANSFORMS: dict[str, type[Step]] = {
     "resize": resizing.Resize,
     "random_scale": resizing.RandomScale,
     "tile": resizing.Tile,
@@ -21,10 +21,10 @@ STEPS: dict[str, type[Step]] = {
     "random_crop": cropping.RandomCrop,
     "random_resized_crop": cropping.RandomResizedCrop,
     "resize_center_crop_pil_image": cropping.AdmCrop,
-    "random_horizontal_flip": turning.RandomHorizontalFlip,
-    "random_vertical_flip": turning.RandomVerticalFlip,
-    "quarter_turns": turning.QuarterTurns,
-    "random_quarter_turns": turning.RandomQuarterTurns,
+    "random_horizontal_flip": flipping.RandomHorizontalFlip,
+    "random_vertical_flip": flipping.RandomVerticalFlip,
+    "quarter_turns": flipping.QuarterTurns,
+    "random_quarter_turns": flipping.RandomRotate90,
     "color_jitter_with_prob": appearance.ColorJitter,
     "random_grayscale": appearance.RandomGrayscale,
     "random_erase": appearance.RandomErase,

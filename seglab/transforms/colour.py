@@ -10,7 +10,7 @@ from collections.abc import Callable
 import cv2
 import numpy as np
 
-from seglab.sample import Array
+from seglab.core.sample import Array
 from seglab.transforms.resample import cast_like
 
 LUMA = np.array([0.2989, 0.587, 0.114])

@@ -1,4 +1,4 @@
-"""Steps that keep a window of the picture, and so fix the output's size."""
+"""Steps that keep a window of the image, and so fix the output's size."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ from typing import ClassVar
 
 import numpy as np
 
-from seglab.errors import ConfigError, DataError
-from seglab.sample import Box, Size
+from seglab.core.errors import ConfigError, DataError
+from seglab.core.sample import Box, Size
 from seglab.transforms.frame import Fill, Frame
 from seglab.transforms.resample import Interpolation, Kernel, Margins, PaddingMode
 from seglab.transforms.step import (
@@ -101,7 +101,7 @@ class RandomCrop(Crop):
     max_class_share: float = 1.0
     """Draw again, up to ten times, while one class has more than this share of the labels."""
     foreground_share: float = 0.0
-    """This share of the crops hold a pixel of a class other than the picture's commonest."""
+    """This share of the crops hold a pixel of a class other than the image's commonest."""
 
     random: ClassVar[bool] = True
 
@@ -190,7 +190,7 @@ class RandomResizedCrop(Crop):
 
 
 def centred(size: Size, target: Size) -> Box:
-    """A box of the target size about the centre; it starts outside where the picture is smaller."""
+    """A box of the target size about the centre; it starts outside where the image is smaller."""
     return Box(int((size[0] - target[0]) / 2), int((size[1] - target[1]) / 2), *target)
 
 

@@ -8,12 +8,12 @@ from typing import Literal
 import cv2
 import numpy as np
 
-from seglab.errors import ConfigError
-from seglab.sample import Array, Box, Placement, Sample, Size
+from seglab.core.errors import ConfigError
+from seglab.core.formatting import counted
+from seglab.core.sample import Array, Box, Placement, Sample, Size
 from seglab.transforms import placing, resample
 from seglab.transforms.affine import ChannelAffine
 from seglab.transforms.resample import Kernel, Margins, PaddingMode, WarpInterpolation
-from seglab.wording import counted
 
 Fill = float | tuple[float, ...] | Literal["mean"]
 """One value, one for each channel, or the image's own mean colour."""
@@ -103,7 +103,7 @@ class Frame:
         self._upended ^= vertically
 
     def crop(self, box: Box) -> None:
-        """Keep a box that lies inside the picture."""
+        """Keep a box that lies inside the image."""
         if box.size == self.size:
             return
         window = self._window_of(box).slices
@@ -126,7 +126,7 @@ class Frame:
         )
 
     def cut(self, box: Box, fill: Fill = 0, mode: PaddingMode = "constant") -> None:
-        """Keep a box that may reach past the picture, padding where it does."""
+        """Keep a box that may reach past the image, padding where it does."""
         inside = placing.overlap(box, Box(0, 0, *self.size))
         self.crop(inside)
         top, left = inside.top - box.top, inside.left - box.left
@@ -161,7 +161,7 @@ class Frame:
             self.size = self.size[1], self.size[0]
 
     def repeat(self, size: Size) -> None:
-        """Repeat the picture until it is at least this large."""
+        """Repeat the image until it is at least this large."""
         grown = max(size[0], self.size[0]), max(size[1], self.size[1])
         if grown != self.size:
             self._render()
@@ -183,7 +183,7 @@ class Frame:
         )
 
     def _window_of(self, box: Box) -> Box:
-        """Where a box of the planned picture lies in the arrays."""
+        """Where a box of the planned image lies in the arrays."""
         if self._kernel is not None and not self._loose:
             self._render()
         if self._mirrored:

@@ -8,8 +8,9 @@ from typing import ClassVar
 
 import numpy as np
 
-from seglab.errors import ConfigError
-from seglab.sample import Box, Size
+from seglab.core.errors import ConfigError
+from seglab.core.formatting import counted
+from seglab.core.sample import Box, Size
 from seglab.transforms.affine import SIXTEEN_BIT_GAIN, ChannelAffine
 from seglab.transforms.cropping import Crop, centred
 from seglab.transforms.frame import Frame
@@ -17,7 +18,6 @@ from seglab.transforms.normalising import Normalisation, check_statistics, stand
 from seglab.transforms.resample import Kernel
 from seglab.transforms.resizing import MAX_SCALE
 from seglab.transforms.step import Layout, check_between, draw_index
-from seglab.wording import counted
 
 PLAIN_BILINEAR = Kernel(antialias=False)
 
@@ -93,7 +93,7 @@ class Standardize(Normalisation):
 
 @dataclass(frozen=True)
 class Fit(Crop):
-    """Scale the picture to fit the size times a random factor, then crop or pad to the size."""
+    """Scale the image to fit the size times a random factor, then crop or pad to the size."""
 
     aug_scale_min: float = 1.0
     aug_scale_max: float = 1.0

@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import torch
 
-from seglab.errors import ConfigError
-from seglab.sample import Batch, Box, Size
+from seglab.core.errors import ConfigError
+from seglab.core.sample import Batch, Box, Size
 from seglab.transforms.pipeline import Key, generator
 from seglab.transforms.step import check_between, draw_index
 
@@ -25,13 +25,13 @@ class Mix(NamedTuple):
     """What is done to one batch."""
 
     share: float = 1.0
-    """How much of each picture is its own."""
+    """How much of each image is its own."""
     box: Box | None = None
-    """The part that is taken from the other picture. With None, the two are blended."""
+    """The part that is taken from the other image. With None, the two are blended."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class BatchStep(ABC):
+class BatchTransform(ABC):
     """Mixes pairs of samples."""
 
     alpha: float = 1.0
@@ -46,12 +46,12 @@ class BatchStep(ABC):
 
     @abstractmethod
     def draw(self, size: Size, rng: Random) -> Mix:
-        """The mix for a batch of pictures of this size."""
+        """The mix for a batch of images of this size."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class MixUp(BatchStep):
-    """Blends two pictures, and weighs the losses of their targets alike (Zhang et al., 2018)."""
+class MixUp(BatchTransform):
+    """Blends two images, and weighs the losses of their targets alike (Zhang et al., 2018)."""
 
     alpha: float = 0.8
 
@@ -60,8 +60,8 @@ class MixUp(BatchStep):
 
 
 @dataclass(frozen=True, kw_only=True)
-class CutMix(BatchStep):
-    """Pastes in a box of another picture, with its part of the mask (Yun et al., 2019)."""
+class CutMix(BatchTransform):
+    """Pastes in a box of another image, with its part of the mask (Yun et al., 2019)."""
 
     def draw(self, size: Size, rng: Random) -> Mix:
         ratio = math.sqrt(1 - rng.betavariate(self.alpha, self.alpha))
@@ -74,14 +74,14 @@ class CutMix(BatchStep):
         return Mix(1 - math.prod(box.size) / math.prod(size), box)
 
 
-BATCH_STEPS: dict[str, type[BatchStep]] = {"mixup": MixUp, "cutmix": CutMix}
+BATCH_TRANSFORMS: dict[str, type[BatchTransform]] = {"mixup": MixUp, "cutmix": CutMix}
 
 
 @dataclass(frozen=True)
 class Mixer:
     """A recipe's batch `steps`, of which each batch draws one."""
 
-    steps: tuple[BatchStep, ...]
+    steps: tuple[BatchTransform, ...]
 
     def __call__(
         self, batch: Batch, key: Key, allocate: Callable[..., torch.Tensor] | None = None

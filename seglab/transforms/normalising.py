@@ -11,8 +11,8 @@ import cv2
 import numpy as np
 import torch
 
-from seglab.errors import ConfigError, suggest
-from seglab.sample import Array
+from seglab.core.errors import ConfigError, suggest
+from seglab.core.sample import Array
 from seglab.transforms.affine import SIXTEEN_BIT_GAIN, ChannelAffine
 from seglab.transforms.frame import Frame, per_channel
 from seglab.transforms.step import Layout, Step, check_between

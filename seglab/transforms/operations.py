@@ -9,7 +9,7 @@ from functools import partial
 
 import numpy as np
 
-from seglab.sample import Array, Size
+from seglab.core.sample import Array, Size
 from seglab.transforms import colour
 
 GEOMETRIC = ("ShearX", "ShearY", "TranslateX", "TranslateY", "Rotate")
@@ -45,7 +45,7 @@ class Reach:
         matrix = np.eye(2, 3)
         axis = int(name.endswith("Y"))
         if name.startswith("Shear"):
-            # About the picture's corner, which is half a pixel from the first pixel's centre.
+            # About the image's corner, which is half a pixel from the first pixel's centre.
             matrix[axis, 1 - axis] = shear = self.shear * strength
             matrix[axis, 2] = shear / 2
         elif name.startswith("Translate"):

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from seglab.errors import ConfigError, suggest
-from seglab.transforms.pipeline import NamedSteps
+from seglab.core.errors import ConfigError, suggest
+from seglab.transforms.pipeline import NamedTransforms
 from seglab.transforms.step import Layout, Step
 
 
@@ -24,7 +24,9 @@ class Entry:
         return self.after or self.before
 
 
-def arrange(entries: list[Entry], last_step: str | None, layout: Layout, key: str) -> NamedSteps:
+def arrange(
+    entries: list[Entry], last_step: str | None, layout: Layout, key: str
+) -> NamedTransforms:
     """The steps in running order.
 
     Entries up to `last_step`, or else the last normalisation, stay as listed. Later ones were

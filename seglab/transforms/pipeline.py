@@ -11,8 +11,8 @@ from random import Random
 import numpy as np
 import torch
 
-from seglab.errors import ConfigError
-from seglab.sample import Array, Placement, Sample, Size
+from seglab.core.errors import ConfigError
+from seglab.core.sample import Array, Placement, Sample, Size
 from seglab.transforms.affine import ChannelAffine
 from seglab.transforms.colour import white
 from seglab.transforms.frame import Frame
@@ -23,7 +23,7 @@ from seglab.transforms.step import Layout, Step
 
 Key = tuple[int, ...]
 """Seed, epoch and position: all that a sample's draws depend on."""
-NamedSteps = tuple[tuple[str, Step], ...]
+NamedTransforms = tuple[tuple[str, Step], ...]
 
 UNUSED_GENERATOR = Random(0)
 
@@ -35,7 +35,7 @@ class Pipeline:
     Building one checks that every step can work where it stands.
     """
 
-    steps: NamedSteps
+    steps: NamedTransforms
     layout: Layout = field(default_factory=Layout)
     """What the first step receives."""
     scoring: Scoring | None = None
@@ -113,7 +113,7 @@ class Pipeline:
         body = replace(self, steps=self.steps[:count], finishes=False)
         return body, reduce(ChannelAffine.then, filter(None, affines))
 
-    def to_picture(self, image: Array, after: str | None = None) -> Array:
+    def to_image(self, image: Array, after: str | None = None) -> Array:
         """An image as 8-bit RGB, its normalisation undone. `after` names a stage of a trace."""
         channels = self.layout.channels
         if image.dtype == np.uint8 and channels >= 3:
@@ -171,7 +171,7 @@ def generator(key: Key, name: str) -> Random:
     return Random(f"{[int(part) for part in key]}{name}")
 
 
-def describe(steps: NamedSteps) -> str:
+def describe(steps: NamedTransforms) -> str:
     """The steps in one line, with the parameters that differ from their defaults."""
     return " -> ".join(_describe(name, step) for name, step in steps) or "no steps"
 

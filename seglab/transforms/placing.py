@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from seglab.errors import DataError
-from seglab.sample import Array, Box, Placement, Sample, Size
+from seglab.core.errors import DataError
+from seglab.core.sample import Array, Box, Placement, Sample, Size
 from seglab.transforms import resample
 
 
 def scaled_box(box: Box, old: Size, new: Size) -> Box:
-    """The nearest whole-pixel box, never empty, after a picture is resized from `old` to `new`."""
+    """The nearest whole-pixel box, never empty, after an image is resized from `old` to `new`."""
     top, height = _scaled_span(box.top, box.height, old[0], new[0])
     left, width = _scaled_span(box.left, box.width, old[1], new[1])
     return Box(top, left, height, width)

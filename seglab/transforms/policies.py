@@ -11,8 +11,8 @@ from typing import Any, ClassVar, Literal
 
 import numpy as np
 
-from seglab.errors import ConfigError
-from seglab.sample import Sample
+from seglab.core.errors import ConfigError
+from seglab.core.sample import Sample
 from seglab.transforms.colour import on_colour_channels
 from seglab.transforms.frame import Fill, Frame
 from seglab.transforms.operations import ENHANCEMENTS, GEOMETRIC, TONAL, Reach

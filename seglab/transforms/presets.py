@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Literal
 
-from seglab.errors import ConfigError
-from seglab.sample import Fields, Size
+from seglab.core.errors import ConfigError
+from seglab.core.sample import Fields, Size
 from seglab.transforms.garden import DenseFeature
 from seglab.transforms.normalising import Method
 from seglab.transforms.placing import Scoring
@@ -35,7 +35,7 @@ class Preset:
     """Steps listed after this one were added by the user. None means the last normalisation."""
     valid_masks: ClassVar[bool] = False
     keeps_16_bits: ClassVar[bool] = False
-    """The reference has its own numbers for 16-bit pictures, so their range is not measured."""
+    """The reference has its own numbers for 16-bit images, so their range is not measured."""
 
     def __post_init__(self) -> None:
         if self.size is not None:
@@ -70,7 +70,7 @@ class Preset:
 
 @dataclass(frozen=True)
 class WholePreset(Preset):
-    """Whole pictures at one size."""
+    """Whole images at one size."""
 
     def parameters(self, training: bool) -> Parameters:
         return {"resize": {"size": self.size and as_size(self.size)}}
@@ -215,7 +215,7 @@ class GardenPreset(Preset):
         }
 
     def at_size(self, size: Size) -> Preset:
-        # A crop from a larger picture would be at another scale than evaluation's capped one.
+        # A crop from a larger image would be at another scale than evaluation's capped one.
         return replace(self, size=size, output_size=size, crop_size=self.crop_size and size)
 
     def fields(self) -> Fields:

@@ -1,4 +1,4 @@
-"""Finding out what a foreign transform does, by trying it on made-up pictures."""
+"""Finding out what a foreign transform does, by trying it on made-up images."""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from seglab.errors import ConfigError
-from seglab.sample import Array, Box, Sample, Size
+from seglab.core.errors import ConfigError
+from seglab.core.sample import Array, Box, Sample, Size
 from seglab.transforms.step import Layout, Values
 
 Attempt = Callable[[Sample, int], Sample]
@@ -20,7 +20,7 @@ LEVELS = {"integers": (64, 192), "zero_to_one": (0.25, 0.75), "normalised": (-2.
 
 @dataclass(frozen=True)
 class Findings:
-    """What a transform did to the pictures that it was tried on."""
+    """What a transform did to the images that it was tried on."""
 
     size: Size | None
     channels: int
@@ -35,7 +35,7 @@ class Findings:
 
 
 def probe(attempt: Attempt, layout: Layout, trials: int) -> Findings:
-    """Try a small picture, and then a large one in case the transform crops."""
+    """Try a small image, and then a large one in case the transform crops."""
     try:
         return _examine(attempt, layout, SMALL, trials)
     except Exception:
@@ -52,8 +52,8 @@ def probe(attempt: Attempt, layout: Layout, trials: int) -> Findings:
 
 def _examine(attempt: Attempt, layout: Layout, size: Size, trials: int) -> Findings:
     first, second = _spots(size)
-    pictures = _picture(layout, size, first), _picture(layout, size, second)
-    pairs = [[attempt(picture, seed) for picture in pictures] for seed in range(trials)]
+    probes = _image(layout, size, first), _image(layout, size, second)
+    pairs = [[attempt(probe, seed) for probe in probes] for seed in range(trials)]
     images = [result.image for result, _ in pairs]
     if len({image.dtype for image in images}) > 1:
         raise TypeError("its result is sometimes integer and sometimes float")
@@ -77,14 +77,14 @@ def _output_size(attempt: Attempt, layout: Layout, size: Size, images: list[Arra
     if len(sizes) > 1:
         return None
     other = layout.size or (size[1] + 9, size[0] + 5)
-    result = attempt(_picture(layout, other, _spots(other)[0]), 0).size
+    result = attempt(_image(layout, other, _spots(other)[0]), 0).size
     if layout.size is not None:
         return result
     return result if sizes == {result} else None
 
 
 def _moved(first: Array, second: Array, size: Size) -> bool:
-    """Two pictures differ at two spots only. Is that still where their results differ?
+    """Two images differ at two spots only. Is that still where their results differ?
 
     They have the same histogram, so changes of colour that depend on it treat both alike.
     """
@@ -114,7 +114,7 @@ def _spots(size: Size) -> tuple[Box, Box]:
     )
 
 
-def _picture(layout: Layout, size: Size, spot: Box) -> Sample:
+def _image(layout: Layout, size: Size, spot: Box) -> Sample:
     dark, light = LEVELS[layout.values]
     dtype = np.uint8 if layout.values == "integers" else np.float32
     image = np.full((*size, layout.channels), dark, dtype)

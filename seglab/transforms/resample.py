@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from seglab.sample import Array, Size
+from seglab.core.sample import Array, Size
 
 Interpolation = Literal[
     "nearest", "nearest-exact", "bilinear", "bicubic", "box", "hamming", "lanczos"
@@ -169,8 +169,8 @@ def _resize_by_pillow(image: Array, size: Size, interpolation: str) -> Array:
     method = Image.Resampling[interpolation.upper()]
     exact = image.dtype == np.uint8
     planes = np.moveaxis(image if exact else image.astype(np.float32), 2, 0)
-    pictures = [Image.fromarray(plane).resize(size[::-1], method) for plane in planes]
-    resized = np.dstack([np.asarray(picture) for picture in pictures])
+    images = [Image.fromarray(plane).resize(size[::-1], method) for plane in planes]
+    resized = np.dstack([np.asarray(pil_image) for pil_image in images])
     return resized if exact else cast_like(resized, image)
 
 

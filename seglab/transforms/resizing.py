@@ -1,4 +1,4 @@
-"""Steps that change the picture's size and keep all of it."""
+"""Steps that change the image's size and keep all of it."""
 
 from __future__ import annotations
 
@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from random import Random
 from typing import ClassVar
 
-from seglab.errors import ConfigError
-from seglab.sample import Size
+from seglab.core.errors import ConfigError
+from seglab.core.sample import Size
 from seglab.transforms.frame import Frame
 from seglab.transforms.resample import Interpolation, Kernel
 from seglab.transforms.step import Layout, SizeOption, Step, as_size, check_between, check_range
@@ -61,7 +61,7 @@ class Resize(Step):
 
 @dataclass(frozen=True)
 class Rescale(Step):
-    """Resize by one factor, whatever the picture's size."""
+    """Resize by one factor, whatever the image's size."""
 
     factor: float
 
@@ -108,7 +108,7 @@ class RandomScale(Step):
 
 @dataclass(frozen=True)
 class Tile(Step):
-    """Repeat the picture from its top left corner until it has this size. It never crops."""
+    """Repeat the image from its top left corner until it has this size. It never crops."""
 
     size: SizeOption
 

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from PIL import Image
 
-from seglab.sample import Array, Sample
+from seglab.core.sample import Array, Sample
 from seglab.transforms import tensors
 from seglab.transforms.frame import Frame
 from seglab.transforms.normalising import ToDtype
-from seglab.transforms.pipeline import Key, NamedSteps, Pipeline, describe
+from seglab.transforms.pipeline import Key, NamedTransforms, Pipeline, describe
 from seglab.transforms.step import Layout
 
 
@@ -24,7 +24,7 @@ class Transform:
     global generator, so `torch.manual_seed` repeats them and loader workers differ.
     """
 
-    steps: NamedSteps
+    steps: NamedTransforms
     dtype: torch.dtype | None = None
     """The type of a final cast."""
 
@@ -76,7 +76,7 @@ def _like_mask(mask: Array | None, original: Any) -> Any:
         return torch.from_numpy(mask.copy()).to(original).reshape(original.shape[:-2] + mask.shape)
     if not isinstance(original, Image.Image):
         return mask.astype(original.dtype)
-    picture = Image.fromarray(mask)
+    image = Image.fromarray(mask)
     if original.mode == "P":
-        picture.putpalette(original.getpalette() or ())
-    return picture
+        image.putpalette(original.getpalette() or ())
+    return image

@@ -7,8 +7,8 @@ from dataclasses import MISSING, dataclass, fields
 from random import Random
 from typing import ClassVar, Literal
 
-from seglab.errors import ConfigError
-from seglab.sample import Size
+from seglab.core.errors import ConfigError
+from seglab.core.sample import Size
 from seglab.transforms.affine import ChannelAffine
 from seglab.transforms.frame import Fill, Frame, per_channel
 
@@ -31,7 +31,7 @@ class Layout:
     """For extras whose statistics the data set states: what replaces the recipe's normalisation."""
     masked: bool = False
     placed: bool = False
-    """Predictions must be mapped back onto the source picture."""
+    """Predictions must be mapped back onto the source image."""
     for_model: bool = True
     """A model that is built for `channels` comes next."""
     size: Size | None = None
@@ -132,7 +132,7 @@ def check_may_turn(layout: Layout) -> None:
     """Refuse a move that could not be undone on the prediction."""
     if layout.placed:
         raise ConfigError(
-            "Segmentation is scored on the source picture, so evaluation can move pixels only by "
+            "Segmentation is scored on the source image, so evaluation can move pixels only by "
             "seglab's own resizes, crops and padding. Put this step under transforms.train."
         )
 

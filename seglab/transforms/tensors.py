@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from seglab.sample import Array
+from seglab.core.sample import Array
 
 NATIVE_DTYPES = (np.uint8, np.uint16, np.int32, np.float32)
 PLAIN_MODES = ("L", "LA", "RGB", "RGBA", "I", "F", "I;16")

@@ -5,12 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from seglab.errors import ConfigError
-from seglab.sample import Size
+from seglab.core.errors import ConfigError
+from seglab.core.formatting import counted
+from seglab.core.sample import Size
 from seglab.transforms.pipeline import Pipeline
 from seglab.transforms.resizing import Resize, Tile
 from seglab.transforms.step import Step, as_size
-from seglab.wording import counted
 
 
 @dataclass(frozen=True)

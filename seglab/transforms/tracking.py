@@ -16,7 +16,7 @@ from torchvision import tv_tensors
 from torchvision.transforms.v2 import InterpolationMode
 from torchvision.transforms.v2 import functional as F
 
-from seglab.sample import Array, Size
+from seglab.core.sample import Array, Size
 from seglab.transforms.frame import Frame
 from seglab.transforms.placing import widened
 

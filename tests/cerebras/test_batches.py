@@ -15,7 +15,7 @@ from cerebras.pytorch.utils.data.dataloader import DataLoaderCheckpoint
 from cerebras.pytorch.utils.data.streamer.data_pipe import DataLoaderCheckpointer, TensorNamer
 
 import seglab
-from seglab.errors import ConfigError, SeglabError
+from seglab.core.errors import ConfigError, SeglabError
 from seglab.training.cerebras.batches import (
     TrainingBatches,
     ValidationBatches,

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from seglab.checkpoint import load_checkpoint
+from seglab.checkpoint.format import load_checkpoint
 
 pytest.importorskip("cerebras.pytorch")
 

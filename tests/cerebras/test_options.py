@@ -10,7 +10,7 @@ import torch.nn.functional as F
 import seglab
 from seglab.config.build import build
 from seglab.config.experiment import build_experiment
-from seglab.errors import ConfigError
+from seglab.core.errors import ConfigError
 from seglab.models.cerebras_unet import CerebrasUNet
 from seglab.training.cerebras.upsampling import RepeatedPixels, repeat_pixels
 from seglab.training.settings import result_settings

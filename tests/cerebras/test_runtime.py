@@ -16,7 +16,7 @@ import seglab
 from seglab.config.build import build
 from seglab.config.cerebras import build_cluster_config
 from seglab.config.experiment import build_experiment
-from seglab.errors import ConfigError
+from seglab.core.errors import ConfigError
 from seglab.models.adapters import Padded
 from seglab.tasks.base import update_average
 from seglab.training.cerebras.batches import TrainingBatches, sendable

@@ -6,7 +6,7 @@ import pytest
 from omegaconf import OmegaConf
 
 from seglab.config.build import build, construct
-from seglab.errors import ConfigError
+from seglab.core.errors import ConfigError
 
 
 @dataclass(frozen=True)

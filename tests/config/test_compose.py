@@ -6,7 +6,7 @@ from omegaconf import OmegaConf
 import seglab
 from seglab.config.compose import respell
 from seglab.config.experiment import build_experiment
-from seglab.locations import config_folder
+from seglab.core.locations import config_folder
 
 GROUPS = config_folder() / "seglab"
 CHOICES = [f"{path.parent.name}={path.stem}" for path in sorted(GROUPS.glob("*/*.yaml"))]

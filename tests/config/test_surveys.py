@@ -42,10 +42,10 @@ def test_what_listing_finds_is_said_once_and_logged(seglab_cli, album, tmp_path,
 
 @pytest.mark.parametrize("objects", ["true", "false"])
 @pytest.mark.parametrize("kind", [np.uint8, np.float32])
-def test_measuring_the_pictures_lists_them_no_more_often(album, listings, kind, objects):
+def test_measuring_the_images_lists_them_no_more_often(album, listings, kind, objects):
     for number in range(6):
-        picture = Image.fromarray(np.asarray(album.picture())[..., 0].astype(kind))
-        album.pair(f"deep/{number}", picture, np.asarray(picture) > 127, "tif")
+        image = Image.fromarray(np.asarray(album.image())[..., 0].astype(kind))
+        album.pair(f"deep/{number}", image, np.asarray(image) > 127, "tif")
     words = [*album.as_pairs(), f"dataset.objects={objects}", "auto=false"]
     measured = seglab.datamodule(*words)
     times = listings.pop(str(album.root / "images/deep"))

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
+from seglab.core.errors import ConfigError
 from seglab.data.sampling import Shard
-from seglab.errors import ConfigError
 
 BALANCED = "loader.balance_classes=true"
 
@@ -43,7 +43,7 @@ def test_masks_are_balanced_by_the_classes_that_they_show(shop):
         mask[0, 0] = 1 if number == 0 else mask[0, 0]
         shop.save(f"masks/train/{number:02}.png", mask)
     drawn = indices(shop.module(*overrides, BALANCED), range(500))
-    # Class 1 has one picture, and class 0 nine. The unlabelled one counts as one of those.
+    # Class 1 has one image, and class 0 nine. The unlabelled one counts as one of those.
     due = np.array([1 + 1 / 9, *[1 / 9] * 9])
     assert np.bincount(drawn.ravel()) / drawn.size == pytest.approx(due / due.sum(), abs=0.02)
 

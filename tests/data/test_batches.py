@@ -6,9 +6,9 @@ import torch
 from PIL import Image
 from torch.nn.functional import one_hot
 
+from seglab.core.errors import ConfigError, DataError
+from seglab.core.sample import NO_LABEL
 from seglab.data.sampling import Shard
-from seglab.errors import ConfigError, DataError
-from seglab.sample import NO_LABEL
 
 
 def stored_masks(shop, count):
@@ -110,7 +110,7 @@ def test_truths_of_different_sizes_are_padded_with_the_ignore_label(shop):
     assert (batch["truth"][0, :, 64:] == 255).all()
 
 
-def test_training_pictures_of_different_sizes_need_a_step_that_fixes_one(shop):
+def test_training_images_of_different_sizes_need_a_step_that_fixes_one(shop):
     dataset = shop.write_pairs(train=2)
     data = shop.module(*dataset, "transforms.train.random_crop=null")
     with pytest.raises(ConfigError, match="fixes the size"):

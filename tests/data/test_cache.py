@@ -11,9 +11,9 @@ from collections import namedtuple
 import numpy as np
 import pytest
 
+from seglab.core.sample import Placement, Sample
 from seglab.data import cache_entries, cache_store
 from seglab.data.cache_store import CacheStore
-from seglab.sample import Placement, Sample
 from seglab.sources.decoder import Decoder
 
 FORK = multiprocessing.get_context("fork")
@@ -22,14 +22,14 @@ ENTRY = 16384
 
 @pytest.fixture
 def decoded(monkeypatch):
-    """The names of the pictures that this process decodes from now on."""
-    names, decode = [], Decoder.picture
+    """The names of the images that this process decodes from now on."""
+    names, decode = [], Decoder.decode
 
     def counted(self, blob, *options):
         names.append(blob.name)
         return decode(self, blob, *options)
 
-    monkeypatch.setattr(Decoder, "picture", counted)
+    monkeypatch.setattr(Decoder, "decode", counted)
     return names
 
 
@@ -50,9 +50,9 @@ def size_on_disk(shop):
     return sum(file.stat().st_blocks * 512 for file in shop.entries())
 
 
-@pytest.mark.parametrize("recipe", ["scale_crop", "cerebras", "garden", "randaug"])
-def test_batches_are_identical_with_the_cache_off_filling_and_full(shop, snapshot, recipe):
-    options = [*shop.write_pairs(train=12), f"transforms={recipe}", "transforms.size=[32,40]"]
+@pytest.mark.parametrize("pipelines", ["scale_crop", "cerebras", "garden", "randaug"])
+def test_batches_are_identical_with_the_cache_off_filling_and_full(shop, snapshot, pipelines):
+    options = [*shop.write_pairs(train=12), f"transforms={pipelines}", "transforms.size=[32,40]"]
 
     def run(*overrides):
         data = shop.module(*options, *overrides)

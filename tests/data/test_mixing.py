@@ -6,8 +6,8 @@ import torch
 
 import seglab
 from seglab.config.trust.recipes import longest_sides, recipe_objections
+from seglab.core.errors import ConfigError
 from seglab.data.sampling import Shard
-from seglab.errors import ConfigError
 
 MIXUP, CUTMIX = "+transforms.batch.mixup.alpha=0.8", "+transforms.batch.cutmix.alpha=1"
 
@@ -17,7 +17,7 @@ def with_and_without(shop, data, *steps, count=6):
     return zip(*(module.stream(0, count) for module in modules), strict=True)
 
 
-def test_mixup_blends_pictures_and_names_both_labels(shop):
+def test_mixup_blends_images_and_names_both_labels(shop):
     for mixed, plain in with_and_without(shop, shop.write_numbered(), MIXUP):
         assert plain.keys() == {"image", "label"}
         rows = [plain["label"].tolist().index(label) for label in mixed["second_label"].tolist()]

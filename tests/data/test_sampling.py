@@ -5,8 +5,8 @@ import random
 import pytest
 import torch
 
+from seglab.core.errors import ConfigError
 from seglab.data.sampling import EvaluationPlan, Shard, TrainingPlan
-from seglab.errors import ConfigError
 
 
 def plans(ranks, **options):

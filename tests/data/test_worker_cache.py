@@ -6,8 +6,8 @@ import shutil
 
 import pytest
 
+from seglab.core.errors import ConfigError, DataError
 from seglab.data.worker_cache import local_copy
-from seglab.errors import ConfigError, DataError
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import seglab
-from seglab.checkpoint import Checkpoint, save_checkpoint
+from seglab.checkpoint.format import Checkpoint, save_checkpoint
 from seglab.config.build import plain
 from seglab.config.datasets import build_dataset
 from seglab.config.models import build_model

@@ -9,7 +9,7 @@ import pytest
 import torch
 from PIL import Image
 
-from seglab.sources.cityscapes_labels import CLASSES
+from seglab.datasets.cityscapes import CLASSES
 
 official = pytest.importorskip("cityscapesscripts.evaluation.evalPixelLevelSemanticLabeling")
 

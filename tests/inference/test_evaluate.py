@@ -53,8 +53,8 @@ def test_it_repeats_the_score_of_the_run_that_wrote_the_checkpoint(seglab_cli, e
     accuracies = [float(row["pixel_accuracy"]) for row in ranking(tmp_path)]
     assert len(accuracies) == 4
     assert accuracies == sorted(accuracies)
-    for picture in ("confusion.png", "worst.png"):
-        assert np.asarray(Image.open(tmp_path / "scored" / picture)).std() > 10
+    for image in ("confusion.png", "worst.png"):
+        assert np.asarray(Image.open(tmp_path / "scored" / image)).std() > 10
 
 
 def test_overrides_apply_on_top_of_a_checkpoint_from_other_hardware(make_checkpoint, evaluate):
@@ -96,7 +96,7 @@ def test_checkpoints_with_odd_names_can_be_swept(seglab_cli, segmenter_checkpoin
     assert len(list(tmp_path.glob("outputs/*/metrics.json"))) == 2
 
 
-def test_an_unreadable_picture_stops_scoring_unless_it_may_be_skipped(
+def test_an_unreadable_image_stops_scoring_unless_it_may_be_skipped(
     seglab_cli, make_checkpoint, evaluate, tmp_path
 ):
     checkpoint = make_checkpoint("dataset=folder", "dataset.classes=3", "dataset.root=data")

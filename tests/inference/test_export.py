@@ -15,7 +15,7 @@ CLASSIFIER = ("dataset=demo_classification", "model.name=test_resnet")
 SLIM = ("model.encoder=test_resnet",)
 
 
-def picture(height, width, channels=3, dtype=np.uint8):
+def random_image(height, width, channels=3, dtype=np.uint8):
     coarse = np.random.default_rng(height).random((6, 6, channels))
     smooth = cv2.resize(coarse, (width, height)).reshape(height, width, channels)
     return (smooth * np.iinfo(dtype).max).astype(dtype)
@@ -47,18 +47,18 @@ def exported(seglab_cli, make_checkpoint):
 )
 def test_a_segmentation_graph_gives_the_masks_of_predict_at_any_size(exported, training):
     session, predictor = exported(*training)
-    for image in (picture(65, 97), picture(90, 31)):
+    for image in (random_image(65, 97), random_image(90, 31)):
         logits, classes = session.run(None, {"image": image[None]})
         assert logits.shape == (1, predictor.labels.num_classes, *image.shape[:2])
         assert (classes[0] == predictor(image).mask).mean() > 0.98
 
 
 @pytest.mark.parametrize(
-    "recipe", [(), ("transforms=dit",), ("+transforms.eval.center_crop.size=[35,41]",)], ids=str
+    "pipelines", [(), ("transforms=dit",), ("+transforms.eval.center_crop.size=[35,41]",)], ids=str
 )
-def test_a_classifier_graph_resizes_and_crops_as_validation_does(exported, recipe):
-    session, predictor = exported(*CLASSIFIER, *recipe)
-    image = picture(123, 77)
+def test_a_classifier_graph_resizes_and_crops_as_validation_does(exported, pipelines):
+    session, predictor = exported(*CLASSIFIER, *pipelines)
+    image = random_image(123, 77)
     logits, classes = session.run(None, {"image": image[None]})
     probabilities = np.exp(logits[0]) / np.exp(logits[0]).sum()
     np.testing.assert_allclose(probabilities, predictor(image).probabilities, atol=1e-3)
@@ -70,7 +70,7 @@ def test_a_classifier_graph_resizes_and_crops_as_validation_does(exported, recip
 def test_sixteen_bit_images_and_extra_maps_are_inputs_of_their_own_type(exported):
     training = ("dataset=folder", "dataset.classes=5", "dataset.extras={depth:{channels:1}}")
     session, predictor = exported(*training, options=["dtype=uint16"])
-    image, depth = picture(20, 30, 3, np.uint16), picture(20, 30, 1, np.uint16)
+    image, depth = random_image(20, 30, 3, np.uint16), random_image(20, 30, 1, np.uint16)
     (classes,) = session.run(["classes"], {"image": image[None], "depth": depth[None]})
     np.testing.assert_array_equal(classes[0], predictor(image, {"depth": depth}).mask)
 

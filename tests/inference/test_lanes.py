@@ -1,4 +1,4 @@
-"""Pictures that are predicted side by side come out as they do one by one."""
+"""Images that are predicted side by side come out as they do one by one."""
 
 import csv
 import os
@@ -11,7 +11,7 @@ import torch
 from PIL import Image
 
 import seglab
-from seglab.inference import lanes
+from seglab.inference import threads
 
 
 @pytest.fixture
@@ -23,15 +23,15 @@ def two_threads():
 
 
 @pytest.mark.usefixtures("two_threads")
-def test_small_and_large_pictures_get_their_own_masks(
+def test_small_and_large_images_get_their_own_masks(
     make_checkpoint, album, seglab_cli, tmp_path, monkeypatch
 ):
     checkpoint = make_checkpoint("model=pyramid")
     alone = seglab.load(checkpoint)
-    if lanes.lanes_for([alone]) == 1:
+    if threads.lanes_for([alone]) == 1:
         pytest.skip("This machine has room for one lane.")
-    monkeypatch.setattr(lanes, "MOST_PIXELS", 64 * 64)
-    files = [album.save(f"{n}.png", album.picture((40 + 5 * n, 64))) for n in range(8)]
+    monkeypatch.setattr(threads, "MOST_PIXELS", 64 * 64)
+    files = [album.save(f"{n}.png", album.image((40 + 5 * n, 64))) for n in range(8)]
     (album.root / "bad.png").write_bytes(files[0].read_bytes()[:200])
     os.mkfifo(album.root / "pipe.png")
     outcome = seglab_cli("predict", f"checkpoint={checkpoint}", f"input={album.root}", "output=o")
@@ -51,7 +51,7 @@ def test_a_users_own_module_runs_in_one_thread(segmenter_checkpoint):
 
     predictor = seglab.load(segmenter_checkpoint)
     predictor.model.extra = Own()
-    assert lanes.lanes_for([predictor]) == 1
+    assert threads.lanes_for([predictor]) == 1
 
 
 def test_predict_imports_no_lightning(segmenter_checkpoint, album, tmp_path):

@@ -9,12 +9,12 @@ import torch
 from PIL import Image
 
 import seglab
-from seglab.errors import DataError
+from seglab.core.errors import DataError
+from seglab.io.tables import as_csv
 from seglab.metrics.scorers import SegmentationScorer
-from seglab.spreadsheet import as_csv
 
 
-def save_picture(path, size=(21, 34)):
+def save_image(path, size=(21, 34)):
     pixels = np.random.default_rng(size).integers(256, size=(*size, 3), dtype=np.uint8)
     Path(path).parent.mkdir(parents=True, exist_ok=True)
     Image.fromarray(pixels).save(path)
@@ -34,9 +34,9 @@ def predict(seglab_cli, segmenter_checkpoint):
 
 
 def test_a_folder_gives_palette_masks_and_overlays_in_its_own_layout(predict, segmenter_checkpoint):
-    pixels = save_picture("in/deep/a.b.png", (40, 25))
+    pixels = save_image("in/deep/a.b.png", (40, 25))
     for name in ("in/same.png", "in/Same.JPG"):
-        save_picture(name)
+        save_image(name)
     assert predict("input=in", "output=out").status == 0
     assert files_in("out/masks") == ["Same.JPG.png", "deep/a.b.png", "same.png.png"]
     model, mask = seglab.load(segmenter_checkpoint), Image.open("out/masks/deep/a.b.png")
@@ -47,13 +47,13 @@ def test_a_folder_gives_palette_masks_and_overlays_in_its_own_layout(predict, se
 
 def test_a_glob_keeps_the_folders_below_its_fixed_part(predict):
     for name in ("in/x/1.png", "in/y/1.png", "in/y/2.jpg"):
-        save_picture(name)
+        save_image(name)
     assert predict("input=in/**/*.png", "output=out", "overlays=false").status == 0
     assert files_in("out") == ["areas.csv", "masks/x/1.png", "masks/y/1.png"]
 
 
 def test_an_unreadable_file_is_reported_and_the_rest_go_on(predict):
-    save_picture("in/b.png")
+    save_image("in/b.png")
     Path("in/a.png").write_bytes(Path("in/b.png").read_bytes()[:200])
     outcome = predict("input=in", "output=out")
     assert outcome.status == 1
@@ -62,7 +62,7 @@ def test_an_unreadable_file_is_reported_and_the_rest_go_on(predict):
 
 
 def test_earlier_results_are_replaced_only_when_asked_and_are_not_inputs(predict):
-    save_picture("in/a.png")
+    save_image("in/a.png")
     assert predict("input=in", "output=in/out").status == 0
     assert "overwrite=true" in predict("input=in", "output=in/out").output
     assert predict("input=in", "output=in/out", "overwrite=true").status == 0
@@ -70,16 +70,16 @@ def test_earlier_results_are_replaced_only_when_asked_and_are_not_inputs(predict
 
 
 def test_an_input_is_never_replaced(predict):
-    pixels = save_picture("data/masks/a.png")
+    pixels = save_image("data/masks/a.png")
     refused = predict("input=data/masks", "output=data", "overwrite=true")
-    assert "holds the input pictures" in refused.output
+    assert "holds the input images" in refused.output
     np.testing.assert_array_equal(Image.open("data/masks/a.png"), pixels)
 
 
 def test_a_sweep_over_checkpoints_gives_each_its_own_config_and_folder(
     predict, segmenter_checkpoint, classifier_checkpoint
 ):
-    save_picture("a.png")
+    save_image("a.png")
     both = f"{segmenter_checkpoint},{classifier_checkpoint}"
     assert predict("-m", "input=a.png", checkpoint=both).status == 0
     written = [files_in(folder) for folder in sorted(Path("outputs").iterdir())]
@@ -89,14 +89,14 @@ def test_a_sweep_over_checkpoints_gives_each_its_own_config_and_folder(
 def test_masks_have_sixteen_bits_past_256_classes(predict, make_checkpoint):
     weights = {"net.weight": torch.zeros(300, 3, 1, 1), "net.bias": torch.arange(300.0)}
     checkpoint = make_checkpoint("dataset=folder", "dataset.classes=300", weights=weights)
-    save_picture("a.png")
+    save_image("a.png")
     assert predict("input=a.png", "output=out", checkpoint=checkpoint).status == 0
     assert np.unique(Image.open("out/masks/a.png")).tolist() == [299]
     assert "Cityscapes" in predict("input=a.png", "format=cityscapes", checkpoint=checkpoint).output
 
 
 def test_a_classifier_writes_a_table_in_which_names_stay_text(predict, classifier_checkpoint):
-    save_picture("in/=1+1.png")
+    save_image("in/=1+1.png")
     assert predict("input=in", "output=out", checkpoint=classifier_checkpoint).status == 0
     (row,) = csv.DictReader(Path("out/predictions.csv").read_text().splitlines())
     result = seglab.load(classifier_checkpoint)("in/=1+1.png")
@@ -132,14 +132,14 @@ def test_predictions_are_those_that_validation_scores(make_checkpoint, training)
     np.testing.assert_array_equal(model(data.source("val").files(0)[0]).mask, validated)
 
 
-def test_a_path_a_pillow_image_and_an_array_are_the_same_picture(segmenter_checkpoint, tmp_path):
+def test_a_path_a_pillow_image_and_an_array_are_the_same_image(segmenter_checkpoint, tmp_path):
     model, file = seglab.load(segmenter_checkpoint), tmp_path / "turned.png"
-    pixels, exif = save_picture(file), Image.Exif()
+    pixels, exif = save_image(file), Image.Exif()
     exif[274] = 6
     Image.fromarray(pixels).save(file, exif=exif)
     expected = model(np.rot90(pixels, -1)).mask
-    for picture in (file, Image.open(file), np.rot90(pixels, -1).astype(np.uint16) * 257):
-        np.testing.assert_array_equal(model(picture).mask, expected)
+    for image in (file, Image.open(file), np.rot90(pixels, -1).astype(np.uint16) * 257):
+        np.testing.assert_array_equal(model(image).mask, expected)
     with pytest.raises(DataError, match="raw pixels"):
         model(pixels / 255)
     with pytest.raises(DataError, match=r"takes \(height, width, 3\)"):
@@ -158,4 +158,4 @@ def test_earlier_results_inside_the_input_are_not_predicted(
     Image.new("RGB", (8, 8)).save(tmp_path / "a.png")
     for _ in range(2):
         outcome = seglab_cli("predict", f"checkpoint={segmenter_checkpoint}", "input=.")
-        assert "Predicted 1 picture into" in outcome.output
+        assert "Predicted 1 image into" in outcome.output

@@ -25,7 +25,6 @@ from rasterio.warp import transform_geom
 from shapely.geometry import shape
 
 import seglab
-from seglab.colours import distinct_colours
 from seglab.drawing import overlay
 from seglab.inference import segmenter, tracing
 from seglab.inference.areas import class_areas
@@ -33,8 +32,8 @@ from seglab.inference.georeference import Georeference
 from seglab.inference.polygons import write_geojson
 from seglab.inference.rasters import as_tiff
 from seglab.inference.segmentation import SegmentationPredictor
-from seglab.labels import LabelScheme
-from seglab.sources.predicted import is_prediction
+from seglab.labels import LabelScheme, distinct_colours
+from seglab.sources.images import is_prediction
 
 pytestmark = pytest.mark.filterwarnings("ignore::rasterio.errors.NotGeoreferencedWarning")
 
@@ -67,7 +66,7 @@ def blobs(seed=0):
 
 
 def save_scene(path, driver="GTiff", point=False, **place):
-    """A picture whose brightest channel is the class of `blobs`."""
+    """An image whose brightest channel is the class of `blobs`."""
     Path(path).parent.mkdir(parents=True, exist_ok=True)
     with rasterio.open(path, "w", driver, *SIZE[::-1], 3, dtype="uint8", **place) as raster:
         if point:
@@ -118,7 +117,7 @@ def predict(seglab_cli, checkpoint):
     return lambda *more: seglab_cli("predict", f"checkpoint={checkpoint}", "output=out", *more)
 
 
-def test_masks_and_probabilities_lie_where_their_pictures_do(predict):
+def test_masks_and_probabilities_lie_where_their_images_do(predict):
     for name, place in PLACES.items():
         save_scene(f"in/{name}.tif", **place)
     save_scene("in/beside.png", "PNG", **UTM)
@@ -126,10 +125,10 @@ def test_masks_and_probabilities_lie_where_their_pictures_do(predict):
     Path("in/damaged.tif").write_bytes(b"II*\0\xff\xff")
     outcome = predict("input=in", "probabilities=true")
     assert "1 of 13 files could not be read" in outcome.output
-    for picture in [*(f"{name}.tif" for name in PLACES), "beside.png"]:
-        name = Path(picture).with_suffix(".tif")
+    for image in [*(f"{name}.tif" for name in PLACES), "beside.png"]:
+        name = Path(image).with_suffix(".tif")
         for kind in ("masks", "probabilities"):
-            assert place_of(f"out/{kind}/{name}") == place_of(f"in/{picture}"), name
+            assert place_of(f"out/{kind}/{name}") == place_of(f"in/{image}"), name
         with rasterio.open(f"out/masks/{name}") as mask:
             np.testing.assert_array_equal(mask.read(1), blobs())
             assert (mask.nodata, mask.colormap(1)[1][:3]) == (255, LABELS.colours[1])
@@ -312,12 +311,12 @@ def test_a_tiff_mask_has_sixteen_bits_past_256_classes():
     [(("cell", "_Background_"), [1]), (("class 0", "class 1"), [0]), (("road", "sky"), [])],
 )
 def test_an_overlay_leaves_only_a_background_clear(names, clear):
-    labels, picture = LabelScheme("custom", names), np.full((*SIZE, 3), 90, np.uint8)
+    labels, image = LabelScheme("custom", names), np.full((*SIZE, 3), 90, np.uint8)
     mask = np.where(blobs() == 2, 255, blobs()).astype(np.uint8)
-    whole = overlay(picture, mask, labels)
-    np.testing.assert_array_equal((whole == picture).all(axis=2), np.isin(mask, clear))
+    whole = overlay(image, mask, labels)
+    np.testing.assert_array_equal((whole == image).all(axis=2), np.isin(mask, clear))
     strips = [slice(top, top + 6) for top in range(0, SIZE[0], 6)]
-    parts = [overlay(picture[rows], mask, labels, rows) for rows in strips]
+    parts = [overlay(image[rows], mask, labels, rows) for rows in strips]
     np.testing.assert_array_equal(np.concatenate(parts), whole)
 
 

@@ -11,11 +11,11 @@ from torch import nn
 from torch.nn import functional
 
 from seglab.config.inference import task_type
-from seglab.errors import DataError
+from seglab.core.errors import DataError
+from seglab.core.sample import NO_LABEL, Box, Placement
 from seglab.labels import LabelScheme
 from seglab.metrics.intervals import resampled_interval
 from seglab.metrics.scores import ConfusionMatrix
-from seglab.sample import NO_LABEL, Box, Placement
 
 
 def scheme(count, **options):
@@ -98,7 +98,7 @@ def test_void_truth_counts_nowhere_and_a_void_prediction_is_a_miss():
     assert scores.value == 0.75
 
 
-def test_only_the_first_copy_of_a_repeated_picture_is_scored():
+def test_only_the_first_copy_of_a_repeated_image_is_scored():
     batch = batch_of([digits("011")], [digits("011100")], 2, Placement.whole((1, 3)))
     scorer = scorer_of(scheme(2), np.arange(1))
     scorer.update_from_logits(batch["image"], batch)
@@ -178,7 +178,7 @@ def test_the_loss_is_the_cross_entropy_at_the_truths_size():
 def test_twelve_right_answers_are_not_certainty():
     scores = scores_of(scheme(2), classified([True] * 12), task="classification")
     assert scores.interval == pytest.approx((0.7575, 1), abs=1e-3)
-    assert "75.75 to 100.00, from 12 pictures" in printed(scores)
+    assert "75.75 to 100.00, from 12 images" in printed(scores)
 
 
 def test_copies_do_not_narrow_the_interval_once_they_are_grouped():
@@ -197,15 +197,15 @@ def test_copies_do_not_narrow_the_interval_once_they_are_grouped():
     assert widths[2] == pytest.approx(widths[0], rel=0.1)
 
 
-@pytest.mark.parametrize("pictures", [4, 12, 60])
-def test_the_interval_holds_the_true_score_about_95_times_in_100(pictures):
-    rng = np.random.default_rng(pictures)
+@pytest.mark.parametrize("images", [4, 12, 60])
+def test_the_interval_holds_the_true_score_about_95_times_in_100(images):
+    rng = np.random.default_rng(images)
     unions = rng.integers(200, 1000, 50_000)
     population = np.column_stack([(unions * rng.beta(8, 3, len(unions))).round(), unions])
     true_score = population[:, 0].sum() / unions.sum()
     intervals = [
         resampled_interval(
-            population[rng.integers(50_000, size=pictures)], lambda n: n[:, 0] / n[:, 1]
+            population[rng.integers(50_000, size=images)], lambda n: n[:, 0] / n[:, 1]
         )
         for _ in range(200)
     ]

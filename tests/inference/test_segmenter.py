@@ -6,12 +6,12 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from seglab.errors import ConfigError
+from seglab.core.errors import ConfigError
+from seglab.core.sample import Box, Placement
 from seglab.inference import segmenter as module
 from seglab.inference.segmenter import Segmenter
 from seglab.inference.tta import TTA
 from seglab.inference.windows import Windows, blend, spans
-from seglab.sample import Box, Placement
 
 
 @pytest.fixture(autouse=True)

@@ -13,14 +13,14 @@ import torch
 from PIL import Image
 
 import seglab
-from seglab.checkpoint import load_checkpoint
+from seglab.checkpoint.format import load_checkpoint
 from seglab.config.build import plain
 from seglab.config.from_checkpoint import SECTIONS
 from seglab.config.trust.form import check_form
 from seglab.config.trust.patterns import pattern_fault
 from seglab.config.trust.verdict import dispensable_steps, vetted
-from seglab.errors import ConfigError, SeglabError
-from seglab.locations import config_folder
+from seglab.core.errors import ConfigError, SeglabError
+from seglab.core.locations import config_folder
 
 OWN_MODULE = """
 from pathlib import Path
@@ -65,7 +65,7 @@ def test_a_model_of_ones_own_is_not_even_imported_without_trust(
         ("transforms", "os.getcwd"),
         ("dataset", "seglab.sources.storage.os.getcwd"),
         ("dataset", "seglab.sources.storage.Path"),
-        ("dataset", "seglab.locations.cache_folder"),
+        ("dataset", "seglab.core.locations.cache_folder"),
     ],
 )
 def test_other_callables_are_refused_wherever_they_stand(make_checkpoint, section, target):

@@ -14,8 +14,8 @@ import pytest
 from PIL import Image
 
 import seglab
-from seglab.errors import ConfigError, SeglabError
-from seglab.files import Output
+from seglab.core.errors import ConfigError, SeglabError
+from seglab.core.files import Output
 
 
 def snapshot(folder):
@@ -34,14 +34,14 @@ def predict(seglab_cli, album, make_checkpoint):
 
 
 @pytest.mark.parametrize("output", ["data", "data/images", "data/masks/more", "copy", "linked"])
-@pytest.mark.parametrize("pictures", ["data/images", "new.png"])
-def test_predictions_never_replace_or_join_ground_truth(predict, album, output, pictures):
-    album.picture().save("new.png")
+@pytest.mark.parametrize("images", ["data/images", "new.png"])
+def test_predictions_never_replace_or_join_ground_truth(predict, album, output, images):
+    album.image().save("new.png")
     shutil.copytree("data", "copy")
     Path("linked").mkdir()
     Path("linked/masks").symlink_to(album.root / "masks")
     before = snapshot(".")
-    outcome = predict(f"input={pictures}", f"output={output}", "overwrite=true")
+    outcome = predict(f"input={images}", f"output={output}", "overwrite=true")
     assert outcome.status == 1 and "overwrite=true" not in outcome.output
     assert snapshot(".") == before
 

@@ -9,8 +9,8 @@ import torch
 import seglab
 from seglab.config.build import plain
 from seglab.config.models import try_model
-from seglab.errors import ConfigError
-from seglab.models.batch_norm import with_shared_batch_norm
+from seglab.core.errors import ConfigError
+from seglab.models.devices import with_shared_batch_norm
 
 VIT = ["model=dinov2", "model.encoder=test_vit"]
 

@@ -10,7 +10,7 @@ import safetensors.torch
 import timm
 import torch
 
-from seglab.errors import ConfigError
+from seglab.core.errors import ConfigError
 from seglab.models.initial_weights import is_seglab_checkpoint, transfer_weights
 
 

@@ -6,9 +6,9 @@ import pytest
 import torch
 import torchvision
 
-from seglab.errors import ConfigError
-from seglab.models.anatomy import head_parameters
+from seglab.core.errors import ConfigError
 from seglab.models.outputs import training_outputs
+from seglab.models.parameter_groups import head_parameters
 
 IMAGES = torch.randn(2, 3, 40, 72)
 SEGMENTERS = "torchvision.models.segmentation"

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from seglab.errors import ConfigError
+from seglab.core.errors import ConfigError
 from seglab.models.adapters import ClassifierAdapter, Padded
 from seglab.models.outputs import training_outputs
 

@@ -1,4 +1,4 @@
-"""Pretrained weights get their pictures as they were trained and evaluated."""
+"""Pretrained weights get their images as they were trained and evaluated."""
 
 import json
 import subprocess
@@ -12,7 +12,7 @@ from PIL import Image
 import seglab
 from seglab.config.build import plain
 from seglab.config.data import build_datamodule
-from seglab.sample import Sample
+from seglab.core.sample import Sample
 
 CLASSIFY = ["dataset=demo_classification", "model.pretrained=true"]
 CLIP = ["model=dinov2", "model.encoder=vit_base_patch16_clip_224.openai", "model.pretrained=true"]
@@ -24,7 +24,7 @@ def test_a_classifier_is_evaluated_as_timm_does(name):
     size = settings["input_size"][1]
     config = seglab.compose(*CLASSIFY, f"model.name={name}", f"transforms.size={size}")
     pixels = np.random.default_rng(0).integers(64, 192, (450, 611, 3), dtype=np.uint8)
-    ours = build_datamodule(config).recipe.eval(Sample("a", pixels, label=0)).image
+    ours = build_datamodule(config).pipelines.eval(Sample("a", pixels, label=0)).image
     theirs = timm.data.create_transform(**settings)(Image.fromarray(pixels))
     np.testing.assert_allclose(ours, theirs.permute(1, 2, 0), atol=0.04)
 

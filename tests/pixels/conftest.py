@@ -10,7 +10,7 @@ PLACE = [(33550, "d", 3, (10.0, 10.0, 0.0)), (33922, "d", 6, (0, 0, 0, 5e5, 4e6,
 
 
 class Scenes:
-    """Writes pictures in which a disc is brighter than the rest."""
+    """Writes images in which a disc is brighter than the rest."""
 
     def __init__(self, root):
         self.root = root

@@ -9,11 +9,11 @@ import tifffile
 from PIL import Image
 
 import seglab
-from seglab.errors import ConfigError, DataError
+from seglab.core.errors import ConfigError, DataError
+from seglab.index.pixel_statistics import robust_range
+from seglab.io.pixels import relevelled, to_levels
 from seglab.sources.decoder import Decoder
 from seglab.sources.images import Blob
-from seglab.sources.pixel_survey import robust_range
-from seglab.sources.pixels import relevelled, to_levels
 from seglab.sources.source import NO_CLASSES
 
 RANDOM = np.random.default_rng(0)
@@ -29,7 +29,7 @@ CODINGS = {
 
 def tiff(values, **options):
     tifffile.imwrite(file := io.BytesIO(), values, **options)
-    return Blob("picture.tif", file.getvalue())
+    return Blob("image.tif", file.getvalue())
 
 
 @pytest.mark.parametrize("coding", CODINGS)
@@ -39,7 +39,7 @@ def test_a_scene_gives_the_same_levels_however_it_is_stored(scenes, coding):
     assert np.abs(sample.image / 65535 - scenes.scene(0)[0]).max() < 0.01
 
 
-def test_eight_bit_pictures_keep_their_numbers_and_grey_becomes_rgb(scenes):
+def test_eight_bit_images_keep_their_numbers_and_grey_becomes_rgb(scenes):
     scenes.fill(lambda v: np.uint8(v * 40))
     image = scenes.data().source("val")[0].image
     assert np.array_equal(image, np.uint8(scenes.scene(0)[0] * 40).repeat(3, axis=2))
@@ -59,7 +59,7 @@ def test_the_range_ignores_hot_pixels_and_keeps_sparse_objects():
     assert robust_range(np.full(9, 7.0))[1] > 7
 
 
-def test_held_out_pictures_have_no_say_in_the_range(scenes):
+def test_held_out_images_have_no_say_in_the_range(scenes):
     for seed in range(4):
         values, mask = scenes.scene(seed)
         scenes.write(f"images/{seed}.tif", np.uint16(values * 1000 * (seed + 1)))
@@ -107,7 +107,7 @@ def test_true_alpha_is_no_band_and_marks_gaps_in_a_geotiff(scenes):
     ("odd", "message"),
     [(np.ones((32, 48, 2), "u2"), "numbers of bands"), (np.ones((32, 48), "f4"), "types")],
 )
-def test_pictures_that_disagree_are_named(scenes, odd, message):
+def test_images_that_disagree_are_named(scenes, odd, message):
     scenes.fill(CODINGS["under 256"])
     scenes.write("images/train/5.tif", odd)
     with pytest.raises(DataError, match=rf"(?s)different {message}.*5\.tif"):
@@ -122,22 +122,22 @@ def test_a_range_that_cannot_be_used_is_refused(scenes, value):
 
 
 @pytest.mark.parametrize("mark", [-9999, -3.4e38, "mask", -32768])
-def test_gaps_in_a_picture_count_nowhere(scenes, mark):
-    gaps, kept = np.indices((32, 48))[1] < 20, []
+def test_gaps_in_an_image_count_nowhere(scenes, mark):
+    nodata_mask, kept = np.indices((32, 48))[1] < 20, []
     for seed, split in enumerate(["val", "train", "train"]):
         values, mask = scenes.scene(seed)
-        kept += [(values[~gaps], mask[~gaps])] * (split == "train")
-        values[gaps] = 500 if mark == "mask" else mark
+        kept += [(values[~nodata_mask], mask[~nodata_mask])] * (split == "train")
+        values[nodata_mask] = 500 if mark == "mask" else mark
         tag = None if mark in ("mask", -32768) else mark
         path = scenes.write(f"images/{split}/{seed}.tif", np.float32(values), tag)
         if mark == "mask":
             options = {"subfiletype": 4, "photometric": "mask", "metadata": None}
-            tifffile.imwrite(path, ~gaps, append=True, **options)
+            tifffile.imwrite(path, ~nodata_mask, append=True, **options)
         scenes.write(f"masks/{split}/{seed}.tif", mask)
     values, labels = map(np.concatenate, zip(*kept, strict=True))
     source = scenes.data().source("train")
-    assert np.array_equal(source[0].mask == 255, gaps)
-    assert np.array_equal(source.mask(0) == 255, gaps)
+    assert np.array_equal(source[0].mask == 255, nodata_mask)
+    assert np.array_equal(source.mask(0) == 255, nodata_mask)
     figures = seglab.check(*scenes.overrides).splits["train"]
     assert figures.class_counts == np.bincount(labels).tolist()
     assert figures.mean == pytest.approx([values.mean()], abs=0.002)
@@ -157,7 +157,7 @@ def test_gaps_in_a_mask_are_ignored_but_a_class_is_never_one(scenes, dtype, mark
 
 
 @pytest.mark.parametrize("mask", [np.uint8([[0, 255, 2]]), np.array([[False, True]])])
-def test_an_inverting_table_changes_a_picture_but_not_a_mask(mask):
+def test_an_inverting_table_changes_an_image_but_not_a_mask(mask):
     blob = tiff(mask, photometric="miniswhite")
     assert np.array_equal(Decoder().mask(blob, NO_CLASSES), mask)
     assert Decoder().image(blob, 1)[0, :2, 0].tolist() == [255, 0]
@@ -170,7 +170,7 @@ def test_a_sixteen_bit_palette_mask_keeps_its_codes():
 
 
 @pytest.mark.parametrize("kind", [{"imagej": True}, {"ome": True}, {}])
-def test_a_page_for_each_channel_is_one_picture_and_a_stack_is_not(kind):
+def test_a_page_for_each_channel_is_one_image_and_a_stack_is_not(kind):
     values = RANDOM.integers(0, 4096, (5, 6, 7), np.uint16)
     blob = tiff(values, metadata={"axes": "CYX"}, **kind)
     assert np.array_equal(Decoder().image(blob, 5), np.moveaxis(values, 0, 2))
@@ -186,9 +186,9 @@ def test_bands_that_tifffile_was_told_nothing_about_are_bands():
 @pytest.mark.parametrize(("tag", "size"), [(3, (24, 32)), (6, (32, 32))])
 def test_a_mask_that_fits_a_turned_photo_both_ways_needs_the_users_word(album, tag, size):
     album.pairs(["train/a", "train/b", "val/c"])
-    exif, picture = Image.Exif(), album.picture(size)
+    exif, image = Image.Exif(), album.image(size)
     exif[274] = tag
-    picture.save(album.pair("val/c", picture), exif=exif)
+    image.save(album.pair("val/c", image), exif=exif)
     (finding,) = (f for f in seglab.check(*album.as_pairs()).findings if f.severity == "error")
     assert [each.caption.split("=")[1] for each in finding.thumbnails] == ["true", "false"]
     with pytest.raises(DataError, match=r"(?s)c\.png.*exif_orientation=false"):
@@ -201,10 +201,10 @@ def test_a_mask_that_fits_a_turned_photo_both_ways_needs_the_users_word(album, t
 
 def test_heic_is_read_under_any_name():
     heif = pytest.importorskip("pillow_heif")
-    picture = Image.linear_gradient("L").resize((64, 48)).convert("RGB")
-    heif.from_pillow(picture).save(file := io.BytesIO(), quality=95)
+    original = Image.linear_gradient("L").resize((64, 48)).convert("RGB")
+    heif.from_pillow(original).save(file := io.BytesIO(), quality=95)
     image = Decoder().image(Blob("photo.jpg", file.getvalue()), 3)
-    assert np.abs(image - np.asarray(picture, int)).mean() < 2
+    assert np.abs(image - np.asarray(original, int)).mean() < 2
     with pytest.raises(DataError, match="damaged HEIC"):
         Decoder().image(Blob("photo.jpg", file.getvalue()[:40]), 3)
 

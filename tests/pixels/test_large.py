@@ -8,11 +8,12 @@ import tifffile
 from PIL import Image
 
 import seglab
+from seglab.core.errors import DataError
+from seglab.core.sample import Box, Sample
 from seglab.data.sampling import Shard
-from seglab.errors import DataError
-from seglab.inference.unread import prepare_unread
-from seglab.sample import Box, Sample
-from seglab.sources import images, raster, tiffs
+from seglab.inference.lazy_image import prepare_unread
+from seglab.io import tiffs
+from seglab.sources import images, raster
 from seglab.sources.decoder import Decoder
 from seglab.sources.images import Blob
 from seglab.transforms.normalising import ToTensor
@@ -46,7 +47,7 @@ def test_any_part_of_a_raster_is_that_part_of_its_array(scenes, lowered, layout)
     values = RANDOM.integers(0, 65536, (*SIZE, 5), np.uint16)
     planes = np.moveaxis(values, 2, 0) if "planarconfig" in layout else values
     blob = Blob.read(scenes.write("a.tif", planes, **layout))
-    unread = Decoder().picture(blob, 5, lazily=True).levels
+    unread = Decoder().decode(blob, 5, lazily=True).levels
     assert blob.on_disk and not isinstance(unread, np.ndarray)
     for _ in range(10):
         top, left = RANDOM.integers(SIZE).tolist()
@@ -89,7 +90,7 @@ def test_an_epoch_covers_the_area_and_keeps_masks_aligned(scenes, mask_type):
     assert data.batches_per_epoch == 4 * 5 + 1
     seen = np.zeros((2, *SIZE), bool)
     for batch in data.stream(0, data.batches_per_epoch):
-        y, x, number = data.recipe.train.to_picture(batch["image"][0].permute(1, 2, 0).numpy()).T
+        y, x, number = data.pipelines.train.to_image(batch["image"][0].permute(1, 2, 0).numpy()).T
         assert np.array_equal(batch["mask"][0].T, (y + x) % 2)
         seen[number, y, x] = True
     data.close()
@@ -101,8 +102,8 @@ def test_an_epoch_covers_the_area_and_keeps_masks_aligned(scenes, mask_type):
 def test_a_window_fills_the_crop_at_whatever_scale_is_drawn(scenes, fixed):
     scenes.fill(lambda v: np.uint8(v * 255), size=SIZE, count=3)
     data = scenes.data(LARGE, "batch_size=8", "loader.balance_classes=true")
-    train = data.recipe.train
-    data.recipe = replace(data.recipe, train=replace(train, steps=(*fixed, *train.steps)))
+    train = data.pipelines.train
+    data.pipelines = replace(data.pipelines, train=replace(train, steps=(*fixed, *train.steps)))
     assert data.batches_per_epoch == (3 if fixed else 5)
     assert all((batch["mask"] != 255).all() for batch in data.stream(0, 6))
     data.close()
@@ -159,7 +160,7 @@ def test_a_png_mask_of_another_size_than_its_raster_is_refused(scenes):
         list(scenes.data(LARGE, "dataset.val_fraction=0").stream(0, 1))
 
 
-def test_a_recipe_that_resizes_takes_each_picture_once(scenes):
+def test_a_recipe_that_resizes_takes_each_image_once(scenes):
     scenes.fill(lambda v: np.uint8(v * 255), size=SIZE, count=3)
     assert scenes.data(LARGE, "transforms=cerebras").training_plan(Shard()).samples == 2
 
@@ -193,7 +194,7 @@ def test_commands_give_the_same_by_window_as_whole(scenes, monkeypatch):
     assert [each["miou"] for each in scores] == pytest.approx([miou] * 2, abs=1e-3)
 
 
-def test_a_rank_without_a_large_picture_gets_a_small_filler(scenes):
+def test_a_rank_without_a_large_image_gets_a_small_filler(scenes):
     scenes.fill(lambda v: np.uint8(v * 255), size=SIZE, count=3)
     loaders = (scenes.data(LARGE).eval_loader("val", Shard(n, 2), fill=True) for n in range(2))
     (own,), (filler,) = (loader.indexed() for loader in loaders)

@@ -6,7 +6,7 @@ import pytest
 import tifffile
 
 import seglab
-from seglab.errors import DataError
+from seglab.core.errors import DataError
 
 
 def with_gaps(values):
@@ -23,7 +23,7 @@ def test_every_command_reads_as_training_did(scenes, seglab_cli, convert, bands,
     run = scenes.train("name=run")
     assert run.metrics["miou"] > 0.9
 
-    # Brighter training pictures would give another range, if it were measured again.
+    # Brighter training images would give another range, if it were measured again.
     for file in (scenes.root / "images/train").iterdir():
         scenes.write(file, tifffile.imread(file) * 5)
     scored = seglab.evaluate(run.folder, *scenes.overrides)
@@ -46,15 +46,15 @@ def test_every_command_reads_as_training_did(scenes, seglab_cli, convert, bands,
 def test_an_eight_bit_model_converts_sixteen_bits_only_where_that_is_certain(scenes):
     scenes.fill(lambda v: np.uint8(v * 255), 3)
     folder = scenes.train("steps=1").folder
-    model, picture = seglab.load(folder), np.uint8(scenes.scene(0, 3)[0] * 255)
-    assert np.array_equal(model.read(np.uint16(picture) * 257).image, picture)
+    model, image = seglab.load(folder), np.uint8(scenes.scene(0, 3)[0] * 255)
+    assert np.array_equal(model.read(np.uint16(image) * 257).image, image)
     with pytest.raises(DataError, match=r"dataset\.pixel_type=uint16"):
-        model(np.uint16(picture) * 4)
+        model(np.uint16(image) * 4)
     told = seglab.load(folder, "dataset.pixel_type=uint16", "dataset.pixel_range=[0,1020]")
-    assert np.array_equal(told.read(np.uint16(picture) * 4).image, np.uint16(picture) * 257)
+    assert np.array_equal(told.read(np.uint16(image) * 4).image, np.uint16(image) * 257)
 
 
-def test_a_file_for_each_channel_is_one_picture(scenes, seglab_cli, tmp_path):
+def test_a_file_for_each_channel_is_one_image(scenes, seglab_cli, tmp_path):
     for seed in range(5):
         values, mask = scenes.scene(seed, bands=2)
         for channel in range(2):

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from seglab.checkpoint import load_checkpoint
+from seglab.checkpoint.format import load_checkpoint
 
 WAIT_AT_STEP_3 = "TINY_ACCIDENT=0:train:3:wait"
 # The node only claims its cores and GPUs, so a task is asked what it would do with them.
@@ -20,7 +20,7 @@ PLACE = """
 import json, os
 os.sched_getaffinity = lambda _: range(32)
 from seglab.training.hardware import Hardware
-from seglab.training.launchers import launched_place
+from seglab.training.distributed.environment import launched_place
 place = launched_place(Hardware())
 visible = os.environ["CUDA_VISIBLE_DEVICES"].split(",")
 workers = Hardware(accelerator="gpu", devices=place.devices).workers

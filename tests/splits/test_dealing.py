@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import pytest
 
-from seglab.splits.dealing import Group, deal_folds, hold_out
+from seglab.splits.stratified import Group, deal_folds, hold_out
 
 
 def groups_of(rng, sizes, classes):
@@ -18,7 +18,7 @@ def size_of(groups, numbers):
 
 
 @pytest.mark.parametrize("seed", range(30))
-def test_single_pictures_give_the_share_exactly_and_every_class_both_sides(seed):
+def test_single_images_give_the_share_exactly_and_every_class_both_sides(seed):
     rng = np.random.default_rng(seed)
     counts, share = [2, 3, *rng.integers(20, 90, 3)], rng.uniform(0.1, 0.5)
     labels = np.repeat(range(len(counts)), counts)

@@ -10,11 +10,11 @@ import pytest
 from PIL import Image, ImageEnhance, ImageOps
 
 import seglab
-from seglab.errors import ConfigError, DataError
+from seglab.core.errors import ConfigError, DataError
 
 
 def sides(*overrides):
-    """Each picture's split, by its path under the root."""
+    """Each image's split, by its path under the root."""
     data = seglab.datamodule(*overrides)
     sources = {split: data.source(split) for split in ("train", "val")}
     return {s.name(i): split for split, s in sources.items() for i in range(len(s))}
@@ -32,20 +32,20 @@ def parted(split_of, family_of):
     return [family for family, splits in found.items() if len(splits) > 1]
 
 
-def altered(picture):
-    width, height = picture.size
-    cropped = picture.crop((width // 16, height // 12, width - width // 20, height))
+def altered(image):
+    width, height = image.size
+    cropped = image.crop((width // 16, height // 12, width - width // 20, height))
     return [
-        picture,
-        ImageOps.mirror(picture),
+        image,
+        ImageOps.mirror(image),
         cropped,
-        ImageEnhance.Brightness(picture).enhance(0.7),
+        ImageEnhance.Brightness(image).enhance(0.7),
     ]
 
 
 def film(album, prefix, frames):
-    """A slow pan over a wide picture."""
-    scene = album.picture((48, 64 + 2 * frames))
+    """A slow pan over a wide image."""
+    scene = album.image((48, 64 + 2 * frames))
     for frame in range(frames):
         album.pair(f"{prefix}{frame}", scene.crop((2 * frame, 0, 64 + 2 * frame, 48)))
 
@@ -81,14 +81,14 @@ def test_names_do_not_decide_and_added_files_move_few_others(album):
 def test_copies_stay_on_one_side_under_any_name(album, caplog):
     names, photo_of = iter(np.random.default_rng(0).permutation(80)), {}
     for photo in range(20):
-        for copy in altered(album.picture((96, 128))):
+        for copy in altered(album.image((96, 128))):
             photo_of[name := f"{'ab'[photo % 2]}/{next(names)}.jpg"] = photo
             album.save(name, copy)
     with caplog.at_level("INFO"):
         split_of = sides(*album.as_classes())
     assert not parted(split_of, photo_of.get)
     assert list(split_of.values()).count("val") == 16
-    assert "20 sets of copies (80 pictures)" in caplog.text
+    assert "20 sets of copies (80 images)" in caplog.text
     assert parted(sides(*album.as_classes(), "dataset.group=none"), photo_of.get)
 
 
@@ -166,7 +166,7 @@ def test_a_lists_group_column_names_the_groups(album):
         (["dataset.group=patient"], ConfigError, "it has no brackets"),
         (["dataset.group=(p"], ConfigError, "missing \\)"),
         (["dataset.group=(p.)"], ConfigError, "finds no group in 'images/0.bmp'"),
-        (["dataset.group=folder"], DataError, "4 pictures in 1 group"),
+        (["dataset.group=folder"], DataError, "4 images in 1 group"),
         (["dataset.folds=3"], ConfigError, "-m dataset.fold=0,1,2"),
         (["dataset.fold=1"], ConfigError, "dataset.folds=5"),
         (["dataset.folds=5", "dataset.fold=0"], DataError, "too few to make 5 folds"),
@@ -179,15 +179,15 @@ def test_what_cannot_be_divided_is_explained(album, overrides, error, message):
         sides(*album.as_pairs(), *overrides)
 
 
-def test_copies_of_one_picture_cannot_be_divided(album):
-    picture = album.picture()
+def test_copies_of_one_image_cannot_be_divided(album):
+    image = album.image()
     for number in range(5):
-        album.pair(number, picture)
+        album.pair(number, image)
     with pytest.raises(DataError, match="1 set of copies"):
         sides(*album.as_pairs())
 
 
-def test_folds_hold_out_each_picture_once_and_leave_a_given_val_alone(album):
+def test_folds_hold_out_each_image_once_and_leave_a_given_val_alone(album):
     data = album.pairs([*(f"train/{number}" for number in range(12)), "val/0"])
     folds = [held_out(*data, "dataset.folds=3", f"dataset.fold={fold}") for fold in range(3)]
     assert [len(fold) for fold in folds] == [4, 4, 4]
@@ -215,15 +215,15 @@ def test_what_was_read_is_remembered_and_its_loss_changes_nothing(album, tmp_pat
     data = [*album.pairs(range(10)), f"cache.dir={tmp_path}/cache"]
     expected, memory = sides(*data), tmp_path / "cache/contents/memory.sqlite"
 
-    def pictures_known():
+    def images_known():
         with sqlite3.connect(memory) as database:
             keys = database.execute("SELECT key, rowid FROM memory").fetchall()
-        return {row for row in keys if row[0].startswith(b"picture")}
+        return {row for row in keys if row[0].startswith(b"image")}
 
-    known = pictures_known()
+    known = images_known()
     shutil.copytree(album.root, tmp_path / "moved")
     assert sides(*data, f"dataset.root={tmp_path}/moved") == expected
-    assert len(known) == 10 and pictures_known() == known  # A row that is written again moves.
+    assert len(known) == 10 and images_known() == known  # A row that is written again moves.
     memory.write_bytes(b"damaged" * 1000)
     assert sides(*data) == expected
     shutil.rmtree(memory.parent)
@@ -234,10 +234,10 @@ def test_what_was_read_is_remembered_and_its_loss_changes_nothing(album, tmp_pat
 @pytest.mark.parametrize("name", ["{frame}_{camera}", "frame{frame}/{camera}"])
 def test_interleaved_cameras_are_known_as_videos(album, name):
     for camera in ("cam1", "cam2", "cam3", "cam4", "cam5"):
-        scene = album.picture((48, 90))
+        scene = album.image((48, 90))
         for frame in range(12):
-            picture = scene.crop((2 * frame, 0, 64 + 2 * frame, 48))
-            album.pair(name.format(frame=frame, camera=camera), picture)
+            image = scene.crop((2 * frame, 0, 64 + 2 * frame, 48))
+            album.pair(name.format(frame=frame, camera=camera), image)
     if "/" in name:  # Its folders join the cameras too, which leaves stretches of time.
         frames = sorted({int(file.split("/")[1][5:]) for file in held_out(*album.as_pairs())})
         assert frames == list(range(frames[0], frames[-1] + 1))

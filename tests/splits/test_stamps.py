@@ -14,13 +14,13 @@ from seglab.sources.images import Blob
 def test_one_changed_file_is_noticed_and_alone_read_again(album, monkeypatch, folder):
     words = [*album.pairs("abcdef"), "auto=false", "dataset.val_fraction=0"]
     file = album.root / folder / "c.png"
-    picture = Image.open(file).copy()
-    picture.save(file, compress_level=0)
+    image = Image.open(file).copy()
+    image.save(file, compress_level=0)
     time.sleep(0.05)
     before, state = seglab.datamodule(*words).fingerprint(), file.stat()
     assert seglab.datamodule(*words).fingerprint() == before
 
-    picture.transpose(Image.Transpose.FLIP_TOP_BOTTOM).save(file, compress_level=0)
+    image.transpose(Image.Transpose.FLIP_TOP_BOTTOM).save(file, compress_level=0)
     os.utime(file, ns=(state.st_atime_ns, state.st_mtime_ns))
     assert file.stat().st_size == state.st_size
     time.sleep(0.05)

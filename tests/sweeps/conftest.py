@@ -5,7 +5,7 @@ import pytest
 
 @pytest.fixture
 def tiny():
-    """Overrides for jobs that take a moment: a few small pictures and the smallest model."""
+    """Overrides for jobs that take a moment: a few small images and the smallest model."""
     return [
         "dataset.train_samples=8",
         "dataset.val_samples=2",

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from seglab.sweeps.grid import telling_jobs
+from seglab.sweeps.planning import telling_jobs
 
 
 def test_a_small_grid_is_tried_in_full():

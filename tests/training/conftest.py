@@ -15,7 +15,7 @@ import pytest
 import torch
 from PIL import Image
 
-from seglab.checkpoint import load_checkpoint
+from seglab.checkpoint.format import load_checkpoint
 
 OWN = Path(__file__).parent / "own"
 DEMO = ["dataset.train_samples=10", "dataset.val_samples=3", "dataset.size=[32,64]"]
@@ -140,7 +140,7 @@ def left(tmp_path):
 
 @pytest.fixture(scope="session")
 def write_pairs():
-    """Write pictures whose bright half is the foreground; returns the overrides that read them."""
+    """Write images whose bright half is the foreground; returns the overrides that read them."""
 
     def write(root, train=6, val=3, foreground=1, size=(24, 40)):
         rng = np.random.default_rng(0)

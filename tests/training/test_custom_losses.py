@@ -8,9 +8,9 @@ from torch import nn
 
 import seglab
 from seglab.config.losses import build_loss
-from seglab.errors import ConfigError
+from seglab.core.errors import ConfigError
+from seglab.core.sample import NO_LABEL
 from seglab.labels import LabelScheme
-from seglab.sample import NO_LABEL
 from seglab.training.losses import Criterion
 
 THREE, TWO = LabelScheme("three", ("a", "b", "c")), LabelScheme("two", ("a", "b"))

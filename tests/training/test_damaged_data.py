@@ -1,4 +1,4 @@
-"""A picture that turns out to be damaged in mid-run costs none of the work before it."""
+"""An image that turns out to be damaged in mid-run costs none of the work before it."""
 
 import numpy as np
 import pytest
@@ -11,7 +11,7 @@ SAMPLES = 140
 
 @pytest.fixture
 def stopped(train, album, left):
-    """Stop a run on a late picture, which the quick look before training does not meet."""
+    """Stop a run on a late image, which the quick look before training does not meet."""
 
     def stop(*overrides):
         data = album.pairs([*(f"train/{n}" for n in range(SAMPLES)), "val/0", "val/1"])
@@ -19,26 +19,26 @@ def stopped(train, album, left):
         module = seglab.datamodule(*data, "batch_size=4")
         unseen = set(np.random.default_rng(0).permutation(SAMPLES)[64:].tolist())
         late = module.training_plan(Shard()).order(31).indices
-        picture = module.source("train").files(next(i for i in late if i in unseen))[0]
-        picture.write_bytes(picture.read_bytes()[:100])
+        image = module.source("train").files(next(i for i in late if i in unseen))[0]
+        image.write_bytes(image.read_bytes()[:100])
         output = train(*settings, status=1)
-        assert f"{picture.name}: cannot be read" in output and "The run is saved" in output
-        return settings, picture
+        assert f"{image.name}: cannot be read" in output and "The run is saved" in output
+        return settings, image
 
     return stop
 
 
 @pytest.mark.parametrize("fix", ["skip", "replace", "remove"])
 def test_the_run_saves_and_continues_after_each_fix(stopped, train, album, left, fix):
-    settings, picture = stopped()
+    settings, image = stopped()
     assert left("a").checkpoint().step == 31
     if fix == "skip":
         settings.append("dataset.skip_unreadable=true")
     elif fix == "replace":
-        album.picture().save(picture)
+        album.image().save(image)
     else:
-        picture.unlink()
-        (album.root / "masks/train" / picture.name).unlink()
+        image.unlink()
+        (album.root / "masks/train" / image.name).unlink()
     assert "Continuing from step 31" in train(*settings)
     (change,) = left("a").json("run")["attempts"][1]["changes"]
     assert fix in change
@@ -46,9 +46,9 @@ def test_the_run_saves_and_continues_after_each_fix(stopped, train, album, left,
 
 
 def test_a_sound_file_may_not_change_with_the_damaged_one(stopped, train, album):
-    settings, picture = stopped()
-    for file in (picture, album.root / "images/val/0.png"):
-        album.picture().save(file)
+    settings, image = stopped()
+    for file in (image, album.root / "images/val/0.png"):
+        album.image().save(file)
     assert "other data" in train(*settings, status=1)
 
 
@@ -68,11 +68,11 @@ def test_a_file_that_is_damaged_during_the_run_may_be_removed(
     (album.root / name).write_bytes(b"")
     cue.unlink()
     assert "The run is saved" in process.communicate(timeout=120)[0]
-    before = left("a").checkpoint().pictures.val["name"]
+    before = left("a").checkpoint().record.val["name"]
     for kind in ("images", "masks"):
         (album.root / name.replace("images", kind)).unlink()
     assert "1 faulty sample removed" in train(*settings)
-    assert left("a").checkpoint().pictures.val["name"].tolist() == before.tolist()
+    assert left("a").checkpoint().record.val["name"].tolist() == before.tolist()
 
 
 def test_zeroed_bytes_in_the_weights_are_reported(train, left, monkeypatch):

@@ -38,7 +38,7 @@ def test_folds_end_in_one_row_and_name_the_swapped_masks(train, album, tmp_path,
     assert np.asarray(Image.open("outputs/cv/disputed.png")).std() > 10
     assert len(list(tmp_path.glob("cache/decoded/*/*/*.sample"))) == 18
 
-    # On its own data, each picture is scored by the one run that held it out.
+    # On its own data, each image is scored by the one run that held it out.
     scoring = ["evaluate", "trust=true", "worst=1"]
     assert seglab_cli(*scoring, "checkpoint=outputs/cv", "output=all").status == 0
     alone = []
@@ -53,13 +53,13 @@ def test_folds_end_in_one_row_and_name_the_swapped_masks(train, album, tmp_path,
 def test_a_folder_of_segmenters_predicts_their_mean_probabilities(train, album, seglab_cli):
     data = album.pairs([*(f"train/{number}" for number in range(6)), "val/0", "val/1"])
     train(*data, *FOLDS, "steps=3")
-    picture = album.root / "images/val/0.png"
+    image = album.root / "images/val/0.png"
     members = [seglab.load(run, trust=True) for run in runs()]
-    _, images, normalise = members[0].prepare(members[0].read(picture))
+    _, images, normalise = members[0].prepare(members[0].read(image))
     expected = sum(member.model(normalise(images)).softmax(1) for member in members).argmax(1)[0]
-    assert any((member(picture).mask != expected.numpy()).any() for member in members)
+    assert any((member(image).mask != expected.numpy()).any() for member in members)
     command = ["checkpoint=outputs/cv", "trust=true"]
-    assert seglab_cli("predict", *command, f"input={picture}", "output=out").status == 0
+    assert seglab_cli("predict", *command, f"input={image}", "output=out").status == 0
     np.testing.assert_array_equal(Image.open("out/masks/0.png"), expected)
 
     assert seglab_cli("evaluate", *command, "output=scored").status == 0
@@ -71,7 +71,7 @@ def test_a_folder_of_segmenters_predicts_their_mean_probabilities(train, album, 
 
 def test_classifiers_of_other_sizes_are_ranked_by_row_and_averaged(train, album):
     for name in (f"{label}/{number}.png" for label in "ab" for number in range(4)):
-        picture = album.save(name)
+        image = album.save(name)
     folds = ["-m", "dataset.folds=2", "dataset.fold=0,1", "name=cv", "transforms.size=16,32"]
     output = train(*album.as_classes()[:2], *folds, "model.pooled=true", "steps=2")
     assert sorted(row["transforms.size"] for row in rows_of("outputs/cv/report.csv")) == [
@@ -79,8 +79,8 @@ def test_classifiers_of_other_sizes_are_ranked_by_row_and_averaged(train, album)
         "32",
     ]
     assert "Likely label errors" in output
-    each = [seglab.load(run, trust=True)(picture).probabilities for run in runs()]
-    found = seglab.load("outputs/cv", trust=True)(picture).probabilities
+    each = [seglab.load(run, trust=True)(image).probabilities for run in runs()]
+    found = seglab.load("outputs/cv", trust=True)(image).probabilities
     np.testing.assert_allclose(found, np.mean(each, axis=0), rtol=1e-5)
 
 

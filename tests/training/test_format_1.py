@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from seglab.checkpoint import load_checkpoint
+from seglab.checkpoint.format import load_checkpoint
 
 WRITTEN = Path(__file__).parents[1] / "released" / "format1"
 
@@ -46,7 +46,7 @@ def trained_here(run):
         ("classifier", ["dataset.root=pets", "trust=true"], "accuracy"),
     ],
 )
-def test_a_checkpoint_gives_the_same_score_on_the_same_pictures(seglab_cli, run, data, score):
+def test_a_checkpoint_gives_the_same_score_on_the_same_images(seglab_cli, run, data, score):
     outcome = seglab_cli("evaluate", f"checkpoint=runs/{run}", *data, "output=now")
     assert outcome.status == 0, outcome.output
     assert images("now") == images(f"scored/{run}")
@@ -108,7 +108,7 @@ def test_a_sweep_finds_its_jobs_finished_and_writes_its_report_again(seglab_cli)
 
 
 @pytest.mark.parametrize("share", [[], ["dataset.val_fraction=0.4"]])
-def test_moved_data_with_a_mended_mask_keeps_its_held_out_pictures(seglab_cli, share):
+def test_moved_data_with_a_mended_mask_keeps_its_held_out_images(seglab_cli, share):
     shutil.copy("cells/masks/0.png", "cells/masks/1.png")
     shutil.move("cells", "moved")
     seglab_cli("evaluate", "checkpoint=runs/finished", "dataset.root=moved", "output=now", *share)

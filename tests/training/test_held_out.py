@@ -1,4 +1,4 @@
-"""A score is of pictures that the model has not seen, whatever becomes of the files."""
+"""A score is of images that the model has not seen, whatever becomes of the files."""
 
 import csv
 import json
@@ -17,7 +17,7 @@ def rows_of(path):
 
 @pytest.fixture
 def evaluate(seglab_cli):
-    """The stems of the scored pictures and the metrics, or else the error."""
+    """The stems of the scored images and the metrics, or else the error."""
 
     def run(*overrides, status=0):
         words = ["checkpoint=outputs/a", "trust=true", "output=scored", "overwrite=true", "worst=1"]
@@ -39,7 +39,7 @@ def held_out(train, album, left):
     return sorted(Path(row["file"]).stem for row in rows if row["split"] == "val")
 
 
-def test_renamed_copied_and_added_files_leave_the_same_held_out_pictures(
+def test_renamed_copied_and_added_files_leave_the_same_held_out_images(
     held_out, evaluate, album, left, tmp_path
 ):
     stems, metrics = evaluate()
@@ -61,7 +61,7 @@ def test_renamed_copied_and_added_files_leave_the_same_held_out_pictures(
     assert sorted(stem[1:] for stem in found) == held_out
 
 
-def test_pictures_that_were_saved_again_are_still_known(held_out, evaluate, album):
+def test_images_that_were_saved_again_are_still_known(held_out, evaluate, album):
     for file in list(album.root.glob("images/*.png")):
         Image.open(file).save(file.with_suffix(".jpg"), quality=90)
         file.unlink()
@@ -70,18 +70,18 @@ def test_pictures_that_were_saved_again_are_still_known(held_out, evaluate, albu
 
 def test_another_folder_is_scored_whole_less_what_was_trained_on(held_out, evaluate, album):
     trained = next(str(number) for number in range(15) if str(number) not in held_out)
-    picture = Image.open(album.root / f"images/{trained}.png")
+    image = Image.open(album.root / f"images/{trained}.png")
     album.root = album.root.with_name("other")
     album.pairs("abcd")
     assert evaluate("dataset.root=other")[0] == list("abcd")
     assert len(evaluate("dataset.root=other", "dataset.val_fraction=0.5")[0]) == 2
-    album.pair("same", picture)
-    album.pair("mirrored", ImageOps.mirror(picture))
+    album.pair("same", image)
+    album.pair("mirrored", ImageOps.mirror(image))
     stems, metrics = evaluate("dataset.root=other")
     assert (stems, metrics["protocol"]["left_out_as_trained_on"]) == (list("abcd"), 2)
 
 
-def test_another_share_or_seed_never_brings_in_training_pictures(held_out, evaluate):
+def test_another_share_or_seed_never_brings_in_training_images(held_out, evaluate):
     assert evaluate("dataset.val_fraction=1")[0] == held_out
     assert set(evaluate("dataset.val_fraction=0.8", "dataset.split_seed=5")[0]) <= set(held_out)
     assert not set(evaluate("split=train")[0]) & set(held_out)
@@ -95,7 +95,7 @@ def test_a_folder_that_was_trained_on_by_a_list_is_scored_only_on_request(train,
         Path(f"{scene}.txt").write_text("".join(lines))
     train(*data, "dataset.root=.", "dataset.train=scene2.txt", "dataset.val=scene1.txt", "name=a")
     other = ["dataset=folder", "dataset.root=scene2"]
-    assert "trained on all 5 pictures" in evaluate(*other, status=1)
+    assert "trained on all 5 images" in evaluate(*other, status=1)
     assert "trained on all" in evaluate(*other, "dataset.val_fraction=0.4", status=1)
     _, metrics = evaluate(*other, "include_trained=true")
     assert (metrics["split"], metrics["protocol"]["trained_on"]) == ("all", 5)
@@ -107,13 +107,13 @@ def test_a_val_split_that_copies_train_stops_the_run_and_can_be_left_out(train, 
         shutil.copytree(album.root / kind / "train", album.root / kind / "val")
     assert "dataset.skip_copies=true" in train(*data, status=1)
     train(*data, "dataset.skip_copies=true", "name=a", "steps=1")
-    assert len(left("a").checkpoint().pictures.train) == 8
+    assert len(left("a").checkpoint().record.train) == 8
     album.pairs(["val/new1", "val/new2", "val/new3"])
     train(*data, "dataset.skip_copies=true", "name=b", "steps=1")
-    assert (len(left("b").checkpoint().pictures.train), left("b").json()["samples"]) == (10, 3)
+    assert (len(left("b").checkpoint().record.train), left("b").json()["samples"]) == (10, 3)
 
 
-def test_weights_that_are_built_upon_keep_their_training_pictures_out_of_val(
+def test_weights_that_are_built_upon_keep_their_training_images_out_of_val(
     held_out, train, evaluate, album, left
 ):
     data = album.pairs(f"new{number}" for number in range(15))
@@ -127,7 +127,7 @@ def test_training_on_everything_reports_no_score(train, evaluate, album, left, s
     data = [*album.pairs(range(6)), "dataset.val_fraction=0"]
     assert "there is no score" in train(*data, "name=a")
     assert left("a").json() == {"step": 8, "samples": 0}
-    assert len(left("a").checkpoint().pictures.train) == 6
+    assert len(left("a").checkpoint().record.train) == 6
     assert "already finished" in train(*data, "name=a")
     assert "trained on all 6" in evaluate(status=1)
     assert (
@@ -138,12 +138,12 @@ def test_training_on_everything_reports_no_score(train, evaluate, album, left, s
 
 
 def test_content_that_changes_at_the_same_size_and_time_is_other_data(train, album):
-    pictures = [album.pair(number, suffix="bmp") for number in range(6)]
+    images = [album.pair(number, suffix="bmp") for number in range(6)]
     train(*album.as_pairs(), "name=a", "steps=1")
-    before = pictures[0].stat()
-    ImageOps.invert(Image.open(pictures[0])).save(pictures[0])
-    os.utime(pictures[0], ns=(before.st_atime_ns, before.st_mtime_ns))
-    assert pictures[0].stat().st_size == before.st_size
+    before = images[0].stat()
+    ImageOps.invert(Image.open(images[0])).save(images[0])
+    os.utime(images[0], ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert images[0].stat().st_size == before.st_size
     assert "other data" in train(*album.as_pairs(), "name=a", "steps=1", status=1)
 
 
@@ -183,14 +183,14 @@ def test_frozen_parameters_are_not_said_to_train(train):
     assert f"Training {2 * 8 + 9 * 19} parameters" in train("+model.frozen=true", "steps=1")
 
 
-def test_new_pictures_of_a_fixed_camera_are_scored_but_not_vouched_for(train, evaluate, album):
-    scene = album.picture((96, 128))
+def test_new_images_of_a_fixed_camera_are_scored_but_not_vouched_for(train, evaluate, album):
+    scene = album.image((96, 128))
 
     def shoot(names):
         for name in names:
-            picture, (left, top) = scene.copy(), places.integers(0, 88, 2).tolist()
-            picture.paste("white", (left, top, left + 8, top + 8))
-            album.pair(name, picture)
+            image, (left, top) = scene.copy(), places.integers(0, 88, 2).tolist()
+            image.paste("white", (left, top, left + 8, top + 8))
+            album.pair(name, image)
 
     places = np.random.default_rng(0)
     shoot(f"{split}/{number}" for split in ("train", "val") for number in range(5))
@@ -208,18 +208,18 @@ def test_the_share_that_was_trained_with_can_be_asked_of_another_folder(held_out
     assert len(evaluate("dataset.root=other", "dataset.val_fraction=0.2")[0]) == 2
 
 
-def test_two_known_pictures_do_not_make_a_new_folder_the_training_data(held_out, evaluate, album):
+def test_two_known_images_do_not_make_a_new_folder_the_training_data(held_out, evaluate, album):
     trained = next(str(number) for number in range(15) if str(number) not in held_out)
     known = {name: Image.open(album.root / f"images/{name}.png") for name in (trained, held_out[0])}
     album.root = album.root.with_name("other")
     album.pairs(range(100, 110))
-    for name, picture in known.items():
-        album.pair(name, picture)
+    for name, image in known.items():
+        album.pair(name, image)
     stems, metrics = evaluate("dataset.root=other")
     assert (len(stems), metrics["protocol"]["left_out_as_trained_on"]) == (11, 1)
 
 
-def test_crops_of_training_pictures_are_left_out_of_a_test_split(train, evaluate, album):
+def test_crops_of_training_images_are_left_out_of_a_test_split(train, evaluate, album):
     train(*album.pairs([f"{s}/{s}{n}" for s in ("train", "val") for n in range(4)]), "name=a")
     for n in range(3):
         album.pair(f"test/{n}", Image.open(f"data/images/train/train{n}.png").crop((7, 5, 60, 48)))

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import seglab
-from seglab.errors import ConfigError
+from seglab.core.errors import ConfigError
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "own_task"
 OWN = Path(__file__).parent / "own"

@@ -9,13 +9,13 @@ import torch
 import torch.nn.functional as F
 
 import seglab
-from seglab.errors import ConfigError
+from seglab.core.errors import ConfigError
+from seglab.core.sample import NO_LABEL
 from seglab.labels import LabelScheme
-from seglab.sample import NO_LABEL
 from seglab.training.class_weights import class_weights
-from seglab.training.focal_loss import Focal
 from seglab.training.losses import BinaryCrossEntropy, Criterion, CrossEntropy, Dice
-from seglab.training.lovasz_loss import Lovasz
+from seglab.training.losses.focal import Focal
+from seglab.training.losses.lovasz import Lovasz
 
 THREE = LabelScheme("three", ("a", "b", "c"))
 TWO = LabelScheme("two", ("a", "b"))

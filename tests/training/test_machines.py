@@ -8,11 +8,11 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from seglab.errors import ConfigError, SeglabError
-from seglab.parallel import available_cores, available_memory
+from seglab.core.errors import ConfigError, SeglabError
+from seglab.core.parallel import available_cores, available_memory
+from seglab.training.distributed.environment import DistributedEnvironment, launched_place
+from seglab.training.distributed.ranks import check_reachable
 from seglab.training.hardware import Hardware
-from seglab.training.launchers import Place, launched_place
-from seglab.training.network import check_reachable
 
 
 @pytest.fixture
@@ -26,7 +26,7 @@ def slurm(monkeypatch):
 
 def test_a_batch_script_without_srun_starts_its_own_ranks(slurm):
     slurm()
-    assert launched_place(Hardware()) == Place()
+    assert launched_place(Hardware()) == DistributedEnvironment()
     assert launched_place(Hardware(devices=4)) is None
     slurm(STEP_NUM_TASKS=4)
     with pytest.raises(ConfigError, match="launcher started 4 processes"):
@@ -99,7 +99,7 @@ def test_a_host_name_on_loopback_is_named_on_every_machine(monkeypatch, address,
 
     def meet(rank):
         try:
-            check_reachable(store, Place(rank=rank, count=2))
+            check_reachable(store, DistributedEnvironment(rank=rank, count=2))
         except SeglabError as error:
             errors.append(str(error))
 

@@ -11,13 +11,13 @@ import torch
 from torch import nn
 
 import seglab
-from seglab.checkpoint import Checkpoint, load_checkpoint, save_checkpoint, weights_of
+from seglab.checkpoint.format import Checkpoint, load_checkpoint, save_checkpoint, weights_of
 from seglab.config.build import plain
 from seglab.config.models import build_model, restore_model
-from seglab.errors import ConfigError, SeglabError
+from seglab.core.errors import ConfigError, SeglabError
 from seglab.labels import LabelScheme
 from seglab.models.adapters import Padded
-from seglab.models.batch_norm import with_shared_batch_norm
+from seglab.models.devices import with_shared_batch_norm
 
 
 def model_of(*overrides, task="segmentation", download=False):

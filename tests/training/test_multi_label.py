@@ -12,13 +12,13 @@ from torchvision.ops import sigmoid_focal_loss
 
 import seglab
 from seglab.config.losses import build_loss
-from seglab.errors import ConfigError
+from seglab.core.errors import ConfigError
 from seglab.inference.multi_label import MultiLabelClassifier
 from seglab.labels import LabelScheme
 from seglab.metrics.average_precision import average_precisions
 from seglab.metrics.multi_label import MultiLabelScorer
 from seglab.metrics.scores import Scores
-from seglab.splits.dealing import Group, hold_out
+from seglab.splits.stratified import Group, hold_out
 from seglab.training.losses import Criterion
 
 LABELS = LabelScheme("custom", tuple("abcd"))
@@ -124,7 +124,7 @@ def test_losses_judge_each_class_alone_and_skip_fillers(overrides, expected):
 def test_a_softmax_loss_is_refused():
     logits, truths = outcome(0)
     loss = build_loss({"_target_": "torch.nn.CrossEntropyLoss"})
-    with pytest.raises(ConfigError, match="takes one class a picture"):
+    with pytest.raises(ConfigError, match="takes one class an image"):
         Criterion(loss, LABELS)(logits, {"label": truths})
 
 
@@ -132,8 +132,8 @@ def test_a_softmax_loss_is_refused():
 def test_each_class_is_on_both_sides_of_a_split(seed):
     rng = np.random.default_rng(seed)
     shown = [{0} | ({1} if rng.random() < 0.4 else set()) for _ in range(40)]
-    for at, picture in enumerate(rng.permutation(40)[:28]):
-        shown[picture].add(2 + at // 2)
+    for at, image in enumerate(rng.permutation(40)[:28]):
+        shown[image].add(2 + at // 2)
     groups = [Group(rng.bytes(8), n, 1, frozenset(own)) for n, own in enumerate(shown)]
     held = hold_out(groups, 0.2, keep_classes=True)
     for side in (held, set(range(40)) - held):
@@ -169,9 +169,9 @@ def test_a_table_goes_through_every_command(album, seglab_cli, tmp_path):
     scored = seglab.evaluate(run, "hardware.num_workers=0")
     assert run.metrics["metric"] == "map" and scored.score == pytest.approx(run.score)
 
-    picture, given = album.root / "images/0.png", f"checkpoint={run.folder}"
-    result = seglab.load(run)(picture)
-    assert seglab_cli("predict", given, f"input={picture}", "output=out").status == 0
+    image, given = album.root / "images/0.png", f"checkpoint={run.folder}"
+    result = seglab.load(run)(image)
+    assert seglab_cli("predict", given, f"input={image}", "output=out").status == 0
     (row,) = csv.DictReader((tmp_path / "out/predictions.csv").read_text().splitlines())
     found = [float(row[name]) for name in ("mite", "rust", "scab")]
     assert found == pytest.approx(result.probabilities.tolist(), abs=1e-5)
@@ -179,7 +179,7 @@ def test_a_table_goes_through_every_command(album, seglab_cli, tmp_path):
 
     assert seglab_cli("export", given, "output=model.onnx").status == 0
     session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
-    logits, classes = session.run(None, {"image": seglab.load(run).read(picture).image[None]})
+    logits, classes = session.run(None, {"image": seglab.load(run).read(image).image[None]})
     assert 1 / (1 + np.exp(-logits[0])) == pytest.approx(found, abs=0.01)
     assert classes.tolist() == (logits > 0).tolist()
     assert json.loads(session.get_modelmeta().custom_metadata_map["class_names"])[0] == "mite"

@@ -11,7 +11,7 @@ import seglab
 from seglab.config.build import plain
 from seglab.config.models import build_model
 from seglab.config.optimizers import build_optimizer
-from seglab.errors import ConfigError
+from seglab.core.errors import ConfigError
 from seglab.models.adapters import Padded
 from seglab.models.encoder_decoder import EncoderDecoder
 from seglab.tasks.base import update_average

@@ -8,20 +8,20 @@ import pytest
 
 import seglab
 from seglab.config.data import build_datamodule
-from seglab.config.steps import build_step
-from seglab.sample import Sample
+from seglab.config.transforms import build_transform
+from seglab.core.sample import Sample
 from seglab.transforms.pipeline import Pipeline
 from seglab.transforms.step import Layout
 
 
 @pytest.fixture(scope="session")
-def recipe():
+def pipelines():
     """The recipe that some overrides give, with a 32 x 48 size unless they set one."""
 
     @cache
     def build(*overrides):
         config = seglab.compose("dataset.suggested.size=[32,48]", *overrides, config_name="data")
-        return build_datamodule(config).recipe
+        return build_datamodule(config).pipelines
 
     return build
 
@@ -32,7 +32,9 @@ def chain():
 
     def build(layout=None, **steps):
         layout = layout or Layout(masked=True)
-        built = [(name, build_step(name, given, name, layout, {})) for name, given in steps.items()]
+        built = [
+            (name, build_transform(name, given, name, layout, {})) for name, given in steps.items()
+        ]
         return Pipeline(tuple(built), layout, finishes=False)
 
     return build
@@ -40,7 +42,7 @@ def chain():
 
 @pytest.fixture(scope="session")
 def photo():
-    """A read-only picture with smooth shapes and some grain."""
+    """A read-only image with smooth shapes and some grain."""
 
     def make(height=40, width=56, channels=3, dtype=np.uint8, seed=0):
         rng = np.random.default_rng(seed)
@@ -57,7 +59,7 @@ def photo():
 
 @pytest.fixture(scope="session")
 def scene():
-    """Blocks of classes 1 to 5. The picture and a depth map both show 40 times the class."""
+    """Blocks of classes 1 to 5. The image and a depth map both show 40 times the class."""
 
     def make(height=60, width=84, seed=0, depth=True):
         blocks = np.random.default_rng(seed).integers(1, 6, (height // 12 + 1, width // 12 + 1))

@@ -7,8 +7,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from seglab.errors import ConfigError
-from seglab.sample import Sample
+from seglab.core.errors import ConfigError
+from seglab.core.sample import Sample
 from seglab.transforms.step import Layout
 
 os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"

@@ -6,7 +6,7 @@ from random import Random
 import numpy as np
 import pytest
 
-from seglab.sample import Sample
+from seglab.core.sample import Sample
 from seglab.transforms import policies
 from seglab.transforms.frame import Frame
 from seglab.transforms.operations import GEOMETRIC

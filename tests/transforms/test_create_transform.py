@@ -12,7 +12,7 @@ from PIL import Image
 from torchvision import transforms
 
 from seglab import create_transform
-from seglab.errors import ConfigError
+from seglab.core.errors import ConfigError
 from seglab.transforms.tensors import to_tensor
 
 SPECS = [
@@ -39,12 +39,12 @@ def test_a_spec_treats_pillow_images_and_tensors_alike(photo, spec):
     transform = pickle.loads(pickle.dumps(create_transform(spec)))
     tensor = to_tensor(photo())
     torch.manual_seed(1)
-    picture = transform(Image.fromarray(photo()))
+    image = transform(Image.fromarray(photo()))
     torch.manual_seed(1)
     result = create_transform(OmegaConf.create(spec))(tensor)
-    assert (picture.mode, result.dtype) == ("RGB", torch.uint8)
+    assert (image.mode, result.dtype) == ("RGB", torch.uint8)
     assert not torch.equal(result, tensor)
-    assert torch.equal(to_tensor(np.asarray(picture)), result) == (spec["name"] != "resize")
+    assert torch.equal(to_tensor(np.asarray(image)), result) == (spec["name"] != "resize")
     assert torch.equal(tensor, to_tensor(photo()))
     assert spec == untouched
 
@@ -55,10 +55,10 @@ def test_a_list_runs_in_order_like_torchvision(photo):
     specs += [{"name": "to_tensor"}, {"name": "normalize", **statistics}]
     theirs = [transforms.Resize(32), transforms.CenterCrop(28), transforms.ToTensor()]
     theirs = transforms.Compose([*theirs, transforms.Normalize(**statistics)])
-    picture = Image.fromarray(photo())
-    result = create_transform(specs)(picture)
-    torch.testing.assert_close(result, theirs(picture), rtol=0, atol=1.01 / 255 / 0.224)
-    assert create_transform(specs, torch.bfloat16)(picture).dtype == torch.bfloat16
+    image = Image.fromarray(photo())
+    result = create_transform(specs)(image)
+    torch.testing.assert_close(result, theirs(image), rtol=0, atol=1.01 / 255 / 0.224)
+    assert create_transform(specs, torch.bfloat16)(image).dtype == torch.bfloat16
 
 
 def test_tensors_are_not_antialiased_unless_asked(photo):
@@ -79,8 +79,8 @@ def test_a_mask_comes_back_in_its_own_kind(scene):
     mask = torch.from_numpy(scene().mask.astype(np.int64))
     _, padded = transform(to_tensor(scene().image), mask, ignore_label=-100)
     assert torch.equal(padded, torch.nn.functional.pad(mask, (0, 0, 1, 1), value=-100))
-    _, picture = transform(Image.fromarray(scene().image), Image.fromarray(scene().mask))
-    assert (picture.mode, picture.getpixel((0, 0))) == ("L", 255)
+    _, image = transform(Image.fromarray(scene().image), Image.fromarray(scene().mask))
+    assert (image.mode, image.getpixel((0, 0))) == ("L", 255)
 
 
 @pytest.mark.parametrize("mp_type", ["float16", "torch.float16", torch.float16])

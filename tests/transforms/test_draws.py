@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from seglab.sample import Sample
+from seglab.core.sample import Sample
 from seglab.transforms import policies
 from seglab.transforms.cropping import draw_box
 
@@ -101,9 +101,9 @@ def test_turns_are_even_among_those_that_keep_the_shape(chain, ramps, width, tur
     assert_even([number[output.image.tobytes()] for output in outputs], turns)
 
 
-def test_garden_draws_mirror_scale_and_offsets_independently(recipe, ramps):
+def test_garden_draws_mirror_scale_and_offsets_independently(pipelines, ramps):
     options = ["aug_rand_hflip=true", "aug_scale_min=2", "aug_scale_max=4"]
-    train = recipe("transforms=garden", *(f"transforms.{option}" for option in options)).train
+    train = pipelines("transforms=garden", *(f"transforms.{option}" for option in options)).train
     rows = []
     for output in results(train, ramps):
         size, target, scale, offset = output.image_info
@@ -147,9 +147,9 @@ def test_a_magnitude_over_the_cap_is_lowered_with_a_warning(caplog, options, cap
     assert limit in caplog.text
 
 
-def test_the_shipped_randaug_gives_three_strengths(recipe, caplog):
+def test_the_shipped_randaug_gives_three_strengths(pipelines, caplog):
     for magnitude in (5, 15, 25):
-        train = recipe(
+        train = pipelines(
             "transforms=randaug", f"transforms.train.randaug.magnitude={magnitude}"
         ).train
         (_, strength), _ = dict(train.steps)["randaug"].draw(Random(0))
@@ -164,8 +164,8 @@ def test_operations_and_their_directions_are_chosen_evenly():
     assert_even([strength > 0 for _, strength in draws if strength], [False, True])
 
 
-def test_draws_change_with_each_part_of_the_key_and_with_nothing_else(recipe, scene):
-    train, sample = recipe().train, scene(depth=False)
+def test_draws_change_with_each_part_of_the_key_and_with_nothing_else(pipelines, scene):
+    train, sample = pipelines().train, scene(depth=False)
     keys = [(0, 0, 0), (1, 0, 0), (0, 1, 0), (0, 0, 1), (0, 1, 11), (0, 11, 1)]
     assert len({train(sample, key).image.tobytes() for key in keys}) == len(keys)
     np.testing.assert_array_equal(
@@ -173,8 +173,8 @@ def test_draws_change_with_each_part_of_the_key_and_with_nothing_else(recipe, sc
     )
 
 
-def test_adding_a_step_leaves_the_draws_of_the_others(recipe, scene):
+def test_adding_a_step_leaves_the_draws_of_the_others(pipelines, scene):
     added = "+transforms.train.random_grayscale={p:0.5,_before_:random_scale}"
-    plain, more, sample = recipe().train, recipe(added).train, scene(depth=False)
+    plain, more, sample = pipelines().train, pipelines(added).train, scene(depth=False)
     for seed in range(10):
         np.testing.assert_array_equal(plain(sample, (seed,)).mask, more(sample, (seed,)).mask)

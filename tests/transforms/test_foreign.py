@@ -10,11 +10,11 @@ import torch
 from PIL import ImageOps
 from torchvision.transforms.v2 import Transform
 
-from seglab.errors import ConfigError
-from seglab.sample import Sample
-from seglab.transforms.foreign import BoundFunction
+from seglab.core.errors import ConfigError
+from seglab.core.sample import Sample
 from seglab.transforms.placing import Scoring
 from seglab.transforms.step import Layout
+from seglab.transforms.third_party import BoundFunction
 
 WITH_DEPTH = Layout(extras=(("depth", 1),), masked=True)
 
@@ -149,7 +149,7 @@ def test_global_generators_are_keyed_and_then_restored(chain, scene):
         ({"_target_": mirror}, "mask or extra maps would stay behind"),
         ({"_target_": mirror_both}, "mask or extra maps would stay behind"),
         ({"_target_": "torchvision.transforms.RandomRotation", "degrees": 5}, "stay behind"),
-        ({"_target_": InvertEverything}, "changes the mask as if it were a picture"),
+        ({"_target_": InvertEverything}, "changes the mask as if it were an image"),
         ({"_target_": darken}, "missing 1 required positional argument: 'amount'"),
         ({"_target_": "fractions.Fraction"}, "a Fraction cannot be called"),
         (v2("Grayscale"), "dataset.channels"),

@@ -8,7 +8,7 @@ from torchvision.transforms import InterpolationMode, autoaugment
 from torchvision.transforms.v2 import functional as F
 
 import seglab
-from seglab.sample import Sample
+from seglab.core.sample import Sample
 from seglab.transforms import colour, policies, resample
 from seglab.transforms.frame import Frame
 from seglab.transforms.tensors import to_tensor
@@ -36,10 +36,10 @@ def test_resizing_noise_is_within_one_level_of_torchvision(interpolation, antial
 
 @pytest.mark.parametrize("method", ["bilinear", "bicubic", "box", "hamming", "lanczos"])
 def test_pillow_images_are_resized_as_pillow_does(photo, method):
-    picture = Image.fromarray(photo())
+    image = Image.fromarray(photo())
     spec = {"name": "resize", "size": [17, 23], "interpolation": method}
-    theirs = picture.resize((23, 17), Image.Resampling[method.upper()])
-    ours = seglab.create_transform(spec)(picture)
+    theirs = image.resize((23, 17), Image.Resampling[method.upper()])
+    ours = seglab.create_transform(spec)(image)
     assert distance(F.pil_to_tensor(ours), F.pil_to_tensor(theirs)).max() <= 1
 
 

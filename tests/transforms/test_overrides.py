@@ -2,7 +2,7 @@
 
 import pytest
 
-from seglab.errors import ConfigError
+from seglab.core.errors import ConfigError
 
 V2 = "torchvision.transforms.v2"
 GEOMETRY = ["random_scale", "random_crop", "random_horizontal_flip"]
@@ -49,8 +49,8 @@ def add(step):
         ),
     ],
 )
-def test_steps_land_where_they_can_work(recipe, overrides, order):
-    assert [name for name, _ in recipe(*overrides).train.steps] == order
+def test_steps_land_where_they_can_work(pipelines, overrides, order):
+    assert [name for name, _ in pipelines(*overrides).train.steps] == order
 
 
 GARDEN = "transforms=garden transforms."
@@ -85,6 +85,6 @@ REFUSALS = {
 
 
 @pytest.mark.parametrize(("overrides", "message"), REFUSALS.items(), ids=list(REFUSALS))
-def test_what_cannot_work_is_refused_when_the_recipe_is_built(recipe, overrides, message):
+def test_what_cannot_work_is_refused_when_the_recipe_is_built(pipelines, overrides, message):
     with pytest.raises(ConfigError, match=message):
-        recipe(*overrides.split())
+        pipelines(*overrides.split())

@@ -15,10 +15,10 @@ from PIL import Image
 import seglab
 from seglab.config.data import build_datamodule
 from seglab.config.experiment import build_experiment
+from seglab.core.errors import SeglabError
+from seglab.core.sample import Sample
 from seglab.data.sampling import Shard
-from seglab.errors import SeglabError
-from seglab.sample import Sample
-from seglab.transforms.catalogue import STEPS
+from seglab.transforms.catalogue import TRANSFORMS
 
 REPOSITORY = Path(__file__).parents[2]
 
@@ -41,7 +41,7 @@ def rows(wanted):
 
 @pytest.fixture(scope="module")
 def workspace(tmp_path_factory, photo):
-    """The folders that the page names. Those under `other` hold black pictures."""
+    """The folders that the page names. Those under `other` hold black images."""
     root = tmp_path_factory.mktemp("options")
 
     def save(path, pixels):
@@ -201,7 +201,7 @@ def test_a_loader_option_has_its_effect(workspace, monkeypatch, name, base, over
 def outputs(config, sample):
     """What training receives for a dozen keys, or None if the recipe is refused."""
     try:
-        train = build_datamodule(config).recipe.train
+        train = build_datamodule(config).pipelines.train
         return train.dtype, [train(sample, (key,)).image.tobytes() for key in range(12)]
     except SeglabError:
         return None
@@ -225,4 +225,4 @@ def test_a_step_and_each_of_its_parameters_have_an_effect(photo, name, base, ove
 def test_the_page_covers_every_effect_and_the_manual_every_step():
     assert {name for title, name, *_ in read_rows() if "factory" not in title} == set(EFFECTS)
     manual = (REPOSITORY / "docs" / "transforms.md").read_text(encoding="utf-8")
-    assert [name for name in STEPS if f"`{name}`" not in manual] == []
+    assert [name for name in TRANSFORMS if f"`{name}`" not in manual] == []

@@ -1,4 +1,4 @@
-# Decode every picture each time it is used.
+# Decode every image each time it is used.
 defaults: [auto, _self_]
 
 enabled: false

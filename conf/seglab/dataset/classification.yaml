@@ -1,4 +1,4 @@
-# Classes of whole pictures: ROOT/train/CLASS/, ROOT/CLASS/, or lists and tables.
+# Classes of whole images: ROOT/train/CLASS/, ROOT/CLASS/, or lists and tables.
 defaults:
   - task@_here_: classification
   - options@_here_: [decoding, splits]
@@ -10,9 +10,9 @@ train: null           # list files, globs of them, or a folder of class folders,
 val: null
 test: null
 classes: null         # names in order, or a count; null: as found in the train split
-multi_label: null     # true: any number of classes a picture; false: one, even if named like two
+multi_label: null     # true: any number of classes an image; false: one, even if named like two
 label_column: null    # a table's column of classes, by title or number; or a list of columns
-images: null          # where a table's pictures are, as folders or globs; null: they are looked for
+images: null          # where a table's images are, as folders or globs; null: they are looked for
 class_indexing: null  # folder name to label; only the folders named here are read
 input_mode: null      # folder or txt; null: whichever `train` is
 

@@ -5,7 +5,7 @@ defaults:
 
 _target_: seglab.parts.Coco
 root: null
-images: null   # the pictures' folder; null: find out
+images: null   # the images' folder; null: find out
 crowds: class  # iscrowd regions: class or ignore
 boxes: refuse  # objects with no outline: refuse, ignore or fill
 skip_unpaired: false

@@ -1,9 +1,9 @@
-# labelme's JSON files, or its exported folder for each picture.
+# labelme's JSON files, or its exported folder for each image.
 defaults:
   - options@_here_: [decoding, splits, annotations]
   - _self_
 
 _target_: seglab.parts.Labelme
 root: null
-exif_orientation: true  # labelme shows pictures upright
-unlabelled: skip  # pictures with no JSON file: skip or background
+exif_orientation: true  # labelme shows images upright
+unlabelled: skip  # images with no JSON file: skip or background

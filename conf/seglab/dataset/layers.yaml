@@ -7,4 +7,4 @@ _target_: seglab.parts.Layers
 root: null
 images: images
 masks: masks
-unlabelled: skip  # pictures with no mask: skip or background
+unlabelled: skip  # images with no mask: skip or background

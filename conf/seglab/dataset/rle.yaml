@@ -5,10 +5,10 @@ defaults:
 
 _target_: seglab.parts.RunLengths
 root: null
-images: null      # the pictures' folder; null: find out
-order: null       # columns or rows; null: columns, unless the pictures contradict it
+images: null      # the images' folder; null: find out
+order: null       # columns or rows; null: columns, unless the images contradict it
 first_pixel: 1
-unlabelled: skip  # pictures with no row: skip or background
+unlabelled: skip  # images with no row: skip or background
 skip_unpaired: false
 
 # Tables or globs of them; null: find out.

@@ -5,12 +5,12 @@ defaults:
 
 _target_: seglab.parts.Yolo
 root: null
-exif_orientation: true  # Ultralytics reads pictures upright
+exif_orientation: true  # Ultralytics reads images upright
 data: null              # the YAML file; null: find out
 boxes: refuse           # objects with no outline: refuse, ignore or fill
-unlabelled: background  # pictures with no text file: background or skip
+unlabelled: background  # images with no text file: background or skip
 
-# Folders or lists of pictures, in place of those in the YAML file.
+# Folders or lists of images, in place of those in the YAML file.
 train: null
 val: null
 test: null

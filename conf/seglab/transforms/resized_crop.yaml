@@ -1,4 +1,4 @@
-# The usual classification recipe. Evaluation sees pictures as the pretrained weights' did.
+# The usual classification recipe. Evaluation sees images as the pretrained weights' did.
 preset: resized_crop
 size: ${..dataset.suggested.size}
 crop_pct: ${seglab.pretrained:crop_pct,0.875}  # evaluation resizes to size / crop_pct, then crops

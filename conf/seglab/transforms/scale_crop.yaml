@@ -1,6 +1,6 @@
 # The usual segmentation recipe. Evaluation sees whole images.
 size: ${..dataset.suggested.size}  # of the crop
-scale: ${seglab.auto:null}  # the working scale: every picture is first resized by this factor
+scale: ${seglab.auto:null}  # the working scale: every image is first resized by this factor
 
 train:
   random_scale:

@@ -1,4 +1,4 @@
-# Whole pictures, stretched to one size. With so few variants, model.remember=true can keep them.
+# Whole images, stretched to one size. With so few variants, model.remember=true can keep them.
 preset: whole
 size: ${..dataset.suggested.size}
 

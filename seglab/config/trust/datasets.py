@@ -8,12 +8,12 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from seglab.checkpoint import Checkpoint
+from seglab.checkpoint.format import Checkpoint
 from seglab.config.build import TARGET, import_target
 from seglab.config.datasets import FOR_OTHER_GROUPS
 from seglab.config.trust.objections import (
     Bounds,
-    Objection,
+    Violation,
     nested_targets,
     numbers,
     out_of_bounds,
@@ -21,8 +21,8 @@ from seglab.config.trust.objections import (
     wrong_kind,
 )
 from seglab.config.trust.patterns import pattern_fault
-from seglab.sources.formats.demo import Synthetic
-from seglab.task_kinds import TASK_KINDS
+from seglab.core.task_kinds import TASK_KINDS
+from seglab.datasets.demo import Synthetic
 
 KEY = ("dataset",)
 DATA_SETS = (
@@ -65,7 +65,7 @@ BOUNDS: Bounds = {
 }
 
 
-def dataset_objections(options: Mapping[str, Any], task: str, side: int) -> Iterator[Objection]:
+def dataset_objections(options: Mapping[str, Any], task: str, side: int) -> Iterator[Violation]:
     """What needs trust in the `dataset` section. `side` is the longest that a recipe may ask."""
     if options.get(TARGET) in DATA_SETS:
         kind: Any = import_target(options[TARGET], "dataset")
@@ -83,27 +83,27 @@ def dataset_objections(options: Mapping[str, Any], task: str, side: int) -> Iter
     if isinstance(suggested := options.get("suggested"), dict):
         yield from out_of_bounds(suggested, {"size": (1, side)}, (*KEY, "suggested"))
     if options.get("group") is not None and (fault := pattern_fault(options["group"])):
-        yield Objection((*KEY, "group"), fault)
+        yield Violation((*KEY, "group"), fault)
     yield from _extras_objections(options.get("extras"))
     yield from _path_objections(options)
     yield from _demo_objections(options)
 
 
-def _extras_objections(extras: Any) -> Iterator[Objection]:
+def _extras_objections(extras: Any) -> Iterator[Violation]:
     for name, extra in extras.items() if isinstance(extras, dict) else ():
         if isinstance(extra, dict):
             key = (*KEY, "extras", name)
             yield from out_of_bounds(extra, {"channels": BOUNDS["channels"]}, key)
             if _is_share(extra.get("files")):
-                yield Objection((*key, "files"), "names a network share")
+                yield Violation((*key, "files"), "names a network share")
 
 
-def _path_objections(options: Mapping[str, Any]) -> Iterator[Objection]:
+def _path_objections(options: Mapping[str, Any]) -> Iterator[Violation]:
     if not isinstance(options.get("root"), str | None):
-        yield Objection((*KEY, "root"), "is not a folder's name")
+        yield Violation((*KEY, "root"), "is not a folder's name")
     for name in PATHS:
         if _is_share(options.get(name)):
-            yield Objection((*KEY, name), "names a network share")
+            yield Violation((*KEY, name), "names a network share")
 
 
 def _is_share(value: Any) -> bool:
@@ -112,24 +112,24 @@ def _is_share(value: Any) -> bool:
     return any(isinstance(path, str) and NETWORK_SHARE.match(path) for path in paths)
 
 
-def _demo_objections(options: Mapping[str, Any]) -> Iterator[Objection]:
+def _demo_objections(options: Mapping[str, Any]) -> Iterator[Violation]:
     train, val, size = (
         numbers(options.get(name, getattr(Synthetic, name)))
         for name in ("train_samples", "val_samples", "size")
     )
     if sum(train + val) * math.prod(size) > MOST_DEMO_PIXELS:
         reason = f"times its samples is more than {MOST_DEMO_PIXELS:,} pixels to draw"
-        yield Objection((*KEY, "size"), reason, joint=True)
+        yield Violation((*KEY, "size"), reason, joint=True)
 
 
-def label_objections(checkpoint: Checkpoint) -> Iterator[Objection]:
+def label_objections(checkpoint: Checkpoint) -> Iterator[Violation]:
     """What needs trust in the checkpoint's own record of its inputs and classes."""
     labels, most = checkpoint.labels, TASK_KINDS[checkpoint.task].most_classes
     if checkpoint.input_channels > MOST_CHANNELS:
-        yield Objection(("input_channels",), f"is above the limit of {MOST_CHANNELS}")
+        yield Violation(("input_channels",), f"is above the limit of {MOST_CHANNELS}")
     if labels.num_classes > most:
-        yield Objection(("labels",), f"have more than {most:,} classes")
+        yield Violation(("labels",), f"have more than {most:,} classes")
     for name in (labels.name, *labels.names):
         if len(name) > LONGEST_CLASS_NAME or CONTROL_CHARACTER.search(name):
             reason = f"have a name with control characters, or longer than {LONGEST_CLASS_NAME:,}"
-            yield Objection(("labels",), reason)
+            yield Violation(("labels",), reason)

@@ -6,12 +6,12 @@ from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Any, get_args
 
 from seglab.config.build import TARGET
-from seglab.config.trust.objections import Key, Objection, dotted
-from seglab.errors import SeglabError
-from seglab.sample import TaskName
+from seglab.config.trust.objections import Key, Violation, dotted
+from seglab.core.errors import SeglabError
+from seglab.core.task_kinds import TaskName
 
 if TYPE_CHECKING:
-    from seglab.checkpoint import Checkpoint
+    from seglab.checkpoint.format import Checkpoint
     from seglab.labels import LabelScheme
 
 DEEPEST = 24
@@ -88,7 +88,7 @@ def _check_plain(node: Any, key: Key, trusted: bool) -> None:
             characters += len(value) if isinstance(value, str) else 0
         if not trusted and (values > MOST_VALUES or characters > MOST_CHARACTERS):
             limits = f"{MOST_VALUES:,} values or {MOST_CHARACTERS:,} characters"
-            Objection(key, f"holds more than {limits}").refuse()
+            Violation(key, f"holds more than {limits}").refuse()
 
 
 def _is_name(value: Any) -> bool:

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from seglab.config.trust.objections import Objection
+from seglab.config.trust.objections import Violation
 
 SPARE_BYTES = 640 * 2**20
 """For parts that are built and then discarded. VGG's classifier takes 470 MiB."""
@@ -34,7 +34,7 @@ def memory_for(weights: Mapping[str, Tensor]) -> Iterator[None]:
             raise
     if budget.exceeded:  # Whatever the model's own code has made of the error.
         reason = f"takes far more memory than its {stored / 2**20:,.1f} MiB of weights justify"
-        Objection(("model",), reason).refuse()
+        Violation(("model",), reason).refuse()
 
 
 def _stored_bytes(weights: Mapping[str, Tensor]) -> int:
@@ -43,7 +43,7 @@ def _stored_bytes(weights: Mapping[str, Tensor]) -> int:
     for name, weight in weights.items():
         is_dense = weight.layout is torch.strided and weight.is_cpu and not weight.is_nested
         if not is_dense or weight.nbytes > weight.untyped_storage().nbytes():
-            Objection(("weights", name), "claims more numbers than the file holds").refuse()
+            Violation(("weights", name), "claims more numbers than the file holds").refuse()
         storages[weight.untyped_storage().data_ptr()] = weight.untyped_storage().nbytes()
     return sum(storages.values())
 

@@ -10,7 +10,7 @@ from seglab.config.build import TARGET
 from seglab.config.trust.datasets import MOST_CHANNELS
 from seglab.config.trust.objections import (
     Bounds,
-    Objection,
+    Violation,
     nested_targets,
     numbers,
     out_of_bounds,
@@ -18,7 +18,7 @@ from seglab.config.trust.objections import (
     unknown,
     wrong_kind,
 )
-from seglab.task_kinds import TASK_KINDS
+from seglab.core.task_kinds import TASK_KINDS
 
 KEY = ("model",)
 WORD = re.compile(r"\w[\w.-]{0,127}", re.ASCII)
@@ -102,7 +102,7 @@ MODELS: Mapping[str, Options] = {
 }
 
 
-def model_objections(options: Mapping[str, Any]) -> Iterator[Objection]:
+def model_violations(options: Mapping[str, Any]) -> Iterator[Violation]:
     """What needs trust in the `model` section. Nothing is imported to find out."""
     allowed = MODELS.get(str(options.get(TARGET)))
     if allowed is None:
@@ -117,16 +117,16 @@ def model_objections(options: Mapping[str, Any]) -> Iterator[Objection]:
 
 def _value_objections(
     name: str, value: Any, bounds: tuple[float, float] | None
-) -> Iterator[Objection]:
+) -> Iterator[Violation]:
     if name == "decoder_use_norm" and isinstance(value, dict):
         yield from unknown(value, NORM_OPTIONS, (*KEY, name))
     elif name == "padding" and value in ("same", "valid"):
         return
     elif bounds is None:
         if not (isinstance(value, int | None) or value == "" or WORD.fullmatch(str(value))):
-            yield Objection((*KEY, name), f"is {quote(value)}, which is not a plain name")
+            yield Violation((*KEY, name), f"is {quote(value)}, which is not a plain name")
     elif isinstance(value, dict) or len(numbers(value)) > LONGEST_LIST:
-        yield Objection((*KEY, name), f"is not a number, or a list of at most {LONGEST_LIST}")
+        yield Violation((*KEY, name), f"is not a number, or a list of at most {LONGEST_LIST}")
     else:
         limits: Bounds = {name: bounds}
         yield from out_of_bounds({name: value}, limits, KEY)

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple, NoReturn
 
 from seglab.config.build import TARGET
-from seglab.errors import ConfigError
+from seglab.core.errors import ConfigError
 
 Key = tuple[Any, ...]
 Bounds = Mapping[str, tuple[float, float]]
@@ -16,7 +16,7 @@ Bounds = Mapping[str, tuple[float, float]]
 LONGEST_QUOTE = 80
 
 
-class Objection(NamedTuple):
+class Violation(NamedTuple):
     """Why the value at `key` needs trust. The reason continues a sentence that the key starts."""
 
     key: Key
@@ -55,22 +55,22 @@ def numbers(value: Any) -> list[float]:
         return [math.nan]
 
 
-def out_of_bounds(options: Mapping[str, Any], bounds: Bounds, key: Key) -> Iterator[Objection]:
+def out_of_bounds(options: Mapping[str, Any], bounds: Bounds, key: Key) -> Iterator[Violation]:
     """The options that hold anything but numbers within their bounds."""
     for name, (least, most) in bounds.items():
         if not all(least <= number <= most for number in numbers(options.get(name))):
             reason = f"is {quote(options[name])}, and the limits are {least:,} to {most:,}"
-            yield Objection((*key, name), reason)
+            yield Violation((*key, name), reason)
 
 
-def unknown(options: Mapping[str, Any], known: Collection[str], key: Key) -> Iterator[Objection]:
+def unknown(options: Mapping[str, Any], known: Collection[str], key: Key) -> Iterator[Violation]:
     """The options that are set, and are not among the known ones."""
     for name, value in options.items():
         if name not in known and value is not None:
-            yield Objection((*key, name), "is not an option that a checkpoint may set")
+            yield Violation((*key, name), "is not an option that a checkpoint may set")
 
 
-def nested_targets(options: Mapping[Any, Any], key: Key) -> Iterator[Objection]:
+def nested_targets(options: Mapping[Any, Any], key: Key) -> Iterator[Violation]:
     """Each `_target_` inside the options. Their own, beside them, is for the caller to judge."""
     for name, value in options.items():
         if isinstance(value, list | tuple):
@@ -81,7 +81,7 @@ def nested_targets(options: Mapping[Any, Any], key: Key) -> Iterator[Objection]:
             yield from nested_targets(value, (*key, name))
 
 
-def wrong_kind(node: Mapping[str, Any], key: Key, wanted: str) -> Objection:
+def wrong_kind(node: Mapping[str, Any], key: Key, wanted: str) -> Violation:
     """The objection to a `_target_` that does not belong in its place."""
     reason = f"asks to import and run {quote(node.get(TARGET))} in place of {wanted}"
-    return Objection((*key, TARGET), reason)
+    return Violation((*key, TARGET), reason)

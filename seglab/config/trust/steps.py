@@ -9,27 +9,27 @@ from importlib import import_module
 from typing import Any, NamedTuple
 
 from seglab.config.build import TARGET
-from seglab.config.steps import NAME
+from seglab.config.transforms import NAME
 from seglab.config.trust.datasets import MOST_CHANNELS
 from seglab.config.trust.objections import (
     Bounds,
     Key,
-    Objection,
+    Violation,
     nested_targets,
     out_of_bounds,
     unknown,
     wrong_kind,
 )
-from seglab.transforms.catalogue import STEPS
+from seglab.transforms.catalogue import TRANSFORMS as BUILT_IN_BY_NAME
 
-BUILT_IN = {f"{kind.__module__}.{kind.__name__}": kind for kind in STEPS.values()}
+BUILT_IN = {f"{kind.__module__}.{kind.__name__}": kind for kind in BUILT_IN_BY_NAME.values()}
 TORCHVISION_MODULES = (
     "torchvision.transforms",
     "torchvision.transforms.transforms",
     "torchvision.transforms.v2",
 )
 CONTAINERS = ("Compose", "RandomApply", "RandomChoice", "RandomOrder")
-# Not here: those that take code or tensors, enlarge by a factor, or give several pictures.
+# Not here: those that take code or tensors, enlarge by a factor, or give several images.
 TRANSFORMS = (
     *("AugMix", "AutoAugment", "RandAugment", "TrivialAugmentWide"),
     *("CenterCrop", "Pad", "RandomCrop", "RandomResizedCrop", "Resize", "RandomResize"),
@@ -61,12 +61,12 @@ class Sides(NamedTuple):
     torchvision: int
 
 
-def step_objections(node: Any, key: Key, sides: Sides) -> Iterator[Objection]:
+def step_objections(node: Any, key: Key, sides: Sides) -> Iterator[Violation]:
     """What needs trust in the step at `key`."""
     if node is None:
         return
     if not isinstance(node, dict):
-        yield Objection(key, "is not a step")
+        yield Violation(key, "is not a step")
     elif TARGET not in node or str(node[TARGET]) in BUILT_IN:
         yield from _built_in_objections(node, key, sides.built_in)
     else:
@@ -76,7 +76,7 @@ def step_objections(node: Any, key: Key, sides: Sides) -> Iterator[Objection]:
 def step_class(node: Mapping[str, Any], name: Any) -> Any:
     """The allowed class that a step stands for, if any. Only torchvision is imported to tell."""
     if TARGET not in node:
-        return STEPS.get(str(node.get(NAME) or name).lower())
+        return BUILT_IN_BY_NAME.get(str(node.get(NAME) or name).lower())
     path = str(node[TARGET])
     module, _, class_name = path.rpartition(".")
     if module not in TORCHVISION_MODULES or class_name not in (*TRANSFORMS, *CONTAINERS):
@@ -95,7 +95,7 @@ def named_options(node: Mapping[str, Any], kind: Any) -> dict[str, Any]:
     return named | {name: value for name, value in node.items() if name != "_args_"}
 
 
-def feature_objections(options: Mapping[str, Any], key: Key) -> Iterator[Objection]:
+def feature_objections(options: Mapping[str, Any], key: Key) -> Iterator[Violation]:
     """The inputs that the `garden` recipe, or its `standardize` step, describes."""
     for name in ("image_feature", "additional_dense_features"):
         value = options.get(name)
@@ -105,13 +105,13 @@ def feature_objections(options: Mapping[str, Any], key: Key) -> Iterator[Objecti
             not isinstance(feature, dict) or any(out_of_bounds(feature, bounds, key))
             for feature in features
         ):
-            yield Objection((*key, name), f"does not describe 1 to {MOST_CHANNELS} channels")
+            yield Violation((*key, name), f"does not describe 1 to {MOST_CHANNELS} channels")
 
 
-def _built_in_objections(node: Mapping[str, Any], key: Key, side: int) -> Iterator[Objection]:
+def _built_in_objections(node: Mapping[str, Any], key: Key, side: int) -> Iterator[Violation]:
     kind = step_class(node, key[-1])
     if kind is None:
-        yield Objection(key, "is not a built-in step")
+        yield Violation(key, "is not a built-in step")
         return
     options = named_options(node, kind)
     fields = [field.name for field in dataclasses.fields(kind)]
@@ -120,7 +120,7 @@ def _built_in_objections(node: Mapping[str, Any], key: Key, side: int) -> Iterat
     yield from feature_objections(options, key)
 
 
-def _torchvision_objections(node: Mapping[str, Any], key: Key, side: int) -> Iterator[Objection]:
+def _torchvision_objections(node: Mapping[str, Any], key: Key, side: int) -> Iterator[Violation]:
     kind = step_class(node, None) if TARGET in node else None
     if kind is None or kind in BUILT_IN.values():
         yield wrong_kind(node, key, "a known step")
@@ -139,15 +139,15 @@ def _torchvision_objections(node: Mapping[str, Any], key: Key, side: int) -> Ite
         if isinstance(inner, dict):
             yield from _torchvision_objections(inner, place, side)
         else:
-            yield Objection(place, "is not a step")
+            yield Violation(place, "is not a step")
 
 
 def _option_objections(
     options: Mapping[str, Any], known: list[str], key: Key, side: int
-) -> Iterator[Objection]:
+) -> Iterator[Violation]:
     yield from unknown(options, [TARGET, "_input_", *ANCHORS, *known], key)
     bounds = {**BOUNDS, **dict.fromkeys(SIZES, (1, side))}
     yield from out_of_bounds(options, bounds, key)
     for anchor in ANCHORS:
         if not isinstance(options.get(anchor), str | None):
-            yield Objection((*key, anchor), "is not a step's name")
+            yield Violation((*key, anchor), "is not a step's name")

@@ -6,11 +6,11 @@ import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from seglab.checkpoint import Checkpoint
+from seglab.checkpoint.format import Checkpoint
 from seglab.config.build import TARGET, targets_in
 from seglab.config.trust.datasets import dataset_objections, label_objections
-from seglab.config.trust.models import model_objections
-from seglab.config.trust.objections import Objection
+from seglab.config.trust.models import model_violations
+from seglab.config.trust.objections import Violation
 from seglab.config.trust.recipes import longest_sides, recipe_objections, tiling_objections
 from seglab.config.trust.steps import step_objections
 
@@ -49,17 +49,17 @@ def dispensable_steps(checkpoint: Checkpoint, trusted: bool) -> Iterator[str]:
             yield name
 
 
-def _objections(config: Mapping[str, Any], checkpoint: Checkpoint) -> Iterator[Objection]:
+def _objections(config: Mapping[str, Any], checkpoint: Checkpoint) -> Iterator[Violation]:
     sides = longest_sides(checkpoint.task, checkpoint.input_channels)
     # What the user has made of a section is explained where it is built.
     parts = {name: node if isinstance(node, dict) else {} for name, node in config.items()}
     yield from dataset_objections(parts["dataset"], checkpoint.task, sides.built_in)
     yield from recipe_objections(parts["transforms"], sides)
     yield from tiling_objections(parts["tiling"], parts["transforms"], sides.built_in)
-    yield from model_objections(parts["model"])
+    yield from model_violations(parts["model"])
 
 
-def _is_inherited(objection: Objection, used: Any, saved: Any, own: list[Objection]) -> bool:
+def _is_inherited(objection: Violation, used: Any, saved: Any, own: list[Violation]) -> bool:
     """Whether the fault is the checkpoint's, whose objections on its own are `own`."""
     if objection.joint:
         return objection in own

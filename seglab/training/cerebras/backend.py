@@ -13,7 +13,7 @@ from typing import Any
 import cerebras.pytorch as cstorch
 from cerebras.pytorch.distributed import ClusterConfig
 
-from seglab.errors import ConfigError
+from seglab.core.errors import ConfigError
 from seglab.training.cerebras.hardware import CerebrasHardware
 from seglab.training.cerebras.upsampling import MODELS_THAT_LOWER
 from seglab.training.experiment import Experiment

@@ -13,11 +13,11 @@ import torch
 from cerebras.pytorch.utils.data import DataLoader
 from torch import Tensor
 
+from seglab.core.errors import ConfigError, SeglabError
+from seglab.core.sample import Batch
 from seglab.data.loader import Loader
 from seglab.data.module import DataModule
 from seglab.data.sampling import Shard
-from seglab.errors import ConfigError, SeglabError
-from seglab.sample import Batch
 from seglab.transforms.mixing import SECOND, TARGETS
 
 Position = dict[str, int]

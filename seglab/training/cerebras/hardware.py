@@ -9,9 +9,9 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
-from seglab.errors import ConfigError
+from seglab.core.errors import ConfigError
+from seglab.core.formatting import counted
 from seglab.training.hardware import Hardware
-from seglab.wording import counted
 
 Mode = Literal["simulate", "validate", "cluster"]
 

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from seglab.errors import ConfigError
+from seglab.core.errors import ConfigError
 from seglab.training.cerebras.hardware import CerebrasHardware
-from seglab.training.custom_loss import CustomLoss
 from seglab.training.experiment import Experiment
-from seglab.training.lovasz_loss import Lovasz
+from seglab.training.losses.custom import CustomLoss
+from seglab.training.losses.lovasz import Lovasz
 
 
 def check_settings(experiment: Experiment) -> None:
@@ -46,7 +46,7 @@ def why_host_validates(experiment: Experiment) -> str | None:
     """A sentence on why validation cannot run on the systems, or None if it can."""
     if experiment.windows is not None:
         return "Validation runs on this machine's CPU, because tiling=windows varies its batches."
-    if experiment.data.recipe.eval.output_size is None:
+    if experiment.data.pipelines.eval.output_size is None:
         return (
             "Validation runs on this machine's CPU, because this recipe scores whole images of "
             "any size. With tiling=on or transforms=cerebras it runs on the systems."

@@ -14,11 +14,11 @@ from cerebras.pytorch.distributed import ClusterConfig
 from cerebras.pytorch.utils.data import DataExecutor, DataLoader, Schedule
 from torch import Tensor
 
-from seglab.errors import DataError
-from seglab.inspection.precheck import precheck
+from seglab.check.precheck import precheck
+from seglab.core.errors import DataError
+from seglab.core.sample import Batch
 from seglab.metrics.result import Result
 from seglab.metrics.scorers import Scored
-from seglab.sample import Batch
 from seglab.training import run as runs
 from seglab.training.cerebras.backend import create_backend, lowering_faults
 from seglab.training.cerebras.batches import TrainingBatches, logits_by_row, sendable
@@ -26,8 +26,8 @@ from seglab.training.cerebras.hardware import CerebrasHardware
 from seglab.training.cerebras.limits import why_host_validates
 from seglab.training.cerebras.lowering import lower
 from seglab.training.cerebras.runtime import Runtime
+from seglab.training.distributed.ranks import Ranks
 from seglab.training.experiment import Experiment
-from seglab.training.ranks import Ranks
 from seglab.training.run import Run
 
 log = logging.getLogger(__name__)
@@ -156,4 +156,6 @@ class _Loop:
             self._runtime.predict(data, len(loader), receive)
         for number, batch in batches:
             count(number, batch, task.scorer.update({**batch, "image": batch["image"].float()}))
-        self.recorder.note_scores(task.scorer.scores("val", data.recipe.resolution), self._weights)
+        self.recorder.note_scores(
+            task.scorer.scores("val", data.pipelines.resolution), self._weights
+        )

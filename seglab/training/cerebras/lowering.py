@@ -11,8 +11,8 @@ import cerebras.pytorch as cstorch
 import numpy as np
 from cerebras.pytorch.distributed import ClusterConfig
 
+from seglab.core.errors import SeglabError
 from seglab.data.module import DataModule
-from seglab.errors import SeglabError
 from seglab.training.cerebras.backend import create_backend, lowering_faults, not_lowered
 from seglab.training.cerebras.batches import TrainingBatches, sendable
 from seglab.training.cerebras.limits import why_host_validates

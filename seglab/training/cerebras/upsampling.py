@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from seglab.errors import ConfigError
+from seglab.core.errors import ConfigError
 
 MODELS_THAT_LOWER = "model=unet, model=cerebras_unet and, to classify, model=timm work."
 

@@ -1,0 +1,1 @@
+"""The `check` and `preview` commands, and the check that runs before training."""

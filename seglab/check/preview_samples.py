@@ -1,0 +1,148 @@
+"""The samples that a preview shows, made exactly as the loaders make them."""
+
+from __future__ import annotations
+
+import difflib
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
+
+import numpy as np
+import torch
+
+from seglab.core.errors import ConfigError, DataError
+from seglab.core.sample import Sample
+from seglab.data.module import DataModule
+from seglab.data.sampling import BatchIndices, Shard
+from seglab.sources.source import Source
+from seglab.sources.storage import without_suffix
+from seglab.transforms.mixing import Mixer
+from seglab.transforms.pipeline import Key, Pipeline
+
+MOST_SAMPLES = 64
+
+
+class Shot(NamedTuple):
+    """A sample after some or all of a recipe, and what to write above it."""
+
+    caption: str
+    sample: Sample
+    after: str | None = None
+    """The last step that it has been through, in a view of the steps."""
+    second: Sample | None = None
+    """The sample that a batch step has mixed in."""
+    share: float = 1.0
+    """How much of the image is its own."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class View:
+    """Which samples to show: a batch, several draws of one, or one after each step."""
+
+    view: Literal["batch", "draws", "steps"] = "batch"
+    split: str = "train"
+    sample: int | str | None = None
+    """A position in the split, or a file's name. None: where the run itself starts."""
+    count: int = 4
+
+    def __post_init__(self) -> None:
+        if not 1 <= self.count <= MOST_SAMPLES:
+            raise ConfigError(f"count must be from 1 to {MOST_SAMPLES}, not {self.count}.")
+
+    def pipeline(self, data: DataModule) -> Pipeline:
+        """The steps that this split goes through."""
+        return data.pipelines.train if self.split == "train" else data.pipelines.eval
+
+    def shots(self, data: DataModule) -> list[Shot]:
+        """The samples of this view, in the order in which they are drawn."""
+        pipeline, samples = self.pipeline(data), self._samples(data)
+        if self.view == "batch" and self.split == "train" and data.pipelines.batch:
+            return list(itertools.islice(self._mixed(data, data.pipelines.batch), self.count))
+        if self.view == "batch":
+            batch = itertools.islice(samples, self.count)
+            return [Shot(sample.id, pipeline(sample, key)) for sample, key in batch]
+        sample, key = next(samples)
+        if self.view == "steps":
+            stages = [Shot(name, stage, name) for name, stage in pipeline.trace(sample, key)]
+            return [Shot(sample.id, sample), *stages]
+        seed, epoch, position = key
+        draws = [pipeline(sample, (seed, epoch + n, position)) for n in range(self.count)]
+        return [Shot(f"draw {n + 1}" if n else sample.id, draw) for n, draw in enumerate(draws)]
+
+    def _mixed(self, data: DataModule, mixer: Mixer) -> Iterator[Shot]:
+        """Whole batches are made, since a sample's partner may lie beyond those that are shown."""
+        plan, maker = data.training_plan(Shard()), data.batch_maker("train", training=True)
+        orders = list(map(plan.order, range(min(plan.batches_per_epoch, self.count))))
+        if self.sample is not None:
+            samples = len(source := data.source("train"))
+            indices = ((self._position(source) + np.arange(data.batch_size)) % samples).tolist()
+            orders = [BatchIndices(indices, indices)]
+        for order in orders:
+            read = list(maker.read(order, {}))
+            yield from _mix([data.pipelines.train(s, key) for s, _, key in read], mixer, read[0][2])
+
+    def _samples(self, data: DataModule) -> Iterator[tuple[Sample, Key]]:
+        source = data.source(self.split)
+        skipped: list[DataError] = []
+        coverage = data.coverage if self.split == "train" else None
+        roomy = self.view == "draws"
+        for index, key, visit in self._order(data, source):
+            try:
+                window = coverage.window(index, key, visit, roomy) if coverage else None
+                yield source.window(index, window) if window else source[index], key
+            except DataError as error:
+                skippable = data.dataset.skip_unreadable and self.sample is None
+                if not (skippable and error.is_unreadable):
+                    raise
+                skipped.append(error)
+        if len(skipped) >= len(source):
+            raise skipped[0]
+
+    def _order(self, data: DataModule, source: Source) -> Iterator[tuple[int, Key, int | None]]:
+        if self.split == "train" and self.sample is None:
+            plan = data.training_plan(Shard())
+            for order in map(plan.order, range(plan.batches_per_epoch)):
+                for index, at, visit in itertools.zip_longest(*order[:2], order.visits):
+                    yield index, (data.seed, order.epoch, at), visit
+            return
+        seed = data.seed if self.split == "train" else 0
+        for index in range(self._position(source), len(source)):
+            yield index, (seed, 0, index), None
+
+    def _position(self, source: Source) -> int:
+        if not isinstance(self.sample, str):
+            if not 0 <= (self.sample or 0) < len(source):
+                raise ConfigError(
+                    f"sample={self.sample} is out of range: the {self.split} split has samples "
+                    f"0 to {len(source) - 1}. For a file of that name, add its suffix."
+                )
+            return self.sample or 0
+        wanted = "/" + without_suffix(self.sample)
+        ids = [source.id(index) for index in range(len(source))]
+        for index, name in enumerate(ids):
+            if f"/{name}".endswith(wanted) or wanted.endswith(f"/{name}"):
+                return index
+        nearest = difflib.get_close_matches(self.sample, ids[:10_000], n=1) or ids
+        raise ConfigError(
+            f"sample: the {self.split} split has no '{self.sample}'. Names look like "
+            f"'{nearest[0]}'; split= chooses another split."
+        )
+
+
+def _mix(samples: list[Sample], mixer: Mixer, key: Key) -> Iterator[Shot]:
+    if len({sample.size for sample in samples}) > 1:
+        raise ConfigError(
+            "transforms.batch needs images of one size. "
+            "Add a step that fixes it, such as '+transforms.train.resize.size=[H,W]'."
+        )
+    images = np.stack([sample.image for sample in samples])
+    batch = {"image": torch.from_numpy(images).permute(0, 3, 1, 2)}
+    if masks := [sample.mask for sample in samples if sample.mask is not None]:
+        stacked = np.stack(masks)
+        batch["mask"] = torch.from_numpy(stacked.astype(np.float32))  # torch cannot roll uint16.
+    share = mixer(batch, key).share
+    for row, sample in enumerate(samples):
+        mask = batch["mask"][row].numpy().astype(stacked.dtype) if masks else None
+        mixed = replace(sample, image=images[row], mask=mask)
+        yield Shot(sample.id, mixed, second=samples[row - 1] if share < 1 else None, share=share)

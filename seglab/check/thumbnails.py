@@ -1,0 +1,130 @@
+"""Small images for a report, each made to show what is wrong with its file."""
+
+import base64
+import io
+from contextlib import suppress
+from dataclasses import replace
+
+import cv2
+import numpy as np
+from PIL import Image
+
+from seglab.check.findings import Thumbnail
+from seglab.check.value_counts import codes, meanings
+from seglab.core.errors import DataError
+from seglab.core.sample import Array
+from seglab.drawing import overlay, shrink
+from seglab.labels import LabelScheme, distinct_colours
+from seglab.sources.decoder import Decoder
+from seglab.sources.images import Blob
+from seglab.sources.source import Source
+
+SIDE = 192
+THINNED_SIDE = 2048
+CLOSE_UP_SIDE = 32
+HIGHLIGHT = (255, 0, 255)
+
+
+def of_sample(source: Source, index: int, caption: str) -> list[Thumbnail]:
+    """The image beside its mask, with unknown labels marked. Empty if neither can be read."""
+    panels: list[Array] = []
+    decoder = source.reading.decoder
+    with suppress(DataError):
+        stored = source.stored(index)
+        panels.append(_image(decoder, stored.image, source.reading.channels))
+        if stored.mask is not None:
+            panels.append(_mask_panel(panels[0], source.raw_mask(index), source.labels))
+    return _joined(panels, caption)
+
+
+def of_both_ways(source: Source, index: int, caption: str) -> list[Thumbnail]:
+    """The mask over the image as viewers show it, and as it is stored."""
+    thumbnails = []
+    with suppress(DataError):
+        image, mask = source.stored(index).image, source.raw_mask(index)
+        for turned in (True, False):
+            decoder = replace(source.reading.decoder, exif_orientation=turned)
+            shown = _image(decoder, image, source.reading.channels)
+            blend = shown // 2 + _as_stored(mask) // 2
+            option = f"dataset.exif_orientation={str(turned).lower()}"
+            thumbnails += _joined([shown, blend], f"{caption}: {option}")
+    return thumbnails
+
+
+def of_border(source: Source, index: int, caption: str) -> list[Thumbnail]:
+    """A mask, and a close-up of its sharpest borders."""
+    mask = source.raw_mask(index)
+    levels = np.atleast_3d(mask).sum(axis=2, dtype=np.float32)
+    sharpest = int(cv2.blur(np.abs(cv2.Laplacian(levels, -1)), (CLOSE_UP_SIDE,) * 2).argmax())
+    top, left = (max(0, at - CLOSE_UP_SIDE // 2) for at in divmod(sharpest, mask.shape[1]))
+    close_up = _as_stored(mask[top : top + CLOSE_UP_SIDE, left : left + CLOSE_UP_SIDE])
+    whole = _as_stored(mask)
+    zoom = max(len(whole) // CLOSE_UP_SIDE, 2)
+    return _joined([whole, close_up.repeat(zoom, axis=0).repeat(zoom, axis=1)], caption)
+
+
+def of_pair(samples: list[tuple[Source, int]], caption: str) -> list[Thumbnail]:
+    """The images of several samples, side by side."""
+    readings = [(source.reading, source.stored(index).image) for source, index in samples]
+    return _joined([_image(r.decoder, blob, r.channels) for r, blob in readings], caption)
+
+
+def of_file(source: Source, file: str) -> list[Thumbnail]:
+    """A file that belongs to no sample, if it is an image."""
+    with suppress(DataError):
+        image = _image(source.reading.decoder.unscaled, Blob.read(file), 3)
+        # Stretched, or a mask of small numbers would be black.
+        stretched = image * np.uint8(255 // max(int(image.max()), 1))
+        return _joined([stretched], file)
+    return []
+
+
+def _image(decoder: Decoder, blob: Blob, channels: int) -> Array:
+    image = decoder.decode(blob, channels, lazily=True).levels
+    step = max(max(image.shape[:2]) // THINNED_SIDE, 1)
+    image = np.ascontiguousarray(image[::step, ::step])
+    image = shrink(image[..., :3] if channels >= 3 else image[..., [0, 0, 0]], SIDE)
+    if image.dtype == np.uint8:
+        return image
+    return (image * (255 / max(int(image.max()), 1))).astype(np.uint8)
+
+
+def _mask_panel(image: Array, raw: Array, labels: LabelScheme) -> Array:
+    if not labels.num_classes:
+        return _as_stored(raw)
+    try:
+        mask = shrink(labels.encode(raw), SIDE)
+    except DataError:
+        # Averaged, then widened, so that a single stray pixel survives the shrinking.
+        strays = shrink(_strays(raw, labels)[..., None].astype(np.float32), SIDE) > 0
+        marked = cv2.dilate(strays.astype(np.uint8), np.ones((3, 3), np.uint8)) > 0
+        backdrop = _as_stored(raw).mean(axis=2, keepdims=True) * 0.7
+        return np.where(marked[..., None], HIGHLIGHT, backdrop).astype(np.uint8)
+    fits = mask.shape == image.shape[:2]
+    return overlay(image, mask, labels) if fits else labels.colourise(mask)
+
+
+def _strays(raw: Array, labels: LabelScheme) -> Array:
+    known = [value for value in meanings(labels) if isinstance(value, tuple) == (raw.ndim == 3)]
+    return ~np.isin(codes(raw), codes(np.array([known]))) if known else np.ones(raw.shape[:2], bool)
+
+
+def _as_stored(raw: Array) -> Array:
+    """A mask in its own colours, or with a colour for each value and near values far apart."""
+    if raw.ndim == 3:
+        return shrink(raw, SIDE)
+    palette = np.array(distinct_colours(251), np.uint8)
+    return palette[shrink(raw, SIDE).astype(np.int64) % len(palette)]
+
+
+def _joined(panels: list[Array], caption: str) -> list[Thumbnail]:
+    if not panels:
+        return []
+    height = max(len(panel) for panel in panels)
+    padded = [
+        np.pad(p, ((0, height - len(p)), (0, 4), (0, 0)), constant_values=255) for p in panels
+    ]
+    buffer = io.BytesIO()
+    Image.fromarray(np.hstack(padded)[:, :-4]).save(buffer, "JPEG", quality=85, subsampling=0)
+    encoded = base64.b64encode(buffer.getvalue()).decode()
+    return [Thumbnail(f"data:image/jpeg;base64,{encoded}", caption)]

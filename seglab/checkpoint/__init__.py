@@ -1,0 +1,1 @@
+"""What a run stores: the checkpoint format, the run folder and their migrations."""

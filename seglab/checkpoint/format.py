@@ -1,0 +1,135 @@
+"""seglab's checkpoint format: tensors and plain values only, so loading one runs no code."""
+
+from __future__ import annotations
+
+import zipfile
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from seglab.checkpoint.migration import FORMAT_VERSION, from_format_1
+from seglab.checkpoint.run_folder import find_checkpoint
+from seglab.core.errors import SeglabError
+from seglab.core.files import whole_file
+from seglab.core.task_kinds import TASK_KINDS, TaskKind, TaskName
+from seglab.labels import LabelScheme
+from seglab.splits.record import ROW, DataRecord
+
+RECORD_PARTS = ("train", "val", "inherited")
+STORED_RECORD = "pictures"
+"""The key under which a checkpoint file holds its `record`."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Checkpoint:
+    """Enough to score, predict and export; with `resume`, also to continue training."""
+
+    config: dict[str, Any]
+    labels: LabelScheme
+    task: TaskName
+    input_channels: int
+    weights: dict[str, Tensor] = field(repr=False)
+    """The weights that are scored: the averaged ones, where the run keeps an average."""
+    step: int
+    data: dict[str, Any] = field(default_factory=dict)
+    """The counts and the fingerprint of the data that it was trained on."""
+    record: DataRecord | None = field(default=None, repr=False)
+    """Each image that was trained on or held out. Format 1 did not record them."""
+    scores: dict[str, Any] | None = None
+    """The validation scores of `weights`, in the best checkpoint."""
+    resume: dict[str, Any] | None = field(default=None, repr=False)
+    """The optimiser's state and the like, in the last checkpoint."""
+
+    @property
+    def task_kind(self) -> TaskKind:
+        """The form of the target that the model was trained to predict."""
+        return TASK_KINDS[self.task]
+
+    @property
+    def has_masks(self) -> bool:
+        return TASK_KINDS[self.task].has_masks
+
+
+def save_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
+    """Write a checkpoint atomically."""
+    content = {item.name: getattr(checkpoint, item.name) for item in fields(checkpoint)}
+    content |= {"format_version": FORMAT_VERSION, "labels": checkpoint.labels.to_dict()}
+    content[STORED_RECORD] = None
+    if (record := content.pop("record")) is not None:
+        rows = {part: np.ascontiguousarray(getattr(record, part)) for part in RECORD_PARTS}
+        content[STORED_RECORD] = {part: torch.tensor(x.view(np.uint8)) for part, x in rows.items()}
+        content[STORED_RECORD]["divided"] = record.divided
+    with whole_file(path) as file:
+        torch.save(content, file)
+
+
+def load_checkpoint(path: Path | str) -> Checkpoint:
+    """Read a checkpoint onto the CPU."""
+    path = find_checkpoint(path)
+    content = _read(path)
+    if not isinstance(content, dict) or "format_version" not in content:
+        raise SeglabError(f"{path} is not a seglab checkpoint. Use one that `seglab train` wrote.")
+    version = content.pop("format_version")
+    if not isinstance(version, int) or not 1 <= version <= FORMAT_VERSION:
+        raise SeglabError(
+            f"{path} has format version {version!r:.20}, and this seglab reads up to "
+            f"{FORMAT_VERSION}. Use the seglab release that wrote it."
+        )
+    try:
+        if version == 1:
+            content["config"] = from_format_1(content["config"])
+        _check_plain(content["labels"], content["data"])
+        content["labels"] = LabelScheme.from_dict(content["labels"])
+        if (record := content.pop(STORED_RECORD, None)) is not None:
+            rows = {part: record[part].view(-1).numpy().view(ROW) for part in RECORD_PARTS}
+            content["record"] = DataRecord(**rows, divided=bool(record["divided"]))
+        return Checkpoint(**content)
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        raise SeglabError(f"{path} is incomplete ({error}). Copy it from its run again.") from error
+
+
+def _check_plain(labels: dict[str, Any], data: dict[str, Any]) -> None:
+    """A pickle's lists can hold each other, and so unfold to any size."""
+    if not isinstance(labels["names"], list) or not all(map(_is_shallow, labels.values())):
+        raise ValueError("its labels are malformed")
+    if not all(isinstance(value, str | int) for value in data.values()):
+        raise ValueError("its record of the data is malformed")
+
+
+def _is_shallow(value: Any, depth: int = 3) -> bool:
+    if isinstance(value, list | tuple):
+        few = depth == 3 or len(value) <= 3
+        return depth > 0 and few and all(_is_shallow(item, depth - 1) for item in value)
+    return value is None or isinstance(value, str | int)
+
+
+def _read(path: Path) -> Any:
+    try:
+        _verify(path)
+        return torch.load(path, map_location="cpu", weights_only=True)
+    except PermissionError as error:
+        raise SeglabError(f"Cannot read {path}: {error.strerror}.") from error
+    except Exception as error:  # torch raises whatever its parser trips over.
+        raise SeglabError(
+            f"{path} is damaged, or is not a seglab checkpoint. Copy it from its run again."
+        ) from error
+
+
+def _verify(path: Path) -> None:
+    """torch writes a checksum for each tensor, but never looks at it. Nor does it compress."""
+    with path.open("rb") as file, zipfile.ZipFile(path) as archive:
+        if file.read(2) != b"PK":  # torch would take it for its older format.
+            raise ValueError("It does not begin as an archive.")
+        if sum(member.file_size for member in archive.infolist()) > path.stat().st_size:
+            raise ValueError("It unpacks to more than its own size.")
+        if (damaged := archive.testzip()) is not None:
+            raise ValueError(f"The checksum of {damaged} is wrong.")
+
+
+def weights_of(model: nn.Module) -> dict[str, Tensor]:
+    """A model's state on the CPU, as checkpoints hold it."""
+    return {name: value.cpu() for name, value in model.state_dict().items()}

@@ -1,0 +1,276 @@
+"""The folder of a run: who may write to it, and what it records about how the run was made."""
+
+from __future__ import annotations
+
+import json
+import logging
+import os
+import platform
+import shlex
+import shutil
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from datetime import datetime
+from importlib import metadata
+from logging import LogRecord
+from pathlib import Path
+from typing import Any
+
+import filelock
+import yaml
+
+from seglab.checkpoint.migration import FORMAT_VERSION, from_format_1, metrics_from_format_1
+from seglab.core.command import typed_values
+from seglab.core.console import PlainFormatter
+from seglab.core.errors import SeglabError
+from seglab.core.files import (
+    RUN_RECORD,
+    as_json,
+    is_run,
+    keep_out_of_runs,
+    new_folder,
+    remove_drafts,
+    whole_file,
+)
+
+# A killed run's loader workers hold its lock for a moment longer.
+SECONDS_TO_WAIT_FOR_LOCK = 1.5
+RESULTS = (
+    *(RUN_RECORD, "config.yaml", "metrics.json", "curves.csv", "predictions.png", "split.csv"),
+    *("train.log", "checkpoints", "tensorboard", "cerebras", "disputes.json", "disputes"),
+)
+JOB_RECORD = "job.json"
+DISPUTES_DRAWN = 12
+PACKAGES = (
+    "seglab",
+    "torch",
+    "torchvision",
+    "pytorch-lightning",
+    "segmentation-models-pytorch",
+    "timm",
+    "hydra-core",
+    "numpy",
+    "pillow",
+    "opencv-python-headless",
+    "cerebras-pytorch",
+)
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    """`<output_dir>/<name>/`. Get one from `claim_folder`."""
+
+    path: Path
+    name: str
+
+    @property
+    def last(self) -> Path:
+        return self.path / "checkpoints" / "last.ckpt"
+
+    @property
+    def best(self) -> Path:
+        return self.path / "checkpoints" / "best.ckpt"
+
+    @property
+    def metrics(self) -> Path:
+        """Written last of all, so it marks a finished run."""
+        return self.path / "metrics.json"
+
+    @property
+    def record(self) -> Path:
+        return self.path / RUN_RECORD
+
+    @property
+    def disputes(self) -> Path:
+        """Of a fold: how far each held-out label is doubted."""
+        return self.path / "disputes.json"
+
+    @property
+    def thumbnails(self) -> Path:
+        """Of a fold: images of the most disputed labels."""
+        return self.path / "disputes"
+
+    @property
+    def began_in_format_1(self) -> bool:
+        return any("format_version" not in start for start in self.read_record()["attempts"])
+
+    def read_config(self) -> dict[str, Any]:
+        """The content of config.yaml, in today's terms."""
+        path = self.path / "config.yaml"
+        try:
+            config = dict(yaml.safe_load(path.read_text(encoding="utf-8-sig")))
+        except (ValueError, TypeError, yaml.YAMLError) as error:
+            raise SeglabError(f"{path} is damaged ({error}). Move its run away.") from error
+        return from_format_1(config) if self.began_in_format_1 else config
+
+    def read_metrics(self) -> dict[str, Any]:
+        """The content of metrics.json, in today's terms."""
+        return metrics_from_format_1(self.read_json(self.metrics))
+
+    def first_overrides(self) -> dict[str, str]:
+        """What was typed to start the run, or the job of a sweep that it is."""
+        if (job := self.path / JOB_RECORD).exists():
+            return dict(self.read_json(job)["overrides"])
+        return typed_values(shlex.split(self.read_record()["attempts"][0]["command"]))
+
+    @property
+    def select(self) -> str:
+        """Which weights are the run's result. In format 1 they were always the best."""
+        return str(self.read_record().get("select", "best"))
+
+    @property
+    def result(self) -> Path:
+        """The checkpoint that metrics.json scores."""
+        return self.best if self.select == "best" else self.last
+
+    @property
+    def has_begun(self) -> bool:
+        """Whether there is a result here that starting afresh would lose."""
+        return any(path.exists() for path in (self.last, self.best, self.metrics))
+
+    def read_record(self) -> dict[str, Any]:
+        """The content of run.json."""
+        return {"attempts": [], **(self.read_json(self.record) if self.record.exists() else {})}
+
+    def read_json(self, path: Path) -> Any:
+        """The content of one of the folder's JSON files."""
+        try:
+            return json.loads(path.read_text(encoding="utf-8-sig"))
+        except ValueError as error:
+            raise SeglabError(f"{path} is damaged ({error}). Move its run away.") from error
+
+    def write_json(self, path: Path, content: Any) -> None:
+        """Write one of the folder's JSON files atomically."""
+        with whole_file(path) as file:
+            file.write(as_json(content))
+
+    def write_config(self, config: dict[str, Any]) -> None:
+        """Write config.yaml."""
+        with whole_file(self.path / "config.yaml") as file:
+            yaml.safe_dump(config, file, encoding="utf-8", allow_unicode=True, sort_keys=False)
+
+    def record_attempt(
+        self, command: Sequence[str], step: int, changes: list[str], identity: dict[str, Any]
+    ) -> None:
+        """Add this start to run.json. `identity` is what a later start must match."""
+        attempt: dict[str, Any] = {
+            "started": datetime.now().astimezone().isoformat(timespec="seconds"),
+            "format_version": FORMAT_VERSION,
+            "from_step": step,
+            "command": shlex.join(command),
+            "versions": _versions(),
+        }
+        record = self.read_record()
+        record["attempts"].append(attempt | ({"changes": changes} if changes else {}))
+        self.write_json(self.record, record | identity)
+
+    @contextmanager
+    def logging(self, earlier: Iterable[LogRecord]) -> Iterator[None]:
+        """Append seglab's messages to train.log, after those from before the run had a folder."""
+        handler = logging.FileHandler(self.path / "train.log", encoding="utf-8", delay=True)
+        handler.setFormatter(PlainFormatter("%(asctime)s %(message)s"))
+        for record in earlier:
+            handler.handle(record)
+        logging.getLogger("seglab").addHandler(handler)
+        try:
+            yield
+        finally:
+            logging.getLogger("seglab").removeHandler(handler)
+            handler.close()
+
+
+@contextmanager
+def claim_folder(output_dir: Path, name: str | None) -> Iterator[RunFolder]:
+    """Hold the run's folder against other processes. Without a name it is a new one."""
+    folder = make_folder(output_dir, name)
+    lock = filelock.FileLock(folder.path / ".lock")
+    try:
+        lock.acquire(timeout=SECONDS_TO_WAIT_FOR_LOCK)
+    except filelock.Timeout:
+        raise SeglabError(
+            f"Another process is training in {folder.path}. Wait for it, stop it, or use "
+            "another name."
+        ) from None
+    try:
+        _mark_as_ours(folder)
+        remove_drafts(folder.path)
+        yield folder
+    finally:
+        lock.release()
+        never_began = not (folder.path / "curves.csv").exists() and not folder.last.exists()
+        if name is None and never_began:
+            shutil.rmtree(folder.path, ignore_errors=True)
+
+
+def make_folder(output_dir: Path, name: str | None) -> RunFolder:
+    """The named folder, or a new one that is named by the time."""
+    keep_out_of_runs((output_dir / (name or "new")).parent)
+    try:
+        if name is not None:
+            (output_dir / name).mkdir(parents=True, exist_ok=True)
+            return RunFolder(output_dir / name, name)
+        path = new_folder(output_dir)
+        return RunFolder(path, path.name)
+    except OSError as error:
+        raise SeglabError(
+            f"Cannot make a run folder in {output_dir}: {error.strerror}. "
+            "Set output_dir to a folder that you may write to."
+        ) from error
+
+
+def find_checkpoints(path: Path | str) -> list[Path]:
+    """The files that a user means: one, a run's result, or those of a folder's finished runs."""
+    path = Path(path).expanduser()
+    found = [path]
+    if (path / "checkpoints").is_dir():
+        found = [RunFolder(path, path.name).result]
+    elif path.is_dir():
+        found = [run.result for run in _runs_below(path) if run.metrics.exists()] or found
+    for file in found:
+        if not file.is_file():
+            raise SeglabError(
+                f"There is no checkpoint file at {file}. A run leaves checkpoints/last.ckpt and "
+                "checkpoints/best.ckpt in its folder."
+            )
+    return found
+
+
+def find_checkpoint(path: Path | str) -> Path:
+    """The one checkpoint file that a user means."""
+    file, *others = find_checkpoints(path)
+    if others:
+        raise SeglabError(f"{path} holds several runs. Name one, such as {file.parents[1]}.")
+    return file
+
+
+def _runs_below(folder: Path) -> Iterator[RunFolder]:
+    for parent, children, _ in os.walk(folder):
+        children.sort()
+        if is_run(path := Path(parent)):
+            children.clear()
+            yield RunFolder(path, path.name)
+
+
+def _mark_as_ours(folder: RunFolder) -> None:
+    if is_run(folder.path):
+        return
+    if any(folder.path.glob(f"*/{JOB_RECORD}")):
+        raise SeglabError(
+            f"{folder.path} holds a sweep. Repeat its command with -m, or use another name."
+        )
+    foreign = [name for name in RESULTS if (folder.path / name).exists()]
+    if foreign:
+        raise SeglabError(
+            f"{folder.path} holds {', '.join(foreign)}, but is not a run that seglab can "
+            "continue. Use another name."
+        )
+    folder.write_json(folder.record, folder.read_record())
+
+
+def _versions() -> dict[str, str]:
+    versions = {"python": platform.python_version()}
+    for package in PACKAGES:
+        with suppress(metadata.PackageNotFoundError):
+            versions[package] = metadata.version(package)
+    return versions

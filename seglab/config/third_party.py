@@ -1,0 +1,80 @@
+"""Building a step from a `_target_`. Kept apart because importing torchvision takes a second."""
+
+import inspect
+import math
+import os
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torchvision import tv_tensors
+from torchvision.transforms import v2
+
+from seglab.config.build import TARGET, construct, convert, import_target
+from seglab.core.errors import ConfigError
+from seglab.transforms import policies
+from seglab.transforms.albumentations import Albumentations, is_albumentations
+from seglab.transforms.normalising import DTYPES
+from seglab.transforms.step import Layout, Step
+from seglab.transforms.third_party import BoundFunction, Input, ThirdPartyTransform
+
+BUILT_IN_POLICIES: dict[Any, type[Step]] = {
+    v2.RandAugment: policies.RandAugment,
+    v2.AutoAugment: policies.AutoAugment,
+    v2.TrivialAugmentWide: policies.TrivialAugment,
+    v2.AugMix: policies.AugMix,
+}
+"""torchvision's own refuse masks."""
+V2_GEOMETRY = v2.functional.rotate.__module__
+
+
+def build_foreign(options: Mapping[str, Any], key: str, layout: Layout) -> Step:
+    """A class is constructed with the options; a function is called with them after the image."""
+    os.environ.setdefault("NO_ALBUMENTATIONS_UPDATE", "1")  # Importing it would go online.
+    given = {name: _as_object(name, value) for name, value in options.items()}
+    target = given.pop(TARGET)
+    target = target if callable(target) else import_target(target, key)
+    kind = convert(given.pop("_input_", "tensor"), Input, f"{key}._input_")
+    args = tuple(convert(given.pop("_args_", []), list[Any], f"{key}._args_"))
+    if target in BUILT_IN_POLICIES and (layout.masked or layout.extras):
+        uncapped = {"magnitude_max": math.inf} if target is v2.RandAugment else {}
+        given = {name: options[name] for name in given if options[name] is not None}
+        given = {**uncapped, **_by_name(target, args), **given}
+        return construct(BUILT_IN_POLICIES[target], given, key)
+    if inspect.isclass(target):
+        built = construct(target, {**_by_name(target, args), **given}, key)
+        if is_albumentations(built):
+            return Albumentations(built)
+        return (
+            built if isinstance(built, Step) else ThirdPartyTransform(_callable(built, key), kind)
+        )
+    if is_albumentations(target) and not given:
+        return Albumentations(target)
+    function = BoundFunction(target, args, convert(given, dict[str, Any], key))
+    if getattr(target, "__module__", None) == V2_GEOMETRY:
+        return ThirdPartyTransform(v2.Lambda(function, tv_tensors.TVTensor), kind)
+    return ThirdPartyTransform(function, kind)
+
+
+def _by_name(target: Callable[..., Any], args: tuple[Any, ...]) -> dict[str, Any]:
+    return dict(zip(inspect.signature(target).parameters, args, strict=False))
+
+
+def _callable(built: Any, key: str) -> Callable[..., Any]:
+    if not callable(built):
+        raise ConfigError(f"{key}: a {type(built).__name__} cannot be called on an image.")
+    return built
+
+
+def _as_object(name: str, value: Any) -> Any:
+    """torch's objects for the names that YAML has to give in their place."""
+    if isinstance(value, dict):
+        return {inner: _as_object(inner, item) for inner, item in value.items()}
+    if isinstance(value, list):
+        return [_as_object("", item) for item in value]
+    known: Mapping[str, torch.dtype | v2.InterpolationMode | v2.AutoAugmentPolicy] = {}
+    if name == "dtype":
+        known = DTYPES
+    elif name in ("interpolation", "policy"):
+        known = {item.value: item for item in (*v2.InterpolationMode, *v2.AutoAugmentPolicy)}
+    return known.get(value.removeprefix("torch."), value) if isinstance(value, str) else value

@@ -1,0 +1,94 @@
+"""Building the parts of a recipe from config: its preset, and each step by name or `_target_`."""
+
+import dataclasses
+import logging
+from collections.abc import Mapping
+from enum import Enum
+from typing import Any
+
+import torch
+
+from seglab.config.build import TARGET, construct
+from seglab.core.errors import ConfigError, suggest
+from seglab.transforms.catalogue import TRANSFORMS
+from seglab.transforms.mixing import BATCH_TRANSFORMS, Mixer
+from seglab.transforms.presets import PRESETS, Preset
+from seglab.transforms.step import Layout, Step
+
+log = logging.getLogger(__name__)
+
+NAME = "name"
+SPLITS = ("train", "eval")
+BATCH = "batch"
+
+
+def build_preset(options: Mapping[str, Any]) -> Preset:
+    """The options of the `transforms` group that stand beside its steps."""
+    given = {name: value for name, value in options.items() if name not in (*SPLITS, BATCH)}
+    name = given.pop("preset", None)
+    if name is not None and name not in PRESETS:
+        raise ConfigError(f"transforms.preset '{name}' is unknown. {suggest(str(name), PRESETS)}")
+    return construct(PRESETS.get(name, Preset), given, "transforms")
+
+
+def build_mixer(listed: Any) -> Mixer | None:
+    """The steps under `transforms.batch`, if there are any. Null options take their defaults."""
+    key, steps = f"transforms.{BATCH}", []
+    if not isinstance(listed, dict | None):
+        raise ConfigError(f"{key} must map steps to their parameters, as +{key}.mixup.alpha=0.8.")
+    # Sorted, so that the order of the overrides does not change the draws.
+    for name, options in sorted((listed or {}).items(), key=str):
+        if name not in BATCH_TRANSFORMS:
+            raise ConfigError(
+                f"{key}.{name} is not a batch step. {suggest(str(name), BATCH_TRANSFORMS)}"
+            )
+        if not isinstance(options, dict | None):
+            raise ConfigError(
+                f"{key}.{name} must be a mapping, as +{key}.{name}.alpha=1, or null to remove it."
+            )
+        if options is not None:
+            given = {option: value for option, value in options.items() if value is not None}
+            steps.append(construct(BATCH_TRANSFORMS[name], given, f"{key}.{name}"))
+    return Mixer(tuple(steps)) if steps else None
+
+
+def step_class(name: str, key: str) -> type[Step]:
+    """The built-in step with this name, in any letter case."""
+    if name.lower() in BATCH_TRANSFORMS:
+        raise ConfigError(
+            f"{key} works on batches. Use +transforms.{BATCH}.{name.lower()}.alpha=1."
+        )
+    if name.lower() not in TRANSFORMS:
+        raise ConfigError(
+            f"{key}: '{name}' is not a built-in step. {suggest(name.lower(), TRANSFORMS)}\n"
+            f"A step of your own needs a {TARGET}; a second use of a built-in needs its {NAME}."
+        )
+    return TRANSFORMS[name.lower()]
+
+
+def build_transform(
+    name: str, options: Mapping[str, Any], key: str, layout: Layout, defaults: Mapping[str, Any]
+) -> Step:
+    """The step that a recipe's key stands for. Null options take `defaults`, else the step's."""
+    if TARGET in options:
+        from seglab.config.third_party import build_foreign
+
+        return build_foreign(options, key, layout)
+    given = {option: _as_text(value) for option, value in options.items() if value is not None}
+    kind = step_class(str(given.pop(NAME, name)), key)
+    fields = {field.name: field for field in dataclasses.fields(kind)}
+    for option in options.keys() - fields.keys() - {NAME}:
+        raise ConfigError(f"{key}.{option} is not an option. {suggest(str(option), fields)}")
+    for option, field in fields.items():
+        if option not in given and defaults.get(option) is not None:
+            given[option] = defaults[option]
+        elif option not in given and field.default is not dataclasses.MISSING:
+            log.debug("%s: %s takes its default, %s", key, option, field.default)
+    return construct(kind, given, key)
+
+
+def _as_text(value: Any) -> Any:
+    """Specs written in Python may hold torch's objects where YAML has their names."""
+    if isinstance(value, Enum):
+        return value.value
+    return str(value) if isinstance(value, torch.dtype) else value

@@ -1,0 +1,1 @@
+"""What every other package uses: samples, errors, the file writer and the console."""

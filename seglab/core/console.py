@@ -1,0 +1,193 @@
+"""How messages and errors reach the terminal."""
+
+from __future__ import annotations
+
+import logging
+import logging.handlers
+import os
+import re
+import sys
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager
+from datetime import timedelta
+from importlib.util import find_spec
+from typing import Any, TypeVar
+
+import rich.console
+from rich.progress import (
+    BarColumn,
+    MofNCompleteColumn,
+    Progress,
+    TextColumn,
+    TimeElapsedColumn,
+)
+from rich.segment import Segment
+
+from seglab.core.errors import Interrupted, SeglabError
+from seglab.core.formatting import printable
+
+log = logging.getLogger(__name__)
+
+Item = TypeVar("Item")
+SECONDS_BETWEEN_REDRAWS = 0.2
+SECONDS_BETWEEN_LINES = 30
+
+
+class ProgressBar:
+    """How much of `total` is done, a note, and the time left. Quick work shows nothing."""
+
+    def __init__(
+        self, title: str, total: int, done: int = 0, drawn: bool = True, seconds: float = 0
+    ) -> None:
+        """`seconds` is the time that all of it is expected to take, if its start is slower."""
+        self._expected_end = time.monotonic() + seconds
+        console = Console()
+        # In Jupyter, rich needs ipywidgets to draw a bar, and warns where that is missing.
+        can_draw = find_spec("ipywidgets") if console.is_jupyter else console.is_terminal
+        self._drawn, self._shown_at = drawn and bool(can_draw), time.monotonic()
+        self._bar = Progress(
+            *(TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn()),
+            *(TextColumn("{task.fields[note]}"), TimeElapsedColumn()),
+            TextColumn("{task.fields[left]}"),
+            console=console,
+            auto_refresh=False,  # Loader workers fork, which does not mix with a drawing thread.
+            transient=True,
+            speed_estimate_period=300,
+        )
+        self._row = self._bar.add_task(title, total=total, completed=done, note="", left="")
+
+    def update(self, done: int, note: str = "") -> None:
+        """Show that this much is done."""
+        self._bar.update(self._row, completed=done, note=note)
+        gap = SECONDS_BETWEEN_REDRAWS if self._drawn else SECONDS_BETWEEN_LINES
+        if time.monotonic() - self._shown_at < gap:
+            return
+        self._shown_at = time.monotonic()
+        row, expected = self._bar.tasks[0], round(self._expected_end - self._shown_at)
+        seconds = min(row.time_remaining or 0, expected) if expected > 0 else row.time_remaining
+        left = f"{timedelta(seconds=seconds)} left" if seconds else ""
+        if self._drawn:
+            self._bar.update(self._row, left=left)
+            self._bar.start()
+            self._bar.refresh()
+            return
+        log.info(", ".join(filter(None, [f"{row.description}: {done}/{row.total}", note, left])))
+
+    def set_total(self, total: int) -> None:
+        """Change how much there is to do."""
+        self._bar.update(self._row, total=total)
+
+    def close(self) -> None:
+        """Take the bar off the screen."""
+        if self._bar.live.is_started:
+            self._bar.stop()
+
+
+def with_progress(items: Iterable[Item], total: int, title: str) -> Iterator[Item]:
+    """The items, while showing how many of them are done."""
+    with closing(ProgressBar(title, total)) as bar:
+        for done, item in enumerate(items, 1):
+            yield item
+            bar.update(done)
+
+
+INTERRUPTED_STATUS = 130
+CONTROL_CODES = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]+")
+"""Not unusual spaces and joiners: a printed command has to keep those of its paths."""
+
+
+def _as_text(lines: str) -> str:
+    """So that no name can steer the terminal."""
+    return CONTROL_CODES.sub(lambda codes: printable(codes[0]), lines)
+
+
+def say(text: str) -> None:
+    """Print a line, and carry on if the reader of a pipe, such as `head`, has seen enough."""
+    try:
+        print(_as_text(text), flush=True)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+class Console(rich.console.Console):
+    """rich's console, through which only its own control codes pass."""
+
+    def render(self, *arguments: Any, **options: Any) -> Iterable[Segment]:
+        for segment in super().render(*arguments, **options):
+            yield segment if segment.control else segment._replace(text=_as_text(segment.text))
+
+
+class PlainFormatter(logging.Formatter):
+    """Gives printable lines."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        return _as_text(super().format(record))
+
+
+class _TerminalHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "Warning: " if record.levelno == logging.WARNING else ""
+        say(prefix + self.format(record))
+
+
+@contextmanager
+def show_messages() -> Iterator[None]:
+    """Print seglab's log messages as plain lines; `SEGLAB_DEBUG=1` adds the debug ones."""
+    logger = logging.getLogger("seglab")
+    if any(isinstance(handler, _TerminalHandler) for handler in logger.handlers):
+        yield
+        return
+    handler, level, propagate = _TerminalHandler(), logger.level, logger.propagate
+    logger.addHandler(handler)
+    logger.setLevel(logging.DEBUG if _debugging() else logging.INFO)
+    logger.propagate = False
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
+        logger.propagate = propagate
+
+
+@contextmanager
+def recorded_messages() -> Iterator[list[logging.LogRecord]]:
+    """A list that fills with seglab's messages as they are shown."""
+    logger, handler = logging.getLogger("seglab"), logging.handlers.BufferingHandler(sys.maxsize)
+    logger.addHandler(handler)
+    try:
+        yield handler.buffer
+    finally:
+        logger.removeHandler(handler)
+
+
+@contextmanager
+def plain_errors() -> Iterator[None]:
+    """Turn a fault that is the user's to mend into its message and a non-zero exit."""
+    try:
+        yield
+    except (Interrupted, KeyboardInterrupt) as stop:
+        print(_as_text(str(stop)) or "Stopped.", file=sys.stderr)
+        raise SystemExit(INTERRUPTED_STATUS) from None
+    except (SeglabError, OSError) as error:
+        if _debugging():
+            raise
+        print(_as_text(f"Error: {error}"), file=sys.stderr)
+        raise SystemExit(1) from None
+
+
+def _debugging() -> bool:
+    return "1" in (os.environ.get("SEGLAB_DEBUG"), os.environ.get("HYDRA_FULL_ERROR"))
+
+
+@contextmanager
+def quiet(*names: str, level: int = logging.ERROR) -> Iterator[None]:
+    """Let the named loggers say nothing below `level`."""
+    before = {logger: logger.level for logger in map(logging.getLogger, names)}
+    for logger in before:
+        logger.setLevel(level)
+    try:
+        yield
+    finally:
+        for logger, old in before.items():
+            logger.setLevel(old)

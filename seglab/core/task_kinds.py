@@ -1,0 +1,31 @@
+"""The facts about each task that code below `seglab.tasks` needs, without importing torch."""
+
+from typing import Literal, NamedTuple
+
+TaskName = Literal["segmentation", "classification", "multi_label"]
+
+
+class TaskKind(NamedTuple):
+    """The form of a task's target, and the limits on an untrusted checkpoint for that task."""
+
+    name: TaskName
+    target: Literal["mask", "label"]
+    """The field of a sample, and the key of a batch, that the model learns to predict."""
+    unit: Literal["pixels", "images"]
+    """What carries a class, and is therefore counted by class weights and scores."""
+    most_classes: int
+    longest_side: int
+    largest_batch: int
+    """The largest batch that `evaluate` uses, whatever the batch size of training was."""
+
+    @property
+    def has_masks(self) -> bool:
+        return self.target == "mask"
+
+
+SEGMENTATION = TaskKind("segmentation", "mask", "pixels", 4096, 8192, 4)
+CLASSIFICATION = TaskKind("classification", "label", "images", 25_000, 2048, 64)
+MULTI_LABEL = CLASSIFICATION._replace(name="multi_label")
+TASK_KINDS: dict[str, TaskKind] = {
+    kind.name: kind for kind in (SEGMENTATION, CLASSIFICATION, MULTI_LABEL)
+}

@@ -1,0 +1,1 @@
+"""The dataset formats that `dataset=` chooses from. Each format has one module or package."""

@@ -1,0 +1,175 @@
+"""Cityscapes as it is downloaded: unpacked, or still in its two zip files."""
+
+import itertools
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from seglab.core.errors import ConfigError, DataError, Fault
+from seglab.core.sample import Array
+from seglab.datasets.common.pairing import Side, pair
+from seglab.labels import Colour, LabelScheme
+from seglab.sources.base import DataSet
+from seglab.sources.files import FileSource
+from seglab.sources.source import NO_CLASSES, Reading, Source
+from seglab.sources.storage import Archive, Folder, Store, without_suffix
+
+LABEL_IDS = range(34)
+TRAIN_IDS_FIX = "Restore the original labelIds files, or read train ids with dataset=folder."
+
+
+class CityscapesClass(NamedTuple):
+    """A class that the benchmark scores. Its train id is its position in `CLASSES`."""
+
+    label_id: int
+    name: str
+    category: str
+    colour: Colour
+    instance_size: float | None = None
+    """The mean area of an instance, by which the benchmark weights iIoU."""
+
+
+CLASSES = (
+    CityscapesClass(7, "road", "flat", (128, 64, 128)),
+    CityscapesClass(8, "sidewalk", "flat", (244, 35, 232)),
+    CityscapesClass(11, "building", "construction", (70, 70, 70)),
+    CityscapesClass(12, "wall", "construction", (102, 102, 156)),
+    CityscapesClass(13, "fence", "construction", (190, 153, 153)),
+    CityscapesClass(17, "pole", "object", (153, 153, 153)),
+    CityscapesClass(19, "traffic light", "object", (250, 170, 30)),
+    CityscapesClass(20, "traffic sign", "object", (220, 220, 0)),
+    CityscapesClass(21, "vegetation", "nature", (107, 142, 35)),
+    CityscapesClass(22, "terrain", "nature", (152, 251, 152)),
+    CityscapesClass(23, "sky", "sky", (70, 130, 180)),
+    CityscapesClass(24, "person", "human", (220, 20, 60), 3462.4756337644),
+    CityscapesClass(25, "rider", "human", (255, 0, 0), 3930.4788056518),
+    CityscapesClass(26, "car", "vehicle", (0, 0, 142), 12794.0202738185),
+    CityscapesClass(27, "truck", "vehicle", (0, 0, 70), 27855.1264367816),
+    CityscapesClass(28, "bus", "vehicle", (0, 60, 100), 35732.1511111111),
+    CityscapesClass(31, "train", "vehicle", (0, 80, 100), 67583.7075812274),
+    CityscapesClass(32, "motorcycle", "vehicle", (0, 0, 230), 6298.7200839748),
+    CityscapesClass(33, "bicycle", "vehicle", (119, 11, 32), 4672.3249222261),
+)
+
+TRAIN_IDS = {entry.label_id: train_id for train_id, entry in enumerate(CLASSES)}
+
+CITYSCAPES = LabelScheme(
+    name="cityscapes",
+    names=tuple(entry.name for entry in CLASSES),
+    colours=tuple(entry.colour for entry in CLASSES),
+    stored_values=tuple((label_id, TRAIN_IDS.get(label_id, 255)) for label_id in LABEL_IDS),
+)
+"""The benchmark's 19 classes; every other label id is ignored."""
+
+CITYSCAPES_20 = LabelScheme(
+    name="cityscapes20",
+    names=("void", *CITYSCAPES.names),
+    colours=((0, 0, 0), *CITYSCAPES.colours),
+    stored_values=tuple((label_id, TRAIN_IDS.get(label_id, -1) + 1) for label_id in LABEL_IDS),
+    void_class=0,
+)
+"""The scheme of Cerebras Model Zoo, which trains on void as class 0."""
+
+
+def look_like_train_ids(pixels: Mapping[Any, int]) -> bool:
+    """Whether masks with so many pixels of each value hold train ids, and not label ids.
+
+    Read as label ids, the road and buildings of train ids are kinds of void that are rarely big.
+    """
+    if not pixels.keys() <= set(range(len(CLASSES))):
+        return False
+    void = {value: count for value, count in pixels.items() if value not in TRAIN_IDS}
+    road_and_buildings, total = void.get(0, 0) + void.get(2, 0), sum(pixels.values())
+    return len(void) >= 3 and sum(void.values()) >= total / 2 and road_and_buildings >= total / 4
+
+
+IMAGES, MASKS = "leftImg8bit", "gtFine"
+IMAGE_SUFFIX = "_leftImg8bit"
+MASK_SUFFIX = "_gtFine_labelIds"
+INSTANCE_SUFFIX = "_gtFine_instanceIds"
+MASKS_PROBED = 16
+
+
+class CityscapesSource(FileSource):
+    """A split of Cityscapes, which also has instance ids."""
+
+    def instances(self, index: int) -> Array:
+        """Label id times 1000 plus a serial number on each instance, and the label id elsewhere."""
+        store, names = self.columns[1]
+        blob = store.read(names[index].replace(MASK_SUFFIX, INSTANCE_SUFFIX))
+        return self.reading.decoder.mask(blob, NO_CLASSES)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cityscapes(DataSet):
+    """The fine annotations, as 19 classes plus ignore, or as 20 with void as class 0."""
+
+    num_classes: Literal[19, 20] = 19
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.fields.extras or self.fields.matting:
+            raise ConfigError("extra dense maps and matting need dataset=folder or tfrecord.")
+
+    def labels(self) -> LabelScheme:
+        return CITYSCAPES if self.num_classes == 19 else CITYSCAPES_20
+
+    def splits(self) -> tuple[str, ...]:
+        return ("train", "val")
+
+    def _scan(self, split: str, reading: Reading) -> tuple[Source, list[Fault]]:
+        sides = [
+            self._side("image", IMAGES, split, IMAGE_SUFFIX),
+            self._side("labelIds file", MASKS, split, MASK_SUFFIX),
+        ]
+        columns, faults = pair(sides, "Unpack or download both archives again.")
+        source = CityscapesSource(reading, columns)
+        return source, faults + _train_id_faults(source)
+
+    def _side(self, kind: str, part: str, split: str, suffix: str) -> Side:
+        store, base = self._store(part), f"{part}/{split}"
+        names = store.images(base)
+        if part == MASKS:
+            names = [name for name in names if without_suffix(name).endswith(suffix)]
+        return Side(kind, store, base, names, suffix)
+
+    def _store(self, part: str) -> Store:
+        root, download = self.folder(), f"{part}_trainvaltest"
+        for folder in (root, root / download):
+            if (folder / part).is_dir():
+                return Folder(folder)
+        if (root / f"{download}.zip").is_file():
+            return Archive(root / f"{download}.zip")
+        raise DataError(f"{root} has neither {part}/ nor {download}.zip. {self._where_to_get_it()}")
+
+    def _no_such_split(self, split: str) -> str:
+        if split != "test":
+            return super()._no_such_split(split)
+        return (
+            "Cityscapes keeps the labels of its test split secret, so it cannot be scored here. "
+            "Score split=val, or run `seglab predict` on leftImg8bit/test and upload the result."
+        )
+
+    def _where_to_get_it(self) -> str:
+        return (
+            "Register at https://www.cityscapes-dataset.com, put leftImg8bit_trainvaltest.zip and "
+            "gtFine_trainvaltest.zip in one folder, and give it as dataset.root=FOLDER or in "
+            "CITYSCAPES_DATASET. There is no need to unpack them."
+        )
+
+
+def _train_id_faults(source: Source) -> list[Fault]:
+    pixels: Counter[int] = Counter()
+    for mask in itertools.islice(source.spread_masks(), MASKS_PROBED):
+        if mask.max() >= len(CLASSES):
+            return []  # Label ids, or else 255, which `encode` reports with its file.
+        values, counts = np.unique(mask, return_counts=True)
+        pixels.update(dict(zip(values.tolist(), counts.tolist(), strict=True)))
+    if not look_like_train_ids(pixels):
+        return []
+    blob = source.stored(0).mask
+    detail = "this mask and others hold only 0..18 and are mostly void: they look like train ids"
+    return [Fault("train ids", blob.name if blob else source.id(0), detail, TRAIN_IDS_FIX)]

@@ -1,0 +1,1 @@
+"""Classification datasets, labelled by class folders or by tables."""

@@ -1,0 +1,272 @@
+"""The options that say what the masks of a user's own data mean."""
+
+import itertools
+import logging
+from collections import Counter
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+
+from seglab.core.errors import ConfigError, DataError, suggest
+from seglab.core.formatting import counted
+from seglab.core.sample import Array
+from seglab.core.task_kinds import SEGMENTATION
+from seglab.datasets.common.class_files import (
+    ColourSpec,
+    Row,
+    parse_colour,
+    read_classes,
+    read_colour_table,
+)
+from seglab.labels import Colour, LabelScheme, ignore_label_for
+from seglab.sources.files import FileSource
+from seglab.sources.images import Blob
+from seglab.sources.own_data import UserDataSet
+from seglab.sources.source import NO_CLASSES, Reading, Stored
+
+log = logging.getLogger(__name__)
+
+
+class ObjectSource(FileSource):
+    """Every value or colour but 0 is class 1. `ignored` is a value that numbers no object."""
+
+    def __init__(self, files: FileSource, ignored: int | None) -> None:
+        super().__init__(files.reading, files.columns, groups=files.groups)
+        self._ignored = ignored
+
+    def stored(self, index: int) -> Stored:
+        stored = super().stored(index)
+        assert stored.mask is not None
+        draw = partial(self._foreground, stored.mask)
+        return stored._replace(mask=stored.mask._replace(draw=draw))
+
+    def read_with(self, reading: Reading) -> FileSource:
+        return ObjectSource(FileSource(reading, self.columns, groups=self.groups), self._ignored)
+
+    def digest(self) -> str:
+        return f"objects but {self._ignored} {super().digest()}"
+
+    def _foreground(self, blob: Blob) -> Array:
+        values = self.reading.decoder.mask(blob, NO_CLASSES)
+        mask: Array = np.asarray(np.atleast_3d(values).any(axis=2), self.labels.dtype)
+        if values.ndim == 2:
+            mask[(values < 0) | (values == self._ignored)] = self.labels.ignore_label
+        return mask
+
+
+Classes = int | tuple[str, ...] | None
+"""Names, or a count."""
+
+LARGEST_VALUE = 2**16 - 1
+MASKS_PROBED = 32
+UNLABELLED_NAMES = ("void", "ignore", "ignored", "unlabeled", "unlabelled")
+
+
+def class_names(classes: int | tuple[str, ...], most: int) -> tuple[str, ...]:
+    """The names that `dataset.classes` stands for."""
+    count = classes if isinstance(classes, int) else len(classes)
+    if not 2 <= count <= most:
+        raise ConfigError(f"dataset.classes must be 2 to {most:,}, background included: {count}.")
+    if isinstance(classes, int):
+        return tuple(f"class {number}" for number in range(classes))
+    name, times = Counter(classes).most_common(1)[0]
+    if times > 1:
+        raise ConfigError(f"dataset.classes has '{name}' twice. Give each class its own name.")
+    return classes
+
+
+@dataclass(frozen=True, kw_only=True)
+class MaskedData(UserDataSet):
+    """A segmentation data set whose label scheme comes from its options."""
+
+    scheme: str = "custom"
+    classes: Classes = None
+    class_file: str | None = None
+    colours: Path | dict[str, ColourSpec] | tuple[ColourSpec, ...] | None = None
+    ignore_classes: tuple[str, ...] | None = None
+    label_map: dict[int, int | str] | None = None
+    zero_is_unlabelled: bool = False
+    threshold: int | None = None
+    ignore_label: int | None = None
+    others: Literal["refuse", "ignore"] = "refuse"
+    matting: bool = False
+    palette: tuple[ColourSpec, ...] = ()
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for value in (self.ignore_label or 0, *(self.label_map or ())):
+            if not 0 <= value <= LARGEST_VALUE:
+                raise ConfigError(f"ignore_label and label_map take 0..65535, not {value}.")
+        if self.threshold is not None and not 1 <= self.threshold <= 255:
+            raise ConfigError(f"threshold must be within 1..255, not {self.threshold}.")
+        if len(chosen := [name for name, value in self._readings().items() if value]) > 1:
+            raise ConfigError(
+                f"{chosen[0]} cannot be combined with {chosen[1]}: each says what the masks mean. "
+                "Set one of them to null."
+            )
+        if self.has_classes and not isinstance(self.colours, Path) and not self.class_file:
+            self._declared_scheme()
+
+    def _readings(self) -> dict[str, object]:
+        """The options that each say what the masks mean."""
+        return {
+            "colours": self.colours,
+            "class_file": self.class_file,
+            "matting": self._soft,
+            "threshold": self.threshold,
+            "label_map or zero_is_unlabelled": self.label_map or self.zero_is_unlabelled,
+        }
+
+    @property
+    def has_classes(self) -> bool:
+        implied = self.colours or self.class_file or self.threshold or self._soft
+        return self.classes is not None or bool(implied)
+
+    def labels(self) -> LabelScheme:
+        return self._scheme
+
+    @property
+    def _soft(self) -> bool:
+        return self.matting or self.fields.matting
+
+    @cached_property
+    def _scheme(self) -> LabelScheme:
+        if not self.has_classes:
+            raise ConfigError(
+                "dataset.classes is not set. Give names, dataset.classes=[background,cell], or a "
+                "count; for colour masks, dataset.colours. `seglab check` lists their values."
+            )
+        scheme = replace(self._declared_scheme(), ignores_others=self.others == "ignore")
+        mapped = scheme.stored_values or scheme.stored_colours or scheme.soft
+        if scheme.num_classes == 2 and scheme.ignore_label == 255 and not mapped:
+            return replace(scheme, stored_values=self._binary_values())
+        return scheme
+
+    def _declared_scheme(self) -> LabelScheme:
+        if self.colours:
+            return self._colour_scheme(self._colour_rows())
+        if self.class_file:
+            return self._file_scheme(self.class_file)
+        names = class_names(2 if self.classes is None else self.classes, SEGMENTATION.most_classes)
+        if self._soft or self.threshold:
+            if len(names) != 2:
+                raise ConfigError(f"matting and threshold take two classes, not {len(names)}.")
+            names = names if isinstance(self.classes, tuple) else ("background", "foreground")
+        scheme = self._named(names, ())
+        return replace(scheme, stored_values=self._value_table(scheme), soft=self._soft)
+
+    def _named(self, names: tuple[str, ...], colours: tuple[Colour, ...]) -> LabelScheme:
+        ignore = ignore_label_for(len(names)) if self.ignore_label is None else self.ignore_label
+        # A preset's palette is passed over when the user has changed its classes.
+        if len(self.palette) == len(names):
+            colours = tuple(map(parse_colour, self.palette))
+        return LabelScheme(
+            self.scheme, class_names(names, SEGMENTATION.most_classes), colours, ignore
+        )
+
+    def _value_table(self, scheme: LabelScheme) -> tuple[tuple[int, int], ...]:
+        if self.threshold:
+            return tuple((value, int(value >= self.threshold)) for value in range(256))
+        if not self.label_map and not self.zero_is_unlabelled:
+            return ()
+        shift, ignore = int(self.zero_is_unlabelled), scheme.ignore_label
+        table = {0: ignore, ignore: ignore}
+        table |= {number + shift: number for number in range(scheme.num_classes)}
+        for value, target in (self.label_map or {}).items():
+            table[value] = _class_number(target, scheme)
+        return tuple(sorted(table.items()))
+
+    def _file_scheme(self, pattern: str) -> LabelScheme:
+        store = self._store()
+        tables = {name: read_classes(store.path(name)) for name in store.matches(pattern)}
+        if not tables:
+            raise DataError(f"dataset.class_file: nothing matches {store.describe(pattern)}.")
+        first, table = next(iter(tables.items()))
+        for other in (name for name in tables if tables[name] != table):
+            raise DataError(f"{store.describe(first)} and {other} name the values differently.")
+        names = self._classes_among(list(dict.fromkeys(table.values())), "class_file")
+        scheme = self._named(names, ())
+        numbers = {name: number for number, name in enumerate(names)}
+        values = {scheme.ignore_label: scheme.ignore_label}
+        values |= {value: numbers.get(name, scheme.ignore_label) for value, name in table.items()}
+        is_plain = all(value == number for value, number in values.items())
+        return scheme if is_plain else replace(scheme, stored_values=tuple(sorted(values.items())))
+
+    def _colour_rows(self) -> list[Row]:
+        if isinstance(self.colours, Path):
+            beside_data = self.folder() / self.colours
+            return read_colour_table(beside_data if beside_data.exists() else self.colours)
+        if isinstance(self.colours, dict):
+            return [(name, parse_colour(colour)) for name, colour in self.colours.items()]
+        colours = [parse_colour(colour) for colour in self.colours or ()]
+        names = class_names(self.classes or len(colours), SEGMENTATION.most_classes)
+        if len(names) != len(colours):
+            given = counted(len(colours), "colour")
+            raise ConfigError(f"dataset.colours has {given} for {len(names)} classes.")
+        return list(zip(names, colours, strict=True))
+
+    def _colour_scheme(self, rows: list[Row]) -> LabelScheme:
+        first_colours = dict(reversed(rows))
+        names = self._classes_among(list(dict(rows)), "colours")
+        scheme = self._named(names, tuple(first_colours[name] for name in names))
+        numbers = {name: number for number, name in enumerate(names)}
+        owners: dict[Colour, str] = {}
+        for name, colour in rows:
+            if owners.setdefault(colour, name) != name:
+                raise ConfigError(
+                    f"dataset.colours gives {colour} to both '{owners[colour]}' and '{name}'."
+                )
+        table = tuple((c, numbers.get(name, scheme.ignore_label)) for c, name in owners.items())
+        return replace(scheme, stored_colours=table)
+
+    def _classes_among(self, listed: list[str], key: str) -> tuple[str, ...]:
+        """The names of a table that are classes, in the order of `classes` if it has one."""
+        chosen = self.classes if isinstance(self.classes, tuple) else ()
+        ignored = self.ignore_classes
+        if ignored is None:
+            ignored = tuple(n for n in listed if n.lower() in UNLABELLED_NAMES and n not in chosen)
+        for name in (*chosen, *ignored):
+            if name not in listed:
+                raise ConfigError(f"dataset.{key} has no '{name}'. {suggest(name, listed)}")
+        names = tuple(name for name in listed if name not in ignored)
+        if self.classes not in (None, len(names)) and set(chosen) != set(names):
+            raise ConfigError(
+                f"dataset.classes differs from those of dataset.{key}: "
+                f"{', '.join(names)}. Leave it unset, or change dataset.ignore_classes."
+            )
+        return chosen or names
+
+    def _binary_values(self) -> tuple[tuple[int, int], ...]:
+        """With two classes, 255 is as often the foreground as it is unlabelled. Ask the masks."""
+        split = next(iter(self.splits()), "train")
+        masks = self.peek(split, NO_CLASSES).spread_masks()
+        painted = itertools.islice((mask for mask in masks if mask.any()), MASKS_PROBED)
+        seen = [{value for value in (0, 1, 255) if (mask == value).any()} for mask in painted]
+        if set().union(*seen) - {0} == {255}:
+            if self.ignore_label == 255:
+                raise DataError(
+                    "The masks hold 255 but never 1, so dataset.ignore_label=255 would ignore the "
+                    "foreground. Remove it, or add 'dataset.label_map={255:1}'."
+                )
+            log.info("The masks hold 255 but never 1, so 255 is read as the second class.")
+            return ((0, 0), (255, 1))
+        wholly_ignored = {255} in seen and {0, 255} not in seen
+        if self.ignore_label == 255 or wholly_ignored or any(v >= {1, 255} for v in seen):
+            return ()
+        return ((0, 0), (1, 1))  # No sign of what 255 means, so meeting it is an error.
+
+
+def _class_number(target: int | str, scheme: LabelScheme) -> int:
+    if isinstance(target, str) and target in scheme.names:
+        return scheme.names.index(target)
+    if target in ("ignore", scheme.ignore_label):
+        return scheme.ignore_label
+    if isinstance(target, int) and 0 <= target < scheme.num_classes:
+        return target
+    raise ConfigError(
+        f"dataset.label_map leads to '{target}', which is no class. "
+        f"Use 0..{scheme.num_classes - 1}, a name from dataset.classes, or 'ignore'."
+    )

@@ -1,0 +1,241 @@
+"""Synthetic data sets, drawn on first use and then read like real ones."""
+
+import colorsys
+import logging
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import cv2
+import numpy as np
+from PIL import Image
+
+from seglab.core.errors import ConfigError
+from seglab.core.sample import Array, Size
+from seglab.datasets import cityscapes
+from seglab.datasets.cityscapes import CLASSES
+from seglab.datasets.classification.dataset import ClassificationData
+from seglab.io.cache import generated
+from seglab.sources.base import DataSet
+
+log = logging.getLogger(__name__)
+
+Paint = Sequence[float] | Array
+LABEL_IDS = {entry.name: entry.label_id for entry in CLASSES} | {"ego vehicle": 1}
+SHAPES = ("circle", "cross", "star", "triangle")
+
+
+class Canvas:
+    """An image and its instance ids, drawn together. Both axes run from 0 to 1."""
+
+    def __init__(self, size: Size, rng: np.random.Generator) -> None:
+        self.rng = rng
+        self.image = np.zeros((*size, 3), np.uint8)
+        self.instances = np.zeros(size, np.uint16)
+        self._count = 0
+
+    def new_instance(self, name: str) -> int:
+        """The id of one more object of a class."""
+        self._count += 1
+        return LABEL_IDS[name] * 1000 + self._count
+
+    def polygon(self, points: Array | list[tuple[float, float]], paint: Paint, label: int) -> None:
+        """Fill a polygon of (x, y) points."""
+        corners = [np.rint(np.multiply(points, self.image.shape[1::-1])).astype(np.int32)]
+        cv2.fillPoly(self.image, corners, np.clip(paint, 0, 255).tolist())
+        cv2.fillPoly(self.instances, corners, [label])
+
+    def box(self, x: float, y: float, w: float, h: float, paint: Paint, label: int) -> None:
+        """Fill a rectangle whose bottom edge is centred on (x, y)."""
+        left, right = x - w / 2, x + w / 2
+        self.polygon([(left, y), (left, y - h), (right, y - h), (right, y)], paint, label)
+
+    def oval(self, x: float, y: float, w: float, h: float, paint: Paint, label: int) -> None:
+        """Fill an ellipse that is centred on (x, y)."""
+        self.polygon(_ring(np.ones(24)) * (w / 2, h / 2) + (x, y), paint, label)
+
+    def near(self, colour: Paint, spread: float = 12) -> Array:
+        """A random shade of a colour."""
+        return np.add(colour, self.rng.normal(0, spread) + self.rng.normal(0, spread / 3, 3))
+
+    def photograph(self) -> Array:
+        """The image under random light, with some blur and grain."""
+        light = self.rng.uniform(0.8, 1.15) * self.rng.uniform(0.96, 1.04, 3)
+        grain = self.rng.integers(-6, 7, (*self.instances.shape, 1), dtype=np.int8)
+        lit = cv2.GaussianBlur(self.image, (3, 3), 0.6) * light.astype(np.float32)
+        return np.clip(lit + grain, 0, 255).astype(np.uint8)
+
+
+def street(size: Size, rng: np.random.Generator) -> tuple[Array, Array]:
+    """A street scene, and its instance ids in the convention of Cityscapes."""
+    canvas = Canvas(size, rng)
+    horizon, centre = rng.uniform(0.42, 0.55), rng.uniform(0.35, 0.65)
+    canvas.box(0.5, 1, 1, 1, canvas.near((150, 195, 240)), LABEL_IDS["sky"])
+    for x in rng.uniform(0, 1, rng.integers(4, 8)):
+        _building(canvas, x, horizon)
+    _ground(canvas, centre, horizon)
+    for x in rng.uniform(0, 1, rng.integers(2, 5)):
+        _tree(canvas, x, horizon)
+    kinds = [_car] * rng.integers(1, 4) + [_person] * rng.integers(1, 4)
+    kinds += [_bus] * (rng.random() < 0.5)
+    nearness = np.sort(rng.uniform(0.35, 0.9, len(kinds)))
+    for kind, near in zip(rng.permutation(len(kinds)), nearness, strict=True):
+        reach = rng.uniform(-0.55, 0.55) * near
+        kinds[kind](canvas, centre + reach, horizon + near * (1 - horizon), near)
+    canvas.oval(0.5, 1.03, 0.7, 0.16, canvas.near((25, 25, 30), 4), LABEL_IDS["ego vehicle"])
+    return canvas.photograph(), canvas.instances
+
+
+def shape(name: str, size: Size, rng: np.random.Generator) -> Array:
+    """One bright shape, turned and placed at random, on a dark and cluttered ground."""
+    canvas = Canvas(size, rng)
+    canvas.box(0.5, 1, 1, 1, canvas.near((60, 60, 60), 20), 0)
+    for x, y, w, h in rng.uniform(0.05, 0.9, (5, 4)):
+        canvas.box(x, y, w / 2, h / 2, canvas.near((60, 60, 60), 20), 0)
+    radii = {
+        "circle": np.full(32, 0.85),
+        "cross": np.tile([1, 1, 1, 0.3, 0.3, 0.3], 4),
+        "star": np.tile([1.1, 0.45], 5),
+        "triangle": np.full(3, 1.1),
+    }[name]
+    # Each class leans to a hue, so that a short run from random weights has something to learn.
+    hue = SHAPES.index(name) / len(SHAPES) + rng.normal(0, 0.04)
+    paint = np.multiply(colorsys.hsv_to_rgb(hue % 1, rng.uniform(0.6, 1), 1), 240)
+    outline = _ring(radii, rng.uniform(0, 2 * np.pi)) * rng.uniform(0.28, 0.42)
+    canvas.polygon(outline + rng.uniform(0.42, 0.58, 2), paint, 0)
+    return canvas.photograph()
+
+
+def _ring(radii: Array, turn: float = 0) -> Array:
+    angles = np.linspace(0, 2 * np.pi, len(radii), endpoint=False) + turn
+    return np.stack([np.cos(angles), np.sin(angles)], axis=1) * radii[:, None]
+
+
+def _ground(canvas: Canvas, centre: float, horizon: float) -> None:
+    width = canvas.rng.uniform(0.35, 0.5)
+    strips = [
+        ("terrain", (150, 185, 90), 2, 2),
+        ("sidewalk", (195, 185, 180), 0.14, width + 0.4),
+        ("road", (85, 85, 95), 0.05, width),
+        ("road", (230, 230, 220), 0.001, 0.008),
+    ]
+    for name, colour, far, near in strips:
+        left = [(0.5 - near, 1), (centre - far, horizon)]
+        right = [(centre + far, horizon), (0.5 + near, 1)]
+        canvas.polygon(left + right, canvas.near(colour, 8), LABEL_IDS[name])
+
+
+def _building(canvas: Canvas, x: float, horizon: float) -> None:
+    width, height = canvas.rng.uniform((0.1, 0.18), (0.24, 0.48))
+    wall, label = canvas.near((160, 120, 95), 18), LABEL_IDS["building"]
+    canvas.box(x, horizon, width, height, wall, label)
+    for floor in np.arange(0.04, height - 0.06, 0.09):
+        for column in (-0.3, 0, 0.3):
+            canvas.box(x + column * width, horizon - floor, width / 7, 0.04, wall * 0.6, label)
+
+
+def _tree(canvas: Canvas, x: float, horizon: float) -> None:
+    size, label = canvas.rng.uniform(0.16, 0.28), LABEL_IDS["vegetation"]
+    canvas.box(x, horizon + 0.02, size / 12, size / 2, (70, 60, 35), label)
+    for dx, dy in canvas.rng.uniform(-0.2, 0.2, (5, 2)) * size:
+        leaves = canvas.near((45, 110, 50), 9)
+        canvas.oval(x + dx / 2, horizon - 0.6 * size + dy, size / 2, size * 0.8, leaves, label)
+
+
+def _wheels(canvas: Canvas, x: float, y: float, w: float, size: float, label: int) -> None:
+    for side in (-0.3, 0.3):
+        canvas.oval(x + side * w, y, size / 2, size, (20, 20, 20), label)
+
+
+def _car(canvas: Canvas, x: float, y: float, near: float) -> None:
+    w, h, label = 0.3 * near, 0.3 * near, canvas.new_instance("car")
+    paint = canvas.near((35, canvas.rng.uniform(50, 120), 190), 16)
+    canvas.oval(x, y - 0.55 * h, 0.7 * w, 0.9 * h, paint, label)
+    canvas.box(x, y - 0.55 * h, 0.45 * w, 0.28 * h, (170, 200, 215), label)
+    canvas.box(x, y, w, 0.55 * h, paint, label)
+    _wheels(canvas, x, y, w, 0.35 * h, label)
+
+
+def _bus(canvas: Canvas, x: float, y: float, near: float) -> None:
+    w, h, label = 0.38 * near, 0.42 * near, canvas.new_instance("bus")
+    canvas.box(x, y, w, h, canvas.near((235, 190, 35)), label)
+    for column in (-0.36, -0.12, 0.12, 0.36):
+        canvas.box(x + column * w, y - 0.55 * h, 0.17 * w, 0.28 * h, (70, 90, 105), label)
+    _wheels(canvas, x, y, w, 0.25 * h, label)
+
+
+def _person(canvas: Canvas, x: float, y: float, near: float) -> None:
+    w, h, label = 0.09 * near, 0.5 * near, canvas.new_instance("person")
+    coat = canvas.near((205, 40, canvas.rng.uniform(40, 120)), 14)
+    canvas.box(x, y, 0.7 * w, 0.45 * h, coat * 0.6, label)
+    canvas.box(x, y - 0.4 * h, w, 0.4 * h, coat, label)
+    canvas.oval(x, y - 0.89 * h, 0.65 * w, 0.24 * h, canvas.near((205, 150, 120), 25), label)
+
+
+VERSION = 1
+"""Raised whenever the images change, so that older ones in the cache are not used."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Synthetic(DataSet):
+    """A data set that draws its own files, unless `root` points at a copy of them."""
+
+    train_samples: int = 192
+    val_samples: int = 24
+    size: Size = (128, 256)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if min(self.train_samples, self.val_samples) < 1:
+            raise ConfigError("train_samples and val_samples must be at least 1.")
+        if not all(8 <= side <= 8192 for side in self.size):
+            raise ConfigError(f"size must be within 8..8192 on each side, not {list(self.size)}.")
+
+    def folder(self) -> Path:
+        if self.root is not None:
+            return super().folder()
+        height, width = self.size
+        counts = f"{self.train_samples}+{self.val_samples}"
+        return generated("demo", f"{self.task}-{counts}-{height}x{width}-v{VERSION}", self._write)
+
+    def _write(self, folder: Path) -> None:
+        log.info("Drawing %d synthetic images.", self.train_samples + self.val_samples)
+        for seed, (split, count) in enumerate(
+            [("train", self.train_samples), ("val", self.val_samples)]
+        ):
+            for number in range(count):
+                rng = np.random.default_rng([seed, number])
+                for name, pixels in self._draw(split, number, rng).items():
+                    (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                    Image.fromarray(pixels).save(folder / name, compress_level=1, quality=92)
+
+    @abstractmethod
+    def _draw(self, split: str, number: int, rng: np.random.Generator) -> dict[str, Array]:
+        """The files of one sample, by relative name."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Demo(Synthetic, cityscapes.Cityscapes):
+    """Nine of the Cityscapes classes and void, with instance ids."""
+
+    def _draw(self, split: str, number: int, rng: np.random.Generator) -> dict[str, Array]:
+        image, instances = street(self.size, rng)
+        label_ids = np.where(instances >= 1000, instances // 1000, instances).astype(np.uint8)
+        stem = f"{split}/{split}town/{split}town_000000_{number:06d}"
+        return {
+            f"{cityscapes.IMAGES}/{stem}{cityscapes.IMAGE_SUFFIX}.png": image,
+            f"{cityscapes.MASKS}/{stem}{cityscapes.MASK_SUFFIX}.png": label_ids,
+            f"{cityscapes.MASKS}/{stem}{cityscapes.INSTANCE_SUFFIX}.png": instances,
+        }
+
+
+@dataclass(frozen=True, kw_only=True)
+class DemoClassification(Synthetic, ClassificationData):
+    """Four coloured shapes, in class folders."""
+
+    classes: tuple[str, ...] = SHAPES
+
+    def _draw(self, split: str, number: int, rng: np.random.Generator) -> dict[str, Array]:
+        name = SHAPES[number % len(SHAPES)]
+        return {f"{split}/{name}/{number:06d}.jpg": shape(name, self.size, rng)}

@@ -1,0 +1,330 @@
+"""A user's own images and masks, from folders, globs or list files."""
+
+import glob
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Literal
+
+from seglab.core.errors import ConfigError, DataError, Fault
+from seglab.datasets.common.class_files import renumbered_masks
+from seglab.datasets.common.folder_layout import FolderLayout
+from seglab.datasets.common.list_files import ListFile
+from seglab.datasets.common.listed_paths import find_missing
+from seglab.datasets.common.mask_options import MaskedData, ObjectSource
+from seglab.datasets.common.pairing import (
+    UNPAIRED,
+    Side,
+    align,
+    lists_paths,
+    pair,
+    read_keys,
+    read_paths,
+)
+from seglab.labels import LabelScheme
+from seglab.sources.files import (
+    FIRST,
+    ChannelFolder,
+    Column,
+    FileSource,
+    Names,
+    case_name,
+    count_channel_files,
+    is_further_channel,
+)
+from seglab.sources.images import Blob
+from seglab.sources.source import Reading
+from seglab.sources.storage import (
+    PLACEHOLDER,
+    SPLIT_FOLDERS,
+    is_image,
+    unknown_files,
+    without_suffix,
+)
+
+log = logging.getLogger(__name__)
+
+PAIRING_FIX = (
+    "Add the missing file, or leave such files out with dataset.skip_unpaired=true. If the names "
+    "differ at the end, set dataset.image_suffix or dataset.mask_suffix; if elsewhere, pair them "
+    "in a list: dataset.train=pairs.txt."
+)
+STRAY_FIX = (
+    "Move it into a split's folder, or name only those: dataset.images=\"'images/{split}'\"."
+)
+
+
+@dataclass(frozen=True)
+class DenseMap:
+    """A further input, such as depth, with a file for each image."""
+
+    files: str | None = None
+    """A folder or glob under the root. None is the map's own name."""
+    channels: int = 1
+    suffix: str | None = None
+    mean: float | tuple[float, ...] | None = None
+    """With `std`, how recipes normalise the map, in its stored units."""
+    std: float | tuple[float, ...] | None = None
+
+    def __post_init__(self) -> None:
+        if self.channels < 1:
+            raise ConfigError(f"channels must be at least 1, not {self.channels}.")
+
+
+@dataclass(frozen=True)
+class FileKind:
+    """The images, the masks, or one kind of dense map."""
+
+    name: str
+    key: str
+    template: str
+    suffix: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pairs(MaskedData):
+    """Images and masks that share their relative path and stem, or that a list pairs."""
+
+    images: str = "images"
+    masks: str = "masks"
+    image_suffix: str | None = None
+    mask_suffix: str | None = None
+    extras: dict[str, DenseMap] | None = None
+    skip_unpaired: bool = False
+    objects: bool = False
+    channel_files: int | Literal["auto"] | None = None
+    """How many files, ending in _0000, _0001 and so on, make one image."""
+    lists: str | None = None
+    """A folder whose train.txt, val.txt and test.txt are used if they exist."""
+    inside: tuple[str, ...] = ()
+    """Folders that a download unpacks into. The first that exists is the real root."""
+    download: str | None = None
+
+    @property
+    def has_classes(self) -> bool:
+        return self.objects or super().has_classes
+
+    def _readings(self) -> dict[str, object]:
+        return super()._readings() | {"objects": self.objects}
+
+    def _declared_scheme(self) -> LabelScheme:
+        if not self.objects:
+            return super()._declared_scheme()
+        names = ("background", "foreground") if self.classes in (None, 2) else self.classes
+        if not isinstance(names, tuple) or len(names) != 2:
+            raise ConfigError("objects=true gives two classes. Name two, or set classes=null.")
+        scheme = self._named(names, ())
+        return replace(scheme, stored_values=tuple((v, v) for v in (0, 1, scheme.ignore_label)))
+
+    @property
+    def own_extras(self) -> Mapping[str, int]:
+        return {name: extra.channels for name, extra in (self.extras or {}).items()}
+
+    def folder(self) -> Path:
+        root = super().folder()
+        return next((root / name for name in self.inside if (root / name).is_dir()), root)
+
+    def passed_over(self) -> list[Fault]:
+        """The files among the images, masks and maps that are of no type that seglab knows."""
+        try:
+            if all(self._lists_paths(split) for split in self.splits()):
+                return []
+            layouts = self._layouts.values()
+            places = [p for lay in layouts for p in map(lay.place, lay.splits()) if p]
+            places += [layout.template for layout in layouts if not layout.splits()]
+            return unknown_files(self._store(), places)
+        except DataError:
+            return []  # Scanning reports it.
+
+    def _kinds(self) -> list[FileKind]:
+        kinds = [
+            FileKind("image", "images", self.images, self.image_suffix),
+            FileKind("mask", "masks", self.masks, self.mask_suffix),
+        ]
+        for name, _ in self.fields.extras:
+            extra = (self.extras or {}).get(name, DenseMap())
+            kinds.append(
+                FileKind(f"{name} map", f"extras.{name}", extra.files or name, extra.suffix)
+            )
+        return kinds
+
+    @cached_property
+    def _layouts(self) -> dict[str, FolderLayout]:
+        is_listed = any(map(self._list_files, SPLIT_FOLDERS))
+        return {
+            kind.template: FolderLayout(
+                self._store(), str(Path(kind.template).expanduser()), is_listed
+            )
+            for kind in self._kinds()
+        }
+
+    @cached_property
+    def _train_lists(self) -> list[ListFile]:
+        return [ListFile(path) for path in self._list_files("train")]
+
+    def _listings(self, split: str) -> list[ListFile]:
+        """The split's own lists, or else the train lists whose split column names it."""
+        if split == "train":
+            return [each for each in self._train_lists if split in each.splits or not each.splits]
+        own = [ListFile(path) for path in self._list_files(split)]
+        return own or [each for each in self._train_lists if split in each.splits]
+
+    def _lists_paths(self, split: str) -> bool:
+        listings = self._listings(split)
+        return bool(listings) and all(map(lists_paths, listings))
+
+    def _list_files(self, split: str) -> list[Path]:
+        if getattr(self, split):
+            names = self._named_files(split, "a list file; folders go in dataset.images")
+            return [self.folder() / name for name in names]
+        usual = self.folder() / (self.lists or "") / f"{split}.txt"
+        # Benchmarks list their test images, but keep the masks secret.
+        return [usual] if self.lists and split != "test" and usual.is_file() else []
+
+    def _is_listed(self, split: str) -> bool:
+        return bool((split != "train" and self._list_files(split)) or self._listings(split))
+
+    def splits(self) -> tuple[str, ...]:
+        listed = [split for split in SPLIT_FOLDERS if self._is_listed(split)]
+        divided = self._layouts[self.images].splits()
+        if "test" in divided and not self._layouts[self.masks].place("test"):
+            divided.remove("test")
+        undivided = () if PLACEHOLDER in self.images else ("train",)
+        return tuple(split for split in SPLIT_FOLDERS if split in listed + divided) or undivided
+
+    def _scan(self, split: str, reading: Reading) -> tuple[FileSource, list[Fault]]:
+        source, faults = self._scan_files(split, reading)
+        faults += renumbered_masks(*source.columns[1])
+        return ObjectSource(source, self.ignore_label) if self.objects else source, faults
+
+    def _scan_files(self, split: str, reading: Reading) -> tuple[FileSource, list[Fault]]:
+        if self._lists_paths(split):
+            return self._scan_paths(split, reading)
+        if self._listings(split):
+            return self._scan_keys(split, reading)
+        sides = self._sides(split)
+        if not (layout := self._layouts[self.images]).splits():
+            layout.refuse_deeper_splits(sides[0].names)
+        columns, faults = pair(sides, PAIRING_FIX)
+        faults += self._stray_faults() if split == "train" else []
+        return FileSource(reading, columns), self._not_skipped(faults)
+
+    def _scan_keys(self, split: str, reading: Reading) -> tuple[FileSource, list[Fault]]:
+        listings, sides = self._listings(split), self._sides(split)
+        unknown: list[Fault] = []
+        keys = [entry for each in listings for entry in read_keys(each, split, sides[0], unknown)]
+        columns, faults = pair(sides, PAIRING_FIX, [key for key, _ in keys])
+        groups = None
+        if any(each.has_groups for each in listings):
+            of_image = {sides[0].by_key[key][0]: group for key, group in keys}
+            groups = Names(of_image[name] for name in columns[0].names)
+        return FileSource(reading, columns, groups=groups), self._not_skipped(faults + unknown)
+
+    def _scan_paths(self, split: str, reading: Reading) -> tuple[FileSource, list[Fault]]:
+        listings, store = self._listings(split), self._store()
+        folders = [store.fixed_part(kind.template) for kind in self._kinds()]
+        columns = [Column(store, Names()) for _ in folders]
+        groups = Names() if any(each.has_groups for each in listings) else None
+        faults: list[Fault] = []
+        for listing in listings:
+            faults += read_paths(listing, split, store, folders, columns, groups)
+        complete, missing = find_missing(columns, " or ".join(each.path.name for each in listings))
+        return FileSource(reading, columns, groups=groups).select(complete), faults + missing
+
+    def _sides(self, split: str) -> list[Side]:
+        divided = bool(self._layouts[self.images].place(split))
+        images, *partners = [self._side(kind, split if divided else None) for kind in self._kinds()]
+        # Images and masks may share a folder, so that the images' glob also finds the masks.
+        taken = {name for side in partners for name in side.names}
+        if not (own := [name for name in images.names if name not in taken]):
+            raise ConfigError(
+                "dataset.images finds only files that are also masks. Tell them apart with "
+                "dataset.mask_suffix=_mask, or with globs such as dataset.masks='*.png'."
+            )
+        return align(self._by_case(replace(images, names=own), partners[0]), partners)
+
+    def _by_case(self, images: Side, masks: Side) -> Side:
+        count = self.channel_files
+        if count == "auto":
+            count = count_channel_files(images.names, masks.names)
+        if not count:
+            return images
+        names = [name for name in images.names if not is_further_channel(name, count)]
+        store = ChannelFolder(self.folder(), count=count)
+        return replace(images, store=store, names=names, suffix=FIRST)
+
+    def inputs(self, files: dict[str, Path]) -> dict[str, Path]:
+        if not isinstance(count := self.channel_files, int):
+            return files
+        ordered = sorted(files, key=lambda name: not is_further_channel(name, count))
+        # Each case keeps the last of its files, which is thus its first channel.
+        return {case_name(name): files[name] for name in ordered}
+
+    def _input_at(self, path: Path) -> Blob:
+        count = self.channel_files if isinstance(self.channel_files, int) else 0
+        store = ChannelFolder(Path(), count=count)
+        return store.read(str(path)) if count else Blob.read(path)
+
+    def _side(self, kind: FileKind, split: str | None) -> Side:
+        layout = self._layouts[kind.template]
+        store = layout.store
+        place = layout.place(split) if split else layout.template
+        names = store.images(place) if place else []
+        suffix = kind.suffix and without_suffix(kind.suffix)
+        if kind.key != "images" and suffix:
+            names = [name for name in names if without_suffix(name).endswith(suffix)]
+        if not place and not layout.splits() and store.images(kind.template):
+            raise DataError(
+                f"The images are in a folder for each split, but the {kind.name}s in "
+                f"{store.describe(kind.template)} are not. Divide them in the same way, or pair "
+                "them in lists: dataset.train=train.txt dataset.val=val.txt."
+            )
+        if not place or not names:
+            wanted = f"{split} {kind.name}s" if split else f"{kind.name}s"
+            wanted += f" that end in {kind.suffix}" if kind.suffix else ""
+            raise DataError(
+                f"There are no {wanted} in {store.describe(place or kind.template)}. Set "
+                f"dataset.{kind.key} to a folder or a glob under dataset.root, which holds: "
+                f"{', '.join(store.subfolders('.')[:12]) or 'no folders'}. "
+                "docs/datasets.md has the other layouts."
+            )
+        base = store.fixed_part(place)
+        literal = frozenset(Path(place).relative_to(base).parts)
+        return Side(kind.name, store, base, names, suffix, passed_over=literal)
+
+    def _stray_faults(self) -> list[Fault]:
+        layout = self._layouts[self.images]
+        if self.images == self.masks or layout.store.fixed_part(self.images) == ".":
+            return []
+        paths = map(layout.store.describe, layout.strays())
+        return [Fault("outside every split", path, "is in no split", STRAY_FIX) for path in paths]
+
+    def _not_skipped(self, faults: list[Fault]) -> list[Fault]:
+        kept = [fault for fault in faults if not (self.skip_unpaired and fault.kind == UNPAIRED)]
+        if len(kept) < len(faults):
+            log.warning("Unpaired files left out: %d.", len(faults) - len(kept))
+        return kept
+
+    def _extras_beside(self, path: Path) -> list[Path]:
+        return [self._extra_beside(path.absolute(), kind) for kind in self._kinds()[2:]]
+
+    def _extra_beside(self, path: Path, kind: FileKind) -> Path:
+        """The map with the image's stem, in a folder of the map's name beside one above it."""
+        literal = [part for part in Path(kind.template).parts if not set(part) & set("*?[{")]
+        folder = literal[-1] if literal else "."
+        stem = path.stem.removesuffix(self.image_suffix or "")
+        for above in path.parents:
+            place = above.parent / folder / path.parent.relative_to(above)
+            for ending in (f"{kind.suffix or ''}.*", "[_-]*"):
+                found = place.glob(glob.escape(stem) + ending)
+                files = [file for file in found if is_image(file.name) and file != path]
+                if len(files) == 1:
+                    return files[0]
+        expected = path.parent.parent / folder / f"{stem}{kind.suffix or ''}.png"
+        raise DataError(f"{path}: the model also needs its {kind.name}, such as {expected}.")
+
+    def _where_to_get_it(self) -> str:
+        advice = super()._where_to_get_it()
+        return f"{advice} It can be had from {self.download}" if self.download else advice

@@ -1,0 +1,236 @@
+"""Segmentation TFRecords, as TF Model Garden writes them, read without TensorFlow."""
+
+from __future__ import annotations
+
+import gzip
+import hashlib
+import logging
+import shutil
+import struct
+import zlib
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import google_crc32c
+import numpy as np
+from google.protobuf import descriptor_pb2, message, message_factory, text_format
+
+from seglab.core.errors import ConfigError, DataError, Fault
+from seglab.core.sample import Array, Sample
+from seglab.datasets.common.mask_options import MaskedData
+from seglab.io.cache import generated
+from seglab.sources.images import Blob, unreadable
+from seglab.sources.source import Reading, Source, Stored
+
+log = logging.getLogger(__name__)
+
+IMAGE_KEY = "image/encoded"
+MASK_KEY = "image/segmentation/class/encoded"
+SIZE_KEYS = ("image/height", "image/width")
+HEADER = struct.Struct("<QI")
+FOOTER = struct.Struct("<I")
+SHARD_FIX = "Copy or write the file again. Records must be plain or GZIP."
+
+# The part of TensorFlow's schema that is read here. A map is a list of entries on the wire.
+SCHEMA = """
+name: "seglab_example.proto" package: "seglab" syntax: "proto3"
+message_type { name: "Bytes"
+  field { name: "value" number: 1 label: LABEL_REPEATED type: TYPE_BYTES } }
+message_type { name: "Numbers"
+  field { name: "value" number: 1 label: LABEL_REPEATED type: TYPE_INT64 } }
+message_type { name: "Feature"
+  field { name: "bytes_list" number: 1 type: TYPE_MESSAGE type_name: ".seglab.Bytes" }
+  field { name: "int64_list" number: 3 type: TYPE_MESSAGE type_name: ".seglab.Numbers" } }
+message_type { name: "Entry"
+  field { name: "key" number: 1 type: TYPE_STRING }
+  field { name: "value" number: 2 type: TYPE_MESSAGE type_name: ".seglab.Feature" } }
+message_type { name: "Features"
+  field { name: "feature" number: 1 label: LABEL_REPEATED
+          type: TYPE_MESSAGE type_name: ".seglab.Entry" } }
+message_type { name: "Example"
+  field { name: "features" number: 1 type: TYPE_MESSAGE type_name: ".seglab.Features" } }
+"""
+
+
+class RecordSource(Source):
+    """Records in any order. Each row of `table` is a shard, a record's number and its offset."""
+
+    def __init__(
+        self, reading: Reading, root: Path, shards: Sequence[str], table: Array, keys: Sequence[str]
+    ) -> None:
+        super().__init__(reading)
+        self._root, self._shards, self._table, self._keys = root, shards, table, keys
+        self._plain_files: dict[Path, Path] = {}
+
+    def __len__(self) -> int:
+        return len(self._table)
+
+    def id(self, index: int) -> str:
+        shard, number, _ = self._table[index]
+        name = self._shards[shard].removesuffix(".gz").removesuffix(".tfrecord")
+        return f"{name}/{number:06d}"
+
+    def files(self, index: int) -> tuple[Path, ...]:
+        return (self._root / self._shards[self._table[index, 0]],)
+
+    def stored(self, index: int) -> Stored:
+        (file,), (_, number, offset) = self.files(index), self._table[index]
+        name = record_name(file, number)
+        features = read_features(self._plain(file), int(offset), name)
+        image, mask, *extras = (_blob(features, key, name) for key in self._keys)
+        height, width = (_number(features, key) for key in SIZE_KEYS)
+        return Stored(image, mask, tuple(extras), size=(height, width))
+
+    def digest(self) -> str:
+        names = repr((self._shards, self._keys)).encode()
+        return hashlib.sha256(names + self._table[:, :2].tobytes()).hexdigest()
+
+    def select(self, keep: Array) -> RecordSource:
+        """The records at which `keep` is true."""
+        return RecordSource(self.reading, self._root, self._shards, self._table[keep], self._keys)
+
+    def _plain(self, file: Path) -> Path:
+        # Asked again if it is gone: the cache may be cleared, or this may be another machine.
+        if file not in self._plain_files or not self._plain_files[file].exists():
+            self._plain_files[file] = plain_file(file) if file.exists() else file
+        return self._plain_files[file]
+
+    def _decode(self, index: int, stored: Stored) -> Sample:
+        sample = super()._decode(index, stored)
+        for key, claimed, actual in zip(SIZE_KEYS, stored.size, sample.size, strict=True):
+            if claimed and claimed != actual and not self.reading.decoder.is_turned(stored.image):
+                detail = f"{key} is {claimed}, but the image's is {actual}"
+                fix = "Write the records again with the true size, or with none."
+                raise DataError.of(Fault("size mismatch", stored.image.name, detail, fix))
+        return sample
+
+
+@dataclass(frozen=True, kw_only=True)
+class TFRecords(MaskedData):
+    """Plain or GZIP shards of `tf.train.Example`, named by `train`, `val` and `test`."""
+
+    mask_key: str = MASK_KEY
+
+    def splits(self) -> tuple[str, ...]:
+        if not (splits := self._named_splits()):
+            raise ConfigError("dataset.train is not set. Name the shards: dataset.train='train-*'.")
+        return splits
+
+    def _scan(self, split: str, reading: Reading) -> tuple[RecordSource, list[Fault]]:
+        root = self.folder()
+        shards = self._named_files(split, "the shards in it, as a glob: FOLDER/*.tfrecord")
+        tables, faults = [], []
+        for position, shard in enumerate(shards):
+            offsets, damage = index_records(root / shard)
+            numbers = np.arange(len(offsets), dtype=np.int64)
+            tables.append(np.column_stack([np.full_like(numbers, position), numbers, offsets]))
+            faults += damage
+        keys = [self.fields.image or IMAGE_KEY, self.mask_key, *dict(self.fields.extras)]
+        return RecordSource(reading, root, shards, np.concatenate(tables), keys), faults
+
+
+def _number(features: dict[str, Any], key: str) -> int:
+    return next(iter(features[key].int64_list.value), 0) if key in features else 0
+
+
+def _blob(features: dict[str, Any], key: str, record: str) -> Blob:
+    values = features[key].bytes_list.value if key in features else []
+    if len(values) != 1 or not (data := values[0]):
+        detail = f"has no image under '{key}'; its keys are {', '.join(sorted(features))}"
+        fix = "Name the right key with dataset.mask_key or the recipe's feature_name."
+        raise DataError.of(Fault("missing key", record, detail, fix))
+    return Blob(f"{record}, {key}", data)
+
+
+def record_name(file: Path, number: int) -> str:
+    """What a message calls a record. They are numbered from 0."""
+    return f"{file}, record {number}"
+
+
+def index_records(file: Path) -> tuple[array[int], list[Fault]]:
+    """Where each record starts, up to the first damage that hides the rest."""
+    offsets = array("q")
+    try:
+        plain = plain_file(file)
+        size, offset = plain.stat().st_size, 0
+        with plain.open("rb", buffering=0) as stream:
+            while offset < size:
+                stream.seek(offset)
+                end = offset + HEADER.size + _length(stream.read(HEADER.size)) + FOOTER.size
+                if end > size:
+                    raise ValueError("the file is cut short")
+                offsets.append(offset)
+                offset = end
+    except (ValueError, OSError) as error:
+        return offsets, [
+            Fault("damaged shard", record_name(file, len(offsets)), str(error), SHARD_FIX)
+        ]
+    except DataError as error:
+        if not error.faults:
+            raise
+        return offsets, list(error.faults)
+    return offsets, []
+
+
+def read_features(plain: Path, offset: int, name: str) -> dict[str, Any]:
+    """The features of one record by key, after its checksum has been verified."""
+    try:
+        with plain.open("rb") as stream:
+            stream.seek(offset)
+            payload = stream.read(_length(stream.read(HEADER.size)))
+            if stream.read(FOOTER.size) != FOOTER.pack(_checksum(payload)):
+                raise ValueError("its checksum is wrong")
+        example = _example_class().FromString(payload)
+    except (ValueError, OSError, message.DecodeError) as error:
+        raise unreadable(name, error) from None
+    return {entry.key: entry.value for entry in example.features.feature}
+
+
+def plain_file(file: Path) -> Path:
+    """The file itself, or for GZIP, which cannot be read out of order, an unpacked copy."""
+    with file.open("rb") as stream:
+        start = stream.read(HEADER.size)
+    if not start.startswith(b"\x1f\x8b") or _is_header(start):
+        return file
+    status = file.stat()
+    version = repr((file.resolve(), status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+    name = f"{file.name[:60]}-{hashlib.sha256(version.encode()).hexdigest()[:16]}"
+    return generated("records", name, lambda folder: _unpack(file, folder / "records")) / "records"
+
+
+def _unpack(file: Path, copy: Path) -> None:
+    log.debug("Unpacking %s.", file)
+    try:
+        with gzip.open(file) as packed, copy.open("wb") as unpacked:
+            start = packed.read(HEADER.size)
+            unpacked.write(start)
+            if _is_header(start):  # Anything else is refused by its header, however large it is.
+                shutil.copyfileobj(packed, unpacked, 2**16)
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        place = f"{file}, near record {len(index_records(copy)[0])}"
+        raise DataError.of(Fault("damaged shard", place, f"bad GZIP: {error}", SHARD_FIX)) from None
+
+
+def _checksum(data: bytes) -> int:
+    crc: int = google_crc32c.value(data)
+    return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
+
+
+def _is_header(header: bytes) -> bool:
+    return len(header) == HEADER.size and HEADER.unpack(header)[1] == _checksum(header[:8])
+
+
+def _length(header: bytes) -> int:
+    if not _is_header(header):
+        raise ValueError("its header is damaged, or this is no TFRecord file")
+    return int(HEADER.unpack(header)[0])
+
+
+@cache
+def _example_class() -> Any:
+    schema = text_format.Parse(SCHEMA, descriptor_pb2.FileDescriptorProto())
+    return message_factory.GetMessages([schema])["seglab.Example"]

@@ -1,0 +1,1 @@
+"""Finding near-duplicate images and neighbouring video frames."""

@@ -1,0 +1,1 @@
+"""The dataset index: one cached scan of every sample, and the statistics drawn from it."""

@@ -1,1 +1,0 @@
-"""Looking at data: checks and previews."""

@@ -1,0 +1,212 @@
+"""Image files: bytes become pixels exactly as stored, each through its fastest exact decoder."""
+
+import io
+import logging
+import re
+import struct
+import zlib
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+import cv2
+import imagecodecs
+import numpy as np
+import simplejpeg
+from PIL import Image, JpegImagePlugin, PngImagePlugin
+
+from seglab.core.parallel import without_warnings
+from seglab.core.sample import Array, Size
+from seglab.io import tiffs
+from seglab.io.pixels import Pixels, check_size, grey_ramp
+
+HEIC_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
+JPEG_DAMAGE = re.compile(r"remature end|bad \w+ code|instead of RST")
+
+# Both remark on harmless oddities of metadata, once for every file that they read.
+logging.getLogger("imagecodecs").setLevel(logging.ERROR)
+logging.getLogger("tifffile").setLevel(logging.CRITICAL)
+PNG_HEADER_END = 33
+PNG_CHANNELS = {0: 1, 2: 3, 4: 2, 6: 4}
+LARGEST_CHUNK = 2**30
+
+
+class MissingDecoderError(Exception):
+    """The format needs a package that is not installed. The arguments are its name and extra."""
+
+
+def is_plain_photo(data: bytes) -> bool:
+    """Whether a file is a JPEG, or a PNG of at most 8 bits."""
+    return data.startswith(b"\xff\xd8\xff") or (data[:4] == b"\x89PNG" and data[24:25] != b"\x10")
+
+
+def stated_size(data: bytes) -> Size | None:
+    """The size in the header of a JPEG or a PNG. None for other files, and for damaged ones."""
+    with suppress(ValueError, KeyError, struct.error):
+        if data.startswith(b"\xff\xd8\xff"):
+            return simplejpeg.decode_jpeg_header(data)[:2]
+        if data.startswith(b"\x89PNG"):
+            width, height = struct.unpack_from(">II", data, 16)
+            return height, width
+    return None
+
+
+def decode(data: bytes, max_pixels: int) -> Pixels:
+    """Decode by content, whatever the file is called. Damage raises the library's own error."""
+    if data.startswith(b"\xff\xd8\xff"):
+        return _jpeg(data, max_pixels)
+    if data.startswith(b"\x89PNG"):
+        return _png(data, max_pixels)
+    if data.startswith(tiffs.MAGIC):
+        return tiffs.read(io.BytesIO(data), max_pixels)
+    if data[4:8] == b"ftyp" and data[8:12] in HEIC_BRANDS:
+        return _heic(data, max_pixels)
+    if not data:
+        raise ValueError("the file is empty")
+    return _other(data, max_pixels)
+
+
+def _jpeg(data: bytes, max_pixels: int) -> Pixels:
+    orientation = _orientation(_jpeg_exif(data))
+    try:
+        height, width, space, _ = simplejpeg.decode_jpeg_header(data)
+        check_size(width, height, max_pixels)
+        if space not in ("CMYK", "YCCK"):
+            values = simplejpeg.decode_jpeg(data, "GRAY" if space == "Gray" else "RGB")
+            return Pixels(values, orientation=orientation)
+    except (ValueError, KeyError) as error:
+        # Other complaints, such as padding between segments, leave the image whole.
+        if JPEG_DAMAGE.search(str(error)):
+            raise
+    image = _open(JpegImagePlugin.JpegImageFile, data, max_pixels)
+    return _from_pillow(image)._replace(orientation=orientation)
+
+
+def _jpeg_exif(data: bytes) -> bytes | None:
+    """Hop over the leading segments, which is far quicker than parsing them."""
+    position = 2
+    while data[position : position + 1] == b"\xff" and data[position + 1] != 0xDA:
+        if data[position + 1] == 0xFF:  # Padding.
+            position += 1
+            continue
+        end = position + 2 + int.from_bytes(data[position + 2 : position + 4], "big")
+        if data[position + 1] == 0xE1 and data.startswith(b"Exif", position + 4):
+            return data[position + 4 : end]
+        position = end
+    return None
+
+
+def _png(data: bytes, max_pixels: int) -> Pixels:
+    width, height, depth, colour_type = struct.unpack_from(">IIBB", data, 16)
+    check_size(width, height, max_pixels)
+    if data.rfind(b"IEND") < 0:
+        raise ValueError("the file is cut short")
+    image = _open(PngImagePlugin.PngImageFile, data, max_pixels)
+    orientation = _orientation(image.info.get("exif"))
+    if colour_type == 3:
+        return _from_pillow(image)._replace(orientation=orientation)
+    values = _png_values(data)
+    if depth < 8:
+        levels = 2**depth
+        return Pixels(values // (255 // (levels - 1)), grey_ramp(levels), orientation)
+    return Pixels(values, orientation=orientation)
+
+
+def _heic(data: bytes, max_pixels: int) -> Pixels:
+    """libheif turns the image upright, as the format demands."""
+    try:
+        import pillow_heif
+    except ImportError:
+        raise MissingDecoderError("HEIC", "heic") from None
+    try:
+        file = pillow_heif.open_heif(io.BytesIO(data))
+        check_size(file.size[0], file.size[1], max_pixels)
+        return Pixels(np.array(file))
+    except (ValueError, EOFError, SyntaxError, RuntimeError, OSError) as error:
+        raise ValueError(f"it is a damaged HEIC image ({str(error).strip()})") from None
+
+
+def _other(data: bytes, max_pixels: int) -> Pixels:
+    try:
+        image = Image.open(io.BytesIO(data), formats=("WEBP", "BMP", "GIF", "PPM"))
+    except Image.UnidentifiedImageError:
+        raise ValueError("it is not a PNG, JPEG, TIFF, WebP, BMP, GIF or PNM image") from None
+    check_size(*image.size, max_pixels)
+    if image.format == "PPM" and image.mode != "1":
+        # Pillow would stretch the values to its own range.
+        values = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_UNCHANGED)
+        if values is None:
+            raise ValueError("the file is cut short")
+        return Pixels(values[..., ::-1] if values.ndim == 3 else values)
+    return _from_pillow(image)._replace(orientation=_orientation(image.info.get("exif")))
+
+
+def _open(reader: Any, data: bytes, max_pixels: int) -> Image.Image:
+    """Read a header. `Image.open` would apply Pillow's own, much lower, pixel limit."""
+    image: Image.Image = reader(io.BytesIO(data))
+    check_size(*image.size, max_pixels)
+    return image
+
+
+def _from_pillow(image: Image.Image) -> Pixels:
+    if image.mode == "1":
+        return Pixels(np.asarray(image).astype(np.uint8), grey_ramp(2))
+    if image.mode == "P":
+        palette = np.array(image.getpalette("RGB"), dtype=np.uint8).reshape(-1, 3)
+        return Pixels(np.asarray(image), palette)
+    if image.mode not in ("L", "LA", "RGB", "RGBA"):
+        image = image.convert("RGB")
+    return Pixels(np.asarray(image))
+
+
+def _orientation(metadata: bytes | None) -> int:
+    if not metadata:
+        return 1
+    exif = Image.Exif()
+    try:
+        with without_warnings():
+            exif.load(metadata)
+            return int(exif.get(tiffs.ORIENTATION_TAG, 1))
+    except (SyntaxError, ValueError, TypeError, struct.error):
+        return 1  # Viewers, too, show an image with broken metadata as it is stored.
+
+
+def _png_values(data: bytes) -> Array:
+    """The (H, W, C) pixels of a PNG that has no palette, a quarter faster than by libpng alone.
+
+    Most of libpng's time goes to zlib. libdeflate inflates twice as fast, so it unpacks the pixel
+    data first, and libpng receives a file that only needs its row filters undone.
+    """
+    width, height, depth, colour_type, _, _, interlaced = struct.unpack_from(">IIBBBBB", data, 16)
+    size = height * (1 + width * PNG_CHANNELS[colour_type] * depth // 8)
+    # Masks shrink so far that inflating them costs next to nothing.
+    if depth >= 8 and not interlaced and size < min(10 * len(data), LARGEST_CHUNK):
+        data = _inflated(data, size)
+    pixels: Array = imagecodecs.png_decode(data)
+    # A colour that is marked as transparent comes back as an alpha channel, which was not stored.
+    return pixels.reshape(height, width, -1)[..., : PNG_CHANNELS[colour_type]]
+
+
+def _inflated(data: bytes, size: int) -> bytes:
+    try:
+        rows = imagecodecs.deflate_decode(b"".join(_pixel_chunks(data)), out=size)
+    except imagecodecs.DeflateError:
+        return data  # libpng says what is wrong, and forgives some faults.
+    stored = bytes(imagecodecs.deflate_encode(rows, level=0))
+    return b"".join([data[:PNG_HEADER_END], *_chunk(b"IDAT", stored), *_chunk(b"IEND", b"")])
+
+
+def _pixel_chunks(data: bytes) -> Iterator[memoryview]:
+    view, position = memoryview(data), PNG_HEADER_END
+    while position + 8 <= len(data):
+        length, kind = struct.unpack_from(">I4s", data, position)
+        if kind == b"IDAT":
+            yield view[position + 8 : position + 8 + length]
+        position += length + 12
+
+
+def _chunk(kind: bytes, content: bytes) -> list[bytes]:
+    checksum = zlib.crc32(kind)
+    if content:
+        checksum = imagecodecs.deflate_crc32(content, checksum)
+    return [struct.pack(">I4s", len(content), kind), content, struct.pack(">I", checksum)]

@@ -1,0 +1,161 @@
+"""A decoded file's values: which of them are no data, and how they become 16-bit levels."""
+
+import math
+from functools import reduce
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from seglab.core.errors import ConfigError
+from seglab.core.sample import Array
+
+PixelType = Literal["uint8", "uint16", "int8", "int16", "uint32", "int32", "float32"]
+Range = tuple[float, float]
+"""The stored values that become black and white."""
+Ranges = Range | tuple[Range, ...]
+"""One for all channels, or one for each."""
+
+WHITE = 65535
+HUGE = 1e38
+"""GIS tools mark gaps with the largest float, which their tags often give only roughly."""
+ORDINARY_VALUES = (0, 255)
+"""As marks of no data, these are also what one band of a real pixel may hold."""
+VALUES_AT_ONCE = 2**17
+
+
+class Pixels(NamedTuple):
+    """A decoded file, not yet turned upright."""
+
+    values: Array
+    """(H, W) or (H, W, C). Three channels are RGB."""
+    palette: Array | None = None
+    """Where `values` are indices: the RGB colour of each."""
+    orientation: int = 1
+    inverted: bool = False
+    """The file asks for 0 to be shown as white."""
+    alpha: bool | None = None
+    """Whether the file calls its last channel alpha. None: it does, if there are two or four."""
+    nodata: float | None = None
+    """The value that the file declares to mean no data."""
+    nodata_mask: Array | None = None
+    """(H, W): true where the file's own mask says that there is no data."""
+    georeferenced: bool = False
+
+    @property
+    def ends_in_alpha(self) -> bool:
+        """Whether the last channel is called alpha, and looks it.
+
+        GDAL and tifffile call any fourth band alpha unless told otherwise, infrared included.
+        """
+        if self.alpha is None:
+            return self.values.shape[2] in (2, 4)
+        if not self.alpha:
+            return False
+        last = self.values[..., -1]
+        shown = last[last > 0]
+        if not shown.size:
+            return not last.any()
+        return bool(np.mean(shown == shown.max()) >= 0.5)
+
+
+class TooLargeError(Exception):
+    """The header claims more pixels than allowed. The arguments are width and height."""
+
+
+def check_size(width: int, height: int, max_pixels: int) -> None:
+    """Refuse an image by its header."""
+    if width * height > max_pixels:
+        raise TooLargeError(width, height)
+
+
+def grey_ramp(levels: int) -> Array:
+    """The palette of a grey image of fewer than 8 bits."""
+    return np.repeat(np.linspace(0, 255, levels).astype(np.uint8)[:, None], 3, axis=1)
+
+
+def type_of(values: Array) -> str:
+    """The values' `PixelType`."""
+    kind = values.dtype
+    if kind == np.uint8:  # NumPy is slow to name a type.
+        return "uint8"
+    return "float32" if kind.kind == "f" else kind.name.replace("64", "32")
+
+
+def same_units(first: str, second: str) -> bool:
+    """Whether a number means the same in two types. Whole numbers beyond a byte are counts."""
+    return first == second or not {first, second} & {"uint8", "float32"}
+
+
+def gaps_in(values: Array, *marks: float | None) -> Array | None:
+    """Which of (H, W, C) pixels are not finite or hold one of the marks, if any are."""
+    found = []
+    if values.dtype.kind == "f":
+        found.append(_by_pixel(np.logical_or, ~(np.abs(values) < np.float32(HUGE))))
+    for mark in set(marks):
+        if mark is not None and abs(mark) < HUGE:
+            marked = values == (values.dtype.type(mark) if values.dtype.kind == "f" else mark)
+            join = np.logical_and if mark in ORDINARY_VALUES else np.logical_or
+            found.append(_by_pixel(join, marked))
+    return either(*found)
+
+
+def _by_pixel(join: np.ufunc, marked: Array) -> Array | None:
+    """Band by band, which is many times quicker than reducing so short an axis."""
+    return reduce(join, np.moveaxis(marked, 2, 0)) if marked.any() else None
+
+
+def either(*nodata_mask: Array | None) -> Array | None:
+    """The pixels that any of these maps marks, or None if there are none."""
+    marked = [each for each in nodata_mask if each is not None and each.any()]
+    return np.logical_or.reduce(marked) if marked else None
+
+
+def check_ranges(ranges: Ranges | None) -> None:
+    """Refuse a `pixel_range` that cannot scale anything."""
+    if ranges is None:
+        return
+    pairs = np.reshape(ranges, (-1, 2))
+    if not (len(pairs) and all(-HUGE < low < high < HUGE for low, high in pairs)):
+        raise ConfigError(
+            "pixel_range must be [LOW,HIGH] with LOW below HIGH, or such a pair for each channel."
+        )
+
+
+def low_and_gain(ranges: Ranges) -> tuple[Array, Array]:
+    """A level is `(value - low) * gain`, in float32."""
+    low, high = np.reshape(ranges, (-1, 2)).astype(np.float64).T
+    return low.astype(np.float32), (WHITE / (high - low)).astype(np.float32)
+
+
+def to_levels(values: Array, ranges: Ranges, nodata_mask: Array | None = None) -> Array:
+    """(H, W, C) values as uint16, clipped to their range. Gaps are black."""
+    low, gain = low_and_gain(ranges)
+    if len(low) not in (1, values.shape[2]):
+        raise ConfigError(
+            f"dataset.pixel_range has {len(low)} pairs, but dataset.channels is "
+            f"{values.shape[2]}. Give one pair, or one for each channel."
+        )
+    levels = np.empty(values.shape, np.uint16)
+    rows = math.ceil(VALUES_AT_ONCE / math.prod(values.shape[1:]))
+    # For a whole row, as broadcasting over a few channels is not vectorised.
+    low, gain = (np.broadcast_to(each, values.shape[1:]).copy() for each in (low, gain))
+    for top in range(0, len(values), rows):
+        with np.errstate(over="ignore", invalid="ignore"):
+            strip = np.array(values[top : top + rows], np.float32)
+            strip -= low
+            strip *= gain
+        if values.dtype.kind == "f":
+            strip[np.isnan(strip)] = 0
+        levels[top : top + rows] = np.rint(strip.clip(0, WHITE, out=strip), out=strip)
+    if nodata_mask is not None:
+        levels[nodata_mask] = 0
+    return levels
+
+
+def relevelled(levels: Array, old: Ranges | None, new: Ranges | None) -> Array:
+    """Levels of one range as those of another. None is the whole range of uint16."""
+    if old == new or levels.dtype != np.uint16:
+        return levels
+    low, gain = low_and_gain(old or (0, WHITE))
+    ends = (np.reshape(new or (0, WHITE), (-1, 2)) - low[:, None]) * gain[:, None]
+    return to_levels(levels, tuple((first, last) for first, last in ends))

@@ -1,1 +1,0 @@
-"""Tells which pictures are copies of each other, or neighbouring frames."""

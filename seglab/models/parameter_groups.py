@@ -1,0 +1,75 @@
+"""Which of a model's parameters are its head, which its encoder, and how deep each lies."""
+
+from __future__ import annotations
+
+import re
+
+from torch import nn
+
+from seglab.core.errors import ConfigError, suggest
+
+ENCODER_NAMES = ("encoder", "backbone")
+HEAD_NAMES = ("fc", "classifier", "aux_classifier", "head", "heads")
+NUMBERED_LAYER = re.compile(
+    r"(?:^|(?:^|\.)(?:s|_?blocks?|layers?|stages?|features|denseblock|backbone|encoder_layer"
+    r"|patch_embed(?:dings)?)[._]?)(\d+)\."
+)
+
+
+def head_parameters(model: nn.Module) -> set[nn.Parameter]:
+    """What `optimizer.head_lr_factor` applies to: whatever `head_parameters` methods name."""
+    methods = (getattr(module, "head_parameters", None) for module in model.modules())
+    return {parameter for method in methods if method for parameter in method()}
+
+
+def usual_head(net: nn.Module) -> tuple[str, ...]:
+    """The submodules that are the head by the conventions of timm and torchvision."""
+    if callable(classifier := getattr(net, "get_classifier", None)):
+        head = classifier()
+        return tuple(name for name, module in net.named_modules() if module is head)
+    return tuple(name for name, _ in net.named_children() if name in HEAD_NAMES)
+
+
+def encoder_parameters(model: nn.Module, key: str) -> dict[str, nn.Parameter]:
+    """All that is not head; if no head is named, the submodule called `encoder` or `backbone`."""
+    for module in model.modules():
+        if callable(method := getattr(module, "head_parameters", None)) and (head := set(method())):
+            return {name: x for name, x in module.named_parameters() if x not in head}
+    for name, module in model.named_modules():
+        if name.rpartition(".")[2] in ENCODER_NAMES:
+            return dict(module.named_parameters())
+    raise ConfigError(
+        f"{key}: cannot tell which part of this model is its encoder. Call that submodule "
+        "`encoder`, or give the model a `head_parameters` method."
+    )
+
+
+def parameters_of_part(adapter: nn.Module, part: str) -> list[nn.Parameter]:
+    """The parameters that a value of `model.freeze` stands for."""
+    if part == "encoder":
+        return list(encoder_parameters(adapter, "model.freeze").values())
+    modules = {re.sub(r"^(net(\.|$))+", "", name): x for name, x in adapter.named_modules()}
+    if not part or part not in modules:
+        known = {"encoder", *(name for name in modules if name and "." not in name)}
+        raise ConfigError(f"model.freeze: there is no part '{part}'. {suggest(part, known)}")
+    return list(modules[part].parameters())
+
+
+def layers_below_head(model: nn.Module) -> dict[nn.Parameter, int]:
+    """For each encoder parameter: 1 in the last block or stage, and most in the stem.
+
+    A layer is told by the first number in a name such as `blocks.3` or `layer2`. A parameter
+    without one belongs with the parameter before it.
+    """
+    numbers, number = {}, -1
+    for name, parameter in encoder_parameters(model, "optimizer.layer_decay").items():
+        if found := NUMBERED_LAYER.search(name):
+            number = int(found[1])
+        numbers[parameter] = number
+    from_top = sorted(set(numbers.values()), reverse=True)
+    if len(from_top) < 2:
+        raise ConfigError(
+            "optimizer.layer_decay: this encoder has no numbered blocks, layers or stages. "
+            "Set it to null, and use optimizer.head_lr_factor."
+        )
+    return {parameter: from_top.index(number) + 1 for parameter, number in numbers.items()}

@@ -1,1 +1,0 @@
-"""Finding the class of each picture, from folders or from lists."""

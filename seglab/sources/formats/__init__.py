@@ -1,1 +1,0 @@
-"""The data sets that `dataset=` chooses from: one module a format."""

@@ -1,1 +1,0 @@
-"""List files and tables, as editors and spreadsheets save them."""

@@ -1,1 +1,0 @@
-"""Finding the mask of each picture, and what its values mean."""

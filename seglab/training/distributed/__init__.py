@@ -1,0 +1,1 @@
+"""Training on several devices: finding, starting and connecting the ranks."""

@@ -1,0 +1,98 @@
+"""Reading this process's place in a run from what torchrun or SLURM has set."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+
+from seglab.core import slurm
+from seglab.core.errors import ConfigError
+from seglab.training.hardware import Hardware
+
+TORCHRUN_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "MASTER_ADDR", "MASTER_PORT")
+SLURM_PORTS = range(15_000, 25_000)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DistributedEnvironment:
+    """Rank `rank` of `count`, with `devices` on each machine. They meet at a file or an address."""
+
+    rank: int = 0
+    count: int = 1
+    devices: int = 1
+    file: str | None = None
+    address: str = ""
+    port: int = 0
+    own_gpu: bool = False
+    """The launcher has set a GPU aside for this rank, and may hide the others from it."""
+
+    @property
+    def local_rank(self) -> int:
+        return self.rank % self.devices
+
+    @property
+    def nodes(self) -> int:
+        return self.count // self.devices
+
+    def gpu(self, visible: int) -> int:
+        """Which of the GPUs that this rank sees is its own."""
+        return self.local_rank % visible
+
+
+def launched_place(hardware: Hardware) -> DistributedEnvironment | None:
+    """The place that a launcher gave this process; None if seglab must start the ranks itself."""
+    place = _torchrun_place() or _slurm_place()
+    if place is None:
+        if hardware.nodes > 1:
+            raise ConfigError(
+                f"hardware.nodes={hardware.nodes} needs a launcher to start the ranks on each "
+                "machine: `torchrun --nnodes ... -m seglab train ...`, or srun under SLURM."
+            )
+        return DistributedEnvironment() if hardware.devices == 1 else None
+    agrees = hardware.devices in (1, place.devices) and hardware.nodes in (1, place.nodes)
+    if place.count % place.devices or not agrees:
+        raise ConfigError(
+            f"hardware.devices={hardware.devices} and hardware.nodes={hardware.nodes}, but the "
+            f"launcher started {place.count} processes, {place.devices} on this machine. Start the "
+            "same number on every machine, and leave both keys out or make them agree."
+        )
+    return place
+
+
+def _torchrun_place() -> DistributedEnvironment | None:
+    if not all(name in os.environ for name in TORCHRUN_VARIABLES):
+        return None
+    count = int(os.environ["WORLD_SIZE"])
+    return DistributedEnvironment(
+        rank=int(os.environ["RANK"]),
+        count=count,
+        devices=int(os.environ.get("LOCAL_WORLD_SIZE", count)),
+        address=os.environ["MASTER_ADDR"],
+        port=int(os.environ["MASTER_PORT"]),
+    )
+
+
+def _slurm_place() -> DistributedEnvironment | None:
+    if (count := slurm.tasks_started()) == 1:
+        return None
+    from pytorch_lightning.plugins.environments import SLURMEnvironment
+
+    setting = os.environ.get
+    devices = max(count // slurm.number("STEP_NUM_NODES", slurm.number("NNODES", 1)), 1)
+    hosts = setting("SLURM_STEP_NODELIST") or setting("SLURM_NODELIST") or "127.0.0.1"
+    # Jobs and steps that share a machine need ports of their own.
+    offset = slurm.number("JOB_ID") * 17 + slurm.number("STEP_ID")
+    place = DistributedEnvironment(
+        rank=slurm.number("PROCID"),
+        count=count,
+        devices=devices,
+        address=setting("MASTER_ADDR") or SLURMEnvironment.resolve_root_node_address(hosts),
+        port=int(setting("MASTER_PORT") or SLURM_PORTS[offset % len(SLURM_PORTS)]),
+        own_gpu=slurm.gives_each_a_gpu(devices),
+    )
+    if place.local_rank != slurm.number("LOCALID", place.local_rank):
+        raise ConfigError(
+            "SLURM has spread the tasks unevenly or in turns over the machines. "
+            "Give srun --ntasks-per-node and --distribution=block."
+        )
+    return place

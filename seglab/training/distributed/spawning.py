@@ -1,0 +1,127 @@
+"""Starting one process for each device of this machine, and seeing them through."""
+
+from __future__ import annotations
+
+import os
+import pickle
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+from seglab.core.allocator import importing
+from seglab.core.errors import Interrupted, SeglabError
+from seglab.training.distributed.environment import DistributedEnvironment
+from seglab.training.signals import StopRequest
+
+Outcome = TypeVar("Outcome")
+
+SECONDS_BETWEEN_LOOKS = 0.05
+SECONDS_TO_FOLLOW_A_FAILURE = 5.0
+
+
+def spawn_ranks(work: Callable[[DistributedEnvironment], Outcome], devices: int) -> Outcome:
+    """Run a picklable function on every rank, and return the leader's result.
+
+    The ranks get the work itself, not the command line, so they cannot stray to another job of a
+    sweep. They meet at a private file and talk over loopback: no port opens to the network.
+    """
+    with tempfile.TemporaryDirectory(prefix="seglab-") as name, StopRequest() as stop:
+        folder = Path(name)
+        (folder / "work").write_bytes(pickle.dumps(work))
+        processes = [_start(folder, rank, devices) for rank in range(devices)]
+        try:
+            statuses = _wait(processes, stop)
+        finally:
+            for process in processes:
+                process.kill()
+                process.communicate()
+        return _outcome(folder, statuses, stop)
+
+
+def _start(folder: Path, rank: int, devices: int) -> subprocess.Popen[bytes]:
+    loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
+    environment = {
+        **os.environ,
+        "GLOO_SOCKET_IFNAME": loopback,
+        "NCCL_SOCKET_IFNAME": loopback,
+        "PYTHONPATH": os.pathsep.join(os.path.realpath(entry) for entry in sys.path),
+    }
+    # In a session of their own, the ranks hear of Ctrl-C only from this process.
+    return subprocess.Popen(
+        [sys.executable, "-m", __name__, str(folder), str(rank), str(devices)],
+        stdin=subprocess.PIPE,
+        env=environment,
+        start_new_session=True,
+    )
+
+
+def _wait(processes: list[subprocess.Popen[bytes]], stop: StopRequest) -> list[int | None]:
+    """The exit statuses, with None for ranks that outstayed another's failure."""
+    deadline, told = float("inf"), False
+    while True:
+        statuses = [process.poll() for process in processes]
+        if None not in statuses or time.monotonic() > deadline:
+            return statuses
+        if any(statuses):
+            deadline = min(deadline, time.monotonic() + SECONDS_TO_FOLLOW_A_FAILURE)
+        if stop.requested and not told:
+            told = True
+            for process in processes:
+                process.terminate()
+        time.sleep(SECONDS_BETWEEN_LOOKS)
+
+
+def _outcome(folder: Path, statuses: list[int | None], stop: StopRequest) -> Any:
+    reports = [folder / f"outcome-{rank}" for rank in range(len(statuses))]
+    outcomes = [pickle.loads(path.read_bytes()) if path.exists() else None for path in reports]
+    if not isinstance(outcomes[0], SeglabError | None):
+        return outcomes[0]
+    if isinstance(outcomes[0], Interrupted):
+        raise outcomes[0]
+    if stop.requested:
+        raise Interrupted("Stopped.")
+    for rank, status in enumerate(statuses):
+        if status is not None and status < 0:
+            hint = " The machine may have run out of memory." if status == -signal.SIGKILL else ""
+            raise SeglabError(f"Rank {rank} was ended by {signal.Signals(-status).name}.{hint}")
+    # Shown only now: after a kill, the others' tracebacks tell of nothing but a lost connection.
+    for path in sorted(folder.glob("traceback-*"))[:1]:
+        print(path.read_text(encoding="utf-8"), file=sys.stderr)
+    errors = [outcome for outcome in outcomes if isinstance(outcome, SeglabError)]
+    raise errors[0] if errors else SeglabError(f"The ranks ended with statuses {statuses}.")
+
+
+def _serve(folder: Path, rank: int, devices: int) -> None:
+    """The life of one rank."""
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+    place = DistributedEnvironment(
+        rank=rank, count=devices, devices=devices, file=str(folder / "store")
+    )
+    try:
+        with importing():
+            work = pickle.loads((folder / "work").read_bytes())
+        outcome = work(place)
+    except SeglabError as error:
+        outcome = error
+    except Exception as error:
+        (folder / f"traceback-{rank}").write_text(traceback.format_exc(), encoding="utf-8")
+        outcome = SeglabError(f"Rank {rank} failed: {type(error).__name__}: {error}")
+    (folder / f"outcome-{rank}").write_bytes(pickle.dumps(outcome))
+    sys.exit(isinstance(outcome, SeglabError) and not isinstance(outcome, Interrupted))
+
+
+def _end_with_parent() -> None:
+    os.read(0, 1)  # Nothing is ever written: this returns when the parent's end closes.
+    os._exit(1)
+
+
+if __name__ == "__main__":
+    _serve(Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3]))

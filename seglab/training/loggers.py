@@ -1,0 +1,190 @@
+"""Learning curves in CSV and TensorBoard, which carry on where a resumed run does."""
+
+from __future__ import annotations
+
+import csv
+import io
+import os
+import socket
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pytorch_lightning.loggers import Logger
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+from tensorboard.summary.writer.record_writer import RecordWriter
+from torch.utils.tensorboard import FileWriter, SummaryWriter
+
+from seglab.core.errors import ConfigError
+from seglab.core.files import whole_file
+
+
+class TensorBoardWriter(SummaryWriter):
+    """Writes in the caller's thread. Earlier files' points from `first_step` on are void."""
+
+    file_writer: Any
+    all_writers: Any
+
+    def __init__(self, folder: Path, first_step: int) -> None:
+        self._events = _EventFile(folder)
+        super().__init__(str(folder))
+        self._events.add_event(Event(file_version="brain.Event:2"), first_step)
+        self._events.add_event(Event(session_log=SessionLog(status=SessionLog.START)), first_step)
+
+    def close(self) -> None:
+        with suppress(OSError):  # It was reported when the points were flushed.
+            self._events.close()
+
+    def _get_file_writer(self) -> FileWriter:
+        self.file_writer, self.all_writers = self._events, {self.log_dir: self._events}
+        return self._events
+
+
+class _EventFile(FileWriter):
+    def __init__(self, folder: Path) -> None:
+        folder.mkdir(exist_ok=True)
+        # TensorBoard reads a run's files in the order of their names.
+        seconds, fraction = divmod(time.time_ns(), 10**9)
+        name = f"events.out.tfevents.{seconds}.{fraction:09}.{socket.gethostname()}.{os.getpid()}"
+        self._folder, self._records = folder, RecordWriter((folder / name).open("ab"))
+
+    def get_logdir(self) -> str:
+        return str(self._folder)
+
+    def add_event(
+        self, event: Event, step: int | None = None, walltime: float | None = None
+    ) -> None:
+        event.wall_time, event.step = walltime or time.time(), int(step or 0)
+        self._records.write(event.SerializeToString())
+
+    def flush(self) -> None:
+        self._records.flush()
+
+    def close(self) -> None:
+        self._records.close()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Logging:
+    """The `logger` group."""
+
+    every: int = 10
+    tensorboard: bool = True
+    progress_bar: bool = True
+    external: Any = None
+    """One of Lightning's loggers, or a list of them."""
+
+    def __post_init__(self) -> None:
+        if self.every < 1:
+            raise ConfigError(f"every must be 1 or more, not {self.every}.")
+        if not all(isinstance(logger, Logger) for logger in self.loggers):
+            raise ConfigError("external must be a Lightning logger, given by its _target_.")
+
+    @property
+    def loggers(self) -> list[Logger]:
+        external = self.external or []
+        return external if isinstance(external, list) else [external]
+
+
+class CurveLogger(Logger):
+    """Writes points as they come. `monitor` is the main score's name.
+
+    Points after `step`, left by a killed run, are dropped first. So are the scores of that step,
+    since a resumed run validates it again.
+    """
+
+    def __init__(
+        self,
+        folder: Path,
+        tensorboard: bool,
+        monitor: str,
+        step: int,
+        on_failure: Callable[[OSError], None],
+    ) -> None:
+        super().__init__()
+        self._on_failure = on_failure
+        self._folder, self._path = folder, folder / "curves.csv"
+        own = ("train/loss", "train/lr", "train/data_wait", monitor)
+        self._short = {name: name.partition("/")[2] for name in own}
+        self._columns = dict.fromkeys(["step", "epoch", *self._short.values()])
+        self._rewrite(step, without=self._short[monitor])
+        self._board = None
+        if tensorboard:
+            from seglab.training.loggers import TensorBoardWriter
+
+            self._board = TensorBoardWriter(folder / "tensorboard", step + 1)
+
+    @property
+    def name(self) -> str:
+        return "lightning"
+
+    @property
+    def version(self) -> int:
+        return 0
+
+    @property
+    def save_dir(self) -> str:
+        return str(self._folder)
+
+    @property
+    def experiment(self) -> Any:
+        """TensorBoard's writer, for callbacks that log images."""
+        return self._board
+
+    def log_hyperparams(self, *_: Any, **__: Any) -> None:
+        """config.yaml has them."""
+
+    def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
+        """What a task or a callback logs. Lightning numbers the steps from 0."""
+        if others := {k: v for k, v in metrics.items() if k != "epoch" and k not in self._short}:
+            self.add((step or 0) + 1, others)
+
+    def add(self, step: int, values: Mapping[str, float], epoch: float | None = None) -> None:
+        """Record one point of some of the curves."""
+        named = {self._short.get(name, name): value for name, value in values.items()}
+        row = {
+            name: f"{value:.6g}"
+            for name, value in {"epoch": epoch, **named}.items()
+            if value is not None
+        }
+        if not row.keys() <= self._columns.keys():
+            self._columns |= dict.fromkeys(row)
+            self._rewrite()
+        try:
+            with self._path.open("a", encoding="utf-8", newline="") as file:
+                self._writer(file).writerow({"step": step, **row})
+            if self._board is not None:
+                for name, value in values.items():
+                    self._board.add_scalar(name, value, step)
+                self._board.flush()
+        except OSError as error:
+            self._on_failure(error)
+
+    def close(self) -> None:
+        """End the curves."""
+        if self._board is not None:
+            self._board.close()
+
+    def _rewrite(self, last_step: int | None = None, without: str = "") -> None:
+        text = self._path.read_text(encoding="utf-8-sig") if self._path.exists() else ""
+        # The last piece is empty, or a row that a kill cut short.
+        reader = csv.DictReader(text.split("\n")[:-1])
+        rows = [row for row in reader if (row.get("step") or "").isdigit() and None not in row]
+        if last_step is not None:
+            rows = [
+                row
+                for row in rows
+                if (int(row["step"]), bool(row.get(without))) <= (last_step, False)
+            ]
+        self._columns |= dict.fromkeys(reader.fieldnames or ())
+        writer = self._writer(table := io.StringIO())
+        writer.writeheader()
+        writer.writerows(rows)
+        with whole_file(self._path) as file:
+            file.write(table.getvalue().encode())
+
+    def _writer(self, file: Any) -> csv.DictWriter[str]:
+        return csv.DictWriter(file, list(self._columns), lineterminator="\n")

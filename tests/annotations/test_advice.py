@@ -1,0 +1,207 @@
+"""The line that `check` prints is appended, and the masks are then compared with the truth."""
+
+import numpy as np
+import pytest
+import tifffile
+
+from seglab.check.check import check_dataset
+from seglab.config.build import plain
+from seglab.config.compose import compose
+from seglab.core.errors import DataError
+from seglab.core.formatting import as_override
+from seglab.datasets.folder import Pairs
+
+COLOURS = np.uint8([[0, 0, 0], [200, 40, 90], [30, 160, 220]])
+
+
+@pytest.mark.parametrize("tool", ["coco", "labelme", "yolo", "rle"])
+def test_shapes_and_run_lengths(export, tool):
+    getattr(export, tool)()
+    dataset = export.advised()
+    assert dataset.labels().names == export.names
+    export.assert_reads_scenes(dataset)
+
+
+def test_run_lengths_along_the_rows_are_not_read_down_the_columns(export):
+    export.rle(order="C")
+    export.assert_reads_scenes(export.advised())
+
+
+def test_labelme_folders_that_each_number_their_classes_anew(export):
+    for n in range(5):
+        order = [0, 2, 1] if n % 2 else [0, 1, 2]
+        export.image(f"f{n}_json/img.png", n)
+        export.save(
+            f"f{n}_json/label.png", export.indexed(np.uint8(order)[export.mask(n)], COLOURS)
+        )
+        names = ["_background_", *(export.names[value] for value in order[1:])]
+        export.save(f"f{n}_json/label_names.txt", "\n".join(names))
+    export.assert_reads_scenes(export.advised())
+    by_value = Pairs(root=export.root, images="*/img.png", masks="*/label.png", classes=3)
+    with pytest.raises(DataError, match="dataset=labelme"):
+        by_value.open("train")
+
+
+def test_cvat_export_keeps_its_names_and_subsets(export):
+    rows = [f"{name}:{r},{g},{b}::" for name, (r, g, b) in zip(export.names, COLOURS, strict=True)]
+    export.save("labelmap.txt", "\n".join(["# label:color_rgb:parts:actions", *rows]))
+    export.save("ImageSets/Segmentation/Train.txt", "f0\nf1\nf2\n")
+    export.save("ImageSets/Segmentation/Validation.txt", "f3\nf4\n")
+    for n in range(5):
+        export.image(f"JPEGImages/f{n}.png", n)
+        export.save(f"SegmentationClass/f{n}.png", COLOURS[export.mask(n)])
+        export.save(f"SegmentationObject/f{n}.png", COLOURS[::-1][export.mask(n)])
+    dataset = export.advised()
+    assert (dataset.labels().names, len(dataset.open("val"))) == (export.names, 2)
+    export.assert_reads_scenes(dataset)
+
+
+def test_roboflow_export_keeps_its_names(export):
+    table = "Pixel Value, Class\n0, background\n1, big dog\n2, cat"
+    for n, split in enumerate(["train", "train", "train", "valid", "test"]):
+        export.save(f"{split}/_classes.csv", table)
+        export.image(f"{split}/f{n}_jpg.rf.abc{n}.jpg", n)
+        export.save(f"{split}/f{n}_jpg.rf.abc{n}_mask.png", export.mask(n))
+    dataset = export.advised()
+    assert (dataset.labels().names, dataset.splits()) == (export.names, ("train", "val", "test"))
+    export.assert_reads_scenes(dataset)
+    export.save("valid/_classes.csv", table.replace("cat", "cow"))
+    with pytest.raises(DataError, match="name the values differently"):
+        Pairs(root=export.root, class_file="*/_classes.csv").labels()
+
+
+def test_oxford_pets_with_their_lists(export):
+    for n in range(5):
+        export.image(f"images/Tabby_{n}.jpg", n)
+        export.save(f"annotations/trimaps/Tabby_{n}.png", np.uint8([2, 1, 3])[export.mask(n)])
+    export.save("annotations/trainval.txt", "".join(f"Tabby_{n} 12 1 3\n" for n in range(4)))
+    export.save("annotations/test.txt", "Tabby_4 12 1 3\n")
+    (sample,) = export.advised().open("test")
+    assert np.array_equal(sample.mask, np.uint8([0, 1, 255])[export.mask(4)])
+
+
+@pytest.mark.parametrize(
+    ("stem", "first_class"), [("2008_00000{}", "aeroplane"), ("{}", "class 1")]
+)
+def test_voc_folders_use_the_longer_list_and_only_voc_gets_its_names(export, stem, first_class):
+    stems = [stem.format(n) for n in range(5)]
+    for n, name in enumerate(stems):
+        export.image(f"VOC2012/JPEGImages/{name}.jpg", n)
+        for folder in ["SegmentationClassAug", "SegmentationClass"][: 1 + (n < 2)]:
+            export.save(f"VOC2012/{folder}/{name}.png", export.mask(n))
+    for split, listed in {"train": stems[1:2], "train_aug": stems[1:], "val": stems[:1]}.items():
+        export.save(f"VOC2012/ImageSets/Segmentation/{split}.txt", "\n".join(listed))
+    dataset = export.advised()
+    assert (len(dataset.open("train")), len(dataset.open("val"))) == (4, 1)
+    assert dataset.labels().names[1] == first_class
+    if first_class == "aeroplane":
+        assert "dataset.masks=SegmentationClassAug" in repr(export.check("dataset=voc"))
+
+
+@pytest.mark.parametrize(("most", "given"), [(5, []), (300, []), (30, ["dataset.classes=2"])])
+def test_masks_that_number_objects_become_a_foreground(export, most, given):
+    truth = {}
+    for n in range(4):
+        ids = np.zeros((20, 4, 20, 4), np.uint16)
+        for number, cell in enumerate(np.random.default_rng(n).permutation(400)[: most - n], 1):
+            ids[cell // 20, :3, cell % 20, :3] = number
+        export.save(f"masks/{n}.png", ids := ids.reshape(80, 80))
+        export.save(
+            f"images/{n}.png", np.random.default_rng(n).integers(0, 255, (80, 80), np.uint8)
+        )
+        truth[f"images/{n}.png"] = (ids > 0).tolist()
+    masks = export.masks(export.advised(*given))
+    assert {name: mask.tolist() for name, mask in masks.items()} == truth
+
+
+def test_classes_that_lie_inside_one_another_are_not_taken_for_objects(export):
+    for n in range(5):
+        mask = np.zeros(export.size, np.uint8)
+        for value in range(1, 3 + n % 3):
+            mask[3 * value : -3 * value, 3 * value : -3 * value] = value
+        export.image(f"images/{n}.png", n)
+        export.save(f"masks/{n}.png", mask)
+    assert export.check().overrides == ("dataset.classes=5",)
+
+
+@pytest.mark.parametrize("template", ["masks/{name}/{n}.png", "masks/{n}_{name}.png"])
+def test_a_file_for_each_class(export, template):
+    export.layers(template)
+    dataset = export.advised()
+    assert dataset.labels().names == ("background", "big_dog", "cat")
+    export.assert_reads_scenes(dataset)
+
+
+def test_a_band_for_each_class(export):
+    for n in range(5):
+        export.image(f"images/{n}.png", n)
+        bands = np.eye(5, dtype=np.uint8)[export.mask(n)] * 255
+        file = export.save(f"masks/{n}.tif", "")
+        tifffile.imwrite(file, bands, photometric="minisblack", planarconfig="contig")
+    export.assert_reads_scenes(export.advised())
+
+
+def test_a_second_file_for_a_second_object_is_not_dropped(export):
+    for n in range(5):
+        export.image(f"scan ({n}).png", n)
+        first = export.mask(n) > (1 if n < 2 else 0)
+        export.save(f"scan ({n})_mask.png", first)
+        if n < 2:
+            export.save(f"scan ({n})_mask_1.png", export.mask(n) == 1)
+    export.assert_reads_scenes(export.advised(), foreground=True)
+    typed = repr(export.check("dataset.images=.", "dataset.masks=.", "dataset.mask_suffix=_mask"))
+    assert "dataset=layers" in typed
+    assert "skip_unpaired" not in typed
+
+
+@pytest.mark.parametrize(
+    ("masks", "named"),
+    [
+        (["masks/task-{n}-annotation-{n}-by-1-tag-cat-0.png"], "Label Studio"),
+        (["masks/{n}_anna.png", "masks/{n}_ben.png"], "two annotators"),
+        (["mask/{n}.png", "expert/{n}.png"], "Say which"),
+    ],
+)
+def test_what_cannot_be_known_is_named_and_not_guessed(export, masks, named):
+    for n in range(5):
+        export.image(f"images/{n}.png", n)
+        for template in masks:
+            export.save(template.format(n=n), export.mask(n) > 0)
+    report = export.check()
+    assert named in repr(report)
+    assert not report.ok
+    assert not export.starting_lines(report)
+
+
+def test_folders_of_other_names_and_their_splits(export):
+    for n, split in enumerate(["train", "train", "train", "val", "val"]):
+        export.image(f"my set/{split}/{n}.png", n)
+        export.save(f"my set/{split}_labels/{n}_L.png", export.mask(n) + 1)
+    dataset = export.advised()
+    assert len(dataset.open("val")) == 2
+    export.assert_reads_scenes(dataset)
+
+
+def test_palette_masks_among_colour_masks_and_stray_pixels(export):
+    for n in range(9):
+        export.image(f"images/{n}.png", n)
+        mask = COLOURS[export.mask(n)]
+        if n == 8:
+            mask[0, :7] = 9, 250, 9
+        elif n % 2:
+            mask = export.indexed(2 - export.mask(n), COLOURS[::-1])
+        export.save(f"masks/{n}.png", mask)
+    (line,) = export.starting_lines(export.check())
+    report = export.check(*line)
+    assert report.labels.colours == tuple(map(tuple, COLOURS.tolist()))
+    assert "(9, 250, 9): is no class, and is on 7 pixels in 1 mask" in repr(report)
+    assert not export.starting_lines(check_dataset(Pairs(root=export.root, classes=3)))
+    masks = export.masks(report.data.dataset)
+    assert np.array_equal(masks["images/1.png"], export.mask(1))
+    assert (masks["images/8.png"] == 255).sum() == 7
+
+
+def test_any_name_of_a_folder_survives_being_an_override():
+    names = ("2024_01", "null", "1e3", "a b/{split}", 'it\'s "x"', "${oc.env:HOME}", "é,[", ".")
+    config = compose("dataset=folder", as_override("train", names))
+    assert plain(config.dataset)["train"] == list(names)

@@ -1,0 +1,325 @@
+"""Each format's own rules, against answers that seglab had no part in."""
+
+import base64
+import json
+import pickle
+
+import numpy as np
+import pytest
+from pycocotools import mask as coco_mask
+
+from seglab.core.errors import ConfigError, DataError
+from seglab.core.sample import Box
+from seglab.datasets.coco import Coco
+from seglab.datasets.common import annotation_index
+from seglab.datasets.folder import Pairs
+from seglab.datasets.labelme import Labelme
+from seglab.datasets.layers import Layers
+from seglab.datasets.rle import RunLengths
+from seglab.datasets.yolo import Yolo
+from seglab.sources.decoder import Decoder
+from seglab.sources.images import Blob
+
+
+def coco_of(export, *annotations, categories=({"id": 5, "name": "a"}, {"id": 40, "name": "b"})):
+    export.image("0.png", 0)
+    images = [{"id": 1, "file_name": "0.png", "height": 32, "width": 40}]
+    annotations = [{"image_id": 1, "category_id": 5, **each} for each in annotations]
+    export.save("x.json", {"images": images, "annotations": annotations, "categories": categories})
+
+
+def only_mask(dataset):
+    (sample,) = dataset.open("train")
+    return sample.mask
+
+
+def square(low, high):
+    return [[low, low, high, low, high, high, low, high]]
+
+
+@pytest.mark.filterwarnings("ignore:__array__:DeprecationWarning")
+@pytest.mark.parametrize("seed", range(6))
+def test_coco_is_drawn_as_pycocotools_draws_it(export, seed):
+    polygons = np.random.default_rng(seed).uniform(-5, 45, (2, 14)).tolist()
+    encoded = coco_mask.merge(coco_mask.frPyObjects(polygons, 32, 40))
+    truth = coco_mask.decode(encoded)
+    changes = np.flatnonzero(np.diff(np.r_[0, truth.ravel("F")]))
+    forms = [encoded["counts"].decode(), np.diff(np.r_[0, changes, truth.size]).tolist()]
+    for outline in (polygons, *({"size": [32, 40], "counts": counts} for counts in forms)):
+        coco_of(export, {"segmentation": outline})
+        assert np.array_equal(only_mask(Coco(root=export.root)), truth)
+
+
+def test_coco_puts_crowds_lowest_and_the_smaller_object_on_top(export):
+    coco_of(
+        export,
+        {"segmentation": square(4, 8), "category_id": 40},
+        {"segmentation": square(0, 16)},
+        {"segmentation": square(14, 20), "category_id": 40, "iscrowd": 1},
+    )
+    for crowds, number in (("class", 2), ("ignore", 255)):
+        diagonal = only_mask(Coco(root=export.root, crowds=crowds)).diagonal()
+        assert diagonal[[2, 6, 15, 18, 25]].tolist() == [1, 2, 1, number, 0]
+
+
+def test_a_box_is_never_taken_for_an_outline_unasked(export):
+    coco_of(export, {"segmentation": [], "bbox": [2, 2, 4, 4]})
+    with pytest.raises(DataError, match="only a box"):
+        only_mask(Coco(root=export.root))
+    assert (only_mask(Coco(root=export.root, boxes="ignore")) == 255).sum() == 16
+    export.save("0.txt", "0 0.5 0.5 0.2 0.2")
+    with pytest.raises(DataError, match="only a box"):
+        only_mask(Yolo(root=export.root))
+
+
+def test_roboflow_lists_its_project_as_a_category_that_is_no_class(export):
+    project = {"id": 0, "name": "pets", "supercategory": "none"}
+    real = {"id": 5, "name": "a", "supercategory": "pets"}
+    coco_of(export, {"segmentation": square(0, 4)}, categories=[project, real])
+    assert Coco(root=export.root).labels().names == ("background", "a")
+
+
+def test_coco_splits_find_their_own_images_and_classes_go_by_name(export):
+    export.coco(range(3), "annotations/instances_train2017.json", "train2017")
+    export.coco(range(2), "annotations/instances_val2017.json", "val2017")
+    dataset = Coco(root=export.root, classes=("background", "cat"), others="ignore")
+    assert dataset.open("val").name(0) == "val2017/0.png"
+    assert np.array_equal(dataset.open("val")[0].mask, np.uint8([0, 255, 1])[export.mask(0)])
+    with pytest.raises(ConfigError, match="Put background before it"):
+        Coco(root=export.root, classes=("cat", "big dog")).labels()
+
+
+def test_labels_for_an_image_of_another_size_are_refused(export):
+    coco_of(export, {"segmentation": square(0, 4)})
+    export.save("0.png", np.zeros((16, 20), np.uint8))
+    with pytest.raises(DataError, match="is for 40x32, but the image is 20x16"):
+        only_mask(Coco(root=export.root))
+
+
+def test_a_large_file_is_parsed_once_and_workers_get_no_copy(export, monkeypatch):
+    export.coco()
+    monkeypatch.setattr(annotation_index, "SMALLEST_KEPT", 0)
+    monkeypatch.setattr(annotation_index, "is_settled", lambda state: True)
+    source = Coco(root=export.root).open("train")
+    sent = pickle.dumps(source)
+    assert b"big dog" in source.annotation(0).data
+    assert source.annotation(0).data not in sent
+    annotation_index._index.cache_clear()
+    monkeypatch.setattr("seglab.datasets.coco.read_json", None)
+    export.assert_reads_scenes(Coco(root=export.root))
+    assert np.array_equal(pickle.loads(sent)[3].mask, export.mask(3))
+
+
+@pytest.mark.parametrize(
+    ("kind", "points", "inside", "outside"),
+    [
+        ("polygon", [[2, 2], [20, 2], [2, 20]], [(2, 2), (20, 2), (10, 10)], [(13, 13)]),
+        ("rectangle", [[20, 12], [5, 3]], [(5, 3), (20, 12)], [(21, 12), (5, 2)]),
+        ("circle", [[15, 15], [18, 19]], [(10, 15), (15, 20)], [(9, 15), (19, 20)]),
+        ("line", [[5, 15], [30, 15]], [(9, 11), (9, 19)], [(9, 9), (9, 22), (2, 15)]),
+        ("linestrip", [[5, 6], [30, 6], [30, 28]], [(15, 6), (30, 20)], [(17, 17)]),
+        ("point", [[10, 10]], [(5, 10), (10, 15)], [(4, 10)]),
+        ("points", [[6, 6], [30, 20]], [(6, 6), (30, 20)], [(18, 13)]),
+        ("mask", [[7, 9], [9, 10]], [(7, 9), (9, 10)], [(8, 9), (7, 10)]),
+    ],
+)
+def test_every_labelme_shape(export, kind, points, inside, outside):
+    def embedded(file):
+        content = base64.b64encode(file.read_bytes()).decode()
+        file.unlink()
+        return content
+
+    patch = embedded(export.save("patch.png", np.uint8([[1, 0, 0], [0, 0, 1]])))
+    shape = {"label": "a", "shape_type": kind, "points": points, "mask": patch}
+    image = embedded(export.image("0.png", 0))
+    export.save("0.json", {"shapes": [shape], "imagePath": "..\\gone.png", "imageData": image})
+    mask = only_mask(Labelme(root=export.root))
+    assert [mask[y, x] for x, y in inside + outside] == [1] * len(inside) + [0] * len(outside)
+
+
+def test_labelme_puts_later_shapes_on_top_and_knows_its_special_labels(export):
+    export.image("0.png", 0)
+    export.image("not yet.png", 1)
+    shapes = [
+        {"label": label, "shape_type": "rectangle", "points": [[0, 0], [end, end]]}
+        for label, end in (("hidden", 1), ("a", 20), ("__ignore__", 10), ("_background_", 5))
+    ]
+    export.save("0.json", {"shapes": shapes})
+    dataset = Labelme(root=export.root)
+    assert only_mask(dataset).diagonal()[[0, 8, 15, 25]].tolist() == [0, 255, 1, 0]
+    assert "not yet.png" in dataset.passed_over()[0].file
+
+
+def test_yolo_names_stay_text_and_an_image_without_a_file_is_background(export):
+    export.image("images/train/0.png", 0)
+    export.image("images/train/1.png", 1)
+    export.save("labels/train/0.txt", "1 .2 .2 .4 .2 .4 .4 .2 .4\r\n0 0 0 1 0 1 1 0 1\r\n")
+    export.save("x.yaml", "path: /old/pc\ntrain: images/train\nnames:\n  1: 010\n  0: no\n")
+    dataset = Yolo(root=export.root)
+    assert dataset.labels().names == ("background", "no", "010")
+    painted, empty = (sample.mask for sample in dataset.open("train"))
+    assert (painted[10, 12], painted[30, 30], empty.any()) == (2, 1, False)
+
+
+@pytest.mark.parametrize("line", ["2 0 0 1 0 1 1", "0 0 0 30 0 30 30", "0 0 0 1 0 1 1 0.9"])
+def test_faulty_yolo_lines_are_named(export, line):
+    export.yolo()
+    export.save("valid/labels/4.txt", line)
+    with pytest.raises(DataError, match=r"4\.txt: line 1"):
+        Yolo(root=export.root).open("val")[0]
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        "ImageId_ClassId,EncodedPixels\n0.png_1,{runs}\n0.png_2,\n",
+        "\ufeffMy labels\r\n\r\nid;rle_mask\r\n0;{runs}\r\n;\r\n0;-1\r\n",
+        ',img,class,annotation\n0,train/0.png,1.0,"{runs}"\n1,train/0.png,,NaN\n',
+    ],
+)
+def test_run_lengths_as_tables_are_saved(export, table):
+    export.image("train/0.png", 0)
+    truth = np.random.default_rng(0).random(export.size) < 0.4
+    export.save("train.csv", table.format(runs=export.runs(truth)))
+    assert np.array_equal(only_mask(RunLengths(root=export.root, order="columns")), truth)
+
+
+@pytest.mark.parametrize(
+    ("runs", "message"),
+    [("1 2 5", "line 2"), ("0 3", "first_pixel=0"), ("1280 2", "outside"), ("5 9 7 1", "overlap")],
+)
+def test_faulty_run_lengths_are_named(export, runs, message):
+    export.image("0.png", 0)
+    export.save("train.csv", f"id,rle\n0,{runs}")
+    with pytest.raises(DataError, match=message):
+        only_mask(RunLengths(root=export.root))
+
+
+def test_a_folder_of_objects_for_each_image_and_the_smaller_layer_on_top(export):
+    for n in range(5):
+        export.image(f"case{n}/images/case{n}.png", n)
+        for value in (1, 2):
+            export.save(f"case{n}/masks/{value:032x}.png", export.mask(n) == value)
+    export.assert_reads_scenes(Layers(root=export.root), foreground=True)
+    export.image("eye/a/0.png", 0)
+    export.save("eye/b/0_cup.png", export.mask(0) == 1)
+    export.save("eye/b/0_disc.png", export.mask(0) > 0)
+    nested = Layers(root=export.root / "eye", images="a", masks="b")
+    assert np.array_equal(only_mask(nested), export.mask(0))
+
+
+@pytest.mark.parametrize("template", ["masks/{value}/{n}.png", "masks/{n}/{value}.png"])
+def test_numbered_folders_are_classes_or_images(export, template):
+    for n in range(5):
+        export.image(f"images/{n}.png", n)
+        for value in (1, 2):
+            export.save(template.format(n=n, value=value), export.mask(n) == value)
+    export.assert_reads_scenes(Layers(root=export.root), foreground=template.startswith("masks/{n"))
+
+
+def test_a_window_of_a_drawn_mask():
+    values = np.arange(24, dtype=np.uint8).reshape(4, 6)
+    window = Decoder().bands(Blob.of("drawn", values).cut(Box(1, 2, 2, 3)))
+    assert np.array_equal(window[..., 0], values[1:3, 2:5])
+
+
+@pytest.mark.parametrize(
+    ("option", "table", "message"),
+    [
+        ("class_file", "Pixel Value,Class\n0,a\n0,b", "line 3"),
+        ("class_file", "0 a\n1 b", "needs the header"),
+        ("colours", "a:0,0,0::\nb:300,0,0::", "line 2"),
+        ("colours", "a:::\nb:3,0,0::", "line 1"),
+    ],
+)
+def test_a_faulty_row_never_moves_the_other_classes(export, option, table, message):
+    file = export.save("table.txt", table)
+    with pytest.raises(DataError, match=message):
+        Pairs(root=export.root, **{option: file if option == "colours" else file.name}).labels()
+
+
+def test_a_file_that_was_cut_short_is_reported(export):
+    export.labelme()
+    export.save("2.json", json.dumps({"version": "5", "flags": {}})[:-3])
+    with pytest.raises(DataError, match=r"2\.json is not valid JSON"):
+        Labelme(root=export.root).open("train")
+
+
+def test_an_array_stands_in_for_a_file():
+    values = np.arange(24, dtype=np.uint8).reshape(2, 4, 3)
+    assert np.array_equal(Decoder().image(Blob.of("scan", values), 3), values)
+
+
+def test_a_cvat_brush_mask_is_no_crowd_and_shows_inside_a_polygon(export):
+    dot = {"size": [32, 40], "counts": [5 * 32 + 5, 1, 35 * 32 - 6]}
+    brush = {"segmentation": dot, "category_id": 40, "iscrowd": 1}
+    coco_of(export, {"segmentation": square(0, 20)}, brush | {"attributes": {"occluded": False}})
+    assert only_mask(Coco(root=export.root, crowds="ignore"))[5, 4:7].tolist() == [1, 2, 1]
+
+
+def test_a_test_file_without_objects_is_not_scored_as_background(export):
+    export.coco(range(3), "train.json", "train")
+    export.coco([3], "test.json", "test")
+    export.save(
+        "test.json", json.loads((export.root / "test.json").read_text()) | {"annotations": []}
+    )
+    assert Coco(root=export.root).splits() == ("train",)
+    assert Coco(root=export.root, test="test.json").splits() == ("train", "test")
+
+
+@pytest.mark.parametrize("name", ["/data/local-files/?d=set%2Fa%20b.png", "http://x/a%20b.png?k=1"])
+def test_label_studio_names_images_by_address(export, name):
+    export.coco([0])
+    (export.root / "images/0.png").rename(export.root / "images/a b.png")
+    export.save("labels.json", (export.root / "labels.json").read_text().replace("0.png", name))
+    assert np.array_equal(only_mask(Coco(root=export.root)), export.mask(0))
+
+
+def test_images_may_each_have_a_folder_but_never_come_from_another_split(export):
+    for n in range(2):
+        export.image(f"stage1_train/{n}/images/{n}.png", n)
+    export.save("train.csv", "ImageId,EncodedPixels\n0,1 2\n1,3 4")
+    assert len(RunLengths(root=export.root).open("train")) == 2
+    (export.root / "stage1_train/1").rename(export.root / "test")
+    with pytest.raises(DataError, match="is not there"):
+        RunLengths(root=export.root).open("train")
+
+
+@pytest.mark.parametrize("top", [".", "pets"])
+def test_yolo_paths_of_another_machine_and_a_split_that_was_not_exported(export, top):
+    for n, split in enumerate(("train", "val")):
+        export.image(f"{top}/images/{split}/{n}.png", n)
+        export.save(f"{top}/labels/{split}/{n}.txt", "0 .1 .1 .5 .1 .5 .5")
+    places = "path: /content/pets\ntrain: images/train\nval: images/val\ntest: ../test/images"
+    export.save("data.yaml", f"{places}\nnames: [a]")
+    data = Yolo(root=export.root)
+    assert {split: len(data.open(split)) for split in data.splits()} == {"train": 1, "val": 1}
+
+
+@pytest.mark.parametrize(
+    "table",
+    ["Image_Label,EncodedPixels\na_0.png_big_dog,1 2", "id,defect_type,rle\na_0,big_dog,1 2"],
+)
+def test_the_class_of_a_run_is_kept_whole(export, table):
+    export.image("a_0.png", 0)
+    export.save("train.csv", table)
+    assert RunLengths(root=export.root).labels().names == ("background", "big_dog")
+
+
+def test_a_column_of_splits_divides_run_lengths(export):
+    for n in range(3):
+        export.image(f"images/{n}.png", n)
+    export.save("labels.csv", "id,rle,split\n0,1 2,valid\n1,3 4,train\n2,,train")
+    data = RunLengths(root=export.root)
+    painted = {split: [each.mask.sum() for each in data.open(split)] for split in data.splits()}
+    assert painted == {"train": [4, 0], "val": [2]}
+
+
+def test_run_length_classes_under_an_unknown_title_are_not_merged(album):
+    rows = ["image,finding,rle"]
+    for number in range(3):
+        album.save(f"train/{number}.png")
+        rows += [f"{number}.png,scratch,1 5", f"{number}.png,dent,40 5"]
+    (album.root / "train.csv").write_text("\n".join(rows))
+    with pytest.raises(DataError, match=r"column 2 seems to hold classes, such as 'dent'"):
+        RunLengths(root=album.root).labels()

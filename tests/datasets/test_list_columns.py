@@ -1,0 +1,166 @@
+from pathlib import Path
+
+import pytest
+
+from seglab.core.errors import DataError
+from seglab.datasets.classification.dataset import ClassificationData
+from seglab.datasets.folder import Pairs
+
+SAMPLES = {
+    "classes": (ClassificationData, ["image", "label"], "images/{0}.jpg|{1}"),
+    "untitled classes": (ClassificationData, ["image", "species"], "images/{0}.jpg|{1}"),
+    "paths": (Pairs, ["image", "mask"], "images/{0}.jpg|masks/{0}.png"),
+    "stems": (Pairs, ["id"], "{0}"),
+}
+
+
+@pytest.fixture
+def from_list(tmp_path, save):
+    for stem in "abcd":
+        save(f"images/{stem}.jpg", b""), save(f"masks/{stem}.png", b"")
+
+    def make(kind, content, **options):
+        save("all.csv", content.encode())
+        options = {"classes": 3 if kind is Pairs else None, "val_fraction": 0, **options}
+        return kind(root=tmp_path, train="all.csv", **options)
+
+    return make
+
+
+@pytest.fixture(params=SAMPLES)
+def with_column(request, from_list):
+    """Four samples, in a list with one more column."""
+    kind, titles, row = SAMPLES[request.param]
+
+    def make(title, values, separator=",", first=False, **options):
+        rows = [titles] + [row.format(s, n % 2).split("|") for n, s in enumerate("abcd")]
+        added = zip([title, *values], rows, strict=True)
+        rows = [[cell, *cells] if first else [*cells, cell] for cell, cells in added]
+        return from_list(kind, "\n".join(map(separator.join, rows)), **options)
+
+    return make
+
+
+def stems(dataset):
+    return {
+        s: "".join(Path(name).stem[-1] for name in dataset.open(s).columns[0].names)
+        for s in dataset.splits()
+    }
+
+
+def groups(source):
+    return [source.group(index) for index in range(len(source))]
+
+
+@pytest.mark.parametrize("separator", [",", "\t", " "])
+@pytest.mark.parametrize("first", [False, True])
+def test_rows_go_to_their_split(with_column, separator, first):
+    dataset = with_column("split", ["train", "Training", "VALID", "test"], separator, first)
+    assert stems(dataset) == {"train": "ab", "val": "c", "test": "d"}
+
+
+@pytest.mark.parametrize(
+    ("title", "values", "other"),
+    [
+        ("Set", "train train dev dev", "val"),
+        ("partition", "train train test test", "test"),
+        ("data set", "train train valid valid", "val"),
+        ("group", "train train val val", "val"),
+        ("is_valid", "False 0 True 1", "val"),
+        ("is_training_image", "1 1 0 0", "test"),
+    ],
+)
+def test_split_columns_under_other_titles(with_column, title, values, other):
+    dataset = with_column(title, values.split())
+    assert stems(dataset) == {"train": "ab", other: "cd"}
+    assert groups(dataset.open("train")) == [None, None]
+
+
+@pytest.mark.parametrize("value", ["vla", "", "2"])
+def test_an_unknown_split_names_its_line(with_column, value):
+    with pytest.raises(DataError, match=rf"all\.csv, line 4: '{value}' is no split"):
+        with_column("split", ["train", "train", value, "val"]).open("train")
+
+
+def test_one_list_may_be_given_for_two_splits(with_column):
+    dataset = with_column("split", ["train", "train", "val", "val"], val="all.csv")
+    assert stems(dataset) == {"train": "ab", "val": "cd"}
+
+
+def test_a_list_without_training_rows_has_no_train_split(with_column):
+    assert stems(with_column("split", ["val", "val", "test", "test"])) == {
+        "val": "ab",
+        "test": "cd",
+    }
+
+
+@pytest.mark.parametrize("title", ["group", "Patient ID", "subject_id", "SCENE", "videoId"])
+@pytest.mark.parametrize("first", [False, True])
+def test_a_group_column_names_groups_and_changes_no_sample(with_column, title, first):
+    source = with_column(title, ["7", "7", "", "a b"], first=first).open("train")
+    assert groups(source) == ["7", "7", None, "a b"]
+    assert source.digest() == with_column("", [""] * 4).open("train").digest()
+
+
+def test_groups_stay_with_their_rows_when_a_file_is_missing(with_column, tmp_path):
+    (tmp_path / "images/b.jpg").unlink()
+    source, faults = with_column("patient", "1234").scan("train")
+    assert (groups(source), len(faults)) == (["1", "3", "4"], 1)
+
+
+def test_the_widest_group_is_used_and_none_is_the_class(from_list):
+    content = "video,file,kind,patient\nv1,images/a.jpg,cat,p1\nv2,images/b.jpg,dog,NA"
+    dataset = from_list(ClassificationData, content)
+    assert dataset.labels().names == ("cat", "dog")
+    assert groups(dataset.open("train")) == ["p1", None]
+
+
+@pytest.mark.parametrize("title", ["scene", "split"])
+def test_a_list_with_no_class_beside_such_a_column_is_refused(from_list, title):
+    dataset = from_list(ClassificationData, f"image,{title}\nimages/a.jpg,train\nimages/b.jpg,test")
+    with pytest.raises(DataError, match=f"titled {title} is never the class"):
+        dataset.labels()
+
+
+@pytest.mark.parametrize(
+    ("kind", "content"),
+    [
+        (Pairs, "images/a.jpg masks/a.png train\nimages/c.jpg masks/c.png val"),
+        (Pairs, ",name,split\n0,a,train\n1,c,val"),
+        (Pairs, "patient,split\na,train\nc,val"),
+        (Pairs, "scene,mask,split\nimages/a.jpg,masks/a.png,train\nimages/c.jpg,masks/c.png,val"),
+        (Pairs, "video,image,mask,set\nv.gif,a.jpg,a.png,train\nw.gif,c.jpg,c.png,val"),
+        (ClassificationData, "images/a.jpg,1,train\nimages/c.jpg,0,val"),
+    ],
+)
+def test_splits_are_found_in_unusual_tables(from_list, kind, content):
+    assert stems(from_list(kind, content)) == {"train": "a", "val": "c"}
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("images/a.jpg cat train\nimages/b.jpg dog val", "look like splits"),
+        ("image,label,split,set\nimages/a.jpg,0,train,val", "split and set each look like"),
+        ("image,label,patient\nimages/a.jpg,0,Doe, J\nimages/b.jpg,1,X", "line 2: has 4 cells"),
+    ],
+)
+def test_unclear_tables_are_refused(from_list, content, message):
+    with pytest.raises(DataError, match=message):
+        from_list(ClassificationData, content).open("train")
+
+
+@pytest.mark.parametrize("top", ["Training set", "Street scene", "image,vehicle"])
+def test_titles_and_classes_that_sound_like_splits_are_none(from_list, top):
+    dataset = from_list(ClassificationData, f"{top}\nimages/a.jpg,train\nimages/b.jpg,bus")
+    assert (dataset.labels().names, stems(dataset)) == (("bus", "train"), {"train": "ab"})
+
+
+def test_spellings_of_one_group_are_one_group(with_column):
+    source = with_column("patient", ["P1", "p1", "7.0", "7"]).open("train")
+    assert groups(source) == ["P1", "P1", "7.0", "7.0"]
+
+
+def test_a_row_of_remarks_does_not_hide_the_header(from_list):
+    content = "image,mask,patient\n(RGB),(grey),(code)\nimages/a.jpg,masks/a.png,p1"
+    assert groups(from_list(Pairs, content).open("train")) == ["p1"]

@@ -1,0 +1,107 @@
+"""Synthetic images, and the edits that people make to copies."""
+
+import cv2
+import numpy as np
+import pytest
+from PIL import Image
+
+from seglab.datasets import demo
+
+
+class Studio:
+    """Makes and edits images, from one seed."""
+
+    def __init__(self):
+        self.rng = np.random.default_rng(0)
+
+    def grid(self, cells=(16, 16), size=(128, 128)):
+        coarse = self.rng.integers(0, 256, (*cells, 3), dtype=np.uint8)
+        return cv2.resize(coarse, size[::-1], interpolation=cv2.INTER_CUBIC)
+
+    def smooth(self):
+        return self.grid((6, 8), (192, 256))
+
+    def noise(self):
+        return self.rng.integers(0, 256, (48, 64, 3), dtype=np.uint8)
+
+    def street(self):
+        return demo.street((128, 256), self.rng)[0]
+
+    def small_street(self):
+        return demo.street((32, 64), self.rng)[0]
+
+    def shape(self):
+        return demo.shape("cross", (64, 64), self.rng)
+
+    def bright_part(self):
+        bright = np.arange(40)[:, None] >= self.rng.integers(8, 32)
+        return (160 * bright + self.rng.integers(0, 60, (24, 40, 3))).astype(np.uint8)
+
+    def flat_disc(self):
+        centre, radius = self.rng.uniform(20, 44, 2) * 16, self.rng.uniform(8, 14) * 16
+        ground = np.full((64, 64, 3), 30, np.uint8)
+        return cv2.circle(ground, centre.astype(int).tolist(), int(radius), (220,) * 3, -1, shift=4)
+
+    def watermarked(self):
+        faint = self.grid((24, 32), (120, 160)) // 8 + 100
+        cv2.putText(faint, "50 um", (10, 100), cv2.FONT_HERSHEY_SIMPLEX, 1, (255,) * 3, 2)
+        return np.pad(faint, ((15, 15), (20, 20), (0, 0)))
+
+    def mirrored(self, image):
+        return image[:, ::-1]
+
+    def flipped(self, image):
+        return image[::-1]
+
+    def turned(self, image):
+        return np.rot90(image)
+
+    def cropped(self, image):
+        height, width = image.shape[:2]
+        cuts = self.rng.uniform(0, 0.2, 4) * (height, height, width, width)
+        top, bottom, left, right = cuts.astype(int)
+        return image[top : height - bottom, left : width - right]
+
+    def rotated(self, image):
+        height, width = image.shape[:2]
+        turn = cv2.getRotationMatrix2D((width / 2, height / 2), self.rng.uniform(-15, 15), 1)
+        return cv2.warpAffine(image, turn, (width, height))
+
+    def darkened(self, image):
+        return image // 2
+
+    def brightened(self, image):
+        return np.minimum(image * 1.5, 255).astype(np.uint8)
+
+    def gamma(self, image):
+        return (255 * (image / 255) ** 0.6).astype(np.uint8)
+
+    def grey(self, image):
+        return np.array(Image.fromarray(image).convert("L"))[..., None]
+
+    def halved(self, image):
+        return np.array(Image.fromarray(image).reduce(2))
+
+    def compressed(self, image, quality=30):
+        _, data = cv2.imencode(".jpg", image[..., ::-1], [cv2.IMWRITE_JPEG_QUALITY, quality])
+        return cv2.imdecode(data, cv2.IMREAD_COLOR)[..., ::-1]
+
+    def augmented(self, image):
+        restored = cv2.resize(self.cropped(image), image.shape[1::-1])
+        return self.compressed(self.darkened(self.mirrored(restored)), 80)
+
+
+@pytest.fixture
+def studio():
+    return Studio()
+
+
+@pytest.fixture
+def photos(real_data):
+    """Read the first few real images that match a pattern."""
+
+    def read(pattern, count=None):
+        files = sorted(real_data.glob(pattern))[:count]
+        return [np.array(Image.open(file).convert("RGB")) for file in files]
+
+    return read
