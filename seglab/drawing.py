@@ -1,4 +1,4 @@
-"""Masks over images, and grids of images with a legend."""
+"""Drawing mask overlays, and figures that show a grid of images with a legend."""
 
 from __future__ import annotations
 
@@ -29,10 +29,10 @@ PATH_LIMIT = 72
 
 
 def overlay(image: Array, mask: Array, labels: LabelScheme, rows: slice = slice(None)) -> Array:
-    """Tint and outline an RGB image's regions in their classes' colours.
+    """Tint and outline the regions of an RGB image in the colours of their classes.
 
-    A background class stays clear, and ignored pixels are striped grey. The image may be only
-    some `rows` of the mask.
+    The background class stays uncoloured, and ignored pixels are striped grey. To draw a large
+    image in strips, pass the whole mask, one strip of the image, and that strip's `rows`.
     """
     part, image = mask[rows], np.ascontiguousarray(image)
     if labels.soft:
@@ -55,7 +55,7 @@ def _blend(image: Array, tint: Array) -> Array:
 
 
 def shrink(values: Array, side: int) -> Array:
-    """An image (averaged) or a mask (sampled), no longer than `side` in either direction."""
+    """Downscale an image (by averaging) or a mask (by nearest pixel) to at most `side` pixels."""
     scale = side / max(values.shape[:2])
     if scale >= 1:
         return values
@@ -65,14 +65,14 @@ def shrink(values: Array, side: int) -> Array:
 
 
 def short_path(path: str) -> str:
-    """A file's name with its folders, as a caption. A long one loses its middle."""
+    """Shorten a long path for a caption by replacing its middle with an ellipsis."""
     if len(path) <= PATH_LIMIT:
         return path
     return f"{path[: PATH_LIMIT // 3]}…{path[PATH_LIMIT // 3 - PATH_LIMIT + 1 :]}"
 
 
 def classes_in(masks: Iterable[Array], labels: LabelScheme) -> list[int]:
-    """The classes that some masks show, for a legend that lists no others."""
+    """Return the classes that occur in these masks, for use in a legend."""
     if labels.soft:
         return [labels.num_classes - 1]
     values = {int(value) for mask in masks for value in np.unique(mask)}
@@ -89,7 +89,10 @@ def panel_figure(
     classes: Sequence[int] | None = None,
     panel_inches: float = PANEL_INCHES,
 ) -> Figure:
-    """A grid of RGB images. `captions` titles every panel; `classes` shortens the legend."""
+    """Return a figure with a grid of RGB images and, if `labels` is given, a legend.
+
+    `captions` gives every panel a title. `classes` limits the legend to those classes.
+    """
     from matplotlib.figure import Figure
 
     aspects = [float(np.clip(max(p.shape[0] / p.shape[1] for p in row), 0.2, 1.5)) for row in rows]
@@ -127,7 +130,7 @@ def _add_panel(figure: Figure, box: Any, image: Array, above: str, beside: str) 
 
 
 def _add_legend(figure: Figure, labels: LabelScheme, classes: Sequence[int] | None) -> float:
-    """Returns the legend's height in inches."""
+    """Add the class legend to the figure, and return its height in inches."""
     from matplotlib.patches import Patch
 
     classes = range(labels.num_classes) if classes is None else classes
@@ -171,7 +174,7 @@ def _text_height(texts: Sequence[str]) -> float:
 
 
 def _borders(mask: Array, rows: slice) -> Array:
-    """The pixels of these rows that lie beside another class."""
+    """Mark the pixels in these rows that touch a pixel of another class."""
     start, stop, _ = rows.indices(len(mask))
     above = min(start, 1)
     around = np.pad(mask[start - above : stop + 1], 1, mode="edge")
@@ -199,7 +202,7 @@ def _legend_name(labels: LabelScheme, index: int) -> str:
 
 
 def _drawable(text: str) -> str:
-    """Matplotlib warns of each letter that its font lacks, and fails on undecodable bytes."""
+    """Replace the characters that the font lacks, which Matplotlib would warn about, by `?`."""
     from matplotlib.font_manager import FontProperties, findfont, get_font
 
     font = get_font(findfont(FontProperties()))

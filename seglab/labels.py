@@ -1,4 +1,4 @@
-"""Label schemes: the classes of a data set, and how its stored labels become class numbers."""
+"""Label schemes: the classes of a dataset, and how its stored labels become class numbers."""
 
 from __future__ import annotations
 
@@ -19,10 +19,10 @@ from seglab.core.sample import Array, Label, classes_of
 
 Colour = tuple[int, int, int]
 
-# Class 1 is so often the only one drawn that it gets a colour which few images hold.
-FIRST = ((255, 136, 0), (0, 238, 255))
+# Class 1 is often the only class drawn, so it gets a colour that is rare in images.
+FIRST_COLOURS = ((255, 136, 0), (0, 238, 255))
 LEVELS = range(0, 256, 17)
-STEP_TO_NEXT = 0.2
+MIN_CONSECUTIVE_DISTANCE = 0.2
 """The least distance in OKLab between the colours of classes with consecutive numbers."""
 RGB_TO_CONES = (
     (0.4122214708, 0.5363325363, 0.0514459929),
@@ -38,22 +38,22 @@ CONES_TO_OKLAB = (
 
 @cache
 def distinct_colours(count: int) -> tuple[Colour, ...]:
-    """Each colour is as unlike all before it as can be, to the eye (Glasbey's method)."""
+    """Return colours that each differ most from all earlier ones (Glasbey's method)."""
     candidates = list(itertools.product(LEVELS, LEVELS, LEVELS))
     points = _oklab(np.array(candidates))
-    # A tint that is dark, pale or grey is lost in the image under it.
+    # Dark, pale and grey tints are hard to see in an overlay.
     vivid = (points[:, 0] > 0.45) & (points[:, 0] < 0.95) & (np.hypot(*points[:, 1:].T) > 0.1)
-    points[:, 0] *= 0.7  # So is much of a difference in lightness.
-    nodata_mask = np.where(vivid, np.inf, 0)
+    points[:, 0] *= 0.7  # An overlay also hides much of a difference in lightness.
+    nearest = np.where(vivid, np.inf, 0)
     chosen: list[Colour] = []
     best = 0
-    while len(chosen) < count and nodata_mask.any():
-        if len(chosen) < len(FIRST):
-            best = candidates.index(FIRST[len(chosen)])
+    while len(chosen) < count and nearest.any():
+        if len(chosen) < len(FIRST_COLOURS):
+            best = candidates.index(FIRST_COLOURS[len(chosen)])
         chosen.append(candidates[best])
         distances = np.linalg.norm(points - points[best], axis=1).round(9)
-        nodata_mask = np.minimum(nodata_mask, distances)
-        best = int(np.where(distances < STEP_TO_NEXT, nodata_mask / 100, nodata_mask).argmax())
+        nearest = np.minimum(nearest, distances)
+        best = int(np.where(distances < MIN_CONSECUTIVE_DISTANCE, nearest / 100, nearest).argmax())
     return tuple(itertools.islice(itertools.cycle(chosen), count))
 
 
@@ -63,33 +63,33 @@ def _oklab(colours: Array) -> Array:
     return np.cbrt(linear @ np.transpose(RGB_TO_CONES)) @ np.transpose(CONES_TO_OKLAB)
 
 
-STRAYS_SHOWN = 4
+UNKNOWN_LABELS_SHOWN = 4
 UNLABELLED_COLOUR = (0, 0, 0)
 BACKGROUND_NAMES = ("background", "bg", "backdrop")
 NO_DATA = -9999
-"""In a mask as stored: a pixel that its file marks as no data. Every scheme ignores it."""
+"""Marks nodata pixels in a raw mask. Every label scheme maps it to the ignore label."""
 PIXELS_AT_ONCE = 2**24
 
 
 @dataclass(frozen=True)
 class LabelScheme:
-    """The only origin of class names, colours and the class count."""
+    """A dataset's class names and colours, and the mapping from mask values to classes."""
 
     name: str
     names: tuple[str, ...]
     colours: tuple[Colour, ...] = ()
-    """How each class is drawn. Left empty, distinct colours are chosen."""
+    """The colour in which each class is drawn. If empty, distinct colours are chosen."""
     ignore_label: int = 255
     stored_values: tuple[tuple[int, int], ...] = ()
-    """Each value a mask may hold, with its class or `ignore_label`. Empty: values are classes."""
+    """Pairs of a mask value and its class or `ignore_label`. If empty, values are classes."""
     stored_colours: tuple[tuple[Colour, int], ...] = ()
-    """The same for colour masks."""
+    """For colour masks: pairs of a colour and its class or `ignore_label`."""
     void_class: int | None = None
     """A class that is trained on, but left out of scores."""
     soft: bool = False
-    """Matting: masks are the opacity of the second class."""
+    """Whether masks hold the opacity of the second class, as in matting."""
     ignores_others: bool = False
-    """Values and colours that the scheme lacks are ignored, not refused."""
+    """Whether unknown values and colours are ignored instead of raising an error."""
 
     def __post_init__(self) -> None:
         if not self.colours:
@@ -110,7 +110,7 @@ class LabelScheme:
 
     @property
     def background(self) -> int | None:
-        """The class that overlays leave clear: one named so, or the first of unnamed classes."""
+        """The class that overlays leave uncoloured: a named background, or an unnamed class 0."""
         named = (number for number, name in enumerate(self.names) if is_background_name(name))
         return next(named, 0 if self.names[:1] in (("class 0",), ("0",)) else None)
 
@@ -120,11 +120,11 @@ class LabelScheme:
         return np.uint8 if self.ignore_label <= 255 else np.uint16
 
     def name_of(self, label: Label) -> str:
-        """What an image's class is called, or its classes."""
+        """Return the class name of an image's label, or its class names joined by `|`."""
         return " | ".join(self.names[number] for number in classes_of(label)) or "(no class)"
 
     def target_of(self, label: Label) -> Array:
-        """A label as batches hold it: the class's number, or 0 or 1 for each class."""
+        """Convert a label to a training target: a class number, or a multi-hot vector."""
         if not isinstance(label, tuple):
             return np.array(label, np.int32)
         target = np.zeros(self.num_classes, np.int32)
@@ -134,23 +134,22 @@ class LabelScheme:
     def encode(
         self, raw_mask: Array, file: object = "mask", nodata_mask: Array | None = None
     ) -> Array:
-        """Turn a mask as stored into class numbers, or opacity. A stray label is a DataError.
+        """Convert a raw mask to class numbers, or to opacity for matting.
 
-        `nodata_mask` marks further pixels to ignore.
+        An unknown label raises a DataError that names `file`. The pixels in `nodata_mask` are
+        ignored.
         """
         if self.soft and raw_mask.ndim == 2:
             opacity = raw_mask.astype(np.float32) / np.float32(np.iinfo(raw_mask.dtype).max)
-            return (
-                opacity
-                if nodata_mask is None
-                else np.where(nodata_mask, self.ignore_label, opacity)
-            )
+            if nodata_mask is not None:
+                opacity[nodata_mask] = self.ignore_label
+            return opacity
         mask = self._look_up(raw_mask)
         if nodata_mask is not None:
             mask[nodata_mask] = self.ignore_label
-        stray = mask == self._stray
-        if stray.any():
-            raise DataError.of(self._stray_fault(raw_mask[stray], str(file)))
+        is_unknown = mask == self._unknown
+        if is_unknown.any():
+            raise DataError.of(self._unknown_label_fault(raw_mask[is_unknown], str(file)))
         return mask.astype(self.dtype, copy=False)
 
     def colourise(self, mask: Array) -> Array:
@@ -169,7 +168,7 @@ class LabelScheme:
         """The scheme in plain Python types, for checkpoints and JSON."""
         plain = {f.name: _nested(list, getattr(self, f.name)) for f in dataclasses.fields(self)}
         if not self.ignores_others:
-            del plain["ignores_others"]  # Runs know their data by a hash of this.
+            del plain["ignores_others"]  # Stored runs hash this dict, so it must not change.
         return plain
 
     @classmethod
@@ -191,13 +190,13 @@ class LabelScheme:
         return f"<table><caption>{html.escape(caption)}</caption>{rows}</table>"
 
     @property
-    def _stray(self) -> int:
-        """What the tables give for a label that they lack: neither a class nor ignored."""
+    def _unknown(self) -> int:
+        """The value that the look-up tables give an unknown label: neither a class nor ignored."""
         return self.num_classes + (self.num_classes == self.ignore_label)
 
     def _table(self, length: int) -> Array:
-        dtype = np.min_scalar_type(max(self._stray, self.ignore_label))
-        return np.full(length, self.ignore_label if self.ignores_others else self._stray, dtype)
+        dtype = np.min_scalar_type(max(self._unknown, self.ignore_label))
+        return np.full(length, self.ignore_label if self.ignores_others else self._unknown, dtype)
 
     @cached_property
     def _value_table(self) -> Array:
@@ -227,16 +226,16 @@ class LabelScheme:
             return mask
         return self._value_table.take(raw, mode="clip")
 
-    def _stray_fault(self, strays: Array, file: str) -> Fault:
-        coloured = strays.ndim == 2
-        found, counts = np.unique(_pack(strays[None]) if coloured else strays, return_counts=True)
-        commonest = np.argsort(-counts, kind="stable")[:STRAYS_SHOWN]
+    def _unknown_label_fault(self, unknown: Array, file: str) -> Fault:
+        coloured = unknown.ndim == 2
+        found, counts = np.unique(_pack(unknown[None]) if coloured else unknown, return_counts=True)
+        commonest = np.argsort(-counts, kind="stable")[:UNKNOWN_LABELS_SHOWN]
         listed = ", ".join(
             f"{_unpack(found[i]) if coloured else found[i]} on {counted(counts[i], 'pixel')}"
             for i in commonest
         )
-        if len(found) > STRAYS_SHOWN:
-            listed += f" and {len(found) - STRAYS_SHOWN:,} more"
+        if len(found) > UNKNOWN_LABELS_SHOWN:
+            listed += f" and {len(found) - UNKNOWN_LABELS_SHOWN:,} more"
         if coloured:
             return Fault("unknown colour", file, f"unknown colour {listed}", self._colour_fix())
         detail = f"unknown label {listed}, with {self.num_classes} classes"
@@ -261,7 +260,7 @@ class LabelScheme:
                 "If it marks unlabelled pixels, add dataset.ignore_label=255."
             )
         return (
-            "Mend the mask, add the class to dataset.classes, or map the value: "
+            "Fix the mask, add the class to dataset.classes, or map the value: "
             "'dataset.label_map={VALUE:CLASS}' or 'dataset.label_map={VALUE:ignore}'."
         )
 
@@ -272,12 +271,12 @@ def ignore_label_for(num_classes: int) -> int:
 
 
 def is_background_name(name: str) -> bool:
-    """Whether a class is called what tools call the rest of an image, such as `_background_`."""
+    """Whether a class name means background, as labelme's `_background_` does."""
     return name.strip("_ ").casefold() in BACKGROUND_NAMES
 
 
 def _pack(colours: Array) -> Array:
-    """Each RGB pixel as one number, red lowest."""
+    """Pack each RGB pixel into one integer, with red in the lowest byte."""
     rgba = cv2.cvtColor(colours, cv2.COLOR_RGB2RGBA)
     return rgba.view("<u4")[..., 0] & 0xFFFFFF
 

@@ -1,4 +1,4 @@
-"""Tuning the C library's allocator and Python's collector for the work at hand."""
+"""Tuning glibc's memory allocator and Python's garbage collector for speed."""
 
 import ctypes
 import gc
@@ -14,7 +14,7 @@ MANY_MODULES = 200
 
 @contextmanager
 def collection_paused() -> Iterator[None]:
-    """No search for garbage in here."""
+    """Disable the garbage collector inside this context."""
     enabled = gc.isenabled()
     gc.disable()
     try:
@@ -26,7 +26,11 @@ def collection_paused() -> Iterator[None]:
 
 @contextmanager
 def importing() -> Iterator[None]:
-    """Libraries make a million objects that never die. Searching them takes a third of the time."""
+    """Import large libraries without garbage collection, and exempt their objects from it.
+
+    torch and Lightning create about a million objects that are never freed. Scanning them for
+    garbage would take a third of the import time.
+    """
     before = len(sys.modules)
     with collection_paused():
         yield
@@ -35,9 +39,10 @@ def importing() -> Iterator[None]:
 
 
 def keep_freed_memory(most_bytes: int) -> None:
-    """Let this process reuse freed arrays.
+    """Let this process keep up to `most_bytes` of freed memory for reuse.
 
-    By default glibc returns each one to the kernel, and the next is faulted in page by page.
+    By default glibc returns each large array to the kernel, so the next one causes a page fault for
+    every page.
     """
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, LARGEST_KEPT_BLOCK)

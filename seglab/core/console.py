@@ -1,4 +1,4 @@
-"""How messages and errors reach the terminal."""
+"""Terminal output: log messages, errors and progress bars."""
 
 from __future__ import annotations
 
@@ -35,12 +35,16 @@ SECONDS_BETWEEN_LINES = 30
 
 
 class ProgressBar:
-    """How much of `total` is done, a note, and the time left. Quick work shows nothing."""
+    """A progress bar with a note and the remaining time.
+
+    When the output is not a terminal, it logs an occasional line instead. Work that finishes
+    quickly prints nothing.
+    """
 
     def __init__(
         self, title: str, total: int, done: int = 0, drawn: bool = True, seconds: float = 0
     ) -> None:
-        """`seconds` is the time that all of it is expected to take, if its start is slower."""
+        """`seconds` is the expected total time. It caps the estimate during a slow start."""
         self._expected_end = time.monotonic() + seconds
         console = Console()
         # In Jupyter, rich needs ipywidgets to draw a bar, and warns where that is missing.
@@ -51,14 +55,14 @@ class ProgressBar:
             *(TextColumn("{task.fields[note]}"), TimeElapsedColumn()),
             TextColumn("{task.fields[left]}"),
             console=console,
-            auto_refresh=False,  # Loader workers fork, which does not mix with a drawing thread.
+            auto_refresh=False,  # A refresh thread is unsafe when loader workers fork.
             transient=True,
             speed_estimate_period=300,
         )
         self._row = self._bar.add_task(title, total=total, completed=done, note="", left="")
 
     def update(self, done: int, note: str = "") -> None:
-        """Show that this much is done."""
+        """Report that `done` units of work are complete."""
         self._bar.update(self._row, completed=done, note=note)
         gap = SECONDS_BETWEEN_REDRAWS if self._drawn else SECONDS_BETWEEN_LINES
         if time.monotonic() - self._shown_at < gap:
@@ -75,7 +79,7 @@ class ProgressBar:
         log.info(", ".join(filter(None, [f"{row.description}: {done}/{row.total}", note, left])))
 
     def set_total(self, total: int) -> None:
-        """Change how much there is to do."""
+        """Change the total amount of work."""
         self._bar.update(self._row, total=total)
 
     def close(self) -> None:
@@ -85,7 +89,7 @@ class ProgressBar:
 
 
 def with_progress(items: Iterable[Item], total: int, title: str) -> Iterator[Item]:
-    """The items, while showing how many of them are done."""
+    """Yield the items while showing a progress bar."""
     with closing(ProgressBar(title, total)) as bar:
         for done, item in enumerate(items, 1):
             yield item
@@ -94,35 +98,39 @@ def with_progress(items: Iterable[Item], total: int, title: str) -> Iterator[Ite
 
 INTERRUPTED_STATUS = 130
 CONTROL_CODES = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]+")
-"""Not unusual spaces and joiners: a printed command has to keep those of its paths."""
+"""Excludes unusual spaces and joiners, which a printed path must keep to stay usable."""
 
 
-def _as_text(lines: str) -> str:
-    """So that no name can steer the terminal."""
+def _escape_control_codes(lines: str) -> str:
+    """Escape control characters, so that a file name cannot send commands to the terminal."""
     return CONTROL_CODES.sub(lambda codes: printable(codes[0]), lines)
 
 
 def say(text: str) -> None:
-    """Print a line, and carry on if the reader of a pipe, such as `head`, has seen enough."""
+    """Print a line. A closed pipe, as after `| head`, is not an error."""
     try:
-        print(_as_text(text), flush=True)
+        print(_escape_control_codes(text), flush=True)
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 class Console(rich.console.Console):
-    """rich's console, through which only its own control codes pass."""
+    """A rich console that escapes the control characters in the text that it prints."""
 
     def render(self, *arguments: Any, **options: Any) -> Iterable[Segment]:
         for segment in super().render(*arguments, **options):
-            yield segment if segment.control else segment._replace(text=_as_text(segment.text))
+            yield (
+                segment
+                if segment.control
+                else segment._replace(text=_escape_control_codes(segment.text))
+            )
 
 
 class PlainFormatter(logging.Formatter):
-    """Gives printable lines."""
+    """A log formatter that escapes control characters."""
 
     def format(self, record: logging.LogRecord) -> str:
-        return _as_text(super().format(record))
+        return _escape_control_codes(super().format(record))
 
 
 class _TerminalHandler(logging.Handler):
@@ -152,7 +160,7 @@ def show_messages() -> Iterator[None]:
 
 @contextmanager
 def recorded_messages() -> Iterator[list[logging.LogRecord]]:
-    """A list that fills with seglab's messages as they are shown."""
+    """Collect seglab's log records in a list, in addition to their normal output."""
     logger, handler = logging.getLogger("seglab"), logging.handlers.BufferingHandler(sys.maxsize)
     logger.addHandler(handler)
     try:
@@ -163,16 +171,16 @@ def recorded_messages() -> Iterator[list[logging.LogRecord]]:
 
 @contextmanager
 def plain_errors() -> Iterator[None]:
-    """Turn a fault that is the user's to mend into its message and a non-zero exit."""
+    """Report a `SeglabError` or `OSError` without a traceback, and exit with a non-zero status."""
     try:
         yield
     except (Interrupted, KeyboardInterrupt) as stop:
-        print(_as_text(str(stop)) or "Stopped.", file=sys.stderr)
+        print(_escape_control_codes(str(stop)) or "Stopped.", file=sys.stderr)
         raise SystemExit(INTERRUPTED_STATUS) from None
     except (SeglabError, OSError) as error:
         if _debugging():
             raise
-        print(_as_text(f"Error: {error}"), file=sys.stderr)
+        print(_escape_control_codes(f"Error: {error}"), file=sys.stderr)
         raise SystemExit(1) from None
 
 
@@ -182,7 +190,7 @@ def _debugging() -> bool:
 
 @contextmanager
 def quiet(*names: str, level: int = logging.ERROR) -> Iterator[None]:
-    """Let the named loggers say nothing below `level`."""
+    """Suppress messages below `level` from the named loggers."""
     before = {logger: logger.level for logger in map(logging.getLogger, names)}
     for logger in before:
         logger.setLevel(level)

@@ -1,4 +1,4 @@
-"""Errors that are the user's to mend. The command line shows them without a traceback."""
+"""Errors that the user can fix. The command line shows them without a traceback."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ class SeglabError(Exception):
 
 
 class ConfigError(SeglabError, ValueError):
-    """A key or value of the config that cannot work."""
+    """An invalid key or value in the config."""
 
 
 class Interrupted(SeglabError):
@@ -23,7 +23,7 @@ class Interrupted(SeglabError):
 
 @dataclass(frozen=True)
 class Fault:
-    """One thing that is wrong with a data set. Reports group faults by `kind` and `fix`."""
+    """One problem with a dataset file. Reports group faults by `kind` and `fix`."""
 
     kind: str
     file: str
@@ -40,7 +40,7 @@ class DataError(SeglabError):
 
     @property
     def is_unreadable(self) -> bool:
-        """Whether this is only of damaged files, which `skip_unreadable` passes over."""
+        """Whether every fault is a damaged file, which `dataset.skip_unreadable` may skip."""
         return {fault.kind for fault in self.faults} == {"unreadable"}
 
     @classmethod
@@ -55,7 +55,7 @@ class DataError(SeglabError):
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
-    """A sentence that offers the known name nearest to a misspelt one, or else all of them."""
+    """Return a sentence that suggests the closest known name, or lists them all."""
     names = sorted(known)
     nearest = difflib.get_close_matches(name, names, n=1)
     if nearest:

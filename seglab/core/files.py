@@ -1,4 +1,4 @@
-"""The one way that results reach the disk: whole, and never over somebody else's file."""
+"""Writing result files atomically, and never over a file that seglab did not write."""
 
 from __future__ import annotations
 
@@ -16,16 +16,17 @@ from typing import IO, Any
 from seglab.core.errors import ConfigError, SeglabError
 
 LEDGER = ".seglab-written"
-"""In a folder of results: a line for each file that seglab wrote there, with its checksum."""
+"""The manifest of an output folder: one line for each file that seglab wrote, with its checksum."""
 DRAFT_SUFFIX = ".seglab-draft"
 RUN_RECORD = "run.json"
 
 
 @contextmanager
 def whole_file(path: Path, on_written: Callable[[Path], None] | None = None) -> Iterator[IO[bytes]]:
-    """Write `path` so that a kill or a full disk leaves the old file or the new, never a part.
+    """Write `path` atomically, so that a kill or a full disk never leaves a partial file.
 
-    For the files of a run, whose folder is seglab's own. Anywhere else, use `Output`.
+    Use this directly only inside folders that seglab owns, such as a run folder. Anywhere else, use
+    `Output`. `on_written` receives the finished temporary file before it is renamed.
     """
     draft = path.with_name(f".{os.getpid()}-{os.urandom(4).hex()}{DRAFT_SUFFIX}")
     try:
@@ -39,7 +40,7 @@ def whole_file(path: Path, on_written: Callable[[Path], None] | None = None) -> 
         draft.replace(path)
     except (OSError, RuntimeError) as error:  # torch reports a full disk as a RuntimeError.
         raise SeglabError(
-            f"Cannot write {path}: {error.__context__ or error}. Free some space or mend the "
+            f"Cannot write {path}: {error.__context__ or error}. Free some space or fix the "
             "permissions; what was saved before is intact."
         ) from error
     finally:
@@ -48,18 +49,18 @@ def whole_file(path: Path, on_written: Callable[[Path], None] | None = None) -> 
 
 
 def remove_drafts(folder: Path) -> None:
-    """Clear away what a killed command was writing."""
+    """Delete the temporary files that a killed command left in a folder."""
     for draft in folder.rglob(f".*{DRAFT_SUFFIX}"):
         draft.unlink(missing_ok=True)
 
 
 def as_json(content: Any) -> bytes:
-    """The content of a JSON file."""
+    """Encode a value as the bytes of an indented JSON file."""
     return json.dumps(content, indent=2).encode() + b"\n"
 
 
 def new_folder(parent: Path, prefix: str = "") -> Path:
-    """Make a folder that is named by the time, and that no other command has."""
+    """Create a new folder named after the current time, with a suffix if that name is taken."""
     stem = prefix + time.strftime("%Y-%m-%d_%H-%M-%S")
     names = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
     parent.mkdir(parents=True, exist_ok=True)
@@ -70,7 +71,7 @@ def new_folder(parent: Path, prefix: str = "") -> Path:
 
 
 def is_run(folder: Path) -> bool:
-    """Whether `seglab train` has claimed this folder."""
+    """Whether this is a run folder that `seglab train` created."""
     try:
         return "attempts" in json.loads((folder / RUN_RECORD).read_bytes())
     except (OSError, ValueError, TypeError):
@@ -78,7 +79,7 @@ def is_run(folder: Path) -> bool:
 
 
 def keep_out_of_runs(place: Path, but: Path | None = None) -> None:
-    """Refuse a place that is a run's folder or lies in one, other than the run that has `but`."""
+    """Refuse to write inside a run folder, unless it is the run that contains the file `but`."""
     real = place.resolve()
     for folder in (real, *real.parents):
         if is_run(folder) and not (but and but.resolve().is_relative_to(folder)):
@@ -86,10 +87,11 @@ def keep_out_of_runs(place: Path, but: Path | None = None) -> None:
 
 
 class Output:
-    """A folder that may also hold a user's files. Names are relative, with forward slashes.
+    """An output folder, which may also contain the user's own files.
 
-    A file counts as seglab's only while it is exactly as seglab wrote it. `of_run` is a file of
-    the run that the results are about: they may go into that run's folder, and no other's.
+    A file is replaced only if seglab wrote it and it is unchanged since. File names are relative,
+    with forward slashes. `of_run` is any file of the run that the results belong to: they may be
+    written into that run's folder, but not into another run's.
     """
 
     def __init__(self, folder: Path, of_run: Path | None = None) -> None:
@@ -99,7 +101,7 @@ class Output:
         self.folder = folder
 
     def check(self, names: Iterable[str], overwrite: bool = True) -> None:
-        """Refuse, before any work is done, names that could not be written."""
+        """Raise an error if any of these files exists and may not be replaced."""
         present = [name for name in names if os.path.lexists(self.folder / name)]
         for name in present:
             if self.origin(name) is None:
@@ -114,18 +116,18 @@ class Output:
             )
 
     def origin(self, name: str) -> str | None:
-        """What the file was said to be made from, or None unless it is as seglab wrote it."""
+        """Return the `origin` recorded with a file, or None if the file is not seglab's own."""
         path = self.folder / name
-        if name not in self._ledger or path.is_symlink() or not path.is_file():
+        if name not in self._manifest or path.is_symlink() or not path.is_file():
             return None
-        return self._ledger[name].get(_checksum(path))
+        return self._manifest[name].get(_checksum(path))
 
     @contextmanager
     def writing(self, name: str, origin: str = "") -> Iterator[IO[bytes]]:
-        """A file to fill, which takes its name only once it is complete."""
+        """Open a file for an atomic write. `origin` identifies the input it was made from."""
 
         def note(draft: Path) -> None:
-            self.check([name])  # Again, as a file may have come while this one was being made.
+            self.check([name])  # A user's file may have appeared during the write.
             self.adopt(name, origin, draft)
 
         with whole_file(self.folder / name, note) as file:
@@ -138,13 +140,17 @@ class Output:
         return self.folder / name
 
     def adopt(self, name: str, origin: str = "", content: Path | None = None) -> None:
-        """Enter a file in the ledger: before it takes its name, so a kill cannot disown it."""
+        """Record a file in the manifest as seglab's own.
+
+        This happens before the temporary file (`content`) is renamed, so that a kill in between
+        cannot leave an unrecorded file.
+        """
         checksum = _checksum(content or self.folder / name)
-        with (self.folder / LEDGER).open("a", encoding="utf-8") as ledger:
+        with (self.folder / LEDGER).open("a", encoding="utf-8") as manifest:
             # The line break comes first, to end a line that a full disk cut short.
-            ledger.write("\n" + json.dumps([name, checksum, origin]))
-        if "_ledger" in self.__dict__:
-            self._ledger.setdefault(name, {})[checksum] = origin
+            manifest.write("\n" + json.dumps([name, checksum, origin]))
+        if "_manifest" in self.__dict__:
+            self._manifest.setdefault(name, {})[checksum] = origin
 
     def remove(self, name: str) -> None:
         """Delete a file that seglab wrote, and the folders that this leaves empty."""
@@ -155,11 +161,11 @@ class Output:
                 (self.folder / folder).rmdir()
 
     @cached_property
-    def _ledger(self) -> dict[str, dict[str, str]]:
-        """Each name's checksums, with their origins."""
+    def _manifest(self) -> dict[str, dict[str, str]]:
+        """For each file name, the recorded checksums and their origins."""
         entries: dict[str, dict[str, str]] = {}
-        with suppress(FileNotFoundError), (self.folder / LEDGER).open("rb") as ledger:
-            for line in ledger:
+        with suppress(FileNotFoundError), (self.folder / LEDGER).open("rb") as manifest:
+            for line in manifest:
                 with suppress(ValueError, TypeError):
                     name, checksum, origin = json.loads(line)
                     entries.setdefault(name, {})[checksum] = origin

@@ -1,4 +1,4 @@
-"""What this machine offers, and doing one job for each of many items on its cores."""
+"""The available cores and memory, and a parallel map over threads."""
 
 from __future__ import annotations
 
@@ -24,18 +24,18 @@ Result = TypeVar("Result")
 JOBS_QUEUED = 256
 MOST_THREADS = 16
 QUICK_SECONDS = 0.0003
-"""Threads make shorter jobs slower, as they spend the time passing the interpreter's lock."""
+"""Jobs shorter than this run slower in threads, because of contention for the GIL."""
 CONTAINER_CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 CONTAINER_MEMORY_LIMIT = Path("/sys/fs/cgroup/memory.max")
 WARNING_SIGNALS = {number for number in signal.Signals if number.name.startswith("SIGUSR")}
-"""What a scheduler sends some time before a job's end. Windows has none."""
+"""The signals that a scheduler sends shortly before a job's time limit. Windows has none."""
 STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM, *WARNING_SIGNALS}
 
 _FILTERS = threading.RLock()
 
 
 def available_cores() -> int:
-    """The cores that this process may use, within its affinity mask, job and container."""
+    """Return the number of usable cores, within the affinity mask and job or container limits."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     cores = min(filter(None, [cores or 1, slurm.cores_here()]))
     try:
@@ -46,7 +46,7 @@ def available_cores() -> int:
 
 
 def available_memory() -> int:
-    """The bytes that this machine has, within the limits of the job and the container."""
+    """Return this machine's memory in bytes, within job or container limits."""
     memory = min(filter(None, [psutil.virtual_memory().total, slurm.memory_here()]))
     try:
         return min(memory, int(CONTAINER_MEMORY_LIMIT.read_text()))
@@ -56,7 +56,7 @@ def available_memory() -> int:
 
 @contextmanager
 def without_warnings(kind: type[Warning] = Warning) -> Iterator[None]:
-    """One thread at a time: two that overlapped would leave the filter on for good."""
+    """Suppress warnings. The lock is needed because `catch_warnings` is not thread-safe."""
     with _FILTERS, warnings.catch_warnings():
         warnings.simplefilter("ignore", kind)
         yield
@@ -65,17 +65,21 @@ def without_warnings(kind: type[Warning] = Warning) -> Iterator[None]:
 def in_parallel(
     work: Callable[[Job], Result], jobs: Sequence[Job], threads: int | None = None
 ) -> Iterator[Result]:
-    """Results in order. Decoders release the interpreter's lock, and threads work in notebooks."""
+    """Yield `work(job)` for each job, in order, using a thread pool.
+
+    Threads suffice because image decoders release the GIL, and unlike processes they work in
+    notebooks.
+    """
     with ThreadPoolExecutor(threads or min(available_cores(), MOST_THREADS)) as pool:
         for start in range(0, len(jobs), JOBS_QUEUED):
             waiting = iter(jobs[start : start + JOBS_QUEUED])
-            if start:  # A few long jobs must not wait for the first of them.
+            if start:  # The first chunk is always threaded: it may be a few long jobs.
                 yield from _while_quick(work, waiting)
             yield from pool.map(work, waiting)
 
 
 def _while_quick(work: Callable[[Job], Result], jobs: Iterator[Job]) -> Iterator[Result]:
-    """Does jobs in this thread, until they prove worth handing to others."""
+    """Run jobs in this thread until their mean time shows that threads would be faster."""
     seconds = 0.0
     for done, job in enumerate(jobs, 1):
         began = time.perf_counter()

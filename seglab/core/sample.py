@@ -1,4 +1,4 @@
-"""What travels from a data set to the model: samples, and batches of them."""
+"""The samples and batches that travel from a dataset to the model."""
 
 from __future__ import annotations
 
@@ -14,17 +14,17 @@ Size = tuple[int, int]
 """Height, then width."""
 
 Label = int | tuple[int, ...]
-"""An image's class, or in multi-label classification all of its classes in order."""
+"""An image's class number or, in multi-label classification, its sorted class numbers."""
 
 Batch = dict[str, Any]
 """`image` and either `mask` or `label`; docs/loading.md lists the other keys."""
 
 NO_LABEL = -1
-"""The label of a sample that only fills a batch, and counts in no loss or score."""
+"""The label of a padding sample, which counts in no loss or score."""
 
 
 def classes_of(label: Label | None) -> tuple[int, ...]:
-    """The classes that an image is labelled with, be they one, several or none."""
+    """Return a label's class numbers as a tuple, which is empty for no label."""
     return label if isinstance(label, tuple) else () if label is None else (label,)
 
 
@@ -46,9 +46,10 @@ class Box(NamedTuple):
 
 
 class Placement(NamedTuple):
-    """Where the ground truth lies in the model's input: `image` shows the `source` part of it.
+    """How the model's input aligns with the ground truth.
 
-    Padding and repeated tiles lie outside `image`, so each real pixel is scored once.
+    The `image` box of the input shows the `source` box of the ground truth. Padding and repeated
+    tiles are outside the `image` box, so each real pixel is scored once.
     """
 
     source: Box
@@ -56,7 +57,7 @@ class Placement(NamedTuple):
 
     @classmethod
     def whole(cls, size: Size) -> Placement:
-        """The placement of an image that the model receives as it is."""
+        """The placement of an image that reaches the model without any resizing or cropping."""
         return cls(Box(0, 0, *size), Box(0, 0, *size))
 
     @classmethod
@@ -71,41 +72,41 @@ class Placement(NamedTuple):
 
 @dataclass(frozen=True)
 class Fields:
-    """What a recipe asks a data set to read for each sample."""
+    """The inputs and targets that a pipeline needs the dataset to read for each sample."""
 
     image: str | None = None
-    """The record key of the main input; None is the format's usual one."""
+    """The record key of the main input. None selects the format's default."""
     image_channels: int | None = None
     extras: tuple[tuple[str, int], ...] = ()
-    """Name and channel count of each further dense map, in the model's order."""
+    """The name and channel count of each extra dense map, in the model's channel order."""
     matting: bool = False
-    """The mask is opacity, not classes."""
+    """Whether the mask holds opacity instead of classes."""
 
 
 @dataclass(frozen=True, eq=False)
 class Sample:
-    """One image with its targets. Classification is the case with no mask.
+    """One image with its target: a mask for segmentation, or a label for classification.
 
-    Arrays may be read-only views of a cache: make new ones, and use `dataclasses.replace`.
+    Arrays may be read-only views of a cache, so create new ones and use `dataclasses.replace`.
     """
 
     id: str
     image: Array
-    """(H, W, C): uint8 or uint16 for as long as the recipe allows, then float32."""
+    """(H, W, C): uint8 or uint16 until a transform needs floats, then float32."""
     mask: Array | None = None
     """(H, W): uint8 or uint16 class numbers, or float32 opacity for matting."""
     label: Label | None = None
     extras: Mapping[str, Array] = field(default_factory=dict)
-    """Dense maps such as depth, each (H, W, C). Geometry moves them; colour does not."""
+    """Dense maps such as depth, each (H, W, C). Only geometric transforms affect them."""
     ignore_label: int = 255
     truth: Array | None = None
-    """Evaluation only: the mask that is scored, at its own resolution."""
+    """Evaluation only: the ground truth mask, at its original resolution."""
     placement: Placement | None = None
-    """Evaluation only: how `image` lies over `truth`."""
+    """Evaluation only: how `image` aligns with `truth`."""
     image_info: Array | None = None
-    """TF Model Garden's 4 x 2 record of a fit: size before, target, scale and offset."""
+    """TF Model Garden's 4 x 2 record of a resize: original size, target size, scale, offset."""
     nodata_mask: Array | None = None
-    """As read only: (H, W), true where the image has no data. `mask` is ignored there."""
+    """Before any transform: (H, W), true at nodata pixels. `mask` is ignored there."""
 
     @property
     def size(self) -> Size:

@@ -1,4 +1,4 @@
-"""What SLURM tells a process about its job, through the environment."""
+"""Reading the current SLURM job's properties from environment variables."""
 
 from __future__ import annotations
 
@@ -15,17 +15,17 @@ GPU_BINDINGS = ("SLURM_GPUS_PER_TASK", "SLURM_TRES_BIND", "SLURMD_TRES_BIND")
 
 
 def number(name: str, default: int = 0) -> int:
-    """The value of the variable `SLURM_<name>`."""
+    """Return the integer value of the environment variable `SLURM_<name>`."""
     return int(os.environ.get(f"SLURM_{name}") or default)
 
 
 def tasks_started() -> int:
-    """How many processes srun has started with this command: 1 in a batch script or a shell."""
+    """Return how many processes srun started for this command: 1 in a batch script or shell."""
     return 1 if _typed_in_a_shell() else number("STEP_NUM_TASKS", 1)
 
 
 def _typed_in_a_shell() -> bool:
-    """`srun --pty bash` is a step of several tasks, of which only the first gets any input."""
+    """Whether this command was typed in `srun --pty bash`, where only the first task runs it."""
     if "SLURM_PTY_PORT" not in os.environ or number("TASK_PID") == os.getpid():
         return False
     # A further srun in that shell inherits the variable, but its tasks have no terminal.
@@ -35,12 +35,12 @@ def _typed_in_a_shell() -> bool:
 
 
 def cores_here() -> int | None:
-    """The cores that the job, or its step, has on this machine."""
+    """Return the number of cores allocated to the job or job step on this node."""
     return number("CPUS_ON_NODE") or None
 
 
 def memory_here() -> int | None:
-    """The bytes that the job has on this machine."""
+    """Return the bytes of memory allocated to the job on this node."""
     megabytes = number("MEM_PER_NODE") or number("MEM_PER_CPU") * number("CPUS_ON_NODE")
     return megabytes << 20 or None
 
@@ -52,7 +52,10 @@ def gives_each_a_gpu(tasks_here: int) -> bool:
 
 
 def folder_name(output_dir: Path, request: Any) -> str | None:
-    """In a job, a new name for what is asked for, which the job gets again if it is requeued."""
+    """Return a run name for this job and `request`, or None outside a SLURM job.
+
+    The name is unused, except that a requeued job gets its previous name back and so resumes.
+    """
     if not (job := os.environ.get("SLURM_JOB_ID")):
         return None
     digest = hashlib.sha256(json.dumps(request, default=str).encode()).hexdigest()[:8]

@@ -1,4 +1,4 @@
-"""Image files: bytes become pixels exactly as stored, each through its fastest exact decoder."""
+"""Decoding image files to their exact stored values, with the fastest decoder for each format."""
 
 import io
 import logging
@@ -23,7 +23,7 @@ from seglab.io.pixels import Pixels, check_size, grey_ramp
 HEIC_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
 JPEG_DAMAGE = re.compile(r"remature end|bad \w+ code|instead of RST")
 
-# Both remark on harmless oddities of metadata, once for every file that they read.
+# Both libraries log harmless metadata problems for every file that they read.
 logging.getLogger("imagecodecs").setLevel(logging.ERROR)
 logging.getLogger("tifffile").setLevel(logging.CRITICAL)
 PNG_HEADER_END = 33
@@ -41,7 +41,7 @@ def is_plain_photo(data: bytes) -> bool:
 
 
 def stated_size(data: bytes) -> Size | None:
-    """The size in the header of a JPEG or a PNG. None for other files, and for damaged ones."""
+    """Return the size in a JPEG or PNG header, or None for other or damaged files."""
     with suppress(ValueError, KeyError, struct.error):
         if data.startswith(b"\xff\xd8\xff"):
             return simplejpeg.decode_jpeg_header(data)[:2]
@@ -52,7 +52,7 @@ def stated_size(data: bytes) -> Size | None:
 
 
 def decode(data: bytes, max_pixels: int) -> Pixels:
-    """Decode by content, whatever the file is called. Damage raises the library's own error."""
+    """Decode an image by its content, not its suffix. A damaged file raises the codec's error."""
     if data.startswith(b"\xff\xd8\xff"):
         return _jpeg(data, max_pixels)
     if data.startswith(b"\x89PNG"):
@@ -75,7 +75,7 @@ def _jpeg(data: bytes, max_pixels: int) -> Pixels:
             values = simplejpeg.decode_jpeg(data, "GRAY" if space == "Gray" else "RGB")
             return Pixels(values, orientation=orientation)
     except (ValueError, KeyError) as error:
-        # Other complaints, such as padding between segments, leave the image whole.
+        # Other errors, such as padding between segments, do not affect the pixels.
         if JPEG_DAMAGE.search(str(error)):
             raise
     image = _open(JpegImagePlugin.JpegImageFile, data, max_pixels)
@@ -83,7 +83,7 @@ def _jpeg(data: bytes, max_pixels: int) -> Pixels:
 
 
 def _jpeg_exif(data: bytes) -> bytes | None:
-    """Hop over the leading segments, which is far quicker than parsing them."""
+    """Find the EXIF segment by skipping over the others, which is faster than parsing them."""
     position = 2
     while data[position : position + 1] == b"\xff" and data[position + 1] != 0xDA:
         if data[position + 1] == 0xFF:  # Padding.
@@ -113,7 +113,7 @@ def _png(data: bytes, max_pixels: int) -> Pixels:
 
 
 def _heic(data: bytes, max_pixels: int) -> Pixels:
-    """libheif turns the image upright, as the format demands."""
+    """Decode a HEIC image. libheif applies the stored rotation, as the format requires."""
     try:
         import pillow_heif
     except ImportError:
@@ -142,7 +142,7 @@ def _other(data: bytes, max_pixels: int) -> Pixels:
 
 
 def _open(reader: Any, data: bytes, max_pixels: int) -> Image.Image:
-    """Read a header. `Image.open` would apply Pillow's own, much lower, pixel limit."""
+    """Open an image's header. `Image.open` would apply Pillow's much lower pixel limit."""
     image: Image.Image = reader(io.BytesIO(data))
     check_size(*image.size, max_pixels)
     return image
@@ -168,7 +168,7 @@ def _orientation(metadata: bytes | None) -> int:
             exif.load(metadata)
             return int(exif.get(tiffs.ORIENTATION_TAG, 1))
     except (SyntaxError, ValueError, TypeError, struct.error):
-        return 1  # Viewers, too, show an image with broken metadata as it is stored.
+        return 1  # Image viewers also ignore broken metadata.
 
 
 def _png_values(data: bytes) -> Array:
@@ -179,7 +179,7 @@ def _png_values(data: bytes) -> Array:
     """
     width, height, depth, colour_type, _, _, interlaced = struct.unpack_from(">IIBBBBB", data, 16)
     size = height * (1 + width * PNG_CHANNELS[colour_type] * depth // 8)
-    # Masks shrink so far that inflating them costs next to nothing.
+    # Highly compressed files, such as masks, gain nothing from this.
     if depth >= 8 and not interlaced and size < min(10 * len(data), LARGEST_CHUNK):
         data = _inflated(data, size)
     pixels: Array = imagecodecs.png_decode(data)
@@ -191,7 +191,7 @@ def _inflated(data: bytes, size: int) -> bytes:
     try:
         rows = imagecodecs.deflate_decode(b"".join(_pixel_chunks(data)), out=size)
     except imagecodecs.DeflateError:
-        return data  # libpng says what is wrong, and forgives some faults.
+        return data  # libpng gives a better error message, and tolerates some damage.
     stored = bytes(imagecodecs.deflate_encode(rows, level=0))
     return b"".join([data[:PNG_HEADER_END], *_chunk(b"IDAT", stored), *_chunk(b"IEND", b"")])
 

@@ -1,4 +1,4 @@
-"""A decoded file's values: which of them are no data, and how they become 16-bit levels."""
+"""Decoded pixel values: finding nodata pixels, and scaling any pixel type to uint16."""
 
 import math
 from functools import reduce
@@ -13,39 +13,40 @@ PixelType = Literal["uint8", "uint16", "int8", "int16", "uint32", "int32", "floa
 Range = tuple[float, float]
 """The stored values that become black and white."""
 Ranges = Range | tuple[Range, ...]
-"""One for all channels, or one for each."""
+"""One range for all channels, or one for each channel."""
 
 WHITE = 65535
 HUGE = 1e38
-"""GIS tools mark gaps with the largest float, which their tags often give only roughly."""
+"""Larger values are nodata. GIS tools use the largest float, which tags often round."""
 ORDINARY_VALUES = (0, 255)
-"""As marks of no data, these are also what one band of a real pixel may hold."""
+"""Nodata values that also occur in real pixels, so they count only if all bands have them."""
 VALUES_AT_ONCE = 2**17
 
 
 class Pixels(NamedTuple):
-    """A decoded file, not yet turned upright."""
+    """A decoded image file, before its EXIF orientation is applied."""
 
     values: Array
     """(H, W) or (H, W, C). Three channels are RGB."""
     palette: Array | None = None
-    """Where `values` are indices: the RGB colour of each."""
+    """For an indexed image, the RGB colour of each index."""
     orientation: int = 1
     inverted: bool = False
-    """The file asks for 0 to be shown as white."""
+    """Whether the file specifies that 0 is white."""
     alpha: bool | None = None
-    """Whether the file calls its last channel alpha. None: it does, if there are two or four."""
+    """Whether the file declares its last channel as alpha. If None, 2 or 4 channels imply it."""
     nodata: float | None = None
-    """The value that the file declares to mean no data."""
+    """The nodata value that the file declares."""
     nodata_mask: Array | None = None
-    """(H, W): true where the file's own mask says that there is no data."""
+    """(H, W): true where the file's internal mask marks nodata."""
     georeferenced: bool = False
 
     @property
     def ends_in_alpha(self) -> bool:
-        """Whether the last channel is called alpha, and looks it.
+        """Whether the last channel is declared as alpha and is mostly opaque or transparent.
 
-        GDAL and tifffile call any fourth band alpha unless told otherwise, infrared included.
+        The declaration is not enough: by default, GDAL and tifffile declare any fourth band as
+        alpha, even an infrared band.
         """
         if self.alpha is None:
             return self.values.shape[2] in (2, 4)
@@ -63,7 +64,7 @@ class TooLargeError(Exception):
 
 
 def check_size(width: int, height: int, max_pixels: int) -> None:
-    """Refuse an image by its header."""
+    """Raise TooLargeError if the size in an image's header exceeds the limit."""
     if width * height > max_pixels:
         raise TooLargeError(width, height)
 
@@ -74,7 +75,7 @@ def grey_ramp(levels: int) -> Array:
 
 
 def type_of(values: Array) -> str:
-    """The values' `PixelType`."""
+    """Return the `PixelType` of an array."""
     kind = values.dtype
     if kind == np.uint8:  # NumPy is slow to name a type.
         return "uint8"
@@ -82,12 +83,12 @@ def type_of(values: Array) -> str:
 
 
 def same_units(first: str, second: str) -> bool:
-    """Whether a number means the same in two types. Whole numbers beyond a byte are counts."""
+    """Whether values of two pixel types are comparable, as all integer types but uint8 are."""
     return first == second or not {first, second} & {"uint8", "float32"}
 
 
 def gaps_in(values: Array, *marks: float | None) -> Array | None:
-    """Which of (H, W, C) pixels are not finite or hold one of the marks, if any are."""
+    """Return the (H, W) mask of non-finite pixels and those equal to a mark, or None if empty."""
     found = []
     if values.dtype.kind == "f":
         found.append(_by_pixel(np.logical_or, ~(np.abs(values) < np.float32(HUGE))))
@@ -100,18 +101,18 @@ def gaps_in(values: Array, *marks: float | None) -> Array | None:
 
 
 def _by_pixel(join: np.ufunc, marked: Array) -> Array | None:
-    """Band by band, which is many times quicker than reducing so short an axis."""
+    """Combine the bands one at a time, which is much faster than reducing over a short axis."""
     return reduce(join, np.moveaxis(marked, 2, 0)) if marked.any() else None
 
 
-def either(*nodata_mask: Array | None) -> Array | None:
-    """The pixels that any of these maps marks, or None if there are none."""
-    marked = [each for each in nodata_mask if each is not None and each.any()]
+def either(*masks: Array | None) -> Array | None:
+    """Return the union of boolean masks, or None if it is empty."""
+    marked = [each for each in masks if each is not None and each.any()]
     return np.logical_or.reduce(marked) if marked else None
 
 
 def check_ranges(ranges: Ranges | None) -> None:
-    """Refuse a `pixel_range` that cannot scale anything."""
+    """Raise an error unless each range has a finite low end below its high end."""
     if ranges is None:
         return
     pairs = np.reshape(ranges, (-1, 2))
@@ -122,13 +123,13 @@ def check_ranges(ranges: Ranges | None) -> None:
 
 
 def low_and_gain(ranges: Ranges) -> tuple[Array, Array]:
-    """A level is `(value - low) * gain`, in float32."""
+    """Return the float32 `low` and `gain` for which `(value - low) * gain` spans uint16."""
     low, high = np.reshape(ranges, (-1, 2)).astype(np.float64).T
     return low.astype(np.float32), (WHITE / (high - low)).astype(np.float32)
 
 
 def to_levels(values: Array, ranges: Ranges, nodata_mask: Array | None = None) -> Array:
-    """(H, W, C) values as uint16, clipped to their range. Gaps are black."""
+    """Scale (H, W, C) values from their range to uint16, with clipping. Nodata becomes 0."""
     low, gain = low_and_gain(ranges)
     if len(low) not in (1, values.shape[2]):
         raise ConfigError(
@@ -137,7 +138,7 @@ def to_levels(values: Array, ranges: Ranges, nodata_mask: Array | None = None) -
         )
     levels = np.empty(values.shape, np.uint16)
     rows = math.ceil(VALUES_AT_ONCE / math.prod(values.shape[1:]))
-    # For a whole row, as broadcasting over a few channels is not vectorised.
+    # Expanded to a whole row, because NumPy does not vectorise broadcasts over a few channels.
     low, gain = (np.broadcast_to(each, values.shape[1:]).copy() for each in (low, gain))
     for top in range(0, len(values), rows):
         with np.errstate(over="ignore", invalid="ignore"):
@@ -153,7 +154,7 @@ def to_levels(values: Array, ranges: Ranges, nodata_mask: Array | None = None) -
 
 
 def relevelled(levels: Array, old: Ranges | None, new: Ranges | None) -> Array:
-    """Levels of one range as those of another. None is the whole range of uint16."""
+    """Rescale a uint16 image from the `old` pixel range to the `new` one. None is 0 to 65535."""
     if old == new or levels.dtype != np.uint16:
         return levels
     low, gain = low_and_gain(old or (0, WHITE))

@@ -1,4 +1,4 @@
-"""TIFF files, whole or by window: their bands, however they are laid out, and their gaps."""
+"""Reading TIFF files, whole or by window, with any band layout and with their nodata masks."""
 
 import itertools
 import math
@@ -18,13 +18,13 @@ PAGES_SEARCHED = 32
 MOST_BANDS_AS_COLUMNS = 32
 LARGEST_EMPTY_SEGMENT = 2**26
 BEST_COMPRESSION = 40_000
-"""Zstandard packs a blank image 32,768 to 1."""
+"""An upper bound on the compression ratio. Zstandard reaches 32,768 on a blank image."""
 
 File = str | IO[bytes]
 
 
 def read(file: File, max_pixels: int, window: Box | None = None) -> Pixels:
-    """The first image of a file. For a window, only the tiles or strips under it are read."""
+    """Read the first image of a file. For a window, only the tiles or strips it covers are read."""
     import tifffile
 
     kinds = tifffile.PHOTOMETRIC
@@ -62,10 +62,10 @@ def read(file: File, max_pixels: int, window: Box | None = None) -> Pixels:
 
 
 def upright_size(file: File) -> Size | None:
-    """The size of an image that can be read by window. None for a turned or a damaged one."""
+    """Return the size of a TIFF that can be read by window, or None if it is rotated or damaged."""
     import tifffile
 
-    with suppress(Exception), tifffile.TiffFile(file) as tiff:  # Reading it says what is wrong.
+    with suppress(Exception), tifffile.TiffFile(file) as tiff:  # `read` reports any error.
         _check_stored(page := tiff.pages.first)
         if page.tags.valueof(ORIENTATION_TAG, 1) == 1:
             return page.imagelength, page.imagewidth
@@ -73,7 +73,7 @@ def upright_size(file: File) -> Size | None:
 
 
 def may_have_nodata(file: File) -> bool:
-    """Whether the header leaves it open that some pixels are no data."""
+    """Whether, judging by the header alone, the image can contain nodata pixels."""
     import tifffile
 
     with suppress(Exception), tifffile.TiffFile(file) as tiff:
@@ -84,7 +84,7 @@ def may_have_nodata(file: File) -> bool:
 
 
 def _check_stored(page: Any) -> None:
-    """Refuse a header that claims far more than the file can hold, before memory is taken."""
+    """Reject a header that claims more pixels than the file can hold, before allocating memory."""
     segment = math.prod(page.chunks) * page.dtype.itemsize if page.dtype else 0
     too_small = segment > max(LARGEST_EMPTY_SEGMENT, BEST_COMPRESSION * page.parent.filehandle.size)
     if too_small or len(page.dataoffsets) < math.prod(page.chunked):
@@ -101,7 +101,7 @@ def _nodata(page: Any) -> float | None:
 
 
 def _mask_page(tiff: Any) -> Any:
-    """GDAL's internal mask, which may come before or after the overviews."""
+    """Find the page with GDAL's internal mask, which may come before or after the overviews."""
     size = tiff.pages.first.imagelength, tiff.pages.first.imagewidth
     later = itertools.islice(tiff.pages, 1, PAGES_SEARCHED)
     return next((page for page in later if page.shape == size and page.keyframe.is_mask), None)
@@ -129,7 +129,7 @@ def _bands(tiff: Any, window: Box | None) -> Array:
 
 
 def _values(page: Any, window: Box | None) -> Array:
-    """(H, W, C), whether the samples are interleaved or in planes."""
+    """Read a page as (H, W, C), whether its bands are interleaved or in separate planes."""
     if window is None:
         planes = page.asarray(maxworkers=1, squeeze=False)[:, 0]
     else:
@@ -138,7 +138,7 @@ def _values(page: Any, window: Box | None) -> Array:
 
 
 def _plain_rows(page: Any, window: Box) -> Array:
-    """An uncompressed image is often one strip, which must not be read whole."""
+    """Read a window of an uncompressed page row by row, since it is often one huge strip."""
     count, _, height, width, samples = page.shaped
     stored = np.dtype(page.parent.byteorder + page.dtype.char)
     planes = np.empty((count, *window.size, samples), page.dtype)

@@ -1,4 +1,4 @@
-"""Masks that fit a turned image both as it is stored and as viewers show it."""
+"""Decoding a file's bytes into an image, a mask or a dense map such as depth."""
 
 from __future__ import annotations
 
@@ -39,19 +39,19 @@ CONVERSIONS = {
 
 
 def unsupported(name: str, detail: str, fix: str) -> DataError:
-    """The error for a file that is sound, but whose pixels cannot be used."""
+    """Return the error for a valid file whose pixels cannot be used."""
     return DataError.of(Fault("unsupported pixels", name, detail, fix))
 
 
 def shown_values(pixels: Pixels) -> Array:
-    """The values as a viewer shows them: through the palette, or inverted."""
+    """Apply the palette or inversion, giving the values that an image viewer shows."""
     if pixels.palette is None:
         return ~pixels.values if pixels.inverted else pixels.values
     return pixels.palette.take(pixels.values[..., 0], axis=0, mode="clip")
 
 
 def with_channels(values: Array, channels: int, name: str) -> Array:
-    """Grey, RGB or RGBA as another of them."""
+    """Convert between grey, RGB and RGBA."""
     stored = values.shape[2]
     if stored == channels:
         return np.ascontiguousarray(values)
@@ -68,12 +68,12 @@ def with_channels(values: Array, channels: int, name: str) -> Array:
 
 
 def is_grey(values: Array) -> bool:
-    """Whether all bands are alike."""
+    """Whether all bands are equal."""
     return all(np.array_equal(values[..., 0], values[..., c]) for c in range(1, values.shape[2]))
 
 
 def without_alpha(values: Array, soft: bool) -> Array:
-    """The colour channels, or else alpha where that is what holds the mask."""
+    """Return a mask's colour channels, or its alpha channel if that holds the labels."""
     colour, alpha = values[..., :-1], values[..., -1:]
     if alpha.min() == np.iinfo(alpha.dtype).max:
         return colour
@@ -81,7 +81,7 @@ def without_alpha(values: Array, soft: bool) -> Array:
 
 
 def colour_mask(values: Array, blob: Blob) -> Array:
-    """A mask of colours, as RGB."""
+    """Convert a colour mask to 8-bit RGB, or raise an error if it has more bits."""
     if values.dtype != np.uint8:
         fix = "Save colour masks in 8 bits."
         raise unsupported(blob.name, f"its colours are {values.dtype}", fix)
@@ -89,7 +89,7 @@ def colour_mask(values: Array, blob: Blob) -> Array:
 
 
 def whole_numbers(values: Array, nodata_mask: Array | None, blob: Blob, soft: bool) -> Array:
-    """A mask in a small integer type, with NO_DATA in its gaps."""
+    """Convert a mask to a small integer type, with NO_DATA at its nodata pixels."""
     if nodata_mask is not None:
         values = np.where(
             nodata_mask, NO_DATA, values.astype(np.promote_types(values.dtype, np.int16))
@@ -103,7 +103,7 @@ def whole_numbers(values: Array, nodata_mask: Array | None, blob: Blob, soft: bo
 
 
 MAX_PIXELS = 1_000_000_000
-LIKENESS_SIDE = 2048
+MAX_COMPARISON_SIDE = 2048
 EIGHT_TO_SIXTEEN = 257
 
 UPRIGHT: dict[int, Callable[[Array], Array]] = {
@@ -118,21 +118,21 @@ UPRIGHT: dict[int, Callable[[Array], Array]] = {
 
 
 class DecodedImage(NamedTuple):
-    """An image as recipes take it."""
+    """A decoded image in the form that transforms receive."""
 
     levels: Array
     """(H, W, C), uint8 or uint16."""
     nodata_mask: Array | None = None
-    """(H, W): true where there is no data."""
+    """(H, W): true at nodata pixels."""
     orientation: int = 1
-    """The EXIF tag of its file."""
+    """The file's EXIF orientation tag."""
 
 
 @dataclass(frozen=True)
 class Decoder:
-    """Turns files into arrays. Every failure is a DataError that names the file.
+    """Decodes files into arrays. Every failure is a DataError that names the file.
 
-    The fields are the data set's options of the same names, which docs/images.md explains.
+    The fields are the dataset options of the same names, which docs/images.md explains.
     """
 
     exif_orientation: bool | Literal["auto"] = True
@@ -144,16 +144,16 @@ class Decoder:
 
     @property
     def unscaled(self) -> Decoder:
-        """Without the options that the training images decide."""
+        """This decoder without the options that are derived from the training images."""
         nodata: Literal["auto"] | None = None if self.nodata is None else "auto"
         return Decoder(bool(self.exif_orientation), self.max_pixels, nodata=nodata)
 
     def image(self, blob: Blob, channels: int) -> Array:
-        """An image as (H, W, channels), uint8 or uint16."""
+        """Decode an image to (H, W, channels), as uint8 or uint16."""
         return self.decode(blob, channels).levels
 
     def decode(self, blob: Blob, channels: int, lazily: bool = False) -> DecodedImage:
-        """An image with its gaps. `lazily` leaves a large TIFF in its file, as a `Raster`."""
+        """Decode an image and its nodata mask. With `lazily`, a large TIFF becomes a `Raster`."""
         if (size := self._large_size(blob)) is None:
             return self.levelled(self.shown(blob), channels, blob.name)
         nodata_mask = None
@@ -166,20 +166,20 @@ class Decoder:
         return DecodedImage(cast(Array, raster) if lazily else np.asarray(raster), nodata_mask)
 
     def levelled(self, pixels: Pixels, channels: int, name: str) -> DecodedImage:
-        """Decoded values as an image."""
-        if self._is_as_wanted(pixels, channels):  # Most photographs, without what follows.
+        """Convert decoded values to the dataset's channel count and pixel range."""
+        if self._needs_no_conversion(pixels, channels):  # The fast path, for most photographs.
             return DecodedImage(pixels.values, None, pixels.orientation)
-        pixels = pixels._replace(values=self._in_own_type(pixels.values, name))
+        pixels = pixels._replace(values=self._to_dataset_type(pixels.values, name))
         values, nodata_mask = self.channels_of(pixels, channels, name)
         if self.pixel_range is not None:
             values = to_levels(values, self.pixel_range, nodata_mask)
         elif values.dtype not in (np.uint8, np.uint16):
-            fix = "Say which values are black and white: 'dataset.pixel_range=[LOW,HIGH]'."
+            fix = "Set which values are black and white: 'dataset.pixel_range=[LOW,HIGH]'."
             raise unsupported(name, f"its pixels are {pixels.values.dtype}", fix)
         return DecodedImage(values, nodata_mask, pixels.orientation)
 
     def shown(self, blob: Blob) -> Pixels:
-        """The values in their own type and bands, with any palette applied."""
+        """Decode an image in its own pixel type and bands, with any palette applied."""
         if blob.further:
             return self._stacked(blob)
         pixels = self._decode(blob)
@@ -187,14 +187,14 @@ class Decoder:
             return pixels
         if pixels.palette is None:
             return pixels._replace(values=shown_values(pixels), inverted=False)
-        # The file's mark of no data is an index, and not a colour.
+        # The declared nodata value is a palette index, so it is matched before the palette.
         nodata_mask = either(pixels.nodata_mask, gaps_in(pixels.values[..., :1], pixels.nodata))
         return pixels._replace(
             values=shown_values(pixels), palette=None, nodata=None, nodata_mask=nodata_mask
         )
 
     def channels_of(self, pixels: Pixels, channels: int, name: str) -> tuple[Array, Array | None]:
-        """Values in so many channels, and where there is no data."""
+        """Convert values to this number of channels, and return them with their nodata mask."""
         values, transparent = pixels.values, None
         stored = values.shape[2]
         if stored > channels and pixels.ends_in_alpha:
@@ -205,14 +205,14 @@ class Decoder:
             raise unsupported(name, detail, "Save it with the bands of the training images.")
         nodata_mask = None
         if self.nodata is not None:
-            marked = gaps_in(values, pixels.nodata, self._mark)
+            marked = gaps_in(values, pixels.nodata, self._nodata_value)
             nodata_mask = either(marked, pixels.nodata_mask, transparent)
         return with_channels(values, channels, name), nodata_mask
 
     def likeness(self, blob: Blob, channels: int) -> Array:
-        """An image to compare with others, which no choice of range changes."""
+        """Decode an image for the near-duplicate search, independently of `pixel_range`."""
         decoder, size = self.unscaled, self._large_size(blob)
-        step = -(-max(size) // LIKENESS_SIDE) if size else 1
+        step = -(-max(size) // MAX_COMPARISON_SIDE) if size else 1
         parts = []
         for box in strips(size) if size else [None]:
             pixels = decoder.shown(blob.cut(box) if box else blob)
@@ -234,26 +234,26 @@ class Decoder:
         return to_levels(values, (low, high if high > low else low + max(abs(low), 1)))
 
     def may_have_nodata(self, blob: Blob) -> bool:
-        """False where that is certain without decoding the image."""
+        """Whether the image can contain nodata pixels, judging without decoding it."""
         if self.nodata != "auto":
             return self.nodata is not None
         file = blob.tiff()
         return file is not None and (bool(blob.further) or tiffs.may_have_nodata(file))
 
     def dense_map(self, blob: Blob, channels: int) -> Array:
-        """A further input such as depth, as (H, W, channels): uint8, uint16 or float32."""
+        """Decode an extra input such as depth to (H, W, channels): uint8, uint16 or float32."""
         values = shown_values(self._decode(blob))
         if values.dtype not in (np.uint8, np.uint16):
             values = values.astype(np.float32)
             if not np.isfinite(values).all():
-                fix = "Fill the gaps with a number."
+                fix = "Replace those values with a number."
                 raise unsupported(blob.name, "it holds NaN or infinity", fix)
         return with_channels(values, channels, blob.name)
 
     def mask(self, blob: Blob, labels: LabelScheme) -> Array:
-        """A mask as stored: (H, W) values, or (H, W, 3) where it is, or should be, in colour.
+        """Decode a raw mask: (H, W) values, or (H, W, 3) for a colour mask.
 
-        Values that are no data become NO_DATA.
+        Nodata pixels become NO_DATA.
         """
         size = self._large_size(blob)
         if size and self._decode(blob.cut(Box(0, 0, 1, 1))).values.shape[2] == 1:
@@ -267,29 +267,31 @@ class Decoder:
         if values.shape[2] > 1 and not is_grey(values):
             return colour_mask(values, blob)
         nodata_mask = (
-            None if labels.soft else self._mask_gaps(pixels._replace(values=values), labels)
+            None if labels.soft else self._mask_nodata(pixels._replace(values=values), labels)
         )
         return whole_numbers(np.ascontiguousarray(values[..., 0]), nodata_mask, blob, labels.soft)
 
     def bands(self, blob: Blob) -> Array:
-        """Every band as stored, (H, W, C)."""
+        """Decode all bands without any conversion, as (H, W, C)."""
         return self._decode(blob).values
 
     def palette(self, blob: Blob) -> Array | None:
-        """The colour of each index, if the file is a PNG or a GIF of indices."""
+        """Return the palette of an indexed PNG or GIF, or None for any other file."""
         is_indexed = blob.data.startswith(b"GIF") or blob.data[1:4] + blob.data[25:26] == b"PNG\3"
         return self._decode(blob).palette if is_indexed else None
 
     def is_turned(self, blob: Blob) -> bool:
-        """Whether the file asks to be shown turned or mirrored."""
+        """Whether the file's EXIF orientation rotates or flips the image."""
         return self._decode(blob).orientation in UPRIGHT
 
     @property
-    def _mark(self) -> float | None:
+    def _nodata_value(self) -> float | None:
         return None if self.nodata == "auto" else self.nodata
 
-    def _is_as_wanted(self, pixels: Pixels, channels: int) -> bool:
-        unmarked = pixels.nodata is None and pixels.nodata_mask is None and self._mark is None
+    def _needs_no_conversion(self, pixels: Pixels, channels: int) -> bool:
+        unmarked = (
+            pixels.nodata is None and pixels.nodata_mask is None and self._nodata_value is None
+        )
         as_stored = self.pixel_range is None and self.pixel_type in (None, "uint8")
         values = pixels.values
         return unmarked and as_stored and values.dtype == np.uint8 and values.shape[2] == channels
@@ -307,11 +309,15 @@ class Decoder:
         values = np.dstack([part.values for part in parts])
         return parts[0]._replace(values=values, alpha=False, nodata=None, nodata_mask=nodata_mask)
 
-    def _mask_gaps(self, pixels: Pixels, labels: LabelScheme) -> Array | None:
-        """A declared value that is also a label stays one: GIS tools declare the background."""
+    def _mask_nodata(self, pixels: Pixels, labels: LabelScheme) -> Array | None:
+        """Find a mask's nodata pixels.
+
+        A declared nodata value that is also a class stays a class, because GIS tools often declare
+        the background as nodata.
+        """
         if self.nodata is None:
             return None
-        tag, mark = pixels.nodata, self._mark
+        tag, mark = pixels.nodata, self._nodata_value
         if tag is not None:
             known = dict(labels.stored_values) or range(labels.num_classes)
             tag = None if tag in ORDINARY_VALUES or tag in known else tag
@@ -319,7 +325,7 @@ class Decoder:
         marked = gaps_in(pixels.values[..., :1], tag, *filter(None, negative))
         return either(marked, pixels.nodata_mask)
 
-    def _in_own_type(self, values: Array, name: str) -> Array:
+    def _to_dataset_type(self, values: Array, name: str) -> Array:
         found, own = type_of(values), self.pixel_type
         if own is None or same_units(found, own):
             return values
@@ -328,7 +334,7 @@ class Decoder:
         if (found, own) == ("uint8", "uint16") and self.pixel_range is None:
             return values * np.uint16(EIGHT_TO_SIXTEEN)
         fix = (
-            "Save it like the training images. To read such files with a trained model, say "
+            "Save it like the training images. To read such files with a trained model, set "
             f"which values are black and white: dataset.pixel_type={found} "
             "'dataset.pixel_range=[LOW,HIGH]'."
         )
@@ -371,8 +377,8 @@ class Decoder:
 
 
 UNCLEAR_ORIENTATION = "unclear orientation"
-KEEPING_THE_SHAPE = (2, 3, 4)
-FIX = (
+SHAPE_PRESERVING_ORIENTATIONS = (2, 3, 4)
+ORIENTATION_FIX = (
     "If the masks were drawn on the images as viewers show them, add "
     "dataset.exif_orientation=true; if on the stored pixels, dataset.exif_orientation=false. "
     "The page that `seglab check` writes shows both."
@@ -382,9 +388,11 @@ FIX = (
 def check_orientation(
     decoder: Decoder, image: Blob, orientation: int, mask: Blob, shape: tuple[int, ...]
 ) -> None:
-    """Refuse to guess which way a mask was drawn, unless its size or its own tag tells."""
+    """Raise an error if a mask could belong to either the stored or the EXIF-rotated image."""
     if decoder.exif_orientation != "auto" or orientation not in UPRIGHT:
         return
-    if (orientation in KEEPING_THE_SHAPE or shape[0] == shape[1]) and not decoder.is_turned(mask):
+    if (
+        orientation in SHAPE_PRESERVING_ORIENTATIONS or shape[0] == shape[1]
+    ) and not decoder.is_turned(mask):
         detail = "is turned by its EXIF tag, and its mask, which has none, fits both ways"
-        raise DataError.of(Fault(UNCLEAR_ORIENTATION, image.name, detail, FIX))
+        raise DataError.of(Fault(UNCLEAR_ORIENTATION, image.name, detail, ORIENTATION_FIX))

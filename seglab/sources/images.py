@@ -1,4 +1,4 @@
-"""The mark in a mask that seglab has predicted, by which it is never taken for a label unawares."""
+"""Image files before decoding, the errors of reading them, and the marker of predicted masks."""
 
 from __future__ import annotations
 
@@ -18,41 +18,41 @@ from seglab.core.sample import Array, Box, Size
 from seglab.io import codecs, tiffs
 
 LARGE_PIXELS = 4096 * 4096
-"""A TIFF with more is never decoded in one piece."""
+"""A TIFF with more pixels than this is decoded in strips."""
 LARGEST_HELD = 2**24
-"""A TIFF of more bytes stays on disk until its pixels are asked for."""
+"""A TIFF with more bytes than this stays on disk until its pixels are needed."""
 HEADER_BYTES = 4096
 
 IMAGE_SUFFIXES = (
     *(".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".tif", ".tiff", ".webp", ".bmp", ".gif"),
     *(".ppm", ".pgm", ".pbm", ".pnm", ".heic", ".heif"),
-    # No decoder takes these. They count as images, to be refused by name and not passed over.
+    # These have no decoder. They are listed so that they cause an error instead of being skipped.
     *(".avif", ".jp2", ".jxl", ".exr", ".dcm"),
 )
 
 
 class Blob(NamedTuple):
-    """An encoded image, and what to call it in a message."""
+    """The bytes of an encoded image, with the name that error messages use for it."""
 
     name: str
     data: bytes
     draw: Callable[[], Array] | None = None
-    """Makes pixels that no image file holds. `data` is then all that they are made from."""
+    """Generates pixels that are not in an image file. `data` then holds its inputs, for hashing."""
     on_disk: bool = False
-    """`data` is only the start of the file called `name`."""
+    """Whether `data` is only the header of the file at the path `name`."""
     window: Box | None = None
-    """The part of the image that is meant, if not all of it."""
+    """The region of the image to read, or None for all of it."""
     further: tuple[Blob, ...] = ()
-    """The files of the image's other channels."""
+    """The files of the other channels, for an image with one file for each channel."""
 
     @classmethod
     def of(cls, name: str, values: Array) -> Blob:
-        """An array, (H, W) or (H, W, C), in place of a file."""
+        """Wrap an (H, W) or (H, W, C) array so that it can be used in place of a file."""
         return cls(name, f"{values.shape}{values.dtype}".encode() + values.tobytes(), values.copy)
 
     @classmethod
     def read(cls, path: str | Path) -> Blob:
-        """The content of a file, or the start of a long TIFF's."""
+        """Read a file. Of a large TIFF, only the header is read."""
         try:
             with open(path, "rb", buffering=0, opener=_without_waiting) as file:
                 if not stat.S_ISREG((state := os.fstat(file.fileno())).st_mode):
@@ -68,11 +68,11 @@ class Blob(NamedTuple):
             raise unreadable(path, error.strerror) from None
 
     def cut(self, window: Box) -> Blob:
-        """The same file, standing for a window of its image."""
+        """Return a blob that refers to one window of this image."""
         return self._replace(window=window)
 
     def chunks(self) -> Iterator[bytes]:
-        """All of the file's bytes."""
+        """Yield all bytes of the image's files, in chunks."""
         for other in self.further:
             yield from other.chunks()
         if not self.on_disk:
@@ -85,55 +85,58 @@ class Blob(NamedTuple):
             raise unreadable(self.name, error.strerror) from None
 
     def tiff(self) -> tiffs.File | None:
-        """What to open, if this is a TIFF."""
+        """Return a path or buffer for tifffile to open, or None if this is not a TIFF."""
         if self.draw or not self.data.startswith(tiffs.MAGIC):
             return None
         return self.name if self.on_disk else io.BytesIO(self.data)
 
     def raster_size(self) -> Size | None:
-        """The size of an image that can be read by window."""
+        """Return the image's size if it can be read by window, and otherwise None."""
         files = (each.tiff() for each in (self, *self.further))
         sizes = {None if file is None else tiffs.upright_size(file) for file in files}
         return sizes.pop() if len(sizes) == 1 and not self.window else None
 
     def large_size(self) -> Size | None:
-        """The same, if it must be."""
+        """Return the image's size if it is so large that it must be read by window."""
         size = self.raster_size() if self.data.startswith(tiffs.MAGIC) else None
         return size if size and size[0] * size[1] > LARGE_PIXELS else None
 
     def stored_size(self) -> Size | None:
-        """The size that a TIFF, a PNG or a JPEG states, before any turning."""
+        """Return the size in a TIFF, PNG or JPEG header, before any EXIF rotation."""
         return self.raster_size() or codecs.stated_size(self.data)
 
 
 def _without_waiting(path: str, flags: int) -> int:
-    """A named pipe would not open until somebody wrote to it."""
+    """Open without blocking, since opening a named pipe would wait for a writer."""
     return os.open(path, flags | getattr(os, "O_NONBLOCK", 0))
 
 
 def missing_file(path: object, detail: str = "no such file") -> Fault:
-    """The fault of a file that is named somewhere, but is not there."""
+    """Return the fault for a file that is listed but does not exist."""
     return Fault("missing file", str(path), detail, "Restore the file, or check dataset.root.")
 
 
 def unreadable(file: object, reason: object) -> DataError:
-    """The error for a damaged file: the kind that `skip_unreadable` passes over."""
+    """Return the error for a damaged file, which `dataset.skip_unreadable` may skip."""
     fix = "Replace or remove the file, or skip such files with dataset.skip_unreadable=true."
     return DataError.of(Fault("unreadable", str(file), f"cannot be read: {reason}", fix))
 
 
 KEYWORD = "seglab-prediction"
-# A PNG's text chunk parts the keyword from its text with a zero; a TIFF's description, with "=".
+# The separator after the keyword is a zero byte in a PNG text chunk, and "=" in a TIFF description.
 _MARK = re.compile(KEYWORD.encode() + rb"[\0=]([0-9a-f]{8})")
 SEARCHED_BYTES = 4096
 
 
 def mark_of(values: Array) -> str:
-    """The text of the mark. It is of the values, so a mask that was mended since is a label."""
+    """Return the checksum that `predict` stores in a mask file to mark it as a prediction.
+
+    It covers the pixel values, so a mask that someone has corrected counts as ground truth.
+    """
     return f"{zlib.crc32(np.ascontiguousarray(values).data):08x}"
 
 
 def is_prediction(content: bytes, values: Array) -> bool:
-    """Whether a mask's file has the mark of the values that it holds."""
+    """Whether a mask file is an unedited prediction, judging by its marker."""
     found = _MARK.search(content, 0, SEARCHED_BYTES)
     return found is not None and (values.ndim == 3 or found[1].decode() == mark_of(values))

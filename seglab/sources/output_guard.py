@@ -1,4 +1,4 @@
-"""Keeping results away from a data set's files, where they would be read as more data."""
+"""Keeping outputs out of a dataset's folders, where they would later be read as data."""
 
 import itertools
 import os
@@ -19,21 +19,24 @@ def keep_out_of_data(
     sources: Iterable[Source] | None = None,
     classes: Sequence[str] = (),
 ) -> None:
-    """Refuse a folder to write into that lies among the data set's images or masks.
+    """Raise an error if the output folder `place` is among the dataset's images or masks.
 
-    Without `sources`, the data set need not be present, and is listed only if it may be near.
-    A copy of it elsewhere is known by its folders' names: `images` and `masks`, or the `classes`.
+    If `sources` is not given, the dataset need not exist, and it is listed only when `place` is
+    inside its root. A copy of the dataset elsewhere is recognised by its folder names: `images` and
+    `masks`, or the `classes`.
     """
     real = place.resolve()
     root = (dataset.root or Path()).resolve()
-    own = [getattr(dataset, kind, kind) for kind in KINDS] if dataset.has_masks else classes
-    for folder, names in itertools.product((real, *real.parents), (KINDS, own)):
+    own = {"mask": [getattr(dataset, kind, kind) for kind in KINDS], "label": classes}
+    for folder, names in itertools.product(
+        (real, *real.parents), (KINDS, own[dataset.task_kind.target])
+    ):
         if folder.name in names and all((folder.parent / name).is_dir() for name in {*names}):
             raise _refusal(place, folder.parent)
     if sources is None:
         sources = _listed(dataset) if dataset.root and real.is_relative_to(root) else ()
     from_lists, runs = bool(getattr(dataset, "train", None)), getattr(dataset, "output_dir", None)
-    # Formats pass over output_dir in the root, so that `dataset.root=.` needs no other option.
+    # Readers skip output_dir in the root, so that `dataset.root=.` needs no other option.
     among_runs = runs and real.is_relative_to(runs.resolve()) and root in runs.resolve().parents
     for source in sources:
         for folders in source.folders():
@@ -46,12 +49,13 @@ def keep_out_of_data(
 
 def _refusal(place: Path, root: Path) -> ConfigError:
     return ConfigError(
-        f"{place} lies among the images or masks of the data set in {root}, where seglab writes "
+        f"{place} lies among the images or masks of the dataset in {root}, where seglab writes "
         "nothing. Choose another output or output_dir."
     )
 
 
 def _listed(dataset: DataSet) -> Iterator[Source]:
-    with suppress(SeglabError):  # Data that cannot be listed is not there to protect.
+    with suppress(SeglabError):  # A dataset that cannot be listed needs no protection.
         for split in dataset.splits():
-            yield dataset.scan(split, NO_CLASSES if dataset.has_masks else None)[0]
+            # Masks can be listed without their classes, which may be slow to find.
+            yield dataset.scan(split, NO_CLASSES if dataset.task_kind.target == "mask" else None)[0]

@@ -1,4 +1,4 @@
-"""An image that is too large to hold, and is read from its file a strip at a time."""
+"""An image that is too large for memory, and is read from its file in horizontal strips."""
 
 from __future__ import annotations
 
@@ -17,13 +17,13 @@ STRIPS_HELD = 3
 
 
 def strips(size: Size) -> list[Box]:
-    """An image's rows in groups, from the top."""
+    """Divide an image of this size into horizontal strips, from the top."""
     tops = range(0, size[0], ROWS_AT_ONCE)
     return [Box(top, 0, min(ROWS_AT_ONCE, size[0] - top), size[1]) for top in tops]
 
 
 class Raster:
-    """Stands for an (H, W, C) array. Indexing reads a part, and `np.asarray` all of it."""
+    """A lazy (H, W, C) array. Indexing reads only that part, and `np.asarray` reads all of it."""
 
     ndim = 3
 
@@ -69,7 +69,7 @@ class Raster:
 
 
 def resized(levels: Array | Raster, size: Size) -> Raster:
-    """An image resized bilinearly, with antialiasing, as its rows are asked for."""
+    """Return a lazily resized image, using bilinear interpolation with antialiasing."""
     height, width, channels = levels.shape
     stretch = height / size[0]
 

@@ -1,4 +1,4 @@
-"""Lists and reads the files of a folder or a zip archive, by names with forward slashes."""
+"""Listing and reading the files of a folder or zip archive, using names with forward slashes."""
 
 import glob
 import os
@@ -18,7 +18,7 @@ SYSTEM_FOLDER = re.compile(
     r"lost\+found|System Volume Information|\$Recycle\.Bin|RECYCLE[RD]|FOUND\.\d{3}|LOST\.DIR"
     r"|[#@][Rr]ecycle|[#~]snapshot|@Recently-Snapshot|Network Trash Folder|Temporary Items"
 )
-"""What a file system or a file server makes at the top of a disk."""
+"""Folders that file systems and file servers create at the top of a disk."""
 PLACEHOLDER = "{split}"
 SPLIT_FOLDERS = {
     "train": ("train", "training"),
@@ -32,40 +32,40 @@ SIDE_FILE = re.compile(
     r"|readme|licen[cs]e|copying|makefile|dockerfile|icon\r|.*~|.*:zone\.identifier",
     re.IGNORECASE,
 )
-"""Notes, labels, world files and the like, which nobody expects to be trained on."""
+"""Notes, label files, world files and others that are not expected to be images."""
 CAMERA_RAW = (".raw", ".arw", ".crw", ".nrw", ".srw", ".mrw")
-"""These only look like world files."""
+"""Camera raw suffixes, which `SIDE_FILE` would otherwise match as world files."""
 UNKNOWN_FIX = "It is not used. If it is an image or a mask, convert it to PNG or TIFF."
 
 
 @dataclass(frozen=True)
 class Folder:
-    """Files under a root. An absolute name stands alone."""
+    """The files under a root folder. Names are relative to the root, unless they are absolute."""
 
     root: Path
     runs: Path | None = None
-    """A resolved folder that is passed over, unless a name or a glob starts inside it."""
+    """The resolved `output_dir`. Listings skip it, unless a name or glob starts inside it."""
 
     def read(self, name: str) -> Blob:
-        """The content of a file."""
+        """Read a file."""
         return Blob.read(self.describe(name))
 
     def describe(self, name: str) -> str:
-        """What a message calls the file."""
-        return os.path.join(self.root, name)  # noqa: PTH118 (a Path costs more)
+        """Return the file's path as text, for messages."""
+        return os.path.join(self.root, name)  # noqa: PTH118 (Path is slower)
 
     def path(self, name: str) -> Path:
-        """The file on disk."""
+        """Return the file's path on disk."""
         return self.root / name
 
     def images(self, place: str) -> list[str]:
-        """The images at any depth in a folder, or matched by a glob, sorted."""
+        """List the images at any depth in a folder, or matched by a glob, in sorted order."""
         return self.files(place, is_image)
 
     def files(
         self, place: str, wanted: Callable[[str], bool], but: Iterable[str] = ()
     ) -> list[str]:
-        """The wanted files at any depth in a folder or a glob, `but` for those in some folders."""
+        """List the `wanted` files at any depth in a folder or glob, outside the folders `but`."""
         names: list[str] = []
         passed_over = frozenset(but)
         for match in self.matches(place):
@@ -80,7 +80,7 @@ class Folder:
         return any(self._walk(folder, frozenset(), is_image))
 
     def matches(self, place: str) -> list[str]:
-        """The files and folders that a name or a glob stands for."""
+        """List the files and folders that match a name or a glob."""
         if os.path.exists(self.path(place)):  # noqa: PTH110 (a Path raises without permission)
             return [Path(place).as_posix()]
         found = glob.glob(place, root_dir=self.root, recursive=True)  # noqa: PTH207
@@ -89,12 +89,12 @@ class Folder:
         return [name for name in names if not f"{name}/".startswith(runs)] if runs else names
 
     def subfolders(self, place: str) -> list[str]:
-        """The names of the folders directly inside one, by character code."""
+        """List the names of a folder's direct subfolders, in sorted order."""
         folders = (e for e in self._entries(place) if e.is_dir() and not _is_clutter(e.name))
         return sorted(entry.name for entry in folders if not self._is_runs(entry))
 
     def loose_files(self, place: str) -> list[str]:
-        """The names of the files directly inside a folder, by character code."""
+        """List the names of the files directly inside a folder, in sorted order."""
         return sorted(self._loose_files(place))
 
     def has_loose_images(self, folder: str) -> bool:
@@ -102,7 +102,7 @@ class Folder:
         return any(map(is_image, self._loose_files(folder)))
 
     def unwrapped(self, folder: str) -> str:
-        """The folder, or the one of the same name that is all it holds, as unzipping leaves it."""
+        """Return `a/a` for a folder `a` that contains only a folder `a`, as unzipping creates."""
         if self.has_loose_images(folder):
             return folder
         inner = self.subfolders(folder)
@@ -110,14 +110,14 @@ class Folder:
         return f"{folder}/{inner[0]}" if doubled else folder
 
     def fixed_part(self, place: str) -> str:
-        """The folder that a name or a glob starts from."""
+        """Return the longest leading part of a name or glob that is an existing folder."""
         path = Path(place)
         while not self.path(str(path)).is_dir() and path != path.parent:
             path = path.parent
         return path.as_posix()
 
     def split_folder(self, template: str, split: str) -> str | None:
-        """`template` with `{split}` replaced by the spelling of the split that exists."""
+        """Replace `{split}` in `template` by the spelling of the split that exists on disk."""
         for name in SPLIT_FOLDERS[split]:
             for spelling in (name, name.capitalize(), name.upper()):
                 if self.matches(place := template.replace(PLACEHOLDER, spelling)):
@@ -128,7 +128,7 @@ class Folder:
         return (e.name for e in self._entries(place) if not e.is_dir() and not _is_clutter(e.name))
 
     def _entries(self, place: str) -> Iterator[os.DirEntry[str]]:
-        """One by one, so that a search of a huge folder ends at its first find."""
+        """Yield a folder's entries lazily, so that a search can stop at its first match."""
         try:
             with os.scandir(self.path(place)) as entries:
                 yield from entries
@@ -145,7 +145,7 @@ class Folder:
         return Path(entry.path).resolve() == self.runs
 
     def _runs_below(self, folder: str) -> str | None:
-        """How the names of the runs' files start, if they lie somewhere below a folder."""
+        """Return the name prefix of the `runs` folder, if it is somewhere below `folder`."""
         real = self.path(folder).resolve()
         if self.runs is None or real not in self.runs.parents:
             return None
@@ -159,7 +159,7 @@ class Folder:
         but: frozenset[str] = frozenset(),
     ) -> Iterator[str]:
         real = self.path(folder).resolve()
-        if real in above:  # A link that leads back up.
+        if real in above:  # A symbolic link to a parent folder.
             return
         if folder in but or (above and real == self.runs):
             return
@@ -180,7 +180,7 @@ class Archive:
     file: Path
 
     def read(self, name: str) -> Blob:
-        """The content of a member."""
+        """Read a member of the archive."""
         try:
             return Blob(self.describe(name), self._open().read(name))
         except KeyError:
@@ -189,15 +189,15 @@ class Archive:
             raise unreadable(self.describe(name), error) from None
 
     def describe(self, name: str) -> str:
-        """What a message calls the member."""
+        """Return the archive's path and the member's name, for messages."""
         return f"{self.file}/{name}"
 
     def path(self, name: str) -> Path:
-        """The file on disk."""
+        """Return the path of the archive, which holds every member."""
         return self.file
 
     def images(self, place: str) -> list[str]:
-        """The images at any depth in a folder of the archive, sorted."""
+        """List the images at any depth in a folder of the archive, in sorted order."""
         names = (name for name in self._open().namelist() if name.startswith(f"{place}/"))
         return sorted((n for n in names if is_image(n) and not _in_clutter(n)), key=_by_parts)
 
@@ -212,18 +212,18 @@ Store = Folder | Archive
 
 
 def is_image(name: str) -> bool:
-    """Whether a file is named as an image."""
+    """Whether a file name has an image suffix."""
     return name.lower().endswith(IMAGE_SUFFIXES)
 
 
 def without_suffix(name: str) -> str:
-    """An image's name up to its last dot. Any other name is left as it is."""
+    """Remove the suffix from an image's name. Other names are returned unchanged."""
     return name.rpartition(".")[0] if is_image(name) else name
 
 
 @lru_cache(maxsize=8)
 def _open_zip(file: Path, version: int, process: int) -> zipfile.ZipFile:
-    """Keyed by process, because forked workers would share one file position."""
+    """Open an archive once for each process, since forked workers would share a file position."""
     return zipfile.ZipFile(file)
 
 
@@ -240,7 +240,7 @@ def _by_parts(name: str) -> str:
 
 
 def unknown_files(store: Folder, places: Iterable[str]) -> list[Fault]:
-    """A fault for each file in these folders or globs that is of no type that seglab knows."""
+    """Return a fault for each file of an unknown type in these folders or globs."""
     names = dict.fromkeys(name for place in places for name in store.files(place, _is_unknown))
     detail = "is of a type that seglab does not read"
     return [Fault("unknown file type", store.describe(name), detail, UNKNOWN_FIX) for name in names]

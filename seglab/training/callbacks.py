@@ -1,4 +1,4 @@
-"""seglab's own Lightning callbacks, which make a run repeat, save, validate and stop."""
+"""seglab's Lightning callbacks, which seed each step, save checkpoints and start validation."""
 
 from __future__ import annotations
 
@@ -30,7 +30,10 @@ log = logging.getLogger(__name__)
 
 
 class StepLosses:
-    """Every rank must `read` at the same steps."""
+    """Holds recent losses on their device, because reading one would synchronise the GPU.
+
+    `read` is a collective operation, so every rank must call it at the same steps.
+    """
 
     def __init__(self, ranks: Ranks, guard: OverflowGuard | None) -> None:
         self._ranks, self._guard = ranks, guard
@@ -38,27 +41,30 @@ class StepLosses:
         self._steps: dict[int, list[Tensor]] = {}
 
     def add(self, loss: Tensor) -> None:
-        """Take one batch's part of the coming step's loss."""
+        """Add one batch's contribution to the loss of the current optimiser step."""
         self._batches.append(loss.detach().reshape(()))
 
     def end_step(self, step: int) -> None:
-        """The batches so far make up this step."""
+        """Assign the losses added since the last call to this optimiser step."""
         self._steps[step], self._batches = self._batches, []
 
     def read(self) -> Iterator[tuple[int, float | None]]:
-        """Each ended step with its mean over the ranks; None if it overflowed and was skipped."""
+        """Yield each finished step and its mean loss over ranks, or None if it overflowed."""
         steps, self._steps = self._steps, {}
         sums = (sum(torch.stack(parts).tolist()) if parts else 0.0 for parts in steps.values())
         for step, loss in zip(steps, self._ranks.mean(*sums), strict=True):
             finite = math.isfinite(loss)
-            forgiven = self._guard is not None and self._guard.forgives(finite)
-            yield step, None if forgiven and not finite else loss
+            tolerated = self._guard is not None and self._guard.record_step(finite)
+            yield step, None if tolerated and not finite else loss
         if self._guard is not None:
-            self._guard.mend()
+            self._guard.restore_buffers()
 
 
 class StepSeeding(pl.Callback):
-    """Comes before all other callbacks. Random state follows the position, and needs no saving."""
+    """Seeds all random generators from the batch number, so resuming needs no saved RNG state.
+
+    It also restores a resumed run's optimiser state, and must be the first callback.
+    """
 
     def __init__(self, run: Run) -> None:
         self._run, self._settings = run, run.experiment.settings
@@ -84,7 +90,7 @@ class StepSeeding(pl.Callback):
 
 
 class UntunedValidation(pl.Callback):
-    """For whole images: cuDNN would search for its fastest kernels anew at each size."""
+    """Turns off `cudnn.benchmark` in validation, where it would rerun for every image size."""
 
     def on_validation_start(self, *_: Any) -> None:
         self._tuned, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, False
@@ -94,10 +100,10 @@ class UntunedValidation(pl.Callback):
 
 
 class Batches:
-    """Batches for Lightning. They end early on a fault, so that the run can save and stop."""
+    """An iterable of batches that ends early on a data error, so that the run can save first."""
 
     def __init__(self, batches: Iterable[Batch], length: int, run: Run | None = None) -> None:
-        """With a `run`, they also end when it is asked to stop."""
+        """If `run` is given, iteration also ends when that run receives a stop signal."""
         self._batches, self._length, self._run = batches, length, run
         self._ready: list[Batch] = []
         self.fault: DataError | None = None
@@ -111,7 +117,7 @@ class Batches:
             yield self._ready.pop()
 
     def look_ahead(self) -> bool:
-        """Fetch the next batch, if there is one that can be read."""
+        """Fetch the next batch in advance, and return whether there is one."""
         try:
             self._ready.extend(itertools.islice(self._iterator, 1))
         except DataError as error:
@@ -120,9 +126,11 @@ class Batches:
 
 
 class CheckpointCallback(pl.callbacks.Checkpoint):
-    """Comes after all other callbacks, on every rank. Only the leader has a recorder.
+    """Decides after each step whether to log, save, validate or stop.
 
-    The last checkpoint is saved just before each validation, so a resumed run begins with that.
+    It must be the last callback. It runs on every rank, but only rank zero has a recorder. The last
+    checkpoint is saved just before each validation, so a run that resumes from it repeats that
+    validation first.
     """
 
     def __init__(self, run: Run) -> None:
@@ -148,7 +156,7 @@ class CheckpointCallback(pl.callbacks.Checkpoint):
         # Lightning's own handler calls a collective from inside the signal, and saves nothing.
         self._run.stop.listen()
         if self._guard is not None:
-            self._guard.mend()
+            self._guard.restore_buffers()
 
     def on_train_epoch_start(self, trainer: pl.Trainer, _: Any) -> None:
         step, steps = self._run.first_step, self._run.task.parts.steps
@@ -157,7 +165,7 @@ class CheckpointCallback(pl.callbacks.Checkpoint):
             trainer.fit_loop.epoch_loop.val_loop.run()
             trainer.training = True
         trainer.should_stop |= step == steps
-        if steps - step == 1:  # The first step is mostly start-up: timed only if it is the last.
+        if steps - step == 1:  # The first step includes start-up, so it is timed only if alone.
             self._clock = self._now()
 
     def on_train_batch_end(
@@ -168,7 +176,7 @@ class CheckpointCallback(pl.callbacks.Checkpoint):
         step, recorder = trainer.global_step, self._recorder
         stepped = (batch_idx + 1) % self._accumulate == 0
         if stepped and self._run.time_budget:
-            self._keep_time(trainer, self._run.time_budget)
+            self._adjust_total_steps(trainer, self._run.time_budget)
         if step < self._run.task.parts.steps:
             self.training_batches.look_ahead()
         ending = trainer.should_stop and step >= (trainer.min_steps or 0)
@@ -194,12 +202,12 @@ class CheckpointCallback(pl.callbacks.Checkpoint):
             self._clock = self._now()
 
     def on_train_epoch_end(self, *_: Any) -> None:
-        if self.training_batches.fault is not None:  # in the very first batch
+        if self.training_batches.fault is not None:  # The very first batch failed.
             raise self.training_batches.fault
 
     def on_validation_start(self, *_: Any) -> None:
-        # Each rank has batch statistics of its own; the leader's are the ones that are saved.
-        self._ranks.copy_leader(self._run.task.scored_model.state_dict().values())
+        # Batch norm statistics differ between ranks. Validate with rank zero's, which are saved.
+        self._ranks.copy_from_rank_zero(self._run.task.scored_model.state_dict().values())
 
     def on_validation_batch_end(
         self, _: Any, __: Any, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
@@ -220,7 +228,9 @@ class CheckpointCallback(pl.callbacks.Checkpoint):
         if self._recorder is None or task.scores is None or trainer.sanity_checking:
             return
         limit, scores = trainer.limit_val_batches, task.scores
-        if limit != 1.0 or isinstance(limit, int):  # What was not reached has not been skipped.
+        if limit != 1.0 or isinstance(
+            limit, int
+        ):  # Batches beyond the limit are not skipped files.
             scores = scores.under(limit_val_batches=limit, skipped_files=None)
         self._recorder.note_scores(scores, weights_of(task.scored_model))
 
@@ -232,7 +242,7 @@ class CheckpointCallback(pl.callbacks.Checkpoint):
             if before is not None:
                 self._recorder.note_time(*(b - a for a, b in zip(before, self._clock, strict=True)))
 
-    def _keep_time(self, trainer: pl.Trainer, time_budget: TimeBudget) -> None:
+    def _adjust_total_steps(self, trainer: pl.Trainer, time_budget: TimeBudget) -> None:
         if time_budget.revise(trainer.global_step, *self._ranks.mean(*time_budget.tick())):
             task, steps = self._run.task, time_budget.steps
             task.parts = replace(task.parts, steps=steps)
@@ -245,7 +255,7 @@ class CheckpointCallback(pl.callbacks.Checkpoint):
         return time.perf_counter(), self._stream.seconds_waiting
 
     def _raise_fault(self, batches: Batches) -> None:
-        # Gathering also keeps the other ranks alive until the leader has saved.
+        # Gathering also keeps the other ranks alive until rank zero has saved.
         raise next(filter(None, self._ranks.gather(batches.fault)))
 
     def _interrupt_if(self, stopping: float) -> None:

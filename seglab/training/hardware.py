@@ -1,4 +1,4 @@
-"""What a run computes on, and the defaults that follow from the machine."""
+"""The `hardware` config group, and the defaults that depend on the machine."""
 
 from __future__ import annotations
 
@@ -18,12 +18,15 @@ from seglab.models.devices import memory_format, with_shared_batch_norm
 
 log = logging.getLogger(__name__)
 
-QUERY = ("nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader")
-SECONDS_TO_ANSWER = 10
+GPU_QUERY = ("nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader")
+GPU_QUERY_TIMEOUT = 10
 
 
 def why_gpu_is_unused() -> str | None:
-    """The cause and the fix. None if there is no GPU, PyTorch has it, or the user hid it."""
+    """Explain why PyTorch cannot use this machine's NVIDIA GPU, and how to fix that.
+
+    Returns None if there is no GPU, if PyTorch can use it, or if the user has hidden it.
+    """
     hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1", "NoDevFiles")
     if hidden or torch.cuda.is_available() or not (found := _first_gpu()):
         return None
@@ -39,7 +42,7 @@ def why_gpu_is_unused() -> str | None:
 def _first_gpu() -> str:
     try:
         answer = subprocess.run(
-            QUERY, capture_output=True, text=True, check=True, timeout=SECONDS_TO_ANSWER
+            GPU_QUERY, capture_output=True, text=True, check=True, timeout=GPU_QUERY_TIMEOUT
         )
     except (OSError, subprocess.SubprocessError):
         return ""
@@ -52,7 +55,7 @@ CORES_PER_CPU_WORKER = 4
 
 @dataclass(frozen=True, kw_only=True)
 class Hardware:
-    """The `hardware` group. None leaves the choice to the machine; properties give it."""
+    """The `hardware` options. Where an option is None, a property derives it from the machine."""
 
     accelerator: Literal["auto", "cpu", "gpu"] = "auto"
     devices: int = 1
@@ -88,7 +91,7 @@ class Hardware:
 
     @property
     def description(self) -> str:
-        """What the run's first line calls this hardware."""
+        """The hardware's name in the message at the start of a run."""
         if self.device.type == "cuda":
             return f"{self.ranks} x {torch.cuda.get_device_name()}"
         if self.device.type == "mps":
@@ -97,20 +100,20 @@ class Hardware:
 
     @property
     def cores(self) -> int:
-        """One rank's share of this machine's cores. srun may have bound it to just that share."""
+        """The number of cores for one rank. srun may already have bound the rank to its share."""
         mine = available_cores()
         return max(min(mine, (slurm.cores_here() or mine) // self.devices), 1)
 
     @property
     def memory(self) -> int:
-        """The bytes that one rank's model and batches may take."""
+        """The bytes of memory available to one rank's model and batches."""
         if self.device.type == "cuda" and torch.cuda.is_available():
             return torch.cuda.get_device_properties(0).total_memory
         return available_memory() // self.devices
 
     @property
     def workers(self) -> int:
-        """Loader processes for each rank. A model on the CPU needs most of the cores itself."""
+        """The loader workers for each rank. Training on the CPU keeps most cores for the model."""
         if self.num_workers is not None:
             return self.num_workers
         spare = self.cores - 1 if self.device.type == "cuda" else self.cores // CORES_PER_CPU_WORKER
@@ -132,17 +135,20 @@ class Hardware:
 
     @property
     def image_dtype(self) -> torch.dtype:
-        """16 bits only on request, since somebody else's Trainer may well run in float32."""
+        """The dtype of batches: 16 bits only on request, as a user's Trainer may need float32."""
         return self.compute_dtype if self.mixed_precision else torch.float32
 
     def prepare(self, model: nn.Module) -> nn.Module:
-        """The model as it is trained here: channels-last, with batch norm over all GPUs."""
+        """Convert a model to channels-last, and to synchronised batch norm on several GPUs."""
         if self.device.type == "cuda" and self.ranks > 1 and self.sync_batchnorm:
             model = with_shared_batch_norm(model)
         return model.to(memory_format=memory_format(self.device))  # type: ignore[call-overload]
 
     def check_present(self) -> None:
-        """Refuse GPUs that this machine lacks. Not done on construction: sweeps plan elsewhere."""
+        """Raise an error if this machine lacks the requested GPUs.
+
+        The constructor does not check this, because a sweep may be planned on a login node.
+        """
         found = torch.cuda.device_count()
         if self.device.type == "cuda" and found < self.devices:
             fix = f"hardware.devices={found}" if found else "hardware=cpu"
@@ -152,6 +158,6 @@ class Hardware:
             )
 
     def warn_of_unused_gpu(self) -> None:
-        """Say why `auto` has come to the CPU on a machine with a GPU."""
+        """Warn if `hardware=auto` falls back to the CPU on a machine that has a GPU."""
         if self.accelerator == "auto" and (cause := why_gpu_is_unused()):
             log.warning("This runs on the CPU. %s", cause)

@@ -1,4 +1,4 @@
-"""Learning curves in CSV and TensorBoard, which carry on where a resumed run does."""
+"""Logging learning curves to CSV and TensorBoard, continuing them when a run resumes."""
 
 from __future__ import annotations
 
@@ -23,7 +23,10 @@ from seglab.core.files import whole_file
 
 
 class TensorBoardWriter(SummaryWriter):
-    """Writes in the caller's thread. Earlier files' points from `first_step` on are void."""
+    """A SummaryWriter without a background thread, so that a full disk can be handled.
+
+    It tells TensorBoard to discard the points from `first_step` on in earlier event files.
+    """
 
     file_writer: Any
     all_writers: Any
@@ -35,7 +38,7 @@ class TensorBoardWriter(SummaryWriter):
         self._events.add_event(Event(session_log=SessionLog(status=SessionLog.START)), first_step)
 
     def close(self) -> None:
-        with suppress(OSError):  # It was reported when the points were flushed.
+        with suppress(OSError):  # Any write error was already reported by `flush`.
             self._events.close()
 
     def _get_file_writer(self) -> FileWriter:
@@ -90,10 +93,10 @@ class Logging:
 
 
 class CurveLogger(Logger):
-    """Writes points as they come. `monitor` is the main score's name.
+    """Appends each point to curves.csv and TensorBoard. `monitor` names the main score.
 
-    Points after `step`, left by a killed run, are dropped first. So are the scores of that step,
-    since a resumed run validates it again.
+    When a run resumes from `step`, later points that a killed run left are dropped first. So are
+    the scores of that step, because it is validated again.
     """
 
     def __init__(
@@ -111,11 +114,9 @@ class CurveLogger(Logger):
         self._short = {name: name.partition("/")[2] for name in own}
         self._columns = dict.fromkeys(["step", "epoch", *self._short.values()])
         self._rewrite(step, without=self._short[monitor])
-        self._board = None
-        if tensorboard:
-            from seglab.training.loggers import TensorBoardWriter
-
-            self._board = TensorBoardWriter(folder / "tensorboard", step + 1)
+        self._tensorboard = (
+            TensorBoardWriter(folder / "tensorboard", step + 1) if tensorboard else None
+        )
 
     @property
     def name(self) -> str:
@@ -132,18 +133,18 @@ class CurveLogger(Logger):
     @property
     def experiment(self) -> Any:
         """TensorBoard's writer, for callbacks that log images."""
-        return self._board
+        return self._tensorboard
 
     def log_hyperparams(self, *_: Any, **__: Any) -> None:
-        """config.yaml has them."""
+        """Do nothing, since config.yaml already holds the hyperparameters."""
 
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
-        """What a task or a callback logs. Lightning numbers the steps from 0."""
+        """Record the metrics that a task or callback logs. Lightning counts steps from 0."""
         if others := {k: v for k, v in metrics.items() if k != "epoch" and k not in self._short}:
             self.add((step or 0) + 1, others)
 
     def add(self, step: int, values: Mapping[str, float], epoch: float | None = None) -> None:
-        """Record one point of some of the curves."""
+        """Record the values of one or more curves at a step."""
         named = {self._short.get(name, name): value for name, value in values.items()}
         row = {
             name: f"{value:.6g}"
@@ -156,17 +157,17 @@ class CurveLogger(Logger):
         try:
             with self._path.open("a", encoding="utf-8", newline="") as file:
                 self._writer(file).writerow({"step": step, **row})
-            if self._board is not None:
+            if self._tensorboard is not None:
                 for name, value in values.items():
-                    self._board.add_scalar(name, value, step)
-                self._board.flush()
+                    self._tensorboard.add_scalar(name, value, step)
+                self._tensorboard.flush()
         except OSError as error:
             self._on_failure(error)
 
     def close(self) -> None:
-        """End the curves."""
-        if self._board is not None:
-            self._board.close()
+        """Close the TensorBoard file."""
+        if self._tensorboard is not None:
+            self._tensorboard.close()
 
     def _rewrite(self, last_step: int | None = None, without: str = "") -> None:
         text = self._path.read_text(encoding="utf-8-sig") if self._path.exists() else ""

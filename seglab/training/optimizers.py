@@ -1,4 +1,7 @@
-"""Optimisers, and a learning rate that depends on the step alone, so that resuming restores it."""
+"""The optimisers and learning rate schedules.
+
+The learning rate is a function of the step number alone, so resuming needs no scheduler state.
+"""
 
 from __future__ import annotations
 
@@ -21,16 +24,17 @@ STEPS_A_WARMUP_STEP = 5
 
 
 def held_steps(steps: int) -> int:
-    """With `schedule=hold`, the step after which the rate falls."""
+    """With `schedule=hold`, return the step at which the learning rate starts to decay."""
     return int(HELD_SHARE * steps)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Optimizer(ABC):
-    """What every option of the `optimizer` group has: rates, schedule, clipping and averaging.
+    """The options that all optimisers share: learning rates, schedule, clipping and EMA.
 
-    `lr` is the encoder's peak rate. The head's is `head_lr_factor` times that, and `layer_decay`
-    multiplies it once for each block or stage on the way down. docs/models.md has the other keys.
+    `lr` is the encoder's peak learning rate, and the head uses `head_lr_factor` times that.
+    `layer_decay` multiplies the learning rate once for each block or stage below the head.
+    docs/models.md explains the other keys.
     """
 
     lr: float
@@ -64,10 +68,10 @@ class Optimizer(ABC):
 
     @abstractmethod
     def create(self, model: nn.Module) -> torch.optim.Optimizer:
-        """The torch optimiser over `parameter_groups(model)`."""
+        """Create the torch optimiser for `parameter_groups(model)`."""
 
     def parameter_groups(self, model: nn.Module) -> list[dict[str, Any]]:
-        """A group for each rate, with and without decay. Biases and norm scales do not decay."""
+        """Group parameters by learning rate and weight decay. Biases and norms do not decay."""
         head = head_parameters(model)
         depths = layers_below_head(model) if self.layer_decay else {}
         groups: dict[tuple[float, float], list[nn.Parameter]] = {}
@@ -85,7 +89,7 @@ class Optimizer(ABC):
         ]
 
     def lr_factor(self, step: int, steps: int) -> float:
-        """The share of the peak rate for the update that follows `step` finished ones."""
+        """Return the fraction of the peak learning rate after `step` of `steps` updates."""
         warmup = in_steps(self.warmup, steps)
         if self.schedule == "hold":
             warmup = min(warmup, steps // STEPS_A_WARMUP_STEP)
@@ -150,7 +154,7 @@ class AdamW(Adam):
 
 @dataclass(frozen=True, kw_only=True)
 class TorchOptimizer(Optimizer):
-    """Any torch optimiser, which `factory` makes of the parameter groups."""
+    """Any torch optimiser. `factory` creates it from the parameter groups."""
 
     factory: Callable[[list[dict[str, Any]]], torch.optim.Optimizer]
 
@@ -159,5 +163,5 @@ class TorchOptimizer(Optimizer):
 
 
 def _can_fuse(model: nn.Module) -> bool:
-    """Fused updates are much quicker, but older releases of torch have none for Apple's GPUs."""
+    """Whether to use the faster fused update, which older torch releases lack on Apple GPUs."""
     return device_of(model).type != "mps"

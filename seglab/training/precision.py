@@ -1,4 +1,4 @@
-"""Training in 16 bits: with fused optimisers that are clipped, and through an overflow."""
+"""16-bit training: gradient clipping for fused optimisers, and recovery from float16 overflow."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ MOST_OVERFLOWS_IN_A_ROW = 20
 
 
 def precision_plugin(dtype: torch.dtype, device: torch.device) -> Precision:
-    """What makes Lightning compute in this type."""
+    """Return the Lightning precision plugin that computes in this dtype."""
     if dtype == torch.float32:
         return Precision()
     if dtype == torch.bfloat16:
@@ -21,7 +21,7 @@ def precision_plugin(dtype: torch.dtype, device: torch.device) -> Precision:
 
 
 class _Clippable(MixedPrecision):
-    """Lightning will not clip for a fused optimiser, which unscales the gradients itself."""
+    """Mixed precision that also clips gradients for fused optimisers, which Lightning refuses."""
 
     def clip_gradients(
         self, optimizer: torch.optim.Optimizer, clip_val: float = 0.0, *how: Any, **named: Any
@@ -32,21 +32,25 @@ class _Clippable(MixedPrecision):
 
 
 class OverflowGuard:
-    """In float16 a batch may overflow. The scaler skips its step, but not its batch statistics."""
+    """Undoes the damage that a float16 overflow does to batch norm statistics.
+
+    The gradient scaler skips the optimiser step after an overflow, but the forward pass has already
+    written infinite values into the running statistics.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         self._model, self._in_a_row, self._overflowed = model, 0, False
-        self._sound: list[Tensor] = []
+        self._saved: list[Tensor] = []
 
-    def forgives(self, finite: bool) -> bool:
-        """Count a step. False once so many have overflowed that the run is lost."""
+    def record_step(self, finite: bool) -> bool:
+        """Record whether a loss was finite. Returns False after too many overflows in a row."""
         self._in_a_row = 0 if finite else self._in_a_row + 1
         self._overflowed |= not finite
         return self._in_a_row <= MOST_OVERFLOWS_IN_A_ROW
 
-    def mend(self) -> None:
-        """Put each statistic that has overflowed back to what it was at the last call."""
+    def restore_buffers(self) -> None:
+        """Reset each non-finite buffer value to what it was at the previous call."""
         now = [buffer for buffer in self._model.buffers() if buffer.is_floating_point()]
-        for buffer, sound in zip(now, self._sound, strict=True) if self._overflowed else ():
-            buffer.copy_(buffer.where(buffer.isfinite(), sound))
-        self._sound, self._overflowed = [buffer.clone() for buffer in now], False
+        for buffer, saved in zip(now, self._saved, strict=True) if self._overflowed else ():
+            buffer.copy_(buffer.where(buffer.isfinite(), saved))
+        self._saved, self._overflowed = [buffer.clone() for buffer in now], False

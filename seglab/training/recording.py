@@ -1,4 +1,4 @@
-"""What a run shows and leaves as it goes: curves, checkpoints, images and at last its result."""
+"""Recording a run's progress: learning curves, checkpoints, figures and the final result."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ THUMBNAIL_SIDE = 256
 
 
 class Recorder:
-    """Records one attempt at a run, on its leading rank, for Lightning's loop or any other."""
+    """Writes the run folder during training. It exists on rank zero only."""
 
     def __init__(
         self,
@@ -70,7 +70,7 @@ class Recorder:
             self.note_length()
 
     def note_length(self) -> None:
-        """Record the steps that a timed run has come to."""
+        """Save the total steps that a run with `minutes` has chosen or adjusted."""
         self.steps = self.experiment.config["steps"] = self.task.parts.steps
         self.folder.write_config({**self.experiment.config, "name": self.folder.name})
         self._bar.set_total(self.steps)
@@ -99,7 +99,7 @@ class Recorder:
         self._bar.update(step, self._loss_shown)
 
     def note_loss(self, step: int, loss: float | None) -> None:
-        """Record a step's loss, which may come some steps later. None: the step was skipped."""
+        """Record the loss of a recent step, or None if that step overflowed and was skipped."""
         optimizer = self.experiment.optimizer
         if loss is None:
             log.info("Step %d overflowed in float16, and was skipped.", step)
@@ -121,18 +121,18 @@ class Recorder:
             self._losses.clear()
 
     def note_validating(self, done: int, batches: int) -> None:
-        """Show how far a validation has come."""
+        """Show the progress of a validation."""
         self._bar.update(self.step, f"validating {done}/{batches}")
 
     def checkpoint_due(self) -> bool:
-        """Whether `checkpoint_every` or the clock asks for a checkpoint now."""
+        """Whether a checkpoint is due, by `checkpoint_every` or else by elapsed time."""
         every = self.experiment.settings.checkpoint_every
         if every is not None:
             return self.step % every == 0
         return time.monotonic() - self._saved_at >= SECONDS_BETWEEN_CHECKPOINTS
 
     def save_last(self, weights: dict[str, Tensor], resume: dict[str, Any]) -> None:
-        """Save the scored weights, with whatever else the loop needs to continue."""
+        """Save last.ckpt, with the scored weights and the state that is needed to resume."""
         resume = {**resume, "losses": self._losses, "steps": self.steps}
         self._save(self.folder.last, self._checkpoint(weights, resume=resume))
         self._saved_at = time.monotonic()
@@ -173,13 +173,13 @@ class Recorder:
         self.folder.write_json(self.folder.metrics, metrics)
 
     def interruption(self) -> SeglabError:
-        """The error that ends a stopped run, once it has saved, with the way to continue."""
+        """Return the error that ends a stopped run, with the command that resumes it."""
         stopped = f"Stopped and saved at step {self.step} of {self.steps}"
         kind = SeglabError if self._failure else Interrupted
         return kind(f"{self._failure}{stopped}. To continue:{self.way_to_continue()}")
 
     def way_to_continue(self) -> str:
-        """The command that continues the run, on a line of its own."""
+        """Return the end of a message: the command that resumes the run, on its own line."""
         command, name = self.experiment.context.words, f"name={self.folder.name}"
         words = [word for word in command if not word.startswith("name=")]
         named = self.experiment.settings.name is not None and len(words) < len(command)

@@ -1,4 +1,4 @@
-"""Turning a signal to stop into a request that a training loop can answer between steps."""
+"""Turning a stop signal into a flag that the training loop checks between steps."""
 
 from __future__ import annotations
 
@@ -15,9 +15,10 @@ log = logging.getLogger(__name__)
 
 
 class StopRequest:
-    """While entered, a stop signal only sets `requested`. A second Ctrl-C does not wait.
+    """A context in which a stop signal only sets `requested`. A second Ctrl-C stops at once.
 
-    A scheduler's warning is passed on at the end, to a handler such as submitit's, which requeues.
+    On exit, a scheduler's warning signal is forwarded to the previous handler, such as the one with
+    which submitit requeues the job.
     """
 
     def __init__(self) -> None:
@@ -40,7 +41,7 @@ class StopRequest:
                 handlers[number](number, None)
 
     def listen(self) -> None:
-        """Take the signals, also back from a library that has put in handlers of its own."""
+        """Install the signal handlers, replacing any that a library has installed since."""
         if threading.current_thread() is threading.main_thread():
             for number in STOP_SIGNALS:
                 self._previous.setdefault(number, signal.signal(number, self._note))

@@ -1,4 +1,4 @@
-"""What a checkpoint keeps of a task and its Trainer, so that the run continues exactly."""
+"""Saving and restoring the task and Trainer state that a run needs to resume exactly."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 
 def restore_weights(task: Task, last: Checkpoint) -> None:
-    """Give a new task the weights that its run had, the averaged ones and any of its own too."""
+    """Load a checkpoint's trained weights, averaged weights and task tensors into a new task."""
     assert last.resume is not None
     task.model.load_state_dict(last.resume["trained_weights"] or last.weights)
     task.scored_model.load_state_dict(last.weights)
@@ -27,12 +27,12 @@ def restore_weights(task: Task, last: Checkpoint) -> None:
 
 
 def own_weights(task: Task) -> dict[str, Any]:
-    """The tensors of a task and its loss that are not the model's."""
+    """Return the task's tensors that are not part of the model, such as those of its loss."""
     return {k: x for k, x in task.state_dict().items() if not k.startswith(("model.", "average."))}
 
 
 def trainer_state(trainer: pl.Trainer) -> dict[str, Any]:
-    """What Lightning's loop needs to continue, beyond the scored weights and the step."""
+    """Return the state needed to resume, apart from the scored weights and the step number."""
     task: Any = trainer.lightning_module
     hooked: dict[str, Any] = {}
     task.on_save_checkpoint(hooked)
@@ -52,15 +52,15 @@ def trainer_state(trainer: pl.Trainer) -> dict[str, Any]:
 
 
 def restore_trainer(trainer: pl.Trainer, last: Checkpoint) -> None:
-    """The inverse of `trainer_state`, once the trainer has its optimiser."""
+    """Load the state from `trainer_state`. The trainer must already have its optimiser."""
     assert last.resume is not None
     state, optimizer = last.resume, trainer.optimizers[0]
     fresh = [dict(group) for group in optimizer.param_groups]
     optimizer.load_state_dict(state["optimizer"])
     if any(group.get("fused") is False for group in optimizer.param_groups):
-        # It continues unfused, as it began, and so the scaler must do the unscaling.
+        # The saved optimiser was not fused, so the gradient scaler must unscale for it.
         optimizer._step_supports_amp_scaling = False  # type: ignore[attr-defined]
-    if "schedulers" not in state:  # Format 1 set the rate before each step, not after it.
+    if "schedulers" not in state:  # Format 1 set the learning rate before each step, not after.
         for group, own in zip(optimizer.param_groups, fresh, strict=True):
             group.update(lr=own["lr"], initial_lr=own["initial_lr"])
     for config, saved in zip(
@@ -78,7 +78,7 @@ def restore_trainer(trainer: pl.Trainer, last: Checkpoint) -> None:
 
 
 def _plain(owner: str, state: dict[str, Any]) -> dict[str, Any]:
-    """A state that would need code to load is left out, or the whole checkpoint would be lost."""
+    """Return the state if `weights_only` can load it. Otherwise warn and return nothing."""
     state = tree_map_only(np.generic, lambda number: number.item(), state)
     try:
         torch.save(state, file := io.BytesIO())

@@ -1,4 +1,4 @@
-"""Training with Lightning's Trainer, on one device or as one rank of many."""
+"""Training with Lightning's Trainer, on one device or as one of several ranks."""
 
 from __future__ import annotations
 
@@ -31,12 +31,12 @@ from seglab.training.hardware import Hardware
 from seglab.training.precision import precision_plugin
 from seglab.training.run import Run
 
-# Lightning's remarks on choices that seglab has made on purpose. All its others are shown.
-NEEDLESS_NOTES = re.compile(
+# Lightning's messages about settings that seglab chose on purpose. All others are shown.
+HIDDEN_MESSAGES = re.compile(
     r"[GTH]PU available|💡 Tip|LOCAL_RANK|`Trainer.fit` stopped|Automatic Mixed Precision"
     r"|`Trainer\(limit_val_batches=1|Running in `fast_dev_run`|Setting `max_steps"
 )
-NEEDLESS_WARNINGS = (
+HIDDEN_WARNINGS = (
     "Grad strides do not match",
     "The number of training batches .* is smaller than the logging interval",
     r"Found \d+ module\(s\) in eval mode",
@@ -72,25 +72,25 @@ MODEL_FAULTS = {
 
 
 def fit(run: Run) -> None:
-    """Train to the last step. To Lightning, all the steps that are left are one epoch."""
+    """Train to the last step. Lightning sees all the remaining steps as one epoch."""
     hardware = run.experiment.hardware
     if not run.task.automatic_optimization:
         raise ConfigError("task: seglab steps the optimiser, so automatic_optimization stays on.")
-    keeping = CheckpointCallback(run)
-    with _without_needless_notes(), _threads(hardware), _explained_failures():
-        trainer = _trainer(run, keeping)
-        # Lightning has no public way to start counting from a step, but for its own checkpoints.
+    checkpointing = CheckpointCallback(run)
+    with _filtered_messages(), _threads(hardware), _explained_failures():
+        trainer = _trainer(run, checkpointing)
+        # Lightning has no public way to set the first step, except by loading its own checkpoint.
         loop = trainer.fit_loop.epoch_loop
         loop.automatic_optimization.optim_progress.optimizer.step.total.completed = run.first_step
         loop._batches_that_stepped = run.first_step
-        trainer.fit(run.task, keeping.training_batches, keeping.validation_batches)
+        trainer.fit(run.task, checkpointing.training_batches, checkpointing.validation_batches)
 
 
 def measure_throughput(
     experiment: Experiment, task: Task, ranks: Ranks, batches: Iterable[Batch]
 ) -> None:
     """Train on some batches as the run will, but without callbacks, loggers or files."""
-    with _without_needless_notes(), _threads(experiment.hardware), _explained_failures():
+    with _filtered_messages(), _threads(experiment.hardware), _explained_failures():
         trainer = _new_trainer(
             experiment,
             ranks.place,
@@ -102,7 +102,7 @@ def measure_throughput(
         )
         try:
             trainer.fit(task, batches)
-        except SystemExit:  # How Lightning answers a signal; for SIGTERM, with the status 0.
+        except SystemExit:  # Lightning exits on a signal, and with status 0 for SIGTERM.
             raise Interrupted("Stopped before the first step.") from None
 
 
@@ -126,19 +126,19 @@ def _new_trainer(
         num_nodes=place.nodes,
         # Lightning counts this machine's ranks by this list, and uses only its own entry.
         strategy=_UnevenDDP([device] * place.devices) if place.count > 1 else "auto",
-        plugins=[_Placed(place), precision_plugin(hardware.compute_dtype, device)],
+        plugins=[_ExternalCluster(place), precision_plugin(hardware.compute_dtype, device)],
         accumulate_grad_batches=experiment.settings.accumulate,
         gradient_clip_val=experiment.optimizer.clip_norm,
         use_distributed_sampler=False,
         max_epochs=1,
         **arguments,
     )
-    # Else, under SLURM, it would load any hpc_ckpt_N.ckpt that another program has left here.
+    # Otherwise, under SLURM, Lightning would load any hpc_ckpt_N.ckpt in this folder.
     trainer._checkpoint_connector._user_managed = True
     return trainer
 
 
-def _trainer(run: Run, keeping: CheckpointCallback) -> pl.Trainer:
+def _trainer(run: Run, checkpointing: CheckpointCallback) -> pl.Trainer:
     experiment, recorder, callbacks = run.experiment, run.recorder, run.experiment.callbacks
     defaults = {"enable_model_summary": False, "num_sanity_val_steps": 0}
     arguments = defaults | experiment.trainer_arguments
@@ -147,11 +147,11 @@ def _trainer(run: Run, keeping: CheckpointCallback) -> pl.Trainer:
     return _new_trainer(
         experiment,
         run.ranks.place,
-        # A run that owes only its last validation must still enter the loop.
+        # A resumed run with only its final validation left must still enter the loop.
         max_steps=max(run.task.parts.steps, run.first_step + 1),
         check_val_every_n_epoch=None,
-        val_check_interval=sys.maxsize,  # RunKeeping says when.
-        callbacks=[StepSeeding(run), *untuned, *callbacks, keeping],
+        val_check_interval=sys.maxsize,  # CheckpointCallback starts each validation.
+        callbacks=[StepSeeding(run), *untuned, *callbacks, checkpointing],
         logger=[recorder.curves, *experiment.logging.loggers] if recorder else DummyLogger(),
         log_every_n_steps=experiment.logging.every,
         default_root_dir=recorder.folder.path if recorder else None,
@@ -170,7 +170,7 @@ class _UnevenDDP(DDPStrategy):
 
     def configure_ddp(self) -> None:
         assert self.model is not None
-        # It would warn of finding none.
+        # DDP warns if it looks for unused parameters and finds none.
         self.model.unused = torch.nn.Parameter(torch.zeros(1, device=self.root_device))
         super().configure_ddp()
 
@@ -185,8 +185,8 @@ class _UnevenDDP(DDPStrategy):
         return self.lightning_module.validation_step(*args, **kwargs)
 
 
-class _Placed(LightningEnvironment):
-    """Tells Lightning that the ranks are running, so it starts none and detects no cluster."""
+class _ExternalCluster(LightningEnvironment):
+    """Tells Lightning that the ranks already run, so it starts none and detects no cluster."""
 
     def __init__(self, place: DistributedEnvironment) -> None:
         super().__init__()
@@ -208,7 +208,10 @@ class _Placed(LightningEnvironment):
 
 @contextmanager
 def _threads(hardware: Hardware) -> Iterator[None]:
-    """Keep to this rank's cores. Workers do not count, or they would change the rounding."""
+    """Limit torch to this rank's cores.
+
+    The number of loader workers is not subtracted, because the thread count affects rounding.
+    """
     before = torch.get_num_threads()
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(min(before, hardware.cores))
@@ -219,9 +222,9 @@ def _threads(hardware: Hardware) -> Iterator[None]:
 
 
 @contextmanager
-def _without_needless_notes() -> Iterator[None]:
+def _filtered_messages() -> Iterator[None]:
     def is_needed(record: logging.LogRecord) -> bool:
-        return not NEEDLESS_NOTES.search(record.getMessage())
+        return not HIDDEN_MESSAGES.search(record.getMessage())
 
     names = ("utilities.rank_zero", "accelerators.cuda")
     loggers = [logging.getLogger(f"pytorch_lightning.{name}") for name in names]
@@ -229,7 +232,7 @@ def _without_needless_notes() -> Iterator[None]:
         logger.addFilter(is_needed)
     try:
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "|".join(NEEDLESS_WARNINGS))
+            warnings.filterwarnings("ignore", "|".join(HIDDEN_WARNINGS))
             yield
     finally:
         for logger in loggers:

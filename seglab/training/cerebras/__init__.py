@@ -1,1 +1,1 @@
-"""Training on the Cerebras runtime. `hardware` and `unet` import without its package."""
+"""Training on the Cerebras runtime. `hardware` and `limits` do not need its package."""

@@ -1,4 +1,4 @@
-"""Creating the runtime's backend, which a process can do only once, and reading its verdicts."""
+"""Creating the Cerebras backend, which a process can do only once, and reading its errors."""
 
 from __future__ import annotations
 
@@ -18,17 +18,17 @@ from seglab.training.cerebras.hardware import CerebrasHardware
 from seglab.training.cerebras.upsampling import MODELS_THAT_LOWER
 from seglab.training.experiment import Experiment
 
-PLUMBING = ("torch/", "cerebras/pytorch/", "seglab/training/cerebras/upsampling.py")
+LIBRARY_FRAMES = ("torch/", "cerebras/pytorch/", "seglab/training/cerebras/upsampling.py")
 
 
 def create_backend(experiment: Experiment, cluster: ClusterConfig, artifacts: Path) -> None:
-    """Create the backend of the hardware's mode. Only `cluster` mode contacts anything."""
+    """Create the backend for `hardware.mode`. Only the `cluster` mode uses the network."""
     hardware = experiment.hardware
     assert isinstance(hardware, CerebrasHardware)
     if hardware.chosen_mode == "simulate":
         cstorch.backend("CPU", artifact_dir=artifacts)
         return
-    # Lowering runs a program of the package, which an environment that is not activated hides.
+    # Lowering runs a script of the package, which is not on PATH unless the venv is activated.
     os.environ["PATH"] = os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()])
     validate_only = hardware.chosen_mode != "cluster"
     cstorch.backend(
@@ -39,10 +39,11 @@ def create_backend(experiment: Experiment, cluster: ClusterConfig, artifacts: Pa
 
 @contextmanager
 def lowering_faults() -> Iterator[None]:
-    """Raise a plain error if a step that is traced in here does not lower.
+    """Raise a ConfigError if a step that is traced in this context fails to lower.
 
-    The package's launcher drops the exit status of its lowering program, so the runtime goes on
-    with an empty graph and reports success. Only the files that it leaves tell the truth.
+    The Cerebras launcher ignores the exit status of its lowering program, so the runtime continues
+    with an empty graph and reports success. The failure shows only in the traceback files that it
+    writes.
     """
     executions = cstorch.backend().artifact_dir / "executors"
     earlier = set(executions.glob("*/traceback_*.json"))
@@ -54,7 +55,7 @@ def lowering_faults() -> Iterator[None]:
 
 
 def not_lowered(reason: str) -> ConfigError:
-    """The error for a step that cannot be traced or lowered."""
+    """Return the error for a step that cannot be traced or lowered."""
     return ConfigError(
         f"This run cannot be lowered for CS-X: {reason}\n"
         f"Replace that operation, or use another model: {MODELS_THAT_LOWER}"
@@ -62,6 +63,8 @@ def not_lowered(reason: str) -> ConfigError:
 
 
 def _reason(report: dict[str, Any]) -> str:
-    frames = [frame for frame in report["traceback"] if not frame["filename"].startswith(PLUMBING)]
+    frames = [
+        frame for frame in report["traceback"] if not frame["filename"].startswith(LIBRARY_FRAMES)
+    ]
     where = f" at {frames[-1]['filename']}:{frames[-1]['line']}" if frames else ""
     return f"{report['message']}{where}."

@@ -1,4 +1,4 @@
-"""Batches as the runtime wants them: of one shape, shared among input workers, and resumable."""
+"""Batches for the Cerebras runtime: fixed in shape, sharded over input workers, and resumable."""
 
 from __future__ import annotations
 
@@ -25,7 +25,10 @@ Position = dict[str, int]
 
 @dataclass(frozen=True)
 class InputWorker:
-    """What this process streams. Each system takes some rows of a batch; its workers take turns."""
+    """The part of the data that this process streams.
+
+    Each CS-X system takes some rows of every batch, and its workers stream batches in turn.
+    """
 
     shares: tuple[int, ...]
     system: int = 0
@@ -34,7 +37,7 @@ class InputWorker:
 
     @classmethod
     def current(cls, batch_size: int) -> InputWorker:
-        """An input worker's part, or on the host the whole."""
+        """Return this input worker's part, or the whole batch on the host."""
         if not cluster.is_streamer():
             return cls((batch_size,))
         spec = cluster.service_resolver().cluster_spec
@@ -52,7 +55,7 @@ class InputWorker:
         return range(first, first + self.shares[self.system])
 
     def numbers(self, first: int) -> range:
-        """This worker's batches. They never run out, because the runtime reads ahead."""
+        """Return this worker's batch numbers. They never end, because the runtime reads ahead."""
         return range(first + self.turn, sys.maxsize, self.turns)
 
 
@@ -60,7 +63,7 @@ class TrainingBatches:
     """The run's stream of batches, with the runtime's protocol for resuming it."""
 
     def __init__(self, data: DataModule) -> None:
-        self._data, self._role = _placed(data), InputWorker.current(data.batch_size)
+        self._data, self._role = _with_worker_cache(data), InputWorker.current(data.batch_size)
         self._first = 0
         self._loader: Loader | None = None
 
@@ -78,7 +81,7 @@ class TrainingBatches:
         return _uniform(self._loader, ("image", "share", *TARGETS, *(SECOND + t for t in TARGETS)))
 
     def state_dict(self) -> Position:
-        """The batch that follows a checkpoint, however far this worker has read ahead."""
+        """Return the batch number after a checkpoint, regardless of any read-ahead."""
         return {"batch": self._first + cluster.get_worker_state().appliance_step}
 
     def load_state_dict(self, state_dict: Position, strict: bool = True) -> None:
@@ -95,10 +98,10 @@ class TrainingBatches:
 
 
 class ValidationBatches:
-    """Validation images and then fillers. Truth has no fixed shape, so it stays with the host."""
+    """The validation images, followed by padding. The ground truth stays on the host."""
 
     def __init__(self, data: DataModule) -> None:
-        self._data, self._role = _placed(data), InputWorker.current(data.batch_size)
+        self._data, self._role = _with_worker_cache(data), InputWorker.current(data.batch_size)
 
     def __iter__(self) -> Iterator[Batch]:
         loader = self._data.eval_loader("val", Shard(), fill=True)
@@ -107,13 +110,13 @@ class ValidationBatches:
 
 
 def sendable(batches: type[TrainingBatches | ValidationBatches], data: DataModule) -> DataLoader:
-    """The runtime's loader, whose function it pickles for the input workers."""
+    """Wrap the batches in the runtime's DataLoader, which pickles them for the input workers."""
     # Arguments would be copied on the host too, which would lose the module's workers and counts.
     return DataLoader(partial(batches, data))
 
 
 def logits_by_row(outputs: Batch, batch: Batch) -> Tensor:
-    """The runtime's logits in the order of the host's batch, where fillers come last."""
+    """Reorder the runtime's logits to match the host's batch, in which padding comes last."""
     key = "index" if "index" in batch else "label"
     rows = (outputs[key].reshape(len(outputs[key]), -1)[:, 0] < 0).argsort(stable=True)
     if outputs[key][rows].tolist() != batch[key].tolist():
@@ -124,7 +127,7 @@ def logits_by_row(outputs: Batch, batch: Batch) -> Tensor:
     return outputs["logits"][rows]
 
 
-def _placed(data: DataModule) -> DataModule:
+def _with_worker_cache(data: DataModule) -> DataModule:
     """On an input worker, swap the host's caches for the worker's own."""
     if cluster.is_streamer():
         data.cache = None
@@ -143,9 +146,9 @@ def _uniform(loader: Loader, keys: tuple[str, ...]) -> Iterator[Batch]:
         shape = shape or batch["image"].shape
         if batch["image"].shape != shape:
             raise ConfigError(
-                f"Cerebras compiles for one shape of batch, but the recipe gave {tuple(shape)} "
-                f"and then {tuple(batch['image'].shape)}. Add a step that fixes the size, such as "
-                "'+transforms.train.resize.size=[H,W]'."
+                f"Cerebras compiles for one shape of batch, but the transforms gave {tuple(shape)} "
+                f"and then {tuple(batch['image'].shape)}. Add a transform that fixes the size, "
+                "such as '+transforms.train.resize.size=[H,W]'."
             )
         yield {
             key: tensor.int() if tensor.dtype == torch.int64 else tensor

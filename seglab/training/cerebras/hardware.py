@@ -21,13 +21,13 @@ IMAGE_DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "cbfloat16
 
 @dataclass(frozen=True, kw_only=True)
 class CerebrasHardware(Hardware):
-    """A Cerebras cluster, or the runtime's stand-ins for one. This machine is only its host."""
+    """A Cerebras cluster, or a local simulation or validation of one. This machine is the host."""
 
     accelerator: Literal["cpu"] = "cpu"
     mode: Mode | None = None
     half_dtype: Literal["bfloat16", "float16", "cbfloat16"] = "bfloat16"
     cluster: dict[str, Any] = field(default_factory=dict)
-    """Fields of the runtime's `ClusterConfig`; None stands for its default."""
+    """Fields of the runtime's `ClusterConfig`. None selects a field's default."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -59,7 +59,7 @@ class CerebrasHardware(Hardware):
 
     @property
     def compute_dtype(self) -> torch.dtype:
-        """The type of a simulation. On a CPU the runtime has no 16-bit type but bfloat16."""
+        """The dtype of a simulation. On a CPU, the runtime's only 16-bit type is bfloat16."""
         return torch.bfloat16 if self.image_dtype == torch.bfloat16 else torch.float32
 
     @property
@@ -67,11 +67,11 @@ class CerebrasHardware(Hardware):
         return IMAGE_DTYPES[self.half_dtype] if self.mixed_precision else torch.float32
 
     def prepare(self, model: nn.Module) -> nn.Module:
-        """Channels-last only in a simulation: the systems' compiler chooses for itself."""
+        """Use channels-last only in a simulation. The CS-X compiler chooses its own layout."""
         return super().prepare(model) if self.chosen_mode == "simulate" else model
 
     def check_present(self) -> None:
-        """Refuse an environment that lacks the runtime."""
+        """Raise an error if the cerebras-pytorch package is not installed."""
         try:
             version("cerebras-pytorch")
         except PackageNotFoundError:

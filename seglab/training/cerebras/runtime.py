@@ -1,4 +1,4 @@
-"""A model on the runtime's backend: its traced steps, and its state."""
+"""Running a task on the Cerebras backend: its optimiser, schedule, traced steps and state."""
 
 from __future__ import annotations
 
@@ -26,14 +26,14 @@ from seglab.training.state import own_weights
 
 
 def create_optimizer(options: Optimizer, model: nn.Module) -> cstorch.optim.Optimizer:
-    """The runtime's counterpart of a shipped optimiser, over the same parameter groups."""
+    """Create the Cerebras equivalent of a built-in optimiser, with the same parameter groups."""
     groups = options.parameter_groups(model)
     if type(options) is SGD:
         return cstorch.optim.SGD(groups, options.lr, options.momentum, nesterov=options.nesterov)
     if type(options) is AdamW:
         return cstorch.optim.AdamW(groups, options.lr, options.betas, options.eps)
     if type(options) is Adam:
-        for group in groups:  # The runtime's Adam drops a group's decay under its usual name.
+        for group in groups:  # The runtime's Adam ignores a group's `weight_decay` key.
             group["l2_regularization_rate"] = group.pop("weight_decay")
         return cstorch.optim.Adam(groups, options.lr, options.betas, options.eps)
     raise ConfigError(
@@ -52,7 +52,7 @@ class Schedule(cstorch.optim.lr_scheduler.LRScheduler):
         super().__init__(optimizer, total_iters=steps, last_epoch=step - 1)
 
     def get(self) -> list[Tensor]:
-        """The rate of each parameter group."""
+        """Return the learning rate of each parameter group."""
         factor = self._get_closed_form()
         return [peak * factor for peak in self.peaks]
 
@@ -116,18 +116,18 @@ class Runtime:
             self._scaler.load_state_dict(resume["loss_scale"] if resume else {})
 
     def training_step(self) -> Callable[[Batch], Tensor]:
-        """The step for one execution. The loss that it returns may be read only in a closure."""
+        """Return the traced training step. Its loss may be read only inside a step closure."""
         self._network.train()
         return cstorch.trace(self._training_step)
 
     def predict(self, data: DataModule, batches: int, receive: Callable[[Batch], None]) -> None:
-        """Hand over each validation batch's `logits`, with its `index` or `label`."""
+        """Call `receive` with the `logits` of each validation batch and its `index` or `label`."""
 
         @cstorch.trace
         @torch.no_grad()
         def step(batch: Batch) -> Batch:
-            riders = {key: tensor for key, tensor in batch.items() if key != "image"}
-            return {"logits": self._compiled(batch), **riders}
+            identifiers = {key: tensor for key, tensor in batch.items() if key != "image"}
+            return {"logits": self._compiled(batch), **identifiers}
 
         self._network.eval()
         loader = sendable(ValidationBatches, data)
@@ -135,7 +135,7 @@ class Runtime:
             cstorch.step_closure(receive)(step(batch))
 
     def state(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
-        """The scored weights, and what resuming needs. Call it in a checkpoint closure."""
+        """Return the scored weights and the resume state. Call this in a checkpoint closure."""
         task = self._task
         resume = {
             "trained_weights": None if task.average is None else task.model.state_dict(),
@@ -147,7 +147,7 @@ class Runtime:
         return tree_map_only(Tensor, self._fetch, (dict(task.scored_model.state_dict()), resume))
 
     def _fetch(self, tensor: Tensor) -> Tensor:
-        return self._backend.to_cpu(tensor).detach()  # Which makes a deferred tensor a plain one.
+        return self._backend.to_cpu(tensor).detach()  # `detach` materialises a deferred tensor.
 
     def _training_step(self, batch: Batch) -> Tensor:
         if self._backend.is_cpu and self._dtype == torch.bfloat16:
@@ -173,7 +173,7 @@ class Runtime:
 
     @torch.no_grad()
     def _update_average(self) -> None:
-        """As `update_average`, but the step is a tensor, and `lerp_` does not lower."""
+        """Update the EMA like `update_average`, with a tensor step and without `lerp_`."""
         task, decay = self._task, self._options.ema_decay
         if task.average is None or decay is None:
             return

@@ -1,4 +1,4 @@
-"""Upsampling, for which Cerebras' graph format has no operation."""
+"""Nearest-neighbour upsampling for Cerebras, whose graph format has no such operation."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ MODELS_THAT_LOWER = "model=unet, model=cerebras_unet and, to classify, model=tim
 
 
 class RepeatedPixels(TorchFunctionMode):
-    """While entered, nearest upsampling is traced as a broadcast, and other kinds are refused."""
+    """A context that traces nearest upsampling as a broadcast, and rejects other interpolation."""
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None

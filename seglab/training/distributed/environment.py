@@ -1,4 +1,4 @@
-"""Reading this process's place in a run from what torchrun or SLURM has set."""
+"""Reading this process's rank and the world size from torchrun's or SLURM's variables."""
 
 from __future__ import annotations
 
@@ -15,7 +15,10 @@ SLURM_PORTS = range(15_000, 25_000)
 
 @dataclass(frozen=True, kw_only=True)
 class DistributedEnvironment:
-    """Rank `rank` of `count`, with `devices` on each machine. They meet at a file or an address."""
+    """This process's `rank` among `count` processes, with `devices` processes on each node.
+
+    The ranks rendezvous through `file` if it is set, and otherwise at `address` and `port`.
+    """
 
     rank: int = 0
     count: int = 1
@@ -24,7 +27,7 @@ class DistributedEnvironment:
     address: str = ""
     port: int = 0
     own_gpu: bool = False
-    """The launcher has set a GPU aside for this rank, and may hide the others from it."""
+    """Whether the launcher reserved a GPU for this rank. It may then hide the other GPUs."""
 
     @property
     def local_rank(self) -> int:
@@ -35,13 +38,13 @@ class DistributedEnvironment:
         return self.count // self.devices
 
     def gpu(self, visible: int) -> int:
-        """Which of the GPUs that this rank sees is its own."""
+        """Return the index of this rank's GPU among the `visible` ones."""
         return self.local_rank % visible
 
 
 def launched_place(hardware: Hardware) -> DistributedEnvironment | None:
-    """The place that a launcher gave this process; None if seglab must start the ranks itself."""
-    place = _torchrun_place() or _slurm_place()
+    """Return the environment that a launcher set up, or None if seglab must spawn the ranks."""
+    place = _from_torchrun() or _from_slurm()
     if place is None:
         if hardware.nodes > 1:
             raise ConfigError(
@@ -59,7 +62,7 @@ def launched_place(hardware: Hardware) -> DistributedEnvironment | None:
     return place
 
 
-def _torchrun_place() -> DistributedEnvironment | None:
+def _from_torchrun() -> DistributedEnvironment | None:
     if not all(name in os.environ for name in TORCHRUN_VARIABLES):
         return None
     count = int(os.environ["WORLD_SIZE"])
@@ -72,7 +75,7 @@ def _torchrun_place() -> DistributedEnvironment | None:
     )
 
 
-def _slurm_place() -> DistributedEnvironment | None:
+def _from_slurm() -> DistributedEnvironment | None:
     if (count := slurm.tasks_started()) == 1:
         return None
     from pytorch_lightning.plugins.environments import SLURMEnvironment
@@ -92,7 +95,7 @@ def _slurm_place() -> DistributedEnvironment | None:
     )
     if place.local_rank != slurm.number("LOCALID", place.local_rank):
         raise ConfigError(
-            "SLURM has spread the tasks unevenly or in turns over the machines. "
+            "SLURM has spread the tasks unevenly or cyclically over the machines. "
             "Give srun --ntasks-per-node and --distribution=block."
         )
     return place

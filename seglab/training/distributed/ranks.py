@@ -1,4 +1,4 @@
-"""The processes of one run, and the little that they say to each other besides gradients."""
+"""Connecting the ranks of a run, and exchanging values other than gradients between them."""
 
 from __future__ import annotations
 
@@ -30,10 +30,13 @@ from seglab.training.distributed.environment import DistributedEnvironment
 
 
 def check_reachable(store: dist.Store, place: DistributedEnvironment) -> None:
-    """gloo listens where the host name resolves to, which on Debian and Ubuntu is 127.0.1.1."""
+    """Raise an error on every rank if any node's host name resolves to a loopback address.
+
+    gloo listens on the address of the host name, which on Debian and Ubuntu is 127.0.1.1.
+    """
     store.set(f"host/{place.rank}", json.dumps([socket.gethostname(), _loopback_fault()]))
     hosts = dict(json.loads(store.get(f"host/{rank}")) for rank in range(place.count))
-    if place.rank == 0:  # It serves the store, so it must not leave while others read.
+    if place.rank == 0:  # Rank zero hosts the store, so it waits until the others have read.
         store.wait([f"read/{rank}" for rank in range(1, place.count)])
     else:
         store.set(f"read/{place.rank}", "")
@@ -63,27 +66,27 @@ def _loopback_fault() -> str | None:
 
 Shared = TypeVar("Shared")
 
-MEETING_TIMEOUT = timedelta(minutes=10)
-LEADER_TIMEOUT = timedelta(hours=24)
-"""The others wait while the leader copies and checks the data, which can take hours."""
-SECONDS_BETWEEN_LOOKS = 0.1
-SECONDS_TO_BE_HEARD = 3.0
-SECONDS_TO_LEAVE = 15.0
+RENDEZVOUS_TIMEOUT = timedelta(minutes=10)
+RANK_ZERO_TIMEOUT = timedelta(hours=24)
+"""The other ranks wait while rank zero copies and checks the data, which can take hours."""
+POLL_SECONDS = 0.1
+ACKNOWLEDGE_SECONDS = 3.0
+EXIT_GRACE_SECONDS = 15.0
 
 _runs_in_this_process = itertools.count()
 
 
 @dataclass(frozen=True)
 class Ranks:
-    """This process among the others. Alone, every exchange returns what it was given."""
+    """Collective operations between the ranks. With one rank, each returns its input."""
 
     place: DistributedEnvironment
     group: Any = None
-    """A group on the CPU, so that small messages never wait for a GPU."""
+    """A gloo process group on the CPU, so that small messages never wait for a GPU."""
 
     @property
     def is_rank_zero(self) -> bool:
-        """The leading rank alone reads and writes the run's folder."""
+        """Whether this is rank zero, which alone reads and writes the run folder."""
         return self.place.rank == 0
 
     @property
@@ -91,29 +94,29 @@ class Ranks:
         return Shard(self.place.rank, self.place.count)
 
     def share(self, value: Shared) -> Shared:
-        """The leader's value."""
+        """Broadcast rank zero's value to all ranks."""
         values = [value]
         if self.group is not None:
             dist.broadcast_object_list(values, src=0, group=self.group)
         return values[0]
 
     def gather(self, value: Shared) -> list[Shared]:
-        """Every rank's value."""
+        """Return the values of all ranks, in rank order."""
         values = [value] * self.place.count
         if self.group is not None:
             dist.all_gather_object(values, value, group=self.group)
         return values
 
     def mean(self, *numbers: float) -> list[float]:
-        """Each number's mean over the ranks."""
+        """Average each number over the ranks."""
         if self.group is None:
             return list(map(float, numbers))
         totals = torch.tensor(numbers, dtype=torch.float64)
         dist.all_reduce(totals, group=self.group)
         return (totals / self.place.count).tolist()
 
-    def copy_leader(self, tensors: Iterable[Tensor]) -> None:
-        """Replace each tensor by the leader's."""
+    def copy_from_rank_zero(self, tensors: Iterable[Tensor]) -> None:
+        """Overwrite each tensor in place with rank zero's."""
         for tensor in tensors if self.group is not None else ():
             dense = tensor.contiguous()
             dist.broadcast(dense, src=0)
@@ -122,7 +125,7 @@ class Ranks:
 
 @contextmanager
 def join_ranks(place: DistributedEnvironment, device: torch.device) -> Iterator[Ranks]:
-    """Meet the other ranks. While in here, one rank's failure is raised on all of them."""
+    """Initialise the process group. Inside this context, one rank's error is raised on all."""
     if place.count == 1:
         yield Ranks(place)
         return
@@ -131,7 +134,7 @@ def join_ranks(place: DistributedEnvironment, device: torch.device) -> Iterator[
     on_gpu = device.type == "cuda"
     if on_gpu:
         torch.cuda.set_device(place.gpu(torch.cuda.device_count()))
-    # A sweep meets once a job, and torchrun once a restart; each needs keys of its own.
+    # Each job of a sweep, and each torchrun restart, needs its own keys in the store.
     prefix = f"seglab/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{next(_runs_in_this_process)}"
     store, watched = (dist.PrefixStore(prefix, store) for store in _connect(place))
     if place.nodes > 1:
@@ -142,20 +145,22 @@ def join_ranks(place: DistributedEnvironment, device: torch.device) -> Iterator[
     silent = ["seglab"] if place.rank else []
     try:
         with _FailureWatch(watched, place), quiet(*silent, level=logging.WARNING):
-            yield Ranks(place, dist.new_group(backend="gloo", timeout=LEADER_TIMEOUT))
+            yield Ranks(place, dist.new_group(backend="gloo", timeout=RANK_ZERO_TIMEOUT))
     finally:
         dist.destroy_process_group()
 
 
 @cache
 def _connect(place: DistributedEnvironment) -> tuple[dist.Store, dist.Store]:
-    """Two connections to the ranks' store, so that a wait on one never holds up the other."""
+    """Open two connections to the store, so that waiting on one does not block the other."""
     if place.file is not None:
         return dist.FileStore(place.file, -1), dist.FileStore(place.file, -1)
     os.environ.update(MASTER_ADDR=place.address, MASTER_PORT=str(place.port))
     try:
-        meeting = dist.rendezvous("env://", place.rank, place.count, timeout=MEETING_TIMEOUT)
-        return next(meeting)[0], dist.TCPStore(place.address, place.port, timeout=MEETING_TIMEOUT)
+        meeting = dist.rendezvous("env://", place.rank, place.count, timeout=RENDEZVOUS_TIMEOUT)
+        return next(meeting)[0], dist.TCPStore(
+            place.address, place.port, timeout=RENDEZVOUS_TIMEOUT
+        )
     except RuntimeError as error:
         raise SeglabError(
             f"The {place.count} ranks did not meet at {place.address}:{place.port}: "
@@ -165,7 +170,10 @@ def _connect(place: DistributedEnvironment) -> tuple[dist.Store, dist.Store]:
 
 
 class _FailureWatch:
-    """Publishes this rank's error, or swaps the "connection lost" that another's causes for it."""
+    """Shares a rank's error with the other ranks through the store.
+
+    They then report that error instead of the lost connection that it causes.
+    """
 
     def __init__(self, store: dist.Store, place: DistributedEnvironment) -> None:
         self._store, self._place = store, place
@@ -184,25 +192,25 @@ class _FailureWatch:
         if self._failure is not None and not isinstance(error, SeglabError):
             raise SeglabError(self._failure) from None
         text = str(error) if isinstance(error, SeglabError) else f"{type(error).__name__}: {error}"
-        with suppress(RuntimeError):  # The store goes with a leader that was killed.
+        with suppress(RuntimeError):  # The store is gone if rank zero was killed.
             self._publish(f"Rank {self._place.rank} failed: {text}")
 
     def _publish(self, message: str) -> None:
         self._store.compare_set("failure", "", message)
-        deadline = time.monotonic() + SECONDS_TO_BE_HEARD
+        deadline = time.monotonic() + ACKNOWLEDGE_SECONDS
         heard = self._store.add("heard", 1 if self._failure is None else 0)
         while heard < self._place.count and time.monotonic() < deadline:
-            time.sleep(SECONDS_BETWEEN_LOOKS)
+            time.sleep(POLL_SECONDS)
             heard = self._store.add("heard", 0)
 
     def _watch(self) -> None:
         with suppress(RuntimeError):
             while not self._store.check(["failure"]):
-                if self._leaving.wait(SECONDS_BETWEEN_LOOKS):
+                if self._leaving.wait(POLL_SECONDS):
                     return
             self._failure = self._store.get("failure").decode()
             self._store.add("heard", 1)
         # A rank that waits in a GPU collective never notices that the other has gone.
-        if self._failure is not None and not self._leaving.wait(SECONDS_TO_LEAVE):
+        if self._failure is not None and not self._leaving.wait(EXIT_GRACE_SECONDS):
             print(f"Error: {self._failure}", file=sys.stderr, flush=True)
             os._exit(1)

@@ -1,4 +1,4 @@
-"""Starting one process for each device of this machine, and seeing them through."""
+"""Starting one process for each device of this machine, and waiting for their result."""
 
 from __future__ import annotations
 
@@ -23,15 +23,16 @@ from seglab.training.signals import StopRequest
 
 Outcome = TypeVar("Outcome")
 
-SECONDS_BETWEEN_LOOKS = 0.05
-SECONDS_TO_FOLLOW_A_FAILURE = 5.0
+POLL_SECONDS = 0.05
+EXIT_GRACE_SECONDS = 5.0
 
 
 def spawn_ranks(work: Callable[[DistributedEnvironment], Outcome], devices: int) -> Outcome:
-    """Run a picklable function on every rank, and return the leader's result.
+    """Run a picklable function in one new process for each device, and return rank zero's result.
 
-    The ranks get the work itself, not the command line, so they cannot stray to another job of a
-    sweep. They meet at a private file and talk over loopback: no port opens to the network.
+    The ranks receive the function instead of the command line, so they cannot start another job of
+    a sweep. They rendezvous through a private file and communicate over loopback, so no port is
+    open to the network.
     """
     with tempfile.TemporaryDirectory(prefix="seglab-") as name, StopRequest() as stop:
         folder = Path(name)
@@ -54,7 +55,7 @@ def _start(folder: Path, rank: int, devices: int) -> subprocess.Popen[bytes]:
         "NCCL_SOCKET_IFNAME": loopback,
         "PYTHONPATH": os.pathsep.join(os.path.realpath(entry) for entry in sys.path),
     }
-    # In a session of their own, the ranks hear of Ctrl-C only from this process.
+    # A new session keeps the terminal's Ctrl-C from the ranks. This process forwards it.
     return subprocess.Popen(
         [sys.executable, "-m", __name__, str(folder), str(rank), str(devices)],
         stdin=subprocess.PIPE,
@@ -64,19 +65,19 @@ def _start(folder: Path, rank: int, devices: int) -> subprocess.Popen[bytes]:
 
 
 def _wait(processes: list[subprocess.Popen[bytes]], stop: StopRequest) -> list[int | None]:
-    """The exit statuses, with None for ranks that outstayed another's failure."""
+    """Return the exit statuses, with None for ranks that kept running after another failed."""
     deadline, told = float("inf"), False
     while True:
         statuses = [process.poll() for process in processes]
         if None not in statuses or time.monotonic() > deadline:
             return statuses
         if any(statuses):
-            deadline = min(deadline, time.monotonic() + SECONDS_TO_FOLLOW_A_FAILURE)
+            deadline = min(deadline, time.monotonic() + EXIT_GRACE_SECONDS)
         if stop.requested and not told:
             told = True
             for process in processes:
                 process.terminate()
-        time.sleep(SECONDS_BETWEEN_LOOKS)
+        time.sleep(POLL_SECONDS)
 
 
 def _outcome(folder: Path, statuses: list[int | None], stop: StopRequest) -> Any:
@@ -92,7 +93,7 @@ def _outcome(folder: Path, statuses: list[int | None], stop: StopRequest) -> Any
         if status is not None and status < 0:
             hint = " The machine may have run out of memory." if status == -signal.SIGKILL else ""
             raise SeglabError(f"Rank {rank} was ended by {signal.Signals(-status).name}.{hint}")
-    # Shown only now: after a kill, the others' tracebacks tell of nothing but a lost connection.
+    # Printed only if no rank was killed, as the tracebacks would then show just a lost connection.
     for path in sorted(folder.glob("traceback-*"))[:1]:
         print(path.read_text(encoding="utf-8"), file=sys.stderr)
     errors = [outcome for outcome in outcomes if isinstance(outcome, SeglabError)]
@@ -100,7 +101,7 @@ def _outcome(folder: Path, statuses: list[int | None], stop: StopRequest) -> Any
 
 
 def _serve(folder: Path, rank: int, devices: int) -> None:
-    """The life of one rank."""
+    """The entry point of a spawned rank: run the work, and save its result or error."""
     threading.Thread(target=_end_with_parent, daemon=True).start()
     place = DistributedEnvironment(
         rank=rank, count=devices, devices=devices, file=str(folder / "store")
