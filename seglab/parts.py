@@ -1,9 +1,13 @@
-"""The names by which configs and checkpoints refer to seglab's parts, wherever their code lies."""
+"""Stable import paths, `seglab.parts.NAME`, for the classes that configs and checkpoints name.
 
+Each class is imported on first use, and its module can move without breaking a checkpoint.
+"""
+
+from collections.abc import Callable
 from importlib import import_module
 from typing import Any
 
-HOMES = {
+MODULES = {
     "Cityscapes": "datasets.cityscapes",
     "ClassificationData": "datasets.classification.dataset",
     "Coco": "datasets.coco",
@@ -23,17 +27,17 @@ HOMES = {
     "BinaryCrossEntropy": "training.losses",
     "CrossEntropy": "training.losses",
     "Dice": "training.losses",
-    "Focal": "training.losses.focal",
-    "Lovasz": "training.losses.lovasz",
+    "Focal": "training.losses",
+    "Lovasz": "training.losses",
     "Adam": "training.optimizers",
     "AdamW": "training.optimizers",
     "SGD": "training.optimizers",
     "Hardware": "training.hardware",
     "CerebrasHardware": "training.cerebras.hardware",
     "Logging": "training.loggers",
-    "SegmentationTask": "tasks.segmentation",
-    "ClassificationTask": "tasks.classification",
-    "MultiLabelTask": "tasks.multi_label",
+    "SegmentationTask": "tasks.segmentation.task",
+    "ClassificationTask": "tasks.classification.task",
+    "MultiLabelTask": "tasks.multi_label.task",
     "SegmentationPredictor": "inference.segmentation",
     "ClassificationPredictor": "inference.classification",
     "MultiLabelPredictor": "inference.multi_label",
@@ -41,10 +45,21 @@ HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name not in HOMES:
+    if name not in MODULES:
         raise AttributeError(f"seglab has no part called '{name}'")
-    return getattr(import_module(f"seglab.{HOMES[name]}"), name)
+    return getattr(import_module(f"seglab.{MODULES[name]}"), name)
+
+
+def lazy_attributes(package: str, *names: str) -> Callable[[str], Any]:
+    """Return a module `__getattr__` through which `package` exports these parts on first use."""
+
+    def get(name: str) -> Any:
+        if name not in names:
+            raise AttributeError(f"module '{package}' has no attribute '{name}'")
+        return __getattr__(name)
+
+    return get
 
 
 def __dir__() -> list[str]:
-    return list(HOMES)
+    return list(MODULES)

@@ -1,4 +1,4 @@
-"""The `loss` group: a `Loss`, or any other loss module or function."""
+"""Building the `loss` group, whose target is a `Loss` or any other loss module or function."""
 
 import inspect
 from collections.abc import Callable, Mapping
@@ -10,13 +10,12 @@ from torch import nn
 from seglab.config.build import TARGET, construct, convert, import_target, plain
 from seglab.core.errors import ConfigError
 from seglab.data.batching import MaskFormat
-from seglab.training.losses import Loss
-from seglab.training.losses.custom import CustomLoss, LossFunction
+from seglab.training.losses import CustomLoss, Loss, LossFunction
 
 IGNORE_INDEX = -100
-"""torch's default, which no data set has as a class."""
+"""PyTorch's default `ignore_index`, which is never a class number."""
 FORMAT_BY_MODE: dict[str, MaskFormat] = {"binary": "bce", "multilabel": "multilabel_bce"}
-"""The modes of segmentation-models-pytorch."""
+"""The target format for each `mode` of the losses in segmentation-models-pytorch."""
 SIGMOID_LOSSES = {
     *("BCEWithLogitsLoss", "SoftBCEWithLogitsLoss", "binary_cross_entropy_with_logits"),
     *("MultiLabelSoftMarginLoss", "multilabel_soft_margin_loss", "sigmoid_focal_loss"),
@@ -31,7 +30,7 @@ FOR_LOGITS: dict[Any, str] = {
 
 
 def build_loss(node: dict[str, Any]) -> Loss:
-    """The loss that the group describes."""
+    """Build the loss that the `loss` config describes."""
     options, form = plain(node), mask_format(node)
     target = import_target(options.pop(TARGET, None), "loss")
     if inspect.isclass(target) and issubclass(target, Loss):
@@ -41,7 +40,7 @@ def build_loss(node: dict[str, Any]) -> Loss:
 
 
 def mask_format(node: Mapping[str, Any]) -> MaskFormat:
-    """The form of target that the group states, or else that its loss is known to take."""
+    """Return `loss.mask_format` if it is set, or else the format that the loss is known to take."""
     form = node.get("mask_format")
     if form is None and TARGET in (options := plain(node)):
         target = import_target(options[TARGET], "loss")
@@ -58,7 +57,7 @@ def _custom_loss(target: Callable[..., Any], options: dict[str, Any], form: Mask
         )
     parameters = inspect.signature(target).parameters
     ignore_index = None
-    # One-hot planes have no place for it, and libraries disagree on where it goes.
+    # Libraries disagree on how a one-hot target marks ignored pixels.
     if "ignore_index" in parameters and form != "multilabel_bce":
         if options.get("ignore_index") is None:
             options["ignore_index"] = IGNORE_INDEX

@@ -1,1 +1,11 @@
-"""What is learnt: a LightningModule for each kind of problem."""
+"""One package for each task, which owns the task's target, loss, metrics and predictions.
+
+To add a task, add a package with these three modules. Then list it in `core/task_kinds.py`, and
+list its `Task`, `Predictor` and `Writer` classes in `parts.py`.
+
+- `task.py`: the `LightningModule`, and the `Criterion` that reads the loss's target from a batch.
+- `metrics.py`: the `Scorer` that computes the metrics, and the `Review` that ranks the images.
+- `prediction.py`: the `Predictor` with its ONNX outputs, and the `Writer` of its output files.
+
+Only `task.py` may import Lightning, which would slow the start of `predict` and `export`.
+"""

@@ -1,8 +1,9 @@
-"""What all tasks share: a training step, an optimiser, and validation by the task's own scorer."""
+"""The base classes of a task: the `LightningModule`, and the criterion that it minimises."""
 
 from __future__ import annotations
 
 import copy
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol
 
@@ -12,14 +13,18 @@ from torch import Tensor, nn
 
 from seglab.core.errors import ConfigError
 from seglab.core.sample import Array, Batch
+from seglab.core.task_kinds import TaskKind
+from seglab.data.batching import MaskFormat
 from seglab.data.module import DataModule
 from seglab.inference.predictor import Predictor
 from seglab.inference.windows import Windows
+from seglab.labels import LabelScheme
 from seglab.metrics.review import Review
 from seglab.metrics.scorers import Scorer
 from seglab.metrics.scores import Scores
 from seglab.models.devices import memory_format
 from seglab.models.outputs import training_outputs
+from seglab.transforms.mixing import SECOND
 
 IMAGES_DRAWN = 4
 AVERAGE_WARMUP_STEPS = 10
@@ -36,41 +41,97 @@ class OptimizerOptions(Protocol):
     def lr_factor(self, step: int, steps: int) -> float: ...
 
 
+class LossOptions(Protocol):
+    """What a task needs of the `loss` group. `seglab.training.losses.Loss` implements it."""
+
+    @property
+    def mask_format(self) -> MaskFormat: ...
+
+    def check(self, task: TaskKind, labels: LabelScheme | None = None, /) -> None: ...
+
+    def outputs(self, labels: LabelScheme) -> int: ...
+
+    def module(self) -> nn.Module | None: ...
+
+    def compute(self, logits: Tensor, target: Tensor, valid: Tensor, weights: Tensor) -> Tensor: ...
+
+    def compute_multi_label(
+        self, logits: Tensor, target: Tensor, valid: Tensor, weights: Tensor
+    ) -> Tensor: ...
+
+
+class Criterion(nn.Module, ABC):
+    """A loss bound to a dataset's labels and class weights, called as `criterion(logits, batch)`.
+
+    After MixUp or CutMix, it returns the weighted mean of the losses against the two targets.
+    The loss's own parameters belong to this module, so they are optimised and saved.
+    """
+
+    weights: Tensor
+
+    def __init__(
+        self, loss: LossOptions, labels: LabelScheme, weights: Tensor | None = None
+    ) -> None:
+        super().__init__()
+        self.loss, self.module = loss, loss.module()
+        self.ignore_label = labels.ignore_label
+        self.outputs = loss.outputs(labels)
+        weights = torch.ones(labels.num_classes) if weights is None else weights.float()
+        self.register_buffer("weights", weights)
+
+    def forward(self, logits: Tensor, batch: Batch) -> Tensor:
+        if logits.shape[1] != self.outputs:
+            raise ConfigError(
+                f"model: it gives {logits.shape[1]} logits, but this dataset and loss need "
+                f"{self.outputs}. Give its constructor a `num_classes` argument; seglab fills it."
+            )
+        logits = logits.float()
+        value = self.compute(logits, batch, "")
+        if "share" not in batch:
+            return value
+        share = batch["share"].mean()
+        return share * value + (1 - share) * self.compute(logits, batch, SECOND)
+
+    @abstractmethod
+    def compute(self, logits: Tensor, batch: Batch, prefix: str) -> Tensor:
+        """Return the loss against the target whose keys in the batch start with `prefix`."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Parts:
-    """What seglab builds for a task. A subclass passes it on, and may read it as `self.parts`."""
+    """The objects that seglab builds for a task, which keeps them as `self.parts`."""
 
     model: nn.Module
     criterion: nn.Module
-    """Gives the configured loss of `criterion(logits, batch)`."""
+    """The task's `criterion_type`, built with the configured loss."""
     optimizer: OptimizerOptions
     steps: int
-    """The length of the whole run."""
+    """The number of optimiser steps in the whole run."""
     data: DataModule
     val_groups: Array
-    """For each validation sample, the group that the score's interval resamples it in."""
+    """Each validation sample's group number. The confidence interval resamples whole groups."""
     windows: Windows | None = None
     prefers_own_loss: bool = True
-    """A model that can work out its loss does so, unless the user has chosen one."""
+    """Whether a model that can compute its own loss is asked to, in place of the criterion."""
     stride: int = 1
-    """The loss reads one row and column in so many."""
+    """The loss is computed on every `stride`-th row and column of the mask."""
     compile: bool = False
 
 
 class Task(pl.LightningModule):
-    """One kind of problem. Subclass a task and override `training_step` to train in another way.
+    """The base class of tasks. Subclass a task and override `training_step` to train differently.
 
-    `aux_weight` is what the loss of each auxiliary head counts for, beside the main head's.
+    `aux_weight` is the weight of each auxiliary head's loss, relative to the main head's.
     """
 
+    kind: ClassVar[TaskKind]
     monitor: ClassVar[str]
-    """The score that runs are judged by, as callbacks and loggers see it."""
+    """The logged name of the main metric, which selects the best checkpoint."""
     mode: ClassVar[str] = "max"
+    criterion_type: ClassVar[type[Criterion]]
     scorer_type: ClassVar[type[Scorer]]
     review_type: ClassVar[type[Review]]
-    """Ranks and draws the images."""
     predictor_type: ClassVar[type[Predictor]]
-    """Gives a prediction its form, in Python and on disk."""
 
     def __init__(self, parts: Parts, aux_weight: float = 0.4) -> None:
         super().__init__()
@@ -83,7 +144,12 @@ class Task(pl.LightningModule):
             self.average = copy.deepcopy(parts.model).requires_grad_(False).eval()
         self._outputs = torch.compile(training_outputs) if parts.compile else training_outputs
         self.scores: Scores | None = None
-        """Those of the latest validation."""
+        """The scores of the latest validation."""
+
+    @classmethod
+    def check_loss(cls, loss: LossOptions, labels: LabelScheme | None = None) -> None:
+        """Raise `ConfigError` if the loss does not suit this task, or the labels if given."""
+        loss.check(cls.kind, labels)
 
     @property
     def scored_model(self) -> nn.Module:
@@ -91,12 +157,12 @@ class Task(pl.LightningModule):
         return self.model if self.average is None else self.average
 
     def forward(self, images: Tensor) -> Tensor:
-        """The logits of the model that is being trained."""
+        """Return the logits of the model that is being trained."""
         return self.model(images)
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
-        """The loss of a batch."""
-        # A model's own loss would know nothing of the second label of a mixed batch.
+        """Return the loss of a batch, including that of any auxiliary heads."""
+        # A model's own loss would ignore the second target of a mixed batch.
         targets = batch if self.parts.prefers_own_loss and "share" not in batch else None
         outputs = self._outputs(self.model, batch["image"], targets, self.parts.stride)
         if outputs.loss is not None:
@@ -105,8 +171,8 @@ class Task(pl.LightningModule):
         return sum(auxiliary, self.criterion(outputs.logits, batch))
 
     def on_after_batch_transfer(self, batch: Batch, dataloader_idx: int) -> Batch:
-        images = batch["image"].float()  # They may have travelled in 16 bits.
-        if isinstance(images, Tensor):  # A large image is still in its file.
+        images = batch["image"].float()  # The loader may have sent them as 16-bit floats.
+        if isinstance(images, Tensor):  # A very large image is a `LazyImage` instead.
             images = images.to(memory_format=memory_format(self.device))
         return {**batch, "image": images}
 
@@ -115,7 +181,7 @@ class Task(pl.LightningModule):
         optimizer = options.create(self)
 
         def factor(_: int) -> float:
-            """It depends on the step alone, so a resumed run needs no state to find it."""
+            """The learning rate factor depends only on the step, so resuming needs no state."""
             return options.lr_factor(min(self.global_step, self.parts.steps), self.parts.steps)
 
         schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, factor)
@@ -128,7 +194,7 @@ class Task(pl.LightningModule):
             update_average(self.average, self.model, decay, step)
 
     def begin_scoring(self, model: nn.Module, drawn: int = IMAGES_DRAWN, **options: bool) -> None:
-        """Make a fresh `scorer` and `review` of the val split. `options` are the scorer's."""
+        """Create a new `scorer` and `review` for the val split. `options` go to the scorer."""
         data = self.parts.data
         engine = self.predictor_type.engine_for(model, data.labels, self.parts.windows)
         self.scorer = self.scorer_type(data.labels, self.parts.val_groups, engine, **options)
@@ -152,7 +218,10 @@ class Task(pl.LightningModule):
 
 @torch.no_grad()
 def update_average(average: nn.Module, model: nn.Module, decay: float, step: int) -> None:
-    """Move `average` towards `model`. Early steps decay less, so the first weights soon fade."""
+    """Update the exponential moving average (EMA) of the model's weights.
+
+    The decay is lower in the first steps, so that the initial weights are soon forgotten.
+    """
     share = 1 - min(decay, step / (step + AVERAGE_WARMUP_STEPS))
     pairs = zip(average.state_dict().values(), model.state_dict().values(), strict=True)
     for mean, value in pairs:

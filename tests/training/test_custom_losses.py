@@ -1,4 +1,4 @@
-"""Other people's losses, against the same loss called by hand on what has a label."""
+"""Third-party losses, against the same loss called by hand on what has a label."""
 
 import pytest
 import segmentation_models_pytorch as smp
@@ -11,7 +11,10 @@ from seglab.config.losses import build_loss
 from seglab.core.errors import ConfigError
 from seglab.core.sample import NO_LABEL
 from seglab.labels import LabelScheme
-from seglab.training.losses import Criterion
+from seglab.parts import ClassificationTask, MultiLabelTask, SegmentationTask
+from seglab.tasks.classification.task import ClassificationCriterion
+from seglab.tasks.segmentation.task import SegmentationCriterion
+from seglab.training.losses import CrossEntropy, check_masks
 
 THREE, TWO = LabelScheme("three", ("a", "b", "c")), LabelScheme("two", ("a", "b"))
 SMP = "segmentation_models_pytorch.losses."
@@ -29,7 +32,7 @@ class Squares(Loss):
 
 
 def criterion(target, labels=THREE, **options):
-    return Criterion(build_loss({"_target_": target, **options}), labels)
+    return SegmentationCriterion(build_loss({"_target_": target, **options}), labels)
 
 
 def plain(logits, target, weight=None):
@@ -46,7 +49,7 @@ class Tempered(nn.Module):
 
 
 def case(classes=3, outputs=3, form="ssce"):
-    """The last two columns are ignored, and the last sample is a filler."""
+    """The last two columns are ignored, and the last sample is padding."""
     generator = torch.Generator().manual_seed(0)
     logits = torch.randn(3, outputs, 5, 7, generator=generator, requires_grad=True)
     mask = torch.randint(classes, (3, 5, 7), generator=generator)
@@ -74,7 +77,7 @@ def test_the_losses_of_smp_see_labelled_pixels_only(name, mode, labels, outputs)
 @pytest.mark.parametrize(
     "target", ["torch.nn.CrossEntropyLoss", "torch.nn.functional.cross_entropy", plain]
 )
-def test_ignored_pixels_and_fillers_never_count(target, monkeypatch):
+def test_ignored_pixels_and_padding_never_count(target, monkeypatch):
     monkeypatch.setattr(F, "plain", plain, raising=False)
     ours = criterion(target if target is not plain else f"{F.__name__}.plain", weight=[1, 2, 5])
     weight = torch.tensor([1.0, 2, 5])
@@ -83,9 +86,10 @@ def test_ignored_pixels_and_fillers_never_count(target, monkeypatch):
 
     rows, labels = logits[:, :, 0, 0], torch.tensor([2, 0, NO_LABEL], dtype=torch.int32)
     expected = F.cross_entropy(rows[:2], labels[:2].long(), weight)
+    ours = ClassificationCriterion(ours.loss, THREE)
     torch.testing.assert_close(ours(rows, {"label": labels}), expected)
 
-    nothing = ours(logits, {"mask": torch.full((3, 5, 7), 255)})
+    nothing = SegmentationCriterion(ours.loss, THREE)(logits, {"mask": torch.full((3, 5, 7), 255)})
     nothing.backward()
     assert nothing == 0 and not logits.grad.any()
 
@@ -105,6 +109,7 @@ def test_sigmoid_losses_get_one_hot_targets_and_weights_by_class():
 
     rows = logits[:, :, 0, 0]
     expected = F.binary_cross_entropy_with_logits(rows[:2], torch.eye(3)[1:], pos_weight=weight)
+    ours = ClassificationCriterion(ours.loss, THREE)
     torch.testing.assert_close(ours(rows, {"label": torch.tensor([1, 2, NO_LABEL])}), expected)
 
 
@@ -144,9 +149,21 @@ def test_mistakes_are_explained(target, options, message):
 def test_one_logit_is_refused_where_it_cannot_tell_the_classes_apart():
     loss = build_loss({"_target_": SMP + "DiceLoss", "mode": "binary"})
     with pytest.raises(ConfigError, match="two classes"):
-        loss.check(True, THREE)
-    with pytest.raises(ConfigError, match="a logit for each class"):
-        loss.check(False)
+        SegmentationTask.check_loss(loss, THREE)
+    for task in (ClassificationTask, MultiLabelTask):
+        with pytest.raises(ConfigError, match="a logit for each class"):
+            task.check_loss(loss)
+
+
+def test_a_loss_subclass_can_require_masks():
+    class Boundary(CrossEntropy):
+        def check(self, x, labels=None):
+            check_masks(x)
+
+    SegmentationTask.check_loss(Boundary(), THREE)
+    for task in (ClassificationTask, MultiLabelTask):
+        with pytest.raises(ConfigError, match="needs masks"):
+            task.check_loss(Boundary(), THREE)
 
 
 @pytest.mark.parametrize(

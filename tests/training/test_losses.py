@@ -12,10 +12,10 @@ import seglab
 from seglab.core.errors import ConfigError
 from seglab.core.sample import NO_LABEL
 from seglab.labels import LabelScheme
+from seglab.tasks.classification.task import ClassificationCriterion
+from seglab.tasks.segmentation.task import SegmentationCriterion
 from seglab.training.class_weights import class_weights
-from seglab.training.losses import BinaryCrossEntropy, Criterion, CrossEntropy, Dice
-from seglab.training.losses.focal import Focal
-from seglab.training.losses.lovasz import Lovasz
+from seglab.training.losses import BinaryCrossEntropy, CrossEntropy, Dice, Focal, Lovasz
 
 THREE = LabelScheme("three", ("a", "b", "c"))
 TWO = LabelScheme("two", ("a", "b"))
@@ -33,7 +33,7 @@ def random_case(seed):
 @pytest.mark.parametrize("weights", [None, torch.tensor([0.5, 2.0, 0.0])])
 def test_cross_entropy_is_that_of_torch(seed, smoothing, weights):
     logits, mask = random_case(seed)
-    criterion = Criterion(CrossEntropy(label_smoothing=smoothing), THREE, weights)
+    criterion = SegmentationCriterion(CrossEntropy(label_smoothing=smoothing), THREE, weights)
     expected = F.cross_entropy(logits, mask, weights, ignore_index=255, label_smoothing=smoothing)
     torch.testing.assert_close(criterion(logits, {"mask": mask.int()}), expected)
 
@@ -61,7 +61,7 @@ INVALID = {"valid_masks": torch.zeros(2, 4, 4, dtype=torch.bool)}
 )
 def test_a_wholly_ignored_batch_costs_nothing_and_has_a_gradient(loss, labels, batch):
     logits = torch.randn(2, loss.outputs(labels), 4, 4, requires_grad=True)
-    value = Criterion(loss, labels)(logits, batch)
+    value = SegmentationCriterion(loss, labels)(logits, batch)
     value.backward()
     assert value.item() == 0
     assert torch.equal(logits.grad, torch.zeros_like(logits))
@@ -71,21 +71,21 @@ def test_a_wholly_ignored_batch_costs_nothing_and_has_a_gradient(loss, labels, b
 def test_logits_of_ignored_pixels_change_nothing(loss):
     logits, mask = random_case(0)
     changed = torch.where((mask == 255)[:, None], 50 * torch.randn_like(logits), logits)
-    criterion = Criterion(loss, THREE)
+    criterion = SegmentationCriterion(loss, THREE)
     assert criterion(changed, {"mask": mask}) == criterion(logits, {"mask": mask})
 
 
 def test_dice_averages_over_the_classes_that_are_present():
     truth, predicted = torch.tensor([[[0, 0, 1, 1]]]), torch.tensor([[[0, 0, 0, 1]]])
     logits = 100.0 * F.one_hot(predicted, 3).permute(0, 3, 1, 2)
-    value = Criterion(Dice(smooth=0), THREE)(logits, {"mask": truth})
+    value = SegmentationCriterion(Dice(smooth=0), THREE)(logits, {"mask": truth})
     assert value.item() == pytest.approx(1 - (4 / 5 + 2 / 3) / 2)
 
 
 def test_dice_is_added_with_its_weight():
     logits, mask = random_case(1)
     both, plain, dice = (
-        Criterion(loss, THREE)(logits, {"mask": mask})
+        SegmentationCriterion(loss, THREE)(logits, {"mask": mask})
         for loss in (CrossEntropy(dice_weight=0.5), CrossEntropy(), Dice())
     )
     torch.testing.assert_close(both, plain + 0.5 * dice)
@@ -93,7 +93,9 @@ def test_dice_is_added_with_its_weight():
 
 def test_matting_trains_against_soft_opacity_over_valid_pixels():
     logits = torch.tensor([0.2, 0.8]).log().view(1, 2, 1, 1).expand(1, 2, 1, 3)
-    value = Criterion(CrossEntropy(), MATTING)(logits, {"mask": torch.tensor([[[0.25, 1, 255]]])})
+    value = SegmentationCriterion(CrossEntropy(), MATTING)(
+        logits, {"mask": torch.tensor([[[0.25, 1, 255]]])}
+    )
     soft = -(0.75 * math.log(0.2) + 0.25 * math.log(0.8))
     assert value.item() == pytest.approx((soft - math.log(0.8)) / 2)
 
@@ -102,21 +104,23 @@ def test_matting_trains_against_soft_opacity_over_valid_pixels():
 def test_binary_losses_average_over_valid_pixels(mask_format, channels):
     logits, target = torch.randn(2, channels, 4, 6), torch.rand(2, channels, 4, 6).round()
     valid = (torch.arange(6) < 4).expand(2, 4, 6)
-    criterion = Criterion(BinaryCrossEntropy(mask_format=mask_format), TWO)
+    criterion = SegmentationCriterion(BinaryCrossEntropy(mask_format=mask_format), TWO)
     expected = F.binary_cross_entropy_with_logits(logits[..., :4], target[..., :4])
     torch.testing.assert_close(criterion(logits, {"mask": target, "valid_masks": valid}), expected)
 
 
-def test_classification_leaves_out_fillers():
+def test_classification_leaves_out_padding():
     logits, labels = torch.randn(3, 3), torch.tensor([2, 0, NO_LABEL], dtype=torch.int32)
-    value = Criterion(CrossEntropy(label_smoothing=0.1), THREE)(logits, {"label": labels})
+    value = ClassificationCriterion(CrossEntropy(label_smoothing=0.1), THREE)(
+        logits, {"label": labels}
+    )
     expected = F.cross_entropy(logits[:2], labels[:2].long(), label_smoothing=0.1)
     torch.testing.assert_close(value, expected)
 
 
 def test_a_model_with_the_wrong_number_of_logits_is_named():
     with pytest.raises(ConfigError, match=r"gives 5 logits.*need 3"):
-        Criterion(CrossEntropy(), THREE)(torch.zeros(2, 5, 4, 4), IGNORED)
+        SegmentationCriterion(CrossEntropy(), THREE)(torch.zeros(2, 5, 4, 4), IGNORED)
 
 
 @pytest.mark.parametrize("gamma", [0.0, 0.5, 2.0])
@@ -125,15 +129,18 @@ def test_focal_follows_its_formula_for_masks_and_for_labels(gamma):
     rows, labels = logits.movedim(1, -1).reshape(-1, 3), mask.flatten()
     pairs = [(row.softmax(0)[y], weights[y]) for row, y in zip(rows, labels, strict=True) if y < 3]
     expected = -sum(w * (1 - p) ** gamma * p.log() for p, w in pairs) / sum(w for _, w in pairs)
-    criterion = Criterion(Focal(gamma=gamma), THREE, weights)
+    criterion = SegmentationCriterion(Focal(gamma=gamma), THREE, weights)
     torch.testing.assert_close(criterion(logits, {"mask": mask}), expected)
     labels = labels.masked_fill(labels == 255, NO_LABEL)
+    criterion = ClassificationCriterion(Focal(gamma=gamma), THREE, weights)
     torch.testing.assert_close(criterion(rows, {"label": labels}), expected)
 
 
 def test_focal_has_a_gradient_where_the_model_is_certain():
     logits = torch.tensor([[100.0, 0, 0]], requires_grad=True)
-    Criterion(Focal(gamma=0.5), THREE)(logits, {"label": torch.tensor([0])}).backward()
+    ClassificationCriterion(Focal(gamma=0.5), THREE)(
+        logits, {"label": torch.tensor([0])}
+    ).backward()
     assert logits.grad.isfinite().all()
 
 
@@ -141,7 +148,7 @@ def test_focal_has_a_gradient_where_the_model_is_certain():
 def test_lovasz_is_that_of_smp_with_its_gradient(seed):
     logits, mask = random_case(seed)
     logits, mask = logits.requires_grad_(), mask.masked_fill(mask == seed + 1, 0)
-    ours = Criterion(Lovasz(), THREE)(logits, {"mask": mask})
+    ours = SegmentationCriterion(Lovasz(), THREE)(logits, {"mask": mask})
     theirs = smp.losses.LovaszLoss("multiclass", ignore_index=255)(logits, mask)
     torch.testing.assert_close(ours, theirs)
     torch.testing.assert_close(*(torch.autograd.grad(value, logits) for value in (ours, theirs)))
@@ -150,7 +157,7 @@ def test_lovasz_is_that_of_smp_with_its_gradient(seed):
 def test_lovasz_of_a_certain_prediction_is_one_minus_its_mean_iou():
     truth, predicted = torch.tensor([[[0, 0, 1, 1]]]), torch.tensor([[[0, 0, 0, 1]]])
     logits = 100.0 * F.one_hot(predicted, 3).permute(0, 3, 1, 2)
-    value = Criterion(Lovasz(), THREE)(logits, {"mask": truth})
+    value = SegmentationCriterion(Lovasz(), THREE)(logits, {"mask": truth})
     assert value.item() == pytest.approx(1 - (2 / 3 + 1 / 2) / 2)
 
 
@@ -158,7 +165,7 @@ def test_a_mixed_batch_costs_what_its_soft_labels_would():
     logits, first, second = torch.randn(2, 3), torch.tensor([0, 2]), torch.tensor([2, 0])
     batch = {"label": first, "second_label": second, "share": torch.full((2,), 0.3)}
     soft = 0.3 * F.one_hot(first, 3) + 0.7 * F.one_hot(second, 3)
-    value = Criterion(CrossEntropy(label_smoothing=0.1), THREE)(logits, batch)
+    value = ClassificationCriterion(CrossEntropy(label_smoothing=0.1), THREE)(logits, batch)
     torch.testing.assert_close(value, F.cross_entropy(logits, soft, label_smoothing=0.1))
 
 

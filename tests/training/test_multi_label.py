@@ -19,7 +19,7 @@ from seglab.metrics.average_precision import average_precisions
 from seglab.metrics.multi_label import MultiLabelScorer
 from seglab.metrics.scores import Scores
 from seglab.splits.stratified import Group, hold_out
-from seglab.training.losses import Criterion
+from seglab.tasks.multi_label.task import MultiLabelCriterion, MultiLabelTask
 
 LABELS = LabelScheme("custom", tuple("abcd"))
 
@@ -112,20 +112,20 @@ def test_copies_in_one_group_do_not_narrow_the_interval():
         ),
     ],
 )
-def test_losses_judge_each_class_alone_and_skip_fillers(overrides, expected):
+def test_losses_judge_each_class_alone_and_skip_padding(overrides, expected):
     logits, truths = outcome(0)
     truths[50:] = -1
     loss = build_loss(seglab.compose(*overrides).loss)
-    loss.check(False, LABELS)
-    value = Criterion(loss, LABELS)(logits, {"label": truths})
+    MultiLabelTask.check_loss(loss, LABELS)
+    value = MultiLabelCriterion(loss, LABELS)(logits, {"label": truths})
     assert float(value) == pytest.approx(float(expected(logits[:50], truths[:50].float())))
 
 
 def test_a_softmax_loss_is_refused():
     logits, truths = outcome(0)
     loss = build_loss({"_target_": "torch.nn.CrossEntropyLoss"})
-    with pytest.raises(ConfigError, match="takes one class an image"):
-        Criterion(loss, LABELS)(logits, {"label": truths})
+    with pytest.raises(ConfigError, match="takes one class per image"):
+        MultiLabelCriterion(loss, LABELS)(logits, {"label": truths})
 
 
 @pytest.mark.parametrize("seed", range(10))

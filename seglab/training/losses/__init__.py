@@ -1,13 +1,15 @@
-"""Losses, averaged over labelled pixels or images. With none, they are 0 and still have a gradient.
+"""Losses, averaged over the labelled pixels or images. A batch with no label has a loss of 0.
 
-None here indexes by a mask or branches on a value, so that tracing compilers accept them.
+Apart from `Lovasz` and `CustomLoss`, none uses boolean indexing or branches on a tensor's value,
+so tracing compilers accept them.
 """
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
@@ -15,7 +17,8 @@ from torch import Tensor, nn
 
 from seglab.core.errors import ConfigError
 from seglab.core.sample import NO_LABEL, Batch
-from seglab.data.batching import BatchFormat, MaskFormat
+from seglab.core.task_kinds import TaskKind
+from seglab.data.batching import MaskFormat
 from seglab.labels import LabelScheme
 from seglab.transforms.mixing import SECOND
 
@@ -24,58 +27,51 @@ TINY = 1e-12
 
 @dataclass(frozen=True, kw_only=True)
 class Loss(ABC):
-    """One option of the `loss` group. `Criterion` ties it to a data set."""
+    """The base class of the `loss` group's options. A task's `Criterion` supplies the targets."""
 
     mask_format: MaskFormat = "ssce"
     """The target: class numbers (`ssce`), 0 or 1 for one logit (`bce`), or one-hot."""
     stride: int | None = None
-    """The step between the rows and columns of the mask that are trained on."""
+    """If set, the loss is computed on every `stride`-th row and column of the mask."""
 
     @abstractmethod
     def compute(self, logits: Tensor, target: Tensor, valid: Tensor, weights: Tensor) -> Tensor:
-        """The loss of a batch. `target` is 0 wherever `valid` is false; `weights` is by class."""
+        """Return the loss. `target` is 0 where `valid` is false; `weights` are class weights."""
 
     def compute_multi_label(
         self, logits: Tensor, target: Tensor, valid: Tensor, weights: Tensor
     ) -> Tensor:
-        """The same for images with several classes, whose `target` is 0 or 1 for each."""
+        """Return the loss for multi-label classification: `target` is 0 or 1 for each class."""
         if self.mask_format != "multilabel_bce":
             raise ConfigError(
-                "loss: this one takes one class an image. For dataset.multi_label=true, use "
+                "loss: this loss takes one class per image. For dataset.multi_label=true, use "
                 "loss=cross_entropy, loss=focal or a loss such as torch.nn.BCEWithLogitsLoss. If "
                 "yours takes 0 or 1 for each class, add ++loss.mask_format=multilabel_bce."
             )
         return self.compute(logits, target, valid, weights)
 
-    def check(self, has_masks: bool, labels: LabelScheme | None = None) -> None:
-        """Refuse a kind of data, or once they are known the labels, that this loss cannot train."""
+    def check(self, task: TaskKind, labels: LabelScheme | None = None) -> None:
+        """Raise `ConfigError` if this loss does not suit the task, or the labels if given."""
         if self.stride is not None and self.stride < 1:
             raise ConfigError(f"loss.stride must be 1 or more, not {self.stride}.")
-        if self.mask_format == "bce" and not has_masks:
-            raise ConfigError(
-                "loss: a classifier has a logit for each class, and this loss takes one in all. "
-                "Use its multi-class form, or ++loss.mask_format=multilabel_bce."
-            )
-        if labels:
-            BatchFormat(mask_format=self.mask_format).check(labels)
 
     def outputs(self, labels: LabelScheme) -> int:
-        """The number of logit channels that the model needs."""
+        """Return the number of logit channels that the model needs."""
         return 1 if self.mask_format == "bce" else labels.num_classes
 
     def module(self) -> nn.Module | None:
-        """What holds the loss's own parameters and buffers, if it has any."""
+        """Return the module that holds the loss's own parameters and buffers, if it has any."""
         return None
 
 
 @dataclass(frozen=True, kw_only=True)
 class WeightedLoss(Loss):
-    """A loss whose `weights` the user chooses."""
+    """A loss with configurable class weights."""
 
     class_weights: tuple[float, ...] | None = None
     """One number for each class."""
     frequency_power: float | None = None
-    """In their place: each class's share of the training data, to this power."""
+    """Alternatively, weight each class by its frequency in the training data to this power."""
 
     def __post_init__(self) -> None:
         if self.class_weights is not None and self.frequency_power is not None:
@@ -89,11 +85,11 @@ class WeightedLoss(Loss):
                 "-0.5 favours rare classes, and -1 makes all classes count alike."
             )
 
-    def check(self, has_masks: bool, labels: LabelScheme | None = None) -> None:
-        super().check(has_masks, labels)
+    def check(self, task: TaskKind, labels: LabelScheme | None = None) -> None:
+        super().check(task, labels)
         if labels and self.class_weights and len(self.class_weights) != labels.num_classes:
             raise ConfigError(
-                f"loss.class_weights has {len(self.class_weights)} numbers, but the data set has "
+                f"loss.class_weights has {len(self.class_weights)} numbers, but the dataset has "
                 f"{labels.num_classes} classes. Give one for each."
             )
 
@@ -104,9 +100,9 @@ class CrossEntropy(WeightedLoss):
 
     mask_format: Literal["ssce"] = "ssce"
     label_smoothing: float = 0.0
-    """The share of each target that is spread over all classes."""
+    """The fraction of each target that is spread evenly over all classes."""
     dice_weight: float = 0.0
-    """This much Dice loss is added."""
+    """The weight of a Dice loss that is added to the cross-entropy."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -115,10 +111,10 @@ class CrossEntropy(WeightedLoss):
         if not self.dice_weight >= 0:
             raise ConfigError(f"dice_weight must be 0 or more, not {self.dice_weight}.")
 
-    def check(self, has_masks: bool, labels: LabelScheme | None = None) -> None:
+    def check(self, task: TaskKind, labels: LabelScheme | None = None) -> None:
         if self.dice_weight:
-            check_masks(has_masks)
-        super().check(has_masks, labels)
+            check_masks(task)
+        super().check(task, labels)
 
     def compute(self, logits: Tensor, target: Tensor, valid: Tensor, weights: Tensor) -> Tensor:
         if target.is_floating_point():
@@ -144,18 +140,18 @@ class CrossEntropy(WeightedLoss):
 
 @dataclass(frozen=True, kw_only=True)
 class Dice(Loss):
-    """One minus the soft Dice score of the batch, averaged over the classes that it holds."""
+    """One minus the soft Dice score of the batch, averaged over the classes present."""
 
     mask_format: Literal["ssce"] = "ssce"
     smooth: float = 1.0
-    """Pixels added to the overlap and to the total of each class."""
+    """A constant added to the numerator and denominator of each class's Dice score."""
 
     def __post_init__(self) -> None:
         if not self.smooth >= 0:
             raise ConfigError(f"smooth must be 0 or more, not {self.smooth}.")
 
-    def check(self, has_masks: bool, labels: LabelScheme | None = None) -> None:
-        check_masks(has_masks)
+    def check(self, task: TaskKind, labels: LabelScheme | None = None) -> None:
+        check_masks(task)
 
     def compute(self, logits: Tensor, target: Tensor, valid: Tensor, weights: Tensor) -> Tensor:
         truth = probabilities(target, logits) * valid[:, None]
@@ -168,18 +164,152 @@ class Dice(Loss):
 
 @dataclass(frozen=True, kw_only=True)
 class BinaryCrossEntropy(Loss):
-    """Sigmoid cross-entropy: one logit for two classes, or one independent logit a class."""
+    """Sigmoid cross-entropy: one logit for two classes, or an independent logit per class."""
 
     mask_format: Literal["bce", "multilabel_bce"] = "bce"
-
-    def check(self, has_masks: bool, labels: LabelScheme | None = None) -> None:
-        if self.mask_format == "bce":
-            check_masks(has_masks)
-        super().check(has_masks, labels)
 
     def compute(self, logits: Tensor, target: Tensor, valid: Tensor, weights: Tensor) -> Tensor:
         losses = F.binary_cross_entropy_with_logits(logits, target, reduction="none").mean(1)
         return (losses * valid).sum() / valid.float().sum().clamp(min=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Focal(WeightedLoss):
+    """The focal loss of Lin et al. (2017): cross-entropy times (1 - p of true class) ** gamma."""
+
+    mask_format: Literal["ssce"] = "ssce"
+    gamma: float = 2.0
+    """0 gives cross-entropy; higher values lower the weight of easy examples."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.gamma >= 0:
+            raise ConfigError(f"gamma must be 0 or more, not {self.gamma}.")
+
+    def check(self, task: TaskKind, labels: LabelScheme | None = None) -> None:
+        super().check(task, labels)
+        check_not_matting(labels)
+
+    def compute(self, logits: Tensor, target: Tensor, valid: Tensor, weights: Tensor) -> Tensor:
+        losses = F.cross_entropy(logits, target, reduction="none")
+        shares = weights[target] * valid
+        return (self._focused(losses) * shares).sum() / shares.sum().clamp(min=TINY)
+
+    def compute_multi_label(
+        self, logits: Tensor, target: Tensor, valid: Tensor, weights: Tensor
+    ) -> Tensor:
+        losses = F.binary_cross_entropy_with_logits(logits, target, reduction="none")
+        return mean_over_classes(self._focused(losses), valid, weights)
+
+    def _focused(self, losses: Tensor) -> Tensor:
+        # The clamp keeps the gradient finite when gamma is below 1.
+        return (1 - (-losses).exp()).clamp(min=TINY) ** self.gamma * losses
+
+
+@dataclass(frozen=True, kw_only=True)
+class Lovasz(Loss):
+    """The Lovász-Softmax loss of Berman et al. (2018): a convex surrogate for 1 - mean IoU."""
+
+    mask_format: Literal["ssce"] = "ssce"
+
+    def check(self, task: TaskKind, labels: LabelScheme | None = None) -> None:
+        check_masks(task)
+        check_not_matting(labels)
+
+    def compute(self, logits: Tensor, target: Tensor, valid: Tensor, weights: Tensor) -> Tensor:
+        # Ignored pixels get no error, so they sort last and add nothing.
+        truth, predicted = (
+            (planes * valid[:, None]).transpose(0, 1).flatten(1)
+            for planes in (probabilities(target, logits), logits.softmax(1))
+        )
+        present = truth.any(1)
+        truth, predicted = truth[present], predicted[present]  # Sorting is most of the cost.
+        errors, order = (truth - predicted).abs().sort(dim=1, descending=True)
+        truth = truth.gather(1, order)
+        area = truth.sum(1, keepdim=True)
+        jaccard = 1 - (area - truth.cumsum(1)) / (area + (1 - truth).cumsum(1))
+        slopes = jaccard.diff(dim=1, prepend=jaccard.new_zeros(len(jaccard), 1))
+        return (errors * slopes).sum() / max(len(errors), 1)
+
+
+class LossFunction(nn.Module):
+    """`function(logits, target, **options)` as a module, so that tensors follow the device."""
+
+    def __init__(self, function: Callable[..., Tensor], options: Mapping[str, Any]) -> None:
+        super().__init__()
+        self.function, self.options = function, dict(options)
+
+    def forward(self, logits: Tensor, target: Tensor) -> Tensor:
+        options = {
+            name: value.to(logits.device) if isinstance(value, Tensor) else value
+            for name, value in self.options.items()
+        }
+        return self.function(logits, target, **options)
+
+
+@dataclass(frozen=True, kw_only=True)
+class CustomLoss(Loss):
+    """Wraps a third-party loss module or function, and hides unlabelled pixels from it."""
+
+    function: nn.Module
+    """Called as `function(logits, target)`."""
+    ignore_index: int | None = None
+    """The target value that the function skips. If None, it is given labelled pixels only."""
+    classes_last: bool = False
+    """Whether to pass one row per pixel, so that class weights broadcast along the last axis."""
+
+    def module(self) -> nn.Module:
+        return self.function
+
+    def compute(self, logits: Tensor, target: Tensor, valid: Tensor, weights: Tensor) -> Tensor:
+        if not valid.any():  # Most losses would divide by zero.
+            return logits.sum() * 0
+        logits, target = self._labelled(logits, target, valid)
+        try:
+            value = self.function(logits, target)
+        except torch.cuda.OutOfMemoryError:
+            raise
+        except (RuntimeError, ValueError, TypeError, IndexError, AssertionError) as error:
+            raise ConfigError(
+                f"loss: it fails on logits of shape {list(logits.shape)} and a {target.dtype} "
+                f"target of shape {list(target.shape)}: {type(error).__name__}: {error}\n"
+                "loss.mask_format chooses the target: ssce for class numbers, bce for 0 or 1 "
+                "with one logit, multilabel_bce for one-hot."
+            ) from error
+        if not isinstance(value, Tensor) or value.numel() != 1:
+            raise ConfigError(
+                "loss: it must return a tensor of one number. "
+                "If it takes a reduction, set ++loss.reduction=mean."
+            )
+        return value.reshape(())
+
+    def _labelled(self, logits: Tensor, target: Tensor, valid: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the function's arguments, with unlabelled pixels and rows removed or marked."""
+        if valid.ndim == 1:
+            return logits[valid], target[valid]
+        is_matting = self.mask_format == "ssce" and target.is_floating_point()
+        if is_matting:
+            target = probabilities(target, logits)
+        if self.classes_last:
+            return _rows(logits, valid), _rows(target, valid)
+        if not (samples := valid.flatten(1).any(1)).all():
+            logits, target, valid = logits[samples], target[samples], valid[samples]
+        if self.ignore_index is not None and not is_matting:
+            labelled = valid if target.ndim == valid.ndim else valid[:, None]
+            return logits.contiguous(), target.masked_fill(~labelled, self.ignore_index)
+        if valid.all():
+            return logits.contiguous(), target  # Many losses call `view`.
+        return _column(logits, valid), _column(target, valid)
+
+
+def _rows(planes: Tensor, valid: Tensor) -> Tensor:
+    """Return the valid pixels of (N, C, H, W) as (P, C), and of (N, H, W) as (P,)."""
+    return (planes if planes.ndim == valid.ndim else planes.movedim(1, -1))[valid]
+
+
+def _column(planes: Tensor, valid: Tensor) -> Tensor:
+    """Return the valid pixels as a batch of one image that is one pixel wide."""
+    return _rows(planes, valid).t().contiguous()[None, ..., None]
 
 
 class Criterion(nn.Module):
@@ -239,25 +369,25 @@ def _sampled(mask: Tensor, logits: Tensor) -> Tensor:
 
 
 def mean_over_classes(losses: Tensor, valid: Tensor, weights: Tensor) -> Tensor:
-    """The mean of (N, K) losses over the valid images, with each class by its weight."""
+    """Return the class-weighted mean of (N, K) losses over the valid images."""
     shares = valid[:, None] * weights
     return (losses * shares).sum() / shares.sum().clamp(min=TINY)
 
 
-def check_masks(has_masks: bool) -> None:
-    """Refuse classification, for a loss that is about areas."""
-    if not has_masks:
+def check_masks(task: TaskKind) -> None:
+    """Raise `ConfigError` unless the task's target is a mask. Call it from `Loss.check`."""
+    if task is False or (task is not True and task.target != "mask"):
         raise ConfigError("loss: this loss needs masks. Use loss=cross_entropy to classify.")
 
 
 def check_not_matting(labels: LabelScheme | None) -> None:
-    """Refuse opacities, for a loss that needs one true class."""
+    """Raise `ConfigError` if the masks hold opacities, for a loss that needs class numbers."""
     if labels and labels.soft:
         raise ConfigError("loss: this loss needs classes. Use loss=cross_entropy for matting.")
 
 
 def probabilities(target: Tensor, logits: Tensor) -> Tensor:
-    """Class numbers or opacities, as a distribution over the logits' channels."""
+    """Convert class numbers or opacities to a distribution over the logits' channels."""
     if target.is_floating_point():
         return torch.stack([1 - target, target], dim=1)
     classes = torch.arange(logits.shape[1], device=target.device)

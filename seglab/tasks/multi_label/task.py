@@ -1,0 +1,30 @@
+"""Training a multi-label classifier."""
+
+from torch import Tensor
+
+from seglab.core.sample import NO_LABEL, Batch
+from seglab.core.task_kinds import MULTI_LABEL
+from seglab.inference.multi_label import MultiLabelPredictor
+from seglab.metrics.multi_label import MultiLabelReview, MultiLabelScorer
+from seglab.tasks.base import Criterion
+from seglab.tasks.classification.task import ClassifierTask
+
+
+class MultiLabelCriterion(Criterion):
+    """The loss against a batch's multi-hot labels, over the rows that are not padding."""
+
+    def compute(self, logits: Tensor, batch: Batch, prefix: str) -> Tensor:
+        labels = batch[prefix + "label"]
+        valid, target = labels[:, 0] != NO_LABEL, labels.float().clamp(min=0)
+        return self.loss.compute_multi_label(logits, target, valid, self.weights)
+
+
+class MultiLabelTask(ClassifierTask):
+    """Trains on batches of `image` and `label`, where a label has a 0 or 1 for each class."""
+
+    kind = MULTI_LABEL
+    monitor = "val/map"
+    criterion_type = MultiLabelCriterion
+    scorer_type = MultiLabelScorer
+    review_type = MultiLabelReview
+    predictor_type = MultiLabelPredictor

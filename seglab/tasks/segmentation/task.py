@@ -1,0 +1,55 @@
+"""Training a segmentation model."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from seglab.core.sample import Batch
+from seglab.core.task_kinds import SEGMENTATION
+from seglab.data.batching import BatchFormat
+from seglab.inference.segmentation import SegmentationPredictor
+from seglab.labels import LabelScheme
+from seglab.metrics.review import SegmentationReview
+from seglab.metrics.scorers import SegmentationScorer
+from seglab.tasks.base import Criterion, LossOptions, Task
+
+
+class SegmentationCriterion(Criterion):
+    """The loss against a batch's masks, over the pixels that are not ignored."""
+
+    def compute(self, logits: Tensor, batch: Batch, prefix: str) -> Tensor:
+        target = _subsampled(batch[prefix + "mask"], logits)
+        target = target.float() if target.is_floating_point() else target.long()
+        if self.loss.mask_format == "ssce":
+            valid = target != self.ignore_label
+            target = target * valid
+        else:  # Binary and one-hot masks cannot hold the ignore label.
+            valid = _subsampled(batch[prefix + "valid_masks"], logits)
+        return self.loss.compute(logits, target, valid, self.weights)
+
+
+class SegmentationTask(Task):
+    """Trains on batches of `image` and `mask`. docs/loading.md lists a batch's other keys."""
+
+    kind = SEGMENTATION
+    monitor = "val/miou"
+    criterion_type = SegmentationCriterion
+    scorer_type = SegmentationScorer
+    review_type = SegmentationReview
+    predictor_type = SegmentationPredictor
+
+    @classmethod
+    def check_loss(cls, loss: LossOptions, labels: LabelScheme | None = None) -> None:
+        super().check_loss(loss, labels)
+        if labels:
+            BatchFormat(mask_format=loss.mask_format).check(labels)
+
+
+def _subsampled(mask: Tensor, logits: Tensor) -> Tensor:
+    """Subsample the mask to the size of the logits, taking the pixel under each one's centre."""
+    for axis in (-2, -1):
+        if (have := mask.shape[axis]) != (want := logits.shape[axis]):
+            centres = (torch.arange(want, device=mask.device) * 2 + 1) * have // (2 * want)
+            mask = mask.index_select(axis, centres)
+    return mask
