@@ -41,6 +41,7 @@ class DatasetIndex:
 
     def __init__(self, source: Source, memory: MetadataCache) -> None:
         self.source, self.memory = source, memory
+        self.cache = memory
         self._here = str(Path.cwd())
         self.compared = len(source) <= MOST_COMPARED
 
@@ -159,14 +160,15 @@ class DatasetIndex:
         )
 
     def _describe(self, index: int) -> bytes:
-        image = self._image(index)
+        image = self.image(index)
         if image is None:
             return b""
         signature = Signature.of(image)
         pixels = _hash([repr(image.shape).encode(), np.ascontiguousarray(image).data])
         return pixels + signature.imprint() + bytes([signature.blank]) + signature.to_bytes()
 
-    def _image(self, index: int) -> Array | None:
+    def image(self, index: int) -> Array | None:
+        """Decode an image for comparison with others. None if it is unreadable or has changed."""
         reading = self.source.reading
         try:
             blob = self.source.stored(index).image
@@ -194,7 +196,7 @@ class DatasetIndex:
         pixels = 1
         with suppress(DataError):
             size = self.source.stored(0).image.large_size() if len(self.source) else (1, 1)
-            if size is None and (first := self._image(0)) is not None:
+            if size is None and (first := self.image(0)) is not None:
                 size = first.shape[0], first.shape[1]
             pixels = math.prod(size or ())
         return max(min(available_cores(), MOST_THREADS, PIXELS_IN_MEMORY // pixels), 1)

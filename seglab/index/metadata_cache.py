@@ -66,6 +66,8 @@ class MetadataCache:
         query = "INSERT OR REPLACE INTO memory VALUES (?, ?)"
         self._run(lambda database: database.executemany(query, entries.items()))
 
+    get_many, put_many = recall, keep
+
     def _run(
         self, query: Callable[[sqlite3.Connection], sqlite3.Cursor]
     ) -> list[tuple[bytes, bytes]]:
