@@ -152,7 +152,7 @@ class Recorder:
         self._add_point(scores.logged())
         log.info(
             "Step %d/%d: val %s %s%%%s",
-            *(self.step, self.steps, TITLES[scores.name], percent(scores.value)),
+            *(self.step, self.steps, TITLES.get(scores.name, scores.name), percent(scores.value)),
             "" if is_best else f" (best {percent(self._best)}%)",
         )
 
