@@ -22,7 +22,7 @@ from seglab.core.errors import Interrupted, SeglabError
 from seglab.core.files import whole_file
 from seglab.data.sampling import Shard
 from seglab.drawing import shrink
-from seglab.io.cache import is_lack_of_room
+from seglab.io.cache import is_disk_full
 from seglab.metrics.scores import TITLES, Scores, percent
 from seglab.tasks.base import Task
 from seglab.training.experiment import Experiment
@@ -191,18 +191,18 @@ class Recorder:
         try:
             save_checkpoint(path, checkpoint)
         except SeglabError as error:
-            if not self._cache_gives_way(error):
+            if not self._free_cache_space(error):
                 raise
             save_checkpoint(path, checkpoint)
 
     def _curves_failed(self, error: OSError) -> None:
-        if not self._cache_gives_way(error):
+        if not self._free_cache_space(error):
             self._failure = f"Cannot write the curves in {self.folder.path}: {error.strerror}.\n"
             self._stop.requested = True
 
-    def _cache_gives_way(self, error: BaseException) -> bool:
+    def _free_cache_space(self, error: BaseException) -> bool:
         cache = self._data.cache
-        if not (cache and is_lack_of_room(error) and cache.store().give_way(self.folder.path)):
+        if not (cache and is_disk_full(error) and cache.free_space_for(self.folder.path)):
             return False
         log.info("The disk or its quota was full, so part of the decoded cache was cleared.")
         return True
