@@ -1,4 +1,4 @@
-"""Write small runs with a released seglab: `python write_fixtures.py FOLDER`.
+"""Write small runs with a released seglab: `python write_format_1.py FOLDER`.
 
 `format1/` is the result under commit 5d14717, with that commit first on PYTHONPATH.
 """
