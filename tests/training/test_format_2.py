@@ -116,6 +116,8 @@ def test_other_settings_and_other_data_are_refused(seglab_cli):
 
 def test_an_unfinished_sweep_continues_with_the_same_folds_and_settings(seglab_cli):
     """Its first job is finished, the second was stopped, and the third has not started."""
+    for file in Path("stopped/sweep").glob("*/config.yaml"):  # A report ranks each root apart.
+        file.write_text(file.read_text().replace("/tmp/format2", str(Path.cwd())))
     outcome = seglab_cli(*command_of(next(Path("stopped/sweep").glob("fold-0*"))))
     assert outcome.status == 0, outcome.output
     assert outcome.output.count("already finished") == 1
