@@ -1,7 +1,10 @@
 """List and clear cached data."""
 
 import argparse
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from rich.filesize import decimal
 from rich.table import Column, Table
@@ -9,35 +12,41 @@ from rich.text import Text
 
 from seglab.core.console import Console, say
 from seglab.core.errors import ConfigError, suggest
-from seglab.core.locations import cache_folder
-from seglab.data import cache_listing, worker_cache
+from seglab.data import worker_cache
+from seglab.io.cache import Cache
+from seglab.io.cache_keys import digest_of
 
 AS_OVERRIDES = {"cache.dir=": "--dir=", "loader.worker_cache_root=": "--worker-cache-root="}
+
+
+class Row(NamedTuple):
+    """One cache entry, or one copy in the worker cache."""
+
+    folder: Path
+    kind: str
+    title: str
+    sizes: list[int]
+    remove: Callable[[], None]
 
 
 def main(arguments: list[str]) -> None:
     """Run `seglab cache [list|clear] [ID ...]`."""
     options = _parser().parse_intermixed_args([_as_option(word) for word in arguments])
-    folder = (options.dir or cache_folder()).expanduser()
-    items = [
-        *cache_listing.decoded(folder),
-        *cache_listing.generated(folder),
-        *cache_listing.remembered(folder),
-    ]
+    cache = Cache(dir=options.dir)
+    found = list(_entry_rows(cache))
     if options.worker_cache_root or not options.dir:
-        root = options.worker_cache_root or worker_cache.default_root()
-        items += cache_listing.copies(root.expanduser())
-    items = _chosen(items, options.ids)
-    total = decimal(sum(item.size for item in items))
-    if not items:
-        say(f"Nothing is cached in {folder}.")
+        found += _copy_rows((options.worker_cache_root or worker_cache.default_root()).expanduser())
+    rows = _select({digest_of(row.folder.absolute()).hex()[:6]: row for row in found}, options.ids)
+    total = decimal(sum(sum(row.sizes) for row in rows.values()))
+    if not rows:
+        say(f"Nothing is cached in {cache.root}.")
     elif options.action == "clear":
-        for item in items:
-            item.remove()
+        for row in rows.values():
+            row.remove()
         say(f"Cleared {total}.")
     else:
-        Console().print(_table(items))
-        say(f"{total} in all. The cache is in {folder}.")
+        Console().print(_table(rows))
+        say(f"{total} in all. The cache is in {cache.root}.")
         say("Add `clear` to remove all of it, or `clear ID` for one row.")
 
 
@@ -51,26 +60,37 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _as_option(word: str) -> str:
-    """The other commands' spelling works here too."""
+    """Turn an override such as `cache.dir=x`, as the other commands take it, into an option."""
     for override, option in AS_OVERRIDES.items():
         if word.startswith(override):
             return option + word.removeprefix(override)
     return word
 
 
-def _chosen(items: list[cache_listing.Item], ids: list[str]) -> list[cache_listing.Item]:
-    known = {item.id: item for item in items}
+def _entry_rows(cache: Cache) -> Iterator[Row]:
+    for entry in sorted(cache.entries(), key=lambda entry: (entry.kind, -entry.last_used())):
+        sizes = list(entry.files().values())
+        yield Row(entry.folder, entry.kind, entry.title, sizes, partial(cache.clear, entry))
+
+
+def _copy_rows(root: Path) -> Iterator[Row]:
+    for copy in worker_cache.copies(root):
+        sizes = worker_cache.file_sizes(worker_cache.listing(copy))
+        yield Row(copy, "copy", str(copy), sizes, partial(worker_cache.remove, copy))
+
+
+def _select(rows: dict[str, Row], ids: list[str]) -> dict[str, Row]:
     for name in ids:
-        if name not in known:
-            advice = suggest(name, known) if known else "The cache is empty."
+        if name not in rows:
+            advice = suggest(name, rows) if rows else "The cache is empty."
             raise ConfigError(f"Nothing in the cache has the id '{name}'. {advice}")
-    return [known[name] for name in dict.fromkeys(ids)] or items
+    return {name: rows[name] for name in ids} or rows
 
 
-def _table(items: list[cache_listing.Item]) -> Table:
+def _table(rows: dict[str, Row]) -> Table:
     numbers = (Column(name, justify="right", no_wrap=True) for name in ("Files", "Size"))
     table = Table("ID", "Kind", Column("Of", overflow="fold"), *numbers, box=None)
-    for item in items:
-        cells = item.id, item.kind, item.title, f"{item.files:,}", decimal(item.size)
+    for name, row in rows.items():
+        cells = name, row.kind, row.title, f"{len(row.sizes):,}", decimal(sum(row.sizes))
         table.add_row(*map(Text, cells))
     return table

@@ -13,5 +13,5 @@ def cache_folder() -> Path:
 
 def config_folder() -> Path:
     """The folder that holds `seglab/<group>/`: inside an installed package, beside a clone's."""
-    package = Path(__file__).resolve().parent
+    package = Path(__file__).resolve().parents[1]
     return package / "conf" if (package / "conf").is_dir() else package.parent / "conf"

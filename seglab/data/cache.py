@@ -5,52 +5,36 @@ from __future__ import annotations
 import logging
 import math
 import mmap
-import os
 import time
 from contextlib import suppress
-from dataclasses import dataclass, fields
+from dataclasses import fields
 from pathlib import Path
 
 import numpy as np
 from rich.filesize import decimal
 
-from seglab.core.errors import ConfigError, DataError
-from seglab.core.locations import cache_folder
+from seglab.core.errors import DataError
 from seglab.core.sample import Array, Sample
 from seglab.data import cache_entries
-from seglab.data.cache_store import CachedSplit, CacheStore, in_blocks
-from seglab.data.code_version import code_version
-from seglab.io.cache import FULLEST, digest_of, is_local, is_settled, stamp_of
+from seglab.io.cache import DECODED, MAX_DISK_USAGE, Cache, in_blocks
+from seglab.io.cache_keys import digest_of, has_reliable_stamp, stamp_of
 from seglab.sources.base import DataSet
 from seglab.sources.source import Source
 from seglab.transforms.pipeline import Pipeline
 
 log = logging.getLogger(__name__)
 
+__all__ = ["Cache"]
+
+MOUNTS = Path("/proc/self/mounts")
+LOCAL_FILE_SYSTEMS = {"btrfs", "ext3", "ext4", "f2fs", "overlay", "tmpfs", "xfs", "zfs"}
 SAMPLES_MEASURED = 4
 SECONDS_BETWEEN_RETRIES = 30
 SECONDS_BETWEEN_TOUCHES = 60
 IRRELEVANT = (
-    *("root", "output_dir", "cache_dir", "skip_unreadable", "skip_copies"),
+    *("root", "output_dir", "cache_dir", "disk_cache", "skip_unreadable", "skip_copies"),
     *("val_fraction", "split_seed", "group", "folds", "fold"),
 )
-
-
-@dataclass(frozen=True, kw_only=True)
-class Cache:
-    """The `cache` group."""
-
-    enabled: bool = True
-    dir: Path | None = None
-    max_gb: float = 50.0
-
-    def __post_init__(self) -> None:
-        if not 0 <= self.max_gb < math.inf:
-            raise ConfigError(f"max_gb must be a number of gigabytes from 0 up, not {self.max_gb}.")
-
-    def store(self) -> CacheStore:
-        """The store that these settings name."""
-        return CacheStore(self.dir or cache_folder(), int(self.max_gb * 1e9))
 
 
 class CachedSamples:
@@ -61,7 +45,7 @@ class CachedSamples:
     """
 
     def __init__(
-        self, dataset: DataSet, split: str, source: Source, head: Pipeline, store: CacheStore
+        self, dataset: DataSet, split: str, source: Source, head: Pipeline, store: Cache
     ) -> None:
         self._source, self._head, self._store = source, head, store
         self._positions = source.positions
@@ -69,10 +53,11 @@ class CachedSamples:
         # A user's own format may have options that its source's `settings` know nothing of.
         options = [getattr(dataset, f.name) for f in fields(dataset) if f.name not in IRRELEVANT]
         steps: list[type] = [type(step) for _, step in head.steps]
-        code = code_version(type(dataset), type(source.whole), *steps)
-        key = (self._title, options, source.whole.settings, repr(head), code)
-        self._shelf = CachedSplit(store.folder / digest_of(key).hex()[:16])
-        self._may_map = is_local(store.folder)
+        key = (self._title, options, source.whole.settings, repr(head))
+        code = [type(dataset), type(source.whole), *steps]
+        self._shelf = store.entry(DECODED, key, self._title, code)
+        store.pin(self._shelf, owner=self)
+        self._may_map = is_local(self._shelf.folder)
         # Each entry's checksum is verified once a run. Forked workers share this record.
         self._verified = np.frombuffer(mmap.mmap(-1, len(source)), bool)
         self._write_after = self._touch_after = 0.0
@@ -94,7 +79,7 @@ class CachedSamples:
         )
         self._verified[index] = sample is not None
         if sample is None:
-            settled = all(map(is_settled, states))
+            settled = all(map(has_reliable_stamp, states))
             sample = self._decode(index)
             self._verified[index] = settled and self._keep(path, sample, stamp)
         return sample
@@ -107,10 +92,10 @@ class CachedSamples:
         """Make room for the samples, or those `among` them, and say where and how much."""
         wanted = self._estimate(np.arange(len(self)) if among is None else among)
         try:
-            granted = self._store.make_room(self._shelf, self._title, wanted)
+            granted = self._store.make_room(self._shelf, wanted)
         except OSError as error:
             message = (
-                f"Cannot add to the decoded cache in {self._store.folder} "
+                f"Cannot add to the decoded cache in {self._shelf.folder.parent} "
                 f"({error.strerror or 'it is locked'}), so what it lacks is read from the files. "
                 "Set cache.dir to another folder, or cache=off."
             )
@@ -122,12 +107,12 @@ class CachedSamples:
 
     def _announcement(self, name: str, wanted: int, granted: int) -> str:
         limit = decimal(self._store.limit)
-        start = f"Decoded cache for {name}: about {decimal(wanted)} in {self._store.folder}"
+        start = f"Decoded cache for {name}: about {decimal(wanted)} in {self._shelf.folder.parent}"
         if granted >= wanted:
             return f"{start} (limit {limit} in all)."
         return (
             f"{start}, of which {decimal(granted)} fits (limit {limit} in all, and a disk "
-            f"{FULLEST:.0%} full). The rest is read from the files. For more, raise "
+            f"{MAX_DISK_USAGE:.0%} full). The rest is read from the files. For more, raise "
             "cache.max_gb, move cache.dir or run `seglab cache clear`."
         )
 
@@ -150,7 +135,7 @@ class CachedSamples:
             return False
         content = cache_entries.encode(sample, stamp)
         try:
-            file = self._store.create(self._shelf, self._title, Path(path), len(content))
+            file = self._store.allocate(self._shelf, Path(path), len(content))
             if file is not None:
                 with file:
                     cache_entries.write(file, content)
@@ -165,8 +150,7 @@ class CachedSamples:
     def _mark_in_use(self) -> None:
         if time.monotonic() >= self._touch_after:
             self._touch_after = time.monotonic() + SECONDS_BETWEEN_TOUCHES
-            with suppress(OSError):
-                os.utime(self._shelf.marker)
+            self._shelf.touch()
 
 
 class CachedMasks(CachedSamples):
@@ -174,3 +158,15 @@ class CachedMasks(CachedSamples):
 
     def _decode(self, index: int) -> Sample:
         return Sample(self._source.id(index), self._source.whole_mask(index))
+
+
+def is_local(folder: Path) -> bool:
+    """Whether a file here is sure to stay readable after somebody else deletes it."""
+    try:
+        mounts = [line.split()[1:3] for line in MOUNTS.read_text(errors="replace").splitlines()]
+    except OSError:
+        return False
+    kinds = {Path(point.replace(r"\040", " ")): kind for point, kind in mounts}
+    folder = folder.resolve()
+    nearest = next((place for place in (folder, *folder.parents) if place in kinds), None)
+    return nearest is not None and kinds[nearest] in LOCAL_FILE_SYSTEMS

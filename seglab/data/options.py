@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from seglab.core.errors import ConfigError
-from seglab.io.cache import FULLEST
+from seglab.io.cache import MAX_DISK_USAGE
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,7 +26,7 @@ class LoaderOptions:
     target_transform: Any = None
     use_worker_cache: bool = False
     worker_cache_root: Path | None = None
-    worker_cache_limit: float = FULLEST
+    worker_cache_limit: float = MAX_DISK_USAGE
     force_worker_cache: bool = False
 
     def __post_init__(self) -> None:

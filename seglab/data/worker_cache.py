@@ -17,7 +17,7 @@ from rich.progress import track
 
 from seglab.core.console import Console
 from seglab.core.errors import ConfigError, DataError
-from seglab.io.cache import FULLEST, room
+from seglab.io.cache import MAX_DISK_USAGE, free_bytes
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +35,9 @@ def default_root() -> Path:
     return root
 
 
-def local_copy(source: Path, root: Path, *, fullest: float = FULLEST, force: bool = False) -> Path:
+def local_copy(
+    source: Path, root: Path, *, fullest: float = MAX_DISK_USAGE, force: bool = False
+) -> Path:
     """Bring the copy of `source` under `root` up to date, and return it."""
     source, root = source.resolve(), root.resolve()
     if source.is_relative_to(root) or root.is_relative_to(source):
@@ -94,9 +96,9 @@ def listing(folder: Path) -> Listing:
     return found
 
 
-def size(files: Listing) -> int:
-    """The bytes in a listing."""
-    return sum(state.st_size for name, state in files.items() if not name.endswith("/"))
+def file_sizes(files: Listing) -> list[int]:
+    """The size of each file in a listing."""
+    return [state.st_size for name, state in files.items() if not name.endswith("/")]
 
 
 def _beside(copy: Path, suffix: str) -> Path:
@@ -132,8 +134,10 @@ def _update(source: Path, copy: Path, fullest: float, force: bool) -> None:
     if not surplus and not missing:
         log.info("Reading from the worker cache in %s.", copy)
         return
-    _check_room(source, copy, size(wanted), size(present), fullest)
-    log.info("Copying %s (%s) to the worker cache in %s.", source, decimal(size(wanted)), copy)
+    _check_room(source, copy, sum(file_sizes(wanted)), sum(file_sizes(present)), fullest)
+    log.info(
+        "Copying %s (%s) to the worker cache in %s.", source, decimal(sum(file_sizes(wanted))), copy
+    )
     for name in surplus:
         if name.endswith("/"):
             shutil.rmtree(copy / name)
@@ -162,7 +166,7 @@ def _agree(
 
 
 def _check_room(source: Path, copy: Path, wanted: int, present: int, fullest: float) -> None:
-    free = room(copy, fullest) + present
+    free = free_bytes(copy, fullest) + present
     if wanted > free:
         raise DataError(
             f"{source} takes {decimal(wanted)}, but the worker cache in {copy} has room for "

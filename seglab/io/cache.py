@@ -1,151 +1,495 @@
-"""Data that seglab makes for itself in the cache folder, once, whoever else is asking."""
+"""The disk cache: one root folder, one version rule and one eviction policy for all cached data.
+
+An entry is a folder `<root>/<kind>/<name>`. Its name is a hash of the entry's key and of
+`code_version`, so an entry that other code wrote is never read.
+
+    <kind>/<name>/about.json           the entry's title; its time is that of the last use
+    <kind>/<name>/seglab-files.txt     the files that seglab wrote, and so may delete
+    decoded/<name>/<xx>/<hash>.sample  decoded samples, which are recognised by their names
+    decoded/seglab-usage               the running total of bytes in the entries of every kind
+    decoded/seglab-ceiling             a lower limit, for a day after the disk or a quota was full
+
+When the total passes the limit, the least recently used entries are evicted, except those that a
+running process has pinned. Decoded samples are optional, so they get only the room that is left.
+"""
 
 from __future__ import annotations
 
 import errno
-import hashlib
-import itertools
-import marshal
+import functools
+import json
+import math
 import os
+import re
 import shutil
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from operator import attrgetter
+import weakref
+import zlib
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, BinaryIO, Literal
 
+import platformdirs
 from filelock import FileLock
 
-from seglab.core.errors import DataError
-from seglab.core.locations import cache_folder
-
-STATE = attrgetter("st_size", "st_mtime_ns", "st_ctime_ns", "st_ino")
-FILES_AT_ONCE = 4096
-
-
-def stamp_of(states: Sequence[os.stat_result]) -> bytes:
-    """Changes with the files. Unlike the modification time, the change time cannot be set back."""
-    return digest_of(list(map(STATE, states)))
-
-
-def stamp_of_all(files: Iterable[str | os.PathLike[str]]) -> bytes | None:
-    """The same for very many files. None if one is missing, or is not settled."""
-    digest, states = hashlib.blake2b(digest_size=16), map(os.stat, files)
-    try:
-        while some := list(itertools.islice(states, FILES_AT_ONCE)):
-            if not all(map(is_settled, some)):
-                return None
-            digest.update(marshal.dumps(list(map(STATE, some)), 2))
-    except OSError:
-        return None
-    return digest.digest()
-
-
-def is_settled(state: os.stat_result) -> bool:
-    """False for a file so new that a further change might not move its clock."""
-    tick = 0.02 if state.st_ctime_ns % 10**9 else 2.0
-    return abs(time.time() - state.st_ctime) > tick
-
-
-def digest_of(value: object) -> bytes:
-    """Sixteen bytes that stand for a value's text."""
-    return hashlib.blake2b(repr(value).encode(), digest_size=16).digest()
-
+from seglab.core.errors import ConfigError, DataError
+from seglab.io.cache_keys import code_version, digest_of
 
 if sys.platform != "win32":
     import fcntl
 
-FULLEST = 0.8
-SECONDS_BETWEEN_TRIES = 0.0005
-MOUNTS = Path("/proc/self/mounts")
-LOCAL_FILE_SYSTEMS = {"btrfs", "ext3", "ext4", "f2fs", "overlay", "tmpfs", "xfs", "zfs"}
+DECODED = "decoded"
+ABOUT, MANIFEST = "about.json", "seglab-files.txt"
+DECODED_NAME = re.compile(r"[0-9a-f]{16}")
+UNLISTED_FILES = {
+    DECODED: re.compile(r"[0-9a-f]{2}/[0-9a-f]{30}\.sample"),
+    "contents": re.compile(r"memory\.sqlite"),  # The metadata cache of earlier releases.
+}
+"""By kind, the names of seglab's files in entries that have no manifest."""
+BLOCK = 4096
+MAX_DISK_USAGE = 0.8
+IDLE_SECONDS = 3600
+"""An entry that was used more recently is not evicted for the sake of decoded samples."""
+MIN_BYTES_FREED = 2 * 10**9
+CEILING_SECONDS = 24 * 3600
+
+_pins: Counter[Path] = Counter()
+"""How often this process has pinned each entry's folder."""
 
 
-def room(folder: Path, fullest: float = FULLEST) -> int:
-    """The bytes that may be added before the disk is `fullest` full, as `df` counts it."""
+@dataclass(frozen=True)
+class Entry:
+    """One folder of cached files. It may also hold a user's files, which are left alone."""
+
+    kind: str
+    folder: Path
+    title: str
+
+    def files(self) -> dict[Path, int]:
+        """The cached files that seglab wrote here, with their bytes on disk. Links are skipped."""
+        listed, pattern, sizes = set(), UNLISTED_FILES.get(self.kind), {}
+        with suppress(OSError, ValueError):
+            listed = set((self.folder / MANIFEST).read_text("utf-8").splitlines())
+        for folder, _, names in os.walk(self.folder):
+            prefix = "".join(f"{part}/" for part in Path(folder).relative_to(self.folder).parts)
+            for name in names:
+                is_ours = prefix + name in listed or (pattern and pattern.fullmatch(prefix + name))
+                if is_ours and not (file := Path(folder, name)).is_symlink():
+                    sizes[file] = _bytes_on_disk(file)
+        return sizes
+
+    def size(self) -> int:
+        """The bytes that the cached files take on disk."""
+        return sum(self.files().values())
+
+    def last_used(self) -> float:
+        """The time of the last use in seconds since the epoch, or 0 if that is unknown."""
+        try:
+            return (self.folder / ABOUT).stat().st_mtime
+        except OSError:
+            return 0.0
+
+    def touch(self) -> None:
+        """Record that the entry is being used now."""
+        with suppress(OSError):
+            os.utime(self.folder / ABOUT)
+
+    def create(self) -> None:
+        """Make the folder and write its title. A new kind's folder is private, as images may be."""
+        self.folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self.folder.mkdir(exist_ok=True)
+        (self.folder / ABOUT).write_text(json.dumps({"title": self.title}))
+
+    def lock(self) -> FileLock:
+        """The lock that is held while the entry is generated or removed."""
+        return FileLock(self.folder.with_name(f".{self.folder.name}.lock"))
+
+    def remove(self) -> None:
+        """Delete seglab's files, and the folders that this leaves empty."""
+        with self.lock():
+            files = list(self.files())
+            markers = [MANIFEST, ABOUT] if _stored_title(self.folder) else [MANIFEST]
+            for file in (*(self.folder / name for name in markers), *files):
+                file.unlink(missing_ok=True)
+            for folder, _, _ in os.walk(self.folder, topdown=False):
+                with suppress(OSError):  # It holds a user's files.
+                    Path(folder).rmdir()
+
+    def shrink(self, excess: int) -> int:
+        """Free `excess` bytes if possible, and return how many were freed.
+
+        Decoded samples are deleted one by one. Any other entry is of use only as a whole.
+        """
+        files, freed = self.files(), 0
+        if self.kind != DECODED or sum(files.values()) <= excess:
+            self.remove()
+            return sum(files.values())
+        for file, size in files.items():
+            if freed < excess:
+                file.unlink(missing_ok=True)
+                freed += size
+        return freed
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cache:
+    """The `cache` config group, and the cache folder that it names. Creating one touches no disk.
+
+    `enabled` switches only the decoded samples; the other kinds of entry are always stored.
+    """
+
+    enabled: bool = True
+    dir: Path | None = None
+    max_gb: float = 50.0
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.max_gb < math.inf:
+            raise ConfigError(f"max_gb must be a number of gigabytes from 0 up, not {self.max_gb}.")
+
+    @property
+    def root(self) -> Path:
+        """`cache.dir`, else `SEGLAB_CACHE_DIR`, else the user's cache folder."""
+        folder = self.dir or os.environ.get("SEGLAB_CACHE_DIR")
+        return Path(folder or platformdirs.user_cache_dir("seglab")).expanduser().absolute()
+
+    @property
+    def limit(self) -> int:
+        """`max_gb` in bytes."""
+        return int(self.max_gb * 1e9)
+
+    def entry(self, kind: str, key: object, title: str, code: Sequence[Any] = ()) -> Entry:
+        """The entry for `key`, which may not exist yet.
+
+        The `repr` of `key` must cover every option and input that decides the content. `title` is
+        shown by `seglab cache`. `code` has the classes and functions to pass to `code_version`.
+        """
+        name = digest_of((key, code_version(*code))).hex()[:16]
+        return Entry(kind, self.root / kind / name, title)
+
+    def entries(self) -> list[Entry]:
+        """The entries on disk, those of earlier releases included, least recently used first."""
+        root = self.root
+        folders = {manifest.parent for manifest in root.glob(f"*/*/{MANIFEST}")}
+        folders |= {path for path in root.glob(f"{DECODED}/*") if DECODED_NAME.fullmatch(path.name)}
+        entries = [Entry("contents", root / "contents", "file hashes of an earlier release")]
+        entries += [Entry(f.parent.name, f, _stored_title(f) or f.name) for f in sorted(folders)]
+        ours = [e for e in entries if not e.folder.is_symlink() and _is_in_cache(e)]
+        return sorted(ours, key=Entry.last_used)
+
+    def generate(self, entry: Entry, write: Callable[[Path], None]) -> Path:
+        """Return the entry's folder, which `write(folder)` fills on first use.
+
+        Of several processes, one writes while the others wait. A failure leaves no entry.
+        """
+        self.pin(entry)
+        if (entry.folder / MANIFEST).exists():
+            return entry.folder
+        try:
+            entry.folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            with self._counting_growth(entry), entry.lock():
+                if not (entry.folder / MANIFEST).exists():
+                    _write_then_move(write, entry)
+        except OSError as error:
+            raise DataError(
+                f"Cannot write to {entry.folder.parent}: {error.strerror or error}. "
+                "Make room there, or set cache.dir or SEGLAB_CACHE_DIR to another folder."
+            ) from None
+        return entry.folder
+
+    @contextmanager
+    def updating(self, entry: Entry, *names: str) -> Iterator[Path]:
+        """Yield the entry's folder, so that the caller can change the named files in place.
+
+        Their growth is counted against the limit at the end of the block. If the cache cannot be
+        written, the folder may not exist; no error is raised here.
+        """
+        self.pin(entry)
+        with suppress(OSError):
+            if not (entry.folder / MANIFEST).exists():
+                entry.create()
+                _write_manifest(entry.folder, names)
+        with self._counting_growth(entry):
+            yield entry.folder
+
+    def pin(self, entry: Entry, owner: object = None) -> None:
+        """Protect an entry from eviction while `owner` lives, or else until this process ends."""
+        entry.touch()
+        _pins[entry.folder] += 1
+        self._lock_byte(entry, "shared")
+        if owner is not None:
+            weakref.finalize(owner, self._unpin, entry).atexit = False
+
+    def make_room(self, entry: Entry, wanted: int) -> int:
+        """Evict idle entries so that a decoded entry can hold `wanted` bytes; return what fits."""
+        with self._locked(seconds=30):
+            entry.create()
+            if wanted <= self._room_for_samples(self._usage()):
+                return wanted
+            own, usage = entry.size(), self._recount()
+            usage = self._evict(usage, wanted - own - self._room_for_samples(usage), IDLE_SECONDS)
+            return min(wanted, own + max(self._room_for_samples(usage), 0))
+
+    def allocate(self, entry: Entry, file: Path, size: int) -> BinaryIO | None:
+        """Open a new file of `size` bytes for a decoded sample, or return None if it does not fit.
+
+        Files are created at their full size under the lock, so the total stays right with any
+        number of processes. The caller fills the file outside the lock.
+        """
+        with self._locked(seconds=5):
+            usage = self._usage()
+            if old := _bytes_on_disk(file):
+                file.unlink()
+                usage = self._record(usage - old)
+            if in_blocks(size) > self._room_for_samples(usage):
+                return None
+            if not file.parent.is_dir():
+                entry.create()
+                file.parent.mkdir(exist_ok=True)
+            self._record(usage + in_blocks(size))
+            try:
+                return _create_at_size(file, size)
+            except OSError as error:
+                if is_disk_full(error):
+                    self._halve_samples()
+                raise
+
+    def free_space_for(self, folder: Path) -> bool:
+        """Delete decoded samples if `folder` is on the cache's disk. Return whether any went."""
+        with suppress(OSError):
+            if folder.stat().st_dev == self._state.stat().st_dev:
+                with self._locked(seconds=30):
+                    return self._halve_samples()
+        return False
+
+    def clear(self, entry: Entry) -> None:
+        """Remove an entry even if it is pinned. A process that uses it then makes it again."""
+        entry.remove()
+        if self._state.is_dir():
+            with self._locked(seconds=30):
+                for name in ("seglab-usage", "seglab-ceiling"):
+                    (self._state / name).unlink(missing_ok=True)
+
+    def store(self) -> Cache:
+        """Goes once its callers pass the cache itself."""
+        return self
+
+    def give_way(self, to: Path) -> bool:
+        """Goes once its caller uses `free_space_for`."""
+        return self.free_space_for(to)
+
+    @functools.cached_property
+    def _state(self) -> Path:
+        """The folder of the running total and the locks, which a group may have been given."""
+        return self.root / DECODED
+
+    @contextmanager
+    def _counting_growth(self, entry: Entry) -> Iterator[None]:
+        """Add what the block writes to the total, then evict other entries to keep the limit."""
+        before = entry.size()
+        try:
+            yield
+        finally:
+            if (growth := entry.size() - before) > 0:
+                with suppress(OSError), self._locked(seconds=30):
+                    if self._record(self._usage(uncounted=growth)) > self.limit:
+                        usage = self._recount()
+                        self._evict(usage, usage - self.limit, idle_seconds=-math.inf)
+
+    def _evict(self, usage: int, excess: int, idle_seconds: float) -> int:
+        """Free `excess` bytes from unpinned entries, oldest first, and return the new total."""
+        target = usage - excess
+        for entry in self.entries() if excess > 0 else ():
+            is_idle = time.time() - entry.last_used() > idle_seconds
+            if usage > target and is_idle and not self._is_pinned(entry):
+                with suppress(PermissionError):  # Another user's, or open on Windows.
+                    usage -= entry.shrink(usage - target)
+        return self._record(usage)
+
+    def _halve_samples(self) -> bool:
+        """After a full disk or quota, free half the decoded samples and stay there for a day."""
+        entries = [entry for entry in self.entries() if entry.kind == DECODED]
+        wanted, freed = max(sum(entry.size() for entry in entries) // 2, MIN_BYTES_FREED), 0
+        for entry in entries:
+            if freed < wanted:
+                freed += entry.shrink(wanted - freed)
+        with suppress(OSError):
+            (self._state / "seglab-ceiling").write_text(str(self._recount()))
+        return freed > 0
+
+    def _room_for_samples(self, usage: int) -> int:
+        limit, ceiling = self.limit, self._state / "seglab-ceiling"
+        with suppress(OSError, ValueError):
+            if time.time() - ceiling.stat().st_mtime < CEILING_SECONDS:
+                limit = min(limit, int(ceiling.read_bytes()))
+        return min(limit - usage, free_bytes(self._state))
+
+    def _usage(self, uncounted: int = 0) -> int:
+        try:
+            return int((self._state / "seglab-usage").read_bytes()) + uncounted
+        except (FileNotFoundError, ValueError):
+            return self._recount()
+
+    def _recount(self) -> int:
+        return self._record(sum(entry.size() for entry in self.entries()))
+
+    def _record(self, usage: int) -> int:
+        # Overwritten in place at a fixed width: truncating would make ext4 wait for the disk.
+        descriptor = os.open(self._state / "seglab-usage", os.O_WRONLY | os.O_CREAT, 0o666)
+        with os.fdopen(descriptor, "wb") as file:
+            file.write(b"%20d" % max(usage, 0))
+        return usage
+
+    @contextmanager
+    def _locked(self, seconds: float) -> Iterator[None]:
+        """Hold the lock on the running total, or raise TimeoutError.
+
+        It is taken for every new sample, and `filelock` takes longer than decoding a JPEG.
+        """
+        if not self._state.is_dir():
+            self._state.mkdir(mode=0o700, parents=True, exist_ok=True)
+        file, deadline = self._state / "seglab.lock", time.monotonic() + seconds
+        if sys.platform == "win32":
+            with FileLock(file, seconds):
+                yield
+            return
+        with file.open("ab", buffering=0) as handle:
+            while not _try_to_lock(handle):
+                if time.monotonic() > deadline:
+                    raise TimeoutError(f"{file} is locked by another process.")
+                time.sleep(0.0005)
+            yield
+
+    def _unpin(self, entry: Entry) -> None:
+        _pins[entry.folder] -= 1
+        if not _pins[entry.folder] and self._state.is_dir():
+            self._lock_byte(entry, "release")
+
+    def _is_pinned(self, entry: Entry) -> bool:
+        if _pins[entry.folder] or not self._lock_byte(entry, "exclusive"):
+            return True
+        self._lock_byte(entry, "release")
+        return False
+
+    def _lock_byte(self, entry: Entry, mode: Literal["shared", "exclusive", "release"]) -> bool:
+        """Try to lock the entry's byte in one common file, so that all pins need one open file."""
+        if sys.platform == "win32":  # There, a file that is open cannot be deleted.
+            return True
+        shared, exclusive = fcntl.LOCK_SH | fcntl.LOCK_NB, fcntl.LOCK_EX | fcntl.LOCK_NB
+        operation = {"shared": shared, "exclusive": exclusive, "release": fcntl.LOCK_UN}[mode]
+        file = self._state / "seglab-pins.lock"
+        offset = zlib.crc32(f"{entry.kind}/{entry.folder.name}".encode())
+        try:
+            if not file.exists():
+                self._state.mkdir(mode=0o700, parents=True, exist_ok=True)
+                file.touch()
+            fcntl.lockf(_OpenFile(file, file.stat().st_ino).descriptor, operation, 1, offset)
+        except OSError:
+            return False
+        return True
+
+
+@functools.lru_cache(maxsize=16)
+class _OpenFile:
+    """A file that is opened only once, since closing it drops all the process's locks on it."""
+
+    def __init__(self, file: Path, inode: int) -> None:
+        self.descriptor = os.open(file, os.O_RDWR)
+        weakref.finalize(self, os.close, self.descriptor)
+
+
+def free_bytes(folder: Path, max_usage: float = MAX_DISK_USAGE) -> int:
+    """The bytes that may be added before `max_usage` of the disk is used, as `df` counts it."""
     usage = shutil.disk_usage(folder)
-    return int(fullest * (usage.used + usage.free)) - usage.used
+    return int(max_usage * (usage.used + usage.free)) - usage.used
 
 
-def is_lack_of_room(error: BaseException | None) -> bool:
-    """Whether an error came of a full disk or quota. Nothing tells of a quota beforehand."""
+def is_disk_full(error: BaseException | None) -> bool:
+    """Whether an error, or one that led to it, was caused by a full disk or quota."""
     while error is not None and getattr(error, "errno", None) not in (errno.ENOSPC, errno.EDQUOT):
         error = error.__context__
     return error is not None
 
 
-def is_local(folder: Path) -> bool:
-    """Whether a file here is sure to stay readable after somebody else deletes it."""
+def in_blocks(size: int) -> int:
+    """The bytes that a file of this size takes on disk."""
+    return -(-size // BLOCK) * BLOCK
+
+
+def _bytes_on_disk(file: Path) -> int:
     try:
-        mounts = [line.split()[1:3] for line in MOUNTS.read_text(errors="replace").splitlines()]
+        return in_blocks(file.stat().st_size)
     except OSError:
-        return False
-    kinds = {Path(point.replace(r"\040", " ")): kind for point, kind in mounts}
-    folder = folder.resolve()
-    nearest = next((place for place in (folder, *folder.parents) if place in kinds), None)
-    return nearest is not None and kinds[nearest] in LOCAL_FILE_SYSTEMS
+        return 0
 
 
-@contextmanager
-def locked(file: Path, seconds: float) -> Iterator[None]:
-    """Hold a lock between processes, or raise TimeoutError.
-
-    It is taken for every new cache entry, and `filelock` takes longer than decoding a JPEG.
-    """
-    if sys.platform == "win32":
-        with FileLock(file, seconds):
-            yield
-        return
-    deadline = time.monotonic() + seconds
-    with file.open("ab", buffering=0) as handle:
-        while not _try_to_lock(handle.fileno()):
-            if time.monotonic() > deadline:
-                raise TimeoutError(f"{file} is locked by another process.")
-            time.sleep(SECONDS_BETWEEN_TRIES)
-        yield
-
-
-def _try_to_lock(descriptor: int) -> bool:
+def _stored_title(folder: Path) -> str | None:
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        return str(json.loads((folder / ABOUT).read_text())["title"])
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+
+
+def _is_in_cache(entry: Entry) -> bool:
+    """False for a user's folder that only has a name like an entry's."""
+    return bool((entry.kind != "contents" and _stored_title(entry.folder)) or entry.files())
+
+
+def _write_manifest(folder: Path, names: Sequence[str]) -> None:
+    (folder / MANIFEST).write_text("".join(f"{name}\n" for name in names), "utf-8")
+
+
+def _write_then_move(write: Callable[[Path], None], entry: Entry) -> None:
+    """Fill a draft folder, then move its files into the entry. The manifest arrives last."""
+    draft = entry.folder.with_name(f".{entry.folder.name}.partial")
+    shutil.rmtree(draft, ignore_errors=True)
+    draft.mkdir()
+    try:
+        write(draft)
+        names = sorted(p.relative_to(draft).as_posix() for p in draft.rglob("*") if p.is_file())
+        _write_manifest(draft, names)
+        entry.create()
+        for name in (*names, MANIFEST):
+            (entry.folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (draft / name).replace(entry.folder / name)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def _create_at_size(path: Path, size: int) -> BinaryIO:
+    path.unlink(missing_ok=True)
+    file = path.open("xb")
+    try:
+        if hasattr(os, "posix_fallocate"):
+            os.posix_fallocate(file.fileno(), 0, size)
+        else:
+            file.truncate(size)
+    except OSError:
+        file.close()
+        path.unlink()
+        raise
+    return file
+
+
+def _try_to_lock(file: BinaryIO) -> bool:
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
         return False
     return True
 
 
-MANIFEST = "seglab-files.txt"
-"""Arrives last, so marks a folder as complete. It lists all that `seglab cache` may delete."""
+# The names below go once their callers use those above.
+from seglab.io.cache_keys import has_reliable_stamp as is_settled  # noqa: E402
+from seglab.io.cache_keys import stamp_of, stamp_of_all  # noqa: E402
+
+__all__ = ["digest_of", "is_settled", "stamp_of", "stamp_of_all"]
+is_lack_of_room = is_disk_full
 
 
 def generated(kind: str, name: str, write: Callable[[Path], None]) -> Path:
-    """The folder `<cache>/<kind>/<name>`, filled by `write` on first use."""
-    folder = cache_folder() / kind / name
-    if (folder / MANIFEST).exists():
-        return folder
-    draft = folder.with_name(f".{name}.partial")
-    try:
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(folder.with_name(f".{name}.lock")):
-            if not (folder / MANIFEST).exists():
-                _write_then_move(write, draft, folder)
-    except OSError as error:
-        raise DataError(
-            f"Cannot write to {folder.parent}: {error.strerror or error}. "
-            "Make room there, or set SEGLAB_CACHE_DIR to another folder."
-        ) from None
-    return folder
-
-
-def _write_then_move(write: Callable[[Path], None], draft: Path, folder: Path) -> None:
-    shutil.rmtree(draft, ignore_errors=True)
-    draft.mkdir()
-    try:
-        write(draft)
-        files = sorted(path.relative_to(draft) for path in draft.rglob("*") if path.is_file())
-        (draft / MANIFEST).write_text("".join(f"{file.as_posix()}\n" for file in files), "utf-8")
-        for file in (*files, Path(MANIFEST)):
-            (folder / file).parent.mkdir(parents=True, exist_ok=True)
-            (draft / file).replace(folder / file)
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
+    """The folder of a generated entry in the default cache."""
+    return Cache().generate(Cache().entry(kind, name, name), write)

@@ -1,5 +1,6 @@
 """Tiny data sets on disk whose pixels say which sample they are."""
 
+import gc
 import time
 
 import numpy as np
@@ -8,6 +9,7 @@ from PIL import Image
 
 import seglab
 from seglab.config.data import build_datamodule
+from seglab.io.cache import Cache
 
 
 class Workshop:
@@ -60,6 +62,16 @@ class Workshop:
 
     def numbered(self, *overrides, **counts):
         return self.module(*self.write_numbered(**counts), *overrides)
+
+    def limit(self, more_bytes):
+        """The override that leaves room for this much beside what the cache holds now."""
+        held = sum(entry.size() for entry in Cache(dir=self.cache).entries())
+        return f"cache.max_gb={(held + more_bytes) / 1e9:.9f}"
+
+    def forget_modules(self):
+        while self.modules:
+            self.modules.pop().close()
+        gc.collect()
 
     def entries(self):
         return sorted(self.cache.rglob("*.sample"))

@@ -12,8 +12,9 @@ import numpy as np
 import pytest
 
 from seglab.core.sample import Placement, Sample
-from seglab.data import cache_entries, cache_store
-from seglab.data.cache_store import CacheStore
+from seglab.data import cache_entries
+from seglab.io import cache
+from seglab.io.cache import Cache
 from seglab.sources.decoder import Decoder
 
 FORK = multiprocessing.get_context("fork")
@@ -231,7 +232,7 @@ def test_at_a_quota_it_gives_half_back_and_stays_there(shop, check, monkeypatch)
         if len(shop.entries()) > 6:
             raise OSError(errno.EDQUOT, os.strerror(errno.EDQUOT))
 
-    monkeypatch.setattr(cache_store, "LEAST_GIVEN_BACK", 0)
+    monkeypatch.setattr(cache, "MIN_BYTES_FREED", 0)
     monkeypatch.setattr(os, "posix_fallocate", under_a_quota, raising=False)
     overrides = shop.write_pairs()
     for _ in range(2):
@@ -239,16 +240,29 @@ def test_at_a_quota_it_gives_half_back_and_stays_there(shop, check, monkeypatch)
         assert len(shop.entries()) == 3
 
 
-def test_idle_data_gives_way_and_data_in_use_does_not(shop, check):
-    options = [*shop.write_pairs(), f"cache.max_gb={10.5 * ENTRY / 1e9:.9f}"]
+def test_only_samples_that_are_idle_and_unused_make_room_for_others(shop, check):
+    def sizes():
+        return [
+            entry.size() for entry in Cache(dir=shop.cache).entries() if entry.kind == "decoded"
+        ]
+
+    def make_idle():
+        os.utime(first.folder / "about.json", (0, time.time() - 2 * 3600))
+
+    options = shop.write_pairs()
     check(*options)
-    (first,) = CacheStore(shop.cache).shelves()
-    check(*options, "dataset.classes=4")
-    assert [shelf.size() for shelf in CacheStore(shop.cache).shelves()] == [8 * ENTRY, 2 * ENTRY]
-    os.utime(first.marker, (0, time.time() - 2 * 3600))
-    check(*options, "dataset.classes=4")
-    assert [shelf.size() for shelf in CacheStore(shop.cache).shelves()] == [8 * ENTRY]
-    assert not first.folder.exists()
+    (first,) = (entry for entry in Cache(dir=shop.cache).entries() if entry.kind == "decoded")
+    options += ["dataset.classes=4", shop.limit(4.5 * ENTRY)]
+    make_idle()
+    check(*options)
+    assert sizes() == [8 * ENTRY, 4 * ENTRY]
+    shop.forget_modules()
+    first.touch()
+    check(*options)
+    assert sizes() == [8 * ENTRY, 4 * ENTRY]
+    make_idle()
+    check(*options)
+    assert sizes() == [4 * ENTRY, 8 * ENTRY]
 
 
 def test_other_users_cannot_read_it(shop):

@@ -1,0 +1,113 @@
+"""Hashes for cache keys: of a value, of the state of files, and of the code that reads them."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import importlib.metadata
+import inspect
+import itertools
+import marshal
+import os
+import sys
+import time
+from collections.abc import Iterable, Sequence
+from operator import attrgetter
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+STATE = attrgetter("st_size", "st_mtime_ns", "st_ctime_ns", "st_ino")
+FILES_AT_ONCE = 4096
+DATA_CODE = (
+    *("core", "data/cache.py", "datasets", "drawing", "duplicates", "index", "io", "labels.py"),
+    *("sources", "splits", "transforms"),
+)
+"""The parts of seglab whose results are cached."""
+DATA_LIBRARIES = (
+    *("imagecodecs", "numpy", "opencv-python", "opencv-python-headless", "pillow", "pillow-heif"),
+    *("pycocotools", "simplejpeg", "tifffile", "torch"),
+)
+"""The libraries that decode, rasterise or resize what is cached."""
+
+
+def digest_of(value: object) -> bytes:
+    """A 16-byte hash of a value's `repr`."""
+    return hashlib.blake2b(repr(value).encode(), digest_size=16).digest()
+
+
+def stamp_of(states: Sequence[os.stat_result]) -> bytes:
+    """A hash of the files' size, inode and times, which changes whenever one is rewritten.
+
+    It includes the change time, which, unlike the modification time, cannot be set back.
+    """
+    return digest_of(list(map(STATE, states)))
+
+
+def stamp_of_all(files: Iterable[str | os.PathLike[str]]) -> bytes | None:
+    """One stamp for very many files, or None if any is missing or was only just written."""
+    digest, states = hashlib.blake2b(digest_size=16), map(os.stat, files)
+    try:
+        while some := list(itertools.islice(states, FILES_AT_ONCE)):
+            if not all(map(has_reliable_stamp, some)):
+                return None
+            digest.update(marshal.dumps(list(map(STATE, some)), 2))
+    except OSError:
+        return None
+    return digest.digest()
+
+
+def has_reliable_stamp(state: os.stat_result) -> bool:
+    """False for a file written so recently that another write could leave its times unchanged."""
+    clock_resolution = 0.02 if state.st_ctime_ns % 10**9 else 2.0
+    return abs(time.time() - state.st_ctime) > clock_resolution
+
+
+@functools.cache
+def code_version(*code: Any) -> bytes:
+    """A hash of the code that produces cached data.
+
+    It always covers `DATA_CODE` and the versions of `DATA_LIBRARIES`. `code` adds classes or
+    functions that a user may have written, such as a reader or a transform: their files, those of
+    their base classes, and the neighbouring files that these import.
+    """
+    if not code:
+        return _own_version()
+    definitions = [each for part in code for each in getattr(part, "__mro__", [part])]
+    known = ("seglab", *sys.stdlib_module_names)
+    users = [each for each in definitions if each.__module__.partition(".")[0] not in known]
+    try:
+        files = sorted({file for each in users for file in _source_files(each)})
+        sources = [file.read_bytes() for file in files]
+    except (OSError, TypeError):  # Typed at a prompt: no other process is known to have this code.
+        sources = [os.urandom(16)]
+    names = [(part.__module__, part.__qualname__) for part in code]
+    return digest_of((_own_version(), names, sources))
+
+
+@functools.cache
+def _own_version() -> bytes:
+    digest = hashlib.blake2b(digest_size=16)
+    for name in DATA_CODE:
+        path = Path(__file__).parents[1] / name
+        for file in sorted(path.rglob("*.py")) if path.is_dir() else filter(Path.exists, [path]):
+            digest.update(file.read_bytes())
+    for name in DATA_LIBRARIES:
+        for library in importlib.metadata.distributions(name=name):
+            digest.update(library.version.encode())
+    return digest.digest()
+
+
+def _source_files(definition: Any) -> set[Path]:
+    """The file of a class or function, and the files in its folder that it imports code from."""
+    home = Path(inspect.getfile(definition))
+    found, waiting = {home}, [inspect.getmodule(definition)]
+    while waiting:
+        for value in list(getattr(waiting.pop(), "__dict__", {}).values()):
+            is_code = isinstance(value, ModuleType | type) or inspect.isroutine(value)
+            module = inspect.getmodule(value) if is_code else None
+            file = Path(getattr(module, "__file__", None) or home)
+            if file.parent == home.parent and file not in found:
+                found.add(file)
+                waiting.append(module)
+    return found
