@@ -2,17 +2,19 @@
 
 import logging
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
 from omegaconf import DictConfig
 
 from seglab.config.build import TARGET, construct, plain
-from seglab.config.transforms import BATCH, NAME, build_mixer, build_transform
+from seglab.config.transforms import BATCH, NAME, build_mixer, build_preset, build_transform
 from seglab.core.errors import ConfigError
 from seglab.sources.base import DataSet
 from seglab.transforms.affine import ChannelAffine
 from seglab.transforms.catalogue import TRANSFORMS
+from seglab.transforms.frame import ChannelError
 from seglab.transforms.normalising import (
     Normalize,
     Statistic,
@@ -37,21 +39,35 @@ MODEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 def build_pipelines(config: DictConfig, dataset: DataSet, preset: Preset) -> Pipelines:
     """The recipe of a root config, with every step checked where it stands. Reads no data."""
     options, layout = plain(config.transforms), _layout(dataset)
+    mixer, tiling = build_mixer(options.get(BATCH)), _tiling(config, layout)
     train, evaluation = _pipelines(options, preset, layout)
     notes: tuple[str, ...] = ()
-    if tiling := _tiling(config, dataset.has_masks):
+    if tiling:
         plan = tiling.plan(train.output_size, layout.channels)
         if plan.working != train.output_size or evaluation.output_size not in (None, plan.working):
             train, evaluation = _pipelines(options, preset.at_size(plan.working), layout)
         train, evaluation = plan.applied_to(train, evaluation)
         notes = (str(plan),)
-    pipelines = Pipelines(
-        train, evaluation, notes, preset.valid_masks, build_mixer(options.get(BATCH))
-    )
+    pipelines = Pipelines(train, evaluation, notes, preset.valid_masks, mixer)
     log.debug("%s", pipelines)
     if not pipelines.normalises_alike:
         log.warning("transforms.train and transforms.eval normalise differently:\n%s", pipelines)
     return pipelines
+
+
+def validate_pipelines(config: DictConfig, dataset: DataSet) -> None:
+    """Raise the mistakes in `transforms` and `tiling` that show before any data is read.
+
+    `dataset.channels` may still be a placeholder, so an error that depends on it is left to
+    `build_pipelines`, and so are all warnings.
+    """
+    before = logging.root.manager.disable
+    logging.disable(max(before, logging.WARNING))
+    try:
+        with suppress(ChannelError):
+            build_pipelines(config, dataset, build_preset(plain(config.transforms)))
+    finally:
+        logging.disable(before)
 
 
 def create_transform(
@@ -84,7 +100,8 @@ def _layout(dataset: DataSet) -> Layout:
             }
             affine = construct(_stated_affine, stated, f"dataset.extras.{name}", count=extras[name])
             affines.append((name, affine))
-    return Layout(dataset.channels, dataset.fields.extras, tuple(affines), masked=dataset.has_masks)
+    masked = dataset.task_kind.target == "mask"
+    return Layout(dataset.channels, dataset.fields.extras, tuple(affines), masked=masked)
 
 
 def _stated_affine(mean: Statistic, std: Statistic, count: int) -> ChannelAffine:
@@ -92,7 +109,7 @@ def _stated_affine(mean: Statistic, std: Statistic, count: int) -> ChannelAffine
     return standardising(statistic(mean, "mean", count), statistic(std, "std", count))
 
 
-def _tiling(config: DictConfig, has_masks: bool) -> Tiling | None:
+def _tiling(config: DictConfig, layout: Layout) -> Tiling | None:
     options = plain(config.tiling)
     mode = options.get("mode") if isinstance(options, dict) else options
     if mode not in TILING_MODES or not isinstance(options, dict):
@@ -101,7 +118,7 @@ def _tiling(config: DictConfig, has_masks: bool) -> Tiling | None:
         )
     if mode != "on":
         return None
-    if not has_masks:
+    if not layout.masked:
         raise ConfigError("tiling=on is for segmentation, and this data set is for classification.")
     return construct(Tiling, options, "tiling")
 

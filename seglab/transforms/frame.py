@@ -19,6 +19,10 @@ Fill = float | tuple[float, ...] | Literal["mean"]
 """One value, one for each channel, or the image's own mean colour."""
 
 
+class ChannelError(ConfigError):
+    """A mistake in a pipeline that another number of image channels might not have."""
+
+
 class Frame:
     """Moves an image, its mask and its extra maps together, as late as it can.
 
@@ -236,7 +240,7 @@ def per_channel(values: float | Sequence[float], channels: int, name: str) -> tu
     """One value for each channel, from that many values or a single one."""
     listed = tuple(np.ravel(values).tolist())
     if len(listed) not in (1, channels):
-        raise ConfigError(
+        raise ChannelError(
             f"{name} has {len(listed)} values, but the image has {counted(channels, 'channel')}. "
             "Give one value, or one for each channel."
         )

@@ -13,7 +13,7 @@ from seglab.core.formatting import counted
 from seglab.core.sample import Box, Size
 from seglab.transforms.affine import SIXTEEN_BIT_GAIN, ChannelAffine
 from seglab.transforms.cropping import Crop, centred
-from seglab.transforms.frame import Frame
+from seglab.transforms.frame import ChannelError, Frame
 from seglab.transforms.normalising import Normalisation, check_statistics, standardising, statistic
 from seglab.transforms.resample import Kernel
 from seglab.transforms.resizing import MAX_SCALE
@@ -47,7 +47,7 @@ class DenseFeature:
             default = [255 * value for value in statistic("imagenet", standard, channels)]
             values = tuple(default if given is None else np.ravel(given).tolist())
             if len(values) != channels:
-                raise ConfigError(
+                raise ChannelError(
                     f"{name} has {counted(len(values), 'value')}, but "
                     f"{self.feature_name or 'the image'} has {counted(channels, 'channel')}. "
                     "Give one for each, or change num_channels."

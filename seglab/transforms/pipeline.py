@@ -80,7 +80,7 @@ class Pipeline:
             try:
                 layouts.append(step.after(layouts[-1]))
             except ConfigError as error:
-                raise ConfigError(f"{self.name}.{name}: {error}".lstrip(".")) from None
+                raise type(error)(f"{self.name}.{name}: {error}".lstrip(".")) from None
         return layouts
 
     @property

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from seglab.core.errors import ConfigError
 from seglab.core.sample import Array, Box, Sample, Size
+from seglab.transforms.frame import ChannelError
 from seglab.transforms.step import Layout, Values
 
 Attempt = Callable[[Sample, int], Sample]
@@ -44,7 +44,7 @@ def probe(attempt: Attempt, layout: Layout, trials: int) -> Findings:
         except Exception as error:
             values = "integer" if layout.values == "integers" else "float"
             mask = " and its mask" if layout.masked else ""
-            raise ConfigError(
+            raise ChannelError(
                 f"It fails on a {layout.channels}-channel {values} image{mask}: "
                 f"{type(error).__name__}: {error}"
             ) from None

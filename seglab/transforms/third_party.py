@@ -18,7 +18,7 @@ from seglab.core.errors import ConfigError
 from seglab.core.formatting import counted
 from seglab.core.sample import Array, Sample
 from seglab.transforms import tensors
-from seglab.transforms.frame import Frame
+from seglab.transforms.frame import ChannelError, Frame
 from seglab.transforms.probing import Findings, probe
 from seglab.transforms.resample import cast_like
 from seglab.transforms.seeding import seeded
@@ -89,7 +89,7 @@ class ThirdPartyTransform(Step):
     def after(self, layout: Layout) -> Layout:
         found = self._probe(layout)
         if found.channels != layout.channels and layout.for_model:
-            raise ConfigError(
+            raise ChannelError(
                 f"It turns {counted(layout.channels, 'channel')} into {found.channels}, but the "
                 "model is built for the data set's. Set dataset.channels instead."
             )

@@ -8,6 +8,7 @@ from typing import Literal
 from seglab.core.errors import ConfigError
 from seglab.core.formatting import counted
 from seglab.core.sample import Size
+from seglab.transforms.frame import ChannelError
 from seglab.transforms.pipeline import Pipeline
 from seglab.transforms.resizing import Resize, Tile
 from seglab.transforms.step import Step, as_size
@@ -91,7 +92,7 @@ class Tiling:
         else:
             rendered = repeated = self.image_shape[0], self.image_shape[1]
             if self.image_shape[2:] not in ((), (channels,)):
-                raise ConfigError(
+                raise ChannelError(
                     f"tiling.image_shape asks for {counted(self.image_shape[2], 'channel')}, but "
                     f"the data set gives {channels}. Change it, or dataset.channels."
                 )
