@@ -14,7 +14,6 @@ from seglab.config.pipelines import build_pipelines
 from seglab.config.pixels import with_measurements
 from seglab.config.transforms import build_preset
 from seglab.data.batching import BatchFormat
-from seglab.data.cache import Cache
 from seglab.data.module import DataModule
 from seglab.data.options import LoaderOptions
 from seglab.data.workers import Workers
@@ -52,7 +51,7 @@ def _assembled(
 ) -> DataModule:
     pipelines = build_pipelines(with_measurements(config, dataset), dataset, preset)
     options = construct(LoaderOptions, config.loader, "loader")
-    cache = construct(Cache, config.cache, "cache")
+    cache = dataset.disk_cache
     return DataModule(
         dataset,
         pipelines,

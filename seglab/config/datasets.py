@@ -5,15 +5,17 @@ from pathlib import Path
 
 from omegaconf import DictConfig
 
-from seglab.config.build import build, convert, plain
-from seglab.config.pixels import measured, without_auto
+from seglab.config.build import build, construct, convert, plain
+from seglab.config.pixels import LEARNT, kept, measured, without_auto
 from seglab.config.transforms import build_preset
 from seglab.core.errors import ConfigError
+from seglab.io.cache import Cache
 from seglab.sources.base import DataSet
 from seglab.sources.own_data import UserDataSet
 from seglab.transforms.presets import Preset
 
 FOR_OTHER_GROUPS = ("task", "suggested")
+LEARNED_OPTIONS, saved_options = LEARNT, kept
 
 
 def build_dataset(config: DictConfig, preset: Preset | None = None) -> DataSet:
@@ -23,6 +25,8 @@ def build_dataset(config: DictConfig, preset: Preset | None = None) -> DataSet:
         dataset = replace(dataset, output_dir=convert(runs, Path, "output_dir"))
     if cache_dir := config.get("cache", {}).get("dir"):
         dataset = replace(dataset, cache_dir=convert(cache_dir, Path, "cache.dir"))
+    if "cache" in config:
+        dataset = replace(dataset, disk_cache=construct(Cache, config.cache, "cache"))
     asked = (preset or build_preset(plain(config.transforms))).fields()
     extras = {**dataset.own_extras, **dict(asked.extras)}
     fields = replace(asked, extras=tuple(extras.items()))

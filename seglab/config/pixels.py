@@ -79,7 +79,7 @@ def measured(dataset: DataSet, options: Mapping[str, Any], keeps_16_bits: bool) 
         found["exact_channels"] = kinds.bands.keys() == {channels} and not is_photo
     if dataset.nodata == AUTO and kinds.nodata is not None and not as_they_are:
         found["nodata"] = kinds.nodata  # The exported graph has no file to read it from.
-    dataset = dataset.decoded_with(**found)
+    dataset = dataset.with_pixel_options(**found)
     if "pixel_range" not in wanted or not deep:
         return dataset
     source = _stored(dataset) or source
@@ -91,7 +91,7 @@ def measured(dataset: DataSet, options: Mapping[str, Any], keeps_16_bits: bool) 
         low, high = np.min(ranges), np.max(ranges)
         bands = counted(channels, "channel")
         log.info("Images of %s (%s) are scaled from within %g to %g.", bands, kind, low, high)
-    return dataset.decoded_with(pixel_range=ranges)
+    return dataset.with_pixel_options(pixel_range=ranges)
 
 
 def _one_type(kinds: Kinds) -> str | None:
@@ -132,7 +132,7 @@ def _mixed(what: str, files: Mapping[Any, str], fix: str) -> DataError:
 def _stored(dataset: UserDataSet) -> Source | None:
     """The stored train split. Whatever is wrong with it is reported when it is listed for use."""
     try:
-        source = dataset.peek("train")
+        source = dataset.peek("train", dataset.labels() if dataset.has_classes else NO_CLASSES)
     except (ConfigError, DataError):
         return None
     return source if len(source) else None

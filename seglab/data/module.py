@@ -15,7 +15,7 @@ from seglab.core.errors import ConfigError
 from seglab.core.sample import Array
 from seglab.data.batch_maker import BatchMaker
 from seglab.data.batching import BatchFormat
-from seglab.data.cache import Cache, CachedMasks, CachedSamples
+from seglab.data.cache import CachedMasks, CachedSamples
 from seglab.data.coverage import Coverage, has_large_images
 from seglab.data.large_loader import LargeLoader
 from seglab.data.loader import EpochCounter, EpochLoader, Loader, SplitBatches
@@ -24,6 +24,7 @@ from seglab.data.sampling import EvaluationPlan, Shard, TrainingPlan
 from seglab.data.staging import Samples, in_place
 from seglab.data.workers import Workers
 from seglab.index.class_balance import balanced_chances
+from seglab.io.cache import Cache
 from seglab.labels import LabelScheme
 from seglab.sources.base import DataSet
 from seglab.sources.source import Source
@@ -317,7 +318,7 @@ class DataModule(LightningDataModule):
         if cache is not None and len(whole):
             head, pipeline = pipeline.split_fixed()
             stored = self.splits.stored_name(split)
-            cached = CachedSamples(self._readable, stored, source, head, cache.store())
+            cached = CachedSamples(self._readable, stored, source, head, cache)
             cached.prepare(split, announce=Shard.current().rank == 0, among=whole)
         return BatchMaker(
             Samples(source, cached, self.dataset, self.options, coverage, lazily, masks),
@@ -335,7 +336,7 @@ class DataModule(LightningDataModule):
             return None
         title, source = f"{self.splits.stored_name(split)} masks", self.source(split)
         no_steps = replace(self.pipelines.train, steps=())
-        masks = CachedMasks(self._readable, title, source, no_steps, cache.store())
+        masks = CachedMasks(self._readable, title, source, no_steps, cache)
         masks.prepare(f"{split} masks", announce=Shard.current().rank == 0, among=among)
         return masks
 

@@ -1,4 +1,4 @@
-"""What every format provides: a `DataSet` of splits, each a `Source` of samples."""
+"""The base class of every dataset format. A `DataSet` provides one `Source` for each split."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 from seglab.core.errors import ConfigError, DataError, Fault, suggest
 from seglab.core.sample import Fields, Sample
 from seglab.core.task_kinds import TASK_KINDS, TaskKind, TaskName
+from seglab.io.cache import Cache
 from seglab.io.pixels import PixelType, Ranges, check_ranges
 from seglab.labels import LabelScheme
 from seglab.sources.decoder import MAX_PIXELS, Decoder
@@ -26,10 +27,10 @@ __all__ = ["DataSet", "Reading", "Source", "Stored"]
 
 @dataclass(frozen=True, kw_only=True)
 class DataSet(ABC):
-    """A format and its options. Constructing one reads nothing."""
+    """A dataset format and its options. The constructor reads no files."""
 
     task: ClassVar[TaskName] = "segmentation"
-    """Which task learns from this data."""
+    """The task that this dataset has labels for."""
     has_masks: ClassVar[bool] = True
 
     root: Path | None = None
@@ -45,7 +46,9 @@ class DataSet(ABC):
     max_pixels: int = MAX_PIXELS
     skip_copies: bool = False
     cache_dir: Path | None = None
-    """Where what is learnt about the files is remembered. None is the usual cache folder."""
+    """The folder that caches the dataset index. None is the default cache folder."""
+    disk_cache: Cache = field(default_factory=Cache, repr=False, compare=False)
+    """Where the dataset index and generated files are cached."""
 
     def __post_init__(self) -> None:
         for key in ("channels", "max_pixels"):
@@ -57,32 +60,32 @@ class DataSet(ABC):
 
     @property
     def task_kind(self) -> TaskKind:
-        """The form of this data's target."""
+        """The description of the task, which says whether the target is a mask or a label."""
         return TASK_KINDS[self.task]
 
     @property
     def decoder(self) -> Decoder:
-        """How the files are decoded."""
+        """The image decoder that the pixel options describe."""
         pixels = self.pixel_type, self.pixel_range, self.nodata, bool(self.exact_channels)
         return Decoder(self.exif_orientation, self.max_pixels, *pixels)
 
     @property
     def input_channels(self) -> int:
-        """The channels that the model receives: the image's, then those of each extra map."""
+        """The number of channels that the model receives: the image's plus each extra map's."""
         return self.channels + sum(channels for _, channels in self.fields.extras)
 
     @property
     def has_classes(self) -> bool:
-        """False while the user has yet to say what the classes are."""
+        """False if the format needs the user to name the classes, and none are given."""
         return True
 
     @property
     def own_extras(self) -> Mapping[str, int]:
-        """The channels of each dense map that is read whether or not the recipe asks for it."""
+        """The channel count of each extra map that is read even if no transform asks for it."""
         return {}
 
     def folder(self) -> Path:
-        """The existing folder that holds the data. Synthetic data is generated here."""
+        """Return the root folder, which must exist. Synthetic datasets generate it first."""
         if self.root is None:
             raise ConfigError(f"dataset.root is not set. {self._where_to_get_it()}")
         if not self.root.is_dir():
@@ -91,46 +94,55 @@ class DataSet(ABC):
 
     @abstractmethod
     def labels(self) -> LabelScheme:
-        """The classes, and how stored labels map to them."""
+        """Return the classes, and the mapping from stored labels to them."""
 
     @abstractmethod
     def splits(self) -> tuple[str, ...]:
-        """The splits that the files provide with labels."""
+        """Return the names of the labelled splits that the files provide."""
 
     def passed_over(self) -> list[Fault]:
-        """Files that look like data, but are of a kind that is not read."""
+        """Return a warning for each file that looks like data but has an unsupported type."""
         return []
 
     def scan(self, split: str, labels: LabelScheme | None = None) -> tuple[Source, list[Fault]]:
-        """The usable samples of a split, and what is wrong with the rest."""
+        """List a split's files now. Return its usable samples, and the faults of the others."""
         if split not in self.splits():
             raise DataError(self._no_such_split(split))
         labels = labels or (self.labels() if self.has_classes else NO_CLASSES)
-        reading = self._reading(labels)
-        known, faults = self._peeked.pop(split, (None, []))
-        if known and known.labels in (labels, NO_CLASSES) and (source := known.read_with(reading)):
-            return source, faults
-        return self._scan(split, reading)
+        return self._scan(split, self._reading(labels))
 
-    def peek(self, split: str, labels: LabelScheme | None = None) -> Source:
-        """The usable samples of a split. The next `scan` of it takes this listing over."""
+    def listing(self, split: str, labels: LabelScheme) -> tuple[Source, list[Fault]]:
+        """Return the result of `scan`, without listing the files of a split a second time.
+
+        The first listing is reused with other pixel options, and with `labels` if it had no
+        classes.
+        """
+        if split in self._first_listings:
+            listed, faults = self._first_listings[split]
+            source = listed.read_with(self._reading(labels))
+            if source is not None and listed.labels in (labels, NO_CLASSES):
+                return source, faults
         source, faults = self.scan(split, labels)
-        if source.reading == self._reading(source.labels):  # A format may have its own.
-            self._peeked[split] = source, faults
-        return source
+        if source.reading == self._reading(source.labels):  # A format may set its own reading.
+            self._first_listings[split] = source, faults
+        return source, faults
 
-    def decoded_with(self, **options: Any) -> Self:
-        """With other options for its pixels. Unlike `replace`, it keeps what has been listed."""
+    def peek(self, split: str, labels: LabelScheme) -> Source:
+        """Return the usable samples of `listing`."""
+        return self.listing(split, labels)[0]
+
+    def with_pixel_options(self, **options: Any) -> Self:
+        """Return a copy that decodes images differently. Unlike `replace`, it keeps listings."""
         other = replace(self, **options)
         vars(other).update(vars(self) | vars(other))
         return other
 
     def open(self, split: str, labels: LabelScheme | None = None) -> Source:
-        """A split that is fit for use. `labels` is a checkpoint's scheme, if there is one."""
+        """Scan and validate a split. `labels` is a checkpoint's label scheme, if there is one."""
         return self.usable(split, *self.scan(split, labels or self.labels()))
 
     def usable(self, split: str, source: Source, faults: Sequence[Fault]) -> Source:
-        """The result of a scan, unless it has faults or no samples."""
+        """Return the scanned source, or raise DataError if it has faults or no samples."""
         if faults:
             raise DataError.of(*faults)
         if not len(source):
@@ -138,11 +150,11 @@ class DataSet(ABC):
         return source
 
     def inputs(self, files: dict[str, Path]) -> dict[str, Path]:
-        """Of named files to predict, one for each image."""
+        """Keep one of the files to predict for each image, where an image spans several files."""
         return files
 
     def read_input(self, path: Path) -> Sample:
-        """An unlabelled image, decoded as in training. The data set need not be present."""
+        """Decode an unlabelled image as in training. The dataset itself need not be present."""
         path = Path(path)
         image, extras = self._input_at(path), tuple(map(Blob.read, self._extras_beside(path)))
         return self._reading(NO_CLASSES).sample(
@@ -153,7 +165,7 @@ class DataSet(ABC):
     def _scan(self, split: str, reading: Reading) -> tuple[Source, list[Fault]]: ...
 
     @cached_property
-    def _peeked(self) -> dict[str, tuple[Source, list[Fault]]]:
+    def _first_listings(self) -> dict[str, tuple[Source, list[Fault]]]:
         return {}
 
     def _reading(self, labels: LabelScheme) -> Reading:

@@ -1,4 +1,4 @@
-"""A data set's splits as runs use them: those that it stores, and the val split that it lacks."""
+"""The splits of a dataset: those that its files provide, and a held-out val split if needed."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -20,7 +21,7 @@ from seglab.index.metadata_cache import MetadataCache
 from seglab.labels import LabelScheme
 from seglab.sources.base import DataSet
 from seglab.sources.own_data import UserDataSet
-from seglab.sources.source import Source, Subset
+from seglab.sources.source import NO_CLASSES, Source, Subset
 from seglab.splits.grouping import independent_groups
 from seglab.splits.holdout import HoldoutSplit, divide
 from seglab.splits.leaks import Leaks
@@ -31,48 +32,59 @@ log = logging.getLogger(__name__)
 
 
 class Splits:
-    """Lists each split once. Files are read only where their content has to decide.
+    """Lists, indexes and splits a dataset. Each step runs once, when its result is first needed.
 
-    A run that has begun passes its `pinned` record, and keeps the split that it began with.
-    `inherited` are the rows that a new run's starting weights were trained on.
+    `labels` replaces the dataset's own label scheme. A resumed run passes the `pinned` record of
+    its checkpoint, and so keeps the split that it began with. `inherited` holds the record rows
+    of the samples that a new run's initial weights were trained on, which are never held out.
     """
 
     def __init__(
         self,
         dataset: DataSet,
-        labels: LabelScheme,
+        labels: LabelScheme | None = None,
         pinned: DataRecord | None = None,
         inherited: Array | None = None,
     ) -> None:
         self.dataset, self._labels, self._pinned = dataset, labels, pinned
-        self._inherited = np.zeros(0, ROW) if inherited is None else inherited
-        self._memory = MetadataCache(dataset.cache_dir or cache_folder())
+        self.inherited = np.zeros(0, ROW) if inherited is None else inherited
+        self._cache = MetadataCache(dataset.cache_dir or cache_folder())
         self._stored: dict[str, tuple[Source, list[Fault]]] = {}
-        self._parts: dict[str, Source] = {}
-        self._contents: dict[int, DatasetIndex] = {}
+        self._subsets: dict[str, Source] = {}
+        self._indexes: dict[int, DatasetIndex] = {}
+
+    @cached_property
+    def labels(self) -> LabelScheme:
+        """The label scheme that the samples are read with."""
+        return self._labels or (self.dataset.labels() if self.dataset.has_classes else NO_CLASSES)
+
+    def set_pixel_options(self, **options: Any) -> None:
+        """Decode the images with other dataset options. The listings and the split are kept."""
+        self.dataset = self.dataset.with_pixel_options(**options)
+        self._stored, self._subsets, self._indexes = {}, {}, {}
 
     def with_record(self, pinned: DataRecord | None, inherited: Array | None = None) -> Splits:
-        """The same files under another record. What has been listed and read is kept."""
-        other = Splits(self.dataset, self._labels, pinned, inherited)
-        other._stored, other._contents = self._stored, self._contents
+        """Return the splits of the same files under another record, sharing listings and index."""
+        other = Splits(self.dataset, self.labels, pinned, inherited)
+        other._stored, other._indexes = self._stored, self._indexes
         return other
 
     def without_folds(self) -> Splits:
-        """The same files, with their own val split in place of a fold."""
+        """Return the splits of the same files with the usual val split in place of a fold."""
         assert isinstance(self.dataset, UserDataSet)
         other = self.with_record(None)
         other.dataset = replace(self.dataset, folds=None, fold=None)
         return other
 
     def afresh(self) -> Splits:
-        """The samples as they were listed, with their files looked at again."""
+        """Return the splits of the same listings with a new index, which sees changed files."""
         other = self.with_record(self._pinned)
-        other._contents = {}
+        other._indexes = {}
         return other
 
     @cached_property
     def names(self) -> tuple[str, ...]:
-        """The splits that have samples with labels."""
+        """The names of the labelled splits, including a held-out val split."""
         stored = self.dataset.splits()
         return tuple(dict.fromkeys(("train", "val", *stored))) if self.divides else stored
 
@@ -90,50 +102,50 @@ class Splits:
 
     @property
     def validates(self) -> bool:
-        """False where all the data is to be trained on, by `dataset.val_fraction=0`."""
+        """False if `dataset.val_fraction=0` asks to train on all the data."""
         return "val" in self.names or getattr(self.dataset, "val_fraction", None) != 0
 
     def stored_name(self, split: str) -> str:
-        """The stored split that a split's samples lie in."""
+        """Return the name of the stored split that holds a split's files."""
         return "train" if split == "val" and self.divides else split
 
     def stored(self, split: str) -> tuple[Source, list[Fault]]:
-        """A split as the files provide it, and what is wrong with the samples that it lacks."""
+        """Return a split as the files provide it, and the faults of the unusable samples."""
         if split not in self._stored:
-            self._stored[split] = self.dataset.scan(split, self._labels)
+            self._stored[split] = self.dataset.listing(split, self.labels)
         return self._stored[split]
 
     def listed(self) -> Iterator[Source]:
-        """Each stored split that can be listed."""
+        """Yield each stored split that can be listed without an error."""
         for split in self.dataset.splits():
             with suppress(DataError):
                 yield self.stored(split)[0]
 
     def given(self, split: str) -> tuple[Source, list[Fault]]:
-        """A stored split, without copies of training images if that is asked for."""
+        """Return a stored split. With `skip_copies`, duplicates of training images are left out."""
         source, faults = self.stored(split)
         if not self.dataset.skip_copies or split == "train" or "train" not in self.dataset.splits():
             return source, faults
-        if (key := f"{split} without copies") not in self._parts:
+        if (key := f"{split} without copies") not in self._subsets:
             copies = self.leaks_between((split, "train"), (source, self.stored("train")[0])).found
             kept = np.delete(np.arange(len(source)), [leak.sample for leak in copies])
             log.info("Left out of %s, as copies: %s.", split, counted(len(copies), "image"))
-            self._parts[key] = Subset(source, kept)
-        return self._parts[key], faults
+            self._subsets[key] = Subset(source, kept)
+        return self._subsets[key], faults
 
     def scan(self, split: str) -> tuple[Source, list[Fault]]:
-        """The usable samples of a split, and what is wrong with the rest."""
+        """Return a split's usable samples after val is held out, and the faults of the others."""
         if split not in ("train", "val") or not self.divides:
             return self.given(split)
         source, faults = self.stored("train")
         if split == "val" and self.division and self.division.failure:
             raise DataError(self.division.failure)
-        if split not in self._parts and len(source):
-            self._parts[split] = Subset(source, np.flatnonzero(self._in_val == (split == "val")))
-        return self._parts.get(split, source), faults
+        if split not in self._subsets and len(source):
+            self._subsets[split] = Subset(source, np.flatnonzero(self._in_val == (split == "val")))
+        return self._subsets.get(split, source), faults
 
     def open(self, split: str) -> Source:
-        """A split that is fit for use."""
+        """Return a split, or raise DataError if it has faults or no samples."""
         name = self.stored_name(split)
         self.dataset.usable(name, *self.stored(name))
         source = self.scan(split)[0]
@@ -142,68 +154,70 @@ class Splits:
             raise DataError(f"The {split} split in {self.dataset.folder()} is empty. {cause}")
         return source
 
-    def contents(self, source: Source) -> DatasetIndex:
-        """What the files of a source's whole hold."""
-        return self._contents.setdefault(id(source.whole), DatasetIndex(source.whole, self._memory))
+    def index(self, source: Source) -> DatasetIndex:
+        """Return the index of the whole stored split that a source is part of."""
+        return self._indexes.setdefault(id(source.whole), DatasetIndex(source.whole, self._cache))
+
+    contents = index
 
     def rows(self, source: Source) -> Array:
-        """A source's samples as a record has them."""
-        return rows_of(source, self.contents(source))
+        """Return the rows that identify a source's samples in a `DataRecord`."""
+        return rows_of(source, self.index(source))
 
     def groups(self, source: Source) -> Array:
-        """For each sample, a number that it shares with those that it is not independent of."""
+        """Return a group number for each sample. Samples of one group are not independent."""
         option = self.dataset.group if isinstance(self.dataset, UserDataSet) else "auto"
-        return independent_groups(Links(source, self.contents(source)), option)
+        return independent_groups(Links(source, self.index(source)), option)
 
     @cached_property
     def division(self) -> HoldoutSplit | None:
-        """How val was held out, if that was decided here."""
+        """The train/val assignment, or None if the files or a pinned record decide it."""
         if not self.divides or self._pinned or not len(source := self.stored("train")[0]):
             return None
         assert isinstance(self.dataset, UserDataSet)
         trained = np.zeros(len(source), bool)
-        if len(self._inherited):
-            earlier = DataRecord(self._inherited, self._inherited[:0])
+        if len(self.inherited):
+            earlier = DataRecord(self.inherited, self.inherited[:0])
             trained = earlier.roles(self.rows(source))[0] == Role.TRAINED
-        division = divide(self.contents(source), self.dataset, trained)
+        division = divide(self.index(source), self.dataset, trained)
         if not division.failure:
             log.info("%s", division)
         return division
 
     def leaks(self, later: str, earlier: str) -> Leaks:
-        """The images of one split that the other also has."""
+        """Find the images of the split `later` that duplicate images of the split `earlier`."""
         return self.leaks_between((later, earlier), (self.scan(later)[0], self.scan(earlier)[0]))
 
     def leaks_between(self, names: tuple[str, str], sources: tuple[Source, Source]) -> Leaks:
-        """The images of one source that the second also has."""
-        return Leaks.between(names, sources, (self.contents(sources[0]), self.contents(sources[1])))
+        """Find the images of the first source that duplicate images of the second."""
+        return Leaks.between(names, sources, (self.index(sources[0]), self.index(sources[1])))
 
     @cached_property
     def record(self) -> DataRecord:
-        """What a run on these splits trains on and holds out."""
+        """The record of which samples a run on these splits trains on and holds out."""
         if self._pinned is not None and self._is_as_pinned(self._pinned):
             return self._pinned
         train, val = self.rows(self.open("train")), np.zeros(0, ROW)
         if "val" in self.names:
             val = self.rows(source := self.open("val"))
             val["group"] = self._val_groups(source, val)
-        inherited = self._pinned.inherited if self._pinned else self._inherited
+        inherited = self._pinned.inherited if self._pinned else self.inherited
         unseen = inherited[~np.isin(inherited["file"], train["file"])]
         return DataRecord(train, val, unseen, self.divides)
 
     def fingerprint(self, *splits: str) -> str:
-        """Changes with the names, content and labels of these splits' stored samples."""
-        digest = hashlib.sha256(repr(self._labels.to_dict()).encode())
+        """Return a hash of the names, content and labels of these splits' stored samples."""
+        digest = hashlib.sha256(repr(self.labels.to_dict()).encode())
         for name in dict.fromkeys(self.stored_name(s) for s in splits if s in self.names):
-            contents = self.contents(self.stored(name)[0])
-            digest.update(contents.names.tobytes() + contents.hashes.tobytes())
+            index = self.index(self.stored(name)[0])
+            digest.update(index.names.tobytes() + index.hashes.tobytes())
         return digest.hexdigest()[:16]
 
     def _is_as_pinned(self, pinned: DataRecord) -> bool:
         for split, rows in (("train", pinned.train), ("val", pinned.val)):
             if split in self.names:
-                contents, at = self.contents(source := self.open(split)), source.positions
-                now = contents.names, contents.hashes["file"], contents.hashes["labels"]
+                index, at = self.index(source := self.open(split)), source.positions
+                now = index.names, index.hashes["file"], index.hashes["labels"]
                 then = (rows[key] for key in ("name", "file", "labels"))
                 same = all(np.array_equal(a[at], b) for a, b in zip(now, then, strict=True))
                 if not same or rows["faulty"].any():
@@ -213,7 +227,7 @@ class Splits:
     @cached_property
     def _in_val(self) -> Array:
         if self._pinned is not None:
-            return np.isin(self.contents(self.stored("train")[0]).names, self._pinned.val["name"])
+            return np.isin(self.index(self.stored("train")[0]).names, self._pinned.val["name"])
         assert self.division is not None
         return self.division.in_val
 
