@@ -1,8 +1,8 @@
-"""Cityscapes as it is downloaded: unpacked, or still in its two zip files."""
+"""The Cityscapes download, either unpacked or still in its two zip files."""
 
-import itertools
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -10,6 +10,7 @@ import numpy as np
 
 from seglab.core.errors import ConfigError, DataError, Fault
 from seglab.core.sample import Array
+from seglab.datasets.common.detection import Candidate, DataFolder
 from seglab.datasets.common.pairing import Side, pair
 from seglab.labels import Colour, LabelScheme
 from seglab.sources.base import DataSet
@@ -75,9 +76,9 @@ CITYSCAPES_20 = LabelScheme(
 
 
 def look_like_train_ids(pixels: Mapping[Any, int]) -> bool:
-    """Whether masks with so many pixels of each value hold train ids, and not label ids.
+    """Return whether masks with these pixel counts by value hold train ids, and not label ids.
 
-    Read as label ids, the road and buildings of train ids are kinds of void that are rarely big.
+    The train ids of road and building, 0 and 2, are the label ids of two small void classes.
     """
     if not pixels.keys() <= set(range(len(CLASSES))):
         return False
@@ -97,7 +98,7 @@ class CityscapesSource(FileSource):
     """A split of Cityscapes, which also has instance ids."""
 
     def instances(self, index: int) -> Array:
-        """Label id times 1000 plus a serial number on each instance, and the label id elsewhere."""
+        """Return the instance map: 1000 * label id + serial on instances, else the label id."""
         store, names = self.columns[1]
         blob = store.read(names[index].replace(MASK_SUFFIX, INSTANCE_SUFFIX))
         return self.reading.decoder.mask(blob, NO_CLASSES)
@@ -105,7 +106,7 @@ class CityscapesSource(FileSource):
 
 @dataclass(frozen=True, kw_only=True)
 class Cityscapes(DataSet):
-    """The fine annotations, as 19 classes plus ignore, or as 20 with void as class 0."""
+    """Reads the fine annotations, as 19 classes plus ignore, or as 20 with void as class 0."""
 
     num_classes: Literal[19, 20] = 19
 
@@ -161,13 +162,21 @@ class Cityscapes(DataSet):
         )
 
 
+def detect(folder: DataFolder) -> Iterator[Candidate]:
+    """Recognise Cityscapes by its two folders or zip files."""
+    if folder.store.matches(f"{MASKS}*") and folder.store.matches(f"{IMAGES}*"):
+        yield Candidate("Cityscapes", "cityscapes", Cityscapes)
+
+
 def _train_id_faults(source: Source) -> list[Fault]:
+    """Report masks that were converted to train ids. With true label ids, one mask is read."""
     pixels: Counter[int] = Counter()
-    for mask in itertools.islice(source.spread_masks(), MASKS_PROBED):
-        if mask.max() >= len(CLASSES):
-            return []  # Label ids, or else 255, which `encode` reports with its file.
-        values, counts = np.unique(mask, return_counts=True)
-        pixels.update(dict(zip(values.tolist(), counts.tolist(), strict=True)))
+    for index in range(0, len(source), len(source) // MASKS_PROBED + 1):
+        with suppress(DataError):
+            values, counts = np.unique(source.raw_mask(index), return_counts=True)
+            if values[-1] >= len(CLASSES):
+                return []  # Label ids, or else 255, which `encode` reports with its file.
+            pixels.update(dict(zip(values.tolist(), counts.tolist(), strict=True)))
     if not look_like_train_ids(pixels):
         return []
     blob = source.stored(0).mask

@@ -1,4 +1,4 @@
-"""Synthetic data sets, drawn on first use and then read like real ones."""
+"""Synthetic datasets, which are drawn into the cache on first use and then read like real ones."""
 
 import colorsys
 import logging
@@ -16,7 +16,6 @@ from seglab.core.sample import Array, Size
 from seglab.datasets import cityscapes
 from seglab.datasets.cityscapes import CLASSES
 from seglab.datasets.classification.dataset import ClassificationData
-from seglab.io.cache import generated
 from seglab.sources.base import DataSet
 
 log = logging.getLogger(__name__)
@@ -36,7 +35,7 @@ class Canvas:
         self._count = 0
 
     def new_instance(self, name: str) -> int:
-        """The id of one more object of a class."""
+        """Return a new instance id for an object of the named class."""
         self._count += 1
         return LABEL_IDS[name] * 1000 + self._count
 
@@ -55,12 +54,12 @@ class Canvas:
         """Fill an ellipse that is centred on (x, y)."""
         self.polygon(_ring(np.ones(24)) * (w / 2, h / 2) + (x, y), paint, label)
 
-    def near(self, colour: Paint, spread: float = 12) -> Array:
-        """A random shade of a colour."""
+    def shade(self, colour: Paint, spread: float = 12) -> Array:
+        """Return a random shade of a colour."""
         return np.add(colour, self.rng.normal(0, spread) + self.rng.normal(0, spread / 3, 3))
 
     def photograph(self) -> Array:
-        """The image under random light, with some blur and grain."""
+        """Return the image with random lighting, some blur and noise."""
         light = self.rng.uniform(0.8, 1.15) * self.rng.uniform(0.96, 1.04, 3)
         grain = self.rng.integers(-6, 7, (*self.instances.shape, 1), dtype=np.int8)
         lit = cv2.GaussianBlur(self.image, (3, 3), 0.6) * light.astype(np.float32)
@@ -68,10 +67,10 @@ class Canvas:
 
 
 def street(size: Size, rng: np.random.Generator) -> tuple[Array, Array]:
-    """A street scene, and its instance ids in the convention of Cityscapes."""
+    """Draw a street scene. Return its image, and its instance ids in the format of Cityscapes."""
     canvas = Canvas(size, rng)
     horizon, centre = rng.uniform(0.42, 0.55), rng.uniform(0.35, 0.65)
-    canvas.box(0.5, 1, 1, 1, canvas.near((150, 195, 240)), LABEL_IDS["sky"])
+    canvas.box(0.5, 1, 1, 1, canvas.shade((150, 195, 240)), LABEL_IDS["sky"])
     for x in rng.uniform(0, 1, rng.integers(4, 8)):
         _building(canvas, x, horizon)
     _ground(canvas, centre, horizon)
@@ -83,23 +82,23 @@ def street(size: Size, rng: np.random.Generator) -> tuple[Array, Array]:
     for kind, near in zip(rng.permutation(len(kinds)), nearness, strict=True):
         reach = rng.uniform(-0.55, 0.55) * near
         kinds[kind](canvas, centre + reach, horizon + near * (1 - horizon), near)
-    canvas.oval(0.5, 1.03, 0.7, 0.16, canvas.near((25, 25, 30), 4), LABEL_IDS["ego vehicle"])
+    canvas.oval(0.5, 1.03, 0.7, 0.16, canvas.shade((25, 25, 30), 4), LABEL_IDS["ego vehicle"])
     return canvas.photograph(), canvas.instances
 
 
 def shape(name: str, size: Size, rng: np.random.Generator) -> Array:
-    """One bright shape, turned and placed at random, on a dark and cluttered ground."""
+    """Draw one bright shape, rotated and placed at random, on a dark and cluttered background."""
     canvas = Canvas(size, rng)
-    canvas.box(0.5, 1, 1, 1, canvas.near((60, 60, 60), 20), 0)
+    canvas.box(0.5, 1, 1, 1, canvas.shade((60, 60, 60), 20), 0)
     for x, y, w, h in rng.uniform(0.05, 0.9, (5, 4)):
-        canvas.box(x, y, w / 2, h / 2, canvas.near((60, 60, 60), 20), 0)
+        canvas.box(x, y, w / 2, h / 2, canvas.shade((60, 60, 60), 20), 0)
     radii = {
         "circle": np.full(32, 0.85),
         "cross": np.tile([1, 1, 1, 0.3, 0.3, 0.3], 4),
         "star": np.tile([1.1, 0.45], 5),
         "triangle": np.full(3, 1.1),
     }[name]
-    # Each class leans to a hue, so that a short run from random weights has something to learn.
+    # Each class has a typical hue, so that a short run from random weights learns something.
     hue = SHAPES.index(name) / len(SHAPES) + rng.normal(0, 0.04)
     paint = np.multiply(colorsys.hsv_to_rgb(hue % 1, rng.uniform(0.6, 1), 1), 240)
     outline = _ring(radii, rng.uniform(0, 2 * np.pi)) * rng.uniform(0.28, 0.42)
@@ -107,8 +106,8 @@ def shape(name: str, size: Size, rng: np.random.Generator) -> Array:
     return canvas.photograph()
 
 
-def _ring(radii: Array, turn: float = 0) -> Array:
-    angles = np.linspace(0, 2 * np.pi, len(radii), endpoint=False) + turn
+def _ring(radii: Array, angle: float = 0) -> Array:
+    angles = np.linspace(0, 2 * np.pi, len(radii), endpoint=False) + angle
     return np.stack([np.cos(angles), np.sin(angles)], axis=1) * radii[:, None]
 
 
@@ -123,12 +122,12 @@ def _ground(canvas: Canvas, centre: float, horizon: float) -> None:
     for name, colour, far, near in strips:
         left = [(0.5 - near, 1), (centre - far, horizon)]
         right = [(centre + far, horizon), (0.5 + near, 1)]
-        canvas.polygon(left + right, canvas.near(colour, 8), LABEL_IDS[name])
+        canvas.polygon(left + right, canvas.shade(colour, 8), LABEL_IDS[name])
 
 
 def _building(canvas: Canvas, x: float, horizon: float) -> None:
     width, height = canvas.rng.uniform((0.1, 0.18), (0.24, 0.48))
-    wall, label = canvas.near((160, 120, 95), 18), LABEL_IDS["building"]
+    wall, label = canvas.shade((160, 120, 95), 18), LABEL_IDS["building"]
     canvas.box(x, horizon, width, height, wall, label)
     for floor in np.arange(0.04, height - 0.06, 0.09):
         for column in (-0.3, 0, 0.3):
@@ -139,7 +138,7 @@ def _tree(canvas: Canvas, x: float, horizon: float) -> None:
     size, label = canvas.rng.uniform(0.16, 0.28), LABEL_IDS["vegetation"]
     canvas.box(x, horizon + 0.02, size / 12, size / 2, (70, 60, 35), label)
     for dx, dy in canvas.rng.uniform(-0.2, 0.2, (5, 2)) * size:
-        leaves = canvas.near((45, 110, 50), 9)
+        leaves = canvas.shade((45, 110, 50), 9)
         canvas.oval(x + dx / 2, horizon - 0.6 * size + dy, size / 2, size * 0.8, leaves, label)
 
 
@@ -150,7 +149,7 @@ def _wheels(canvas: Canvas, x: float, y: float, w: float, size: float, label: in
 
 def _car(canvas: Canvas, x: float, y: float, near: float) -> None:
     w, h, label = 0.3 * near, 0.3 * near, canvas.new_instance("car")
-    paint = canvas.near((35, canvas.rng.uniform(50, 120), 190), 16)
+    paint = canvas.shade((35, canvas.rng.uniform(50, 120), 190), 16)
     canvas.oval(x, y - 0.55 * h, 0.7 * w, 0.9 * h, paint, label)
     canvas.box(x, y - 0.55 * h, 0.45 * w, 0.28 * h, (170, 200, 215), label)
     canvas.box(x, y, w, 0.55 * h, paint, label)
@@ -159,7 +158,7 @@ def _car(canvas: Canvas, x: float, y: float, near: float) -> None:
 
 def _bus(canvas: Canvas, x: float, y: float, near: float) -> None:
     w, h, label = 0.38 * near, 0.42 * near, canvas.new_instance("bus")
-    canvas.box(x, y, w, h, canvas.near((235, 190, 35)), label)
+    canvas.box(x, y, w, h, canvas.shade((235, 190, 35)), label)
     for column in (-0.36, -0.12, 0.12, 0.36):
         canvas.box(x + column * w, y - 0.55 * h, 0.17 * w, 0.28 * h, (70, 90, 105), label)
     _wheels(canvas, x, y, w, 0.25 * h, label)
@@ -167,19 +166,15 @@ def _bus(canvas: Canvas, x: float, y: float, near: float) -> None:
 
 def _person(canvas: Canvas, x: float, y: float, near: float) -> None:
     w, h, label = 0.09 * near, 0.5 * near, canvas.new_instance("person")
-    coat = canvas.near((205, 40, canvas.rng.uniform(40, 120)), 14)
+    coat = canvas.shade((205, 40, canvas.rng.uniform(40, 120)), 14)
     canvas.box(x, y, 0.7 * w, 0.45 * h, coat * 0.6, label)
     canvas.box(x, y - 0.4 * h, w, 0.4 * h, coat, label)
-    canvas.oval(x, y - 0.89 * h, 0.65 * w, 0.24 * h, canvas.near((205, 150, 120), 25), label)
-
-
-VERSION = 1
-"""Raised whenever the images change, so that older ones in the cache are not used."""
+    canvas.oval(x, y - 0.89 * h, 0.65 * w, 0.24 * h, canvas.shade((205, 150, 120), 25), label)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Synthetic(DataSet):
-    """A data set that draws its own files, unless `root` points at a copy of them."""
+    """A dataset that generates its own files, unless `root` points at a copy of them."""
 
     train_samples: int = 192
     val_samples: int = 24
@@ -195,15 +190,15 @@ class Synthetic(DataSet):
     def folder(self) -> Path:
         if self.root is not None:
             return super().folder()
-        height, width = self.size
-        counts = f"{self.train_samples}+{self.val_samples}"
-        return generated("demo", f"{self.task}-{counts}-{height}x{width}-v{VERSION}", self._write)
+        title = "{}, {}+{} images of {}x{}".format(
+            self.task, self.train_samples, self.val_samples, *self.size
+        )
+        entry = self.disk_cache.entry("demo", title, title, [type(self)])
+        return self.disk_cache.generate(entry, self._write)
 
     def _write(self, folder: Path) -> None:
         log.info("Drawing %d synthetic images.", self.train_samples + self.val_samples)
-        for seed, (split, count) in enumerate(
-            [("train", self.train_samples), ("val", self.val_samples)]
-        ):
+        for seed, split, count in ((0, "train", self.train_samples), (1, "val", self.val_samples)):
             for number in range(count):
                 rng = np.random.default_rng([seed, number])
                 for name, pixels in self._draw(split, number, rng).items():
@@ -212,12 +207,12 @@ class Synthetic(DataSet):
 
     @abstractmethod
     def _draw(self, split: str, number: int, rng: np.random.Generator) -> dict[str, Array]:
-        """The files of one sample, by relative name."""
+        """Return the pixels of each file of one sample, by relative path."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Demo(Synthetic, cityscapes.Cityscapes):
-    """Nine of the Cityscapes classes and void, with instance ids."""
+    """Street scenes with nine of the Cityscapes classes, void, and instance ids."""
 
     def _draw(self, split: str, number: int, rng: np.random.Generator) -> dict[str, Array]:
         image, instances = street(self.size, rng)
@@ -232,7 +227,7 @@ class Demo(Synthetic, cityscapes.Cityscapes):
 
 @dataclass(frozen=True, kw_only=True)
 class DemoClassification(Synthetic, ClassificationData):
-    """Four coloured shapes, in class folders."""
+    """Images of four coloured shapes, in a folder for each class."""
 
     classes: tuple[str, ...] = SHAPES
 

@@ -1,15 +1,23 @@
 """A user's own images and masks, from folders, globs or list files."""
 
 import glob
+import itertools
 import logging
-from collections.abc import Mapping
+import posixpath
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
-from seglab.core.errors import ConfigError, DataError, Fault
+import numpy as np
+
+from seglab.core.errors import ConfigError, DataError, Fault, SeglabError
 from seglab.datasets.common.class_files import renumbered_masks
+from seglab.datasets.common.detection import Candidate, DataFolder
 from seglab.datasets.common.folder_layout import FolderLayout
 from seglab.datasets.common.list_files import ListFile
 from seglab.datasets.common.listed_paths import find_missing
@@ -35,7 +43,7 @@ from seglab.sources.files import (
     is_further_channel,
 )
 from seglab.sources.images import Blob
-from seglab.sources.source import Reading
+from seglab.sources.source import NO_CLASSES, Reading
 from seglab.sources.storage import (
     PLACEHOLDER,
     SPLIT_FOLDERS,
@@ -54,6 +62,14 @@ PAIRING_FIX = (
 STRAY_FIX = (
     "Move it into a split's folder, or name only those: dataset.images=\"'images/{split}'\"."
 )
+
+SPLIT_WORD = re.compile(
+    r"(?<![a-z])(train(ing)?|val(id(ation)?)?|test(ing)?)(?=$|[^a-z]|annot|mask|label|im)", re.I
+)
+MASK_WORD = re.compile(r"mask|label|truth|matte|alpha|manual|(?<![a-z])(gt|ann)|seg(?!.*im)", re.I)
+IMAGE_WORD = re.compile(r"image|img|input|rgb|photo|picture|frame", re.I)
+MASK_SUFFIX = re.compile(r"[_\-. ](masks?|labels?|gt|seg|segmentation)$", re.I)
+MOST_FOLDERS, MOST_MASK_VALUES = 12, 32
 
 
 @dataclass(frozen=True)
@@ -106,8 +122,8 @@ class Pairs(MaskedData):
     def has_classes(self) -> bool:
         return self.objects or super().has_classes
 
-    def _readings(self) -> dict[str, object]:
-        return super()._readings() | {"objects": self.objects}
+    def _exclusive_options(self) -> dict[str, object]:
+        return super()._exclusive_options() | {"objects": self.objects}
 
     def _declared_scheme(self) -> LabelScheme:
         if not self.objects:
@@ -115,7 +131,7 @@ class Pairs(MaskedData):
         names = ("background", "foreground") if self.classes in (None, 2) else self.classes
         if not isinstance(names, tuple) or len(names) != 2:
             raise ConfigError("objects=true gives two classes. Name two, or set classes=null.")
-        scheme = self._named(names, ())
+        scheme = self._scheme_of(names, ())
         return replace(scheme, stored_values=tuple((v, v) for v in (0, 1, scheme.ignore_label)))
 
     @property
@@ -328,3 +344,69 @@ class Pairs(MaskedData):
     def _where_to_get_it(self) -> str:
         advice = super()._where_to_get_it()
         return f"{advice} It can be had from {self.download}" if self.download else advice
+
+
+def detect(folder: DataFolder) -> Iterator[Candidate]:
+    """Guess the image and mask folders, or else the suffix of masks that lie beside the images."""
+    paired = [choice for choice in guess_folders(folder) if _has_pairs(folder, *choice)]
+    if paired[1:]:
+        ways = "; or ".join(f"{masks} for {images}" for images, masks in paired)
+        note = f"The masks could be {ways}. Say which, with dataset.images and dataset.masks."
+        description = "several folders that could be the masks"
+        yield Candidate(description, "folder", Pairs, note=note, needs_user=True)
+    elif paired:
+        # The reader finds `train/images` and `images/train` without a placeholder.
+        is_usual = all(p.count("/") == 1 and PLACEHOLDER in p.split("/") for p in paired[0])
+        images, masks = map(without_split, paired[0]) if is_usual else paired[0]
+        options: dict[str, object] = {"images": images, "masks": masks}
+        if re.search("alpha|matte", masks, re.I):
+            options["matting"] = True
+        yield Candidate(f"images in {images} and masks in {masks}", "folder", Pairs, options)
+    suffixes = (MASK_SUFFIX.search(without_suffix(name)) for name in folder.images)
+    for suffix, _ in Counter(match[0] for match in suffixes if match).most_common(1):
+        options = {"images": ".", "masks": ".", "mask_suffix": suffix}
+        yield Candidate("masks beside their images", "folder", Pairs, options)
+
+
+def guess_folders(folder: DataFolder) -> list[tuple[str, str]]:
+    """Return the plausible `images` and `masks` options. Only those that pair up, if several."""
+    examples = {posixpath.dirname(name): name for name in folder.images}
+    examples = {_folder_template(place): name for place, name in examples.items()}
+    if len(examples) > MOST_FOLDERS:
+        return []
+    masks = [place for place, name in examples.items() if _holds_masks(folder, place, name)]
+    others = [place for place in examples if place not in masks]
+    choices = list(itertools.product([*filter(IMAGE_WORD.search, others)] or others, masks))
+    return [choice for choice in choices if len(choices) == 1 or _has_pairs(folder, *choice)]
+
+
+def without_split(template: str) -> str:
+    """Return a folder template without its `{split}` component."""
+    return "/".join(part for part in template.split("/") if part != PLACEHOLDER)
+
+
+def _folder_template(folder: str) -> str:
+    """Put `{split}` into a path, and cut it after the last split, image or mask folder."""
+    parts = SPLIT_WORD.sub(PLACEHOLDER, folder).split("/")
+    named = [PLACEHOLDER in p or MASK_WORD.search(p) or IMAGE_WORD.search(p) for p in parts]
+    last = max(itertools.compress(itertools.count(), named), default=len(parts))
+    return "/".join(parts[: last + 1]) or "."
+
+
+def _holds_masks(folder: DataFolder, place: str, example: str) -> bool:
+    """Decide by the folder's name, or else by how few distinct values one of its files has."""
+    name = posixpath.basename(without_split(place))
+    if place == "." or MASK_WORD.search(name) or IMAGE_WORD.search(name):
+        return bool(MASK_WORD.search(name))
+    with suppress(DataError):
+        mask = np.atleast_3d(folder.given.decoder.mask(folder.store.read(example), NO_CLASSES))
+        return all(len(np.unique(band)) <= MOST_MASK_VALUES for band in mask.T)
+    return False
+
+
+def _has_pairs(folder: DataFolder, images: str, masks: str) -> bool:
+    root, runs = folder.store.root, folder.store.runs
+    dataset = Pairs(root=root, output_dir=runs, images=images, masks=masks, channel_files="auto")
+    with suppress(SeglabError):
+        return any(len(dataset.scan(split)[0]) for split in dataset.splits())
+    return False

@@ -1,88 +1,63 @@
-"""labelme's JSON file for each image, or the folder for each image that it exports."""
+"""labelme's format: a JSON file for each image, or an exported folder for each image."""
 
 import base64
 import io
 import json
 import math
 import posixpath
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from PIL import Image, ImageDraw
 
 from seglab.core.errors import DataError, Fault
-from seglab.core.sample import Array, Size
-from seglab.datasets.common.annotation_paths import by_split
-from seglab.datasets.common.annotations import (
-    AnnotatedData,
-    Unlabelled,
+from seglab.core.sample import Array
+from seglab.datasets.common.annotation_files import (
+    PairedFiles,
+    PerImageAnnotations,
+    by_stem,
     has_keys,
-    in_natural_order,
     read_json,
 )
+from seglab.datasets.common.annotation_reader import (
+    Canvas,
+    faulty_annotation,
+    in_natural_order,
+    points_of,
+)
 from seglab.datasets.common.class_files import LABELME_NAMES, read_names
-from seglab.datasets.common.rasterised_masks import FAULTY, MEND, DrawnSource, points_of
-from seglab.sources.files import Column, Names
+from seglab.datasets.common.detection import Candidate, DataFolder
 from seglab.sources.images import Blob, missing_file, unreadable
-from seglab.sources.source import NO_CLASSES, Reading, Source
-from seglab.sources.storage import SPLIT_FOLDERS, Folder, without_suffix
+from seglab.sources.source import NO_CLASSES
+from seglab.sources.storage import Folder, without_suffix
 
 LINE_WIDTH, POINT_RADIUS = 10, 5
-"""As labelme's own exports draw them."""
+"""In pixels, as in labelme's own exports."""
 POINT_COUNTS = {"circle": 2, "rectangle": 2, "line": 2, "mask": 2, "oriented_rectangle": 4}
 
 
-class Listing(NamedTuple):
-    """What the files say, without their shapes."""
-
-    labels: list[str]
-    splits: dict[str, tuple[Names, Names]]
-    """The images, and the file of each. An image that only its file holds has that name."""
-    faults: list[Fault]
-    unlabelled: Names
-
-
 @dataclass(frozen=True, kw_only=True)
-class Labelme(AnnotatedData):
-    """Classes are the labels in order, or in the order of a `labels.txt` in the root."""
-
-    unlabelled: Unlabelled = "skip"
-
-    def splits(self) -> tuple[str, ...]:
-        return tuple(split for split in SPLIT_FOLDERS if split in self._listing.splits)
+class Labelme(PerImageAnnotations):
+    """Reads labelme files. The classes are sorted, unless the root has a `labels.txt`."""
 
     def label_names(self) -> Sequence[str]:
         order = self.folder() / "labels.txt"
         listed = read_names(order) if order.is_file() else []
-        return list(dict.fromkeys([*listed, *self._listing.labels]))
+        return list(dict.fromkeys([*listed, *self.paired.labels]))
 
-    def _without_labels(self) -> tuple[Names, Unlabelled]:
-        return self._listing.unlabelled, self.unlabelled
-
-    def _scan(self, split: str, reading: Reading) -> tuple[Source, list[Fault]]:
-        images, files = self._listing.splits[split]
-        column, numbers = Column(self._store(), images), self.numbers(reading.labels)
-        return LabelmeSource(reading, column, numbers, files), list(self._listing.faults)
-
-    @cached_property
-    def _listing(self) -> Listing:
-        store = self._store()
-        if not (files := labelme_files(store)):
+    def pair_files(self) -> PairedFiles:
+        store = self.store
+        if not (files := _labelme_files(store)):
             raise DataError(f"There are no labelme files in {store.root}. Check dataset.root.")
-        by_stem = defaultdict(list)
-        for name in store.images("."):
-            by_stem[posixpath.basename(without_suffix(name))].append(name)
+        images = by_stem(store.images("."))
         labels, faults, file_of = set(), list[Fault](), dict[str, str]()
         for file in files:
             try:
-                image, used = _describe(store, file, by_stem)
+                image, used = _image_and_labels(store, file, images)
             except DataError as error:
-                faults += error.faults or [Fault(FAULTY, store.describe(file), str(error), "")]
+                faults += error.faults or faulty_annotation(store.describe(file), str(error)).faults
                 continue
             labels |= used
             if file_of.setdefault(image, file) != file:
@@ -90,30 +65,64 @@ class Labelme(AnnotatedData):
                 faults.append(Fault("ambiguous name", store.describe(file), detail, fix))
         if not file_of:
             raise DataError.of(*faults)
-        folders = {posixpath.dirname(p) for p, file in file_of.items() if file.endswith(".json")}
-        images = (name for names in by_stem.values() for name in names)
-        rest = [p for p in images if p not in file_of and posixpath.dirname(p) in folders]
-        file_of |= dict.fromkeys(rest if self.unlabelled == "background" else (), "")
-        splits = {
-            split: (Names(names), Names(file_of[name] for name in names))
-            for split, names in by_split(file_of, store.root).items()
-        }
-        return Listing(in_natural_order(labels), splits, faults, Names(rest))
+        folders = {posixpath.dirname(n) for n, file in file_of.items() if file.endswith(".json")}
+        for name in (n for names in images.values() for n in names):
+            if posixpath.dirname(name) in folders:
+                file_of.setdefault(name, "")
+        return PairedFiles(self, file_of, in_natural_order(labels), faults)
+
+    def annotation_files(self, reference: str) -> list[str]:
+        if reference.endswith(LABELME_NAMES):
+            return [reference, reference.removesuffix(LABELME_NAMES) + "label.png"]
+        return super().annotation_files(reference)
+
+    def read_image(self, image: str) -> Blob:
+        blob = self.store.read(image)
+        if not image.endswith(".json"):
+            return blob
+        try:
+            return Blob(blob.name, base64.b64decode(json.loads(blob.data)["imageData"]))
+        except (ValueError, KeyError, TypeError) as error:
+            raise unreadable(blob.name, error) from None
+
+    def read_annotation(self, image: str, reference: str) -> Blob:
+        if not reference.endswith(LABELME_NAMES):
+            return self.store.read(reference) if reference else Blob(image, b'{"shapes": []}')
+        png = self.store.read(self.annotation_files(reference)[1])
+        names = json.dumps(read_names(self.store.path(reference))).encode()
+        return Blob(png.name, names + b"\n" + png.data)
+
+    def draw(self, canvas: Canvas) -> Array:
+        if canvas.annotation.name.endswith("label.png"):
+            return _exported_mask(canvas)
+        content, dtype = json.loads(canvas.annotation.data), canvas.reading.labels.dtype
+        canvas.check_size(content.get("imageHeight"), content.get("imageWidth"))
+        mask = Image.new("L" if dtype is np.uint8 else "I", canvas.size[::-1])
+        for shape in content["shapes"]:
+            _paint(mask, shape, canvas.number(str(shape["label"]).strip()))
+        return np.asarray(mask).astype(dtype)
 
 
-def labelme_files(store: Folder) -> list[str]:
-    """labelme's JSON files, or else the `label_names.txt` of each exported folder."""
+def detect(folder: DataFolder) -> Iterator[Candidate]:
+    """Recognise labelme by JSON files that have `shapes`, or by its exported folders."""
+    if _labelme_files(folder.store):
+        yield Candidate("labelme's files", "labelme", Labelme, takes_lists=False)
+
+
+def _labelme_files(store: Folder) -> list[str]:
+    """Return labelme's JSON files, or else the `label_names.txt` of each exported folder."""
     files = store.files(".", lambda name: name.endswith(".json"))
-    is_labelme = [has_keys(store.path(name), "shapes") for name in files]
-    # A file that was cut short has lost its keys, and must be reported all the same.
-    folders = {posixpath.dirname(n) for n, own in zip(files, is_labelme, strict=True) if own}
-    stems = set(map(without_suffix, store.images("."))) if folders else set()
-    found = [n for n, own in zip(files, is_labelme, strict=True) if own or n[:-5] in stems]
-    return found or store.files(".", lambda name: name == LABELME_NAMES)
+    if not (with_shapes := {name for name in files if has_keys(store.path(name), "shapes")}):
+        return store.files(".", lambda name: name == LABELME_NAMES)
+    # A truncated file may lack the key. It is known by its image, so that it gets reported.
+    stems = set(map(without_suffix, store.images(".")))
+    return [name for name in files if name in with_shapes or name[:-5] in stems]
 
 
-def _describe(store: Folder, file: str, by_stem: Mapping[str, list[str]]) -> tuple[str, set[str]]:
-    """A file's image and its labels."""
+def _image_and_labels(
+    store: Folder, file: str, images: Mapping[str, list[str]]
+) -> tuple[str, set[str]]:
+    """Return a file's image, which is the file itself if it embeds the image, and its labels."""
     folder = posixpath.dirname(file)
     if file.endswith(LABELME_NAMES):
         return posixpath.join(folder, "img.png"), set(read_names(store.path(file)))
@@ -122,13 +131,11 @@ def _describe(store: Folder, file: str, by_stem: Mapping[str, list[str]]) -> tup
         labels = {str(shape["label"]).strip() for shape in content["shapes"]}
         path = str(content.get("imagePath")).replace("\\", "/")
     except (KeyError, TypeError):
-        detail = "has no list of shapes with labels"
-        raise DataError.of(Fault(FAULTY, store.describe(file), detail, MEND)) from None
+        raise faulty_annotation(store.describe(file), "has no list of shapes with labels") from None
     named = posixpath.normpath(posixpath.join(folder, path))
-    same_stem = by_stem.get(posixpath.basename(file)[:-5], [])
-    beside = [name for name in same_stem if posixpath.dirname(name) == folder]
-    # Files are renamed in pairs, which leaves imagePath behind.
-    if beside:
+    same_stem = images.get(posixpath.basename(file)[:-5], [])
+    # Users rename an image together with its JSON file, which leaves imagePath out of date.
+    if beside := [name for name in same_stem if posixpath.dirname(name) == folder]:
         return named if named in beside else beside[0], labels
     if store.path(named).is_file():
         return named, labels
@@ -139,68 +146,20 @@ def _describe(store: Folder, file: str, by_stem: Mapping[str, list[str]]) -> tup
     raise DataError.of(missing_file(store.describe(named), f"is named in {file}, but is not there"))
 
 
-class LabelmeSource(DrawnSource):
-    """A later shape lies on top of an earlier one, as in labelme."""
-
-    def __init__(
-        self, reading: Reading, images: Column, numbers: dict[str, int], files: Names
-    ) -> None:
-        super().__init__(reading, images, numbers)
-        self._files = files
-
-    def id(self, index: int) -> str:
-        return super().id(index).removesuffix(".json")
-
-    def files(self, index: int) -> tuple[Path, ...]:
-        return *super().files(index), *map(self.store.path, self._label_files(index))
-
-    def image(self, index: int) -> Blob:
-        blob = super().image(index)
-        if self.name(index) != self._files[index]:
-            return blob
-        try:
-            return Blob(blob.name, base64.b64decode(json.loads(blob.data)["imageData"]))
-        except (ValueError, KeyError, TypeError) as error:
-            raise unreadable(blob.name, error) from None
-
-    def annotation(self, index: int) -> Blob:
-        blobs = [self.store.read(name) for name in self._label_files(index)]
-        if len(blobs) < 2:
-            return blobs[0] if blobs else Blob(self.name(index), b'{"shapes": []}')
-        names = json.dumps(read_names(Path(blobs[0].name))).encode()
-        return Blob(blobs[1].name, names + b"\n" + blobs[1].data)
-
-    def draw(self, annotation: Blob, size: Size) -> Array:
-        if annotation.name.endswith("label.png"):
-            return self._renumbered(annotation, size)
-        content = json.loads(annotation.data)
-        canvas = Image.new("L" if self.labels.dtype is np.uint8 else "I", size[::-1])
-        if content.get("imageHeight") and content.get("imageWidth"):
-            claimed = int(content["imageHeight"]), int(content["imageWidth"])
-            self.check_size(annotation, claimed, size)
-        for shape in content["shapes"]:
-            _paint(canvas, shape, self.number(str(shape["label"]).strip(), annotation))
-        return np.asarray(canvas).astype(self.labels.dtype)
-
-    def _label_files(self, index: int) -> list[str]:
-        file = self._files[index]
-        if file.endswith(LABELME_NAMES):
-            return [file, file.removesuffix(LABELME_NAMES) + "label.png"]
-        return [file] if file else []
-
-    def _renumbered(self, annotation: Blob, size: Size) -> Array:
-        names, _, png = annotation.data.partition(b"\n")
-        numbers = [self.number(name, annotation) for name in json.loads(names)]
-        values = self.reading.decoder.mask(Blob(annotation.name, png), NO_CLASSES)
-        self.check_size(annotation, (values.shape[0], values.shape[1]), size)
-        if values.ndim == 3 or ((values >= len(numbers)) & (values != 255)).any():
-            raise ValueError(f"holds colours, or values that {LABELME_NAMES} does not name")
-        table = np.array([*numbers, self.labels.ignore_label], self.labels.dtype)
-        return table.take(values, mode="clip")
+def _exported_mask(canvas: Canvas) -> Array:
+    """Decode an exported `label.png`, whose values index its own folder's `label_names.txt`."""
+    names, _, png = canvas.annotation.data.partition(b"\n")
+    numbers = [canvas.number(name) for name in json.loads(names)]
+    values = canvas.reading.decoder.mask(Blob(canvas.annotation.name, png), NO_CLASSES)
+    canvas.check_size(values.shape[0], values.shape[1])
+    if values.ndim == 3 or ((values >= len(numbers)) & (values != 255)).any():
+        raise ValueError(f"holds colours, or values that {LABELME_NAMES} does not name")
+    table = np.array([*numbers, canvas.ignore_label], canvas.reading.labels.dtype)
+    return table.take(values, mode="clip")
 
 
-def _paint(canvas: Image.Image, shape: Mapping[str, Any], number: int) -> None:
-    """labelme draws with Pillow, outline included."""
+def _paint(mask: Image.Image, shape: Mapping[str, Any], number: int) -> None:
+    """Draw one shape as labelme does: with Pillow, and including its outline."""
     kind = shape.get("shape_type") or "polygon"
     points = [(x, y) for x, y in points_of(shape["points"]).tolist()]
     if kind == "rectangle" and len(points) == 4:  # X-AnyLabeling writes every corner.
@@ -208,7 +167,7 @@ def _paint(canvas: Image.Image, shape: Mapping[str, Any], number: int) -> None:
     fewest = {"polygon": 3, "linestrip": 2}.get(kind, 1)
     if len(points) < fewest or len(points) != POINT_COUNTS.get(kind, len(points)):
         raise ValueError(f"has a {kind} '{shape['label']}' with {len(points)} points")
-    pen = ImageDraw.Draw(canvas)
+    pen = ImageDraw.Draw(mask)
     if kind in ("polygon", "oriented_rectangle", "rotation"):
         pen.polygon(points, fill=number, outline=number)
     elif kind == "rectangle":
@@ -225,6 +184,6 @@ def _paint(canvas: Image.Image, shape: Mapping[str, Any], number: int) -> None:
     elif kind == "mask":
         patch = Image.open(io.BytesIO(base64.b64decode(shape["mask"])), formats=["PNG"])
         inside = Image.fromarray(np.asarray(patch.convert("L")) > 0)
-        canvas.paste(number, (int(points[0][0]), int(points[0][1])), inside)
+        mask.paste(number, (int(points[0][0]), int(points[0][1])), inside)
     else:
         raise ValueError(f"has a shape of the unknown type '{kind}'")

@@ -1,94 +1,106 @@
-"""Masks in layers: a black-and-white file, or a band, for each class or each object."""
+"""Masks in layers: a binary mask file, or a band of one file, for each class or each object."""
 
 import itertools
 import json
 import posixpath
 import re
-from collections import defaultdict
+import statistics
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import cached_property
-from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
-from seglab.core.errors import ConfigError, DataError, Fault
-from seglab.core.sample import Array, Size
-from seglab.datasets.common.annotation_paths import by_split, split_of_folder
-from seglab.datasets.common.annotations import (
+from seglab.core.errors import ConfigError, DataError, Fault, SeglabError
+from seglab.core.sample import Array
+from seglab.datasets.common.annotation_files import (
+    PairedFiles,
+    PerImageAnnotations,
+    by_stem,
+    split_of_folder,
+)
+from seglab.datasets.common.annotation_reader import (
     BACKGROUND,
     FOREGROUND,
-    AnnotatedData,
-    Unlabelled,
+    Canvas,
+    Region,
     in_natural_order,
 )
-from seglab.datasets.common.rasterised_masks import DrawnSource
-from seglab.sources.files import Column, Names
+from seglab.datasets.common.detection import Candidate, DataFolder
+from seglab.datasets.folder import guess_folders, without_split
 from seglab.sources.images import Blob
-from seglab.sources.source import NO_CLASSES, Reading, Source
+from seglab.sources.source import NO_CLASSES
 from seglab.sources.split_names import OF_MASKS, is_split_name
-from seglab.sources.storage import SPLIT_FOLDERS, without_suffix
+from seglab.sources.storage import without_suffix
 
 SEPARATOR = re.compile(r"[_\-. ]")
-FILLER = re.compile(r"masks?|labels?|gt|seg|segmentation|png|jpe?g|tiff?", re.IGNORECASE)
-FILES_PROBED = 16
+GENERIC_WORD = re.compile(r"masks?|labels?|gt|seg|segmentation|png|jpe?g|tiff?", re.IGNORECASE)
+FILES_PROBED, SAMPLES_PROBED = 16, 8
+MOST_OVERLAP = 0.6
+USUAL_PLACES = (("images", "masks"), (".", "."))
 PAIRING_FIX = (
     "Name a mask as its image, with the class as its folder or after the name: "
     "masks/road/1.png or masks/1_road.png."
 )
-
-
-class Listing(NamedTuple):
-    """The layers of every image."""
-
-    labels: list[str]
-    splits: dict[str, tuple[Names, Names]]
-    """The images, and for each the files and their labels, as JSON."""
-    faults: list[Fault]
-    unlabelled: Names
-    most_files: int
+ANNOTATORS_FIX = (
+    "The masks of an image cover much the same pixels, as those of two annotators do. Choose one "
+    "with dataset.masks or dataset.mask_suffix. If they are classes, use dataset=layers."
+)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Layers(AnnotatedData):
-    """A file's class is its folder, or what its name adds to the image's."""
+class Layers(PerImageAnnotations):
+    """Reads layers. A file's class is its folder, or what its name adds to the image's name.
+
+    A sample's reference is a JSON list of its files, each with its label.
+    """
 
     images: str = "images"
     masks: str = "masks"
-    unlabelled: Unlabelled = "skip"
-
-    @property
-    def is_layered(self) -> bool:
-        """Whether any image has several files, or bands that cannot be a colour's."""
-        return self._listing.most_files > 1 or len(self._bands) not in (0, 3)
-
-    def splits(self) -> tuple[str, ...]:
-        return tuple(split for split in SPLIT_FOLDERS if split in self._listing.splits)
 
     def label_names(self) -> Sequence[str]:
-        return self._bands or self._listing.labels
+        return self._bands or self.paired.labels
 
-    def _without_labels(self) -> tuple[Names, Unlabelled]:
-        return self._listing.unlabelled, self.unlabelled
+    def pair_files(self) -> PairedFiles:
+        images, masks = self._files("images"), self._files("masks")
+        if self.images == self.masks:
+            masks = [name for name in masks if OF_MASKS.search(posixpath.basename(name))]
+        layers: dict[str, list[tuple[str, str]]] = {n: [] for n in sorted({*images} - {*masks})}
+        stems, faults = by_stem(layers), []
+        # masks/2/1.png is object 1 of image 2, or class 2 of image 1: whichever labels more images.
+        both = ([_match(m, stems, self.masks, way) for m in masks] for way in (True, False))
+        matches = max(both, key=lambda found: len({match[0] for match in found if match}))
+        for mask, match in zip(masks, matches, strict=True):
+            if match:
+                layers[match[0]].append((mask, match[1]))
+            else:
+                detail = "belongs to no image, or to several"
+                faults.append(Fault("unpaired", self.store.describe(mask), detail, PAIRING_FIX))
+        if not any(matches):
+            raise DataError.of(*faults) if faults else DataError(f"No masks. {PAIRING_FIX}")
+        references = {image: json.dumps(row) if row else "" for image, row in layers.items()}
+        return PairedFiles(self, references, in_natural_order(m[1] for m in matches if m), faults)
 
-    def _scan(self, split: str, reading: Reading) -> tuple[Source, list[Fault]]:
-        images, layers = self._listing.splits[split]
-        column, numbers = Column(self._store(), images), self.numbers(reading.labels)
-        source = LayerSource(reading, column, numbers, layers, self._bands)
-        return source, list(self._listing.faults)
+    def _files(self, key: str) -> list[str]:
+        store, place = self.store, getattr(self, key)
+        if not (names := store.images(place) or store.images(f"*/{place}")):
+            raise DataError(f"There are no images in {store.describe(place)}. Set dataset.{key}.")
+        return names
+
+    def _mask_files(self) -> Iterator[list[str]]:
+        """Yield the mask files of each image."""
+        for samples in self.paired.splits.values():
+            yield from map(self.annotation_files, samples.references)
 
     @cached_property
     def _bands(self) -> list[str]:
-        """The label of each band, if the masks have bands."""
-        if self._listing.most_files > 1:
+        """The label of each band, if every image has one mask file and that file has bands."""
+        if any(files[1:] for files in self._mask_files()):
             return []
-        store, decoder = self._store(), self._reading(NO_CLASSES).decoder
-        rows = (row for _, layers in self._listing.splits.values() for row in layers)
-        files = itertools.islice((f for row in rows for f, _ in json.loads(row)), FILES_PROBED)
         count, covers_all = 0, True
-        for file in files:
-            values = decoder.bands(store.read(file))
+        for file in itertools.islice(itertools.chain(*self._mask_files()), FILES_PROBED):
+            values = self.decoder.bands(self.store.read(file))
             count = count or values.shape[2] * _has_bands(file, values)
             covers_all = covers_all and bool((values > 0).any(axis=2).all())
         if not count:
@@ -100,46 +112,76 @@ class Layers(AnnotatedData):
             raise ConfigError(f"dataset.classes must name {count} bands, after any background.")
         return [BACKGROUND, *self.classes[1:]][-count:]
 
-    @cached_property
-    def _listing(self) -> Listing:
-        store = self._store()
-        images, masks = self._files("images"), self._files("masks")
-        if self.images == self.masks:
-            masks = [name for name in masks if OF_MASKS.search(posixpath.basename(name))]
-        images = sorted(set(images) - set(masks))
-        by_stem = defaultdict(list)
-        for name in images:
-            by_stem[posixpath.basename(without_suffix(name))].append(name)
-        layers, faults = defaultdict(list), []
-        # masks/2/1.png is object 1 of image 2, or class 2 of image 1: whichever labels more.
-        readings = ([_match(m, by_stem, self.masks, way) for m in masks] for way in (True, False))
-        matches = max(readings, key=lambda found: len({match[0] for match in found if match}))
-        for mask, match in zip(masks, matches, strict=True):
-            if match:
-                layers[match[0]].append((mask, match[1]))
-            else:
-                detail = "belongs to no image, or to several"
-                faults.append(Fault("unpaired", store.describe(mask), detail, PAIRING_FIX))
-        if not layers:
-            raise DataError.of(*faults) if faults else DataError(f"No masks. {PAIRING_FIX}")
-        labels = in_natural_order(label for row in layers.values() for _, label in row)
-        rest = [name for name in images if name not in layers]
-        kept = images if self.unlabelled == "background" else sorted(layers)
-        splits = {
-            split: (Names(names), Names(json.dumps(layers[name]) for name in names))
-            for split, names in by_split(kept, store.root).items()
-        }
-        return Listing(labels, splits, faults, Names(rest), max(map(len, layers.values())))
+    def annotation_files(self, reference: str) -> list[str]:
+        return [file for file, _ in json.loads(reference or "[]")]
 
-    def _files(self, key: str) -> list[str]:
-        store, place = self._store(), getattr(self, key)
-        if not (names := store.images(place) or store.images(f"*/{place}")):
-            raise DataError(f"There are no images in {store.describe(place)}. Set dataset.{key}.")
-        return names
+    def read_annotation(self, image: str, reference: str) -> Blob:
+        files = json.loads(reference or "[]")
+        layers = [(f, label, b"".join(self.store.read(f).chunks())) for f, label in files]
+        header = json.dumps([(file, label, len(data)) for file, label, data in layers]).encode()
+        name = self.store.describe(layers[0][0] if layers else image)
+        return Blob(name, b"".join([header, b"\n", *(data for _, _, data in layers)]))
+
+    def drawing_options(self) -> object:
+        return self._bands
+
+    def draw(self, canvas: Canvas) -> Array:
+        return canvas.paint(self._regions(canvas))
+
+    def _regions(self, canvas: Canvas) -> Iterator[Region]:
+        header, _, content = canvas.annotation.data.partition(b"\n")
+        decoder, bands, start = canvas.reading.decoder, self._bands, 0
+        for file, label, length in json.loads(header):
+            blob = Blob(self.store.describe(file), content[start : start + length])
+            start += length
+            values = decoder.bands(blob) if bands else decoder.mask(blob, NO_CLASSES)
+            canvas.check_size(values.shape[0], values.shape[1], blob.name)
+            if bands and values.shape[2] != len(bands):
+                raise ValueError(f"has {values.shape[2]} bands, but others have {len(bands)}")
+            layers = [(name, values[..., band]) for band, name in enumerate(bands)]
+            for name, layer in layers or [(label, values)]:
+                yield Region(canvas.number(name), np.flatnonzero(_inside(layer, blob)))
+
+    def is_layered(self) -> bool:
+        """Return whether an image has several mask files, or a mask has bands that are not RGB."""
+        return any(files[1:] for files in self._mask_files()) or len(self._bands) not in (0, 3)
+
+    def median_overlap(self) -> float:
+        """Return the share of painted pixels that lie in several layers, in a typical image."""
+        source, shares = self._scan("train", self._reading(self.labels()))[0], []
+        for index in range(0, len(source), max(1, len(source) // SAMPLES_PROBED)):
+            with suppress(DataError, ValueError):
+                canvas = source.canvas(source.stored(index).image, source.annotation(index))
+                painted = [each.pixels for each in self._regions(canvas) if len(each.pixels)]
+                if len(painted) > 1:
+                    depth = np.bincount(np.concatenate(painted))
+                    shares.append((depth > 1).sum() / (depth > 0).sum())
+        return float(statistics.median(shares or [0]))
+
+
+def detect(folder: DataFolder) -> Iterator[Candidate]:
+    """Look for layers in the likeliest folders, in the default ones, and beside the images."""
+    guessed = [tuple(map(without_split, choice)) for choice in guess_folders(folder)]
+    for images, masks in dict.fromkeys([*(guessed if len(guessed) == 1 else ()), *USUAL_PLACES]):
+        yield from detect_in(folder, images, masks)
+
+
+def detect_in(folder: DataFolder, images: str, masks: str) -> Iterator[Candidate]:
+    """Yield a candidate if these two folders hold images and layered masks."""
+    options = {"images": images, "masks": masks}
+    note = "Where they overlap, the smaller lies on top. Check the classes that this finds."
+    description = "a file or band for each class or object"
+    candidate = Candidate(description, "layers", Layers, options, note=note, takes_lists=False)
+    with suppress(SeglabError):
+        layers = candidate.dataset(folder.given)
+        if isinstance(layers, Layers) and layers.is_layered() and "train" in layers.splits():
+            if layers.median_overlap() > MOST_OVERLAP:
+                candidate = replace(candidate, note=ANNOTATORS_FIX, needs_user=True)
+            yield candidate
 
 
 def _has_bands(file: str, values: Array) -> bool:
-    """Whether a file's bands differ, and are not a grey or colours under an alpha channel."""
+    """Return whether a file's channels are separate layers, and not grey, RGB or RGBA."""
     if values.shape[2] in (2, 4):
         is_hidden = (values[..., :-1] > 0).any(axis=2) & (values[..., -1] == 0)
         return file.lower().endswith((".tif", ".tiff")) and bool(is_hidden.any())
@@ -147,17 +189,17 @@ def _has_bands(file: str, values: Array) -> bool:
 
 
 def _match(
-    mask: str, by_stem: Mapping[str, list[str]], place: str, by_folder: bool
+    mask: str, images: Mapping[str, list[str]], place: str, by_folder: bool
 ) -> tuple[str, str] | None:
-    """A mask's image and its label."""
+    """Return a mask's image and label. With `by_folder`, a folder may be named after the image."""
     folder, stem = posixpath.split(without_suffix(mask))
     folders = folder.split("/")
     ends = [len(stem), *reversed([mark.start() for mark in SEPARATOR.finditer(stem)])]
-    readings = [(part, stem) for part in reversed(folders) if by_folder]
-    readings += [(stem[:end], stem[end:]) for end in ends]
+    options = [(part, stem) for part in reversed(folders) if by_folder]
+    options += [(stem[:end], stem[end:]) for end in ends]
     split = split_of_folder(folder)
-    for key, rest in readings:
-        found = [p for p in by_stem.get(key, ()) if split_of_folder(posixpath.dirname(p)) == split]
+    for key, rest in options:
+        found = [p for p in images.get(key, ()) if split_of_folder(posixpath.dirname(p)) == split]
         if found[1:]:
             found = [p for p in found if posixpath.basename(posixpath.dirname(p)) in folders]
         if len(found) == 1:
@@ -168,10 +210,10 @@ def _match(
 
 
 def _label(folders: Sequence[str], rest: str) -> str:
-    """A number or a hash in a file's name counts objects. In a folder's name it is a class."""
-    if named := [part for part in folders if part and not FILLER.fullmatch(part)]:
+    """Return a mask's label. Numbers and hashes in a file's name identify objects, not classes."""
+    if named := [part for part in folders if part and not GENERIC_WORD.fullmatch(part)]:
         return named[-1]
-    words = [word for word in SEPARATOR.split(rest) if word and not FILLER.fullmatch(word)]
+    words = [word for word in SEPARATOR.split(rest) if word and not GENERIC_WORD.fullmatch(word)]
     if words and words[0].lower() == "class":
         return "_".join(words[:2])
     return (
@@ -179,75 +221,11 @@ def _label(folders: Sequence[str], rest: str) -> str:
     )
 
 
-class LayerSource(DrawnSource):
-    """Where layers overlap, the smaller lies on top."""
-
-    def __init__(
-        self,
-        reading: Reading,
-        images: Column,
-        numbers: dict[str, int],
-        layers: Names,
-        bands: Sequence[str],
-    ) -> None:
-        super().__init__(reading, images, numbers)
-        self._layers, self._bands = layers, bands
-
-    def options(self) -> object:
-        return self._bands
-
-    def files(self, index: int) -> tuple[Path, ...]:
-        layers = json.loads(self._layers[index])
-        return *super().files(index), *(self.store.path(file) for file, _ in layers)
-
-    def folders(self) -> list[set[Path]]:
-        masks = {file.parent for index in range(len(self)) for file in self.files(index)[1:]}
-        return [*super().folders(), masks]
-
-    def annotation(self, index: int) -> Blob:
-        files = json.loads(self._layers[index])
-        layers = [(f, label, b"".join(self.store.read(f).chunks())) for f, label in files]
-        header = json.dumps([(file, label, len(data)) for file, label, data in layers]).encode()
-        name = self.store.describe(layers[0][0] if layers else self.name(index))
-        return Blob(name, b"".join([header, b"\n", *(data for _, _, data in layers)]))
-
-    def draw(self, annotation: Blob, size: Size) -> Array:
-        mask = self.blank(size)
-        layers = [(n, np.flatnonzero(inside)) for n, inside in self._regions(annotation, size)]
-        for number, pixels in sorted(layers, key=lambda layer: -len(layer[1])):
-            mask.put(pixels, number)
-        return mask
-
-    def overlap(self, index: int) -> float | None:
-        """The share of a sample's painted pixels that lie in several layers, if it has several."""
-        annotation, size = self.annotation(index), self.size(self.image(index))
-        depth, painted = np.zeros(size, np.uint16), 0
-        for _, inside in self._regions(annotation, size):
-            depth += inside
-            painted += bool(inside.any())
-        return float((depth > 1).sum() / (depth > 0).sum()) if painted > 1 else None
-
-    def _regions(self, annotation: Blob, size: Size) -> Iterator[tuple[int, Array]]:
-        header, _, content = annotation.data.partition(b"\n")
-        decoder, start = self.reading.decoder, 0
-        for file, label, length in json.loads(header):
-            blob = Blob(self.store.describe(file), content[start : start + length])
-            start += length
-            values = decoder.bands(blob) if self._bands else decoder.mask(blob, NO_CLASSES)
-            self.check_size(blob, (values.shape[0], values.shape[1]), size)
-            if not self._bands:
-                yield self.number(label, blob), _inside(values, blob)
-            elif values.shape[2] != len(self._bands):
-                raise ValueError(f"has {values.shape[2]} bands, but others have {len(self._bands)}")
-            for band, name in enumerate(self._bands):
-                yield self.number(name, blob), _inside(values[..., band], blob)
-
-
 def _inside(values: Array, blob: Blob) -> Array:
-    """Where a layer is painted: in its one value or colour, or in white with blurred edges."""
-    lit = np.asarray(np.atleast_3d(values > 0).any(axis=2))
-    if (values[lit] == values[lit][:1]).all():
-        return lit
+    """Return where a layer is painted: in one value or colour, or in white with blurred edges."""
+    painted = np.asarray(np.atleast_3d(values > 0).any(axis=2))
+    if (values[painted] == values[painted][:1]).all():
+        return painted
     if values.ndim == 2 and 240 <= values.max() <= 255:
         return values >= 128
     fix = "A layer is black and white. For masks of class numbers or colours, use dataset=folder."

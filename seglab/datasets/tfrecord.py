@@ -11,7 +11,7 @@ import zlib
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +22,8 @@ from google.protobuf import descriptor_pb2, message, message_factory, text_forma
 from seglab.core.errors import ConfigError, DataError, Fault
 from seglab.core.sample import Array, Sample
 from seglab.datasets.common.mask_options import MaskedData
-from seglab.io.cache import generated
+from seglab.io.cache import Cache
+from seglab.io.cache_keys import stamp_of
 from seglab.sources.images import Blob, unreadable
 from seglab.sources.source import Reading, Source, Stored
 
@@ -35,7 +36,7 @@ HEADER = struct.Struct("<QI")
 FOOTER = struct.Struct("<I")
 SHARD_FIX = "Copy or write the file again. Records must be plain or GZIP."
 
-# The part of TensorFlow's schema that is read here. A map is a list of entries on the wire.
+# The part of TensorFlow's schema that is read here. Protobuf stores a map as a list of entries.
 SCHEMA = """
 name: "seglab_example.proto" package: "seglab" syntax: "proto3"
 message_type { name: "Bytes"
@@ -57,13 +58,14 @@ message_type { name: "Example"
 
 
 class RecordSource(Source):
-    """Records in any order. Each row of `table` is a shard, a record's number and its offset."""
+    """Random access to records. A row of `table` is a shard, a record number and a byte offset."""
 
     def __init__(
-        self, reading: Reading, root: Path, shards: Sequence[str], table: Array, keys: Sequence[str]
+        self, reading: Reading, data: TFRecords, shards: Sequence[str], table: Array
     ) -> None:
         super().__init__(reading)
-        self._root, self._shards, self._table, self._keys = root, shards, table, keys
+        self._data, self._root, self._shards, self._table = data, data.folder(), shards, table
+        self._keys = [data.fields.image or IMAGE_KEY, data.mask_key, *dict(data.fields.extras)]
         self._plain_files: dict[Path, Path] = {}
 
     def __len__(self) -> int:
@@ -79,7 +81,7 @@ class RecordSource(Source):
 
     def stored(self, index: int) -> Stored:
         (file,), (_, number, offset) = self.files(index), self._table[index]
-        name = record_name(file, number)
+        name = f"{file}, record {number}"
         features = read_features(self._plain(file), int(offset), name)
         image, mask, *extras = (_blob(features, key, name) for key in self._keys)
         height, width = (_number(features, key) for key in SIZE_KEYS)
@@ -90,13 +92,14 @@ class RecordSource(Source):
         return hashlib.sha256(names + self._table[:, :2].tobytes()).hexdigest()
 
     def select(self, keep: Array) -> RecordSource:
-        """The records at which `keep` is true."""
-        return RecordSource(self.reading, self._root, self._shards, self._table[keep], self._keys)
+        """Return the records at which `keep` is true."""
+        return RecordSource(self.reading, self._data, self._shards, self._table[keep])
 
     def _plain(self, file: Path) -> Path:
-        # Asked again if it is gone: the cache may be cleared, or this may be another machine.
+        # Unpack again if the copy is gone: the cache was cleared, or this is another machine.
         if file not in self._plain_files or not self._plain_files[file].exists():
-            self._plain_files[file] = plain_file(file) if file.exists() else file
+            cache = self._data.disk_cache
+            self._plain_files[file] = plain_file(file, cache) if file.exists() else file
         return self._plain_files[file]
 
     def _decode(self, index: int, stored: Stored) -> Sample:
@@ -111,7 +114,7 @@ class RecordSource(Source):
 
 @dataclass(frozen=True, kw_only=True)
 class TFRecords(MaskedData):
-    """Plain or GZIP shards of `tf.train.Example`, named by `train`, `val` and `test`."""
+    """Reads plain or GZIP shards of `tf.train.Example`, which `train`, `val` and `test` name."""
 
     mask_key: str = MASK_KEY
 
@@ -121,16 +124,14 @@ class TFRecords(MaskedData):
         return splits
 
     def _scan(self, split: str, reading: Reading) -> tuple[RecordSource, list[Fault]]:
-        root = self.folder()
         shards = self._named_files(split, "the shards in it, as a glob: FOLDER/*.tfrecord")
         tables, faults = [], []
         for position, shard in enumerate(shards):
-            offsets, damage = index_records(root / shard)
+            offsets, damage = index_records(self.folder() / shard, self.disk_cache)
             numbers = np.arange(len(offsets), dtype=np.int64)
             tables.append(np.column_stack([np.full_like(numbers, position), numbers, offsets]))
             faults += damage
-        keys = [self.fields.image or IMAGE_KEY, self.mask_key, *dict(self.fields.extras)]
-        return RecordSource(reading, root, shards, np.concatenate(tables), keys), faults
+        return RecordSource(reading, self, shards, np.concatenate(tables)), faults
 
 
 def _number(features: dict[str, Any], key: str) -> int:
@@ -141,21 +142,16 @@ def _blob(features: dict[str, Any], key: str, record: str) -> Blob:
     values = features[key].bytes_list.value if key in features else []
     if len(values) != 1 or not (data := values[0]):
         detail = f"has no image under '{key}'; its keys are {', '.join(sorted(features))}"
-        fix = "Name the right key with dataset.mask_key or the recipe's feature_name."
+        fix = "Name the right key with dataset.mask_key or the pipeline's feature_name."
         raise DataError.of(Fault("missing key", record, detail, fix))
     return Blob(f"{record}, {key}", data)
 
 
-def record_name(file: Path, number: int) -> str:
-    """What a message calls a record. They are numbered from 0."""
-    return f"{file}, record {number}"
-
-
-def index_records(file: Path) -> tuple[array[int], list[Fault]]:
-    """Where each record starts, up to the first damage that hides the rest."""
+def index_records(file: Path, cache: Cache) -> tuple[array[int], list[Fault]]:
+    """Return the offset of each record, and a fault if damage makes the rest unreachable."""
     offsets = array("q")
     try:
-        plain = plain_file(file)
+        plain = plain_file(file, cache)
         size, offset = plain.stat().st_size, 0
         with plain.open("rb", buffering=0) as stream:
             while offset < size:
@@ -166,9 +162,8 @@ def index_records(file: Path) -> tuple[array[int], list[Fault]]:
                 offsets.append(offset)
                 offset = end
     except (ValueError, OSError) as error:
-        return offsets, [
-            Fault("damaged shard", record_name(file, len(offsets)), str(error), SHARD_FIX)
-        ]
+        name = f"{file}, record {len(offsets)}"
+        return offsets, [Fault("damaged shard", name, str(error), SHARD_FIX)]
     except DataError as error:
         if not error.faults:
             raise
@@ -177,7 +172,7 @@ def index_records(file: Path) -> tuple[array[int], list[Fault]]:
 
 
 def read_features(plain: Path, offset: int, name: str) -> dict[str, Any]:
-    """The features of one record by key, after its checksum has been verified."""
+    """Verify the checksum of one record, and return its features by key."""
     try:
         with plain.open("rb") as stream:
             stream.seek(offset)
@@ -190,28 +185,27 @@ def read_features(plain: Path, offset: int, name: str) -> dict[str, Any]:
     return {entry.key: entry.value for entry in example.features.feature}
 
 
-def plain_file(file: Path) -> Path:
-    """The file itself, or for GZIP, which cannot be read out of order, an unpacked copy."""
+def plain_file(file: Path, cache: Cache) -> Path:
+    """Return the file itself, or a cached unpacked copy of a GZIP file, which cannot seek."""
     with file.open("rb") as stream:
         start = stream.read(HEADER.size)
     if not start.startswith(b"\x1f\x8b") or _is_header(start):
         return file
-    status = file.stat()
-    version = repr((file.resolve(), status.st_size, status.st_mtime_ns, status.st_ctime_ns))
-    name = f"{file.name[:60]}-{hashlib.sha256(version.encode()).hexdigest()[:16]}"
-    return generated("records", name, lambda folder: _unpack(file, folder / "records")) / "records"
+    entry = cache.entry("records", (str(file.resolve()), stamp_of([file.stat()])), str(file))
+    return cache.generate(entry, partial(_unpack, file, cache)) / "records"
 
 
-def _unpack(file: Path, copy: Path) -> None:
+def _unpack(file: Path, cache: Cache, folder: Path) -> None:
+    copy = folder / "records"
     log.debug("Unpacking %s.", file)
     try:
         with gzip.open(file) as packed, copy.open("wb") as unpacked:
             start = packed.read(HEADER.size)
             unpacked.write(start)
-            if _is_header(start):  # Anything else is refused by its header, however large it is.
+            if _is_header(start):  # Any other file is refused later, so do not unpack the rest.
                 shutil.copyfileobj(packed, unpacked, 2**16)
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-        place = f"{file}, near record {len(index_records(copy)[0])}"
+        place = f"{file}, near record {len(index_records(copy, cache)[0])}"
         raise DataError.of(Fault("damaged shard", place, f"bad GZIP: {error}", SHARD_FIX)) from None
 
 

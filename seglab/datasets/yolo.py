@@ -3,7 +3,7 @@
 import os
 import posixpath
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,55 +14,88 @@ import cv2
 import numpy as np
 import yaml
 
-from seglab.core.errors import DataError, Fault
-from seglab.core.sample import Array, Size
-from seglab.datasets.common.annotation_paths import by_split, near_top, split_of_folder
-from seglab.datasets.common.annotations import AnnotatedData, Boxes, Unlabelled
+from seglab.core.errors import DataError
+from seglab.core.sample import Array
+from seglab.datasets.common.annotation_files import (
+    PairedFiles,
+    PerImageAnnotations,
+    by_split,
+    split_of_folder,
+)
+from seglab.datasets.common.annotation_reader import Boxes, Canvas, Unlabelled
 from seglab.datasets.common.class_files import read_names
-from seglab.datasets.common.rasterised_masks import DrawnSource, box_refused
+from seglab.datasets.common.detection import Candidate, DataFolder, near_top
 from seglab.io import tables
-from seglab.sources.files import Column, Names
-from seglab.sources.images import Blob
-from seglab.sources.source import Reading, Source
 from seglab.sources.split_names import is_split_name
 from seglab.sources.storage import SPLIT_FOLDERS, Folder, without_suffix
 
 NAME_FILES = ("classes.txt", "labels/classes.txt", "obj.names")
 FIRST_LINE = re.compile(rb"\D{0,8}[\d.]+(\s+[-+\d.e]+){4}")
+IMAGES_PROBED = 200
 MARGIN = 0.5
-"""Tools let a shape reach over the edge, but coordinates in pixels go much further."""
+"""How far outside 0..1 a coordinate may lie. Coordinates given in pixels lie much further out."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class Yolo(AnnotatedData):
-    """YOLO's class 0 is class 1 here, after the background."""
+class Yolo(PerImageAnnotations):
+    """Reads YOLO polygons. YOLO's class 0 becomes class 1, since class 0 is the background."""
 
     data: str | None = None
     boxes: Boxes = "refuse"
     unlabelled: Unlabelled = "background"
 
-    def splits(self) -> tuple[str, ...]:
-        return tuple(split for split in SPLIT_FOLDERS if split in self._pairs)
-
     def label_names(self) -> Sequence[str]:
         return list(dict.fromkeys(self._names.values()))
 
-    def _without_labels(self) -> tuple[Sequence[str], Unlabelled]:
-        pairs = (pair for each in self._pairs.values() for pair in zip(*each, strict=True))
-        return [image for image, file in pairs if not file], self.unlabelled
+    def pair_files(self) -> PairedFiles:
+        references, splits = {}, {}
+        for split, images in self._images_by_split().items():
+            files = {name: _label_file(self.store, name) for name in images}
+            if any(files.values()):
+                references |= files
+                splits[split] = images
+            elif split != "test":
+                raise DataError(
+                    f"No {split} image in {self.store.root} has YOLO labels. Those of images/x.jpg "
+                    "belong in labels/x.txt."
+                )
+        return PairedFiles(self, references, splits=splits)
 
-    def _scan(self, split: str, reading: Reading) -> tuple[Source, list[Fault]]:
-        images, files = self._pairs[split]
-        if self.unlabelled == "skip":
-            images = Names(name for name, file in zip(images, files, strict=True) if file)
-            files = Names(filter(None, files))
-        column = Column(self._store(), images)
-        return YoloSource(reading, column, files, self._names, self), []
+    def drawing_options(self) -> object:
+        return self._names, self.boxes
+
+    def draw(self, canvas: Canvas) -> Array:
+        """Draw as Ultralytics does: corners truncated to pixels, and the smaller object on top."""
+        lines = enumerate(canvas.annotation.data.decode("utf-8-sig").splitlines(), 1)
+        shapes = [self._parse_line(line, at, canvas) for at, line in lines if line.strip()]
+        scale = np.array(canvas.size[::-1], np.float32)
+        polygons = [(number, (corners * scale).astype(np.int32)) for number, corners in shapes]
+        polygons.sort(key=lambda each: (each[0] != canvas.ignore_label, -cv2.contourArea(each[1])))
+        mask = np.zeros(canvas.size, canvas.reading.labels.dtype)
+        for number, corners in polygons:
+            cv2.fillPoly(mask, [corners], (number,))
+        return mask
+
+    def _parse_line(self, line: str, at: int, canvas: Canvas) -> tuple[int, Array]:
+        """Return the class number and the normalised corners of one object."""
+        first, *rest = line.split()
+        if (kind := tables.whole_number(first)) is None or kind not in self._names:
+            raise ValueError(f"line {at} starts with '{first[:20]}', which is no class's number")
+        number = canvas.number(self._names[kind])
+        values = np.array([np.nan], np.float32)
+        with suppress(ValueError):
+            values = np.array(rest, np.float32)
+        if len(values) % 2 or len(values) < 4 or not (np.abs(values - 0.5) <= 0.5 + MARGIN).all():
+            raise ValueError(f"line {at} is not a class and pairs of x and y within 0..1")
+        if len(values) > 4:
+            return number, values.reshape(-1, 2)
+        corners = values[:2] + values[2:] / 2 * np.array([[-1, -1], [1, -1], [1, 1], [-1, 1]])
+        return canvas.box_number(number, self.boxes), corners
 
     @cached_property
-    def _description(self) -> tuple[str, dict[str, Any]]:
-        """The name and the content of `data.yaml`, if there is one."""
-        store = self._store()
+    def _yaml(self) -> tuple[str, dict[str, Any]]:
+        """The name and the content of `data.yaml`. Both are empty if there is no such file."""
+        store = self.store
         for level in [[self.data]] if self.data else near_top(store, (".yaml", ".yml")):
             contents = {name: _read_yaml(store.path(name)) for name in level}
             found = [name for name in level if "names" in contents[name]]
@@ -81,7 +114,7 @@ class Yolo(AnnotatedData):
 
     @cached_property
     def _names(self) -> dict[int, str]:
-        file, content = self._description
+        file, content = self._yaml
         names = content.get("names")
         if names is None:
             listed = (path for name in NAME_FILES if (path := self.folder() / name).is_file())
@@ -93,28 +126,14 @@ class Yolo(AnnotatedData):
             raise DataError(f"{file}: names must be a list, or numbers with names.") from None
 
     def _numbered(self) -> dict[int, str]:
-        files = (file for _, files in self._pairs.values() for file in files if file)
-        lines = (line for file in files for line in self._store().read(file).data.splitlines())
+        """Name the class numbers that the label files use, for when no file lists the names."""
+        files = (file for split in self.splits() for file in self.samples(split).references if file)
+        lines = (line for file in files for line in self.store.read(file).data.splitlines())
         firsts = {line.split()[0].decode("utf-8-sig", "replace") for line in lines if line.split()}
         return {n: f"class {n}" for n in map(tables.whole_number, firsts) if n is not None}
 
-    @cached_property
-    def _pairs(self) -> dict[str, tuple[Names, Names]]:
-        """The images of each split that has labels, and the file of each, if it has one."""
-        store, pairs = self._store(), {}
-        for split, images in self._images().items():
-            files = [label_file(store, name) for name in images]
-            if any(files):
-                pairs[split] = Names(images), Names(files)
-            elif split != "test":
-                raise DataError(
-                    f"No {split} image in {store.root} has YOLO labels. Those of images/x.jpg "
-                    "belong in labels/x.txt."
-                )
-        return pairs
-
-    def _images(self) -> dict[str, list[str]]:
-        store, (_, content) = self._store(), self._description
+    def _images_by_split(self) -> dict[str, list[str]]:
+        store, (_, content) = self.store, self._yaml
         found = {}
         for split in SPLIT_FOLDERS:
             places = self._patterns(split) or content.get(split) or []
@@ -126,16 +145,16 @@ class Yolo(AnnotatedData):
             inside = [name for name in images if "images" in name.split("/")]
             found = by_split(inside or images, store.root) | found
         elif content.get("val") and "val" not in found:  # Its folder may have been renamed.
-            labelled = (name for name in store.images(".") if label_file(store, name))
+            labelled = (name for name in store.images(".") if _label_file(store, name))
             if val := [p for p in labelled if split_of_folder(posixpath.dirname(p)) == "val"]:
                 found["val"] = val
         if not found:
             raise DataError(f"There are no images in {store.root}. Check dataset.root.")
-        # YOLO insists on a val, so people repeat train. seglab then holds one out.
+        # YOLO requires a val split, so users repeat train there. seglab then holds one out.
         return {s: n for s, n in found.items() if s == "train" or n != found.get("train")}
 
     def _images_at(self, place: str, split: str) -> list[str]:
-        store, (file, content) = self._store(), self._description
+        store, (file, content) = self.store, self._yaml
         home = posixpath.dirname(file)
         top = str(content.get("path", "."))
         tops = [posixpath.join(home, top), _existing(store, top, [home]) or home]
@@ -150,21 +169,23 @@ class Yolo(AnnotatedData):
         return [_existing(store, line, [posixpath.dirname(found), home]) or line for line in lines]
 
 
-def label_file(store: Folder, image: str) -> str:
-    """The text file of an image: under `labels` for its last `images`, or beside it. Or ''."""
+def detect(folder: DataFolder) -> Iterator[Candidate]:
+    """Recognise YOLO by an image whose text file starts with a class number and coordinates."""
+    probed = folder.images[:: len(folder.images) // IMAGES_PROBED + 1]
+    files = filter(None, (_label_file(folder.store, name) for name in probed))
+    if any(FIRST_LINE.match(folder.store.read(file).data) for file in files):
+        yield Candidate("YOLO's text files", "yolo", Yolo)
+
+
+def _label_file(store: Folder, image: str) -> str:
+    """Return `labels/x.txt` for `images/x.jpg`, or else the text file beside it, if one exists."""
     name = f"{without_suffix(image)}.txt"
     moved = "/labels/".join(f"/{name}".rsplit("/images/", 1))[1:]
     return next((file for file in (moved, name) if store.path(file).is_file()), "")
 
 
-def has_outline_files(store: Folder, images: Sequence[str]) -> bool:
-    """Whether some of these images have a text file that starts as YOLO's do."""
-    files = filter(None, (label_file(store, name) for name in images[:: len(images) // 200 + 1]))
-    return any(FIRST_LINE.match(store.read(file).data) for file in files)
-
-
 def _existing(store: Folder, path: str, homes: Sequence[str]) -> str | None:
-    """The longest end of a path that exists under the root, for exports name other machines'."""
+    """Return the longest tail of another machine's path that exists in one of `homes`."""
     parts = [part for part in path.replace("\\", "/").split("/") if part not in ("", "..")]
     # A missing `valid/images` must not become `images`, which may hold every split.
     last = max((at for at, part in enumerate(parts) if is_split_name(part)), default=len(parts))
@@ -184,59 +205,10 @@ def _holds_splits(store: Folder, place: str, homes: Sequence[str]) -> bool:
 
 def _read_yaml(path: Path) -> dict[str, Any]:
     try:
-        # As text, or the classes `no` and `010` would become False and 8.
+        # BaseLoader keeps text: otherwise the classes `no` and `010` would be False and 8.
         content = yaml.load(path.read_bytes(), yaml.BaseLoader)
     except (OSError, yaml.YAMLError) as error:
         raise DataError(f"{path} cannot be read as YAML: {' '.join(str(error).split())}") from None
     if not isinstance(content, dict):
         return {}
     return {key: value for key, value in content.items() if value not in ("", "null", "~")}
-
-
-class YoloSource(DrawnSource):
-    """Drawn as Ultralytics does: corners cut to whole pixels, and the smaller object on top."""
-
-    def __init__(
-        self, reading: Reading, images: Column, files: Names, names: dict[int, str], data: Yolo
-    ) -> None:
-        super().__init__(reading, images, data.numbers(reading.labels))
-        self._files, self._names, self._boxes = files, names, data.boxes
-
-    def options(self) -> object:
-        return self._names, self._boxes
-
-    def files(self, index: int) -> tuple[Path, ...]:
-        file = self._files[index]
-        return *super().files(index), *([self.store.path(file)] if file else [])
-
-    def annotation(self, index: int) -> Blob:
-        file = self._files[index]
-        return self.store.read(file) if file else Blob(self.name(index), b"")
-
-    def draw(self, annotation: Blob, size: Size) -> Array:
-        lines = enumerate(annotation.data.decode("utf-8-sig").splitlines(), 1)
-        shapes = [self._shape(line, at, annotation) for at, line in lines if line.strip()]
-        mask, ignored = self.blank(size), self.labels.ignore_label
-        polygons = [(n, (p * np.array(size[::-1], np.float32)).astype(np.int32)) for n, p in shapes]
-        polygons.sort(key=lambda each: (each[0] != ignored, -cv2.contourArea(each[1])))
-        for number, corners in polygons:
-            cv2.fillPoly(mask, [corners], (number,))
-        return mask
-
-    def _shape(self, line: str, at: int, annotation: Blob) -> tuple[int, Array]:
-        """A line's class and its corners."""
-        first, *rest = line.split()
-        if (kind := tables.whole_number(first)) is None or kind not in self._names:
-            raise ValueError(f"line {at} starts with '{first[:20]}', which is no class's number")
-        number = self.number(self._names[kind], annotation)
-        values = np.array([np.nan], np.float32)
-        with suppress(ValueError):
-            values = np.array(rest, np.float32)
-        if len(values) % 2 or len(values) < 4 or not (np.abs(values - 0.5) <= 0.5 + MARGIN).all():
-            raise ValueError(f"line {at} is not a class and pairs of x and y within 0..1")
-        if len(values) > 4:
-            return number, values.reshape(-1, 2)
-        if self._boxes == "refuse":
-            raise box_refused(annotation)
-        corners = values[:2] + values[2:] / 2 * np.array([[-1, -1], [1, -1], [1, 1], [-1, 1]])
-        return number if self._boxes == "fill" else self.labels.ignore_label, corners

@@ -11,7 +11,7 @@ from pycocotools import mask as coco_mask
 from seglab.core.errors import ConfigError, DataError
 from seglab.core.sample import Box
 from seglab.datasets.coco import Coco
-from seglab.datasets.common import annotation_index
+from seglab.datasets.common import annotation_files
 from seglab.datasets.folder import Pairs
 from seglab.datasets.labelme import Labelme
 from seglab.datasets.layers import Layers
@@ -98,13 +98,13 @@ def test_labels_for_an_image_of_another_size_are_refused(export):
 
 def test_a_large_file_is_parsed_once_and_workers_get_no_copy(export, monkeypatch):
     export.coco()
-    monkeypatch.setattr(annotation_index, "SMALLEST_KEPT", 0)
-    monkeypatch.setattr(annotation_index, "is_settled", lambda state: True)
+    monkeypatch.setattr(annotation_files, "SMALLEST_CACHED", 0)
+    monkeypatch.setattr(annotation_files, "has_reliable_stamp", lambda state: True)
     source = Coco(root=export.root).open("train")
     sent = pickle.dumps(source)
     assert b"big dog" in source.annotation(0).data
     assert source.annotation(0).data not in sent
-    annotation_index._index.cache_clear()
+    annotation_files._build_index.cache_clear()
     monkeypatch.setattr("seglab.datasets.coco.read_json", None)
     export.assert_reads_scenes(Coco(root=export.root))
     assert np.array_equal(pickle.loads(sent)[3].mask, export.mask(3))

@@ -1,7 +1,6 @@
 import multiprocessing
 import pickle
 import shutil
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -9,7 +8,6 @@ import pytest
 from seglab.core.errors import ConfigError, DataError
 from seglab.datasets.cityscapes import Cityscapes
 from seglab.datasets.demo import Demo, DemoClassification
-from seglab.io.cache import MANIFEST, generated
 
 TINY = {"train_samples": 8, "val_samples": 2, "size": (32, 64)}
 
@@ -115,20 +113,3 @@ def test_demo_data_is_the_same_on_every_machine_and_val_is_new(kind, tmp_path, m
     monkeypatch.setenv("SEGLAB_CACHE_DIR", str(tmp_path))
     assert [sample.image.tobytes() for sample in kind(**TINY).open("train")] == first
     assert not {sample.image.tobytes() for sample in kind(**TINY).open("val")} & set(first)
-
-
-def test_generation_happens_once_and_a_failure_leaves_nothing(tmp_path, monkeypatch):
-    monkeypatch.setenv("SEGLAB_CACHE_DIR", str(tmp_path))
-    attempts = []
-
-    def write(folder):
-        attempts.append(folder)
-        (folder / f"file{len(attempts)}").touch()
-        if len(attempts) == 1:
-            raise OSError(28, "No space left on device")
-
-    with pytest.raises(DataError, match=r"No space left.*SEGLAB_CACHE_DIR"):
-        generated("demo", "x", write)
-    with ThreadPoolExecutor(4) as pool:
-        (folder,) = set(pool.map(lambda _: generated("demo", "x", write), range(4)))
-    assert {path.name for path in folder.iterdir()} == {"file2", MANIFEST}

@@ -1,4 +1,4 @@
-"""The options that say what the masks of a user's own data mean."""
+"""The `dataset.*` options that map the values or colours of mask files to classes."""
 
 import itertools
 import logging
@@ -29,36 +29,8 @@ from seglab.sources.source import NO_CLASSES, Reading, Stored
 
 log = logging.getLogger(__name__)
 
-
-class ObjectSource(FileSource):
-    """Every value or colour but 0 is class 1. `ignored` is a value that numbers no object."""
-
-    def __init__(self, files: FileSource, ignored: int | None) -> None:
-        super().__init__(files.reading, files.columns, groups=files.groups)
-        self._ignored = ignored
-
-    def stored(self, index: int) -> Stored:
-        stored = super().stored(index)
-        assert stored.mask is not None
-        draw = partial(self._foreground, stored.mask)
-        return stored._replace(mask=stored.mask._replace(draw=draw))
-
-    def read_with(self, reading: Reading) -> FileSource:
-        return ObjectSource(FileSource(reading, self.columns, groups=self.groups), self._ignored)
-
-    def digest(self) -> str:
-        return f"objects but {self._ignored} {super().digest()}"
-
-    def _foreground(self, blob: Blob) -> Array:
-        values = self.reading.decoder.mask(blob, NO_CLASSES)
-        mask: Array = np.asarray(np.atleast_3d(values).any(axis=2), self.labels.dtype)
-        if values.ndim == 2:
-            mask[(values < 0) | (values == self._ignored)] = self.labels.ignore_label
-        return mask
-
-
 Classes = int | tuple[str, ...] | None
-"""Names, or a count."""
+"""The class names, or the number of classes."""
 
 LARGEST_VALUE = 2**16 - 1
 MASKS_PROBED = 32
@@ -66,7 +38,7 @@ UNLABELLED_NAMES = ("void", "ignore", "ignored", "unlabeled", "unlabelled")
 
 
 def class_names(classes: int | tuple[str, ...], most: int) -> tuple[str, ...]:
-    """The names that `dataset.classes` stands for."""
+    """Validate `dataset.classes`, and return the name of each class."""
     count = classes if isinstance(classes, int) else len(classes)
     if not 2 <= count <= most:
         raise ConfigError(f"dataset.classes must be 2 to {most:,}, background included: {count}.")
@@ -80,7 +52,7 @@ def class_names(classes: int | tuple[str, ...], most: int) -> tuple[str, ...]:
 
 @dataclass(frozen=True, kw_only=True)
 class MaskedData(UserDataSet):
-    """A segmentation data set whose label scheme comes from its options."""
+    """A segmentation dataset with stored masks, whose label scheme comes from its options."""
 
     scheme: str = "custom"
     classes: Classes = None
@@ -102,7 +74,7 @@ class MaskedData(UserDataSet):
                 raise ConfigError(f"ignore_label and label_map take 0..65535, not {value}.")
         if self.threshold is not None and not 1 <= self.threshold <= 255:
             raise ConfigError(f"threshold must be within 1..255, not {self.threshold}.")
-        if len(chosen := [name for name, value in self._readings().items() if value]) > 1:
+        if len(chosen := [name for name, value in self._exclusive_options().items() if value]) > 1:
             raise ConfigError(
                 f"{chosen[0]} cannot be combined with {chosen[1]}: each says what the masks mean. "
                 "Set one of them to null."
@@ -110,8 +82,8 @@ class MaskedData(UserDataSet):
         if self.has_classes and not isinstance(self.colours, Path) and not self.class_file:
             self._declared_scheme()
 
-    def _readings(self) -> dict[str, object]:
-        """The options that each say what the masks mean."""
+    def _exclusive_options(self) -> dict[str, object]:
+        """Return the options that each define the meaning of mask values, so exclude the others."""
         return {
             "colours": self.colours,
             "class_file": self.class_file,
@@ -155,12 +127,12 @@ class MaskedData(UserDataSet):
             if len(names) != 2:
                 raise ConfigError(f"matting and threshold take two classes, not {len(names)}.")
             names = names if isinstance(self.classes, tuple) else ("background", "foreground")
-        scheme = self._named(names, ())
+        scheme = self._scheme_of(names, ())
         return replace(scheme, stored_values=self._value_table(scheme), soft=self._soft)
 
-    def _named(self, names: tuple[str, ...], colours: tuple[Colour, ...]) -> LabelScheme:
+    def _scheme_of(self, names: tuple[str, ...], colours: tuple[Colour, ...]) -> LabelScheme:
         ignore = ignore_label_for(len(names)) if self.ignore_label is None else self.ignore_label
-        # A preset's palette is passed over when the user has changed its classes.
+        # A preset's palette is not used if the user has changed the number of classes.
         if len(self.palette) == len(names):
             colours = tuple(map(parse_colour, self.palette))
         return LabelScheme(
@@ -188,7 +160,7 @@ class MaskedData(UserDataSet):
         for other in (name for name in tables if tables[name] != table):
             raise DataError(f"{store.describe(first)} and {other} name the values differently.")
         names = self._classes_among(list(dict.fromkeys(table.values())), "class_file")
-        scheme = self._named(names, ())
+        scheme = self._scheme_of(names, ())
         numbers = {name: number for number, name in enumerate(names)}
         values = {scheme.ignore_label: scheme.ignore_label}
         values |= {value: numbers.get(name, scheme.ignore_label) for value, name in table.items()}
@@ -211,7 +183,7 @@ class MaskedData(UserDataSet):
     def _colour_scheme(self, rows: list[Row]) -> LabelScheme:
         first_colours = dict(reversed(rows))
         names = self._classes_among(list(dict(rows)), "colours")
-        scheme = self._named(names, tuple(first_colours[name] for name in names))
+        scheme = self._scheme_of(names, tuple(first_colours[name] for name in names))
         numbers = {name: number for number, name in enumerate(names)}
         owners: dict[Colour, str] = {}
         for name, colour in rows:
@@ -223,7 +195,7 @@ class MaskedData(UserDataSet):
         return replace(scheme, stored_colours=table)
 
     def _classes_among(self, listed: list[str], key: str) -> tuple[str, ...]:
-        """The names of a table that are classes, in the order of `classes` if it has one."""
+        """Return a table's names without the ignored ones, in the order of `classes` if given."""
         chosen = self.classes if isinstance(self.classes, tuple) else ()
         ignored = self.ignore_classes
         if ignored is None:
@@ -242,7 +214,7 @@ class MaskedData(UserDataSet):
     def _binary_values(self) -> tuple[tuple[int, int], ...]:
         """With two classes, 255 is as often the foreground as it is unlabelled. Ask the masks."""
         split = next(iter(self.splits()), "train")
-        masks = self.peek(split, NO_CLASSES).spread_masks()
+        masks = self.listing(split, NO_CLASSES)[0].spread_masks()
         painted = itertools.islice((mask for mask in masks if mask.any()), MASKS_PROBED)
         seen = [{value for value in (0, 1, 255) if (mask == value).any()} for mask in painted]
         if set().union(*seen) - {0} == {255}:
@@ -270,3 +242,33 @@ def _class_number(target: int | str, scheme: LabelScheme) -> int:
         f"dataset.label_map leads to '{target}', which is no class. "
         f"Use 0..{scheme.num_classes - 1}, a name from dataset.classes, or 'ignore'."
     )
+
+
+class ObjectSource(FileSource):
+    """Reads instance masks as binary: every value or colour but 0 and `ignored` is class 1."""
+
+    def __init__(self, files: FileSource, ignored: int | None) -> None:
+        super().__init__(files.reading, files.columns, groups=files.groups)
+        self._ignored = ignored
+
+    def stored(self, index: int) -> Stored:
+        stored = super().stored(index)
+        assert stored.mask is not None
+        draw = partial(self._foreground, stored.mask)
+        return stored._replace(mask=stored.mask._replace(draw=draw))
+
+    def read_with(self, reading: Reading) -> FileSource:
+        return ObjectSource(FileSource(reading, self.columns, groups=self.groups), self._ignored)
+
+    def options(self) -> object:
+        return self._ignored
+
+    def digest(self) -> str:
+        return f"objects but {self._ignored} {super().digest()}"
+
+    def _foreground(self, blob: Blob) -> Array:
+        values = self.reading.decoder.mask(blob, NO_CLASSES)
+        mask: Array = np.asarray(np.atleast_3d(values).any(axis=2), self.labels.dtype)
+        if values.ndim == 2:
+            mask[(values < 0) | (values == self._ignored)] = self.labels.ignore_label
+        return mask

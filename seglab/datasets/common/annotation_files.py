@@ -1,0 +1,381 @@
+"""The two layouts of annotation files: a file for each image, or a file for each split."""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+import json
+import mmap
+import posixpath
+from abc import abstractmethod
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote
+
+import numpy as np
+
+from seglab.core.errors import DataError, Fault
+from seglab.datasets.common.annotation_reader import AnnotatedData, Samples, Unlabelled
+from seglab.io.cache import Cache
+from seglab.io.cache_keys import digest_of, has_reliable_stamp, stamp_of
+from seglab.sources.files import Names
+from seglab.sources.images import Blob, missing_file
+from seglab.sources.split_names import OF_MASKS, WORD, splits_of_values
+from seglab.sources.storage import PLACEHOLDER, SPLIT_FOLDERS, Folder, is_image, without_suffix
+
+SMALLEST_CACHED = 4_000_000
+"""The index of an annotation file of this many bytes is written to the cache and memory-mapped."""
+NAMES_PROBED = 200
+NO_ROW = -1
+
+Parser = Callable[[Path], tuple[Sequence[str], Mapping[str, Any]]]
+"""Returns a file's labels, and a JSON-serialisable record for each image that the file names."""
+
+
+class PairedFiles:
+    """The samples of every split, for a format with annotation files for each image.
+
+    `references` maps each image to its annotation, or to "" if it has none. Without `splits`, an
+    image's folder gives its split.
+    """
+
+    def __init__(
+        self,
+        data: PerImageAnnotations,
+        references: Mapping[str, str],
+        labels: Sequence[str] = (),
+        faults: Sequence[Fault] = (),
+        splits: Mapping[str, list[str]] | None = None,
+    ) -> None:
+        def used(images: Iterable[str]) -> list[str]:
+            return [name for name in images if references[name] or data.unlabelled != "skip"]
+
+        self.labels = labels
+        self.unlabelled = Names(name for name in references if not references[name])
+        self.splits = {
+            split: Samples(Names(used(images)), Names(references[n] for n in used(images)), faults)
+            for split, images in (splits or by_split(used(references), data.folder())).items()
+        }
+
+
+@dataclass(frozen=True, kw_only=True)
+class PerImageAnnotations(AnnotatedData):
+    """A format in which each image has annotation files of its own."""
+
+    unlabelled: Unlabelled = "skip"
+
+    @abstractmethod
+    def pair_files(self) -> PairedFiles:
+        """Pair the images with their annotation files."""
+
+    @cached_property
+    def paired(self) -> PairedFiles:
+        """The result of `pair_files`, which runs once."""
+        return self.pair_files()
+
+    def splits(self) -> tuple[str, ...]:
+        return tuple(split for split in SPLIT_FOLDERS if split in self.paired.splits)
+
+    def label_names(self) -> Sequence[str]:
+        return self.paired.labels
+
+    def samples(self, split: str) -> Samples:
+        return self.paired.splits[split]
+
+    def unlabelled_images(self) -> tuple[Names, Unlabelled]:
+        return self.paired.unlabelled, self.unlabelled
+
+
+@dataclass(frozen=True, kw_only=True)
+class PerSplitAnnotations(AnnotatedData):
+    """A format in which one file annotates many images. `train`, `val` and `test` name the files.
+
+    Each file is parsed into an `AnnotationIndex`. A sample's reference is "ROW:FILE".
+    """
+
+    images: str | None = None
+    skip_unpaired: bool = False
+
+    @abstractmethod
+    def find_files(self) -> dict[str, list[str]]:
+        """Return the annotation files of each split, for when `dataset.train` is not given."""
+
+    @abstractmethod
+    def parser(self) -> Parser:
+        """Return the module-level function that parses one file."""
+
+    @cached_property
+    def files(self) -> dict[str, list[str]]:
+        """The annotation files of each split."""
+        named = {s: self._named_files(s, "a file of annotations") for s in self._named_splits()}
+        return named if "train" in named else self.find_files() | named
+
+    def index(self, file: str) -> AnnotationIndex:
+        """Return the parsed content of an annotation file, as it was when first asked for."""
+        if file not in self._indexes:
+            self._indexes[file] = _index_of(self.store.path(file), self.parser(), self.disk_cache)
+        return self._indexes[file]
+
+    @cached_property
+    def _indexes(self) -> dict[str, AnnotationIndex]:
+        return {}
+
+    def rows(self, file: str, split: str) -> dict[int, str]:
+        """Return the row and the name of each image that a split takes from a file."""
+        return dict(enumerate(self.index(file).images()))
+
+    def image_files(self, split: str) -> list[str]:
+        """Return the files among which the images of a split are looked for."""
+        place = self.images or "."
+        if PLACEHOLDER in place:
+            place = self.store.split_folder(place, split) or place
+        return self.store.images(place)
+
+    def splits(self) -> tuple[str, ...]:
+        return tuple(split for split in SPLIT_FOLDERS if split in self.files)
+
+    def label_names(self) -> Sequence[str]:
+        indexes = (self.index(file) for split in self.splits() for file in self.files[split])
+        return list(dict.fromkeys(label for index in indexes for label in index.labels))
+
+    def samples(self, split: str) -> Samples:
+        images, references, faults = Names(), Names(), []
+        on_disk = self.image_files(split)
+        for file in self.files[split]:
+            rows = self.rows(file, split)
+            found, missing = locate_images(self.store, list(rows.values()), on_disk, file)
+            faults += missing
+            for row, image in zip(rows, found, strict=True):
+                if image is not None:
+                    images.append(image)
+                    references.append(f"{row}:{file}")
+        return Samples(images, references, [] if self.skip_unpaired else faults)
+
+    def annotation_files(self, reference: str) -> list[str]:
+        return [reference.partition(":")[2]]
+
+    def read_annotation(self, image: str, reference: str) -> Blob:
+        row, _, file = reference.partition(":")
+        record = b"[]" if int(row) == NO_ROW else self.index(file).record(int(row))
+        return Blob(f"{self.store.describe(file)} ({image})", record)
+
+    def content_hash(self, split: str) -> str:
+        return "".join(self.index(file).digest for file in self.files[split])
+
+
+class AnnotationIndex:
+    """A parsed annotation file in one flat buffer, which loader workers share without a copy.
+
+    The buffer holds the number of offsets, the offsets of the items, and the items: a header, and
+    then each image's name and record.
+    """
+
+    def __init__(self, content: bytes | Path) -> None:
+        self._content = content
+        self._buffer: Any = content
+        if isinstance(content, Path):
+            with content.open("rb") as file:
+                self._buffer = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        count = int.from_bytes(self._buffer[:8], "little")
+        self._offsets = np.frombuffer(self._buffer, "<i8", count, 8)
+        self.labels, self.digest = json.loads(self._item(0))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return AnnotationIndex, (self._content,)
+
+    def images(self) -> list[str]:
+        """Return the name that the file gives the image of each row."""
+        return [self._item(at).decode() for at in range(1, len(self._offsets) - 1, 2)]
+
+    def record(self, row: int) -> bytes:
+        """Return the annotations of one image, as JSON."""
+        return self._item(2 * row + 2)
+
+    def _item(self, at: int) -> bytes:
+        return self._buffer[self._offsets[at] : self._offsets[at + 1]]
+
+
+def _index_of(path: Path, parse: Parser, cache: Cache) -> AnnotationIndex:
+    try:
+        state = path.stat()
+        version = stamp_of([state]) if has_reliable_stamp(state) else digest_of(path.read_bytes())
+        is_large = state.st_size >= SMALLEST_CACHED
+        return _build_index(path.absolute(), parse, version, cache if is_large else None)
+    except OSError as error:
+        raise DataError(f"{path} cannot be read: {error.strerror}.") from None
+
+
+@lru_cache(maxsize=16)
+def _build_index(path: Path, parse: Parser, version: bytes, cache: Cache | None) -> AnnotationIndex:
+    if cache is None:
+        return AnnotationIndex(b"".join(_serialise(*parse(path))))
+
+    def write(folder: Path) -> None:
+        with (folder / "index").open("wb") as file:
+            file.writelines(_serialise(*parse(path)))
+
+    entry = cache.entry("annotations", (str(path), version), str(path), [parse])
+    return AnnotationIndex(cache.generate(entry, write) / "index")
+
+
+def _serialise(labels: Sequence[str], records: Mapping[str, Any]) -> Iterator[bytes]:
+    items, digest = [b""], hashlib.sha256()
+    for name, record in records.items():
+        items += [name.encode(errors="replace"), json.dumps(record, separators=(",", ":")).encode()]
+        digest.update(items[-2] + items[-1])
+    items[0] = json.dumps([list(labels), digest.hexdigest()]).encode()
+    offsets = list(itertools.accumulate(map(len, items), initial=8 * (len(items) + 2)))
+    yield np.array([len(offsets), *offsets], "<i8").tobytes()
+    yield from items
+
+
+def read_json(path: Path) -> Any:
+    """Parse a JSON file, or raise a DataError that names it."""
+    try:
+        return json.loads(path.read_bytes())
+    except OSError as error:
+        raise DataError(f"{path} cannot be read: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise DataError(f"{path} is not UTF-8 text. Save it with the UTF-8 encoding.") from None
+    except (ValueError, RecursionError) as error:
+        raise DataError(f"{path} is not valid JSON: {error}. Export it again.") from None
+
+
+def has_keys(path: Path, *keys: str) -> bool:
+    """Return whether a JSON file's text contains all these keys. The file is not parsed."""
+    try:
+        with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as text:
+            encoding = json.detect_encoding(text[:4]).removesuffix("-sig")
+            start = len("".encode(encoding))
+            return all(text.find(f'"{key}"'.encode(encoding)[start:]) >= 0 for key in keys)
+    except (OSError, ValueError):
+        return False
+
+
+@lru_cache(maxsize=1024)
+def split_of_folder(folder: str) -> str | None:
+    """Return the split that a whole component of a path names, as in `images/train2017`."""
+    return next(iter(splits_of_values(folder.split("/")).values()), None)
+
+
+def _split_of_file(name: str) -> str | None:
+    """Return the split that any word of a path names, as in `instances_val2017.json`."""
+    words = (word for part in reversed(name.split("/")) for word in WORD.findall(part))
+    return split_of_folder("/".join(words))
+
+
+def by_split(names: Iterable[str], root: Path) -> dict[str, list[str]]:
+    """Group files by the split that their folder names. With no train folder, the rest is train."""
+    found = defaultdict(list)
+    for name in names:
+        found[split_of_folder(posixpath.dirname(name)) or ""].append(name)
+    if "" in found and "train" in found:
+        raise DataError(
+            f"{root}: {found[''][0]} is in no split, but {found['train'][0]} is in train. "
+            "Move it into a split's folder."
+        )
+    return {split or "train": files for split, files in found.items()}
+
+
+def by_stem(images: Iterable[str]) -> dict[str, list[str]]:
+    """Group images by their file name without its suffix."""
+    groups = defaultdict(list)
+    for name in images:
+        groups[posixpath.basename(without_suffix(name))].append(name)
+    return groups
+
+
+def file_of_each_split(store: Folder, names: Sequence[str], kind: str) -> dict[str, list[str]]:
+    """Assign files such as `instances_val2017.json` or `valid/labels.json` to their splits."""
+    if not names:
+        raise DataError(f"There is no {kind} in {store.root}. Name it with dataset.train=FILE.")
+    splits = [_split_of_file(name) for name in names] if names[1:] else ["train"]
+    if "train" not in splits or None in splits or len(set(splits)) < len(splits):
+        raise DataError(
+            f"{store.root} has {', '.join(names[:8])}. Say which {kind} is for which split: "
+            "dataset.train=FILE dataset.val=FILE."
+        )
+    return {str(split): [name] for split, name in zip(splits, names, strict=True)}
+
+
+def locate_images(
+    store: Folder, names: Sequence[str], images: Sequence[str], file: str
+) -> tuple[list[str | None], list[Fault]]:
+    """Find among `images` those that an annotation file names. A name may lack its suffix.
+
+    Returns each name's image or None, and a fault for each None.
+    """
+    paths = [posixpath.normpath(_path_in_url(name).replace("\\", "/")) for name in names]
+    keys = {name: name for name in images}
+    if not all(map(is_image, paths)):
+        keys, paths = {without_suffix(n): n for n in images}, list(map(without_suffix, paths))
+    if unique := _unique_matches(paths, keys, file):
+        return [keys[key] for key in unique], []
+    for shorter in _without_leading_folders(paths):
+        if (base := _base_folder(store, shorter, keys, file)) is not None:
+            paths = [base + path for path in shorter]
+            break
+    detail = f"is named in {file}, but is not there"
+    missing = [missing_file(store.describe(path), detail) for path in paths if path not in keys]
+    return [keys.get(path) for path in paths], missing
+
+
+def _path_in_url(name: str) -> str:
+    """Label Studio names an image by the URL that served it."""
+    if "/local-files/?d=" in name:
+        return unquote(name.partition("?d=")[2])
+    return unquote(name.partition("?")[0]) if name.startswith(("http://", "https://")) else name
+
+
+def _unique_matches(names: Sequence[str], keys: Iterable[str], file: str) -> list[str]:
+    """Return the image of each bare file name, if all are unique and none is in another split."""
+    matches: dict[str, list[str]] = {name: [] for name in names}
+    for key in keys:
+        matches.get(key.rpartition("/")[2], []).append(key)
+    if any(len(each) != 1 for each in matches.values()):
+        return []
+    found = [matches[name][0] for name in names]
+    folders, own = set(map(posixpath.dirname, found)), (_split_of_file(file) or "train", None)
+    is_foreign = any(OF_MASKS.search(f) or split_of_folder(f) not in own for f in folders)
+    return [] if is_foreign else found
+
+
+def _without_leading_folders(paths: list[str]) -> Iterator[list[str]]:
+    """Yield the paths with ever fewer folders, since tools write those of their own machine."""
+    count = len(set(paths))
+    while len(set(paths)) == count:
+        yield paths
+        if not any("/" in path for path in paths):
+            return
+        paths = [path.split("/", 1)[-1] for path in paths]
+
+
+def _base_folder(store: Folder, paths: Sequence[str], keys: Iterable[str], file: str) -> str | None:
+    """Return the folder that the paths are relative to, by a vote among a sample of them."""
+    probes = defaultdict(list)
+    for path in paths[:: max(1, len(paths) // NAMES_PROBED)]:
+        probes[posixpath.basename(path)].append(path)
+    votes = Counter(
+        key.removesuffix(path)
+        for key in keys
+        for path in probes.get(key.rpartition("/")[2], ())
+        if f"/{key}".endswith(f"/{path}")
+    )
+    split, beside = _split_of_file(file), posixpath.dirname(file)
+
+    def rank(base: str) -> tuple[int, ...]:
+        own, is_beside = _split_of_file(base), base.rstrip("/") == beside
+        of_masks = bool(OF_MASKS.search(base.removeprefix(beside)))
+        return not of_masks, own in (split or "train", None), votes[base], is_beside, bool(own)
+
+    best = sorted(votes, key=rank, reverse=True)
+    if best[1:] and rank(best[0]) == rank(best[1]):
+        raise DataError(
+            f"The images of {store.describe(file)} could be those in {best[0] or '.'} "
+            f"or in {best[1] or '.'}. Say which with dataset.images=FOLDER."
+        )
+    return best[0] if best else None

@@ -1,0 +1,333 @@
+"""The shared reader of annotation formats, whose masks are rasterised when they are needed.
+
+A format subclasses `PerImageAnnotations` or `PerSplitAnnotations` from `annotation_files`, lists
+its annotations and implements `draw`. This module turns the label names into classes.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import io
+from abc import abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+import numpy as np
+from PIL import ExifTags, Image
+
+from seglab.core.errors import ConfigError, DataError, Fault, suggest
+from seglab.core.sample import Array, Size
+from seglab.core.task_kinds import SEGMENTATION
+from seglab.datasets.common.mask_options import Classes, class_names
+from seglab.labels import LabelScheme, ignore_label_for
+from seglab.sources.files import Column, FileSource, Names
+from seglab.sources.images import Blob
+from seglab.sources.own_data import UserDataSet
+from seglab.sources.source import Reading, Stored
+from seglab.sources.split_names import squeezed
+from seglab.sources.storage import Folder, is_image
+
+BACKGROUND, FOREGROUND = "background", "foreground"
+IGNORED_LABELS = ("ignore", "__ignore__")
+EXIF_ROTATED_90 = (5, 6, 7, 8)
+LARGEST_COORDINATE = 1e6
+
+Boxes = Literal["refuse", "ignore", "fill"]
+Unlabelled = Literal["skip", "background"]
+
+
+class Samples(NamedTuple):
+    """The images of one split, and for each a string by which the format finds its annotation."""
+
+    images: Names
+    references: Names
+    faults: Sequence[Fault] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class AnnotatedData(UserDataSet):
+    """A dataset whose labels have names. Class 0 is every pixel that no annotation covers."""
+
+    classes: Classes = None
+    label_map: dict[str, str] | None = None
+    others: Literal["refuse", "background", "ignore"] = "refuse"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.fields.extras or self.fields.matting:
+            raise ConfigError("dense maps and matting need masks as files: dataset=folder.")
+
+    @abstractmethod
+    def label_names(self) -> Sequence[str]:
+        """Return the labels that any split uses, in the order of their classes."""
+
+    @abstractmethod
+    def samples(self, split: str) -> Samples:
+        """List the images of a split."""
+
+    @abstractmethod
+    def draw(self, canvas: Canvas) -> Array:
+        """Rasterise `canvas.annotation`. Raise ValueError to say what is wrong with it."""
+
+    def annotation_files(self, reference: str) -> list[str]:
+        """Return the files that hold an annotation. By default the reference names the file."""
+        return [reference] if reference else []
+
+    def read_annotation(self, image: str, reference: str) -> Blob:
+        """Return all the bytes that a mask is drawn from. Checkpoints record their hash."""
+        return self.store.read(reference) if reference else Blob(image, b"")
+
+    def read_image(self, image: str) -> Blob:
+        """Return an encoded image."""
+        return self.store.read(image)
+
+    def drawing_options(self) -> object:
+        """Return the options that `draw` depends on. Checkpoints record a hash of their repr."""
+        return None
+
+    def content_hash(self, split: str) -> str:
+        """Return a hash of the annotations that were parsed when the split was listed, if any."""
+        return ""
+
+    def unlabelled_images(self) -> tuple[Iterable[str], Unlabelled]:
+        """Return the images that have no annotation, and how they are treated."""
+        return (), "skip"
+
+    @cached_property
+    def store(self) -> Folder:
+        """The files under the root."""
+        return self._store()
+
+    def labels(self) -> LabelScheme:
+        return self._scheme
+
+    def passed_over(self) -> list[Fault]:
+        try:
+            images, treatment = self.unlabelled_images()
+            paths = list(map(self.store.describe, images))
+        except DataError:  # `scan` reports the same error.
+            return []
+        fix = "They are left out. If they show only background, add dataset.unlabelled=background."
+        if treatment == "background":
+            fix = "They count as background. If they await labels, add dataset.unlabelled=skip."
+        return [Fault("image without labels", path, "has no labels", fix) for path in paths]
+
+    def _scan(self, split: str, reading: Reading) -> tuple[AnnotatedSource, list[Fault]]:
+        samples = self.samples(split)
+        return AnnotatedSource(reading, self, samples, split), list(samples.faults)
+
+    def class_numbers(self, labels: LabelScheme) -> dict[str, int]:
+        """Map each label to its class by name, so that a checkpoint's order fits a later export."""
+        known = dict.fromkeys(IGNORED_LABELS, labels.ignore_label)
+        known |= {name: number for number, name in enumerate(labels.names)}
+        other = {"background": 0, "ignore": labels.ignore_label}.get(self.others)
+        numbers = {
+            label: known.get(name, 0 if squeezed(name) == BACKGROUND else other)
+            for label, name in self._class_of_label().items()
+        }
+        return {label: number for label, number in numbers.items() if number is not None}
+
+    def _class_of_label(self) -> dict[str, str]:
+        return {label: (self.label_map or {}).get(label, label) for label in self.label_names()}
+
+    @cached_property
+    def _scheme(self) -> LabelScheme:
+        mapped = self._class_of_label()
+        for label in (self.label_map or {}).keys() - mapped.keys():
+            raise ConfigError(f"dataset.label_map: no file has '{label}'. {suggest(label, mapped)}")
+        found = [name for name in dict.fromkeys(mapped.values()) if name not in IGNORED_LABELS]
+        found = [name for name in found if squeezed(name) != BACKGROUND]
+        if isinstance(self.classes, tuple):
+            self._check_given_classes(names := self.classes, found)
+        else:
+            self._check_found_classes(found)
+            names = (BACKGROUND, *found)
+        names = class_names(names, SEGMENTATION.most_classes)
+        return LabelScheme("annotated", names, ignore_label=ignore_label_for(len(names)))
+
+    def _check_found_classes(self, found: Sequence[str]) -> None:
+        if not found:
+            raise DataError(f"Nothing in {self.folder()} is labelled. Check dataset.root.")
+        if self.classes not in (None, len(found) + 1):
+            raise ConfigError(
+                f"dataset.classes is {self.classes}, but the files have {len(found) + 1}, "
+                "background included. Leave it unset."
+            )
+        spellings: dict[str, str] = {}
+        for name in found:
+            key = "".join(name.casefold().replace("_", " ").split())
+            if (other := spellings.setdefault(key, name)) != name:
+                raise DataError(
+                    f"The labels in {self.folder()} have both '{other}' and '{name}'. Merge them "
+                    "with dataset.label_map, or name every class in dataset.classes."
+                )
+
+    def _check_given_classes(self, names: tuple[str, ...], found: Sequence[str]) -> None:
+        if names and names[0] in found:
+            raise ConfigError(
+                f"dataset.classes starts with '{names[0]}', but the first class is what no label "
+                "covers. Put background before it."
+            )
+        if self.others == "refuse" and (missing := [name for name in found if name not in names]):
+            raise ConfigError(
+                f"dataset.classes lacks labels that the files have: {', '.join(missing[:8])}. Add "
+                "them, map them with dataset.label_map, or set dataset.others=background or "
+                "dataset.others=ignore."
+            )
+
+
+class AnnotatedSource(FileSource):
+    """One split of an annotated dataset."""
+
+    def __init__(self, reading: Reading, data: AnnotatedData, samples: Samples, split: str) -> None:
+        super().__init__(reading, [Column(data.store, samples.images)])
+        self._data, self._references, self._split = data, samples.references, split
+        self._numbers = data.class_numbers(reading.labels)
+        settings = repr((sorted(self._numbers.items()), data.drawing_options()))
+        self._settings_hash = b"drawn" + hashlib.sha256(settings.encode()).digest()
+
+    def id(self, index: int) -> str:
+        return super().id(index).removesuffix(".json")  # A JSON file may embed its image.
+
+    def files(self, index: int) -> tuple[Path, ...]:
+        annotations = self._data.annotation_files(self._references[index])
+        return *super().files(index), *map(self._data.store.path, annotations)
+
+    def folders(self) -> list[set[Path]]:
+        files = (file for each in self._references for file in self._data.annotation_files(each))
+        mask_folders = {self._data.store.path(file).parent for file in files if is_image(file)}
+        return [*super().folders(), mask_folders]
+
+    def options(self) -> object:
+        return self._settings_hash
+
+    def digest(self) -> str:
+        return super().digest() + self._settings_hash.hex() + self._data.content_hash(self._split)
+
+    def annotation(self, index: int) -> Blob:
+        """Return the bytes that a sample's mask is drawn from."""
+        return self._data.read_annotation(self.name(index), self._references[index])
+
+    def canvas(self, image: Blob, annotation: Blob) -> Canvas:
+        """Return what the format needs to draw the mask of an image."""
+        return Canvas(annotation, _decoded_size(image, self.reading), self.reading, self._numbers)
+
+    def stored(self, index: int) -> Stored:
+        image, annotation = self._data.read_image(self.name(index)), self.annotation(index)
+        draw = partial(self._draw, image, annotation)
+        return Stored(image, Blob(annotation.name, self._settings_hash + annotation.data, draw))
+
+    def _draw(self, image: Blob, annotation: Blob) -> Array:
+        canvas = self.canvas(image, annotation)
+        try:
+            return self._data.draw(canvas)
+        except (ValueError, TypeError, LookupError, OverflowError, OSError) as error:
+            detail = f"lacks {error}" if isinstance(error, KeyError) else str(error)
+            raise faulty_annotation(annotation.name, detail) from None
+
+
+class Region(NamedTuple):
+    """One object: its class number, and the flat positions of its pixels."""
+
+    number: int
+    pixels: Array
+    is_underneath: bool = False
+    """Whether the other objects cover it whatever their size, as they do a COCO crowd."""
+
+
+@dataclass(frozen=True)
+class Canvas:
+    """One image's annotation and size, and the helpers that a format draws its mask with."""
+
+    annotation: Blob
+    size: Size
+    reading: Reading
+    numbers: Mapping[str, int]
+
+    @property
+    def ignore_label(self) -> int:
+        """The mask value that is left out of the loss and the metrics."""
+        return self.reading.labels.ignore_label
+
+    def number(self, label: str) -> int:
+        """Return the class number of a label."""
+        if label not in self.numbers:
+            fix = (
+                "Say which class it is with dataset.label_map, or what all such labels are with "
+                "dataset.others=background or dataset.others=ignore."
+            )
+            detail = f"has the label '{label}', which is none of the classes"
+            raise DataError.of(Fault("unknown class", self.annotation.name, detail, fix))
+        return self.numbers[label]
+
+    def box_number(self, number: int, boxes: Boxes) -> int:
+        """Return the mask value of an object of class `number` that has a box but no outline."""
+        if boxes == "refuse":
+            fix = (
+                "Export outlines, not boxes. Or leave what boxes cover out of loss and scores with "
+                "dataset.boxes=ignore, or fill each box with its class: dataset.boxes=fill."
+            )
+            detail = "has an object with only a box"
+            raise DataError.of(Fault("box without outline", self.annotation.name, detail, fix))
+        return number if boxes == "fill" else self.ignore_label
+
+    def check_size(self, height: int | None, width: int | None, file: str | None = None) -> None:
+        """Raise DataError if the annotation states a size, and the image has another."""
+        if not (height and width) or (stated := (int(height), int(width))) == self.size:
+            return
+        fix = "Use the images that were labelled, at the size that they had."
+        if stated == self.size[::-1]:
+            other = str(not self.reading.decoder.exif_orientation).lower()
+            fix = f"If the image is rotated by its EXIF tag, try dataset.exif_orientation={other}."
+        detail = "is for {1}x{0}, but the image is {3}x{2}".format(*stated, *self.size)
+        raise DataError.of(Fault("size mismatch", file or self.annotation.name, detail, fix))
+
+    def paint(self, regions: Iterable[Region], order: Literal["C", "F"] = "C") -> Array:
+        """Return a mask with the smaller region on top. With `order="F"`, pixels run by column."""
+        mask = np.zeros(self.size[0] * self.size[1], self.reading.labels.dtype)
+        for region in sorted(regions, key=lambda r: (r.is_underneath, len(r.pixels)), reverse=True):
+            mask[region.pixels] = region.number
+        return mask.reshape(self.size, order=order)
+
+
+def _decoded_size(image: Blob, reading: Reading) -> Size:
+    """Return the height and width that an image decodes to, from its header if possible."""
+    decoder = reading.decoder
+    if (size := image.large_size()) and size[0] * size[1] <= decoder.max_pixels:
+        return size
+    # On any failure the decoder takes over, since its errors name the cause.
+    with suppress(Exception), Image.open(io.BytesIO(image.data), formats=["JPEG"]) as header:
+        width, height = header.size
+        is_rotated = header.getexif().get(ExifTags.Base.Orientation) in EXIF_ROTATED_90
+        if width * height <= decoder.max_pixels:
+            return (width, height) if is_rotated and decoder.exif_orientation else (height, width)
+    height, width = decoder.bands(image).shape[:2]
+    return height, width
+
+
+def faulty_annotation(file: str, detail: str) -> DataError:
+    """Return the error for an annotation that cannot be parsed or drawn."""
+    fix = "Correct it in the tool that made it, and export again."
+    return DataError.of(Fault("faulty annotation", file, detail, fix))
+
+
+def points_of(numbers: object) -> Array:
+    """Return coordinates as an (N, 2) array of x and y."""
+    flat = np.asarray(numbers, np.float64).ravel()
+    if len(flat) % 2 or not (np.abs(flat) < LARGEST_COORDINATE).all():
+        raise ValueError("has a shape whose coordinates are not pairs of x and y near the image")
+    return flat.reshape(-1, 2)
+
+
+def pixels_of_runs(starts: Array, lengths: Array) -> Array:
+    """Return the flat position of every pixel of a run-length encoding."""
+    return np.repeat(starts + lengths - lengths.cumsum(), lengths) + np.arange(lengths.sum())
+
+
+def in_natural_order(labels: Iterable[str]) -> list[str]:
+    """Return the distinct labels: numbers by value, then names alphabetically."""
+    return sorted(set(labels), key=lambda x: (int(x) if x.isdecimal() else float("inf"), x))
