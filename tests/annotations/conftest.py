@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from seglab.api.inspection import check
+import seglab
 from seglab.check.check import check_dataset
 from seglab.datasets.folder import Pairs
 
@@ -116,7 +116,7 @@ class Export:
     def check(self, *overrides):
         if not overrides:
             return check_dataset(Pairs(root=self.root))  # The same, without the cost of Hydra.
-        return check("dataset=folder", f"dataset.root={self.root}", *overrides)
+        return seglab.check("dataset=folder", f"dataset.root={self.root}", *overrides)
 
     def starting_lines(self, report):
         lines = (line.partition("Start from: ")[2] for line in repr(report).splitlines())
