@@ -1,1 +1,1 @@
-"""The dataset formats that `dataset=` chooses from. Each format has one module or package."""
+"""The formats that `dataset=` chooses from. Each has one module, and `formats` lists them."""

@@ -11,7 +11,7 @@ import numpy as np
 from seglab.core.errors import ConfigError, DataError, Fault
 from seglab.core.sample import Array
 from seglab.datasets.common.detection import Candidate, DataFolder
-from seglab.datasets.common.pairing import Side, pair
+from seglab.datasets.common.pairing import FileSet, pair
 from seglab.labels import Colour, LabelScheme
 from seglab.sources.base import DataSet
 from seglab.sources.files import FileSource
@@ -122,20 +122,20 @@ class Cityscapes(DataSet):
         return ("train", "val")
 
     def _scan(self, split: str, reading: Reading) -> tuple[Source, list[Fault]]:
-        sides = [
-            self._side("image", IMAGES, split, IMAGE_SUFFIX),
-            self._side("labelIds file", MASKS, split, MASK_SUFFIX),
+        sets = [
+            self._file_set("image", IMAGES, split, IMAGE_SUFFIX),
+            self._file_set("labelIds file", MASKS, split, MASK_SUFFIX),
         ]
-        columns, faults = pair(sides, "Unpack or download both archives again.")
+        columns, faults = pair(sets, "Unpack or download both archives again.")
         source = CityscapesSource(reading, columns)
         return source, faults + _train_id_faults(source)
 
-    def _side(self, kind: str, part: str, split: str, suffix: str) -> Side:
+    def _file_set(self, kind: str, part: str, split: str, suffix: str) -> FileSet:
         store, base = self._store(part), f"{part}/{split}"
         names = store.images(base)
         if part == MASKS:
             names = [name for name in names if without_suffix(name).endswith(suffix)]
-        return Side(kind, store, base, names, suffix)
+        return FileSet(kind, store, base, names, suffix)
 
     def _store(self, part: str) -> Store:
         root, download = self.folder(), f"{part}_trainvaltest"

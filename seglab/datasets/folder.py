@@ -1,4 +1,4 @@
-"""A user's own images and masks, from folders, globs or list files."""
+"""The `folder` format: image files and mask files, found in folders, by globs or by list files."""
 
 import glob
 import itertools
@@ -11,20 +11,20 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from seglab.core.errors import ConfigError, DataError, Fault, SeglabError
 from seglab.datasets.common.class_files import renumbered_masks
 from seglab.datasets.common.detection import Candidate, DataFolder
-from seglab.datasets.common.folder_layout import FolderLayout
 from seglab.datasets.common.list_files import ListFile
 from seglab.datasets.common.listed_paths import find_missing
 from seglab.datasets.common.mask_options import MaskedData, ObjectSource
 from seglab.datasets.common.pairing import (
     UNPAIRED,
-    Side,
+    FileSet,
+    SplitFolders,
     align,
     lists_paths,
     pair,
@@ -62,7 +62,6 @@ PAIRING_FIX = (
 STRAY_FIX = (
     "Move it into a split's folder, or name only those: dataset.images=\"'images/{split}'\"."
 )
-
 SPLIT_WORD = re.compile(
     r"(?<![a-z])(train(ing)?|val(id(ation)?)?|test(ing)?)(?=$|[^a-z]|annot|mask|label|im)", re.I
 )
@@ -74,14 +73,14 @@ MOST_FOLDERS, MOST_MASK_VALUES = 12, 32
 
 @dataclass(frozen=True)
 class DenseMap:
-    """A further input, such as depth, with a file for each image."""
+    """An extra model input, such as depth, that has a file for each image."""
 
     files: str | None = None
-    """A folder or glob under the root. None is the map's own name."""
+    """A folder or glob under the root. If None, the folder is named after the map."""
     channels: int = 1
     suffix: str | None = None
     mean: float | tuple[float, ...] | None = None
-    """With `std`, how recipes normalise the map, in its stored units."""
+    """The pipeline normalises the map with `mean` and `std`, which are in its stored units."""
     std: float | tuple[float, ...] | None = None
 
     def __post_init__(self) -> None:
@@ -89,9 +88,8 @@ class DenseMap:
             raise ConfigError(f"channels must be at least 1, not {self.channels}.")
 
 
-@dataclass(frozen=True)
-class FileKind:
-    """The images, the masks, or one kind of dense map."""
+class FileKind(NamedTuple):
+    """The images, the masks, or one dense map. `key` is the option that gives `template`."""
 
     name: str
     key: str
@@ -101,7 +99,7 @@ class FileKind:
 
 @dataclass(frozen=True, kw_only=True)
 class Pairs(MaskedData):
-    """Images and masks that share their relative path and stem, or that a list pairs."""
+    """Reads images and masks that share their relative path and stem, or that a list file pairs."""
 
     images: str = "images"
     masks: str = "masks"
@@ -111,11 +109,11 @@ class Pairs(MaskedData):
     skip_unpaired: bool = False
     objects: bool = False
     channel_files: int | Literal["auto"] | None = None
-    """How many files, ending in _0000, _0001 and so on, make one image."""
+    """The number of files, ending in _0000, _0001 and so on, that are one image's channels."""
     lists: str | None = None
     """A folder whose train.txt, val.txt and test.txt are used if they exist."""
     inside: tuple[str, ...] = ()
-    """Folders that a download unpacks into. The first that exists is the real root."""
+    """Folders that a download unpacks into. The first that exists replaces the root."""
     download: str | None = None
 
     @property
@@ -143,16 +141,15 @@ class Pairs(MaskedData):
         return next((root / name for name in self.inside if (root / name).is_dir()), root)
 
     def passed_over(self) -> list[Fault]:
-        """The files among the images, masks and maps that are of no type that seglab knows."""
+        """Return a warning for each file of an unknown type among the images, masks and maps."""
         try:
             if all(self._lists_paths(split) for split in self.splits()):
                 return []
             layouts = self._layouts.values()
-            places = [p for lay in layouts for p in map(lay.place, lay.splits()) if p]
-            places += [layout.template for layout in layouts if not layout.splits()]
+            places = [p for each in layouts for p in each.places.values() or [each.template]]
             return unknown_files(self._store(), places)
         except DataError:
-            return []  # Scanning reports it.
+            return []  # `scan` reports the same error.
 
     def _kinds(self) -> list[FileKind]:
         kinds = [
@@ -161,27 +158,22 @@ class Pairs(MaskedData):
         ]
         for name, _ in self.fields.extras:
             extra = (self.extras or {}).get(name, DenseMap())
-            kinds.append(
-                FileKind(f"{name} map", f"extras.{name}", extra.files or name, extra.suffix)
-            )
+            template = extra.files or name
+            kinds.append(FileKind(f"{name} map", f"extras.{name}", template, extra.suffix))
         return kinds
 
     @cached_property
-    def _layouts(self) -> dict[str, FolderLayout]:
-        is_listed = any(map(self._list_files, SPLIT_FOLDERS))
-        return {
-            kind.template: FolderLayout(
-                self._store(), str(Path(kind.template).expanduser()), is_listed
-            )
-            for kind in self._kinds()
-        }
+    def _layouts(self) -> dict[str, SplitFolders]:
+        is_listed, store = any(map(self._list_files, SPLIT_FOLDERS)), self._store()
+        templates = (kind.template for kind in self._kinds())
+        return {t: SplitFolders(store, str(Path(t).expanduser()), is_listed) for t in templates}
 
     @cached_property
     def _train_lists(self) -> list[ListFile]:
         return [ListFile(path) for path in self._list_files("train")]
 
     def _listings(self, split: str) -> list[ListFile]:
-        """The split's own lists, or else the train lists whose split column names it."""
+        """Return the split's own list files, or else the train lists whose split column has it."""
         if split == "train":
             return [each for each in self._train_lists if split in each.splits or not each.splits]
         own = [ListFile(path) for path in self._list_files(split)]
@@ -196,16 +188,14 @@ class Pairs(MaskedData):
             names = self._named_files(split, "a list file; folders go in dataset.images")
             return [self.folder() / name for name in names]
         usual = self.folder() / (self.lists or "") / f"{split}.txt"
-        # Benchmarks list their test images, but keep the masks secret.
+        # Benchmarks list their test images, but do not publish the masks.
         return [usual] if self.lists and split != "test" and usual.is_file() else []
 
-    def _is_listed(self, split: str) -> bool:
-        return bool((split != "train" and self._list_files(split)) or self._listings(split))
-
     def splits(self) -> tuple[str, ...]:
-        listed = [split for split in SPLIT_FOLDERS if self._is_listed(split)]
-        divided = self._layouts[self.images].splits()
-        if "test" in divided and not self._layouts[self.masks].place("test"):
+        listed = [s for s in ("val", "test") if self._list_files(s)]
+        listed += [s for s in SPLIT_FOLDERS if s not in listed and self._listings(s)]
+        divided = list(self._layouts[self.images].places)
+        if "test" in divided and "test" not in self._layouts[self.masks].places:
             divided.remove("test")
         undivided = () if PLACEHOLDER in self.images else ("train",)
         return tuple(split for split in SPLIT_FOLDERS if split in listed + divided) or undivided
@@ -220,23 +210,23 @@ class Pairs(MaskedData):
             return self._scan_paths(split, reading)
         if self._listings(split):
             return self._scan_keys(split, reading)
-        sides = self._sides(split)
-        if not (layout := self._layouts[self.images]).splits():
-            layout.refuse_deeper_splits(sides[0].names)
-        columns, faults = pair(sides, PAIRING_FIX)
+        sets = self._file_sets(split)
+        if not (layout := self._layouts[self.images]).places:
+            layout.refuse_deeper_splits(sets[0].names)
+        columns, faults = pair(sets, PAIRING_FIX)
         faults += self._stray_faults() if split == "train" else []
-        return FileSource(reading, columns), self._not_skipped(faults)
+        return FileSource(reading, columns), self._without_skipped(faults)
 
     def _scan_keys(self, split: str, reading: Reading) -> tuple[FileSource, list[Fault]]:
-        listings, sides = self._listings(split), self._sides(split)
+        listings, sets = self._listings(split), self._file_sets(split)
         unknown: list[Fault] = []
-        keys = [entry for each in listings for entry in read_keys(each, split, sides[0], unknown)]
-        columns, faults = pair(sides, PAIRING_FIX, [key for key, _ in keys])
+        keys = [entry for each in listings for entry in read_keys(each, split, sets[0], unknown)]
+        columns, faults = pair(sets, PAIRING_FIX, [key for key, _ in keys])
         groups = None
         if any(each.has_groups for each in listings):
-            of_image = {sides[0].by_key[key][0]: group for key, group in keys}
+            of_image = {sets[0].by_key[key][0]: group for key, group in keys}
             groups = Names(of_image[name] for name in columns[0].names)
-        return FileSource(reading, columns, groups=groups), self._not_skipped(faults + unknown)
+        return FileSource(reading, columns, groups=groups), self._without_skipped(faults + unknown)
 
     def _scan_paths(self, split: str, reading: Reading) -> tuple[FileSource, list[Fault]]:
         listings, store = self._listings(split), self._store()
@@ -249,19 +239,19 @@ class Pairs(MaskedData):
         complete, missing = find_missing(columns, " or ".join(each.path.name for each in listings))
         return FileSource(reading, columns, groups=groups).select(complete), faults + missing
 
-    def _sides(self, split: str) -> list[Side]:
-        divided = bool(self._layouts[self.images].place(split))
-        images, *partners = [self._side(kind, split if divided else None) for kind in self._kinds()]
+    def _file_sets(self, split: str) -> list[FileSet]:
+        divided = split in self._layouts[self.images].places
+        images, *partners = [self._file_set(k, split if divided else None) for k in self._kinds()]
         # Images and masks may share a folder, so that the images' glob also finds the masks.
-        taken = {name for side in partners for name in side.names}
+        taken = {name for files in partners for name in files.names}
         if not (own := [name for name in images.names if name not in taken]):
             raise ConfigError(
                 "dataset.images finds only files that are also masks. Tell them apart with "
                 "dataset.mask_suffix=_mask, or with globs such as dataset.masks='*.png'."
             )
-        return align(self._by_case(replace(images, names=own), partners[0]), partners)
+        return align(self._with_channel_files(replace(images, names=own), partners[0]), partners)
 
-    def _by_case(self, images: Side, masks: Side) -> Side:
+    def _with_channel_files(self, images: FileSet, masks: FileSet) -> FileSet:
         count = self.channel_files
         if count == "auto":
             count = count_channel_files(images.names, masks.names)
@@ -275,7 +265,7 @@ class Pairs(MaskedData):
         if not isinstance(count := self.channel_files, int):
             return files
         ordered = sorted(files, key=lambda name: not is_further_channel(name, count))
-        # Each case keeps the last of its files, which is thus its first channel.
+        # The dictionary keeps the last file of each image, and the sort made that channel 0.
         return {case_name(name): files[name] for name in ordered}
 
     def _input_at(self, path: Path) -> Blob:
@@ -283,15 +273,15 @@ class Pairs(MaskedData):
         store = ChannelFolder(Path(), count=count)
         return store.read(str(path)) if count else Blob.read(path)
 
-    def _side(self, kind: FileKind, split: str | None) -> Side:
+    def _file_set(self, kind: FileKind, split: str | None) -> FileSet:
         layout = self._layouts[kind.template]
         store = layout.store
-        place = layout.place(split) if split else layout.template
+        place = layout.places.get(split) if split else layout.template
         names = store.images(place) if place else []
         suffix = kind.suffix and without_suffix(kind.suffix)
         if kind.key != "images" and suffix:
             names = [name for name in names if without_suffix(name).endswith(suffix)]
-        if not place and not layout.splits() and store.images(kind.template):
+        if not place and not layout.places and store.images(kind.template):
             raise DataError(
                 f"The images are in a folder for each split, but the {kind.name}s in "
                 f"{store.describe(kind.template)} are not. Divide them in the same way, or pair "
@@ -308,7 +298,7 @@ class Pairs(MaskedData):
             )
         base = store.fixed_part(place)
         literal = frozenset(Path(place).relative_to(base).parts)
-        return Side(kind.name, store, base, names, suffix, passed_over=literal)
+        return FileSet(kind.name, store, base, names, suffix, skipped_folders=literal)
 
     def _stray_faults(self) -> list[Fault]:
         layout = self._layouts[self.images]
@@ -317,7 +307,7 @@ class Pairs(MaskedData):
         paths = map(layout.store.describe, layout.strays())
         return [Fault("outside every split", path, "is in no split", STRAY_FIX) for path in paths]
 
-    def _not_skipped(self, faults: list[Fault]) -> list[Fault]:
+    def _without_skipped(self, faults: list[Fault]) -> list[Fault]:
         kept = [fault for fault in faults if not (self.skip_unpaired and fault.kind == UNPAIRED)]
         if len(kept) < len(faults):
             log.warning("Unpaired files left out: %d.", len(faults) - len(kept))
@@ -327,7 +317,7 @@ class Pairs(MaskedData):
         return [self._extra_beside(path.absolute(), kind) for kind in self._kinds()[2:]]
 
     def _extra_beside(self, path: Path, kind: FileKind) -> Path:
-        """The map with the image's stem, in a folder of the map's name beside one above it."""
+        """Find the dense map of an image to predict: `new/depth/1.png` for `new/rgb/1.png`."""
         literal = [part for part in Path(kind.template).parts if not set(part) & set("*?[{")]
         folder = literal[-1] if literal else "."
         stem = path.stem.removesuffix(self.image_suffix or "")
@@ -343,7 +333,7 @@ class Pairs(MaskedData):
 
     def _where_to_get_it(self) -> str:
         advice = super()._where_to_get_it()
-        return f"{advice} It can be had from {self.download}" if self.download else advice
+        return f"{advice} Download it from {self.download}" if self.download else advice
 
 
 def detect(folder: DataFolder) -> Iterator[Candidate]:

@@ -1,5 +1,6 @@
-"""Pairs images with masks and dense maps: by path and stem or by a list, never by position."""
+"""Finds the folders of each split, and pairs images with their masks by name or by a list file."""
 
+import glob
 import itertools
 import os
 import re
@@ -10,145 +11,268 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
-from seglab.core.errors import Fault
+from seglab.core.errors import DataError, Fault
 from seglab.datasets.common.list_files import ListFile
 from seglab.datasets.common.listed_paths import Locator
 from seglab.sources.files import Column, Names
-from seglab.sources.storage import Folder, Store, is_image, without_suffix
+from seglab.sources.split_names import rival_folders, splits_of_folders
+from seglab.sources.storage import (
+    PLACEHOLDER,
+    SPLIT_FOLDERS,
+    Folder,
+    Store,
+    is_image,
+    without_suffix,
+)
 
 UNPAIRED = "unpaired"
 AMBIGUITY_FIX = "Rename or remove one of the files, or choose between them with a glob."
 MASK_WORDS = re.compile(r"mask|label|annot|segmentation|\bgt", re.IGNORECASE)
 IMAGE_WORDS = re.compile(r"image|img|input|rgb|\.jpe?g$", re.IGNORECASE)
 NUMBER_COLUMNS = re.compile(r"( +\d+){2,}$")
-"""As after each stem in the lists of Oxford's pets. One number alone may be part of a name."""
+"""Oxford-IIIT Pet's lists have numbers after each stem. A single number may be part of a name."""
 STEM_TITLE = r"^(image|img|file|picture|stem|name|id$)"
+SPELL_OUT_FIX = (
+    "spell out the rest of the name in dataset.images and dataset.masks, such as "
+    "\"dataset.images='images/{split}2017'\""
+)
+
+Places = dict[str, str]
+"""Folders or globs, by their split or by the part of their name that gives the split."""
 
 
 @dataclass(frozen=True)
-class Side:
-    """The files of one kind, such as masks. Keys are their names below `base`, less the suffix."""
+class SplitFolders:
+    """Finds each split's files from one folder or glob, such as `images` or `{split}/*.jpg`."""
+
+    store: Folder
+    template: str
+    is_listed: bool = False
+    """True if list files choose the samples. A folder such as `train2017` is then no split."""
+
+    def strays(self) -> list[str]:
+        """Return the images that the template matches, but that lie in no split's folder."""
+        if PLACEHOLDER in self.template or not self.places:
+            return []
+        return self._outside(list(self.places.values()))
+
+    def refuse_deeper_splits(self, names: Iterable[str]) -> None:
+        """Raise DataError if split folders lie too deep to be found: val would be trained on."""
+        inside = defaultdict(set)
+        for folder in map(Path, {name.rpartition("/")[0] for name in names}):
+            for each in (folder, *folder.parents):
+                inside[each.parent].add(each.name)
+        for parent, folders in sorted(inside.items()):
+            if "train" in (found := splits_of_folders(sorted(folders))) and len(found) > 1:
+                base = Path(self.store.fixed_part(self.template))
+                stars = ["*"] * (len(parent.parts) - len(base.parts))
+                raise DataError(
+                    f"{self.store.describe(parent.as_posix())} has a folder for each split. Say "
+                    "where they are, in dataset.masks too: "
+                    f"\"dataset.images='{Path(base, *stars, PLACEHOLDER).as_posix()}'\"."
+                )
+
+    @cached_property
+    def places(self) -> Places:
+        """The folder or glob of each split. Empty if the files are not divided by split."""
+        places: Places = {}
+        for variant in self._variants():
+            places = self._places_of(variant) | places
+        if places or self.is_listed or PLACEHOLDER in self.template:
+            return places
+        return {} if self.store.matches(self.template) else self._places_named_with_kind()
+
+    def _outside(self, places: list[str]) -> list[str]:
+        names = self.store.files(self.template, is_image, but=places)
+        placed = {name for place in places for name in self.store.images(place)} if names else ()
+        return [name for name in names if name not in placed]
+
+    def _variants(self) -> list[str]:
+        """Return the template with `{split}` below its fixed part, above it, or for a `*`."""
+        if PLACEHOLDER in self.template:
+            return [self.template]
+        parts = Path(self.template).parts
+        fixed = len(Path(self.store.fixed_part(self.template)).parts)
+        variants = [(*parts[:fixed], PLACEHOLDER, *parts[fixed:]), (PLACEHOLDER, *parts)]
+        stars = (i for i, part in enumerate(parts[:-1]) if part == "*")
+        variants += [(*parts[:i], PLACEHOLDER, *parts[i + 1 :]) for i in stars]
+        return [text for variant in variants if PLACEHOLDER in (text := Path(*variant).as_posix())]
+
+    def _places_of(self, variant: str) -> Places:
+        """Fill in `{split}` with a standard name such as `val`, or else one such as `val2017`."""
+        standard = {s: p for s in SPLIT_FOLDERS if (p := self.store.split_folder(variant, s))}
+        if self.is_listed and PLACEHOLDER not in self.template:
+            return standard
+        parts = Path(variant).parts
+        at = next(i for i, part in enumerate(parts) if PLACEHOLDER in part)
+        before, _, after = map(re.escape, parts[at].partition(PLACEHOLDER))
+        found = self._matching_folders(parts, at, f"{before}(.+){after}")
+        if PLACEHOLDER in self.template:
+            # The user has given the whole name, so train_old does not compete with train.
+            for split in standard.keys() & found.keys():
+                words = SPLIT_FOLDERS[split]
+                found[split] = {k: v for k, v in found[split].items() if k.lower() in words}
+        elif "train" not in found and not standard:
+            # Without a train folder, dev or test2 may be one scene among others.
+            places = [place for folders in found.values() for place in folders.values()]
+            if len(places) > len(found) or (places and self._outside(places)):
+                return {}
+        return self._one_of_each(found) | standard
+
+    def _places_named_with_kind(self) -> Places:
+        """Find `train_images` or `images_train`, where the folder `images` does not exist."""
+        parts = Path(self.template).parts
+        at = len(Path(self.store.fixed_part(self.template)).parts)
+        kind = re.escape(parts[at].removesuffix("s"))
+        return self._one_of_each(self._matching_folders(parts, at, f"(?i)(.*){kind}s?(.*)"))
+
+    def _matching_folders(self, parts: tuple[str, ...], at: int, pattern: str) -> dict[str, Places]:
+        """Return, by split, the existing folders that could replace the path component `at`.
+
+        The groups of `pattern` capture the part of a folder's name that may name a split.
+        """
+        parents = self.store.matches(Path(*parts[:at]).as_posix())
+        folders = {
+            "".join(match.groups()) or name: (parent, name)
+            for parent in parents
+            for name in self.store.subfolders(parent)
+            if (match := re.fullmatch(pattern, name))
+        }
+        found: dict[str, Places] = {}
+        for split, spellings in splits_of_folders(list(folders)).items():
+            for spelling in spellings:
+                parent, name = folders[spelling]
+                folder = self.store.unwrapped(Path(parent, name).as_posix())
+                inner = Path(folder).relative_to(parent).as_posix()
+                inner = glob.escape(inner) if any(map(glob.has_magic, parts)) else inner
+                below = (part.replace(PLACEHOLDER, spelling) for part in parts[at + 1 :])
+                if self.store.matches(place := Path(*parts[:at], inner, *below).as_posix()):
+                    found.setdefault(split, {})[spelling] = place
+        return found
+
+    def _one_of_each(self, found: dict[str, Places]) -> Places:
+        for split, folders in found.items():
+            if len(folders) > 1:
+                raise rival_folders(self.store.root, list(folders.values()), split, SPELL_OUT_FIX)
+        return {split: place for split, folders in found.items() for place in folders.values()}
+
+
+@dataclass(frozen=True)
+class FileSet:
+    """The files of one kind, such as the masks. Files of two kinds pair up if their keys match."""
 
     kind: str
     store: Store
     base: str
     names: Sequence[str]
     suffix: str | None = None
-    """What follows the shared stem, such as `_L`. None: find out."""
+    """The text after the shared stem, such as `_L`. If None, `align` infers it."""
     flat: bool = False
-    """Sub-folders are left out of the keys."""
-    passed_over: frozenset[str] = frozenset()
-    """Folders that are left out in any case, as `masks` is for the glob `*/masks/*.png`."""
+    """Whether the keys leave out all subfolders."""
+    skipped_folders: frozenset[str] = frozenset()
+    """Subfolders that the keys always leave out, such as `masks` for the glob `*/masks/*.png`."""
 
     @cached_property
     def stems(self) -> list[str]:
-        """Each name below `base`, without its file type."""
+        """Each file's path below `base`, without its extension."""
         start = 0 if self.base == "." else len(self.base) + 1
         stems = [without_suffix(name[start:]) for name in self.names]
-        if self.flat or self.passed_over:
+        if self.flat or self.skipped_folders:
             stems = list(map(self._shortened, stems))
         return [stem if stem.isascii() else unicodedata.normalize("NFC", stem) for stem in stems]
 
     def _shortened(self, path: str) -> str:
         *folders, stem = path.split("/")
-        kept = [] if self.flat else [part for part in folders if part not in self.passed_over]
+        kept = [] if self.flat else [part for part in folders if part not in self.skipped_folders]
         return "/".join([*kept, stem])
 
     @cached_property
     def keys(self) -> list[str]:
-        """Each name's key."""
-        return (
-            [stem.removesuffix(self.suffix) for stem in self.stems] if self.suffix else self.stems
-        )
-
-    @property
-    def is_nested(self) -> bool:
-        """Whether any key has a folder in it."""
-        return any("/" in stem for stem in self.stems)
+        """Each file's stem, without `suffix`."""
+        return [s.removesuffix(self.suffix) for s in self.stems] if self.suffix else self.stems
 
     @cached_property
     def by_key(self) -> dict[str, list[str]]:
-        """The files under each key. More than one is a fault."""
+        """The files that have each key. Several files with one key are ambiguous."""
         groups = defaultdict(list)
         for key, name in zip(self.keys, self.names, strict=True):
             groups[key].append(name)
         return dict(groups)
 
-    def fault(self, kind: str, name: str, detail: str, fix: str) -> Fault:
-        """A fault of one of these files."""
-        return Fault(kind, self.store.describe(name), detail, fix)
 
-
-def align(images: Side, partners: Sequence[Side]) -> list[Side]:
-    """Settle what the options leave open: suffixes, and whether sub-folders take part."""
+def align(images: FileSet, partners: Sequence[FileSet]) -> list[FileSet]:
+    """Infer the suffixes that were not given, and whether subfolders are part of the keys."""
     images, first = _best_match(images, partners[0])
     fixed = replace(images, suffix=images.suffix or "")
-    return [images, first, *(_best_match(fixed, side)[1] for side in partners[1:])]
+    return [images, first, *(_best_match(fixed, files)[1] for files in partners[1:])]
 
 
 def pair(
-    sides: Sequence[Side], fix: str, keys: Iterable[str] | None = None
+    sets: Sequence[FileSet], fix: str, keys: Iterable[str] | None = None
 ) -> tuple[list[Column], list[Fault]]:
-    """One column a side, of the keys that every side has once. `keys` limits the search."""
-    first = sides[0].keys
-    if keys is None and all(side.keys == first for side in sides) and len({*first}) == len(first):
-        return [Column(side.store, Names(side.names)) for side in sides], []
-    columns = [Column(side.store, Names()) for side in sides]
+    """Return a column of paired files for each kind, and a fault for each key that does not pair.
+
+    `fix` is the advice for a file without a partner. If `keys` is given, only those are paired.
+    """
+    first = sets[0].keys
+    if keys is None and all(files.keys == first for files in sets) and len({*first}) == len(first):
+        return [Column(files.store, Names(files.names)) for files in sets], []
+    columns = [Column(files.store, Names()) for files in sets]
     faults: list[Fault] = []
     if keys is None:
-        keys = dict.fromkeys(itertools.chain(*(side.by_key for side in sides)))
+        keys = dict.fromkeys(itertools.chain(*(files.by_key for files in sets)))
     for key in keys:
-        found = [side.by_key.get(key, []) for side in sides]
+        found = [files.by_key.get(key, []) for files in sets]
         if all(len(names) == 1 for names in found):
             for column, names in zip(columns, found, strict=True):
                 column.names.append(names[0])
         else:
-            faults.append(_fault(sides, found, fix))
+            faults.append(_fault(sets, found, fix))
     return columns, faults
 
 
-def _fault(sides: Sequence[Side], found: Sequence[list[str]], fix: str) -> Fault:
-    matched = list(zip(sides, found, strict=True))
-    for side, names in matched:
+def _fault(sets: Sequence[FileSet], found: Sequence[list[str]], fix: str) -> Fault:
+    matched = list(zip(sets, found, strict=True))
+    for files, names in matched:
         if len(names) > 1:
             detail = f"has the same stem as {names[1]}, so they cannot be told apart"
-            return side.fault("ambiguous name", names[0], detail, AMBIGUITY_FIX)
-    present, names = next((side, names) for side, names in matched if names)
-    absent = next(side for side, names in matched if not names)
+            return Fault("ambiguous name", files.store.describe(names[0]), detail, AMBIGUITY_FIX)
+    present, names = next((files, names) for files, names in matched if names)
+    absent = next(files for files, names in matched if not names)
     detail = f"has no {absent.kind} in {absent.store.describe(absent.base)}"
-    return present.fault(UNPAIRED, names[0], detail, fix)
+    return Fault(UNPAIRED, present.store.describe(names[0]), detail, fix)
 
 
-def _best_match(images: Side, partner: Side) -> tuple[Side, Side]:
-    """The plainest reading under which the most names agree."""
+def _best_match(images: FileSet, partner: FileSet) -> tuple[FileSet, FileSet]:
+    """Return both kinds with the shortest suffixes under which the most keys match."""
 
-    def agreement(sides: tuple[Side, Side]) -> int:
-        return len({*sides[0].keys}.intersection(sides[1].keys))
+    def agreement(sets: tuple[FileSet, FileSet]) -> int:
+        return len({*sets[0].keys}.intersection(sets[1].keys))
 
     if images.keys == partner.keys or agreement((images, partner)):
         return images, partner
-    # Folders on both sides must agree: a/1.jpg is never given b/1.png.
-    flat = images.is_nested != partner.is_nested
-    best = max(itertools.product(_readings(images, flat), _readings(partner, flat)), key=agreement)
+    # If both kinds have subfolders, those must match: a/1.jpg is never paired with b/1.png.
+    flat = len({any("/" in stem for stem in files.stems) for files in (images, partner)}) > 1
+    best = max(itertools.product(_variants(images, flat), _variants(partner, flat)), key=agreement)
     return best if agreement(best) else (images, partner)
 
 
-def _readings(side: Side, flat: bool) -> list[Side]:
-    """The side under each suffix that most of its names share."""
-    if side.suffix is not None or not side.stems:
-        return [replace(side, flat=flat or side.flat)]
-    endings = sorted(stem[::-1] for stem in side.stems)
+def _variants(files: FileSet, flat: bool) -> list[FileSet]:
+    """Return a copy of the files for each suffix that most of their stems end with."""
+    if files.suffix is not None or not files.stems:
+        return [replace(files, flat=flat or files.flat)]
+    endings = sorted(stem[::-1] for stem in files.stems)
     quarter = len(endings) // 4
     shared = os.path.commonprefix([endings[quarter], endings[-1 - quarter]])[::-1]  # noqa: RUF071
     shared = shared.rpartition("/")[2]
     starts = re.finditer(r"[_\-. ]|(?<![A-Za-z_\-. ])[A-Za-z]", shared)
     suffixes = ["", *reversed([shared[start.start() :] for start in starts])]
-    proper = [suffix for suffix in suffixes if suffix not in side.stems]
-    return [replace(side, suffix=suffix, flat=flat) for suffix in proper[:5]]
+    proper = [suffix for suffix in suffixes if suffix not in files.stems]
+    return [replace(files, suffix=suffix, flat=flat) for suffix in proper[:5]]
 
 
 def lists_paths(listing: ListFile) -> bool:
-    """Whether the lines name the masks too, and not only the images."""
+    """Return whether a list file names the masks too, and not only the images."""
     return listing.names_images and any(sum(map(is_image, row)) > 1 for _, row in listing)
 
 
@@ -160,7 +284,10 @@ def read_paths(
     columns: Sequence[Column],
     groups: Names | None,
 ) -> list[Fault]:
-    """Append a split's lines to the columns. `folders` are where each column's files would be."""
+    """Append the paths that a list gives for a split to `columns`, and return its faulty lines.
+
+    `folders` has each column's usual folder, which the paths may be relative to.
+    """
     beside = str(listing.path.parent.absolute())
     locators = [Locator(store, [".", beside, folder]) for folder in folders]
     mask_first = _is_mask_first(listing)
@@ -183,7 +310,7 @@ def read_paths(
 
 
 def _is_mask_first(listing: ListFile) -> bool:
-    """Judged by the header, or else by the paths of the first row."""
+    """Return whether the mask's column comes first, by the header or else the first row's paths."""
     first_row = next((row for _, row in listing), [])
     for titles in (listing.header, filter(is_image, first_row)):
         kinds = [(bool(MASK_WORDS.search(t)), bool(IMAGE_WORDS.search(t))) for t in titles]
@@ -193,9 +320,9 @@ def _is_mask_first(listing: ListFile) -> bool:
 
 
 def read_keys(
-    listing: ListFile, split: str, images: Side, faults: list[Fault]
+    listing: ListFile, split: str, images: FileSet, faults: list[Fault]
 ) -> Iterator[tuple[str, str]]:
-    """The key and the group of each image that a list names by stem, by file name or by path."""
+    """Yield the key and the group of each image that a list names by stem, file name or path."""
     # A table's first column may be untitled row numbers, which would pass for stems.
     titled = (listing.column(STEM_TITLE), listing.column("."), 0)
     column = next(index for index in titled if index is not None)
@@ -209,4 +336,6 @@ def read_keys(
             yield key, group
         else:
             detail = f"'{entry}' is no image in {images.store.describe(images.base)}"
-            faults.append(listing.fault(number, detail, "Mend the line, or check dataset.images."))
+            faults.append(
+                listing.fault(number, detail, "Correct the line, or check dataset.images.")
+            )
