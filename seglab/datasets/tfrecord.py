@@ -91,6 +91,9 @@ class RecordSource(Source):
         names = repr((self._shards, self._keys)).encode()
         return hashlib.sha256(names + self._table[:, :2].tobytes()).hexdigest()
 
+    def read_with(self, reading: Reading) -> RecordSource:
+        return RecordSource(reading, self._data, self._shards, self._table)
+
     def select(self, keep: Array) -> RecordSource:
         """Return the records at which `keep` is true."""
         return RecordSource(self.reading, self._data, self._shards, self._table[keep])

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import hashlib
 import io
+import itertools
 from abc import abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -185,20 +186,23 @@ class AnnotatedSource(FileSource):
 
     def __init__(self, reading: Reading, data: AnnotatedData, samples: Samples, split: str) -> None:
         super().__init__(reading, [Column(data.store, samples.images)])
-        self._data, self._references, self._split = data, samples.references, split
+        self._data, self._samples, self._split = data, samples, split
         self._numbers = data.class_numbers(reading.labels)
         settings = repr((sorted(self._numbers.items()), data.drawing_options()))
         self._settings_hash = b"drawn" + hashlib.sha256(settings.encode()).digest()
+
+    def read_with(self, reading: Reading) -> AnnotatedSource:
+        return AnnotatedSource(reading, self._data, self._samples, self._split)
 
     def id(self, index: int) -> str:
         return super().id(index).removesuffix(".json")  # A JSON file may embed its image.
 
     def files(self, index: int) -> tuple[Path, ...]:
-        annotations = self._data.annotation_files(self._references[index])
+        annotations = self._data.annotation_files(self._samples.references[index])
         return *super().files(index), *map(self._data.store.path, annotations)
 
     def folders(self) -> list[set[Path]]:
-        files = (file for each in self._references for file in self._data.annotation_files(each))
+        files = itertools.chain(*map(self._data.annotation_files, self._samples.references))
         mask_folders = {self._data.store.path(file).parent for file in files if is_image(file)}
         return [*super().folders(), mask_folders]
 
@@ -210,7 +214,7 @@ class AnnotatedSource(FileSource):
 
     def annotation(self, index: int) -> Blob:
         """Return the bytes that a sample's mask is drawn from."""
-        return self._data.read_annotation(self.name(index), self._references[index])
+        return self._data.read_annotation(self.name(index), self._samples.references[index])
 
     def canvas(self, image: Blob, annotation: Blob) -> Canvas:
         """Return what the format needs to draw the mask of an image."""

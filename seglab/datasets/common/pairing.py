@@ -336,6 +336,4 @@ def read_keys(
             yield key, group
         else:
             detail = f"'{entry}' is no image in {images.store.describe(images.base)}"
-            faults.append(
-                listing.fault(number, detail, "Correct the line, or check dataset.images.")
-            )
+            faults.append(listing.fault(number, detail, "Fix the line, or check dataset.images."))
