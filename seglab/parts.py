@@ -38,9 +38,12 @@ MODULES = {
     "SegmentationTask": "tasks.segmentation.task",
     "ClassificationTask": "tasks.classification.task",
     "MultiLabelTask": "tasks.multi_label.task",
-    "SegmentationPredictor": "inference.segmentation",
-    "ClassificationPredictor": "inference.classification",
-    "MultiLabelPredictor": "inference.multi_label",
+    "SegmentationPredictor": "tasks.segmentation.prediction",
+    "SegmentationWriter": "tasks.segmentation.prediction",
+    "ClassificationPredictor": "tasks.classification.prediction",
+    "ClassificationWriter": "tasks.classification.prediction",
+    "MultiLabelPredictor": "tasks.multi_label.prediction",
+    "MultiLabelWriter": "tasks.multi_label.prediction",
 }
 
 

@@ -1,24 +1,69 @@
-"""Scoring a checkpoint."""
+"""The `evaluate` command: choosing the held-out samples, scoring them, and writing the results."""
 
 from __future__ import annotations
 
+import copy
+import itertools
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
+from typing import Any
 
-from omegaconf import DictConfig
+import torch
+from omegaconf import DictConfig, OmegaConf
 
+from seglab.checkpoint.format import Checkpoint
+from seglab.config.build import plain
 from seglab.config.compose import compose, with_checkpoint
-from seglab.config.evaluation import samples_to_score
-from seglab.config.inference import command_options, restore_predictor, task_type
+from seglab.config.data import build_datamodule
+from seglab.config.datasets import build_dataset
+from seglab.config.inference import command_options, restore_predictor, restore_task_type
 from seglab.core.command import typed_values
-from seglab.core.console import show_messages
-from seglab.metrics.evaluation import FILES, EvaluateOptions, score, write_results
+from seglab.core.console import show_messages, with_progress
+from seglab.core.errors import ConfigError, DataError
+from seglab.core.files import Output, as_json
+from seglab.core.formatting import counted
+from seglab.core.sample import Batch
+from seglab.data.module import DataModule
+from seglab.inference.prediction import OutputOptions
+from seglab.inference.predictor import Predictor
+from seglab.io.tables import as_csv
+from seglab.labels import LabelScheme
 from seglab.metrics.result import Result
+from seglab.metrics.scorers import Review, Scored, Scorer
+from seglab.metrics.scores import Scores
 from seglab.sources.output_guard import keep_out_of_data
+from seglab.sources.own_data import UserDataSet
+from seglab.splits import format1
+from seglab.splits.record import DataRecord
+from seglab.splits.unseen import Selection, is_training_data, select
 
 log = logging.getLogger(__name__)
+
+METRICS, CONFUSION, WORST, IMAGES = "metrics.json", "confusion.png", "worst.png", "images.csv"
+MAX_WORST = 48
+SPLIT_KEYS = ("val_fraction", "split_seed", "group", "folds", "fold")
+MAPPING_KEYS = ("label_map", "zero_is_unlabelled", "ignore_label", "ignore_classes")
+LABEL_KEYS = (
+    *("_target_", "scheme", "classes", "num_classes", "class_file", "colours", "matting"),
+    *("objects", "others", *MAPPING_KEYS),
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvaluateOptions(OutputOptions):
+    """The keys of `seglab evaluate`."""
+
+    split: str = "val"
+    worst: int = 6
+    include_trained: bool = False
+
+    def __post_init__(self) -> None:
+        if not 1 <= self.worst <= MAX_WORST:
+            raise ConfigError(f"worst must be from 1 to {MAX_WORST}; {IMAGES} ranks every image.")
 
 
 def evaluate(
@@ -36,22 +81,162 @@ def evaluate(
 
 
 def evaluate_config(config: DictConfig, overrides: Sequence[str]) -> Result:
-    """Score a split, and write the scores with their images."""
+    """Score a split as validation does, and write the scores, figures and ranking of images."""
     options = command_options(EvaluateOptions, config)
     with options.folder("evaluate") as output:
-        output.check(FILES, options.overwrite)
+        output.check([METRICS, CONFUSION, WORST, IMAGES], options.overwrite)
         checkpoints, predictor = restore_predictor(config, overrides, "evaluate")
-        data, chosen = samples_to_score(config, checkpoints, options, typed_values(overrides))
+        data, chosen = _samples_to_score(config, checkpoints, options, typed_values(overrides))
         keep_out_of_data(options.place, data.dataset, data.splits.listed())
-        task = task_type(predictor.task)
+        task = restore_task_type(config, checkpoints[0])
         scorer = task.scorer_type(data.labels, chosen.groups, predictor.engine)
+        scorer.add_benchmark_scores(chosen.source)
         review = task.review_type(chosen.source, predictor.pipeline.to_image, options.worst)
+        if predictor.others or predictor.pipeline.output_size is None:
+            batches = _score_singly(predictor, scorer, chosen)
+        else:
+            batches = _score_in_batches(data, scorer, chosen)
+        for batch, scored in batches:
+            review.add(batch, scored)
         best = any(checkpoint.scores is not None for checkpoint in checkpoints)
         several = len(checkpoints) if predictor.others else None
-        scores = score(predictor, data, chosen, scorer, review)
-        scores = scores.under(select="best" if best else "last", ensemble=several)
-        write_results(scores, review, output)
+        scores = scorer.scores(chosen.split, data.pipelines.resolution)
+        scores = scores.with_protocol(
+            **chosen.protocol, select="best" if best else "last", ensemble=several
+        )
+        _write_results(scores, review, output)
     result = Result(output.folder, scores.to_dict())
     result.print()
     log.info("The scores of %s, with images, are in %s", config.checkpoint, output.folder)
     return result
+
+
+def _samples_to_score(
+    config: DictConfig,
+    checkpoints: Sequence[Checkpoint],
+    options: EvaluateOptions,
+    typed: Collection[str],
+) -> tuple[DataModule, Selection]:
+    """Return the data and its held-out samples. `typed` are the keys that the user overrode."""
+    first, config = checkpoints[0], copy.deepcopy(config)
+    saved = first.config["dataset"]
+    asked = [key for key in SPLIT_KEYS if f"dataset.{key}" in typed]
+    for key in saved.keys() & config.dataset.keys() & {*SPLIT_KEYS} - {*asked}:
+        OmegaConf.update(config, f"dataset.{key}", saved[key])  # dataset=folder resets them.
+    data = build_datamodule(config, _labels_to_score(config, first))
+    asked = [key for key in asked if key != "group"]
+    changed = any(config.dataset[key] != saved.get(key) for key in asked)
+    as_trained = bool(asked) and not changed
+    found = [_training_record(data, checkpoint, options, as_trained) for checkpoint in checkpoints]
+    records = [record for record, _ in found]
+    if as_trained and data.splits.divides:
+        changed = not is_training_data(data.splits, records)
+    chosen = select(
+        data.splits,
+        options.split,
+        records,
+        divide_anew=changed and data.splits.divides,
+        include_trained=options.include_trained,
+    )
+    if options.split != "train" and not all(certain for _, certain in found):
+        chosen.protocol["unverified"] = True
+    return data, chosen
+
+
+def _training_record(
+    data: DataModule, checkpoint: Checkpoint, options: EvaluateOptions, as_trained: bool
+) -> tuple[DataRecord | None, bool]:
+    """Return which images the checkpoint was trained on, and whether that is known for certain.
+
+    `as_trained` means that the user has typed the same split options as the run had.
+    """
+    saved, dataset = checkpoint.config["dataset"], data.dataset
+    if checkpoint.record or not checkpoint.data:
+        return checkpoint.record, checkpoint.record is not None
+    if record := format1.recover_nearby(data.splits, saved, checkpoint.data, checkpoint.labels):
+        return record, True
+    in_place = dataset.folder().resolve() == Path(saved.get("root") or ".").resolve()
+    if not isinstance(dataset, UserDataSet) or {"train", "val"} & {*dataset.splits()} != {"train"}:
+        return None, False
+    if not in_place:
+        counts = None if as_trained else checkpoint.data
+        return format1.by_names_elsewhere(data.splits, saved, counts), False
+    record = format1.by_names(data.splits, saved, checkpoint.data)
+    if record is None and options.split == "val" and not options.include_trained:
+        raise DataError(
+            f"Files in {dataset.folder()} have been renamed or removed since training, and this "
+            "checkpoint, of format 1, knows its held-out images only by their names. Restore "
+            "them, or score training images too with include_trained=true."
+        )
+    return record, False
+
+
+def _labels_to_score(config: DictConfig, checkpoint: Checkpoint) -> LabelScheme:
+    """Return the checkpoint's label scheme, with any mask values that the overrides give."""
+    saved, options = checkpoint.labels, plain(config.dataset)
+    as_trained = all(
+        options.get(key) == checkpoint.config["dataset"].get(key) for key in LABEL_KEYS
+    )
+    if checkpoint.task_kind.target != "mask" or as_trained:
+        return saved
+    dataset: Any = build_dataset(config)
+    if not dataset.has_classes:
+        if not any(options.get(key) for key in MAPPING_KEYS):
+            return saved
+        dataset = replace(dataset, classes=saved.names)
+    own = dataset.labels()
+    only_counted = isinstance(options.get("classes"), int)
+    if own.num_classes != saved.num_classes or not (only_counted or own.names == saved.names):
+        raise ConfigError(
+            f"The checkpoint has {_listed(saved)}, but this dataset has {_listed(own)}.\n"
+            "To score its masks all the same, give the checkpoint's classes as dataset.classes, "
+            "and dataset.label_map from the stored values to them."
+        )
+    return replace(own, names=saved.names, colours=saved.colours, void_class=saved.void_class)
+
+
+def _listed(labels: LabelScheme) -> str:
+    more = ", ..." if labels.num_classes > 5 else ""
+    return f"{counted(labels.num_classes, 'class')} ({', '.join(labels.names[:5])}{more})"
+
+
+def _score_in_batches(
+    data: DataModule, scorer: Scorer, chosen: Selection
+) -> Iterator[tuple[Batch, list[Scored]]]:
+    data.serve(chosen.split, chosen.source)
+    loader = data.eval_loader(chosen.split)
+    try:
+        for batch in with_progress(loader.indexed(), len(loader), "Scoring"):
+            yield batch, scorer.update(batch)
+    finally:
+        data.close()
+
+
+def _score_singly(
+    predictor: Predictor, scorer: Scorer, chosen: Selection
+) -> Iterator[tuple[Batch, list[Scored]]]:
+    """Score one image at a time, as ensembles and images of varying size require."""
+    source = chosen.source
+    for position in with_progress(range(len(source)), len(source), "Scoring"):
+        try:
+            sample = source.lazily(position)
+        except DataError as error:
+            if not (predictor.dataset.skip_unreadable and error.is_unreadable):
+                raise
+            log.warning("Skipped %s", str(error).splitlines()[0])
+            continue
+        prepared, images, _ = predictor.prepare(sample)
+        batch = {"image": images, "index": torch.tensor([position]), **scorer.targets(prepared)}
+        members = list(itertools.compress(predictor.members, chosen.judges[position]))
+        yield (
+            batch,
+            scorer.update_from_predictor(partial(predictor.predict, sample, members), batch),
+        )
+
+
+def _write_results(scores: Scores, review: Review, output: Output) -> None:
+    for name, figure in {CONFUSION: review.confusion_figure(), WORST: review.figure()}.items():
+        with output.writing(name) as file:
+            figure.savefig(file, format="png")
+    output.write(IMAGES, as_csv(review.header, review.rows()))
+    output.write(METRICS, as_json(scores.to_dict()))

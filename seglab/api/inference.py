@@ -15,10 +15,12 @@ from seglab.config.inference import (
     command_options,
     describe_prediction,
     restore_predictor,
+    task_part,
 )
 from seglab.core.allocator import keep_freed_memory
 from seglab.core.errors import ConfigError
 from seglab.core.files import Output
+from seglab.core.task_kinds import TASK_KINDS
 from seglab.inference.export import ExportOptions, export_onnx
 from seglab.inference.prediction import PredictOptions, predict_files
 from seglab.inference.predictor import Predictor
@@ -26,7 +28,7 @@ from seglab.sources.output_guard import keep_out_of_data
 
 
 def load(checkpoint: str | os.PathLike[str], *overrides: str, trust: bool = False) -> Predictor:
-    """A checkpoint as a function from image to prediction. Overrides are `seglab predict`'s.
+    """Load a checkpoint as a function from image to prediction, with `seglab predict` overrides.
 
     A folder of runs gives their ensemble. `trust` lets a checkpoint import classes that are not
     seglab's, such as your own model.
@@ -41,7 +43,11 @@ def predict_config(config: DictConfig, overrides: Sequence[str]) -> Path:
     keep_freed_memory(256 << 20)
     _, predictor = restore_predictor(config, overrides, "predict")
     keep_out_of_data(options.place, predictor.dataset, classes=predictor.labels.names)
-    return predict_files(predictor, options, describe_prediction(config))
+    writers = {name: task_part(name, "Writer") for name in TASK_KINDS}
+    outputs = [kind for writer in writers.values() for kind in writer.outputs]
+    return predict_files(
+        predictor, writers[predictor.task], options, describe_prediction(config), outputs
+    )
 
 
 def export_config(config: DictConfig) -> None:

@@ -1,18 +1,18 @@
-"""Building what scores, predicts and exports from the config."""
+"""Restoring a checkpoint's predictor and task for `evaluate`, `predict` and `export`."""
 
 from __future__ import annotations
 
 import dataclasses
 import logging
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar, get_type_hints
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, get_type_hints
 
 from omegaconf import DictConfig
 
 from seglab import parts
 from seglab.checkpoint.format import Checkpoint, load_checkpoint
 from seglab.checkpoint.run_folder import find_checkpoints
-from seglab.config.build import build, construct, convert, plain
+from seglab.config.build import TARGET, build, construct, convert, import_target, plain
 from seglab.config.compose import compose, quoted
 from seglab.config.datasets import build_dataset
 from seglab.config.from_checkpoint import SECTIONS
@@ -25,11 +25,9 @@ from seglab.config.trust.verdict import vetted
 from seglab.core.allocator import collection_paused
 from seglab.core.errors import ConfigError
 from seglab.core.formatting import counted
-from seglab.inference.predictor import Predictor
-from seglab.inference.tta import TTA
+from seglab.inference.predictor import TTA, Predictor
 from seglab.inference.windows import Windows
-from seglab.io.cache import digest_of, stamp_of
-from seglab.labels import LabelScheme
+from seglab.io.cache_keys import digest_of, stamp_of
 from seglab.sources.base import DataSet
 from seglab.transforms.pipelines import Pipelines
 
@@ -40,26 +38,43 @@ log = logging.getLogger(__name__)
 
 Options = TypeVar("Options")
 
-MAPPING_KEYS = ("label_map", "zero_is_unlabelled", "ignore_label", "ignore_classes")
-LABEL_KEYS = (
-    *("_target_", "scheme", "classes", "num_classes", "class_file", "colours", "matting"),
-    *("objects", "others", *MAPPING_KEYS),
-)
-
 
 def task_type(name: str) -> type[Task]:
-    """seglab's task of this name, as data sets and checkpoints give it."""
-    return _part_for(name, "Task")
+    """Return seglab's own `Task` class for a task name. This imports Lightning."""
+    return task_part(name, "Task")
 
 
-def _part_for(task: str, kind: str) -> Any:
-    return getattr(parts, task.title().replace("_", "") + kind)
+def task_part(name: str, role: Literal["Task", "Predictor", "Writer"]) -> Any:
+    """Return the class in `seglab.parts` that has this role in the task called `name`."""
+    return getattr(parts, name.title().replace("_", "") + role)
+
+
+def restore_task_type(config: DictConfig, checkpoint: Checkpoint) -> type[Task]:
+    """Return the task class that trained a checkpoint if it is trusted, or else seglab's own."""
+    base, node = task_type(checkpoint.task), checkpoint.config.get("task")
+    target = node.get(TARGET) if isinstance(node, dict) else None
+    if not isinstance(target, str) or target == f"seglab.parts.{base.__name__}":
+        return base
+    if not convert(config.trust, bool, "trust"):
+        log.info("Using seglab's scorer. To use that of the run's own task class, add trust=true.")
+        return base
+    try:
+        own = import_target(target, "task")
+    except ConfigError as error:  # The model does not need the task's code.
+        log.warning("Using seglab's scorer, and not that of the run's own task class.\n%s", error)
+        return base
+    if not (isinstance(own, type) and issubclass(own, base)):
+        raise ConfigError(f"task.{TARGET}: {target} must be a subclass of {base.__name__}.")
+    return own
 
 
 def restore_predictor(
     config: DictConfig, overrides: Sequence[str], command: str
 ) -> tuple[list[Checkpoint], Predictor]:
-    """The model of a command, or the ensemble of its folder of runs under the same overrides."""
+    """Return the checkpoints, without their weights, and the predictor that averages them.
+
+    `checkpoint=` names one model, or a folder of runs that all get the same overrides.
+    """
     files = find_checkpoints(str(config.checkpoint))
     others = [word for word in overrides if not word.startswith("checkpoint=")]
     configs = [config] + [
@@ -83,7 +98,7 @@ def restore_predictor(
 
 
 def describe_prediction(config: DictConfig) -> str:
-    """Stands for all that decides what `predict` makes of an image."""
+    """Return a digest of the checkpoints and settings that determine the results of `predict`."""
     files = find_checkpoints(str(config.checkpoint))
     settings = [plain(config[key]) for key in (*SECTIONS, "tta", "format")]
     return digest_of((stamp_of([file.stat() for file in files]), settings)).hex()[:12]
@@ -96,9 +111,9 @@ def _interface(member: Predictor) -> tuple[Any, ...]:
 
 
 def read_checkpoint(config: DictConfig) -> Checkpoint:
-    """The checkpoint of a command, once it is clear that its config runs no foreign code.
+    """Load a command's checkpoint and, unless it is trusted, check that its config is safe.
 
-    A data set that the user has chosen gets the checkpoint's values for its `auto` options.
+    If the user has chosen another dataset, its `auto` options get the checkpoint's values.
     """
     checkpoint = load_checkpoint(find_checkpoints(str(config.checkpoint))[0])
     trusted = convert(config.trust, bool, "trust")
@@ -112,7 +127,7 @@ def read_checkpoint(config: DictConfig) -> Checkpoint:
 
 
 def build_predictor(config: DictConfig, checkpoint: Checkpoint) -> Predictor:
-    """The checkpoint's model on this machine's hardware, with its preprocessing."""
+    """Build the checkpoint's model on this machine's hardware, with its preprocessing."""
     preset = build_preset(plain(config.transforms))
     dataset = build_dataset(config, preset)
     _check_fit(dataset, checkpoint)
@@ -128,7 +143,7 @@ def build_predictor(config: DictConfig, checkpoint: Checkpoint) -> Predictor:
             dataclasses.replace(checkpoint, config=saved), convert(config.trust, bool, "trust")
         )
     hardware.prepare(model.to(hardware.device))
-    return _part_for(checkpoint.task, "Predictor")(  # The task itself would import Lightning.
+    return task_part(checkpoint.task, "Predictor")(  # The task itself would import Lightning.
         model, checkpoint.labels, dataset, pipeline, windows, tta
     )
 
@@ -136,61 +151,32 @@ def build_predictor(config: DictConfig, checkpoint: Checkpoint) -> Predictor:
 def _check_fit(dataset: DataSet, checkpoint: Checkpoint) -> None:
     if dataset.task != checkpoint.task:
         raise ConfigError(
-            f"The checkpoint is for {checkpoint.task}, but this data set is for {dataset.task}."
+            f"The checkpoint is for {checkpoint.task}, but this dataset is for {dataset.task}."
         )
     if dataset.input_channels != checkpoint.input_channels:
         raise ConfigError(
             f"The model takes {counted(checkpoint.input_channels, 'input channel')}, but this "
-            f"data set gives {dataset.input_channels}. "
+            f"dataset gives {dataset.input_channels}. "
             "Use the dataset.channels and extras of training."
         )
 
 
-def labels_to_score(config: DictConfig, checkpoint: Checkpoint) -> LabelScheme:
-    """The saved scheme, unless the overrides say that these masks store its classes otherwise."""
-    saved, options = checkpoint.labels, plain(config.dataset)
-    as_trained = all(
-        options.get(key) == checkpoint.config["dataset"].get(key) for key in LABEL_KEYS
-    )
-    if not checkpoint.has_masks or as_trained:
-        return saved
-    dataset: Any = build_dataset(config)
-    if not dataset.has_classes:
-        if not any(options.get(key) for key in MAPPING_KEYS):
-            return saved
-        dataset = dataclasses.replace(dataset, classes=saved.names)
-    own = dataset.labels()
-    only_counted = isinstance(options.get("classes"), int)
-    if own.num_classes != saved.num_classes or not (only_counted or own.names == saved.names):
-        raise ConfigError(
-            f"The checkpoint has {_listed(saved)}, but this data set has {_listed(own)}.\n"
-            "To score its masks all the same, give the checkpoint's classes as dataset.classes, "
-            "and dataset.label_map from the stored values to them."
-        )
-    return dataclasses.replace(
-        own, names=saved.names, colours=saved.colours, void_class=saved.void_class
-    )
-
-
-def _listed(labels: LabelScheme) -> str:
-    more = ", ..." if labels.num_classes > 5 else ""
-    return f"{counted(labels.num_classes, 'class')} ({', '.join(labels.names[:5])}{more})"
-
-
 def build_windows(config: DictConfig, pipelines: Pipelines) -> Windows | None:
-    """The windows of `tiling=windows`. Their size defaults to that of the training crops."""
+    """Build the windows of `tiling=windows`. Their size defaults to that of the training crops."""
     options = plain(config.tiling)
     if options.pop("mode") != "windows":
         return None
     if options.get("size") is None:
         options["size"] = pipelines.train.output_size or plain(config.transforms).get("size")
     if options["size"] is None:
-        raise ConfigError("This recipe has no size to take for windows. Set tiling.size=[H,W].")
+        raise ConfigError(
+            "These transforms have no crop size to use for windows. Set tiling.size=[H,W]."
+        )
     return construct(Windows.of, options, "tiling")
 
 
 def command_options(kind: Callable[..., Options], config: DictConfig) -> Options:
-    """A dataclass of options from the top-level keys that have its fields' names."""
+    """Fill a dataclass of options from the config's top-level keys of the same names."""
     fields = dataclasses.fields(kind)  # type: ignore[arg-type]
     types = get_type_hints(kind)
     return kind(**{f.name: convert(config[f.name], types[f.name], f.name) for f in fields})

@@ -1,1 +1,1 @@
-"""Running a trained model: windows, prediction and export."""
+"""The parts of prediction and export that do not depend on the task."""

@@ -19,9 +19,8 @@ from torch.nn import functional
 from seglab.core.errors import ConfigError, SeglabError
 from seglab.core.files import Output
 from seglab.core.sample import Array, Sample, Size
-from seglab.inference.onnx_graph import RawModel
+from seglab.inference.onnx_graph import OnnxModel
 from seglab.inference.predictor import Predictor
-from seglab.inference.segmenter import class_logits
 from seglab.io.pixels import PixelType, Ranges, same_units
 from seglab.transforms.cropping import AdmCrop
 
@@ -31,15 +30,14 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 OPSET = 18
-OUTPUTS = ("logits", "classes")
 PREPARED = "prepared"
-"""A last output that serves the check, and is then removed."""
+"""An extra output with the preprocessed images. It is removed after the check."""
 TRACED_SIZE = (150, 203)
 CHECKS = ((1, (224, 320)), (2, (331, 197)))
-"""Batch and image sizes: one that needs no padding and one that does, neither of them traced."""
+"""The batch and image sizes of the checks. One needs padding, and neither is the traced size."""
 LOGIT_TOLERANCE = 1e-3
 INPUT_TOLERANCE = 0.015
-"""Both are shares of the values' range. Two resamplers can differ by a grey level or two."""
+"""Both are fractions of the value range. Two resamplers can differ by a grey level or two."""
 HALVING_TOLERANCE = 0.1
 """The ADM crop halves an image step by step, where the graph resizes it once."""
 
@@ -61,10 +59,10 @@ class ExportOptions:
 
 
 def export_onnx(predictor: Predictor, options: ExportOptions, output: Output) -> None:
-    """Write the predictor, which must be on the CPU, if onnxruntime gives its results."""
+    """Export a predictor on the CPU. The file is written only if onnxruntime matches PyTorch."""
     options = replace(options, dtype=_input_type(predictor, options.dtype))
     example = _example(predictor, options, TRACED_SIZE, seed=0)
-    model = _described(_traced(RawModel(predictor, example), example), predictor, example)
+    model = _with_metadata(_traced(predictor, example), predictor, example)
     difference = max(_compare(model, predictor, options, *check) for check in CHECKS)
     model.graph.output.pop()
     content = model.SerializeToString()
@@ -74,7 +72,7 @@ def export_onnx(predictor: Predictor, options: ExportOptions, output: Output) ->
     )
     sizes = " and ".join(f"{height} x {width}" for _, (height, width) in CHECKS)
     log.info("Wrote %s (%.1f MB).", options.output, len(content) / 1e6)
-    log.info("It takes %s, and gives %s.", " and ".join(inputs), " and ".join(OUTPUTS))
+    log.info("It takes %s, and gives %s.", " and ".join(inputs), " and ".join(predictor.onnx_axes))
     log.info("At %s, onnxruntime differs from PyTorch by %.1e of the range.", sizes, difference)
     if predictor.windows:
         log.info("The graph runs whole images: tiling=windows is not part of it.")
@@ -99,7 +97,7 @@ def _inputs(sample: Sample) -> dict[str, Array]:
 
 
 def _example(predictor: Predictor, options: ExportOptions, size: Size, seed: int) -> Sample:
-    """Smooth blobs of colour, which a model answers more as it would an image than noise."""
+    """Return a sample of smooth colour blobs, which is more like a real image than noise is."""
     generator = torch.Generator().manual_seed(seed)
 
     def blobs(channels: int, dtype: str, ranges: Ranges | None = None) -> Array:
@@ -117,20 +115,17 @@ def _example(predictor: Predictor, options: ExportOptions, size: Size, seed: int
     return Sample("example", image, extras=extras)
 
 
-def _traced(model: RawModel, example: Sample) -> bytes:
-    inputs = _inputs(example)
-    plane = {0: "batch", 1: "height", 2: "width"}
-    axes = dict.fromkeys(inputs, plane) | {name: {0: "batch"} for name in OUTPUTS}
+def _traced(predictor: Predictor, example: Sample) -> bytes:
+    model, inputs = OnnxModel(predictor, example), _inputs(example)
+    axes = {name: {0: "batch", 1: "height", 2: "width"} for name in inputs} | predictor.onnx_axes
     axes[PREPARED] = {0: "batch", 2: "rows", 3: "columns"}
-    if model.segments:
-        axes |= {"logits": {0: "batch", 2: "height", 3: "width"}, "classes": plane}
     # The tracing exporter is the one that PyTorch 2.4 and later releases have in common.
-    has_two = "dynamo" in inspect.signature(torch.onnx.export).parameters
-    choice: dict[str, Any] = {"dynamo": False} if has_two else {}
+    has_dynamo = "dynamo" in inspect.signature(torch.onnx.export).parameters
+    choice: dict[str, Any] = {"dynamo": False} if has_dynamo else {}
     file: Any = io.BytesIO()
     try:
         with warnings.catch_warnings(), torch.no_grad():
-            warnings.simplefilter("ignore")  # The comparison finds what they only suspect.
+            warnings.simplefilter("ignore")  # The comparison detects real tracing errors.
             torch.onnx.export(
                 model.eval(),
                 tuple(
@@ -139,7 +134,7 @@ def _traced(model: RawModel, example: Sample) -> bytes:
                 ),
                 file,
                 input_names=list(inputs),
-                output_names=[*OUTPUTS, PREPARED],
+                output_names=[*predictor.onnx_axes, PREPARED],
                 dynamic_axes=axes,
                 opset_version=OPSET,
                 **choice,
@@ -149,8 +144,8 @@ def _traced(model: RawModel, example: Sample) -> bytes:
     return file.getvalue()
 
 
-def _described(content: bytes, predictor: Predictor, example: Sample) -> ModelProto:
-    """Add the classes, and give the inputs their real types: the tracer knows no uint16."""
+def _with_metadata(content: bytes, predictor: Predictor, example: Sample) -> ModelProto:
+    """Add the metadata, and declare the real input types, which the tracer had as int32."""
     import onnx
 
     model, labels = onnx.load_from_string(content), predictor.labels
@@ -171,21 +166,17 @@ def _described(content: bytes, predictor: Predictor, example: Sample) -> ModelPr
 def _compare(
     model: ModelProto, predictor: Predictor, options: ExportOptions, count: int, size: Size
 ) -> float:
-    """Check the preprocessing, then the model on the same input. Returns the logits' gap."""
+    """Compare the preprocessing, then the model, with PyTorch. Return the logits' error."""
     samples = [_example(predictor, options, size, seed) for seed in range(1, count + 1)]
     logits, given = _run(model, samples)
     prepared = [predictor.pipeline(predictor.read(s.image, s.extras)) for s in samples]
     wanted = np.stack([sample.image for sample in prepared]).transpose(0, 3, 1, 2)
-    halves = any(isinstance(step, AdmCrop) for _, step in predictor.pipeline.steps)
+    halves = any(isinstance(each, AdmCrop) for _, each in predictor.pipeline.steps)
     _check_close(
         given, wanted, HALVING_TOLERANCE if halves else INPUT_TOLERANCE, "preprocessed images"
     )
     with torch.no_grad():
-        images = torch.from_numpy(given)
-        expected = predictor.model(images)
-        if (placement := prepared[0].placement) is not None:
-            shown = class_logits(expected, images)[(..., *placement.image.slices)]
-            expected = functional.interpolate(shown, size, mode="bilinear")
+        expected = predictor.reference_logits(torch.from_numpy(given), prepared[0], size)
     return _check_close(logits, expected.numpy(), LOGIT_TOLERANCE, "logits")
 
 

@@ -1,21 +1,22 @@
-"""Where an image lies on a map, as the GeoTIFF tags that say so."""
+"""An image's georeference: its GeoTIFF tags, its map projection, and areas on the ground."""
 
 from __future__ import annotations
 
 import io
+import math
 import os
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 
 from seglab.core.errors import DataError
 from seglab.core.parallel import without_warnings
+from seglab.core.sample import Array, Size
+from seglab.inference.windows import split
 
 SCALE, TIEPOINTS, MATRIX, RPC = 33550, 33922, 34264, 50844
 KEYS, KEY_NUMBERS, KEY_TEXTS = 34735, 34736, 34737
@@ -30,70 +31,69 @@ TAG_TYPES = {
 }
 TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 # Most of GDAL's .aux.xml files hold only statistics.
-PLACE_IN_XML = re.compile(rb"<(GeoTransform|SRS|GCPList)\b")
+GEOREFERENCE_IN_XML = re.compile(rb"<(GeoTransform|SRS|GCPList)\b")
 GEO_EXTRA = "the `geo` extra, which is `pip install rasterio shapely`"
+
+WGS84 = "EPSG:4326"
+PIXELS_AT_ONCE = 2**20
+EQUATORIAL_RADIUS, ECCENTRICITY_SQUARED = 6378137.0, 0.00669437999014
+MAP_TOLERANCE = 0.005
+"""If a projection distorts areas less than this, as UTM does, map areas are used, as in a GIS."""
+FEW_NODES, MANY_NODES = 5, 129
+MODEL_KEY, CRS_KEY, UNIT_KEY, PROJECTED, METRE = 1024, 3072, 3076, 1, 9001
+UTM_CODES = (*range(32601, 32661), *range(32701, 32761))
+UTM_CENTRE, UTM_REACH = 500_000, 450_000
 
 Tag = tuple[int, str, int, Any, bool]
 """A TIFF tag as tifffile takes it: code, type, count, value, and whether for one page only."""
 
 
 def has_rasterio() -> bool:
-    """Whether the `geo` extra's main library is installed."""
+    """Return whether the `geo` extra's main library is installed."""
     return find_spec("rasterio") is not None
 
 
 @dataclass(frozen=True)
 class Georeference:
-    """The tags are carried over unread, so a result lies wherever a tool puts its image."""
+    """An image's GeoTIFF tags. Results get them unchanged, so every GIS aligns them with it."""
 
     tags: dict[int, Any]
 
     @classmethod
     def of(cls, path: Path) -> Georeference | None:
-        """The place of an image, from its own tags or the files beside it, if it has one."""
+        """Read the georeference from the image's tags or sidecar files. None if it has none."""
         if not path.is_file():  # A named pipe would never open.
             return None
         try:
             with path.open("rb") as file:
                 tags = _tags_in(file)
-        except Exception:  # Decoding the image will say what is wrong with it.
+        except Exception:  # Decoding the image will report the error.
             return None
         if sidecars(path) and has_rasterio():
             tags = _tags_from_gdal(path) or tags
         return cls(tags) if tags else None
 
     def tiff_tags(self) -> list[Tag]:
-        """What gives a TIFF of the image's size the same place."""
+        """Return the tags that give a TIFF of the image's size the same georeference."""
         return [
             (code, TAG_TYPES[code], len(value), value, True) for code, value in self.tags.items()
         ]
 
     def key(self, code: int) -> int | None:
-        """A GeoKey whose value is a code, such as an EPSG number."""
+        """Return the value of a GeoKey that holds a code, such as an EPSG number."""
         words = self.tags.get(KEYS, ())
         entries = (words[start : start + 4] for start in range(4, len(words) - 3, 4))
         return next((value for key, tag, _, value in entries if (key, tag) == (code, 0)), None)
 
-    @contextmanager
-    def opened(self) -> Iterator[Any]:
-        """A rasterio data set of one pixel with these tags: how GDAL understands them."""
-        import tifffile
-        from rasterio.io import MemoryFile
-
-        file = io.BytesIO()
-        tifffile.imwrite(file, np.zeros((1, 1), np.uint8), extratags=self.tiff_tags())
-        with _quietly(), MemoryFile(file.getvalue()) as memory, memory.open() as raster:
-            yield raster
-
 
 def sidecars(path: Path) -> list[Path]:
-    """The files beside an image that give it a place: world files, and GDAL's own."""
+    """Return the sidecar files that georeference an image: world files and GDAL's .aux.xml."""
     end = path.suffix[1:]
     ends = (f"{end[:1]}{end[-1:]}w", f"{end}w", "wld")
     names = [f"{path.stem}.{case(each)}" for each in ends for case in (str.lower, str.upper)]
     found = [path.parent / name for name in dict.fromkeys(names) if _is_file(path.parent / name)]
     notes = path.parent / f"{path.name}.aux.xml"
-    if _is_file(notes) and PLACE_IN_XML.search(notes.read_bytes()):
+    if _is_file(notes) and GEOREFERENCE_IN_XML.search(notes.read_bytes()):
         found.append(notes)
     return found
 
@@ -122,12 +122,12 @@ def _tags_in(file: IO[bytes]) -> dict[int, Any]:
 
 
 def _tags_from_gdal(path: Path) -> dict[int, Any]:
-    """Let GDAL weigh the image's tags against the files beside it, and write the outcome."""
+    """Let GDAL combine the image's tags with its sidecar files, and return the resulting tags."""
     import rasterio
-    from rasterio.errors import CRSError, RasterioError
+    from rasterio.errors import CRSError, NotGeoreferencedWarning, RasterioError
 
     try:
-        with _quietly(), rasterio.open(path.absolute()) as raster:
+        with without_warnings(NotGeoreferencedWarning), rasterio.open(path.absolute()) as raster:
             points, crs = raster.gcps
             if points:
                 place = {"gcps": points, "crs": crs or rasterio.CRS()}
@@ -139,7 +139,7 @@ def _tags_from_gdal(path: Path) -> dict[int, Any]:
                 memory.open("GTiff", 1, 1, 1, dtype="uint8", rpcs=raster.rpcs, **place).close()
                 return _tags_in(io.BytesIO(memory.read()))
     except (RasterioError, CRSError, UnicodeError) as error:
-        raise DataError(f"{path}: its place on the map cannot be read: {error}") from None
+        raise DataError(f"{path}: its georeference cannot be read: {error}") from None
 
 
 def _crs_beside(path: Path) -> Any:
@@ -150,9 +150,157 @@ def _crs_beside(path: Path) -> Any:
     return CRS.from_wkt(file.read_text(errors="replace")) if _is_file(file) else None
 
 
-@contextmanager
-def _quietly() -> Iterator[None]:
-    from rasterio.errors import NotGeoreferencedWarning
+class Projection:
+    """Converts pixel coordinates to map coordinates, or to longitude and latitude, with rasterio.
 
-    with without_warnings(NotGeoreferencedWarning):
-        yield
+    Points are (N, 2) arrays of x and y, and (0, 0) is the top left corner of the image.
+    """
+
+    def __init__(self, georeference: Georeference) -> None:
+        import tifffile
+        from rasterio.errors import NotGeoreferencedWarning
+        from rasterio.io import MemoryFile
+
+        file = io.BytesIO()  # GDAL interprets the tags, when they are given to a one-pixel TIFF.
+        tifffile.imwrite(file, np.zeros((1, 1), np.uint8), extratags=georeference.tiff_tags())
+        with (
+            without_warnings(NotGeoreferencedWarning),
+            MemoryFile(file.getvalue()) as memory,
+            memory.open() as raster,
+        ):
+            self._control_points, crs = raster.gcps
+            self._transform = raster.transform
+            self.crs = crs if self._control_points else raster.crs
+
+    @property
+    def has_map(self) -> bool:
+        """Whether pixels have map coordinates. With RPCs alone, that would need a terrain model."""
+        if self._control_points:
+            return len(self._control_points) >= 3
+        return not self._transform.is_identity
+
+    @property
+    def pixel_on_map(self) -> float | None:
+        """A pixel's area on a projected map in square metres. None with ground control points."""
+        if self._control_points:
+            return None
+        return abs(self._transform.determinant) * self.crs.linear_units_factor[1] ** 2
+
+    def to_map(self, pixels: Array) -> Array:
+        """Return the points in the image's own coordinate system."""
+        if self._control_points:
+            from rasterio.transform import GCPTransformer
+
+            with GCPTransformer(self._control_points) as fitted:
+                return np.column_stack(fitted.xy(pixels[:, 1], pixels[:, 0], offset="ul"))
+        a, b, c, d, e, f = tuple(self._transform)[:6]
+        x, y = pixels.T
+        return np.column_stack([a * x + b * y + c, d * x + e * y + f])
+
+    def to_degrees(self, pixels: Array) -> Array | None:
+        """Return WGS 84 longitudes and latitudes, or None if any point is not on Earth."""
+        from rasterio._err import CPLE_BaseError  # rasterio raises it, and has no public name.
+        from rasterio.errors import RasterioError
+        from rasterio.warp import transform
+
+        if not (self.has_map and self.crs and (self.crs.is_projected or self.crs.is_geographic)):
+            return None
+        try:
+            degrees = np.column_stack(transform(self.crs, WGS84, *self.to_map(pixels).T))
+        except (CPLE_BaseError, RasterioError):
+            return None
+        return degrees if np.isfinite(degrees).all() else None
+
+
+class Area(NamedTuple):
+    """The area that one class covers."""
+
+    pixels: int
+    square_metres: float | None
+    """The area on the ground. None unless the image is georeferenced to the Earth."""
+
+
+def class_areas(mask: Array, classes: int, georeference: Georeference | None) -> list[Area]:
+    """Return the area of each class. Values past the last class, such as nodata, are ignored."""
+    height, width = mask.shape
+    grid = _pixel_areas(georeference, (height, width)) if georeference else None
+    varies = grid is not None and grid.size > 1
+    pixels, ground = np.zeros(classes, np.int64), np.zeros(classes)
+    if grid is not None and varies:
+        down, across = (_interpolation(side, len(grid)) for side in mask.shape)
+    for rows in split(height, PIXELS_AT_ONCE // width):
+        values = mask[rows.start : rows.stop].ravel()
+        pixels += np.bincount(values, minlength=classes)[:classes]
+        if varies:
+            weights = down[rows.start : rows.stop] @ grid @ across.T
+            ground += np.bincount(values, weights.ravel(), classes)[:classes]
+    if grid is None:
+        return [Area(count, None) for count in pixels.tolist()]
+    return list(map(Area, pixels.tolist(), (ground if varies else pixels * grid.item()).tolist()))
+
+
+def _pixel_areas(georeference: Georeference, size: Size) -> Array | None:
+    """Return a pixel's area in square metres on a grid across the image (1 x 1 if constant)."""
+    if area := _utm_pixel(georeference, size[1]):
+        return np.array([[area]])
+    if not has_rasterio():
+        return None
+    projection = Projection(georeference)
+    ground = _on_ellipsoid(projection, size, FEW_NODES)
+    if ground is None:
+        return None
+    if projection.crs.is_projected:
+        corners = projection.to_map(_diamonds(size, FEW_NODES))
+        metres = corners * projection.crs.linear_units_factor[1]
+        on_map = _diamond_areas(np.pad(metres, ((0, 0), (0, 1))))
+        if np.allclose(on_map, ground, rtol=MAP_TOLERANCE, atol=0):
+            # The transform's own figure is exact, where differences of coordinates are not.
+            exact = projection.pixel_on_map
+            return on_map if exact is None else np.array([[exact]])
+    even = np.ptp(ground) < 1e-3 * ground.mean()
+    return ground if even else _on_ellipsoid(projection, size, MANY_NODES)
+
+
+def _utm_pixel(georeference: Georeference, width: int) -> float | None:
+    """Return a pixel's area without rasterio, if the image is north-up and near its UTM zone."""
+    scale, tie = (georeference.tags.get(code, ()) for code in (SCALE, TIEPOINTS))
+    model, crs, unit = map(georeference.key, (MODEL_KEY, CRS_KEY, UNIT_KEY))
+    if model != PROJECTED or crs not in UTM_CODES or unit not in (None, METRE):
+        return None
+    if len(scale) < 2 or len(tie) != 6:
+        return None
+    eastings = (tie[3] + (column - tie[0]) * scale[0] for column in (0, width))
+    near = all(abs(easting - UTM_CENTRE) < UTM_REACH for easting in eastings)
+    return abs(scale[0] * scale[1]) if near else None
+
+
+def _on_ellipsoid(projection: Projection, size: Size, nodes: int) -> Array | None:
+    """Return pixel areas on the ellipsoid. In 3D, the poles and antimeridian are not special."""
+    degrees = projection.to_degrees(_diamonds(size, nodes))
+    if degrees is None or np.abs(degrees[:, 1]).max() > 91:  # The file mislabels metres as degrees.
+        return None
+    longitude, latitude = np.radians(degrees).T
+    radius = EQUATORIAL_RADIUS / np.sqrt(1 - ECCENTRICITY_SQUARED * np.sin(latitude) ** 2)
+    from_axis, up = radius * np.cos(latitude), radius * np.sin(latitude)
+    points = (from_axis * np.cos(longitude), from_axis * np.sin(longitude))
+    return _diamond_areas(np.column_stack([*points, up * (1 - ECCENTRICITY_SQUARED)]))
+
+
+def _diamonds(size: Size, nodes: int) -> Array:
+    """Return the points a quarter of a pixel right of, left of, below and above each grid node."""
+    ys, xs = (np.linspace(0.5, side - 0.5, nodes) for side in size)
+    centres = np.stack(np.meshgrid(xs, ys), axis=-1).reshape(-1, 1, 2)
+    return (centres + np.array([[1, 0], [-1, 0], [0, 1], [0, -1]]) / 4).reshape(-1, 2)
+
+
+def _diamond_areas(points: Array) -> Array:
+    """Return the area of the pixel at each grid node, from the 3D positions of its four points."""
+    right, left, below, above = points.reshape(-1, 4, 3).swapaxes(0, 1)
+    areas = 4 * np.linalg.norm(np.cross(right - left, below - above), axis=1)
+    return areas.reshape(math.isqrt(len(areas)), -1)
+
+
+def _interpolation(length: int, nodes: int) -> Array:
+    """Return the (length, nodes) weights of linear interpolation between evenly spaced nodes."""
+    positions = np.linspace(0, nodes - 1, length)
+    return np.maximum(1 - np.abs(positions[:, None] - np.arange(nodes)), 0)

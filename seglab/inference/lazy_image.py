@@ -1,9 +1,10 @@
-"""A large image on its way to a model, of which only a window at a time becomes floats."""
+"""Very large images, which are read from their file and normalised one window at a time."""
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, cast
 
 import numpy as np
@@ -19,14 +20,19 @@ from seglab.transforms.step import Layout
 
 
 class LazyImage:
-    """Stands for a normalised tensor, (C, H, W) or (1, C, H, W), that can be cut and then read."""
+    """Acts as a normalised (1, C, H, W) or (C, H, W) tensor, but reads no pixels until `read`."""
 
     device = torch.device("cpu")
 
-    def __init__(self, part: _Part, batched: bool = True) -> None:
-        self._part, self._batched = part, batched
-        sides = part.levels.shape[2], len(part.rows), len(part.columns)
-        self.shape = (1, *sides) if batched else sides
+    def __init__(self, pixels: Array, affine: ChannelAffine, dtype: torch.dtype) -> None:
+        self._pixels, self._affine, self._dtype = pixels, affine, dtype
+        self._rows, self._columns = map(range, pixels.shape[:2])
+        self._batched = True
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        sides = self._pixels.shape[2], len(self._rows), len(self._columns)
+        return (1, *sides) if self._batched else sides
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -35,56 +41,46 @@ class LazyImage:
         yield self[0]
 
     def __getitem__(self, key: int | tuple[Any, ...] | None) -> LazyImage:
-        if not isinstance(key, tuple):
-            return LazyImage(self._part, batched=key is None)
-        down, across = cast(tuple[slice, slice], key[-2:])
-        rows, columns = self._part.rows[down], self._part.columns[across]
-        return LazyImage(replace(self._part, rows=rows, columns=columns), self._batched)
+        view = copy.copy(self)
+        if isinstance(key, tuple):
+            view._rows, view._columns = self._rows[key[-2]], self._columns[key[-1]]
+        else:
+            view._batched = key is None
+        return view
 
     def read(self) -> Tensor:
-        """The tensor that this stands for."""
-        part = self._part
-        key = tuple(slice(span.start, span.stop, span.step) for span in (part.rows, part.columns))
-        values = torch.from_numpy(part.affine(np.asarray(part.levels[key])))
-        values = values.to(part.dtype).float().permute(2, 0, 1)
+        """Read and normalise the selected rows and columns."""
+        key = tuple(slice(span.start, span.stop, span.step) for span in (self._rows, self._columns))
+        values = torch.from_numpy(self._affine(np.asarray(self._pixels[key])))
+        values = values.to(self._dtype).float().permute(2, 0, 1)
         return values[None] if self._batched else values
 
     def float(self) -> LazyImage:
         return self
 
 
-@dataclass(frozen=True)
-class _Part:
-    levels: Array
-    affine: ChannelAffine
-    dtype: torch.dtype
-    rows: range
-    columns: range
-
-
 def prepare_unread(sample: Sample, pipeline: Pipeline) -> tuple[Sample, Tensor]:
-    """The transformed sample, and its normalised image as a batch of one, which is `LazyImage`."""
+    """Return the transformed sample, and its normalised image as a `LazyImage` batch of one."""
     body, affine = pipeline.split_normalisation()
-    steps = [step for _, step in body.steps]
-    if affine is not None and not steps:
+    transforms = [transform for _, transform in body.steps]
+    if affine is not None and not transforms:
         prepared = body(sample)
-    elif affine is not None and len(steps) == 1 and isinstance(steps[0], Rescale):
-        prepared = _rescaled(replace(body, steps=())(sample), steps[0])
-    else:  # Other steps work on whole arrays.
+    elif affine is not None and len(transforms) == 1 and isinstance(transforms[0], Rescale):
+        prepared = _rescaled(replace(body, steps=())(sample), transforms[0])
+    else:  # Other transforms need the whole image in memory.
         prepared = body(replace(sample, image=np.asarray(sample.image)))
     affine = affine or ChannelAffine.shift(prepared.image.shape[2])
-    part = _Part(prepared.image, affine, pipeline.dtype, *map(range, prepared.size))
-    return prepared, cast(Tensor, LazyImage(part))
+    return prepared, cast(Tensor, LazyImage(prepared.image, affine, pipeline.dtype))
 
 
-def _rescaled(sample: Sample, step: Rescale) -> Sample:
-    size = step.after(Layout(size=sample.size)).size
+def _rescaled(sample: Sample, rescale: Rescale) -> Sample:
+    size = rescale.after(Layout(size=sample.size)).size
     assert size is not None and sample.placement is not None
     placement = sample.placement._replace(image=Box(0, 0, *size))
     image = cast(Array, resized(sample.image, size))
     return replace(sample, image=image, mask=None, placement=placement)
 
 
-def as_read(images: Tensor) -> Tensor:
-    """A real tensor, whether or not the images were one."""
+def materialise(images: Tensor) -> Tensor:
+    """Read the images if they are a `LazyImage`, and return them as a real tensor."""
     return images.read() if isinstance(images, LazyImage) else images

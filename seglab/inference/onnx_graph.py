@@ -33,62 +33,63 @@ PROBE_LEVEL = 255
 
 @dataclass(frozen=True)
 class Planes:
-    """(N, C, H, W) floats on their way to the model, and where in them the image lies."""
+    """Partly preprocessed (N, C, H, W) floats, and the position and size of the image in them."""
 
     values: Tensor
     corner: Tensor
     shown: Tensor
     limit: float | None
-    """The largest value, for as long as the recipe holds whole numbers."""
+    """The maximum of the pipeline's integer type, or None once its values are floats."""
 
     @property
     def size(self) -> Tensor:
         return size_of(self.values)
 
 
-class RawModel(nn.Module):
+class OnnxModel(nn.Module):
     """Takes (N, H, W, C) images, then any extra maps, with values as they are in their files."""
 
     def __init__(self, predictor: Predictor, example: Sample) -> None:
         super().__init__()
-        self.model, self.decide = predictor.model, predictor.decide
-        self.segments = predictor.dataset.has_masks
+        self.model, self.outputs = predictor.model, predictor.onnx_outputs
         self.ranges, self.nodata = predictor.dataset.pixel_range, predictor.dataset.nodata
         example = predictor.read(example.image, example.extras)
         self.limit = float(np.iinfo(example.image.dtype).max)
-        self.steps = predictor.pipeline.steps
+        self.transforms = predictor.pipeline.steps
         self.affines = {}
         probe = _probe(example)
-        for name, step in self.steps:
-            _check_exportable(name, step, self.segments)
-            if isinstance(step, Normalisation):
-                self.affines[name], probe = _measure(step, probe)
+        for name, transform in self.transforms:
+            _check_exportable(name, transform, predictor.needs_whole_image)
+            if isinstance(transform, Normalisation):
+                self.affines[name], probe = _measure(transform, probe)
 
-    def forward(self, *inputs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The logits, the classes and, to check the preprocessing by, the model's own input."""
+    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        """Return the task's outputs, then the preprocessed images so that they can be checked."""
         image, *extras = (layer.float() for layer in inputs)
         values = torch.cat([self._levels(image), *extras], 3).permute(0, 3, 1, 2)
         size = size_of(values)
         planes = Planes(values, torch.zeros(2, dtype=torch.int64), size, self.limit)
-        for name, step in self.steps:
+        for name, transform in self.transforms:
             if name not in self.affines:
-                planes = _moved(planes, step)
+                planes = _apply_geometry(planes, transform)
             elif (affine := self.affines[name]) is None:
                 layers = planes.values.split([int(layer.shape[3]) for layer in inputs], 1)
                 scored = torch.cat([_standard_score(layer) for layer in layers], 1)
                 planes = replace(planes, values=scored, limit=None)
             else:
                 planes = replace(planes, values=planes.values * affine[0] + affine[1], limit=None)
+
+        def align(maps: Tensor) -> Tensor:
+            if len(self.affines) == len(self.transforms):  # No transform changes the geometry.
+                return maps
+            return _resize(_cut(maps, planes.corner, planes.shown), size, "bilinear", False)
+
         with _AntialiasedResizes():
             logits = self.model(planes.values)
-        if self.segments and len(self.affines) < len(self.steps):
-            logits = _resize(_cut(logits, planes.corner, planes.shown), size, "bilinear", False)
-        if self.segments and int(logits.shape[1]) == 1:
-            logits = torch.cat([torch.zeros_like(logits), logits], 1)
-        return logits, self.decide(logits), planes.values
+        return *self.outputs(logits, align), planes.values
 
     def _levels(self, image: Tensor) -> Tensor:
-        """The graph's form of `gaps_in` and `to_levels`."""
+        """Scale raw values by the pixel range and set nodata to 0, as the decoder does."""
         if self.ranges is None:
             return image
         low, gain = map(torch.from_numpy, low_and_gain(self.ranges))
@@ -105,29 +106,32 @@ class RawModel(nn.Module):
 
 
 def size_of(values: Tensor) -> Tensor:
-    """The height and width of (N, C, H, W) values."""
+    """Return the height and width of (N, C, H, W) values."""
     return torch.stack([torch.as_tensor(side) for side in values.shape[2:]])
 
 
-def _check_exportable(name: str, step: Step, segments: bool) -> None:
-    if segments and isinstance(step, CROPS):
+def _check_exportable(name: str, transform: Step, needs_whole_image: bool) -> None:
+    if needs_whole_image and isinstance(transform, CROPS):
         reason = "leaves part of the image without a prediction"
-    elif isinstance(step, Resize) and step.interpolation not in ONNX_MODES:
-        reason = f"uses {step.interpolation} interpolation, and not bilinear or bicubic"
-    elif isinstance(step, Fit) and (step.aug_scale_min, step.aug_scale_max) != (1, 1):
+    elif isinstance(transform, Resize) and transform.interpolation not in ONNX_MODES:
+        reason = f"uses {transform.interpolation} interpolation, and not bilinear or bicubic"
+    elif isinstance(transform, Fit) and (transform.aug_scale_min, transform.aug_scale_max) != (
+        1,
+        1,
+    ):
         reason = "is random"
-    elif not isinstance(step, (Normalisation, Rescale, Resize, Fit, Tile, *CROPS)):
+    elif not isinstance(transform, (Normalisation, Rescale, Resize, Fit, Tile, *CROPS)):
         reason = "has no ONNX form"
     else:
         return
     raise ConfigError(
-        f"transforms.eval.{name} {reason}, so it cannot be exported. To do that step outside "
+        f"transforms.eval.{name} {reason}, so it cannot be exported. To apply it outside "
         f"the graph, add transforms.eval.{name}=null."
     )
 
 
 def _probe(example: Sample) -> Sample:
-    """Two pixels of the example's types and channels, from which an affine can be read off."""
+    """Return two pixels of the example's types, to measure a normalisation's scale and offset."""
 
     def pixels(like: np.ndarray) -> np.ndarray:
         return np.repeat(np.array([[[0], [PROBE_LEVEL]]], like.dtype), like.shape[2], axis=2)
@@ -136,12 +140,12 @@ def _probe(example: Sample) -> Sample:
     return Sample("probe", pixels(example.image), extras=extras)
 
 
-def _measure(step: Normalisation, probe: Sample) -> tuple[Tensor | None, Sample]:
-    """The step's scale and offset for all channels (None: it has none), and the next probe."""
+def _measure(transform: Normalisation, probe: Sample) -> tuple[Tensor | None, Sample]:
+    """Return the scale and offset of each channel (None if not affine), and the next probe."""
     frame = Frame(probe)
-    step.apply(frame, UNUSED_GENERATOR)
+    transform.apply(frame, UNUSED_GENERATOR)
     result = frame.result()
-    if step.affine(probe.image.shape[2]) is None:
+    if transform.affine(probe.image.shape[2]) is None:
         return None, _probe(result)
     low, high = np.concatenate([result.image, *result.extras.values()], 2, dtype=np.float64)[0]
     affine = torch.from_numpy(np.stack([(high - low) / PROBE_LEVEL, low])).float()
@@ -155,46 +159,48 @@ def _standard_score(values: Tensor) -> Tensor:
     return centred / variance.sqrt().clamp(min=1e-6)
 
 
-def _moved(planes: Planes, step: Any) -> Planes:
-    """The graph's form of one geometric step."""
-    if isinstance(step, Rescale):
+def _apply_geometry(planes: Planes, transform: Any) -> Planes:
+    """Apply one geometric transform with operations that can be traced."""
+    if isinstance(transform, Rescale):
         scaled = (
-            planes.size.double() * torch.tensor(step.factor, dtype=torch.float64) + 0.5
+            planes.size.double() * torch.tensor(transform.factor, dtype=torch.float64) + 0.5
         ).long()
         return _resized(planes, scaled.clamp(min=1), "bilinear", True)
-    size, target = planes.size, torch.tensor(as_size(step.size))
-    if isinstance(step, Resize):
-        antialias = planes.limit is not None if step.antialias is None else step.antialias
-        return _resized(planes, _resize_target(size, step), step.interpolation, antialias)
-    if isinstance(step, Tile):
+    size, target = planes.size, torch.tensor(as_size(transform.size))
+    if isinstance(transform, Resize):
+        antialias = planes.limit is not None if transform.antialias is None else transform.antialias
+        return _resized(planes, _resize_target(size, transform), transform.interpolation, antialias)
+    if isinstance(transform, Tile):
         grown: Any = torch.maximum(size, target)
         rows, columns = (torch.arange(grown[axis]) % size[axis] for axis in (0, 1))
         return replace(planes, values=planes.values.index_select(2, rows).index_select(3, columns))
-    if isinstance(step, Fit):
+    if isinstance(transform, Fit):
         fitted = (size.float() * (target.float() / size.float()).min()).round().long().clamp(min=1)
         planes = _resized(
-            planes, fitted if step.preserve_aspect_ratio else target, "bilinear", False
+            planes, fitted if transform.preserve_aspect_ratio else target, "bilinear", False
         )
-        if not step.centered_crop:
+        if not transform.centered_crop:
             return _windowed(planes, torch.zeros_like(target), target)
-    elif isinstance(step, AdmCrop):
+    elif isinstance(transform, AdmCrop):
         covering = (size.float() * (target.float() / size.float()).max()).round().long()
         planes = _resized(planes, covering, "bicubic", True)
     half = (planes.size - target).float() / 2
     start = (
-        torch.where(half > 0, half.round(), half.ceil()) if isinstance(step, CenterCrop) else half
+        torch.where(half > 0, half.round(), half.ceil())
+        if isinstance(transform, CenterCrop)
+        else half
     )
     return _windowed(planes, start.long(), target)
 
 
-def _resize_target(size: Tensor, step: Resize) -> Tensor:
-    if not isinstance(step.size, int) and len(step.size) == 2:
-        return torch.tensor(step.size)
-    target = as_size(step.size)[0] * size // size.min()
-    if step.max_size is None:
+def _resize_target(size: Tensor, transform: Resize) -> Tensor:
+    if not isinstance(transform.size, int) and len(transform.size) == 2:
+        return torch.tensor(transform.size)
+    target = as_size(transform.size)[0] * size // size.min()
+    if transform.max_size is None:
         return target
-    capped = (step.max_size * target // target.max()).clamp(min=1)
-    return torch.where(target.max() > step.max_size, capped, target)
+    capped = (transform.max_size * target // target.max()).clamp(min=1)
+    return torch.where(target.max() > transform.max_size, capped, target)
 
 
 def _resized(planes: Planes, size: Tensor, mode: str, antialias: bool) -> Planes:
@@ -208,7 +214,7 @@ def _resized(planes: Planes, size: Tensor, mode: str, antialias: bool) -> Planes
 
 
 def _windowed(planes: Planes, start: Tensor, size: Tensor) -> Planes:
-    """A window of the planes, with zeros where it reaches past them."""
+    """Crop the planes to a window, padding with zeros where it extends past them."""
     before, after = (-start).clamp(min=0), (start + size - planes.size).clamp(min=0)
     margins: Any = (before[1], after[1], before[0], after[0])
     values = _cut(functional.pad(planes.values, margins), start + before, size)
@@ -226,7 +232,7 @@ def _resize(values: Tensor, size: Tensor, mode: str, antialias: bool) -> Tensor:
 
 
 class _AntialiasedResizes(TorchFunctionMode):
-    """Exports those inside a model too, such as that of a ViT's position embedding."""
+    """Makes antialiased resizes inside a model exportable, as in a ViT's position embedding."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

@@ -1,111 +1,245 @@
-"""Predicting every image of a folder, and writing the results."""
+"""The `predict` command: finding the images, predicting them in threads, and resuming."""
 
 from __future__ import annotations
 
+import copy
+import itertools
+import json
 import logging
+import math
 import os
+from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
+from queue import SimpleQueue
+from typing import IO, Any, ClassVar, Literal, NamedTuple
 
+import torch
+from torch import nn
+
+from seglab.core.console import with_progress
 from seglab.core.errors import ConfigError, DataError
-from seglab.core.files import Output, remove_drafts
+from seglab.core.files import Output, is_run, keep_out_of_runs, new_folder, remove_drafts
 from seglab.core.formatting import counted
-from seglab.inference.destination import (
-    AREAS,
-    FOLDERS,
-    MASKS,
-    OVERLAYS,
-    POLYGONS,
-    PROBABILITIES,
-    TABLE,
-    Destination,
-    PredictOptions,
-)
+from seglab.core.parallel import available_cores, available_memory, in_parallel
 from seglab.inference.georeference import sidecars
-from seglab.inference.job import Job, origin_of
 from seglab.inference.predictor import Predictor
-from seglab.io.cache import stamp_of
+from seglab.io.cache_keys import stamp_of
+from seglab.models.devices import device_of
+from seglab.sources.images import Blob
 from seglab.sources.storage import Folder
 
 log = logging.getLogger(__name__)
 
+MAX_THREADS = 4
+MAX_THREADED_PIXELS = 1280 * 1024
+MEMORY_PER_THREAD = 4 << 30
+THREAD_SAFE_LIBRARIES = {"seglab", "torch", "torchvision", "timm", "segmentation_models_pytorch"}
 
-def predict_files(predictor: Predictor, options: PredictOptions, method: str) -> Path:
-    """Write a result for each image and return the folder. Unreadable ones raise at the end.
 
-    `method` stands for the weights and settings. Results that it gave before are not made again.
+@dataclass(frozen=True, kw_only=True)
+class OutputOptions:
+    """The keys of `predict` and `evaluate` that choose the output folder."""
+
+    checkpoint: Path
+    output: Path | None = None
+    output_dir: Path = Path("outputs")
+    overwrite: bool = False
+
+    @property
+    def place(self) -> Path:
+        """The output folder, or the folder in which a new one will be created."""
+        return self.output or self.output_dir
+
+    @contextmanager
+    def folder(self, command: str) -> Iterator[Output]:
+        """Open `output`, or else a new timestamped folder, which is removed if it stays empty."""
+        if self.output is not None and is_run(self.output):
+            raise ConfigError(
+                f"output={self.output} is a run's folder, where these results would be mistaken "
+                "for the run's own. Choose another output."
+            )
+        keep_out_of_runs(self.place, but=self.checkpoint)
+        folder = self.output or new_folder(self.output_dir, f"{command}-")
+        try:
+            yield Output(folder, of_run=self.checkpoint)
+        finally:
+            if self.output is None:
+                with suppress(OSError):
+                    folder.rmdir()
+
+
+@dataclass(frozen=True, kw_only=True)
+class PredictOptions(OutputOptions):
+    """The keys of `seglab predict`."""
+
+    input: Path
+    format: Literal["palette", "cityscapes"] = "palette"
+    overlays: bool = True
+    polygons: bool = False
+    probabilities: bool = False
+
+
+class OutputKind(NamedTuple):
+    """A table, or a sub-folder with a file for each image, that a task writes."""
+
+    name: str
+    find: Callable[[Folder, str], list[str]]
+    """Lists the existing files of this kind, given the output folder and `name`."""
+    reserved: bool = True
+    """If false, a user's files of this kind block only a command that writes the same kind."""
+
+
+@dataclass
+class Writer(ABC):
+    """Writes a task's output files for one `predict` command."""
+
+    outputs: ClassVar[tuple[OutputKind, ...]]
+    summaries: ClassVar[tuple[str, ...]] = ()
+    """The files that describe all results in the folder, which every command rewrites last."""
+
+    predictor: Predictor
+    options: PredictOptions
+    output: Output
+    images: dict[str, Path]
+    method: str
+    """A digest of the weights and the settings."""
+
+    def __post_init__(self) -> None:
+        self.files = self.file_names()
+        self.origins = _origins(self.files, self.images, self.method)
+
+    @abstractmethod
+    def file_names(self) -> dict[str, list[str]]:
+        """Return the files that will hold each image's result, by the image's name."""
+
+    @abstractmethod
+    def write_image(self, predictor: Any, name: str, path: Path) -> Any:
+        """Predict an image and write its files. Threads call this with their own `predictor`."""
+
+    @abstractmethod
+    def finish(self, results: list[Any]) -> None:
+        """Write the tables, given what `write_image` returned for each readable image."""
+
+    def writing(self, file: str) -> AbstractContextManager[IO[bytes]]:
+        """Open an output file, which gets its final name only once it is complete."""
+        return self.output.writing(file, self.origins[file])
+
+    def write(self, file: str, content: bytes, note: Any = None) -> None:
+        """Write an output file. The folder's ledger stores the `note`, for later commands too."""
+        noted = "" if note is None else f" {json.dumps(note, separators=(',', ':'))}"
+        self.output.write(file, content, self.origins.get(file, self.method) + noted)
+
+    def note(self, file: str) -> Any:
+        """Return the note of a file, or None if it has none or the file has been changed."""
+        text = (self.output.origin(file) or "").partition(" ")[2]
+        return json.loads(text) if text else None
+
+
+def predict_files(
+    predictor: Predictor,
+    writer_type: type[Writer],
+    options: PredictOptions,
+    method: str,
+    other_outputs: Iterable[OutputKind] = (),
+) -> Path:
+    """Write the results of each image and return the folder. Unreadable images raise at the end.
+
+    Images that already have results from the same `method` are skipped. `other_outputs` are the
+    outputs of other tasks, which must not stay in the folder beside the new results.
     """
-    images = predictor.dataset.inputs(find_images(options.input, options))
+    kinds = list(dict.fromkeys([*writer_type.outputs, *other_outputs]))
+    images = predictor.dataset.inputs(_find_images(options, kinds))
+    results: dict[str, Any] = {}
+
+    def predict_image(replica: Predictor, name: str) -> None:
+        try:
+            results[name] = writer.write_image(replica, name, images[name])
+        except DataError as error:
+            log.warning("%s", str(error).splitlines()[0])
+
     with options.folder("predict") as output:
-        _keep_out_of_input(output.folder, options.input, images.values())
-        files = predictor.files(images, options)
-        origins = _origins(files, images, method)
-        done = _clear(output, origins, predictor.summaries, method, options.overwrite)
-        left = {name: path for name, path in images.items() if not done >= {*files[name]}}
+        _keep_out_of_input(output.folder, options.input, images.values(), kinds)
+        writer = writer_type(predictor, options, output, images, method)
+        done = _prepare_folder(writer, kinds)
+        left = {name: path for name, path in images.items() if not done >= {*writer.files[name]}}
         if len(left) < len(images):
             log.info("Continuing: %s of %s are left.", f"{len(left):,}", f"{len(images):,}")
-        origins |= dict.fromkeys(predictor.summaries, method)
-        predictor.write(job := Job(options, output, left, files, origins))
-    unreadable = job.unreadable
-    if predicted := len(images) - len(unreadable):
+        for _ in with_progress(
+            _in_threads(predictor, left, predict_image), len(left), "Predicting"
+        ):
+            pass
+        writer.finish([results[name] for name in left if name in results])
+    unreadable = len(left) - len(results)
+    if predicted := len(images) - unreadable:
         log.info("Predicted %s into %s", counted(predicted, "image"), output.folder)
     if unreadable:
-        raise DataError(f"{len(unreadable):,} of {counted(len(images), 'file')} could not be read.")
+        raise DataError(f"{unreadable:,} of {counted(len(images), 'file')} could not be read.")
     return output.folder
 
 
-def _keep_out_of_input(folder: Path, given: Path, images: Iterable[Path]) -> None:
-    real, holders = folder.resolve(), {p.resolve() for p in {file.parent for file in images}}
-    cleared = any(p.is_relative_to(real / kind) for p in holders for kind in FOLDERS)
-    if cleared or (real in holders and not given.is_file()):
+def _find_images(options: PredictOptions, kinds: Sequence[OutputKind]) -> dict[str, Path]:
+    """Return the images of the input file, folder or glob, by their path relative to it."""
+    if (place := options.input).is_file():
+        return {place.name: place}
+    store = Folder(Path())
+    base = Path(store.fixed_part(str(place)))
+    names = [Path(name).relative_to(base) for name in store.images(str(place))]
+    results, real = set(), base.resolve()  # Earlier results inside the input are not input.
+    for folder, parts in ((options.output_dir, ["."]), (options.output, [k.name for k in kinds])):
+        if folder is not None and real in folder.resolve().parents:
+            results |= {folder.resolve().relative_to(real) / part for part in parts}
+    names = [name for name in names if results.isdisjoint(name.parents)]
+    if not names:
+        raise DataError(f"input={place} holds no images. Give a file, a folder or a glob.")
+    # A glob may contain `..`, but its results must stay inside the output folder.
+    return {name.as_posix().replace("../", "__/"): base / name for name in names}
+
+
+def _keep_out_of_input(
+    folder: Path, given: Path, images: Iterable[Path], kinds: Sequence[OutputKind]
+) -> None:
+    real, parents = folder.resolve(), {p.resolve() for p in {file.parent for file in images}}
+    cleared = any(p.is_relative_to(real / kind.name) for p in parents for kind in kinds)
+    if cleared or (real in parents and not given.is_file()):
         raise ConfigError(
             f"{folder} holds the input images. Give the results a folder of their own."
         )
 
 
-def _clear(
-    output: Output, wanted: dict[str, str], summaries: Sequence[str], method: str, overwrite: bool
-) -> set[str]:
-    """Make the folder fit for one prediction's files. Returns those that it has already."""
-    present = _results_in(output, {name.partition("/")[0] for name in wanted})
-    # Also those that would not be replaced: predictions must not come to lie among labels.
-    output.check({*present, *wanted, *summaries})
+def _prepare_folder(writer: Writer, kinds: Sequence[OutputKind]) -> set[str]:
+    """Refuse or remove the files that conflict with this command. Return those that are done."""
+    output, wanted, overwrite = writer.output, writer.origins, writer.options.overwrite
+    written_kinds = {name.partition("/")[0] for name in wanted}
+    present = [
+        name
+        for kind in kinds
+        for name in kind.find(Folder(output.folder), kind.name)
+        if kind.reserved or kind.name in written_kinds or output.origin(name) is not None
+    ]
+    # Files that would not be replaced count too: predictions must not mix with ground truth.
+    output.check({*present, *wanted, *writer.summaries})
+    done: set[str] = set()
     if not overwrite:
-        origins = {name: origin_of(output, name) or "" for name in present}
+        origins = {name: (output.origin(name) or "").partition(" ")[0] for name in present}
         done = {name for name in wanted if origins.get(name) == wanted[name]}
-        foreign = [name for name, origin in origins.items() if not origin.startswith(method)]
-        finished = len(done) == len(wanted) and origins.keys() >= {*summaries}
-        output.check([*foreign, *(wanted if finished else wanted.keys() - done)], overwrite)
-    else:
-        done = set()
+        others = [name for name, origin in origins.items() if not origin.startswith(writer.method)]
+        finished = len(done) == len(wanted) and origins.keys() >= {*writer.summaries}
+        output.check([*others, *(wanted if finished else wanted.keys() - done)], overwrite)
     for name in present:
-        # A summary goes first and comes back last, so a kill never leaves one that is out of date.
-        if overwrite or name in summaries:
+        # Summaries are removed first and written last, so a killed command leaves no stale one.
+        if overwrite or name in writer.summaries:
             output.remove(name)
-    for kind in FOLDERS:
-        remove_drafts(output.folder / kind)
+    for kind in kinds:
+        remove_drafts(output.folder / kind.name)
     return done
 
 
-def _results_in(output: Output, kinds: set[str]) -> list[str]:
-    """The files that count as results. A user's polygons are in the way only of other polygons."""
-    store = Folder(output.folder)
-    optional = [
-        *store.files(POLYGONS, lambda name: name.endswith(".geojson")),
-        *store.images(PROBABILITIES),
-        *store.matches(AREAS),
-    ]
-    return [
-        *store.images(MASKS),
-        *store.images(OVERLAYS),
-        *store.matches(TABLE),
-        *(n for n in optional if n.partition("/")[0] in kinds or output.origin(n) is not None),
-    ]
-
-
 def _origins(files: dict[str, list[str]], images: dict[str, Path], method: str) -> dict[str, str]:
-    """What each file is made from: the method, and the present state of its images."""
+    """Return a digest for each output file, of the method and of its input files' metadata."""
     states: dict[str, list[os.stat_result]] = defaultdict(list)
     for name, targets in files.items():
         own = [file.stat() for file in (images[name], *sidecars(images[name])) if file.exists()]
@@ -114,25 +248,68 @@ def _origins(files: dict[str, list[str]], images: dict[str, Path], method: str) 
     return {target: f"{method}/{stamp_of(each).hex()[:12]}" for target, each in states.items()}
 
 
-def find_images(place: Path, results: Destination) -> dict[str, Path]:
-    """The images of a file, folder or glob, by their path below the folder it starts from."""
-    if place.is_file():
-        return {place.name: place}
-    store = Folder(Path())
-    base = Path(store.fixed_part(str(place)))
-    names = [Path(name).relative_to(base) for name in store.images(str(place))]
-    earlier = _earlier_results(base.resolve(), results)
-    names = [name for name in names if earlier.isdisjoint(name.parents)]
-    if not names:
-        raise DataError(f"input={place} holds no images. Give a file, a folder or a glob.")
-    # A glob may climb out of its folder, and its results must not climb out of theirs.
-    return {name.as_posix().replace("../", "__/"): base / name for name in names}
+def thread_count(predictor: Predictor) -> int:
+    """Return how many images may be predicted at once. A user's code may not be thread-safe."""
+    transforms = [each for member in predictor.members for _, each in member.pipeline.steps]
+    modules = [each for member in predictor.members for each in member.model.modules()]
+    libraries = {type(each).__module__.partition(".")[0] for each in (*transforms, *modules)}
+    if any(each.random for each in transforms) or libraries - THREAD_SAFE_LIBRARIES:
+        return 1
+    if device_of(predictor.model).type == "mps":
+        return 1
+    cores = min(available_cores(), torch.get_num_threads())
+    return max(min(cores, MAX_THREADS, available_memory() // MEMORY_PER_THREAD), 1)
 
 
-def _earlier_results(base: Path, results: Destination) -> set[Path]:
-    """The folders below `base`, relative to it, whose images are seglab's own output."""
-    found = set()
-    for folder, parts in ((results.output_dir, (".",)), (results.output, FOLDERS)):
-        if folder is not None and base in folder.resolve().parents:
-            found |= {folder.resolve().relative_to(base) / part for part in parts}
-    return found
+def _in_threads(
+    predictor: Predictor, images: dict[str, Path], work: Callable[[Predictor, str], None]
+) -> Iterator[str]:
+    """Call `work` for each image, and yield its name when it is done.
+
+    Small images run in parallel, so that no core waits while files are decoded and encoded.
+    Large images follow, one at a time.
+    """
+    count, torch_threads = min(thread_count(predictor), len(images)), torch.get_num_threads()
+    remaining, replicas = dict(images), SimpleQueue[Predictor]()
+
+    def work_if_small(name: str) -> str | None:
+        if not _is_small(images[name]):
+            return None
+        torch.set_num_threads(torch_threads // count)
+        replica = replicas.get()
+        try:
+            work(replica, name)
+        finally:
+            replicas.put(replica)
+        return name
+
+    if count > 1:
+        for _ in range(count):
+            replicas.put(_replica(predictor))
+        try:
+            for name in filter(None, in_parallel(work_if_small, list(images), count)):
+                del remaining[name]
+                yield name
+        finally:
+            torch.set_num_threads(torch_threads)
+        predictor = replicas.get()
+    for name in remaining:
+        work(predictor, name)
+        yield name
+
+
+def _replica(predictor: Predictor) -> Predictor:
+    """Copy a predictor for another thread. The copy shares the weights, but no hooks or state."""
+    tensors = itertools.chain(predictor.model.parameters(), predictor.model.buffers())
+    model = copy.deepcopy(predictor.model, {id(tensor): tensor for tensor in tensors})
+    for layer in model.modules():
+        if type(layer) is nn.Conv2d and layer.kernel_size == (1, 1) and layer.weight.is_cpu:
+            # The result is the same, but torch keeps using oneDNN when it has only one thread.
+            layer.dilation = (2, 2)
+    return replace(predictor, model=model, others=list(map(_replica, predictor.others)))
+
+
+def _is_small(image: Path) -> bool:
+    with suppress(DataError):
+        return math.prod(Blob.read(image).stored_size() or [math.inf]) <= MAX_THREADED_PIXELS
+    return False

@@ -4,81 +4,102 @@ from __future__ import annotations
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from PIL import Image, ImageOps
 from torch import Tensor, nn
 
-from seglab.core.errors import DataError
-from seglab.core.sample import Array, Sample
+from seglab.core.errors import ConfigError, DataError
+from seglab.core.sample import Array, Sample, Size
 from seglab.core.task_kinds import TaskName
-from seglab.inference.destination import PredictOptions
-from seglab.inference.job import Job
-from seglab.inference.lazy_image import prepare_unread
-from seglab.inference.resampling import Normalise
-from seglab.inference.segmenter import Watcher
-from seglab.inference.threads import twin
-from seglab.inference.tta import TTA
-from seglab.inference.windows import Windows
+from seglab.inference.windows import Normalise, Windows
 from seglab.io.pixels import Pixels, relevelled
 from seglab.labels import LabelScheme
 from seglab.sources.base import DataSet
-from seglab.sources.raster import Raster
 from seglab.transforms.affine import ChannelAffine
 from seglab.transforms.pipeline import Pipeline
 
 ImageInput = str | os.PathLike[str] | Image.Image | Array
-Kind = TypeVar("Kind", bound="Predictor")
 PILLOW_MODES = {1: "L", 3: "RGB", 4: "RGBA"}
+LARGEST_SCALE = 8
+
+
+@dataclass(frozen=True)
+class TTA:
+    """Test-time augmentation: class probabilities are averaged over these scales and the flip."""
+
+    scales: tuple[float, ...] = (1.0,)
+    flip: bool = False
+
+    def __post_init__(self) -> None:
+        if not self.scales or not all(0 < scale <= LARGEST_SCALE for scale in self.scales):
+            raise ConfigError(
+                f"scales must be factors above 0 and up to {LARGEST_SCALE}, such as "
+                f"[0.75,1,1.25], not {list(self.scales)}."
+            )
+
+    @property
+    def rescales(self) -> bool:
+        """Whether any scale differs from 1."""
+        return self.scales != (1.0,)
+
+    def describe(self) -> dict[str, Any] | None:
+        """Return the settings for the `protocol` in metrics.json, or None if TTA is off."""
+        if not self.rescales and not self.flip:
+            return None
+        return {"scales": list(self.scales), "flip": self.flip}
 
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Predictor(ABC):
-    """Call it with a path, a Pillow image or an (H, W, C) array of raw values."""
+    """A trained model, called on a path, a Pillow image or an (H, W, C) array of raw values."""
 
-    summaries: ClassVar[tuple[str, ...]] = ()
-    """Files about all results in a folder, which each `predict` there writes anew at its end."""
+    engine_type: ClassVar[Callable[..., Any]]
+    """Runs the model on preprocessed images, here and in validation.
+
+    It is constructed with the model, the windows, the TTA and the number of classes.
+    """
+    onnx_axes: ClassVar[dict[str, dict[int, str]]]
+    """The names of the ONNX outputs, logits first, and of their dynamic axes."""
+    needs_whole_image: ClassVar[bool] = False
+    """If true, a pipeline that crops the image cannot be exported."""
 
     model: nn.Module
     labels: LabelScheme
     dataset: DataSet
-    """Says how files are decoded. Its own files need not be present."""
+    """Defines how images are decoded. The dataset's own files need not exist."""
     pipeline: Pipeline
     windows: Windows | None = None
     tta: TTA | None = None
     others: Sequence[Predictor] = ()
-    """Further members of an ensemble, each of which prepares an image in its own way."""
+    """The other members of an ensemble, each with its own preprocessing."""
     read_as: DataSet | None = None
-    """For such a member: the data set of the first, which reads the images for all."""
+    """In those members: the first member's dataset, which decodes each image for all of them."""
 
     def __post_init__(self) -> None:
-        _ = self.engine  # Options that do not suit the task are refused now.
+        _ = self.engine  # Fail early on options that the task does not support.
 
     @property
     def task(self) -> TaskName:
-        """Segmentation or classification."""
+        """The name of the task that the model was trained for."""
         return self.dataset.task
 
     @abstractmethod
     def __call__(self, image: ImageInput, extras: Mapping[str, Array] | None = None) -> Any:
-        """The prediction. `extras` are the maps, such as depth, of an image in memory."""
+        """Predict one image. `extras` are further inputs, such as depth, for an in-memory image."""
 
     @property
     def members(self) -> list[Predictor]:
         return [self, *self.others]
 
-    def twin(self: Kind) -> Kind:
-        """One that another thread may use meanwhile. The weights are shared."""
-        return replace(self, model=twin(self.model), others=[each.twin() for each in self.others])
-
     def read(self, image: ImageInput, extras: Mapping[str, Array] | None = None) -> Sample:
-        """The image as training would have read it."""
+        """Decode an image in the same way as in training."""
         if isinstance(image, str | os.PathLike):
             return self.dataset.read_input(Path(image).expanduser())
         if isinstance(image, Image.Image):
@@ -108,15 +129,16 @@ class Predictor(ABC):
         )
 
     def prepare(self, sample: Sample) -> tuple[Sample, Tensor, Normalise]:
-        """The transformed sample, its image as a batch of one, and what remains to be done to it.
+        """Return the transformed sample, its image as a batch of one, and the normalisation.
 
-        Normalising is put off where the recipe allows, since floats take four times the memory.
+        Normalisation is left to the caller if possible, since floats take four times the memory.
         """
         if self.read_as is not None:
             ranges = self.read_as.pixel_range, self.dataset.pixel_range
             sample = replace(sample, image=relevelled(sample.image, *ranges))
-        if isinstance(sample.image, Raster) and self.dataset.has_masks:
-            return *prepare_unread(sample, self.pipeline), Tensor.float
+        return self._preprocess(sample)
+
+    def _preprocess(self, sample: Sample) -> tuple[Sample, Tensor, Normalise]:
         sample = replace(sample, image=np.asarray(sample.image))
         body, finish = self.pipeline.split_normalisation()
         prepared = body(sample)
@@ -127,35 +149,21 @@ class Predictor(ABC):
 
         return prepared, as_tensor(prepared.image).permute(2, 0, 1)[None], normalise
 
-    @classmethod
-    @abstractmethod
-    def engine_for(
-        cls, model: nn.Module, labels: LabelScheme, windows: Windows | None, tta: TTA | None = None
-    ) -> Any:
-        """What runs a model on prepared images, here and in validation."""
-
-    @abstractmethod
-    def predict(
-        self, sample: Sample, members: Sequence[Predictor], watcher: Watcher | None = None
-    ) -> Tensor:
-        """What the task's scorer counts, from the mean class probabilities of these members."""
-
-    @abstractmethod
-    def files(self, images: Mapping[str, Path], options: PredictOptions) -> dict[str, list[str]]:
-        """For each of these named images, the files that will hold its result."""
-
-    @abstractmethod
-    def write(self, job: Job) -> None:
-        """Predict the job's images, and write their results."""
-
     @cached_property
     def engine(self) -> Any:
-        return self.engine_for(self.model, self.labels, self.windows, self.tta)
+        return type(self).engine_type(self.model, self.windows, self.tta, self.labels.num_classes)
 
-    @staticmethod
-    def decide(logits: Tensor) -> Tensor:
-        """The classes that a batch's logits stand for, as an exported graph gives them."""
-        return logits.argmax(1)
+    @abstractmethod
+    def predict(self, sample: Sample, members: Sequence[Predictor]) -> Tensor:
+        """Return the prediction that is scored, from these members' mean class probabilities."""
+
+    @abstractmethod
+    def onnx_outputs(self, logits: Tensor, align: Callable[[Tensor], Tensor]) -> tuple[Tensor, ...]:
+        """Return the graph's outputs. `align` undoes the pipeline's padding and resizing."""
+
+    def reference_logits(self, images: Tensor, prepared: Sample, size: Size) -> Tensor:
+        """Return the logits that an exported graph must give for raw images of this `size`."""
+        return self.model(images)
 
     def __repr__(self) -> str:
         kind = f"{len(self.members)} runs" if self.others else self.pipeline
@@ -179,7 +187,7 @@ def _checked(name: str, values: Array, channels: int) -> Array:
 
 
 def as_tensor(values: Array) -> Tensor:
-    """A view of the array, or a copy if it is read-only, which torch would warn about."""
+    """Convert an array to a tensor. A read-only array is copied, because torch would warn."""
     return torch.from_numpy(np.require(values, requirements=["C", "W"]))
 
 

@@ -1,4 +1,4 @@
-"""Running a model over overlapping windows, and blending their logits a few rows at a time."""
+"""Sliding-window inference in bounded memory: reading, resizing and blending by window."""
 
 from __future__ import annotations
 
@@ -11,9 +11,12 @@ from torch import Tensor
 
 from seglab.core.errors import ConfigError
 from seglab.core.sample import Size
-from seglab.inference.resampling import split
+from seglab.inference.lazy_image import materialise
 
-ROWS_HANDED_OVER = 64
+ROWS_IN_A_BAND = 64
+
+Normalise = Callable[[Tensor], Tensor]
+"""Converts any window of (N, C, H, W) images to the floats that the model takes."""
 
 
 @dataclass(frozen=True)
@@ -47,12 +50,12 @@ class Windows:
         return cls((height, width), steps, batch_size)
 
     def to_dict(self) -> dict[str, list[int]]:
-        """What decides the result, for the scores' protocol."""
+        """Return the settings that affect the prediction, for the `protocol` in metrics.json."""
         return {"size": list(self.size), "stride": list(self.stride)}
 
 
 def spans(length: int, side: int, stride: int) -> list[tuple[range, Tensor]]:
-    """The windows along one axis, each with blending weights that add up to 1 at every pixel.
+    """Return the windows along one axis, with blending weights that add up to 1 at every pixel.
 
     The last window ends at the border. Weights fade towards a window's edges, where the model
     sees least context.
@@ -72,10 +75,10 @@ def spans(length: int, side: int, stride: int) -> list[tuple[range, Tensor]]:
 def blend(
     run: Callable[[list[tuple[range, range]]], Tensor], size: Size, columns: range, windows: Windows
 ) -> Iterator[Tensor]:
-    """The blended logits of some columns of an image, as (K, rows, columns) bands from the top.
+    """Yield the blended logits of some columns of an image, as (K, rows, columns) bands.
 
-    `run` gives the logits of a batch of windows, each named by its rows and columns. Only one
-    window's height of logits is held at a time.
+    `run` returns the logits of a batch of windows, given each window's rows and columns. Bands
+    come from the top down, and only one window's height of logits is in memory at a time.
     """
     down = spans(size[0], windows.size[0], windows.stride[0])
     across = [
@@ -98,24 +101,24 @@ def blend(
             inside = _overlap(span, columns)
             pending[..., _overlap(columns, span)].addcmul_(logits[..., inside], weights[:, inside])
         assert pending is not None
-        yield from _hand_over(pending, next_top - rows.start)
+        yield from _flush_rows(pending, next_top - rows.start)
 
 
 def _overlap(own: range, other: range) -> slice:
-    """The pixels that two spans share, counted from the start of the first."""
+    """Return the pixels that two ranges share, counted from the start of the first."""
     return slice(max(other.start - own.start, 0), min(other.stop, own.stop) - own.start)
 
 
-def _hand_over(pending: Tensor, finished: int) -> Iterator[Tensor]:
+def _flush_rows(pending: Tensor, finished: int) -> Iterator[Tensor]:
     """Yield the rows that no later window touches, then move the others to the top."""
-    for rows in split(finished, ROWS_HANDED_OVER):
+    for rows in split(finished, ROWS_IN_A_BAND):
         yield pending[:, rows.start : rows.stop].clone()
     unfinished = pending[:, finished:].clone()
     pending.zero_()[:, : unfinished.shape[1]] = unfinished
 
 
 class RowReader:
-    """Reads rows from a stream of bands. A read may overlap the last, but not start above it."""
+    """Reads rows from a stream of bands. A read may not start above the previous read."""
 
     def __init__(self, bands: Iterator[Tensor]) -> None:
         self._bands = bands
@@ -123,10 +126,81 @@ class RowReader:
         self._top = 0
 
     def read(self, rows: range) -> Tensor:
-        """The (K, rows, columns) logits of these rows."""
+        """Return the (K, rows, columns) logits of these rows."""
         while self._top + self._held.shape[1] < rows.stop:
             passed = min(rows.start - self._top, self._held.shape[1])
             bands = (self._held[:, passed:], next(self._bands))
             self._held = torch.cat([band.movedim(0, -1) for band in bands]).movedim(-1, 0)
             self._top += passed
         return self._held[:, rows.start - self._top : rows.stop - self._top]
+
+
+@dataclass(frozen=True)
+class AxisResize:
+    """A bilinear resize of an axis from `before` to `after` pixels, for `part` only."""
+
+    before: int
+    after: int
+    part: range
+
+    @property
+    def source(self) -> range:
+        """The pixels of the original axis that `part` is interpolated from."""
+        if self.before == self.after:
+            return self.part
+        first, last = self._centres(torch.tensor([self.part[0], self.part[-1]])).tolist()
+        return range(int(first), min(int(last) + 2, self.before))
+
+    def apply(self, needed: Tensor, axis: int) -> Tensor:
+        """Resize the columns (`axis` -1) or rows (-2) of a tensor of the `source` pixels."""
+        if self.before == self.after:
+            return needed
+        centres = self._centres(torch.arange(self.part.start, self.part.stop)) - self.source.start
+        low = centres.long().to(needed.device)
+        high = (low + 1).clamp(max=needed.shape[axis] - 1)
+        share = centres.frac().float().to(needed.device)
+        # With the channels last, as models leave them, each pixel is one block to copy.
+        pixels = needed.movedim(-3, -1)
+        ends = (pixels.index_select(axis - 1, index) for index in (low, high))
+        return next(ends).lerp_(next(ends), share.view(-1, *[1] * -axis)).movedim(-1, -3)
+
+    def _centres(self, pixels: Tensor) -> Tensor:
+        return ((pixels.double() + 0.5) * (self.before / self.after) - 0.5).clamp(min=0)
+
+
+@dataclass(frozen=True)
+class LazyResize:
+    """(N, C, H, W) images that are normalised and resized to `size` one window at a time."""
+
+    images: Tensor
+    size: Size
+    normalise: Normalise
+
+    @classmethod
+    def by(cls, scale: float, images: Tensor, normalise: Normalise) -> LazyResize:
+        """Return the images at `scale` times their size."""
+        height, width = (max(round(side * scale), 1) for side in images.shape[2:])
+        return cls(images, (height, width), normalise)
+
+    def part(self, rows: range, columns: range) -> Tensor:
+        """Compute only these rows and columns of the resized images."""
+        down = AxisResize(self.images.shape[2], self.size[0], rows)
+        across = AxisResize(self.images.shape[3], self.size[1], columns)
+        needed = materialise(crop(self.images, down.source, across.source))
+        return resize_part(self.normalise(needed), down, across)
+
+
+def crop(image: Tensor, rows: range, columns: range) -> Tensor:
+    """Return a view of some rows and columns of a (..., H, W) tensor."""
+    return image[..., rows.start : rows.stop, columns.start : columns.stop]
+
+
+def resize_part(needed: Tensor, down: AxisResize, across: AxisResize) -> Tensor:
+    """Compute one window of a bilinear resize from its source rows and columns."""
+    return down.apply(across.apply(needed, -1), -2)
+
+
+def split(length: int, longest: int) -> list[range]:
+    """Split an axis into the fewest near-equal parts of at most `longest` pixels."""
+    count = -(-length // max(longest, 1))
+    return [range(length * i // count, length * (i + 1) // count) for i in range(count)]

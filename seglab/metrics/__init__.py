@@ -1,1 +1,1 @@
-"""Counting how well predictions match the truth."""
+"""The parts of scoring that do not depend on the task. Each task defines its own metrics."""

@@ -1,4 +1,4 @@
-"""How far a score would move on other images of the same kind: a 95% interval."""
+"""95% confidence intervals of a score: the bootstrap over groups of images, and Wilson's."""
 
 from __future__ import annotations
 
@@ -9,8 +9,6 @@ import numpy as np
 
 from seglab.core.sample import Array
 
-MOST_UNITS = 2000
-"""More groups than this are pooled, which leaves the interval as it is and bounds the memory."""
 RESAMPLES = 2000
 TAIL = 0.025
 NORMAL_QUANTILE = 1.959964
@@ -18,20 +16,19 @@ NORMAL_QUANTILE = 1.959964
 Interval = tuple[float, float]
 
 
-def resampled_interval(counts: Array, score: Callable[[Array], Array]) -> Interval:
-    """The interval of a score from each group's `counts`, by drawing the groups again.
-
-    `score` takes rows of summed counts. The percentiles are moved apart as Student's t moves them,
-    since few groups would otherwise seem surer than they are.
-    """
+def bootstrap_interval(counts: Array, score: Callable[[Array], Array]) -> Interval:
+    """Bootstrap a score from a row of `counts` for each group. `score` takes rows of sums."""
     counts = counts[counts.any(axis=1)].astype(np.float64)
-    return reweighted_interval(len(counts), lambda draws: score(draws @ counts))
+    return weighted_bootstrap_interval(len(counts), lambda draws: score(draws @ counts))
 
 
-def reweighted_interval(
+def weighted_bootstrap_interval(
     groups: int, score: Callable[[Array], Array], resamples: int = RESAMPLES
 ) -> Interval:
-    """The same for any `score`, which takes rows of how often each group was drawn."""
+    """Bootstrap any `score`, which takes rows of how often each group was drawn.
+
+    The percentile interval is too narrow for few groups, so it is widened by Student's t.
+    """
     from scipy.special import stdtrit
 
     if groups < 2:
@@ -47,7 +44,7 @@ def reweighted_interval(
 
 
 def wilson_interval(share: float, count: int) -> Interval:
-    """The interval of a share of independent trials, which holds near 0 and 1 too."""
+    """Return the Wilson interval of a proportion of `count` trials. It is valid near 0 and 1."""
     weight = NORMAL_QUANTILE**2 / count
     centre, spread = share + weight / 2, math.sqrt(weight * (share * (1 - share) + weight / 4))
     low, high = (centre - spread) / (1 + weight), (centre + spread) / (1 + weight)

@@ -1,4 +1,4 @@
-"""What `seglab.train` and `seglab.evaluate` return."""
+"""The scores of a split, and the `Result` that `seglab.train` and `seglab.evaluate` return."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ class Result:
     metrics: dict[str, Any] = field(repr=False)
 
     def __fspath__(self) -> str:
-        """So that a run's result can be given wherever a checkpoint is asked for."""
+        """Return the folder, so that a run's result can be passed as a checkpoint."""
         return str(self.folder)
 
     @property
@@ -38,7 +38,7 @@ class Result:
 
     def print(self) -> None:
         """Print the table of scores."""
-        if self.scores and not (console := Console()).is_jupyter:  # which shows the result itself
+        if self.scores and not (console := Console()).is_jupyter:  # Jupyter calls _repr_html_.
             console.print(self.scores.table())
 
     def _repr_html_(self) -> str:

@@ -1,4 +1,4 @@
-"""Scores of a whole split, and the confusion matrix that they come from."""
+"""The scores of a split, as metrics.json and as a printed table."""
 
 from __future__ import annotations
 
@@ -8,20 +8,15 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
-import torch
 from rich.console import Group
 from rich.table import Table
 from rich.text import Text
-from torch import Tensor
 
-from seglab.core.errors import DataError
 from seglab.core.formatting import counted
 from seglab.core.sample import Array
-from seglab.labels import LabelScheme
 
-PIXELS_AT_ONCE = 2**22
-MOST_ROWS_SHOWN = 200
-ABSENT_NAMED = 12
+MAX_ROWS_SHOWN = 200
+ABSENT_SHOWN = 12
 BY_CLASS = {"miou": "IoU", "map": "AP"}
 IN_COLUMNS = ("dice", "f1", "precision", "recall")
 PROTOCOL_NOTES = {
@@ -49,72 +44,20 @@ TITLES = {
 }
 
 
-class ConfusionMatrix:
-    """Counts of pixels by true class (rows) and predicted class (columns).
-
-    Ignored and void truth counts nowhere. Predicting void on a real class is a miss.
-    """
-
-    def __init__(self, labels: LabelScheme, device: torch.device | str = "cpu") -> None:
-        self.labels = labels
-        self.counts = torch.zeros((labels.num_classes,) * 2, dtype=torch.int64, device=device)
-
-    def update(self, truth: Tensor, prediction: Tensor) -> None:
-        """Count two maps of class numbers that have the same shape."""
-        if truth.shape != prediction.shape:
-            raise ValueError(f"Truth is {tuple(truth.shape)}, not {tuple(prediction.shape)}.")
-        parts = (maps.flatten().split(PIXELS_AT_ONCE) for maps in (truth, prediction))
-        for true, predicted in zip(*parts, strict=True):
-            self.counts += self._count(*(p.to(self.counts.device).int() for p in (true, predicted)))
-
-    def _count(self, true: Tensor, predicted: Tensor) -> Tensor:
-        classes = self.labels.num_classes
-        unscored = true == self.labels.ignore_label
-        if self.labels.void_class is not None:
-            unscored |= true == self.labels.void_class
-        # Unscored pixels go to a spare cell, which is quicker than picking out the others.
-        cells = (true * classes + predicted).masked_fill_(unscored, classes**2)
-        stray = ((true < 0) | (true >= classes) | (predicted >= classes)) & ~unscored
-        if stray.any():
-            raise DataError(
-                f"Cannot score class {int(predicted[stray][0])} against label "
-                f"{int(true[stray][0])}: the label scheme has {classes} classes. Check "
-                "dataset.classes and the model's outputs, and run `seglab check`."
-            )
-        return torch.bincount(cells, minlength=classes**2 + 1)[:-1].view(classes, classes)
-
-    def iou(self) -> Array:
-        """Intersection over union of each class; NaN where it is neither present nor predicted."""
-        values = iou_of(self.counts.cpu().numpy())
-        if self.labels.void_class is not None:
-            values[self.labels.void_class] = np.nan
-        return values
-
-    def miou(self) -> float:
-        """The mean over the classes that have an IoU."""
-        return mean_of(self.iou())
-
-
 def ratio(part: Any, whole: Any) -> Array:
-    """`part / whole`, and NaN where there is nothing to divide by."""
+    """Return `part / whole`, which is NaN without a warning where both are 0."""
     with np.errstate(invalid="ignore", divide="ignore"):
         return np.asarray(np.true_divide(part, whole))
 
 
-def iou_of(counts: Array) -> Array:
-    """Each class's intersection over union, from a confusion matrix."""
-    hits = counts.diagonal()
-    return ratio(hits, counts.sum(0) + counts.sum(1) - hits)
-
-
 def mean_of(values: Iterable[float]) -> float:
-    """The mean of the values that are not NaN; NaN if there are none."""
+    """Return the mean of the values that are not NaN, or NaN if there are none."""
     known = [float(value) for value in values if not math.isnan(value)]
     return math.fsum(known) / len(known) if known else math.nan
 
 
 def percent(value: float) -> str:
-    """A score from 0 to 1 as tables show it."""
+    """Format a score from 0 to 1 as a percentage."""
     return "n/a" if math.isnan(value) else f"{100 * value:.2f}"
 
 
@@ -123,12 +66,13 @@ class Scores:
     """The result of scoring a split. Scores run from 0 to 1; NaN means that one does not apply."""
 
     name: str
-    """Of the main score, such as `miou`."""
+    """The name of the main metric, such as `miou`."""
     value: float
     per_class: Mapping[str, float]
     samples: int
     split: str
     protocol: Mapping[str, Any]
+    """The conditions of the measurement, such as the label scheme, resolution and TTA."""
     others: Mapping[str, float] = field(default_factory=dict)
     """Further scores of the whole split, such as Dice."""
     breakdowns: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
@@ -136,12 +80,12 @@ class Scores:
     loss: float | None = None
     """The mean cross-entropy of a labelled pixel or image."""
     interval: tuple[float, float] | None = None
-    """Holds the score of endless data of this kind, 95 times in 100."""
+    """The 95% confidence interval of the main metric."""
     groups: int | None = None
     """How many independent groups the samples form."""
 
     def to_dict(self) -> dict[str, Any]:
-        """The content of metrics.json, with None for NaN."""
+        """Return the content of metrics.json, with None for NaN."""
         breakdowns = {"per_class": self.per_class, **self.breakdowns}
         return {
             "metric": self.name,
@@ -158,7 +102,7 @@ class Scores:
 
     @classmethod
     def from_dict(cls, metrics: Mapping[str, Any]) -> Scores:
-        """The inverse of `to_dict`."""
+        """Rebuild the scores from the content of metrics.json."""
         name = metrics["metric"]
         breakdowns = {
             key: {row: math.nan if x is None else x for row, x in values.items()}
@@ -182,31 +126,38 @@ class Scores:
         )
 
     @property
+    def title(self) -> str:
+        """The name of the main metric as it is printed, such as `mIoU`."""
+        return TITLES.get(self.name, self.name)
+
+    @property
     def not_scored(self) -> list[str]:
-        """The classes that the split has none of, and that the means leave out."""
+        """The classes that are absent from the split, and so are left out of the means."""
         return [name for name, value in self.per_class.items() if math.isnan(value)]
 
-    def under(self, **protocol: Any) -> Scores:
-        """These scores, with more said about how they came about. None unsays a thing."""
-        said = {**self.protocol, **protocol}
+    def with_protocol(self, **entries: Any) -> Scores:
+        """Return a copy with these entries added to the protocol. None removes an entry."""
+        merged = {**self.protocol, **entries}
         return replace(
-            self, protocol={k: v for k, v in said.items() if protocol.get(k, 0) is not None}
+            self, protocol={k: v for k, v in merged.items() if entries.get(k, 0) is not None}
         )
 
+    under = with_protocol
+
     def logged(self) -> dict[str, float]:
-        """The scores of the whole split, under the names that callbacks and loggers see."""
+        """Return the scores of the whole split under their logged names, such as `val/miou`."""
         values = {self.name: self.value, "loss": self.loss, **self.others}
         return {f"{self.split}/{name}": x for name, x in values.items() if x is not None}
 
     def table(self) -> Group:
-        """The scores in per cent: by class, then over the split."""
+        """Return a table of the scores in per cent: by class, then for the whole split."""
         columns = {BY_CLASS.get(self.name, self.name): self.per_class}
         for name in IN_COLUMNS:
             if f"per_class_{name}" in self.breakdowns:
                 columns[name] = self.breakdowns[f"per_class_{name}"]
         names = [name for name, value in self.per_class.items() if not math.isnan(value)]
         notes = list(self._notes())
-        if len(names) > MOST_ROWS_SHOWN:
+        if len(names) > MAX_ROWS_SHOWN:
             names = sorted(names, key=self.per_class.__getitem__)[:20]
             notes.append("These are the weakest classes; metrics.json has all.")
         title = f"{self.split}, {counted(self.samples, 'image')}"
@@ -217,7 +168,7 @@ class Scores:
             table.add_row(Text(name), *(percent(values[name]) for values in columns.values()))
         table.add_section()
         means = (percent(self.others[name]) for name in list(columns)[1:])
-        table.add_row(TITLES[self.name], percent(self.value), *means, style="bold")
+        table.add_row(self.title, percent(self.value), *means, style="bold")
         for name, value in self.others.items():
             if name not in IN_COLUMNS:
                 table.add_row(TITLES.get(name, name), percent(value))
@@ -227,12 +178,12 @@ class Scores:
         if self.interval is not None:
             low, high = map(percent, self.interval)
             units = counted(self.groups or 0, "image" if self.groups == self.samples else "group")
-            yield f"95% interval of the {TITLES[self.name]}: {low} to {high}, from {units}."
+            yield f"95% interval of the {self.title}: {low} to {high}, from {units}."
         if self.loss is not None:
             yield f"Loss (cross-entropy): {self.loss:.4f}."
         if absent := self.not_scored:
-            more = f" and {len(absent) - ABSENT_NAMED:,} more" if absent[ABSENT_NAMED:] else ""
-            yield f"Not scored, as {self.split} has none: {', '.join(absent[:ABSENT_NAMED])}{more}."
+            more = f" and {len(absent) - ABSENT_SHOWN:,} more" if absent[ABSENT_SHOWN:] else ""
+            yield f"Not scored, as {self.split} has none: {', '.join(absent[:ABSENT_SHOWN])}{more}."
         for key, note in PROTOCOL_NOTES.items():
             if key in self.protocol:
                 yield note.format(self.protocol[key])

@@ -19,8 +19,7 @@ from seglab.data.module import DataModule
 from seglab.inference.predictor import Predictor
 from seglab.inference.windows import Windows
 from seglab.labels import LabelScheme
-from seglab.metrics.review import Review
-from seglab.metrics.scorers import Scorer
+from seglab.metrics.scorers import Review, Scorer
 from seglab.metrics.scores import Scores
 from seglab.models.devices import memory_format
 from seglab.models.outputs import training_outputs
@@ -196,7 +195,9 @@ class Task(pl.LightningModule):
     def begin_scoring(self, model: nn.Module, drawn: int = IMAGES_DRAWN, **options: bool) -> None:
         """Create a new `scorer` and `review` for the val split. `options` go to the scorer."""
         data = self.parts.data
-        engine = self.predictor_type.engine_for(model, data.labels, self.parts.windows)
+        engine = self.predictor_type.engine_type(
+            model, self.parts.windows, None, data.labels.num_classes
+        )
         self.scorer = self.scorer_type(data.labels, self.parts.val_groups, engine, **options)
         self.review = self.review_type(data.source("val"), data.pipelines.eval.to_image, drawn)
 

@@ -3,6 +3,7 @@
 import csv
 import json
 import shutil
+import sys
 
 import numpy as np
 import pytest
@@ -88,6 +89,37 @@ def test_another_root_is_scored_with_the_checkpoints_classes(
     assert scores["pixel_accuracy"] == pytest.approx(np.concatenate(right, axis=None).mean())
 
 
+OWN_TASK = """
+from dataclasses import replace
+from seglab.tasks.segmentation import SegmentationTask
+
+class ErrorScorer(SegmentationTask.scorer_type):
+    def scores(self, split, resolution):
+        scores = super().scores(split, resolution)
+        return replace(scores, name="error_rate", value=1 - scores.others["pixel_accuracy"])
+
+class ErrorTask(SegmentationTask):
+    scorer_type = ErrorScorer
+"""
+
+
+def test_a_task_subclass_scores_only_a_trusted_checkpoint(
+    make_checkpoint, seglab_cli, evaluate, tmp_path, monkeypatch
+):
+    checkpoint = make_checkpoint("task._target_=error_task.ErrorTask")
+    without_code = seglab_cli("evaluate", f"checkpoint={checkpoint}", "trust=true", "worst=1")
+    assert without_code.status == 0
+    assert "cannot import 'error_task.ErrorTask'" in without_code.output
+
+    (tmp_path / "error_task.py").write_text(OWN_TASK)
+    monkeypatch.syspath_prepend(tmp_path)
+    untrusted = evaluate(checkpoint)
+    assert untrusted["metric"] == "miou" and "error_task" not in sys.modules
+    trusted = evaluate(checkpoint, "trust=true", "overwrite=true")
+    assert trusted["metric"] == "error_rate"
+    assert trusted["error_rate"] == 1 - untrusted["pixel_accuracy"]
+
+
 def test_checkpoints_with_odd_names_can_be_swept(seglab_cli, segmenter_checkpoint, tmp_path):
     for name in ("été.ckpt", "b.ckpt"):
         shutil.copy(segmenter_checkpoint, tmp_path / name)
@@ -124,7 +156,7 @@ def test_a_classifier_is_scored_and_skipped_files_shift_no_names(
         assert float(row["probability_of_truth"]) == pytest.approx(found[row["truth"]], abs=1e-5)
 
 
-def test_a_recipe_chosen_again_follows_the_checkpoints_task(classifier_checkpoint):
+def test_a_pipeline_chosen_again_follows_the_checkpoints_task(classifier_checkpoint):
     again = seglab.load(classifier_checkpoint, "transforms=randaug")
     assert again.pipeline == seglab.load(classifier_checkpoint).pipeline
 
@@ -132,7 +164,7 @@ def test_a_recipe_chosen_again_follows_the_checkpoints_task(classifier_checkpoin
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
-        (["dataset=camvid", "dataset.root=."], "this data set has 11 classes"),
+        (["dataset=camvid", "dataset.root=."], "this dataset has 11 classes"),
         (["dataset=demo_classification"], "The checkpoint is for segmentation"),
         (["dataset.channels=1"], "takes 3 input channel"),
         (["dataset.rot=x"], "Did you mean 'dataset.root'?"),

@@ -11,7 +11,7 @@ from PIL import Image
 import seglab
 from seglab.core.errors import DataError
 from seglab.io.tables import as_csv
-from seglab.metrics.scorers import SegmentationScorer
+from seglab.tasks.segmentation.metrics import SegmentationScorer
 
 
 def save_image(path, size=(21, 34)):
@@ -146,7 +146,7 @@ def test_a_path_a_pillow_image_and_an_array_are_the_same_image(segmenter_checkpo
         model(pixels.transpose(2, 0, 1))
 
 
-def test_what_a_recipe_crops_away_is_marked_as_ignored(segmenter_checkpoint):
+def test_what_the_pipeline_crops_away_is_marked_as_ignored(segmenter_checkpoint):
     model = seglab.load(segmenter_checkpoint, "+transforms.eval.crop_or_pad.size=[2,8]")
     mask = model(np.zeros((4, 6, 3), np.uint8)).mask
     assert (mask == 255).sum(axis=1).tolist() == [6, 0, 0, 6]

@@ -26,14 +26,14 @@ from shapely.geometry import shape
 
 import seglab
 from seglab.drawing import overlay
-from seglab.inference import segmenter, tracing
-from seglab.inference.areas import class_areas
-from seglab.inference.georeference import Georeference
+from seglab.inference import polygons as tracing
+from seglab.inference.georeference import Georeference, class_areas
 from seglab.inference.polygons import write_geojson
-from seglab.inference.rasters import as_tiff
-from seglab.inference.segmentation import SegmentationPredictor
 from seglab.labels import LabelScheme, distinct_colours
 from seglab.sources.images import is_prediction
+from seglab.tasks.segmentation import segmenter
+from seglab.tasks.segmentation.prediction import SegmentationPredictor
+from seglab.tasks.segmentation.rasters import as_tiff
 
 pytestmark = pytest.mark.filterwarnings("ignore::rasterio.errors.NotGeoreferencedWarning")
 

@@ -14,8 +14,8 @@ from seglab.config.inference import task_type
 from seglab.core.errors import DataError
 from seglab.core.sample import NO_LABEL, Box, Placement
 from seglab.labels import LabelScheme
-from seglab.metrics.intervals import resampled_interval
-from seglab.metrics.scores import ConfusionMatrix
+from seglab.metrics.confusion import confusion_matrix
+from seglab.metrics.intervals import bootstrap_interval
 
 
 def scheme(count, **options):
@@ -37,7 +37,7 @@ def batch_of(truths, predictions, classes, placement=None):
 
 def scorer_of(labels, groups, task="segmentation"):
     task = task_type(task)
-    engine = task.predictor_type.engine_for(nn.Identity(), labels, None)
+    engine = task.predictor_type.engine_type(nn.Identity())
     return task.scorer_type(labels, groups, engine)
 
 
@@ -102,10 +102,10 @@ def test_only_the_first_copy_of_a_repeated_image_is_scored():
     batch = batch_of([digits("011")], [digits("011100")], 2, Placement.whole((1, 3)))
     scorer = scorer_of(scheme(2), np.arange(1))
     scorer.update_from_logits(batch["image"], batch)
-    assert scorer.matrix.counts.tolist() == [[1, 0], [0, 2]]
+    assert scorer.matrix.tolist() == [[1, 0], [0, 2]]
 
 
-def test_fillers_count_for_nothing():
+def test_padding_rows_count_for_nothing():
     batch = batch_of([digits("01"), digits("01")], [digits("01"), digits("10")], 2)
     batch["index"][1] = -1
     scores = scores_of(scheme(2), batch)
@@ -121,14 +121,13 @@ def test_the_matrix_counts_each_labelled_pixel_once(classes):
     truth[rng.random(truth.shape) < 0.2] = ignore
     expected = np.zeros((classes, classes), int)
     np.add.at(expected, (truth[truth != ignore], prediction[truth != ignore]), 1)
-    matrix = ConfusionMatrix(labels)
-    matrix.update(torch.from_numpy(truth), torch.from_numpy(prediction))
-    np.testing.assert_array_equal(matrix.counts, expected)
+    matrix = confusion_matrix(torch.from_numpy(truth), torch.from_numpy(prediction), labels)
+    np.testing.assert_array_equal(matrix, expected)
 
 
 def test_a_label_beyond_the_classes_is_an_error():
     with pytest.raises(DataError, match="label 7"):
-        ConfusionMatrix(scheme(3)).update(digits("07"), digits("00"))
+        confusion_matrix(digits("07"), digits("00"), scheme(3))
 
 
 def test_a_split_with_nothing_labelled_points_to_predict():
@@ -204,7 +203,7 @@ def test_the_interval_holds_the_true_score_about_95_times_in_100(images):
     population = np.column_stack([(unions * rng.beta(8, 3, len(unions))).round(), unions])
     true_score = population[:, 0].sum() / unions.sum()
     intervals = [
-        resampled_interval(
+        bootstrap_interval(
             population[rng.integers(50_000, size=images)], lambda n: n[:, 0] / n[:, 1]
         )
         for _ in range(200)

@@ -8,10 +8,10 @@ from torch.nn import functional
 
 from seglab.core.errors import ConfigError
 from seglab.core.sample import Box, Placement
-from seglab.inference import segmenter as module
-from seglab.inference.segmenter import Segmenter
-from seglab.inference.tta import TTA
+from seglab.inference.predictor import TTA
 from seglab.inference.windows import Windows, blend, spans
+from seglab.tasks.segmentation import segmenter as module
+from seglab.tasks.segmentation.segmenter import Segmenter
 
 
 @pytest.fixture(autouse=True)
@@ -129,7 +129,7 @@ def test_class_numbers_past_255_are_kept():
     assert Segmenter(nn.Identity()).predict(logits)[0].tolist() == [[3, 299]]
 
 
-def test_flip_averages_the_probabilities_of_both_mirror_images():
+def test_flip_averages_the_probabilities_of_the_image_and_its_flip():
     model, image = nn.Conv2d(3, 5, 3, padding=1), torch.randn(1, 3, 20, 31)
     expected = model(image).softmax(1) + model(image.flip(-1)).flip(-1).softmax(1)
     assert_is_best_class(Segmenter(model, tta=TTA(flip=True)).predict(image)[0], expected[0])

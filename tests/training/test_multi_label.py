@@ -13,12 +13,11 @@ from torchvision.ops import sigmoid_focal_loss
 import seglab
 from seglab.config.losses import build_loss
 from seglab.core.errors import ConfigError
-from seglab.inference.multi_label import MultiLabelClassifier
 from seglab.labels import LabelScheme
-from seglab.metrics.average_precision import average_precisions
-from seglab.metrics.multi_label import MultiLabelScorer
 from seglab.metrics.scores import Scores
 from seglab.splits.stratified import Group, hold_out
+from seglab.tasks.multi_label.metrics import MultiLabelScorer, average_precisions
+from seglab.tasks.multi_label.prediction import MultiLabelClassifier
 from seglab.tasks.multi_label.task import MultiLabelCriterion, MultiLabelTask
 
 LABELS = LabelScheme("custom", tuple("abcd"))

@@ -8,11 +8,10 @@ from torch import Tensor
 from seglab.core.errors import ConfigError
 from seglab.core.sample import NO_LABEL, Batch
 from seglab.core.task_kinds import CLASSIFICATION
-from seglab.inference.classification import ClassificationPredictor
 from seglab.labels import LabelScheme
-from seglab.metrics.review import ClassificationReview
-from seglab.metrics.scorers import ClassificationScorer
 from seglab.tasks.base import Criterion, LossOptions, Task
+from seglab.tasks.classification.metrics import ClassificationReview, ClassificationScorer
+from seglab.tasks.classification.prediction import ClassificationPredictor
 
 
 class ClassificationCriterion(Criterion):

@@ -4,10 +4,10 @@ from torch import Tensor
 
 from seglab.core.sample import NO_LABEL, Batch
 from seglab.core.task_kinds import MULTI_LABEL
-from seglab.inference.multi_label import MultiLabelPredictor
-from seglab.metrics.multi_label import MultiLabelReview, MultiLabelScorer
 from seglab.tasks.base import Criterion
 from seglab.tasks.classification.task import ClassifierTask
+from seglab.tasks.multi_label.metrics import MultiLabelReview, MultiLabelScorer
+from seglab.tasks.multi_label.prediction import MultiLabelPredictor
 
 
 class MultiLabelCriterion(Criterion):

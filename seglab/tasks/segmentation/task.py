@@ -8,11 +8,10 @@ from torch import Tensor
 from seglab.core.sample import Batch
 from seglab.core.task_kinds import SEGMENTATION
 from seglab.data.batching import BatchFormat
-from seglab.inference.segmentation import SegmentationPredictor
 from seglab.labels import LabelScheme
-from seglab.metrics.review import SegmentationReview
-from seglab.metrics.scorers import SegmentationScorer
 from seglab.tasks.base import Criterion, LossOptions, Task
+from seglab.tasks.segmentation.metrics import SegmentationReview, SegmentationScorer
+from seglab.tasks.segmentation.prediction import SegmentationPredictor
 
 
 class SegmentationCriterion(Criterion):

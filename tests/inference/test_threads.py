@@ -1,4 +1,4 @@
-"""Images that are predicted side by side come out as they do one by one."""
+"""Images that are predicted in parallel threads get the same results as one at a time."""
 
 import csv
 import os
@@ -11,7 +11,7 @@ import torch
 from PIL import Image
 
 import seglab
-from seglab.inference import threads
+from seglab.inference import prediction
 
 
 @pytest.fixture
@@ -28,9 +28,9 @@ def test_small_and_large_images_get_their_own_masks(
 ):
     checkpoint = make_checkpoint("model=pyramid")
     alone = seglab.load(checkpoint)
-    if threads.lanes_for([alone]) == 1:
-        pytest.skip("This machine has room for one lane.")
-    monkeypatch.setattr(threads, "MOST_PIXELS", 64 * 64)
+    if prediction.thread_count(alone) == 1:
+        pytest.skip("This machine has room for one thread.")
+    monkeypatch.setattr(prediction, "MAX_THREADED_PIXELS", 64 * 64)
     files = [album.save(f"{n}.png", album.image((40 + 5 * n, 64))) for n in range(8)]
     (album.root / "bad.png").write_bytes(files[0].read_bytes()[:200])
     os.mkfifo(album.root / "pipe.png")
@@ -51,7 +51,7 @@ def test_a_users_own_module_runs_in_one_thread(segmenter_checkpoint):
 
     predictor = seglab.load(segmenter_checkpoint)
     predictor.model.extra = Own()
-    assert threads.lanes_for([predictor]) == 1
+    assert prediction.thread_count(predictor) == 1
 
 
 def test_predict_imports_no_lightning(segmenter_checkpoint, album, tmp_path):

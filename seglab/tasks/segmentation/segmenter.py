@@ -1,4 +1,4 @@
-"""From images to class maps: the one path that validation, scoring and prediction share."""
+"""From images to predicted masks. Validation, `evaluate` and `predict` all use this code."""
 
 from __future__ import annotations
 
@@ -14,44 +14,53 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from seglab.core.sample import Box, Placement, Size
-from seglab.inference.resampling import Normalise, Resized, Stretch, cut, resize_part, split
-from seglab.inference.tta import TTA
-from seglab.inference.windows import RowReader, Windows, blend
+from seglab.inference.predictor import TTA
+from seglab.inference.windows import (
+    AxisResize,
+    LazyResize,
+    Normalise,
+    RowReader,
+    Windows,
+    blend,
+    crop,
+    resize_part,
+    split,
+)
 from seglab.models.devices import device_of, memory_format
 
 log = logging.getLogger(__name__)
 
-MOST_PIXELS_WHOLE = 2048 * 2048
-MOST_LOGITS_WHOLE = 2**28
+MAX_WHOLE_PIXELS = 2048 * 2048
+MAX_WHOLE_LOGITS = 2**28
 LOGITS_IN_A_PANEL = 2**26
 LOGITS_IN_A_STRIP = 2**21
 
 
-Watcher = Callable[[range, range, Tensor], None]
-"""Is given some rows and columns of the truth, and their (K, rows, columns) logits."""
+LogitsCallback = Callable[[range, range, Tensor], None]
+"""Called with each strip of a mask: its rows, its columns and its (K, rows, columns) logits."""
 
 
 @dataclass(frozen=True)
 class LogitMap:
-    """Logits of `size` that need not exist yet: `bands(columns)` makes them from the top down."""
+    """Logits of `size` that are computed on demand: `bands(columns)` yields them from the top."""
 
     size: Size
     bands: Callable[[range], Iterator[Tensor]]
     window: Size | None = None
-    """The size of the windows that make the bands, if any do."""
+    """The size of the sliding windows, or None if the model ran on the whole image."""
 
     @classmethod
     def of(cls, logits: Tensor) -> LogitMap:
-        """The map of (K, H, W) logits that do exist."""
+        """Wrap (K, H, W) logits that have already been computed."""
         _, height, width = logits.shape
-        return cls((height, width), lambda columns: iter([cut(logits, range(height), columns)]))
+        return cls((height, width), lambda columns: iter([crop(logits, range(height), columns)]))
 
 
 class Segmenter:
-    """Gives each pixel a class, with memory that does not grow with pixels times classes.
+    """Predicts masks without ever holding all of a large image's logits in memory.
 
     The model takes (N, C, H, W) images and returns logits; the caller puts it in evaluation mode.
-    `classes` only helps to judge how much fits in memory.
+    `classes` is used only to estimate how large an image fits in memory.
     """
 
     def __init__(
@@ -69,7 +78,7 @@ class Segmenter:
         self._used_automatic = False
 
     def describe(self) -> dict[str, Any]:
-        """How the predictions so far were made, for the scores' protocol."""
+        """Return the windows and TTA used so far, for the `protocol` in metrics.json."""
         windows: dict[str, Any] | None = self.windows.to_dict() if self.windows else None
         if self._used_automatic:
             windows = {**self._automatic.to_dict(), "only_for_large_images": True}
@@ -80,38 +89,38 @@ class Segmenter:
         self,
         images: Tensor,
         placements: Sequence[Placement] | None = None,
-        normalise: Normalise = Tensor.float,
-        watchers: Sequence[Watcher] | None = None,
+        callbacks: Sequence[LogitsCallback] | None = None,
     ) -> list[Tensor]:
-        """One class map for each (C, H, W) image, of the size of its placement's source.
+        """Return a mask for each (C, H, W) image, at the size of its placement's source.
 
-        Maps are uint8, or int32 past 256 classes, and lie on the device of the images. Integer
-        images may come with `normalise`, so that only a window at a time is held as floats.
-        Each image's logits are shown to its watcher before they are gone.
+        Masks are uint8, or int32 past 256 classes, and are on the device of the images.
+        Each image's logits are passed to its callback, strip by strip.
         """
-        size = (images.shape[2], images.shape[3])
+        size, normalise = (images.shape[2], images.shape[3]), Tensor.float
         placements = placements or [Placement.whole(size)] * len(images)
-        logits = None if self.tta.rescales else self._run_whole(Resized(images, size, normalise))
+        logits = None if self.tta.rescales else self._run_whole(LazyResize(images, size, normalise))
         if logits is not None:
-            return [maps.to(images.device) for maps in class_maps(logits, placements, watchers)]
+            return [
+                mask.to(images.device) for mask in masks_from_logits(logits, placements, callbacks)
+            ]
         return [
             choose_classes(
-                self.views(image, place, normalise), place.source.size, self.classes, watcher
+                self.views(image, place, normalise), place.source.size, self.classes, callback
             ).to(images.device)
-            for image, place, watcher in zip(
-                images, placements, watchers or itertools.repeat(None), strict=False
+            for image, place, callback in zip(
+                images, placements, callbacks or itertools.repeat(None), strict=False
             )
         ]
 
     def views(self, image: Tensor, placement: Placement, normalise: Normalise) -> list[LogitMap]:
-        """The logits of a (C, H, W) image's image, at each scale that is asked for."""
-        whole = Resized(image[None], (image.shape[1], image.shape[2]), normalise)
+        """Return the logits of a (C, H, W) image without its padding, at each TTA scale."""
+        whole = LazyResize(image[None], (image.shape[1], image.shape[2]), normalise)
         if not self.tta.rescales and (logits := self._run_whole(whole)) is not None:
             return [LogitMap.of(_inside(logits[0], placement.image))]
         content = _inside(image, placement.image)[None]
-        return [self._view(Resized.by(scale, content, normalise)) for scale in self.tta.scales]
+        return [self._view(LazyResize.by(scale, content, normalise)) for scale in self.tta.scales]
 
-    def _view(self, image: Resized) -> LogitMap:
+    def _view(self, image: LazyResize) -> LogitMap:
         size = image.size
         if (logits := self._run_whole(image)) is not None:
             return LogitMap.of(logits[0])
@@ -130,12 +139,10 @@ class Segmenter:
         windows = self.windows or self._automatic
         return LogitMap(size, partial(blend, run, size, windows=windows), windows.size)
 
-    def _run_whole(self, images: Resized) -> Tensor | None:
-        """The logits of the images, or None where windows must be used."""
+    def _run_whole(self, images: LazyResize) -> Tensor | None:
+        """Return the logits of the whole images, or None if windows must be used."""
         height, width = images.size
-        if self.windows or height * width > min(
-            MOST_PIXELS_WHOLE, MOST_LOGITS_WHOLE // self.classes
-        ):
+        if self.windows or height * width > min(MAX_WHOLE_PIXELS, MAX_WHOLE_LOGITS // self.classes):
             return None
         try:
             return self._logits(images.part(range(height), range(width)))
@@ -148,28 +155,33 @@ class Segmenter:
         logits = class_logits(self.model(images), images)
         if not self.tta.flip:
             return logits
-        mirrored = class_logits(self.model(images.flip(-1)), images).flip(-1)
-        return torch.logaddexp(logits.log_softmax(1), mirrored.log_softmax(1))
+        flipped = class_logits(self.model(images.flip(-1)), images).flip(-1)
+        return torch.logaddexp(logits.log_softmax(1), flipped.log_softmax(1))
 
 
 def class_logits(output: Tensor, images: Tensor) -> Tensor:
-    """A model's output as float32 logits, one channel a class, at the size of its input."""
+    """Convert a model's output to float32 logits with a channel per class, at the input's size."""
     logits = output.float()
     if logits.shape[2:] != images.shape[2:]:
         logits = functional.interpolate(logits, images.shape[2:], mode="bilinear")
-    if logits.shape[1] == 1:  # against a background logit of 0, arg-max is a threshold at 0
-        logits = torch.cat([torch.zeros_like(logits), logits], dim=1)
-    return logits
+    return with_background_logit(logits)
 
 
-def class_maps(
-    logits: Tensor, placements: Sequence[Placement], watchers: Sequence[Watcher] | None = None
+def with_background_logit(logits: Tensor) -> Tensor:
+    """Give a one-logit output a background logit of 0, so that argmax thresholds it at 0."""
+    return torch.cat([torch.zeros_like(logits), logits], 1) if int(logits.shape[1]) == 1 else logits
+
+
+def masks_from_logits(
+    logits: Tensor,
+    placements: Sequence[Placement],
+    callbacks: Sequence[LogitsCallback] | None = None,
 ) -> list[Tensor]:
-    """Cut each of (N, K, H, W) logits to its image, resize it to the truth, and choose."""
-    rows = zip(logits, placements, watchers or itertools.repeat(None), strict=False)
+    """Crop the padding off (N, K, H, W) logits, resize to the ground truth, and take argmax."""
+    rows = zip(logits, placements, callbacks or itertools.repeat(None), strict=False)
     return [
-        choose_classes([LogitMap.of(_inside(own, image))], source.size, len(own), watcher)
-        for own, (source, image), watcher in rows
+        choose_classes([LogitMap.of(_inside(own, image))], source.size, len(own), callback)
+        for own, (source, image), callback in rows
     ]
 
 
@@ -179,11 +191,11 @@ def _inside(image: Tensor, box: Box) -> Tensor:
 
 
 def choose_classes(
-    views: Sequence[LogitMap], size: Size, classes: int, watcher: Watcher | None = None
+    views: Sequence[LogitMap], size: Size, classes: int, callback: LogitsCallback | None = None
 ) -> Tensor:
-    """The most probable class of each pixel, working panel by panel and strip by strip."""
-    # A row of windows across a very wide image is itself too large, so it is cut into panels.
-    # Windows on a panel's edge run twice, hence at least three windows a panel.
+    """Return the most probable class of each pixel, computed one strip of rows at a time."""
+    # A row of windows across a very wide image is itself too large, so it is split into
+    # vertical panels. Windows on a panel's edge run twice, so a panel is at least 3 windows wide.
     widths = [
         max(LOGITS_IN_A_PANEL // (classes * view.window[0] * len(views)), 3 * view.window[1])
         * size[1]
@@ -197,9 +209,9 @@ def choose_classes(
             if result is None:
                 dtype = torch.uint8 if len(logits) <= 256 else torch.int32
                 result = torch.empty(size, dtype=dtype, device=logits.device)
-            cut(result, rows, columns).copy_(logits.max(0).indices)  # far faster than argmax
-            if watcher is not None:
-                watcher(rows, columns, logits)
+            crop(result, rows, columns).copy_(logits.max(0).indices)  # far faster than argmax
+            if callback is not None:
+                callback(rows, columns, logits)
     assert result is not None
     return result
 
@@ -207,15 +219,15 @@ def choose_classes(
 def _strips(
     views: Sequence[LogitMap], size: Size, columns: range
 ) -> Iterator[tuple[range, Tensor]]:
-    """A few rows at a time of the logits whose probabilities are the views' mean."""
-    across = [Stretch(view.size[1], size[1], columns) for view in views]
-    readers = [RowReader(view.bands(part.needs)) for view, part in zip(views, across, strict=True)]
+    """Yield strips of rows, each with the logits of the views' mean class probabilities."""
+    across = [AxisResize(view.size[1], size[1], columns) for view in views]
+    readers = [RowReader(view.bands(part.source)) for view, part in zip(views, across, strict=True)]
     classes = len(readers[0].read(range(1)))
     for rows in split(size[0], LOGITS_IN_A_STRIP // (classes * len(columns))):
         logits = []
         for view, reader, part in zip(views, readers, across, strict=True):
-            down = Stretch(view.size[0], size[0], rows)
-            logits.append(resize_part(reader.read(down.needs), down, part))
+            down = AxisResize(view.size[0], size[0], rows)
+            logits.append(resize_part(reader.read(down.source), down, part))
         if len(views) == 1:
             yield rows, logits[0]
         else:

@@ -1,4 +1,4 @@
-"""Masks and class probabilities as image files."""
+"""Encoding predicted masks and class probabilities as PNG and GeoTIFF files."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ PROBABILITY = np.dtype("<f4")
 
 
 def as_png(mask: Array, colours: Sequence[Colour] = ()) -> bytes:
-    """A predicted mask as a PNG that says so."""
+    """Encode a mask as a PNG, with metadata that marks it as a prediction."""
     image, notes, file = Image.fromarray(mask), PngInfo(), io.BytesIO()
     if colours and mask.dtype == np.uint8:
         # A full palette, or Pillow would pack the numbers into fewer than 8 bits.
@@ -36,7 +36,7 @@ def as_png(mask: Array, colours: Sequence[Colour] = ()) -> bytes:
 
 
 def as_tiff(mask: Array, labels: LabelScheme, georeference: Georeference | None) -> bytes:
-    """A predicted mask as a TIFF that says so, in which the ignore label means no data."""
+    """Encode a mask as a TIFF that is marked as a prediction. Its nodata is the ignore label."""
     import tifffile
 
     tags, palette = georeference.tiff_tags() if georeference else [], None
@@ -60,10 +60,10 @@ def as_tiff(mask: Array, labels: LabelScheme, georeference: Georeference | None)
 
 
 class ProbabilityFile:
-    """A TIFF with a float32 band for each class, filled in as a `Watcher` of the logits.
+    """A TIFF with a float32 band for each class, written as a callback of the logits.
 
-    It is not compressed, so that each strip goes straight to its place and none is kept.
-    `seen` is the part of the image that has logits. NaN fills the rest, and nodata pixels.
+    It is not compressed, so each strip is written at its final offset and not kept in memory.
+    `region` is the part of the image that has logits. Other pixels and nodata pixels are NaN.
     """
 
     def __init__(
@@ -71,13 +71,13 @@ class ProbabilityFile:
         file: IO[bytes],
         names: Sequence[str],
         size: Size,
-        seen: Box,
+        region: Box,
         georeference: Georeference | None = None,
         nodata_mask: Array | None = None,
     ) -> None:
         import tifffile
 
-        self._file, self._seen, self._gaps = file, seen, nodata_mask
+        self._file, self._region, self._nodata = file, region, nodata_mask
         self._pixel_bytes = len(names) * PROBABILITY.itemsize
         self._row_bytes = size[1] * self._pixel_bytes
         tags = [_text_tag(GDAL_METADATA, _band_names(names)), _text_tag(GDAL_NODATA, "nan")]
@@ -96,7 +96,7 @@ class ProbabilityFile:
         )
         assert place is not None
         self._start = place[0]
-        if seen.size != size:
+        if region.size != size:
             nothing = np.full(size[1] * len(names), np.nan, PROBABILITY).tobytes()
             file.seek(self._start)
             file.writelines(nothing for _ in range(size[0]))
@@ -104,9 +104,9 @@ class ProbabilityFile:
     def __call__(self, rows: range, columns: range, logits: Tensor) -> None:
         values = logits.movedim(0, -1).softmax(-1).cpu().numpy()
         values = np.ascontiguousarray(values, PROBABILITY)
-        top, left = self._seen.top + rows.start, self._seen.left + columns.start
-        if self._gaps is not None:
-            values[self._gaps[Box(top, left, len(rows), len(columns)).slices]] = np.nan
+        top, left = self._region.top + rows.start, self._region.left + columns.start
+        if self._nodata is not None:
+            values[self._nodata[Box(top, left, len(rows), len(columns)).slices]] = np.nan
         for row, line in enumerate(values, top):
             self._file.seek(self._start + row * self._row_bytes + left * self._pixel_bytes)
             self._file.write(line.data)

@@ -1,0 +1,121 @@
+"""Classification metrics: top-1, top-5 and per-class accuracy, and the ranking of images."""
+
+from __future__ import annotations
+
+import heapq
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from seglab.core.errors import DataError
+from seglab.core.sample import Array, Batch, Sample, classes_of
+from seglab.drawing import panel_figure
+from seglab.inference.predictor import as_tensor
+from seglab.metrics.confusion import Confusions
+from seglab.metrics.intervals import bootstrap_interval, wilson_interval
+from seglab.metrics.scorers import ImageResult, Review, Scored, Scorer, panel_size, positions_of
+from seglab.metrics.scores import Scores, mean_of, ratio
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+TOP_RANKS = 5
+IMAGES_IN_A_ROW = 6
+
+
+class ClassificationScorer(Scorer):
+    """Computes accuracy, for the whole split and by class."""
+
+    def _create_counts(self) -> int:
+        # Correct, true, predicted and top-5 counts. A matrix is too large for 20,000 classes.
+        self._by_class = torch.zeros(4, self.labels.num_classes, dtype=torch.int64)
+        return 2
+
+    def targets(self, sample: Sample) -> Batch:
+        assert sample.label is not None
+        return {"label": as_tensor(self.labels.target_of(sample.label)[None])}
+
+    def update_from_predictor(self, predict: Callable[..., Tensor], batch: Batch) -> list[Scored]:
+        return self.update_from_logits(predict()[None], batch)
+
+    def update(self, batch: Batch) -> list[Scored]:
+        return self.update_from_logits(self.engine.predict(batch["image"]), batch)
+
+    def update_from_logits(self, logits: Tensor, batch: Batch) -> list[Scored]:
+        positions = positions_of(batch)
+        log_probabilities = logits.detach()[: len(positions)].float().cpu().log_softmax(1)
+        ranked = log_probabilities.topk(min(TOP_RANKS, log_probabilities.shape[1])).indices
+        truth = batch["label"][: len(positions)].to(ranked)
+        found = ranked == truth[:, None]
+        chosen = (truth[found[:, 0]], truth, ranked[:, 0], truth[found.any(1)])
+        for counts, classes in zip(self._by_class, chosen, strict=True):
+            counts += torch.bincount(classes, minlength=len(counts))
+        for row, position in enumerate(positions):
+            counts = torch.tensor([int(found[row, 0]), 1])
+            self._add_sample(position, counts, -float(log_probabilities[row, truth[row]]))
+        return list(map(Scored, positions, log_probabilities))
+
+    def tensors(self) -> list[Tensor]:
+        return [self._by_class, *super().tensors()]
+
+    def scores(self, split: str, resolution: str) -> Scores:
+        hits, truths, predicted, top_hits = self._by_class.numpy()
+        if not truths.any():
+            raise DataError(f"The split '{split}' has no labelled image to score.")
+        accuracy, per_class = float(hits.sum() / truths.sum()), ratio(hits, truths)
+        common = self._shared_fields(hits, truths, predicted, resolution, self.engine.describe())
+        common["others"]["mean_class_accuracy"] = mean_of(per_class)
+        if self.labels.num_classes > TOP_RANKS:
+            common["others"]["top5_accuracy"] = float(top_hits.sum() / truths.sum())
+        # The bootstrap interval is too narrow near 100%, so it is widened to Wilson's.
+        resampled = bootstrap_interval(self._by_unit.numpy(), lambda n: n[:, 0] / n[:, 1])
+        lows, highs = zip(resampled, wilson_interval(accuracy, int(truths.sum())), strict=True)
+        return Scores(
+            name="accuracy",
+            value=accuracy,
+            per_class=self._by_name(per_class),
+            split=split,
+            interval=(min(lows), max(highs)),
+            **common,
+        )
+
+
+class ClassificationReview(Review):
+    """Ranks images by the probability given to their true class."""
+
+    header = ("image", "probability_of_truth", "truth", "predicted")
+
+    def add(self, batch: Batch, scored: Sequence[Scored]) -> None:
+        names = self.labels.names
+        for row, truth in zip(scored, batch["label"].tolist(), strict=False):
+            probability, predicted = (
+                float(row.prediction[truth].exp()),
+                int(row.prediction.argmax()),
+            )
+            cells = (round(probability, 6), names[truth], names[predicted])
+            self._results.append(ImageResult(probability, row.position, truth, predicted, cells))
+
+    def confusions(self) -> Confusions:
+        return Counter((classes_of(e.truth)[0], classes_of(e.predicted)[0]) for e in self._results)
+
+    def panels(self) -> list[tuple[int, list[Array]]]:
+        worst = [(each.position, self.source[each.position]) for each in self._worst]
+        return [(at, [self._panel(sample.image, panel_size(sample.size))]) for at, sample in worst]
+
+    def figure(self) -> Figure:
+        images, names = [panels[0] for _, panels in self.panels()], self.labels.name_of
+        captions = [
+            f"{self._caption(at)}\ntruth: {names(truth)} ({quality:.0%})\n"
+            f"predicted: {names(predicted)}"
+            for quality, at, truth, predicted, _ in self._worst
+        ]
+        starts = range(0, len(images), IMAGES_IN_A_ROW)
+        lines = [slice(start, start + IMAGES_IN_A_ROW) for start in starts]
+        return panel_figure([images[at] for at in lines], captions=[captions[at] for at in lines])
+
+    @property
+    def _worst(self) -> list[ImageResult]:
+        return heapq.nsmallest(self.worst, self._results)

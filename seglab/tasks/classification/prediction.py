@@ -1,0 +1,136 @@
+"""Predicting an image's class probabilities, and writing them as a table."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from seglab.core.errors import ConfigError
+from seglab.core.sample import Array, Sample
+from seglab.inference.prediction import OutputKind, Writer
+from seglab.inference.predictor import TTA, ImageInput, Predictor
+from seglab.inference.windows import Windows
+from seglab.io.tables import as_csv
+from seglab.labels import LabelScheme
+from seglab.models.devices import device_of
+from seglab.sources.storage import Folder
+
+TABLE = "predictions.csv"
+
+
+class Classifier:
+    """Runs a classification model, on the flipped image too if TTA asks for it."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        windows: Windows | None = None,
+        tta: TTA | None = None,
+        classes: int = 0,
+    ) -> None:
+        self.model = model
+        self.tta = tta or TTA()
+        if windows is not None:
+            raise ConfigError("tiling=windows is for segmentation. Use tiling=off to classify.")
+        if self.tta.rescales:
+            raise ConfigError("tta.scales is for segmentation. A classifier takes tta.flip only.")
+
+    def describe(self) -> dict[str, Any]:
+        """Return the TTA settings, for the `protocol` in metrics.json."""
+        return {"windows": None, "tta": self.tta.describe()}
+
+    @torch.no_grad()
+    def predict(self, images: Tensor) -> Tensor:
+        """Return the (N, K) logits of the mean class probabilities of (N, C, H, W) images."""
+        images = images.to(device_of(self.model)).float()
+        views = [images, images.flip(-1)] if self.tta.flip else [images]
+        return self.mean([self.model(view).float() for view in views])
+
+    @staticmethod
+    def mean(logits: Sequence[Tensor]) -> Tensor:
+        """Average the class probabilities of several logits, and return log-probabilities."""
+        return torch.stack(list(logits)).log_softmax(-1).logsumexp(0).log_softmax(-1)
+
+
+@dataclass(frozen=True, eq=False)
+class Probabilities:
+    """The predicted probability of each class for one image."""
+
+    probabilities: Array
+    labels: LabelScheme
+
+    def top(self, count: int = 5) -> list[tuple[str, float]]:
+        """Return the names and probabilities of the most probable classes, best first."""
+        ranked = np.argsort(-self.probabilities, kind="stable")[:count]
+        return [(self.labels.names[number], float(self.probabilities[number])) for number in ranked]
+
+
+@dataclass(frozen=True, eq=False)
+class Classification(Probabilities):
+    """The prediction of a single-label classifier."""
+
+    @property
+    def label(self) -> int:
+        """The number of the most probable class."""
+        return int(self.probabilities.argmax())
+
+    @property
+    def name(self) -> str:
+        """The name of the most probable class."""
+        return self.labels.names[self.label]
+
+    @property
+    def probability(self) -> float:
+        """The probability of the most probable class."""
+        return float(self.probabilities[self.label])
+
+    def __repr__(self) -> str:
+        return f"Classification({self.name!r}, probability {self.probability:.3f})"
+
+
+class ClassificationPredictor(Predictor):
+    """Returns a `Classification` for an image."""
+
+    engine_type = Classifier
+    onnx_axes: ClassVar = {"logits": {0: "batch"}, "classes": {0: "batch"}}
+
+    def __call__(self, image: ImageInput, extras: Mapping[str, Array] | None = None) -> Any:
+        log_probabilities = self.predict(self.read(image, extras), self.members)
+        return Classification(log_probabilities.exp().numpy(), self.labels)
+
+    def predict(self, sample: Sample, members: Sequence[Predictor]) -> Tensor:
+        logits = []
+        for member in members:
+            _, images, normalise = member.prepare(sample)
+            logits.append(member.engine.predict(normalise(images))[0])
+        return self.engine.mean(logits).cpu()
+
+    def onnx_outputs(self, logits: Tensor, align: Callable[[Tensor], Tensor]) -> tuple[Tensor, ...]:
+        return logits, logits.argmax(1)
+
+
+class ClassificationWriter(Writer):
+    """Writes one table, with a row for each image."""
+
+    outputs = (OutputKind(TABLE, Folder.matches),)
+
+    def header(self) -> tuple[str, ...]:
+        """Return the table's column names."""
+        return "file", "class", "label", "probability"
+
+    def file_names(self) -> dict[str, list[str]]:
+        return {name: [TABLE] for name in self.images}
+
+    def write_image(self, predictor: Predictor, name: str, path: Path) -> tuple[Any, ...]:
+        result = predictor(path)
+        return name, result.name, result.label, round(result.probability, 6)
+
+    def finish(self, results: list[Any]) -> None:
+        if results:
+            self.write(TABLE, as_csv(self.header(), results))

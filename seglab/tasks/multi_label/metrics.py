@@ -1,0 +1,152 @@
+"""Multi-label metrics: mean average precision and F1, and the ranking of images."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from scipy.sparse import csr_array
+from torch import Tensor
+from torch.nn.functional import binary_cross_entropy_with_logits
+
+from seglab.core.errors import DataError
+from seglab.core.sample import Array, Batch, classes_of
+from seglab.metrics.confusion import Confusions, confusion_figure
+from seglab.metrics.intervals import (
+    RESAMPLES,
+    Interval,
+    weighted_bootstrap_interval,
+    wilson_interval,
+)
+from seglab.metrics.scorers import ImageResult, Scored, positions_of
+from seglab.metrics.scores import Scores, mean_of, ratio
+from seglab.tasks.classification.metrics import ClassificationReview, ClassificationScorer
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+MIN_RESAMPLES = 200
+MAX_SCORES_RESAMPLED = 200_000_000
+"""A large split gets fewer bootstrap resamples, so that its interval does not slow validation."""
+
+
+class MultiLabelScorer(ClassificationScorer):
+    """Computes mean average precision (mAP), and F1 at a probability threshold of 0.5."""
+
+    def _create_counts(self) -> int:
+        # mAP needs every logit. Each rank fills its own rows, so a sum over ranks gathers them.
+        shape = self._expected, self.labels.num_classes
+        self._logits, self._truths = torch.zeros(shape), torch.zeros(shape, dtype=torch.uint8)
+        self._seen = torch.zeros(self._expected, dtype=torch.uint8)
+        return 1
+
+    def update_from_logits(self, logits: Tensor, batch: Batch) -> list[Scored]:
+        positions = positions_of(batch)
+        logits = logits.detach()[: len(positions)].float().cpu()
+        truths = batch["label"][: len(positions)].to(logits)
+        self._logits[positions], self._truths[positions] = logits, truths.byte()
+        self._seen[positions] = 1
+        losses = binary_cross_entropy_with_logits(logits, truths, reduction="none").mean(1)
+        for position, loss in zip(positions, losses.tolist(), strict=True):
+            self._add_sample(position, torch.tensor([1]), loss)
+        return list(map(Scored, positions, logits))
+
+    def tensors(self) -> list[Tensor]:
+        return [self._logits, self._truths, self._seen, self._by_unit, self._losses, self._samples]
+
+    def scores(self, split: str, resolution: str) -> Scores:
+        seen = self._seen.numpy() > 0
+        logits, truths = self._logits.numpy()[seen], self._truths.numpy()[seen] > 0
+        if not truths.any():
+            raise DataError(f"No image in the split '{split}' has a class, so none is scored.")
+        units = np.unique(self._units[seen], return_inverse=True)[1]
+        by_class = average_precisions(logits, truths, units, np.ones((1, units.max() + 1)))[0]
+        hits, positives, predicted = (
+            each.sum(0) for each in (truths & (logits > 0), truths, logits > 0)
+        )
+        common = self._shared_fields(
+            hits, positives, predicted, resolution, self.engine.describe(), "f1"
+        )
+        common["others"]["micro_f1"] = float(2 * hits.sum() / (positives.sum() + predicted.sum()))
+        common["loss"] = float(self._losses.sum()) / len(logits)
+        return Scores(
+            name="map",
+            value=mean_of(by_class),
+            per_class=self._by_name(by_class),
+            split=split,
+            interval=_interval(logits, truths, units, mean_of(by_class)),
+            **common,
+        )
+
+
+def _interval(logits: Array, truths: Array, units: Array, value: float) -> Interval:
+    def means(weights: Array) -> Array:
+        each = average_precisions(logits, truths, units, weights)
+        found = ratio(np.nansum(each, axis=1), np.isfinite(each).sum(1))
+        return np.where(np.isnan(found), value, found)  # A resample may have no positives.
+
+    draws = min(max(MAX_SCORES_RESAMPLED // logits.size, MIN_RESAMPLES), RESAMPLES)
+    low, high = weighted_bootstrap_interval(int(units.max()) + 1, means, draws)
+    # AP is biased upwards on few images, and resampling adds the same bias again.
+    resampled = max(min(low, 2 * value - high), 0.0), high
+    # The bootstrap interval is too narrow for rare classes, so it is widened to Wilson's.
+    positives = truths.sum(0)[truths.any(0)]
+    trials = round(len(positives) ** 2 / float((1 / positives).sum()))
+    lows, highs = zip(resampled, wilson_interval(value, trials), strict=True)
+    return min(lows), max(highs)
+
+
+def average_precisions(scores: Array, truths: Array, units: Array, weights: Array) -> Array:
+    """Return the (R, K) average precisions of (N, K) `scores` against boolean `truths`.
+
+    Sample n counts `weights[r, units[n]]` times in row r, so one sort serves every resample.
+    Equal scores share a rank, and nothing is interpolated. NaN for a class with no image.
+    """
+    by_unit = np.ascontiguousarray(weights.T, dtype=np.float64)
+    columns = zip(scores.T, truths.T, strict=True)
+    return np.stack([_average_precision(*column, units, by_unit) for column in columns], axis=1)
+
+
+def _average_precision(scores: Array, truth: Array, units: Array, by_unit: Array) -> Array:
+    thresholds = np.unique(-scores[truth])
+    steps = np.searchsorted(thresholds, -scores)
+
+    def entering(chosen: Array) -> Array:
+        """Sum the weights of the chosen samples by the highest threshold that each reaches."""
+        cells = np.ones(int(chosen.sum())), (steps[chosen], units[chosen])
+        return csr_array(cells, shape=(len(thresholds), len(by_unit))) @ by_unit
+
+    if not len(thresholds):
+        return np.full(by_unit.shape[1], np.nan)
+    hits, predicted = entering(truth), entering(steps < len(thresholds))
+    precisions = hits.cumsum(0) / np.maximum(predicted.cumsum(0), 1)
+    return ratio((hits * precisions).sum(0), hits.sum(0))
+
+
+class MultiLabelReview(ClassificationReview):
+    """Ranks images by the lowest probability given to the correct yes or no for any class."""
+
+    def add(self, batch: Batch, scored: Sequence[Scored]) -> None:
+        for row, positives in zip(scored, batch["label"].cpu() > 0, strict=False):
+            logits = row.prediction
+            probability = float(torch.where(positives, logits, -logits).min().sigmoid())
+            truth, predicted = (tuple(x.nonzero()[:, 0].tolist()) for x in (positives, logits > 0))
+            cells = (round(probability, 6), *map(self.labels.name_of, (truth, predicted)))
+            self._results.append(ImageResult(probability, row.position, truth, predicted, cells))
+
+    def confusions(self) -> Confusions:
+        """Count, on the images of each class, its true positives and every false positive."""
+        return Counter(
+            (true, named)
+            for each in self._results
+            for true in classes_of(each.truth)
+            for named in classes_of(each.predicted)
+            if named == true or named not in classes_of(each.truth)
+        )
+
+    def confusion_figure(self) -> Figure:
+        images = Counter(true for each in self._results for true in classes_of(each.truth))
+        return confusion_figure(self.confusions(), self.labels, images)

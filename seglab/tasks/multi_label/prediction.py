@@ -1,0 +1,73 @@
+"""Predicting an independent probability for each class, and writing them as a table."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import logsigmoid
+
+from seglab.core.sample import Array
+from seglab.inference.predictor import ImageInput, Predictor
+from seglab.tasks.classification.prediction import (
+    ClassificationPredictor,
+    ClassificationWriter,
+    Classifier,
+    Probabilities,
+)
+
+
+class MultiLabelClassifier(Classifier):
+    """Runs a multi-label model, and returns the log-odds of each class."""
+
+    @staticmethod
+    def mean(logits: Sequence[Tensor]) -> Tensor:
+        # Probabilities would round to 0 or 1, and lose the ranking that mAP depends on.
+        each = torch.stack(list(logits))
+        return logsigmoid(each).logsumexp(0) - logsigmoid(-each).logsumexp(0)
+
+
+@dataclass(frozen=True, eq=False)
+class MultiLabel(Probabilities):
+    """The prediction of a multi-label classifier: an independent probability for each class."""
+
+    @property
+    def classes(self) -> tuple[int, ...]:
+        """The numbers of the classes whose probability is above 0.5."""
+        return tuple((self.probabilities > 0.5).nonzero()[0].tolist())
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """The names of the predicted `classes`."""
+        return tuple(self.labels.names[number] for number in self.classes)
+
+    def __repr__(self) -> str:
+        return f"MultiLabel({', '.join(map(repr, self.names))})"
+
+
+class MultiLabelPredictor(ClassificationPredictor):
+    """Returns a `MultiLabel` for an image."""
+
+    engine_type = MultiLabelClassifier
+
+    def __call__(self, image: ImageInput, extras: Mapping[str, Array] | None = None) -> MultiLabel:
+        log_odds = self.predict(self.read(image, extras), self.members)
+        return MultiLabel(log_odds.double().sigmoid().numpy(), self.labels)
+
+    def onnx_outputs(self, logits: Tensor, align: Callable[[Tensor], Tensor]) -> tuple[Tensor, ...]:
+        return logits, (logits > 0).long()
+
+
+class MultiLabelWriter(ClassificationWriter):
+    """Writes one table, with a row for each image and a column for each class."""
+
+    def header(self) -> tuple[str, ...]:
+        return "file", "classes", *self.predictor.labels.names
+
+    def write_image(self, predictor: Predictor, name: str, path: Path) -> tuple[Any, ...]:
+        result = predictor(path)
+        return name, "|".join(result.names), *result.probabilities.round(6).tolist()

@@ -1,0 +1,309 @@
+"""Predicting a mask for an image, and writing the output files of `predict`."""
+
+from __future__ import annotations
+
+import io
+import logging
+import os
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field, replace
+from importlib.util import find_spec
+from pathlib import Path
+from typing import IO, Any, ClassVar
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+from torch.nn import functional
+
+from seglab.core.errors import ConfigError, DataError
+from seglab.core.files import Output
+from seglab.core.sample import Array, Box, Sample, Size
+from seglab.drawing import overlay
+from seglab.inference.georeference import (
+    GEO_EXTRA,
+    Area,
+    Georeference,
+    class_areas,
+    has_rasterio,
+    sidecars,
+)
+from seglab.inference.lazy_image import prepare_unread
+from seglab.inference.polygons import write_geojson
+from seglab.inference.prediction import OutputKind, Writer
+from seglab.inference.predictor import ImageInput, Predictor
+from seglab.inference.windows import Normalise, split
+from seglab.io.tables import as_csv
+from seglab.labels import LabelScheme
+from seglab.sources.raster import Raster
+from seglab.sources.storage import Folder
+from seglab.tasks.segmentation.cityscapes import is_cityscapes, label_ids
+from seglab.tasks.segmentation.rasters import ProbabilityFile, as_png, as_tiff
+from seglab.tasks.segmentation.segmenter import (
+    LogitMap,
+    LogitsCallback,
+    Segmenter,
+    choose_classes,
+    class_logits,
+    with_background_logit,
+)
+
+log = logging.getLogger(__name__)
+
+MASKS, OVERLAYS, POLYGONS, PROBABILITIES = "masks", "overlays", "polygons", "probabilities"
+AREAS, AREAS_HEADER = "areas.csv", ("file", "class", "label", "pixels", "area_m2")
+LONGEST_JPEG_SIDE = 65500
+OVERLAY_PIXELS_AT_ONCE = 2**18
+
+
+@dataclass(frozen=True, eq=False)
+class Segmentation:
+    """The predicted mask of an image. A notebook shows it as an overlay."""
+
+    mask: Array = field(repr=False)
+    """(H, W) class numbers at the image's own size: uint8, or uint16 past 256 classes.
+
+    Nodata pixels, and pixels that the pipeline crops away, hold the ignore label.
+    """
+    labels: LabelScheme = field(repr=False)
+    image: Array = field(repr=False)
+    """The image as it was read."""
+    to_image: Callable[[Array], Array] = field(repr=False)
+    georeference: Georeference | None = field(default=None, repr=False)
+    """The image's position on a map, if its file has one."""
+
+    def areas(self) -> dict[str, Area]:
+        """Return each class's area by name: in pixels, and in square metres if that is known."""
+        areas = class_areas(self.mask, self.labels.num_classes, self.georeference)
+        return dict(zip(self.labels.names, areas, strict=True))
+
+    def overlay(self, longest_side: int | None = None) -> Image.Image:
+        """Return the image tinted with the class colours, subsampled to fit `longest_side`."""
+        step = -(-max(self.mask.shape) // longest_side) if longest_side else 1
+        image, mask = self.image[::step, ::step], self.mask[::step, ::step]
+        height, width = mask.shape
+        result = Image.new("RGB", (width, height))
+        for rows in split(height, OVERLAY_PIXELS_AT_ONCE // width):
+            strip = slice(rows.start, rows.stop)
+            tinted = overlay(self.to_image(image[strip]), mask, self.labels, strip)
+            result.paste(Image.fromarray(tinted), (0, rows.start))
+        return result
+
+    def save(self, file: str | Path | IO[bytes]) -> None:
+        """Write the mask: as a GeoTIFF if the name ends in .tif or .tiff, otherwise as a PNG."""
+        if not isinstance(file, str | Path):
+            file.write(as_png(self.mask, self.labels.colours))
+            return
+        if (path := Path(file)).suffix.lower() in (".tif", ".tiff"):
+            content = as_tiff(self.mask, self.labels, self.georeference)
+        else:
+            content = as_png(self.mask, self.labels.colours)
+        Output(path.parent).write(path.name, content)
+
+    def __repr__(self) -> str:
+        height, width = self.mask.shape
+        return f"Segmentation({height} x {width}, {self.labels.num_classes} classes)"
+
+    def _repr_png_(self) -> bytes:
+        encoded = io.BytesIO()
+        self.overlay(longest_side=1024).save(encoded, "PNG")
+        return encoded.getvalue()
+
+
+class SegmentationPredictor(Predictor):
+    """Returns a `Segmentation` for an image."""
+
+    engine_type = Segmenter
+    onnx_axes: ClassVar = {
+        "logits": {0: "batch", 2: "height", 3: "width"},
+        "classes": {0: "batch", 1: "height", 2: "width"},
+    }
+    needs_whole_image = True
+
+    def __call__(
+        self, image: ImageInput, extras: Mapping[str, Array] | None = None
+    ) -> Segmentation:
+        return self.segment(image, extras)
+
+    @torch.no_grad()
+    def segment(
+        self,
+        image: ImageInput,
+        extras: Mapping[str, Array] | None = None,
+        probabilities: AbstractContextManager[IO[bytes]] | None = None,
+    ) -> Segmentation:
+        """Predict one image. If a `probabilities` file is given, write them to it as a TIFF."""
+        georeference, reader = None, self
+        if isinstance(image, str | os.PathLike):
+            georeference = Georeference.of(Path(image).expanduser())
+        if georeference is not None:  # As in a GIS, the orientation tag is ignored.
+            reader = replace(self, dataset=replace(self.dataset, exif_orientation=False))
+        sample = reader.read(image, extras)
+        views, region = self._views(sample, self.members)
+        with probabilities or nullcontext() as file:
+            names, callback = self.labels.names, None
+            if file is not None:
+                callback = ProbabilityFile(
+                    file, names, sample.size, region, georeference, sample.nodata_mask
+                )
+            classes = choose_classes(views, region.size, len(names), callback).cpu()
+        mask = self._whole_mask(classes.numpy(), sample, region)
+        return Segmentation(mask, self.labels, sample.image, self.pipeline.to_image, georeference)
+
+    @torch.no_grad()
+    def predict(
+        self, sample: Sample, members: Sequence[Predictor], callback: LogitsCallback | None = None
+    ) -> Tensor:
+        views, region = self._views(sample, members)
+        return choose_classes(views, region.size, self.labels.num_classes, callback).cpu()
+
+    def onnx_outputs(self, logits: Tensor, align: Callable[[Tensor], Tensor]) -> tuple[Tensor, ...]:
+        logits = with_background_logit(align(logits))
+        return logits, logits.argmax(1)
+
+    def reference_logits(self, images: Tensor, prepared: Sample, size: Size) -> Tensor:
+        assert prepared.placement is not None
+        logits = class_logits(self.model(images), images)[(..., *prepared.placement.image.slices)]
+        return functional.interpolate(logits, size, mode="bilinear")
+
+    def _preprocess(self, sample: Sample) -> tuple[Sample, Tensor, Normalise]:
+        if isinstance(sample.image, Raster):
+            return *prepare_unread(sample, self.pipeline), Tensor.float
+        return super()._preprocess(sample)
+
+    def _views(self, sample: Sample, members: Sequence[Predictor]) -> tuple[list[LogitMap], Box]:
+        """Return every member's logits, and the region of the image that they cover."""
+        views, parts = [], set()
+        for member in members:
+            prepared, images, normalise = member.prepare(sample)
+            assert prepared.placement is not None
+            views += member.engine.views(images[0], prepared.placement, normalise)
+            parts.add(prepared.placement.source)
+        if len(parts) > 1:
+            raise ConfigError(
+                "These runs crop or resize the ground truth in different ways, so their "
+                "predictions cannot be averaged. Give a folder of runs that agree, or one run."
+            )
+        return views, parts.pop()
+
+    def _whole_mask(self, classes: Array, sample: Sample, region: Box) -> Array:
+        if region.size == sample.size and sample.nodata_mask is None:
+            return classes if classes.dtype == np.uint8 else classes.astype(np.uint16)
+        mask = np.full(sample.size, self.labels.ignore_label, self.labels.dtype)
+        mask[region.slices] = classes
+        if sample.nodata_mask is not None:
+            mask[sample.nodata_mask] = self.labels.ignore_label
+        return mask
+
+
+def _geojson_files(store: Folder, folder: str) -> list[str]:
+    return store.files(folder, lambda name: name.endswith(".geojson"))
+
+
+@dataclass
+class SegmentationWriter(Writer):
+    """Writes a mask and the optional files for each image, then the areas of all masks."""
+
+    outputs = (
+        OutputKind(MASKS, Folder.images),
+        OutputKind(OVERLAYS, Folder.images),
+        OutputKind(POLYGONS, _geojson_files, reserved=False),
+        OutputKind(PROBABILITIES, Folder.images, reserved=False),
+        OutputKind(AREAS, Folder.matches, reserved=False),
+    )
+    summaries = (AREAS,)
+
+    _warned: set[str] = field(default_factory=set)
+
+    def file_names(self) -> dict[str, list[str]]:
+        """Images that differ only in their suffix, such as `a.jpg` and `a.png`, keep it."""
+        images, options, labels = self.images, self.options, self.predictor.labels
+        if options.format == "cityscapes" and not is_cityscapes(labels):
+            raise ConfigError(
+                "format=cityscapes needs a model with the classes of Cityscapes, and this one has "
+                f"those of '{labels.name}'. Leave the key out."
+            )
+        if options.polygons and not (has_rasterio() and find_spec("shapely")):
+            raise ConfigError(f"polygons=true needs {GEO_EXTRA}.")
+        optional = [
+            (OVERLAYS, "jpg", options.overlays),
+            (POLYGONS, "geojson", options.polygons),
+            (PROBABILITIES, "tif", options.probabilities),
+        ]
+        stems = {name: Path(name).with_suffix("").as_posix() for name in images}
+        uses = Counter(text.casefold() for text in (*stems.values(), *images))
+        files = {}
+        for name, stem in stems.items():
+            unique = stem if uses[stem.casefold()] == 1 else name
+            is_geotiff = options.format != "cityscapes" and _is_georeferenced(images[name])
+            kinds = [(MASKS, "tif" if is_geotiff else "png", True), *optional]
+            files[name] = [f"{kind}/{unique}.{end}" for kind, end, wanted in kinds if wanted]
+        return files
+
+    def write_image(self, predictor: SegmentationPredictor, name: str, path: Path) -> None:
+        files = {file.partition("/")[0]: file for file in self.files[name]}
+        stream = self.writing(files[PROBABILITIES]) if PROBABILITIES in files else None
+        result = predictor.segment(path, probabilities=stream)
+        if not has_rasterio() and sidecars(path):
+            self._warn(path, f"reading its georeference from a sidecar file needs {GEO_EXTRA}")
+        self.write(files[MASKS], self._encode(result, files[MASKS]), self._areas(name, result))
+        if OVERLAYS in files:
+            result.overlay(LONGEST_JPEG_SIDE).save(image := io.BytesIO(), "JPEG", quality=90)
+            self.write(files[OVERLAYS], image.getvalue())
+        if POLYGONS in files:
+            mask, georeference = result.mask, result.georeference
+            del result  # Free the image, because tracing a huge mask needs the memory.
+            try:
+                with self.writing(files[POLYGONS]) as file:
+                    in_degrees = write_geojson(file, mask, predictor.labels, georeference)
+            except DataError as error:
+                raise DataError(f"{path}: {error}") from None
+            if georeference and not in_degrees:
+                self._warn(
+                    path, "it is not georeferenced to the Earth, so polygons use its own units"
+                )
+
+    def finish(self, results: list[Any]) -> None:
+        notes = filter(None, map(self.note, Folder(self.output.folder).images(MASKS)))
+        if ordered := sorted(notes, key=lambda note: note["file"]):
+            rows = (row for note in ordered for row in self._area_rows(note))
+            self.write(AREAS, as_csv(AREAS_HEADER, rows))
+
+    def _encode(self, result: Segmentation, file: str) -> bytes:
+        if self.options.format == "cityscapes":
+            return as_png(label_ids(result.mask, result.labels))
+        if file.endswith(".tif"):
+            return as_tiff(result.mask, result.labels, result.georeference)
+        return as_png(result.mask, result.labels.colours)
+
+    def _areas(self, name: str, result: Segmentation) -> dict[str, Any]:
+        """Return the mask's areas as a ledger note, so that later commands need not measure it."""
+        areas = class_areas(result.mask, result.labels.num_classes, result.georeference)
+        on_ground = areas[0].square_metres is not None
+        if result.georeference and not on_ground:
+            reason = "does not follow from its tags" if has_rasterio() else f"needs {GEO_EXTRA}"
+            self._warn(self.images[name], f"its area on the ground {reason}")
+        found = {label: area for label, area in enumerate(areas) if area.pixels}
+        return {"file": name, "on_ground": on_ground, "areas": found}
+
+    def _area_rows(self, note: dict[str, Any]) -> Iterator[tuple[Any, ...]]:
+        for label, name in enumerate(self.predictor.labels.names):
+            pixels, ground = note["areas"].get(str(label), (0, 0))
+            # Ten digits exceed the real precision, and hide floating-point noise.
+            metres = float(f"{ground:.10g}") if note["on_ground"] else None
+            yield note["file"], name, label, pixels, metres
+
+    def _warn(self, path: Path, problem: str) -> None:
+        if problem not in self._warned:
+            self._warned.add(problem)
+            log.warning("%s: %s. This warning is shown only once.", path, problem)
+
+
+def _is_georeferenced(path: Path) -> bool:
+    try:
+        return Georeference.of(path) is not None
+    except DataError:  # The error is reported when the image is predicted.
+        return False
