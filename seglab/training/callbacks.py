@@ -231,7 +231,7 @@ class CheckpointCallback(pl.callbacks.Checkpoint):
         if limit != 1.0 or isinstance(
             limit, int
         ):  # Batches beyond the limit are not skipped files.
-            scores = scores.under(limit_val_batches=limit, skipped_files=None)
+            scores = scores.with_protocol(limit_val_batches=limit, skipped_files=None)
         self._recorder.note_scores(scores, weights_of(task.scored_model))
 
     def _note_step(self, step: int) -> None:

@@ -23,7 +23,7 @@ from seglab.core.files import whole_file
 from seglab.data.sampling import Shard
 from seglab.drawing import shrink
 from seglab.io.cache import is_disk_full
-from seglab.metrics.scores import TITLES, Scores, percent
+from seglab.metrics.scores import Scores, percent
 from seglab.tasks.base import Task
 from seglab.training.experiment import Experiment
 from seglab.training.loggers import CurveLogger
@@ -140,7 +140,7 @@ class Recorder:
     def note_scores(self, scores: Scores, weights: dict[str, Tensor]) -> None:
         """Record a validation of this step, and keep the weights if they are the best so far."""
         if trained_on := int(self._data.splits.record.shared().sum()):
-            scores = scores.under(trained_on=trained_on)
+            scores = scores.with_protocol(trained_on=trained_on)
         pick = max if self.task.mode == "max" else min
         self._best = scores.value if self._best is None else pick(self._best, scores.value)
         is_best, self._latest = scores.value == self._best, scores
@@ -152,7 +152,7 @@ class Recorder:
         self._add_point(scores.logged())
         log.info(
             "Step %d/%d: val %s %s%%%s",
-            *(self.step, self.steps, TITLES.get(scores.name, scores.name), percent(scores.value)),
+            *(self.step, self.steps, scores.title, percent(scores.value)),
             "" if is_best else f" (best {percent(self._best)}%)",
         )
 
@@ -164,9 +164,9 @@ class Recorder:
                 best = load_checkpoint(self.folder.best)
                 metrics["step"], scores = best.step, Scores(**best.scores or {})
             early = {"stopped_at_step": self.step} if self.step < self.steps else {}
-            metrics |= scores.under(select=self.folder.select, **early).to_dict()
+            metrics |= scores.with_protocol(select=self.folder.select, **early).to_dict()
             if getattr(self._data.dataset, "folds", None):
-                self._write_disputes()
+                self._write_label_issues()
         unread = int(self._data.splits.record.train["faulty"].sum())
         if unread and self._data.dataset.skip_unreadable:
             metrics["skipped_training_files"] = unread
@@ -213,24 +213,24 @@ class Recorder:
         for logger in self._logging.loggers:
             logger.log_metrics(values, self.step)
 
-    def _write_disputes(self) -> None:
-        """For a sweep's report: how far the result disputes each label of the fold's val split."""
+    def _write_label_issues(self) -> None:
+        """For the cross-validation report, record how far the model disagrees with each label."""
         task, outputs = self.task, self.experiment.loss.outputs(self._data.labels)
         model = self.experiment.make_model(self._data.dataset.input_channels, outputs, False)
         model.load_state_dict(load_checkpoint(self.folder.result).weights)
         task.begin_scoring(
-            model.eval().to(self.experiment.hardware.device), DISPUTES_DRAWN, disputes=True
+            model.eval().to(self.experiment.hardware.device), DISPUTES_DRAWN, label_issues=True
         )
         for batch in self._data.eval_loader("val", Shard()).indexed():
             task.review.add(batch, task.scorer.update({**batch, "image": batch["image"].float()}))
-        disputes = task.review.disputes()
+        issues = task.review.label_issues()
         for rank, (position, panels) in enumerate(task.review.panels(), start=1):
-            disputes[position]["thumbnail"] = name = f"{rank}.jpg"
+            issues[position]["thumbnail"] = name = f"{rank}.jpg"
             strip = np.hstack([shrink(panel, THUMBNAIL_SIDE) for panel in panels])
             with whole_file(self.folder.thumbnails / name) as file:
                 Image.fromarray(strip).save(file, "JPEG", quality=90)
-        seen = self._data.splits.record.shared()  # A model agrees with any label it has learnt.
-        unseen = [row for position, row in disputes.items() if not seen[position]]
+        seen = self._data.splits.record.shared()  # A model agrees with labels it trained on.
+        unseen = [row for position, row in issues.items() if not seen[position]]
         self.folder.write_json(self.folder.disputes, unseen)
 
     def _checkpoint(self, weights: dict[str, Tensor], **extra: Any) -> Checkpoint:
