@@ -4,35 +4,30 @@ A new format is a module in this package with a reader and a `detect` function, 
 name in `seglab.parts`, and a YAML file in `conf/seglab/dataset`.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import NamedTuple
 
 from seglab.core.errors import DataError, SeglabError
 from seglab.datasets import cityscapes, coco, folder, known_layouts, labelme, layers, rle, yolo
+from seglab.datasets.classification import detection as classification
+from seglab.datasets.classification.dataset import ClassificationData
 from seglab.datasets.common.detection import Candidate, DataFolder
 from seglab.sources.base import DataSet
 from seglab.sources.source import NO_CLASSES, Source
-
-
-def _detect_rle(contents: DataFolder) -> Iterator[Candidate]:
-    if rle.run_tables(contents.store):
-        yield Candidate("run lengths in a table", "rle", rle.RunLengths)
-        yield Candidate("run lengths along the rows", "rle", rle.RunLengths, {"order": "rows"})
-
 
 BY_SIGNATURE = (
     cityscapes.detect,
     known_layouts.detect,
     coco.detect,
     labelme.detect,
-    _detect_rle,
+    rle.detect,
     yolo.detect,
 )
 """For `dataset=folder`: the formats that their files' names or contents identify, in order."""
 BY_FOLDER_NAMES = (folder.detect, layers.detect)
 """Tried next: the formats that can only be guessed from the folders that hold the images."""
-OWN_OPTIONS = {rle.RunLengths: _detect_rle}
+OWN_OPTIONS = {rle.RunLengths: rle.detect, ClassificationData: classification.detect}
 """For any other `dataset=`: the readers whose `detect` can suggest options."""
 MASKS_TRIED = 8
 

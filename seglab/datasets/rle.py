@@ -1,6 +1,5 @@
-"""Run lengths in a table, as Kaggle's competitions give them."""
+"""Read masks from a table of run-length encodings, as Kaggle competitions provide them."""
 
-import csv
 import itertools
 import json
 import posixpath
@@ -10,61 +9,127 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import cv2
 import numpy as np
 
 from seglab.core.errors import DataError, Fault
-from seglab.core.sample import Array, Size
-from seglab.datasets.common.annotation_index import (
+from seglab.core.sample import Array
+from seglab.datasets.common.annotation_files import (
     NO_ROW,
-    Index,
-    IndexedData,
-    IndexedSource,
-    Rows,
-    index_of,
+    AnnotationIndex,
+    Parser,
+    PerSplitAnnotations,
+    file_of_each_split,
 )
-from seglab.datasets.common.annotation_paths import file_of_each_split, near_top
-from seglab.datasets.common.annotations import FOREGROUND, Unlabelled, in_natural_order
-from seglab.datasets.common.list_files import FLAG_TITLE, SPLIT_TITLE, SplitColumn
-from seglab.datasets.common.rasterised_masks import pixels_of_runs
-from seglab.io import tables
-from seglab.sources.images import Blob
-from seglab.sources.source import Reading, Source
-from seglab.sources.split_names import squeezed
+from seglab.datasets.common.annotation_reader import (
+    FOREGROUND,
+    AnnotatedSource,
+    Canvas,
+    Region,
+    Samples,
+    Unlabelled,
+    in_natural_order,
+    pixels_of_runs,
+)
+from seglab.datasets.common.detection import Candidate, DataFolder, near_top
+from seglab.datasets.common.list_files import RAGGED_FIX, SPLIT_ROLES, SplitColumn
+from seglab.io.tables import UNLIMITED, Table, cell_at, find_column, is_missing, whole_number
+from seglab.sources.source import Reading
 from seglab.sources.storage import Folder, is_image
 
-BatchIndices = Literal["columns", "rows"]
-
-RUN_TITLES = r"encodedpixels|.*rle(mask)?|encoding|annotation|segmentation|pixels|mask"
-IMAGE_TITLES = r"(image|img|file|picture)(id|name|path)?(classid|label)?|id|name"
-CLASS_TITLES = r"(class|label|category)(id|name)?|(cell|defect|object|damage)(type|class)|organ"
+IMAGE_ROLES = ("image", "image and class", "id")
 RUNS = re.compile(r"\d+( \d+)*")
-LINES_ABOVE_HEADER = 10
 SAMPLES_PROBED = 16
 CLEARLY_BETTER = 1.25
+OUTSIDE_FIX = (
+    "Use the images at their labelled size. If pixels count from 0, add dataset.first_pixel=0."
+)
 
 
 @dataclass(frozen=True, kw_only=True)
-class RunLengths(IndexedData):
-    """A row holds an image's name, perhaps a class, and pairs of a start and a length."""
+class RunLengths(PerSplitAnnotations):
+    """A table whose rows hold an image's name, an optional class, and (start, length) pairs."""
 
-    order: BatchIndices | None = None
+    order: Literal["columns", "rows"] | None = None
     first_pixel: Literal[0, 1] = 1
     unlabelled: Unlabelled = "skip"
+
+    def find_files(self) -> dict[str, list[str]]:
+        return file_of_each_split(self.store, _run_tables(self.store), "table of run lengths")
+
+    def parser(self) -> Parser:
+        return _parse
+
+    @cached_property
+    def files(self) -> dict[str, list[str]]:
+        files = super().files
+        tables = {file: self._listed_splits(file) for file in files.get("train", ())}
+        shared = {s: [f for f in tables if s in tables[f].values()] for s in ("val", "test")}
+        return {split: names for split, names in shared.items() if names} | files
+
+    def rows(self, file: str, split: str) -> dict[int, str]:
+        splits, rows = self._listed_splits(file), super().rows(file, split)
+        return {row: name for row, name in rows.items() if splits.get(name, split) == split}
 
     def label_names(self) -> Sequence[str]:
         return in_natural_order(super().label_names())
 
-    def _without_labels(self) -> tuple[Sequence[str], Unlabelled]:
-        return self._unlisted(), self.unlabelled
+    def samples(self, split: str) -> Samples:
+        found = super().samples(split)
+        if split == "train" and self.unlabelled != "skip":
+            for name in self.unlabelled_images()[0]:
+                found.images.append(name)
+                found.references.append(f"{NO_ROW}:{self.files[split][-1]}")
+        return found
+
+    def unlabelled_images(self) -> tuple[Sequence[str], Unlabelled]:
+        samples = super().samples
+        listed = {split: set(samples(split).images) for split in self.splits()}
+        folders = set(map(posixpath.dirname, listed.get("train", ())))
+        known = set().union(*listed.values())
+        images = (name for name in self.image_files("train") if name not in known)
+        return [name for name in images if posixpath.dirname(name) in folders], self.unlabelled
+
+    def drawing_options(self) -> object:
+        return self.order or "columns", self.first_pixel
+
+    def draw(self, canvas: Canvas) -> Array:
+        objects = json.loads(canvas.annotation.data)
+        regions = (
+            Region(canvas.number(name), self._pixels(runs, canvas)) for name, runs in objects
+        )
+        return canvas.paint(regions, "C" if self.order == "rows" else "F")
+
+    def _pixels(self, runs: str, canvas: Canvas) -> Array:
+        starts, lengths = np.array(runs.split(), np.int64).reshape(-1, 2).T
+        starts, total = starts - self.first_pixel, canvas.size[0] * canvas.size[1]
+        ends = starts + lengths
+        if (starts[1:] < ends[:-1]).any():
+            raise ValueError("has runs that overlap or go back: each must be a start and a length")
+        if starts[0] < 0 or ends[-1] > total:
+            detail = f"has runs outside the image's {total:,} pixels"
+            raise DataError.of(Fault("runs outside", canvas.annotation.name, detail, OUTSIDE_FIX))
+        return pixels_of_runs(starts, lengths)
+
+    def _listed_splits(self, file: str) -> dict[str, str]:
+        return _splits_in(self.store.path(file), self.index(file))
+
+    def _scan(self, split: str, reading: Reading) -> tuple[AnnotatedSource, list[Fault]]:
+        if self.order is None and self._fits_rows:
+            raise DataError(
+                f"The run lengths in {self.folder()} fit the images better along the rows than "
+                "down the columns. Set dataset.order=rows, or insist on dataset.order=columns."
+            )
+        return super()._scan(split, reading)
 
     @cached_property
-    def fits_rows(self) -> bool:
-        """Whether borders lie clearly better on the images' edges if runs go along the rows."""
-        reading, rows = self._reading(self.labels()), self._rows(self.splits()[0])[0]
-        sources = [RunSource(reading, rows, replace(self, order=o)) for o in ("columns", "rows")]
+    def _fits_rows(self) -> bool:
+        """Whether mask borders match the images' edges clearly better in row-major order."""
+        reading, split = self._reading(self.labels()), self.splits()[0]
+        samples, by_row = super().samples(split), replace(self, order="rows")
+        sources = [AnnotatedSource(reading, data, samples, split) for data in (self, by_row)]
         fits = []
         for index in range(0, len(sources[0]), max(1, len(sources[0]) // (8 * SAMPLES_PROBED))):
             with suppress(DataError):
@@ -76,94 +141,28 @@ class RunLengths(IndexedData):
         by_columns = sum(down > CLEARLY_BETTER * along for down, along in fits)
         return by_rows > max(2 * by_columns, len(fits) / 3)
 
-    def _find_files(self) -> dict[str, list[str]]:
-        return file_of_each_split(self._store(), run_tables(self._store()), "table of run lengths")
 
-    @cached_property
-    def _files(self) -> dict[str, list[str]]:
-        files = super()._files
-        tables = {file: self._listed_splits(file) for file in files.get("train", ())}
-        shared = {s: [f for f in tables if s in tables[f].values()] for s in ("val", "test")}
-        return {split: names for split, names in shared.items() if names} | files
-
-    def _rows_of(self, file: str, split: str) -> dict[int, str]:
-        splits, rows = self._listed_splits(file), super()._rows_of(file, split)
-        return {row: name for row, name in rows.items() if splits.get(name, split) == split}
-
-    def _listed_splits(self, file: str) -> dict[str, str]:
-        return _splits_in(self.folder() / file, self._index(file))
-
-    def _index(self, file: str) -> Index:
-        return index_of(self.folder() / file, _parse)
-
-    def _scan(self, split: str, reading: Reading) -> tuple[Source, list[Fault]]:
-        if self.order is None and self.fits_rows:
-            raise DataError(
-                f"The run lengths in {self.folder()} fit the images better along the rows than "
-                "down the columns. Set dataset.order=rows, or insist on dataset.order=columns."
-            )
-        rows, faults = self._rows(split)
-        for name in self._unlisted() if split == "train" and self.unlabelled != "skip" else ():
-            rows.append(name, NO_ROW)
-        return RunSource(reading, rows, self), faults
-
-    def _unlisted(self) -> list[str]:
-        """The images with no row, in the folders of the training images."""
-        listed = {split: set(self._rows(split)[0].images.names) for split in self.splits()}
-        folders = set(map(posixpath.dirname, listed.get("train", ())))
-        known = set().union(*listed.values())
-        images = self._finder("train").images
-        return [p for p in images if p not in known and posixpath.dirname(p) in folders]
+def detect(folder: DataFolder) -> Iterator[Candidate]:
+    """Yield both pixel orders if there is a table of run lengths near the root."""
+    if _run_tables(folder.store):
+        yield Candidate("run lengths in a table", "rle", RunLengths)
+        yield Candidate("run lengths along the rows", "rle", RunLengths, {"order": "rows"})
 
 
-def run_tables(store: Folder) -> list[str]:
-    """The tables of run lengths near the root, but for Kaggle's sample of a submission."""
+def _run_tables(store: Folder) -> list[str]:
+    """Return the tables of run lengths near the root, except Kaggle's sample submission."""
     found = []
     for name in itertools.chain(*near_top(store, (".csv", ".tsv"))):
         with suppress(DataError):
             if "submission" not in name.lower():
-                cells = (row[2] for row in _table(store.path(name)) if row[2])
+                cells = (runs for *_, runs in RunTable(store.path(name)).entries() if runs)
                 found += [name] if RUNS.fullmatch(next(cells, "")) else []
     return found
 
 
-class RunSource(IndexedSource):
-    """Where objects overlap, the smaller lies on top."""
-
-    def __init__(self, reading: Reading, rows: Rows, data: RunLengths) -> None:
-        super().__init__(reading, rows, data.numbers(reading.labels))
-        self._order, self._first_pixel = data.order or "columns", data.first_pixel
-
-    def options(self) -> object:
-        return self._order, self._first_pixel
-
-    def draw(self, annotation: Blob, size: Size) -> Array:
-        mask = self.blank(size if self._order == "rows" else size[::-1])
-        objects = [
-            (self.number(label, annotation), self._pixels(runs, mask.size, annotation))
-            for label, runs in json.loads(annotation.data)
-        ]
-        for number, pixels in sorted(objects, key=lambda each: -len(each[1])):
-            mask.put(pixels, number)
-        return mask if self._order == "rows" else mask.T
-
-    def _pixels(self, runs: str, total: int, annotation: Blob) -> Array:
-        starts, lengths = np.array(runs.split(), np.int64).reshape(-1, 2).T
-        starts = starts - self._first_pixel
-        ends = starts + lengths
-        if (starts[1:] < ends[:-1]).any():
-            raise ValueError("has runs that overlap or go back: each must be a start and a length")
-        if starts[0] < 0 or ends[-1] > total:
-            fix = "Use the images at their labelled size. If pixels count from 0, add "
-            detail = f"has runs outside the image's {total:,} pixels"
-            raise DataError.of(
-                Fault("runs outside", annotation.name, detail, f"{fix}dataset.first_pixel=0.")
-            )
-        return pixels_of_runs(starts, lengths)
-
-
-def _edge_contrast(source: RunSource, index: int) -> float:
-    image = source.reading.decoder.bands(source.image(index))
+def _edge_contrast(source: AnnotatedSource, index: int) -> float:
+    """Return the mean gradient of the image along the borders of its mask."""
+    image = source.reading.decoder.bands(source.stored(index).image)
     grey = np.nan_to_num(image.mean(axis=2, dtype=np.float32))
     square = np.ones((3, 3), np.uint8)
     border = cv2.morphologyEx(source.mask(index), cv2.MORPH_GRADIENT, square) > 0
@@ -171,117 +170,88 @@ def _edge_contrast(source: RunSource, index: int) -> float:
     return float(contrast[border].mean()) if border.any() else 0.0
 
 
-class Header(NamedTuple):
-    """Which column holds what."""
+class RunTable(Table):
+    """A table with an image column and a run-length column, and optionally classes and splits."""
 
-    delimiter: str
-    width: int
-    image: int
-    runs: int
-    label: int | None
-    split: SplitColumn | None
+    def __init__(self, path: Path) -> None:
+        def is_header(titles: list[str]) -> bool:
+            return None not in (
+                find_column(titles, *IMAGE_ROLES),
+                find_column(titles, "run lengths"),
+            )
 
+        super().__init__(path, is_header, UNLIMITED)  # A whole slide's runs take megabytes.
+        image, runs = (
+            find_column(self.titles, *IMAGE_ROLES),
+            find_column(self.titles, "run lengths"),
+        )
+        if image is None or runs is None:
+            raise DataError(f"{path} has no header such as ImageId,ClassId,EncodedPixels.")
+        self._image, self._runs = image, runs
+        self._label = find_column(self.titles, "object class")
 
-def _header(line: str) -> Header | None:
-    delimiter = tables.delimiter_of(line) or ","
-    titles = [squeezed(cell) for cell in line.split(delimiter)]
+    def entries(self) -> Iterator[tuple[int, list[str], str, str, str]]:
+        """Yield the line number, cells, image, label and runs of each row."""
+        for line, cells in self:
+            if any(cells[len(self.titles) :]) or len(cells) == 1:
+                raise self.error(line, f"the row does not fit the header. {RAGGED_FIX}")
+            image, label = cell_at(cells, self._image), FOREGROUND
+            if self._label is not None:
+                label = cell_at(cells, self._label)
+            elif not is_image(image):  # The class may follow the name, as in 0a1b.jpg_3.
+                cuts = ((image[: m.start()], image[m.end() :]) for m in re.finditer("_", image))
+                image, label = next((cut for cut in cuts if is_image(cut[0])), (image, label))
+            number = whole_number(label)
+            runs = " ".join(re.sub(r"[\[\],]", " ", cell_at(cells, self._runs)).split())
+            runs = "" if runs == "-1" or is_missing(runs) else runs
+            yield line, cells, image, label if number is None else str(number), runs
 
-    def column(patterns: str) -> int | None:
-        return next((i for i, title in enumerate(titles) if re.fullmatch(patterns, title)), None)
-
-    image = column(IMAGE_TITLES.removesuffix("|id|name"))
-    image, runs = column(IMAGE_TITLES) if image is None else image, column(RUN_TITLES)
-    if image is None or runs is None:
-        return None
-    at = column(f"{SPLIT_TITLE.pattern}|{FLAG_TITLE.pattern}")
-    split = None if at is None else SplitColumn(at, titles[at])
-    return Header(delimiter, len(titles), image, runs, column(CLASS_TITLES), split)
-
-
-def _table(path: Path) -> Iterator[tuple[str, str, str, int]]:
-    """The image, the label, the runs and the line number of each row."""
-    return ((*_entry(cells, header), line) for cells, header, line in _cells(path))
+    def refuse_untitled_classes(self) -> None:
+        """Refuse a column whose words differ within an image and recur in others: it is classes."""
+        first_row: dict[str, list[str]] = {}
+        first_image: dict[tuple[int, str], str] = {}
+        for line, cells in self if self._label is None and len(self.titles) > 2 else ():
+            image, cells[self._runs : self._runs + 1] = cell_at(cells, self._image), [""]
+            earlier = first_row.setdefault(image, cells)
+            for at, cell in enumerate(cells):
+                differs = cell_at(earlier, at) not in ("", cell) and cell[:1].isalpha()
+                if differs and first_image.setdefault((at, cell), image) != image:
+                    raise self.error(
+                        line,
+                        f"column {at + 1} seems to hold classes, such as '{cell}'. If it does, "
+                        "give it the title `class`; if not, delete it.",
+                    )
 
 
 @lru_cache(maxsize=16)
-def _splits_in(path: Path, version: Index) -> dict[str, str]:
-    """The split of each image, if a column gives it. A changed file has another index."""
-    splits: dict[str, str] = {}
-    for cells, header, line in _cells(path):
-        if header.split is None:
-            break
-        image, value = _entry(cells, header)[0], cells[header.split.index]
-        if (split := header.split.meanings([value]).get(value)) is None:
-            raise DataError(f"{path}, line {line}: '{value}' is no split. {header.split.fix}")
+def _splits_in(path: Path, version: AnnotationIndex) -> dict[str, str]:
+    """Return each image's split, if a column gives it. `version` only keys the cache."""
+    table, splits = RunTable(path), dict[str, str]()
+    if (at := find_column(table.titles, *SPLIT_ROLES)) is None:
+        return splits
+    column = SplitColumn(at, table.titles[at])
+    for line, cells, image, _, _ in table.entries():
+        value = cell_at(cells, at)
+        if (split := column.meanings([value]).get(value)) is None:
+            raise table.error(line, f"'{value}' is not a split. {column.fix}")
         if splits.setdefault(image, split) != split:
-            raise DataError(f"{path}, line {line}: {image} is in two splits. Keep it in one.")
+            raise table.error(line, f"{image} is in two splits. Keep it in one.")
     return splits
 
 
-def _cells(path: Path) -> Iterator[tuple[list[str], Header, int]]:
-    csv.field_size_limit(2**31 - 1)  # A whole slide's runs are megabytes.
-    try:
-        with path.open(encoding="utf-8-sig", newline="") as file:
-            top = enumerate(map(_header, itertools.islice(file, LINES_ABOVE_HEADER)), 1)
-            above, header = next((entry for entry in top if entry[1]), (0, None))
-            if header is None:
-                raise DataError(f"{path} has no header such as ImageId,ClassId,EncodedPixels.")
-            rows = csv.reader(file, delimiter=header.delimiter, skipinitialspace=True)
-            for row in rows:
-                if any(cells := [cell.strip() for cell in row]) and not row[0].startswith("# "):
-                    if any(cells[header.width :]) or len(cells) == 1:
-                        raise csv.Error(f"line {above + rows.line_num} does not fit the header")
-                    yield cells + [""] * header.width, header, above + rows.line_num
-    except UnicodeDecodeError:
-        raise DataError(f"{path} is not UTF-8 text. Save it with the UTF-8 encoding.") from None
-    except (OSError, csv.Error) as error:
-        raise DataError(f"{path} cannot be read: {error}.") from None
-
-
-def _entry(cells: Sequence[str], header: Header) -> tuple[str, str, str]:
-    image, label = cells[header.image], FOREGROUND
-    cuts = ((image[: mark.start()], image[mark.end() :]) for mark in re.finditer("_", image))
-    start, end = next((cut for cut in cuts if is_image(cut[0])), ("", ""))
-    if header.label is not None:
-        label = cells[header.label]
-    elif start and not is_image(image):  # As in 0a1b.jpg_3.
-        image, label = start, end
-    number = tables.whole_number(label)
-    runs = " ".join(re.sub(r"[\[\],]", " ", cells[header.runs]).split())
-    is_empty = runs == "-1" or tables.is_missing(runs)
-    return image, label if number is None else str(number), "" if is_empty else runs
-
-
-def _refuse_untitled_classes(path: Path) -> None:
-    """Words that differ between the objects of an image, and recur in others, are classes."""
-    first: dict[str, list[str]] = {}
-    differing: dict[tuple[int, str], str] = {}
-    for cells, header, line in _cells(path):
-        if header.label is not None or header.width == 2:
-            return
-        image = cells[header.image]
-        cells[header.runs] = ""
-        for at, (cell, earlier) in enumerate(
-            zip(cells, first.setdefault(image, cells), strict=False)
-        ):
-            is_word = earlier and cell != earlier and cell[:1].isalpha()
-            if is_word and differing.setdefault((at, cell), image) != image:
-                raise DataError(
-                    f"{path}, line {line}: column {at + 1} seems to hold classes, such as "
-                    f"'{cell}'. If it does, give it the title `class`; if not, delete it."
-                )
-
-
 def _parse(path: Path) -> tuple[Sequence[str], dict[str, Any]]:
-    _refuse_untitled_classes(path)
+    """Return the sorted labels of a table, and the (label, runs) pairs of each image."""
+    table = RunTable(path)
+    table.refuse_untitled_classes()
     records: dict[str, list[tuple[str, str]]] = {}
-    for image, label, runs, line in _table(path):
-        if not image or (runs and (not label or tables.is_missing(label))):
-            raise DataError(f"{path}, line {line}: the image or the class is missing.")
+    for line, _, image, label, runs in table.entries():
+        if not image or (runs and (not label or is_missing(label))):
+            raise table.error(line, "the image or the class is missing.")
         if runs and not (RUNS.fullmatch(runs) and runs.count(" ") % 2):
-            raise DataError(
-                f"{path}, line {line}: '{runs[:40]}' is not pairs of a start and a length. A "
-                "spreadsheet may have cut or rewritten the cell: use the original file."
+            raise table.error(
+                line,
+                f"'{runs[:40]}' is not pairs of a start and a length. A spreadsheet may have cut "
+                "or rewritten the cell: use the original file.",
             )
         records.setdefault(image, []).extend([(label, runs)] if runs else [])
     return sorted({label for rows in records.values() for label, _ in rows}), records

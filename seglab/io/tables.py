@@ -1,77 +1,173 @@
-"""Reads the lines of list files and tables, as editors and spreadsheets save them."""
-
-from __future__ import annotations
+"""Read and write CSV tables. List files, class files and colour tables are all read here."""
 
 import csv
 import io
+import itertools
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
 from seglab.core.errors import DataError
 
-FORMULA_STARTS = ("=", "+", "-", "@")
+COLUMN_ALIASES = {
+    "image": r"(image|img|file|picture)(id|name|path)?",
+    "image and class": r"(image|img|file|picture)(id|name|path)?(classid|label)",
+    "id": r"id|name",
+    "any id": r"([a-z]+ ){0,2}((image|img|file|picture|photo|path|stem|f?name|(gu|uu|u)?id)s?){1,3}"
+    r"|id [a-z]+",
+    "row number": r"|index|unnamed\d+|level0|1",  # pandas' titles, and R's `...1`.
+    "split": r"(data|dataset|image)?(split|subset|partition)(name|type)?|set(name)?",
+    "split flag": r"is(train|val|test)(id|idation|ing)?(set|image|img)?",
+    "possible split": r"|.*(split|set|train).*|phase|stage|mode|usage|type|fold|group",
+    **{group: f"{group}(id)?" for group in ("group", "patient", "subject", "scene", "video")},
+    "label": r"(label|class|category|target)(id|idx|index|name)?s?",
+    "possible label": r".*(labels?|class(es)?|categor(y|ies)|diagnos[ie]s|disease|species|breed)"
+    r"(id|name)?s?|dx|tags?|choice|grade|level|findings?|attributeids",
+    "numbered label": r"(label|class|category|tag)\d+",
+    "object class": r"(class|label|category)(id|name)?|(cell|defect|object|damage)(type|class)"
+    r"|organ",
+    "run lengths": r"encodedpixels|.*rle(mask)?|encoding|annotation|segmentation|pixels|mask",
+    "class name": r"(class|label|category)?names?",
+    "class": r"class(es)?|labels?|category",
+    "class number": r"(class|label)?(id|index|idx|number)",
+    "pixel value": r"(pixel|class|label)?(value|id|index|number)s?",
+    "colour": r"(colou?r|rgb|hex)(colou?r|rgb|hex|code|values?)*",
+    **{c: f"(colou?r|rgb)?({c[0]}|{c})(value)?" for c in ("red", "green", "blue")},
+}
+"""For each role of a column, its titles in lower case and without punctuation."""
 
-
-def as_csv(header: Sequence[str], rows: Iterable[Sequence[object]]) -> bytes:
-    """The content of a CSV file in which text stays text and numbers stay numbers.
-
-    Text is quoted, and gets a leading apostrophe where a spreadsheet would run it as a formula.
-    """
-    table = io.StringIO()
-    writer = csv.writer(table, quoting=csv.QUOTE_NONNUMERIC)
-    writer.writerow(map(_inert, header))
-    writer.writerows(map(_inert, row) for row in rows)
-    return table.getvalue().encode(errors="backslashreplace")
-
-
-def _inert(cell: object) -> object:
-    if cell is None or isinstance(cell, int | float):
-        return cell
-    text = str(cell)
-    return f"'{text}" if text.lstrip().startswith(FORMULA_STARTS) else text
-
-
-DELIMITERS = "\t;,|"
-# Not 1.000 or 1,000, which may mean one or a thousand.
-NUMBER = re.compile(r"\+?([0-9]{1,15}([.,]0{1,2})?|[0-9](\.[0-9]*)?[eE]\+?[0-9]{1,2})")
+SEPARATORS = "\t;,|"
+RECORDS_PEEKED = 20
 LONGEST_LINE = 20_000
-# None only with its capital: as `none` it is more often a real class than a gap.
+UNLIMITED = 2**31 - 1
+FORMULA_STARTS = ("=", "+", "-", "@")
+# 1.000 and 1,000 do not match, because they can mean one or a thousand.
+NUMBER = re.compile(r"\+?([0-9]{1,15}([.,]0{1,2})?|[0-9](\.[0-9]*)?[eE]\+?[0-9]{1,2})")
+# `None` must have its capital letter, because `none` is often a real class.
 MISSING = re.compile(r"(?i:#?n/?a|n\.a\.|<na>|-?nan|null|nil|undefined)|None|\\N|\?+|-+|\.")
 
 
-def lines(path: Path) -> Iterator[tuple[int, str]]:
-    """Each line with its number, but for empty rows and comments."""
+class Table:
+    """A table in a UTF-8 text file. Iterating yields the line number and cells of each row.
+
+    The header is the first of the top records whose cells `is_header` accepts, and it sets the
+    separator. Without a header, `titles` is empty and each row may have its own separator.
+    """
+
+    def __init__(
+        self,
+        path: Path,
+        is_header: Callable[[list[str]], object] | None = None,
+        longest_line: int = LONGEST_LINE,
+    ) -> None:
+        self.path = path
+        self._records = partial(read_records, path, longest_line)
+        self.separator: str | None = None
+        self.titles: list[str] = []
+        self.headings: list[str] = []
+        """The header and the captions above it. They are skipped, also where they recur."""
+        top = self.first_records() if is_header else []
+        for end, record in enumerate(top, 1):
+            if is_header and is_header(cells := self.split(record)):
+                self.headings, self.titles, self.separator = top[:end], cells, separator_of(record)
+                break
+
+    def __iter__(self) -> Iterator[tuple[int, list[str]]]:
+        split, headings = self.split, self.headings
+        return ((line, split(text)) for line, text in self._records() if text not in headings)
+
+    def first_records(self) -> list[str]:
+        """Return the text of the first few records, including any header."""
+        return [text for _, text in itertools.islice(self._records(), RECORDS_PEEKED)]
+
+    def split(self, record: str) -> list[str]:
+        """Split one record into cells. Subclasses override this to read looser formats."""
+        return split_cells(record, self.separator)
+
+    def error(self, line: int, problem: str) -> DataError:
+        """Return an error that names the file and a line."""
+        return DataError(f"{self.path}, line {line}: {problem}")
+
+
+def read_records(path: Path, longest_line: int = LONGEST_LINE) -> Iterator[tuple[int, str]]:
+    """Yield the line number and text of each record, skipping empty rows and `# comments`.
+
+    A record is one line, or several if a quoted cell contains line breaks.
+    """
+    csv.field_size_limit(UNLIMITED)
     try:
         with path.open(encoding="utf-8-sig") as file:
-            for number, line in enumerate(iter(partial(file.readline, LONGEST_LINE), ""), 1):
-                if len(line) == LONGEST_LINE or "\0" in line:
-                    raise DataError(f"{path}, line {number}: this is no list. Save it as UTF-8.")
-                if line.strip(' \t\n\xa0;,|"') and not line.startswith("# "):
-                    yield number, line.rstrip("\n")
+            lines = enumerate(iter(partial(file.readline, longest_line), ""), 1)
+            for number, text in lines:
+                if len(text) == longest_line or "\0" in text:
+                    raise DataError(
+                        f"{path}, line {number}: this is not a list or table. Save it as UTF-8."
+                    )
+                if text.startswith("# "):
+                    continue
+                if '"' in text and text.count('"') % 2:
+                    text = _with_continuation_lines(text, lines, f"{path}, line {number}")
+                if text.strip(' \t\n\xa0;,|"'):
+                    yield number, text.rstrip("\n")
     except UnicodeDecodeError:
         raise DataError(f"{path} is not UTF-8 text. Save it with the UTF-8 encoding.") from None
     except OSError as error:
         raise DataError(f"{path} cannot be read: {error.strerror}.") from None
 
 
-def cells(line: str, delimiter: str) -> list[str]:
-    """The fields of a row, without their quotes and padding."""
-    if delimiter != " " and '"' not in line and "'" not in line:
-        return [cell.strip() for cell in line.split(delimiter)]  # The same, several times faster.
-    row = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-    return [_unquoted(cell.strip()) for cell in row]
+def _with_continuation_lines(first: str, lines: Iterator[tuple[int, str]], where: str) -> str:
+    """Let the `csv` module take as many more lines as it needs to close a quoted cell."""
+    offered, kept = itertools.tee(itertools.chain([first], (line for _, line in lines)))
+    # The table's separator is not known yet, so each possible separator ends a cell.
+    as_commas = (re.sub(f"[{SEPARATORS}]", ",", line) for line in offered)
+    reader = csv.reader(as_commas, skipinitialspace=True, strict=True)
+    try:
+        next(reader)
+    except csv.Error:
+        raise DataError(f"{where}: a quote is not closed. Close it, or remove it.") from None
+    return "".join(itertools.islice(kept, reader.line_num))
 
 
-def delimiter_of(line: str) -> str | None:
-    """The separator that a row most likely uses, if it has any."""
-    outside_quotes = re.sub(r'"[^"]*"', "", line)
-    return next((mark for mark in DELIMITERS if mark in outside_quotes), None)
+def split_cells(record: str, separator: str | None = None) -> list[str]:
+    """Return the cells of a record, without their quotes and surrounding spaces.
+
+    By default the separator is the one that the record contains, or else spaces.
+    """
+    separator = separator or separator_of(record) or " "
+    if separator != " " and '"' not in record and "'" not in record:
+        return [cell.strip() for cell in record.split(separator)]  # As below, but much faster.
+    # A line break outside quotes would be an error, so it becomes a cell boundary here too.
+    rows = csv.reader(io.StringIO(record.strip(" ")), delimiter=separator, skipinitialspace=True)
+    cells = (cell.strip() for row in rows for cell in row)
+    return [cell[1:-1] if len(cell) > 1 and cell[0] == cell[-1] == "'" else cell for cell in cells]
+
+
+def separator_of(record: str) -> str | None:
+    """Return the first of `SEPARATORS` that occurs outside quotes, if any does."""
+    outside_quotes = re.sub(r'"[^"]*"', "", record)
+    return next((mark for mark in SEPARATORS if mark in outside_quotes), None)
+
+
+def has_role(title: str, *roles: str) -> bool:
+    """Return whether a column title is an alias of one of these roles in `COLUMN_ALIASES`."""
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])|[\W_]+", " ", title).lower().strip()
+    spellings = words, words.replace(" ", "")
+    return any(re.fullmatch(COLUMN_ALIASES[role], each) for role in roles for each in spellings)
+
+
+def find_column(titles: Sequence[str], *roles: str) -> int | None:
+    """Return the index of the first column with the first of these roles that any column has."""
+    return next((i for role in roles for i, t in enumerate(titles) if has_role(t, role)), None)
+
+
+def cell_at(row: Sequence[str], index: int) -> str:
+    """Return a cell, or the empty string if the row is too short."""
+    return row[index] if index < len(row) else ""
 
 
 def whole_number(cell: str) -> int | None:
-    """The number in a cell such as `3` or `3.0`; None for anything else."""
+    """Return the number in a cell such as `3` or `3.0`, and None for anything else."""
     if not NUMBER.fullmatch(cell):
         return None
     number = float(cell.replace(",", "."))
@@ -79,9 +175,23 @@ def whole_number(cell: str) -> int | None:
 
 
 def is_missing(cell: str) -> bool:
-    """Whether a cell holds what programs and people write for no value, such as `NA`."""
+    """Return whether a cell holds a marker for a missing value, such as `NA`."""
     return MISSING.fullmatch(cell) is not None
 
 
-def _unquoted(cell: str) -> str:
-    return cell[1:-1] if len(cell) > 1 and cell[0] == cell[-1] == "'" else cell
+def as_csv(header: Sequence[str], rows: Iterable[Sequence[object]]) -> bytes:
+    """Return the content of a CSV file in which text stays text and numbers stay numbers.
+
+    Text is quoted, and gets a leading apostrophe where a spreadsheet would run it as a formula.
+    """
+    table = io.StringIO()
+    writer = csv.writer(table, quoting=csv.QUOTE_NONNUMERIC)
+    writer.writerows(map(_escape_formula, row) for row in itertools.chain([header], rows))
+    return table.getvalue().encode(errors="backslashreplace")
+
+
+def _escape_formula(cell: object) -> object:
+    if cell is None or isinstance(cell, int | float):
+        return cell
+    text = str(cell)
+    return f"'{text}" if text.lstrip().startswith(FORMULA_STARTS) else text

@@ -1,7 +1,8 @@
-"""The names that people give to splits, as folders and as the values of a column."""
+"""Recognise the names of splits, in folder names, file names and the cells of a table."""
 
 import re
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from pathlib import Path
 
 from seglab.core.errors import DataError
@@ -24,32 +25,39 @@ OF_MASKS = re.compile(r"mask|label|annot|truth|(?<![a-z])gt", re.IGNORECASE)
 
 
 def squeezed(name: str) -> str:
-    """A name in lower case, without spaces or punctuation."""
+    """Return a name in lower case, without spaces or punctuation."""
     return re.sub(r"[\W_]+", "", name.lower())
 
 
 def is_split_name(name: str) -> bool:
-    """Whether a name says nothing but a split, as `train2017` does and `test_tube` does not."""
+    """Return whether a name is only a split, as `train2017` is and `test_tube` is not."""
     return _plain_split(name) is not None
 
 
 def splits_of_values(values: Iterable[str]) -> dict[str, str]:
-    """The split that each name stands for. Other names are left out."""
-    return _with_eval_settled({value: split for value in values if (split := _plain_split(value))})
+    """Map each name to the split that it stands for. Other names are left out."""
+    return _resolve_eval({value: split for value in values if (split := _plain_split(value))})
+
+
+@lru_cache(maxsize=1024)
+def split_named_in(name: str) -> str | None:
+    """Return the split if the words of a name such as `trainLabels` name exactly one."""
+    splits = set(splits_of_values(WORD.findall(name)).values())
+    return splits.pop() if len(splits) == 1 else None
 
 
 def splits_of_folders(names: Sequence[str]) -> dict[str, list[str]]:
-    """The folders that claim each split, among folders that lie side by side."""
+    """Group sibling folders by the split that their names stand for."""
     found = _differing_only_in_split(names)
     found |= {name: split for name in names if (split := _plain_split(name))}
     claims: dict[str, list[str]] = {}
-    for name, split in sorted(_with_eval_settled(found).items()):
+    for name, split in sorted(_resolve_eval(found).items()):
         claims.setdefault(split, []).append(name)
     return claims
 
 
 def rival_folders(parent: Path, names: Sequence[str], split: str, way_out: str) -> DataError:
-    """The refusal to choose between folders that claim one split."""
+    """Return the error for several folders whose names stand for the same split."""
     return DataError(
         f"{parent}: the folders {' and '.join(names)} each look like the {split} split. "
         f"Merge them or move all but one away, or {way_out}."
@@ -62,7 +70,7 @@ def _plain_split(name: str) -> str | None:
 
 
 def _differing_only_in_split(names: Sequence[str]) -> dict[str, str]:
-    """Such as `cars_train` and `cars_test`, where `freight_train` alone is just a name."""
+    """Find the splits of names like `cars_train` and `cars_test`, but not `freight_train` alone."""
     families: dict[tuple[str, ...], dict[str, str]] = {}
     for name in names:
         words = [word.lower() for word in WORD.findall(name)]
@@ -74,8 +82,8 @@ def _differing_only_in_split(names: Sequence[str]) -> dict[str, str]:
     return {name: split for family in whole for name, split in family.items()}
 
 
-def _with_eval_settled(found: dict[str, str]) -> dict[str, str]:
-    """People write train, eval, test, and also train, dev, eval."""
+def _resolve_eval(found: dict[str, str]) -> dict[str, str]:
+    """Resolve `eval`: it is val in train/eval/test, and test in train/dev/eval."""
     taken = set(found.values())
     meaning = "test" if "val" in taken and "test" not in taken else "val"
     return {name: meaning if split == "eval" else split for name, split in found.items()}

@@ -6,9 +6,10 @@ import shlex
 
 import pytest
 
+from seglab.check.advice import with_advice
 from seglab.core.errors import DataError
+from seglab.core.formatting import as_override
 from seglab.datasets.classification.dataset import ClassificationData
-from seglab.datasets.classification.unsettled import as_overrides
 
 ONE = ["rust", "scab", "leaf spot"] * 2
 SEVERAL = [["rust"], ["scab"], ["rust", "scab"], ["mite", "scab"], ["mite"], []]
@@ -39,16 +40,22 @@ def table(tmp_path, save):
 
 @pytest.fixture
 def advised(tmp_path, configured):
-    """The data set that the `Start from:` line leads to, and that line."""
+    """The dataset that the `Start from:` line leads to, and that line."""
 
     def follow():
         words = ["dataset=classification", f"dataset.root={tmp_path}"]
-        with pytest.raises(DataError) as error:
-            ClassificationData(root=tmp_path).open("train")
-        (line,) = re.findall(r"^Start from: (.*)$", str(error.value), re.MULTILINE)
+        message = refusal(ClassificationData(root=tmp_path))
+        (line,) = re.findall(r"^Start from: (.*)$", message, re.MULTILINE)
         return configured(*words, *shlex.split(line)), line
 
     return follow
+
+
+def refusal(dataset):
+    """The reader's error, followed by the advice of format detection."""
+    with pytest.raises(DataError) as error:
+        dataset.open("train")
+    return str(with_advice(error.value, dataset))
 
 
 def read(dataset, split="train"):
@@ -79,6 +86,9 @@ def read(dataset, split="train"):
         ('"file","kind"', '"{2}","{0}.jpg","{1}"', "{}.jpg"),
         ("file,width,label,site", "{0}.jpg,640,{1},s{0}", "{}.jpg"),
         ("file,kind,notes", "{0}.jpg,{1},", "{}.jpg"),
+        ("file,notes,label", '{0}.jpg,"see\n\n# 9.jpg, too",{1}', "{}.jpg"),
+        ('file;"size\n(pixels)";label', "{0}.jpg;640;{1}", "{}.jpg"),
+        ('"file","kind","split"', '"{2}","{0}.jpg","{1}","train"', "{}.jpg"),
     ],
 )
 def test_a_column_of_classes_is_read(table, header, row, files):
@@ -143,7 +153,7 @@ def test_several_class_numbers_or_untitled_flags(table, row):
     assert table("", row, SEVERAL, multi_label=True).labels().num_classes == 3
 
 
-def test_names_with_spaces_stay_whole_beside_another_way_of_parting(table):
+def test_names_with_spaces_stay_whole_beside_another_separator(table):
     labels = [["leaf spot"], ["leaf spot", "rust"], ["red mite", "rust"], ["grade 1"]]
     for row in (
         lambda n, x: f"{n}.jpg,{'|'.join(x)}",
@@ -224,9 +234,9 @@ def test_numbers_from_one_get_no_empty_class(table, advised):
 )
 def test_rival_columns_are_offered_and_none_is_guessed(table, header, row, column):
     labels, rows = list("abcabc"), lambda n, x: row.format(n, x, n % 2)
-    with pytest.raises(DataError, match=f"dataset.label_column={column}") as error:
-        table(header, rows, labels).labels()
-    assert "Start from" not in str(error.value)
+    for train in ("train.csv", None):
+        message = refusal(table(header, rows, labels, train=train))
+        assert f"dataset.label_column={column}" in message and "Start from" not in message
     assert read(table(header, rows, labels, label_column=column)) == labels
 
 
@@ -234,19 +244,28 @@ def test_no_advice_leaves_out_a_column_that_may_be_a_class(table):
     def rows(number, classes):
         return f"{number}.jpg,{flags(classes)},{[0, 1, 0.5][number % 3]}"
 
-    with pytest.raises(DataError, match="several columns") as error:
-        table("file,rust,scab,mite,rot", rows, SEVERAL).labels()
-    assert "Start from" not in str(error.value)
+    message = refusal(table("file,rust,scab,mite,rot", rows, SEVERAL))
+    assert "several columns" in message and "Start from" not in message
 
 
 def test_a_table_of_captions_is_not_advised(table):
     captions = [f"image number {number}" for number in range(30)]
-    with pytest.raises(DataError, match="these are no classes") as error:
-        table("file,text", "{}.jpg,{}".format, captions, train=None).labels()
-    assert "Start from" not in str(error.value)
+    message = refusal(table("file,text", "{}.jpg,{}".format, captions, train=None))
+    assert "these are not classes" in message and "Start from" not in message
 
 
-def test_a_telling_title_is_advised(table, advised):
+def test_the_user_chooses_between_two_tables(table):
+    table("file,label", "{}.jpg,{}".format, name="a.csv")
+    message = refusal(table("file,label", "{}.jpg,{}".format, name="b.csv", train=None))
+    assert "dataset.train=a.csv\n  dataset.train=b.csv" in message and "Start from" not in message
+
+
+def test_a_class_that_sounds_like_a_title_does_not_make_its_row_the_header(table):
+    labels = ["drawing", "photo", "video"] * 2
+    assert read(table("", "p{},{}".format, labels, files="p{}.jpg")) == labels
+
+
+def test_a_column_with_a_likely_title_is_advised(table, advised):
     table("file,site,Final Diagnosis", lambda n, x: f"{n}.jpg,s{n % 2},{x}")
     assert read(advised()[0]) == ONE
 
@@ -282,7 +301,7 @@ def test_a_table_of_flags_must_have_every_class(table):
         table("file,rust,scab,mite", rows, SEVERAL, **options).open("val")
 
 
-def test_another_image_of_the_same_name_never_stands_in(table, save, tmp_path):
+def test_another_image_of_the_same_name_is_never_used_instead(table, save, tmp_path):
     save("test/5.jpg"), save("small/0.jpg")
     dataset = table("id,label", "{},{}".format, files="large/{}.jpg")
     (tmp_path / "large/5.jpg").unlink()
@@ -296,7 +315,7 @@ def test_advice_stays_text_in_the_shell_and_in_the_config(configured):
     rng = random.Random(0)
     pieces = [*"a1 ,'\"\\$[]é=", "${oc.env:HOME}", "null", "07"]
     names = tuple("".join(rng.choices(pieces, k=rng.randint(1, 4))) for _ in range(60))
-    words = shlex.split(as_overrides({"label_column": names}))
+    words = shlex.split(shlex.quote(as_override("label_column", names)))
     assert configured("dataset=classification", *words).label_column == names
 
 

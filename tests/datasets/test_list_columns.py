@@ -78,7 +78,7 @@ def test_split_columns_under_other_titles(with_column, title, values, other):
 
 @pytest.mark.parametrize("value", ["vla", "", "2"])
 def test_an_unknown_split_names_its_line(with_column, value):
-    with pytest.raises(DataError, match=rf"all\.csv, line 4: '{value}' is no split"):
+    with pytest.raises(DataError, match=rf"all\.csv, line 4: '{value}' is not a split"):
         with_column("split", ["train", "train", value, "val"]).open("train")
 
 

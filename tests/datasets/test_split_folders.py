@@ -3,6 +3,7 @@ import shlex
 
 import pytest
 
+from seglab.check.advice import with_advice
 from seglab.core.errors import DataError
 from seglab.datasets.classification.dataset import ClassificationData
 from seglab.datasets.folder import Pairs
@@ -131,9 +132,11 @@ def test_flat_splits_with_tables_are_refused_with_the_overrides(tmp_path, touch,
     for split in ("train", "valid", "test"):
         touch(f"{split}/1.jpg", f"{split}/2.jpg")
         save(f"{split}/_classes.csv", b"filename,class\n1.jpg,cat\n2.jpg,dog")
-    with pytest.raises(DataError, match="Start from: ") as error:
+    with pytest.raises(DataError, match="hold no class folders") as error:
         ClassificationData(root=tmp_path).labels()
-    dataset = ClassificationData(root=tmp_path, **advised(error))
+    message = str(with_advice(error.value, ClassificationData(root=tmp_path)))
+    line = message.partition("Start from: ")[2]
+    dataset = ClassificationData(root=tmp_path, **dict(re.findall(r"dataset\.(\w+)=(\S+)", line)))
     assert files(dataset)["val"] == ["valid/1.jpg", "valid/2.jpg"]
 
 

@@ -1,273 +1,252 @@
-"""List files: an image on each line, with its mask or its class."""
+"""Read list files, which name an image on each line, with its mask or its class."""
 
 import itertools
 import re
 import unicodedata
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 from seglab.core.errors import DataError, Fault
-from seglab.io import tables
+from seglab.io.tables import (
+    SEPARATORS,
+    Table,
+    cell_at,
+    has_role,
+    is_missing,
+    separator_of,
+    split_cells,
+)
 from seglab.sources.images import IMAGE_SUFFIXES
-from seglab.sources.split_names import WORD, is_split_name, splits_of_values, squeezed
+from seglab.sources.split_names import is_split_name, splits_of_values
 from seglab.sources.storage import is_image
 
-SPLIT_TITLE = re.compile(r"(data|dataset|image)?(split|subset|partition)(name|type)?|set(name)?")
-FLAG_TITLE = re.compile(r"is(train|val|test)(id|idation|ing)?(set|image|img)?")
-POSSIBLE_SPLIT_TITLE = re.compile(r"|.*(split|set|train).*|phase|stage|mode|usage|type|fold|group")
-"""Titles that also head other things, so that the values must decide."""
-GROUP_TITLES = ("group", "patient", "subject", "scene", "video")
-"""The widest first, since a patient may have several videos."""
-YES, NO = ("true", "1", "1.0", "yes", "y", "t"), ("false", "0", "0.0", "no", "n", "f")
-
-
-@dataclass(frozen=True)
-class SplitColumn:
-    """A column of split names, or of true and false under a title such as `is_valid`."""
-
-    index: int
-    title: str
-
-    def meanings(self, values: Iterable[str]) -> dict[str, str]:
-        """The split that each value stands for. Unknown values are left out."""
-        if not (flag := FLAG_TITLE.fullmatch(squeezed(self.title))):
-            return splits_of_values(values)
-        otherwise = "test" if flag[1] == "train" else "train"
-        words = dict.fromkeys(YES, flag[1]) | dict.fromkeys(NO, otherwise)
-        return {value: words[value.lower()] for value in values if value.lower() in words}
-
-    @property
-    def fix(self) -> str:
-        """What to do about an unknown value."""
-        is_flag = FLAG_TITLE.fullmatch(squeezed(self.title))
-        fix = f"Write {'true or false' if is_flag else 'train, val or test'} there."
-        return f"{fix} If the column does not hold splits, give it another title."
-
-
-def is_set_apart(title: str) -> bool:
-    """Whether a title says that its column holds splits or groups."""
-    return _is_split_title(title) or _group_rank(title) is not None
-
-
-def find_split_column(
-    path: Path, header: Sequence[str], rows: Sequence[list[str]], fewest_cells: int
-) -> SplitColumn | None:
-    """Judged by the titles and the first rows. `fewest_cells` are needed for the sample itself."""
-    width = len(header) or min(map(len, rows), default=0)
-    columns = [SplitColumn(i, header[i] if header else "") for i in range(width)]
-
-    def known(column: SplitColumn) -> list[bool]:
-        values = [row[column.index] for row in rows if column.index < len(row)]
-        return [value in column.meanings([value]) for value in values]
-
-    found = [column for column in columns if _is_split_title(column.title)]
-    if len(found) > 1:
-        found = [column for column in found if any(known(column))] or found
-    if not found and width > fewest_cells:
-        possible = (c for c in columns if POSSIBLE_SPLIT_TITLE.fullmatch(squeezed(c.title)))
-        found = [column for column in possible if 2 * sum(known(column)) > len(rows)]
-    if len(found) > 1:
-        titles = " and ".join(column.title or str(column.index + 1) for column in found)
-        raise DataError(f"{path}: the columns {titles} each look like the split. Keep only one.")
-    return found[0] if found else None
-
-
-def find_group_columns(
-    header: Sequence[str], first_row: Sequence[str], files_a_row: int
-) -> list[int]:
-    """The columns of patients, scenes or the like, widest first."""
-    ranks = {i: rank for i, title in enumerate(header) if (rank := _group_rank(title)) is not None}
-    files = [i for i, cell in enumerate(first_row) if is_image(cell)]
-    # A column called scene may hold the images themselves.
-    needed = files if len(files) <= files_a_row else []
-    return sorted((i for i in ranks if i not in needed), key=ranks.__getitem__)
-
-
-def _is_split_title(title: str) -> bool:
-    letters = squeezed(title)
-    return bool(SPLIT_TITLE.fullmatch(letters) or FLAG_TITLE.fullmatch(letters))
-
-
-def _group_rank(title: str) -> int | None:
-    word = squeezed(title).removesuffix("id")
-    return GROUP_TITLES.index(word) if word in GROUP_TITLES else None
-
-
 BAD_LINE, UNKNOWN_SPLIT = "bad list line", "unknown split"
-LINES_PEEKED = 20
-HEADINGS_OF_STEMS = 4
-_SUFFIX = "(?:" + "|".join(map(re.escape, IMAGE_SUFFIXES)) + ")"
-END_OF_NAME = re.compile(rf"{_SUFFIX}[\"']?(?: *([{tables.DELIMITERS}])|\s+|$)", re.IGNORECASE)
+YES, NO = ("true", "1", "1.0", "yes", "y", "t"), ("false", "0", "0.0", "no", "n", "f")
+SPLIT_ROLES = ("split", "split flag")
+GROUP_ROLES = ("group", "patient", "subject", "scene", "video")
+"""The widest comes first, since a patient may have several videos."""
+MOST_HEADINGS = 4
+_SUFFIX = "|".join(map(re.escape, IMAGE_SUFFIXES))
+END_OF_NAME = re.compile(rf"(?:{_SUFFIX})[\"']?(?: *([{SEPARATORS}])|\s+|$)", re.IGNORECASE)
+"""The suffix of an image's name. Its group is the separator that follows, if one does."""
 LIKE_AN_ENTRY = re.compile(
     r"\S+\s+\d+\s*|\S*/\S*[\s,;]+\S+\s*|.*\.(?i:nii|gz|np[yz]|svs|psd|raw|mat|h5|nrrd|mh[ad])\b.+"
 )
-IMAGE_TITLE = re.compile(r"((image|img|file|picture|photo|path|stem|name|id)s?[ _]?){1,3}")
-ID_WORDS = re.compile(
-    r"(\w+ ){0,2}(image|img|file|picture|photo|path|stem|name|fname|(gu|uu|u)?id){1,3}s?|id \w+"
-)
+STEM_TITLE = re.compile(r"image|img|file|picture|stem|name|id$", re.IGNORECASE)
 RAGGED_FIX = (
     "Give each row a cell for each title, and put quotes around a cell that has a separator."
 )
 
 
-class ListFile:
-    """The rows of a list as cells. A title, a header, and split and group columns are set apart."""
+class SplitColumn(NamedTuple):
+    """A column of split names, or of true and false under a title such as `is_valid`."""
+
+    position: int
+    title: str
+
+    def meanings(self, values: Iterable[str]) -> dict[str, str]:
+        """Map each value to the split that it stands for. Unknown values are left out."""
+        if not has_role(self.title, "split flag"):
+            return splits_of_values(values)
+        split = re.findall("train|val|test", self.title.lower())[0]
+        words = dict.fromkeys(YES, split) | dict.fromkeys(
+            NO, "test" if split == "train" else "train"
+        )
+        return {value: words[value.lower()] for value in values if value.lower() in words}
+
+    @property
+    def fix(self) -> str:
+        """The advice for a value that is not a split."""
+        wanted = "true or false" if has_role(self.title, "split flag") else "train, val or test"
+        return f"Write {wanted} there. If the column does not hold splits, give it another title."
+
+
+class ListFile(Table):
+    """A table of images, in which spaces may also separate cells and the header is optional.
+
+    The split column and the group columns are `reserved`: their titles and cells are returned
+    empty, so that they are never taken for an image, a mask or a class.
+
+    `has_classes` means that a line holds one image and its labels, not an image and its mask.
+    Columns with a title in `label_titles` are never reserved. With `words_are_columns`, each word
+    after the image is a cell; otherwise the rest of the line is one cell, such as `sea weed`.
+    """
 
     def __init__(
-        self, path: Path, one_image_a_line: bool = False, own_titles: Collection[str] = ()
+        self,
+        path: Path,
+        has_classes: bool = False,
+        label_titles: Collection[str] = (),
+        words_are_columns: bool = False,
     ) -> None:
-        """Columns with `own_titles` are never set apart."""
-        self.path = path
-        self._one_image_a_line = one_image_a_line
-        top = [line for _, line in itertools.islice(tables.lines(path), LINES_PEEKED)]
+        super().__init__(path)
+        top = self.first_records()
+        self._has_classes = has_classes
         self.names_images = any(map(END_OF_NAME.search, top))
+        """False if the list has only stems or ids, without a file suffix."""
         if self.names_images:
-            self._headings = list(itertools.takewhile(_is_heading, top))
+            self.headings = list(itertools.takewhile(_is_heading, top))
         else:
-            of_ids = _headings_of_ids(top) if one_image_a_line else []
-            self._headings = of_ids or _headings_of_stems(top)
-        header = _header_among(self._headings)
-        self._delimiter = tables.delimiter_of(header)
-        self.has_delimited_header = self._delimiter is not None
-        self._lists_ids = one_image_a_line and not self.names_images
-        if self._lists_ids and not header and top:
-            self._delimiter = min(
-                (d for d in tables.DELIMITERS if d in top[-1]), key=top[-1].index, default=None
-            )
-        ends = (end[1] for line in top for end in END_OF_NAME.finditer(line))
-        self.is_delimited = bool(self._delimiter) or any(ends)
-        self._titles = _titles(header) if _heads_columns(header) else []
-        cells = self._titled_cells if self._titles else self._cells
-        rows = [cells(line) for line in top[len(self._headings) :]]
-        files = 1 if one_image_a_line else 2
-        kept = {title.lower() for title in own_titles}
-        titles = ["label" if title in kept else title for title in self._titles]
-        self._split = find_split_column(path, titles, rows, 2 if one_image_a_line else 1)
-        split = [self._split.index] if self._split else []
-        groups = find_group_columns(titles, rows[0] if rows else [], files)
-        groups = [index for index in groups if index not in split]
-        self._group = groups[0] if groups else None
-        if not self.names_images and len(split + groups) == len(self._titles):
+            self.headings = _headings_above_ids(top, has_classes)
+        header, records = _header_among(self.headings), top[len(self.headings) :]
+        self.titles = split_cells(header) if header else []
+        self.has_delimited_header = separator_of(header) is not None
+        marks = [end[1] for text in records for end in END_OF_NAME.finditer(text) if end[1]]
+        if has_classes and not self.names_images and not header and records:
+            marks = re.findall(f"[{SEPARATORS}]", records[-1])
+        self.is_delimited = bool(marks) or self.has_delimited_header
+        # Without a header, tabs after a file name may only align the columns.
+        is_padding = marks[:1] == ["\t"] and self.names_images and not self.has_delimited_header
+        self.separator = marks[0] if marks and not is_padding else separator_of(header)
+
+        has_titles = _titles_columns(header)
+        self._words_are_columns = has_titles or words_are_columns
+        rows = list(map(self.split, records))
+        if self.has_delimited_header and _has_untitled_row_numbers(self.titles, rows):
+            self.titles.insert(0, "")
+        labels = {title.lower() for title in label_titles}
+        titles = ["label" if t.lower() in labels else t for t in self.titles if has_titles]
+        self._reserve_columns(titles, rows)
+        self._words_are_columns = words_are_columns or (has_titles and bool(self.reserved))
+
+    def _reserve_columns(self, titles: list[str], rows: list[list[str]]) -> None:
+        self._split_column = self._find_split_column(titles, rows)
+        splits = [self._split_column.position] if self._split_column else []
+        files = [i for row in rows[:1] for i, cell in enumerate(row) if is_image(cell)]
+        # A column titled `scene` may hold the images themselves.
+        taken = splits + (files if len(files) <= (1 if self._has_classes else 2) else [])
+        groups = [i for role in GROUP_ROLES for i, t in enumerate(titles) if has_role(t, role)]
+        groups = [i for i in groups if i not in taken]
+        self._group_column = groups[0] if groups else None
+        if not self.names_images and len(splits + groups) == len(titles):
             groups = groups[:-1]  # The images are named after their patient or scene.
-        self._apart = sorted(split + groups, reverse=True)
-        self.titles_set_apart = [title for i in self._apart if (title := _cell(self._titles, i))]
-        self._is_table = bool(self._titles) and (bool(self._apart) or self.has_groups)
-        self.header = self._own_cells(_titles(header))
-        self.titles = self._own_cells(_titles(header, keep_case=True))
-        """The header as it is written."""
+        self.reserved = {i: cell_at(titles, i) for i in splits + groups}
+        self.titles = self._without_reserved(self.titles)
+        self._width = len(titles)
+
+    def _find_split_column(self, titles: list[str], rows: list[list[str]]) -> SplitColumn | None:
+        """Find the split column by its title, or else by the values in the first rows."""
+        width = len(titles) or min(map(len, rows), default=0)
+        columns = [SplitColumn(i, cell_at(titles, i)) for i in range(width)]
+
+        def count_splits(column: SplitColumn) -> int:
+            return sum(bool(column.meanings([cell_at(row, column.position)])) for row in rows)
+
+        found = [column for column in columns if has_role(column.title, *SPLIT_ROLES)]
+        found = list(filter(count_splits, found)) or found
+        if not found and width > (2 if self._has_classes else 1):
+            possible = (column for column in columns if has_role(column.title, "possible split"))
+            found = [column for column in possible if 2 * count_splits(column) > len(rows)]
+        if len(found) > 1:
+            names = " and ".join(column.title or str(column.position + 1) for column in found)
+            raise DataError(f"{self.path}: the columns {names} each look like the split. Keep one.")
+        return found[0] if found else None
 
     def __iter__(self) -> Iterator[tuple[int, list[str]]]:
-        """Each row with its line number, whatever its split."""
-        for number, row in self._whole_rows():
-            yield number, self._own_cells(row)
+        rows = super().__iter__()
+        return ((line, self._without_reserved(row)) for line, row in rows)
 
     @property
     def has_groups(self) -> bool:
-        """Whether a column gives each row's patient, scene or the like."""
-        return self._group is not None
+        """Whether a column gives each row's patient, scene or other group."""
+        return self._group_column is not None
 
     @property
     def splits(self) -> set[str]:
-        """The splits that a split column names; none without one."""
+        """The splits that the split column names. Empty if there is no such column."""
         return set(self._split_of_value.values())
 
-    def entries(self, split: str, faults: list[Fault]) -> Iterator[tuple[int, list[str], str]]:
-        """The line number, cells and group of a split's rows.
+    @property
+    def stem_column(self) -> int:
+        """The column of a list of stems that names the images."""
+        # An untitled first column may hold row numbers, which would be taken for stems.
+        titled = [i for i, title in enumerate(self.titles) if title]
+        named = [i for i in titled if STEM_TITLE.match(self.titles[i])]
+        return (named or titled or [int(0 in self.reserved)])[0]
 
-        A list that is given for val or test, but has no row of that name, is taken whole.
+    @property
+    def header(self) -> list[str]:
+        """The titles."""
+        return self.titles
+
+    def column(self, words: str) -> int:
+        """The column of stems."""
+        return self.stem_column
+
+    def entries(self, split: str, faults: list[Fault]) -> Iterator[tuple[int, list[str], str]]:
+        """Yield the line number, cells and group of a split's rows. Bad rows go to `faults`.
+
+        If the list is given for val or test but has no row of that split, all its rows are used.
         """
-        if not self._apart and self._group is None:
-            yield from ((number, row, "") for number, row in self._whole_rows())
+        if not self.reserved and not self.has_groups:
+            for line, row in super().__iter__():
+                yield line, row, ""
             return
-        column = self._split if split == "train" or split in self.splits else None
-        width, group_of = len(self._titles), _GroupNames()
-        for number, row in self._whole_rows():
-            if width and (any(row[width:]) or (len(row) < width and not self._delimiter)):
+        column = self._split_column if split == "train" or split in self.splits else None
+        width, group_of = self._width, _GroupNames()
+        for line, row in super().__iter__():
+            if width and (any(row[width:]) or (len(row) < width and not self.has_delimited_header)):
                 detail = f"has {len(row)} cells under {width} titles"
-                faults.append(self.fault(number, detail, RAGGED_FIX))
+                faults.append(self.fault(line, detail, RAGGED_FIX))
                 continue
             if column is not None:
-                value = _cell(row, column.index)
+                value = cell_at(row, column.position)
                 if value not in self._split_of_value:
-                    detail = f"'{value}' is no split"
-                    faults.append(self.fault(number, detail, column.fix, UNKNOWN_SPLIT))
+                    detail = f"'{value}' is not a split"
+                    faults.append(self.fault(line, detail, column.fix, UNKNOWN_SPLIT))
                 if self._split_of_value.get(value) != split:
                     continue
-            group = "" if self._group is None else _cell(row, self._group)
-            yield number, self._own_cells(row), group_of[group]
+            group = "" if self._group_column is None else cell_at(row, self._group_column)
+            yield line, self._without_reserved(row), group_of[group]
 
-    def column(self, words: str) -> int | None:
-        """The first column whose header matches a pattern."""
-        return next((i for i, title in enumerate(self.header) if re.search(words, title)), None)
+    def fault(self, line: int, detail: str, fix: str, kind: str = BAD_LINE) -> Fault:
+        """Return a fault that names the file and a line."""
+        return Fault(kind, f"{self.path}, line {line}", detail, fix)
 
-    def number_of(self, index: int) -> int:
-        """Which column of the file, counted from 1, holds a row's cell at this index."""
-        for apart in reversed(self._apart):
-            index += apart <= index
-        return index + 1
+    def split(self, record: str) -> list[str]:
+        if self.separator and (self.separator in record or not self.names_images):
+            return split_cells(record, self.separator)
+        if not self._words_are_columns:
+            words = record.split()
+            is_usual = len(words) == 2 and is_image(words[0]) and self._is_mask_or_number(words[1])
+            return words if is_usual else self._split_after_names(record)
+        if len(words := split_cells(" ".join(record.split()), " ")) == len(self.titles):
+            return words
+        cells = self._split_after_names(record)
+        return [word for cell in cells for word in ([cell] if is_image(cell) else cell.split())]
 
-    def fault(self, number: int, detail: str, fix: str, kind: str = BAD_LINE) -> Fault:
-        """The fault of one line."""
-        return Fault(kind, f"{self.path}, line {number}", detail, fix)
+    def _is_mask_or_number(self, word: str) -> bool:
+        return word.isdigit() if self._has_classes else word[0] not in ",;|\"'" and is_image(word)
+
+    def _split_after_names(self, record: str) -> list[str]:
+        """Split a line where its file names end, since the names may contain spaces."""
+        if self._has_classes and not self.names_images:
+            return record.strip().split(maxsplit=1)
+        ends = list(END_OF_NAME.finditer(record))
+        if marks := [end[1] for end in ends if end[1]] or re.findall("\t", record.strip()):
+            return split_cells(record, marks[0])
+        cuts = [end.end() for end in (ends[-1:] if self._has_classes else ends)]
+        pieces = (record[a:b].strip() for a, b in itertools.pairwise([0, *cuts, len(record)]))
+        return [split_cells(piece, "\t")[0] for piece in pieces if piece]
 
     @cached_property
     def _split_of_value(self) -> dict[str, str]:
-        if self._split is None:
+        if (column := self._split_column) is None:
             return {}
-        return self._split.meanings({_cell(r, self._split.index) for _, r in self._whole_rows()})
+        rows = super().__iter__()
+        return column.meanings({cell_at(row, column.position) for _, row in rows})
 
-    def _whole_rows(self) -> Iterator[tuple[int, list[str]]]:
-        cells = self._titled_cells if self._is_table else self._cells
-        for number, line in tables.lines(self.path):
-            if line not in self._headings:
-                yield number, cells(line)
-
-    def _own_cells(self, row: list[str]) -> list[str]:
-        for index in self._apart:
-            del row[index : index + 1]
+    def _without_reserved(self, row: list[str]) -> list[str]:
+        for index in self.reserved:
+            if index < len(row):
+                row[index] = ""
         return row
-
-    def _titled_cells(self, line: str) -> list[str]:
-        """The cells of a row in the places of their titles."""
-        if self._delimiter:
-            return tables.cells(line, self._delimiter)
-        words = tables.cells(" ".join(line.split()), " ")
-        if len(words) == len(self._titles):
-            return words
-        cells = ([cell] if is_image(cell) else cell.split() for cell in self._cells(line))
-        return list(itertools.chain(*cells))
-
-    def _is_plain(self, second_word: str) -> bool:
-        if self._one_image_a_line:
-            return second_word.isdigit()
-        return is_image(second_word) and second_word[0] not in ",;|\"'"
-
-    def _cells(self, line: str) -> list[str]:
-        if self._lists_ids:
-            return (
-                tables.cells(line, self._delimiter)
-                if self._delimiter
-                else line.strip().split(maxsplit=1)
-            )
-        words = line.split()
-        if len(words) == 2 and is_image(words[0]) and self._is_plain(words[1]):
-            return words  # Most lines, without the cost of what follows.
-        ends = list(END_OF_NAME.finditer(line))
-        delimiter = next((end[1] for end in ends if end[1]), None)
-        delimiter = delimiter or ("\t" if "\t" in line.strip() else None)
-        if delimiter is None and self._delimiter and self._delimiter in line:
-            delimiter = self._delimiter
-        if delimiter:
-            return tables.cells(line, delimiter)
-        cuts = [end.end() for end in (ends[-1:] if self._one_image_a_line else ends)]
-        pieces = (line[a:b].strip() for a, b in itertools.pairwise([0, *cuts, len(line)]))
-        return [tables.cells(piece, "\t")[0] for piece in pieces if piece]
 
 
 class _GroupNames(dict[str, str]):
-    """Gives `P1` and `p1`, or `7` and `7.0`, the first spelling, so that no patient is divided."""
+    """Maps `P1` and `p1`, or `7` and `7.0`, to one name, so that a patient stays in one split."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -275,73 +254,64 @@ class _GroupNames(dict[str, str]):
 
     def __missing__(self, cell: str) -> str:
         key = unicodedata.normalize("NFKC", cell).casefold().removesuffix(".0")
-        self[cell] = "" if tables.is_missing(cell) else self._first.setdefault(key, cell)
+        self[cell] = "" if is_missing(cell) else self._first.setdefault(key, cell)
         return self[cell]
 
 
-def _cell(row: list[str], index: int) -> str:
-    return row[index] if index < len(row) else ""
+def _is_heading(record: str) -> bool:
+    """Return whether a top line of a list of files is a caption or header, not a faulty row."""
+    if END_OF_NAME.search(record):
+        return False
+    is_header = bool(separator_of(record)) and has_role(split_cells(record)[0], "any id")
+    return is_header or not LIKE_AN_ENTRY.fullmatch(record)
 
 
-def is_id_title(title: str) -> bool:
-    """Whether a title such as `image_id`, `id_code` or `StudyUID` heads the images' names."""
-    return ID_WORDS.fullmatch(" ".join(WORD.findall(title)).lower()) is not None
+def _headings_above_ids(top: list[str], has_classes: bool) -> list[str]:
+    """Return the lines up to the header of a list in which any word could be an image's id."""
 
+    def digits(record: str) -> list[bool]:
+        return [bool(re.search(r"\d", cell)) for cell in split_cells(record)]
 
-def _titles(line: str, keep_case: bool = False) -> list[str]:
-    line = line if keep_case else line.lower()
-    return tables.cells(line.strip(" "), tables.delimiter_of(line) or " ") if line else []
-
-
-def _heads_columns(line: str) -> bool:
-    """Between spaces, the words may be a title such as `Training set`, or an image's stem."""
-    titles = _titles(line)
-    if tables.delimiter_of(line) or all(map(is_set_apart, titles)):
-        return True
-    return any(map(IMAGE_TITLE.fullmatch, titles)) and not is_split_name(line)
+    candidates = []
+    for end, record in enumerate(top[:MOST_HEADINGS], 1):
+        titles, separator, has_digits = split_cells(record), separator_of(record), digits(record)
+        fits_rows = separator in top[-1] if separator else not separator_of(top[-1])
+        fits_rows = fits_rows and any(titles[1:])
+        roles = (*SPLIT_ROLES, *GROUP_ROLES, *["any id"] * bool(separator or has_classes))
+        is_titled = _titles_columns(record) and any(has_role(title, *roles) for title in titles)
+        # In `p1,photo`, the word is a class: the line has digits in the same cells as the rows.
+        is_like_rows = any(has_digits[:1]) and has_digits == digits(top[-1])
+        is_only_text = not any(has_digits) and all(any(digits(row)) for row in top[end:])
+        is_evident = has_classes and separator and fits_rows and is_only_text
+        if len(titles) > 1 and ((is_titled and not is_like_rows) or is_evident):
+            candidates.append((not fits_rows, end))
+    return top[: min(candidates)[1]] if candidates else []
 
 
 def _header_among(headings: list[str]) -> str:
-    """The last heading, unless that is a row of units or remarks under the real header."""
-    delimited = (line for line in reversed(headings) if tables.delimiter_of(line))
-    last = headings[-1] if headings else ""
-    width = len(_titles(last)) if last and not _titles(last)[0][:1].isalpha() else 0
-
-    def is_known(titles: list[str]) -> bool:
-        heads_last = len(titles) == width and titles[0][:1].isalpha() and is_id_title(titles[0])
-        return heads_last or any(map(is_set_apart, titles))
-
-    known = (line for line in delimited if is_known(_titles(line)))
-    return last if any(map(IMAGE_TITLE.fullmatch, _titles(last))) else next(known, last)
-
-
-def _headings_of_stems(top: list[str]) -> list[str]:
-    """Any word could be a stem, so only a row of several known titles is a header."""
-    for end in range(min(len(top), HEADINGS_OF_STEMS), 0, -1):
-        titles = _titles(top[end - 1])
-        is_table = tables.delimiter_of(top[end - 1]) and any(map(IMAGE_TITLE.fullmatch, titles))
-        known = is_table or any(map(is_set_apart, titles))
-        if len(titles) > 1 and known and _heads_columns(top[end - 1]):
-            return top[:end]
-    return []
+    """Return the last heading, unless that is a row of units or remarks below the real header."""
+    last = split_cells(headings[-1]) if headings else []
+    if not any(has_role(title, "any id") for title in last if title[:1].isalpha()):
+        for record in filter(separator_of, reversed(headings)):
+            titles = split_cells(record)
+            is_above_units = len(titles) == len(last) and not last[0][:1].isalpha()
+            is_above_units &= titles[0][:1].isalpha() and has_role(titles[0], "any id")
+            if is_above_units or any(has_role(t, *SPLIT_ROLES, *GROUP_ROLES) for t in titles):
+                return record
+    return headings[-1] if headings else ""
 
 
-def _headings_of_ids(top: list[str]) -> list[str]:
-    """Above ids and their classes, the header titles the ids or is alone in having no digit."""
-    for end, line in enumerate(top[:HEADINGS_OF_STEMS], 1):
-        titles = _titles(line, keep_case=True)
-        mark = tables.delimiter_of(line)
-        is_row = mark in top[-1] and any(titles[1:]) if mark else not tables.delimiter_of(top[-1])
-        are_words = not re.search(r"\d", line) and all(re.search(r"\d", row) for row in top[end:])
-        is_titled = any(map(is_id_title, titles[:1] if re.search(r"\d", line) else titles))
-        is_dummy = bool(mark) and not titles[0] and is_id_title(titles[1])
-        if len(titles) > 1 and is_row and (is_titled or is_dummy or (are_words and mark)):
-            return top[:end]
-    return []
+def _titles_columns(header: str) -> bool:
+    """Return whether a heading names columns, unlike a caption such as `Training set`."""
+    titles = split_cells(header)
+    if separator_of(header) or (
+        titles and all(has_role(t, *SPLIT_ROLES, *GROUP_ROLES) for t in titles)
+    ):
+        return True
+    return any(has_role(title, "any id") for title in titles) and not is_split_name(header)
 
 
-def _is_heading(line: str) -> bool:
-    if END_OF_NAME.search(line):
-        return False
-    is_header = tables.delimiter_of(line) and IMAGE_TITLE.fullmatch(_titles(line)[0])
-    return bool(is_header) or not LIKE_AN_ENTRY.fullmatch(line)
+def _has_untitled_row_numbers(titles: Sequence[str], rows: list[list[str]]) -> bool:
+    """Return whether the rows start with a number that has no title, as R writes them."""
+    is_wider = max(map(len, rows), default=0) == len(titles) + 1
+    return is_wider and all(row[0].isdigit() for row in rows) and any(map(is_image, rows[0][1:]))

@@ -1,21 +1,26 @@
-"""Finds on disk the files that a list names."""
+"""Find on disk the files that a list or table names."""
 
 import os
-import unicodedata
+import posixpath
+import re
+from collections import defaultdict
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
+from unicodedata import normalize
 
 import numpy as np
 
-from seglab.core.errors import Fault
+from seglab.core.errors import DataError, Fault
 from seglab.core.sample import Array
 from seglab.sources.files import Column
 from seglab.sources.images import missing_file
-from seglab.sources.storage import Folder
+from seglab.sources.split_names import split_named_in, splits_of_folders
+from seglab.sources.storage import Folder, is_image, without_suffix
 
 
 class Locator:
-    """Turns the paths in one column of a list into names under the root."""
+    """Converts the paths in one column of a list to paths relative to the dataset's root."""
 
     def __init__(self, store: Folder, bases: Sequence[str]) -> None:
         """`bases` are the folders that the paths may be relative to, likeliest first."""
@@ -32,12 +37,12 @@ class Locator:
         return located if located.isascii() else self._spelling_on_disk(located)
 
     def _spelling_on_disk(self, name: str) -> str:
-        """macOS spells accents in two code points, other systems in one."""
-        spellings = (name, unicodedata.normalize("NFC", name), unicodedata.normalize("NFD", name))
+        """Try both Unicode forms: macOS writes an accent as a code point of its own."""
+        spellings = (name, normalize("NFC", name), normalize("NFD", name))
         return next((s for s in spellings if os.path.isfile(self._store.describe(s))), name)  # noqa: PTH113
 
     def _locate(self, folder: str, name: str) -> str:
-        # People also start relative paths with a slash, meaning to append them to the root.
+        # A leading slash may also start a path that is relative to the root.
         places = [Path(base, folder.lstrip("/")) for base in self._bases]
         if Path(folder).is_absolute():
             places.insert(0, Path(folder))
@@ -50,8 +55,88 @@ class Locator:
         return "" if place == Path() else place.as_posix().rstrip("/") + "/"
 
 
+class ImageSearch:
+    """Searches the images in `places` (`dataset.images`), or else under the root, by name."""
+
+    def __init__(self, store: Folder, places: Sequence[str] = ()) -> None:
+        self.store, self.places = store, places
+
+    def ending_in(self, cell: str) -> list[str]:
+        """Return the images whose paths end with this path, which may lack its suffix."""
+        path = normalize("NFC", cell.replace("\\", "/")).removeprefix("./").lstrip("/")
+        found = self._by_stem.get(without_suffix(path.rpartition("/")[2]), [])
+        cut = str if is_image(path) else without_suffix
+        return [name for name in found if normalize("NFC", f"/{cut(name)}").endswith(f"/{path}")]
+
+    @cached_property
+    def _by_stem(self) -> dict[str, list[str]]:
+        found = defaultdict(list)
+        for name in dict.fromkeys(n for p in self.places or ["."] for n in self.store.images(p)):
+            found[normalize("NFC", without_suffix(name.rpartition("/")[2]))].append(name)
+        if self.places and not found:
+            places = " or ".join(map(self.store.describe, self.places))
+            raise DataError(f"dataset.images: {places} holds no images. Give their folder.")
+        return found
+
+
+class SearchingLocator:
+    """Finds the images of one split of a class table, from paths, bare names or ids."""
+
+    def __init__(self, search: ImageSearch, table: str, split: str, first: Sequence[str]) -> None:
+        """`first` holds the image cells of the first rows. They decide whether to search."""
+        store, beside = search.store, Path(table).parent
+        # ImageNet's val.txt has bare names, of images in the val folder beside it.
+        folders = splits_of_folders(store.subfolders(str(beside))).get(split, [])
+        own = [store.unwrapped((beside / name).as_posix()) for name in folders]
+        self._search, self._bases = search, [Path(), beside, *map(Path, own)]
+        self._locate = Locator(store, [".", str(beside), *own])
+        paths_exist = any(store.path(self._locate(c)).is_file() for c in first if is_image(c))
+        self._searches = bool(search.places) or not paths_exist
+        self._excluded_splits: set[str] = set()
+        self._prefix = _prefix_of_another_machine(search, first) if self._searches else ""
+        if self._searches and not search.places:
+            # Ids often restart in each split, so an image of another split must not match.
+            self._excluded_splits = {"train", "val", "test"} - {split}
+            if split != "train" and not any(map(self._matches, first)):
+                self._excluded_splits -= {"train"}
+
+    def __call__(self, cell: str) -> list[str]:
+        """Return every image that the cell could mean, or else the path that is missing."""
+        found = self._matches(cell) if self._searches or not is_image(cell) else []
+        if not found and self._search.places:
+            return [Path(self._search.store.fixed_part(self._search.places[0]), cell).as_posix()]
+        return found or [self._locate(cell)]
+
+    def _matches(self, cell: str) -> list[str]:
+        cell = cell.replace("\\", "/").removeprefix(self._prefix)
+        found = self._search.ending_in(cell)
+        if excluded := self._excluded_splits:
+            depth = len(Path(cell).parts)
+            found = [name for name in found if _split_of(name.split("/")[:-depth]) not in excluded]
+        if len(found) > 1 and not self._search.places:
+            for base in self._bases:
+                if near := [name for name in found if Path(without_suffix(name)) == base / cell]:
+                    return near
+        return found
+
+
+def _prefix_of_another_machine(search: ImageSearch, cells: Sequence[str]) -> str:
+    """Return the start to strip from absolute paths, such as Label Studio's, to find the files."""
+    paths = [cell.replace("\\", "/") for cell in cells]
+    if not paths or not all(re.match("/|[A-Za-z]:/", path) for path in paths):
+        return ""
+    shared = posixpath.commonprefix(paths)
+    starts = (shared[: mark.end()] for mark in re.finditer("/", shared))
+    return next((s for s in starts if any(search.ending_in(p[len(s) :]) for p in paths)), "")
+
+
+def _split_of(folders: Sequence[str]) -> str | None:
+    """Return the split of the outermost folder that names one: `train/test_tube` is in train."""
+    return next(filter(None, map(split_named_in, folders)), None)
+
+
 def find_missing(columns: Sequence[Column], listed_in: str) -> tuple[Array, list[Fault]]:
-    """Which rows have all their files, and a fault for each file that is absent."""
+    """Return which rows have all their files, and a fault for each file that is missing."""
     complete = np.ones(len(columns[0].names), dtype=bool)
     faults = []
     for column in columns:
@@ -63,7 +148,7 @@ def find_missing(columns: Sequence[Column], listed_in: str) -> tuple[Array, list
 
 
 def _not_listed_on_disk(column: Column) -> list[int]:
-    """Lists each folder once: asking after every file takes hours on a network drive."""
+    """List each folder once, because a `stat` call for every file is slow on a network drive."""
     store, names = column
     present: list[Array] = [np.zeros(1, np.int64)]
     for folder in column.folders():

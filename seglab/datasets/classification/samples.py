@@ -1,4 +1,4 @@
-"""Gathers the class of each image in a split, but for labels that are more likely slips."""
+"""Collect the images and classes of a split, and recognise labels that are probably mistakes."""
 
 import bisect
 import re
@@ -25,7 +25,7 @@ TWO_LABELS_FIX = (
     "add dataset.multi_label=true."
 )
 TWO_LABELS = "two labels"
-DOUBTFUL, OF_THE_DISK = "doubtful label", "system folder"
+DOUBTFUL, IS_SYSTEM_FOLDER = "doubtful label", "system folder"
 MOST_CLASSES = 1_000_000
 NEGATIVE = re.compile(r"-\d+([.,]0*)?")
 REWRITTEN = re.compile(
@@ -34,8 +34,8 @@ REWRITTEN = re.compile(
 )
 
 
-class ClassRows:
-    """A split while it is being read, with what is wrong so far."""
+class SampleCollector:
+    """Collects the samples and faults of one split while its folders and tables are read."""
 
     def __init__(
         self,
@@ -53,18 +53,18 @@ class ClassRows:
         self.faults: list[Fault] = []
         self._names, self._classes, self._lines = Names(), array("i"), array("i")
         self._groups = Names() if has_groups else None
-        self._several: dict[str, tuple[set[int], str]] = {}
+        self._multi_label_samples: dict[str, tuple[set[int], str]] = {}
         self._origins: list[tuple[int, str]] = []
 
     def begin(self, place: str) -> None:
-        """Say which folder or list the next images come from."""
+        """Record which folder or table the next images come from, for error messages."""
         self._origins.append((len(self._names), self.store.describe(place)))
 
     def add(self, name: str, classes: Sequence[int], line: int = 0, group: str = "") -> None:
-        """Add an image. `line` is 0 for one that comes from a folder."""
+        """Add an image. `line` is 0 for an image that comes from a folder."""
         if self.multi_label:  # Its other classes may be on other lines.
-            known, known_group = self._several.get(name, (set(), ""))
-            self._several[name] = known.union(classes), known_group or group
+            known, known_group = self._multi_label_samples.get(name, (set(), ""))
+            self._multi_label_samples[name] = known.union(classes), known_group or group
             return
         self._names.append(name)
         self._classes.append(classes[0])
@@ -73,34 +73,40 @@ class ClassRows:
             self._groups.append(group)
 
     def number_of(self, name: str) -> int | None:
-        """The class of this name, whether its accents take one code point or two."""
+        """Return the number of the class with this name, in either Unicode normal form."""
         other = self.class_spelt_like(name) or name
         is_same = unicodedata.normalize("NFC", name) == unicodedata.normalize("NFC", other)
         return self.numbers.get(name, self.numbers.get(other) if is_same else None)
 
     def class_spelt_like(self, name: str) -> str | None:
-        """The class that differs from a name only in case, spacing or punctuation."""
-        return self._by_spelling.get(spelling_key(name))
+        """Return the class that differs from a name only in case, spacing or punctuation."""
+        return self._by_spelling.get(_spelling_key(name))
 
     def source(self, reading: Reading, listed_in: str | None) -> tuple[FileSource, list[Fault]]:
-        """The usable samples, and the faults of the rest."""
-        classes = self._joined() if self.multi_label else np.array(self._classes, dtype=np.int32)
+        """Return the usable samples and the faults. `listed_in` names the tables, if any."""
+        classes = (
+            self._add_multi_label_samples()
+            if self.multi_label
+            else np.array(self._classes, dtype=np.int32)
+        )
         column = Column(self.store, self._names)
         source = FileSource(reading, [column], classes, self._groups)
         if listed_in is None:
             return source, self.faults
         usable, missing = find_missing([column], listed_in)
-        disputed = []
-        for first, second in () if self.multi_label else self._disputed(classes):
+        conflicts = []
+        for first, second in () if self.multi_label else self._conflicts(classes):
             usable[[first, second]] = False
-            disputed.append(self._two_labels(first, second))
-        return source.select(usable), self.faults + disputed + missing
+            conflicts.append(self._two_labels(first, second))
+        return source.select(usable), self.faults + conflicts + missing
 
-    def _joined(self) -> Array:
-        """Take in each multi-label image once. Returns their classes, filled up with -1."""
-        width = max((len(own) for own, _ in self._several.values()), default=0)
-        classes = np.full((len(self._several), max(width, 1)), -1, np.int32)
-        for row, (name, (own, group)) in zip(classes, self._several.items(), strict=True):
+    def _add_multi_label_samples(self) -> Array:
+        """Add each multi-label image once, and return their classes, padded with -1."""
+        width = max((len(own) for own, _ in self._multi_label_samples.values()), default=0)
+        classes = np.full((len(self._multi_label_samples), max(width, 1)), -1, np.int32)
+        for row, (name, (own, group)) in zip(
+            classes, self._multi_label_samples.items(), strict=True
+        ):
             row[: len(own)] = sorted(own)
             self._names.append(name)
             if self._groups is not None:
@@ -109,10 +115,10 @@ class ClassRows:
 
     @cached_property
     def _by_spelling(self) -> dict[str, str]:
-        return {spelling_key(name): name for name in self.numbers}
+        return {_spelling_key(name): name for name in self.numbers}
 
-    def _disputed(self, classes: Array) -> list[tuple[int, int]]:
-        """Pairs of rows that give one file different classes."""
+    def _conflicts(self, classes: Array) -> list[tuple[int, int]]:
+        """Return the pairs of rows that give one file different classes."""
         hashes = np.fromiter(map(hash, self._names), np.int64, len(classes))
         ordered = np.sort(hashes)
         if (ordered[1:] != ordered[:-1]).all():
@@ -133,7 +139,7 @@ class ClassRows:
 
 
 def doubt_about(cell: str) -> str | None:
-    """Why a list's label is no class, whatever the others are."""
+    """Return why a table's label is probably not a class, or None if it looks like one."""
     if tables.is_missing(cell) or NEGATIVE.fullmatch(cell):
         return "looks like a missing value"
     if REWRITTEN.fullmatch(cell):
@@ -142,25 +148,25 @@ def doubt_about(cell: str) -> str | None:
 
 
 def respelling_of(name: str) -> str:
-    """What is doubtful about a label that is nearly this class's name."""
+    """Return the fault's detail for a label that is almost the name of this class."""
     return f"differs from the class '{name}' only in case, spacing or punctuation"
 
 
-def spelling_key(name: str) -> str:
-    """What `Sea weed` and `sea_weed` have in common."""
+def _spelling_key(name: str) -> str:
+    """Normalise a name so that `Sea weed` and `sea_weed` are equal."""
     folded = unicodedata.normalize("NFKC", name).casefold().strip().rstrip(".,;:")
     return re.sub(r"(?<=\w)[\s_-]+(?=\w)", " ", folded)
 
 
-def sound_names(folders: Sequence[str], cells: Counter[str]) -> tuple[str, ...]:
-    """The names that raise no doubt, sorted. Of two spellings, the commoner stays."""
+def trusted_names(folders: Sequence[str], cells: Counter[str]) -> tuple[str, ...]:
+    """Return the sorted names that are not doubtful. Of two spellings, the commoner is kept."""
     names = [n for n in folders if not tables.is_missing(n) and not SYSTEM_FOLDER.fullmatch(n)]
     names += [cell for cell, _ in cells.most_common() if not doubt_about(cell)]
-    return tuple(sorted({spelling_key(name): name for name in reversed(names)}.values()))
+    return tuple(sorted({_spelling_key(name): name for name in reversed(names)}.values()))
 
 
-def sound_numbers(numbers: Collection[int]) -> list[int]:
-    """Class numbers, without a few that lie far above the rest, such as 255 or 999999."""
+def without_outliers(numbers: Collection[int]) -> list[int]:
+    """Return the class numbers, without a few that lie far above the rest, such as 255."""
     ordered = sorted(number for number in set(numbers) if number < MOST_CLASSES)
     for at in range((len(ordered) + 1) // 2, len(ordered)):
         if at and ordered[at] > 10 * ordered[at - 1] + 50:
