@@ -116,6 +116,9 @@ def read_records(path: Path, longest_line: int = LONGEST_LINE) -> Iterator[tuple
         raise DataError(f"{path} cannot be read: {error.strerror}.") from None
 
 
+lines = read_records
+
+
 def _with_continuation_lines(first: str, lines: Iterator[tuple[int, str]], where: str) -> str:
     """Let the `csv` module take as many more lines as it needs to close a quoted cell."""
     offered, kept = itertools.tee(itertools.chain([first], (line for _, line in lines)))

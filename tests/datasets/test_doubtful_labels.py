@@ -42,6 +42,11 @@ def test_a_doubtful_label_names_its_line_and_may_be_declared_a_class(listed, lab
     assert [classes[number] for number in source.classes] == labels
 
 
+def test_a_label_with_a_line_break_is_not_a_new_class(listed):
+    with pytest.raises(DataError, match=r"(?s)line 3: .* contains a line break"):
+        listed(["cat", "dog", '"cat\nunsure"']).open("train")
+
+
 def test_a_column_that_a_spreadsheet_rewrote_is_refused(listed):
     with pytest.raises(DataError, match=r"line 1: '0E\+00' looks rewritten"):
         listed(["0E+00", "1E+00"]).labels()

@@ -27,6 +27,7 @@ TWO_LABELS_FIX = (
 TWO_LABELS = "two labels"
 DOUBTFUL, IS_SYSTEM_FOLDER = "doubtful label", "system folder"
 MOST_CLASSES = 1_000_000
+CONTROL_CHARACTER = re.compile(r"[\x00-\x1f]")
 NEGATIVE = re.compile(r"-\d+([.,]0*)?")
 REWRITTEN = re.compile(
     r"[-+]?\d([.,]\d*)?[eE][-+]\d+|#[A-Z/0]+[!?]|#{3,}"
@@ -144,6 +145,8 @@ def doubt_about(cell: str) -> str | None:
         return "looks like a missing value"
     if REWRITTEN.fullmatch(cell):
         return "looks rewritten by a spreadsheet, which may have lost its value"
+    if CONTROL_CHARACTER.search(cell):
+        return "contains a line break or another control character"
     return None
 
 
