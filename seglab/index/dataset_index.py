@@ -1,231 +1,303 @@
-"""What a source's files hold: hashes, the look of each image, and the classes of each mask."""
+"""The dataset index: what one cached scan has recorded about every sample of a stored split."""
 
 from __future__ import annotations
 
-import hashlib
-import inspect
-import json
+import itertools
 import logging
-import math
-import os
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
-from functools import cache, cached_property
-from pathlib import Path
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cached_property
+from weakref import WeakKeyDictionary
 
-import cv2
 import numpy as np
 
-from seglab.core.errors import DataError
-from seglab.core.parallel import MOST_THREADS, available_cores
+from seglab.core.errors import DataError, Fault
+from seglab.core.parallel import in_parallel
 from seglab.core.sample import Array, Label, classes_of
-from seglab.duplicates.perceptual_hash import IMPRINT_BYTES
+from seglab.duplicates.perceptual_hash import IMPRINT_BYTES as HASH_BYTES
 from seglab.duplicates.signature import Signature
 from seglab.index.metadata_cache import MetadataCache
-from seglab.io.cache import digest_of, is_settled, stamp_of, stamp_of_all
-from seglab.sources.files import FileSource
-from seglab.sources.source import Source
+from seglab.index.records import VALUE, short_hash
+from seglab.index.scan import MAX_COMPARED, Records, Scanner, signature_key
+from seglab.io.cache_keys import code_version
+from seglab.io.pixels import same_units
+from seglab.labels import NO_DATA, Colour, LabelScheme
+from seglab.sources.decoder import Decoder
+from seglab.sources.raster import strips
+from seglab.sources.source import NO_CLASSES, Reading, Source, Subset
 
 log = logging.getLogger(__name__)
+__all__ = ["DatasetIndex", "code_version"]
 
-MOST_COMPARED = 200_000
-"""Images are decoded and compared up to this many. Beyond it, only equal files are known."""
-PIXELS_IN_MEMORY = 200_000_000
+Value = int | Colour
+"""What one pixel of a stored mask holds."""
+IN_COLOUR = replace(NO_CLASSES, stored_colours=(((1, 0, 255), 255),))
+"""A scheme without classes under which masks are decoded as colours, not as palette indices."""
+UNKNOWN = -1
 HASHES = np.dtype([("file", "<u8"), ("labels", "<u8")])
-LOOK = np.dtype([("pixels", "<u8"), ("imprint", "u1", IMPRINT_BYTES), ("blank", "?")])
-"""`pixels` is a hash of the decoded image, and 0 for one that cannot be read."""
+LOOK = np.dtype([("pixels", "<u8"), ("imprint", "u1", HASH_BYTES), ("blank", "?")])
+CLASS = np.dtype([("sample", "i4"), ("class", "i4"), ("count", "i8"), ("quadrants", "i2", 4)])
+
+_loaded: WeakKeyDictionary[object, dict[object, Records]] = WeakKeyDictionary()
+"""The records that this process has loaded, for as long as their list of files is in use."""
 
 
 class DatasetIndex:
-    """Facts about each sample of a whole source. Each is worked out once, when needed."""
+    """Facts about each sample of a source, by position. Nothing is read until one is asked for.
 
-    def __init__(self, source: Source, memory: MetadataCache) -> None:
-        self.source, self.memory = source, memory
-        self.cache = memory
-        self._here = str(Path.cwd())
-        self.compared = len(source) <= MOST_COMPARED
+    The scan does not depend on the pixel type, the pixel range or the classes, so those can be
+    chosen from the index, and a second index with the chosen options decodes nothing again.
+    """
+
+    def __init__(self, source: Source, cache: MetadataCache) -> None:
+        self.source, self.cache = source, cache
+        self.memory = cache
+        self.compared = len(source.whole) <= MAX_COMPARED
+        """Whether the images have signatures, by which near duplicates are found."""
+
+    def with_source(self, source: Source) -> DatasetIndex:
+        """The index of the same files under other decoding options."""
+        return DatasetIndex(source, self.cache)
+
+    def refreshed(self) -> DatasetIndex:
+        """A new index of the source, which notices files that have changed since this one."""
+        _loaded.pop(self.source.whole.file_list, None)
+        return DatasetIndex(self.source, self.cache)
+
+    @cached_property
+    def scanned(self) -> Records:
+        """The records of the scan, which ignores every option that can be chosen automatically."""
+        return self._load(self.source, self._plain_reading)
+
+    @cached_property
+    def records(self) -> Records:
+        """The records under the source's own options. Image labels count as mask values."""
+        records, samples = self.scanned, self.scanned.samples
+        differs = samples["failed"] | (samples["channels"] != self.source.reading.channels)
+        if self.source.labels.num_classes:  # A mask's declared nodata value may be a label.
+            differs |= samples["mask_nodata"]
+        if (nodata := self.source.reading.decoder.nodata) not in (None, "auto"):
+            differs |= samples["declared_nodata"] != nodata
+            differs[records.owners("values")[records.tables["values"]["code"] == nodata]] = True
+        if len(positions := np.flatnonzero(differs)):
+            again = self._load(Subset(self.source, positions), self._own_reading)
+            records = records.replaced(positions, again)
+        return _with_labels(records, self._labels) if self._labels else records
+
+    def scaled_records(self) -> Records:
+        """The records with the moments of the images as the pixel range scales and clips them."""
+        if (decoder := self.source.reading.decoder).pixel_range is None:
+            return self.records
+        return self._load(self.source, replace(self._own_reading, decoder=decoder))
 
     @cached_property
     def names(self) -> Array:
         """A hash of each sample's name."""
-        names = (self.source.name(i).encode(errors="surrogateescape") for i in self._indices)
-        return np.frombuffer(b"".join(_hash([name]) for name in names), "<u8")
+        names = map(self.source.name, range(len(self.source)))
+        hashes = (short_hash([name.encode(errors="surrogateescape")]) for name in names)
+        return np.fromiter(hashes, "<u8", len(self.source))
 
     @cached_property
     def hashes(self) -> Array:
-        """A hash of each image's `file`, and of its `labels` and maps. 0 if one is missing."""
-        rows = self._hashes_of_files()
-        if len(rows) and self.source.label(0) is not None:
-            rows["labels"] = [_as_number(self.source.label(index)) for index in self._indices]
+        """A hash of each image's `file`, and of its `labels` and maps. 0 if a file is missing."""
+        rows = self.scanned.samples[list(HASHES.names or ())].astype(HASHES)
+        if self._labels:
+            rows["labels"] = list(map(_label_hash, self._labels))
         return rows
 
     @cached_property
     def looks(self) -> Array:
-        """The small part of what is known about each image, as `LOOK`."""
-        rows = np.zeros(len(self.source), LOOK)
+        """For each image, the `pixels` hash (0 if unreadable), the perceptual hash and `blank`."""
+        rows = self.records.samples[list(LOOK.names or ())].astype(LOOK)
         if not self.compared:
-            log.info("Of over %s images, only equal files count as copies.", f"{MOST_COMPARED:,}")
+            log.info("Of over %s images, only identical files are duplicates.", f"{MAX_COMPARED:,}")
             rows["pixels"] = self.hashes["file"]
-            return rows
-        for index, value in self._described(np.arange(len(rows))):
-            if value:
-                rows[index] = np.frombuffer(value, LOOK, 1)[0]
         return rows
 
-    def signatures(self, indices: Array) -> list[Signature | None]:
-        """What these images are compared by; None where that is not known."""
-        found: list[Signature | None] = [None] * len(indices)
-        for position, value in self._described(indices) if self.compared else ():
-            if value:
-                found[position] = Signature.from_bytes(value[LOOK.itemsize :])
-        return found
+    @property
+    def sizes(self) -> Array:
+        """The height and width of each image, or zeros if it cannot be decoded."""
+        return self.records.samples["size"]
+
+    def signatures(self, positions: Array) -> list[Signature | None]:
+        """What near duplicates are found by. None for an unreadable image, or if not `compared`."""
+        if not self.compared:
+            return [None] * len(positions)
+        hashes = self.records.samples["pixels"][positions].tolist()
+        keys = list(map(signature_key, hashes))
+        found = self.cache.get_many(keys)
+        if lost := [at for at, key in enumerate(keys) if hashes[at] and key not in found]:
+            scanner = Scanner(self.source, self._own_reading, self.cache)
+            again = in_parallel(scanner.record, self.source.positions[positions][lost].tolist())
+            fresh = {signature_key(int(r.row["pixels"])): r.signature for r in again if r.signature}
+            self.cache.put_many(fresh)
+            found |= fresh
+        return [Signature.from_bytes(found[key]) if key in found else None for key in keys]
+
+    @cached_property
+    def class_rows(self) -> Array:
+        """A `CLASS` row for each class that a sample shows, the ignore label included.
+
+        `count` is its pixels, or 1 for an image label. The rows are in order of sample and class.
+        """
+        known, width = self._value_classes != UNKNOWN, self.source.labels.ignore_label + 1
+        values = self.records.tables["values"]
+        pairs = self.records.owners("values")[known] * width + self._value_classes[known]
+        distinct, row_of = np.unique(pairs, return_inverse=True)
+        rows = np.zeros(len(distinct), CLASS)
+        rows["sample"], rows["class"] = np.divmod(distinct, width)
+        rows["count"] = np.bincount(row_of, values["pixels"][known])
+        for quadrant in range(4):
+            points = values["quadrants"][:, quadrant]
+            rows["quadrants"][:, quadrant] = np.bincount(row_of, points[known])
+        return rows
 
     @cached_property
     def classes(self) -> list[tuple[int, ...] | None]:
-        """The classes that each sample shows; None if its mask is faulty."""
-        source = self.source
-        if len(source) and source.label(0) is not None:
-            return [classes_of(source.label(index)) for index in self._indices]
-        found: list[tuple[int, ...] | None] = [()] * len(source)
-        if not source.labels.num_classes or not self.compared:
-            return found
-        reading = digest_of(
-            (source.labels.to_dict(), source.reading.decoder.unscaled, code_version())
-        )
-        keys = [b"classes" + reading + mask.tobytes() for mask in self.hashes["labels"]]
-        for index, value in self.memory.values(keys, self._classes, "Reading masks", self._threads):
-            found[index] = tuple(json.loads(value)) if value else None
-        return found
+        """The classes that each sample shows: None for a faulty mask, and none for matting."""
+        labels, rows = self.source.labels, self.class_rows
+        shown = (rows["class"] < labels.num_classes) & (not labels.soft)
+        numbers = rows["class"][shown].tolist()
+        bounds = rows["sample"][shown].searchsorted(np.arange(len(self.source) + 1)).tolist()
+        spans = zip(itertools.pairwise(bounds), self._faulty_masks.tolist(), strict=True)
+        return [None if faulty else tuple(numbers[start:stop]) for (start, stop), faulty in spans]
 
     @cached_property
     def faulty(self) -> Array:
-        """Which samples could not be read in full."""
-        return (self.looks["pixels"] == 0) | np.array([c is None for c in self.classes], bool)
-
-    @property
-    def _indices(self) -> range:
-        return range(len(self.source))
-
-    def _hashes_of_files(self) -> Array:
-        """One remembered answer while no file has changed, and else one for each sample."""
-        source = self.source
-        stamp = stamp_of_all(source.all_files()) if len(source) else None
-        key = b"all" + digest_of((self._stamp(0), source.digest())) if stamp else b""
-        if stamp and (known := self.memory.recall([key]).get(key, b"")).startswith(stamp):
-            return np.frombuffer(known, HASHES, offset=len(stamp)).copy()
-        rows = np.zeros(len(source), HASHES)
-        keys = [self._stamp(index) for index in self._indices]
-        for index, value in self.memory.values(keys, self._hash_files, "Reading files"):
-            if value:
-                rows[index] = np.frombuffer(value, HASHES)[0]
-        if stamp and rows["file"].all():
-            self.memory.keep({key: stamp + rows.tobytes()})
-        return rows
-
-    def _stamp(self, index: int) -> bytes | None:
-        files = self.source.files(index)
-        try:
-            states = [file.stat() for file in files]
-        except OSError:
-            return None
-        if not states or not all(map(is_settled, states)):
-            return None
-        place = [os.path.join(self._here, file) for file in files]  # noqa: PTH118 (Path is slow)
-        return digest_of((place, stamp_of(states), self.source.name(index), self._format))
+        """Which samples cannot be read in full, or have a label that the scheme lacks."""
+        return self.records.samples["failed"] | self._faulty_masks
 
     @cached_property
-    def _format(self) -> bytes:
-        """What else decides the bytes of a sample that shares its file, such as a record's key."""
-        kind = type(self.source)
-        if kind is FileSource:
-            return b""
-        with suppress(OSError, TypeError):
-            return digest_of((self.source.settings, Path(inspect.getfile(kind)).read_bytes()))
-        return np.random.default_rng().bytes(16)  # Typed at a prompt, so any other may differ.
+    def suspects(self) -> Array:
+        """Which samples may have `faults`. All the others are sound."""
+        return self._suspect_images | self._faulty_masks
 
-    def _hash_files(self, index: int) -> bytes:
-        try:
-            stored = self.source.stored(index)
-            others = [blob for blob in (stored.mask, *stored.extras) if blob is not None]
-            return _hash(stored.image.chunks()) + _hash(c for b in others for c in b.chunks())
-        except DataError:
-            return b""
+    def faults(self, position: int) -> list[Fault]:
+        """Read a suspect sample as training does, and return the faults of its image and mask."""
+        source, found = self.source, list[Fault]()
 
-    def _described(self, indices: Array) -> Iterator[tuple[int, bytes]]:
-        reading = self.source.reading
-        manner = digest_of((reading.decoder.unscaled, reading.channels, code_version()))
-        keys = [b"image" + manner + file.tobytes() for file in self.hashes["file"][indices]]
-        return self.memory.values(
-            keys, lambda at: self._describe(int(indices[at])), "Reading images", self._threads
+        @contextmanager
+        def collecting() -> Iterator[None]:
+            try:
+                yield
+            except DataError as error:
+                found.extend(faults_of(error, source.id(position)))
+
+        if self._suspect_images[position]:
+            with collecting():
+                sample = source.raw(position, lazily=True)
+                for strip in strips(sample.size):  # A large TIFF is decoded only when it is sliced.
+                    np.asarray(sample.image[strip.slices])
+        if self._faulty_masks[position]:
+            with collecting():
+                if not found:
+                    source.mask(position)
+                elif (blob := source.stored(position).mask) is not None:
+                    source.labels.encode(source.raw_mask(position), blob.name)
+        return list(dict.fromkeys(found))
+
+    @cached_property
+    def _labels(self) -> list[Label | None]:
+        """The label of each image, or an empty list if the samples have masks."""
+        has_labels = len(self.source) and self.source.label(0) is not None
+        return list(map(self.source.label, range(len(self.source)))) if has_labels else []
+
+    @cached_property
+    def _value_classes(self) -> Array:
+        """The class, ignore label or `UNKNOWN` of each row of the table of values."""
+        known = sorted((key_of(v), number) for v, number in meanings(self.source.labels).items())
+        keys, numbers = np.array(known, np.int64).T
+        wanted = value_keys(self.records.tables["values"])
+        places = keys.searchsorted(wanted).clip(max=len(keys) - 1)
+        return np.where(keys[places] == wanted, numbers[places], UNKNOWN)
+
+    @cached_property
+    def _faulty_masks(self) -> Array:
+        labels = self.source.labels
+        faulty = ~self.records.samples["mask_read"] & (not self._labels)
+        if labels.num_classes and not labels.ignores_others:
+            faulty[self.records.owners("values")[self._value_classes == UNKNOWN]] = True
+        return faulty
+
+    @cached_property
+    def _suspect_images(self) -> Array:
+        """The samples that failed in the scan, or that the pixel options may refuse."""
+        samples, reading = self.records.samples, self.source.reading
+        suspect, decoder = samples["failed"].copy(), reading.decoder
+        for stored_type in np.unique(samples["type"]).tolist():
+            name = stored_type.decode()
+            lacks_range = decoder.pixel_range is None and name not in ("uint8", "uint16")
+            if lacks_range or not same_units(name, decoder.pixel_type or name):
+                suspect |= samples["type"] == stored_type
+        return suspect | (decoder.exact_channels & (samples["bands"] != reading.channels))
+
+    @cached_property
+    def _plain_reading(self) -> Reading:
+        reading, labels = self.source.reading, self.source.labels
+        nodata = reading.decoder.unscaled.nodata
+        return Reading(
+            replace(IN_COLOUR if labels.stored_colours else NO_CLASSES, soft=labels.soft),
+            Decoder(reading.decoder.exif_orientation, reading.decoder.max_pixels, nodata=nodata),
+            channels=0,
+            extras=reading.extras,
         )
 
-    def _describe(self, index: int) -> bytes:
-        image = self.image(index)
-        if image is None:
-            return b""
-        signature = Signature.of(image)
-        pixels = _hash([repr(image.shape).encode(), np.ascontiguousarray(image).data])
-        return pixels + signature.imprint() + bytes([signature.blank]) + signature.to_bytes()
-
-    def image(self, index: int) -> Array | None:
-        """Decode an image for comparison with others. None if it is unreadable or has changed."""
-        reading = self.source.reading
-        try:
-            blob = self.source.stored(index).image
-            # It is remembered under its hash, so it must not have changed since that was taken.
-            unchanged = _hash(blob.chunks()) == self.hashes["file"][index].tobytes()
-            return reading.decoder.likeness(blob, reading.channels) if unchanged else None
-        except DataError:
-            return None
-
-    def _classes(self, index: int) -> bytes:
-        try:
-            # As stored: which images are held out must not depend on their range.
-            mask = self.source.labels.encode(self.source.raw_mask(index))
-        except DataError:
-            return b""
-        if self.source.labels.soft:
-            return b"[]"
-        count = self.source.labels.num_classes
-        pixels = cv2.calcHist([mask], [0], None, [count], [0, count])
-        return json.dumps(np.flatnonzero(pixels).tolist()).encode()
-
     @cached_property
-    def _threads(self) -> int:
-        """Fewer for huge images, each of which takes its thread a gigabyte."""
-        pixels = 1
-        with suppress(DataError):
-            size = self.source.stored(0).image.large_size() if len(self.source) else (1, 1)
-            if size is None and (first := self.image(0)) is not None:
-                size = first.shape[0], first.shape[1]
-            pixels = math.prod(size or ())
-        return max(min(available_cores(), MOST_THREADS, PIXELS_IN_MEMORY // pixels), 1)
+    def _own_reading(self) -> Reading:
+        """The source's reading, without the options that do not change the records."""
+        reading, plain = self.source.reading, self._plain_reading
+        labels = reading.labels if self.scanned.samples["mask_nodata"].any() else plain.labels
+        decoder = replace(plain.decoder, nodata=reading.decoder.nodata)
+        return replace(reading, labels=labels, decoder=decoder)
+
+    def _load(self, source: Source, reading: Reading) -> Records:
+        scanner = Scanner(source, reading, self.cache)
+        loaded, key = _loaded.setdefault(source.whole.file_list, {}), (scanner.key, source.digest())
+        if key not in loaded:
+            loaded[key] = scanner.records()
+        return loaded[key]
 
 
-@cache
-def code_version() -> bytes:
-    """Changes with the code that decodes, describes and compares images."""
-    package = Path(__file__).parents[1]
-    patterns = (
-        "duplicates/*.py",
-        "index/*.py",
-        "splits/*.py",
-        "sources/images.py",
-        "io/*.py",
-        "labels.py",
-    )
-    files = sorted(file for pattern in patterns for file in package.glob(pattern))
-    return digest_of(([file.read_bytes() for file in files], cv2.__version__))
+def faults_of(error: DataError, file: str) -> tuple[Fault, ...]:
+    """The faults behind an error. An error that lists none becomes one fault of `file`."""
+    return error.faults or (Fault("cannot be used", file, str(error), ""),)
 
 
-def _as_number(label: Label | None) -> int | None:
-    if isinstance(label, tuple):
-        return int.from_bytes(_hash([repr(label).encode()]), "little") >> 1
-    return label
+def meanings(labels: LabelScheme) -> dict[Value, int]:
+    """The class, or the ignore label, of every value or colour that a scheme accepts."""
+    if labels.stored_colours:
+        return dict(labels.stored_colours)
+    unchanged = [(value, value) for value in (*range(labels.num_classes), labels.ignore_label)]
+    return {**dict(labels.stored_values or unchanged), NO_DATA: labels.ignore_label}
 
 
-def _hash(parts: Iterable[bytes | memoryview]) -> bytes:
-    digest = hashlib.sha256()
-    for part in parts:
-        digest.update(part)
-    return digest.digest()[:8]
+COLOUR_BIT = 1 << 32
+
+
+def value_keys(rows: Array) -> Array:
+    """One integer for each `VALUE` row, which tells a colour from a plain value."""
+    return rows["code"] + np.where(rows["colour"], np.int64(COLOUR_BIT), np.int64(0))
+
+
+def key_of(value: Value) -> int:
+    """The integer that `value_keys` gives for a value or a colour."""
+    return value if isinstance(value, int) else COLOUR_BIT + int.from_bytes(bytes(value), "big")
+
+
+def value_of(key: int) -> Value:
+    """The inverse of `key_of`."""
+    return key if key < COLOUR_BIT else (key >> 16 & 255, key >> 8 & 255, key & 255)
+
+
+def _with_labels(records: Records, labels: list[Label | None]) -> Records:
+    classes = list(map(classes_of, labels))
+    lengths = records.lengths.copy()
+    lengths[:, 0] = list(map(len, classes))
+    values = np.zeros(lengths[:, 0].sum(), VALUE)
+    values["code"], values["pixels"] = list(itertools.chain.from_iterable(classes)), 1
+    return Records(records.samples, records.tables | {"values": values}, lengths)
+
+
+def _label_hash(label: Label | None) -> int | None:
+    return short_hash([repr(label).encode()]) >> 1 if isinstance(label, tuple) else label

@@ -1,88 +1,95 @@
-"""Remembering what was worked out about a file, so that it is read only once."""
+"""The metadata cache: a key-value table on disk for what has been computed about a dataset."""
 
 from __future__ import annotations
 
+import json
 import sqlite3
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
-from seglab.core.console import with_progress
-from seglab.core.parallel import in_parallel
+from seglab.io.cache import Cache, Entry
+from seglab.io.cache_keys import digest_of
+from seglab.sources.base import DataSet
 
-FILE = Path("contents", "memory.sqlite")
-"""Below the cache folder."""
-ROWS_AT_ONCE = 500
-SECONDS_TO_WAIT_FOR_LOCK = 10
+FILE = "index.sqlite"
+LOCK_TIMEOUT_SECONDS = 10
 
 
 class MetadataCache:
-    """A table of keys and values in the cache folder. If it fails, the work is done again."""
+    """One SQLite file in the disk cache, for one dataset folder and one version of the code.
 
-    def __init__(self, cache_folder: Path) -> None:
-        self._file = cache_folder.expanduser() / FILE
+    The cache never raises: if the disk is full, read-only or locked, values are computed again.
+    """
 
-    def values(
-        self,
-        keys: Sequence[bytes | None],
-        work: Callable[[int], bytes],
-        title: str,
-        threads: int | None = None,
-    ) -> Iterator[tuple[int, bytes]]:
-        """Each key's position and value, in any order. `work` is given the positions not known.
+    def __init__(self, cache: Cache | Path, dataset_folder: Path = Path()) -> None:
+        self._cache = Cache(dir=cache) if isinstance(cache, Path) else cache
+        self._title = str(dataset_folder.resolve())
 
-        Neither a key of None nor an empty value, which stands for a failure, is remembered.
-        """
-        unknown = []
-        for start in range(0, len(keys), ROWS_AT_ONCE):
-            some = keys[start : start + ROWS_AT_ONCE]
-            known = self.recall(some)
-            for position, key in enumerate(some, start):
-                if key in known:
-                    yield position, known[key]
-                else:
-                    unknown.append(position)
-        if not unknown:
+    @classmethod
+    def of(cls, dataset: DataSet) -> MetadataCache:
+        """The metadata cache of a dataset."""
+        return cls(dataset.disk_cache, dataset.root or Path(type(dataset).__name__))
+
+    @contextmanager
+    def reading(self) -> Iterator[Callable[[bytes], bytes | None]]:
+        """Yield a function that returns the value of a key, or None. It uses one connection."""
+
+        def get(key: bytes) -> bytes | None:
+            nonlocal database
+            if database is not None:
+                try:
+                    row = database.execute("SELECT value FROM data WHERE key = ?", [key]).fetchone()
+                    return row[0] if row else None
+                except sqlite3.Error:
+                    database = None  # Do not wait for a lock again for every key.
+            return None
+
+        with ExitStack() as stack:
+            database: sqlite3.Connection | None = None
+            with suppress(sqlite3.Error):
+                database = stack.enter_context(closing(self._connect("rw")))
+            yield get
+
+    def get_many(self, keys: Sequence[bytes]) -> dict[bytes, bytes]:
+        """The values of those keys that are in the cache."""
+        with self.reading() as get:
+            return {key: value for key in keys if (value := get(key)) is not None}
+
+    def put_many(self, values: Mapping[bytes, bytes]) -> None:
+        """Store values by their keys, in one transaction."""
+        if not values:
             return
-        fresh: dict[bytes, bytes] = {}
-        results = with_progress(in_parallel(work, unknown, threads), len(unknown), title)
-        for value, position in zip(results, unknown, strict=True):
-            yield position, value
-            if (key := keys[position]) is not None and value:
-                fresh[key] = value
-            if len(fresh) == ROWS_AT_ONCE:  # So that a stopped command keeps what it has done.
-                self.keep(fresh)
-                fresh = {}
-        self.keep(fresh)
+        with self._cache.updating(self._entry, FILE, f"{FILE}-journal") as folder:
+            try:
+                with closing(self._connect("rwc")) as database, database:
+                    database.execute(
+                        "CREATE TABLE IF NOT EXISTS data (key BLOB PRIMARY KEY, value)"
+                    )
+                    database.executemany("REPLACE INTO data VALUES (?, ?)", values.items())
+            except (sqlite3.OperationalError, sqlite3.DataError, OverflowError):
+                pass  # The disk is full, read-only or locked, or a value is over SQLite's 1 GB.
+            except sqlite3.DatabaseError:  # The file is damaged.
+                with suppress(OSError):
+                    (folder / FILE).unlink()
 
-    def recall(self, keys: Sequence[bytes | None]) -> dict[bytes, bytes]:
-        """The values of those keys that are known."""
-        marks = ",".join("?" * len(keys))
-        query = f"SELECT key, value FROM memory WHERE key IN ({marks})"
-        return dict(self._run(lambda database: database.execute(query, keys)))
+    recall, keep = get_many, put_many
 
-    def keep(self, entries: dict[bytes, bytes]) -> None:
-        """Remember values by their keys."""
-        query = "INSERT OR REPLACE INTO memory VALUES (?, ?)"
-        self._run(lambda database: database.executemany(query, entries.items()))
+    def memoize(self, question: object, compute: Callable[[], Any]) -> Any:
+        """Return `compute()` as JSON gives it back, cached under the `repr` of `question`."""
+        key = digest_of(question)
+        if (value := self.get_many([key]).get(key)) is None:
+            self.put_many({key: (value := json.dumps(compute()).encode())})
+        return json.loads(value)
 
-    get_many, put_many = recall, keep
+    @cached_property
+    def _entry(self) -> Entry:
+        entry = self._cache.entry("index", self._title, self._title)
+        self._cache.pin(entry, owner=self)
+        return entry
 
-    def _run(
-        self, query: Callable[[sqlite3.Connection], sqlite3.Cursor]
-    ) -> list[tuple[bytes, bytes]]:
-        try:
-            self._file.parent.parent.mkdir(parents=True, exist_ok=True)
-            self._file.parent.mkdir(mode=0o700, exist_ok=True)  # It holds thumbnails.
-            with (
-                closing(sqlite3.connect(self._file, timeout=SECONDS_TO_WAIT_FOR_LOCK)) as database,
-                database,
-            ):
-                database.execute("CREATE TABLE IF NOT EXISTS memory (key BLOB PRIMARY KEY, value)")
-                return query(database).fetchall()
-        except (OSError, sqlite3.OperationalError):  # Full, read-only or locked.
-            return []
-        except sqlite3.DatabaseError:  # Damaged.
-            with suppress(OSError):
-                self._file.unlink()
-            return []
+    def _connect(self, mode: str) -> sqlite3.Connection:
+        uri = f"{(self._entry.folder / FILE).as_uri()}?mode={mode}"
+        return sqlite3.connect(uri, timeout=LOCK_TIMEOUT_SECONDS, uri=True)

@@ -143,6 +143,10 @@ class FileSource(Source):
     def name(self, index: int) -> str:
         return self.columns[0].names[index]
 
+    @property
+    def file_list(self) -> object:
+        return self.columns[0].names
+
     def read_with(self, reading: Reading) -> FileSource | None:
         is_plain = type(self) is FileSource
         return FileSource(reading, self.columns, self.classes, self.groups) if is_plain else None

@@ -188,9 +188,18 @@ class Source(ABC):
         """The class of a classification sample, without reading its file."""
         return None
 
-    def raw(self, index: int) -> Sample:
+    def options(self) -> object:
+        """Anything besides the stored bytes that decides a mask. Cache keys include its `repr`."""
+        return None
+
+    @property
+    def file_list(self) -> object:
+        """An object that this source shares with every source that `read_with` makes from it."""
+        return self
+
+    def raw(self, index: int, lazily: bool = False) -> Sample:
         """The sample with its mask as stored: (H, W) values or (H, W, 3) colours."""
-        return self._decode(index, self.stored(index))
+        return self._decode(index, self.stored(index)._replace(lazily=lazily))
 
     def raw_mask(self, index: int) -> Array:
         """The mask as stored, without the cost of decoding the image."""
@@ -260,8 +269,8 @@ class Subset(Source):
     def __getitem__(self, index: int) -> Sample:
         return self._whole[self._at(index)]
 
-    def raw(self, index: int) -> Sample:
-        return self._whole.raw(self._at(index))
+    def raw(self, index: int, lazily: bool = False) -> Sample:
+        return self._whole.raw(self._at(index), lazily)
 
     def id(self, index: int) -> str:
         return self._whole.id(self._at(index))
