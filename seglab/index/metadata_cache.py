@@ -12,26 +12,19 @@ from typing import Any
 
 from seglab.io.cache import Cache, Entry
 from seglab.io.cache_keys import digest_of
-from seglab.sources.base import DataSet
 
 FILE = "index.sqlite"
 LOCK_TIMEOUT_SECONDS = 10
 
 
 class MetadataCache:
-    """One SQLite file in the disk cache, for one dataset folder and one version of the code.
+    """One SQLite file in the disk cache. All datasets share it, so that a moved one is recognised.
 
     The cache never raises: if the disk is full, read-only or locked, values are computed again.
     """
 
-    def __init__(self, cache: Cache | Path, dataset_folder: Path = Path()) -> None:
+    def __init__(self, cache: Cache | Path) -> None:
         self._cache = Cache(dir=cache) if isinstance(cache, Path) else cache
-        self._title = str(dataset_folder.resolve())
-
-    @classmethod
-    def of(cls, dataset: DataSet) -> MetadataCache:
-        """The metadata cache of a dataset."""
-        return cls(dataset.disk_cache, dataset.root or Path(type(dataset).__name__))
 
     @contextmanager
     def reading(self) -> Iterator[Callable[[bytes], bytes | None]]:
@@ -86,7 +79,7 @@ class MetadataCache:
 
     @cached_property
     def _entry(self) -> Entry:
-        entry = self._cache.entry("index", self._title, self._title)
+        entry = self._cache.entry("index", FILE, "hashes and statistics of dataset files")
         self._cache.pin(entry, owner=self)
         return entry
 
