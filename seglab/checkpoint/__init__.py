@@ -1,1 +1,1 @@
-"""What a run stores: the checkpoint format, the run folder and their migrations."""
+"""The checkpoint format, the run folder, their migrations, and the trust check."""

@@ -26,23 +26,23 @@ STORED_RECORD = "pictures"
 
 @dataclass(frozen=True, kw_only=True)
 class Checkpoint:
-    """Enough to score, predict and export; with `resume`, also to continue training."""
+    """Everything needed to evaluate, predict and export; with `resume`, also to resume training."""
 
     config: dict[str, Any]
     labels: LabelScheme
     task: TaskName
     input_channels: int
     weights: dict[str, Tensor] = field(repr=False)
-    """The weights that are scored: the averaged ones, where the run keeps an average."""
+    """The weights to evaluate. If the run keeps a moving average, they are the averaged ones."""
     step: int
     data: dict[str, Any] = field(default_factory=dict)
-    """The counts and the fingerprint of the data that it was trained on."""
+    """The image counts and the fingerprint of the training data."""
     record: DataRecord | None = field(default=None, repr=False)
-    """Each image that was trained on or held out. Format 1 did not record them."""
+    """Hashes of each image that was trained on or held out. Format 1 has none."""
     scores: dict[str, Any] | None = None
     """The validation scores of `weights`, in the best checkpoint."""
     resume: dict[str, Any] | None = field(default=None, repr=False)
-    """The optimiser's state and the like, in the last checkpoint."""
+    """The optimiser's state and other training state, in the last checkpoint."""
 
     @property
     def task_kind(self) -> TaskKind:
@@ -82,18 +82,18 @@ def load_checkpoint(path: Path | str) -> Checkpoint:
     try:
         if version == 1:
             content["config"] = from_format_1(content["config"])
-        _check_plain(content["labels"], content["data"])
+        _check_nesting(content["labels"], content["data"])
         content["labels"] = LabelScheme.from_dict(content["labels"])
         if (record := content.pop(STORED_RECORD, None)) is not None:
             rows = {part: record[part].view(-1).numpy().view(ROW) for part in RECORD_PARTS}
             content["record"] = DataRecord(**rows, divided=bool(record["divided"]))
         return Checkpoint(**content)
-    except (KeyError, TypeError, ValueError, AttributeError) as error:
+    except (KeyError, TypeError, ValueError, AttributeError, RuntimeError) as error:
         raise SeglabError(f"{path} is incomplete ({error}). Copy it from its run again.") from error
 
 
-def _check_plain(labels: dict[str, Any], data: dict[str, Any]) -> None:
-    """A pickle's lists can hold each other, and so unfold to any size."""
+def _check_nesting(labels: dict[str, Any], data: dict[str, Any]) -> None:
+    """Refuse deeply nested values. Pickled lists can share items, and so expand to any size."""
     if not isinstance(labels["names"], list) or not all(map(_is_shallow, labels.values())):
         raise ValueError("its labels are malformed")
     if not all(isinstance(value, str | int) for value in data.values()):
@@ -109,20 +109,20 @@ def _is_shallow(value: Any, depth: int = 3) -> bool:
 
 def _read(path: Path) -> Any:
     try:
-        _verify(path)
+        _verify_archive(path)
         return torch.load(path, map_location="cpu", weights_only=True)
     except PermissionError as error:
         raise SeglabError(f"Cannot read {path}: {error.strerror}.") from error
-    except Exception as error:  # torch raises whatever its parser trips over.
+    except Exception as error:  # torch's parser raises many types of exception.
         raise SeglabError(
             f"{path} is damaged, or is not a seglab checkpoint. Copy it from its run again."
         ) from error
 
 
-def _verify(path: Path) -> None:
-    """torch writes a checksum for each tensor, but never looks at it. Nor does it compress."""
+def _verify_archive(path: Path) -> None:
+    """Verify the archive's checksums, which torch ignores. torch never compresses its archives."""
     with path.open("rb") as file, zipfile.ZipFile(path) as archive:
-        if file.read(2) != b"PK":  # torch would take it for its older format.
+        if file.read(2) != b"PK":  # torch would read it as its legacy format.
             raise ValueError("It does not begin as an archive.")
         if sum(member.file_size for member in archive.infolist()) > path.stat().st_size:
             raise ValueError("It unpacks to more than its own size.")
@@ -131,5 +131,5 @@ def _verify(path: Path) -> None:
 
 
 def weights_of(model: nn.Module) -> dict[str, Tensor]:
-    """A model's state on the CPU, as checkpoints hold it."""
+    """Return a model's state dict on the CPU, as checkpoints store it."""
     return {name: value.cpu() for name, value in model.state_dict().items()}

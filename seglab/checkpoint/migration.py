@@ -30,7 +30,7 @@ FORMAT_1_SPLITS = {"group": "auto", "folds": None, "fold": None}
 
 
 def from_format_1(config: dict[str, Any]) -> dict[str, Any]:
-    """The config with today's names for its parts, and keys for what format 1 did unasked."""
+    """Return a format 1 config with current targets, and newer keys set to the old behaviour."""
     config = {key: dict(node) if isinstance(node, dict) else node for key, node in config.items()}
     for node in config.values():
         target = node.get("_target_") if isinstance(node, dict) else None
@@ -46,7 +46,7 @@ def from_format_1(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def metrics_from_format_1(metrics: dict[str, Any]) -> dict[str, Any]:
-    """The content of a metrics.json, with what format 1 left unsaid."""
+    """Return the content of a metrics.json, with the keys added that format 1 did not write."""
     if "metric" in metrics or "protocol" not in metrics:
         return metrics
     protocol = {**metrics["protocol"], "select": "best"}

@@ -1,4 +1,4 @@
-"""The folder of a run: who may write to it, and what it records about how the run was made."""
+"""A run's folder: its files, the lock that protects it, and finding checkpoints in it."""
 
 from __future__ import annotations
 
@@ -59,7 +59,7 @@ PACKAGES = (
 
 @dataclass(frozen=True)
 class RunFolder:
-    """`<output_dir>/<name>/`. Get one from `claim_folder`."""
+    """The files in `<output_dir>/<name>/`. To write them, get the folder from `claim_folder`."""
 
     path: Path
     name: str
@@ -74,7 +74,7 @@ class RunFolder:
 
     @property
     def metrics(self) -> Path:
-        """Written last of all, so it marks a finished run."""
+        """The final scores. This file is written last, so it marks a finished run."""
         return self.path / "metrics.json"
 
     @property
@@ -83,12 +83,12 @@ class RunFolder:
 
     @property
     def disputes(self) -> Path:
-        """Of a fold: how far each held-out label is doubted."""
+        """In cross-validation: how much the predictions disagree with each held-out label."""
         return self.path / "disputes.json"
 
     @property
     def thumbnails(self) -> Path:
-        """Of a fold: images of the most disputed labels."""
+        """In cross-validation: the folder with thumbnails of the likeliest label issues."""
         return self.path / "disputes"
 
     @property
@@ -96,7 +96,7 @@ class RunFolder:
         return any("format_version" not in start for start in self.read_record()["attempts"])
 
     def read_config(self) -> dict[str, Any]:
-        """The content of config.yaml, in today's terms."""
+        """Read config.yaml, migrated to the current format."""
         path = self.path / "config.yaml"
         try:
             config = dict(yaml.safe_load(path.read_text(encoding="utf-8-sig")))
@@ -105,18 +105,18 @@ class RunFolder:
         return from_format_1(config) if self.began_in_format_1 else config
 
     def read_metrics(self) -> dict[str, Any]:
-        """The content of metrics.json, in today's terms."""
+        """Read metrics.json, migrated to the current format."""
         return metrics_from_format_1(self.read_json(self.metrics))
 
     def first_overrides(self) -> dict[str, str]:
-        """What was typed to start the run, or the job of a sweep that it is."""
+        """Return the command-line overrides that first started this run or sweep job."""
         if (job := self.path / JOB_RECORD).exists():
             return dict(self.read_json(job)["overrides"])
         return typed_values(shlex.split(self.read_record()["attempts"][0]["command"]))
 
     @property
     def select(self) -> str:
-        """Which weights are the run's result. In format 1 they were always the best."""
+        """Whether the run's result is its "best" or "last" checkpoint. Format 1 used "best"."""
         return str(self.read_record().get("select", "best"))
 
     @property
@@ -126,15 +126,15 @@ class RunFolder:
 
     @property
     def has_begun(self) -> bool:
-        """Whether there is a result here that starting afresh would lose."""
+        """Whether the folder has checkpoints or scores that a fresh start would overwrite."""
         return any(path.exists() for path in (self.last, self.best, self.metrics))
 
     def read_record(self) -> dict[str, Any]:
-        """The content of run.json."""
+        """Read run.json. A new run has an empty list of attempts."""
         return {"attempts": [], **(self.read_json(self.record) if self.record.exists() else {})}
 
     def read_json(self, path: Path) -> Any:
-        """The content of one of the folder's JSON files."""
+        """Read one of the folder's JSON files."""
         try:
             return json.loads(path.read_text(encoding="utf-8-sig"))
         except ValueError as error:
@@ -153,7 +153,7 @@ class RunFolder:
     def record_attempt(
         self, command: Sequence[str], step: int, changes: list[str], identity: dict[str, Any]
     ) -> None:
-        """Add this start to run.json. `identity` is what a later start must match."""
+        """Add an attempt to run.json. `identity` has the settings and data that a resume checks."""
         attempt: dict[str, Any] = {
             "started": datetime.now().astimezone().isoformat(timespec="seconds"),
             "format_version": FORMAT_VERSION,
@@ -167,7 +167,7 @@ class RunFolder:
 
     @contextmanager
     def logging(self, earlier: Iterable[LogRecord]) -> Iterator[None]:
-        """Append seglab's messages to train.log, after those from before the run had a folder."""
+        """Append the `earlier` log records to train.log, and then every new one until exit."""
         handler = logging.FileHandler(self.path / "train.log", encoding="utf-8", delay=True)
         handler.setFormatter(PlainFormatter("%(asctime)s %(message)s"))
         for record in earlier:
@@ -182,7 +182,7 @@ class RunFolder:
 
 @contextmanager
 def claim_folder(output_dir: Path, name: str | None) -> Iterator[RunFolder]:
-    """Hold the run's folder against other processes. Without a name it is a new one."""
+    """Lock the run's folder against other processes. Without a name, create a new folder."""
     folder = make_folder(output_dir, name)
     lock = filelock.FileLock(folder.path / ".lock")
     try:
@@ -193,7 +193,7 @@ def claim_folder(output_dir: Path, name: str | None) -> Iterator[RunFolder]:
             "another name."
         ) from None
     try:
-        _mark_as_ours(folder)
+        _mark_as_run(folder)
         remove_drafts(folder.path)
         yield folder
     finally:
@@ -204,7 +204,7 @@ def claim_folder(output_dir: Path, name: str | None) -> Iterator[RunFolder]:
 
 
 def make_folder(output_dir: Path, name: str | None) -> RunFolder:
-    """The named folder, or a new one that is named by the time."""
+    """Create the named run folder if it is missing, or a new one named by the current time."""
     keep_out_of_runs((output_dir / (name or "new")).parent)
     try:
         if name is not None:
@@ -220,7 +220,7 @@ def make_folder(output_dir: Path, name: str | None) -> RunFolder:
 
 
 def find_checkpoints(path: Path | str) -> list[Path]:
-    """The files that a user means: one, a run's result, or those of a folder's finished runs."""
+    """Return the checkpoint files for a path: a file, a run, or a folder of finished runs."""
     path = Path(path).expanduser()
     found = [path]
     if (path / "checkpoints").is_dir():
@@ -237,7 +237,7 @@ def find_checkpoints(path: Path | str) -> list[Path]:
 
 
 def find_checkpoint(path: Path | str) -> Path:
-    """The one checkpoint file that a user means."""
+    """Return the checkpoint file for a path that names one file or one run."""
     file, *others = find_checkpoints(path)
     if others:
         raise SeglabError(f"{path} holds several runs. Name one, such as {file.parents[1]}.")
@@ -252,17 +252,18 @@ def _runs_below(folder: Path) -> Iterator[RunFolder]:
             yield RunFolder(path, path.name)
 
 
-def _mark_as_ours(folder: RunFolder) -> None:
+def _mark_as_run(folder: RunFolder) -> None:
+    """Write run.json, unless the folder has files that the run would overwrite."""
     if is_run(folder.path):
         return
     if any(folder.path.glob(f"*/{JOB_RECORD}")):
         raise SeglabError(
             f"{folder.path} holds a sweep. Repeat its command with -m, or use another name."
         )
-    foreign = [name for name in RESULTS if (folder.path / name).exists()]
-    if foreign:
+    existing = [name for name in RESULTS if (folder.path / name).exists()]
+    if existing:
         raise SeglabError(
-            f"{folder.path} holds {', '.join(foreign)}, but is not a run that seglab can "
+            f"{folder.path} holds {', '.join(existing)}, but is not a run that seglab can "
             "continue. Use another name."
         )
     folder.write_json(folder.record, folder.read_record())

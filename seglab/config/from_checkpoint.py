@@ -1,6 +1,6 @@
-"""A checkpoint's config as the base that a command's overrides apply to.
+"""Composing a command's config on top of the config that its checkpoint saved.
 
-This module is imported by every command, so it loads torch only once it has a checkpoint.
+Every command imports this module, so torch is imported only when a checkpoint is read.
 """
 
 from __future__ import annotations
@@ -21,14 +21,14 @@ from seglab.core.errors import ConfigError
 from seglab.core.task_kinds import TASK_KINDS
 
 SAVED_CONFIG = "seglab_checkpoint"
-"""What evaluate.yaml, predict.yaml and export.yaml call the saved config in their defaults."""
+"""The name of the saved config in the defaults list of restored.yaml."""
 CHECKPOINT_COMMANDS = ("evaluate", "predict", "export")
 SECTIONS = ("dataset", "transforms", "tiling", "model")
-"""What says how the model sees an image. The rest is about training, or about its machine."""
+"""The config sections that inference needs. The others describe training and its hardware."""
 
 
 class SavedConfigLoader(ConfigLoaderImpl):
-    """Reads the checkpoint that the overrides name before each composition, in sweeps too."""
+    """A Hydra config loader that makes the config of `checkpoint=` a layer below the overrides."""
 
     def __init__(self, search_path: ConfigSearchPath) -> None:
         super().__init__(search_path)
@@ -37,11 +37,11 @@ class SavedConfigLoader(ConfigLoaderImpl):
     def load_configuration(
         self, config_name: str | None, overrides: list[str], *more: Any, **options: Any
     ) -> DictConfig:
-        node = self._node(overrides) if config_name in CHECKPOINT_COMMANDS else {}
+        node = self._saved_layer(overrides) if config_name in CHECKPOINT_COMMANDS else {}
         ConfigStore.instance().store(SAVED_CONFIG, node, package="_global_")
         return super().load_configuration(config_name, overrides, *more, **options)
 
-    def _node(self, overrides: list[str]) -> dict[str, Any]:
+    def _saved_layer(self, overrides: list[str]) -> dict[str, Any]:
         given = {o.key_or_group: o for o in OverridesParser.create().parse_overrides(overrides)}
         if "model" in given:
             raise ConfigError("The checkpoint decides the model. Leave out model=.")
@@ -52,7 +52,7 @@ class SavedConfigLoader(ConfigLoaderImpl):
         path = str(_first_value(given["checkpoint"]))
         trusted = "trust" in given and convert(_first_value(given["trust"]), bool, "trust")
         if (path, trusted) not in self._saved:
-            self._saved[path, trusted] = _read(path, trusted)
+            self._saved[path, trusted] = _read_saved_config(path, trusted)
         # An option chosen for a whole group replaces the saved section, and is not merged into it.
         node = {key: value for key, value in self._saved[path, trusted].items() if key not in given}
         if (task := node.get("dataset", {}).get("task")) in TASK_KINDS:
@@ -65,26 +65,24 @@ def _first_value(override: Override) -> Any:
     return value.text if isinstance(value, QuotedString) else value
 
 
-def _read(path: str, trusted: bool = False) -> dict[str, Any]:
+def _read_saved_config(path: str, trusted: bool) -> dict[str, Any]:
     from seglab.checkpoint.format import load_checkpoint
     from seglab.checkpoint.run_folder import find_checkpoints
-    from seglab.config.trust.form import check_form
-    from seglab.config.trust.verdict import dispensable_steps
+    from seglab.checkpoint.trust import skipped_transforms, validate_contents
 
     checkpoint = load_checkpoint(find_checkpoints(path)[0])
-    check_form(checkpoint, SECTIONS, trusted)
-    saved = {section: _literal(checkpoint.config[section]) for section in SECTIONS}
-    largest = TASK_KINDS[checkpoint.task].largest_batch
-    saved["batch_size"] = min(checkpoint.config["batch_size"], largest)
-    saved["model"].pop("checkpoint_path", None)  # timm would load it before the trained weights
-    saved["transforms"]["train"] |= dict.fromkeys(dispensable_steps(checkpoint, trusted))
+    validate_contents(checkpoint, SECTIONS, trusted)
+    saved = {section: _escape_interpolations(checkpoint.config[section]) for section in SECTIONS}
+    saved["batch_size"] = min(checkpoint.config["batch_size"], checkpoint.task_kind.largest_batch)
+    saved["model"].pop("checkpoint_path", None)  # timm would load it before the trained weights.
+    saved["transforms"]["train"] |= dict.fromkeys(skipped_transforms(checkpoint, trusted))
     return saved
 
 
-def _literal(node: Any) -> Any:
-    """A copy in which `${...}` is text: a checkpoint does not get to read the environment."""
+def _escape_interpolations(node: Any) -> Any:
+    """Return a copy in which `${...}` is plain text, so that it cannot read the environment."""
     if isinstance(node, Mapping):
-        return {key: _literal(value) for key, value in node.items()}
+        return {key: _escape_interpolations(value) for key, value in node.items()}
     if isinstance(node, list | tuple):
-        return [_literal(item) for item in node]
+        return [_escape_interpolations(item) for item in node]
     return re.sub(r"(?<!\\)(\\*)\$\{", r"\1\1\\${", node) if isinstance(node, str) else node

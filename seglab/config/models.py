@@ -1,4 +1,4 @@
-"""Building a model from the config, or from a checkpoint."""
+"""Building a model from the `model` config group, or restoring it from a checkpoint."""
 
 from __future__ import annotations
 
@@ -6,79 +6,109 @@ import inspect
 import json
 import math
 from collections.abc import Callable
-from contextlib import nullcontext
 from functools import lru_cache
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import nn
 
 from seglab.checkpoint.format import Checkpoint
-from seglab.config.build import TARGET, import_target, plain, targets_in
-from seglab.config.networks import build_network, check_option_names, network_from_description
-from seglab.config.trust.memory import memory_for
-from seglab.core.errors import ConfigError, SeglabError
+from seglab.config.build import TARGET, construct, import_target, plain, targets_in
+from seglab.core.errors import ConfigError, SeglabError, suggest
 from seglab.core.sample import Size
+from seglab.core.task_kinds import CLASSIFICATION, SEGMENTATION, TaskKind
 from seglab.models.adapters import Adapter, ClassifierAdapter, Padded
-from seglab.models.encoder_decoder import EncoderDecoder
-from seglab.models.huggingface import is_from_transformers, stored_description
-from seglab.models.input_sizes import check_input_size
-from seglab.models.parameter_groups import head_parameters, usual_head
+from seglab.models.creation import first_line, timm_name, validate_input_size
+from seglab.models.encoder_decoder import EncoderDecoder, smp_encoder_name
+from seglab.models.huggingface import TransformersModel, is_from_transformers, stored_description
+from seglab.models.initial_weights import matching_weights
+from seglab.models.parameter_groups import conventional_head, head_parameters
 from seglab.models.pyramid import Pyramid
 from seglab.models.timm_classifier import TimmClassifier
 from seglab.models.vit import PlainViT
 
-GIVES_MASKS: dict[Any, bool] = {EncoderDecoder: True, Pyramid: True, TimmClassifier: False}
-USUAL_MULTIPLE = 32
+Target = Callable[..., Any]
+Options = dict[str, Any]
+
+PREDICTS: dict[Any, str] = {EncoderDecoder: "mask", Pyramid: "mask", TimmClassifier: "label"}
+"""The shipped models that can predict only one kind of target."""
+SUGGESTED_MODELS = {"mask": ("segmentation", "unet"), "label": ("classification", "timm")}
+DEFAULT_SIZE_MULTIPLE = 32
+CHANNEL_ARGUMENTS = ("in_channels", "in_chans")
+CLASS_ARGUMENTS = ("num_classes", "classes", "out_channels", "num_labels")
+NO_DOWNLOAD = {"pretrained": False, "encoder_weights": None, "weights_backbone": None}
+NEED_TRANSFORM_INPUT = ("googlenet", "inception_v3")
+"""torchvision's models whose pretrained weights need `transform_input=True`."""
+
+
+def validate_model(node: Options, kind: TaskKind) -> None:
+    """Check the target, the option names and the encoder's name, without building a network."""
+    target = _model_target(node, kind)
+    _validate_option_names(target, node, "model", TARGET, "size_multiple", "freeze")
+    if target in (*PREDICTS, PlainViT) and (name := _encoder_name(node)):
+        look_up = smp_encoder_name if target is EncoderDecoder else timm_name
+        try:
+            look_up(name)
+        except ConfigError as error:
+            raise ConfigError(f"model: {error}") from None
 
 
 @lru_cache(maxsize=32)
-def try_model(node: str, has_masks: bool, size: Size | None = None) -> None:
-    """Build a shipped model once, to find its faults now. Of a user's, check only the keys.
+def try_model(node: str, kind: TaskKind | bool, size: Size | None = None) -> None:
+    """Find a model's errors early: build a shipped model once, and validate any other.
 
-    `node` is the group as JSON. `size` is that of evaluation's inputs; None is whole images.
+    `node` is the group as JSON. `size` is the size of evaluation inputs, or None for whole images.
     """
+    kind = _kind(kind)
     options = json.loads(node)
-    target = _model_target(options.get(TARGET))
-    if target in (*GIVES_MASKS, PlainViT):
-        model = build_model(options, has_masks, channels=3, outputs=2, download=False)
-        if target in GIVES_MASKS:
-            check_input_size(model, options.get("encoder") or options["name"], size)
+    if _model_target(options, kind) in (*PREDICTS, PlainViT):
+        build_model(options, kind, channels=3, outputs=2, download=False, size=size or "any")
     else:
-        check_option_names(target, options, "model", TARGET, "size_multiple", "freeze")
+        validate_model(options, kind)
+
+
+def _kind(kind: TaskKind | bool) -> TaskKind:
+    return kind if isinstance(kind, TaskKind) else SEGMENTATION if kind else CLASSIFICATION
 
 
 def build_model(
-    node: dict[str, Any], has_masks: bool, channels: int, outputs: int, download: bool
+    node: Options,
+    kind: TaskKind | bool,
+    channels: int,
+    outputs: int,
+    download: bool,
+    size: Size | Literal["any"] | None = None,
 ) -> Adapter:
-    """The model of the `model` group, from `channels` input channels to `outputs` logits."""
+    """Build the model of a `model` group, from `channels` input channels to `outputs` logits.
+
+    With `size`, a timm network that cannot take evaluation inputs of that size is refused.
+    """
+    kind = _kind(kind)
     options = plain(node)
-    target = _model_target(options.pop(TARGET, None))
-    if GIVES_MASKS.get(target, has_masks) != has_masks:
-        task, fix = ("segmentation", "unet") if has_masks else ("classification", "timm")
-        raise ConfigError(
-            f"model: this one is not for {task}, which the data set is. Use model={fix}."
-        )
+    target = _model_target(options, kind)
+    del options[TARGET]
     multiple, frozen = options.pop("size_multiple", None), options.pop("freeze", None)
     if frozen is not None and "freeze" in inspect.signature(target).parameters:
         options["freeze"], frozen = frozen, None
     if target is PlainViT:
-        options["segments"] = has_masks
-    net = build_network(target, options, channels, outputs, download)
-    # A class names its head itself, but a library's factory cannot.
-    head = () if inspect.isclass(target) or head_parameters(net) else usual_head(net)
-    model = _adapted(net, has_masks, multiple, head)
+        options["segments"] = kind.target == "mask"
+    net = _build_network(target, options, channels, outputs, download)
+    # A class can define `head_parameters`, but a model from a library's function never does.
+    head = () if inspect.isclass(target) or head_parameters(net) else conventional_head(net)
+    model = _adapt(net, kind, multiple, head)
     if frozen:
         model.freeze(str(frozen))
+    if size and target in PREDICTS:
+        validate_input_size(model, _encoder_name(options), channels, size)
     return model
 
 
 def restore_model(checkpoint: Checkpoint, trusted: bool = False) -> nn.Module:
-    """A checkpoint's model with its weights, in evaluation mode. Nothing is downloaded.
+    """Return a checkpoint's model with its weights, in evaluation mode. Nothing is downloaded.
 
-    Unless `trusted`, it may name only modules, and take only the memory that the weights justify.
+    Unless the checkpoint is `trusted`, every `_target_` must be a subclass of `nn.Module`.
     """
-    node, has_masks = checkpoint.config["model"], checkpoint.has_masks
+    node, kind = checkpoint.config["model"], checkpoint.task_kind
     for path in () if trusted else targets_in(node):
         if not _is_module_class(import_target(path, "The checkpoint's model")):
             raise ConfigError(
@@ -87,44 +117,166 @@ def restore_model(checkpoint: Checkpoint, trusted: bool = False) -> nn.Module:
             )
     one_logit = checkpoint.config["loss"].get("mask_format") == "bce"
     outputs = 1 if one_logit else checkpoint.labels.num_classes
-    budget = nullcontext() if trusted else memory_for(checkpoint.weights)
-    described = trusted and is_from_transformers(_model_target(node.get(TARGET)))
-    with torch.random.fork_rng(devices=[]), budget:
-        if described and (description := stored_description(checkpoint.weights)):
-            net = network_from_description(description)
-            model = _adapted(net, has_masks, node.get("size_multiple"), ())
+    from_transformers = trusted and is_from_transformers(_model_target(node, kind))
+    with torch.random.fork_rng(devices=[]):
+        if from_transformers and (stored := stored_description(checkpoint.weights)):
+            network: Any = import_target(stored["class"], "The checkpoint's model")
+            net = TransformersModel(network(network.config_class.from_dict(stored["config"])))
+            model = _adapt(net, kind, node.get("size_multiple"), ())
         else:
-            model = build_model(node, has_masks, checkpoint.input_channels, outputs, False)
+            model = build_model(node, kind, checkpoint.input_channels, outputs, download=False)
     try:
-        model.load_state_dict(dict(checkpoint.weights))  # without any attributes of the pickle's
+        model.load_state_dict(dict(checkpoint.weights))  # The copy drops pickled attributes.
     except RuntimeError as error:
+        cause = str(error).split("\n\t")[:2][-1].strip()
         raise SeglabError(
-            f"The checkpoint's weights do not fit {node[TARGET]} as it is now: "
-            f"{str(error).splitlines()[1].strip()[:200]}\n"
+            f"The checkpoint's weights do not fit {node[TARGET]} as it is now: {cause:.200}\n"
             "Use the code and package versions that its run.json lists."
         ) from error
     return model.to(memory_format=torch.channels_last).eval()  # type: ignore[call-overload]
 
 
-def _adapted(net: nn.Module, has_masks: bool, multiple: Any, head: tuple[str, ...]) -> Adapter:
-    if not has_masks:
+def _model_target(node: Options, kind: TaskKind) -> Target:
+    """Import the group's `_target_`, and check that it can make a model for this task."""
+    target = import_target(path := str(node.get(TARGET)), "model")
+    if inspect.isclass(target) and not _is_module_class(target):
+        raise ConfigError(
+            f"model: '{path}' must be a subclass of torch.nn.Module, or a function that makes one."
+        )
+    if PREDICTS.get(target, kind.target) != kind.target:
+        task, fix = SUGGESTED_MODELS[kind.target]
+        raise ConfigError(
+            f"model: this one is not for {task}, which the dataset is. Use model={fix}."
+        )
+    return target
+
+
+def _encoder_name(options: Options) -> str:
+    return str(options.get("encoder") or options.get("name") or "")
+
+
+def _adapt(net: nn.Module, kind: TaskKind, multiple: Any, head: tuple[str, ...]) -> Adapter:
+    if kind.target == "label":
         return ClassifierAdapter(net, head)
     needed = net.size_multiple if isinstance(net, EncoderDecoder | PlainViT | Pyramid) else 1
     if multiple is None:
-        multiple = needed if needed > 1 else USUAL_MULTIPLE
+        multiple = needed if needed > 1 else DEFAULT_SIZE_MULTIPLE
     if not isinstance(multiple, int) or multiple < 1:
         raise ConfigError(f"model.size_multiple must be 1 or more, not {multiple!r}.")
     return Padded(net, math.lcm(multiple, needed), head)
 
 
-def _model_target(path: str | None) -> Callable[..., Any]:
-    target = import_target(str(path), "model")
-    if inspect.isclass(target) and not _is_module_class(target):
+def _build_network(
+    target: Target, options: Options, channels: int, outputs: int, download: bool
+) -> nn.Module:
+    """Call a model class or function by the conventions of the library that it comes from."""
+    try:
+        if is_from_transformers(target):
+            net = _from_transformers(target, options, channels, outputs)
+        elif _library(target) == "torchvision" and not inspect.isclass(target):
+            net = _from_torchvision(target, options, channels, outputs, download)
+        else:
+            arguments = _arguments(target, options, channels, outputs, download)
+            net = construct(target, arguments, "model")
+    except OSError as error:
+        raise SeglabError(
+            f"model: could not get its pretrained weights: {first_line(error)}\n"
+            "Check their name, and run once where they can be downloaded. To train without them, "
+            "switch them off, as +model.weights_backbone=null does for torchvision's segmenters."
+        ) from error
+    if not isinstance(net, nn.Module):
+        raise ConfigError(f"model.{TARGET} must give a torch.nn.Module, not {type(net).__name__}.")
+    if not net.training:  # Pretrained models often load in eval mode, which Lightning would keep.
+        net.train()
+    return TransformersModel(net) if is_from_transformers(type(net)) else net
+
+
+def _arguments(
+    target: Target, options: Options, channels: int, outputs: int, download: bool
+) -> Options:
+    """Add the channel and class counts to the options. Without `download`, turn downloads off."""
+    names, defaults = set(inspect.signature(target).parameters), {}
+    off: Options = dict(NO_DOWNLOAD)
+    if not inspect.isclass(target):  # A class's `weights` and `**kwargs` could mean anything.
+        off["weights"] = None
+        if _takes_any_keyword(target) and not names & set(CLASS_ARGUMENTS):
+            names |= {"num_classes", *options}
+        if _library(target) == "timm":
+            names.add("in_chans")
+            off["checkpoint_path"] = None
+    for choices, value in ((CHANNEL_ARGUMENTS, channels), (CLASS_ARGUMENTS, outputs)):
+        if name := next((name for name in choices if name in names), None):
+            defaults[name] = value
+    return defaults | options | {name: off[name] for name in names & off.keys() if not download}
+
+
+def _from_torchvision(
+    target: Target, options: Options, channels: int, outputs: int, download: bool
+) -> nn.Module:
+    if channels != 3:
         raise ConfigError(
-            f"model: '{path}' must be a subclass of torch.nn.Module, or a function that makes one."
+            f"model: torchvision's models take 3 channels, and the data has {channels}. "
+            "Set dataset.channels=3, or use one of seglab's models."
         )
-    return target
+    weights = options.get("weights")
+    if weights and target.__name__ in NEED_TRANSFORM_INPUT:
+        options = {"transform_input": True, **options}
+    # torchvision loads weights only with their own class count, so a second model supplies them.
+    arguments = _arguments(target, options, channels, outputs, download and not weights)
+    net = construct(target, arguments, "model")
+    if weights and download:
+        try:
+            pretrained = target(weights=weights).state_dict()
+        except KeyError:
+            raise ConfigError(f"model.weights: there are no '{weights}'. Try DEFAULT.") from None
+        net.load_state_dict(matching_weights(pretrained, net.state_dict()), strict=False)
+    return net
+
+
+def _from_transformers(target: Target, options: Options, channels: int, outputs: int) -> nn.Module:
+    sizes = {"num_labels": outputs, **({} if channels == 3 else {"num_channels": channels})}
+    if isinstance(config := options.get("config"), dict):
+        options = {**options, "config": sizes | config}
+    elif target.__name__ == "from_pretrained":
+        options = sizes | options
+    if target.__name__ == "from_pretrained":
+        if "pretrained_model_name_or_path" not in options:
+            raise ConfigError("Add +model.pretrained_model_name_or_path=NAME, or a folder.")
+        options = {"ignore_mismatched_sizes": True, **options}
+    return _call_transformers(target, options, "model")
+
+
+def _call_transformers(target: Target, options: Options, key: str) -> Any:
+    """Like `construct`, but accept the options that transformers' signatures leave out."""
+    options = dict(options)
+    for name, value in options.items():
+        if isinstance(value, dict) and TARGET in value:
+            inner, given = import_target(value[TARGET], f"{key}.{name}"), dict(value)
+            del given[TARGET]
+            _validate_option_names(inner, given, f"{key}.{name}", "num_labels", "out_features")
+            options[name] = _call_transformers(inner, given, f"{key}.{name}")
+    # The `Auto` classes take the name by position only.
+    name_first = [options.pop(n) for n in ("pretrained_model_name_or_path",) if n in options]
+    try:
+        return target(*name_first, **options)
+    except (ValueError, TypeError) as error:
+        raise ConfigError(f"{key}: {first_line(error)}") from error
+
+
+def _validate_option_names(target: Target, options: Options, key: str, *also_known: str) -> None:
+    if not _takes_any_keyword(target):
+        known = {*inspect.signature(target).parameters, *also_known}
+        for name in sorted(options.keys() - known):
+            raise ConfigError(f"{key}.{name} is not an option. {suggest(name, known)}")
+
+
+def _takes_any_keyword(target: Target) -> bool:
+    return any(p.kind is p.VAR_KEYWORD for p in inspect.signature(target).parameters.values())
 
 
 def _is_module_class(target: Any) -> bool:
     return inspect.isclass(target) and issubclass(target, nn.Module)
+
+
+def _library(target: Target) -> str:
+    return str(getattr(target, "__module__", "")).partition(".")[0]

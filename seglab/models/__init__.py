@@ -1,1 +1,1 @@
-"""Networks, and their starting weights."""
+"""The shipped networks, the wrappers around any network, and the loading of initial weights."""

@@ -1,4 +1,4 @@
-"""The wrappers that give every network one interface: images in, plain logits out."""
+"""Wrappers that give every network the same interface: a batch of images in, logits out."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ LABEL_ARGUMENTS = ("labels", "targets", "target")
 
 
 class Adapter(nn.Module):
-    """Holds the network `net`. `head` names its children that pretraining does not supply."""
+    """Wraps the network `net`. `head` names the submodules of `net` that are not pretrained."""
 
     def __init__(self, net: nn.Module, head: tuple[str, ...] = ()) -> None:
         super().__init__()
@@ -35,30 +35,34 @@ class Adapter(nn.Module):
         all_outputs: bool = False,
         stride: int = 1,
     ) -> Any:
-        """The logits; with `all_outputs` the `Outputs`, whose loss is the network's on `labels`."""
+        """Return the logits, or with `all_outputs` the `Outputs`.
+
+        A network that accepts `labels` computes its own loss from them. With a `stride` above 1,
+        a segmenter may return logits that are smaller than the images by that factor.
+        """
         if labels is None or self.label_argument is None:
             outputs = self._run(images, all_outputs, stride)
         else:
             given = {self.label_argument: labels if labels.is_floating_point() else labels.long()}
-            outputs = self._run_labelled(images, given)
+            outputs = self._run_with_labels(images, given)
         return outputs if all_outputs else outputs.logits
 
     def head_parameters(self) -> Iterator[nn.Parameter]:
-        """The parameters of `head`."""
+        """Yield the parameters of the submodules that `head` names."""
         for name in self.head:
             yield from self.net.get_submodule(name).parameters()
 
     def freeze(self, part: str) -> None:
-        """Stop training `encoder`, or the network's submodule of that name."""
-        still = set(parameters_of_part(self, part))
-        for parameter in still:  # With that, autograd records nothing below the first that learns.
+        """Stop training the encoder, if `part` is "encoder", or else the submodule of that name."""
+        frozen = set(parameters_of_part(self, part))
+        for parameter in frozen:
             parameter.requires_grad_(False)
         owned = {name: set(module.parameters()) for name, module in self.named_modules()}
-        self.frozen = tuple(name for name, own in owned.items() if name and own and own <= still)
+        self.frozen = tuple(name for name, own in owned.items() if name and own and own <= frozen)
         self.train(self.training)
 
     def train(self, mode: bool = True) -> Adapter:
-        """Frozen modules stay in evaluation mode, and so keep their batch statistics."""
+        """Set the mode, but keep frozen modules in eval mode so that their statistics stay."""
         super().train(mode)
         for name in self.frozen:
             self.get_submodule(name).eval()
@@ -67,12 +71,12 @@ class Adapter(nn.Module):
     def _run(self, images: Tensor, all_outputs: bool, stride: int) -> Outputs:
         return read_outputs(self.net(images), with_loss=False)
 
-    def _run_labelled(self, images: Tensor, labels: dict[str, Tensor]) -> Outputs:
+    def _run_with_labels(self, images: Tensor, labels: dict[str, Tensor]) -> Outputs:
         return read_outputs(self.net(images, **labels), with_loss=True)
 
 
 class ClassifierAdapter(Adapter):
-    """A classifier. Its state dict is the network's own, with no prefix."""
+    """Wraps a classifier. The state dict has the network's own keys, without a `net.` prefix."""
 
     def state_dict(self, *args: Any, **options: Any) -> Any:
         return self.net.state_dict(*args, **options)
@@ -84,7 +88,7 @@ class ClassifierAdapter(Adapter):
 
 
 class Padded(Adapter):
-    """A segmenter. Pads images to a multiple of `multiple`, and gives logits of their own size."""
+    """Wraps a segmenter: pads images to a multiple of `multiple`, and crops the logits back."""
 
     def __init__(self, net: nn.Module, multiple: int = 32, head: tuple[str, ...] = ()) -> None:
         super().__init__(net, head)
@@ -92,29 +96,29 @@ class Padded(Adapter):
 
     def _run(self, images: Tensor, all_outputs: bool, stride: int) -> Outputs:
         height, width = images.shape[-2:]
-        below, right = (self._rounded_up(side) - side for side in (height, width))
-        # In an export the sides are symbols, and the graph must keep the padding.
+        below, right = (self._round_up(side) - side for side in (height, width))
+        # During export the sizes are symbolic, and the graph must keep the padding.
         fits = isinstance(below, int) and isinstance(right, int) and below == right == 0
         padded = images if fits else F.pad(images, (0, right, 0, below))
         logits, auxiliary, _ = super()._run(padded, all_outputs, stride)
         size = padded.shape[-2:]
-        if fits and stride > 1:  # Enlarging logits that the loss would pass over is slow.
+        if fits and stride > 1:  # Upsampling to pixels that a strided loss skips is wasted work.
             size = torch.Size(-(-side // stride) for side in size)
-        heads = [self._enlarged(x, size) for x in (logits, *(auxiliary if all_outputs else ()))]
+        heads = [self._upsample(x, size) for x in (logits, *(auxiliary if all_outputs else ()))]
         heads = heads if fits else [x[..., :height, :width] for x in heads]
         return Outputs(heads[0], tuple(heads[1:]))
 
-    def _run_labelled(self, images: Tensor, labels: dict[str, Tensor]) -> Outputs:
-        """Nothing is padded, since the network's own loss would count the padding."""
-        logits, auxiliary, loss = super()._run_labelled(images, labels)
+    def _run_with_labels(self, images: Tensor, labels: dict[str, Tensor]) -> Outputs:
+        """Run without padding, since the network's own loss would count the padded pixels."""
+        logits, auxiliary, loss = super()._run_with_labels(images, labels)
         size = images.shape[-2:]
-        logits = self._enlarged(logits, size) if logits.numel() else logits
-        return Outputs(logits, tuple(self._enlarged(x, size) for x in auxiliary), loss)
+        logits = self._upsample(logits, size) if logits.numel() else logits
+        return Outputs(logits, tuple(self._upsample(x, size) for x in auxiliary), loss)
 
-    def _rounded_up(self, side: int) -> int:
+    def _round_up(self, side: int) -> int:
         return (side + self.multiple - 1) // self.multiple * self.multiple
 
-    def _enlarged(self, logits: Tensor, size: torch.Size) -> Tensor:
+    def _upsample(self, logits: Tensor, size: torch.Size) -> Tensor:
         if logits.dim() != 4:
             raise ConfigError(
                 f"model: a segmentation model must return logits of shape (N, classes, H, W), "

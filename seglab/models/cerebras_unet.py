@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from itertools import pairwise
 
 import torch
@@ -12,7 +11,10 @@ from seglab.core.errors import ConfigError
 
 
 class CerebrasUNet(nn.Module):
-    """Group norm, max pooling down and transposed convolutions up; the last width is the bottom."""
+    """A UNet with group norm, max pooling and transposed convolutions.
+
+    `widths` gives the channels of each level, and its last value is the bottleneck's.
+    """
 
     def __init__(
         self,
@@ -22,16 +24,21 @@ class CerebrasUNet(nn.Module):
         groups: int = 16,
     ) -> None:
         super().__init__()
-        _check(widths, groups)
-        rising = list(pairwise(reversed(widths)))
+        if groups < 1 or not widths or any(width < 1 or width % groups for width in widths):
+            raise ConfigError(
+                f"widths {list(widths)} must be multiples of groups, which is {groups}."
+            )
+        decoder_widths = list(pairwise(reversed(widths)))
         self.encoder = nn.ModuleList(
             _block(before, width, groups) for before, width in pairwise((in_channels, *widths))
         )
         self.pool = nn.MaxPool2d(2)
         self.enlarge = nn.ModuleList(
-            nn.ConvTranspose2d(before, width, 2, stride=2) for before, width in rising
+            nn.ConvTranspose2d(before, width, 2, stride=2) for before, width in decoder_widths
         )
-        self.decoder = nn.ModuleList(_block(2 * width, width, groups) for _, width in rising)
+        self.decoder = nn.ModuleList(
+            _block(2 * width, width, groups) for _, width in decoder_widths
+        )
         self.head = nn.Conv2d(widths[0], num_classes, 1)
         self.apply(_initialise)
 
@@ -43,11 +50,6 @@ class CerebrasUNet(nn.Module):
         for enlarge, block in zip(self.enlarge, self.decoder, strict=True):
             features = block(torch.cat([enlarge(features), skips.pop()], dim=1))
         return self.head(features)
-
-
-def _check(widths: Sequence[int], groups: int) -> None:
-    if groups < 1 or not widths or any(width < 1 or width % groups for width in widths):
-        raise ConfigError(f"widths {list(widths)} must be multiples of groups, which is {groups}.")
 
 
 def _block(before: int, width: int, groups: int) -> nn.Sequential:

@@ -1,18 +1,34 @@
-"""Creating a library's network by name, with errors that tell a typo from a failed download."""
+"""Creating timm networks by name, with clear errors for a wrong name, size or failed download."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
+import torch
 from torch import nn
 
 from seglab.core.console import quiet
 from seglab.core.errors import ConfigError, SeglabError, suggest
+from seglab.core.sample import Size
+from seglab.models.adapters import Padded
+
+TRIAL_SIZES = ((64, 96), (97, 230))
+
+
+def create_timm_network(name: str, pretrained: bool, **options: Any) -> Any:
+    """Call `timm.create_model`, and explain any failure."""
+    import timm
+
+    name = timm_name(name)
+    return create_network(lambda load: timm.create_model(name, load, **options), name, pretrained)
 
 
 def create_network(make: Callable[[bool], nn.Module], name: str, pretrained: bool) -> Any:
-    """Build the model. If that fails, a try without weights tells bad options from no network."""
+    """Return `make(pretrained)`.
+
+    If that fails, a second try without weights shows whether the options or the download failed.
+    """
     if pretrained:
         try:
             with quiet("huggingface_hub", "timm"):
@@ -31,21 +47,51 @@ def create_network(make: Callable[[bool], nn.Module], name: str, pretrained: boo
 
 
 def timm_name(name: str) -> str:
-    """The name as timm knows it, without segmentation-models-pytorch's `tu-`."""
+    """Validate a timm model name, and remove segmentation-models-pytorch's `tu-` prefix."""
     import timm
 
     name = name.removeprefix("tu-")
     if not timm.is_model(name):
-        raise ConfigError(f"timm has no model '{name}'. {nearest_name(name, timm.list_models())}")
+        raise ConfigError(f"timm has no model '{name}'. {suggest_name(name, timm.list_models())}")
     return name
 
 
-def nearest_name(name: str, known: list[str]) -> str:
-    """A hint for a misspelt name, which never lists the thousand known ones."""
+def validate_input_size(
+    model: nn.Module, name: str, channels: int, size: Size | Literal["any"]
+) -> None:
+    """Try the model on inputs of `size`, if the timm network `name` has a fixed input size."""
+    import timm
+
+    config = timm.get_pretrained_cfg(name.removeprefix("tu-"))
+    segments = isinstance(model, Padded)
+    if not (config and config.fixed_input_size) or (size == "any" and not segments):
+        return
+    try:
+        with torch.no_grad():
+            for height, width in TRIAL_SIZES if size == "any" else [size]:
+                model.eval()(torch.zeros(1, channels, height, width))
+    except (AssertionError, RuntimeError, ValueError) as error:
+        own = "[{},{}]".format(*config.input_size[1:])
+        given = "whole images of any size" if size == "any" else f"images of {size[0]}x{size[1]}"
+        fix = (
+            f"Use model=dinov2 model.encoder={name}, if it is a plain ViT. Otherwise try "
+            f"transforms.size={own} tiling=windows."
+            if segments
+            else f"Set transforms.size={own}. For a plain ViT at any size, use model=dinov2 "
+            f"model.encoder={name}."
+        )
+        raise ConfigError(
+            f"model: {name} cannot take {given}: {first_line(error)}\n{fix}"
+        ) from None
+    model.train()
+
+
+def suggest_name(name: str, known: list[str]) -> str:
+    """Suggest a correction for a misspelt model name, without listing all the known names."""
     hint = suggest(name, known)
     return hint if hint.startswith("Did") else "`timm.list_models()` lists the names."
 
 
 def first_line(error: Exception) -> str:
-    """The gist of a library's error."""
+    """Return the first line of an exception's message, or its type if it has no message."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)

@@ -1,4 +1,4 @@
-"""Where a model lies, and how tensors are laid out there."""
+"""Preparing a model for its devices: memory format and synchronised batch norm."""
 
 import itertools
 
@@ -7,7 +7,7 @@ from torch import nn
 
 
 def with_shared_batch_norm(model: nn.Module) -> nn.Module:
-    """The model with batch statistics taken over all GPUs.
+    """Convert batch norm layers to `SyncBatchNorm`, which shares statistics across GPUs.
 
     torch's own conversion, which Lightning uses, drops the activations that timm fuses into norms.
     """
@@ -15,17 +15,17 @@ def with_shared_batch_norm(model: nn.Module) -> nn.Module:
 
     modes = {name: module.training for name, module in model.named_modules()}
     shared = convert_sync_batchnorm(model)
-    for name, module in shared.named_modules():  # A frozen norm must stay in evaluation mode.
+    for name, module in shared.named_modules():  # Frozen layers must stay in eval mode.
         module.training = modes.get(name, module.training)
     return shared
 
 
 def device_of(model: nn.Module | None) -> torch.device:
-    """Where a model's weights lie."""
+    """Return the device of a model's weights, or the CPU if it has none."""
     tensors = itertools.chain(model.parameters(), model.buffers()) if model is not None else ()
     return next((tensor.device for tensor in tensors), torch.device("cpu"))
 
 
 def memory_format(device: torch.device) -> torch.memory_format:
-    """Channels-last is the quicker, but PyTorch's backend for Apple's GPUs has faults with it."""
+    """Return channels-last, which is faster, except on Apple's MPS backend, where it has bugs."""
     return torch.contiguous_format if device.type == "mps" else torch.channels_last

@@ -10,16 +10,16 @@ from typing import Any
 from torch import Tensor, nn
 
 from seglab.core.errors import ConfigError, suggest
-from seglab.models.creation import create_network, nearest_name
+from seglab.models.creation import create_network, suggest_name
 
-# Set by seglab from the data, or at odds with a model that returns plain logits.
+# seglab sets these from the data, or they would stop the model from returning plain logits.
 RESERVED_OPTIONS = {"encoder_name", "encoder_weights", "classes", "activation", "aux_params"}
 TIMM_OPTIONS = {"drop_path_rate", "img_size", "strict_img_size", "dynamic_img_size"}
 COARSEST_STRIDE = 32
 
 
 class EncoderDecoder(nn.Module):
-    """A segmentation-models-pytorch architecture on any timm encoder, or on one of its own.
+    """A segmentation-models-pytorch architecture, with an encoder from timm or that library.
 
     `pretrained` downloads the encoder's weights. Other options go to the architecture's class.
     """
@@ -42,8 +42,8 @@ class EncoderDecoder(nn.Module):
             raise ConfigError(f"There is no architecture '{architecture}'. {hint}")
         network = known[architecture.lower()]
         _refuse_unknown(options, set(inspect.signature(network).parameters) - RESERVED_OPTIONS)
-        name = _encoder_name(encoder)
-        if name.startswith("tu-swin"):  # Otherwise it takes the size of its pretraining only.
+        name = smp_encoder_name(encoder)
+        if name.startswith("tu-swin"):  # By default Swin accepts only its pretraining size.
             options.setdefault("strict_img_size", False)
         weights = True if name.startswith("tu-") else "imagenet"
         try:
@@ -70,27 +70,28 @@ class EncoderDecoder(nn.Module):
         return self.net(images)
 
     def head_parameters(self) -> Iterator[nn.Parameter]:
-        """The parameters that pretraining does not supply."""
+        """Yield the parameters that are not pretrained."""
         yield from self.net.decoder.parameters()
         yield from self.net.segmentation_head.parameters()
 
 
-def _encoder_name(encoder: str) -> str:
+def smp_encoder_name(encoder: str) -> str:
+    """Validate an encoder's name, and return it as segmentation-models-pytorch spells it."""
     import timm
-    from segmentation_models_pytorch.encoders import get_encoder_names
 
     name = encoder.removeprefix("tu-")
     if timm.is_model(name):
         return f"tu-{name}"
+    from segmentation_models_pytorch.encoders import get_encoder_names
+
     if encoder in get_encoder_names():
         return encoder
-    hint = nearest_name(name, [*timm.list_models(), *get_encoder_names()])
+    hint = suggest_name(name, [*timm.list_models(), *get_encoder_names()])
     raise ConfigError(f"There is no encoder '{encoder}'. {hint}")
 
 
 def _refuse_unknown(options: dict[str, Any], known: set[str]) -> None:
-    known = (
-        (known - {"kwargs"}) | {"architecture", "encoder", "pretrained"} | TIMM_OPTIONS | {"freeze"}
-    )
+    known = (known - {"kwargs"}) | {"architecture", "encoder", "pretrained", "freeze"}
+    known |= TIMM_OPTIONS
     for key in options.keys() - known:
         raise ConfigError(f"This model has no option '{key}'. {suggest(key, known)}")

@@ -14,10 +14,10 @@ DESCRIPTION = "transformers_description"
 
 
 class TransformersModel(nn.Module):
-    """Runs the transformers model `net`, and keeps its class and config among the weights.
+    """Wraps the transformers model `net`, and stores its class and config in the state dict.
 
-    The library's own losses are plain cross-entropy with a fixed ignore label, and not finite on
-    a wholly ignored batch. So seglab's loss is used, and only a subclass is given the labels.
+    The library's losses are plain cross-entropy with a fixed ignore label, and are NaN if every
+    pixel is ignored. So seglab's loss is used, unless a user's subclass overrides `forward`.
     """
 
     def __init__(self, net: Any) -> None:
@@ -40,23 +40,23 @@ class TransformersModel(nn.Module):
         return {"auxiliary": auxiliary, **result} if isinstance(result, Mapping) else result
 
     def head_parameters(self) -> Iterator[nn.Parameter]:
-        """The parameters outside the backbone."""
+        """Yield the parameters outside the backbone."""
         encoder = set(getattr(self.net, "backbone", self.net.base_model).parameters())
         return (parameter for parameter in self.parameters() if parameter not in encoder)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any, **more: Any) -> None:
-        # It describes this model, wherever the weights come from.
+        # Keep this model's own description, even when the weights come from another model.
         state_dict[prefix + DESCRIPTION] = self.get_buffer(DESCRIPTION)
         super()._load_from_state_dict(state_dict, prefix, *args, **more)
 
 
 def is_from_transformers(target: Any) -> bool:
-    """Whether this is a function or class of the library, or a subclass of one."""
+    """Return whether this is a function or class of transformers, or a subclass of one."""
     kinds = getattr(target, "__mro__", [target])
     return any(str(getattr(kind, "__module__", "")).startswith("transformers.") for kind in kinds)
 
 
 def stored_description(weights: Mapping[str, Tensor]) -> dict[str, Any] | None:
-    """The `class` and `config` that a `TransformersModel` left among these weights."""
+    """Return the `class` and `config` that a `TransformersModel` stored in a state dict."""
     found = [value for name, value in weights.items() if name.endswith(DESCRIPTION)]
     return json.loads(bytes(found[0].tolist())) if found else None

@@ -1,39 +1,50 @@
-"""Starting from the weights of another model."""
+"""Loading `init_from` weights from any program's file, without running code that the file names."""
 
 from __future__ import annotations
 
 import logging
+import pickle
 import re
-from collections import Counter, defaultdict
+import zipfile
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Iterator, Mapping
+from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
+import safetensors.torch
+import torch
 from torch import Tensor, nn
 
 from seglab.checkpoint.format import load_checkpoint
 from seglab.checkpoint.run_folder import find_checkpoint
 from seglab.core.errors import ConfigError
-from seglab.models.weight_files import read_file, weights_in
 
 log = logging.getLogger(__name__)
 
-LEAST_SHARE_TRANSFERRED = 0.5
-LONGEST_PREFIX = 5
+MIN_MATCHED_FRACTION = 0.5
+MAX_PREFIX_PARTS = 5
+WEIGHT_KEYS = ("state_dict", "model_state_dict", "model", "net", "module", "weights")
+TENSOR_BUILDERS = ("_rebuild_tensor_v2", "_rebuild_parameter")
 
 
 def is_seglab_checkpoint(path: Path) -> bool:
-    """Whether a file or a run's folder is seglab's own, and so knows what it was trained on."""
-    return _is_seglabs(read_file(find_checkpoint(path)))
+    """Return whether seglab wrote this file or run, so that it records its training data."""
+    return _has_seglab_keys(_read_file(find_checkpoint(path)))
 
 
 def transfer_weights(path: Path, model: nn.Module) -> None:
-    """Copy every tensor of a file that fits the model; a head for other classes does not."""
-    content = read_file(find_checkpoint(path))
-    offered = load_checkpoint(path).weights if _is_seglabs(content) else weights_in(content, path)
+    """Copy each tensor of a file into the model, wherever the name and the shape match."""
+    content = _read_file(find_checkpoint(path))
+    offered = (
+        load_checkpoint(path).weights
+        if _has_seglab_keys(content)
+        else _find_state_dict(content, path)
+    )
     own = model.state_dict()
     fitting = matching_weights(offered, own)
-    if not fitting or _size(fitting) < LEAST_SHARE_TRANSFERRED * min(_size(own), _size(offered)):
+    if not fitting or _size(fitting) < MIN_MATCHED_FRACTION * min(_size(own), _size(offered)):
         raise ConfigError(
             f"init_from: only {len(fitting)} of this model's {len(own)} tensors are in {path}, "
             f"by name and shape. It has {_example(offered)}, and the model {_example(own)}. "
@@ -46,30 +57,33 @@ def transfer_weights(path: Path, model: nn.Module) -> None:
 
 
 def matching_weights(offered: Mapping[str, Tensor], own: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """The offered tensors under the model's names, by the one swap of prefixes that fits most."""
+    """Return the `offered` tensors that fit the state dict `own`, under its keys.
+
+    One key prefix, such as `module.`, is replaced by another: the pair that matches most elements.
+    """
     places = defaultdict(list)
     for name, tensor in own.items():
-        for prefix, rest in _splits(name):
+        for prefix, rest in _prefix_splits(name):
             places[rest, tensor.shape].append((prefix, name))
     matches: dict[tuple[str, str], dict[str, Tensor]] = defaultdict(dict)
     sizes: Counter[tuple[str, str]] = Counter()
     for name, tensor in offered.items():
-        for prefix, rest in _splits(name):
+        for prefix, rest in _prefix_splits(name):
             for own_prefix, own_name in places.get((rest, tensor.shape), ()):
                 matches[prefix, own_prefix][own_name] = tensor
                 sizes[prefix, own_prefix] += tensor.numel()
     return matches[sizes.most_common(1)[0][0]] if sizes else {}
 
 
-def _splits(name: str) -> Iterator[tuple[str, str]]:
-    """Each way to read a name as a prefix and the rest."""
+def _prefix_splits(name: str) -> Iterator[tuple[str, str]]:
+    """Yield each way to split a state dict key into a prefix and the rest."""
     # torch.compile adds a level anywhere, and timm's feature extractors call `stages.0` `stages_0`.
     parts = re.sub(r"_(?=\d+\.)", ".", name.replace("_orig_mod.", "")).split(".")
-    for count in range(min(len(parts), LONGEST_PREFIX + 1)):
+    for count in range(min(len(parts), MAX_PREFIX_PARTS + 1)):
         yield ".".join(parts[:count]), ".".join(parts[count:])
 
 
-def _is_seglabs(content: Any) -> bool:
+def _has_seglab_keys(content: Any) -> bool:
     return isinstance(content, dict) and all(key in content for key in ("format_version", "labels"))
 
 
@@ -79,3 +93,70 @@ def _example(weights: Mapping[str, Tensor]) -> str:
 
 def _size(weights: Mapping[str, Tensor]) -> int:
     return sum(tensor.numel() for tensor in weights.values())
+
+
+def _read_file(path: Path) -> Any:
+    """Read a safetensors or `torch.save` file. Objects of unknown classes become placeholders."""
+    try:
+        if path.suffix == ".safetensors":
+            return safetensors.torch.load_file(path)
+        if _is_torchscript(path):  # `torch.load` would pass it to the TorchScript interpreter.
+            raise ValueError("it is a TorchScript program")
+        # `weights_only` would refuse a whole Lightning checkpoint for one hyperparameter.
+        return torch.load(path, "cpu", pickle_module=_INERT_PICKLE, weights_only=False)
+    except Exception as error:  # The parsers raise many types of exception.
+        raise ConfigError(
+            f"init_from: cannot read {path} ({str(error)[:100]}). It is damaged, or is not a "
+            "checkpoint, a state dict or a .safetensors file."
+        ) from error
+
+
+def _find_state_dict(content: Any, path: Path) -> dict[str, Tensor]:
+    """Find the state dict in a file's content, at the top or under a key such as `state_dict`."""
+    outer = dict(dict.items(content)) if isinstance(content, dict) else {}
+    for candidate in (*map(outer.get, WEIGHT_KEYS), outer):
+        items = dict.items(candidate) if isinstance(candidate, dict) else ()
+        if weights := {k: x for k, x in items if isinstance(k, str) and isinstance(x, Tensor)}:
+            return weights
+    raise ConfigError(
+        f"init_from: {path} holds no state dict, at its top or under {', '.join(WEIGHT_KEYS)}. "
+        "Write one with torch.save(model.state_dict(), FILE)."
+    )
+
+
+def _is_torchscript(path: Path) -> bool:
+    with path.open("rb") as file:
+        if file.read(2) != b"PK":
+            return False
+    with zipfile.ZipFile(path) as archive:
+        return any(name.lower().endswith("constants.pkl") for name in archive.namelist())
+
+
+class _Inert:
+    """A placeholder for any class or function in a pickle. It ignores all its arguments."""
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        pass
+
+    def __call__(self, *args: Any, **options: Any) -> _Inert:
+        return self
+
+    __setstate__ = __setitem__ = append = extend = add = __call__
+
+
+class _Unpickler(pickle.Unpickler):
+    """Imports nothing. It returns only new or immutable objects, as a pickle can modify them."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) == ("collections", "OrderedDict"):
+            return OrderedDict
+        if module == "torch._utils" and name in TENSOR_BUILDERS:
+            return partial(getattr(torch._utils, name))
+        return type("Inert", (_Inert,), {})
+
+
+_INERT_PICKLE = SimpleNamespace(
+    __name__=__name__,
+    Unpickler=_Unpickler,
+    load=lambda file, **options: _Unpickler(file, **options).load(),
+)

@@ -1,4 +1,4 @@
-"""Running a model for a training step, whatever form its result has."""
+"""Reading logits and a loss from whatever a network returns."""
 
 from __future__ import annotations
 
@@ -14,26 +14,26 @@ LOGIT_KEYS = ("logits", "out")
 
 
 class Outputs(NamedTuple):
-    """What a model gives in training. A segmenter's logits cover the images exactly."""
+    """The result of a model's forward pass in training."""
 
     logits: Tensor
-    """Empty if the model returned nothing but its loss."""
+    """The main logits. They are empty if the model returned only its loss."""
     auxiliary: tuple[Tensor, ...] = ()
-    """The logits of further heads, which only help training."""
+    """The logits of auxiliary heads, which are used only for the training loss."""
     loss: Tensor | None = None
-    """The loss, if the model works it out itself."""
+    """The loss, if the model computes its own."""
 
 
 def training_outputs(
     model: nn.Module, images: Tensor, targets: Batch | None, stride: int = 1
 ) -> Outputs:
-    """Run a built model. With `targets`, a model that can work out its own loss is asked to."""
+    """Run an adapted model. With `targets`, a model that can compute its own loss does so."""
     labels = None if targets is None else targets.get("mask", targets.get("label"))
     return model(images, labels, all_outputs=True, stride=stride)
 
 
 def read_outputs(result: Any, with_loss: bool) -> Outputs:
-    """Sort a tensor, mapping or sequence into logits, auxiliary logits and, if wanted, a loss."""
+    """Split a tensor, mapping or sequence into logits, auxiliary logits and an optional loss."""
     if isinstance(result, Mapping):
         main = [result[key] for key in LOGIT_KEYS if key in result]
         others = _tensors([value for key, value in result.items() if key != "loss"])

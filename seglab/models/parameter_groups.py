@@ -1,4 +1,4 @@
-"""Which of a model's parameters are its head, which its encoder, and how deep each lies."""
+"""Grouping a model's parameters into head, encoder and layers, for freezing and learning rates."""
 
 from __future__ import annotations
 
@@ -17,13 +17,13 @@ NUMBERED_LAYER = re.compile(
 
 
 def head_parameters(model: nn.Module) -> set[nn.Parameter]:
-    """What `optimizer.head_lr_factor` applies to: whatever `head_parameters` methods name."""
+    """Return the parameters that any `head_parameters` method in the model yields."""
     methods = (getattr(module, "head_parameters", None) for module in model.modules())
     return {parameter for method in methods if method for parameter in method()}
 
 
-def usual_head(net: nn.Module) -> tuple[str, ...]:
-    """The submodules that are the head by the conventions of timm and torchvision."""
+def conventional_head(net: nn.Module) -> tuple[str, ...]:
+    """Return the names of the head's submodules, by the conventions of timm and torchvision."""
     if callable(classifier := getattr(net, "get_classifier", None)):
         head = classifier()
         return tuple(name for name, module in net.named_modules() if module is head)
@@ -31,7 +31,10 @@ def usual_head(net: nn.Module) -> tuple[str, ...]:
 
 
 def encoder_parameters(model: nn.Module, key: str) -> dict[str, nn.Parameter]:
-    """All that is not head; if no head is named, the submodule called `encoder` or `backbone`."""
+    """Return the parameters outside the head, by name. `key` is the config key to name in errors.
+
+    If the model declares no head, they are those of the submodule called `encoder` or `backbone`.
+    """
     for module in model.modules():
         if callable(method := getattr(module, "head_parameters", None)) and (head := set(method())):
             return {name: x for name, x in module.named_parameters() if x not in head}
@@ -45,7 +48,7 @@ def encoder_parameters(model: nn.Module, key: str) -> dict[str, nn.Parameter]:
 
 
 def parameters_of_part(adapter: nn.Module, part: str) -> list[nn.Parameter]:
-    """The parameters that a value of `model.freeze` stands for."""
+    """Return the parameters that `model.freeze=part` freezes."""
     if part == "encoder":
         return list(encoder_parameters(adapter, "model.freeze").values())
     modules = {re.sub(r"^(net(\.|$))+", "", name): x for name, x in adapter.named_modules()}
@@ -56,10 +59,10 @@ def parameters_of_part(adapter: nn.Module, part: str) -> list[nn.Parameter]:
 
 
 def layers_below_head(model: nn.Module) -> dict[nn.Parameter, int]:
-    """For each encoder parameter: 1 in the last block or stage, and most in the stem.
+    """Return each encoder parameter's depth: 1 in the last block or stage, highest in the stem.
 
-    A layer is told by the first number in a name such as `blocks.3` or `layer2`. A parameter
-    without one belongs with the parameter before it.
+    The layer is the first number in a name such as `blocks.3` or `layer2`. A parameter without a
+    number belongs to the same layer as the parameter before it.
     """
     numbers, number = {}, -1
     for name, parameter in encoder_parameters(model, "optimizer.layer_decay").items():

@@ -8,9 +8,10 @@ from torch import Tensor, nn
 
 
 class PointwiseLinear(nn.Linear):
-    """The same weights and result. On AMD's processors it takes half the time.
+    """An `nn.Linear` that runs as a 1 x 1 convolution for inference on a CPU.
 
-    PyTorch gives matrix products to MKL, which holds back there, and convolutions to oneDNN.
+    PyTorch runs matrix products with MKL and convolutions with oneDNN. On AMD processors oneDNN
+    takes half the time for the same result.
     """
 
     def forward(self, tokens: Tensor) -> Tensor:
@@ -18,13 +19,13 @@ class PointwiseLinear(nn.Linear):
         if torch.is_grad_enabled() or not (is_plain and torch.backends.mkldnn.is_available()):
             return super().forward(tokens)
         row = tokens[:, None].permute(0, 3, 1, 2)
-        # The dilation changes nothing, but without it a lone thread would not use oneDNN.
+        # The dilation has no effect on the result, but makes a single thread use oneDNN too.
         result = F.conv2d(row, self.weight[..., None, None], self.bias, dilation=2)
         return result.permute(0, 2, 3, 1)[:, 0]
 
 
 def use_pointwise(network: nn.Module) -> None:
-    """Make each plain linear layer of the network a `PointwiseLinear`."""
+    """Convert each `nn.Linear` of the network to a `PointwiseLinear`, in place."""
     for layer in network.modules():
         if type(layer) is nn.Linear:
             layer.__class__ = PointwiseLinear

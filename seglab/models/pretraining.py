@@ -1,6 +1,6 @@
-"""How a model's pretrained weights expect their images.
+"""Looking up the image preprocessing that a model's pretrained weights expect.
 
-Hydra's plugin imports this module, so it loads a library only once it has weights to look up.
+The Hydra plugin imports this module, so timm and transformers are imported only when needed.
 """
 
 from __future__ import annotations
@@ -15,16 +15,17 @@ CENTRED_SMP_ENCODERS = ("inceptionv4", "inceptionresnetv2", "xception")
 
 
 def preprocessing_of(model: Mapping[Any, Any], channels: int, may_fetch: bool) -> dict[str, Any]:
-    """What is known of `mean`, `std`, `crop_pct`, `crop_mode` and `interpolation`.
+    """Return the weights' `mean`, `std`, `crop_pct`, `crop_mode` and `interpolation`, if known.
 
-    `model` is the config's group. ImageNet's statistics are left out, being the default.
+    `model` is the config group. ImageNet's statistics are left out, since they are the default.
+    `may_fetch` allows the download of a transformers model's preprocessor config.
     """
-    found = dict(_published(model, may_fetch))
-    for key, usual in IMAGENET.items():
-        values = tuple(found.pop(key, None) or usual)
+    found = dict(_published_settings(model, may_fetch))
+    for key, default in IMAGENET.items():
+        values = tuple(found.pop(key, None) or default)
         if len(set(values)) == 1:
             found[key] = values[0]
-        elif values != usual:
+        elif values != default:
             own = values if channels >= len(values) else ()
             found[key] = [*own, *[sum(values) / len(values)] * (channels - len(own))]
     if "crop_pct" in found:
@@ -34,39 +35,39 @@ def preprocessing_of(model: Mapping[Any, Any], channels: int, may_fetch: bool) -
     return found
 
 
-def _published(model: Mapping[Any, Any], may_fetch: bool) -> Mapping[str, Any]:
+def _published_settings(model: Mapping[Any, Any], may_fetch: bool) -> Mapping[str, Any]:
     target = str(model.get("_target_"))
     if target.startswith(("seglab.", "timm.")) and model.get("pretrained"):
-        return _of_encoder(
+        return _encoder_settings(
             str(model.get("encoder") or model.get("name") or model.get("model_name"))
         )
     if target.startswith("segmentation_models_pytorch.") and model.get("encoder_weights", True):
         name = str(model.get("encoder_name"))
-        return _of_encoder(name) if name.startswith(("tu-", *CENTRED_SMP_ENCODERS)) else {}
+        return _encoder_settings(name) if name.startswith(("tu-", *CENTRED_SMP_ENCODERS)) else {}
     if target.endswith(".from_pretrained") and may_fetch:
-        return _of_transformers(str(model.get("pretrained_model_name_or_path")))
+        return _transformers_settings(str(model.get("pretrained_model_name_or_path")))
     return {}
 
 
 @lru_cache
-def _of_encoder(name: str) -> Mapping[str, Any]:
+def _encoder_settings(name: str) -> Mapping[str, Any]:
     if name in CENTRED_SMP_ENCODERS:
         return {"mean": (0.5,), "std": (0.5,)}
     import timm
 
     try:
         config = timm.get_pretrained_cfg(name.removeprefix("tu-"))
-    except RuntimeError:  # A wrong tag, which building the model explains.
+    except RuntimeError:  # An unknown tag. Building the model reports it.
         return {}
     return {key: getattr(config, key) for key in TIMM_KEYS} if config else {}
 
 
 @lru_cache
-def _of_transformers(name: str) -> Mapping[str, Any]:
+def _transformers_settings(name: str) -> Mapping[str, Any]:
     from transformers import ImageProcessingMixin
 
     try:
         config, _ = ImageProcessingMixin.get_image_processor_dict(name)
-    except OSError:  # It has none; or it cannot be fetched, which building the model explains.
+    except OSError:  # The model has no such config, or a download failed, which is reported later.
         return {}
     return {"mean": config.get("image_mean"), "std": config.get("image_std")}

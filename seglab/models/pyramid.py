@@ -8,17 +8,17 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from seglab.core.errors import ConfigError
-from seglab.models.creation import create_network, timm_name
+from seglab.models.creation import create_timm_network
 
 FINEST_LEVEL = 4
 DETAIL_CHANNELS = 16
 
 
 class Pyramid(nn.Module):
-    """The timm network called `encoder`, its levels added up from the coarsest to the finest.
+    """A feature pyramid network that sums the levels of a timm `encoder` from coarse to fine.
 
-    With `output_stride=4` the logits have a quarter of the input's size. With 1, a branch on the
-    input itself restores thin shapes.
+    With `output_stride=4` the logits have a quarter of the input's height and width. With 1 they
+    have its full size, and an extra branch on the input image restores thin shapes.
     """
 
     size_multiple = 32
@@ -33,69 +33,66 @@ class Pyramid(nn.Module):
         output_stride: int = FINEST_LEVEL,
     ) -> None:
         super().__init__()
-        import timm
-
         if output_stride not in (1, FINEST_LEVEL):
             raise ConfigError(f"output_stride must be 1 or {FINEST_LEVEL}, not {output_stride}.")
         if decoder_channels < 1:
             raise ConfigError(f"decoder_channels must be 1 or more, not {decoder_channels}.")
-        name, width = timm_name(encoder), decoder_channels
-        self.encoder = create_network(
-            lambda download: timm.create_model(
-                name, download, in_chans=in_channels, features_only=True
-            ),
-            name,
-            pretrained,
+        self.encoder = create_timm_network(
+            encoder, pretrained, in_chans=in_channels, features_only=True
         )
-        levels = self.encoder.feature_info
-        if levels.reduction()[-4:] != [4, 8, 16, 32] or "swin" in name:
+        levels, width = self.encoder.feature_info, decoder_channels
+        if levels.reduction()[-4:] != [4, 8, 16, 32] or "swin" in encoder:
             raise ConfigError(
-                f"'{name}' does not give channels-first features at strides 4, 8, 16 and 32. "
+                f"'{encoder}' does not give channels-first features at strides 4, 8, 16 and 32. "
                 "Use model=dinov2 for a plain ViT, or model=fpn."
             )
-        self.lateral = nn.ModuleList(block(count, width, 1) for count in levels.channels()[-4:])
-        self.smooth = nn.ModuleList(block(width, width) for _ in range(3))
+        self.lateral = nn.ModuleList(
+            conv_block(count, width, 1) for count in levels.channels()[-4:]
+        )
+        self.smooth = nn.ModuleList(conv_block(width, width) for _ in range(3))
         self.head = (
             DetailHead(in_channels, width, num_classes)
             if output_stride == 1
-            else _Classes(width, num_classes, 1)
+            else _CoarseHead(width, num_classes, 1)
         )
 
     def forward(self, images: Tensor) -> Tensor:
         levels = self.encoder(images)[-4:]
         *finer, merged = (each(level) for each, level in zip(self.lateral, levels, strict=True))
         for smooth, level in zip(self.smooth, reversed(finer), strict=True):
-            merged = smooth(level + _doubled(merged))
+            merged = smooth(level + _upsample_2x(merged))
         return self.head(merged, images)
 
     def head_parameters(self) -> Iterator[nn.Parameter]:
-        """The parameters that pretraining does not supply."""
+        """Yield the parameters that are not pretrained."""
         for part in (self.lateral, self.smooth, self.head):
             yield from part.parameters()
 
 
 class DetailHead(nn.Module):
-    """Joins the pyramid with the image's own edges at half size, for logits at full size."""
+    """Adds half-resolution image features to the pyramid's, and predicts full-size logits."""
 
     def __init__(self, in_channels: int, width: int, classes: int) -> None:
         super().__init__()
-        self.edges = block(in_channels, DETAIL_CHANNELS, stride=2)
+        self.edges = conv_block(in_channels, DETAIL_CHANNELS, stride=2)
         self.narrow = nn.Conv2d(width, DETAIL_CHANNELS, 1)
-        self.join = block(DETAIL_CHANNELS, DETAIL_CHANNELS)
+        self.join = conv_block(DETAIL_CHANNELS, DETAIL_CHANNELS)
         self.classes = nn.Conv2d(DETAIL_CHANNELS, 4 * classes, 1)
 
     def forward(self, features: Tensor, images: Tensor) -> Tensor:
-        joined = self.join(self.edges(images) + _doubled(self.narrow(features)))
+        joined = self.join(self.edges(images) + _upsample_2x(self.narrow(features)))
         return F.pixel_shuffle(self.classes(joined), 2)
 
 
-class _Classes(nn.Conv2d):
+class _CoarseHead(nn.Conv2d):
+    """A 1 x 1 convolution to logits, called with the same arguments as `DetailHead`."""
+
     def forward(self, features: Tensor, _: Tensor) -> Tensor:  # type: ignore[override]
         return super().forward(features)
 
 
-def block(before: int, after: int, kernel: int = 3, stride: int = 1) -> nn.Sequential:
-    """A convolution, batch norm and ReLU."""
+def conv_block(before: int, after: int, kernel: int = 3, stride: int = 1) -> nn.Sequential:
+    """Return a convolution, batch norm and ReLU, from `before` to `after` channels."""
     return nn.Sequential(
         nn.Conv2d(before, after, kernel, stride, padding=kernel // 2, bias=False),
         nn.BatchNorm2d(after),
@@ -103,5 +100,5 @@ def block(before: int, after: int, kernel: int = 3, stride: int = 1) -> nn.Seque
     )
 
 
-def _doubled(features: Tensor) -> Tensor:
+def _upsample_2x(features: Tensor) -> Tensor:
     return F.interpolate(features, scale_factor=2.0, mode="bilinear")

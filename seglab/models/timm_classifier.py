@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from seglab.models.creation import create_network, timm_name
+from seglab.models.creation import create_timm_network
 
 
 class TimmClassifier(nn.Module):
@@ -17,19 +17,11 @@ class TimmClassifier(nn.Module):
         self, name: str, pretrained: bool, in_channels: int, num_classes: int, **options: Any
     ) -> None:
         super().__init__()
-        import timm
-
-        name = timm_name(name)
-        self.net = create_network(
-            lambda download: timm.create_model(
-                name, download, in_chans=in_channels, num_classes=num_classes, **options
-            ),
-            name,
-            pretrained,
-        )
+        options = {"in_chans": in_channels, "num_classes": num_classes, **options}
+        self.net = create_timm_network(name, pretrained, **options)
         fresh_head = num_classes != self.net.pretrained_cfg.get("num_classes")
         if pretrained and fresh_head and isinstance(self.net.get_classifier(), nn.Linear):
-            # A random head would first have to be unlearnt, disturbing the features below it.
+            # A random head's first gradients would disturb the pretrained features.
             for parameter in self.head_parameters():
                 nn.init.zeros_(parameter)
 
@@ -37,6 +29,6 @@ class TimmClassifier(nn.Module):
         return self.net(images)
 
     def head_parameters(self) -> Iterator[nn.Parameter]:
-        """The parameters that pretraining does not supply."""
+        """Yield the parameters that are not pretrained."""
         heads = self.net.get_classifier()
         return nn.ModuleList(heads if isinstance(heads, tuple) else [heads]).parameters()

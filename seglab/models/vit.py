@@ -11,21 +11,21 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from seglab.core.errors import ConfigError
-from seglab.models.creation import create_network, timm_name
+from seglab.models.creation import create_timm_network, timm_name
 from seglab.models.feature_cache import FeatureCache
 from seglab.models.pointwise import use_pointwise
-from seglab.models.pyramid import block
+from seglab.models.pyramid import conv_block
 
-DEPTHS_READ = (0.5, 0.75, 1.0)
+FEATURE_DEPTHS = (0.5, 0.75, 1.0)
 FINE_CHANNELS = 32
 DROPOUT = 0.1
 
 
 class PlainViT(nn.Module):
-    """The timm ViT called `encoder`, at any image size.
+    """A timm ViT `encoder` that takes any image size, with a head on three of its blocks.
 
-    If it `segments`, three blocks feed a decoder that is `decoder_channels` wide. Otherwise a
-    linear head reads their pooled tokens. To `remember`, the encoder must be frozen.
+    With `segments`, the head is a decoder that is `decoder_channels` wide. Otherwise it is a linear
+    classifier on pooled tokens. `remember` caches the features, and needs a frozen encoder.
     """
 
     def __init__(
@@ -41,23 +41,18 @@ class PlainViT(nn.Module):
         img_size: int | tuple[int, int] | None = None,
     ) -> None:
         super().__init__()
-        import timm
-
         name = timm_name(encoder)
         options: dict[str, Any] = {
             "in_chans": in_channels,
             "num_classes": 0,
             "drop_path_rate": drop_path_rate,
+            "dynamic_img_size": True,
+            "dynamic_img_pad": not segments,
+            **({"img_size": img_size} if img_size else {}),
         }
-        options |= {"dynamic_img_size": True, "dynamic_img_pad": not segments}
-        options |= {"img_size": img_size} if img_size else {}
         advice = "model.encoder must be a plain ViT here; model=fpn and model=timm take the others."
         try:
-            self.encoder = create_network(
-                lambda download: timm.create_model(name, download, **options),
-                name,
-                pretrained,
-            )
+            self.encoder = create_timm_network(name, pretrained, **options)
         except ConfigError as error:
             raise ConfigError(f"{error}\n{advice}") from error
         if not getattr(self.encoder, "dynamic_img_size", False):
@@ -68,26 +63,26 @@ class PlainViT(nn.Module):
         self.segments = segments
         self.size_multiple = max(self.encoder.patch_embed.patch_size)
         depth, width = len(self.encoder.blocks), self.encoder.embed_dim
-        self.blocks = sorted({math.ceil(depth * share) - 1 for share in DEPTHS_READ})
+        self.blocks = sorted({math.ceil(depth * share) - 1 for share in FEATURE_DEPTHS})
         features = width * len(self.blocks)
         self.head = (
             _Decoder(features, decoder_channels, in_channels, num_classes)
             if segments
             else _linear_head(3 * features, num_classes)
         )
-        self.memory = FeatureCache() if remember else None
+        self.cache = FeatureCache() if remember else None
 
     def forward(self, images: Tensor) -> Tensor:
-        if self.memory is None or not self.training:
+        if self.cache is None or not self.training:
             features = self._encode(images)
         elif any(parameter.requires_grad for parameter in self.encoder.parameters()):
             raise ConfigError("model.remember needs model.freeze=encoder. Set it to false.")
         else:
-            features = self.memory.recall(self._encode, images)
+            features = self.cache.features(self._encode, images)
         return self.head(features, images) if self.segments else self.head(features)
 
     def head_parameters(self) -> Iterator[nn.Parameter]:
-        """The parameters that pretraining does not supply."""
+        """Yield the parameters that are not pretrained."""
         return self.head.parameters()
 
     def _encode(self, images: Tensor) -> Tensor:
@@ -99,26 +94,26 @@ class PlainViT(nn.Module):
         patches = torch.cat([patches for patches, _ in levels], 1)
         if self.segments:
             return patches.contiguous(memory_format=torch.channels_last)
-        # The maximum keeps what shows in one patch only, such as a small lesion.
+        # Max pooling keeps a feature that appears in only one patch, such as a small lesion.
         pooled = patches.mean((2, 3)), patches.amax((2, 3))
         return torch.cat([*(prefix[:, 0] for _, prefix in levels), *pooled], 1)
 
 
 class _Decoder(nn.Module):
-    """The patches say what is where, and the image's own edges say where it ends."""
+    """Classifies the patch features, and refines the boundaries with features of the image."""
 
     def __init__(self, features: int, width: int, in_channels: int, classes: int) -> None:
         super().__init__()
         self.patches = nn.Sequential(
-            nn.Dropout2d(DROPOUT), block(features, width, 1), block(width, width)
+            nn.Dropout2d(DROPOUT), conv_block(features, width, 1), conv_block(width, width)
         )
         self.narrow = nn.Conv2d(width, FINE_CHANNELS, 1)
         self.edges = nn.Sequential(
-            block(in_channels, FINE_CHANNELS // 2, stride=2),
-            block(FINE_CHANNELS // 2, FINE_CHANNELS, stride=2),
+            conv_block(in_channels, FINE_CHANNELS // 2, stride=2),
+            conv_block(FINE_CHANNELS // 2, FINE_CHANNELS, stride=2),
         )
         self.classes = nn.Sequential(
-            block(FINE_CHANNELS, FINE_CHANNELS), nn.Conv2d(FINE_CHANNELS, classes, 1)
+            conv_block(FINE_CHANNELS, FINE_CHANNELS), nn.Conv2d(FINE_CHANNELS, classes, 1)
         )
         self.coarse_classes = nn.Conv2d(width, classes, 1)
 
@@ -131,8 +126,8 @@ class _Decoder(nn.Module):
         return coarse + self.classes(narrow + edges)
 
 
-class _Norm(nn.BatchNorm1d):
-    """A lone image has no spread, so it takes the running statistics."""
+class _BatchNorm(nn.BatchNorm1d):
+    """Batch norm that uses the running statistics for a batch of one, which has no variance."""
 
     def forward(self, features: Tensor) -> Tensor:
         if not self.training or len(features) > 1:
@@ -142,8 +137,11 @@ class _Norm(nn.BatchNorm1d):
 
 
 def _linear_head(features: int, classes: int) -> nn.Sequential:
-    """The norm lets one rate suit all encoders. A random head would disturb their features."""
+    """Return batch norm and a zero-initialised linear layer.
+
+    The norm lets one learning rate suit all encoders. Random weights would disturb their features.
+    """
     linear = nn.Linear(features, classes)
     for parameter in linear.parameters():
         nn.init.zeros_(parameter)
-    return nn.Sequential(_Norm(features), linear)
+    return nn.Sequential(_BatchNorm(features), linear)

@@ -1,6 +1,8 @@
 """A checkpoint is data: it runs no code of its choosing unless the user says so."""
 
+import copy
 import dataclasses
+import random
 import re
 import sys
 from functools import reduce
@@ -14,11 +16,10 @@ from PIL import Image
 
 import seglab
 from seglab.checkpoint.format import load_checkpoint
+from seglab.checkpoint.structure import leaves
+from seglab.checkpoint.trust import skipped_transforms, validate_contents, validate_untrusted
 from seglab.config.build import plain
 from seglab.config.from_checkpoint import SECTIONS
-from seglab.config.trust.form import check_form
-from seglab.config.trust.patterns import pattern_fault
-from seglab.config.trust.verdict import dispensable_steps, vetted
 from seglab.core.errors import ConfigError, SeglabError
 from seglab.core.locations import config_folder
 
@@ -136,10 +137,10 @@ UNET = {
     "pretrained": True,
 }
 LINEAR = {"_target_": "torch.nn.Linear", "in_features": 60000, "out_features": 60000}
-STEP = "transforms.eval.added"
+ADDED = "transforms.eval.added"
 
 
-@pytest.mark.parametrize("place", ["model", STEP, "dataset.root", "transforms.train.added"])
+@pytest.mark.parametrize("place", ["model", ADDED, "dataset.root", "transforms.train.added"])
 def test_opening_downloads_and_writes_nothing(
     altered, classifier_checkpoint, server, seglab_cli, tmp_path, place
 ):
@@ -170,11 +171,16 @@ REFUSED = {
     "model.decoder_use_norm.device": {"model": {**UNET, "decoder_use_norm": {"device": "meta"}}},
     "model.name": {"model": {**CLASSIFIER, "name": "local-dir:somewhere"}},
     "model.pretrained_cfg_overlay": {"model": {**CLASSIFIER, "pretrained_cfg_overlay": {}}},
-    "model takes far more memory": {"model": {**UNET, "decoder_channels": [8192] * 5}},
-    "weights.net.bias": {"weights": {"net.bias": torch.zeros(1).expand(10**10)}},
+    "model.decoder_channels.1": {"model": {**UNET, "decoder_channels": [16, 9000]}},
     "dataset._target_": {"dataset._target_": "torch.nn.Conv2d"},
     "dataset.fields": {"dataset.fields": {"extras": [["depth", 10**9]]}},
     "dataset.cache_dir": {"dataset.cache_dir": "elsewhere"},
+    "dataset.disk_cache": {"dataset.disk_cache": {"root": "elsewhere"}},
+    "dataset.masks names a network share": {"dataset.masks": "//host.invalid/masks"},
+    "dataset.root is not": {"dataset.root": 5},
+    "dataset.group": {"dataset.group": "(" * 999},
+    "dataset.extras.depth.channels": {"dataset.extras": {"depth": {"channels": 10**9}}},
+    "dataset.class_indexing.cat": {"dataset.class_indexing": {"cat": 10**9}},
     "dataset.train_samples": {"dataset.train_samples": 10**9},
     "dataset.size times": {"dataset.train_samples": 5000, "dataset.size": [4096, 4096]},
     "dataset.max_pixels": {"dataset.max_pixels": 10**15},
@@ -183,22 +189,19 @@ REFUSED = {
     "labels have a name": {"labels.name": "\x1b[2J"},
     "input_channels": {"input_channels": 10**9},
     "transforms.size": {"transforms.size": [30000, 30000]},
-    f"{STEP}._target_": {STEP: LINEAR},
-    f"{STEP}.size": {STEP: vision("Resize", _args_=[[8000, 8000]])},
-    f"{STEP}.transforms.0._target_": {STEP: vision("Compose", transforms=[LINEAR])},
-    f"{STEP}._args_": {STEP: vision("Compose", transforms=[vision("RGB")], _args_=[[LINEAR]])},
-    f"{STEP}.sigma": {STEP: vision("GaussianBlur", kernel_size=3, sigma=LINEAR)},
-    "transforms.eval has more": {"transforms.eval": {i: {"name": "to_tensor"} for i in range(99)}},
-    "transforms.eval has steps": {
-        "transforms.eval.resize": {"size": [1, 4000]},
-        STEP: {"name": "resize", "size": 4000},
-    },
-    "transforms.train.normalize.mean": {"transforms.train.normalize.mean": vision("RGB")},
+    f"{ADDED}._target_": {ADDED: LINEAR},
+    f"{ADDED}._args_.0.1": {ADDED: vision("Resize", _args_=[[8, 9000]])},
+    f"{ADDED}.size": {ADDED: {"name": "resize", "size": float("nan")}},
+    f"{ADDED}.transforms.0._target_": {ADDED: vision("Compose", transforms=[LINEAR])},
+    f"{ADDED}._args_": {ADDED: vision("Compose", transforms=[vision("RGB")], _args_=[[LINEAR]])},
+    f"{ADDED}.sigma": {ADDED: vision("GaussianBlur", kernel_size=3, sigma=LINEAR)},
+    f"{ADDED}.padding": {ADDED: vision("Pad", padding=10**6)},
+    "transforms.batch.mixup.alpha": {"transforms.batch": {"mixup": {"alpha": vision("RGB")}}},
+    "transforms.train.normalize.mean": {"transforms.train.normalize.mean": vision("Lambda")},
     "transforms.train.added": {"tiling": {"mode": "on"}, "transforms.train.added": LINEAR},
     "tiling.image_shape": {"tiling": {"mode": "on", "image_shape": [30000, 30000]}},
-    "tiling.size": {"tiling": {"mode": "windows"}, "transforms.size": [1, 1]},
-    "tiling.stride": {"tiling": {"mode": "windows", "size": 512, "stride": 1}},
-    "tiling.batch_size": {"tiling": {"mode": "windows", "size": 4096, "batch_size": 999}},
+    "tiling.size": {"tiling": {"mode": "windows", "size": 30000}},
+    "tiling.stride": {"tiling": {"mode": "windows", "size": 512, "stride": 30000}},
 }
 
 
@@ -206,6 +209,11 @@ REFUSED = {
 def test_a_refusal_names_the_key_and_the_way_out(altered, named):
     with pytest.raises(ConfigError, match=rf"(?s)checkpoint's {re.escape(named)}.*trust=true"):
         seglab.load(altered(REFUSED[named]))
+
+
+def test_weights_that_claim_more_numbers_than_the_file_holds_do_not_fit(altered):
+    with pytest.raises(SeglabError, match="weights do not fit"):
+        seglab.load(altered({"weights": {"net.bias": torch.zeros(1).expand(10**10)}}))
 
 
 CIRCLE = []
@@ -241,9 +249,9 @@ def test_limits_bind_neither_what_is_typed_nor_what_is_trusted(altered, segmente
 
 
 def test_an_override_vouches_for_no_value_beside_it(altered):
-    steps = vision("Compose", transforms=[vision("GaussianBlur", kernel_size=3), LINEAR])
+    nested = vision("Compose", transforms=[vision("GaussianBlur", kernel_size=3), LINEAR])
     for changes, override in [
-        ({STEP: steps}, f"{STEP}.transforms.0.kernel_size=5"),
+        ({ADDED: nested}, f"{ADDED}.transforms.0.kernel_size=5"),
         ({"transforms.size": [64, 30000]}, "transforms.size.0=32"),
         (
             {"model._target_": "absent.Net", "model.device": "meta"},
@@ -254,14 +262,14 @@ def test_an_override_vouches_for_no_value_beside_it(altered):
             seglab.load(altered(changes), override)
 
 
-def test_a_replaced_data_set_leaves_nothing_to_run(altered, seglab_cli, tmp_path):
+def test_a_replaced_dataset_leaves_nothing_to_run(altered, seglab_cli, tmp_path):
     call = {"_target_": "os.makedirs", "name": str(tmp_path / "made")}
     checkpoint = altered({"dataset.val_fraction": call})
     seglab_cli("evaluate", f"checkpoint={checkpoint}", "dataset=folder", "dataset.root=.")
     assert not (tmp_path / "made").exists()
 
 
-def test_training_steps_that_are_not_allowed_are_left_out(altered):
+def test_training_transforms_that_are_not_allowed_are_left_out(altered):
     large = {"transforms.train.random_crop.size": 9000, "tiling": {"mode": "windows"}}
     assert seglab.load(altered({**large, "transforms.train.added": LINEAR})).windows.size == (
         32,
@@ -284,10 +292,12 @@ def test_every_shipped_option_is_allowed(segmenter_checkpoint):
             if file.stem != "custom":
                 config = plain(seglab.compose(f"{group}={file.stem}"))
                 shipped = dataclasses.replace(checkpoint, config=config)
-                check_form(shipped, SECTIONS, trusted=False)
-                kept = vetted(shipped, {section: config[section] for section in SECTIONS})
+                validate_contents(shipped, SECTIONS, trusted=False)
+                kept = validate_untrusted(
+                    shipped, {section: config[section] for section in SECTIONS}
+                )
                 assert kept.config == config
-                assert not list(dispensable_steps(shipped, trusted=False))
+                assert not list(skipped_transforms(shipped, trusted=False))
 
 
 @pytest.mark.parametrize(
@@ -297,6 +307,8 @@ def test_every_shipped_option_is_allowed(segmenter_checkpoint):
         "model=segformer model.encoder=mit_b0",
         "dataset=demo_classification model.name=test_vit +model.dynamic_img_size=true "
         "+model.img_size=64 +model.global_pool=avg",
+        "+transforms.eval.scaled={_target_:torchvision.transforms.v2.Normalize,"
+        "_args_:[[30000],[9000]]}",
         "+transforms.eval.some={_target_:torchvision.transforms.v2.RandomApply,transforms:"
         "[{_target_:torchvision.transforms.v2.GaussianBlur,kernel_size:3}]}",
     ],
@@ -305,16 +317,24 @@ def test_documented_options_need_no_trust(make_checkpoint, overrides):
     seglab.load(make_checkpoint(*overrides.split()))
 
 
-@pytest.mark.parametrize(
-    "pattern", ["auto", r"^(.*)_\d+$", r"(?i)(?P<scene>[^_(+]+)(_\d+)?", r"(left|right)(?:ab){2}"]
-)
-def test_ordinary_group_patterns_pass(pattern):
-    assert pattern_fault(pattern) is None
+def test_a_group_pattern_is_kept_but_not_interpolated(segmenter_checkpoint):
+    checkpoint = load_checkpoint(segmenter_checkpoint)
+    config = {section: checkpoint.config[section] for section in SECTIONS}
+    for pattern, is_kept in [(r"(?i)(?P<scene>[^_(+]+)(_\d+)?", True), ("(${oc.env:HOME})", False)]:
+        config["dataset"]["group"] = pattern
+        assert ("group" in validate_untrusted(checkpoint, config).config["dataset"]) == is_kept
 
 
-@pytest.mark.parametrize(
-    "pattern",
-    ["(a+)+$", "((a|a))*$", r"(a)\1", "(?x)(a+) +", "a?" * 30, ".*" * 9, "a" * 201, "(", 5],
-)
-def test_group_patterns_that_might_never_end_need_trust(pattern):
-    assert pattern_fault(pattern)
+def test_no_target_escapes_the_check_wherever_it_is_nested(segmenter_checkpoint):
+    checkpoint, rng = load_checkpoint(segmenter_checkpoint), random.Random(0)
+    for _ in range(300):
+        config = {section: copy.deepcopy(checkpoint.config[section]) for section in SECTIONS}
+        node = {"_target_": rng.choice(["os.getcwd", "torchvision.transforms.v2.Lambda"])}
+        for _ in range(rng.randrange(4)):
+            wrappers = [[node], (0, node), {3: node}, vision("Compose", _args_=[[node]])]
+            node = rng.choice(wrappers)
+        key, _ = rng.choice(list(leaves(config, ())))
+        parent = reduce(getitem, key[:-1], config)
+        parent[key[-1]] = node
+        with pytest.raises(ConfigError, match="asks to import and run"):
+            validate_untrusted(dataclasses.replace(checkpoint, config=config), config)

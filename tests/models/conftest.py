@@ -5,6 +5,7 @@ import pytest
 import seglab
 from seglab.config.build import plain
 from seglab.config.models import build_model
+from seglab.core.task_kinds import SEGMENTATION
 
 TINY = ["dataset.train_samples=4", "dataset.val_samples=2", "dataset.size=[64,64]", "batch_size=2"]
 QUICK = ["steps=2", "hardware=cpu", "hardware.num_workers=0", "logger=csv", "name=run"]
@@ -14,8 +15,8 @@ QUICK = ["steps=2", "hardware=cpu", "hardware.num_workers=0", "logger=csv", "nam
 def model_of():
     """The model of some overrides, from 3 channels to 5 classes."""
 
-    def build(*overrides, has_masks=True, download=False):
-        return build_model(plain(seglab.compose(*overrides).model), has_masks, 3, 5, download)
+    def build(*overrides, kind=SEGMENTATION, download=False):
+        return build_model(plain(seglab.compose(*overrides).model), kind, 3, 5, download)
 
     return build
 

@@ -8,11 +8,16 @@ import torch
 
 import seglab
 from seglab.config.build import plain
-from seglab.config.models import try_model
+from seglab.config.models import build_model, try_model, validate_model
 from seglab.core.errors import ConfigError
+from seglab.core.task_kinds import CLASSIFICATION, SEGMENTATION
 from seglab.models.devices import with_shared_batch_norm
 
 VIT = ["model=dinov2", "model.encoder=test_vit"]
+
+
+def kind_of(overrides):
+    return CLASSIFICATION if "model=timm" in overrides else SEGMENTATION
 
 
 @pytest.mark.parametrize("dataset", ["demo", "demo_classification"])
@@ -46,7 +51,27 @@ def test_transformers_take_any_size(model_of, overrides):
 def test_what_cannot_work_is_refused_before_training(overrides, size, advice):
     node = json.dumps(plain(seglab.compose(*overrides).model))
     with pytest.raises(ConfigError, match=advice):
-        try_model(node, "model=timm" not in overrides, size)
+        try_model(node, kind_of(overrides), size)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (["model=pyramid", "model.encoder=convnext_ato"], "Did you mean.*convnext_atto"),
+        (["model=unet", "model.encoder=mit_b9"], "no encoder 'mit_b9'"),
+        (["model=pyramid", "+model.decoder_chanels=8"], "decoder_chanels is not an option"),
+        (["model=timm"], "not for segmentation"),
+    ],
+)
+def test_names_are_validated_without_building_a_network(overrides, message):
+    with pytest.raises(ConfigError, match=message):
+        validate_model(plain(seglab.compose(*overrides).model), SEGMENTATION)
+
+
+def test_trying_the_input_size_leaves_a_model_ready_to_train():
+    node = {"_target_": "seglab.parts.TimmClassifier", "name": "test_vit", "pretrained": False}
+    model = build_model(node, CLASSIFICATION, 4, 2, download=False, size=(160, 160))
+    assert all(module.training for module in model.modules())
 
 
 @pytest.mark.parametrize(
@@ -59,7 +84,7 @@ def test_what_cannot_work_is_refused_before_training(overrides, size, advice):
     ],
 )
 def test_a_step_changes_all_but_a_frozen_encoder(model_of, overrides, encoder):
-    model = model_of(*overrides, "model.freeze=encoder", has_masks="model=timm" not in overrides)
+    model = model_of(*overrides, "model.freeze=encoder", kind=kind_of(overrides))
     model = copy.deepcopy(model).eval().train()
     before = copy.deepcopy(model.state_dict())
     model(torch.randn(2, 3, 64, 64)).square().sum().backward()

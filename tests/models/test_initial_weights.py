@@ -11,6 +11,7 @@ import timm
 import torch
 
 from seglab.core.errors import ConfigError
+from seglab.core.task_kinds import CLASSIFICATION
 from seglab.models.initial_weights import is_seglab_checkpoint, transfer_weights
 
 
@@ -45,7 +46,7 @@ WRITERS = {
 def test_weights_load_under_any_prefix_and_no_code_runs(model_of, tmp_path, name):
     theirs = timm.create_model("test_resnet", num_classes=5).eval()
     WRITERS[name](theirs.state_dict(), tmp_path / name)
-    model = model_of("model=timm", "model.name=test_resnet", has_masks=False).eval()
+    model = model_of("model=timm", "model.name=test_resnet", kind=CLASSIFICATION).eval()
     transfer_weights(tmp_path / name, model)
     images = torch.randn(1, 3, 32, 32)
     torch.testing.assert_close(model(images), theirs(images))

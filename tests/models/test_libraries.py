@@ -7,6 +7,7 @@ import torch
 import torchvision
 
 from seglab.core.errors import ConfigError
+from seglab.core.task_kinds import CLASSIFICATION, SEGMENTATION
 from seglab.models.outputs import training_outputs
 from seglab.models.parameter_groups import head_parameters
 
@@ -31,7 +32,8 @@ def test_classes_are_filled_in_and_nothing_is_downloaded(
     model_of, monkeypatch, overrides, shape, heads
 ):
     monkeypatch.delattr(torch.hub, "download_url_to_file")
-    model = model_of(*overrides, "model.freeze=encoder", has_masks=len(shape) > 1)
+    kind = SEGMENTATION if len(shape) > 1 else CLASSIFICATION
+    model = model_of(*overrides, "model.freeze=encoder", kind=kind)
     outputs = training_outputs(model, IMAGES, None)
     assert [x.shape[1:] for x in (outputs.logits, *outputs.auxiliary)] == [shape] * (1 + heads)
     assert {parameter.requires_grad for parameter in model.parameters()} == {True, False}
@@ -45,7 +47,7 @@ def test_torchvision_weights_serve_other_classes(model_of, monkeypatch, tmp_path
     (tmp_path / "hub/checkpoints").mkdir(parents=True)
     torch.save(published.state_dict(), tmp_path / "hub/checkpoints" / name)
     overrides = custom("torchvision.models.shufflenet_v2_x0_5", "weights=DEFAULT")
-    model = model_of(*overrides, has_masks=False, download=True)
+    model = model_of(*overrides, kind=CLASSIFICATION, download=True)
     assert torch.equal(model.net.conv5[0].weight, published.conv5[0].weight)
     assert {tuple(x.shape) for x in head_parameters(model)} == {(5, 1024), (5,)}
 
@@ -71,7 +73,7 @@ def test_a_pretrained_transformers_model_restores_without_its_source(command, mo
         "transformers.AutoModelForImageClassification.from_pretrained",
         f"pretrained_model_name_or_path={tmp_path / 'hub'}",
     )
-    assert all(part.training for part in model_of(*overrides, has_masks=False).modules())
+    assert all(part.training for part in model_of(*overrides, kind=CLASSIFICATION).modules())
     command("train", "dataset=demo_classification", *overrides)
     shutil.rmtree(tmp_path / "hub")
     command("evaluate", "trust=true")

@@ -15,15 +15,14 @@ from seglab.checkpoint.format import Checkpoint, load_checkpoint, save_checkpoin
 from seglab.config.build import plain
 from seglab.config.models import build_model, restore_model
 from seglab.core.errors import ConfigError, SeglabError
+from seglab.core.task_kinds import SEGMENTATION
 from seglab.labels import LabelScheme
 from seglab.models.adapters import Padded
 from seglab.models.devices import with_shared_batch_norm
 
 
-def model_of(*overrides, task="segmentation", download=False):
-    return build_model(
-        plain(seglab.compose(*overrides).model), task == "segmentation", 4, 5, download
-    )
+def model_of(*overrides, download=False):
+    return build_model(plain(seglab.compose(*overrides).model), SEGMENTATION, 4, 5, download)
 
 
 @pytest.mark.parametrize(
@@ -82,7 +81,7 @@ def checkpoint():
         labels=LabelScheme("two", ("a", "b")),
         task="segmentation",
         input_channels=3,
-        weights=weights_of(build_model(node, True, 3, 2, download=False)),
+        weights=weights_of(build_model(node, SEGMENTATION, 3, 2, download=False)),
         step=7,
     )
 

@@ -12,6 +12,7 @@ from seglab.config.build import plain
 from seglab.config.models import build_model
 from seglab.config.optimizers import build_optimizer
 from seglab.core.errors import ConfigError
+from seglab.core.task_kinds import TASK_KINDS
 from seglab.models.adapters import Padded
 from seglab.models.encoder_decoder import EncoderDecoder
 from seglab.tasks.base import update_average
@@ -68,10 +69,10 @@ def test_the_average_forgets_its_start_and_then_decays_as_asked():
     assert (average.weight.item(), average.running_mean.item()) == pytest.approx((6, 0.1))
 
 
-def rates_of(*overrides, has_masks=True):
+def rates_of(*overrides):
     """By parameter name, for a model that is one child among others."""
     config = seglab.compose(*overrides)
-    model = build_model(plain(config.model), has_masks, 3, 2, download=False)
+    model = build_model(plain(config.model), TASK_KINDS[config.dataset.task], 3, 2, download=False)
     holder = nn.ModuleDict({"loss": nn.Linear(1, 1), "model": model})
     groups = build_optimizer(plain(config.optimizer)).create(holder).param_groups
     rates = {parameter: group["lr"] for group in groups for parameter in group["params"]}
@@ -104,10 +105,10 @@ def test_layer_decay_lowers_the_rate_by_block_or_stage(model, expected):
 @pytest.mark.parametrize("dataset", ["demo", "demo_classification"])
 def test_a_pretrained_vit_learns_slowly_by_default_and_its_head_does_not(dataset):
     vit = [f"dataset={dataset}", "model=dinov2", "model.encoder=test_vit", "model.pretrained=true"]
-    rates = rates_of(*vit, has_masks=dataset == "demo")
+    rates = rates_of(*vit)
     head = min(rate for name, rate in rates.items() if name.startswith("model.head."))
     assert rates["model.encoder.pos_embed"] <= 1e-4 < 1e-3 <= head
-    frozen = rates_of(*vit, "model.freeze=encoder", "optimizer.lr=0.5", has_masks=dataset == "demo")
+    frozen = rates_of(*vit, "model.freeze=encoder", "optimizer.lr=0.5")
     assert set(frozen.values()) == {None, 0.5}
 
 

@@ -1,0 +1,131 @@
+"""Checking that a checkpoint has the structure that training gives it, trusted or not."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+from typing import Any
+
+from torch import Tensor
+
+from seglab.checkpoint.format import Checkpoint
+from seglab.core.errors import SeglabError
+from seglab.core.task_kinds import TASK_KINDS
+from seglab.labels import LabelScheme
+
+Key = tuple[Any, ...]
+"""The path to a value in a config: mapping keys and list indices, from the section down."""
+
+TARGET = "_target_"
+MAX_DEPTH = 24
+MAX_MASK_VALUE = 2**16 - 1
+HYDRA_KEYS = ("defaults", "hydra")
+VALUE_TYPES: dict[Key, Any] = {
+    ("dataset", TARGET): str,
+    ("dataset", "task"): str | None,
+    ("dataset", "suggested"): dict | None,
+    ("model", TARGET): str,
+    ("transforms", "train"): dict,
+    ("transforms", "eval"): dict,
+    ("transforms", "preset"): str | None,
+    ("tiling", "mode"): str,
+    ("loss", "mask_format"): str | None,
+}
+
+
+def validate_structure(checkpoint: Checkpoint, sections: Collection[str]) -> None:
+    """Raise a one-line error for any field that is missing or has the wrong type.
+
+    The values inside the config's `sections` are checked as `leaves` visits them.
+    """
+    config, weights = checkpoint.config, checkpoint.weights
+    _require(isinstance(config, dict), ("config",), "is not a mapping")
+    for section in (*sections, "loss"):
+        _require(isinstance(config.get(section), dict), (section,), "is missing or not a mapping")
+    for section in sections:
+        for name in config[section]:
+            belongs = isinstance(name, str) and name not in HYDRA_KEYS
+            _require(belongs, (section, name), "does not belong there")
+    for key, kind in VALUE_TYPES.items():
+        value = config[key[0]].get(key[1])
+        _require(isinstance(value, kind), key, "is missing or of the wrong type")
+    counts = {"batch_size": config.get("batch_size"), "input_channels": checkpoint.input_channels}
+    for name, count in counts.items():
+        _require(_is_int(count, 1, 2**63), (name,), "is not a number above 0")
+    _require(checkpoint.task in list(TASK_KINDS), ("task",), "is unknown")
+    are_tensors = isinstance(weights, dict) and all(
+        isinstance(name, str) and isinstance(value, Tensor) for name, value in weights.items()
+    )
+    _require(are_tensors, ("weights",), "are not tensors by name")
+    _validate_labels(checkpoint.labels)
+
+
+def leaves(node: Any, key: Key) -> Iterator[tuple[Key, Any]]:
+    """Yield each scalar and each empty container in a config tree, with its key.
+
+    Anything but plain data raises an error, and so does a list that contains itself.
+    """
+    _require(len(key) <= MAX_DEPTH, key[:3], f"is nested more than {MAX_DEPTH} deep")
+    if not isinstance(node, dict | list | tuple):
+        is_plain = isinstance(node, float | None) or _is_text_or_int(node)
+        _require(is_plain, key, "is not a plain value")
+        yield key, node
+    elif not node:
+        yield key, {} if isinstance(node, dict) else []
+    else:
+        for name, item in node.items() if isinstance(node, dict) else enumerate(node):
+            _require(_is_text_or_int(name), key, "has a key that is no text or number")
+            yield from leaves(item, (*key, name))
+
+
+def dotted(key: Key) -> str:
+    """Format a key as in an override, with long parts cut and control characters escaped."""
+    return ".".join(f"{part!r:.80}".strip("'") for part in key)
+
+
+def _validate_labels(labels: LabelScheme) -> None:
+    count, ignore = labels.num_classes, labels.ignore_label
+
+    def is_table(rows: Any, is_stored: Any) -> bool:
+        """Whether each row pairs a stored value or colour with a class or the ignore label."""
+        return isinstance(rows, tuple) and all(
+            isinstance(row, tuple)
+            and len(row) == 2
+            and is_stored(row[0])
+            and (_is_int(row[1], 0, count - 1) or _is_int(row[1], ignore, ignore))
+            for row in rows
+        )
+
+    valid = {
+        "ignore_label": _is_int(ignore, count, max(MAX_MASK_VALUE, count)),
+        "name": isinstance(labels.name, str),
+        "names": count > 0 and all(isinstance(name, str) for name in labels.names),
+        "colours": isinstance(labels.colours, tuple) and all(map(_is_colour, labels.colours)),
+        "stored_values": is_table(labels.stored_values, lambda x: _is_int(x, 0, MAX_MASK_VALUE)),
+        "stored_colours": is_table(labels.stored_colours, _is_colour),
+        "void_class": labels.void_class is None or _is_int(labels.void_class, 0, count - 1),
+        "soft": isinstance(labels.soft, bool),
+    }
+    for name, is_valid in valid.items():
+        _require(is_valid, ("labels", name), "is not valid")
+
+
+def _is_text_or_int(value: Any) -> bool:
+    if isinstance(value, str):
+        return "\0" not in value
+    return isinstance(value, int) and value.bit_length() <= 128
+
+
+def _is_colour(value: Any) -> bool:
+    return isinstance(value, tuple) and len(value) == 3 and all(_is_int(x, 0, 255) for x in value)
+
+
+def _is_int(value: Any, least: int, most: int) -> bool:
+    return type(value) is int and least <= value <= most
+
+
+def _require(condition: bool, key: Key, problem: str) -> None:
+    if not condition:
+        raise SeglabError(
+            f"The checkpoint is malformed: {dotted(key)} {problem}. "
+            "Use one that `seglab train` wrote."
+        )

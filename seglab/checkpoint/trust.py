@@ -1,0 +1,236 @@
+"""The allow-list for checkpoints that are opened without `trust=true`.
+
+It keeps a checkpoint from running code, reaching the network or writing files. A few bounds refuse
+absurd sizes, but time and memory are not limited. docs/checkpoints.md states the rules.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+import math
+import re
+from collections.abc import Collection, Iterator, Mapping
+from functools import reduce
+from importlib import import_module
+from operator import getitem
+from typing import Any, NoReturn
+
+from seglab.checkpoint.format import Checkpoint
+from seglab.checkpoint.structure import TARGET, Key, dotted, leaves, validate_structure
+from seglab.core.errors import ConfigError
+from seglab.datasets.demo import Synthetic
+from seglab.transforms.catalogue import TRANSFORMS
+
+DATASETS = (
+    *("Cityscapes", "ClassificationData", "Coco", "Demo", "DemoClassification", "Labelme"),
+    *("Layers", "Pairs", "RunLengths", "TFRecords", "Yolo"),
+)
+MODELS = ("CerebrasUNet", "EncoderDecoder", "PlainViT", "Pyramid", "TimmClassifier")
+# Left out: the classes that take code or tensors, enlarge by a factor, or return several images.
+TORCHVISION_TRANSFORMS = (
+    *("Compose", "RandomApply", "RandomChoice", "RandomOrder"),
+    *("AugMix", "AutoAugment", "RandAugment", "TrivialAugmentWide"),
+    *("CenterCrop", "Pad", "RandomCrop", "RandomResizedCrop", "Resize", "RandomResize"),
+    *("ElasticTransform", "RandomAffine", "RandomPerspective", "RandomRotation"),
+    *("RandomHorizontalFlip", "RandomVerticalFlip", "RandomShortestSize", "RandomErasing"),
+    *("ColorJitter", "GaussianBlur", "GaussianNoise", "Grayscale", "JPEG", "RGB"),
+    *("RandomAdjustSharpness", "RandomAutocontrast", "RandomChannelPermutation"),
+    *("RandomEqualize", "RandomGrayscale", "RandomInvert", "RandomPhotometricDistort"),
+    *("RandomPosterize", "RandomSolarize", "Normalize", "ConvertImageDtype", "Identity"),
+    *("PILToTensor", "ToDtype", "ToImage", "ToPILImage", "ToPureTensor", "ToTensor"),
+)
+ALLOWED_TARGETS = {
+    "dataset": {f"seglab.parts.{name}" for name in DATASETS},
+    "model": {f"seglab.parts.{name}" for name in MODELS}
+    | {
+        f"torch.nn{module}.{name}"
+        for module in ("", ".modules", ".modules.conv")
+        for name in ("Conv2d", "ConvTranspose2d")
+    },
+    "transforms": {f"{kind.__module__}.{kind.__name__}" for kind in TRANSFORMS.values()}
+    | {
+        f"torchvision.transforms{module}.{name}"
+        for module in ("", ".transforms", ".v2")
+        for name in TORCHVISION_TRANSFORMS
+    },
+}
+# Two of the models pass their options on to a library, where others name files and downloads.
+MODEL_OPTIONS = {
+    # seglab's own
+    *("architecture", "encoder", "name", "pretrained", "freeze", "remember", "size_multiple"),
+    *("in_channels", "num_classes", "widths", "groups"),
+    # timm
+    *("img_size", "strict_img_size", "dynamic_img_size", "dynamic_img_pad", "output_stride"),
+    *("global_pool", "act_layer", "norm_layer", "class_token", "fc_norm", "qkv_bias", "exportable"),
+    *("drop_rate", "drop_path_rate", "drop_block_rate", "attn_drop_rate", "proj_drop_rate"),
+    *("pos_drop_rate", "patch_drop_rate", "bn_momentum", "bn_eps", "zero_init_last"),
+    *("init_values", "ls_init_value", "head_init_scale"),
+    # segmentation-models-pytorch, and the keys inside its decoder_use_norm
+    *("encoder_depth", "encoder_output_indices", "encoder_output_stride", "upsampling"),
+    *("decoder_attention_type", "decoder_interpolation", "decoder_merge_policy", "decoder_readout"),
+    *("decoder_channels", "decoder_pab_channels", "decoder_pyramid_channels", "psp_out_channels"),
+    *("decoder_segmentation_channels", "decoder_intermediate_channels", "decoder_fusion_channels"),
+    *("decoder_dropout", "decoder_aspp_dropout", "psp_dropout", "decoder_aspp_separable"),
+    *("decoder_atrous_rates", "decoder_use_norm"),
+    *("type", "eps", "momentum", "affine", "track_running_stats"),
+    # torch's convolutions
+    *("out_channels", "kernel_size", "stride", "dilation", "bias"),
+    *("padding", "padding_mode", "output_padding"),
+}
+INTERNAL_DATASET_OPTIONS = ("fields", "output_dir", "cache_dir", "disk_cache")
+"""seglab sets these itself. A dataset's other options only describe what to read."""
+INSTALLED_PACKAGES = ("seglab.", "torchvision.transforms.", "torch.nn.")
+
+PLAIN_NAME = re.compile(r"(\w[\w.-]{0,127})?", re.ASCII)
+"""A name that a library looks up in its own table: not a path, a URL or an `hf-hub:` source."""
+NETWORK_SHARE = re.compile(r"[\\/]{2}[^\\/]")
+"""Windows connects to the host in such a path as soon as the path is accessed."""
+CLASS_NAME = re.compile(r"[^\x00-\x08\x0b-\x1f\x7f-\x9f]{0,1000}")
+
+MAX_SIZE, MAX_CHANNELS, MAX_CLASSES = 8192, 512, 25_000
+MAX_VALUES, MAX_CHARACTERS = 60_000, 2_000_000
+MAX_PATTERN_LENGTH = 200
+MAX_DEMO_PIXELS = 2**29
+BOUNDS = {
+    **dict.fromkeys(("size", "min_size", "max_size", "output_size", "crop_size"), MAX_SIZE),
+    **dict.fromkeys(("eval_resize", "groundtruth_padded_size", "image_shape"), MAX_SIZE),
+    **dict.fromkeys(("max_image_shape", "padding", "kernel_size", "stride"), MAX_SIZE),
+    **dict.fromkeys(("channels", "channel_files", "in_channels", "num_channels"), MAX_CHANNELS),
+    **dict.fromkeys(("num_classes", "out_channels", "class_indexing"), MAX_CLASSES),
+    **dict.fromkeys(("train_samples", "val_samples"), 10_000),
+    "max_pixels": 2**32,
+}
+"""The largest number for each option, in any section. Other model options have `MAX_SIZE`."""
+
+
+def validate_contents(checkpoint: Checkpoint, sections: Collection[str], trusted: bool) -> None:
+    """Refuse a malformed checkpoint and, unless it is trusted, one with an oversized config.
+
+    Call this before any other code reads the config's `sections`.
+    """
+    validate_structure(checkpoint, sections)
+    for section in sections:
+        # A small pickle can hold one list many times over, so the count stops at the limit.
+        characters = 0
+        for count, (key, value) in enumerate(leaves(checkpoint.config[section], (section,))):
+            characters += len(f"{key[-1]}{value}")
+            if not trusted and (count >= MAX_VALUES or characters > MAX_CHARACTERS):
+                limits = f"{MAX_VALUES:,} values or {MAX_CHARACTERS:,} characters"
+                _refuse((section,), f"holds more than {limits}")
+
+
+def validate_untrusted(checkpoint: Checkpoint, config: Mapping[str, Any]) -> Checkpoint:
+    """Refuse each value that needs trust and comes from the checkpoint, not from an override.
+
+    `config` holds the checkpoint's sections with the user's overrides applied. Evaluation reads
+    the saved dataset options even if the user chose another dataset, so the returned checkpoint
+    lacks those that are not allowed or that Hydra would interpolate.
+    """
+    labels, dataset = checkpoint.labels, checkpoint.config["dataset"]
+    if checkpoint.input_channels > MAX_CHANNELS:
+        _refuse(("input_channels",), f"is above the limit of {MAX_CHANNELS}")
+    if labels.num_classes > MAX_CLASSES:
+        _refuse(("labels",), f"have more than {MAX_CLASSES:,} classes")
+    if not all(map(CLASS_NAME.fullmatch, (labels.name, *labels.names))):
+        _refuse(("labels",), "have a name with control characters, or longer than 1,000")
+    saved = dict(leaves({section: checkpoint.config[section] for section in config}, ()))
+    used = dict(leaves(dict(config), ()))
+    for key, reason in find_violations(config).items():
+        if key in saved and repr(saved[key]) == repr(used[key]):  # NaN does not equal itself.
+            _refuse(key, reason)
+    if min(_demo_pixels(dataset), _demo_pixels(config["dataset"])) > MAX_DEMO_PIXELS:
+        _refuse(("dataset", "size"), f"times its samples is more than {MAX_DEMO_PIXELS:,} pixels")
+    unsafe = {key[1] for key in find_violations({"dataset": dataset})}
+    safe = {name: x for name, x in dataset.items() if name not in unsafe and "${" not in repr(x)}
+    return dataclasses.replace(checkpoint, config={**checkpoint.config, "dataset": safe})
+
+
+def skipped_transforms(checkpoint: Checkpoint, trusted: bool) -> Iterator[str]:
+    """Yield the training transforms to leave out, as they need trust or the user's own code."""
+    if checkpoint.config["tiling"]["mode"] == "on":  # They decide the size of a tiled image.
+        return
+    for name, transform in checkpoint.config["transforms"]["train"].items():
+        targets = [str(value) for key, value in leaves(transform, ()) if TARGET in key]
+        if not all(target.startswith(INSTALLED_PACKAGES) for target in targets):
+            yield name
+        elif name == "normalize" and not (isinstance(transform, dict) and TARGET in transform):
+            continue  # Evaluation uses its mean and standard deviation.
+        elif not trusted and find_violations({"transforms": {"train": {name: transform}}}):
+            yield name
+
+
+def find_violations(config: Mapping[str, Any]) -> dict[Key, str]:
+    """Return the key of each value in these config sections that needs trust, with the reason."""
+    found = {}
+    # A `_target_` is reported first, since it explains why the options beside it are unknown.
+    for key, value in sorted(leaves(dict(config), ()), key=lambda leaf: TARGET not in leaf[0]):
+        if value is not None and len(key) > 1 and (reason := _violation(config, key, value)):
+            found[key] = reason
+    return found
+
+
+def _violation(config: Mapping[str, Any], key: Key, value: Any) -> str | None:
+    """Return why one value needs trust, as the rest of a sentence that starts with its key."""
+    section, option, shown = key[0], key[1], f"{value!r:.80}"
+    if TARGET in key:
+        in_place = option in (("train", "eval") if section == "transforms" else (TARGET,))
+        if in_place and key[-1] == TARGET and str(value) in ALLOWED_TARGETS.get(section, ()):
+            return None
+        return f"asks to import and run {shown}"
+    if section == "model":
+        if not all(isinstance(part, int) or part in MODEL_OPTIONS for part in key[1:]):
+            return "is not an option that a checkpoint may set"
+        if isinstance(value, str) and not PLAIN_NAME.fullmatch(value):
+            return f"is {shown}, which is not a plain name"
+    if section == "dataset":
+        if option in INTERNAL_DATASET_OPTIONS:
+            return "is not an option that a checkpoint may set"
+        if option == "root" and not isinstance(config[section][option], str):
+            return "is not a folder's name"
+        if option == "group" and len(str(value)) > MAX_PATTERN_LENGTH:
+            return f"is longer than {MAX_PATTERN_LENGTH} characters"
+        if option not in ("classes", "group") and NETWORK_SHARE.match(str(value)):
+            return "names a network share"
+    default = MAX_SIZE if section == "model" else None
+    limit = BOUNDS.get(option) or BOUNDS.get(_innermost_option(config, key), default)
+    if limit and not _magnitude(value) <= limit:
+        return f"is {shown}, and the limit is {limit:,}"
+    return None
+
+
+def _innermost_option(config: Mapping[str, Any], key: Key) -> str:
+    """Return the last name in a key. An item of `_args_` has the name of its parameter."""
+    at = max(index for index, part in enumerate(key) if isinstance(part, str))
+    if key[at] == "_args_" and at + 1 < len(key):
+        target = str(reduce(getitem, key[:at], config).get(TARGET))
+        module, _, name = target.rpartition(".")
+        if target in ALLOWED_TARGETS["transforms"] and hasattr(import_module(module), name):
+            names = inspect.signature(getattr(import_module(module), name)).parameters
+            return dict(enumerate(names)).get(key[at + 1], "_args_")
+    return key[at]
+
+
+def _magnitude(value: Any) -> float:
+    """Return the absolute value of a number, or of text that would convert to one; else 0."""
+    try:
+        return abs(float(value))
+    except (ValueError, TypeError):
+        return 0
+
+
+def _demo_pixels(dataset: Any) -> float:
+    """Return how many pixels a demo dataset with these options draws into the cache."""
+    options = dataset if isinstance(dataset, dict) else {}
+    train, val, size = (
+        [_magnitude(value) for _, value in leaves(options.get(name, getattr(Synthetic, name)), ())]
+        for name in ("train_samples", "val_samples", "size")
+    )
+    return sum(train + val) * math.prod(size)
+
+
+def _refuse(key: Key, reason: str) -> NoReturn:
+    raise ConfigError(
+        f"The checkpoint's {dotted(key)} {reason}.\n"
+        "If the checkpoint is your own, or you trust its author, add trust=true to allow that."
+    )
