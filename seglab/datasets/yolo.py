@@ -165,7 +165,7 @@ class Yolo(PerImageAnnotations):
             return []  # Roboflow names every split, even one that it did not export.
         if store.path(found).is_dir():
             return store.images(found)
-        lines = [line.strip() for _, line in tables.lines(store.path(found))]
+        lines = [line.strip() for _, line in tables.read_records(store.path(found))]
         return [_existing(store, line, [posixpath.dirname(found), home]) or line for line in lines]
 
 

@@ -36,8 +36,8 @@ class Export:
 
     def image(self, name, number, **options):
         coarse = np.random.default_rng(number).integers(0, 90, (4, 5, 3), np.uint8)
-        ground = np.asarray(Image.fromarray(coarse).resize((WIDTH, HEIGHT), Image.BICUBIC))
-        return self.save(name, ground + 70 * self.mask(number)[..., None], **options)
+        backdrop = np.asarray(Image.fromarray(coarse).resize((WIDTH, HEIGHT), Image.BICUBIC))
+        return self.save(name, backdrop + 70 * self.mask(number)[..., None], **options)
 
     def save(self, name, content, **options):
         (path := self.root / name).parent.mkdir(parents=True, exist_ok=True)
@@ -123,7 +123,7 @@ class Export:
         return [shlex.split(line) for line in lines if line]
 
     def advised(self, *overrides):
-        """The data set that results from appending the printed line, as a shell would."""
+        """The dataset that results from appending the printed line, as a shell would."""
         (line,) = self.starting_lines(self.check(*overrides))
         report = self.check(*overrides, *line)
         assert report.ok, repr(report)
@@ -138,8 +138,8 @@ class Export:
         masks = self.masks(dataset)
         assert len(masks) == count
         for name, mask in masks.items():
-            truth = self.mask(int(next(filter(str.isdigit, name))))
-            assert np.array_equal(mask, truth > 0 if foreground else truth), name
+            expected = self.mask(int(next(filter(str.isdigit, name))))
+            assert np.array_equal(mask, expected > 0 if foreground else expected), name
 
 
 @pytest.fixture

@@ -1,13 +1,16 @@
-"""The line that `check` prints is appended, and the masks are then compared with the truth."""
+"""Appends the overrides that `check` prints, and compares the masks with the ground truth."""
+
+import shlex
 
 import numpy as np
 import pytest
 import tifffile
 
+from seglab.check.advice import with_advice
 from seglab.check.check import check_dataset
 from seglab.config.build import plain
 from seglab.config.compose import compose
-from seglab.core.errors import DataError
+from seglab.core.errors import DataError, SeglabError
 from seglab.core.formatting import as_override
 from seglab.datasets.folder import Pairs
 
@@ -27,7 +30,7 @@ def test_run_lengths_along_the_rows_are_not_read_down_the_columns(export):
     export.assert_reads_scenes(export.advised())
 
 
-def test_labelme_folders_that_each_number_their_classes_anew(export):
+def test_labelme_folders_that_each_number_their_classes_differently(export):
     for n in range(5):
         order = [0, 2, 1] if n % 2 else [0, 1, 2]
         export.image(f"f{n}_json/img.png", n)
@@ -100,7 +103,7 @@ def test_voc_folders_use_the_longer_list_and_only_voc_gets_its_names(export, ste
 
 @pytest.mark.parametrize(("most", "given"), [(5, []), (300, []), (30, ["dataset.classes=2"])])
 def test_masks_that_number_objects_become_a_foreground(export, most, given):
-    truth = {}
+    expected = {}
     for n in range(4):
         ids = np.zeros((20, 4, 20, 4), np.uint16)
         for number, cell in enumerate(np.random.default_rng(n).permutation(400)[: most - n], 1):
@@ -109,9 +112,9 @@ def test_masks_that_number_objects_become_a_foreground(export, most, given):
         export.save(
             f"images/{n}.png", np.random.default_rng(n).integers(0, 255, (80, 80), np.uint8)
         )
-        truth[f"images/{n}.png"] = (ids > 0).tolist()
+        expected[f"images/{n}.png"] = (ids > 0).tolist()
     masks = export.masks(export.advised(*given))
-    assert {name: mask.tolist() for name, mask in masks.items()} == truth
+    assert {name: mask.tolist() for name, mask in masks.items()} == expected
 
 
 def test_classes_that_lie_inside_one_another_are_not_taken_for_objects(export):
@@ -201,7 +204,37 @@ def test_palette_masks_among_colour_masks_and_stray_pixels(export):
     assert (masks["images/8.png"] == 255).sum() == 7
 
 
-def test_any_name_of_a_folder_survives_being_an_override():
+def test_any_name_of_a_folder_can_be_written_as_an_override():
     names = ("2024_01", "null", "1e3", "a b/{split}", 'it\'s "x"', "${oc.env:HOME}", "é,[", ".")
     config = compose("dataset=folder", as_override("train", names))
     assert plain(config.dataset)["train"] == list(names)
+
+
+@pytest.mark.parametrize("tool", ["coco", "labelme", "yolo", "rle", "layers"])
+@pytest.mark.parametrize("classes", [None, 3])
+def test_an_error_gets_the_advice_that_check_gives(export, tool, classes):
+    getattr(export, tool)()
+    dataset = Pairs(root=export.root, classes=classes)
+    with pytest.raises(SeglabError) as error:
+        dataset.open("train")
+    message = str(with_advice(error.value, dataset))
+    assert message.startswith(str(error.value))
+    assert f"Start from: dataset={tool}" in message.splitlines()
+    assert shlex.join(check_dataset(dataset).overrides) == f"dataset={tool}"
+
+
+def test_an_error_is_unchanged_if_no_other_format_fits(export):
+    for n in range(3):
+        export.image(f"images/{n}.png", n)
+    export.save("masks/0.png", export.mask(0))
+    export.save("masks/1.png", export.mask(1))
+    error = DataError("2.png has no mask.")
+    for root in (export.root, export.root / "missing", None):
+        assert with_advice(error, Pairs(root=root, classes=3)) is error
+
+
+def test_options_that_the_detected_format_lacks_are_named(export):
+    export.labelme()
+    report = check_dataset(Pairs(root=export.root, threshold=128))
+    assert "Leave out dataset.threshold, and add dataset=labelme" in repr(report)
+    assert not report.overrides

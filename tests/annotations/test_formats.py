@@ -1,8 +1,10 @@
-"""Each format's own rules, against answers that seglab had no part in."""
+"""Each format's own rules, tested against independent answers."""
 
 import base64
+import hashlib
 import json
 import pickle
+from dataclasses import dataclass
 
 import numpy as np
 import pytest
@@ -12,13 +14,16 @@ from seglab.core.errors import ConfigError, DataError
 from seglab.core.sample import Box
 from seglab.datasets.coco import Coco
 from seglab.datasets.common import annotation_files
+from seglab.datasets.common.annotation_reader import Canvas, Region
 from seglab.datasets.folder import Pairs
 from seglab.datasets.labelme import Labelme
 from seglab.datasets.layers import Layers
 from seglab.datasets.rle import RunLengths
 from seglab.datasets.yolo import Yolo
+from seglab.labels import LabelScheme
 from seglab.sources.decoder import Decoder
 from seglab.sources.images import Blob
+from seglab.sources.source import Reading
 
 
 def coco_of(export, *annotations, categories=({"id": 5, "name": "a"}, {"id": 40, "name": "b"})):
@@ -42,12 +47,12 @@ def square(low, high):
 def test_coco_is_drawn_as_pycocotools_draws_it(export, seed):
     polygons = np.random.default_rng(seed).uniform(-5, 45, (2, 14)).tolist()
     encoded = coco_mask.merge(coco_mask.frPyObjects(polygons, 32, 40))
-    truth = coco_mask.decode(encoded)
-    changes = np.flatnonzero(np.diff(np.r_[0, truth.ravel("F")]))
-    forms = [encoded["counts"].decode(), np.diff(np.r_[0, changes, truth.size]).tolist()]
+    expected = coco_mask.decode(encoded)
+    changes = np.flatnonzero(np.diff(np.r_[0, expected.ravel("F")]))
+    forms = [encoded["counts"].decode(), np.diff(np.r_[0, changes, expected.size]).tolist()]
     for outline in (polygons, *({"size": [32, 40], "counts": counts} for counts in forms)):
         coco_of(export, {"segmentation": outline})
-        assert np.array_equal(only_mask(Coco(root=export.root)), truth)
+        assert np.array_equal(only_mask(Coco(root=export.root)), expected)
 
 
 def test_coco_puts_crowds_lowest_and_the_smaller_object_on_top(export):
@@ -62,7 +67,7 @@ def test_coco_puts_crowds_lowest_and_the_smaller_object_on_top(export):
         assert diagonal[[2, 6, 15, 18, 25]].tolist() == [1, 2, 1, number, 0]
 
 
-def test_a_box_is_never_taken_for_an_outline_unasked(export):
+def test_a_box_is_never_used_as_an_outline_by_default(export):
     coco_of(export, {"segmentation": [], "bbox": [2, 2, 4, 4]})
     with pytest.raises(DataError, match="only a box"):
         only_mask(Coco(root=export.root))
@@ -179,9 +184,9 @@ def test_faulty_yolo_lines_are_named(export, line):
 )
 def test_run_lengths_as_tables_are_saved(export, table):
     export.image("train/0.png", 0)
-    truth = np.random.default_rng(0).random(export.size) < 0.4
-    export.save("train.csv", table.format(runs=export.runs(truth)))
-    assert np.array_equal(only_mask(RunLengths(root=export.root, order="columns")), truth)
+    expected = np.random.default_rng(0).random(export.size) < 0.4
+    export.save("train.csv", table.format(runs=export.runs(expected)))
+    assert np.array_equal(only_mask(RunLengths(root=export.root, order="columns")), expected)
 
 
 @pytest.mark.parametrize(
@@ -245,7 +250,7 @@ def test_a_file_that_was_cut_short_is_reported(export):
         Labelme(root=export.root).open("train")
 
 
-def test_an_array_stands_in_for_a_file():
+def test_an_array_can_replace_a_file():
     values = np.arange(24, dtype=np.uint8).reshape(2, 4, 3)
     assert np.array_equal(Decoder().image(Blob.of("scan", values), 3), values)
 
@@ -323,3 +328,66 @@ def test_run_length_classes_under_an_unknown_title_are_not_merged(album):
     (album.root / "train.csv").write_text("\n".join(rows))
     with pytest.raises(DataError, match=r"column 2 seems to hold classes, such as 'dent'"):
         RunLengths(root=album.root).labels()
+
+
+@pytest.mark.parametrize("order", ["C", "F"])
+def test_each_pixel_gets_the_smallest_region_that_covers_it(order):
+    random = np.random.default_rng(0)
+    reading = Reading(LabelScheme("test", tuple("abcdef")), Decoder(), 3, ())
+    for _ in range(30):
+        size = tuple(random.integers(3, 8, 2).tolist())
+        areas = random.permutation(9)[:5] + 1
+        regions = [
+            Region(number, random.permutation(np.prod(size))[:area], random.random() < 0.3)
+            for number, area in enumerate(areas, 1)
+        ]
+        mask = Canvas(Blob("a", b""), size, reading, {}).paint(regions, order)
+        assert mask.shape == size
+        for pixel, value in enumerate(mask.ravel(order)):
+            ranks = [
+                (r.is_underneath, len(r.pixels), r.number) for r in regions if pixel in r.pixels
+            ]
+            assert value == (min(ranks)[2] if ranks else 0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PixelLists(annotation_files.PerImageAnnotations):
+    """A JSON file beside each image gives the flat positions of each label's pixels."""
+
+    def pair_files(self):
+        files = {name: name.replace(".png", ".json") for name in self.store.images(".")}
+        found = {name: file if self.store.matches(file) else "" for name, file in files.items()}
+        return annotation_files.PairedFiles(self, found, ["big dog", "cat"])
+
+    def draw(self, canvas):
+        shapes = json.loads(canvas.annotation.data or "{}").items()
+        return canvas.paint(Region(canvas.number(label), pixels) for label, pixels in shapes)
+
+
+def test_a_new_format_needs_only_to_pair_files_and_draw(export):
+    for n, split in enumerate(["train", "train", "val"]):
+        export.image(f"{split}/{n}.png", n)
+        pixels = {export.names[v]: np.flatnonzero(export.mask(n) == v).tolist() for v in (1, 2)}
+        export.save(f"{split}/{n}.json", pixels)
+    export.image("val/new.png", 3)
+    dataset = PixelLists(root=export.root)
+    export.assert_reads_scenes(dataset, count=3)
+    assert [fault.file for fault in dataset.passed_over()] == [str(export.root / "val/new.png")]
+    assert not PixelLists(root=export.root, unlabelled="background").open("val")[1].mask.any()
+
+
+@pytest.mark.parametrize(
+    ("tool", "reader", "recorded"),
+    [
+        ("coco", Coco, "6bde3b4c8088"),
+        ("labelme", Labelme, "4143fa83c997"),
+        ("yolo", Yolo, "974c421da336"),
+        ("rle", RunLengths, "7f24bb3a259b"),
+        ("layers", Layers, "90e18cb12585"),
+    ],
+)
+def test_annotations_keep_the_bytes_that_checkpoints_hash(export, tool, reader, recorded):
+    getattr(export, tool)()
+    data = reader(root=export.root).open("train").stored(0).mask.data
+    data = data[:37] if tool == "layers" else data  # The rest depends on the PNG encoder.
+    assert hashlib.sha256(data).hexdigest()[:12] == recorded

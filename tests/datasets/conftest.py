@@ -1,4 +1,4 @@
-"""Small data sets on disk."""
+"""Small datasets on disk."""
 
 import numpy as np
 import pytest
@@ -45,5 +45,5 @@ def save_pair(save):
 
 @pytest.fixture(scope="session")
 def configured():
-    """The data set that these overrides give on the command line."""
+    """The dataset that these overrides give on the command line."""
     return lambda *overrides: build_dataset(seglab.compose(*overrides))

@@ -14,7 +14,7 @@ TABLE = {"sky": tuple(SKY), "wet road": tuple(ROAD)}
 
 @pytest.fixture
 def with_masks(tmp_path, save_pair):
-    """A data set with these masks in both of its splits."""
+    """A dataset with these masks in both of its splits."""
 
     def make(*masks, **options):
         for split in ("train", "val"):

@@ -31,7 +31,6 @@ MASK_WORDS = re.compile(r"mask|label|annot|segmentation|\bgt", re.IGNORECASE)
 IMAGE_WORDS = re.compile(r"image|img|input|rgb|\.jpe?g$", re.IGNORECASE)
 NUMBER_COLUMNS = re.compile(r"( +\d+){2,}$")
 """Oxford-IIIT Pet's lists have numbers after each stem. A single number may be part of a name."""
-STEM_TITLE = r"^(image|img|file|picture|stem|name|id$)"
 SPELL_OUT_FIX = (
     "spell out the rest of the name in dataset.images and dataset.masks, such as "
     "\"dataset.images='images/{split}2017'\""
@@ -298,7 +297,7 @@ def read_paths(
         paths = list(filter(is_image, row))
         if len(paths) != len(columns):
             trouble = "can be read in two ways" if len(paths) > len(columns) else "lacks a file"
-            faults.append(listing.fault(number, f"'{' '.join(row)}' {trouble}", fix))
+            faults.append(listing.fault(number, f"'{' '.join(row).strip()}' {trouble}", fix))
             continue
         if mask_first:
             paths[:2] = paths[1::-1]
@@ -312,7 +311,7 @@ def read_paths(
 def _is_mask_first(listing: ListFile) -> bool:
     """Return whether the mask's column comes first, by the header or else the first row's paths."""
     first_row = next((row for _, row in listing), [])
-    for titles in (listing.header, filter(is_image, first_row)):
+    for titles in (listing.titles, filter(is_image, first_row)):
         kinds = [(bool(MASK_WORDS.search(t)), bool(IMAGE_WORDS.search(t))) for t in titles]
         if (True, False) in kinds and (False, True) in kinds:
             return kinds.index((True, False)) < kinds.index((False, True))
@@ -323,9 +322,7 @@ def read_keys(
     listing: ListFile, split: str, images: FileSet, faults: list[Fault]
 ) -> Iterator[tuple[str, str]]:
     """Yield the key and the group of each image that a list names by stem, file name or path."""
-    # A table's first column may be untitled row numbers, which would pass for stems.
-    titled = (listing.column(STEM_TITLE), listing.column("."), 0)
-    column = next(index for index in titled if index is not None)
+    column = listing.stem_column
     for number, row, group in listing.entries(split, faults):
         entry = next(filter(is_image, row), "".join(row[column : column + 1])).replace("\\", "/")
         stem = unicodedata.normalize("NFC", without_suffix(Path(entry).as_posix().lstrip("/")))
