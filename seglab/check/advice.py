@@ -1,23 +1,47 @@
-"""Turns what is known of a dataset into overrides that read it: its layout and its mask values."""
+"""Suggests the overrides that read a dataset: for its format, and for the values in its masks."""
 
+import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
+from itertools import chain, pairwise
+from pathlib import Path
 from typing import NamedTuple
 
-from seglab.check import mask_advice as old
-from seglab.check.reading import check_split
-from seglab.check.split_check import check_mask
+import numpy as np
+
 from seglab.core.errors import DataError, Fault, SeglabError
+from seglab.core.formatting import as_override
+from seglab.core.sample import Array
+from seglab.datasets.common.detection import DataFolder, near_top
+from seglab.datasets.folder import Pairs
 from seglab.datasets.formats import detect_format
+from seglab.index.dataset_index import IN_COLOUR, DatasetIndex, Value, meanings
+from seglab.index.labels import LabelStatistics, ValueCounts, hides_colours, values_found
+from seglab.index.metadata_cache import MetadataCache
+from seglab.index.records import codes
+from seglab.labels import Colour, LabelScheme
 from seglab.sources.base import DataSet
 from seglab.sources.source import NO_CLASSES
+
+THRESHOLD = "dataset.threshold=128"
+BINARY_VALUES, WHITE_16 = {0, 1, 255}, 65535
+VALUES_LISTED, MOST_COLOURS, FEWEST_GREYS = 24, 256, 12
+CLASS_FILE = re.compile(r"(class|colou?r|labelmap)[^/]*$", re.IGNORECASE)
+DELIBERATE_SHARE = 0.05
+"""A value in at least this share of the masks is a label, and not a labelling mistake."""
+FEWEST_MASKS_FOR_STRAYS, MASKS_PER_STRAY, MOST_STRAY_PIXELS = 8, 200, 256
+MASKS_PROBED, PIXELS_PROBED = 32, 50_000_000
+MANY_OBJECTS = 20
+"""This many values in one mask, each a single connected component, are instance ids."""
+NEARLY_ALL, MAIN_COMPONENT = 0.85, 0.8
 
 
 class Advice(NamedTuple):
     """Overrides to append to the command, and a note to print below them."""
 
-    overrides: Sequence[str] = ()
+    overrides: tuple[str, ...] = ()
     note: str = ""
 
     @property
@@ -27,7 +51,7 @@ class Advice(NamedTuple):
         return f"{start}\n{self.note}".strip()
 
 
-def layout_advice(dataset: DataSet, threads: int = 1) -> tuple[Fault, Advice] | None:
+def layout_advice(dataset: DataSet) -> tuple[Fault, Advice] | None:
     """Detect the format of a dataset's folder. Return None if the given options are the best."""
     if (detection := detect_format(dataset)) is None:
         return None
@@ -43,7 +67,7 @@ def layout_advice(dataset: DataSet, threads: int = 1) -> tuple[Fault, Advice] | 
     elif (readable := candidate.dataset(dataset)).has_classes:
         advice = Advice(tuple(overrides), note)
     else:
-        values = _classes_advice(readable, threads)
+        values = mask_advice(readable, _label_statistics(readable))
         advice = Advice((*overrides, *values.overrides) if values.overrides else (), values.note)
     if advice.overrides and (keys := candidate.unsupported(dataset)):
         typed, words = ", ".join(f"dataset.{key}" for key in keys), shlex.join(advice.overrides)
@@ -60,10 +84,269 @@ def with_advice(error: SeglabError, dataset: DataSet) -> SeglabError:
     return error
 
 
-def _classes_advice(dataset: DataSet, threads: int) -> Advice:
-    for labels in (NO_CLASSES, old.IN_COLOUR):
-        sources = {split: dataset.scan(split, labels)[0] for split in dataset.splits()}
-        checks = {s: check_split(s, sources[s], threads, check_mask) for s in sources}
-        if not old.hides_colours(checks.values()):
+def _label_statistics(dataset: DataSet) -> list[LabelStatistics]:
+    """Count the raw mask values of every split: as colours, if palette indices would mislead."""
+    cache = MetadataCache(dataset.disk_cache)
+    for labels in (NO_CLASSES, IN_COLOUR):
+        sources = (dataset.listing(split, labels)[0] for split in dataset.splits())
+        splits = [LabelStatistics(DatasetIndex(s, cache)) for s in sources]
+        if not hides_colours(splits):
             break
-    return Advice(*old.mask_advice(dataset, checks))
+    return splits
+
+
+def mask_advice(dataset: DataSet, splits: Sequence[LabelStatistics]) -> Advice:
+    """Return the likeliest meaning of masks whose classes were not given. The first rule wins."""
+    counts, strays = values_found(splits), _stray_colours(splits)
+    return (
+        _class_file_advice(dataset, counts, strays)
+        or objects_advice(dataset, splits)
+        or _colour_advice(counts.colours, strays)
+        or _value_advice(counts)
+    )
+
+
+def _stray_colours(splits: Sequence[LabelStatistics]) -> list[Value]:
+    """Return the colours that cover a few pixels in a few masks, as labelling mistakes do."""
+    counts = sum((split.mask_values for split in splits), ValueCounts())
+    masks = sum(split.samples for split in splits)
+    most_masks = max(1, masks // MASKS_PER_STRAY) if masks >= FEWEST_MASKS_FOR_STRAYS else 0
+    rare = (c for c in counts.pixels if isinstance(c, tuple) and counts.masks[c] <= most_masks)
+    return [colour for colour in rare if counts.pixels[colour] <= MOST_STRAY_PIXELS]
+
+
+def _ignoring(strays: list[Value], override: str, note: str = "") -> Advice:
+    if not strays:
+        return Advice((override,), note)
+    ignored = f"Ignored as labelling mistakes, each on a few pixels: {describe(strays)}."
+    return Advice((override, "dataset.others=ignore"), f"{ignored}\n{note}")
+
+
+def _class_file_advice(dataset: DataSet, counts: ValueCounts, strays: list[Value]) -> Advice | None:
+    """Suggest a file near the root that names every value or colour of the masks."""
+    if not isinstance(dataset, Pairs):
+        return None
+    nearby = chain(*near_top(DataFolder(dataset).store, (".csv", ".txt")))
+    files = list(filter(CLASS_FILE.search, nearby))
+    if len(files) > 1 and all(name.partition("/")[2] == "_classes.csv" for name in files):
+        files = ["*/_classes.csv"]  # Roboflow writes one for each split, and they must agree.
+    held: list[Value] = [*counts.colours] or [value for value in counts.values if value >= 0]
+    for file in files:
+        with suppress(SeglabError):
+            if counts.colours:
+                key, labels = "colours", replace(dataset, colours=Path(file)).labels()
+            else:
+                key, labels = "class_file", replace(dataset, class_file=file).labels()
+            known = meanings(labels)
+            unknown = [value for value in dict.fromkeys(held + strays) if value not in known]
+            classes = {known[value] for value in held if value in known} - {labels.ignore_label}
+            # A plain list of names that lacks the background would shift every class by one.
+            is_aligned = file.endswith(".csv") or "background" in labels.names[0].lower()
+            if set(unknown) <= set(strays) and len(classes) > 1 and (is_aligned or counts.colours):
+                return _ignoring(unknown, as_override(key, file))
+    return None
+
+
+def _colour_advice(colours: Sequence[Colour], strays: list[Value]) -> Advice | None:
+    """Suggest a class for each colour but the strays. Return None if the masks are grey."""
+    if not colours:
+        return None
+    note = "Rename the classes; one called void is ignored. A CSV file works too."
+    if 1 < len(common := [colour for colour in colours if colour not in strays]) <= MOST_COLOURS:
+        return _ignoring(strays, colour_overrides(common)[0], note)
+    if len(colours) > MOST_COLOURS:
+        note = "These are too many colours to be classes. Check that dataset.masks finds masks."
+    return Advice(tuple(colour_overrides(colours)), note)
+
+
+def _value_advice(counts: ValueCounts) -> Advice:
+    """Suggest a threshold, a number of classes or a label map, for masks of plain values."""
+    values = [value for value in counts.values if value >= 0]
+    if is_black_and_white(counts):
+        note = "If the grey levels are opacity, use dataset.matting=true instead."
+        return Advice((THRESHOLD,), note)
+    if set(values) <= BINARY_VALUES:
+        note = "Names can replace the count: 'dataset.classes=[ground,object]'."
+        return Advice(("dataset.classes=2",), note)
+    note = "Raise the count if some classes do not occur, or give their names."
+    if 0 in values:
+        note += (
+            " If 0 means unlabelled, lower it by one and add dataset.zero_is_unlabelled=true. For "
+            "any other value that is void, add 'dataset.label_map={VALUE:ignore}'. If the values "
+            "number objects, use dataset.objects=true instead of the count."
+        )
+    if _are_grey_levels(values):
+        return Advice((f"dataset.classes={len(values)}", _label_map(_ranks(values))), note)
+    classes = [value for value in values if value != WHITE_16] or values
+    table: dict[int, int | str] = {WHITE_16: "ignore"} if classes != values else {}
+    if classes[-1] == 255 and len(classes) > 1:
+        classes.pop()
+    count = max(classes[-1] + 1, 2)
+    if (len(classes) > 2 and _are_grey_levels(classes)) or count > max(255, 10 * len(classes)):
+        count, table = max(len(classes), 2), {**_ranks(classes), **table}
+    elif classes[0] == 1 and count > 2 and not table:
+        return Advice((f"dataset.classes={count - 1}", "dataset.zero_is_unlabelled=true"), note)
+    return Advice((f"dataset.classes={count}", *([_label_map(table)] if table else [])), note)
+
+
+def objects_advice(dataset: DataSet, splits: Sequence[LabelStatistics]) -> Advice | None:
+    """Suggest `dataset.objects=true` if the masks hold instance ids, and not classes."""
+    counts = values_found(splits)
+    is_blurred = is_black_and_white(counts) and len(counts.values) < 200
+    if not isinstance(dataset, Pairs) or len(counts.pixels) < 4 or is_blurred:
+        return None
+    if not _are_instance_ids([found for mask in _some_masks(splits) if (found := _regions(mask))]):
+        return None
+    overrides = ["dataset.objects=true"]
+    if counts.values[-1:] == [255] and 254 not in counts.values and not counts.colours:
+        overrides.append("dataset.ignore_label=255")
+    if (len(dataset.classes) if isinstance(dataset.classes, tuple) else dataset.classes or 2) != 2:
+        overrides.append("dataset.classes=2")
+    note = (
+        "Each value is one connected region, so the masks seem to number objects, which all become "
+        "the foreground. If the values are classes, give dataset.classes instead."
+    )
+    return Advice(tuple(overrides), note)
+
+
+class _Region(NamedTuple):
+    """The pixels of one value in one mask."""
+
+    value: int
+    area: int
+    is_connected: bool
+    touches_background: bool
+
+
+def _are_instance_ids(masks: Sequence[list[_Region]]) -> bool:
+    """Return whether each value is one connected component, and the values count like ids."""
+    regions = list(chain(*masks))
+    if not regions or np.mean([region.is_connected for region in regions]) < NEARLY_ALL:
+        return False
+    counts = {len(mask) for mask in masks}
+    distinct = len({region.value for region in regions})
+    if max(counts) >= MANY_OBJECTS or distinct >= max(MANY_OBJECTS, NEARLY_ALL * len(regions)):
+        return bool(np.median([region.area for region in regions]) > 1)  # Else they are noise.
+    # Nested classes, such as a tumour in an organ, also count from 1.
+    are_apart = np.mean([region.touches_background for region in regions]) >= NEARLY_ALL
+    count_from_one = all(mask[-1].value == len(mask) for mask in masks)
+    return bool(are_apart and count_from_one and len(counts) > 1 and max(counts) > 2)
+
+
+def _some_masks(splits: Sequence[LabelStatistics]) -> Iterator[Array]:
+    """Yield evenly spaced raw masks, since the index does not record connected components."""
+    samples = [(split.index.source, int(at)) for split in splits for at in split.positions]
+    pixels, side = 0, int(PIXELS_PROBED**0.5) // 2
+    for source, position in samples[:: -(-len(samples) // MASKS_PROBED) or 1]:
+        with suppress(DataError):
+            yield (mask := codes(source.raw_mask(position)[:side, :side]))
+            if (pixels := pixels + mask.size) > PIXELS_PROBED:
+                return
+
+
+def _regions(mask: Array) -> list[_Region]:
+    from scipy import ndimage  # Slow to import, and not needed for a dataset without faults.
+
+    values = np.unique(mask[mask > 0])
+    if len(values) > mask.size // 8:  # This is a photograph, not a mask.
+        return []
+    ranks = np.searchsorted(values, mask, side="right")
+    beside_background = set(np.unique(mask[ndimage.binary_dilation(mask == 0)]).tolist())
+    regions = []
+    for value, box in zip(values.tolist(), ndimage.find_objects(ranks), strict=True):
+        areas = np.bincount(ndimage.label(mask[box] == value, np.ones((3, 3)))[0].ravel())[1:]
+        is_connected = areas.max() >= MAIN_COMPONENT * areas.sum()
+        regions.append(_Region(value, areas.sum(), is_connected, value in beside_background))
+    return regions
+
+
+def unknown_label_fix(counts: ValueCounts, masks: int, labels: LabelScheme) -> str | None:
+    """Return one fix for all the mask values that `labels` lacks, if they have a common cause."""
+    if labels.stored_colours or labels.soft or labels.name != "custom":
+        return None
+    if advice := _colour_advice(counts.colours, []):
+        coloured = max(counts.masks[colour] for colour in counts.colours)
+        return advice.fix if coloured >= DELIBERATE_SHARE * masks else None
+    known = meanings(labels)
+    unknown = [value for value in counts.values if value not in known]
+    # seglab itself maps 255 to 1 in binary masks. Any other mapping is the user's own.
+    remapped = any(pair[0] != pair[1] and pair != (255, 1) for pair in labels.stored_values)
+    if unknown and unknown[0] < 0:
+        return f"Labels cannot be negative. Save unlabelled pixels as {labels.ignore_label}."
+    if not unknown or remapped or len(unknown) > MOST_COLOURS:
+        return None
+    if set(counts.values) == BINARY_VALUES and labels.num_classes == 2:
+        options = (
+            f"If 255 and 1 are both the foreground, add {shlex.quote(_label_map({255: 1}))}. "
+            "If 255 marks unlabelled pixels, add dataset.ignore_label=255."
+        )
+    elif max(counts.masks[value] for value in unknown) >= DELIBERATE_SHARE * masks:
+        options = _ways_to_map(counts.values, unknown, labels)
+    else:
+        return None
+    return f"The masks hold {describe(counts.values)}. {options}"
+
+
+def _ways_to_map(values: list[int], unknown: list[int], labels: LabelScheme) -> str:
+    count = labels.num_classes
+    if unknown == [count] and 0 not in values:
+        return "If classes count from 1, add dataset.zero_is_unlabelled=true."
+    if unknown == [count]:
+        return (
+            f"If 0 means unlabelled, add dataset.zero_is_unlabelled=true. If {count} does, add "
+            f"{shlex.quote(_label_map({count: 'ignore'}))}. If {count} is a class, add it to "
+            "dataset.classes."
+        )
+    for classes in (values, [value for value in values if value != labels.ignore_label]):
+        if len(classes) == count:
+            override = shlex.quote(_label_map(_ranks(classes)))
+            return f"If {describe(classes)} are the classes, add {override}."
+    return (
+        "Add the missing classes to dataset.classes, or map each value to a class or to ignore: "
+        f"{shlex.quote(_label_map(dict.fromkeys(unknown, 'ignore')))}."
+    )
+
+
+def describe(values: Sequence[Value]) -> str:
+    """Format values or colours on one line, with consecutive values as a range such as 0..11."""
+    runs: list[list[Value]] = []
+    for value in values:
+        if isinstance(value, int) and runs and runs[-1][-1] == value - 1:
+            runs[-1].append(value)
+        else:
+            runs.append([value])
+    parts = [f"{run[0]}..{run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in runs]
+    more = sum(map(len, runs[VALUES_LISTED:]))
+    return ", ".join(parts[:VALUES_LISTED]) + (f" and {more:,} more" if more else "")
+
+
+def is_black_and_white(counts: ValueCounts) -> bool:
+    """Return whether most pixels are nearly black or white, with many grey levels in between."""
+    values = counts.values
+    if len(values) < FEWEST_GREYS or values[0] != 0 or values[-1] != 255:
+        return False
+    extremes = sum(counts.pixels[value] for value in values if not 16 <= value < 240)
+    return extremes > counts.pixels.total() / 2 and values[-2] > 200
+
+
+def _are_grey_levels(values: Sequence[int]) -> bool:
+    """Return whether the values are evenly spread for viewing, as 0, 128 and 255 are."""
+    gaps = [high - low for low, high in pairwise(values)]
+    return values[-1] <= 255 and min(gaps, default=0) >= 10 and max(gaps) <= 4 * min(gaps)
+
+
+def _ranks(values: Sequence[int]) -> dict[int, int]:
+    return {value: rank for rank, value in enumerate(values) if value != rank}
+
+
+def _label_map(table: Mapping[int, int | str]) -> str:
+    entries = ",".join(f"{value}:{target}" for value, target in table.items())
+    return f"dataset.label_map={{{entries}}}"
+
+
+def colour_overrides(colours: Sequence[Colour]) -> list[str]:
+    """Return the override that makes each colour a class, or none if they are too many."""
+    if len(colours) > MOST_COLOURS:
+        return []
+    entries = (f"class{n}:[{r},{g},{b}]" for n, (r, g, b) in enumerate(colours))
+    return [f"dataset.colours={{{','.join(entries)}}}"]

@@ -8,5 +8,5 @@ from seglab.sources.base import DataSet
 
 def layout_advice(dataset: DataSet, _: bool, threads: int) -> tuple[Fault, Advice] | None:
     """Detect the format of a dataset's folder."""
-    found = advice.layout_advice(dataset, threads)
+    found = advice.layout_advice(dataset)
     return found and (found[0], Advice(tuple(found[1].overrides), found[1].note))

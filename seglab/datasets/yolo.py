@@ -48,7 +48,7 @@ class Yolo(PerImageAnnotations):
         return list(dict.fromkeys(self._names.values()))
 
     def pair_files(self) -> PairedFiles:
-        references, splits = {}, {}
+        references, splits = dict[str, str](), {}
         for split, images in self._images_by_split().items():
             files = {name: _label_file(self.store, name) for name in images}
             if any(files.values()):

@@ -198,3 +198,10 @@ def test_a_name_that_reads_as_hex_is_still_a_name(save, row):
 def test_a_white_mask_does_not_make_255_unlabelled_where_it_is_also_foreground(with_masks):
     with pytest.raises(DataError, match="unknown label 255"):
         rows(with_masks([[0, 1]], [[0, 255]], [[255, 255]], classes=2))
+
+
+def test_one_mask_with_a_stray_1_does_not_make_the_foreground_unlabelled(with_masks):
+    source = with_masks(*[[[0, 255]]] * 40, [[1, 255]], classes=2).open("train")
+    assert source[0].mask.tolist() == [[0, 1]]
+    with pytest.raises(DataError, match=r"40\.png: unknown label 1"):
+        list(source)

@@ -1,6 +1,5 @@
 """The `dataset.*` options that map the values or colours of mask files to classes."""
 
-import itertools
 import logging
 from collections import Counter
 from dataclasses import dataclass, replace
@@ -21,6 +20,9 @@ from seglab.datasets.common.class_files import (
     read_classes,
     read_colour_table,
 )
+from seglab.index.dataset_index import DatasetIndex
+from seglab.index.labels import mask_value_counts
+from seglab.index.metadata_cache import MetadataCache
 from seglab.labels import Colour, LabelScheme, ignore_label_for
 from seglab.sources.files import FileSource
 from seglab.sources.images import Blob
@@ -33,7 +35,7 @@ Classes = int | tuple[str, ...] | None
 """The class names, or the number of classes."""
 
 LARGEST_VALUE = 2**16 - 1
-MASKS_PROBED = 32
+MASKS_PER_STRAY = 32
 UNLABELLED_NAMES = ("void", "ignore", "ignored", "unlabeled", "unlabelled")
 
 
@@ -212,23 +214,24 @@ class MaskedData(UserDataSet):
         return chosen or names
 
     def _binary_values(self) -> tuple[tuple[int, int], ...]:
-        """With two classes, 255 is as often the foreground as it is unlabelled. Ask the masks."""
-        split = next(iter(self.splits()), "train")
-        masks = self.listing(split, NO_CLASSES)[0].spread_masks()
-        painted = itertools.islice((mask for mask in masks if mask.any()), MASKS_PROBED)
-        seen = [{value for value in (0, 1, 255) if (mask == value).any()} for mask in painted]
-        if set().union(*seen) - {0} == {255}:
+        """Decide from the dataset index whether 255 is the foreground of two classes, or void."""
+        source = self.listing(next(iter(self.splits()), "train"), NO_CLASSES)[0]
+        masks = mask_value_counts(DatasetIndex(source, MetadataCache(self.disk_cache)))
+        seen = [values.keys() & {0, 1, 255} for values in masks]
+        with_1, with_255 = (sum(value in values for values in seen) for value in (1, 255))
+        # A few masks with a stray 1 must not turn the foreground of all the others into void.
+        if with_255 > MASKS_PER_STRAY * with_1 and not (with_1 and self.ignore_label == 255):
             if self.ignore_label == 255:
                 raise DataError(
                     "The masks hold 255 but never 1, so dataset.ignore_label=255 would ignore the "
                     "foreground. Remove it, or add 'dataset.label_map={255:1}'."
                 )
-            log.info("The masks hold 255 but never 1, so 255 is read as the second class.")
+            log.info("The masks hold 255 and not 1, so 255 is read as the second class.")
             return ((0, 0), (255, 1))
         wholly_ignored = {255} in seen and {0, 255} not in seen
         if self.ignore_label == 255 or wholly_ignored or any(v >= {1, 255} for v in seen):
             return ()
-        return ((0, 0), (1, 1))  # No sign of what 255 means, so meeting it is an error.
+        return ((0, 0), (1, 1))  # The meaning of 255 is unknown, so a mask that has it is an error.
 
 
 def _class_number(target: int | str, scheme: LabelScheme) -> int:
