@@ -1,4 +1,4 @@
-"""Building a step from a `_target_`. Kept apart because importing torchvision takes a second."""
+"""Building a transform from a `_target_`. It is a module apart, as torchvision imports slowly."""
 
 import inspect
 import math
@@ -12,11 +12,16 @@ from torchvision.transforms import v2
 
 from seglab.config.build import TARGET, construct, convert, import_target
 from seglab.core.errors import ConfigError
-from seglab.transforms import policies
-from seglab.transforms.albumentations import Albumentations, is_albumentations
-from seglab.transforms.normalising import DTYPES
-from seglab.transforms.step import Layout, Step
-from seglab.transforms.third_party import BoundFunction, Input, ThirdPartyTransform
+from seglab.transforms.builtin import current_path, policies
+from seglab.transforms.builtin.normalising import DTYPES
+from seglab.transforms.step import SampleSpec, Step
+from seglab.transforms.third_party import (
+    Albumentations,
+    BoundFunction,
+    Input,
+    ThirdPartyTransform,
+    is_albumentations,
+)
 
 BUILT_IN_POLICIES: dict[Any, type[Step]] = {
     v2.RandAugment: policies.RandAugment,
@@ -24,19 +29,19 @@ BUILT_IN_POLICIES: dict[Any, type[Step]] = {
     v2.TrivialAugmentWide: policies.TrivialAugment,
     v2.AugMix: policies.AugMix,
 }
-"""torchvision's own refuse masks."""
+"""The replacements for torchvision's policies, which do not accept masks."""
 V2_GEOMETRY = v2.functional.rotate.__module__
 
 
-def build_foreign(options: Mapping[str, Any], key: str, layout: Layout) -> Step:
-    """A class is constructed with the options; a function is called with them after the image."""
+def build_third_party(options: Mapping[str, Any], key: str, spec: SampleSpec) -> Step:
+    """Construct a class with the options, or bind them to a function that takes the image first."""
     os.environ.setdefault("NO_ALBUMENTATIONS_UPDATE", "1")  # Importing it would go online.
     given = {name: _as_object(name, value) for name, value in options.items()}
     target = given.pop(TARGET)
-    target = target if callable(target) else import_target(target, key)
+    target = target if callable(target) else import_target(current_path(target), key)
     kind = convert(given.pop("_input_", "tensor"), Input, f"{key}._input_")
     args = tuple(convert(given.pop("_args_", []), list[Any], f"{key}._args_"))
-    if target in BUILT_IN_POLICIES and (layout.masked or layout.extras):
+    if target in BUILT_IN_POLICIES and (spec.masked or spec.extras):
         uncapped = {"magnitude_max": math.inf} if target is v2.RandAugment else {}
         given = {name: options[name] for name in given if options[name] is not None}
         given = {**uncapped, **_by_name(target, args), **given}
@@ -67,7 +72,7 @@ def _callable(built: Any, key: str) -> Callable[..., Any]:
 
 
 def _as_object(name: str, value: Any) -> Any:
-    """torch's objects for the names that YAML has to give in their place."""
+    """Replace the names of dtypes, interpolation modes and policies with torch's objects."""
     if isinstance(value, dict):
         return {inner: _as_object(inner, item) for inner, item in value.items()}
     if isinstance(value, list):

@@ -1,4 +1,4 @@
-"""Building the parts of a recipe from config: its preset, and each step by name or `_target_`."""
+"""Building the parts of a pipeline from config: its preset, batch mixing and each transform."""
 
 import dataclasses
 import logging
@@ -10,10 +10,10 @@ import torch
 
 from seglab.config.build import TARGET, construct
 from seglab.core.errors import ConfigError, suggest
-from seglab.transforms.catalogue import TRANSFORMS
-from seglab.transforms.mixing import BATCH_TRANSFORMS, Mixer
+from seglab.transforms.builtin import TRANSFORMS
+from seglab.transforms.builtin.mixing import BATCH_TRANSFORMS, Mixer
 from seglab.transforms.presets import PRESETS, Preset
-from seglab.transforms.step import Layout, Step
+from seglab.transforms.step import SampleSpec, Step
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +23,7 @@ BATCH = "batch"
 
 
 def build_preset(options: Mapping[str, Any]) -> Preset:
-    """The options of the `transforms` group that stand beside its steps."""
+    """Build the preset from the keys of `transforms` other than `train`, `eval` and `batch`."""
     given = {name: value for name, value in options.items() if name not in (*SPLITS, BATCH)}
     name = given.pop("preset", None)
     if name is not None and name not in PRESETS:
@@ -32,15 +32,17 @@ def build_preset(options: Mapping[str, Any]) -> Preset:
 
 
 def build_mixer(listed: Any) -> Mixer | None:
-    """The steps under `transforms.batch`, if there are any. Null options take their defaults."""
-    key, steps = f"transforms.{BATCH}", []
+    """Build the transforms under `transforms.batch`, if any. Null options take their defaults."""
+    key, transforms = f"transforms.{BATCH}", []
     if not isinstance(listed, dict | None):
-        raise ConfigError(f"{key} must map steps to their parameters, as +{key}.mixup.alpha=0.8.")
+        raise ConfigError(
+            f"{key} must map transforms to their parameters, as +{key}.mixup.alpha=0.8."
+        )
     # Sorted, so that the order of the overrides does not change the draws.
     for name, options in sorted((listed or {}).items(), key=str):
         if name not in BATCH_TRANSFORMS:
             raise ConfigError(
-                f"{key}.{name} is not a batch step. {suggest(str(name), BATCH_TRANSFORMS)}"
+                f"{key}.{name} is not a batch transform. {suggest(str(name), BATCH_TRANSFORMS)}"
             )
         if not isinstance(options, dict | None):
             raise ConfigError(
@@ -48,34 +50,34 @@ def build_mixer(listed: Any) -> Mixer | None:
             )
         if options is not None:
             given = {option: value for option, value in options.items() if value is not None}
-            steps.append(construct(BATCH_TRANSFORMS[name], given, f"{key}.{name}"))
-    return Mixer(tuple(steps)) if steps else None
+            transforms.append(construct(BATCH_TRANSFORMS[name], given, f"{key}.{name}"))
+    return Mixer(tuple(transforms)) if transforms else None
 
 
-def step_class(name: str, key: str) -> type[Step]:
-    """The built-in step with this name, in any letter case."""
+def builtin_class(name: str, key: str) -> type[Step]:
+    """The class of the built-in transform with this name, in any letter case."""
     if name.lower() in BATCH_TRANSFORMS:
         raise ConfigError(
             f"{key} works on batches. Use +transforms.{BATCH}.{name.lower()}.alpha=1."
         )
     if name.lower() not in TRANSFORMS:
         raise ConfigError(
-            f"{key}: '{name}' is not a built-in step. {suggest(name.lower(), TRANSFORMS)}\n"
-            f"A step of your own needs a {TARGET}; a second use of a built-in needs its {NAME}."
+            f"{key}: '{name}' is not a built-in transform. {suggest(name.lower(), TRANSFORMS)}\n"
+            f"Your own transform needs a {TARGET}; a second use of a built-in needs its {NAME}."
         )
     return TRANSFORMS[name.lower()]
 
 
 def build_transform(
-    name: str, options: Mapping[str, Any], key: str, layout: Layout, defaults: Mapping[str, Any]
+    name: str, options: Mapping[str, Any], key: str, spec: SampleSpec, defaults: Mapping[str, Any]
 ) -> Step:
-    """The step that a recipe's key stands for. Null options take `defaults`, else the step's."""
+    """Build one transform. A null option takes its value from `defaults`, else from the class."""
     if TARGET in options:
-        from seglab.config.third_party import build_foreign
+        from seglab.config.third_party import build_third_party
 
-        return build_foreign(options, key, layout)
+        return build_third_party(options, key, spec)
     given = {option: _as_text(value) for option, value in options.items() if value is not None}
-    kind = step_class(str(given.pop(NAME, name)), key)
+    kind = builtin_class(str(given.pop(NAME, name)), key)
     fields = {field.name: field for field in dataclasses.fields(kind)}
     for option in options.keys() - fields.keys() - {NAME}:
         raise ConfigError(f"{key}.{option} is not an option. {suggest(str(option), fields)}")
@@ -88,7 +90,7 @@ def build_transform(
 
 
 def _as_text(value: Any) -> Any:
-    """Specs written in Python may hold torch's objects where YAML has their names."""
+    """Replace an enum or a torch dtype, which a spec written in Python may hold, with its name."""
     if isinstance(value, Enum):
         return value.value
     return str(value) if isinstance(value, torch.dtype) else value

@@ -1,1 +1,1 @@
-"""From samples to batches: order, caching, batching and the data module."""
+"""The DataModule, and the sampling, caching, batching and worker processes behind its loaders."""

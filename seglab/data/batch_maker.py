@@ -1,7 +1,8 @@
-"""A worker's job: read, transform and batch the samples of one order."""
+"""A worker's job: read the samples of one batch, transform them and collate them."""
 
 from __future__ import annotations
 
+import time
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
@@ -9,26 +10,92 @@ from typing import NamedTuple
 import numpy as np
 
 from seglab.core.errors import DataError, Fault
-from seglab.core.sample import Batch, Sample
+from seglab.core.sample import Array, Batch, Box, Sample
 from seglab.data.batching import Allocate, BatchBuilder, BatchFormat, private_memory
+from seglab.data.cache import CachedMasks, CachedSamples
+from seglab.data.coverage import Coverage
+from seglab.data.options import LoaderOptions
 from seglab.data.sampling import BatchIndices
-from seglab.data.staging import Samples
+from seglab.data.worker_cache import readable_dataset
 from seglab.labels import LabelScheme
-from seglab.transforms.mixing import Mixer
-from seglab.transforms.pipeline import Key, Pipeline
+from seglab.sources.base import DataSet
+from seglab.sources.source import Source
+from seglab.transforms.builtin.mixing import Mixer
+from seglab.transforms.pipeline import Pipeline
+from seglab.transforms.step import RandomKey
 
-STAND_INS_TRIED = 200
+SECONDS_BEFORE_RETRIES = (0.0, 0.1, 0.5)
+
+
+class Samples:
+    """Reads a split's samples, through the decoded cache if there is one.
+
+    If generated files or the worker cache are deleted during a run, they are restored.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        cached: CachedSamples | None,
+        dataset: DataSet,
+        options: LoaderOptions,
+        coverage: Coverage | None = None,
+        lazily: bool = False,
+        masks: CachedMasks | None = None,
+    ) -> None:
+        self._masks = masks
+        self._cached, self._coverage, self._lazily = cached, coverage, lazily
+        self._source, self._samples = source, cached or source
+        self._dataset, self._options = dataset, replace(options, force_worker_cache=False)
+
+    def __len__(self) -> int:
+        return len(self._source)
+
+    def __getitem__(self, index: int) -> Sample:
+        return self._retrying(index, None)
+
+    def visit(self, index: int, key: RandomKey, visit: int | None = None) -> Sample:
+        """Read a sample or, for a large image, the window of crop `visit` (None draws one)."""
+        coverage = self._coverage
+        return self._retrying(index, coverage.window(index, key, visit) if coverage else None)
+
+    def _read(self, index: int, window: Box | None) -> Sample:
+        if window is not None:
+            sample = self._source.window(index, window, self._cached_mask(index))
+            return self._cached.after_head(sample) if self._cached else sample
+        return self._source.lazily(index) if self._lazily else self._samples[index]
+
+    def _cached_mask(self, index: int) -> Array | None:
+        if self._masks and self._coverage and self._coverage.whole_masks[index]:
+            return self._masks[index].image
+        return None
+
+    def _retrying(self, index: int, window: Box | None) -> Sample:
+        for pause in SECONDS_BEFORE_RETRIES:
+            try:
+                return self._read(index, window)
+            except DataError as error:
+                # Another worker may have put the file back already.
+                was_missing = any(fault.kind == "missing file" for fault in error.faults)
+                if not was_missing and all(file.exists() for file in self._source.files(index)):
+                    raise
+            time.sleep(pause)
+            readable_dataset(self._dataset, self._options)
+        return self._read(index, window)
+
+
+MAX_REPLACEMENTS_TRIED = 200
 
 
 class BuiltBatch(NamedTuple):
-    """A batch (None if all its samples were skipped) and what was skipped, by source index."""
+    """A batch, or None if all its samples were skipped, and the skipped samples by index."""
 
     batch: Batch | None
     skipped: dict[int, Fault]
 
 
 class BatchMaker:
-    """Turns orders into batches. The result depends on the order alone."""
+    """Builds the batch for a request. The result depends only on the request."""
 
     def __init__(
         self,
@@ -36,50 +103,54 @@ class BatchMaker:
         pipeline: Pipeline,
         *,
         labels: LabelScheme,
-        layout: BatchFormat,
+        batch_format: BatchFormat,
         seed: int,
         training: bool,
         skip_unreadable: bool,
         mixer: Mixer | None = None,
     ) -> None:
         self.samples = samples
-        self._body, self._finish = pipeline.split_normalisation()
+        self._body, self._normalisation = pipeline.split_normalisation()
         self._labels, self._seed, self._mixer = labels, seed, mixer
-        self._layout = replace(layout, image_dtype=layout.image_dtype or pipeline.dtype)
+        self._format = replace(batch_format, image_dtype=batch_format.image_dtype or pipeline.dtype)
         self._training, self._skip_unreadable = training, skip_unreadable
 
-    def make(self, order: BatchIndices, allocate: Allocate = private_memory) -> BuiltBatch:
+    def make(self, request: BatchIndices, allocate: Allocate = private_memory) -> BuiltBatch:
         """Build one batch in memory from `allocate`."""
-        rows = max(len(order.indices), order.least)
-        builder = BatchBuilder(rows, self._layout, self._labels, self._finish, allocate)
+        rows = max(len(request.indices), request.min_size)
+        builder = BatchBuilder(rows, self._format, self._labels, self._normalisation, allocate)
         skipped: dict[int, Fault] = {}
         sample = None
-        for read, index, key in self.read(order, skipped):
+        for read, index, key in self.read(request, skipped):
             sample = self._body(_in_memory(read), key)
             builder.add(sample, index)
-        while builder.count < order.least:
-            key = (self._seed, order.epoch, 0)
-            sample = sample or self._body(_in_memory(self._stand_in(key, {})), key)
-            builder.add_filler(sample)
+        while builder.count < request.min_size:
+            key = (self._seed, request.epoch, 0)
+            sample = sample or self._body(_in_memory(self._replacement(key, {})), key)
+            builder.add_padding(sample)
         batch = builder.batch() if builder.count else None
         if batch and self._mixer:
-            self._mixer(batch, (self._seed, order.epoch, order.positions[0]), allocate)
+            self._mixer(batch, (self._seed, request.epoch, request.positions[0]), allocate)
         return BuiltBatch(batch, skipped)
 
     def read(
-        self, order: BatchIndices, skipped: dict[int, Fault]
-    ) -> Iterator[tuple[Sample, int, Key]]:
-        """An order's samples as they are read, each with its index and the key of its draws."""
-        for row, (index, position) in enumerate(zip(order.indices, order.positions, strict=True)):
-            key = (self._seed, order.epoch, position)
-            sample = self._read(index, key, skipped, order.visits[row] if order.visits else None)
+        self, request: BatchIndices, skipped: dict[int, Fault]
+    ) -> Iterator[tuple[Sample, int, RandomKey]]:
+        """Yield a request's untransformed samples, each with its index and its random key."""
+        for row, (index, position) in enumerate(
+            zip(request.indices, request.positions, strict=True)
+        ):
+            key = (self._seed, request.epoch, position)
+            sample = self._read(
+                index, key, skipped, request.visits[row] if request.visits else None
+            )
             if sample is None and self._training:  # Training batches keep their size.
-                sample = self._stand_in(key, skipped)
+                sample = self._replacement(key, skipped)
             if sample is not None:
                 yield sample, index, key
 
     def _read(
-        self, index: int, key: Key, skipped: dict[int, Fault], visit: int | None = None
+        self, index: int, key: RandomKey, skipped: dict[int, Fault], visit: int | None = None
     ) -> Sample | None:
         try:
             return self.samples.visit(index, key, visit)
@@ -89,16 +160,14 @@ class BatchMaker:
             skipped[index] = error.faults[0]
             return None
 
-    def _stand_in(self, key: tuple[int, ...], skipped: dict[int, Fault]) -> Sample:
-        for index in self._candidates(key):
+    def _replacement(self, key: RandomKey, skipped: dict[int, Fault]) -> Sample:
+        """Draw a readable sample to take the place of an unreadable one."""
+        count, generator = len(self.samples), np.random.default_rng(key)
+        candidates = generator.choice(count, min(count, MAX_REPLACEMENTS_TRIED), replace=False)
+        for index in candidates.tolist():
             if (sample := self._read(index, key, skipped)) is not None:
                 return sample
         raise nothing_readable(skipped)
-
-    def _candidates(self, key: tuple[int, ...]) -> Iterator[int]:
-        count = len(self.samples)
-        generator = np.random.default_rng(key)
-        return map(int, generator.choice(count, min(count, STAND_INS_TRIED), replace=False))
 
 
 def _in_memory(sample: Sample) -> Sample:
@@ -107,6 +176,17 @@ def _in_memory(sample: Sample) -> Sample:
 
 
 def nothing_readable(skipped: dict[int, Fault]) -> DataError:
-    """The error for a split that skipping has emptied."""
+    """The error to raise when every sample of a split has been skipped as unreadable."""
     fix = "Too few files are readable to skip the rest. `seglab check` lists the damaged ones."
     return DataError.of(*(replace(fault, fix=fix) for fault in skipped.values()))
+
+
+# Temporary: old names, until their callers have switched.
+_init = BatchMaker.__init__
+
+
+def _init_with_layout(self, *args, layout=None, **options):  # type: ignore[no-untyped-def]
+    _init(self, *args, **({"batch_format": layout} | options))
+
+
+BatchMaker.__init__ = _init_with_layout  # type: ignore[method-assign]

@@ -1,4 +1,4 @@
-"""From finished samples to the dict of tensors that a model receives."""
+"""Collating transformed samples into the dict of tensors that a model receives."""
 
 from __future__ import annotations
 
@@ -14,76 +14,76 @@ from seglab.core.sample import NO_LABEL, Array, Batch, Label, Sample
 
 if TYPE_CHECKING:
     from seglab.labels import LabelScheme
-    from seglab.transforms.pipeline import ChannelAffine
+    from seglab.transforms.affine import ChannelAffine
 
 MaskFormat = Literal["ssce", "bce", "multilabel_bce"]
 Allocate = Callable[[str, tuple[int, ...], torch.dtype], torch.Tensor]
 
 
 def private_memory(key: str, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-    """The allocator for batches that stay in the process that makes them."""
+    """Allocate an ordinary tensor, for a batch that stays in the process that builds it."""
     return torch.empty(shape, dtype=dtype)
 
 
 @dataclass(frozen=True, kw_only=True)
 class BatchFormat:
-    """The types and forms of a batch's entries."""
+    """The dtypes of a batch's tensors, and how its masks are encoded."""
 
     mask_format: MaskFormat = "ssce"
     mask_dtype: torch.dtype = torch.int64
     image_dtype: torch.dtype | None = None
-    """None leaves the choice to the recipe."""
+    """None uses the pipeline's dtype."""
     valid_masks: bool = False
-    """Add `valid_masks` even where the mask itself shows what is ignored."""
+    """Whether to add `valid_masks` even though the mask holds the ignore label."""
     target_transform: Callable[[Any], Any] | None = None
 
     def check(self, labels: LabelScheme) -> None:
-        """Refuse a mask format that cannot hold these classes."""
+        """Raise ConfigError if the mask format cannot represent these classes."""
         if self.mask_format == "bce" and labels.num_classes != 2:
             raise ConfigError(
-                "loss=bce, like any loss with one logit, needs two classes, and this data set has "
+                "loss=bce, like any loss with one logit, needs two classes, and this dataset has "
                 f"{labels.num_classes}. Use loss=multilabel_bce or loss=cross_entropy."
             )
 
 
 class BatchBuilder:
-    """Writes samples one by one straight into their rows of a batch."""
+    """Builds a batch by writing each sample directly into its row, with no stacking."""
 
     def __init__(
         self,
         rows: int,
-        layout: BatchFormat,
+        batch_format: BatchFormat,
         labels: LabelScheme,
-        finish: ChannelAffine | None,
+        normalisation: ChannelAffine | None,
         allocate: Allocate = private_memory,
     ) -> None:
-        self._rows, self._layout, self._labels = rows, layout, labels
-        self._finish, self._allocate = finish, allocate
+        self._rows, self._format, self._labels = rows, batch_format, labels
+        self._normalisation, self._allocate = normalisation, allocate
         self._tensors: dict[str, torch.Tensor] = {}
         self._arrays: dict[str, Array] = {}
-        self._small: dict[str, list[Any]] = {}
+        self._lists: dict[str, list[Any]] = {}
         self._truths: list[Array] = []
         self._first: tuple[str, tuple[int, ...]] | None = None
         self.count = 0
 
     def add(self, sample: Sample, index: int) -> None:
-        """Append a sample, which is number `index` of its source."""
+        """Append a sample. `index` is its index in the source."""
         self._check_shape(sample)
         self._write_image(sample.image)
         if sample.mask is not None:
             self._write_mask(sample.mask, sample.ignore_label)
         if sample.label is not None:
-            self._note("label", self._target(sample.label))
+            self._append("label", self._target(sample.label))
         elif sample.image_info is not None:
-            self._note("image_info", sample.image_info)
+            self._append("image_info", sample.image_info)
         if sample.truth is not None and sample.placement is not None:
             self._truths.append(sample.truth)
-            self._note("placement", sample.placement.to_array())
-            self._note("index", index)
+            self._append("placement", sample.placement.to_array())
+            self._append("index", index)
         self.count += 1
 
-    def add_filler(self, like: Sample) -> None:
-        """Append a sample of the same shapes that counts in no loss or score."""
+    def add_padding(self, like: Sample) -> None:
+        """Append a padding sample with the shapes of `like`. Losses and metrics ignore it."""
 
         def ignored(mask: Array | None) -> Array | None:
             if mask is None:
@@ -93,13 +93,13 @@ class BatchBuilder:
 
         self.add(replace(like, mask=ignored(like.mask), truth=ignored(like.truth)), -1)
         if like.label is not None:
-            self._small["label"][-1] = np.full_like(self._small["label"][-1], NO_LABEL)
+            self._lists["label"][-1] = np.full_like(self._lists["label"][-1], NO_LABEL)
 
     def batch(self) -> Batch:
         """The batch of the samples added so far."""
         batch = {key: tensor[: self.count] for key, tensor in self._tensors.items()}
         batch["image"] = batch["image"].permute(0, 3, 1, 2)
-        batch |= {key: torch.from_numpy(np.array(rows)) for key, rows in self._small.items()}
+        batch |= {key: torch.from_numpy(np.array(rows)) for key, rows in self._lists.items()}
         if self._truths:
             batch["truth"] = self._padded_truths()
         return batch
@@ -111,15 +111,15 @@ class BatchBuilder:
             sizes = ["x".join(map(str, each)) for each in (shape, sample.image.shape)]
             raise ConfigError(
                 f"One batch cannot hold '{name}' ({sizes[0]}) and '{sample.id}' ({sizes[1]}). "
-                "Add a step that fixes the size, such as '+transforms.train.resize.size=[H,W]'."
+                "Add a transform that fixes the size, e.g. '+transforms.train.resize.size=[H,W]'."
             )
 
     def _target(self, label: Label) -> Array:
-        transform = self._layout.target_transform
+        transform = self._format.target_transform
         return self._labels.target_of(label) if transform is None else np.asarray(transform(label))
 
-    def _note(self, key: str, value: Any) -> None:
-        self._small.setdefault(key, []).append(value)
+    def _append(self, key: str, value: Any) -> None:
+        self._lists.setdefault(key, []).append(value)
 
     def _tensor(self, key: str, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         if key not in self._tensors:
@@ -132,22 +132,22 @@ class BatchBuilder:
         return self._arrays[key][self.count]
 
     def _write_image(self, image: Array) -> None:
-        dtype = self._layout.image_dtype or torch.float32
+        dtype = self._format.image_dtype or torch.float32
         direct = dtype == torch.float32
         out = self._row("image", image.shape, dtype) if direct else np.empty(image.shape, "f4")
-        if self._finish is None:
+        if self._normalisation is None:
             out[:] = image
         else:
-            self._finish.write(image, out)
+            self._normalisation.write(image, out)
         if not direct:
             self._tensor("image", image.shape, dtype)[self.count] = torch.from_numpy(out)
 
     def _write_mask(self, mask: Array, ignore_label: int) -> None:
-        form, soft = self._layout.mask_format, self._labels.soft
+        form, soft = self._format.mask_format, self._labels.soft
         if form == "ssce":
-            dtype = torch.float32 if soft else self._layout.mask_dtype
+            dtype = torch.float32 if soft else self._format.mask_dtype
             self._row("mask", mask.shape, dtype)[:] = mask
-            if not (soft or self._layout.valid_masks):
+            if not (soft or self._format.valid_masks):
                 return
         valid = np.not_equal(
             mask, ignore_label, out=self._row("valid_masks", mask.shape, torch.bool)
@@ -162,7 +162,7 @@ class BatchBuilder:
                 np.multiply(share, valid, out=plane)
 
     def _padded_truths(self) -> torch.Tensor:
-        """One tensor, since Lightning takes a list for a batch of another size and warns."""
+        """Pad the ground truth masks into one tensor, as a list would make Lightning warn."""
         ignore_label = self._labels.ignore_label
         small = all(truth.dtype == np.uint8 for truth in self._truths) and 0 <= ignore_label < 256
         size = np.max([truth.shape for truth in self._truths], axis=0).tolist()

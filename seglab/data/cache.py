@@ -1,21 +1,28 @@
-"""The decoded cache: each sample is decoded once, and from then on read as raw arrays."""
+"""The decoded cache: each sample is decoded once, and afterwards read as raw arrays.
+
+A sample's file holds a header, a JSON description and the arrays. The header is written last, so a
+half-written file is never valid. A file is never changed afterwards, only unlinked, so it is safe
+to memory-map.
+"""
 
 from __future__ import annotations
 
+import json
 import logging
 import math
 import mmap
+import os
+import struct
 import time
-from contextlib import suppress
 from dataclasses import fields
 from pathlib import Path
+from typing import Any, BinaryIO
 
 import numpy as np
 from rich.filesize import decimal
 
-from seglab.core.errors import DataError
-from seglab.core.sample import Array, Sample
-from seglab.data import cache_entries
+from seglab.core.sample import Array, Placement, Sample
+from seglab.data.sampling import Shard
 from seglab.io.cache import DECODED, MAX_DISK_USAGE, Cache, in_blocks
 from seglab.io.cache_keys import digest_of, has_reliable_stamp, stamp_of
 from seglab.sources.base import DataSet
@@ -24,41 +31,45 @@ from seglab.transforms.pipeline import Pipeline
 
 log = logging.getLogger(__name__)
 
-__all__ = ["Cache"]
-
-MOUNTS = Path("/proc/self/mounts")
+HEADER = struct.Struct("<16sQQ")
+"""The stamp of the source files, the checksum of the rest, and the length of the description."""
+ALIGNMENT = 64
+DESCRIPTION_BYTES = 512
+"""A generous estimate of a file's header, description and alignment."""
+SMALLEST_MAPPED = 1 << 20
+"""A smaller file is quicker to read than to map."""
+ARRAY_FIELDS = ("image", "mask", "truth", "image_info")
 LOCAL_FILE_SYSTEMS = {"btrfs", "ext3", "ext4", "f2fs", "overlay", "tmpfs", "xfs", "zfs"}
-SAMPLES_MEASURED = 4
 SECONDS_BETWEEN_RETRIES = 30
 SECONDS_BETWEEN_TOUCHES = 60
-IRRELEVANT = (
+NOT_IN_KEY = (
     *("root", "output_dir", "cache_dir", "disk_cache", "skip_unreadable", "skip_copies"),
     *("val_fraction", "split_seed", "group", "folds", "fold"),
 )
+"""The dataset options that do not change a decoded sample."""
 
 
 class CachedSamples:
-    """A source's samples after `head`, the recipe's leading steps that involve no chance.
+    """A source's samples after `head`, the deterministic transforms that start a pipeline.
 
-    `split` names the source's whole, so that all its parts, such as folds, share their entries.
-    The cache is only ever a short cut: whatever goes wrong with it, the files are read instead.
+    `split` names the stored split that the source is part of, so that its folds share one entry.
+    If the cache fails in any way, the samples are decoded from their files instead.
     """
 
     def __init__(
-        self, dataset: DataSet, split: str, source: Source, head: Pipeline, store: Cache
+        self, dataset: DataSet, split: str, source: Source, head: Pipeline, cache: Cache
     ) -> None:
-        self._source, self._head, self._store = source, head, store
+        self._source, self._head, self._cache = source, head, cache
         self._positions = source.positions
-        self._title = f"{dataset.folder().resolve()} ({split})"
-        # A user's own format may have options that its source's `settings` know nothing of.
-        options = [getattr(dataset, f.name) for f in fields(dataset) if f.name not in IRRELEVANT]
-        steps: list[type] = [type(step) for _, step in head.steps]
-        key = (self._title, options, source.whole.settings, repr(head))
-        code = [type(dataset), type(source.whole), *steps]
-        self._shelf = store.entry(DECODED, key, self._title, code)
-        store.pin(self._shelf, owner=self)
-        self._may_map = is_local(self._shelf.folder)
-        # Each entry's checksum is verified once a run. Forked workers share this record.
+        title = f"{dataset.folder().resolve()} ({split})"
+        # A user's own format may have options that its source's `settings` do not cover.
+        options = [getattr(dataset, f.name) for f in fields(dataset) if f.name not in NOT_IN_KEY]
+        key = (title, options, source.whole.settings, repr(head))
+        code: list[type] = [type(transform) for _, transform in head.transforms]
+        self._entry = cache.entry(DECODED, key, title, [type(dataset), type(source.whole), *code])
+        cache.pin(self._entry, owner=self)
+        self._may_map = _is_local(self._entry.folder)
+        # Each file's checksum is verified once a run. Forked workers share this record.
         self._verified = np.frombuffer(mmap.mmap(-1, len(source)), bool)
         self._write_after = self._touch_after = 0.0
 
@@ -72,42 +83,45 @@ class CachedSamples:
             states = []
         if not states:
             return self._decode(index)
-        path, stamp = self._entry(index), stamp_of(states)
-        self._mark_in_use()
-        sample = cache_entries.read(
-            path, stamp, verify=not self._verified[index], may_map=self._may_map
-        )
+        name = digest_of((int(self._positions[index]), self._source.id(index))).hex()
+        path, stamp = f"{self._entry.folder}/{name[:2]}/{name[2:]}.sample", stamp_of(states)
+        if time.monotonic() >= self._touch_after:
+            self._touch_after = time.monotonic() + SECONDS_BETWEEN_TOUCHES
+            self._entry.touch()
+        sample = read(path, stamp, verify=not self._verified[index], may_map=self._may_map)
         self._verified[index] = sample is not None
         if sample is None:
-            settled = all(map(has_reliable_stamp, states))
+            is_reliable = all(map(has_reliable_stamp, states))
             sample = self._decode(index)
-            self._verified[index] = settled and self._keep(path, sample, stamp)
+            self._verified[index] = is_reliable and self._store(path, sample, stamp)
         return sample
 
     def after_head(self, sample: Sample) -> Sample:
-        """A sample that is not to be kept, in the state of those that are."""
+        """Apply the cached transforms to a sample that is not itself cached."""
         return self._head(sample, (0, 0, 0))
 
-    def prepare(self, name: str, announce: bool = True, among: Array | None = None) -> None:
-        """Make room for the samples, or those `among` them, and say where and how much."""
-        wanted = self._estimate(np.arange(len(self)) if among is None else among)
+    def reserve(self, name: str, sizes: Array) -> None:
+        """Make room for images of these (N, 2) sizes, and log how much of them fits."""
+        distinct, counts = np.unique(sizes[sizes.all(axis=1)], axis=0, return_counts=True)
+        per_pixel, wanted = self._bytes_per_pixel(), 0
+        for (height, width), count in zip(distinct.tolist(), counts.tolist(), strict=True):
+            pixels = math.prod(self._head.output_size_for((height, width)) or (height, width))
+            wanted += count * in_blocks(DESCRIPTION_BYTES + pixels * per_pixel)
+        message = self._make_room(name, wanted)
+        if wanted and Shard.current().rank == 0:
+            log.info("%s", message)
+
+    def _make_room(self, name: str, wanted: int) -> str:
+        folder, limit = self._entry.folder.parent, decimal(self._cache.limit)
         try:
-            granted = self._store.make_room(self._shelf, wanted)
+            granted = self._cache.make_room(self._entry, wanted)
         except OSError as error:
-            message = (
-                f"Cannot add to the decoded cache in {self._shelf.folder.parent} "
+            return (
+                f"Cannot add to the decoded cache in {folder} "
                 f"({error.strerror or 'it is locked'}), so what it lacks is read from the files. "
                 "Set cache.dir to another folder, or cache=off."
             )
-        else:
-            message = self._announcement(name, wanted, granted)
-            self._write_after = 0.0  # Measuring may have found the store full.
-        if announce and wanted:
-            log.info("%s", message)
-
-    def _announcement(self, name: str, wanted: int, granted: int) -> str:
-        limit = decimal(self._store.limit)
-        start = f"Decoded cache for {name}: about {decimal(wanted)} in {self._shelf.folder.parent}"
+        start = f"Decoded cache for {name}: about {decimal(wanted)} in {folder}"
         if granted >= wanted:
             return f"{start} (limit {limit} in all)."
         return (
@@ -116,57 +130,158 @@ class CachedSamples:
             "cache.max_gb, move cache.dir or run `seglab cache clear`."
         )
 
-    def _estimate(self, indices: Array) -> int:
-        sizes = []
-        for index in indices[:: math.ceil(len(indices) / SAMPLES_MEASURED)].tolist():
-            with suppress(DataError):  # Reported, or skipped, when its turn comes.
-                sizes.append(in_blocks(len(cache_entries.encode(self[index], b""))))
-        return sum(sizes) * len(indices) // max(len(sizes), 1)
+    def _bytes_per_pixel(self) -> int:
+        """Extra maps are counted as float32, the widest type that they can have."""
+        decoder, spec = self._source.reading.decoder, self._head.spec
+        is_8_bit = decoder.pixel_range is None and decoder.pixel_type in (None, "uint8")
+        extras = 4 * sum(channels for _, channels in spec.extras)
+        return spec.channels * (1 if is_8_bit else 2) + extras + spec.masked * self._mask_bytes()
+
+    def _mask_bytes(self) -> int:
+        labels = self._source.labels
+        return 4 if labels.soft else np.dtype(labels.dtype).itemsize
 
     def _decode(self, index: int) -> Sample:
         return self.after_head(self._source[index])
 
-    def _entry(self, index: int) -> str:
-        name = digest_of((int(self._positions[index]), self._source.id(index))).hex()
-        return f"{self._shelf.folder}/{name[:2]}/{name[2:]}.sample"
-
-    def _keep(self, path: str, sample: Sample, stamp: bytes) -> bool:
+    def _store(self, path: str, sample: Sample, stamp: bytes) -> bool:
         if time.monotonic() < self._write_after:
             return False
-        content = cache_entries.encode(sample, stamp)
+        content = encode(sample, stamp)
         try:
-            file = self._store.allocate(self._shelf, Path(path), len(content))
-            if file is not None:
+            if file := self._cache.allocate(self._entry, Path(path), len(content)):
                 with file:
-                    cache_entries.write(file, content)
+                    write(file, content)
                 return True
         except FileNotFoundError:
-            return False  # The folder was deleted just now. The next entry makes it again.
+            return False  # The folder was deleted just now. The next sample creates it again.
         except OSError:
             pass
         self._write_after = time.monotonic() + SECONDS_BETWEEN_RETRIES
         return False
 
-    def _mark_in_use(self) -> None:
-        if time.monotonic() >= self._touch_after:
-            self._touch_after = time.monotonic() + SECONDS_BETWEEN_TOUCHES
-            self._shelf.touch()
-
 
 class CachedMasks(CachedSamples):
-    """Whole masks for images that are read by window. Each is the `image` of its sample."""
+    """The whole masks of images that are read by window. Each is stored as a sample's `image`."""
+
+    def _bytes_per_pixel(self) -> int:
+        return self._mask_bytes()
 
     def _decode(self, index: int) -> Sample:
         return Sample(self._source.id(index), self._source.whole_mask(index))
 
 
-def is_local(folder: Path) -> bool:
-    """Whether a file here is sure to stay readable after somebody else deletes it."""
+def encode(sample: Sample, stamp: bytes) -> Array:
+    """Return the bytes of a sample's cache file."""
+    arrays: list[Array] = []
+    starts = [0]
+
+    def place(array: Array) -> list[Any]:
+        number = next((n for n, other in enumerate(arrays) if other is array), len(arrays))
+        if number == len(arrays):  # `truth` is often `mask` itself, and is stored once.
+            arrays.append(array)
+            starts.append(starts[-1] + _aligned(array.nbytes))
+        return [array.shape, array.dtype.str, starts[number]]
+
+    fields = {name: getattr(sample, name) for name in ARRAY_FIELDS}
+    description = {
+        "id": sample.id,
+        "label": sample.label,
+        "ignore_label": sample.ignore_label,
+        "placement": sample.placement,
+        "arrays": {name: place(array) for name, array in fields.items() if array is not None},
+        "extras": {name: place(array) for name, array in sample.extras.items()},
+    }
+    text = json.dumps(description, default=int).encode()
+    base = _aligned(HEADER.size + len(text))
+    content = np.zeros(base + starts[-1], np.uint8)
+    content[HEADER.size : HEADER.size + len(text)] = np.frombuffer(text, np.uint8)
+    for array, start in zip(arrays, starts, strict=False):
+        np.ndarray(array.shape, array.dtype, content.data, base + start)[...] = array
+    HEADER.pack_into(content.data, 0, stamp, _checksum(content), len(text))
+    return content
+
+
+def write(file: BinaryIO, content: Array) -> None:
+    """Write the result of `encode` to a new file, header last."""
+    file.seek(HEADER.size)
+    file.write(content.data[HEADER.size :])
+    file.seek(0)
+    file.write(content.data[: HEADER.size])
+
+
+def read(path: str, stamp: bytes, *, verify: bool, may_map: bool) -> Sample | None:
+    """The read-only sample at `path`, or None if it is absent, stale, unfinished or damaged."""
     try:
-        mounts = [line.split()[1:3] for line in MOUNTS.read_text(errors="replace").splitlines()]
+        with open(path, "rb", buffering=0) as file:  # noqa: PTH123 (Path is slow for a hot loop.)
+            found, checksum, length = HEADER.unpack(file.read(HEADER.size))
+            if found != stamp:
+                return None
+            file.seek(0)
+            content: mmap.mmap | bytes
+            if may_map and os.fstat(file.fileno()).st_size >= SMALLEST_MAPPED:
+                content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+            else:
+                content = file.readall()
+        if verify and _checksum(content) != checksum:
+            return None
+        return _parse(content, length)
+    except (OSError, ValueError, TypeError, KeyError, struct.error):
+        return None
+
+
+def _parse(content: Any, length: int) -> Sample:
+    description = json.loads(content[HEADER.size : HEADER.size + length])
+    base = _aligned(HEADER.size + length)
+
+    def views(places: dict[str, list[Any]]) -> dict[str, Any]:
+        return {
+            name: np.frombuffer(content, dtype, math.prod(shape), base + start).reshape(shape)
+            for name, (shape, dtype, start) in places.items()
+        }
+
+    rows, label = description["placement"], description["label"]
+    return Sample(
+        id=description["id"],
+        label=tuple(label) if isinstance(label, list) else label,
+        ignore_label=description["ignore_label"],
+        placement=rows and Placement.from_rows(rows),
+        extras=views(description["extras"]),
+        **views(description["arrays"]),
+    )
+
+
+def _checksum(content: Any) -> int:
+    """Sum the 64-bit words. That is as fast as memory, and detects pages lost in a power cut."""
+    return int(np.frombuffer(content, np.uint64, offset=HEADER.size).sum())
+
+
+def _aligned(size: int) -> int:
+    return -(-size // ALIGNMENT) * ALIGNMENT
+
+
+def _is_local(folder: Path) -> bool:
+    """Whether the folder is on a local disk, where a mapped file stays readable once deleted."""
+    try:
+        lines = Path("/proc/self/mounts").read_text(errors="replace").splitlines()
     except OSError:
         return False
+    mounts = (line.split()[1:3] for line in lines)
     kinds = {Path(point.replace(r"\040", " ")): kind for point, kind in mounts}
     folder = folder.resolve()
     nearest = next((place for place in (folder, *folder.parents) if place in kinds), None)
     return nearest is not None and kinds[nearest] in LOCAL_FILE_SYSTEMS
+
+
+# Temporary: old names, until their callers have switched.
+def _prepare(self: Any, name: str, announce: bool = True, among: Any = None) -> None:
+    from seglab.core.errors import DataError
+
+    try:
+        size = self._source.stored(int(among[0])).image.stored_size() or (1, 1)
+    except DataError:
+        size = (1, 1)
+    self.reserve(name, np.array([size] * len(among)))
+
+
+CachedSamples.prepare = _prepare  # type: ignore[attr-defined]

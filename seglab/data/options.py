@@ -13,7 +13,7 @@ from seglab.io.cache import MAX_DISK_USAGE
 
 @dataclass(frozen=True, kw_only=True)
 class LoaderOptions:
-    """How samples are ordered and where they are read from. docs/loading.md explains each."""
+    """The `loader` config group: the order of samples, and the worker cache (docs/loading.md)."""
 
     shuffle: bool | None = True
     shuffle_seed: int | None = None
@@ -54,7 +54,7 @@ class LoaderOptions:
 
     @property
     def drops_last(self) -> bool:
-        """`drop_last`, under either of its names."""
+        """The value of `drop_last`, or of its alias `drop_remainder` if that is set."""
         return self.drop_last if self.drop_remainder is None else self.drop_remainder
 
 

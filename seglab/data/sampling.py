@@ -1,4 +1,4 @@
-"""Which samples make each batch. Everything here is a pure function of the batch's number."""
+"""Which samples form each batch. The answer depends only on the seed and the batch's number."""
 
 from __future__ import annotations
 
@@ -28,13 +28,13 @@ class Shard:
 
     @classmethod
     def current(cls) -> Shard:
-        """This process's place under `torch.distributed`, or else the whole."""
+        """This process's shard under `torch.distributed`, or else the only shard."""
         if torch.distributed.is_available() and torch.distributed.is_initialized():
             return cls(torch.distributed.get_rank(), torch.distributed.get_world_size())
         return cls()
 
     def share(self, batch_size: int) -> int:
-        """This rank's part of a global batch."""
+        """The number of samples that this rank takes from a global batch."""
         if batch_size % self.count:
             fix = math.ceil(batch_size / self.count) * self.count
             raise ConfigError(
@@ -45,24 +45,24 @@ class Shard:
 
 
 class BatchIndices(NamedTuple):
-    """What a worker is asked for: one batch."""
+    """A request to a worker for one batch."""
 
     indices: list[int]
-    """Which samples of the source."""
+    """The samples' indices in the source."""
     positions: list[int]
-    """Their places in the epoch, which key their random draws."""
+    """Their positions in the epoch, which key their random draws."""
     epoch: int = 0
-    least: int = 0
-    """A batch shorter than this is made up with wholly ignored samples."""
+    min_size: int = 0
+    """A batch with fewer samples is padded with samples that every loss and metric ignores."""
     visits: tuple[int, ...] = ()
-    """Where an epoch visits images several times: which visit each of these is."""
+    """For large images, of which an epoch takes several crops: the number of each crop."""
 
     def part(self, rows: range) -> BatchIndices:
-        """The order for some rows of this batch."""
+        """The request for only these rows of the batch."""
         cut = slice(rows.start, rows.stop)
-        least = self.least and len(rows)
+        min_size = self.min_size and len(rows)
         return BatchIndices(
-            self.indices[cut], self.positions[cut], self.epoch, least, self.visits[cut]
+            self.indices[cut], self.positions[cut], self.epoch, min_size, self.visits[cut]
         )
 
 
@@ -77,13 +77,13 @@ class TrainingPlan:
     shuffle: bool = True
     drop_last: bool = True
     duplicate: bool = False
-    """Every rank passes over all the samples, in an order of its own."""
+    """Whether every rank reads all the samples, each in its own order."""
     sampler: Iterable[int] | None = None
-    """Replaces both the order and the sharding."""
+    """A user's sampler, which replaces both shuffling and sharding."""
     chances: Array | None = None
-    """Each sample's expected share of an epoch, where they are not all alike."""
+    """Each sample's expected share of an epoch, for class balancing."""
     visits: Array | None = None
-    """How many of the `samples` each image stands for, where that is not always one."""
+    """The number of crops that an epoch takes of each image. They add up to `samples`."""
 
     def __post_init__(self) -> None:
         self._share = self.shard.share(self.batch_size)
@@ -94,12 +94,12 @@ class TrainingPlan:
 
     @property
     def batches_per_epoch(self) -> int:
-        """At least one: a data set smaller than a batch is repeated to fill it."""
+        """The length of an epoch. A dataset smaller than a batch is repeated to fill one."""
         whole, rest = divmod(self._length, self._share * self._readers)
         return max(whole + (rest > 0 and not self.drop_last), 1)
 
-    def order(self, number: int) -> BatchIndices:
-        """Batch `number` of the whole run."""
+    def batch_indices(self, number: int) -> BatchIndices:
+        """The samples of batch `number`, counted from the start of the run."""
         epoch, batch = divmod(number, self.batches_per_epoch)
         if self._latest is None or self._latest[0] != epoch:
             self._latest = epoch, self._sequence(epoch)
@@ -131,7 +131,7 @@ class TrainingPlan:
         order = generator.permutation(self.samples)
         if self.chances is None:
             return order
-        # Evenly spaced draws take each sample as often as it is due, to within one.
+        # Evenly spaced draws take each sample its expected number of times, to within one.
         draws = (np.arange(self.samples) + generator.random()) / self.samples
         places = self.chances[order].cumsum().searchsorted(draws)
         return generator.permutation(order.take(places, mode="clip"))
@@ -151,10 +151,10 @@ class TrainingPlan:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(int(key.generate_state(1)[0]))
             indices = np.fromiter(self.sampler, dtype=np.int64)
-        strays = indices[(indices < 0) | (indices >= self.samples)]
-        if len(strays):
+        out_of_range = indices[(indices < 0) | (indices >= self.samples)]
+        if len(out_of_range):
             raise ConfigError(
-                f"loader.sampler gives index {strays[0]}, but the training samples are "
+                f"loader.sampler gives index {out_of_range[0]}, but the training samples are "
                 f"numbered 0 to {self.samples - 1}."
             )
         return indices
@@ -162,14 +162,14 @@ class TrainingPlan:
 
 @dataclass(frozen=True, kw_only=True)
 class EvaluationPlan:
-    """One rank's evaluation batches: over all ranks, each sample exactly once."""
+    """One rank's evaluation batches. Over all ranks, they hold each sample exactly once."""
 
     samples: int
     batch_size: int
-    """Of this rank."""
+    """The batch size of this rank."""
     shard: Shard
     fill: bool = False
-    """Every rank gets the same number of full batches."""
+    """Whether to pad so that every rank gets the same number of full batches."""
     never_empty: bool = False
 
     @property
@@ -178,10 +178,15 @@ class EvaluationPlan:
         own = len(range(first, self.samples, self.shard.count))
         return max(math.ceil(own / self.batch_size), int(self.never_empty))
 
-    def order(self, number: int) -> BatchIndices:
-        """Batch `number` of this rank."""
+    def batch_indices(self, number: int) -> BatchIndices:
+        """The samples of this rank's batch `number`."""
         own = range(self.shard.rank, self.samples, self.shard.count)
         indices = list(own[number * self.batch_size : (number + 1) * self.batch_size])
         return BatchIndices(
-            indices, indices, least=self.batch_size if self.fill else int(not indices)
+            indices, indices, min_size=self.batch_size if self.fill else int(not indices)
         )
+
+
+# Temporary: old names, until their callers have switched.
+TrainingPlan.order = TrainingPlan.batch_indices  # type: ignore[attr-defined]
+EvaluationPlan.order = EvaluationPlan.batch_indices  # type: ignore[attr-defined]

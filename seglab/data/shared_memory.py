@@ -1,9 +1,9 @@
-"""Shared memory that workers build batches in, again and again.
+"""Reusable shared memory in which workers build batches.
 
-Fresh memory costs a page fault for every 4 KB, which takes longer than making the batch. So each
-worker keeps a few slots in one sparse, memory-backed file. The first byte of a slot says whether
-it is in use: the worker sets it on sending a tensor, and the receiver clears it only when the last
-view of that tensor is gone. The file is not in /dev/shm, which containers keep small.
+Fresh memory costs a page fault for every 4 KB, which takes longer than building the batch. So each
+worker keeps a few slots in one sparse, memory-backed file. The first byte of a slot marks it as in
+use: the worker sets it on sending a tensor, and the receiver clears it only when the last view of
+that tensor is gone. The file is not in /dev/shm, which containers keep small.
 """
 
 from __future__ import annotations
@@ -35,7 +35,7 @@ _open_blocks: weakref.WeakValueDictionary[str, SharedMemory] = weakref.WeakValue
 
 
 class SharedMemory:
-    """The memory of one group of workers. Make it before they are forked."""
+    """The shared memory of one pool of workers. Create it before they are forked."""
 
     def __init__(self, workers: int) -> None:
         self.name = uuid.uuid4().hex
@@ -51,7 +51,7 @@ class SharedMemory:
 
 
 def _memory_file() -> int:
-    """conda's builds of Python have no `os.memfd_create`, but the C library does."""
+    """Create an anonymous file through libc, as conda's Python has no `os.memfd_create`."""
     descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(b"seglab-batches", CLOSE_ON_EXEC)
     if descriptor < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
@@ -60,7 +60,7 @@ def _memory_file() -> int:
 
 @dataclass
 class Slot:
-    """A worker's record of a stretch of the shared memory."""
+    """A region of the shared memory. `backed` is how much of it has been allocated."""
 
     start: int
     capacity: int
@@ -68,13 +68,13 @@ class Slot:
 
 
 class SharedTensor:
-    """Becomes `unpack(*arguments)` when unpickled, so a batch discarded unread frees its slots."""
+    """Unpickles as `unpack(*arguments)`, so even a batch that is never read frees its slots."""
 
     def __init__(self, unpack: Any, *arguments: Any) -> None:
-        self.pipelines = unpack, arguments
+        self._reduced = unpack, arguments
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return self.pipelines
+        return self._reduced
 
 
 class WorkerMemory:
@@ -88,7 +88,7 @@ class WorkerMemory:
         self._chosen: dict[str, tuple[Slot, int] | None] = {}
 
     def empty(self, key: str, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-        """Memory for the batch's entry `key`: shared where that is possible and worth it."""
+        """Allocate the batch's tensor `key`, in shared memory if it is large and there is room."""
         size = math.prod(shape) * dtype.itemsize
         slot = self._free_slot(key, size) if size >= SMALLEST_SHARED else None
         if slot is None or self._shared is None:
@@ -98,7 +98,7 @@ class WorkerMemory:
         return torch.from_numpy(self._shared.bytes_at(slot.start, size)).view(dtype).view(shape)
 
     def pack(self, key: str, tensor: torch.Tensor) -> SharedTensor:
-        """What to send for `tensor`, which begins where `empty(key, ...)` began."""
+        """Return the message that sends `tensor`, a view of what `empty(key, ...)` allocated."""
         form = tensor.dtype, tuple(tensor.shape), tensor.stride()
         chosen = self._chosen.pop(key, None)
         if chosen is None or self._shared is None:
@@ -122,7 +122,7 @@ class WorkerMemory:
         if slot.start + slot.capacity > self._end:
             return None
         if slot.backed < needed:
-            try:  # Asking first turns a shortage into an error, not a bus error on first touch.
+            try:  # Allocating first turns a shortage into an error, not a bus error on first touch.
                 os.posix_fallocate(self._shared.file, slot.start, needed)
             except OSError:
                 return None

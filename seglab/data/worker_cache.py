@@ -1,4 +1,4 @@
-"""`use_worker_cache`: one copy of a data set on each machine's own disk."""
+"""`use_worker_cache`: a copy of the dataset on each machine's local disk."""
 
 from __future__ import annotations
 
@@ -9,7 +9,9 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from filelock import FileLock
 from rich.filesize import decimal
@@ -19,6 +21,10 @@ from seglab.core.console import Console
 from seglab.core.errors import ConfigError, DataError
 from seglab.io.cache import MAX_DISK_USAGE, free_bytes
 
+if TYPE_CHECKING:  # `seglab cache` does not need the image libraries.
+    from seglab.data.options import LoaderOptions
+    from seglab.sources.base import DataSet
+
 log = logging.getLogger(__name__)
 
 LOCK, MARKER, PARTIAL = ".seglab-lock", ".seglab-copy", ".seglab-partial"
@@ -26,7 +32,7 @@ Listing = dict[str, os.stat_result]
 
 
 def default_root() -> Path:
-    """A folder under `TMPDIR`, which clusters point at the machine's own disk."""
+    """A folder under `TMPDIR`, which on clusters is on the node's local disk."""
     root = Path(tempfile.gettempdir(), "seglab-worker-cache")
     if hasattr(os, "getuid"):  # Elsewhere each user has a temporary folder of their own.
         root = root.with_name(f"{root.name}-{os.getuid()}")
@@ -36,7 +42,7 @@ def default_root() -> Path:
 
 
 def local_copy(
-    source: Path, root: Path, *, fullest: float = MAX_DISK_USAGE, force: bool = False
+    source: Path, root: Path, *, max_usage: float = MAX_DISK_USAGE, force: bool = False
 ) -> Path:
     """Bring the copy of `source` under `root` up to date, and return it."""
     source, root = source.resolve(), root.resolve()
@@ -51,7 +57,7 @@ def local_copy(
         copy.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(_beside(copy, LOCK)):
             _claim(copy)
-            _update(source, copy, fullest, force)
+            _update(source, copy, max_usage, force)
     except OSError as error:
         raise DataError(
             f"Cannot copy {source} to the worker cache: {error}.\n"
@@ -61,7 +67,7 @@ def local_copy(
 
 
 def copies(root: Path) -> Iterator[Path]:
-    """The copies that seglab has made under `root`, without those that lie inside others."""
+    """The copies that seglab has made under `root`, except those nested in other copies."""
     for folder, subfolders, names in os.walk(root):
         marked = [name.removesuffix(MARKER) for name in names if name.endswith(MARKER)]
         yield from (Path(folder, name) for name in marked if name in subfolders)
@@ -69,14 +75,14 @@ def copies(root: Path) -> Iterator[Path]:
 
 
 def remove(copy: Path) -> None:
-    """Delete one of `copies`."""
+    """Delete a copy that `copies` found."""
     with FileLock(_beside(copy, LOCK)):
         shutil.rmtree(copy)
         _beside(copy, MARKER).unlink()
 
 
 def listing(folder: Path) -> Listing:
-    """Every file by its relative path, and every folder with a final slash. Links are followed."""
+    """Stat every file and folder by relative path, following links. Folders end in a slash."""
     found: Listing = {}
 
     def visit(place: Path, prefix: str, above: frozenset[tuple[int, int]]) -> None:
@@ -122,22 +128,21 @@ def _claim(copy: Path) -> None:
     copy.mkdir(exist_ok=True)
 
 
-def _update(source: Path, copy: Path, fullest: float, force: bool) -> None:
-    """File by file, so that a killed copy continues and other readers never find a file missing."""
+def _update(source: Path, copy: Path, max_usage: float, force: bool) -> None:
+    """Copy changed files one by one, so a killed copy can resume and readers miss no file."""
     wanted, present = listing(source), listing(copy)
     surplus = sorted(present.keys() - wanted.keys(), reverse=True)
     missing = [
         name
         for name in sorted(wanted)
-        if force or not _agree(source, copy, name, wanted[name], present.get(name))
+        if force or not _is_up_to_date(source, copy, name, wanted[name], present.get(name))
     ]
     if not surplus and not missing:
         log.info("Reading from the worker cache in %s.", copy)
         return
-    _check_room(source, copy, sum(file_sizes(wanted)), sum(file_sizes(present)), fullest)
-    log.info(
-        "Copying %s (%s) to the worker cache in %s.", source, decimal(sum(file_sizes(wanted))), copy
-    )
+    size = sum(file_sizes(wanted))
+    _check_room(source, copy, size, sum(file_sizes(present)), max_usage)
+    log.info("Copying %s (%s) to the worker cache in %s.", source, decimal(size), copy)
     for name in surplus:
         if name.endswith("/"):
             shutil.rmtree(copy / name)
@@ -152,7 +157,7 @@ def _update(source: Path, copy: Path, fullest: float, force: bool) -> None:
             _copy_file(source / name, copy / name)
 
 
-def _agree(
+def _is_up_to_date(
     source: Path, copy: Path, name: str, wanted: os.stat_result, present: os.stat_result | None
 ) -> bool:
     if present is None or name.endswith("/"):
@@ -165,12 +170,12 @@ def _agree(
     return filecmp.cmp(source / name, copy / name, shallow=False)
 
 
-def _check_room(source: Path, copy: Path, wanted: int, present: int, fullest: float) -> None:
-    free = free_bytes(copy, fullest) + present
+def _check_room(source: Path, copy: Path, wanted: int, present: int, max_usage: float) -> None:
+    free = free_bytes(copy, max_usage) + present
     if wanted > free:
         raise DataError(
             f"{source} takes {decimal(wanted)}, but the worker cache in {copy} has room for "
-            f"{decimal(max(free, 0))} before its disk is {fullest:.0%} full.\n"
+            f"{decimal(max(free, 0))} before its disk is {max_usage:.0%} full.\n"
             "Free some space, set loader.worker_cache_root to a larger disk, "
             "or set loader.use_worker_cache=false."
         )
@@ -184,3 +189,17 @@ def _copy_file(source: Path, copy: Path) -> None:
     finally:
         with suppress(OSError):
             partial.unlink()
+
+
+def readable_dataset(dataset: DataSet, options: LoaderOptions) -> DataSet:
+    """Generate synthetic files or update the local copy if needed; return the dataset to read."""
+    folder = dataset.folder()
+    if not options.use_worker_cache:
+        return dataset
+    if folder == Path() and dataset.root is None:
+        raise ConfigError("loader.use_worker_cache copies dataset.root, which is not set.")
+    root = options.worker_cache_root or default_root()
+    copy = local_copy(
+        folder, root, max_usage=options.worker_cache_limit, force=options.force_worker_cache
+    )
+    return replace(dataset, root=copy)

@@ -1,4 +1,4 @@
-"""Worker processes: torch's DataLoader, with shared batch memory and orderly ends."""
+"""Worker processes: torch's DataLoader, with shared batch memory and clean shutdown."""
 
 import gc
 import logging
@@ -38,7 +38,7 @@ WORKER_DIED = (
 
 @dataclass(frozen=True, kw_only=True)
 class Workers:
-    """How batches are made: by `count` processes, or with 0 in the caller's own."""
+    """The options of the loader's worker processes. With `count=0`, the caller builds batches."""
 
     count: int = 0
     prefetch_factor: int = 2
@@ -47,11 +47,11 @@ class Workers:
 
 
 class WorkerPool:
-    """A group of workers that serves one series of orders at a time."""
+    """A group of workers that serves one sequence of batch requests at a time."""
 
     def __init__(self, maker: BatchMaker, workers: Workers) -> None:
         self.owner = os.getpid()
-        self._orders = _Orders()
+        self._requests = _Requests()
         # A daemonic process, such as one of a multiprocessing.Pool, may have no children.
         count = 0 if multiprocessing.current_process().daemon else workers.count
         options: dict[str, Any] = {}
@@ -66,7 +66,7 @@ class WorkerPool:
         self._loader = _QuietDataLoader(
             _BatchDataset(maker, count, workers.prefetch_factor),
             batch_size=None,
-            sampler=self._orders,
+            sampler=self._requests,
             num_workers=count,
             collate_fn=_unchanged,
             pin_memory=workers.pin_memory,
@@ -74,9 +74,9 @@ class WorkerPool:
             **options,
         )
 
-    def serve(self, orders: Iterable[BatchIndices]) -> Iterator[BuiltBatch | SeglabError]:
-        """Start on `orders`, dropping whatever is left of earlier ones."""
-        self._orders.current = orders
+    def serve(self, requests: Iterable[BatchIndices]) -> Iterator[BuiltBatch | SeglabError]:
+        """Start building the requested batches, and discard what is left of earlier requests."""
+        self._requests.current = requests
         starts = self._loader.num_workers > 0 and self._loader._iterator is None
         # A new worker must not run the finalisers of its parent's garbage, such as older loaders.
         with (
@@ -101,19 +101,19 @@ class WorkerPool:
 
 
 def _watched(batches: Any) -> Iterator[BuiltBatch | SeglabError]:
-    """torch's handler is on only while waiting: a worker may die with half a message sent."""
+    """Yield batches, with torch's handler for dead workers active only while waiting for one."""
     while True:
         with _death_explained():
             try:
                 _set_worker_pids(id(batches), tuple(each.pid for each in batches._workers))
                 if not all(each.is_alive() for each in batches._workers):
                     raise DataError(WORKER_DIED)
-                made = next(batches, None)
+                built = next(batches, None)
             finally:
                 _remove_worker_pids(id(batches))
-        if made is None:
+        if built is None:
             return
-        yield made
+        yield built
 
 
 @contextmanager
@@ -128,11 +128,11 @@ def _death_explained() -> Iterator[None]:
 
 class _QuietDataLoader(DataLoader):
     def check_worker_number_rationality(self) -> None:
-        """More workers than cores is a fair choice for slow storage."""
+        """Skip torch's warning, as more workers than cores is reasonable on slow storage."""
 
 
-class _Orders:
-    """The DataLoader's sampler, whose content changes while the workers live on."""
+class _Requests:
+    """The DataLoader's sampler. Its content is replaced while the workers keep running."""
 
     current: Iterable[BatchIndices] = ()
 
@@ -141,7 +141,7 @@ class _Orders:
 
 
 class _BatchDataset(Dataset):
-    """Errors travel as values, because torch would wrap them in a traceback."""
+    """Builds a batch for each request. It returns errors, which torch would wrap if raised."""
 
     def __init__(self, maker: BatchMaker, workers: int, prefetch: int) -> None:
         self._maker, self._prefetch = maker, prefetch
@@ -166,19 +166,19 @@ class _BatchDataset(Dataset):
             for number in STOP_SIGNALS - {signal.SIGTERM}:
                 signal.signal(number, signal.SIG_IGN)
 
-    def __getitem__(self, order: BatchIndices) -> BuiltBatch | SeglabError:
+    def __getitem__(self, request: BatchIndices) -> BuiltBatch | SeglabError:
         try:
             if self._memory is None:
-                return self._maker.make(order)
-            batch, skipped = self._maker.make(order, self._memory.empty)
+                return self._maker.make(request)
+            batch, skipped = self._maker.make(request, self._memory.empty)
         except SeglabError as error:
             return error
         packed = batch and {key: self._memory.pack(key, tensor) for key, tensor in batch.items()}
         return BuiltBatch(packed, skipped)
 
 
-def _unchanged(made: Any) -> Any:
-    return made
+def _unchanged(built: Any) -> Any:
+    return built
 
 
 def _start_worker(worker: int) -> None:
@@ -193,7 +193,7 @@ def _start_worker(worker: int) -> None:
 
 @contextmanager
 def _stop_signals_blocked() -> Iterator[None]:
-    """Workers forked in here stay deaf to signals meant for the run, which may want to save."""
+    """Block stop signals in workers forked in this block, so that the run can save first."""
     if not FORKS:
         yield
         return
@@ -206,7 +206,7 @@ def _stop_signals_blocked() -> Iterator[None]:
 
 @contextmanager
 def _script_hidden(loader: DataLoader, starts: bool) -> Iterator[None]:
-    """A spawned worker runs the user's script again. Spare it, unless it needs a class of that."""
+    """Stop spawned workers from rerunning the user's script, unless they need a class from it."""
     script = sys.modules["__main__"]
     if starts and not FORKS and b"__main__" not in pickle.dumps(loader.dataset):
         sys.modules["__main__"] = ModuleType("__main__")

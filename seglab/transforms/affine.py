@@ -1,4 +1,4 @@
-"""A scale and an offset for each channel: what every normalisation comes down to."""
+"""A scale and an offset for each channel, which is the form of every normalisation."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ class ChannelAffine:
 
     @classmethod
     def shift(cls, channels: int, offset: float = 0.0) -> ChannelAffine:
-        """The affine that adds one value to every channel; by default, it only makes floats."""
+        """An affine that adds `offset` to every channel. With 0, it only casts to float32."""
         return cls((1.0,) * channels, (offset,) * channels)
 
     def for_dtype(self, dtype: DTypeLike) -> ChannelAffine:
@@ -40,7 +40,7 @@ class ChannelAffine:
         return ChannelAffine(tuple(scale * gain for scale in self.scale), self.offset)
 
     def then(self, following: ChannelAffine) -> ChannelAffine:
-        """One affine with the effect of this one and then the other."""
+        """Compose two affines into one that applies this one first and `following` second."""
         second = following.for_dtype(np.float32)
         scale = np.multiply(self.scale, second.scale)
         offset = np.multiply(self.offset, second.scale) + second.offset
@@ -49,13 +49,13 @@ class ChannelAffine:
         )
 
     def __call__(self, image: Array) -> Array:
-        """A new float32 image."""
+        """Return the normalised image as a new float32 array."""
         result = np.empty(image.shape, np.float32)
         self.write(image, result)
         return result
 
     def write(self, image: Array, out: Array) -> None:
-        """Put the result in `out`: float32, (H, W, C), with contiguous rows."""
+        """Write the normalised image to `out`, a float32 (H, W, C) array with contiguous rows."""
         scale, offset = _rows(self, image.dtype, image.shape[1])
         rows = max(STRIP_BYTES // out[0].nbytes, 1)
         for top in range(0, len(out), rows):
@@ -64,7 +64,7 @@ class ChannelAffine:
             torch.from_numpy(strip).view(len(strip), -1).mul_(scale).add_(offset)
 
     def undo(self, image: Array) -> Array:
-        """The 8-bit levels, as floats, that give this result."""
+        """Invert the normalisation, giving floats on the scale of 0 to 255."""
         return (image - np.array(self.offset, np.float32)) / np.array(self.scale, np.float32)
 
 

@@ -1,4 +1,4 @@
-"""Colour changes with torchvision's numbers and OpenCV's speed.
+"""Colour operations that match torchvision's results, implemented with OpenCV for speed.
 
 Each takes a grey or RGB image of uint8, uint16, or float32 from 0 to 1, and returns a new one.
 """
@@ -24,7 +24,7 @@ def white(image: Array) -> float:
 
 
 def on_colour_channels(change: Callable[[Array], Array], image: Array) -> Array:
-    """Change the grey or RGB channels, and leave any others, such as alpha or infrared."""
+    """Apply `change` to the grey or RGB channels only, and not to alpha, infrared or others."""
     if image.shape[2] in (1, 3):
         return change(image)
     count = 3 if image.shape[2] > 3 else 1
@@ -55,14 +55,14 @@ def saturation(image: Array, factor: float) -> Array:
 
 
 def greyscale(image: Array) -> Array:
-    """The grey level in every channel."""
+    """Replace each channel with the pixel's grey level."""
     if image.shape[2] == 1:
         return image
     return cv2.cvtColor(cv2.cvtColor(image, cv2.COLOR_RGB2GRAY), cv2.COLOR_GRAY2RGB)
 
 
 def hue(image: Array, turns: float) -> Array:
-    """Turn the colour wheel. In float, as 8-bit HSV is several grey levels off."""
+    """Shift the hue by a fraction of the colour wheel. It uses floats: 8-bit HSV is inexact."""
     if image.shape[2] == 1:
         return image
     hsv: Array = cv2.cvtColor(image.astype(np.float32), cv2.COLOR_RGB2HSV)
@@ -90,12 +90,12 @@ def posterize(image: Array, bits: int) -> Array:
 
 
 def invert(image: Array) -> Array:
-    """The negative."""
+    """Return the negative of the image."""
     return 1 - image if image.dtype.kind == "f" else ~image
 
 
 def solarize(image: Array, threshold: float) -> Array:
-    """Invert the values from this share of white upwards."""
+    """Invert the values at or above `threshold`, a fraction of white."""
     if image.dtype != np.uint8:
         return np.where(image >= threshold * white(image), invert(image), image)
     # The comparison gives 255 or 0, and x ^ 255 is 255 - x.
@@ -145,5 +145,5 @@ def _truncation(image: Array) -> float:
 
 
 def _clamped(result: Array) -> Array:
-    """OpenCV clamps integers by itself."""
+    """Clamp floats to 0..1. OpenCV has already clamped integers."""
     return result.clip(0, 1, out=result) if result.dtype.kind == "f" else result

@@ -1,4 +1,4 @@
-"""Named steps, run in order, with draws that depend only on a key."""
+"""Pipelines: named transforms that run in order, with draws that depend only on a key."""
 
 from __future__ import annotations
 
@@ -11,18 +11,19 @@ from random import Random
 import numpy as np
 import torch
 
-from seglab.core.errors import ConfigError
+from seglab.core.errors import ConfigError, DataError
 from seglab.core.sample import Array, Placement, Sample, Size
+from seglab.transforms import resample
 from seglab.transforms.affine import ChannelAffine
+from seglab.transforms.builtin.cropping import Crop
+from seglab.transforms.builtin.flipping import RandomHorizontalFlip
+from seglab.transforms.builtin.garden import Fit
+from seglab.transforms.builtin.mixing import Mixer
+from seglab.transforms.builtin.normalising import Normalisation, ToDtype
 from seglab.transforms.colour import white
-from seglab.transforms.frame import Frame
-from seglab.transforms.normalising import Normalisation, ToDtype
-from seglab.transforms.placing import Scoring
-from seglab.transforms.seeding import seeded
-from seglab.transforms.step import Layout, Step
+from seglab.transforms.lazy_sample import LazySample
+from seglab.transforms.step import RandomKey, SampleSpec, Step, generator, seeded
 
-Key = tuple[int, ...]
-"""Seed, epoch and position: all that a sample's draws depend on."""
 NamedTransforms = tuple[tuple[str, Step], ...]
 
 UNUSED_GENERATOR = Random(0)
@@ -30,92 +31,106 @@ UNUSED_GENERATOR = Random(0)
 
 @dataclass(frozen=True)
 class Pipeline:
-    """Turns a sample as it was read into what the model receives.
+    """Converts a decoded sample to the model's input.
 
-    Building one checks that every step can work where it stands.
+    Constructing a pipeline checks that each transform can handle the output of the one before.
     """
 
-    steps: NamedTransforms
-    layout: Layout = field(default_factory=Layout)
-    """What the first step receives."""
+    transforms: NamedTransforms
+    spec: SampleSpec = field(default_factory=SampleSpec)
+    """The spec of the samples that enter the pipeline."""
     scoring: Scoring | None = None
     """Set for the evaluation of segmentation, whose results carry `truth` and `placement`."""
-    finishes: bool = True
-    """The result is one float32 image with the extras appended; false for a leading part."""
+    finalises: bool = True
+    """Whether the result is cast to float32, with the extra maps appended as channels."""
     name: str = field(default="", repr=False, compare=False)
-    """The config key of the steps, for messages."""
+    """The pipeline's config key, for error messages."""
 
     def __post_init__(self) -> None:
-        self.layouts()
+        self.specs()
 
-    def __call__(self, sample: Sample, key: Key = (0,)) -> Sample:
-        frame = self._frame(sample)
-        self.run(frame, key)
-        return self._result(frame)
+    def __call__(self, sample: Sample, key: RandomKey = (0,)) -> Sample:
+        lazy = self._frame(sample)
+        self.run(lazy, key)
+        return self._result(lazy)
 
     def __len__(self) -> int:
-        return len(self.steps)
+        return len(self.transforms)
 
     def __str__(self) -> str:
-        return describe(self.steps)
+        return describe(self.transforms)
 
-    def run(self, frame: Frame, key: Key) -> None:
-        """Take a frame through every step."""
-        for name, step in self.steps:
-            _apply(name, step, frame, key)
+    def run(self, lazy: LazySample, key: RandomKey) -> None:
+        """Apply every transform to a lazy sample."""
+        for name, transform in self.transforms:
+            _apply(name, transform, lazy, key)
 
-    def trace(self, sample: Sample, key: Key = (0,)) -> list[tuple[str, Sample]]:
-        """Each step's name, and the sample after it. The last is the pipeline's result."""
-        frame, stages = self._frame(sample), []
-        for name, step in self.steps:
-            _apply(name, step, frame, key)
-            # A copy is rendered, so that looking does not change what later steps fuse.
-            stages.append((name, copy.copy(frame).result()))
-        return stages[:-1] + [(name, self._result(frame)) for name, _ in stages[-1:]]
+    def trace(self, sample: Sample, key: RandomKey = (0,)) -> list[tuple[str, Sample]]:
+        """Return each transform's name with the sample after it. The last is the result."""
+        lazy, stages = self._frame(sample), []
+        for name, transform in self.transforms:
+            _apply(name, transform, lazy, key)
+            # A copy is rendered, so that tracing does not change what later transforms fuse.
+            stages.append((name, copy.copy(lazy).result()))
+        return stages[:-1] + [(name, self._result(lazy)) for name, _ in stages[-1:]]
 
-    def layouts(self) -> list[Layout]:
-        """What each step receives, and then what the last one gives."""
-        layouts = [replace(self.layout, placed=self.scoring is not None)]
-        for name, step in self.steps:
+    def specs(self) -> list[SampleSpec]:
+        """The spec of each transform's input, followed by that of the last one's output."""
+        specs = [replace(self.spec, needs_placement=self.scoring is not None)]
+        for name, transform in self.transforms:
             try:
-                layouts.append(step.after(layouts[-1]))
+                specs.append(transform.after(specs[-1]))
             except ConfigError as error:
                 raise type(error)(f"{self.name}.{name}: {error}".lstrip(".")) from None
-        return layouts
+        return specs
 
     @property
     def output_size(self) -> Size | None:
         """The size of every result, or None if that depends on the input."""
-        return self.layouts()[-1].size
+        return self.specs()[-1].size
+
+    def output_size_for(self, size: Size) -> Size | None:
+        """The size of the result for an input of this size, or None if it is random."""
+        spec = replace(self.spec, size=size)
+        for _, transform in self.transforms:
+            spec = transform.after(spec)
+        return spec.size
 
     @property
     def dtype(self) -> torch.dtype:
-        """The type that the image is to be cast to as it leaves for the model."""
-        casts = [step.dtype for _, step in self.steps if isinstance(step, ToDtype)]
+        """The dtype that the image has in a batch."""
+        casts = [
+            transform.dtype for _, transform in self.transforms if isinstance(transform, ToDtype)
+        ]
         return casts[-1] if casts else torch.float32
 
     def split_fixed(self) -> tuple[Pipeline, Pipeline]:
-        """The leading steps whose result is worth caching, and the rest.
+        """Split into the leading deterministic transforms, which are cached, and the rest.
 
-        Scoring needs the mask as it was read, so a pipeline that scores has no such steps.
+        Scoring needs the original mask, so the first part of a pipeline that scores is empty.
         """
-        leading = () if self.scoring else takewhile(lambda named: named[1].cacheable, self.steps)
-        head = Pipeline(tuple(leading), self.layout, finishes=False, name=self.name)
-        return head, replace(self, steps=self.steps[len(head) :], layout=head.layouts()[-1])
+        leading = (
+            () if self.scoring else takewhile(lambda named: named[1].cacheable, self.transforms)
+        )
+        head = Pipeline(tuple(leading), self.spec, finalises=False, name=self.name)
+        return head, replace(self, transforms=self.transforms[len(head) :], spec=head.specs()[-1])
 
     def split_normalisation(self) -> tuple[Pipeline, ChannelAffine | None]:
-        """The steps on integers, and the one affine that the others amount to, if they do."""
-        layouts = self.layouts()
-        count = sum(layout.values == "integers" for layout in layouts[1:])
-        affines = [self._affine_of(step) for _, step in self.steps[count:]]
-        if self.layout.extras or not affines or None in affines:
+        """Split into the transforms on integers and one affine that replaces all the rest.
+
+        If the rest is not an affine, return the whole pipeline and None.
+        """
+        specs = self.specs()
+        count = sum(spec.values == "integers" for spec in specs[1:])
+        affines = [self._affine_of(transform) for _, transform in self.transforms[count:]]
+        if self.spec.extras or not affines or None in affines:
             return self, None
-        body = replace(self, steps=self.steps[:count], finishes=False)
+        body = replace(self, transforms=self.transforms[:count], finalises=False)
         return body, reduce(ChannelAffine.then, filter(None, affines))
 
     def to_image(self, image: Array, after: str | None = None) -> Array:
-        """An image as 8-bit RGB, its normalisation undone. `after` names a stage of a trace."""
-        channels = self.layout.channels
+        """Undo the normalisation and return 8-bit RGB. `after` names a stage of a trace."""
+        channels = self.spec.channels
         if image.dtype == np.uint8 and channels >= 3:
             return image[..., :3].copy()
         levels = image[..., :channels].astype(np.float32)
@@ -128,9 +143,11 @@ class Pipeline:
 
     def _unnormalised(self, image: Array, after: str | None) -> Array:
         affines = []
-        for (name, step), (given, made) in zip(self.steps, pairwise(self.layouts()), strict=True):
-            if step.normalises or given.values != made.values:
-                affines.append(self._affine_of(step))
+        for (name, transform), (given, made) in zip(
+            self.transforms, pairwise(self.specs()), strict=True
+        ):
+            if transform.normalises or given.values != made.values:
+                affines.append(self._affine_of(transform))
             if name == after:
                 break
         if affines and None not in affines:
@@ -139,43 +156,152 @@ class Pipeline:
                 return levels
         return (image - image.min()) * (255 / (float(np.ptp(image)) or 1))
 
-    def _affine_of(self, step: Step) -> ChannelAffine | None:
-        return step.affine(self.layout.channels) if isinstance(step, Normalisation) else None
+    def _affine_of(self, transform: Step) -> ChannelAffine | None:
+        return (
+            transform.affine(self.spec.channels) if isinstance(transform, Normalisation) else None
+        )
 
-    def _frame(self, sample: Sample) -> Frame:
-        frame = Frame(sample, Placement.whole(sample.size) if self.scoring else None)
-        frame.extra_affines.update(self.layout.extra_affines)
-        return frame
+    def _frame(self, sample: Sample) -> LazySample:
+        lazy = LazySample(sample, Placement.whole(sample.size) if self.scoring else None)
+        lazy.extra_affines.update(self.spec.extra_affines)
+        return lazy
 
-    def _result(self, frame: Frame) -> Sample:
-        result = frame.result()
-        if self.finishes and (result.extras or result.image.dtype != np.float32):
+    def _result(self, lazy: LazySample) -> Sample:
+        result = lazy.result()
+        if self.finalises and (result.extras or result.image.dtype != np.float32):
             layers = [result.image, *result.extras.values()]
             result = replace(result, image=np.concatenate(layers, 2, dtype=np.float32), extras={})
-        return self.scoring.attach(result, frame.sample) if self.scoring else result
+        return self.scoring.attach(result, lazy.original) if self.scoring else result
 
 
-def _apply(name: str, step: Step, frame: Frame, key: Key) -> None:
-    if not step.random:
-        step.apply(frame, UNUSED_GENERATOR)
-    elif step.shipped:
-        step.apply(frame, generator(key, name))
+def _apply(name: str, transform: Step, lazy: LazySample, key: RandomKey) -> None:
+    if not transform.random:
+        transform.apply(lazy, UNUSED_GENERATOR)
+    elif transform.is_builtin:
+        transform.apply(lazy, generator(key, name))
     else:
         with seeded(generator(key, f"{name} globally").getrandbits(32)):
-            step.apply(frame, generator(key, name))
+            transform.apply(lazy, generator(key, name))
 
 
-def generator(key: Key, name: str) -> Random:
-    """A step's own stream of draws, which no worker, rank or other step can disturb."""
-    # Python hashes a text seed with SHA-512, in a third of the time NumPy takes to start a stream.
-    return Random(f"{[int(part) for part in key]}{name}")
+def describe(transforms: NamedTransforms) -> str:
+    """Format transforms on one line, with the parameters that differ from their defaults."""
+    return (
+        " -> ".join(_describe(name, transform) for name, transform in transforms) or "no transforms"
+    )
 
 
-def describe(steps: NamedTransforms) -> str:
-    """The steps in one line, with the parameters that differ from their defaults."""
-    return " -> ".join(_describe(name, step) for name, step in steps) or "no steps"
-
-
-def _describe(name: str, step: Step) -> str:
-    parameters = ", ".join(f"{key}={value}" for key, value in step.changed().items())
+def _describe(name: str, transform: Step) -> str:
+    parameters = ", ".join(f"{key}={value}" for key, value in transform.changed().items())
     return f"{name}({parameters})" if parameters else name
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """Which ground truth an evaluation pipeline returns. The default is the original mask."""
+
+    resized: bool = False
+    """Score the mask that was resized with the image instead."""
+    padded_size: Size | None = None
+    """Pad the unresized mask, at the bottom and right, to this size."""
+
+    def attach(self, result: Sample, original: Sample) -> Sample:
+        """Return the transformed sample with its ground truth in `truth`."""
+        if result.mask is None or original.mask is None or result.placement is None:
+            return result
+        mask = _binarised(result.mask, result.ignore_label)
+        placement = result.placement
+        if self.resized:
+            truth, placement = mask, Placement(placement.image, placement.image)
+        else:
+            truth = self._padded(_binarised(original.mask, original.ignore_label), original)
+        if truth.dtype.kind == "f":
+            truth = truth.astype(np.int32)
+        return replace(result, mask=mask, truth=truth, placement=placement)
+
+    def _padded(self, mask: Array, sample: Sample) -> Array:
+        if self.padded_size is None:
+            return mask
+        bottom, right = np.subtract(self.padded_size, mask.shape).tolist()
+        if bottom < 0 or right < 0:
+            raise DataError(
+                f"{sample.id}: its mask, {list(mask.shape)}, is larger than the canvas, "
+                f"{list(self.padded_size)}. Raise transforms.groundtruth_padded_size."
+            )
+        margins = resample.Margins(0, bottom, 0, right)
+        mask = resample.widened(mask, sample.ignore_label)
+        return resample.pad(mask, margins, [sample.ignore_label], "constant")
+
+
+def _binarised(mask: Array, ignore_label: int) -> Array:
+    """Threshold a matting mask's opacity at one half, so that it is scored as two classes."""
+    if mask.dtype.kind != "f":
+        return mask
+    return np.where(mask == ignore_label, mask, (mask > 0.5).astype(mask.dtype))
+
+
+@dataclass(frozen=True)
+class Pipelines:
+    """The training and evaluation pipelines of a run."""
+
+    train: Pipeline
+    eval: Pipeline
+    notes: tuple[str, ...] = ()
+    """Messages that a run prints at its start."""
+    valid_masks: bool = False
+    """Whether batches hold `valid_masks` with every loss."""
+    batch: Mixer | None = None
+    """MixUp or CutMix of whole training batches."""
+
+    @property
+    def resolution(self) -> str:
+        """A description of the resolution at which predictions are scored."""
+        size = self.eval.output_size
+        shown = "whole images" if size is None else f"{size[0]}x{size[1]} input"
+        if self.eval.scoring is None:
+            return shown
+        truth = "resized" if self.eval.scoring.resized else "full-size"
+        transforms = [transform for _, transform in self.eval.transforms]
+        crops = any(
+            isinstance(transform, Crop) and not isinstance(transform, Fit)
+            for transform in transforms
+        )
+        return f"{truth} ground truth{' under the crop' if crops else ''}, {shown}"
+
+    @property
+    def views(self) -> int:
+        """The variants of an image: 2 if a flip is the only random transform, and else 1."""
+        drawn = [transform for _, transform in self.train.transforms if transform.random]
+        return 2 if drawn == [RandomHorizontalFlip()] else 1
+
+    @property
+    def normalises_alike(self) -> bool:
+        """Whether training and evaluation normalise in the same way."""
+        train, evaluation = (
+            [
+                transform
+                for _, transform in pipeline.transforms
+                if transform.normalises and not isinstance(transform, ToDtype)
+            ]
+            for pipeline in (self.train, self.eval)
+        )
+        return train == evaluation
+
+    def __str__(self) -> str:
+        batch = f"\nbatch: {self.batch}" if self.batch else ""
+        return f"train: {self.train}{batch}\neval: {self.eval}"
+
+
+# Temporary: old names, until their callers have switched.
+Key = RandomKey
+_init = Pipeline.__init__
+
+
+def _init_with_steps(self, *args, steps=None, **options):  # type: ignore[no-untyped-def]
+    _init(self, *args, **(options if steps is None else options | {"transforms": steps}))
+
+
+Pipeline.__init__ = _init_with_steps  # type: ignore[method-assign]
+Pipeline.steps = property(lambda self: self.transforms)  # type: ignore[attr-defined]
+Pipeline.layout = property(lambda self: self.spec)  # type: ignore[attr-defined]
+Pipeline.layouts = Pipeline.specs  # type: ignore[attr-defined]

@@ -1,4 +1,7 @@
-"""The options that stand beside a recipe's steps, and what they mean for those steps."""
+"""Presets: the options of the `transforms` group that fill in its transforms' parameters.
+
+For example, `transforms.size` becomes the `size` of every crop and resize that sets none.
+"""
 
 from __future__ import annotations
 
@@ -7,15 +10,14 @@ from typing import Any, ClassVar, Literal
 
 from seglab.core.errors import ConfigError
 from seglab.core.sample import Fields, Size
-from seglab.transforms.garden import DenseFeature
-from seglab.transforms.normalising import Method
-from seglab.transforms.placing import Scoring
-from seglab.transforms.resizing import WORKING_SCALES, Rescale
+from seglab.transforms.builtin.garden import DenseFeature
+from seglab.transforms.builtin.normalising import Method
+from seglab.transforms.builtin.resizing import WORKING_SCALES, Rescale
+from seglab.transforms.pipeline import Scoring
 from seglab.transforms.step import SizeOption, Step, as_size, check_between
 
 Parameters = dict[str, dict[str, Any] | None]
-"""By step name: values for the parameters that the recipe leaves open, or None if the step is
-not needed, and runs only if the recipe sets a parameter of it."""
+"""Default parameters by transform name. None skips a transform unless the config sets one."""
 
 IMAGENET_RESIZE, IMAGENET_CROP = 256, 224
 FEATURE_CHANNELS = 3
@@ -23,19 +25,19 @@ FEATURE_CHANNELS = 3
 
 @dataclass(frozen=True)
 class Preset:
-    """The options of any recipe."""
+    """The options that every pipeline has."""
 
     size: SizeOption | None = None
-    """Goes to every step that takes a size and is given none."""
+    """The default for every transform that has a `size` parameter."""
     scale: float | None = None
     """The working scale: training and evaluation both begin by resizing by this factor."""
     mask_dtype: Literal["int64", "int32"] = "int64"
 
-    last_step: ClassVar[str | None] = None
-    """Steps listed after this one were added by the user. None means the last normalisation."""
+    last_listed: ClassVar[str | None] = None
+    """The last transform of the shipped pipeline. None means the last normalisation."""
     valid_masks: ClassVar[bool] = False
     keeps_16_bits: ClassVar[bool] = False
-    """The reference has its own numbers for 16-bit images, so their range is not measured."""
+    """Whether the pipeline defines its own scaling of 16-bit images, so none is measured."""
 
     def __post_init__(self) -> None:
         if self.size is not None:
@@ -43,34 +45,34 @@ class Preset:
         if self.scale is not None:
             check_between("scale", self.scale, *WORKING_SCALES)
 
-    def first_steps(self) -> tuple[tuple[str, Step], ...]:
-        """What comes before the listed steps."""
+    def leading_transforms(self) -> tuple[tuple[str, Step], ...]:
+        """The transforms that run before those listed in the config."""
         return (("scale", Rescale(self.scale)),) if self.scale and self.scale != 1 else ()
 
     def parameters(self, training: bool) -> Parameters:
-        """What the options say about the training or the evaluation steps."""
+        """The default parameters of the training or the evaluation transforms."""
         return {}
 
     def switched_off(self) -> tuple[str, ...]:
-        """Training steps that do not run, whatever the recipe sets on them."""
+        """The names of training transforms that are skipped, whatever their parameters."""
         return ()
 
     def at_size(self, size: Size) -> Preset:
-        """The options for rendering at another size."""
+        """A copy of the options that produces images of another size."""
         return replace(self, size=size)
 
     def fields(self) -> Fields:
-        """What the data set is to read."""
+        """The inputs and targets that the dataset must read."""
         return Fields()
 
     def scoring(self) -> Scoring:
-        """Which ground truth is scored."""
+        """Which version of the ground truth is scored."""
         return Scoring()
 
 
 @dataclass(frozen=True)
 class WholePreset(Preset):
-    """Whole images at one size."""
+    """The options of `transforms=whole`, which stretches whole images to one size."""
 
     def parameters(self, training: bool) -> Parameters:
         return {"resize": {"size": self.size and as_size(self.size)}}
@@ -78,7 +80,7 @@ class WholePreset(Preset):
 
 @dataclass(frozen=True)
 class ImageNetPreset(Preset):
-    """MindSpore's classification loader."""
+    """The options of MindSpore's classification loader."""
 
     eval_resize: SizeOption | None = None
 
@@ -99,14 +101,14 @@ class ImageNetPreset(Preset):
 
 @dataclass(frozen=True)
 class ResizedCropPreset(Preset):
-    """timm's evaluation of classifiers: resize, then crop the centre."""
+    """The options of timm's evaluation of classifiers: resize, then crop the centre."""
 
     crop_pct: float = IMAGENET_CROP / IMAGENET_RESIZE
     """The crop's share of the resized side."""
     crop_mode: Literal["center", "squash"] = "center"
     """`center` keeps the aspect ratio, and `squash` stretches."""
     eval_resize: SizeOption | None = None
-    """In place of those two: the shorter side, or a height and width to stretch to."""
+    """Overrides `crop_pct` and `crop_mode`: the shorter side, or a height and width."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -130,12 +132,12 @@ class ResizedCropPreset(Preset):
 
 @dataclass(frozen=True)
 class CerebrasPreset(Preset):
-    """Cerebras Model Zoo's Cityscapes loader."""
+    """The options of Cerebras Model Zoo's Cityscapes loader."""
 
     normalize_data_method: Method | None = None
     augment_data: bool = True
 
-    last_step: ClassVar[str | None] = "brightness"
+    last_listed: ClassVar[str | None] = "brightness"
     keeps_16_bits: ClassVar[bool] = True
 
     def parameters(self, training: bool) -> Parameters:
@@ -151,10 +153,10 @@ class CerebrasPreset(Preset):
 
 @dataclass(frozen=True)
 class GardenPreset(Preset):
-    """TF Model Garden's segmentation parser."""
+    """The options of TF Model Garden's segmentation parser."""
 
     output_size: SizeOption | None = None
-    """None is `size`; an empty list is no size at all, which `crop_size` must then make up for."""
+    """None means `size`. An empty list means no resize, and then `crop_size` is required."""
     crop_size: SizeOption | None = None
     resize_eval_groundtruth: bool = True
     groundtruth_padded_size: SizeOption | None = None
@@ -168,7 +170,7 @@ class GardenPreset(Preset):
     image_feature: DenseFeature = field(default_factory=DenseFeature)
     additional_dense_features: tuple[DenseFeature, ...] | None = None
 
-    last_step: ClassVar[str | None] = "to_dtype"
+    last_listed: ClassVar[str | None] = "to_dtype"
     valid_masks: ClassVar[bool] = True
     keeps_16_bits: ClassVar[bool] = True
 
@@ -243,7 +245,7 @@ class GardenPreset(Preset):
 
 
 def _count_channels(feature: DenseFeature) -> int:
-    """Model Garden assumes three; statistics that are given say better."""
+    """The length of the feature's mean if it has one, else Model Garden's default of three."""
     if feature.mean is None:
         return FEATURE_CHANNELS
     return len(feature.mean) if isinstance(feature.mean, tuple) else 1

@@ -1,4 +1,4 @@
-"""The one place where pixels are resampled. Images are (H, W, C) and masks (H, W)."""
+"""Geometric operations on arrays. Images are (H, W, C) and masks are (H, W)."""
 
 from __future__ import annotations
 
@@ -56,7 +56,7 @@ class Margins(NamedTuple):
 
 
 def resize(image: Array, size: Size, kernel: Kernel) -> Array:
-    """The image at another size, in its own dtype."""
+    """Resize an image, keeping its dtype."""
     for _ in range(kernel.halvings):
         image = _resize_by_pillow(image, (image.shape[0] // 2, image.shape[1] // 2), "box")
     if image.shape[:2] == size:
@@ -75,7 +75,7 @@ def resize(image: Array, size: Size, kernel: Kernel) -> Array:
 
 
 def resize_nearest(array: Array, size: Size) -> Array:
-    """Take the source pixel under each output pixel's centre, so that nothing shifts."""
+    """Resize by taking the source pixel under each output pixel's centre, so nothing shifts."""
     if array.shape[:2] == size:
         return array
     rows = array[_centres(array.shape[0], size[0])]
@@ -100,7 +100,7 @@ def warp(
 
 
 def pad(array: Array, margins: Margins, fill: Sequence[float], mode: PaddingMode) -> Array:
-    """The array with margins; `fill` has one value a channel."""
+    """Pad an array. `fill` has one value for each channel."""
     return _by_opencv(
         lambda part, value: cv2.copyMakeBorder(part, *margins, BORDERS[mode], value=value),
         array,
@@ -109,31 +109,31 @@ def pad(array: Array, margins: Margins, fill: Sequence[float], mode: PaddingMode
 
 
 def flip(array: Array, horizontally: bool, vertically: bool) -> Array:
-    """The array mirrored along one axis or both."""
+    """Flip an array along one axis or both."""
     code = -1 if horizontally and vertically else int(horizontally)
     return cv2.flip(array, code).reshape(array.shape)
 
 
-def turn(array: Array, quarters: int) -> Array:
-    """The array after one, two or three anticlockwise quarter turns."""
+def rotate90(array: Array, quarters: int) -> Array:
+    """Rotate an array anticlockwise by 1, 2 or 3 times 90 degrees."""
     code = (cv2.ROTATE_90_COUNTERCLOCKWISE, cv2.ROTATE_180, cv2.ROTATE_90_CLOCKWISE)[quarters - 1]
     return _by_opencv(lambda part, _: cv2.rotate(part, code), array, ())
 
 
 def repeat(array: Array, size: Size) -> Array:
-    """The array repeated from its top left corner until it has the size."""
+    """Repeat an array from its top left corner until it has the given size."""
     margins = 0, size[0] - array.shape[0], 0, size[1] - array.shape[1]
     return _by_opencv(
         lambda part, _: cv2.copyMakeBorder(part, *margins, cv2.BORDER_WRAP), array, ()
     )
 
 
-def cast_like(values: Array, model: Array) -> Array:
-    """Floats in the dtype of another array, rounded and clamped if that holds integers."""
-    if model.dtype.kind == "f":
-        return values.astype(model.dtype, copy=False)
-    limits = np.iinfo(model.dtype)
-    return np.rint(values).clip(limits.min, limits.max).astype(model.dtype)
+def cast_like(values: Array, like: Array) -> Array:
+    """Cast floats to the dtype of `like`, rounding and clamping them if that is an integer type."""
+    if like.dtype.kind == "f":
+        return values.astype(like.dtype, copy=False)
+    limits = np.iinfo(like.dtype)
+    return np.rint(values).clip(limits.min, limits.max).astype(like.dtype)
 
 
 @lru_cache(maxsize=256)
@@ -157,7 +157,7 @@ def _resize_floats(image: Array, size: Size, kernel: Kernel) -> Array:
 
 
 def _interpolate(image: Array, size: Size, kernel: Kernel) -> Array:
-    # NumPy's own new axis has stride 0, which hides the channels-last layout from torch.
+    # NumPy's own new axis has stride 0, which hides the channels-last spec from torch.
     batch = torch.from_numpy(image).unsqueeze(0).permute(0, 3, 1, 2)
     resized = torch.nn.functional.interpolate(
         batch, size, mode=kernel.interpolation, antialias=kernel.antialias
@@ -177,10 +177,16 @@ def _resize_by_pillow(image: Array, size: Size, interpolation: str) -> Array:
 def _by_opencv(
     operation: Callable[[Array, Sequence[float]], Array], array: Array, fill: Sequence[float]
 ) -> Array:
-    """OpenCV drops a lone channel axis, and takes fill values for four channels at most."""
+    """Run an OpenCV operation, which would drop a lone channel axis and fill four at most."""
     if array.ndim == 3 and array.shape[2] > OPENCV_CHANNELS:
         starts = range(0, array.shape[2], OPENCV_CHANNELS)
         groups = [slice(start, start + OPENCV_CHANNELS) for start in starts]
         return np.dstack([operation(array[..., group], fill[group]) for group in groups])
     result = operation(array, fill)
     return result.reshape(result.shape[:2] + array.shape[2:])
+
+
+def widened(mask: Array, label: int) -> Array:
+    """Return the mask in a dtype that can hold `label`, which OpenCV would clamp to a class."""
+    fits = mask.dtype.kind != "u" or 0 <= label < 256**mask.itemsize
+    return mask if fits else mask.astype(np.int32)

@@ -1,35 +1,35 @@
-"""Steps as an ordinary transform, for use outside seglab's data module."""
+"""Transforms as a plain callable, and conversions to and from tensors and Pillow images."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 from PIL import Image
 
 from seglab.core.sample import Array, Sample
-from seglab.transforms import tensors
-from seglab.transforms.frame import Frame
-from seglab.transforms.normalising import ToDtype
-from seglab.transforms.pipeline import Key, NamedTransforms, Pipeline, describe
-from seglab.transforms.step import Layout
+from seglab.transforms.builtin.normalising import ToDtype
+from seglab.transforms.lazy_sample import LazySample
+from seglab.transforms.pipeline import NamedTransforms, Pipeline, describe
+from seglab.transforms.step import RandomKey, SampleSpec
 
 
 @dataclass(frozen=True, repr=False)
-class Transform:
-    """Takes a Pillow image or a channel-first tensor, and optionally its mask.
+class StandaloneTransform:
+    """Transforms a Pillow image or a channel-first tensor, and optionally its mask.
 
-    What comes back is of the same kind, until a step makes a tensor of it. Draws come from torch's
-    global generator, so `torch.manual_seed` repeats them and loader workers differ.
+    The result has the input's type, unless a transform such as `to_tensor` converts it. Draws come
+    from torch's global generator, so `torch.manual_seed` repeats them and loader workers differ.
     """
 
-    steps: NamedTransforms
+    transforms: NamedTransforms
     dtype: torch.dtype | None = None
-    """The type of a final cast."""
+    """The dtype that the result is cast to, if any."""
 
     def __call__(self, image: Any, mask: Any = None, ignore_label: int = 255) -> Any:
-        """The image, or the image and the mask."""
+        """Return the transformed image or, if a mask is given, the image and the mask."""
         key = (int(torch.randint(2**62, ())),)
         if isinstance(image, torch.Tensor) and image.ndim > 3:
             masks = [None] * len(image) if mask is None else mask
@@ -42,26 +42,28 @@ class Transform:
         return image if mask is None else (image, moved)
 
     def __repr__(self) -> str:
-        return describe(self.steps)
+        return describe(self.transforms)
 
-    def _run(self, image: Any, mask: Any, ignore_label: int, key: Key) -> tuple[Any, Any]:
-        pixels = tensors.image_array(image)
-        labels = None if mask is None else tensors.native_array(mask).reshape(pixels.shape[:2])
-        frame = Frame(Sample("image", pixels, labels, ignore_label=ignore_label))
-        frame.is_tensor = isinstance(image, torch.Tensor)
-        layout = Layout(pixels.shape[2], masked=mask is not None, for_model=False)
+    def _run(self, image: Any, mask: Any, ignore_label: int, key: RandomKey) -> tuple[Any, Any]:
+        pixels = image_array(image)
+        labels = None if mask is None else native_array(mask).reshape(pixels.shape[:2])
+        lazy = LazySample(Sample("image", pixels, labels, ignore_label=ignore_label))
+        lazy.is_tensor = isinstance(image, torch.Tensor)
+        spec = SampleSpec(pixels.shape[2], masked=mask is not None, fixed_channels=False)
         if pixels.dtype.kind == "f":
-            layout = replace(layout, values="zero_to_one")
-        Pipeline(self.steps, layout).run(frame, key)
-        return self._like_image(frame, image), _like_mask(frame.mask, mask)
+            spec = replace(spec, values="zero_to_one")
+        Pipeline(self.transforms, spec).run(lazy, key)
+        return self._like_image(lazy, image), _like_mask(lazy.mask, mask)
 
-    def _like_image(self, frame: Frame, original: Any) -> Any:
-        casts = [step.dtype for _, step in self.steps if isinstance(step, ToDtype)]
+    def _like_image(self, lazy: LazySample, original: Any) -> Any:
+        casts = [
+            transform.dtype for _, transform in self.transforms if isinstance(transform, ToDtype)
+        ]
         dtype = self.dtype or (casts[-1] if casts else None)
-        if not (frame.is_tensor or dtype):
+        if not (lazy.is_tensor or dtype):
             is_pillow = isinstance(original, Image.Image)
-            return tensors.to_pillow(frame.image) if is_pillow else frame.image.copy()
-        result = tensors.to_tensor(frame.image)
+            return to_pillow(lazy.image) if is_pillow else lazy.image.copy()
+        result = to_tensor(lazy.image)
         if isinstance(original, torch.Tensor):
             kept = result.is_floating_point() == original.is_floating_point()
             result = result.to(original.device, original.dtype if kept else result.dtype)
@@ -80,3 +82,45 @@ def _like_mask(mask: Array | None, original: Any) -> Any:
     if original.mode == "P":
         image.putpalette(original.getpalette() or ())
     return image
+
+
+NATIVE_DTYPES = (np.uint8, np.uint16, np.int32, np.float32)
+PLAIN_MODES = ("L", "LA", "RGB", "RGBA", "I", "F", "I;16")
+
+
+def image_array(image: Any) -> Array:
+    """Convert a Pillow image, a channel-first tensor or a channel-last array to (H, W, C)."""
+    if isinstance(image, Image.Image) and image.mode not in PLAIN_MODES:
+        image = image.convert("RGB")
+    array = native_array(image)
+    if array.ndim not in (2, 3):
+        raise ValueError(f"An image has 2 or 3 axes, but this has the shape {array.shape}.")
+    if array.ndim == 2:
+        return array[..., None]
+    channels_first = isinstance(image, torch.Tensor)
+    return np.ascontiguousarray(array.transpose(1, 2, 0)) if channels_first else array
+
+
+def native_array(values: Any) -> Array:
+    """Convert a tensor, Pillow image or array to an array of a dtype that OpenCV supports."""
+    if isinstance(values, torch.Tensor):
+        values = values.detach().cpu()
+        values = (values.float() if values.is_floating_point() else values).numpy()
+    elif not isinstance(values, Image.Image | np.ndarray):
+        raise TypeError(
+            f"Expected a Pillow image, a tensor or an array, not {type(values).__name__}."
+        )
+    array = np.asarray(values)
+    if array.dtype in NATIVE_DTYPES:
+        return array
+    return array.astype(np.float32 if array.dtype.kind == "f" else np.int32)
+
+
+def to_tensor(image: Array) -> torch.Tensor:
+    """Copy an (H, W, C) array to a (C, H, W) tensor."""
+    return torch.from_numpy(image.transpose(2, 0, 1).copy())
+
+
+def to_pillow(image: Array) -> Image.Image:
+    """Convert an (H, W, C) array to a Pillow image."""
+    return Image.fromarray(image[..., 0] if image.shape[2] == 1 else image)

@@ -1,19 +1,28 @@
-"""What every step has in common, and the checks that steps share."""
+"""The base class of transforms, their random generators, and checks of their parameters."""
 
 from __future__ import annotations
 
 import math
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import MISSING, dataclass, fields
 from random import Random
 from typing import ClassVar, Literal
 
+import numpy as np
+import torch
+
 from seglab.core.errors import ConfigError
 from seglab.core.sample import Size
 from seglab.transforms.affine import ChannelAffine
-from seglab.transforms.frame import Fill, Frame, per_channel
+from seglab.transforms.lazy_sample import Fill, LazySample, per_channel
 
 SizeOption = int | tuple[int, ...]
 """One number, or height and width."""
+
+RandomKey = tuple[int, ...]
+"""The seed, the epoch and a sample's position, which together fix the sample's random draws."""
 
 Values = Literal["integers", "zero_to_one", "normalised"]
 
@@ -22,59 +31,56 @@ MAX_SIDE = 32766
 
 
 @dataclass(frozen=True)
-class Layout:
-    """What is known, before any data is read, of the samples at one point of a pipeline."""
+class SampleSpec:
+    """What is known about the samples at one point of a pipeline, before any data is read."""
 
     channels: int = 3
     extras: tuple[tuple[str, int], ...] = ()
     extra_affines: tuple[tuple[str, ChannelAffine], ...] = ()
-    """For extras whose statistics the data set states: what replaces the recipe's normalisation."""
+    """The normalisation of each extra map whose mean and std the dataset states."""
     masked: bool = False
-    placed: bool = False
-    """Predictions must be mapped back onto the source image."""
-    for_model: bool = True
-    """A model that is built for `channels` comes next."""
+    needs_placement: bool = False
+    """Whether predictions must be mapped back onto the source image, as in evaluation."""
+    fixed_channels: bool = True
+    """Whether a model that takes exactly `channels` channels follows the pipeline."""
     size: Size | None = None
     values: Values = "integers"
 
 
 @dataclass(frozen=True)
 class Step:
-    """One operation of a recipe: a frozen dataclass that checks its own parameters."""
+    """The base class of transforms. Each is a frozen dataclass that validates its parameters."""
 
     random: ClassVar[bool] = False
-    """It draws from its generator; other steps are not given one of their own.
-
-    A user's step is taken to draw unless it says otherwise.
-    """
-    shipped: ClassVar[bool] = True
-    """It is seglab's, and so leaves the global generators alone."""
+    """Whether it draws random numbers. A user's subclass is assumed to, unless it sets False."""
+    is_builtin: ClassVar[bool] = True
+    """Whether it is part of seglab, and so never uses the global random generators."""
     cacheable: ClassVar[bool] = False
-    """Its result, at the start of a pipeline, is worth keeping on disk."""
+    """Whether its result is stored in the decoded cache when it starts a pipeline."""
     normalises: ClassVar[bool] = False
-    """It takes the image out of its integer range."""
+    """Whether it converts the image from its integer range to floats."""
     follows_normalisation: ClassVar[bool] = False
-    """When added to a recipe it goes last, and not before normalisation."""
+    """Whether an override that adds it puts it last, instead of before normalisation."""
 
     def __init_subclass__(cls) -> None:
         own = [kind for kind in cls.__mro__ if not kind.__module__.startswith("seglab.")]
         if cls in own:
-            # What holds for a shipped step need not hold for a user's change to it.
+            # A user's subclass may be random or uncacheable even if its built-in base is not.
             stated = {name for kind in own for name in vars(kind)}
-            cls.shipped = False
+            cls.is_builtin = False
             cls.random = cls.random or "random" not in stated
             cls.cacheable = cls.cacheable and "cacheable" in stated
 
-    def apply(self, frame: Frame, rng: Random) -> None:
-        """Do the step's work, or plan it."""
+    def apply(self, sample: LazySample, rng: Random) -> None:
+        """Transform `sample` in place, drawing any random numbers from `rng`."""
         raise NotImplementedError
 
-    def after(self, layout: Layout) -> Layout:
-        """The layout of the step's output. Raises ConfigError if it cannot work on this input."""
-        return layout
+    def after(self, spec: SampleSpec) -> SampleSpec:
+        """Return the spec of the output. Raise ConfigError if the input is unsuitable."""
+        return spec
 
-    def needs_floats(self, layout: Layout) -> bool:
-        """Whether the step, when added to a recipe, must come after the first normalisation."""
+    def needs_floats(self, spec: SampleSpec) -> bool:
+        """Whether an override that adds this transform must put it after `to_tensor`."""
         return False
 
     def changed(self) -> dict[str, object]:
@@ -88,7 +94,7 @@ class Step:
 
 
 def as_size(size: SizeOption, name: str = "size") -> Size:
-    """Height and width, from both or from one number."""
+    """Return (height, width), given either both or one number for a square."""
     sides = (size,) if isinstance(size, int) else tuple(size)
     if len(sides) not in (1, 2) or not all(0 < side <= MAX_SIDE for side in sides):
         shown = size if isinstance(size, int) else list(size)
@@ -99,44 +105,72 @@ def as_size(size: SizeOption, name: str = "size") -> Size:
 
 
 def check_between(name: str, value: float, low: float, high: float = math.inf) -> None:
-    """Refuse a number outside its range. An open range still excludes infinity."""
+    """Raise ConfigError unless the value is finite and within its range."""
     if not (low <= value <= high and math.isfinite(value)):
         wanted = f"at least {low}" if high == math.inf else f"from {low} to {high}"
         raise ConfigError(f"{name} must be {wanted}, not {value}.")
 
 
 def check_range(name: str, bounds: tuple[float, float], low: float, high: float = math.inf) -> None:
-    """Refuse a pair that is out of order or outside its limits."""
+    """Raise ConfigError unless the two bounds are in order and within the limits."""
     for bound in bounds:
         check_between(name, bound, low, high)
     if bounds[0] > bounds[1]:
         raise ConfigError(f"{name} must give the lower bound first, not {list(bounds)}.")
 
 
-def check_fill(fill: Fill, layout: Layout) -> None:
-    """Refuse a fill colour with the wrong number of channels."""
+def check_fill(fill: Fill, spec: SampleSpec) -> None:
+    """Raise ConfigError if a fill colour has the wrong number of channels."""
     if fill != "mean":
-        per_channel(fill, layout.channels, "fill")
+        per_channel(fill, spec.channels, "fill")
 
 
-def check_colours(layout: Layout) -> None:
-    """Refuse a colour change on values that no longer run from black to white."""
-    if layout.values == "normalised":
+def check_colours(spec: SampleSpec) -> None:
+    """Raise ConfigError if a colour transform would receive normalised values."""
+    if spec.values == "normalised":
         raise ConfigError(
-            "This step changes colours, so it cannot follow normalisation. "
-            "Leave out `_after_`, or name an earlier step."
+            "This transform changes colours, so it cannot follow normalisation. "
+            "Leave out `_after_`, or name an earlier transform."
         )
 
 
-def check_may_turn(layout: Layout) -> None:
-    """Refuse a move that could not be undone on the prediction."""
-    if layout.placed:
+def check_invertible(spec: SampleSpec) -> None:
+    """Raise ConfigError for a flip, rotation or warp where predictions must be mapped back."""
+    if spec.needs_placement:
         raise ConfigError(
             "Segmentation is scored on the source image, so evaluation can move pixels only by "
-            "seglab's own resizes, crops and padding. Put this step under transforms.train."
+            "seglab's own resizes, crops and padding. Put this transform under transforms.train."
         )
 
 
 def draw_index(rng: Random, count: int) -> int:
-    """A uniform draw on 0 to `count - 1`."""
+    """Draw an integer uniformly from 0 to `count - 1`."""
     return int(rng.random() * count)
+
+
+def generator(key: RandomKey, name: str) -> Random:
+    """Return the generator for one sample and one transform, named by its key in the pipeline.
+
+    Its draws do not depend on the worker, the rank or the other transforms.
+    """
+    # Python hashes a text seed with SHA-512, in a third of the time NumPy takes to start a stream.
+    return Random(f"{[int(part) for part in key]}{name}")
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Seed the global generators of torch, NumPy and `random`, and restore them afterwards."""
+    states = torch.get_rng_state(), random.getstate(), np.random.get_state()
+    torch.default_generator.manual_seed(seed)
+    random.seed(seed)
+    np.random.seed(seed ^ 0x9E3779B9)  # Otherwise torch and NumPy draw the same bits.
+    try:
+        yield
+    finally:
+        torch.set_rng_state(states[0])
+        random.setstate(states[1])
+        np.random.set_state(states[2])
+
+
+# Temporary: old names, until their callers have switched.
+Layout = SampleSpec

@@ -1,46 +1,56 @@
-"""Other people's code as a step: torchvision's v2 transforms, and any callable."""
+"""Adapters that run torchvision's and Albumentations' transforms, or any callable, in a pipeline.
+
+What a third-party transform does to size, value range and geometry is found by probing: running it
+on synthetic images when the pipeline is built.
+
+Left alone, these libraries fill masks with 0, which is a class, and resize them with a nearest rule
+that shifts them up and left. They also have no type for depth, which must move but not be
+recoloured. So each pixel's coordinates are sent along as a second mask, to track where it went.
+"""
 
 from __future__ import annotations
 
 import inspect
+import random
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from random import Random
 from typing import Any, ClassVar, Literal
 
+import cv2
 import numpy as np
 import torch
 from torchvision import tv_tensors
 from torchvision.transforms import v2
+from torchvision.transforms.v2 import InterpolationMode
+from torchvision.transforms.v2 import functional as F
 
 from seglab.core.errors import ConfigError
 from seglab.core.formatting import counted
-from seglab.core.sample import Array, Sample
-from seglab.transforms import tensors
-from seglab.transforms.frame import ChannelError, Frame
-from seglab.transforms.probing import Findings, probe
-from seglab.transforms.resample import cast_like
-from seglab.transforms.seeding import seeded
-from seglab.transforms.step import Layout, Step, check_may_turn
-from seglab.transforms.tracking import move_together
+from seglab.core.sample import Array, Box, Sample, Size
+from seglab.transforms.lazy_sample import ChannelError, LazySample
+from seglab.transforms.resample import cast_like, widened
+from seglab.transforms.standalone import image_array, native_array, to_pillow, to_tensor
+from seglab.transforms.step import SampleSpec, Step, Values, check_invertible, seeded
 
 Input = Literal["tensor", "pillow", "array"]
 
 TRIALS = 128
-"""Enough to catch a move that is made one time in twenty."""
+"""Enough probes to detect a geometric change that has a probability of 5%."""
 TRACKED_TRIALS = 16
-"""For transforms that the mask follows whether or not a trial catches their moves."""
+"""Fewer suffice for transforms that move the mask themselves."""
 CONVERTERS: dict[str, Callable[[Array], Any]] = {
-    "tensor": tensors.to_tensor,
-    "pillow": tensors.to_pillow,
+    "tensor": to_tensor,
+    "pillow": to_pillow,
     "array": np.array,
 }
 
 
 @dataclass(frozen=True, repr=False)
 class BoundFunction:
-    """A function with its further arguments; it is called with the image first."""
+    """A function with its extra arguments, which follow the image."""
 
     function: Callable[..., Any]
     args: tuple[Any, ...] = ()
@@ -61,61 +71,58 @@ class BoundFunction:
 
 @dataclass(frozen=True)
 class ThirdPartyTransform(Step):
-    """Runs a transform under seeded global generators, and keeps the mask with the image.
-
-    What it does to size, range and geometry is found out by trying it when the recipe is built.
-    """
+    """Runs a callable under seeded global generators, and keeps the mask aligned with the image."""
 
     transform: Callable[..., Any]
     input: Input = "tensor"
-    _findings: dict[Layout, Findings] = field(default_factory=dict, repr=False, compare=False)
+    _results: dict[SampleSpec, ProbeResult] = field(default_factory=dict, repr=False, compare=False)
 
     random: ClassVar[bool] = True
 
-    def apply(self, frame: Frame, rng: Random) -> None:
-        original = frame.image
+    def apply(self, sample: LazySample, rng: Random) -> None:
+        original = sample.image
         if original.dtype == np.uint16:
             # Few kernels take 16-bit integers.
-            frame.image = original / np.float32(65535)
+            sample.image = original / np.float32(65535)
         with seeded(rng.getrandbits(32)):
-            self._call(frame)
-        findings = self._findings.values()
-        if original.dtype == np.uint16 and any(found.keeps_integers for found in findings):
-            frame.image = cast_like(frame.image * 65535, original)
-        maps = [frame.mask, *frame.extras.values()]
-        if any(array is not None and array.shape[:2] != frame.size for array in maps):
-            raise ConfigError(self._left_behind())
+            self._call(sample)
+        results = self._results.values()
+        if original.dtype == np.uint16 and any(found.keeps_integers for found in results):
+            sample.image = cast_like(sample.image * 65535, original)
+        maps = [sample.mask, *sample.extras.values()]
+        if any(array is not None and array.shape[:2] != sample.size for array in maps):
+            raise ConfigError(self._misalignment_message())
 
-    def after(self, layout: Layout) -> Layout:
-        found = self._probe(layout)
-        if found.channels != layout.channels and layout.for_model:
+    def after(self, spec: SampleSpec) -> SampleSpec:
+        found = self._probe(spec)
+        if found.channels != spec.channels and spec.fixed_channels:
             raise ChannelError(
-                f"It turns {counted(layout.channels, 'channel')} into {found.channels}, but the "
-                "model is built for the data set's. Set dataset.channels instead."
+                f"It turns {counted(spec.channels, 'channel')} into {found.channels}, but the "
+                "model is built for the dataset's. Set dataset.channels instead."
             )
         if found.moves:
-            check_may_turn(layout)
-            maps_follow = self._moves_maps or (self._takes_mask and not layout.extras)
-            if (layout.masked or layout.extras) and not maps_follow:
-                raise ConfigError(self._left_behind())
-        if self._moves_maps and found.spoils_mask:
+            check_invertible(spec)
+            maps_follow = self._moves_maps or (self._takes_mask and not spec.extras)
+            if (spec.masked or spec.extras) and not maps_follow:
+                raise ConfigError(self._misalignment_message())
+        if self._moves_maps and found.corrupts_mask:
             raise ConfigError(
                 "It changes the mask as if it were an image. Make it return any "
                 "tv_tensors.Mask as it is, unless it moves pixels."
             )
-        if layout.values == "normalised" and found.clamps:
+        if spec.values == "normalised" and found.clamps:
             raise ConfigError("It clamps values to 0..1, so it cannot follow normalisation.")
-        return replace(layout, size=found.size, values=found.values, channels=found.channels)
+        return replace(spec, size=found.size, values=found.values, channels=found.channels)
 
-    def needs_floats(self, layout: Layout) -> bool:
-        return not self._works(layout) and self._works(replace(layout, values="zero_to_one"))
+    def needs_floats(self, spec: SampleSpec) -> bool:
+        return not self._works(spec) and self._works(replace(spec, values="zero_to_one"))
 
     def changed(self) -> dict[str, object]:
         return {"transform": " ".join(repr(self.transform).split())}
 
     @property
     def _moves_maps(self) -> bool:
-        """Whether the mask and extra maps follow it, whatever it does."""
+        """Whether the library applies geometric changes to the mask and extra maps too."""
         return isinstance(self.transform, v2.Transform)
 
     @cached_property
@@ -126,48 +133,275 @@ class ThirdPartyTransform(Step):
         except ValueError:  # Functions written in C have no signature.
             return False
 
-    def _call(self, frame: Frame) -> None:
-        image = CONVERTERS[self.input](frame.image)
+    def _call(self, sample: LazySample) -> None:
+        image = CONVERTERS[self.input](sample.image)
         if isinstance(self.transform, v2.Transform):
             image = tv_tensors.Image(image) if self.input == "tensor" else image
-            result = move_together(self.transform, image, frame)
-        elif self._takes_mask and frame.mask is not None:
-            result, moved = self.transform(image, mask=self._as_input(frame.mask))
-            frame.mask = tensors.native_array(moved).astype(frame.mask.dtype)
+            result = _run_v2(self.transform, image, sample)
+        elif self._takes_mask and sample.mask is not None:
+            result, moved = self.transform(image, mask=self._as_input(sample.mask))
+            sample.mask = native_array(moved).astype(sample.mask.dtype)
         else:
             result = self.transform(image)
-        frame.image = tensors.image_array(result)
-        if self.input == "tensor" and frame.image.dtype.kind == "f":
-            frame.is_tensor = True
+        sample.image = image_array(result)
+        if self.input == "tensor" and sample.image.dtype.kind == "f":
+            sample.is_tensor = True
 
     def _as_input(self, mask: Array) -> Any:
         mask = mask.astype(np.int32) if mask.dtype == np.uint16 else mask.copy()
         if self.input == "pillow":
-            return tensors.to_pillow(mask[..., None])
+            return to_pillow(mask[..., None])
         return torch.from_numpy(mask) if self.input == "tensor" else mask
 
-    def _probe(self, layout: Layout) -> Findings:
-        if layout not in self._findings:
+    def _probe(self, spec: SampleSpec) -> ProbeResult:
+        if spec not in self._results:
             trials = TRACKED_TRIALS if self._moves_maps else TRIALS
-            self._findings[layout] = probe(self._try, layout, trials)
-        return self._findings[layout]
+            self._results[spec] = probe(self._try, spec, trials)
+        return self._results[spec]
 
-    def _try(self, sample: Sample, seed: int) -> Sample:
-        frame = Frame(sample)
+    def _try(self, original: Sample, seed: int) -> Sample:
+        sample = LazySample(original)
         with seeded(seed):
-            self._call(frame)
-        return frame.result()
+            self._call(sample)
+        return sample.result()
 
-    def _works(self, layout: Layout) -> bool:
+    def _works(self, spec: SampleSpec) -> bool:
         try:
-            probe(self._try, layout, trials=1)
+            probe(self._try, spec, trials=1)
         except ConfigError:
             return False
         return True
 
-    def _left_behind(self) -> str:
+    def _misalignment_message(self) -> str:
         return (
             f"{self.changed()['transform']} moves pixels, and the mask or extra maps would stay "
-            "behind. Use a torchvision.transforms.v2 transform or a built-in step; or, with no "
+            "behind. Use a built-in or a torchvision.transforms.v2 transform; or, with no "
             "extra maps, give it a `mask` parameter and return the image and the mask."
         )
+
+
+RESIZING = (
+    "albumentations.augmentations.geometric.resize",
+    "albumentations.augmentations.crops.transforms",
+)
+
+
+def is_albumentations(transform: object) -> bool:
+    """Whether this is an Albumentations transform or container. The library is not imported."""
+    return any(kind.__module__.startswith("albumentations.") for kind in type(transform).__mro__)
+
+
+@dataclass(frozen=True)
+class Albumentations(ThirdPartyTransform):
+    """Runs an Albumentations transform or container."""
+
+    transform: Any
+
+    def __post_init__(self) -> None:
+        self.transform.add_targets({"origins": "mask"})
+        _centre_masks(self.transform)
+
+    @property
+    def _moves_maps(self) -> bool:
+        return True
+
+    def _call(self, sample: LazySample) -> None:
+        # `set_random_seed` would give all the members of a container the same draws.
+        seed = random.getrandbits(64)
+        self.transform.set_random_state(np.random.default_rng(seed), random.Random(seed))
+        given = {"image": sample.image.copy()}
+        if sample.mask is not None:
+            given["mask"] = sample.mask.copy()
+        if sample.has_maps:
+            given["origins"] = np.dstack(tuple(_coordinates(sample.size)))
+        result = self.transform(**given)
+        if sample.mask is not None:
+            sample.mask = native_array(result["mask"]).astype(sample.mask.dtype)
+        if result.get("origins") is not given.get("origins"):
+            _follow_coordinates(sample, np.moveaxis(native_array(result["origins"]), -1, 0))
+        sample.image = image_array(result["image"])
+
+
+def _centre_masks(transform: Any) -> None:
+    """Make resizes use the exact nearest rule, as OpenCV's plain one shifts a mask up and left."""
+    for member in getattr(transform, "transforms", ()):
+        _centre_masks(member)
+    resizes = any(kind.__module__ in RESIZING for kind in type(transform).__mro__)
+    if resizes and hasattr(transform, "mask_interpolation"):
+        transform.mask_interpolation = cv2.INTER_NEAREST_EXACT
+
+
+FIRST_INDEX = 2**17
+"""Rows and columns are numbered from here, above any value that a transform would fill with."""
+
+
+class CentredMask(tv_tensors.Mask):
+    """A mask that is resized by taking the pixel under each output pixel's centre."""
+
+
+@F.register_kernel(F.resize, CentredMask)
+def _resize(mask: CentredMask, size: Any, max_size: int | None = None, **_: Any) -> CentredMask:
+    plain = mask.as_subclass(torch.Tensor)
+    resized = F.resize(plain, size, InterpolationMode.NEAREST_EXACT, max_size, antialias=False)
+    return resized.as_subclass(CentredMask)
+
+
+@F.register_kernel(F.resized_crop, CentredMask)
+def _resized_crop(
+    mask: CentredMask, top: int, left: int, height: int, width: int, size: Any, **_: Any
+) -> CentredMask:
+    return _resize(F.crop(mask, top, left, height, width), size)
+
+
+def _run_v2(transform: Callable[..., Any], image: Any, sample: LazySample) -> Any:
+    """Return the image after a v2 transform, and move the sample's mask and extras to match."""
+    if not sample.has_maps:
+        return transform(image)
+    origins = _as_mask(_coordinates(sample.size))
+    mask = None if sample.mask is None else _as_mask(sample.mask[None])
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*is currently passing through inputs")
+        result, new_origins, new_mask = transform(image, origins, mask)
+    if sample.mask is not None:
+        sample.mask = new_mask.numpy()[0].astype(sample.mask.dtype)
+    if new_origins is not origins:
+        _follow_coordinates(sample, new_origins.numpy())
+    return result
+
+
+def _follow_coordinates(sample: LazySample, moved: Array) -> None:
+    """Given the transformed coordinates, ignore padded mask pixels and resample the extras."""
+    origins = moved.astype(np.intp) - FIRST_INDEX
+    outside = origins.min(axis=0) < 0
+    if sample.mask is not None:
+        label = sample.original.ignore_label
+        mask = widened(sample.mask, label)
+        sample.mask = np.where(outside, mask.dtype.type(label), mask)
+    rows, columns = np.where(outside, 0, origins)
+    sample.extras = {
+        name: array[rows, columns] * ~outside[..., None] for name, array in sample.extras.items()
+    }
+
+
+def _coordinates(size: Size) -> Array:
+    """Each pixel's row and column as (2, H, W), to be transformed like a mask."""
+    return np.indices(size, dtype=np.float32) + FIRST_INDEX
+
+
+def _as_mask(planes: Array) -> CentredMask:
+    return torch.from_numpy(planes.astype(np.float32)).as_subclass(CentredMask)
+
+
+Attempt = Callable[[Sample, int], Sample]
+"""Runs a transform on a sample with a given seed."""
+
+SMALL, LARGE = (48, 64), (1088, 1152)
+LEVELS = {"integers": (64, 192), "zero_to_one": (0.25, 0.75), "normalised": (-2.0, 2.0)}
+
+
+@dataclass(frozen=True)
+class ProbeResult:
+    """What a transform did to the synthetic images."""
+
+    size: Size | None
+    channels: int
+    values: Values
+    moves: bool
+    clamps: bool
+    corrupts_mask: bool
+
+    @property
+    def keeps_integers(self) -> bool:
+        return self.values == "integers"
+
+
+def probe(attempt: Attempt, spec: SampleSpec, trials: int) -> ProbeResult:
+    """Run a transform on a small image or, if that fails as a crop would, on a large one."""
+    try:
+        return _examine(attempt, spec, SMALL, trials)
+    except Exception:
+        try:
+            return _examine(attempt, spec, spec.size or LARGE, min(trials, 2))
+        except Exception as error:
+            values = "integer" if spec.values == "integers" else "float"
+            mask = " and its mask" if spec.masked else ""
+            raise ChannelError(
+                f"It fails on a {spec.channels}-channel {values} image{mask}: "
+                f"{type(error).__name__}: {error}"
+            ) from None
+
+
+def _examine(attempt: Attempt, spec: SampleSpec, size: Size, trials: int) -> ProbeResult:
+    first, second = _spots(size)
+    probes = _probe_image(spec, size, first), _probe_image(spec, size, second)
+    pairs = [[attempt(probe, seed) for probe in probes] for seed in range(trials)]
+    images = [result.image for result, _ in pairs]
+    if len({image.dtype for image in images}) > 1:
+        raise TypeError("its result is sometimes integer and sometimes float")
+    low, high = min(image.min() for image in images), max(image.max() for image in images)
+    values: Values = "integers"
+    if images[0].dtype.kind == "f":
+        within = low >= 0 and high <= 1 and spec.values != "normalised"
+        values = "zero_to_one" if within else "normalised"
+    return ProbeResult(
+        size=_output_size(attempt, spec, size, images),
+        channels=images[0].shape[2],
+        values=values,
+        moves=any(_moved(one.image, other.image, size) for one, other in pairs),
+        clamps=any(image.min() == 0 and image.max() == 1 for image in images),
+        corrupts_mask=_has_corrupt_mask([result for result, _ in pairs]),
+    )
+
+
+def _output_size(
+    attempt: Attempt, spec: SampleSpec, size: Size, images: list[Array]
+) -> Size | None:
+    sizes = {image.shape[:2] for image in images}
+    if len(sizes) > 1:
+        return None
+    other = spec.size or (size[1] + 9, size[0] + 5)
+    result = attempt(_probe_image(spec, other, _spots(other)[0]), 0).size
+    if spec.size is not None:
+        return result
+    return result if sizes == {result} else None
+
+
+def _moved(first: Array, second: Array, size: Size) -> bool:
+    """Whether a transform moved pixels, given its results on two images that differ at two spots.
+
+    The images have the same histogram, so colour changes that depend on it treat both alike.
+    """
+    if first.shape[:2] != size or second.shape[:2] != size:
+        return True
+    difference = np.abs(first.astype(np.float32) - second).max(axis=2)
+    spread = max(float(np.ptp(first)), float(np.ptp(second)))
+    strong = difference > 0.6 * spread
+    for spot in _spots(size):
+        strong[spot.slices] = False
+    return bool(strong.sum() >= _spots(size)[0].height)
+
+
+def _has_corrupt_mask(results: list[Sample]) -> bool:
+    """Whether the probe mask's two classes have become other labels, or are all ignored."""
+    masks = [result.mask for result in results if result.mask is not None]
+    labels = {label for mask in masks for label in np.unique(mask).tolist()}
+    labels.discard(results[0].ignore_label)
+    return bool(masks) and not (labels and labels <= {0, 1})
+
+
+def _spots(size: Size) -> tuple[Box, Box]:
+    """Two squares that no flip or rotation maps onto themselves or each other."""
+    side = max(min(size) // 5, 1)
+    return Box(size[0] // 12, size[1] // 10, side, side), Box(
+        size[0] // 3, size[1] // 3, side, side
+    )
+
+
+def _probe_image(spec: SampleSpec, size: Size, spot: Box) -> Sample:
+    dark, light = LEVELS[spec.values]
+    dtype = np.uint8 if spec.values == "integers" else np.float32
+    image = np.full((*size, spec.channels), dark, dtype)
+    image[spot.slices] = light
+    mask = (image[..., 0] == light).astype(np.uint8) if spec.masked else None
+    extras = {name: np.zeros((*size, count), np.float32) for name, count in spec.extras}
+    return Sample("probe", image, mask, extras=extras)

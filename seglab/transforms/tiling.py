@@ -1,4 +1,4 @@
-"""Rendering a recipe at a capped size, and repeating the result to the model's input size."""
+"""`tiling=on`: run a pipeline at a capped size, and repeat its result to the input size."""
 
 from __future__ import annotations
 
@@ -8,48 +8,50 @@ from typing import Literal
 from seglab.core.errors import ConfigError
 from seglab.core.formatting import counted
 from seglab.core.sample import Size
-from seglab.transforms.frame import ChannelError
+from seglab.transforms.builtin.resizing import Resize, Tile
+from seglab.transforms.lazy_sample import ChannelError
 from seglab.transforms.pipeline import Pipeline
-from seglab.transforms.resizing import Resize, Tile
 from seglab.transforms.step import Step, as_size
 
 
 @dataclass(frozen=True)
 class TilePlan:
-    """The size that is rendered, and the size that it is repeated to."""
+    """The size that the pipeline produces, and the size that its result is repeated to."""
 
     working: Size
     repeated: Size
 
     def applied_to(self, train: Pipeline, evaluation: Pipeline) -> tuple[Pipeline, Pipeline]:
-        """Both pipelines, ending in the repeated size.
+        """Return both pipelines with a transform added that repeats the image.
 
-        Where evaluation takes whole images, both start by resizing them, so that the model is
-        scored at the scale that it was trained around.
+        If evaluation takes whole images, both also start with a resize to the working size, so that
+        the model is scored at the scale that it was trained at.
         """
         if evaluation.output_size is None:
             first = "working_size", Resize(self.working, antialias=True)
-            train = replace(train, steps=(first, *train.steps))
-            evaluation = replace(evaluation, steps=(first, *evaluation.steps))
+            train = replace(train, transforms=(first, *train.transforms))
+            evaluation = replace(evaluation, transforms=(first, *evaluation.transforms))
         return self._repeating(train), self._repeating(evaluation)
 
     def _repeating(self, pipeline: Pipeline) -> Pipeline:
-        """The pipeline with the repeat as early as its size is settled, but after its colours."""
-        layouts = pipeline.layouts()
+        """Insert the repeat after the last size or colour change, before normalisation."""
+        specs = pipeline.specs()
         position = len(pipeline)
-        while position and layouts[position].values != "integers":
-            given, step = layouts[position - 1], pipeline.steps[position - 1][1]
-            sets_size = step.after(replace(given, size=self.repeated)).size != self.repeated
-            if sets_size or given.size != layouts[position].size:
+        while position and specs[position].values != "integers":
+            given, transform = specs[position - 1], pipeline.transforms[position - 1][1]
+            sets_size = transform.after(replace(given, size=self.repeated)).size != self.repeated
+            if sets_size or given.size != specs[position].size:
                 break
             position -= 1
         added: list[tuple[str, Step]] = []
-        if layouts[position].size != self.working:
+        if specs[position].size != self.working:
             added.append(("tile_size", Resize(self.working, antialias=True)))
         if self.repeated != self.working:
             added.append(("tiling", Tile(self.repeated)))
-        steps = pipeline.steps
-        return replace(pipeline, steps=(*steps[:position], *added, *steps[position:]))
+        transforms = pipeline.transforms
+        return replace(
+            pipeline, transforms=(*transforms[:position], *added, *transforms[position:])
+        )
 
     def __str__(self) -> str:
         working, repeated = ("x".join(map(str, size)) for size in (self.working, self.repeated))
@@ -70,7 +72,7 @@ class Tiling:
 
     mode: Literal["on"] = "on"
     image_shape: tuple[int, ...] | None = None
-    """What the model receives: height, width and, optionally, channels."""
+    """The model's input: height, width and, optionally, channels."""
     max_image_shape: tuple[int, ...] = (1024, 2048)
 
     def __post_init__(self) -> None:
@@ -81,20 +83,20 @@ class Tiling:
                     raise ConfigError(f"{name} must be [height, width], not {list(shape)}.")
                 as_size(shape[:2], name)
 
-    def plan(self, recipe_size: Size | None, channels: int) -> TilePlan:
-        """Without an `image_shape`, two copies of the recipe's own size lie side by side."""
+    def plan(self, pipeline_size: Size | None, channels: int) -> TilePlan:
+        """Choose both sizes. Without `image_shape`, two copies are placed side by side."""
         if self.image_shape is None:
-            if recipe_size is None:
+            if pipeline_size is None:
                 raise ConfigError(
-                    "This recipe fixes no size. Add tiling.image_shape=[height,width]."
+                    "This pipeline fixes no size. Add tiling.image_shape=[height,width]."
                 )
-            rendered, repeated = recipe_size, (recipe_size[0], 2 * recipe_size[1])
+            rendered, repeated = pipeline_size, (pipeline_size[0], 2 * pipeline_size[1])
         else:
             rendered = repeated = self.image_shape[0], self.image_shape[1]
             if self.image_shape[2:] not in ((), (channels,)):
                 raise ChannelError(
                     f"tiling.image_shape asks for {counted(self.image_shape[2], 'channel')}, but "
-                    f"the data set gives {channels}. Change it, or dataset.channels."
+                    f"the dataset gives {channels}. Change it, or dataset.channels."
                 )
         height, width = map(min, rendered, self.max_image_shape)
         return TilePlan((height, width), repeated)

@@ -1,4 +1,4 @@
-"""Tiny data sets on disk whose pixels say which sample they are."""
+"""Tiny datasets on disk whose pixels say which sample they are."""
 
 import gc
 import time
@@ -13,7 +13,7 @@ from seglab.io.cache import Cache
 
 
 class Workshop:
-    """Writes data sets, and builds data modules on them with a cache of their own."""
+    """Writes datasets, and builds data modules on them with a cache of their own."""
 
     def __init__(self, folder):
         self.root, self.cache = folder / "data", folder / "cache"
@@ -25,7 +25,7 @@ class Workshop:
         Image.fromarray(pixels).save(file)
         return file
 
-    def settle(self):
+    def wait_for_stamps(self):
         """The cache takes no file that was written a moment ago."""
         time.sleep(0.04)
 
@@ -37,7 +37,7 @@ class Workshop:
                 mask[0] = 255
                 self.save(f"masks/{split}/{number:02}.png", mask)
                 self.save(f"images/{split}/{number:02}.png", rng.integers(0, 256, (*size, 3), "u1"))
-        self.settle()
+        self.wait_for_stamps()
         return ["dataset=folder", f"dataset.classes={classes}", "transforms.size=[48,64]"]
 
     def write_numbered(self, train=10, val=5):
@@ -46,7 +46,7 @@ class Workshop:
         for split, count in (("train", train), ("val", val)):
             for number in range(count):
                 self.save(f"{split}/{number:02}/a.png", rng.integers(0, 256, (40, 40, 3), "u1"))
-        self.settle()
+        self.wait_for_stamps()
         return ["dataset=classification", "transforms.size=[32,32]"]
 
     def overrides(self, *overrides):

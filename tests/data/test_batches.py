@@ -45,7 +45,7 @@ def test_validation_is_the_normalised_files_every_time(shop):
     assert torch.equal(joined(data.val_dataloader(), "truth").long(), stored_masks(shop, 3))
 
 
-def test_the_cerebras_recipe_validates_unaugmented_in_one_dtype(shop, snapshot):
+def test_the_cerebras_pipeline_validates_unaugmented_in_one_dtype(shop, snapshot):
     data = shop.pairs("transforms=cerebras")
     assert snapshot(data.val_dataloader()) == snapshot(data.val_dataloader())
     batches = [*data.stream(0, 8), *data.val_dataloader()]
@@ -100,7 +100,7 @@ def test_matting_keeps_its_opacity(shop):
     assert batch["mask"][~batch["valid_masks"]].unique().tolist() == [255]
 
 
-def test_truths_of_different_sizes_are_padded_with_the_ignore_label(shop):
+def test_ground_truths_of_different_sizes_are_padded_with_the_ignore_label(shop):
     dataset = shop.write_pairs(val=2)
     shop.save("images/val/01.png", np.zeros((20, 90, 3), np.uint8))
     shop.save("masks/val/01.png", np.ones((20, 90), np.uint8))
@@ -110,14 +110,14 @@ def test_truths_of_different_sizes_are_padded_with_the_ignore_label(shop):
     assert (batch["truth"][0, :, 64:] == 255).all()
 
 
-def test_training_images_of_different_sizes_need_a_step_that_fixes_one(shop):
+def test_training_images_of_different_sizes_need_a_transform_that_fixes_one(shop):
     dataset = shop.write_pairs(train=2)
     data = shop.module(*dataset, "transforms.train.random_crop=null")
     with pytest.raises(ConfigError, match="fixes the size"):
         list(data.train_dataloader())
 
 
-def test_fillers_make_up_short_batches_and_count_nowhere(shop):
+def test_padding_samples_fill_short_batches_and_count_nowhere(shop):
     data = shop.pairs("transforms=cerebras", "batch_size=4", val=5)
     shards = [list(data.eval_loader("val", Shard(rank, 2), fill=True)) for rank in range(2)]
     assert [joined(shard, "index").tolist() for shard in shards] == [[0, 2, 4, -1], [1, 3, -1, -1]]

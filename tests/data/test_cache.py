@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from seglab.core.sample import Placement, Sample
-from seglab.data import cache_entries
+from seglab.data import cache as decoded_cache
 from seglab.io import cache
 from seglab.io.cache import Cache
 from seglab.sources.decoder import Decoder
@@ -88,8 +88,8 @@ def test_an_entry_holds_every_part_of_a_sample_read_only(tmp_path, may_map):
         "a/é", image, mask, 7, {"depth": depth}, 65535, mask, Placement.whole((601, 333))
     )
     with (tmp_path / "entry").open("wb") as file:
-        cache_entries.write(file, cache_entries.encode(sample, b"s" * 16))
-    found = cache_entries.read(str(tmp_path / "entry"), b"s" * 16, verify=True, may_map=may_map)
+        decoded_cache.write(file, decoded_cache.encode(sample, b"s" * 16))
+    found = decoded_cache.read(str(tmp_path / "entry"), b"s" * 16, verify=True, may_map=may_map)
     np.testing.assert_equal(vars(found), vars(sample))
     assert (found.mask.dtype, found.image.flags.writeable) == (np.uint16, False)
 
@@ -98,18 +98,18 @@ def test_a_file_changed_in_mid_run_is_not_served_stale_even_at_the_same_size_and
     dataset = shop.write_pairs()
     (shop.root / "images/train/00.png").unlink()
     file = shop.save("images/train/00.bmp", np.zeros((48, 64, 3), np.uint8))
-    shop.settle()
+    shop.wait_for_stamps()
     data, before = check(*dataset), file.stat()
     shop.save("images/train/00.bmp", np.full((48, 64, 3), 200, np.uint8))
     os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
     shop.save("masks/train/01.png", np.ones((48, 64), np.uint8))
-    shop.settle()
+    shop.wait_for_stamps()
     assert file.stat().st_size == before.st_size
     check(*dataset, data=data)
     assert len(shop.entries()) == 8
 
 
-def test_changed_labels_and_steps_are_not_served_stale(shop, check):
+def test_changed_labels_and_transforms_are_not_served_stale(shop, check):
     options = [*shop.write_pairs(), "transforms=cerebras"]
     check(*options)
     check(*options, "dataset.label_map={0:2,1:1,2:0}")
@@ -149,13 +149,13 @@ def test_a_run_killed_while_writing_leaves_nothing_wrong(shop, check):
     dataset = shop.write_pairs()
 
     def die_halfway(file, content):
-        file.seek(cache_entries.HEADER.size)
-        file.write(content[cache_entries.HEADER.size : 5000])
+        file.seek(decoded_cache.HEADER.size)
+        file.write(content[decoded_cache.HEADER.size : 5000])
         file.flush()
         os.kill(os.getpid(), 9)
 
     def run():
-        cache_entries.write = die_halfway
+        decoded_cache.write = die_halfway
         list(shop.module(*dataset).stream(0, 4))
 
     victim = FORK.Process(target=run)

@@ -32,7 +32,7 @@ def test_an_empty_cache_says_so_and_stays_absent(seglab_cli, cache):
 def test_it_lists_every_kind_and_clears_one_row_or_all(seglab_cli, cache, shop):
     list(shop.pairs().train_dataloader())
     seglab.datamodule(*DEMO)
-    copy = local_copy(shop.root, default_root(), fullest=1)
+    copy = local_copy(shop.root, default_root(), max_usage=1)
     rows = [line.split() for line in seglab_cli("cache").output.splitlines()[1:4]]
     assert [row[1] for row in rows] == ["decoded", "demo", "copy"]
     assert rows[0][2:] == [str(shop.root), "(train)", "8", "131.1", "kB"]
@@ -45,15 +45,15 @@ def test_it_lists_every_kind_and_clears_one_row_or_all(seglab_cli, cache, shop):
 def test_it_removes_only_what_seglab_wrote(seglab_cli, cache, shop, tmp_path):
     list(shop.pairs().train_dataloader())
     demo = seglab.datamodule(*DEMO).dataset.folder()
-    drawer = shop.entries()[0].parent
+    subfolder = shop.entries()[0].parent
     lookalike = cache / "decoded" / ("0" * 16)
-    places = [cache, drawer, drawer.parent, lookalike, demo / "gtFine", cache / "demo/mine"]
+    places = [cache, subfolder, subfolder.parent, lookalike, demo / "gtFine", cache / "demo/mine"]
     for place in places:
         place.mkdir(exist_ok=True)
         (place / "notes.txt").write_text("mine")
     with (demo / "seglab-files.txt").open("a") as manifest:
         manifest.write("../mine/notes.txt\n")
-    elsewhere = shutil.copytree(drawer.parent, tmp_path / "elsewhere")
+    elsewhere = shutil.copytree(subfolder.parent, tmp_path / "elsewhere")
     (cache / "decoded" / ("1" * 16)).symlink_to(elsewhere)
     before = content(elsewhere)
     assert seglab_cli("cache", "clear").status == 0

@@ -5,7 +5,6 @@ import pytest
 import torch
 
 import seglab
-from seglab.config.trust.recipes import longest_sides, recipe_objections
 from seglab.core.errors import ConfigError
 from seglab.data.sampling import Shard
 
@@ -44,7 +43,7 @@ def test_cutmix_moves_masks_with_their_pixels(shop, loss):
             assert torch.equal(mixed[key], torch.where(kept, value, value.roll(1, 0)))
 
 
-def test_each_batch_draws_one_step_and_then_its_chance(shop):
+def test_each_batch_draws_one_transform_and_then_its_chance(shop):
     kinds = []
     steps = MIXUP, CUTMIX, "+transforms.batch.cutmix.p=0.5"
     for mixed, plain in with_and_without(shop, shop.write_pairs(), *steps, count=80):
@@ -98,11 +97,3 @@ def test_mistakes_are_named(shop, override, message):
 def test_a_device_with_one_sample_is_refused(shop):
     with pytest.raises(ConfigError, match="batch_size=4"):
         shop.numbered(MIXUP).stream(0, 1, Shard(0, 2))
-
-
-def test_a_checkpoint_may_hold_batch_steps_but_no_code_in_them():
-    def objections(alpha):
-        options = {"train": {}, "eval": {}, "batch": {"mixup": {"alpha": alpha}}}
-        return list(recipe_objections(options, longest_sides("classification", 3)))
-
-    assert not objections(0.8) and objections({"_target_": "math.sqrt"})

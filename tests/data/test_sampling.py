@@ -15,7 +15,9 @@ def plans(ranks, **options):
 
 def epoch_of(plan, epoch=0):
     count = plan.batches_per_epoch
-    return [plan.order(number).indices for number in range(epoch * count, (epoch + 1) * count)]
+    return [
+        plan.batch_indices(number).indices for number in range(epoch * count, (epoch + 1) * count)
+    ]
 
 
 def flat(lists):
@@ -33,9 +35,9 @@ def test_ranks_split_the_same_global_batches_whatever_their_number():
         size = ranks * rng.randint(1, 4)
         options = {"samples": rng.randint(size, 60), "batch_size": size}
         (whole,), number = plans(1, **options), rng.randrange(100)
-        parts = [plan.order(number) for plan in plans(ranks, **options)]
+        parts = [plan.batch_indices(number) for plan in plans(ranks, **options)]
         merged = sorted(pair for p in parts for pair in zip(p.positions, p.indices, strict=True))
-        expected = whole.order(number)
+        expected = whole.batch_indices(number)
         assert merged == list(zip(expected.positions, expected.indices, strict=True))
 
 
@@ -48,7 +50,7 @@ def test_shards_never_overlap_and_the_dropped_tail_changes():
     assert seen == set(range(10))
 
 
-def test_without_drop_last_every_sample_is_seen_and_ranks_take_equal_steps():
+def test_without_drop_last_every_sample_is_seen_and_ranks_take_equal_transforms():
     rng = random.Random(1)
     for _ in range(100):
         ranks, share, samples = rng.randint(1, 4), rng.randint(2, 4), rng.randint(1, 40)

@@ -1,4 +1,4 @@
-"""The copy of a data set on a machine's own disk."""
+"""The copy of a dataset on a machine's own disk."""
 
 import multiprocessing
 import os
@@ -26,7 +26,7 @@ def root(tmp_path):
 
 
 def copy_of(source, root, **options):
-    return local_copy(source, root, **{"fullest": 1.0, **options})
+    return local_copy(source, root, **{"max_usage": 1.0, **options})
 
 
 def tree(folder):
@@ -111,7 +111,7 @@ def test_ranks_that_start_together_all_find_a_whole_copy(source, root):
 
 def test_a_copy_that_would_overfill_the_disk_is_refused_with_both_sizes(source, root):
     with pytest.raises(DataError, match=r"takes 6 bytes.*room for 0 bytes"):
-        copy_of(source, root, fullest=1e-9)
+        copy_of(source, root, max_usage=1e-9)
 
 
 def test_a_source_and_a_root_inside_each_other_are_refused(source):

@@ -1,4 +1,4 @@
-"""Recipes, samples and pipelines for the tests of transforms."""
+"""Pipelines and samples for the tests of transforms."""
 
 from functools import cache
 
@@ -11,12 +11,12 @@ from seglab.config.data import build_datamodule
 from seglab.config.transforms import build_transform
 from seglab.core.sample import Sample
 from seglab.transforms.pipeline import Pipeline
-from seglab.transforms.step import Layout
+from seglab.transforms.step import SampleSpec
 
 
 @pytest.fixture(scope="session")
 def pipelines():
-    """The recipe that some overrides give, with a 32 x 48 size unless they set one."""
+    """The pipeline that some overrides give, with a 32 x 48 size unless they set one."""
 
     @cache
     def build(*overrides):
@@ -28,14 +28,14 @@ def pipelines():
 
 @pytest.fixture(scope="session")
 def chain():
-    """A pipeline of steps given as `name={parameters}`, which leaves integers as they are."""
+    """A pipeline of transforms given as `name={parameters}`, which leaves integers as they are."""
 
-    def build(layout=None, **steps):
-        layout = layout or Layout(masked=True)
+    def build(spec=None, **steps):
+        spec = spec or SampleSpec(masked=True)
         built = [
-            (name, build_transform(name, given, name, layout, {})) for name, given in steps.items()
+            (name, build_transform(name, given, name, spec, {})) for name, given in steps.items()
         ]
-        return Pipeline(tuple(built), layout, finishes=False)
+        return Pipeline(tuple(built), spec, finalises=False)
 
     return build
 

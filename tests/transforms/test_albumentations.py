@@ -1,4 +1,4 @@
-"""Albumentations' transforms as steps."""
+"""Albumentations' transforms in a pipeline."""
 
 import os
 import pickle
@@ -9,7 +9,7 @@ import pytest
 
 from seglab.core.errors import ConfigError
 from seglab.core.sample import Sample
-from seglab.transforms.step import Layout
+from seglab.transforms.step import SampleSpec
 
 os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"
 pytest.importorskip("albumentations")
@@ -35,7 +35,7 @@ ROTATE = step("Rotate", limit=[20, 40], p=1)
     ids=lambda options: options["_target_"],
 )
 def test_masks_and_maps_follow_and_are_filled(chain, scene, assert_aligned, options):
-    pipeline = chain(Layout(extras=(("depth", 1),), masked=True), move=options)
+    pipeline = chain(SampleSpec(extras=(("depth", 1),), masked=True), move=options)
     for seed in range(3):
         assert_aligned(pipeline(scene(), (seed,)))
 
@@ -56,7 +56,7 @@ def test_colour_changes_leave_the_mask_and_the_depth_of_the_pixels(chain, photo,
 
 def test_draws_follow_the_key_and_members_draw_apart(chain, photo):
     flips = step("Compose", transforms=[step("HorizontalFlip"), step("VerticalFlip")])
-    pipeline, sample = chain(Layout(), flips=flips), Sample("a", photo())
+    pipeline, sample = chain(SampleSpec(), flips=flips), Sample("a", photo())
     first = [pipeline(sample, (seed,)).image.tobytes() for seed in range(24)]
     copy = pickle.loads(pickle.dumps(pipeline))
     assert first[::-1] == [copy(sample, (seed,)).image.tobytes() for seed in range(24)[::-1]]

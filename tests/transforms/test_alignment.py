@@ -1,4 +1,4 @@
-"""Image, mask and extra maps stay together through any chain of steps."""
+"""Image, mask and extra maps stay together through any chain of transforms."""
 
 from dataclasses import replace
 from random import Random
@@ -7,21 +7,20 @@ import numpy as np
 import pytest
 
 from seglab.core.sample import Sample
-from seglab.transforms import policies
-from seglab.transforms.frame import Frame
-from seglab.transforms.operations import GEOMETRIC
-from seglab.transforms.pipeline import Pipeline
-from seglab.transforms.placing import Scoring
-from seglab.transforms.step import Layout
+from seglab.transforms.builtin import policies
+from seglab.transforms.builtin.policies import GEOMETRIC
+from seglab.transforms.lazy_sample import LazySample
+from seglab.transforms.pipeline import Pipeline, Scoring
+from seglab.transforms.step import SampleSpec
 
-WITH_DEPTH = Layout(extras=(("depth", 1),), masked=True)
+WITH_DEPTH = SampleSpec(extras=(("depth", 1),), masked=True)
 
 
 def size(rng):
     return [rng.randint(40, 100), rng.randint(40, 100)]
 
 
-def exact_steps(rng, modes=("constant", "edge", "reflect", "symmetric")):
+def exact_transforms(rng, modes=("constant", "edge", "reflect", "symmetric")):
     crop = {"padding": rng.randint(0, 5), "padding_mode": rng.choice(modes)}
     return [
         {"name": "center_crop", "size": size(rng)},
@@ -35,7 +34,7 @@ def exact_steps(rng, modes=("constant", "edge", "reflect", "symmetric")):
     ]
 
 
-def resampling_steps(rng, interpolation):
+def resampling_transforms(rng, interpolation):
     return [
         {"name": "resize", "size": size(rng), "interpolation": interpolation},
         {"name": "random_scale", "scale": [0.7, 1.4], "interpolation": interpolation},
@@ -51,7 +50,7 @@ def named(specs):
 def test_nearest_chains_keep_every_pixel_with_its_label(chain, scene, assert_aligned):
     for seed in range(150):
         rng = Random(seed)
-        specs = rng.choices(exact_steps(rng) + resampling_steps(rng, "nearest") * 2, k=5)
+        specs = rng.choices(exact_transforms(rng) + resampling_transforms(rng, "nearest") * 2, k=5)
         pipeline = chain(WITH_DEPTH, **named(specs))
         result = pipeline(scene(seed=seed), (seed,))
         assert_aligned(result, margin=0)
@@ -61,20 +60,22 @@ def test_nearest_chains_keep_every_pixel_with_its_label(chain, scene, assert_ali
 def test_smooth_chains_keep_image_and_labels_together(chain, scene, assert_aligned):
     for seed in range(100):
         rng = Random(seed)
-        smooth = resampling_steps(rng, rng.choice(["bilinear", "bicubic", "lanczos"]))
+        smooth = resampling_transforms(rng, rng.choice(["bilinear", "bicubic", "lanczos"]))
         smooth.append({"name": "resize_center_crop_pil_image", "size": size(rng)})
         smooth.append({"name": "fit", "size": size(rng), "aug_scale_max": 1.5})
         # Other padding modes would spread a border's blended pixels over a whole margin.
-        specs = [*rng.choices(exact_steps(rng, ["constant"]), k=3), *rng.sample(smooth, 2)]
+        specs = [*rng.choices(exact_transforms(rng, ["constant"]), k=3), *rng.sample(smooth, 2)]
         rng.shuffle(specs)
         assert_aligned(chain(WITH_DEPTH, **named(specs))(scene(seed=seed), (seed,)), margin=3)
 
 
-def test_planning_gives_what_step_by_step_rendering_gives(chain, photo):
+def test_planning_gives_what_one_by_one_rendering_gives(chain, photo):
     sample = Sample("photo", photo(), photo()[..., 0] // 40)
     for seed in range(60):
         rng = Random(seed)
-        specs = named(rng.choices(exact_steps(rng) + resampling_steps(rng, "bilinear")[::2], k=4))
+        specs = named(
+            rng.choices(exact_transforms(rng) + resampling_transforms(rng, "bilinear")[::2], k=4)
+        )
         stepwise = sample
         for name, spec in specs.items():
             stepwise = chain(**{name: spec})(stepwise, (seed,))
@@ -99,10 +100,10 @@ def test_a_crop_after_a_random_scale_shows_the_same_place_when_fused(chain):
 @pytest.mark.parametrize("name", GEOMETRIC)
 def test_policy_moves_take_the_maps_along(scene, assert_aligned, name, interpolation):
     for strength in (-1, -0.3, 0.7):
-        frame = Frame(scene())
-        policies.RandAugment(interpolation).perform(frame, [(name, strength)])
-        assert_aligned(frame.result(), margin=1)
-        assert (frame.mask == 255).any()
+        lazy = LazySample(scene())
+        policies.RandAugment(interpolation).perform(lazy, [(name, strength)])
+        assert_aligned(lazy.result(), margin=1)
+        assert (lazy.mask == 255).any()
 
 
 @pytest.mark.parametrize("policy", ["randaug", "autoaug", "trivialaug", "augmix"])
@@ -127,10 +128,10 @@ def test_augmix_blends_no_copies_that_the_mask_does_not_match(chain, scene):
             assert len(np.unique(result.image[result.mask == label])) <= 6
 
 
-def test_colour_steps_leave_maps_and_a_fourth_channel_alone(chain, scene, photo):
+def test_colour_transforms_leave_maps_and_a_fourth_channel_alone(chain, scene, photo):
     sample = replace(scene(), image=photo(60, 84, channels=4))
     jitter = dict.fromkeys(["brightness", "contrast", "saturation", "hue"], 0.4)
-    pipeline = chain(Layout(4), color_jitter_with_prob=jitter, random_grayscale={"p": 1})
+    pipeline = chain(SampleSpec(4), color_jitter_with_prob=jitter, random_grayscale={"p": 1})
     result = pipeline(sample, (1,))
     assert (result.image[..., 0] == result.image[..., 2]).all()
     np.testing.assert_array_equal(result.image[..., 3], sample.image[..., 3])
@@ -144,13 +145,15 @@ def test_padding_holds_an_ignore_label_too_large_for_the_mask(chain, scene, labe
     assert chain(crop_or_pad={"size": 100})(sample).mask[0, 0] == label
 
 
-def test_placement_leads_from_the_input_back_to_the_truth(chain, scene):
+def test_placement_leads_from_the_input_back_to_the_ground_truth(chain, scene):
     for seed in range(80):
         rng = Random(seed)
-        specs = exact_steps(rng)[:2] + resampling_steps(rng, "nearest")[:1]
+        specs = exact_transforms(rng)[:2] + resampling_transforms(rng, "nearest")[:1]
         specs = [*rng.sample(specs, 2), {"name": "tile", "size": size(rng)}]
         sample = scene(seed=seed, depth=False)
-        result = Pipeline(chain(**named(specs)).steps, Layout(masked=True), Scoring())(sample)
+        result = Pipeline(chain(**named(specs)).transforms, SampleSpec(masked=True), Scoring())(
+            sample
+        )
         assert result.truth is sample.mask
         source, shown = result.placement
         back = Sample("back", result.image[shown.slices], result.mask[shown.slices])

@@ -13,7 +13,7 @@ from torchvision import transforms
 
 from seglab import create_transform
 from seglab.core.errors import ConfigError
-from seglab.transforms.tensors import to_tensor
+from seglab.transforms.standalone import to_tensor
 
 SPECS = [
     {"name": "center_crop", "size": 24},
@@ -104,7 +104,7 @@ def test_the_standard_score_of_a_constant_image_is_zero(dtype):
 
 
 @pytest.mark.parametrize("turns", [-1, 1, 2, 7])
-def test_a_batch_is_turned_on_its_last_two_axes(turns):
+def test_a_batch_is_rotated_on_its_last_two_axes(turns):
     batch = torch.arange(120).reshape(2, 3, 4, 5)
     transform = create_transform({"name": "quarter_turns", "num_rotations": turns})
     torch.testing.assert_close(transform(batch), batch.rot90(turns, (2, 3)))

@@ -9,9 +9,10 @@ import numpy as np
 import pytest
 from scipy import stats
 
+import seglab
 from seglab.core.sample import Sample
-from seglab.transforms import policies
-from seglab.transforms.cropping import draw_box
+from seglab.transforms.builtin import policies
+from seglab.transforms.builtin.cropping import draw_box
 
 DRAWS = 600
 UNLIKELY = 1e-3
@@ -94,21 +95,21 @@ def test_jitter_factors_are_uniform(chain):
 
 
 @pytest.mark.parametrize(("width", "turns"), [(20, [0, 1, 2, 3]), (24, [0, 2])])
-def test_turns_are_even_among_those_that_keep_the_shape(chain, ramps, width, turns):
+def test_rotations_are_even_among_those_that_keep_the_shape(chain, ramps, width, turns):
     sample = Sample("ramps", ramps.image[:, :width])
     number = {np.rot90(sample.image, k).tobytes(): k for k in range(4)}
     outputs = results(chain(random_quarter_turns={}), sample)
     assert_even([number[output.image.tobytes()] for output in outputs], turns)
 
 
-def test_garden_draws_mirror_scale_and_offsets_independently(pipelines, ramps):
+def test_garden_draws_flip_scale_and_offsets_independently(pipelines, ramps):
     options = ["aug_rand_hflip=true", "aug_scale_min=2", "aug_scale_max=4"]
     train = pipelines("transforms=garden", *(f"transforms.{option}" for option in options)).train
     rows = []
     for output in results(train, ramps):
         size, target, scale, offset = output.image_info
-        mirrored = output.mask[0, 0] > output.mask[0, -1]
-        rows.append([mirrored, scale[0], *offset / (size * scale - target)])
+        flipped = output.mask[0, 0] > output.mask[0, -1]
+        rows.append([flipped, scale[0], *offset / (size * scale - target)])
     assert np.abs(np.corrcoef(np.transpose(rows)) - np.eye(4)).max() < 0.2
 
 
@@ -142,7 +143,8 @@ def test_a_fixed_magnitude_may_be_a_float(magnitude, expected):
 )
 def test_a_magnitude_over_the_cap_is_lowered_with_a_warning(caplog, options, cap, limit):
     with caplog.at_level(logging.WARNING, "seglab"):
-        assert bins(magnitude=40, magnitude_std=5, **options).max() == cap
+        seglab.create_transform({"name": "randaug", "magnitude": 40, **options})
+    assert bins(magnitude=40, magnitude_std=5, **options).max() == cap
     assert f"40 is lowered to {cap}" in caplog.text
     assert limit in caplog.text
 
@@ -152,7 +154,7 @@ def test_the_shipped_randaug_gives_three_strengths(pipelines, caplog):
         train = pipelines(
             "transforms=randaug", f"transforms.train.randaug.magnitude={magnitude}"
         ).train
-        (_, strength), _ = dict(train.steps)["randaug"].draw(Random(0))
+        (_, strength), _ = dict(train.transforms)["randaug"].draw(Random(0))
         assert abs(strength) == magnitude / 30
     assert "lowered" not in caplog.text
 
@@ -173,7 +175,7 @@ def test_draws_change_with_each_part_of_the_key_and_with_nothing_else(pipelines,
     )
 
 
-def test_adding_a_step_leaves_the_draws_of_the_others(pipelines, scene):
+def test_adding_a_transform_leaves_the_draws_of_the_others(pipelines, scene):
     added = "+transforms.train.random_grayscale={p:0.5,_before_:random_scale}"
     plain, more, sample = pipelines().train, pipelines(added).train, scene(depth=False)
     for seed in range(10):

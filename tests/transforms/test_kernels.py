@@ -1,4 +1,4 @@
-"""Steps give torchvision's numbers."""
+"""Transforms give torchvision's numbers."""
 
 import numpy as np
 import pytest
@@ -9,9 +9,10 @@ from torchvision.transforms.v2 import functional as F
 
 import seglab
 from seglab.core.sample import Sample
-from seglab.transforms import colour, policies, resample
-from seglab.transforms.frame import Frame
-from seglab.transforms.tensors import to_tensor
+from seglab.transforms import colour, resample
+from seglab.transforms.builtin import policies
+from seglab.transforms.lazy_sample import LazySample
+from seglab.transforms.standalone import to_tensor
 
 
 def distance(ours, theirs):
@@ -139,8 +140,8 @@ def test_every_policy_operation_has_torchvisions_strength(photo, ours, theirs, b
             expected = autoaugment._apply_op(
                 to_tensor(image), name, magnitude, InterpolationMode.NEAREST, None
             )
-            frame = Frame(Sample("photo", image))
-            ours.perform(frame, [(name, sign * level / (bins - 1))])
+            lazy = LazySample(Sample("photo", image))
+            ours.perform(lazy, [(name, sign * level / (bins - 1))])
             # A source position that lies exactly between two pixels may go either way.
-            wrong = (distance(frame.image, expected) > 1).float().mean()
+            wrong = (distance(lazy.image, expected) > 1).float().mean()
             assert wrong <= (0.06 if name.startswith(("Shear", "Rotate")) else 0), (name, level)

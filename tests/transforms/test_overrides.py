@@ -1,4 +1,4 @@
-"""Setting, removing, adding and placing steps, and refusing what cannot work."""
+"""Setting, removing, adding and placing transforms, and refusing what cannot work."""
 
 import pytest
 
@@ -49,8 +49,8 @@ def add(step):
         ),
     ],
 )
-def test_steps_land_where_they_can_work(pipelines, overrides, order):
-    assert [name for name, _ in pipelines(*overrides).train.steps] == order
+def test_transforms_land_where_they_can_work(pipelines, overrides, order):
+    assert [name for name, _ in pipelines(*overrides).train.transforms] == order
 
 
 GARDEN = "transforms=garden transforms."
@@ -71,7 +71,7 @@ REFUSALS = {
     add("randaug._after_=augmix ") + add("augmix._after_=randaug"): "in a circle",
     add("again={name:random_crop,size:99}"): r"train.again: The crop, \[99, 99\], is larger",
     add("to_dtype.mp_type=uint8"): "float32, float16 or bfloat16",
-    "+transforms.eval.random_vertical_flip={}": "Put this step under transforms.train",
+    "+transforms.eval.random_vertical_flip={}": "Put this transform under transforms.train",
     "tiling=on tiling.image_shape=[8,8,1]": r"asks for 1 channel,",
     "tiling=on dataset=demo_classification": "for segmentation",
     "transforms=imagenet transforms.size=300": "Add transforms.eval_resize=343",
@@ -85,6 +85,6 @@ REFUSALS = {
 
 
 @pytest.mark.parametrize(("overrides", "message"), REFUSALS.items(), ids=list(REFUSALS))
-def test_what_cannot_work_is_refused_when_the_recipe_is_built(pipelines, overrides, message):
+def test_what_cannot_work_is_refused_when_the_pipeline_is_built(pipelines, overrides, message):
     with pytest.raises(ConfigError, match=message):
         pipelines(*overrides.split())

@@ -18,7 +18,7 @@ from seglab.config.experiment import build_experiment
 from seglab.core.errors import SeglabError
 from seglab.core.sample import Sample
 from seglab.data.sampling import Shard
-from seglab.transforms.catalogue import TRANSFORMS
+from seglab.transforms.builtin import TRANSFORMS
 
 REPOSITORY = Path(__file__).parents[2]
 
@@ -106,7 +106,9 @@ class Run:
     def order(self, rank=0, ranks=1):
         """The samples of one rank's first epoch."""
         experiment = self.data.training_plan(Shard(rank, ranks))
-        orders = [experiment.order(number) for number in range(experiment.batches_per_epoch)]
+        orders = [
+            experiment.batch_indices(number) for number in range(experiment.batches_per_epoch)
+        ]
         return [int(index) for order in orders for index in order.indices]
 
 
@@ -199,7 +201,7 @@ def test_a_loader_option_has_its_effect(workspace, monkeypatch, name, base, over
 
 
 def outputs(config, sample):
-    """What training receives for a dozen keys, or None if the recipe is refused."""
+    """What training receives for a dozen keys, or None if the pipeline is refused."""
     try:
         train = build_datamodule(config).pipelines.train
         return train.dtype, [train(sample, (key,)).image.tobytes() for key in range(12)]
@@ -208,7 +210,7 @@ def outputs(config, sample):
 
 
 @rows(lambda title: "factory" in title)
-def test_a_step_and_each_of_its_parameters_have_an_effect(photo, name, base, overrides):
+def test_a_transform_and_each_of_its_parameters_have_an_effect(photo, name, base, overrides):
     sample = Sample("photo", photo(48, 64))
     config = seglab.compose(*base, *overrides)
     OmegaConf.set_struct(config, False)
@@ -222,7 +224,7 @@ def test_a_step_and_each_of_its_parameters_have_an_effect(photo, name, base, ove
         step[parameter] = value
 
 
-def test_the_page_covers_every_effect_and_the_manual_every_step():
+def test_the_page_covers_every_effect_and_the_manual_every_transform():
     assert {name for title, name, *_ in read_rows() if "factory" not in title} == set(EFFECTS)
     manual = (REPOSITORY / "docs" / "transforms.md").read_text(encoding="utf-8")
     assert [name for name in TRANSFORMS if f"`{name}`" not in manual] == []

@@ -1,4 +1,4 @@
-"""torchvision's transforms and users' callables as steps."""
+"""torchvision's transforms and users' callables in a pipeline."""
 
 import pickle
 import random
@@ -12,11 +12,11 @@ from torchvision.transforms.v2 import Transform
 
 from seglab.core.errors import ConfigError
 from seglab.core.sample import Sample
-from seglab.transforms.placing import Scoring
-from seglab.transforms.step import Layout
+from seglab.transforms.pipeline import Scoring
+from seglab.transforms.step import SampleSpec
 from seglab.transforms.third_party import BoundFunction
 
-WITH_DEPTH = Layout(extras=(("depth", 1),), masked=True)
+WITH_DEPTH = SampleSpec(extras=(("depth", 1),), masked=True)
 
 
 def v2(name, **options):
@@ -27,11 +27,11 @@ def darken(image, amount, floor=0):
     return (image.int() - amount).clamp(min=floor).to(image.dtype)
 
 
-def mirror(image):
+def flip(image):
     return image.flip(-1) if random.random() < 0.05 else image
 
 
-def mirror_both(image, mask):
+def flip_both(image, mask):
     return image.flip(-1), mask.flip(-1)
 
 
@@ -104,7 +104,7 @@ def test_colour_transforms_leave_the_maps_and_the_dtype(chain, scene, spec):
 
 def test_torchvisions_policies_are_made_to_take_masks(chain, scene, assert_aligned):
     pipeline = chain(WITH_DEPTH, policy=v2("RandAugment", magnitude=20, interpolation="bilinear"))
-    assert pipeline.steps[0][1].cap == 30
+    assert pipeline.transforms[0][1].cap == 30
     for seed in range(10):
         assert_aligned(pipeline(scene(), (seed,)), image=False)
 
@@ -128,7 +128,7 @@ def test_a_function_may_ask_for_a_pillow_image(chain, scene):
 
 
 def test_a_function_with_a_mask_parameter_may_move_pixels(chain, scene):
-    result = chain(own={"_target_": mirror_both})(scene(depth=False))
+    result = chain(own={"_target_": flip_both})(scene(depth=False))
     np.testing.assert_array_equal(result.mask, scene().mask[:, ::-1], strict=True)
     np.testing.assert_array_equal(result.image, scene().image[:, ::-1])
 
@@ -146,8 +146,8 @@ def test_global_generators_are_keyed_and_then_restored(chain, scene):
 @pytest.mark.parametrize(
     ("spec", "message"),
     [
-        ({"_target_": mirror}, "mask or extra maps would stay behind"),
-        ({"_target_": mirror_both}, "mask or extra maps would stay behind"),
+        ({"_target_": flip}, "mask or extra maps would stay behind"),
+        ({"_target_": flip_both}, "mask or extra maps would stay behind"),
         ({"_target_": "torchvision.transforms.RandomRotation", "degrees": 5}, "stay behind"),
         ({"_target_": InvertEverything}, "changes the mask as if it were an image"),
         ({"_target_": darken}, "missing 1 required positional argument: 'amount'"),
@@ -164,11 +164,11 @@ def test_what_would_go_wrong_is_refused_at_once(chain, spec, message):
 
 
 def test_any_move_is_allowed_where_there_is_no_mask(chain, photo):
-    pipeline = chain(Layout(), own={"_target_": "torch.flip", "dims": [-1]})
+    pipeline = chain(SampleSpec(), own={"_target_": "torch.flip", "dims": [-1]})
     np.testing.assert_array_equal(pipeline(Sample("a", photo())).image, photo()[:, ::-1])
 
 
-def test_foreign_moves_are_refused_where_predictions_are_mapped_back(chain):
+def test_third_party_moves_are_refused_where_predictions_are_mapped_back(chain):
     with pytest.raises(ConfigError, match="seglab's own resizes"):
         replace(chain(own=v2("Resize", size=[8, 8])), scoring=Scoring())
 
@@ -181,5 +181,5 @@ def test_a_colour_transform_is_refused_after_normalisation(chain):
 
 def test_a_policy_that_stands_in_for_torchvisions_keeps_its_positional_arguments(chain):
     spec = {"_target_": "torchvision.transforms.v2.RandAugment", "_args_": [1, 25]}
-    ((_, step),) = chain(policy=spec).steps
+    ((_, step),) = chain(policy=spec).transforms
     assert (step.num_ops, step.magnitude) == (1, 25)

@@ -10,15 +10,15 @@ import random
 from dataclasses import dataclass
 import numpy as np
 import torch
-from seglab.transforms.resizing import Resize
+from seglab.transforms.builtin.resizing import Resize
 from seglab.transforms.step import Step
 """
 DRAWING = """
 @dataclass(frozen=True)
 class Own({base}):
-    def apply(self, frame, rng):
+    def apply(self, lazy, rng):
         draws = rng.random(), random.random(), np.random.rand(), torch.rand(()).item()
-        frame.image = np.full_like(frame.image, int(60 * sum(draws)))
+        lazy.image = np.full_like(lazy.image, int(60 * sum(draws)))
 """
 CACHEABLE = """
 from own_levels import level
@@ -30,11 +30,11 @@ def total():
 class Own(Step):
     cacheable = True
 
-    def apply(self, frame, rng):
-        frame.image = np.full_like(frame.image, total())
+    def apply(self, lazy, rng):
+        lazy.image = np.full_like(lazy.image, total())
 """
-RECIPE = [
-    "+transforms.train.own={_target_:own_step.Own,_before_:random_scale}",
+PIPELINE = [
+    "+transforms.train.own={_target_:own_transform.Own,_before_:random_scale}",
     "transforms.train.color_jitter_with_prob=null",
 ]
 
@@ -48,26 +48,26 @@ def write(tmp_path, monkeypatch):
     def write(name, code):
         (tmp_path / f"{name}.py").write_text(code)
         importlib.invalidate_caches()
-        for module in ("own_step", "own_levels"):
+        for module in ("own_transform", "own_levels"):
             sys.modules.pop(module, None)
 
     return write
 
 
 @pytest.mark.parametrize(("base", "more"), [("Step", []), ("Resize", ["size=48"])])
-def test_a_step_that_draws_repeats_without_saying_so(shop, snapshot, write, base, more):
-    write("own_step", HEAD + DRAWING.format(base=base))
-    overrides = [*shop.write_pairs(), *RECIPE, *(f"+transforms.train.own.{o}" for o in more)]
+def test_a_transform_that_draws_repeats_without_saying_so(shop, snapshot, write, base, more):
+    write("own_transform", HEAD + DRAWING.format(base=base))
+    overrides = [*shop.write_pairs(), *PIPELINE, *(f"+transforms.train.own.{o}" for o in more)]
     first, second = shop.module(*overrides), shop.module(*overrides, "cache=off")
     assert snapshot(first.stream(0, 6))[2:] == snapshot(second.stream(2, 6))
     assert len({image.max().item() for batch in first.stream(0, 4) for image in batch["image"]}) > 2
 
 
-def test_editing_a_cached_step_or_its_imports_starts_new_entries(shop, snapshot, write):
-    overrides = [*shop.write_pairs(), *RECIPE]
+def test_editing_a_cached_transform_or_its_imports_starts_new_entries(shop, snapshot, write):
+    overrides = [*shop.write_pairs(), *PIPELINE]
     for number, (level, extra) in enumerate([(10, 0), (10, 50), (90, 50)], 1):
         write("own_levels", f"def level():\n    return {level}\n")
-        write("own_step", HEAD + CACHEABLE.format(extra=extra))
+        write("own_transform", HEAD + CACHEABLE.format(extra=extra))
         cached, direct = shop.module(*overrides), shop.module(*overrides, "cache=off")
         assert snapshot(cached.stream(0, 4)) == snapshot(direct.stream(0, 4))
         assert len(shop.entries()) == 8 * number

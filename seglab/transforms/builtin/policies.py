@@ -1,33 +1,95 @@
-"""Automatic augmentation policies. Masks and extra maps follow their geometric operations."""
+"""Augmentation policies such as RandAugment, with torchvision's operations and strengths.
+
+Masks and extra maps follow the geometric operations.
+"""
 
 from __future__ import annotations
 
-import logging
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from random import Random
 from typing import Any, ClassVar, Literal
 
 import numpy as np
 
 from seglab.core.errors import ConfigError
-from seglab.core.sample import Sample
+from seglab.core.sample import Array, Sample, Size
+from seglab.transforms import colour
 from seglab.transforms.colour import on_colour_channels
-from seglab.transforms.frame import Fill, Frame
-from seglab.transforms.operations import ENHANCEMENTS, GEOMETRIC, TONAL, Reach
+from seglab.transforms.lazy_sample import Fill, LazySample
 from seglab.transforms.resample import WarpInterpolation, cast_like
 from seglab.transforms.step import (
-    Layout,
+    SampleSpec,
     Step,
     check_between,
     check_colours,
     check_fill,
-    check_may_turn,
+    check_invertible,
     draw_index,
 )
 
-log = logging.getLogger(__name__)
+GEOMETRIC = ("ShearX", "ShearY", "TranslateX", "TranslateY", "Rotate")
+ENHANCEMENTS = {
+    "Brightness": colour.brightness,
+    "Color": colour.saturation,
+    "Contrast": colour.contrast,
+    "Sharpness": colour.sharpness,
+}
+TONAL = ("Posterize", "Solarize", "AutoContrast", "Equalize")
+WITHOUT_STRENGTH: dict[str, Callable[[Array], Array]] = {
+    "Identity": lambda image: image,
+    "AutoContrast": colour.autocontrast,
+    "Equalize": colour.equalize,
+    "Invert": colour.invert,
+}
+
+
+@dataclass(frozen=True)
+class OperationRanges:
+    """The size of each operation at full strength. A strength runs from -1 to 1."""
+
+    shear: float = 0.3
+    shift_share: float = 150 / 331
+    shift_pixels: float = 0.0
+    degrees: float = 30.0
+    enhancement: float = 0.9
+    bits: tuple[int, int] = (8, 4)
+    """The bits that Posterize keeps at no strength and at full strength."""
+
+    def matrix(self, name: str, strength: float, size: Size) -> Array:
+        """The matrix of a geometric operation, which maps an output pixel to its source."""
+        matrix = np.eye(2, 3)
+        axis = int(name.endswith("Y"))
+        if name.startswith("Shear"):
+            # About the image's corner, which is half a pixel from the first pixel's centre.
+            matrix[axis, 1 - axis] = shear = self.shear * strength
+            matrix[axis, 2] = shear / 2
+        elif name.startswith("Translate"):
+            farthest = self.shift_share * size[1 - axis] + self.shift_pixels
+            matrix[axis, 2] = -int(round(farthest * strength, 6))
+        else:
+            angle = math.radians(self.degrees * strength)
+            matrix[:, :2] = [
+                [math.cos(angle), -math.sin(angle)],
+                [math.sin(angle), math.cos(angle)],
+            ]
+            centre = (np.array(size[::-1]) - 1) / 2
+            matrix[:, 2] = centre - matrix[:, :2] @ centre
+        return matrix
+
+    def change(self, name: str, strength: float) -> Callable[[Array], Array]:
+        """The function for a colour operation. Posterize and Solarize ignore the sign."""
+        if name in ENHANCEMENTS:
+            return partial(ENHANCEMENTS[name], factor=1 + self.enhancement * strength)
+        if name == "Posterize":
+            most, least = self.bits
+            return partial(colour.posterize, bits=round(most - (most - least) * abs(strength)))
+        if name == "Solarize":
+            return partial(colour.solarize, threshold=1 - abs(strength))
+        return WITHOUT_STRENGTH[name]
+
 
 Draw = tuple[str, float]
 """An operation and its signed strength."""
@@ -40,41 +102,41 @@ MAX_OPERATIONS = 100
 
 @dataclass(frozen=True)
 class Policy(Step):
-    """Draws a list of operations for each sample, and performs them."""
+    """The base class of policies, which draw a list of operations for each sample and apply it."""
 
     interpolation: WarpInterpolation = "nearest"
     fill: Fill = 0
 
     random: ClassVar[bool] = True
-    reach: ClassVar[Reach] = Reach()
+    ranges: ClassVar[OperationRanges] = OperationRanges()
 
     def draw(self, rng: Random) -> list[Draw]:
-        """The operations for one sample."""
+        """Draw the operations for one sample."""
         raise NotImplementedError
 
-    def apply(self, frame: Frame, rng: Random) -> None:
-        self.perform(frame, self.draw(rng))
+    def apply(self, sample: LazySample, rng: Random) -> None:
+        self.perform(sample, self.draw(rng))
 
-    def perform(self, frame: Frame, draws: list[Draw]) -> None:
-        """Carry out operations, one after another."""
+    def perform(self, sample: LazySample, draws: list[Draw]) -> None:
+        """Apply the operations in order."""
         for name, strength in draws:
             if name in GEOMETRIC:
-                frame.warp(
-                    self.reach.matrix(name, strength, frame.size), self.interpolation, self.fill
+                sample.warp(
+                    self.ranges.matrix(name, strength, sample.size), self.interpolation, self.fill
                 )
             else:
-                frame.image = on_colour_channels(self.reach.change(name, strength), frame.image)
+                sample.image = on_colour_channels(self.ranges.change(name, strength), sample.image)
 
-    def after(self, layout: Layout) -> Layout:
-        check_colours(layout)
-        check_may_turn(layout)
-        check_fill(self.fill, layout)
-        return layout
+    def after(self, spec: SampleSpec) -> SampleSpec:
+        check_colours(spec)
+        check_invertible(spec)
+        check_fill(self.fill, spec)
+        return spec
 
 
 @dataclass(frozen=True)
 class RandAugment(Policy):
-    """`num_ops` uniformly chosen operations, each with a magnitude drawn for it alone."""
+    """Apply `num_ops` uniformly chosen operations, each with its own random magnitude."""
 
     num_ops: int = 2
     magnitude: float = 9
@@ -90,17 +152,10 @@ class RandAugment(Policy):
         for name in ("magnitude_std", "magnitude_max"):
             if getattr(self, name) != math.inf:
                 check_between(name, getattr(self, name), 0)
-        if self.magnitude > self.cap:
-            limit = (
-                "magnitude_max" if self.cap < self.num_magnitude_bins - 1 else "num_magnitude_bins"
-            )
-            log.warning(
-                "randaug: magnitude %g is lowered to %g, the most that %s=%g allows.",
-                *(self.magnitude, self.cap, limit, getattr(self, limit)),
-            )
 
     @property
     def cap(self) -> float:
+        """The largest magnitude that can be drawn."""
         return min(self.magnitude_max, self.num_magnitude_bins - 1)
 
     def draw(self, rng: Random) -> list[Draw]:
@@ -123,7 +178,7 @@ class TrivialAugment(Policy):
 
     num_magnitude_bins: int = 31
 
-    reach: ClassVar[Reach] = Reach(
+    ranges: ClassVar[OperationRanges] = OperationRanges(
         shear=0.99, shift_share=0, shift_pixels=32, degrees=135, enhancement=0.99, bits=(8, 2)
     )
 
@@ -137,12 +192,12 @@ class TrivialAugment(Policy):
 
 @dataclass(frozen=True)
 class AutoAugment(Policy):
-    """One of the 25 pairs of operations that were learnt on a data set."""
+    """Apply one of the 25 sub-policies, pairs of operations, that were learnt on a dataset."""
 
     policy: Literal["imagenet", "cifar10", "svhn"] = "imagenet"
 
     def __post_init__(self) -> None:
-        _ = self._pairs  # here, so that workers need not each import torchvision
+        _ = self._pairs  # Loaded here, so that workers need not each import torchvision.
 
     def draw(self, rng: Random) -> list[Draw]:
         pair = self._pairs[draw_index(rng, len(self._pairs))]
@@ -161,10 +216,10 @@ class AutoAugment(Policy):
 
 @dataclass(frozen=True)
 class AugMix(Policy):
-    """A random blend of the image with several chains of operations on it.
+    """Blend the image with the results of several random chains of operations.
 
-    A blend of differently moved copies has no one mask. So a sample with a mask or extra maps
-    makes the first chain's moves as a whole, and the chains then differ in colour only.
+    Chains with different geometry would have no common mask. So a sample with a mask or extra maps
+    takes the first chain's geometric operations as a whole, and the chains differ only in colour.
     """
 
     interpolation: WarpInterpolation = "bilinear"
@@ -175,7 +230,7 @@ class AugMix(Policy):
     alpha: float = 1.0
     all_ops: bool = True
 
-    reach: ClassVar[Reach] = Reach(shift_share=1 / 3, bits=(4, 0))
+    ranges: ClassVar[OperationRanges] = OperationRanges(shift_share=1 / 3, bits=(4, 0))
 
     def __post_init__(self) -> None:
         check_between("severity", self.severity, 1, TOP_LEVEL + 1)
@@ -189,21 +244,21 @@ class AugMix(Policy):
         depth = self.chain_depth if self.chain_depth > 0 else 1 + draw_index(rng, 3)
         return [_pick(rng, names, draw_index(rng, self.severity) / TOP_LEVEL) for _ in range(depth)]
 
-    def apply(self, frame: Frame, rng: Random) -> None:
+    def apply(self, sample: LazySample, rng: Random) -> None:
         chains = [self.draw(rng) for _ in range(self.mixture_width)]
-        if frame.has_maps:
-            self.perform(frame, [draw for draw in chains[0] if draw[0] in GEOMETRIC])
+        if sample.has_maps:
+            self.perform(sample, [draw for draw in chains[0] if draw[0] in GEOMETRIC])
             chains = [[draw for draw in chain if draw[0] not in GEOMETRIC] for chain in chains]
         weights = np.random.default_rng(rng.getrandbits(64))
         kept = weights.beta(self.alpha, self.alpha)
         shares = (1 - kept) * weights.dirichlet([self.alpha] * self.mixture_width)
-        source = Sample(frame.sample.id, frame.image)
+        source = Sample(sample.original.id, sample.image)
         blend = np.multiply(source.image, kept, dtype=np.float32)
         for chain, share in zip(chains, shares, strict=True):
-            branch = Frame(source)
+            branch = LazySample(source)
             self.perform(branch, chain)
             blend += np.multiply(branch.image, share, dtype=np.float32)
-        frame.image = cast_like(blend, source.image)
+        sample.image = cast_like(blend, source.image)
 
 
 def _pick(rng: Random, names: tuple[str, ...], strength: float) -> Draw:

@@ -1,4 +1,4 @@
-"""The shipped recipes, on every kind of sample, and the promises that the loader relies on."""
+"""The shipped pipelines, on every kind of sample, and the promises that the loader relies on."""
 
 import pickle
 from dataclasses import replace
@@ -13,18 +13,18 @@ from seglab.config.data import build_datamodule
 from seglab.core.errors import DataError
 from seglab.core.sample import Box, Placement, Sample
 
-RECIPES = ["scale_crop", "imagenet", "dit", "cerebras", "garden"]
+PIPELINES = ["scale_crop", "imagenet", "dit", "cerebras", "garden"]
 POLICIES = ["randaug", "autoaug", "trivialaug", "augmix"]
 FOLDER = "dataset=folder", "dataset.classes=6"
 DEPTH = "dataset.extras={depth:{channels:1}}"
 
 
 def names(pipeline):
-    return [name for name, _ in pipeline.steps]
+    return [name for name, _ in pipeline.transforms]
 
 
-@pytest.mark.parametrize("name", RECIPES + POLICIES)
-def test_recipes_take_any_channels_depth_and_size(photo, name):
+@pytest.mark.parametrize("name", PIPELINES + POLICIES)
+def test_pipelines_take_any_channels_depth_and_size(photo, name):
     config = seglab.compose(*FOLDER, DEPTH, f"transforms={name}", "transforms.size=[32,48]")
     for channels in (1, 3, 4):
         config.dataset.channels = channels
@@ -49,7 +49,7 @@ def test_a_sixteen_bit_copy_gives_the_same_input(pipelines, photo, name):
 
 
 @pytest.mark.parametrize("tiling", ["off", "on"])
-@pytest.mark.parametrize("name", [*RECIPES, "randaug"])
+@pytest.mark.parametrize("name", [*PIPELINES, "randaug"])
 def test_splitting_and_tracing_change_no_bit(pipelines, photo, name, tiling):
     built = pipelines(f"transforms={name}", f"tiling={tiling}")
     for pipeline in (built.train, built.eval):
@@ -121,7 +121,7 @@ def test_an_extra_map_takes_the_statistics_that_the_data_set_states(pipelines, p
 
 
 @pytest.mark.parametrize("policy", POLICIES)
-def test_a_policy_replaces_colour_jitter_in_the_tasks_recipe(pipelines, policy):
+def test_a_policy_replaces_colour_jitter_in_the_tasks_pipeline(pipelines, policy):
     for dataset in ("dataset=demo", "dataset=demo_classification"):
         default, changed = pipelines(dataset), pipelines(dataset, f"transforms={policy}")
         expected = [policy if "jitter" in name else name for name in names(default.train)]
@@ -141,7 +141,7 @@ def test_classifiers_are_scored_on_the_centre_of_a_plain_stretch(pipelines, phot
     np.testing.assert_allclose(original, plain[start:, start:][:size, :size], atol=1)
 
 
-@pytest.mark.parametrize("name", RECIPES)
+@pytest.mark.parametrize("name", PIPELINES)
 def test_tiling_repeats_by_default_and_scores_the_first_copy(pipelines, scene, name):
     tiled = pipelines(f"transforms={name}", "tiling=on")
     assert "rendered at 32x48 and repeated to 32x96" in tiled.notes[0]
@@ -169,7 +169,7 @@ def test_tiling_says_when_it_has_nothing_to_do(pipelines):
     assert tiled.train.output_size == tiled.eval.output_size == (40, 40)
 
 
-def test_turns_are_judged_on_the_tiled_shape_and_evaluation_never_varies(pipelines, scene):
+def test_rotations_are_judged_on_the_tiled_shape_and_evaluation_never_varies(pipelines, scene):
     tiled = pipelines("transforms=cerebras", "transforms.size=16", "tiling=on")
     sample = scene(depth=False)
     assert {tiled.train(sample, (seed,)).size for seed in range(30)} == {(16, 32)}
@@ -193,10 +193,10 @@ def test_garden_stretches_once_and_then_crops(pipelines):
     options = "transforms.preserve_aspect_ratio=false", "transforms.crop_size=[16,16]"
     train = pipelines("transforms=garden", *options).train
     assert names(train) == ["standardize", "resize", "random_crop", "fit"]
-    assert [layout.size for layout in train.layouts()[2:]] == [(32, 48), (16, 16), (16, 16)]
+    assert [spec.size for spec in train.specs()[2:]] == [(32, 48), (16, 16), (16, 16)]
 
 
-def test_unresized_truth_is_not_stretched(pipelines, scene):
+def test_unresized_ground_truth_is_not_stretched(pipelines, scene):
     options = ["preserve_aspect_ratio=false", "resize_eval_groundtruth=false"]
     options.append("groundtruth_padded_size=[64,96]")
     evaluation = pipelines("transforms=garden", *(f"transforms.{text}" for text in options)).eval
@@ -229,7 +229,7 @@ def test_opacity_is_padded_exactly_and_scored_as_two_classes(pipelines, photo):
     ("option", "size"),
     [("crop_size=[16,24]", (16, 24)), ("preserve_aspect_ratio=false", (32, 48))],
 )
-def test_tiling_repeats_after_the_last_step_that_sets_a_size(pipelines, scene, option, size):
+def test_tiling_repeats_after_the_last_transform_that_sets_a_size(pipelines, scene, option, size):
     tiled = pipelines("transforms=garden", f"transforms.{option}", "tiling=on")
     trained, scored = (steps(scene(depth=False)) for steps in (tiled.train, tiled.eval))
     assert trained.size == scored.size == (size[0], 2 * size[1])

@@ -1,4 +1,4 @@
-"""Steps that change how the image looks. Masks and extra maps are left alone."""
+"""Transforms of colour, and random erasing. They do not change masks or extra maps."""
 
 from __future__ import annotations
 
@@ -13,19 +13,19 @@ import numpy as np
 
 from seglab.core.sample import Array
 from seglab.transforms import colour
-from seglab.transforms.cropping import draw_box
-from seglab.transforms.frame import Frame, per_channel
+from seglab.transforms.builtin.cropping import draw_box
+from seglab.transforms.lazy_sample import LazySample, per_channel
 from seglab.transforms.resample import cast_like
-from seglab.transforms.step import Layout, Step, check_between, check_colours, check_range
+from seglab.transforms.step import SampleSpec, Step, check_between, check_colours, check_range
 
 Jitter = float | tuple[float, float]
-"""The most that a factor may stray from no change, or its lowest and highest value."""
+"""The largest deviation from no change, or the lowest and highest factor."""
 Adjustment = tuple[Callable[[Array, float], Array], float, float]
 
 
 @dataclass(frozen=True)
 class ColorJitter(Step):
-    """With probability `p`, change four properties by uniform amounts, in a random order."""
+    """With probability `p`, jitter brightness, contrast, saturation and hue in random order."""
 
     brightness: Jitter = 0.0
     contrast: Jitter = 0.0
@@ -39,13 +39,15 @@ class ColorJitter(Step):
         check_between("p", self.p, 0, 1)
         _ = self._adjustments
 
-    def apply(self, frame: Frame, rng: Random) -> None:
+    def apply(self, sample: LazySample, rng: Random) -> None:
         if rng.random() < self.p:
-            frame.image = colour.on_colour_channels(lambda rgb: self._jitter(rgb, rng), frame.image)
+            sample.image = colour.on_colour_channels(
+                lambda rgb: self._jitter(rgb, rng), sample.image
+            )
 
-    def after(self, layout: Layout) -> Layout:
-        check_colours(layout)
-        return layout
+    def after(self, spec: SampleSpec) -> SampleSpec:
+        check_colours(spec)
+        return spec
 
     def _jitter(self, image: Array, rng: Random) -> Array:
         for adjust, low, high in sorted(self._adjustments, key=lambda _: rng.random()):
@@ -79,23 +81,23 @@ class RandomGrayscale(Step):
     def __post_init__(self) -> None:
         check_between("p", self.p, 0, 1)
 
-    def apply(self, frame: Frame, rng: Random) -> None:
+    def apply(self, sample: LazySample, rng: Random) -> None:
         if rng.random() < self.p:
-            frame.image = colour.on_colour_channels(colour.greyscale, frame.image)
+            sample.image = colour.on_colour_channels(colour.greyscale, sample.image)
 
-    def after(self, layout: Layout) -> Layout:
-        check_colours(layout)
-        return layout
+    def after(self, spec: SampleSpec) -> SampleSpec:
+        check_colours(spec)
+        return spec
 
 
 @dataclass(frozen=True)
 class RandomErase(Step):
-    """With probability `p`, overwrite a box of the image. The labels under it are still learnt."""
+    """With probability `p`, overwrite a random box of the image. The mask is not changed."""
 
     p: float = 0.5
     scale: tuple[float, float] = (0.02, 0.33)
     ratio: tuple[float, float] = (0.3, 3.3)
-    """Height over width."""
+    """The range of the box's height divided by its width."""
     value: float | tuple[float, ...] | Literal["random"] = 0.0
     inplace: bool = False
     """Accepted for Model Zoo's specs. The input is never changed."""
@@ -108,21 +110,21 @@ class RandomErase(Step):
         check_range("scale", self.scale, 0, 1)
         check_range("ratio", self.ratio, 0.001)
 
-    def apply(self, frame: Frame, rng: Random) -> None:
+    def apply(self, sample: LazySample, rng: Random) -> None:
         if rng.random() >= self.p:
             return
-        box = draw_box(rng, frame.size, self.scale, (1 / self.ratio[1], 1 / self.ratio[0]))
+        box = draw_box(rng, sample.size, self.scale, (1 / self.ratio[1], 1 / self.ratio[0]))
         if box is None:
             return
-        image = frame.image.copy()
+        image = sample.image.copy()
         if self.value == "random":
             patch = np.random.default_rng(rng.getrandbits(64)).normal(size=image[box.slices].shape)
         else:
-            patch = np.array(per_channel(self.value, frame.channels, "value"))
+            patch = np.array(per_channel(self.value, sample.channels, "value"))
         image[box.slices] = cast_like(patch, image)
-        frame.image = image
+        sample.image = image
 
-    def after(self, layout: Layout) -> Layout:
+    def after(self, spec: SampleSpec) -> SampleSpec:
         if self.value != "random":
-            per_channel(self.value, layout.channels, "value")
-        return layout
+            per_channel(self.value, spec.channels, "value")
+        return spec

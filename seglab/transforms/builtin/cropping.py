@@ -1,0 +1,237 @@
+"""Crops: transforms that keep a window of the image, and so fix the output size."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+from random import Random
+from typing import ClassVar
+
+import numpy as np
+
+from seglab.core.errors import ConfigError, DataError
+from seglab.core.sample import Box, Size
+from seglab.transforms.lazy_sample import Fill, LazySample
+from seglab.transforms.resample import Interpolation, Kernel, Margins, PaddingMode
+from seglab.transforms.step import (
+    MAX_SIDE,
+    SampleSpec,
+    SizeOption,
+    Step,
+    as_size,
+    check_between,
+    check_fill,
+    check_range,
+    draw_index,
+)
+
+ATTEMPTS = 10
+SHARE_GRID = 64
+"""A class's share of a crop is estimated on a grid of about this many rows and columns."""
+FOREGROUND_GRID = 256
+
+
+@dataclass(frozen=True)
+class Crop(Step):
+    """A transform whose output always has the size given."""
+
+    size: SizeOption
+
+    def __post_init__(self) -> None:
+        as_size(self.size)
+
+    @cached_property
+    def target(self) -> Size:
+        return as_size(self.size)
+
+    def after(self, spec: SampleSpec) -> SampleSpec:
+        return replace(spec, size=self.target)
+
+
+@dataclass(frozen=True)
+class CropOrPad(Crop):
+    """Crop or pad each axis about its centre. An odd pixel goes to the bottom or right."""
+
+    cacheable: ClassVar[bool] = True
+
+    def apply(self, sample: LazySample, rng: Random) -> None:
+        sample.crop_or_pad(centred(sample.size, self.target))
+
+
+@dataclass(frozen=True)
+class CenterCrop(Crop):
+    """torchvision's centre crop, which rounds its start to even where `crop_or_pad` floors it."""
+
+    cacheable: ClassVar[bool] = True
+
+    def apply(self, sample: LazySample, rng: Random) -> None:
+        top, left = (
+            round((have - want) / 2) if have > want else -((want - have) // 2)
+            for have, want in zip(sample.size, self.target, strict=True)
+        )
+        sample.crop_or_pad(Box(top, left, *self.target))
+
+
+@dataclass(frozen=True)
+class AdmCrop(Crop):
+    """ADM's crop: halve while possible, resize bicubically to cover the size, crop the centre."""
+
+    cacheable: ClassVar[bool] = True
+
+    def apply(self, sample: LazySample, rng: Random) -> None:
+        (height, width), halvings = sample.size, 0
+        while height >= 2 * self.target[0] and width >= 2 * self.target[1]:
+            height, width, halvings = height // 2, width // 2, halvings + 1
+        factor = max(self.target[0] / height, self.target[1] / width)
+        kernel = Kernel("bicubic", arithmetic="pillow", halvings=halvings)
+        sample.resize((round(height * factor), round(width * factor)), kernel)
+        sample.crop(centred(sample.size, self.target))
+
+
+@dataclass(frozen=True)
+class RandomCrop(Crop):
+    """Crop a window at a uniformly random position."""
+
+    padding: int | tuple[int, ...] = 0
+    """All sides; or left and right, top and bottom; or left, top, right, bottom."""
+    pad_if_needed: bool = False
+    fill: Fill = 0
+    padding_mode: PaddingMode = "constant"
+    max_class_share: float = 1.0
+    """Draw again, up to ten times, while one class has more than this share of the labels."""
+    foreground_share: float = 0.0
+    """The share of crops that are placed on a class other than the image's commonest."""
+
+    random: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_between("max_class_share", self.max_class_share, 0, 1)
+        check_between("foreground_share", self.foreground_share, 0, 1)
+        for side in self._margins:
+            check_between("padding", side, 0, MAX_SIDE)
+
+    def apply(self, sample: LazySample, rng: Random) -> None:
+        sample.pad(self._margins, self.fill, self.padding_mode)
+        if problem := self._size_error(sample.size):
+            raise DataError(f"{sample.original.id}: {problem}")
+        on_foreground = self.foreground_share and rng.random() < self.foreground_share
+        row, column = (_draw_foreground(sample, rng) if on_foreground else None) or (None, None)
+        for _ in range(ATTEMPTS):
+            top = _draw_start(rng, sample.size[0], self.target[0], row)
+            left = _draw_start(rng, sample.size[1], self.target[1], column)
+            box = Box(top, left, *self.target)
+            if self._is_varied(sample, box):
+                break
+        sample.crop_or_pad(box, self.fill, self.padding_mode)
+
+    def after(self, spec: SampleSpec) -> SampleSpec:
+        check_fill(self.fill, spec)
+        if spec.size is not None:
+            top, bottom, left, right = self._margins
+            padded = spec.size[0] + top + bottom, spec.size[1] + left + right
+            if problem := self._size_error(padded):
+                raise ConfigError(problem)
+        return super().after(spec)
+
+    @cached_property
+    def _margins(self) -> Margins:
+        sides = (self.padding,) if isinstance(self.padding, int) else self.padding
+        if len(sides) not in (1, 2, 4):
+            raise ConfigError(f"padding takes 1, 2 or 4 numbers, not {list(sides)}.")
+        left, top, right, bottom = sides * (4 // len(sides))
+        return Margins(top, bottom, left, right)
+
+    def _size_error(self, size: Size) -> str | None:
+        if self.pad_if_needed or (size[0] >= self.target[0] and size[1] >= self.target[1]):
+            return None
+        return (
+            f"The crop, {list(self.target)}, is larger than the image, {list(size)}. "
+            "Make it smaller, or set pad_if_needed=true on random_crop."
+        )
+
+    def _is_varied(self, sample: LazySample, box: Box) -> bool:
+        labels = sample.labels_in(box) if self.max_class_share < 1 else None
+        if labels is None or labels.dtype.kind == "f":
+            return True
+        rows, columns = (max(side // SHARE_GRID, 1) for side in labels.shape)
+        grid = labels[::rows, ::columns]
+        counts = np.bincount(grid[grid != sample.original.ignore_label])
+        return counts.size > 0 and counts.max() <= self.max_class_share * counts.sum()
+
+
+@dataclass(frozen=True)
+class RandomResizedCrop(Crop):
+    """Crop a window of random area and aspect ratio, and resize it."""
+
+    scale: tuple[float, float] = (0.08, 1.0)
+    ratio: tuple[float, float] = (3 / 4, 4 / 3)
+    interpolation: Interpolation = "bilinear"
+    antialias: bool = True
+
+    random: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_range("scale", self.scale, 0)
+        check_range("ratio", self.ratio, 0.001)
+
+    def apply(self, sample: LazySample, rng: Random) -> None:
+        box = draw_box(rng, sample.size, self.scale, self.ratio) or self._fallback(sample.size)
+        sample.crop(box)
+        sample.resize(self.target, Kernel(self.interpolation, self.antialias))
+
+    def _fallback(self, size: Size) -> Box:
+        """The largest central window whose aspect ratio is allowed."""
+        height = min(size[0], max(round(size[1] / self.ratio[0]), 1))
+        width = min(size[1], max(round(size[0] * self.ratio[1]), 1))
+        return centred(size, (height, width))
+
+
+def centred(size: Size, target: Size) -> Box:
+    """A box of the target size about the centre; it starts outside where the image is smaller."""
+    return Box(int((size[0] - target[0]) / 2), int((size[1] - target[1]) / 2), *target)
+
+
+def draw_box(
+    rng: Random, size: Size, scale: tuple[float, float], ratio: tuple[float, float]
+) -> Box | None:
+    """Draw a box with uniform area and log-uniform aspect ratio. None if ten tries do not fit."""
+    for _ in range(ATTEMPTS):
+        area = size[0] * size[1] * rng.uniform(*scale)
+        aspect = math.exp(rng.uniform(math.log(ratio[0]), math.log(ratio[1])))
+        height, width = round(math.sqrt(area / aspect)), round(math.sqrt(area * aspect))
+        if 0 < height <= size[0] and 0 < width <= size[1]:
+            top, left = _draw_start(rng, size[0], height), _draw_start(rng, size[1], width)
+            return Box(top, left, height, width)
+    return None
+
+
+def _draw_foreground(sample: LazySample, rng: Random) -> tuple[int, int] | None:
+    """Draw a class uniformly from all but the commonest, and return one of its pixels."""
+    labels = sample.labels_in(Box(0, 0, *sample.size))
+    if labels is None or labels.dtype.kind == "f":
+        return None
+    skip = max(round(math.sqrt(labels.size) / FOREGROUND_GRID), 1)
+    first = [draw_index(rng, min(skip, side)) for side in labels.shape]
+    grid = np.ascontiguousarray(labels[first[0] :: skip, first[1] :: skip])
+    counts = np.bincount(grid.ravel())[: sample.original.ignore_label]
+    minor = [number for number in np.flatnonzero(counts) if number != counts.argmax()]
+    if not minor:
+        return None
+    places = np.flatnonzero(grid == rng.choice(minor))
+    place = divmod(int(places[draw_index(rng, len(places))]), grid.shape[1])
+    row, column = (
+        int((start + at * skip + 0.5) * planned / own)
+        for start, at, planned, own in zip(first, place, sample.size, labels.shape, strict=True)
+    )
+    return sample.flipped_position(row, column)
+
+
+def _draw_start(rng: Random, have: int, want: int, inside: int | None = None) -> int:
+    """Draw a crop's offset along one axis. The pixel `inside` lands in its middle half."""
+    if inside is not None and have > want:
+        return min(max(inside - want // 4 - draw_index(rng, want // 2), 0), have - want)
+    start = draw_index(rng, abs(have - want) + 1)
+    return start if have >= want else -start

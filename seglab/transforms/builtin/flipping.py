@@ -1,0 +1,68 @@
+"""Flips and 90-degree rotations."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from random import Random
+from typing import ClassVar
+
+from seglab.transforms.lazy_sample import LazySample
+from seglab.transforms.step import SampleSpec, Step, check_between, check_invertible, draw_index
+
+
+@dataclass(frozen=True)
+class RandomHorizontalFlip(Step):
+    """Flip left to right with probability `p`."""
+
+    p: float = 0.5
+
+    random: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        check_between("p", self.p, 0, 1)
+
+    def apply(self, sample: LazySample, rng: Random) -> None:
+        sample.flip(horizontally=rng.random() < self.p)
+
+    def after(self, spec: SampleSpec) -> SampleSpec:
+        check_invertible(spec)
+        return spec
+
+
+@dataclass(frozen=True)
+class RandomVerticalFlip(RandomHorizontalFlip):
+    """Flip top to bottom with probability `p`."""
+
+    def apply(self, sample: LazySample, rng: Random) -> None:
+        sample.flip(vertically=rng.random() < self.p)
+
+
+@dataclass(frozen=True)
+class Rotate90(Step):
+    """Rotate anticlockwise by `num_rotations` times 90 degrees; clockwise if it is negative."""
+
+    num_rotations: int = 1
+
+    def apply(self, sample: LazySample, rng: Random) -> None:
+        sample.rotate90(self.num_rotations)
+
+    def after(self, spec: SampleSpec) -> SampleSpec:
+        check_invertible(spec)
+        if spec.size is None or self.num_rotations % 2 == 0:
+            return spec
+        return replace(spec, size=(spec.size[1], spec.size[0]))
+
+
+@dataclass(frozen=True)
+class RandomRotate90(Step):
+    """Rotate by a random multiple of 90 degrees for a square image, else of 180 degrees."""
+
+    random: ClassVar[bool] = True
+
+    def apply(self, sample: LazySample, rng: Random) -> None:
+        square = sample.size[0] == sample.size[1]
+        sample.rotate90(draw_index(rng, 4) if square else 2 * draw_index(rng, 2))
+
+    def after(self, spec: SampleSpec) -> SampleSpec:
+        check_invertible(spec)
+        return spec

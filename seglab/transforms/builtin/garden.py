@@ -1,0 +1,135 @@
+"""The two transforms that only TF Model Garden's segmentation parser uses."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from random import Random
+from typing import ClassVar
+
+import numpy as np
+
+from seglab.core.errors import ConfigError
+from seglab.core.formatting import counted
+from seglab.core.sample import Box, Size
+from seglab.transforms.affine import SIXTEEN_BIT_GAIN, ChannelAffine
+from seglab.transforms.builtin.cropping import Crop, centred
+from seglab.transforms.builtin.normalising import (
+    Normalisation,
+    check_statistics,
+    standardising,
+    statistic,
+)
+from seglab.transforms.builtin.resizing import MAX_SCALE
+from seglab.transforms.lazy_sample import ChannelError, LazySample
+from seglab.transforms.resample import Kernel
+from seglab.transforms.step import SampleSpec, check_between, draw_index
+
+PLAIN_BILINEAR = Kernel(antialias=False)
+
+
+@dataclass(frozen=True)
+class DenseFeature:
+    """One input of the model, with its mean and standard deviation in the units of its files.
+
+    Without statistics it takes ImageNet's, scaled to the range of its dtype.
+    """
+
+    feature_name: str | None = None
+    num_channels: int | None = None
+    mean: tuple[float, ...] | float | None = None
+    stddev: tuple[float, ...] | float | None = None
+
+    def __post_init__(self) -> None:
+        check_statistics(self.mean or 0, 1 if self.stddev is None else self.stddev, "stddev")
+        if self.num_channels is not None:
+            check_between("num_channels", self.num_channels, 1)
+            self.affine(self.num_channels)
+
+    def affine(self, channels: int) -> ChannelAffine:
+        """The normalisation `(x - mean) / stddev`."""
+        lists = []
+        for name, standard, given in (("mean", "mean", self.mean), ("stddev", "std", self.stddev)):
+            default = [255 * value for value in statistic("imagenet", standard, channels)]
+            values = tuple(default if given is None else np.ravel(given).tolist())
+            if len(values) != channels:
+                raise ChannelError(
+                    f"{name} has {counted(len(values), 'value')}, but "
+                    f"{self.feature_name or 'the image'} has {counted(channels, 'channel')}. "
+                    "Give one for each, or change num_channels."
+                )
+            lists.append(values)
+        gain = 1.0 if self.has_statistics else SIXTEEN_BIT_GAIN
+        return replace(standardising(*lists), uint16_gain=gain)
+
+    @property
+    def has_statistics(self) -> bool:
+        return self.mean is not None or self.stddev is not None
+
+
+@dataclass(frozen=True)
+class Standardize(Normalisation):
+    """Normalise the image and each extra map by its own statistics."""
+
+    image_feature: DenseFeature = DenseFeature()
+    additional_dense_features: tuple[DenseFeature, ...] = ()
+
+    def affine(self, channels: int) -> ChannelAffine:
+        return self.image_feature.affine(channels)
+
+    def after(self, spec: SampleSpec) -> SampleSpec:
+        if spec.values != "integers":
+            raise ConfigError(
+                "Its statistics are in the files' units: no normalisation may precede it."
+            )
+        self.affine(spec.channels)
+        return super().after(spec)
+
+    def _stated_affines(self, sample: LazySample) -> dict[str, ChannelAffine]:
+        stated = {
+            name: feature.affine(sample.extras[name].shape[2])
+            for feature in self.additional_dense_features
+            if feature.has_statistics and (name := feature.feature_name)
+        }
+        return sample.extra_affines | stated
+
+    def _for_extra(self, sample: LazySample, name: str) -> ChannelAffine:
+        return DenseFeature().affine(sample.extras[name].shape[2])
+
+
+@dataclass(frozen=True)
+class Fit(Crop):
+    """Scale the image to fit the size times a random factor, then crop or pad to the size."""
+
+    aug_scale_min: float = 1.0
+    aug_scale_max: float = 1.0
+    preserve_aspect_ratio: bool = True
+    centered_crop: bool = False
+    """Share the padding between both sides. Otherwise it goes to the bottom and right."""
+
+    random: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_between("aug_scale_min", self.aug_scale_min, 0.001, MAX_SCALE)
+        check_between("aug_scale_max", self.aug_scale_max, self.aug_scale_min, MAX_SCALE)
+
+    def apply(self, sample: LazySample, rng: Random) -> None:
+        before = sample.size
+        scaled = self._scaled(before, rng.uniform(self.aug_scale_min, self.aug_scale_max))
+        excess = [max(have - want, 0) for have, want in zip(scaled, self.target, strict=True)]
+        top, left = (draw_index(rng, count) for count in excess)
+        if self.centered_crop:
+            centre = centred(scaled, self.target)
+            top, left = top + min(centre.top, 0), left + min(centre.left, 0)
+        sample.resize(scaled, PLAIN_BILINEAR)
+        sample.crop_or_pad(Box(top, left, *self.target))
+        rows = before, self.target, np.divide(scaled, before), (top, left)
+        sample.image_info = np.array(rows, dtype=np.float32)
+
+    def _scaled(self, size: Size, factor: float) -> Size:
+        # In float32, as TensorFlow does it: halves round differently in float64.
+        current = np.array(size, dtype=np.float32)
+        scaled = np.rint(np.float32(factor) * np.array(self.target, dtype=np.float32))
+        if self.preserve_aspect_ratio:
+            scaled = np.rint(current * (scaled / current).min())
+        return max(int(scaled[0]), 1), max(int(scaled[1]), 1)

@@ -1,0 +1,112 @@
+"""MixUp and CutMix, which mix each sample of a training batch with the one before it."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from random import Random
+from typing import NamedTuple
+
+import torch
+
+from seglab.core.errors import ConfigError
+from seglab.core.sample import Batch, Box, Size
+from seglab.transforms.step import RandomKey, check_between, draw_index, generator
+
+TARGETS = ("label", "mask", "valid_masks")
+SECOND = "second_"
+"""The prefix of the batch keys that hold the targets of the samples that were mixed in."""
+
+
+class Mix(NamedTuple):
+    """The parameters that were drawn for mixing one batch."""
+
+    share: float = 1.0
+    """The weight of each sample's own image."""
+    box: Box | None = None
+    """The box that is copied from the other image. With None, the two images are blended."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class BatchTransform(ABC):
+    """The base class of transforms that mix pairs of samples."""
+
+    alpha: float = 1.0
+    """Shares are drawn from Beta(alpha, alpha): near 0 they mix little; at 1 they are uniform."""
+    p: float = 1.0
+    """The probability of mixing a batch for which this transform was chosen."""
+
+    def __post_init__(self) -> None:
+        if not 0 < self.alpha < math.inf:
+            raise ConfigError(f"alpha must be above 0, not {self.alpha}. For no mixing, set p=0.")
+        check_between("p", self.p, 0, 1)
+
+    @abstractmethod
+    def draw(self, size: Size, rng: Random) -> Mix:
+        """Draw the mix for a batch of images of this size."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class MixUp(BatchTransform):
+    """Blend two images, and weight their targets' losses by the same shares (Zhang et al. 2018)."""
+
+    alpha: float = 0.8
+
+    def draw(self, size: Size, rng: Random) -> Mix:
+        return Mix(rng.betavariate(self.alpha, self.alpha))
+
+
+@dataclass(frozen=True, kw_only=True)
+class CutMix(BatchTransform):
+    """Paste in a box of another image, with that part of its mask (Yun et al. 2019)."""
+
+    def draw(self, size: Size, rng: Random) -> Mix:
+        ratio = math.sqrt(1 - rng.betavariate(self.alpha, self.alpha))
+        spans = []
+        for side in size:
+            centre, half = draw_index(rng, side), int(side * ratio) // 2
+            spans.append(range(max(centre - half, 0), min(centre + half, side)))
+        rows, columns = spans
+        box = Box(rows.start, columns.start, len(rows), len(columns))
+        return Mix(1 - math.prod(box.size) / math.prod(size), box)
+
+
+BATCH_TRANSFORMS: dict[str, type[BatchTransform]] = {"mixup": MixUp, "cutmix": CutMix}
+
+
+@dataclass(frozen=True)
+class Mixer:
+    """Applies one of a pipeline's batch transforms, chosen at random, to each batch."""
+
+    transforms: tuple[BatchTransform, ...]
+
+    def __call__(
+        self, batch: Batch, key: RandomKey, allocate: Callable[..., torch.Tensor] | None = None
+    ) -> Mix:
+        """Mix a batch in place. `key` is that of its first sample; `allocate` creates tensors."""
+        rng, images = generator(key, "batch"), batch["image"]
+        transform = self.transforms[draw_index(rng, len(self.transforms))]
+        mix = transform.draw(tuple(images.shape[2:]), rng) if rng.random() < transform.p else Mix()
+        moves_masks = mix.box is not None and "mask" in batch
+        targets = [name for name in TARGETS if name in batch]
+        if mix.box is not None:
+            for name in ("image", *(targets if moves_masks else ())):
+                window = batch[name][(..., *mix.box.slices)]
+                window.copy_(window.roll(1, 0))
+        elif mix.share < 1:
+            others = images.roll(1, 0).mul_(1 - mix.share)
+            images.mul_(mix.share).add_(others)
+        # The keys do not depend on the draw, so that a compiled model sees one kind of batch.
+        if "label" in batch or any(isinstance(each, MixUp) for each in self.transforms):
+            batch["share"] = torch.full((len(images),), 1.0 if moves_masks else mix.share)
+            for name in targets:
+                second = batch[name].roll(1, 0)
+                if allocate is not None:
+                    second = allocate(SECOND + name, second.shape, second.dtype).copy_(second)
+                batch[SECOND + name] = second
+        return mix
+
+    def __str__(self) -> str:
+        return " or ".join(map(repr, self.transforms))

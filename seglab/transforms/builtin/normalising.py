@@ -1,0 +1,233 @@
+"""Transforms that convert integer pixels to the floats that a model takes."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from random import Random
+from typing import ClassVar, Literal
+
+import cv2
+import numpy as np
+import torch
+
+from seglab.core.errors import ConfigError, suggest
+from seglab.core.sample import Array
+from seglab.transforms.affine import SIXTEEN_BIT_GAIN, ChannelAffine
+from seglab.transforms.lazy_sample import LazySample, per_channel
+from seglab.transforms.step import SampleSpec, Step, check_between
+
+Statistic = float | tuple[float, ...] | Literal["imagenet"]
+Method = Literal["zero_centered", "zero_one", "standard_score"]
+
+IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
+DTYPES = {
+    "float32": torch.float32,
+    "float": torch.float32,
+    "float16": torch.float16,
+    "half": torch.float16,
+    "bfloat16": torch.bfloat16,
+    "float64": torch.float64,
+    "double": torch.float64,
+    "uint8": torch.uint8,
+    "int32": torch.int32,
+    "int64": torch.int64,
+    "long": torch.int64,
+}
+
+
+@dataclass(frozen=True)
+class Normalisation(Step):
+    """A transform that scales and shifts each channel, of the image and of every extra map."""
+
+    normalises: ClassVar[bool] = True
+
+    def affine(self, channels: int) -> ChannelAffine | None:
+        """The scale and offset for the image, or None if they depend on its pixels."""
+        raise NotImplementedError
+
+    def apply(self, sample: LazySample, rng: Random) -> None:
+        sample.normalise(self.affine(sample.channels) or _standard_score(sample.image))
+        if not sample.original.extras:
+            return
+        stated = self._stated_affines(sample)
+        sample.extras = {
+            name: (stated.get(name) or self._for_extra(sample, name))(array)
+            for name, array in sample.extras.items()
+        }
+        sample.extra_affines = {
+            name: ChannelAffine.shift(len(affine.scale)) for name, affine in stated.items()
+        }
+
+    def after(self, spec: SampleSpec) -> SampleSpec:
+        return replace(spec, values="normalised")
+
+    def _stated_affines(self, sample: LazySample) -> dict[str, ChannelAffine]:
+        return sample.extra_affines
+
+    def _for_extra(self, sample: LazySample, name: str) -> ChannelAffine:
+        array = sample.extras[name]
+        return self.affine(array.shape[2]) or _standard_score(array)
+
+
+@dataclass(frozen=True)
+class ToTensor(Normalisation):
+    """Divide integers by their dtype's largest value. Floats stay as they are."""
+
+    def affine(self, channels: int) -> ChannelAffine:
+        return ChannelAffine((1 / 255,) * channels, (0.0,) * channels, SIXTEEN_BIT_GAIN, 255.0)
+
+    def after(self, spec: SampleSpec) -> SampleSpec:
+        return replace(spec, values="zero_to_one") if spec.values == "integers" else spec
+
+
+@dataclass(frozen=True)
+class Normalize(Normalisation):
+    """Compute `(x - mean) / std` on floats.
+
+    A list has a value for each image channel, optionally followed by those of the extra maps.
+    `imagenet` is ImageNet's statistics for RGB, and their average for every other channel.
+    """
+
+    mean: Statistic
+    std: Statistic
+    inplace: bool = False
+    """Accepted for Model Zoo's specs. The input is never changed."""
+
+    follows_normalisation: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        check_statistics(self.mean, self.std, "std")
+
+    def affine(self, channels: int) -> ChannelAffine:
+        return self._span(channels, 0, channels)
+
+    def after(self, spec: SampleSpec) -> SampleSpec:
+        if spec.values == "integers":
+            raise ConfigError("normalize works on floats only. Put to_tensor before it.")
+        total = spec.channels + sum(count for _, count in spec.extras)
+        for name, values in (("mean", self.mean), ("std", self.std)):
+            if isinstance(values, tuple) and len(values) != total:
+                per_channel(values, spec.channels, name)
+        return super().after(spec)
+
+    def _for_extra(self, sample: LazySample, name: str) -> ChannelAffine:
+        start = sample.channels
+        for other, array in sample.extras.items():
+            if other == name:
+                break
+            start += array.shape[2]
+        return self._span(sample.channels, start, start + sample.extras[name].shape[2])
+
+    def _span(self, channels: int, start: int, stop: int) -> ChannelAffine:
+        """The affine for channels `start` to `stop`, counting the image's and then the extras'."""
+        lists = []
+        for name, values in (("mean", self.mean), ("std", self.std)):
+            if not (isinstance(values, tuple) and len(values) > channels):
+                values = statistic(values, name, channels)
+            lists.append((values + statistic("imagenet", name, 1) * stop)[start:stop])
+        return standardising(*lists)
+
+
+@dataclass(frozen=True)
+class NormalizeData(Normalisation):
+    """Model Zoo's normalisations of values from 0 to 255. With no method, a cast to float."""
+
+    normalize_data_method: Method | None = None
+
+    def affine(self, channels: int) -> ChannelAffine | None:
+        if self.normalize_data_method == "standard_score":
+            return None
+        if self.normalize_data_method is None:
+            return ChannelAffine.shift(channels)
+        scale, offset = (1 / 255, 0.0) if self._zero_one else (1 / 127.5, -1.0)
+        return ChannelAffine((scale,) * channels, (offset,) * channels, SIXTEEN_BIT_GAIN)
+
+    def after(self, spec: SampleSpec) -> SampleSpec:
+        if self._zero_one and spec.values == "integers":
+            return replace(spec, values="zero_to_one")
+        return super().after(spec)
+
+    @property
+    def _zero_one(self) -> bool:
+        return self.normalize_data_method == "zero_one"
+
+
+@dataclass(frozen=True)
+class ToDtype(Normalisation):
+    """Cast without rescaling. A 16-bit type takes effect when the image is put in a batch."""
+
+    mp_type: str
+
+    follows_normalisation: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        _ = self.dtype
+
+    @property
+    def dtype(self) -> torch.dtype:
+        name = self.mp_type.removeprefix("torch.")
+        if name not in DTYPES:
+            raise ConfigError(f"mp_type '{self.mp_type}' is not a dtype. {suggest(name, DTYPES)}")
+        return DTYPES[name]
+
+    def affine(self, channels: int) -> ChannelAffine:
+        return ChannelAffine.shift(channels)
+
+    def after(self, spec: SampleSpec) -> SampleSpec:
+        return super().after(spec) if spec.values == "integers" else spec
+
+
+@dataclass(frozen=True)
+class Brightness(Step):
+    """With probability `p`, add `delta` to every value of the image, in float and unclipped."""
+
+    p: float = 0.5
+    delta: float = 0.2
+
+    random: ClassVar[bool] = True
+    follows_normalisation: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        check_between("p", self.p, 0, 1)
+        check_between("delta", self.delta, -65535, 65535)
+
+    def apply(self, sample: LazySample, rng: Random) -> None:
+        delta = self.delta if rng.random() < self.p else 0.0
+        sample.normalise(ChannelAffine.shift(sample.channels, delta))
+
+    def after(self, spec: SampleSpec) -> SampleSpec:
+        return replace(spec, values="normalised") if spec.values == "integers" else spec
+
+
+def statistic(values: Statistic, name: str, channels: int) -> tuple[float, ...]:
+    """Expand a `mean` or `std` option to one value for each channel."""
+    if values != "imagenet":
+        return per_channel(values, channels, name)
+    rgb = IMAGENET[name] if channels >= 3 else ()
+    return rgb + (sum(IMAGENET[name]) / 3,) * (channels - len(rgb))
+
+
+def standardising(means: tuple[float, ...], deviations: tuple[float, ...]) -> ChannelAffine:
+    """The affine `(x - mean) / deviation`."""
+    offsets = tuple(-mean / std for mean, std in zip(means, deviations, strict=True))
+    return ChannelAffine(tuple(1 / std for std in deviations), offsets)
+
+
+def check_statistics(mean: Statistic, deviation: Statistic, deviation_name: str) -> None:
+    """Raise ConfigError for statistics that would give infinities or NaN."""
+    if mean != "imagenet" and not np.isfinite(mean).all():
+        raise ConfigError(f"mean must be finite, not {mean}.")
+    if deviation != "imagenet" and not all(0 < value < math.inf for value in np.ravel(deviation)):
+        raise ConfigError(f"{deviation_name} must be above 0, not {deviation}.")
+
+
+def _standard_score(image: Array) -> ChannelAffine:
+    """Standardise by the mean and sample deviation over all channels; zeros if constant."""
+    values = image.reshape(len(image), -1)
+    mean, deviation = (np.asarray(value).item() for value in cv2.meanStdDev(values))
+    channels = image.shape[2]
+    if values.min() == values.max():
+        return ChannelAffine((0.0,) * channels, (0.0,) * channels)
+    deviation *= math.sqrt(image.size / (image.size - 1))
+    return standardising((mean,) * channels, (deviation,) * channels)

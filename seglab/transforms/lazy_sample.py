@@ -1,0 +1,289 @@
+"""A sample inside a pipeline. Its resizes, flips and normalisation are deferred."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Literal
+
+import cv2
+import numpy as np
+
+from seglab.core.errors import ConfigError, DataError
+from seglab.core.formatting import counted
+from seglab.core.sample import Array, Box, Placement, Sample, Size
+from seglab.transforms import resample
+from seglab.transforms.affine import ChannelAffine
+from seglab.transforms.resample import Kernel, Margins, PaddingMode, WarpInterpolation
+
+Fill = float | tuple[float, ...] | Literal["mean"]
+"""One value, one for each channel, or the image's own mean colour."""
+
+
+class ChannelError(ConfigError):
+    """A pipeline error that depends on the number of image channels."""
+
+
+class LazySample:
+    """An image with its mask and extra maps, which geometric operations move together.
+
+    A resize, flips and a normalisation are recorded, and run in that order only when pixels are
+    read. So a crop after a resize can resample just its own window, and flips run on integers.
+    Arrays are replaced, never modified in place.
+    """
+
+    def __init__(self, sample: Sample, placement: Placement | None = None) -> None:
+        self.original = sample
+        self.size = sample.size
+        self.placement = placement
+        self.image_info = sample.image_info
+        self.is_tensor = False
+        """Whether torchvision would hold a tensor at this point, rather than a Pillow image."""
+        self.extra_affines: dict[str, ChannelAffine] = {}
+        """The next normalisation of each extra map that has its own mean and std."""
+        self._image, self._mask, self._extras = sample.image, sample.mask, dict(sample.extras)
+        self._kernel: Kernel | None = None
+        self._snaps = self._hflip = self._vflip = False
+        self._affine: ChannelAffine | None = None
+
+    @property
+    def channels(self) -> int:
+        return self._image.shape[2]
+
+    @property
+    def has_maps(self) -> bool:
+        """Whether there is a mask or an extra map that must stay aligned with the image."""
+        return self._mask is not None or bool(self._extras)
+
+    @property
+    def image(self) -> Array:
+        """The image, after running all deferred operations."""
+        self._render()
+        if self._affine is not None:
+            self._image, self._affine = self._affine(self._image), None
+        return self._image
+
+    @image.setter
+    def image(self, image: Array) -> None:
+        self._render()
+        self._image, self._affine, self.size = image, None, (image.shape[0], image.shape[1])
+
+    @property
+    def mask(self) -> Array | None:
+        self._render()
+        return self._mask
+
+    @mask.setter
+    def mask(self, mask: Array | None) -> None:
+        self._render()
+        self._mask = mask
+
+    @property
+    def extras(self) -> dict[str, Array]:
+        self._render()
+        return self._extras
+
+    @extras.setter
+    def extras(self, extras: dict[str, Array]) -> None:
+        self._render()
+        self._extras = extras
+
+    def normalise(self, affine: ChannelAffine) -> None:
+        """Defer a normalisation of the image."""
+        self._affine = affine if self._affine is None else self._affine.then(affine)
+        self.is_tensor = True
+
+    def resize(self, size: Size, kernel: Kernel, snap: bool = False) -> None:
+        """Defer a resize. With `snap`, a later crop may round its window to source pixels."""
+        if size == self.size:
+            return
+        self._image = self.image
+        if self.placement:
+            shown = _scaled_box(self.placement.image, self.size, size)
+            self.placement = self.placement._replace(image=shown)
+        self.size, self._kernel, self._snaps = size, kernel, snap
+
+    def flip(self, horizontally: bool = False, vertically: bool = False) -> None:
+        """Defer a flip."""
+        self._hflip ^= horizontally
+        self._vflip ^= vertically
+
+    def crop(self, box: Box) -> None:
+        """Crop to a box that lies inside the image."""
+        if box.size == self.size:
+            return
+        window = self._window_of(box).slices
+        self._move(lambda array: array[window])
+        if self.placement:
+            self.placement = _cropped(self.placement, box)
+        self.size = box.size
+
+    def labels_in(self, box: Box) -> Array | None:
+        """The part of the mask inside a box. It may be unflipped and at the source's scale."""
+        window = self._window_of(_overlap(box, Box(0, 0, *self.size)))
+        return None if self._mask is None else self._mask[window.slices]
+
+    def flipped_position(self, row: int, column: int) -> tuple[int, int]:
+        """The position of a pixel after the deferred flips."""
+        height, width = self.size
+        return (
+            height - 1 - row if self._vflip else row,
+            width - 1 - column if self._hflip else column,
+        )
+
+    def crop_or_pad(self, box: Box, fill: Fill = 0, mode: PaddingMode = "constant") -> None:
+        """Crop to a box, padding wherever it extends past the image."""
+        inside = _overlap(box, Box(0, 0, *self.size))
+        self.crop(inside)
+        top, left = inside.top - box.top, inside.left - box.left
+        bottom, right = box.height - inside.height - top, box.width - inside.width - left
+        self.pad(Margins(top, bottom, left, right), fill, mode)
+
+    def pad(self, margins: Margins, fill: Fill = 0, mode: PaddingMode = "constant") -> None:
+        """Add margins. Constant padding is the ignore label in the mask, and 0 in extra maps."""
+        if not any(margins):
+            return
+        self._move_and_fill(lambda array, value: resample.pad(array, margins, value, mode), fill)
+        if self.placement:
+            shown = _shifted(self.placement.image, margins.top, margins.left)
+            self.placement = self.placement._replace(image=shown)
+
+    def warp(self, matrix: Array, interpolation: WarpInterpolation, fill: Fill = 0) -> None:
+        """Apply an affine map from output to source pixels, filling as `pad` does."""
+
+        def warped(array: Array, value: Sequence[float]) -> Array:
+            method = "nearest" if array.ndim == 2 else interpolation
+            return resample.warp(array, matrix, method, value)
+
+        self._move_and_fill(warped, fill)
+
+    def rotate90(self, quarters: int) -> None:
+        """Rotate anticlockwise by a multiple of 90 degrees."""
+        if quarters % 4 == 2:
+            self.flip(horizontally=True, vertically=True)
+        elif quarters % 4:
+            self._render()
+            self._move(lambda array: resample.rotate90(array, quarters % 4))
+            self.size = self.size[1], self.size[0]
+
+    def repeat(self, size: Size) -> None:
+        """Repeat the image until it is at least this large."""
+        grown = max(size[0], self.size[0]), max(size[1], self.size[1])
+        if grown != self.size:
+            self._render()
+            self._move(lambda array: resample.repeat(array, grown))
+            self.size = grown
+
+    def result(self) -> Sample:
+        """Run all deferred operations, and return a plain `Sample`."""
+        return Sample(
+            id=self.original.id,
+            image=self.image,
+            mask=self._mask,
+            label=self.original.label,
+            extras=self._extras,
+            ignore_label=self.original.ignore_label,
+            truth=self.original.truth,
+            placement=self.placement,
+            image_info=self.image_info,
+        )
+
+    def _window_of(self, box: Box) -> Box:
+        """Map a box of the resized and flipped image to the arrays as they are stored."""
+        if self._kernel is not None and not self._snaps:
+            self._render()
+        if self._hflip:
+            box = box._replace(left=self.size[1] - box.left - box.width)
+        if self._vflip:
+            box = box._replace(top=self.size[0] - box.top - box.height)
+        if self._kernel is None:
+            return box
+        return _scaled_box(box, self.size, (self._image.shape[0], self._image.shape[1]))
+
+    def _render(self) -> None:
+        if self._kernel is not None:
+            kernel, self._kernel = self._kernel, None
+            self._move(
+                lambda array: (
+                    resample.resize_nearest(array, self.size)
+                    if array.ndim == 2
+                    else resample.resize(array, self.size, kernel)
+                )
+            )
+        if self._hflip or self._vflip:
+            self._move(lambda array: resample.flip(array, self._hflip, self._vflip))
+            self._hflip = self._vflip = False
+
+    def _move(self, move: Callable[[Array], Array]) -> None:
+        self._image = move(self._image)
+        if self._mask is not None:
+            self._mask = move(self._mask)
+        if self._extras:
+            self._extras = {name: move(array) for name, array in self._extras.items()}
+
+    def _move_and_fill(self, move: Callable[[Array, Sequence[float]], Array], fill: Fill) -> None:
+        self.image = move(self.image, self._fill_values(fill))
+        if self._mask is not None:
+            label = self.original.ignore_label
+            self._mask = move(resample.widened(self._mask, label), [label])
+        self._extras = {
+            name: move(array, [0] * array.shape[2]) for name, array in self._extras.items()
+        }
+
+    def _fill_values(self, fill: Fill) -> Sequence[float]:
+        if fill == "mean":
+            if self.channels > resample.OPENCV_CHANNELS:
+                return self.image.mean(axis=(0, 1)).tolist()
+            return cv2.mean(self.image)
+        return per_channel(fill, self.channels, "fill")
+
+
+def per_channel(values: float | Sequence[float], channels: int, name: str) -> tuple[float, ...]:
+    """Return one value for each channel, given either that many values or a single one."""
+    listed = tuple(np.ravel(values).tolist())
+    if len(listed) not in (1, channels):
+        raise ChannelError(
+            f"{name} has {len(listed)} values, but the image has {counted(channels, 'channel')}. "
+            "Give one value, or one for each channel."
+        )
+    return listed * (channels // len(listed))
+
+
+def _scaled_box(box: Box, old: Size, new: Size) -> Box:
+    """The nearest whole-pixel box, never empty, after an image is resized from `old` to `new`."""
+    top, height = _scaled_span(box.top, box.height, old[0], new[0])
+    left, width = _scaled_span(box.left, box.width, old[1], new[1])
+    return Box(top, left, height, width)
+
+
+def _overlap(first: Box, second: Box) -> Box:
+    """The intersection of two boxes. A side is zero or negative if they do not intersect."""
+    top, left = max(first.top, second.top), max(first.left, second.left)
+    bottom = min(first.top + first.height, second.top + second.height)
+    right = min(first.left + first.width, second.left + second.width)
+    return Box(top, left, bottom - top, right - left)
+
+
+def _shifted(box: Box, down: int, right: int) -> Box:
+    """The box moved by whole pixels."""
+    return Box(box.top + down, box.left + right, box.height, box.width)
+
+
+def _cropped(placement: Placement, window: Box) -> Placement:
+    """The placement after the model's input is cropped to `window`."""
+    source, shown = placement
+    kept = _overlap(shown, window)
+    if min(kept.size) <= 0:
+        raise DataError("An evaluation crop holds only padding. Crop less, or pad less.")
+    part = _scaled_box(_shifted(kept, -shown.top, -shown.left), shown.size, source.size)
+    return Placement(
+        _shifted(part, source.top, source.left), _shifted(kept, -window.top, -window.left)
+    )
+
+
+def _scaled_span(start: int, length: int, old: int, new: int) -> tuple[int, int]:
+    first = min(round(start * new / old), new - 1)
+    return first, max(round((start + length) * new / old) - first, 1)
+
+
+# Temporary: old names, until their callers have switched.
+Frame = LazySample
