@@ -27,7 +27,7 @@ import time
 import weakref
 import zlib
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -223,15 +223,22 @@ class Cache:
         if owner is not None:
             weakref.finalize(owner, self._unpin, entry).atexit = False
 
+    def discard_if_too_large(self, entry: Entry) -> None:
+        """Remove an unpinned entry that alone exceeds the limit, so that it starts again empty."""
+        with suppress(OSError):
+            if entry.size() > self.limit and not self._is_pinned(entry):
+                self.clear(entry)
+
     def make_room(self, entry: Entry, wanted: int) -> int:
         """Evict idle entries so that a decoded entry can hold `wanted` bytes; return what fits."""
         with self._locked(seconds=30):
             entry.create()
             if wanted <= self._room_for_samples(self._usage()):
                 return wanted
-            own, usage = entry.size(), self._recount()
-            usage = self._evict(usage, wanted - own - self._room_for_samples(usage), IDLE_SECONDS)
-            return min(wanted, own + max(self._room_for_samples(usage), 0))
+            own = entry.size()
+            idle = [e for e in self._unpinned() if time.time() - e.last_used() > IDLE_SECONDS]
+            self._evict(idle, wanted - own - self._room_for_samples(self._recount()))
+            return min(wanted, own + max(self._room_for_samples(self._usage()), 0))
 
     def allocate(self, entry: Entry, file: Path, size: int) -> BinaryIO | None:
         """Open a new file of `size` bytes for a decoded sample, or return None if it does not fit.
@@ -273,14 +280,6 @@ class Cache:
                 for name in ("seglab-usage", "seglab-ceiling"):
                     (self._state / name).unlink(missing_ok=True)
 
-    def store(self) -> Cache:
-        """Goes once its callers pass the cache itself."""
-        return self
-
-    def give_way(self, to: Path) -> bool:
-        """Goes once its caller uses `free_space_for`."""
-        return self.free_space_for(to)
-
     @functools.cached_property
     def _state(self) -> Path:
         """The folder of the running total and the locks, which a group may have been given."""
@@ -295,27 +294,29 @@ class Cache:
         finally:
             if (growth := entry.size() - before) > 0:
                 with suppress(OSError), self._locked(seconds=30):
-                    if self._record(self._usage(uncounted=growth)) > self.limit:
-                        usage = self._recount()
-                        self._evict(usage, usage - self.limit, idle_seconds=-math.inf)
+                    is_over = self._record(self._usage(uncounted=growth)) > self.limit
+                    if is_over and (unpinned := self._unpinned()):
+                        # A margin, so that an entry that keeps growing seldom causes a recount.
+                        self._evict(unpinned, self._recount() - int(0.95 * self.limit))
 
-    def _evict(self, usage: int, excess: int, idle_seconds: float) -> int:
-        """Free `excess` bytes from unpinned entries, oldest first, and return the new total."""
-        target = usage - excess
-        for entry in self.entries() if excess > 0 else ():
-            is_idle = time.time() - entry.last_used() > idle_seconds
-            if usage > target and is_idle and not self._is_pinned(entry):
+    def _evict(self, entries: Iterable[Entry], excess: int) -> int:
+        """Free `excess` bytes from these entries in order, and return how many were freed."""
+        freed = 0
+        for entry in entries:
+            if freed < excess:
                 with suppress(PermissionError):  # Another user's, or open on Windows.
-                    usage -= entry.shrink(usage - target)
-        return self._record(usage)
+                    freed += entry.shrink(excess - freed)
+        self._record(self._usage(uncounted=-freed))
+        return freed
+
+    def _unpinned(self) -> list[Entry]:
+        return [entry for entry in self.entries() if not self._is_pinned(entry)]
 
     def _halve_samples(self) -> bool:
         """After a full disk or quota, free half the decoded samples and stay there for a day."""
         entries = [entry for entry in self.entries() if entry.kind == DECODED]
-        wanted, freed = max(sum(entry.size() for entry in entries) // 2, MIN_BYTES_FREED), 0
-        for entry in entries:
-            if freed < wanted:
-                freed += entry.shrink(wanted - freed)
+        half = sum(entry.size() for entry in entries) // 2
+        freed = self._evict(entries, max(half, MIN_BYTES_FREED))
         with suppress(OSError):
             (self._state / "seglab-ceiling").write_text(str(self._recount()))
         return freed > 0
@@ -482,7 +483,7 @@ def _try_to_lock(file: BinaryIO) -> bool:
     return True
 
 
-# The names below go once their callers use those above.
+# Temporary: old names, until their callers have switched.
 from seglab.io.cache_keys import has_reliable_stamp as is_settled  # noqa: E402
 from seglab.io.cache_keys import stamp_of, stamp_of_all  # noqa: E402
 
