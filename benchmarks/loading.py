@@ -19,7 +19,7 @@ from benchmarks.contestants import Contestant, contestants, data_module, stream
 from benchmarks.reporting import machine, progress, table
 from benchmarks.timing import Stopwatch, Trial, isolated
 from benchmarks.workloads import Workload
-from seglab.data.cache_store import CacheStore
+from seglab.io.cache import DECODED, Cache
 
 LINES = 1_000_000
 TIMES = 10
@@ -46,7 +46,9 @@ class Benchmark:
             empty = self.scratch / "empty"
             baseline = self._one_pass(work, partial(torch_peers.baseline, work))
             ours = self._fill(work, empty)
-            stored = sum(shelf.size() for shelf in CacheStore(empty).shelves())
+            stored = sum(
+                entry.size() for entry in Cache(dir=empty).entries() if entry.kind == DECODED
+            )
             shutil.rmtree(empty)
             files = sum(file.stat().st_size for file in work.files.images + work.files.masks)
             costs = (f"{size / len(work.files.images) / 1e6:.2f} MB" for size in (files, stored))
