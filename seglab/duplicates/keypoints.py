@@ -1,79 +1,176 @@
-"""An image's most striking spots, each described so that a copy's can be recognised."""
+"""Keypoints of thumbnails, which a copy keeps when it is cropped, rotated or flipped.
+
+Keypoints are the peaks of the determinant of the Hessian on a small image pyramid. A descriptor
+holds the low DCT coefficients of the patch around a peak, after the patch has been rotated and
+flipped into a canonical orientation. Every operation works on a whole batch of thumbnails.
+
+A pose is one of the eight symmetries of a square. Pose `4 * flipped + n` is an optional horizontal
+flip, followed by `n` clockwise 90-degree rotations.
+"""
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Sequence
 from functools import cache
 
 import cv2
 import numpy as np
 
+from seglab.core.parallel import in_parallel
 from seglab.core.sample import Array
-from seglab.duplicates.thumbnails import SIDE, squared, stretched
+from seglab.duplicates.signature import NOISE_LEVEL, SIDE, Signature, blurred, dilated
 
-SEARCHED_SIDE = 96
-MOST_KEYPOINTS = 48
-CELL, CROWDING = SEARCHED_SIDE // 4, 0.6
-# Mirroring an image keeps the first `EVEN` numbers of a descriptor, and negates the others.
-EVEN, LENGTH = 18, 36
-# Places and angles are in 256ths of the side and of a turn.
-KEYPOINT = np.dtype([("place", "u1", 2), ("angle", "u1"), ("descriptor", "i1", LENGTH)])
-DESCRIPTOR_GAIN = 250
+# A pyramid maps the side of each level to the number of keypoints that it contributes. The coarse
+# one is for searching among all images, and the fine one for aligning a candidate pair.
+COARSE_PYRAMID, FINE_PYRAMID = {40: 16, 32: 14, 25: 10, 20: 8}, {56: 36, 44: 28, 35: 20, 28: 14}
+THREAD_BATCH_SIZE = 64
+SIGMA, PATCH_SIDE, PATCH_SPACING, DESCRIPTOR_LENGTH = 1.1, 6, 1.55, 24
+KEYPOINT = np.dtype(
+    [("xy", "u1", 2), ("angle", "u1"), ("flipped", "?"), ("descriptor", "i1", DESCRIPTOR_LENGTH)]
+)
+"""Positions are in 256ths of the thumbnail's side, and angles in 256ths of a full turn."""
+BLACK, DARK_CORNER = 3, 32
 
+POSES, NO_POSE = 8, -1
+# In the units of `KEYPOINT`. An uneven crop and a rotation of 15 degrees stay within these.
+MOST_ROTATION, MOST_SHIFT = 22, 72
+_ROTATIONS = [np.linalg.matrix_power([[0, -1], [1, 0]], n) for n in range(4)]
+POSE_MATRICES = np.array([r * [sign, 1] for sign in (1, -1) for r in _ROTATIONS], np.float32)
+"""The matrix that each pose applies to an (x, y) offset from the centre."""
 
-def find_keypoints(grey: Array) -> Array:
-    """Up to `MOST_KEYPOINTS` records of `KEYPOINT`."""
-    image = stretched(squared(grey, SEARCHED_SIDE))
-    sift = cv2.SIFT.create(contrastThreshold=0.004, edgeThreshold=12)
-    chosen = _choose(sift.detect(image))
-    if not chosen:
-        return np.zeros(0, KEYPOINT)
-    points, histograms = sift.compute(image, chosen)
-    roots = np.sqrt(histograms / np.maximum(histograms.sum(axis=1, keepdims=True), 1))
-    found = np.zeros(len(points), KEYPOINT)
-    # OpenCV reports places a quarter of a pixel too far right and down.
-    places = (np.array([point.pt for point in points]) + 0.25) / SEARCHED_SIDE
-    found["place"] = np.clip(places * 256, 0, 255)
-    found["angle"] = [round(point.angle / 360 * 256) % 256 for point in points]
-    found["descriptor"] = np.clip(np.rint(roots @ _waves() * DESCRIPTOR_GAIN), -127, 127)
-    return found
+_FREQUENCIES = np.array(
+    sorted(np.ndindex(PATCH_SIDE, PATCH_SIDE), key=lambda xy: np.dot(xy, xy))[:DESCRIPTOR_LENGTH]
+)
+_GRID = np.indices((PATCH_SIDE, PATCH_SIDE), np.float32).reshape(2, -1)[::-1] - (PATCH_SIDE - 1) / 2
 
 
-def thumbnail_places(keypoints: Array) -> Array:
-    """(x, y) in pixels of the thumbnail."""
-    return (keypoints["place"].astype(np.float32) + 0.5) * (SIDE / 256) - 0.5
+def find_keypoints(signatures: Sequence[Signature], pyramid: dict[int, int]) -> list[Array]:
+    """Return an array of `KEYPOINT` for each image."""
+    thumbnails = np.array([signature.thumbnail for signature in signatures])
+    starts = range(0, len(signatures), THREAD_BATCH_SIZE)
+    batches = [thumbnails[start : start + THREAD_BATCH_SIZE] for start in starts]
+    found = in_parallel(lambda batch: _batch_keypoints(batch, pyramid), batches)
+    return [points for batch in found for points in batch]
 
 
-def _choose(points: Sequence[cv2.KeyPoint]) -> list[cv2.KeyPoint]:
-    """The worthiest, spread over the image so that a bold watermark does not take them all."""
-    rivals: Counter[tuple[float, float]] = Counter()
-    scored = []
-    for point in sorted(points, key=lambda point: (-_worth(point), *point.pt, point.angle)):
-        cell = point.pt[0] // CELL, point.pt[1] // CELL
-        scored.append((_worth(point) * CROWDING ** rivals[cell], point))
-        rivals[cell] += 1
-    return [point for _, point in sorted(scored, key=lambda pair: -pair[0])[:MOST_KEYPOINTS]]
+def implied_poses(first: Array, second: Array) -> Array:
+    """For matched keypoints, return the pose that maps the second near the first, or `NO_POSE`."""
+    flipped, angle = first["flipped"] != second["flipped"], second["angle"].astype(np.int32)
+    rotation = (first["angle"] - np.where(flipped, 128 - angle, angle) + 32) % 256
+    poses = 4 * flipped + rotation // 64
+    moved = np.einsum("nij,nj->ni", POSE_MATRICES[poses], second["xy"] - np.float32(127.5))
+    shift = np.maximum(*np.abs(first["xy"] - np.float32(127.5) - moved).T)
+    plausible = (np.abs(rotation % 64 - 32) <= MOST_ROTATION) & (shift <= MOST_SHIFT)
+    return np.where(plausible, poses, NO_POSE)
 
 
-def _worth(point: cv2.KeyPoint) -> float:
-    """Strong and large spots outlast compression, and central ones outlast a crop."""
-    margin = min(*point.pt, *(SEARCHED_SIDE - along for along in point.pt)) / SEARCHED_SIDE
-    return point.response * point.size * min(margin, 0.25)
+def near_black(plane: Array, window: int) -> Array:
+    """Return the mask of the pixels that have a black pixel in the window around them."""
+    return dilated((plane < BLACK).astype(np.uint8), window).astype(bool)
+
+
+def inpainted(plane: Array, known: Array, sigma: float) -> Array:
+    """Fill the pixels outside the mask `known` with a weighted mean of the known pixels nearby."""
+    weights = blurred(known.astype(np.float32), sigma)
+    return np.where(known, plane, blurred(plane * known, sigma) / (weights + 1e-6))
+
+
+def unit_vectors(rows: Array) -> Array:
+    rows = rows.astype(np.float32)
+    return rows / np.sqrt(np.einsum("ij,ij->i", rows, rows) + 1e-6)[:, None]
+
+
+def _batch_keypoints(thumbnails: Array, pyramid: dict[int, int]) -> list[Array]:
+    planes = thumbnails.astype(np.float32)
+    # Rotation leaves black corners, whose edges would be the strongest features of the copy.
+    for n in np.flatnonzero(thumbnails[:, :: SIDE - 1, :: SIDE - 1].max(axis=(1, 2)) < DARK_CORNER):
+        planes[n] = inpainted(planes[n], ~near_black(planes[n], 5), 3)
+    levels = [_level_keypoints(planes, side, count) for side, count in pyramid.items()]
+    owners, points = (np.concatenate(column) for column in zip(*levels, strict=True))
+    ends = np.bincount(owners, minlength=len(planes)).cumsum()
+    return np.split(points.take(np.argsort(owners, kind="stable")), ends[:-1])
+
+
+def _level_keypoints(planes: Array, side: int, count: int) -> tuple[Array, Array]:
+    """Return the thumbnail number and the `KEYPOINT` of each peak on one level of the pyramid."""
+    smooth = _resampled(planes, side, SIGMA)
+    band = smooth - _resampled(smooth, side, 3**0.5 * SIGMA)
+    contrast = np.sqrt(_resampled(band * band, side, 2.5 * SIGMA) + NOISE_LEVEL**2)
+    # OpenCV filters the whole batch as one tall image. Peaks at the seams get no weight.
+    tall = smooth.reshape(-1, side)
+    xx, yy, xy = (cv2.Sobel(tall, -1, *order, ksize=1) for order in ((2, 0), (0, 2), (1, 1)))
+    response = np.sqrt(np.abs(xx * yy - xy * xy / 16)) / contrast.reshape(-1, side)
+    owners, x, y = _strongest_peaks(response, count)
+    normalised = (band / contrast).reshape(-1, side)
+
+    def patches(cos: Array, sin: Array) -> Array:
+        one = np.ones(PATCH_SIDE**2, np.float32)
+        grid = np.vstack([_GRID * PATCH_SPACING, one])
+        across = (np.column_stack([cos, -sin, x]) @ grid).clip(0, side - 1)
+        down = (np.column_stack([sin, cos, y]) @ grid).clip(0, side - 1)
+        down += (owners * side).astype(np.float32)[:, None]
+        return cv2.remap(normalised, across, down, cv2.INTER_LINEAR)
+
+    points = np.zeros(len(owners), KEYPOINT)
+    if not len(points):
+        return owners, points
+    gradient = patches(np.ones_like(x), np.zeros_like(x)) @ (_GRID * _window(0.3)).T
+    angles = np.arctan2(gradient[:, 1], gradient[:, 0])
+    descriptors = patches(np.cos(angles), np.sin(angles)) @ _dct_basis()
+    # Flipping the rotated patch vertically negates its odd vertical frequencies.
+    points["flipped"] = descriptors[:, _FREQUENCIES.tolist().index([1, 1])] < 0
+    descriptors[points["flipped"]] *= 1 - 2 * (_FREQUENCIES[:, 1] % 2)
+    points["descriptor"] = np.rint(127 * unit_vectors(descriptors))
+    points["angle"] = np.rint(angles * (128 / np.pi)) % 256
+    points["xy"] = (np.column_stack([x, y]) + 0.5) * (256 / side)
+    return owners, points
+
+
+def _strongest_peaks(response: Array, count: int) -> tuple[Array, Array, Array]:
+    """Return the thumbnail number, x and y of the `count` best local maxima of each thumbnail."""
+    side = response.shape[1]
+    # Peaks near the centre are preferred, because a crop keeps them.
+    margin = np.minimum(np.arange(side), np.arange(side)[::-1])
+    weight = np.where(margin < 2, 0, np.minimum(margin / side, 0.25))
+    weights = np.minimum.outer(weight, weight).ravel()
+    is_peak = (response >= dilated(response, 3)) & (response > 0.005)
+    peaks, values = np.flatnonzero(is_peak.reshape(-1, side**2) & (weights > 0)), response.ravel()
+    owners, pixels = np.divmod(peaks, side**2)
+    order = np.argsort(owners + 1 / (1 + values[peaks] * weights[pixels]), kind="stable")
+    best = order[np.arange(len(order)) - np.searchsorted(owners, owners) < count]
+    peaks, (y, x) = peaks[best], np.divmod(pixels[best], side)
+
+    def subpixel(position: Array, stride: int) -> Array:
+        before, after = values[peaks - stride], values[peaks + stride]
+        curvature = (before - values[peaks]) + (after - values[peaks]) - 1e-6
+        return (position + (before - after) / (2 * curvature)).astype(np.float32)
+
+    return owners[best], subpixel(x, 1), subpixel(y, side)
+
+
+def _resampled(planes: Array, side: int, sigma: float) -> Array:
+    """Resize square planes to `side` with a Gaussian filter of `sigma` output pixels."""
+    matrix, transposed = _gaussian_matrices(planes.shape[1], side, sigma)
+    return matrix @ planes @ transposed
 
 
 @cache
-def _waves() -> Array:
-    """The slowest waves over SIFT's 4 x 4 cells and 8 directions, (128, `LENGTH`), even first."""
-    cells = np.cos(np.outer(np.arange(4), np.arange(4) + 0.5) * np.pi / 4)
-    turn = np.arange(8) * np.pi / 4
-    ranked: tuple[list[tuple[float, Array]], ...] = ([], [])
-    for down, across, harmonic, sine in np.ndindex(4, 4, 3, 2):
-        if harmonic == 0 and (sine or down == across == 0):
-            continue
-        directions = (np.sin if sine else np.cos)(harmonic * turn)
-        wave = np.einsum("i,j,k->ijk", cells[down], cells[across], directions).ravel()
-        speed = down**2 + across**2 + (3, 0, 2)[harmonic]
-        ranked[(down + sine) % 2].append((speed, wave / np.linalg.norm(wave)))
-    even, odd = ([wave for _, wave in sorted(half, key=lambda w: w[0])] for half in ranked)
-    return np.array(even[:EVEN] + odd[: LENGTH - EVEN], np.float32).T
+def _gaussian_matrices(source: int, side: int, sigma: float) -> tuple[Array, Array]:
+    offsets = np.arange(side)[:, None] + 0.5 - (np.arange(source) + 0.5) * side / source
+    # Rounding removes the subnormal weights, which are very slow to multiply.
+    weights = np.exp(-0.5 * (offsets / sigma) ** 2).round(6).astype(np.float32)
+    weights /= weights.sum(axis=1, keepdims=True)
+    return weights, weights.T.copy()
+
+
+def _window(sigma: float) -> Array:
+    """Return Gaussian weights for the samples of a patch. `sigma` is a fraction of its side."""
+    return np.exp(-0.5 * np.square(_GRID / (sigma * PATCH_SIDE)).sum(axis=0))
+
+
+@cache
+def _dct_basis() -> Array:
+    """Return the windowed DCT basis, as a (patch samples, `DESCRIPTOR_LENGTH`) matrix."""
+    frequencies = _FREQUENCIES[..., None]
+    waves = np.cos(np.pi * frequencies * (_GRID / PATCH_SIDE + 0.5)).prod(axis=1)
+    return (unit_vectors(waves) * _window(0.45)).T.copy()

@@ -1,62 +1,160 @@
-"""What is kept of an image in order to compare it with others."""
+"""What the dataset scan records about each image: a grayscale thumbnail and a perceptual hash.
+
+Checkpoints store perceptual hashes. Any change to the values of the thumbnail or of the hash
+stops existing checkpoints from recognising their training images.
+"""
 
 from __future__ import annotations
 
 import struct
 from dataclasses import dataclass
+from functools import reduce
 
+import cv2
 import numpy as np
 
 from seglab.core.sample import Array, Size
-from seglab.duplicates.keypoints import KEYPOINT, find_keypoints
-from seglab.duplicates.perceptual_hash import imprint_of
-from seglab.duplicates.thumbnails import SIDE, clipped_share, squared, stretched, working_copy
 
 HEADER = struct.Struct("<IIfff")
+SIDE, WORKING_SIDE = 64, 192
+ANTIALIASING = 0.55
+CLIPPED_LEVEL = 0.96
+# These three are in the thumbnail's 255 levels. Fainter detail does not survive compression.
+NOISE_LEVEL, GENTLE_GRADIENT, STRONG_GRADIENT = 1.5, 3, 60
+# Photos have over 0.1 of shading, unless they are all texture, whose detail energy is over 0.35.
+LEAST_SHADING, TEXTURE_ENERGY = 0.05, 0.3
+
+HASH_BYTES, HASH_FREQUENCIES = 32, 16
+LEAST_MEDIAN_COEFFICIENT = 0.02
+# Below 1, so that the few large coefficients that similar images share do not decide every bit.
+COEFFICIENT_POWER = 0.7
+_SIGNS = np.unpackbits(np.frombuffer(bytes.fromhex("243f6a8885a308d3"), np.uint8)) * 2.0 - 1
+_PROJECTION = _SIGNS[:, None] * reduce(np.kron, [np.array([[1, 1], [1, -1]])] * 6)
+# The bits of a perceptual hash that are inverted by no flip, by either flip, and by both flips.
+_FLIPPED_QUARTERS = np.array([[0, 0, 0, 0], [1, 0, 1, 0], [1, 1, 0, 0], [0, 1, 1, 0]], np.uint8)
+FLIP_MASKS = 255 * _FLIPPED_QUARTERS.repeat(HASH_BYTES // 4, axis=1)
 
 
 @dataclass(frozen=True, eq=False)
 class Signature:
-    """A grey thumbnail and some keypoints: 6 KB at most."""
+    """The 4 KB summary by which an image is compared with other images."""
 
     size: Size
     levels: tuple[float, float]
-    """The brightness, on the scale of 8 bits, that 0 and 255 in the thumbnail stand for."""
+    """The 8-bit intensities of the image that 0 and 255 in the thumbnail stand for."""
     clipped: float
-    """The share of the image that is overexposed in some colour."""
+    """The fraction of the image that is overexposed in some channel."""
     thumbnail: Array
-    keypoints: Array
+    """`SIDE` x `SIDE` bytes, whatever the aspect ratio, with the contrast stretched to 0..255."""
 
     @classmethod
     def of(cls, image: Array) -> Signature:
-        """From (H, W, C) of 8 or 16 bits. Channels after the third are not looked at."""
-        size = image.shape[0], image.shape[1]
-        grey = working_copy(image)
-        if grey.min() == grey.max():
-            level = float(grey[0, 0])
-            return cls(
-                size, (level, level), 0, np.zeros((SIDE, SIDE), np.uint8), np.zeros(0, KEYPOINT)
-            )
-        small = squared(grey, SIDE)
-        levels = float(small.min()), float(small.max())
-        return cls(size, levels, clipped_share(image), stretched(small), find_keypoints(grey))
+        """Summarise an (H, W, C) image of 8 or 16 bits. Channels after the third are ignored."""
+        size, gray = (image.shape[0], image.shape[1]), _small_grayscale(image)
+        darkest, brightest = cv2.minMaxLoc(gray)[:2]
+        if darkest == brightest:
+            return cls(size, (darkest, darkest), 0, np.zeros((SIDE, SIDE), np.uint8))
+        square = _resized_to_square(gray)
+        low, high = cv2.minMaxLoc(square)[:2]
+        thumbnail = np.rint((square - low) * (255 / max(high - low, 1e-6))).astype(np.uint8)
+        return cls(size, (low, high), _clipped_fraction(image), thumbnail)
 
     def to_bytes(self) -> bytes:
-        header = HEADER.pack(*self.size, *self.levels, self.clipped)
-        return header + self.thumbnail.tobytes() + self.keypoints.tobytes()
+        return HEADER.pack(*self.size, *self.levels, self.clipped) + self.thumbnail.tobytes()
 
     @classmethod
     def from_bytes(cls, data: bytes) -> Signature:
         height, width, low, high, clipped = HEADER.unpack_from(data)
-        thumbnail = np.frombuffer(data, np.uint8, SIDE * SIDE, HEADER.size).reshape(SIDE, SIDE)
-        keypoints = np.frombuffer(data, KEYPOINT, offset=HEADER.size + SIDE * SIDE)
-        return cls((height, width), (low, high), clipped, thumbnail, keypoints)
+        thumbnail = np.ndarray((SIDE, SIDE), np.uint8, data, HEADER.size)
+        return cls((height, width), (low, high), clipped, thumbnail)
 
     @property
     def blank(self) -> bool:
-        """Whether the image is of one flat colour."""
+        """Whether every pixel of the image has the same intensity."""
         return self.levels[0] == self.levels[1]
 
-    def imprint(self) -> bytes:
-        """A perceptual hash for `nearest_imprints`; all zeros if the image is too plain."""
-        return imprint_of(self.thumbnail)
+    def perceptual_hash(self) -> bytes:
+        """Return 256 bits that change little when the image is resized, recompressed or darkened.
+
+        Each bit is the sign of a fixed mixture of low DCT coefficients of the thumbnail's detail.
+        The hash is all zeros for an image so plain that its bits would not identify it.
+        """
+        fine = detail(self.thumbnail, 1.2, 1.0)
+        # Row and column 0 are left out: borders and horizons make them similar in many images.
+        coefficients = cv2.dct(fine)[1 : HASH_FREQUENCIES + 1, 1 : HASH_FREQUENCIES + 1]
+        magnitudes = np.abs(coefficients)
+        ordered, half = np.sort(magnitudes, axis=None), magnitudes.size // 2
+        faint = (ordered[half - 1] + ordered[half]) / 2 < LEAST_MEDIAN_COEFFICIENT
+        if faint or is_flat_drawing(self.thumbnail, np.square(fine).mean()):
+            return bytes(HASH_BYTES)
+        scaled = np.sign(coefficients) * magnitudes**COEFFICIENT_POWER
+        # A flip negates the coefficients of odd rows or columns. Mixing each of the four
+        # combinations separately makes a flip invert whole quarters of the hash.
+        quarters = scaled.reshape(-1, 2, HASH_FREQUENCIES // 2, 2).transpose(1, 3, 0, 2)
+        return np.packbits(quarters.reshape(4, -1) @ _PROJECTION > 0).tobytes()
+
+    imprint = perceptual_hash
+
+
+def blurred(plane: Array, sigma: float) -> Array:
+    return cv2.GaussianBlur(plane, (0, 0), sigma, borderType=cv2.BORDER_REFLECT)
+
+
+def dilated(plane: Array, window: int) -> Array:
+    return cv2.dilate(plane, np.ones((window, window), np.uint8))
+
+
+def detail(thumbnail: Array, sigma: float = 0.8, noise: float = NOISE_LEVEL) -> Array:
+    """Return the difference of Gaussians, normalised by its local contrast.
+
+    After that, texture counts as much as the strong outlines that different images of one kind
+    share, and a change of brightness or gamma has little effect.
+    """
+    plane = thumbnail.astype(np.float32)
+    band = blurred(plane, sigma) - blurred(plane, 2 * sigma)
+    return band / np.sqrt(blurred(band * band, 2.5 * sigma) + noise**2)
+
+
+def local_range(plane: Array, sigma: float = 0.8) -> Array:
+    """Return the morphological gradient: the range of intensities around each pixel."""
+    smooth = blurred(plane.astype(np.float32), sigma)
+    return cv2.morphologyEx(smooth, cv2.MORPH_GRADIENT, np.ones((3, 3), np.uint8))
+
+
+def shading(ranges: Array) -> float:
+    """Return the fraction of a `local_range` map that varies gently, away from strong edges."""
+    gentle = (ranges > GENTLE_GRADIENT) & (dilated(ranges, 5) < STRONG_GRADIENT)
+    return np.count_nonzero(gentle) / gentle.size
+
+
+def is_flat_drawing(plane: Array, detail_energy: float, sigma: float = 0.8) -> bool:
+    """Whether a thumbnail shows only a few outlines, with neither texture nor shading."""
+    textured = detail_energy >= TEXTURE_ENERGY
+    return not textured and shading(local_range(plane, sigma)) < LEAST_SHADING
+
+
+def _small_grayscale(image: Array) -> Array:
+    """Convert to float intensities in 0..255, with no side longer than `WORKING_SIDE`."""
+    if image.shape[2] < 3:
+        gray = image[..., 0]
+    else:
+        gray = cv2.cvtColor(image if image.shape[2] == 4 else image[..., :3], cv2.COLOR_RGB2GRAY)
+    return _downsized(gray, WORKING_SIDE).astype(np.float32) * (255 / (256**image.itemsize - 1))
+
+
+def _resized_to_square(gray: Array) -> Array:
+    # Area averaging alone leaves aliasing, which differs between an image and a crop of it.
+    down, across = (ANTIALIASING * max(length / SIDE - 1, 1e-3) for length in gray.shape)
+    smooth = cv2.GaussianBlur(gray, (0, 0), across, sigmaY=down, borderType=cv2.BORDER_REFLECT)
+    return cv2.resize(_downsized(smooth, SIDE), (SIDE, SIDE), interpolation=cv2.INTER_CUBIC)
+
+
+def _downsized(gray: Array, side: int) -> Array:
+    size = min(gray.shape[1], side), min(gray.shape[0], side)
+    return cv2.resize(gray, size, interpolation=cv2.INTER_AREA)
+
+
+def _clipped_fraction(image: Array) -> float:
+    down, across = (length // SIDE + 1 for length in image.shape[:2])
+    brightest = reduce(np.maximum, image[::down, ::across, :3].transpose(2, 0, 1))
+    return np.count_nonzero(brightest > CLIPPED_LEVEL * (256**image.itemsize - 1)) / brightest.size

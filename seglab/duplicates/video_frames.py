@@ -1,118 +1,119 @@
-"""Finds stretches of images that are the frames of a video, or the slices of a scan.
+"""Finds runs of consecutive images that are the frames of a video or the slices of a scan.
 
-Two neighbours belong together if they plainly show the same view. Frames that are further apart in
-time do not, but they give themselves away by being, one after another, more like their neighbours
-than like the images a few places on.
+Two neighbouring files are joined if they show the same view, perhaps after a pan. Frames that are
+further apart in time fail that test. They are joined if, over several files in a row, each image
+is more similar to its neighbour than to the images a few files away.
 """
 
 from __future__ import annotations
 
-from collections import deque
+import itertools
 from collections.abc import Sequence
+from functools import cache, lru_cache
 
 import cv2
 import numpy as np
 
 from seglab.core.console import with_progress
 from seglab.core.sample import Array
-from seglab.duplicates.alignment import agreement_under, laid_over
-from seglab.duplicates.comparison import compare
-from seglab.duplicates.signature import Signature
-from seglab.duplicates.thumbnails import SIDE, blurred, correlation, detail
+from seglab.duplicates.signature import SIDE, Signature, blurred, detail
+from seglab.duplicates.verification import compare, correlation, correlation_under, warped
 
-LONGEST_PAN = SIDE * 3 // 8
-# Searching all pans finds chance agreement of up to 0.6 between smooth images.
-STILL_AGREEMENT, PANNED_AGREEMENT = 0.5, 0.7
-STILL = 2
-# Images that share only a frame or a watermark are mostly under 0.25.
-QUIET_AGREEMENT = 0.5
-# A wide frame can make even the quiet parts agree, but not the middle.
-BORDER, MIDDLE_AGREEMENT = SIDE // 5, 0.3
+LONGEST_PAN, LONGEST_JITTER = SIDE * 3 // 8, 2
+PANS, FFT_SIDE = np.arange(-LONGEST_PAN, LONGEST_PAN + 1), SIDE * 3 // 2
+# The best of all pans gives unrelated smooth images a correlation of up to 0.6.
+STILL_CORRELATION, PANNED_CORRELATION = 0.5, 0.7
+# Images that share only a border or a watermark are mostly under 0.25.
+TEXTURE_CORRELATION = 0.5
+# A wide border can raise even the texture correlation, but not the correlation of the centre.
+CENTRE, CENTRE_CORRELATION = (slice(SIDE // 5, -(SIDE // 5)),) * 2, 0.3
 
-# Near enough that a folder sorted by class or by session does not pass for a video.
-FAR = range(4, 12)
-# Over this many steps, neighbours outrank about half of the far pairs in numbered photos, and 0.84
-# at the most. In a drive filmed at one frame a second, they outrank 0.95.
-STEPS, STEADY_RANK = 7, 0.9
-# A step in such a stretch is still a cut if it is below these, or so much longer than those beside.
-LEAST_RANK, LEAST_LIKENESS = 0.6, 0.2
-JUMP = 2.5
+# These lags are short enough that a folder sorted by class does not look like a video.
+DISTANT_LAGS = range(4, 12)
+# A neighbouring pair's rank is the fraction of distant pairs that are less similar. Its moving
+# average reaches 0.84 in numbered photos, and 0.95 in a drive filmed at one frame a second.
+WINDOW, LEAST_MEAN_RANK = 7, 0.9
+# A pair is a cut if it is below either limit, or this many times as dissimilar as its neighbours.
+LEAST_RANK, LEAST_SIMILARITY, CUT_RATIO = 0.6, 0.2, 2.5
 
 
-def find_runs(signatures: Sequence[Signature | None]) -> list[range]:
-    """The disjoint runs of two or more among one folder's images, given in order of name.
+def find_runs(
+    signatures: Sequence[Signature | None], sequences: Sequence[Sequence[int]]
+) -> list[list[int]]:
+    """Return the runs of two or more frames in each sequence of positions in `signatures`.
 
-    An unreadable image, None, does not end a run. A blank one does.
+    An unreadable image, given as None, does not end a run. A blank image does.
     """
-    readable = {n: signature for n, signature in enumerate(signatures) if signature is not None}
-    if len(readable) < 2:
-        return []
-    same_view, likeness = _measure(list(readable.values()))
-    joined = same_view | _steady_steps(same_view, likeness)
-    ends = np.flatnonzero(np.diff(joined, prepend=False, append=False))
-    numbers = list(readable)
-    return [range(numbers[first], numbers[last] + 1) for first, last in ends.reshape(-1, 2)]
+    coarse_structure, spectrum = cache(_coarse_structure), lru_cache(2)(_detail_and_spectrum)
+
+    @cache
+    def same_view(first: Signature, second: Signature) -> bool:
+        return _same_view(first, second, *spectrum(first), *spectrum(second))
+
+    runs = []
+    for sequence in sequences:
+        readable = {at: image for at, n in enumerate(sequence) if (image := signatures[n])}
+        images, places = list(readable.values()), list(readable)
+        if len(images) < 2:
+            continue
+        pairs = with_progress(itertools.pairwise(images), len(images) - 1, "Looking for videos")
+        joined = np.array([same_view(*pair) for pair in pairs])
+        if len(joined) >= WINDOW:
+            joined |= _consistently_similar(np.array([*map(coarse_structure, images)]), joined)
+        ends = np.flatnonzero(np.diff(joined, prepend=False, append=False)).reshape(-1, 2)
+        runs += [list(sequence[places[first] : places[last] + 1]) for first, last in ends]
+    return runs
 
 
-def _measure(images: list[Signature]) -> tuple[Array, Array]:
-    """Whether each step keeps the view; and how like image n is to n + lag, at [n, lag]."""
-    same_view = np.zeros(len(images) - 1, bool)
-    likeness = np.full((len(images), FAR.stop), np.nan, np.float32)
-    layouts: deque[Array] = deque(maxlen=FAR.stop)
-    for n, image in enumerate(with_progress(images, len(images), "Looking for videos")):
-        layouts.appendleft(_layout(image))
-        lags = np.arange(len(layouts))
-        likeness[n - lags, lags] = np.array(layouts) @ layouts[0]
-        if n:
-            same_view[n - 1] = _show_one_view(images[n - 1], image)
-    return same_view, likeness
+def _detail_and_spectrum(image: Signature) -> tuple[Array, Array]:
+    plane, padding = detail(image.thumbnail, 1.0), FFT_SIDE - SIDE
+    return plane, cv2.dft(cv2.copyMakeBorder(plane, 0, padding, 0, padding, cv2.BORDER_CONSTANT))
 
 
-def _layout(image: Signature) -> Array:
-    """Coarse structure, which a step of the camera hardly changes, as a unit vector."""
-    plane = blurred(image.thumbnail.astype(np.float32), 1.5)[::2, ::2]
-    band = plane - blurred(plane, 4)
-    even = (band / np.sqrt(blurred(band * band, 4) + 25)).ravel()
-    return even / (np.linalg.norm(even) + 1e-6)
-
-
-def _show_one_view(first: Signature, second: Signature) -> bool:
-    """Whether their detail agrees, as they lie or after a pan."""
+def _same_view(
+    first: Signature, second: Signature, one: Array, one_dft: Array, other: Array, other_dft: Array
+) -> bool:
+    """Whether the detail of two images matches, at the pan that maximises its cross-correlation."""
     if first.blank or second.blank:
         return False
-    one, other = detail(first.thumbnail, 1.0), detail(second.thumbnail, 1.0)
-    padded = np.pad(other, LONGEST_PAN)
-    right, down = np.subtract(
-        cv2.minMaxLoc(cv2.matchTemplate(padded, one, cv2.TM_CCORR))[3], LONGEST_PAN
-    )
+    product = cv2.mulSpectrums(other_dft, one_dft, 0, conjB=True)
+    by_pan = cv2.idft(product, flags=cv2.DFT_REAL_OUTPUT).take(PANS, 0).take(PANS, 1)
+    right, down = (at - LONGEST_PAN for at in cv2.minMaxLoc(by_pan)[3])
     warp = np.array([[1, 0, right], [0, 1, down]], np.float32)
-    least = STILL_AGREEMENT if max(abs(right), abs(down)) <= STILL else PANNED_AGREEMENT
-    if agreement_under(warp, one, other) < least:
+    still = max(abs(right), abs(down)) <= LONGEST_JITTER
+    if correlation_under(warp, one, other) < (STILL_CORRELATION if still else PANNED_CORRELATION):
         return False
-    middle = slice(BORDER, -BORDER), slice(BORDER, -BORDER)
-    if correlation(one[middle], laid_over(other, warp)[middle]) < MIDDLE_AGREEMENT:
+    if correlation(one[CENTRE], warped(other, warp)[CENTRE]) < CENTRE_CORRELATION:
         return False
-    found = compare(first, second, warp, pose=0)
-    return found is not None and not found.flat_drawing and found.quiet_agreement > QUIET_AGREEMENT
+    found = compare(first, second, warp)
+    if found is None or found.flat_drawing:
+        return False
+    return found.texture_correlation > TEXTURE_CORRELATION
 
 
-def _steady_steps(same_view: Array, likeness: Array) -> Array:
-    """Which steps lie in a stretch where neighbours are steadily the most alike."""
-    steps = likeness[:-1, 1]
-    if len(steps) < STEPS:
-        return np.zeros(len(steps), bool)
-    ranks = _ranks(likeness)
-    window = np.ones(STEPS)
-    steady = np.convolve(np.convolve(ranks, window / STEPS, "valid") >= STEADY_RANK, window) > 0
-    lengths = np.pad(np.where(same_view, np.minimum(1 - steps, 1 - PANNED_AGREEMENT), 1 - steps), 1)
-    jumps = lengths[1:-1] > JUMP * np.maximum(lengths[:-2], lengths[2:])
-    return steady & (ranks >= LEAST_RANK) & (steps >= LEAST_LIKENESS) & ~jumps
+def _coarse_structure(image: Signature) -> Array:
+    """Return a unit vector of low frequencies, which a small camera movement hardly changes."""
+    plane = blurred(image.thumbnail.astype(np.float32), 1.5)[::2, ::2]
+    band = plane - blurred(plane, 4)
+    normalised = (band / np.sqrt(blurred(band * band, 4) + 25)).ravel()
+    return normalised / (np.linalg.norm(normalised) + 1e-6)
 
 
-def _ranks(likeness: Array) -> Array:
-    """For each step, the share of far pairs with either of its images that are less alike."""
-    ahead = likeness[:, FAR.start :]
-    # What rolls round from the end is NaN, as there is nothing before the first image.
-    behind = np.column_stack([np.roll(likeness[:, lag], lag) for lag in FAR])
-    far = np.hstack([ahead[:-1], behind[:-1], ahead[1:], behind[1:]])
-    return (far < likeness[:-1, 1:2]).sum(axis=1) / np.maximum((~np.isnan(far)).sum(axis=1), 1)
+def _consistently_similar(vectors: Array, same_view: Array) -> Array:
+    """Mark each neighbouring pair in a window where neighbours are the most similar images."""
+
+    def similarity(lag: int) -> Array:
+        """The similarity of each image to the one `lag` files later, or NaN if there is none."""
+        found = np.einsum("ij,ij->i", vectors[:-lag], vectors[lag:])
+        return np.append(found, np.full(len(vectors) - len(found), np.nan))
+
+    neighbours, ahead = similarity(1)[:-1], [similarity(lag) for lag in DISTANT_LAGS]
+    distant = np.array([*ahead, *map(np.roll, ahead, DISTANT_LAGS)])
+    distant = np.vstack([distant[:, :-1], distant[:, 1:]])
+    ranks = (distant < neighbours).sum(axis=0) / np.maximum(np.isfinite(distant).sum(axis=0), 1)
+    window = np.ones(WINDOW)
+    in_video = np.convolve(np.convolve(ranks, window / WINDOW, "valid") >= LEAST_MEAN_RANK, window)
+    distances = 1 - np.where(same_view, np.maximum(neighbours, PANNED_CORRELATION), neighbours)
+    padded = np.pad(distances, 1)
+    cuts = distances > CUT_RATIO * np.maximum(padded[:-2], padded[2:])
+    return (in_video > 0) & (ranks >= LEAST_RANK) & (neighbours >= LEAST_SIMILARITY) & ~cuts

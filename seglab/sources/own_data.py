@@ -1,4 +1,4 @@
-"""What the formats of a user's own data share: splits named by files, or left to seglab."""
+"""The split options that every format of user-supplied data shares."""
 
 import re
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ Files = str | tuple[str, ...] | None
 
 @dataclass(frozen=True, kw_only=True)
 class UserDataSet(DataSet):
-    """A data set whose splits may be named by files, and whose val split may be missing."""
+    """A dataset whose splits can be given as files, and whose val split can be held out."""
 
     train: Files = None
     val: Files = None
@@ -28,7 +28,7 @@ class UserDataSet(DataSet):
     folds: int | None = None
     fold: int | None = None
     output_dir: Path | None = None
-    """Where runs are written. If that lies among the data, it is passed over."""
+    """The folder of the runs. It is skipped when it is inside the dataset's folder."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -42,7 +42,7 @@ class UserDataSet(DataSet):
         return Folder(self.folder(), self.output_dir and self.output_dir.resolve())
 
     def _named_splits(self) -> tuple[str, ...]:
-        """The splits that `train`, `val` and `test` give files for."""
+        """Return the splits for which the options `train`, `val` and `test` give files."""
         return tuple(split for split in SPLIT_FOLDERS if getattr(self, split))
 
     def _patterns(self, split: str) -> tuple[str, ...]:
@@ -50,9 +50,10 @@ class UserDataSet(DataSet):
         return (files,) if isinstance(files, str) else files or ()
 
     def _named_files(self, split: str, in_place_of_folder: str | None = None) -> list[str]:
-        """What `dataset.<split>` names, relative to the root. Each pattern must match.
+        """Return the paths that `dataset.<split>` matches, relative to the root.
 
-        With `in_place_of_folder`, a folder is refused, and that is what the message asks for.
+        Every pattern must match. If `in_place_of_folder` is given, a folder is an error, and the
+        message asks the user for that text instead.
         """
         store = Folder(self.folder())
         names: list[str] = []

@@ -1,1 +1,1 @@
-"""Which images train and which are scored, decided and remembered by their content."""
+"""Splitting a dataset into train and val without leaks, and recording the split by content."""

@@ -1,4 +1,4 @@
-"""Working out what a run of format 1 held out. It split by names, and kept only a fingerprint."""
+"""Reconstructs the split of a format 1 run, which split by file name and saved no image hashes."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ Options = Mapping[str, Any]
 
 
 def recover(splits: Splits, options: Options, data: Mapping[str, Any]) -> DataRecord | None:
-    """The run's record, if these are its very files. `data` is what the run says of them."""
+    """Return the run's record, if the files match the counts and fingerprint in its `data`."""
     with suppress(SeglabError):
         for train, val in _candidates(splits, options):
             same_counts = _same_counts(train, val, data)
@@ -40,7 +40,7 @@ def recover(splits: Splits, options: Options, data: Mapping[str, Any]) -> DataRe
 def recover_nearby(
     splits: Splits, options: Options, data: Mapping[str, Any], labels: LabelScheme
 ) -> DataRecord | None:
-    """As `recover`, or else from the files in the place where the run was trained."""
+    """Try `recover` on the given files, and then on the folder that the run was trained on."""
     if (record := recover(splits, options, data)) is not None:
         return record
     root = options.get("root")
@@ -50,8 +50,8 @@ def recover_nearby(
 
 
 def by_names(splits: Splits, options: Options, data: Mapping[str, Any]) -> DataRecord | None:
-    """The record that the names give now, unless the counts show that names have changed."""
-    train, val = _divided(splits.stored("train")[0], options)
+    """Split the current file names as format 1 did. Return None if either split has shrunk."""
+    train, val = _split_by_name(splits.stored("train")[0], options)
     fewer = len(train) < int(data.get("training images", 0))
     fewer |= len(val) < int(data.get("validation images", 0))
     return None if fewer else _record(splits, train, val)
@@ -60,8 +60,8 @@ def by_names(splits: Splits, options: Options, data: Mapping[str, Any]) -> DataR
 def by_names_elsewhere(
     splits: Splits, options: Options, data: Mapping[str, Any] | None
 ) -> DataRecord | None:
-    """The record that the names of another folder give. With `data`, only if the counts agree."""
-    train, val = _divided(splits.stored("train")[0], options)
+    """Split another folder as format 1 did. Return None if the counts in `data` do not match."""
+    train, val = _split_by_name(splits.stored("train")[0], options)
     return _record(splits, train, val) if data is None or _same_counts(train, val, data) else None
 
 
@@ -74,7 +74,7 @@ def _candidates(splits: Splits, options: Options) -> Iterator[tuple[Source, Sour
     if "val" in splits.dataset.splits():
         yield train, splits.stored("val")[0]
     if options.get("val_fraction"):
-        yield _divided(train, options)
+        yield _split_by_name(train, options)
 
 
 def _record(splits: Splits, train: Source, val: Source) -> DataRecord:
@@ -83,7 +83,7 @@ def _record(splits: Splits, train: Source, val: Source) -> DataRecord:
     return DataRecord(splits.rows(train), rows, divided=train.whole is val.whole)
 
 
-def _divided(source: Source, options: Options) -> tuple[Source, Source]:
+def _split_by_name(source: Source, options: Options) -> tuple[Source, Source]:
     in_val = _held_out(source, options.get("val_fraction", 0), options.get("split_seed", 0))
     return Subset(source, np.flatnonzero(~in_val)), Subset(source, np.flatnonzero(in_val))
 
@@ -105,7 +105,7 @@ def _draw(seed: int, name: str) -> float:
 
 
 def _fingerprint(labels: LabelScheme, *sources: Source) -> str:
-    digest = hashlib.sha256(repr(_as_coloured_then(labels).to_dict()).encode())
+    digest = hashlib.sha256(repr(_with_old_colours(labels).to_dict()).encode())
     for source in sources:
         digest.update(_listing(source).digest().encode())
         for files, _ in itertools.groupby(map(source.files, range(len(source)))):
@@ -115,19 +115,19 @@ def _fingerprint(labels: LabelScheme, *sources: Source) -> str:
     return digest.hexdigest()[:16]
 
 
-def _as_coloured_then(labels: LabelScheme) -> LabelScheme:
-    """Format 1 had other default colours, and they went into its fingerprint."""
+def _with_old_colours(labels: LabelScheme) -> LabelScheme:
+    """Restore format 1's default class colours, which are part of its fingerprint."""
     if labels.colours != distinct_colours(labels.num_classes):
         return labels
     shades = ((0.70, 0.85), (0.85, 1.0), (0.50, 0.65))
     hues = ((0.6 + 0.381966 * number) % 1 for number in range(labels.num_classes))
     colours = (colorsys.hsv_to_rgb(hue, *shades[at % 3]) for at, hue in enumerate(hues))
-    then = tuple((round(r * 255), round(g * 255), round(b * 255)) for r, g, b in colours)
-    return replace(labels, colours=then)
+    old = tuple((round(r * 255), round(g * 255), round(b * 255)) for r, g, b in colours)
+    return replace(labels, colours=old)
 
 
 def _listing(source: Source) -> Source:
-    """A part as a source of its own, which is what format 1 took the digest of."""
+    """Turn a subset into a source of its own, because format 1 took the digest of that."""
     whole = source.whole
     if whole is source or not isinstance(whole, FileSource | RecordSource):
         return source

@@ -1,4 +1,4 @@
-"""The ways of grouping a source's samples, from the safest to the finest."""
+"""Groups the samples that a split must keep together: near duplicates, video frames and scenes."""
 
 from __future__ import annotations
 
@@ -12,24 +12,25 @@ from seglab.core.formatting import counted
 from seglab.core.sample import Array
 from seglab.splits.links import Links, Pairs, components, pairs_sharing
 
-STRETCHES_RESAMPLED = 5
+SEGMENTS_TO_RESAMPLE = 5
+"""A lone video is cut into this many segments for the bootstrap confidence interval."""
 
 
 @dataclass(frozen=True)
 class Grouping:
-    """A group number for each sample, counted from 0, and in words what was joined."""
+    """A group number for each sample, from 0 up, and phrases that describe what was grouped."""
 
     numbers: Array
     joined: tuple[str, ...] = ()
     keys: Sequence[str | None] | None = None
-    """What the user calls each sample's group, where that is known."""
+    """The user's name for each sample's group, such as its folder, where there is one."""
 
     @property
     def count(self) -> int:
         return int(self.numbers.max(initial=-1)) + 1
 
     def names(self, links: Links) -> list[str]:
-        """Each sample's group, as the user calls it or else by its first image."""
+        """Return each sample's group name: the user's, or else the group's first file name."""
         names: dict[int, str] = {}
         numbers = self.numbers.tolist()
         for index in links.order:
@@ -39,9 +40,9 @@ class Grouping:
 
 
 def groupings(links: Links, option: str, share: float) -> Iterator[Grouping]:
-    """What `dataset.group` allows. Each is for when the one before leaves too little choice.
+    """Yield the groupings that the option `dataset.group` allows, from coarsest to finest.
 
-    `share` is the part of the samples that has to be parted from the rest.
+    A caller takes the first one that can separate the fraction `share` from the other samples.
     """
     count = len(links.source)
     if option == "none":
@@ -60,20 +61,22 @@ def groupings(links: Links, option: str, share: float) -> Iterator[Grouping]:
 
 
 def independent_groups(links: Links, option: str) -> Array:
-    """The units that an interval resamples: the safest groups of which there are two or more."""
-    for grouping in groupings(links, option, 1 / STRETCHES_RESAMPLED):
+    """Return the coarsest grouping with two or more groups, for the bootstrap to resample."""
+    for grouping in groupings(links, option, 1 / SEGMENTS_TO_RESAMPLE):
         if grouping.count > 1:
             break
     return grouping.numbers
 
 
-def _automatic(links: Links, stretch: int) -> Iterator[Grouping]:
+def _automatic(links: Links, segment_length: int) -> Iterator[Grouping]:
     count = len(links.source)
     copies = _described(components(count, links.copies), "set", " of copies")
     listed = [links.source.group(index) for index in range(count)]
     if any(listed):
         named = counted(len(set(filter(None, listed))), "listed group")
-        yield Grouping(components(count, links.listed, links.copies), (named, *copies), listed)
+        yield Grouping(
+            components(count, pairs_sharing(listed), links.copies), (named, *copies), listed
+        )
         return
     frames = [pair for run in links.runs for pair in itertools.pairwise(run)]
     runs = _described(components(count, frames), "run", " of frames")
@@ -86,28 +89,28 @@ def _automatic(links: Links, stretch: int) -> Iterator[Grouping]:
             )
     yield Grouping(components(count, frames, links.copies), (*runs, *copies))
     if frames:
-        cut = f"{runs[0]}, cut into stretches of about {stretch:,} to leave a choice"
-        yield Grouping(_stretches(links, frames, stretch), (cut, *copies))
+        cut = f"{runs[0]}, cut into stretches of about {segment_length:,} to leave a choice"
+        yield Grouping(_video_segments(links, frames, segment_length), (cut, *copies))
 
 
-def _stretches(links: Links, frames: Pairs, longest: int) -> Array:
-    """Groups in which long runs are cut, at as few places as will do."""
+def _video_segments(links: Links, frames: Pairs, longest: int) -> Array:
+    """Return groups in which each long run of frames is cut into segments of about `longest`."""
     count = len(links.source)
     run_of, copy_of = components(count, frames), components(count, links.copies)
-    # In a slow pan each frame is a crop of the next, and such a chain must be cut too.
+    # In a slow pan each frame is a near duplicate of the next. Such chains are cut as well.
     chained = np.bincount(copy_of)[copy_of] > longest
     kept = [(a, b) for a, b in links.copies if not (chained[a] and run_of[a] == run_of[b])]
     unit_of = components(count, links.identical, kept).tolist()
     sizes, group_of = np.bincount(unit_of), components(count, frames, links.copies).tolist()
     filled = np.zeros(count, int)
-    last_stretch = np.maximum(np.rint(np.bincount(group_of) / longest) - 1, 0)
-    stretch_of: dict[int, tuple[int, float]] = {}
+    last_segment = np.maximum(np.rint(np.bincount(group_of) / longest) - 1, 0)
+    segment_of: dict[int, tuple[int, float]] = {}
     for index in links.order:
-        if (unit := unit_of[index]) not in stretch_of:
+        if (unit := unit_of[index]) not in segment_of:
             group = group_of[index]
-            stretch_of[unit] = group, min(filled[group] // longest, last_stretch[group])
+            segment_of[unit] = group, min(filled[group] // longest, last_segment[group])
             filled[group] += sizes[unit]
-    return components(count, pairs_sharing(stretch_of[unit] for unit in unit_of))
+    return components(count, pairs_sharing(segment_of[unit] for unit in unit_of))
 
 
 def _described(numbers: Array, noun: str, of: str) -> tuple[str, ...]:

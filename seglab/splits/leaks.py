@@ -1,8 +1,7 @@
-"""Images that a model would both train on and be scored on."""
+"""Finds leaks: images of one split that another split also has, identical or altered."""
 
 from __future__ import annotations
 
-import itertools
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -16,11 +15,11 @@ from seglab.sources.source import Source
 from seglab.splits.links import altered_copies, components, identical_pairs
 
 DUPLICATE = "duplicate across splits"
-# Public data sets have the odd duplicate. From these shares on, copies can move a score by a point.
+# Many public datasets have a few duplicates. These fractions can raise a score by a point.
 HARMFUL_IDENTICAL = 0.01
 HARMFUL_ALTERED = 0.1
 FEWEST_HARMFUL_ALTERED = 3
-"""Telling an altered copy is a judgement, so one or two never stop a run."""
+"""The near-duplicate search can be wrong, so one or two altered copies never stop a run."""
 FAINT_LEVELS = 4
 
 
@@ -34,10 +33,10 @@ class Leak(NamedTuple):
 
 @dataclass(frozen=True)
 class Leaks:
-    """Every image of a later split that an earlier one also has."""
+    """The samples of a later split, such as val, that duplicate an earlier one, such as train."""
 
     splits: tuple[str, str]
-    """The later, then the earlier."""
+    """The name of the later split, then that of the earlier split. `sources` has the same order."""
     sources: tuple[Source, Source]
     found: list[Leak]
 
@@ -46,31 +45,30 @@ class Leaks:
         cls,
         splits: tuple[str, str],
         sources: tuple[Source, Source],
-        contents: tuple[DatasetIndex, DatasetIndex],
+        indexes: tuple[DatasetIndex, DatasetIndex],
     ) -> Leaks:
-        parts = [(of, source.positions) for of, source in zip(contents, sources, strict=True)]
-        looks, later = np.concatenate([of.looks[at] for of, at in parts]), len(sources[0])
-        equal = identical_pairs(looks)
-        twins = _first_earlier(components(len(looks), equal), later)
-        copies = _first_earlier(components(len(looks), equal, altered_copies(parts)), later)
-        found = [
-            Leak(
-                index, int(twins[index] if twins[index] >= 0 else copies[index]), twins[index] >= 0
-            )
-            for index in np.flatnonzero(copies >= 0).tolist()
-        ]
-        certain = (leak.identical or not _labelled_apart(sources, leak) for leak in found)
-        return cls(splits, sources, list(itertools.compress(found, certain)))
+        """Search the earlier split for copies of the later split's images."""
+        parts = [(index, source.positions) for index, source in zip(indexes, sources, strict=True)]
+        looks, later = np.concatenate([index.looks[at] for index, at in parts]), len(sources[0])
+        # Two parts of one stored split reuse the cached search that grouped that whole split.
+        queries = None if sources[0].whole is sources[1].whole else np.arange(later)
+        identical, altered = identical_pairs(looks), altered_copies(parts, queries)
+        same = _first_earlier(components(len(looks), identical), later)
+        near = _first_earlier(components(len(looks), identical, altered), later)
+        others = np.where(same >= 0, same, near).tolist()
+        leaks = (Leak(n, other, bool(same[n] >= 0)) for n, other in enumerate(others) if other >= 0)
+        found = [one for one in leaks if one.identical or not _is_different_sample(sources, one)]
+        return cls(splits, sources, found)
 
     @property
     def harmful(self) -> bool:
-        """Whether there are enough of them to spoil the score."""
+        """Whether there are enough leaks to make the score unreliable."""
         samples, identical = len(self.sources[0]), sum(leak.identical for leak in self.found)
         many = max(HARMFUL_ALTERED * samples, FEWEST_HARMFUL_ALTERED)
         return identical >= max(HARMFUL_IDENTICAL * samples, 1) or len(self.found) >= many
 
     def faults(self, fix: str) -> list[Fault]:
-        """A fault for each, which names both files."""
+        """Return a fault for each leak, which names both files."""
         return [
             Fault(
                 DUPLICATE,
@@ -84,14 +82,14 @@ class Leaks:
 
 
 def _first_earlier(numbers: Array, later: int) -> Array:
-    """For each of the `later` first samples, one of the rest that has its number, or -1."""
+    """For each later-split sample, return the first earlier one in its component, or -1."""
     first = np.full(len(numbers), -1)
     first[numbers[later:][::-1]] = np.arange(len(numbers) - later)[::-1]
     return first[numbers[:later]]
 
 
-def _labelled_apart(sources: tuple[Source, Source], leak: Leak) -> bool:
-    """A copy in place keeps its mask, while a change too faint to see still shows in the masks."""
+def _is_different_sample(sources: tuple[Source, Source], leak: Leak) -> bool:
+    """Whether nearly equal images have different masks, which a true copy would not have."""
     if sources[0].label(leak.sample) is not None:
         return False
     try:

@@ -1,4 +1,4 @@
-"""Which samples of a source belong together: as copies, as frames of a video, or by their names."""
+"""Finds the samples that belong together: near duplicates, video frames, and files of one scene."""
 
 from __future__ import annotations
 
@@ -14,20 +14,21 @@ from seglab.core.console import with_progress
 from seglab.core.errors import ConfigError
 from seglab.core.sample import Array, classes_of
 from seglab.duplicates.search import find_copies
+from seglab.duplicates.signature import Signature
 from seglab.duplicates.video_frames import find_runs
 from seglab.index.dataset_index import DatasetIndex, code_version
-from seglab.io.cache import digest_of
+from seglab.io.cache_keys import digest_of
 from seglab.sources.source import Source
 
 Pairs = Sequence[tuple[int, int]]
-SHORTEST_SERIES = 5
+SHORTEST_SEQUENCE = 5
 
 
 class Links:
-    """The pairs of samples that each kind of likeness joins, in a source or a part of one."""
+    """The relations between the samples of a source or subset, each computed on first use."""
 
-    def __init__(self, source: Source, contents: DatasetIndex) -> None:
-        self.source, self._contents, self._positions = source, contents, source.positions
+    def __init__(self, source: Source, index: DatasetIndex) -> None:
+        self.source, self._index, self._positions = source, index, source.positions
 
     @cached_property
     def names(self) -> list[str]:
@@ -35,35 +36,30 @@ class Links:
 
     @cached_property
     def order(self) -> list[int]:
-        """The samples as a file manager lists them, with `9` before `10`."""
-        keys = [_natural(name) for name in self.names]
+        """The sample numbers in natural order of their names, with `9` before `10`."""
+        keys = [_natural_sort_key(name) for name in self.names]
         return sorted(range(len(keys)), key=keys.__getitem__)
 
     @cached_property
     def identical(self) -> Pairs:
-        return identical_pairs(self._contents.looks[self._positions])
+        return identical_pairs(self._index.looks[self._positions])
 
     @cached_property
     def copies(self) -> Pairs:
-        """Identical images, and those that were mirrored, cropped, brightened or saved again."""
-        return [*self.identical, *altered_copies([(self._contents, self._positions)])]
+        """The pairs of identical images and of near duplicates."""
+        return [*self.identical, *altered_copies([(self._index, self._positions)])]
 
     @cached_property
     def runs(self) -> list[list[int]]:
-        """Each run of neighbouring frames, in order."""
-        if not self._contents.compared:
+        """The sample numbers of each run of consecutive video frames."""
+        if not self._index.compared:
             return []
-        pixels = self._contents.looks["pixels"][self._positions]
-        return _remembered(self._contents, ("runs", self.names, pixels.tobytes()), self._find_runs)
-
-    @cached_property
-    def listed(self) -> Pairs:
-        """By a list's group column."""
-        return pairs_sharing(map(self.source.group, range(len(self.source))))
+        pixels = self._index.looks["pixels"][self._positions]
+        return _remembered(self._index, ("runs", self.names, pixels.tobytes()), self._find_runs)
 
     @cached_property
     def scenes(self) -> list[tuple[str, ...]]:
-        """The folders above each image, less those that all share or that stand for its class."""
+        """The parent folders of each image, without common parents and without class folders."""
         paths = [tuple(name.split("/")[:-1]) for name in self.names]
         shared = next(
             (n for n, level in enumerate(zip(*paths, strict=False)) if len(set(level)) > 1), None
@@ -85,7 +81,7 @@ class Links:
         ]
 
     def captured(self, pattern: str) -> list[str]:
-        """What the pattern's first brackets find in each path, or else in its file name."""
+        """Return the pattern's first capture group in each path, or else in the file name."""
         search, keys = re.compile(pattern).search, []
         for name in self.names:
             found = search(name) or search(name.rpartition("/")[2])
@@ -98,51 +94,61 @@ class Links:
         return keys
 
     def _find_runs(self) -> list[list[int]]:
-        signatures = self._contents.signatures(self._positions)
-        copy_of, runs = components(len(signatures), self.copies), []
-        candidates = _series(self.names, self.order)
-        for members in with_progress(candidates, len(candidates), "Looking for videos"):
-            # Copies that are filed beside their frames would hide the run.
-            originals = [members[at] for at in sorted(np.unique(copy_of[members], True)[1])]
-            for series in (members, originals) if len(originals) < len(members) else (members,):
-                found = find_runs([signatures[index] for index in series])
-                runs += [series[run.start : run.stop] for run in found]
+        copy_of, runs = components(len(self.source), self.copies), []
+        sequences = _frame_sequences(self.names, self.order)
+        for members in with_progress(sequences, len(sequences), "Looking for videos"):
+            # Augmented copies between the frames would hide a run, so also search without them.
+            originals = sorted(np.unique(copy_of[members], return_index=True)[1])
+            variants = dict.fromkeys([tuple(range(len(members))), tuple(originals)])
+            found = find_runs(self._index.signatures(self._positions[members]), [*variants])
+            runs += [[members[at] for at in run] for run in found]
         return [run for run in runs if len(run) > 2 or copy_of[run[0]] != copy_of[run[-1]]]
 
 
 def identical_pairs(looks: Array) -> Pairs:
-    """Images with the same pixels. Blank ones have nothing to give away."""
-    telling = (looks["pixels"] != 0) & ~looks["blank"]
-    return pairs_sharing(
-        p if t else None for p, t in zip(looks["pixels"].tolist(), telling, strict=True)
-    )
+    """Return pairs of pixel-identical images. Blank images are left out, as they leak nothing."""
+    return pairs_sharing(np.where(looks["blank"], 0, looks["pixels"]).tolist())
 
 
-def altered_copies(parts: Sequence[tuple[DatasetIndex, Array]]) -> Pairs:
-    """Copies that differ in their pixels, among samples of these sources, numbered in turn."""
-    pixels = np.concatenate([contents.looks["pixels"][positions] for contents, positions in parts])
-    # In the order of their hashes, so that neither names nor order change what is found.
-    distinct, first = np.unique(pixels, return_index=True)
-    if not all(contents.compared for contents, _ in parts):
+def altered_copies(
+    parts: Sequence[tuple[DatasetIndex, Array]], queries: Array | None = None
+) -> Pairs:
+    """Return pairs of near duplicates among the given positions of one or more dataset indexes.
+
+    The samples of all parts are numbered consecutively. With `queries`, only the copies of those
+    samples are searched for.
+    """
+    if not all(index.compared for index, _ in parts):
         return []
+    pixels = np.concatenate([index.looks["pixels"][positions] for index, positions in parts])
+    # Sorting by pixel hash makes the result independent of the files' names and order.
+    hashes, samples, hash_of = np.unique(pixels, return_index=True, return_inverse=True)
+    searched = np.unique(hash_of if queries is None else hash_of[queries])
+    part_of = np.repeat(range(len(parts)), [len(at) for _, at in parts])[samples]
+    position_of = np.concatenate([positions for _, positions in parts])[samples]
 
-    def search() -> list[list[int]]:
-        signatures = [s for contents, positions in parts for s in contents.signatures(positions)]
-        return [[int(a), int(b)] for a, b in find_copies([signatures[index] for index in first])]
+    def load(images: Array) -> list[Signature | None]:
+        loaded = [
+            iter(index.signatures(position_of[images[part_of[images] == number]]))
+            for number, (index, _) in enumerate(parts)
+        ]
+        return [next(loaded[number]) for number in part_of[images]]
 
-    found = _remembered(parts[0][0], ("copies", distinct.tobytes()), search)
-    return [(int(first[a]), int(first[b])) for a, b in found]
+    question = "copies", hashes.tobytes(), searched.tobytes()
+    index = parts[0][0]
+    found = _remembered(index, question, lambda: find_copies(hashes, load, index.cache, searched))
+    return [(int(samples[a]), int(samples[b])) for a, b in found]
 
 
 def pairs_sharing(keys: Iterable[Hashable]) -> Pairs:
-    """Each position with the first that has its key. An empty key joins nothing."""
+    """Pair each position with the first position that has the same key, unless it is empty."""
     first: dict[Hashable, int] = {}
     pairs = ((first.setdefault(key, index), index) for index, key in enumerate(keys) if key)
     return [pair for pair in pairs if pair[0] != pair[1]]
 
 
 def components(count: int, *links: Pairs) -> Array:
-    """A number for each sample, shared by all that the links join, and counted from 0."""
+    """Number the connected components of `count` samples, and return each sample's number."""
     from scipy.sparse import coo_matrix
     from scipy.sparse.csgraph import connected_components
 
@@ -152,18 +158,22 @@ def components(count: int, *links: Pairs) -> Array:
 
 
 def _remembered(
-    contents: DatasetIndex, question: object, answer: Callable[[], list[list[int]]]
+    index: DatasetIndex, question: object, answer: Callable[[], object]
 ) -> list[list[int]]:
     key = digest_of((question, code_version()))
-    value = contents.memory.recall([key]).get(key)
+    value = index.cache.get_many([key]).get(key)
     if value is None:
         value = json.dumps(answer()).encode()
-        contents.memory.keep({key: value})
+        index.cache.put_many({key: value})
     return json.loads(value)
 
 
-def _series(names: Sequence[str], order: Sequence[int]) -> list[list[int]]:
-    """What may be a video: a folder, one camera's files in it, or numbered folders' files."""
+def _frame_sequences(names: Sequence[str], order: Sequence[int]) -> list[list[int]]:
+    """Return the sequences of files that may be videos.
+
+    These are each folder, the files of one camera in a folder (`007_left.jpg`), and the files of
+    one name in numbered folders (`frame7/img.jpg`).
+    """
     folders, cameras, across = defaultdict(list), defaultdict(list), defaultdict(list)
     for index in order:
         folder, _, file = names[index].rpartition("/")
@@ -174,10 +184,10 @@ def _series(names: Sequence[str], order: Sequence[int]) -> list[list[int]]:
         if not others:
             across[re.sub(r"\d+", "#", folder), names[first].rpartition("/")[2]].append(first)
     parts = [*cameras.values(), *across.values()]
-    found = [*folders.values(), *(part for part in parts if len(part) >= SHORTEST_SERIES)]
-    return [list(members) for members in dict.fromkeys(map(tuple, found))]
+    found = [*folders.values(), *(part for part in parts if len(part) >= SHORTEST_SEQUENCE)]
+    return [list(members) for members in dict.fromkeys(map(tuple, found)) if len(members) > 1]
 
 
-def _natural(name: str) -> list[str]:
+def _natural_sort_key(name: str) -> list[str]:
     stem = name.rpartition(".")[0] or name
     return [part.zfill(24) if part.isdigit() else part for part in re.split(r"(\d+)", stem)]

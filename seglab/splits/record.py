@@ -1,15 +1,17 @@
-"""What a run was trained on and what it held out, by content. A checkpoint carries this."""
+"""The hashes by which a checkpoint recognises the images that it trained on or held out."""
 
 from __future__ import annotations
 
+from collections import defaultdict
 from dataclasses import dataclass, field
 from enum import IntEnum
 from functools import cached_property
 
 import numpy as np
 
+from seglab.core.console import with_progress
 from seglab.core.sample import Array
-from seglab.duplicates.perceptual_hash import IMPRINT_BYTES, nearest_imprints
+from seglab.duplicates.signature import FLIP_MASKS, HASH_BYTES
 from seglab.index.dataset_index import DatasetIndex
 from seglab.sources.source import Source
 
@@ -19,101 +21,162 @@ ROW = np.dtype(
         ("file", "<u8"),
         ("labels", "<u8"),
         ("pixels", "<u8"),
-        ("imprint", "u1", IMPRINT_BYTES),
+        ("imprint", "u1", HASH_BYTES),
         ("group", "<i4"),
         ("faulty", "?"),
     ]
 )
-"""One sample, as hashes. This is part of the checkpoint format."""
-MOST_LOOK_ALIKES = 0.25
+"""One sample in a checkpoint. The first five fields are hashes; `imprint` is the perceptual one."""
+MOST_FALSE_MATCHES = 0.25
+# Recompressed or darkened photos are mostly within 20 bits, and overexposed ones within 40.
+# Unrelated photos are over 85 bits apart, and similar images of one kind nearly always over 45.
+MOST_HASH_DISTANCE, MOST_KEY_DISTANCE = 40, 20
+# Each sort key is made of 8 bytes of a perceptual hash, given here as (first byte, stride).
+SORT_KEYS = [(first, stride) for stride in (1, 7) for first in range(HASH_BYTES)]
 
 
 class Role(IntEnum):
-    """What an image was to a model."""
+    """How a model's training run used an image."""
 
     NEW = 0
     TRAINED = 1
     HELD_OUT = 2
     LOOK_ALIKE = 3
-    """It resembles a training image, in data whose different images do that too."""
+    """Its perceptual hash matches a training image, but so do those of many unseen images."""
 
 
 @dataclass(frozen=True, eq=False)
 class DataRecord:
-    """A `ROW` for each sample."""
+    """A `ROW` for each training sample and each validation sample of a run."""
 
     train: Array
     val: Array
     inherited: Array = field(default_factory=lambda: np.zeros(0, ROW))
-    """What the weights that the run started from were trained on."""
+    """The samples that the run's initial weights were trained on."""
     divided: bool = False
-    """Val was held out of the stored train split."""
+    """Whether val was held out of the stored train split."""
 
     @property
     def trained(self) -> Array:
-        """All that the weights have seen."""
+        """Every sample that the weights were trained on, in this run or an earlier one."""
         return np.concatenate([self.train, self.inherited])
 
     def roles(self, rows: Array) -> tuple[Array, Array]:
-        """The `Role` of each of these samples, and its row of `val` or -1.
+        """Return the `Role` of each of these samples, and its row number in `val` or -1.
 
-        Each held-out image is found once, so a copy of it cannot make it count twice.
+        Each row of `val` is matched at most once, so a held-out image is never scored twice.
         """
         partners = np.full(len(rows), -1)
-        self._pair(rows, partners, ("name", "file"), np.ones(len(rows), bool))
+        self._match(rows, partners, ("name", "file"), np.ones(len(rows), bool))
         trained = self.trained
         seen = _among(rows, trained, "file") | _among(rows, trained, "pixels")
-        # Equal images, such as blank ones, can be on both sides: then as many are held out.
+        # Identical images, such as blank ones, can be in both splits. Val gets as many as it had.
         for keys in (("file", "labels"), ("file",), ("pixels",)):
-            self._pair(rows, partners, keys, _surplus(rows, trained, keys[0]) | ~seen)
+            self._match(rows, partners, keys, _surplus(rows, trained, keys[0]) | ~seen)
         unknown = np.flatnonzero((partners < 0) & ~seen & ~_among(rows, self.val, "pixels"))
         known = np.concatenate([trained, self.val])
-        nearest = nearest_imprints(rows["imprint"][unknown], known["imprint"])
+        nearest = nearest_hashes(rows["imprint"][unknown], known["imprint"])
         roles = np.where(seen, Role.TRAINED, Role.NEW)
         if len(alike := unknown[(nearest >= 0) & (nearest < len(trained))]):
-            roles[alike] = Role.TRAINED if self._imprints_tell else Role.LOOK_ALIKE
+            roles[alike] = Role.TRAINED if self._hashes_are_distinctive else Role.LOOK_ALIKE
         paired = set(partners.tolist())
         for index, partner in zip(unknown, (nearest - len(trained)).tolist(), strict=True):
-            if partner >= 0 and partner not in paired and self._imprints_tell:
+            if partner >= 0 and partner not in paired and self._hashes_are_distinctive:
                 partners[index] = partner
                 paired.add(partner)
         return np.where(partners >= 0, Role.HELD_OUT, roles), partners
 
     @cached_property
-    def _imprints_tell(self) -> bool:
-        """False for data such as a fixed camera's, where unseen images look as if seen."""
+    def _hashes_are_distinctive(self) -> bool:
+        """False where different images often have matching hashes, as from a fixed camera."""
         if len(self.val):
             seen, unseen = self.train, self.val
         else:
             seen, unseen = np.array_split(self.train, 2)
-        matches = nearest_imprints(unseen["imprint"], seen["imprint"]) >= 0
-        return bool(matches.sum() <= MOST_LOOK_ALIKES * len(matches))
+        matches = nearest_hashes(unseen["imprint"], seen["imprint"]) >= 0
+        return bool(matches.sum() <= MOST_FALSE_MATCHES * len(matches))
 
     def shared(self) -> Array:
-        """Which held-out samples have the very pixels of one that was trained on."""
+        """Return the mask of the val samples that are pixel-identical to a training sample."""
         return _among(self.val, self.trained, "pixels")
 
-    def _pair(self, rows: Array, partners: Array, keys: tuple[str, ...], allowed: Array) -> None:
-        waiting: dict[tuple[int, ...], list[int]] = {}
+    def _match(self, rows: Array, partners: Array, keys: tuple[str, ...], allowed: Array) -> None:
+        """Set `partners` of the allowed rows to unmatched val rows with equal `keys` fields."""
+        waiting = defaultdict(list)
         for partner in np.setdiff1d(np.arange(len(self.val)), partners)[::-1].tolist():
-            waiting.setdefault(tuple(int(self.val[key][partner]) for key in keys), []).append(
-                partner
-            )
+            waiting[tuple(int(self.val[key][partner]) for key in keys)].append(partner)
         for index in np.flatnonzero((partners < 0) & allowed & _among(rows, self.val, keys[0])):
             if queue := waiting.get(tuple(int(rows[key][index]) for key in keys)):
                 partners[index] = queue.pop()
 
 
-def rows_of(source: Source, contents: DatasetIndex) -> Array:
-    """The rows of a source, or of a part of one. Each sample is a group of its own."""
+def rows_of(source: Source, index: DatasetIndex) -> Array:
+    """Return a `ROW` for each sample of a source or subset, each in a group of its own."""
     rows, at = np.zeros(len(source), ROW), source.positions
-    rows["name"], rows["faulty"] = contents.names[at], contents.faulty[at]
+    rows["name"], rows["faulty"] = index.names[at], index.faulty[at]
     rows["group"] = np.arange(len(rows))
     for key in ("file", "labels"):
-        rows[key] = contents.hashes[key][at]
+        rows[key] = index.hashes[key][at]
     for key in ("pixels", "imprint"):
-        rows[key] = contents.looks[key][at]
+        rows[key] = index.looks[key][at]
     return rows
+
+
+def nearest_hashes(queries: Array, known: Array) -> Array:
+    """For each perceptual hash, return the row of the nearest known hash of that image, or -1.
+
+    Flipped images match, all-zero hashes match nothing, and ties go to the lowest row. Only hashes
+    that are adjacent under one of the `SORT_KEYS` are compared. That always finds an equal hash,
+    and misses few of those near the distance limit.
+    """
+    nearest = np.full(len(queries), -1, np.int64)
+    asked, usable = (np.flatnonzero(hashes.any(axis=-1)) for hashes in (queries, known))
+    if not len(asked) or not len(usable):
+        return nearest
+    distinct, firsts = np.unique(_as_strings(known[usable]), return_index=True)
+    rows = usable[firsts]
+    listed = known[rows]
+    variants = (queries[asked, None] ^ FLIP_MASKS).reshape(-1, HASH_BYTES)
+    # One number holds distance and row, so its minimum is the nearest hash, then the lowest row.
+    unmatched = (MOST_HASH_DISTANCE + 1) * len(known)
+    best = np.full(len(variants), unmatched, np.int64)
+
+    def compare(variant: Array, other: Array) -> None:
+        distance = _popcount((variants[variant] ^ listed[other]).view(np.uint64)).sum(axis=1)
+        best[variant] = np.minimum(best[variant], distance * len(known) + rows[other])
+
+    equal = np.searchsorted(distinct, _as_strings(variants)).clip(max=len(rows) - 1)
+    compare(np.arange(len(variants)), equal)
+    for first, stride in with_progress(SORT_KEYS, len(SORT_KEYS), "Recognising images"):
+        keys, wanted = _sort_keys(listed, first, stride), _sort_keys(variants, first, stride)
+        order, query_order = np.argsort(keys, kind="stable"), np.argsort(wanted)
+        keys, wanted = keys[order], wanted[query_order]
+        places = np.searchsorted(keys, wanted)
+        for offset in range(-2, 2):
+            adjacent = (places + offset).clip(0, len(keys) - 1)
+            near = _popcount(keys[adjacent] ^ wanted) <= MOST_KEY_DISTANCE
+            compare(query_order[near], order[adjacent[near]])
+    least = best.reshape(len(asked), -1).min(axis=1)
+    nearest[asked] = np.where(least < unmatched, least % len(known), -1)
+    return nearest
+
+
+def _as_strings(hashes: Array) -> Array:
+    return np.ascontiguousarray(hashes).view(f"S{HASH_BYTES}").ravel()
+
+
+def _sort_keys(hashes: Array, first: int, stride: int) -> Array:
+    chosen = hashes.take((first + stride * np.arange(8)) % HASH_BYTES, axis=1)
+    return np.ascontiguousarray(chosen).view(">u8").ravel().astype(np.uint64)
+
+
+def _popcount(words: Array) -> Array:
+    """Count the set bits of each 64-bit word. NumPy has `bitwise_count` only from version 2."""
+    word = np.uint64
+    twos = words - ((words >> word(1)) & word(0x5555555555555555))
+    fours = (twos & word(0x3333333333333333)) + ((twos >> word(2)) & word(0x3333333333333333))
+    eights = (fours + (fours >> word(4))) & word(0x0F0F0F0F0F0F0F0F)
+    return ((eights * word(0x0101010101010101)) >> word(56)).astype(np.int64)
 
 
 def _among(rows: Array, others: Array, key: str) -> Array:
@@ -121,7 +184,7 @@ def _among(rows: Array, others: Array, key: str) -> Array:
 
 
 def _surplus(rows: Array, trained: Array, key: str) -> Array:
-    """Which samples occur more often among these than they did in training."""
+    """Return the mask of the rows whose `key` occurs more often in `rows` than in `trained`."""
     before, now = np.sort(trained[key]), np.sort(rows[key])
     counts = [
         each.searchsorted(rows[key], "right") - each.searchsorted(rows[key])

@@ -1,4 +1,4 @@
-"""Choosing whole groups that make up a share of the samples, with every class on both sides."""
+"""Chooses whole groups that make up a fraction of the samples, with every class on both sides."""
 
 from __future__ import annotations
 
@@ -6,13 +6,15 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from seglab.core.task_kinds import CLASSIFICATION, TaskKind
+
 LARGEST_OVERSHOOT = 1.5
-"""A rare class is held out only while that leaves the share within this factor."""
+"""A group is held out for its rare class only if val stays within this factor of its size."""
 CANDIDATES_WEIGHED = 32
 
 
 class Group(NamedTuple):
-    """Samples that stay together. Groups are tried in the order of `draw`."""
+    """Samples that stay in one split. Groups are tried in the order of the random key `draw`."""
 
     draw: bytes
     number: int
@@ -21,66 +23,70 @@ class Group(NamedTuple):
 
 
 Move = tuple[Group | None, Group | None]
-"""The group that is taken, and the one that is given back."""
+"""A change to val: the group that is added, and the group that is removed."""
 
 
 def hold_out(
-    groups: Sequence[Group], share: float, keep_classes: bool, of_masks: bool = False
+    groups: Sequence[Group], share: float, keep_classes: bool, kind: TaskKind = CLASSIFICATION
 ) -> set[int]:
-    """The numbers of the groups to hold out.
+    """Return the numbers of groups that together hold about the fraction `share` of the samples.
 
-    With `keep_classes`, the last group that shows a class is never among them.
+    With `keep_classes`, at least one group of each class stays in train.
     """
-    choice = _Choice(sorted(groups), share, keep_classes)
-    choice.cover_classes(of_masks)
+    choice = _GreedySplit(sorted(groups), share, keep_classes)
+    choice.cover_classes(kind)
     choice.fill()
     return choice.taken
 
 
-def deal_folds(groups: Sequence[Group], folds: int, of_masks: bool = False) -> list[set[int]]:
-    """The groups of each fold. Every group is in exactly one."""
-    dealt = []
+def make_folds(
+    groups: Sequence[Group], folds: int, kind: TaskKind = CLASSIFICATION
+) -> list[set[int]]:
+    """Return the group numbers of each fold. Every group is in exactly one fold."""
+    made = []
     for left in range(folds, 1, -1):
-        dealt.append(hold_out(groups, 1 / left, keep_classes=False, of_masks=of_masks))
-        groups = [group for group in groups if group.number not in dealt[-1]]
-    return [*dealt, {group.number for group in groups}]
+        made.append(hold_out(groups, 1 / left, keep_classes=False, kind=kind))
+        groups = [group for group in groups if group.number not in made[-1]]
+    return [*made, {group.number for group in groups}]
 
 
-class _Choice:
+class _GreedySplit:
+    """A val split under construction. `taken` holds the numbers of its groups."""
+
     def __init__(self, groups: list[Group], share: float, keep_classes: bool) -> None:
         self._groups, self._share, self._keep_classes = groups, share, keep_classes
         self._total = sum(group.size for group in groups)
-        self._showing: dict[int, list[Group]] = defaultdict(list)
+        self._with_class: dict[int, list[Group]] = defaultdict(list)
         for group in groups:
             for number in group.classes:
-                self._showing[number].append(group)
+                self._with_class[number].append(group)
         self._held, self._size = Counter[int](), 0
         self.taken: set[int] = set()
 
-    def cover_classes(self, of_masks: bool) -> None:
-        """Take a group for each class that has two or more, rarest first."""
+    def cover_classes(self, kind: TaskKind) -> None:
+        """Hold out one group for each class that is in two or more groups, rarest class first."""
         wanted = self._share * self._total
-        for number in sorted(self._showing, key=self._rarity):
-            if self._held[number] or len(self._showing[number]) < 2:
+        for number in sorted(self._with_class, key=self._rarity):
+            if self._held[number] or len(self._with_class[number]) < 2:
                 continue
-            free = [group for group in self._showing[number] if self._is_free(group)]
-            # A class's own part of the share, or the next larger size that there is.
-            own_part = self._share * sum(group.size for group in self._showing[number])
-            fitting = max(own_part, min((group.size for group in free), default=0))
+            free = [group for group in self._with_class[number] if self._is_free(group)]
+            # Prefer groups within the class's own quota. If none is, take the smallest.
+            quota = self._share * sum(group.size for group in self._with_class[number])
+            fitting = max(quota, min((group.size for group in free), default=0))
             free = [group for group in free if group.size <= fitting][:CANDIDATES_WEIGHED]
             if not free:
                 continue
             best = min(free, key=lambda group: -sum(not self._held[c] for c in group.classes))
-            # In classification each class needs a group of its own, whatever the share.
+            # In classification every class needs a val group, even if val then grows to a half.
             is_new = best.size == 1 or not any(self._held[c] for c in best.classes)
-            needed = not of_masks and is_new
+            needed = kind.unit == "images" and is_new
             if self._size + best.size <= (
                 self._total / 2 if needed else LARGEST_OVERSHOOT * wanted
             ):
                 self._take(best)
 
     def fill(self) -> None:
-        """Bring the groups of each rarest class up to the share, passing on what is left over."""
+        """Fill val stratum by stratum. A group's stratum is its rarest class."""
         strata = defaultdict(list)
         for group in self._groups:
             strata[min(group.classes, key=self._rarity, default=-1)].append(group)
@@ -88,18 +94,18 @@ class _Choice:
         for members in sorted(strata.values(), key=lambda members: sum(g.size for g in members)):
             owed += sum(g.size * (self._share - (g.number in self.taken)) for g in members)
             for group in members:
-                if group.size <= min(owed, self._short) + 0.5 and self._is_free(group):
+                if group.size <= min(owed, self._shortfall) + 0.5 and self._is_free(group):
                     owed -= self._take(group)
         while self._improve():
             pass
 
     @property
-    def _short(self) -> float:
+    def _shortfall(self) -> float:
         return self._share * self._total - self._size
 
     def _improve(self) -> bool:
-        """Make the addition, removal or exchange that best nears the share, if any does."""
-        if abs(self._short) <= 0.5 and self.taken:
+        """Apply the `Move` that brings val closest to its size. Return False if none helps."""
+        if abs(self._shortfall) <= 0.5 and self.taken:
             return False
         offered = {g.size: g for g in reversed(self._groups) if self._is_free(g)}
         moves: list[Move] = [(group, None) for group in offered.values()]
@@ -112,10 +118,10 @@ class _Choice:
 
         def error(move: Move) -> float:
             added, removed = (group.size if group else 0 for group in move)
-            return abs(self._short - added + removed)
+            return abs(self._shortfall - added + removed)
 
         best = min(moves, key=error, default=None)
-        if best is None or (self.taken and error(best) >= abs(self._short)):
+        if best is None or (self.taken and error(best) >= abs(self._shortfall)):
             return False
         if best[0] is not None:
             self._take(best[0])
@@ -126,12 +132,13 @@ class _Choice:
         return True
 
     def _rarity(self, number: int) -> tuple[int, int]:
-        return len(self._showing[number]), number
+        return len(self._with_class[number]), number
 
     def _is_free(self, group: Group) -> bool:
+        """Whether the group is in train, and train can do without it."""
         if group.number in self.taken or len(self.taken) + 1 == len(self._groups):
             return False
-        last = (self._held[number] + 1 == len(self._showing[number]) for number in group.classes)
+        last = (self._held[number] + 1 == len(self._with_class[number]) for number in group.classes)
         return not (self._keep_classes and any(last))
 
     def _take(self, group: Group) -> int:

@@ -1,4 +1,4 @@
-"""Which samples a checkpoint is scored on: those that it held out, or has never seen."""
+"""Selects the samples to evaluate a checkpoint on: those that it held out or has never seen."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from seglab.core.formatting import counted
 from seglab.core.sample import Array
 from seglab.sources.own_data import UserDataSet
 from seglab.sources.source import Source, Subset
-from seglab.splits.links import Links, components
+from seglab.splits.links import altered_copies, components, identical_pairs
 from seglab.splits.record import DataRecord, Role
 from seglab.splits.splits import Splits
 
@@ -23,13 +23,13 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Selection:
-    """The samples to score, and what the scores must say of them."""
+    """The samples to score, their groups, and the notes for `protocol` in metrics.json."""
 
     source: Source
     split: str
     groups: Array
     judges: Array
-    """(samples, models): which of the models may predict each sample."""
+    """A (samples, models) mask of the models of an ensemble that may predict each sample."""
     protocol: dict[str, Any] = field(default_factory=dict)
 
 
@@ -41,10 +41,11 @@ def select(
     divide_anew: bool = False,
     include_trained: bool = False,
 ) -> Selection:
-    """What `split` means for models with these records; None is a model that kept none.
+    """Select the samples of `split` for models with these records. None is a missing record.
 
-    Data with no val split is scored whole, less what was trained on, unless it is the training
-    data: then val is what was held out of it. `divide_anew` takes the data set's own division.
+    If the dataset has no val split and is the training data, val is what the models held out. Any
+    other dataset without a val split is scored whole, except for training images. `divide_anew`
+    instead holds out a new val split, by the dataset's options.
     """
     stored = splits.dataset.splits()
     one_fold = len(records) == 1 and bool(getattr(splits.dataset, "folds", None))
@@ -72,7 +73,7 @@ def select(
         if count := int(trained.any(1).sum()):
             protocol["trained_on"], split = count, "all" if pooled else split
         return _selection(splits, source, split, everything.any(1), everything, protocol)
-    own_data = pooled and not divide_anew and _is_own(trained, held, records)
+    own_data = pooled and not divide_anew and _matches_records(trained, held, records)
     if one_fold and "val" in stored and not held.any() and not divide_anew:
         return select(splits.without_folds(), split, records)
     judges = held if own_data else ~trained
@@ -104,26 +105,29 @@ def select(
 
 
 def is_training_data(splits: Splits, records: Sequence[DataRecord | None]) -> bool:
-    """Whether the stored train split is what these models' val was held out of."""
+    """Whether these models' val splits were held out of this dataset's stored train split."""
     source = splits.stored("train")[0]
     roles = np.stack([_roles(splits, source, record)[0] for record in records], axis=1)
-    return _is_own(roles == Role.TRAINED, roles == Role.HELD_OUT, records)
+    return _matches_records(roles == Role.TRAINED, roles == Role.HELD_OUT, records)
 
 
-def _is_own(trained: Array, held: Array, records: Sequence[DataRecord | None]) -> bool:
-    """Most of the data must be known, or most of what is known be there."""
+def _matches_records(trained: Array, held: Array, records: Sequence[DataRecord | None]) -> bool:
+    """Whether at least half of the samples are in the records, or half of a record is present."""
     sizes = [len(record.train) + len(record.val) for record in records if record]
     known = int((trained | held).any(1).sum())
     return bool(held.any() and trained.any() and 2 * known >= min(len(held), *sizes))
 
 
 def _roles(splits: Splits, source: Source, record: DataRecord | None) -> tuple[Array, Array]:
+    """Return `DataRecord.roles`, with near duplicates of training images counted as trained on."""
     if record is None:
         return np.full(len(source), Role.NEW), np.full(len(source), -1)
     roles, partners = record.roles(splits.rows(source))
     if (roles == Role.TRAINED).any() and (roles == Role.NEW).any():
-        # A record cannot tell a crop, but a comparison with the training image itself can.
-        copy_of = components(len(source), Links(source, splits.contents(source)).copies)
+        # A perceptual hash does not recognise a crop, but the near-duplicate search does.
+        index, at = splits.index(source), source.positions
+        altered = altered_copies([(index, at)], np.flatnonzero(roles == Role.NEW))
+        copy_of = components(len(source), identical_pairs(index.looks[at]), altered)
         seen = np.isin(copy_of, copy_of[roles == Role.TRAINED])
         roles[seen & (roles == Role.NEW)] = Role.TRAINED
     if (roles == Role.NEW).any():
@@ -133,7 +137,7 @@ def _roles(splits: Splits, source: Source, record: DataRecord | None) -> tuple[A
 
 
 def _copies_of_trained(splits: Splits, source: Source, record: DataRecord) -> list[int]:
-    """The samples of another split that show a training image of the stored train split."""
+    """Return the samples of `source` that duplicate a trained-on image of the train split."""
     if not isinstance(splits.dataset, UserDataSet) or "train" not in splits.dataset.splits():
         return []
     try:
@@ -157,7 +161,7 @@ def _selection(
 def _announce_held_out(
     found: int, new: int, records: Sequence[DataRecord | None]
 ) -> dict[str, Any]:
-    """Say what is scored of the training data, and return what the protocol keeps of that."""
+    """Log which part of the training data is scored, and return the notes for the protocol."""
     protocol = {}
     if len(records) > 1:
         log.info("This is the training data: each image is scored by the runs that held it out.")

@@ -1,11 +1,17 @@
 """Synthetic images, and the edits that people make to copies."""
 
+import hashlib
+
 import cv2
 import numpy as np
 import pytest
 from PIL import Image
+from scipy.cluster.hierarchy import DisjointSet
 
 from seglab.datasets import demo
+from seglab.duplicates.search import find_copies
+from seglab.duplicates.signature import Signature
+from seglab.index.metadata_cache import MetadataCache
 
 
 class Studio:
@@ -94,6 +100,39 @@ class Studio:
 @pytest.fixture
 def studio():
     return Studio()
+
+
+class Searcher:
+    """Runs the near-duplicate search on arrays, with a cache, and records the images it loads."""
+
+    def __init__(self, folder):
+        self.cache, self.loaded = MetadataCache(folder), set()
+
+    def pairs(self, images, queries=None):
+        """The linked pairs of positions. An image of None is unreadable."""
+        signatures = [None if image is None else Signature.of(image) for image in images]
+        content = [repr((n, None) if s is None else s.to_bytes()) for n, s in enumerate(signatures)]
+        digests = b"".join(hashlib.sha256(text.encode()).digest()[:8] for text in content)
+        order = np.argsort(hashes := np.frombuffer(digests, "<u8"))
+
+        def load(positions):
+            self.loaded.update(order[positions].tolist())
+            return [signatures[n] for n in order[positions]]
+
+        searched = np.flatnonzero(np.isin(order, order if queries is None else queries))
+        found = find_copies(hashes[order], load, self.cache, searched)
+        return sorted(tuple(sorted(order[list(pair)].tolist())) for pair in found)
+
+    def groups(self, images, queries=None):
+        linked = DisjointSet(range(len(images)))
+        for pair in self.pairs(images, queries):
+            linked.merge(*pair)
+        return sorted(sorted(group) for group in linked.subsets() if len(group) > 1)
+
+
+@pytest.fixture
+def searcher(tmp_path):
+    return Searcher(tmp_path)
 
 
 @pytest.fixture

@@ -10,7 +10,8 @@ from seglab.duplicates.video_frames import find_runs
 
 
 def runs(images):
-    return find_runs([None if image is None else Signature.of(image) for image in images])
+    signatures = [None if image is None else Signature.of(image) for image in images]
+    return [range(run[0], run[-1] + 1) for run in find_runs(signatures, [range(len(images))])]
 
 
 def pan(studio, frames, step=12):

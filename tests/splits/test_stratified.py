@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import pytest
 
-from seglab.splits.stratified import Group, deal_folds, hold_out
+from seglab.splits.stratified import Group, make_folds, hold_out
 
 
 def groups_of(rng, sizes, classes):
@@ -57,7 +57,7 @@ def test_folds_are_even_and_hold_each_group_once(folds):
     rng = np.random.default_rng(folds)
     labels = rng.integers(3, size=60)
     groups = groups_of(rng, rng.integers(1, 5, 60), [[label] for label in labels])
-    dealt = deal_folds(groups, folds)
-    assert sorted(itertools.chain(*dealt)) == list(range(60))
-    assert np.ptp([size_of(groups, fold) for fold in dealt]) <= 2
-    assert all(set(labels[list(fold)]) == {0, 1, 2} for fold in dealt)
+    made = make_folds(groups, folds)
+    assert sorted(itertools.chain(*made)) == list(range(60))
+    assert np.ptp([size_of(groups, fold) for fold in made]) <= 2
+    assert all(set(labels[list(fold)]) == {0, 1, 2} for fold in made)

@@ -1,0 +1,300 @@
+"""Verifies a candidate pair: aligns the two thumbnails, compares them, and applies thresholds.
+
+A warp is a 2 x 3 affine matrix that maps pixels of the first thumbnail to pixels of the second.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import cv2
+import numpy as np
+
+from seglab.core.sample import Array
+from seglab.duplicates.keypoints import (
+    POSE_MATRICES,
+    implied_poses,
+    inpainted,
+    near_black,
+)
+from seglab.duplicates.signature import (
+    SIDE,
+    Signature,
+    blurred,
+    detail,
+    dilated,
+    is_flat_drawing,
+    local_range,
+    shading,
+)
+
+CENTRE = np.full(2, (SIDE - 1) / 2, np.float32)
+CORNERS = np.array([[0, SIDE, 0, SIDE], [0, 0, SIDE, SIDE], [1, 1, 1, 1]])
+# Filters give other values at the edge of a crop than at the same place in the whole image.
+MARGIN = 3
+INTERIOR = np.pad(np.ones((SIDE - 2 * MARGIN,) * 2, np.uint8), MARGIN)
+FEWEST_MATCHES, MATCH_RADIUS = 3, 1.5
+# A warp is refined only from this correlation on. Unrelated photos stay under 0.3.
+LEAST_INITIAL_CORRELATION = 0.4
+ECC_CRITERIA = (cv2.TERM_CRITERIA_COUNT | cv2.TERM_CRITERIA_EPS, 10, 1e-3)
+# Cropping a fifth from both ends magnifies 1.67 times, and moves the centre by at most a sixth.
+MOST_ZOOM, MOST_SHEAR, MOST_SHIFT, LEAST_OVERLAP = 1.8, 0.6, 0.3 * SIDE, 0.2
+TONE_CURVE_KNOTS = np.arange(0, 256, 32, dtype=np.float32)
+# Both are in the thumbnail's 255 levels.
+LEAST_TEXTURE, CONTRAST_FLOOR = 0.15, 20
+TEXTURE_PERCENTILE, FEWEST_TEXTURE_PIXELS = 40, 80
+
+
+class Thresholds(NamedTuple):
+    """The lowest values of three measures of a `Comparison` that count as a match."""
+
+    correlation: float
+    texture_correlation: float
+    evidence: float
+
+
+# Nearly all copies of photos have a correlation over 0.97. Drawn shapes of one kind reach 0.96.
+CLOSE = Thresholds(0.97, 0.6, 0.13)
+# Copies of faint textures, such as pavement, correlate less, but equally well everywhere.
+TEXTURED = Thresholds(0.9, 0.8, 0.2)
+# Strong compression blurs texture, but leaves no large residual. Different faint images under one
+# watermark have a texture correlation under 0.3, and a residual over 0.17.
+COMPRESSED, COMPRESSED_RESIDUAL = Thresholds(0.92, 0.45, 0.2), 0.15
+# Clipping shifts the gradients of a smooth image. Drawn shapes have under 0.76 of shading.
+SMOOTH, SMOOTH_SHADING = Thresholds(0.9, 0.7, 0.3), 0.85
+# Overexposure, or compression of a small image, destroys much detail. Such pairs have lower
+# thresholds, and the lowest if the warp moves no corner by `UNCROPPED` pixels or more.
+DEGRADED, SMALL_SIDE, OVEREXPOSED, UNCROPPED = Thresholds(0.8, 0.5, 0.24), 128, 0.05, 2.2
+OVEREXPOSED_UNCROPPED, SMALL_UNCROPPED = Thresholds(0.7, 0.45, 0.2), Thresholds(0.62, 0.35, 0.2)
+# Degradation does not move outlines. Different images that pass the thresholds are over 0.17.
+RIGID_PARALLAX = 0.14
+# Copies stay under 0.55, or 0.9 when overexposed. A different object usually gives over 1.
+MOST_RESIDUAL, MOST_DEGRADED_RESIDUAL, RESIDUAL_PER_CLIPPED = 0.55, 0.4, 1.5
+# Any flat disc or box is a crop of any other, so flat drawings must match without a crop.
+MOST_DRAWING_DISPLACEMENT = 0.5
+# Neighbouring video frames differ by less than these.
+FRAME_DISPLACEMENT, FRAME_BRIGHTNESS_CHANGE = 5.0, 0.1
+# Compression gives a peak ratio under 4.5. A dot of 8 pixels that moves by 2 in 256 gives over 14.
+OBJECT_PEAK_RATIO, OBJECT_RESIDUAL = 6.0, 0.1
+# CamVid frames 1/15 s apart correlate to 0.984 at most, with a moving object or parallax over 0.15.
+FRAME_CORRELATION, FRAME_PARALLAX = 0.988, 0.12
+
+
+class Comparison(NamedTuple):
+    """Measures of the region in which two aligned thumbnails overlap."""
+
+    correlation: float
+    """The correlation of their `detail`."""
+    texture_correlation: float
+    """The correlation away from strong edges, which watermarks and similar objects share."""
+    evidence: float
+    """The area of matching detail, as a fraction of the thumbnail."""
+    shading: float
+    """The fraction of the thumbnail that varies gently."""
+    residual: float
+    """The largest local difference, relative to the contrast at that place."""
+    peak_ratio: float
+    """The ratio of the largest local difference to the 90th percentile."""
+    parallax: float
+    """The fraction of the difference that local motion would explain."""
+    brightness_change: float
+    """The mean difference in intensity, relative to the mean intensity."""
+    clipped: float
+    """The difference between the overexposed fractions of the two images."""
+    flat_drawing: bool
+
+    def meets(self, thresholds: Thresholds) -> bool:
+        return all(getattr(self, name) >= least for name, least in thresholds._asdict().items())
+
+
+def is_copy(
+    first: Signature, first_points: Array, second: Signature, second_points: Array, pose: int
+) -> bool:
+    """Whether the second image, in this pose, is an altered copy of the first."""
+    linear = POSE_MATRICES[pose].T
+    uncropped_warp = np.column_stack([linear, CENTRE - linear @ CENTRE])
+    guess = _keypoint_warp(first_points, second_points, pose)
+    warp = _align(first, second, [uncropped_warp] if guess is None else [uncropped_warp, guess])
+    found = compare(first, second, warp) if warp is not None and _is_crop(warp, pose) else None
+    if found is None:
+        return False
+    displacement = np.abs((warp - uncropped_warp) @ CORNERS).max()
+    if pose == 0 and displacement <= FRAME_DISPLACEMENT and _has_motion(found, first, second):
+        return False
+    if found.flat_drawing and displacement > MOST_DRAWING_DISPLACEMENT:
+        return False
+    allowance = RESIDUAL_PER_CLIPPED * found.clipped
+    if found.residual > MOST_RESIDUAL + allowance:
+        return False
+    small, overexposed = min(*first.size, *second.size) <= SMALL_SIDE, found.clipped > OVEREXPOSED
+    rigid, uncropped = found.parallax < RIGID_PARALLAX, bool(displacement < UNCROPPED)
+    low_residual = found.residual < MOST_DEGRADED_RESIDUAL + allowance / 2
+    return (
+        found.meets(CLOSE)
+        or (rigid and found.meets(TEXTURED))
+        or (found.residual < COMPRESSED_RESIDUAL and found.meets(COMPRESSED))
+        or (found.shading > SMOOTH_SHADING and low_residual and found.meets(SMOOTH))
+        or ((small or overexposed) and rigid and low_residual and found.meets(DEGRADED))
+        or (overexposed and uncropped and found.meets(OVEREXPOSED_UNCROPPED))
+        or (small and uncropped and found.meets(SMALL_UNCROPPED))
+    )
+
+
+def compare(first: Signature, second: Signature, warp: Array) -> Comparison | None:
+    """Measure how well two thumbnails match under a warp. Return None if they hardly overlap."""
+    if abs(np.linalg.det(warp[:, :2])) < 1:  # Compare at the coarser of the two scales.
+        first, second, warp = second, first, cv2.invertAffineTransform(warp)
+    one = first.thumbnail.astype(np.float32)
+    other, shared = warped(second.thumbnail.astype(np.float32), warp), _overlap(warp)
+    if _is_rotated(warp):  # The edges of a copy's black corners must not count as detail.
+        shared &= ~near_black(np.minimum(one, other), 2 * MARGIN + 1)
+        one, other = inpainted(one, shared, 2), inpainted(other, shared, 2)
+    if shared.mean() < LEAST_OVERLAP:
+        return None
+    levels = [np.interp(p[shared], (0, 255), s.levels) for p, s in ((one, first), (other, second))]
+    # Clipping and blur cannot be undone, so the better image is fitted to the worse one.
+    clipped = first.clipped - second.clipped
+    if clipped < 0 if abs(clipped) > 0.02 else min(first.size) > min(second.size):
+        one, other = other, one
+    fitted = _fit_tone_and_blur(other, one, shared)
+    sigma = max(0.8, 0.6 * SIDE / min(*first.size, *second.size))
+    details = detail(one, sigma) * shared, detail(fitted, sigma) * shared
+    contrast, evidence = local_range(one, sigma), float(np.vdot(*details)) / SIDE**2
+    error = blurred((one - fitted) * shared, sigma)
+    residuals = (np.abs(error - blurred(error, 2)) / (contrast + CONTRAST_FLOOR))[shared]
+    return Comparison(
+        correlation=correlation(*details),
+        texture_correlation=_texture_correlation(one, other, shared, sigma),
+        evidence=evidence,
+        shading=shading(contrast),
+        residual=float(residuals.max()),
+        peak_ratio=float(residuals.max() / (_percentile(residuals, 90) + 0.005)),
+        parallax=_parallax(*details),
+        brightness_change=float(np.abs(np.subtract(*levels)).mean() / (np.mean(levels) + 1e-6)),
+        clipped=abs(clipped),
+        flat_drawing=is_flat_drawing(one, evidence, sigma),
+    )
+
+
+def correlation(first: Array, second: Array) -> float:
+    """Return the correlation of two arrays that both have a mean of about zero."""
+    energy = float(np.vdot(first, first)) * float(np.vdot(second, second))
+    return float(np.vdot(first, second)) / max(energy, 1e-12) ** 0.5
+
+
+def correlation_under(warp: Array, first: Array, second: Array) -> float:
+    """Return the correlation of two `detail` planes where they overlap."""
+    shared = _overlap(warp)
+    return correlation(first[shared], warped(second, warp, cv2.INTER_LINEAR)[shared])
+
+
+def _has_motion(found: Comparison, first: Signature, second: Signature) -> bool:
+    """Whether the lighting is the same but something has moved, as between two video frames."""
+    if found.brightness_change > FRAME_BRIGHTNESS_CHANGE or found.clipped > OVEREXPOSED:
+        return False
+    if found.peak_ratio > OBJECT_PEAK_RATIO and found.residual > OBJECT_RESIDUAL:
+        return True
+    has_parallax = found.correlation < FRAME_CORRELATION and found.parallax > FRAME_PARALLAX
+    return has_parallax and first.size == second.size
+
+
+def _keypoint_warp(first: Array, second: Array, pose: int) -> Array | None:
+    """Fit a warp to matching keypoints with RANSAC. Return None unless a crop explains it."""
+    if min(len(first), len(second)) < FEWEST_MATCHES:
+        return None
+    similarity = first["descriptor"].astype(np.float32) @ second["descriptor"].T.astype(np.float32)
+    partners = second.take(similarity.argmax(axis=1))
+    fits = implied_poses(first, partners) == pose
+    if fits.sum() < FEWEST_MATCHES:
+        return None
+    points = ((p["xy"][fits] + np.float32(0.5)) * (SIDE / 256) - 0.5 for p in (first, partners))
+    warp, _ = cv2.estimateAffine2D(
+        *points, ransacReprojThreshold=MATCH_RADIUS, maxIters=100, refineIters=2
+    )
+    return warp.astype(np.float32) if warp is not None and _is_crop(warp, pose) else None
+
+
+def _align(first: Signature, second: Signature, starts: list[Array]) -> Array | None:
+    """Refine the best of the initial warps. Return None if none of them is promising."""
+    one, other = detail(first.thumbnail, 1.0), detail(second.thumbnail, 1.0)
+    scores = [correlation_under(start, one, other) for start in starts]
+    if max(scores) < LEAST_INITIAL_CORRELATION:
+        return None
+    warp = _refined(one, other, starts[scores.index(max(scores))])
+    if warp is None or not _is_rotated(warp):
+        return warp
+    corners = [near_black(image.thumbnail, 2 * MARGIN + 1) for image in (first, second)]
+    return _refined(one * ~corners[0], other * ~corners[1], warp)
+
+
+def _refined(first: Array, second: Array, warp: Array) -> Array | None:
+    """Return the nearby warp that maximises the correlation of two planes."""
+    try:
+        motion = cv2.MOTION_AFFINE
+        return cv2.findTransformECC(first, second, warp.copy(), motion, ECC_CRITERIA, INTERIOR, 1)[
+            1
+        ]
+    except cv2.error:  # OpenCV raises an error when the planes are uncorrelated.
+        return None
+
+
+def _is_crop(warp: Array, pose: int) -> bool:
+    """Whether the warp equals the pose plus a plausible crop and a small rotation."""
+    if not np.isfinite(warp).all():  # RANSAC was given collinear keypoints.
+        return False
+    (wide, right), (down, tall) = (POSE_MATRICES[pose] @ warp[:, :2]).tolist()
+    return (
+        1 / MOST_ZOOM < min(wide, tall) <= max(wide, tall) < MOST_ZOOM
+        and max(abs(right), abs(down)) < MOST_SHEAR
+        and np.abs(warp[:, :2] @ CENTRE + warp[:, 2] - CENTRE).max() < MOST_SHIFT
+    )
+
+
+def _is_rotated(warp: Array) -> bool:
+    """Whether the warp rotates by an angle that is not a multiple of 90 degrees."""
+    return bool(np.abs(warp[:, :2]).min(axis=1).max() > 0.01)
+
+
+def warped(plane: Array, warp: Array, method: int = cv2.INTER_CUBIC) -> Array:
+    """Resample a plane of the second image onto the pixels of the first."""
+    flags = method | cv2.WARP_INVERSE_MAP
+    return cv2.warpAffine(plane, warp, (SIDE, SIDE), flags=flags, borderMode=cv2.BORDER_REPLICATE)
+
+
+def _overlap(warp: Array) -> Array:
+    """Return the mask of the first thumbnail's pixels that lie in the interior of both."""
+    return (warped(INTERIOR, warp, cv2.INTER_NEAREST) & INTERIOR).astype(bool)
+
+
+def _fit_tone_and_blur(source: Array, target: Array, shared: Array) -> Array:
+    """Give the source the target's tone curve and sharpness, by ridge regression."""
+    ramps = np.maximum(source - TONE_CURVE_KNOTS[:, None, None], 0)
+    curvatures = [cv2.Sobel(source, -1, *order, ksize=1) for order in ((2, 0), (0, 2))]
+    terms = np.array([*ramps, *curvatures, np.full_like(source, 100)])
+    used = terms[:, shared].astype(np.float64)
+    weights = np.linalg.solve(used @ used.T + 100 * np.eye(len(used)), used @ target[shared])
+    return np.tensordot(weights.astype(np.float32), terms, 1)
+
+
+def _texture_correlation(one: Array, other: Array, shared: Array, sigma: float) -> float:
+    bands = [blurred(plane, sigma) - blurred(plane, 1.6 * sigma) for plane in (one, other)]
+    strength = dilated(np.maximum(*np.abs(bands)), 7)
+    textured = shared & (np.minimum(*(blurred(b * b, 1.5) for b in bands)) > LEAST_TEXTURE**2)
+    if textured.sum() * TEXTURE_PERCENTILE / 100 < FEWEST_TEXTURE_PIXELS:
+        return 0.0
+    faint = textured & (strength <= _percentile(strength[textured], TEXTURE_PERCENTILE))
+    return correlation(*(band[faint] / (strength[faint] + 1e-6) for band in bands))
+
+
+def _parallax(one: Array, other: Array) -> float:
+    error = one - other
+    explained = sum(
+        float((blurred(error * slope, 4) ** 2 / (blurred(slope * slope, 4) + 0.01)).sum())
+        for slope in np.gradient(one + other)
+    )
+    return explained / (float(np.vdot(error, error)) + 1)
+
+
+def _percentile(values: Array, percent: int) -> float:
+    rank = len(values) * percent // 100
+    return float(np.partition(values, rank)[rank])
