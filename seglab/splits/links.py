@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import json
 import re
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -16,8 +15,7 @@ from seglab.core.sample import Array, classes_of
 from seglab.duplicates.search import find_copies
 from seglab.duplicates.signature import Signature
 from seglab.duplicates.video_frames import find_runs
-from seglab.index.dataset_index import DatasetIndex, code_version
-from seglab.io.cache_keys import digest_of
+from seglab.index.dataset_index import DatasetIndex
 from seglab.sources.source import Source
 
 Pairs = Sequence[tuple[int, int]]
@@ -55,7 +53,7 @@ class Links:
         if not self._index.compared:
             return []
         pixels = self._index.looks["pixels"][self._positions]
-        return _remembered(self._index, ("runs", self.names, pixels.tobytes()), self._find_runs)
+        return self._index.cache.memoize(("runs", self.names, pixels.tobytes()), self._find_runs)
 
     @cached_property
     def scenes(self) -> list[tuple[str, ...]]:
@@ -135,8 +133,8 @@ def altered_copies(
         return [next(loaded[number]) for number in part_of[images]]
 
     question = "copies", hashes.tobytes(), searched.tobytes()
-    index = parts[0][0]
-    found = _remembered(index, question, lambda: find_copies(hashes, load, index.cache, searched))
+    cache = parts[0][0].cache
+    found = cache.memoize(question, lambda: find_copies(hashes, load, cache, searched))
     return [(int(samples[a]), int(samples[b])) for a, b in found]
 
 
@@ -155,17 +153,6 @@ def components(count: int, *links: Pairs) -> Array:
     ends = np.concatenate([np.reshape(pairs, (-1, 2)) for pairs in ([], *links)]).astype(np.int64)
     graph = coo_matrix((np.ones(len(ends), bool), ends.T), (count, count))
     return connected_components(graph, directed=False)[1]
-
-
-def _remembered(
-    index: DatasetIndex, question: object, answer: Callable[[], object]
-) -> list[list[int]]:
-    key = digest_of((question, code_version()))
-    value = index.cache.get_many([key]).get(key)
-    if value is None:
-        value = json.dumps(answer()).encode()
-        index.cache.put_many({key: value})
-    return json.loads(value)
 
 
 def _frame_sequences(names: Sequence[str], order: Sequence[int]) -> list[list[int]]:

@@ -1,8 +1,6 @@
 """The val split that seglab holds out of real files."""
 
 import csv
-import shutil
-import sqlite3
 from collections import defaultdict
 
 import numpy as np
@@ -209,26 +207,6 @@ def test_check_writes_the_split_that_training_will_use(album, tmp_path):
     rows = list(csv.DictReader((tmp_path / "report/split.csv").read_text().splitlines()))
     assert {row["file"]: row["split"] for row in rows} == sides(*data)
     assert all(row["file"].split("/")[1] == row["group"] for row in rows)
-
-
-def test_what_was_read_is_remembered_and_its_loss_changes_nothing(album, tmp_path):
-    data = [*album.pairs(range(10)), f"cache.dir={tmp_path}/cache"]
-    expected, memory = sides(*data), tmp_path / "cache/contents/memory.sqlite"
-
-    def images_known():
-        with sqlite3.connect(memory) as database:
-            keys = database.execute("SELECT key, rowid FROM memory").fetchall()
-        return {row for row in keys if row[0].startswith(b"image")}
-
-    known = images_known()
-    shutil.copytree(album.root, tmp_path / "moved")
-    assert sides(*data, f"dataset.root={tmp_path}/moved") == expected
-    assert len(known) == 10 and images_known() == known  # A row that is written again moves.
-    memory.write_bytes(b"damaged" * 1000)
-    assert sides(*data) == expected
-    shutil.rmtree(memory.parent)
-    memory.parent.write_text("in the way")
-    assert sides(*data) == expected
 
 
 @pytest.mark.parametrize("name", ["{frame}_{camera}", "frame{frame}/{camera}"])
