@@ -1,4 +1,4 @@
-"""Images of what the model receives, for one setting or several side by side."""
+"""Draw the samples that the model receives, for one config or for several side by side."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import numpy as np
 
-from seglab.check.preview_samples import Shot, View
+from seglab.check.preview_samples import PreviewSample, View
 from seglab.core.errors import ConfigError
 from seglab.core.files import Output
 from seglab.core.formatting import counted
@@ -34,7 +34,7 @@ FORMATS = (".png", ".jpg", ".jpeg", ".webp", ".pdf", ".svg")
 
 @dataclass(frozen=True, eq=False)
 class Preview:
-    """A figure, which Jupyter displays, and the samples behind it by setting."""
+    """A figure that Jupyter can display, and the samples that it shows for each setting."""
 
     figure: Figure
     samples: Mapping[str, list[Sample]]
@@ -65,7 +65,7 @@ class _Row(NamedTuple):
 
 
 def image_path(path: str | Path) -> Path:
-    """The path, if a figure can be saved under that name."""
+    """Return the path, or raise ConfigError if its suffix is not a figure format."""
     path = Path(path).expanduser()
     if path.suffix.lower() not in FORMATS:
         raise ConfigError(f"output={path} must end in one of {', '.join(FORMATS)}.")
@@ -76,19 +76,19 @@ def draw_preview(
     settings: Mapping[str, tuple[DataModule, View]],
     layers: Sequence[Layer] = ("image", "overlay", "extras"),
 ) -> Preview:
-    """Draw each named setting. Several get a row each, so that a column compares like with like."""
-    shots = {name: view.shots(data) for name, (data, view) in settings.items()}
+    """Draw each named setting. Several settings get a row each, with one sample in each column."""
+    previewed = {name: view.select(data) for name, (data, view) in settings.items()}
     rows: list[_Row] = []
     for name, (data, view) in settings.items():
-        stacks = [_stack(shot, view.pipeline(data), data, layers) for shot in shots[name]]
-        captions = [_caption(shot, data.labels) for shot in shots[name]]
+        stacks = [_stack(shown, view.pipeline(data), data, layers) for shown in previewed[name]]
+        captions = [_caption(shown, data.labels) for shown in previewed[name]]
         width = len(stacks) if len(settings) > 1 else _columns(len(stacks))
         for start in range(0, len(stacks), width):
             part = slice(start, start + width)
             for depth, images in enumerate(zip(*stacks[part], strict=True)):
                 rows.append(_Row(name, list(images), [] if depth else captions[part]))
 
-    samples = {name: [shot.sample for shot in row] for name, row in shots.items()}
+    samples = {name: [shown.sample for shown in row] for name, row in previewed.items()}
     masks = [s.mask for row in samples.values() for s in row if s.mask is not None]
     labels, *others = {data.labels for data, _ in settings.values()}
     has_legend = bool(masks) and "overlay" in layers and not others
@@ -106,13 +106,13 @@ def _columns(count: int) -> int:
     return count if count <= COLUMNS + 1 else COLUMNS if count <= 24 else 2 * COLUMNS
 
 
-def _caption(shot: Shot, labels: LabelScheme) -> str:
-    height, width = shot.sample.size
-    if shot.second is not None:
-        parts = (shot.share, shot.sample), (1 - shot.share, shot.second)
+def _caption(shown: PreviewSample, labels: LabelScheme) -> str:
+    height, width = shown.sample.size
+    if shown.second is not None:
+        parts = (shown.share, shown.sample), (1 - shown.share, shown.second)
         return "\n".join(f"{share:.0%} {_subject(sample, labels)}" for share, sample in parts)
-    label = "" if shot.sample.label is None else f"{labels.name_of(shot.sample.label)}, "
-    return f"{short_path(shot.caption)}\n{label}{width}x{height}"
+    label = "" if shown.sample.label is None else f"{labels.name_of(shown.sample.label)}, "
+    return f"{short_path(shown.caption)}\n{label}{width}x{height}"
 
 
 def _subject(sample: Sample, labels: LabelScheme) -> str:
@@ -120,14 +120,14 @@ def _subject(sample: Sample, labels: LabelScheme) -> str:
 
 
 def _stack(
-    shot: Shot, pipeline: Pipeline, data: DataModule, layers: Sequence[Layer]
+    shown: PreviewSample, pipeline: Pipeline, data: DataModule, layers: Sequence[Layer]
 ) -> list[Array]:
-    """One sample's panels, top to bottom."""
-    sample = shot.sample
-    image = shrink(pipeline.to_image(sample.image, shot.after), PANEL_SIDE)
+    """Return the panels of one sample, from top to bottom."""
+    sample = shown.sample
+    image = shrink(pipeline.to_image(sample.image, shown.after), PANEL_SIDE)
     panels = [image] if "image" in layers else []
     if "overlay" in layers and sample.mask is not None:
-        # Beside the image itself, a grey backdrop keeps the tints true to the legend.
+        # If the image has a panel of its own, a grey backdrop makes the colours match the legend.
         backdrop = _greyed(image) if panels else image
         panels.append(overlay(backdrop, shrink(sample.mask, PANEL_SIDE), data.labels))
     if "extras" in layers:
@@ -140,7 +140,7 @@ def _greyed(image: Array) -> Array:
 
 
 def _extras(sample: Sample, data: DataModule) -> list[Array]:
-    """The dense maps, which a finished sample carries as further channels of its image."""
+    """Return the dense maps. After the last transform they are extra channels of the image."""
     if sample.extras:
         return list(sample.extras.values())
     widths = [channels for _, channels in data.dataset.fields.extras]

@@ -1,4 +1,4 @@
-"""The samples that a preview shows, made exactly as the loaders make them."""
+"""Select and transform the samples of a preview exactly as the data loaders do."""
 
 from __future__ import annotations
 
@@ -23,27 +23,27 @@ from seglab.transforms.pipeline import Key, Pipeline
 MOST_SAMPLES = 64
 
 
-class Shot(NamedTuple):
-    """A sample after some or all of a recipe, and what to write above it."""
+class PreviewSample(NamedTuple):
+    """A sample after some or all of the transforms, with its caption."""
 
     caption: str
     sample: Sample
     after: str | None = None
-    """The last step that it has been through, in a view of the steps."""
+    """With `view=steps`: the name of the last transform that was applied."""
     second: Sample | None = None
-    """The sample that a batch step has mixed in."""
+    """The sample that MixUp or CutMix has mixed in."""
     share: float = 1.0
-    """How much of the image is its own."""
+    """The fraction of a mixed image that comes from `sample`."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class View:
-    """Which samples to show: a batch, several draws of one, or one after each step."""
+    """Selects a batch, several augmentations of one sample, or a sample after each transform."""
 
     view: Literal["batch", "draws", "steps"] = "batch"
     split: str = "train"
     sample: int | str | None = None
-    """A position in the split, or a file's name. None: where the run itself starts."""
+    """An index in the split, or a file name. None means the first sample of training."""
     count: int = 4
 
     def __post_init__(self) -> None:
@@ -51,27 +51,31 @@ class View:
             raise ConfigError(f"count must be from 1 to {MOST_SAMPLES}, not {self.count}.")
 
     def pipeline(self, data: DataModule) -> Pipeline:
-        """The steps that this split goes through."""
+        """Return the pipeline of transforms for this split."""
         return data.pipelines.train if self.split == "train" else data.pipelines.eval
 
-    def shots(self, data: DataModule) -> list[Shot]:
-        """The samples of this view, in the order in which they are drawn."""
+    def select(self, data: DataModule) -> list[PreviewSample]:
+        """Return the samples of this view, in the order in which they are drawn."""
         pipeline, samples = self.pipeline(data), self._samples(data)
         if self.view == "batch" and self.split == "train" and data.pipelines.batch:
             return list(itertools.islice(self._mixed(data, data.pipelines.batch), self.count))
         if self.view == "batch":
             batch = itertools.islice(samples, self.count)
-            return [Shot(sample.id, pipeline(sample, key)) for sample, key in batch]
+            return [PreviewSample(sample.id, pipeline(sample, key)) for sample, key in batch]
         sample, key = next(samples)
         if self.view == "steps":
-            stages = [Shot(name, stage, name) for name, stage in pipeline.trace(sample, key)]
-            return [Shot(sample.id, sample), *stages]
+            stages = [
+                PreviewSample(name, stage, name) for name, stage in pipeline.trace(sample, key)
+            ]
+            return [PreviewSample(sample.id, sample), *stages]
         seed, epoch, position = key
         draws = [pipeline(sample, (seed, epoch + n, position)) for n in range(self.count)]
-        return [Shot(f"draw {n + 1}" if n else sample.id, draw) for n, draw in enumerate(draws)]
+        return [
+            PreviewSample(f"draw {n + 1}" if n else sample.id, draw) for n, draw in enumerate(draws)
+        ]
 
-    def _mixed(self, data: DataModule, mixer: Mixer) -> Iterator[Shot]:
-        """Whole batches are made, since a sample's partner may lie beyond those that are shown."""
+    def _mixed(self, data: DataModule, mixer: Mixer) -> Iterator[PreviewSample]:
+        """Mix whole batches, because a sample may be mixed with one that is not shown."""
         plan, maker = data.training_plan(Shard()), data.batch_maker("train", training=True)
         orders = list(map(plan.order, range(min(plan.batches_per_epoch, self.count))))
         if self.sample is not None:
@@ -130,11 +134,11 @@ class View:
         )
 
 
-def _mix(samples: list[Sample], mixer: Mixer, key: Key) -> Iterator[Shot]:
+def _mix(samples: list[Sample], mixer: Mixer, key: Key) -> Iterator[PreviewSample]:
     if len({sample.size for sample in samples}) > 1:
         raise ConfigError(
             "transforms.batch needs images of one size. "
-            "Add a step that fixes it, such as '+transforms.train.resize.size=[H,W]'."
+            "Add a transform that fixes the size, such as '+transforms.train.resize.size=[H,W]'."
         )
     images = np.stack([sample.image for sample in samples])
     batch = {"image": torch.from_numpy(images).permute(0, 3, 1, 2)}
@@ -145,4 +149,6 @@ def _mix(samples: list[Sample], mixer: Mixer, key: Key) -> Iterator[Shot]:
     for row, sample in enumerate(samples):
         mask = batch["mask"][row].numpy().astype(stacked.dtype) if masks else None
         mixed = replace(sample, image=images[row], mask=mask)
-        yield Shot(sample.id, mixed, second=samples[row - 1] if share < 1 else None, share=share)
+        yield PreviewSample(
+            sample.id, mixed, second=samples[row - 1] if share < 1 else None, share=share
+        )

@@ -1,4 +1,4 @@
-"""Tab completion of commands, keys, the options of groups, and paths."""
+"""Tab completion of commands, keys, the options of config groups, and paths."""
 
 import argparse
 import os
@@ -12,7 +12,7 @@ from typing import Any
 from hydra._internal.hydra import Hydra
 from omegaconf import OmegaConf
 
-from seglab.cli.commands import HYDRA_COMMANDS, PLAIN_COMMANDS
+from seglab.cli import HYDRA_COMMANDS, PLAIN_COMMANDS
 from seglab.cli.help import groups_of
 from seglab.config.compose import compose_in, hydra_session, respell, without_hydra
 from seglab.config.from_checkpoint import CHECKPOINT_COMMANDS, SECTIONS
@@ -25,7 +25,7 @@ FOLDER_FLAGS, NAME_FLAGS = ("-cd", "--config-dir"), ("-cn", "--config-name")
 PLAIN_ARGUMENTS = {"cache": ("list", "clear"), "completion": SHELLS}
 PATH_KEY = re.compile(r"input|output|checkpoint|init_from|.*[._](root|dir|path)")
 
-# The shell runs `@QUERY@` for a line that passes `@APPLIES@`, and gets whole words back.
+# If the test `@APPLIES@` passes, the shell runs `@QUERY@`, which prints a whole word a line.
 BASH_SCRIPT = r"""@FUNCTION@() {
     COMPREPLY=()
     local program=${1/#\~/$HOME} script=${COMP_WORDS[1]} position=$COMP_CWORD
@@ -89,7 +89,7 @@ def shell_completion(arguments: Sequence[str], command: str, program: Sequence[s
 
 
 def complete(line: str, script_command: str = "train") -> list[str]:
-    """What the last word of a line may become. A script, as train.py, runs `script_command`."""
+    """Return the completions of a line's last word. A script (train.py) runs `script_command`."""
     *before, word = _words(line)
     if not before:
         return []
@@ -99,7 +99,7 @@ def complete(line: str, script_command: str = "train") -> list[str]:
     if not typed:
         found = [*HYDRA_COMMANDS, *PLAIN_COMMANDS]
     elif typed[0] in HYDRA_COMMANDS:
-        with suppress(SeglabError):  # The command itself will say what is wrong with the line.
+        with suppress(SeglabError):  # The command reports the error when it is run.
             found = _arguments(typed[0], typed[1:], word)
     elif typed[0] in PLAIN_COMMANDS:
         found = (not typed[1:] and PLAIN_ARGUMENTS.get(typed[0])) or _paths(word)
@@ -114,7 +114,7 @@ def _script(template: str, program: Sequence[str]) -> str:
         "@QUERY@": '"$program" train -sc query=bash',
     }
     if program[0] == "python":
-        # Any other Python script is left to the shell, and never run.
+        # Other Python scripts get the shell's default completion, and are never run.
         own = shlex.quote(str(Path(program[1]).resolve()))
         parts = {
             "@FUNCTION@": "_seglab_script",
@@ -126,7 +126,7 @@ def _script(template: str, program: Sequence[str]) -> str:
 
 
 def _words(line: str) -> list[str]:
-    """The last word is the one being typed: it may be empty, or inside an open quote."""
+    """Split a command line. Its last word is being typed, so it may be empty or half quoted."""
     for closing in ("", "'", '"'):
         with suppress(ValueError):
             *before, last = shlex.split(f"{line}\0{closing}")
@@ -187,7 +187,7 @@ def _options(hydra: Hydra, group: str) -> list[str]:
 
 
 def _settings(hydra: Hydra, name: str, before: list[str]) -> tuple[dict[Any, Any], list[str]]:
-    """The config under the options that the line has chosen so far, and its groups."""
+    """Compose the config with the group options typed so far. Return it and its groups."""
     choices = [
         respell(word.partition(",")[0])
         for word in before
@@ -195,7 +195,7 @@ def _settings(hydra: Hydra, name: str, before: list[str]) -> tuple[dict[Any, Any
     ]
     saved: dict[Any, Any] = {}
     if name in CHECKPOINT_COMMANDS:
-        # Reading the checkpoint takes torch, so the keys of training stand in for its own.
+        # Reading the checkpoint would import torch, so the keys of `train` are offered instead.
         training = _settings(hydra, "train", before)[0]
         saved, choices = {section: training[section] for section in SECTIONS}, []
     config = compose_in(hydra, name, choices)
@@ -211,12 +211,12 @@ def _select(settings: Any, key: str) -> Any:
 
 
 def _paths(start: str) -> list[str]:
-    """The entries of the folder that `start` is in. Folders end in a slash."""
+    """Return the entries of the folder that `start` is in. Folders end in a slash."""
     folder, slash, name = start.rpartition("/")
     folder += slash
     try:
         with os.scandir(Path(folder).expanduser()) as entries:
             shown = (e for e in entries if name.startswith(".") or not e.name.startswith("."))
             return [folder + entry.name + ("/" if entry.is_dir() else "") for entry in shown]
-    except (OSError, RuntimeError):  # The second is for `~nobody`.
+    except (OSError, RuntimeError):  # `~nobody` raises RuntimeError.
         return []

@@ -1,4 +1,4 @@
-"""What `seglab COMMAND --help` says. The meaning of a key is its comment in the config file."""
+"""Print `seglab COMMAND --help`. Each key is described by its comment in the config file."""
 
 import shutil
 import textwrap
@@ -10,7 +10,7 @@ import yaml
 from hydra._internal.hydra import Hydra
 from omegaconf import MISSING, DictConfig, OmegaConf
 
-from seglab.cli.commands import HYDRA_COMMANDS
+from seglab.cli import HYDRA_COMMANDS
 from seglab.config.from_checkpoint import CHECKPOINT_COMMANDS
 from seglab.core.console import say
 from seglab.core.locations import config_folder
@@ -30,20 +30,15 @@ WIDEST, NARROWEST = 100, 60
 
 
 class Key(NamedTuple):
-    """A setting as its config file gives it."""
+    """A config key, with its default and its comment from the YAML file."""
 
     name: str
     default: str
     meaning: str
 
 
-def print_help(hydra: Hydra, command: str, config: DictConfig) -> None:
-    """Print a command's own keys, examples, and the options of each group."""
-    say(_help(hydra, command, config))
-
-
 def own_keys(command: str) -> list[Key]:
-    """The keys of a command that belong to no group."""
+    """Return the keys of a command that belong to no config group."""
     if command in CHECKPOINT_COMMANDS:
         return [*_keys_of("restored"), *_keys_of(command)]
     if command == "train":
@@ -52,11 +47,12 @@ def own_keys(command: str) -> list[Key]:
 
 
 def groups_of(config: DictConfig) -> list[str]:
-    """The groups that a config with its `hydra` node lets the user choose from."""
+    """Return the top-level config groups. The config must still have its `hydra` node."""
     return sorted(group for group in config.hydra.runtime.choices if "/" not in group)
 
 
-def _help(hydra: Hydra, command: str, config: DictConfig) -> str:
+def print_help(hydra: Hydra, command: str, config: DictConfig) -> None:
+    """Print a command's own keys, examples, and the options of each config group."""
     keys = [_key_row(key, config) for key in own_keys(command)]
     examples = "\n".join(f"  seglab {command} {example}" for example in EXAMPLES[command])
     groups = [(group, _options(hydra, group, config)) for group in groups_of(config)]
@@ -66,9 +62,9 @@ def _help(hydra: Hydra, command: str, config: DictConfig) -> str:
         f"Keys, with their defaults:\n{_table(keys)}",
         f"Examples:\n{examples}",
         f"Groups, with * on the option in use:\n{_table(groups)}",
-        _where_the_rest_is(command),
+        _footer(command),
     ]
-    return "\n\n".join(sections)
+    say("\n\n".join(sections))
 
 
 def _key_row(key: Key, config: DictConfig) -> tuple[str, str]:
@@ -84,10 +80,10 @@ def _options(hydra: Hydra, group: str, config: DictConfig) -> str:
     return ", ".join(f"{option}*" if option == chosen else option for option in options)
 
 
-def _where_the_rest_is(command: str) -> str:
+def _footer(command: str) -> str:
     if command in CHECKPOINT_COMMANDS:
         return (
-            "The data set, transforms, tiling and model come from the checkpoint.\n"
+            "The dataset, transforms, tiling and model come from the checkpoint.\n"
             f"To see every key: seglab {command} checkpoint=FILE --cfg job"
         )
     shared = "" if command == "train" else "The keys of `seglab train --help` work here too.\n"
@@ -111,7 +107,7 @@ def _keys_of(config_name: str) -> list[Key]:
 
 
 def _leaves(mapping: yaml.MappingNode, text: str, prefix: str) -> Iterator[Key]:
-    """Each key with the comment beside it, or else with the one directly above it."""
+    """Yield each key with the comment beside it, or else with the comment directly above it."""
     for key, value in mapping.value:
         name = prefix + key.value
         if isinstance(value, yaml.MappingNode) and value.value:

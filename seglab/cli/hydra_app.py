@@ -1,30 +1,34 @@
-"""Running a command under Hydra: once, as a sweep, or to show its config."""
+"""Run a command under Hydra: once, as a sweep, or only to show its config or its help."""
 
+import logging
 import tempfile
-from argparse import Namespace
-from collections.abc import Callable, Sequence
+from argparse import ArgumentParser, Namespace
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from importlib import import_module
 from importlib.metadata import version
+from pathlib import Path
 
 from hydra._internal.callbacks import Callbacks
 from hydra._internal.hydra import Hydra
+from hydra.core.hydra_config import HydraConfig
 from hydra.core.utils import run_job
 from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from seglab.cli.completion import shell_completion
-from seglab.cli.flags import parse_flags
 from seglab.cli.help import print_help
-from seglab.config.build import explain_value_error
+from seglab.config.build import convert, explain_value_error
 from seglab.config.compose import compose_in, hydra_session, quoted, respell
 from seglab.config.override_errors import refuse_several_values
 from seglab.core.allocator import importing
 from seglab.core.command import CommandContext
-from seglab.core.console import plain_errors, say
+from seglab.core.console import Console, plain_errors, say
 
-# seglab keeps its own run folders and logs, so Hydra is told to leave nothing behind.
+log = logging.getLogger(__name__)
+
+INFO_TOPICS = ("all", "config", "defaults", "defaults-tree", "plugins", "searchpath")
+# seglab writes its own run folders and logs, so Hydra must not write any.
 HYDRA_SETTINGS = [
     "hydra.job.chdir=false",
     "hydra.run.dir=.",
@@ -36,10 +40,10 @@ HYDRA_SETTINGS = [
 
 
 def run_command(command: str, arguments: Sequence[str], program: Sequence[str]) -> None:
-    """Parse Hydra's flags and the overrides, then do what they ask."""
+    """Parse Hydra's flags and the overrides, compose the config, and run the command."""
     words = [*program, *arguments]
     job = partial(_run, command, CommandContext.of(words))
-    flags = parse_flags(arguments, program)
+    flags = _parse_flags(arguments, program)
     if flags.version:
         say(version("seglab"))
         return
@@ -49,7 +53,7 @@ def run_command(command: str, arguments: Sequence[str], program: Sequence[str]) 
     overrides = [respell(override) for override in flags.overrides]
     config_name = flags.config_name or command
     with hydra_session(flags.config_dir) as hydra:
-        # As for a sweep, since the config itself may ask for one.
+        # Compose in multirun mode, because the config itself may ask for a sweep.
         with importing():
             settings = [] if flags.cfg or flags.info else HYDRA_SETTINGS
             config = compose_in(hydra, config_name, [*settings, *overrides], RunMode.MULTIRUN)
@@ -69,35 +73,102 @@ def run_command(command: str, arguments: Sequence[str], program: Sequence[str]) 
                 from seglab.sweeps.running import run_sweep
             run_sweep(hydra, config_name, config, [*HYDRA_SETTINGS, *overrides], words)
         elif command == "preview":
-            from seglab.cli.preview import compare
+            from seglab.api.inspection import comparison, compose_settings
 
-            compare(overrides, config_name, flags.config_dir)
+            _preview(
+                compose_settings(overrides, config_name, flags.config_dir), comparison(overrides)
+            )
         else:
             with tempfile.TemporaryDirectory() as folder:
                 settings = [*HYDRA_SETTINGS, f"hydra.sweep.dir={quoted(folder)}"]
                 hydra.multirun(config_name, job, [*settings, *overrides], False)
 
 
+def _parse_flags(arguments: Sequence[str], program: Sequence[str]) -> Namespace:
+    """Parse Hydra's flags. Its own parser fails on Python 3.14, and has flags that do not apply."""
+    parser = ArgumentParser(" ".join(program), "%(prog)s [-m] [KEY=VALUE ...]", add_help=False)
+    add = parser.add_argument
+    add("overrides", nargs="*")
+    add("--help", "-h", "--hydra-help", action="store_true")
+    add("--version", action="store_true")
+    add("--multirun", "-m", action="store_true")
+    add("--run", "-r", action="store_true")
+    add("--config-dir", "-cd")
+    add("--config-name", "-cn")
+    add("--cfg", "-c", choices=("job", "hydra", "all"))
+    add("--resolve", action="store_true")
+    add("--package", "-p")
+    add("--info", "-i", nargs="?", const="all", choices=INFO_TOPICS)
+    add("--shell-completion", "-sc", action="store_true")
+    return parser.parse_intermixed_args(arguments)
+
+
 def _run_once(hydra: Hydra, job: Callable[[DictConfig], object], config: DictConfig) -> None:
-    """What `Hydra.run` does, without composing the config a second time."""
+    """Do what `Hydra.run` does, without composing the config a second time."""
     config.hydra.mode, name = RunMode.RUN, config.hydra.job.config_name
     callbacks = Callbacks(config)
     callbacks.on_run_start(config=config, config_name=name)
     context = HydraContext(hydra.config_loader, callbacks)
     result = run_job(job, config, "hydra.run.dir", None, context, configure_logging=False)
     callbacks.on_run_end(config=config, config_name=name, job_return=result)
-    _ = result.return_value  # It raises the job's error.
+    _ = result.return_value  # This property raises the job's error.
 
 
 def _run(command: str, context: CommandContext, config: DictConfig) -> float | None:
-    # Handled here, or Hydra would wrap the message in a report of its own.
+    # Errors are printed here, because Hydra would wrap the message in a report of its own.
     with plain_errors():
-        with importing():
-            module = import_module(f"seglab.cli.{command}")
         try:
-            return module.run(config, context)
+            return _dispatch(command, context, config)
         except OmegaConfBaseException as error:
             raise explain_value_error(error) from None
+
+
+def _dispatch(command: str, context: CommandContext, config: DictConfig) -> float | None:
+    """Run one job, importing only what it needs. Return the score for a sweeper, if any."""
+    if command == "train":
+        with importing():
+            from seglab.api.training import train_config
+        return train_config(config, context).score
+    if command == "evaluate":
+        with importing():
+            from seglab.api.evaluation import evaluate_config
+        return evaluate_config(config, HydraConfig.get().overrides.task).score
+    if command == "check":
+        _check(config, context)
+    elif command == "preview":
+        _preview({"": config}, context)
+    else:
+        with importing():
+            from seglab.api.inference import export_config, predict_config
+        if command == "predict":
+            predict_config(config, HydraConfig.get().overrides.task)
+        else:
+            export_config(config)
+    return None
+
+
+def _check(config: DictConfig, context: CommandContext) -> None:
+    """Print the dataset's report, write its files, and exit with status 1 if it has errors."""
+    with importing():
+        from seglab.api.inspection import build_report
+        from seglab.check.report_text import print_report
+    output = convert(config.output, Path | None, "output")
+    runs = convert(config.output_dir, Path, "output_dir")
+    report = build_report(config, context)
+    print_report(report, Console())
+    page = report.write(output or runs / f"check-{Path(report.root).resolve().name}")
+    log.info("Charts and images: %s", page)
+    if not report.ok:
+        raise SystemExit(1)
+
+
+def _preview(settings: Mapping[str, DictConfig], context: CommandContext) -> None:
+    """Draw one or more named configs in one image, and save it."""
+    with importing():
+        from seglab.api.inspection import build_preview
+        from seglab.check.preview import image_path
+    output = image_path(str(next(iter(settings.values())).output))
+    log.info("Wrote %s", build_preview(settings, context).save(output))
 
 
 def _show(hydra: Hydra, config_name: str, overrides: list[str], flags: Namespace) -> None:

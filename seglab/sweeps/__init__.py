@@ -1,1 +1,1 @@
-"""Many runs from one command: planning them, running them, and comparing them."""
+"""Sweeps: plan, run and compare many training runs from one command."""

@@ -1,4 +1,4 @@
-"""What the jobs of a sweep leave on disk, read back for comparison."""
+"""Read the run folders of a sweep's jobs, so that the jobs can be compared."""
 
 from __future__ import annotations
 
@@ -15,23 +15,23 @@ from seglab.core.files import as_json, whole_file
 from seglab.training.settings import INCIDENTAL, result_settings
 
 SEED, FOLD = REPEATS = ("seed", "dataset.fold")
-"""Runs that differ only in these are one setting."""
+"""Runs that differ only in these keys are repeats of one setting."""
 
 
 @dataclass(frozen=True)
 class JobRecord:
-    """How a sweep started a job, and why it failed if it did. A lone run has an empty one."""
+    """The overrides that a sweep gave a job, and its error. Empty for a run outside a sweep."""
 
     overrides: dict[str, str] = field(default_factory=dict)
     choices: dict[str, str] = field(default_factory=dict)
     attempt: str = ""
     error: str | None = None
     scoreless: bool = False
-    """The job went well, but held nothing out, or only lowered its steps for Cerebras."""
+    """The job succeeded without a score: it had no val split, or only compiled for Cerebras."""
 
     @classmethod
     def of(cls, overrides: Iterable[str], choices: Mapping[str, Any], attempt: str) -> JobRecord:
-        """The record of a job that is about to start."""
+        """Create the record of a job that is about to start."""
         return cls(
             typed_values(overrides),
             {group: str(option) for group, option in choices.items() if "/" not in group},
@@ -40,37 +40,37 @@ class JobRecord:
 
     @classmethod
     def read(cls, folder: Path) -> JobRecord:
-        """The record in a run's folder."""
+        """Read the record in a run's folder, or return an empty one."""
         file = folder / JOB_RECORD
         return cls(**RunFolder(folder, folder.name).read_json(file)) if file.exists() else cls()
 
     def shares(self, values: Mapping[str, str]) -> int:
-        """How many of these keys the job was started with, at these values."""
+        """Count how many of these key-value pairs the job was started with."""
         own = {**self.choices, **self.overrides}
         return sum(own.get(key) == value for key, value in values.items())
 
     def asks_as(self, other: JobRecord) -> bool:
-        """Whether two jobs were started with the same overrides, of those that matter."""
+        """Return whether two jobs have the same overrides, among those that affect the result."""
         changed = self.overrides.items() ^ other.overrides.items()
         return bool(self.overrides) and INCIDENTAL.issuperset(key for key, _ in changed)
 
     def write(self, folder: Path) -> None:
-        """Save the record, whole or not at all."""
+        """Write the record atomically."""
         with whole_file(folder / JOB_RECORD) as file:
             file.write(as_json(asdict(self)))
 
 
 @dataclass(frozen=True)
 class Job:
-    """One run: finished if it has `metrics`."""
+    """One run of a sweep. It has finished if it has `metrics`."""
 
     folder: Path
     record: JobRecord
     settings: dict[str, Any]
-    """Each config value that decides the result, by dotted key."""
+    """Each config value that affects the result, by dotted key."""
     metrics: dict[str, Any] | None
     data: dict[str, Any]
-    """The counts and fingerprints of what it was trained and scored on."""
+    """The counts and fingerprints of the training and validation data."""
 
     @property
     def metric(self) -> str:
@@ -83,14 +83,14 @@ class Job:
 
     @property
     def outcome(self) -> str:
-        """Why there is no score."""
+        """The status to show for a job that has no score."""
         if self.record.error is not None:
             return "Failed"
         return "Passed with no score" if self.record.scoreless or self.metrics else "Not finished"
 
     @property
     def repeat(self) -> tuple[Any, Any]:
-        """Its seed and its fold."""
+        """The job's seed and fold."""
         return self.settings.get(SEED), self.settings.get(FOLD)
 
     @property
@@ -98,7 +98,7 @@ class Job:
         return self.settings.get("dataset.folds")
 
     def value(self, key: str) -> str:
-        """The key's value as it would be typed, whether it was overridden or a default."""
+        """Return a key's value in override syntax, whether it was overridden or a default."""
         if key in self.record.choices:
             return self.record.choices[key]
         if key in self.settings:
@@ -107,7 +107,7 @@ class Job:
 
 
 def find_jobs(folder: Path) -> list[Job]:
-    """Every run in or below the folder, without looking inside runs."""
+    """Return every run in or below a folder. Run folders are not searched for further runs."""
     jobs = []
     for parent, children, files in os.walk(folder):
         if JOB_RECORD in files or "config.yaml" in files:
@@ -118,9 +118,9 @@ def find_jobs(folder: Path) -> list[Job]:
 
 
 def varied_keys(jobs: Sequence[Job]) -> list[str]:
-    """The keys, other than seed and fold, that tell the jobs apart: as few as will do.
+    """Return the fewest keys, other than seed and fold, that distinguish the jobs.
 
-    Overrides come first, as one choice of a group stands for all the values that it changes.
+    Overrides come first, because one option of a config group explains all the values that it sets.
     """
     typed = dict.fromkeys(key for job in jobs for key in job.record.overrides)
     keys = [

@@ -1,4 +1,4 @@
-"""Ranking the settings of a sweep, and judging the lead against the noise between seeds."""
+"""Rank the settings of a sweep, and test whether the best one's lead exceeds seed noise."""
 
 from __future__ import annotations
 
@@ -15,11 +15,11 @@ from scipy import stats
 from seglab.sweeps.jobs import FOLD, Job
 
 CONFIDENCE = 0.95
-TRUTH_KEYS = frozenset(
+GROUND_TRUTH_KEYS = frozenset(
     {"images", "masks", "val", "label_map", "ignore_classes", "zero_is_unlabelled"}
     | {"split_seed", "group", "folds", "skip_copies"}
 )
-"""The keys of `dataset` that can change what is scored, and leave the counts as they are."""
+"""The keys of `dataset` that can change the ground truth without changing the number of images."""
 COUNTS = ("skipped_files", "trained_on")
 
 
@@ -36,13 +36,13 @@ class Setting:
 
     @property
     def complete(self) -> bool:
-        """False while a seed lacks some of its folds, which may be the hard ones."""
+        """Whether every seed has all its folds. A mean over only some folds is biased."""
         seeds = {job.repeat[0] for job in self.runs}
         return len(self.runs) == len(seeds) * (self.runs[0].folds or 1)
 
     @property
     def trained_on(self) -> int:
-        """How many of the scored images the weights had seen, over one seed's folds."""
+        """How many validation images were also training images, summed over one seed's folds."""
         counts = {job.repeat[1]: (job.metrics or {}).get("protocol", {}) for job in self.runs}
         return sum(protocol.get("trained_on", 0) for protocol in counts.values())
 
@@ -55,7 +55,7 @@ class Setting:
         return statistics.fmean(self.scores)
 
     @property
-    def spread(self) -> float | None:
+    def std(self) -> float | None:
         """The sample standard deviation; None for a single run."""
         return statistics.stdev(self.scores) if len(self.scores) > 1 else None
 
@@ -82,26 +82,26 @@ class Ranking:
 
     @property
     def noise(self) -> float | None:
-        """The largest lead over the runner-up that chance alone would plausibly give.
+        """The smallest lead of the best setting over the second that is statistically significant.
 
         This is a two-sided t-test with the variance pooled over all settings, since each has few
-        runs. What makes a fold hard for every setting is taken out first. None if there is nothing
-        to compare, or no setting has two runs.
+        runs. The mean effect of each fold is subtracted first. None if there is only one setting,
+        or if no setting has two runs.
         """
         rows = [row for row in self.settings if row.complete]
         by_fold = defaultdict(list)
         for row in rows:
             for job, score in zip(row.runs, row.scores, strict=True):
                 by_fold[job.repeat[1]].append(score - row.mean)
-        freedom = sum(len(row.runs) - 1 for row in rows) - (len(by_fold) - 1)
-        if freedom <= 0 or len(rows) < 2:
+        degrees = sum(len(row.runs) - 1 for row in rows) - (len(by_fold) - 1)
+        if degrees <= 0 or len(rows) < 2:
             return None
         squares = sum(len(each) * statistics.pvariance(each) for each in by_fold.values())
-        error = math.sqrt(squares / freedom * sum(1 / len(row.runs) for row in rows[:2]))
-        return float(stats.t.ppf((1 + CONFIDENCE) / 2, freedom)) * error
+        error = math.sqrt(squares / degrees * sum(1 / len(row.runs) for row in rows[:2]))
+        return float(stats.t.ppf((1 + CONFIDENCE) / 2, degrees)) * error
 
     def verdict(self) -> str:
-        """One sentence on the best setting, and on whether to believe its lead."""
+        """Return a sentence that names the best setting, and says if its lead is significant."""
         if len(self.settings) < 2:
             return "There is one setting, so nothing to rank."
         if not self.settings[1].complete:
@@ -118,11 +118,11 @@ class Ranking:
 
 
 def rank(jobs: Sequence[Job], keys: Sequence[str]) -> list[Ranking]:
-    """One ranking for each protocol among the finished jobs."""
+    """Return a ranking for each evaluation protocol, since only equal protocols are comparable."""
     versions: dict[str, set[str | None]] = defaultdict(set)
     for job in jobs:
         versions[_data_options(job)].add(job.data.get("fingerprint"))
-    # Under equal options, another fingerprint means that the files changed between the jobs.
+    # With equal options, a different fingerprint means that the files changed between the jobs.
     changed = any(len(each) > 1 for each in versions.values())
     by_protocol: dict[str, list[Job]] = {}
     for job in jobs:
@@ -144,7 +144,7 @@ def _protocol(job: Job) -> dict[str, Any]:
     protocol = {
         "score": job.metric,
         "data": job.settings.get("dataset.root"),
-        **{key: value for key, value in job.settings.items() if _decides_truth(key, value)},
+        **{key: value for key, value in job.settings.items() if _affects_ground_truth(key, value)},
         "split": metrics.get("split"),
         "images": metrics.get("samples"),
         "val files": job.data.get("val fingerprint"),
@@ -158,13 +158,13 @@ def _protocol(job: Job) -> dict[str, Any]:
     return dict(sorted(protocol.items()))
 
 
-def _decides_truth(key: str, value: Any) -> bool:
+def _affects_ground_truth(key: str, value: Any) -> bool:
     group, _, rest = key.partition(".")
-    return group == "dataset" and rest.partition(".")[0] in TRUTH_KEYS and value is not None
+    return group == "dataset" and rest.partition(".")[0] in GROUND_TRUTH_KEYS and value is not None
 
 
 def _settings(jobs: Sequence[Job], keys: Sequence[str]) -> tuple[Setting, ...]:
-    # Keyed by seed and fold: a repeat of those gives the same score, and says nothing about noise.
+    # Runs with the same seed and fold count once, because they say nothing about seed noise.
     runs: dict[tuple[str, ...], dict[Any, Job]] = {}
     for job in jobs:
         runs.setdefault(tuple(map(job.value, keys)), {})[job.repeat] = job

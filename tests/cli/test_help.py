@@ -5,7 +5,7 @@ import subprocess
 import pytest
 
 import seglab
-from seglab.cli.commands import HYDRA_COMMANDS
+from seglab.cli import HYDRA_COMMANDS
 from seglab.cli.help import EXAMPLES, own_keys
 
 

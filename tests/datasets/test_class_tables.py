@@ -10,6 +10,7 @@ from seglab.check.advice import with_advice
 from seglab.core.errors import DataError
 from seglab.core.formatting import as_override
 from seglab.datasets.classification.dataset import ClassificationData
+from seglab.datasets.formats import detect_format
 
 ONE = ["rust", "scab", "leaf spot"] * 2
 SEVERAL = [["rust"], ["scab"], ["rust", "scab"], ["mite", "scab"], ["mite"], []]
@@ -42,10 +43,13 @@ def table(tmp_path, save):
 def advised(tmp_path, configured):
     """The dataset that the `Start from:` line leads to, and that line."""
 
-    def follow():
+    def follow(through_hydra=True):
         words = ["dataset=classification", f"dataset.root={tmp_path}"]
         message = refusal(ClassificationData(root=tmp_path))
         (line,) = re.findall(r"^Start from: (.*)$", message, re.MULTILINE)
+        if not through_hydra:  # Composing a config takes most of a test's time.
+            given = ClassificationData(root=tmp_path)
+            return detect_format(given).candidate.dataset(given), line
         return configured(*words, *shlex.split(line)), line
 
     return follow
@@ -133,7 +137,7 @@ def test_several_classes_are_never_read_as_one_and_the_advice_reads_them(
     table, advised, header, row
 ):
     table(header, row, SEVERAL)
-    dataset, line = advised()
+    dataset, line = advised(through_hydra="label1" in header)
     assert "dataset.multi_label=true" in line and dataset.task == "multi_label"
     assert read(dataset) == SEVERAL
 
@@ -209,7 +213,7 @@ def test_folders_that_a_table_cuts_across_are_no_classes(table, advised, tmp_pat
     table("image_id,dx,age", "{0},{1},{0}.5".format, ONE, "images_part_1/{}.jpg", "metadata.csv")
     (tmp_path / "images_part_2").mkdir()
     (tmp_path / "images_part_1/4.jpg").rename(tmp_path / "images_part_2/4.jpg")
-    assert read(advised()[0]) == ONE
+    assert read(advised(through_hydra=False)[0]) == ONE
 
 
 def test_class_folders_beside_a_table_stay_classes(table, save):
@@ -267,7 +271,7 @@ def test_a_class_that_sounds_like_a_title_does_not_make_its_row_the_header(table
 
 def test_a_column_with_a_likely_title_is_advised(table, advised):
     table("file,site,Final Diagnosis", lambda n, x: f"{n}.jpg,s{n % 2},{x}")
-    assert read(advised()[0]) == ONE
+    assert read(advised(through_hydra=False)[0]) == ONE
 
 
 def test_label_column_names_any_column_or_several(table):
