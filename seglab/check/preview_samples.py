@@ -17,8 +17,9 @@ from seglab.data.module import DataModule
 from seglab.data.sampling import BatchIndices, Shard
 from seglab.sources.source import Source
 from seglab.sources.storage import without_suffix
-from seglab.transforms.mixing import Mixer
-from seglab.transforms.pipeline import Key, Pipeline
+from seglab.transforms.builtin.mixing import Mixer
+from seglab.transforms.pipeline import Pipeline
+from seglab.transforms.step import RandomKey
 
 MOST_SAMPLES = 64
 
@@ -77,16 +78,16 @@ class View:
     def _mixed(self, data: DataModule, mixer: Mixer) -> Iterator[PreviewSample]:
         """Mix whole batches, because a sample may be mixed with one that is not shown."""
         plan, maker = data.training_plan(Shard()), data.batch_maker("train", training=True)
-        orders = list(map(plan.order, range(min(plan.batches_per_epoch, self.count))))
+        batches = list(map(plan.batch_indices, range(min(plan.batches_per_epoch, self.count))))
         if self.sample is not None:
             samples = len(source := data.source("train"))
             indices = ((self._position(source) + np.arange(data.batch_size)) % samples).tolist()
-            orders = [BatchIndices(indices, indices)]
-        for order in orders:
-            read = list(maker.read(order, {}))
+            batches = [BatchIndices(indices, indices)]
+        for batch in batches:
+            read = list(maker.read(batch, {}))
             yield from _mix([data.pipelines.train(s, key) for s, _, key in read], mixer, read[0][2])
 
-    def _samples(self, data: DataModule) -> Iterator[tuple[Sample, Key]]:
+    def _samples(self, data: DataModule) -> Iterator[tuple[Sample, RandomKey]]:
         source = data.source(self.split)
         skipped: list[DataError] = []
         coverage = data.coverage if self.split == "train" else None
@@ -103,12 +104,14 @@ class View:
         if len(skipped) >= len(source):
             raise skipped[0]
 
-    def _order(self, data: DataModule, source: Source) -> Iterator[tuple[int, Key, int | None]]:
+    def _order(
+        self, data: DataModule, source: Source
+    ) -> Iterator[tuple[int, RandomKey, int | None]]:
         if self.split == "train" and self.sample is None:
             plan = data.training_plan(Shard())
-            for order in map(plan.order, range(plan.batches_per_epoch)):
-                for index, at, visit in itertools.zip_longest(*order[:2], order.visits):
-                    yield index, (data.seed, order.epoch, at), visit
+            for batch in map(plan.batch_indices, range(plan.batches_per_epoch)):
+                for index, at, visit in itertools.zip_longest(*batch[:2], batch.visits):
+                    yield index, (data.seed, batch.epoch, at), visit
             return
         seed = data.seed if self.split == "train" else 0
         for index in range(self._position(source), len(source)):
@@ -134,7 +137,7 @@ class View:
         )
 
 
-def _mix(samples: list[Sample], mixer: Mixer, key: Key) -> Iterator[PreviewSample]:
+def _mix(samples: list[Sample], mixer: Mixer, key: RandomKey) -> Iterator[PreviewSample]:
     if len({sample.size for sample in samples}) > 1:
         raise ConfigError(
             "transforms.batch needs images of one size. "

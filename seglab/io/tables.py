@@ -38,6 +38,7 @@ COLUMN_ALIASES = {
 """For each role of a column, its titles in lower case and without punctuation."""
 
 SEPARATORS = "\t;,|"
+EMPTY_ROW = f' \n\xa0"{SEPARATORS}'
 RECORDS_PEEKED = 20
 LONGEST_LINE = 20_000
 UNLIMITED = 2**31 - 1
@@ -108,15 +109,12 @@ def read_records(path: Path, longest_line: int = LONGEST_LINE) -> Iterator[tuple
                     continue
                 if '"' in text and text.count('"') % 2:
                     text = _with_continuation_lines(text, lines, f"{path}, line {number}")
-                if text.strip(' \t\n\xa0;,|"'):
+                if text[0] not in EMPTY_ROW or text.strip(EMPTY_ROW):
                     yield number, text.rstrip("\n")
     except UnicodeDecodeError:
         raise DataError(f"{path} is not UTF-8 text. Save it with the UTF-8 encoding.") from None
     except OSError as error:
         raise DataError(f"{path} cannot be read: {error.strerror}.") from None
-
-
-lines = read_records
 
 
 def _with_continuation_lines(first: str, lines: Iterator[tuple[int, str]], where: str) -> str:
@@ -140,7 +138,7 @@ def split_cells(record: str, separator: str | None = None) -> list[str]:
     separator = separator or separator_of(record) or " "
     if separator != " " and '"' not in record and "'" not in record:
         return [cell.strip() for cell in record.split(separator)]  # As below, but much faster.
-    # A line break outside quotes would be an error, so it becomes a cell boundary here too.
+    # With a wrongly guessed separator, a quoted line break may give several rows. They are joined.
     rows = csv.reader(io.StringIO(record.strip(" ")), delimiter=separator, skipinitialspace=True)
     cells = (cell.strip() for row in rows for cell in row)
     return [cell[1:-1] if len(cell) > 1 and cell[0] == cell[-1] == "'" else cell for cell in cells]

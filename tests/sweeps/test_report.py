@@ -30,8 +30,8 @@ def test_a_row_is_one_setting_with_its_mean_and_spread(tmp_path):
     report = seglab.report(tmp_path)
     assert report.keys == ["optimizer.lr"]
     best, other = report.rankings[0].settings
-    assert (best.label, best.mean, best.spread) == ("optimizer.lr=2", 0.9, 0)
-    assert (other.mean, other.spread) == pytest.approx((0.6, 0.02**0.5))
+    assert (best.label, best.mean, best.std) == ("optimizer.lr=2", 0.9, 0)
+    assert (other.mean, other.std) == pytest.approx((0.6, 0.02**0.5))
 
 
 def test_the_verdict_on_seed_noise_agrees_with_a_t_test(tmp_path):

@@ -166,15 +166,6 @@ class ListFile(Table):
         named = [i for i in titled if STEM_TITLE.match(self.titles[i])]
         return (named or titled or [int(0 in self.reserved)])[0]
 
-    @property
-    def header(self) -> list[str]:
-        """The titles."""
-        return self.titles
-
-    def column(self, words: str) -> int:
-        """The column of stems."""
-        return self.stem_column
-
     def entries(self, split: str, faults: list[Fault]) -> Iterator[tuple[int, list[str], str]]:
         """Yield the line number, cells and group of a split's rows. Bad rows go to `faults`.
 
