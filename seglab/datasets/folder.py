@@ -359,7 +359,7 @@ def detect(folder: DataFolder) -> Iterator[Candidate]:
 
 
 def guess_folders(folder: DataFolder) -> list[tuple[str, str]]:
-    """Return the plausible `images` and `masks` options. Only those that pair up, if several."""
+    """Return plausible (images, masks) folders. If there are several, keep those that pair up."""
     examples = {posixpath.dirname(name): name for name in folder.images}
     examples = {_folder_template(place): name for place, name in examples.items()}
     if len(examples) > MOST_FOLDERS:

@@ -77,7 +77,7 @@ def _mostly_pairs(given: DataSet) -> bool:
 
 
 def _best(tried: list[Detection]) -> Detection | None:
-    """Prefer no faults to some, and any success to a failure. Among equals the first wins."""
+    """Return the first candidate without faults, else the first with some, else the first."""
     return min(tried, key=lambda each: (each.failure is not None, each.faults > 0), default=None)
 
 

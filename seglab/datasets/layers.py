@@ -68,7 +68,7 @@ class Layers(PerImageAnnotations):
             masks = [name for name in masks if OF_MASKS.search(posixpath.basename(name))]
         layers: dict[str, list[tuple[str, str]]] = {n: [] for n in sorted({*images} - {*masks})}
         stems, faults = by_stem(layers), []
-        # masks/2/1.png is object 1 of image 2, or class 2 of image 1: whichever labels more images.
+        # masks/2/1.png is object 1 of image 2, or class 2 of image 1: use what matches more images.
         both = ([_match(m, stems, self.masks, way) for m in masks] for way in (True, False))
         matches = max(both, key=lambda found: len({match[0] for match in found if match}))
         for mask, match in zip(masks, matches, strict=True):

@@ -9,6 +9,7 @@ from PIL import Image
 
 import seglab
 from seglab.check.check import check_dataset
+from seglab.config.datasets import build_dataset
 from seglab.datasets.folder import Pairs
 
 HEIGHT, WIDTH = 32, 40
@@ -116,7 +117,8 @@ class Export:
     def check(self, *overrides):
         if not overrides:
             return check_dataset(Pairs(root=self.root))  # The same, without the cost of Hydra.
-        return seglab.check("dataset=folder", f"dataset.root={self.root}", *overrides)
+        words = "dataset=folder", f"dataset.root={self.root}", *overrides
+        return check_dataset(build_dataset(seglab.compose(*words, config_name="data")))
 
     def starting_lines(self, report):
         lines = (line.partition("Start from: ")[2] for line in repr(report).splitlines())

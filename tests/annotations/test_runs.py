@@ -1,4 +1,4 @@
-"""Models of these formats are opened without trust, to score and to predict."""
+"""Checkpoints that were trained on annotation formats evaluate and predict without trust."""
 
 import json
 from pathlib import Path
@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 import seglab
+from seglab.checkpoint.trust import find_violations
 from seglab.config.build import plain
-from seglab.config.trust.datasets import dataset_objections
 
 
 def test_a_checkpoint_scores_and_predicts(export, seglab_cli):
@@ -31,5 +31,7 @@ def test_a_checkpoint_scores_and_predicts(export, seglab_cli):
 
 @pytest.mark.parametrize("name", ["labelme", "yolo", "rle", "layers"])
 def test_the_other_formats_need_no_trust_either(name):
-    options = plain(seglab.compose(f"dataset={name}", "dataset.root=data").dataset)
-    assert not list(dataset_objections(options, "segmentation", 4096))
+    options = plain(
+        seglab.compose(f"dataset={name}", "dataset.root=data", config_name="data").dataset
+    )
+    assert not find_violations({"dataset": options})

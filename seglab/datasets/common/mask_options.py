@@ -85,7 +85,7 @@ class MaskedData(UserDataSet):
             self._declared_scheme()
 
     def _exclusive_options(self) -> dict[str, object]:
-        """Return the options that each define the meaning of mask values, so exclude the others."""
+        """Return the options that define what mask values mean. At most one may be set."""
         return {
             "colours": self.colours,
             "class_file": self.class_file,
@@ -120,6 +120,7 @@ class MaskedData(UserDataSet):
         return scheme
 
     def _declared_scheme(self) -> LabelScheme:
+        """Return the label scheme that the options alone give, without reading any mask."""
         if self.colours:
             return self._colour_scheme(self._colour_rows())
         if self.class_file:
