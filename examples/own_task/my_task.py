@@ -1,4 +1,4 @@
-"""A training step of one's own: the usual loss, and agreement with the mirrored image."""
+"""A custom training step: the configured loss, plus a flip consistency loss."""
 
 from torch.nn import functional
 
@@ -6,7 +6,7 @@ from seglab.tasks.segmentation import SegmentationTask
 
 
 class MirrorConsistency(SegmentationTask):
-    """Unlabelled pixels teach too, since their two predictions should agree."""
+    """Also learns from unlabelled pixels: the image and its flip should get the same mask."""
 
     def __init__(self, parts, weight=1.0):
         super().__init__(parts)
@@ -14,7 +14,7 @@ class MirrorConsistency(SegmentationTask):
 
     def training_step(self, batch, batch_idx):
         logits = self(batch["image"])
-        mirrored = self(batch["image"].flip(-1)).flip(-1)
-        disagreement = functional.mse_loss(logits.softmax(1), mirrored.softmax(1))
+        flipped = self(batch["image"].flip(-1)).flip(-1)
+        disagreement = functional.mse_loss(logits.softmax(1), flipped.softmax(1))
         self.log("train/disagreement", disagreement)
         return self.criterion(logits, batch) + self.weight * disagreement

@@ -12,16 +12,14 @@ from omegaconf import DictConfig
 from seglab import parts
 from seglab.checkpoint.format import Checkpoint, load_checkpoint
 from seglab.checkpoint.run_folder import find_checkpoints
+from seglab.checkpoint.trust import validate_contents, validate_untrusted
 from seglab.config.build import TARGET, build, construct, convert, import_target, plain
 from seglab.config.compose import compose, quoted
-from seglab.config.datasets import build_dataset
+from seglab.config.datasets import LEARNED_OPTIONS, build_dataset, saved_options
 from seglab.config.from_checkpoint import SECTIONS
 from seglab.config.models import restore_model
 from seglab.config.pipelines import build_pipelines
-from seglab.config.pixels import LEARNT, kept
 from seglab.config.transforms import build_preset
-from seglab.config.trust.form import check_form
-from seglab.config.trust.verdict import vetted
 from seglab.core.allocator import collection_paused
 from seglab.core.errors import ConfigError
 from seglab.core.formatting import counted
@@ -29,7 +27,7 @@ from seglab.inference.predictor import TTA, Predictor
 from seglab.inference.windows import Windows
 from seglab.io.cache_keys import digest_of, stamp_of
 from seglab.sources.base import DataSet
-from seglab.transforms.pipelines import Pipelines
+from seglab.transforms.pipeline import Pipelines
 
 if TYPE_CHECKING:
     from seglab.tasks.base import Task
@@ -117,12 +115,13 @@ def read_checkpoint(config: DictConfig) -> Checkpoint:
     """
     checkpoint = load_checkpoint(find_checkpoints(str(config.checkpoint))[0])
     trusted = convert(config.trust, bool, "trust")
-    check_form(checkpoint, SECTIONS, trusted)
-    for key, value in kept(config.dataset, checkpoint.config["dataset"], LEARNT).items():
-        if "$" not in repr(value):  # It would be taken for an interpolation.
+    validate_contents(checkpoint, SECTIONS, trusted)
+    learned = saved_options(config.dataset, checkpoint.config["dataset"], LEARNED_OPTIONS)
+    for key, value in learned.items():
+        if "$" not in repr(value):  # OmegaConf would treat it as an interpolation.
             config.dataset[key] = value
     if not trusted:
-        checkpoint = vetted(checkpoint, {key: plain(config[key]) for key in SECTIONS})
+        checkpoint = validate_untrusted(checkpoint, {key: plain(config[key]) for key in SECTIONS})
     return dataclasses.replace(checkpoint, resume=None)
 
 

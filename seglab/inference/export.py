@@ -22,7 +22,7 @@ from seglab.core.sample import Array, Sample, Size
 from seglab.inference.onnx_graph import OnnxModel
 from seglab.inference.predictor import Predictor
 from seglab.io.pixels import PixelType, Ranges, same_units
-from seglab.transforms.cropping import AdmCrop
+from seglab.transforms.builtin.cropping import AdmCrop
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -171,7 +171,7 @@ def _compare(
     logits, given = _run(model, samples)
     prepared = [predictor.pipeline(predictor.read(s.image, s.extras)) for s in samples]
     wanted = np.stack([sample.image for sample in prepared]).transpose(0, 3, 1, 2)
-    halves = any(isinstance(each, AdmCrop) for _, each in predictor.pipeline.steps)
+    halves = any(isinstance(each, AdmCrop) for _, each in predictor.pipeline.transforms)
     _check_close(
         given, wanted, HALVING_TOLERANCE if halves else INPUT_TOLERANCE, "preprocessed images"
     )

@@ -14,9 +14,9 @@ from torch import Tensor
 from seglab.core.sample import Array, Box, Sample
 from seglab.sources.raster import resized
 from seglab.transforms.affine import ChannelAffine
+from seglab.transforms.builtin.resizing import Rescale
 from seglab.transforms.pipeline import Pipeline
-from seglab.transforms.resizing import Rescale
-from seglab.transforms.step import Layout
+from seglab.transforms.step import SampleSpec
 
 
 class LazyImage:
@@ -62,11 +62,11 @@ class LazyImage:
 def prepare_unread(sample: Sample, pipeline: Pipeline) -> tuple[Sample, Tensor]:
     """Return the transformed sample, and its normalised image as a `LazyImage` batch of one."""
     body, affine = pipeline.split_normalisation()
-    transforms = [transform for _, transform in body.steps]
+    transforms = [transform for _, transform in body.transforms]
     if affine is not None and not transforms:
         prepared = body(sample)
     elif affine is not None and len(transforms) == 1 and isinstance(transforms[0], Rescale):
-        prepared = _rescaled(replace(body, steps=())(sample), transforms[0])
+        prepared = _rescaled(replace(body, transforms=())(sample), transforms[0])
     else:  # Other transforms need the whole image in memory.
         prepared = body(replace(sample, image=np.asarray(sample.image)))
     affine = affine or ChannelAffine.shift(prepared.image.shape[2])
@@ -74,7 +74,7 @@ def prepare_unread(sample: Sample, pipeline: Pipeline) -> tuple[Sample, Tensor]:
 
 
 def _rescaled(sample: Sample, rescale: Rescale) -> Sample:
-    size = rescale.after(Layout(size=sample.size)).size
+    size = rescale.after(SampleSpec(size=sample.size)).size
     assert size is not None and sample.placement is not None
     placement = sample.placement._replace(image=Box(0, 0, *size))
     image = cast(Array, resized(sample.image, size))

@@ -18,12 +18,12 @@ from seglab.core.errors import ConfigError
 from seglab.core.sample import Sample
 from seglab.inference.predictor import Predictor
 from seglab.io.pixels import HUGE, ORDINARY_VALUES, WHITE, low_and_gain
-from seglab.transforms.cropping import AdmCrop, CenterCrop, CropOrPad
-from seglab.transforms.frame import Frame
-from seglab.transforms.garden import Fit
-from seglab.transforms.normalising import Normalisation
+from seglab.transforms.builtin.cropping import AdmCrop, CenterCrop, CropOrPad
+from seglab.transforms.builtin.garden import Fit
+from seglab.transforms.builtin.normalising import Normalisation
+from seglab.transforms.builtin.resizing import Rescale, Resize, Tile
+from seglab.transforms.lazy_sample import LazySample
 from seglab.transforms.pipeline import UNUSED_GENERATOR
-from seglab.transforms.resizing import Rescale, Resize, Tile
 from seglab.transforms.step import Step, as_size
 
 CROPS = (CropOrPad, CenterCrop, AdmCrop)
@@ -37,7 +37,7 @@ class Planes:
 
     values: Tensor
     corner: Tensor
-    shown: Tensor
+    extent: Tensor
     limit: float | None
     """The maximum of the pipeline's integer type, or None once its values are floats."""
 
@@ -55,7 +55,7 @@ class OnnxModel(nn.Module):
         self.ranges, self.nodata = predictor.dataset.pixel_range, predictor.dataset.nodata
         example = predictor.read(example.image, example.extras)
         self.limit = float(np.iinfo(example.image.dtype).max)
-        self.transforms = predictor.pipeline.steps
+        self.transforms = predictor.pipeline.transforms
         self.affines = {}
         probe = _probe(example)
         for name, transform in self.transforms:
@@ -74,15 +74,15 @@ class OnnxModel(nn.Module):
                 planes = _apply_geometry(planes, transform)
             elif (affine := self.affines[name]) is None:
                 layers = planes.values.split([int(layer.shape[3]) for layer in inputs], 1)
-                scored = torch.cat([_standard_score(layer) for layer in layers], 1)
-                planes = replace(planes, values=scored, limit=None)
+                standardised = torch.cat([_standard_score(layer) for layer in layers], 1)
+                planes = replace(planes, values=standardised, limit=None)
             else:
                 planes = replace(planes, values=planes.values * affine[0] + affine[1], limit=None)
 
         def align(maps: Tensor) -> Tensor:
             if len(self.affines) == len(self.transforms):  # No transform changes the geometry.
                 return maps
-            return _resize(_cut(maps, planes.corner, planes.shown), size, "bilinear", False)
+            return _resize(_cut(maps, planes.corner, planes.extent), size, "bilinear", False)
 
         with _AntialiasedResizes():
             logits = self.model(planes.values)
@@ -93,16 +93,16 @@ class OnnxModel(nn.Module):
         if self.ranges is None:
             return image
         low, gain = map(torch.from_numpy, low_and_gain(self.ranges))
-        real = image.abs() < HUGE  # False for NaN too.
+        valid = image.abs() < HUGE  # False for NaN too.
         if self.nodata is not None and self.nodata != "auto":
             unmarked = image != self.nodata
             if self.nodata in ORDINARY_VALUES:
                 unmarked = unmarked.float().amax(3, keepdim=True) > 0
-            real = real & unmarked
+            valid = valid & unmarked
         if self.nodata is not None:
-            real = real.float().amin(3, keepdim=True) > 0
+            valid = valid.float().amin(3, keepdim=True) > 0
         levels = ((image - low) * gain).clamp(0, WHITE).round()
-        return torch.where(real, levels, torch.zeros_like(levels))
+        return torch.where(valid, levels, torch.zeros_like(levels))
 
 
 def size_of(values: Tensor) -> Tensor:
@@ -115,10 +115,7 @@ def _check_exportable(name: str, transform: Step, needs_whole_image: bool) -> No
         reason = "leaves part of the image without a prediction"
     elif isinstance(transform, Resize) and transform.interpolation not in ONNX_MODES:
         reason = f"uses {transform.interpolation} interpolation, and not bilinear or bicubic"
-    elif isinstance(transform, Fit) and (transform.aug_scale_min, transform.aug_scale_max) != (
-        1,
-        1,
-    ):
+    elif isinstance(transform, Fit) and {transform.aug_scale_min, transform.aug_scale_max} != {1}:
         reason = "is random"
     elif not isinstance(transform, (Normalisation, Rescale, Resize, Fit, Tile, *CROPS)):
         reason = "has no ONNX form"
@@ -142,9 +139,9 @@ def _probe(example: Sample) -> Sample:
 
 def _measure(transform: Normalisation, probe: Sample) -> tuple[Tensor | None, Sample]:
     """Return the scale and offset of each channel (None if not affine), and the next probe."""
-    frame = Frame(probe)
-    transform.apply(frame, UNUSED_GENERATOR)
-    result = frame.result()
+    lazy = LazySample(probe)
+    transform.apply(lazy, UNUSED_GENERATOR)
+    result = lazy.result()
     if transform.affine(probe.image.shape[2]) is None:
         return None, _probe(result)
     low, high = np.concatenate([result.image, *result.extras.values()], 2, dtype=np.float64)[0]
@@ -208,7 +205,7 @@ def _resized(planes: Planes, size: Tensor, mode: str, antialias: bool) -> Planes
     if planes.limit is not None:
         values = values.round().clamp(0, planes.limit)
     factor = size.float() / planes.size.float()
-    edges = (planes.corner, planes.corner + planes.shown)
+    edges = (planes.corner, planes.corner + planes.extent)
     first, last = ((edge.float() * factor).round().long() for edge in edges)
     return Planes(values, first, (last - first).clamp(min=1), planes.limit)
 

@@ -250,7 +250,7 @@ def _origins(files: dict[str, list[str]], images: dict[str, Path], method: str) 
 
 def thread_count(predictor: Predictor) -> int:
     """Return how many images may be predicted at once. A user's code may not be thread-safe."""
-    transforms = [each for member in predictor.members for _, each in member.pipeline.steps]
+    transforms = [each for member in predictor.members for _, each in member.pipeline.transforms]
     modules = [each for member in predictor.members for each in member.model.modules()]
     libraries = {type(each).__module__.partition(".")[0] for each in (*transforms, *modules)}
     if any(each.random for each in transforms) or libraries - THREAD_SAFE_LIBRARIES:

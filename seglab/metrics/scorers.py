@@ -26,6 +26,9 @@ MAX_UNITS = 2000
 """The bootstrap pools the groups into at most this many units, which bounds its memory."""
 PANEL_SIDE = 512
 
+ClassCounts = tuple[Array, Array, Array]
+"""For each class: the true positives, the actual positives and the predicted positives."""
+
 
 @dataclass
 class Scored:
@@ -44,16 +47,14 @@ class Scorer(ABC):
     With `label_issues`, the scorer also measures how strongly the model disagrees with each label.
     """
 
+    dice_name = "dice"
+    """The name under which the Dice score, which equals F1, is reported."""
+
     def __init__(
-        self,
-        labels: LabelScheme,
-        groups: Array,
-        engine: Any,
-        label_issues: bool = False,
-        disputes: bool = False,
+        self, labels: LabelScheme, groups: Array, engine: Any, label_issues: bool = False
     ) -> None:
         self.labels, self.engine, self._expected = labels, engine, len(groups)
-        self._finds_label_issues = label_issues or disputes
+        self._finds_label_issues = label_issues
         distinct, numbers = np.unique(groups, return_inverse=True)
         self._units, self._groups = numbers % MAX_UNITS, len(distinct)
         units = min(len(distinct), MAX_UNITS)
@@ -101,36 +102,29 @@ class Scorer(ABC):
         named = enumerate(zip(self.labels.names, values.tolist(), strict=True))
         return {name: value for number, (name, value) in named if number != self.labels.void_class}
 
-    def _shared_fields(
-        self,
-        hits: Array,
-        truths: Array,
-        predicted: Array,
-        resolution: str,
-        method: dict[str, Any],
-        overlap: str = "dice",
-    ) -> dict[str, Any]:
-        """Return the fields of `Scores` that all tasks derive alike from the per-class counts.
-
-        `overlap` is the name of the score that is known both as Dice and as F1.
-        """
+    def _make_scores(
+        self, counts: ClassCounts, resolution: str, others: dict[str, float], **fields: Any
+    ) -> Scores:
+        """Complete a task's own `fields` and `others` with the scores that all tasks report."""
+        hits, truths, predicted = counts
         by_class = {
-            overlap: self._by_name(ratio(2 * hits, truths + predicted)),
+            self.dice_name: self._by_name(ratio(2 * hits, truths + predicted)),
             # A class that occurs and is never predicted must lower the mean, not drop out of it.
             "precision": self._by_name(ratio(hits, np.maximum(predicted, truths > 0))),
             "recall": self._by_name(ratio(hits, truths)),
         }
-        protocol = {"labels": self.labels.name, "resolution": resolution, **method}
+        protocol = {"labels": self.labels.name, "resolution": resolution, **self.engine.describe()}
         if skipped := self._expected - int(self._samples):
             protocol["skipped_files"] = skipped
-        return {
-            "samples": int(self._samples),
-            "groups": min(self._groups, int(self._samples)),
-            "protocol": protocol,
-            "loss": float(self._losses.sum()) / int(truths.sum()),
-            "others": {name: mean_of(values.values()) for name, values in by_class.items()},
-            "breakdowns": {f"per_class_{name}": values for name, values in by_class.items()},
-        }
+        fields.setdefault("loss", float(self._losses.sum()) / int(truths.sum()))
+        return Scores(
+            samples=int(self._samples),
+            groups=min(self._groups, int(self._samples)),
+            protocol=protocol,
+            others={name: mean_of(values.values()) for name, values in by_class.items()} | others,
+            breakdowns={f"per_class_{name}": values for name, values in by_class.items()},
+            **fields,
+        )
 
 
 class ImageResult(NamedTuple):
@@ -191,8 +185,6 @@ class Review(ABC):
             }
             for quality, at, a, b, _ in sorted(self._results)
         }
-
-    disputes = label_issues
 
     def _caption(self, position: int) -> str:
         return short_path(self.source.name(position))

@@ -142,8 +142,6 @@ class Scores:
             self, protocol={k: v for k, v in merged.items() if entries.get(k, 0) is not None}
         )
 
-    under = with_protocol
-
     def logged(self) -> dict[str, float]:
         """Return the scores of the whole split under their logged names, such as `val/miou`."""
         values = {self.name: self.value, "loss": self.loss, **self.others}

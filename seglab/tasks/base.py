@@ -23,7 +23,7 @@ from seglab.metrics.scorers import Review, Scorer
 from seglab.metrics.scores import Scores
 from seglab.models.devices import memory_format
 from seglab.models.outputs import training_outputs
-from seglab.transforms.mixing import SECOND
+from seglab.transforms.builtin.mixing import SECOND
 
 IMAGES_DRAWN = 4
 AVERAGE_WARMUP_STEPS = 10

@@ -23,11 +23,11 @@ def make_checkpoint(tmp_path_factory):
         config, dataset = plain(composed), build_dataset(composed)
         labels, channels = dataset.labels(), dataset.input_channels
         outputs = 1 if config["loss"]["mask_format"] == "bce" else labels.num_classes
-        if dataset.has_masks and "model" not in chosen:
+        if dataset.task == "segmentation" and "model" not in chosen:
             config["model"] = {"_target_": "torch.nn.Conv2d", "kernel_size": 1}
         torch.manual_seed(0)
         state = build_model(
-            config["model"], dataset.has_masks, channels, outputs, False
+            config["model"], dataset.task_kind, channels, outputs, False
         ).state_dict()
         if edit:
             edit(config)

@@ -94,7 +94,7 @@ def test_a_graph_that_differs_from_pytorch_is_not_written(
     assert not list(tmp_path.glob("*onnx*"))
 
 
-def test_a_step_that_cannot_be_exported_is_named(seglab_cli, make_checkpoint):
+def test_a_transform_that_cannot_be_exported_is_named(seglab_cli, make_checkpoint):
     checkpoint = make_checkpoint("+transforms.eval.center_crop.size=16")
     outcome = seglab_cli("export", f"checkpoint={checkpoint}")
     assert outcome.status == 1

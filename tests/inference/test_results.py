@@ -289,7 +289,7 @@ def test_areas_cover_the_folder_however_its_masks_came(predict):
     assert (left, areas_in("out")) == (["a.tif", "areas.csv", "mine.geojson"], whole[:3])
 
 
-def test_check_knows_a_predicted_geotiff_until_it_is_mended(model, album, tmp_path):
+def test_check_knows_a_predicted_geotiff_until_it_is_edited(model, album, tmp_path):
     album.pairs(range(4))
     shutil.copy(save_scene(tmp_path / "a.tif", **UTM), album.root / "images")
     model(tmp_path / "a.tif").save(mask := album.root / "masks/a.tif")

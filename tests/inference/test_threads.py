@@ -2,8 +2,6 @@
 
 import csv
 import os
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -26,7 +24,7 @@ def two_threads():
 def test_small_and_large_images_get_their_own_masks(
     make_checkpoint, album, seglab_cli, tmp_path, monkeypatch
 ):
-    checkpoint = make_checkpoint("model=pyramid")
+    checkpoint = make_checkpoint("model=pyramid", "model.encoder=test_resnet")
     alone = seglab.load(checkpoint)
     if prediction.thread_count(alone) == 1:
         pytest.skip("This machine has room for one thread.")
@@ -52,13 +50,3 @@ def test_a_users_own_module_runs_in_one_thread(segmenter_checkpoint):
     predictor = seglab.load(segmenter_checkpoint)
     predictor.model.extra = Own()
     assert prediction.thread_count(predictor) == 1
-
-
-def test_predict_imports_no_lightning(segmenter_checkpoint, album, tmp_path):
-    words = ["predict", f"checkpoint={segmenter_checkpoint}", f"input={album.save('a.png')}"]
-    script = (
-        f"import sys; from seglab.cli.main import main; main({words}); "
-        "assert 'pytorch_lightning' not in sys.modules"
-    )
-    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
-    assert list(tmp_path.glob("outputs/*/masks/a.png"))

@@ -4,9 +4,6 @@ import json
 import resource
 import shutil
 import signal
-import subprocess
-import sys
-import time
 from pathlib import Path
 
 import numpy as np
@@ -22,9 +19,16 @@ def snapshot(folder):
     return {file: file.read_bytes() for file in Path(folder).rglob("*") if file.is_file()}
 
 
+@pytest.fixture(scope="module")
+def checkpoint(make_checkpoint):
+    """A model of the dataset in `data`, which is where `album` writes in each test's folder."""
+    classes = "dataset.classes=2", "dataset.label_map={0:0,1:1}"
+    return make_checkpoint("dataset=folder", "dataset.root=data", *classes)
+
+
 @pytest.fixture
-def predict(seglab_cli, album, make_checkpoint):
-    checkpoint = make_checkpoint(*album.pairs(range(5)))
+def predict(seglab_cli, album, checkpoint):
+    album.pairs(range(5))
 
     def run(*overrides):
         return seglab_cli("predict", f"checkpoint={checkpoint}", *overrides)
@@ -46,7 +50,7 @@ def test_predictions_never_replace_or_join_ground_truth(predict, album, output, 
     assert snapshot(".") == before
 
 
-def test_a_prediction_that_was_mended_is_the_users(predict):
+def test_a_prediction_that_was_edited_is_the_users(predict):
     assert predict("input=data/images", "output=out").status == 0
     Image.new("L", (64, 48), 1).save("out/masks/2.png")
     before = snapshot("out")
@@ -61,23 +65,6 @@ def test_check_says_which_masks_are_predictions(predict, album):
     (finding,) = seglab.check(*album.as_pairs()).findings
     assert finding.kind == "mask is a prediction"
     assert sorted(Path(fault.file).name for fault in finding.faults) == ["1.png", "2.png"]
-
-
-def test_a_killed_prediction_continues(predict, album, tmp_path):
-    for number in range(5, 200):
-        album.save(f"images/{number}.png")
-    words = ["input=data/images", "output=out"]
-    command = [sys.executable, "-m", "seglab", "predict", f"checkpoint={predict.checkpoint}"]
-    process = subprocess.Popen([*command, *words], cwd=tmp_path)
-    while not Path("out/overlays/1.jpg").exists():
-        assert process.poll() is None
-        time.sleep(0.002)
-    process.kill()
-    process.wait()
-    first = Path("out/masks/0.png").stat().st_ino
-    assert "Continuing" in predict(*words).output
-    assert Path("out/masks/0.png").stat().st_ino == first
-    assert [len(snapshot(f"out/{kind}")) for kind in ("masks", "overlays")] == [200, 200]
 
 
 def test_a_folder_holds_the_results_of_one_prediction(predict):

@@ -1,2 +1,2 @@
 _target_: my_task.MirrorConsistency
-weight: 1.0  # of the disagreement, beside the loss
+weight: 1.0  # the weight of the consistency loss

@@ -66,20 +66,21 @@ class ClassificationScorer(Scorer):
         if not truths.any():
             raise DataError(f"The split '{split}' has no labelled image to score.")
         accuracy, per_class = float(hits.sum() / truths.sum()), ratio(hits, truths)
-        common = self._shared_fields(hits, truths, predicted, resolution, self.engine.describe())
-        common["others"]["mean_class_accuracy"] = mean_of(per_class)
+        others = {"mean_class_accuracy": mean_of(per_class)}
         if self.labels.num_classes > TOP_RANKS:
-            common["others"]["top5_accuracy"] = float(top_hits.sum() / truths.sum())
+            others["top5_accuracy"] = float(top_hits.sum() / truths.sum())
         # The bootstrap interval is too narrow near 100%, so it is widened to Wilson's.
         resampled = bootstrap_interval(self._by_unit.numpy(), lambda n: n[:, 0] / n[:, 1])
         lows, highs = zip(resampled, wilson_interval(accuracy, int(truths.sum())), strict=True)
-        return Scores(
+        return self._make_scores(
+            (hits, truths, predicted),
+            resolution,
+            others,
             name="accuracy",
             value=accuracy,
             per_class=self._by_name(per_class),
             split=split,
             interval=(min(lows), max(highs)),
-            **common,
         )
 
 

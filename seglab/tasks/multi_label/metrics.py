@@ -36,6 +36,8 @@ MAX_SCORES_RESAMPLED = 200_000_000
 class MultiLabelScorer(ClassificationScorer):
     """Computes mean average precision (mAP), and F1 at a probability threshold of 0.5."""
 
+    dice_name = "f1"
+
     def _create_counts(self) -> int:
         # mAP needs every logit. Each rank fills its own rows, so a sum over ranks gathers them.
         shape = self._expected, self.labels.num_classes
@@ -64,21 +66,18 @@ class MultiLabelScorer(ClassificationScorer):
             raise DataError(f"No image in the split '{split}' has a class, so none is scored.")
         units = np.unique(self._units[seen], return_inverse=True)[1]
         by_class = average_precisions(logits, truths, units, np.ones((1, units.max() + 1)))[0]
-        hits, positives, predicted = (
-            each.sum(0) for each in (truths & (logits > 0), truths, logits > 0)
-        )
-        common = self._shared_fields(
-            hits, positives, predicted, resolution, self.engine.describe(), "f1"
-        )
-        common["others"]["micro_f1"] = float(2 * hits.sum() / (positives.sum() + predicted.sum()))
-        common["loss"] = float(self._losses.sum()) / len(logits)
-        return Scores(
+        positives, predicted = truths.sum(0), (logits > 0).sum(0)
+        hits = (truths & (logits > 0)).sum(0)
+        return self._make_scores(
+            (hits, positives, predicted),
+            resolution,
+            {"micro_f1": float(2 * hits.sum() / (positives.sum() + predicted.sum()))},
             name="map",
             value=mean_of(by_class),
             per_class=self._by_name(by_class),
             split=split,
             interval=_interval(logits, truths, units, mean_of(by_class)),
-            **common,
+            loss=float(self._losses.sum()) / len(logits),
         )
 
 

@@ -105,10 +105,8 @@ class SegmentationScorer(Scorer):
 
     def targets(self, sample: Sample) -> Batch:
         assert sample.truth is not None
-        return {
-            "truth": as_tensor(sample.truth)[None],
-            "placement": torch.tensor([sample.placement]),
-        }
+        placement = torch.tensor([sample.placement])
+        return {"truth": as_tensor(sample.truth)[None], "placement": placement}
 
     def update_from_predictor(self, predict: Callable[..., Tensor], batch: Batch) -> list[Scored]:
         agreements = self._agreements(batch)
@@ -156,19 +154,16 @@ class SegmentationScorer(Scorer):
                 f"The split '{split}' has no labelled pixel, so there is nothing to score. "
                 "For images without labels, use `seglab predict`."
             )
-        method = self.engine.describe()
-        common = self._shared_fields(
-            counts.diagonal(), counts.sum(1), counts.sum(0), resolution, method
-        )
-        common["others"]["pixel_accuracy"] = float(counts.trace() / counts.sum())
         iou = class_iou(counts, self.labels.void_class)
-        scores = Scores(
+        scores = self._make_scores(
+            (counts.diagonal(), counts.sum(1), counts.sum(0)),
+            resolution,
+            {"pixel_accuracy": float(counts.trace() / counts.sum())},
             name="miou",
             value=mean_of(iou),
             per_class=self._by_name(iou),
             split=split,
             interval=bootstrap_interval(self._by_unit.numpy(), self._mious),
-            **common,
         )
         return self._cityscapes.added_to(scores, counts) if self._cityscapes else scores
 
@@ -188,6 +183,7 @@ class SegmentationReview(Review):
         super().__init__(source, to_image, worst)
         self._total = torch.zeros((self.labels.num_classes,) * 2, dtype=torch.int64)
         self._kept: list[tuple[float, int, Array, Array, Array]] = []
+        """The worst images so far: quality, position, image, ground truth and prediction."""
 
     def add(self, batch: Batch, scored: Sequence[ScoredMask]) -> None:
         rows = zip(scored, batch["image"], _ground_truths(batch), _placements(batch), strict=False)

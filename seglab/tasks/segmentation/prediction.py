@@ -63,16 +63,17 @@ OVERLAY_PIXELS_AT_ONCE = 2**18
 class Segmentation:
     """The predicted mask of an image. A notebook shows it as an overlay."""
 
-    mask: Array = field(repr=False)
+    mask: Array
     """(H, W) class numbers at the image's own size: uint8, or uint16 past 256 classes.
 
     Nodata pixels, and pixels that the pipeline crops away, hold the ignore label.
     """
-    labels: LabelScheme = field(repr=False)
-    image: Array = field(repr=False)
+    labels: LabelScheme
+    image: Array
     """The image as it was read."""
-    to_image: Callable[[Array], Array] = field(repr=False)
-    georeference: Georeference | None = field(default=None, repr=False)
+    to_image: Callable[[Array], Array]
+    """Converts `image` to 8-bit RGB for display."""
+    georeference: Georeference | None = None
     """The image's position on a map, if its file has one."""
 
     def areas(self) -> dict[str, Area]:
@@ -135,7 +136,7 @@ class SegmentationPredictor(Predictor):
         extras: Mapping[str, Array] | None = None,
         probabilities: AbstractContextManager[IO[bytes]] | None = None,
     ) -> Segmentation:
-        """Predict one image. If a `probabilities` file is given, write them to it as a TIFF."""
+        """Predict one image. Its class probabilities are written to `probabilities` as a TIFF."""
         georeference, reader = None, self
         if isinstance(image, str | os.PathLike):
             georeference = Georeference.of(Path(image).expanduser())
@@ -219,7 +220,7 @@ class SegmentationWriter(Writer):
     _warned: set[str] = field(default_factory=set)
 
     def file_names(self) -> dict[str, list[str]]:
-        """Images that differ only in their suffix, such as `a.jpg` and `a.png`, keep it."""
+        """Name the files by the image's stem, or its full name if two images share a stem."""
         images, options, labels = self.images, self.options, self.predictor.labels
         if options.format == "cityscapes" and not is_cityscapes(labels):
             raise ConfigError(
@@ -262,9 +263,7 @@ class SegmentationWriter(Writer):
             except DataError as error:
                 raise DataError(f"{path}: {error}") from None
             if georeference and not in_degrees:
-                self._warn(
-                    path, "it is not georeferenced to the Earth, so polygons use its own units"
-                )
+                self._warn(path, "it is not located on Earth, so polygons use its own coordinates")
 
     def finish(self, results: list[Any]) -> None:
         notes = filter(None, map(self.note, Folder(self.output.folder).images(MASKS)))

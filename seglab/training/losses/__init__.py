@@ -20,7 +20,7 @@ from seglab.core.sample import NO_LABEL, Batch
 from seglab.core.task_kinds import TaskKind
 from seglab.data.batching import MaskFormat
 from seglab.labels import LabelScheme
-from seglab.transforms.mixing import SECOND
+from seglab.transforms.builtin.mixing import SECOND
 
 TINY = 1e-12
 
@@ -152,6 +152,7 @@ class Dice(Loss):
 
     def check(self, task: TaskKind, labels: LabelScheme | None = None) -> None:
         check_masks(task)
+        super().check(task, labels)
 
     def compute(self, logits: Tensor, target: Tensor, valid: Tensor, weights: Tensor) -> Tensor:
         truth = probabilities(target, logits) * valid[:, None]
@@ -214,6 +215,7 @@ class Lovasz(Loss):
 
     def check(self, task: TaskKind, labels: LabelScheme | None = None) -> None:
         check_masks(task)
+        super().check(task, labels)
         check_not_matting(labels)
 
     def compute(self, logits: Tensor, target: Tensor, valid: Tensor, weights: Tensor) -> Tensor:
