@@ -88,7 +88,7 @@ def load_checkpoint(path: Path | str) -> Checkpoint:
             rows = {part: record[part].view(-1).numpy().view(ROW) for part in RECORD_PARTS}
             content["record"] = DataRecord(**rows, divided=bool(record["divided"]))
         return Checkpoint(**content)
-    except (KeyError, TypeError, ValueError, AttributeError, RuntimeError) as error:
+    except (LookupError, TypeError, ValueError, AttributeError, RuntimeError) as error:
         raise SeglabError(f"{path} is incomplete ({error}). Copy it from its run again.") from error
 
 

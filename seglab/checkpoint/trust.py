@@ -20,7 +20,7 @@ from seglab.checkpoint.format import Checkpoint
 from seglab.checkpoint.structure import TARGET, Key, dotted, leaves, validate_structure
 from seglab.core.errors import ConfigError
 from seglab.datasets.demo import Synthetic
-from seglab.transforms.catalogue import TRANSFORMS
+from seglab.transforms.builtin import TRANSFORMS, current_path
 
 DATASETS = (
     *("Cityscapes", "ClassificationData", "Coco", "Demo", "DemoClassification", "Labelme"),
@@ -175,9 +175,9 @@ def _violation(config: Mapping[str, Any], key: Key, value: Any) -> str | None:
     section, option, shown = key[0], key[1], f"{value!r:.80}"
     if TARGET in key:
         in_place = option in (("train", "eval") if section == "transforms" else (TARGET,))
-        if in_place and key[-1] == TARGET and str(value) in ALLOWED_TARGETS.get(section, ()):
-            return None
-        return f"asks to import and run {shown}"
+        is_known = current_path(str(value)) in ALLOWED_TARGETS.get(section, ())
+        is_allowed = in_place and is_known and key[-1] == TARGET
+        return None if is_allowed else f"asks to import and run {shown}"
     if section == "model":
         if not all(isinstance(part, int) or part in MODEL_OPTIONS for part in key[1:]):
             return "is not an option that a checkpoint may set"
@@ -203,7 +203,7 @@ def _innermost_option(config: Mapping[str, Any], key: Key) -> str:
     """Return the last name in a key. An item of `_args_` has the name of its parameter."""
     at = max(index for index, part in enumerate(key) if isinstance(part, str))
     if key[at] == "_args_" and at + 1 < len(key):
-        target = str(reduce(getitem, key[:at], config).get(TARGET))
+        target = current_path(str(reduce(getitem, key[:at], config).get(TARGET)))
         module, _, name = target.rpartition(".")
         if target in ALLOWED_TARGETS["transforms"] and hasattr(import_module(module), name):
             names = inspect.signature(getattr(import_module(module), name)).parameters

@@ -19,7 +19,7 @@ from seglab.core.sample import Size
 from seglab.core.task_kinds import CLASSIFICATION, SEGMENTATION, TaskKind
 from seglab.models.adapters import Adapter, ClassifierAdapter, Padded
 from seglab.models.creation import first_line, timm_name, validate_input_size
-from seglab.models.encoder_decoder import EncoderDecoder, smp_encoder_name
+from seglab.models.encoder_decoder import EncoderDecoder, smp_architecture, smp_encoder_name
 from seglab.models.huggingface import TransformersModel, is_from_transformers, stored_description
 from seglab.models.initial_weights import matching_weights
 from seglab.models.parameter_groups import conventional_head, head_parameters
@@ -45,12 +45,14 @@ def validate_model(node: Options, kind: TaskKind) -> None:
     """Check the target, the option names and the encoder's name, without building a network."""
     target = _model_target(node, kind)
     _validate_option_names(target, node, "model", TARGET, "size_multiple", "freeze")
-    if target in (*PREDICTS, PlainViT) and (name := _encoder_name(node)):
-        look_up = smp_encoder_name if target is EncoderDecoder else timm_name
-        try:
-            look_up(name)
-        except ConfigError as error:
-            raise ConfigError(f"model: {error}") from None
+    try:
+        if target is EncoderDecoder:
+            smp_architecture(str(node.get("architecture")), node.keys() - {TARGET})
+            smp_encoder_name(_encoder_name(node))
+        elif target in (*PREDICTS, PlainViT):
+            timm_name(_encoder_name(node))
+    except ConfigError as error:
+        raise ConfigError(f"model: {error}") from None
 
 
 @lru_cache(maxsize=32)
@@ -118,14 +120,14 @@ def restore_model(checkpoint: Checkpoint, trusted: bool = False) -> nn.Module:
     one_logit = checkpoint.config["loss"].get("mask_format") == "bce"
     outputs = 1 if one_logit else checkpoint.labels.num_classes
     from_transformers = trusted and is_from_transformers(_model_target(node, kind))
-    with torch.random.fork_rng(devices=[]):
-        if from_transformers and (stored := stored_description(checkpoint.weights)):
-            network: Any = import_target(stored["class"], "The checkpoint's model")
-            net = TransformersModel(network(network.config_class.from_dict(stored["config"])))
-            model = _adapt(net, kind, node.get("size_multiple"), ())
-        else:
-            model = build_model(node, kind, checkpoint.input_channels, outputs, download=False)
     try:
+        with torch.random.fork_rng(devices=[]):
+            if from_transformers and (stored := stored_description(checkpoint.weights)):
+                network: Any = import_target(stored["class"], "The checkpoint's model")
+                net = TransformersModel(network(network.config_class.from_dict(stored["config"])))
+                model = _adapt(net, kind, node.get("size_multiple"), ())
+            else:
+                model = build_model(node, kind, checkpoint.input_channels, outputs, download=False)
         model.load_state_dict(dict(checkpoint.weights))  # The copy drops pickled attributes.
     except RuntimeError as error:
         cause = str(error).split("\n\t")[:2][-1].strip()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from torch import Tensor, nn
@@ -14,6 +14,7 @@ from seglab.models.creation import create_network, suggest_name
 
 # seglab sets these from the data, or they would stop the model from returning plain logits.
 RESERVED_OPTIONS = {"encoder_name", "encoder_weights", "classes", "activation", "aux_params"}
+OWN_OPTIONS = {"architecture", "encoder", "pretrained", "freeze", "size_multiple", "num_classes"}
 TIMM_OPTIONS = {"drop_path_rate", "img_size", "strict_img_size", "dynamic_img_size"}
 COARSEST_STRIDE = 32
 
@@ -34,14 +35,7 @@ class EncoderDecoder(nn.Module):
         **options: Any,
     ) -> None:
         super().__init__()
-        import segmentation_models_pytorch as smp
-
-        known = smp.MODEL_ARCHITECTURES_MAPPING
-        if architecture.lower() not in known:
-            hint = suggest(architecture.lower(), known)
-            raise ConfigError(f"There is no architecture '{architecture}'. {hint}")
-        network = known[architecture.lower()]
-        _refuse_unknown(options, set(inspect.signature(network).parameters) - RESERVED_OPTIONS)
+        network = smp_architecture(architecture, options)
         name = smp_encoder_name(encoder)
         if name.startswith("tu-swin"):  # By default Swin accepts only its pretraining size.
             options.setdefault("strict_img_size", False)
@@ -90,8 +84,15 @@ def smp_encoder_name(encoder: str) -> str:
     raise ConfigError(f"There is no encoder '{encoder}'. {hint}")
 
 
-def _refuse_unknown(options: dict[str, Any], known: set[str]) -> None:
-    known = (known - {"kwargs"}) | {"architecture", "encoder", "pretrained", "freeze"}
-    known |= TIMM_OPTIONS
-    for key in options.keys() - known:
+def smp_architecture(architecture: str, options: Collection[str]) -> Any:
+    """Return the library's class for an architecture, after validating the names of its options."""
+    import segmentation_models_pytorch as smp
+
+    classes, name = smp.MODEL_ARCHITECTURES_MAPPING, architecture.lower()
+    if name not in classes:
+        raise ConfigError(f"There is no architecture '{architecture}'. {suggest(name, classes)}")
+    known = set(inspect.signature(classes[name]).parameters) - RESERVED_OPTIONS - {"kwargs"}
+    known |= OWN_OPTIONS | TIMM_OPTIONS
+    for key in set(options) - known:
         raise ConfigError(f"This model has no option '{key}'. {suggest(key, known)}")
+    return classes[name]

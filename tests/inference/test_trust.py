@@ -7,6 +7,7 @@ import re
 import sys
 from functools import reduce
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from itertools import zip_longest
 from operator import getitem
 from threading import Thread
 
@@ -211,9 +212,18 @@ def test_a_refusal_names_the_key_and_the_way_out(altered, named):
         seglab.load(altered(REFUSED[named]))
 
 
-def test_weights_that_claim_more_numbers_than_the_file_holds_do_not_fit(altered):
-    with pytest.raises(SeglabError, match="weights do not fit"):
-        seglab.load(altered({"weights": {"net.bias": torch.zeros(1).expand(10**10)}}))
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"weights": {"net.bias": torch.zeros(1).expand(10**10)}}, "weights do not fit"),
+        ({"model.kernel_size": -1}, "weights do not fit"),
+        ({"data": torch.zeros(2)}, "is incomplete"),
+        ({"pictures": []}, "is incomplete"),
+    ],
+)
+def test_impossible_values_are_explained(altered, changes, message):
+    with pytest.raises(SeglabError, match=message):
+        seglab.load(altered(changes))
 
 
 CIRCLE = []
@@ -285,19 +295,21 @@ def test_the_demo_is_drawn_only_to_be_scored(altered, seglab_cli, tmp_path, monk
     assert not (tmp_path / "cache").exists()
 
 
+def shipped_options(group):
+    files = sorted((config_folder() / "seglab" / group).glob("*.yaml"))
+    return [f"{group}={file.stem}" for file in files if file.stem != "custom"]
+
+
 def test_every_shipped_option_is_allowed(segmenter_checkpoint):
     checkpoint = load_checkpoint(segmenter_checkpoint)
-    for group in (*SECTIONS, "experiment"):
-        for file in (config_folder() / "seglab" / group).glob("*.yaml"):
-            if file.stem != "custom":
-                config = plain(seglab.compose(f"{group}={file.stem}"))
-                shipped = dataclasses.replace(checkpoint, config=config)
-                validate_contents(shipped, SECTIONS, trusted=False)
-                kept = validate_untrusted(
-                    shipped, {section: config[section] for section in SECTIONS}
-                )
-                assert kept.config == config
-                assert not list(skipped_transforms(shipped, trusted=False))
+    combined = zip_longest(*map(shipped_options, SECTIONS))
+    for overrides in (*combined, *zip(shipped_options("experiment"))):
+        config = plain(seglab.compose(*filter(None, overrides)))
+        shipped = dataclasses.replace(checkpoint, config=config)
+        validate_contents(shipped, SECTIONS, trusted=False)
+        sections = {section: config[section] for section in SECTIONS}
+        assert validate_untrusted(shipped, sections).config == config
+        assert not list(skipped_transforms(shipped, trusted=False))
 
 
 @pytest.mark.parametrize(
@@ -309,6 +321,7 @@ def test_every_shipped_option_is_allowed(segmenter_checkpoint):
         "+model.img_size=64 +model.global_pool=avg",
         "+transforms.eval.scaled={_target_:torchvision.transforms.v2.Normalize,"
         "_args_:[[30000],[9000]]}",
+        "+transforms.eval.released_path._target_=seglab.transforms.cropping.CenterCrop",
         "+transforms.eval.some={_target_:torchvision.transforms.v2.RandomApply,transforms:"
         "[{_target_:torchvision.transforms.v2.GaussianBlur,kernel_size:3}]}",
     ],

@@ -60,6 +60,7 @@ def test_what_cannot_work_is_refused_before_training(overrides, size, advice):
         (["model=pyramid", "model.encoder=convnext_ato"], "Did you mean.*convnext_atto"),
         (["model=unet", "model.encoder=mit_b9"], "no encoder 'mit_b9'"),
         (["model=pyramid", "+model.decoder_chanels=8"], "decoder_chanels is not an option"),
+        (["model=fpn", "+model.decoder_dropuot=0"], "Did you mean 'decoder_dropout'"),
         (["model=timm"], "not for segmentation"),
     ],
 )

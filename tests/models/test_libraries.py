@@ -5,6 +5,7 @@ import shutil
 import pytest
 import torch
 import torchvision
+from PIL import Image
 
 from seglab.core.errors import ConfigError
 from seglab.core.task_kinds import CLASSIFICATION, SEGMENTATION
@@ -55,7 +56,8 @@ def test_torchvision_weights_serve_other_classes(model_of, monkeypatch, tmp_path
 def test_a_factory_trains_and_predicts_but_needs_trust(command, seglab_cli):
     command("train", *custom(f"{SEGMENTERS}.lraspp_mobilenet_v3_large", "weights_backbone=null"))
     assert "trust=true" in seglab_cli("evaluate", "checkpoint=outputs/run").output
-    command("predict", "trust=true", "input=outputs/run/predictions.png")
+    Image.new("RGB", (40, 32)).save("a.png")
+    command("predict", "trust=true", "input=a.png")
 
 
 def test_a_transformers_segmenter_trains_and_exports(command):

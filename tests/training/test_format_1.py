@@ -84,7 +84,7 @@ def test_an_unfinished_run_continues_with_its_own_split(seglab_cli):
     now, then = (
         load_checkpoint(f"runs/{run}/checkpoints/last.ckpt") for run in ("stopped", "unbroken")
     )
-    # Another version of torch rounds otherwise, which Adam enlarges.
+    # Another version of torch rounds differently, and Adam amplifies the difference.
     for name in ("net.0.weight", "net.4.weight"):
         torch.testing.assert_close(now.weights[name], then.weights[name], atol=5e-3, rtol=0)
     assert read("runs/stopped/metrics.json")["protocol"]["select"] == "best"
@@ -108,7 +108,7 @@ def test_a_sweep_finds_its_jobs_finished_and_writes_its_report_again(seglab_cli)
 
 
 @pytest.mark.parametrize("share", [[], ["dataset.val_fraction=0.4"]])
-def test_moved_data_with_a_mended_mask_keeps_its_held_out_images(seglab_cli, share):
+def test_moved_data_with_a_corrected_mask_keeps_its_held_out_images(seglab_cli, share):
     shutil.copy("cells/masks/0.png", "cells/masks/1.png")
     shutil.move("cells", "moved")
     seglab_cli("evaluate", "checkpoint=runs/finished", "dataset.root=moved", "output=now", *share)

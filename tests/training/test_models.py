@@ -66,7 +66,7 @@ def test_coarse_logits_are_enlarged():
     assert Padded(nn.Conv2d(3, 2, 4, stride=4))(torch.randn(1, 3, 65, 97)).shape == (1, 2, 65, 97)
 
 
-def test_missing_pretrained_weights_give_the_way_out(monkeypatch, tmp_path):
+def test_missing_pretrained_weights_are_explained(monkeypatch, tmp_path):
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
     with pytest.raises(SeglabError, match=r"(?s)weights of 'test_resnet'.*model.pretrained=false"):
