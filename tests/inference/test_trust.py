@@ -321,7 +321,7 @@ def test_every_shipped_option_is_allowed(segmenter_checkpoint):
         "+model.img_size=64 +model.global_pool=avg",
         "+transforms.eval.scaled={_target_:torchvision.transforms.v2.Normalize,"
         "_args_:[[30000],[9000]]}",
-        "+transforms.eval.released_path._target_=seglab.transforms.cropping.CenterCrop",
+        "+transforms.eval.released={_target_:seglab.transforms.cropping.CenterCrop,size:32}",
         "+transforms.eval.some={_target_:torchvision.transforms.v2.RandomApply,transforms:"
         "[{_target_:torchvision.transforms.v2.GaussianBlur,kernel_size:3}]}",
     ],
