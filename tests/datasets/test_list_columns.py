@@ -127,6 +127,7 @@ def test_a_list_with_no_class_beside_such_a_column_is_refused(from_list, title):
     [
         (Pairs, "images/a.jpg masks/a.png train\nimages/c.jpg masks/c.png val"),
         (Pairs, ",name,split\n0,a,train\n1,c,val"),
+        (Pairs, "Unnamed: 0,name,split\n0,a,train\n1,c,val"),
         (Pairs, "patient,split\na,train\nc,val"),
         (Pairs, "scene,mask,split\nimages/a.jpg,masks/a.png,train\nimages/c.jpg,masks/c.png,val"),
         (Pairs, "video,image,mask,set\nv.gif,a.jpg,a.png,train\nw.gif,c.jpg,c.png,val"),

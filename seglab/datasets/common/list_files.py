@@ -271,7 +271,8 @@ def _headings_above_ids(top: list[str], has_classes: bool) -> list[str]:
         roles = (*SPLIT_ROLES, *GROUP_ROLES, *["any id"] * bool(separator or has_classes))
         is_titled = _titles_columns(record) and any(has_role(title, *roles) for title in titles)
         # In `p1,photo`, the word is a class: the line has digits in the same cells as the rows.
-        is_like_rows = any(has_digits[:1]) and has_digits == digits(top[-1])
+        is_index_title = has_role(titles[0], "row number") and not titles[0].isdigit()
+        is_like_rows = has_digits[0] and has_digits == digits(top[-1]) and not is_index_title
         is_only_text = not any(has_digits) and all(any(digits(row)) for row in top[end:])
         is_evident = has_classes and separator and fits_rows and is_only_text
         if len(titles) > 1 and ((is_titled and not is_like_rows) or is_evident):
