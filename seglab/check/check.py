@@ -1,200 +1,188 @@
-"""Read every file of a data set once, and find all that is wrong with it."""
+"""`seglab check`: index every split of a dataset, and report all its faults and statistics."""
 
 import itertools
-import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from seglab.check import label_faults, thumbnails
-from seglab.check.blended_masks import BLENDED_MASK, JPEG_MASK
-from seglab.check.findings import Finding, Thumbnail, group
-from seglab.check.layout_advice import layout_advice
-from seglab.check.layouts import sbd_options
-from seglab.check.leaks import conflicting_labels, leak_findings
-from seglab.check.mask_advice import (
-    IN_COLOUR,
-    Advice,
-    hides_colours,
-    mask_advice,
-    objects_advice,
-)
-from seglab.check.reading import check_split
-from seglab.check.report import Report
-from seglab.check.split_check import SplitCheck, faults_of
-from seglab.check.statistics import SplitStatistics
+from seglab.check import advice, faults, thumbnails
+from seglab.check.faults import SampleFault, SplitLabels
+from seglab.check.report import Finding, Report, SplitStatistics, group
+from seglab.check.thumbnails import Thumbnail
 from seglab.core.errors import DataError, Fault
-from seglab.core.formatting import as_override
-from seglab.datasets.classification.unsettled import Advised
-from seglab.datasets.folder import Pairs
+from seglab.datasets.known_layouts import unused_sbd_masks
+from seglab.index.dataset_index import IN_COLOUR, faults_of
+from seglab.index.labels import hides_colours, values_found
+from seglab.index.scan import scan_workers
 from seglab.sources.base import DataSet
 from seglab.sources.decoder import UNCLEAR_ORIENTATION
 from seglab.sources.source import NO_CLASSES, Source
 from seglab.sources.storage import is_image
+from seglab.splits.leaks import DUPLICATE, Leaks
 from seglab.splits.splits import Splits
 
 THUMBNAILS = 6
 ILLUSTRATED_FINDINGS = 24
+DRAWINGS = {
+    faults.BLENDED_MASK: thumbnails.of_border,
+    faults.JPEG_MASK: thumbnails.of_border,
+    UNCLEAR_ORIENTATION: thumbnails.of_both_ways,
+}
+"""The kinds of fault that have a thumbnail of their own. Others show the image and its mask."""
 
 
-def check_dataset(dataset: DataSet, threads: int = 1) -> Report:
-    """Check every split. The files are only ever read."""
-    root = dataset.folder()
+def check_dataset(data: Splits | DataSet, threads: int = 1) -> Report:
+    """Check every split of a dataset. Its files are only read."""
+    splits = data if isinstance(data, Splits) else Splits(data)
+    with scan_workers(threads):
+        return _check(splits)
+
+
+def _check(splits: Splits) -> Report:
+    dataset = splits.dataset
+    report = Report(str(dataset.folder()), Splits(dataset, NO_CLASSES))
     try:
-        labels = dataset.labels() if dataset.has_classes else NO_CLASSES
-    except Advised as unsettled:
-        return _only_advice(dataset, unsettled)
-    splits = Splits(dataset, labels)
-    sources, faults = _scan(splits)
-    checks = {split: check_split(split, source, threads) for split, source in sources.items()}
-    if not dataset.has_classes and hides_colours(checks.values()):
-        sources, faults = _scan(Splits(dataset, IN_COLOUR))
-        checks = {split: check_split(split, source, threads) for split, source in sources.items()}
-    findings = _findings(splits, checks, faults) if checks else group(faults, "error")
-    findings, advice = _advised(dataset, checks, faults, findings, threads)
-    if checks:
-        findings[:ILLUSTRATED_FINDINGS] = [
-            _illustrated(finding, checks) for finding in findings[:ILLUSTRATED_FINDINGS]
-        ]
-        findings += leak_findings(splits, list(checks), drawn=True)
-    return Report(
-        root=str(root),
-        task=dataset.task,
-        labels=labels,
-        findings=tuple(sorted(findings, key=lambda finding: finding.severity != "error")),
-        splits={split: SplitStatistics.of(check) for split, check in checks.items()},
-        stored=label_faults.values_found(checks.values()),
-        overrides=advice.overrides if advice else (),
-        gallery=tuple(itertools.islice(_gallery(checks), 2 * THUMBNAILS)),
-        division=splits.division if "val" in sources else None,
+        _ = splits.labels
+    except DataError as error:
+        if not (layout := advice.layout_advice(dataset)):
+            raise
+        findings = group([*faults_of(error, "dataset"), layout[0]], "error")
+        return replace(report, findings=tuple(findings), overrides=tuple(layout[1].overrides))
+    sources, listing_errors = _list(splits)
+    labels = faults.label_statistics(splits, sources)
+    if not dataset.has_classes and hides_colours(labels.values()):
+        in_colour = Splits(dataset, IN_COLOUR)
+        labels = faults.label_statistics(in_colour, _list(in_colour)[0])
+    findings, owners = group(listing_errors, "error"), {}
+    if labels:
+        findings, owners = _findings(splits, labels, listing_errors)
+    findings, overrides = _with_advice(dataset, labels, findings)
+    findings[:ILLUSTRATED_FINDINGS] = [
+        _illustrated(finding, owners, sources) for finding in findings[:ILLUSTRATED_FINDINGS]
+    ]
+    findings += itertools.starmap(_leak_finding, faults.leaks_between(splits, list(sources)))
+    return replace(
+        report,
         data=splits,
+        findings=tuple(sorted(findings, key=lambda finding: finding.severity != "error")),
+        splits={name: SplitStatistics.of(split) for name, split in labels.items()},
+        stored=values_found(labels.values()),
+        overrides=tuple(overrides),
+        gallery=tuple(itertools.islice(_gallery(labels), 2 * THUMBNAILS)),
+        holdout=splits.division if "val" in sources else None,
     )
 
 
-def _only_advice(dataset: DataSet, advice: Advised) -> Report:
-    readable = replace(dataset, **advice.options)  # type: ignore[arg-type]
-    return Report(
-        root=str(dataset.folder()),
-        task=dataset.task,
-        labels=NO_CLASSES,
-        findings=tuple(group(advice.faults, "error")),
-        splits={},
-        stored=label_faults.values_found([]),
-        overrides=advice.overrides,
-        data=Splits(readable, readable.labels()),  # The report is kept out of its folders.
-    )
-
-
-def _scan(splits: Splits) -> tuple[dict[str, Source], list[Fault]]:
+def _list(splits: Splits) -> tuple[dict[str, Source], list[Fault]]:
+    """The splits that can be listed, and the errors of listing and pairing their files."""
     sources = {}
-    faults: list[Fault] = []
+    errors: list[Fault] = []
     try:
         needed = ("train", "val") if splits.validates else ("train",)
     except DataError as error:
         return {}, list(faults_of(error, "dataset"))
-    for split in dict.fromkeys((*needed, *splits.names)):
+    for name in dict.fromkeys((*needed, *splits.names)):
         try:
-            sources[split], found = splits.scan(split)
+            sources[name], found = splits.scan(name)
         except DataError as error:
-            faults += faults_of(error, "dataset")
+            errors += faults_of(error, "dataset")
             continue
-        faults += found
-        if not len(sources[split]):
-            fix = "Mend any faults of pairing, and check dataset.root and dataset.val_fraction."
-            faults.append(_empty_split(split, fix))
-    return sources, faults
+        errors += found
+        if not len(sources[name]):
+            fix = "Fix any faults of pairing, and check dataset.root and dataset.val_fraction."
+            errors.append(_empty_split(name, fix))
+    return sources, errors
 
 
-def _empty_split(split: str, fix: str) -> Fault:
-    return Fault("empty split", f"{split} split", "has no usable sample", fix)
-
-
-def _advised(
-    dataset: DataSet,
-    checks: Mapping[str, SplitCheck],
-    scan_faults: Sequence[Fault],
-    findings: list[Finding],
-    threads: int,
-) -> tuple[list[Finding], Advice | None]:
-    """The findings with at most one line to start from, and that line."""
-    errors = {finding.kind for finding in findings if finding.severity == "error"}
-    if isinstance(dataset, Pairs) and dataset.scheme == "custom":
-        mostly_pairs = sum(len(check.source) for check in checks.values()) > len({*scan_faults})
-        is_wrong = errors or not dataset.has_classes
-        if is_wrong and (found := layout_advice(dataset, mostly_pairs, threads)):
-            # The other faults follow from the wrong layout, and their fixes would mislead.
-            return group(found[:1], "error"), found[1]
-        unknown = label_faults.UNKNOWN_LABEL_KINDS[0]
-        if unknown in errors and (advice := objects_advice(dataset, checks)):
-            return [
-                replace(f, fix=advice.fix) if f.kind == unknown else f for f in findings
-            ], advice
-    if "unknown colour" in errors and hides_colours(checks.values()):
-        fix = "Some masks have a palette. Without dataset.classes, check gives the table of all."
-        return [replace(f, fix=fix) if "Start from" in f.fix else f for f in findings], None
-    if dataset.has_classes or not checks:
-        return findings, None
-    advice = mask_advice(dataset, checks)
-    missing = label_faults.missing_classes_fault(checks, advice.fix)
-    return group([missing], "error") + findings, advice
-
-
-def _unused_masks(dataset: DataSet) -> list[Fault]:
-    if not isinstance(dataset, Pairs) or not (options := sbd_options(dataset)):
-        return []
-    overrides = shlex.join(itertools.starmap(as_override, options.items()))
-    fix = f"To train on SBD's masks too, add {overrides}"
-    return [Fault("longer list", str(dataset.folder() / options["train"]), "is not used", fix)]
+def _empty_split(name: str, fix: str) -> Fault:
+    return Fault("empty split", f"{name} split", "has no usable sample", fix)
 
 
 def _findings(
-    splits: Splits, checks: Mapping[str, SplitCheck], scan_faults: Sequence[Fault]
-) -> list[Finding]:
-    dataset = splits.dataset
-    errors = [*scan_faults, *label_faults.explained_faults(checks)]
-    if dataset.has_classes and "train" in checks:
-        errors += label_faults.nothing_to_learn(checks["train"])
+    splits: Splits, labels: SplitLabels, listing_errors: Sequence[Fault]
+) -> tuple[list[Finding], dict[str, SampleFault]]:
+    """The errors and warnings, and for each faulty file the sample that it belongs to."""
+    dataset, of_samples = splits.dataset, list(faults.sample_errors(labels))
+    errors = [*listing_errors, *(found.fault for found in of_samples)]
+    if dataset.has_classes and "train" in labels:
+        errors += faults.nothing_to_learn(labels["train"])
 
-    warnings = dataset.passed_over() + _unused_masks(dataset)
-    warnings += label_faults.ignored_strays(checks.values())
+    warnings = dataset.passed_over() + unused_sbd_masks(dataset) + faults.ignored_values(labels)
     for source in splits.listed():
-        warnings += conflicting_labels(splits, source)
+        warnings += faults.conflicting_labels(splits, source)
     if dataset.skip_unreadable:
         fix = "They are skipped, because dataset.skip_unreadable is true."
         warnings += [replace(fault, fix=fix) for fault in errors if fault.kind == "unreadable"]
         errors = [fault for fault in errors if fault.kind != "unreadable"]
         fix = "Too few files can be read to skip the rest. Replace them."
-        empty = [split for split, c in checks.items() if len(c.source) and not c.readable]
-        errors += [_empty_split(split, fix) for split in empty]
+        empty = (name for name, split in labels.items() if split.samples and not split.readable)
+        errors += [_empty_split(name, fix) for name in empty]
+
     reported = {(fault.kind, fault.file) for fault in errors}
-    for check in checks.values():
-        warnings += [fault for fault in check.damaged if (fault.kind, fault.file) not in reported]
-        warnings += [*label_faults.unlabelled_faults(check), *check.predicted]
-    unit = "pixels" if dataset.has_masks else "images"
-    warnings += label_faults.absent_class_faults(checks, unit)
-    return group(errors, "error") + group(warnings, "warning")
+    for split in labels.values():
+        predicted = split.flagged(split.index.records.samples["predicted_mask"])
+        found = [faults.damage_fault(split, at) for at in split.flagged(split.damaged)]
+        found += [faults.mask_fault(split, at, faults.IGNORED_MASK) for at in split.wholly_ignored]
+        found += [faults.mask_fault(split, at, faults.PREDICTED_MASK) for at in predicted]
+        warnings += [fault for fault, *_ in found if (fault.kind, fault.file) not in reported]
+        of_samples += found
+    warnings += faults.absent_classes(labels, dataset.task_kind.unit)
+    owners = {found.fault.file: found for found in of_samples}
+    return group(errors, "error") + group(warnings, "warning"), owners
 
 
-def _illustrated(finding: Finding, checks: Mapping[str, SplitCheck]) -> Finding:
-    draw = thumbnails.of_sample
-    if finding.kind in (BLENDED_MASK, JPEG_MASK):
-        draw = thumbnails.of_border
-    elif finding.kind == UNCLEAR_ORIENTATION:
-        draw = thumbnails.of_both_ways
-    images: list[Thumbnail] = []
+def _with_advice(
+    dataset: DataSet, labels: SplitLabels, findings: list[Finding]
+) -> tuple[list[Finding], Sequence[str]]:
+    """The findings with at most one `Start from:` line among them, and that line's overrides."""
+    errors = {finding.kind for finding in findings if finding.severity == "error"}
+    splits = list(labels.values())
+    if (errors or not dataset.has_classes) and (layout := advice.layout_advice(dataset)):
+        # The other faults follow from the wrong layout, and their fixes would mislead.
+        return group(layout[:1], "error"), layout[1].overrides
+    if faults.UNKNOWN_LABEL in errors and (objects := advice.objects_advice(dataset, splits)):
+        return [
+            replace(finding, fix=objects.fix) if finding.kind == faults.UNKNOWN_LABEL else finding
+            for finding in findings
+        ], objects.overrides
+    if faults.UNKNOWN_COLOUR in errors and hides_colours(splits):
+        fix = "Some masks have a palette. Without dataset.classes, check gives the table of all."
+        return [replace(f, fix=fix) if "Start from" in f.fix else f for f in findings], ()
+    if dataset.has_classes or not splits:
+        return findings, ()
+    counts, classes = values_found(splits), advice.mask_advice(dataset, splits)
+    held = advice.describe(counts.colours or counts.values) or "nothing that could be read"
+    detail = f"is not set. The masks hold {held}"
+    missing = Fault("classes not given", "dataset.classes", detail, classes.fix)
+    return group([missing], "error") + findings, classes.overrides
+
+
+def _illustrated(
+    finding: Finding, owners: Mapping[str, SampleFault], sources: Mapping[str, Source]
+) -> Finding:
+    """The finding with a thumbnail of each of its first few files."""
+    draw, images = DRAWINGS.get(finding.kind, thumbnails.of_sample), list[Thumbnail]()
     for fault in finding.faults[:THUMBNAILS]:
-        owner = next((c for c in checks.values() if fault.file in c.suspects), None)
-        if owner is not None:
-            images += draw(owner.source, owner.suspects[fault.file], fault.file)
-        elif is_image(fault.file):
-            images += thumbnails.of_file(next(iter(checks.values())).source, fault.file)
+        if owner := owners.get(fault.file):
+            images += draw(owner.source, owner.position, fault.file)
+        elif sources and is_image(fault.file):
+            images += thumbnails.of_file(next(iter(sources.values())), fault.file)
     return replace(finding, thumbnails=tuple(images))
 
 
-def _gallery(checks: Mapping[str, SplitCheck]) -> Iterator[Thumbnail]:
-    """A few samples of each split, since only an eye can tell that a mask fits its image."""
-    for split, check in checks.items():
-        source, readable = check.source, check.readable
-        for index in readable[:: max(1, len(readable) // THUMBNAILS)][:THUMBNAILS]:
-            label = source.stored(index).label
-            name = "" if label is None else f" ({source.labels.name_of(label)})"
-            yield from thumbnails.of_sample(source, index, f"{split}: {source.name(index)}{name}")
+def _leak_finding(severity: faults.Severity, fix: str, leaks: Leaks) -> Finding:
+    found, images = leaks.faults(fix), []
+    for leak, fault in zip(leaks.found[:THUMBNAILS], found, strict=False):
+        pair = list(zip(leaks.sources, (leak.sample, leak.other), strict=True))
+        images += thumbnails.of_pair(pair, fault.file)
+    return Finding(severity, DUPLICATE, found[0].fix, tuple(found), tuple(images))
+
+
+def _gallery(labels: SplitLabels) -> Iterator[Thumbnail]:
+    """A few samples of each split, since only a person can see whether a mask fits its image."""
+    for name, split in labels.items():
+        source, readable = split.index.source, split.readable
+        for position in readable[:: max(1, len(readable) // THUMBNAILS)][:THUMBNAILS]:
+            caption = f"{name}: {source.name(position)}"
+            if (label := source.label(position)) is not None:
+                caption += f" ({source.labels.name_of(label)})"
+            yield from thumbnails.of_sample(source, position, caption)

@@ -1,98 +1,55 @@
-"""The part of a check that training runs before its first step."""
+"""The checks that training runs before its first step."""
 
 from __future__ import annotations
 
+import itertools
 import logging
-import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from seglab.check.label_faults import explained_faults, ignored_strays, nothing_to_learn
-from seglab.check.leaks import leak_findings
-from seglab.check.split_check import SplitCheck, check_mask, check_sample
+from seglab.check import faults
 from seglab.core.errors import DataError, Fault
-from seglab.core.formatting import counted
-from seglab.sources.source import Source
 
 if TYPE_CHECKING:
     from seglab.data.module import DataModule
 
 log = logging.getLogger(__name__)
 
-# For each split: whole samples, then masks alone, until the count or the pixels run out.
-WHOLE_SAMPLES, WHOLE_PIXELS = 64, 16_000_000
-MASKS, MASK_PIXELS = 256, 80_000_000
-# A rare class, such as a tumour, may take many masks to turn up.
-SEARCHED_MASKS, SEARCHED_PIXELS = 4096, 1_000_000_000
+MAX_ERRORS = 256
+"""Describing an error means reading its file again, so only `seglab check` describes them all."""
 
 
 def precheck(data: DataModule) -> None:
-    """Read samples from all over train and val. Raise DataError if training would go wrong."""
-    has_masks = data.dataset.has_masks
+    """Raise DataError if a fault in train or val would stop the run or spoil its result."""
     names = ("train", "val") if data.validates else ("train",)
-    checks = {split: _spot_check(data.source(split), has_masks) for split in names}
-    faults = explained_faults(checks) + nothing_to_learn(checks["train"])
-    if data.dataset.skip_unreadable:
-        faults = [fault for fault in faults if fault.kind != "unreadable"]
-    if faults:
-        raise DataError.of(*dict.fromkeys(faults))
-    if damaged := [fault for check in checks.values() for fault in check.damaged]:
-        _warn(damaged)
-    if strays := ignored_strays(checks.values()):
-        _warn(strays)
-    labels = data.source("train").labels
-    if len(found := checks["train"].samples_by_class.keys() - {labels.ignore_label}) == 1:
-        log.warning(
-            "Every label that was read in train is '%s', so a perfect score would mean nothing. "
-            "`seglab check` counts the classes of all the files.",
-            labels.names[found.pop()],
-        )
-    if predicted := [fault for check in checks.values() for fault in check.predicted]:
-        _warn(predicted)
-    _check_splits(data)
+    splits = faults.label_statistics(data.splits, {name: data.source(name) for name in names})
+    train, skipped = splits["train"], "unreadable" if data.dataset.skip_unreadable else None
+    found = (fault for fault, *_ in faults.sample_errors(splits) if fault.kind != skipped)
+    if errors := [*itertools.islice(found, MAX_ERRORS), *faults.nothing_to_learn(train)]:
+        raise DataError.of(*dict.fromkeys(errors))
+
+    for split in splits.values():
+        if damaged := split.flagged(split.damaged):
+            _warn([faults.damage_fault(split, damaged[0]).fault], len(damaged))
+        if predicted := split.flagged(split.index.records.samples["predicted_mask"]):
+            first = faults.mask_fault(split, predicted[0], faults.PREDICTED_MASK)
+            _warn([first.fault], len(predicted))
+    _warn(faults.ignored_values(splits))
+    if len(shown := np.flatnonzero(train.class_counts)) == 1:
+        message = "Every label in train is '%s', so a perfect score would mean nothing."
+        log.warning(message, train.labels.names[shown[0]])
+    for severity, fix, leaks in faults.leaks_between(data.splits, names):
+        if severity == "error":
+            raise DataError.of(*leaks.faults(fix))
+        _warn(leaks.faults(fix))
+    _warn(data.dataset.passed_over())
 
 
-def _check_splits(data: DataModule) -> None:
-    splits, record = data.splits, data.splits.record
-    for finding in leak_findings(splits, ("train", "val") if data.validates else ()):
-        if finding.severity == "error":
-            raise DataError.of(*finding.faults)
-        _warn(finding.faults)
-    if passed_over := data.dataset.passed_over():
-        _warn(passed_over)
-    faulty = int(record.train["faulty"].sum() + record.val["faulty"].sum())
-    if faulty and not data.dataset.skip_unreadable:
-        log.warning(
-            "%s cannot be read. The run will save and stop when it meets one; "
-            "`seglab check` lists them.",
-            counted(faulty, "sample"),
-        )
-
-
-def _warn(faults: Sequence[Fault]) -> None:
-    more = f", and {len(faults) - 1:,} more likewise" if faults[1:] else ""
-    log.warning("%s %s%s. %s", faults[0].file, faults[0].detail, more, faults[0].fix)
-
-
-def _spot_check(source: Source, has_masks: bool) -> SplitCheck:
-    check, pixels = SplitCheck(source), 0
-    for count, index in enumerate(map(int, np.random.default_rng(0).permutation(len(source)))):
-        if count < WHOLE_SAMPLES and pixels < WHOLE_PIXELS:
-            result = check_sample(source, index)
-        elif has_masks and _wants_mask(check, pixels):
-            result = check_mask(source, index)
-        else:
-            break
-        check.add(result)
-        pixels += math.prod(result.size) if result.size else sum(result.values.values())
-    return check
-
-
-def _wants_mask(check: SplitCheck, pixels: int) -> bool:
-    if check.samples_read < MASKS and pixels < MASK_PIXELS:
-        return True
-    classes = check.samples_by_class.keys() - {check.source.labels.ignore_label}
-    searching = len(classes) < 2 and not check.has_unknown_labels
-    return searching and check.samples_read < SEARCHED_MASKS and pixels < SEARCHED_PIXELS
+def _warn(found: Sequence[Fault], total: int = 0) -> None:
+    """Log the first of some faults. `total` counts them, if they are not all given."""
+    if found:
+        others = (total or len(found)) - 1
+        more = f", and {others:,} more likewise" if others else ""
+        log.warning("%s %s%s. %s", found[0].file, found[0].detail, more, found[0].fix)

@@ -1,23 +1,183 @@
-"""Writes the result of a check as text, JSON and a web page."""
+"""The result of `seglab check`, and its three forms: text, JSON and a web page."""
 
+from __future__ import annotations
+
+import io
 import json
-from dataclasses import asdict
+import math
+import re
+import shlex
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import asdict, dataclass, field
+from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from seglab.check.findings import CheckResult
-from seglab.check.report_html import as_fragment, as_page
-from seglab.check.report_text import as_text
+import jinja2
+import numpy as np
+from rich import box
+from rich.console import RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from seglab.autotune.choices import Choice, reasons, way_to_repeat
+from seglab.check.faults import Severity
+from seglab.check.thumbnails import Thumbnail
+from seglab.core.console import Console
+from seglab.core.errors import Fault
 from seglab.core.files import Output
+from seglab.core.formatting import as_list, counted, percent, printable
+from seglab.core.task_kinds import TaskName
+from seglab.index.dataset_index import Value
+from seglab.index.labels import LabelStatistics, ValueCounts, frequency_weights
+from seglab.index.statistics import channel_moments
+from seglab.labels import LabelScheme
 from seglab.sources.output_guard import keep_out_of_data
-from seglab.splits.holdout import TABLE
+from seglab.splits.holdout import TABLE, HoldoutSplit
+from seglab.splits.splits import Splits
+
+STORED_VALUES_KEPT = 1024
+FILES_SHOWN, FILES_FOLDED = 8, 500
+ROWS_SHOWN = 40
+SIZES_PLOTTED = 1500
+STYLES = {"error": "bold red", "warning": "bold yellow"}
 
 
-class Report(CheckResult):
-    """The result of a check, ready to be written out. Jupyter displays it."""
+@dataclass(frozen=True)
+class Finding:
+    """Faults of one kind with one fix. An error stops training; a warning deserves a look."""
+
+    severity: Severity
+    kind: str
+    fix: str
+    faults: tuple[Fault, ...]
+    thumbnails: tuple[Thumbnail, ...] = ()
 
     def to_dict(self) -> dict[str, Any]:
-        """What report.json holds."""
+        """The finding in plain types, with every file."""
+        files = [{"file": fault.file, "detail": fault.detail} for fault in self.faults]
+        return {"severity": self.severity, "kind": self.kind, "fix": self.fix, "files": files}
+
+
+def group(faults: Iterable[Fault], severity: Severity) -> list[Finding]:
+    """One finding for each kind and fix. A fault that several splits report counts once."""
+    groups: dict[tuple[str, str], list[Fault]] = {}
+    for fault in dict.fromkeys(faults):
+        groups.setdefault((fault.kind, fault.fix), []).append(fault)
+    return [Finding(severity, *key, tuple(members)) for key, members in groups.items()]
+
+
+@dataclass(frozen=True)
+class SplitStatistics:
+    """The statistics of one split, in plain types. Lists by class follow the label scheme."""
+
+    samples: int
+    class_counts: list[int]
+    """Pixels, or for classification images."""
+    class_shares: list[float]
+    samples_with_class: list[int]
+    ignored_share: float
+    sizes: list[dict[str, int]]
+    """`width`, `height` and `samples`, commonest first."""
+    mean: list[float]
+    """Of each channel: the image's scaled to 0..1, then any dense maps in their own units."""
+    std: list[float]
+
+    @classmethod
+    def of(cls, split: LabelStatistics) -> SplitStatistics:
+        """Query the dataset index for the statistics of a split."""
+        counts, ignored = split.class_counts, split.ignored_pixels
+        labelled = sum(counts)
+        sizes = Counter(map(tuple, split.index.sizes[split.readable].tolist())).most_common()
+        mean, std = channel_moments(split.index, split.positions)
+        return cls(
+            samples=split.samples,
+            class_counts=counts,
+            class_shares=[count / (labelled or 1) for count in counts],
+            samples_with_class=split.samples_by_class,
+            ignored_share=ignored / (labelled + ignored or 1) if counts else 0.0,
+            sizes=[{"width": w, "height": h, "samples": samples} for (h, w), samples in sizes],
+            mean=mean,
+            std=std,
+        )
+
+    def describe_sizes(self) -> str:
+        """The one size, or the range of sizes, as width x height."""
+        if len(self.sizes) <= 1:
+            return "".join("{width}x{height}".format(**size) for size in self.sizes)
+        ordered = sorted(self.sizes, key=lambda size: size["width"] * size["height"])
+        least, most = ("{width}x{height}".format(**ordered[end]) for end in (0, -1))
+        return f"{len(self.sizes):,} sizes, {least} to {most}"
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """All the faults of a dataset, and its statistics. Jupyter displays it as a page."""
+
+    root: str
+    data: Splits
+    findings: tuple[Finding, ...] = ()
+    splits: Mapping[str, SplitStatistics] = field(default_factory=dict)
+    stored: ValueCounts = field(default_factory=ValueCounts)
+    """The values or colours that the masks store."""
+    overrides: tuple[str, ...] = ()
+    """Overrides to append, if the classes are not given or the folder has another layout."""
+    choices: tuple[Choice, ...] = ()
+    """What training would choose for the settings that are unset."""
+    gallery: tuple[Thumbnail, ...] = ()
+    holdout: HoldoutSplit | None = None
+    """How val was held out, if the dataset has no val split."""
+
+    @property
+    def task(self) -> TaskName:
+        return self.data.dataset.task
+
+    @property
+    def labels(self) -> LabelScheme:
+        return self.data.labels
+
+    @property
+    def errors(self) -> list[Finding]:
+        return [finding for finding in self.findings if finding.severity == "error"]
+
+    @property
+    def warnings(self) -> list[Finding]:
+        return [finding for finding in self.findings if finding.severity == "warning"]
+
+    @property
+    def ok(self) -> bool:
+        """Whether the dataset is fit to train on."""
+        return not self.errors
+
+    @property
+    def class_weights(self) -> list[float]:
+        """The weights that `loss.frequency_power=-0.5` gives, to three digits."""
+        counts = self.splits["train"].class_counts if "train" in self.splits else []
+        return [float(f"{w:.3g}") for w in frequency_weights(counts, -0.5)] if counts else []
+
+    @property
+    def weights_override(self) -> str:
+        """`class_weights` as an override, quoted for a shell."""
+        return shlex.quote(f"loss.class_weights={as_list(self.class_weights)}")
+
+    @property
+    def verdict(self) -> str:
+        """The outcome in one sentence."""
+        samples = counted(sum(split.samples for split in self.splits.values()), "sample")
+        if not self.findings:
+            return f"No faults in {samples}."
+        errors = counted(len(self.errors), "error")
+        return f"{errors} and {counted(len(self.warnings), 'warning')} in {samples}."
+
+    def stored_values(self) -> list[tuple[Value, int, int]]:
+        """The commonest stored values or colours, each with its number of pixels and of masks."""
+        common = self.stored.pixels.most_common(STORED_VALUES_KEPT)
+        ordered = common if self.stored.colours else sorted(common)
+        return [(value, pixels, self.stored.masks[value]) for value, pixels in ordered]
+
+    def to_dict(self) -> dict[str, Any]:
+        """The content of report.json."""
         return {
             "ok": self.ok,
             "root": self.root,
@@ -26,12 +186,8 @@ class Report(CheckResult):
             "findings": [finding.to_dict() for finding in self.findings],
             "splits": {name: asdict(split) for name, split in self.splits.items()},
             "stored_values": [
-                {
-                    "value": value if isinstance(value, int) else list(value),
-                    "count": n,
-                    "samples": m,
-                }
-                for value, n, m in self.stored_values()
+                {"value": np.array(value).tolist(), "count": pixels, "samples": masks}
+                for value, pixels, masks in self.stored_values()
             ],
             "class_weights": self.class_weights,
             "overrides": list(self.overrides),
@@ -39,17 +195,17 @@ class Report(CheckResult):
         }
 
     def write(self, folder: str | Path) -> Path:
-        """Write report.txt, report.json, report.html and any split.csv. Returns the page's path."""
+        """Write report.txt, report.json, report.html and any split.csv. Return the page's path."""
         output = Output(Path(folder).expanduser())
         keep_out_of_data(output.folder, self.data.dataset, self.data.listed())
         texts = {
-            "report.txt": as_text(self, complete=True),
+            "report.txt": _as_text(self, complete=True),
             "report.json": json.dumps(self.to_dict(), indent=1) + "\n",
-            "report.html": as_page(self),
+            "report.html": _as_html(self, standalone=True),
         }
         contents = {name: text.encode(errors="backslashreplace") for name, text in texts.items()}
-        if self.division is not None:
-            contents[TABLE] = self.division.table()
+        if self.holdout is not None:
+            contents[TABLE] = self.holdout.table()
         elif output.origin(TABLE) is not None:
             output.remove(TABLE)
         output.check(contents)
@@ -58,7 +214,160 @@ class Report(CheckResult):
         return output.folder / "report.html"
 
     def __repr__(self) -> str:
-        return as_text(self)
+        return _as_text(self)
 
     def _repr_html_(self) -> str:
-        return as_fragment(self)
+        return _as_html(self, standalone=False)
+
+
+def _as_text(report: Report, complete: bool = False) -> str:
+    """The report without colours. `complete` lists every file and every class."""
+    buffer = io.StringIO()
+    console = Console(file=buffer, width=120, color_system=None, force_jupyter=False)
+    print_report(report, console, complete)
+    return buffer.getvalue()
+
+
+def print_report(report: Report, console: Console, complete: bool = False) -> None:
+    """Print the report. Lines are never broken, so that paths and overrides can be copied."""
+    for part in _parts(report, complete):
+        console.print(part, soft_wrap=isinstance(part, Text))
+
+
+def _parts(report: Report, complete: bool) -> Iterator[RenderableType]:
+    """The statistics come first, so that the faults are what stays in view in a terminal."""
+    yield Text(printable(report.root), "bold")
+    rows = None if complete else ROWS_SHOWN
+    if report.splits:
+        yield _split_table(report)
+        yield _class_table(report, rows) if report.labels.names else _value_table(report, rows)
+    if report.class_weights and report.ok and (complete or report.labels.num_classes <= ROWS_SHOWN):
+        yield Text(f"To give rare classes more weight: {report.weights_override}\n")
+    if report.choices:
+        yield Text(f"{reasons(report.choices)}\n{way_to_repeat(report.choices)}\n")
+    for finding in report.findings:
+        yield _finding(finding, None if complete else FILES_SHOWN)
+    yield Text(report.verdict, "bold green" if report.ok else STYLES["error"])
+
+
+def _table(first: str, *others: str) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, caption_justify="left")
+    table.add_column(first, overflow="fold")
+    for title in others:
+        table.add_column(title, justify="right", overflow="fold")
+    return table
+
+
+def _split_table(report: Report) -> Table:
+    table = _table("Split", "Samples", "Width x height", "Channel mean", "Channel std")
+    for name, split in report.splits.items():
+        moments = (" ".join(f"{n:.3f}" for n in numbers) for numbers in (split.mean, split.std))
+        table.add_row(name, f"{split.samples:,}", split.describe_sizes(), *moments)
+    return table
+
+
+def _class_table(report: Report, most: int | None) -> Table:
+    titles = (f"{name} {what}" for name in report.splits for what in ("share", "samples"))
+    table = _table("Class", *titles)
+    numbers = range(report.labels.num_classes)
+    if most and len(numbers) > most:
+        table.caption = f"The report's files list {counted(len(numbers) - most, 'more class')}."
+    for number in numbers[:most]:
+        cells = [
+            cell
+            for split in report.splits.values()
+            for cell in (
+                percent(split.class_shares[number]),
+                f"{split.samples_with_class[number]:,}",
+            )
+        ]
+        table.add_row(Text(printable(report.labels.names[number])), *cells)
+    if any(split.ignored_share for split in report.splits.values()):
+        cells = [c for split in report.splits.values() for c in (percent(split.ignored_share), "")]
+        table.add_row("(ignored)", *cells, style="dim")
+    return table
+
+
+def _value_table(report: Report, most: int | None) -> Table:
+    table = _table("Colour" if report.stored.colours else "Value", "Share", "Masks")
+    rows, total = report.stored_values(), report.stored.pixels.total()
+    if most and len(rows) > most:
+        table.caption = f"And {len(report.stored.pixels) - most:,} more."
+    for value, pixels, masks in rows[:most]:
+        table.add_row(str(value), percent(pixels / total), f"{masks:,}")
+    return table
+
+
+def _finding(finding: Finding, most: int | None) -> Text:
+    shown = finding.faults[:most]
+    lines = [printable(f"{fault.file}: {fault.detail}") for fault in shown]
+    if len(shown) < len(finding.faults):
+        lines.append(f"... and {len(finding.faults) - len(shown):,} more, all in report.txt")
+    title = f"{finding.severity.capitalize()}: {finding.kind} ({len(finding.faults):,})\n"
+    fix = "".join(f"  {printable(line)}\n" for line in finding.fix.splitlines())
+    files = "".join(f"    {line}\n" for line in lines)
+    return Text.assemble((title, STYLES[finding.severity]), files, (fix, "cyan"))
+
+
+class Dot(NamedTuple):
+    """One image size on a chart that is 100 units square."""
+
+    x: float
+    y: float
+    radius: float
+    split: int
+    title: str
+
+
+def _as_html(report: Report, standalone: bool) -> str:
+    """A page that needs no script and no other file, or a fragment of one for a notebook."""
+    sizes = {(s["width"], s["height"]) for split in report.splits.values() for s in split.sizes}
+    longest = max(map(max, sizes), default=1)
+    shares = [share for split in report.splits.values() for share in split.class_shares]
+    return _template().render(
+        report=report,
+        standalone=standalone,
+        files_shown=FILES_SHOWN,
+        files_folded=FILES_FOLDED,
+        largest_share=max(shares, default=0) or 1,
+        longest_side=longest,
+        dots=_dots(report, longest) if len(sizes) > 1 else [],
+    )
+
+
+def _dots(report: Report, longest: int) -> list[Dot]:
+    return [
+        Dot(
+            x=round(100 * size["width"] / longest, 2),
+            y=round(100 - 100 * size["height"] / longest, 2),
+            radius=round(1 + 4 * math.sqrt(size["samples"] / split.samples), 2),
+            split=number,
+            title="{width}x{height}: {samples}".format(**size),
+        )
+        for number, split in enumerate(report.splits.values())
+        for size in split.sizes[:SIZES_PLOTTED]
+    ]
+
+
+@lru_cache(maxsize=1)
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        finalize=_escape_control_codes,
+    )
+    environment.filters |= {"percent": percent, "below": _below}
+    return environment.get_template("report.html.jinja")
+
+
+def _below(text: str, root: str) -> str:
+    """The text with its paths made relative to the root, which the page gives once."""
+    return re.sub(rf"(?<!\S){re.escape(root)}[/\\]", "", text)
+
+
+def _escape_control_codes(value: object) -> object:
+    """Make text printable. A macro's markup is a subclass of `str`, and is left as it is."""
+    return printable(value) if type(value) is str else value

@@ -1,19 +1,20 @@
-"""Small images for a report, each made to show what is wrong with its file."""
+"""Thumbnails for the report of `seglab check`, drawn to show what is wrong with a file."""
 
 import base64
 import io
 from contextlib import suppress
 from dataclasses import replace
+from typing import NamedTuple
 
 import cv2
 import numpy as np
 from PIL import Image
 
-from seglab.check.findings import Thumbnail
-from seglab.check.value_counts import codes, meanings
 from seglab.core.errors import DataError
 from seglab.core.sample import Array
 from seglab.drawing import overlay, shrink
+from seglab.index.dataset_index import meanings
+from seglab.index.records import codes
 from seglab.labels import LabelScheme, distinct_colours
 from seglab.sources.decoder import Decoder
 from seglab.sources.images import Blob
@@ -23,6 +24,13 @@ SIDE = 192
 THINNED_SIDE = 2048
 CLOSE_UP_SIDE = 32
 HIGHLIGHT = (255, 0, 255)
+
+
+class Thumbnail(NamedTuple):
+    """A small image as a data URI, and its caption."""
+
+    uri: str
+    caption: str
 
 
 def of_sample(source: Source, index: int, caption: str) -> list[Thumbnail]:
@@ -38,7 +46,7 @@ def of_sample(source: Source, index: int, caption: str) -> list[Thumbnail]:
 
 
 def of_both_ways(source: Source, index: int, caption: str) -> list[Thumbnail]:
-    """The mask over the image as viewers show it, and as it is stored."""
+    """The mask over the image twice: with the EXIF orientation applied, and without it."""
     thumbnails = []
     with suppress(DataError):
         image, mask = source.stored(index).image, source.raw_mask(index)
@@ -70,10 +78,10 @@ def of_pair(samples: list[tuple[Source, int]], caption: str) -> list[Thumbnail]:
 
 
 def of_file(source: Source, file: str) -> list[Thumbnail]:
-    """A file that belongs to no sample, if it is an image."""
+    """A thumbnail of a file that belongs to no sample. Empty if the file is not an image."""
     with suppress(DataError):
         image = _image(source.reading.decoder.unscaled, Blob.read(file), 3)
-        # Stretched, or a mask of small numbers would be black.
+        # Without stretching, a mask of small class numbers would look black.
         stretched = image * np.uint8(255 // max(int(image.max()), 1))
         return _joined([stretched], file)
     return []
@@ -95,22 +103,22 @@ def _mask_panel(image: Array, raw: Array, labels: LabelScheme) -> Array:
     try:
         mask = shrink(labels.encode(raw), SIDE)
     except DataError:
-        # Averaged, then widened, so that a single stray pixel survives the shrinking.
-        strays = shrink(_strays(raw, labels)[..., None].astype(np.float32), SIDE) > 0
-        marked = cv2.dilate(strays.astype(np.uint8), np.ones((3, 3), np.uint8)) > 0
+        # Averaged, then widened, so that a single unknown pixel stays visible.
+        unknown = shrink(_unknown_pixels(raw, labels)[..., None].astype(np.float32), SIDE) > 0
+        marked = cv2.dilate(unknown.astype(np.uint8), np.ones((3, 3), np.uint8)) > 0
         backdrop = _as_stored(raw).mean(axis=2, keepdims=True) * 0.7
         return np.where(marked[..., None], HIGHLIGHT, backdrop).astype(np.uint8)
     fits = mask.shape == image.shape[:2]
     return overlay(image, mask, labels) if fits else labels.colourise(mask)
 
 
-def _strays(raw: Array, labels: LabelScheme) -> Array:
+def _unknown_pixels(raw: Array, labels: LabelScheme) -> Array:
     known = [value for value in meanings(labels) if isinstance(value, tuple) == (raw.ndim == 3)]
     return ~np.isin(codes(raw), codes(np.array([known]))) if known else np.ones(raw.shape[:2], bool)
 
 
 def _as_stored(raw: Array) -> Array:
-    """A mask in its own colours, or with a colour for each value and near values far apart."""
+    """A colour mask as it is, or a mask of values with a distinct colour for each value."""
     if raw.ndim == 3:
         return shrink(raw, SIDE)
     palette = np.array(distinct_colours(251), np.uint8)

@@ -4,30 +4,32 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from seglab.core.errors import DataError
-from seglab.core.sample import Array, Box, Size
+from seglab.core.sample import Array, Box
+from seglab.index.dataset_index import DatasetIndex
+from seglab.index.metadata_cache import MetadataCache
+from seglab.io.cache import Cache
 from seglab.sources.source import Source
-from seglab.transforms.cropping import RandomCrop
-from seglab.transforms.pipeline import Key, Pipeline, generator
-from seglab.transforms.resizing import RandomScale, Rescale
+from seglab.transforms.builtin.cropping import RandomCrop
+from seglab.transforms.builtin.resizing import RandomScale, Rescale
+from seglab.transforms.pipeline import Pipeline
+from seglab.transforms.step import RandomKey, generator
 
-IMAGES_PROBED = 64
-ROOM_TO_CHOOSE = 2
-"""A crop that may be drawn again gets a window of so many times its side."""
-MOST_VALUES_SHRUNK = 2**29
-"""Where the mask is decoded whole anyway, an image of so many is quicker cached at its scale."""
+RETRY_MARGIN = 2
+"""A crop that may be drawn again gets a window whose sides are this many times its own."""
+MAX_VALUES_SHRUNK = 2**29
+"""A downscaled image of up to this many values is cached whole if its mask has to be read whole."""
 
 
-def has_large_images(source: Source, above: int | None) -> bool:
-    """Whether any of some images from all over a split has more than so many pixels."""
-    if above is None:
-        return False
-    probed = np.linspace(0, len(source) - 1, min(len(source), IMAGES_PROBED)).round()
-    return any(math.prod(_measure(source, int(index))[0]) > above for index in probed)
+def has_large_images(source: Source, above: int | None, index: DatasetIndex | None = None) -> bool:
+    """Whether any image of a split has more than `above` pixels. None stands for no limit."""
+    index = index or DatasetIndex(source.whole, MetadataCache(Cache()))
+    return above is not None and bool((index.sizes[source.positions].prod(axis=1) > above).any())
 
 
 @dataclass(frozen=True)
@@ -36,53 +38,69 @@ class Coverage:
 
     crop: RandomCrop
     scales: Mapping[str, RandomScale]
-    """The steps, by name, that scale an image before it is cropped."""
+    """The transforms, by name, that scale an image at random before it is cropped."""
     fixed_scale: float
     sizes: Array
     by_window: Array
-    """For each image, whether it is read by window. The recipe crops the others anywhere."""
+    """For each image, whether it is read by window. The others are cropped as usual."""
     whole_masks: Array
     """For each image, whether it is read by window, but its mask cannot be."""
 
     @classmethod
-    def of(cls, source: Source, pipeline: Pipeline, above: int | None) -> Coverage | None:
-        """None unless some image is large, and the recipe crops it before any resize."""
-        if (steps := _crop_of(pipeline)) is None or not has_large_images(source, above):
+    def of(
+        cls,
+        source: Source,
+        pipeline: Pipeline,
+        above: int | None,
+        index: DatasetIndex | None = None,
+    ) -> Coverage | None:
+        """None unless an image has over `above` pixels and the pipeline crops before it resizes."""
+        index = index or DatasetIndex(source.whole, MetadataCache(Cache()))
+        if (found := _crop_and_scales(pipeline)) is None or not has_large_images(
+            source, above, index
+        ):
             return None
-        sizes, are_rasters = zip(*(_measure(source, i) for i in range(len(source))), strict=True)
-        by_window = np.array(are_rasters) & (np.prod(sizes, axis=1) > above)
-        whole_masks = np.array(
-            [on and _needs_whole_mask(source, i) for i, on in enumerate(by_window)]
-        )
-        fits = np.prod(sizes, axis=1) * source.reading.channels <= MOST_VALUES_SHRUNK
-        by_window &= ~(whole_masks & fits & (steps[2] < 1))
-        return cls(*steps, np.array(sizes), by_window, by_window & whole_masks)
+        # An unreadable image is visited once, so that it is reported or skipped like any other.
+        sizes = index.sizes[source.positions].astype(np.int64).clip(1)
+        by_window, whole_masks = np.zeros((2, len(source)), bool)
+        for at in np.flatnonzero(sizes.prod(axis=1) > above).tolist():
+            with suppress(DataError):
+                stored = source.stored(at)
+                sides = {blob.raster_size() for blob in (stored.image, *stored.extras)}
+                by_window[at] = sides == {tuple(sizes[at])}
+                whole_masks[at] = by_window[at] and not source.has_raster_mask(at)
+        fits = sizes.prod(axis=1) * source.reading.channels <= MAX_VALUES_SHRUNK
+        by_window &= ~(whole_masks & fits & (found[2] < 1))
+        return cls(*found, sizes, by_window, by_window & whole_masks)
 
     @property
     def visits(self) -> Array:
         """How often an epoch visits each image."""
         return self._grid(self.sizes).prod(axis=1)
 
-    def window(self, index: int, key: Key, visit: int | None, roomy: bool = False) -> Box | None:
-        """What a visit reads, unless it is the whole image. The key draws a missing visit.
+    def window(
+        self, index: int, key: RandomKey, visit: int | None, roomy: bool = False
+    ) -> Box | None:
+        """The window that a visit reads, or None for the whole image.
 
-        It is what the crop will show at the scale that the key draws; if `roomy`, at any scale.
+        The window holds the crop at the scale that `key` draws or, if `roomy`, at any scale. If
+        `visit` is None, `key` also draws the grid cell.
         """
         if not self.by_window[index]:
             return None
         size, grid = self.sizes[index], self._grid(self.sizes[index])
         if visit is None:
             visit = generator(key, "visit").randrange(int(grid.prod()))
-        # The grid lies elsewhere in each epoch, so that no seam stays.
+        # The grid is shifted in each epoch, so that the crops' borders fall elsewhere.
         shift = generator((*key[:2], index), "grid")
         place = np.array(divmod(visit, grid[1])) + np.array([shift.random(), shift.random()])
         factor = self.fixed_scale * math.prod(
-            step.scale[0] if roomy else step.draw(generator(key, name))
-            for name, step in self.scales.items()
+            scale.scale[0] if roomy else scale.draw(generator(key, name))
+            for name, scale in self.scales.items()
         )
         chooses = self.crop.max_class_share < 1 or self.crop.foreground_share
-        room = ROOM_TO_CHOOSE if roomy or chooses else 1
-        spare = 0 if self.fixed_scale == 1 else 1 / self.fixed_scale  # It rounds the sides.
+        room = RETRY_MARGIN if roomy or chooses else 1
+        spare = 0 if self.fixed_scale == 1 else 1 / self.fixed_scale  # Rescale rounds the sides.
         sides = np.ceil(np.multiply(self.crop.target, room / factor) + spare).astype(int)
         sides = sides.clip(1, size)
         corner = (place * size / grid - sides / 2).round().astype(int).clip(0, size - sides)
@@ -90,40 +108,21 @@ class Coverage:
 
     def _grid(self, sizes: Array) -> Array:
         """Rows and columns of cells, each of the area that a crop shows on average."""
-        scale = math.prod(math.sqrt(math.prod(step.scale)) for step in self.scales.values())
+        scale = math.prod(math.sqrt(math.prod(each.scale)) for each in self.scales.values())
         return np.ceil(sizes * scale * self.fixed_scale / self.crop.target).astype(np.int64)
 
 
-def _crop_of(pipeline: Pipeline) -> tuple[RandomCrop, dict[str, RandomScale], float] | None:
+def _crop_and_scales(pipeline: Pipeline) -> tuple[RandomCrop, dict[str, RandomScale], float] | None:
+    """The pipeline's random crop, with the random scales and the fixed scale before it."""
     scales: dict[str, RandomScale] = {}
     fixed = 1.0
-    for (name, step), layout in zip(pipeline.steps, pipeline.layouts(), strict=False):
-        if isinstance(step, RandomCrop):
-            return step, scales, fixed
-        if isinstance(step, RandomScale):
-            scales[name] = step
-        elif isinstance(step, Rescale):
-            fixed *= step.factor
-        elif step.cacheable or step.after(replace(layout, size=None)).size is not None:
-            return None  # It resizes or crops, and so needs the whole image.
+    for (name, transform), spec in zip(pipeline.transforms, pipeline.specs(), strict=False):
+        if isinstance(transform, RandomCrop):
+            return transform, scales, fixed
+        if isinstance(transform, RandomScale):
+            scales[name] = transform
+        elif isinstance(transform, Rescale):
+            fixed *= transform.factor
+        elif transform.cacheable or transform.after(replace(spec, size=None)).size is not None:
+            return None  # This transform resizes or crops, so it needs the whole image.
     return None
-
-
-def _needs_whole_mask(source: Source, index: int) -> bool:
-    try:
-        return not source.has_raster_mask(index)
-    except DataError:
-        return False  # Reported, or skipped, when its turn comes.
-
-
-def _measure(source: Source, index: int) -> tuple[Size, bool]:
-    """An image's size, and whether it and its maps can be read by window."""
-    try:
-        stored = source.stored(index)
-        size = stored.image.stored_size()
-        # What is refused or damaged counts once, and is reported when its turn comes.
-        if not size or not 0 < math.prod(size) <= source.reading.decoder.max_pixels:
-            return (1, 1), False
-        return size, all(blob.raster_size() == size for blob in (stored.image, *stored.extras))
-    except DataError:
-        return (1, 1), False

@@ -15,12 +15,10 @@ import numpy as np
 from seglab.core.errors import DataError, Fault
 from seglab.core.parallel import in_parallel
 from seglab.core.sample import Array, Label, classes_of
-from seglab.duplicates.perceptual_hash import IMPRINT_BYTES as HASH_BYTES
-from seglab.duplicates.signature import Signature
+from seglab.duplicates.signature import HASH_BYTES, Signature
 from seglab.index.metadata_cache import MetadataCache
 from seglab.index.records import VALUE, short_hash
 from seglab.index.scan import MAX_COMPARED, Records, Scanner, signature_key
-from seglab.io.cache_keys import code_version
 from seglab.io.pixels import same_units
 from seglab.labels import NO_DATA, Colour, LabelScheme
 from seglab.sources.decoder import Decoder
@@ -28,7 +26,6 @@ from seglab.sources.raster import strips
 from seglab.sources.source import NO_CLASSES, Reading, Source, Subset
 
 log = logging.getLogger(__name__)
-__all__ = ["DatasetIndex", "code_version"]
 
 Value = int | Colour
 """What one pixel of a stored mask holds."""
@@ -52,13 +49,8 @@ class DatasetIndex:
 
     def __init__(self, source: Source, cache: MetadataCache) -> None:
         self.source, self.cache = source, cache
-        self.memory = cache
         self.compared = len(source.whole) <= MAX_COMPARED
         """Whether the images have signatures, by which near duplicates are found."""
-
-    def with_source(self, source: Source) -> DatasetIndex:
-        """The index of the same files under other decoding options."""
-        return DatasetIndex(source, self.cache)
 
     def refreshed(self) -> DatasetIndex:
         """A new index of the source, which notices files that have changed since this one."""
@@ -164,6 +156,13 @@ class DatasetIndex:
         return [None if faulty else tuple(numbers[start:stop]) for (start, stop), faulty in spans]
 
     @cached_property
+    def unknown_labels(self) -> Array:
+        """Which masks store a value or a colour that the label scheme lacks."""
+        found = np.zeros(len(self.source), bool)
+        found[self.records.owners("values")[self._value_classes == UNKNOWN]] = True
+        return found
+
+    @cached_property
     def faulty(self) -> Array:
         """Which samples cannot be read in full, or have a label that the scheme lacks."""
         return self.records.samples["failed"] | self._faulty_masks
@@ -191,7 +190,9 @@ class DatasetIndex:
                     np.asarray(sample.image[strip.slices])
         if self._faulty_masks[position]:
             with collecting():
-                if not found:
+                if not self.records.samples["mask_read"][position]:
+                    source.raw_mask(position)
+                elif not found:
                     source.mask(position)
                 elif (blob := source.stored(position).mask) is not None:
                     source.labels.encode(source.raw_mask(position), blob.name)
@@ -215,10 +216,9 @@ class DatasetIndex:
     @cached_property
     def _faulty_masks(self) -> Array:
         labels = self.source.labels
-        faulty = ~self.records.samples["mask_read"] & (not self._labels)
-        if labels.num_classes and not labels.ignores_others:
-            faulty[self.records.owners("values")[self._value_classes == UNKNOWN]] = True
-        return faulty
+        unread = ~self.records.samples["mask_read"] & (not self._labels)
+        refuses = labels.num_classes > 0 and not labels.ignores_others
+        return unread | (self.unknown_labels & refuses)
 
     @cached_property
     def _suspect_images(self) -> Array:
@@ -287,7 +287,12 @@ def key_of(value: Value) -> int:
 
 def value_of(key: int) -> Value:
     """The inverse of `key_of`."""
-    return key if key < COLOUR_BIT else (key >> 16 & 255, key >> 8 & 255, key & 255)
+    return key if key < COLOUR_BIT else colour_of(key)
+
+
+def colour_of(code: int) -> Colour:
+    """The colour that is coded as 0xRRGGBB."""
+    return code >> 16 & 255, code >> 8 & 255, code & 255
 
 
 def _with_labels(records: Records, labels: list[Label | None]) -> Records:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -12,17 +13,13 @@ import numpy as np
 from seglab.core.errors import ConfigError
 from seglab.core.sample import Array
 from seglab.index.dataset_index import (
-    COLOUR_BIT,
     DatasetIndex,
     Value,
-    meanings,
+    colour_of,
     value_keys,
     value_of,
 )
-from seglab.index.records import codes, histogram
 from seglab.labels import NO_DATA, Colour
-
-__all__ = ["LabelStatistics", "Value", "ValueCounts", "codes", "count_values", "meanings"]
 
 
 @dataclass
@@ -39,11 +36,6 @@ class ValueCounts:
         values = list(map(value_of, keys.tolist()))
         pixels = np.bincount(row_of, rows["pixels"]).astype(np.int64)
         return cls(*(Counter(dict(zip(values, n.tolist(), strict=True))) for n in (pixels, masks)))
-
-    def add(self, counts: Mapping[Value, int]) -> None:
-        """Count one more mask."""
-        self.pixels.update(counts)
-        self.masks.update(counts.keys())
 
     def __add__(self, other: ValueCounts) -> ValueCounts:
         return ValueCounts(self.pixels + other.pixels, self.masks + other.masks)
@@ -76,6 +68,11 @@ class LabelStatistics:
         """The positions of those of these samples for which an array over the index is true."""
         return np.flatnonzero(flags & self._is_chosen).tolist()
 
+    @property
+    def readable(self) -> list[int]:
+        """The positions of the samples whose files can all be read and fit together."""
+        return self.flagged(~self.index.records.samples["failed"])
+
     @cached_property
     def mask_values(self) -> ValueCounts:
         """What the masks store."""
@@ -96,12 +93,12 @@ class LabelStatistics:
         return (samples["jpeg_mask"] | samples["blended_mask"]) & (not is_thresholded)
 
     @cached_property
-    def palette(self) -> dict[tuple[Value, int], int]:
+    def palette(self) -> dict[tuple[Colour, int], int]:
         """Each colour and index that a palette mask pairs, with the position of one such mask."""
         owners = self.index.records.owners("palette")
         rows = self._rows("palette", self._is_chosen).tolist()
         found = dict(zip(rows, owners[self._is_chosen[owners]].tolist(), strict=True))
-        return {(value_of(COLOUR_BIT + code), index): at for (code, index), at in found.items()}
+        return {(colour_of(code), index): at for (code, index), at in found.items()}
 
     @cached_property
     def class_rows(self) -> Array:
@@ -134,7 +131,7 @@ class LabelStatistics:
     @property
     def has_unknown_labels(self) -> bool:
         """Whether any mask holds a value that the scheme lacks."""
-        return not self.mask_values.pixels.keys() <= meanings(self.labels).keys()
+        return bool(self.index.unknown_labels[self.positions].any())
 
     @property
     def _classes(self) -> int:
@@ -171,30 +168,13 @@ def hides_colours(splits: Iterable[LabelStatistics]) -> bool:
 
 
 def mask_value_counts(index: DatasetIndex) -> Iterator[dict[int, int]]:
-    """For each readable mask of plain values, the number of pixels of each stored value."""
-    records = index.scanned
-    for rows in np.split(records.tables["values"], records.lengths[:-1, 0].cumsum()):
-        if len(rows) and not rows["colour"][0]:
-            yield dict(zip(rows["code"].tolist(), rows["pixels"].tolist(), strict=True))
-
-
-def mask_value_sets(index: DatasetIndex, among: Sequence[int] = (0, 1, 255)) -> list[set[int]]:
-    """The distinct subsets of `among` that masks of plain values hold. Blank masks are left out."""
-    records = index.scanned
-    rows, owners = records.tables["values"], records.owners("values")
-    holds = np.zeros((len(records.samples), len(among)), bool)
-    for column, value in enumerate(among):
-        holds[owners[(rows["code"] == value) & ~rows["colour"]], column] = True
-    painted = np.unique(owners[(rows["code"] != 0) & ~rows["colour"]])
-    subsets = set(map(tuple, holds[painted].tolist()))
-    return [set(np.compress(subset, among).tolist()) for subset in subsets]
-
-
-def count_values(mask: Array) -> dict[Value, int]:
-    """The number of pixels of each value or colour of a mask."""
-    found, counts = histogram(codes(mask).ravel())
-    values = (value_of(code + COLOUR_BIT * (mask.ndim == 3)) for code in found.tolist())
-    return dict(zip(values, counts.tolist(), strict=True))
+    """For each sample, the number of pixels of each value of its mask. Colours are left out."""
+    rows, owners = index.scanned.tables["values"], index.scanned.owners("values")
+    plain = ~rows["colour"]
+    values, pixels = rows["code"][plain].tolist(), rows["pixels"][plain].tolist()
+    bounds = owners[plain].searchsorted(np.arange(len(index.source) + 1)).tolist()
+    for start, stop in itertools.pairwise(bounds):
+        yield dict(zip(values[start:stop], pixels[start:stop], strict=True))
 
 
 def frequency_weights(counts: Sequence[float] | Array, power: float) -> Array:

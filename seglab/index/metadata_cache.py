@@ -68,8 +68,6 @@ class MetadataCache:
                 with suppress(OSError):
                     (folder / FILE).unlink()
 
-    recall, keep = get_many, put_many
-
     def memoize(self, question: object, compute: Callable[[], Any]) -> Any:
         """Return `compute()` as JSON gives it back, cached under the `repr` of `question`."""
         key = digest_of(question)
@@ -80,6 +78,7 @@ class MetadataCache:
     @cached_property
     def _entry(self) -> Entry:
         entry = self._cache.entry("index", FILE, "hashes and statistics of dataset files")
+        self._cache.discard_if_too_large(entry)
         self._cache.pin(entry, owner=self)
         return entry
 

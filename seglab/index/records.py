@@ -12,8 +12,7 @@ import numpy as np
 
 from seglab.core.errors import DataError
 from seglab.core.sample import Array, Box, Size
-from seglab.duplicates.perceptual_hash import IMPRINT_BYTES as HASH_BYTES
-from seglab.duplicates.signature import Signature
+from seglab.duplicates.signature import HASH_BYTES, Signature
 from seglab.io import codecs
 from seglab.io.pixels import HUGE, Pixels, gaps_in, to_levels, type_of
 from seglab.labels import NO_DATA
@@ -132,7 +131,7 @@ class Record:
         row["pixels"] = short_hash([repr(image.shape).encode(), np.ascontiguousarray(image).data])
         if compared:
             signature = Signature.of(image)
-            row["imprint"] = np.frombuffer(signature.imprint(), np.uint8)
+            row["imprint"] = np.frombuffer(signature.perceptual_hash(), np.uint8)
             row["blank"], self.signature = signature.blank, signature.to_bytes()
         step = max(min(image.shape[:2]) // (4 * THUMBNAIL_SIDE), 1)
         sides = THUMBNAIL_SIDE, THUMBNAIL_SIDE

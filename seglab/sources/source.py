@@ -19,7 +19,6 @@ from seglab.labels import LabelScheme
 from seglab.sources.decoder import Decoder, check_orientation
 from seglab.sources.images import Blob
 
-GOLDEN_RATIO = 0.6180339887498949
 NO_CLASSES = LabelScheme("unknown", ())
 """The scheme of a source that was scanned before its classes were given."""
 
@@ -212,16 +211,6 @@ class Source(ABC):
         if self.reading.decoder.may_have_nodata(stored.image):
             return np.asarray(self.lazily(index).mask)
         return self.labels.encode(self.reading.decoder.mask(blob, self.labels), blob.name)
-
-    def spread_masks(self) -> Iterator[Array]:
-        """Every readable mask of values, as stored, in an order that soon covers the split."""
-        for index in np.argsort(np.arange(len(self)) * GOLDEN_RATIO % 1):
-            try:
-                mask = self.raw_mask(int(index))
-            except DataError:
-                continue  # Reported by whatever reads the sample for its own sake.
-            if mask.ndim == 2:
-                yield mask
 
     @cached_property
     def settings(self) -> str:

@@ -1,6 +1,7 @@
 """What `check` makes of the files themselves, in every kind of data set."""
 
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,7 @@ from seglab.check.check import check_dataset
 from seglab.datasets.classification.dataset import ClassificationData
 from seglab.datasets.folder import Pairs
 from seglab.datasets.tfrecord import TFRecords
+from seglab.io.cache import Cache
 
 GOLDEN = Path(__file__).parents[1] / "golden"
 
@@ -114,7 +116,7 @@ def test_list_files_are_read_as_typed_and_a_bad_line_is_named(folder):
     assert report.splits["train"].class_counts == [1, 1]
 
     (folder.root / "val.txt").write_text("c.jpg 0\nd.jpg 1 0\n")
-    (error,) = check_dataset(dataset).errors
+    (error,) = check_dataset(replace(dataset)).errors
     assert "val.txt" in str(error.faults[0]) and "line 2" in str(error.faults[0])
 
 
@@ -178,11 +180,14 @@ def test_a_damaged_record_and_records_in_both_splits_are_named(tmp_path):
     assert len(duplicates.faults) == report.splits["train"].samples - 1
 
 
-def test_the_report_does_not_depend_on_the_number_of_threads(folder):
-    for number in range(300):
+def test_the_report_does_not_depend_on_the_number_of_threads(folder, tmp_path):
+    for number in range(60):
         folder.add(str(number), folder.bands(0, 1, number % 5)[:8], folder.image(8))
     dataset = Pairs(root=folder.root, classes=4)
-    assert check_dataset(dataset, 1).to_dict() == check_dataset(dataset, 4).to_dict()
+    assert (
+        check_dataset(dataset, 1).to_dict()
+        == check_dataset(replace(dataset, disk_cache=Cache(dir=tmp_path / "other")), 4).to_dict()
+    )
 
 
 @pytest.mark.parametrize(

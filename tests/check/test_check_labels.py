@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 import seglab
-from seglab.check.value_counts import count_values
+from seglab.index.records import histogram
 
 RED, GREEN, BLACK = (200, 0, 0), (0, 200, 0), (0, 0, 0)
 BAND = 48 * 16
@@ -173,4 +173,4 @@ def test_counting_runs_equals_counting_pixels(dtype):
     random = np.random.default_rng(0)
     for _ in range(20):
         mask = random.integers(0, 200, random.integers(1, 9, 2)).repeat(3, axis=1).astype(dtype)
-        assert count_values(mask) == dict(zip(*np.unique(mask, return_counts=True), strict=True))
+        assert np.array_equal(histogram(mask.ravel()), np.unique(mask, return_counts=True))

@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 import seglab
-from seglab.check.precheck import MASKS, precheck
+from seglab.check.precheck import precheck
 from seglab.core.errors import DataError
 
 RED, BLACK = (200, 0, 0), (0, 0, 0)
@@ -56,6 +56,14 @@ def test_a_fault_in_val_stops_training_before_it_starts(folder):
         folder.precheck("dataset.classes=3")
 
 
+def test_one_faulty_file_among_many_stops_training(folder):
+    for number in range(300):
+        folder.add(f"train/{number}", folder.bands(0, 1, 2 + (number == 123))[:4], folder.image(4))
+    folder.add("val/0", folder.bands(0))
+    with pytest.raises(DataError, match=r"123\.png: unknown label 3"):
+        folder.precheck("dataset.classes=3")
+
+
 def test_an_unpaired_image_stops_training(folder):
     folder.fill(folder.bands(0, 1, 2))
     folder.save("images/train/orphan.png", folder.image())
@@ -72,14 +80,12 @@ def test_an_unreadable_file_stops_training_unless_it_is_skipped(folder):
 
 
 def test_a_rare_class_beside_ignored_pixels_is_sound(folder):
-    count = MASKS + 40
-    unread_at_first = np.random.default_rng(0).permutation(count)[-1]
-    for number in range(count):
-        mask = folder.bands(0, 255, 2 if number == unread_at_first else 0)
-        folder.add(f"train/{number:03}", mask[:4], folder.image(4))
+    for number in range(40):
+        mask = folder.bands(0, 255, 2 if number == 17 else 0)
+        folder.add(f"train/{number}", mask[:4], folder.image(4))
     folder.add("val/0", folder.bands(0))
     folder.precheck("dataset.classes=3")
-    folder.add(f"train/{unread_at_first:03}", folder.bands(0, 255))
+    folder.add("train/17", folder.bands(0, 255))
     with pytest.raises(DataError, match="would be ignored"):
         folder.precheck("dataset.classes=3")
 
@@ -141,4 +147,4 @@ def test_palettes_may_differ_in_their_colours_and_their_filler(folder):
 def test_a_train_split_of_one_class_is_pointed_out(folder, caplog):
     folder.fill(folder.bands(0))
     folder.precheck("dataset.classes=[soil,weed]")
-    assert "Every label that was read in train is 'soil'" in caplog.text
+    assert "Every label in train is 'soil'" in caplog.text

@@ -11,7 +11,7 @@ BALANCED = "loader.balance_classes=true"
 
 def indices(data, numbers, shard=None):
     plan = data.training_plan(shard or Shard())
-    return np.array([plan.order(number).indices for number in numbers])
+    return np.array([plan.batch_indices(number).indices for number in numbers])
 
 
 @pytest.fixture

@@ -16,11 +16,10 @@ from seglab.io import tiffs
 from seglab.sources import images, raster
 from seglab.sources.decoder import Decoder
 from seglab.sources.images import Blob
-from seglab.transforms.normalising import ToTensor
-from seglab.transforms.pipeline import Pipeline
-from seglab.transforms.placing import Scoring
-from seglab.transforms.resizing import Rescale
-from seglab.transforms.step import Layout
+from seglab.transforms.builtin.normalising import ToTensor
+from seglab.transforms.builtin.resizing import Rescale
+from seglab.transforms.pipeline import Pipeline, Scoring
+from seglab.transforms.step import SampleSpec
 
 RANDOM = np.random.default_rng(0)
 SIZE = (100, 140)
@@ -103,7 +102,9 @@ def test_a_window_fills_the_crop_at_whatever_scale_is_drawn(scenes, fixed):
     scenes.fill(lambda v: np.uint8(v * 255), size=SIZE, count=3)
     data = scenes.data(LARGE, "batch_size=8", "loader.balance_classes=true")
     train = data.pipelines.train
-    data.pipelines = replace(data.pipelines, train=replace(train, steps=(*fixed, *train.steps)))
+    data.pipelines = replace(
+        data.pipelines, train=replace(train, transforms=(*fixed, *train.transforms))
+    )
     assert data.batches_per_epoch == (3 if fixed else 5)
     assert all((batch["mask"] != 255).all() for batch in data.stream(0, 6))
     data.close()
@@ -114,7 +115,7 @@ def test_a_raster_is_rescaled_in_strips_as_an_array_is_whole(lowered, factor):
     values = RANDOM.integers(0, 65536, (*SIZE, 2), np.uint16)
     sample = Sample("a", values, np.zeros(SIZE, np.uint8))
     steps = ("scale", Rescale(factor)), ("to_tensor", ToTensor())
-    pipeline = Pipeline(steps, Layout(2), Scoring())
+    pipeline = Pipeline(steps, SampleSpec(2), Scoring())
     expected, (prepared, unread) = pipeline(sample), prepare_unread(sample, pipeline)
     assert (prepared.placement, prepared.truth.shape) == (expected.placement, SIZE)
     assert np.abs(unread.read()[0].permute(1, 2, 0).numpy() - expected.image).max() < 1e-3
@@ -128,7 +129,7 @@ def test_a_png_mask_gives_the_batches_of_a_tiff_mask(scenes, lowered, monkeypatc
     (scenes.root / "masks").mkdir()
     read, windows, masks = tiffs.read, [], []
     monkeypatch.setattr(tiffs, "read", lambda *given: windows.append(given[2]) or read(*given))
-    monkeypatch.setattr("seglab.data.cache.is_settled", lambda _: True)
+    monkeypatch.setattr("seglab.data.cache.has_reliable_stamp", lambda _: True)
     for suffix in ("tif", "png"):
         file = scenes.root / f"masks/a.{suffix}"
         Image.fromarray(np.uint8(values[..., 0] > 0.5)).save(file)
@@ -142,7 +143,7 @@ def test_a_png_mask_gives_the_batches_of_a_tiff_mask(scenes, lowered, monkeypatc
 
 @pytest.mark.parametrize(("limit", "by_window"), [(42_000, False), (41_999, True)])
 def test_a_shrunk_raster_with_a_png_mask_is_held_if_it_fits(scenes, monkeypatch, limit, by_window):
-    monkeypatch.setattr("seglab.data.coverage.MOST_VALUES_SHRUNK", limit)
+    monkeypatch.setattr("seglab.data.coverage.MAX_VALUES_SHRUNK", limit)
     scenes.write("images/a.tif", np.zeros((*SIZE, 3), np.uint8))
     (scenes.root / "masks").mkdir()
     Image.new("L", SIZE[::-1]).save(scenes.root / "masks/a.png")
@@ -160,7 +161,7 @@ def test_a_png_mask_of_another_size_than_its_raster_is_refused(scenes):
         list(scenes.data(LARGE, "dataset.val_fraction=0").stream(0, 1))
 
 
-def test_a_recipe_that_resizes_takes_each_image_once(scenes):
+def test_a_pipeline_that_resizes_takes_each_image_once(scenes):
     scenes.fill(lambda v: np.uint8(v * 255), size=SIZE, count=3)
     assert scenes.data(LARGE, "transforms=cerebras").training_plan(Shard()).samples == 2
 
@@ -194,7 +195,7 @@ def test_commands_give_the_same_by_window_as_whole(scenes, monkeypatch):
     assert [each["miou"] for each in scores] == pytest.approx([miou] * 2, abs=1e-3)
 
 
-def test_a_rank_without_a_large_image_gets_a_small_filler(scenes):
+def test_a_rank_without_a_large_image_gets_a_small_padding_sample(scenes):
     scenes.fill(lambda v: np.uint8(v * 255), size=SIZE, count=3)
     loaders = (scenes.data(LARGE).eval_loader("val", Shard(n, 2), fill=True) for n in range(2))
     (own,), (filler,) = (loader.indexed() for loader in loaders)

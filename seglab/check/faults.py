@@ -1,0 +1,231 @@
+"""The faults that the dataset index reveals, for `seglab check` and the checks before training.
+
+Most functions take `SplitLabels`: the `LabelStatistics` of each split, by the split's name.
+"""
+
+from __future__ import annotations
+
+import itertools
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from seglab.check import advice
+from seglab.core.errors import Fault
+from seglab.core.formatting import counted
+from seglab.core.parallel import in_parallel
+from seglab.datasets import cityscapes
+from seglab.index.dataset_index import meanings
+from seglab.index.labels import LabelStatistics, ValueCounts, mask_value_counts, values_found
+from seglab.index.scan import MAX_PIXELS_IN_PARALLEL
+from seglab.labels import Colour
+from seglab.sources.source import Source
+from seglab.splits.leaks import Leaks
+from seglab.splits.links import identical_pairs
+from seglab.splits.splits import Splits
+
+Severity = Literal["error", "warning"]
+SplitLabels = Mapping[str, LabelStatistics]
+
+UNKNOWN_LABEL, UNKNOWN_COLOUR = "unknown label", "unknown colour"
+JPEG_MASK, BLENDED_MASK = "mask saved as JPEG", "smoothly resized mask"
+PREDICTED_MASK, IGNORED_MASK = "mask is a prediction", "wholly ignored mask"
+MASK_FAULTS = {
+    JPEG_MASK: (
+        "is a JPEG",
+        "JPEG changes labels near every border. Export the masks again from the annotations, as "
+        "PNG; converting these files keeps the damage.",
+    ),
+    BLENDED_MASK: (
+        "has in-between values along its borders",
+        "These masks look smoothly resized, or were once saved as JPEG, which turns borders into "
+        "other classes. Export them again as PNG, and resize masks only by nearest neighbour.",
+    ),
+    PREDICTED_MASK: (
+        "is as `seglab predict` wrote it",
+        "A score on these masks shows agreement with that model, not with the ground truth. "
+        "Correct them, or keep them out of val and test.",
+    ),
+    IGNORED_MASK: (
+        "has no labelled pixel",
+        "They add nothing to training or to the score. Label them or remove them.",
+    ),
+    "train ids": ("holds only 0..18 and is mostly void: train ids", cityscapes.TRAIN_IDS_FIX),
+}
+"""The detail and the fix of each kind of fault that the index records of a mask."""
+
+
+class SampleFault(NamedTuple):
+    """A fault, and the sample that has it."""
+
+    fault: Fault
+    source: Source
+    position: int
+
+
+def label_statistics(splits: Splits, sources: Mapping[str, Source]) -> dict[str, LabelStatistics]:
+    """The `LabelStatistics` of some named splits."""
+    return {
+        name: LabelStatistics(splits.index(source), source.positions)
+        for name, source in sources.items()
+    }
+
+
+def mask_fault(split: LabelStatistics, position: int, kind: str) -> SampleFault:
+    """The fault of one of the kinds in `MASK_FAULTS`, for the mask at this position."""
+    fault = Fault(kind, _mask_name(split, position), *MASK_FAULTS[kind])
+    return SampleFault(fault, split.index.source, position)
+
+
+def damage_fault(split: LabelStatistics, position: int) -> SampleFault:
+    """The fault of a mask that is `damaged`."""
+    is_jpeg = split.index.records.samples["jpeg_mask"][position]
+    return mask_fault(split, position, JPEG_MASK if is_jpeg else BLENDED_MASK)
+
+
+def sample_errors(splits: SplitLabels) -> Iterator[SampleFault]:
+    """The errors of single samples. Unknown labels are traced to their common cause."""
+    yield from _palette_errors(splits)
+    fix, shortcut = _unknown_label_fixes(splits)
+    for split in splits.values():
+        index, suspects = split.index, split.flagged(split.index.suspects)
+        is_huge = index.sizes.prod(axis=1).max(initial=0) > MAX_PIXELS_IN_PARALLEL
+        results = in_parallel(index.faults, suspects, 1 if is_huge else None)
+        for position, faults in zip(suspects, results, strict=True):
+            for fault in faults:
+                if fault.kind in (UNKNOWN_LABEL, UNKNOWN_COLOUR) and split.damaged[position]:
+                    cause = damage_fault(split, position).fault
+                    detail = f"{cause.detail}; {fault.detail}"
+                    fault = replace(cause, detail=detail, fix=cause.fix + shortcut)
+                elif fault.kind in (UNKNOWN_LABEL, UNKNOWN_COLOUR) and fix:
+                    fault = replace(fault, fix=fix)
+                yield SampleFault(fault, index.source, position)
+        if split.labels.name in (cityscapes.CITYSCAPES.name, cityscapes.CITYSCAPES_20.name):
+            flags = np.fromiter(map(cityscapes.look_like_train_ids, mask_value_counts(index)), bool)
+            yield from (mask_fault(split, at, "train ids") for at in split.flagged(flags))
+
+
+def _unknown_label_fixes(splits: SplitLabels) -> tuple[str | None, str]:
+    """The fix that explains all the unknown labels, if any, and a shortcut for damaged masks."""
+    labels = next(iter(splits.values())).labels
+    if not any(split.has_unknown_labels for split in splits.values()):
+        return None, ""
+    masks = sum(split.samples for split in splits.values())
+    fix = advice.unknown_label_fix(values_found(splits.values()), masks, labels)
+    if labels.stored_colours:
+        return fix, "\nOr leave the unknown colours out with dataset.others=ignore."
+    if labels.num_classes == 2 and advice.is_black_and_white(_all_values(splits)):
+        return fix, f"\nOr cut the greys into two classes with {advice.THRESHOLD}."
+    return fix, ""
+
+
+def _palette_errors(splits: SplitLabels) -> Iterator[SampleFault]:
+    """Editors and PNG optimisers renumber a palette, so that masks look right but read wrongly."""
+    first: dict[Colour, tuple[int, LabelStatistics, int]] = {}
+    details = {}
+    for split in splits.values():
+        for (colour, number), position in split.palette.items():
+            expected, other, at = first.setdefault(colour, (number, split, position))
+            if number != expected:
+                detail = f"stores {colour} as {number}, but {_mask_name(other, at)} as {expected}"
+                details[split, position] = detail
+    table = shlex.join(advice.colour_overrides(sorted(first))) or "dataset.colours=table.csv"
+    fix = (
+        f"If the colours are the classes, read those: {table}\n"
+        "If the stored numbers are, save the masks as grey, or all with one palette."
+    )
+    for (split, position), detail in details.items():
+        fault = Fault("palettes disagree", _mask_name(split, position), detail, fix)
+        yield SampleFault(fault, split.index.source, position)
+
+
+def ignored_values(splits: SplitLabels) -> list[Fault]:
+    """A warning for each value or colour that `dataset.others=ignore` drops, commonest first."""
+    labels = next(iter(splits.values())).labels
+    if not labels.ignores_others:
+        return []
+    counts, known, faults = _all_values(splits), meanings(labels), []
+    fix = "They count in neither loss nor scores, because dataset.others is ignore."
+    for value, pixels in counts.pixels.most_common():
+        if value not in known and (isinstance(value, tuple) or value >= 0):
+            extent = f"{counted(pixels, 'pixel')} in {counted(counts.masks[value], 'mask')}"
+            faults.append(
+                Fault("ignored strays", str(value), f"is no class, and is on {extent}", fix)
+            )
+    return faults
+
+
+def nothing_to_learn(train: LabelStatistics) -> list[Fault]:
+    """An error if the train split has ignored pixels, and fewer than two classes beside them."""
+    labels, shown = train.labels, np.flatnonzero(train.class_counts)
+    if len(shown) > 1 or not train.ignored_pixels or train.has_unknown_labels:
+        return []
+    values = train.mask_values.values
+    found = f"its masks hold only {advice.describe(train.mask_values.colours or values)}"
+    if not len(shown):
+        fix = "Check dataset.masks, and the options that ignore labels."
+        return [Fault("no labelled pixels", "train split", f"{found}, which is ignored", fix)]
+    if labels.name != "custom":
+        return []
+    detail = f"{found}, so everything but {labels.names[shown[0]]} would be ignored"
+    fix = "Check the options that ignore labels: a model needs two classes to tell apart."
+    if values == [0, 255] and not any(value == 255 for value, _ in labels.stored_values):
+        fix = f"If 255 is a class, add {shlex.quote('dataset.label_map={255:1}')}."
+    return [Fault("ignored foreground", "train split", detail, fix)]
+
+
+def absent_classes(splits: SplitLabels, unit: str) -> Iterator[Fault]:
+    """A warning for each class that train lacks, or that train has but another split lacks."""
+    labelled = {name: split for name, split in splits.items() if len(split.class_rows)}
+    for name, split in labelled.items():
+        fix = "The score says nothing about these classes. Add samples that show them."
+        if name == "train":
+            fix = (
+                "The model cannot learn these classes. Add samples, check the order of "
+                "dataset.classes and any label map, or remove the classes."
+            )
+        train = labelled.get("train") if name != "train" else None
+        for number, title in enumerate(split.labels.names):
+            if not split.samples_by_class[number] and (not train or train.samples_by_class[number]):
+                detail = f"class {number} has no {unit} in {name}"
+                yield Fault(f"class with no {unit} in {name}", title, detail, fix)
+
+
+def leaks_between(splits: Splits, names: Sequence[str]) -> Iterator[tuple[Severity, str, Leaks]]:
+    """For each two of these splits that share images: the severity, the fix and the duplicates."""
+    for earlier, later in itertools.combinations(names, 2):
+        if not (leaks := splits.leaks(later, earlier)).found:
+            continue
+        fix = f"They flatter the {later} score. Remove them from {later} or from {earlier}"
+        if splits.stored_name(later) == earlier:  # The user's own grouping has separated them.
+            yield (
+                "warning",
+                "They flatter the score. dataset.group=auto keeps them together.",
+                leaks,
+            )
+        elif earlier == "train" or splits.divides:
+            fix += f", or leave them out of {later} with dataset.skip_copies=true."
+            yield "error" if leaks.harmful else "warning", fix, leaks
+        else:  # Nothing is trained on val, so these flatter only a score that val has selected.
+            yield "warning", f"{fix}.", leaks
+
+
+def conflicting_labels(splits: Splits, source: Source) -> Iterator[Fault]:
+    """A warning for each image that a classification split has under two labels."""
+    fix = "Keep each image in the one class that is right."
+    for first, second in identical_pairs(splits.index(source).looks[source.positions]):
+        if (label := source.label(first)) is not None and label != source.label(second):
+            detail = f"is also in class '{source.labels.name_of(label)}', as {source.name(first)}"
+            yield Fault("one image in two classes", source.stored(second).image.name, detail, fix)
+
+
+def _all_values(splits: SplitLabels) -> ValueCounts:
+    return sum((split.mask_values for split in splits.values()), ValueCounts())
+
+
+def _mask_name(split: LabelStatistics, position: int) -> str:
+    stored = split.index.source.stored(position)
+    return (stored.mask or stored.image).name
