@@ -6,6 +6,7 @@ import hashlib
 import math
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 
 import cv2
 import numpy as np
@@ -20,7 +21,6 @@ from seglab.sources.decoder import check_orientation
 from seglab.sources.images import Blob, is_prediction
 from seglab.sources.raster import strips
 from seglab.sources.source import Reading, Stored
-from seglab.transforms.resample import resize_nearest
 
 SAMPLE = np.dtype(
     [
@@ -303,9 +303,10 @@ def _value_rows(mask: Array, nodata_mask: Array | None) -> Array:
     """A `VALUE` row for each value of a mask. Pixels where the image has no data are `NO_DATA`."""
     coded = codes(mask)
     found, counts = histogram(coded.ravel() if nodata_mask is None else coded[~nodata_mask])
-    grid, quadrant = resize_nearest(coded, (GRID, GRID)).ravel(), QUADRANT
+    points = _grid_points(*coded.shape)
+    grid, quadrant = coded.take(points), QUADRANT
     if nodata_mask is not None:
-        valid = resize_nearest(nodata_mask.view(np.uint8), (GRID, GRID)).ravel() == 0
+        valid = ~nodata_mask.take(points)
         grid, quadrant = grid[valid], quadrant[valid]
     rows = np.zeros(len(found), VALUE)
     rows["code"], rows["colour"], rows["pixels"] = found, mask.ndim == 3, counts
@@ -317,6 +318,13 @@ def _value_rows(mask: Array, nodata_mask: Array | None) -> Array:
         return rows
     ignored = np.count_nonzero(nodata_mask) + counts[found == NO_DATA].sum()
     return np.append(rows[found != NO_DATA], np.array((NO_DATA, False, ignored, 0), VALUE))
+
+
+@lru_cache(maxsize=16)
+def _grid_points(height: int, width: int) -> Array:
+    """The flat index of the pixel at the centre of each cell of the grid."""
+    rows, columns = ((2 * np.arange(GRID) + 1) * side // (2 * GRID) for side in (height, width))
+    return np.add.outer(rows * width, columns).ravel()
 
 
 def _opacity_rows(mask: Array, nodata_mask: Array | None) -> Array:
