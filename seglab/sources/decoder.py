@@ -103,7 +103,6 @@ def whole_numbers(values: Array, nodata_mask: Array | None, blob: Blob, soft: bo
 
 
 MAX_PIXELS = 1_000_000_000
-MAX_COMPARISON_SIDE = 2048
 EIGHT_TO_SIXTEEN = 257
 
 UPRIGHT: dict[int, Callable[[Array], Array]] = {
@@ -208,30 +207,6 @@ class Decoder:
             marked = gaps_in(values, pixels.nodata, self._nodata_value)
             nodata_mask = either(marked, pixels.nodata_mask, transparent)
         return with_channels(values, channels, name), nodata_mask
-
-    def likeness(self, blob: Blob, channels: int) -> Array:
-        """Decode an image for the near-duplicate search, independently of `pixel_range`."""
-        decoder, size = self.unscaled, self._large_size(blob)
-        step = -(-max(size) // MAX_COMPARISON_SIDE) if size else 1
-        parts = []
-        for box in strips(size) if size else [None]:
-            pixels = decoder.shown(blob.cut(box) if box else blob)
-            kept = np.s_[-box.top % step if box else 0 :: step, ::step]
-            nodata_mask = None if pixels.nodata_mask is None else pixels.nodata_mask[kept]
-            thinned = pixels._replace(values=pixels.values[kept], nodata_mask=nodata_mask)
-            if not thinned.values.size:
-                continue
-            values, nodata_mask = decoder.channels_of(thinned, channels, blob.name)
-            if values.dtype not in (np.uint8, np.uint16):
-                known = True if nodata_mask is None else ~nodata_mask[..., None]
-                values = np.where(known & np.isfinite(values), values, np.nan)
-            parts.append(values)
-        values = parts[0] if len(parts) == 1 else np.concatenate(parts)
-        if values.dtype.kind == "u":
-            return values
-        real = values[~np.isnan(values)]
-        low, high = (float(real.min()), float(real.max())) if real.size else (0.0, 0.0)
-        return to_levels(values, (low, high if high > low else low + max(abs(low), 1)))
 
     def may_have_nodata(self, blob: Blob) -> bool:
         """Whether the image can contain nodata pixels, judging without decoding it."""
