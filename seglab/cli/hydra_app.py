@@ -151,7 +151,7 @@ def _check(config: DictConfig, context: CommandContext) -> None:
     """Print the dataset's report, write its files, and exit with status 1 if it has errors."""
     with importing():
         from seglab.api.inspection import build_report
-        from seglab.check.report_text import print_report
+        from seglab.check.report import print_report
     output = convert(config.output, Path | None, "output")
     runs = convert(config.output_dir, Path, "output_dir")
     report = build_report(config, context)
