@@ -139,18 +139,14 @@ def _tiling(config: DictConfig, spec: SampleSpec) -> Tiling | None:
 def _pipelines(
     options: Mapping[str, Any], preset: Preset, spec: SampleSpec
 ) -> tuple[Pipeline, Pipeline]:
-    listed = _listed(options, "train")
-    listed |= {name: None for name in preset.switched_off() if name in listed}
-    transforms = _transforms(
-        listed, "transforms.train", preset, preset.parameters(training=True), spec
-    )
+    transforms = _transforms(options, "train", preset, preset.parameters(training=True), spec)
     train = Pipeline(transforms, spec, name="transforms.train")
 
     # Evaluation takes training's statistics, so that one override changes both.
     used = dict(transforms).get("normalize")
     statistics = {"mean": used.mean, "std": used.std} if isinstance(used, Normalize) else None
     parameters = {**preset.parameters(training=False), "normalize": statistics}
-    transforms = _transforms(_listed(options, "eval"), "transforms.eval", preset, parameters, spec)
+    transforms = _transforms(options, "eval", preset, parameters, spec)
     scoring = preset.scoring() if spec.masked else None
     evaluation = Pipeline(transforms, spec, scoring, name="transforms.eval")
 
@@ -160,26 +156,21 @@ def _pipelines(
     return train, evaluation
 
 
-def _listed(options: Mapping[str, Any], split: str) -> dict[str, Any]:
-    listed = options.get(split)
-    if not isinstance(listed, dict):
-        raise ConfigError(
-            f"transforms.{split} must map the names of transforms to their parameters."
-        )
-    return {str(name): given for name, given in listed.items()}
-
-
 def _transforms(
-    listed: Mapping[str, Any], key: str, preset: Preset, parameters: Parameters, spec: SampleSpec
+    options: Mapping[str, Any], split: str, preset: Preset, parameters: Parameters, spec: SampleSpec
 ) -> NamedTransforms:
-    entries = []
+    """Build the transforms of `transforms.train` or `transforms.eval`, in running order."""
+    key, listed, entries = f"transforms.{split}", options.get(split), []
+    if not isinstance(listed, dict):
+        raise ConfigError(f"{key} must map the names of transforms to their parameters.")
     for name, given in listed.items():
         preset_values = parameters.get(name, {})
         is_blank = isinstance(given, dict) and all(value is None for value in given.values())
-        if preset_values is None and is_blank:
+        is_off = split == "train" and name in preset.switched_off()
+        if is_off or (preset_values is None and is_blank):
             given = None
         defaults = {"size": preset.size, **(preset_values or {})}
-        entries.append(_entry(name, given, key, spec, defaults))
+        entries.append(_entry(str(name), given, key, spec, defaults))
     return (*preset.leading_transforms(), *_arrange(entries, preset.last_listed, spec, key))
 
 
@@ -251,6 +242,7 @@ def _count_shipped(entries: list[_Listed], last_listed: str | None) -> int:
 
 
 def _place_anchored(ordered: list[_Listed], waiting: list[_Listed], key: str) -> None:
+    """Insert the entries that have `_after_` or `_before_`, which may also name each other."""
     while waiting:
         names = [entry.name for entry in ordered]
         entry = next((entry for entry in waiting if entry.anchor in names), None)
@@ -267,12 +259,7 @@ def _place_anchored(ordered: list[_Listed], waiting: list[_Listed], key: str) ->
 
 def _explain_anchor(waiting: list[_Listed], placed: list[str], key: str) -> str:
     names = [entry.name for entry in waiting]
-    for entry in waiting:
-        if entry.anchor not in names:
-            hint = suggest(str(entry.anchor), placed)
-            return (
-                f"{key}.{entry.name} is anchored to '{entry.anchor}', which is no transform. {hint}"
-            )
-    return (
-        f"{key}: {' and '.join(names)} are anchored in a circle. Anchor one to another transform."
-    )
+    if entry := next((entry for entry in waiting if entry.anchor not in names), None):
+        hint = suggest(str(entry.anchor), placed)
+        return f"{key}.{entry.name} is anchored to '{entry.anchor}', which is not listed. {hint}"
+    return f"{key}: {' and '.join(names)} are anchored in a circle. Change one of the anchors."

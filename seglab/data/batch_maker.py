@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
 from seglab.core.errors import DataError, Fault
-from seglab.core.sample import Array, Batch, Box, Sample
+from seglab.core.sample import Batch, Box, Sample
 from seglab.data.batching import Allocate, BatchBuilder, BatchFormat, private_memory
 from seglab.data.cache import CachedMasks, CachedSamples
 from seglab.data.coverage import Coverage
@@ -25,50 +25,41 @@ from seglab.transforms.pipeline import Pipeline
 from seglab.transforms.step import RandomKey
 
 SECONDS_BEFORE_RETRIES = (0.0, 0.1, 0.5)
+MAX_REPLACEMENTS_TRIED = 200
 
 
-class Samples:
+@dataclass
+class SampleReader:
     """Reads a split's samples, through the decoded cache if there is one.
 
     If generated files or the worker cache are deleted during a run, they are restored.
     """
 
-    def __init__(
-        self,
-        source: Source,
-        cached: CachedSamples | None,
-        dataset: DataSet,
-        options: LoaderOptions,
-        coverage: Coverage | None = None,
-        lazily: bool = False,
-        masks: CachedMasks | None = None,
-    ) -> None:
-        self._masks = masks
-        self._cached, self._coverage, self._lazily = cached, coverage, lazily
-        self._source, self._samples = source, cached or source
-        self._dataset, self._options = dataset, replace(options, force_worker_cache=False)
+    source: Source
+    cached: CachedSamples | None
+    dataset: DataSet
+    options: LoaderOptions
+    coverage: Coverage | None = None
+    lazily: bool = False
+    masks: CachedMasks | None = None
 
     def __len__(self) -> int:
-        return len(self._source)
+        return len(self.source)
 
     def __getitem__(self, index: int) -> Sample:
         return self._retrying(index, None)
 
     def visit(self, index: int, key: RandomKey, visit: int | None = None) -> Sample:
         """Read a sample or, for a large image, the window of crop `visit` (None draws one)."""
-        coverage = self._coverage
-        return self._retrying(index, coverage.window(index, key, visit) if coverage else None)
+        return self._retrying(index, self.coverage and self.coverage.window(index, key, visit))
 
     def _read(self, index: int, window: Box | None) -> Sample:
-        if window is not None:
-            sample = self._source.window(index, window, self._cached_mask(index))
-            return self._cached.after_head(sample) if self._cached else sample
-        return self._source.lazily(index) if self._lazily else self._samples[index]
-
-    def _cached_mask(self, index: int) -> Array | None:
-        if self._masks and self._coverage and self._coverage.whole_masks[index]:
-            return self._masks[index].image
-        return None
+        if window is None:
+            return self.source.lazily(index) if self.lazily else (self.cached or self.source)[index]
+        is_cached = self.coverage and self.coverage.whole_masks[index]
+        mask = self.masks[index].image if self.masks and is_cached else None
+        sample = self.source.window(index, window, mask)
+        return self.cached.after_head(sample) if self.cached else sample
 
     def _retrying(self, index: int, window: Box | None) -> Sample:
         for pause in SECONDS_BEFORE_RETRIES:
@@ -77,14 +68,11 @@ class Samples:
             except DataError as error:
                 # Another worker may have put the file back already.
                 was_missing = any(fault.kind == "missing file" for fault in error.faults)
-                if not was_missing and all(file.exists() for file in self._source.files(index)):
+                if not was_missing and all(file.exists() for file in self.source.files(index)):
                     raise
             time.sleep(pause)
-            readable_dataset(self._dataset, self._options)
+            readable_dataset(self.dataset, replace(self.options, force_worker_cache=False))
         return self._read(index, window)
-
-
-MAX_REPLACEMENTS_TRIED = 200
 
 
 class BuiltBatch(NamedTuple):
@@ -99,7 +87,7 @@ class BatchMaker:
 
     def __init__(
         self,
-        samples: Samples,
+        samples: SampleReader,
         pipeline: Pipeline,
         *,
         labels: LabelScheme,
@@ -116,7 +104,7 @@ class BatchMaker:
         self._training, self._skip_unreadable = training, skip_unreadable
 
     def make(self, request: BatchIndices, allocate: Allocate = private_memory) -> BuiltBatch:
-        """Build one batch in memory from `allocate`."""
+        """Build one batch, creating its tensors with `allocate`."""
         rows = max(len(request.indices), request.min_size)
         builder = BatchBuilder(rows, self._format, self._labels, self._normalisation, allocate)
         skipped: dict[int, Fault] = {}
@@ -137,13 +125,10 @@ class BatchMaker:
         self, request: BatchIndices, skipped: dict[int, Fault]
     ) -> Iterator[tuple[Sample, int, RandomKey]]:
         """Yield a request's untransformed samples, each with its index and its random key."""
-        for row, (index, position) in enumerate(
-            zip(request.indices, request.positions, strict=True)
-        ):
+        visits = request.visits or [None] * len(request.indices)
+        for index, position, visit in zip(request.indices, request.positions, visits, strict=True):
             key = (self._seed, request.epoch, position)
-            sample = self._read(
-                index, key, skipped, request.visits[row] if request.visits else None
-            )
+            sample = self._read(index, key, skipped, visit)
             if sample is None and self._training:  # Training batches keep their size.
                 sample = self._replacement(key, skipped)
             if sample is not None:
@@ -182,6 +167,7 @@ def nothing_readable(skipped: dict[int, Fault]) -> DataError:
 
 
 # Temporary: old names, until their callers have switched.
+Samples = SampleReader
 _init = BatchMaker.__init__
 
 

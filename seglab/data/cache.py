@@ -21,7 +21,7 @@ from typing import Any, BinaryIO
 import numpy as np
 from rich.filesize import decimal
 
-from seglab.core.sample import Array, Placement, Sample
+from seglab.core.sample import Array, Sample
 from seglab.data.sampling import Shard
 from seglab.io.cache import DECODED, MAX_DISK_USAGE, Cache, in_blocks
 from seglab.io.cache_keys import digest_of, has_reliable_stamp, stamp_of
@@ -38,7 +38,6 @@ DESCRIPTION_BYTES = 512
 """A generous estimate of a file's header, description and alignment."""
 SMALLEST_MAPPED = 1 << 20
 """A smaller file is quicker to read than to map."""
-ARRAY_FIELDS = ("image", "mask", "truth", "image_info")
 LOCAL_FILE_SYSTEMS = {"btrfs", "ext3", "ext4", "f2fs", "overlay", "tmpfs", "xfs", "zfs"}
 SECONDS_BETWEEN_RETRIES = 30
 SECONDS_BETWEEN_TOUCHES = 60
@@ -177,19 +176,16 @@ def encode(sample: Sample, stamp: bytes) -> Array:
     starts = [0]
 
     def place(array: Array) -> list[Any]:
-        number = next((n for n, other in enumerate(arrays) if other is array), len(arrays))
-        if number == len(arrays):  # `truth` is often `mask` itself, and is stored once.
-            arrays.append(array)
-            starts.append(starts[-1] + _aligned(array.nbytes))
-        return [array.shape, array.dtype.str, starts[number]]
+        arrays.append(array)
+        starts.append(starts[-1] + _aligned(array.nbytes))
+        return [array.shape, array.dtype.str, starts[-2]]
 
-    fields = {name: getattr(sample, name) for name in ARRAY_FIELDS}
+    named = {"image": sample.image, "mask": sample.mask, "image_info": sample.image_info}
     description = {
         "id": sample.id,
         "label": sample.label,
         "ignore_label": sample.ignore_label,
-        "placement": sample.placement,
-        "arrays": {name: place(array) for name, array in fields.items() if array is not None},
+        "arrays": {name: place(array) for name, array in named.items() if array is not None},
         "extras": {name: place(array) for name, array in sample.extras.items()},
     }
     text = json.dumps(description, default=int).encode()
@@ -240,12 +236,11 @@ def _parse(content: Any, length: int) -> Sample:
             for name, (shape, dtype, start) in places.items()
         }
 
-    rows, label = description["placement"], description["label"]
+    label = description["label"]
     return Sample(
         id=description["id"],
         label=tuple(label) if isinstance(label, list) else label,
         ignore_label=description["ignore_label"],
-        placement=rows and Placement.from_rows(rows),
         extras=views(description["extras"]),
         **views(description["arrays"]),
     )

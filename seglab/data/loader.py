@@ -224,7 +224,7 @@ class _LazyImageLoader(LargeLoader):
             self._split.count_skips(BuiltBatch(batches[0] if batches else None, skipped))
             if not batches and request.min_size:
                 batches = [self._batch(self._padding(), -1)]
-            while batches:  # Not kept here while the next is read.
+            while batches:  # Popped, so that it can be freed while the next is read.
                 yield batches.pop()
 
     def _batch(self, sample: Sample, index: int) -> Batch:

@@ -93,7 +93,7 @@ def listing(folder: Path) -> Listing:
                 found[prefix + item.name] = item.stat()
             elif item.is_dir():
                 state = item.stat()
-                if (identity := (state.st_dev, state.st_ino)) not in above:  # Else a loop of links.
+                if (identity := (state.st_dev, state.st_ino)) not in above:  # Skip a link cycle.
                     found[f"{prefix}{item.name}/"] = state
                     visit(Path(item), f"{prefix}{item.name}/", above | {identity})
 

@@ -70,7 +70,7 @@ class WorkerPool:
             num_workers=count,
             collate_fn=_unchanged,
             pin_memory=workers.pin_memory,
-            generator=torch.Generator(),  # Else each pass would draw from the global one.
+            generator=torch.Generator(),  # Or each pass would use the global generator.
             **options,
         )
 

@@ -173,7 +173,7 @@ class Cache:
     def entries(self) -> list[Entry]:
         """The entries on disk, those of earlier releases included, least recently used first."""
         root = self.root
-        folders = {manifest.parent for manifest in root.glob(f"*/*/{MANIFEST}")}
+        folders = {manifest.parent for manifest in root.glob(f"*/[!.]*/{MANIFEST}")}
         folders |= {path for path in root.glob(f"{DECODED}/*") if DECODED_NAME.fullmatch(path.name)}
         entries = [Entry("contents", root / "contents", "file hashes of an earlier release")]
         entries += [Entry(f.parent.name, f, _stored_title(f) or f.name) for f in sorted(folders)]
@@ -236,7 +236,7 @@ class Cache:
             if wanted <= self._room_for_samples(self._usage()):
                 return wanted
             own = entry.size()
-            idle = [e for e in self._unpinned() if time.time() - e.last_used() > IDLE_SECONDS]
+            idle = (e for e in self._unpinned() if time.time() - e.last_used() > IDLE_SECONDS)
             self._evict(idle, wanted - own - self._room_for_samples(self._recount()))
             return min(wanted, own + max(self._room_for_samples(self._usage()), 0))
 
@@ -295,9 +295,9 @@ class Cache:
             if (growth := entry.size() - before) > 0:
                 with suppress(OSError), self._locked(seconds=30):
                     is_over = self._record(self._usage(uncounted=growth)) > self.limit
-                    if is_over and (unpinned := self._unpinned()):
+                    if is_over and any(self._unpinned()):
                         # A margin, so that an entry that keeps growing seldom causes a recount.
-                        self._evict(unpinned, self._recount() - int(0.95 * self.limit))
+                        self._evict(self._unpinned(), self._recount() - int(0.95 * self.limit))
 
     def _evict(self, entries: Iterable[Entry], excess: int) -> int:
         """Free `excess` bytes from these entries in order, and return how many were freed."""
@@ -309,8 +309,8 @@ class Cache:
         self._record(self._usage(uncounted=-freed))
         return freed
 
-    def _unpinned(self) -> list[Entry]:
-        return [entry for entry in self.entries() if not self._is_pinned(entry)]
+    def _unpinned(self) -> Iterator[Entry]:
+        return (entry for entry in self.entries() if not self._is_pinned(entry))
 
     def _halve_samples(self) -> bool:
         """After a full disk or quota, free half the decoded samples and stay there for a day."""
@@ -481,16 +481,3 @@ def _try_to_lock(file: BinaryIO) -> bool:
     except BlockingIOError:
         return False
     return True
-
-
-# Temporary: old names, until their callers have switched.
-from seglab.io.cache_keys import has_reliable_stamp as is_settled  # noqa: E402
-from seglab.io.cache_keys import stamp_of, stamp_of_all  # noqa: E402
-
-__all__ = ["digest_of", "is_settled", "stamp_of", "stamp_of_all"]
-is_lack_of_room = is_disk_full
-
-
-def generated(kind: str, name: str, write: Callable[[Path], None]) -> Path:
-    """The folder of a generated entry in the default cache."""
-    return Cache().generate(Cache().entry(kind, name, name), write)

@@ -32,19 +32,19 @@ def on_colour_channels(change: Callable[[Array], Array], image: Array) -> Array:
 
 
 def brightness(image: Array, factor: float) -> Array:
-    """Blend with black."""
+    """Scale the brightness by `factor`, by blending with black."""
     return _blend(image, factor, image, 0.0)
 
 
 def contrast(image: Array, factor: float) -> Array:
-    """Blend with the mean grey level."""
+    """Scale the contrast by `factor`, by blending with the mean grey level."""
     means = cv2.mean(image)
     grey = means[0] if image.shape[2] == 1 else LUMA @ means[:3] + _truncation(image)
     return _blend(image, factor, image, 0.0, (1 - factor) * grey)
 
 
 def saturation(image: Array, factor: float) -> Array:
-    """Blend each pixel with its own grey."""
+    """Scale the saturation by `factor`, by blending each pixel with its own grey level."""
     if image.shape[2] == 1:
         return image
     matrix = np.empty((3, 4))
@@ -73,7 +73,7 @@ def hue(image: Array, turns: float) -> Array:
 
 
 def sharpness(image: Array, factor: float) -> Array:
-    """Blend with a 3 x 3 blur whose centre counts five times. The border is kept."""
+    """Sharpen (`factor` above 1) or blur, by blending with a 3 x 3 blur. The border is kept."""
     weight = (1 - factor) / 13
     result = _blend(image, factor + 4 * weight, cv2.blur(image, (3, 3)), 9 * weight)
     result[[0, -1]] = image[[0, -1]]
@@ -82,7 +82,7 @@ def sharpness(image: Array, factor: float) -> Array:
 
 
 def posterize(image: Array, bits: int) -> Array:
-    """Keep the highest bits."""
+    """Keep only the highest `bits` bits of each value."""
     if image.dtype.kind == "f":
         levels = 2**bits
         return np.floor(image * levels).clip(0, levels - 1) / np.float32(levels)

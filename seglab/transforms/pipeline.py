@@ -270,7 +270,7 @@ class Pipelines:
 
     @property
     def views(self) -> int:
-        """The variants of an image: 2 if a flip is the only random transform, and else 1."""
+        """How many versions of an image training sees: 2 if only a flip is random, else 1."""
         drawn = [transform for _, transform in self.train.transforms if transform.random]
         return 2 if drawn == [RandomHorizontalFlip()] else 1
 

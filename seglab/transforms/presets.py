@@ -91,11 +91,8 @@ class ImageNetPreset(Preset):
         margin = IMAGENET_RESIZE / IMAGENET_CROP
         side = min(round(max(crop) * margin), IMAGENET_RESIZE)
         stretched = as_size(side if self.eval_resize is None else self.eval_resize, "eval_resize")
-        if crop[0] > stretched[0] or crop[1] > stretched[1]:
-            raise ConfigError(
-                f"transforms.size, {list(crop)}, is larger than the {list(stretched)} that "
-                f"evaluation cuts it from. Add transforms.eval_resize={round(max(crop) * margin)}."
-            )
+        fix = f"Add transforms.eval_resize={round(max(crop) * margin)}."
+        _check_crop_fits(crop, stretched, fix)
         return {"resize": {"size": stretched}}
 
 
@@ -121,12 +118,8 @@ class ResizedCropPreset(Preset):
         if resized is None:
             height, width = (int(side / self.crop_pct) for side in crop)
             resized = (height, width) if self.crop_mode == "squash" else max(height, width)
-        least = as_size(resized, "eval_resize")
-        if crop[0] > least[0] or crop[1] > least[1]:
-            raise ConfigError(
-                f"transforms.size, {list(crop)}, is larger than the {list(least)} that "
-                "evaluation cuts it from. Raise transforms.eval_resize, or set it to null."
-            )
+        fix = "Raise transforms.eval_resize, or set it to null."
+        _check_crop_fits(crop, as_size(resized, "eval_resize"), fix)
         return {"resize": {"size": resized}}
 
 
@@ -242,6 +235,14 @@ class GardenPreset(Preset):
     def _optional(self, name: str) -> Size | None:
         size = getattr(self, name)
         return None if size in (None, ()) else as_size(size, name)
+
+
+def _check_crop_fits(crop: Size, resized: Size, fix: str) -> None:
+    if crop[0] > resized[0] or crop[1] > resized[1]:
+        raise ConfigError(
+            f"transforms.size, {list(crop)}, is larger than the {list(resized)} that "
+            f"evaluation cuts it from. {fix}"
+        )
 
 
 def _count_channels(feature: DenseFeature) -> int:

@@ -157,7 +157,7 @@ def _resize_floats(image: Array, size: Size, kernel: Kernel) -> Array:
 
 
 def _interpolate(image: Array, size: Size, kernel: Kernel) -> Array:
-    # NumPy's own new axis has stride 0, which hides the channels-last spec from torch.
+    # NumPy's own new axis has stride 0, which hides the channels-last layout from torch.
     batch = torch.from_numpy(image).unsqueeze(0).permute(0, 3, 1, 2)
     resized = torch.nn.functional.interpolate(
         batch, size, mode=kernel.interpolation, antialias=kernel.antialias
@@ -177,7 +177,7 @@ def _resize_by_pillow(image: Array, size: Size, interpolation: str) -> Array:
 def _by_opencv(
     operation: Callable[[Array, Sequence[float]], Array], array: Array, fill: Sequence[float]
 ) -> Array:
-    """Run an OpenCV operation, which would drop a lone channel axis and fill four at most."""
+    """Run an OpenCV operation on at most four channels at a time, and keep the channel axis."""
     if array.ndim == 3 and array.shape[2] > OPENCV_CHANNELS:
         starts = range(0, array.shape[2], OPENCV_CHANNELS)
         groups = [slice(start, start + OPENCV_CHANNELS) for start in starts]

@@ -93,6 +93,18 @@ class Step:
         }
 
 
+@dataclass(frozen=True)
+class RandomlyApplied(Step):
+    """The base class of transforms that change a sample with probability `p`."""
+
+    p: float = 0.5
+
+    random: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        check_between("p", self.p, 0, 1)
+
+
 def as_size(size: SizeOption, name: str = "size") -> Size:
     """Return (height, width), given either both or one number for a square."""
     sides = (size,) if isinstance(size, int) else tuple(size)

@@ -24,7 +24,6 @@ import numpy as np
 import torch
 from torchvision import tv_tensors
 from torchvision.transforms import v2
-from torchvision.transforms.v2 import InterpolationMode
 from torchvision.transforms.v2 import functional as F
 
 from seglab.core.errors import ConfigError
@@ -41,6 +40,16 @@ TRIALS = 128
 """Enough probes to detect a geometric change that has a probability of 5%."""
 TRACKED_TRIALS = 16
 """Fewer suffice for transforms that move the mask themselves."""
+ALBUMENTATIONS_RESIZES = (
+    "albumentations.augmentations.geometric.resize",
+    "albumentations.augmentations.crops.transforms",
+)
+FIRST_INDEX = 2**17
+"""Rows and columns are numbered from here, above any value that a transform would fill with."""
+Attempt = Callable[[Sample, int], Sample]
+"""Runs a transform on a sample with a given seed."""
+SMALL_PROBE, LARGE_PROBE = (48, 64), (1088, 1152)
+PROBE_LEVELS = {"integers": (64, 192), "zero_to_one": (0.25, 0.75), "normalised": (-2.0, 2.0)}
 CONVERTERS: dict[str, Callable[[Array], Any]] = {
     "tensor": to_tensor,
     "pillow": to_pillow,
@@ -87,7 +96,7 @@ class ThirdPartyTransform(Step):
         with seeded(rng.getrandbits(32)):
             self._call(sample)
         results = self._results.values()
-        if original.dtype == np.uint16 and any(found.keeps_integers for found in results):
+        if original.dtype == np.uint16 and any(found.values == "integers" for found in results):
             sample.image = cast_like(sample.image * 65535, original)
         maps = [sample.mask, *sample.extras.values()]
         if any(array is not None and array.shape[:2] != sample.size for array in maps):
@@ -180,12 +189,6 @@ class ThirdPartyTransform(Step):
         )
 
 
-RESIZING = (
-    "albumentations.augmentations.geometric.resize",
-    "albumentations.augmentations.crops.transforms",
-)
-
-
 def is_albumentations(transform: object) -> bool:
     """Whether this is an Albumentations transform or container. The library is not imported."""
     return any(kind.__module__.startswith("albumentations.") for kind in type(transform).__mro__)
@@ -226,13 +229,9 @@ def _centre_masks(transform: Any) -> None:
     """Make resizes use the exact nearest rule, as OpenCV's plain one shifts a mask up and left."""
     for member in getattr(transform, "transforms", ()):
         _centre_masks(member)
-    resizes = any(kind.__module__ in RESIZING for kind in type(transform).__mro__)
+    resizes = any(kind.__module__ in ALBUMENTATIONS_RESIZES for kind in type(transform).__mro__)
     if resizes and hasattr(transform, "mask_interpolation"):
         transform.mask_interpolation = cv2.INTER_NEAREST_EXACT
-
-
-FIRST_INDEX = 2**17
-"""Rows and columns are numbered from here, above any value that a transform would fill with."""
 
 
 class CentredMask(tv_tensors.Mask):
@@ -242,7 +241,7 @@ class CentredMask(tv_tensors.Mask):
 @F.register_kernel(F.resize, CentredMask)
 def _resize(mask: CentredMask, size: Any, max_size: int | None = None, **_: Any) -> CentredMask:
     plain = mask.as_subclass(torch.Tensor)
-    resized = F.resize(plain, size, InterpolationMode.NEAREST_EXACT, max_size, antialias=False)
+    resized = F.resize(plain, size, v2.InterpolationMode.NEAREST_EXACT, max_size, antialias=False)
     return resized.as_subclass(CentredMask)
 
 
@@ -292,13 +291,6 @@ def _as_mask(planes: Array) -> CentredMask:
     return torch.from_numpy(planes.astype(np.float32)).as_subclass(CentredMask)
 
 
-Attempt = Callable[[Sample, int], Sample]
-"""Runs a transform on a sample with a given seed."""
-
-SMALL, LARGE = (48, 64), (1088, 1152)
-LEVELS = {"integers": (64, 192), "zero_to_one": (0.25, 0.75), "normalised": (-2.0, 2.0)}
-
-
 @dataclass(frozen=True)
 class ProbeResult:
     """What a transform did to the synthetic images."""
@@ -310,18 +302,14 @@ class ProbeResult:
     clamps: bool
     corrupts_mask: bool
 
-    @property
-    def keeps_integers(self) -> bool:
-        return self.values == "integers"
-
 
 def probe(attempt: Attempt, spec: SampleSpec, trials: int) -> ProbeResult:
     """Run a transform on a small image or, if that fails as a crop would, on a large one."""
     try:
-        return _examine(attempt, spec, SMALL, trials)
+        return _examine(attempt, spec, SMALL_PROBE, trials)
     except Exception:
         try:
-            return _examine(attempt, spec, spec.size or LARGE, min(trials, 2))
+            return _examine(attempt, spec, spec.size or LARGE_PROBE, min(trials, 2))
         except Exception as error:
             values = "integer" if spec.values == "integers" else "float"
             mask = " and its mask" if spec.masked else ""
@@ -392,13 +380,12 @@ def _has_corrupt_mask(results: list[Sample]) -> bool:
 def _spots(size: Size) -> tuple[Box, Box]:
     """Two squares that no flip or rotation maps onto themselves or each other."""
     side = max(min(size) // 5, 1)
-    return Box(size[0] // 12, size[1] // 10, side, side), Box(
-        size[0] // 3, size[1] // 3, side, side
-    )
+    first = Box(size[0] // 12, size[1] // 10, side, side)
+    return first, Box(size[0] // 3, size[1] // 3, side, side)
 
 
 def _probe_image(spec: SampleSpec, size: Size, spot: Box) -> Sample:
-    dark, light = LEVELS[spec.values]
+    dark, light = PROBE_LEVELS[spec.values]
     dtype = np.uint8 if spec.values == "integers" else np.float32
     image = np.full((*size, spec.channels), dark, dtype)
     image[spot.slices] = light

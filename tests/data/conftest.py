@@ -1,7 +1,9 @@
 """Tiny datasets on disk whose pixels say which sample they are."""
 
+import copy
 import gc
 import time
+from functools import cache
 
 import numpy as np
 import pytest
@@ -10,6 +12,14 @@ from PIL import Image
 import seglab
 from seglab.config.data import build_datamodule
 from seglab.io.cache import Cache
+
+SMALL = ("hardware.num_workers=0", "batch_size=2")
+
+
+@cache
+def composed(*overrides):
+    """Composing takes most of a test's time, so tests with the same overrides share it."""
+    return seglab.compose("dataset.root=ROOT", "cache.dir=CACHE", *overrides)
 
 
 class Workshop:
@@ -26,7 +36,7 @@ class Workshop:
         return file
 
     def wait_for_stamps(self):
-        """The cache takes no file that was written a moment ago."""
+        """The cache ignores files that were written a moment ago."""
         time.sleep(0.04)
 
     def write_pairs(self, train=8, val=3, size=(48, 64), classes=3):
@@ -50,11 +60,16 @@ class Workshop:
         return ["dataset=classification", "transforms.size=[32,32]"]
 
     def overrides(self, *overrides):
-        ours = [f"dataset.root={self.root}", f"cache.dir={self.cache}", "hardware.num_workers=0"]
-        return [*ours, "batch_size=2", *overrides]
+        return [f"dataset.root={self.root}", f"cache.dir={self.cache}", *SMALL, *overrides]
 
-    def module(self, *overrides):
-        self.modules.append(build_datamodule(seglab.compose(*self.overrides(*overrides))))
+    def module(self, *overrides, cached=True):
+        config = copy.deepcopy(composed(*SMALL, *overrides))
+        config.cache.enabled &= cached
+        if config.dataset.root == "ROOT":
+            config.dataset.root = str(self.root)
+        if config.cache.dir == "CACHE":
+            config.cache.dir = str(self.cache)
+        self.modules.append(build_datamodule(config))
         return self.modules[-1]
 
     def pairs(self, *overrides, **counts):

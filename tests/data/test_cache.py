@@ -1,4 +1,4 @@
-"""The decoded cache is only ever a short cut."""
+"""The decoded cache never changes a batch, whatever happens to it."""
 
 import errno
 import multiprocessing
@@ -11,7 +11,7 @@ from collections import namedtuple
 import numpy as np
 import pytest
 
-from seglab.core.sample import Placement, Sample
+from seglab.core.sample import Sample
 from seglab.data import cache as decoded_cache
 from seglab.io import cache
 from seglab.io.cache import Cache
@@ -40,7 +40,7 @@ def check(shop, snapshot):
 
     def agree(*overrides, data=None):
         data = data or shop.module(*overrides)
-        expected = snapshot(shop.module(*overrides, "cache.enabled=false").stream(0, 4))
+        expected = snapshot(shop.module(*overrides, cached=False).stream(0, 4))
         assert snapshot(data.stream(0, 4)) == expected
         return data
 
@@ -60,7 +60,7 @@ def test_batches_are_identical_with_the_cache_off_filling_and_full(shop, snapsho
         return snapshot([*data.stream(0, 8), *data.val_dataloader()])
 
     expected = run("cache=off")
-    assert not shop.cache.exists()
+    assert not shop.entries()
     assert run("hardware.num_workers=2") == expected
     assert len(shop.entries()) == 15
     assert run() == expected
@@ -85,7 +85,7 @@ def test_an_entry_holds_every_part_of_a_sample_read_only(tmp_path, may_map):
         rng.random((601, 333, 1), "f4"),
     )
     sample = Sample(
-        "a/é", image, mask, 7, {"depth": depth}, 65535, mask, Placement.whole((601, 333))
+        "a/é", image, mask, 7, {"depth": depth}, 65535, image_info=np.eye(4, 2, dtype="f4")
     )
     with (tmp_path / "entry").open("wb") as file:
         decoded_cache.write(file, decoded_cache.encode(sample, b"s" * 16))
@@ -167,9 +167,10 @@ def test_a_run_killed_while_writing_leaves_nothing_wrong(shop, check):
 
 
 def test_jobs_that_fill_it_at_once_stay_right_and_within_the_limit(shop, snapshot):
-    options = [*shop.write_pairs(train=40), f"cache.max_gb={25.5 * ENTRY / 1e9:.9f}"]
-    expected = snapshot(shop.module(*options, "cache=off").stream(0, 40))
-    data = shop.module(*options, "hardware.num_workers=2")
+    options = shop.write_pairs(train=40)
+    expected = snapshot(shop.module(*options, cached=False).stream(0, 40))
+    shop.module(*options).fingerprint()  # Writes the dataset index, which shares the limit.
+    data = shop.module(*options, shop.limit(25.5 * ENTRY), "hardware.num_workers=2")
 
     def job():
         assert snapshot(data.stream(0, 40)) == expected
@@ -190,7 +191,7 @@ def test_deleting_it_in_mid_run_changes_nothing_and_it_fills_again(shop, snapsho
         batches.append(batch)
         if number < 20:
             shutil.rmtree(shop.cache, ignore_errors=True)
-    assert snapshot(batches) == snapshot(shop.module(*dataset, "cache=off").stream(0, 40))
+    assert snapshot(batches) == snapshot(shop.module(*dataset, cached=False).stream(0, 40))
     assert shop.entries()
 
 

@@ -33,8 +33,8 @@ def test_it_lists_every_kind_and_clears_one_row_or_all(seglab_cli, cache, shop):
     list(shop.pairs().train_dataloader())
     seglab.datamodule(*DEMO)
     copy = local_copy(shop.root, default_root(), max_usage=1)
-    rows = [line.split() for line in seglab_cli("cache").output.splitlines()[1:4]]
-    assert [row[1] for row in rows] == ["decoded", "demo", "copy"]
+    rows = [line.split() for line in seglab_cli("cache").output.splitlines()[1:5]]
+    assert [row[1] for row in rows] == ["decoded", "demo", "index", "copy"]
     assert rows[0][2:] == [str(shop.root), "(train)", "8", "131.1", "kB"]
     assert "Cleared 131.1 kB" in seglab_cli("cache", "clear", rows[0][0]).output
     assert (shop.entries(), copy.exists()) == ([], True)
@@ -65,7 +65,8 @@ def test_it_removes_only_what_seglab_wrote(seglab_cli, cache, shop, tmp_path):
 @pytest.mark.parametrize("spelling", ["--dir={}", "cache.dir={}"])
 def test_another_folder_can_be_named(seglab_cli, shop, spelling):
     list(shop.pairs().train_dataloader())
-    assert "Cleared 131.1 kB" in seglab_cli("cache", "clear", spelling.format(shop.cache)).output
+    assert "Cleared" in seglab_cli("cache", "clear", spelling.format(shop.cache)).output
+    assert content(shop.cache) == set()
 
 
 def test_an_unknown_id_clears_nothing(seglab_cli, cache, shop):

@@ -58,7 +58,7 @@ def write(tmp_path, monkeypatch):
 def test_a_transform_that_draws_repeats_without_saying_so(shop, snapshot, write, base, more):
     write("own_transform", HEAD + DRAWING.format(base=base))
     overrides = [*shop.write_pairs(), *PIPELINE, *(f"+transforms.train.own.{o}" for o in more)]
-    first, second = shop.module(*overrides), shop.module(*overrides, "cache=off")
+    first, second = shop.module(*overrides), shop.module(*overrides, cached=False)
     assert snapshot(first.stream(0, 6))[2:] == snapshot(second.stream(2, 6))
     assert len({image.max().item() for batch in first.stream(0, 4) for image in batch["image"]}) > 2
 
@@ -68,6 +68,6 @@ def test_editing_a_cached_transform_or_its_imports_starts_new_entries(shop, snap
     for number, (level, extra) in enumerate([(10, 0), (10, 50), (90, 50)], 1):
         write("own_levels", f"def level():\n    return {level}\n")
         write("own_transform", HEAD + CACHEABLE.format(extra=extra))
-        cached, direct = shop.module(*overrides), shop.module(*overrides, "cache=off")
+        cached, direct = shop.module(*overrides), shop.module(*overrides, cached=False)
         assert snapshot(cached.stream(0, 4)) == snapshot(direct.stream(0, 4))
         assert len(shop.entries()) == 8 * number

@@ -2,7 +2,10 @@
 
 import pytest
 
+import seglab
+from seglab.config.pipelines import validate_pipelines
 from seglab.core.errors import ConfigError
+from seglab.parts import Demo
 
 V2 = "torchvision.transforms.v2"
 GEOMETRY = ["random_scale", "random_crop", "random_horizontal_flip"]
@@ -88,3 +91,26 @@ REFUSALS = {
 def test_what_cannot_work_is_refused_when_the_pipeline_is_built(pipelines, overrides, message):
     with pytest.raises(ConfigError, match=message):
         pipelines(*overrides.split())
+
+
+@pytest.mark.parametrize(
+    ("path", "name"),
+    [
+        ("appearance.RandomGrayscale", "random_grayscale"),
+        ("turning.RandomVerticalFlip", "random_vertical_flip"),
+        ("turning.RandomQuarterTurns", "random_quarter_turns"),
+        ("turning.QuarterTurns", "quarter_turns"),
+    ],
+)
+def test_a_built_in_transform_is_found_at_the_path_that_old_checkpoints_hold(chain, path, name):
+    assert chain(own={"_target_": f"seglab.transforms.{path}"}) == chain(own={"name": name})
+
+
+def test_validation_leaves_out_only_what_depends_on_the_channels():
+    def validate(override):
+        config = seglab.compose(override, config_name="data")
+        return validate_pipelines(config, Demo())
+
+    assert validate("transforms.train.normalize.mean=[0.1,0.2,0.3,0.4]") is None
+    with pytest.raises(ConfigError, match="cannot follow normalisation"):
+        validate("+transforms.train.random_grayscale={_after_:normalize}")

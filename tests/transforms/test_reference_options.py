@@ -105,10 +105,8 @@ class Run:
 
     def order(self, rank=0, ranks=1):
         """The samples of one rank's first epoch."""
-        experiment = self.data.training_plan(Shard(rank, ranks))
-        orders = [
-            experiment.batch_indices(number) for number in range(experiment.batches_per_epoch)
-        ]
+        plan = self.data.training_plan(Shard(rank, ranks))
+        orders = [plan.batch_indices(number) for number in range(plan.batches_per_epoch)]
         return [int(index) for order in orders for index in order.indices]
 
 

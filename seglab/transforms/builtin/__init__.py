@@ -4,6 +4,8 @@ To add one, subclass `Step` in the module for its kind, list it here, and add it
 docs/transforms.md. Transforms of whole batches are listed in `mixing`.
 """
 
+import re
+
 from seglab.transforms.builtin import (
     appearance,
     cropping,
@@ -43,17 +45,14 @@ TRANSFORMS: dict[str, type[Step]] = {
     "brightness": normalising.Brightness,
     "to_dtype": normalising.ToDtype,
 }
-
-RELEASED_MODULES = ("appearance", "cropping", "garden", "normalising", "policies", "resizing")
+RELEASED_PATH = re.compile(
+    r"seglab\.transforms\.(appearance|cropping|garden|normalising|policies|resizing|turning)\.(\w+)"
+)
 
 
 def current_path(path: str) -> str:
-    """Translate the `_target_` of a built-in transform, as stored checkpoints have it, to today's.
-
-    Any other path is returned unchanged.
-    """
-    module, _, name = str(path).removeprefix("seglab.transforms.").partition(".")
-    if not str(path).startswith("seglab.") or module not in (*RELEASED_MODULES, "turning"):
+    """Update a `_target_` by which an older checkpoint names a built-in transform; keep others."""
+    if not (found := RELEASED_PATH.fullmatch(str(path))):
         return path
-    name = name.replace("QuarterTurns", "Rotate90")
-    return f"{__name__}.{module.replace('turning', 'flipping')}.{name}"
+    module = found[1].replace("turning", "flipping")
+    return f"{__name__}.{module}.{found[2].replace('QuarterTurns', 'Rotate90')}"

@@ -16,7 +16,14 @@ from seglab.transforms import colour
 from seglab.transforms.builtin.cropping import draw_box
 from seglab.transforms.lazy_sample import LazySample, per_channel
 from seglab.transforms.resample import cast_like
-from seglab.transforms.step import SampleSpec, Step, check_between, check_colours, check_range
+from seglab.transforms.step import (
+    RandomlyApplied,
+    SampleSpec,
+    Step,
+    check_between,
+    check_colours,
+    check_range,
+)
 
 Jitter = float | tuple[float, float]
 """The largest deviation from no change, or the lowest and highest factor."""
@@ -71,15 +78,10 @@ class ColorJitter(Step):
 
 
 @dataclass(frozen=True)
-class RandomGrayscale(Step):
+class RandomGrayscale(RandomlyApplied):
     """With probability `p`, put the grey level in all three channels."""
 
     p: float = 0.1
-
-    random: ClassVar[bool] = True
-
-    def __post_init__(self) -> None:
-        check_between("p", self.p, 0, 1)
 
     def apply(self, sample: LazySample, rng: Random) -> None:
         if rng.random() < self.p:
@@ -91,10 +93,9 @@ class RandomGrayscale(Step):
 
 
 @dataclass(frozen=True)
-class RandomErase(Step):
+class RandomErase(RandomlyApplied):
     """With probability `p`, overwrite a random box of the image. The mask is not changed."""
 
-    p: float = 0.5
     scale: tuple[float, float] = (0.02, 0.33)
     ratio: tuple[float, float] = (0.3, 3.3)
     """The range of the box's height divided by its width."""
@@ -102,11 +103,10 @@ class RandomErase(Step):
     inplace: bool = False
     """Accepted for Model Zoo's specs. The input is never changed."""
 
-    random: ClassVar[bool] = True
     follows_normalisation: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
-        check_between("p", self.p, 0, 1)
+        super().__post_init__()
         check_range("scale", self.scale, 0, 1)
         check_range("ratio", self.ratio, 0.001)
 

@@ -61,7 +61,7 @@ class CropOrPad(Crop):
 
 @dataclass(frozen=True)
 class CenterCrop(Crop):
-    """torchvision's centre crop, which rounds its start to even where `crop_or_pad` floors it."""
+    """torchvision's centre crop. It rounds a half-pixel offset to even; `CropOrPad` floors it."""
 
     cacheable: ClassVar[bool] = True
 
@@ -94,7 +94,7 @@ class RandomCrop(Crop):
     """Crop a window at a uniformly random position."""
 
     padding: int | tuple[int, ...] = 0
-    """All sides; or left and right, top and bottom; or left, top, right, bottom."""
+    """As in torchvision: one number, (horizontal, vertical) or (left, top, right, bottom)."""
     pad_if_needed: bool = False
     fill: Fill = 0
     padding_mode: PaddingMode = "constant"
@@ -190,7 +190,7 @@ class RandomResizedCrop(Crop):
 
 
 def centred(size: Size, target: Size) -> Box:
-    """A box of the target size about the centre; it starts outside where the image is smaller."""
+    """A centred box of the target size. Its offset is negative where the image is smaller."""
     return Box(int((size[0] - target[0]) / 2), int((size[1] - target[1]) / 2), *target)
 
 

@@ -7,19 +7,18 @@ from random import Random
 from typing import ClassVar
 
 from seglab.transforms.lazy_sample import LazySample
-from seglab.transforms.step import SampleSpec, Step, check_between, check_invertible, draw_index
+from seglab.transforms.step import (
+    RandomlyApplied,
+    SampleSpec,
+    Step,
+    check_invertible,
+    draw_index,
+)
 
 
 @dataclass(frozen=True)
-class RandomHorizontalFlip(Step):
+class RandomHorizontalFlip(RandomlyApplied):
     """Flip left to right with probability `p`."""
-
-    p: float = 0.5
-
-    random: ClassVar[bool] = True
-
-    def __post_init__(self) -> None:
-        check_between("p", self.p, 0, 1)
 
     def apply(self, sample: LazySample, rng: Random) -> None:
         sample.flip(horizontally=rng.random() < self.p)

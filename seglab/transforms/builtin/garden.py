@@ -104,7 +104,7 @@ class Fit(Crop):
     aug_scale_max: float = 1.0
     preserve_aspect_ratio: bool = True
     centered_crop: bool = False
-    """Share the padding between both sides. Otherwise it goes to the bottom and right."""
+    """Whether padding is split between both sides, instead of added at the bottom and right."""
 
     random: ClassVar[bool] = True
 

@@ -50,7 +50,7 @@ class BatchTransform(ABC):
 
 @dataclass(frozen=True, kw_only=True)
 class MixUp(BatchTransform):
-    """Blend two images, and weight their targets' losses by the same shares (Zhang et al. 2018)."""
+    """Blend two images, and weight their losses by the same shares (Zhang et al., 2018)."""
 
     alpha: float = 0.8
 
@@ -60,7 +60,7 @@ class MixUp(BatchTransform):
 
 @dataclass(frozen=True, kw_only=True)
 class CutMix(BatchTransform):
-    """Paste in a box of another image, with that part of its mask (Yun et al. 2019)."""
+    """Paste in a box of another image, with that part of its mask (Yun et al., 2019)."""
 
     def draw(self, size: Size, rng: Random) -> Mix:
         ratio = math.sqrt(1 - rng.betavariate(self.alpha, self.alpha))

@@ -15,7 +15,7 @@ from seglab.core.errors import ConfigError, suggest
 from seglab.core.sample import Array
 from seglab.transforms.affine import SIXTEEN_BIT_GAIN, ChannelAffine
 from seglab.transforms.lazy_sample import LazySample, per_channel
-from seglab.transforms.step import SampleSpec, Step, check_between
+from seglab.transforms.step import RandomlyApplied, SampleSpec, Step, check_between
 
 Statistic = float | tuple[float, ...] | Literal["imagenet"]
 Method = Literal["zero_centered", "zero_one", "standard_score"]
@@ -179,17 +179,15 @@ class ToDtype(Normalisation):
 
 
 @dataclass(frozen=True)
-class Brightness(Step):
+class Brightness(RandomlyApplied):
     """With probability `p`, add `delta` to every value of the image, in float and unclipped."""
 
-    p: float = 0.5
     delta: float = 0.2
 
-    random: ClassVar[bool] = True
     follows_normalisation: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
-        check_between("p", self.p, 0, 1)
+        super().__post_init__()
         check_between("delta", self.delta, -65535, 65535)
 
     def apply(self, sample: LazySample, rng: Random) -> None:

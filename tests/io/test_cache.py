@@ -1,0 +1,182 @@
+"""The cache root: its version rule, its limit over all kinds of entry, and what it keeps."""
+
+import importlib
+import json
+import multiprocessing
+import os
+import random
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from seglab.core.errors import DataError
+from seglab.io.cache import ABOUT, BLOCK, DECODED, MANIFEST, Cache
+from seglab.io.cache_keys import code_version
+
+FORK = multiprocessing.get_context("fork")
+
+
+def limited(folder, blocks):
+    return Cache(dir=folder, max_gb=(blocks * BLOCK + 1) / 1e9)
+
+
+def generate(cache, name, blocks=4):
+    entry = cache.entry("demo", name, name)
+    return cache.generate(
+        entry, lambda folder: (folder / "data").write_bytes(bytes(blocks * BLOCK))
+    )
+
+
+def grow(cache, blocks):
+    with cache.updating(cache.entry("index", "", "index"), "table") as folder:
+        (folder / "table").write_bytes(bytes(blocks * BLOCK))
+
+
+def add_samples(cache, name, count):
+    entry = cache.entry(DECODED, name, name)
+    cache.pin(entry)
+    cache.make_room(entry, count * BLOCK)
+    for number in range(count):
+        if file := cache.allocate(entry, entry.folder / f"00/{number:030}.sample", BLOCK):
+            file.close()
+
+
+def in_finished_process(work, *arguments):
+    process = FORK.Process(target=work, args=arguments)
+    process.start()
+    process.join()
+    assert process.exitcode == 0
+
+
+def blocks_by_title(cache):
+    return {entry.title: entry.size() // BLOCK for entry in cache.entries()}
+
+
+def test_generation_happens_once_and_a_failure_leaves_nothing(tmp_path):
+    cache, attempts = Cache(dir=tmp_path), []
+    entry = cache.entry("demo", "x", "x")
+
+    def write(folder):
+        attempts.append(folder)
+        (folder / f"file{len(attempts)}").touch()
+        if len(attempts) == 1:
+            raise OSError(28, "No space left on device")
+
+    with pytest.raises(DataError, match=r"No space left.*SEGLAB_CACHE_DIR"):
+        cache.generate(entry, write)
+    assert not cache.entries()
+    with ThreadPoolExecutor(4) as pool:
+        (folder,) = set(pool.map(lambda _: cache.generate(entry, write), range(4)))
+    assert {path.name for path in folder.iterdir()} == {"file2", ABOUT, MANIFEST}
+
+
+def test_the_least_recently_used_entry_of_any_kind_is_evicted(tmp_path):
+    cache = limited(tmp_path, 14)
+    in_finished_process(generate, cache, "reused")
+    in_finished_process(grow, cache, 4)
+    in_finished_process(generate, cache, "newer")
+    for age, entry in enumerate(reversed(cache.entries()), 1):
+        os.utime(entry.folder / ABOUT, (0, entry.last_used() - 10 * age))
+    in_finished_process(generate, cache, "reused")
+    generate(cache, "newest")
+    assert blocks_by_title(cache) == {"newer": 4, "reused": 4, "newest": 4}
+
+
+def test_decoded_samples_are_evicted_only_as_far_as_needed(tmp_path):
+    cache = limited(tmp_path, 20)
+    in_finished_process(add_samples, cache, "samples", 30)
+    assert blocks_by_title(cache) == {"samples": 20}
+    grow(cache, 3)
+    assert blocks_by_title(cache) == {"samples": 16, "index": 3}
+
+
+def test_an_entry_is_kept_until_the_process_that_uses_it_is_killed(tmp_path):
+    cache, ready = limited(tmp_path, 9), FORK.Event()
+
+    def use():
+        generate(cache, "theirs", 6)
+        ready.set()
+        FORK.Event().wait()
+
+    user = FORK.Process(target=use, daemon=True)
+    user.start()
+    try:
+        assert ready.wait(60)
+        os.utime(cache.entries()[0].folder / ABOUT, (0, 1))
+        generate(cache, "mine")
+        add_samples(cache, "samples", 5)
+        assert blocks_by_title(cache) == {"theirs": 6, "mine": 4, "samples": 0}
+    finally:
+        user.kill()
+        user.join()
+    grow(cache, 1)
+    assert blocks_by_title(cache) == {"mine": 4, "samples": 0, "index": 1}
+
+
+def test_a_growing_entry_that_alone_exceeds_the_limit_is_discarded_once_unused(tmp_path):
+    cache = limited(tmp_path, 4)
+    index = cache.entry("index", "", "index")
+    for blocks, kept in [(4, 4), (5, 0)]:
+        in_finished_process(grow, cache, blocks)
+        cache.discard_if_too_large(index)
+        assert index.size() == kept * BLOCK
+    grow(cache, 5)
+    cache.discard_if_too_large(index)
+    assert index.size() == 5 * BLOCK
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_any_series_of_jobs_keeps_the_limit_and_the_users_files(tmp_path, seed):
+    rng, cache, notes = random.Random(seed), limited(tmp_path, 20), set()
+    for _ in range(12):
+        name, blocks = str(rng.randrange(5)), rng.randint(1, 12)
+        jobs = [(generate, cache, name), (add_samples, cache, name), (grow, cache)]
+        in_finished_process(*rng.choice(jobs), blocks)
+        assert all(note.exists() for note in notes)
+        notes.add(note := rng.choice(cache.entries()).folder / "notes.txt")
+        note.write_text("mine")
+        files = [file for name in ("data", "table", "*.sample") for file in tmp_path.rglob(name)]
+        assert sum(file.stat().st_size for file in files) <= cache.limit
+    for entry in cache.entries():
+        cache.clear(entry)
+    left = {file for file in tmp_path.rglob("*") if file.is_file() and file.suffix != ".lock"}
+    assert left == notes
+
+
+def test_it_lists_and_clears_what_an_earlier_release_left(tmp_path, seglab_cli):
+    files = {
+        "contents/memory.sqlite": "hashes",
+        f"decoded/{'a' * 16}/about.json": json.dumps({"title": "pets"}),
+        f"decoded/{'a' * 16}/00/{'b' * 30}.sample": "pixels",
+        "decoded/seglab-usage": "4096",
+        "records/train-0123/records": "examples",
+        "records/train-0123/seglab-files.txt": "records\n",
+    }
+    for name, content in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(content)
+    rows = seglab_cli("cache", f"--dir={tmp_path}").output.splitlines()[1:4]
+    assert [row.split()[1] for row in rows] == ["contents", "decoded", "records"]
+    seglab_cli("cache", "clear", f"--dir={tmp_path}")
+    assert not [name for name in files if (tmp_path / name).exists()]
+
+
+def test_the_version_follows_a_users_class_its_base_and_its_imports(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    sources = {
+        "own_reader": "from own_base import Base\nclass Reader(Base): pass\n",
+        "own_base": "from own_parser import parse\nclass Base: pass\n",
+        "own_parser": "def parse(): pass\n",
+    }
+
+    def version(edited=None):
+        for name, source in sources.items():
+            (tmp_path / f"{name}.py").write_text(source + "# edited\n" * (name == edited))
+            monkeypatch.delitem(sys.modules, name, raising=False)
+        importlib.invalidate_caches()
+        return code_version(importlib.import_module("own_reader").Reader)
+
+    assert version() == version()
+    assert len({code_version(), version(), *map(version, sources)}) == 5
