@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import seglab
+from seglab.checkpoint.trust import find_violations
 from seglab.core.errors import ConfigError
 from seglab.data.sampling import Shard
 
@@ -97,3 +98,11 @@ def test_mistakes_are_named(shop, override, message):
 def test_a_device_with_one_sample_is_refused(shop):
     with pytest.raises(ConfigError, match="batch_size=4"):
         shop.numbered(MIXUP).stream(0, 1, Shard(0, 2))
+
+
+def test_a_checkpoint_may_hold_batch_transforms_but_no_code_in_them():
+    def violations(alpha):
+        options = {"train": {}, "eval": {}, "batch": {"mixup": {"alpha": alpha}}}
+        return find_violations({"transforms": options})
+
+    assert not violations(0.8) and violations({"_target_": "math.sqrt"})
