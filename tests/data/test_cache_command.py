@@ -31,7 +31,7 @@ def test_an_empty_cache_says_so_and_stays_absent(seglab_cli, cache):
 
 def test_it_lists_every_kind_and_clears_one_row_or_all(seglab_cli, cache, shop):
     list(shop.pairs().train_dataloader())
-    seglab.datamodule(*DEMO)
+    seglab.datamodule(*DEMO).fingerprint()
     copy = local_copy(shop.root, default_root(), max_usage=1)
     rows = [line.split() for line in seglab_cli("cache").output.splitlines()[1:5]]
     assert [row[1] for row in rows] == ["decoded", "demo", "index", "copy"]
