@@ -46,4 +46,4 @@ def save_pair(save):
 @pytest.fixture(scope="session")
 def configured():
     """The dataset that these overrides give on the command line."""
-    return lambda *overrides: build_dataset(seglab.compose(*overrides, config_name="data"))
+    return lambda *overrides: build_dataset(seglab.compose(*overrides))

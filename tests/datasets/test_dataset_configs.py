@@ -2,8 +2,16 @@ import numpy as np
 import pytest
 from PIL import Image
 
+import seglab
+from seglab.config.datasets import build_dataset
 from seglab.core.errors import ConfigError, DataError
 from seglab.splits.splits import Splits
+
+
+@pytest.fixture
+def configured():
+    """Build a dataset from the data config alone, which composes faster than the training one."""
+    return lambda *overrides: build_dataset(seglab.compose(*overrides, config_name="data"))
 
 
 def sizes(dataset):
