@@ -101,6 +101,9 @@ def _png(data: bytes, max_pixels: int) -> Pixels:
     check_size(width, height, max_pixels)
     if data.rfind(b"IEND") < 0:
         raise ValueError("the file is cut short")
+    has_metadata = not data.startswith(b"IDAT", PNG_HEADER_END + 4)
+    if colour_type in PNG_CHANNELS and depth >= 8 and not has_metadata:
+        return Pixels(_png_values(data))  # Pillow's parsing is 40% of a small file's time.
     image = _open(PngImagePlugin.PngImageFile, data, max_pixels)
     orientation = _orientation(image.info.get("exif"))
     if colour_type == 3:
