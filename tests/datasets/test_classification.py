@@ -1,6 +1,8 @@
 import numpy as np
 import pytest
 
+import seglab
+from seglab.config.datasets import build_dataset
 from seglab.core.errors import ConfigError, DataError
 from seglab.datasets.classification.dataset import ClassificationData
 
@@ -93,11 +95,10 @@ def test_a_wrong_class_count_is_an_error(with_files):
         with_files("b/1.jpg", classes=3).labels()
 
 
-def test_runs_written_beside_the_class_folders_are_no_class(
-    configured, with_files, tmp_path, monkeypatch
-):
+def test_runs_written_beside_the_class_folders_are_no_class(with_files, tmp_path, monkeypatch):
     with_files("cat/1.jpg dog/1.jpg outputs/first/examples.png")
     monkeypatch.chdir(tmp_path)
-    dataset = configured("dataset=classification", "dataset.root=.", "dataset.val_fraction=0")
+    config = seglab.compose("dataset=classification", "dataset.root=.", "dataset.val_fraction=0")
+    dataset = build_dataset(config)
     assert dataset.labels().names == ("cat", "dog")
     assert labelled(dataset, "train") == [("cat/1", 0), ("dog/1", 1)]
