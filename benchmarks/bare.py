@@ -18,6 +18,7 @@ from torch import nn
 
 import seglab
 from seglab.config.experiment import build_experiment
+from seglab.config.inference import task_part
 from seglab.core.allocator import keep_freed_memory
 from seglab.inference.prediction import PredictOptions, predict_files
 from seglab.training import run, trainer
@@ -72,7 +73,7 @@ def prediction(checkpoint: Path, inputs: Path) -> Pairs:
     with tempfile.TemporaryDirectory(dir=".") as folder:
         options = PredictOptions(checkpoint=checkpoint, input=inputs, output=Path(folder))
         began = time.perf_counter()
-        predict_files(predictor, options, "benchmark")
+        predict_files(predictor, task_part(predictor.task, "Writer"), options, "benchmark")
         ours = time.perf_counter() - began
     return [(ours / count, (before + forward(count - count // 2)) / count)]
 

@@ -18,10 +18,10 @@ dataset:
   # what follows the colon holds with auto=false, and in another app.
   suggested:
     auto: true
-    size: ${seglab.auto:[512,512]}
-    batch_size: ${seglab.auto:8}
-    steps: ${seglab.auto:2000}
-    pretrained: ${seglab.auto:true}
+    size: [512,512]
+    batch_size: 8
+    steps: 2000
+    pretrained: true
 
 loader:
   # These order the training samples. Evaluation reads each sample once, in order.
@@ -29,7 +29,7 @@ loader:
   shuffle_seed: null                # null: `seed`
   drop_last: true                   # drop an epoch's short last batch
   drop_remainder: null              # MindSpore's name for drop_last
-  balance_classes: ${seglab.auto:null}  # true: draw the samples of rare classes more often
+  balance_classes: null  # true: draw the samples of rare classes more often
   sampler: null                     # indices, or the _target_ of a sampler; replaces order and sharding
   duplicate_act_worker_data: false  # every rank passes over all the samples
   use_fast_dataloader: false        # train_dataloader() reads ahead into the next epoch

@@ -17,6 +17,6 @@ minutes: null           # the whole command takes this long, in place of `steps`
 steps: null             # optimiser steps; null: `minutes` or `epochs`, or else chosen from the data
 epochs: null            # passes over the training split, in place of `steps`
 accumulate: 1           # batches in each optimiser step
-validate_every: ${seglab.auto:null}  # steps; below 1, a share of the run; 0: the end; null: a fifth
+validate_every: null  # steps; below 1, a share of the run; 0: the end; null: a fifth
 select: null            # the result: last, or best on val; null: last, but best with early stopping
 checkpoint_every: null  # steps; null: every five minutes. Also at each validation and on a signal

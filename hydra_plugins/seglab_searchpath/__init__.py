@@ -20,15 +20,10 @@ def by_task(segmentation: str, classification: str, *, _root_: DictConfig) -> st
     There `_root_` holds the choices made so far, one of which is the data set's `dataset/task`.
     """
     classifies = any(
-        "dataset/task" in str(group) and not TASK_KINDS.get(str(choice), SEGMENTATION).has_masks
+        "dataset/task" in str(group) and TASK_KINDS.get(str(choice), SEGMENTATION).target == "label"
         for group, choice in _root_.items_ex(resolve=False)
     )
     return classification if classifies else segmentation
-
-
-def auto(fallback: Any) -> Any:
-    """Marks a value that `seglab train` may choose from the data. Elsewhere it is the fallback."""
-    return OmegaConf.create(fallback) if isinstance(fallback, list) else fallback
 
 
 def by_labels(one: str, several: str, *, _parent_: DictConfig) -> str:
@@ -63,7 +58,7 @@ def _beside(group: str, node: Any) -> Any:
     return {} if node is None else node._get_parent()
 
 
-for resolver in (auto, by_task, by_labels, by_encoder, pretrained):
+for resolver in (by_task, by_labels, by_encoder, pretrained):
     OmegaConf.register_new_resolver(f"seglab.{resolver.__name__}", resolver, replace=True)
 
 

@@ -1,4 +1,4 @@
-"""Looking at the data of some overrides: as a data module, a check or a preview."""
+"""The functions that inspect the data of a config: `datamodule`, `check` and `preview`."""
 
 from __future__ import annotations
 
@@ -14,15 +14,21 @@ from hydra.core.override_parser.types import Override, ValueType
 from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 
+from seglab.api.preparation import choose_settings, index_dataset
+from seglab.autotune.pixels import choose_pixel_options
 from seglab.check.check import check_dataset
 from seglab.check.report import Report
-from seglab.config.auto import choose_settings, with_choices
 from seglab.config.build import build, convert, plain
 from seglab.config.compose import compose, respell
-from seglab.config.datasets import survey_dataset
+from seglab.config.datasets import auto_options, build_dataset, pixel_options, with_pixel_options
+from seglab.config.layers import with_choices
+from seglab.config.pipelines import validate_pipelines
+from seglab.config.transforms import build_preset
 from seglab.core.command import CommandContext
 from seglab.core.errors import ConfigError
 from seglab.core.parallel import MOST_THREADS
+from seglab.index.scan import scan_workers
+from seglab.splits.splits import Splits
 
 if TYPE_CHECKING:
     from seglab.check.preview import Preview
@@ -32,26 +38,31 @@ MOST_SETTINGS = 24
 
 
 def datamodule(*overrides: str, config_dir: str | Path | None = None) -> DataModule:
-    """The data module that `seglab train OVERRIDES` would train on, ready to use."""
-    data = _as_trained_on(compose(*overrides, config_dir=config_dir), CommandContext.of(overrides))
+    """Return the data module that `seglab train OVERRIDES` would train on, ready to use."""
+    data = _training_data(compose(*overrides, config_dir=config_dir), CommandContext())
     data.setup()
     return data
 
 
-def _as_trained_on(config: DictConfig, context: CommandContext) -> DataModule:
-    # Only here, as `check` does without Lightning.
-    from seglab.config.data import build_datamodule, with_new_settings
+def _training_data(config: DictConfig, context: CommandContext) -> DataModule:
+    """Take the steps of training as far as its data module."""
+    # Imported here, because `check` must start without Lightning.
+    from seglab.config.data import assemble_datamodule, loading_arguments, open_splits
 
-    hardware = build(config.hardware, "hardware")
-    data = build_datamodule(config, hardware=hardware)
-    choices = choose_settings(config, lambda: data.splits, hardware, context)
-    return with_new_settings(data, with_choices(config, choices), hardware) if choices else data
+    hardware, dataset = build(config.hardware, "hardware"), build_dataset(config)
+    validate_pipelines(config, dataset)
+    loading_arguments(config, hardware)
+    splits = index_dataset(config, open_splits(config, dataset))
+    pixels = pixel_options(splits.dataset)
+    choices = choose_settings(config, splits, hardware, context)
+    config, _ = with_choices(with_pixel_options(config, pixels), choices)
+    return assemble_datamodule(config, dataset.with_pixel_options(**pixels), hardware, splits)
 
 
 def check(*overrides: str, config_dir: str | Path | None = None) -> Report:
-    """Read a whole data set, as `seglab check OVERRIDES` does. Only `output=` writes files."""
+    """Read a whole dataset, as `seglab check OVERRIDES` does. Only `output=` writes files."""
     config = compose(*overrides, config_name="check", config_dir=config_dir)
-    report = build_report(config, CommandContext.of(overrides))
+    report = build_report(config, CommandContext())
     if config.output is not None:
         report.write(convert(config.output, Path, "output"))
     return report
@@ -67,22 +78,25 @@ def preview(*overrides: str, config_dir: str | Path | None = None) -> Preview:
 
 
 def build_report(config: DictConfig, context: CommandContext) -> Report:
-    """Check the data set of a config, and say what training would choose for it."""
+    """Check the dataset of a config, and add the settings that training would choose for it."""
     hardware = build(config.hardware, "hardware")
-    threads = (
-        min(hardware.cores, MOST_THREADS) if hardware.num_workers is None else hardware.workers
-    )
-    # Without the model, the recipe does not load timm to look up its weights' statistics.
+    cores = min(hardware.cores, MOST_THREADS)
+    threads = max(cores if hardware.num_workers is None else hardware.workers, 1)
+    # Without the model, the pipeline does not import timm to look up its weights' statistics.
     data = OmegaConf.masked_copy(config, [str(key) for key in config if key != "model"])
-    report = check_dataset(survey_dataset(data), max(threads, 1))
+    preset = build_preset(plain(data.transforms))
+    splits = Splits(build_dataset(data, preset))
+    with scan_workers(threads):
+        choose_pixel_options(splits, auto_options(config), preset.keeps_16_bits)
+    report = check_dataset(splits, threads)
     if not report.ok:
         return report
-    choices = choose_settings(config, lambda: report.data, hardware, context)
+    _, choices = with_choices(config, choose_settings(config, splits, hardware, context))
     return replace(report, choices=tuple(choices))
 
 
 def build_preview(settings: Mapping[str, DictConfig], context: CommandContext) -> Preview:
-    """Draw named configs side by side."""
+    """Draw the batches of each config in a row of its own, under its name."""
     from seglab.check.preview import Layer, draw_preview
     from seglab.check.preview_samples import View
 
@@ -93,7 +107,7 @@ def build_preview(settings: Mapping[str, DictConfig], context: CommandContext) -
     layers = plain(next(iter(settings.values())).layers)
     layers = convert([layers] if isinstance(layers, str) else layers, list[Layer], "layers")
     built = {
-        name: (_as_trained_on(config, context), view(config)) for name, config in settings.items()
+        name: (_training_data(config, context), view(config)) for name, config in settings.items()
     }
     return draw_preview(built, layers)
 
@@ -101,7 +115,7 @@ def build_preview(settings: Mapping[str, DictConfig], context: CommandContext) -
 def compose_settings(
     overrides: Sequence[str], config_name: str, config_dir: str | Path | None
 ) -> dict[str, DictConfig]:
-    """One config for each combination of the listed values, named by what differs."""
+    """Compose a config for each combination of the listed values, named by those values."""
     spelt = [respell(override) for override in overrides]
     try:
         parsed = OverridesParser.create().parse_overrides(spelt)
@@ -123,10 +137,10 @@ def compose_settings(
 
 
 def comparison(overrides: Sequence[str]) -> CommandContext:
-    """The invocation of a preview, whose settings are chosen as those of a sweep's jobs are."""
+    """Return the context of a preview, whose rows get their settings as a sweep's jobs do."""
     parsed = OverridesParser.create().parse_overrides([respell(word) for word in overrides])
     swept = [override.key_or_group for override in parsed if override.is_sweep_override()]
-    return replace(CommandContext.of(overrides), swept=swept)
+    return CommandContext(swept=swept)
 
 
 def _values(override: Override) -> list[str]:
@@ -137,7 +151,7 @@ def _values(override: Override) -> list[str]:
 
 
 def _name(overrides: Sequence[str]) -> str:
-    """Overrides under the last part of their keys, or their whole keys where those clash."""
+    """Name a row by its overrides, with each key cut to its last part unless those clash."""
     keys, values = ([text.split("=", 1)[part] for text in overrides] for part in (0, 1))
     short = [key.rpartition(".")[2] for key in keys]
     shown = short if len(set(short)) == len(short) else keys

@@ -1,22 +1,23 @@
-"""Training: in this process, or in one for each device."""
+"""The path from a config to a trained model, in this process or in one process for each device."""
 
 from __future__ import annotations
 
 import copy
 import tempfile
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig
 
-from seglab.autotune.choices import Choice
-from seglab.config.auto import with_choices
-from seglab.config.build import build, plain
-from seglab.config.compose import compose
-from seglab.config.experiment import build_experiment
+from seglab.api.preparation import choose_settings, index_dataset
+from seglab.config.build import build
+from seglab.config.cerebras import build_cluster_config, with_absolute_root
+from seglab.config.compose import compose, for_another_process
+from seglab.config.data import assemble_datamodule, open_splits
+from seglab.config.datasets import build_dataset, pixel_options, with_pixel_options
+from seglab.config.experiment import build_experiment, continue_run, validate_config
+from seglab.config.layers import COMMAND_LINE, SET_BY, with_choices
 from seglab.core.command import CommandContext
 from seglab.core.console import recorded_messages, show_messages
 from seglab.metrics.result import Result
@@ -37,89 +38,71 @@ def train(*overrides: str, config_dir: str | Path | None = None) -> Result:
         return train_config(compose(*overrides, config_dir=config_dir), context)
 
 
+def _train(config: DictConfig, context: CommandContext, hardware: Hardware, ranks: Ranks) -> Result:
+    """Compose, index, split, choose, build and fit. Every rank runs this function."""
+    with recorded_messages() as messages:
+        # Compose. A run that has begun keeps the choices that it recorded.
+        config, recorded = continue_run(config, context)
+        dataset = build_dataset(config)
+        validate_config(config, dataset, hardware, resumed=recorded is not None)
+
+        # Index, split and choose. Rank zero does this for all ranks.
+        splits, pixels, choices = None, {}, recorded or []
+        if ranks.is_rank_zero:
+            splits = index_dataset(config, open_splits(config, dataset), inherit=recorded is None)
+            pixels = pixel_options(splits.dataset)
+            if recorded is None:
+                choices = choose_settings(config, splits, hardware, context)
+        pixels, choices = ranks.share((pixels, choices))
+        config, choices = with_choices(with_pixel_options(config, pixels), choices)
+
+        # Build.
+        data = assemble_datamodule(config, dataset.with_pixel_options(**pixels), hardware, splits)
+        experiment = build_experiment(config, hardware, data)
+    return _fit(replace(experiment, context=context, choices=choices, messages=messages), ranks)
+
+
+def _fit(experiment: Experiment, ranks: Ranks) -> Result:
+    if not isinstance(experiment.hardware, CerebrasHardware):
+        return run.train(experiment, ranks, trainer.fit, trainer.measure_throughput)
+    from seglab.training.cerebras import loop  # It imports the runtime, which is optional.
+
+    return loop.train(experiment, ranks, build_cluster_config(experiment.hardware))
+
+
 def train_config(config: DictConfig, context: CommandContext) -> Result:
-    """Train as a config says."""
-    if config.trainer.get("fast_dev_run"):
-        return _try_quickly(config, CommandContext(typed=context.typed))
-    return _launch(config, context)
-
-
-def _try_quickly(config: DictConfig, context: CommandContext) -> Result:
-    """A few steps and val batches, in a folder that is then removed."""
-    config, steps = copy.deepcopy(config), int(config.trainer.fast_dev_run)
+    """Train with a composed config. `trainer.fast_dev_run` trains briefly, and keeps no files."""
+    if not (steps := int(config.trainer.get("fast_dev_run") or 0)):
+        return _launch(config, context)
     with tempfile.TemporaryDirectory(prefix="seglab-") as folder:
+        config = copy.deepcopy(config)
         config.update(output_dir=folder, name="fast_dev_run", accumulate=1)
         config.update(steps=steps, epochs=None, minutes=None)
-        return _launch(config, context)
+        config[SET_BY] = {**config[SET_BY], "steps": COMMAND_LINE}
+        return _launch(config, CommandContext())
 
 
 def _launch(config: DictConfig, context: CommandContext) -> Result:
+    """Train in this process if it is the only rank or a launcher's. Otherwise start the ranks."""
     hardware = build(config.hardware, "hardware")
     hardware.warn_of_unused_gpu()
-    # The Cerebras runtime allows a process one backend ever, so each run needs a new process.
-    place = None if isinstance(hardware, CerebrasHardware) else launched_place(hardware)
-    if place is not None:
-        return _train_rank(config, context, place)
-    # Built here first, so that a fault is told once and the data is surveyed once.
-    experiment = build_experiment(config, hardware, context, choose=True)
+    if isinstance(hardware, CerebrasHardware):
+        # The Cerebras runtime allows a process only one backend, so each run needs a new process.
+        config = with_absolute_root(config, hardware)
+    elif (place := launched_place(hardware)) is not None:
+        return _train_as_rank(config, context, hardware, place)
     hardware.check_present()
-    experiment.data.dataset.folder()
-    plan = _Plan.of(experiment)
-    settled = OmegaConf.create(plain(plan.applied_to(config)))
-    return spawn_ranks(partial(_train_rank, settled, context, plan=plan), hardware.devices)
+    work = partial(_train_as_rank, for_another_process(config), context, hardware)
+    return spawn_ranks(work, hardware.devices)
 
 
-class _Plan(NamedTuple):
-    """What one process decides for all, since machines differ in their cores and folders."""
-
-    name: str | None
-    choices: Sequence[Choice]
-
-    @classmethod
-    def of(cls, experiment: Experiment) -> _Plan:
-        return cls(experiment.settings.name, experiment.choices)
-
-    def applied_to(self, config: DictConfig) -> DictConfig:
-        config = copy.deepcopy(with_choices(config, self.choices))
-        config.name = self.name
-        return config
-
-
-def _experiment(
-    config: DictConfig,
-    hardware: Hardware,
-    context: CommandContext,
-    ranks: Ranks,
-    plan: _Plan | None,
-) -> Experiment:
-    if plan is None and ranks.is_rank_zero:
-        experiment = build_experiment(config, hardware, context, choose=True)
-        ranks.share(_Plan.of(experiment))
-        return experiment
-    plan = plan or ranks.share(_Plan(None, ()))
-    experiment = build_experiment(plan.applied_to(config), hardware, context)
-    return replace(experiment, choices=plan.choices)
-
-
-def _train_rank(
-    config: DictConfig,
-    context: CommandContext,
-    place: DistributedEnvironment,
-    plan: _Plan | None = None,
+def _train_as_rank(
+    config: DictConfig, context: CommandContext, hardware: Hardware, place: DistributedEnvironment
 ) -> Result:
     if place.count > 1:
+        hardware = replace(hardware, devices=place.devices, nodes=place.nodes)
         config = copy.deepcopy(config)
         config.hardware.update(devices=place.devices, nodes=place.nodes)
-    hardware = build(config.hardware, "hardware")
     (replace(hardware, devices=1) if place.own_gpu else hardware).check_present()
     with show_messages(), join_ranks(place, hardware.device) as ranks:
-        with recorded_messages() as messages:
-            experiment = _experiment(config, hardware, context, ranks, plan)
-        experiment = replace(experiment, messages=messages)
-        if not isinstance(experiment.hardware, CerebrasHardware):
-            return run.train(experiment, ranks, trainer.fit, trainer.measure_throughput)
-        # Only here, as these import the runtime, which most environments lack.
-        from seglab.config.cerebras import build_cluster_config
-        from seglab.training.cerebras import loop
-
-        return loop.train(experiment, ranks, build_cluster_config(experiment.hardware))
+        return _train(config, context, hardware, ranks)

@@ -1,106 +1,144 @@
-"""What the rules work from besides the data, and what they give back."""
+"""The inputs of the rules besides the dataset statistics, and the choices that they return."""
 
 from __future__ import annotations
 
 import math
 import shlex
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from seglab.core.formatting import spelt
 
 DEFAULT_MINUTES = 10
-SMALL_SET = 500
+SMALL_DATASET = 500
 LONGEST_DEFAULT = 6
 """In multiples of `DEFAULT_MINUTES`."""
 LAPTOP_CORES = 2
 CORES_IN_A_GPU = 100
 SECONDS_OUTSIDE_TRAINING = 15
+TRAINING_SHARE = 0.85
+"""The share of the budget that the rules spend on training steps."""
 FEWEST_STEPS = 300
 WARMUP_STEPS = 30
+FLIP = "transforms.train.random_horizontal_flip.p"
+
+SHARED_KEYS = {
+    "model": ("pretrained", "freeze"),
+    "transforms": (),
+    "tiling": (),
+    "optimizer": (
+        *("layer_decay", "clip_norm", "ema_decay", "schedule"),
+        *("warmup", "power", "milestones", "gamma"),
+    ),
+}
+"""The groups whose option the rules may choose, with the keys that all their options have."""
 
 
 @dataclass(frozen=True)
 class Choice:
-    """Values by dotted key, or a group's option by the group's name, and why they were chosen."""
+    """Some chosen overrides, by dotted key or group name, and the reason for them."""
 
     values: dict[str, Any]
     reason: str
 
-    def overrides(self) -> Iterator[str]:
-        """The values as they are typed."""
-        for key, value in self.values.items():
-            yield shlex.quote(f"{key}={spelt(value)}")
+    @property
+    def options(self) -> Collection[str]:
+        """The groups that this choice selects an option of."""
+        return self.values.keys() & SHARED_KEYS.keys()
+
+    def overrides(self) -> list[str]:
+        """Return the values as words of a shell command."""
+        return [shlex.quote(f"{key}={spelt(value)}") for key, value in self.values.items()]
 
 
 def values_of(choices: Iterable[Choice]) -> dict[str, Any]:
-    """The values of all the choices, by key."""
+    """Return the values of all the choices, by key."""
     return {key: value for choice in choices for key, value in choice.values.items()}
 
 
-def narrowed(choices: Iterable[Choice], keys: Container[str]) -> list[Choice]:
-    """The choices with only these keys, less those that are then empty."""
-    parts = (({k: v for k, v in c.values.items() if k in keys}, c.reason) for c in choices)
+def without(choices: Iterable[Choice], drops: Callable[[str], bool]) -> list[Choice]:
+    """Remove the keys for which `drops` is true, and the choices that are then empty."""
+    parts = (({k: v for k, v in c.values.items() if not drops(k)}, c.reason) for c in choices)
     return [Choice(values, reason) for values, reason in parts if values]
 
 
 def reasons(choices: Sequence[Choice]) -> str:
-    """Each reason, with what it led to."""
+    """Return a message that gives each reason, with its overrides below it."""
     lines = [f"  {choice.reason}\n    {' '.join(choice.overrides())}" for choice in choices]
     return "\n".join(["Chosen for this data:", *lines])
 
 
 def way_to_repeat(choices: Sequence[Choice]) -> str:
-    """One line of overrides that gives the same settings without a survey."""
+    """Return a message with the overrides that give the same settings under `auto=false`."""
     words = (word for choice in choices for word in choice.overrides())
     return f"To repeat it: auto=false {' '.join(words)}"
 
 
 @dataclass(frozen=True)
+class UserSettings:
+    """The config before any choice is made, and which of its keys the user has set."""
+
+    values: Mapping[str, Any]
+    """Every value of the config, by dotted key."""
+    keys: Collection[str]
+    """The keys that the user has set, and the groups whose option the user has named."""
+    swept: Collection[str] = ()
+
+    def sets(self, key: str) -> bool:
+        """Return whether the user has set this key, or any key below it."""
+        return any(f"{own}.".startswith(f"{key}.") for own in self.keys)
+
+    def owns(self, group: str) -> bool:
+        """Return whether the user has named the group's option, or set a key specific to it."""
+        shared = {f"{group}.{name}" for name in SHARED_KEYS[group]}
+        return any(key.partition(".")[0] == group and key not in shared for key in self.keys)
+
+
+@dataclass(frozen=True)
+class Freedom:
+    """Which of the larger decisions the user has left to the rules."""
+
+    network: bool
+    pipelines: bool
+    """Whether the rules may replace the transforms and the tiling, and freeze the encoder."""
+
+
+@dataclass(frozen=True)
 class Budget:
-    """What a run may spend. It comes from counts and never from a clock, so choices repeat."""
+    """The compute that a run may use. It is counted and never timed, so choices are repeatable."""
 
     work: float
-    """Seconds of one laptop core, which does 100 GFLOP in each."""
+    """In seconds of one laptop core, which is taken to do 100 GFLOP a second."""
     memory: int
     """Bytes on each device."""
     on_gpu: bool
 
     @classmethod
     def of(cls, minutes: float | None, images: int, cores: int, gpus: int, memory: int) -> Budget:
-        """Without `minutes`, a laptop's ten, and more for a large set."""
+        """Without `minutes`, the budget is ten minutes on a laptop, or more for a large dataset."""
         if minutes is None:
-            growth = min(max(math.sqrt(images / SMALL_SET), 1), LONGEST_DEFAULT)
+            growth = min(max(math.sqrt(images / SMALL_DATASET), 1), LONGEST_DEFAULT)
             minutes, cores = DEFAULT_MINUTES * growth, LAPTOP_CORES
         seconds = max(60 * minutes - SECONDS_OUTSIDE_TRAINING, 30 * minutes)
         # Small batches do not keep many cores busy.
         return cls(seconds * (gpus * CORES_IN_A_GPU or cores**0.85), memory, gpus > 0)
 
 
-@dataclass(frozen=True)
-class Freedom:
-    """Which of the larger decisions the user has left open."""
-
-    network: bool
-    pipelines: bool
-    """The recipe, the tiling and the pretrained encoder are all seglab's to replace."""
-
-
 def length(steps: float) -> list[Choice]:
-    """The steps, and a schedule that suits any number of them."""
+    """Choose the number of steps, and a learning rate schedule that suits any number of them."""
     return [
         Choice(
             {"optimizer.schedule": "hold", "optimizer.warmup": WARMUP_STEPS},
-            "The rate falls only near the end, so that a timed run can move its end.",
+            "The learning rate decays only near the end, so a timed run can adjust its length.",
         ),
         Choice(
             {"steps": int(float(f"{max(steps, FEWEST_STEPS):.2g}")), "validate_every": 0},
-            "The time goes into training, and only the end is scored.",
+            "The time goes into training, and only the last step is validated.",
         ),
     ]
 
 
 def multiple_of(step: int, value: float) -> int:
-    """The nearest multiple, but not 0."""
+    """Round a value to the nearest positive multiple of `step`."""
     return max(round(value / step), 1) * step

@@ -1,12 +1,26 @@
-"""The rules for segmentation. docs/defaults.md gives them in a page."""
+"""The rules for segmentation. docs/defaults.md describes them."""
 
 from __future__ import annotations
 
 import math
 
-from seglab.autotune.choices import Budget, Choice, Freedom, length, multiple_of
-from seglab.autotune.frozen import PATCH, Encoding, affordable_encoding
-from seglab.autotune.networks import NETWORKS, Network, largest_network
+from seglab.autotune.choices import (
+    FLIP,
+    TRAINING_SHARE,
+    Budget,
+    Choice,
+    Freedom,
+    length,
+    multiple_of,
+)
+from seglab.autotune.networks import (
+    NETWORKS,
+    PATCH,
+    Encoding,
+    Network,
+    affordable_encoding,
+    largest_network,
+)
 from seglab.index.statistics import DatasetStatistics
 from seglab.sources.images import LARGE_PIXELS
 
@@ -17,46 +31,45 @@ MOST_ENLARGEMENT = 4
 LEAST_RASTER_SCALE = 0.33
 RARE = 0.25
 MOST_EPOCHS = {"crops": 300, "head": 60}
-TRAINING_SHARE = 0.85
 
 PATCHES = range(256, 1401, 8)
 MOST_SHRINKING = 5
-BYTES_A_PATCH = 2304
+BYTES_PER_PATCH = 2304
 HEAD_BATCH = 4
-HEAD_WORK_A_PATCH = 5e-5
+HEAD_WORK_PER_PATCH = 5e-5
 VIT_CROP = 448
-VIT_WORK_A_PIXEL = 10e-6
+VIT_WORK_PER_PIXEL = 10e-6
 
 
-def choose(survey: DatasetStatistics, budget: Budget, freedom: Freedom) -> list[Choice]:
-    """Every setting, whether or not the user has made it already."""
-    recognises = survey.classes >= MANY_CLASSES and survey.colour
-    patches = _useful_patches(survey)
-    if recognises and patches:
+def choose(stats: DatasetStatistics, budget: Budget, freedom: Freedom) -> list[Choice]:
+    """Choose every setting, including those that the user's layer will override."""
+    many_in_colour = stats.classes >= MANY_CLASSES and stats.colour
+    patches = _useful_patches(stats)
+    if many_in_colour and patches:
         enough = patches[-1] * 2 // 3
-        encoding = affordable_encoding(survey, budget, freedom, patches, BYTES_A_PATCH, enough)
+        encoding = affordable_encoding(stats, budget, freedom, patches, BYTES_PER_PATCH, enough)
         if encoding:
-            return _frozen(survey, budget, encoding)
+            return _frozen(stats, budget, encoding)
     network = largest_network(budget)
-    if recognises and freedom.network and freedom.pipelines and network is NETWORKS[-1]:
-        return _transformer(survey, budget, network)
-    return _convolutional(survey, budget, network)
+    if many_in_colour and freedom.network and freedom.pipelines and network is NETWORKS[-1]:
+        return _transformer(stats, budget, network)
+    return _convolutional(stats, budget, network)
 
 
-def _useful_patches(survey: DatasetStatistics) -> range:
-    """Not so few that the image is lost, nor so many that it is enlarged for nothing."""
-    own = survey.area / PATCH**2
+def _useful_patches(stats: DatasetStatistics) -> range:
+    """Return the patch counts that neither lose the image's detail nor needlessly enlarge it."""
+    own = stats.area / PATCH**2
     fewest = max(PATCHES[0], int(own / MOST_SHRINKING**2))
     return range(fewest, max(min(PATCHES.stop, int(1.6 * own)), PATCHES[0] + 1), PATCHES.step)
 
 
-def _frozen(survey: DatasetStatistics, budget: Budget, encoding: Encoding) -> list[Choice]:
-    why = f"Telling {survey.classes} classes apart in photographs takes strong features"
-    affordable = (budget.work - encoding.work) / (HEAD_WORK_A_PATCH * encoding.patches)
-    steps = min(TRAINING_SHARE * affordable, MOST_EPOCHS["head"] * survey.images) / HEAD_BATCH
+def _frozen(stats: DatasetStatistics, budget: Budget, encoding: Encoding) -> list[Choice]:
+    why = f"Telling {stats.classes} classes apart in photographs takes strong features"
+    affordable = (budget.work - encoding.work) / (HEAD_WORK_PER_PATCH * encoding.patches)
+    steps = min(TRAINING_SHARE * affordable, MOST_EPOCHS["head"] * stats.images) / HEAD_BATCH
     return [
-        *encoding.choices(survey, why),
-        *_loss(survey),
+        *encoding.choices(stats, why),
+        *_loss(stats),
         Choice(
             {"batch_size": HEAD_BATCH, "optimizer.lr": 3e-3, "optimizer.head_lr_factor": 1.0},
             "A new head learns best in many quick steps.",
@@ -65,30 +78,30 @@ def _frozen(survey: DatasetStatistics, budget: Budget, encoding: Encoding) -> li
     ]
 
 
-def _transformer(survey: DatasetStatistics, budget: Budget, network: Network) -> list[Choice]:
-    scale = _scale(survey, VIT_CROP)
-    size = _crop(survey, scale, VIT_CROP, PATCH)
+def _transformer(stats: DatasetStatistics, budget: Budget, network: Network) -> list[Choice]:
+    scale = _scale(stats, VIT_CROP)
+    size = _crop(stats, scale, VIT_CROP, PATCH)
     return [
         Choice(
             {"model": "dinov2", "tiling": "windows"},
-            f"There is time to train all of DINOv2, for {survey.classes} classes in photographs.",
+            f"There is time to train all of DINOv2, for {stats.classes} classes in photographs.",
         ),
-        *_crops(survey, scale, size, network.crops),
-        *_loss(survey),
-        _rates(2e-5, 50.0),
-        *length(_steps(survey, budget, scale, size, network.crops, VIT_WORK_A_PIXEL)),
+        *_crops(stats, scale, size, network.batch_size),
+        *_loss(stats),
+        _learning_rates(2e-5, 50.0),
+        *length(_steps(stats, budget, scale, size, network.batch_size, VIT_WORK_PER_PIXEL)),
     ]
 
 
-def _convolutional(survey: DatasetStatistics, budget: Budget, network: Network) -> list[Choice]:
-    side, crops, many = network.crop, network.crops, survey.classes >= MANY_CLASSES
+def _convolutional(stats: DatasetStatistics, budget: Budget, network: Network) -> list[Choice]:
+    side, crops, many = network.crop, network.batch_size, stats.classes >= MANY_CLASSES
     if many:  # Classes are told apart by their surroundings.
         side, crops = side * 7 // 5, crops * 2 // 3
-    scale = _scale(survey, side)
+    scale = _scale(stats, side)
     stride = COARSE_STRIDE
-    if survey.grain * scale < 0.9 * COARSE_STRIDE and not many:
+    if stats.grain * scale < 0.9 * COARSE_STRIDE and not many:
         stride, side = 1, side * 4 // 5
-    size = _crop(survey, scale, side, 32)
+    size = _crop(stats, scale, side, 32)
     model = {
         "model": "pyramid",
         "model.encoder": network.encoder,
@@ -98,33 +111,33 @@ def _convolutional(survey: DatasetStatistics, budget: Budget, network: Network) 
     detail = ", with a branch for the masks' fine detail" if stride == 1 else ""
     return [
         Choice(model, f"The largest network that there is time to train{detail}."),
-        *_crops(survey, scale, size, crops),
-        *_loss(survey),
-        _rates(3e-4, 10.0) if network is NETWORKS[0] else _rates(1e-4, 20.0),
-        *length(_steps(survey, budget, scale, size, crops, network.work_a_pixel)),
+        *_crops(stats, scale, size, crops),
+        *_loss(stats),
+        _learning_rates(3e-4, 10.0) if network is NETWORKS[0] else _learning_rates(1e-4, 20.0),
+        *length(_steps(stats, budget, scale, size, crops, network.work_per_pixel)),
     ]
 
 
-def _scale(survey: DatasetStatistics, crop: int) -> float:
-    """As small as the masks allow, so that a step covers more of the data."""
-    shorter = min(survey.size)
-    scale = min(COARSE_STRIDE / survey.grain, 1)
-    if survey.area > LARGE_PIXELS:  # Its windows are read afresh, at their full size.
+def _scale(stats: DatasetStatistics, crop: int) -> float:
+    """Return the smallest working scale that the masks allow, so that a crop covers more data."""
+    shorter = min(stats.size)
+    scale = min(COARSE_STRIDE / stats.grain, 1)
+    if stats.area > LARGE_PIXELS:  # A large raster is read by window, at full resolution.
         scale = max(scale, LEAST_RASTER_SCALE)
-    elif survey.classes >= MANY_CLASSES:
+    elif stats.classes >= MANY_CLASSES:
         scale = min(scale, max(3 * crop / shorter, 1 / MOST_SHRINKING))
     scale = min(max(scale, SHORTEST_SIDE / shorter), MOST_ENLARGEMENT)
     return 1.0 if 0.8 < scale < 1.25 else float(f"{scale:.2g}")
 
 
-def _crop(survey: DatasetStatistics, scale: float, side: int, multiple: int) -> list[int]:
-    return [multiple_of(multiple, min(side, scale * own)) for own in survey.size]
+def _crop(stats: DatasetStatistics, scale: float, side: int, multiple: int) -> list[int]:
+    return [multiple_of(multiple, min(side, scale * own)) for own in stats.size]
 
 
-def _crops(survey: DatasetStatistics, scale: float, size: list[int], crops: int) -> list[Choice]:
-    why = f"The masks keep their shapes when shrunk {survey.grain:g} times."
+def _crops(stats: DatasetStatistics, scale: float, size: list[int], crops: int) -> list[Choice]:
+    why = f"The masks keep their shapes when downsampled {stats.grain:g} times."
     if scale > 1:
-        why = f"Images of {survey.size[1]}x{survey.size[0]} are too small for the encoder."
+        why = f"Images of {stats.size[1]}x{stats.size[0]} are too small for the encoder."
     train = "transforms.train"
     jitter = {
         f"{train}.color_jitter_with_prob.{name}": 0.25
@@ -141,22 +154,22 @@ def _crops(survey: DatasetStatistics, scale: float, size: list[int], crops: int)
             "Pretrained weights need only mild augmentation.",
         ),
     ]
-    if survey.sided:
-        reason = "A class keeps to one side, so a mirror image would mislead."
-        choices.append(Choice({f"{train}.random_horizontal_flip.p": 0.0}, reason))
-    elif not survey.upright:
-        reason = "No class keeps to the top or the bottom, so images may be turned."
+    if stats.sided:
+        reason = "A class keeps to one side, so a flip would mislead."
+        choices.append(Choice({FLIP: 0.0}, reason))
+    elif not stats.upright:
+        reason = "No class keeps to the top or the bottom, so images may be rotated by 90 degrees."
         choices.append(Choice({f"+{train}.random_quarter_turns": {}}, reason))
-    if not survey.soft:
+    if not stats.soft:
         sampling: dict[str, object] = {f"{train}.random_crop.foreground_share": 0.5}
-        if min(survey.shown, default=survey.images) < RARE * survey.images:
+        if min(stats.shown, default=stats.images) < RARE * stats.images:
             sampling["loader.balance_classes"] = True
-        choices.append(Choice(sampling, "Small and rare classes must turn up in the crops."))
+        choices.append(Choice(sampling, "Small and rare classes must appear in the crops."))
     return choices
 
 
-def _loss(survey: DatasetStatistics) -> list[Choice]:
-    if survey.soft:
+def _loss(stats: DatasetStatistics) -> list[Choice]:
+    if stats.soft:
         return []
     choices = [
         Choice(
@@ -164,26 +177,26 @@ def _loss(survey: DatasetStatistics) -> list[Choice]:
             "mIoU counts each class alike, however small.",
         )
     ]
-    if survey.classes >= MANY_CLASSES:
-        reason = f"With {survey.classes} classes, a loss on every pixel would cost too much."
+    if stats.classes >= MANY_CLASSES:
+        reason = f"With {stats.classes} classes, a loss on every pixel would cost too much."
         choices.append(Choice({"loss.stride": 3}, reason))
     return choices
 
 
-def _rates(rate: float, head_factor: float) -> Choice:
+def _learning_rates(lr: float, head_factor: float) -> Choice:
     return Choice(
-        {"optimizer.lr": rate, "optimizer.head_lr_factor": head_factor, "optimizer.clip_norm": 1.0},
+        {"optimizer.lr": lr, "optimizer.head_lr_factor": head_factor, "optimizer.clip_norm": 1.0},
         "The new decoder must learn faster than the pretrained encoder.",
     )
 
 
 def _steps(
-    survey: DatasetStatistics,
+    stats: DatasetStatistics,
     budget: Budget,
     scale: float,
     size: list[int],
     crops: int,
-    work_a_pixel: float,
+    work_per_pixel: float,
 ) -> float:
-    useful = MOST_EPOCHS["crops"] * survey.images * survey.area * scale**2
-    return min(TRAINING_SHARE * budget.work / work_a_pixel, useful) / (crops * math.prod(size))
+    useful = MOST_EPOCHS["crops"] * stats.images * stats.area * scale**2
+    return min(TRAINING_SHARE * budget.work / work_per_pixel, useful) / (crops * math.prod(size))

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from hydra._internal.hydra import Hydra
 from hydra._internal.utils import create_config_search_path
@@ -16,10 +17,11 @@ from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 from hydra.types import RunMode
 from hydra.version import VersionBase, setbase
-from omegaconf import DictConfig, open_dict
+from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
-from seglab.config.from_checkpoint import SavedConfigLoader
+from hydra_plugins import seglab_searchpath  # noqa: F401 (registers seglab's resolvers)
+from seglab.config.layers import LayeredConfigLoader
 from seglab.config.override_errors import explain_composition, refuse_unused_additions
 from seglab.core.errors import ConfigError
 from seglab.core.locations import config_folder
@@ -39,6 +41,7 @@ _TEXT_KEYS = (
 )
 # Quotes, lists, mappings, calls and escaped commas, in which a comma need not part two values.
 _STRUCTURED = re.compile(r"""(^|,)\s*['"\[{]|^\w+\(.*\)$|\$\{|\\,""")
+_THIRD_PARTY_RESOLVER = re.compile(r"(?<!\\)\$\{(?!seglab\.)[\w.]+:")
 _NUMBER = re.compile(r"[+-]?[\d_.]+(e[+-]?\d+)?", re.IGNORECASE)
 
 
@@ -69,7 +72,7 @@ def hydra_session(config_dir: str | Path | None = None) -> Iterator[Hydra]:
     outer_version = VersionBase.instance().version_base
     try:
         setbase("1.3")
-        shared.initialize(Hydra("seglab", SavedConfigLoader(search_path)))
+        shared.initialize(Hydra("seglab", LayeredConfigLoader(search_path)))
         assert shared.hydra is not None
         yield shared.hydra
     finally:
@@ -95,6 +98,22 @@ def without_hydra(config: DictConfig) -> DictConfig:
     with open_dict(config):
         del config["hydra"]
     return config
+
+
+def for_another_process(config: DictConfig) -> DictConfig:
+    """Return a copy of the config without calls of resolvers that only this process may have."""
+    config = copy.deepcopy(config)
+    _resolve_calls(config)
+    return config
+
+
+def _resolve_calls(node: Any) -> None:
+    raw: Any = OmegaConf.to_container(node)
+    for key, value in raw.items() if isinstance(raw, dict) else enumerate(raw):
+        if isinstance(value, dict | list):
+            _resolve_calls(node[key])
+        elif _THIRD_PARTY_RESOLVER.search(str(value)):
+            node[key] = node[key]
 
 
 def respell(override: str) -> str:

@@ -1,54 +1,77 @@
-"""The `dataset` group as a `DataSet`."""
+"""Building a `DataSet` from the `dataset` group, and writing its pixel options back."""
 
+import copy
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 from omegaconf import DictConfig
 
 from seglab.config.build import build, construct, convert, plain
-from seglab.config.pixels import LEARNT, kept, measured, without_auto
 from seglab.config.transforms import build_preset
 from seglab.core.errors import ConfigError
 from seglab.io.cache import Cache
-from seglab.sources.base import DataSet
+from seglab.sources.base import MEASURED_OPTIONS, DataSet
+from seglab.sources.images import LARGE_PIXELS
 from seglab.sources.own_data import UserDataSet
 from seglab.transforms.presets import Preset
 
+AUTO = "auto"
 FOR_OTHER_GROUPS = ("task", "suggested")
-LEARNED_OPTIONS, saved_options = LEARNT, kept
+LEARNED_OPTIONS = (*MEASURED_OPTIONS, "nodata", "channel_files")
+"""The options that may be `auto`, and that a model's weights depend on."""
 
 
 def build_dataset(config: DictConfig, preset: Preset | None = None) -> DataSet:
-    """The data set of a root config, set to read what the recipe needs. No data is read."""
-    dataset = _described(config)
-    if isinstance(dataset, UserDataSet) and (runs := config.get("output_dir")):
-        dataset = replace(dataset, output_dir=convert(runs, Path, "output_dir"))
-    if cache_dir := config.get("cache", {}).get("dir"):
-        dataset = replace(dataset, cache_dir=convert(cache_dir, Path, "cache.dir"))
-    if "cache" in config:
-        dataset = replace(dataset, disk_cache=construct(Cache, config.cache, "cache"))
+    """Build the dataset of a root config, set to load the fields that the pipeline needs."""
+    options = plain(config.dataset)
+    skipped = {*FOR_OTHER_GROUPS, *(key for key in MEASURED_OPTIONS if options.get(key) == AUTO)}
+    if options.get("window_above") == AUTO:
+        options["window_above"] = LARGE_PIXELS
+    dataset = build({k: v for k, v in options.items() if k not in skipped}, "dataset")
+    if not isinstance(dataset, DataSet):
+        raise ConfigError("dataset._target_ must be a subclass of seglab.sources.base.DataSet.")
+    if (task := options.get("task")) not in (None, dataset.task):
+        raise ConfigError(f"dataset.task is {task}, but this dataset is for {dataset.task}.")
+
     asked = (preset or build_preset(plain(config.transforms))).fields()
     extras = {**dataset.own_extras, **dict(asked.extras)}
-    fields = replace(asked, extras=tuple(extras.items()))
+    from_other_groups: dict[str, Any] = {
+        "fields": replace(asked, extras=tuple(extras.items())),
+        "channels": asked.image_channels or dataset.channels,
+    }
+    if isinstance(dataset, UserDataSet) and (runs := config.get("output_dir")):
+        from_other_groups["output_dir"] = convert(runs, Path, "output_dir")
+    if "cache" in config:
+        from_other_groups["disk_cache"] = construct(Cache, config.cache, "cache")
     try:
-        return replace(dataset, fields=fields, channels=asked.image_channels or dataset.channels)
+        return replace(dataset, **from_other_groups)
     except ConfigError as error:
         raise ConfigError(f"dataset: {error}") from None
 
 
-def survey_dataset(config: DictConfig, preset: Preset | None = None) -> DataSet:
-    """The same, with the options that are `auto` read off the training images."""
-    preset = preset or build_preset(plain(config.transforms))
-    return measured(build_dataset(config, preset), plain(config.dataset), preset.keeps_16_bits)
+def auto_options(config: DictConfig) -> list[str]:
+    """Return the names of the learned options that are `auto` in a root config."""
+    return [key for key in LEARNED_OPTIONS if config.dataset.get(key) == AUTO]
 
 
-def _described(config: DictConfig) -> DataSet:
-    """The data set as its own group describes it, before the recipe has a say."""
-    options = without_auto(plain(config.dataset))
-    task = options.get("task")
-    dataset = build({k: v for k, v in options.items() if k not in FOR_OTHER_GROUPS}, "dataset")
-    if not isinstance(dataset, DataSet):
-        raise ConfigError("dataset._target_ must be a subclass of seglab.sources.base.DataSet.")
-    if task not in (None, dataset.task):
-        raise ConfigError(f"dataset.task is {task}, but this data set is for {dataset.task}.")
-    return dataset
+def pixel_options(dataset: DataSet) -> dict[str, Any]:
+    """Return a dataset's value for each of the learned options that it has."""
+    return {key: getattr(dataset, key) for key in LEARNED_OPTIONS if hasattr(dataset, key)}
+
+
+def with_pixel_options(config: DictConfig, options: Mapping[str, Any]) -> DictConfig:
+    """Return a copy of a root config in which these values replace `auto` dataset options."""
+    config = copy.deepcopy(config)
+    for key, value in saved_options(config.dataset, options, options).items():
+        config.dataset[key] = np.array(value).tolist()  # Ranges are nested tuples.
+    return config
+
+
+def saved_options(
+    options: Mapping[str, Any], saved: Mapping[str, Any], keys: Collection[str]
+) -> dict[str, Any]:
+    """Return the saved value of each of `keys` that is `auto`. It is None if none was saved."""
+    return {key: saved.get(key) for key in keys if options.get(key) == AUTO}

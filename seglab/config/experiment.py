@@ -1,10 +1,9 @@
-"""Building each part of a run from the config, once."""
+"""Validating a training config, and building the `Experiment` that it describes."""
 
 from __future__ import annotations
 
 import copy
 import dataclasses
-import json
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,138 +13,140 @@ from pytorch_lightning.callbacks import EarlyStopping
 
 from seglab.autotune.choices import Choice
 from seglab.checkpoint.run_folder import RunFolder, find_checkpoint
-from seglab.config.auto import choose_settings, with_choices
-from seglab.config.build import TARGET, build, construct, import_target, plain
-from seglab.config.data import build_datamodule, with_new_settings
+from seglab.config.build import TARGET, build, construct, import_target
+from seglab.config.cerebras import validate_for_cerebras
+from seglab.config.data import build_datamodule, loading_arguments
+from seglab.config.datasets import LEARNED_OPTIONS, with_pixel_options
 from seglab.config.inference import build_windows, task_type
+from seglab.config.layers import resolve, user_settings
 from seglab.config.lightning import build_callbacks, build_logging, trainer_arguments
 from seglab.config.losses import build_loss
-from seglab.config.models import build_model, try_model
+from seglab.config.models import build_model, validate_model
 from seglab.config.optimizers import build_optimizer
-from seglab.config.pixels import KEPT_BY_A_RUN, kept, with_measurements
+from seglab.config.pipelines import validate_pipelines
 from seglab.core import slurm
 from seglab.core.command import CommandContext
 from seglab.core.errors import ConfigError
+from seglab.core.sample import Size
+from seglab.data.module import DataModule
+from seglab.inference.windows import Windows
+from seglab.sources.base import DataSet
 from seglab.tasks.base import Parts, Task
 from seglab.training.cerebras.hardware import CerebrasHardware
-from seglab.training.cerebras.limits import check_settings
-from seglab.training.experiment import Experiment
+from seglab.training.experiment import Experiment, TrainingOptions
 from seglab.training.hardware import Hardware
-from seglab.training.resuming import as_begun
+from seglab.training.resuming import format_1_config
 from seglab.training.settings import Settings, result_settings
+from seglab.transforms.pipeline import Pipelines
+
+KEPT_BY_A_RUN = (*LEARNED_OPTIONS, "exif_orientation", "window_above")
+"""The `auto` dataset options that a resumed run takes from its saved config."""
+
+
+def continue_run(
+    config: DictConfig, context: CommandContext
+) -> tuple[DictConfig, list[Choice] | None]:
+    """Name the run, and return its config with the choices that its folder has recorded.
+
+    The choices are None for a new run. A run that has begun also keeps its pixel options, since
+    faulty files may have been repaired in the meantime.
+    """
+    resolved, config = resolve(config), copy.deepcopy(config)
+    output_dir = Path(str(resolved["output_dir"])).expanduser()
+    if resolved["name"] is None:
+        request = [result_settings(resolved), resolved["dataset"].get("root")]
+        config.name = resolved["name"] = slurm.folder_name(output_dir, request)
+    name = str(resolved["name"])
+    if resolved["name"] is None or not (folder := RunFolder(output_dir / name, name)).has_begun:
+        return config, None
+    choices = [Choice(**choice) for choice in folder.read_record().get("choices", ())]
+    if earlier := format_1_config(folder, resolved, context.overrides):
+        return OmegaConf.create(earlier), choices
+    saved, explicit = folder.read_config()["dataset"], folder.first_overrides()
+    kept = {key: saved.get(key) for key in KEPT_BY_A_RUN if f"dataset.{key}" not in explicit}
+    return with_pixel_options(config, kept), choices
+
+
+def validate_config(
+    config: DictConfig, dataset: DataSet, hardware: Hardware, resumed: bool = False
+) -> Size | None:
+    """Raise every mistake in a config that shows without reading the dataset.
+
+    Returns the size of the model's input in evaluation, if that is fixed and already known.
+    """
+    resolved, trial = resolve(config), validate_pipelines(config, dataset)
+    loading = loading_arguments(config, hardware)
+    options = _training_options(resolved, dataset)
+    if options.settings.init_from is not None and not resumed:  # A resumed run has its weights.
+        find_checkpoint(options.settings.init_from)
+    if isinstance(hardware, CerebrasHardware):
+        validate_for_cerebras(hardware, options, loading["options"], loading["batch_size"])
+    if user_settings(config).sets("model"):
+        validate_model(resolved["model"], dataset.task_kind)
+    return _input_size(build_windows(config, trial), trial) if trial else None
 
 
 def build_experiment(
-    config: DictConfig,
-    hardware: Hardware | None = None,
-    context: CommandContext | None = None,
-    choose: bool = False,
+    config: DictConfig, hardware: Hardware | None = None, data: DataModule | None = None
 ) -> Experiment:
-    """Build and check a run's parts. Only to `choose` its unset settings is the data surveyed."""
-    context = context or CommandContext()
-    resolved = _resolved(config, context)
-    name, folder = _place(resolved)
-    if folder and (earlier := as_begun(folder, resolved, context.typed)):
-        config = OmegaConf.create(earlier)
-    elif folder and folder.has_begun:
-        config = _with_pixels_as_begun(config, folder)
+    """Build the parts of a run from a config as it stands. Parts that are given are reused."""
     hardware = hardware or build(config.hardware, "hardware")
-    data = build_datamodule(config, hardware=hardware)
-    choices: list[Choice] = []
-    if folder and folder.has_begun:  # It keeps its choices, whatever the rules would say now.
-        choices = [Choice(**choice) for choice in folder.read_record().get("choices", ())]
-    elif choose:
-        choices = choose_settings(config, lambda: data.splits, hardware, context)
-    if choices:
-        config = with_choices(config, choices)
-        data = with_new_settings(data, config, hardware)
-    resolved = _resolved(with_measurements(config, data.dataset), context)
-    if data.dataset.root is not None:  # So that the checkpoint finds its data from any folder.
+    data = data or build_datamodule(config, hardware=hardware)
+    resolved, windows = resolve(config), build_windows(config, data.pipelines)
+    options = _training_options(resolved, data.dataset)
+    # The saved config must stand alone: in another folder, and without the loss's code.
+    resolved["select"] = options.settings.select
+    resolved["loss"]["mask_format"] = options.loss.mask_format
+    if data.dataset.root is not None:
         resolved["dataset"]["root"] = str(data.dataset.root.absolute())
-    has_masks, task = data.dataset.has_masks, _task_class(resolved["task"], data.task)
-    callbacks = build_callbacks(resolved["callbacks"], task)
-    if resolved["select"] is None:
-        stops_early = any(isinstance(callback, EarlyStopping) for callback in callbacks)
-        resolved["select"] = "best" if stops_early else "last"
-    arguments = trainer_arguments(resolved["trainer"])
-    experiment = Experiment(
+    if isinstance(hardware, CerebrasHardware):
+        # The mode is recorded, so that a finished simulation never counts as a run on a cluster.
+        resolved["hardware"]["mode"] = hardware.chosen_mode
+    size = _input_size(windows, data.pipelines)
+    return Experiment(
+        **vars(options),
         config=resolved,
-        settings=_settings({**resolved, "name": name}),
         hardware=hardware,
         data=data,
-        make_model=partial(build_model, resolved["model"], has_masks),
+        make_model=partial(
+            build_model, resolved["model"], data.dataset.task_kind, size=size or "any"
+        ),
         make_task=partial(_build_task, resolved["task"]),
-        loss=build_loss(resolved["loss"]),
-        optimizer=build_optimizer(resolved["optimizer"]),
-        logging=build_logging(resolved["logger"], arguments.pop("logger", None)),
-        callbacks=callbacks,
-        trainer_arguments=arguments,
-        windows=build_windows(config, data.pipelines),
-        context=context,
-        choices=choices,
+        windows=windows,
     )
-    experiment.loss.check(has_masks)
-    # It decides the number of logits, which a checkpoint must know without the loss's code.
-    resolved["loss"]["mask_format"] = experiment.loss.mask_format
-    # A run that has begun no longer needs the file.
-    if experiment.settings.init_from is not None and not (folder and folder.has_begun):
-        find_checkpoint(experiment.settings.init_from)
-    if isinstance(hardware, CerebrasHardware):
-        check_settings(experiment)
-        # Recorded, so that a finished simulation never stands in for a run on the systems.
-        resolved["hardware"]["mode"] = hardware.chosen_mode
-    size = experiment.windows.size if experiment.windows else data.pipelines.eval.output_size
-    try_model(json.dumps(resolved["model"]), has_masks, size)
-    return experiment
 
 
-def _place(config: dict[str, Any]) -> tuple[str | None, RunFolder | None]:
-    """The run's name and folder, unless it is to be named by the time."""
-    output_dir, name = Path(str(config["output_dir"])).expanduser(), config["name"]
-    request = [result_settings(config), config["dataset"].get("root")]
-    name = slurm.folder_name(output_dir, request) if name is None else str(name)
-    return name, RunFolder(output_dir / name, name) if name else None
-
-
-def _resolved(config: DictConfig, context: CommandContext) -> dict[str, Any]:
-    """The config in plain values, with the run's length given in one way."""
-    resolved = plain(config)
-    if resolved["minutes"] is not None:
-        # Typed, it replaces a recipe's length. In a run's config.yaml, steps are what it came to.
-        others = [key for key in ("steps", "epochs") if key not in context.typed]
-        if "minutes" in context.typed:
-            resolved |= dict.fromkeys(others)
-        elif resolved["steps"] is not None or resolved["epochs"] is not None:
-            resolved["minutes"] = None
-    elif resolved["steps"] is None and resolved["epochs"] is None:
-        resolved["steps"] = resolved["dataset"]["suggested"]["steps"]
-    return resolved
-
-
-def _with_pixels_as_begun(config: DictConfig, folder: RunFolder) -> DictConfig:
-    """A run keeps what it measured, though files may have been mended since."""
-    typed, config = folder.first_overrides(), copy.deepcopy(config)
-    keys = [key for key in KEPT_BY_A_RUN if f"dataset.{key}" not in typed]
-    config.dataset.update(kept(config.dataset, folder.read_config()["dataset"], keys))
-    return config
-
-
-def _settings(config: dict[str, Any]) -> Settings:
-    options = {field.name: config[field.name] for field in dataclasses.fields(Settings)}
-    try:
-        return construct(Settings, options, "")
-    except ConfigError as error:
-        raise ConfigError(str(error).removeprefix(".")) from None
-
-
-def _task_class(node: dict[str, Any], name: str) -> type[Task]:
-    wanted, given = task_type(name), import_target(str(node.get(TARGET)), "task")
-    if not (isinstance(given, type) and issubclass(given, wanted)):
+def _training_options(config: dict[str, Any], dataset: DataSet) -> TrainingOptions:
+    task, wanted = import_target(str(config["task"].get(TARGET)), "task"), task_type(dataset.task)
+    if not (isinstance(task, type) and issubclass(task, wanted)):
         raise ConfigError(
-            f"task.{TARGET}: this data set is for {name}, so the task must be "
+            f"task.{TARGET}: this dataset is for {dataset.task}, so the task must be "
             f"{wanted.__module__}.{wanted.__name__} or a subclass of it."
         )
-    return given
+    callbacks = build_callbacks(config["callbacks"], task)
+    stops_early = any(isinstance(callback, EarlyStopping) for callback in callbacks)
+    top_level = {field.name: config[field.name] for field in dataclasses.fields(Settings)}
+    if top_level["select"] is None:
+        top_level["select"] = "best" if stops_early else "last"
+    try:
+        settings = construct(Settings, top_level, "")
+    except ConfigError as error:
+        raise ConfigError(str(error).removeprefix(".")) from None
+    arguments = trainer_arguments(config["trainer"])
+    task.check_loss(loss := build_loss(config["loss"]))
+    return TrainingOptions(
+        settings=settings,
+        task_type=task,
+        loss=loss,
+        optimizer=build_optimizer(config["optimizer"]),
+        logging=build_logging(config["logger"], arguments.pop("logger", None)),
+        callbacks=callbacks,
+        trainer_arguments=arguments,
+    )
+
+
+def _input_size(windows: Windows | None, pipelines: Pipelines) -> Size | None:
+    return windows.size if windows else pipelines.eval.output_size
 
 
 def _build_task(node: dict[str, Any], parts: Parts) -> Task:

@@ -11,6 +11,7 @@ from hydra.errors import MissingConfigException, OverrideParseException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
+from seglab.config.layers import SET_BY
 from seglab.core.errors import ConfigError, suggest
 
 _EXTRAS = {"hydra/launcher": ("joblib", "submitit"), "hydra/sweeper": ("optuna",)}
@@ -88,7 +89,8 @@ def _unknown_key(key: str, hydra: Hydra, config_name: str, overrides: Sequence[s
     groups = {*hydra.config_loader.list_groups(""), "checkpoint"}
     choices = [item for item in overrides if _key_of(item) in groups - {key}]
     config = hydra.compose_config(config_name, choices, RunMode.MULTIRUN)
-    known = [path for path in _paths(OmegaConf.to_container(config)) if path[0] != "hydra"]
+    paths = _paths(OmegaConf.to_container(config))
+    known = [path for path in paths if path[0] not in ("hydra", SET_BY)]
     if tuple(key.split(".")) in known:
         return f"The value of {key} has a key that it lacks so far. To add it, write +{key}=VALUE."
     parent, _, leaf = key.rpartition(".")

@@ -1,4 +1,4 @@
-"""How a command was started: its words, its time, and the sweep that it is a job of."""
+"""The context of a command: its words, its start time, and the sweep that it belongs to."""
 
 from __future__ import annotations
 
@@ -18,23 +18,29 @@ AGREED = ".agreed.json"
 
 @dataclass(frozen=True)
 class CommandContext:
-    """What a config does not say about a command."""
+    """The facts about a command that are not in its config."""
 
     words: Sequence[str] = ()
-    """They would start it again."""
-    typed: Mapping[str, str] = field(default_factory=dict)
-    """The overrides, by key."""
+    """The command line that starts the command again."""
+    overrides: Mapping[str, str] = field(default_factory=dict)
+    """The overrides by key, which identify a repeat of a run that began in format 1."""
     began: float = field(default_factory=time.time)
     sweep: Path | None = None
+    """The sweep's folder, if the command is one of its jobs."""
     swept: Sequence[str] = ()
+    """The keys that take several values in the sweep."""
 
     @classmethod
     def of(cls, words: Sequence[str]) -> CommandContext:
-        """A lone command that starts now."""
+        """Return the context of a command that starts now, outside any sweep."""
         return cls(tuple(words), typed_values(words))
 
     def agreed(self, topic: Any, proposal: Any = None) -> Any:
-        """What the first job of the sweep to propose something on this topic proposed."""
+        """Return the first value that any job of the sweep proposed for a topic, or None.
+
+        This is how jobs share dataset statistics and step counts. Outside a sweep, the result is
+        the proposal itself.
+        """
         if self.sweep is None:
             return proposal
         key, path = json.dumps(topic, sort_keys=True, default=str), self.sweep / AGREED
@@ -48,6 +54,6 @@ class CommandContext:
 
 
 def typed_values(words: Iterable[str]) -> dict[str, str]:
-    """The overrides among a command's words, by key."""
+    """Return the overrides among a command's words, by key."""
     pairs = (word.partition("=") for word in words if "=" in word or word.startswith("~"))
     return {key.lstrip("+~"): "removed" if key.startswith("~") else x for key, _, x in pairs}

@@ -1,4 +1,4 @@
-"""The one LightningDataModule, for every data set, recipe and device."""
+"""The one LightningDataModule, for every dataset, pipeline and device."""
 
 from __future__ import annotations
 
@@ -13,33 +13,34 @@ from pytorch_lightning import LightningDataModule
 
 from seglab.core.errors import ConfigError
 from seglab.core.sample import Array
-from seglab.data.batch_maker import BatchMaker
+from seglab.data.batch_maker import BatchMaker, Samples
 from seglab.data.batching import BatchFormat
 from seglab.data.cache import CachedMasks, CachedSamples
 from seglab.data.coverage import Coverage, has_large_images
-from seglab.data.large_loader import LargeLoader
-from seglab.data.loader import EpochCounter, EpochLoader, Loader, SplitBatches
+from seglab.data.loader import EpochCounter, EpochLoader, LargeLoader, Loader, SplitBatches
 from seglab.data.options import LoaderOptions
 from seglab.data.sampling import EvaluationPlan, Shard, TrainingPlan
-from seglab.data.staging import Samples, in_place
+from seglab.data.worker_cache import readable_dataset
 from seglab.data.workers import Workers
-from seglab.index.class_balance import balanced_chances
+from seglab.index.labels import balanced_chances
 from seglab.io.cache import Cache
 from seglab.labels import LabelScheme
 from seglab.sources.base import DataSet
 from seglab.sources.source import Source
 from seglab.splits.record import DataRecord
 from seglab.splits.splits import Splits
-from seglab.transforms.pipelines import Pipelines
+from seglab.transforms.pipeline import Pipelines
 
 log = logging.getLogger(__name__)
 
 HIGH_WAITING_SHARE = 0.2
-LARGEST_BATCH = 2**16
 
 
 class DataModule(LightningDataModule):
-    """A data set and a recipe, served as batches. It reads nothing until it is used."""
+    """Serves a dataset as transformed batches. It reads no file until it is used.
+
+    `splits` are the dataset's splits, if the caller has listed and indexed them already.
+    """
 
     def __init__(
         self,
@@ -47,70 +48,64 @@ class DataModule(LightningDataModule):
         pipelines: Pipelines,
         *,
         batch_size: int,
-        seed: int = 0,
+        seed: int,
+        options: LoaderOptions,
+        batch_format: BatchFormat,
+        workers: Workers,
+        splits: Splits | None = None,
         labels: LabelScheme | None = None,
-        options: LoaderOptions | None = None,
-        layout: BatchFormat | None = None,
-        workers: Workers | None = None,
-        cache: Cache | None = None,
     ) -> None:
         super().__init__()
-        if not 1 <= batch_size <= LARGEST_BATCH:
-            raise ConfigError(
-                f"batch_size must be 1 or more, up to {LARGEST_BATCH:,}, not {batch_size}."
-            )
-        if not 0 <= seed < 2**64:
-            raise ConfigError(f"seed must be 0 or more, and below 2**64, not {seed}.")
         self.dataset, self.pipelines, self.task = dataset, pipelines, dataset.task
         self.batch_size, self.seed = batch_size, seed
-        self.options = options or LoaderOptions()
-        self.layout = layout or BatchFormat()
-        self.workers = workers or Workers()
-        self.cache = cache
-        self._given_labels = labels
+        self.options, self.batch_format, self.workers = options, batch_format, workers
+        self.cache = dataset.disk_cache if dataset.disk_cache.enabled else None
+        self._splits, self._given_labels = splits, labels
         self._pinned: DataRecord | None = None
-        self._inherited: Array | None = None
         self._epochs = EpochCounter()
         self._sources: dict[str, Source] = {}
         self._feeds: dict[tuple[str, bool], SplitBatches] = {}
-        self._said: set[str] = set()
+        self._logged: set[str] = set()
         self._chances: Array | None = None
         self._coverage: tuple[Source, Coverage | None] | None = None
 
     @cached_property
     def labels(self) -> LabelScheme:
-        """The scheme that was given, or else the data set's own."""
-        return self._given_labels or self.dataset.labels()
+        """The label scheme that was given, or else the dataset's own."""
+        return self._given_labels or (self._splits or self).dataset.labels()
 
-    @cached_property
+    @property
     def splits(self) -> Splits:
-        """What the files provide, and the val split that is held out where they provide none."""
-        return Splits(self._readable, self.labels, self._pinned, self._inherited)
+        """The dataset's splits, with a held-out val split if the files provide none."""
+        if self._splits is None:
+            self._splits = Splits(
+                readable_dataset(self.dataset, self.options), self.labels, self._pinned
+            )
+        return self._splits
 
-    def pin(self, record: DataRecord | None, inherited: Array | None = None) -> None:
-        """Hold out what a run has recorded, or keep what earlier weights have seen in train."""
-        self._pinned, self._inherited = record, inherited
+    def pin(self, record: DataRecord) -> None:
+        """Use the train/val split that a run has recorded."""
+        self._pinned, self._chances = record, None
         self._sources.clear()
-        self._chances = None
-        if "splits" in self.__dict__:
-            self.splits = self.splits.with_record(record, inherited)
+        if self._splits is not None:
+            self._splits = self._splits.with_record(record)
 
     def source(self, split: str) -> Source:
-        """The untransformed samples of a split."""
+        """Return the untransformed samples of a split."""
         if split not in self._sources:
             source = self._sources[split] = self.splits.open(split)
-            copy = self._readable.root if self.options.use_worker_cache else None
+            copy = self.splits.dataset.root if self.options.use_worker_cache else None
             if copy and not all(file.is_relative_to(copy) for file in source.files(0)):
                 log.warning("The worker cache cannot serve %s: its paths are absolute.", split)
         return self._sources[split]
 
     def serve(self, split: str, source: Source) -> None:
-        """Give these samples in place of the split's own."""
+        """Load these samples in place of the split's own."""
         self._sources[split], self._chances = source, None
 
     @property
     def validates(self) -> bool:
-        """False where all the data is trained on, by `dataset.val_fraction=0`."""
+        """False if `dataset.val_fraction=0` asks to train on all the data."""
         return self.splits.validates
 
     def setup(self, stage: str | None = None) -> None:
@@ -118,11 +113,10 @@ class DataModule(LightningDataModule):
         splits = {"validate": ["val"], "test": [self._test_split], "predict": []}
         for split in splits.get(stage or "fit", ["train", "val"] if self.validates else ["train"]):
             self.source(split)
-        if self.dataset.has_masks:
-            self.layout.check(self.labels)
+        self._check_batch_format()
 
     def train_dataloader(self) -> Loader:
-        """Each iteration is one pass, with a new order and new augmentations."""
+        """Return a loader whose every iteration is one epoch, with new order and augmentation."""
         if getattr(self.trainer, "overfit_batches", 0):
             return self.stream(0, self.batches_per_epoch)
         plan = self.training_plan(Shard.current())
@@ -130,29 +124,29 @@ class DataModule(LightningDataModule):
         return EpochLoader(feed, plan, self._epochs, self.options.use_fast_dataloader)
 
     def val_dataloader(self) -> Loader:
-        """This rank's part of the validation split."""
+        """Return a loader of this rank's shard of the val split."""
         return self._evaluation_loader("val", Shard.current(), never_empty=True)
 
     def test_dataloader(self) -> Loader:
-        """This rank's part of the test split, or of the validation split if there is none."""
+        """Return a loader of this rank's shard of the test split, or of val if there is none."""
         return self._evaluation_loader(self._test_split, Shard.current(), never_empty=True)
 
     @property
     def batches_per_epoch(self) -> int:
-        """The length of one pass over the training samples."""
+        """The number of batches in one pass over the training samples."""
         return self.training_plan(Shard.current()).batches_per_epoch
 
     def stream(self, start: int, stop: int, shard: Shard | None = None) -> Loader:
-        """Training batches `start` to `stop - 1` of the whole run, across epochs."""
+        """Return a loader of the run's training batches `start` to `stop - 1`, across epochs."""
         plan = self.training_plan(shard or Shard.current())
-        return Loader(self._feed("train", training=True), plan.order, range(start, stop))
+        return Loader(self._feed("train", training=True), plan.batch_indices, range(start, stop))
 
     def eval_loader(self, split: str, shard: Shard | None = None, fill: bool = False) -> Loader:
-        """Each sample once over all shards. `fill` makes up short batches with ignored samples."""
+        """Return a loader of one shard of a split. `fill` pads short batches with ignored rows."""
         return self._evaluation_loader(split, shard or Shard.current(), fill=fill)
 
     def training_plan(self, shard: Shard) -> TrainingPlan:
-        """Which samples a rank trains on, batch by batch."""
+        """Return the plan of which samples are in each training batch of a rank."""
         options, samples = self.options, len(self.source("train"))
         chances, visits = self._balanced_chances() if options.balance_classes else None, None
         if self.coverage and options.sampler is None:
@@ -160,7 +154,7 @@ class DataModule(LightningDataModule):
             samples = int(visits.sum())
             if chances is not None:
                 chances = chances.repeat(visits) / (chances @ visits)
-            self._say_once(f"The images are large, so an epoch takes {samples:,} crops of them.")
+            self._log_once(f"The images are large, so an epoch takes {samples:,} crops of them.")
         if self.pipelines.batch and shard.share(self.batch_size) < 2:
             raise ConfigError(
                 "transforms.batch mixes the samples of one device, so each needs two. "
@@ -171,7 +165,7 @@ class DataModule(LightningDataModule):
             remedy = "samples are repeated to fill it"
             if shard.count > 1:
                 remedy = "every rank reads them all (duplicate_act_worker_data)"
-            self._say_once(
+            self._log_once(
                 f"There are {samples} training samples for a batch of {self.batch_size}, "
                 f"so {remedy}."
             )
@@ -190,28 +184,29 @@ class DataModule(LightningDataModule):
 
     @property
     def coverage(self) -> Coverage | None:
-        """How an epoch covers the training images, if some are large."""
+        """How an epoch covers large training images with windows. None if no image is large."""
         source = self.source("train")
         if self._coverage is None or self._coverage[0] is not source:
-            self._coverage = source, Coverage.of(source, self.pipelines.train, self._window_above)
+            index, above = self.splits.index(source), self._window_above
+            self._coverage = source, Coverage.of(source, self.pipelines.train, above, index)
         return self._coverage[1]
 
     @property
     def _window_above(self) -> int | None:
-        return self.dataset.window_above if self.dataset.has_masks else None
+        return self.dataset.window_above if self.dataset.task_kind.target == "mask" else None
 
     @property
     def skipped(self) -> int:
-        """How many unreadable samples this process has skipped."""
+        """The number of unreadable samples that this process has skipped."""
         skips = self._feeds.items()
         return len({(split, index) for (split, _), feed in skips for index in feed.skipped})
 
     def fingerprint(self) -> str:
-        """Changes with the samples' names, content and labels, and not with where they are kept."""
+        """Return a hash of the samples' names, content and labels, but not of their location."""
         return self.splits.fingerprint("train", "val")
 
     def waiting_report(self, seconds_waiting: float, seconds_in_all: float) -> str:
-        """The share of a run spent waiting for data and, if it is high, what to change."""
+        """Describe the share of time spent waiting for data, with advice if it is high."""
         share = seconds_waiting / max(seconds_in_all, 1e-9)
         report = f"{share:.0%} of the time went on waiting for data."
         if share < HIGH_WAITING_SHARE:
@@ -232,16 +227,14 @@ class DataModule(LightningDataModule):
             feed.close()
 
     def teardown(self, stage: str) -> None:
-        """Lightning's hook for the end of a stage."""
+        """Stop the workers when Lightning ends a stage."""
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        """Without what belongs to this process or machine: workers, and the local copy."""
-        state: dict[str, Any] = self.__dict__ | {"_feeds": {}}
+        """Leave out what belongs to this process or machine: the workers and the local copy."""
+        state: dict[str, Any] = self.__dict__ | {"_feeds": {}, "_splits": None}
         if self.options.use_worker_cache:
             state["_sources"], state["_coverage"] = {}, None
-        for name in ("_readable", "splits"):
-            state.pop(name, None)
         return state
 
     def __str__(self) -> str:
@@ -263,40 +256,43 @@ class DataModule(LightningDataModule):
             "Classes": ", ".join(self.labels.names),
             "Batch size": str(self.batch_size),
             "Training": str(self.pipelines.train),
-            **({"Batch steps": str(self.pipelines.batch)} if self.pipelines.batch else {}),
+            **({"Batch transforms": str(self.pipelines.batch)} if self.pipelines.batch else {}),
             "Evaluation": str(self.pipelines.eval),
         }
-
-    @cached_property
-    def _readable(self) -> DataSet:
-        return in_place(self.dataset, self.options)
 
     @property
     def _test_split(self) -> str:
         return "test" if "test" in self.splits.names else "val"
 
+    def _check_batch_format(self) -> None:
+        if self.dataset.task_kind.target == "mask":
+            self.batch_format.check(self.labels)
+
     def _balanced_chances(self) -> Array:
         if self._chances is None:
             source = self.source("train")
-            classes = self.splits.contents(source).classes
-            self._chances = balanced_chances([classes[at] or () for at in source.positions])
+            self._chances = balanced_chances(self.splits.index(source), source.positions)
         return self._chances
 
     def _evaluation_loader(self, split: str, shard: Shard, **filling: bool) -> Loader:
-        fixed_size = self.pipelines.eval.output_size is not None
+        source, fixed_size = self.source(split), self.pipelines.eval.output_size is not None
         plan = EvaluationPlan(
-            samples=len(self.source(split)),
+            samples=len(source),
             batch_size=max(self.batch_size // shard.count, 1) if fixed_size else 1,
             shard=shard,
             **filling,
         )
         numbers = range(plan.batches_per_epoch)
-        if fixed_size or not has_large_images(self.source(split), self._window_above):
-            return Loader(self._feed(split, training=False), plan.order, numbers)
+        if fixed_size or not has_large_images(
+            source, self._window_above, self.splits.index(source)
+        ):
+            return Loader(self._feed(split, training=False), plan.batch_indices, numbers)
         if (split, False) not in self._feeds:
             maker = self.batch_maker(split, training=False, lazily=True)
             self._feeds[split, False] = SplitBatches(maker, self.workers)
-        return LargeLoader(self._feeds[split, False], plan.order, numbers, self.pipelines.eval)
+        return LargeLoader(
+            self._feeds[split, False], plan.batch_indices, numbers, self.pipelines.eval
+        )
 
     def _feed(self, split: str, *, training: bool) -> SplitBatches:
         if (split, training) not in self._feeds:
@@ -307,9 +303,8 @@ class DataModule(LightningDataModule):
     def batch_maker(
         self, split: str, training: bool, cache: Cache | None = None, lazily: bool = False
     ) -> BatchMaker:
-        """What turns a split's orders into batches. Without a cache, it reads samples whole."""
-        if self.dataset.has_masks:
-            self.layout.check(self.labels)
+        """Return the object that loads and transforms a split's samples into batches."""
+        self._check_batch_format()
         source, cached = self.source(split), None
         pipeline = self.pipelines.train if training else self.pipelines.eval
         coverage = self.coverage if training else None
@@ -318,13 +313,13 @@ class DataModule(LightningDataModule):
         if cache is not None and len(whole):
             head, pipeline = pipeline.split_fixed()
             stored = self.splits.stored_name(split)
-            cached = CachedSamples(self._readable, stored, source, head, cache)
-            cached.prepare(split, announce=Shard.current().rank == 0, among=whole)
+            cached = CachedSamples(self.splits.dataset, stored, source, head, cache)
+            cached.reserve(split, self.splits.index(source).sizes[source.positions[whole]])
         return BatchMaker(
             Samples(source, cached, self.dataset, self.options, coverage, lazily, masks),
             pipeline,
             labels=self.labels,
-            layout=self.layout,
+            batch_format=self.batch_format,
             seed=self.seed if training else 0,
             training=training,
             skip_unreadable=self.dataset.skip_unreadable,
@@ -335,12 +330,12 @@ class DataModule(LightningDataModule):
         if not len(among := np.flatnonzero(coverage.whole_masks)):
             return None
         title, source = f"{self.splits.stored_name(split)} masks", self.source(split)
-        no_steps = replace(self.pipelines.train, steps=())
-        masks = CachedMasks(self._readable, title, source, no_steps, cache)
-        masks.prepare(f"{split} masks", announce=Shard.current().rank == 0, among=among)
+        untransformed = replace(self.pipelines.train, transforms=())
+        masks = CachedMasks(self.splits.dataset, title, source, untransformed, cache)
+        masks.reserve(f"{split} masks", self.splits.index(source).sizes[source.positions[among]])
         return masks
 
-    def _say_once(self, message: str) -> None:
-        if message not in self._said and Shard.current().rank == 0:
-            self._said.add(message)
+    def _log_once(self, message: str) -> None:
+        if message not in self._logged and Shard.current().rank == 0:
+            self._logged.add(message)
             log.info("%s", message)

@@ -24,6 +24,9 @@ if TYPE_CHECKING:
 
 __all__ = ["DataSet", "Reading", "Source", "Stored"]
 
+MEASURED_OPTIONS = ("channels", "exact_channels", "pixel_type", "pixel_range")
+"""Until the images are indexed, `auto` in a config stands for the default of these options."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class DataSet(ABC):
@@ -31,7 +34,6 @@ class DataSet(ABC):
 
     task: ClassVar[TaskName] = "segmentation"
     """The task that this dataset has labels for."""
-    has_masks: ClassVar[bool] = True
 
     root: Path | None = None
     fields: Fields = field(default_factory=Fields)
@@ -45,8 +47,6 @@ class DataSet(ABC):
     skip_unreadable: bool = False
     max_pixels: int = MAX_PIXELS
     skip_copies: bool = False
-    cache_dir: Path | None = None
-    """The folder that caches the dataset index. None is the default cache folder."""
     disk_cache: Cache = field(default_factory=Cache, repr=False, compare=False)
     """Where the dataset index and generated files are cached."""
 
@@ -126,10 +126,6 @@ class DataSet(ABC):
         if source.reading == self._reading(source.labels):  # A format may set its own reading.
             self._first_listings[split] = source, faults
         return source, faults
-
-    def peek(self, split: str, labels: LabelScheme) -> Source:
-        """Return the usable samples of `listing`."""
-        return self.listing(split, labels)[0]
 
     def with_pixel_options(self, **options: Any) -> Self:
         """Return a copy that decodes images differently. Unlike `replace`, it keeps listings."""

@@ -14,7 +14,6 @@ import numpy as np
 
 from seglab.core.errors import DataError, Fault
 from seglab.core.formatting import counted
-from seglab.core.locations import cache_folder
 from seglab.core.sample import Array
 from seglab.index.dataset_index import DatasetIndex
 from seglab.index.metadata_cache import MetadataCache
@@ -48,7 +47,7 @@ class Splits:
     ) -> None:
         self.dataset, self._labels, self._pinned = dataset, labels, pinned
         self.inherited = np.zeros(0, ROW) if inherited is None else inherited
-        self._cache = MetadataCache(dataset.cache_dir or cache_folder())
+        self._cache = MetadataCache(dataset.disk_cache)
         self._stored: dict[str, tuple[Source, list[Fault]]] = {}
         self._subsets: dict[str, Source] = {}
         self._indexes: dict[int, DatasetIndex] = {}
@@ -79,7 +78,7 @@ class Splits:
     def afresh(self) -> Splits:
         """Return the splits of the same listings with a new index, which sees changed files."""
         other = self.with_record(self._pinned)
-        other._indexes = {}
+        other._indexes = {key: index.refreshed() for key, index in self._indexes.items()}
         return other
 
     @cached_property
@@ -157,8 +156,6 @@ class Splits:
     def index(self, source: Source) -> DatasetIndex:
         """Return the index of the whole stored split that a source is part of."""
         return self._indexes.setdefault(id(source.whole), DatasetIndex(source.whole, self._cache))
-
-    contents = index
 
     def rows(self, source: Source) -> Array:
         """Return the rows that identify a source's samples in a `DataRecord`."""

@@ -19,19 +19,19 @@ from hydra.core.override_parser.types import IntervalSweep, Override
 from omegaconf import DictConfig
 
 from seglab.checkpoint.run_folder import RunFolder, make_folder
-from seglab.config.build import plain
+from seglab.config.build import build, plain
 from seglab.config.compose import compose_in, without_hydra
-from seglab.config.experiment import build_experiment
-from seglab.config.pixels import LEARNT, kept
+from seglab.config.datasets import build_dataset
+from seglab.config.experiment import validate_config
+from seglab.config.layers import user_settings
+from seglab.config.models import try_model
 from seglab.core import slurm
-from seglab.core.command import typed_values
 from seglab.core.console import with_progress
 from seglab.core.errors import ConfigError, DataError
 from seglab.data.sampling import Shard
 from seglab.sources.base import DataSet
 from seglab.sources.output_guard import keep_out_of_data
 from seglab.sweeps.jobs import JobRecord
-from seglab.training.experiment import Experiment
 from seglab.training.settings import INCIDENTAL, result_settings
 
 MOST_TRIED_IN_FULL = 24
@@ -102,33 +102,31 @@ def check_sweep(hydra: Hydra, config_name: str, config: DictConfig) -> DataSet:
             )
     overrides = _task_overrides(hydra, config)
     jobs = _sampled_jobs(overrides) if uses_optuna(config) else _grid_jobs(overrides)
-    measured: dict[str, Any] = {}
     for job in with_progress(jobs, len(jobs), "Checking the jobs"):
         try:
             job_config = compose_in(hydra, config_name, job)
             _check_launcher(config.hydra.launcher, job_config.hardware)
-            experiment = _built(job_config, measured)
-            if "batch_size" in typed_values(job):  # A chosen one always suits the devices.
-                Shard(0, experiment.hardware.ranks).share(experiment.data.batch_size)
-            if not _on_slurm(config.hydra.launcher):  # whose machines may have what this one lacks
-                experiment.hardware.check_present()
-                with suppress(DataError):  # An unset root is refused; a lost one fails its own job.
-                    experiment.data.dataset.folder()
+            dataset = _validate_job(without_hydra(job_config), _on_slurm(config.hydra.launcher))
         except ConfigError as error:
             raise ConfigError(
                 f"{error}\nNo job was started. This one was: {' '.join(job)}"
             ) from None
-    return experiment.data.dataset
+    return dataset
 
 
-def _built(config: DictConfig, measured: dict[str, Any]) -> Experiment:
-    """Jobs that read the same images in the same way have them `measured` once."""
-    topic = _digest([plain(config.dataset), config.hydra.runtime.choices.get("transforms")])
-    if topic in measured:
-        config.dataset.update(kept(config.dataset, measured[topic], LEARNT))
-    experiment = build_experiment(without_hydra(config))
-    measured[topic] = experiment.config["dataset"]
-    return experiment
+def _validate_job(config: DictConfig, on_slurm: bool) -> DataSet:
+    """Validate a job as its run will, without reading any data. Return its dataset."""
+    hardware, dataset = build(config.hardware, "hardware"), build_dataset(config)
+    size, user = validate_config(config, dataset, hardware), user_settings(config)
+    if user.sets("model"):  # One trial build now is cheaper than many jobs that fail.
+        try_model(json.dumps(plain(config.model)), dataset.task_kind, size)
+    if user.sets("batch_size"):  # A chosen batch size always suits the devices.
+        Shard(0, hardware.ranks).share(config.batch_size)
+    if not on_slurm:  # A cluster's machines may have the GPUs and the data that this one lacks.
+        hardware.check_present()
+        with suppress(DataError):  # An unset root is refused here. A missing one fails its job.
+            dataset.folder()
+    return dataset
 
 
 def uses_optuna(config: DictConfig) -> bool:

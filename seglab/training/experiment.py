@@ -1,4 +1,4 @@
-"""Everything about a run that is built, and checked, before any data is read."""
+"""The `Experiment`: the built parts of a run, which a training loop works with."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from seglab.models.initial_weights import transfer_weights
 from seglab.tasks.base import Parts, Task
 from seglab.training.hardware import Hardware
 from seglab.training.loggers import Logging
-from seglab.training.losses import Criterion, CrossEntropy, Loss
+from seglab.training.losses import CrossEntropy, Loss
 from seglab.training.optimizers import Optimizer
 from seglab.training.settings import Settings
 
@@ -32,31 +32,38 @@ class ModelMaker(Protocol):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Experiment:
-    """The parts of a run, beside the resolved config that they came from."""
+class TrainingOptions:
+    """The parts of a run that can be built, and so validated, before the dataset is read."""
 
-    config: dict[str, Any] = field(repr=False)
     settings: Settings
-    hardware: Hardware
-    data: DataModule
-    make_model: ModelMaker
-    make_task: Callable[[Parts], Task]
+    task_type: type[Task]
     loss: Loss
     optimizer: Optimizer
     logging: Logging
     callbacks: list[pl.Callback]
     trainer_arguments: dict[str, Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Experiment(TrainingOptions):
+    """All the parts of a run, and the resolved config that they were built from."""
+
+    config: dict[str, Any] = field(repr=False)
+    hardware: Hardware
+    data: DataModule
+    make_model: ModelMaker
+    make_task: Callable[[Parts], Task]
     windows: Windows | None = None
     context: CommandContext = field(default_factory=CommandContext)
     choices: Sequence[Choice] = ()
-    """What was chosen from the data, and is in the config now."""
+    """The settings that the rules chose. The config already holds them."""
     messages: Sequence[LogRecord] = ()
-    """What was said while it was built."""
+    """What was logged before the run had a folder. train.log starts with these messages."""
 
     def new_task(
         self, steps: int, class_weights: torch.Tensor | None, val_groups: Array, fetch: bool
     ) -> Task:
-        """The task with its seeded model. Without `fetch`, the caller supplies the weights."""
+        """Build the seeded model and its task. With `fetch`, load pretrained or initial weights."""
         torch.manual_seed(self.settings.seed)
         data, source = self.data, self.settings.init_from
         outputs = self.loss.outputs(data.labels)
@@ -65,7 +72,7 @@ class Experiment:
             transfer_weights(source, model)
         parts = Parts(
             model=self.hardware.prepare(model),
-            criterion=Criterion(self.loss, data.labels, class_weights),
+            criterion=self.task_type.criterion_type(self.loss, data.labels, class_weights),
             optimizer=self.optimizer,
             steps=steps,
             data=data,
@@ -76,3 +83,16 @@ class Experiment:
             compile=self.hardware.compile,
         )
         return self.make_task(parts)
+
+    def why_host_validates(self) -> str | None:
+        """Return why Cerebras systems cannot run the validation, or None if they can."""
+        if self.windows is not None:
+            return (
+                "Validation runs on this machine's CPU, because tiling=windows varies its batches."
+            )
+        if self.data.pipelines.eval.output_size is None:
+            return (
+                "Validation runs on this machine's CPU, because this pipeline scores whole images "
+                "of any size. With tiling=on or transforms=cerebras it runs on the systems."
+            )
+        return None

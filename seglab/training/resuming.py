@@ -1,4 +1,4 @@
-"""Where a run starts: afresh, or from its own last checkpoint, with the split that it had."""
+"""Deciding whether a run starts anew, resumes from its last checkpoint, or is finished."""
 
 from __future__ import annotations
 
@@ -17,7 +17,6 @@ from seglab.core.errors import ConfigError
 from seglab.core.files import whole_file
 from seglab.core.formatting import counted
 from seglab.data.module import DataModule
-from seglab.models.initial_weights import is_seglab_checkpoint
 from seglab.splits import format1
 from seglab.splits.holdout import TABLE
 from seglab.splits.record import DataRecord
@@ -31,25 +30,25 @@ SKIPPING = "dataset.skip_unreadable"
 
 @dataclass(frozen=True)
 class Start:
-    """What the run's folder says is left to do."""
+    """The checkpoint that a run resumes from, if any, and the record of its split."""
 
     last: Checkpoint | None = None
     finished: bool = False
     record: DataRecord | None = None
 
 
-def as_begun(
-    folder: RunFolder, config: dict[str, Any], typed: Mapping[str, str]
+def format_1_config(
+    folder: RunFolder, config: dict[str, Any], overrides: Mapping[str, str]
 ) -> dict[str, Any] | None:
-    """The config that a run of format 1 began with, if it is asked for again in the same words.
+    """Return the saved config of a format 1 run, if the command has its original overrides.
 
-    Defaults have changed since, and the run must outlive that.
+    Format 1 had other defaults, so composing those overrides again would give other settings.
     """
-    if not (folder.has_begun and folder.began_in_format_1):
+    if not folder.began_in_format_1:
         return None
     then, now = (
         {k: v for k, v in words.items() if not _may_change(k)}
-        for words in (folder.first_overrides(), typed)
+        for words in (folder.first_overrides(), overrides)
     )
     if then != now:
         return None
@@ -66,13 +65,13 @@ def _may_change(key: str) -> bool:
     return key == SKIPPING or not INCIDENTAL.isdisjoint({key, key.partition(".")[0]})
 
 
-def examine(folder: RunFolder, experiment: Experiment) -> Start:
-    """Refuse a folder whose run had other settings or data; else record this attempt in it."""
+def begin_attempt(folder: RunFolder, experiment: Experiment) -> Start:
+    """Record this attempt in the run's folder. Raise if the run had other settings or data."""
     config, data = {**experiment.config, "name": folder.name}, experiment.data
     settings = _as_recorded(config)
     if not folder.has_begun:
         folder.write_config(config)
-        _start_afresh(folder, experiment, data)
+        _write_split_table(folder, data)
         identity = _identity(data, settings, experiment.settings.select)
         identity["choices"] = [asdict(choice) for choice in experiment.choices]
         folder.record_attempt(experiment.context.words, 0, [], identity)
@@ -81,47 +80,41 @@ def examine(folder: RunFolder, experiment: Experiment) -> Start:
     before = recorded.get("settings", {})
     if "format_version" not in recorded:
         before = _as_recorded({**config, **folder.read_config()})
-    mends = [f"{SKIPPING}=true"] if settings.get(SKIPPING) and not before.get(SKIPPING) else []
+    changes = [f"{SKIPPING}=true"] if settings.get(SKIPPING) and not before.get(SKIPPING) else []
     _refuse(
         folder,
         "other settings",
-        differences(before | {SKIPPING: True} if mends else before, settings),
+        differences(before | {SKIPPING: True} if changes else before, settings),
     )
     if folder.metrics.exists():
         _check_finished(folder, recorded, config, data)
         return Start(finished=True)
     last = load_checkpoint(folder.last)
-    mends += _continue_split(folder, last, recorded, data)
-    for mend in mends:
-        log.info("Changed since the run stopped: %s.", mend)
+    changes += _continue_split(folder, last, recorded, data)
+    for change in changes:
+        log.info("Changed since the run stopped: %s.", change)
     folder.write_config(config)
     folder.record_attempt(
-        experiment.context.words, last.step, mends, _identity(data, settings, folder.select)
+        experiment.context.words, last.step, changes, _identity(data, settings, folder.select)
     )
     return Start(last, record=data.splits.record)
 
 
 def note_faulty_files(folder: RunFolder, data: DataModule) -> None:
-    """Record which samples cannot be read now, so that the run accepts their mending."""
+    """Record which samples cannot be read now, so that a resumed run accepts their repair."""
     splits, names = data.splits.afresh(), set(folder.read_record().get("faulty", ()))
     for split in {splits.stored_name(name) for name in ("train", "val") if name in splits.names}:
-        contents = splits.contents(splits.stored(split)[0])
-        names.update(contents.names[contents.faulty].tolist())
+        index = splits.index(splits.stored(split)[0])
+        names.update(index.names[index.faulty].tolist())
     folder.write_json(folder.record, {**folder.read_record(), "faulty": sorted(names)})
 
 
 def _as_recorded(config: dict[str, Any]) -> dict[str, Any]:
-    """As run.json gives the settings back. JSON has no infinity, so that becomes text."""
+    """Return the settings as they would be read back from run.json, with infinity as text."""
     return dict(json.loads(json.dumps(result_settings(config), default=str), parse_constant=str))
 
 
-def _start_afresh(folder: RunFolder, experiment: Experiment, data: DataModule) -> None:
-    if (source := experiment.settings.init_from) is not None and is_seglab_checkpoint(source):
-        earlier = load_checkpoint(source)
-        record = earlier.record or format1.recover_nearby(
-            data.splits, earlier.config["dataset"], earlier.data, earlier.labels
-        )
-        data.pin(None, record.trained if record else None)
+def _write_split_table(folder: RunFolder, data: DataModule) -> None:
     data.setup()
     (folder.path / TABLE).unlink(missing_ok=True)
     if data.splits.division is not None:
@@ -144,7 +137,7 @@ def _check_finished(
 def _continue_split(
     folder: RunFolder, last: Checkpoint, recorded: dict[str, Any], data: DataModule
 ) -> list[str]:
-    """Give the data the run's own split. Returns how it differs, in ways that are allowed."""
+    """Pin the run's own split. Return the allowed changes to the data, and raise for others."""
     before = last.record or format1.recover(data.splits, last.config["dataset"], last.data)
     now, then = ({**labels.to_dict(), "colours": None} for labels in (data.labels, last.labels))
     if before is None or now != then:
@@ -171,7 +164,7 @@ def _continue_split(
 
 
 def _identity(data: DataModule, settings: dict[str, Any], select: str) -> dict[str, Any]:
-    """What a later start must match, and what tells runs on other data apart."""
+    """Return the entries of run.json that a later attempt at the run must match."""
     scored = data.splits.fingerprint("val")
     return {
         "format_version": FORMAT_VERSION,

@@ -1,4 +1,4 @@
-"""One attempt at a run, from claiming its folder to its result, around any training loop."""
+"""What happens around any training loop: the run folder, the checks, resuming and the result."""
 
 from __future__ import annotations
 
@@ -24,11 +24,10 @@ from seglab.training.class_weights import class_weights
 from seglab.training.distributed.ranks import Ranks
 from seglab.training.experiment import Experiment
 from seglab.training.recording import Recorder
-from seglab.training.resuming import Start, examine, note_faulty_files
+from seglab.training.resuming import Start, begin_attempt, note_faulty_files
 from seglab.training.signals import StopRequest
 from seglab.training.state import restore_weights
-from seglab.training.throughput import MeasureThroughput
-from seglab.training.time_budget import TimeBudget, settle_length
+from seglab.training.time_budget import MeasureThroughput, TimeBudget, decide_length
 
 log = logging.getLogger(__name__)
 
@@ -37,24 +36,24 @@ FEWEST_COPIES_OF_A_BATCH = 4
 
 @dataclass(frozen=True, kw_only=True)
 class Run:
-    """What a training loop is given. It trains the task from `last` on, and validates the end."""
+    """The input of a training loop, which trains the task from `last` and validates at the end."""
 
     experiment: Experiment
     task: Task
     ranks: Ranks
     last: Checkpoint | None
     recorder: Recorder | None
-    """None on all ranks but the leader."""
+    """None on every rank but rank zero."""
     stop: StopRequest
     time_budget: TimeBudget | None = None
 
     @property
     def first_step(self) -> int:
-        """How many steps earlier attempts have done."""
+        """The number of steps that earlier attempts have done."""
         return self.last.step if self.last else 0
 
     def validates(self, step: int) -> bool:
-        """Whether the model is scored once this many steps are done."""
+        """Return whether the model is validated after this many steps."""
         return self.experiment.settings.validates(step, self.task.parts.steps)
 
 
@@ -64,17 +63,17 @@ def train(
     fit: Callable[[Run], None],
     measure_throughput: MeasureThroughput | None = None,
 ) -> Result:
-    """Start or continue the run with the loop `fit`, or just read its result if it has one."""
+    """Start or resume the run with the loop `fit`. A finished run only shows its result."""
     data, settings = experiment.data, experiment.settings
     with ExitStack() as stack:
         stack.callback(data.close)
         folder, start = None, Start()
         if ranks.is_rank_zero:
-            _keep_apart(settings.output_dir / (settings.name or "new"), data)
+            _check_run_folder(settings.output_dir / (settings.name or "new"), data)
             folder = stack.enter_context(claim_folder(settings.output_dir, settings.name))
             stack.enter_context(folder.logging(experiment.messages))
-            start = examine(folder, experiment)
-            experiment.loss.check(data.dataset.has_masks, data.labels)
+            start = begin_attempt(folder, experiment)
+            experiment.task_type.check_loss(experiment.loss, data.labels)
             _check_batch_fits(experiment)
             if settings.select == "best" and not data.validates:
                 raise ConfigError("select=best needs a val split, and dataset.val_fraction is 0.")
@@ -85,12 +84,12 @@ def train(
             log.info("This run has already finished. To train again, use another name.")
         else:
             _attempt(experiment, ranks, folder, start, fit, measure_throughput)
-        result = ranks.share(_shown(folder) if folder else None)
+        result = ranks.share(_show_result(folder) if folder else None)
         assert result is not None
         return result
 
 
-def _keep_apart(place: Path, data: DataModule) -> None:
+def _check_run_folder(place: Path, data: DataModule) -> None:
     keep_out_of_data(place, data.dataset, data.splits.listed())
     root = data.dataset.root
     if root and root.resolve().is_relative_to(place.resolve()) and not is_run(place):
@@ -98,7 +97,7 @@ def _keep_apart(place: Path, data: DataModule) -> None:
 
 
 def _check_batch_fits(experiment: Experiment) -> None:
-    """Refuse what no model could hold: the system would kill the process without a word."""
+    """Refuse a batch that cannot fit in memory, since the system would silently kill the run."""
     data, hardware = experiment.data, experiment.hardware
     pixels = math.prod(data.pipelines.train.output_size or ()) * data.batch_size // hardware.ranks
     needed = FEWEST_COPIES_OF_A_BATCH * pixels * data.dataset.input_channels * 4
@@ -117,10 +116,10 @@ def _attempt(
     fit: Callable[[Run], None],
     measure_throughput: MeasureThroughput | None,
 ) -> None:
-    task, last = _task(experiment, ranks, start), start.last
-    seconds, time_budget = settle_length(
-        experiment, task, ranks, None if last else measure_throughput
-    )
+    task, last = _build_task(experiment, ranks, start), start.last
+    seconds, time_budget = 0.0, None
+    if measure_throughput and not last:  # A resumed run keeps the steps that it began with.
+        seconds, time_budget = decide_length(experiment, task, ranks, measure_throughput)
     _announce(experiment, task, last)
     with ExitStack() as stack:
         stop = stack.enter_context(StopRequest())
@@ -149,7 +148,7 @@ def _attempt(
         recorder.write_result()
 
 
-def _task(experiment: Experiment, ranks: Ranks, start: Start) -> Task:
+def _build_task(experiment: Experiment, ranks: Ranks, start: Start) -> Task:
     data, last = experiment.data, start.last
     assert start.record is not None
     data.pin(start.record)
@@ -189,8 +188,8 @@ def _announce(experiment: Experiment, task: Task, last: Checkpoint | None) -> No
         )
 
 
-def _shown(folder: RunFolder) -> Result:
-    """From metrics.json, so that a run can be shown after its checkpoints are cleared away."""
+def _show_result(folder: RunFolder) -> Result:
+    """Print and return the result. It comes from metrics.json, so no checkpoint is needed."""
     result = Result(folder.path, folder.read_metrics())
     weights = f"checkpoints/{folder.result.name}, from step {result.metrics['step']}"
     if result.scores is None:

@@ -30,6 +30,7 @@ INCIDENTAL = frozenset(
         "logger",
         "cache",
         "hydra",
+        "set_by",
         "trainer.logger",
         "trainer.profiler",
         "trainer.detect_anomaly",

@@ -1,35 +1,68 @@
-"""Turning `minutes` into steps, and telling the user what was chosen and how long it will take."""
+"""Turning `minutes` into a number of steps, from a short throughput measurement."""
 
 from __future__ import annotations
 
+import bisect
+import copy
+import itertools
 import logging
 import math
+import statistics
 import time
 from collections import deque
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+
+import scipy.stats
+import torch
 
 from seglab.autotune.choices import Choice, reasons, values_of, way_to_repeat
+from seglab.core.console import with_progress
+from seglab.core.sample import Batch
+from seglab.models.feature_cache import remembers_features
 from seglab.tasks.base import Task
 from seglab.training.distributed.ranks import Ranks
 from seglab.training.experiment import Experiment
 from seglab.training.optimizers import HELD_SHARE, STEPS_A_WARMUP_STEP, Optimizer, held_steps
 from seglab.training.settings import result_settings
-from seglab.training.throughput import MeasureThroughput, Pace, fill_memory, measure_pace
 
 log = logging.getLogger(__name__)
 
+MeasureThroughput = Callable[[Experiment, Task, Ranks, Iterable[Batch]], None]
+"""Trains a task on some batches, and records nothing."""
+
+MEASURED_SHARE = 0.015
+MEASURED_SECONDS = (1, 12)
+"""The measurement takes `MEASURED_SHARE` of a timed run, within these bounds."""
+SECONDS_FOR_AN_ESTIMATE = 2
+FEWEST_BATCHES = 3
+MOST_BATCHES = 1000
+MOST_STEPS = 10**8
+SECONDS_TO_FINISH = 2.5
+"""The time to save the result, draw its figure and exit."""
+SECONDS_TO_SAVE_A_BYTE = 4e-9
+FORWARD_SHARE = 0.7
+"""The cost of a forward pass over overlapping windows, as a share of a training step."""
+ENCODING_SHARE = 0.7
+AIMED_SHARE = 0.99
+LEAST_TRAINING_SHARE = 0.05
 TOLERANCE = 0.03
-"""Of the run's time. Within it, the steps stay as they are."""
+"""The steps are adjusted only if the run would miss its deadline by this share of its time."""
 MOST_GROWTH = 4
 RECENT_SHARE = 0.15
+COSTLY = (
+    *("minutes", "model.", "batch_size", "accumulate", "hardware.", "tiling.", "task."),
+    *("transforms.size", "transforms.scale", "dataset._target_", "validate_every"),
+)
+"""The prefixes of the settings that decide how many steps fit in the time."""
 
 
 @dataclass
 class TimeBudget:
-    """Moves the last step only while the rate is held, which no length can tell from another.
+    """Adjusts the total steps during the constant learning rate phase, to meet a deadline.
 
-    So the run is, bit for bit, the one that its final number of steps would have given.
+    Until the decay starts, runs of any length are identical. So the result is, bit for bit, that
+    of a run that was given the final number of steps from the start.
     """
 
     deadline: float
@@ -44,11 +77,11 @@ class TimeBudget:
 
     @staticmethod
     def suits(optimizer: Optimizer) -> bool:
-        """Whether the early rates are the same for any length."""
+        """Return whether the early learning rates are independent of the total steps."""
         return optimizer.schedule == "hold" and not 0 < optimizer.warmup < 1
 
     def tick(self) -> tuple[float, float]:
-        """Note the end of a step. Returns the seconds left, and those that a step takes of late."""
+        """Record the end of a step. Return the seconds left, and the recent seconds per step."""
         now, ticks = time.time(), self._ticks
         ticks.append(now)
         while len(ticks) > 2 and now - ticks[0] > RECENT_SHARE * self.seconds:
@@ -56,7 +89,7 @@ class TimeBudget:
         return self.deadline - now, (now - ticks[0]) / max(len(ticks) - 1, 1)
 
     def revise(self, step: int, left: float, pace: float) -> bool:
-        """Whether `steps` has changed, now that `step` of them are done."""
+        """Adjust `steps` after `step` of them, given `tick`'s results. Return if it changed."""
         soonest, before = math.ceil(step / HELD_SHARE) + 1, self.steps
         is_warm = min(soonest, before) >= STEPS_A_WARMUP_STEP * self.optimizer.warmup
         if step > held_steps(before) or not is_warm or not pace:
@@ -69,51 +102,55 @@ class TimeBudget:
         return self.steps != before
 
 
-REHEARSED_SHARE = 0.015
-REHEARSED_SECONDS = (1, 12)
-SECONDS_FOR_AN_ESTIMATE = 2
-ENCODING_SHARE = 0.7
-AIMED_SHARE = 0.99
-LEAST_TRAINING_SHARE = 0.05
-COSTLY = (
-    *("minutes", "model.", "batch_size", "accumulate", "hardware.", "tiling.", "task."),
-    *("transforms.size", "transforms.scale", "dataset._target_", "validate_every"),
-)
+@dataclass(frozen=True)
+class Pace:
+    """The measured seconds of a training step and of a validation."""
+
+    first: float
+    """A step on images whose decoded pixels or frozen features are not cached yet."""
+    later: float
+    """A step on cached images."""
+    fresh_steps: int
+    """How many steps are of the first kind."""
+    validation: float
+
+    def seconds(self, steps: int, validations: int) -> float:
+        """Return the time of a whole run, from its first step to the end of the command."""
+        extra = min(steps, self.fresh_steps) * max(self.first - self.later, 0)
+        return steps * self.later + extra + validations * self.validation + SECONDS_TO_FINISH
+
+    def steps_within(self, seconds: float, validations: Callable[[int], int]) -> int:
+        """Return the most steps that fit in `seconds`, which may be 0."""
+        return bisect.bisect(
+            range(1, MOST_STEPS), seconds, key=lambda n: self.seconds(n, validations(n))
+        )
 
 
-class Outlook(NamedTuple):
-    """How long the rest of the command should take; 0 if that is not known."""
+def decide_length(
+    experiment: Experiment, task: Task, ranks: Ranks, measure_throughput: MeasureThroughput
+) -> tuple[float, TimeBudget | None]:
+    """Log a new run's choices, and give the task the steps that fit in `minutes`, if that is set.
 
-    seconds: float = 0
-    time_budget: TimeBudget | None = None
-
-
-def settle_length(
-    experiment: Experiment, task: Task, ranks: Ranks, measure_throughput: MeasureThroughput | None
-) -> Outlook:
-    """Give the task its steps. A resumed run has them, and is given no way to rehearse."""
+    Returns the expected seconds of training (0 if unknown), and the budget that may adjust them.
+    """
     minutes, choices = experiment.settings.minutes, list(experiment.choices)
-    if measure_throughput is None or not (minutes or choices):
-        return Outlook()
     if choices:
         log.info("%s", reasons(choices))
     if minutes:
-        steps, time_budget = _steps_in_time(
-            experiment, task, ranks, measure_throughput, 60 * minutes
-        )
+        steps, budget = _steps_in_time(experiment, task, ranks, measure_throughput, 60 * minutes)
         task.parts = replace(task.parts, steps=steps)
-        timed = Choice(
-            {"minutes": None, "steps": steps}, f"{steps:,} steps fit in {minutes:g} min."
-        )
-        log.info("%s\n%s", timed.reason, way_to_repeat([*choices, timed]))
-        return Outlook(experiment.context.began + 60 * minutes - time.time(), time_budget)
-    log.info("%s", way_to_repeat(choices))
+        reason = f"{steps:,} steps fit in {minutes:g} min."
+        choices.append(Choice({"minutes": None, "steps": steps}, reason))
+        log.info("%s\n%s", reason, way_to_repeat(choices))
+        return experiment.context.began + 60 * minutes - time.time(), budget
+    if choices:
+        log.info("%s", way_to_repeat(choices))
     if "steps" not in values_of(choices):
-        return Outlook()
-    pace = measure_pace(experiment, task, ranks, measure_throughput, SECONDS_FOR_AN_ESTIMATE)
+        return 0, None
+    pace = _measure_pace(experiment, task, ranks, measure_throughput, SECONDS_FOR_AN_ESTIMATE)
     seconds = pace.seconds(task.parts.steps, experiment.settings.validations(task.parts.steps))
     log.info("Expected time: about %d min. minutes=N sets another.", max(round(seconds / 60), 1))
-    return Outlook(seconds)
+    return seconds, None
 
 
 def _steps_in_time(
@@ -123,15 +160,17 @@ def _steps_in_time(
     measure_throughput: MeasureThroughput,
     seconds: float,
 ) -> tuple[int, TimeBudget | None]:
-    """Jobs of a sweep whose steps cost alike take the first one's count, and keep to it."""
+    """Measure how many steps fit. A sweep's jobs of equal cost all take the first one's count."""
     context, settings = experiment.context, result_settings(experiment.config)
     topic = {key: value for key, value in settings.items() if key.startswith(COSTLY)}
     topic["root"] = experiment.config["dataset"].get("root")
     if known := ranks.share(context.agreed(topic) if ranks.is_rank_zero else None):
         return int(known), None
-    rehearsed = min(max(REHEARSED_SHARE * seconds, REHEARSED_SECONDS[0]), REHEARSED_SECONDS[1])
-    all_seen = fill_memory(experiment, task, ranks, context.began + ENCODING_SHARE * seconds)
-    pace = measure_pace(experiment, task, ranks, measure_throughput, rehearsed, all_seen)
+    duration = min(max(MEASURED_SHARE * seconds, MEASURED_SECONDS[0]), MEASURED_SECONDS[1])
+    all_cached = _fill_feature_cache(
+        experiment, task, ranks, context.began + ENCODING_SHARE * seconds
+    )
+    pace = _measure_pace(experiment, task, ranks, measure_throughput, duration, all_cached)
     log.debug("%s", pace)
     steps = (
         context.agreed(topic, _affordable(experiment, pace, seconds)) if ranks.is_rank_zero else 0
@@ -155,3 +194,110 @@ def _affordable(experiment: Experiment, pace: Pace, seconds: float) -> int:
             spent + pace.seconds(least, validations(least)),
         )
     return max(steps, least)
+
+
+@torch.no_grad()
+def _fill_feature_cache(experiment: Experiment, task: Task, ranks: Ranks, deadline: float) -> bool:
+    """Cache a frozen encoder's features of every training image, so their cost is not guessed.
+
+    Returns whether all of them were cached by the deadline.
+    """
+    data, hardware = experiment.data, experiment.hardware
+    if not remembers_features(task.model) or hardware.ranks > 1 or hardware.device.type != "cpu":
+        return False
+    model = copy.deepcopy(task.model)  # Or the head's batch norm statistics would change.
+    batches = data.stream(0, data.batches_per_epoch, ranks.shard)
+    for batch in with_progress(batches, len(batches), "Encoding"):
+        for images in (batch["image"], batch["image"].flip(-1))[: data.pipelines.views]:
+            with torch.autocast("cpu", enabled=hardware.compute_dtype != torch.float32):
+                model(images.float())
+        if time.time() > deadline:
+            return False
+    return True
+
+
+def _measure_pace(
+    experiment: Experiment,
+    task: Task,
+    ranks: Ranks,
+    measure_throughput: MeasureThroughput,
+    seconds: float,
+    all_cached: bool = False,
+) -> Pace:
+    """Time about `seconds` of training and some validation on a model copy, on all ranks."""
+    parts, data = task.parts, experiment.data
+    model, criterion = copy.deepcopy((parts.model, parts.criterion))
+    replica = experiment.make_task(replace(parts, model=model, criterion=criterion))
+    batches = _TimedBatches(experiment, ranks, seconds, all_cached)
+    measure_throughput(experiment, replica, ranks, batches)
+    weights = sum(tensor.nbytes for tensor in model.state_dict().values())
+    validation = SECONDS_TO_SAVE_A_BYTE * weights
+    first, later = batches.seconds_a_batch()
+    if data.validates and data.coverage:  # Even one large image would take too long to time.
+        share = len(data.source("val")) / len(data.source("train"))
+        validation += FORWARD_SHARE * later * data.batches_per_epoch * share
+    elif data.validates:
+        validation += _validation_seconds(experiment, replica, seconds / 4)
+    accumulate = experiment.settings.accumulate
+    first, later, validation = ranks.mean(first, later, validation)
+    fresh = max(data.batches_per_epoch * data.pipelines.views - len(batches.first), 0)
+    return Pace(first * accumulate, later * accumulate, fresh // accumulate, validation)
+
+
+class _TimedBatches:
+    """Yields the run's first batches, then the same ones again, and times the step on each."""
+
+    def __init__(
+        self, experiment: Experiment, ranks: Ranks, seconds: float, all_cached: bool
+    ) -> None:
+        self._data, self._ranks, self._seconds = experiment.data, ranks, seconds
+        self._all_cached = all_cached
+        self.first: list[float] = []
+        self.later: list[float] = []
+
+    def __len__(self) -> int:
+        return 2 * MOST_BATCHES
+
+    def __iter__(self) -> Iterator[Batch]:
+        stream = self._data.stream(0, MOST_BATCHES, self._ranks.shard)
+        if self._all_cached:
+            yield from self._timed(stream, self.later, self._seconds)
+            return
+        yield from self._timed(stream, self.first, self._seconds / 2)
+        yield from self._timed(stream.repeating(len(self.first)), self.later, self._seconds / 2)
+
+    def seconds_a_batch(self) -> tuple[float, float]:
+        """Return the seconds for an uncached and a cached batch. Worker start-up is left out."""
+        later = scipy.stats.trim_mean(self.later[1:], 0.05)
+        fresh = self.first[1 : max(self._data.batches_per_epoch, FEWEST_BATCHES)]
+        return statistics.median(fresh or [later]), later
+
+    def _timed(
+        self, stream: Iterable[Batch], times: list[float], seconds: float
+    ) -> Iterator[Batch]:
+        before = time.perf_counter()
+        for batch in stream:
+            yield batch
+            if torch.cuda.is_initialized():
+                torch.cuda.synchronize()
+            elif torch.backends.mps.is_available():
+                torch.mps.synchronize()
+            (spent,) = self._ranks.mean(sum(times[1:]))  # All ranks must stop at one batch.
+            times.append(time.perf_counter() - before)
+            before += times[-1]
+            if len(times) >= FEWEST_BATCHES and spent >= seconds:
+                return
+
+
+@torch.no_grad()
+def _validation_seconds(experiment: Experiment, task: Task, seconds: float) -> float:
+    loader, device = experiment.data.val_dataloader().indexed(), experiment.hardware.device
+    task.begin_scoring(task.to(device).eval().scored_model)
+    marks = [time.perf_counter()]
+    for batch in loader:
+        task.scorer.update({**batch, "image": batch["image"].float()})
+        marks.append(time.perf_counter())
+        if marks[-1] - marks[0] >= (seconds if len(marks) > 2 else 4 * seconds):
+            break
+    times = [after - before for before, after in itertools.pairwise(marks)]
+    return len(loader) * statistics.median(times[1:] or times or [0])

@@ -10,7 +10,7 @@ from seglab.autotune import classification, segmentation
 from seglab.autotune.choices import Budget, Freedom
 from seglab.config.build import plain
 from seglab.core.command import CommandContext
-from seglab.index.statistics import DatasetStatistics, grain
+from seglab.index.statistics import DatasetStatistics
 
 TURNS = "+transforms.train.random_quarter_turns"
 MIRROR = "transforms.train.random_horizontal_flip.p"
@@ -129,14 +129,6 @@ def test_images_under_convnexts_stride_keep_the_plain_classifier(album, chosen):
     data = ["dataset=classification", f"dataset.root={album.root}", "dataset.group=none"]
     assert "model.name" in chosen(*data, "transforms.size=32")
     assert "model.name" not in chosen(*data, "transforms.size=[24,32]")
-
-
-def test_the_grain_of_a_mask_grows_with_the_mask():
-    small = np.zeros((64, 64), np.uint8)
-    small[np.hypot(*np.ogrid[-30:34, -33:31]) < 12] = 1
-    large = np.zeros((256, 256), np.uint8)
-    large[np.hypot(*np.ogrid[-120:136, -132:124]) < 48] = 1
-    assert 2.5 < grain([large], 2) / grain([small], 2) < 6
 
 
 def _random_survey(rng):

@@ -15,8 +15,7 @@ from PIL import Image
 import seglab
 from seglab.checkpoint.format import load_checkpoint
 from seglab.training.optimizers import AdamW
-from seglab.training.throughput import SECONDS_TO_FINISH, Pace
-from seglab.training.time_budget import TimeBudget
+from seglab.training.time_budget import SECONDS_TO_FINISH, Pace, TimeBudget
 
 QUICK = ["hardware=cpu", "hardware.num_workers=0", "logger=csv", "model.pretrained=false"]
 POINTWISE = ["model=custom", "model._target_=torch.nn.Conv2d", "+model.kernel_size=1"]

@@ -9,7 +9,8 @@ import torch.nn.functional as F
 
 import seglab
 from seglab.config.build import build
-from seglab.config.experiment import build_experiment
+from seglab.config.datasets import build_dataset
+from seglab.config.experiment import build_experiment, validate_config
 from seglab.core.errors import ConfigError
 from seglab.models.cerebras_unet import CerebrasUNet
 from seglab.training.cerebras.upsampling import RepeatedPixels, repeat_pixels
@@ -60,8 +61,9 @@ def test_the_mode_follows_the_address_unless_it_is_given(overrides, mode):
     ],
 )
 def test_settings_that_cannot_work_are_refused_in_planning(tiny, overrides, words):
+    config = seglab.compose(*tiny, *overrides)
     with pytest.raises(ConfigError, match=words):
-        build_experiment(seglab.compose(*tiny, *overrides))
+        validate_config(config, build_dataset(config), build(config.hardware, "hardware"))
 
 
 def test_repeating_pixels_is_nearest_upsampling():
@@ -107,7 +109,7 @@ def test_the_unet_has_the_model_zoo_layers():
     assert model.head.weight.abs().max().item() == pytest.approx((6 / (32 + 20)) ** 0.5, rel=0.05)
 
 
-def test_the_model_zoo_recipe_drops_its_rate_at_step_10000():
+def test_the_model_zoo_recipe_drops_its_learning_rate_at_step_10000():
     experiment = build_experiment(seglab.compose("experiment=cerebras_unet"))
     optimizer, steps = experiment.optimizer, experiment.settings.steps
     rates = [optimizer.lr * optimizer.lr_factor(step, steps) for step in (0, 9999, 10000, 14999)]

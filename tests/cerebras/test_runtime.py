@@ -22,7 +22,6 @@ from seglab.tasks.base import update_average
 from seglab.training.cerebras.batches import TrainingBatches, sendable
 from seglab.training.cerebras.loop import saving_steps
 from seglab.training.cerebras.runtime import Runtime
-from seglab.training.losses import Criterion
 
 STEPS = 6
 # The runtime's Adam adds eps before its bias correction, and torch's after; a large eps shows it.
@@ -78,7 +77,7 @@ def test_steps_give_the_weights_that_torch_gives(backend, tiny, overrides):
     experiment, data = build_experiment(seglab.compose(*overrides)), seglab.datamodule(*overrides)
     torch.manual_seed(0)
     model = Padded(Net(data.labels.num_classes), multiple=1)
-    criterion = Criterion(experiment.loss, data.labels)
+    criterion = experiment.task_type.criterion_type(experiment.loss, data.labels)
     expected = plain_training(experiment, copy.deepcopy(model), criterion, data.stream(0, STEPS))
     assert not torch.allclose(expected["net.head.weight"], model.net.head.weight, atol=1e-4)
 

@@ -156,7 +156,7 @@ def test_config_faults_come_before_any_data_is_read(train, tmp_path, overrides, 
     ("overrides", "message"),
     [
         (["loss=bce"], "two classes"),
-        (["loss.class_weights=[1,2]"], "has 2 numbers, but the data set has 19"),
+        (["loss.class_weights=[1,2]"], "has 2 numbers, but the dataset has 19"),
         (["optimizer=sgd", "optimizer.lr=1e30"], "Lower optimizer.lr"),
         (["model=deeplabv3plus", "model.encoder=test_resnet", "batch_size=1"], "Raise batch_size"),
         (["model.pooled=true"], "must return logits of shape"),

@@ -27,5 +27,5 @@ classes: [
 ]
 
 suggested:
-  batch_size: ${seglab.auto:16}
-  steps: ${seglab.auto:80000}
+  batch_size: 16
+  steps: 80000

@@ -16,6 +16,6 @@ palette: [
 ]
 
 suggested:
-  size: ${seglab.auto:[256,256]}
-  batch_size: ${seglab.auto:4}
-  steps: ${seglab.auto:1200}
+  size: [256,256]
+  batch_size: 4
+  steps: 1200

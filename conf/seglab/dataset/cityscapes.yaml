@@ -8,6 +8,6 @@ root: ${oc.env:CITYSCAPES_DATASET,null}
 num_classes: 19  # or 20: the Cerebras scheme, which trains on void as class 0
 
 suggested:
-  size: ${seglab.auto:[512,1024]}
-  batch_size: ${seglab.auto:4}
-  steps: ${seglab.auto:40000}
+  size: [512,1024]
+  batch_size: 4
+  steps: 40000

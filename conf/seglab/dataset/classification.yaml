@@ -17,6 +17,6 @@ class_indexing: null  # folder name to label; only the folders named here are re
 input_mode: null      # folder or txt; null: whichever `train` is
 
 suggested:
-  size: ${seglab.auto:[224,224]}
-  batch_size: ${seglab.auto:16}
-  steps: ${seglab.auto:1000}
+  size: [224,224]
+  batch_size: 16
+  steps: 1000

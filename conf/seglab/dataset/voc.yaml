@@ -21,4 +21,4 @@ palette: [
 ]
 
 suggested:
-  steps: ${seglab.auto:20000}
+  steps: 20000

@@ -9,8 +9,8 @@ head_lr_factor: ${seglab.by_encoder:1.0,100.0,1.0}
 layer_decay: null         # each block or stage of the encoder learns at this share of the next one's rate
 clip_norm: null           # largest norm of the gradient
 ema_decay: null           # score and save a moving average of the weights, such as 0.999
-schedule: ${seglab.auto:polynomial}  # or hold, cosine, step, constant
-warmup: ${seglab.auto:0.05}  # steps; below 1, a share of the run
-power: ${seglab.auto:0.9}  # of the polynomial
+schedule: polynomial  # or hold, cosine, step, constant
+warmup: 0.05  # steps; below 1, a share of the run
+power: 0.9  # of the polynomial
 milestones: []            # for schedule=step: steps or shares at which the rate is multiplied ...
 gamma: 0.1                # ... by this

@@ -1,2 +1,2 @@
 # As tiling=off, unless the model that is chosen from the data needs windows.
-mode: ${seglab.auto:off}
+mode: "off"

@@ -8,12 +8,12 @@ eval_resize: null  # in place of those two: the shorter side, or [height, width]
 train:
   random_resized_crop:
     size: null  # null is transforms.size
-    scale: ${seglab.auto:[0.08,1.0]}
+    scale: [0.08,1.0]
     ratio: [0.75, 1.333]
     interpolation: bilinear
     antialias: true
   random_horizontal_flip:
-    p: ${seglab.auto:0.5}
+    p: 0.5
   color_jitter_with_prob:
     brightness: 0.4
     contrast: 0.4

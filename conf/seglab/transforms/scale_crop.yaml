@@ -1,10 +1,10 @@
 # The usual segmentation recipe. Evaluation sees whole images.
 size: ${..dataset.suggested.size}  # of the crop
-scale: ${seglab.auto:null}  # the working scale: every image is first resized by this factor
+scale: null  # the working scale: every image is first resized by this factor
 
 train:
   random_scale:
-    scale: ${seglab.auto:[0.5,2.0]}
+    scale: [0.5,2.0]
     interpolation: bilinear
   random_crop:
     size: null  # null is transforms.size
@@ -13,13 +13,13 @@ train:
     fill: mean  # the image's mean colour; the mask is padded with the ignore label
     padding_mode: constant
     max_class_share: 1.0  # 0.75 draws again while one class fills more of the crop
-    foreground_share: ${seglab.auto:null}  # of the crops that are placed on a minor class
+    foreground_share: null  # of the crops that are placed on a minor class
   random_horizontal_flip:
-    p: ${seglab.auto:0.5}
+    p: 0.5
   color_jitter_with_prob:
-    brightness: ${seglab.auto:0.4}
-    contrast: ${seglab.auto:0.4}
-    saturation: ${seglab.auto:0.4}
+    brightness: 0.4
+    contrast: 0.4
+    saturation: 0.4
     hue: 0.0
     p: 1.0
   to_tensor: {}

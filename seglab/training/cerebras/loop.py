@@ -4,27 +4,30 @@ from __future__ import annotations
 
 import copy
 import logging
+import re
+import tempfile
 import time
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 import cerebras.pytorch as cstorch
+import numpy as np
 import torch
 from cerebras.pytorch.distributed import ClusterConfig
 from cerebras.pytorch.utils.data import DataExecutor, DataLoader, Schedule
 from torch import Tensor
 
 from seglab.check.precheck import precheck
-from seglab.core.errors import DataError
+from seglab.core.errors import DataError, SeglabError
 from seglab.core.sample import Batch
+from seglab.data.module import DataModule
 from seglab.metrics.result import Result
 from seglab.metrics.scorers import Scored
 from seglab.training import run as runs
-from seglab.training.cerebras.backend import create_backend, lowering_faults
+from seglab.training.cerebras.backend import create_backend, lowering_faults, not_lowered
 from seglab.training.cerebras.batches import TrainingBatches, logits_by_row, sendable
 from seglab.training.cerebras.hardware import CerebrasHardware
-from seglab.training.cerebras.limits import why_host_validates
-from seglab.training.cerebras.lowering import lower
 from seglab.training.cerebras.runtime import Runtime
 from seglab.training.distributed.ranks import Ranks
 from seglab.training.experiment import Experiment
@@ -34,7 +37,7 @@ log = logging.getLogger(__name__)
 
 
 def train(experiment: Experiment, ranks: Ranks, cluster: ClusterConfig) -> Result:
-    """Do what the hardware's mode says. A process can call this only once."""
+    """Train on a cluster, simulate, or only lower, by `hardware.mode`. Call it once a process."""
     hardware, data = experiment.hardware, experiment.data
     assert isinstance(hardware, CerebrasHardware)
     if hardware.chosen_mode != "simulate":  # Input workers start in a folder of their own.
@@ -47,7 +50,7 @@ def train(experiment: Experiment, ranks: Ranks, cluster: ClusterConfig) -> Resul
     if hardware.chosen_mode != "validate":
         return runs.train(experiment, ranks, partial(fit, cluster))
     data.setup()
-    experiment.loss.check(data.dataset.has_masks, data.labels)
+    experiment.task_type.check_loss(experiment.loss, data.labels)
     precheck(data)
     lower(cluster, experiment)
     return Result(experiment.settings.output_dir, {})
@@ -64,7 +67,7 @@ def fit(cluster: ClusterConfig, run: Run) -> None:
 
 
 def saving_steps(first: int, last: int, every: int | None) -> Schedule:
-    """Where an execution of steps `first + 1` to `last` meets multiples of `every`, and its end."""
+    """Schedule checkpoints in steps `first + 1` to `last`: at multiples of `every`, and last."""
     count, every = last - first, every or last
     start = min(-(first + 1) % every, count - 1)
     return Schedule([Schedule.Range(start, count, every, include_last=True)])
@@ -82,7 +85,7 @@ class _Loop:
         create_backend(experiment, cluster, self.recorder.folder.path / "cerebras")
         self._simulated = not cstorch.use_cs()
         self._runtime = Runtime(experiment, run.task, last)
-        self._on_host = why_host_validates(experiment)
+        self._on_host = experiment.why_host_validates()
         if self._on_host and not self._simulated:
             log.info("%s", self._on_host)
 
@@ -104,7 +107,7 @@ class _Loop:
                 cstorch.step_closure(self._stop_if_asked)()
         except DataError:
             if self._simulated and self.recorder.step > first:
-                self._keep({**self._position, "batch": self.recorder.step})
+                self._write_checkpoint({**self._position, "batch": self.recorder.step})
             raise
 
     def _note(self, step: int, loss: Tensor, loader: DataLoader) -> None:
@@ -118,15 +121,15 @@ class _Loop:
     def _save(self, loader: DataLoader, validating: bool) -> None:
         planned = validating or not self._simulated
         if planned or self._run.stop.requested or self.recorder.checkpoint_due():
-            self._keep(loader.state_dict())
+            self._write_checkpoint(loader.state_dict())
 
-    def _keep(self, position: dict[str, int]) -> None:
+    def _write_checkpoint(self, position: dict[str, int]) -> None:
         self._weights, resume = self._runtime.state()
         self._position = position
         self.recorder.save_last(self._weights, {**resume, "loader": position})
 
     def _stop_if_asked(self) -> None:
-        """A simulation saves first. A cluster cannot, and its next checkpoint may be hours off."""
+        """Stop on a signal. A simulation saves first, but a cluster saves only on its schedule."""
         saved = self._position["batch"]
         if self._run.stop.requested and (saved == self.recorder.step or not self._simulated):
             self.recorder.step = saved
@@ -159,3 +162,42 @@ class _Loop:
         self.recorder.note_scores(
             task.scorer.scores("val", data.pipelines.resolution), self._weights
         )
+
+
+def lower(cluster: ClusterConfig, experiment: Experiment) -> None:
+    """Trace the run's steps and lower them to Cerebras' graph format, without any cluster."""
+    data = experiment.data
+    steps = experiment.settings.total_steps(data.batches_per_epoch)
+    task = experiment.new_task(steps, None, val_groups=np.arange(0), fetch=False)
+    on_host = experiment.why_host_validates()
+    log.info(
+        "Tracing and lowering for %s. No cluster is contacted.", experiment.hardware.description
+    )
+    with tempfile.TemporaryDirectory(prefix="seglab-") as artifacts:
+        create_backend(experiment, cluster, Path(artifacts))
+        runtime = Runtime(experiment, task)
+        try:
+            with lowering_faults():
+                _trace(runtime, data, validation=data.validates and not on_host)
+        except RuntimeError as error:
+            raise not_lowered(re.split(r"\n|(?<=\.) ", str(error).strip())[0]) from error
+        graphs = list(Path(artifacts).glob("executors/*/cirh.mlir"))
+        if not graphs or not all(graph.stat().st_size for graph in graphs):
+            raise SeglabError("The runtime's lowering program wrote no graph, and gave no reason.")
+    lowered = "The training step lowers" if on_host else "The training and validation steps lower"
+    log.info(f"{lowered} to Cerebras' graph format, and the loader can be sent to input workers.")
+    if on_host:
+        log.info("%s", on_host)
+    log.info(
+        "This does not show that a cluster's compiler accepts the graph, or that it fits. "
+        "Nothing was trained: for that, use hardware.mode=simulate or cluster."
+    )
+
+
+def _trace(runtime: Runtime, data: DataModule, validation: bool) -> None:
+    take_step = runtime.training_step()
+    for batch in cstorch.utils.data.DataExecutor(sendable(TrainingBatches, data), num_steps=1):
+        # The closure never runs here, but it makes the loss an output of the graph.
+        cstorch.step_closure(lambda loss: None)(take_step(batch))
+    if validation:
+        runtime.predict(data, 1, lambda outputs: None)

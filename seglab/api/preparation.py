@@ -1,0 +1,115 @@
+"""The steps between a config and its built parts that read data: index, split and choose."""
+
+from __future__ import annotations
+
+from dataclasses import asdict
+from pathlib import Path
+
+from omegaconf import DictConfig
+
+from seglab.autotune import rules
+from seglab.autotune.choices import Budget, Choice, multiple_of
+from seglab.autotune.pixels import choose_pixel_options
+from seglab.check.advice import with_advice
+from seglab.checkpoint.format import Checkpoint, load_checkpoint
+from seglab.checkpoint.trust import find_violations
+from seglab.config.build import TARGET, convert, plain
+from seglab.config.datasets import auto_options
+from seglab.config.layers import group_option, user_settings
+from seglab.config.transforms import build_preset
+from seglab.core.command import CommandContext
+from seglab.core.errors import ConfigError, DataError
+from seglab.index.statistics import DatasetStatistics, dataset_statistics
+from seglab.models.initial_weights import is_seglab_checkpoint
+from seglab.splits import format1
+from seglab.splits.splits import Splits
+from seglab.training.cerebras.hardware import CerebrasHardware
+from seglab.training.hardware import Hardware
+
+CHOSEN_MODELS = {
+    "seglab.parts.Pyramid": "pyramid",
+    "seglab.parts.PlainViT": "dinov2",
+    "seglab.parts.TimmClassifier": "timm",
+}
+SPLIT_OPTIONS = ("val_fraction", "split_seed", "group", "folds", "fold")
+
+
+def index_dataset(config: DictConfig, splits: Splits, inherit: bool = True) -> Splits:
+    """List and index the training images, and set the pixel options that are `auto`.
+
+    With `inherit`, the images that the `init_from` checkpoint was trained on are never held out.
+    """
+    dataset = splits.dataset
+    try:
+        dataset.labels()
+        dataset.usable("train", *splits.stored("train"))
+    except (ConfigError, DataError) as error:
+        raise with_advice(error, dataset) from None
+    if inherit and (initial := _initial_checkpoint(config)):
+        record = initial.record or format1.recover_nearby(
+            splits, initial.config["dataset"], initial.data, initial.labels
+        )
+        splits = splits.with_record(None, record.trained if record else None)
+    keeps_16_bits = build_preset(plain(config.transforms)).keeps_16_bits
+    choose_pixel_options(splits, auto_options(config), keeps_16_bits)
+    return splits
+
+
+def choose_settings(
+    config: DictConfig, splits: Splits, hardware: Hardware, context: CommandContext
+) -> list[Choice]:
+    """Apply the rules to the training split. `config.layers.with_choices` merges the result."""
+    if not convert(config.auto, bool, "auto") or isinstance(hardware, CerebrasHardware):
+        return []
+    minutes = convert(config.minutes, float | None, "minutes")
+    if minutes is not None and not minutes > 0:
+        raise ConfigError(f"minutes must be above 0, not {minutes}.")
+    if (statistics := _statistics(config, splits, context)) is None:
+        return []
+    gpus = hardware.ranks if hardware.device.type == "cuda" else 0
+    cores = hardware.cores * hardware.ranks
+    budget = Budget.of(minutes, statistics.images, cores, gpus, hardware.memory)
+    user = user_settings(config, context.swept)
+    network = None if user.owns("model") else _initial_network(config)
+    choices = rules.choose(splits.dataset.task_kind, statistics, budget, user, network)
+    for choice in choices:
+        if "batch_size" in choice.values:
+            choice.values["batch_size"] = multiple_of(hardware.ranks, choice.values["batch_size"])
+    return choices
+
+
+def _statistics(
+    config: DictConfig, splits: Splits, context: CommandContext
+) -> DatasetStatistics | None:
+    """Return the training split's statistics, or None if no sample can be read.
+
+    The jobs of a sweep that differ only in their splits share the first job's statistics, so that
+    they get the same settings.
+    """
+    topic = {key: value for key, value in plain(config.dataset).items() if key not in SPLIT_OPTIONS}
+    if (shared := context.agreed(topic)) is None:
+        source = splits.open("train")
+        try:
+            found = dataset_statistics(splits.index(source), source.positions)
+        except DataError:
+            return None  # The checks before training name the faulty files.
+        # Sweep folders of format 2 store `images` and `images_by_class` as `pictures...`.
+        stored = {key.replace("images", "pictures"): value for key, value in asdict(found).items()}
+        shared = context.agreed(topic, stored)
+    return DatasetStatistics(**{k.replace("pictures", "images"): v for k, v in shared.items()})
+
+
+def _initial_checkpoint(config: DictConfig) -> Checkpoint | None:
+    source = convert(config.init_from, Path | None, "init_from")
+    return load_checkpoint(source) if source and is_seglab_checkpoint(source) else None
+
+
+def _initial_network(config: DictConfig) -> Choice | None:
+    """Return the model of the `init_from` checkpoint, if it is one that the rules can choose."""
+    node = initial.config["model"] if (initial := _initial_checkpoint(config)) else {}
+    option = CHOSEN_MODELS.get(str(node.get(TARGET)))
+    if option is None or find_violations({"model": node}):
+        return None
+    names = group_option("model", option).keys() - {TARGET, "pretrained", "remember"}
+    values = {f"model.{name}": node[name] for name in node if name in names}
+    return Choice({"model": option, **values}, "The network of init_from.")

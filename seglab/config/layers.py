@@ -1,0 +1,161 @@
+"""The three layers of a training config: seglab's defaults, the chosen settings, and the user's.
+
+The user's layer is everything on the command line, in the user's own files and in an
+`experiment=` recipe. Composition lists its keys under `set_by`. The chosen settings are merged
+later, above the defaults and below the user's layer.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from hydra._internal.config_repository import IConfigRepository
+from hydra.core.default_element import GroupDefault, ResultDefault
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from omegaconf import DictConfig, OmegaConf, open_dict
+
+from seglab.autotune.choices import Choice, UserSettings
+from seglab.config.build import plain
+from seglab.config.from_checkpoint import SavedConfigLoader
+from seglab.core.locations import config_folder
+
+SET_BY = "set_by"
+"""Maps each key of the user's layer to the file that sets it, from low to high precedence."""
+COMMAND_LINE = "command line"
+RUN_CONFIG = "config"
+"""The config.yaml of a timed run has both its `minutes` and the `steps` that they came to."""
+DEFAULT_PROVIDERS = ("hydra", "main", "seglab")
+"""Hydra's names for its own config folder and for seglab's."""
+SUGGESTED_KEYS = {
+    "dataset.suggested.size": "transforms.size",
+    "dataset.suggested.batch_size": "batch_size",
+    "dataset.suggested.steps": "steps",
+    "dataset.suggested.pretrained": "model.pretrained",
+}
+"""A user who sets one of a dataset's suggestions sets the key that takes its default from it."""
+
+
+class LayeredConfigLoader(SavedConfigLoader):
+    """Adds `set_by` to each config that has the `auto` key."""
+
+    def load_configuration(
+        self, config_name: str | None, overrides: list[str], *more: Any, **options: Any
+    ) -> DictConfig:
+        self._user_keys: list[tuple[str, str]] = []
+        config = super().load_configuration(config_name, overrides, *more, **options)
+        if "auto" not in config:
+            return config
+        for override in OverridesParser.create().parse_overrides(overrides):
+            leaves = _leaves(override.value(), override.key_or_group)
+            self._user_keys += [(key, COMMAND_LINE) for key, _ in leaves]
+        set_by: dict[str, str] = {}
+        for key, source in self._user_keys:
+            set_by.pop(key, None)
+            # An option such as `model=auto` leaves its group to the rules.
+            is_automatic = str(config.hydra.runtime.choices.get(key)).startswith("auto")
+            if not is_automatic and not key.startswith("hydra"):
+                set_by[key] = source
+        with open_dict(config):
+            config[SET_BY] = set_by
+        return config
+
+    def _compose_config_from_defaults_list(
+        self, defaults: list[ResultDefault], repo: IConfigRepository
+    ) -> DictConfig:
+        for default in defaults:
+            path = str(default.config_path)
+            file = repo.load_config(path)
+            if file and (file.provider not in DEFAULT_PROVIDERS or path.startswith("experiment/")):
+                entries = (e for e in file.defaults_list or () if isinstance(e, GroupDefault))
+                groups = [str(entry.group).lstrip("/") for entry in entries if not entry.package]
+                leaves = _leaves(OmegaConf.to_container(file.config), default.package or "")
+                self._user_keys += [(key, path) for key in (*groups, *dict(leaves)) if key]
+        return super()._compose_config_from_defaults_list(defaults, repo)
+
+
+def user_settings(config: DictConfig, swept: Sequence[str] = ()) -> UserSettings:
+    """Describe a composed config for the rules. `swept` are the keys that a sweep varies."""
+    values = dict(_leaves(OmegaConf.to_container(config), ""))
+    for key, value in values.items():
+        # seglab's own resolvers would import timm, and no rule needs their values.
+        if str(value).startswith("${") and not value.startswith("${seglab."):
+            node = OmegaConf.select(config, key, throw_on_resolution_failure=False)
+            values[key] = OmegaConf.to_object(node) if OmegaConf.is_config(node) else node
+    keys = set(config.get(SET_BY, ()))
+    if values["steps"] is None:  # `steps=null` asks for the steps to be chosen.
+        keys.discard("steps")
+    keys = {SUGGESTED_KEYS.get(key, key) for key in keys}
+    return UserSettings(values, keys, swept)
+
+
+def with_choices(config: DictConfig, choices: Sequence[Choice]) -> tuple[DictConfig, list[Choice]]:
+    """Merge choices below the user's layer. Return the new config, and the choices it holds.
+
+    A value is left out if the user sets its key, or if the config has no place for it. An option
+    of a group is left out, with its values, if the user has made that group their own.
+    """
+    user, config = user_settings(config), copy.deepcopy(config)
+    applied = []
+    with open_dict(config):
+        for choice in choices:
+            values = {}
+            for key, value in choice.values.items():
+                group = key.partition(".")[0]
+                if group in choice.options and user.owns(group):
+                    continue
+                if key in choice.options:
+                    own = {n: config[key][n] for n in config[key] if user.sets(f"{key}.{n}")}
+                    config[key] = group_option(key, value) | own
+                elif user.sets(key.lstrip("+")) or not _has_place(config, key):
+                    continue
+                else:
+                    OmegaConf.update(config, key.lstrip("+"), value, merge=False)
+                values[key] = value
+            if values:
+                applied.append(Choice(values, choice.reason))
+                config.auto = False  # So that the saved config repeats the run as it stands.
+    return config, applied
+
+
+def resolve(config: DictConfig) -> dict[str, Any]:
+    """Return the config as plain values without `set_by`, and with the run's length decided.
+
+    Between `minutes` and `steps` or `epochs`, the one with the higher precedence wins.
+    """
+    resolved = plain(config)
+    set_by = resolved.pop(SET_BY, {})
+    sources = list(set_by.values())
+    counts = [key for key in ("steps", "epochs") if resolved[key] is not None]
+    if resolved["minutes"] is None and not counts:
+        resolved["steps"] = resolved["dataset"]["suggested"]["steps"]
+    for key in counts if resolved["minutes"] is not None else ():
+        own, other = (sources.index(set_by[k]) if k in set_by else -1 for k in (key, "minutes"))
+        if own < other:
+            resolved[key] = None
+        elif own > other or set_by.get(key) == RUN_CONFIG:
+            resolved["minutes"] = None
+    return resolved
+
+
+def group_option(group: str, name: str) -> Any:
+    """Return the content of one of seglab's option files, with its interpolations unresolved."""
+    file = config_folder() / "seglab" / group / f"{name}.yaml"
+    return OmegaConf.to_container(OmegaConf.load(file))
+
+
+def _has_place(config: DictConfig, key: str) -> bool:
+    """As on the command line, `key` must exist, and `+key` must not."""
+    parent, _, name = key.lstrip("+").rpartition(".")
+    node = OmegaConf.select(config, parent)
+    return isinstance(node, DictConfig) and (name in list(node)) != key.startswith("+")
+
+
+def _leaves(node: Any, key: str) -> Iterator[tuple[str, Any]]:
+    """Yield the values in nested mappings by dotted key. An empty mapping is a value too."""
+    if not (isinstance(node, Mapping) and node):
+        yield key, node
+        return
+    for name, child in node.items():
+        yield from _leaves(child, f"{key}.{name}" if key else str(name))
