@@ -23,7 +23,7 @@ from seglab.duplicates.signature import NOISE_LEVEL, SIDE, Signature, blurred, d
 # A pyramid maps the side of each level to the number of keypoints that it contributes. The coarse
 # one is for searching among all images, and the fine one for aligning a candidate pair.
 COARSE_PYRAMID, FINE_PYRAMID = {40: 16, 32: 14, 25: 10, 20: 8}, {56: 36, 44: 28, 35: 20, 28: 14}
-THREAD_BATCH_SIZE = 64
+THREAD_BATCH_SIZE, LARGEST_SERIAL_PRODUCT = 125, 250_000
 SIGMA, PATCH_SIDE, PATCH_SPACING, DESCRIPTOR_LENGTH = 1.1, 6, 1.55, 24
 KEYPOINT = np.dtype(
     [("xy", "u1", 2), ("angle", "u1"), ("flipped", "?"), ("descriptor", "i1", DESCRIPTOR_LENGTH)]
@@ -80,6 +80,18 @@ def unit_vectors(rows: Array) -> Array:
     return rows / np.sqrt(np.einsum("ij,ij->i", rows, rows) + 1e-6)[:, None]
 
 
+def serial_matmul(left: Array, right: Array) -> Array:
+    """Return `left @ right`, computed in blocks so small that BLAS starts no threads.
+
+    BLAS threads wait by spinning. On busy cores that makes the search twenty times slower.
+    """
+    block = max(min(LARGEST_SERIAL_PRODUCT // right.size, len(left)), 1)
+    padded = np.zeros((-(-len(left) // block) * block, left.shape[1]), np.float32)
+    padded[: len(left)] = left
+    product = padded.reshape(-1, block, left.shape[1]) @ right.astype(np.float32, order="C")
+    return product.reshape(-1, right.shape[1])[: len(left)]
+
+
 def _batch_keypoints(thumbnails: Array, pyramid: dict[int, int]) -> list[Array]:
     planes = thumbnails.astype(np.float32)
     # Rotation leaves black corners, whose edges would be the strongest features of the copy.
@@ -104,19 +116,18 @@ def _level_keypoints(planes: Array, side: int, count: int) -> tuple[Array, Array
     normalised = (band / contrast).reshape(-1, side)
 
     def patches(cos: Array, sin: Array) -> Array:
-        one = np.ones(PATCH_SIDE**2, np.float32)
-        grid = np.vstack([_GRID * PATCH_SPACING, one])
-        across = (np.column_stack([cos, -sin, x]) @ grid).clip(0, side - 1)
-        down = (np.column_stack([sin, cos, y]) @ grid).clip(0, side - 1)
+        grid = np.vstack([_GRID * PATCH_SPACING, np.ones(PATCH_SIDE**2)])
+        across = serial_matmul(np.column_stack([cos, -sin, x]), grid).clip(0, side - 1)
+        down = serial_matmul(np.column_stack([sin, cos, y]), grid).clip(0, side - 1)
         down += (owners * side).astype(np.float32)[:, None]
         return cv2.remap(normalised, across, down, cv2.INTER_LINEAR)
 
     points = np.zeros(len(owners), KEYPOINT)
     if not len(points):
         return owners, points
-    gradient = patches(np.ones_like(x), np.zeros_like(x)) @ (_GRID * _window(0.3)).T
+    gradient = serial_matmul(patches(np.ones_like(x), np.zeros_like(x)), (_GRID * _window(0.3)).T)
     angles = np.arctan2(gradient[:, 1], gradient[:, 0])
-    descriptors = patches(np.cos(angles), np.sin(angles)) @ _dct_basis()
+    descriptors = serial_matmul(patches(np.cos(angles), np.sin(angles)), _dct_basis())
     # Flipping the rotated patch vertically negates its odd vertical frequencies.
     points["flipped"] = descriptors[:, _FREQUENCIES.tolist().index([1, 1])] < 0
     descriptors[points["flipped"]] *= 1 - 2 * (_FREQUENCIES[:, 1] % 2)
@@ -173,4 +184,4 @@ def _dct_basis() -> Array:
     """Return the windowed DCT basis, as a (patch samples, `DESCRIPTOR_LENGTH`) matrix."""
     frequencies = _FREQUENCIES[..., None]
     waves = np.cos(np.pi * frequencies * (_GRID / PATCH_SIDE + 0.5)).prod(axis=1)
-    return (unit_vectors(waves) * _window(0.45)).T.copy()
+    return (unit_vectors(waves) * _window(0.45)).T

@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
@@ -24,6 +24,7 @@ from seglab.duplicates.keypoints import (
     POSES,
     find_keypoints,
     implied_poses,
+    serial_matmul,
     unit_vectors,
 )
 from seglab.duplicates.signature import Signature
@@ -68,10 +69,8 @@ def find_copies(
     recompressed. `hashes` holds the distinct pixel hashes of all images, and `queries` holds
     positions in it. Keypoints and verified pairs are cached, which never changes the result.
     """
-    from scipy.cluster.hierarchy import DisjointSet
-
     images = _Images([value.tobytes() for value in hashes], load, cache)
-    index, linked = KeypointIndex([*images.keypoint_bytes()]), DisjointSet(range(len(hashes)))
+    index, linked = KeypointIndex([*images.keypoint_bytes()]), _UnionFind(len(hashes))
     groups, weak_allowed = np.arange(len(hashes)), MOST_WEAK_CANDIDATES
     searched = np.isin(groups, queries)
     pairs: list[tuple[int, int]] = []
@@ -85,9 +84,21 @@ def find_copies(
             pairs += images.link_copies([c for c in batch if c.first > c.second], linked)
         if len(pairs) == before:
             break
-        groups = np.array([linked[n] for n in range(len(hashes))])
+        groups = np.array([linked.root(n) for n in range(len(hashes))])
         searched = np.isin(groups, groups[np.ravel(pairs[before:])])
     return pairs
+
+
+class _UnionFind:
+    """Disjoint sets of images. Importing SciPy's `DisjointSet` would take about a second."""
+
+    def __init__(self, count: int) -> None:
+        self.parents = list(range(count))
+
+    def root(self, image: int) -> int:
+        while (parent := self.parents[image]) != image:
+            self.parents[image], image = self.parents[parent], parent
+        return image
 
 
 @dataclass(frozen=True)
@@ -108,23 +119,23 @@ class _Images:
             self.cache.put_many(new)
             yield from (known.get(name) or new.get(name, b"") for name in names.values())
 
-    def link_copies(self, candidates: list[Candidate], linked: Any) -> list[tuple[int, int]]:
-        """Merge the candidates that are copies in the `DisjointSet`, and return the new pairs."""
+    def link_copies(self, candidates: list[Candidate], linked: _UnionFind) -> list[tuple[int, int]]:
+        """Merge the candidates that are copies in `linked`, and return the new pairs."""
         names = {
             c: b"copy%d" % c.pose + self.keys[c.first] + self.keys[c.second]
             for c in candidates
-            if not linked.connected(c.first, c.second)
+            if linked.root(c.first) != linked.root(c.second)
         }
         known, new, pairs = self.cache.get_many(list(names.values())), {}, []
         needed = {n for c, name in names.items() if name not in known for n in c[:2]}
         loaded = self._describe(sorted(needed), FINE_PYRAMID)
         for (first, second, pose), name in names.items():
-            if linked.connected(first, second):
+            if linked.root(first) == linked.root(second):
                 continue
             if name not in known and first in loaded and second in loaded:
                 known[name] = new[name] = bytes([is_copy(*loaded[first], *loaded[second], pose)])
             if known.get(name) == bytes([True]):
-                linked.merge(first, second)
+                linked.parents[linked.root(first)] = linked.root(second)
                 pairs.append((first, second))
         self.cache.put_many(new)
         return pairs
@@ -185,19 +196,18 @@ class KeypointIndex:
         strong = np.count_nonzero(scores >= STRONG_SCORE)
         return ranked[:strong], ranked[strong:]
 
-    def _vectors(self, rows: Array) -> Array:
-        return self._descriptors.take(rows, axis=0).astype(np.float32)
+    def _similarities(self, rows: Array, columns: Array) -> Array:
+        return serial_matmul(self._descriptors.take(rows, 0), self._descriptors.take(columns, 0).T)
 
-    def _nearest(self, rows: Array, pivots: Array) -> Array:
-        columns = self._vectors(pivots).T.copy()
+    def _nearest_pivots(self, rows: Array, pivots: Array) -> Array:
         parts = np.array_split(rows, len(rows) // KEYPOINT_BATCH_SIZE + 1)
-        return np.concatenate([(self._vectors(p) @ columns).argmax(1).astype("u1") for p in parts])
+        return np.concatenate([self._similarities(p, pivots).argmax(1).astype("u1") for p in parts])
 
     def _neighbours(self, is_query: Array, groups: Array, seed: int) -> Array:
         """For each query keypoint, return its best match from another group in its leaf, or -1."""
         neighbours = np.full(len(is_query), -1, np.int32)
         for queries, rows in self._leaves(is_query, seed):
-            similarity = self._vectors(queries) @ self._vectors(rows).T
+            similarity = self._similarities(queries, rows)
             np.putmask(similarity, groups[queries, None] == groups[rows], -np.inf)
             best = rows[similarity.argmax(axis=1)]
             neighbours[queries] = np.where(groups[best] == groups[queries], -1, best)
@@ -218,7 +228,8 @@ class KeypointIndex:
                 continue
             branches = min(MOST_BRANCHES, int(2 * size // LARGEST_LEAF) + 1, len(queries) - 1)
             draws = self._descriptors[queries].view(np.uint64) @ multipliers
-            nearest = self._nearest(rows, queries[np.sort(draws.argpartition(branches)[:branches])])
+            pivots = queries[np.sort(draws.argpartition(branches)[:branches])]
+            nearest = self._nearest_pivots(rows, pivots)
             sizes = np.bincount(nearest)
             if sizes.max() > 0.95 * len(rows):  # No pivot separates equal descriptors.
                 pending += [rows[start::branches] for start in range(branches)]
@@ -233,7 +244,7 @@ class KeypointIndex:
         matches = np.array([queries[voters], neighbours[voters, trees]])
         poses = implied_poses(*self._points.take(matches))
         matches, poses = matches[:, poses != NO_POSE], poses[poses != NO_POSE]
-        cosines = np.einsum("ij,ij->i", *self._vectors(matches)) / 127**2
+        cosines = np.einsum("ij,ij->i", *self._descriptors[matches].astype(np.float32)) / 127**2
         shape = self._owners[-1] + 1, self._owners[-1] + 1, POSES
         ballots = np.ravel_multi_index((*self._owners[matches], poses), shape)
         choices, votes = np.unique(ballots, return_inverse=True)
