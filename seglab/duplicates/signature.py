@@ -93,8 +93,6 @@ class Signature:
         quarters = scaled.reshape(-1, 2, HASH_FREQUENCIES // 2, 2).transpose(1, 3, 0, 2)
         return np.packbits(quarters.reshape(4, -1) @ _PROJECTION > 0).tobytes()
 
-    imprint = perceptual_hash
-
 
 def blurred(plane: Array, sigma: float) -> Array:
     return cv2.GaussianBlur(plane, (0, 0), sigma, borderType=cv2.BORDER_REFLECT)
