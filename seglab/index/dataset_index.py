@@ -13,7 +13,6 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from seglab.core.errors import DataError, Fault
-from seglab.core.parallel import in_parallel
 from seglab.core.sample import Array, Label, classes_of
 from seglab.duplicates.signature import HASH_BYTES, Signature
 from seglab.index.metadata_cache import MetadataCache
@@ -121,8 +120,7 @@ class DatasetIndex:
         found = self.cache.get_many(keys)
         if lost := [at for at, key in enumerate(keys) if hashes[at] and key not in found]:
             scanner = Scanner(self.source, self._own_reading, self.cache)
-            again = in_parallel(scanner.record, self.source.positions[positions][lost].tolist())
-            fresh = {signature_key(int(r.row["pixels"])): r.signature for r in again if r.signature}
+            fresh = scanner.signatures(self.source.positions[positions][lost].tolist())
             self.cache.put_many(fresh)
             found |= fresh
         return [Signature.from_bytes(found[key]) if key in found else None for key in keys]

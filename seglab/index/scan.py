@@ -15,12 +15,12 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
@@ -30,7 +30,7 @@ from seglab.core.errors import DataError, SeglabError
 from seglab.core.parallel import MOST_THREADS, STOP_SIGNALS, available_cores, in_parallel
 from seglab.core.sample import Array
 from seglab.index.metadata_cache import MetadataCache
-from seglab.index.records import SAMPLE, TABLES, Record, short_hash
+from seglab.index.records import MISSING, SAMPLE, TABLES, Record, measure, short_hash
 from seglab.io.cache_keys import code_version, digest_of, has_reliable_stamp, stamp_of, stamp_of_all
 from seglab.sources.files import FileSource
 from seglab.sources.source import Reading, Source, Stored
@@ -38,6 +38,8 @@ from seglab.sources.source import Reading, Source, Stored
 MAX_COMPARED = 200_000
 """In a split with more images than this, only identical files count as duplicates."""
 MAX_BATCH = 128
+GROUP_PIXELS = 2**17
+"""Small images are decoded in groups of about this many pixels."""
 MIN_SAMPLES_FOR_PROCESSES = 1000
 """On small files, threads mostly wait for the interpreter's lock, so big scans fork instead."""
 MAX_PIXELS_IN_PARALLEL = 2**25
@@ -118,6 +120,18 @@ class Records:
         return Records.from_parts([own + other for own, other in pairs]).select(order)
 
 
+class SampleFiles(NamedTuple):
+    """A sample that has been read and hashed, but not decoded."""
+
+    position: int
+    stored: Stored
+    hashes: tuple[int, int]
+    key: bytes
+    """The content key."""
+    on_disk: bool
+    area: int
+
+
 class Scanner:
     """Gets the records of a source's samples, as `reading` decodes them."""
 
@@ -155,15 +169,33 @@ class Scanner:
         failed = np.flatnonzero(records.samples["failed"])
         return records.replaced(failed, self._scan(positions[failed])) if len(failed) else records
 
-    def record(self, position: int) -> Record:
-        """Decode one sample, without the cache."""
-        return self._decode(self._read(position))
-
     def scan_batch(self, positions: Sequence[int]) -> Batch:
-        """The work of one thread or process. It only reads the cache."""
+        """The work of one thread or process. It reads the cache, and leaves writing to `_scan`."""
+        stamps = {position: self._stamp(position) for position in positions}
         fresh: dict[bytes, bytes] = {}
         with self._cache.reading() as get:
-            return [self._encoded_record(position, get, fresh) for position in positions], fresh
+            found = {position: stamp and get(stamp) for position, stamp in stamps.items()}
+            for group in self._read([position for position in positions if not found[position]]):
+                for files in group:
+                    found[files.position] = get(files.key)
+                    if (encoded := found[files.position]) and (stamp := stamps[files.position]):
+                        fresh[stamp] = encoded
+                unknown = [files for files in group if not found[files.position]]
+                for files, record in zip(unknown, self._measure(unknown, fresh), strict=True):
+                    found[files.position] = encoded = record.encode()
+                    stamp = stamps[files.position]
+                    # A long TIFF is hashed and decoded in separate reads, and may change meanwhile.
+                    has_changed = files.on_disk and self._stamp(files.position) != stamp
+                    if not (record.row["failed"] or has_changed):
+                        fresh |= dict.fromkeys(filter(None, (stamp, files.key)), encoded)
+        return [encoded or MISSING for encoded in found.values()], fresh
+
+    def signatures(self, positions: Sequence[int]) -> dict[bytes, bytes]:
+        """Decode some images again, and return their signatures by `signature_key`."""
+        fresh: dict[bytes, bytes] = {}
+        for group in self._read(positions):
+            self._measure(group, fresh)
+        return fresh
 
     def _scan(self, positions: Array) -> Records:
         workers = _workers.get() or min(available_cores(), MOST_THREADS)
@@ -200,36 +232,6 @@ class Scanner:
         finally:
             pool.shutdown(cancel_futures=True)
 
-    def _encoded_record(
-        self, position: int, get: Callable[[bytes], bytes | None], fresh: dict[bytes, bytes]
-    ) -> bytes:
-        stamp = self._stamp(position)
-        if stamp and (encoded := get(stamp)):
-            return encoded
-        stored, hashes = self._read(position), (0, 0)
-        try:
-            if stored is not None:
-                others = [blob for blob in (stored.mask, *stored.extras) if blob is not None]
-                labels = short_hash(chunk for blob in others for chunk in blob.chunks())
-                hashes = short_hash(stored.image.chunks()), labels
-        except DataError:
-            stored = None
-        content = digest_of((self._content_options, hashes, stored and stored.size))
-        if (encoded := get(content)) is None:
-            record = self._decode(stored)
-            record.row["file"], record.row["labels"] = hashes
-            encoded = marshal.dumps([record.row.tobytes(), *record.tables.values()])
-            if record.signature:
-                fresh[signature_key(int(record.row["pixels"]))] = record.signature
-            # A long TIFF is hashed and decoded in separate reads, and may change between them.
-            is_on_disk = stored and any(blob.on_disk for blob in (stored.image, *others))
-            if record.row["failed"] or (is_on_disk and self._stamp(position) != stamp):
-                return encoded
-            fresh[content] = encoded
-        if stamp:
-            fresh[stamp] = encoded
-        return encoded
-
     def _stamp(self, position: int) -> bytes | None:
         """The sample's stamp key, or None if a change of its files might go unnoticed."""
         files = list(map(os.fspath, self._whole.files(position)))
@@ -241,16 +243,36 @@ class Scanner:
             return None
         return digest_of((self.key, files, stamp_of(states), self._whole.name(position)))
 
-    def _read(self, position: int) -> Stored | None:
-        try:
-            return self._whole.stored(position)
-        except DataError:
-            return None
+    def _read(self, positions: Sequence[int]) -> Iterator[list[SampleFiles]]:
+        """Read and hash samples, in groups that fit in memory. Missing samples are left out."""
+        group, pixels = [], 0
+        for position in positions:
+            try:
+                stored = self._whole.stored(position)
+                others = [blob for blob in (stored.mask, *stored.extras) if blob is not None]
+                labels = short_hash(chunk for blob in others for chunk in blob.chunks())
+                hashes = short_hash(stored.image.chunks()), labels
+            except DataError:
+                continue
+            key = digest_of((self._content_options, hashes, stored.size))
+            on_disk = any(blob.on_disk for blob in (stored.image, *others))
+            area = math.prod(stored.image.stored_size() or (GROUP_PIXELS,))
+            group.append(SampleFiles(position, stored, hashes, key, on_disk, area))
+            if (pixels := pixels + area) >= GROUP_PIXELS:
+                yield group
+                group, pixels = [], 0
+        yield group
 
-    def _decode(self, stored: Stored | None) -> Record:
-        size = stored and stored.image.stored_size()
-        with self._lock if math.prod(size or ()) > MAX_PIXELS_IN_PARALLEL else nullcontext():
-            return Record(stored, self._reading, self._compared)
+    def _measure(self, group: Sequence[SampleFiles], fresh: dict[bytes, bytes]) -> list[Record]:
+        """Decode a group of samples, and add their signatures to `fresh`."""
+        is_huge = any(files.area > MAX_PIXELS_IN_PARALLEL for files in group)
+        with self._lock if is_huge else nullcontext():
+            records = measure([files.stored for files in group], self._reading, self._compared)
+        for files, record in zip(group, records, strict=True):
+            record.row["file"], record.row["labels"] = files.hashes
+            if record.signature is not None:
+                fresh[signature_key(int(record.row["pixels"]))] = record.signature.to_bytes()
+        return records
 
 
 def signature_key(pixel_hash: int) -> bytes:
