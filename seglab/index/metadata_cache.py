@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import json
 import sqlite3
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager, suppress
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import closing, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from seglab.io.cache import Cache, Entry
 from seglab.io.cache_keys import digest_of
 
 FILE = "index.sqlite"
+KEYS_PER_QUERY = 500
 LOCK_TIMEOUT_SECONDS = 10
 
 
@@ -26,30 +27,16 @@ class MetadataCache:
     def __init__(self, cache: Cache | Path) -> None:
         self._cache = Cache(dir=cache) if isinstance(cache, Path) else cache
 
-    @contextmanager
-    def reading(self) -> Iterator[Callable[[bytes], bytes | None]]:
-        """Yield a function that returns the value of a key, or None. It uses one connection."""
-
-        def get(key: bytes) -> bytes | None:
-            nonlocal database
-            if database is not None:
-                try:
-                    row = database.execute("SELECT value FROM data WHERE key = ?", [key]).fetchone()
-                    return row[0] if row else None
-                except sqlite3.Error:
-                    database = None  # Do not wait for a lock again for every key.
-            return None
-
-        with ExitStack() as stack:
-            database: sqlite3.Connection | None = None
-            with suppress(sqlite3.Error):
-                database = stack.enter_context(closing(self._connect("rw")))
-            yield get
-
-    def get_many(self, keys: Sequence[bytes]) -> dict[bytes, bytes]:
-        """The values of those keys that are in the cache."""
-        with self.reading() as get:
-            return {key: value for key in keys if (value := get(key)) is not None}
+    def get_many(self, keys: Iterable[bytes | None]) -> dict[bytes, bytes]:
+        """The values of those keys that are in the cache. A key of None is never found."""
+        wanted, found = list(filter(None, keys)), dict[bytes, bytes]()
+        if wanted:
+            with suppress(sqlite3.Error), closing(self._connect("rw")) as database:
+                for start in range(0, len(wanted), KEYS_PER_QUERY):
+                    some = wanted[start : start + KEYS_PER_QUERY]
+                    query = f"SELECT key, value FROM data WHERE key IN ({','.join('?' * len(some))})"
+                    found.update(database.execute(query, some))
+        return found
 
     def put_many(self, values: Mapping[bytes, bytes]) -> None:
         """Store values by their keys, in one transaction."""

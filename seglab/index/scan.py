@@ -172,23 +172,22 @@ class Scanner:
     def scan_batch(self, positions: Sequence[int]) -> Batch:
         """The work of one thread or process. It reads the cache, and leaves writing to `_scan`."""
         stamps = {position: self._stamp(position) for position in positions}
-        fresh: dict[bytes, bytes] = {}
-        with self._cache.reading() as get:
-            found = {position: stamp and get(stamp) for position, stamp in stamps.items()}
-            for group in self._read([position for position in positions if not found[position]]):
-                for files in group:
-                    found[files.position] = get(files.key)
-                    if (encoded := found[files.position]) and (stamp := stamps[files.position]):
-                        fresh[stamp] = encoded
-                unknown = [files for files in group if not found[files.position]]
-                for files, record in zip(unknown, self._measure(unknown, fresh), strict=True):
-                    found[files.position] = encoded = record.encode()
-                    stamp = stamps[files.position]
-                    # A long TIFF is hashed and decoded in separate reads, and may change meanwhile.
-                    has_changed = files.on_disk and self._stamp(files.position) != stamp
-                    if not (record.row["failed"] or has_changed):
-                        fresh |= dict.fromkeys(filter(None, (stamp, files.key)), encoded)
-        return [encoded or MISSING for encoded in found.values()], fresh
+        known, fresh = self._cache.get_many(stamps.values()), dict[bytes, bytes]()
+        found = {position: known[stamp] for position, stamp in stamps.items() if stamp in known}
+        for group in self._read([position for position in positions if position not in found]):
+            known = self._cache.get_many(files.key for files in group)
+            unknown = [files for files in group if files.key not in known]
+            for files, record in zip(unknown, self._measure(unknown, fresh), strict=True):
+                found[files.position] = record.encode()
+                # A long TIFF is hashed and decoded in separate reads, and may change meanwhile.
+                changed = files.on_disk and self._stamp(files.position) != stamps[files.position]
+                if not (record.row["failed"] or changed):
+                    known[files.key] = fresh[files.key] = found[files.position]
+            for files in (files for files in group if files.key in known):
+                found.setdefault(files.position, known[files.key])
+                if stamp := stamps[files.position]:
+                    fresh[stamp] = known[files.key]
+        return [found.get(position, MISSING) for position in positions], fresh
 
     def signatures(self, positions: Sequence[int]) -> dict[bytes, bytes]:
         """Decode some images again, and return their signatures by `signature_key`."""
