@@ -34,7 +34,9 @@ class MetadataCache:
             with suppress(sqlite3.Error), closing(self._connect("rw")) as database:
                 for start in range(0, len(wanted), KEYS_PER_QUERY):
                     some = wanted[start : start + KEYS_PER_QUERY]
-                    query = f"SELECT key, value FROM data WHERE key IN ({','.join('?' * len(some))})"
+                    query = (
+                        f"SELECT key, value FROM data WHERE key IN ({','.join('?' * len(some))})"
+                    )
                     found.update(database.execute(query, some))
         return found
 

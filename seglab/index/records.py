@@ -5,8 +5,9 @@ from __future__ import annotations
 import hashlib
 import marshal
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import lru_cache
+from typing import Any
 
 import cv2
 import numpy as np
@@ -72,10 +73,11 @@ TABLES = {
 dense maps last. `quantiles` has one for each channel of an image of more than 8 bits. `asymmetry`
 has one for an image without a mask: its thumbnail minus the flipped thumbnail.
 """
-_FAILED = np.zeros(1, SAMPLE)
-_FAILED["failed"] = True
-MISSING = marshal.dumps([_FAILED.tobytes(), *(b"" for _ in TABLES)])
-"""The encoded record of a sample whose files cannot be opened."""
+EMPTY_ROW = dict.fromkeys(SAMPLE.names or (), 0) | {
+    "size": (0, 0),
+    "type": "",
+    "declared_nodata": math.nan,
+}
 
 MAX_COMPARISON_SIDE = 2048
 PIXELS_FOR_QUANTILES = 2**16
@@ -115,17 +117,11 @@ class Record:
 
     def __init__(self, stored: Stored, reading: Reading) -> None:
         self.stored, self._reading, self._decoder = stored, reading, reading.decoder
-        self.row = np.zeros(1, SAMPLE)[0]
-        self.row["declared_nodata"] = math.nan
+        self.row: dict[str, Any] = EMPTY_ROW.copy()
         self.tables = dict.fromkeys(TABLES, b"")
         self.signature: Signature | None = None
-        self._size: Size = (0, 0)
         self._orientation = 1
         self._nodata_mask: Array | None = None
-
-    def encode(self) -> bytes:
-        """The `SAMPLE` row and the tables, as the metadata cache stores them."""
-        return marshal.dumps([self.row.tobytes(), *self.tables.values()])
 
     def attempt(self, stage: Callable[[Record], None]) -> bool:
         """Run a stage, and return whether it succeeded."""
@@ -172,8 +168,7 @@ class Record:
                 step = math.ceil(math.sqrt(math.prod(whole) / PIXELS_FOR_QUANTILES))
                 valid = ... if nodata_mask is None else ~nodata_mask[::step, ::step]
                 drawn.append(values[::step, ::step][valid].reshape(-1, channels).T.copy())
-        self._size = whole[0], whole[1]
-        row["size"], row["valid_pixels"] = self._size, valid_pixels
+        row["size"], row["valid_pixels"] = whole, valid_pixels
         self.tables["moments"] = np.divide(sums, max(valid_pixels, 1)).tobytes()
         if drawn and (ordered := np.sort(np.hstack(drawn).astype(np.float32))).size:
             ranks = np.rint(LEVELS * (ordered.shape[1] - 1)).astype(int)
@@ -194,7 +189,7 @@ class Record:
         natural = 3 if pixel_type == "uint8" and bands == 1 else bands
         row["channels"] = self._reading.channels or row["channels"] or natural
         self._orientation = pixels.orientation
-        return int(row["channels"])
+        return row["channels"]
 
     def describe_image(self) -> None:
         """Hash the pixels, and measure the colour and the asymmetry of a small thumbnail."""
@@ -229,10 +224,10 @@ class Record:
         del self._image  # A large image is not held while its mask is decoded.
         for (_, channels), blob in zip(self._reading.extras, stored.extras, strict=True):
             values = self._decoder.dense_map(blob, channels)
-            self._reading.check_size(blob, values.shape, stored.image, self._size)
+            self._reading.check_size(blob, values.shape, stored.image, self.row["size"])
             self.tables["moments"] += _moments(values, self._nodata_mask).tobytes()
         if any(stored.size) and self._orientation == 1:
-            sides = zip(stored.size, self._size, strict=True)
+            sides = zip(stored.size, self.row["size"], strict=True)
             self.row["failed"] = any(declared not in (0, actual) for declared, actual in sides)
 
     def read_mask(self) -> None:
@@ -246,7 +241,9 @@ class Record:
         """Count and locate the mask's values."""
         mask = self._mask
         count = _opacity_rows if self._reading.labels.soft and mask.ndim == 2 else _value_rows
-        self._values = count(mask, self._nodata_mask if mask.shape[:2] == self._size else None)
+        self._values = count(
+            mask, self._nodata_mask if mask.shape[:2] == self.row["size"] else None
+        )
         self.tables["values"] = self._values.tobytes()
 
     def inspect_mask(self) -> None:
@@ -260,8 +257,17 @@ class Record:
             if mask.ndim == 2 and (palette := self._decoder.palette(blob)) is not None:
                 self.tables["palette"] = _palette_rows(palette, self._values["code"]).tobytes()
         if row["pixels"]:
-            self._reading.check_size(blob, mask.shape, image, self._size)
+            self._reading.check_size(blob, mask.shape, image, self.row["size"])
             check_orientation(self._decoder, image, self._orientation, blob, mask.shape)
+
+
+def encode(row: Mapping[str, Any], tables: Mapping[str, bytes]) -> bytes:
+    """A record's `SAMPLE` row and tables, as the metadata cache stores them."""
+    return marshal.dumps([np.array(tuple(row.values()), SAMPLE).tobytes(), *tables.values()])
+
+
+MISSING = encode(EMPTY_ROW | {"failed": True}, dict.fromkeys(TABLES, b""))
+"""The encoded record of a sample whose files cannot be opened."""
 
 
 def short_hash(parts: Iterable[bytes | memoryview]) -> int:

@@ -7,6 +7,7 @@ again but not decoded. All the records of a split are also stored as one value, 
 
 from __future__ import annotations
 
+import gc
 import marshal
 import math
 import multiprocessing
@@ -30,7 +31,7 @@ from seglab.core.errors import DataError, SeglabError
 from seglab.core.parallel import MOST_THREADS, STOP_SIGNALS, available_cores, in_parallel
 from seglab.core.sample import Array
 from seglab.index.metadata_cache import MetadataCache
-from seglab.index.records import MISSING, SAMPLE, TABLES, Record, measure, short_hash
+from seglab.index.records import MISSING, SAMPLE, TABLES, Record, encode, measure, short_hash
 from seglab.io.cache_keys import code_version, digest_of, has_reliable_stamp, stamp_of, stamp_of_all
 from seglab.sources.files import FileSource
 from seglab.sources.source import Reading, Source, Stored
@@ -178,7 +179,7 @@ class Scanner:
             known = self._cache.get_many(files.key for files in group)
             unknown = [files for files in group if files.key not in known]
             for files, record in zip(unknown, self._measure(unknown, fresh), strict=True):
-                found[files.position] = record.encode()
+                found[files.position] = encode(record.row, record.tables)
                 # A long TIFF is hashed and decoded in separate reads, and may change meanwhile.
                 changed = files.on_disk and self._stamp(files.position) != stamps[files.position]
                 if not (record.row["failed"] or changed):
@@ -270,7 +271,7 @@ class Scanner:
         for files, record in zip(group, records, strict=True):
             record.row["file"], record.row["labels"] = files.hashes
             if record.signature is not None:
-                fresh[signature_key(int(record.row["pixels"]))] = record.signature.to_bytes()
+                fresh[signature_key(record.row["pixels"])] = record.signature.to_bytes()
         return records
 
 
@@ -286,6 +287,7 @@ def _start_process(scanner: Scanner) -> None:
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_DFL if number == signal.SIGTERM else signal.SIG_IGN)
     cv2.setNumThreads(0)
+    gc.freeze()  # A collection would touch, and so copy, every object inherited from the parent.
 
     def follow_parent() -> None:
         if (parent := multiprocessing.parent_process()) is not None:
