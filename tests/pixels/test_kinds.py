@@ -10,7 +10,6 @@ from PIL import Image
 
 import seglab
 from seglab.core.errors import ConfigError, DataError
-from seglab.index.pixel_statistics import robust_range
 from seglab.io.pixels import relevelled, to_levels
 from seglab.sources.decoder import Decoder
 from seglab.sources.images import Blob
@@ -45,21 +44,14 @@ def test_eight_bit_images_keep_their_numbers_and_grey_becomes_rgb(scenes):
     assert np.array_equal(image, np.uint8(scenes.scene(0)[0] * 40).repeat(3, axis=2))
 
 
-def test_reference_recipes_keep_sixteen_bits_and_say_that_they_are_dim(scenes, caplog):
+def test_reference_pipelines_keep_sixteen_bits_and_say_that_they_are_dim(scenes, caplog):
     scenes.fill(CODINGS["under 4096"])
     image = scenes.data("transforms=garden").source("val")[0].image
     assert np.array_equal(image, np.uint16(scenes.scene(0)[0] * 4000).repeat(3, axis=2))
     assert "dataset.pixel_range=" in caplog.text
 
 
-def test_the_range_ignores_hot_pixels_and_keeps_sparse_objects():
-    values = RANDOM.normal(100, 5, 100_000)
-    values[:5], values[5:300] = 65535, 900
-    assert 900 <= robust_range(values)[1] < 1500
-    assert robust_range(np.full(9, 7.0))[1] > 7
-
-
-def test_held_out_images_have_no_say_in_the_range(scenes):
+def test_held_out_images_do_not_affect_the_range(scenes):
     for seed in range(4):
         values, mask = scenes.scene(seed)
         scenes.write(f"images/{seed}.tif", np.uint16(values * 1000 * (seed + 1)))
@@ -94,7 +86,7 @@ def test_channels_come_from_the_files(scenes, bands, options):
         data.dataset.read_input(rgb)
 
 
-def test_true_alpha_is_no_band_and_marks_gaps_in_a_geotiff(scenes):
+def test_true_alpha_is_no_band_and_marks_nodata_in_a_geotiff(scenes):
     alpha = np.full((32, 48, 1), 255)
     alpha[:, :5] = 0
     scenes.fill(lambda v: np.uint8(np.dstack([v * 255, alpha])), 3, photometric="rgb")
@@ -122,7 +114,7 @@ def test_a_range_that_cannot_be_used_is_refused(scenes, value):
 
 
 @pytest.mark.parametrize("mark", [-9999, -3.4e38, "mask", -32768])
-def test_gaps_in_an_image_count_nowhere(scenes, mark):
+def test_nodata_pixels_in_an_image_count_nowhere(scenes, mark):
     nodata_mask, kept = np.indices((32, 48))[1] < 20, []
     for seed, split in enumerate(["val", "train", "train"]):
         values, mask = scenes.scene(seed)
@@ -146,7 +138,7 @@ def test_gaps_in_an_image_count_nowhere(scenes, mark):
 @pytest.mark.parametrize(
     ("dtype", "mark"), [("i2", -1), ("f4", -9999), ("f4", np.nan), ("u2", 65535), ("u1", 0)]
 )
-def test_gaps_in_a_mask_are_ignored_but_a_class_is_never_one(scenes, dtype, mark):
+def test_nodata_pixels_in_a_mask_are_ignored_but_a_class_is_never_one(scenes, dtype, mark):
     scenes.fill(CODINGS["under 256"])
     mask = scenes.scene(0)[1].astype(dtype)
     mask[:, :6] = mark

@@ -1,0 +1,100 @@
+"""The queries of the dataset index agree with direct computation."""
+
+import cv2
+import numpy as np
+import pytest
+from PIL import Image
+
+from seglab.datasets.classification.dataset import ClassificationData
+from seglab.datasets.folder import Pairs
+from seglab.index.dataset_index import DatasetIndex
+from seglab.index.labels import LabelStatistics
+from seglab.index.metadata_cache import MetadataCache
+from seglab.index.records import LEVELS
+from seglab.index.statistics import (
+    dataset_statistics,
+    downsampling_overlaps,
+    grain,
+    pixel_ranges,
+    pixel_types,
+    robust_range,
+)
+from seglab.io.cache import Cache
+
+
+def index_of(dataset):
+    return DatasetIndex(dataset.open("train"), MetadataCache(Cache()))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_class_counts_of_any_subset_are_those_of_the_encoded_masks(album, seed):
+    random = np.random.default_rng(seed)
+    for number in range(9):
+        values = random.choice([0, 1, 2, 3, 7, 200, 255], random.integers(1, 5))
+        album.pair(str(number), mask=random.choice(values, (48, 8)).repeat(8, axis=1))
+    label_map = {7: int(random.integers(4)), 200: "ignore"}
+    index = index_of(Pairs(root=album.root, classes=4, label_map=label_map))
+    positions = random.permutation(9)[:5]
+    counts = np.array([np.bincount(index.source.mask(p).ravel(), None, 256) for p in positions])
+    found = LabelStatistics(index, positions)
+    assert found.class_counts == counts.sum(axis=0)[:4].tolist()
+    assert found.samples_by_class == (counts > 0).sum(axis=0)[:4].tolist()
+    assert found.ignored_pixels == counts[:, 255].sum()
+    assert [index.classes[p] for p in positions] == [tuple(c[:4].nonzero()[0]) for c in counts]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_range_of_a_subset_is_near_that_of_its_pooled_pixels(album, seed):
+    random = np.random.default_rng(seed)
+    images = [np.uint16(random.gamma(4, 100 + 40 * n, (96, 128))) for n in range(6)]
+    for number, image in enumerate(images):
+        image[0, 0] = 60_000
+        album.pair(str(number), Image.fromarray(image), np.zeros((96, 128)))
+    index = index_of(Pairs(root=album.root, classes=3, channels=1))
+    assert (list(pixel_types(index).types), list(pixel_types(index).bands)) == (["uint16"], [1])
+    low, high = np.quantile(images[:4], [0.001, 0.999])
+    ((least, most),) = pixel_ranges(index, np.arange(4))
+    assert least == np.min(images[:4])
+    assert most == pytest.approx(high + (high - low) / 2, rel=0.1)
+
+
+def test_the_range_ignores_hot_pixels_and_keeps_sparse_objects():
+    values = np.random.default_rng(0).normal(100, 5, 100_000)
+    values[:5], values[5:300] = 65535, 900
+    assert 900 <= robust_range(np.quantile(values, [LEVELS]))[1] < 1500
+    assert robust_range(np.full((1, len(LEVELS)), 7.0))[1] > 7
+
+
+def disc(side, centre, radius):
+    return cv2.circle(np.zeros((side, side), np.uint8), centre, radius, 1, -1)
+
+
+def test_the_grain_of_a_mask_grows_with_the_mask():
+    small, large = (
+        downsampling_overlaps(disc(64 * n, (33 * n, 30 * n), 12 * n), 2) for n in (1, 4)
+    )
+    assert 2.5 < grain(large) / grain(small) < 6
+
+
+@pytest.mark.parametrize(
+    ("left", "top"), [((6, 24), (6, 58)), ((6, 58), (40, 58)), ((6, 58), (6, 58))]
+)
+def test_a_class_that_keeps_to_one_half_rules_out_a_flip_or_a_rotation(album, left, top):
+    xs, ys = (np.linspace(*span, 12).astype(int).tolist() for span in (left, top))
+    for number, centre in enumerate(zip(xs, ys, strict=True)):
+        album.pair(str(number), album.image((64, 64)), disc(64, centre, 5))
+    found = dataset_statistics(index_of(Pairs(root=album.root, classes=2)))
+    assert (found.sided, found.upright) == (left[1] < 32, top[0] > 32)
+    assert (found.size, found.images_by_class, found.colour) == ([64, 64], [12, 12], True)
+
+
+@pytest.mark.parametrize("letters", [True, False])
+def test_letters_differ_from_their_flips_and_photographs_do_not(album, letters):
+    for name in "EL":
+        for number in range(15):
+            image = np.array(album.image().convert("L"))
+            if letters:
+                image = cv2.putText(image // 8, name, (14 + number % 3, 40), 0, 1.6, 255, 5)
+            album.save(f"{name}/{number}.png", Image.fromarray(image))
+    found = dataset_statistics(index_of(ClassificationData(root=album.root)))
+    assert (found.sided, found.colour, found.images_by_class) == (letters, False, [15, 15])
