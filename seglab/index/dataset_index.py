@@ -63,13 +63,16 @@ class DatasetIndex:
 
     @cached_property
     def records(self) -> Records:
-        """The records under the source's own options. Image labels count as mask values."""
+        """The records under the source's own options. An image's labels stand in for mask values.
+
+        Only the samples that these options decode differently are scanned a second time.
+        """
         records, samples = self.scanned, self.scanned.samples
-        differs = samples["failed"] | (samples["channels"] != self.source.reading.channels)
+        differs = ~np.isin(samples["channels"], (0, self.source.reading.channels))
         if self.source.labels.num_classes:  # A mask's declared nodata value may be a label.
             differs |= samples["mask_nodata"]
         if (nodata := self.source.reading.decoder.nodata) not in (None, "auto"):
-            differs |= samples["declared_nodata"] != nodata
+            differs |= samples["failed"] | (samples["declared_nodata"] != nodata)
             differs[records.owners("values")[records.tables["values"]["code"] == nodata]] = True
         if len(positions := np.flatnonzero(differs)):
             again = self._load(Subset(self.source, positions), self._own_reading)

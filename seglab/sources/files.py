@@ -1,4 +1,4 @@
-"""The source of every format that keeps each image in a file of its own."""
+"""`FileSource`: the source of every format that stores each image in its own file."""
 
 from __future__ import annotations
 
@@ -19,13 +19,14 @@ from seglab.sources.images import Blob
 from seglab.sources.source import Reading, Source, Stored
 from seglab.sources.storage import Folder, Store, without_suffix
 
+DECODED_AT_ONCE = 4096
 FIRST = "_0000"
 NUMBERED = re.compile(r"(?P<case>.*)_(?P<channel>[0-9]{4})(?P<suffix>\.\w+)")
 
 
 @dataclass(frozen=True)
 class ChannelFolder(Folder):
-    """A folder in which the file of the first channel stands for all `count`."""
+    """A folder where each image is `count` files, as in nnU-Net, and is named by the first."""
 
     count: int = 1
 
@@ -34,14 +35,17 @@ class ChannelFolder(Folder):
         return first._replace(further=tuple(further))
 
     def paths(self, name: str) -> list[Path]:
-        """The files of the image that this one is a channel of."""
+        """The files of all the channels of the image that `name` belongs to."""
         if not (match := NUMBERED.fullmatch(name)):
             return [self.path(name)]
         return [self.path(f"{match['case']}_{n:04}{match['suffix']}") for n in range(self.count)]
 
 
 def count_channel_files(images: Sequence[str], masks: Iterable[str]) -> int | None:
-    """How many files most cases have, if the masks are named after the cases and not the files."""
+    """The usual number of channel files (`case_0000.png`, ...) of an image, or None.
+
+    Numbered files count as channels only if the masks are named after the cases (`case.png`).
+    """
     matches = [match for name in images if (match := NUMBERED.fullmatch(name))]
     if 2 * len(matches) <= len(images):
         return None
@@ -49,13 +53,13 @@ def count_channel_files(images: Sequence[str], masks: Iterable[str]) -> int | No
     masked = [count for case, count in cases.items() if Path(case).name in stems]
     if 2 * len(masked) <= len(cases) or any(Path(name).stem in stems for name in images):
         return None
-    # On a tie the larger count wins, so that a lost file is missed and not a channel dropped.
+    # On a tie the larger count wins, so that a lost file is reported and no channel is dropped.
     count = Counter(sorted(masked, reverse=True)).most_common(1)[0][0]
     return count if count > 1 else None
 
 
 def is_further_channel(name: str, count: int) -> bool:
-    """Whether a file is read along with that of the first channel."""
+    """Whether a file holds one of an image's `count` channels, other than the first."""
     match = NUMBERED.fullmatch(name)
     return match is not None and 0 < int(match["channel"]) < count
 
@@ -66,11 +70,8 @@ def case_name(name: str) -> str:
     return match["case"] + match["suffix"] if match else name
 
 
-DECODED_AT_ONCE = 4096
-
-
 class Names:
-    """File names in two flat buffers, so that forked workers never copy them."""
+    """A list of file names in two flat buffers, which forked workers can read without copying."""
 
     def __init__(self, names: Iterable[str] = ()) -> None:
         self.text = bytearray("\0".join([*names, ""]).encode("utf-8", "surrogateescape"))
@@ -97,7 +98,7 @@ class Names:
 
     @property
     def are_relative(self) -> bool:
-        """Whether no name starts at the top of a disk, on any system."""
+        """Whether no name is an absolute path, on POSIX or on Windows."""
         return not (self.text.startswith(b"/") or b"\0/" in self.text or b":/" in self.text)
 
     def _between(self, start: int, stop: int) -> str:
@@ -111,7 +112,7 @@ class Column(NamedTuple):
     names: Names
 
     def folders(self) -> set[str]:
-        """The folders that hold the files, each as the start of their names."""
+        """The distinct folder prefixes of the names, each with its final slash."""
         return {name[: name.rfind("/") + 1] for name in self.names}
 
     def select(self, keep: Array) -> Column:
@@ -120,7 +121,7 @@ class Column(NamedTuple):
 
 
 class FileSource(Source):
-    """Images with `classes`, or else with masks and any dense maps in further columns."""
+    """Samples given as columns of file names: images, then masks and dense maps or `classes`."""
 
     def __init__(
         self,
@@ -168,14 +169,14 @@ class FileSource(Source):
         plain = all(type(store) is Folder and names.are_relative for store, names in self.columns)
         if not plain or type(self).files is not FileSource.files:
             return super().all_files()
-        # As text, since a Path takes longer to make than its file takes to look at.
+        # Strings, since building a Path takes longer than the `stat` call that follows.
         columns = ((store.describe(""), names) for store, names in self.columns)
         return (root + name for root, names in columns for name in names)
 
     def label(self, index: int) -> Label | None:
         if self.classes is None:
             return None
-        found = self.classes[index]  # Several classes are a row, filled up with -1.
+        found = self.classes[index]  # A multi-label row is padded with -1.
         return tuple(found[found >= 0].tolist()) if found.ndim else int(found)
 
     def stored(self, index: int) -> Stored:

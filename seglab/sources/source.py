@@ -1,4 +1,4 @@
-"""Some of a source's samples, as a source."""
+"""`Source`: the samples of one split, from their stored bytes to decoded arrays."""
 
 from __future__ import annotations
 
@@ -20,25 +20,25 @@ from seglab.sources.decoder import Decoder, check_orientation
 from seglab.sources.images import Blob
 
 NO_CLASSES = LabelScheme("unknown", ())
-"""The scheme of a source that was scanned before its classes were given."""
+"""The label scheme of a source that is listed before its classes are known."""
 
 
 class Stored(NamedTuple):
-    """One sample, still encoded."""
+    """One sample as its files store it, before decoding."""
 
     image: Blob
     mask: Blob | None = None
     extras: tuple[Blob, ...] = ()
     label: Label | None = None
     size: Size = (0, 0)
-    """The size that a record claims for its image; 0 where it claims none."""
+    """The height and width that a TFRecord declares for its image, or 0 if it declares none."""
     lazily: bool = False
-    """A large TIFF is to stay in its file, as a `Raster`."""
+    """Decode a large TIFF as a `Raster`, which reads pixels only when it is sliced."""
 
 
 @dataclass(frozen=True)
 class Reading:
-    """How stored bytes become a sample."""
+    """The options that turn stored bytes into a sample."""
 
     labels: LabelScheme
     decoder: Decoder
@@ -46,7 +46,7 @@ class Reading:
     extras: tuple[tuple[str, int], ...]
 
     def sample(self, name: str, stored: Stored) -> Sample:
-        """Decode every part, and leave the mask as it is stored."""
+        """Decode the image, the mask and the dense maps. The mask keeps its stored values."""
         image, nodata_mask, orientation = self.decoder.decode(
             stored.image, self.channels, stored.lazily
         )
@@ -72,14 +72,14 @@ class Reading:
     def check_size(
         self, blob: Blob, shape: tuple[int, ...], image: Blob, image_shape: tuple[int, ...]
     ) -> None:
-        """Refuse a mask or a map that has another size than its image."""
+        """Raise DataError if a mask or a dense map differs in size from its image."""
         if shape[:2] == image_shape[:2]:
             return
         detail = "is {1}x{0}, but {4} is {3}x{2}".format(*shape[:2], *image_shape[:2], image.name)
         fix = "Save the image and its mask or map at the same size."
         if self.decoder.is_turned(image) or self.decoder.is_turned(blob):
             other = str(not self.decoder.exif_orientation).lower()
-            fix = f"One of them is turned by its EXIF tag: try dataset.exif_orientation={other}."
+            fix = f"One of them is rotated by its EXIF tag: try dataset.exif_orientation={other}."
         raise DataError.of(Fault("size mismatch", blob.name, detail, fix))
 
 
@@ -103,26 +103,26 @@ class Source(ABC):
 
     @abstractmethod
     def stored(self, index: int) -> Stored:
-        """The sample's bytes, each part with the name that messages give it."""
+        """The sample's bytes, not decoded. Each part carries its name for error messages."""
 
     @abstractmethod
     def digest(self) -> str:
-        """A hash of the relative names in order, and of the labels that lists or folders give."""
+        """A hash of the samples' relative names in order, and of any image labels."""
 
     def __getitem__(self, index: int) -> Sample:
         return self._encoded(index, self.stored(index))
 
     def lazily(self, index: int) -> Sample:
-        """The sample. If its image is a large TIFF, `image` is a `Raster`."""
+        """Like `source[index]`, but a large TIFF is left in its file as a `Raster`."""
         stored = self.stored(index)
         if stored.image.large_size() is None:
             return self[index]
         return self._encoded(index, stored._replace(lazily=True))
 
     def window(self, index: int, box: Box, whole_mask: Array | None = None) -> Sample:
-        """A part of a sample whose image and maps are TIFFs. Nothing else of them is read.
+        """Read only a window of a sample whose image and dense maps are TIFFs.
 
-        `whole_mask` saves decoding a mask that cannot be read by window.
+        If the mask cannot be read by window, pass it as `whole_mask` to avoid decoding it again.
         """
         stored = self.stored(index)
         part = Stored(stored.image.cut(box), extras=tuple(e.cut(box) for e in stored.extras))
@@ -140,12 +140,12 @@ class Source(ABC):
         mask, size = stored.mask, stored.image.raster_size()
         if not (mask and size and mask.raster_size() == size):
             return False
-        # Whether several bands are grey, colours or alpha shows only in the whole mask.
+        # Only the whole mask shows whether several bands are grey, colour or alpha.
         corner = self.reading.decoder.bands(mask.cut(Box(0, 0, 1, 1)))
         return corner.shape[2] == 1 or bool(self.labels.stored_colours)
 
     def whole_mask(self, index: int) -> Array:
-        """The encoded mask of a TIFF, which is not decoded: its gaps are not marked."""
+        """The encoded mask of a large TIFF. The image is not read, so its nodata is not marked."""
         image, blob = self.stored(index).image, self._mask_blob(index)
         mask = self.reading.decoder.mask(blob, self.labels)
         if size := image.raster_size():
@@ -154,7 +154,7 @@ class Source(ABC):
 
     @property
     def whole(self) -> Source:
-        """The split as it is stored, of which this may be a part."""
+        """The stored split that this source is a subset of, or else this source."""
         return self
 
     @property
@@ -163,23 +163,23 @@ class Source(ABC):
         return np.arange(len(self))
 
     def read_with(self, reading: Reading) -> Source | None:
-        """The same samples, decoded in another way. None if they must be listed again for that."""
+        """The same samples under other decoding options, or None if that needs a new listing."""
         return None
 
     def name(self, index: int) -> str:
-        """What tables call the sample: its image's path under the root, if it has one."""
+        """The sample's name in output tables: its image's path under the root, if it has one."""
         return self.id(index)
 
     def group(self, index: int) -> str | None:
-        """The patient, scene or the like that a list puts the sample in."""
+        """The group, such as a patient or a scene, that a list file assigns to the sample."""
         return None
 
     def folders(self) -> list[set[Path]]:
-        """Where the images lie, the masks, and each kind of map. Archives are in none."""
+        """The folders of the images, of the masks and of each dense map. Empty for archives."""
         return []
 
     def all_files(self) -> Iterator[str | Path]:
-        """The files of all samples. For a sample that has none, a name that no file has."""
+        """The files of all samples. A sample without files gives "", which is no file."""
         for index in range(len(self)):
             yield from self.files(index) or [""]
 
@@ -193,7 +193,7 @@ class Source(ABC):
 
     @property
     def file_list(self) -> object:
-        """An object that this source shares with every source that `read_with` makes from it."""
+        """An object that identifies the listing. Sources made by `read_with` may share it."""
         return self
 
     def raw(self, index: int, lazily: bool = False) -> Sample:
@@ -205,7 +205,7 @@ class Source(ABC):
         return self.reading.decoder.mask(self._mask_blob(index), self.labels)
 
     def mask(self, index: int) -> Array:
-        """The encoded mask. The image is decoded only if it may have gaps."""
+        """The mask as class numbers. The image is decoded only if it may have nodata pixels."""
         stored = self.stored(index)
         blob = stored.mask or self._mask_blob(index)
         if self.reading.decoder.may_have_nodata(stored.image):
@@ -214,7 +214,7 @@ class Source(ABC):
 
     @cached_property
     def settings(self) -> str:
-        """Everything but the content of the files that decides the samples."""
+        """The names and options that, with the files' content, determine the samples, as JSON."""
         reading = self.reading
         options = [reading.channels, reading.extras, repr(reading.decoder)]
         return json.dumps([self.digest(), options, self.labels.to_dict()])
@@ -238,7 +238,7 @@ class Source(ABC):
 
 
 class Subset(Source):
-    """The samples at `indices`. Parts of one source share its cache."""
+    """The samples of a source at `indices`. Subsets share the index and cache of their `whole`."""
 
     def __init__(self, source: Source, indices: Array) -> None:
         super().__init__(source.reading)

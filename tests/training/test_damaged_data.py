@@ -1,27 +1,43 @@
 """An image that turns out to be damaged in mid-run costs none of the work before it."""
 
-import numpy as np
+import os
+
 import pytest
 
 import seglab
 from seglab.data.sampling import Shard
 
-SAMPLES = 140
+SAMPLES, STOP = 32, 5
+DAMAGE = """
+import os
+
+from pytorch_lightning import Callback
+
+
+class Damage(Callback):
+    def on_train_start(self, trainer, task):
+        if file := os.environ.get("FILE_TO_DAMAGE"):
+            os.truncate(file, 100)
+"""
 
 
 @pytest.fixture
-def stopped(train, album, left):
-    """Stop a run on a late image, which the quick look before training does not meet."""
+def stopped(train, album, monkeypatch, tmp_path):
+    """Stop a run on an image that is damaged after the checks before training have passed."""
+    (tmp_path / "damage.py").write_text(DAMAGE)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
 
     def stop(*overrides):
         data = album.pairs([*(f"train/{n}" for n in range(SAMPLES)), "val/0", "val/1"])
-        settings = [*data, "batch_size=4", "steps=35", "validate_every=35", "name=a", *overrides]
-        module = seglab.datamodule(*data, "batch_size=4")
-        unseen = set(np.random.default_rng(0).permutation(SAMPLES)[64:].tolist())
-        late = module.training_plan(Shard()).order(31).indices
-        image = module.source("train").files(next(i for i in late if i in unseen))[0]
-        image.write_bytes(image.read_bytes()[:100])
-        output = train(*settings, status=1)
+        settings = [*data, "batch_size=4", "steps=8", "validate_every=8", "name=a", *overrides]
+        settings.append("+callbacks.damage._target_=damage.Damage")
+        module = seglab.datamodule(*data, "batch_size=4", "auto=false")
+        late = module.training_plan(Shard()).batch_indices(STOP).indices[0]
+        image = module.source("train").files(late)[0]
+        with monkeypatch.context() as patch:
+            patch.setenv("FILE_TO_DAMAGE", str(image))
+            output = train(*settings, status=1)
         assert f"{image.name}: cannot be read" in output and "The run is saved" in output
         return settings, image
 
@@ -31,7 +47,7 @@ def stopped(train, album, left):
 @pytest.mark.parametrize("fix", ["skip", "replace", "remove"])
 def test_the_run_saves_and_continues_after_each_fix(stopped, train, album, left, fix):
     settings, image = stopped()
-    assert left("a").checkpoint().step == 31
+    assert left("a").checkpoint().step == STOP
     if fix == "skip":
         settings.append("dataset.skip_unreadable=true")
     elif fix == "replace":
@@ -39,7 +55,7 @@ def test_the_run_saves_and_continues_after_each_fix(stopped, train, album, left,
     else:
         image.unlink()
         (album.root / "masks/train" / image.name).unlink()
-    assert "Continuing from step 31" in train(*settings)
+    assert f"Continuing from step {STOP}" in train(*settings)
     (change,) = left("a").json("run")["attempts"][1]["changes"]
     assert fix in change
     assert "already finished" in train(*settings)
@@ -54,7 +70,7 @@ def test_a_sound_file_may_not_change_with_the_damaged_one(stopped, train, album)
 
 def test_two_ranks_save_whichever_meets_the_file(stopped, left):
     stopped("hardware.devices=2")
-    assert left("a").checkpoint().step == 31
+    assert left("a").checkpoint().step == STOP
 
 
 def test_a_file_that_is_damaged_during_the_run_may_be_removed(
