@@ -52,7 +52,7 @@ def _check(splits: Splits) -> Report:
     if not dataset.has_classes and hides_colours(labels.values()):
         in_colour = Splits(dataset, IN_COLOUR)
         labels = faults.label_statistics(in_colour, _list(in_colour)[0])
-    findings, owners = group(listing_errors, "error"), {}
+    findings, owners = group(listing_errors, "error"), dict[str, SampleFault]()
     if labels:
         findings, owners = _findings(splits, labels, listing_errors)
     findings, overrides = _with_advice(dataset, labels, findings)

@@ -12,8 +12,6 @@ import numpy as np
 from seglab.core.errors import DataError
 from seglab.core.sample import Array, Box
 from seglab.index.dataset_index import DatasetIndex
-from seglab.index.metadata_cache import MetadataCache
-from seglab.io.cache import Cache
 from seglab.sources.source import Source
 from seglab.transforms.builtin.cropping import RandomCrop
 from seglab.transforms.builtin.resizing import RandomScale, Rescale
@@ -26,9 +24,8 @@ MAX_VALUES_SHRUNK = 2**29
 """A downscaled image of up to this many values is cached whole if its mask has to be read whole."""
 
 
-def has_large_images(source: Source, above: int | None, index: DatasetIndex | None = None) -> bool:
+def has_large_images(source: Source, above: int | None, index: DatasetIndex) -> bool:
     """Whether any image of a split has more than `above` pixels. None stands for no limit."""
-    index = index or DatasetIndex(source.whole, MetadataCache(Cache()))
     return above is not None and bool((index.sizes[source.positions].prod(axis=1) > above).any())
 
 
@@ -48,14 +45,9 @@ class Coverage:
 
     @classmethod
     def of(
-        cls,
-        source: Source,
-        pipeline: Pipeline,
-        above: int | None,
-        index: DatasetIndex | None = None,
+        cls, source: Source, pipeline: Pipeline, above: int | None, index: DatasetIndex
     ) -> Coverage | None:
         """None unless an image has over `above` pixels and the pipeline crops before it resizes."""
-        index = index or DatasetIndex(source.whole, MetadataCache(Cache()))
         if (found := _crop_and_scales(pipeline)) is None or not has_large_images(
             source, above, index
         ):

@@ -7,7 +7,6 @@ import sqlite3
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import closing, suppress
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 from seglab.io.cache import Cache, Entry
@@ -24,8 +23,8 @@ class MetadataCache:
     The cache never raises: if the disk is full, read-only or locked, values are computed again.
     """
 
-    def __init__(self, cache: Cache | Path) -> None:
-        self._cache = Cache(dir=cache) if isinstance(cache, Path) else cache
+    def __init__(self, cache: Cache) -> None:
+        self._cache = cache
 
     def get_many(self, keys: Iterable[bytes | None]) -> dict[bytes, bytes]:
         """The values of those keys that are in the cache. A key of None is never found."""

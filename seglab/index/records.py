@@ -407,8 +407,8 @@ def has_blended_edges(mask: Array) -> bool:
     edges = ramps = jumps = 0
     for lines in views:
         for changes in (lines[:, 1:] > lines[:, :-1], lines[:, 1:] < lines[:, :-1]):
-            edges += np.count_nonzero(changes)
-            ramps += np.count_nonzero(changes[:, 1:] & changes[:, :-1])
+            edges += int(np.count_nonzero(changes))
+            ramps += int(np.count_nonzero(changes[:, 1:] & changes[:, :-1]))
     # In a mask with hardly any regions, ramps arise by chance.
     is_noise = edges > MAX_EDGE_SHARE * sum(lines.size for lines in views)
     if is_noise or ramps < max(MIN_RAMPS, RAMP_SHARE * edges):
@@ -416,5 +416,5 @@ def has_blended_edges(mask: Array) -> bool:
     for lines in views:
         steps = np.abs(np.subtract(lines[:, 1:], lines[:, :-1], dtype=np.int32))
         flat = steps == 0
-        jumps += np.count_nonzero((steps[:, 1:-1] > 1) & flat[:, 2:] & flat[:, :-2])
-    return bool(ramps >= jumps / 2)
+        jumps += int(np.count_nonzero((steps[:, 1:-1] > 1) & flat[:, 2:] & flat[:, :-2]))
+    return ramps >= jumps / 2

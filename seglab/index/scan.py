@@ -160,7 +160,7 @@ class Scanner:
         key = digest_of((self._content_options, source.files(0), source.name(0)))
         stamp += digest_of((self.key, source.digest()))
         stored = self._cache.get_many([key])
-        stored_stamp, *parts = marshal.loads(stored.pop(key)) if stored else [None]
+        stored_stamp, *parts = marshal.loads(stored.pop(key)) if stored else [b""]
         if stored_stamp != stamp:
             records = self._scan(positions)
             self._cache.put_many({key: marshal.dumps([stamp, *records.to_parts()])})

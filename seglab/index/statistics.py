@@ -17,12 +17,9 @@ from seglab.core.parallel import in_parallel
 from seglab.core.sample import Array
 from seglab.index.dataset_index import DatasetIndex
 from seglab.index.labels import LabelStatistics
-from seglab.index.metadata_cache import MetadataCache
 from seglab.index.records import LEVELS
-from seglab.io.cache import Cache
 from seglab.io.cache_keys import digest_of
 from seglab.io.pixels import Range
-from seglab.sources.source import Source
 
 TAIL = 0.001
 HEADROOM = 0.5
@@ -294,8 +291,3 @@ def grain(overlaps: Sequence[Sequence[int]]) -> float:
             return round(finer + share * (factor - finer), 1)
         finer, kept_finer = factor, kept
     return finer
-
-
-def survey(source: Source, shown: object, has_masks: bool) -> DatasetStatistics:
-    """`dataset_statistics` of a source."""
-    return dataset_statistics(DatasetIndex(source.whole, MetadataCache(Cache())), source.positions)

@@ -9,6 +9,7 @@ from array import array
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
@@ -144,7 +145,7 @@ class FileSource(Source):
     def name(self, index: int) -> str:
         return self.columns[0].names[index]
 
-    @property
+    @cached_property
     def file_list(self) -> object:
         return self.columns[0].names
 

@@ -83,6 +83,10 @@ class Reading:
         raise DataError.of(Fault("size mismatch", blob.name, detail, fix))
 
 
+class _Identity:
+    """An object that equals only itself and, unlike `object()`, can be weakly referenced."""
+
+
 class Source(ABC):
     """One split in a fixed order, with no randomness and no transforms."""
 
@@ -191,10 +195,10 @@ class Source(ABC):
         """Anything besides the stored bytes that decides a mask. Cache keys include its `repr`."""
         return None
 
-    @property
+    @cached_property
     def file_list(self) -> object:
         """An object that identifies the listing. Sources made by `read_with` may share it."""
-        return self
+        return _Identity()
 
     def raw(self, index: int, lazily: bool = False) -> Sample:
         """The sample with its mask as stored: (H, W) values or (H, W, 3) colours."""

@@ -38,7 +38,7 @@ def indexed(album, tmp_path):
 
 @pytest.fixture
 def work(monkeypatch):
-    """A function that returns the files opened, and the number of decodings, since its last call."""
+    """A function that returns the files opened and the number decoded since its last call."""
     opened, decoded, read, decode = [], [], Blob.read, codecs.decode
     monkeypatch.setattr(Blob, "read", lambda path: opened.append(path) or read(path))
     monkeypatch.setattr(codecs, "decode", lambda *given: decoded.append(1) or decode(*given))

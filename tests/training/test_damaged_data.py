@@ -56,8 +56,8 @@ def test_the_run_saves_and_continues_after_each_fix(stopped, train, album, left,
         image.unlink()
         (album.root / "masks/train" / image.name).unlink()
     assert f"Continuing from step {STOP}" in train(*settings)
-    (change,) = left("a").json("run")["attempts"][1]["changes"]
-    assert fix in change
+    changes = left("a").json("run")["attempts"][1]["changes"]
+    assert fix in changes[0] and len(changes) == 1 + (fix == "skip")  # The damage is a change too.
     assert "already finished" in train(*settings)
 
 

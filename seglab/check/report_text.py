@@ -1,5 +1,0 @@
-"""Moved to `seglab.check.report`."""
-
-from seglab.check.report import print_report
-
-__all__ = ["print_report"]
