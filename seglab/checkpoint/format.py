@@ -49,10 +49,6 @@ class Checkpoint:
         """The form of the target that the model was trained to predict."""
         return TASK_KINDS[self.task]
 
-    @property
-    def has_masks(self) -> bool:
-        return TASK_KINDS[self.task].has_masks
-
 
 def save_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
     """Write a checkpoint atomically."""

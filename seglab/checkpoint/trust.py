@@ -78,7 +78,7 @@ MODEL_OPTIONS = {
     *("out_channels", "kernel_size", "stride", "dilation", "bias"),
     *("padding", "padding_mode", "output_padding"),
 }
-INTERNAL_DATASET_OPTIONS = ("fields", "output_dir", "cache_dir", "disk_cache")
+INTERNAL_DATASET_OPTIONS = ("fields", "output_dir", "disk_cache")
 """seglab sets these itself. A dataset's other options only describe what to read."""
 INSTALLED_PACKAGES = ("seglab.", "torchvision.transforms.", "torch.nn.")
 

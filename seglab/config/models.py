@@ -16,7 +16,7 @@ from seglab.checkpoint.format import Checkpoint
 from seglab.config.build import TARGET, construct, import_target, plain, targets_in
 from seglab.core.errors import ConfigError, SeglabError, suggest
 from seglab.core.sample import Size
-from seglab.core.task_kinds import CLASSIFICATION, SEGMENTATION, TaskKind
+from seglab.core.task_kinds import TaskKind
 from seglab.models.adapters import Adapter, ClassifierAdapter, Padded
 from seglab.models.creation import first_line, timm_name, validate_input_size
 from seglab.models.encoder_decoder import EncoderDecoder, smp_architecture, smp_encoder_name
@@ -56,12 +56,11 @@ def validate_model(node: Options, kind: TaskKind) -> None:
 
 
 @lru_cache(maxsize=32)
-def try_model(node: str, kind: TaskKind | bool, size: Size | None = None) -> None:
+def try_model(node: str, kind: TaskKind, size: Size | None = None) -> None:
     """Find a model's errors early: build a shipped model once, and validate any other.
 
     `node` is the group as JSON. `size` is the size of evaluation inputs, or None for whole images.
     """
-    kind = _kind(kind)
     options = json.loads(node)
     if _model_target(options, kind) in (*PREDICTS, PlainViT):
         build_model(options, kind, channels=3, outputs=2, download=False, size=size or "any")
@@ -69,13 +68,9 @@ def try_model(node: str, kind: TaskKind | bool, size: Size | None = None) -> Non
         validate_model(options, kind)
 
 
-def _kind(kind: TaskKind | bool) -> TaskKind:
-    return kind if isinstance(kind, TaskKind) else SEGMENTATION if kind else CLASSIFICATION
-
-
 def build_model(
     node: Options,
-    kind: TaskKind | bool,
+    kind: TaskKind,
     channels: int,
     outputs: int,
     download: bool,
@@ -85,7 +80,6 @@ def build_model(
 
     With `size`, a timm network that cannot take evaluation inputs of that size is refused.
     """
-    kind = _kind(kind)
     options = plain(node)
     target = _model_target(options, kind)
     del options[TARGET]

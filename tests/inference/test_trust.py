@@ -175,7 +175,7 @@ REFUSED = {
     "model.decoder_channels.1": {"model": {**UNET, "decoder_channels": [16, 9000]}},
     "dataset._target_": {"dataset._target_": "torch.nn.Conv2d"},
     "dataset.fields": {"dataset.fields": {"extras": [["depth", 10**9]]}},
-    "dataset.cache_dir": {"dataset.cache_dir": "elsewhere"},
+    "dataset.output_dir": {"dataset.output_dir": "elsewhere"},
     "dataset.disk_cache": {"dataset.disk_cache": {"root": "elsewhere"}},
     "dataset.masks names a network share": {"dataset.masks": "//host.invalid/masks"},
     "dataset.root is not": {"dataset.root": 5},
