@@ -65,9 +65,9 @@ def test_camvid_recipe_scores_only_its_last_step(steps):
     [("deeplabv3plus", []), ("segformer", ["tiling.size=[64,64]", "tiling.stride=[48,48]"])],
 )
 def test_cityscapes_recipe_trains_and_scores_val(seglab_cli, cityscapes, tmp_path, model, windows):
-    pipelines = [f"experiment=cityscapes_{model}", f"dataset.root={cityscapes}", *windows]
+    recipe = [f"experiment=cityscapes_{model}", f"dataset.root={cityscapes}", *windows]
 
-    done = seglab_cli("train", *pipelines, SMALL_CROPS, *QUICK)
+    done = seglab_cli("train", *recipe, SMALL_CROPS, *QUICK)
 
     assert done.status == 0, done.output
     scores = read_scores(tmp_path / "outputs/run")
@@ -77,9 +77,9 @@ def test_cityscapes_recipe_trains_and_scores_val(seglab_cli, cityscapes, tmp_pat
 
 
 def test_dinov2_recipe_trains_and_scores_val(seglab_cli, cityscapes, tmp_path):
-    pipelines = ["experiment=cityscapes_dinov2", f"dataset.root={cityscapes}"]
+    recipe = ["experiment=cityscapes_dinov2", f"dataset.root={cityscapes}"]
 
-    done = seglab_cli("train", *pipelines, "model.encoder=test_vit", SMALL_CROPS, *QUICK)
+    done = seglab_cli("train", *recipe, "model.encoder=test_vit", SMALL_CROPS, *QUICK)
 
     assert done.status == 0, done.output
     assert len(read_scores(tmp_path / "outputs/run")["per_class"]) == 19

@@ -4,8 +4,8 @@ defaults:
   - _self_
 
 output: preview.png               # the image to write
-view: batch                       # batch; draws: one sample several times; steps: one after each step
-split: train                      # any other split goes through the evaluation steps
-sample: null                      # a position or a file name; null: where the run itself starts
-count: 4                          # samples, or draws
+view: batch                       # batch: several samples; draws: one sample repeatedly; steps: one sample after each transform
+split: train                      # the split to draw; val and test use the evaluation transforms
+sample: null                      # a sample's position or file name; null: the run's first samples
+count: 4                          # how many samples or draws to show
 layers: [image, overlay, extras]  # the panels of each sample, top to bottom

@@ -1,5 +1,5 @@
-# What evaluate, predict and export share. The data set, recipe, tiling and model come from the
-# checkpoint, and your overrides apply on top; `checkpoint=FILE --cfg job` shows the result.
+# The keys that evaluate, predict and export share. The dataset, transforms, tiling and model come
+# from the checkpoint, below your overrides. `checkpoint=FILE --cfg job` shows the result.
 defaults:
   - data
   - _self_
@@ -10,5 +10,5 @@ defaults:
   - override cache: "off"
 
 checkpoint: ???   # a .ckpt file, a run's folder, or a folder of runs for their ensemble
-trust: false      # import and run the classes of your own that the checkpoint names
+trust: false      # allow the checkpoint to import and run classes that are not seglab's
 overwrite: false  # replace seglab's earlier results; no other file is ever replaced

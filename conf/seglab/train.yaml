@@ -10,13 +10,13 @@ defaults:
   - optional experiment: null
 
 output_dir: outputs     # where each run gets its folder
-name: null              # null: a new run, named by the time; a name: repeat the command to continue
+name: null              # the run's folder, which a repeated command resumes; null: a new one, named by the time
 init_from: null         # start from this checkpoint's weights
-auto: ${.dataset.suggested.auto}  # choose what is left unset from the data; false: fixed defaults
-minutes: null           # the whole command takes this long, in place of `steps` or `epochs`
-steps: null             # optimiser steps; null: `minutes` or `epochs`, or else chosen from the data
+auto: ${.dataset.suggested.auto}  # choose the settings that you leave unset from the data; false: use the fixed defaults
+minutes: null           # the duration of the whole command, in place of `steps` or `epochs`
+steps: null             # optimiser steps; null: decided by `minutes` or `epochs`, or else chosen from the data
 epochs: null            # passes over the training split, in place of `steps`
 accumulate: 1           # batches in each optimiser step
-validate_every: null  # steps; below 1, a share of the run; 0: the end; null: a fifth
-select: null            # the result: last, or best on val; null: last, but best with early stopping
-checkpoint_every: null  # steps; null: every five minutes. Also at each validation and on a signal
+validate_every: null    # steps between validations, or below 1 a share of the run; 0: only at the end; null: chosen, or a fifth of the run
+select: null            # which weights are the result: last, or best on val; null: last, but best with early stopping
+checkpoint_every: null  # steps between checkpoints; null: five minutes. A validation or a stop signal saves one too

@@ -15,9 +15,9 @@ from seglab.models.pretraining import preprocessing_of
 
 
 def by_task(segmentation: str, classification: str, *, _root_: DictConfig) -> str:
-    """In a defaults list, the option that suits the chosen data set's task.
+    """Return the option that suits the dataset's task. This is for use in a defaults list.
 
-    There `_root_` holds the choices made so far, one of which is the data set's `dataset/task`.
+    There, `_root_` holds the options chosen so far, which include the dataset's `dataset/task`.
     """
     classifies = any(
         "dataset/task" in str(group) and TASK_KINDS.get(str(choice), SEGMENTATION).target == "label"
@@ -27,13 +27,13 @@ def by_task(segmentation: str, classification: str, *, _root_: DictConfig) -> st
 
 
 def by_labels(one: str, several: str, *, _parent_: DictConfig) -> str:
-    """In the `dataset` or `task` group, the value that suits `dataset.multi_label`."""
+    """Return `several` if `dataset.multi_label` is set. For the `dataset` and `task` groups."""
     dataset = _parent_._get_parent().get("dataset") or {}  # type: ignore[union-attr]
     return several if dataset.get("multi_label") else one
 
 
 def by_encoder(usual: float, vit: float, frozen_vit: float, *, _parent_: DictConfig) -> float:
-    """In the `optimizer` group, the value that suits the model. Usual rates wreck a trained ViT."""
+    """Return the `optimizer` value for the model. A pretrained ViT needs a lower learning rate."""
     model = _beside("optimizer", _parent_).get("model") or {}
     if model.get("_target_") != "seglab.parts.PlainViT" or not model.get("pretrained"):
         return usual
@@ -41,18 +41,18 @@ def by_encoder(usual: float, vit: float, frozen_vit: float, *, _parent_: DictCon
 
 
 def pretrained(key: str, default: Any, *, _parent_: DictConfig) -> Any:
-    """In the `transforms` group, a setting that the model's pretrained weights come with."""
+    """Return a preprocessing setting of the model's pretrained weights, for `transforms`."""
     groups = _beside("transforms", _parent_)
     model, dataset = groups.get("model") or {}, groups.get("dataset") or {}
-    channels = dataset.get("channels")  # `auto`, until the images have been looked at.
+    channels = dataset.get("channels")  # It is `auto` until the images are indexed.
     channels = channels if isinstance(channels, int) else 3
-    # A stranger's checkpoint does not get to name something to download.
+    # An untrusted checkpoint must not cause a download.
     found = preprocessing_of(model, channels, groups.get("trust", True) is True)
     return found.get(key, default)
 
 
 def _beside(group: str, node: Any) -> Any:
-    """The node that holds the group and its siblings. In a host app that is not the root."""
+    """Return the parent of a group's node, which in a host app is not the root of the config."""
     while node is not None and node._key() != group:
         node = node._get_parent()
     return {} if node is None else node._get_parent()

@@ -6,7 +6,7 @@ from hydra._internal.core_plugins import basic_sweeper
 
 
 class CheckedGrid(basic_sweeper.BasicSweeper):
-    """Hydra's own would compose every job before the first starts. seglab has checked them."""
+    """Hydra's grid sweeper, without its slow composition of every job before the first starts."""
 
     def validate_batch_is_legal(self, batch: Sequence[Sequence[str]]) -> None:
-        pass
+        """Do nothing, since seglab has validated the jobs."""

@@ -16,6 +16,7 @@ from seglab.cli import HYDRA_COMMANDS, PLAIN_COMMANDS
 from seglab.cli.help import groups_of
 from seglab.config.compose import compose_in, hydra_session, respell, without_hydra
 from seglab.config.from_checkpoint import CHECKPOINT_COMMANDS, SECTIONS
+from seglab.config.layers import SET_BY
 from seglab.core.console import say
 from seglab.core.errors import ConfigError, SeglabError
 
@@ -201,6 +202,7 @@ def _settings(hydra: Hydra, name: str, before: list[str]) -> tuple[dict[Any, Any
     config = compose_in(hydra, name, choices)
     settings = OmegaConf.to_container(without_hydra(config))
     assert isinstance(settings, dict)
+    settings.pop(SET_BY, None)
     return settings | saved, groups_of(config)
 
 

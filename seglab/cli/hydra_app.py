@@ -19,8 +19,7 @@ from omegaconf.errors import OmegaConfBaseException
 from seglab.cli.completion import shell_completion
 from seglab.cli.help import print_help
 from seglab.config.build import convert, explain_value_error
-from seglab.config.compose import compose_in, hydra_session, quoted, respell
-from seglab.config.override_errors import refuse_several_values
+from seglab.config.compose import compose_in, hydra_session, quoted, refuse_several_values, respell
 from seglab.core.allocator import importing
 from seglab.core.command import CommandContext
 from seglab.core.console import Console, plain_errors, say

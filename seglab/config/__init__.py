@@ -1,1 +1,1 @@
-"""Composing configs, and building checked objects from them."""
+"""Composing configs, validating them, and building objects from them."""

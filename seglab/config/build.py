@@ -26,7 +26,7 @@ _COERCION = pydantic.ConfigDict(
 
 
 def plain(node: Any) -> Any:
-    """A config node as resolved dicts and lists; a copy, so the caller's node is left alone."""
+    """Return a copy of a config node as plain dicts and lists, with interpolations resolved."""
     if OmegaConf.is_config(node):
         try:
             return OmegaConf.to_container(node, resolve=True, throw_on_missing=True)
@@ -40,14 +40,14 @@ def plain(node: Any) -> Any:
 
 
 def explain_value_error(error: OmegaConfBaseException) -> ConfigError:
-    """OmegaConf's complaint about a missing or unresolvable value, in one line."""
+    """Turn OmegaConf's error about a missing or unresolvable value into one line."""
     if isinstance(error, MissingMandatoryValue):
         return ConfigError(f"{error.full_key} is required. Add {error.full_key}=VALUE.")
     return ConfigError(f"{error.full_key}: {str(error).splitlines()[0]}")
 
 
 def build(node: Any, key: str, /, **provided: Any) -> Any:
-    """The object that the node's `_target_` names. `key` is the node's place, for messages."""
+    """Build the object that the node's `_target_` names. Error messages call the node `key`."""
     options = plain(node)
     if not isinstance(options, dict) or TARGET not in options:
         raise ConfigError(f"{key} must be a mapping with a {TARGET}, but is {options!r}.")
@@ -56,7 +56,7 @@ def build(node: Any, key: str, /, **provided: Any) -> Any:
 
 
 def targets_in(node: Any) -> Iterator[str]:
-    """Every `_target_` path in plain dicts and lists, at any depth."""
+    """Yield every `_target_` path in plain dicts and lists, at any depth."""
     if isinstance(node, Mapping):
         if TARGET in node:
             yield str(node[TARGET])
@@ -67,11 +67,11 @@ def targets_in(node: Any) -> Iterator[str]:
 
 
 def import_target(path: str, key: str) -> Callable[..., Any]:
-    """The class or function at a dotted path."""
+    """Import the class or function at a dotted path."""
     try:
         # Lightning has two packages of the same classes, and seglab builds on this one.
         own = re.sub(r"^lightning\.pytorch\.", "pytorch_lightning.", str(path))
-        with quiet("hydra.utils", level=logging.CRITICAL):  # It would log what it raises.
+        with quiet("hydra.utils", level=logging.CRITICAL):  # Hydra also logs the error.
             target = get_object(own)
     except (ImportError, ValueError) as error:
         raise ConfigError(
@@ -85,7 +85,7 @@ def import_target(path: str, key: str) -> Callable[..., Any]:
 
 
 def construct(target: Callable[..., Built], options: Any, key: str, /, **provided: Any) -> Built:
-    """Call `target` with checked options from the config, and `provided` as they are."""
+    """Call `target` with the validated `options`, and with the `provided` arguments unchanged."""
     given = {name: value for name, value in plain(options).items() if name not in provided}
     _check_names(target, given, provided, key)
     annotations = _annotations(target)
@@ -93,7 +93,7 @@ def construct(target: Callable[..., Built], options: Any, key: str, /, **provide
         name: convert(value, annotations.get(name, Any), f"{key}.{name}")
         for name, value in given.items()
     }
-    # Other people's constructors refuse a value with whichever exception they like.
+    # A third-party constructor may refuse a value with any of these exceptions.
     refusals = (ConfigError,) if _is_ours(target) else (ValueError, TypeError, AssertionError)
     try:
         return target(**arguments, **provided)
@@ -103,7 +103,7 @@ def construct(target: Callable[..., Built], options: Any, key: str, /, **provide
 
 
 def convert(value: Any, annotation: Any, key: str) -> Any:
-    """One config value as the annotated type."""
+    """Convert a config value to the annotated type, or raise ConfigError."""
     value = _build_nested(value, key)
     is_union = get_origin(annotation) in (Union, UnionType)
     choices = get_args(annotation) if is_union else (annotation,)
@@ -160,7 +160,7 @@ def _is_ours(target: Callable[..., Any]) -> bool:
 
 
 def _annotations(target: Callable[..., Any]) -> dict[str, Any]:
-    """The types to enforce. Libraries' annotations are often narrower than what they accept."""
+    """Return the types to enforce. Third-party annotations are often too narrow to be used."""
     if dataclasses.is_dataclass(target):
         return get_type_hints(target)
     if not _is_ours(target):

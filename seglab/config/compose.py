@@ -1,6 +1,7 @@
-"""Composing configs as the command line does, from any Python program."""
+"""Composing a config from overrides, with clear errors for the overrides that are wrong."""
 
 import copy
+import difflib
 import os
 import re
 import sys
@@ -14,16 +15,15 @@ from hydra._internal.utils import create_config_search_path
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
-from hydra.errors import HydraException
+from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from hydra.types import RunMode
 from hydra.version import VersionBase, setbase
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
 from hydra_plugins import seglab_searchpath  # noqa: F401 (registers seglab's resolvers)
-from seglab.config.layers import LayeredConfigLoader
-from seglab.config.override_errors import explain_composition, refuse_unused_additions
-from seglab.core.errors import ConfigError
+from seglab.config.layers import SET_BY, LayeredConfigLoader
+from seglab.core.errors import ConfigError, suggest
 from seglab.core.locations import config_folder
 
 # Hydra reads `true` and `false` as booleans, which cannot name an option of a group.
@@ -39,16 +39,17 @@ _TEXT_KEYS = (
     "dataset.root",
     "cache.dir",
 )
-# Quotes, lists, mappings, calls and escaped commas, in which a comma need not part two values.
+# In quotes, lists, mappings and calls, or after a backslash, a comma does not separate two values.
 _STRUCTURED = re.compile(r"""(^|,)\s*['"\[{]|^\w+\(.*\)$|\$\{|\\,""")
 _THIRD_PARTY_RESOLVER = re.compile(r"(?<!\\)\$\{(?!seglab\.)[\w.]+:")
 _NUMBER = re.compile(r"[+-]?[\d_.]+(e[+-]?\d+)?", re.IGNORECASE)
+_EXTRAS = {"hydra/launcher": ("joblib", "submitit"), "hydra/sweeper": ("optuna",)}
 
 
 def compose(
     *overrides: str, config_name: str = "train", config_dir: str | Path | None = None
 ) -> DictConfig:
-    """The config that `seglab train OVERRIDES` would run. `config_dir` is the `-cd` folder."""
+    """Return the config of `seglab train OVERRIDES`. `config_dir` is the `-cd` folder."""
     respelt = [respell(override) for override in overrides]
     with hydra_session(config_dir) as hydra:
         config = compose_in(hydra, config_name, respelt)
@@ -57,14 +58,14 @@ def compose(
 
 @contextmanager
 def hydra_session(config_dir: str | Path | None = None) -> Iterator[Hydra]:
-    """Hydra on seglab's configs. An app that is already running gets its own Hydra back."""
+    """Yield a Hydra that searches seglab's configs, and then restore any host app's Hydra."""
     search_path = create_config_search_path(str(config_folder() / "seglab"))
     if config_dir is not None:
         folder = Path(config_dir).expanduser().resolve()
         if not folder.is_dir():
             raise ConfigError(f"The config folder {folder} does not exist.")
         search_path.prepend("command-line", f"file://{folder}", anchor="schema")
-        _offer_modules(folder)
+        _make_importable(folder)
     if str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))
     shared = GlobalHydra.instance()
@@ -83,17 +84,17 @@ def hydra_session(config_dir: str | Path | None = None) -> Iterator[Hydra]:
 def compose_in(
     hydra: Hydra, config_name: str, overrides: Sequence[str], mode: RunMode = RunMode.RUN
 ) -> DictConfig:
-    """The config with its `hydra` node, or an error that says which override to mend."""
+    """Return the config with its `hydra` node, or raise an error that names the bad override."""
     try:
         config = hydra.compose_config(config_name, list(overrides), mode)
     except (HydraException, OmegaConfBaseException, ValueError) as error:
-        raise explain_composition(error, hydra, config_name, overrides) from None
-    refuse_unused_additions(config, hydra, config_name, overrides)
+        raise _explain(error, hydra, config_name, overrides) from None
+    _refuse_unused_additions(config, hydra, config_name, overrides)
     return config
 
 
 def without_hydra(config: DictConfig) -> DictConfig:
-    """A copy of the config as a command receives it: without Hydra's own settings."""
+    """Return a copy of the config as a command receives it, without the `hydra` node."""
     config = copy.deepcopy(config)
     with open_dict(config):
         del config["hydra"]
@@ -117,7 +118,7 @@ def _resolve_calls(node: Any) -> None:
 
 
 def respell(override: str) -> str:
-    """The override in Hydra's spelling, where people often type another with one meaning."""
+    """Rewrite an override whose meaning is clear, but which Hydra would refuse or misread."""
     key, _, value = override.partition("=")
     if key in _SWITCHES:
         words = _SWITCHES[key]
@@ -135,16 +136,16 @@ def respell(override: str) -> str:
 
 
 def quoted(text: str | Path) -> str:
-    """A value for an override, which Hydra reads back as this text."""
+    """Quote an override's value, so that Hydra reads it as exactly this text."""
     return QuotedString(str(text), Quote.single).with_quotes()
 
 
 def with_checkpoint(path: str | os.PathLike[str], trust: bool, more: Sequence[str]) -> list[str]:
-    """The overrides of a command that is called from Python on this checkpoint."""
+    """Return the overrides that run a command on this checkpoint."""
     return [f"checkpoint={quoted(os.fspath(path))}", f"trust={trust}", *more]
 
 
-def _offer_modules(folder: Path) -> None:
+def _make_importable(folder: Path) -> None:
     """Let `_target_` name the modules in a folder, in child processes too."""
     inherited = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
     os.environ["PYTHONPATH"] = os.pathsep.join(dict.fromkeys([*inherited, str(folder)]))
@@ -153,7 +154,7 @@ def _offer_modules(folder: Path) -> None:
 
 
 def _as_text(key: str, word: str) -> str:
-    """Paths hold characters that Hydra's grammar lacks, such as `~`, brackets and accents."""
+    """Quote a value that Hydra would misread, such as a path with `~`, brackets or accents."""
     looks_like_a_number = key in _TEXT_KEYS and _NUMBER.fullmatch(word)
     return quoted(word) if looks_like_a_number or not _parses(f"key={word}") else word
 
@@ -164,3 +165,104 @@ def _parses(override: str) -> bool:
     except HydraException:
         return False
     return True
+
+
+def _explain(
+    error: Exception, hydra: Hydra, config_name: str, overrides: Sequence[str]
+) -> ConfigError:
+    """Turn Hydra's error into a few lines that name the override and the fix."""
+    message = str(error).strip()
+    if isinstance(error, MissingConfigException) and error.missing_cfg_file:
+        return ConfigError(_unknown_option(error.missing_cfg_file, error.options))
+    if isinstance(error, OverrideParseException) and "=" not in str(error.override):
+        return ConfigError(
+            f"Cannot read the override {error.override}\n"
+            "Write KEY=VALUE, such as checkpoint=FILE. Quote a glob, or the shell expands it."
+        )
+    if isinstance(error, OverrideParseException):
+        return ConfigError(
+            f"Cannot read the override {error.override}\n"
+            "Write KEY=VALUE. Quote a value that holds commas or brackets: \"KEY='a,b'\"."
+        )
+    if unknown := re.match(r"Could not override '([^']+)'", message):
+        return ConfigError(_unknown_key(unknown[1], hydra, config_name, overrides))
+    if ambiguous := re.match(r"Ambiguous value for argument '(.+)'", message):
+        return _several_values(ambiguous[1])
+    cause = str(error.__cause__ or "").strip().partition("\n")[0]
+    return ConfigError(f"{message}\n{cause}".strip())
+
+
+def _refuse_unused_additions(
+    config: DictConfig, hydra: Hydra, config_name: str, overrides: Sequence[str]
+) -> None:
+    """Refuse `+typo=1` at the top level, where no object is built that could notice it."""
+    added = {_key_of(override) for override in overrides if override.startswith("+")}
+    roots = {key.partition(".")[0] for key in added} & set(config)
+    roots -= set(config.hydra.runtime.choices)
+    if not roots:
+        return
+    others = [item for item in overrides if _key_of(item).partition(".")[0] not in roots]
+    known = {str(key) for key in hydra.compose_config(config_name, others, RunMode.MULTIRUN)}
+    text = OmegaConf.to_yaml(config)
+    for root in sorted(roots - known):
+        if not re.search(rf"\$\{{\.*{re.escape(root)}\b", text):
+            raise ConfigError(f"Nothing reads the added key {root}. {suggest(root, known)}")
+
+
+def refuse_several_values(overrides: Sequence[str]) -> None:
+    """Refuse an override that only a sweep could take."""
+    for override in OverridesParser.create().parse_overrides(list(overrides)):
+        if override.is_sweep_override():
+            raise _several_values(str(override.input_line))
+
+
+def _several_values(override: str) -> ConfigError:
+    return ConfigError(
+        f"{override} gives several values.\n"
+        "Add -m to sweep them, write KEY=[a,b] for a list, or \"KEY='a,b'\" for text."
+    )
+
+
+def _unknown_option(missing: str, options: Sequence[str] | None) -> str:
+    group, _, name = missing.rpartition("/")
+    for extra in _EXTRAS.get(group, ()):
+        if name.startswith(extra):
+            return f"{group}={name} is not installed. In a clone: pip install '.[{extra}]'"
+    if not options:
+        return f"There is no config called {missing}."
+    listing = f"Choose from: {', '.join(options)}."
+    advice = dict.fromkeys([suggest(name, options), listing])
+    return f"There is no {group}={name}. {' '.join(advice)}"
+
+
+def _unknown_key(key: str, hydra: Hydra, config_name: str, overrides: Sequence[str]) -> str:
+    groups = {*hydra.config_loader.list_groups(""), "checkpoint"}
+    choices = [item for item in overrides if _key_of(item) in groups - {key}]
+    config = hydra.compose_config(config_name, choices, RunMode.MULTIRUN)
+    paths = _paths(OmegaConf.to_container(config))
+    known = [path for path in paths if path[0] not in ("hydra", SET_BY)]
+    if tuple(key.split(".")) in known:
+        return f"The value of {key} has a key that it lacks so far. To add it, write +{key}=VALUE."
+    parent, _, leaf = key.rpartition(".")
+    elsewhere = [".".join(path) for path in known if path[-1] == leaf]
+    siblings = [path[-1] for path in known if ".".join(path[:-1]) == parent]
+    near = difflib.get_close_matches(leaf, siblings, n=1, cutoff=0.75)
+    guesses = (
+        [f"{parent}.{name}".lstrip(".") for name in near]
+        or sorted(elsewhere, key=len)
+        or difflib.get_close_matches(key, [".".join(path) for path in known], n=1)
+    )
+    advice = f"Did you mean '{guesses[0]}'?" if guesses else "`--cfg job` lists the keys."
+    addition = f"To add a new key, such as a transform, write +{key}=VALUE."
+    return f"There is no key {key}. {advice}\n{addition}"
+
+
+def _key_of(override: str) -> str:
+    return override.partition("=")[0].lstrip("+~")
+
+
+def _paths(node: Any, prefix: tuple[str, ...] = ()) -> Iterator[tuple[str, ...]]:
+    if isinstance(node, dict):
+        for name, child in node.items():
+            yield (*prefix, str(name))
+            yield from _paths(child, (*prefix, str(name)))

@@ -4,29 +4,30 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import inspect
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import pytorch_lightning as pl
 from omegaconf import DictConfig, OmegaConf
-from pytorch_lightning.callbacks import EarlyStopping
+from pytorch_lightning.loggers import Logger
 
 from seglab.autotune.choices import Choice
 from seglab.checkpoint.run_folder import RunFolder, find_checkpoint
-from seglab.config.build import TARGET, build, construct, import_target
+from seglab.config.build import TARGET, build, construct, convert, import_target
 from seglab.config.cerebras import validate_for_cerebras
 from seglab.config.data import build_datamodule, loading_arguments
 from seglab.config.datasets import LEARNED_OPTIONS, with_pixel_options
 from seglab.config.inference import build_windows, task_type
 from seglab.config.layers import resolve, user_settings
-from seglab.config.lightning import build_callbacks, build_logging, trainer_arguments
 from seglab.config.losses import build_loss
 from seglab.config.models import build_model, validate_model
 from seglab.config.optimizers import build_optimizer
 from seglab.config.pipelines import validate_pipelines
 from seglab.core import slurm
 from seglab.core.command import CommandContext
-from seglab.core.errors import ConfigError
+from seglab.core.errors import ConfigError, suggest
 from seglab.core.sample import Size
 from seglab.data.module import DataModule
 from seglab.inference.windows import Windows
@@ -35,12 +36,40 @@ from seglab.tasks.base import Parts, Task
 from seglab.training.cerebras.hardware import CerebrasHardware
 from seglab.training.experiment import Experiment, TrainingOptions
 from seglab.training.hardware import Hardware
+from seglab.training.loggers import Logging
 from seglab.training.resuming import format_1_config
 from seglab.training.settings import Settings, result_settings
 from seglab.transforms.pipeline import Pipelines
 
 KEPT_BY_A_RUN = (*LEARNED_OPTIONS, "exif_orientation", "window_above")
 """The `auto` dataset options that a resumed run takes from its saved config."""
+OWNED_BY_SEGLAB = {
+    "accelerator": "hardware=cpu or hardware=gpu",
+    "devices": "hardware.devices",
+    "strategy": "hardware.devices, which trains with DDP",
+    "sync_batchnorm": "hardware.sync_batchnorm",
+    "use_distributed_sampler": "loader.sampler",
+    "num_nodes": "hardware.nodes",
+    "precision": "hardware.mixed_precision",
+    "plugins": "the hardware group",
+    "max_steps": "steps",
+    "limit_train_batches": "steps",
+    "max_epochs": "epochs",
+    "min_epochs": "trainer.min_steps",
+    "reload_dataloaders_every_n_epochs": "loader.sampler",
+    "accumulate_grad_batches": "accumulate",
+    "gradient_clip_val": "optimizer.clip_norm",
+    "gradient_clip_algorithm": "optimizer.clip_norm",
+    "val_check_interval": "validate_every",
+    "check_val_every_n_epoch": "validate_every",
+    "enable_checkpointing": "checkpoint_every",
+    "default_root_dir": "output_dir",
+    "log_every_n_steps": "logger.every",
+    "enable_progress_bar": "logger.progress_bar",
+    "barebones": "logger=csv",
+    "callbacks": f"+callbacks.NAME.{TARGET}",
+}
+"""The arguments of Lightning's Trainer that seglab sets, each with the key to use instead."""
 
 
 def continue_run(
@@ -123,8 +152,8 @@ def _training_options(config: dict[str, Any], dataset: DataSet) -> TrainingOptio
             f"task.{TARGET}: this dataset is for {dataset.task}, so the task must be "
             f"{wanted.__module__}.{wanted.__name__} or a subclass of it."
         )
-    callbacks = build_callbacks(config["callbacks"], task)
-    stops_early = any(isinstance(callback, EarlyStopping) for callback in callbacks)
+    callbacks = _build_callbacks(config["callbacks"], task)
+    stops_early = any(isinstance(callback, pl.callbacks.EarlyStopping) for callback in callbacks)
     top_level = {field.name: config[field.name] for field in dataclasses.fields(Settings)}
     if top_level["select"] is None:
         top_level["select"] = "best" if stops_early else "last"
@@ -132,14 +161,14 @@ def _training_options(config: dict[str, Any], dataset: DataSet) -> TrainingOptio
         settings = construct(Settings, top_level, "")
     except ConfigError as error:
         raise ConfigError(str(error).removeprefix(".")) from None
-    arguments = trainer_arguments(config["trainer"])
+    arguments = _trainer_arguments(config["trainer"])
     task.check_loss(loss := build_loss(config["loss"]))
     return TrainingOptions(
         settings=settings,
         task_type=task,
         loss=loss,
         optimizer=build_optimizer(config["optimizer"]),
-        logging=build_logging(config["logger"], arguments.pop("logger", None)),
+        logging=_build_logging(config["logger"], arguments.pop("logger", None)),
         callbacks=callbacks,
         trainer_arguments=arguments,
     )
@@ -151,3 +180,54 @@ def _input_size(windows: Windows | None, pipelines: Pipelines) -> Size | None:
 
 def _build_task(node: dict[str, Any], parts: Parts) -> Task:
     return build(node, "task", parts=parts)
+
+
+def _trainer_arguments(node: dict[str, Any]) -> dict[str, Any]:
+    """Validate and return the arguments that the `trainer` group gives Lightning's Trainer."""
+    known = inspect.signature(pl.Trainer).parameters.keys() - OWNED_BY_SEGLAB.keys()
+    for name in node:
+        if name in OWNED_BY_SEGLAB:
+            raise ConfigError(f"trainer.{name} is set by seglab. Use {OWNED_BY_SEGLAB[name]}.")
+        if name not in known:
+            raise ConfigError(f"trainer.{name} is not an option. {suggest(name, known)}")
+    types = {"overfit_batches": int | float, "fast_dev_run": bool | int}
+    given = {
+        name: convert(value, types.get(name, Any), f"trainer.{name}")
+        for name, value in node.items()
+        if value is not None
+    }
+    for name in types:
+        if given.get(name, 0) < 0:
+            raise ConfigError(f"trainer.{name} must be 0 or more, not {given[name]}.")
+    if given.get("overfit_batches"):
+        given.setdefault("limit_val_batches", given["overfit_batches"])
+    return given
+
+
+def _build_callbacks(node: dict[str, Any] | None, task: type[Task]) -> list[pl.Callback]:
+    """Build each callback that is not null. A null `monitor` or `mode` takes the task's."""
+    callbacks = []
+    for name, options in (node or {}).items():
+        if options is None:
+            continue
+        if isinstance(options, dict) and options.get("monitor", "") is None:
+            options = {**options, "monitor": task.monitor}
+        if isinstance(options, dict) and options.get("mode", "") is None:
+            mode = "min" if "loss" in options.get("monitor", "") else task.mode
+            options = {**options, "mode": mode}
+        callbacks.append(build(options, f"callbacks.{name}"))
+        if not isinstance(callbacks[-1], pl.Callback):
+            raise ConfigError(f"callbacks.{name} must be a subclass of pytorch_lightning.Callback.")
+    return callbacks
+
+
+def _build_logging(node: dict[str, Any], trainers: Any) -> Logging:
+    """Build the `logger` group, with the Lightning loggers that it or `trainer.logger` names."""
+    built = build(node, "logger")
+    logging = Logging(external=built) if isinstance(built, Logger) else built
+    if not isinstance(logging, Logging):
+        raise ConfigError(f"logger.{TARGET} must be one of Lightning's loggers.")
+    if isinstance(trainers, bool):
+        raise ConfigError("trainer.logger takes a logger's _target_. For fewer files: logger=csv.")
+    external = [*logging.loggers, *Logging(external=trainers).loggers]
+    return dataclasses.replace(logging, external=external)

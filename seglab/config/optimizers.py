@@ -17,7 +17,7 @@ KEY = "optimizer"
 
 
 def build_optimizer(node: dict[str, Any]) -> Optimizer:
-    """The optimizer that the group describes: one of seglab's kind, or any of torch's."""
+    """Build the `optimizer` group, which names one of seglab's optimisers or any of torch's."""
     options = plain(node)
     target = import_target(str(options.pop(TARGET, None)), KEY)
     if inspect.isclass(target) and issubclass(target, Optimizer):

@@ -1,4 +1,4 @@
-"""Planning a sweep: its jobs, the combinations that cannot work, and a folder for each job."""
+"""Planning a sweep: validating its jobs before any starts, and naming their folders."""
 
 from __future__ import annotations
 
@@ -34,66 +34,20 @@ from seglab.sources.output_guard import keep_out_of_data
 from seglab.sweeps.jobs import JobRecord
 from seglab.training.settings import INCIDENTAL, result_settings
 
+MOST_JOBS = 10_000
+LONGEST_LABEL = 56
+FOLDER_KEYS = ("name", "output_dir")
 MOST_TRIED_IN_FULL = 24
 MOST_WHOLE_NUMBERS = 6
 
 
-def telling_jobs(columns: Sequence[Sequence[str]]) -> list[tuple[str, ...]]:
-    """Rows of a value from each column: all of them, or in a large grid each pair of values."""
-    if math.prod(map(len, columns)) > MOST_TRIED_IN_FULL:
-        columns = [_telling_values(column) for column in columns]
-    if math.prod(map(len, columns)) <= MOST_TRIED_IN_FULL:
-        return list(itertools.product(*columns))
-    return _pairwise(columns)
-
-
-def _telling_values(values: Sequence[str]) -> list[str]:
-    """Of fractions, or of many whole numbers: the ends, and a fraction, an odd and an even one."""
-    try:
-        numbers = {value: float(value) for value in values}
-    except ValueError:
-        return list(dict.fromkeys(values))
-    few = len(numbers) <= MOST_WHOLE_NUMBERS and all(n.is_integer() for n in numbers.values())
-    if few or not all(map(math.isfinite, numbers.values())):
-        return list(numbers)
-    ends = [end(numbers, key=numbers.__getitem__) for end in (min, max)]
-    kinds = {value: n % 2 if n.is_integer() else None for value, n in numbers.items()}
-    others = {kind: value for value, kind in kinds.items() if kind not in map(kinds.get, ends)}
-    return list(dict.fromkeys([*ends, *others.values()]))
-
-
-def _pairwise(columns: Sequence[Sequence[str]]) -> list[tuple[str, ...]]:
-    """Each row starts from a pair that is missing, and takes the values that add most others."""
-    cells = [[(number, value) for value in column] for number, column in enumerate(columns)]
-    pairs = (itertools.product(*two) for two in itertools.combinations_with_replacement(cells, 2))
-    missing = dict.fromkeys(
-        frozenset(pair) for pair in itertools.chain(*pairs) if len(dict(pair)) == len(set(pair))
-    )
-    rows = []
-    while missing:
-        row = dict(next(iter(missing)))
-        for number, column in enumerate(cells):
-            if number not in row:
-                gains = {c: sum(frozenset((c, o)) in missing for o in row.items()) for c in column}
-                row[number] = max(gains, key=gains.__getitem__)[1]
-        for pair in itertools.combinations_with_replacement(row.items(), 2):
-            missing.pop(frozenset(pair), None)
-        rows.append(tuple(row[number] for number in range(len(columns))))
-    return rows
-
-
-MOST_JOBS = 10_000
-LONGEST_LABEL = 56
-FOLDER_KEYS = ("name", "output_dir")
-
-
 def swept_overrides(hydra: Hydra, config: DictConfig) -> list[Override]:
-    """The overrides that take several values, from the command line and the sweeper's config."""
+    """Return the overrides with several values, from the command line and the sweeper's config."""
     return [override for override in _task_overrides(hydra, config) if override.is_sweep_override()]
 
 
-def check_sweep(hydra: Hydra, config_name: str, config: DictConfig) -> DataSet:
-    """Refuse the sweep if one of its jobs could not be built. Returns one job's data set."""
+def validate_sweep(hydra: Hydra, config_name: str, config: DictConfig) -> DataSet:
+    """Raise ConfigError if a job of the sweep could not be built. Return one job's dataset."""
     for override in swept_overrides(hydra, config):
         if override.key_or_group in FOLDER_KEYS:
             raise ConfigError(
@@ -101,7 +55,7 @@ def check_sweep(hydra: Hydra, config_name: str, config: DictConfig) -> DataSet:
                 "with a sub-folder for each job."
             )
     overrides = _task_overrides(hydra, config)
-    jobs = _sampled_jobs(overrides) if uses_optuna(config) else _grid_jobs(overrides)
+    jobs = _jobs_to_validate(overrides, sampled=uses_optuna(config))
     for job in with_progress(jobs, len(jobs), "Checking the jobs"):
         try:
             job_config = compose_in(hydra, config_name, job)
@@ -130,12 +84,12 @@ def _validate_job(config: DictConfig, on_slurm: bool) -> DataSet:
 
 
 def uses_optuna(config: DictConfig) -> bool:
-    """Whether Optuna picks the jobs, in place of the full grid."""
+    """Return whether Optuna picks the jobs, in place of the full grid."""
     return "optuna" in config.hydra.sweeper._target_
 
 
 def optuna_settings(config: DictConfig) -> list[str]:
-    """Overrides of those defaults of the Optuna sweeper that would spoil a sweep."""
+    """Return overrides for the Optuna sweeper's defaults that do not suit seglab."""
     typed = {override.partition("=")[0] for override in config.hydra.overrides.hydra}
     # Both monitored scores rise as a model improves, and a failed trial must not end the study.
     settings = {"hydra.sweeper.direction": "maximize", "hydra.sweeper.max_failure_rate": "1.0"}
@@ -146,7 +100,7 @@ def optuna_settings(config: DictConfig) -> list[str]:
 
 
 def claim_name(output_dir: Path, config: DictConfig, dataset: DataSet) -> str:
-    """Make the sweep's folder, and return its name: a new one, unless the user gave it."""
+    """Make the sweep's folder and return its name, which is new unless the user gave one."""
     request = list(config.hydra.overrides.task)
     name = slurm.folder_name(output_dir, request) if config.name is None else str(config.name)
     keep_out_of_data(output_dir / (name or "new"), dataset)
@@ -162,10 +116,10 @@ def claim_name(output_dir: Path, config: DictConfig, dataset: DataSet) -> str:
 def job_folder(
     sweep: Path, config: DictConfig, record: JobRecord, swept: Mapping[str, str]
 ) -> Path:
-    """The job's folder: a label to read, then a digest of everything that decides its result.
+    """Return a job's folder, named by a readable label and a digest of the job's settings.
 
     The digest finds a job again after other keys have joined the sweep and changed its label.
-    Jobs that it cannot tell apart, such as those of two data roots, are known by their records.
+    Jobs with one digest, such as those of two dataset roots, are told apart by their records.
     """
     for path in sorted(sweep.iterdir()):  # Format 1 had other defaults, and so other digests.
         if (
@@ -191,7 +145,7 @@ def _digest(content: Any) -> str:
 
 
 def _covers(settings: Mapping[str, Any], key: str) -> bool:
-    """Whether the settings hold all that the key can change."""
+    """Return whether the settings include everything that the key can change."""
     if any(name.startswith(f"{key}.") for name in INCIDENTAL):
         return False
     return any(name == key or name.startswith(f"{key}.") for name in settings)
@@ -204,7 +158,7 @@ def _label(swept: Mapping[str, str]) -> str:
 
 
 def _tail(value: str) -> str:
-    """The telling part of a value: a path's last name, a long number's first digits."""
+    """Shorten a value for a label: a path to its last name, a long number to three digits."""
     name = value.strip("'\"[]").rstrip("/").rpartition("/")[2]
     return f"{float(name):.3g}" if re.fullmatch(r"-?\d+\.\d{6,}(e-?\d+)?", name) else name
 
@@ -216,29 +170,63 @@ def _task_overrides(hydra: Hydra, config: DictConfig) -> list[Override]:
     return list({override.get_key_element(): override for override in parsed}.values())
 
 
-def _grid_jobs(overrides: Sequence[Override]) -> list[list[str]]:
+def _jobs_to_validate(overrides: Sequence[Override], sampled: bool) -> list[list[str]]:
+    """Return the overrides of some representative jobs. `sampled` is true for Optuna's sweeps."""
+    columns = [_values(override) for override in overrides]
     for override in overrides:
-        if override.is_interval_sweep():
+        if override.is_interval_sweep() and not sampled:
             raise ConfigError(f"{override.input_line} needs hydra/sweeper=optuna.")
-    if math.prod(len(_values(override)) for override in overrides) > MOST_JOBS:
+    if math.prod(map(len, columns)) > MOST_JOBS and not sampled:
         raise ConfigError(
             f"A sweep has at most {MOST_JOBS:,} jobs. Give fewer values, or sample them with "
             "hydra/sweeper=optuna."
         )
     keys = [override.get_key_element() for override in overrides]
-    rows = telling_jobs([_values(override) for override in overrides])
-    return [[f"{key}={value}" for key, value in zip(keys, row, strict=True)] for row in rows]
+    return [list(map("=".join, zip(keys, row, strict=True))) for row in covering_rows(columns)]
 
 
-def _sampled_jobs(overrides: Sequence[Override]) -> list[list[str]]:
-    """Jobs that between them hold every choice and both ends of every range."""
-    columns = []
-    for override in overrides:
-        values = _values(override)
-        values = [values[0], values[-1]] if override.is_range_sweep() else values
-        columns.append([f"{override.get_key_element()}={value}" for value in values])
-    count = max(map(len, columns), default=1)
-    return [[column[row % len(column)] for column in columns] for row in range(count)]
+def covering_rows(columns: Sequence[Sequence[str]]) -> list[tuple[str, ...]]:
+    """Return all combinations of the columns, or for a large grid enough to cover each pair."""
+    if math.prod(map(len, columns)) > MOST_TRIED_IN_FULL:
+        columns = [_representative_values(column) for column in columns]
+    if math.prod(map(len, columns)) <= MOST_TRIED_IN_FULL:
+        return list(itertools.product(*columns))
+    return _pairwise(columns)
+
+
+def _representative_values(values: Sequence[str]) -> list[str]:
+    """Reduce many numbers to the two extremes, plus a fraction, an odd and an even number."""
+    try:
+        numbers = {value: float(value) for value in values}
+    except ValueError:
+        return list(dict.fromkeys(values))
+    few = len(numbers) <= MOST_WHOLE_NUMBERS and all(n.is_integer() for n in numbers.values())
+    if few or not all(map(math.isfinite, numbers.values())):
+        return list(numbers)
+    ends = [end(numbers, key=numbers.__getitem__) for end in (min, max)]
+    kinds = {value: n % 2 if n.is_integer() else None for value, n in numbers.items()}
+    others = {kind: value for value, kind in kinds.items() if kind not in map(kinds.get, ends)}
+    return list(dict.fromkeys([*ends, *others.values()]))
+
+
+def _pairwise(columns: Sequence[Sequence[str]]) -> list[tuple[str, ...]]:
+    """Cover all pairs greedily: each row starts from a missing pair, and adds the most others."""
+    cells = [[(number, value) for value in column] for number, column in enumerate(columns)]
+    pairs = (itertools.product(*two) for two in itertools.combinations_with_replacement(cells, 2))
+    missing = dict.fromkeys(
+        frozenset(pair) for pair in itertools.chain(*pairs) if len(dict(pair)) == len(set(pair))
+    )
+    rows = []
+    while missing:
+        row = dict(next(iter(missing)))
+        for number, column in enumerate(cells):
+            if number not in row:
+                gains = {c: sum(frozenset((c, o)) in missing for o in row.items()) for c in column}
+                row[number] = max(gains, key=gains.__getitem__)[1]
+        for pair in itertools.combinations_with_replacement(row.items(), 2):
+            missing.pop(frozenset(pair), None)
+        rows.append(tuple(row[number] for number in range(len(columns))))
+    return rows
 
 
 def _values(override: Override) -> list[str]:

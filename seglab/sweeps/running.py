@@ -28,8 +28,8 @@ log = logging.getLogger(__name__)
 def run_sweep(
     hydra: Hydra, config_name: str, config: DictConfig, overrides: list[str], words: list[str]
 ) -> None:
-    """Check all jobs, hand them to Hydra's sweeper, and end with the report."""
-    dataset = planning.check_sweep(hydra, config_name, config)
+    """Validate the jobs, hand them to Hydra's sweeper, and end with the report."""
+    dataset = planning.validate_sweep(hydra, config_name, config)
     output_dir = convert(config.output_dir, Path, "output_dir").expanduser()
     name = planning.claim_name(output_dir, config, dataset)
     folder = output_dir / name
@@ -43,7 +43,7 @@ def run_sweep(
     settings = [f"hydra.sweep.dir={quoted(folder)}"]
     if planning.uses_optuna(config):
         settings += planning.optuna_settings(config)
-        # It would warn of each failed job's missing score, after seglab has given the cause.
+        # Optuna would warn of each failed job's missing score, after seglab has given the cause.
         logging.getLogger("hydra_plugins.hydra_optuna_sweeper").setLevel(logging.ERROR)
     elif config.hydra.sweeper._target_.endswith(".BasicSweeper"):
         settings.append("hydra.sweeper._target_=hydra_plugins.seglab_sweeper.CheckedGrid")
@@ -70,14 +70,14 @@ def run_sweep(
 
 @dataclass(frozen=True)
 class SweepTask:
-    """What Hydra calls for each job, here or in a launcher's own processes."""
+    """The function that Hydra calls for each job, in this process or in a launcher's."""
 
     output_dir: Path
     name: str
     swept_keys: tuple[str, ...]
     command: str
     attempt: str
-    """Tells this command's failures from those that an earlier one left in the folder."""
+    """Identifies this command, so that the failures of an earlier command are not counted."""
 
     def __call__(self, config: DictConfig) -> float | None:
         with show_messages(), plain_errors():

@@ -1,4 +1,4 @@
-"""A run's top-level settings, and which parts of a config decide its result."""
+"""A run's top-level settings, and the keys of a config that can change a run's result."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ LARGEST = {
     "checkpoint_every": 10**9,
 }
 
-# Where and how fast a run goes. The data's fingerprint stands in for its root.
+# These keys change only where and how fast a run goes. The dataset's fingerprint replaces its root.
 INCIDENTAL = frozenset(
     {
         "name",
@@ -89,15 +89,15 @@ class Settings:
                 )
 
     def total_steps(self, batches_per_epoch: int) -> int:
-        """The length of the run in optimiser steps; 0 where the clock has to decide."""
+        """Return the number of optimiser steps, or 0 if `minutes` has yet to decide it."""
         return self.steps or math.ceil((self.epochs or 0) * batches_per_epoch / self.accumulate)
 
     def validates(self, step: int, steps: int) -> bool:
-        """Whether the model is scored once `step` of `steps` steps are done."""
+        """Return whether the model is validated after `step` of `steps` steps."""
         return step == steps or (step > 0 and step % self._validation_gap(steps) == 0)
 
     def validations(self, steps: int) -> int:
-        """How often a run of this length is scored."""
+        """Return how many times a run of this many steps is validated."""
         return math.ceil(steps / self._validation_gap(steps))
 
     def _validation_gap(self, steps: int) -> int:
@@ -107,12 +107,12 @@ class Settings:
 
 
 def in_steps(length: float, steps: int) -> int:
-    """A length in steps, where a number below 1 is a share of the run."""
+    """Convert a length to steps. A length below 1 is a share of the run's `steps`."""
     return round(length * steps if length < 1 else length)
 
 
 def result_settings(config: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings of a resolved config that can change the result, by dotted key."""
+    """Return the values of a resolved config that can change the result, by dotted key."""
     return dict(_flatten(config, ""))
 
 
@@ -128,7 +128,7 @@ def _flatten(node: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
 
 
 def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
-    """A line for each of the first few keys whose value differs. Absent counts as null."""
+    """Return a line for each of the first few keys that differ. An absent key counts as null."""
     changed = [key for key in {**before, **now} if before.get(key) != now.get(key)]
     lines = [f"  {key}: was {before.get(key)}, now {now.get(key)}" for key in changed]
     if len(lines) > DIFFERENCES_SHOWN:

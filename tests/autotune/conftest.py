@@ -1,4 +1,4 @@
-"""Small data sets whose shapes are known, and what `check` chooses for them."""
+"""Small datasets whose shapes are known, and what `check` chooses for them."""
 
 import cv2
 import numpy as np

@@ -12,15 +12,15 @@ from seglab.config.build import plain
 from seglab.core.command import CommandContext
 from seglab.index.statistics import DatasetStatistics
 
-TURNS = "+transforms.train.random_quarter_turns"
-MIRROR = "transforms.train.random_horizontal_flip.p"
+ROTATIONS = "+transforms.train.random_quarter_turns"
+FLIP = "transforms.train.random_horizontal_flip.p"
 GIGABYTE = 2**30
 
 
 def test_large_smooth_shapes_are_trained_at_a_small_scale(drawn, chosen):
     values = chosen(*drawn("blobs", size=(400, 400)))
     assert values["transforms.scale"] <= 0.5
-    assert (values["model.output_stride"], values[TURNS]) == (4, {})
+    assert (values["model.output_stride"], values[ROTATIONS]) == (4, {})
 
 
 def test_thin_shapes_keep_their_scale_and_get_a_fine_output(drawn, chosen):
@@ -32,19 +32,19 @@ def test_tiny_images_are_enlarged(drawn, chosen):
     assert chosen(*drawn("blobs", size=(32, 40)))["transforms.scale"] == 4
 
 
-def test_a_class_that_keeps_to_one_side_forbids_mirrors_and_turns(drawn, chosen):
+def test_a_class_that_keeps_to_one_side_forbids_flips_and_rotations(drawn, chosen):
     values = chosen(*drawn("left blobs", size=(64, 64)))
-    assert values[MIRROR] == 0
-    assert TURNS not in values
+    assert values[FLIP] == 0
+    assert ROTATIONS not in values
 
 
-def test_many_classes_in_photographs_get_frozen_features_unless_the_recipe_is_set(drawn, chosen):
+def test_many_classes_in_photographs_get_frozen_features_unless_the_pipeline_is_set(drawn, chosen):
     data = drawn("stripes", size=(64, 80))
     assert (chosen(*data)["model"], chosen(*data)["transforms"]) == ("dinov2", "whole")
     for own in ("transforms=scale_crop", "transforms.train.color_jitter_with_prob.brightness=0.4"):
         values = chosen(*data, own)
         assert values["model"] == "pyramid"
-        assert TURNS not in values  # Each stripe has its own height.
+        assert ROTATIONS not in values  # Each stripe has its own height.
 
 
 def test_the_val_split_has_no_say(drawn, chosen):
@@ -69,7 +69,10 @@ def test_the_val_split_has_no_say(drawn, chosen):
         ("loss=cross_entropy", "loss."),
         ("epochs=2", "steps"),
         ("dataset.suggested.steps=5", "steps"),
-        (f"{MIRROR}=0", TURNS),
+        (f"{FLIP}=0", ROTATIONS),
+        (f"~{FLIP.removesuffix('.p')}", ROTATIONS),
+        ("optimizer=sgd", ("optimizer.lr", "optimizer.clip_norm")),
+        ("callbacks=early_stopping", "validate_every"),
         ("transforms=cerebras", ("transforms", "+transforms")),
         ("experiment=camvid_cpu", ""),
         ("hardware=cerebras", ""),
@@ -114,13 +117,13 @@ def test_with_nothing_chosen_an_automatic_option_is_the_plain_one(dataset, group
     assert automatic == named
 
 
-def test_a_classifier_weighs_rare_classes_and_does_not_mirror_arrows(album, chosen):
+def test_a_classifier_weighs_rare_classes_and_does_not_flip_arrows(album, chosen):
     for name, count, ramp in (("left", 36, (200, 0)), ("right", 6, (0, 200))):
         for number in range(count):
             pixels = np.asarray(album.image()) // 5 + np.linspace(*ramp, 64)[:, None]
             album.save(f"{name}/{name}{number}.png", Image.fromarray(pixels.astype(np.uint8)))
     values = chosen("dataset=classification", f"dataset.root={album.root}", "dataset.group=none")
-    assert (values["loss.frequency_power"], values[MIRROR]) == (-0.5, 0)
+    assert (values["loss.frequency_power"], values[FLIP]) == (-0.5, 0)
 
 
 def test_images_under_convnexts_stride_keep_the_plain_classifier(album, chosen):
@@ -131,7 +134,7 @@ def test_images_under_convnexts_stride_keep_the_plain_classifier(album, chosen):
     assert "model.name" not in chosen(*data, "transforms.size=[24,32]")
 
 
-def _random_survey(rng):
+def _random_statistics(rng):
     classes, images = int(rng.choice([2, 3, 8, 150])), int(10 ** rng.uniform(0.3, 6))
     return DatasetStatistics(
         images=images,
@@ -150,9 +153,9 @@ def _random_survey(rng):
 def test_any_data_and_budget_give_one_usable_value_for_each_key(rules):
     rng = np.random.default_rng(0)
     for _ in range(300):
-        survey, minutes = _random_survey(rng), rng.choice([None, 0.1, 3, 600])
-        budget = Budget.of(minutes, survey.images, 4, int(rng.random() < 0.3), 8 * GIGABYTE)
-        choices = rules.choose(survey, budget, Freedom(True, True))
+        statistics, minutes = _random_statistics(rng), rng.choice([None, 0.1, 3, 600])
+        budget = Budget.of(minutes, statistics.images, 4, int(rng.random() < 0.3), 8 * GIGABYTE)
+        choices = rules.choose(statistics, budget, Freedom(True, True))
         pairs = [pair for choice in choices for pair in choice.values.items()]
         values = dict(pairs)
         assert len(values) == len(pairs)
@@ -163,13 +166,13 @@ def test_any_data_and_budget_give_one_usable_value_for_each_key(rules):
 
 
 def test_time_or_a_gpu_buys_a_larger_network_within_the_memory():
-    survey = DatasetStatistics(
+    statistics = DatasetStatistics(
         images=400, size=[900, 900], channels=3, colour=True, images_by_class=[], classes=2
     )
 
     def bought(minutes, gpus=0, memory=24 * GIGABYTE):
         budget = Budget.of(minutes, 400, 2, gpus, memory)
-        choices = segmentation.choose(survey, budget, Freedom(True, True))
+        choices = segmentation.choose(statistics, budget, Freedom(True, True))
         values = {key: value for choice in choices for key, value in choice.values.items()}
         return values["model.decoder_channels"], values["transforms.size"][0]
 

@@ -1,5 +1,6 @@
 """Runs with chosen settings: they repeat, resume, sweep, and predict at full size."""
 
+import importlib
 import json
 import re
 import shlex
@@ -14,6 +15,7 @@ from PIL import Image
 
 import seglab
 from seglab.checkpoint.format import load_checkpoint
+from seglab.training import time_budget
 from seglab.training.optimizers import AdamW
 from seglab.training.time_budget import SECONDS_TO_FINISH, Pace, TimeBudget
 
@@ -52,7 +54,7 @@ def weights_of(run):
 
 
 def test_a_timed_run_is_repeated_exactly_by_the_overrides_that_it_prints(drawn, train, seglab_cli):
-    data = [*drawn("hairlines", 8, (16, 16)), "batch_size=2", "minutes=0.02"]
+    data = [*drawn("hairlines", 8, (16, 16)), "batch_size=2", "minutes=0.01"]
     output = train(*data, "name=timed")
     repeated = shlex.split(re.search("To repeat it: (.*)", output)[1])
     config = config_of("timed")
@@ -66,7 +68,7 @@ def test_a_timed_run_is_repeated_exactly_by_the_overrides_that_it_prints(drawn, 
     assert "Chosen" not in train(*data, *repeated, "name=again")
     torch.testing.assert_close(weights_of("timed"), weights_of("again"), rtol=0, atol=0)
     assert "already finished" in train(*data, "name=timed")
-    assert "minutes: was 0.02, now 5" in train(*data, "minutes=5", "name=timed", status=1)
+    assert "minutes: was 0.01, now 5" in train(*data, "minutes=5", "name=timed", status=1)
 
     train(*data[:-1], "steps=1", "init_from=outputs/timed", "name=further")
     for group in ("model", "optimizer", "transforms"):
@@ -141,10 +143,10 @@ def test_the_steps_are_the_most_that_fit():
         assert Pace(first, later, fresh, validation).steps_within(seconds, lambda _: 1) == steps
 
 
-def test_a_changing_machine_ends_on_time_with_the_rates_of_its_final_length():
+def test_a_changing_machine_ends_on_time_with_the_schedule_of_its_final_length():
     rng, optimizer = np.random.default_rng(0), AdamW(lr=1, schedule="hold", warmup=30)
     for _ in range(40):
-        pace = 0.1 * rng.uniform(0.4, 2.5)  # It was rehearsed at 0.1 s a step.
+        pace = 0.1 * rng.uniform(0.4, 2.5)  # It was measured at 0.1 s a step.
         keeper, rates = TimeBudget(100, 100, 1000, optimizer), []
         while len(rates) < keeper.steps:
             rates.append(optimizer.lr_factor(len(rates), keeper.steps))
@@ -154,23 +156,26 @@ def test_a_changing_machine_ends_on_time_with_the_rates_of_its_final_length():
         assert rates[-1] < 0.01
 
 
-def test_a_run_that_moves_its_end_is_the_run_of_that_length(drawn, train, own_module):
+def test_a_run_that_moves_its_end_is_the_run_of_that_length(drawn, train, own_module, monkeypatch):
     own_module(
         "slow",
-        "import time, pytorch_lightning as pl\n"
-        "class Slow(pl.Callback):\n"  # The rehearsal knows nothing of it.
+        "import time, types, pytorch_lightning as pl\n"
+        "clock = types.SimpleNamespace(skipped=0, perf_counter=time.perf_counter)\n"
+        "clock.time = lambda: time.time() + clock.skipped\n"
+        "class Slow(pl.Callback):\n"  # The throughput is measured without callbacks.
         "    def on_train_batch_start(self, *_):\n"
-        "        time.sleep(0.1)\n",
+        "        clock.skipped += 2\n",
     )
+    monkeypatch.setattr(time_budget, "time", importlib.import_module("slow").clock)
     data = [*drawn("blobs", 8, (16, 16)), *POINTWISE, "transforms.size=16", "optimizer.warmup=0"]
-    output = train(*data, "+callbacks.slow._target_=slow.Slow", "minutes=0.13", "name=moved")
+    output = train(*data, "+callbacks.slow._target_=slow.Slow", "minutes=1", "name=moved")
     steps = config_of("moved")["steps"]
-    assert f"the run now has steps={steps}." in output or "leave no time" in output
+    assert f"the run now has steps={steps}." in output
     train(*data, f"steps={steps}", "name=fixed")
     torch.testing.assert_close(weights_of("moved"), weights_of("fixed"), rtol=0, atol=0)
 
 
-def test_a_signal_in_the_rehearsal_is_no_success(drawn, train, own_module):
+def test_a_signal_in_the_throughput_measurement_is_no_success(drawn, train, own_module):
     own_module(
         "signalling",
         "import os, signal, torch\n"

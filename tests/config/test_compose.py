@@ -31,7 +31,7 @@ def test_every_shipped_option_composes_and_builds(choice):
 
 
 @pytest.mark.parametrize("policy", ["randaug", "autoaug", "trivialaug", "augmix"])
-def test_the_data_set_decides_the_recipe_under_a_policy(policy):
+def test_the_dataset_decides_the_pipeline_under_a_policy(policy):
     segmentation = seglab.compose(f"transforms={policy}")
     classification = seglab.compose(f"transforms={policy}", "dataset=demo_classification")
     assert "random_scale" in segmentation.transforms.train

@@ -54,7 +54,7 @@ def epochs_of(data, count):
 
 
 @pytest.mark.filterwarnings("ignore:Checkpoint directory")
-def test_a_foreign_trainer_gets_a_new_pass_each_epoch_also_after_resuming(shop, tmp_path):
+def test_a_host_apps_trainer_gets_a_new_pass_each_epoch_also_after_resuming(shop, tmp_path):
     dataset = [*shop.write_numbered(), "hardware.num_workers=2"]
     expected = epochs_of(shop.module(*dataset), 3)
     (seen,) = fit(shop.module(*dataset), tmp_path, 2)
@@ -64,12 +64,12 @@ def test_a_foreign_trainer_gets_a_new_pass_each_epoch_also_after_resuming(shop, 
     assert seen["train"] == {"2": expected[2]}
 
 
-def test_a_foreign_trainer_can_overfit_one_batch(shop, tmp_path):
+def test_a_host_apps_trainer_can_overfit_one_batch(shop, tmp_path):
     (seen,) = fit(shop.numbered(), tmp_path, 2, overfit_batches=1)
     assert seen["train"]["0"] == seen["train"]["1"]
 
 
-def test_a_foreign_trainer_has_nothing_to_warn_about(shop, tmp_path):
+def test_a_host_apps_trainer_has_nothing_to_warn_about(shop, tmp_path):
     data = shop.pairs("transforms=cerebras", "hardware.num_workers=3")
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -80,7 +80,7 @@ def test_a_foreign_trainer_has_nothing_to_warn_about(shop, tmp_path):
 
 
 @pytest.mark.parametrize("val", [5, 1])
-def test_two_foreign_ranks_share_each_epoch_once(shop, tmp_path, monkeypatch, val):
+def test_two_ranks_of_a_host_app_share_each_epoch_once(shop, tmp_path, monkeypatch, val):
     monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
     data = shop.numbered("batch_size=4", "hardware.num_workers=1", train=8, val=val)
     expected = epochs_of(data, 2)

@@ -1,5 +1,6 @@
 import json
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -61,9 +62,10 @@ def test_an_unrelated_app_sees_none_of_the_groups_and_imports_nothing_heavy(tmp_
     assert re.findall(r"^job .*", output, re.MULTILINE) == ["job theirs False False"]
 
 
-def test_a_folder_adds_a_data_set_a_step_and_a_model(seglab_cli, tmp_path):
+def test_a_folder_adds_a_dataset_a_transform_and_a_model(seglab_cli, tmp_path, monkeypatch):
     parts = EXAMPLES / "own_parts"
-    python(parts / "my_parts.py", "scenes", cwd=tmp_path)
+    monkeypatch.setattr(sys, "argv", ["my_parts.py", "scenes"])
+    runpy.run_path(str(parts / "my_parts.py"), run_name="__main__")
     chosen = ["dataset=sqlite", "dataset.root=scenes", "transforms=foggy", "model=tiny"]
     outcome = seglab_cli("train", "-cd", parts, *chosen, "optimizer.lr=0.01", "name=own")
     assert outcome.status == 0, outcome.output
@@ -79,6 +81,7 @@ def test_the_wheel_trains_in_an_empty_folder(tmp_path, monkeypatch):
     (tmp_path / "empty").mkdir()
     monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"))
     tiny = ["dataset.train_samples=8", "dataset.val_samples=2", "dataset.size=[32,64]", "steps=1"]
+    tiny += ["model=custom", "model._target_=torch.nn.Conv2d", "+model.kernel_size=1"]
     info = python("-m", "seglab", "train", "--info", "searchpath", cwd=tmp_path / "empty")
     assert str(tmp_path / "site" / "seglab" / "conf") in info
     python("-m", "seglab", "train", *tiny, "name=run", cwd=tmp_path / "empty")

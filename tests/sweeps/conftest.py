@@ -10,7 +10,9 @@ def tiny():
         "dataset.train_samples=8",
         "dataset.val_samples=2",
         "dataset.size=[32,64]",
-        "model.encoder=test_resnet",
+        "model=custom",
+        "model._target_=torch.nn.Conv2d",
+        "+model.kernel_size=1",
         "logger=csv",
         "steps=2",
     ]

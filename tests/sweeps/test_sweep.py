@@ -99,7 +99,7 @@ def test_a_job_that_dies_under_a_launcher_ends_in_a_message(seglab_process, tiny
     )
     model = ["model=custom", "model._target_=fatal.Net"]
     launcher = ["hydra/launcher=joblib", "hydra.launcher.n_jobs=2"]
-    small = [item for item in tiny if not item.startswith("model")]
+    small = [item for item in tiny if "model" not in item]
     outcome = seglab_process("train", "-m", *small, *model, *launcher, IN_PROCESS, "name=s")
     assert outcome.status == 1
     assert "Not finished: job-" in outcome.output
@@ -129,17 +129,17 @@ def test_a_killed_sweep_skips_resumes_and_starts_jobs(seglab_cli, tiny, tmp_path
 
 
 def test_each_job_on_two_processes_trains_with_its_own_config(seglab_cli, tiny, tmp_path):
+    small = [item for item in tiny if "kernel_size" not in item]
     outcome = seglab_cli(
-        "train", "-m", *tiny, IN_PROCESS, "hardware=cpu", "hardware.devices=2",
-        "model.decoder_channels=[8,8,8,8,8],[4,4,4,4,4]", "name=wide",
+        "train", "-m", *small, IN_PROCESS, "hardware=cpu", "hardware.devices=2",
+        "++model.kernel_size=1,3", "+model.padding=same", "name=wide",
     )  # fmt: skip
     assert outcome.status == 0, outcome.output
     jobs = [path.parent for path in (tmp_path / "outputs").rglob("metrics.json")]
-    assert sorted(setting(job, "model", "decoder_channels")[0] for job in jobs) == [4, 8]
+    assert sorted(setting(job, "model", "kernel_size") for job in jobs) == [1, 3]
     for job in jobs:
         saved = torch.load(job / "checkpoints" / "last.ckpt", weights_only=True)
-        head = next(v for k, v in saved["weights"].items() if k.endswith("head.0.weight"))
-        assert head.shape[1] == setting(job, "model", "decoder_channels")[0]
+        assert saved["weights"]["net.weight"].shape[-1] == setting(job, "model", "kernel_size")
 
 
 @pytest.mark.parametrize("launcher", ["joblib", "submitit"])
@@ -175,7 +175,8 @@ def test_optuna_goes_on_after_a_failed_trial(seglab_cli, tmp_path):
 
 @pytest.mark.parametrize("dataset", ["demo", "demo_classification"])
 def test_the_policies_sweep_on_both_tasks(seglab_cli, tiny, tmp_path, dataset):
-    small = [item.replace("encoder", "name") for item in tiny] if dataset != "demo" else tiny
+    classifier = [*(item for item in tiny if "model" not in item), "model.name=test_resnet"]
+    small = tiny if dataset == "demo" else classifier
     policies = "transforms=randaug,autoaug,trivialaug,augmix"
     outcome = seglab_cli(
         "train", "-m", f"dataset={dataset}", *small, IN_PROCESS, policies, "name=p"

@@ -87,7 +87,7 @@ def test_matting_learns(train, left, write_pairs, tmp_path):
     assert float(left("a").curves()[-2]["loss"]) > 0.15
 
 
-def test_the_data_set_alone_chooses_a_classifier(seglab_cli, left):
+def test_the_dataset_alone_chooses_a_classifier(seglab_cli, left):
     small = ["dataset.train_samples=16", "dataset.val_samples=5", "model.name=test_resnet"]
     outcome = seglab_cli("train", "dataset=demo_classification", *small, "steps=2", "name=a")
     assert outcome.status == 0, outcome.output

@@ -1,3 +1,3 @@
-# Log the rate of each parameter group.
+# Log the learning rate of each parameter group.
 lr_monitor:
   _target_: pytorch_lightning.callbacks.LearningRateMonitor

@@ -16,6 +16,6 @@ palette: [
 ]
 
 suggested:
-  size: [256,256]
+  size: [256, 256]
   batch_size: 4
   steps: 1200

@@ -8,6 +8,6 @@ root: ${oc.env:CITYSCAPES_DATASET,null}
 num_classes: 19  # or 20: the Cerebras scheme, which trains on void as class 0
 
 suggested:
-  size: [512,1024]
+  size: [512, 1024]
   batch_size: 4
   steps: 40000

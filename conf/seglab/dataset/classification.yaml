@@ -1,4 +1,4 @@
-# Classes of whole images: ROOT/train/CLASS/, ROOT/CLASS/, or lists and tables.
+# One or more classes for each image: ROOT/train/CLASS/, ROOT/CLASS/, or lists and tables.
 defaults:
   - task@_here_: classification
   - options@_here_: [decoding, splits]
@@ -10,13 +10,13 @@ train: null           # list files, globs of them, or a folder of class folders,
 val: null
 test: null
 classes: null         # names in order, or a count; null: as found in the train split
-multi_label: null     # true: any number of classes an image; false: one, even if named like two
-label_column: null    # a table's column of classes, by title or number; or a list of columns
-images: null          # where a table's images are, as folders or globs; null: they are looked for
-class_indexing: null  # folder name to label; only the folders named here are read
-input_mode: null      # folder or txt; null: whichever `train` is
+multi_label: null     # true: any number of classes for each image; false: exactly one, even if its name holds a separator
+label_column: null    # a table's column of classes, by name or number; or a list of columns
+images: null          # where a table's images are, as folders or globs; null: search the root
+class_indexing: null  # maps folder names to labels; only the folders named here are read
+input_mode: null      # folder or txt; null: inferred from `train`
 
 suggested:
-  size: [224,224]
+  size: [224, 224]
   batch_size: 16
   steps: 1000

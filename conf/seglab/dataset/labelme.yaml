@@ -5,5 +5,5 @@ defaults:
 
 _target_: seglab.parts.Labelme
 root: null
-exif_orientation: true  # labelme shows images upright
+exif_orientation: true  # labelme applies the EXIF orientation
 unlabelled: skip  # images with no JSON file: skip or background

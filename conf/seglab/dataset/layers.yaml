@@ -1,4 +1,4 @@
-# A black-and-white file, or a band, for each class or object.
+# A binary mask file, or a band of a file, for each class or object.
 defaults:
   - options@_here_: [decoding, splits, annotations]
   - _self_

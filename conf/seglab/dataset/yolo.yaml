@@ -5,9 +5,9 @@ defaults:
 
 _target_: seglab.parts.Yolo
 root: null
-exif_orientation: true  # Ultralytics reads images upright
-data: null              # the YAML file; null: find out
-boxes: refuse           # objects with no outline: refuse, ignore or fill
+exif_orientation: true  # Ultralytics applies the EXIF orientation
+data: null              # the YAML file; null: detect
+boxes: refuse           # objects with a box but no polygon: refuse, ignore or fill
 unlabelled: background  # images with no text file: background or skip
 
 # Folders or lists of images, in place of those in the YAML file.

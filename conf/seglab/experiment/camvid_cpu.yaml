@@ -8,7 +8,7 @@ defaults:
 auto: false
 steps: 3000
 batch_size: 3
-validate_every: 0  # once, so the score is the last step's and not the best of several
+validate_every: 0  # validate only after the last step
 
 model:
   encoder: convnext_atto.d2_in1k

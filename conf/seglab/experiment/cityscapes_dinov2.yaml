@@ -1,5 +1,5 @@
 # @package _global_
-# DINOv2-small, with the rates and crops of UniMatch V2's Cityscapes runs.
+# DINOv2-small, with the learning rates and crops of UniMatch V2's Cityscapes runs.
 defaults:
   - override /model: dinov2
   - override /optimizer: adamw

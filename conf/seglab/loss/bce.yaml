@@ -1,3 +1,3 @@
-# Two classes, one logit.
+# Binary cross-entropy on one logit, for two classes.
 _target_: seglab.parts.BinaryCrossEntropy
 mask_format: bce

@@ -1,7 +1,7 @@
 _target_: seglab.parts.CrossEntropy
-mask_format: ssce         # one class number a pixel
-class_weights: null       # one number a class, such as [1, 2.5, 1]
-frequency_power: null  # or: each class's share of the data to this power, such as -0.35
+mask_format: ssce         # the target is one class number for each pixel
+class_weights: null       # one weight for each class, such as [1, 2.5, 1]
+frequency_power: null     # or weight each class by its frequency to this power, such as -0.35
 label_smoothing: 0.0
-dice_weight: 0.0  # add this much Dice loss
-stride: null  # 3: train on every third row and column of the mask, which is quicker
+dice_weight: 0.0          # the weight of an added Dice loss
+stride: null              # 3: compute the loss on every third row and column of the mask, which is quicker

@@ -1,3 +1,3 @@
 _target_: seglab.parts.Dice
 mask_format: ssce
-smooth: 1.0               # pixels added to the overlap and to the total of each class
+smooth: 1.0               # added to the numerator and the denominator of each class, in pixels

@@ -2,9 +2,9 @@ _target_: seglab.parts.EncoderDecoder
 architecture: fpn
 encoder: resnet18  # any timm model, or one of segmentation-models-pytorch's own, such as mit_b0
 pretrained: ${..dataset.suggested.pretrained}
-freeze: null  # encoder: train only the rest
+freeze: null  # encoder: freeze the encoder, and train only the rest
 size_multiple: 32  # inputs are padded to a multiple of this
-# The rest go to segmentation-models-pytorch; add its other options with +.
+# The keys below go to segmentation-models-pytorch; add its other options with +.
 decoder_pyramid_channels: 128
 decoder_segmentation_channels: 64
 decoder_dropout: 0.1

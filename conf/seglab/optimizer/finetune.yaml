@@ -1,7 +1,7 @@
-# For a pretrained classifier: the new head learns quickly, and the features below it slowly.
+# For a pretrained classifier: a high learning rate for the new head, and a low one for the encoder.
 defaults: [sgd, _self_]
 
-# Of three numbers, the second is for a pretrained model=dinov2, and the third for a frozen one.
+# by_encoder lists the value for most models, for a pretrained model=dinov2, and for a frozen one.
 lr: ${seglab.by_encoder:1.0e-3,1.0e-4,0.01}
 weight_decay: 1.0e-4
 nesterov: true

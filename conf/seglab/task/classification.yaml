@@ -1,3 +1,3 @@
-# Or your subclass of the task, for another training step.
+# To change the training step, name your subclass of the task.
 _target_: seglab.parts.${seglab.by_labels:ClassificationTask,MultiLabelTask}
-aux_weight: 0.4  # what the loss of each auxiliary head counts for
+aux_weight: 0.4  # the weight of each auxiliary head's loss

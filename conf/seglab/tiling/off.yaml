@@ -1,2 +1,2 @@
-# The model receives what the recipe renders.
+# The model receives the pipeline's output as it is.
 mode: "off"

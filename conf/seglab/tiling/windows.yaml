@@ -2,4 +2,4 @@
 mode: windows
 size: null  # [height, width]; null is the training size
 stride: null  # null is three quarters of the size
-batch_size: null  # windows in one pass of the model; null is about a megapixel of them
+batch_size: null  # windows in one forward pass; null: about one megapixel in total

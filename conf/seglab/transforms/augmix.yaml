@@ -1,4 +1,4 @@
-# The task's default recipe, with AugMix in place of colour jitter.
+# The task's default pipeline, with AugMix in place of colour jitter.
 defaults:
   - base@_here_: ${seglab.by_task:segmentation,classification}
   - _self_
@@ -12,4 +12,4 @@ train:
     alpha: 1.0
     all_ops: true
     interpolation: bilinear
-    fill: 0  # for the image; masks are filled with the ignore label
+    fill: 0  # the fill value for the image; masks are filled with the ignore label

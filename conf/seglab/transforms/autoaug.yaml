@@ -1,4 +1,4 @@
-# The task's default recipe, with AutoAugment in place of colour jitter.
+# The task's default pipeline, with AutoAugment in place of colour jitter.
 defaults:
   - base@_here_: ${seglab.by_task:segmentation,classification}
   - _self_
@@ -8,4 +8,4 @@ train:
   autoaug:
     policy: imagenet  # or cifar10, svhn
     interpolation: nearest
-    fill: 0  # for the image; masks are filled with the ignore label
+    fill: 0  # the fill value for the image; masks are filled with the ignore label

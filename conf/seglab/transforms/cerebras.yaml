@@ -2,7 +2,7 @@
 preset: cerebras
 size: ${..dataset.suggested.size}  # images are stretched to this
 normalize_data_method: null  # zero_centered, zero_one or standard_score; null keeps 0 to 255
-augment_data: true  # the mirror, turns and brightness below
+augment_data: true  # apply the flip, rotations and brightness below
 mask_dtype: int32
 
 train:

@@ -1,4 +1,4 @@
-# MindSpore's classification loader, with ImageNet's statistics whatever the weights.
+# MindSpore's classification loader, which normalises with ImageNet's statistics for any weights.
 preset: imagenet
 size: ${..dataset.suggested.size}
 eval_resize: null  # evaluation stretches to this, then crops; null is 256, or 8/7 of a size under 224

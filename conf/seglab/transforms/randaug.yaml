@@ -1,4 +1,4 @@
-# The task's default recipe, with RandAugment in place of colour jitter.
+# The task's default pipeline, with RandAugment in place of colour jitter.
 defaults:
   - base@_here_: ${seglab.by_task:segmentation,classification}
   - _self_
@@ -8,8 +8,8 @@ train:
   randaug:
     num_ops: 2
     magnitude: 9
-    magnitude_std: 0  # drawn for each operation; inf is uniform from 0 to magnitude
+    magnitude_std: 0  # noise on each operation's magnitude; inf is uniform from 0 to magnitude
     magnitude_max: 30
     num_magnitude_bins: 31  # 11 gives the scale of timm, 0 to 10
     interpolation: nearest
-    fill: 0  # for the image; masks are filled with the ignore label
+    fill: 0  # the fill value for the image; masks are filled with the ignore label

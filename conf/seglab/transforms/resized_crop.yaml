@@ -1,14 +1,14 @@
-# The usual classification recipe. Evaluation sees images as the pretrained weights' did.
+# The usual classification pipeline. Evaluation preprocesses images as the pretrained weights expect.
 preset: resized_crop
 size: ${..dataset.suggested.size}
 crop_pct: ${seglab.pretrained:crop_pct,0.875}  # evaluation resizes to size / crop_pct, then crops
 crop_mode: ${seglab.pretrained:crop_mode,center}  # center keeps the aspect ratio; squash stretches
-eval_resize: null  # in place of those two: the shorter side, or [height, width] to stretch to
+eval_resize: null  # replaces crop_pct and crop_mode: the shorter side, or [height, width] to stretch to
 
 train:
   random_resized_crop:
     size: null  # null is transforms.size
-    scale: [0.08,1.0]
+    scale: [0.08, 1.0]
     ratio: [0.75, 1.333]
     interpolation: bilinear
     antialias: true
@@ -22,7 +22,7 @@ train:
     p: 1.0
   to_tensor: {}
   normalize:
-    # The pretrained weights' own; or imagenet, or one number for each channel, from 0 to 1.
+    # The default is that of the pretrained weights. Or give imagenet, or one number for each channel, from 0 to 1.
     mean: ${seglab.pretrained:mean,imagenet}
     std: ${seglab.pretrained:std,imagenet}
 

@@ -1,10 +1,10 @@
-# The usual segmentation recipe. Evaluation sees whole images.
-size: ${..dataset.suggested.size}  # of the crop
+# The usual segmentation pipeline. Evaluation sees whole images.
+size: ${..dataset.suggested.size}  # the crop size
 scale: null  # the working scale: every image is first resized by this factor
 
 train:
   random_scale:
-    scale: [0.5,2.0]
+    scale: [0.5, 2.0]
     interpolation: bilinear
   random_crop:
     size: null  # null is transforms.size
@@ -12,8 +12,8 @@ train:
     pad_if_needed: true
     fill: mean  # the image's mean colour; the mask is padded with the ignore label
     padding_mode: constant
-    max_class_share: 1.0  # 0.75 draws again while one class fills more of the crop
-    foreground_share: null  # of the crops that are placed on a minor class
+    max_class_share: 1.0  # 0.75: draw another crop while one class fills over 75% of it
+    foreground_share: null  # the share of crops that are placed on a minority class
   random_horizontal_flip:
     p: 0.5
   color_jitter_with_prob:
@@ -24,7 +24,7 @@ train:
     p: 1.0
   to_tensor: {}
   normalize:
-    # The pretrained weights' own; or imagenet, or one number for each channel, from 0 to 1.
+    # The default is that of the pretrained weights. Or give imagenet, or one number for each channel, from 0 to 1.
     mean: ${seglab.pretrained:mean,imagenet}
     std: ${seglab.pretrained:std,imagenet}
 

@@ -1,4 +1,4 @@
-# Whole images, stretched to one size. With so few variants, model.remember=true can keep them.
+# Whole images, stretched to one size. Each has so few variants that model.remember=true can cache them.
 preset: whole
 size: ${..dataset.suggested.size}
 
@@ -8,7 +8,7 @@ train:
     p: 0.5
   to_tensor: {}
   normalize:
-    # The pretrained weights' own; or imagenet, or one number for each channel, from 0 to 1.
+    # The default is that of the pretrained weights. Or give imagenet, or one number for each channel, from 0 to 1.
     mean: ${seglab.pretrained:mean,imagenet}
     std: ${seglab.pretrained:std,imagenet}
 

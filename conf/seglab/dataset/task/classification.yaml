@@ -1,3 +1,3 @@
-# A data set lists `task@_here_: classification` in its defaults to get the recipe, model and loss
+# A dataset lists `task@_here_: classification` in its defaults to get the pipeline, model and loss
 # of a classifier.
 task: ${seglab.by_labels:classification,multi_label}

@@ -1,2 +1,2 @@
-# What a checkpoint of `dataset.multi_label=true` is restored with.
+# A checkpoint that was trained with `dataset.multi_label=true` is restored with this option.
 task: multi_label

@@ -1,6 +1,7 @@
-"""Looking at the data before a run must neither repeat the listing nor swallow what it says."""
+"""A run validates its config first, and then lists, splits and builds everything once."""
 
 import os
+import sys
 from collections import Counter
 
 import numpy as np
@@ -8,8 +9,13 @@ import pytest
 from PIL import Image
 
 import seglab
+from seglab.data.module import DataModule
+from seglab.datasets.folder import Pairs
+from seglab.models.pyramid import Pyramid
+from seglab.splits.holdout import divide
+from seglab.training.hardware import Hardware
 
-QUICK = ["steps=1", "model=unet", "model.pretrained=false", "batch_size=2"]
+QUICK = ["steps=1", "model.pretrained=false", "batch_size=2", "logger=csv"]
 
 
 @pytest.fixture
@@ -25,13 +31,48 @@ def listings(monkeypatch):
     return counts
 
 
+def test_a_run_with_chosen_settings_builds_each_part_once(seglab_cli, album):
+    parts = (Pairs._scan, divide, DataModule.__init__, Pyramid.__init__, Hardware.__post_init__)
+    names, calls = {part.__code__: part.__qualname__ for part in parts}, Counter()
+
+    def count(frame, event, _):
+        if frame.f_code in names:
+            calls[names[frame.f_code]] += 1
+
+    words = album.pairs("abcdefgh")
+    tracer = sys.gettrace()
+    sys.settrace(count)
+    try:
+        outcome = seglab_cli("train", *words, *QUICK)
+    finally:
+        sys.settrace(tracer)
+    assert outcome.status == 0, outcome.output
+    assert calls == dict.fromkeys(names.values(), 1)
+
+
+@pytest.mark.parametrize(
+    "mistake",
+    [
+        ["transforms.train.random_horizontal_flip.p=2"],
+        ["tiling=windows", "tiling.stride=[0,0]"],
+        ["model.encoder=resnet81"],
+        ["loss.label_smoothing=1"],
+        ["-m", "optimizer.lr=0.1,-1"],
+    ],
+)
+def test_a_config_mistake_comes_before_the_listing(seglab_cli, album, listings, mistake):
+    assert seglab_cli("train", *album.pairs("ab"), *mistake).status == 1
+    assert not [folder for folder in listings if folder.startswith(str(album.root))]
+
+
 @pytest.mark.parametrize("auto", ["true", "false"])
-def test_what_listing_finds_is_said_once_and_logged(seglab_cli, album, tmp_path, auto):
+def test_what_listing_finds_is_printed_once_and_logged(seglab_cli, album, tmp_path, auto):
     words = album.pairs(f"{number}" for number in range(8))
     album.save("images/lonely.png")
     for mask in (album.root / "masks").iterdir():
         Image.fromarray(np.asarray(Image.open(mask)) * 255).save(mask)
     more = ["dataset.skip_unpaired=true", f"auto={auto}", "name=run"]
+    more += ["model=pyramid", "model.encoder=test_resnet"]
     outcome = seglab_cli("train", *words, *QUICK, *more)
     assert outcome.status == 0, outcome.output
     for text in (outcome.output, (tmp_path / "outputs/run/train.log").read_text()):
