@@ -4,9 +4,12 @@ from typing import Literal, NamedTuple
 
 TaskName = Literal["segmentation", "classification", "multi_label"]
 
+MAX_MASK_CLASSES = 4096
+"""The most classes that a segmentation dataset may have."""
+
 
 class TaskKind(NamedTuple):
-    """The form of a task's target, and the limits on an untrusted checkpoint for that task."""
+    """The form of a task's target, and the sizes that suit the task."""
 
     name: TaskName
     target: Literal["mask", "label"]
@@ -14,17 +17,12 @@ class TaskKind(NamedTuple):
     unit: Literal["pixels", "images"]
     """What carries a class, and is therefore counted by class weights and scores."""
     most_classes: int
-    longest_side: int
     largest_batch: int
     """The largest batch that `evaluate` uses, whatever the batch size of training was."""
 
-    @property
-    def has_masks(self) -> bool:
-        return self.target == "mask"
 
-
-SEGMENTATION = TaskKind("segmentation", "mask", "pixels", 4096, 8192, 4)
-CLASSIFICATION = TaskKind("classification", "label", "images", 25_000, 2048, 64)
+SEGMENTATION = TaskKind("segmentation", "mask", "pixels", 4096, 4)
+CLASSIFICATION = TaskKind("classification", "label", "images", 25_000, 64)
 MULTI_LABEL = CLASSIFICATION._replace(name="multi_label")
 TASK_KINDS: dict[str, TaskKind] = {
     kind.name: kind for kind in (SEGMENTATION, CLASSIFICATION, MULTI_LABEL)

@@ -86,6 +86,15 @@ def test_a_sweep_over_checkpoints_gives_each_its_own_config_and_folder(
     assert written == [["areas.csv", "masks/a.png", "overlays/a.jpg"], ["predictions.csv"]]
 
 
+def test_a_folder_never_mixes_the_results_of_two_tasks(predict, classifier_checkpoint):
+    save_image("a.png")
+    words = "input=a.png", "output=out"
+    assert predict(*words).status == 0
+    assert "overwrite=true" in predict(*words, checkpoint=classifier_checkpoint).output
+    assert predict(*words, "overwrite=true", checkpoint=classifier_checkpoint).status == 0
+    assert files_in("out") == ["predictions.csv"]
+
+
 def test_masks_have_sixteen_bits_past_256_classes(predict, make_checkpoint):
     weights = {"net.weight": torch.zeros(300, 3, 1, 1), "net.bias": torch.arange(300.0)}
     checkpoint = make_checkpoint("dataset=folder", "dataset.classes=300", weights=weights)

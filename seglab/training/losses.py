@@ -16,11 +16,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from seglab.core.errors import ConfigError
-from seglab.core.sample import NO_LABEL, Batch
 from seglab.core.task_kinds import TaskKind
 from seglab.data.batching import MaskFormat
 from seglab.labels import LabelScheme
-from seglab.transforms.builtin.mixing import SECOND
 
 TINY = 1e-12
 
@@ -314,62 +312,6 @@ def _column(planes: Tensor, valid: Tensor) -> Tensor:
     return _rows(planes, valid).t().contiguous()[None, ..., None]
 
 
-class Criterion(nn.Module):
-    """A loss with its data set's labels and class weights: `criterion(logits, batch)`.
-
-    For a mixed batch it is the two targets' losses, each by its share. A loss's own parameters are
-    this module's, to be optimised and saved with the model's.
-    """
-
-    weights: Tensor
-
-    def __init__(self, loss: Loss, labels: LabelScheme, weights: Tensor | None = None) -> None:
-        super().__init__()
-        self.loss, self.module = loss, loss.module()
-        self.ignore_label = labels.ignore_label
-        self.outputs = loss.outputs(labels)
-        weights = torch.ones(labels.num_classes) if weights is None else weights.float()
-        self.register_buffer("weights", weights)
-
-    def forward(self, logits: Tensor, batch: Batch) -> Tensor:
-        if logits.shape[1] != self.outputs:
-            raise ConfigError(
-                f"model: it gives {logits.shape[1]} logits, but this data set and loss need "
-                f"{self.outputs}. Give its constructor a `num_classes` argument; seglab fills it."
-            )
-        logits = logits.float()
-        value = self._against(logits, batch)
-        if "share" not in batch:
-            return value
-        share = batch["share"].mean()
-        return share * value + (1 - share) * self._against(logits, batch, SECOND)
-
-    def _against(self, logits: Tensor, batch: Batch, prefix: str = "") -> Tensor:
-        """The loss against the targets whose keys start with `prefix`."""
-        has_masks, numbers = "mask" in batch, self.loss.mask_format == "ssce"
-        target = batch[prefix + ("mask" if has_masks else "label")]
-        if not has_masks and target.ndim == 2:
-            valid, target = target[:, 0] != NO_LABEL, target.float().clamp(min=0)
-            return self.loss.compute_multi_label(logits, target, valid, self.weights)
-        target = _sampled(target, logits) if has_masks else target
-        target = target.float() if target.is_floating_point() else target.long()
-        if has_masks and not numbers:
-            valid = _sampled(batch[prefix + "valid_masks"], logits)
-        else:
-            valid = target != (self.ignore_label if has_masks else NO_LABEL)
-            target = target * valid if numbers else probabilities(target, logits)
-        return self.loss.compute(logits, target, valid, self.weights)
-
-
-def _sampled(mask: Tensor, logits: Tensor) -> Tensor:
-    """The mask's pixels under the centres of the logits, if those are fewer."""
-    for axis in (-2, -1):
-        if (have := mask.shape[axis]) != (want := logits.shape[axis]):
-            centres = (torch.arange(want, device=mask.device) * 2 + 1) * have // (2 * want)
-            mask = mask.index_select(axis, centres)
-    return mask
-
-
 def mean_over_classes(losses: Tensor, valid: Tensor, weights: Tensor) -> Tensor:
     """Return the class-weighted mean of (N, K) losses over the valid images."""
     shares = valid[:, None] * weights
@@ -378,7 +320,7 @@ def mean_over_classes(losses: Tensor, valid: Tensor, weights: Tensor) -> Tensor:
 
 def check_masks(task: TaskKind) -> None:
     """Raise `ConfigError` unless the task's target is a mask. Call it from `Loss.check`."""
-    if task is False or (task is not True and task.target != "mask"):
+    if task.target != "mask":
         raise ConfigError("loss: this loss needs masks. Use loss=cross_entropy to classify.")
 
 
