@@ -6,15 +6,16 @@ Most functions take `SplitLabels`: the `LabelStatistics` of each split, by the s
 from __future__ import annotations
 
 import itertools
+import logging
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import numpy as np
 
 from seglab.check import advice
-from seglab.core.errors import Fault
+from seglab.core.errors import DataError, Fault
 from seglab.core.formatting import counted
 from seglab.core.parallel import in_parallel
 from seglab.datasets import cityscapes
@@ -27,9 +28,16 @@ from seglab.splits.leaks import Leaks
 from seglab.splits.links import identical_pairs
 from seglab.splits.splits import Splits
 
+if TYPE_CHECKING:
+    from seglab.data.module import DataModule
+
+log = logging.getLogger(__name__)
+
 Severity = Literal["error", "warning"]
 SplitLabels = Mapping[str, LabelStatistics]
 
+MAX_ERRORS = 256
+"""Describing an error means reading its file again, so `precheck` stops after this many."""
 UNKNOWN_LABEL, UNKNOWN_COLOUR = "unknown label", "unknown colour"
 JPEG_MASK, BLENDED_MASK = "mask saved as JPEG", "smoothly resized mask"
 PREDICTED_MASK, IGNORED_MASK = "mask is a prediction", "wholly ignored mask"
@@ -64,6 +72,32 @@ class SampleFault(NamedTuple):
     fault: Fault
     source: Source
     position: int
+
+
+def precheck(data: DataModule) -> None:
+    """Before training: raise DataError if a fault in train or val would stop or spoil the run."""
+    names = ("train", "val") if data.validates else ("train",)
+    splits = label_statistics(data.splits, {name: data.source(name) for name in names})
+    train, skipped = splits["train"], "unreadable" if data.dataset.skip_unreadable else None
+    found = (fault for fault, *_ in sample_errors(splits) if fault.kind != skipped)
+    if errors := [*itertools.islice(found, MAX_ERRORS), *nothing_to_learn(train)]:
+        raise DataError.of(*dict.fromkeys(errors))
+
+    for split in splits.values():
+        if damaged := split.flagged(split.damaged):
+            _warn([damage_fault(split, damaged[0]).fault], len(damaged))
+        if predicted := split.flagged(split.index.records.samples["predicted_mask"]):
+            first = mask_fault(split, predicted[0], PREDICTED_MASK)
+            _warn([first.fault], len(predicted))
+    _warn(ignored_values(splits))
+    if len(shown := np.flatnonzero(train.class_counts)) == 1:
+        message = "Every label in train is '%s', so a perfect score would mean nothing."
+        log.warning(message, train.labels.names[shown[0]])
+    for severity, fix, leaks in leaks_between(data.splits, names):
+        if severity == "error":
+            raise DataError.of(*leaks.faults(fix))
+        _warn(leaks.faults(fix))
+    _warn(data.dataset.passed_over())
 
 
 def label_statistics(splits: Splits, sources: Mapping[str, Source]) -> dict[str, LabelStatistics]:
@@ -220,6 +254,14 @@ def conflicting_labels(splits: Splits, source: Source) -> Iterator[Fault]:
         if (label := source.label(first)) is not None and label != source.label(second):
             detail = f"is also in class '{source.labels.name_of(label)}', as {source.name(first)}"
             yield Fault("one image in two classes", source.stored(second).image.name, detail, fix)
+
+
+def _warn(found: Sequence[Fault], total: int = 0) -> None:
+    """Log the first of some faults. `total` counts them, if they are not all given."""
+    if found:
+        others = (total or len(found)) - 1
+        more = f", and {others:,} more likewise" if others else ""
+        log.warning("%s %s%s. %s", found[0].file, found[0].detail, more, found[0].fix)
 
 
 def _all_values(splits: SplitLabels) -> ValueCounts:

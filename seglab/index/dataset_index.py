@@ -31,6 +31,8 @@ Value = int | Colour
 IN_COLOUR = replace(NO_CLASSES, stored_colours=(((1, 0, 255), 255),))
 """A scheme without classes under which masks are decoded as colours, not as palette indices."""
 UNKNOWN = -1
+"""The class of a mask value that the label scheme lacks."""
+COLOUR_BIT = 1 << 32
 HASHES = np.dtype([("file", "<u8"), ("labels", "<u8")])
 LOOK = np.dtype([("pixels", "<u8"), ("imprint", "u1", HASH_BYTES), ("blank", "?")])
 CLASS = np.dtype([("sample", "i4"), ("class", "i4"), ("count", "i8"), ("quadrants", "i2", 4)])
@@ -88,9 +90,13 @@ class DatasetIndex:
     @cached_property
     def names(self) -> Array:
         """A hash of each sample's name."""
-        names = map(self.source.name, range(len(self.source)))
-        hashes = (short_hash([name.encode(errors="surrogateescape")]) for name in names)
-        return np.fromiter(hashes, "<u8", len(self.source))
+        source, positions = self.source, range(len(self.source))
+        names = [source.name(position).encode(errors="surrogateescape") for position in positions]
+        key = b"names %d" % short_hash([b"\0".join(names)])
+        if (hashes := self.cache.get_many([key]).get(key)) is None:
+            hashes = np.array([short_hash([name]) for name in names], "<u8").tobytes()
+            self.cache.put_many({key: hashes})
+        return np.frombuffer(hashes, "<u8")
 
     @cached_property
     def hashes(self) -> Array:
@@ -271,9 +277,6 @@ def meanings(labels: LabelScheme) -> dict[Value, int]:
         return dict(labels.stored_colours)
     unchanged = [(value, value) for value in (*range(labels.num_classes), labels.ignore_label)]
     return {**dict(labels.stored_values or unchanged), NO_DATA: labels.ignore_label}
-
-
-COLOUR_BIT = 1 << 32
 
 
 def value_keys(rows: Array) -> Array:

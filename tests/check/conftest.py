@@ -1,4 +1,4 @@
-"""Small data sets on disk, and the two ways of inspecting them."""
+"""Small datasets on disk, and the two ways of inspecting them."""
 
 import cv2
 import numpy as np
@@ -7,7 +7,7 @@ from PIL import Image
 
 import seglab
 from seglab.check.check import check_dataset
-from seglab.check.precheck import precheck
+from seglab.check.faults import precheck
 from seglab.datasets.folder import Pairs
 
 HEIGHT, WIDTH = 48, 64
@@ -60,7 +60,7 @@ class Folder:
         return ["dataset=folder", f"dataset.root={self.root}", *more]
 
     def precheck(self, *overrides):
-        precheck(seglab.datamodule(*self.overrides(*overrides)))
+        precheck(seglab.datamodule(*self.overrides("auto=false", *overrides)))
 
     def add_street(self, split, number, mask):
         """A frame in the layout of Cityscapes."""

@@ -1,4 +1,4 @@
-"""What `check` makes of the files themselves, in every kind of data set."""
+"""What `check` makes of the files themselves, in every kind of dataset."""
 
 import shutil
 from dataclasses import replace
@@ -201,7 +201,7 @@ def test_the_report_does_not_depend_on_the_number_of_threads(folder, tmp_path):
         ("matting", "dataset.images=input dataset.masks=alpha dataset.matting=true"),
     ],
 )
-def test_real_data_sets_raise_no_false_alarm(real_data, name, overrides):
+def test_real_datasets_raise_no_false_alarm(real_data, name, overrides):
     group = [] if overrides.startswith("dataset=") else ["dataset=folder"]
     report = seglab.check(*group, *overrides.split(), f"dataset.root={real_data / name}")
     assert [f.kind for f in report.findings if not f.kind.startswith("class with no")] == []

@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 import seglab
-from seglab.check.precheck import precheck
+from seglab.check.faults import precheck
 from seglab.core.errors import DataError
 
 RED, BLACK = (200, 0, 0), (0, 0, 0)
@@ -46,7 +46,7 @@ def test_train_ids_in_label_id_files_stop_training(folder, void):
     for split in ("train", "val"):
         folder.add_street(split, 0, folder.bands(0, 0, 1, 2, 8, 13, *void))
     with pytest.raises(DataError, match="train ids"):
-        precheck(seglab.datamodule(*folder.streets()))
+        precheck(seglab.datamodule(*folder.streets(), "auto=false"))
 
 
 def test_a_fault_in_val_stops_training_before_it_starts(folder):
@@ -134,7 +134,9 @@ def test_palettes_that_number_the_same_colours_differently_stop_training(folder,
         folder.precheck("dataset.classes=2")
     finding = only_finding(folder.check(classes=2), "error", "palettes disagree")
     override = shlex.split(finding.fix.splitlines()[0])[-1]
-    mended = seglab.datamodule(*folder.overrides("dataset.classes=2", override)).source("val")
+    mended = seglab.datamodule(
+        *folder.overrides("dataset.classes=2", "auto=false", override)
+    ).source("val")
     assert np.array_equal(mended.mask(0), mended.mask(1))
 
 

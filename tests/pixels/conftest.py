@@ -1,4 +1,4 @@
-"""Small data sets of TIFFs, and runs of a model that looks at one pixel at a time."""
+"""Small datasets of TIFFs, and runs of a model that looks at one pixel at a time."""
 
 import numpy as np
 import pytest
@@ -41,7 +41,7 @@ class Scenes:
             self.write(f"masks/{split}/{seed}.tif", mask)
 
     def data(self, *overrides):
-        own = "transforms.size=32", "cache=off", "hardware.num_workers=0"
+        own = "auto=false", "transforms.size=32", "cache=off", "hardware.num_workers=0"
         return seglab.datamodule(*self.overrides, *own, *overrides)
 
     def train(self, *overrides):

@@ -176,7 +176,7 @@ def test_bands_that_tifffile_was_told_nothing_about_are_bands():
 
 
 @pytest.mark.parametrize(("tag", "size"), [(3, (24, 32)), (6, (32, 32))])
-def test_a_mask_that_fits_a_turned_photo_both_ways_needs_the_users_word(album, tag, size):
+def test_a_mask_that_fits_a_rotated_photo_both_ways_needs_an_explicit_option(album, tag, size):
     album.pairs(["train/a", "train/b", "val/c"])
     exif, image = Image.Exif(), album.image(size)
     exif[274] = tag
@@ -184,9 +184,11 @@ def test_a_mask_that_fits_a_turned_photo_both_ways_needs_the_users_word(album, t
     (finding,) = (f for f in seglab.check(*album.as_pairs()).findings if f.severity == "error")
     assert [each.caption.split("=")[1] for each in finding.thumbnails] == ["true", "false"]
     with pytest.raises(DataError, match=r"(?s)c\.png.*exif_orientation=false"):
-        seglab.datamodule(*album.as_pairs()).source("val")[0]
+        seglab.datamodule(*album.as_pairs(), "auto=false").source("val")[0]
     for answer in (True, False):
-        data = seglab.datamodule(*album.as_pairs(), f"dataset.exif_orientation={answer}")
+        data = seglab.datamodule(
+            *album.as_pairs(), "auto=false", f"dataset.exif_orientation={answer}"
+        )
         sample = data.source("val")[0]
         assert np.array_equal(sample.image[..., 0] > 127, sample.mask) != answer
 
