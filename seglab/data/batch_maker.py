@@ -51,7 +51,8 @@ class SampleReader:
 
     def visit(self, index: int, key: RandomKey, visit: int | None = None) -> Sample:
         """Read a sample or, for a large image, the window of crop `visit` (None draws one)."""
-        return self._retrying(index, self.coverage and self.coverage.window(index, key, visit))
+        window = self.coverage.window(index, key, visit) if self.coverage else None
+        return self._retrying(index, window)
 
     def _read(self, index: int, window: Box | None) -> Sample:
         if window is None:
@@ -168,11 +169,3 @@ def nothing_readable(skipped: dict[int, Fault]) -> DataError:
 
 # Temporary: old names, until their callers have switched.
 Samples = SampleReader
-_init = BatchMaker.__init__
-
-
-def _init_with_layout(self, *args, layout=None, **options):  # type: ignore[no-untyped-def]
-    _init(self, *args, **({"batch_format": layout} | options))
-
-
-BatchMaker.__init__ = _init_with_layout  # type: ignore[method-assign]

@@ -42,7 +42,7 @@ LOCAL_FILE_SYSTEMS = {"btrfs", "ext3", "ext4", "f2fs", "overlay", "tmpfs", "xfs"
 SECONDS_BETWEEN_RETRIES = 30
 SECONDS_BETWEEN_TOUCHES = 60
 NOT_IN_KEY = (
-    *("root", "output_dir", "cache_dir", "disk_cache", "skip_unreadable", "skip_copies"),
+    *("root", "output_dir", "disk_cache", "skip_unreadable", "skip_copies"),
     *("val_fraction", "split_seed", "group", "folds", "fold"),
 )
 """The dataset options that do not change a decoded sample."""
@@ -266,17 +266,3 @@ def _is_local(folder: Path) -> bool:
     folder = folder.resolve()
     nearest = next((place for place in (folder, *folder.parents) if place in kinds), None)
     return nearest is not None and kinds[nearest] in LOCAL_FILE_SYSTEMS
-
-
-# Temporary: old names, until their callers have switched.
-def _prepare(self: Any, name: str, announce: bool = True, among: Any = None) -> None:
-    from seglab.core.errors import DataError
-
-    try:
-        size = self._source.stored(int(among[0])).image.stored_size() or (1, 1)
-    except DataError:
-        size = (1, 1)
-    self.reserve(name, np.array([size] * len(among)))
-
-
-CachedSamples.prepare = _prepare  # type: ignore[attr-defined]

@@ -185,8 +185,3 @@ class EvaluationPlan:
         return BatchIndices(
             indices, indices, min_size=self.batch_size if self.fill else int(not indices)
         )
-
-
-# Temporary: old names, until their callers have switched.
-TrainingPlan.order = TrainingPlan.batch_indices  # type: ignore[attr-defined]
-EvaluationPlan.order = EvaluationPlan.batch_indices  # type: ignore[attr-defined]

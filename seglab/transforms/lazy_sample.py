@@ -283,7 +283,3 @@ def _cropped(placement: Placement, window: Box) -> Placement:
 def _scaled_span(start: int, length: int, old: int, new: int) -> tuple[int, int]:
     first = min(round(start * new / old), new - 1)
     return first, max(round((start + length) * new / old) - first, 1)
-
-
-# Temporary: old names, until their callers have switched.
-Frame = LazySample

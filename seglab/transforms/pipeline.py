@@ -290,18 +290,3 @@ class Pipelines:
     def __str__(self) -> str:
         batch = f"\nbatch: {self.batch}" if self.batch else ""
         return f"train: {self.train}{batch}\neval: {self.eval}"
-
-
-# Temporary: old names, until their callers have switched.
-Key = RandomKey
-_init = Pipeline.__init__
-
-
-def _init_with_steps(self, *args, steps=None, **options):  # type: ignore[no-untyped-def]
-    _init(self, *args, **(options if steps is None else options | {"transforms": steps}))
-
-
-Pipeline.__init__ = _init_with_steps  # type: ignore[method-assign]
-Pipeline.steps = property(lambda self: self.transforms)  # type: ignore[attr-defined]
-Pipeline.layout = property(lambda self: self.spec)  # type: ignore[attr-defined]
-Pipeline.layouts = Pipeline.specs  # type: ignore[attr-defined]

@@ -182,7 +182,3 @@ def seeded(seed: int) -> Iterator[None]:
         torch.set_rng_state(states[0])
         random.setstate(states[1])
         np.random.set_state(states[2])
-
-
-# Temporary: old names, until their callers have switched.
-Layout = SampleSpec

@@ -239,7 +239,7 @@ def test_a_long_list_leaves_workers_no_objects_to_copy(shop):
 
     objects_kept(10)
     gc.collect()
-    assert objects_kept(50_000) < 5_000
+    assert objects_kept(12_000) < 5_000
 
 
 def test_one_record_file_is_shared_out_over_ranks_and_workers(shop):

@@ -1,3 +1,0 @@
-"""Moved."""
-
-from seglab.data.loader import *  # noqa: F403

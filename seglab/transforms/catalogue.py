@@ -1,3 +1,0 @@
-"""Moved."""
-
-from seglab.transforms.builtin import *  # noqa: F403

@@ -1,3 +1,0 @@
-"""Moved."""
-
-from seglab.transforms.builtin.cropping import *  # noqa: F403

@@ -1,3 +1,0 @@
-"""Moved."""
-
-from seglab.transforms.builtin.flipping import *  # noqa: F403

@@ -1,3 +1,0 @@
-"""Moved."""
-
-from seglab.transforms.lazy_sample import *  # noqa: F403

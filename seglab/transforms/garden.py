@@ -1,3 +1,0 @@
-"""Moved."""
-
-from seglab.transforms.builtin.garden import *  # noqa: F403

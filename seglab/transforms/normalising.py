@@ -1,3 +1,0 @@
-"""Moved."""
-
-from seglab.transforms.builtin.normalising import *  # noqa: F403

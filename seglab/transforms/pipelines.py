@@ -1,3 +1,0 @@
-"""Moved."""
-
-from seglab.transforms.pipeline import *  # noqa: F403

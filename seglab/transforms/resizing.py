@@ -1,3 +1,0 @@
-"""Moved."""
-
-from seglab.transforms.builtin.resizing import *  # noqa: F403
