@@ -72,7 +72,7 @@ def evaluate(
     trust: bool = False,
     config_dir: str | Path | None = None,
 ) -> Result:
-    """Do what `seglab evaluate checkpoint=CHECKPOINT OVERRIDES` does."""
+    """Score a checkpoint, as `seglab evaluate checkpoint=CHECKPOINT OVERRIDES` does."""
     words = with_checkpoint(checkpoint, trust, overrides)
     with show_messages():
         return evaluate_config(
@@ -99,15 +99,14 @@ def evaluate_config(config: DictConfig, overrides: Sequence[str]) -> Result:
         for batch, scored in batches:
             review.add(batch, scored)
         best = any(checkpoint.scores is not None for checkpoint in checkpoints)
-        several = len(checkpoints) if predictor.others else None
-        scores = scorer.scores(chosen.split, data.pipelines.resolution)
-        scores = scores.with_protocol(
-            **chosen.protocol, select="best" if best else "last", ensemble=several
+        ensemble = len(checkpoints) if predictor.others else None
+        scores = scorer.scores(chosen.split, data.pipelines.resolution).with_protocol(
+            **chosen.protocol, select="best" if best else "last", ensemble=ensemble
         )
         _write_results(scores, review, output)
     result = Result(output.folder, scores.to_dict())
     result.print()
-    log.info("The scores of %s, with images, are in %s", config.checkpoint, output.folder)
+    log.info("The scores of %s, with figures, are in %s", config.checkpoint, output.folder)
     return result
 
 
@@ -228,10 +227,8 @@ def _score_singly(
         prepared, images, _ = predictor.prepare(sample)
         batch = {"image": images, "index": torch.tensor([position]), **scorer.targets(prepared)}
         members = list(itertools.compress(predictor.members, chosen.judges[position]))
-        yield (
-            batch,
-            scorer.update_from_predictor(partial(predictor.predict, sample, members), batch),
-        )
+        predict = partial(predictor.predict, sample, members)
+        yield batch, scorer.update_from_predictor(predict, batch)
 
 
 def _write_results(scores: Scores, review: Review, output: Output) -> None:

@@ -1,7 +1,7 @@
 """One package for each task, which owns the task's target, loss, metrics and predictions.
 
-To add a task, add a package with these three modules. Then list it in `core/task_kinds.py`, and
-list its `Task`, `Predictor` and `Writer` classes in `parts.py`.
+To add a task, add a package with these three modules. Then list it in `core/task_kinds.py`, list
+its `Task`, `Predictor` and `Writer` classes in `parts.py`, and add its config to the `task` group.
 
 - `task.py`: the `LightningModule`, and the `Criterion` that reads the loss's target from a batch.
 - `metrics.py`: the `Scorer` that computes the metrics, and the `Review` that ranks the images.

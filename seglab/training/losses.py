@@ -28,7 +28,7 @@ class Loss(ABC):
     """The base class of the `loss` group's options. A task's `Criterion` supplies the targets."""
 
     mask_format: MaskFormat = "ssce"
-    """The target: class numbers (`ssce`), 0 or 1 for one logit (`bce`), or one-hot."""
+    """The target's format: class numbers (`ssce`), 0 or 1 for one logit (`bce`), or one-hot."""
     stride: int | None = None
     """If set, the loss is computed on every `stride`-th row and column of the mask."""
 
