@@ -121,7 +121,7 @@ class DatasetIndex:
         return self.records.samples["size"]
 
     def signatures(self, positions: Array) -> list[Signature | None]:
-        """What near duplicates are found by. None for an unreadable image, or if not `compared`."""
+        """The `Signature` of each image; None if it is unreadable or the index is not `compared`."""
         if not self.compared:
             return [None] * len(positions)
         hashes = self.records.samples["pixels"][positions].tolist()
@@ -154,7 +154,7 @@ class DatasetIndex:
 
     @cached_property
     def classes(self) -> list[tuple[int, ...] | None]:
-        """The classes that each sample shows: None for a faulty mask, and none for matting."""
+        """The classes that each sample shows. None for a faulty mask, and empty for matting."""
         labels, rows = self.source.labels, self.class_rows
         shown = (rows["class"] < labels.num_classes) & (not labels.soft)
         numbers = rows["class"][shown].tolist()
@@ -241,6 +241,7 @@ class DatasetIndex:
 
     @cached_property
     def _plain_reading(self) -> Reading:
+        """The source's reading without its classes, channels, pixel range and nodata value."""
         reading, labels = self.source.reading, self.source.labels
         nodata = reading.decoder.unscaled.nodata
         return Reading(

@@ -65,7 +65,7 @@ class LabelStatistics:
         self._is_chosen[self.positions] = True
 
     def flagged(self, flags: Array) -> list[int]:
-        """The positions of those of these samples for which an array over the index is true."""
+        """The positions of the chosen samples whose flag is set. `flags` covers the whole index."""
         return np.flatnonzero(flags & self._is_chosen).tolist()
 
     @property
@@ -75,12 +75,12 @@ class LabelStatistics:
 
     @cached_property
     def mask_values(self) -> ValueCounts:
-        """What the masks store."""
+        """The counts of the values or colours that the masks store."""
         return ValueCounts.of(self._rows("values", self._is_chosen))
 
     @cached_property
     def undamaged_values(self) -> ValueCounts:
-        """What the masks store, leaving out those that are `damaged`."""
+        """`mask_values` without the masks that are `damaged`."""
         if not self.flagged(self.damaged):
             return self.mask_values
         return ValueCounts.of(self._rows("values", self._is_chosen & ~self.damaged))
@@ -94,7 +94,7 @@ class LabelStatistics:
 
     @cached_property
     def palette(self) -> dict[tuple[Colour, int], int]:
-        """Each colour and index that a palette mask pairs, with the position of one such mask."""
+        """Each (colour, palette index) that some mask uses, with the position of such a mask."""
         owners = self.index.records.owners("palette")
         rows = self._rows("palette", self._is_chosen).tolist()
         found = dict(zip(rows, owners[self._is_chosen[owners]].tolist(), strict=True))
@@ -147,7 +147,7 @@ class LabelStatistics:
 
 
 def values_found(splits: Iterable[LabelStatistics]) -> ValueCounts:
-    """What the masks of some splits store. Damaged masks are left out, unless most are damaged."""
+    """The stored values of some splits. Damaged masks are left out, unless most are damaged."""
     splits = list(splits)
     damaged = sum(len(split.flagged(split.damaged)) for split in splits)
     if 2 * damaged < sum(split.samples for split in splits):

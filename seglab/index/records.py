@@ -1,4 +1,4 @@
-"""What the dataset index records about a sample, and how one decoding measures all of it."""
+"""What the dataset index records about a sample, and the code that measures it in one decoding."""
 
 from __future__ import annotations
 
@@ -33,10 +33,7 @@ SAMPLE = np.dtype(
         ("size", "<i4", 2),
         ("type", "S7"),  # A `PixelType`.
         ("files", "<u2"),  # The number of files that hold the image's channels.
-        (
-            "bands",
-            "<u2",
-        ),  # Without alpha. 0 for an all-zero tile, which cannot show which is alpha.
+        ("bands", "<u2"),  # Without alpha. 0 for an all-zero TIFF, in which any band may be alpha.
         ("channels", "<u2"),  # The number of channels that the image was measured in.
         ("declared_nodata", "<f8"),  # NaN if the file declares no value.
         ("likely_nodata", "<i4"),  # A conventional nodata value that is used undeclared, or 0.
@@ -57,6 +54,7 @@ QUADRANT = np.add.outer(*[np.arange(GRID) // (GRID // 2) * step for step in (2, 
 VALUE = np.dtype([("code", "<i4"), ("colour", "?"), ("pixels", "<i8"), ("quadrants", "<u2", 4)])
 """A stored value or colour of a mask. `quadrants` counts its grid points, in reading order."""
 LEVELS = np.linspace(0, 1, 33)
+"""The probabilities at which an image's quantiles are recorded."""
 for _ in range(2):  # Two smoothsteps crowd the levels into the tails, which decide the range.
     LEVELS = LEVELS**2 * (3 - 2 * LEVELS)
 THUMBNAIL_SIDE = 16
@@ -135,23 +133,21 @@ class Record:
     def read_image(self) -> None:
         """Decode the image, strip by strip if it is large, and measure its values.
 
-        What is kept for the later stages is the image in unsigned integers, subsampled if large.
+        The later stages get the image as unsigned integers, subsampled if it is large.
         """
         blob, decoder, row = self.stored.image, self._decoder, self.row
         size = blob.large_size()
         if size and math.prod(size) > decoder.max_pixels:
             size = None  # Decoding it whole raises the error.
-        sums, drawn, parts, valid_pixels = 0.0, [], [], 0
+        statistics, parts = _ChannelStatistics(), []
         for box in strips(size) if size else [None]:
             pixels = decoder.shown(blob.cut(box) if box else blob)
             channels, whole = self._note_format(blob, pixels), size or pixels.values.shape[:2]
             values, nodata_mask = decoder.channels_of(pixels, channels, blob.name)
-            if box is None:
-                self._nodata_mask = nodata_mask
-            elif nodata_mask is not None:
+            if nodata_mask is not None:
                 if self._nodata_mask is None:
                     self._nodata_mask = np.zeros(whole, bool)
-                self._nodata_mask[box.slices] = nodata_mask
+                self._nodata_mask[box.slices if box else ...] = nodata_mask
             if box is None and decoder.nodata in (None, "auto"):
                 parts.append(_with_nan(values, nodata_mask))
             elif (part := _subsampled(pixels, size, box)).values.size:
@@ -160,19 +156,10 @@ class Record:
             if decoder.pixel_range is not None:
                 values = decoder.levelled(pixels, channels, blob.name).levels
             elif decoder.nodata is None:
-                nodata_mask = gaps_in(values)
-            count = math.prod(values.shape[:2])
-            count -= 0 if nodata_mask is None else int(np.count_nonzero(nodata_mask))
-            sums, valid_pixels = sums + count * _moments(values, nodata_mask), valid_pixels + count
-            if values.dtype != np.uint8:
-                step = math.ceil(math.sqrt(math.prod(whole) / PIXELS_FOR_QUANTILES))
-                valid = ... if nodata_mask is None else ~nodata_mask[::step, ::step]
-                drawn.append(values[::step, ::step][valid].reshape(-1, channels).T.copy())
-        row["size"], row["valid_pixels"] = whole, valid_pixels
-        self.tables["moments"] = np.divide(sums, max(valid_pixels, 1)).tobytes()
-        if drawn and (ordered := np.sort(np.hstack(drawn).astype(np.float32))).size:
-            ranks = np.rint(LEVELS * (ordered.shape[1] - 1)).astype(int)
-            self.tables["quantiles"] = ordered[:, ranks].tobytes()
+                nodata_mask = gaps_in(values)  # NaN would spoil the statistics.
+            statistics.add(values, nodata_mask, math.prod(whole))
+        row["size"], row["valid_pixels"] = whole, statistics.pixels
+        self.tables |= statistics.tables()
         self._image = _as_unsigned(parts[0] if len(parts) == 1 else np.concatenate(parts))
 
     def _note_format(self, blob: Blob, pixels: Pixels) -> int:
@@ -241,9 +228,8 @@ class Record:
         """Count and locate the mask's values."""
         mask = self._mask
         count = _opacity_rows if self._reading.labels.soft and mask.ndim == 2 else _value_rows
-        self._values = count(
-            mask, self._nodata_mask if mask.shape[:2] == self.row["size"] else None
-        )
+        fits = mask.shape[:2] == self.row["size"]
+        self._values = count(mask, self._nodata_mask if fits else None)
         self.tables["values"] = self._values.tobytes()
 
     def inspect_mask(self) -> None:
@@ -259,6 +245,33 @@ class Record:
         if row["pixels"]:
             self._reading.check_size(blob, mask.shape, image, self.row["size"])
             check_orientation(self._decoder, image, self._orientation, blob, mask.shape)
+
+
+class _ChannelStatistics:
+    """The moments and the quantiles of an image's channels, added up strip by strip."""
+
+    def __init__(self) -> None:
+        self.pixels = 0
+        self._sums: Array | float = 0.0
+        self._subsamples: list[Array] = []
+
+    def add(self, values: Array, nodata_mask: Array | None, image_area: int) -> None:
+        height, width, channels = values.shape
+        count = height * width - (0 if nodata_mask is None else int(np.count_nonzero(nodata_mask)))
+        self._sums += count * _moments(values, nodata_mask)
+        self.pixels += count
+        if values.dtype != np.uint8:
+            step = math.ceil(math.sqrt(image_area / PIXELS_FOR_QUANTILES))
+            valid = ... if nodata_mask is None else ~nodata_mask[::step, ::step]
+            self._subsamples.append(values[::step, ::step][valid].reshape(-1, channels).T.copy())
+
+    def tables(self) -> dict[str, bytes]:
+        tables = {"moments": np.divide(self._sums, max(self.pixels, 1)).tobytes()}
+        if any(subsample.size for subsample in self._subsamples):
+            ordered = np.sort(np.hstack(self._subsamples).astype(np.float32))
+            ranks = np.rint(LEVELS * (ordered.shape[1] - 1)).astype(int)
+            tables["quantiles"] = ordered[:, ranks].tobytes()
+        return tables
 
 
 def encode(row: Mapping[str, Any], tables: Mapping[str, bytes]) -> bytes:
@@ -279,7 +292,7 @@ def short_hash(parts: Iterable[bytes | memoryview]) -> int:
 
 
 def _subsampled(pixels: Pixels, size: Size | None, box: Box | None) -> Pixels:
-    """The pixels of a large image's strip that go into its comparison image."""
+    """Subsample a strip of a large image for hashing. Other images are returned whole."""
     if size is None or box is None:
         return pixels
     step = math.ceil(max(size) / MAX_COMPARISON_SIDE)
@@ -289,7 +302,7 @@ def _subsampled(pixels: Pixels, size: Size | None, box: Box | None) -> Pixels:
 
 
 def _with_nan(values: Array, nodata_mask: Array | None) -> Array:
-    """Values of any type but uint8 and uint16 as floats, with NaN where there is no data."""
+    """Convert values to floats with NaN for nodata. uint8 and uint16 are left as they are."""
     if values.dtype in (np.uint8, np.uint16):
         return values
     valid = True if nodata_mask is None else ~nodata_mask[..., None]
@@ -297,7 +310,7 @@ def _with_nan(values: Array, nodata_mask: Array | None) -> Array:
 
 
 def _as_unsigned(values: Array) -> Array:
-    """Floats stretched to 16 bits between their own extremes, so that no option changes them."""
+    """Scale floats to 16 bits by their own minimum and maximum, and not by the pixel range."""
     if values.dtype.kind == "u":
         return values
     valid = values[~np.isnan(values)]

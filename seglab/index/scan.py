@@ -130,7 +130,9 @@ class SampleFiles(NamedTuple):
     key: bytes
     """The content key."""
     on_disk: bool
+    """Some file is a long TIFF, of which only the header is in memory."""
     area: int
+    """The image's pixels according to its header, or `GROUP_PIXELS` if that is unknown."""
 
 
 class Scanner:
@@ -166,12 +168,12 @@ class Scanner:
             self._cache.put_many({key: marshal.dumps([stamp, *records.to_parts()])})
             return records
         records = Records.from_parts(parts)
-        # A failure may have had a passing cause, such as a missing decoder or a lack of memory.
+        # A failure may have had a temporary cause, such as a missing decoder or a lack of memory.
         failed = np.flatnonzero(records.samples["failed"])
         return records.replaced(failed, self._scan(positions[failed])) if len(failed) else records
 
     def scan_batch(self, positions: Sequence[int]) -> Batch:
-        """The work of one thread or process. It reads the cache, and leaves writing to `_scan`."""
+        """Get the records of some samples in a worker. The caller writes new ones to the cache."""
         stamps = {position: self._stamp(position) for position in positions}
         known, fresh = self._cache.get_many(stamps.values()), dict[bytes, bytes]()
         found = {position: known[stamp] for position, stamp in stamps.items() if stamp in known}
