@@ -121,7 +121,7 @@ class DatasetIndex:
         return self.records.samples["size"]
 
     def signatures(self, positions: Array) -> list[Signature | None]:
-        """The `Signature` of each image; None if it is unreadable or the index is not `compared`."""
+        """The `Signature` of each image; None if it is unreadable, or if not `compared`."""
         if not self.compared:
             return [None] * len(positions)
         hashes = self.records.samples["pixels"][positions].tolist()
