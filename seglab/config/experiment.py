@@ -150,7 +150,7 @@ def _training_options(config: dict[str, Any], dataset: DataSet) -> TrainingOptio
     if not (isinstance(task, type) and issubclass(task, wanted)):
         raise ConfigError(
             f"task.{TARGET}: this dataset is for {dataset.task}, so the task must be "
-            f"{wanted.__module__}.{wanted.__name__} or a subclass of it."
+            f"seglab.parts.{wanted.__name__} or a subclass of it."
         )
     callbacks = _build_callbacks(config["callbacks"], task)
     stops_early = any(isinstance(callback, pl.callbacks.EarlyStopping) for callback in callbacks)

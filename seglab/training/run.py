@@ -11,7 +11,7 @@ from pathlib import Path
 
 from rich.filesize import decimal
 
-from seglab.check.precheck import precheck
+from seglab.check.faults import precheck
 from seglab.checkpoint.format import Checkpoint
 from seglab.checkpoint.run_folder import RunFolder, claim_folder
 from seglab.core.errors import ConfigError, DataError
@@ -93,7 +93,7 @@ def _check_run_folder(place: Path, data: DataModule) -> None:
     keep_out_of_data(place, data.dataset, data.splits.listed())
     root = data.dataset.root
     if root and root.resolve().is_relative_to(place.resolve()) and not is_run(place):
-        raise ConfigError(f"{place} holds the data set, so it cannot be a run. Use another name.")
+        raise ConfigError(f"{place} holds the dataset, so it cannot be a run. Use another name.")
 
 
 def _check_batch_fits(experiment: Experiment) -> None:

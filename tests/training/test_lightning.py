@@ -73,7 +73,7 @@ def test_overfitting_repeats_its_batches_and_warnings_are_shown(train):
         ("+trainer.devices=2", "Use hardware.devices"),
         ("+trainer.profilr=simple", "profiler"),
         ("+callbacks.x._target_=torch.nn.ReLU", "subclass of pytorch_lightning.Callback"),
-        ("task=classification", "this data set is for segmentation"),
+        ("task=classification", "this dataset is for segmentation"),
     ],
 )
 def test_what_cannot_work_is_refused_with_the_key_to_use(override, advice, tmp_path):

@@ -18,7 +18,7 @@ from cerebras.pytorch.distributed import ClusterConfig
 from cerebras.pytorch.utils.data import DataExecutor, DataLoader, Schedule
 from torch import Tensor
 
-from seglab.check.precheck import precheck
+from seglab.check.faults import precheck
 from seglab.core.errors import DataError, SeglabError
 from seglab.core.sample import Batch
 from seglab.data.module import DataModule
