@@ -44,15 +44,15 @@ def datamodule(*overrides: str, config_dir: str | Path | None = None) -> DataMod
     return data
 
 
-def _training_data(config: DictConfig, context: CommandContext) -> DataModule:
-    """Take the steps of training as far as its data module."""
+def _training_data(config: DictConfig, context: CommandContext, split: str = "train") -> DataModule:
+    """Take the steps of training as far as the data module, of which `split` will be used."""
     # Imported here, because `check` must start without Lightning.
     from seglab.config.data import assemble_datamodule, loading_arguments, open_splits
 
     hardware, dataset = build(config.hardware, "hardware"), build_dataset(config)
     validate_pipelines(config, dataset)
     loading_arguments(config, hardware)
-    splits = index_dataset(config, open_splits(config, dataset))
+    splits = index_dataset(config, open_splits(config, dataset), needed=split)
     pixels = pixel_options(splits.dataset)
     choices = choose_settings(config, splits, hardware, context)
     config, _ = with_choices(with_pixel_options(config, pixels), choices)
@@ -107,7 +107,8 @@ def build_preview(settings: Mapping[str, DictConfig], context: CommandContext) -
     layers = plain(next(iter(settings.values())).layers)
     layers = convert([layers] if isinstance(layers, str) else layers, list[Layer], "layers")
     built = {
-        name: (_training_data(config, context), view(config)) for name, config in settings.items()
+        name: (_training_data(config, context, str(config.split)), view(config))
+        for name, config in settings.items()
     }
     return draw_preview(built, layers)
 

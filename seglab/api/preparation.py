@@ -34,15 +34,19 @@ CHOSEN_MODELS = {
 SPLIT_OPTIONS = ("val_fraction", "split_seed", "group", "folds", "fold")
 
 
-def index_dataset(config: DictConfig, splits: Splits, inherit: bool = True) -> Splits:
+def index_dataset(
+    config: DictConfig, splits: Splits, inherit: bool = True, needed: str = "train"
+) -> Splits:
     """List and index the training images, and set the pixel options that are `auto`.
 
     With `inherit`, the images that the `init_from` checkpoint was trained on are never held out.
+    Faults in the listing of the `needed` split are raised first, with advice on the format.
     """
     dataset = splits.dataset
     try:
         dataset.labels()
-        dataset.usable("train", *splits.stored("train"))
+        stored = splits.stored_name(needed)
+        dataset.usable(stored, *splits.stored(stored))
     except (ConfigError, DataError) as error:
         raise with_advice(error, dataset) from None
     if inherit and (initial := _initial_checkpoint(config)):
@@ -81,18 +85,18 @@ def choose_settings(
 def _statistics(
     config: DictConfig, splits: Splits, context: CommandContext
 ) -> DatasetStatistics | None:
-    """Return the training split's statistics, or None if no sample can be read.
+    """Return the training split's statistics, or None if it cannot be read.
 
     The jobs of a sweep that differ only in their splits share the first job's statistics, so that
     they get the same settings.
     """
     topic = {key: value for key, value in plain(config.dataset).items() if key not in SPLIT_OPTIONS}
     if (shared := context.agreed(topic)) is None:
-        source = splits.open("train")
         try:
+            source = splits.open("train")
             found = dataset_statistics(splits.index(source), source.positions)
         except DataError:
-            return None  # The checks before training name the faulty files.
+            return None  # Opening the split, or the checks before training, report the cause.
         # Sweep folders of format 2 store `images` and `images_by_class` as `pictures...`.
         stored = {key.replace("images", "pictures"): value for key, value in asdict(found).items()}
         shared = context.agreed(topic, stored)
