@@ -75,7 +75,7 @@ def rounds(folder: Path) -> Iterator[tuple[list[str], list[Signature]]]:
     chosen = files[:: len(files) // MOST_IMAGES or 1][:MOST_IMAGES]
     decoded = (cv2.imread(str(file)) for file in chosen)
     images = [resized(image, LONGEST_SIDE) for image in decoded if image is not None]
-    originals, rng = [Signature.of(image) for image in images], np.random.default_rng(0)
+    originals, rng = [Signature.of(image) for image in images], np.random.default_rng(1)
     for start in range(ROUNDS):
         edits = [list(EDITS)[(2 * start + n) % len(EDITS)] for n in range(len(images))]
         copies = [EDITS[edit](image, rng) for edit, image in zip(edits, images, strict=True)]

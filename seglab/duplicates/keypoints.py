@@ -10,7 +10,7 @@ flip, followed by `n` clockwise 90-degree rotations.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
 
 import cv2
@@ -20,9 +20,10 @@ from seglab.core.parallel import in_parallel
 from seglab.core.sample import Array
 from seglab.duplicates.signature import NOISE_LEVEL, SIDE, Signature, blurred, dilated
 
-# A pyramid maps the side of each level to the number of keypoints that it contributes. The coarse
-# one is for searching among all images, and the fine one for aligning a candidate pair.
-COARSE_PYRAMID, FINE_PYRAMID = {40: 16, 32: 14, 25: 10, 20: 8}, {56: 36, 44: 28, 35: 20, 28: 14}
+Pyramid = Mapping[int, int]
+"""The side of each level of an image pyramid, and the number of keypoints that it contributes."""
+COARSE_PYRAMID = {40: 16, 32: 14, 25: 10, 20: 8}
+FINE_PYRAMID = {64: 40, 52: 36, 42: 28, 34: 20, 27: 12}
 THREAD_BATCH_SIZE, LARGEST_SERIAL_PRODUCT = 125, 250_000
 SIGMA, PATCH_SIDE, PATCH_SPACING, DESCRIPTOR_LENGTH = 1.1, 6, 1.55, 24
 KEYPOINT = np.dtype(
@@ -44,7 +45,7 @@ _FREQUENCIES = np.array(
 _GRID = np.indices((PATCH_SIDE, PATCH_SIDE), np.float32).reshape(2, -1)[::-1] - (PATCH_SIDE - 1) / 2
 
 
-def find_keypoints(signatures: Sequence[Signature], pyramid: dict[int, int]) -> list[Array]:
+def find_keypoints(signatures: Sequence[Signature], pyramid: Pyramid) -> list[Array]:
     """Return an array of `KEYPOINT` for each image."""
     thumbnails = np.array([signature.thumbnail for signature in signatures])
     starts = range(0, len(signatures), THREAD_BATCH_SIZE)
@@ -92,7 +93,7 @@ def serial_matmul(left: Array, right: Array) -> Array:
     return product.reshape(-1, right.shape[1])[: len(left)]
 
 
-def _batch_keypoints(thumbnails: Array, pyramid: dict[int, int]) -> list[Array]:
+def _batch_keypoints(thumbnails: Array, pyramid: Pyramid) -> list[Array]:
     planes = thumbnails.astype(np.float32)
     # Rotation leaves black corners, whose edges would be the strongest features of the copy.
     for n in np.flatnonzero(thumbnails[:, :: SIDE - 1, :: SIDE - 1].max(axis=(1, 2)) < DARK_CORNER):

@@ -2,13 +2,15 @@
 
 Each keypoint finds an approximate nearest neighbour in a few random partition trees, and votes for
 the image that owns that neighbour. Only the pairs of images with the most votes are verified.
+
+A large dataset is searched with coarse keypoints. Those cannot tell very similar images apart, such
+as the frames of a video, so the images with a close look-alike are searched again with fine ones.
 """
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
@@ -22,6 +24,7 @@ from seglab.duplicates.keypoints import (
     KEYPOINT,
     NO_POSE,
     POSES,
+    Pyramid,
     find_keypoints,
     implied_poses,
     serial_matmul,
@@ -35,7 +38,7 @@ SignatureLoader = Callable[[Array], Sequence[Signature | None]]
 """Returns the signatures of the images at given positions, with None for an unreadable image."""
 
 # An image with many close copies votes only for those, so it is searched again without them.
-MOST_ROUNDS = 4
+MOST_ROUNDS, LARGEST_FINE_SEARCH = 4, 1000
 TREES, MOST_BRANCHES, LARGEST_LEAF = 4, 48, 384
 # A vote counts its cosine similarity to this power, so that one vote alone is never enough.
 VOTE_POWER, LEAST_SCORE, CANDIDATES_PER_IMAGE = 4, 1.0, 3
@@ -69,85 +72,89 @@ def find_copies(
     recompressed. `hashes` holds the distinct pixel hashes of all images, and `queries` holds
     positions in it. Keypoints and verified pairs are cached, which never changes the result.
     """
-    images = _Images([value.tobytes() for value in hashes], load, cache)
-    index, linked = KeypointIndex([*images.keypoint_bytes()]), _UnionFind(len(hashes))
-    groups, weak_allowed = np.arange(len(hashes)), MOST_WEAK_CANDIDATES
-    searched = np.isin(groups, queries)
-    pairs: list[tuple[int, int]] = []
-    for attempt in range(MOST_ROUNDS):
-        strong, weak = index.candidates(searched, groups, attempt)
-        candidates, before = strong + weak[:weak_allowed], len(pairs)
-        weak_allowed = max(weak_allowed - len(weak), 0)
-        for batch in _batches(candidates, "Comparing images"):
-            # Most copies are proposed in both directions, and the second is then skipped unloaded.
-            pairs += images.link_copies([c for c in batch if c.first < c.second], linked)
-            pairs += images.link_copies([c for c in batch if c.first > c.second], linked)
-        if len(pairs) == before:
-            break
-        groups = np.array([linked.root(n) for n in range(len(hashes))])
-        searched = np.isin(groups, groups[np.ravel(pairs[before:])])
-    return pairs
+    search = _Search([value.tobytes() for value in hashes], load, cache)
+    images = np.arange(len(hashes))
+    if len(images) > LARGEST_FINE_SEARCH:
+        images = search.run(images, queries, COARSE_PYRAMID)
+    search.run(images, queries, FINE_PYRAMID)
+    return search.pairs
 
 
-class _UnionFind:
-    """Disjoint sets of images. Importing SciPy's `DisjointSet` would take about a second."""
+class _Search:
+    """The state of one search. A signature is loaded only where the cache lacks a result."""
 
-    def __init__(self, count: int) -> None:
-        self.parents = list(range(count))
+    def __init__(self, keys: list[bytes], load: SignatureLoader, cache: Cache) -> None:
+        self._keys, self._load, self._cache = keys, load, cache
+        self._parents, self._weak_allowed = list(range(len(keys))), MOST_WEAK_CANDIDATES
+        self.pairs: list[tuple[int, int]] = []
 
-    def root(self, image: int) -> int:
-        while (parent := self.parents[image]) != image:
-            self.parents[image], image = self.parents[parent], parent
-        return image
+    def run(self, images: Array, queries: Array, pyramid: Pyramid) -> Array:
+        """Link the copies among these images. Return the images that have a close look-alike."""
+        batches = _batches(images.tolist(), "Finding keypoints")
+        index = KeypointIndex(images, [k for b in batches for k in self._keypoints(b, pyramid)])
+        groups, strong_pairs = self._groups(), []
+        for attempt in range(MOST_ROUNDS):
+            strong, weak = index.candidates(queries, groups, attempt)
+            strong_pairs += [candidate[:2] for candidate in strong]
+            candidates, before = strong + weak[: self._weak_allowed], len(self.pairs)
+            self._weak_allowed = max(self._weak_allowed - len(weak), 0)
+            for batch in _batches(candidates, "Comparing images"):
+                # Most copies are proposed in both directions, and the second is then not loaded.
+                self._verify([c for c in batch if c.first < c.second])
+                self._verify([c for c in batch if c.first > c.second])
+            if len(self.pairs) == before:
+                break
+            groups = self._groups()
+            queries = np.flatnonzero(np.isin(groups, groups[np.ravel(self.pairs[before:])]))
+        return np.unique([pair for pair in strong_pairs if not self._linked(*pair)]).astype(int)
 
-
-@dataclass(frozen=True)
-class _Images:
-    """The images of one search. A signature is loaded only if the cache lacks a result."""
-
-    keys: list[bytes]
-    load: SignatureLoader
-    cache: Cache
-
-    def keypoint_bytes(self) -> Iterator[bytes]:
-        """Yield the coarse keypoints of each image, as bytes."""
-        for batch in _batches(range(len(self.keys)), "Finding keypoints"):
-            names = {n: b"keypoints" + self.keys[n] for n in batch}
-            known = self.cache.get_many(list(names.values()))
-            loaded = self._describe([n for n in batch if names[n] not in known], COARSE_PYRAMID)
-            new = {names[n]: points.tobytes() for n, (_, points) in loaded.items()}
-            self.cache.put_many(new)
-            yield from (known.get(name) or new.get(name, b"") for name in names.values())
-
-    def link_copies(self, candidates: list[Candidate], linked: _UnionFind) -> list[tuple[int, int]]:
-        """Merge the candidates that are copies in `linked`, and return the new pairs."""
+    def _verify(self, candidates: list[Candidate]) -> None:
+        """Link the candidates that are copies."""
         names = {
-            c: b"copy%d" % c.pose + self.keys[c.first] + self.keys[c.second]
+            c: b"copy%d" % c.pose + self._keys[c.first] + self._keys[c.second]
             for c in candidates
-            if linked.root(c.first) != linked.root(c.second)
+            if not self._linked(c.first, c.second)
         }
-        known, new, pairs = self.cache.get_many(list(names.values())), {}, []
-        needed = {n for c, name in names.items() if name not in known for n in c[:2]}
-        loaded = self._describe(sorted(needed), FINE_PYRAMID)
-        for (first, second, pose), name in names.items():
-            if linked.root(first) == linked.root(second):
+        known, new = self._cache.get_many(list(names.values())), {}
+        needed = sorted({n for c, name in names.items() if name not in known for n in c[:2]})
+        signatures = self._signatures(needed)
+        points = dict(zip(needed, self._keypoints(needed, FINE_PYRAMID), strict=True))
+        for (a, b, pose), name in names.items():
+            if self._linked(a, b):
                 continue
-            if name not in known and first in loaded and second in loaded:
-                known[name] = new[name] = bytes([is_copy(*loaded[first], *loaded[second], pose)])
+            if name not in known and a in signatures and b in signatures:
+                same = is_copy(signatures[a], signatures[b], points[a], points[b], pose)
+                known[name] = new[name] = bytes([same])
             if known.get(name) == bytes([True]):
-                linked.parents[linked.root(first)] = linked.root(second)
-                pairs.append((first, second))
-        self.cache.put_many(new)
-        return pairs
+                self._parents[self._root(a)] = self._root(b)
+                self.pairs.append((a, b))
+        self._cache.put_many(new)
 
-    def _describe(
-        self, positions: list[int], pyramid: dict[int, int]
-    ) -> dict[int, tuple[Signature, Array]]:
-        """Return the signature and keypoints of each of these images that can be read."""
-        signatures = zip(positions, self.load(np.array(positions, int)), strict=True)
-        readable = {n: signature for n, signature in signatures if signature is not None}
-        points = find_keypoints(list(readable.values()), pyramid)
-        return {n: (readable[n], each) for n, each in zip(readable, points, strict=True)}
+    def _keypoints(self, images: list[int], pyramid: Pyramid) -> list[Array]:
+        names = {n: b"keypoints%d" % max(pyramid) + self._keys[n] for n in images}
+        known = self._cache.get_many(list(names.values()))
+        missing = self._signatures([n for n in images if names[n] not in known])
+        found = find_keypoints(list(missing.values()), pyramid)
+        new = {names[n]: points.tobytes() for n, points in zip(missing, found, strict=True)}
+        self._cache.put_many(new)
+        known |= new
+        return [np.frombuffer(known.get(name, b""), KEYPOINT) for name in names.values()]
+
+    def _signatures(self, images: list[int]) -> dict[int, Signature]:
+        loaded = zip(images, self._load(np.array(images, int)), strict=True)
+        return {n: signature for n, signature in loaded if signature is not None}
+
+    def _groups(self) -> Array:
+        return np.fromiter(map(self._root, range(len(self._keys))), np.int32)
+
+    def _linked(self, first: int, second: int) -> bool:
+        return self._root(first) == self._root(second)
+
+    def _root(self, image: int) -> int:
+        """Find the image's set by union-find. Importing SciPy's `DisjointSet` takes a second."""
+        while (parent := self._parents[image]) != image:
+            self._parents[image], image = self._parents[parent], parent
+        return image
 
 
 def _batches(items: Sequence[Item], title: str) -> Iterator[list[Item]]:
@@ -159,10 +166,9 @@ def _batches(items: Sequence[Item], title: str) -> Iterator[list[Item]]:
 class KeypointIndex:
     """An approximate nearest-neighbour index over the keypoints of many images."""
 
-    def __init__(self, keypoint_bytes: Sequence[bytes]) -> None:
-        counts = [len(data) // KEYPOINT.itemsize for data in keypoint_bytes]
-        self._points = np.frombuffer(b"".join(keypoint_bytes), KEYPOINT)
-        self._owners = np.repeat(np.arange(len(counts), dtype=np.int32), counts)
+    def __init__(self, images: Array, keypoints: Sequence[Array]) -> None:
+        self._points = np.frombuffer(b"".join(each.view("u1").data for each in keypoints), KEYPOINT)
+        self._owners = images.astype(np.int32).repeat(np.fromiter(map(len, keypoints), int))
         # Centring and partial whitening remove what all the keypoints of a dataset have in common.
         raw = self._points["descriptor"]
         self._descriptors = np.empty_like(raw)
@@ -180,7 +186,8 @@ class KeypointIndex:
 
         Returns the candidates with a strong score and those with a weak score, each best first.
         """
-        is_query, point_groups = searched[self._owners], groups.astype(np.int32)[self._owners]
+        is_query = np.isin(np.arange(len(groups)), searched)[self._owners]
+        point_groups = groups[self._owners]
         queries = np.flatnonzero(is_query)
         if not len(queries):
             return [], []

@@ -16,6 +16,7 @@ from seglab.duplicates.keypoints import (
     implied_poses,
     inpainted,
     near_black,
+    serial_matmul,
 )
 from seglab.duplicates.signature import (
     SIDE,
@@ -108,7 +109,7 @@ class Comparison(NamedTuple):
 
 
 def is_copy(
-    first: Signature, first_points: Array, second: Signature, second_points: Array, pose: int
+    first: Signature, second: Signature, first_points: Array, second_points: Array, pose: int
 ) -> bool:
     """Whether the second image, in this pose, is an altered copy of the first."""
     linear = POSE_MATRICES[pose].T
@@ -202,7 +203,7 @@ def _keypoint_warp(first: Array, second: Array, pose: int) -> Array | None:
     """Fit a warp to matching keypoints with RANSAC. Return None unless a crop explains it."""
     if min(len(first), len(second)) < FEWEST_MATCHES:
         return None
-    similarity = first["descriptor"].astype(np.float32) @ second["descriptor"].T.astype(np.float32)
+    similarity = serial_matmul(first["descriptor"], second["descriptor"].T)
     partners = second.take(similarity.argmax(axis=1))
     fits = implied_poses(first, partners) == pose
     if fits.sum() < FEWEST_MATCHES:
