@@ -17,6 +17,7 @@ from benchmarks.reporting import table
 from seglab.duplicates.search import find_copies
 from seglab.duplicates.signature import Signature
 from seglab.index.metadata_cache import MetadataCache
+from seglab.io.cache import Cache
 from seglab.splits.links import components
 
 ROUNDS, MOST_IMAGES, LONGEST_SIDE = 3, 125, 640
@@ -87,7 +88,7 @@ def search(signatures: list[Signature]) -> np.ndarray:
     order = np.random.default_rng(0).permutation(len(signatures))
     numbers = np.arange(len(order))
     with tempfile.TemporaryDirectory() as folder:
-        cache = MetadataCache(Path(folder))
+        cache = MetadataCache(Cache(dir=Path(folder)))
         pairs = find_copies(numbers, lambda at: [signatures[n] for n in order[at]], cache, numbers)
     return components(len(order), [(order[a], order[b]) for a, b in pairs])
 

@@ -1,9 +1,10 @@
-"""What holding out a val split costs: `python -m benchmarks.splitting PHOTOS [COUNT ...]`.
+"""The cost of holding out a val split: `python -m benchmarks.splitting PHOTOS [COUNT ...]`.
 
-Each image is a 500x375 JPEG mosaic of patches of the photographs. Every tenth is a mirrored,
+Each image is a 500x375 JPEG mosaic of patches of the photographs. Every tenth is a flipped,
 cropped and darkened copy of the one before, under an unrelated name.
 """
 
+import os
 import resource
 import sys
 import tempfile
@@ -42,34 +43,37 @@ def write_images(photos: list[np.ndarray], count: int, root: Path) -> list[tuple
     return pairs
 
 
-def divide(folder: Path, pairs: list[tuple[str, str]]) -> tuple[float, float, int, int]:
-    """Seconds, gigabytes at the peak, copies parted from their originals, and groups."""
-    began = time.perf_counter()
+def divide(folder: Path, pairs: list[tuple[str, str]]) -> tuple[float, float, int, int, float]:
+    """Return seconds, peak gigabytes, copies split from their originals, groups and CPU seconds."""
+    began, cpu_before = time.perf_counter(), sum(os.times()[:4])
     words = ["dataset=classification", f"dataset.root={folder}/data", f"cache.dir={folder}/cache"]
     data = seglab.datamodule(*words, "auto=false")
-    seconds, val = time.perf_counter() - began, data.source("val")
+    val = data.source("val")
+    seconds, cpu_seconds = time.perf_counter() - began, sum(os.times()[:4]) - cpu_before
     held = {val.name(index) for index in range(len(val))}
     parted = sum((first in held) != (second in held) for first, second in pairs)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
     assert data.splits.division is not None
-    return seconds, peak, parted, data.splits.division.grouping.count
+    return seconds, peak, parted, data.splits.division.grouping.count, cpu_seconds
 
 
 def main(photo_folder: str, *counts: str) -> None:
     seglab.datamodule("dataset=demo_classification")  # So that importing is not timed.
     photos = [cv2.imread(str(file)) for file in sorted(Path(photo_folder).rglob("*.jpg"))]
     photos = [photo for photo in photos if photo is not None and min(photo.shape[:2]) > PATCH]
-    print("| Images | First time | Again | Peak memory | Remembered | Groups | Copies parted |")
-    print("|---:|---:|---:|---:|---:|---:|---:|")
+    print("| Images | First time | Its CPU time | Again | Peak memory | Cache | Groups | Leaks |")
+    print("|---:|---:|---:|---:|---:|---:|---:|---:|")
     for count in map(int, counts or ("2000", "20000")):
         with tempfile.TemporaryDirectory() as name:
             folder = Path(name)
             pairs = write_images(photos, count, folder / "data")
             first, again = (isolated(lambda: divide(folder, pairs)) for _ in range(2))  # noqa: B023
-            stored = sum(file.stat().st_size for file in folder.glob("cache/contents/*")) / 1e6
+            stored = (
+                sum(file.stat().st_size for file in folder.glob("cache/index/**/*.sqlite")) / 1e6
+            )
         print(
-            f"| {count:,} | {first[0]:.0f} s | {again[0]:.1f} s | {first[1]:.1f} GB | "
-            f"{stored:.0f} MB | {first[3]:,} of {count - len(pairs):,} | "
+            f"| {count:,} | {first[0]:.0f} s | {first[4]:.0f} s | {again[0]:.1f} s | "
+            f"{first[1]:.1f} GB | {stored:.0f} MB | {first[3]:,} of {count - len(pairs):,} | "
             f"{first[2]} of {len(pairs):,} |"
         )
 

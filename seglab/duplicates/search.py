@@ -41,7 +41,7 @@ SignatureLoader = Callable[[Array], Sequence[Signature | None]]
 MOST_ROUNDS, LARGEST_FINE_SEARCH = 4, 1000
 TREES, MOST_BRANCHES, LARGEST_LEAF = 4, 48, 384
 # A vote counts its cosine similarity to this power, so that one vote alone is never enough.
-VOTE_POWER, LEAST_SCORE, CANDIDATES_PER_IMAGE = 4, 1.0, 3
+VOTE_POWER, LEAST_SCORE, CANDIDATES_PER_IMAGE = 4, 1.0, 4
 # About 2% of copies score under `STRONG_SCORE`, as do nearly all the candidates that are no copies.
 STRONG_SCORE, MOST_WEAK_CANDIDATES = 2.5, 3000
 BATCH_SIZE, KEYPOINT_BATCH_SIZE = 500, 4096

@@ -12,6 +12,7 @@ from seglab.datasets import demo
 from seglab.duplicates.search import find_copies
 from seglab.duplicates.signature import Signature
 from seglab.index.metadata_cache import MetadataCache
+from seglab.io.cache import Cache
 
 
 class Studio:
@@ -106,7 +107,7 @@ class Searcher:
     """Runs the near-duplicate search on arrays, with a cache, and records the images it loads."""
 
     def __init__(self, folder):
-        self.cache, self.loaded = MetadataCache(folder), set()
+        self.cache, self.loaded = MetadataCache(Cache(dir=folder)), set()
 
     def pairs(self, images, queries=None):
         """The linked pairs of positions. An image of None is unreadable."""

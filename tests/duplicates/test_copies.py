@@ -69,7 +69,7 @@ def test_each_image_costs_a_few_comparisons(searcher, studio, monkeypatch):
     compared = []
     monkeypatch.setattr(search, "is_copy", lambda *pair: bool(compared.append(pair)))
     searcher.pairs([studio.watermarked() for _ in range(60)])
-    assert 0 < len(compared) <= 3 * 60
+    assert 0 < len(compared) <= search.CANDIDATES_PER_IMAGE * 60
 
 
 def test_only_copies_of_the_queries_are_searched_for(searcher, studio):
@@ -78,14 +78,29 @@ def test_only_copies_of_the_queries_are_searched_for(searcher, studio):
     assert searcher.groups(images, queries=[0, 3, 4]) == in_sets_of(2, 3)
 
 
-def test_a_second_search_loads_no_image_and_a_new_image_reloads_only_some(searcher, studio):
-    originals = [studio.grid() for _ in range(40)]
+def test_a_later_search_reuses_the_cache_and_finds_a_new_copy(searcher, studio, monkeypatch):
+    originals = [studio.grid() for _ in range(20)]
     images = [p for original in originals for p in (original, studio.cropped(original))]
-    assert searcher.groups(images) == in_sets_of(2, 40)
+    assert searcher.groups(images) == in_sets_of(2, 20) and len(searcher.loaded) == 40
     searcher.loaded.clear()
-    assert searcher.groups(images) == in_sets_of(2, 40) and not searcher.loaded
-    assert searcher.groups([*images, studio.flipped(originals[0])])[0] == [0, 1, 80]
-    assert 80 in searcher.loaded and len(searcher.loaded) < 60
+    with monkeypatch.context() as patch:
+        patch.delattr(search, "is_copy")  # Verifying any pair again would now raise.
+        assert searcher.groups(images) == in_sets_of(2, 20) and len(searcher.loaded) < 20
+    assert searcher.groups([*images, studio.flipped(originals[0])])[0] == [0, 1, 40]
+
+
+@pytest.mark.parametrize("queries", [None, range(1, 32, 2)])
+def test_a_large_dataset_is_searched_coarsely_and_its_look_alikes_finely(
+    searcher, studio, monkeypatch, queries
+):
+    monkeypatch.setattr(search, "LARGEST_FINE_SEARCH", 10)
+    scene = studio.grid()
+    originals = [make() for make in (studio.street, studio.grid) for _ in range(5)]
+    for left in range(16, 88, 12):  # Images that share most of their content.
+        originals.append(scene.copy())
+        originals[-1][40:80, left : left + 40] = studio.grid()[:40, :40]
+    images = [p for original in originals for p in (original, studio.augmented(original))]
+    assert searcher.groups(images, queries) == in_sets_of(2, 16)
 
 
 def test_keypoints_do_not_depend_on_the_rest_of_their_batch(studio):

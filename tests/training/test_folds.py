@@ -1,4 +1,4 @@
-"""Cross-validation: its report, its disputed labels, and its runs as one model."""
+"""Cross-validation: its report, its label issues, and its runs as one model."""
 
 import csv
 import json
@@ -97,9 +97,9 @@ def test_runs_with_other_classes_are_not_averaged(train, album, seglab_cli):
     assert "differ in their classes" in outcome.output
 
 
-def test_missing_folds_are_shown_and_redrawn_masks_rank_apart(train, album):
+def test_missing_folds_are_shown_and_runs_on_changed_masks_are_ranked_separately(train, album):
     data = [*album.pairs(f"{s}/{n}" for s in ("train", "val") for n in range(4)), "steps=1"]
     assert "folds missing" in train(*data, "-m", "dataset.folds=3", "dataset.fold=0,1", "name=cv")
     train(*data, "-m", "optimizer.lr=0.1", "name=rates")
     album.pair("train/0")
-    assert "rank apart" in train(*data, "-m", "optimizer.lr=0.2", "name=rates")
+    assert "ranked separately" in train(*data, "-m", "optimizer.lr=0.2", "name=rates")

@@ -1,4 +1,4 @@
-"""A score is of images that the model has not seen, whatever becomes of the files."""
+"""Scores use only images that the model has not seen, even after files are moved or changed."""
 
 import csv
 import json
@@ -31,20 +31,37 @@ def evaluate(seglab_cli):
     return run
 
 
+@pytest.fixture(scope="module")
+def shared_folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("held_out")
+
+
 @pytest.fixture
-def held_out(train, album, left):
-    """Train on an undivided folder. The stems of what the run held out."""
-    train(*album.pairs(range(15)), "name=a", "steps=2")
-    rows = rows_of(left("a").folder / "split.csv")
+def held_out(train, album, shared_folder, monkeypatch):
+    """Enter a folder with unsplit data and a run on it. Return the stems that the run held out.
+
+    The run is trained once. It stores the data's path, so every test gets the same folder afresh.
+    """
+    work, run = shared_folder / "work", shared_folder / "run"
+    shutil.rmtree(work, ignore_errors=True)
+    album.root = work / "data"
+    data = album.pairs(range(15))
+    monkeypatch.chdir(work)
+    if run.exists():
+        shutil.copytree(run, "outputs/a")
+    else:
+        train(*data, "name=a", "steps=2")
+        shutil.copytree("outputs/a", run)
+    rows = rows_of("outputs/a/split.csv")
     return sorted(Path(row["file"]).stem for row in rows if row["split"] == "val")
 
 
 def test_renamed_copied_and_added_files_leave_the_same_held_out_images(
-    held_out, evaluate, album, left, tmp_path
+    held_out, evaluate, album, left
 ):
     stems, metrics = evaluate()
     assert stems == held_out and len(stems) == 3
-    assert {**metrics, "step": 2} == left("a").json()
+    assert {**metrics, "step": 2} == left("a", Path.cwd()).json()
 
     (album.root / "images").rename(album.root / "photos")
     assert evaluate("dataset.images=photos") == (stems, metrics)
@@ -53,7 +70,7 @@ def test_renamed_copied_and_added_files_leave_the_same_held_out_images(
         file.rename(file.with_name(f"x{file.name}"))
         shutil.copy(file.with_name(f"x{file.name}"), file.with_name(f"y{file.name}"))
     album.pairs(["new1", "new2"])
-    copy = shutil.move(album.root, tmp_path / "copy")
+    copy = shutil.move(album.root, Path("copy"))
     with Image.open(mended := copy / "masks/x0.png") as mask:
         mask.putpixel((0, 0), 1 - mask.getpixel((0, 0)))
         mask.save(mended)
@@ -114,7 +131,7 @@ def test_a_val_split_that_copies_train_stops_the_run_and_can_be_left_out(train, 
 
 
 def test_weights_that_are_built_upon_keep_their_training_images_out_of_val(
-    held_out, train, evaluate, album, left
+    held_out, train, evaluate, album
 ):
     data = album.pairs(f"new{number}" for number in range(15))
     train(*data, "init_from=outputs/a", "dataset.split_seed=1", "name=b", "steps=1")
@@ -246,4 +263,4 @@ def test_results_stay_out_of_a_copy_of_the_data_and_of_their_own_input(held_out,
     assert "holds the input" in seglab_cli(*predict, "input=p/overlays", "output=p").output
     assert list(Path("p/overlays").iterdir())
     claim = seglab_cli("train", *album.as_pairs(), "output_dir=.", "name=data")
-    assert "holds the data set" in claim.output and not Path("data/run.json").exists()
+    assert "holds the dataset" in claim.output and not Path("data/run.json").exists()
