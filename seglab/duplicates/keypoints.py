@@ -39,7 +39,7 @@ _ROTATIONS = [np.linalg.matrix_power([[0, -1], [1, 0]], n) for n in range(4)]
 POSE_MATRICES = np.array([r * [sign, 1] for sign in (1, -1) for r in _ROTATIONS], np.float32)
 """The matrix that each pose applies to an (x, y) offset from the centre."""
 
-_FREQUENCIES = np.array(
+_FREQUENCIES: Array = np.array(
     sorted(np.ndindex(PATCH_SIDE, PATCH_SIDE), key=lambda xy: np.dot(xy, xy))[:DESCRIPTOR_LENGTH]
 )
 _GRID = np.indices((PATCH_SIDE, PATCH_SIDE), np.float32).reshape(2, -1)[::-1] - (PATCH_SIDE - 1) / 2
@@ -84,7 +84,7 @@ def unit_vectors(rows: Array) -> Array:
 def serial_matmul(left: Array, right: Array) -> Array:
     """Return `left @ right`, computed in blocks so small that BLAS starts no threads.
 
-    BLAS threads wait by spinning. On busy cores that makes the search twenty times slower.
+    BLAS threads wait by spinning. On busy cores they multiply the CPU time of a search by ten.
     """
     block = max(min(LARGEST_SERIAL_PRODUCT // right.size, len(left)), 1)
     padded = np.zeros((-(-len(left) // block) * block, left.shape[1]), np.float32)

@@ -38,11 +38,13 @@ SignatureLoader = Callable[[Array], Sequence[Signature | None]]
 """Returns the signatures of the images at given positions, with None for an unreadable image."""
 
 # An image with many close copies votes only for those, so it is searched again without them.
-MOST_ROUNDS, LARGEST_FINE_SEARCH = 4, 1000
+MOST_ROUNDS = 4
+LARGEST_FINE_SEARCH = 1000
+"""Up to this many images, the coarse search is skipped."""
 TREES, MOST_BRANCHES, LARGEST_LEAF = 4, 48, 384
 # A vote counts its cosine similarity to this power, so that one vote alone is never enough.
 VOTE_POWER, LEAST_SCORE, CANDIDATES_PER_IMAGE = 4, 1.0, 4
-# About 2% of copies score under `STRONG_SCORE`, as do nearly all the candidates that are no copies.
+# About 2% of copies score under `STRONG_SCORE`, as do most of the false candidates.
 STRONG_SCORE, MOST_WEAK_CANDIDATES = 2.5, 3000
 BATCH_SIZE, KEYPOINT_BATCH_SIZE = 500, 4096
 

@@ -208,9 +208,9 @@ def _keypoint_warp(first: Array, second: Array, pose: int) -> Array | None:
     fits = implied_poses(first, partners) == pose
     if fits.sum() < FEWEST_MATCHES:
         return None
-    points = ((p["xy"][fits] + np.float32(0.5)) * (SIDE / 256) - 0.5 for p in (first, partners))
+    one, other = ((p["xy"][fits] + np.float32(0.5)) * (SIDE / 256) - 0.5 for p in (first, partners))
     warp, _ = cv2.estimateAffine2D(
-        *points, ransacReprojThreshold=MATCH_RADIUS, maxIters=100, refineIters=2
+        one, other, ransacReprojThreshold=MATCH_RADIUS, maxIters=100, refineIters=2
     )
     return warp.astype(np.float32) if warp is not None and _is_crop(warp, pose) else None
 

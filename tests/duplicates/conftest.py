@@ -1,4 +1,4 @@
-"""Synthetic images, and the edits that people make to copies."""
+"""Synthetic images, and the alterations that copies of them get."""
 
 import hashlib
 
