@@ -1,4 +1,4 @@
-"""Score what `seglab train` makes of a data set and a number of minutes, with nothing tuned."""
+"""Score what `seglab train` makes of a dataset and a number of minutes, with nothing tuned."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ import yaml
 
 @dataclass(frozen=True)
 class Trial:
-    """One row of the table. `folder` lies below the folder of sample data sets."""
+    """One row of the table. `folder` lies below the folder of sample datasets."""
 
     folder: str
     minutes: float

@@ -20,7 +20,7 @@ import seglab
 from seglab.config.experiment import build_experiment
 from seglab.config.inference import task_part
 from seglab.core.allocator import keep_freed_memory
-from seglab.inference.prediction import PredictOptions, predict_files
+from seglab.inference.predict import PredictOptions, predict_files
 from seglab.training import run, trainer
 from seglab.training.distributed.environment import DistributedEnvironment
 from seglab.training.distributed.ranks import Ranks

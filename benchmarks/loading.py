@@ -76,7 +76,7 @@ class Benchmark:
         return f"{rated}\n\n{self._leads(field, rates)}"
 
     def scaling(self) -> str:
-        """The cached stream on a data set, and on one that is ten times as large."""
+        """The cached stream on a dataset, and on one that is ten times as large."""
         ours = contestants(self.cache)[-1].start
         rows = []
         for small in (work for work in self.works if work.name in ("scale-crop", "imagenet")):

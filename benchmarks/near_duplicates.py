@@ -18,7 +18,7 @@ from seglab.duplicates.search import find_copies
 from seglab.duplicates.signature import Signature
 from seglab.index.metadata_cache import MetadataCache
 from seglab.io.cache import Cache
-from seglab.splits.links import components
+from seglab.splits.grouping import components
 
 ROUNDS, MOST_IMAGES, LONGEST_SIDE = 3, 125, 640
 Edit = Callable[[np.ndarray, np.random.Generator], np.ndarray]

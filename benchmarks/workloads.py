@@ -33,7 +33,7 @@ Batches = Iterator[tuple[torch.Tensor, torch.Tensor]]
 
 @dataclass(frozen=True)
 class Files:
-    """The training split of a data set: images, and a mask or a class number for each."""
+    """The training split of a dataset: images, and a mask or a class number for each."""
 
     root: Path
     images: list[Path]
@@ -87,7 +87,7 @@ def prepare(data: Path, scratch: Path) -> list[Workload]:
 
 
 def multiplied(files: Files, times: int) -> Files:
-    """A data set that holds each sample `times` over, as hard links with names of their own."""
+    """A dataset that holds each sample `times` over, as hard links with names of their own."""
     root = files.root.with_name(f"{files.root.name}-{times}")
 
     def link(file: Path, copy: int) -> Path:
@@ -102,7 +102,7 @@ def multiplied(files: Files, times: int) -> Files:
 
 
 def listed(files: Files, lines: int) -> Files:
-    """A data set whose `list.txt` has this many different paths, through links to one folder."""
+    """A dataset whose `list.txt` has this many different paths, through links to one folder."""
     root = files.root.with_name(f"{files.root.name}-listed")
     root.mkdir()
     count = len(files.images)

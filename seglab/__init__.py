@@ -51,14 +51,3 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return __all__
-
-
-class _Package(type(sys)):  # type: ignore[misc]
-    """Keeps the `check` subpackage from replacing the function of the same name."""
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name != "check":
-            super().__setattr__(name, value)
-
-
-sys.modules[__name__].__class__ = _Package

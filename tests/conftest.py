@@ -39,7 +39,7 @@ def private_cache(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def real_data():
-    """The folder of real sample data sets."""
+    """The folder of real sample datasets."""
     folder = os.environ.get("SEGLAB_TEST_DATA")
     if not folder:
         pytest.skip("SEGLAB_TEST_DATA does not point at the real sample data")
@@ -84,7 +84,7 @@ def seglab_process(tmp_path):
 
 
 class Album:
-    """Writes data sets of images that are unlike each other, unless they are made alike."""
+    """Writes datasets of images that are unlike each other, unless they are made alike."""
 
     def __init__(self, root):
         self.root = root

@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from seglab.core.parallel import JOBS_QUEUED, in_parallel
+from seglab.core.parallel import JOBS_QUEUED, parallel_map
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -19,7 +19,7 @@ def test_quick_and_slow_jobs_are_each_done_once_and_in_order(seed):
         return -number
 
     numbers = range(len(pauses))
-    assert list(in_parallel(work, numbers, 3)) == [-number for number in numbers]
+    assert list(parallel_map(work, numbers, 3)) == [-number for number in numbers]
     assert sorted(done) == list(numbers)
 
 
@@ -28,5 +28,5 @@ def test_slow_jobs_go_to_other_threads():
         time.sleep(0.001)
         return threading.get_ident()
 
-    threads = list(in_parallel(work, range(3 * JOBS_QUEUED), 8))
+    threads = list(parallel_map(work, range(3 * JOBS_QUEUED), 8))
     assert threads.count(threading.get_ident()) <= 2

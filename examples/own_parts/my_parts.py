@@ -1,4 +1,4 @@
-"""A data set, a step and a model of one's own. Running this file makes a database to try them on.
+"""A dataset, a step and a model of one's own. Running this file makes a database to try them on.
 
 python examples/own_parts/my_parts.py scenes
 seglab train -cd examples/own_parts dataset=sqlite dataset.root=scenes transforms=foggy model=tiny

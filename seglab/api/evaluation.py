@@ -24,18 +24,17 @@ from seglab.config.inference import command_options, restore_predictor, restore_
 from seglab.core.command import typed_values
 from seglab.core.console import show_messages, with_progress
 from seglab.core.errors import ConfigError, DataError
-from seglab.core.files import Output, as_json
+from seglab.core.files import OutputFolder, as_json
 from seglab.core.formatting import counted
 from seglab.core.sample import Batch
 from seglab.data.module import DataModule
-from seglab.inference.prediction import OutputOptions
+from seglab.inference.predict import OutputOptions
 from seglab.inference.predictor import Predictor
 from seglab.io.tables import as_csv
 from seglab.labels import LabelScheme
-from seglab.metrics.result import Result
-from seglab.metrics.scorers import Review, Scored, Scorer
-from seglab.metrics.scores import Scores
-from seglab.sources.output_guard import keep_out_of_data
+from seglab.metrics.base import Review, Scored, Scorer
+from seglab.metrics.scores import Result, Scores
+from seglab.sources.output_guard import refuse_output_in_dataset
 from seglab.sources.own_data import UserDataSet
 from seglab.splits import format1
 from seglab.splits.record import DataRecord
@@ -87,7 +86,7 @@ def evaluate_config(config: DictConfig, overrides: Sequence[str]) -> Result:
         output.check([METRICS, CONFUSION, WORST, IMAGES], options.overwrite)
         checkpoints, predictor = restore_predictor(config, overrides, "evaluate")
         data, chosen = _samples_to_score(config, checkpoints, options, typed_values(overrides))
-        keep_out_of_data(options.place, data.dataset, data.splits.listed())
+        refuse_output_in_dataset(options.place, data.dataset, data.splits.listed())
         task = restore_task_type(config, checkpoints[0])
         scorer = task.scorer_type(data.labels, chosen.groups, predictor.engine)
         scorer.add_benchmark_scores(chosen.source)
@@ -231,7 +230,7 @@ def _score_singly(
         yield batch, scorer.update_from_predictor(predict, batch)
 
 
-def _write_results(scores: Scores, review: Review, output: Output) -> None:
+def _write_results(scores: Scores, review: Review, output: OutputFolder) -> None:
     for name, figure in {CONFUSION: review.confusion_figure(), WORST: review.figure()}.items():
         with output.writing(name) as file:
             figure.savefig(file, format="png")

@@ -19,12 +19,12 @@ from seglab.config.inference import (
 )
 from seglab.core.allocator import keep_freed_memory
 from seglab.core.errors import ConfigError
-from seglab.core.files import Output
+from seglab.core.files import OutputFolder
 from seglab.core.task_kinds import TASK_KINDS
 from seglab.inference.export import ExportOptions, export_onnx
-from seglab.inference.prediction import PredictOptions, predict_files
+from seglab.inference.predict import PredictOptions, predict_files
 from seglab.inference.predictor import Predictor
-from seglab.sources.output_guard import keep_out_of_data
+from seglab.sources.output_guard import refuse_output_in_dataset
 
 
 def load(checkpoint: str | os.PathLike[str], *overrides: str, trust: bool = False) -> Predictor:
@@ -42,7 +42,7 @@ def predict_config(config: DictConfig, overrides: Sequence[str]) -> Path:
     options = command_options(PredictOptions, config)
     keep_freed_memory(256 << 20)
     _, predictor = restore_predictor(config, overrides, "predict")
-    keep_out_of_data(options.place, predictor.dataset, classes=predictor.labels.names)
+    refuse_output_in_dataset(options.place, predictor.dataset, classes=predictor.labels.names)
     writers = {name: task_part(name, "Writer") for name in TASK_KINDS}
     outputs = [kind for writer in writers.values() for kind in writer.outputs]
     return predict_files(
@@ -56,8 +56,8 @@ def export_config(config: DictConfig) -> None:
     file, *others = find_checkpoints(str(config.checkpoint))
     if others:
         raise ConfigError(f"An export holds one model. Name one run, such as {file.parents[1]}.")
-    output = Output(options.output.parent, of_run=file)
+    output = OutputFolder(options.output.parent, of_run=file)
     output.check([options.output.name], options.overwrite)
     _, predictor = restore_predictor(config, (), "export")
-    keep_out_of_data(output.folder, predictor.dataset)
+    refuse_output_in_dataset(output.folder, predictor.dataset)
     export_onnx(replace(predictor, model=predictor.model.cpu()), options, output)

@@ -16,8 +16,6 @@ from omegaconf import DictConfig, OmegaConf
 
 from seglab.api.preparation import choose_settings, index_dataset
 from seglab.autotune.pixels import choose_pixel_options
-from seglab.check.check import check_dataset
-from seglab.check.report import Report
 from seglab.config.build import build, convert, plain
 from seglab.config.compose import compose, respell
 from seglab.config.datasets import auto_options, build_dataset, pixel_options, with_pixel_options
@@ -28,11 +26,13 @@ from seglab.core.command import CommandContext
 from seglab.core.errors import ConfigError
 from seglab.core.parallel import MOST_THREADS
 from seglab.index.scan import scan_workers
+from seglab.inspection.check import check_dataset
+from seglab.inspection.report import Report
 from seglab.splits.splits import Splits
 
 if TYPE_CHECKING:
-    from seglab.check.preview import Preview
     from seglab.data.module import DataModule
+    from seglab.inspection.preview import Preview
 
 MOST_SETTINGS = 24
 
@@ -97,8 +97,7 @@ def build_report(config: DictConfig, context: CommandContext) -> Report:
 
 def build_preview(settings: Mapping[str, DictConfig], context: CommandContext) -> Preview:
     """Draw the batches of each config in a row of its own, under its name."""
-    from seglab.check.preview import Layer, draw_preview
-    from seglab.check.preview_samples import View
+    from seglab.inspection.preview import Layer, View, draw_preview
 
     def view(config: DictConfig) -> View:
         hints = get_type_hints(View)
@@ -117,16 +116,16 @@ def compose_settings(
     overrides: Sequence[str], config_name: str, config_dir: str | Path | None
 ) -> dict[str, DictConfig]:
     """Compose a config for each combination of the listed values, named by those values."""
-    spelt = [respell(override) for override in overrides]
+    override_value = [respell(override) for override in overrides]
     try:
-        parsed = OverridesParser.create().parse_overrides(spelt)
+        parsed = OverridesParser.create().parse_overrides(override_value)
     except HydraException:
-        return {"": compose(*spelt, config_name=config_name, config_dir=config_dir)}
+        return {"": compose(*override_value, config_name=config_name, config_dir=config_dir)}
     choices = [
         [f"{override.get_key_element()}={value}" for value in _values(override)]
         if override.is_sweep_override()
         else [text]
-        for override, text in zip(parsed, spelt, strict=True)
+        for override, text in zip(parsed, override_value, strict=True)
     ]
     if math.prod(map(len, choices)) > MOST_SETTINGS:
         raise ConfigError(f"One preview compares at most {MOST_SETTINGS} settings. List fewer.")

@@ -10,7 +10,6 @@ from omegaconf import DictConfig
 from seglab.autotune import rules
 from seglab.autotune.choices import Budget, Choice, multiple_of
 from seglab.autotune.pixels import choose_pixel_options
-from seglab.check.advice import with_advice
 from seglab.checkpoint.format import Checkpoint, load_checkpoint
 from seglab.checkpoint.trust import find_violations
 from seglab.config.build import TARGET, convert, plain
@@ -20,6 +19,7 @@ from seglab.config.transforms import build_preset
 from seglab.core.command import CommandContext
 from seglab.core.errors import ConfigError, DataError
 from seglab.index.statistics import DatasetStatistics, dataset_statistics
+from seglab.inspection.advice import with_advice
 from seglab.models.initial_weights import is_seglab_checkpoint
 from seglab.splits import format1
 from seglab.splits.splits import Splits

@@ -20,10 +20,10 @@ from seglab.config.experiment import build_experiment, continue_run, validate_co
 from seglab.config.layers import COMMAND_LINE, SET_BY, with_choices
 from seglab.core.command import CommandContext
 from seglab.core.console import recorded_messages, show_messages
-from seglab.metrics.result import Result
+from seglab.metrics.scores import Result
 from seglab.training import run, trainer
 from seglab.training.cerebras.hardware import CerebrasHardware
-from seglab.training.distributed.environment import DistributedEnvironment, launched_place
+from seglab.training.distributed.environment import DistributedEnvironment, launched_environment
 from seglab.training.distributed.ranks import Ranks, join_ranks
 from seglab.training.distributed.spawning import spawn_ranks
 from seglab.training.experiment import Experiment
@@ -89,7 +89,7 @@ def _launch(config: DictConfig, context: CommandContext) -> Result:
     if isinstance(hardware, CerebrasHardware):
         # The Cerebras runtime allows a process only one backend, so each run needs a new process.
         config = with_absolute_root(config, hardware)
-    elif (place := launched_place(hardware)) is not None:
+    elif (place := launched_environment(hardware)) is not None:
         return _train_as_rank(config, context, hardware, place)
     hardware.check_present()
     work = partial(_train_as_rank, for_another_process(config), context, hardware)

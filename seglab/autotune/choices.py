@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from seglab.core.formatting import spelt
+from seglab.core.formatting import override_value
 
 DEFAULT_MINUTES = 10
 SMALL_DATASET = 500
@@ -49,7 +49,7 @@ class Choice:
 
     def overrides(self) -> list[str]:
         """Return the values as words of a shell command."""
-        return [shlex.quote(f"{key}={spelt(value)}") for key, value in self.values.items()]
+        return [shlex.quote(f"{key}={override_value(value)}") for key, value in self.values.items()]
 
 
 def values_of(choices: Iterable[Choice]) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from fnmatch import fnmatchcase
 from seglab.autotune import classification, segmentation
 from seglab.autotune.choices import Budget, Choice, Freedom, UserSettings, values_of, without
 from seglab.autotune.networks import DINOV2_ENCODER
-from seglab.core.formatting import spelt
+from seglab.core.formatting import override_value
 from seglab.core.task_kinds import TaskKind
 from seglab.index.statistics import DatasetStatistics
 
@@ -100,7 +100,9 @@ def _facts(
 ) -> Iterator[str]:
     """Describe the config in the terms of `CONFLICTS`. Null values are not mentioned."""
     values = user.values
-    yield from (f"{key}={spelt(value)}" for key, value in values.items() if value is not None)
+    yield from (
+        f"{key}={override_value(value)}" for key, value in values.items() if value is not None
+    )
     yield from (f"sets {key}" for key in user.keys)
     yield from (f"sweeps {key}" for key in user.swept)
     if not freedom.network:

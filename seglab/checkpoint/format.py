@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from seglab.checkpoint.migration import FORMAT_VERSION, from_format_1
 from seglab.checkpoint.run_folder import find_checkpoint
 from seglab.core.errors import SeglabError
-from seglab.core.files import whole_file
+from seglab.core.files import atomic_write
 from seglab.core.task_kinds import TASK_KINDS, TaskKind, TaskName
 from seglab.labels import LabelScheme
 from seglab.splits.record import ROW, DataRecord
@@ -59,7 +59,7 @@ def save_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
         rows = {part: np.ascontiguousarray(getattr(record, part)) for part in RECORD_PARTS}
         content[STORED_RECORD] = {part: torch.tensor(x.view(np.uint8)) for part, x in rows.items()}
         content[STORED_RECORD]["divided"] = record.divided
-    with whole_file(path) as file:
+    with atomic_write(path) as file:
         torch.save(content, file)
 
 

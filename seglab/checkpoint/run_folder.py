@@ -27,11 +27,11 @@ from seglab.core.errors import SeglabError
 from seglab.core.files import (
     RUN_RECORD,
     as_json,
+    atomic_write,
     is_run,
-    keep_out_of_runs,
     new_folder,
-    remove_drafts,
-    whole_file,
+    refuse_output_in_run,
+    remove_temporary_files,
 )
 
 # A killed run's loader workers hold its lock for a moment longer.
@@ -41,7 +41,7 @@ RESULTS = (
     *("train.log", "checkpoints", "tensorboard", "cerebras", "disputes.json", "disputes"),
 )
 JOB_RECORD = "job.json"
-DISPUTES_DRAWN = 12
+LABEL_ISSUES_SHOWN = 12
 PACKAGES = (
     "seglab",
     "torch",
@@ -142,12 +142,12 @@ class RunFolder:
 
     def write_json(self, path: Path, content: Any) -> None:
         """Write one of the folder's JSON files atomically."""
-        with whole_file(path) as file:
+        with atomic_write(path) as file:
             file.write(as_json(content))
 
     def write_config(self, config: dict[str, Any]) -> None:
         """Write config.yaml."""
-        with whole_file(self.path / "config.yaml") as file:
+        with atomic_write(self.path / "config.yaml") as file:
             yaml.safe_dump(config, file, encoding="utf-8", allow_unicode=True, sort_keys=False)
 
     def record_attempt(
@@ -194,7 +194,7 @@ def claim_folder(output_dir: Path, name: str | None) -> Iterator[RunFolder]:
         ) from None
     try:
         _mark_as_run(folder)
-        remove_drafts(folder.path)
+        remove_temporary_files(folder.path)
         yield folder
     finally:
         lock.release()
@@ -205,7 +205,7 @@ def claim_folder(output_dir: Path, name: str | None) -> Iterator[RunFolder]:
 
 def make_folder(output_dir: Path, name: str | None) -> RunFolder:
     """Create the named run folder if it is missing, or a new one named by the current time."""
-    keep_out_of_runs((output_dir / (name or "new")).parent)
+    refuse_output_in_run((output_dir / (name or "new")).parent)
     try:
         if name is not None:
             (output_dir / name).mkdir(parents=True, exist_ok=True)

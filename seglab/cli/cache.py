@@ -10,7 +10,7 @@ from rich.filesize import decimal
 from rich.table import Column, Table
 from rich.text import Text
 
-from seglab.core.console import Console, say
+from seglab.core.console import Console, print_line
 from seglab.core.errors import ConfigError, suggest
 from seglab.data import worker_cache
 from seglab.io.cache import Cache
@@ -39,15 +39,15 @@ def main(arguments: list[str]) -> None:
     rows = _select({digest_of(row.folder.absolute()).hex()[:6]: row for row in found}, options.ids)
     total = decimal(sum(sum(row.sizes) for row in rows.values()))
     if not rows:
-        say(f"Nothing is cached in {cache.root}.")
+        print_line(f"Nothing is cached in {cache.root}.")
     elif options.action == "clear":
         for row in rows.values():
             row.remove()
-        say(f"Cleared {total}.")
+        print_line(f"Cleared {total}.")
     else:
         Console().print(_table(rows))
-        say(f"{total} in all. The cache is in {cache.root}.")
-        say("Add `clear` to remove all of it, or `clear ID` for one row.")
+        print_line(f"{total} in all. The cache is in {cache.root}.")
+        print_line("Add `clear` to remove all of it, or `clear ID` for one row.")
 
 
 def _parser() -> argparse.ArgumentParser:

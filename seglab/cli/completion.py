@@ -17,7 +17,7 @@ from seglab.cli.help import groups_of
 from seglab.config.compose import compose_in, hydra_session, respell, without_hydra
 from seglab.config.from_checkpoint import CHECKPOINT_COMMANDS, SECTIONS
 from seglab.config.layers import SET_BY
-from seglab.core.console import say
+from seglab.core.console import print_line
 from seglab.core.errors import ConfigError, SeglabError
 
 SHELLS = ("bash", "zsh")
@@ -73,7 +73,7 @@ def main(arguments: list[str]) -> None:
     )
     usual = "zsh" if os.environ.get("SHELL", "").endswith("zsh") else "bash"
     parser.add_argument("shell", nargs="?", choices=SHELLS, default=usual, help="default: $SHELL")
-    say(_script(INSTALL[parser.parse_args(arguments).shell], ["seglab"]))
+    print_line(_script(INSTALL[parser.parse_args(arguments).shell], ["seglab"]))
 
 
 def shell_completion(arguments: Sequence[str], command: str, program: Sequence[str]) -> None:
@@ -82,11 +82,11 @@ def shell_completion(arguments: Sequence[str], command: str, program: Sequence[s
     if action not in ("install", "uninstall", "query") or shell not in SHELLS:
         raise ConfigError("-sc takes install=SHELL or uninstall=SHELL, where SHELL is bash or zsh.")
     if action != "query":
-        say(_script((INSTALL if action == "install" else UNINSTALL)[shell], program))
+        print_line(_script((INSTALL if action == "install" else UNINSTALL)[shell], program))
         return
     line, point = os.environ.get("COMP_LINE", ""), os.environ.get("COMP_POINT", "")
     for word in complete(line[: int(point)] if point.isdigit() else line, command):
-        say(word)
+        print_line(word)
 
 
 def complete(line: str, script_command: str = "train") -> list[str]:

@@ -12,7 +12,7 @@ from omegaconf import MISSING, DictConfig, OmegaConf
 
 from seglab.cli import HYDRA_COMMANDS
 from seglab.config.from_checkpoint import CHECKPOINT_COMMANDS
-from seglab.core.console import say
+from seglab.core.console import print_line
 from seglab.core.locations import config_folder
 
 EXAMPLES = {
@@ -64,7 +64,7 @@ def print_help(hydra: Hydra, command: str, config: DictConfig) -> None:
         f"Groups, with * on the option in use:\n{_table(groups)}",
         _footer(command),
     ]
-    say("\n\n".join(sections))
+    print_line("\n\n".join(sections))
 
 
 def _key_row(key: Key, config: DictConfig) -> tuple[str, str]:

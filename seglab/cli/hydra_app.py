@@ -22,7 +22,7 @@ from seglab.config.build import convert, explain_value_error
 from seglab.config.compose import compose_in, hydra_session, quoted, refuse_several_values, respell
 from seglab.core.allocator import importing
 from seglab.core.command import CommandContext
-from seglab.core.console import Console, plain_errors, say
+from seglab.core.console import Console, plain_errors, print_line
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +44,7 @@ def run_command(command: str, arguments: Sequence[str], program: Sequence[str]) 
     job = partial(_run, command, CommandContext.of(words))
     flags = _parse_flags(arguments, program)
     if flags.version:
-        say(version("seglab"))
+        print_line(version("seglab"))
         return
     if flags.shell_completion:
         shell_completion(flags.overrides, command, program)
@@ -150,7 +150,7 @@ def _check(config: DictConfig, context: CommandContext) -> None:
     """Print the dataset's report, write its files, and exit with status 1 if it has errors."""
     with importing():
         from seglab.api.inspection import build_report
-        from seglab.check.report import print_report
+        from seglab.inspection.report import print_report
     output = convert(config.output, Path | None, "output")
     runs = convert(config.output_dir, Path, "output_dir")
     report = build_report(config, context)
@@ -165,7 +165,7 @@ def _preview(settings: Mapping[str, DictConfig], context: CommandContext) -> Non
     """Draw one or more named configs in one image, and save it."""
     with importing():
         from seglab.api.inspection import build_preview
-        from seglab.check.preview import image_path
+        from seglab.inspection.preview import image_path
     output = image_path(str(next(iter(settings.values())).output))
     log.info("Wrote %s", build_preview(settings, context).save(output))
 

@@ -8,7 +8,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from seglab.cli import HYDRA_COMMANDS, PLAIN_COMMANDS
-from seglab.core.console import plain_errors, say, show_messages
+from seglab.core.console import plain_errors, print_line, show_messages
 from seglab.core.errors import ConfigError, suggest
 
 
@@ -17,9 +17,9 @@ def main(arguments: Sequence[str] | None = None, program: Sequence[str] | None =
     command, *rest = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
     with show_messages(), plain_errors():
         if command in ("-h", "--help"):
-            say(_usage())
+            print_line(_usage())
         elif command == "--version":
-            say(version("seglab"))
+            print_line(version("seglab"))
         elif command == "report":
             _report(rest)
         elif command in PLAIN_COMMANDS:

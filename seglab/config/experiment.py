@@ -5,17 +5,20 @@ from __future__ import annotations
 import copy
 import dataclasses
 import inspect
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import pytorch_lightning as pl
+import torch
 from omegaconf import DictConfig, OmegaConf
 from pytorch_lightning.loggers import Logger
+from torch import nn
 
 from seglab.autotune.choices import Choice
 from seglab.checkpoint.run_folder import RunFolder, find_checkpoint
-from seglab.config.build import TARGET, build, construct, convert, import_target
+from seglab.config.build import TARGET, build, construct, convert, import_target, plain
 from seglab.config.cerebras import validate_for_cerebras
 from seglab.config.data import build_datamodule, loading_arguments
 from seglab.config.datasets import LEARNED_OPTIONS, with_pixel_options
@@ -23,7 +26,6 @@ from seglab.config.inference import build_windows, task_type
 from seglab.config.layers import resolve, user_settings
 from seglab.config.losses import build_loss
 from seglab.config.models import build_model, validate_model
-from seglab.config.optimizers import build_optimizer
 from seglab.config.pipelines import validate_pipelines
 from seglab.core import slurm
 from seglab.core.command import CommandContext
@@ -37,9 +39,42 @@ from seglab.training.cerebras.hardware import CerebrasHardware
 from seglab.training.experiment import Experiment, TrainingOptions
 from seglab.training.hardware import Hardware
 from seglab.training.loggers import Logging
+from seglab.training.optimizers import Optimizer, TorchOptimizer
 from seglab.training.resuming import format_1_config
 from seglab.training.settings import Settings, result_settings
 from seglab.transforms.pipeline import Pipelines
+
+KEY = "optimizer"
+
+
+def build_optimizer(node: dict[str, Any]) -> Optimizer:
+    """Build the `optimizer` group, which names one of seglab's optimisers or any of torch's."""
+    options = plain(node)
+    target = import_target(str(options.pop(TARGET, None)), KEY)
+    if inspect.isclass(target) and issubclass(target, Optimizer):
+        return build(node, KEY)
+    if inspect.isclass(target) and not issubclass(target, torch.optim.Optimizer):
+        raise ConfigError(f"{KEY}.{TARGET} must be a subclass of torch.optim.Optimizer.")
+    names = [field.name for field in dataclasses.fields(Optimizer)]
+    shared = {name: options.pop(name) for name in names if name in options}
+    factory = partial(_create, target, {**options, "lr": shared.get("lr")})
+    optimizer = construct(TorchOptimizer, shared, KEY, factory=factory)
+    # A trial on one layer finds a wrong option before any data is read.
+    layer = nn.ParameterList([torch.zeros(2, 2), torch.zeros(2)])
+    trial = dataclasses.replace(optimizer, layer_decay=None).create(layer)
+    if optimizer.weight_decay and "weight_decay" not in trial.defaults:
+        raise ConfigError(f"{KEY}.weight_decay: {type(trial).__name__} has none. Set it to 0.")
+    return optimizer
+
+
+def _create(
+    target: Callable[..., Any], options: dict[str, Any], groups: list[dict[str, Any]]
+) -> torch.optim.Optimizer:
+    optimizer = construct(partial(target, groups), options, KEY)
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        raise ConfigError(f"{KEY}.{TARGET} must give a torch.optim.Optimizer.")
+    return optimizer
+
 
 KEPT_BY_A_RUN = (*LEARNED_OPTIONS, "exif_orientation", "window_above")
 """The `auto` dataset options that a resumed run takes from its saved config."""

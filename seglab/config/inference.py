@@ -20,7 +20,7 @@ from seglab.config.from_checkpoint import SECTIONS
 from seglab.config.models import restore_model
 from seglab.config.pipelines import build_pipelines
 from seglab.config.transforms import build_preset
-from seglab.core.allocator import collection_paused
+from seglab.core.allocator import gc_paused
 from seglab.core.errors import ConfigError
 from seglab.core.formatting import counted
 from seglab.inference.predictor import TTA, Predictor
@@ -137,7 +137,7 @@ def build_predictor(config: DictConfig, checkpoint: Checkpoint) -> Predictor:
     hardware.check_present()
     hardware.warn_of_unused_gpu()
     saved = {**checkpoint.config, "model": plain(config.model)}
-    with collection_paused():  # This imports the model's libraries.
+    with gc_paused():  # This imports the model's libraries.
         model = restore_model(
             dataclasses.replace(checkpoint, config=saved), convert(config.trust, bool, "trust")
         )

@@ -17,7 +17,7 @@ from seglab.config.build import TARGET, construct, import_target, plain, targets
 from seglab.core.errors import ConfigError, SeglabError, suggest
 from seglab.core.sample import Size
 from seglab.core.task_kinds import TaskKind
-from seglab.models.adapters import Adapter, ClassifierAdapter, Padded
+from seglab.models.adapters import Adapter, ClassifierAdapter, SegmenterAdapter
 from seglab.models.creation import first_line, timm_name, validate_input_size
 from seglab.models.encoder_decoder import EncoderDecoder, smp_architecture, smp_encoder_name
 from seglab.models.huggingface import TransformersModel, is_from_transformers, stored_description
@@ -159,7 +159,7 @@ def _adapt(net: nn.Module, kind: TaskKind, multiple: Any, head: tuple[str, ...])
         multiple = needed if needed > 1 else DEFAULT_SIZE_MULTIPLE
     if not isinstance(multiple, int) or multiple < 1:
         raise ConfigError(f"model.size_multiple must be 1 or more, not {multiple!r}.")
-    return Padded(net, math.lcm(multiple, needed), head)
+    return SegmenterAdapter(net, math.lcm(multiple, needed), head)
 
 
 def _build_network(

@@ -13,7 +13,7 @@ MANY_MODULES = 200
 
 
 @contextmanager
-def collection_paused() -> Iterator[None]:
+def gc_paused() -> Iterator[None]:
     """Disable the garbage collector inside this context."""
     enabled = gc.isenabled()
     gc.disable()
@@ -32,7 +32,7 @@ def importing() -> Iterator[None]:
     garbage would take a third of the import time.
     """
     before = len(sys.modules)
-    with collection_paused():
+    with gc_paused():
         yield
         if len(sys.modules) - before > MANY_MODULES:
             gc.freeze()

@@ -11,7 +11,7 @@ from typing import Any
 
 import filelock
 
-from seglab.core.files import as_json, whole_file
+from seglab.core.files import as_json, atomic_write
 
 AGREED = ".agreed.json"
 
@@ -48,7 +48,7 @@ class CommandContext:
             known = json.loads(path.read_bytes()) if path.exists() else {}
             if key not in known and proposal is not None:
                 known[key] = proposal
-                with whole_file(path) as file:
+                with atomic_write(path) as file:
                     file.write(as_json(known))
         return known.get(key)
 

@@ -106,7 +106,7 @@ def _escape_control_codes(lines: str) -> str:
     return CONTROL_CODES.sub(lambda codes: printable(codes[0]), lines)
 
 
-def say(text: str) -> None:
+def print_line(text: str) -> None:
     """Print a line. A closed pipe, as after `| head`, is not an error."""
     try:
         print(_escape_control_codes(text), flush=True)
@@ -136,7 +136,7 @@ class PlainFormatter(logging.Formatter):
 class _TerminalHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "Warning: " if record.levelno == logging.WARNING else ""
-        say(prefix + self.format(record))
+        print_line(prefix + self.format(record))
 
 
 @contextmanager

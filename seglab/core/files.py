@@ -15,18 +15,20 @@ from typing import IO, Any
 
 from seglab.core.errors import ConfigError, SeglabError
 
-LEDGER = ".seglab-written"
+MANIFEST = ".seglab-written"
 """The manifest of an output folder: one line for each file that seglab wrote, with its checksum."""
 DRAFT_SUFFIX = ".seglab-draft"
 RUN_RECORD = "run.json"
 
 
 @contextmanager
-def whole_file(path: Path, on_written: Callable[[Path], None] | None = None) -> Iterator[IO[bytes]]:
+def atomic_write(
+    path: Path, on_written: Callable[[Path], None] | None = None
+) -> Iterator[IO[bytes]]:
     """Write `path` atomically, so that a kill or a full disk never leaves a partial file.
 
     Use this directly only inside folders that seglab owns, such as a run folder. Anywhere else, use
-    `Output`. `on_written` receives the finished temporary file before it is renamed.
+    `OutputFolder`. `on_written` receives the finished temporary file before it is renamed.
     """
     draft = path.with_name(f".{os.getpid()}-{os.urandom(4).hex()}{DRAFT_SUFFIX}")
     try:
@@ -48,7 +50,7 @@ def whole_file(path: Path, on_written: Callable[[Path], None] | None = None) -> 
             draft.unlink()
 
 
-def remove_drafts(folder: Path) -> None:
+def remove_temporary_files(folder: Path) -> None:
     """Delete the temporary files that a killed command left in a folder."""
     for draft in folder.rglob(f".*{DRAFT_SUFFIX}"):
         draft.unlink(missing_ok=True)
@@ -78,7 +80,7 @@ def is_run(folder: Path) -> bool:
         return False
 
 
-def keep_out_of_runs(place: Path, but: Path | None = None) -> None:
+def refuse_output_in_run(place: Path, but: Path | None = None) -> None:
     """Refuse to write inside a run folder, unless it is the run that contains the file `but`."""
     real = place.resolve()
     for folder in (real, *real.parents):
@@ -86,7 +88,7 @@ def keep_out_of_runs(place: Path, but: Path | None = None) -> None:
             raise ConfigError(f"{place} belongs to the run in {folder}. Write somewhere else.")
 
 
-class Output:
+class OutputFolder:
     """An output folder, which may also contain the user's own files.
 
     A file is replaced only if seglab wrote it and it is unchanged since. File names are relative,
@@ -97,7 +99,7 @@ class Output:
     def __init__(self, folder: Path, of_run: Path | None = None) -> None:
         if folder.exists() and not folder.is_dir():
             raise ConfigError(f"{folder} is a file, but must be a folder. Choose another output.")
-        keep_out_of_runs(folder, but=of_run)
+        refuse_output_in_run(folder, but=of_run)
         self.folder = folder
 
     def check(self, names: Iterable[str], overwrite: bool = True) -> None:
@@ -130,7 +132,7 @@ class Output:
             self.check([name])  # A user's file may have appeared during the write.
             self.adopt(name, origin, draft)
 
-        with whole_file(self.folder / name, note) as file:
+        with atomic_write(self.folder / name, note) as file:
             yield file
 
     def write(self, name: str, content: bytes, origin: str = "") -> Path:
@@ -146,7 +148,7 @@ class Output:
         cannot leave an unrecorded file.
         """
         checksum = _checksum(content or self.folder / name)
-        with (self.folder / LEDGER).open("a", encoding="utf-8") as manifest:
+        with (self.folder / MANIFEST).open("a", encoding="utf-8") as manifest:
             # The line break comes first, to end a line that a full disk cut short.
             manifest.write("\n" + json.dumps([name, checksum, origin]))
         if "_manifest" in self.__dict__:
@@ -164,7 +166,7 @@ class Output:
     def _manifest(self) -> dict[str, dict[str, str]]:
         """For each file name, the recorded checksums and their origins."""
         entries: dict[str, dict[str, str]] = {}
-        with suppress(FileNotFoundError), (self.folder / LEDGER).open("rb") as manifest:
+        with suppress(FileNotFoundError), (self.folder / MANIFEST).open("rb") as manifest:
             for line in manifest:
                 with suppress(ValueError, TypeError):
                     name, checksum, origin = json.loads(line)

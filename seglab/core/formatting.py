@@ -9,17 +9,17 @@ PLAIN_TEXT = re.compile(
 )
 
 
-def as_override(key: str, value: object) -> str:
+def dataset_override(key: str, value: object) -> str:
     """Format a dataset option as the override that the user would type."""
-    return f"dataset.{key}={spelt(value)}"
+    return f"dataset.{key}={override_value(value)}"
 
 
-def spelt(value: object) -> str:
+def override_value(value: object) -> str:
     """Format a value in Hydra's override grammar. The result still needs shell quoting."""
     if isinstance(value, tuple | list):
-        return f"[{','.join(map(spelt, value))}]"
+        return f"[{','.join(map(override_value, value))}]"
     if isinstance(value, dict):
-        return f"{{{','.join(f'{key}:{spelt(item)}' for key, item in value.items())}}}"
+        return f"{{{','.join(f'{key}:{override_value(item)}' for key, item in value.items())}}}"
     value = value.as_posix() if isinstance(value, Path) else value
     if not isinstance(value, str):
         return "null" if value is None else str(value).lower()

@@ -37,7 +37,7 @@ _FILTERS = threading.RLock()
 def available_cores() -> int:
     """Return the number of usable cores, within the affinity mask and job or container limits."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    cores = min(filter(None, [cores or 1, slurm.cores_here()]))
+    cores = min(filter(None, [cores or 1, slurm.cores_on_node()]))
     try:
         quota, period = CONTAINER_CPU_QUOTA.read_text().split()
         return min(cores, math.ceil(int(quota) / int(period)))
@@ -47,7 +47,7 @@ def available_cores() -> int:
 
 def available_memory() -> int:
     """Return this machine's memory in bytes, within job or container limits."""
-    memory = min(filter(None, [psutil.virtual_memory().total, slurm.memory_here()]))
+    memory = min(filter(None, [psutil.virtual_memory().total, slurm.memory_on_node()]))
     try:
         return min(memory, int(CONTAINER_MEMORY_LIMIT.read_text()))
     except (OSError, ValueError):  # No container, or a limit of "max".
@@ -62,7 +62,7 @@ def without_warnings(kind: type[Warning] = Warning) -> Iterator[None]:
         yield
 
 
-def in_parallel(
+def parallel_map(
     work: Callable[[Job], Result], jobs: Sequence[Job], threads: int | None = None
 ) -> Iterator[Result]:
     """Yield `work(job)` for each job, in order, using a thread pool.

@@ -34,12 +34,12 @@ def _typed_in_a_shell() -> bool:
     return True
 
 
-def cores_here() -> int | None:
+def cores_on_node() -> int | None:
     """Return the number of cores allocated to the job or job step on this node."""
     return number("CPUS_ON_NODE") or None
 
 
-def memory_here() -> int | None:
+def memory_on_node() -> int | None:
     """Return the bytes of memory allocated to the job on this node."""
     megabytes = number("MEM_PER_NODE") or number("MEM_PER_CPU") * number("CPUS_ON_NODE")
     return megabytes << 20 or None

@@ -16,13 +16,12 @@ class TaskKind(NamedTuple):
     """The field of a sample, and the key of a batch, that the model learns to predict."""
     unit: Literal["pixels", "images"]
     """What carries a class, and is therefore counted by class weights and scores."""
-    most_classes: int
     largest_batch: int
     """The largest batch that `evaluate` uses, whatever the batch size of training was."""
 
 
-SEGMENTATION = TaskKind("segmentation", "mask", "pixels", 4096, 4)
-CLASSIFICATION = TaskKind("classification", "label", "images", 25_000, 64)
+SEGMENTATION = TaskKind("segmentation", "mask", "pixels", 4)
+CLASSIFICATION = TaskKind("classification", "label", "images", 64)
 MULTI_LABEL = CLASSIFICATION._replace(name="multi_label")
 TASK_KINDS: dict[str, TaskKind] = {
     kind.name: kind for kind in (SEGMENTATION, CLASSIFICATION, MULTI_LABEL)

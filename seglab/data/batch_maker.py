@@ -165,7 +165,3 @@ def nothing_readable(skipped: dict[int, Fault]) -> DataError:
     """The error to raise when every sample of a split has been skipped as unreadable."""
     fix = "Too few files are readable to skip the rest. `seglab check` lists the damaged ones."
     return DataError.of(*(replace(fault, fix=fix) for fault in skipped.values()))
-
-
-# Temporary: old names, until their callers have switched.
-Samples = SampleReader

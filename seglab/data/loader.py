@@ -17,7 +17,7 @@ from seglab.core.sample import Batch, Sample
 from seglab.data.batch_maker import BatchMaker, BuiltBatch, nothing_readable
 from seglab.data.sampling import BatchIndices, TrainingPlan
 from seglab.data.workers import WorkerPool, Workers
-from seglab.inference.lazy_image import prepare_unread
+from seglab.inference.windows import prepare_lazily
 from seglab.transforms.pipeline import Pipeline
 
 log = logging.getLogger(__name__)
@@ -228,7 +228,7 @@ class _LazyImageLoader(LargeLoader):
                 yield batches.pop()
 
     def _batch(self, sample: Sample, index: int) -> Batch:
-        prepared, images = prepare_unread(replace(sample, nodata_mask=None), self._pipeline)
+        prepared, images = prepare_lazily(replace(sample, nodata_mask=None), self._pipeline)
         assert prepared.truth is not None and prepared.placement is not None
         dtype = np.uint8 if prepared.truth.dtype == np.uint8 else np.int32
         return {

@@ -13,7 +13,7 @@ from pytorch_lightning import LightningDataModule
 
 from seglab.core.errors import ConfigError
 from seglab.core.sample import Array
-from seglab.data.batch_maker import BatchMaker, Samples
+from seglab.data.batch_maker import BatchMaker, SampleReader
 from seglab.data.batching import BatchFormat
 from seglab.data.cache import CachedMasks, CachedSamples
 from seglab.data.coverage import Coverage, has_large_images
@@ -316,7 +316,7 @@ class DataModule(LightningDataModule):
             cached = CachedSamples(self.splits.dataset, stored, source, head, cache)
             cached.reserve(split, self.splits.index(source).sizes[source.positions[whole]])
         return BatchMaker(
-            Samples(source, cached, self.dataset, self.options, coverage, lazily, masks),
+            SampleReader(source, cached, self.dataset, self.options, coverage, lazily, masks),
             pipeline,
             labels=self.labels,
             batch_format=self.batch_format,

@@ -19,7 +19,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 from torch.utils.data._utils.signal_handling import _remove_worker_pids, _set_worker_pids
 
-from seglab.core.allocator import collection_paused, keep_freed_memory
+from seglab.core.allocator import gc_paused, keep_freed_memory
 from seglab.core.errors import DataError, SeglabError
 from seglab.core.parallel import STOP_SIGNALS
 from seglab.data.batch_maker import BatchMaker, BuiltBatch
@@ -81,7 +81,7 @@ class WorkerPool:
         # A new worker must not run the finalisers of its parent's garbage, such as older loaders.
         with (
             _stop_signals_blocked(),
-            collection_paused(),
+            gc_paused(),
             _script_hidden(self._loader, starts),
             _death_explained(),
         ):

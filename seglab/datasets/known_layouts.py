@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from seglab.core.errors import Fault
-from seglab.core.formatting import as_override
+from seglab.core.formatting import dataset_override
 from seglab.datasets.common.detection import Candidate, DataFolder
 from seglab.datasets.folder import Pairs
 from seglab.sources.base import DataSet
@@ -61,7 +61,7 @@ def unused_sbd_masks(dataset: DataSet) -> list[Fault]:
     is_plain_voc = isinstance(dataset, Pairs) and dataset.scheme == "voc" and not dataset.train
     if not is_plain_voc or not (options := _sbd_options(Folder(dataset.folder()), "")):
         return []
-    overrides = shlex.join(itertools.starmap(as_override, options.items()))
+    overrides = shlex.join(itertools.starmap(dataset_override, options.items()))
     fix = f"To train on SBD's masks too, add {overrides}"
     return [Fault("longer list", str(dataset.folder() / options["train"]), "is not used", fix)]
 

@@ -108,7 +108,11 @@ class RecordSource(Source):
     def _decode(self, index: int, stored: Stored) -> Sample:
         sample = super()._decode(index, stored)
         for key, claimed, actual in zip(SIZE_KEYS, stored.size, sample.size, strict=True):
-            if claimed and claimed != actual and not self.reading.decoder.is_turned(stored.image):
+            if (
+                claimed
+                and claimed != actual
+                and not self.reading.decoder.is_exif_rotated(stored.image)
+            ):
                 detail = f"{key} is {claimed}, but the image's is {actual}"
                 fix = "Write the records again with the true size, or with none."
                 raise DataError.of(Fault("size mismatch", stored.image.name, detail, fix))

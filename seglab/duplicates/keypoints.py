@@ -16,7 +16,7 @@ from functools import cache
 import cv2
 import numpy as np
 
-from seglab.core.parallel import in_parallel
+from seglab.core.parallel import parallel_map
 from seglab.core.sample import Array
 from seglab.duplicates.signature import NOISE_LEVEL, SIDE, Signature, blurred, dilated
 
@@ -50,7 +50,7 @@ def find_keypoints(signatures: Sequence[Signature], pyramid: Pyramid) -> list[Ar
     thumbnails = np.array([signature.thumbnail for signature in signatures])
     starts = range(0, len(signatures), THREAD_BATCH_SIZE)
     batches = [thumbnails[start : start + THREAD_BATCH_SIZE] for start in starts]
-    found = in_parallel(lambda batch: _batch_keypoints(batch, pyramid), batches)
+    found = parallel_map(lambda batch: _batch_keypoints(batch, pyramid), batches)
     return [points for batch in found for points in batch]
 
 

@@ -16,7 +16,7 @@ from typing import NamedTuple, Protocol, TypeVar
 import numpy as np
 
 from seglab.core.console import with_progress
-from seglab.core.parallel import in_parallel
+from seglab.core.parallel import parallel_map
 from seglab.core.sample import Array
 from seglab.duplicates.keypoints import (
     COARSE_PYRAMID,
@@ -194,7 +194,7 @@ class KeypointIndex:
         if not len(queries):
             return [], []
         seeds = range(seed * TREES, (seed + 1) * TREES)
-        trees = in_parallel(lambda s: self._neighbours(is_query, point_groups, s)[queries], seeds)
+        trees = parallel_map(lambda s: self._neighbours(is_query, point_groups, s)[queries], seeds)
         neighbours = np.stack(list(with_progress(trees, TREES, "Looking for copies")), axis=1)
         # The votes are counted in parts, each of which holds whole images.
         owners = self._owners[queries]

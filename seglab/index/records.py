@@ -16,7 +16,7 @@ from seglab.core.errors import DataError
 from seglab.core.sample import Array, Box, Size
 from seglab.duplicates.signature import HASH_BYTES, Signature
 from seglab.io import codecs
-from seglab.io.pixels import HUGE, Pixels, gaps_in, to_levels, type_of
+from seglab.io.pixels import HUGE, Pixels, find_nodata, scale_to_uint16, type_of
 from seglab.labels import NO_DATA
 from seglab.sources.decoder import check_orientation
 from seglab.sources.images import Blob, is_prediction
@@ -154,9 +154,9 @@ class Record:
                 # Checkpoints store the hashes, so these must not depend on a measured nodata value.
                 parts.append(_with_nan(*decoder.unscaled.channels_of(part, channels, blob.name)))
             if decoder.pixel_range is not None:
-                values = decoder.levelled(pixels, channels, blob.name).levels
+                values = decoder.convert_pixels(pixels, channels, blob.name).levels
             elif decoder.nodata is None:
-                nodata_mask = gaps_in(values)  # NaN would spoil the statistics.
+                nodata_mask = find_nodata(values)  # NaN would spoil the statistics.
             statistics.add(values, nodata_mask, math.prod(whole))
         row["size"], row["valid_pixels"] = whole, statistics.pixels
         self.tables |= statistics.tables()
@@ -315,7 +315,7 @@ def _as_unsigned(values: Array) -> Array:
         return values
     valid = values[~np.isnan(values)]
     low, high = (float(valid.min()), float(valid.max())) if valid.size else (0.0, 0.0)
-    return to_levels(values, (low, high if high > low else low + max(abs(low), 1)))
+    return scale_to_uint16(values, (low, high if high > low else low + max(abs(low), 1)))
 
 
 def _conventional_nodata(values: Array) -> int:

@@ -28,7 +28,7 @@ import numpy as np
 
 from seglab.core.console import ProgressBar
 from seglab.core.errors import DataError, SeglabError
-from seglab.core.parallel import MOST_THREADS, STOP_SIGNALS, available_cores, in_parallel
+from seglab.core.parallel import MOST_THREADS, STOP_SIGNALS, available_cores, parallel_map
 from seglab.core.sample import Array
 from seglab.index.metadata_cache import MetadataCache
 from seglab.index.records import MISSING, SAMPLE, TABLES, Record, encode, measure, short_hash
@@ -207,7 +207,7 @@ class Scanner:
         if can_fork and workers > 1 and len(positions) >= MIN_SAMPLES_FOR_PROCESSES:
             results = self._in_processes(batches, workers)
         else:
-            results = in_parallel(self.scan_batch, batches, workers)
+            results = parallel_map(self.scan_batch, batches, workers)
         encoded: list[bytes] = []
         unsaved: dict[bytes, bytes] = {}
         save_at = time.monotonic() + SECONDS_BETWEEN_SAVES

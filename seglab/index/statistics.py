@@ -13,7 +13,7 @@ import cv2
 import numpy as np
 
 from seglab.core.errors import DataError
-from seglab.core.parallel import in_parallel
+from seglab.core.parallel import parallel_map
 from seglab.core.sample import Array
 from seglab.index.dataset_index import DatasetIndex
 from seglab.index.labels import LabelStatistics
@@ -235,7 +235,7 @@ def _grain_of_masks(index: DatasetIndex, positions: Array) -> float:
 
     missing = [key for key in keys if key not in overlaps]
     threads = 1 if index.sizes[chosen].prod(axis=1).max() > MAX_MASK_PIXELS // 2 else None
-    fresh = dict(zip(missing, in_parallel(measure, missing, threads), strict=True))
+    fresh = dict(zip(missing, parallel_map(measure, missing, threads), strict=True))
     index.cache.put_many(fresh)
     return grain([row for value in (overlaps | fresh).values() for row in json.loads(value)])
 
@@ -284,8 +284,12 @@ def grain(overlaps: Sequence[Sequence[int]]) -> float:
     rows, finer, kept_finer = np.array(overlaps, np.int64).reshape(-1, 4), 1, 1.0
     for factor in FACTORS:
         classes, _, intersections, unions = rows[rows[:, 1] == factor].T
-        both, either = np.bincount(classes, intersections), np.bincount(classes, unions)
-        kept = float(np.mean(both[either > 0] / either[either > 0])) if either.any() else 1.0
+        both, mask_union = np.bincount(classes, intersections), np.bincount(classes, unions)
+        kept = (
+            float(np.mean(both[mask_union > 0] / mask_union[mask_union > 0]))
+            if mask_union.any()
+            else 1.0
+        )
         if kept < KEPT_IOU:
             share = (kept_finer - KEPT_IOU) / (kept_finer - kept)
             return round(finer + share * (factor - finer), 1)

@@ -17,7 +17,7 @@ import torch
 from torch.nn import functional
 
 from seglab.core.errors import ConfigError, SeglabError
-from seglab.core.files import Output
+from seglab.core.files import OutputFolder
 from seglab.core.sample import Array, Sample, Size
 from seglab.inference.onnx_graph import OnnxModel
 from seglab.inference.predictor import Predictor
@@ -58,7 +58,7 @@ class ExportOptions:
             raise ConfigError("Export needs two more packages: pip install onnx onnxruntime")
 
 
-def export_onnx(predictor: Predictor, options: ExportOptions, output: Output) -> None:
+def export_onnx(predictor: Predictor, options: ExportOptions, output: OutputFolder) -> None:
     """Export a predictor on the CPU. The file is written only if onnxruntime matches PyTorch."""
     options = replace(options, dtype=_input_type(predictor, options.dtype))
     example = _example(predictor, options, TRACED_SIZE, seed=0)

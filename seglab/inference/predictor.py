@@ -19,7 +19,7 @@ from seglab.core.errors import ConfigError, DataError
 from seglab.core.sample import Array, Sample, Size
 from seglab.core.task_kinds import TaskName
 from seglab.inference.windows import Normalise, Windows
-from seglab.io.pixels import Pixels, relevelled
+from seglab.io.pixels import Pixels, convert_range
 from seglab.labels import LabelScheme
 from seglab.sources.base import DataSet
 from seglab.transforms.affine import ChannelAffine
@@ -110,7 +110,7 @@ class Predictor(ABC):
         dataset = self.dataset
         if pixels.dtype not in (np.uint8, np.uint16) and dataset.pixel_range is None:
             raise DataError(f"The image is {pixels.dtype}. Give raw pixels, as uint8 or uint16.")
-        pixels, nodata_mask, _ = dataset.decoder.levelled(
+        pixels, nodata_mask, _ = dataset.decoder.convert_pixels(
             Pixels(pixels), dataset.channels, "The image"
         )
         maps = {}
@@ -135,7 +135,7 @@ class Predictor(ABC):
         """
         if self.read_as is not None:
             ranges = self.read_as.pixel_range, self.dataset.pixel_range
-            sample = replace(sample, image=relevelled(sample.image, *ranges))
+            sample = replace(sample, image=convert_range(sample.image, *ranges))
         return self._preprocess(sample)
 
     def _preprocess(self, sample: Sample) -> tuple[Sample, Tensor, Normalise]:

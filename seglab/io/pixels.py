@@ -87,7 +87,7 @@ def same_units(first: str, second: str) -> bool:
     return first == second or not {first, second} & {"uint8", "float32"}
 
 
-def gaps_in(values: Array, *marks: float | None) -> Array | None:
+def find_nodata(values: Array, *marks: float | None) -> Array | None:
     """Return the (H, W) mask of non-finite pixels and those equal to a mark, or None if empty."""
     found = []
     if values.dtype.kind == "f":
@@ -97,7 +97,7 @@ def gaps_in(values: Array, *marks: float | None) -> Array | None:
             marked = values == (values.dtype.type(mark) if values.dtype.kind == "f" else mark)
             join = np.logical_and if mark in ORDINARY_VALUES else np.logical_or
             found.append(_by_pixel(join, marked))
-    return either(*found)
+    return mask_union(*found)
 
 
 def _by_pixel(join: np.ufunc, marked: Array) -> Array | None:
@@ -105,7 +105,7 @@ def _by_pixel(join: np.ufunc, marked: Array) -> Array | None:
     return reduce(join, np.moveaxis(marked, 2, 0)) if marked.any() else None
 
 
-def either(*masks: Array | None) -> Array | None:
+def mask_union(*masks: Array | None) -> Array | None:
     """Return the union of boolean masks, or None if it is empty."""
     marked = [each for each in masks if each is not None and each.any()]
     return np.logical_or.reduce(marked) if marked else None
@@ -128,7 +128,7 @@ def low_and_gain(ranges: Ranges) -> tuple[Array, Array]:
     return low.astype(np.float32), (WHITE / (high - low)).astype(np.float32)
 
 
-def to_levels(values: Array, ranges: Ranges, nodata_mask: Array | None = None) -> Array:
+def scale_to_uint16(values: Array, ranges: Ranges, nodata_mask: Array | None = None) -> Array:
     """Scale (H, W, C) values from their range to uint16, with clipping. Nodata becomes 0."""
     low, gain = low_and_gain(ranges)
     if len(low) not in (1, values.shape[2]):
@@ -153,10 +153,10 @@ def to_levels(values: Array, ranges: Ranges, nodata_mask: Array | None = None) -
     return levels
 
 
-def relevelled(levels: Array, old: Ranges | None, new: Ranges | None) -> Array:
+def convert_range(levels: Array, old: Ranges | None, new: Ranges | None) -> Array:
     """Rescale a uint16 image from the `old` pixel range to the `new` one. None is 0 to 65535."""
     if old == new or levels.dtype != np.uint16:
         return levels
     low, gain = low_and_gain(old or (0, WHITE))
     ends = (np.reshape(new or (0, WHITE), (-1, 2)) - low[:, None]) * gain[:, None]
-    return to_levels(levels, tuple((first, last) for first, last in ends))
+    return scale_to_uint16(levels, tuple((first, last) for first, last in ends))

@@ -11,7 +11,7 @@ from torch import nn
 from seglab.core.console import quiet
 from seglab.core.errors import ConfigError, SeglabError, suggest
 from seglab.core.sample import Size
-from seglab.models.adapters import Padded
+from seglab.models.adapters import SegmenterAdapter
 
 TRIAL_SIZES = ((64, 96), (97, 230))
 
@@ -63,7 +63,7 @@ def validate_input_size(
     import timm
 
     config = timm.get_pretrained_cfg(name.removeprefix("tu-"))
-    segments = isinstance(model, Padded)
+    segments = isinstance(model, SegmenterAdapter)
     if not (config and config.fixed_input_size) or (size == "any" and not segments):
         return
     try:

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 
-def with_shared_batch_norm(model: nn.Module) -> nn.Module:
+def with_sync_batch_norm(model: nn.Module) -> nn.Module:
     """Convert batch norm layers to `SyncBatchNorm`, which shares statistics across GPUs.
 
     torch's own conversion, which Lightning uses, drops the activations that timm fuses into norms.

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import hashlib
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -11,10 +12,74 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from seglab.core.errors import ConfigError
+from seglab.core.parallel import available_memory
 from seglab.models.creation import create_timm_network, timm_name
-from seglab.models.feature_cache import FeatureCache
-from seglab.models.pointwise import use_pointwise
 from seglab.models.pyramid import conv_block
+
+
+class PointwiseLinear(nn.Linear):
+    """An `nn.Linear` that runs as a 1 x 1 convolution for inference on a CPU.
+
+    PyTorch runs matrix products with MKL and convolutions with oneDNN. On AMD processors oneDNN
+    takes half the time for the same result.
+    """
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        is_plain = tokens.is_cpu and tokens.dim() == 3 and not torch.jit.is_tracing()
+        if torch.is_grad_enabled() or not (is_plain and torch.backends.mkldnn.is_available()):
+            return super().forward(tokens)
+        row = tokens[:, None].permute(0, 3, 1, 2)
+        # The dilation has no effect on the result, but makes a single thread use oneDNN too.
+        result = F.conv2d(row, self.weight[..., None, None], self.bias, dilation=2)
+        return result.permute(0, 2, 3, 1)[:, 0]
+
+
+def use_pointwise(network: nn.Module) -> None:
+    """Convert each `nn.Linear` of the network to a `PointwiseLinear`, in place."""
+    for layer in network.modules():
+        if type(layer) is nn.Linear:
+            layer.__class__ = PointwiseLinear
+
+
+MEMORY_FRACTION = 0.3
+
+
+def caches_features(model: nn.Module) -> bool:
+    """Return whether any submodule of the model has a `FeatureCache`."""
+    return any(isinstance(getattr(part, "cache", None), FeatureCache) for part in model.modules())
+
+
+class FeatureCache:
+    """Encoder features in RAM, keyed by a hash of the image. A full cache adds no more entries.
+
+    Images are encoded one at a time and features are always rounded to float16. So the result is
+    the same whether or not it was cached, and a resumed run stays exact.
+    """
+
+    def __init__(self) -> None:
+        self._features: dict[bytes, Tensor] = {}
+        self._bytes_left = MEMORY_FRACTION * available_memory()
+
+    @torch.compiler.disable
+    @torch.no_grad()
+    def features(self, encode: Callable[[Tensor], Tensor], images: Tensor) -> Tensor:
+        """Return the features of a batch, calling `encode` for the images that are not cached."""
+        return torch.cat([self._lookup(encode, image[None]) for image in images]).float()
+
+    def _lookup(self, encode: Callable[[Tensor], Tensor], image: Tensor) -> Tensor:
+        pixels = image.permute(0, 2, 3, 1).float().cpu().contiguous().numpy()
+        key = hashlib.sha256(pixels.data).digest() + repr(pixels.shape).encode()
+        if (features := self._features.get(key)) is None:
+            features = encode(image).half().cpu()
+            if features.nbytes <= self._bytes_left:
+                self._features[key] = features
+                self._bytes_left -= features.nbytes
+        return features.to(image.device)
+
+    def __deepcopy__(self, _: object) -> FeatureCache:
+        """Share the cache between copies of the model, whose frozen encoders are identical."""
+        return self
+
 
 FEATURE_DEPTHS = (0.5, 0.75, 1.0)
 FINE_CHANNELS = 32

@@ -18,10 +18,10 @@ from seglab.io.pixels import (
     Pixels,
     Ranges,
     TooLargeError,
-    either,
-    gaps_in,
+    find_nodata,
+    mask_union,
     same_units,
-    to_levels,
+    scale_to_uint16,
     type_of,
 )
 from seglab.labels import NO_DATA, LabelScheme
@@ -154,7 +154,7 @@ class Decoder:
     def decode(self, blob: Blob, channels: int, lazily: bool = False) -> DecodedImage:
         """Decode an image and its nodata mask. With `lazily`, a large TIFF becomes a `Raster`."""
         if (size := self._large_size(blob)) is None:
-            return self.levelled(self.shown(blob), channels, blob.name)
+            return self.convert_pixels(self.shown(blob), channels, blob.name)
         nodata_mask = None
         for box in strips(size) if self.may_have_nodata(blob) else ():
             found = self.channels_of(self.shown(blob.cut(box)), channels, blob.name)[1]
@@ -164,14 +164,14 @@ class Decoder:
         raster = Raster(lambda box: self.image(blob.cut(box), channels), size)
         return DecodedImage(cast(Array, raster) if lazily else np.asarray(raster), nodata_mask)
 
-    def levelled(self, pixels: Pixels, channels: int, name: str) -> DecodedImage:
+    def convert_pixels(self, pixels: Pixels, channels: int, name: str) -> DecodedImage:
         """Convert decoded values to the dataset's channel count and pixel range."""
         if self._needs_no_conversion(pixels, channels):  # The fast path, for most photographs.
             return DecodedImage(pixels.values, None, pixels.orientation)
         pixels = pixels._replace(values=self._to_dataset_type(pixels.values, name))
         values, nodata_mask = self.channels_of(pixels, channels, name)
         if self.pixel_range is not None:
-            values = to_levels(values, self.pixel_range, nodata_mask)
+            values = scale_to_uint16(values, self.pixel_range, nodata_mask)
         elif values.dtype not in (np.uint8, np.uint16):
             fix = "Set which values are black and white: 'dataset.pixel_range=[LOW,HIGH]'."
             raise unsupported(name, f"its pixels are {pixels.values.dtype}", fix)
@@ -187,7 +187,9 @@ class Decoder:
         if pixels.palette is None:
             return pixels._replace(values=shown_values(pixels), inverted=False)
         # The declared nodata value is a palette index, so it is matched before the palette.
-        nodata_mask = either(pixels.nodata_mask, gaps_in(pixels.values[..., :1], pixels.nodata))
+        nodata_mask = mask_union(
+            pixels.nodata_mask, find_nodata(pixels.values[..., :1], pixels.nodata)
+        )
         return pixels._replace(
             values=shown_values(pixels), palette=None, nodata=None, nodata_mask=nodata_mask
         )
@@ -204,8 +206,8 @@ class Decoder:
             raise unsupported(name, detail, "Save it with the bands of the training images.")
         nodata_mask = None
         if self.nodata is not None:
-            marked = gaps_in(values, pixels.nodata, self._nodata_value)
-            nodata_mask = either(marked, pixels.nodata_mask, transparent)
+            marked = find_nodata(values, pixels.nodata, self._nodata_value)
+            nodata_mask = mask_union(marked, pixels.nodata_mask, transparent)
         return with_channels(values, channels, name), nodata_mask
 
     def may_have_nodata(self, blob: Blob) -> bool:
@@ -255,7 +257,7 @@ class Decoder:
         is_indexed = blob.data.startswith(b"GIF") or blob.data[1:4] + blob.data[25:26] == b"PNG\3"
         return self._decode(blob).palette if is_indexed else None
 
-    def is_turned(self, blob: Blob) -> bool:
+    def is_exif_rotated(self, blob: Blob) -> bool:
         """Whether the file's EXIF orientation rotates or flips the image."""
         return self._decode(blob).orientation in UPRIGHT
 
@@ -278,8 +280,8 @@ class Decoder:
             if part.values.shape[:2] != parts[0].values.shape[:2]:
                 detail, fix = f"has another size than {blob.name}", "Save all channels at one size."
                 raise DataError.of(Fault("size mismatch", file.name, detail, fix))
-        nodata_mask = either(
-            *(either(part.nodata_mask, gaps_in(part.values, part.nodata)) for part in parts)
+        nodata_mask = mask_union(
+            *(mask_union(part.nodata_mask, find_nodata(part.values, part.nodata)) for part in parts)
         )
         values = np.dstack([part.values for part in parts])
         return parts[0]._replace(values=values, alpha=False, nodata=None, nodata_mask=nodata_mask)
@@ -297,8 +299,8 @@ class Decoder:
             known = dict(labels.stored_values) or range(labels.num_classes)
             tag = None if tag in ORDINARY_VALUES or tag in known else tag
         negative = [] if pixels.values.dtype.kind == "u" else [-1, mark and min(mark, -1)]
-        marked = gaps_in(pixels.values[..., :1], tag, *filter(None, negative))
-        return either(marked, pixels.nodata_mask)
+        marked = find_nodata(pixels.values[..., :1], tag, *filter(None, negative))
+        return mask_union(marked, pixels.nodata_mask)
 
     def _to_dataset_type(self, values: Array, name: str) -> Array:
         found, own = type_of(values), self.pixel_type
@@ -368,6 +370,6 @@ def check_orientation(
         return
     if (
         orientation in SHAPE_PRESERVING_ORIENTATIONS or shape[0] == shape[1]
-    ) and not decoder.is_turned(mask):
+    ) and not decoder.is_exif_rotated(mask):
         detail = "is turned by its EXIF tag, and its mask, which has none, fits both ways"
         raise DataError.of(Fault(UNCLEAR_ORIENTATION, image.name, detail, ORIENTATION_FIX))

@@ -128,7 +128,7 @@ _MARK = re.compile(KEYWORD.encode() + rb"[\0=]([0-9a-f]{8})")
 SEARCHED_BYTES = 4096
 
 
-def mark_of(values: Array) -> str:
+def prediction_marker(values: Array) -> str:
     """Return the checksum that `predict` stores in a mask file to mark it as a prediction.
 
     It covers the pixel values, so a mask that someone has corrected counts as ground truth.
@@ -139,4 +139,6 @@ def mark_of(values: Array) -> str:
 def is_prediction(content: bytes, values: Array) -> bool:
     """Whether a mask file is an unedited prediction, judging by its marker."""
     found = _MARK.search(content, 0, SEARCHED_BYTES)
-    return found is not None and (values.ndim == 3 or found[1].decode() == mark_of(values))
+    return found is not None and (
+        values.ndim == 3 or found[1].decode() == prediction_marker(values)
+    )

@@ -13,7 +13,7 @@ from seglab.sources.source import NO_CLASSES, Source
 KINDS = ("images", "masks")
 
 
-def keep_out_of_data(
+def refuse_output_in_dataset(
     place: Path,
     dataset: DataSet,
     sources: Iterable[Source] | None = None,

@@ -77,7 +77,7 @@ class Reading:
             return
         detail = "is {1}x{0}, but {4} is {3}x{2}".format(*shape[:2], *image_shape[:2], image.name)
         fix = "Save the image and its mask or map at the same size."
-        if self.decoder.is_turned(image) or self.decoder.is_turned(blob):
+        if self.decoder.is_exif_rotated(image) or self.decoder.is_exif_rotated(blob):
             other = str(not self.decoder.exif_orientation).lower()
             fix = f"One of them is rotated by its EXIF tag: try dataset.exif_orientation={other}."
         raise DataError.of(Fault("size mismatch", blob.name, detail, fix))

@@ -3,14 +3,185 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
+import re
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
+from seglab.core.console import with_progress
+from seglab.core.errors import ConfigError
 from seglab.core.formatting import counted
-from seglab.core.sample import Array
-from seglab.splits.links import Links, Pairs, components, pairs_sharing
+from seglab.core.sample import Array, classes_of
+from seglab.duplicates.search import find_copies
+from seglab.duplicates.signature import Signature
+from seglab.duplicates.video_frames import find_runs
+from seglab.index.dataset_index import DatasetIndex
+from seglab.sources.source import Source
+
+Pairs = Sequence[tuple[int, int]]
+SHORTEST_SEQUENCE = 5
+
+
+class Links:
+    """The relations between the samples of a source or subset, each computed on first use."""
+
+    def __init__(self, source: Source, index: DatasetIndex) -> None:
+        self.source, self._index, self._positions = source, index, source.positions
+
+    @cached_property
+    def names(self) -> list[str]:
+        return [self.source.name(index) for index in range(len(self.source))]
+
+    @cached_property
+    def order(self) -> list[int]:
+        """The sample numbers in natural order of their names, with `9` before `10`."""
+        keys = [_natural_sort_key(name) for name in self.names]
+        return sorted(range(len(keys)), key=keys.__getitem__)
+
+    @cached_property
+    def identical(self) -> Pairs:
+        return identical_pairs(self._index.looks[self._positions])
+
+    @cached_property
+    def copies(self) -> Pairs:
+        """The pairs of identical images and of near duplicates."""
+        return [*self.identical, *altered_copies([(self._index, self._positions)])]
+
+    @cached_property
+    def runs(self) -> list[list[int]]:
+        """The sample numbers of each run of consecutive video frames."""
+        if not self._index.compared:
+            return []
+        pixels = self._index.looks["pixels"][self._positions]
+        return self._index.cache.memoize(("runs", self.names, pixels.tobytes()), self._find_runs)
+
+    @cached_property
+    def scenes(self) -> list[tuple[str, ...]]:
+        """The parent folders of each image, without common parents and without class folders."""
+        paths = [tuple(name.split("/")[:-1]) for name in self.names]
+        shared = next(
+            (n for n, level in enumerate(zip(*paths, strict=False)) if len(set(level)) > 1), None
+        )
+        paths = [path[min(map(len, paths)) if shared is None else shared :] for path in paths]
+        labels = [self.source.label(index) for index in range(len(paths))]
+        if None in labels:
+            return paths
+        folders_of, labels_in = defaultdict(set), defaultdict(set)
+        for path, label in zip(paths, labels, strict=True):
+            folders_of[label].add(path[:1])
+            labels_in[path[:1]].add(label)
+        names = self.source.labels.names
+        return [
+            path[1:]
+            if len(folders_of[label]) == len(labels_in[path[:1]]) == 1
+            else tuple(part for part in path if part not in (names[n] for n in classes_of(label)))
+            for path, label in zip(paths, labels, strict=True)
+        ]
+
+    def captured(self, pattern: str) -> list[str]:
+        """Return the pattern's first capture group in each path, or else in the file name."""
+        search, keys = re.compile(pattern).search, []
+        for name in self.names:
+            found = search(name) or search(name.rpartition("/")[2])
+            if not (found and found[1]):
+                raise ConfigError(
+                    f"dataset.group={pattern} finds no group in '{name}'. Its first brackets must "
+                    "capture some text in every image's path."
+                )
+            keys.append(found[1])
+        return keys
+
+    def _find_runs(self) -> list[list[int]]:
+        copy_of, runs = components(len(self.source), self.copies), []
+        sequences = _frame_sequences(self.names, self.order)
+        for members in with_progress(sequences, len(sequences), "Looking for videos"):
+            # Augmented copies between the frames would hide a run, so also search without them.
+            originals = sorted(np.unique(copy_of[members], return_index=True)[1])
+            variants = dict.fromkeys([tuple(range(len(members))), tuple(originals)])
+            found = find_runs(self._index.signatures(self._positions[members]), [*variants])
+            runs += [[members[at] for at in run] for run in found]
+        return [run for run in runs if len(run) > 2 or copy_of[run[0]] != copy_of[run[-1]]]
+
+
+def identical_pairs(looks: Array) -> Pairs:
+    """Return pairs of pixel-identical images. Blank images are left out, as they leak nothing."""
+    return pairs_sharing(np.where(looks["blank"], 0, looks["pixels"]).tolist())
+
+
+def altered_copies(
+    parts: Sequence[tuple[DatasetIndex, Array]], queries: Array | None = None
+) -> Pairs:
+    """Return pairs of near duplicates among the given positions of one or more dataset indexes.
+
+    The samples of all parts are numbered consecutively. With `queries`, only the copies of those
+    samples are searched for.
+    """
+    if not all(index.compared for index, _ in parts):
+        return []
+    pixels = np.concatenate([index.looks["pixels"][positions] for index, positions in parts])
+    # Sorting by pixel hash makes the result independent of the files' names and order.
+    hashes, samples, hash_of = np.unique(pixels, return_index=True, return_inverse=True)
+    searched = np.unique(hash_of if queries is None else hash_of[queries])
+    part_of = np.repeat(range(len(parts)), [len(at) for _, at in parts])[samples]
+    position_of = np.concatenate([positions for _, positions in parts])[samples]
+
+    def load(images: Array) -> list[Signature | None]:
+        loaded = [
+            iter(index.signatures(position_of[images[part_of[images] == number]]))
+            for number, (index, _) in enumerate(parts)
+        ]
+        return [next(loaded[number]) for number in part_of[images]]
+
+    question = "copies", hashes.tobytes(), searched.tobytes()
+    cache = parts[0][0].cache
+    found = cache.memoize(question, lambda: find_copies(hashes, load, cache, searched))
+    return [(int(samples[a]), int(samples[b])) for a, b in found]
+
+
+def pairs_sharing(keys: Iterable[Hashable]) -> Pairs:
+    """Pair each position with the first position that has the same key, unless it is empty."""
+    first: dict[Hashable, int] = {}
+    pairs = ((first.setdefault(key, index), index) for index, key in enumerate(keys) if key)
+    return [pair for pair in pairs if pair[0] != pair[1]]
+
+
+def components(count: int, *links: Pairs) -> Array:
+    """Number the connected components of `count` samples, and return each sample's number."""
+    from scipy.sparse import coo_matrix
+    from scipy.sparse.csgraph import connected_components
+
+    ends = np.concatenate([np.reshape(pairs, (-1, 2)) for pairs in ([], *links)]).astype(np.int64)
+    graph = coo_matrix((np.ones(len(ends), bool), ends.T), (count, count))
+    return connected_components(graph, directed=False)[1]
+
+
+def _frame_sequences(names: Sequence[str], order: Sequence[int]) -> list[list[int]]:
+    """Return the sequences of files that may be videos.
+
+    These are each folder, the files of one camera in a folder (`007_left.jpg`), and the files of
+    one name in numbered folders (`frame7/img.jpg`).
+    """
+    folders, cameras, across = defaultdict(list), defaultdict(list), defaultdict(list)
+    for index in order:
+        folder, _, file = names[index].rpartition("/")
+        number = max(re.finditer(r"\d+|$", file), key=lambda found: len(found[0]))
+        folders[folder].append(index)
+        cameras[folder, file[number.end() :] if number[0] else file].append(index)
+    for (folder, _), (first, *others) in cameras.items():
+        if not others:
+            across[re.sub(r"\d+", "#", folder), names[first].rpartition("/")[2]].append(first)
+    parts = [*cameras.values(), *across.values()]
+    found = [*folders.values(), *(part for part in parts if len(part) >= SHORTEST_SEQUENCE)]
+    return [list(members) for members in dict.fromkeys(map(tuple, found)) if len(members) > 1]
+
+
+def _natural_sort_key(name: str) -> list[str]:
+    stem = name.rpartition(".")[0] or name
+    return [part.zfill(24) if part.isdigit() else part for part in re.split(r"(\d+)", stem)]
+
 
 SEGMENTS_TO_RESAMPLE = 5
 """A lone video is cut into this many segments for the bootstrap confidence interval."""

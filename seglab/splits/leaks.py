@@ -12,7 +12,7 @@ from seglab.core.errors import DataError, Fault
 from seglab.core.sample import Array
 from seglab.index.dataset_index import DatasetIndex
 from seglab.sources.source import Source
-from seglab.splits.links import altered_copies, components, identical_pairs
+from seglab.splits.grouping import altered_copies, components, identical_pairs
 
 DUPLICATE = "duplicate across splits"
 # Many public datasets have a few duplicates. These fractions can raise a score by a point.

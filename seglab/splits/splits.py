@@ -21,10 +21,9 @@ from seglab.labels import LabelScheme
 from seglab.sources.base import DataSet
 from seglab.sources.own_data import UserDataSet
 from seglab.sources.source import NO_CLASSES, Source, Subset
-from seglab.splits.grouping import independent_groups
+from seglab.splits.grouping import Links, independent_groups
 from seglab.splits.holdout import HoldoutSplit, divide
 from seglab.splits.leaks import Leaks
-from seglab.splits.links import Links
 from seglab.splits.record import ROW, DataRecord, Role, rows_of
 
 log = logging.getLogger(__name__)

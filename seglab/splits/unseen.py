@@ -14,7 +14,7 @@ from seglab.core.formatting import counted
 from seglab.core.sample import Array
 from seglab.sources.own_data import UserDataSet
 from seglab.sources.source import Source, Subset
-from seglab.splits.links import altered_copies, components, identical_pairs
+from seglab.splits.grouping import altered_copies, components, identical_pairs
 from seglab.splits.record import DataRecord, Role
 from seglab.splits.splits import Splits
 

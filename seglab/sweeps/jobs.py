@@ -11,7 +11,7 @@ from typing import Any
 
 from seglab.checkpoint.run_folder import JOB_RECORD, RunFolder
 from seglab.core.command import typed_values
-from seglab.core.files import as_json, whole_file
+from seglab.core.files import as_json, atomic_write
 from seglab.training.settings import INCIDENTAL, result_settings
 
 SEED, FOLD = REPEATS = ("seed", "dataset.fold")
@@ -56,7 +56,7 @@ class JobRecord:
 
     def write(self, folder: Path) -> None:
         """Write the record atomically."""
-        with whole_file(folder / JOB_RECORD) as file:
+        with atomic_write(folder / JOB_RECORD) as file:
             file.write(as_json(asdict(self)))
 
 

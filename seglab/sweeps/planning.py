@@ -30,7 +30,7 @@ from seglab.core.console import with_progress
 from seglab.core.errors import ConfigError, DataError
 from seglab.data.sampling import Shard
 from seglab.sources.base import DataSet
-from seglab.sources.output_guard import keep_out_of_data
+from seglab.sources.output_guard import refuse_output_in_dataset
 from seglab.sweeps.jobs import JobRecord
 from seglab.training.settings import INCIDENTAL, result_settings
 
@@ -103,7 +103,7 @@ def claim_name(output_dir: Path, config: DictConfig, dataset: DataSet) -> str:
     """Make the sweep's folder and return its name, which is new unless the user gave one."""
     request = list(config.hydra.overrides.task)
     name = slurm.folder_name(output_dir, request) if config.name is None else str(config.name)
-    keep_out_of_data(output_dir / (name or "new"), dataset)
+    refuse_output_in_dataset(output_dir / (name or "new"), dataset)
     folder = make_folder(output_dir, name)
     if folder.record.exists():
         raise ConfigError(f"{folder.path} holds a single run. Give the sweep another name.")

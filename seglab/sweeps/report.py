@@ -18,10 +18,10 @@ from rich.jupyter import JupyterMixin
 from rich.table import Column, Table
 from rich.text import Text
 
-from seglab.checkpoint.run_folder import DISPUTES_DRAWN, RunFolder
+from seglab.checkpoint.run_folder import LABEL_ISSUES_SHOWN, RunFolder
 from seglab.core.console import Console
 from seglab.core.errors import DataError
-from seglab.core.files import LEDGER, Output
+from seglab.core.files import MANIFEST, OutputFolder
 from seglab.core.formatting import counted
 from seglab.drawing import panel_figure
 from seglab.io.tables import as_csv
@@ -111,7 +111,7 @@ class SweepReport(JupyterMixin):
         of_masks = any(ranking.folds and ranking.metric == "miou" for ranking in self.rankings)
         if (figure := _label_issues_figure(self.label_issues, of_masks)) is not None:
             contents[ISSUES_PLOT] = _as_png(figure)
-        output = Output(folder, of_run=self.folder)
+        output = OutputFolder(folder, of_run=self.folder)
         _adopt_format_1_report(output, as_csv(columns, ()))
         output.check(contents)
         return [output.write(name, content) for name, content in contents.items()]
@@ -192,7 +192,7 @@ class SweepReport(JupyterMixin):
 
     def _label_issues_table(self) -> Table:
         table = Table(Column("file", overflow="fold"), "dispute", "label", "predicted")
-        for each in self.label_issues[:DISPUTES_DRAWN]:
+        for each in self.label_issues[:LABEL_ISSUES_SHOWN]:
             table.add_row(
                 *map(Text, (each.file, f"{each.dispute:.0%}", each.label, each.predicted))
             )
@@ -228,7 +228,7 @@ def _read_label_issues(folds: Sequence[Path]) -> list[LabelIssue]:
 
 def _label_issues_figure(label_issues: Sequence[LabelIssue], of_masks: bool) -> Figure | None:
     """Draw the first issues with their labels and predictions. None if there are no thumbnails."""
-    ranked = enumerate(label_issues[:DISPUTES_DRAWN], start=1)
+    ranked = enumerate(label_issues[:LABEL_ISSUES_SHOWN], start=1)
     shown = [(n, d) for n, d in ranked if d.thumbnail and Path(d.thumbnail).is_file()]
     if not shown:
         return None
@@ -263,10 +263,10 @@ def _as_png(figure: Figure) -> bytes:
     return content.getvalue()
 
 
-def _adopt_format_1_report(output: Output, last_columns: bytes) -> None:
+def _adopt_format_1_report(output: OutputFolder, last_columns: bytes) -> None:
     """Allow a format 1 report to be replaced. It has no manifest, so its header identifies it."""
     table = output.folder / TABLE
-    if table.is_file() and not (output.folder / LEDGER).exists():
+    if table.is_file() and not (output.folder / MANIFEST).exists():
         with table.open("rb") as file:
             if file.readline().endswith(last_columns):
                 for name in (TABLE, PLOT):

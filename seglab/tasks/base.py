@@ -19,10 +19,10 @@ from seglab.data.module import DataModule
 from seglab.inference.predictor import Predictor
 from seglab.inference.windows import Windows
 from seglab.labels import LabelScheme
-from seglab.metrics.scorers import Review, Scorer
+from seglab.metrics.base import Review, Scorer
 from seglab.metrics.scores import Scores
+from seglab.models.adapters import training_outputs
 from seglab.models.devices import memory_format
-from seglab.models.outputs import training_outputs
 from seglab.transforms.builtin.mixing import SECOND
 
 IMAGES_DRAWN = 4

@@ -89,7 +89,7 @@ class StepSeeding(pl.Callback):
             trainer.callback_metrics["train/loss"] = outputs["loss"] * self._settings.accumulate
 
 
-class UntunedValidation(pl.Callback):
+class NoBenchmarkInValidation(pl.Callback):
     """Turns off `cudnn.benchmark` in validation, where it would rerun for every image size."""
 
     def on_validation_start(self, *_: Any) -> None:
@@ -191,7 +191,7 @@ class CheckpointCallback(pl.callbacks.Checkpoint):
         if saving or (stepped and step % self._run.experiment.logging.every == 0):
             for number, loss in self._losses.read():
                 if recorder is not None:
-                    recorder.note_loss(number, loss)
+                    recorder.record_loss(number, loss)
         if saving and step and recorder is not None:
             recorder.save_last(weights_of(self._run.task.scored_model), trainer_state(trainer))
         if faulty:
@@ -213,7 +213,7 @@ class CheckpointCallback(pl.callbacks.Checkpoint):
         self, _: Any, __: Any, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
         if self._recorder is not None and self.validation_batches is not None:
-            self._recorder.note_validating(batch_idx + 1, len(self.validation_batches))
+            self._recorder.show_validation_progress(batch_idx + 1, len(self.validation_batches))
 
     def on_validation_epoch_end(self, *_: Any) -> None:
         assert self.validation_batches is not None
@@ -232,15 +232,17 @@ class CheckpointCallback(pl.callbacks.Checkpoint):
             limit, int
         ):  # Batches beyond the limit are not skipped files.
             scores = scores.with_protocol(limit_val_batches=limit, skipped_files=None)
-        self._recorder.note_scores(scores, weights_of(task.scored_model))
+        self._recorder.record_scores(scores, weights_of(task.scored_model))
 
     def _note_step(self, step: int) -> None:
         self._losses.end_step(step)
         before, self._clock = self._clock, self._now()
         if self._recorder is not None:
-            self._recorder.note_step(step)
+            self._recorder.record_step(step)
             if before is not None:
-                self._recorder.note_time(*(b - a for a, b in zip(before, self._clock, strict=True)))
+                self._recorder.record_time(
+                    *(b - a for a, b in zip(before, self._clock, strict=True))
+                )
 
     def _adjust_total_steps(self, trainer: pl.Trainer, time_budget: TimeBudget) -> None:
         if time_budget.revise(trainer.global_step, *self._ranks.mean(*time_budget.tick())):
@@ -249,7 +251,7 @@ class CheckpointCallback(pl.callbacks.Checkpoint):
             trainer.fit_loop.epoch_loop.max_steps = steps
             log.info("To end on time, the run now has steps=%d. Use that to repeat it.", steps)
             if self._recorder is not None:
-                self._recorder.note_length()
+                self._recorder.record_total_steps()
 
     def _now(self) -> tuple[float, float]:
         return time.perf_counter(), self._stream.seconds_waiting

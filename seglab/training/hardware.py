@@ -14,7 +14,7 @@ from torch import nn
 from seglab.core import slurm
 from seglab.core.errors import ConfigError
 from seglab.core.parallel import available_cores, available_memory
-from seglab.models.devices import memory_format, with_shared_batch_norm
+from seglab.models.devices import memory_format, with_sync_batch_norm
 
 log = logging.getLogger(__name__)
 
@@ -102,7 +102,7 @@ class Hardware:
     def cores(self) -> int:
         """The number of cores for one rank. srun may already have bound the rank to its share."""
         mine = available_cores()
-        return max(min(mine, (slurm.cores_here() or mine) // self.devices), 1)
+        return max(min(mine, (slurm.cores_on_node() or mine) // self.devices), 1)
 
     @property
     def memory(self) -> int:
@@ -141,7 +141,7 @@ class Hardware:
     def prepare(self, model: nn.Module) -> nn.Module:
         """Convert a model to channels-last, and to synchronised batch norm on several GPUs."""
         if self.device.type == "cuda" and self.ranks > 1 and self.sync_batchnorm:
-            model = with_shared_batch_norm(model)
+            model = with_sync_batch_norm(model)
         return model.to(memory_format=memory_format(self.device))  # type: ignore[call-overload]
 
     def check_present(self) -> None:

@@ -19,7 +19,7 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 from torch.utils.tensorboard import FileWriter, SummaryWriter
 
 from seglab.core.errors import ConfigError
-from seglab.core.files import whole_file
+from seglab.core.files import atomic_write
 
 
 class TensorBoardWriter(SummaryWriter):
@@ -184,7 +184,7 @@ class CurveLogger(Logger):
         writer = self._writer(table := io.StringIO())
         writer.writeheader()
         writer.writerows(rows)
-        with whole_file(self._path) as file:
+        with atomic_write(self._path) as file:
             file.write(table.getvalue().encode())
 
     def _writer(self, file: Any) -> csv.DictWriter[str]:

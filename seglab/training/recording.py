@@ -16,10 +16,10 @@ from PIL import Image
 from torch import Tensor
 
 from seglab.checkpoint.format import Checkpoint, load_checkpoint, save_checkpoint
-from seglab.checkpoint.run_folder import DISPUTES_DRAWN, RunFolder
+from seglab.checkpoint.run_folder import LABEL_ISSUES_SHOWN, RunFolder
 from seglab.core.console import ProgressBar
 from seglab.core.errors import Interrupted, SeglabError
-from seglab.core.files import whole_file
+from seglab.core.files import atomic_write
 from seglab.data.sampling import Shard
 from seglab.drawing import shrink
 from seglab.io.cache import is_disk_full
@@ -67,9 +67,9 @@ class Recorder:
             "Training", self.steps, self.step, self._logging.progress_bar, expected_seconds
         )
         if experiment.settings.minutes:
-            self.note_length()
+            self.record_total_steps()
 
-    def note_length(self) -> None:
+    def record_total_steps(self) -> None:
         """Save the total steps that a run with `minutes` has chosen or adjusted."""
         self.steps = self.experiment.config["steps"] = self.task.parts.steps
         self.folder.write_config({**self.experiment.config, "name": self.folder.name})
@@ -88,17 +88,17 @@ class Recorder:
         if self._data.skipped:
             log.warning("Unreadable files skipped: %d.", self._data.skipped)
 
-    def note_time(self, seconds: float, seconds_waiting: float) -> None:
+    def record_time(self, seconds: float, seconds_waiting: float) -> None:
         """Add time spent training, and the part of it spent waiting for data."""
         self._seconds += seconds
         self._seconds_waiting += seconds_waiting
 
-    def note_step(self, step: int) -> None:
+    def record_step(self, step: int) -> None:
         """Record that this many optimiser steps are done."""
         self.step = step
         self._bar.update(step, self._loss_shown)
 
-    def note_loss(self, step: int, loss: float | None) -> None:
+    def record_loss(self, step: int, loss: float | None) -> None:
         """Record the loss of a recent step, or None if that step overflowed and was skipped."""
         optimizer = self.experiment.optimizer
         if loss is None:
@@ -120,7 +120,7 @@ class Recorder:
             self._loss_shown = f"loss {point['train/loss']:.3f}"
             self._losses.clear()
 
-    def note_validating(self, done: int, batches: int) -> None:
+    def show_validation_progress(self, done: int, batches: int) -> None:
         """Show the progress of a validation."""
         self._bar.update(self.step, f"validating {done}/{batches}")
 
@@ -137,7 +137,7 @@ class Recorder:
         self._save(self.folder.last, self._checkpoint(weights, resume=resume))
         self._saved_at = time.monotonic()
 
-    def note_scores(self, scores: Scores, weights: dict[str, Tensor]) -> None:
+    def record_scores(self, scores: Scores, weights: dict[str, Tensor]) -> None:
         """Record a validation of this step, and keep the weights if they are the best so far."""
         if trained_on := int(self._data.splits.record.shared().sum()):
             scores = scores.with_protocol(trained_on=trained_on)
@@ -147,7 +147,7 @@ class Recorder:
         if is_best:
             self._save(self.folder.best, self._checkpoint(weights, scores=asdict(scores)))
         if (is_best or self.folder.select == "last") and self.task.review.rows():
-            with whole_file(self.folder.path / "predictions.png") as file:
+            with atomic_write(self.folder.path / "predictions.png") as file:
                 self.task.review.figure().savefig(file, format="png")
         self._add_point(scores.logged())
         log.info(
@@ -176,9 +176,9 @@ class Recorder:
         """Return the error that ends a stopped run, with the command that resumes it."""
         stopped = f"Stopped and saved at step {self.step} of {self.steps}"
         kind = SeglabError if self._failure else Interrupted
-        return kind(f"{self._failure}{stopped}. To continue:{self.way_to_continue()}")
+        return kind(f"{self._failure}{stopped}. To continue:{self.resume_command()}")
 
-    def way_to_continue(self) -> str:
+    def resume_command(self) -> str:
         """Return the end of a message: the command that resumes the run, on its own line."""
         command, name = self.experiment.context.words, f"name={self.folder.name}"
         words = [word for word in command if not word.startswith("name=")]
@@ -219,7 +219,7 @@ class Recorder:
         model = self.experiment.make_model(self._data.dataset.input_channels, outputs, False)
         model.load_state_dict(load_checkpoint(self.folder.result).weights)
         task.begin_scoring(
-            model.eval().to(self.experiment.hardware.device), DISPUTES_DRAWN, label_issues=True
+            model.eval().to(self.experiment.hardware.device), LABEL_ISSUES_SHOWN, label_issues=True
         )
         for batch in self._data.eval_loader("val", Shard()).indexed():
             task.review.add(batch, task.scorer.update({**batch, "image": batch["image"].float()}))
@@ -227,7 +227,7 @@ class Recorder:
         for rank, (position, panels) in enumerate(task.review.panels(), start=1):
             issues[position]["thumbnail"] = name = f"{rank}.jpg"
             strip = np.hstack([shrink(panel, THUMBNAIL_SIDE) for panel in panels])
-            with whole_file(self.folder.thumbnails / name) as file:
+            with atomic_write(self.folder.thumbnails / name) as file:
                 Image.fromarray(strip).save(file, "JPEG", quality=90)
         seen = self._data.splits.record.shared()  # A model agrees with labels it trained on.
         unseen = [row for position, row in issues.items() if not seen[position]]

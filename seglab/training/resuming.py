@@ -14,7 +14,7 @@ from seglab.checkpoint.format import Checkpoint, load_checkpoint
 from seglab.checkpoint.migration import FORMAT_VERSION
 from seglab.checkpoint.run_folder import RunFolder
 from seglab.core.errors import ConfigError
-from seglab.core.files import whole_file
+from seglab.core.files import atomic_write
 from seglab.core.formatting import counted
 from seglab.data.module import DataModule
 from seglab.splits import format1
@@ -118,7 +118,7 @@ def _write_split_table(folder: RunFolder, data: DataModule) -> None:
     data.setup()
     (folder.path / TABLE).unlink(missing_ok=True)
     if data.splits.division is not None:
-        with whole_file(folder.path / TABLE) as file:
+        with atomic_write(folder.path / TABLE) as file:
             file.write(data.splits.division.table())
 
 

@@ -9,20 +9,23 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
 from rich.filesize import decimal
+from torch import Tensor
 
-from seglab.check.faults import precheck
 from seglab.checkpoint.format import Checkpoint
 from seglab.checkpoint.run_folder import RunFolder, claim_folder
 from seglab.core.errors import ConfigError, DataError
 from seglab.core.files import is_run
 from seglab.data.module import DataModule
-from seglab.metrics.result import Result
-from seglab.sources.output_guard import keep_out_of_data
+from seglab.index.labels import LabelStatistics, frequency_weights
+from seglab.inspection.faults import precheck
+from seglab.metrics.scores import Result
+from seglab.sources.output_guard import refuse_output_in_dataset
 from seglab.tasks.base import Task
-from seglab.training.class_weights import class_weights
 from seglab.training.distributed.ranks import Ranks
 from seglab.training.experiment import Experiment
+from seglab.training.losses import Loss, WeightedLoss
 from seglab.training.recording import Recorder
 from seglab.training.resuming import Start, begin_attempt, note_faulty_files
 from seglab.training.signals import StopRequest
@@ -30,6 +33,18 @@ from seglab.training.state import restore_weights
 from seglab.training.time_budget import MeasureThroughput, TimeBudget, decide_length
 
 log = logging.getLogger(__name__)
+
+
+def class_weights(loss: Loss, data: DataModule) -> Tensor | None:
+    """The loss's weight for each class, as given or from the class counts of the train split."""
+    if not isinstance(loss, WeightedLoss):
+        return None
+    if loss.frequency_power is None:
+        return None if loss.class_weights is None else torch.tensor(loss.class_weights)
+    source = data.source("train")
+    counts = LabelStatistics(data.splits.index(source), source.positions).class_counts
+    return torch.tensor(frequency_weights(counts, loss.frequency_power), dtype=torch.float32)
+
 
 FEWEST_COPIES_OF_A_BATCH = 4
 
@@ -90,7 +105,7 @@ def train(
 
 
 def _check_run_folder(place: Path, data: DataModule) -> None:
-    keep_out_of_data(place, data.dataset, data.splits.listed())
+    refuse_output_in_dataset(place, data.dataset, data.splits.listed())
     root = data.dataset.root
     if root and root.resolve().is_relative_to(place.resolve()) and not is_run(place):
         raise ConfigError(f"{place} holds the dataset, so it cannot be a run. Use another name.")
@@ -142,7 +157,7 @@ def _attempt(
             if recorder is None or not recorder.folder.last.exists():
                 raise
             note_faulty_files(recorder.folder, experiment.data)
-            advice = f"The run is saved. After the fix, continue:{recorder.way_to_continue()}"
+            advice = f"The run is saved. After the fix, continue:{recorder.resume_command()}"
             raise DataError(f"{error}\n{advice}", error.faults) from None
     if recorder is not None:
         recorder.write_result()

@@ -19,7 +19,7 @@ import torch
 from seglab.autotune.choices import Choice, reasons, values_of, way_to_repeat
 from seglab.core.console import with_progress
 from seglab.core.sample import Batch
-from seglab.models.feature_cache import remembers_features
+from seglab.models.vit import caches_features
 from seglab.tasks.base import Task
 from seglab.training.distributed.ranks import Ranks
 from seglab.training.experiment import Experiment
@@ -203,7 +203,7 @@ def _fill_feature_cache(experiment: Experiment, task: Task, ranks: Ranks, deadli
     Returns whether all of them were cached by the deadline.
     """
     data, hardware = experiment.data, experiment.hardware
-    if not remembers_features(task.model) or hardware.ranks > 1 or hardware.device.type != "cpu":
+    if not caches_features(task.model) or hardware.ranks > 1 or hardware.device.type != "cpu":
         return False
     model = copy.deepcopy(task.model)  # Or the head's batch norm statistics would change.
     batches = data.stream(0, data.batches_per_epoch, ranks.shard)

@@ -23,7 +23,7 @@ from seglab.core.allocator import keep_freed_memory
 from seglab.core.errors import ConfigError, Interrupted, SeglabError
 from seglab.core.sample import Batch
 from seglab.tasks.base import Task
-from seglab.training.callbacks import CheckpointCallback, StepSeeding, UntunedValidation
+from seglab.training.callbacks import CheckpointCallback, NoBenchmarkInValidation, StepSeeding
 from seglab.training.distributed.environment import DistributedEnvironment
 from seglab.training.distributed.ranks import Ranks
 from seglab.training.experiment import Experiment
@@ -143,7 +143,7 @@ def _trainer(run: Run, checkpointing: CheckpointCallback) -> pl.Trainer:
     defaults = {"enable_model_summary": False, "num_sanity_val_steps": 0}
     arguments = defaults | experiment.trainer_arguments
     arguments.pop("overfit_batches", None)  # The stream of batches repeats itself instead.
-    untuned = [] if experiment.data.pipelines.eval.output_size else [UntunedValidation()]
+    untuned = [] if experiment.data.pipelines.eval.output_size else [NoBenchmarkInValidation()]
     return _new_trainer(
         experiment,
         run.ranks.place,

@@ -8,9 +8,9 @@ import pytest
 from PIL import Image
 
 import seglab
-from seglab.check.check import check_dataset
 from seglab.config.datasets import build_dataset
 from seglab.datasets.folder import Pairs
+from seglab.inspection.check import check_dataset
 
 HEIGHT, WIDTH = 32, 40
 

@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 import tifffile
 
-from seglab.check.advice import with_advice
-from seglab.check.check import check_dataset
 from seglab.config.build import plain
 from seglab.config.compose import compose
 from seglab.core.errors import DataError, SeglabError
-from seglab.core.formatting import as_override
+from seglab.core.formatting import dataset_override
 from seglab.datasets.folder import Pairs
+from seglab.inspection.advice import with_advice
+from seglab.inspection.check import check_dataset
 
 COLOURS = np.uint8([[0, 0, 0], [200, 40, 90], [30, 160, 220]])
 
@@ -206,7 +206,7 @@ def test_palette_masks_among_colour_masks_and_stray_pixels(export):
 
 def test_any_name_of_a_folder_can_be_written_as_an_override():
     names = ("2024_01", "null", "1e3", "a b/{split}", 'it\'s "x"', "${oc.env:HOME}", "é,[", ".")
-    config = compose("dataset=folder", as_override("train", names))
+    config = compose("dataset=folder", dataset_override("train", names))
     assert plain(config.dataset)["train"] == list(names)
 
 

@@ -19,8 +19,8 @@ from seglab.core.errors import ConfigError, SeglabError
 from seglab.training.cerebras.batches import (
     TrainingBatches,
     ValidationBatches,
+    cerebras_loader,
     logits_by_row,
-    sendable,
 )
 
 
@@ -30,7 +30,7 @@ def on_worker(monkeypatch):
     monkeypatch.setattr(ApplianceWorkerClusterResolver, "_CONFIGURED", None)
 
     def build(kind, data, rank=0, shares=(4,), turns=1):
-        sent = fw_user_serialize(sendable(kind, data).input_fn, recurse=True, from_usr=True)
+        sent = fw_user_serialize(cerebras_loader(kind, data).input_fn, recurse=True, from_usr=True)
         ApplianceWorkerClusterResolver.configure(rank, len(shares) * turns, len(shares), turns)
         cluster._set_streaming_batch_sizes([[share] for share in shares])
         return fw_user_deserialize(sent, from_usr=True)()

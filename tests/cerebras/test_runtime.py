@@ -17,9 +17,9 @@ from seglab.config.build import build
 from seglab.config.cerebras import build_cluster_config
 from seglab.config.experiment import build_experiment
 from seglab.core.errors import ConfigError
-from seglab.models.adapters import Padded
+from seglab.models.adapters import SegmenterAdapter
 from seglab.tasks.base import update_average
-from seglab.training.cerebras.batches import TrainingBatches, sendable
+from seglab.training.cerebras.batches import TrainingBatches, cerebras_loader
 from seglab.training.cerebras.loop import saving_steps
 from seglab.training.cerebras.runtime import Runtime
 
@@ -76,7 +76,7 @@ def test_steps_give_the_weights_that_torch_gives(backend, tiny, overrides):
     overrides = [*tiny, *overrides, "optimizer.lr=0.05"]
     experiment, data = build_experiment(seglab.compose(*overrides)), seglab.datamodule(*overrides)
     torch.manual_seed(0)
-    model = Padded(Net(data.labels.num_classes), multiple=1)
+    model = SegmenterAdapter(Net(data.labels.num_classes), multiple=1)
     criterion = experiment.task_type.criterion_type(experiment.loss, data.labels)
     expected = plain_training(experiment, copy.deepcopy(model), criterion, data.stream(0, STEPS))
     assert not torch.allclose(expected["net.head.weight"], model.net.head.weight, atol=1e-4)
@@ -84,7 +84,7 @@ def test_steps_give_the_weights_that_torch_gives(backend, tiny, overrides):
     experiment = replace(experiment, make_model=lambda *_: model)
     runtime = Runtime(experiment, experiment.new_task(STEPS, None, np.arange(0), fetch=False))
     take_step = runtime.training_step()
-    for batch in DataExecutor(sendable(TrainingBatches, data), STEPS):
+    for batch in DataExecutor(cerebras_loader(TrainingBatches, data), STEPS):
         take_step(batch)
     torch.testing.assert_close(runtime.state()[0], dict(expected), rtol=1e-4, atol=1e-5)
 

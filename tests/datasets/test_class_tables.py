@@ -6,11 +6,11 @@ import shlex
 
 import pytest
 
-from seglab.check.advice import with_advice
 from seglab.core.errors import DataError
-from seglab.core.formatting import as_override
+from seglab.core.formatting import dataset_override
 from seglab.datasets.classification.dataset import ClassificationData
 from seglab.datasets.formats import detect_format
+from seglab.inspection.advice import with_advice
 
 ONE = ["rust", "scab", "leaf spot"] * 2
 SEVERAL = [["rust"], ["scab"], ["rust", "scab"], ["mite", "scab"], ["mite"], []]
@@ -319,7 +319,7 @@ def test_advice_stays_text_in_the_shell_and_in_the_config(configured):
     rng = random.Random(0)
     pieces = [*"a1 ,'\"\\$[]é=", "${oc.env:HOME}", "null", "07"]
     names = tuple("".join(rng.choices(pieces, k=rng.randint(1, 4))) for _ in range(60))
-    words = shlex.split(shlex.quote(as_override("label_column", names)))
+    words = shlex.split(shlex.quote(dataset_override("label_column", names)))
     assert configured("dataset=classification", *words).label_column == names
 
 

@@ -64,7 +64,7 @@ def test_rows_go_to_their_split(with_column, separator, first):
     [
         ("Set", "train train dev dev", "val"),
         ("partition", "train train test test", "test"),
-        ("data set", "train train valid valid", "val"),
+        ("dataset", "train train valid valid", "val"),
         ("group", "train train val val", "val"),
         ("is_valid", "False 0 True 1", "val"),
         ("is_training_image", "1 1 0 0", "test"),

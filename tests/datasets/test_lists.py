@@ -15,7 +15,7 @@ A, B = "weed (272)", "café"
 
 @pytest.fixture
 def listed(tmp_path, save):
-    """The data set of a list, over files that are present but never decoded."""
+    """The dataset of a list, over files that are present but never decoded."""
     for stem in (A, B):
         save(f"images/{stem}.jpg", b""), save(f"masks/{stem}.png", b"")
 

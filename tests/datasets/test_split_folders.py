@@ -3,10 +3,10 @@ import shlex
 
 import pytest
 
-from seglab.check.advice import with_advice
 from seglab.core.errors import DataError
 from seglab.datasets.classification.dataset import ClassificationData
 from seglab.datasets.folder import Pairs
+from seglab.inspection.advice import with_advice
 
 NAMINGS = [
     {"train": "training_set", "test": "test_set"},

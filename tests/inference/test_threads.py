@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 
 import seglab
-from seglab.inference import prediction
+from seglab.inference import predict
 
 
 @pytest.fixture
@@ -26,9 +26,9 @@ def test_small_and_large_images_get_their_own_masks(
 ):
     checkpoint = make_checkpoint("model=pyramid", "model.encoder=test_resnet")
     alone = seglab.load(checkpoint)
-    if prediction.thread_count(alone) == 1:
+    if predict.thread_count(alone) == 1:
         pytest.skip("This machine has room for one thread.")
-    monkeypatch.setattr(prediction, "MAX_THREADED_PIXELS", 64 * 64)
+    monkeypatch.setattr(predict, "MAX_THREADED_PIXELS", 64 * 64)
     files = [album.save(f"{n}.png", album.image((40 + 5 * n, 64))) for n in range(8)]
     (album.root / "bad.png").write_bytes(files[0].read_bytes()[:200])
     os.mkfifo(album.root / "pipe.png")
@@ -49,4 +49,4 @@ def test_a_users_own_module_runs_in_one_thread(segmenter_checkpoint):
 
     predictor = seglab.load(segmenter_checkpoint)
     predictor.model.extra = Own()
-    assert prediction.thread_count(predictor) == 1
+    assert predict.thread_count(predictor) == 1

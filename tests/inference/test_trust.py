@@ -67,7 +67,7 @@ def test_a_model_of_ones_own_is_not_even_imported_without_trust(
         ("transforms", "os.getcwd"),
         ("dataset", "seglab.sources.storage.os.getcwd"),
         ("dataset", "seglab.sources.storage.Path"),
-        ("dataset", "seglab.core.locations.cache_folder"),
+        ("dataset", "seglab.core.locations.config_folder"),
     ],
 )
 def test_other_callables_are_refused_wherever_they_stand(make_checkpoint, section, target):

@@ -12,7 +12,7 @@ from PIL import Image
 
 import seglab
 from seglab.core.errors import ConfigError, SeglabError
-from seglab.core.files import Output
+from seglab.core.files import OutputFolder
 
 
 def snapshot(folder):
@@ -155,7 +155,7 @@ def test_a_saved_mask_replaces_only_an_earlier_one(predict, album):
 
 
 def test_a_full_disk_leaves_the_earlier_file_whole_and_seglabs(tmp_path):
-    Output(tmp_path).write("report.txt", b"earlier")
+    OutputFolder(tmp_path).write("report.txt", b"earlier")
     limits, handler = (
         resource.getrlimit(resource.RLIMIT_FSIZE),
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN),
@@ -163,10 +163,10 @@ def test_a_full_disk_leaves_the_earlier_file_whole_and_seglabs(tmp_path):
     resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))
     try:
         with pytest.raises(SeglabError, match="Free some space"):
-            Output(tmp_path).write("report.txt", bytes(5000))
+            OutputFolder(tmp_path).write("report.txt", bytes(5000))
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
         signal.signal(signal.SIGXFSZ, handler)
     assert [file.read_bytes() for file in tmp_path.glob("[!.]*")] == [b"earlier"]
     assert len(snapshot(tmp_path)) == 2
-    assert Output(tmp_path).write("report.txt", b"later").read_bytes() == b"later"
+    assert OutputFolder(tmp_path).write("report.txt", b"later").read_bytes() == b"later"

@@ -11,7 +11,7 @@ from seglab.config.build import plain
 from seglab.config.models import build_model, try_model, validate_model
 from seglab.core.errors import ConfigError
 from seglab.core.task_kinds import CLASSIFICATION, SEGMENTATION
-from seglab.models.devices import with_shared_batch_norm
+from seglab.models.devices import with_sync_batch_norm
 
 VIT = ["model=dinov2", "model.encoder=test_vit"]
 
@@ -95,5 +95,5 @@ def test_a_step_changes_all_but_a_frozen_encoder(model_of, overrides, encoder):
 
 
 def test_shared_batch_norm_stays_frozen(model_of):
-    model = with_shared_batch_norm(model_of("model.encoder=test_resnet", "model.freeze=encoder"))
+    model = with_sync_batch_norm(model_of("model.encoder=test_resnet", "model.freeze=encoder"))
     assert not any(part.training for part in model.net.net.encoder.modules())

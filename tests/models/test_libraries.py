@@ -9,7 +9,7 @@ from PIL import Image
 
 from seglab.core.errors import ConfigError
 from seglab.core.task_kinds import CLASSIFICATION, SEGMENTATION
-from seglab.models.outputs import training_outputs
+from seglab.models.adapters import training_outputs
 from seglab.models.parameter_groups import head_parameters
 
 IMAGES = torch.randn(2, 3, 40, 72)

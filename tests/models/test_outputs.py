@@ -8,8 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from seglab.core.errors import ConfigError
-from seglab.models.adapters import ClassifierAdapter, Padded
-from seglab.models.outputs import training_outputs
+from seglab.models.adapters import ClassifierAdapter, SegmenterAdapter, training_outputs
 
 IMAGES = torch.randn(2, 3, 20, 36)
 
@@ -42,7 +41,7 @@ class OwnLoss(Returning):
 )
 def test_logits_and_auxiliary_heads_are_found(form, heads):
     net = Returning(form)
-    model, expected = copy.deepcopy(Padded(net)), F.conv2d(IMAGES, net.weight, net.bias)
+    model, expected = copy.deepcopy(SegmenterAdapter(net)), F.conv2d(IMAGES, net.weight, net.bias)
     outputs = training_outputs(model, IMAGES, {"mask": torch.zeros(2, 20, 36)})
     torch.testing.assert_close([model(IMAGES), outputs.logits], [expected] * 2)
     torch.testing.assert_close(outputs.auxiliary, (-expected,) * heads)
@@ -53,7 +52,7 @@ def test_logits_and_auxiliary_heads_are_found(form, heads):
     "form", [lambda loss, x: {"loss": loss, "logits": x}, lambda *both: both, lambda loss, x: loss]
 )
 def test_a_model_gives_its_own_loss_only_when_asked(form):
-    model, mask = Padded(OwnLoss(form)), torch.randint(4, (2, 20, 36), dtype=torch.int32)
+    model, mask = SegmenterAdapter(OwnLoss(form)), torch.randint(4, (2, 20, 36), dtype=torch.int32)
     loss = training_outputs(model, IMAGES, {"mask": mask}).loss
     torch.testing.assert_close(loss, F.cross_entropy(model(IMAGES), mask.long()))
     assert training_outputs(model, IMAGES, None).loss is None
@@ -61,7 +60,7 @@ def test_a_model_gives_its_own_loss_only_when_asked(form):
 
 def test_a_result_without_logits_is_explained():
     with pytest.raises(ConfigError, match=r"\['a', 'b'\].*'logits' or 'out'"):
-        Padded(Returning(lambda x: {"a": x, "b": x}))(IMAGES)
+        SegmenterAdapter(Returning(lambda x: {"a": x, "b": x}))(IMAGES)
 
 
 def test_a_classifier_keeps_the_names_of_its_weights():
@@ -75,7 +74,7 @@ def test_a_classifier_keeps_the_names_of_its_weights():
 
 
 def test_a_compiled_model_keeps_its_auxiliary_heads():
-    model = Padded(Returning(lambda x: {"out": x, "aux": -x}))
+    model = SegmenterAdapter(Returning(lambda x: {"out": x, "aux": -x}))
     compiled = torch.compile(model, backend="eager", fullgraph=True)
     outputs = training_outputs(compiled, IMAGES, None)
     torch.testing.assert_close(outputs.auxiliary, (-model(IMAGES),))

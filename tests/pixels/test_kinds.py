@@ -10,7 +10,7 @@ from PIL import Image
 
 import seglab
 from seglab.core.errors import ConfigError, DataError
-from seglab.io.pixels import relevelled, to_levels
+from seglab.io.pixels import convert_range, scale_to_uint16
 from seglab.sources.decoder import Decoder
 from seglab.sources.images import Blob
 from seglab.sources.source import NO_CLASSES
@@ -64,7 +64,7 @@ def test_held_out_images_do_not_affect_the_range(scenes):
 
 def test_levels_pass_from_one_range_to_another():
     values, wide, narrow = RANDOM.uniform(0, 90, (5, 7, 2)), ((0, 90), (-9, 99)), (10, 80)
-    moved = relevelled(to_levels(values, wide), wide, narrow)
+    moved = convert_range(scale_to_uint16(values, wide), wide, narrow)
     assert np.abs(moved / 65535 - ((values - 10) / 70).clip(0, 1)).max() < 1e-4
 
 

@@ -11,7 +11,7 @@ import seglab
 from seglab.core.errors import DataError
 from seglab.core.sample import Box, Sample
 from seglab.data.sampling import Shard
-from seglab.inference.lazy_image import prepare_unread
+from seglab.inference.windows import prepare_lazily
 from seglab.io import tiffs
 from seglab.sources import images, raster
 from seglab.sources.decoder import Decoder
@@ -116,7 +116,7 @@ def test_a_raster_is_rescaled_in_strips_as_an_array_is_whole(lowered, factor):
     sample = Sample("a", values, np.zeros(SIZE, np.uint8))
     steps = ("scale", Rescale(factor)), ("to_tensor", ToTensor())
     pipeline = Pipeline(steps, SampleSpec(2), Scoring())
-    expected, (prepared, unread) = pipeline(sample), prepare_unread(sample, pipeline)
+    expected, (prepared, unread) = pipeline(sample), prepare_lazily(sample, pipeline)
     assert (prepared.placement, prepared.truth.shape) == (expected.placement, SIZE)
     assert np.abs(unread.read()[0].permute(1, 2, 0).numpy() - expected.image).max() < 1e-3
 

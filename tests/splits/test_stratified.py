@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import pytest
 
-from seglab.splits.stratified import Group, hold_out, make_folds
+from seglab.splits.holdout import Group, hold_out, make_folds
 
 
 def groups_of(rng, sizes, classes):

@@ -35,7 +35,7 @@ def one_thread(monkeypatch):
 
 @pytest.fixture(scope="session")
 def tiny():
-    """The arguments of a tiny run: on the demo, unless the overrides name a data set."""
+    """The arguments of a tiny run: on the demo, unless the overrides name a dataset."""
 
     def arguments(*overrides):
         own_data = any(
@@ -60,7 +60,7 @@ def train(seglab_cli, tiny):
     def run(*overrides, status=0):
         outcome = seglab_cli(*tiny(*overrides))
         assert outcome.status == status, outcome.output
-        assert "Traceback" not in outcome.output or status == 1
+        assert "Traceback" not in outcome.output
         return outcome.output
 
     return run

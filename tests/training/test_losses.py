@@ -14,8 +14,8 @@ from seglab.core.sample import NO_LABEL
 from seglab.labels import LabelScheme
 from seglab.tasks.classification.task import ClassificationCriterion
 from seglab.tasks.segmentation.task import SegmentationCriterion
-from seglab.training.class_weights import class_weights
 from seglab.training.losses import BinaryCrossEntropy, CrossEntropy, Dice, Focal, Lovasz
+from seglab.training.run import class_weights
 
 THREE = LabelScheme("three", ("a", "b", "c"))
 TWO = LabelScheme("two", ("a", "b"))

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from seglab.core.errors import ConfigError, SeglabError
 from seglab.core.parallel import available_cores, available_memory
-from seglab.training.distributed.environment import DistributedEnvironment, launched_place
+from seglab.training.distributed.environment import DistributedEnvironment, launched_environment
 from seglab.training.distributed.ranks import check_reachable
 from seglab.training.hardware import Hardware
 
@@ -26,20 +26,20 @@ def slurm(monkeypatch):
 
 def test_a_batch_script_without_srun_starts_its_own_ranks(slurm):
     slurm()
-    assert launched_place(Hardware()) == DistributedEnvironment()
-    assert launched_place(Hardware(devices=4)) is None
+    assert launched_environment(Hardware()) == DistributedEnvironment()
+    assert launched_environment(Hardware(devices=4)) is None
     slurm(STEP_NUM_TASKS=4)
     with pytest.raises(ConfigError, match="launcher started 4 processes"):
-        launched_place(Hardware(devices=2))
+        launched_environment(Hardware(devices=2))
 
 
 def test_a_task_uses_the_gpu_that_it_sees(slurm):
     slurm(STEP_NUM_TASKS=4, PROCID=3, GPUS_ON_NODE=4)
-    place = launched_place(Hardware())
+    place = launched_environment(Hardware())
     assert place.own_gpu
     assert [place.gpu(visible) for visible in (1, 4, 8)] == [0, 3, 3]
     slurm(STEP_NUM_TASKS=4, GPUS_ON_NODE=2)
-    assert not launched_place(Hardware()).own_gpu
+    assert not launched_environment(Hardware()).own_gpu
 
 
 @pytest.mark.parametrize(

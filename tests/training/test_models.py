@@ -17,8 +17,8 @@ from seglab.config.models import build_model, restore_model
 from seglab.core.errors import ConfigError, SeglabError
 from seglab.core.task_kinds import SEGMENTATION
 from seglab.labels import LabelScheme
-from seglab.models.adapters import Padded
-from seglab.models.devices import with_shared_batch_norm
+from seglab.models.adapters import SegmenterAdapter
+from seglab.models.devices import with_sync_batch_norm
 
 
 def model_of(*overrides, download=False):
@@ -43,7 +43,7 @@ def test_models_take_any_size_and_any_number_of_channels(overrides):
 def test_sharing_batch_norm_keeps_the_activations_that_are_fused_into_it():
     model, images = model_of("model.encoder=test_efficientnet").eval(), torch.randn(1, 4, 32, 32)
     expected = model(images)
-    shared = with_shared_batch_norm(model)
+    shared = with_sync_batch_norm(model)
     assert any(isinstance(module, nn.SyncBatchNorm) for module in shared.modules())
     torch.testing.assert_close(shared(images), expected)
 
@@ -59,11 +59,16 @@ def test_a_model_of_one_fixed_size_says_what_to_change(seglab_cli):
 
 def test_padding_moves_no_pixel():
     net, images = nn.Conv2d(3, 2, 3, padding=1), torch.randn(1, 3, 65, 97)
-    torch.testing.assert_close(Padded(net)(images), net(images))
+    torch.testing.assert_close(SegmenterAdapter(net)(images), net(images))
 
 
 def test_coarse_logits_are_enlarged():
-    assert Padded(nn.Conv2d(3, 2, 4, stride=4))(torch.randn(1, 3, 65, 97)).shape == (1, 2, 65, 97)
+    assert SegmenterAdapter(nn.Conv2d(3, 2, 4, stride=4))(torch.randn(1, 3, 65, 97)).shape == (
+        1,
+        2,
+        65,
+        97,
+    )
 
 
 def test_missing_pretrained_weights_are_explained(monkeypatch, tmp_path):

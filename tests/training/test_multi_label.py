@@ -15,7 +15,7 @@ from seglab.config.losses import build_loss
 from seglab.core.errors import ConfigError
 from seglab.labels import LabelScheme
 from seglab.metrics.scores import Scores
-from seglab.splits.stratified import Group, hold_out
+from seglab.splits.holdout import Group, hold_out
 from seglab.tasks.multi_label.metrics import MultiLabelScorer, average_precisions
 from seglab.tasks.multi_label.prediction import MultiLabelClassifier
 from seglab.tasks.multi_label.task import MultiLabelCriterion, MultiLabelTask

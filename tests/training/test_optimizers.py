@@ -9,11 +9,11 @@ from torch.optim import lr_scheduler
 
 import seglab
 from seglab.config.build import plain
+from seglab.config.experiment import build_optimizer
 from seglab.config.models import build_model
-from seglab.config.optimizers import build_optimizer
 from seglab.core.errors import ConfigError
 from seglab.core.task_kinds import TASK_KINDS
-from seglab.models.adapters import Padded
+from seglab.models.adapters import SegmenterAdapter
 from seglab.models.encoder_decoder import EncoderDecoder
 from seglab.tasks.base import update_average
 from seglab.training.optimizers import SGD, AdamW
@@ -49,7 +49,7 @@ def test_warm_up_rises_to_the_peak_and_no_step_is_wasted(warmup):
 
 
 def test_the_head_learns_faster_and_only_weights_decay():
-    model = Padded(EncoderDecoder("fpn", "test_resnet", False, 3, 2))
+    model = SegmenterAdapter(EncoderDecoder("fpn", "test_resnet", False, 3, 2))
     groups = AdamW(lr=0.01, head_lr_factor=10, weight_decay=0.5).create(model).param_groups
     group_of = {parameter: group for group in groups for parameter in group["params"]}
     for name, parameter in model.named_parameters():

@@ -112,7 +112,7 @@ def test_the_protocol_says_what_is_scored(pipelines):
 
 
 @pytest.mark.parametrize("name", ["scale_crop", "cerebras", "garden"])
-def test_an_extra_map_takes_the_statistics_that_the_data_set_states(pipelines, photo, name):
+def test_an_extra_map_takes_the_statistics_that_the_dataset_states(pipelines, photo, name):
     extras = "dataset.extras={depth:{channels:1,mean:12000,std:5000}}"
     depth = photo(32, 48, 1, np.uint16)
     sample = Sample("a", photo(32, 48), extras={"depth": depth})

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import ClassVar, Literal
+from typing import Literal
 
 from seglab.core.errors import ConfigError, DataError, Fault
 from seglab.core.task_kinds import TaskName
@@ -45,8 +45,6 @@ LABEL_FAULTS = (BAD_LINE, UNKNOWN_SPLIT, DOUBTFUL, IS_SYSTEM_FOLDER)
 @dataclass(frozen=True, kw_only=True)
 class ClassificationData(UserDataSet):
     """Reads `<root>/<split>/<class>/`, `<root>/<class>/`, or what `train` and `val` name."""
-
-    has_masks: ClassVar[bool] = False
 
     classes: Classes = None
     class_indexing: dict[str, int] | None = None

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from seglab.core.errors import DataError
-from seglab.core.formatting import as_override
+from seglab.core.formatting import dataset_override
 from seglab.datasets.classification.dataset import ClassificationData
 from seglab.datasets.classification.table import ClassTable, tables_near_root
 from seglab.datasets.classification.table_labels import LabelCounts, is_numbered
@@ -29,7 +29,9 @@ def detect(folder: DataFolder) -> Iterator[Candidate]:
     found = {} if given.train else _label_tables(given, tables_near_root(folder.store))
     for split, places in found.items():
         if len(places) > 1:
-            choices = "".join(f"\n  {shlex.quote(as_override(split, place))}" for place in places)
+            choices = "".join(
+                f"\n  {shlex.quote(dataset_override(split, place))}" for place in places
+            )
             yield _question("several tables that label the images", f"Choose:{choices}")
             return
     options: dict[str, Any] = {split: places[0] for split, places in found.items()}
@@ -48,7 +50,7 @@ def _fill_label_options(
     """Add the options that a table's labels need. Return a message if the user must decide."""
     if table.is_ambiguous:
         if not (columns := _likely_label_columns(table)):
-            named = shlex.join(as_override(*option) for option in options.items())
+            named = shlex.join(dataset_override(*option) for option in options.items())
             return f"Add {named}\n{table.column_choices()}" if named else None
         options |= columns
         table = replace(given, **options).table(table.place)

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from seglab.core.errors import DataError, Fault, suggest
-from seglab.core.formatting import as_override
+from seglab.core.formatting import dataset_override
 from seglab.datasets.common.list_files import NO, RAGGED_FIX, YES, ListFile
 from seglab.datasets.common.listed_paths import ImageSearch, SearchingLocator
 from seglab.io.tables import cell_at, has_role, whole_number
@@ -131,7 +131,7 @@ class ClassTable:
     def column_choices(self) -> str:
         """Return the message that asks the user to choose among an ambiguous table's columns."""
         names = map(self.column_name, self.filled_columns[:COLUMNS_SHOWN])
-        choices = "".join(f"\n  {shlex.quote(as_override('label_column', n))}" for n in names)
+        choices = "".join(f"\n  {shlex.quote(dataset_override('label_column', n))}" for n in names)
         return (
             f"{self.path} has several columns that could hold the class. Name the right one, by "
             f"its title or its number:{choices}\nIf the labels take several columns, list them: "

@@ -22,7 +22,7 @@ from PIL import ExifTags, Image
 
 from seglab.core.errors import ConfigError, DataError, Fault, suggest
 from seglab.core.sample import Array, Size
-from seglab.core.task_kinds import SEGMENTATION
+from seglab.core.task_kinds import MAX_MASK_CLASSES
 from seglab.datasets.common.mask_options import Classes, class_names
 from seglab.labels import LabelScheme, ignore_label_for
 from seglab.sources.files import Column, FileSource, Names
@@ -147,7 +147,7 @@ class AnnotatedData(UserDataSet):
         else:
             self._check_found_classes(found)
             names = (BACKGROUND, *found)
-        names = class_names(names, SEGMENTATION.most_classes)
+        names = class_names(names, MAX_MASK_CLASSES)
         return LabelScheme("annotated", names, ignore_label=ignore_label_for(len(names)))
 
     def _check_found_classes(self, found: Sequence[str]) -> None:

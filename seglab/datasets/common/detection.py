@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, fields
 from functools import cached_property
 from typing import Any
 
-from seglab.core.formatting import as_override
+from seglab.core.formatting import dataset_override
 from seglab.sources.base import DataSet
 from seglab.sources.own_data import UserDataSet
 from seglab.sources.storage import SPLIT_FOLDERS, Folder
@@ -58,7 +58,9 @@ class Candidate:
         same_group = self.reader is type(given) and not self.preset
         current = self._inherited(given)
         return [f"dataset={self.group}"] * (not same_group) + [
-            as_override(key, value) for key, value in self.options.items() if value != current[key]
+            dataset_override(key, value)
+            for key, value in self.options.items()
+            if value != current[key]
         ]
 
     def unsupported(self, given: DataSet) -> list[str]:

@@ -12,7 +12,7 @@ import numpy as np
 from seglab.core.errors import ConfigError, DataError, suggest
 from seglab.core.formatting import counted
 from seglab.core.sample import Array
-from seglab.core.task_kinds import SEGMENTATION
+from seglab.core.task_kinds import MAX_MASK_CLASSES
 from seglab.datasets.common.class_files import (
     ColourSpec,
     Row,
@@ -125,7 +125,7 @@ class MaskedData(UserDataSet):
             return self._colour_scheme(self._colour_rows())
         if self.class_file:
             return self._file_scheme(self.class_file)
-        names = class_names(2 if self.classes is None else self.classes, SEGMENTATION.most_classes)
+        names = class_names(2 if self.classes is None else self.classes, MAX_MASK_CLASSES)
         if self._soft or self.threshold:
             if len(names) != 2:
                 raise ConfigError(f"matting and threshold take two classes, not {len(names)}.")
@@ -138,9 +138,7 @@ class MaskedData(UserDataSet):
         # A preset's palette is not used if the user has changed the number of classes.
         if len(self.palette) == len(names):
             colours = tuple(map(parse_colour, self.palette))
-        return LabelScheme(
-            self.scheme, class_names(names, SEGMENTATION.most_classes), colours, ignore
-        )
+        return LabelScheme(self.scheme, class_names(names, MAX_MASK_CLASSES), colours, ignore)
 
     def _value_table(self, scheme: LabelScheme) -> tuple[tuple[int, int], ...]:
         if self.threshold:
@@ -177,7 +175,7 @@ class MaskedData(UserDataSet):
         if isinstance(self.colours, dict):
             return [(name, parse_colour(colour)) for name, colour in self.colours.items()]
         colours = [parse_colour(colour) for colour in self.colours or ()]
-        names = class_names(self.classes or len(colours), SEGMENTATION.most_classes)
+        names = class_names(self.classes or len(colours), MAX_MASK_CLASSES)
         if len(names) != len(colours):
             given = counted(len(colours), "colour")
             raise ConfigError(f"dataset.colours has {given} for {len(names)} classes.")

@@ -14,9 +14,9 @@ from seglab.core.errors import DataError
 from seglab.core.sample import Array, Batch, Sample, classes_of
 from seglab.drawing import panel_figure
 from seglab.inference.predictor import as_tensor
+from seglab.metrics.base import ImageResult, Review, Scored, Scorer, panel_size, positions_of
 from seglab.metrics.confusion import Confusions
 from seglab.metrics.intervals import bootstrap_interval, wilson_interval
-from seglab.metrics.scorers import ImageResult, Review, Scored, Scorer, panel_size, positions_of
 from seglab.metrics.scores import Scores, mean_of, ratio
 
 if TYPE_CHECKING:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from seglab.core.errors import ConfigError
 from seglab.core.sample import Array, Sample
-from seglab.inference.prediction import OutputKind, Writer
+from seglab.inference.predict import OutputKind, Writer
 from seglab.inference.predictor import TTA, ImageInput, Predictor
 from seglab.inference.windows import Windows
 from seglab.io.tables import as_csv

@@ -14,6 +14,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 
 from seglab.core.errors import DataError
 from seglab.core.sample import Array, Batch, classes_of
+from seglab.metrics.base import ImageResult, Scored, positions_of
 from seglab.metrics.confusion import Confusions, confusion_figure
 from seglab.metrics.intervals import (
     RESAMPLES,
@@ -21,7 +22,6 @@ from seglab.metrics.intervals import (
     weighted_bootstrap_interval,
     wilson_interval,
 )
-from seglab.metrics.scorers import ImageResult, Scored, positions_of
 from seglab.metrics.scores import Scores, mean_of, ratio
 from seglab.tasks.classification.metrics import ClassificationReview, ClassificationScorer
 

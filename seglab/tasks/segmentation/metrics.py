@@ -14,13 +14,10 @@ from torch import Tensor
 from seglab.core.errors import DataError
 from seglab.core.sample import Array, Batch, Placement, Sample
 from seglab.drawing import classes_in, overlay, panel_figure
-from seglab.inference.lazy_image import materialise
 from seglab.inference.predictor import as_tensor
-from seglab.inference.windows import crop
+from seglab.inference.windows import crop, materialise
 from seglab.labels import LabelScheme
-from seglab.metrics.confusion import Confusions, class_iou, confusion_matrix
-from seglab.metrics.intervals import bootstrap_interval
-from seglab.metrics.scorers import (
+from seglab.metrics.base import (
     PANEL_SIDE,
     ImageResult,
     Review,
@@ -29,6 +26,8 @@ from seglab.metrics.scorers import (
     panel_size,
     positions_of,
 )
+from seglab.metrics.confusion import Confusions, class_iou, confusion_matrix
+from seglab.metrics.intervals import bootstrap_interval
 from seglab.metrics.scores import Scores, mean_of, ratio
 from seglab.sources.source import Source
 from seglab.tasks.segmentation.cityscapes import CityscapesScores, is_cityscapes

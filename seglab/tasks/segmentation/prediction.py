@@ -20,7 +20,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from seglab.core.errors import ConfigError, DataError
-from seglab.core.files import Output
+from seglab.core.files import OutputFolder
 from seglab.core.sample import Array, Box, Sample, Size
 from seglab.drawing import overlay
 from seglab.inference.georeference import (
@@ -31,11 +31,10 @@ from seglab.inference.georeference import (
     has_rasterio,
     sidecars,
 )
-from seglab.inference.lazy_image import prepare_unread
 from seglab.inference.polygons import write_geojson
-from seglab.inference.prediction import OutputKind, Writer
+from seglab.inference.predict import OutputKind, Writer
 from seglab.inference.predictor import ImageInput, Predictor
-from seglab.inference.windows import Normalise, split
+from seglab.inference.windows import Normalise, prepare_lazily, split
 from seglab.io.tables import as_csv
 from seglab.labels import LabelScheme
 from seglab.sources.raster import Raster
@@ -102,7 +101,7 @@ class Segmentation:
             content = as_tiff(self.mask, self.labels, self.georeference)
         else:
             content = as_png(self.mask, self.labels.colours)
-        Output(path.parent).write(path.name, content)
+        OutputFolder(path.parent).write(path.name, content)
 
     def __repr__(self) -> str:
         height, width = self.mask.shape
@@ -172,7 +171,7 @@ class SegmentationPredictor(Predictor):
 
     def _preprocess(self, sample: Sample) -> tuple[Sample, Tensor, Normalise]:
         if isinstance(sample.image, Raster):
-            return *prepare_unread(sample, self.pipeline), Tensor.float
+            return *prepare_lazily(sample, self.pipeline), Tensor.float
         return super()._preprocess(sample)
 
     def _views(self, sample: Sample, members: Sequence[Predictor]) -> tuple[list[LogitMap], Box]:

@@ -16,7 +16,7 @@ from torch import Tensor
 from seglab.core.sample import Array, Box, Size
 from seglab.inference.georeference import Georeference, Tag
 from seglab.labels import Colour, LabelScheme
-from seglab.sources.images import KEYWORD, mark_of
+from seglab.sources.images import KEYWORD, prediction_marker
 
 GDAL_METADATA, GDAL_NODATA = 42112, 42113
 TILE = (256, 256)
@@ -30,7 +30,7 @@ def as_png(mask: Array, colours: Sequence[Colour] = ()) -> bytes:
     if colours and mask.dtype == np.uint8:
         # A full palette, or Pillow would pack the numbers into fewer than 8 bits.
         image.putpalette(bytes(np.ravel(colours).tolist()).ljust(3 * 256, b"\0"))
-    notes.add_text(KEYWORD, mark_of(mask))
+    notes.add_text(KEYWORD, prediction_marker(mask))
     image.save(file, "PNG", pnginfo=notes, compress_type=zlib.Z_RLE)  # It suits flat regions.
     return file.getvalue()
 
@@ -52,7 +52,7 @@ def as_tiff(mask: Array, labels: LabelScheme, georeference: Georeference | None)
         colormap=palette,
         tile=TILE,
         compression="zlib",
-        description=f"{KEYWORD}={mark_of(mask)}",
+        description=f"{KEYWORD}={prediction_marker(mask)}",
         metadata=None,
         extratags=tags,
     )

@@ -18,7 +18,7 @@ from seglab.core.sample import Batch
 from seglab.data.loader import Loader
 from seglab.data.module import DataModule
 from seglab.data.sampling import Shard
-from seglab.transforms.mixing import SECOND, TARGETS
+from seglab.transforms.builtin.mixing import SECOND, TARGETS
 
 Position = dict[str, int]
 
@@ -109,7 +109,9 @@ class ValidationBatches:
         return _uniform(part, ("image", "index", "label"))
 
 
-def sendable(batches: type[TrainingBatches | ValidationBatches], data: DataModule) -> DataLoader:
+def cerebras_loader(
+    batches: type[TrainingBatches | ValidationBatches], data: DataModule
+) -> DataLoader:
     """Wrap the batches in the runtime's DataLoader, which pickles them for the input workers."""
     # Arguments would be copied on the host too, which would lose the module's workers and counts.
     return DataLoader(partial(batches, data))

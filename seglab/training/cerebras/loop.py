@@ -18,15 +18,15 @@ from cerebras.pytorch.distributed import ClusterConfig
 from cerebras.pytorch.utils.data import DataExecutor, DataLoader, Schedule
 from torch import Tensor
 
-from seglab.check.faults import precheck
 from seglab.core.errors import DataError, SeglabError
 from seglab.core.sample import Batch
 from seglab.data.module import DataModule
-from seglab.metrics.result import Result
-from seglab.metrics.scorers import Scored
+from seglab.inspection.faults import precheck
+from seglab.metrics.base import Scored
+from seglab.metrics.scores import Result
 from seglab.training import run as runs
 from seglab.training.cerebras.backend import create_backend, lowering_faults, not_lowered
-from seglab.training.cerebras.batches import TrainingBatches, logits_by_row, sendable
+from seglab.training.cerebras.batches import TrainingBatches, cerebras_loader, logits_by_row
 from seglab.training.cerebras.hardware import CerebrasHardware
 from seglab.training.cerebras.runtime import Runtime
 from seglab.training.distributed.ranks import Ranks
@@ -91,7 +91,7 @@ class _Loop:
 
     def train_until(self, last: int) -> None:
         first, settings = self.recorder.step, self._run.experiment.settings
-        loader = sendable(TrainingBatches, self._run.experiment.data)
+        loader = cerebras_loader(TrainingBatches, self._run.experiment.data)
         loader.load_state_dict(self._position)
         # A cluster pauses wherever weights may be read. In a simulation that costs nothing.
         every = 1 if self._simulated else settings.checkpoint_every
@@ -113,10 +113,10 @@ class _Loop:
     def _note(self, step: int, loss: Tensor, loader: DataLoader) -> None:
         now = time.perf_counter(), loader.dataloader.seconds_waiting
         if self._simulated and self._clock is not None:
-            self.recorder.note_time(now[0] - self._clock[0], now[1] - self._clock[1])
+            self.recorder.record_time(now[0] - self._clock[0], now[1] - self._clock[1])
         self._clock = now
-        self.recorder.note_step(step)
-        self.recorder.note_loss(step, loss.item())
+        self.recorder.record_step(step)
+        self.recorder.record_loss(step, loss.item())
 
     def _save(self, loader: DataLoader, validating: bool) -> None:
         planned = validating or not self._simulated
@@ -146,7 +146,7 @@ class _Loop:
 
         def count(number: int, batch: Batch, scored: list[Scored]) -> None:
             task.review.add(batch, scored)
-            self.recorder.note_validating(number, len(loader))
+            self.recorder.show_validation_progress(number, len(loader))
             self._stop_if_asked()
 
         def receive(outputs: Batch) -> None:
@@ -159,7 +159,7 @@ class _Loop:
             self._runtime.predict(data, len(loader), receive)
         for number, batch in batches:
             count(number, batch, task.scorer.update({**batch, "image": batch["image"].float()}))
-        self.recorder.note_scores(
+        self.recorder.record_scores(
             task.scorer.scores("val", data.pipelines.resolution), self._weights
         )
 
@@ -196,7 +196,9 @@ def lower(cluster: ClusterConfig, experiment: Experiment) -> None:
 
 def _trace(runtime: Runtime, data: DataModule, validation: bool) -> None:
     take_step = runtime.training_step()
-    for batch in cstorch.utils.data.DataExecutor(sendable(TrainingBatches, data), num_steps=1):
+    for batch in cstorch.utils.data.DataExecutor(
+        cerebras_loader(TrainingBatches, data), num_steps=1
+    ):
         # The closure never runs here, but it makes the loss an output of the graph.
         cstorch.step_closure(lambda loss: None)(take_step(batch))
     if validation:

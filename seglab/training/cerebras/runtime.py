@@ -17,7 +17,7 @@ from seglab.core.errors import ConfigError
 from seglab.core.sample import Batch
 from seglab.data.module import DataModule
 from seglab.tasks.base import AVERAGE_WARMUP_STEPS, Task
-from seglab.training.cerebras.batches import ValidationBatches, sendable
+from seglab.training.cerebras.batches import ValidationBatches, cerebras_loader
 from seglab.training.cerebras.upsampling import RepeatedPixels
 from seglab.training.experiment import Experiment
 from seglab.training.optimizers import SGD, Adam, AdamW, Optimizer
@@ -130,7 +130,7 @@ class Runtime:
             return {"logits": self._compiled(batch), **identifiers}
 
         self._network.eval()
-        loader = sendable(ValidationBatches, data)
+        loader = cerebras_loader(ValidationBatches, data)
         for batch in cstorch.utils.data.DataExecutor(loader, num_steps=batches):
             cstorch.step_closure(receive)(step(batch))
 

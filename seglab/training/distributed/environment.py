@@ -42,7 +42,7 @@ class DistributedEnvironment:
         return self.local_rank % visible
 
 
-def launched_place(hardware: Hardware) -> DistributedEnvironment | None:
+def launched_environment(hardware: Hardware) -> DistributedEnvironment | None:
     """Return the environment that a launcher set up, or None if seglab must spawn the ranks."""
     place = _from_torchrun() or _from_slurm()
     if place is None:

@@ -22,18 +22,18 @@ from rich.table import Table
 from rich.text import Text
 
 from seglab.autotune.choices import Choice, reasons, way_to_repeat
-from seglab.check.faults import Severity
-from seglab.check.thumbnails import Thumbnail
 from seglab.core.console import Console
 from seglab.core.errors import Fault
-from seglab.core.files import Output
+from seglab.core.files import OutputFolder
 from seglab.core.formatting import as_list, counted, percent, printable
 from seglab.core.task_kinds import TaskName
 from seglab.index.dataset_index import Value
 from seglab.index.labels import LabelStatistics, ValueCounts, frequency_weights
 from seglab.index.statistics import channel_moments
+from seglab.inspection.faults import Severity
+from seglab.inspection.thumbnails import Thumbnail
 from seglab.labels import LabelScheme
-from seglab.sources.output_guard import keep_out_of_data
+from seglab.sources.output_guard import refuse_output_in_dataset
 from seglab.splits.holdout import TABLE, HoldoutSplit
 from seglab.splits.splits import Splits
 
@@ -196,8 +196,8 @@ class Report:
 
     def write(self, folder: str | Path) -> Path:
         """Write report.txt, report.json, report.html and any split.csv. Return the page's path."""
-        output = Output(Path(folder).expanduser())
-        keep_out_of_data(output.folder, self.data.dataset, self.data.listed())
+        output = OutputFolder(Path(folder).expanduser())
+        refuse_output_in_dataset(output.folder, self.data.dataset, self.data.listed())
         texts = {
             "report.txt": _as_text(self, complete=True),
             "report.json": json.dumps(self.to_dict(), indent=1) + "\n",

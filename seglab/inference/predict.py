@@ -22,9 +22,15 @@ from torch import nn
 
 from seglab.core.console import with_progress
 from seglab.core.errors import ConfigError, DataError
-from seglab.core.files import Output, is_run, keep_out_of_runs, new_folder, remove_drafts
+from seglab.core.files import (
+    OutputFolder,
+    is_run,
+    new_folder,
+    refuse_output_in_run,
+    remove_temporary_files,
+)
 from seglab.core.formatting import counted
-from seglab.core.parallel import available_cores, available_memory, in_parallel
+from seglab.core.parallel import available_cores, available_memory, parallel_map
 from seglab.inference.georeference import sidecars
 from seglab.inference.predictor import Predictor
 from seglab.io.cache_keys import stamp_of
@@ -55,17 +61,17 @@ class OutputOptions:
         return self.output or self.output_dir
 
     @contextmanager
-    def folder(self, command: str) -> Iterator[Output]:
+    def folder(self, command: str) -> Iterator[OutputFolder]:
         """Open `output`, or else a new timestamped folder, which is removed if it stays empty."""
         if self.output is not None and is_run(self.output):
             raise ConfigError(
                 f"output={self.output} is a run's folder, where these results would be mistaken "
                 "for the run's own. Choose another output."
             )
-        keep_out_of_runs(self.place, but=self.checkpoint)
+        refuse_output_in_run(self.place, but=self.checkpoint)
         folder = self.output or new_folder(self.output_dir, f"{command}-")
         try:
-            yield Output(folder, of_run=self.checkpoint)
+            yield OutputFolder(folder, of_run=self.checkpoint)
         finally:
             if self.output is None:
                 with suppress(OSError):
@@ -103,7 +109,7 @@ class Writer(ABC):
 
     predictor: Predictor
     options: PredictOptions
-    output: Output
+    output: OutputFolder
     images: dict[str, Path]
     method: str
     """A digest of the weights and the settings."""
@@ -234,7 +240,7 @@ def _prepare_folder(writer: Writer, kinds: Sequence[OutputKind]) -> set[str]:
         if overwrite or name in writer.summaries:
             output.remove(name)
     for kind in kinds:
-        remove_drafts(output.folder / kind.name)
+        remove_temporary_files(output.folder / kind.name)
     return done
 
 
@@ -287,7 +293,7 @@ def _in_threads(
         for _ in range(count):
             replicas.put(_replica(predictor))
         try:
-            for name in filter(None, in_parallel(work_if_small, list(images), count)):
+            for name in filter(None, parallel_map(work_if_small, list(images), count)):
                 del remaining[name]
                 yield name
         finally:

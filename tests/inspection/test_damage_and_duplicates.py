@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from seglab.check.check import check_dataset
 from seglab.datasets.classification.dataset import ClassificationData
 from seglab.datasets.folder import Pairs
 from seglab.index.records import has_blended_edges
+from seglab.inspection.check import check_dataset
 
 
 def resized(values, scale, method):

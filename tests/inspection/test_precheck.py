@@ -8,8 +8,8 @@ import pytest
 from PIL import Image
 
 import seglab
-from seglab.check.faults import precheck
 from seglab.core.errors import DataError
+from seglab.inspection.faults import precheck
 
 RED, BLACK = (200, 0, 0), (0, 0, 0)
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from seglab.core.errors import DataError, Fault, SeglabError
-from seglab.core.formatting import as_override
+from seglab.core.formatting import dataset_override
 from seglab.core.sample import Array
 from seglab.datasets.common.detection import DataFolder, near_top
 from seglab.datasets.folder import Pairs
@@ -143,7 +143,7 @@ def _class_file_advice(dataset: DataSet, counts: ValueCounts, strays: list[Value
             # A plain list of names that lacks the background would shift every class by one.
             is_aligned = file.endswith(".csv") or "background" in labels.names[0].lower()
             if set(unknown) <= set(strays) and len(classes) > 1 and (is_aligned or counts.colours):
-                return _ignoring(unknown, as_override(key, file))
+                return _ignoring(unknown, dataset_override(key, file))
     return None
 
 

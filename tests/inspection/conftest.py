@@ -6,9 +6,9 @@ import pytest
 from PIL import Image
 
 import seglab
-from seglab.check.check import check_dataset
-from seglab.check.faults import precheck
 from seglab.datasets.folder import Pairs
+from seglab.inspection.check import check_dataset
+from seglab.inspection.faults import precheck
 
 HEIGHT, WIDTH = 48, 64
 

@@ -14,18 +14,18 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import numpy as np
 
-from seglab.check import advice
 from seglab.core.errors import DataError, Fault
 from seglab.core.formatting import counted
-from seglab.core.parallel import in_parallel
+from seglab.core.parallel import parallel_map
 from seglab.datasets import cityscapes
 from seglab.index.dataset_index import meanings
 from seglab.index.labels import LabelStatistics, ValueCounts, mask_value_counts, values_found
 from seglab.index.scan import MAX_PIXELS_IN_PARALLEL
+from seglab.inspection import advice
 from seglab.labels import Colour
 from seglab.sources.source import Source
+from seglab.splits.grouping import identical_pairs
 from seglab.splits.leaks import Leaks
-from seglab.splits.links import identical_pairs
 from seglab.splits.splits import Splits
 
 if TYPE_CHECKING:
@@ -127,7 +127,7 @@ def sample_errors(splits: SplitLabels) -> Iterator[SampleFault]:
     for split in splits.values():
         index, suspects = split.index, split.flagged(split.index.suspects)
         is_huge = index.sizes.prod(axis=1).max(initial=0) > MAX_PIXELS_IN_PARALLEL
-        results = in_parallel(index.faults, suspects, 1 if is_huge else None)
+        results = parallel_map(index.faults, suspects, 1 if is_huge else None)
         for position, faults in zip(suspects, results, strict=True):
             for fault in faults:
                 if fault.kind in (UNKNOWN_LABEL, UNKNOWN_COLOUR) and split.damaged[position]:

@@ -9,10 +9,10 @@ import pytest
 from PIL import Image
 
 import seglab
-from seglab.check.check import check_dataset
 from seglab.datasets.classification.dataset import ClassificationData
 from seglab.datasets.folder import Pairs
 from seglab.datasets.tfrecord import TFRecords
+from seglab.inspection.check import check_dataset
 from seglab.io.cache import Cache
 
 GOLDEN = Path(__file__).parents[1] / "golden"

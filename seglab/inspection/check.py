@@ -4,15 +4,15 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from seglab.check import advice, faults, thumbnails
-from seglab.check.faults import SampleFault, SplitLabels
-from seglab.check.report import Finding, Report, SplitStatistics, group
-from seglab.check.thumbnails import Thumbnail
 from seglab.core.errors import DataError, Fault
 from seglab.datasets.known_layouts import unused_sbd_masks
 from seglab.index.dataset_index import IN_COLOUR, faults_of
 from seglab.index.labels import hides_colours, values_found
 from seglab.index.scan import scan_workers
+from seglab.inspection import advice, faults, thumbnails
+from seglab.inspection.faults import SampleFault, SplitLabels
+from seglab.inspection.report import Finding, Report, SplitStatistics, group
+from seglab.inspection.thumbnails import Thumbnail
 from seglab.sources.base import DataSet
 from seglab.sources.decoder import UNCLEAR_ORIENTATION
 from seglab.sources.source import NO_CLASSES, Source

@@ -1,3 +1,0 @@
-"""Moved."""
-
-from seglab.transforms.builtin.mixing import *  # noqa: F403
