@@ -14,6 +14,7 @@ from hydra.utils import get_object
 from omegaconf import OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
+from seglab.core.bounds import option_ranges
 from seglab.core.console import quiet
 from seglab.core.errors import ConfigError, suggest
 
@@ -88,11 +89,14 @@ def construct(target: Callable[..., Built], options: Any, key: str, /, **provide
     """Call `target` with the validated `options`, and with the `provided` arguments unchanged."""
     given = {name: value for name, value in plain(options).items() if name not in provided}
     _check_names(target, given, provided, key)
-    annotations = _annotations(target)
+    annotated = _annotated(target)
+    annotations = get_type_hints(annotated) if annotated else {}
     arguments = {
         name: convert(value, annotations.get(name, Any), f"{key}.{name}")
         for name, value in given.items()
     }
+    for name, valid in (option_ranges(annotated) if annotated else {}).items():
+        valid.check(f"{key}.{name}", arguments.get(name))
     # A third-party constructor may refuse a value with any of these exceptions.
     refusals = (ConfigError,) if _is_ours(target) else (ValueError, TypeError, AssertionError)
     try:
@@ -159,13 +163,13 @@ def _is_ours(target: Callable[..., Any]) -> bool:
     return getattr(target, "__module__", "").partition(".")[0] == "seglab"
 
 
-def _annotations(target: Callable[..., Any]) -> dict[str, Any]:
-    """Return the types to enforce. Third-party annotations are often too narrow to be used."""
+def _annotated(target: Callable[..., Any]) -> Any:
+    """Return the object whose annotations to enforce. Third-party ones are often too narrow."""
     if dataclasses.is_dataclass(target):
-        return get_type_hints(target)
+        return target
     if not _is_ours(target):
-        return {}
-    return get_type_hints(target.__init__ if inspect.isclass(target) else target)
+        return None
+    return target.__init__ if inspect.isclass(target) else target
 
 
 def _reasons(error: pydantic.ValidationError) -> str:

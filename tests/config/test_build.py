@@ -1,11 +1,13 @@
+import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
 import pytest
 from omegaconf import OmegaConf
 
 from seglab.config.build import build, construct
+from seglab.core.bounds import Positive, PositiveInt, Range, check_fields
 from seglab.core.errors import ConfigError
 
 
@@ -59,3 +61,32 @@ def test_a_library_class_is_built_and_its_refusals_name_the_key():
         build({**node, "numerator": 0.5}, "half")
     with pytest.raises(ConfigError, match=r"half._target_: cannot import 'fractions.Fractoin'"):
         build({"_target_": "fractions.Fractoin"}, "half")
+
+
+@dataclass
+class Bounded:
+    rate: Positive = 1.0
+    sizes: tuple[PositiveInt, ...] | None = None
+    momentum: Annotated[float, Range(0, 1, exclude_high=True)] | Literal["auto"] = "auto"
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"rate": 0}, "part.rate=0.0 is not valid: it should be a number above 0."),
+        ({"rate": float("nan")}, "part.rate=nan is not valid"),
+        ({"rate": float("inf")}, "part.rate=inf is not valid"),
+        ({"sizes": [3, 0]}, "part.sizes=[3, 0] is not valid: each value should be a number of"),
+        ({"momentum": 1}, "it should be a number of at least 0 and below 1."),
+    ],
+)
+def test_a_number_outside_its_range_names_the_key_the_value_and_the_range(options, message):
+    with pytest.raises(ConfigError, match=re.escape(message)):
+        construct(Bounded, options, "part")
+
+
+def test_ranges_accept_their_ends_and_values_that_are_not_numbers():
+    assert construct(Bounded, {"sizes": [1], "momentum": 0}, "part") == Bounded(1.0, (1,), 0.0)
+    check_fields(construct(Bounded, {"sizes": None, "momentum": "auto"}, "part"))
+    with pytest.raises(ConfigError, match="rate=-1 is not valid"):
+        check_fields(Bounded(rate=-1))
