@@ -2,6 +2,7 @@
 
 import gc
 import os
+import pickle
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -9,11 +10,15 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from hydra._internal.config_repository import ConfigRepository
+from hydra.core.object_type import ObjectType
 from PIL import Image
+
+from seglab.core.locations import config_folder
 
 
 def pytest_collection_finish():
-    """All libraries are imported by now, and no search for garbage need look at them again."""
+    """Exempt the libraries, which are all imported by now, from garbage collection."""
     gc.collect()
     gc.freeze()
 
@@ -34,6 +39,25 @@ def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("SEGLAB_CACHE_DIR", str(shared / "cache"))
         patch.setenv("COLUMNS", "200")
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def shipped_configs_are_parsed_once():
+    """Hydra parses every file again for each composition, which is a third of its time."""
+    load, parsed, shipped = ConfigRepository.load_config, {}, str(config_folder())
+
+    def load_once(repository, config_path):
+        source = repository._find_object_source(config_path, ObjectType.CONFIG)
+        if source is None or not (config_path.startswith("hydra/") or shipped in source.path):
+            return load(repository, config_path)
+        key = source.provider, source.path, config_path
+        if key not in parsed:
+            parsed[key] = pickle.dumps(load(repository, config_path))
+        return pickle.loads(parsed[key])
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(ConfigRepository, "load_config", load_once)
         yield
 
 
