@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import csv
 import hashlib
+import json
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
+from seglab.core.errors import DataError
+from seglab.core.files import RUN_RECORD, is_run
 from seglab.core.formatting import counted
 from seglab.core.sample import Array
 from seglab.core.task_kinds import CLASSIFICATION, TaskKind
@@ -166,19 +171,49 @@ TABLE = "split.csv"
 
 @dataclass(frozen=True)
 class HoldoutSplit:
-    """The mask of the samples that are held out, and the grouping that the split respects."""
+    """The samples that are held out, and the grouping that the split respects."""
 
     links: Links
-    in_val: Array
     grouping: Grouping
+    folds: list[Array]
+    """For each fold, the mask of its held-out samples. Without cross-validation there is one."""
+    fold: int = 0
     failure: str | None = None
     """The error message, if no sample could be held out."""
+
+    @property
+    def in_val(self) -> Array:
+        """The mask of the samples that this run holds out."""
+        return self.folds[self.fold]
 
     def table(self) -> bytes:
         """Return the content of split.csv."""
         sides = ("val" if held else "train" for held in self.in_val)
         rows = zip(self.links.names, sides, self.grouping.names(self.links), strict=True)
         return as_csv(("file", "split", "group"), rows)
+
+    def check_folds_of_sweep(self, run: Path) -> None:
+        """Raise DataError if a job beside the folder `run` has other folds of the same data.
+
+        Another version of seglab or OpenCV may group a few borderline images differently.
+        """
+        if len(self.folds) == 1:
+            return
+        data, others = _fold_and_data(run)[1], {}
+        for job in (table.parent for table in sorted(run.parent.glob(f"*/{TABLE}"))):
+            if is_run(job) and any(job.glob("checkpoints/*.ckpt")):
+                fold, its_data = _fold_and_data(job)
+                if its_data == data:
+                    others[fold] = job / TABLE
+        for fold, table in others.items():
+            if held_out_files(table.read_bytes()) != held_out_files(
+                replace(self, fold=fold).table()
+            ):
+                raise DataError(
+                    f"Fold {fold} in {table.parent} holds out other images than it would now, "
+                    "because this version groups near duplicates differently. New folds would "
+                    "overlap it. Give the sweep another name, to run all its folds again."
+                )
 
     def __str__(self) -> str:
         held, total = int(self.in_val.sum()), len(self.in_val)
@@ -189,16 +224,29 @@ class HoldoutSplit:
         )
 
 
+def held_out_files(table: bytes) -> list[str]:
+    """Return the sorted names of the val files in the content of a split.csv."""
+    rows = csv.reader(table.decode(errors="replace").splitlines())
+    return sorted(row[0] for row in rows if row[1:2] == ["val"])
+
+
+def _fold_and_data(run: Path) -> tuple[int, object]:
+    """Return a run's fold, and what identifies its data: its other options and its fingerprint."""
+    record = json.loads((run / RUN_RECORD).read_bytes())
+    options = {k: v for k, v in record["settings"].items() if k.startswith("dataset.")}
+    return options.pop("dataset.fold", None), (options, record["data"]["fingerprint"])
+
+
 def divide(index: DatasetIndex, options: UserDataSet, trained: Array) -> HoldoutSplit:
     """Hold out `val_fraction` of the samples, or one fold.
 
     `trained` marks the samples that the initial weights were trained on. They stay in train,
     except in cross-validation.
     """
-    links = Links(index.source, index)
+    links, count = Links(index.source, index), len(trained)
     share = 1 / options.folds if options.folds else options.val_fraction
     if share == 1:
-        return HoldoutSplit(links, np.ones(len(trained), bool), Grouping(np.arange(len(trained))))
+        return HoldoutSplit(links, Grouping(np.arange(count)), [np.ones(count, bool)])
     for grouping in groupings(links, options.group, min(share, 1 - share)):
         groups = list(_groups(index, grouping, options.split_seed))
         parts = _val_masks(groups, grouping, options, trained, keep_classes=True)
@@ -208,10 +256,9 @@ def divide(index: DatasetIndex, options: UserDataSet, trained: Array) -> Holdout
     if not parts[0].any() and options.task_kind.target == "mask":
         parts = _val_masks(groups, grouping, options, trained, keep_classes=False)
     if not all(part.any() and not part.all() for part in parts):
-        return HoldoutSplit(
-            links, np.zeros(len(trained), bool), grouping, _too_few_message(grouping, options)
-        )
-    return HoldoutSplit(links, parts[options.fold or 0], grouping)
+        failure = _too_few_message(grouping, options)
+        return HoldoutSplit(links, grouping, [np.zeros(count, bool)], failure=failure)
+    return HoldoutSplit(links, grouping, parts, options.fold or 0)
 
 
 def _groups(index: DatasetIndex, grouping: Grouping, seed: int) -> Iterator[Group]:
