@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pydantic
 import torch
 from torch import Tensor, nn
 
@@ -78,8 +79,9 @@ def load_checkpoint(path: Path | str) -> Checkpoint:
     try:
         if version == 1:
             content["config"] = from_format_1(content["config"])
-        _check_nesting(content["labels"], content["data"])
-        content["labels"] = LabelScheme.from_dict(content["labels"])
+        if not all(isinstance(value, str | int) for value in dict.values(content["data"])):
+            raise ValueError("its record of the data is malformed")
+        content["labels"] = _parse_labels(content["labels"])
         if (record := content.pop(STORED_RECORD, None)) is not None:
             rows = {part: record[part].view(-1).numpy().view(ROW) for part in RECORD_PARTS}
             content["record"] = DataRecord(**rows, divided=bool(record["divided"]))
@@ -88,19 +90,11 @@ def load_checkpoint(path: Path | str) -> Checkpoint:
         raise SeglabError(f"{path} is incomplete ({error}). Copy it from its run again.") from error
 
 
-def _check_nesting(labels: dict[str, Any], data: dict[str, Any]) -> None:
-    """Refuse deeply nested values. Pickled lists can share items, and so expand to any size."""
-    if not isinstance(labels["names"], list) or not all(map(_is_shallow, labels.values())):
-        raise ValueError("its labels are malformed")
-    if not all(isinstance(value, str | int) for value in data.values()):
-        raise ValueError("its record of the data is malformed")
-
-
-def _is_shallow(value: Any, depth: int = 3) -> bool:
-    if isinstance(value, list | tuple):
-        few = depth == 3 or len(value) <= 3
-        return depth > 0 and few and all(_is_shallow(item, depth - 1) for item in value)
-    return value is None or isinstance(value, str | int)
+def _parse_labels(stored: Any) -> LabelScheme:
+    try:
+        return pydantic.TypeAdapter(LabelScheme).validate_python(stored)
+    except pydantic.ValidationError:  # Its message would quote the input, which can be huge.
+        raise ValueError("its labels are malformed") from None
 
 
 def _read(path: Path) -> Any:
@@ -116,14 +110,21 @@ def _read(path: Path) -> Any:
 
 
 def _verify_archive(path: Path) -> None:
-    """Verify the archive's checksums, which torch ignores. torch never compresses its archives."""
+    """Raise unless the file is an intact, uncompressed zip archive, as `torch.save` writes it.
+
+    torch ignores the checksums. Older releases also load their legacy format and TorchScript
+    programs in spite of `weights_only`, and such a program can write files.
+    """
     with path.open("rb") as file, zipfile.ZipFile(path) as archive:
-        if file.read(2) != b"PK":  # torch would read it as its legacy format.
+        if file.read(4) != b"PK\x03\x04":
             raise ValueError("It does not begin as an archive.")
         if sum(member.file_size for member in archive.infolist()) > path.stat().st_size:
             raise ValueError("It unpacks to more than its own size.")
         if (damaged := archive.testzip()) is not None:
             raise ValueError(f"The checksum of {damaged} is wrong.")
+        file.seek(0)  # Ask torch's reader, since an archive can show zipfile other members.
+        if "constants.pkl" in torch._C.PyTorchFileReader(file).get_all_records():
+            raise ValueError("It is a TorchScript program.")
 
 
 def weights_of(model: nn.Module) -> dict[str, Tensor]:

@@ -1,4 +1,4 @@
-"""Checking that a checkpoint has the structure that training gives it, trusted or not."""
+"""Checking the types of a checkpoint's fields. Trusted checkpoints are checked too."""
 
 from __future__ import annotations
 
@@ -38,9 +38,9 @@ def validate_structure(checkpoint: Checkpoint, sections: Collection[str]) -> Non
     The values inside the config's `sections` are checked as `leaves` visits them.
     """
     config, weights = checkpoint.config, checkpoint.weights
-    _require(isinstance(config, dict), ("config",), "is not a mapping")
+    _require(type(config) is dict, ("config",), "is not a mapping")
     for section in (*sections, "loss"):
-        _require(isinstance(config.get(section), dict), (section,), "is missing or not a mapping")
+        _require(type(config.get(section)) is dict, (section,), "is missing or not a mapping")
     for section in sections:
         for name in config[section]:
             belongs = isinstance(name, str) and name not in HYDRA_KEYS
@@ -50,7 +50,7 @@ def validate_structure(checkpoint: Checkpoint, sections: Collection[str]) -> Non
         _require(isinstance(value, kind), key, "is missing or of the wrong type")
     counts = {"batch_size": config.get("batch_size"), "input_channels": checkpoint.input_channels}
     for name, count in counts.items():
-        _require(_is_int(count, 1, 2**63), (name,), "is not a number above 0")
+        _require(type(count) is int and 0 < count < 2**63, (name,), "is not a number above 0")
     _require(checkpoint.task in list(TASK_KINDS), ("task",), "is unknown")
     are_tensors = isinstance(weights, dict) and all(
         isinstance(name, str) and isinstance(value, Tensor) for name, value in weights.items()
@@ -65,7 +65,8 @@ def leaves(node: Any, key: Key) -> Iterator[tuple[Key, Any]]:
     Anything but plain data raises an error, and so does a list that contains itself.
     """
     _require(len(key) <= MAX_DEPTH, key[:3], f"is nested more than {MAX_DEPTH} deep")
-    if not isinstance(node, dict | list | tuple):
+    # Not `isinstance`: a pickled OrderedDict can replace its `items` method to hide its content.
+    if type(node) not in (dict, list, tuple):
         is_plain = isinstance(node, float | None) or _is_text_or_int(node)
         _require(is_plain, key, "is not a plain value")
         yield key, node
@@ -73,7 +74,7 @@ def leaves(node: Any, key: Key) -> Iterator[tuple[Key, Any]]:
         yield key, {} if isinstance(node, dict) else []
     else:
         for name, item in node.items() if isinstance(node, dict) else enumerate(node):
-            _require(_is_text_or_int(name), key, "has a key that is no text or number")
+            _require(_is_text_or_int(name), key, "has a key that is not text or an integer")
             yield from leaves(item, (*key, name))
 
 
@@ -83,27 +84,17 @@ def dotted(key: Key) -> str:
 
 
 def _validate_labels(labels: LabelScheme) -> None:
+    """Check the ranges of the label scheme's numbers. `load_checkpoint` has checked the types."""
     count, ignore = labels.num_classes, labels.ignore_label
-
-    def is_table(rows: Any, is_stored: Any) -> bool:
-        """Whether each row pairs a stored value or colour with a class or the ignore label."""
-        return isinstance(rows, tuple) and all(
-            isinstance(row, tuple)
-            and len(row) == 2
-            and is_stored(row[0])
-            and (_is_int(row[1], 0, count - 1) or _is_int(row[1], ignore, ignore))
-            for row in rows
-        )
-
+    colours = [*labels.colours, *(colour for colour, _ in labels.stored_colours)]
+    targets = {target for _, target in (*labels.stored_values, *labels.stored_colours)}
     valid = {
-        "ignore_label": _is_int(ignore, count, max(MAX_MASK_VALUE, count)),
-        "name": isinstance(labels.name, str),
-        "names": count > 0 and all(isinstance(name, str) for name in labels.names),
-        "colours": isinstance(labels.colours, tuple) and all(map(_is_colour, labels.colours)),
-        "stored_values": is_table(labels.stored_values, lambda x: _is_int(x, 0, MAX_MASK_VALUE)),
-        "stored_colours": is_table(labels.stored_colours, _is_colour),
-        "void_class": labels.void_class is None or _is_int(labels.void_class, 0, count - 1),
-        "soft": isinstance(labels.soft, bool),
+        "names": count > 0,
+        "ignore_label": ignore <= max(MAX_MASK_VALUE, count),
+        "colours": all(0 <= level <= 255 for colour in colours for level in colour),
+        "stored_values": all(0 <= value <= MAX_MASK_VALUE for value, _ in labels.stored_values),
+        "classes": targets <= {*range(count), ignore},
+        "void_class": labels.void_class in (None, *range(count)),
     }
     for name, is_valid in valid.items():
         _require(is_valid, ("labels", name), "is not valid")
@@ -113,14 +104,6 @@ def _is_text_or_int(value: Any) -> bool:
     if isinstance(value, str):
         return "\0" not in value
     return isinstance(value, int) and value.bit_length() <= 128
-
-
-def _is_colour(value: Any) -> bool:
-    return isinstance(value, tuple) and len(value) == 3 and all(_is_int(x, 0, 255) for x in value)
-
-
-def _is_int(value: Any, least: int, most: int) -> bool:
-    return type(value) is int and least <= value <= most
 
 
 def _require(condition: bool, key: Key, problem: str) -> None:

@@ -11,10 +11,14 @@ import inspect
 import math
 import re
 from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from functools import reduce
 from importlib import import_module
 from operator import getitem
+from pathlib import Path
 from typing import Any, NoReturn
+
+from torch import nn
 
 from seglab.checkpoint.format import Checkpoint
 from seglab.checkpoint.structure import TARGET, Key, dotted, leaves, validate_structure
@@ -55,7 +59,7 @@ ALLOWED_TARGETS = {
         for name in TORCHVISION_TRANSFORMS
     },
 }
-# Two of the models pass their options on to a library, where others name files and downloads.
+# Two of the models pass their options on to a library, whose other options name files and URLs.
 MODEL_OPTIONS = {
     # seglab's own
     *("architecture", "encoder", "name", "pretrained", "freeze", "remember", "size_multiple"),
@@ -92,6 +96,8 @@ MAX_SIZE, MAX_CHANNELS, MAX_CLASSES = 8192, 512, 25_000
 MAX_VALUES, MAX_CHARACTERS = 60_000, 2_000_000
 MAX_PATTERN_LENGTH = 200
 MAX_DEMO_PIXELS = 2**29
+MODEL_BYTES_PER_FILE_BYTE, SPARE_MODEL_BYTES = 4, 2 * 2**30
+"""The bound on a model's size has room for parts that libraries build twice, or discard."""
 BOUNDS = {
     **dict.fromkeys(("size", "min_size", "max_size", "output_size", "crop_size"), MAX_SIZE),
     **dict.fromkeys(("eval_resize", "groundtruth_padded_size", "image_shape"), MAX_SIZE),
@@ -123,9 +129,8 @@ def validate_contents(checkpoint: Checkpoint, sections: Collection[str], trusted
 def validate_untrusted(checkpoint: Checkpoint, config: Mapping[str, Any]) -> Checkpoint:
     """Refuse each value that needs trust and comes from the checkpoint, not from an override.
 
-    `config` holds the checkpoint's sections with the user's overrides applied. Evaluation reads
-    the saved dataset options even if the user chose another dataset, so the returned checkpoint
-    lacks those that are not allowed or that Hydra would interpolate.
+    `config` holds the checkpoint's sections with the user's overrides applied. Returns the
+    checkpoint `without_unsafe_options`.
     """
     labels, dataset = checkpoint.labels, checkpoint.config["dataset"]
     if checkpoint.input_channels > MAX_CHANNELS:
@@ -141,9 +146,40 @@ def validate_untrusted(checkpoint: Checkpoint, config: Mapping[str, Any]) -> Che
             _refuse(key, reason)
     if min(_demo_pixels(dataset), _demo_pixels(config["dataset"])) > MAX_DEMO_PIXELS:
         _refuse(("dataset", "size"), f"times its samples is more than {MAX_DEMO_PIXELS:,} pixels")
+    return without_unsafe_options(checkpoint)
+
+
+def without_unsafe_options(checkpoint: Checkpoint) -> Checkpoint:
+    """Remove the saved dataset options that need trust, or that Hydra would interpolate.
+
+    seglab reads these options to recover a run's split, even if the user chose another dataset.
+    """
+    dataset = checkpoint.config["dataset"]
     unsafe = {key[1] for key in find_violations({"dataset": dataset})}
     safe = {name: x for name, x in dataset.items() if name not in unsafe and "${" not in repr(x)}
     return dataclasses.replace(checkpoint, config={**checkpoint.config, "dataset": safe})
+
+
+@contextmanager
+def model_size_limit(file: Path, trusted: bool) -> Iterator[None]:
+    """Refuse to build an untrusted model in this context if it is far larger than its file.
+
+    A parameter is counted before it is initialised, so its memory is not in use yet.
+    """
+    bytes_left = MODEL_BYTES_PER_FILE_BYTE * file.stat().st_size + SPARE_MODEL_BYTES
+
+    def count(_: nn.Module, __: str, parameter: nn.Parameter) -> None:
+        nonlocal bytes_left
+        bytes_left -= 0 if trusted else parameter.nbytes
+        if bytes_left < 0:
+            raise MemoryError
+
+    try:
+        with nn.modules.module.register_module_parameter_registration_hook(count):
+            yield
+    finally:  # The code that builds the model may have replaced the MemoryError.
+        if bytes_left < 0:
+            _refuse(("model",), "is far larger than the weights in its file")
 
 
 def skipped_transforms(checkpoint: Checkpoint, trusted: bool) -> Iterator[str]:
@@ -165,7 +201,8 @@ def find_violations(config: Mapping[str, Any]) -> dict[Key, str]:
     found = {}
     # A `_target_` is reported first, since it explains why the options beside it are unknown.
     for key, value in sorted(leaves(dict(config), ()), key=lambda leaf: TARGET not in leaf[0]):
-        if value is not None and len(key) > 1 and (reason := _violation(config, key, value)):
+        is_set = value is not None or TARGET in key
+        if is_set and len(key) > 1 and (reason := _violation(config, key, value)):
             found[key] = reason
     return found
 

@@ -75,6 +75,8 @@ def begin_attempt(folder: RunFolder, experiment: Experiment) -> Start:
         identity = _identity(data, settings, experiment.settings.select)
         identity["choices"] = [asdict(choice) for choice in experiment.choices]
         folder.record_attempt(experiment.context.words, 0, [], identity)
+        if experiment.context.sweep and data.splits.division:
+            data.splits.division.check_folds_of_sweep(folder.path)
         return Start(record=data.splits.record)
     recorded = folder.read_record()
     before = recorded.get("settings", {})
@@ -102,9 +104,9 @@ def begin_attempt(folder: RunFolder, experiment: Experiment) -> Start:
 
 def note_faulty_files(folder: RunFolder, data: DataModule) -> None:
     """Record which samples cannot be read now, so that a resumed run accepts their repair."""
-    splits, names = data.splits.afresh(), set(folder.read_record().get("faulty", ()))
+    splits, names = data.splits, set(folder.read_record().get("faulty", ()))
     for split in {splits.stored_name(name) for name in ("train", "val") if name in splits.names}:
-        index = splits.index(splits.stored(split)[0])
+        index = splits.index(splits.stored(split)[0]).refreshed()
         names.update(index.names[index.faulty].tolist())
     folder.write_json(folder.record, {**folder.read_record(), "faulty": sorted(names)})
 

@@ -5,6 +5,8 @@ import dataclasses
 import random
 import re
 import sys
+import zipfile
+from collections import OrderedDict
 from functools import reduce
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from itertools import zip_longest
@@ -13,6 +15,7 @@ from threading import Thread
 
 import pytest
 import torch
+from omegaconf import OmegaConf
 from PIL import Image
 
 import seglab
@@ -20,7 +23,7 @@ from seglab.checkpoint.format import load_checkpoint
 from seglab.checkpoint.structure import leaves
 from seglab.checkpoint.trust import skipped_transforms, validate_contents, validate_untrusted
 from seglab.config.build import plain
-from seglab.config.from_checkpoint import SECTIONS
+from seglab.config.from_checkpoint import SECTIONS, _escape_interpolations
 from seglab.core.errors import ConfigError, SeglabError
 from seglab.core.locations import config_folder
 
@@ -191,6 +194,7 @@ REFUSED = {
     "input_channels": {"input_channels": 10**9},
     "transforms.size": {"transforms.size": [30000, 30000]},
     f"{ADDED}._target_": {ADDED: LINEAR},
+    f"{ADDED}._target_ asks to import and run None": {ADDED: {"_target_": None}},
     f"{ADDED}._args_.0.1": {ADDED: vision("Resize", _args_=[[8, 9000]])},
     f"{ADDED}.size": {ADDED: {"name": "resize", "size": float("nan")}},
     f"{ADDED}.transforms.0._target_": {ADDED: vision("Compose", transforms=[LINEAR])},
@@ -219,11 +223,23 @@ def test_a_refusal_names_the_key_and_the_way_out(altered, named):
         ({"model.kernel_size": -1}, "weights do not fit"),
         ({"data": torch.zeros(2)}, "is incomplete"),
         ({"pictures": []}, "is incomplete"),
+        ({"labels.names": reduce(lambda item, _: [item] * 9, range(12), "a")}, "labels are mal"),
+        ({"labels.colours": [[0, 0]] * 19}, "labels are malformed"),
     ],
 )
 def test_impossible_values_are_explained(altered, changes, message):
     with pytest.raises(SeglabError, match=message):
         seglab.load(altered(changes))
+
+
+class Hidden:
+    """Unpickles as an OrderedDict that has this content, but whose `items()` is empty."""
+
+    def __init__(self, content):
+        self.content = content
+
+    def __reduce__(self):
+        return OrderedDict, (), {"items": OrderedDict}, None, iter(self.content.items())
 
 
 CIRCLE = []
@@ -237,7 +253,9 @@ MALFORMED = [
     {"model.hydra": {"searchpath": []}},
     {"dataset.root": CIRCLE},
     {"dataset.root": torch.zeros(1)},
+    {"model.bias": Hidden({"_target_": "os.getcwd"})},
     {"weights": {"net.bias": 0}},
+    {"labels.stored_values": [[0, 19]]},
     {"labels.stored_values": [[10**9, 0]]},
     {"labels.ignore_label": 10**30},
 ]
@@ -248,6 +266,39 @@ def test_a_malformed_checkpoint_is_refused_in_a_line(altered, changes):
     for trust in (False, True):
         with pytest.raises(SeglabError, match=r"\AThe checkpoint is malformed: .*\Z"):
             seglab.load(altered(changes), trust=trust)
+
+
+class Writing(torch.nn.Module):
+    """As TorchScript, it writes a file when it is loaded."""
+
+    @torch.jit.export
+    def __getstate__(self):
+        return 0, self.training
+
+    @torch.jit.export
+    def __setstate__(self, state: tuple[int, bool]):
+        torch.save(torch.zeros(1), "made")
+        self.training = state[1]
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_torchscript_program_is_not_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    torch.jit.script(Writing()).save("packed")
+    with zipfile.ZipFile("packed") as packed, zipfile.ZipFile("a.ckpt", "w") as stored:
+        for name in packed.namelist():
+            stored.writestr(name, packed.read(name))
+    with pytest.raises(SeglabError, match="not a seglab checkpoint"):
+        seglab.load("a.ckpt")
+    assert not (tmp_path / "made").exists()
+
+
+def test_saved_text_survives_composition_unchanged():
+    """A value that changed would pass for one of the user's overrides."""
+    rng = random.Random(0)
+    for _ in range(300):
+        text = "".join(rng.choices(["\\", "$", "${", "}", "a:", " ", "'"], k=rng.randrange(1, 7)))
+        assert plain(OmegaConf.create({"a": _escape_interpolations(text)})) == {"a": text}
 
 
 def test_limits_bind_neither_what_is_typed_nor_what_is_trusted(altered, segmenter_checkpoint):
