@@ -6,13 +6,11 @@ import copy
 import itertools
 import logging
 import os
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-import torch
 from omegaconf import DictConfig, OmegaConf
 
 from seglab.checkpoint.format import Checkpoint
@@ -21,19 +19,19 @@ from seglab.config.compose import compose, with_checkpoint
 from seglab.config.data import build_datamodule
 from seglab.config.datasets import build_dataset
 from seglab.config.inference import command_options, restore_predictor, restore_task_type
+from seglab.core.bounds import Range
 from seglab.core.command import typed_values
 from seglab.core.console import show_messages, with_progress
 from seglab.core.errors import ConfigError, DataError
-from seglab.core.files import OutputFolder, as_json
+from seglab.core.files import as_json
 from seglab.core.formatting import counted
-from seglab.core.sample import Batch
 from seglab.data.module import DataModule
 from seglab.inference.predict import OutputOptions
 from seglab.inference.predictor import Predictor
 from seglab.io.tables import as_csv
 from seglab.labels import LabelScheme
-from seglab.metrics.base import Review, Scored, Scorer
-from seglab.metrics.scores import Result, Scores
+from seglab.metrics.base import Scorer
+from seglab.metrics.scores import Result
 from seglab.sources.output_guard import refuse_output_in_dataset
 from seglab.sources.own_data import UserDataSet
 from seglab.splits import format1
@@ -43,7 +41,6 @@ from seglab.splits.unseen import Selection, is_training_data, select
 log = logging.getLogger(__name__)
 
 METRICS, CONFUSION, WORST, IMAGES = "metrics.json", "confusion.png", "worst.png", "images.csv"
-MAX_WORST = 48
 SPLIT_KEYS = ("val_fraction", "split_seed", "group", "folds", "fold")
 MAPPING_KEYS = ("label_map", "zero_is_unlabelled", "ignore_label", "ignore_classes")
 LABEL_KEYS = (
@@ -57,12 +54,8 @@ class EvaluateOptions(OutputOptions):
     """The keys of `seglab evaluate`."""
 
     split: str = "val"
-    worst: int = 6
+    worst: Annotated[int, Range(1, 48)] = 6
     include_trained: bool = False
-
-    def __post_init__(self) -> None:
-        if not 1 <= self.worst <= MAX_WORST:
-            raise ConfigError(f"worst must be from 1 to {MAX_WORST}; {IMAGES} ranks every image.")
 
 
 def evaluate(
@@ -87,22 +80,28 @@ def evaluate_config(config: DictConfig, overrides: Sequence[str]) -> Result:
         checkpoints, predictor = restore_predictor(config, overrides, "evaluate")
         data, chosen = _samples_to_score(config, checkpoints, options, typed_values(overrides))
         refuse_output_in_dataset(options.place, data.dataset, data.splits.listed())
-        task = restore_task_type(config, checkpoints[0])
-        scorer = task.scorer_type(data.labels, chosen.groups, predictor.engine)
-        scorer.add_benchmark_scores(chosen.source)
-        review = task.review_type(chosen.source, predictor.pipeline.to_image, options.worst)
+        scorer = restore_task_type(config, checkpoints[0]).scorer_type(
+            chosen.source,
+            chosen.groups,
+            predictor.engine,
+            predictor.pipeline.to_image,
+            options.worst,
+        )
+        scorer.add_benchmark_scores()
         if predictor.others or predictor.pipeline.output_size is None:
-            batches = _score_singly(predictor, scorer, chosen)
+            _score_singly(predictor, scorer, chosen)
         else:
-            batches = _score_in_batches(data, scorer, chosen)
-        for batch, scored in batches:
-            review.add(batch, scored)
+            _score_in_batches(data, scorer, chosen)
         best = any(checkpoint.scores is not None for checkpoint in checkpoints)
         ensemble = len(checkpoints) if predictor.others else None
         scores = scorer.scores(chosen.split, data.pipelines.resolution).with_protocol(
             **chosen.protocol, select="best" if best else "last", ensemble=ensemble
         )
-        _write_results(scores, review, output)
+        for name, figure in {CONFUSION: scorer.confusion_figure(), WORST: scorer.figure()}.items():
+            with output.writing(name) as file:
+                figure.savefig(file, format="png")
+        output.write(IMAGES, as_csv(scorer.header, scorer.rows()))
+        output.write(METRICS, as_json(scores.to_dict()))
     result = Result(output.folder, scores.to_dict())
     result.print()
     log.info("The scores of %s, with figures, are in %s", config.checkpoint, output.folder)
@@ -198,21 +197,17 @@ def _listed(labels: LabelScheme) -> str:
     return f"{counted(labels.num_classes, 'class')} ({', '.join(labels.names[:5])}{more})"
 
 
-def _score_in_batches(
-    data: DataModule, scorer: Scorer, chosen: Selection
-) -> Iterator[tuple[Batch, list[Scored]]]:
+def _score_in_batches(data: DataModule, scorer: Scorer, chosen: Selection) -> None:
     data.serve(chosen.split, chosen.source)
     loader = data.eval_loader(chosen.split)
     try:
         for batch in with_progress(loader.indexed(), len(loader), "Scoring"):
-            yield batch, scorer.update(batch)
+            scorer.update(batch)
     finally:
         data.close()
 
 
-def _score_singly(
-    predictor: Predictor, scorer: Scorer, chosen: Selection
-) -> Iterator[tuple[Batch, list[Scored]]]:
+def _score_singly(predictor: Predictor, scorer: Scorer, chosen: Selection) -> None:
     """Score one image at a time, as ensembles and images of varying size require."""
     source = chosen.source
     for position in with_progress(range(len(source)), len(source), "Scoring"):
@@ -223,16 +218,5 @@ def _score_singly(
                 raise
             log.warning("Skipped %s", str(error).splitlines()[0])
             continue
-        prepared, images, _ = predictor.prepare(sample)
-        batch = {"image": images, "index": torch.tensor([position]), **scorer.targets(prepared)}
         members = list(itertools.compress(predictor.members, chosen.judges[position]))
-        predict = partial(predictor.predict, sample, members)
-        yield batch, scorer.update_from_predictor(predict, batch)
-
-
-def _write_results(scores: Scores, review: Review, output: OutputFolder) -> None:
-    for name, figure in {CONFUSION: review.confusion_figure(), WORST: review.figure()}.items():
-        with output.writing(name) as file:
-            figure.savefig(file, format="png")
-    output.write(IMAGES, as_csv(review.header, review.rows()))
-    output.write(METRICS, as_json(scores.to_dict()))
+        scorer.update_from_sample(position, sample, predictor, members)

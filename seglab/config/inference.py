@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, get_type_hints
 
 from omegaconf import DictConfig
@@ -21,6 +21,7 @@ from seglab.config.models import restore_model
 from seglab.config.pipelines import build_pipelines
 from seglab.config.transforms import build_preset
 from seglab.core.allocator import gc_paused
+from seglab.core.bounds import check_fields
 from seglab.core.errors import ConfigError
 from seglab.core.formatting import counted
 from seglab.inference.predictor import TTA, Predictor
@@ -174,8 +175,9 @@ def build_windows(config: DictConfig, pipelines: Pipelines) -> Windows | None:
     return construct(Windows.of, options, "tiling")
 
 
-def command_options(kind: Callable[..., Options], config: DictConfig) -> Options:
+def command_options(kind: type[Options], config: DictConfig) -> Options:
     """Fill a dataclass of options from the config's top-level keys of the same names."""
-    fields = dataclasses.fields(kind)  # type: ignore[arg-type]
     types = get_type_hints(kind)
-    return kind(**{f.name: convert(config[f.name], types[f.name], f.name) for f in fields})
+    options = kind(**{name: convert(config[name], hint, name) for name, hint in types.items()})
+    check_fields(options)
+    return options

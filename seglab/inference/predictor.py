@@ -18,11 +18,11 @@ from torch import Tensor, nn
 from seglab.core.errors import ConfigError, DataError
 from seglab.core.sample import Array, Sample, Size
 from seglab.core.task_kinds import TaskName
-from seglab.inference.windows import Normalise, Windows
+from seglab.inference.windows import LazyImage, Windows, prepare_lazily
 from seglab.io.pixels import Pixels, convert_range
 from seglab.labels import LabelScheme
 from seglab.sources.base import DataSet
-from seglab.transforms.affine import ChannelAffine
+from seglab.sources.raster import Raster
 from seglab.transforms.pipeline import Pipeline
 
 ImageInput = str | os.PathLike[str] | Image.Image | Array
@@ -49,22 +49,35 @@ class TTA:
         """Whether any scale differs from 1."""
         return self.scales != (1.0,)
 
-    def describe(self) -> dict[str, Any] | None:
-        """Return the settings for the `protocol` in metrics.json, or None if TTA is off."""
-        if not self.rescales and not self.flip:
-            return None
-        return {"scales": list(self.scales), "flip": self.flip}
+
+NO_TTA = TTA()
+
+
+@dataclass(eq=False)
+class Engine:
+    """Runs a model on preprocessed images. Validation, `evaluate` and `predict` all use it.
+
+    The caller puts the model in evaluation mode.
+    """
+
+    model: nn.Module
+    windows: Windows | None = None
+    tta: TTA = NO_TTA
+    classes: int = 32
+    """The number of classes, which is used only to estimate how large an image fits in memory."""
+
+    def describe(self) -> dict[str, Any]:
+        """Return the windows and the TTA, for the `protocol` in metrics.json."""
+        tta = {"scales": list(self.tta.scales), "flip": self.tta.flip}
+        windows = self.windows and self.windows.to_dict()
+        return {"windows": windows, "tta": None if self.tta == NO_TTA else tta}
 
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Predictor(ABC):
     """A trained model, called on a path, a Pillow image or an (H, W, C) array of raw values."""
 
-    engine_type: ClassVar[Callable[..., Any]]
-    """Runs the model on preprocessed images, here and in validation.
-
-    It is constructed with the model, the windows, the TTA and the number of classes.
-    """
+    engine_type: ClassVar[type[Engine]]
     onnx_axes: ClassVar[dict[str, dict[int, str]]]
     """The names of the ONNX outputs, logits first, and of their dynamic axes."""
     needs_whole_image: ClassVar[bool] = False
@@ -73,12 +86,12 @@ class Predictor(ABC):
     model: nn.Module
     labels: LabelScheme
     dataset: DataSet
-    """Defines how images are decoded. The dataset's own files need not exist."""
+    """Defines how images are decoded. The dataset's files need not exist."""
     pipeline: Pipeline
     windows: Windows | None = None
-    tta: TTA | None = None
+    tta: TTA = NO_TTA
     others: Sequence[Predictor] = ()
-    """The other members of an ensemble, each with its own preprocessing."""
+    """The other members of an ensemble, each with its separate preprocessing."""
     read_as: DataSet | None = None
     """In those members: the first member's dataset, which decodes each image for all of them."""
 
@@ -96,28 +109,28 @@ class Predictor(ABC):
 
     @property
     def members(self) -> list[Predictor]:
+        """This predictor, then the other members of its ensemble."""
         return [self, *self.others]
 
     def read(self, image: ImageInput, extras: Mapping[str, Array] | None = None) -> Sample:
         """Decode an image in the same way as in training."""
         if isinstance(image, str | os.PathLike):
             return self.dataset.read_input(Path(image).expanduser())
+        dataset, extras = self.dataset, extras or {}
         if isinstance(image, Image.Image):
             image = self._from_pillow(image)
-        pixels = _checked("The image", image, self.dataset.channels)
-        if pixels.dtype.kind not in "uif":
-            raise DataError(f"The image is {pixels.dtype}. Give raw pixels, as numbers.")
-        dataset = self.dataset
-        if pixels.dtype not in (np.uint8, np.uint16) and dataset.pixel_range is None:
+        pixels = _checked("The image", image, dataset.channels)
+        can_scale = dataset.pixel_range is not None and pixels.dtype.kind in "uif"
+        if not can_scale and pixels.dtype not in (np.uint8, np.uint16):
             raise DataError(f"The image is {pixels.dtype}. Give raw pixels, as uint8 or uint16.")
         pixels, nodata_mask, _ = dataset.decoder.convert_pixels(
             Pixels(pixels), dataset.channels, "The image"
         )
         maps = {}
-        for name, channels in self.dataset.fields.extras:
-            if name not in (extras or {}):
+        for name, channels in dataset.fields.extras:
+            if name not in extras:
                 raise DataError(f"The model also needs {name}. Add extras={{'{name}': array}}.")
-            maps[name] = _checked(name, (extras or {})[name], channels)
+            maps[name] = _checked(name, extras[name], channels)
             if maps[name].shape[:2] != pixels.shape[:2]:
                 raise DataError(f"{name} must have the image's size, {pixels.shape[:2]}.")
         return Sample(
@@ -128,34 +141,17 @@ class Predictor(ABC):
             nodata_mask=nodata_mask,
         )
 
-    def prepare(self, sample: Sample) -> tuple[Sample, Tensor, Normalise]:
-        """Return the transformed sample, its image as a batch of one, and the normalisation.
-
-        Normalisation is left to the caller if possible, since floats take four times the memory.
-        """
+    def prepare(self, sample: Sample) -> tuple[Sample, LazyImage]:
+        """Return the transformed sample, and its normalised image as a batch of one."""
         if self.read_as is not None:
             ranges = self.read_as.pixel_range, self.dataset.pixel_range
             sample = replace(sample, image=convert_range(sample.image, *ranges))
-        return self._preprocess(sample)
-
-    def _preprocess(self, sample: Sample) -> tuple[Sample, Tensor, Normalise]:
-        sample = replace(sample, image=np.asarray(sample.image))
-        body, finish = self.pipeline.split_normalisation()
-        prepared = body(sample)
-        exact = finish.for_dtype(prepared.image.dtype) if finish else None
-
-        def normalise(part: Tensor) -> Tensor:
-            return _normalised(part, exact).to(self.pipeline.dtype).float()
-
-        return prepared, as_tensor(prepared.image).permute(2, 0, 1)[None], normalise
+        return prepare_lazily(sample, self.pipeline, in_strips=isinstance(sample.image, Raster))
 
     @cached_property
     def engine(self) -> Any:
-        return type(self).engine_type(self.model, self.windows, self.tta, self.labels.num_classes)
-
-    @abstractmethod
-    def predict(self, sample: Sample, members: Sequence[Predictor]) -> Tensor:
-        """Return the prediction that is scored, from these members' mean class probabilities."""
+        """The instance of `engine_type` that runs this predictor's model."""
+        return self.engine_type(self.model, self.windows, self.tta, self.labels.num_classes)
 
     @abstractmethod
     def onnx_outputs(self, logits: Tensor, align: Callable[[Tensor], Tensor]) -> tuple[Tensor, ...]:
@@ -189,12 +185,3 @@ def _checked(name: str, values: Array, channels: int) -> Array:
 def as_tensor(values: Array) -> Tensor:
     """Convert an array to a tensor. A read-only array is copied, because torch would warn."""
     return torch.from_numpy(np.require(values, requirements=["C", "W"]))
-
-
-def _normalised(images: Tensor, affine: ChannelAffine | None) -> Tensor:
-    if affine is None:
-        return images
-    scale, offset = (
-        torch.tensor(values).view(-1, 1, 1) for values in (affine.scale, affine.offset)
-    )
-    return images.to(torch.float32, copy=True).mul_(scale).add_(offset)

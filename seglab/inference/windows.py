@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -12,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from seglab.core.bounds import PositiveInt
 from seglab.core.errors import ConfigError
 from seglab.core.sample import Array, Box, Sample, Size
 from seglab.sources.raster import resized
@@ -20,59 +20,55 @@ from seglab.transforms.builtin.resizing import Rescale
 from seglab.transforms.pipeline import Pipeline
 from seglab.transforms.step import SampleSpec
 
+ROWS_IN_A_BAND = 64
+
 
 class LazyImage:
-    """Acts as a normalised (1, C, H, W) or (C, H, W) tensor, but reads no pixels until `read`."""
+    """Stands in for a (1, C, H, W) tensor. Pixels are read and normalised only when it is sliced.
 
-    device = torch.device("cpu")
+    A large image stays in its file, or in memory as integers, which are smaller than floats.
+    """
 
     def __init__(self, pixels: Array, affine: ChannelAffine, dtype: torch.dtype) -> None:
         self._pixels, self._affine, self._dtype = pixels, affine, dtype
-        self._rows, self._columns = map(range, pixels.shape[:2])
-        self._batched = True
+        self.shape = (1, pixels.shape[2], *pixels.shape[:2])
 
-    @property
-    def shape(self) -> tuple[int, ...]:
-        sides = self._pixels.shape[2], len(self._rows), len(self._columns)
-        return (1, *sides) if self._batched else sides
-
-    def __len__(self) -> int:
-        return self.shape[0]
-
-    def __iter__(self) -> Iterator[LazyImage]:
-        yield self[0]
-
-    def __getitem__(self, key: int | tuple[Any, ...] | None) -> LazyImage:
-        view = copy.copy(self)
-        if isinstance(key, tuple):
-            view._rows, view._columns = self._rows[key[-2]], self._columns[key[-1]]
-        else:
-            view._batched = key is None
-        return view
+    def __getitem__(self, key: tuple[Any, ...]) -> Tensor:
+        """Return the (1, C, rows, columns) floats that the key's last two slices select."""
+        values = torch.from_numpy(self._affine(np.asarray(self._pixels[key[-2:]])))
+        return values.to(self._dtype).float().permute(2, 0, 1)[None]
 
     def read(self) -> Tensor:
-        """Read and normalise the selected rows and columns."""
-        key = tuple(slice(span.start, span.stop, span.step) for span in (self._rows, self._columns))
-        values = torch.from_numpy(self._affine(np.asarray(self._pixels[key])))
-        values = values.to(self._dtype).float().permute(2, 0, 1)
-        return values[None] if self._batched else values
+        """Return the whole image as a real tensor."""
+        return self[..., :, :]
 
     def float(self) -> LazyImage:
+        """Do nothing, since slices are floats already."""
         return self
 
 
-def prepare_lazily(sample: Sample, pipeline: Pipeline) -> tuple[Sample, Tensor]:
-    """Return the transformed sample, and its normalised image as a `LazyImage` batch of one."""
+Images = Tensor | LazyImage
+"""Normalised (N, C, H, W) images."""
+
+
+def prepare_lazily(
+    sample: Sample, pipeline: Pipeline, in_strips: bool = True
+) -> tuple[Sample, LazyImage]:
+    """Return the transformed sample, and its normalised image as a batch of one.
+
+    With `in_strips`, the image is not loaded whole if the pipeline only rescales and normalises.
+    """
     body, affine = pipeline.split_normalisation()
     transforms = [transform for _, transform in body.transforms]
-    if affine is not None and not transforms:
+    in_strips = in_strips and affine is not None
+    if in_strips and not transforms:
         prepared = body(sample)
-    elif affine is not None and len(transforms) == 1 and isinstance(transforms[0], Rescale):
+    elif in_strips and len(transforms) == 1 and isinstance(transforms[0], Rescale):
         prepared = _rescaled(replace(body, transforms=())(sample), transforms[0])
-    else:  # Other transforms need the whole image in memory.
+    else:
         prepared = body(replace(sample, image=np.asarray(sample.image)))
     affine = affine or ChannelAffine.shift(prepared.image.shape[2])
-    return prepared, cast(Tensor, LazyImage(prepared.image, affine, pipeline.dtype))
+    return prepared, LazyImage(prepared.image, affine, pipeline.dtype)
 
 
 def _rescaled(sample: Sample, rescale: Rescale) -> Sample:
@@ -81,17 +77,6 @@ def _rescaled(sample: Sample, rescale: Rescale) -> Sample:
     placement = sample.placement._replace(image=Box(0, 0, *size))
     image = cast(Array, resized(sample.image, size))
     return replace(sample, image=image, mask=None, placement=placement)
-
-
-def materialise(images: Tensor) -> Tensor:
-    """Read the images if they are a `LazyImage`, and return them as a real tensor."""
-    return images.read() if isinstance(images, LazyImage) else images
-
-
-ROWS_IN_A_BAND = 64
-
-Normalise = Callable[[Tensor], Tensor]
-"""Converts any window of (N, C, H, W) images to the floats that the model takes."""
 
 
 @dataclass(frozen=True)
@@ -103,8 +88,6 @@ class Windows:
     batch_size: int = 1
 
     def __post_init__(self) -> None:
-        if min(*self.size, *self.stride, self.batch_size) < 1:
-            raise ConfigError("size, stride and batch_size must all be 1 or more.")
         if any(step > side for step, side in zip(self.stride, self.size, strict=True)):
             raise ConfigError(
                 f"a stride of {list(self.stride)} leaves gaps between windows of "
@@ -113,14 +96,17 @@ class Windows:
 
     @classmethod
     def of(
-        cls, size: int | Size, stride: int | Size | None = None, batch_size: int | None = None
+        cls,
+        size: PositiveInt | Size,
+        stride: PositiveInt | Size | None = None,
+        batch_size: PositiveInt | None = None,
     ) -> Windows:
         """By default windows overlap by a quarter, and a batch holds about a megapixel."""
         height, width = (size, size) if isinstance(size, int) else size
         if stride is None:
             stride = (height - height // 4, width - width // 4)
         if batch_size is None:
-            batch_size = min(max(2**20 // max(height * width, 1), 1), 32)
+            batch_size = min(max(2**20 // (height * width), 1), 32)
         steps = (stride, stride) if isinstance(stride, int) else stride
         return cls((height, width), steps, batch_size)
 
@@ -179,9 +165,9 @@ def blend(
         yield from _flush_rows(pending, next_top - rows.start)
 
 
-def _overlap(own: range, other: range) -> slice:
+def _overlap(first: range, second: range) -> slice:
     """Return the pixels that two ranges share, counted from the start of the first."""
-    return slice(max(other.start - own.start, 0), min(other.stop, own.stop) - own.start)
+    return slice(max(second.start - first.start, 0), min(second.stop, first.stop) - first.start)
 
 
 def _flush_rows(pending: Tensor, finished: int) -> Iterator[Tensor]:
@@ -236,37 +222,15 @@ class AxisResize:
         share = centres.frac().float().to(needed.device)
         # With the channels last, as models leave them, each pixel is one block to copy.
         pixels = needed.movedim(-3, -1)
-        ends = (pixels.index_select(axis - 1, index) for index in (low, high))
-        return next(ends).lerp_(next(ends), share.view(-1, *[1] * -axis)).movedim(-1, -3)
+        start, end = (pixels.index_select(axis - 1, index) for index in (low, high))
+        return start.lerp_(end, share.view(-1, *[1] * -axis)).movedim(-1, -3)
 
     def _centres(self, pixels: Tensor) -> Tensor:
         return ((pixels.double() + 0.5) * (self.before / self.after) - 0.5).clamp(min=0)
 
 
-@dataclass(frozen=True)
-class LazyResize:
-    """(N, C, H, W) images that are normalised and resized to `size` one window at a time."""
-
-    images: Tensor
-    size: Size
-    normalise: Normalise
-
-    @classmethod
-    def by(cls, scale: float, images: Tensor, normalise: Normalise) -> LazyResize:
-        """Return the images at `scale` times their size."""
-        height, width = (max(round(side * scale), 1) for side in images.shape[2:])
-        return cls(images, (height, width), normalise)
-
-    def part(self, rows: range, columns: range) -> Tensor:
-        """Compute only these rows and columns of the resized images."""
-        down = AxisResize(self.images.shape[2], self.size[0], rows)
-        across = AxisResize(self.images.shape[3], self.size[1], columns)
-        needed = materialise(crop(self.images, down.source, across.source))
-        return resize_part(self.normalise(needed), down, across)
-
-
-def crop(image: Tensor, rows: range, columns: range) -> Tensor:
-    """Return a view of some rows and columns of a (..., H, W) tensor."""
+def crop(image: Images, rows: range, columns: range) -> Tensor:
+    """Return some rows and columns of a (..., H, W) tensor."""
     return image[..., rows.start : rows.stop, columns.start : columns.stop]
 
 

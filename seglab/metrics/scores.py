@@ -20,6 +20,7 @@ from seglab.core.console import Console
 from seglab.core.formatting import counted
 from seglab.core.sample import Array
 
+FIGURES = ("predictions.png", "worst.png")
 MAX_ROWS_SHOWN = 200
 ABSENT_SHOWN = 12
 BY_CLASS = {"miou": "IoU", "map": "AP"}
@@ -61,9 +62,9 @@ def mean_of(values: Iterable[float]) -> float:
     return math.fsum(known) / len(known) if known else math.nan
 
 
-def percent(value: float) -> str:
+def percent(value: float | None) -> str:
     """Format a score from 0 to 1 as a percentage."""
-    return "n/a" if math.isnan(value) else f"{100 * value:.2f}"
+    return "n/a" if value is None or math.isnan(value) else f"{100 * value:.2f}"
 
 
 @dataclass(frozen=True)
@@ -98,105 +99,74 @@ class Scores:
             "interval": self.interval and list(self.interval),
             **_without_nan({**self.others, "loss": math.nan if self.loss is None else self.loss}),
             **{name: _without_nan(values) for name, values in breakdowns.items()},
-            "not_scored": self.not_scored,
+            "not_scored": [name for name, value in self.per_class.items() if math.isnan(value)],
             "samples": self.samples,
             "groups": self.groups,
             "split": self.split,
             "protocol": dict(self.protocol),
         }
 
-    @classmethod
-    def from_dict(cls, metrics: Mapping[str, Any]) -> Scores:
-        """Rebuild the scores from the content of metrics.json."""
-        name = metrics["metric"]
-        breakdowns = {
-            key: {row: math.nan if x is None else x for row, x in values.items()}
-            for key, values in metrics.items()
-            if key.startswith("per_")
-        }
-        return cls(
-            name=name,
-            value=metrics[name],
-            per_class=breakdowns.pop("per_class"),
-            others={
-                key: x
-                for key, x in metrics.items()
-                if key in TITLES and key != name and x is not None
-            },
-            breakdowns=breakdowns,
-            interval=metrics.get("interval") and tuple(metrics["interval"]),
-            loss=metrics.get("loss"),
-            groups=metrics.get("groups"),
-            **{key: metrics[key] for key in ("samples", "split", "protocol")},
-        )
-
     @property
     def title(self) -> str:
         """The name of the main metric as it is printed, such as `mIoU`."""
         return TITLES.get(self.name, self.name)
 
-    @property
-    def not_scored(self) -> list[str]:
-        """The classes that are absent from the split, and so are left out of the means."""
-        return [name for name, value in self.per_class.items() if math.isnan(value)]
-
     def with_protocol(self, **entries: Any) -> Scores:
         """Return a copy with these entries added to the protocol. None removes an entry."""
+        removed = {key for key, value in entries.items() if value is None}
         merged = {**self.protocol, **entries}
-        return replace(
-            self, protocol={k: v for k, v in merged.items() if entries.get(k, 0) is not None}
-        )
+        return replace(self, protocol={key: merged[key] for key in merged if key not in removed})
 
     def logged(self) -> dict[str, float]:
         """Return the scores of the whole split under their logged names, such as `val/miou`."""
         values = {self.name: self.value, "loss": self.loss, **self.others}
         return {f"{self.split}/{name}": x for name, x in values.items() if x is not None}
 
-    def table(self) -> Group:
-        """Return a table of the scores in per cent: by class, then for the whole split."""
-        columns = {BY_CLASS.get(self.name, self.name): self.per_class}
-        for name in IN_COLUMNS:
-            if f"per_class_{name}" in self.breakdowns:
-                columns[name] = self.breakdowns[f"per_class_{name}"]
-        names = [name for name, value in self.per_class.items() if not math.isnan(value)]
-        notes = list(self._notes())
-        if len(names) > MAX_ROWS_SHOWN:
-            names = sorted(names, key=self.per_class.__getitem__)[:20]
-            notes.append("These are the weakest classes; metrics.json has all.")
-        title = f"{self.split}, {counted(self.samples, 'image')}"
-        table = Table("class", title=Text(title), min_width=32)
-        for heading in columns:
-            table.add_column(f"{TITLES.get(heading, heading)} %", justify="right")
-        for name in names:
-            table.add_row(Text(name), *(percent(values[name]) for values in columns.values()))
-        table.add_section()
-        means = (percent(self.others[name]) for name in list(columns)[1:])
-        table.add_row(self.title, percent(self.value), *means, style="bold")
-        for name, value in self.others.items():
-            if name not in IN_COLUMNS:
-                table.add_row(TITLES.get(name, name), percent(value))
-        return Group(table, Text("\n".join(notes)))
-
-    def _notes(self) -> Iterator[str]:
-        if self.interval is not None:
-            low, high = map(percent, self.interval)
-            units = counted(self.groups or 0, "image" if self.groups == self.samples else "group")
-            yield f"95% interval of the {self.title}: {low} to {high}, from {units}."
-        if self.loss is not None:
-            yield f"Loss (cross-entropy): {self.loss:.4f}."
-        if absent := self.not_scored:
-            more = f" and {len(absent) - ABSENT_SHOWN:,} more" if absent[ABSENT_SHOWN:] else ""
-            yield f"Not scored, as {self.split} has none: {', '.join(absent[:ABSENT_SHOWN])}{more}."
-        for key, note in PROTOCOL_NOTES.items():
-            if key in self.protocol:
-                yield note.format(self.protocol[key])
-
 
 def _without_nan(values: Mapping[str, float]) -> dict[str, float | None]:
     return {name: float(value) if math.isfinite(value) else None for name, value in values.items()}
 
 
-IMAGES = ("predictions.png", "worst.png")
+def score_table(metrics: Mapping[str, Any]) -> Group:
+    """Format the content of metrics.json in per cent: by class, then for the whole split."""
+    main, per_class = metrics["metric"], metrics["per_class"]
+    columns = [key for key in IN_COLUMNS if f"per_class_{key}" in metrics]
+    names = [name for name, value in per_class.items() if value is not None]
+    notes = list(_notes(metrics))
+    if len(names) > MAX_ROWS_SHOWN:
+        names = sorted(names, key=per_class.get)[:20]
+        notes.append("These are the weakest classes; metrics.json has all.")
+    title = f"{metrics['split']}, {counted(metrics['samples'], 'image')}"
+    table = Table("class", title=Text(title), min_width=32)
+    for heading in (BY_CLASS.get(main, main), *columns):
+        table.add_column(f"{TITLES.get(heading, heading)} %", justify="right")
+    for name in names:
+        values = (per_class[name], *(metrics[f"per_class_{key}"][name] for key in columns))
+        table.add_row(Text(name), *map(percent, values))
+    table.add_section()
+    means = (percent(metrics[key]) for key in (main, *columns))
+    table.add_row(TITLES.get(main, main), *means, style="bold")
+    for key, value in metrics.items():
+        if key in TITLES and key not in (main, *IN_COLUMNS) and value is not None:
+            table.add_row(TITLES[key], percent(value))
+    return Group(table, Text("\n".join(notes)))
+
+
+def _notes(metrics: Mapping[str, Any]) -> Iterator[str]:
+    if metrics.get("interval"):
+        low, high = map(percent, metrics["interval"])
+        title, groups = TITLES.get(metrics["metric"], metrics["metric"]), metrics["groups"]
+        units = counted(groups, "image" if groups == metrics["samples"] else "group")
+        yield f"95% interval of the {title}: {low} to {high}, from {units}."
+    if metrics.get("loss") is not None:
+        yield f"Loss (cross-entropy): {metrics['loss']:.4f}."
+    if absent := [name for name, value in metrics["per_class"].items() if value is None]:
+        more = f" and {len(absent) - ABSENT_SHOWN:,} more" if absent[ABSENT_SHOWN:] else ""
+        listed = ", ".join(absent[:ABSENT_SHOWN]) + more
+        yield f"Not scored, as {metrics['split']} has none: {listed}."
+    for key, note in PROTOCOL_NOTES.items():
+        if key in metrics["protocol"]:
+            yield note.format(metrics["protocol"][key])
 
 
 @dataclass(frozen=True)
@@ -211,24 +181,24 @@ class Result:
         return str(self.folder)
 
     @property
-    def scores(self) -> Scores | None:
-        return Scores.from_dict(self.metrics) if self.metrics.get("samples") else None
+    def scores(self) -> Any:
+        return self.metrics if self.metrics.get("samples") else None
 
     @property
     def score(self) -> float:
         """The main score, such as the mIoU, from 0 to 1. NaN if nothing was scored."""
-        return self.scores.value if self.scores else math.nan
+        return self.metrics[self.metrics["metric"]] if self.metrics.get("samples") else math.nan
 
     def print(self) -> None:
-        """Print the table of scores."""
-        if self.scores and not (console := Console()).is_jupyter:  # Jupyter calls _repr_html_.
-            console.print(self.scores.table())
+        """Print the table of scores, except in Jupyter, which shows it through `_repr_html_`."""
+        if self.metrics.get("samples") and not Console().is_jupyter:
+            Console().print(score_table(self.metrics))
 
     def _repr_html_(self) -> str:
         text = io.StringIO()
-        if self.scores:
-            Console(file=text, width=100, force_jupyter=False).print(self.scores.table())
-        files = [self.folder / name for name in IMAGES if (self.folder / name).is_file()]
+        if self.metrics.get("samples"):
+            Console(file=text, width=100, force_jupyter=False).print(score_table(self.metrics))
+        files = [self.folder / name for name in FIGURES if (self.folder / name).is_file()]
         encoded = (base64.b64encode(file.read_bytes()).decode() for file in files)
         images = "".join(f'<img src="data:image/png;base64,{data}">' for data in encoded)
         return f"<pre>{html.escape(f'{text.getvalue()}{self.folder}')}</pre>{images}"

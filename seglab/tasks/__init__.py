@@ -4,7 +4,7 @@ To add a task, add a package with these three modules. Then list it in `core/tas
 its `Task`, `Predictor` and `Writer` classes in `parts.py`, and add its config to the `task` group.
 
 - `task.py`: the `LightningModule`, and the `Criterion` that reads the loss's target from a batch.
-- `metrics.py`: the `Scorer` that computes the metrics, and the `Review` that ranks the images.
+- `metrics.py`: the `Scorer` that computes the metrics and ranks the images.
 - `prediction.py`: the `Predictor` with its ONNX outputs, and the `Writer` of its output files.
 
 Only `task.py` may import Lightning, which would slow the start of `predict` and `export`.

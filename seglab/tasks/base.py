@@ -11,15 +11,16 @@ import pytorch_lightning as pl
 import torch
 from torch import Tensor, nn
 
+from seglab.core.bounds import NonNegative
 from seglab.core.errors import ConfigError
 from seglab.core.sample import Array, Batch
 from seglab.core.task_kinds import TaskKind
 from seglab.data.batching import MaskFormat
 from seglab.data.module import DataModule
-from seglab.inference.predictor import Predictor
+from seglab.inference.predictor import NO_TTA, Predictor
 from seglab.inference.windows import Windows
 from seglab.labels import LabelScheme
-from seglab.metrics.base import Review, Scorer
+from seglab.metrics.base import Scorer
 from seglab.metrics.scores import Scores
 from seglab.models.adapters import training_outputs
 from seglab.models.devices import memory_format
@@ -129,13 +130,10 @@ class Task(pl.LightningModule):
     mode: ClassVar[str] = "max"
     criterion_type: ClassVar[type[Criterion]]
     scorer_type: ClassVar[type[Scorer]]
-    review_type: ClassVar[type[Review]]
     predictor_type: ClassVar[type[Predictor]]
 
-    def __init__(self, parts: Parts, aux_weight: float = 0.4) -> None:
+    def __init__(self, parts: Parts, aux_weight: NonNegative = 0.4) -> None:
         super().__init__()
-        if not aux_weight >= 0:
-            raise ConfigError(f"aux_weight must be 0 or more, not {aux_weight}.")
         self.parts, self.aux_weight = parts, aux_weight
         self.model, self.criterion = parts.model, parts.criterion
         self.average: nn.Module | None = None
@@ -192,21 +190,24 @@ class Task(pl.LightningModule):
         if self.average is not None and decay is not None:
             update_average(self.average, self.model, decay, step)
 
-    def begin_scoring(self, model: nn.Module, drawn: int = IMAGES_DRAWN, **options: bool) -> None:
-        """Create a new `scorer` and `review` for the val split. `options` go to the scorer."""
-        data = self.parts.data
+    def begin_scoring(
+        self, model: nn.Module, drawn: int = IMAGES_DRAWN, label_issues: bool = False
+    ) -> None:
+        """Create a new `scorer` for the val split, whose figure shows the `drawn` worst images."""
+        data, groups = self.parts.data, self.parts.val_groups
         engine = self.predictor_type.engine_type(
-            model, self.parts.windows, None, data.labels.num_classes
+            model, self.parts.windows, NO_TTA, data.labels.num_classes
         )
-        self.scorer = self.scorer_type(data.labels, self.parts.val_groups, engine, **options)
-        self.review = self.review_type(data.source("val"), data.pipelines.eval.to_image, drawn)
+        self.scorer = self.review = self.scorer_type(
+            data.source("val"), groups, engine, data.pipelines.eval.to_image, drawn, label_issues
+        )
 
     def on_validation_epoch_start(self) -> None:
         self.begin_scoring(self.scored_model)
 
     def validation_step(self, batch: Batch, batch_idx: int) -> None:
         with torch.autocast(self.device.type, enabled=False):  # As `seglab evaluate` does.
-            self.review.add(batch, self.scorer.update(batch))
+            self.scorer.update(batch)
 
     def on_validation_epoch_end(self) -> None:
         # Shards differ in length, so the counts are summed once and not at each step.

@@ -10,8 +10,9 @@ from PIL import Image
 
 import seglab
 from seglab.core.errors import DataError
+from seglab.core.sample import Placement
 from seglab.io.tables import as_csv
-from seglab.tasks.segmentation.metrics import SegmentationScorer
+from seglab.tasks.segmentation.segmenter import choose_classes
 
 
 def save_image(path, size=(21, 34)):
@@ -136,8 +137,10 @@ def test_predictions_are_those_that_validation_scores(make_checkpoint, training)
     model = seglab.load(make_checkpoint(*training))
     tiny = ("dataset.train_samples=8", "dataset.val_samples=4", "dataset.size=[32,64]")
     data = seglab.datamodule(*tiny, *training, "cache=off")
-    scorer = SegmentationScorer(model.labels, np.arange(4), model.engine)
-    validated = scorer.update(next(iter(data.val_dataloader())))[0].prediction
+    batch = next(iter(data.val_dataloader()))
+    place = Placement.from_rows(batch["placement"][0].tolist())
+    views = next(model.engine.views(batch["image"], [place.image]))
+    validated = choose_classes(views, place.source.size, model.labels.num_classes)
     np.testing.assert_array_equal(model(data.source("val").files(0)[0]).mask, validated)
 
 

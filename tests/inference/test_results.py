@@ -251,8 +251,8 @@ def test_probabilities_are_the_mean_of_an_ensembles_views(checkpoint, tmp_path, 
     both = SegmentationPredictor(**parts | {"others": [second]})
     scene = save_scene(tmp_path / "a.tif")
     both.segment(scene, probabilities=(tmp_path / "p.tif").open("wb"))
-    _, images, normalise = first.prepare(first.read(scene))
-    each = [member.model(normalise(images))[0].softmax(0).detach() for member in (first, second)]
+    images = first.prepare(first.read(scene))[1].read()
+    each = [member.model(images)[0].softmax(0).detach() for member in (first, second)]
     with rasterio.open(tmp_path / "p.tif") as raster:
         np.testing.assert_allclose(raster.read(), sum(each) / 2, atol=1e-5)
 

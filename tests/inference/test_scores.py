@@ -2,6 +2,7 @@
 
 import json
 import math
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -16,6 +17,7 @@ from seglab.core.sample import NO_LABEL, Box, Placement
 from seglab.labels import LabelScheme
 from seglab.metrics.confusion import confusion_matrix
 from seglab.metrics.intervals import bootstrap_interval
+from seglab.metrics.scores import score_table
 
 
 def scheme(count, **options):
@@ -38,7 +40,7 @@ def batch_of(truths, predictions, classes, placement=None):
 def scorer_of(labels, groups, task="segmentation"):
     task = task_type(task)
     engine = task.predictor_type.engine_type(nn.Identity())
-    return task.scorer_type(labels, groups, engine)
+    return task.scorer_type(SimpleNamespace(labels=labels), groups, engine, None, worst=0)
 
 
 def scores_of(labels, *batches, task="segmentation", groups=None):
@@ -53,7 +55,7 @@ def scores_of(labels, *batches, task="segmentation", groups=None):
 
 def printed(scores):
     console = Console(record=True, width=200)
-    console.print(scores.table())
+    console.print(score_table(scores.to_dict()))
     return console.export_text()
 
 

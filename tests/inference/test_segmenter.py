@@ -6,12 +6,13 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from seglab.config.build import construct
 from seglab.core.errors import ConfigError
 from seglab.core.sample import Box, Placement
 from seglab.inference.predictor import TTA
 from seglab.inference.windows import Windows, blend, spans
 from seglab.tasks.segmentation import segmenter as module
-from seglab.tasks.segmentation.segmenter import Segmenter
+from seglab.tasks.segmentation.segmenter import Segmenter, choose_classes
 
 
 @pytest.fixture(autouse=True)
@@ -32,6 +33,12 @@ def watched(model):
     return shapes
 
 
+def mask_of(segmenter, image, place=None):
+    place = place or Placement.whole(image.shape[2:])
+    (views,) = segmenter.views(image, [place.image])
+    return choose_classes(views, place.source.size, segmenter.classes)
+
+
 def resized(images, size):
     return functional.interpolate(images, size, mode="bilinear", align_corners=False)
 
@@ -45,7 +52,7 @@ def assert_is_best_class(prediction, scores):
 
 def test_windows_equal_the_whole_image_for_a_pointwise_model():
     model, image = nn.Conv2d(3, 5, 1), torch.randn(1, 3, 65, 97)
-    (prediction,) = Segmenter(model, Windows.of(32)).predict(image)
+    prediction = mask_of(Segmenter(model, Windows.of(32)), image)
     assert torch.equal(prediction.long(), model(image)[0].argmax(0))
 
 
@@ -60,7 +67,7 @@ def test_any_windows_and_placement_agree_with_the_full_size_computation(seed, sm
     model, image = nn.Conv2d(3, 5, 1), torch.randn(1, 3, top + height + 2, left + width + 3)
     expected = resized(model(image)[..., top : top + height, left : left + width], truth)[0]
     for chosen in (windows, None):
-        assert_is_best_class(Segmenter(model, chosen).predict(image, [place])[0], expected)
+        assert_is_best_class(mask_of(Segmenter(model, chosen), image, place), expected)
 
 
 @pytest.mark.parametrize("columns", [range(97), range(30, 55)])
@@ -93,7 +100,7 @@ def test_a_window_fades_into_its_neighbour_without_a_step():
 def test_each_window_runs_once_in_full_batches():
     model = nn.Conv2d(3, 2, 1)
     shapes = watched(model)
-    Segmenter(model, Windows.of(32, 16, batch_size=4)).predict(torch.randn(1, 3, 64, 64))
+    mask_of(Segmenter(model, Windows.of(32, 16, batch_size=4)), torch.randn(1, 3, 64, 64))
     assert shapes == [(4, 3, 32, 32), (4, 3, 32, 32), (1, 3, 32, 32)]
 
 
@@ -102,7 +109,7 @@ def test_an_image_too_large_to_run_whole_gets_windows_and_says_so():
     shapes = watched(model)
     segmenter = Segmenter(model)
     assert segmenter.describe() == {"windows": None, "tta": None}
-    (prediction,) = segmenter.predict(image)
+    prediction = mask_of(segmenter, image)
     assert set(shapes) == {(1, 1, 1024, 1024)}
     assert segmenter.describe()["windows"]["only_for_large_images"]
     assert_is_best_class(prediction, model(image)[0])
@@ -116,23 +123,23 @@ def test_a_device_that_runs_out_of_memory_gets_windows():
             return images
 
     image = torch.randn(1, 3, 8, 1500)
-    assert_is_best_class(Segmenter(SmallDevice()).predict(image)[0], image[0])
+    assert_is_best_class(mask_of(Segmenter(SmallDevice()), image), image[0])
 
 
 def test_one_logit_is_thresholded_at_zero():
     logits = torch.tensor([-0.2, 0.0, 0.2, 0.7]).view(1, 1, 1, 4)
-    assert Segmenter(nn.Identity()).predict(logits)[0].tolist() == [[0, 0, 1, 1]]
+    assert mask_of(Segmenter(nn.Identity()), logits).tolist() == [[0, 0, 1, 1]]
 
 
 def test_class_numbers_past_255_are_kept():
     logits = functional.one_hot(torch.tensor([[[3, 299]]]), 300).permute(0, 3, 1, 2).float()
-    assert Segmenter(nn.Identity()).predict(logits)[0].tolist() == [[3, 299]]
+    assert mask_of(Segmenter(nn.Identity()), logits).tolist() == [[3, 299]]
 
 
 def test_flip_averages_the_probabilities_of_the_image_and_its_flip():
     model, image = nn.Conv2d(3, 5, 3, padding=1), torch.randn(1, 3, 20, 31)
     expected = model(image).softmax(1) + model(image.flip(-1)).flip(-1).softmax(1)
-    assert_is_best_class(Segmenter(model, tta=TTA(flip=True)).predict(image)[0], expected[0])
+    assert_is_best_class(mask_of(Segmenter(model, tta=TTA(flip=True)), image), expected[0])
 
 
 @pytest.mark.parametrize("windows", [None, Windows.of(16)])
@@ -144,14 +151,14 @@ def test_scales_average_their_probabilities(windows, small_pieces):
         for size in [(20, 60), (40, 120), (70, 210)]
     )
     segmenter = Segmenter(model, windows, TTA(scales=(0.5, 1, 1.75)))
-    assert_is_best_class(segmenter.predict(image)[0], expected[0])
+    assert_is_best_class(mask_of(segmenter, image), expected[0])
 
 
 @pytest.mark.parametrize(
     ("make", "message"),
     [
         (lambda: Windows.of(32, 33), "leaves gaps"),
-        (lambda: Windows.of(0), "1 or more"),
+        (lambda: construct(Windows.of, {"size": [8, 0]}, "tiling"), "tiling.size=.* is not valid"),
         (lambda: TTA(scales=()), "scales must be"),
         (lambda: TTA(scales=(1, 512)), "scales must be"),
     ],

@@ -2,6 +2,7 @@
 
 import csv
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -14,7 +15,6 @@ import seglab
 from seglab.config.losses import build_loss
 from seglab.core.errors import ConfigError
 from seglab.labels import LabelScheme
-from seglab.metrics.scores import Scores
 from seglab.splits.holdout import Group, hold_out
 from seglab.tasks.multi_label.metrics import MultiLabelScorer, average_precisions
 from seglab.tasks.multi_label.prediction import MultiLabelClassifier
@@ -33,7 +33,8 @@ def outcome(seed, count=60):
 
 def scorer_of(logits, truths, groups=None, rows=slice(None)):
     groups = np.arange(len(logits)) if groups is None else groups
-    scorer = MultiLabelScorer(LABELS, groups, MultiLabelClassifier(torch.nn.Identity()))
+    engine = MultiLabelClassifier(torch.nn.Identity())
+    scorer = MultiLabelScorer(SimpleNamespace(labels=LABELS), groups, engine, None, worst=0)
     batch = {"label": truths[rows], "index": torch.arange(len(logits))[rows]}
     scorer.update_from_logits(logits[rows], batch)
     return scorer
@@ -56,7 +57,6 @@ def test_scores_are_those_of_torchmetrics(seed):
     )
     loss = F.binary_cross_entropy_with_logits(logits, truths.float())
     assert scores.loss == pytest.approx(float(loss))
-    assert Scores.from_dict(scores.to_dict()) == scores
 
 
 def test_a_weight_counts_as_that_many_copies():

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import heapq
 from collections import Counter
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from seglab.core.errors import DataError
-from seglab.core.sample import Array, Batch, Sample, classes_of
+from seglab.core.sample import Array, Batch, Label, Sample, classes_of
 from seglab.drawing import panel_figure
-from seglab.inference.predictor import as_tensor
-from seglab.metrics.base import ImageResult, Review, Scored, Scorer, panel_size, positions_of
+from seglab.inference.predictor import Predictor, as_tensor
+from seglab.metrics.base import ImageResult, Scorer, panel_size, positions_of
 from seglab.metrics.confusion import Confusions
 from seglab.metrics.intervals import bootstrap_interval, wilson_interval
 from seglab.metrics.scores import Scores, mean_of, ratio
@@ -27,39 +27,47 @@ IMAGES_IN_A_ROW = 6
 
 
 class ClassificationScorer(Scorer):
-    """Computes accuracy, for the whole split and by class."""
+    """Computes accuracy, and ranks the images by the probability given to their true class."""
 
-    def _create_counts(self) -> int:
+    header = ("image", "probability_of_truth", "truth", "predicted")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
         # Correct, true, predicted and top-5 counts. A matrix is too large for 20,000 classes.
         self._by_class = torch.zeros(4, self.labels.num_classes, dtype=torch.int64)
-        return 2
+        self._by_unit = torch.zeros(len(self._losses), 2, dtype=torch.int64)
 
-    def targets(self, sample: Sample) -> Batch:
+    def update(self, batch: Batch) -> None:
+        self.update_from_logits(self.engine.predict(batch["image"]), batch)
+
+    def update_from_sample(
+        self, position: int, sample: Sample, predictor: Any, members: Sequence[Predictor]
+    ) -> None:
         assert sample.label is not None
-        return {"label": as_tensor(self.labels.target_of(sample.label)[None])}
+        target = as_tensor(self.labels.target_of(sample.label)[None])
+        self._count([position], predictor.logits(sample, members)[None], target)
 
-    def update_from_predictor(self, predict: Callable[..., Tensor], batch: Batch) -> list[Scored]:
-        return self.update_from_logits(predict()[None], batch)
-
-    def update(self, batch: Batch) -> list[Scored]:
-        return self.update_from_logits(self.engine.predict(batch["image"]), batch)
-
-    def update_from_logits(self, logits: Tensor, batch: Batch) -> list[Scored]:
+    def update_from_logits(self, logits: Tensor, batch: Batch) -> None:
         positions = positions_of(batch)
-        log_probabilities = logits.detach()[: len(positions)].float().cpu().log_softmax(1)
-        ranked = log_probabilities.topk(min(TOP_RANKS, log_probabilities.shape[1])).indices
-        truth = batch["label"][: len(positions)].to(ranked)
+        rows = slice(len(positions))
+        self._count(positions, logits.detach()[rows].float().cpu(), batch["label"][rows].cpu())
+
+    def _count(self, positions: list[int], logits: Tensor, targets: Tensor) -> None:
+        log_probabilities, truth = logits.log_softmax(1), targets.long()
+        ranked = log_probabilities.topk(min(TOP_RANKS, logits.shape[1])).indices
         found = ranked == truth[:, None]
         chosen = (truth[found[:, 0]], truth, ranked[:, 0], truth[found.any(1)])
         for counts, classes in zip(self._by_class, chosen, strict=True):
             counts += torch.bincount(classes, minlength=len(counts))
         for row, position in enumerate(positions):
-            counts = torch.tensor([int(found[row, 0]), 1])
-            self._add_sample(position, counts, -float(log_probabilities[row, truth[row]]))
-        return list(map(Scored, positions, log_probabilities))
+            of_truth, predicted = log_probabilities[row, truth[row]], int(logits[row].argmax())
+            self._by_unit[self._units[position]] += torch.tensor([int(found[row, 0]), 1])
+            self._add_loss(position, -float(of_truth))
+            self._rank(position, float(of_truth.exp()), int(truth[row]), predicted)
 
-    def tensors(self) -> list[Tensor]:
-        return [self._by_class, *super().tensors()]
+    def _rank(self, position: int, probability: float, truth: Label, predicted: Label) -> None:
+        cells = (round(probability, 6), self.labels.name_of(truth), self.labels.name_of(predicted))
+        self._results.append(ImageResult(probability, position, truth, predicted, cells))
 
     def scores(self, split: str, resolution: str) -> Scores:
         hits, truths, predicted, top_hits = self._by_class.numpy()
@@ -82,22 +90,6 @@ class ClassificationScorer(Scorer):
             split=split,
             interval=(min(lows), max(highs)),
         )
-
-
-class ClassificationReview(Review):
-    """Ranks images by the probability given to their true class."""
-
-    header = ("image", "probability_of_truth", "truth", "predicted")
-
-    def add(self, batch: Batch, scored: Sequence[Scored]) -> None:
-        names = self.labels.names
-        for row, truth in zip(scored, batch["label"].tolist(), strict=False):
-            probability, predicted = (
-                float(row.prediction[truth].exp()),
-                int(row.prediction.argmax()),
-            )
-            cells = (round(probability, 6), names[truth], names[predicted])
-            self._results.append(ImageResult(probability, row.position, truth, predicted, cells))
 
     def confusions(self) -> Confusions:
         return Counter((classes_of(e.truth)[0], classes_of(e.predicted)[0]) for e in self._results)

@@ -9,13 +9,12 @@ from typing import Any, ClassVar
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from seglab.core.errors import ConfigError
 from seglab.core.sample import Array, Sample
 from seglab.inference.predict import OutputKind, Writer
-from seglab.inference.predictor import TTA, ImageInput, Predictor
-from seglab.inference.windows import Windows
+from seglab.inference.predictor import Engine, ImageInput, Predictor
 from seglab.io.tables import as_csv
 from seglab.labels import LabelScheme
 from seglab.models.devices import device_of
@@ -24,26 +23,15 @@ from seglab.sources.storage import Folder
 TABLE = "predictions.csv"
 
 
-class Classifier:
+@dataclass(eq=False)
+class Classifier(Engine):
     """Runs a classification model, on the flipped image too if TTA asks for it."""
 
-    def __init__(
-        self,
-        model: nn.Module,
-        windows: Windows | None = None,
-        tta: TTA | None = None,
-        classes: int = 0,
-    ) -> None:
-        self.model = model
-        self.tta = tta or TTA()
-        if windows is not None:
+    def __post_init__(self) -> None:
+        if self.windows is not None:
             raise ConfigError("tiling=windows is for segmentation. Use tiling=off to classify.")
         if self.tta.rescales:
             raise ConfigError("tta.scales is for segmentation. A classifier takes tta.flip only.")
-
-    def describe(self) -> dict[str, Any]:
-        """Return the TTA settings, for the `protocol` in metrics.json."""
-        return {"windows": None, "tta": self.tta.describe()}
 
     @torch.no_grad()
     def predict(self, images: Tensor) -> Tensor:
@@ -101,15 +89,13 @@ class ClassificationPredictor(Predictor):
     onnx_axes: ClassVar = {"logits": {0: "batch"}, "classes": {0: "batch"}}
 
     def __call__(self, image: ImageInput, extras: Mapping[str, Array] | None = None) -> Any:
-        log_probabilities = self.predict(self.read(image, extras), self.members)
+        log_probabilities = self.logits(self.read(image, extras), self.members)
         return Classification(log_probabilities.exp().numpy(), self.labels)
 
-    def predict(self, sample: Sample, members: Sequence[Predictor]) -> Tensor:
-        logits = []
-        for member in members:
-            _, images, normalise = member.prepare(sample)
-            logits.append(member.engine.predict(normalise(images))[0])
-        return self.engine.mean(logits).cpu()
+    def logits(self, sample: Sample, members: Sequence[Predictor]) -> Tensor:
+        """Return the (K,) logits of the mean class probabilities of these ensemble members."""
+        each = [member.engine.predict(member.prepare(sample)[1].read())[0] for member in members]
+        return self.engine.mean(each).cpu()
 
     def onnx_outputs(self, logits: Tensor, align: Callable[[Tensor], Tensor]) -> tuple[Tensor, ...]:
         return logits, logits.argmax(1)

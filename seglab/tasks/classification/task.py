@@ -10,7 +10,7 @@ from seglab.core.sample import NO_LABEL, Batch
 from seglab.core.task_kinds import CLASSIFICATION
 from seglab.labels import LabelScheme
 from seglab.tasks.base import Criterion, LossOptions, Task
-from seglab.tasks.classification.metrics import ClassificationReview, ClassificationScorer
+from seglab.tasks.classification.metrics import ClassificationScorer
 from seglab.tasks.classification.prediction import ClassificationPredictor
 
 
@@ -46,5 +46,4 @@ class ClassificationTask(ClassifierTask):
     monitor = "val/accuracy"
     criterion_type = ClassificationCriterion
     scorer_type = ClassificationScorer
-    review_type = ClassificationReview
     predictor_type = ClassificationPredictor

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -13,8 +12,7 @@ from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
 from seglab.core.errors import DataError
-from seglab.core.sample import Array, Batch, classes_of
-from seglab.metrics.base import ImageResult, Scored, positions_of
+from seglab.core.sample import Array, classes_of
 from seglab.metrics.confusion import Confusions, confusion_figure
 from seglab.metrics.intervals import (
     RESAMPLES,
@@ -23,7 +21,7 @@ from seglab.metrics.intervals import (
     wilson_interval,
 )
 from seglab.metrics.scores import Scores, mean_of, ratio
-from seglab.tasks.classification.metrics import ClassificationReview, ClassificationScorer
+from seglab.tasks.classification.metrics import ClassificationScorer
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -34,30 +32,28 @@ MAX_SCORES_RESAMPLED = 200_000_000
 
 
 class MultiLabelScorer(ClassificationScorer):
-    """Computes mean average precision (mAP), and F1 at a probability threshold of 0.5."""
+    """Computes mean average precision (mAP), and F1 at a probability threshold of 0.5.
+
+    Images are ranked by the lowest probability given to the correct yes or no for any class.
+    """
 
     dice_name = "f1"
 
-    def _create_counts(self) -> int:
-        # mAP needs every logit. Each rank fills its own rows, so a sum over ranks gathers them.
-        shape = self._expected, self.labels.num_classes
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        # mAP needs every logit. Each rank fills only its rows, so a sum over ranks gathers them.
+        shape = len(self.groups), self.labels.num_classes
         self._logits, self._truths = torch.zeros(shape), torch.zeros(shape, dtype=torch.uint8)
-        self._seen = torch.zeros(self._expected, dtype=torch.uint8)
-        return 1
+        self._seen = torch.zeros(len(self.groups), dtype=torch.uint8)
 
-    def update_from_logits(self, logits: Tensor, batch: Batch) -> list[Scored]:
-        positions = positions_of(batch)
-        logits = logits.detach()[: len(positions)].float().cpu()
-        truths = batch["label"][: len(positions)].to(logits)
-        self._logits[positions], self._truths[positions] = logits, truths.byte()
+    def _count(self, positions: list[int], logits: Tensor, targets: Tensor) -> None:
+        self._logits[positions], self._truths[positions] = logits, targets.byte()
         self._seen[positions] = 1
-        losses = binary_cross_entropy_with_logits(logits, truths, reduction="none").mean(1)
-        for position, loss in zip(positions, losses.tolist(), strict=True):
-            self._add_sample(position, torch.tensor([1]), loss)
-        return list(map(Scored, positions, logits))
-
-    def tensors(self) -> list[Tensor]:
-        return [self._logits, self._truths, self._seen, self._by_unit, self._losses, self._samples]
+        losses = binary_cross_entropy_with_logits(logits, targets.float(), reduction="none").mean(1)
+        for position, row, truth, loss in zip(positions, logits, targets > 0, losses, strict=True):
+            self._add_loss(position, float(loss))
+            probability = float(torch.where(truth, row, -row).min().sigmoid())
+            self._rank(position, probability, _classes(truth), _classes(row > 0))
 
     def scores(self, split: str, resolution: str) -> Scores:
         seen = self._seen.numpy() > 0
@@ -79,6 +75,24 @@ class MultiLabelScorer(ClassificationScorer):
             interval=_interval(logits, truths, units, mean_of(by_class)),
             loss=float(self._losses.sum()) / len(logits),
         )
+
+    def confusions(self) -> Confusions:
+        """Count, on the images of each class, its true positives and every false positive."""
+        return Counter(
+            (true, named)
+            for each in self._results
+            for true in classes_of(each.truth)
+            for named in classes_of(each.predicted)
+            if named == true or named not in classes_of(each.truth)
+        )
+
+    def confusion_figure(self) -> Figure:
+        images = Counter(true for each in self._results for true in classes_of(each.truth))
+        return confusion_figure(self.confusions(), self.labels, images)
+
+
+def _classes(multi_hot: Tensor) -> tuple[int, ...]:
+    return tuple(multi_hot.nonzero()[:, 0].tolist())
 
 
 def _interval(logits: Array, truths: Array, units: Array, value: float) -> Interval:
@@ -123,29 +137,3 @@ def _average_precision(scores: Array, truth: Array, units: Array, by_unit: Array
     hits, predicted = entering(truth), entering(steps < len(thresholds))
     precisions = hits.cumsum(0) / np.maximum(predicted.cumsum(0), 1)
     return ratio((hits * precisions).sum(0), hits.sum(0))
-
-
-class MultiLabelReview(ClassificationReview):
-    """Ranks images by the lowest probability given to the correct yes or no for any class."""
-
-    def add(self, batch: Batch, scored: Sequence[Scored]) -> None:
-        for row, positives in zip(scored, batch["label"].cpu() > 0, strict=False):
-            logits = row.prediction
-            probability = float(torch.where(positives, logits, -logits).min().sigmoid())
-            truth, predicted = (tuple(x.nonzero()[:, 0].tolist()) for x in (positives, logits > 0))
-            cells = (round(probability, 6), *map(self.labels.name_of, (truth, predicted)))
-            self._results.append(ImageResult(probability, row.position, truth, predicted, cells))
-
-    def confusions(self) -> Confusions:
-        """Count, on the images of each class, its true positives and every false positive."""
-        return Counter(
-            (true, named)
-            for each in self._results
-            for true in classes_of(each.truth)
-            for named in classes_of(each.predicted)
-            if named == true or named not in classes_of(each.truth)
-        )
-
-    def confusion_figure(self) -> Figure:
-        images = Counter(true for each in self._results for true in classes_of(each.truth))
-        return confusion_figure(self.confusions(), self.labels, images)

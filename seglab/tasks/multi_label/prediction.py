@@ -55,7 +55,7 @@ class MultiLabelPredictor(ClassificationPredictor):
     engine_type = MultiLabelClassifier
 
     def __call__(self, image: ImageInput, extras: Mapping[str, Array] | None = None) -> MultiLabel:
-        log_odds = self.predict(self.read(image, extras), self.members)
+        log_odds = self.logits(self.read(image, extras), self.members)
         return MultiLabel(log_odds.double().sigmoid().numpy(), self.labels)
 
     def onnx_outputs(self, logits: Tensor, align: Callable[[Tensor], Tensor]) -> tuple[Tensor, ...]:

@@ -6,7 +6,7 @@ from seglab.core.sample import NO_LABEL, Batch
 from seglab.core.task_kinds import MULTI_LABEL
 from seglab.tasks.base import Criterion
 from seglab.tasks.classification.task import ClassifierTask
-from seglab.tasks.multi_label.metrics import MultiLabelReview, MultiLabelScorer
+from seglab.tasks.multi_label.metrics import MultiLabelScorer
 from seglab.tasks.multi_label.prediction import MultiLabelPredictor
 
 
@@ -26,5 +26,4 @@ class MultiLabelTask(ClassifierTask):
     monitor = "val/map"
     criterion_type = MultiLabelCriterion
     scorer_type = MultiLabelScorer
-    review_type = MultiLabelReview
     predictor_type = MultiLabelPredictor

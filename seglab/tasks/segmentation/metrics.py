@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import heapq
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -14,24 +13,15 @@ from torch import Tensor
 from seglab.core.errors import DataError
 from seglab.core.sample import Array, Batch, Placement, Sample
 from seglab.drawing import classes_in, overlay, panel_figure
-from seglab.inference.predictor import as_tensor
-from seglab.inference.windows import crop, materialise
+from seglab.inference.predictor import Predictor, as_tensor
+from seglab.inference.windows import crop
 from seglab.labels import LabelScheme
-from seglab.metrics.base import (
-    PANEL_SIDE,
-    ImageResult,
-    Review,
-    Scored,
-    Scorer,
-    panel_size,
-    positions_of,
-)
+from seglab.metrics.base import PANEL_SIDE, ImageResult, Scorer, panel_size, positions_of
 from seglab.metrics.confusion import Confusions, class_iou, confusion_matrix
 from seglab.metrics.intervals import bootstrap_interval
 from seglab.metrics.scores import Scores, mean_of, ratio
-from seglab.sources.source import Source
 from seglab.tasks.segmentation.cityscapes import CityscapesScores, is_cityscapes
-from seglab.tasks.segmentation.segmenter import class_logits, masks_from_logits
+from seglab.tasks.segmentation.segmenter import LogitMap, choose_classes, class_logits
 from seglab.transforms.resample import resize_nearest
 
 if TYPE_CHECKING:
@@ -81,70 +71,88 @@ class Agreement:
         return float((misses * weights).sum() / weights.sum())
 
 
-@dataclass
-class ScoredMask(Scored):
-    """A predicted mask, with its own confusion matrix."""
-
-    counts: Tensor
-    agreement: Agreement
-
-
 class SegmentationScorer(Scorer):
-    """Computes mIoU from one confusion matrix of the split, at the ground truth's resolution."""
+    """Computes mIoU from one confusion matrix of the split, at the ground truth's resolution.
 
-    def _create_counts(self) -> int:
+    Images are ranked by pixel accuracy, or by soft Dice if the scorer finds label issues.
+    """
+
+    header = ("image", "pixel_accuracy", "miou", "labelled_pixels")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
         classes = self.labels.num_classes
         self.matrix = torch.zeros(classes, classes, dtype=torch.int64)
+        self._by_unit = torch.zeros(len(self._losses), 2 * classes, dtype=torch.int64)
+        """The intersection of each class, then the union of each, for the bootstrap."""
         self._cityscapes: CityscapesScores | None = None
-        return 2 * classes
+        self._shown: dict[ImageResult, tuple[Array, Array, Array]] = {}
+        """The image, ground truth and prediction of the worst results so far, at panel size."""
 
-    def add_benchmark_scores(self, source: Source) -> None:
+    def add_benchmark_scores(self) -> None:
         if is_cityscapes(self.labels):
-            self._cityscapes = CityscapesScores(source)
+            self._cityscapes = CityscapesScores(self.source)
 
-    def targets(self, sample: Sample) -> Batch:
-        assert sample.truth is not None
-        placement = torch.tensor([sample.placement])
-        return {"truth": as_tensor(sample.truth)[None], "placement": placement}
+    def update(self, batch: Batch) -> None:
+        boxes = [place.image for place in _placements(batch)]
+        self._count(batch, self.engine.views(batch["image"], boxes))
 
-    def update_from_predictor(self, predict: Callable[..., Tensor], batch: Batch) -> list[Scored]:
-        agreements = self._agreements(batch)
-        return self._count([predict(agreements[0])], agreements, batch)
+    def update_from_logits(self, logits: Tensor, batch: Batch) -> None:
+        rows = zip(class_logits(logits.detach(), batch["image"]), _placements(batch), strict=False)
+        self._count(batch, ([LogitMap.of(row[(..., *place.image.slices)])] for row, place in rows))
 
-    def update(self, batch: Batch) -> list[Scored]:
-        agreements = self._agreements(batch)
-        masks = self.engine.predict(batch["image"], _placements(batch), callbacks=agreements)
-        return self._count(masks, agreements, batch)
+    def update_from_sample(
+        self, position: int, sample: Sample, predictor: Any, members: Sequence[Predictor]
+    ) -> None:
+        prepared, images = predictor.prepare(sample)
+        batch = {
+            "image": images,
+            "truth": as_tensor(prepared.truth)[None],
+            "placement": torch.tensor([prepared.placement]),
+            "index": torch.tensor([position]),
+        }
+        self._count(batch, [predictor.views(sample, members)[0]])
 
-    def update_from_logits(self, logits: Tensor, batch: Batch) -> list[Scored]:
-        logits, agreements = class_logits(logits.detach(), batch["image"]), self._agreements(batch)
-        masks = masks_from_logits(logits, _placements(batch), agreements)
-        return self._count(masks, agreements, batch)
-
-    def _agreements(self, batch: Batch) -> list[Agreement]:
-        return [
-            Agreement(truth, self.labels, self._finds_label_issues)
-            for truth in _ground_truths(batch)
-        ]
-
-    def _count(
-        self, masks: Sequence[Tensor], agreements: Sequence[Agreement], batch: Batch
-    ) -> list[Scored]:
-        """Count predicted masks, whose logits have been passed to `agreements`."""
-        scored: list[Scored] = []
-        rows = zip(positions_of(batch), masks, agreements, _ground_truths(batch), strict=False)
-        for position, prediction, agreement, truth in rows:
-            counts = confusion_matrix(truth, prediction, self.labels)
-            self.matrix += counts
-            if self._cityscapes:
-                self._cityscapes.add(position, prediction)
+    def _count(self, batch: Batch, views_by_row: Iterable[list[LogitMap]]) -> None:
+        rows = zip(positions_of(batch), _placements(batch), views_by_row, strict=False)
+        for row, (position, place, views) in enumerate(rows):
+            truth = batch["truth"][row][place.source.slices]
+            agreement = Agreement(truth, self.labels, self.finds_label_issues)
+            mask = choose_classes(views, place.source.size, self.labels.num_classes, agreement)
+            counts = confusion_matrix(truth, mask, self.labels)
             union = counts.sum(0) + counts.sum(1) - counts.diagonal()
-            self._add_sample(position, torch.cat([counts.diagonal(), union]), agreement.loss)
-            scored.append(ScoredMask(position, prediction, counts, agreement))
-        return scored
+            self.matrix += counts
+            self._by_unit[self._units[position]] += torch.cat([counts.diagonal(), union])
+            self._add_loss(position, agreement.loss)
+            if self._cityscapes:
+                self._cityscapes.add(position, mask)
+            if not counts.any():
+                continue
+            result = self._rank(position, counts, agreement.disagreement)
+            worst = heapq.nsmallest(self.worst, [*self._shown, result])
+            if result in worst:
+                self._shown[result] = self._shrunk(batch, row, truth, mask)
+                self._shown = {each: self._shown[each] for each in worst}
 
-    def tensors(self) -> list[Tensor]:
-        return [self.matrix, *super().tensors()]
+    def _rank(self, position: int, counts: Tensor, disagreement: float | None) -> ImageResult:
+        """Add an image to the ranking, given its confusion matrix, and return its entry."""
+        pixels = int(counts.sum())
+        accuracy = int(counts.trace()) / pixels
+        miou = mean_of(class_iou(counts.numpy(), self.labels.void_class))
+        quality = accuracy if disagreement is None else 1 - disagreement
+        mistaken = divmod(int(counts.clone().fill_diagonal_(0).argmax()), len(counts))
+        cells = (round(accuracy, 6), round(miou, 6), pixels)
+        self._results.append(ImageResult(quality, position, *mistaken, cells))
+        return self._results[-1]
+
+    def _shrunk(self, batch: Batch, row: int, *masks: Tensor) -> tuple[Array, Array, Array]:
+        """Return a row's image and its two masks at the size of a panel."""
+        box, size = _placements(batch)[row].image, panel_size((len(masks[0]), masks[0].shape[1]))
+        step = max(max(box.size) // (4 * PANEL_SIDE), 1)
+        down, across = (slice(each.start, each.stop, step) for each in box.slices)
+        image = batch["image"][row : row + 1, :, down, across][0].permute(1, 2, 0).float().cpu()
+        truth, prediction = (resize_nearest(mask.cpu().numpy(), size).copy() for mask in masks)
+        return self._panel(image.numpy(), size), truth, prediction
 
     def scores(self, split: str, resolution: str) -> Scores:
         counts = self.matrix.numpy()
@@ -172,63 +180,25 @@ class SegmentationScorer(Scorer):
             ious[:, self.labels.void_class] = np.nan
         return np.nanmean(ious, axis=1)
 
-
-class SegmentationReview(Review):
-    """Ranks images by pixel accuracy, or by soft Dice if the scorer looks for label issues."""
-
-    header = ("image", "pixel_accuracy", "miou", "labelled_pixels")
-
-    def __init__(self, source: Source, to_image: Callable[[Array], Array], worst: int) -> None:
-        super().__init__(source, to_image, worst)
-        self._total = torch.zeros((self.labels.num_classes,) * 2, dtype=torch.int64)
-        self._kept: list[tuple[float, int, Array, Array, Array]] = []
-        """The worst images so far: quality, position, image, ground truth and prediction."""
-
-    def add(self, batch: Batch, scored: Sequence[ScoredMask]) -> None:
-        rows = zip(scored, batch["image"], _ground_truths(batch), _placements(batch), strict=False)
-        for row, image, truth, place in rows:
-            counts, disagreement = row.counts, row.agreement.disagreement
-            if not (pixels := int(counts.sum())):
-                continue
-            self._total += counts
-            accuracy = int(counts.trace()) / pixels
-            miou = mean_of(class_iou(counts.numpy(), self.labels.void_class))
-            quality = accuracy if disagreement is None else 1 - disagreement
-            mistaken = divmod(int(counts.clone().fill_diagonal_(0).argmax()), len(counts))
-            cells = (round(accuracy, 6), round(miou, 6), pixels)
-            self._results.append(ImageResult(quality, row.position, *mistaken, cells))
-            if len(self._kept) < self.worst or quality < self._kept[-1][0]:
-                step = max(place.image.height // (4 * PANEL_SIDE), 1)
-                shown = image[(..., *place.image.slices)][..., ::step, ::step]
-                shown = materialise(shown).permute(1, 2, 0)
-                self._keep(quality, row.position, shown.cpu(), truth.cpu(), row.prediction.cpu())
-
-    def _keep(self, quality: float, position: int, image: Tensor, *masks: Tensor) -> None:
-        size = panel_size((masks[0].shape[0], masks[0].shape[1]))
-        truth, prediction = (resize_nearest(mask.numpy(), size).copy() for mask in masks)
-        shown = self._panel((image.float() if image.is_floating_point() else image).numpy(), size)
-        entry = (quality, position, shown, truth, prediction)
-        self._kept = heapq.nsmallest(self.worst, [*self._kept, entry])
-
     def confusions(self) -> Confusions:
-        cells = self._total.nonzero().tolist()
-        return {(true, predicted): int(self._total[true, predicted]) for true, predicted in cells}
+        cells = self.matrix.nonzero().tolist()
+        return {(true, predicted): int(self.matrix[true, predicted]) for true, predicted in cells}
 
     def panels(self) -> list[tuple[int, list[Array]]]:
         return [
-            (position, [image, *(overlay(image, mask, self.labels) for mask in masks)])
-            for _, position, image, *masks in self._kept
+            (result.position, [image, *(overlay(image, mask, self.labels) for mask in masks)])
+            for result, (image, *masks) in self._shown.items()
         ]
 
     def figure(self) -> Figure:
         rows, captions = [], []
-        for (position, panels), kept in zip(self.panels(), self._kept, strict=True):
-            rows.append([*panels, self._errors(*kept[2:])])
-            captions.append(
-                [self._caption(position), "ground truth", "prediction", f"{1 - kept[0]:.1%} wrong"]
-            )
-        shown = classes_in((mask for entry in self._kept for mask in entry[3:]), self.labels)
-        return panel_figure(rows, labels=self.labels, captions=captions, classes=shown)
+        for (position, panels), result in zip(self.panels(), self._shown, strict=True):
+            rows.append([*panels, self._errors(*self._shown[result])])
+            wrong = f"{1 - result.quality:.1%} wrong"
+            captions.append([self._caption(position), "ground truth", "prediction", wrong])
+        masks = (mask for _, *masks in self._shown.values() for mask in masks)
+        classes = classes_in(masks, self.labels)
+        return panel_figure(rows, labels=self.labels, captions=captions, classes=classes)
 
     def _errors(self, image: Array, truth: Array, prediction: Array) -> Array:
         unscored = (truth == self.labels.ignore_label) | (truth == self.labels.void_class)
@@ -240,9 +210,3 @@ class SegmentationReview(Review):
 def _placements(batch: Batch) -> list[Placement]:
     """Return how each image of a batch is aligned with its ground truth."""
     return [Placement.from_rows(rows) for rows in batch["placement"].tolist()]
-
-
-def _ground_truths(batch: Batch) -> list[Tensor]:
-    """Return the part of each row's ground truth that its image covers."""
-    rows = zip(batch["truth"], _placements(batch), strict=True)
-    return [truth[place.source.slices] for truth, place in rows]

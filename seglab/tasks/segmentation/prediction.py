@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import IO, Any, ClassVar
 
 import numpy as np
-import torch
 from PIL import Image
 from torch import Tensor
 from torch.nn import functional
@@ -34,16 +33,14 @@ from seglab.inference.georeference import (
 from seglab.inference.polygons import write_geojson
 from seglab.inference.predict import OutputKind, Writer
 from seglab.inference.predictor import ImageInput, Predictor
-from seglab.inference.windows import Normalise, prepare_lazily, split
+from seglab.inference.windows import split
 from seglab.io.tables import as_csv
 from seglab.labels import LabelScheme
-from seglab.sources.raster import Raster
 from seglab.sources.storage import Folder
 from seglab.tasks.segmentation.cityscapes import is_cityscapes, label_ids
 from seglab.tasks.segmentation.rasters import ProbabilityFile, as_png, as_tiff
 from seglab.tasks.segmentation.segmenter import (
     LogitMap,
-    LogitsCallback,
     Segmenter,
     choose_classes,
     class_logits,
@@ -92,11 +89,8 @@ class Segmentation:
             result.paste(Image.fromarray(tinted), (0, rows.start))
         return result
 
-    def save(self, file: str | Path | IO[bytes]) -> None:
+    def save(self, file: str | Path) -> None:
         """Write the mask: as a GeoTIFF if the name ends in .tif or .tiff, otherwise as a PNG."""
-        if not isinstance(file, str | Path):
-            file.write(as_png(self.mask, self.labels.colours))
-            return
         if (path := Path(file)).suffix.lower() in (".tif", ".tiff"):
             content = as_tiff(self.mask, self.labels, self.georeference)
         else:
@@ -128,7 +122,6 @@ class SegmentationPredictor(Predictor):
     ) -> Segmentation:
         return self.segment(image, extras)
 
-    @torch.no_grad()
     def segment(
         self,
         image: ImageInput,
@@ -142,7 +135,7 @@ class SegmentationPredictor(Predictor):
         if georeference is not None:  # As in a GIS, the orientation tag is ignored.
             reader = replace(self, dataset=replace(self.dataset, exif_orientation=False))
         sample = reader.read(image, extras)
-        views, region = self._views(sample, self.members)
+        views, region = self.views(sample, self.members)
         with probabilities or nullcontext() as file:
             names, callback = self.labels.names, None
             if file is not None:
@@ -153,13 +146,6 @@ class SegmentationPredictor(Predictor):
         mask = self._whole_mask(classes.numpy(), sample, region)
         return Segmentation(mask, self.labels, sample.image, self.pipeline.to_image, georeference)
 
-    @torch.no_grad()
-    def predict(
-        self, sample: Sample, members: Sequence[Predictor], callback: LogitsCallback | None = None
-    ) -> Tensor:
-        views, region = self._views(sample, members)
-        return choose_classes(views, region.size, self.labels.num_classes, callback).cpu()
-
     def onnx_outputs(self, logits: Tensor, align: Callable[[Tensor], Tensor]) -> tuple[Tensor, ...]:
         logits = with_background_logit(align(logits))
         return logits, logits.argmax(1)
@@ -169,18 +155,13 @@ class SegmentationPredictor(Predictor):
         logits = class_logits(self.model(images), images)[(..., *prepared.placement.image.slices)]
         return functional.interpolate(logits, size, mode="bilinear")
 
-    def _preprocess(self, sample: Sample) -> tuple[Sample, Tensor, Normalise]:
-        if isinstance(sample.image, Raster):
-            return *prepare_lazily(sample, self.pipeline), Tensor.float
-        return super()._preprocess(sample)
-
-    def _views(self, sample: Sample, members: Sequence[Predictor]) -> tuple[list[LogitMap], Box]:
-        """Return every member's logits, and the region of the image that they cover."""
+    def views(self, sample: Sample, members: Sequence[Predictor]) -> tuple[list[LogitMap], Box]:
+        """Return the logits of these ensemble members, and the part of the image they cover."""
         views, parts = [], set()
         for member in members:
-            prepared, images, normalise = member.prepare(sample)
+            prepared, images = member.prepare(sample)
             assert prepared.placement is not None
-            views += member.engine.views(images[0], prepared.placement, normalise)
+            views += next(member.engine.views(images, [prepared.placement.image]))
             parts.add(prepared.placement.source)
         if len(parts) > 1:
             raise ConfigError(

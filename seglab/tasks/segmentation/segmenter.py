@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -10,15 +9,14 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 
-from seglab.core.sample import Box, Placement, Size
-from seglab.inference.predictor import TTA
+from seglab.core.sample import Box, Size
+from seglab.inference.predictor import Engine
 from seglab.inference.windows import (
     AxisResize,
-    LazyResize,
-    Normalise,
+    Images,
     RowReader,
     Windows,
     blend,
@@ -34,7 +32,6 @@ MAX_WHOLE_PIXELS = 2048 * 2048
 MAX_WHOLE_LOGITS = 2**28
 LOGITS_IN_A_PANEL = 2**26
 LOGITS_IN_A_STRIP = 2**21
-
 
 LogitsCallback = Callable[[range, range, Tensor], None]
 """Called with each strip of a mask: its rows, its columns and its (K, rows, columns) logits."""
@@ -56,102 +53,73 @@ class LogitMap:
         return cls((height, width), lambda columns: iter([crop(logits, range(height), columns)]))
 
 
-class Segmenter:
-    """Predicts masks without ever holding all of a large image's logits in memory.
+class Segmenter(Engine):
+    """Runs a segmentation model without ever holding all of a large image's logits in memory."""
 
-    The model takes (N, C, H, W) images and returns logits; the caller puts it in evaluation mode.
-    `classes` is used only to estimate how large an image fits in memory.
-    """
-
-    def __init__(
-        self,
-        model: nn.Module,
-        windows: Windows | None = None,
-        tta: TTA | None = None,
-        classes: int = 32,
-    ) -> None:
-        self.model = model
-        self.windows = windows
-        self.tta = tta or TTA()
-        self.classes = classes
-        self._automatic = Windows.of(1024 if classes <= 32 else 512, batch_size=1)
-        self._used_automatic = False
+    _automatic: Windows | None = None
+    """The windows for images that are too large to run whole, once there has been such an image."""
 
     def describe(self) -> dict[str, Any]:
-        """Return the windows and TTA used so far, for the `protocol` in metrics.json."""
-        windows: dict[str, Any] | None = self.windows.to_dict() if self.windows else None
-        if self._used_automatic:
-            windows = {**self._automatic.to_dict(), "only_for_large_images": True}
-        return {"windows": windows, "tta": self.tta.describe()}
+        described = super().describe()
+        if self._automatic:
+            described["windows"] = {**self._automatic.to_dict(), "only_for_large_images": True}
+        return described
 
-    @torch.no_grad()
-    def predict(
-        self,
-        images: Tensor,
-        placements: Sequence[Placement] | None = None,
-        callbacks: Sequence[LogitsCallback] | None = None,
-    ) -> list[Tensor]:
-        """Return a mask for each (C, H, W) image, at the size of its placement's source.
+    def views(self, images: Images, boxes: Sequence[Box]) -> Iterator[list[LogitMap]]:
+        """Yield each image's logits, at every TTA scale, for the part inside its box.
 
-        Masks are uint8, or int32 past 256 classes, and are on the device of the images.
-        Each image's logits are passed to its callback, strip by strip.
+        The rest of an image is padding. `choose_classes` turns an image's views into its mask.
         """
-        size, normalise = (images.shape[2], images.shape[3]), Tensor.float
-        placements = placements or [Placement.whole(size)] * len(images)
-        logits = None if self.tta.rescales else self._run_whole(LazyResize(images, size, normalise))
-        if logits is not None:
-            return [
-                mask.to(images.device) for mask in masks_from_logits(logits, placements, callbacks)
-            ]
-        return [
-            choose_classes(
-                self.views(image, place, normalise), place.source.size, self.classes, callback
-            ).to(images.device)
-            for image, place, callback in zip(
-                images, placements, callbacks or itertools.repeat(None), strict=False
-            )
-        ]
+        size = images.shape[2], images.shape[3]
+        logits = None if self.tta.rescales else self._run_whole(size, partial(crop, images))
+        for row, box in enumerate(boxes):
+            if logits is not None:
+                yield [LogitMap.of(logits[row][(..., *box.slices)])]
+            else:
+                yield [self._view(images, row, box, scale) for scale in self.tta.scales]
 
-    def views(self, image: Tensor, placement: Placement, normalise: Normalise) -> list[LogitMap]:
-        """Return the logits of a (C, H, W) image without its padding, at each TTA scale."""
-        whole = LazyResize(image[None], (image.shape[1], image.shape[2]), normalise)
-        if not self.tta.rescales and (logits := self._run_whole(whole)) is not None:
-            return [LogitMap.of(_inside(logits[0], placement.image))]
-        content = _inside(image, placement.image)[None]
-        return [self._view(LazyResize.by(scale, content, normalise)) for scale in self.tta.scales]
+    def _view(self, images: Images, row: int, box: Box, scale: float) -> LogitMap:
+        """Return the logits of one image's box at `scale` times its size."""
+        size = max(round(box.height * scale), 1), max(round(box.width * scale), 1)
 
-    def _view(self, image: LazyResize) -> LogitMap:
-        size = image.size
-        if (logits := self._run_whole(image)) is not None:
+        def read(rows: range, columns: range) -> Tensor:
+            down = AxisResize(box.height, size[0], rows)
+            across = AxisResize(box.width, size[1], columns)
+            top, left = box.top + down.source.start, box.left + across.source.start
+            source = Box(top, left, len(down.source), len(across.source))
+            needed = images[(slice(row, row + 1), ..., *source.slices)]
+            return resize_part(needed.float(), down, across)
+
+        def run(places: list[tuple[range, range]]) -> Tensor:
+            return self._logits(torch.cat([read(*place) for place in places]))
+
+        if (logits := self._run_whole(size, read)) is not None:
             return LogitMap.of(logits[0])
-        if self.windows is None and not self._used_automatic:
-            self._used_automatic = True
+        windows = self.windows or self._automatic
+        if windows is None:
+            windows = self._automatic = Windows.of(1024 if self.classes <= 32 else 512, None, 1)
             log.info(
                 "An image of %d x %d is too large to run whole, so such images run in "
                 "overlapping windows of %d x %d.",
                 *size,
-                *self._automatic.size,
+                *windows.size,
             )
-
-        def run(places: list[tuple[range, range]]) -> Tensor:
-            return self._logits(torch.cat([image.part(*place) for place in places]))
-
-        windows = self.windows or self._automatic
         return LogitMap(size, partial(blend, run, size, windows=windows), windows.size)
 
-    def _run_whole(self, images: LazyResize) -> Tensor | None:
-        """Return the logits of the whole images, or None if windows must be used."""
-        height, width = images.size
+    def _run_whole(self, size: Size, read: Callable[[range, range], Tensor]) -> Tensor | None:
+        """Return the logits of all rows and columns at once, or None if windows must be used."""
+        height, width = size
         if self.windows or height * width > min(MAX_WHOLE_PIXELS, MAX_WHOLE_LOGITS // self.classes):
             return None
         try:
-            return self._logits(images.part(range(height), range(width)))
+            return self._logits(read(range(height), range(width)))
         except torch.cuda.OutOfMemoryError:
             return None
 
+    @torch.no_grad()
     def _logits(self, images: Tensor) -> Tensor:
         device = device_of(self.model)
-        images = images.to(device, memory_format=memory_format(device))
+        images = images.to(device, torch.float32, memory_format=memory_format(device))
         logits = class_logits(self.model(images), images)
         if not self.tta.flip:
             return logits
@@ -172,28 +140,13 @@ def with_background_logit(logits: Tensor) -> Tensor:
     return torch.cat([torch.zeros_like(logits), logits], 1) if int(logits.shape[1]) == 1 else logits
 
 
-def masks_from_logits(
-    logits: Tensor,
-    placements: Sequence[Placement],
-    callbacks: Sequence[LogitsCallback] | None = None,
-) -> list[Tensor]:
-    """Crop the padding off (N, K, H, W) logits, resize to the ground truth, and take argmax."""
-    rows = zip(logits, placements, callbacks or itertools.repeat(None), strict=False)
-    return [
-        choose_classes([LogitMap.of(_inside(own, image))], source.size, len(own), callback)
-        for own, (source, image), callback in rows
-    ]
-
-
-def _inside(image: Tensor, box: Box) -> Tensor:
-    rows, columns = box.slices
-    return image[:, rows, columns]
-
-
 def choose_classes(
     views: Sequence[LogitMap], size: Size, classes: int, callback: LogitsCallback | None = None
 ) -> Tensor:
-    """Return the most probable class of each pixel, computed one strip of rows at a time."""
+    """Resize the views to `size`, average their probabilities, and return each pixel's class.
+
+    The mask is uint8, or int32 past 256 classes. It is computed one strip of rows at a time.
+    """
     # A row of windows across a very wide image is itself too large, so it is split into
     # vertical panels. Windows on a panel's edge run twice, so a panel is at least 3 windows wide.
     widths = [

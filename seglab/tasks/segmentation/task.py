@@ -10,7 +10,7 @@ from seglab.core.task_kinds import SEGMENTATION
 from seglab.data.batching import BatchFormat
 from seglab.labels import LabelScheme
 from seglab.tasks.base import Criterion, LossOptions, Task
-from seglab.tasks.segmentation.metrics import SegmentationReview, SegmentationScorer
+from seglab.tasks.segmentation.metrics import SegmentationScorer
 from seglab.tasks.segmentation.prediction import SegmentationPredictor
 
 
@@ -35,7 +35,6 @@ class SegmentationTask(Task):
     monitor = "val/miou"
     criterion_type = SegmentationCriterion
     scorer_type = SegmentationScorer
-    review_type = SegmentationReview
     predictor_type = SegmentationPredictor
 
     @classmethod
