@@ -77,7 +77,7 @@ def _channels(found: PixelTypes, grey_as_rgb: bool) -> int:
 
 
 def _choose_range(splits: Splits) -> None:
-    """Scale by the range of the images that are trained on, so that held-out ones have no say."""
+    """Set the pixel range from the images that are trained on, without the held-out ones."""
     index, ranges = splits.index(splits.stored("train")[0]), None
     with suppress(DataError):  # Opening the split reports why val cannot be held out.
         ranges = pixel_ranges(index, splits.scan("train")[0].positions)
@@ -92,7 +92,7 @@ def _choose_range(splits: Splits) -> None:
 def _check_brightness(splits: Splits, found: PixelTypes, mixed: bool) -> None:
     """Report 16-bit images that would look black, because they use little of their range."""
     index = splits.index(splits.stored("train")[0])
-    ranges = pixel_ranges(index, only="uint16") or ((0, WHITE),)
+    ranges = pixel_ranges(index) or ((0, WHITE),)
     low, high = max(ranges, key=lambda ends: ends[1] - ends[0])
     if high - low >= LEAST_SHARE_USED * WHITE:
         return

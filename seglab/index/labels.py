@@ -4,21 +4,17 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import cast
 
 import numpy as np
 
 from seglab.core.errors import ConfigError
 from seglab.core.sample import Array
-from seglab.index.dataset_index import (
-    DatasetIndex,
-    Value,
-    colour_of,
-    value_keys,
-    value_of,
-)
+from seglab.index.dataset_index import DatasetIndex, Value, value_of
+from seglab.index.records import COLOUR_BIT
 from seglab.labels import NO_DATA, Colour
 
 
@@ -32,7 +28,7 @@ class ValueCounts:
     @classmethod
     def of(cls, rows: Array) -> ValueCounts:
         """Add up rows of the index's table of values."""
-        keys, row_of, masks = np.unique(value_keys(rows), return_inverse=True, return_counts=True)
+        keys, row_of, masks = np.unique(rows["key"], return_inverse=True, return_counts=True)
         values = list(map(value_of, keys.tolist()))
         pixels = np.bincount(row_of, rows["pixels"]).astype(np.int64)
         return cls(*(Counter(dict(zip(values, n.tolist(), strict=True))) for n in (pixels, masks)))
@@ -61,29 +57,26 @@ class LabelStatistics:
         self.index, self.labels = index, index.source.labels
         self.positions = np.arange(len(index.source)) if positions is None else positions
         self.samples = len(self.positions)
-        self._is_chosen = np.zeros(len(index.source), bool)
-        self._is_chosen[self.positions] = True
+        self._included = np.zeros(len(index.source), bool)
+        self._included[self.positions] = True
 
-    def flagged(self, flags: Array) -> list[int]:
-        """The positions of the chosen samples whose flag is set. `flags` covers the whole index."""
-        return np.flatnonzero(flags & self._is_chosen).tolist()
+    def where(self, flags: Array) -> list[int]:
+        """The positions of the samples whose flag is set. `flags` covers the whole index."""
+        return np.flatnonzero(flags & self._included).tolist()
+
+    def rows(self, table: Array) -> Array:
+        """The rows of one of the index's tables that belong to these samples."""
+        return table.compress(self._included[table["sample"]])
 
     @property
     def readable(self) -> list[int]:
         """The positions of the samples whose files can all be read and fit together."""
-        return self.flagged(~self.index.records.samples["failed"])
+        return self.where(~self.index.records.samples["failed"])
 
     @cached_property
     def mask_values(self) -> ValueCounts:
         """The counts of the values or colours that the masks store."""
-        return ValueCounts.of(self._rows("values", self._is_chosen))
-
-    @cached_property
-    def undamaged_values(self) -> ValueCounts:
-        """`mask_values` without the masks that are `damaged`."""
-        if not self.flagged(self.damaged):
-            return self.mask_values
-        return ValueCounts.of(self._rows("values", self._is_chosen & ~self.damaged))
+        return ValueCounts.of(self.rows(self.index.records.values))
 
     @cached_property
     def damaged(self) -> Array:
@@ -95,15 +88,13 @@ class LabelStatistics:
     @cached_property
     def palette(self) -> dict[tuple[Colour, int], int]:
         """Each (colour, palette index) that some mask uses, with the position of such a mask."""
-        owners = self.index.records.owners("palette")
-        rows = self._rows("palette", self._is_chosen).tolist()
-        found = dict(zip(rows, owners[self._is_chosen[owners]].tolist(), strict=True))
-        return {(colour_of(code), index): at for (code, index), at in found.items()}
+        rows = self.rows(self.index.records.palette).tolist()
+        return {(cast(Colour, value_of(key)), index): at for at, key, index in rows}
 
     @cached_property
     def class_rows(self) -> Array:
         """The rows of `DatasetIndex.class_rows` that belong to these samples."""
-        return self.index.class_rows.compress(self._is_chosen[self.index.class_rows["sample"]])
+        return self.rows(self.index.class_rows)
 
     @cached_property
     def class_counts(self) -> list[int]:
@@ -124,43 +115,32 @@ class LabelStatistics:
     @property
     def wholly_ignored(self) -> list[int]:
         """The positions of the masks in which every pixel has the ignore label."""
-        samples, is_ignored = self.class_rows["sample"], self.class_rows["class"] >= self._classes
-        found = np.setdiff1d(samples[is_ignored], samples[~is_ignored])
-        return found[~self.index.faulty[found]].tolist() if self._classes else []
-
-    @property
-    def has_unknown_labels(self) -> bool:
-        """Whether any mask holds a value that the scheme lacks."""
-        return bool(self.index.unknown_labels[self.positions].any())
-
-    @property
-    def _classes(self) -> int:
-        return self.labels.num_classes
-
-    def _rows(self, table: str, is_chosen: Array) -> Array:
-        records = self.index.records
-        return records.tables[table].compress(is_chosen[records.owners(table)])
+        samples, classes = self.class_rows["sample"], self.labels.num_classes
+        found = np.setdiff1d(samples, samples[self.class_rows["class"] < classes])
+        return found[~self.index.faulty[found]].tolist() if classes else []
 
     def _by_class(self, weights: Array | None) -> list[int]:
-        totals = np.bincount(self.class_rows["class"], weights, self._classes)
-        return totals[: self._classes].astype(np.int64).tolist()
+        totals = np.bincount(self.class_rows["class"], weights, self.labels.num_classes)
+        return totals[: self.labels.num_classes].astype(np.int64).tolist()
 
 
-def values_found(splits: Iterable[LabelStatistics]) -> ValueCounts:
-    """The stored values of some splits. Damaged masks are left out, unless most are damaged."""
-    splits = list(splits)
-    damaged = sum(len(split.flagged(split.damaged)) for split in splits)
-    if 2 * damaged < sum(split.samples for split in splits):
-        return sum((split.undamaged_values for split in splits), ValueCounts())
+def all_values(splits: Iterable[LabelStatistics]) -> ValueCounts:
+    """The stored values of all the masks of some splits."""
     return sum((split.mask_values for split in splits), ValueCounts())
 
 
-def hides_colours(splits: Iterable[LabelStatistics]) -> bool:
+def values_found(splits: Collection[LabelStatistics]) -> ValueCounts:
+    """The stored values of some splits. Damaged masks are left out, unless most are damaged."""
+    intact = [LabelStatistics(s.index, np.array(s.where(~s.damaged), int)) for s in splits]
+    most_are_intact = 2 * sum(s.samples for s in intact) > sum(s.samples for s in splits)
+    return all_values(intact if most_are_intact else splits)
+
+
+def hides_colours(splits: Collection[LabelStatistics]) -> bool:
     """Whether the classes of palette masks are their colours, and not their indices.
 
     That is so if other masks are in colour, or if the palettes number one colour differently.
     """
-    splits = list(splits)
     pairs = {pair for split in splits for pair in split.palette}
     colours, indices = ({pair[side] for pair in pairs} for side in (0, 1))
     is_shuffled = len(pairs) > len(colours) >= len(indices)
@@ -169,10 +149,10 @@ def hides_colours(splits: Iterable[LabelStatistics]) -> bool:
 
 def mask_value_counts(index: DatasetIndex) -> Iterator[dict[int, int]]:
     """For each sample, the number of pixels of each value of its mask. Colours are left out."""
-    rows, owners = index.scanned.tables["values"], index.scanned.owners("values")
-    plain = ~rows["colour"]
-    values, pixels = rows["code"][plain].tolist(), rows["pixels"][plain].tolist()
-    bounds = owners[plain].searchsorted(np.arange(len(index.source) + 1)).tolist()
+    rows = index.raw_records.values
+    rows = rows.compress(rows["key"] < COLOUR_BIT)
+    values, pixels = rows["key"].tolist(), rows["pixels"].tolist()
+    bounds = rows["sample"].searchsorted(np.arange(len(index.source) + 1)).tolist()
     for start, stop in itertools.pairwise(bounds):
         yield dict(zip(values[start:stop], pixels[start:stop], strict=True))
 

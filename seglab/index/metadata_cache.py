@@ -23,8 +23,10 @@ class MetadataCache:
     The cache never raises: if the disk is full, read-only or locked, values are computed again.
     """
 
-    def __init__(self, cache: Cache) -> None:
-        self._cache = cache
+    def __init__(self, disk: Cache) -> None:
+        self.disk = disk
+        self.loaded: dict[object, Any] = {}
+        """The records that were scanned through this object. Their files are not checked again."""
 
     def get_many(self, keys: Iterable[bytes | None]) -> dict[bytes, bytes]:
         """The values of those keys that are in the cache. A key of None is never found."""
@@ -33,9 +35,8 @@ class MetadataCache:
             with suppress(sqlite3.Error), closing(self._connect("rw")) as database:
                 for start in range(0, len(wanted), KEYS_PER_QUERY):
                     some = wanted[start : start + KEYS_PER_QUERY]
-                    query = (
-                        f"SELECT key, value FROM data WHERE key IN ({','.join('?' * len(some))})"
-                    )
+                    marks = ",".join("?" * len(some))
+                    query = f"SELECT key, value FROM data WHERE key IN ({marks})"
                     found.update(database.execute(query, some))
         return found
 
@@ -43,12 +44,10 @@ class MetadataCache:
         """Store values by their keys, in one transaction."""
         if not values:
             return
-        with self._cache.updating(self._entry, FILE, f"{FILE}-journal") as folder:
+        with self.disk.updating(self._entry, FILE, f"{FILE}-journal") as folder:
             try:
                 with closing(self._connect("rwc")) as database, database:
-                    database.execute(
-                        "CREATE TABLE IF NOT EXISTS data (key BLOB PRIMARY KEY, value)"
-                    )
+                    database.execute("CREATE TABLE IF NOT EXISTS data(key BLOB PRIMARY KEY, value)")
                     database.executemany("REPLACE INTO data VALUES (?, ?)", values.items())
             except (sqlite3.OperationalError, sqlite3.DataError, OverflowError):
                 pass  # The disk is full, read-only or locked, or a value is over SQLite's 1 GB.
@@ -56,18 +55,18 @@ class MetadataCache:
                 with suppress(OSError):
                     (folder / FILE).unlink()
 
-    def memoize(self, question: object, compute: Callable[[], Any]) -> Any:
-        """Return `compute()` as JSON gives it back, cached under the `repr` of `question`."""
-        key = digest_of(question)
+    def memoize(self, inputs: object, compute: Callable[[], Any]) -> Any:
+        """Return `compute()` after a JSON round trip, cached under the `repr` of `inputs`."""
+        key = digest_of(inputs)
         if (value := self.get_many([key]).get(key)) is None:
-            self.put_many({key: (value := json.dumps(compute()).encode())})
+            value = json.dumps(compute()).encode()
+            self.put_many({key: value})
         return json.loads(value)
 
     @cached_property
     def _entry(self) -> Entry:
-        entry = self._cache.entry("index", FILE, "hashes and statistics of dataset files")
-        self._cache.discard_if_too_large(entry)
-        self._cache.pin(entry, owner=self)
+        entry = self.disk.entry("index", FILE, "hashes and statistics of dataset files")
+        self.disk.pin(entry, owner=self)
         return entry
 
     def _connect(self, mode: str) -> sqlite3.Connection:

@@ -5,9 +5,9 @@ from __future__ import annotations
 import hashlib
 import marshal
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
@@ -19,63 +19,54 @@ from seglab.io import codecs
 from seglab.io.pixels import HUGE, Pixels, find_nodata, scale_to_uint16, type_of
 from seglab.labels import NO_DATA
 from seglab.sources.decoder import check_orientation
-from seglab.sources.images import Blob, is_prediction
+from seglab.sources.images import is_prediction
 from seglab.sources.raster import strips
 from seglab.sources.source import Reading, Stored
 
-SAMPLE = np.dtype(
-    [
-        ("file", "<u8"),  # A hash of the image's file; 0 if a file of the sample is missing.
-        ("labels", "<u8"),  # A hash of the files of the mask and the dense maps.
-        ("pixels", "<u8"),  # A hash of the decoded image; 0 if it cannot be decoded.
-        ("imprint", "u1", HASH_BYTES),  # The perceptual hash.
-        ("blank", "?"),  # The image is of one flat colour.
-        ("size", "<i4", 2),
-        ("type", "S7"),  # A `PixelType`.
-        ("files", "<u2"),  # The number of files that hold the image's channels.
-        ("bands", "<u2"),  # Without alpha. 0 for an all-zero TIFF, in which any band may be alpha.
-        ("channels", "<u2"),  # The number of channels that the image was measured in.
-        ("declared_nodata", "<f8"),  # NaN if the file declares no value.
-        ("likely_nodata", "<i4"),  # A conventional nodata value that is used undeclared, or 0.
-        ("valid_pixels", "<i8"),
-        ("tint", "<f4"),  # The mean difference between the colour channels, from 0 to 1.
-        ("peak", "<f4"),  # The brightest value of a small thumbnail, from 0 to 1.
-        ("mask_read", "?"),
-        ("mask_nodata", "?"),  # The mask's own file marks some pixels as nodata.
-        ("jpeg_mask", "?"),
-        ("blended_mask", "?"),
-        ("predicted_mask", "?"),
-        ("failed", "?"),  # Some part cannot be read, or the parts do not fit together.
-    ]
-)
+THUMBNAIL_SIDE = 16
 GRID = 32
 """The position of a mask value is measured on a grid with this many points a side."""
 QUADRANT = np.add.outer(*[np.arange(GRID) // (GRID // 2) * step for step in (2, 1)]).ravel()
-VALUE = np.dtype([("code", "<i4"), ("colour", "?"), ("pixels", "<i8"), ("quadrants", "<u2", 4)])
-"""A stored value or colour of a mask. `quadrants` counts its grid points, in reading order."""
 LEVELS = np.linspace(0, 1, 33)
 """The probabilities at which an image's quantiles are recorded."""
 for _ in range(2):  # Two smoothsteps crowd the levels into the tails, which decide the range.
     LEVELS = LEVELS**2 * (3 - 2 * LEVELS)
-THUMBNAIL_SIDE = 16
-TABLES = {
-    "values": VALUE,
-    "palette": np.dtype([("code", "<i4"), ("index", "<i4")]),
-    "moments": np.dtype([("mean", "<f8"), ("square", "<f8")]),
-    "quantiles": np.dtype([("at_levels", "<f4", len(LEVELS))]),
-    "asymmetry": np.dtype([("direction", "i1", THUMBNAIL_SIDE**2 // 2)]),
-}
-"""The parts of a record that have any number of rows.
+COLOUR_BIT = 1 << 32
+"""The `key` of a plain mask value is that value. The key of a colour is this bit plus 0xRRGGBB."""
 
-`palette` has a row for each colour that a palette mask shows. `moments` has one for each channel,
-dense maps last. `quantiles` has one for each channel of an image of more than 8 bits. `asymmetry`
-has one for an image without a mask: its thumbnail minus the flipped thumbnail.
-"""
-EMPTY_ROW = dict.fromkeys(SAMPLE.names or (), 0) | {
-    "size": (0, 0),
-    "type": "",
-    "declared_nodata": math.nan,
-}
+SAMPLE = np.dtype(
+    [
+        ("sample", "i4"),
+        ("file", "<u8"),  # A hash of the image's file; 0 if a file of the sample is missing.
+        ("labels", "<u8"),  # A hash of the files of the mask and the dense maps.
+        ("pixels", "<u8"),  # A hash of the decoded image; 0 if it cannot be decoded.
+        ("imprint", "u1", HASH_BYTES),  # The perceptual hash, under its name in checkpoints.
+        ("blank", "?"),  # The image is of one flat colour.
+        ("size", "i4", 2),
+        ("type", "S7"),  # A `PixelType`.
+        ("files", "u2"),  # The number of files that hold the image's channels.
+        ("bands", "u2"),  # Without alpha. 0 for an all-zero TIFF, in which any band may be alpha.
+        ("channels", "u2"),  # The number of channels that the image was measured in.
+        ("declared_nodata", "f8"),  # NaN if the file declares no value.
+        ("likely_nodata", "i4"),  # A conventional nodata value that is used undeclared, or 0.
+        ("valid_pixels", "i8"),  # The number of pixels that are not nodata.
+        ("tint", "f4"),  # The mean difference between the colour channels, from 0 to 1.
+        ("peak", "f4"),  # The brightest value of a small thumbnail, from 0 to 1.
+        ("mask_read", "?"),
+        ("mask_nodata", "?"),  # The mask's file marks some pixels as nodata.
+        ("jpeg_mask", "?"),
+        ("blended_mask", "?"),
+        ("predicted_mask", "?"),
+        ("failed", "?"),  # Some file cannot be read, or the files do not fit together.
+    ]
+)
+VALUE = np.dtype([("sample", "i4"), ("key", "i8"), ("pixels", "i8"), ("quadrants", "u2", 4)])
+PALETTE = np.dtype([("sample", "i4"), ("key", "i8"), ("index", "i4")])
+MOMENTS = np.dtype([("sample", "i4"), ("moments", "f8", 2)])
+QUANTILES = np.dtype([("sample", "i4"), ("at_levels", "f4", len(LEVELS))])
+ASYMMETRY = np.dtype([("sample", "i4"), ("direction", "i1", THUMBNAIL_SIDE**2 // 2)])
+TABLE_TYPES = (SAMPLE, VALUE, PALETTE, MOMENTS, QUANTILES, ASYMMETRY)
+EMPTY_ROW = dict.fromkeys(SAMPLE.names or (), 0) | {"type": "", "declared_nodata": math.nan}
 
 MAX_COMPARISON_SIDE = 2048
 PIXELS_FOR_QUANTILES = 2**16
@@ -91,22 +82,66 @@ MAX_EDGE_SHARE = 0.5
 LINES_READ = 512
 
 
-def measure(samples: Sequence[Stored], reading: Reading, compared: bool) -> list[Record]:
+class Records(NamedTuple):
+    """The tables of the index. Each is sorted by `sample`, which is a position in the split."""
+
+    samples: Array
+    """One row for each sample."""
+    values: Array
+    """A row for each value or colour of a mask. `quadrants` counts its points on the `GRID`."""
+    palette: Array
+    """A row for each colour that a palette mask shows."""
+    moments: Array
+    """The mean and the mean square of each channel of an image, and then of any dense maps."""
+    quantiles: Array
+    """A row for each channel of an image of more than 8 bits."""
+    asymmetry: Array
+    """For an image without a mask: its thumbnail minus the horizontally flipped thumbnail."""
+
+    def to_bytes(self) -> bytes:
+        """Serialise the tables for the metadata cache."""
+        return marshal.dumps([table.tobytes() for table in self], 2)
+
+    @classmethod
+    def from_bytes(cls, data: bytes | memoryview) -> Records:
+        """The inverse of `to_bytes`."""
+        return cls(*map(np.frombuffer, marshal.loads(data), TABLE_TYPES))
+
+    @classmethod
+    def join(cls, encoded: Sequence[bytes], positions: Array) -> Records:
+        """Concatenate the `encode`d records of the samples at these positions."""
+        records, tables = list(map(marshal.loads, encoded)), []
+        for number, dtype in enumerate(TABLE_TYPES):
+            parts = [record[number] for record in records]
+            table = np.frombuffer(bytearray().join(parts), dtype)
+            table["sample"] = positions.repeat([len(part) // dtype.itemsize for part in parts])
+            tables.append(table)
+        return cls(*tables)
+
+    def updated(self, newer: Records) -> Records:
+        """Return a copy in which the samples of `newer` have their rows from `newer`."""
+        tables = []
+        for old, new in zip(self, newer, strict=True):
+            rows = np.concatenate([old[~np.isin(old["sample"], newer.samples["sample"])], new])
+            tables.append(rows.take(rows["sample"].argsort(kind="stable")))
+        return Records(*tables)
+
+
+def measure(samples: Sequence[Stored], reading: Reading, signatures: bool) -> list[Record]:
     """Decode and measure some samples, which are all held in memory until the end.
 
     Each stage runs on every sample before the next stage starts. On small images that takes a
     third less time than finishing one sample after another, as the processor's caches stay warm.
-    If `reading.channels` is 0, each image gets its natural channels: three for 8-bit grey, and
-    otherwise as many as it has bands. Only `compared` images get a signature.
+    If `reading.channels` is 0, an 8-bit grey image gets three channels and any other its bands.
     """
     records = [Record(stored, reading) for stored in samples]
-    comparing = (Record.sign, Record.hash_signature) if compared else ()
-    image_stages = (Record.read_image, Record.describe_image, *comparing, Record.read_maps)
+    hashing = (Record.make_signature, Record.hash_signature) if signatures else ()
+    image_stages = (Record.read_image, Record.describe_image, *hashing, Record.read_maps)
     mask_stages = (Record.read_mask, Record.count_values, Record.inspect_mask)
     with_masks = [record for record in records if record.stored.mask is not None]
-    for stages, sound in ((image_stages, records), (mask_stages, with_masks)):
+    for stages, remaining in ((image_stages, records), (mask_stages, with_masks)):
         for stage in stages:
-            sound = [record for record in sound if record.attempt(stage)]
+            remaining = [record for record in remaining if record.attempt(stage)]
     return records
 
 
@@ -116,9 +151,8 @@ class Record:
     def __init__(self, stored: Stored, reading: Reading) -> None:
         self.stored, self._reading, self._decoder = stored, reading, reading.decoder
         self.row: dict[str, Any] = EMPTY_ROW.copy()
-        self.tables = dict.fromkeys(TABLES, b"")
+        self.tables = {"moments": b""}
         self.signature: Signature | None = None
-        self._orientation = 1
         self._nodata_mask: Array | None = None
 
     def attempt(self, stage: Callable[[Record], None]) -> bool:
@@ -131,40 +165,40 @@ class Record:
         return True
 
     def read_image(self) -> None:
-        """Decode the image, strip by strip if it is large, and measure its values.
+        """Decode the image, strip by strip if it is large, and measure its channels.
 
         The later stages get the image as unsigned integers, subsampled if it is large.
         """
-        blob, decoder, row = self.stored.image, self._decoder, self.row
-        size = blob.large_size()
-        if size and math.prod(size) > decoder.max_pixels:
-            size = None  # Decoding it whole raises the error.
+        blob, decoder = self.stored.image, self._decoder
+        large = blob.large_size()
+        if large and math.prod(large) > decoder.max_pixels:
+            large = None  # Decoding it in one piece raises the error.
         statistics, parts = _ChannelStatistics(), []
-        for box in strips(size) if size else [None]:
+        for box in strips(large) if large else [None]:
             pixels = decoder.shown(blob.cut(box) if box else blob)
-            channels, whole = self._note_format(blob, pixels), size or pixels.values.shape[:2]
+            channels, size = self._record_format(pixels), large or pixels.values.shape[:2]
             values, nodata_mask = decoder.channels_of(pixels, channels, blob.name)
             if nodata_mask is not None:
                 if self._nodata_mask is None:
-                    self._nodata_mask = np.zeros(whole, bool)
+                    self._nodata_mask = np.zeros(size, bool)
                 self._nodata_mask[box.slices if box else ...] = nodata_mask
             if box is None and decoder.nodata in (None, "auto"):
                 parts.append(_with_nan(values, nodata_mask))
-            elif (part := _subsampled(pixels, size, box)).values.size:
-                # Checkpoints store the hashes, so these must not depend on a measured nodata value.
+            elif (part := _subsampled(pixels, size, box) if box else pixels).values.size:
+                # Checkpoints store the hashes, so these must not depend on `dataset.nodata`.
                 parts.append(_with_nan(*decoder.unscaled.channels_of(part, channels, blob.name)))
             if decoder.pixel_range is not None:
                 values = decoder.convert_pixels(pixels, channels, blob.name).levels
             elif decoder.nodata is None:
                 nodata_mask = find_nodata(values)  # NaN would spoil the statistics.
-            statistics.add(values, nodata_mask, math.prod(whole))
-        row["size"], row["valid_pixels"] = whole, statistics.pixels
+            statistics.add(values, nodata_mask, math.prod(size))
+        self.row["size"], self.row["valid_pixels"] = size, statistics.pixels
         self.tables |= statistics.tables()
         self._image = _as_unsigned(parts[0] if len(parts) == 1 else np.concatenate(parts))
 
-    def _note_format(self, blob: Blob, pixels: Pixels) -> int:
+    def _record_format(self, pixels: Pixels) -> int:
         """Record the type and bands of an image or a strip, and return the channels to use."""
-        row, values = self.row, pixels.values
+        row, values, blob = self.row, pixels.values, self.stored.image
         pixel_type, bands = type_of(values), values.shape[2] - pixels.ends_in_alpha
         row["type"], row["files"] = pixel_type, 1 + len(blob.further)
         if codecs.is_plain_photo(blob.data) or values.any():
@@ -193,9 +227,9 @@ class Record:
             grey = planes.sum(axis=0).reshape(sides)
             difference = (grey - grey[:, ::-1])[:, : THUMBNAIL_SIDE // 2]
             direction = difference * (127 / (np.abs(difference).max() or 1))
-            self.tables["asymmetry"] = np.rint(direction).astype(np.int8).tobytes()
+            self.tables["asymmetry"] = _table(ASYMMETRY, np.rint(direction).reshape(1, -1))
 
-    def sign(self) -> None:
+    def make_signature(self) -> None:
         """Make the signature by which near duplicates are found."""
         self.signature = Signature.of(self._image)
 
@@ -206,13 +240,13 @@ class Record:
         self.row["blank"] = self.signature.blank
 
     def read_maps(self) -> None:
-        """Measure the dense maps, and check their sizes and any size that a record declares."""
+        """Measure the dense maps, and check their sizes and any size that a TFRecord declares."""
         stored = self.stored
         del self._image  # A large image is not held while its mask is decoded.
         for (_, channels), blob in zip(self._reading.extras, stored.extras, strict=True):
             values = self._decoder.dense_map(blob, channels)
             self._reading.check_size(blob, values.shape, stored.image, self.row["size"])
-            self.tables["moments"] += _moments(values, self._nodata_mask).tobytes()
+            self.tables["moments"] += _table(MOMENTS, _moments(values, self._nodata_mask))
         if any(stored.size) and self._orientation == 1:
             sides = zip(stored.size, self.row["size"], strict=True)
             self.row["failed"] = any(declared not in (0, actual) for declared, actual in sides)
@@ -241,7 +275,7 @@ class Record:
             row["jpeg_mask"] = blob.data.startswith(JPEG_MAGIC)
             row["blended_mask"] = len(self._values) > 2 and has_blended_edges(mask)
             if mask.ndim == 2 and (palette := self._decoder.palette(blob)) is not None:
-                self.tables["palette"] = _palette_rows(palette, self._values["code"]).tobytes()
+                self.tables["palette"] = _palette_table(palette, self._values["key"])
         if row["pixels"]:
             self._reading.check_size(blob, mask.shape, image, self.row["size"])
             check_orientation(self._decoder, image, self._orientation, blob, mask.shape)
@@ -266,21 +300,30 @@ class _ChannelStatistics:
             self._subsamples.append(values[::step, ::step][valid].reshape(-1, channels).T.copy())
 
     def tables(self) -> dict[str, bytes]:
-        tables = {"moments": np.divide(self._sums, max(self.pixels, 1)).tobytes()}
+        tables = {"moments": _table(MOMENTS, np.divide(self._sums, max(self.pixels, 1)))}
         if any(subsample.size for subsample in self._subsamples):
             ordered = np.sort(np.hstack(self._subsamples).astype(np.float32))
             ranks = np.rint(LEVELS * (ordered.shape[1] - 1)).astype(int)
-            tables["quantiles"] = ordered[:, ranks].tobytes()
+            tables["quantiles"] = _table(QUANTILES, ordered[:, ranks])
         return tables
 
 
-def encode(row: Mapping[str, Any], tables: Mapping[str, bytes]) -> bytes:
-    """A record's `SAMPLE` row and tables, as the metadata cache stores them."""
-    return marshal.dumps([np.array(tuple(row.values()), SAMPLE).tobytes(), *tables.values()])
+def encode(row: dict[str, Any], tables: dict[str, bytes]) -> bytes:
+    """Serialise one sample's `SAMPLE` row and its rows of the other tables, for the cache."""
+    first = np.array(tuple(row.values()), SAMPLE).tobytes()
+    return marshal.dumps([first, *(tables.get(name, b"") for name in Records._fields[1:])])
 
 
-MISSING = encode(EMPTY_ROW | {"failed": True}, dict.fromkeys(TABLES, b""))
+MISSING = encode(EMPTY_ROW | {"failed": True}, {})
 """The encoded record of a sample whose files cannot be opened."""
+
+
+def _table(dtype: np.dtype, *columns: Array) -> bytes:
+    """Pack columns into the rows of a table. `Records.join` fills in the `sample` column."""
+    rows = np.zeros(len(columns[0]), dtype)
+    for name, column in zip((dtype.names or ())[1:], columns, strict=True):
+        rows[name] = column
+    return rows.tobytes()
 
 
 def short_hash(parts: Iterable[bytes | memoryview]) -> int:
@@ -291,10 +334,8 @@ def short_hash(parts: Iterable[bytes | memoryview]) -> int:
     return int.from_bytes(digest.digest()[:8], "little")
 
 
-def _subsampled(pixels: Pixels, size: Size | None, box: Box | None) -> Pixels:
-    """Subsample a strip of a large image for hashing. Other images are returned whole."""
-    if size is None or box is None:
-        return pixels
+def _subsampled(pixels: Pixels, size: Size, box: Box) -> Pixels:
+    """Subsample the strip at `box` of a large image, for hashing."""
     step = math.ceil(max(size) / MAX_COMPARISON_SIDE)
     kept = np.s_[-box.top % step :: step, ::step]
     nodata_mask = None if pixels.nodata_mask is None else pixels.nodata_mask[kept]
@@ -310,7 +351,7 @@ def _with_nan(values: Array, nodata_mask: Array | None) -> Array:
 
 
 def _as_unsigned(values: Array) -> Array:
-    """Scale floats to 16 bits by their own minimum and maximum, and not by the pixel range."""
+    """Scale floats to 16 bits by their minimum and maximum, and not by the pixel range."""
     if values.dtype.kind == "u":
         return values
     valid = values[~np.isnan(values)]
@@ -370,15 +411,16 @@ def _value_rows(mask: Array, nodata_mask: Array | None) -> Array:
         valid = ~nodata_mask.take(points)
         grid, quadrant = grid[valid], quadrant[valid]
     rows = np.zeros(len(found), VALUE)
-    rows["code"], rows["colour"], rows["pixels"] = found, mask.ndim == 3, counts
+    rows["key"], rows["pixels"] = found, counts
     cells = 4 * found.searchsorted(grid) + quadrant
     rows["quadrants"] = np.bincount(cells, minlength=4 * len(found)).reshape(-1, 4)
     if mask.ndim == 3:
+        rows["key"] += COLOUR_BIT
         return rows[np.argsort(-counts, kind="stable")[:MAX_COLOURS]]
     if nodata_mask is None:
         return rows
     ignored = np.count_nonzero(nodata_mask) + counts[found == NO_DATA].sum()
-    return np.append(rows[found != NO_DATA], np.array((NO_DATA, False, ignored, 0), VALUE))
+    return np.append(rows[found != NO_DATA], np.array((0, NO_DATA, ignored, 0), VALUE))
 
 
 @lru_cache(maxsize=16)
@@ -392,20 +434,20 @@ def _opacity_rows(mask: Array, nodata_mask: Array | None) -> Array:
     """Rows for classes 0 and 1 of a matting mask, where a pixel counts by its opacity."""
     white = np.iinfo(mask.dtype).max
     found = _value_rows((mask > white // 2).view(np.uint8), nodata_mask)
-    found = found[found["code"] != NO_DATA]
+    found = found[found["key"] != NO_DATA]
     rows, valid = np.zeros(2, VALUE), mask if nodata_mask is None else mask[~nodata_mask]
-    rows[found["code"]] = found
+    rows[found["key"]] = found
     opaque = round(int(valid.sum(dtype=np.int64)) / white)
-    rows["code"], rows["pixels"] = (0, 1), (valid.size - opaque, opaque)
+    rows["key"], rows["pixels"] = (0, 1), (valid.size - opaque, opaque)
     return rows[rows["pixels"] > 0]
 
 
-def _palette_rows(palette: Array, used: Array) -> Array:
+def _palette_table(palette: Array, used: Array) -> bytes:
     """The colour and index of each used entry. A colour that a palette repeats is padding."""
     colours = codes(palette[None])[0]
     _, firsts, repeats = np.unique(colours, return_index=True, return_counts=True)
     indices = np.intersect1d(firsts[repeats == 1], used)
-    return np.column_stack([colours[indices], indices]).astype("<i4")
+    return _table(PALETTE, colours[indices].astype(np.int64) + COLOUR_BIT, indices)
 
 
 def has_blended_edges(mask: Array) -> bool:

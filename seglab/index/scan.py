@@ -1,14 +1,15 @@
-"""The scan: get the record of each sample from the cache, or else by decoding it once.
+"""The scan: get the record of each sample from the metadata cache, or else by decoding it once.
 
-The metadata cache holds a record under two keys. The stamp key changes when one of the sample's
-files is rewritten. The content key is a hash of the bytes, so a touched or renamed file is read
-again but not decoded. All the records of a split are also stored as one value, under one stamp.
+The cache is asked in three ways, the cheapest first:
+
+1. For the records of the whole split, under one stamp (size, times and inode) of all its files.
+2. For the record of one sample, under the stamp of its files.
+3. For the record of one sample, under a hash of its bytes, so that moved files are not decoded.
 """
 
 from __future__ import annotations
 
 import gc
-import marshal
 import math
 import multiprocessing
 import os
@@ -16,22 +17,20 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Iterator, Sequence
-from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
-from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
+from collections.abc import Generator, Iterator, Sequence
+from concurrent.futures import BrokenExecutor, Executor, ProcessPoolExecutor, ThreadPoolExecutor
+from contextlib import closing, contextmanager, nullcontext
 from contextvars import ContextVar
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import cv2
-import numpy as np
 
 from seglab.core.console import ProgressBar
 from seglab.core.errors import DataError, SeglabError
-from seglab.core.parallel import MOST_THREADS, STOP_SIGNALS, available_cores, parallel_map
+from seglab.core.parallel import MOST_THREADS, STOP_SIGNALS, available_cores
 from seglab.core.sample import Array
 from seglab.index.metadata_cache import MetadataCache
-from seglab.index.records import MISSING, SAMPLE, TABLES, Record, encode, measure, short_hash
+from seglab.index.records import MISSING, Records, encode, measure, short_hash
 from seglab.io.cache_keys import code_version, digest_of, has_reliable_stamp, stamp_of, stamp_of_all
 from seglab.sources.files import FileSource
 from seglab.sources.source import Reading, Source, Stored
@@ -42,13 +41,13 @@ MAX_BATCH = 128
 GROUP_PIXELS = 2**17
 """Small images are decoded in groups of about this many pixels."""
 MIN_SAMPLES_FOR_PROCESSES = 1000
-"""On small files, threads mostly wait for the interpreter's lock, so big scans fork instead."""
+"""On small files, threads mostly wait for the GIL, so large scans fork processes instead."""
 MAX_PIXELS_IN_PARALLEL = 2**25
 """Larger images are decoded one at a time, since each can take a gigabyte."""
 SECONDS_BETWEEN_SAVES = 5
 
 Batch = tuple[list[bytes], dict[bytes, bytes]]
-"""The encoded records of some samples, and the values to add to the metadata cache."""
+"""The encoded records of some samples, and the entries to add to the metadata cache."""
 _workers: ContextVar[int | None] = ContextVar("workers", default=None)
 _forked_scanner: Scanner
 
@@ -63,74 +62,15 @@ def scan_workers(count: int) -> Iterator[None]:
         _workers.reset(token)
 
 
-@dataclass(frozen=True)
-class Records:
-    """The records of many samples, as arrays."""
-
-    samples: Array
-    """A `SAMPLE` row for each sample."""
-    tables: dict[str, Array]
-    """For each of `TABLES`, the rows of all samples in order."""
-    lengths: Array
-    """How many rows each sample has in each table: (samples, tables)."""
-
-    @classmethod
-    def join(cls, encoded: Sequence[bytes]) -> Records:
-        """Assemble the encoded records of single samples."""
-        samples, *columns = zip(
-            *map(marshal.loads, encoded), [b""] * (1 + len(TABLES)), strict=True
-        )
-        sizes = np.array([list(map(len, column[:-1])) for column in columns], np.int32).T
-        lengths = sizes // np.array([dtype.itemsize for dtype in TABLES.values()], np.int32)
-        return cls.from_parts([*map(b"".join, (samples, *columns)), lengths.tobytes()])
-
-    @classmethod
-    def from_parts(cls, parts: Sequence[bytes]) -> Records:
-        """The inverse of `to_parts`."""
-        samples, *tables, lengths = parts
-        return cls(
-            np.frombuffer(samples, SAMPLE),
-            {name: np.frombuffer(t, TABLES[name]) for name, t in zip(TABLES, tables, strict=True)},
-            np.frombuffer(lengths, np.int32).reshape(-1, len(TABLES)),
-        )
-
-    def to_parts(self) -> list[bytes]:
-        """The bytes of each array."""
-        return [array.tobytes() for array in (self.samples, *self.tables.values(), self.lengths)]
-
-    def owners(self, table: str) -> Array:
-        """The sample that each row of a table belongs to."""
-        return np.arange(len(self.samples)).repeat(self.lengths[:, list(TABLES).index(table)])
-
-    def select(self, positions: Array | None) -> Records:
-        """The records at these positions, or all of them for None."""
-        if positions is None:
-            return self
-        starts, lengths = self.lengths.cumsum(axis=0) - self.lengths, self.lengths[positions]
-        shifts, tables = starts[positions] - (lengths.cumsum(axis=0) - lengths), {}
-        for column, (name, table) in enumerate(self.tables.items()):
-            shift = shifts[:, column].repeat(lengths[:, column])
-            tables[name] = table.take(shift + np.arange(len(shift)))
-        return Records(self.samples.take(positions), tables, lengths)
-
-    def replaced(self, positions: Array, others: Records) -> Records:
-        """A copy in which `others` take the place of the records at these positions."""
-        pairs = zip(self.to_parts(), others.to_parts(), strict=True)
-        order = np.arange(len(self.samples))
-        order[positions] = len(order) + np.arange(len(positions))
-        return Records.from_parts([own + other for own, other in pairs]).select(order)
-
-
 class SampleFiles(NamedTuple):
     """A sample that has been read and hashed, but not decoded."""
 
     position: int
     stored: Stored
     hashes: tuple[int, int]
-    key: bytes
-    """The content key."""
+    content_key: bytes
     on_disk: bool
-    """Some file is a long TIFF, of which only the header is in memory."""
+    """Some file is a large TIFF, of which only the header is in memory."""
     area: int
     """The image's pixels according to its header, or `GROUP_PIXELS` if that is unknown."""
 
@@ -139,118 +79,113 @@ class Scanner:
     """Gets the records of a source's samples, as `reading` decodes them."""
 
     def __init__(self, source: Source, reading: Reading, cache: MetadataCache) -> None:
-        self._source, self._whole, self._reading = source, source.whole, reading
-        self._cache, self._compared = cache, len(source.whole) <= MAX_COMPARED
-        self._lock: AbstractContextManager[Any] = threading.Lock()
-        whole, kind = self._whole, type(self._whole)
-        options = reading.labels.to_dict(), reading.decoder, reading.channels, reading.extras
-        drawing = listing = None
+        self._source, self._reading, self._cache = source, reading, cache
+        self._signatures = len(source) <= MAX_COMPARED
+        kind, drawing, listing = type(source), None, None
         if kind.stored is not FileSource.stored or kind.files is not FileSource.files:
-            # Such a source may cut its samples out of shared files, or draw its masks.
-            drawing = code_version(kind), whole.options(), whole.labels.ignore_label
-            listing = whole.digest(), whole.labels.to_dict()
-        self._content_options = digest_of((options, self._compared, drawing))
-        self.key = digest_of((self._content_options, listing))
-        """A hash of everything but the files that decides the records."""
+            # Such a source may draw its masks, or cut its samples out of shared files.
+            drawing = code_version(kind), source.options(), source.labels.ignore_label
+            listing = source.digest(), source.labels.to_dict()
+        options = reading.labels.to_dict(), reading.decoder, reading.channels, reading.extras
+        self._content_options = digest_of((options, self._signatures, drawing))
+        self._stamp_options = digest_of((self._content_options, listing))
 
-    def records(self) -> Records:
-        """Load all the records at once if no file has changed, and otherwise one by one."""
-        source, positions = self._source, self._source.positions
-        stamp = stamp_of_all(source.all_files()) if len(source) else None
-        if stamp is None:
+    def records(self, positions: Array) -> Records:
+        """Return the records of the samples at these positions, which must be in order."""
+        source, loaded = self._source, self._cache.loaded
+        if not len(positions) or not source.files(0):
             return self._scan(positions)
-        key = digest_of((self._content_options, source.files(0), source.name(0)))
-        stamp += digest_of((self.key, source.digest()))
-        stored = self._cache.get_many([key])
-        stored_stamp, *parts = marshal.loads(stored.pop(key)) if stored else [b""]
-        if stored_stamp != stamp:
+        # The key leaves out the list of samples, so that a changed split replaces its old entry.
+        key = digest_of((self._stamp_options, source.files(0), source.name(0)))
+        samples = digest_of((source.digest(), positions.tobytes()))
+        if (key, samples) not in loaded:
+            loaded[key, samples] = self._load_split(key, samples, positions)
+        return loaded[key, samples]
+
+    def _load_split(self, key: bytes, samples: bytes, positions: Array) -> Records:
+        """Load all the records as one cache entry if no file has changed, and otherwise scan."""
+        if (stamp := stamp_of_all(self._source.all_files())) is None:
+            return self._scan(positions)
+        version, entry = samples + stamp, self._cache.get_many([key]).get(key, b"")
+        if not entry.startswith(version):
             records = self._scan(positions)
-            self._cache.put_many({key: marshal.dumps([stamp, *records.to_parts()])})
+            self._cache.put_many({key: version + records.to_bytes()})
             return records
-        records = Records.from_parts(parts)
+        records = Records.from_bytes(memoryview(entry)[len(version) :])
         # A failure may have had a temporary cause, such as a missing decoder or a lack of memory.
-        failed = np.flatnonzero(records.samples["failed"])
-        return records.replaced(failed, self._scan(positions[failed])) if len(failed) else records
-
-    def scan_batch(self, positions: Sequence[int]) -> Batch:
-        """Get the records of some samples in a worker. The caller writes new ones to the cache."""
-        stamps = {position: self._stamp(position) for position in positions}
-        known, fresh = self._cache.get_many(stamps.values()), dict[bytes, bytes]()
-        found = {position: known[stamp] for position, stamp in stamps.items() if stamp in known}
-        for group in self._read([position for position in positions if position not in found]):
-            known = self._cache.get_many(files.key for files in group)
-            unknown = [files for files in group if files.key not in known]
-            for files, record in zip(unknown, self._measure(unknown, fresh), strict=True):
-                found[files.position] = encode(record.row, record.tables)
-                # A long TIFF is hashed and decoded in separate reads, and may change meanwhile.
-                changed = files.on_disk and self._stamp(files.position) != stamps[files.position]
-                if not (record.row["failed"] or changed):
-                    known[files.key] = fresh[files.key] = found[files.position]
-            for files in (files for files in group if files.key in known):
-                found.setdefault(files.position, known[files.key])
-                if stamp := stamps[files.position]:
-                    fresh[stamp] = known[files.key]
-        return [found.get(position, MISSING) for position in positions], fresh
-
-    def signatures(self, positions: Sequence[int]) -> dict[bytes, bytes]:
-        """Decode some images again, and return their signatures by `signature_key`."""
-        fresh: dict[bytes, bytes] = {}
-        for group in self._read(positions):
-            self._measure(group, fresh)
-        return fresh
+        failed = positions[records.samples["failed"]]
+        return records.updated(self._scan(failed)) if len(failed) else records
 
     def _scan(self, positions: Array) -> Records:
+        """Get the records sample by sample. New ones are saved often, in case of an interrupt."""
+        encoded, unsaved, saved_at = list[bytes](), dict[bytes, bytes](), time.monotonic()
+        bar = ProgressBar("Indexing", len(positions))
+        with closing(bar), closing(self._in_parallel(positions)) as batches:
+            for records, entries in batches:
+                encoded += records
+                unsaved |= entries
+                bar.update(len(encoded))
+                is_last = len(encoded) == len(positions)
+                if is_last or time.monotonic() > saved_at + SECONDS_BETWEEN_SAVES:
+                    self._cache.put_many(unsaved)
+                    unsaved, saved_at = {}, time.monotonic()
+        return Records.join(encoded, positions)
+
+    def _in_parallel(self, positions: Array) -> Generator[Batch, None, None]:
         workers = _workers.get() or min(available_cores(), MOST_THREADS)
         size = min(len(positions) // (8 * workers) + 1, MAX_BATCH)
         batches = [positions[at : at + size].tolist() for at in range(0, len(positions), size)]
         can_fork = sys.platform == "linux" and not multiprocessing.current_process().daemon
-        if can_fork and workers > 1 and len(positions) >= MIN_SAMPLES_FOR_PROCESSES:
-            results = self._in_processes(batches, workers)
-        else:
-            results = parallel_map(self.scan_batch, batches, workers)
-        encoded: list[bytes] = []
-        unsaved: dict[bytes, bytes] = {}
-        save_at = time.monotonic() + SECONDS_BETWEEN_SAVES
-        with closing(ProgressBar("Indexing", len(positions))) as bar:
-            for records, fresh in results:
-                encoded += records
-                unsaved |= fresh
-                bar.update(len(encoded))
-                if time.monotonic() > save_at:  # So that an interrupted scan keeps its work.
-                    self._cache.put_many(unsaved)
-                    unsaved, save_at = {}, time.monotonic() + SECONDS_BETWEEN_SAVES
-        self._cache.put_many(unsaved)
-        return Records.join(encoded)
-
-    def _in_processes(self, batches: list[list[int]], workers: int) -> Iterator[Batch]:
-        context = multiprocessing.get_context("fork")
-        self._lock = context.Lock()
-        pool = ProcessPoolExecutor(workers, context, _start_process, (self,))
+        forks = can_fork and workers > 1 and len(positions) >= MIN_SAMPLES_FOR_PROCESSES
+        context: Any = multiprocessing.get_context("fork") if forks else threading
+        self._huge_image_lock, self._cancelled = context.Lock(), context.Event()
+        pool: Executor = ThreadPoolExecutor(workers)
+        if forks:
+            pool = ProcessPoolExecutor(workers, context, _start_process, (self,))
         try:
-            yield from pool.map(_scan_in_process, batches)
+            yield from pool.map(_scan_in_process if forks else self.scan_batch, batches)
         except BrokenExecutor:
             message = "A process that indexes the dataset was killed, perhaps for lack of memory."
             raise SeglabError(message) from None
         finally:
+            self._cancelled.set()
             pool.shutdown(cancel_futures=True)
 
-    def _stamp(self, position: int) -> bytes | None:
-        """The sample's stamp key, or None if a change of its files might go unnoticed."""
-        files = list(map(os.fspath, self._whole.files(position)))
+    def scan_batch(self, positions: Sequence[int]) -> Batch:
+        """Get the records of some samples in a worker. The caller writes new ones to the cache."""
+        stamps = {position: self._stamp_key(position) for position in positions}
+        cached, entries = self._cache.get_many(stamps.values()), dict[bytes, bytes]()
+        found = {position: cached[stamp] for position, stamp in stamps.items() if stamp in cached}
+        for group in self._read([position for position in positions if position not in found]):
+            cached = self._cache.get_many(files.content_key for files in group)
+            failed = self._decode(group, cached, entries)
+            for files in group:
+                record = found[files.position] = cached[files.content_key]
+                stamp = stamps[files.position]
+                # A large TIFF is hashed and decoded in separate reads, and may change meanwhile.
+                changed = files.on_disk and self._stamp_key(files.position) != stamp
+                if files.content_key not in failed and not changed:
+                    entries |= dict.fromkeys(filter(None, [files.content_key, stamp]), record)
+        return [found.get(position, MISSING) for position in positions], entries
+
+    def _stamp_key(self, position: int) -> bytes | None:
+        """Return a sample's cache key by stamp, or None if a change might go unnoticed."""
+        files = list(map(os.fspath, self._source.files(position)))
         try:
             states = list(map(os.stat, files))
         except OSError:
             return None
         if not states or not all(map(has_reliable_stamp, states)):
             return None
-        return digest_of((self.key, files, stamp_of(states), self._whole.name(position)))
+        name = self._source.name(position)
+        return digest_of((self._stamp_options, files, stamp_of(states), name))
 
     def _read(self, positions: Sequence[int]) -> Iterator[list[SampleFiles]]:
         """Read and hash samples, in groups that fit in memory. Missing samples are left out."""
         group, pixels = [], 0
         for position in positions:
             try:
-                stored = self._whole.stored(position)
+                stored = self._source.stored(position)
                 others = [blob for blob in (stored.mask, *stored.extras) if blob is not None]
                 labels = short_hash(chunk for blob in others for chunk in blob.chunks())
                 hashes = short_hash(stored.image.chunks()), labels
@@ -260,21 +195,31 @@ class Scanner:
             on_disk = any(blob.on_disk for blob in (stored.image, *others))
             area = math.prod(stored.image.stored_size() or (GROUP_PIXELS,))
             group.append(SampleFiles(position, stored, hashes, key, on_disk, area))
-            if (pixels := pixels + area) >= GROUP_PIXELS:
+            pixels += area
+            if pixels >= GROUP_PIXELS:
                 yield group
                 group, pixels = [], 0
+                if self._cancelled.is_set():
+                    return
         yield group
 
-    def _measure(self, group: Sequence[SampleFiles], fresh: dict[bytes, bytes]) -> list[Record]:
-        """Decode a group of samples, and add their signatures to `fresh`."""
+    def _decode(
+        self, group: list[SampleFiles], records: dict[bytes, bytes], signatures: dict[bytes, bytes]
+    ) -> set[bytes]:
+        """Add the samples that `records` lacks to both dicts, and return the keys that failed."""
+        group = [files for files in group if files.content_key not in records]
         is_huge = any(files.area > MAX_PIXELS_IN_PARALLEL for files in group)
-        with self._lock if is_huge else nullcontext():
-            records = measure([files.stored for files in group], self._reading, self._compared)
-        for files, record in zip(group, records, strict=True):
+        with self._huge_image_lock if is_huge else nullcontext():
+            measured = measure([files.stored for files in group], self._reading, self._signatures)
+        failed = set()
+        for files, record in zip(group, measured, strict=True):
             record.row["file"], record.row["labels"] = files.hashes
+            records[files.content_key] = encode(record.row, record.tables)
             if record.signature is not None:
-                fresh[signature_key(record.row["pixels"])] = record.signature.to_bytes()
-        return records
+                signatures[signature_key(record.row["pixels"])] = record.signature.to_bytes()
+            if record.row["failed"]:
+                failed.add(files.content_key)
+        return failed
 
 
 def signature_key(pixel_hash: int) -> bytes:

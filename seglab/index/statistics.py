@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import json
 import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -18,7 +17,6 @@ from seglab.core.sample import Array
 from seglab.index.dataset_index import DatasetIndex
 from seglab.index.labels import LabelStatistics
 from seglab.index.records import LEVELS
-from seglab.io.cache_keys import digest_of
 from seglab.io.pixels import Range
 
 TAIL = 0.001
@@ -28,7 +26,8 @@ HEADROOM = 0.5
 MIN_COLOUR = 2 / 255
 MIN_EXAMPLES = 6
 ONE_SIDE, ONE_END = 0.92, 0.8
-"""The share of a class that must lie in one half. Road traffic alone puts 80% on one side."""
+"""The share of a class that must be in the left or right half, or in the top or bottom half, to
+rule out a flip or a rotation. Road traffic alone puts 80% of a class on one side."""
 IMAGES_COMPARED = 12
 """In larger groups of one label, even a faint asymmetry such as uneven lighting would stand out."""
 
@@ -54,17 +53,17 @@ class PixelTypes:
 
 def pixel_types(index: DatasetIndex) -> PixelTypes:
     """How the images are stored. Unreadable images and all-zero tiles are left out."""
-    samples = index.scanned.samples
-    telling = np.flatnonzero(samples["bands"])
+    samples = index.raw_records.samples
+    usable = np.flatnonzero(samples["bands"])
 
     def examples(column: str) -> dict:
-        values, firsts = np.unique(samples[column][telling], return_index=True)
-        names = (index.source.stored(at).image.name for at in telling[firsts].tolist())
+        values, firsts = np.unique(samples[column][usable], return_index=True)
+        names = (index.source.stored(at).image.name for at in usable[firsts].tolist())
         return dict(zip(values.tolist(), names, strict=True))
 
-    declared = np.unique(samples["declared_nodata"][telling]).tolist()
+    declared = np.unique(samples["declared_nodata"][usable]).tolist()
     marks = {None if math.isnan(value) else value for value in declared}
-    if likely := set(samples["likely_nodata"][telling].astype(float).tolist()) - {0}:
+    if likely := set(samples["likely_nodata"][usable].astype(float).tolist()) - {0}:
         marks = (marks - {None}) | likely
     return PixelTypes(
         types={name.decode(): file for name, file in examples("type").items()},
@@ -74,14 +73,9 @@ def pixel_types(index: DatasetIndex) -> PixelTypes:
     )
 
 
-def pixel_ranges(
-    index: DatasetIndex, positions: Array | None = None, only: str | None = None
-) -> tuple[Range, ...] | None:
-    """A `robust_range` for each channel of the images of more than 8 bits, or of type `only`."""
-    records = index.records.select(positions)
-    rows = records.tables["quantiles"]["at_levels"]
-    if only is not None:
-        rows = rows[records.samples["type"][records.owners("quantiles")] == only.encode()]
+def pixel_ranges(index: DatasetIndex, positions: Array | None = None) -> tuple[Range, ...] | None:
+    """A `robust_range` for each channel of the images of more than 8 bits, if there are any."""
+    rows = LabelStatistics(index, positions).rows(index.records.quantiles)["at_levels"]
     by_channel = rows.reshape(-1, index.source.reading.channels, len(LEVELS)).swapaxes(0, 1)
     return tuple(map(robust_range, by_channel)) if len(rows) else None
 
@@ -106,15 +100,18 @@ def robust_range(quantiles: Array) -> Range:
 
 def channel_moments(index: DatasetIndex, positions: Array) -> tuple[list[float], list[float]]:
     """The mean and standard deviation of each channel: the image's from 0 to 1, then any maps'."""
-    records, reading = index.scaled_records(), index.source.reading
-    is_unsigned = np.isin(records.samples["type"], (b"uint8", b"uint16"))
+    reading = index.source.reading
     is_scaled = reading.decoder.pixel_range is not None
+    # The range clips values, so the scaled moments do not follow from the unscaled ones.
+    records = index.scan(reading) if is_scaled else index.records
+    is_unsigned = np.isin(records.samples["type"], (b"uint8", b"uint16"))
     usable = ~records.samples["failed"] & (is_unsigned | is_scaled)
-    records = records.select(positions[usable[positions]])
-    if not (weights := records.samples["valid_pixels"]).any():
+    samples = records.samples.take(np.sort(positions[usable[positions]]))
+    if not (weights := samples["valid_pixels"]).any():
         return [], []
-    moments = records.tables["moments"].view("<f8").reshape(len(weights), -1, 2).copy()
-    white = np.where((records.samples["type"] == b"uint8") & (not is_scaled), 255.0, 65535.0)
+    rows = records.moments[np.isin(records.moments["sample"], samples["sample"])]
+    moments = rows["moments"].reshape(len(samples), -1, 2)
+    white = np.where((samples["type"] == b"uint8") & (not is_scaled), 255.0, 65535.0)
     moments[:, : reading.channels] /= white[:, None, None] ** [1, 2]
     mean, square = np.average(moments, 0, weights).T
     return mean.round(6).tolist(), np.sqrt((square - mean**2).clip(0)).round(6).tolist()
@@ -144,6 +141,7 @@ class DatasetStatistics:
 
     @property
     def area(self) -> int:
+        """The pixels of an image of the median size."""
         return self.size[0] * self.size[1]
 
     @property
@@ -155,17 +153,18 @@ class DatasetStatistics:
 def dataset_statistics(index: DatasetIndex, positions: Array | None = None) -> DatasetStatistics:
     """The statistics of the samples at `positions`, or of all. Faulty samples are only counted."""
     positions = np.arange(len(index.source)) if positions is None else positions
-    if not len(sound := positions[~index.faulty[positions]]):
-        raise DataError("No training sample can be read. `seglab check` says why.")
-    samples, reading = index.records.samples.take(sound), index.source.reading
-    labels, found = reading.labels, LabelStatistics(index, sound)
+    usable = positions[~index.faulty[positions]]
+    if not len(usable):
+        raise DataError("No training sample can be read. Run `seglab check` to list the faults.")
+    samples, reading = index.records.samples.take(usable), index.source.reading
+    labels, found = reading.labels, LabelStatistics(index, usable)
     channels = reading.channels + sum(count for _, count in reading.extras)
     tint = samples["tint"].mean() / (samples["peak"].max() or 1)
     if samples["mask_read"].any():
         sided, upright = _one_sided_classes(found)
-        coarsest = _grain_of_masks(index, sound)
+        coarsest = _grain_of_masks(index, usable)
     else:
-        sided, upright, coarsest = _has_sided_labels(index, sound), True, 1.0
+        sided, upright, coarsest = _has_sided_labels(index, usable), True, 1.0
     counts = found.samples_by_class
     return DatasetStatistics(
         images=len(positions),
@@ -182,7 +181,7 @@ def dataset_statistics(index: DatasetIndex, positions: Array | None = None) -> D
 
 
 def _one_sided_classes(found: LabelStatistics) -> tuple[bool, bool]:
-    """Whether some common class keeps to the left or right, and some to the top or bottom."""
+    """Whether a common class stays in the left or right half, and one in the top or bottom."""
     classes, quadrants = found.class_rows["class"], found.class_rows["quadrants"]
     top_left, top_right, bottom_left, bottom_right = quadrants.T
     points = top_left + top_right + bottom_left + bottom_right
@@ -200,44 +199,34 @@ def _one_sided_classes(found: LabelStatistics) -> tuple[bool, bool]:
 
 def _has_sided_labels(index: DatasetIndex, positions: Array) -> bool:
     """Whether the images of a label differ from their flips in the same way, as letters do."""
-    rows, members = index.records.tables["asymmetry"]["direction"], defaultdict(list)
-    owners = index.records.owners("asymmetry")
+    rows, by_label, agreeing = index.records.asymmetry, defaultdict(list), []
     for position in np.random.default_rng(0).permutation(positions).tolist():
-        members[index.classes[position]].append(position)
-    groups = (
-        group
-        for alike in members.values()
-        for group in np.array_split(alike, max(len(alike) // IMAGES_COMPARED, 1))
-    )
-    agreeing = []
-    for group in (group for group in groups if len(group) > 1):
-        own = rows[owners.searchsorted(group)].astype(np.float32)
-        own /= np.linalg.norm(own, axis=1, keepdims=True) + 1e-6
-        agreeing += (((own.sum(0) - own) * own).sum(1) > 0).tolist()
+        by_label[index.classes[position]].append(position)
+    row_of = rows["sample"].searchsorted(np.arange(len(index.source)))
+    for alike in (alike for alike in by_label.values() if len(alike) > 1):
+        for group in np.array_split(alike, max(len(alike) // IMAGES_COMPARED, 1)):
+            directions = rows["direction"][row_of[group]].astype(np.float32)
+            directions /= np.linalg.norm(directions, axis=1, keepdims=True) + 1e-6
+            others = directions.sum(axis=0) - directions
+            agreeing += ((others * directions).sum(axis=1) > 0).tolist()
     return len(agreeing) >= 2 * MIN_EXAMPLES and bool(np.mean(agreeing) >= ONE_END)
 
 
 def _grain_of_masks(index: DatasetIndex, positions: Array) -> float:
-    """The grain of a split.
-
-    Measuring a mask costs many times as much as decoding it, so the scan leaves it out. It is
-    done here for a few masks, and cached for each of them.
-    """
+    """The `grain` of a few masks. It costs many times more than the scan, which leaves it out."""
     source, chosen = index.source, _masks_to_measure(index, positions)
-    reading = digest_of((source.labels.to_dict(), source.reading.decoder.nodata, source.options()))
-    keys = {b"grain" + reading + index.hashes[at].tobytes(): at for at in chosen}
-    overlaps = index.cache.get_many(list(keys))
 
-    def measure(key: bytes) -> bytes:
-        mask = _busiest_part(source.mask(keys[key]))
+    def overlaps(position: int) -> Array:
+        mask = _busiest_part(source.mask(position))
         mask = (mask > 0.5).astype(np.uint8) if source.labels.soft else mask
-        return json.dumps(downsampling_overlaps(mask, source.labels.num_classes)).encode()
+        return downsampling_overlaps(mask, source.labels.num_classes)
 
-    missing = [key for key in keys if key not in overlaps]
     threads = 1 if index.sizes[chosen].prod(axis=1).max() > MAX_MASK_PIXELS // 2 else None
-    fresh = dict(zip(missing, parallel_map(measure, missing, threads), strict=True))
-    index.cache.put_many(fresh)
-    return grain([row for value in (overlaps | fresh).values() for row in json.loads(value)])
+    options = source.labels.to_dict(), source.reading.decoder, source.options()
+    return index.cache.memoize(
+        ("grain", options, index.hashes[chosen].tobytes()),
+        lambda: grain(np.sum(list(parallel_map(overlaps, chosen, threads)), axis=0)),
+    )
 
 
 def _masks_to_measure(index: DatasetIndex, positions: Array) -> list[int]:
@@ -254,44 +243,37 @@ def _masks_to_measure(index: DatasetIndex, positions: Array) -> list[int]:
 
 
 def _busiest_part(mask: Array) -> Array:
-    """Of a large mask, the square with the most edges. A small mask is returned whole."""
+    """Of a large mask, the square with the most edges. A small mask is returned unchanged."""
     side = MAX_MEASURED_SIDE
     rows, columns = ([slice(at, at + side) for at in range(0, n, side)] for n in mask.shape)
     parts = (mask[part] for part in itertools.product(rows, columns))
     return max(parts, key=lambda part: np.count_nonzero(np.diff(part[::16])))
 
 
-def downsampling_overlaps(mask: Array, classes: int) -> list[list[int]]:
-    """How well each class of a mask survives downsampling and upsampling by each of `FACTORS`.
+def downsampling_overlaps(mask: Array, classes: int) -> Array:
+    """Downsample and upsample each class of a mask, and compare it with the original.
 
-    A row holds a class, the factor, and the intersection and the union with the original.
+    Returns the intersection and the union for each class and each of `FACTORS`: (C, F, 2).
     """
-    (height, width), rows = mask.shape, []
+    (height, width), overlaps = mask.shape, np.zeros((classes, len(FACTORS), 2), np.int64)
     for number in np.flatnonzero(np.bincount(mask.ravel())[:classes]).tolist():
         original = mask == number
-        levels, area = original.view(np.uint8) * 255, int(np.count_nonzero(original))
-        for factor in FACTORS:
+        levels, area = original.view(np.uint8) * 255, np.count_nonzero(original)
+        for column, factor in enumerate(FACTORS):
             small = math.ceil(width / factor), math.ceil(height / factor)
             shrunk = cv2.resize(levels, small, interpolation=cv2.INTER_AREA)
             restored = cv2.resize(shrunk, (width, height)) > 127
-            both = int(np.count_nonzero(original & restored))
-            rows.append([number, factor, both, area + int(np.count_nonzero(restored)) - both])
-    return rows
+            both = np.count_nonzero(original & restored)
+            overlaps[number, column] = both, area + np.count_nonzero(restored) - both
+    return overlaps
 
 
-def grain(overlaps: Sequence[Sequence[int]]) -> float:
+def grain(overlaps: Array) -> float:
     """The factor at which the mIoU of some `downsampling_overlaps` falls to `KEPT_IOU`."""
-    rows, finer, kept_finer = np.array(overlaps, np.int64).reshape(-1, 4), 1, 1.0
-    for factor in FACTORS:
-        classes, _, intersections, unions = rows[rows[:, 1] == factor].T
-        both, mask_union = np.bincount(classes, intersections), np.bincount(classes, unions)
-        kept = (
-            float(np.mean(both[mask_union > 0] / mask_union[mask_union > 0]))
-            if mask_union.any()
-            else 1.0
-        )
-        if kept < KEPT_IOU:
-            share = (kept_finer - KEPT_IOU) / (kept_finer - kept)
-            return round(finer + share * (factor - finer), 1)
-        finer, kept_finer = factor, kept
-    return finer
+    intersections, unions = overlaps[overlaps[:, 0, 1] > 0].T
+    scores = (intersections / unions).mean(axis=1).tolist() if unions.size else []
+    curve = [(1, 1.0), *zip(FACTORS, scores, strict=False)]
+    for (finer, above), (coarser, below) in itertools.pairwise(curve):
+        if below < KEPT_IOU:
+            return round(finer + (above - KEPT_IOU) / (above - below) * (coarser - finer), 1)
+    return FACTORS[-1]

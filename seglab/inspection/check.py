@@ -2,10 +2,10 @@
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 
 from seglab.core.errors import DataError, Fault
-from seglab.datasets.known_layouts import unused_sbd_masks
 from seglab.index.dataset_index import IN_COLOUR, faults_of
 from seglab.index.labels import hides_colours, values_found
 from seglab.index.scan import scan_workers
@@ -30,10 +30,10 @@ DRAWINGS = {
 """The kinds of fault that have a thumbnail of their own. Others show the image and its mask."""
 
 
-def check_dataset(data: Splits | DataSet, threads: int = 1) -> Report:
+def check_dataset(data: Splits | DataSet, threads: int = 0) -> Report:
     """Check every split of a dataset. Its files are only read."""
     splits = data if isinstance(data, Splits) else Splits(data)
-    with scan_workers(threads):
+    with scan_workers(threads) if threads else nullcontext():
         return _check(splits)
 
 
@@ -106,7 +106,7 @@ def _findings(
     if dataset.has_classes and "train" in labels:
         errors += faults.nothing_to_learn(labels["train"])
 
-    warnings = dataset.passed_over() + unused_sbd_masks(dataset) + faults.ignored_values(labels)
+    warnings = dataset.passed_over() + faults.ignored_values(labels)
     for source in splits.listed():
         warnings += faults.conflicting_labels(splits, source)
     if dataset.skip_unreadable:
@@ -119,8 +119,8 @@ def _findings(
 
     reported = {(fault.kind, fault.file) for fault in errors}
     for split in labels.values():
-        predicted = split.flagged(split.index.records.samples["predicted_mask"])
-        found = [faults.damage_fault(split, at) for at in split.flagged(split.damaged)]
+        predicted = split.where(split.index.records.samples["predicted_mask"])
+        found = [faults.damage_fault(split, at) for at in split.where(split.damaged)]
         found += [faults.mask_fault(split, at, faults.IGNORED_MASK) for at in split.wholly_ignored]
         found += [faults.mask_fault(split, at, faults.PREDICTED_MASK) for at in predicted]
         warnings += [fault for fault, *_ in found if (fault.kind, fault.file) not in reported]

@@ -84,9 +84,9 @@ def precheck(data: DataModule) -> None:
         raise DataError.of(*dict.fromkeys(errors))
 
     for split in splits.values():
-        if damaged := split.flagged(split.damaged):
+        if damaged := split.where(split.damaged):
             _warn([damage_fault(split, damaged[0]).fault], len(damaged))
-        if predicted := split.flagged(split.index.records.samples["predicted_mask"]):
+        if predicted := split.where(split.index.records.samples["predicted_mask"]):
             first = mask_fault(split, predicted[0], PREDICTED_MASK)
             _warn([first.fault], len(predicted))
     _warn(ignored_values(splits))
@@ -125,7 +125,7 @@ def sample_errors(splits: SplitLabels) -> Iterator[SampleFault]:
     yield from _palette_errors(splits)
     fix, shortcut = _unknown_label_fixes(splits)
     for split in splits.values():
-        index, suspects = split.index, split.flagged(split.index.suspects)
+        index, suspects = split.index, split.where(split.index.may_have_faults)
         is_huge = index.sizes.prod(axis=1).max(initial=0) > MAX_PIXELS_IN_PARALLEL
         results = parallel_map(index.faults, suspects, 1 if is_huge else None)
         for position, faults in zip(suspects, results, strict=True):
@@ -139,13 +139,13 @@ def sample_errors(splits: SplitLabels) -> Iterator[SampleFault]:
                 yield SampleFault(fault, index.source, position)
         if split.labels.name in (cityscapes.CITYSCAPES.name, cityscapes.CITYSCAPES_20.name):
             flags = np.fromiter(map(cityscapes.look_like_train_ids, mask_value_counts(index)), bool)
-            yield from (mask_fault(split, at, "train ids") for at in split.flagged(flags))
+            yield from (mask_fault(split, at, "train ids") for at in split.where(flags))
 
 
 def _unknown_label_fixes(splits: SplitLabels) -> tuple[str | None, str]:
     """The fix that explains all the unknown labels, if any, and a shortcut for damaged masks."""
     labels = next(iter(splits.values())).labels
-    if not any(split.has_unknown_labels for split in splits.values()):
+    if not any(split.where(split.index.unknown_labels) for split in splits.values()):
         return None, ""
     masks = sum(split.samples for split in splits.values())
     fix = advice.unknown_label_fix(values_found(splits.values()), masks, labels)
@@ -195,7 +195,7 @@ def ignored_values(splits: SplitLabels) -> list[Fault]:
 def nothing_to_learn(train: LabelStatistics) -> list[Fault]:
     """An error if the train split has ignored pixels, and fewer than two classes beside them."""
     labels, shown = train.labels, np.flatnonzero(train.class_counts)
-    if len(shown) > 1 or not train.ignored_pixels or train.has_unknown_labels:
+    if len(shown) > 1 or not train.ignored_pixels or train.where(train.index.unknown_labels):
         return []
     values = train.mask_values.values
     found = f"its masks hold only {advice.describe(train.mask_values.colours or values)}"
@@ -250,7 +250,7 @@ def leaks_between(splits: Splits, names: Sequence[str]) -> Iterator[tuple[Severi
 def conflicting_labels(splits: Splits, source: Source) -> Iterator[Fault]:
     """A warning for each image that a classification split has under two labels."""
     fix = "Keep each image in the one class that is right."
-    for first, second in identical_pairs(splits.index(source).looks[source.positions]):
+    for first, second in identical_pairs(splits.index(source).image_hashes[source.positions]):
         if (label := source.label(first)) is not None and label != source.label(second):
             detail = f"is also in class '{source.labels.name_of(label)}', as {source.name(first)}"
             yield Fault("one image in two classes", source.stored(second).image.name, detail, fix)

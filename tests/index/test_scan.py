@@ -64,7 +64,7 @@ def test_each_file_is_read_once_and_adding_one_scans_one(album, indexed, work):
     album.pair("aa")
     grown = indexed()
     assert work() == (pair("aa"), 2)
-    assert grown.records.to_parts() == indexed("empty cache").records.to_parts()
+    assert grown.records.to_bytes() == indexed("empty cache").records.to_bytes()
 
 
 def test_other_classes_and_pixel_options_need_no_scan(album, indexed, work):
@@ -94,17 +94,17 @@ def test_a_change_that_keeps_a_files_size_and_time_is_noticed(album, indexed, wo
 
 def test_a_moved_dataset_is_read_again_but_not_decoded(album, indexed, work, tmp_path):
     album.pairs("abc")
-    expected = indexed().records.to_parts()
+    expected = indexed().records.to_bytes()
     shutil.copytree(album.root, tmp_path / "moved")
     work()
-    assert indexed(root=tmp_path / "moved").records.to_parts() == expected
+    assert indexed(root=tmp_path / "moved").records.to_bytes() == expected
     assert work() == (pair(*"abc"), 0)
 
 
 def test_a_damaged_or_unwritable_cache_changes_nothing(album, indexed, tmp_path):
     def everything():
         index = indexed()
-        return index.records.to_parts(), [s.to_bytes() for s in index.signatures(np.arange(3))]
+        return index.records.to_bytes(), [s.to_bytes() for s in index.signatures(np.arange(3))]
 
     album.pairs("abc")
     expected = everything()
@@ -130,10 +130,10 @@ def test_only_an_unreadable_sample_is_tried_again(album, indexed, work):
 
 def test_processes_give_the_records_of_threads(album, indexed, monkeypatch):
     album.pairs(range(20))
-    expected = indexed().records.to_parts()
+    expected = indexed().records.to_bytes()
     monkeypatch.setattr(scan, "MIN_SAMPLES_FOR_PROCESSES", 2)
     with scan.scan_workers(2):
-        assert indexed("other").records.to_parts() == expected
+        assert indexed("other").records.to_bytes() == expected
 
 
 @pytest.mark.parametrize("channels", [1, 3])
@@ -147,7 +147,7 @@ def test_the_hashes_are_those_that_checkpoints_store(album, indexed, channels):
     files = [sha((album.root / name).read_bytes()) for name in pair("a")]
     assert list(index.hashes[0]) == files
     assert index.names[0] == sha(b"images/a.png")
-    assert index.looks["pixels"][0] == sha(repr(pixels.shape).encode(), pixels.tobytes())
+    assert index.image_hashes["pixels"][0] == sha(repr(pixels.shape).encode(), pixels.tobytes())
 
 
 def test_a_masks_nodata_value_is_a_class_if_the_scheme_has_it(album, indexed):
