@@ -1,6 +1,7 @@
 """List and clear cached data."""
 
 import argparse
+import re
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -16,8 +17,6 @@ from seglab.data import worker_cache
 from seglab.io.cache import Cache
 from seglab.io.cache_keys import digest_of
 
-AS_OVERRIDES = {"cache.dir=": "--dir=", "loader.worker_cache_root=": "--worker-cache-root="}
-
 
 class Row(NamedTuple):
     """One cache entry, or one copy in the worker cache."""
@@ -31,7 +30,8 @@ class Row(NamedTuple):
 
 def main(arguments: list[str]) -> None:
     """Run `seglab cache [list|clear] [ID ...]`."""
-    options = _parser().parse_intermixed_args([_as_option(word) for word in arguments])
+    words = [re.sub(r"^cache\.dir=", "--dir=", word) for word in arguments]
+    options = _parser().parse_intermixed_args(words)
     cache = Cache(dir=options.dir)
     found = list(_entry_rows(cache))
     if options.worker_cache_root or not options.dir:
@@ -55,16 +55,8 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("action", nargs="?", choices=["list", "clear"], default="list")
     parser.add_argument("ids", nargs="*", metavar="ID", help="rows of the list (default: all)")
     parser.add_argument("--dir", type=Path, help="the cache folder, if runs set cache.dir")
-    parser.add_argument("--worker-cache-root", type=Path, help="if runs set one of their own")
+    parser.add_argument("--worker-cache-root", type=Path, help="if runs set that loader option")
     return parser
-
-
-def _as_option(word: str) -> str:
-    """Turn an override such as `cache.dir=x`, as the other commands take it, into an option."""
-    for override, option in AS_OVERRIDES.items():
-        if word.startswith(override):
-            return option + word.removeprefix(override)
-    return word
 
 
 def _entry_rows(cache: Cache) -> Iterator[Row]:

@@ -9,8 +9,9 @@ An entry is a folder `<root>/<kind>/<name>`. Its name is a hash of the entry's k
     decoded/seglab-usage               the running total of bytes in the entries of every kind
     decoded/seglab-ceiling             a lower limit, for a day after the disk or a quota was full
 
-When the total passes the limit, the least recently used entries are evicted, except those that a
-running process has pinned. Decoded samples are optional, so they get only the room that is left.
+When the limit is reached, entries are evicted in order of last use. An entry that was used in the
+last hour, or that a running process has pinned, is never evicted. Decoded samples are optional, so
+they get only the room that is left; all other entries are written regardless of the limit.
 """
 
 from __future__ import annotations
@@ -18,7 +19,6 @@ from __future__ import annotations
 import errno
 import functools
 import json
-import math
 import os
 import re
 import shutil
@@ -36,24 +36,21 @@ from typing import Any, BinaryIO, Literal
 import platformdirs
 from filelock import FileLock
 
-from seglab.core.errors import ConfigError, DataError
+from seglab.core.bounds import NonNegative
+from seglab.core.errors import DataError
 from seglab.io.cache_keys import code_version, digest_of
 
 if sys.platform != "win32":
     import fcntl
 
 DECODED = "decoded"
-ABOUT, MANIFEST = "about.json", "seglab-files.txt"
-DECODED_NAME = re.compile(r"[0-9a-f]{16}")
-UNLISTED_FILES = {
-    DECODED: re.compile(r"[0-9a-f]{2}/[0-9a-f]{30}\.sample"),
-    "contents": re.compile(r"memory\.sqlite"),  # The metadata cache of earlier releases.
-}
-"""By kind, the names of seglab's files in entries that have no manifest."""
+ABOUT, MANIFEST, DRAFT = "about.json", "seglab-files.txt", ".seglab-draft"
+USAGE, CEILING = "seglab-usage", "seglab-ceiling"
+UNLISTED_FILE = re.compile(r"[0-9a-f]{2}/[0-9a-f]{30}\.sample|memory\.sqlite|\.seglab-draft/.+")
+"""seglab's files outside a manifest: samples, an earlier release's hashes, and unfinished work."""
 BLOCK = 4096
 MAX_DISK_USAGE = 0.8
 IDLE_SECONDS = 3600
-"""An entry that was used more recently is not evicted for the sake of decoded samples."""
 MIN_BYTES_FREED = 2 * 10**9
 CEILING_SECONDS = 24 * 3600
 
@@ -71,13 +68,13 @@ class Entry:
 
     def files(self) -> dict[Path, int]:
         """The cached files that seglab wrote here, with their bytes on disk. Links are skipped."""
-        listed, pattern, sizes = set(), UNLISTED_FILES.get(self.kind), {}
+        listed, sizes = set(), {}
         with suppress(OSError, ValueError):
             listed = set((self.folder / MANIFEST).read_text("utf-8").splitlines())
         for folder, _, names in os.walk(self.folder):
             prefix = "".join(f"{part}/" for part in Path(folder).relative_to(self.folder).parts)
             for name in names:
-                is_ours = prefix + name in listed or (pattern and pattern.fullmatch(prefix + name))
+                is_ours = prefix + name in listed or UNLISTED_FILE.fullmatch(prefix + name)
                 if is_ours and not (file := Path(folder, name)).is_symlink():
                     sizes[file] = _bytes_on_disk(file)
         return sizes
@@ -98,11 +95,43 @@ class Entry:
         with suppress(OSError):
             os.utime(self.folder / ABOUT)
 
-    def create(self) -> None:
-        """Make the folder and write its title. A new kind's folder is private, as images may be."""
-        self.folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    def create(self, names: Iterable[str] = ()) -> None:
+        """Make the folder, with its title and a manifest of `names`."""
+        self.folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)  # Images may be private.
         self.folder.mkdir(exist_ok=True)
         (self.folder / ABOUT).write_text(json.dumps({"title": self.title}))
+        (self.folder / MANIFEST).write_text("".join(f"{name}\n" for name in names), "utf-8")
+
+    def is_complete(self) -> bool:
+        """Whether the manifest lists files, and `fill` has moved all of them into place."""
+        with suppress(OSError):
+            return (self.folder / MANIFEST).stat().st_size > 0 and not (
+                self.folder / DRAFT
+            ).exists()
+        return False
+
+    def fill(self, write: Callable[[Path], None]) -> None:
+        """Let `write` fill a draft folder, then list its files and move them into the entry.
+
+        The draft is inside the entry, so what a killed process leaves can be evicted and cleared.
+        """
+        draft = self.folder / DRAFT
+        try:
+            self._delete()
+            self.create()
+            draft.mkdir(exist_ok=True)
+            write(draft)
+            names = [
+                file.relative_to(draft).as_posix() for file in draft.rglob("*") if file.is_file()
+            ]
+            self.create(names)
+            for name in names:
+                (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
+                (draft / name).replace(self.folder / name)
+        except BaseException:
+            self._delete()
+            raise
+        shutil.rmtree(draft)
 
     def lock(self) -> FileLock:
         """The lock that is held while the entry is generated or removed."""
@@ -111,28 +140,31 @@ class Entry:
     def remove(self) -> None:
         """Delete seglab's files, and the folders that this leaves empty."""
         with self.lock():
-            files = list(self.files())
-            markers = [MANIFEST, ABOUT] if _stored_title(self.folder) else [MANIFEST]
-            for file in (*(self.folder / name for name in markers), *files):
-                file.unlink(missing_ok=True)
-            for folder, _, _ in os.walk(self.folder, topdown=False):
-                with suppress(OSError):  # It holds a user's files.
-                    Path(folder).rmdir()
+            self._delete()
 
     def shrink(self, excess: int) -> int:
         """Free `excess` bytes if possible, and return how many were freed.
 
-        Decoded samples are deleted one by one. Any other entry is of use only as a whole.
+        Decoded samples are deleted one by one. An entry of any other kind is removed entirely.
         """
         files, freed = self.files(), 0
-        if self.kind != DECODED or sum(files.values()) <= excess:
-            self.remove()
-            return sum(files.values())
-        for file, size in files.items():
-            if freed < excess:
-                file.unlink(missing_ok=True)
-                freed += size
+        with suppress(PermissionError):  # The files are another user's, or open on Windows.
+            if self.kind != DECODED or sum(files.values()) <= excess:
+                self.remove()
+                return sum(files.values())
+            for file, size in files.items():
+                if freed < excess:
+                    file.unlink(missing_ok=True)
+                    freed += size
         return freed
+
+    def _delete(self) -> None:
+        markers = [MANIFEST, ABOUT] if _stored_title(self.folder) else [MANIFEST]
+        for file in [*(self.folder / name for name in markers), *self.files()]:
+            file.unlink(missing_ok=True)
+        for folder, _, _ in os.walk(self.folder, topdown=False):
+            with suppress(OSError):  # It holds a user's files.
+                Path(folder).rmdir()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -144,11 +176,7 @@ class Cache:
 
     enabled: bool = True
     dir: Path | None = None
-    max_gb: float = 50.0
-
-    def __post_init__(self) -> None:
-        if not 0 <= self.max_gb < math.inf:
-            raise ConfigError(f"max_gb must be a number of gigabytes from 0 up, not {self.max_gb}.")
+    max_gb: NonNegative = 50.0
 
     @property
     def root(self) -> Path:
@@ -172,13 +200,14 @@ class Cache:
 
     def entries(self) -> list[Entry]:
         """The entries on disk, those of earlier releases included, least recently used first."""
-        root = self.root
-        folders = {manifest.parent for manifest in root.glob(f"*/[!.]*/{MANIFEST}")}
-        folders |= {path for path in root.glob(f"{DECODED}/*") if DECODED_NAME.fullmatch(path.name)}
-        entries = [Entry("contents", root / "contents", "file hashes of an earlier release")]
-        entries += [Entry(f.parent.name, f, _stored_title(f) or f.name) for f in sorted(folders)]
-        ours = [e for e in entries if not e.folder.is_symlink() and _is_in_cache(e)]
-        return sorted(ours, key=Entry.last_used)
+        folders = {
+            *(manifest.parent for manifest in self.root.glob(f"*/[!.]*/{MANIFEST}")),
+            *(about.parent for about in self.root.glob(f"{DECODED}/{'[0-9a-f]' * 16}/{ABOUT}")),
+        }
+        entries = [Entry(f.parent.name, f, _stored_title(f) or f.name) for f in sorted(folders)]
+        if (self.root / "contents/memory.sqlite").exists():
+            entries.append(Entry("contents", self.root / "contents", "an earlier release's hashes"))
+        return sorted((e for e in entries if not e.folder.is_symlink()), key=Entry.last_used)
 
     def generate(self, entry: Entry, write: Callable[[Path], None]) -> Path:
         """Return the entry's folder, which `write(folder)` fills on first use.
@@ -186,13 +215,13 @@ class Cache:
         Of several processes, one writes while the others wait. A failure leaves no entry.
         """
         self.pin(entry)
-        if (entry.folder / MANIFEST).exists():
+        if entry.is_complete():
             return entry.folder
         try:
             entry.folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            with self._counting_growth(entry), entry.lock():
-                if not (entry.folder / MANIFEST).exists():
-                    _write_then_move(write, entry)
+            with self.updating(entry), entry.lock():
+                if not entry.is_complete():
+                    entry.fill(write)
         except OSError as error:
             raise DataError(
                 f"Cannot write to {entry.folder.parent}: {error.strerror or error}. "
@@ -202,18 +231,20 @@ class Cache:
 
     @contextmanager
     def updating(self, entry: Entry, *names: str) -> Iterator[Path]:
-        """Yield the entry's folder, so that the caller can change the named files in place.
+        """Yield a pinned entry's folder, so that the caller can change the named files in place.
 
-        Their growth is counted against the limit at the end of the block. If the cache cannot be
-        written, the folder may not exist; no error is raised here.
+        At the end of the block, the entry's growth is counted against the limit. If the cache
+        cannot be written, the folder may not exist; no error is raised here.
         """
-        self.pin(entry)
         with suppress(OSError):
-            if not (entry.folder / MANIFEST).exists():
-                entry.create()
-                _write_manifest(entry.folder, names)
-        with self._counting_growth(entry):
-            yield entry.folder
+            if names and not entry.is_complete():
+                entry.create(names)
+        before = entry.size()
+        yield entry.folder
+        with suppress(OSError), self._locked(seconds=30):
+            is_counted = (self._state / USAGE).exists()  # Otherwise `_usage` counts everything.
+            if self._record(self._usage() + is_counted * (entry.size() - before)) > self.limit:
+                self._evict(self.limit // 20)  # A margin, so that recounts are rare.
 
     def pin(self, entry: Entry, owner: object = None) -> None:
         """Protect an entry from eviction while `owner` lives, or else until this process ends."""
@@ -223,22 +254,15 @@ class Cache:
         if owner is not None:
             weakref.finalize(owner, self._unpin, entry).atexit = False
 
-    def discard_if_too_large(self, entry: Entry) -> None:
-        """Remove an unpinned entry that alone exceeds the limit, so that it starts again empty."""
-        with suppress(OSError):
-            if entry.size() > self.limit and not self._is_pinned(entry):
-                self.clear(entry)
-
     def make_room(self, entry: Entry, wanted: int) -> int:
-        """Evict idle entries so that a decoded entry can hold `wanted` bytes; return what fits."""
+        """Evict entries so that a decoded entry can hold `wanted` bytes; return how many fit."""
         with self._locked(seconds=30):
             entry.create()
             if wanted <= self._room_for_samples(self._usage()):
                 return wanted
-            own = entry.size()
-            idle = (e for e in self._unpinned() if time.time() - e.last_used() > IDLE_SECONDS)
-            self._evict(idle, wanted - own - self._room_for_samples(self._recount()))
-            return min(wanted, own + max(self._room_for_samples(self._usage()), 0))
+            present = entry.size()
+            self._evict(wanted - present)
+            return min(wanted, present + max(self._room_for_samples(self._usage()), 0))
 
     def allocate(self, entry: Entry, file: Path, size: int) -> BinaryIO | None:
         """Open a new file of `size` bytes for a decoded sample, or return None if it does not fit.
@@ -247,10 +271,10 @@ class Cache:
         number of processes. The caller fills the file outside the lock.
         """
         with self._locked(seconds=5):
-            usage = self._usage()
-            if old := _bytes_on_disk(file):
+            if file.exists():  # It is stale or damaged.
+                self._record(self._usage() - _bytes_on_disk(file))
                 file.unlink()
-                usage = self._record(usage - old)
+            usage = self._usage()
             if in_blocks(size) > self._room_for_samples(usage):
                 return None
             if not file.parent.is_dir():
@@ -265,7 +289,7 @@ class Cache:
                 raise
 
     def free_space_for(self, folder: Path) -> bool:
-        """Delete decoded samples if `folder` is on the cache's disk. Return whether any went."""
+        """Delete decoded samples if `folder` is on the cache's disk. Return whether any were."""
         with suppress(OSError):
             if folder.stat().st_dev == self._state.stat().st_dev:
                 with self._locked(seconds=30):
@@ -273,64 +297,50 @@ class Cache:
         return False
 
     def clear(self, entry: Entry) -> None:
-        """Remove an entry even if it is pinned. A process that uses it then makes it again."""
+        """Remove an entry even if it is pinned. A process that uses it will create it again."""
         entry.remove()
         if self._state.is_dir():
             with self._locked(seconds=30):
-                for name in ("seglab-usage", "seglab-ceiling"):
+                for name in (USAGE, CEILING):
                     (self._state / name).unlink(missing_ok=True)
 
     @functools.cached_property
     def _state(self) -> Path:
-        """The folder of the running total and the locks, which a group may have been given."""
+        """The folder of the running total and the locks. Users may share it with their group."""
         return self.root / DECODED
 
-    @contextmanager
-    def _counting_growth(self, entry: Entry) -> Iterator[None]:
-        """Add what the block writes to the total, then evict other entries to keep the limit."""
-        before = entry.size()
-        try:
-            yield
-        finally:
-            if (growth := entry.size() - before) > 0:
-                with suppress(OSError), self._locked(seconds=30):
-                    is_over = self._record(self._usage(uncounted=growth)) > self.limit
-                    if is_over and any(self._unpinned()):
-                        # A margin, so that an entry that keeps growing seldom causes a recount.
-                        self._evict(self._unpinned(), self._recount() - int(0.95 * self.limit))
-
-    def _evict(self, entries: Iterable[Entry], excess: int) -> int:
-        """Free `excess` bytes from these entries in order, and return how many were freed."""
-        freed = 0
-        for entry in entries:
-            if freed < excess:
-                with suppress(PermissionError):  # Another user's, or open on Windows.
-                    freed += entry.shrink(excess - freed)
-        self._record(self._usage(uncounted=-freed))
-        return freed
-
-    def _unpinned(self) -> Iterator[Entry]:
-        return (entry for entry in self.entries() if not self._is_pinned(entry))
+    def _evict(self, wanted: int) -> None:
+        """Evict unused entries until `wanted` more bytes fit, or none is left."""
+        idle = (e for e in self.entries() if time.time() - e.last_used() > IDLE_SECONDS)
+        unused = [entry for entry in idle if not self._is_pinned(entry)]
+        usage = self._recount() if unused else 0
+        for entry in unused:
+            # Only decoded samples are evicted because the disk as a whole is nearly full.
+            room = self._room_for_samples(usage) if entry.kind == DECODED else self.limit - usage
+            if wanted > room:
+                usage = self._record(usage - entry.shrink(wanted - room))
 
     def _halve_samples(self) -> bool:
-        """After a full disk or quota, free half the decoded samples and stay there for a day."""
+        """After a full disk or quota, delete half the samples and cap the total for a day."""
         entries = [entry for entry in self.entries() if entry.kind == DECODED]
-        half = sum(entry.size() for entry in entries) // 2
-        freed = self._evict(entries, max(half, MIN_BYTES_FREED))
+        excess, freed = max(sum(entry.size() for entry in entries) // 2, MIN_BYTES_FREED), 0
+        for entry in entries:
+            if freed < excess:
+                freed += entry.shrink(excess - freed)
         with suppress(OSError):
-            (self._state / "seglab-ceiling").write_text(str(self._recount()))
+            (self._state / CEILING).write_text(str(self._recount()))
         return freed > 0
 
     def _room_for_samples(self, usage: int) -> int:
-        limit, ceiling = self.limit, self._state / "seglab-ceiling"
+        limit, ceiling = self.limit, self._state / CEILING
         with suppress(OSError, ValueError):
             if time.time() - ceiling.stat().st_mtime < CEILING_SECONDS:
                 limit = min(limit, int(ceiling.read_bytes()))
         return min(limit - usage, free_bytes(self._state))
 
-    def _usage(self, uncounted: int = 0) -> int:
+    def _usage(self) -> int:
         try:
-            return int((self._state / "seglab-usage").read_bytes()) + uncounted
+            return int((self._state / USAGE).read_bytes())
         except (FileNotFoundError, ValueError):
             return self._recount()
 
@@ -339,7 +349,7 @@ class Cache:
 
     def _record(self, usage: int) -> int:
         # Overwritten in place at a fixed width: truncating would make ext4 wait for the disk.
-        descriptor = os.open(self._state / "seglab-usage", os.O_WRONLY | os.O_CREAT, 0o666)
+        descriptor = os.open(self._state / USAGE, os.O_WRONLY | os.O_CREAT, 0o666)
         with os.fdopen(descriptor, "wb") as file:
             file.write(b"%20d" % max(usage, 0))
         return usage
@@ -434,34 +444,7 @@ def _stored_title(folder: Path) -> str | None:
         return None
 
 
-def _is_in_cache(entry: Entry) -> bool:
-    """False for a user's folder that only has a name like an entry's."""
-    return bool((entry.kind != "contents" and _stored_title(entry.folder)) or entry.files())
-
-
-def _write_manifest(folder: Path, names: Sequence[str]) -> None:
-    (folder / MANIFEST).write_text("".join(f"{name}\n" for name in names), "utf-8")
-
-
-def _write_then_move(write: Callable[[Path], None], entry: Entry) -> None:
-    """Fill a draft folder, then move its files into the entry. The manifest arrives last."""
-    draft = entry.folder.with_name(f".{entry.folder.name}.partial")
-    shutil.rmtree(draft, ignore_errors=True)
-    draft.mkdir()
-    try:
-        write(draft)
-        names = sorted(p.relative_to(draft).as_posix() for p in draft.rglob("*") if p.is_file())
-        _write_manifest(draft, names)
-        entry.create()
-        for name in (*names, MANIFEST):
-            (entry.folder / name).parent.mkdir(parents=True, exist_ok=True)
-            (draft / name).replace(entry.folder / name)
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
-
-
 def _create_at_size(path: Path, size: int) -> BinaryIO:
-    path.unlink(missing_ok=True)
     file = path.open("xb")
     try:
         if hasattr(os, "posix_fallocate"):

@@ -20,15 +20,24 @@ from typing import Any
 STATE = attrgetter("st_size", "st_mtime_ns", "st_ctime_ns", "st_ino")
 FILES_AT_ONCE = 4096
 DATA_CODE = (
-    *("core", "data/cache.py", "datasets", "drawing", "duplicates", "index", "io", "labels.py"),
-    *("sources", "splits", "transforms"),
+    "core/*.py",
+    "data/cache.py",
+    "datasets/**/*.py",
+    "duplicates/*.py",
+    "index/*.py",
+    "io/*.py",
+    "labels.py",
+    "sources/*.py",
+    "splits/*.py",
+    "transforms/**/*.py",
 )
-"""The parts of seglab whose results are cached."""
+"""The files of seglab whose results are cached."""
 DATA_LIBRARIES = (
     *("imagecodecs", "numpy", "opencv-python", "opencv-python-headless", "pillow", "pillow-heif"),
     *("pycocotools", "simplejpeg", "tifffile", "torch"),
 )
 """The libraries that decode, rasterise or resize what is cached."""
+STARTED = time.time()
 
 
 def digest_of(value: object) -> bytes:
@@ -63,7 +72,6 @@ def has_reliable_stamp(state: os.stat_result) -> bool:
     return abs(time.time() - state.st_ctime) > clock_resolution
 
 
-@functools.cache
 def code_version(*code: Any) -> bytes:
     """A hash of the code that produces cached data.
 
@@ -71,26 +79,31 @@ def code_version(*code: Any) -> bytes:
     functions that a user may have written, such as a reader or a transform: their files, those of
     their base classes, and the neighbouring files that these import.
     """
-    if not code:
-        return _own_version()
     definitions = [each for part in code for each in getattr(part, "__mro__", [part])]
     known = ("seglab", *sys.stdlib_module_names)
     users = [each for each in definitions if each.__module__.partition(".")[0] not in known]
     try:
         files = sorted({file for each in users for file in _source_files(each)})
         sources = [file.read_bytes() for file in files]
-    except (OSError, TypeError):  # Typed at a prompt: no other process is known to have this code.
-        sources = [os.urandom(16)]
+        files_match = not any(STARTED < file.stat().st_mtime < time.time() for file in files)
+    except (OSError, TypeError):
+        sources, files_match = [], False
+    if not files_match:  # The code was typed at a prompt, or edited and perhaps not reloaded.
+        sources += map(_random_token, users)
     names = [(part.__module__, part.__qualname__) for part in code]
-    return digest_of((_own_version(), names, sources))
+    return digest_of((_seglab_version(), names, sources))
 
 
 @functools.cache
-def _own_version() -> bytes:
+def _random_token(definition: Any) -> bytes:
+    return os.urandom(16)
+
+
+@functools.cache
+def _seglab_version() -> bytes:
     digest = hashlib.blake2b(digest_size=16)
-    for name in DATA_CODE:
-        path = Path(__file__).parents[1] / name
-        for file in sorted(path.rglob("*.py")) if path.is_dir() else filter(Path.exists, [path]):
+    for pattern in DATA_CODE:
+        for file in sorted(Path(__file__).parents[1].glob(pattern)):
             digest.update(file.read_bytes())
     for name in DATA_LIBRARIES:
         for library in importlib.metadata.distributions(name=name):

@@ -6,15 +6,23 @@ import multiprocessing
 import os
 import random
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from seglab.core.errors import DataError
+from seglab.io import cache as cache_module
 from seglab.io.cache import ABOUT, BLOCK, DECODED, MANIFEST, Cache
 from seglab.io.cache_keys import code_version
 
 FORK = multiprocessing.get_context("fork")
+
+
+@pytest.fixture(autouse=True)
+def no_grace_period(monkeypatch):
+    """Let an entry be evicted as soon as no process uses it, instead of an hour later."""
+    monkeypatch.setattr(cache_module, "IDLE_SECONDS", -1)
 
 
 def limited(folder, blocks):
@@ -29,7 +37,8 @@ def generate(cache, name, blocks=4):
 
 
 def grow(cache, blocks):
-    with cache.updating(cache.entry("index", "", "index"), "table") as folder:
+    cache.pin(entry := cache.entry("index", "", "index"))
+    with cache.updating(entry, "table") as folder:
         (folder / "table").write_bytes(bytes(blocks * BLOCK))
 
 
@@ -114,16 +123,31 @@ def test_an_entry_is_kept_until_the_process_that_uses_it_is_killed(tmp_path):
     assert blocks_by_title(cache) == {"mine": 4, "samples": 0, "index": 1}
 
 
-def test_a_growing_entry_that_alone_exceeds_the_limit_is_discarded_once_unused(tmp_path):
-    cache = limited(tmp_path, 4)
-    index = cache.entry("index", "", "index")
-    for blocks, kept in [(4, 4), (5, 0)]:
-        in_finished_process(grow, cache, blocks)
-        cache.discard_if_too_large(index)
-        assert index.size() == kept * BLOCK
-    grow(cache, 5)
-    cache.discard_if_too_large(index)
-    assert index.size() == 5 * BLOCK
+def test_a_nearly_full_disk_evicts_only_decoded_samples(tmp_path, monkeypatch):
+    cache = Cache(dir=tmp_path)
+    in_finished_process(generate, cache, "unpacked")
+    in_finished_process(add_samples, cache, "old", 3)
+    monkeypatch.setattr(cache_module, "free_bytes", lambda folder: -(10**9))
+    add_samples(cache, "new", 3)
+    assert blocks_by_title(cache) == {"unpacked": 4, "new": 0}
+
+
+@pytest.mark.parametrize("afterwards", ["clear", "generate"])
+def test_what_a_killed_generation_leaves_is_counted_and_removed(tmp_path, afterwards):
+    cache = Cache(dir=tmp_path)
+    entry = cache.entry("demo", "x", "x")
+
+    def write_and_die(folder):
+        (folder / "half").write_bytes(bytes(BLOCK))
+        os._exit(0)
+
+    in_finished_process(cache.generate, entry, write_and_die)
+    assert blocks_by_title(cache) == {"x": 1}
+    if afterwards == "clear":
+        cache.clear(entry)
+    else:
+        assert (generate(cache, "x") / "data").exists()
+    assert not list(tmp_path.rglob("half"))
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -174,9 +198,26 @@ def test_the_version_follows_a_users_class_its_base_and_its_imports(tmp_path, mo
     def version(edited=None):
         for name, source in sources.items():
             (tmp_path / f"{name}.py").write_text(source + "# edited\n" * (name == edited))
+            os.utime(tmp_path / f"{name}.py", (1, 1))
             monkeypatch.delitem(sys.modules, name, raising=False)
         importlib.invalidate_caches()
         return code_version(importlib.import_module("own_reader").Reader)
 
     assert version() == version()
     assert len({code_version(), version(), *map(version, sources)}) == 5
+
+
+def test_code_edited_after_its_import_does_not_take_the_new_codes_version(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    file = tmp_path / "edited_reader.py"
+    file.write_text("class Reader: level = 1")
+    module = importlib.import_module("edited_reader")
+    versions = {code_version(module.Reader)}
+    file.write_text("class Reader: level = 20")
+    os.utime(file, (0, time.time() - 0.001))
+    versions.add(code_version(module.Reader))
+    versions.add(code_version(importlib.reload(module).Reader))
+    os.utime(file, (1, 1))  # As a later process finds it.
+    versions.add(code_version(module.Reader))
+    assert len(versions) == 4
