@@ -9,6 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
+from seglab.core.bounds import PositiveInt
 from seglab.core.errors import ConfigError, DataError, Fault, suggest
 from seglab.core.sample import Fields, Sample
 from seglab.core.task_kinds import TASK_KINDS, TaskKind, TaskName
@@ -37,30 +38,25 @@ class DataSet(ABC):
 
     root: Path | None = None
     fields: Fields = field(default_factory=Fields)
-    channels: int = 3
+    channels: PositiveInt = 3
     exact_channels: bool | None = None
     pixel_type: PixelType | None = None
     pixel_range: Ranges | None = None
     nodata: float | Literal["auto"] | None = None
-    window_above: int | None = None
+    window_above: PositiveInt | None = None
     exif_orientation: bool | Literal["auto"] = True
     skip_unreadable: bool = False
-    max_pixels: int = MAX_PIXELS
+    max_pixels: PositiveInt = MAX_PIXELS
     skip_copies: bool = False
     disk_cache: Cache = field(default_factory=Cache, repr=False, compare=False)
     """Where the dataset index and generated files are cached."""
 
     def __post_init__(self) -> None:
-        for key in ("channels", "max_pixels"):
-            if getattr(self, key) < 1:
-                raise ConfigError(f"{key} must be at least 1, not {getattr(self, key)}.")
         check_ranges(self.pixel_range)
-        if self.window_above is not None and self.window_above < 1:
-            raise ConfigError("window_above must be a number of pixels from 1 up, or null.")
 
     @property
     def task_kind(self) -> TaskKind:
-        """The description of the task, which says whether the target is a mask or a label."""
+        """The description of the task, including whether the target is a mask or a label."""
         return TASK_KINDS[self.task]
 
     @property
@@ -123,7 +119,7 @@ class DataSet(ABC):
             if source is not None and listed.labels in (labels, NO_CLASSES):
                 return source, faults
         source, faults = self.scan(split, labels)
-        if source.reading == self._reading(source.labels):  # A format may set its own reading.
+        if source.reading == self._reading(source.labels):  # A format may change the reading.
             self._first_listings[split] = source, faults
         return source, faults
 

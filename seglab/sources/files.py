@@ -9,7 +9,6 @@ from array import array
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
@@ -97,11 +96,6 @@ class Names:
             last = min(first + DECODED_AT_ONCE, len(self))
             yield from self._between(self._bounds[first], self._bounds[last]).split("\0")
 
-    @property
-    def are_relative(self) -> bool:
-        """Whether no name is an absolute path, on POSIX or on Windows."""
-        return not (self.text.startswith(b"/") or b"\0/" in self.text or b":/" in self.text)
-
     def _between(self, start: int, stop: int) -> str:
         return self.text[start : stop - 1].decode("utf-8", "surrogateescape")
 
@@ -145,10 +139,6 @@ class FileSource(Source):
     def name(self, index: int) -> str:
         return self.columns[0].names[index]
 
-    @cached_property
-    def file_list(self) -> object:
-        return self.columns[0].names
-
     def read_with(self, reading: Reading) -> FileSource | None:
         is_plain = type(self) is FileSource
         return FileSource(reading, self.columns, self.classes, self.groups) if is_plain else None
@@ -167,12 +157,11 @@ class FileSource(Source):
         return files
 
     def all_files(self) -> Iterator[str | Path]:
-        plain = all(type(store) is Folder and names.are_relative for store, names in self.columns)
-        if not plain or type(self).files is not FileSource.files:
+        on_disk = all(type(column.store) is Folder for column in self.columns)
+        if not on_disk or type(self).files is not FileSource.files:
             return super().all_files()
         # Strings, since building a Path takes longer than the `stat` call that follows.
-        columns = ((store.describe(""), names) for store, names in self.columns)
-        return (root + name for root, names in columns for name in names)
+        return (store.describe(name) for store, names in self.columns for name in names)
 
     def label(self, index: int) -> Label | None:
         if self.classes is None:

@@ -3,7 +3,9 @@
 import re
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Annotated
 
+from seglab.core.bounds import Probability, Range
 from seglab.core.errors import ConfigError, DataError
 from seglab.sources.base import DataSet
 from seglab.sources.storage import SPLIT_FOLDERS, Folder
@@ -22,19 +24,23 @@ class UserDataSet(DataSet):
     train: Files = None
     val: Files = None
     test: Files = None
-    val_fraction: float = 0.2
+    val_fraction: Probability = 0.2
     split_seed: int = 0
     group: str = "auto"
-    folds: int | None = None
+    folds: Annotated[int, Range(2, MOST_FOLDS)] | None = None
     fold: int | None = None
     output_dir: Path | None = None
     """The folder of the runs. It is skipped when it is inside the dataset's folder."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not 0 <= self.val_fraction <= 1:
-            raise ConfigError(f"val_fraction must be within 0..1, not {self.val_fraction}.")
-        _check_folds(self.folds, self.fold)
+        if self.folds is None and self.fold is not None:
+            raise ConfigError("fold needs the number of folds too, such as dataset.folds=5.")
+        if self.folds is not None and self.fold not in range(self.folds):
+            every = ",".join(map(str, range(self.folds)))
+            raise ConfigError(
+                f"fold must be from 0 to {self.folds - 1}. To run them all: -m dataset.fold={every}"
+            )
         if self.group not in GROUPINGS:
             _check_pattern(self.group)
 
@@ -68,19 +74,6 @@ class UserDataSet(DataSet):
             if in_place_of_folder and path.is_dir():
                 raise DataError(f"dataset.{split}: {path} is a folder. Give {in_place_of_folder}.")
         return list(dict.fromkeys(names))
-
-
-def _check_folds(folds: int | None, fold: int | None) -> None:
-    if folds is None:
-        if fold is not None:
-            raise ConfigError("fold needs their number too, such as dataset.folds=5.")
-    elif not 2 <= folds <= MOST_FOLDS:
-        raise ConfigError(f"folds must be from 2 to {MOST_FOLDS}, not {folds}.")
-    elif fold is None or not 0 <= fold < folds:
-        every = ",".join(map(str, range(folds)))
-        raise ConfigError(
-            f"fold must be from 0 to {folds - 1}. To run them all: -m dataset.fold={every}"
-        )
 
 
 def _check_pattern(pattern: str) -> None:

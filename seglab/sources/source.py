@@ -75,16 +75,12 @@ class Reading:
         """Raise DataError if a mask or a dense map differs in size from its image."""
         if shape[:2] == image_shape[:2]:
             return
-        detail = "is {1}x{0}, but {4} is {3}x{2}".format(*shape[:2], *image_shape[:2], image.name)
+        detail = f"is {shape[1]}x{shape[0]}, but {image.name} is {image_shape[1]}x{image_shape[0]}"
         fix = "Save the image and its mask or map at the same size."
         if self.decoder.is_exif_rotated(image) or self.decoder.is_exif_rotated(blob):
             other = str(not self.decoder.exif_orientation).lower()
             fix = f"One of them is rotated by its EXIF tag: try dataset.exif_orientation={other}."
         raise DataError.of(Fault("size mismatch", blob.name, detail, fix))
-
-
-class _Identity:
-    """An object that equals only itself and, unlike `object()`, can be weakly referenced."""
 
 
 class Source(ABC):
@@ -144,7 +140,7 @@ class Source(ABC):
         mask, size = stored.mask, stored.image.raster_size()
         if not (mask and size and mask.raster_size() == size):
             return False
-        # Only the whole mask shows whether several bands are grey, colour or alpha.
+        # A mask with several bands must be read in full to tell grey, colour and alpha apart.
         corner = self.reading.decoder.bands(mask.cut(Box(0, 0, 1, 1)))
         return corner.shape[2] == 1 or bool(self.labels.stored_colours)
 
@@ -163,7 +159,7 @@ class Source(ABC):
 
     @property
     def positions(self) -> Array:
-        """Where each sample is in `whole`."""
+        """The index of each sample in `whole`."""
         return np.arange(len(self))
 
     def read_with(self, reading: Reading) -> Source | None:
@@ -183,7 +179,7 @@ class Source(ABC):
         return []
 
     def all_files(self) -> Iterator[str | Path]:
-        """The files of all samples. A sample without files gives "", which is no file."""
+        """The files of all samples. A sample without files yields "", a path that never exists."""
         for index in range(len(self)):
             yield from self.files(index) or [""]
 
@@ -194,11 +190,6 @@ class Source(ABC):
     def options(self) -> object:
         """Anything besides the stored bytes that decides a mask. Cache keys include its `repr`."""
         return None
-
-    @cached_property
-    def file_list(self) -> object:
-        """An object that identifies the listing. Sources made by `read_with` may share it."""
-        return _Identity()
 
     def raw(self, index: int, lazily: bool = False) -> Sample:
         """The sample with its mask as stored: (H, W) values or (H, W, 3) colours."""
