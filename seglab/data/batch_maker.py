@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
 from seglab.core.errors import DataError, Fault
 from seglab.core.sample import Batch, Box, Sample
@@ -17,6 +18,7 @@ from seglab.data.coverage import Coverage
 from seglab.data.options import LoaderOptions
 from seglab.data.sampling import BatchIndices
 from seglab.data.worker_cache import readable_dataset
+from seglab.inference.windows import prepare_lazily
 from seglab.labels import LabelScheme
 from seglab.sources.base import DataSet
 from seglab.sources.source import Source
@@ -26,6 +28,7 @@ from seglab.transforms.step import RandomKey
 
 SECONDS_BEFORE_RETRIES = (0.0, 0.1, 0.5)
 MAX_REPLACEMENTS_TRIED = 200
+PADDING_SIDE = 64
 
 
 @dataclass
@@ -36,12 +39,13 @@ class SampleReader:
     """
 
     source: Source
-    cached: CachedSamples | None
     dataset: DataSet
     options: LoaderOptions
     coverage: Coverage | None = None
-    lazily: bool = False
+    cached: CachedSamples | None = None
     masks: CachedMasks | None = None
+    lazily: bool = False
+    """Whether a large TIFF is left in its file, as a `Raster`."""
 
     def __len__(self) -> int:
         return len(self.source)
@@ -83,43 +87,39 @@ class BuiltBatch(NamedTuple):
     skipped: dict[int, Fault]
 
 
+@dataclass
 class BatchMaker:
     """Builds the batch for a request. The result depends only on the request."""
 
-    def __init__(
-        self,
-        samples: SampleReader,
-        pipeline: Pipeline,
-        *,
-        labels: LabelScheme,
-        batch_format: BatchFormat,
-        seed: int,
-        training: bool,
-        skip_unreadable: bool,
-        mixer: Mixer | None = None,
-    ) -> None:
-        self.samples = samples
-        self._body, self._normalisation = pipeline.split_normalisation()
-        self._labels, self._seed, self._mixer = labels, seed, mixer
-        self._format = replace(batch_format, image_dtype=batch_format.image_dtype or pipeline.dtype)
-        self._training, self._skip_unreadable = training, skip_unreadable
+    samples: SampleReader
+    pipeline: Pipeline
+    labels: LabelScheme
+    batch_format: BatchFormat
+    seed: int = 0
+    training: bool = False
+    mixer: Mixer | None = None
+
+    def __post_init__(self) -> None:
+        self._transform, self._normalisation = self.pipeline.split_normalisation()
+        dtype = self.batch_format.image_dtype or self.pipeline.dtype
+        self.batch_format = replace(self.batch_format, image_dtype=dtype)
 
     def make(self, request: BatchIndices, allocate: Allocate = private_memory) -> BuiltBatch:
         """Build one batch, creating its tensors with `allocate`."""
         rows = max(len(request.indices), request.min_size)
-        builder = BatchBuilder(rows, self._format, self._labels, self._normalisation, allocate)
+        builder = BatchBuilder(rows, self.batch_format, self.labels, self._normalisation, allocate)
         skipped: dict[int, Fault] = {}
         sample = None
         for read, index, key in self.read(request, skipped):
-            sample = self._body(_in_memory(read), key)
+            sample = self._transform(read, key)
             builder.add(sample, index)
         while builder.count < request.min_size:
-            key = (self._seed, request.epoch, 0)
-            sample = sample or self._body(_in_memory(self._replacement(key, {})), key)
+            key = (self.seed, request.epoch, 0)
+            sample = sample or self._transform(self._replacement(key, {}), key)
             builder.add_padding(sample)
-        batch = builder.batch() if builder.count else None
-        if batch and self._mixer:
-            self._mixer(batch, (self._seed, request.epoch, request.positions[0]), allocate)
+        batch = builder.batch(request.with_index) if builder.count else None
+        if batch and self.mixer:
+            self.mixer(batch, (self.seed, request.epoch, request.positions[0]), allocate)
         return BuiltBatch(batch, skipped)
 
     def read(
@@ -128,9 +128,9 @@ class BatchMaker:
         """Yield a request's untransformed samples, each with its index and its random key."""
         visits = request.visits or [None] * len(request.indices)
         for index, position, visit in zip(request.indices, request.positions, visits, strict=True):
-            key = (self._seed, request.epoch, position)
+            key = (self.seed, request.epoch, position)
             sample = self._read(index, key, skipped, visit)
-            if sample is None and self._training:  # Training batches keep their size.
+            if sample is None and self.training:  # Training batches keep their size.
                 sample = self._replacement(key, skipped)
             if sample is not None:
                 yield sample, index, key
@@ -141,7 +141,7 @@ class BatchMaker:
         try:
             return self.samples.visit(index, key, visit)
         except DataError as error:
-            if not (self._skip_unreadable and error.is_unreadable):
+            if not (self.samples.dataset.skip_unreadable and error.is_unreadable):
                 raise
             skipped[index] = error.faults[0]
             return None
@@ -156,9 +156,35 @@ class BatchMaker:
         raise nothing_readable(skipped)
 
 
-def _in_memory(sample: Sample) -> Sample:
-    is_array = isinstance(sample.image, np.ndarray)
-    return sample if is_array else replace(sample, image=np.asarray(sample.image))
+class LazyBatchMaker(BatchMaker):
+    """Builds validation batches of one image that is too large to convert to floats at once.
+
+    The batch's `image` is a `LazyImage`, which reads the file while the model runs. It therefore
+    cannot be built in a worker.
+    """
+
+    def make(self, request: BatchIndices, allocate: Allocate = private_memory) -> BuiltBatch:
+        skipped: dict[int, Fault] = {}
+        for sample, index, _ in self.read(request, skipped):
+            return BuiltBatch(self._batch(sample, index), skipped)
+        return BuiltBatch(self._batch(self._padding(), -1) if request.min_size else None, skipped)
+
+    def _batch(self, sample: Sample, index: int) -> Batch:
+        prepared, images = prepare_lazily(replace(sample, nodata_mask=None), self.pipeline)
+        assert prepared.truth is not None and prepared.placement is not None
+        dtype = np.uint8 if prepared.truth.dtype == np.uint8 else np.int32
+        return {
+            "image": images,
+            "truth": torch.from_numpy(np.require(prepared.truth, dtype, ["C", "W"]))[None],
+            "placement": torch.from_numpy(prepared.placement.to_array())[None],
+            "index": torch.tensor([index]),
+        }
+
+    def _padding(self) -> Sample:
+        spec, size = self.pipeline.spec, (PADDING_SIDE, PADDING_SIDE)
+        extras = {name: np.zeros((*size, channels), np.uint8) for name, channels in spec.extras}
+        image = np.zeros((*size, spec.channels), np.uint8)
+        return Sample("padding", image, np.zeros(size, np.uint8), extras=extras)
 
 
 def nothing_readable(skipped: dict[int, Fault]) -> DataError:

@@ -4,17 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
 
 from seglab.core.errors import ConfigError
 from seglab.core.sample import NO_LABEL, Array, Batch, Label, Sample
-
-if TYPE_CHECKING:
-    from seglab.labels import LabelScheme
-    from seglab.transforms.affine import ChannelAffine
+from seglab.labels import LabelScheme
+from seglab.transforms.affine import ChannelAffine
 
 MaskFormat = Literal["ssce", "bce", "multilabel_bce"]
 Allocate = Callable[[str, tuple[int, ...], torch.dtype], torch.Tensor]
@@ -64,7 +62,12 @@ class BatchBuilder:
         self._lists: dict[str, list[Any]] = {}
         self._truths: list[Array] = []
         self._first: tuple[str, tuple[int, ...]] | None = None
-        self.count = 0
+        self._indices: list[int] = []
+
+    @property
+    def count(self) -> int:
+        """The number of samples added so far."""
+        return len(self._indices)
 
     def add(self, sample: Sample, index: int) -> None:
         """Append a sample. `index` is its index in the source."""
@@ -79,8 +82,7 @@ class BatchBuilder:
         if sample.truth is not None and sample.placement is not None:
             self._truths.append(sample.truth)
             self._append("placement", sample.placement.to_array())
-            self._append("index", index)
-        self.count += 1
+        self._indices.append(index)
 
     def add_padding(self, like: Sample) -> None:
         """Append a padding sample with the shapes of `like`. Losses and metrics ignore it."""
@@ -95,11 +97,13 @@ class BatchBuilder:
         if like.label is not None:
             self._lists["label"][-1] = np.full_like(self._lists["label"][-1], NO_LABEL)
 
-    def batch(self) -> Batch:
-        """The batch of the samples added so far."""
+    def batch(self, with_index: bool = False) -> Batch:
+        """The batch of the samples added so far. One with ground truth always holds `index`."""
         batch = {key: tensor[: self.count] for key, tensor in self._tensors.items()}
         batch["image"] = batch["image"].permute(0, 3, 1, 2)
         batch |= {key: torch.from_numpy(np.array(rows)) for key, rows in self._lists.items()}
+        if with_index or self._truths:
+            batch["index"] = torch.tensor(self._indices)
         if self._truths:
             batch["truth"] = self._padded_truths()
         return batch

@@ -14,6 +14,7 @@ import mmap
 import os
 import struct
 import time
+from contextlib import suppress
 from dataclasses import fields
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -21,6 +22,7 @@ from typing import Any, BinaryIO
 import numpy as np
 from rich.filesize import decimal
 
+from seglab.core.errors import DataError
 from seglab.core.sample import Array, Sample
 from seglab.data.sampling import Shard
 from seglab.io.cache import DECODED, MAX_DISK_USAGE, Cache, in_blocks
@@ -34,8 +36,8 @@ log = logging.getLogger(__name__)
 HEADER = struct.Struct("<16sQQ")
 """The stamp of the source files, the checksum of the rest, and the length of the description."""
 ALIGNMENT = 64
-DESCRIPTION_BYTES = 512
-"""A generous estimate of a file's header, description and alignment."""
+EXTRA = "extras/"
+SAMPLES_MEASURED = 4
 SMALLEST_MAPPED = 1 << 20
 """A smaller file is quicker to read than to map."""
 LOCAL_FILE_SYSTEMS = {"btrfs", "ext3", "ext4", "f2fs", "overlay", "tmpfs", "xfs", "zfs"}
@@ -61,7 +63,7 @@ class CachedSamples:
         self._source, self._head, self._cache = source, head, cache
         self._positions = source.positions
         title = f"{dataset.folder().resolve()} ({split})"
-        # A user's own format may have options that its source's `settings` do not cover.
+        # A user's format may have options that its source's `settings` do not cover.
         options = [getattr(dataset, f.name) for f in fields(dataset) if f.name not in NOT_IN_KEY]
         key = (title, options, source.whole.settings, repr(head))
         code: list[type] = [type(transform) for _, transform in head.transforms]
@@ -99,14 +101,19 @@ class CachedSamples:
         """Apply the cached transforms to a sample that is not itself cached."""
         return self._head(sample, (0, 0, 0))
 
-    def reserve(self, name: str, sizes: Array) -> None:
-        """Make room for images of these (N, 2) sizes, and log how much of them fits."""
-        distinct, counts = np.unique(sizes[sizes.all(axis=1)], axis=0, return_counts=True)
-        per_pixel, wanted = self._bytes_per_pixel(), 0
-        for (height, width), count in zip(distinct.tolist(), counts.tolist(), strict=True):
-            pixels = math.prod(self._head.output_size_for((height, width)) or (height, width))
-            wanted += count * in_blocks(DESCRIPTION_BYTES + pixels * per_pixel)
+    def reserve(self, name: str, indices: Array) -> None:
+        """Make room for the samples at `indices`, and log how much of them fits.
+
+        The total is estimated from a few samples, so that the first batch need not wait for the
+        dataset index.
+        """
+        sizes = []
+        for index in indices[:: math.ceil(len(indices) / SAMPLES_MEASURED)].tolist():
+            with suppress(DataError):  # The loader reports or skips it later.
+                sizes.append(in_blocks(len(encode(self[index], b""))))
+        wanted = sum(sizes) * len(indices) // max(len(sizes), 1)
         message = self._make_room(name, wanted)
+        self._write_after = 0.0  # The cache may have been full until now.
         if wanted and Shard.current().rank == 0:
             log.info("%s", message)
 
@@ -117,8 +124,8 @@ class CachedSamples:
         except OSError as error:
             return (
                 f"Cannot add to the decoded cache in {folder} "
-                f"({error.strerror or 'it is locked'}), so what it lacks is read from the files. "
-                "Set cache.dir to another folder, or cache=off."
+                f"({error.strerror or 'it is locked'}), so uncached samples are read from their "
+                "files. Set cache.dir to another folder, or cache=off."
             )
         start = f"Decoded cache for {name}: about {decimal(wanted)} in {folder}"
         if granted >= wanted:
@@ -128,17 +135,6 @@ class CachedSamples:
             f"{MAX_DISK_USAGE:.0%} full). The rest is read from the files. For more, raise "
             "cache.max_gb, move cache.dir or run `seglab cache clear`."
         )
-
-    def _bytes_per_pixel(self) -> int:
-        """Extra maps are counted as float32, the widest type that they can have."""
-        decoder, spec = self._source.reading.decoder, self._head.spec
-        is_8_bit = decoder.pixel_range is None and decoder.pixel_type in (None, "uint8")
-        extras = 4 * sum(channels for _, channels in spec.extras)
-        return spec.channels * (1 if is_8_bit else 2) + extras + spec.masked * self._mask_bytes()
-
-    def _mask_bytes(self) -> int:
-        labels = self._source.labels
-        return 4 if labels.soft else np.dtype(labels.dtype).itemsize
 
     def _decode(self, index: int) -> Sample:
         return self.after_head(self._source[index])
@@ -161,10 +157,7 @@ class CachedSamples:
 
 
 class CachedMasks(CachedSamples):
-    """The whole masks of images that are read by window. Each is stored as a sample's `image`."""
-
-    def _bytes_per_pixel(self) -> int:
-        return self._mask_bytes()
+    """The full masks of images that are read by window. Each is stored as a sample's `image`."""
 
     def _decode(self, index: int) -> Sample:
         return Sample(self._source.id(index), self._source.whole_mask(index))
@@ -172,28 +165,17 @@ class CachedMasks(CachedSamples):
 
 def encode(sample: Sample, stamp: bytes) -> Array:
     """Return the bytes of a sample's cache file."""
-    arrays: list[Array] = []
-    starts = [0]
-
-    def place(array: Array) -> list[Any]:
-        arrays.append(array)
-        starts.append(starts[-1] + _aligned(array.nbytes))
-        return [array.shape, array.dtype.str, starts[-2]]
-
-    named = {"image": sample.image, "mask": sample.mask, "image_info": sample.image_info}
-    description = {
-        "id": sample.id,
-        "label": sample.label,
-        "ignore_label": sample.ignore_label,
-        "arrays": {name: place(array) for name, array in named.items() if array is not None},
-        "extras": {name: place(array) for name, array in sample.extras.items()},
-    }
-    text = json.dumps(description, default=int).encode()
-    base = _aligned(HEADER.size + len(text))
-    content = np.zeros(base + starts[-1], np.uint8)
+    named = {name: getattr(sample, name) for name in ("image", "mask", "image_info")}
+    named |= {EXTRA + name: array for name, array in sample.extras.items()}
+    arrays = {name: array for name, array in named.items() if array is not None}
+    layout = [(name, array.shape, array.dtype.str) for name, array in arrays.items()]
+    text = json.dumps([sample.id, sample.label, sample.ignore_label, layout], default=int).encode()
+    start = _aligned(HEADER.size + len(text))
+    content = np.zeros(start + sum(_aligned(array.nbytes) for array in arrays.values()), np.uint8)
     content[HEADER.size : HEADER.size + len(text)] = np.frombuffer(text, np.uint8)
-    for array, start in zip(arrays, starts, strict=False):
-        np.ndarray(array.shape, array.dtype, content.data, base + start)[...] = array
+    for array in arrays.values():
+        np.ndarray(array.shape, array.dtype, content.data, start)[...] = array
+        start += _aligned(array.nbytes)
     HEADER.pack_into(content.data, 0, stamp, _checksum(content), len(text))
     return content
 
@@ -227,23 +209,14 @@ def read(path: str, stamp: bytes, *, verify: bool, may_map: bool) -> Sample | No
 
 
 def _parse(content: Any, length: int) -> Sample:
-    description = json.loads(content[HEADER.size : HEADER.size + length])
-    base = _aligned(HEADER.size + length)
-
-    def views(places: dict[str, list[Any]]) -> dict[str, Any]:
-        return {
-            name: np.frombuffer(content, dtype, math.prod(shape), base + start).reshape(shape)
-            for name, (shape, dtype, start) in places.items()
-        }
-
-    label = description["label"]
-    return Sample(
-        id=description["id"],
-        label=tuple(label) if isinstance(label, list) else label,
-        ignore_label=description["ignore_label"],
-        extras=views(description["extras"]),
-        **views(description["arrays"]),
-    )
+    sample_id, label, ignore_label, layout = json.loads(content[HEADER.size : HEADER.size + length])
+    start, arrays = _aligned(HEADER.size + length), dict[str, Any]()
+    for name, shape, dtype in layout:
+        arrays[name] = np.frombuffer(content, dtype, math.prod(shape), start).reshape(shape)
+        start += _aligned(arrays[name].nbytes)
+    extras = {key.removeprefix(EXTRA): arrays.pop(key) for key in list(arrays) if EXTRA in key}
+    label = tuple(label) if isinstance(label, list) else label
+    return Sample(sample_id, label=label, ignore_label=ignore_label, extras=extras, **arrays)
 
 
 def _checksum(content: Any) -> int:

@@ -11,7 +11,6 @@ import numpy as np
 
 from seglab.core.errors import DataError
 from seglab.core.sample import Array, Box
-from seglab.index.dataset_index import DatasetIndex
 from seglab.sources.source import Source
 from seglab.transforms.builtin.cropping import RandomCrop
 from seglab.transforms.builtin.resizing import RandomScale, Rescale
@@ -22,11 +21,6 @@ RETRY_MARGIN = 2
 """A crop that may be drawn again gets a window whose sides are this many times its own."""
 MAX_VALUES_SHRUNK = 2**29
 """A downscaled image of up to this many values is cached whole if its mask has to be read whole."""
-
-
-def has_large_images(source: Source, above: int | None, index: DatasetIndex) -> bool:
-    """Whether any image of a split has more than `above` pixels. None stands for no limit."""
-    return above is not None and bool((index.sizes[source.positions].prod(axis=1) > above).any())
 
 
 @dataclass(frozen=True)
@@ -44,16 +38,16 @@ class Coverage:
     """For each image, whether it is read by window, but its mask cannot be."""
 
     @classmethod
-    def of(
-        cls, source: Source, pipeline: Pipeline, above: int | None, index: DatasetIndex
-    ) -> Coverage | None:
-        """None unless an image has over `above` pixels and the pipeline crops before it resizes."""
-        if (found := _crop_and_scales(pipeline)) is None or not has_large_images(
-            source, above, index
-        ):
+    def of(cls, source: Source, pipeline: Pipeline, sizes: Array, above: int) -> Coverage | None:
+        """The coverage of images of these (N, 2) sizes, which are large if over `above` pixels.
+
+        It is None unless the pipeline takes a random crop before any resize to a fixed size.
+        """
+        if (found := _crop_and_scales(pipeline)) is None:
             return None
+        crop, scales, fixed_scale = found
         # An unreadable image is visited once, so that it is reported or skipped like any other.
-        sizes = index.sizes[source.positions].astype(np.int64).clip(1)
+        sizes = sizes.astype(np.int64).clip(1)
         by_window, whole_masks = np.zeros((2, len(source)), bool)
         for at in np.flatnonzero(sizes.prod(axis=1) > above).tolist():
             with suppress(DataError):
@@ -62,8 +56,8 @@ class Coverage:
                 by_window[at] = sides == {tuple(sizes[at])}
                 whole_masks[at] = by_window[at] and not source.has_raster_mask(at)
         fits = sizes.prod(axis=1) * source.reading.channels <= MAX_VALUES_SHRUNK
-        by_window &= ~(whole_masks & fits & (found[2] < 1))
-        return cls(*found, sizes, by_window, by_window & whole_masks)
+        by_window &= ~(whole_masks & fits & (fixed_scale < 1))
+        return cls(crop, scales, fixed_scale, sizes, by_window, by_window & whole_masks)
 
     @property
     def visits(self) -> Array:

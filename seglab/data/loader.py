@@ -4,24 +4,18 @@ from __future__ import annotations
 
 import itertools
 import logging
-import os
 import time
+import weakref
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
 
-import numpy as np
-import torch
-
-from seglab.core.errors import Fault, SeglabError
-from seglab.core.sample import Batch, Sample
+from seglab.core.errors import SeglabError
+from seglab.core.sample import Batch
 from seglab.data.batch_maker import BatchMaker, BuiltBatch, nothing_readable
 from seglab.data.sampling import BatchIndices, TrainingPlan
 from seglab.data.workers import WorkerPool, Workers
-from seglab.inference.windows import prepare_lazily
-from seglab.transforms.pipeline import Pipeline
 
 log = logging.getLogger(__name__)
-SKIPS_NAMED = 10
+MAX_SKIPS_LOGGED = 10
 
 
 class SplitBatches:
@@ -30,71 +24,65 @@ class SplitBatches:
     def __init__(self, maker: BatchMaker, workers: Workers) -> None:
         self.maker, self._workers = maker, workers
         self.skipped: set[int] = set()
-        self._pools: list[WorkerPool] = []
-        self._idle: WorkerPool | None = None
         self.times_closed = 0
+        self._pools: weakref.WeakSet[WorkerPool] = weakref.WeakSet()
+        self._idle: WorkerPool | None = None
 
     def batches(self, requests: Iterable[BatchIndices]) -> Iterator[Batch]:
         """Yield the batch for each request. Concurrent passes each get their own workers."""
-        pool = self._take_pool()
+        pool, self._idle = self._idle, None
+        if pool is None or not pool.is_usable:
+            pool = WorkerPool(self.maker, self._workers)
+            self._pools.add(pool)
         try:
             for built in pool.serve(requests):
                 if isinstance(built, SeglabError):
                     raise built
-                self.count_skips(built)
+                self._count_skips(built)
                 if built.batch is not None:
                     yield built.batch
-        except GeneratorExit:
-            self._keep_pool(pool)
-            raise
+        except GeneratorExit:  # The caller has left its loop, and the workers are unharmed.
+            pass
         except BaseException:
-            self._close_pool(pool)
+            pool.close()
             raise
-        self._keep_pool(pool)
+        if self._workers.persistent and self._idle is None:
+            self._idle = pool
+        else:
+            pool.close()
 
     def close(self) -> None:
         """Stop all workers. A later pass starts new ones."""
-        self._idle = None
         self.times_closed += 1
-        for pool in list(self._pools):
-            self._close_pool(pool)
-
-    def _take_pool(self) -> WorkerPool:
-        pool, self._idle = self._idle, None
-        if pool is None or pool.owner != os.getpid():
-            pool = WorkerPool(self.maker, self._workers)
-            self._pools.append(pool)
-        return pool
-
-    def _keep_pool(self, pool: WorkerPool) -> None:
-        if self._workers.persistent and self._idle is None and pool in self._pools:
-            self._idle = pool
-        else:
-            self._close_pool(pool)
-
-    def _close_pool(self, pool: WorkerPool) -> None:
-        if pool in self._pools:
-            self._pools.remove(pool)
+        for pool in self._pools:
             pool.close()
+        self._idle = None
 
-    def count_skips(self, built: BuiltBatch) -> None:
+    def _count_skips(self, built: BuiltBatch) -> None:
         """Record and log a batch's skipped files. Raise DataError once all have been skipped."""
         for index, fault in built.skipped.items():
-            if index not in self.skipped:
-                self.skipped.add(index)
-                if len(self.skipped) <= SKIPS_NAMED:
-                    log.warning("Skipped %s: %s", fault.file, fault.detail)
+            if index not in self.skipped and len(self.skipped) < MAX_SKIPS_LOGGED:
+                log.warning("Skipped %s: %s", fault.file, fault.detail)
+            self.skipped.add(index)
         if len(self.skipped) == len(self.maker.samples) and built.batch is None:
             raise nothing_readable(built.skipped)
 
 
 class Loader:
-    """Yields the batches with the given `numbers`, the same ones at each iteration."""
+    """Yields the batches with the given `numbers`, the same ones at each iteration.
+
+    `indexed_split` builds the batches of `indexed()`, if `split` does not.
+    """
 
     def __init__(
-        self, split: SplitBatches, batch_indices: Callable[[int], BatchIndices], numbers: range
+        self,
+        split: SplitBatches,
+        batch_indices: Callable[[int], BatchIndices],
+        numbers: range,
+        indexed_split: SplitBatches | None = None,
     ) -> None:
         self._split, self._batch_indices, self._numbers = split, batch_indices, numbers
+        self._indexed_split = indexed_split or split
         self.dataset = split.maker.samples
         self.seconds_waiting = 0.0
         """How long callers have waited for batches, over all iterations."""
@@ -113,14 +101,13 @@ class Loader:
                 return
             yield batch
 
-    @property
-    def skipped(self) -> set[int]:
-        """The source indices of the unreadable samples met so far."""
-        return self._split.skipped
-
     def indexed(self) -> Loader:
-        """A loader whose batches also hold `index`: each row's index in the split, or -1."""
-        return _IndexedLoader(self._split, self._batch_indices, self._numbers)
+        """A loader for scoring, whose batches hold `index`: each row's sample, or -1 if padding."""
+
+        def with_index(number: int) -> BatchIndices:
+            return self._batch_indices(number)._replace(with_index=True)
+
+        return Loader(self._indexed_split, with_index, self._numbers)
 
     def repeating(self, count: float) -> Loader:
         """A loader that cycles through the first `count` batches, or that share of an epoch."""
@@ -131,30 +118,17 @@ class Loader:
         )
 
     def part(self, numbers: range, rows: range) -> Loader:
-        """A loader of only these rows of these batches, for Cerebras' uneven worker shares."""
+        """A loader of only these rows of these batches, for one Cerebras input worker."""
         return Loader(self._split, lambda number: self._batch_indices(number).part(rows), numbers)
 
     def _pass(self) -> Iterator[Batch]:
         return self._split.batches(map(self._batch_indices, self._numbers))
 
 
-class _IndexedLoader(Loader):
-    def _pass(self) -> Iterator[Batch]:
-        requests = map(self._batch_indices, self._numbers)
-        for batch in super()._pass():
-            for request in requests:  # A request whose samples were all skipped gives no batch.
-                positions = [index for index in request.indices if index not in self.skipped]
-                if positions or request.min_size:
-                    padding = [-1] * (len(batch["image"]) - len(positions))
-                    yield {**batch, "index": torch.tensor(positions + padding)}
-                    break
-
-
 class EpochCounter:
-    """The number of the next training pass. Lightning sets it, as it would on a sampler."""
+    """The number of the next training epoch. Lightning sets it, as it would on a sampler."""
 
-    def __init__(self) -> None:
-        self.epoch = 0
+    epoch = 0
 
     def set_epoch(self, epoch: int) -> None:
         """Set the epoch of the next pass."""
@@ -162,86 +136,25 @@ class EpochCounter:
 
 
 class EpochLoader(Loader):
-    """Yields the next training epoch at each iteration."""
+    """Yields the next training epoch at each iteration. `prefetch` reads ahead across epochs."""
 
     def __init__(
-        self, split: SplitBatches, plan: TrainingPlan, counter: EpochCounter, endless: bool
+        self, split: SplitBatches, plan: TrainingPlan, counter: EpochCounter, prefetch: bool
     ) -> None:
         super().__init__(split, plan.batch_indices, range(plan.batches_per_epoch))
-        self.sampler = counter
-        self._endless = endless
-        self._ahead: tuple[tuple[int, int], Iterator[Batch]] | None = None
+        self.sampler, self._prefetch = counter, prefetch
+        self._paused: dict[tuple[int, int], Iterator[Batch]] = {}
+        """The prefetching stream, by its next batch's number and the split's `times_closed`."""
 
     def _pass(self) -> Iterator[Batch]:
         start = self.sampler.epoch * len(self)
+        stop = start + len(self)
         self.sampler.epoch += 1
-        if self._endless:
-            return self._endless_pass(start)
-        return self._split.batches(map(self._batch_indices, range(start, start + len(self))))
-
-    def _endless_pass(self, start: int) -> Iterator[Batch]:
-        """Yield one epoch, and leave the workers prefetching for the next pass."""
-        if self._ahead is not None and self._ahead[0] == (start, self._split.times_closed):
-            batches = self._ahead[1]
-        else:
-            batches = self._split.batches(map(self._batch_indices, itertools.count(start)))
-        self._ahead = None
-        yield from itertools.islice(batches, len(self) - 1)
-        last = next(batches)
-        self._ahead = (start + len(self), self._split.times_closed), batches
-        yield last
-
-
-PADDING_SIDE = 64
-
-
-class LargeLoader(Loader):
-    """Validation batches of one image that is too large to convert to floats as a whole.
-
-    The batches of `indexed()`, which seglab scores, hold a `LazyImage`. They are built in this
-    process, since the file is read while the model runs.
-    """
-
-    def __init__(
-        self,
-        split: SplitBatches,
-        batch_indices: Callable[[int], BatchIndices],
-        numbers: range,
-        pipeline: Pipeline,
-    ) -> None:
-        super().__init__(split, batch_indices, numbers)
-        self._pipeline = pipeline
-
-    def indexed(self) -> Loader:
-        return _LazyImageLoader(self._split, self._batch_indices, self._numbers, self._pipeline)
-
-
-class _LazyImageLoader(LargeLoader):
-    def _pass(self) -> Iterator[Batch]:
-        for request in map(self._batch_indices, self._numbers):
-            skipped: dict[int, Fault] = {}
-            batches = [self._batch(*read[:2]) for read in self._split.maker.read(request, skipped)]
-            self._split.count_skips(BuiltBatch(batches[0] if batches else None, skipped))
-            if not batches and request.min_size:
-                batches = [self._batch(self._padding(), -1)]
-            while batches:  # Popped, so that it can be freed while the next is read.
-                yield batches.pop()
-
-    def _batch(self, sample: Sample, index: int) -> Batch:
-        prepared, images = prepare_lazily(replace(sample, nodata_mask=None), self._pipeline)
-        assert prepared.truth is not None and prepared.placement is not None
-        dtype = np.uint8 if prepared.truth.dtype == np.uint8 else np.int32
-        return {
-            "image": images,
-            "truth": torch.from_numpy(np.require(prepared.truth, dtype, ["C", "W"]))[None],
-            "placement": torch.from_numpy(prepared.placement.to_array())[None],
-            "index": torch.tensor([index]),
-        }
-
-    def _padding(self) -> Sample:
-        def black(channels: int) -> np.ndarray:
-            return np.zeros((PADDING_SIDE, PADDING_SIDE, channels), np.uint8)
-
-        spec = self._pipeline.spec
-        extras = {name: black(channels) for name, channels in spec.extras}
-        return Sample("padding", black(spec.channels), black(1)[..., 0], extras=extras)
+        numbers = itertools.count(start) if self._prefetch else range(start, stop)
+        paused = self._paused.pop((start, self._split.times_closed), None)
+        self._paused.clear()
+        batches = paused or self._split.batches(map(self._batch_indices, numbers))
+        for number, batch in zip(range(start, stop), batches, strict=False):
+            if self._prefetch and number == stop - 1:
+                self._paused[stop, self._split.times_closed] = batches
+            yield batch

@@ -6,34 +6,35 @@ import html
 import logging
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from pytorch_lightning import LightningDataModule
 
 from seglab.core.errors import ConfigError
 from seglab.core.sample import Array
-from seglab.data.batch_maker import BatchMaker, SampleReader
+from seglab.data.batch_maker import BatchMaker, LazyBatchMaker, SampleReader
 from seglab.data.batching import BatchFormat
 from seglab.data.cache import CachedMasks, CachedSamples
-from seglab.data.coverage import Coverage, has_large_images
-from seglab.data.loader import EpochCounter, EpochLoader, LargeLoader, Loader, SplitBatches
+from seglab.data.coverage import Coverage
+from seglab.data.loader import EpochCounter, EpochLoader, Loader, SplitBatches
 from seglab.data.options import LoaderOptions
 from seglab.data.sampling import EvaluationPlan, Shard, TrainingPlan
 from seglab.data.worker_cache import readable_dataset
 from seglab.data.workers import Workers
 from seglab.index.labels import balanced_chances
-from seglab.io.cache import Cache
 from seglab.labels import LabelScheme
 from seglab.sources.base import DataSet
 from seglab.sources.source import Source
 from seglab.splits.record import DataRecord
 from seglab.splits.splits import Splits
-from seglab.transforms.pipeline import Pipelines
+from seglab.transforms.pipeline import Pipeline, Pipelines
 
 log = logging.getLogger(__name__)
 
 HIGH_WAITING_SHARE = 0.2
+
+Purpose = Literal["training", "evaluation", "uncached evaluation", "lazy evaluation"]
 
 
 class DataModule(LightningDataModule):
@@ -60,14 +61,14 @@ class DataModule(LightningDataModule):
         self.batch_size, self.seed = batch_size, seed
         self.options, self.batch_format, self.workers = options, batch_format, workers
         self.cache = dataset.disk_cache if dataset.disk_cache.enabled else None
+        self.reads_windows = True
+        """Whether large training images are read by window. A resumed run may turn this off."""
         self._splits, self._given_labels = splits, labels
         self._pinned: DataRecord | None = None
         self._epochs = EpochCounter()
         self._sources: dict[str, Source] = {}
-        self._feeds: dict[tuple[str, bool], SplitBatches] = {}
+        self._feeds: dict[tuple[str, Purpose], SplitBatches] = {}
         self._logged: set[str] = set()
-        self._chances: Array | None = None
-        self._coverage: tuple[Source, Coverage | None] | None = None
 
     @cached_property
     def labels(self) -> LabelScheme:
@@ -85,8 +86,9 @@ class DataModule(LightningDataModule):
 
     def pin(self, record: DataRecord) -> None:
         """Use the train/val split that a run has recorded."""
-        self._pinned, self._chances = record, None
-        self._sources.clear()
+        self._pinned, self._sources = record, {}
+        for name in ("_coverage", "_balanced_chances"):
+            vars(self).pop(name, None)
         if self._splits is not None:
             self._splits = self._splits.with_record(record)
 
@@ -100,8 +102,8 @@ class DataModule(LightningDataModule):
         return self._sources[split]
 
     def serve(self, split: str, source: Source) -> None:
-        """Load these samples in place of the split's own."""
-        self._sources[split], self._chances = source, None
+        """Evaluate on these samples in place of the split's. Call it before `eval_loader`."""
+        self._sources[split] = source
 
     @property
     def validates(self) -> bool:
@@ -109,7 +111,7 @@ class DataModule(LightningDataModule):
         return self.splits.validates
 
     def setup(self, stage: str | None = None) -> None:
-        """List the files now, so that faults show before anything else starts."""
+        """List the files now, so that dataset errors are raised before training starts."""
         splits = {"validate": ["val"], "test": [self._test_split], "predict": []}
         for split in splits.get(stage or "fit", ["train", "val"] if self.validates else ["train"]):
             self.source(split)
@@ -120,7 +122,7 @@ class DataModule(LightningDataModule):
         if getattr(self.trainer, "overfit_batches", 0):
             return self.stream(0, self.batches_per_epoch)
         plan = self.training_plan(Shard.current())
-        feed = self._feed("train", training=True)
+        feed = self._feed("train", "training")
         return EpochLoader(feed, plan, self._epochs, self.options.use_fast_dataloader)
 
     def val_dataloader(self) -> Loader:
@@ -139,7 +141,7 @@ class DataModule(LightningDataModule):
     def stream(self, start: int, stop: int, shard: Shard | None = None) -> Loader:
         """Return a loader of the run's training batches `start` to `stop - 1`, across epochs."""
         plan = self.training_plan(shard or Shard.current())
-        return Loader(self._feed("train", training=True), plan.batch_indices, range(start, stop))
+        return Loader(self._feed("train", "training"), plan.batch_indices, range(start, stop))
 
     def eval_loader(self, split: str, shard: Shard | None = None, fill: bool = False) -> Loader:
         """Return a loader of one shard of a split. `fill` pads short batches with ignored rows."""
@@ -148,7 +150,7 @@ class DataModule(LightningDataModule):
     def training_plan(self, shard: Shard) -> TrainingPlan:
         """Return the plan of which samples are in each training batch of a rank."""
         options, samples = self.options, len(self.source("train"))
-        chances, visits = self._balanced_chances() if options.balance_classes else None, None
+        chances, visits = self._balanced_chances if options.balance_classes else None, None
         if self.coverage and options.sampler is None:
             visits = self.coverage.visits
             samples = int(visits.sum())
@@ -185,15 +187,14 @@ class DataModule(LightningDataModule):
     @property
     def coverage(self) -> Coverage | None:
         """How an epoch covers large training images with windows. None if no image is large."""
-        source = self.source("train")
-        if self._coverage is None or self._coverage[0] is not source:
-            index, above = self.splits.index(source), self._window_above
-            self._coverage = source, Coverage.of(source, self.pipelines.train, above, index)
-        return self._coverage[1]
+        return self._coverage if self.reads_windows else None
 
-    @property
-    def _window_above(self) -> int | None:
-        return self.dataset.window_above if self.dataset.task_kind.target == "mask" else None
+    @cached_property
+    def _coverage(self) -> Coverage | None:
+        above = self.dataset.window_above
+        if above is None or not self._has_large_images("train"):
+            return None
+        return Coverage.of(self.source("train"), self.pipelines.train, self._sizes("train"), above)
 
     @property
     def skipped(self) -> int:
@@ -234,7 +235,7 @@ class DataModule(LightningDataModule):
         """Leave out what belongs to this process or machine: the workers and the local copy."""
         state: dict[str, Any] = self.__dict__ | {"_feeds": {}, "_splits": None}
         if self.options.use_worker_cache:
-            state["_sources"], state["_coverage"] = {}, None
+            state["_sources"] = {}
         return state
 
     def __str__(self) -> str:
@@ -268,72 +269,77 @@ class DataModule(LightningDataModule):
         if self.dataset.task_kind.target == "mask":
             self.batch_format.check(self.labels)
 
+    @cached_property
     def _balanced_chances(self) -> Array:
-        if self._chances is None:
-            source = self.source("train")
-            self._chances = balanced_chances(self.splits.index(source), source.positions)
-        return self._chances
+        source = self.source("train")
+        return balanced_chances(self.splits.index(source), source.positions)
+
+    def _sizes(self, split: str) -> Array:
+        source = self.source(split)
+        return self.splits.index(source).sizes[source.positions]
+
+    def _has_large_images(self, split: str) -> bool:
+        above = self.dataset.window_above
+        if above is None or self.dataset.task_kind.target != "mask":
+            return False
+        return bool((self._sizes(split).prod(axis=1) > above).any())
 
     def _evaluation_loader(self, split: str, shard: Shard, **filling: bool) -> Loader:
-        source, fixed_size = self.source(split), self.pipelines.eval.output_size is not None
+        fixed_size = self.pipelines.eval.output_size is not None
         plan = EvaluationPlan(
-            samples=len(source),
+            samples=len(self.source(split)),
             batch_size=max(self.batch_size // shard.count, 1) if fixed_size else 1,
             shard=shard,
             **filling,
         )
         numbers = range(plan.batches_per_epoch)
-        if fixed_size or not has_large_images(
-            source, self._window_above, self.splits.index(source)
-        ):
-            return Loader(self._feed(split, training=False), plan.batch_indices, numbers)
-        if (split, False) not in self._feeds:
-            maker = self.batch_maker(split, training=False, lazily=True)
-            self._feeds[split, False] = SplitBatches(maker, self.workers)
-        return LargeLoader(
-            self._feeds[split, False], plan.batch_indices, numbers, self.pipelines.eval
-        )
+        if fixed_size or not self._has_large_images(split):
+            return Loader(self._feed(split, "evaluation"), plan.batch_indices, numbers)
+        eager, lazy = self._feed(split, "uncached evaluation"), self._feed(split, "lazy evaluation")
+        return Loader(eager, plan.batch_indices, numbers, indexed_split=lazy)
 
-    def _feed(self, split: str, *, training: bool) -> SplitBatches:
-        if (split, training) not in self._feeds:
-            maker = self.batch_maker(split, training, self.cache)
-            self._feeds[split, training] = SplitBatches(maker, self.workers)
-        return self._feeds[split, training]
+    def _feed(self, split: str, purpose: Purpose) -> SplitBatches:
+        if (split, purpose) not in self._feeds:
+            workers = self.workers
+            if purpose == "lazy evaluation":
+                samples = SampleReader(self.source(split), self.dataset, self.options, lazily=True)
+                maker: BatchMaker = LazyBatchMaker(
+                    samples, self.pipelines.eval, self.labels, self.batch_format
+                )
+                workers = Workers(count=0)
+            else:
+                cached = purpose != "uncached evaluation"
+                maker = self.batch_maker(split, purpose == "training", cached)
+            self._feeds[split, purpose] = SplitBatches(maker, workers)
+        return self._feeds[split, purpose]
 
-    def batch_maker(
-        self, split: str, training: bool, cache: Cache | None = None, lazily: bool = False
-    ) -> BatchMaker:
+    def batch_maker(self, split: str, training: bool, cached: bool = False) -> BatchMaker:
         """Return the object that loads and transforms a split's samples into batches."""
         self._check_batch_format()
-        source, cached = self.source(split), None
         pipeline = self.pipelines.train if training else self.pipelines.eval
         coverage = self.coverage if training else None
-        whole = np.flatnonzero(~coverage.by_window) if coverage else np.arange(len(source))
-        masks = self._cached_masks(split, cache, coverage) if cache and coverage else None
-        if cache is not None and len(whole):
-            head, pipeline = pipeline.split_fixed()
-            stored = self.splits.stored_name(split)
-            cached = CachedSamples(self.splits.dataset, stored, source, head, cache)
-            cached.reserve(split, self.splits.index(source).sizes[source.positions[whole]])
-        return BatchMaker(
-            SampleReader(source, cached, self.dataset, self.options, coverage, lazily, masks),
-            pipeline,
-            labels=self.labels,
-            batch_format=self.batch_format,
-            seed=self.seed if training else 0,
-            training=training,
-            skip_unreadable=self.dataset.skip_unreadable,
-            mixer=self.pipelines.batch if training else None,
-        )
+        samples = SampleReader(self.source(split), self.dataset, self.options, coverage)
+        if cached:
+            pipeline = self._add_cache(samples, split, pipeline)
+        seed, mixer = (self.seed, self.pipelines.batch) if training else (0, None)
+        return BatchMaker(samples, pipeline, self.labels, self.batch_format, seed, training, mixer)
 
-    def _cached_masks(self, split: str, cache: Cache, coverage: Coverage) -> CachedMasks | None:
-        if not len(among := np.flatnonzero(coverage.whole_masks)):
-            return None
-        title, source = f"{self.splits.stored_name(split)} masks", self.source(split)
-        untransformed = replace(self.pipelines.train, transforms=())
-        masks = CachedMasks(self.splits.dataset, title, source, untransformed, cache)
-        masks.reserve(f"{split} masks", self.splits.index(source).sizes[source.positions[among]])
-        return masks
+    def _add_cache(self, samples: SampleReader, split: str, pipeline: Pipeline) -> Pipeline:
+        """Make `samples` use the decoded cache, and return the transforms that are not cached."""
+        if self.cache is None:
+            return pipeline
+        source, coverage = samples.source, samples.coverage
+        dataset, stored = self.splits.dataset, self.splits.stored_name(split)
+        if coverage and coverage.whole_masks.any():
+            nothing = replace(pipeline, transforms=())
+            samples.masks = CachedMasks(dataset, f"{stored} masks", source, nothing, self.cache)
+            samples.masks.reserve(f"{split} masks", np.flatnonzero(coverage.whole_masks))
+        unwindowed = np.flatnonzero(~coverage.by_window) if coverage else np.arange(len(source))
+        if len(unwindowed):
+            head, pipeline = pipeline.split_fixed()
+            samples.cached = CachedSamples(dataset, stored, source, head, self.cache)
+            samples.cached.reserve(split, unwindowed)
+        return pipeline
 
     def _log_once(self, message: str) -> None:
         if message not in self._logged and Shard.current().rank == 0:

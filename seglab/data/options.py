@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
+from seglab.core.bounds import NonNegativeInt, Range
 from seglab.core.errors import ConfigError
 from seglab.io.cache import MAX_DISK_USAGE
 
@@ -16,7 +17,7 @@ class LoaderOptions:
     """The `loader` config group: the order of samples, and the worker cache (docs/loading.md)."""
 
     shuffle: bool | None = True
-    shuffle_seed: int | None = None
+    shuffle_seed: NonNegativeInt | None = None
     drop_last: bool = True
     drop_remainder: bool | None = None
     balance_classes: bool | None = None
@@ -26,17 +27,10 @@ class LoaderOptions:
     target_transform: Any = None
     use_worker_cache: bool = False
     worker_cache_root: Path | None = None
-    worker_cache_limit: float = MAX_DISK_USAGE
+    worker_cache_limit: Annotated[float, Range(0, 1, exclude_low=True)] = MAX_DISK_USAGE
     force_worker_cache: bool = False
 
     def __post_init__(self) -> None:
-        if self.shuffle_seed is not None and self.shuffle_seed < 0:
-            raise ConfigError(f"shuffle_seed must be 0 or more, not {self.shuffle_seed}.")
-        if not 0 < self.worker_cache_limit <= 1:
-            raise ConfigError(
-                "worker_cache_limit is a share of the disk, above 0 and at most 1, "
-                f"not {self.worker_cache_limit}."
-            )
         if self.sampler is not None and not _is_sampler(self.sampler):
             raise ConfigError(
                 f"sampler must be a list of indices or the _target_ of a sampler that can be "
@@ -44,7 +38,7 @@ class LoaderOptions:
             )
         if self.balance_classes and (self.sampler is not None or self.shuffle is False):
             raise ConfigError(
-                "balance_classes draws an order of its own. "
+                "balance_classes sets the order of the samples. "
                 "Leave loader.sampler at null and loader.shuffle at true."
             )
         if self.target_transform is not None and not callable(self.target_transform):

@@ -22,10 +22,6 @@ class Shard:
     rank: int = 0
     count: int = 1
 
-    def __post_init__(self) -> None:
-        if not 0 <= self.rank < self.count:
-            raise ConfigError(f"Rank {self.rank} is not one of {self.count} ranks.")
-
     @classmethod
     def current(cls) -> Shard:
         """This process's shard under `torch.distributed`, or else the only shard."""
@@ -56,13 +52,17 @@ class BatchIndices(NamedTuple):
     """A batch with fewer samples is padded with samples that every loss and metric ignores."""
     visits: tuple[int, ...] = ()
     """For large images, of which an epoch takes several crops: the number of each crop."""
+    with_index: bool = False
+    """Whether the batch must hold each row's `index`."""
 
     def part(self, rows: range) -> BatchIndices:
         """The request for only these rows of the batch."""
         cut = slice(rows.start, rows.stop)
-        min_size = self.min_size and len(rows)
-        return BatchIndices(
-            self.indices[cut], self.positions[cut], self.epoch, min_size, self.visits[cut]
+        return self._replace(
+            indices=self.indices[cut],
+            positions=self.positions[cut],
+            visits=self.visits[cut],
+            min_size=len(rows) if self.min_size else 0,
         )
 
 
@@ -171,9 +171,11 @@ class EvaluationPlan:
     fill: bool = False
     """Whether to pad so that every rank gets the same number of full batches."""
     never_empty: bool = False
+    """Whether a rank without samples gets one batch of padding."""
 
     @property
     def batches_per_epoch(self) -> int:
+        """The number of batches that this rank evaluates."""
         first = 0 if self.fill else self.shard.rank
         own = len(range(first, self.samples, self.shard.count))
         return max(math.ceil(own / self.batch_size), int(self.never_empty))

@@ -8,16 +8,14 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from filelock import FileLock
 from rich.filesize import decimal
-from rich.progress import track
 
-from seglab.core.console import Console
+from seglab.core.console import with_progress
 from seglab.core.errors import ConfigError, DataError
 from seglab.io.cache import MAX_DISK_USAGE, free_bytes
 
@@ -34,7 +32,7 @@ Listing = dict[str, os.stat_result]
 def default_root() -> Path:
     """A folder under `TMPDIR`, which on clusters is on the node's local disk."""
     root = Path(tempfile.gettempdir(), "seglab-worker-cache")
-    if hasattr(os, "getuid"):  # Elsewhere each user has a temporary folder of their own.
+    if hasattr(os, "getuid"):  # On Windows, the temporary folder is already per user.
         root = root.with_name(f"{root.name}-{os.getuid()}")
         if root.exists() and root.lstat().st_uid != os.getuid():
             raise ConfigError(f"{root} belongs to another user. Set loader.worker_cache_root.")
@@ -48,7 +46,7 @@ def local_copy(
     source, root = source.resolve(), root.resolve()
     if source.is_relative_to(root) or root.is_relative_to(source):
         raise ConfigError(
-            f"The data ({source}) and the worker cache ({root}) lie one inside the other. "
+            f"The data ({source}) and the worker cache ({root}) overlap: one is inside the other. "
             "Set loader.worker_cache_root to another folder, or loader.use_worker_cache=false."
         )
     copy = root / source.relative_to(source.anchor)
@@ -132,63 +130,45 @@ def _update(source: Path, copy: Path, max_usage: float, force: bool) -> None:
     """Copy changed files one by one, so a killed copy can resume and readers miss no file."""
     wanted, present = listing(source), listing(copy)
     surplus = sorted(present.keys() - wanted.keys(), reverse=True)
-    missing = [
+    outdated = [
         name
-        for name in sorted(wanted)
-        if force or not _is_up_to_date(source, copy, name, wanted[name], present.get(name))
+        for name, state in sorted(wanted.items())
+        if force or name not in present or _differs(source, copy, name, state, present[name])
     ]
-    if not surplus and not missing:
+    if not surplus and not outdated:
         log.info("Reading from the worker cache in %s.", copy)
         return
-    size = sum(file_sizes(wanted))
-    _check_room(source, copy, size, sum(file_sizes(present)), max_usage)
+    size, free = sum(file_sizes(wanted)), free_bytes(copy, max_usage) + sum(file_sizes(present))
+    if size > free:
+        raise DataError(
+            f"{source} takes {decimal(size)}, but the worker cache in {copy} has room for "
+            f"{decimal(max(free, 0))} before its disk is {max_usage:.0%} full.\n"
+            "Free some space, set loader.worker_cache_root to a larger disk, "
+            "or set loader.use_worker_cache=false."
+        )
     log.info("Copying %s (%s) to the worker cache in %s.", source, decimal(size), copy)
     for name in surplus:
         if name.endswith("/"):
             shutil.rmtree(copy / name)
         else:
             (copy / name).unlink()
-    console = Console(stderr=True)
-    quiet = not console.is_terminal
-    for name in track(missing, "Copying", console=console, transient=True, disable=quiet):
+    for name in with_progress(outdated, len(outdated), "Copying"):
         if name.endswith("/"):
             (copy / name).mkdir(exist_ok=True)
         else:
-            _copy_file(source / name, copy / name)
+            partial = _beside(copy / name, PARTIAL)
+            shutil.copy2(source / name, partial)
+            partial.replace(copy / name)
 
 
-def _is_up_to_date(
-    source: Path, copy: Path, name: str, wanted: os.stat_result, present: os.stat_result | None
+def _differs(
+    source: Path, copy: Path, name: str, wanted: os.stat_result, present: os.stat_result
 ) -> bool:
-    if present is None or name.endswith("/"):
-        return present is not None
-    if wanted.st_size != present.st_size:
+    is_same = (wanted.st_size, wanted.st_mtime_ns) == (present.st_size, present.st_mtime_ns)
+    if is_same or name.endswith("/"):
         return False
-    if wanted.st_mtime_ns == present.st_mtime_ns:
-        return True
     filecmp.clear_cache()
-    return filecmp.cmp(source / name, copy / name, shallow=False)
-
-
-def _check_room(source: Path, copy: Path, wanted: int, present: int, max_usage: float) -> None:
-    free = free_bytes(copy, max_usage) + present
-    if wanted > free:
-        raise DataError(
-            f"{source} takes {decimal(wanted)}, but the worker cache in {copy} has room for "
-            f"{decimal(max(free, 0))} before its disk is {max_usage:.0%} full.\n"
-            "Free some space, set loader.worker_cache_root to a larger disk, "
-            "or set loader.use_worker_cache=false."
-        )
-
-
-def _copy_file(source: Path, copy: Path) -> None:
-    partial = _beside(copy, PARTIAL)
-    try:
-        shutil.copy2(source, partial)
-        partial.replace(copy)
-    finally:
-        with suppress(OSError):
-            partial.unlink()
+    return not filecmp.cmp(source / name, copy / name, shallow=False)
 
 
 def readable_dataset(dataset: DataSet, options: LoaderOptions) -> DataSet:

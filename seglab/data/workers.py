@@ -50,7 +50,7 @@ class WorkerPool:
     """A group of workers that serves one sequence of batch requests at a time."""
 
     def __init__(self, maker: BatchMaker, workers: Workers) -> None:
-        self.owner = os.getpid()
+        self._owner, self._is_closed = os.getpid(), False
         self._requests = _Requests()
         # A daemonic process, such as one of a multiprocessing.Pool, may have no children.
         count = 0 if multiprocessing.current_process().daemon else workers.count
@@ -60,7 +60,7 @@ class WorkerPool:
                 "prefetch_factor": workers.prefetch_factor,
                 "persistent_workers": True,
                 "worker_init_fn": _start_worker,
-                # Named outright, because joblib's own start method cannot start these workers.
+                # Given explicitly, because joblib's own start method cannot start these workers.
                 "multiprocessing_context": "fork" if FORKS else "spawn",
             }
         self._loader = _QuietDataLoader(
@@ -93,11 +93,17 @@ class WorkerPool:
             batches._worker_pids_set = False
         return _watched(batches)
 
+    @property
+    def is_usable(self) -> bool:
+        """False once the pool is closed, and in a forked child of the process that created it."""
+        return not self._is_closed and os.getpid() == self._owner
+
     def close(self) -> None:
         """Stop the processes now."""
-        running, self._loader._iterator = self._loader._iterator, None
-        if running is not None and os.getpid() == self.owner:
-            running._shutdown_workers()  # type: ignore[attr-defined]
+        running: Any = self._loader._iterator
+        if running is not None and self.is_usable:
+            running._shutdown_workers()
+        self._loader._iterator, self._is_closed = None, True
 
 
 def _watched(batches: Any) -> Iterator[BuiltBatch | SeglabError]:

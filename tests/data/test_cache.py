@@ -76,6 +76,14 @@ def test_a_later_run_with_other_augmentations_decodes_nothing(shop, decoded, cap
     assert len(decoded) == 8
 
 
+def test_the_first_batch_does_not_wait_for_the_dataset_index(shop, decoded):
+    pixels = ["channels=3", "exact_channels=false", "pixel_type=uint8", "pixel_range=null"]
+    data = shop.numbered(*(f"dataset.{option}" for option in pixels), train=20)
+    next(iter(data.train_dataloader()))
+    assert len(decoded) <= decoded_cache.SAMPLES_MEASURED + data.batch_size
+    assert not (shop.cache / "index").exists()
+
+
 @pytest.mark.parametrize("may_map", [True, False])
 def test_an_entry_holds_every_part_of_a_sample_read_only(tmp_path, may_map):
     rng = np.random.default_rng(0)

@@ -164,7 +164,7 @@ def test_a_random_sampler_differs_by_epoch_and_can_be_resumed(shop):
         ("loader.sampler=random", "list of indices"),
         ("loader.shuffle_seed=-1", "shuffle_seed"),
         ("loader.target_transform=int", "callable"),
-        ("loader.worker_cache_limit=80", "share of the disk"),
+        ("loader.worker_cache_limit=80", "worker_cache_limit.*at most 1"),
         ("+loader.shufle=true", "Did you mean 'shuffle'"),
         ("batch_size=0", "batch_size must be 1 or more"),
         ("seed=-1", "seed must be 0 or more"),
