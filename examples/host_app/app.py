@@ -12,7 +12,7 @@ from seglab.config.data import build_datamodule
 
 
 class Segmenter(pl.LightningModule):
-    """Two convolutions, and a note of what each epoch brought."""
+    """Two convolutions. After each epoch, it prints how many distinct images it saw."""
 
     def __init__(self, classes, ignore_label):
         super().__init__()

@@ -1,4 +1,4 @@
-"""A dataset, a step and a model of one's own. Running this file makes a database to try them on.
+"""A custom dataset, transform and model. Running this file makes a database to try them on.
 
 python examples/own_parts/my_parts.py scenes
 seglab train -cd examples/own_parts dataset=sqlite dataset.root=scenes transforms=foggy model=tiny
@@ -24,7 +24,7 @@ DATABASE = "scenes.db"
 
 
 def query(path, statement, *values):
-    """Rows from a connection of its own, since loader workers cannot share one."""
+    """Run a query on a new connection, since loader workers cannot share one."""
     with closing(sqlite3.connect(f"{path.resolve().as_uri()}?mode=ro", uri=True)) as database:
         return database.execute(statement, values).fetchall()
 
