@@ -181,15 +181,15 @@ def _labels_to_score(config: DictConfig, checkpoint: Checkpoint) -> LabelScheme:
         if not any(options.get(key) for key in MAPPING_KEYS):
             return saved
         dataset = replace(dataset, classes=saved.names)
-    own = dataset.labels()
+    found = dataset.labels()
     only_counted = isinstance(options.get("classes"), int)
-    if own.num_classes != saved.num_classes or not (only_counted or own.names == saved.names):
+    if found.num_classes != saved.num_classes or not (only_counted or found.names == saved.names):
         raise ConfigError(
-            f"The checkpoint has {_listed(saved)}, but this dataset has {_listed(own)}.\n"
-            "To score its masks all the same, give the checkpoint's classes as dataset.classes, "
+            f"The checkpoint has {_listed(saved)}, but this dataset has {_listed(found)}.\n"
+            "To score its masks anyway, give the checkpoint's classes as dataset.classes, "
             "and dataset.label_map from the stored values to them."
         )
-    return replace(own, names=saved.names, colours=saved.colours, void_class=saved.void_class)
+    return replace(found, names=saved.names, colours=saved.colours, void_class=saved.void_class)
 
 
 def _listed(labels: LabelScheme) -> str:

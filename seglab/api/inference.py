@@ -44,7 +44,7 @@ def predict_config(config: DictConfig, overrides: Sequence[str]) -> Path:
     _, predictor = restore_predictor(config, overrides, "predict")
     refuse_output_in_dataset(options.place, predictor.dataset, classes=predictor.labels.names)
     writers = {name: task_part(name, "Writer") for name in TASK_KINDS}
-    outputs = [kind for writer in writers.values() for kind in writer.outputs]
+    outputs = [name for writer in writers.values() for name in writer.outputs]
     return predict_files(
         predictor, writers[predictor.task], options, describe_prediction(config), outputs
     )

@@ -12,7 +12,7 @@ from omegaconf import DictConfig
 from seglab import parts
 from seglab.checkpoint.format import Checkpoint, load_checkpoint
 from seglab.checkpoint.run_folder import find_checkpoints
-from seglab.checkpoint.trust import validate_contents, validate_untrusted
+from seglab.checkpoint.trust import model_size_limit, validate_contents, validate_untrusted
 from seglab.config.build import TARGET, build, construct, convert, import_target, plain
 from seglab.config.compose import compose, quoted
 from seglab.config.datasets import LEARNED_OPTIONS, build_dataset, saved_options
@@ -39,7 +39,7 @@ Options = TypeVar("Options")
 
 
 def task_type(name: str) -> type[Task]:
-    """Return seglab's own `Task` class for a task name. This imports Lightning."""
+    """Return the built-in `Task` class for a task name. This imports Lightning."""
     return task_part(name, "Task")
 
 
@@ -49,22 +49,22 @@ def task_part(name: str, role: Literal["Task", "Predictor", "Writer"]) -> Any:
 
 
 def restore_task_type(config: DictConfig, checkpoint: Checkpoint) -> type[Task]:
-    """Return the task class that trained a checkpoint if it is trusted, or else seglab's own."""
+    """Return the task class that trained a checkpoint if it is trusted, or else the built-in."""
     base, node = task_type(checkpoint.task), checkpoint.config.get("task")
     target = node.get(TARGET) if isinstance(node, dict) else None
     if not isinstance(target, str) or target == f"seglab.parts.{base.__name__}":
         return base
     if not convert(config.trust, bool, "trust"):
-        log.info("Using seglab's scorer. To use that of the run's own task class, add trust=true.")
+        log.info("Using seglab's scorer. For the scorer of the run's task class, add trust=true.")
         return base
     try:
-        own = import_target(target, "task")
+        task = import_target(target, "task")
     except ConfigError as error:  # The model does not need the task's code.
-        log.warning("Using seglab's scorer, and not that of the run's own task class.\n%s", error)
+        log.warning("Using seglab's scorer, as the run's task class failed to import.\n%s", error)
         return base
-    if not (isinstance(own, type) and issubclass(own, base)):
+    if not (isinstance(task, type) and issubclass(task, base)):
         raise ConfigError(f"task.{TARGET}: {target} must be a subclass of {base.__name__}.")
-    return own
+    return task
 
 
 def restore_predictor(
@@ -80,9 +80,10 @@ def restore_predictor(
         compose(f"checkpoint={quoted(file)}", *others, config_name=command) for file in files[1:]
     ]
     checkpoints, members = [], []
-    for file, own in zip(files, configs, strict=True):
-        checkpoint = read_checkpoint(own)
-        members.append(build_predictor(own, checkpoint))
+    for file, member_config in zip(files, configs, strict=True):
+        checkpoint = read_checkpoint(member_config)
+        with model_size_limit(file, convert(member_config.trust, bool, "trust")):
+            members.append(build_predictor(member_config, checkpoint))
         checkpoints.append(dataclasses.replace(checkpoint, weights={}))
         if _interface(members[-1]) != _interface(members[0]):
             raise ConfigError(

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 import torch
+from torch import Tensor
 from torch.nn import functional
 
 from seglab.core.errors import ConfigError, SeglabError
@@ -22,6 +23,7 @@ from seglab.core.sample import Array, Sample, Size
 from seglab.inference.onnx_graph import OnnxModel
 from seglab.inference.predictor import Predictor
 from seglab.io.pixels import PixelType, Ranges, same_units
+from seglab.models.creation import first_line
 from seglab.transforms.builtin.cropping import AdmCrop
 
 if TYPE_CHECKING:
@@ -39,7 +41,7 @@ LOGIT_TOLERANCE = 1e-3
 INPUT_TOLERANCE = 0.015
 """Both are fractions of the value range. Two resamplers can differ by a grey level or two."""
 HALVING_TOLERANCE = 0.1
-"""The ADM crop halves an image step by step, where the graph resizes it once."""
+"""`AdmCrop` halves an image repeatedly, whereas the graph resizes it once."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,13 +82,13 @@ def export_onnx(predictor: Predictor, options: ExportOptions, output: OutputFold
 
 def _input_type(predictor: Predictor, asked: PixelType | None) -> PixelType:
     dataset = predictor.dataset
-    own = dataset.pixel_type
-    chosen = asked or own or "uint8"
+    trained = dataset.pixel_type
+    chosen = asked or trained or "uint8"
     can_scale = dataset.pixel_range is not None or chosen in ("uint8", "uint16")
-    if not can_scale or (own is not None and not same_units(chosen, own)):
+    if not can_scale or (trained is not None and not same_units(chosen, trained)):
         raise ConfigError(
-            f"dtype={chosen}: the model was trained on {own or 'uint8 or uint16'} images. "
-            f"Leave the key out, or say how to read the other type: dataset.pixel_type={chosen} "
+            f"dtype={chosen}: the model was trained on {trained or 'uint8 or uint16'} images. "
+            f"Leave the key out, or set how to read the other type: dataset.pixel_type={chosen} "
             "'dataset.pixel_range=[LOW,HIGH]'."
         )
     return chosen
@@ -140,7 +142,7 @@ def _traced(predictor: Predictor, example: Sample) -> bytes:
                 **choice,
             )
     except (RuntimeError, AssertionError, TypeError, ValueError) as error:
-        raise SeglabError(f"PyTorch cannot export this model: {_first_line(error)}") from error
+        raise SeglabError(f"PyTorch cannot export this model: {first_line(error):.300}") from error
     return file.getvalue()
 
 
@@ -175,8 +177,14 @@ def _compare(
     _check_close(
         given, wanted, HALVING_TOLERANCE if halves else INPUT_TOLERANCE, "preprocessed images"
     )
+
+    def align(maps: Tensor) -> Tensor:
+        assert prepared[0].placement is not None
+        unpadded = maps[(..., *prepared[0].placement.image.slices)]
+        return functional.interpolate(unpadded, size, mode="bilinear")
+
     with torch.no_grad():
-        expected = predictor.reference_logits(torch.from_numpy(given), prepared[0], size)
+        expected = predictor.onnx_outputs(predictor.model(torch.from_numpy(given)), align)[0]
     return _check_close(logits, expected.numpy(), LOGIT_TOLERANCE, "logits")
 
 
@@ -195,7 +203,7 @@ def _run(model: ModelProto, samples: list[Sample]) -> list[Array]:
         height, width = samples[0].size
         raise SeglabError(
             f"The exported model fails on an image of {height} x {width}, so nothing was "
-            f"written: {_first_line(error)}"
+            f"written: {first_line(error):.300}"
         ) from error
 
 
@@ -208,7 +216,3 @@ def _check_close(found: Array, expected: Array, tolerance: float, name: str) -> 
             "was written. A model whose code branches on its input cannot be exported."
         )
     return share
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0][:300]

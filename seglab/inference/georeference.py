@@ -62,7 +62,7 @@ class Georeference:
     @classmethod
     def of(cls, path: Path) -> Georeference | None:
         """Read the georeference from the image's tags or sidecar files. None if it has none."""
-        if not path.is_file():  # A named pipe would never open.
+        if not path.is_file():  # Opening a named pipe would block.
             return None
         try:
             with path.open("rb") as file:
@@ -143,7 +143,7 @@ def _tags_from_gdal(path: Path) -> dict[int, Any]:
 
 
 def _crs_beside(path: Path) -> Any:
-    """A world file names no coordinate system. Esri's tools put that in a .prj file."""
+    """Read the coordinate system from a .prj file, since a world file does not name one."""
     from rasterio.crs import CRS
 
     file = path.with_suffix(".prj")
@@ -187,7 +187,7 @@ class Projection:
         return abs(self._transform.determinant) * self.crs.linear_units_factor[1] ** 2
 
     def to_map(self, pixels: Array) -> Array:
-        """Return the points in the image's own coordinate system."""
+        """Return the points in the image's coordinate system."""
         if self._control_points:
             from rasterio.transform import GCPTransformer
 
@@ -254,7 +254,7 @@ def _pixel_areas(georeference: Georeference, size: Size) -> Array | None:
         metres = corners * projection.crs.linear_units_factor[1]
         on_map = _diamond_areas(np.pad(metres, ((0, 0), (0, 1))))
         if np.allclose(on_map, ground, rtol=MAP_TOLERANCE, atol=0):
-            # The transform's own figure is exact, where differences of coordinates are not.
+            # The transform gives the area exactly, but differences of coordinates are rounded.
             exact = projection.pixel_on_map
             return on_map if exact is None else np.array([[exact]])
     even = np.ptp(ground) < 1e-3 * ground.mean()
@@ -275,7 +275,7 @@ def _utm_pixel(georeference: Georeference, width: int) -> float | None:
 
 
 def _on_ellipsoid(projection: Projection, size: Size, nodes: int) -> Array | None:
-    """Return pixel areas on the ellipsoid. In 3D, the poles and antimeridian are not special."""
+    """Return pixel areas on the ellipsoid. 3D points need no care at poles or the antimeridian."""
     degrees = projection.to_degrees(_diamonds(size, nodes))
     if degrees is None or np.abs(degrees[:, 1]).max() > 91:  # The file mislabels metres as degrees.
         return None

@@ -1,6 +1,6 @@
 """A predictor as one module for the ONNX tracer: raw pixels in, logits and classes out.
 
-Under the tracer sizes are tensors, which is what lets the graph take images of any size.
+Sizes are kept as tensors, so that the traced graph takes images of any size.
 """
 
 from __future__ import annotations
@@ -32,7 +32,7 @@ PROBE_LEVEL = 255
 
 
 @dataclass(frozen=True)
-class Planes:
+class Canvas:
     """Partly preprocessed (N, C, H, W) floats, and the position and size of the image in them."""
 
     values: Tensor
@@ -59,36 +59,36 @@ class OnnxModel(nn.Module):
         self.affines = {}
         probe = _probe(example)
         for name, transform in self.transforms:
-            _check_exportable(name, transform, predictor.needs_whole_image)
+            _check_exportable(name, transform, predictor.dataset.task_kind.target == "mask")
             if isinstance(transform, Normalisation):
                 self.affines[name], probe = _measure(transform, probe)
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         """Return the task's outputs, then the preprocessed images so that they can be checked."""
         image, *extras = (layer.float() for layer in inputs)
-        values = torch.cat([self._levels(image), *extras], 3).permute(0, 3, 1, 2)
+        values = torch.cat([self._scale_pixels(image), *extras], 3).permute(0, 3, 1, 2)
         size = size_of(values)
-        planes = Planes(values, torch.zeros(2, dtype=torch.int64), size, self.limit)
+        canvas = Canvas(values, torch.zeros(2, dtype=torch.int64), size, self.limit)
         for name, transform in self.transforms:
             if name not in self.affines:
-                planes = _apply_geometry(planes, transform)
+                canvas = _apply_geometry(canvas, transform)
             elif (affine := self.affines[name]) is None:
-                layers = planes.values.split([int(layer.shape[3]) for layer in inputs], 1)
+                layers = canvas.values.split([int(layer.shape[3]) for layer in inputs], 1)
                 standardised = torch.cat([_standard_score(layer) for layer in layers], 1)
-                planes = replace(planes, values=standardised, limit=None)
+                canvas = replace(canvas, values=standardised, limit=None)
             else:
-                planes = replace(planes, values=planes.values * affine[0] + affine[1], limit=None)
+                canvas = replace(canvas, values=canvas.values * affine[0] + affine[1], limit=None)
 
         def align(maps: Tensor) -> Tensor:
             if len(self.affines) == len(self.transforms):  # No transform changes the geometry.
                 return maps
-            return _resize(_cut(maps, planes.corner, planes.extent), size, "bilinear", False)
+            return _resize(_cut(maps, canvas.corner, canvas.extent), size, "bilinear", False)
 
         with _AntialiasedResizes():
-            logits = self.model(planes.values)
-        return *self.outputs(logits, align), planes.values
+            logits = self.model(canvas.values)
+        return *self.outputs(logits, align), canvas.values
 
-    def _levels(self, image: Tensor) -> Tensor:
+    def _scale_pixels(self, image: Tensor) -> Tensor:
         """Scale raw values by the pixel range and set nodata to 0, as the decoder does."""
         if self.ranges is None:
             return image
@@ -110,8 +110,8 @@ def size_of(values: Tensor) -> Tensor:
     return torch.stack([torch.as_tensor(side) for side in values.shape[2:]])
 
 
-def _check_exportable(name: str, transform: Step, needs_whole_image: bool) -> None:
-    if needs_whole_image and isinstance(transform, CROPS):
+def _check_exportable(name: str, transform: Step, predicts_masks: bool) -> None:
+    if predicts_masks and isinstance(transform, CROPS):
         reason = "leaves part of the image without a prediction"
     elif isinstance(transform, Resize) and transform.interpolation not in ONNX_MODES:
         reason = f"uses {transform.interpolation} interpolation, and not bilinear or bicubic"
@@ -156,38 +156,38 @@ def _standard_score(values: Tensor) -> Tensor:
     return centred / variance.sqrt().clamp(min=1e-6)
 
 
-def _apply_geometry(planes: Planes, transform: Any) -> Planes:
+def _apply_geometry(canvas: Canvas, transform: Any) -> Canvas:
     """Apply one geometric transform with operations that can be traced."""
     if isinstance(transform, Rescale):
         scaled = (
-            planes.size.double() * torch.tensor(transform.factor, dtype=torch.float64) + 0.5
+            canvas.size.double() * torch.tensor(transform.factor, dtype=torch.float64) + 0.5
         ).long()
-        return _resized(planes, scaled.clamp(min=1), "bilinear", True)
-    size, target = planes.size, torch.tensor(as_size(transform.size))
+        return _resized(canvas, scaled.clamp(min=1), "bilinear", True)
+    size, target = canvas.size, torch.tensor(as_size(transform.size))
     if isinstance(transform, Resize):
-        antialias = planes.limit is not None if transform.antialias is None else transform.antialias
-        return _resized(planes, _resize_target(size, transform), transform.interpolation, antialias)
+        antialias = canvas.limit is not None if transform.antialias is None else transform.antialias
+        return _resized(canvas, _resize_target(size, transform), transform.interpolation, antialias)
     if isinstance(transform, Tile):
         grown: Any = torch.maximum(size, target)
         rows, columns = (torch.arange(grown[axis]) % size[axis] for axis in (0, 1))
-        return replace(planes, values=planes.values.index_select(2, rows).index_select(3, columns))
+        return replace(canvas, values=canvas.values.index_select(2, rows).index_select(3, columns))
     if isinstance(transform, Fit):
         fitted = (size.float() * (target.float() / size.float()).min()).round().long().clamp(min=1)
-        planes = _resized(
-            planes, fitted if transform.preserve_aspect_ratio else target, "bilinear", False
+        canvas = _resized(
+            canvas, fitted if transform.preserve_aspect_ratio else target, "bilinear", False
         )
         if not transform.centered_crop:
-            return _windowed(planes, torch.zeros_like(target), target)
+            return _cropped_or_padded(canvas, torch.zeros_like(target), target)
     elif isinstance(transform, AdmCrop):
         covering = (size.float() * (target.float() / size.float()).max()).round().long()
-        planes = _resized(planes, covering, "bicubic", True)
-    half = (planes.size - target).float() / 2
+        canvas = _resized(canvas, covering, "bicubic", True)
+    half = (canvas.size - target).float() / 2
     start = (
         torch.where(half > 0, half.round(), half.ceil())
         if isinstance(transform, CenterCrop)
         else half
     )
-    return _windowed(planes, start.long(), target)
+    return _cropped_or_padded(canvas, start.long(), target)
 
 
 def _resize_target(size: Tensor, transform: Resize) -> Tensor:
@@ -200,22 +200,22 @@ def _resize_target(size: Tensor, transform: Resize) -> Tensor:
     return torch.where(target.max() > transform.max_size, capped, target)
 
 
-def _resized(planes: Planes, size: Tensor, mode: str, antialias: bool) -> Planes:
-    values = _resize(planes.values, size, mode, antialias)
-    if planes.limit is not None:
-        values = values.round().clamp(0, planes.limit)
-    factor = size.float() / planes.size.float()
-    edges = (planes.corner, planes.corner + planes.extent)
+def _resized(canvas: Canvas, size: Tensor, mode: str, antialias: bool) -> Canvas:
+    values = _resize(canvas.values, size, mode, antialias)
+    if canvas.limit is not None:
+        values = values.round().clamp(0, canvas.limit)
+    factor = size.float() / canvas.size.float()
+    edges = (canvas.corner, canvas.corner + canvas.extent)
     first, last = ((edge.float() * factor).round().long() for edge in edges)
-    return Planes(values, first, (last - first).clamp(min=1), planes.limit)
+    return Canvas(values, first, (last - first).clamp(min=1), canvas.limit)
 
 
-def _windowed(planes: Planes, start: Tensor, size: Tensor) -> Planes:
-    """Crop the planes to a window, padding with zeros where it extends past them."""
-    before, after = (-start).clamp(min=0), (start + size - planes.size).clamp(min=0)
+def _cropped_or_padded(canvas: Canvas, start: Tensor, size: Tensor) -> Canvas:
+    """Crop the canvas to a window, padding with zeros where the window extends past it."""
+    before, after = (-start).clamp(min=0), (start + size - canvas.size).clamp(min=0)
     margins: Any = (before[1], after[1], before[0], after[0])
-    values = _cut(functional.pad(planes.values, margins), start + before, size)
-    return replace(planes, values=values, corner=planes.corner - start)
+    values = _cut(functional.pad(canvas.values, margins), start + before, size)
+    return replace(canvas, values=values, corner=canvas.corner - start)
 
 
 def _cut(values: Tensor, start: Tensor, size: Tensor) -> Tensor:
@@ -241,7 +241,7 @@ class _AntialiasedResizes(TorchFunctionMode):
 
 
 class _OnnxResize(torch.autograd.Function):
-    """ONNX can antialias a resize, but PyTorch's exporter does not know how to ask for it."""
+    """A resize that exports with ONNX's `antialias` attribute, which PyTorch's exporter omits."""
 
     @staticmethod
     def forward(_: Any, values: Tensor, shape: Tensor, mode: str, antialias: bool) -> Tensor:
@@ -253,7 +253,10 @@ class _OnnxResize(torch.autograd.Function):
         unused.setType(torch._C.OptionalType.ofTensor())
         resized = graph.op(
             "Resize",
-            *(values, unused, unused, shape),
+            values,
+            unused,
+            unused,
+            shape,
             mode_s=ONNX_MODES[mode],
             antialias_i=int(antialias),
             exclude_outside_i=int(antialias),

@@ -1,14 +1,23 @@
-"""Tracing a mask's regions as polygons in bounded memory, and writing them as GeoJSON."""
+"""Tracing a mask's regions as polygons in bounded memory, and writing them as GeoJSON.
+
+Importing this module needs the `geo` extra.
+"""
 
 from __future__ import annotations
 
 import itertools
 import json
-from collections.abc import Callable, Iterator
-from typing import IO, Any
+from collections.abc import Iterator
+from typing import IO
 
 import cv2
 import numpy as np
+import shapely
+from rasterio import Affine
+from rasterio.features import shapes
+from scipy.ndimage import find_objects
+from shapely import Polygon
+from shapely.ops import orient
 
 from seglab.core.errors import DataError
 from seglab.core.sample import Array
@@ -16,15 +25,12 @@ from seglab.inference.georeference import Georeference, Projection
 from seglab.labels import LabelScheme, is_background_name
 
 LONGEST_EDGE = 32
-"""Longer edges (in pixels) are subdivided: straight on the map, they curve in degrees."""
+"""Longer edges (in pixels) are subdivided, because a straight line on a map curves in degrees."""
 DECIMALS = 9
 POLYGONS_AT_ONCE = 2048
-SIDES_IN_A_BAND = 2**19
+EDGES_IN_A_BAND = 2**19
 """The number of vertical pixel edges in one band of rows. Each can take 800 bytes to trace."""
 INSIDE, UNFINISHED = 1, 2
-
-Polygon = list[Array]
-"""Closed rings of (N, 2) points: the outline, then any holes."""
 
 
 def write_geojson(
@@ -39,116 +45,66 @@ def write_geojson(
     centre = np.array([mask.shape[::-1]]) / 2
     on_earth = projection is not None and projection.to_degrees(centre) is not None
     file.write(b'{"type":"FeatureCollection","features":[')
-    separator = b"\n"
+    separator = "\n"
     for label, polygons in regions(mask, labels):
-        sizes = [round(_size(polygon)) for polygon in polygons]
+        sizes = shapely.area(polygons)
         if projection and on_earth:
-            geometries = map(_on_globe, _in_degrees(polygons, projection))
+            polygons = _in_degrees(polygons, projection)
         elif projection and projection.has_map:
-            geometries = map(_geometry, _transformed(polygons, projection.to_map))
-        else:
-            geometries = map(_geometry, polygons)
+            polygons = shapely.transform(polygons, projection.to_map)
+        # RFC 7946 asks for anticlockwise outlines and clockwise holes.
+        oriented = [orient(polygon) for polygon in polygons]
+        geometries = shapely.to_geojson(shapely.transform(oriented, lambda xy: xy.round(DECIMALS)))
         for geometry, pixels in zip(geometries, sizes, strict=True):
-            properties = {"class": labels.names[label], "label": label, "pixels": pixels}
-            feature = {"type": "Feature", "properties": properties, "geometry": geometry}
-            file.write(separator + json.dumps(feature, separators=(",", ":")).encode())
-            separator = b",\n"
+            properties = {"class": labels.names[label], "label": label, "pixels": round(pixels)}
+            text = json.dumps(properties, separators=(",", ":"))
+            feature = f'{{"type":"Feature","properties":{text},"geometry":{geometry}}}'
+            file.write(f"{separator}{feature}".encode())
+            separator = ",\n"
     file.write(b"\n]}\n")
     return on_earth
 
 
-def _in_degrees(polygons: list[Polygon], projection: Projection) -> list[Polygon]:
+def _in_degrees(polygons: list[Polygon], projection: Projection) -> list[shapely.Geometry]:
     def to_degrees(pixels: Array) -> Array:
         if (degrees := projection.to_degrees(pixels)) is None:
             raise DataError(
-                "parts of it lie off the globe, where polygons have no coordinates. "
+                "parts of it are off the globe, where polygons have no coordinates. "
                 "Mark those pixels as nodata, or leave out polygons=true."
             )
         return degrees
 
-    return _transformed([list(map(_with_short_edges, polygon)) for polygon in polygons], to_degrees)
+    moved = shapely.transform(shapely.segmentize(polygons, LONGEST_EDGE), to_degrees)
+    return [_cut_at_antimeridian(polygon) for polygon in moved]
 
 
-def _transformed(polygons: list[Polygon], move: Callable[[Array], Array]) -> list[Polygon]:
-    rings = [ring for polygon in polygons for ring in polygon]
-    ends = np.cumsum([len(ring) for ring in rings])
-    moved = iter(np.split(move(np.concatenate(rings)), ends[:-1]))
-    return [[next(moved) for _ in polygon] for polygon in polygons]
-
-
-def _with_short_edges(ring: Array) -> Array:
-    steps = np.diff(ring, axis=0)
-    parts = np.ceil(np.abs(steps).max(axis=1) / LONGEST_EDGE).astype(int)
-    if parts.max() <= 1:
-        return ring
-    edge = np.repeat(np.arange(len(steps)), parts)
-    share = (np.arange(len(edge)) - (np.cumsum(parts) - parts)[edge]) / parts[edge]
-    return np.concatenate([ring[edge] + steps[edge] * share[:, None], ring[-1:]])
-
-
-def _on_globe(polygon: Polygon) -> dict[str, Any]:
-    """Return the geometry as RFC 7946 requires: within -180 to 180, cut at the antimeridian."""
-    longitudes = polygon[0][:, 0].round(DECIMALS)
+def _cut_at_antimeridian(polygon: Polygon) -> shapely.Geometry:
+    """Return the polygon, in several parts if need be, between longitudes -180 and 180."""
+    longitudes = shapely.get_coordinates(polygon.exterior)[:, 0].round(DECIMALS)
     if np.abs(longitudes).max() <= 180 and np.abs(np.diff(longitudes)).max() <= 180:
-        return _geometry(polygon)
-    import shapely
-
-    outline, *holes = map(_enclosed, polygon)
+        return polygon
+    outline, *holes = (_enclosed(np.array(ring.coords)) for ring in shapely.get_rings(polygon))
     region = outline.difference(shapely.union_all(holes), grid_size=10**-DECIMALS)
-    parts = (part for part in shapely.get_parts(region) if part.area)
-    cut = [[np.array(ring.coords) for ring in shapely.get_rings(part)] for part in parts]
-    return {"type": "MultiPolygon", "coordinates": [_listed(_oriented(part)) for part in cut]}
+    return shapely.MultiPolygon([part for part in shapely.get_parts(region) if part.area])
 
 
-def _enclosed(ring: Array) -> Any:
-    """Return the region inside a ring, as shapely polygons between longitudes -180 and 180."""
-    import shapely
-
+def _enclosed(ring: Array) -> shapely.Geometry:
+    """Return the region inside a ring, as polygons between longitudes -180 and 180."""
     # Start at the point nearest a pole, so that a line from there to the pole crosses no edge.
     ring = np.roll(ring[:-1], -np.abs(ring[:-1, 1]).argmax(), axis=0)
     ring = np.concatenate([ring, ring[:1]])
     ring[:, 0] = np.unwrap(ring[:, 0], period=360)
-    if abs(ring[-1, 0] - ring[0, 0]) > 180:  # It goes round the pole.
+    if abs(ring[-1, 0] - ring[0, 0]) > 180:  # The ring goes round the pole.
         pole = np.copysign(90, ring[0, 1])
         ring = np.concatenate([ring, [[ring[-1, 0], pole], [ring[0, 0], pole]]])
     world = shapely.box(-180, -90, 180, 90)
-    turns = (
-        shapely.make_valid(shapely.Polygon(np.add(ring, (shift, 0)))) for shift in (-360, 0, 360)
-    )
-    parts = shapely.get_parts([world.intersection(turn) for turn in turns])
+    copies = (shapely.make_valid(Polygon(np.add(ring, (shift, 0)))) for shift in (-360, 0, 360))
+    parts = shapely.get_parts([world.intersection(copy) for copy in copies])
     return shapely.union_all([part for part in parts if part.area], grid_size=10**-DECIMALS)
-
-
-def _geometry(polygon: Polygon) -> dict[str, Any]:
-    return {"type": "Polygon", "coordinates": _listed(_oriented(polygon))}
-
-
-def _listed(polygon: Polygon) -> list[Any]:
-    return [ring.round(DECIMALS).tolist() for ring in polygon]
-
-
-def _oriented(polygon: Polygon) -> Polygon:
-    """Orient the outline anticlockwise and the holes clockwise."""
-    return [
-        ring if (_signed_area(ring) > 0) == (number == 0) else ring[::-1]
-        for number, ring in enumerate(polygon)
-    ]
-
-
-def _size(polygon: Polygon) -> float:
-    outline, *holes = (abs(_signed_area(ring)) for ring in polygon)
-    return outline - sum(holes)
-
-
-def _signed_area(ring: Array) -> float:
-    x, y = (ring - ring[0]).T  # This keeps a small ring precise far from the origin.
-    return float(x[:-1] @ y[1:] - x[1:] @ y[:-1]) / 2
 
 
 def regions(mask: Array, labels: LabelScheme) -> Iterator[tuple[int, list[Polygon]]]:
     """Yield a class number and a batch of its polygons. A class named background is skipped."""
-    from scipy.ndimage import find_objects
-
     boxes = [(slice(0, None), slice(0, None)), *find_objects(mask, labels.num_classes - 1)]
     for label, box in enumerate(boxes[: labels.num_classes]):
         if box is None or is_background_name(labels.names[label]):
@@ -165,8 +121,8 @@ def _bands(pixels: Array) -> Iterator[tuple[int, Array]]:
     A region that continues below the second band is deferred to the next pair of bands. It is
     cut in two only if it also reaches into the first band.
     """
-    sides = np.cumsum([np.count_nonzero(row[1:] != row[:-1]) for row in pixels])
-    starts = [0, *(np.flatnonzero(np.diff(sides // SIDES_IN_A_BAND)) + 1).tolist()]
+    edges = np.cumsum([np.count_nonzero(row[1:] != row[:-1]) for row in pixels])
+    starts = [0, *(np.flatnonzero(np.diff(edges // EDGES_IN_A_BAND)) + 1).tolist()]
     for top, middle, bottom in zip(starts, starts[1:], starts[2:], strict=False):
         part = pixels[top:bottom].copy()
         for column in np.flatnonzero(part[-1]).tolist():
@@ -181,10 +137,8 @@ def _bands(pixels: Array) -> Iterator[tuple[int, Array]]:
 
 
 def _traced(part: Array, left: int, top: int) -> Iterator[Polygon]:
-    from rasterio import Affine
-    from rasterio.features import shapes
-
-    # Pixels that touch only at a corner stay apart: a ring through it would not be valid.
+    # Pixels that touch only at a corner are separate regions, or the ring would be invalid.
     found = shapes(part, part, connectivity=4, transform=Affine.translation(left, top))
     for shape, _ in found:
-        yield [np.array(ring) for ring in shape.pop("coordinates")]
+        outline, *holes = map(np.array, shape.pop("coordinates"))
+        yield Polygon(outline, holes)

@@ -15,7 +15,7 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from queue import SimpleQueue
-from typing import IO, Any, ClassVar, Literal, NamedTuple
+from typing import IO, Any, ClassVar, Literal
 
 import torch
 from torch import nn
@@ -36,7 +36,7 @@ from seglab.inference.predictor import Predictor
 from seglab.io.cache_keys import stamp_of
 from seglab.models.devices import device_of
 from seglab.sources.images import Blob
-from seglab.sources.storage import Folder
+from seglab.sources.storage import Folder, is_image
 
 log = logging.getLogger(__name__)
 
@@ -89,21 +89,12 @@ class PredictOptions(OutputOptions):
     probabilities: bool = False
 
 
-class OutputKind(NamedTuple):
-    """A table, or a sub-folder with a file for each image, that a task writes."""
-
-    name: str
-    find: Callable[[Folder, str], list[str]]
-    """Lists the existing files of this kind, given the output folder and `name`."""
-    reserved: bool = True
-    """If false, a user's files of this kind block only a command that writes the same kind."""
-
-
 @dataclass
 class Writer(ABC):
     """Writes a task's output files for one `predict` command."""
 
-    outputs: ClassVar[tuple[OutputKind, ...]]
+    outputs: ClassVar[tuple[str, ...]]
+    """The names of the tables and sub-folders that the task may write."""
     summaries: ClassVar[tuple[str, ...]] = ()
     """The files that describe all results in the folder, which every command rewrites last."""
 
@@ -124,7 +115,7 @@ class Writer(ABC):
 
     @abstractmethod
     def write_image(self, predictor: Any, name: str, path: Path) -> Any:
-        """Predict an image and write its files. Threads call this with their own `predictor`."""
+        """Predict an image and write its files. Threads call this with a replica as `predictor`."""
 
     @abstractmethod
     def finish(self, results: list[Any]) -> None:
@@ -135,7 +126,7 @@ class Writer(ABC):
         return self.output.writing(file, self.origins[file])
 
     def write(self, file: str, content: bytes, note: Any = None) -> None:
-        """Write an output file. The folder's ledger stores the `note`, for later commands too."""
+        """Write an output file. The folder's manifest stores the `note`, for later commands."""
         noted = "" if note is None else f" {json.dumps(note, separators=(',', ':'))}"
         self.output.write(file, content, self.origins.get(file, self.method) + noted)
 
@@ -150,7 +141,7 @@ def predict_files(
     writer_type: type[Writer],
     options: PredictOptions,
     method: str,
-    other_outputs: Iterable[OutputKind] = (),
+    other_outputs: Iterable[str] = (),
 ) -> Path:
     """Write the results of each image and return the folder. Unreadable images raise at the end.
 
@@ -168,15 +159,14 @@ def predict_files(
             log.warning("%s", str(error).splitlines()[0])
 
     with options.folder("predict") as output:
-        _keep_out_of_input(output.folder, options.input, images.values(), kinds)
+        _refuse_output_in_input(output.folder, options.input, images.values(), kinds)
         writer = writer_type(predictor, options, output, images, method)
         done = _prepare_folder(writer, kinds)
         left = {name: path for name, path in images.items() if not done >= {*writer.files[name]}}
         if len(left) < len(images):
             log.info("Continuing: %s of %s are left.", f"{len(left):,}", f"{len(images):,}")
-        for _ in with_progress(
-            _in_threads(predictor, left, predict_image), len(left), "Predicting"
-        ):
+        finished = _in_threads(predictor, left, predict_image)
+        for _ in with_progress(finished, len(left), "Predicting"):
             pass
         writer.finish([results[name] for name in left if name in results])
     unreadable = len(left) - len(results)
@@ -187,7 +177,7 @@ def predict_files(
     return output.folder
 
 
-def _find_images(options: PredictOptions, kinds: Sequence[OutputKind]) -> dict[str, Path]:
+def _find_images(options: PredictOptions, kinds: Sequence[str]) -> dict[str, Path]:
     """Return the images of the input file, folder or glob, by their path relative to it."""
     if (place := options.input).is_file():
         return {place.name: place}
@@ -195,7 +185,7 @@ def _find_images(options: PredictOptions, kinds: Sequence[OutputKind]) -> dict[s
     base = Path(store.fixed_part(str(place)))
     names = [Path(name).relative_to(base) for name in store.images(str(place))]
     results, real = set(), base.resolve()  # Earlier results inside the input are not input.
-    for folder, parts in ((options.output_dir, ["."]), (options.output, [k.name for k in kinds])):
+    for folder, parts in ((options.output_dir, ["."]), (options.output, kinds)):
         if folder is not None and real in folder.resolve().parents:
             results |= {folder.resolve().relative_to(real) / part for part in parts}
     names = [name for name in names if results.isdisjoint(name.parents)]
@@ -205,31 +195,33 @@ def _find_images(options: PredictOptions, kinds: Sequence[OutputKind]) -> dict[s
     return {name.as_posix().replace("../", "__/"): base / name for name in names}
 
 
-def _keep_out_of_input(
-    folder: Path, given: Path, images: Iterable[Path], kinds: Sequence[OutputKind]
+def _refuse_output_in_input(
+    folder: Path, given: Path, images: Iterable[Path], kinds: Sequence[str]
 ) -> None:
     real, parents = folder.resolve(), {p.resolve() for p in {file.parent for file in images}}
-    cleared = any(p.is_relative_to(real / kind.name) for p in parents for kind in kinds)
+    cleared = any(p.is_relative_to(real / kind) for p in parents for kind in kinds)
     if cleared or (real in parents and not given.is_file()):
-        raise ConfigError(
-            f"{folder} holds the input images. Give the results a folder of their own."
-        )
+        raise ConfigError(f"{folder} holds the input images. Choose another output.")
 
 
-def _prepare_folder(writer: Writer, kinds: Sequence[OutputKind]) -> set[str]:
+def _prepare_folder(writer: Writer, kinds: Sequence[str]) -> set[str]:
     """Refuse or remove the files that conflict with this command. Return those that are done."""
     output, wanted, overwrite = writer.output, writer.origins, writer.options.overwrite
     written_kinds = {name.partition("/")[0] for name in wanted}
+
+    def is_result(name: str) -> bool:
+        return name in kinds or is_image(name) or name.endswith(".geojson")
+
     present = [
         name
         for kind in kinds
-        for name in kind.find(Folder(output.folder), kind.name)
-        if kind.reserved or kind.name in written_kinds or output.origin(name) is not None
+        for name in Folder(output.folder).files(kind, is_result)
+        if kind in written_kinds or output.origin(name) is not None
     ]
     # Files that would not be replaced count too: predictions must not mix with ground truth.
     output.check({*present, *wanted, *writer.summaries})
     done: set[str] = set()
-    if not overwrite:
+    if not overwrite:  # Only an unfinished command with the same model and settings may continue.
         origins = {name: (output.origin(name) or "").partition(" ")[0] for name in present}
         done = {name for name in wanted if origins.get(name) == wanted[name]}
         others = [name for name, origin in origins.items() if not origin.startswith(writer.method)]
@@ -240,7 +232,7 @@ def _prepare_folder(writer: Writer, kinds: Sequence[OutputKind]) -> set[str]:
         if overwrite or name in writer.summaries:
             output.remove(name)
     for kind in kinds:
-        remove_temporary_files(output.folder / kind.name)
+        remove_temporary_files(output.folder / kind)
     return done
 
 
@@ -248,9 +240,9 @@ def _origins(files: dict[str, list[str]], images: dict[str, Path], method: str) 
     """Return a digest for each output file, of the method and of its input files' metadata."""
     states: dict[str, list[os.stat_result]] = defaultdict(list)
     for name, targets in files.items():
-        own = [file.stat() for file in (images[name], *sidecars(images[name])) if file.exists()]
+        stats = [file.stat() for file in (images[name], *sidecars(images[name])) if file.exists()]
         for target in targets:
-            states[target] += own
+            states[target] += stats
     return {target: f"{method}/{stamp_of(each).hex()[:12]}" for target, each in states.items()}
 
 

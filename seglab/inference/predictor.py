@@ -16,7 +16,7 @@ from PIL import Image, ImageOps
 from torch import Tensor, nn
 
 from seglab.core.errors import ConfigError, DataError
-from seglab.core.sample import Array, Sample, Size
+from seglab.core.sample import Array, Sample
 from seglab.core.task_kinds import TaskName
 from seglab.inference.windows import LazyImage, Windows, prepare_lazily
 from seglab.io.pixels import Pixels, convert_range
@@ -80,8 +80,6 @@ class Predictor(ABC):
     engine_type: ClassVar[type[Engine]]
     onnx_axes: ClassVar[dict[str, dict[int, str]]]
     """The names of the ONNX outputs, logits first, and of their dynamic axes."""
-    needs_whole_image: ClassVar[bool] = False
-    """If true, a pipeline that crops the image cannot be exported."""
 
     model: nn.Module
     labels: LabelScheme
@@ -156,10 +154,6 @@ class Predictor(ABC):
     @abstractmethod
     def onnx_outputs(self, logits: Tensor, align: Callable[[Tensor], Tensor]) -> tuple[Tensor, ...]:
         """Return the graph's outputs. `align` undoes the pipeline's padding and resizing."""
-
-    def reference_logits(self, images: Tensor, prepared: Sample, size: Size) -> Tensor:
-        """Return the logits that an exported graph must give for raw images of this `size`."""
-        return self.model(images)
 
     def __repr__(self) -> str:
         kind = f"{len(self.members)} runs" if self.others else self.pipeline

@@ -15,6 +15,7 @@ from seglab.core.sample import Batch
 from seglab.models.parameter_groups import parameters_of_part
 
 LOGIT_KEYS = ("logits", "out")
+LABEL_ARGUMENTS = ("labels", "targets", "target")
 
 
 class Outputs(NamedTuple):
@@ -69,9 +70,6 @@ def _tensors(value: Any) -> list[Tensor]:
     return [value] if isinstance(value, Tensor) else []
 
 
-LABEL_ARGUMENTS = ("labels", "targets", "target")
-
-
 class Adapter(nn.Module):
     """Wraps the network `net`. `head` names the submodules of `net` that are not pretrained."""
 
@@ -95,11 +93,10 @@ class Adapter(nn.Module):
         A network that accepts `labels` computes its own loss from them. With a `stride` above 1,
         a segmenter may return logits that are smaller than the images by that factor.
         """
-        if labels is None or self.label_argument is None:
-            outputs = self._run(images, all_outputs, stride)
-        else:
-            given = {self.label_argument: labels if labels.is_floating_point() else labels.long()}
-            outputs = self._run_with_labels(images, given)
+        given = {}
+        if labels is not None and self.label_argument is not None:
+            given[self.label_argument] = labels if labels.is_floating_point() else labels.long()
+        outputs = self._run(images, given, all_outputs, stride)
         return outputs if all_outputs else outputs.logits
 
     def head_parameters(self) -> Iterator[nn.Parameter]:
@@ -112,8 +109,8 @@ class Adapter(nn.Module):
         frozen = set(parameters_of_part(self, part))
         for parameter in frozen:
             parameter.requires_grad_(False)
-        owned = {name: set(module.parameters()) for name, module in self.named_modules()}
-        self.frozen = tuple(name for name, own in owned.items() if name and own and own <= frozen)
+        held = {name: set(module.parameters()) for name, module in self.named_modules()}
+        self.frozen = tuple(name for name, each in held.items() if name and each and each <= frozen)
         self.train(self.training)
 
     def train(self, mode: bool = True) -> Adapter:
@@ -123,22 +120,19 @@ class Adapter(nn.Module):
             self.get_submodule(name).eval()
         return self
 
-    def _run(self, images: Tensor, all_outputs: bool, stride: int) -> Outputs:
-        return read_outputs(self.net(images), with_loss=False)
-
-    def _run_with_labels(self, images: Tensor, labels: dict[str, Tensor]) -> Outputs:
-        return read_outputs(self.net(images, **labels), with_loss=True)
+    def _run(self, images: Tensor, labels: Batch, all_outputs: bool, stride: int) -> Outputs:
+        return read_outputs(self.net(images, **labels), with_loss=bool(labels))
 
 
 class ClassifierAdapter(Adapter):
-    """Wraps a classifier. The state dict has the network's own keys, without a `net.` prefix."""
+    """Wraps a classifier. The state dict has the network's keys, without a `net.` prefix."""
 
     def state_dict(self, *args: Any, **options: Any) -> Any:
         return self.net.state_dict(*args, **options)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any, **more: Any) -> None:
-        own = {name: state_dict.pop(name) for name in list(state_dict) if name.startswith(prefix)}
-        state_dict.update({f"{prefix}net.{name[len(prefix) :]}": x for name, x in own.items()})
+        inner = {name: state_dict.pop(name) for name in list(state_dict) if name.startswith(prefix)}
+        state_dict.update({f"{prefix}net.{name[len(prefix) :]}": x for name, x in inner.items()})
         super()._load_from_state_dict(state_dict, prefix, *args, **more)
 
 
@@ -149,29 +143,23 @@ class SegmenterAdapter(Adapter):
         super().__init__(net, head)
         self.multiple = multiple
 
-    def _run(self, images: Tensor, all_outputs: bool, stride: int) -> Outputs:
+    def _run(self, images: Tensor, labels: Batch, all_outputs: bool, stride: int) -> Outputs:
         height, width = images.shape[-2:]
-        below, right = (self._round_up(side) - side for side in (height, width))
+        multiple = 1 if labels else self.multiple  # A network's loss would count the padding.
+        below, right = ((multiple - side % multiple) % multiple for side in (height, width))
         # During export the sizes are symbolic, and the graph must keep the padding.
         fits = isinstance(below, int) and isinstance(right, int) and below == right == 0
         padded = images if fits else F.pad(images, (0, right, 0, below))
-        logits, auxiliary, _ = super()._run(padded, all_outputs, stride)
+        outputs = super()._run(padded, labels, all_outputs, stride)
+        if outputs.loss is not None:  # Training uses nothing else.
+            return outputs
         size = padded.shape[-2:]
         if fits and stride > 1:  # Upsampling to pixels that a strided loss skips is wasted work.
             size = torch.Size(-(-side // stride) for side in size)
-        heads = [self._upsample(x, size) for x in (logits, *(auxiliary if all_outputs else ()))]
-        heads = heads if fits else [x[..., :height, :width] for x in heads]
+        wanted = (outputs.logits, *(outputs.auxiliary if all_outputs else ()))
+        heads = [self._upsample(logits, size) for logits in wanted]
+        heads = heads if fits else [logits[..., :height, :width] for logits in heads]
         return Outputs(heads[0], tuple(heads[1:]))
-
-    def _run_with_labels(self, images: Tensor, labels: dict[str, Tensor]) -> Outputs:
-        """Run without padding, since the network's own loss would count the padded pixels."""
-        logits, auxiliary, loss = super()._run_with_labels(images, labels)
-        size = images.shape[-2:]
-        logits = self._upsample(logits, size) if logits.numel() else logits
-        return Outputs(logits, tuple(self._upsample(x, size) for x in auxiliary), loss)
-
-    def _round_up(self, side: int) -> int:
-        return (side + self.multiple - 1) // self.multiple * self.multiple
 
     def _upsample(self, logits: Tensor, size: torch.Size) -> Tensor:
         if logits.dim() != 4:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import pickle
 import re
-import zipfile
+import tarfile
 from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Iterator, Mapping
 from functools import partial
@@ -42,36 +42,38 @@ def transfer_weights(path: Path, model: nn.Module) -> None:
         if _has_seglab_keys(content)
         else _find_state_dict(content, path)
     )
-    own = model.state_dict()
-    fitting = matching_weights(offered, own)
-    if not fitting or _size(fitting) < MIN_MATCHED_FRACTION * min(_size(own), _size(offered)):
+    state = model.state_dict()
+    fitting = matching_weights(offered, state)
+    if not fitting or _size(fitting) < MIN_MATCHED_FRACTION * min(_size(state), _size(offered)):
         raise ConfigError(
-            f"init_from: only {len(fitting)} of this model's {len(own)} tensors are in {path}, "
-            f"by name and shape. It has {_example(offered)}, and the model {_example(own)}. "
+            f"init_from: only {len(fitting)} of this model's {len(state)} tensors are in {path}, "
+            f"by name and shape. It has {_example(offered)}, and the model {_example(state)}. "
             "Use the model settings that it was trained with; a run's config.yaml lists them."
         )
     model.load_state_dict(fitting, strict=False)
-    fresh = list(dict.fromkeys(name.rpartition(".")[0] for name in own if name not in fitting))
+    fresh = list(dict.fromkeys(name.rpartition(".")[0] for name in state if name not in fitting))
     listed = ", ".join(fresh[:3]) + (f" and {len(fresh) - 3} more" if len(fresh) > 3 else "")
     log.info("Starting from %s%s.", path, f", except for {listed}" if fresh else "")
 
 
-def matching_weights(offered: Mapping[str, Tensor], own: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Return the `offered` tensors that fit the state dict `own`, under its keys.
+def matching_weights(
+    offered: Mapping[str, Tensor], state: Mapping[str, Tensor]
+) -> dict[str, Tensor]:
+    """Return the `offered` tensors that fit the model's `state` dict, under its keys.
 
     One key prefix, such as `module.`, is replaced by another: the pair that matches most elements.
     """
     places = defaultdict(list)
-    for name, tensor in own.items():
+    for name, tensor in state.items():
         for prefix, rest in _prefix_splits(name):
             places[rest, tensor.shape].append((prefix, name))
     matches: dict[tuple[str, str], dict[str, Tensor]] = defaultdict(dict)
     sizes: Counter[tuple[str, str]] = Counter()
     for name, tensor in offered.items():
         for prefix, rest in _prefix_splits(name):
-            for own_prefix, own_name in places.get((rest, tensor.shape), ()):
-                matches[prefix, own_prefix][own_name] = tensor
-                sizes[prefix, own_prefix] += tensor.numel()
+            for model_prefix, model_name in places.get((rest, tensor.shape), ()):
+                matches[prefix, model_prefix][model_name] = tensor
+                sizes[prefix, model_prefix] += tensor.numel()
     return matches[sizes.most_common(1)[0][0]] if sizes else {}
 
 
@@ -100,8 +102,7 @@ def _read_file(path: Path) -> Any:
     try:
         if path.suffix == ".safetensors":
             return safetensors.torch.load_file(path)
-        if _is_torchscript(path):  # `torch.load` would pass it to the TorchScript interpreter.
-            raise ValueError("it is a TorchScript program")
+        _refuse_unsafe_archive(path)
         # `weights_only` would refuse a whole Lightning checkpoint for one hyperparameter.
         return torch.load(path, "cpu", pickle_module=_INERT_PICKLE, weights_only=False)
     except Exception as error:  # The parsers raise many types of exception.
@@ -124,12 +125,18 @@ def _find_state_dict(content: Any, path: Path) -> dict[str, Tensor]:
     )
 
 
-def _is_torchscript(path: Path) -> bool:
+def _refuse_unsafe_archive(path: Path) -> None:
+    """Refuse TorchScript, which `torch.load` would run, and links, which it would extract."""
     with path.open("rb") as file:
-        if file.read(2) != b"PK":
-            return False
-    with zipfile.ZipFile(path) as archive:
-        return any(name.lower().endswith("constants.pkl") for name in archive.namelist())
+        is_zip = file.read(4) == b"PK\x03\x04"
+        file.seek(0)
+        # Python's zipfile may find other members in a crafted archive than torch's reader does.
+        if is_zip and "constants.pkl" in torch._C.PyTorchFileReader(file).get_all_records():
+            raise ValueError("it is a TorchScript program")
+    if tarfile.is_tarfile(path):  # The format of torch's earliest versions.
+        with tarfile.open(path) as archive:
+            if not all(member.isfile() for member in archive):
+                raise ValueError("it contains links")
 
 
 class _Inert:

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import Literal
 
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from seglab.core.bounds import PositiveInt
 from seglab.core.errors import ConfigError
 from seglab.models.creation import create_timm_network
 
-FINEST_LEVEL = 4
 DETAIL_CHANNELS = 16
 
 
@@ -29,14 +30,10 @@ class Pyramid(nn.Module):
         pretrained: bool,
         in_channels: int,
         num_classes: int,
-        decoder_channels: int = 48,
-        output_stride: int = FINEST_LEVEL,
+        decoder_channels: PositiveInt = 48,
+        output_stride: Literal[1, 4] = 4,
     ) -> None:
         super().__init__()
-        if output_stride not in (1, FINEST_LEVEL):
-            raise ConfigError(f"output_stride must be 1 or {FINEST_LEVEL}, not {output_stride}.")
-        if decoder_channels < 1:
-            raise ConfigError(f"decoder_channels must be 1 or more, not {decoder_channels}.")
         self.encoder = create_timm_network(
             encoder, pretrained, in_chans=in_channels, features_only=True
         )

@@ -11,10 +11,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from seglab.core.bounds import PositiveInt
 from seglab.core.errors import ConfigError
 from seglab.core.parallel import available_memory
 from seglab.models.creation import create_timm_network, timm_name
 from seglab.models.pyramid import conv_block
+
+FEATURE_DEPTHS = (0.5, 0.75, 1.0)
+FINE_CHANNELS = 32
+DROPOUT = 0.1
+MEMORY_FRACTION = 0.3
 
 
 class PointwiseLinear(nn.Linear):
@@ -32,16 +38,6 @@ class PointwiseLinear(nn.Linear):
         # The dilation has no effect on the result, but makes a single thread use oneDNN too.
         result = F.conv2d(row, self.weight[..., None, None], self.bias, dilation=2)
         return result.permute(0, 2, 3, 1)[:, 0]
-
-
-def use_pointwise(network: nn.Module) -> None:
-    """Convert each `nn.Linear` of the network to a `PointwiseLinear`, in place."""
-    for layer in network.modules():
-        if type(layer) is nn.Linear:
-            layer.__class__ = PointwiseLinear
-
-
-MEMORY_FRACTION = 0.3
 
 
 def caches_features(model: nn.Module) -> bool:
@@ -81,11 +77,6 @@ class FeatureCache:
         return self
 
 
-FEATURE_DEPTHS = (0.5, 0.75, 1.0)
-FINE_CHANNELS = 32
-DROPOUT = 0.1
-
-
 class PlainViT(nn.Module):
     """A timm ViT `encoder` that takes any image size, with a head on three of its blocks.
 
@@ -100,7 +91,7 @@ class PlainViT(nn.Module):
         in_channels: int,
         num_classes: int,
         segments: bool = True,
-        decoder_channels: int = 128,
+        decoder_channels: PositiveInt = 128,
         drop_path_rate: float = 0.0,
         remember: bool = False,
         img_size: int | tuple[int, int] | None = None,
@@ -122,9 +113,9 @@ class PlainViT(nn.Module):
             raise ConfigError(f"{error}\n{advice}") from error
         if not getattr(self.encoder, "dynamic_img_size", False):
             raise ConfigError(advice)
-        if decoder_channels < 1:
-            raise ConfigError(f"decoder_channels must be 1 or more, not {decoder_channels}.")
-        use_pointwise(self.encoder)
+        for layer in self.encoder.modules():
+            if type(layer) is nn.Linear:
+                layer.__class__ = PointwiseLinear
         self.segments = segments
         self.size_multiple = max(self.encoder.patch_embed.patch_size)
         depth, width = len(self.encoder.blocks), self.encoder.embed_dim

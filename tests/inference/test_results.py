@@ -212,7 +212,7 @@ def test_a_map_that_is_not_of_the_earth_keeps_its_coordinates(crs, tmp_path):
 
 @pytest.mark.parametrize(("seed", "sides"), [(0, 10**6), (1, 10**6), (2, 200), (3, 10)])
 def test_polygons_of_noise_are_valid_and_give_the_mask_back(seed, sides, monkeypatch):
-    monkeypatch.setattr(tracing, "SIDES_IN_A_BAND", sides)
+    monkeypatch.setattr(tracing, "EDGES_IN_A_BAND", sides)
     values = np.uint8([0, 1, 2, 255])
     mask = np.random.default_rng(seed).choice(values, SIZE, p=[0.1, 0.7, 0.1, 0.1])
     features = features_of(mask)
@@ -226,7 +226,7 @@ def test_polygons_of_noise_are_valid_and_give_the_mask_back(seed, sides, monkeyp
 
 def test_tracing_in_bands_cuts_no_small_region(monkeypatch):
     whole = features_of(mask := blobs() * (blobs(seed=1) > 0))
-    monkeypatch.setattr(tracing, "SIDES_IN_A_BAND", 120)
+    monkeypatch.setattr(tracing, "EDGES_IN_A_BAND", 120)
     assert len(list(tracing.regions(mask, LABELS))) > 4
     assert sorted(map(str, features_of(mask))) == sorted(map(str, whole))
 

@@ -13,12 +13,11 @@ from torch import Tensor
 
 from seglab.core.errors import ConfigError
 from seglab.core.sample import Array, Sample
-from seglab.inference.predict import OutputKind, Writer
+from seglab.inference.predict import Writer
 from seglab.inference.predictor import Engine, ImageInput, Predictor
 from seglab.io.tables import as_csv
 from seglab.labels import LabelScheme
 from seglab.models.devices import device_of
-from seglab.sources.storage import Folder
 
 TABLE = "predictions.csv"
 
@@ -104,7 +103,7 @@ class ClassificationPredictor(Predictor):
 class ClassificationWriter(Writer):
     """Writes one table, with a row for each image."""
 
-    outputs = (OutputKind(TABLE, Folder.matches),)
+    outputs = (TABLE,)
 
     def header(self) -> tuple[str, ...]:
         """Return the table's column names."""

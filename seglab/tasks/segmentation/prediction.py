@@ -16,11 +16,10 @@ from typing import IO, Any, ClassVar
 import numpy as np
 from PIL import Image
 from torch import Tensor
-from torch.nn import functional
 
 from seglab.core.errors import ConfigError, DataError
 from seglab.core.files import OutputFolder
-from seglab.core.sample import Array, Box, Sample, Size
+from seglab.core.sample import Array, Box, Sample
 from seglab.drawing import overlay
 from seglab.inference.georeference import (
     GEO_EXTRA,
@@ -30,8 +29,7 @@ from seglab.inference.georeference import (
     has_rasterio,
     sidecars,
 )
-from seglab.inference.polygons import write_geojson
-from seglab.inference.predict import OutputKind, Writer
+from seglab.inference.predict import Writer
 from seglab.inference.predictor import ImageInput, Predictor
 from seglab.inference.windows import split
 from seglab.io.tables import as_csv
@@ -43,7 +41,6 @@ from seglab.tasks.segmentation.segmenter import (
     LogitMap,
     Segmenter,
     choose_classes,
-    class_logits,
     with_background_logit,
 )
 
@@ -60,7 +57,7 @@ class Segmentation:
     """The predicted mask of an image. A notebook shows it as an overlay."""
 
     mask: Array
-    """(H, W) class numbers at the image's own size: uint8, or uint16 past 256 classes.
+    """(H, W) class numbers at the image's original size: uint8, or uint16 past 256 classes.
 
     Nodata pixels, and pixels that the pipeline crops away, hold the ignore label.
     """
@@ -115,7 +112,6 @@ class SegmentationPredictor(Predictor):
         "logits": {0: "batch", 2: "height", 3: "width"},
         "classes": {0: "batch", 1: "height", 2: "width"},
     }
-    needs_whole_image = True
 
     def __call__(
         self, image: ImageInput, extras: Mapping[str, Array] | None = None
@@ -143,17 +139,12 @@ class SegmentationPredictor(Predictor):
                     file, names, sample.size, region, georeference, sample.nodata_mask
                 )
             classes = choose_classes(views, region.size, len(names), callback).cpu()
-        mask = self._whole_mask(classes.numpy(), sample, region)
+        mask = self._full_size_mask(classes.numpy(), sample, region)
         return Segmentation(mask, self.labels, sample.image, self.pipeline.to_image, georeference)
 
     def onnx_outputs(self, logits: Tensor, align: Callable[[Tensor], Tensor]) -> tuple[Tensor, ...]:
         logits = with_background_logit(align(logits))
         return logits, logits.argmax(1)
-
-    def reference_logits(self, images: Tensor, prepared: Sample, size: Size) -> Tensor:
-        assert prepared.placement is not None
-        logits = class_logits(self.model(images), images)[(..., *prepared.placement.image.slices)]
-        return functional.interpolate(logits, size, mode="bilinear")
 
     def views(self, sample: Sample, members: Sequence[Predictor]) -> tuple[list[LogitMap], Box]:
         """Return the logits of these ensemble members, and the part of the image they cover."""
@@ -170,7 +161,7 @@ class SegmentationPredictor(Predictor):
             )
         return views, parts.pop()
 
-    def _whole_mask(self, classes: Array, sample: Sample, region: Box) -> Array:
+    def _full_size_mask(self, classes: Array, sample: Sample, region: Box) -> Array:
         if region.size == sample.size and sample.nodata_mask is None:
             return classes if classes.dtype == np.uint8 else classes.astype(np.uint16)
         mask = np.full(sample.size, self.labels.ignore_label, self.labels.dtype)
@@ -180,21 +171,11 @@ class SegmentationPredictor(Predictor):
         return mask
 
 
-def _geojson_files(store: Folder, folder: str) -> list[str]:
-    return store.files(folder, lambda name: name.endswith(".geojson"))
-
-
 @dataclass
 class SegmentationWriter(Writer):
     """Writes a mask and the optional files for each image, then the areas of all masks."""
 
-    outputs = (
-        OutputKind(MASKS, Folder.images),
-        OutputKind(OVERLAYS, Folder.images),
-        OutputKind(POLYGONS, _geojson_files, reserved=False),
-        OutputKind(PROBABILITIES, Folder.images, reserved=False),
-        OutputKind(AREAS, Folder.matches, reserved=False),
-    )
+    outputs = (MASKS, OVERLAYS, POLYGONS, PROBABILITIES, AREAS)
     summaries = (AREAS,)
 
     _warned: set[str] = field(default_factory=set)
@@ -235,6 +216,8 @@ class SegmentationWriter(Writer):
             result.overlay(LONGEST_JPEG_SIDE).save(image := io.BytesIO(), "JPEG", quality=90)
             self.write(files[OVERLAYS], image.getvalue())
         if POLYGONS in files:
+            from seglab.inference.polygons import write_geojson
+
             mask, georeference = result.mask, result.georeference
             del result  # Free the image, because tracing a huge mask needs the memory.
             try:
@@ -243,7 +226,7 @@ class SegmentationWriter(Writer):
             except DataError as error:
                 raise DataError(f"{path}: {error}") from None
             if georeference and not in_degrees:
-                self._warn(path, "it is not located on Earth, so polygons use its own coordinates")
+                self._warn(path, "it is not located on Earth, so polygons use its map coordinates")
 
     def finish(self, results: list[Any]) -> None:
         notes = filter(None, map(self.note, Folder(self.output.folder).images(MASKS)))
@@ -259,7 +242,7 @@ class SegmentationWriter(Writer):
         return as_png(result.mask, result.labels.colours)
 
     def _areas(self, name: str, result: Segmentation) -> dict[str, Any]:
-        """Return the mask's areas as a ledger note, so that later commands need not measure it."""
+        """Return a mask's areas as a manifest note, so later commands need not read the mask."""
         areas = class_areas(result.mask, result.labels.num_classes, result.georeference)
         on_ground = areas[0].square_metres is not None
         if result.georeference and not on_ground:
