@@ -15,29 +15,19 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from seglab.core.bounds import PositiveInt, check_fields
 from seglab.core.errors import ConfigError, DataError, Fault, SeglabError
+from seglab.datasets.common import pairing
 from seglab.datasets.common.class_files import renumbered_masks
 from seglab.datasets.common.detection import Candidate, DataFolder
 from seglab.datasets.common.list_files import ListFile
-from seglab.datasets.common.listed_paths import find_missing
 from seglab.datasets.common.mask_options import MaskedData, ObjectSource
-from seglab.datasets.common.pairing import (
-    UNPAIRED,
-    FileSet,
-    SplitFolders,
-    align,
-    lists_paths,
-    pair,
-    read_keys,
-    read_paths,
-)
+from seglab.datasets.common.pairing import UNPAIRED, FileSet, SplitFolders
 from seglab.labels import LabelScheme
 from seglab.sources.files import (
     FIRST,
     ChannelFolder,
-    Column,
     FileSource,
-    Names,
     case_name,
     count_channel_files,
     is_further_channel,
@@ -54,14 +44,7 @@ from seglab.sources.storage import (
 
 log = logging.getLogger(__name__)
 
-PAIRING_FIX = (
-    "Add the missing file, or leave such files out with dataset.skip_unpaired=true. If the names "
-    "differ at the end, set dataset.image_suffix or dataset.mask_suffix; if elsewhere, pair them "
-    "in a list: dataset.train=pairs.txt."
-)
-STRAY_FIX = (
-    "Move it into a split's folder, or name only those: dataset.images=\"'images/{split}'\"."
-)
+STRAY_FIX = "Move it into a split's folder, or write {split} in dataset.images to leave it out."
 SPLIT_WORD = re.compile(
     r"(?<![a-z])(train(ing)?|val(id(ation)?)?|test(ing)?)(?=$|[^a-z]|annot|mask|label|im)", re.I
 )
@@ -77,15 +60,14 @@ class DenseMap:
 
     files: str | None = None
     """A folder or glob under the root. If None, the folder is named after the map."""
-    channels: int = 1
+    channels: PositiveInt = 1
     suffix: str | None = None
     mean: float | tuple[float, ...] | None = None
     """The pipeline normalises the map with `mean` and `std`, which are in its stored units."""
     std: float | tuple[float, ...] | None = None
 
     def __post_init__(self) -> None:
-        if self.channels < 1:
-            raise ConfigError(f"channels must be at least 1, not {self.channels}.")
+        check_fields(self)
 
 
 class FileKind(NamedTuple):
@@ -113,7 +95,7 @@ class Pairs(MaskedData):
     lists: str | None = None
     """A folder whose train.txt, val.txt and test.txt are used if they exist."""
     inside: tuple[str, ...] = ()
-    """Folders that a download unpacks into. The first that exists replaces the root."""
+    """Subfolders that a download may unpack into. The first that exists becomes the root."""
     download: str | None = None
 
     @property
@@ -173,7 +155,7 @@ class Pairs(MaskedData):
         return [ListFile(path) for path in self._list_files("train")]
 
     def _listings(self, split: str) -> list[ListFile]:
-        """Return the split's own list files, or else the train lists whose split column has it."""
+        """Return a split's list files, or else the train lists whose split column names it."""
         if split == "train":
             return [each for each in self._train_lists if split in each.splits or not each.splits]
         own = [ListFile(path) for path in self._list_files(split)]
@@ -181,7 +163,7 @@ class Pairs(MaskedData):
 
     def _lists_paths(self, split: str) -> bool:
         listings = self._listings(split)
-        return bool(listings) and all(map(lists_paths, listings))
+        return bool(listings) and all(map(pairing.lists_paths, listings))
 
     def _list_files(self, split: str) -> list[Path]:
         if getattr(self, split):
@@ -201,43 +183,28 @@ class Pairs(MaskedData):
         return tuple(split for split in SPLIT_FOLDERS if split in listed + divided) or undivided
 
     def _scan(self, split: str, reading: Reading) -> tuple[FileSource, list[Fault]]:
-        source, faults = self._scan_files(split, reading)
+        source, found = self._pair_files(split, reading)
+        faults = [fault for fault in found if not (self.skip_unpaired and fault.kind == UNPAIRED)]
+        if len(faults) < len(found):
+            log.warning("Unpaired files left out: %d.", len(found) - len(faults))
         faults += renumbered_masks(*source.columns[1])
         return ObjectSource(source, self.ignore_label) if self.objects else source, faults
 
-    def _scan_files(self, split: str, reading: Reading) -> tuple[FileSource, list[Fault]]:
-        if self._lists_paths(split):
-            return self._scan_paths(split, reading)
-        if self._listings(split):
-            return self._scan_keys(split, reading)
-        sets = self._file_sets(split)
-        if not (layout := self._layouts[self.images]).places:
-            layout.refuse_deeper_splits(sets[0].names)
-        columns, faults = pair(sets, PAIRING_FIX)
-        faults += self._stray_faults() if split == "train" else []
-        return FileSource(reading, columns), self._without_skipped(faults)
-
-    def _scan_keys(self, split: str, reading: Reading) -> tuple[FileSource, list[Fault]]:
-        listings, sets = self._listings(split), self._file_sets(split)
-        unknown: list[Fault] = []
-        keys = [entry for each in listings for entry in read_keys(each, split, sets[0], unknown)]
-        columns, faults = pair(sets, PAIRING_FIX, [key for key, _ in keys])
-        groups = None
-        if any(each.has_groups for each in listings):
-            of_image = {sets[0].by_key[key][0]: group for key, group in keys}
-            groups = Names(of_image[name] for name in columns[0].names)
-        return FileSource(reading, columns, groups=groups), self._without_skipped(faults + unknown)
-
-    def _scan_paths(self, split: str, reading: Reading) -> tuple[FileSource, list[Fault]]:
+    def _pair_files(self, split: str, reading: Reading) -> tuple[FileSource, list[Fault]]:
         listings, store = self._listings(split), self._store()
-        folders = [store.fixed_part(kind.template) for kind in self._kinds()]
-        columns = [Column(store, Names()) for _ in folders]
-        groups = Names() if any(each.has_groups for each in listings) else None
-        faults: list[Fault] = []
-        for listing in listings:
-            faults += read_paths(listing, split, store, folders, columns, groups)
-        complete, missing = find_missing(columns, " or ".join(each.path.name for each in listings))
-        return FileSource(reading, columns, groups=groups).select(complete), faults + missing
+        if self._lists_paths(split):
+            folders = [store.fixed_part(kind.template) for kind in self._kinds()]
+            return pairing.pair_listed_paths(listings, split, store, folders, reading)
+        sets, layout = self._file_sets(split), self._layouts[self.images]
+        if listings:
+            return pairing.pair_listed_stems(listings, split, sets, reading)
+        if not layout.places:
+            layout.refuse_deeper_splits(sets[0].names)
+        columns, faults = pairing.pair(sets)
+        if split == "train" and self.images != self.masks:
+            for path in map(store.describe, layout.strays()):
+                faults.append(Fault("outside every split", path, "is in no split", STRAY_FIX))
+        return FileSource(reading, columns), faults
 
     def _file_sets(self, split: str) -> list[FileSet]:
         divided = split in self._layouts[self.images].places
@@ -249,7 +216,8 @@ class Pairs(MaskedData):
                 "dataset.images finds only files that are also masks. Tell them apart with "
                 "dataset.mask_suffix=_mask, or with globs such as dataset.masks='*.png'."
             )
-        return align(self._with_channel_files(replace(images, names=own), partners[0]), partners)
+        images = self._with_channel_files(replace(images, names=own), partners[0])
+        return pairing.align(images, partners)
 
     def _with_channel_files(self, images: FileSet, masks: FileSet) -> FileSet:
         count = self.channel_files
@@ -281,37 +249,18 @@ class Pairs(MaskedData):
         suffix = kind.suffix and without_suffix(kind.suffix)
         if kind.key != "images" and suffix:
             names = [name for name in names if without_suffix(name).endswith(suffix)]
-        if not place and not layout.places and store.images(kind.template):
-            raise DataError(
-                f"The images are in a folder for each split, but the {kind.name}s in "
-                f"{store.describe(kind.template)} are not. Divide them in the same way, or pair "
-                "them in lists: dataset.train=train.txt dataset.val=val.txt."
-            )
         if not place or not names:
             wanted = f"{split} {kind.name}s" if split else f"{kind.name}s"
             wanted += f" that end in {kind.suffix}" if kind.suffix else ""
             raise DataError(
                 f"There are no {wanted} in {store.describe(place or kind.template)}. Set "
                 f"dataset.{kind.key} to a folder or a glob under dataset.root, which holds: "
-                f"{', '.join(store.subfolders('.')[:12]) or 'no folders'}. "
-                "docs/datasets.md has the other layouts."
+                f"{', '.join(store.subfolders('.')[:12]) or 'no folders'}. Images and masks must "
+                "have the same split folders, unless list files pair them (docs/datasets.md)."
             )
         base = store.fixed_part(place)
         literal = frozenset(Path(place).relative_to(base).parts)
         return FileSet(kind.name, store, base, names, suffix, skipped_folders=literal)
-
-    def _stray_faults(self) -> list[Fault]:
-        layout = self._layouts[self.images]
-        if self.images == self.masks or layout.store.fixed_part(self.images) == ".":
-            return []
-        paths = map(layout.store.describe, layout.strays())
-        return [Fault("outside every split", path, "is in no split", STRAY_FIX) for path in paths]
-
-    def _without_skipped(self, faults: list[Fault]) -> list[Fault]:
-        kept = [fault for fault in faults if not (self.skip_unpaired and fault.kind == UNPAIRED)]
-        if len(kept) < len(faults):
-            log.warning("Unpaired files left out: %d.", len(faults) - len(kept))
-        return kept
 
     def _extras_beside(self, path: Path) -> list[Path]:
         return [self._extra_beside(path.absolute(), kind) for kind in self._kinds()[2:]]
@@ -337,11 +286,11 @@ class Pairs(MaskedData):
 
 
 def detect(folder: DataFolder) -> Iterator[Candidate]:
-    """Guess the image and mask folders, or else the suffix of masks that lie beside the images."""
+    """Guess the image and mask folders, or else the suffix of masks in the images' folder."""
     paired = [choice for choice in guess_folders(folder) if _has_pairs(folder, *choice)]
     if paired[1:]:
         ways = "; or ".join(f"{masks} for {images}" for images, masks in paired)
-        note = f"The masks could be {ways}. Say which, with dataset.images and dataset.masks."
+        note = f"The masks could be {ways}. Choose with dataset.images and dataset.masks."
         description = "several folders that could be the masks"
         yield Candidate(description, "folder", Pairs, note=note, needs_user=True)
     elif paired:
@@ -376,7 +325,7 @@ def without_split(template: str) -> str:
 
 
 def _folder_template(folder: str) -> str:
-    """Put `{split}` into a path, and cut it after the last split, image or mask folder."""
+    """Replace split names by `{split}`, and drop subfolders such as those of scenes."""
     parts = SPLIT_WORD.sub(PLACEHOLDER, folder).split("/")
     named = [PLACEHOLDER in p or MASK_WORD.search(p) or IMAGE_WORD.search(p) for p in parts]
     last = max(itertools.compress(itertools.count(), named), default=len(parts))
@@ -384,7 +333,7 @@ def _folder_template(folder: str) -> str:
 
 
 def _holds_masks(folder: DataFolder, place: str, example: str) -> bool:
-    """Decide by the folder's name, or else by how few distinct values one of its files has."""
+    """Return whether a folder is named as masks are, or else has a file with few values."""
     name = posixpath.basename(without_split(place))
     if place == "." or MASK_WORD.search(name) or IMAGE_WORD.search(name):
         return bool(MASK_WORD.search(name))

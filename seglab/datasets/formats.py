@@ -1,116 +1,108 @@
 """Lists the dataset formats, and finds out which of them reads a folder.
 
-A new format is a module in this package with a reader and a `detect` function, an entry below, a
-name in `seglab.parts`, and a YAML file in `conf/seglab/dataset`.
+A new format is a module in this package with a reader and a `detect` function, an entry in
+`DETECTORS`, a name in `seglab.parts`, and a YAML file in `conf/seglab/dataset`.
 """
 
-from collections.abc import Iterable
+import itertools
+import re
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from pathlib import Path
 from typing import NamedTuple
 
 from seglab.core.errors import DataError, SeglabError
-from seglab.datasets import cityscapes, coco, folder, known_layouts, labelme, layers, rle, yolo
+from seglab.datasets import cityscapes, coco, folder, labelme, layers, rle, yolo
 from seglab.datasets.classification import detection as classification
 from seglab.datasets.classification.dataset import ClassificationData
 from seglab.datasets.common.detection import Candidate, DataFolder
+from seglab.datasets.folder import Pairs
 from seglab.sources.base import DataSet
-from seglab.sources.source import NO_CLASSES, Source
+from seglab.sources.source import NO_CLASSES
+from seglab.sources.split_names import splits_of_values
+from seglab.sources.storage import SPLIT_FOLDERS, Folder
 
-BY_SIGNATURE = (
-    cityscapes.detect,
-    known_layouts.detect,
-    coco.detect,
-    labelme.detect,
-    rle.detect,
-    yolo.detect,
+DETECTORS = (cityscapes, coco, labelme, rle, yolo, layers, folder)
+"""The formats that are tried for `dataset=folder`. The last two guess from folder names alone."""
+VOC_FOLDERS = {"images": "JPEGImages", "masks": "SegmentationClass"}
+VOC_LISTS = "ImageSets/Segmentation"
+PUBLISHED: dict[str, tuple[str, dict[str, object]]] = {
+    "ade20k": (r"annotations/(\w+/)?ADE_(train|val)_\d{8}\.png", {"masks": "annotations"}),
+    "camvid": (r"trainannot/0001TP_\d{6}\.png", {"images": "{split}", "masks": "{split}annot"}),
+    "voc": (
+        r"((VOCdevkit/)?VOC2012/)?SegmentationClass/20(0[7-9]|1[0-2])_\d{6}\.png",
+        {**VOC_FOLDERS, "lists": VOC_LISTS, "inside": ("VOCdevkit/VOC2012", "VOC2012")},
+    ),
+}
+"""By config group: a path that only this dataset has, and the options that find its files."""
+LABEL_STUDIO = re.compile(r"task-\d+-annotation-\d+-by-")
+LABEL_STUDIO_FIX = (
+    "The masks are named by task number, which does not identify their images. Export the "
+    "project as COCO with its images, or name each mask IMAGE_CLASS.png and use dataset=layers."
 )
-"""For `dataset=folder`: the formats that their files' names or contents identify, in order."""
-BY_FOLDER_NAMES = (folder.detect, layers.detect)
-"""Tried next: the formats that can only be guessed from the folders that hold the images."""
-OWN_OPTIONS = {rle.RunLengths: rle.detect, ClassificationData: classification.detect}
-"""For any other `dataset=`: the readers whose `detect` can suggest options."""
 MASKS_TRIED = 8
 
 
 class Detection(NamedTuple):
-    """A candidate that has been tried."""
+    """A candidate that has been tried, and its error message if it does not read the folder."""
 
     candidate: Candidate
-    failure: str | None = None
-    """Why the candidate does not read the folder. None if it does."""
-    faults: int = 0
+    failure: str = ""
 
 
 def detect_format(given: DataSet) -> Detection | None:
-    """Return the best way to read the folder of a dataset, or else the likeliest failed one."""
-    if type(given) is folder.Pairs and given.scheme == "custom":
-        return _detect_any_format(given)
-    for reader, detect in OWN_OPTIONS.items():
-        if type(given) is reader:
-            return _best(_try_all(detect(DataFolder(given)), given))
-    return None
-
-
-def _detect_any_format(given: folder.Pairs) -> Detection | None:
+    """Return the first candidate that reads a dataset's folder, or else the first that fails."""
+    if type(given) is rle.RunLengths:
+        return _first_readable(rle.detect(DataFolder(given)), given)
+    if type(given) is ClassificationData:
+        return _first_readable(classification.detect(DataFolder(given)), given)
+    if type(given) is not Pairs or given.scheme != "custom":
+        return None
     contents = DataFolder(given)
-    as_layers = layers.detect_in(contents, given.images, given.masks)
-    if _mostly_pairs(given):  # Then the folders are right, but the extra masks may be layers.
-        tried = _try_all(as_layers, given)
-        return _best([each for each in tried if each.failure is None and not each.faults])
-    tried = _try_all((c for detect in BY_SIGNATURE for c in detect(contents)), given)
-    # After a known layout has failed, a guess at the same folders would ignore its list files.
-    if all(each.failure and each.candidate.reader is not folder.Pairs for each in tried):
-        guesses = [candidate for detect in BY_FOLDER_NAMES for candidate in detect(contents)]
-        tried += _try_all([*guesses, *as_layers], given)
-    return _best(tried)
+    found = _first_readable(layers.detect_in(contents, given.images, given.masks), given)
+    if found and not found.failure:
+        return found
+    if _mostly_pairs(given):
+        return None
+    # If a known layout fails, a guess at the same folders would ignore its list files.
+    guesses = itertools.chain.from_iterable(module.detect(contents) for module in DETECTORS)
+    return _first_readable(list(_known_layouts(contents)) or guesses, given) or found
 
 
 def _mostly_pairs(given: DataSet) -> bool:
-    """Return whether the user's own options find more samples than faults."""
+    """Return whether the user's options find more samples than faults."""
     samples, faults = 0, set()
     with suppress(SeglabError):
         for split in given.splits():
-            source, found = given.scan(split, NO_CLASSES)
+            source, found = given.listing(split, NO_CLASSES)
             samples += len(source)
             faults.update(found)
     return samples > len(faults)
 
 
-def _best(tried: list[Detection]) -> Detection | None:
-    """Return the first candidate without faults, else the first with some, else the first."""
-    return min(tried, key=lambda each: (each.failure is not None, each.faults > 0), default=None)
-
-
-def _try_all(candidates: Iterable[Candidate], given: DataSet) -> list[Detection]:
-    """Try the candidates in order, up to the first that reads the folder without a fault."""
-    tried = []
+def _first_readable(candidates: Iterable[Candidate], given: DataSet) -> Detection | None:
+    failed = None
     for candidate in candidates:
         try:
-            tried.append(Detection(candidate, faults=_count_faults(candidate, given)))
+            if candidate.needs_user:
+                raise DataError(candidate.note)
+            _try_reading(candidate.dataset(given))
         except SeglabError as error:
-            tried.append(Detection(candidate, failure=str(error)))
-            continue
-        if not tried[-1].faults:
-            break
-    return tried
+            failed = failed or Detection(candidate, str(error))
+        else:
+            return Detection(candidate)
+    return failed
 
 
-def _count_faults(candidate: Candidate, given: DataSet) -> int:
-    """List every split and decode a few masks. Raise DataError if most of that fails."""
-    if candidate.needs_user:
-        raise DataError(candidate.note)
-    dataset = candidate.dataset(given)
+def _try_reading(dataset: DataSet) -> None:
+    """List every split and decode a few training masks. Raise DataError if most of that fails."""
     scans = {split: dataset.scan(split) for split in dataset.splits()}
     faults = list(dict.fromkeys(fault for _, found in scans.values() for fault in found))
     if "train" not in scans or sum(len(source) for source, _ in scans.values()) <= len(faults):
         raise DataError.of(*faults) if faults else DataError("There is no train split.")
-    _try_masks(scans["train"][0])
-    return len(faults)
-
-
-def _try_masks(source: Source) -> None:
+    source, errors = scans["train"][0], []
     decode = source.mask if source.labels.num_classes else source.raw_mask
-    indices, errors = range(0, len(source), max(1, len(source) // MASKS_TRIED)), []
+    indices = range(0, len(source), max(1, len(source) // MASKS_TRIED))
     for index in indices:
         try:
             if source.stored(index).mask is not None:
@@ -119,3 +111,41 @@ def _try_masks(source: Source) -> None:
             errors.append(error)
     if 2 * len(errors) > len(indices):
         raise errors[0]
+
+
+def _known_layouts(contents: DataFolder) -> Iterator[Candidate]:
+    """Recognise published datasets and labelling tools' mask exports by their file names."""
+    store = contents.store
+    if any(map(LABEL_STUDIO.search, contents.images)):
+        description = "Label Studio's brush export"
+        yield Candidate(description, "folder", Pairs, note=LABEL_STUDIO_FIX, needs_user=True)
+    for group, (pattern, options) in PUBLISHED.items():
+        if any(map(re.compile(pattern).fullmatch, contents.images)):
+            folders = {key: options.get(key, key) for key in ("images", "masks")}
+            preset = {**options, "classes": 255}  # Any count that accepts the masks' values.
+            yield Candidate(f"the published {group} dataset", group, Pairs, folders, preset)
+    for images in store.matches("JPEGImages") or store.matches("*/JPEGImages"):
+        yield from _voc_style(store, images.removesuffix("JPEGImages"))
+
+
+def _voc_style(store: Folder, home: str) -> Iterator[Candidate]:
+    """Recognise VOC's folder names with the user's own classes, as CVAT and labelme export them."""
+    options: dict[str, object] = {"images": f"{home}JPEGImages"}
+    if is_cvat := bool(store.matches(f"{home}labelmap.txt")):
+        options["colours"] = Path(home, "labelmap.txt")
+    files = store.files(home + VOC_LISTS, lambda name: name.endswith(".txt"))
+    lists = {Path(file).stem: file for file in files if store.read(file).data.strip()}
+    # CVAT names a list after each subset, which may have any name. `trainval` repeats other lists.
+    splits = {stem: "train" for stem in lists if not re.search("train|val|aug", stem)}
+    splits |= splits_of_values(lists)
+    if "trainval" in lists and not {"train", "val"} & set(splits.values()):
+        splits["trainval"] = "train"
+    if not is_cvat:  # Benchmarks list their test images, but do not publish the masks.
+        splits = {stem: split for stem, split in splits.items() if split != "test"}
+    for split in SPLIT_FOLDERS if "train" in splits.values() else ():
+        if named := tuple(lists[stem] for stem in splits if splits[stem] == split):
+            options[split] = named if len(named) > 1 else named[0]
+    description = "CVAT's mask export" if is_cvat else "VOC's folders"
+    for masks in (f"{home}SegmentationClassPNG", f"{home}SegmentationClass"):
+        if store.holds_images(masks):
+            yield Candidate(description, "folder", Pairs, {**options, "masks": masks})

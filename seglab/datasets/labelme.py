@@ -106,7 +106,7 @@ class Labelme(PerImageAnnotations):
 def detect(folder: DataFolder) -> Iterator[Candidate]:
     """Recognise labelme by JSON files that have `shapes`, or by its exported folders."""
     if _labelme_files(folder.store):
-        yield Candidate("labelme's files", "labelme", Labelme, takes_lists=False)
+        yield Candidate("labelme's files", "labelme", Labelme)
 
 
 def _labelme_files(store: Folder) -> list[str]:
@@ -114,7 +114,7 @@ def _labelme_files(store: Folder) -> list[str]:
     files = store.files(".", lambda name: name.endswith(".json"))
     if not (with_shapes := {name for name in files if has_keys(store.path(name), "shapes")}):
         return store.files(".", lambda name: name == LABELME_NAMES)
-    # A truncated file may lack the key. It is known by its image, so that it gets reported.
+    # A truncated file may lack the key. Include it if an image has its name, so it is reported.
     stems = set(map(without_suffix, store.images(".")))
     return [name for name in files if name in with_shapes or name[:-5] in stems]
 

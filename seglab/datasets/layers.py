@@ -4,7 +4,6 @@ import itertools
 import json
 import posixpath
 import re
-import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -36,7 +35,8 @@ from seglab.sources.storage import without_suffix
 
 SEPARATOR = re.compile(r"[_\-. ]")
 GENERIC_WORD = re.compile(r"masks?|labels?|gt|seg|segmentation|png|jpe?g|tiff?", re.IGNORECASE)
-FILES_PROBED, SAMPLES_PROBED = 16, 8
+OBJECT_ID = re.compile(r"\(?\d+\)?|[\da-f]{16,}")
+FILES_PROBED = 16
 MOST_OVERLAP = 0.6
 USUAL_PLACES = (("images", "masks"), (".", "."))
 PAIRING_FIX = (
@@ -126,11 +126,8 @@ class Layers(PerImageAnnotations):
         return self._bands
 
     def draw(self, canvas: Canvas) -> Array:
-        return canvas.paint(self._regions(canvas))
-
-    def _regions(self, canvas: Canvas) -> Iterator[Region]:
         header, _, content = canvas.annotation.data.partition(b"\n")
-        decoder, bands, start = canvas.reading.decoder, self._bands, 0
+        decoder, bands, start, regions = canvas.reading.decoder, self._bands, 0, []
         for file, label, length in json.loads(header):
             blob = Blob(self.store.describe(file), content[start : start + length])
             start += length
@@ -140,27 +137,28 @@ class Layers(PerImageAnnotations):
                 raise ValueError(f"has {values.shape[2]} bands, but others have {len(bands)}")
             layers = [(name, values[..., band]) for band, name in enumerate(bands)]
             for name, layer in layers or [(label, values)]:
-                yield Region(canvas.number(name), np.flatnonzero(_inside(layer, blob)))
+                regions.append(Region(canvas.number(name), np.flatnonzero(_inside(layer, blob))))
+        return canvas.paint(regions)
 
     def is_layered(self) -> bool:
         """Return whether an image has several mask files, or a mask has bands that are not RGB."""
         return any(files[1:] for files in self._mask_files()) or len(self._bands) not in (0, 3)
 
     def median_overlap(self) -> float:
-        """Return the share of painted pixels that lie in several layers, in a typical image."""
-        source, shares = self._scan("train", self._reading(self.labels()))[0], []
-        for index in range(0, len(source), max(1, len(source) // SAMPLES_PROBED)):
+        """Return the median share of an image's painted pixels that are in several mask files."""
+        shares = []
+        for files in itertools.islice((f for f in self._mask_files() if f[1:]), FILES_PROBED):
             with suppress(DataError, ValueError):
-                canvas = source.canvas(source.stored(index).image, source.annotation(index))
-                painted = [each.pixels for each in self._regions(canvas) if len(each.pixels)]
-                if len(painted) > 1:
-                    depth = np.bincount(np.concatenate(painted))
+                blobs = map(self.store.read, files)
+                layers = [_inside(self.decoder.mask(blob, NO_CLASSES), blob) for blob in blobs]
+                if sum(layer.any() for layer in layers) > 1:
+                    depth = np.sum(layers, axis=0)
                     shares.append((depth > 1).sum() / (depth > 0).sum())
-        return float(statistics.median(shares or [0]))
+        return float(np.median(shares or [0]))
 
 
 def detect(folder: DataFolder) -> Iterator[Candidate]:
-    """Look for layers in the likeliest folders, in the default ones, and beside the images."""
+    """Look for layers in the guessed mask folder, in `masks`, and in the images' folder."""
     guessed = [tuple(map(without_split, choice)) for choice in guess_folders(folder)]
     for images, masks in dict.fromkeys([*(guessed if len(guessed) == 1 else ()), *USUAL_PLACES]):
         yield from detect_in(folder, images, masks)
@@ -169,12 +167,12 @@ def detect(folder: DataFolder) -> Iterator[Candidate]:
 def detect_in(folder: DataFolder, images: str, masks: str) -> Iterator[Candidate]:
     """Yield a candidate if these two folders hold images and layered masks."""
     options = {"images": images, "masks": masks}
-    note = "Where they overlap, the smaller lies on top. Check the classes that this finds."
+    note = "Where they overlap, the smaller is on top. Check the classes that this finds."
     description = "a file or band for each class or object"
-    candidate = Candidate(description, "layers", Layers, options, note=note, takes_lists=False)
+    candidate = Candidate(description, "layers", Layers, options, note=note)
     with suppress(SeglabError):
         layers = candidate.dataset(folder.given)
-        if isinstance(layers, Layers) and layers.is_layered() and "train" in layers.splits():
+        if isinstance(layers, Layers) and layers.is_layered():
             if layers.median_overlap() > MOST_OVERLAP:
                 candidate = replace(candidate, note=ANNOTATORS_FIX, needs_user=True)
             yield candidate
@@ -216,13 +214,11 @@ def _label(folders: Sequence[str], rest: str) -> str:
     words = [word for word in SEPARATOR.split(rest) if word and not GENERIC_WORD.fullmatch(word)]
     if words and words[0].lower() == "class":
         return "_".join(words[:2])
-    return (
-        "_".join(w for w in words if not re.fullmatch(r"\(?\d+\)?|[\da-f]{16,}", w)) or FOREGROUND
-    )
+    return "_".join(word for word in words if not OBJECT_ID.fullmatch(word)) or FOREGROUND
 
 
 def _inside(values: Array, blob: Blob) -> Array:
-    """Return where a layer is painted: in one value or colour, or in white with blurred edges."""
+    """Binarise a layer that has one value or colour on black, or is white with blurred edges."""
     painted = np.asarray(np.atleast_3d(values > 0).any(axis=2))
     if (values[painted] == values[painted][:1]).all():
         return painted

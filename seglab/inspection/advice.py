@@ -31,7 +31,8 @@ VALUES_LISTED, MOST_COLOURS, FEWEST_GREYS = 24, 256, 12
 CLASS_FILE = re.compile(r"(class|colou?r|labelmap)[^/]*$", re.IGNORECASE)
 DELIBERATE_SHARE = 0.05
 """A value in at least this share of the masks is a label, and not a labelling mistake."""
-FEWEST_MASKS_FOR_STRAYS, MASKS_PER_STRAY, MOST_STRAY_PIXELS = 8, 200, 256
+STRAY_SHARE = 0.001
+"""A class file is suggested if at most this share of the pixels has a value that it lacks."""
 MASKS_PROBED, PIXELS_PROBED = 32, 50_000_000
 MANY_OBJECTS = 20
 """This many values in one mask, each a single connected component, are instance ids."""
@@ -55,23 +56,20 @@ def layout_advice(dataset: DataSet) -> tuple[Fault, Advice] | None:
     """Detect the format of a dataset's folder. Return None if the given options are the best."""
     if (detection := detect_format(dataset)) is None:
         return None
-    candidate = detection.candidate
-    overrides, note = candidate.overrides(dataset), candidate.note
+    candidate, failure = detection
+    overrides = candidate.overrides(dataset)
     if candidate.needs_user:
-        advice = Advice(note=note)
+        advice = Advice(note=candidate.note)
     elif not overrides:
         return None
-    elif detection.failure is not None:
+    elif failure:
         words = shlex.join(overrides)
-        advice = Advice(note=f"To read it, add {words}\nBut first: {detection.failure}")
+        advice = Advice(note=f"To read it, add {words}\nBut first: {failure}")
     elif (readable := candidate.dataset(dataset)).has_classes:
-        advice = Advice(tuple(overrides), note)
+        advice = Advice(tuple(overrides), candidate.note)
     else:
         values = mask_advice(readable, _label_statistics(readable))
         advice = Advice((*overrides, *values.overrides) if values.overrides else (), values.note)
-    if advice.overrides and (keys := candidate.unsupported(dataset)):
-        typed, words = ", ".join(f"dataset.{key}" for key in keys), shlex.join(advice.overrides)
-        advice = Advice(note=f"Leave out {typed}, and add {words}\n{advice.note}")
     detail = f"holds {candidate.description}"
     return Fault("another layout", str(dataset.folder()), detail, advice.fix), advice
 
@@ -85,7 +83,7 @@ def with_advice(error: SeglabError, dataset: DataSet) -> SeglabError:
 
 
 def _label_statistics(dataset: DataSet) -> list[LabelStatistics]:
-    """Count the raw mask values of every split: as colours, if palette indices would mislead."""
+    """Count the stored values of every split's masks. Use colours if the palettes disagree."""
     cache = MetadataCache(dataset.disk_cache)
     for labels in (NO_CLASSES, IN_COLOUR):
         sources = (dataset.listing(split, labels)[0] for split in dataset.splits())
@@ -96,41 +94,24 @@ def _label_statistics(dataset: DataSet) -> list[LabelStatistics]:
 
 
 def mask_advice(dataset: DataSet, splits: Sequence[LabelStatistics]) -> Advice:
-    """Return the likeliest meaning of masks whose classes were not given. The first rule wins."""
-    counts, strays = values_found(splits), _stray_colours(splits)
+    """Suggest the options that define the classes, from the values that the masks hold."""
+    counts = values_found(splits)
     return (
-        _class_file_advice(dataset, counts, strays)
+        _class_file_advice(dataset, counts)
         or objects_advice(dataset, splits)
-        or _colour_advice(counts.colours, strays)
-        or _value_advice(counts)
+        or (_colour_advice(counts.colours) if counts.colours else _value_advice(counts))
     )
 
 
-def _stray_colours(splits: Sequence[LabelStatistics]) -> list[Value]:
-    """Return the colours that cover a few pixels in a few masks, as labelling mistakes do."""
-    counts = sum((split.mask_values for split in splits), ValueCounts())
-    masks = sum(split.samples for split in splits)
-    most_masks = max(1, masks // MASKS_PER_STRAY) if masks >= FEWEST_MASKS_FOR_STRAYS else 0
-    rare = (c for c in counts.pixels if isinstance(c, tuple) and counts.masks[c] <= most_masks)
-    return [colour for colour in rare if counts.pixels[colour] <= MOST_STRAY_PIXELS]
-
-
-def _ignoring(strays: list[Value], override: str, note: str = "") -> Advice:
-    if not strays:
-        return Advice((override,), note)
-    ignored = f"Ignored as labelling mistakes, each on a few pixels: {describe(strays)}."
-    return Advice((override, "dataset.others=ignore"), f"{ignored}\n{note}")
-
-
-def _class_file_advice(dataset: DataSet, counts: ValueCounts, strays: list[Value]) -> Advice | None:
-    """Suggest a file near the root that names every value or colour of the masks."""
+def _class_file_advice(dataset: DataSet, counts: ValueCounts) -> Advice | None:
+    """Suggest a file near the root that names the values or colours of the masks."""
     if not isinstance(dataset, Pairs):
         return None
     nearby = chain(*near_top(DataFolder(dataset).store, (".csv", ".txt")))
     files = list(filter(CLASS_FILE.search, nearby))
     if len(files) > 1 and all(name.partition("/")[2] == "_classes.csv" for name in files):
         files = ["*/_classes.csv"]  # Roboflow writes one for each split, and they must agree.
-    held: list[Value] = [*counts.colours] or [value for value in counts.values if value >= 0]
+    held: list[Value] = [*counts.colours] or [*counts.values]
     for file in files:
         with suppress(SeglabError):
             if counts.colours:
@@ -138,22 +119,22 @@ def _class_file_advice(dataset: DataSet, counts: ValueCounts, strays: list[Value
             else:
                 key, labels = "class_file", replace(dataset, class_file=file).labels()
             known = meanings(labels)
-            unknown = [value for value in dict.fromkeys(held + strays) if value not in known]
+            strays = sum(counts.pixels[value] for value in held if value not in known)
             classes = {known[value] for value in held if value in known} - {labels.ignore_label}
             # A plain list of names that lacks the background would shift every class by one.
             is_aligned = file.endswith(".csv") or "background" in labels.names[0].lower()
-            if set(unknown) <= set(strays) and len(classes) > 1 and (is_aligned or counts.colours):
-                return _ignoring(unknown, dataset_override(key, file))
+            fits = strays <= STRAY_SHARE * counts.pixels.total() and len(classes) > 1
+            if fits and (is_aligned or counts.colours):
+                return Advice((dataset_override(key, file),))
     return None
 
 
-def _colour_advice(colours: Sequence[Colour], strays: list[Value]) -> Advice | None:
-    """Suggest a class for each colour but the strays. Return None if the masks are grey."""
-    if not colours:
-        return None
-    note = "Rename the classes; one called void is ignored. A CSV file works too."
-    if 1 < len(common := [colour for colour in colours if colour not in strays]) <= MOST_COLOURS:
-        return _ignoring(strays, colour_overrides(common)[0], note)
+def _colour_advice(colours: Sequence[Colour]) -> Advice:
+    """Suggest a class for each colour."""
+    note = (
+        "Rename the classes; one called void is ignored. The rarest colours come last: if they "
+        "are labelling mistakes, delete them and add dataset.others=ignore."
+    )
     if len(colours) > MOST_COLOURS:
         note = "These are too many colours to be classes. Check that dataset.masks finds masks."
     return Advice(tuple(colour_overrides(colours)), note)
@@ -173,16 +154,14 @@ def _value_advice(counts: ValueCounts) -> Advice:
         note += (
             " If 0 means unlabelled, lower it by one and add dataset.zero_is_unlabelled=true. For "
             "any other value that is void, add 'dataset.label_map={VALUE:ignore}'. If the values "
-            "number objects, use dataset.objects=true instead of the count."
+            "are instance ids, use dataset.objects=true instead of the count."
         )
-    if _are_grey_levels(values):
-        return Advice((f"dataset.classes={len(values)}", _label_map(_ranks(values))), note)
     classes = [value for value in values if value != WHITE_16] or values
     table: dict[int, int | str] = {WHITE_16: "ignore"} if classes != values else {}
-    if classes[-1] == 255 and len(classes) > 1:
+    if classes[-1] == 255 and len(classes) > 1 and not _are_grey_levels(classes):
         classes.pop()
     count = max(classes[-1] + 1, 2)
-    if (len(classes) > 2 and _are_grey_levels(classes)) or count > max(255, 10 * len(classes)):
+    if _are_grey_levels(classes) or count > max(255, 10 * len(classes)):
         count, table = max(len(classes), 2), {**_ranks(classes), **table}
     elif classes[0] == 1 and count > 2 and not table:
         return Advice((f"dataset.classes={count - 1}", "dataset.zero_is_unlabelled=true"), note)
@@ -203,8 +182,8 @@ def objects_advice(dataset: DataSet, splits: Sequence[LabelStatistics]) -> Advic
     if (len(dataset.classes) if isinstance(dataset.classes, tuple) else dataset.classes or 2) != 2:
         overrides.append("dataset.classes=2")
     note = (
-        "Each value is one connected region, so the masks seem to number objects, which all become "
-        "the foreground. If the values are classes, give dataset.classes instead."
+        "Each value is one connected region, so the masks seem to hold instance ids, which all "
+        "become the foreground. If the values are classes, give dataset.classes instead."
     )
     return Advice(tuple(overrides), note)
 
@@ -219,7 +198,7 @@ class _Region(NamedTuple):
 
 
 def _are_instance_ids(masks: Sequence[list[_Region]]) -> bool:
-    """Return whether each value is one connected component, and the values count like ids."""
+    """Return whether each value is one connected component, and the values look like ids."""
     regions = list(chain(*masks))
     if not regions or np.mean([region.is_connected for region in regions]) < NEARLY_ALL:
         return False
@@ -227,14 +206,14 @@ def _are_instance_ids(masks: Sequence[list[_Region]]) -> bool:
     distinct = len({region.value for region in regions})
     if max(counts) >= MANY_OBJECTS or distinct >= max(MANY_OBJECTS, NEARLY_ALL * len(regions)):
         return bool(np.median([region.area for region in regions]) > 1)  # Else they are noise.
-    # Nested classes, such as a tumour in an organ, also count from 1.
+    # Nested classes, such as a tumour in an organ, are numbered from 1 too, but are not apart.
     are_apart = np.mean([region.touches_background for region in regions]) >= NEARLY_ALL
     count_from_one = all(mask[-1].value == len(mask) for mask in masks)
     return bool(are_apart and count_from_one and len(counts) > 1 and max(counts) > 2)
 
 
 def _some_masks(splits: Sequence[LabelStatistics]) -> Iterator[Array]:
-    """Yield evenly spaced raw masks, since the index does not record connected components."""
+    """Decode some evenly spaced masks, since the index does not record connected components."""
     samples = [(split.index.source, int(at)) for split in splits for at in split.positions]
     pixels, side = 0, int(PIXELS_PROBED**0.5) // 2
     for source, position in samples[:: -(-len(samples) // MASKS_PROBED) or 1]:
@@ -264,26 +243,21 @@ def unknown_label_fix(counts: ValueCounts, masks: int, labels: LabelScheme) -> s
     """Return one fix for all the mask values that `labels` lacks, if they have a common cause."""
     if labels.stored_colours or labels.soft or labels.name != "custom":
         return None
-    if advice := _colour_advice(counts.colours, []):
+    if counts.colours:
         coloured = max(counts.masks[colour] for colour in counts.colours)
-        return advice.fix if coloured >= DELIBERATE_SHARE * masks else None
+        return _colour_advice(counts.colours).fix if coloured >= DELIBERATE_SHARE * masks else None
     known = meanings(labels)
     unknown = [value for value in counts.values if value not in known]
     # seglab itself maps 255 to 1 in binary masks. Any other mapping is the user's own.
     remapped = any(pair[0] != pair[1] and pair != (255, 1) for pair in labels.stored_values)
     if unknown and unknown[0] < 0:
         return f"Labels cannot be negative. Save unlabelled pixels as {labels.ignore_label}."
-    if not unknown or remapped or len(unknown) > MOST_COLOURS:
+    # The error of each mask already gives both meanings of 255 in a binary dataset.
+    if remapped or not 0 < len(unknown) <= MOST_COLOURS or set(counts.values) <= BINARY_VALUES:
         return None
-    if set(counts.values) == BINARY_VALUES and labels.num_classes == 2:
-        options = (
-            f"If 255 and 1 are both the foreground, add {shlex.quote(_label_map({255: 1}))}. "
-            "If 255 marks unlabelled pixels, add dataset.ignore_label=255."
-        )
-    elif max(counts.masks[value] for value in unknown) >= DELIBERATE_SHARE * masks:
-        options = _ways_to_map(counts.values, unknown, labels)
-    else:
+    if max(counts.masks[value] for value in unknown) < DELIBERATE_SHARE * masks:
         return None
+    options = _ways_to_map(counts.values, unknown, labels)
     return f"The masks hold {describe(counts.values)}. {options}"
 
 

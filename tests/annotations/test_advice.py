@@ -1,6 +1,7 @@
 """Appends the overrides that `check` prints, and compares the masks with the ground truth."""
 
 import shlex
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -48,7 +49,8 @@ def test_labelme_folders_that_each_number_their_classes_differently(export):
 def test_cvat_export_keeps_its_names_and_subsets(export):
     rows = [f"{name}:{r},{g},{b}::" for name, (r, g, b) in zip(export.names, COLOURS, strict=True)]
     export.save("labelmap.txt", "\n".join(["# label:color_rgb:parts:actions", *rows]))
-    export.save("ImageSets/Segmentation/Train.txt", "f0\nf1\nf2\n")
+    export.save("ImageSets/Segmentation/Train.txt", "f0\nf1\n")
+    export.save("ImageSets/Segmentation/batch 2.txt", "f2\n")
     export.save("ImageSets/Segmentation/Validation.txt", "f3\nf4\n")
     for n in range(5):
         export.image(f"JPEGImages/f{n}.png", n)
@@ -73,32 +75,32 @@ def test_roboflow_export_keeps_its_names(export):
         Pairs(root=export.root, class_file="*/_classes.csv").labels()
 
 
-def test_oxford_pets_with_their_lists(export):
+def test_a_list_may_have_numbers_after_each_stem_as_oxford_pets_does(export):
     for n in range(5):
         export.image(f"images/Tabby_{n}.jpg", n)
-        export.save(f"annotations/trimaps/Tabby_{n}.png", np.uint8([2, 1, 3])[export.mask(n)])
-    export.save("annotations/trainval.txt", "".join(f"Tabby_{n} 12 1 3\n" for n in range(4)))
+        export.save(f"annotations/trimaps/Tabby_{n}.png", export.mask(n) + 1)
     export.save("annotations/test.txt", "Tabby_4 12 1 3\n")
-    (sample,) = export.advised().open("test")
-    assert np.array_equal(sample.mask, np.uint8([0, 1, 255])[export.mask(4)])
+    dataset = export.advised()
+    export.assert_reads_scenes(dataset)
+    (sample,) = replace(dataset, test="annotations/test.txt").open("test")
+    assert np.array_equal(sample.mask, export.mask(4))
 
 
 @pytest.mark.parametrize(
     ("stem", "first_class"), [("2008_00000{}", "aeroplane"), ("{}", "class 1")]
 )
-def test_voc_folders_use_the_longer_list_and_only_voc_gets_its_names(export, stem, first_class):
-    stems = [stem.format(n) for n in range(5)]
+def test_voc_folders_use_their_lists_and_only_voc_gets_its_names(export, stem, first_class):
+    stems = [stem.format(n) for n in range(6)]
     for n, name in enumerate(stems):
         export.image(f"VOC2012/JPEGImages/{name}.jpg", n)
-        for folder in ["SegmentationClassAug", "SegmentationClass"][: 1 + (n < 2)]:
-            export.save(f"VOC2012/{folder}/{name}.png", export.mask(n))
-    for split, listed in {"train": stems[1:2], "train_aug": stems[1:], "val": stems[:1]}.items():
+        if n < 5:
+            export.save(f"VOC2012/SegmentationClass/{name}.png", export.mask(n))
+    lists = {"train": stems[1:5], "val": stems[:1], "trainval": stems[:5], "test": stems[5:]}
+    for split, listed in lists.items():
         export.save(f"VOC2012/ImageSets/Segmentation/{split}.txt", "\n".join(listed))
     dataset = export.advised()
-    assert (len(dataset.open("train")), len(dataset.open("val"))) == (4, 1)
+    assert {s: len(dataset.open(s)) for s in dataset.splits()} == {"train": 4, "val": 1}
     assert dataset.labels().names[1] == first_class
-    if first_class == "aeroplane":
-        assert "dataset.masks=SegmentationClassAug" in repr(export.check("dataset=voc"))
 
 
 @pytest.mark.parametrize(("most", "given"), [(5, []), (300, []), (30, ["dataset.classes=2"])])
@@ -162,7 +164,7 @@ def test_a_second_file_for_a_second_object_is_not_dropped(export):
     [
         (["masks/task-{n}-annotation-{n}-by-1-tag-cat-0.png"], "Label Studio"),
         (["masks/{n}_anna.png", "masks/{n}_ben.png"], "two annotators"),
-        (["mask/{n}.png", "expert/{n}.png"], "Say which"),
+        (["mask/{n}.png", "expert/{n}.png"], "Choose with"),
     ],
 )
 def test_what_cannot_be_known_is_named_and_not_guessed(export, masks, named):
@@ -195,7 +197,8 @@ def test_palette_masks_among_colour_masks_and_stray_pixels(export):
             mask = export.indexed(2 - export.mask(n), COLOURS[::-1])
         export.save(f"masks/{n}.png", mask)
     (line,) = export.starting_lines(export.check())
-    report = export.check(*line)
+    assert line[0].endswith(",class3:[9,250,9]}")
+    report = export.check(line[0].replace(",class3:[9,250,9]", ""), "dataset.others=ignore")
     assert report.labels.colours == tuple(map(tuple, COLOURS.tolist()))
     assert "(9, 250, 9): is no class, and is on 7 pixels in 1 mask" in repr(report)
     assert not export.starting_lines(check_dataset(Pairs(root=export.root, classes=3)))
@@ -233,8 +236,14 @@ def test_an_error_is_unchanged_if_no_other_format_fits(export):
         assert with_advice(error, Pairs(root=root, classes=3)) is error
 
 
-def test_options_that_the_detected_format_lacks_are_named(export):
-    export.labelme()
-    report = check_dataset(Pairs(root=export.root, threshold=128))
-    assert "Leave out dataset.threshold, and add dataset=labelme" in repr(report)
-    assert not report.overrides
+def test_a_colour_table_is_suggested_although_it_lacks_a_stray_colour(export):
+    rows = [f"{name},{r},{g},{b}" for name, (r, g, b) in zip(export.names, COLOURS, strict=True)]
+    export.save("class_dict.csv", "\n".join(["name,r,g,b", *rows]))
+    for n in range(5):
+        export.image(f"images/{n}.png", n)
+        mask = COLOURS[export.mask(n)]
+        mask[0, : n // 4] = 9, 250, 9
+        export.save(f"masks/{n}.png", mask)
+    assert export.check().overrides == ("dataset.colours=class_dict.csv",)
+    (error,) = export.check("dataset.colours=class_dict.csv").errors
+    assert "dataset.others=ignore" in error.fix

@@ -72,7 +72,7 @@ class AnnotatedData(UserDataSet):
 
     @abstractmethod
     def draw(self, canvas: Canvas) -> Array:
-        """Rasterise `canvas.annotation`. Raise ValueError to say what is wrong with it."""
+        """Rasterise `canvas.annotation`. Raise ValueError with the reason if it is invalid."""
 
     def annotation_files(self, reference: str) -> list[str]:
         """Return the files that hold an annotation. By default the reference names the file."""
@@ -114,7 +114,7 @@ class AnnotatedData(UserDataSet):
             return []
         fix = "They are left out. If they show only background, add dataset.unlabelled=background."
         if treatment == "background":
-            fix = "They count as background. If they await labels, add dataset.unlabelled=skip."
+            fix = "They count as background. To leave them out, add dataset.unlabelled=skip."
         return [Fault("image without labels", path, "has no labels", fix) for path in paths]
 
     def _scan(self, split: str, reading: Reading) -> tuple[AnnotatedSource, list[Fault]]:
@@ -138,7 +138,7 @@ class AnnotatedData(UserDataSet):
     @cached_property
     def _scheme(self) -> LabelScheme:
         mapped = self._class_of_label()
-        for label in (self.label_map or {}).keys() - mapped.keys():
+        if label := next((name for name in self.label_map or () if name not in mapped), None):
             raise ConfigError(f"dataset.label_map: no file has '{label}'. {suggest(label, mapped)}")
         found = [name for name in dict.fromkeys(mapped.values()) if name not in IGNORED_LABELS]
         found = [name for name in found if squeezed(name) != BACKGROUND]
@@ -170,8 +170,8 @@ class AnnotatedData(UserDataSet):
     def _check_given_classes(self, names: tuple[str, ...], found: Sequence[str]) -> None:
         if names and names[0] in found:
             raise ConfigError(
-                f"dataset.classes starts with '{names[0]}', but the first class is what no label "
-                "covers. Put background before it."
+                f"dataset.classes starts with '{names[0]}', but class 0 is for the pixels that no "
+                "label covers. Put background before it."
             )
         if self.others == "refuse" and (missing := [name for name in found if name not in names]):
             raise ConfigError(
@@ -216,17 +216,13 @@ class AnnotatedSource(FileSource):
         """Return the bytes that a sample's mask is drawn from."""
         return self._data.read_annotation(self.name(index), self._samples.references[index])
 
-    def canvas(self, image: Blob, annotation: Blob) -> Canvas:
-        """Return what the format needs to draw the mask of an image."""
-        return Canvas(annotation, _decoded_size(image, self.reading), self.reading, self._numbers)
-
     def stored(self, index: int) -> Stored:
         image, annotation = self._data.read_image(self.name(index)), self.annotation(index)
         draw = partial(self._draw, image, annotation)
         return Stored(image, Blob(annotation.name, self._settings_hash + annotation.data, draw))
 
     def _draw(self, image: Blob, annotation: Blob) -> Array:
-        canvas = self.canvas(image, annotation)
+        canvas = Canvas(annotation, _decoded_size(image, self.reading), self.reading, self._numbers)
         try:
             return self._data.draw(canvas)
         except (ValueError, TypeError, LookupError, OverflowError, OSError) as error:
@@ -240,7 +236,7 @@ class Region(NamedTuple):
     number: int
     pixels: Array
     is_underneath: bool = False
-    """Whether the other objects cover it whatever their size, as they do a COCO crowd."""
+    """Whether it is drawn below all other objects, whatever its size, as a COCO crowd is."""
 
 
 @dataclass(frozen=True)
@@ -261,7 +257,7 @@ class Canvas:
         """Return the class number of a label."""
         if label not in self.numbers:
             fix = (
-                "Say which class it is with dataset.label_map, or what all such labels are with "
+                "Map it to a class with dataset.label_map, or drop all such labels with "
                 "dataset.others=background or dataset.others=ignore."
             )
             detail = f"has the label '{label}', which is none of the classes"
@@ -272,8 +268,8 @@ class Canvas:
         """Return the mask value of an object of class `number` that has a box but no outline."""
         if boxes == "refuse":
             fix = (
-                "Export outlines, not boxes. Or leave what boxes cover out of loss and scores with "
-                "dataset.boxes=ignore, or fill each box with its class: dataset.boxes=fill."
+                "Export polygons, not boxes. Or ignore the pixels inside boxes with "
+                "dataset.boxes=ignore, or fill each box with its class with dataset.boxes=fill."
             )
             detail = "has an object with only a box"
             raise DataError.of(Fault("box without outline", self.annotation.name, detail, fix))

@@ -13,7 +13,7 @@ from typing import Any
 from seglab.core.formatting import dataset_override
 from seglab.sources.base import DataSet
 from seglab.sources.own_data import UserDataSet
-from seglab.sources.storage import SPLIT_FOLDERS, Folder
+from seglab.sources.storage import Folder
 
 
 class DataFolder:
@@ -46,8 +46,6 @@ class Candidate:
     """Printed below the overrides."""
     needs_user: bool = False
     """True if only the user can decide or repair something. `note` then says what to do."""
-    takes_lists: bool = True
-    """False if the group's YAML file has no `train`, `val` and `test` keys."""
 
     def dataset(self, given: DataSet) -> DataSet:
         """Build the reader from these options and those of `given` that it also takes."""
@@ -63,30 +61,16 @@ class Candidate:
             if value != current[key]
         ]
 
-    def unsupported(self, given: DataSet) -> list[str]:
-        """Return the options that the user typed, and that this candidate's group lacks."""
-        known = {*self._defaults(), "output_dir", "channel_files"}  # The config sets these two.
-        return [key for key in _typed_options(given) if key not in known]
-
-    def _defaults(self) -> dict[str, Any]:
-        options = _options_of(self.reader())
-        return {k: v for k, v in options.items() if self.takes_lists or k not in SPLIT_FOLDERS}
-
     def _inherited(self, given: DataSet) -> dict[str, Any]:
-        defaults = self._defaults()
-        typed = {key: value for key, value in _typed_options(given).items() if key in defaults}
+        """Return the reader's options once `dataset=GROUP` is appended to the user's command."""
+        defaults, unset = _options_of(self.reader()), _options_of(type(given)())
+        typed = {k: v for k, v in _options_of(given).items() if k in defaults and v != unset[k]}
         return {**defaults, **self.preset, **typed}
 
 
 def _options_of(dataset: DataSet) -> dict[str, Any]:
     """Return the constructor arguments of a dataset."""
     return {each.name: getattr(dataset, each.name) for each in fields(dataset) if each.init}
-
-
-def _typed_options(dataset: DataSet) -> dict[str, Any]:
-    """Return the options of a dataset that differ from its class's defaults."""
-    defaults = _options_of(type(dataset)())
-    return {key: value for key, value in _options_of(dataset).items() if value != defaults[key]}
 
 
 def near_top(store: Folder, suffixes: tuple[str, ...]) -> Iterator[list[str]]:

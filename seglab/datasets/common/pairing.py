@@ -6,15 +6,16 @@ import os
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
 from seglab.core.errors import DataError, Fault
 from seglab.datasets.common.list_files import ListFile
-from seglab.datasets.common.listed_paths import Locator
-from seglab.sources.files import Column, Names
+from seglab.datasets.common.listed_paths import Locator, find_missing
+from seglab.sources.files import Column, FileSource, Names
+from seglab.sources.source import Reading
 from seglab.sources.split_names import rival_folders, splits_of_folders
 from seglab.sources.storage import (
     PLACEHOLDER,
@@ -26,15 +27,16 @@ from seglab.sources.storage import (
 )
 
 UNPAIRED = "unpaired"
-AMBIGUITY_FIX = "Rename or remove one of the files, or choose between them with a glob."
+PAIRING_FIX = (
+    "Add the missing file, or leave such files out with dataset.skip_unpaired=true. If the names "
+    "differ at the end, set dataset.image_suffix or dataset.mask_suffix; if elsewhere, pair them "
+    "in a list: dataset.train=pairs.txt."
+)
 MASK_WORDS = re.compile(r"mask|label|annot|segmentation|\bgt", re.IGNORECASE)
 IMAGE_WORDS = re.compile(r"image|img|input|rgb|\.jpe?g$", re.IGNORECASE)
 NUMBER_COLUMNS = re.compile(r"( +\d+){2,}$")
 """Oxford-IIIT Pet's lists have numbers after each stem. A single number may be part of a name."""
-SPELL_OUT_FIX = (
-    "spell out the rest of the name in dataset.images and dataset.masks, such as "
-    "\"dataset.images='images/{split}2017'\""
-)
+SPELL_OUT_FIX = "add the rest of the name to dataset.images and dataset.masks, as in '{split}2017'"
 
 Places = dict[str, str]
 """Folders or globs, by their split or by the part of their name that gives the split."""
@@ -47,16 +49,16 @@ class SplitFolders:
     store: Folder
     template: str
     is_listed: bool = False
-    """True if list files choose the samples. A folder such as `train2017` is then no split."""
+    """True if list files choose the samples. Then `train2017` is not taken for a split."""
 
     def strays(self) -> list[str]:
-        """Return the images that the template matches, but that lie in no split's folder."""
-        if PLACEHOLDER in self.template or not self.places:
+        """Return the images that the template matches, but that are in no split's folder."""
+        if PLACEHOLDER in self.template or self.store.fixed_part(self.template) == ".":
             return []
-        return self._outside(list(self.places.values()))
+        return self._outside(list(self.places.values())) if self.places else []
 
     def refuse_deeper_splits(self, names: Iterable[str]) -> None:
-        """Raise DataError if split folders lie too deep to be found: val would be trained on."""
+        """Raise DataError if split folders are nested too deep, since val would be trained on."""
         inside = defaultdict(set)
         for folder in map(Path, {name.rpartition("/")[0] for name in names}):
             for each in (folder, *folder.parents):
@@ -66,9 +68,9 @@ class SplitFolders:
                 base = Path(self.store.fixed_part(self.template))
                 stars = ["*"] * (len(parent.parts) - len(base.parts))
                 raise DataError(
-                    f"{self.store.describe(parent.as_posix())} has a folder for each split. Say "
-                    "where they are, in dataset.masks too: "
-                    f"\"dataset.images='{Path(base, *stars, PLACEHOLDER).as_posix()}'\"."
+                    f"{self.store.describe(parent.as_posix())} has a folder for each split. Add "
+                    f"\"dataset.images='{Path(base, *stars, PLACEHOLDER).as_posix()}'\", and set "
+                    "dataset.masks in the same way."
                 )
 
     @cached_property
@@ -87,7 +89,7 @@ class SplitFolders:
         return [name for name in names if name not in placed]
 
     def _variants(self) -> list[str]:
-        """Return the template with `{split}` below its fixed part, above it, or for a `*`."""
+        """Return each template that results from inserting `{split}`, or writing it for a `*`."""
         if PLACEHOLDER in self.template:
             return [self.template]
         parts = Path(self.template).parts
@@ -107,12 +109,12 @@ class SplitFolders:
         before, _, after = map(re.escape, parts[at].partition(PLACEHOLDER))
         found = self._matching_folders(parts, at, f"{before}(.+){after}")
         if PLACEHOLDER in self.template:
-            # The user has given the whole name, so train_old does not compete with train.
+            # The template spells out the name, so `train_old` is not a second train folder.
             for split in standard.keys() & found.keys():
                 words = SPLIT_FOLDERS[split]
                 found[split] = {k: v for k, v in found[split].items() if k.lower() in words}
         elif "train" not in found and not standard:
-            # Without a train folder, dev or test2 may be one scene among others.
+            # Without a train folder, `dev` or `test2` may be the name of a scene, not a split.
             places = [place for folders in found.values() for place in folders.values()]
             if len(places) > len(found) or (places and self._outside(places)):
                 return {}
@@ -207,7 +209,7 @@ def align(images: FileSet, partners: Sequence[FileSet]) -> list[FileSet]:
 
 
 def pair(
-    sets: Sequence[FileSet], fix: str, keys: Iterable[str] | None = None
+    sets: Sequence[FileSet], fix: str = PAIRING_FIX, keys: Iterable[str] | None = None
 ) -> tuple[list[Column], list[Fault]]:
     """Return a column of paired files for each kind, and a fault for each key that does not pair.
 
@@ -235,7 +237,8 @@ def _fault(sets: Sequence[FileSet], found: Sequence[list[str]], fix: str) -> Fau
     for files, names in matched:
         if len(names) > 1:
             detail = f"has the same stem as {names[1]}, so they cannot be told apart"
-            return Fault("ambiguous name", files.store.describe(names[0]), detail, AMBIGUITY_FIX)
+            fix = "Rename or remove one of the files, or choose between them with a glob."
+            return Fault("ambiguous name", files.store.describe(names[0]), detail, fix)
     present, names = next((files, names) for files, names in matched if names)
     absent = next(files for files, names in matched if not names)
     detail = f"has no {absent.kind} in {absent.store.describe(absent.base)}"
@@ -243,7 +246,7 @@ def _fault(sets: Sequence[FileSet], found: Sequence[list[str]], fix: str) -> Fau
 
 
 def _best_match(images: FileSet, partner: FileSet) -> tuple[FileSet, FileSet]:
-    """Return both kinds with the shortest suffixes under which the most keys match."""
+    """Return both file sets with the shortest suffixes that make the most keys match."""
 
     def agreement(sets: tuple[FileSet, FileSet]) -> int:
         return len({*sets[0].keys}.intersection(sets[1].keys))
@@ -257,7 +260,7 @@ def _best_match(images: FileSet, partner: FileSet) -> tuple[FileSet, FileSet]:
 
 
 def _variants(files: FileSet, flat: bool) -> list[FileSet]:
-    """Return a copy of the files for each suffix that most of their stems end with."""
+    """Return a copy of the file set for each suffix that most of its stems end with."""
     if files.suffix is not None or not files.stems:
         return [replace(files, flat=flat or files.flat)]
     endings = sorted(stem[::-1] for stem in files.stems)
@@ -275,37 +278,34 @@ def lists_paths(listing: ListFile) -> bool:
     return listing.names_images and any(sum(map(is_image, row)) > 1 for _, row in listing)
 
 
-def read_paths(
-    listing: ListFile,
-    split: str,
-    store: Folder,
-    folders: Sequence[str],
-    columns: Sequence[Column],
-    groups: Names | None,
-) -> list[Fault]:
-    """Append the paths that a list gives for a split to `columns`, and return its faulty lines.
+def pair_listed_paths(
+    listings: Sequence[ListFile], split: str, store: Folder, folders: list[str], reading: Reading
+) -> tuple[FileSource, list[Fault]]:
+    """Read a split from lists that give the path of every file.
 
-    `folders` has each column's usual folder, which the paths may be relative to.
+    `folders` has the usual folder of each kind of file, which its paths may be relative to.
     """
-    beside = str(listing.path.parent.absolute())
-    locators = [Locator(store, [".", beside, folder]) for folder in folders]
-    mask_first = _is_mask_first(listing)
+    columns, groups, faults = [Column(store, Names()) for _ in folders], Names(), list[Fault]()
     wanted = "an image and its mask" + " and its extra maps" * (len(columns) > 2)
     fix = f"Write {wanted} on each line, with tabs between them if a name is unusual."
-    faults: list[Fault] = []
-    for number, row, group in listing.entries(split, faults):
-        paths = list(filter(is_image, row))
-        if len(paths) != len(columns):
-            trouble = "can be read in two ways" if len(paths) > len(columns) else "lacks a file"
-            faults.append(listing.fault(number, f"'{' '.join(row).strip()}' {trouble}", fix))
-            continue
-        if mask_first:
-            paths[:2] = paths[1::-1]
-        for column, locate, path in zip(columns, locators, paths, strict=True):
-            column.names.append(locate(path))
-        if groups is not None:
+    for listing in listings:
+        beside, mask_first = str(listing.path.parent.absolute()), _is_mask_first(listing)
+        locators = [Locator(store, [".", beside, folder]) for folder in folders]
+        for number, row, group in listing.entries(split, faults):
+            paths = list(filter(is_image, row))
+            if len(paths) != len(columns):
+                trouble = "can be read in two ways" if len(paths) > len(columns) else "lacks a file"
+                faults.append(listing.fault(number, f"'{' '.join(row).strip()}' {trouble}", fix))
+                continue
+            if mask_first:
+                paths[0], paths[1] = paths[1], paths[0]
+            for column, locate, path in zip(columns, locators, paths, strict=True):
+                column.names.append(locate(path))
             groups.append(group)
-    return faults
+    complete, missing = find_missing(columns, " or ".join(each.path.name for each in listings))
+    has_groups = any(each.has_groups for each in listings)
+    source = FileSource(reading, columns, groups=groups if has_groups else None)
+    return source.select(complete), faults + missing
 
 
 def _is_mask_first(listing: ListFile) -> bool:
@@ -318,19 +318,30 @@ def _is_mask_first(listing: ListFile) -> bool:
     return False
 
 
-def read_keys(
-    listing: ListFile, split: str, images: FileSet, faults: list[Fault]
-) -> Iterator[tuple[str, str]]:
-    """Yield the key and the group of each image that a list names by stem, file name or path."""
-    column = listing.stem_column
-    for number, row, group in listing.entries(split, faults):
-        entry = next(filter(is_image, row), "".join(row[column : column + 1])).replace("\\", "/")
-        stem = unicodedata.normalize("NFC", without_suffix(Path(entry).as_posix().lstrip("/")))
-        stem = stem.removeprefix(f"{images.base}/")
-        key = stem if stem in images.by_key else stem.removesuffix(images.suffix or "")
-        key = key if key in images.by_key else NUMBER_COLUMNS.sub("", key)
-        if key in images.by_key:
-            yield key, group
-        else:
-            detail = f"'{entry}' is no image in {images.store.describe(images.base)}"
-            faults.append(listing.fault(number, detail, "Fix the line, or check dataset.images."))
+def pair_listed_stems(
+    listings: Sequence[ListFile], split: str, sets: Sequence[FileSet], reading: Reading
+) -> tuple[FileSource, list[Fault]]:
+    """Read a split from lists that name only the images, by stem, file name or path."""
+    images, keys, group_of, faults = sets[0], [], {}, list[Fault]()
+    fix = "Fix the line, or check dataset.images."
+    for listing in listings:
+        column = listing.stem_column
+        for number, row, group in listing.entries(split, faults):
+            entry = next(filter(is_image, row), "".join(row[column : column + 1]))
+            if (key := _key_of(entry, images)) in images.by_key:
+                keys.append(key)
+                group_of[images.by_key[key][0]] = group
+            else:
+                detail = f"'{entry}' is no image in {images.store.describe(images.base)}"
+                faults.append(listing.fault(number, detail, fix))
+    columns, unpaired = pair(sets, keys=keys)
+    has_groups = any(each.has_groups for each in listings)
+    groups = Names(group_of[name] for name in columns[0].names) if has_groups else None
+    return FileSource(reading, columns, groups=groups), unpaired + faults
+
+
+def _key_of(entry: str, images: FileSet) -> str:
+    path = Path(entry.replace("\\", "/")).as_posix().lstrip("/")
+    stem = unicodedata.normalize("NFC", without_suffix(path)).removeprefix(f"{images.base}/")
+    key = stem if stem in images.by_key else stem.removesuffix(images.suffix or "")
+    return key if key in images.by_key else NUMBER_COLUMNS.sub("", key)
