@@ -1,6 +1,5 @@
 """The Cityscapes download, either unpacked or still in its two zip files."""
 
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -78,7 +77,7 @@ CITYSCAPES_20 = LabelScheme(
 def look_like_train_ids(pixels: Mapping[Any, int]) -> bool:
     """Return whether masks with these pixel counts by value hold train ids, and not label ids.
 
-    The train ids of road and building, 0 and 2, are the label ids of two small void classes.
+    Road and building have the train ids 0 and 2. As label ids, these are two rare void classes.
     """
     if not pixels.keys() <= set(range(len(CLASSES))):
         return False
@@ -91,7 +90,6 @@ IMAGES, MASKS = "leftImg8bit", "gtFine"
 IMAGE_SUFFIX = "_leftImg8bit"
 MASK_SUFFIX = "_gtFine_labelIds"
 INSTANCE_SUFFIX = "_gtFine_instanceIds"
-MASKS_PROBED = 16
 
 
 class CityscapesSource(FileSource):
@@ -150,7 +148,7 @@ class Cityscapes(DataSet):
         if split != "test":
             return super()._no_such_split(split)
         return (
-            "Cityscapes keeps the labels of its test split secret, so it cannot be scored here. "
+            "Cityscapes does not publish the labels of its test split, so it cannot be scored. "
             "Score split=val, or run `seglab predict` on leftImg8bit/test and upload the result."
         )
 
@@ -168,17 +166,13 @@ def detect(folder: DataFolder) -> Iterator[Candidate]:
         yield Candidate("Cityscapes", "cityscapes", Cityscapes)
 
 
-def _train_id_faults(source: Source) -> list[Fault]:
-    """Report masks that were converted to train ids. With true label ids, one mask is read."""
-    pixels: Counter[int] = Counter()
-    for index in range(0, len(source), len(source) // MASKS_PROBED + 1):
-        with suppress(DataError):
-            values, counts = np.unique(source.raw_mask(index), return_counts=True)
-            if values[-1] >= len(CLASSES):
-                return []  # Label ids, or else 255, which `encode` reports with its file.
-            pixels.update(dict(zip(values.tolist(), counts.tolist(), strict=True)))
-    if not look_like_train_ids(pixels):
-        return []
-    blob = source.stored(0).mask
-    detail = "this mask and others hold only 0..18 and are mostly void: they look like train ids"
-    return [Fault("train ids", blob.name if blob else source.id(0), detail, TRAIN_IDS_FIX)]
+def _train_id_faults(source: FileSource) -> list[Fault]:
+    """Test the first mask for train ids, since `evaluate` does not check every mask beforehand."""
+    with suppress(DataError):
+        if len(source) and (mask := source.raw_mask(0)).max() < len(CLASSES):
+            values, counts = np.unique(mask, return_counts=True)
+            if look_like_train_ids(dict(zip(values.tolist(), counts.tolist(), strict=True))):
+                detail = "holds only 0..18 and is mostly void: these look like train ids"
+                store, names = source.columns[1]
+                return [Fault("train ids", store.describe(names[0]), detail, TRAIN_IDS_FIX)]
+    return []

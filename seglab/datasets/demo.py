@@ -6,12 +6,13 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Annotated
 
 import cv2
 import numpy as np
 from PIL import Image
 
-from seglab.core.errors import ConfigError
+from seglab.core.bounds import PositiveInt, Range
 from seglab.core.sample import Array, Size
 from seglab.datasets import cityscapes
 from seglab.datasets.cityscapes import CLASSES
@@ -25,7 +26,7 @@ LABEL_IDS = {entry.name: entry.label_id for entry in CLASSES} | {"ego vehicle": 
 SHAPES = ("circle", "cross", "star", "triangle")
 
 
-class Canvas:
+class Scene:
     """An image and its instance ids, drawn together. Both axes run from 0 to 1."""
 
     def __init__(self, size: Size, rng: np.random.Generator) -> None:
@@ -68,30 +69,30 @@ class Canvas:
 
 def street(size: Size, rng: np.random.Generator) -> tuple[Array, Array]:
     """Draw a street scene. Return its image, and its instance ids in the format of Cityscapes."""
-    canvas = Canvas(size, rng)
+    scene = Scene(size, rng)
     horizon, centre = rng.uniform(0.42, 0.55), rng.uniform(0.35, 0.65)
-    canvas.box(0.5, 1, 1, 1, canvas.shade((150, 195, 240)), LABEL_IDS["sky"])
+    scene.box(0.5, 1, 1, 1, scene.shade((150, 195, 240)), LABEL_IDS["sky"])
     for x in rng.uniform(0, 1, rng.integers(4, 8)):
-        _building(canvas, x, horizon)
-    _ground(canvas, centre, horizon)
+        _building(scene, x, horizon)
+    _ground(scene, centre, horizon)
     for x in rng.uniform(0, 1, rng.integers(2, 5)):
-        _tree(canvas, x, horizon)
+        _tree(scene, x, horizon)
     kinds = [_car] * rng.integers(1, 4) + [_person] * rng.integers(1, 4)
     kinds += [_bus] * (rng.random() < 0.5)
     nearness = np.sort(rng.uniform(0.35, 0.9, len(kinds)))
     for kind, near in zip(rng.permutation(len(kinds)), nearness, strict=True):
         reach = rng.uniform(-0.55, 0.55) * near
-        kinds[kind](canvas, centre + reach, horizon + near * (1 - horizon), near)
-    canvas.oval(0.5, 1.03, 0.7, 0.16, canvas.shade((25, 25, 30), 4), LABEL_IDS["ego vehicle"])
-    return canvas.photograph(), canvas.instances
+        kinds[kind](scene, centre + reach, horizon + near * (1 - horizon), near)
+    scene.oval(0.5, 1.03, 0.7, 0.16, scene.shade((25, 25, 30), 4), LABEL_IDS["ego vehicle"])
+    return scene.photograph(), scene.instances
 
 
 def shape(name: str, size: Size, rng: np.random.Generator) -> Array:
     """Draw one bright shape, rotated and placed at random, on a dark and cluttered background."""
-    canvas = Canvas(size, rng)
-    canvas.box(0.5, 1, 1, 1, canvas.shade((60, 60, 60), 20), 0)
+    scene = Scene(size, rng)
+    scene.box(0.5, 1, 1, 1, scene.shade((60, 60, 60), 20), 0)
     for x, y, w, h in rng.uniform(0.05, 0.9, (5, 4)):
-        canvas.box(x, y, w / 2, h / 2, canvas.shade((60, 60, 60), 20), 0)
+        scene.box(x, y, w / 2, h / 2, scene.shade((60, 60, 60), 20), 0)
     radii = {
         "circle": np.full(32, 0.85),
         "cross": np.tile([1, 1, 1, 0.3, 0.3, 0.3], 4),
@@ -102,8 +103,8 @@ def shape(name: str, size: Size, rng: np.random.Generator) -> Array:
     hue = SHAPES.index(name) / len(SHAPES) + rng.normal(0, 0.04)
     paint = np.multiply(colorsys.hsv_to_rgb(hue % 1, rng.uniform(0.6, 1), 1), 240)
     outline = _ring(radii, rng.uniform(0, 2 * np.pi)) * rng.uniform(0.28, 0.42)
-    canvas.polygon(outline + rng.uniform(0.42, 0.58, 2), paint, 0)
-    return canvas.photograph()
+    scene.polygon(outline + rng.uniform(0.42, 0.58, 2), paint, 0)
+    return scene.photograph()
 
 
 def _ring(radii: Array, angle: float = 0) -> Array:
@@ -111,8 +112,8 @@ def _ring(radii: Array, angle: float = 0) -> Array:
     return np.stack([np.cos(angles), np.sin(angles)], axis=1) * radii[:, None]
 
 
-def _ground(canvas: Canvas, centre: float, horizon: float) -> None:
-    width = canvas.rng.uniform(0.35, 0.5)
+def _ground(scene: Scene, centre: float, horizon: float) -> None:
+    width = scene.rng.uniform(0.35, 0.5)
     strips = [
         ("terrain", (150, 185, 90), 2, 2),
         ("sidewalk", (195, 185, 180), 0.14, width + 0.4),
@@ -122,77 +123,69 @@ def _ground(canvas: Canvas, centre: float, horizon: float) -> None:
     for name, colour, far, near in strips:
         left = [(0.5 - near, 1), (centre - far, horizon)]
         right = [(centre + far, horizon), (0.5 + near, 1)]
-        canvas.polygon(left + right, canvas.shade(colour, 8), LABEL_IDS[name])
+        scene.polygon(left + right, scene.shade(colour, 8), LABEL_IDS[name])
 
 
-def _building(canvas: Canvas, x: float, horizon: float) -> None:
-    width, height = canvas.rng.uniform((0.1, 0.18), (0.24, 0.48))
-    wall, label = canvas.shade((160, 120, 95), 18), LABEL_IDS["building"]
-    canvas.box(x, horizon, width, height, wall, label)
+def _building(scene: Scene, x: float, horizon: float) -> None:
+    width, height = scene.rng.uniform((0.1, 0.18), (0.24, 0.48))
+    wall, label = scene.shade((160, 120, 95), 18), LABEL_IDS["building"]
+    scene.box(x, horizon, width, height, wall, label)
     for floor in np.arange(0.04, height - 0.06, 0.09):
         for column in (-0.3, 0, 0.3):
-            canvas.box(x + column * width, horizon - floor, width / 7, 0.04, wall * 0.6, label)
+            scene.box(x + column * width, horizon - floor, width / 7, 0.04, wall * 0.6, label)
 
 
-def _tree(canvas: Canvas, x: float, horizon: float) -> None:
-    size, label = canvas.rng.uniform(0.16, 0.28), LABEL_IDS["vegetation"]
-    canvas.box(x, horizon + 0.02, size / 12, size / 2, (70, 60, 35), label)
-    for dx, dy in canvas.rng.uniform(-0.2, 0.2, (5, 2)) * size:
-        leaves = canvas.shade((45, 110, 50), 9)
-        canvas.oval(x + dx / 2, horizon - 0.6 * size + dy, size / 2, size * 0.8, leaves, label)
+def _tree(scene: Scene, x: float, horizon: float) -> None:
+    size, label = scene.rng.uniform(0.16, 0.28), LABEL_IDS["vegetation"]
+    scene.box(x, horizon + 0.02, size / 12, size / 2, (70, 60, 35), label)
+    for dx, dy in scene.rng.uniform(-0.2, 0.2, (5, 2)) * size:
+        leaves = scene.shade((45, 110, 50), 9)
+        scene.oval(x + dx / 2, horizon - 0.6 * size + dy, size / 2, size * 0.8, leaves, label)
 
 
-def _wheels(canvas: Canvas, x: float, y: float, w: float, size: float, label: int) -> None:
+def _wheels(scene: Scene, x: float, y: float, w: float, size: float, label: int) -> None:
     for side in (-0.3, 0.3):
-        canvas.oval(x + side * w, y, size / 2, size, (20, 20, 20), label)
+        scene.oval(x + side * w, y, size / 2, size, (20, 20, 20), label)
 
 
-def _car(canvas: Canvas, x: float, y: float, near: float) -> None:
-    w, h, label = 0.3 * near, 0.3 * near, canvas.new_instance("car")
-    paint = canvas.shade((35, canvas.rng.uniform(50, 120), 190), 16)
-    canvas.oval(x, y - 0.55 * h, 0.7 * w, 0.9 * h, paint, label)
-    canvas.box(x, y - 0.55 * h, 0.45 * w, 0.28 * h, (170, 200, 215), label)
-    canvas.box(x, y, w, 0.55 * h, paint, label)
-    _wheels(canvas, x, y, w, 0.35 * h, label)
+def _car(scene: Scene, x: float, y: float, near: float) -> None:
+    w, h, label = 0.3 * near, 0.3 * near, scene.new_instance("car")
+    paint = scene.shade((35, scene.rng.uniform(50, 120), 190), 16)
+    scene.oval(x, y - 0.55 * h, 0.7 * w, 0.9 * h, paint, label)
+    scene.box(x, y - 0.55 * h, 0.45 * w, 0.28 * h, (170, 200, 215), label)
+    scene.box(x, y, w, 0.55 * h, paint, label)
+    _wheels(scene, x, y, w, 0.35 * h, label)
 
 
-def _bus(canvas: Canvas, x: float, y: float, near: float) -> None:
-    w, h, label = 0.38 * near, 0.42 * near, canvas.new_instance("bus")
-    canvas.box(x, y, w, h, canvas.shade((235, 190, 35)), label)
+def _bus(scene: Scene, x: float, y: float, near: float) -> None:
+    w, h, label = 0.38 * near, 0.42 * near, scene.new_instance("bus")
+    scene.box(x, y, w, h, scene.shade((235, 190, 35)), label)
     for column in (-0.36, -0.12, 0.12, 0.36):
-        canvas.box(x + column * w, y - 0.55 * h, 0.17 * w, 0.28 * h, (70, 90, 105), label)
-    _wheels(canvas, x, y, w, 0.25 * h, label)
+        scene.box(x + column * w, y - 0.55 * h, 0.17 * w, 0.28 * h, (70, 90, 105), label)
+    _wheels(scene, x, y, w, 0.25 * h, label)
 
 
-def _person(canvas: Canvas, x: float, y: float, near: float) -> None:
-    w, h, label = 0.09 * near, 0.5 * near, canvas.new_instance("person")
-    coat = canvas.shade((205, 40, canvas.rng.uniform(40, 120)), 14)
-    canvas.box(x, y, 0.7 * w, 0.45 * h, coat * 0.6, label)
-    canvas.box(x, y - 0.4 * h, w, 0.4 * h, coat, label)
-    canvas.oval(x, y - 0.89 * h, 0.65 * w, 0.24 * h, canvas.shade((205, 150, 120), 25), label)
+def _person(scene: Scene, x: float, y: float, near: float) -> None:
+    w, h, label = 0.09 * near, 0.5 * near, scene.new_instance("person")
+    coat = scene.shade((205, 40, scene.rng.uniform(40, 120)), 14)
+    scene.box(x, y, 0.7 * w, 0.45 * h, coat * 0.6, label)
+    scene.box(x, y - 0.4 * h, w, 0.4 * h, coat, label)
+    scene.oval(x, y - 0.89 * h, 0.65 * w, 0.24 * h, scene.shade((205, 150, 120), 25), label)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Synthetic(DataSet):
     """A dataset that generates its own files, unless `root` points at a copy of them."""
 
-    train_samples: int = 192
-    val_samples: int = 24
-    size: Size = (128, 256)
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if min(self.train_samples, self.val_samples) < 1:
-            raise ConfigError("train_samples and val_samples must be at least 1.")
-        if not all(8 <= side <= 8192 for side in self.size):
-            raise ConfigError(f"size must be within 8..8192 on each side, not {list(self.size)}.")
+    train_samples: PositiveInt = 192
+    val_samples: PositiveInt = 24
+    size: Annotated[Size, Range(8, 8192)] = (128, 256)
 
     def folder(self) -> Path:
         if self.root is not None:
             return super().folder()
-        title = "{}, {}+{} images of {}x{}".format(
-            self.task, self.train_samples, self.val_samples, *self.size
-        )
+        height, width = self.size
+        title = f"{self.task}, {self.train_samples}+{self.val_samples} images of {height}x{width}"
         entry = self.disk_cache.entry("demo", title, title, [type(self)])
         return self.disk_cache.generate(entry, self._write)
 

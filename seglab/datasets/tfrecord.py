@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import gzip
 import hashlib
-import logging
 import shutil
 import struct
 import zlib
@@ -26,8 +25,6 @@ from seglab.io.cache import Cache
 from seglab.io.cache_keys import stamp_of
 from seglab.sources.images import Blob, unreadable
 from seglab.sources.source import Reading, Source, Stored
-
-log = logging.getLogger(__name__)
 
 IMAGE_KEY = "image/encoded"
 MASK_KEY = "image/segmentation/class/encoded"
@@ -107,14 +104,11 @@ class RecordSource(Source):
 
     def _decode(self, index: int, stored: Stored) -> Sample:
         sample = super()._decode(index, stored)
+        is_exif_rotated = self.reading.decoder.is_exif_rotated
         for key, claimed, actual in zip(SIZE_KEYS, stored.size, sample.size, strict=True):
-            if (
-                claimed
-                and claimed != actual
-                and not self.reading.decoder.is_exif_rotated(stored.image)
-            ):
+            if claimed not in (0, actual) and not is_exif_rotated(stored.image):
                 detail = f"{key} is {claimed}, but the image's is {actual}"
-                fix = "Write the records again with the true size, or with none."
+                fix = "Write the records again with the right size, or with none."
                 raise DataError.of(Fault("size mismatch", stored.image.name, detail, fix))
         return sample
 
@@ -171,10 +165,6 @@ def index_records(file: Path, cache: Cache) -> tuple[array[int], list[Fault]]:
     except (ValueError, OSError) as error:
         name = f"{file}, record {len(offsets)}"
         return offsets, [Fault("damaged shard", name, str(error), SHARD_FIX)]
-    except DataError as error:
-        if not error.faults:
-            raise
-        return offsets, list(error.faults)
     return offsets, []
 
 
@@ -204,12 +194,11 @@ def plain_file(file: Path, cache: Cache) -> Path:
 
 def _unpack(file: Path, cache: Cache, folder: Path) -> None:
     copy = folder / "records"
-    log.debug("Unpacking %s.", file)
     try:
         with gzip.open(file) as packed, copy.open("wb") as unpacked:
             start = packed.read(HEADER.size)
             unpacked.write(start)
-            if _is_header(start):  # Any other file is refused later, so do not unpack the rest.
+            if _is_header(start):  # Otherwise `index_records` rejects the file from its start.
                 shutil.copyfileobj(packed, unpacked, 2**16)
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         place = f"{file}, near record {len(index_records(copy, cache)[0])}"
@@ -227,7 +216,7 @@ def _is_header(header: bytes) -> bool:
 
 def _length(header: bytes) -> int:
     if not _is_header(header):
-        raise ValueError("its header is damaged, or this is no TFRecord file")
+        raise ValueError("its header is damaged, or this is not a TFRecord file")
     return int(HEADER.unpack(header)[0])
 
 

@@ -80,7 +80,7 @@ class Yolo(PerImageAnnotations):
         """Return the class number and the normalised corners of one object."""
         first, *rest = line.split()
         if (kind := tables.whole_number(first)) is None or kind not in self._names:
-            raise ValueError(f"line {at} starts with '{first[:20]}', which is no class's number")
+            raise ValueError(f"line {at} starts with '{first[:20]}', which is not a class number")
         number = canvas.number(self._names[kind])
         values = np.array([np.nan], np.float32)
         with suppress(ValueError):
@@ -103,11 +103,11 @@ class Yolo(PerImageAnnotations):
                 raise DataError(f"{store.describe(self.data)} has no `names` of classes.")
             if found[1:]:
                 raise DataError(
-                    f"{store.root}: say which YAML file has the classes' names, with "
-                    f"dataset.data=FILE. There is {' and '.join(found)}."
+                    f"{store.root}: {' and '.join(found)} each have class names. "
+                    "Choose one with dataset.data=FILE."
                 )
             if found and "kpt_shape" in contents[found[0]]:
-                raise DataError(f"{store.describe(found[0])} is for key points, not for outlines.")
+                raise DataError(f"{store.describe(found[0])} is for keypoints, not for polygons.")
             if found:
                 return found[0], contents[found[0]]
         return "", {}
@@ -185,7 +185,7 @@ def _label_file(store: Folder, image: str) -> str:
 
 
 def _existing(store: Folder, path: str, homes: Sequence[str]) -> str | None:
-    """Return the longest tail of another machine's path that exists in one of `homes`."""
+    """Strip leading folders from another machine's path until it exists in one of `homes`."""
     parts = [part for part in path.replace("\\", "/").split("/") if part not in ("", "..")]
     # A missing `valid/images` must not become `images`, which may hold every split.
     last = max((at for at, part in enumerate(parts) if is_split_name(part)), default=len(parts))

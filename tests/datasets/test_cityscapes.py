@@ -49,7 +49,7 @@ def test_a_bad_label_id_is_reported_with_its_file(with_ids, value):
 
 def test_train_ids_are_reported_even_where_each_is_a_valid_label_id(with_ids):
     with pytest.raises(DataError, match="look like train ids"):
-        with_ids([0, 0, 2, 13], [0, 1, 8, 10]).open("val")
+        with_ids([0, 0, 1, 2, 13], [0, 1, 8, 10]).open("val")
 
 
 def test_an_unpaired_image_is_named(with_ids, save):

@@ -65,14 +65,15 @@ def test_tables_can_be_typed_on_the_command_line(configured):
     ("override", "message"),
     [
         ("dataset.num_classes=21", "19 or 20"),
-        ("dataset.size=[0,8]", "dataset: size"),
+        ("dataset.size=[0,8]", r"dataset\.size=.* at least 8"),
+        ("dataset=folder dataset.extras={depth:{channels:0}}", "channels=0"),
         ("dataset.channels=0", "at least 1"),
         ("dataset._target_=argparse.Namespace", "subclass"),
     ],
 )
 def test_impossible_values_are_config_errors(configured, override, message):
     with pytest.raises(ConfigError, match=message):
-        configured(override)
+        configured(*override.split())
 
 
 @pytest.mark.parametrize(

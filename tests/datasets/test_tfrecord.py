@@ -123,7 +123,7 @@ def test_a_damaged_record_is_named_and_the_others_stay_readable(with_shard):
         (lambda data: data[:-9], "record 1: the file is cut short"),
         (lambda data: data + b"\xff" * 30, "record 2: its header is damaged"),
         (lambda data: gzip.compress(data)[:-20], r"record \d: bad GZIP"),
-        (lambda data: b"just some text, and no record", "record 0: .*no TFRecord"),
+        (lambda data: b"just some text, and no record", "record 0: .*not a TFRecord"),
     ],
 )
 def test_a_damaged_shard_is_reported_by_file_and_number(with_shard, damage, message):

@@ -31,6 +31,7 @@ SMALLEST_CACHED = 4_000_000
 """The index of an annotation file of this many bytes is written to the cache and memory-mapped."""
 NAMES_PROBED = 200
 NO_ROW = -1
+"""The row of an image that the annotation file does not list."""
 
 Parser = Callable[[Path], tuple[Sequence[str], Mapping[str, Any]]]
 """Returns a file's labels, and a JSON-serialisable record for each image that the file names."""
@@ -115,7 +116,7 @@ class PerSplitAnnotations(AnnotatedData):
         return named if "train" in named else self.find_files() | named
 
     def index(self, file: str) -> AnnotationIndex:
-        """Return the parsed content of an annotation file, as it was when first asked for."""
+        """Return the parsed content of an annotation file. Each file is parsed only once."""
         if file not in self._indexes:
             self._indexes[file] = _index_of(self.store.path(file), self.parser(), self.disk_cache)
         return self._indexes[file]
@@ -129,7 +130,7 @@ class PerSplitAnnotations(AnnotatedData):
         return dict(enumerate(self.index(file).images()))
 
     def image_files(self, split: str) -> list[str]:
-        """Return the files among which the images of a split are looked for."""
+        """Return the image files to search for the images of a split."""
         place = self.images or "."
         if PLACEHOLDER in place:
             place = self.store.split_folder(place, split) or place
@@ -239,10 +240,8 @@ def read_json(path: Path) -> Any:
         return json.loads(path.read_bytes())
     except OSError as error:
         raise DataError(f"{path} cannot be read: {error.strerror}.") from None
-    except UnicodeDecodeError:
-        raise DataError(f"{path} is not UTF-8 text. Save it with the UTF-8 encoding.") from None
     except (ValueError, RecursionError) as error:
-        raise DataError(f"{path} is not valid JSON: {error}. Export it again.") from None
+        raise DataError(f"{path} is not valid JSON: {error}. Export it again, as UTF-8.") from None
 
 
 def has_keys(path: Path, *keys: str) -> bool:
@@ -250,26 +249,26 @@ def has_keys(path: Path, *keys: str) -> bool:
     try:
         with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as text:
             encoding = json.detect_encoding(text[:4]).removesuffix("-sig")
-            start = len("".encode(encoding))
-            return all(text.find(f'"{key}"'.encode(encoding)[start:]) >= 0 for key in keys)
+            bom_length = len("".encode(encoding))
+            return all(text.find(f'"{key}"'.encode(encoding)[bom_length:]) >= 0 for key in keys)
     except (OSError, ValueError):
         return False
 
 
 @lru_cache(maxsize=1024)
 def split_of_folder(folder: str) -> str | None:
-    """Return the split that a whole component of a path names, as in `images/train2017`."""
+    """Return the split if a component of the path is a split name, as in `images/train2017`."""
     return next(iter(splits_of_values(folder.split("/")).values()), None)
 
 
 def _split_of_file(name: str) -> str | None:
-    """Return the split that any word of a path names, as in `instances_val2017.json`."""
+    """Return the split if any word of the path is a split name, as in `instances_val2017.json`."""
     words = (word for part in reversed(name.split("/")) for word in WORD.findall(part))
     return split_of_folder("/".join(words))
 
 
 def by_split(names: Iterable[str], root: Path) -> dict[str, list[str]]:
-    """Group files by the split that their folder names. With no train folder, the rest is train."""
+    """Group files by their split folder. If there is no train folder, other files are train."""
     found = defaultdict(list)
     for name in names:
         found[split_of_folder(posixpath.dirname(name)) or ""].append(name)
@@ -296,7 +295,7 @@ def file_of_each_split(store: Folder, names: Sequence[str], kind: str) -> dict[s
     splits = [_split_of_file(name) for name in names] if names[1:] else ["train"]
     if "train" not in splits or None in splits or len(set(splits)) < len(splits):
         raise DataError(
-            f"{store.root} has {', '.join(names[:8])}. Say which {kind} is for which split: "
+            f"{store.root} has {', '.join(names[:8])}. Name the {kind} of each split: "
             "dataset.train=FILE dataset.val=FILE."
         )
     return {str(split): [name] for split, name in zip(splits, names, strict=True)}
@@ -305,7 +304,7 @@ def file_of_each_split(store: Folder, names: Sequence[str], kind: str) -> dict[s
 def locate_images(
     store: Folder, names: Sequence[str], images: Sequence[str], file: str
 ) -> tuple[list[str | None], list[Fault]]:
-    """Find among `images` those that an annotation file names. A name may lack its suffix.
+    """Find the images that an annotation file names. A name may lack its extension.
 
     Returns each name's image or None, and a fault for each None.
     """
@@ -325,27 +324,27 @@ def locate_images(
 
 
 def _path_in_url(name: str) -> str:
-    """Label Studio names an image by the URL that served it."""
+    """Return the file path in a URL, by which Label Studio names images, or else the name."""
     if "/local-files/?d=" in name:
         return unquote(name.partition("?d=")[2])
     return unquote(name.partition("?")[0]) if name.startswith(("http://", "https://")) else name
 
 
 def _unique_matches(names: Sequence[str], keys: Iterable[str], file: str) -> list[str]:
-    """Return the image of each bare file name, if all are unique and none is in another split."""
+    """Match bare file names in any folder, if each has one match and it is in the right split."""
     matches: dict[str, list[str]] = {name: [] for name in names}
     for key in keys:
         matches.get(key.rpartition("/")[2], []).append(key)
     if any(len(each) != 1 for each in matches.values()):
         return []
     found = [matches[name][0] for name in names]
-    folders, own = set(map(posixpath.dirname, found)), (_split_of_file(file) or "train", None)
-    is_foreign = any(OF_MASKS.search(f) or split_of_folder(f) not in own for f in folders)
+    folders, allowed = set(map(posixpath.dirname, found)), (_split_of_file(file) or "train", None)
+    is_foreign = any(OF_MASKS.search(f) or split_of_folder(f) not in allowed for f in folders)
     return [] if is_foreign else found
 
 
 def _without_leading_folders(paths: list[str]) -> Iterator[list[str]]:
-    """Yield the paths with ever fewer folders, since tools write those of their own machine."""
+    """Yield the paths with ever fewer folders, since they may be paths on another machine."""
     count = len(set(paths))
     while len(set(paths)) == count:
         yield paths
@@ -355,7 +354,7 @@ def _without_leading_folders(paths: list[str]) -> Iterator[list[str]]:
 
 
 def _base_folder(store: Folder, paths: Sequence[str], keys: Iterable[str], file: str) -> str | None:
-    """Return the folder that the paths are relative to, by a vote among a sample of them."""
+    """Return the folder that the paths are relative to. A sample of the paths decides."""
     probes = defaultdict(list)
     for path in paths[:: max(1, len(paths) // NAMES_PROBED)]:
         probes[posixpath.basename(path)].append(path)
@@ -368,14 +367,14 @@ def _base_folder(store: Folder, paths: Sequence[str], keys: Iterable[str], file:
     split, beside = _split_of_file(file), posixpath.dirname(file)
 
     def rank(base: str) -> tuple[int, ...]:
-        own, is_beside = _split_of_file(base), base.rstrip("/") == beside
-        of_masks = bool(OF_MASKS.search(base.removeprefix(beside)))
-        return not of_masks, own in (split or "train", None), votes[base], is_beside, bool(own)
+        named, is_beside = _split_of_file(base), base.rstrip("/") == beside
+        for_masks = bool(OF_MASKS.search(base.removeprefix(beside)))
+        return not for_masks, named in (split or "train", None), votes[base], is_beside, bool(named)
 
     best = sorted(votes, key=rank, reverse=True)
     if best[1:] and rank(best[0]) == rank(best[1]):
         raise DataError(
             f"The images of {store.describe(file)} could be those in {best[0] or '.'} "
-            f"or in {best[1] or '.'}. Say which with dataset.images=FOLDER."
+            f"or in {best[1] or '.'}. Choose with dataset.images=FOLDER."
         )
     return best[0] if best else None

@@ -5,12 +5,12 @@ from collections import Counter
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
 import numpy as np
 
+from seglab.core.bounds import Range
 from seglab.core.errors import ConfigError, DataError, suggest
-from seglab.core.formatting import counted
 from seglab.core.sample import Array
 from seglab.core.task_kinds import MAX_MASK_CLASSES
 from seglab.datasets.common.class_files import (
@@ -63,7 +63,7 @@ class MaskedData(UserDataSet):
     ignore_classes: tuple[str, ...] | None = None
     label_map: dict[int, int | str] | None = None
     zero_is_unlabelled: bool = False
-    threshold: int | None = None
+    threshold: Annotated[int, Range(1, 255)] | None = None
     ignore_label: int | None = None
     others: Literal["refuse", "ignore"] = "refuse"
     matting: bool = False
@@ -74,11 +74,9 @@ class MaskedData(UserDataSet):
         for value in (self.ignore_label or 0, *(self.label_map or ())):
             if not 0 <= value <= LARGEST_VALUE:
                 raise ConfigError(f"ignore_label and label_map take 0..65535, not {value}.")
-        if self.threshold is not None and not 1 <= self.threshold <= 255:
-            raise ConfigError(f"threshold must be within 1..255, not {self.threshold}.")
         if len(chosen := [name for name, value in self._exclusive_options().items() if value]) > 1:
             raise ConfigError(
-                f"{chosen[0]} cannot be combined with {chosen[1]}: each says what the masks mean. "
+                f"{chosen[0]} cannot be combined with {chosen[1]}: both define what masks mean. "
                 "Set one of them to null."
             )
         if self.has_classes and not isinstance(self.colours, Path) and not self.class_file:
@@ -158,7 +156,7 @@ class MaskedData(UserDataSet):
         if not tables:
             raise DataError(f"dataset.class_file: nothing matches {store.describe(pattern)}.")
         first, table = next(iter(tables.items()))
-        for other in (name for name in tables if tables[name] != table):
+        if other := next((name for name in tables if tables[name] != table), None):
             raise DataError(f"{store.describe(first)} and {other} name the values differently.")
         names = self._classes_among(list(dict.fromkeys(table.values())), "class_file")
         scheme = self._scheme_of(names, ())
@@ -177,8 +175,7 @@ class MaskedData(UserDataSet):
         colours = [parse_colour(colour) for colour in self.colours or ()]
         names = class_names(self.classes or len(colours), MAX_MASK_CLASSES)
         if len(names) != len(colours):
-            given = counted(len(colours), "colour")
-            raise ConfigError(f"dataset.colours has {given} for {len(names)} classes.")
+            raise ConfigError(f"dataset.colours needs one colour for each of {len(names)} classes.")
         return list(zip(names, colours, strict=True))
 
     def _colour_scheme(self, rows: list[Row]) -> LabelScheme:
@@ -241,7 +238,7 @@ def _class_number(target: int | str, scheme: LabelScheme) -> int:
     if isinstance(target, int) and 0 <= target < scheme.num_classes:
         return target
     raise ConfigError(
-        f"dataset.label_map leads to '{target}', which is no class. "
+        f"dataset.label_map maps a value to '{target}', which is no class. "
         f"Use 0..{scheme.num_classes - 1}, a name from dataset.classes, or 'ignore'."
     )
 
