@@ -189,7 +189,7 @@ def test_a_mask_may_be_named_after_the_whole_file_name(pairs, save, suffix):
 
 def test_masks_that_are_not_divided_like_their_images_are_explained(pairs, save_pair):
     save_pair("images/train/1.png", "masks/1.png")
-    with pytest.raises(DataError, match="no train masks .* the same split folders"):
+    with pytest.raises(DataError, match=r"no train masks .* the same split folders"):
         pairs().open("train")
 
 
