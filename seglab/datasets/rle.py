@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
@@ -18,7 +18,6 @@ from seglab.core.errors import DataError, Fault
 from seglab.core.sample import Array
 from seglab.datasets.common.annotation_files import (
     NO_ROW,
-    AnnotationIndex,
     Parser,
     PerSplitAnnotations,
     file_of_each_split,
@@ -39,7 +38,6 @@ from seglab.io.tables import UNLIMITED, Table, cell_at, find_column, is_missing,
 from seglab.sources.source import Reading
 from seglab.sources.storage import Folder, is_image
 
-IMAGE_ROLES = ("image", "image and class", "id")
 RUNS = re.compile(r"\d+( \d+)*")
 SAMPLES_PROBED = 16
 CLEARLY_BETTER = 1.25
@@ -64,13 +62,19 @@ class RunLengths(PerSplitAnnotations):
 
     @cached_property
     def files(self) -> dict[str, list[str]]:
-        files = super().files
-        tables = {file: self._listed_splits(file) for file in files.get("train", ())}
-        shared = {s: [f for f in tables if s in tables[f].values()] for s in ("val", "test")}
+        files, splits = super().files, self._split_columns
+        tables = files.get("train", ())
+        shared = {s: [f for f in tables if s in splits[f].values()] for s in ("val", "test")}
         return {split: names for split, names in shared.items() if names} | files
 
+    @cached_property
+    def _split_columns(self) -> dict[str, dict[str, str]]:
+        """For each table, the split of each image. Empty for a table without a split column."""
+        files = itertools.chain(*super().files.values())
+        return {file: RunTable(self.store.path(file)).splits() for file in files}
+
     def rows(self, file: str, split: str) -> dict[int, str]:
-        splits, rows = self._listed_splits(file), super().rows(file, split)
+        splits, rows = self._split_columns[file], super().rows(file, split)
         return {row: name for row, name in rows.items() if splits.get(name, split) == split}
 
     def label_names(self) -> Sequence[str]:
@@ -113,14 +117,11 @@ class RunLengths(PerSplitAnnotations):
             raise DataError.of(Fault("runs outside", canvas.annotation.name, detail, OUTSIDE_FIX))
         return pixels_of_runs(starts, lengths)
 
-    def _listed_splits(self, file: str) -> dict[str, str]:
-        return _splits_in(self.store.path(file), self.index(file))
-
     def _scan(self, split: str, reading: Reading) -> tuple[AnnotatedSource, list[Fault]]:
         if self.order is None and self._fits_rows:
             raise DataError(
                 f"The run lengths in {self.folder()} fit the images better along the rows than "
-                "down the columns. Set dataset.order=rows, or insist on dataset.order=columns."
+                "down the columns. Set dataset.order=rows, or confirm dataset.order=columns."
             )
         return super()._scan(split, reading)
 
@@ -174,20 +175,10 @@ class RunTable(Table):
     """A table with an image column and a run-length column, and optionally classes and splits."""
 
     def __init__(self, path: Path) -> None:
-        def is_header(titles: list[str]) -> bool:
-            return None not in (
-                find_column(titles, *IMAGE_ROLES),
-                find_column(titles, "run lengths"),
-            )
-
-        super().__init__(path, is_header, UNLIMITED)  # A whole slide's runs take megabytes.
-        image, runs = (
-            find_column(self.titles, *IMAGE_ROLES),
-            find_column(self.titles, "run lengths"),
-        )
-        if image is None or runs is None:
+        super().__init__(path, _image_and_runs_columns, UNLIMITED)  # A row may take megabytes.
+        if not (columns := _image_and_runs_columns(self.titles)):
             raise DataError(f"{path} has no header such as ImageId,ClassId,EncodedPixels.")
-        self._image, self._runs = image, runs
+        self._image, self._runs = columns
         self._label = find_column(self.titles, "object class")
 
     def entries(self) -> Iterator[tuple[int, list[str], str, str, str]]:
@@ -206,8 +197,25 @@ class RunTable(Table):
             runs = "" if runs == "-1" or is_missing(runs) else runs
             yield line, cells, image, label if number is None else str(number), runs
 
+    def splits(self) -> dict[str, str]:
+        """Return the split of each image, if a column gives it."""
+        splits: dict[str, str] = {}
+        if (at := find_column(self.titles, *SPLIT_ROLES)) is None:
+            return splits
+        column = SplitColumn(at, self.titles[at])
+        for line, cells, image, _, _ in self.entries():
+            value = cell_at(cells, at)
+            if (split := column.meanings([value]).get(value)) is None:
+                raise self.error(line, f"'{value}' is not a split. {column.fix}")
+            if splits.setdefault(image, split) != split:
+                raise self.error(line, f"{image} is in two splits. Keep it in one.")
+        return splits
+
     def refuse_untitled_classes(self) -> None:
-        """Refuse a column whose words differ within an image and recur in others: it is classes."""
+        """Raise DataError if a column seems to hold classes, which would otherwise be merged.
+
+        Its words differ between the rows of one image, and recur for other images.
+        """
         first_row: dict[str, list[str]] = {}
         first_image: dict[tuple[int, str], str] = {}
         for line, cells in self if self._label is None and len(self.titles) > 2 else ():
@@ -223,20 +231,10 @@ class RunTable(Table):
                     )
 
 
-@lru_cache(maxsize=16)
-def _splits_in(path: Path, version: AnnotationIndex) -> dict[str, str]:
-    """Return each image's split, if a column gives it. `version` only keys the cache."""
-    table, splits = RunTable(path), dict[str, str]()
-    if (at := find_column(table.titles, *SPLIT_ROLES)) is None:
-        return splits
-    column = SplitColumn(at, table.titles[at])
-    for line, cells, image, _, _ in table.entries():
-        value = cell_at(cells, at)
-        if (split := column.meanings([value]).get(value)) is None:
-            raise table.error(line, f"'{value}' is not a split. {column.fix}")
-        if splits.setdefault(image, split) != split:
-            raise table.error(line, f"{image} is in two splits. Keep it in one.")
-    return splits
+def _image_and_runs_columns(titles: list[str]) -> tuple[int, int] | None:
+    image = find_column(titles, "image", "image and class", "id")
+    runs = find_column(titles, "run lengths")
+    return None if image is None or runs is None else (image, runs)
 
 
 def _parse(path: Path) -> tuple[Sequence[str], dict[str, Any]]:

@@ -24,7 +24,6 @@ COLUMN_ALIASES = {
     "label": r"(label|class|category|target)(id|idx|index|name)?s?",
     "possible label": r".*(labels?|class(es)?|categor(y|ies)|diagnos[ie]s|disease|species|breed)"
     r"(id|name)?s?|dx|tags?|choice|grade|level|findings?|attributeids",
-    "numbered label": r"(label|class|category|tag)\d+",
     "object class": r"(class|label|category)(id|name)?|(cell|defect|object|damage)(type|class)"
     r"|organ",
     "run lengths": r"encodedpixels|.*rle(mask)?|encoding|annotation|segmentation|pixels|mask",

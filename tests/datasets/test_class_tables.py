@@ -105,6 +105,7 @@ def test_a_column_of_classes_is_read(table, header, row, files):
         ("filename, rust, scab, leaf spot", lambda n, x: f"{n}.jpg, {one_hot(x, mark=', ')}"),
         ("file,rust,scab,leaf spot\n(name),a,b,c", lambda n, x: f"{n}.jpg,{one_hot(x)}"),
         ("id;rust;scab;leaf spot", lambda n, x: f"{n};{one_hot(x, words=('', 'x'), mark=';')}"),
+        ("Leaf images,,,\nsample,rust,scab,leaf spot", lambda n, x: f"{n}.jpg,{one_hot(x)}"),
         ("id,rust,scab,leaf spot", lambda n, x: f"{n},{one_hot(x, words=('-1', '1'))}"),
         (
             ",file,label_rust,label_scab,label_leaf spot",
@@ -129,17 +130,23 @@ def test_one_hot_columns_are_classes_in_their_order(table, header, row):
         (",image,labels", lambda n, x: f'{n},{n}.jpg,"{x}"'),
         ("image,label", lambda n, x: "\n".join(f"{n}.jpg,{name}" for name in x or [""])),
         ("filename, rust, scab, mite", lambda n, x: f"{n}.jpg, {flags(x, mark=', ')}"),
-        ("image rust scab mite", lambda n, x: f"{n}.jpg {flags(x, mark=' ')}"),
-        ("image,label1,label2", lambda n, x: f"{n}.jpg,{','.join([*x, '', ''][:2])}"),
+        ("sample rust scab mite", lambda n, x: f"{n}.jpg {flags(x, mark=' ')}"),
     ],
 )
 def test_several_classes_are_never_read_as_one_and_the_advice_reads_them(
     table, advised, header, row
 ):
     table(header, row, SEVERAL)
-    dataset, line = advised(through_hydra="label1" in header)
+    dataset, line = advised(through_hydra=False)
     assert "dataset.multi_label=true" in line and dataset.task == "multi_label"
     assert read(dataset) == SEVERAL
+
+
+def test_several_columns_of_names_are_read_once_they_are_named(table):
+    header, row = "image,label1,label2", lambda n, x: f"{n}.jpg,{','.join([*x, '', ''][:2])}"
+    assert "dataset.label_column=[FIRST,SECOND]" in refusal(table(header, row, SEVERAL))
+    columns = ("label1", "label2")
+    assert read(table(header, row, SEVERAL, label_column=columns, multi_label=True)) == SEVERAL
 
 
 @pytest.mark.parametrize(
@@ -229,18 +236,18 @@ def test_numbers_from_one_get_no_empty_class(table, advised):
 
 
 @pytest.mark.parametrize(
-    ("header", "row", "column"),
+    ("header", "row", "column", "fix"),
     [
-        ("file,kind,site", "{0}.jpg,{1},s{2}", "kind"),
-        ("", "{0}.jpg  {2}  {1}", "3"),
-        ("", "{0}.jpg {2} {1}", "3"),
+        ("file,kind,site", "{0}.jpg,{1},s{2}", "kind", "dataset.label_column=kind"),
+        ("", "{0}.jpg  {2}  {1}", "3", "dataset.label_column"),
+        ("", "{0}.jpg {2} {1}", "3", "dataset.label_column"),
     ],
 )
-def test_rival_columns_are_offered_and_none_is_guessed(table, header, row, column):
+def test_rival_columns_are_offered_and_none_is_guessed(table, header, row, column, fix):
     labels, rows = list("abcabc"), lambda n, x: row.format(n, x, n % 2)
     for train in ("train.csv", None):
         message = refusal(table(header, rows, labels, train=train))
-        assert f"dataset.label_column={column}" in message and "Start from" not in message
+        assert fix in message and "Start from" not in message
     assert read(table(header, rows, labels, label_column=column)) == labels
 
 

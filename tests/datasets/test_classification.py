@@ -56,10 +56,10 @@ def test_a_checkpoints_classes_hold_on_a_folder_that_has_only_some(with_files):
 
 
 def test_images_without_a_known_class_are_listed(with_files):
-    dataset = with_files("train/a/1.jpg train/b/1.jpg val/B/1.jpg val/B/2.jpg val/loose.jpg")
+    dataset = with_files("train/a/1.jpg train/b/1.jpg val/c/1.jpg val/c/2.jpg val/loose.jpg")
     faults = dataset.scan("val")[1]
-    assert [fault.kind for fault in faults] == ["unknown class", "no class"]
-    assert faults[0].file.endswith("val/B")
+    assert [fault.kind for fault in faults] == ["no class", "unknown class"]
+    assert faults[1].file.endswith("val/c")
 
 
 def test_a_class_called_train_is_no_split(with_files):

@@ -92,10 +92,10 @@ def test_a_doubtful_class_folder_is_named_and_may_be_declared_a_class(tmp_path, 
 
 @pytest.mark.parametrize("name", ["lost+found", "System Volume Information", "#recycle"])
 @pytest.mark.parametrize("mode", [0o700, 0])
-def test_a_folder_of_the_disk_is_named_and_may_be_left_out(tmp_path, save, name, mode):
+def test_a_system_folder_is_named_and_may_be_left_out(tmp_path, save, name, mode):
     save("cat/1.jpg"), save("zebra/1.jpg")
     (tmp_path / name).mkdir(mode)
-    with pytest.raises(DataError, match=r"belongs to the disk.*\n.*dataset\.classes=2"):
+    with pytest.raises(DataError, match=r"is a system folder.*\n.*dataset\.classes=2"):
         ClassificationData(root=tmp_path, val_fraction=0).open("train")
     source = ClassificationData(root=tmp_path, val_fraction=0, classes=2).open("train")
     assert (source.labels.names, source.classes.tolist()) == (("cat", "zebra"), [0, 1])
@@ -112,6 +112,7 @@ def test_a_folder_of_the_disk_is_named_and_may_be_left_out(tmp_path, save, name,
         "10 20 -1 sky\n1 2 3 road",
         "sky,#0A14C\nroad,#804001",
         "sky,0A14C\nroad,80400A",
+        "background,0\nroad,80400A",
         "sky (10, 20)\nroad (1, 2, 3)",
     ],
 )

@@ -126,11 +126,15 @@ def test_a_list_with_no_class_beside_such_a_column_is_refused(from_list, title):
     ("kind", "content"),
     [
         (Pairs, "images/a.jpg masks/a.png train\nimages/c.jpg masks/c.png val"),
+        (Pairs, "Cells, spring\nimages/a.jpg masks/a.png train\nimages/c.jpg masks/c.png val"),
+        (Pairs, "mask usage file\nmasks/a.png train images/a.jpg\nmasks/c.png val images/c.jpg"),
         (Pairs, ",name,split\n0,a,train\n1,c,val"),
         (Pairs, "Unnamed: 0,name,split\n0,a,train\n1,c,val"),
         (Pairs, "patient,split\na,train\nc,val"),
         (Pairs, "scene,mask,split\nimages/a.jpg,masks/a.png,train\nimages/c.jpg,masks/c.png,val"),
         (Pairs, "video,image,mask,set\nv.gif,a.jpg,a.png,train\nw.gif,c.jpg,c.png,val"),
+        (ClassificationData, "images/a.jpg 1 train\nimages/c.jpg 0 val"),
+        (ClassificationData, "sample label split\nimages/a 1 train\nimages/c 0 val"),
         (ClassificationData, "images/a.jpg,1,train\nimages/c.jpg,0,val"),
     ],
 )

@@ -143,7 +143,7 @@ def test_flat_splits_with_tables_are_refused_with_the_overrides(tmp_path, touch,
 def test_flat_splits_with_tables_of_no_labels_are_refused(tmp_path, touch, save):
     for split in ("train", "valid"):
         touch(f"{split}/1.jpg"), save(f"{split}/_classes.csv", b"filename\n1.jpg")
-    with pytest.raises(DataError, match=r"_classes\.csv does not have one column with the class"):
+    with pytest.raises(DataError, match="train and valid are splits, but hold no class folders"):
         ClassificationData(root=tmp_path).labels()
 
 

@@ -1,8 +1,10 @@
 """The classification dataset: images with one class or several, from class folders or tables."""
 
 import logging
+import re
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -11,35 +13,32 @@ from typing import Literal
 from seglab.core.errors import ConfigError, DataError, Fault
 from seglab.core.task_kinds import TaskName
 from seglab.datasets.classification.folders import (
+    NO_CLASS,
     SplitFolders,
-    doubtful_empty_folders,
     find_split_folders,
-    has_only_image_folders,
     read_class_folders,
-    refuse_folders_that_a_table_labels,
 )
 from seglab.datasets.classification.samples import (
-    DOUBTFUL,
-    IS_SYSTEM_FOLDER,
     MOST_CLASSES,
     SampleCollector,
     trusted_names,
     without_outliers,
 )
-from seglab.datasets.classification.table import ClassTable, TableOptions
-from seglab.datasets.classification.table_labels import LabelCounts, read_class_table
-from seglab.datasets.common.list_files import BAD_LINE, UNKNOWN_SPLIT
+from seglab.datasets.classification.table import ClassTable
+from seglab.datasets.classification.table_labels import count_labels, read_class_table
 from seglab.datasets.common.listed_paths import ImageSearch
 from seglab.datasets.common.mask_options import Classes, class_names
 from seglab.labels import LabelScheme, ignore_label_for
 from seglab.sources.files import FileSource
 from seglab.sources.own_data import Files, UserDataSet
 from seglab.sources.source import Reading
-from seglab.sources.storage import SPLIT_FOLDERS, SYSTEM_FOLDER, unknown_files
+from seglab.sources.split_names import is_split_name, split_named_in
+from seglab.sources.storage import SPLIT_FOLDERS, SYSTEM_FOLDER, Folder, unknown_files
 
 log = logging.getLogger(__name__)
 
-LABEL_FAULTS = (BAD_LINE, UNKNOWN_SPLIT, DOUBTFUL, IS_SYSTEM_FOLDER)
+TABLE_NAME = re.compile(r"(?i)(?!.*(submission|prediction|readme|licen[cs]e)).*\.(txt|[ct]sv|lst)")
+MOST_FOLDERS, MOST_TABLES = 20, 10
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,12 +78,28 @@ class ClassificationData(UserDataSet):
 
     def table(self, place: str) -> ClassTable:
         """Open the table at a path relative to the root, with this dataset's options."""
-        return self._train_tables.get(place) or ClassTable(place, self._table_options)
+        columns = self._patterns("label_column")
+        return ClassTable(place, self._image_search, columns, self.multi_label)
 
-    def first_table(self) -> ClassTable | None:
-        """Open the first table that `train`, `val` or `test` names, if there is one."""
+    def first_table(self) -> str | None:
+        """Return the first table that `train`, `val` or `test` names, if there is one."""
         places = (place for split in self._named_splits() for place in self._named_files(split))
-        return next(map(self.table, filter(self._is_table, places)), None)
+        return next(filter(self._is_table, places), None)
+
+    def label_tables(self, split: str) -> list[ClassTable]:
+        """Find the tables near the root that label the images of a split.
+
+        `train.csv` is preferred to `train_folds.csv`, and both to a table that names no split.
+        """
+        for named_split in (split, None) if split == "train" else (split,):
+            found = []
+            for place in _tables_near_root(self._store(), named_split):
+                with suppress(DataError):  # The file is some other text.
+                    if (table := self.table(place)).labels_images(split):
+                        found.append(table)
+            if found:
+                return [table for table in found if is_split_name(table.path.stem)] or found
+        return []
 
     def passed_over(self) -> list[Fault]:
         """Report unknown file types in class folders, and folders of images that are not read."""
@@ -103,12 +118,12 @@ class ClassificationData(UserDataSet):
 
     @cached_property
     def _scheme(self) -> LabelScheme:
-        reads_root = not (self.train or self.class_indexing) and self.root and self.root.is_dir()
-        if reads_root and has_only_image_folders(self._store()) and not self._split_folders.places:
-            refuse_folders_that_a_table_labels(self._table_options)
         names = self.classes if isinstance(self.classes, tuple) else self._found_names()
         if len(names) < 2:
-            self._raise_faults_of(names)
+            # Doubtful labels, which were left out, may be why too few classes remain.
+            _, faults = self._scan(self.splits()[0], self._reading(LabelScheme("custom", names)))
+            if causes := [fault for fault in faults if fault.kind != NO_CLASS]:
+                raise DataError.of(*causes)
             raise DataError(
                 f"A classifier needs two classes or more, but {self.folder()} has {len(names)}. "
                 "Put each class in a folder, ROOT/train/CLASS/, or give lists: dataset.train=FILE."
@@ -124,9 +139,9 @@ class ClassificationData(UserDataSet):
             return _indexed_names(self.class_indexing, count)
         split = self.splits()[0]
         places = self._places(split)
-        tables = [self.table(place) for place in places if self._is_table(place)]
+        tables = self._tables_among(places).values()
         folders = [name for place in places for name in self._store().subfolders(place)]
-        listed = sum((LabelCounts(t, split).by_class() for t in tables), Counter[int | str]())
+        listed = sum((count_labels(table, split) for table in tables), Counter[int | str]())
         cells = Counter({label: n for label, n in listed.items() if isinstance(label, str)})
         numbers = without_outliers([label for label in listed if isinstance(label, int)])
         titles = [name for t in tables if t.titles_are_classes for name in t.flag_classes]
@@ -137,39 +152,26 @@ class ClassificationData(UserDataSet):
         names = trusted_names(folders, cells)
         return names or _indexed_names({}, count or max(numbers, default=-1) + 1)
 
-    def _raise_faults_of(self, names: tuple[str, ...]) -> None:
-        """Raise the faults of any doubtful labels, which may be why too few classes remain."""
-        reading = self._reading(LabelScheme("custom", names))
-        faults = self._scan(self.splits()[0], reading)[1]
-        if causes := [fault for fault in faults if fault.kind in LABEL_FAULTS]:
-            raise DataError.of(*causes)
+    @cached_property
+    def _image_search(self) -> ImageSearch:
+        return ImageSearch(self._store(), self._patterns("images"))
 
     @cached_property
     def _train_tables(self) -> dict[str, ClassTable]:
-        places = filter(self._is_table, self._named_files("train"))
-        return {place: ClassTable(place, self._table_options) for place in places}
-
-    @cached_property
-    def _table_options(self) -> TableOptions:
-        columns = self.label_column
-        return TableOptions(
-            ImageSearch(self._store(), self._patterns("images")),
-            label_columns=(columns,) if isinstance(columns, str) else columns or (),
-            multi_label=self.multi_label,
-            has_named_classes=isinstance(self.classes, tuple),
-        )
+        return {p: self.table(p) for p in self._named_files("train") if self._is_table(p)}
 
     @cached_property
     def _split_folders(self) -> SplitFolders:
-        if self._train_tables:
-            return SplitFolders({}, [])
         store = self._store()
         named = {
             split: [place for pattern in self._patterns(split) for place in store.matches(pattern)]
             for split in self._named_splits()
         }
+        if self._train_tables or "." in named.get("train", ()):
+            return SplitFolders({}, [])
         classes = self.classes if isinstance(self.classes, tuple) else ()
-        found = find_split_folders(store, named, {*classes, *(self.class_indexing or ())})
+        known = {*classes, *(self.class_indexing or ())}
+        found = find_split_folders(store, named, known, self.label_tables)
         for fault in found.unread:
             log.warning("%s %s. %s", fault.file, fault.detail, fault.fix)
         return found
@@ -188,6 +190,9 @@ class ClassificationData(UserDataSet):
         listed = [place for place, t in self._train_tables.items() if split in t.listing.splits]
         return listed or [self._split_folders.places.get(split, ".")]
 
+    def _tables_among(self, places: list[str]) -> dict[str, ClassTable]:
+        return {p: self._train_tables.get(p) or self.table(p) for p in places if self._is_table(p)}
+
     def _is_table(self, place: str) -> bool:
         is_list = not (self.folder() / place).is_dir()
         if self.input_mode == ("folder" if is_list else "txt"):
@@ -197,19 +202,18 @@ class ClassificationData(UserDataSet):
 
     def _scan(self, split: str, reading: Reading) -> tuple[FileSource, list[Fault]]:
         places = self._places(split)
-        tables = {place: self.table(place) for place in places if self._is_table(place)}
-        has_groups = any(table.listing.has_groups for table in tables.values())
+        tables = self._tables_among(places)
         samples = SampleCollector(
-            self._store(), reading.labels, self.class_indexing, has_groups, bool(self.multi_label)
+            self._store(), reading, self.class_indexing, bool(self.multi_label)
         )
+        defines_classes = split == "train" and self.classes is None
         for place in places:
             if place in tables:
                 read_class_table(tables[place], split, samples, self._train_tables.values())
-                continue
-            read_class_folders(place, samples)
-            if split == "train" and self.classes is None and not self.class_indexing:
-                samples.faults += doubtful_empty_folders(place, samples)
-        return samples.source(reading, " or ".join(places) if tables else None)
+            else:
+                read_class_folders(place, samples, defines_classes)
+        has_groups = any(table.listing.has_groups for table in tables.values())
+        return samples.source(" or ".join(tables), has_groups)
 
     def _no_such_split(self, split: str) -> str:
         return f"{super()._no_such_split(split)} Name its folder or list with dataset.{split}."
@@ -222,3 +226,16 @@ def _indexed_names(indexing: Mapping[str, int], count: int) -> tuple[str, ...]:
         folders.setdefault(label, []).append(name)
     labels = range(max(count, max(folders, default=-1) + 1))
     return tuple(" + ".join(folders.get(label, [f"class {label}"])) for label in labels)
+
+
+def _tables_near_root(store: Folder, split: str | None) -> list[str]:
+    """Return the text files in the root or one folder down whose path names this split."""
+    found = []
+    subfolders = store.subfolders(".")[:MOST_FOLDERS]
+    for folder in dict.fromkeys([".", *subfolders, *map(store.unwrapped, subfolders)]):
+        tables = filter(TABLE_NAME.fullmatch, store.loose_files(folder))
+        names = (n for n in tables if (split_named_in(n) or split_named_in(folder)) == split)
+        # A folder may hold a .txt file for every image.
+        likeliest = sorted(names, key=lambda name: name.lower().endswith(".txt"))[:MOST_TABLES]
+        found += [Path(folder, name).as_posix() for name in likeliest]
+    return found

@@ -19,10 +19,8 @@ LABELME_NAMES = "label_names.txt"
 HEX = re.compile(r"#?([0-9a-fA-F]{6})")
 TRIPLE = re.compile(r"(?:rgb)?[(\[]?\s*(\d{1,3})[\s,;]+(\d{1,3})[\s,;]+(\d{1,3})\s*[)\]]?")
 BRACKETED = re.compile(r"(?<![\"\w])(?:rgb)?[(\[][\d\s,;]+[)\]]")
-NUMBER_LIKE = re.compile(r"[-+]?\d[\d.]*")
-COLOUR_LIKE = re.compile(
-    r"#\w{3,8}|(?=.*\d)[\da-fA-FO]{5,8}|(rgb)?[(\[]?(-?\d+[\s,;]+)+-?\d+[)\]]?"
-)
+LIKE_A_COLOUR = re.compile(rf"\d\D+\d|\d{{5}}|#\w|[{SEPARATORS}] *\d+ *([{SEPARATORS}]|$)")
+"""Matches in a faulty row, but not in a title such as `Table 1`."""
 CVAT_ROW = re.compile(r'"?(.+?):\s*(\d+(?:["\s]*[,;\t]["\s]*\d+){2})\s*:[^:]*(?::[^:]*)?')
 FORMAT_HINT = "Write a header such as name,r,g,b and one class a row, with values of 0..255."
 TITLE_HINT = "If the line is a title, start it with '# '."
@@ -45,25 +43,20 @@ class _ColourTable(Table):
 
 def read_colour_table(path: Path) -> list[Row]:
     """Return names and colours in the order of the rows, or of an id column if there is one."""
-    if any(CVAT_ROW.fullmatch(text) for _, text in read_records(path)):
+    records = dict(read_records(path))
+    if any(map(CVAT_ROW.fullmatch, records.values())):
         return _read_cvat_labelmap(path)
     table = _ColourTable(path, _colour_columns)
     if any(_colour_row(table.split(text), [], 0) for text in table.headings[:-1]):
         raise DataError(f"{path} has a colour above its header. Move the header to the top.")
     rows: list[tuple[int, Row]] = []
-    captions: list[tuple[int, list[str]]] = []
     for line, cells in table:
         if row := _colour_row(cells, table.titles, len(rows)):
-            for above, caption in () if rows else captions:
-                # A faulty first row that was taken for a title would shift every class number.
-                if _is_faulty_row(caption, len(cells)):
-                    problem = f"'{','.join(caption)}' is not one colour."
-                    raise table.error(above, f"{problem} {FORMAT_HINT} {TITLE_HINT}")
             rows.append(row)
-        elif rows or table.titles:
-            raise table.error(line, f"'{','.join(cells)}' is not one colour. {FORMAT_HINT}")
-        else:
-            captions.append((line, cells))
+        # A faulty first row that was skipped as a title would shift every class number.
+        elif rows or table.titles or LIKE_A_COLOUR.search(records[line]):
+            problem = f"'{records[line]}' is not one colour."
+            raise table.error(line, f"{problem} {FORMAT_HINT} {TITLE_HINT}")
     if not rows:
         raise DataError(f"{path} has no row that is clearly a name and a colour. {FORMAT_HINT}")
     return [row for _, row in sorted(rows, key=lambda numbered: numbered[0])]
@@ -82,16 +75,6 @@ def _read_cvat_labelmap(path: Path) -> list[Row]:
     return rows
 
 
-def _is_faulty_row(cells: list[str], width: int) -> bool:
-    """Return whether a line above a table without a header has too many numbers for a title."""
-    # A separator inside the name may have hidden the separator between the values.
-    pieces = re.split(f"[{SEPARATORS}]", ",".join(cells))
-    numbers = sum(bool(NUMBER_LIKE.fullmatch(piece.strip())) for piece in pieces)
-    return numbers >= (1 if len(cells) == width > 2 else 2) or any(
-        map(COLOUR_LIKE.fullmatch, cells)
-    )
-
-
 def _colour_columns(titles: Sequence[str]) -> list[int]:
     """Return the three columns or the one column that a header names as the colour, or none."""
     channels = [i for c in ("red", "green", "blue") if (i := find_column(titles, c)) is not None]
@@ -107,10 +90,10 @@ def _colour_row(cells: list[str], titles: list[str], position: int) -> tuple[int
     columns = _colour_columns(titles)
     if not columns:
         numbers = [i for i, cell in enumerate(cells) if whole_number(cell) is not None]
-        whole = [i for i, cell in enumerate(cells) if i not in numbers and _colour_in([cell])]
-        # A word such as `facade` is also six hex digits.
-        whole = [i for i in whole if not cells[i].isalpha()] or (whole if len(numbers) < 3 else [])
-        columns = whole[-1:] or numbers
+        single = [i for i, cell in enumerate(cells) if i not in numbers and _colour_in([cell])]
+        # A word such as `facade` is also six hex digits, so it counts only if nothing else does.
+        clear = [i for i in single if not cells[i].isalpha()]
+        columns = clear[-1:] or (numbers if len(numbers) >= 3 else single[-1:])
     colour = _colour_in([cell_at(cells, i) for i in columns])
     id_at, name_at = find_column(titles, "class number"), find_column(titles, "class name", "class")
     number = position if id_at is None else whole_number(cell_at(cells, id_at))

@@ -2,11 +2,11 @@
 
 import itertools
 import re
-import unicodedata
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
+from unicodedata import normalize
 
 from seglab.core.errors import DataError, Fault
 from seglab.io.tables import (
@@ -22,22 +22,21 @@ from seglab.sources.images import IMAGE_SUFFIXES
 from seglab.sources.split_names import is_split_name, splits_of_values
 from seglab.sources.storage import is_image
 
-BAD_LINE, UNKNOWN_SPLIT = "bad list line", "unknown split"
+BAD_LINE = "bad list line"
 YES, NO = ("true", "1", "1.0", "yes", "y", "t"), ("false", "0", "0.0", "no", "n", "f")
 SPLIT_ROLES = ("split", "split flag")
 GROUP_ROLES = ("group", "patient", "subject", "scene", "video")
-"""The widest comes first, since a patient may have several videos."""
+"""The widest group comes first, since a patient may have several videos."""
+KNOWN_ROLES = ("any id", "label", *SPLIT_ROLES, *GROUP_ROLES)
 MOST_HEADINGS = 4
 _SUFFIX = "|".join(map(re.escape, IMAGE_SUFFIXES))
 END_OF_NAME = re.compile(rf"(?:{_SUFFIX})[\"']?(?: *([{SEPARATORS}])|\s+|$)", re.IGNORECASE)
 """The suffix of an image's name. Its group is the separator that follows, if one does."""
-LIKE_AN_ENTRY = re.compile(
+LIKE_A_ROW = re.compile(
     r"\S+\s+\d+\s*|\S*/\S*[\s,;]+\S+\s*|.*\.(?i:nii|gz|np[yz]|svs|psd|raw|mat|h5|nrrd|mh[ad])\b.+"
 )
 STEM_TITLE = re.compile(r"image|img|file|picture|stem|name|id$", re.IGNORECASE)
-RAGGED_FIX = (
-    "Give each row a cell for each title, and put quotes around a cell that has a separator."
-)
+RAGGED_FIX = "Give each row one cell for each title, and quote cells that contain a separator."
 
 
 class SplitColumn(NamedTuple):
@@ -50,10 +49,9 @@ class SplitColumn(NamedTuple):
         """Map each value to the split that it stands for. Unknown values are left out."""
         if not has_role(self.title, "split flag"):
             return splits_of_values(values)
-        split = re.findall("train|val|test", self.title.lower())[0]
-        words = dict.fromkeys(YES, split) | dict.fromkeys(
-            NO, "test" if split == "train" else "train"
-        )
+        if_true = re.findall("train|val|test", self.title.lower())[0]
+        if_false = "test" if if_true == "train" else "train"
+        words = dict.fromkeys(YES, if_true) | dict.fromkeys(NO, if_false)
         return {value: words[value.lower()] for value in values if value.lower() in words}
 
     @property
@@ -70,16 +68,11 @@ class ListFile(Table):
     empty, so that they are never taken for an image, a mask or a class.
 
     `has_classes` means that a line holds one image and its labels, not an image and its mask.
-    Columns with a title in `label_titles` are never reserved. With `words_are_columns`, each word
-    after the image is a cell; otherwise the rest of the line is one cell, such as `sea weed`.
+    `label_columns` is the value of `dataset.label_column`. Those columns are never reserved.
     """
 
     def __init__(
-        self,
-        path: Path,
-        has_classes: bool = False,
-        label_titles: Collection[str] = (),
-        words_are_columns: bool = False,
+        self, path: Path, has_classes: bool = False, label_columns: Collection[str] = ()
     ) -> None:
         super().__init__(path)
         top = self.first_records()
@@ -90,26 +83,38 @@ class ListFile(Table):
             self.headings = list(itertools.takewhile(_is_heading, top))
         else:
             self.headings = _headings_above_ids(top, has_classes)
-        header, records = _header_among(self.headings), top[len(self.headings) :]
-        self.titles = split_cells(header) if header else []
-        self.has_delimited_header = separator_of(header) is not None
-        marks = [end[1] for text in records for end in END_OF_NAME.finditer(text) if end[1]]
-        if has_classes and not self.names_images and not header and records:
-            marks = re.findall(f"[{SEPARATORS}]", records[-1])
-        self.is_delimited = bool(marks) or self.has_delimited_header
-        # Without a header, tabs after a file name may only align the columns.
-        is_padding = marks[:1] == ["\t"] and self.names_images and not self.has_delimited_header
-        self.separator = marks[0] if marks and not is_padding else separator_of(header)
+        records = top[len(self.headings) :]
+        header = _header_among(self.headings, records)
+        self.titles = _titles_in(header, records)
+        self.separator = self._find_separator(header, records)
 
-        has_titles = _titles_columns(header)
-        self._words_are_columns = has_titles or words_are_columns
+        # In a list of two columns, several tabs in a row only align the second column.
+        is_pair = all(len(re.split("\t+", text.strip())) <= 2 for text in records)
+        self._is_aligned = self.separator == "\t" and not self.titles and is_pair
+        self._words_are_cells = len(self.titles) > 2 or any(
+            has_role(title, *SPLIT_ROLES, *GROUP_ROLES) for title in self.titles
+        )
+        if not self.titles and not self.separator:
+            tails = [self.split(record)[-1].split() for record in records]
+            is_uniform = len(set(map(len, tails))) == 1 and len(tails[0]) > 1
+            # In `1.jpg 3 train`, the last word is a split. In `1.jpg freight train`, it is not.
+            self._words_are_cells = is_uniform and (
+                bool(label_columns) or all(t[-2].isdigit() and is_split_name(t[-1]) for t in tails)
+            )
         rows = list(map(self.split, records))
-        if self.has_delimited_header and _has_untitled_row_numbers(self.titles, rows):
+        if self.titles and _has_untitled_row_numbers(self.titles, rows):
             self.titles.insert(0, "")
-        labels = {title.lower() for title in label_titles}
-        titles = ["label" if t.lower() in labels else t for t in self.titles if has_titles]
-        self._reserve_columns(titles, rows)
-        self._words_are_columns = words_are_columns or (has_titles and bool(self.reserved))
+        labels = {title.lower() for title in label_columns}
+        self._reserve_columns(["label" if t.lower() in labels else t for t in self.titles], rows)
+
+    def _find_separator(self, header: str, records: list[str]) -> str | None:
+        """Return the separator, or None for spaces. A comma may also be part of a file name."""
+        marks = [end[1] for text in records for end in END_OF_NAME.finditer(text) if end[1]]
+        last = records[-1].strip() if records else ""
+        if marks or separator_of(header):
+            return marks[0] if marks else separator_of(header)
+        is_table_of_ids = self._has_classes and not self.names_images and not header
+        return separator_of(last) if is_table_of_ids or "\t" in last else None
 
     def _reserve_columns(self, titles: list[str], rows: list[list[str]]) -> None:
         self._split_column = self._find_split_column(titles, rows)
@@ -120,15 +125,15 @@ class ListFile(Table):
         groups = [i for role in GROUP_ROLES for i, t in enumerate(titles) if has_role(t, role)]
         groups = [i for i in groups if i not in taken]
         self._group_column = groups[0] if groups else None
+        self.has_groups = bool(groups)
         if not self.names_images and len(splits + groups) == len(titles):
             groups = groups[:-1]  # The images are named after their patient or scene.
         self.reserved = {i: cell_at(titles, i) for i in splits + groups}
         self.titles = self._without_reserved(self.titles)
-        self._width = len(titles)
 
     def _find_split_column(self, titles: list[str], rows: list[list[str]]) -> SplitColumn | None:
         """Find the split column by its title, or else by the values in the first rows."""
-        width = len(titles) or min(map(len, rows), default=0)
+        width = max(len(titles), min(map(len, rows), default=0))
         columns = [SplitColumn(i, cell_at(titles, i)) for i in range(width)]
 
         def count_splits(column: SplitColumn) -> int:
@@ -149,11 +154,6 @@ class ListFile(Table):
         return ((line, self._without_reserved(row)) for line, row in rows)
 
     @property
-    def has_groups(self) -> bool:
-        """Whether a column gives each row's patient, scene or other group."""
-        return self._group_column is not None
-
-    @property
     def splits(self) -> set[str]:
         """The splits that the split column names. Empty if there is no such column."""
         return set(self._split_of_value.values())
@@ -166,19 +166,18 @@ class ListFile(Table):
         named = [i for i in titled if STEM_TITLE.match(self.titles[i])]
         return (named or titled or [int(0 in self.reserved)])[0]
 
-    def entries(self, split: str, faults: list[Fault]) -> Iterator[tuple[int, list[str], str]]:
+    def entries(
+        self, split: str | None, faults: list[Fault]
+    ) -> Iterator[tuple[int, list[str], str]]:
         """Yield the line number, cells and group of a split's rows. Bad rows go to `faults`.
 
-        If the list is given for val or test but has no row of that split, all its rows are used.
+        All rows are used if `split` is None, or if it is val or test and no row names it.
         """
-        if not self.reserved and not self.has_groups:
-            for line, row in super().__iter__():
-                yield line, row, ""
-            return
         column = self._split_column if split == "train" or split in self.splits else None
-        width, group_of = self._width, _GroupNames()
+        width = len(self.titles) if self.reserved or self.has_groups else 0
+        spellings: dict[str, str] = {}
         for line, row in super().__iter__():
-            if width and (any(row[width:]) or (len(row) < width and not self.has_delimited_header)):
+            if width and (any(row[width:]) or (len(row) < width and not self.separator)):
                 detail = f"has {len(row)} cells under {width} titles"
                 faults.append(self.fault(line, detail, RAGGED_FIX))
                 continue
@@ -186,37 +185,40 @@ class ListFile(Table):
                 value = cell_at(row, column.position)
                 if value not in self._split_of_value:
                     detail = f"'{value}' is not a split"
-                    faults.append(self.fault(line, detail, column.fix, UNKNOWN_SPLIT))
+                    faults.append(self.fault(line, detail, column.fix, "unknown split"))
                 if self._split_of_value.get(value) != split:
                     continue
             group = "" if self._group_column is None else cell_at(row, self._group_column)
-            yield line, self._without_reserved(row), group_of[group]
+            if group:  # `P1` and `p1`, or `7` and `7.0`, are one patient.
+                key = normalize("NFKC", group).casefold().removesuffix(".0")
+                group = "" if is_missing(group) else spellings.setdefault(key, group)
+            yield line, self._without_reserved(row), group
 
     def fault(self, line: int, detail: str, fix: str, kind: str = BAD_LINE) -> Fault:
         """Return a fault that names the file and a line."""
         return Fault(kind, f"{self.path}, line {line}", detail, fix)
 
     def split(self, record: str) -> list[str]:
+        if self._is_aligned:
+            record = re.sub("\t+", "\t", record.strip())
         if self.separator and (self.separator in record or not self.names_images):
             return split_cells(record, self.separator)
-        if not self._words_are_columns:
-            words = record.split()
-            is_usual = len(words) == 2 and is_image(words[0]) and self._is_mask_or_number(words[1])
-            return words if is_usual else self._split_after_names(record)
-        if len(words := split_cells(" ".join(record.split()), " ")) == len(self.titles):
+        words = record.split()
+        if len(words) == 2 and is_image(words[0]) and words[1][0] not in ",;|\"'":
+            return words  # Most lines are like this, and need no regular expression.
+        if not self._words_are_cells:
+            return self._split_after_names(record)
+        if len(words := split_cells(" ".join(words), " ")) == len(self.titles):
             return words
         cells = self._split_after_names(record)
         return [word for cell in cells for word in ([cell] if is_image(cell) else cell.split())]
 
-    def _is_mask_or_number(self, word: str) -> bool:
-        return word.isdigit() if self._has_classes else word[0] not in ",;|\"'" and is_image(word)
-
     def _split_after_names(self, record: str) -> list[str]:
-        """Split a line where its file names end, since the names may contain spaces."""
+        """Split a line where its file names end, since names and labels may contain spaces."""
         if self._has_classes and not self.names_images:
             return record.strip().split(maxsplit=1)
         ends = list(END_OF_NAME.finditer(record))
-        if marks := [end[1] for end in ends if end[1]] or re.findall("\t", record.strip()):
+        if marks := [end[1] for end in ends if end[1]]:
             return split_cells(record, marks[0])
         cuts = [end.end() for end in (ends[-1:] if self._has_classes else ends)]
         pieces = (record[a:b].strip() for a, b in itertools.pairwise([0, *cuts, len(record)]))
@@ -236,74 +238,64 @@ class ListFile(Table):
         return row
 
 
-class _GroupNames(dict[str, str]):
-    """Maps `P1` and `p1`, or `7` and `7.0`, to one name, so that a patient stays in one split."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._first: dict[str, str] = {}
-
-    def __missing__(self, cell: str) -> str:
-        key = unicodedata.normalize("NFKC", cell).casefold().removesuffix(".0")
-        self[cell] = "" if is_missing(cell) else self._first.setdefault(key, cell)
-        return self[cell]
+def _known(record: str) -> list[bool]:
+    """Return, for each cell of a line, whether it is a usual column title."""
+    return [cell[:1].isalpha() and has_role(cell, *KNOWN_ROLES) for cell in split_cells(record)]
 
 
 def _is_heading(record: str) -> bool:
     """Return whether a top line of a list of files is a caption or header, not a faulty row."""
     if END_OF_NAME.search(record):
         return False
-    is_header = bool(separator_of(record)) and has_role(split_cells(record)[0], "any id")
-    return is_header or not LIKE_AN_ENTRY.fullmatch(record)
+    return bool(separator_of(record) and _known(record)[0]) or not LIKE_A_ROW.fullmatch(record)
 
 
 def _headings_above_ids(top: list[str], has_classes: bool) -> list[str]:
     """Return the lines up to the header of a list in which any word could be an image's id."""
-
-    def digits(record: str) -> list[bool]:
-        return [bool(re.search(r"\d", cell)) for cell in split_cells(record)]
-
-    candidates = []
-    for end, record in enumerate(top[:MOST_HEADINGS], 1):
-        titles, separator, has_digits = split_cells(record), separator_of(record), digits(record)
+    digits = [[bool(re.search(r"\d", cell)) for cell in split_cells(record)] for record in top]
+    for at, record in enumerate(top[:MOST_HEADINGS]):
+        titles, separator = split_cells(record), separator_of(record)
         fits_rows = separator in top[-1] if separator else not separator_of(top[-1])
-        fits_rows = fits_rows and any(titles[1:])
-        roles = (*SPLIT_ROLES, *GROUP_ROLES, *["any id"] * bool(separator or has_classes))
-        is_titled = _titles_columns(record) and any(has_role(title, *roles) for title in titles)
-        # In `p1,photo`, the word is a class: the line has digits in the same cells as the rows.
-        is_index_title = has_role(titles[0], "row number") and not titles[0].isdigit()
-        is_like_rows = has_digits[0] and has_digits == digits(top[-1]) and not is_index_title
-        is_only_text = not any(has_digits) and all(any(digits(row)) for row in top[end:])
-        is_evident = has_classes and separator and fits_rows and is_only_text
-        if len(titles) > 1 and ((is_titled and not is_like_rows) or is_evident):
-            candidates.append((not fits_rows, end))
-    return top[: min(candidates)[1]] if candidates else []
+        # `p1,photo` is a row despite its known title: it has digits where the other rows do.
+        is_like_rows = digits[at][0] and digits[at] == digits[-1] and "Unnamed" not in titles[0]
+        if not fits_rows or is_like_rows:
+            continue
+        roles = KNOWN_ROLES if separator or has_classes else (*SPLIT_ROLES, *GROUP_ROLES)
+        is_titled = any(has_role(title, *roles) for title in _titles_in(record, top[at + 1 :]))
+        alone_lacks_digits = not any(digits[at]) and all(map(any, digits[at + 1 :]))
+        if is_titled or (has_classes and separator and any(titles[1:]) and alone_lacks_digits):
+            return top[: at + 1]
+    return []
 
 
-def _header_among(headings: list[str]) -> str:
-    """Return the last heading, unless that is a row of units or remarks below the real header."""
-    last = split_cells(headings[-1]) if headings else []
-    if not any(has_role(title, "any id") for title in last if title[:1].isalpha()):
-        for record in filter(separator_of, reversed(headings)):
-            titles = split_cells(record)
-            is_above_units = len(titles) == len(last) and not last[0][:1].isalpha()
-            is_above_units &= titles[0][:1].isalpha() and has_role(titles[0], "any id")
-            if is_above_units or any(has_role(t, *SPLIT_ROLES, *GROUP_ROLES) for t in titles):
-                return record
-    return headings[-1] if headings else ""
+def _header_among(headings: list[str], records: list[str]) -> str:
+    """Return the header. Captions may precede it, and a row of units may follow it."""
+
+    def rank(heading: str) -> tuple[bool, int]:
+        return any(_titles_in(heading, records)[1:]), sum(_known(heading))
+
+    return max(reversed(headings), key=rank, default="")
 
 
-def _titles_columns(header: str) -> bool:
-    """Return whether a heading names columns, unlike a caption such as `Training set`."""
-    titles = split_cells(header)
-    if separator_of(header) or (
-        titles and all(has_role(t, *SPLIT_ROLES, *GROUP_ROLES) for t in titles)
-    ):
-        return True
-    return any(has_role(title, "any id") for title in titles) and not is_split_name(header)
+def _titles_in(header: str, records: list[str]) -> list[str]:
+    """Return the column titles in a heading. A caption such as `Training set` has none."""
+    titles, known = split_cells(header), _known(header)
+    if not any(titles[1:]):  # A spreadsheet saves a caption as a row with one filled cell.
+        return titles if len(titles) > 1 and has_role(titles[0], "image", "id") else []
+    if separator := separator_of(header):
+        return titles if any(known) or any(separator in record for record in records) else []
+    # Spaces separate the titles only if the rows have as many words, and the titles fit them.
+    width = len(titles)
+    rows = [words[-width:] for words in map(str.split, records) if len(words) >= width]
+    if not rows:
+        return []
+    has_flags = width > 2 and all(is_image(row[0]) and {*row[1:]} <= {"0", "1"} for row in rows)
+    above_images = (title for title, cell in zip(titles, rows[0], strict=True) if is_image(cell))
+    is_titled = known[0] or sum(known) > 1 or any(has_role(t, "any id") for t in above_images)
+    return titles if is_titled or has_flags else []
 
 
-def _has_untitled_row_numbers(titles: Sequence[str], rows: list[list[str]]) -> bool:
+def _has_untitled_row_numbers(titles: list[str], rows: list[list[str]]) -> bool:
     """Return whether the rows start with a number that has no title, as R writes them."""
     is_wider = max(map(len, rows), default=0) == len(titles) + 1
     return is_wider and all(row[0].isdigit() for row in rows) and any(map(is_image, rows[0][1:]))

@@ -3,8 +3,10 @@
 import os
 import posixpath
 import re
+from array import array
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from unicodedata import normalize
@@ -87,9 +89,9 @@ class SearchingLocator:
         store, beside = search.store, Path(table).parent
         # ImageNet's val.txt has bare names, of images in the val folder beside it.
         folders = splits_of_folders(store.subfolders(str(beside))).get(split, [])
-        own = [store.unwrapped((beside / name).as_posix()) for name in folders]
-        self._search, self._bases = search, [Path(), beside, *map(Path, own)]
-        self._locate = Locator(store, [".", str(beside), *own])
+        inner = [store.unwrapped((beside / name).as_posix()) for name in folders]
+        self._search, self._bases = search, [".", str(beside), *inner]
+        self._locate = Locator(store, self._bases)
         paths_exist = any(store.path(self._locate(c)).is_file() for c in first if is_image(c))
         self._searches = bool(search.places) or not paths_exist
         self._excluded_splits: set[str] = set()
@@ -115,7 +117,7 @@ class SearchingLocator:
             found = [name for name in found if _split_of(name.split("/")[:-depth]) not in excluded]
         if len(found) > 1 and not self._search.places:
             for base in self._bases:
-                if near := [name for name in found if Path(without_suffix(name)) == base / cell]:
+                if near := [n for n in found if Path(without_suffix(n)) == Path(base, cell)]:
                     return near
         return found
 
@@ -150,13 +152,8 @@ def find_missing(columns: Sequence[Column], listed_in: str) -> tuple[Array, list
 def _not_listed_on_disk(column: Column) -> list[int]:
     """List each folder once, because a `stat` call for every file is slow on a network drive."""
     store, names = column
-    present: list[Array] = [np.zeros(1, np.int64)]
+    present = array("q")
     for folder in column.folders():
-        try:
-            with os.scandir(store.describe(folder)) as entries:
-                present.append(np.fromiter((hash(folder + e.name) for e in entries), np.int64))
-        except OSError:
-            continue
-    wanted = np.fromiter(map(hash, names), np.int64)
-    found = np.sort(np.concatenate(present))
-    return np.flatnonzero(found.take(found.searchsorted(wanted), mode="clip") != wanted).tolist()
+        with suppress(OSError), os.scandir(store.describe(folder)) as entries:
+            present.extend(hash(folder + entry.name) for entry in entries)
+    return np.flatnonzero(~np.isin(np.fromiter(map(hash, names), np.int64), present)).tolist()
