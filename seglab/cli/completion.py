@@ -1,4 +1,4 @@
-"""Tab completion of commands, keys, the options of config groups, and paths."""
+"""Tab completion of commands, keys and the options of config groups. The shell adds paths."""
 
 import argparse
 import os
@@ -22,46 +22,34 @@ from seglab.core.errors import ConfigError, SeglabError
 
 SHELLS = ("bash", "zsh")
 FLAGS = ("--cfg", "--config-dir", "--config-name", "--help", "--info", "--multirun", "--resolve")
-FOLDER_FLAGS, NAME_FLAGS = ("-cd", "--config-dir"), ("-cn", "--config-name")
 PLAIN_ARGUMENTS = {"cache": ("list", "clear"), "completion": SHELLS}
-PATH_KEY = re.compile(r"input|output|checkpoint|init_from|.*[._](root|dir|path)")
 
-# If the test `@APPLIES@` passes, the shell runs `@QUERY@`, which prints a whole word a line.
+# If the test `@APPLIES@` passes, the shell runs `@QUERY@`, which prints one completion a line.
+# If it prints none, the shell completes file names.
 BASH_SCRIPT = r"""@FUNCTION@() {
     COMPREPLY=()
     local program=${1/#\~/$HOME} script=${COMP_WORDS[1]} position=$COMP_CWORD
-    @APPLIES@ || { compopt -o default; return; }
-    local line=${COMP_LINE:0:COMP_POINT} word
-    # Bash replaces only what follows the last = or :, so what stands before that is cut off.
-    local kept=${line%"$2"}
-    kept=${kept##* }
-    while IFS= read -r word; do
-        word=${word#"${kept//[\"\']/}"}
-        if [[ -n $word && $kept != *[\"\']* ]]; then
-            printf -v word %q "$word"
-            word=${word/#\\~/\~}
-            word=${word//\\,/,}
-        fi
-        COMPREPLY+=("$word")
-    done < <(COMP_LINE=$line COMP_POINT= @QUERY@ 2>/dev/null)
-    [[ ${COMPREPLY[0]} != *[=./] ]] || compopt -o nospace
+    @APPLIES@ || return
+    local line=${COMP_LINE:0:COMP_POINT}
+    COMPREPLY=($(COMP_LINE=$line @QUERY@ 2>/dev/null))
+    # Bash replaces only what follows the last =, so what stands before that is cut off.
+    [[ ${line##* } == "$2" ]] || COMPREPLY=("${COMPREPLY[@]#*=}")
+    [[ ${COMPREPLY[0]} != *[=.] ]] || compopt -o nospace
 }
-complete -F @FUNCTION@ @PROGRAMS@"""
+complete -o default -F @FUNCTION@ @PROGRAMS@"""
 ZSH_SCRIPT = r"""(( $+functions[compdef] )) || { autoload -Uz compinit && compinit; }
 @FUNCTION@() {
     local program=${words[1]/#\~/$HOME} script=${words[2]} position=$((CURRENT - 1))
     @APPLIES@ || { _default; return; }
-    local line="${words[1,CURRENT-1]} $QIPREFIX$PREFIX"
-    local -a found=(${(f)"$(COMP_LINE=$line COMP_POINT= @QUERY@ 2>/dev/null)"})
+    local line="${words[1,CURRENT-1]} $PREFIX"
+    local -a found=(${(f)"$(COMP_LINE=$line @QUERY@ 2>/dev/null)"})
     if compset -P 1 '*='; then found=(${found#*=}); fi
-    if compset -P '\~/'; then found=(${found#\~/}); fi
-    compadd -S '' -- ${(M)found:#*[=./]}
-    compadd -- ${found:#*[=./]}
-    (( $#found ))
+    (( $#found )) || { _files; return; }
+    compadd -S '' -- ${(M)found:#*[=.]}
+    compadd -- ${found:#*[=.]}
 }
 compdef @FUNCTION@ @PROGRAMS@"""
-INSTALL = {"bash": BASH_SCRIPT, "zsh": ZSH_SCRIPT}
-UNINSTALL = {"bash": "complete -r @PROGRAMS@", "zsh": "compdef -d @PROGRAMS@"}
+SCRIPTS = {"bash": BASH_SCRIPT, "zsh": ZSH_SCRIPT}
 
 
 def main(arguments: list[str]) -> None:
@@ -73,37 +61,36 @@ def main(arguments: list[str]) -> None:
     )
     usual = "zsh" if os.environ.get("SHELL", "").endswith("zsh") else "bash"
     parser.add_argument("shell", nargs="?", choices=SHELLS, default=usual, help="default: $SHELL")
-    print_line(_script(INSTALL[parser.parse_args(arguments).shell], ["seglab"]))
+    print_line(_script(SCRIPTS[parser.parse_args(arguments).shell], ["seglab"]))
 
 
 def shell_completion(arguments: Sequence[str], command: str, program: Sequence[str]) -> None:
     """Answer Hydra's `-sc ACTION=SHELL`. `program` is how the user called the command."""
     action, _, shell = " ".join(arguments).partition("=")
-    if action not in ("install", "uninstall", "query") or shell not in SHELLS:
-        raise ConfigError("-sc takes install=SHELL or uninstall=SHELL, where SHELL is bash or zsh.")
-    if action != "query":
-        print_line(_script((INSTALL if action == "install" else UNINSTALL)[shell], program))
+    if action not in ("install", "query") or shell not in SHELLS:
+        raise ConfigError("-sc takes install=SHELL, where SHELL is bash or zsh.")
+    if action == "install":
+        print_line(_script(SCRIPTS[shell], program))
         return
-    line, point = os.environ.get("COMP_LINE", ""), os.environ.get("COMP_POINT", "")
-    for word in complete(line[: int(point)] if point.isdigit() else line, command):
+    for word in complete(os.environ.get("COMP_LINE", ""), command):
         print_line(word)
 
 
 def complete(line: str, script_command: str = "train") -> list[str]:
     """Return the completions of a line's last word. A script (train.py) runs `script_command`."""
-    *before, word = _words(line)
-    if not before:
-        return []
+    *before, word = re.split(r" +", line)
     scripts = [at for at, name in enumerate(before[:2]) if name.endswith(".py")]
     typed = [script_command, *before[scripts[0] + 1 :]] if scripts else before[1:]
     found: Sequence[str] = ()
     if not typed:
         found = [*HYDRA_COMMANDS, *PLAIN_COMMANDS]
-    elif typed[0] in HYDRA_COMMANDS:
+    elif typed[0] not in HYDRA_COMMANDS:
+        found = PLAIN_ARGUMENTS.get(typed[-1], ())
+    elif word.startswith("-"):
+        found = FLAGS
+    elif typed[-1] not in ("-cd", "--config-dir"):
         with suppress(SeglabError):  # The command reports the error when it is run.
-            found = _arguments(typed[0], typed[1:], word)
-    elif typed[0] in PLAIN_COMMANDS:
-        found = (not typed[1:] and PLAIN_ARGUMENTS.get(typed[0])) or _paths(word)
+            found = _overrides(typed[0], typed[1:], word)
     return sorted({candidate for candidate in found if candidate.startswith(word)})
 
 
@@ -126,61 +113,22 @@ def _script(template: str, program: Sequence[str]) -> str:
     return re.sub("|".join(parts), lambda match: parts[match[0]], template)
 
 
-def _words(line: str) -> list[str]:
-    """Split a command line. Its last word is being typed, so it may be empty or half quoted."""
-    for closing in ("", "'", '"'):
-        with suppress(ValueError):
-            *before, last = shlex.split(f"{line}\0{closing}")
-            return [*before, last.removesuffix("\0")]
-    return [""]
-
-
-def _arguments(command: str, before: list[str], word: str) -> Sequence[str]:
-    previous = before[-1] if before else ""
-    if previous in FOLDER_FLAGS:
-        return [path for path in _paths(word) if path.endswith("/")]
-    if previous in ("-c", "--cfg"):
-        return ["job", "hydra", "all"]
-    if word.startswith("-"):
-        return FLAGS
-    config_name = _flag_value(before, NAME_FLAGS) or command
-    with hydra_session(_flag_value(before, FOLDER_FLAGS)) as hydra:
-        if previous in NAME_FLAGS:
-            return hydra.config_loader.get_group_options("")
-        bare = word.lstrip("+~")
-        sign = word.removesuffix(bare)
-        complete_override = _values if "=" in bare else _keys
-        return [sign + found for found in complete_override(hydra, config_name, before, bare)]
-
-
-def _flag_value(words: list[str], spellings: Sequence[str]) -> str | None:
-    for word, following in zip(words, [*words[1:], None], strict=False):
-        flag, _, attached = word.partition("=")
-        if flag in spellings:
-            return attached or following
-    return None
-
-
-def _keys(hydra: Hydra, config_name: str, before: list[str], word: str) -> list[str]:
-    settings, groups = _settings(hydra, config_name, before)
-    parent, dot, _ = word.rpartition(".")
-    section = _select(settings, parent) if dot else settings
-    found = [f"{group}=" for group in groups]
-    for name, value in section.items() if isinstance(section, dict) else ():
-        found.append(f"{parent}{dot}{name}{'.' if isinstance(value, dict) and value else '='}")
-    return found
-
-
-def _values(hydra: Hydra, config_name: str, before: list[str], word: str) -> list[str]:
-    key, _, values = word.partition("=")
-    value = values.rpartition(",")[2]
-    if PATH_KEY.fullmatch(key) or "/" in value:
-        found = _paths(value)
-    else:
-        found = _options(hydra, key)
-        if not found and isinstance(_select(_settings(hydra, config_name, before)[0], key), bool):
-            found = ["true", "false"]
-    return [word.removesuffix(value) + candidate for candidate in found]
+def _overrides(command: str, before: list[str], word: str) -> list[str]:
+    """Return the options of the group that `word` names, or else the keys at its level."""
+    folder = re.search(r"(?:-cd|--config-dir)[ =](\S+)", " ".join(before))
+    key, equals, _ = word.lstrip("+~").partition("=")
+    with hydra_session(folder[1] if folder else None) as hydra:
+        if equals:
+            start = re.sub(r"[^=,]*$", "", word)  # A sweep's earlier values stay.
+            return [start + option for option in _options(hydra, key)]
+        section, groups = _settings(hydra, command, before)
+    *parents, last = key.split(".")
+    for name in parents:
+        section = section[name] if isinstance(section.get(name), dict) else {}
+    names = [] if parents else [f"{group}=" for group in groups]
+    for name, value in section.items():
+        names.append(f"{name}." if isinstance(value, dict) and value else f"{name}=")
+    return [word.removesuffix(last) + name for name in names]
 
 
 def _options(hydra: Hydra, group: str) -> list[str]:
@@ -204,21 +152,3 @@ def _settings(hydra: Hydra, name: str, before: list[str]) -> tuple[dict[Any, Any
     assert isinstance(settings, dict)
     settings.pop(SET_BY, None)
     return settings | saved, groups_of(config)
-
-
-def _select(settings: Any, key: str) -> Any:
-    for name in key.split("."):
-        settings = settings.get(name) if isinstance(settings, dict) else None
-    return settings
-
-
-def _paths(start: str) -> list[str]:
-    """Return the entries of the folder that `start` is in. Folders end in a slash."""
-    folder, slash, name = start.rpartition("/")
-    folder += slash
-    try:
-        with os.scandir(Path(folder).expanduser()) as entries:
-            shown = (e for e in entries if name.startswith(".") or not e.name.startswith("."))
-            return [folder + entry.name + ("/" if entry.is_dir() else "") for entry in shown]
-    except (OSError, RuntimeError):  # `~nobody` raises RuntimeError.
-        return []
