@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import fnmatch
 import math
 import shlex
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +14,7 @@ from seglab.core.formatting import override_value
 DEFAULT_MINUTES = 10
 SMALL_DATASET = 500
 LONGEST_DEFAULT = 6
-"""In multiples of `DEFAULT_MINUTES`."""
+"""The largest default budget, in multiples of `DEFAULT_MINUTES`."""
 LAPTOP_CORES = 2
 CORES_IN_A_GPU = 100
 SECONDS_OUTSIDE_TRAINING = 15
@@ -57,12 +58,6 @@ def values_of(choices: Iterable[Choice]) -> dict[str, Any]:
     return {key: value for choice in choices for key, value in choice.values.items()}
 
 
-def without(choices: Iterable[Choice], drops: Callable[[str], bool]) -> list[Choice]:
-    """Remove the keys for which `drops` is true, and the choices that are then empty."""
-    parts = (({k: v for k, v in c.values.items() if not drops(k)}, c.reason) for c in choices)
-    return [Choice(values, reason) for values, reason in parts if values]
-
-
 def reasons(choices: Sequence[Choice]) -> str:
     """Return a message that gives each reason, with its overrides below it."""
     lines = [f"  {choice.reason}\n    {' '.join(choice.overrides())}" for choice in choices]
@@ -89,8 +84,12 @@ class UserSettings:
         """Return whether the user has set this key, or any key below it."""
         return any(f"{own}.".startswith(f"{key}.") for own in self.keys)
 
+    def has(self, glob: str) -> bool:
+        """Return whether any key that matches the glob has a value other than null."""
+        return any(self.values[key] is not None for key in fnmatch.filter(self.values, glob))
+
     def owns(self, group: str) -> bool:
-        """Return whether the user has named the group's option, or set a key specific to it."""
+        """Return whether the user has selected the group's option, or set a key specific to it."""
         shared = {f"{group}.{name}" for name in SHARED_KEYS[group]}
         return any(key.partition(".")[0] == group and key not in shared for key in self.keys)
 
@@ -100,13 +99,14 @@ class Freedom:
     """Which of the larger decisions the user has left to the rules."""
 
     network: bool
+    """Whether the rules may choose the model."""
     pipelines: bool
     """Whether the rules may replace the transforms and the tiling, and freeze the encoder."""
 
 
 @dataclass(frozen=True)
 class Budget:
-    """The compute that a run may use. It is counted and never timed, so choices are repeatable."""
+    """The compute that a run may use. It is estimated, not measured, so choices are repeatable."""
 
     work: float
     """In seconds of one laptop core, which is taken to do 100 GFLOP a second."""

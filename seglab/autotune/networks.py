@@ -24,7 +24,7 @@ class Network:
 
     encoder: str
     least_work: float
-    """The budget from which it beats the smaller networks."""
+    """The smallest `Budget.work` at which it scores better than the smaller networks."""
     decoder_channels: int
     crop: int
     batch_size: int

@@ -2,54 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
 
 from seglab.autotune import classification, segmentation
-from seglab.autotune.choices import Budget, Choice, Freedom, UserSettings, values_of, without
+from seglab.autotune.choices import Budget, Choice, Freedom, UserSettings, values_of
 from seglab.autotune.networks import DINOV2_ENCODER
-from seglab.core.formatting import override_value
 from seglab.core.task_kinds import TaskKind
 from seglab.index.statistics import DatasetStatistics
 
-Rules = Callable[[DatasetStatistics, Budget, Freedom], list[Choice]]
-RULES: dict[str, Rules] = {"mask": segmentation.choose, "label": classification.choose}
+RULES = {"mask": segmentation.choose, "label": classification.choose}
 """The rules for each kind of target."""
 CONVNEXT_STRIDE = 32
 
-_RATES = ("optimizer.*lr*", "optimizer.weight_decay", "optimizer.clip_norm")
-_SCHEDULE = ("optimizer.schedule", "optimizer.warmup")
-_GEOMETRY = ("transforms.scale", "transforms.size", "batch_size")
-CONFLICTS = {
-    "own network": ("model*", "optimizer", *_RATES),
-    "own model class": ("loss.*",),
-    "no Adam": _RATES,
-    "own pipeline": ("*transforms*",),
-    "own pipeline in every job": ("batch_size", "loader.balance_classes"),
-    "own crop that the scale spoils": ("transforms.scale",),
-    "sets loss": ("loss.*",),
-    "sets optimizer.schedule": _SCHEDULE,
-    "sets optimizer.power": _SCHEDULE,
-    "sets transforms.train.random_horizontal_flip*": ("*.random_quarter_turns",),
-    "sweeps loss.class_weights": ("loss.frequency_power",),
-    "sweeps tiling": _GEOMETRY,
-    "loss.class_weights=*": ("loss.frequency_power",),
-    "tiling.mode=on": _GEOMETRY,  # With tiling, the size is that of the whole image.
-    "transforms.preset=whole": ("*transforms.train.*",),
-    "transforms.*.*.size=*": ("transforms.scale",),
-    "transforms.*.resize[.=]*": ("transforms.scale",),
-    "loader.sampler*=*": ("loader.balance_classes",),
-    "loader.shuffle=false": ("loader.balance_classes",),
-    "epochs=*": ("steps",),
-    "minutes=*": ("steps",),
-    "callbacks.*=*": ("validate_every",),
-    "select=best": ("validate_every",),
-}
-"""For each fact about the config (see `_facts`), the keys that are then not chosen. All are globs.
-
-A key that the user sets needs no row, because the user's layer always overrides a choice.
-"""
+LEARNING_RATES = ("optimizer.*lr*", "optimizer.weight_decay", "optimizer.clip_norm")
 
 
 def choose(
@@ -70,16 +37,15 @@ def choose(
         if _is_same_network(initial_network, rules(statistics, budget, unrestricted)):
             freedom = unrestricted
     choices = rules(statistics, budget, freedom)
-    facts = list(_facts(user, statistics, freedom, choices))
-    dropped = [
-        key
-        for condition, keys in CONFLICTS.items()
-        if any(fnmatchcase(fact, condition) for fact in facts)
-        for key in keys
-    ]
     first = [] if initial_network is None else [initial_network]
-    dropped += values_of(first)
-    return [*first, *without(choices, lambda key: any(fnmatchcase(key, p) for p in dropped))]
+    dropped = [*values_of(first), *_conflicts(user, freedom), *_pipeline_conflicts(user)]
+    if _scale_conflicts(user, statistics, values_of(choices).get("transforms.scale", 1)):
+        dropped.append("transforms.scale")
+    kept = []
+    for choice in choices:
+        keys = [key for key in choice.values if not any(fnmatchcase(key, glob) for glob in dropped)]
+        kept.append(Choice({key: choice.values[key] for key in keys}, choice.reason))
+    return [*first, *(choice for choice in kept if choice.values)]
 
 
 def _freedom(user: UserSettings) -> Freedom:
@@ -95,34 +61,57 @@ def _freedom(user: UserSettings) -> Freedom:
     return Freedom(network, pipelines=not fixed and bool(user.values.get("model.pretrained")))
 
 
-def _facts(
-    user: UserSettings, statistics: DatasetStatistics, freedom: Freedom, choices: Sequence[Choice]
-) -> Iterator[str]:
-    """Describe the config in the terms of `CONFLICTS`. Null values are not mentioned."""
+def _conflicts(user: UserSettings, freedom: Freedom) -> Iterator[str]:
+    """Yield globs of the keys that must not be chosen, because of the user's other settings.
+
+    A key that the user sets is not among them, as the user's layer overrides a choice anyway.
+    """
     values = user.values
-    yield from (
-        f"{key}={override_value(value)}" for key, value in values.items() if value is not None
-    )
-    yield from (f"sets {key}" for key in user.keys)
-    yield from (f"sweeps {key}" for key in user.swept)
     if not freedom.network:
-        yield "own network"
-    # A user's model may compute its own loss, but the models that a sweep compares share one.
-    is_shipped = str(values.get("model._target_")).startswith("seglab.")
-    if not is_shipped and {"model", "model._target_"}.isdisjoint(user.swept):
-        yield "own model class"
+        yield from ("model*", "optimizer", *LEARNING_RATES)
     if user.owns("optimizer") and "seglab.parts.Adam" not in str(values.get("optimizer._target_")):
-        yield "no Adam"
-    has_tunable_preset = values.get("transforms.preset") in ("resized_crop", "whole")
-    if "transforms.scale" not in values and not has_tunable_preset:
-        yield "own pipeline"
+        yield from LEARNING_RATES
+    if user.sets("optimizer.schedule") or user.sets("optimizer.power"):
+        yield from ("optimizer.schedule", "optimizer.warmup")
+    # A user's model may compute its own loss, but the models that a sweep compares share one.
+    is_built_in = str(values.get("model._target_")).startswith("seglab.")
+    if "loss" in user.keys or not (is_built_in or {"model", "model._target_"} & {*user.swept}):
+        yield "loss.*"
+    if user.has("loss.class_weights") or "loss.class_weights" in user.swept:
+        yield "loss.frequency_power"
+    if user.has("loader.sampler*") or values.get("loader.shuffle") is False:
+        yield "loader.balance_classes"
+    if user.has("epochs") or user.has("minutes"):
+        yield "steps"
+    if user.has("callbacks.*") or values.get("select") == "best":
+        yield "validate_every"
+
+
+def _pipeline_conflicts(user: UserSettings) -> Iterator[str]:
+    """Like `_conflicts`, for the user's transforms and tiling."""
+    preset = user.values.get("transforms.preset")
+    if "transforms.scale" not in user.values and preset not in ("resized_crop", "whole"):
+        yield "*transforms*"  # The rules do not know this pipeline.
         if "transforms" not in user.swept:
-            yield "own pipeline in every job"
-    if user.sets("transforms.size"):
-        scale, crop = values_of(choices).get("transforms.scale", 1), _crop_size(user)
-        fits = crop[0] <= scale * statistics.size[0] and crop[-1] <= scale * statistics.size[1]
-        if not fits or scale > 1 or "transforms.size" in user.swept:
-            yield "own crop that the scale spoils"
+            yield from ("batch_size", "loader.balance_classes")
+    if preset == "whole":
+        yield "*transforms.train.*"
+    if user.sets("transforms.train.random_horizontal_flip"):
+        yield "*.random_quarter_turns"
+    # With tiling, the size is that of the whole image.
+    if user.values.get("tiling.mode") == "on" or "tiling" in user.swept:
+        yield from ("transforms.scale", "transforms.size", "batch_size")
+
+
+def _scale_conflicts(user: UserSettings, statistics: DatasetStatistics, scale: float) -> bool:
+    """Return whether a working scale would change the meaning of a size that the user gave."""
+    if any(map(user.has, ("transforms.*.*.size", "transforms.*.resize", "transforms.*.resize.*"))):
+        return True
+    if not user.sets("transforms.size"):
+        return False
+    crop = _crop_size(user)
+    fits = crop[0] <= scale * statistics.size[0] and crop[-1] <= scale * statistics.size[1]
+    return not fits or scale > 1 or "transforms.size" in user.swept
 
 
 def _crop_size(user: UserSettings) -> list[int]:
