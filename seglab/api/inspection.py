@@ -4,21 +4,20 @@ from __future__ import annotations
 
 import itertools
 import math
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, get_type_hints
+from typing import TYPE_CHECKING
 
-from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, ValueType
-from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 
 from seglab.api.preparation import choose_settings, index_dataset
 from seglab.autotune.pixels import choose_pixel_options
-from seglab.config.build import build, convert, plain
-from seglab.config.compose import compose, respell
-from seglab.config.datasets import auto_options, build_dataset, pixel_options, with_pixel_options
+from seglab.config.build import build, construct_from_root, convert, plain
+from seglab.config.compose import compose, parse_overrides, respell
+from seglab.config.datasets import auto_options, build_dataset, pixel_options
 from seglab.config.layers import with_choices
 from seglab.config.pipelines import validate_pipelines
 from seglab.config.transforms import build_preset
@@ -34,7 +33,7 @@ if TYPE_CHECKING:
     from seglab.data.module import DataModule
     from seglab.inspection.preview import Preview
 
-MOST_SETTINGS = 24
+MOST_ROWS = 24
 
 
 def datamodule(*overrides: str, config_dir: str | Path | None = None) -> DataModule:
@@ -45,7 +44,7 @@ def datamodule(*overrides: str, config_dir: str | Path | None = None) -> DataMod
 
 
 def _training_data(config: DictConfig, context: CommandContext, split: str = "train") -> DataModule:
-    """Take the steps of training as far as the data module, of which `split` will be used."""
+    """Index, split and choose as training does, and build the data module for use on `split`."""
     # Imported here, because `check` must start without Lightning.
     from seglab.config.data import assemble_datamodule, loading_arguments, open_splits
 
@@ -53,10 +52,9 @@ def _training_data(config: DictConfig, context: CommandContext, split: str = "tr
     validate_pipelines(config, dataset)
     loading_arguments(config, hardware)
     splits = index_dataset(config, open_splits(config, dataset), needed=split)
-    pixels = pixel_options(splits.dataset)
-    choices = choose_settings(config, splits, hardware, context)
-    config, _ = with_choices(with_pixel_options(config, pixels), choices)
-    return assemble_datamodule(config, dataset.with_pixel_options(**pixels), hardware, splits)
+    config, _ = with_choices(config, choose_settings(config, splits, hardware, context))
+    dataset = dataset.with_pixel_options(**pixel_options(splits.dataset))
+    return assemble_datamodule(config, dataset, hardware, splits)
 
 
 def check(*overrides: str, config_dir: str | Path | None = None) -> Report:
@@ -70,10 +68,10 @@ def check(*overrides: str, config_dir: str | Path | None = None) -> Report:
 
 def preview(*overrides: str, config_dir: str | Path | None = None) -> Preview:
     """Draw what the model receives. Several values, as in `tiling=off,on`, get a row each."""
-    settings = compose_settings(overrides, "preview", config_dir)
-    drawn = build_preview(settings, comparison(overrides))
+    rows, swept = compose_rows(overrides, "preview", config_dir)
+    drawn = build_preview(rows, swept)
     if any(override.startswith("output=") for override in overrides):
-        drawn.save(str(next(iter(settings.values())).output))
+        drawn.save(str(next(iter(rows.values())).output))
     return drawn
 
 
@@ -84,7 +82,7 @@ def build_report(config: DictConfig, context: CommandContext) -> Report:
     threads = max(cores if hardware.num_workers is None else hardware.workers, 1)
     # Without the model, the pipeline does not import timm to look up its weights' statistics.
     data = OmegaConf.masked_copy(config, [str(key) for key in config if key != "model"])
-    preset = build_preset(plain(data.transforms))
+    preset = build_preset(data.transforms)
     splits = Splits(build_dataset(data, preset))
     with scan_workers(threads):
         choose_pixel_options(splits, auto_options(config), preset.keeps_16_bits)
@@ -95,64 +93,47 @@ def build_report(config: DictConfig, context: CommandContext) -> Report:
     return replace(report, choices=tuple(choices))
 
 
-def build_preview(settings: Mapping[str, DictConfig], context: CommandContext) -> Preview:
-    """Draw the batches of each config in a row of its own, under its name."""
+def build_preview(rows: Mapping[str, DictConfig], swept: Sequence[str]) -> Preview:
+    """Draw each config in a row. Settings are chosen as for the jobs of a sweep over `swept`."""
     from seglab.inspection.preview import Layer, View, draw_preview
 
-    def view(config: DictConfig) -> View:
-        hints = get_type_hints(View)
-        return View(**{key: convert(config[key], hint, key) for key, hint in hints.items()})
-
-    layers = plain(next(iter(settings.values())).layers)
+    layers = plain(next(iter(rows.values())).layers)
     layers = convert([layers] if isinstance(layers, str) else layers, list[Layer], "layers")
-    built = {
-        name: (_training_data(config, context, str(config.split)), view(config))
-        for name, config in settings.items()
-    }
+    built = {}
+    for name, config in rows.items():
+        view = construct_from_root(View, config)
+        built[name] = _training_data(config, CommandContext(swept=swept), view.split), view
     return draw_preview(built, layers)
 
 
-def compose_settings(
+def compose_rows(
     overrides: Sequence[str], config_name: str, config_dir: str | Path | None
-) -> dict[str, DictConfig]:
-    """Compose a config for each combination of the listed values, named by those values."""
-    override_value = [respell(override) for override in overrides]
-    try:
-        parsed = OverridesParser.create().parse_overrides(override_value)
-    except HydraException:
-        return {"": compose(*override_value, config_name=config_name, config_dir=config_dir)}
-    choices = [
-        [f"{override.get_key_element()}={value}" for value in _values(override)]
-        if override.is_sweep_override()
-        else [text]
-        for override, text in zip(parsed, override_value, strict=True)
-    ]
-    if math.prod(map(len, choices)) > MOST_SETTINGS:
-        raise ConfigError(f"One preview compares at most {MOST_SETTINGS} settings. List fewer.")
-    settings = {}
-    for chosen in itertools.product(*choices):
-        varied = [text for text, all_of in zip(chosen, choices, strict=True) if len(all_of) > 1]
-        settings[_name(varied)] = compose(*chosen, config_name=config_name, config_dir=config_dir)
-    return settings
-
-
-def comparison(overrides: Sequence[str]) -> CommandContext:
-    """Return the context of a preview, whose rows get their settings as a sweep's jobs do."""
-    parsed = OverridesParser.create().parse_overrides([respell(word) for word in overrides])
+) -> tuple[dict[str, DictConfig], list[str]]:
+    """Return a named config for each combination of listed values, and the keys that vary."""
+    parsed = parse_overrides([respell(override) for override in overrides])
     swept = [override.key_or_group for override in parsed if override.is_sweep_override()]
-    return CommandContext(swept=swept)
+    columns = [_alternatives(override) for override in parsed]
+    if math.prod(map(len, columns)) > MOST_ROWS:
+        raise ConfigError(f"One preview compares at most {MOST_ROWS} settings. List fewer.")
+    rows = {}
+    for chosen in itertools.product(*columns):
+        varied = [text for text, column in zip(chosen, columns, strict=True) if len(column) > 1]
+        rows[_row_name(varied)] = compose(*chosen, config_name=config_name, config_dir=config_dir)
+    return rows, swept
 
 
-def _values(override: Override) -> list[str]:
-    globbed = override.value_type is ValueType.GLOB_CHOICE_SWEEP
-    if not (override.is_choice_sweep() or override.is_range_sweep()) or globbed:
+def _alternatives(override: Override) -> list[str]:
+    """Expand `key=a,b` into `key=a` and `key=b`."""
+    if not override.is_sweep_override():
+        return [str(override.input_line)]
+    if not override.is_discrete_sweep() or override.value_type is ValueType.GLOB_CHOICE_SWEEP:
         raise ConfigError(f"{override.input_line}: list the values to compare, as in a,b,c.")
-    return list(itertools.islice(override.sweep_string_iterator(), MOST_SETTINGS + 1))
+    values = itertools.islice(override.sweep_string_iterator(), MOST_ROWS + 1)
+    return [f"{override.get_key_element()}={value}" for value in values]
 
 
-def _name(overrides: Sequence[str]) -> str:
+def _row_name(overrides: Sequence[str]) -> str:
     """Name a row by its overrides, with each key cut to its last part unless those clash."""
-    keys, values = ([text.split("=", 1)[part] for text in overrides] for part in (0, 1))
-    short = [key.rpartition(".")[2] for key in keys]
-    shown = short if len(set(short)) == len(short) else keys
-    return "\n".join(f"{key}={value}" for key, value in zip(shown, values, strict=True))
+    short = [re.sub(r"^[^=]*\.", "", override) for override in overrides]
+    clash = len({override.partition("=")[0] for override in short}) < len(short)
+    return "\n".join(overrides if clash else short)

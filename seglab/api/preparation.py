@@ -11,11 +11,13 @@ from seglab.autotune import rules
 from seglab.autotune.choices import Budget, Choice, multiple_of
 from seglab.autotune.pixels import choose_pixel_options
 from seglab.checkpoint.format import Checkpoint, load_checkpoint
-from seglab.checkpoint.trust import find_violations
+from seglab.checkpoint.trust import find_violations, validate_contents, without_unsafe_options
 from seglab.config.build import TARGET, convert, plain
 from seglab.config.datasets import auto_options
+from seglab.config.from_checkpoint import SECTIONS
 from seglab.config.layers import group_option, user_settings
 from seglab.config.transforms import build_preset
+from seglab.core.bounds import Range
 from seglab.core.command import CommandContext
 from seglab.core.errors import ConfigError, DataError
 from seglab.index.statistics import DatasetStatistics, dataset_statistics
@@ -54,7 +56,7 @@ def index_dataset(
             splits, initial.config["dataset"], initial.data, initial.labels
         )
         splits = splits.with_record(None, record.trained if record else None)
-    keeps_16_bits = build_preset(plain(config.transforms)).keeps_16_bits
+    keeps_16_bits = build_preset(config.transforms).keeps_16_bits
     choose_pixel_options(splits, auto_options(config), keeps_16_bits)
     return splits
 
@@ -66,8 +68,7 @@ def choose_settings(
     if not convert(config.auto, bool, "auto") or isinstance(hardware, CerebrasHardware):
         return []
     minutes = convert(config.minutes, float | None, "minutes")
-    if minutes is not None and not minutes > 0:
-        raise ConfigError(f"minutes must be above 0, not {minutes}.")
+    Range(0, exclude_low=True).check("minutes", minutes)
     if (statistics := _statistics(config, splits, context)) is None:
         return []
     gpus = hardware.ranks if hardware.device.type == "cuda" else 0
@@ -105,7 +106,11 @@ def _statistics(
 
 def _initial_checkpoint(config: DictConfig) -> Checkpoint | None:
     source = convert(config.init_from, Path | None, "init_from")
-    return load_checkpoint(source) if source and is_seglab_checkpoint(source) else None
+    if source is None or not is_seglab_checkpoint(source):
+        return None
+    checkpoint = load_checkpoint(source)
+    validate_contents(checkpoint, SECTIONS, trusted=True)  # The structure only.
+    return without_unsafe_options(checkpoint)
 
 
 def _initial_network(config: DictConfig) -> Choice | None:

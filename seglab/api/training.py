@@ -11,16 +11,18 @@ from pathlib import Path
 from omegaconf import DictConfig
 
 from seglab.api.preparation import choose_settings, index_dataset
+from seglab.autotune.choices import Choice
 from seglab.config.build import build
 from seglab.config.cerebras import build_cluster_config, with_absolute_root
 from seglab.config.compose import compose, for_another_process
 from seglab.config.data import assemble_datamodule, open_splits
-from seglab.config.datasets import build_dataset, pixel_options, with_pixel_options
+from seglab.config.datasets import build_dataset, pixel_options
 from seglab.config.experiment import build_experiment, continue_run, validate_config
 from seglab.config.layers import COMMAND_LINE, SET_BY, with_choices
 from seglab.core.command import CommandContext
 from seglab.core.console import recorded_messages, show_messages
 from seglab.metrics.scores import Result
+from seglab.sources.base import DataSet
 from seglab.training import run, trainer
 from seglab.training.cerebras.hardware import CerebrasHardware
 from seglab.training.distributed.environment import DistributedEnvironment, launched_environment
@@ -41,25 +43,33 @@ def train(*overrides: str, config_dir: str | Path | None = None) -> Result:
 def _train(config: DictConfig, context: CommandContext, hardware: Hardware, ranks: Ranks) -> Result:
     """Compose, index, split, choose, build and fit. Every rank runs this function."""
     with recorded_messages() as messages:
-        # Compose. A run that has begun keeps the choices that it recorded.
-        config, recorded = continue_run(config, context)
-        dataset = build_dataset(config)
-        validate_config(config, dataset, hardware, resumed=recorded is not None)
+        # Compose. A resumed run keeps the choices that it recorded; a new run has none yet.
+        config, dataset, choices = _compose(config, context, hardware)
 
         # Index, split and choose. Rank zero does this for all ranks.
-        splits, pixels, choices = None, {}, recorded or []
+        splits, pixels = None, {}
         if ranks.is_rank_zero:
-            splits = index_dataset(config, open_splits(config, dataset), inherit=recorded is None)
+            splits = index_dataset(config, open_splits(config, dataset), inherit=choices is None)
             pixels = pixel_options(splits.dataset)
-            if recorded is None:
+            if choices is None:
                 choices = choose_settings(config, splits, hardware, context)
         pixels, choices = ranks.share((pixels, choices))
-        config, choices = with_choices(with_pixel_options(config, pixels), choices)
+        config, choices = with_choices(config, choices or [])
 
         # Build.
         data = assemble_datamodule(config, dataset.with_pixel_options(**pixels), hardware, splits)
         experiment = build_experiment(config, hardware, data)
     return _fit(replace(experiment, context=context, choices=choices, messages=messages), ranks)
+
+
+def _compose(
+    config: DictConfig, context: CommandContext, hardware: Hardware
+) -> tuple[DictConfig, DataSet, list[Choice] | None]:
+    """Return the run's validated config, its dataset, and its recorded choices if it resumes."""
+    config, recorded = continue_run(config, context)
+    dataset = build_dataset(config)
+    validate_config(config, dataset, hardware, resumed=recorded is not None)
+    return config, dataset, recorded
 
 
 def _fit(experiment: Experiment, ranks: Ranks) -> Result:
@@ -89,20 +99,24 @@ def _launch(config: DictConfig, context: CommandContext) -> Result:
     if isinstance(hardware, CerebrasHardware):
         # The Cerebras runtime allows a process only one backend, so each run needs a new process.
         config = with_absolute_root(config, hardware)
-    elif (place := launched_environment(hardware)) is not None:
-        return _train_as_rank(config, context, hardware, place)
+    elif (environment := launched_environment(hardware)) is not None:
+        return _train_as_rank(config, context, hardware, environment)
+    _compose(config, context, hardware)  # Report a config mistake before any process starts.
     hardware.check_present()
     work = partial(_train_as_rank, for_another_process(config), context, hardware)
     return spawn_ranks(work, hardware.devices)
 
 
 def _train_as_rank(
-    config: DictConfig, context: CommandContext, hardware: Hardware, place: DistributedEnvironment
+    config: DictConfig,
+    context: CommandContext,
+    hardware: Hardware,
+    environment: DistributedEnvironment,
 ) -> Result:
-    if place.count > 1:
-        hardware = replace(hardware, devices=place.devices, nodes=place.nodes)
+    if environment.count > 1:
+        hardware = replace(hardware, devices=environment.devices, nodes=environment.nodes)
         config = copy.deepcopy(config)
-        config.hardware.update(devices=place.devices, nodes=place.nodes)
-    (replace(hardware, devices=1) if place.own_gpu else hardware).check_present()
-    with show_messages(), join_ranks(place, hardware.device) as ranks:
+        config.hardware.update(devices=environment.devices, nodes=environment.nodes)
+    (replace(hardware, devices=1) if environment.own_gpu else hardware).check_present()
+    with show_messages(), join_ranks(environment, hardware.device) as ranks:
         return _train(config, context, hardware, ranks)

@@ -3,8 +3,6 @@
 import shutil
 import textwrap
 from collections.abc import Iterator
-from itertools import takewhile
-from typing import NamedTuple
 
 import yaml
 from hydra._internal.hydra import Hydra
@@ -28,13 +26,8 @@ EXAMPLES = {
 }
 WIDEST, NARROWEST = 100, 60
 
-
-class Key(NamedTuple):
-    """A config key, with its default and its comment from the YAML file."""
-
-    name: str
-    default: str
-    meaning: str
+Key = tuple[str, str, str]
+"""A config key, its default, and the comment beside it in the YAML file."""
 
 
 def own_keys(command: str) -> list[Key]:
@@ -42,7 +35,7 @@ def own_keys(command: str) -> list[Key]:
     if command in CHECKPOINT_COMMANDS:
         return [*_keys_of("restored"), *_keys_of(command)]
     if command == "train":
-        return [*_keys_of(command), *(key for key in _keys_of("data") if "." not in key.name)]
+        return [*_keys_of(command), *(key for key in _keys_of("data") if "." not in key[0])]
     return _keys_of(command)
 
 
@@ -68,10 +61,10 @@ def print_help(hydra: Hydra, command: str, config: DictConfig) -> None:
 
 
 def _key_row(key: Key, config: DictConfig) -> tuple[str, str]:
-    if key.default == MISSING:
-        return f"{key.name}=", f"required: {key.meaning}"
-    default = OmegaConf.select(config, key.name) if "${" in key.default else key.default
-    return f"{key.name}={default}", key.meaning
+    name, default, comment = key
+    if default == MISSING:
+        return f"{name}=", f"required: {comment}"
+    return f"{name}={OmegaConf.select(config, name) if '${' in default else default}", comment
 
 
 def _options(hydra: Hydra, group: str, config: DictConfig) -> str:
@@ -93,12 +86,8 @@ def _footer(command: str) -> str:
 def _table(rows: list[tuple[str, str]]) -> str:
     width = min(max(shutil.get_terminal_size((WIDEST, 0)).columns, NARROWEST), WIDEST)
     indent = max(len(name) for name, _ in rows) + 4
-    lines = []
-    for name, text in rows:
-        first, *rest = textwrap.wrap(text, width - indent, break_long_words=False) or [""]
-        lines.append((f"  {name}".ljust(indent) + first).rstrip())
-        lines += [" " * indent + line for line in rest]
-    return "\n".join(lines)
+    wrapper = textwrap.TextWrapper(width, subsequent_indent=" " * indent, break_long_words=False)
+    return "\n".join(wrapper.fill(f"  {name}".ljust(indent) + text) for name, text in rows)
 
 
 def _keys_of(config_name: str) -> list[Key]:
@@ -107,19 +96,11 @@ def _keys_of(config_name: str) -> list[Key]:
 
 
 def _leaves(mapping: yaml.MappingNode, text: str, prefix: str) -> Iterator[Key]:
-    """Yield each key with the comment beside it, or else with the comment directly above it."""
     for key, value in mapping.value:
         name = prefix + key.value
         if isinstance(value, yaml.MappingNode) and value.value:
             yield from _leaves(value, text, f"{name}.")
         elif name != "defaults":
             start, end = value.start_mark.index, value.end_mark.index
-            beside = text[end:].partition("\n")[0].partition("#")[2].strip()
-            meaning = beside or _comment_above(text, key.start_mark.line)
-            yield Key(name, text[start:end].replace(", ", ","), meaning)
-
-
-def _comment_above(text: str, line_number: int) -> str:
-    upwards = map(str.strip, reversed(text.splitlines()[:line_number]))
-    comment = list(takewhile(lambda line: line.startswith("#"), upwards))
-    return " ".join(line.lstrip("# ") for line in reversed(comment))
+            comment = text[end:].partition("\n")[0].partition("#")[2].strip()
+            yield name, text[start:end].replace(", ", ","), comment

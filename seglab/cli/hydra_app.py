@@ -14,12 +14,11 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.core.utils import run_job
 from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
 
 from seglab.cli.completion import shell_completion
 from seglab.cli.help import print_help
-from seglab.config.build import convert, explain_value_error
-from seglab.config.compose import compose_in, hydra_session, quoted, refuse_several_values, respell
+from seglab.config.build import convert, explaining_value_errors
+from seglab.config.compose import compose_in, hydra_session, parse_overrides, quoted, respell
 from seglab.core.allocator import importing
 from seglab.core.command import CommandContext
 from seglab.core.console import Console, plain_errors, print_line
@@ -57,12 +56,14 @@ def run_command(command: str, arguments: Sequence[str], program: Sequence[str]) 
             settings = [] if flags.cfg or flags.info else HYDRA_SETTINGS
             config = compose_in(hydra, config_name, [*settings, *overrides], RunMode.MULTIRUN)
         sweeping = flags.multirun or config.hydra.mode is RunMode.MULTIRUN
-        if not sweeping:
-            refuse_several_values(overrides)
+        parse_overrides(overrides, allow_sweeps=sweeping)
         if flags.help:
             print_help(hydra, command, config)
-        elif flags.cfg or flags.info:
-            _show(hydra, config_name, overrides, flags)
+        elif flags.cfg:
+            with explaining_value_errors():
+                hydra.show_cfg(config_name, overrides, flags.cfg, flags.package, flags.resolve)
+        elif flags.info:
+            hydra.show_info(flags.info, config_name, overrides)
         elif not sweeping:
             if OmegaConf.missing_keys(config.hydra.runtime.choices):
                 compose_in(hydra, config_name, overrides)  # Only a sweep may leave a group open.
@@ -72,11 +73,9 @@ def run_command(command: str, arguments: Sequence[str], program: Sequence[str]) 
                 from seglab.sweeps.running import run_sweep
             run_sweep(hydra, config_name, config, [*HYDRA_SETTINGS, *overrides], words)
         elif command == "preview":
-            from seglab.api.inspection import comparison, compose_settings
+            from seglab.api.inspection import compose_rows
 
-            _preview(
-                compose_settings(overrides, config_name, flags.config_dir), comparison(overrides)
-            )
+            _preview(*compose_rows(overrides, config_name, flags.config_dir))
         else:
             with tempfile.TemporaryDirectory() as folder:
                 settings = [*HYDRA_SETTINGS, f"hydra.sweep.dir={quoted(folder)}"]
@@ -115,11 +114,8 @@ def _run_once(hydra: Hydra, job: Callable[[DictConfig], object], config: DictCon
 
 def _run(command: str, context: CommandContext, config: DictConfig) -> float | None:
     # Errors are printed here, because Hydra would wrap the message in a report of its own.
-    with plain_errors():
-        try:
-            return _dispatch(command, context, config)
-        except OmegaConfBaseException as error:
-            raise explain_value_error(error) from None
+    with plain_errors(), explaining_value_errors():
+        return _dispatch(command, context, config)
 
 
 def _dispatch(command: str, context: CommandContext, config: DictConfig) -> float | None:
@@ -135,7 +131,7 @@ def _dispatch(command: str, context: CommandContext, config: DictConfig) -> floa
     if command == "check":
         _check(config, context)
     elif command == "preview":
-        _preview({"": config}, context)
+        _preview({"": config}, [])
     else:
         with importing():
             from seglab.api.inference import export_config, predict_config
@@ -161,20 +157,10 @@ def _check(config: DictConfig, context: CommandContext) -> None:
         raise SystemExit(1)
 
 
-def _preview(settings: Mapping[str, DictConfig], context: CommandContext) -> None:
+def _preview(rows: Mapping[str, DictConfig], swept: Sequence[str]) -> None:
     """Draw one or more named configs in one image, and save it."""
     with importing():
         from seglab.api.inspection import build_preview
         from seglab.inspection.preview import image_path
-    output = image_path(str(next(iter(settings.values())).output))
-    log.info("Wrote %s", build_preview(settings, context).save(output))
-
-
-def _show(hydra: Hydra, config_name: str, overrides: list[str], flags: Namespace) -> None:
-    if flags.cfg:
-        try:
-            hydra.show_cfg(config_name, overrides, flags.cfg, flags.package, flags.resolve)
-        except OmegaConfBaseException as error:
-            raise explain_value_error(error) from None
-    else:
-        hydra.show_info(flags.info, config_name, overrides)
+    output = image_path(str(next(iter(rows.values())).output))
+    log.info("Wrote %s", build_preview(rows, swept).save(output))

@@ -45,5 +45,5 @@ def _report(arguments: list[str]) -> None:
 
 def _usage() -> str:
     commands = HYDRA_COMMANDS | PLAIN_COMMANDS
-    rows = "\n".join(f"  {name:<10}{summary}" for name, summary in commands.items())
-    return f"usage: seglab COMMAND [KEY=VALUE ...]\n\n{rows}\n\n`seglab COMMAND --help` says more."
+    rows = "\n".join(f"  {name:<12}{summary}" for name, summary in commands.items())
+    return f"usage: seglab COMMAND [KEY=VALUE ...]\n\n{rows}\n\nFor more: seglab COMMAND --help"

@@ -5,6 +5,7 @@ import inspect
 import logging
 import re
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from types import UnionType
 from typing import Any, TypeVar, Union, get_args, get_origin, get_type_hints
@@ -29,10 +30,8 @@ _COERCION = pydantic.ConfigDict(
 def plain(node: Any) -> Any:
     """Return a copy of a config node as plain dicts and lists, with interpolations resolved."""
     if OmegaConf.is_config(node):
-        try:
+        with explaining_value_errors():
             return OmegaConf.to_container(node, resolve=True, throw_on_missing=True)
-        except OmegaConfBaseException as error:
-            raise explain_value_error(error) from None
     if isinstance(node, Mapping):
         return {key: plain(value) for key, value in node.items()}
     if isinstance(node, list):
@@ -40,11 +39,15 @@ def plain(node: Any) -> Any:
     return node
 
 
-def explain_value_error(error: OmegaConfBaseException) -> ConfigError:
-    """Turn OmegaConf's error about a missing or unresolvable value into one line."""
-    if isinstance(error, MissingMandatoryValue):
-        return ConfigError(f"{error.full_key} is required. Add {error.full_key}=VALUE.")
-    return ConfigError(f"{error.full_key}: {str(error).splitlines()[0]}")
+@contextmanager
+def explaining_value_errors() -> Iterator[None]:
+    """Turn OmegaConf's errors about missing or unresolvable values into one-line ConfigErrors."""
+    try:
+        yield
+    except MissingMandatoryValue as error:
+        raise ConfigError(f"{error.full_key} is required. Add {error.full_key}=VALUE.") from None
+    except OmegaConfBaseException as error:
+        raise ConfigError(f"{error.full_key}: {str(error).splitlines()[0]}") from None
 
 
 def build(node: Any, key: str, /, **provided: Any) -> Any:
@@ -70,10 +73,10 @@ def targets_in(node: Any) -> Iterator[str]:
 def import_target(path: str, key: str) -> Callable[..., Any]:
     """Import the class or function at a dotted path."""
     try:
-        # Lightning has two packages of the same classes, and seglab builds on this one.
-        own = re.sub(r"^lightning\.pytorch\.", "pytorch_lightning.", str(path))
+        # Lightning ships the same classes in two packages, and seglab needs pytorch_lightning's.
+        path = re.sub(r"^lightning\.pytorch\.", "pytorch_lightning.", str(path))
         with quiet("hydra.utils", level=logging.CRITICAL):  # Hydra also logs the error.
-            target = get_object(own)
+            target = get_object(path)
     except (ImportError, ValueError) as error:
         raise ConfigError(
             f"{key}.{TARGET}: cannot import '{path}' ({error.__cause__ or error}).\n"
@@ -89,14 +92,14 @@ def construct(target: Callable[..., Built], options: Any, key: str, /, **provide
     """Call `target` with the validated `options`, and with the `provided` arguments unchanged."""
     given = {name: value for name, value in plain(options).items() if name not in provided}
     _check_names(target, given, provided, key)
-    annotated = _annotated(target)
+    annotated, prefix = _annotated(target), f"{key}." if key else ""
     annotations = get_type_hints(annotated) if annotated else {}
     arguments = {
-        name: convert(value, annotations.get(name, Any), f"{key}.{name}")
+        name: convert(value, annotations.get(name, Any), f"{prefix}{name}")
         for name, value in given.items()
     }
     for name, valid in (option_ranges(annotated) if annotated else {}).items():
-        valid.check(f"{key}.{name}", arguments.get(name))
+        valid.check(f"{prefix}{name}", arguments.get(name))
     # A third-party constructor may refuse a value with any of these exceptions.
     refusals = (ConfigError,) if _is_ours(target) else (ValueError, TypeError, AssertionError)
     try:
@@ -104,6 +107,12 @@ def construct(target: Callable[..., Built], options: Any, key: str, /, **provide
     except refusals as error:
         message = str(error)
         raise ConfigError(message if message.startswith(key) else f"{key}: {message}") from None
+
+
+def construct_from_root(target: Any, config: Any) -> Any:
+    """Build a dataclass whose fields are top-level keys of the config."""
+    options = {field.name: config[field.name] for field in dataclasses.fields(target)}
+    return construct(target, options, "")
 
 
 def convert(value: Any, annotation: Any, key: str) -> Any:

@@ -14,7 +14,7 @@ from hydra._internal.hydra import Hydra
 from hydra._internal.utils import create_config_search_path
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from hydra.types import RunMode
 from hydra.version import VersionBase, setbase
@@ -29,16 +29,7 @@ from seglab.core.locations import config_folder
 # Hydra reads `true` and `false` as booleans, which cannot name an option of a group.
 _SWITCHES = {"tiling": {"true": "on", "false": "off"}, "cache": {"true": "auto", "false": "off"}}
 # Hydra would read the folder 2024_01 as the number 202401, and the name 1.10 as 1.1.
-_TEXT_KEYS = (
-    "name",
-    "input",
-    "output",
-    "output_dir",
-    "checkpoint",
-    "init_from",
-    "dataset.root",
-    "cache.dir",
-)
+_TEXT_KEY = re.compile(r"name|input|output|output_dir|checkpoint|init_from|.+\.(root|dir)")
 # In quotes, lists, mappings and calls, or after a backslash, a comma does not separate two values.
 _STRUCTURED = re.compile(r"""(^|,)\s*['"\[{]|^\w+\(.*\)$|\$\{|\\,""")
 _THIRD_PARTY_RESOLVER = re.compile(r"(?<!\\)\$\{(?!seglab\.)[\w.]+:")
@@ -88,9 +79,28 @@ def compose_in(
     try:
         config = hydra.compose_config(config_name, list(overrides), mode)
     except (HydraException, OmegaConfBaseException, ValueError) as error:
+        parse_overrides(overrides, allow_sweeps=mode is RunMode.MULTIRUN)
         raise _explain(error, hydra, config_name, overrides) from None
     _refuse_unused_additions(config, hydra, config_name, overrides)
     return config
+
+
+def parse_overrides(overrides: Sequence[str], allow_sweeps: bool = True) -> list[Override]:
+    """Parse overrides, or raise a ConfigError that names the one at fault."""
+    try:
+        parsed = OverridesParser.create().parse_overrides(list(overrides))
+    except OverrideParseException as error:
+        raise ConfigError(
+            f"Cannot read the override {error.override}\n"
+            "Write KEY=VALUE. Quote a value that holds commas, brackets or a glob: \"KEY='a,b'\"."
+        ) from None
+    for override in parsed:
+        if override.is_sweep_override() and not allow_sweeps:
+            raise ConfigError(
+                f"{override.input_line} gives several values.\n"
+                "Add -m to sweep them, write KEY=[a,b] for a list, or \"KEY='a,b'\" for text."
+            )
+    return parsed
 
 
 def without_hydra(config: DictConfig) -> DictConfig:
@@ -102,7 +112,7 @@ def without_hydra(config: DictConfig) -> DictConfig:
 
 
 def for_another_process(config: DictConfig) -> DictConfig:
-    """Return a copy of the config without calls of resolvers that only this process may have."""
+    """Return a copy with third-party resolvers evaluated, as another process may lack them."""
     config = copy.deepcopy(config)
     _resolve_calls(config)
     return config
@@ -129,7 +139,7 @@ def respell(override: str) -> str:
         key = "++" + key.lstrip("+")
         override = f"{key}={value}"
     if key == "dataset.group" and "(" in value and not value.startswith(("'", '"', "choice(")):
-        return f"{key}={quoted(value)}"  # A regular expression, whatever Hydra would make of it.
+        return f"{key}={quoted(value)}"  # It is a regular expression, not a call.
     if not value or _STRUCTURED.search(value):
         return override
     return key + "=" + ",".join(_as_text(key, word) for word in value.split(","))
@@ -155,16 +165,11 @@ def _make_importable(folder: Path) -> None:
 
 def _as_text(key: str, word: str) -> str:
     """Quote a value that Hydra would misread, such as a path with `~`, brackets or accents."""
-    looks_like_a_number = key in _TEXT_KEYS and _NUMBER.fullmatch(word)
-    return quoted(word) if looks_like_a_number or not _parses(f"key={word}") else word
-
-
-def _parses(override: str) -> bool:
     try:
-        OverridesParser.create().parse_overrides([override])
-    except HydraException:
-        return False
-    return True
+        parse_overrides([f"key={word}"])
+    except ConfigError:
+        return quoted(word)
+    return quoted(word) if _TEXT_KEY.fullmatch(key) and _NUMBER.fullmatch(word) else word
 
 
 def _explain(
@@ -174,20 +179,8 @@ def _explain(
     message = str(error).strip()
     if isinstance(error, MissingConfigException) and error.missing_cfg_file:
         return ConfigError(_unknown_option(error.missing_cfg_file, error.options))
-    if isinstance(error, OverrideParseException) and "=" not in str(error.override):
-        return ConfigError(
-            f"Cannot read the override {error.override}\n"
-            "Write KEY=VALUE, such as checkpoint=FILE. Quote a glob, or the shell expands it."
-        )
-    if isinstance(error, OverrideParseException):
-        return ConfigError(
-            f"Cannot read the override {error.override}\n"
-            "Write KEY=VALUE. Quote a value that holds commas or brackets: \"KEY='a,b'\"."
-        )
     if unknown := re.match(r"Could not override '([^']+)'", message):
         return ConfigError(_unknown_key(unknown[1], hydra, config_name, overrides))
-    if ambiguous := re.match(r"Ambiguous value for argument '(.+)'", message):
-        return _several_values(ambiguous[1])
     cause = str(error.__cause__ or "").strip().partition("\n")[0]
     return ConfigError(f"{message}\n{cause}".strip())
 
@@ -206,21 +199,8 @@ def _refuse_unused_additions(
     text = OmegaConf.to_yaml(config)
     for root in sorted(roots - known):
         if not re.search(rf"\$\{{\.*{re.escape(root)}\b", text):
-            raise ConfigError(f"Nothing reads the added key {root}. {suggest(root, known)}")
-
-
-def refuse_several_values(overrides: Sequence[str]) -> None:
-    """Refuse an override that only a sweep could take."""
-    for override in OverridesParser.create().parse_overrides(list(overrides)):
-        if override.is_sweep_override():
-            raise _several_values(str(override.input_line))
-
-
-def _several_values(override: str) -> ConfigError:
-    return ConfigError(
-        f"{override} gives several values.\n"
-        "Add -m to sweep them, write KEY=[a,b] for a list, or \"KEY='a,b'\" for text."
-    )
+            advice = suggest(root, known - {SET_BY})
+            raise ConfigError(f"Nothing reads the added key {root}. {advice}")
 
 
 def _unknown_option(missing: str, options: Sequence[str] | None) -> str:
@@ -239,19 +219,11 @@ def _unknown_key(key: str, hydra: Hydra, config_name: str, overrides: Sequence[s
     groups = {*hydra.config_loader.list_groups(""), "checkpoint"}
     choices = [item for item in overrides if _key_of(item) in groups - {key}]
     config = hydra.compose_config(config_name, choices, RunMode.MULTIRUN)
-    paths = _paths(OmegaConf.to_container(config))
-    known = [path for path in paths if path[0] not in ("hydra", SET_BY)]
-    if tuple(key.split(".")) in known:
-        return f"The value of {key} has a key that it lacks so far. To add it, write +{key}=VALUE."
-    parent, _, leaf = key.rpartition(".")
-    elsewhere = [".".join(path) for path in known if path[-1] == leaf]
-    siblings = [path[-1] for path in known if ".".join(path[:-1]) == parent]
-    near = difflib.get_close_matches(leaf, siblings, n=1, cutoff=0.75)
-    guesses = (
-        [f"{parent}.{name}".lstrip(".") for name in near]
-        or sorted(elsewhere, key=len)
-        or difflib.get_close_matches(key, [".".join(path) for path in known], n=1)
-    )
+    known = list(_dotted_keys(OmegaConf.to_container(without_hydra(config))))
+    if key in known:
+        return f"{key} does not have that entry yet. To add it, write +{key}=VALUE."
+    elsewhere = [path for path in known if path.rpartition(".")[2] == key.rpartition(".")[2]]
+    guesses = sorted(elsewhere, key=len) or difflib.get_close_matches(key, known, n=1)
     advice = f"Did you mean '{guesses[0]}'?" if guesses else "`--cfg job` lists the keys."
     addition = f"To add a new key, such as a transform, write +{key}=VALUE."
     return f"There is no key {key}. {advice}\n{addition}"
@@ -261,8 +233,8 @@ def _key_of(override: str) -> str:
     return override.partition("=")[0].lstrip("+~")
 
 
-def _paths(node: Any, prefix: tuple[str, ...] = ()) -> Iterator[tuple[str, ...]]:
-    if isinstance(node, dict):
-        for name, child in node.items():
-            yield (*prefix, str(name))
-            yield from _paths(child, (*prefix, str(name)))
+def _dotted_keys(node: Any, prefix: str = "") -> Iterator[str]:
+    for name, child in node.items() if isinstance(node, dict) else ():
+        if name != SET_BY:
+            yield f"{prefix}{name}"
+            yield from _dotted_keys(child, f"{prefix}{name}.")

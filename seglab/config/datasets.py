@@ -36,7 +36,7 @@ def build_dataset(config: DictConfig, preset: Preset | None = None) -> DataSet:
     if (task := options.get("task")) not in (None, dataset.task):
         raise ConfigError(f"dataset.task is {task}, but this dataset is for {dataset.task}.")
 
-    asked = (preset or build_preset(plain(config.transforms))).fields()
+    asked = (preset or build_preset(config.transforms)).fields()
     extras = {**dataset.own_extras, **dict(asked.extras)}
     from_other_groups: dict[str, Any] = {
         "fields": replace(asked, extras=tuple(extras.items())),

@@ -18,16 +18,25 @@ from torch import nn
 
 from seglab.autotune.choices import Choice
 from seglab.checkpoint.run_folder import RunFolder, find_checkpoint
-from seglab.config.build import TARGET, build, construct, convert, import_target, plain
+from seglab.config.build import (
+    TARGET,
+    build,
+    construct,
+    construct_from_root,
+    convert,
+    import_target,
+    plain,
+)
 from seglab.config.cerebras import validate_for_cerebras
 from seglab.config.data import build_datamodule, loading_arguments
-from seglab.config.datasets import LEARNED_OPTIONS, with_pixel_options
+from seglab.config.datasets import LEARNED_OPTIONS, pixel_options, with_pixel_options
 from seglab.config.inference import build_windows, task_type
 from seglab.config.layers import resolve, user_settings
 from seglab.config.losses import build_loss
 from seglab.config.models import build_model, validate_model
 from seglab.config.pipelines import validate_pipelines
 from seglab.core import slurm
+from seglab.core.bounds import Range
 from seglab.core.command import CommandContext
 from seglab.core.errors import ConfigError, suggest
 from seglab.core.sample import Size
@@ -44,41 +53,9 @@ from seglab.training.resuming import format_1_config
 from seglab.training.settings import Settings, result_settings
 from seglab.transforms.pipeline import Pipelines
 
-KEY = "optimizer"
-
-
-def build_optimizer(node: dict[str, Any]) -> Optimizer:
-    """Build the `optimizer` group, which names one of seglab's optimisers or any of torch's."""
-    options = plain(node)
-    target = import_target(str(options.pop(TARGET, None)), KEY)
-    if inspect.isclass(target) and issubclass(target, Optimizer):
-        return build(node, KEY)
-    if inspect.isclass(target) and not issubclass(target, torch.optim.Optimizer):
-        raise ConfigError(f"{KEY}.{TARGET} must be a subclass of torch.optim.Optimizer.")
-    names = [field.name for field in dataclasses.fields(Optimizer)]
-    shared = {name: options.pop(name) for name in names if name in options}
-    factory = partial(_create, target, {**options, "lr": shared.get("lr")})
-    optimizer = construct(TorchOptimizer, shared, KEY, factory=factory)
-    # A trial on one layer finds a wrong option before any data is read.
-    layer = nn.ParameterList([torch.zeros(2, 2), torch.zeros(2)])
-    trial = dataclasses.replace(optimizer, layer_decay=None).create(layer)
-    if optimizer.weight_decay and "weight_decay" not in trial.defaults:
-        raise ConfigError(f"{KEY}.weight_decay: {type(trial).__name__} has none. Set it to 0.")
-    return optimizer
-
-
-def _create(
-    target: Callable[..., Any], options: dict[str, Any], groups: list[dict[str, Any]]
-) -> torch.optim.Optimizer:
-    optimizer = construct(partial(target, groups), options, KEY)
-    if not isinstance(optimizer, torch.optim.Optimizer):
-        raise ConfigError(f"{KEY}.{TARGET} must give a torch.optim.Optimizer.")
-    return optimizer
-
-
-KEPT_BY_A_RUN = (*LEARNED_OPTIONS, "exif_orientation", "window_above")
+KEPT_ON_RESUME = (*LEARNED_OPTIONS, "exif_orientation", "window_above")
 """The `auto` dataset options that a resumed run takes from its saved config."""
-OWNED_BY_SEGLAB = {
+SET_BY_SEGLAB = {
     "accelerator": "hardware=cpu or hardware=gpu",
     "devices": "hardware.devices",
     "strategy": "hardware.devices, which trains with DDP",
@@ -127,14 +104,14 @@ def continue_run(
     if earlier := format_1_config(folder, resolved, context.overrides):
         return OmegaConf.create(earlier), choices
     saved, explicit = folder.read_config()["dataset"], folder.first_overrides()
-    kept = {key: saved.get(key) for key in KEPT_BY_A_RUN if f"dataset.{key}" not in explicit}
+    kept = {key: saved.get(key) for key in KEPT_ON_RESUME if f"dataset.{key}" not in explicit}
     return with_pixel_options(config, kept), choices
 
 
 def validate_config(
     config: DictConfig, dataset: DataSet, hardware: Hardware, resumed: bool = False
 ) -> Size | None:
-    """Raise every mistake in a config that shows without reading the dataset.
+    """Raise ConfigError for any mistake that can be found without reading the dataset.
 
     Returns the size of the model's input in evaluation, if that is fixed and already known.
     """
@@ -153,12 +130,13 @@ def validate_config(
 def build_experiment(
     config: DictConfig, hardware: Hardware | None = None, data: DataModule | None = None
 ) -> Experiment:
-    """Build the parts of a run from a config as it stands. Parts that are given are reused."""
+    """Build the parts of a run from a config as it stands, other than those that are given."""
     hardware = hardware or build(config.hardware, "hardware")
-    data = data or build_datamodule(config, hardware=hardware)
+    data = data or build_datamodule(config)
+    config = with_pixel_options(config, pixel_options(data.dataset))
     resolved, windows = resolve(config), build_windows(config, data.pipelines)
     options = _training_options(resolved, data.dataset)
-    # The saved config must stand alone: in another folder, and without the loss's code.
+    # The saved config must work from another folder, and without importing the loss's code.
     resolved["select"] = options.settings.select
     resolved["loss"]["mask_format"] = options.loss.mask_format
     if data.dataset.root is not None:
@@ -189,13 +167,8 @@ def _training_options(config: dict[str, Any], dataset: DataSet) -> TrainingOptio
         )
     callbacks = _build_callbacks(config["callbacks"], task)
     stops_early = any(isinstance(callback, pl.callbacks.EarlyStopping) for callback in callbacks)
-    top_level = {field.name: config[field.name] for field in dataclasses.fields(Settings)}
-    if top_level["select"] is None:
-        top_level["select"] = "best" if stops_early else "last"
-    try:
-        settings = construct(Settings, top_level, "")
-    except ConfigError as error:
-        raise ConfigError(str(error).removeprefix(".")) from None
+    select = config["select"] or ("best" if stops_early else "last")
+    settings = construct_from_root(Settings, config | {"select": select})
     arguments = _trainer_arguments(config["trainer"])
     task.check_loss(loss := build_loss(config["loss"]))
     return TrainingOptions(
@@ -217,12 +190,41 @@ def _build_task(node: dict[str, Any], parts: Parts) -> Task:
     return build(node, "task", parts=parts)
 
 
+def build_optimizer(node: dict[str, Any]) -> Optimizer:
+    """Build the `optimizer` group, which names one of seglab's optimisers or any of torch's."""
+    options = plain(node)
+    target = import_target(str(options.pop(TARGET, None)), "optimizer")
+    if inspect.isclass(target) and issubclass(target, Optimizer):
+        return build(node, "optimizer")
+    if inspect.isclass(target) and not issubclass(target, torch.optim.Optimizer):
+        raise ConfigError(f"optimizer.{TARGET} must be a subclass of torch.optim.Optimizer.")
+    names = [field.name for field in dataclasses.fields(Optimizer)]
+    shared = {name: options.pop(name) for name in names if name in options}
+    factory = partial(_create_optimizer, target, {**options, "lr": shared.get("lr")})
+    optimizer = construct(TorchOptimizer, shared, "optimizer", factory=factory)
+    # A trial on one layer finds a wrong option before any data is read.
+    layer = nn.ParameterList([torch.zeros(2, 2), torch.zeros(2)])
+    trial = dataclasses.replace(optimizer, layer_decay=None).create(layer)
+    if optimizer.weight_decay and "weight_decay" not in trial.defaults:
+        raise ConfigError(f"optimizer.weight_decay: {type(trial).__name__} has none. Set it to 0.")
+    return optimizer
+
+
+def _create_optimizer(
+    target: Callable[..., Any], options: dict[str, Any], groups: list[dict[str, Any]]
+) -> torch.optim.Optimizer:
+    optimizer = construct(partial(target, groups), options, "optimizer")
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        raise ConfigError(f"optimizer.{TARGET} must give a torch.optim.Optimizer.")
+    return optimizer
+
+
 def _trainer_arguments(node: dict[str, Any]) -> dict[str, Any]:
     """Validate and return the arguments that the `trainer` group gives Lightning's Trainer."""
-    known = inspect.signature(pl.Trainer).parameters.keys() - OWNED_BY_SEGLAB.keys()
+    known = inspect.signature(pl.Trainer).parameters.keys() - SET_BY_SEGLAB.keys()
     for name in node:
-        if name in OWNED_BY_SEGLAB:
-            raise ConfigError(f"trainer.{name} is set by seglab. Use {OWNED_BY_SEGLAB[name]}.")
+        if name in SET_BY_SEGLAB:
+            raise ConfigError(f"trainer.{name} is set by seglab. Use {SET_BY_SEGLAB[name]}.")
         if name not in known:
             raise ConfigError(f"trainer.{name} is not an option. {suggest(name, known)}")
     types = {"overfit_batches": int | float, "fast_dev_run": bool | int}
@@ -232,8 +234,7 @@ def _trainer_arguments(node: dict[str, Any]) -> dict[str, Any]:
         if value is not None
     }
     for name in types:
-        if given.get(name, 0) < 0:
-            raise ConfigError(f"trainer.{name} must be 0 or more, not {given[name]}.")
+        Range(0).check(f"trainer.{name}", given.get(name))
     if given.get("overfit_batches"):
         given.setdefault("limit_val_batches", given["overfit_batches"])
     return given

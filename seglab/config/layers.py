@@ -25,7 +25,7 @@ SET_BY = "set_by"
 """Maps each key of the user's layer to the file that sets it, from low to high precedence."""
 COMMAND_LINE = "command line"
 RUN_CONFIG = "config"
-"""The config.yaml of a timed run has both its `minutes` and the `steps` that they came to."""
+"""The name of a run's saved config. After a timed run, it has both `minutes` and `steps`."""
 DEFAULT_PROVIDERS = ("hydra", "main", "seglab")
 """Hydra's names for its own config folder and for seglab's."""
 SUGGESTED_KEYS = {
@@ -34,7 +34,7 @@ SUGGESTED_KEYS = {
     "dataset.suggested.steps": "steps",
     "dataset.suggested.pretrained": "model.pretrained",
 }
-"""A user who sets one of a dataset's suggestions sets the key that takes its default from it."""
+"""Setting one of a dataset's suggested values counts as setting the key that defaults to it."""
 
 
 class LayeredConfigLoader(SavedConfigLoader):
@@ -94,7 +94,7 @@ def with_choices(config: DictConfig, choices: Sequence[Choice]) -> tuple[DictCon
     """Merge choices below the user's layer. Return the new config, and the choices it holds.
 
     A value is left out if the user sets its key, or if the config has no place for it. An option
-    of a group is left out, with its values, if the user has made that group their own.
+    of a group is left out, with its values, if the user has selected or configured another.
     """
     user, config = user_settings(config), copy.deepcopy(config)
     applied = []

@@ -4,22 +4,22 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from omegaconf import DictConfig
 
 from seglab.config.build import TARGET, construct, plain
-from seglab.config.transforms import BATCH, NAME, build_mixer, build_preset, build_transform
+from seglab.config.transforms import NAME, build_mixer, build_preset, build_transform
 from seglab.core.errors import ConfigError, suggest
 from seglab.sources.base import DataSet
 from seglab.transforms.affine import ChannelAffine
 from seglab.transforms.builtin import TRANSFORMS
 from seglab.transforms.builtin.normalising import (
+    Deviation,
+    Mean,
     Normalize,
-    Statistic,
-    check_statistics,
+    ToDtype,
     standardising,
     statistic,
 )
@@ -42,7 +42,7 @@ def build_pipelines(config: DictConfig, dataset: DataSet, preset: Preset) -> Pip
     pipelines = _assemble(config, dataset, preset)
     log.debug("%s", pipelines)
     _warn_of_capped_magnitudes((*pipelines.train.transforms, *pipelines.eval.transforms))
-    if not pipelines.normalises_alike:
+    if _normalisations(pipelines.train) != _normalisations(pipelines.eval):
         log.warning("transforms.train and transforms.eval normalise differently:\n%s", pipelines)
     return pipelines
 
@@ -54,7 +54,7 @@ def validate_pipelines(config: DictConfig, dataset: DataSet) -> Pipelines | None
     `build_pipelines`, and None is returned.
     """
     try:
-        return _assemble(config, dataset, build_preset(plain(config.transforms)))
+        return _assemble(config, dataset, build_preset(config.transforms))
     except ChannelError:
         return None
 
@@ -82,43 +82,43 @@ def create_transform(
 
 def _assemble(config: DictConfig, dataset: DataSet, preset: Preset) -> Pipelines:
     options, spec = plain(config.transforms), _input_spec(dataset)
-    mixer, tiling = build_mixer(options.get(BATCH)), _tiling(config, spec)
+    mixer, tiling = build_mixer(options.get("batch")), _tiling(config, spec)
     train, evaluation = _pipelines(options, preset, spec)
     if tiling is None:
-        return Pipelines(train, evaluation, (), preset.valid_masks, mixer)
+        return Pipelines(train, evaluation, batch=mixer)
     plan = tiling.plan(train.output_size, spec.channels)
     if plan.working != train.output_size or evaluation.output_size not in (None, plan.working):
         train, evaluation = _pipelines(options, preset.at_size(plan.working), spec)
-    return Pipelines(*plan.applied_to(train, evaluation), (str(plan),), preset.valid_masks, mixer)
+    return Pipelines(*plan.applied_to(train, evaluation), notes=(str(plan),), batch=mixer)
 
 
 def _warn_of_capped_magnitudes(transforms: NamedTransforms) -> None:
     for _, policy in transforms:
         if isinstance(policy, RandAugment) and policy.magnitude > policy.cap:
             is_by_bins = policy.cap == policy.num_magnitude_bins - 1
-            limit = "num_magnitude_bins" if is_by_bins else "magnitude_max"
-            log.warning(
-                "randaug: magnitude %g is lowered to %g, the most that %s=%g allows.",
-                *(policy.magnitude, policy.cap, limit, getattr(policy, limit)),
-            )
+            name = "num_magnitude_bins" if is_by_bins else "magnitude_max"
+            limit = f"{policy.cap:g}, the most that {name}={getattr(policy, name):g} allows"
+            log.warning("randaug: magnitude %g is lowered to %s.", policy.magnitude, limit)
+
+
+def _normalisations(pipeline: Pipeline) -> list[Step]:
+    transforms = [transform for _, transform in pipeline.transforms if transform.normalises]
+    return [transform for transform in transforms if not isinstance(transform, ToDtype)]
 
 
 def _input_spec(dataset: DataSet) -> SampleSpec:
     extras, affines = dict(dataset.fields.extras), []
     for name, dense_map in (getattr(dataset, "extras", None) or {}).items():
         if dense_map.mean is not None or dense_map.std is not None:
-            stated = {
-                "mean": dense_map.mean or 0.0,
-                "std": 1.0 if dense_map.std is None else dense_map.std,
-            }
+            std = 1.0 if dense_map.std is None else dense_map.std
+            stated = {"mean": dense_map.mean or 0.0, "std": std}
             affine = construct(_stated_affine, stated, f"dataset.extras.{name}", count=extras[name])
             affines.append((name, affine))
     masked = dataset.task_kind.target == "mask"
     return SampleSpec(dataset.channels, dataset.fields.extras, tuple(affines), masked=masked)
 
 
-def _stated_affine(mean: Statistic, std: Statistic, count: int) -> ChannelAffine:
-    check_statistics(mean, std, "std")
+def _stated_affine(mean: Mean, std: Deviation, count: int) -> ChannelAffine:
     return standardising(statistic(mean, "mean", count), statistic(std, "std", count))
 
 
@@ -160,106 +160,77 @@ def _transforms(
     options: Mapping[str, Any], split: str, preset: Preset, parameters: Parameters, spec: SampleSpec
 ) -> NamedTransforms:
     """Build the transforms of `transforms.train` or `transforms.eval`, in running order."""
-    key, listed, entries = f"transforms.{split}", options.get(split), []
+    key, listed = f"transforms.{split}", options.get(split)
     if not isinstance(listed, dict):
         raise ConfigError(f"{key} must map the names of transforms to their parameters.")
+    # A transform that is null or switched off keeps its place, since it may be another's anchor.
+    built: dict[str, Step | None] = dict.fromkeys(listed)
+    anchors: dict[str, tuple[str, str]] = {}
     for name, given in listed.items():
+        if given is None or (split == "train" and name in preset.switched_off()):
+            continue
+        if not isinstance(given, dict):
+            raise ConfigError(
+                f"{key}.{name} must be a mapping of parameters, or null to remove the transform, "
+                f"not {given!r}. Write {{}} for a transform with its defaults."
+            )
         preset_values = parameters.get(name, {})
-        is_blank = isinstance(given, dict) and all(value is None for value in given.values())
-        is_off = split == "train" and name in preset.switched_off()
-        if is_off or (preset_values is None and is_blank):
-            given = None
+        if preset_values is None and all(value is None for value in given.values()):
+            continue
+        given = dict(given)
+        for side in ("_after_", "_before_"):
+            if (anchor := given.pop(side, None)) and name in anchors:
+                raise ConfigError(f"{key}.{name} takes _after_ or _before_, not both.")
+            if anchor:
+                anchors[name] = side, anchor
         defaults = {"size": preset.size, **(preset_values or {})}
-        entries.append(_entry(str(name), given, key, spec, defaults))
-    return (*preset.leading_transforms(), *_arrange(entries, preset.last_listed, spec, key))
+        built[name] = build_transform(str(name), given, f"{key}.{name}", spec, defaults)
+    unanchored = {name: transform for name, transform in built.items() if name not in anchors}
+    order = _running_order(unanchored, preset.last_listed, spec)
+    _insert_anchored(order, anchors, key)
+    kept = [(str(name), transform) for name in order if (transform := built[name])]
+    return (*preset.leading_transforms(), *kept)
 
 
-def _entry(
-    name: str, given: Any, key: str, spec: SampleSpec, defaults: Mapping[str, Any]
-) -> _Listed:
-    if given is None:
-        return _Listed(name, None, normalises=name in TRANSFORMS and TRANSFORMS[name].normalises)
-    if not isinstance(given, dict):
-        raise ConfigError(
-            f"{key}.{name} must be a mapping of parameters, or null to remove the transform, "
-            f"not {given!r}. Write {{}} for a transform with its defaults."
-        )
-    options = dict(given)
-    after, before = options.pop("_after_", None), options.pop("_before_", None)
-    if after and before:
-        raise ConfigError(f"{key}.{name} takes _after_ or _before_, not both.")
-    transform = build_transform(name, options, f"{key}.{name}", spec, defaults)
-    return _Listed(name, transform, transform.normalises, after, before)
+def _running_order(
+    transforms: Mapping[str, Step | None], last_listed: str | None, spec: SampleSpec
+) -> list[str]:
+    """Return the names in running order, since an override can only append to a mapping.
 
-
-@dataclass(frozen=True)
-class _Listed:
-    """One key of a pipeline. A transform set to null keeps its place as an anchor for others."""
-
-    name: str
-    transform: Step | None
-    normalises: bool = False
-    after: str | None = None
-    before: str | None = None
-
-    @property
-    def anchor(self) -> str | None:
-        return self.after or self.before
-
-
-def _arrange(
-    entries: list[_Listed], last_listed: str | None, spec: SampleSpec, key: str
-) -> NamedTransforms:
-    """Put the transforms in running order, since an override can only append to a mapping.
-
-    Entries up to `last_listed`, or else the last normalisation, stay as listed. Later ones were
-    added, and move in front of normalisation if they can work there. Those with `_after_` or
-    `_before_` are inserted last.
+    Transforms up to `last_listed`, or else the last normalisation, stay as listed. Later ones were
+    added by overrides, and move in front of the first normalisation if they can work there.
     """
-    free = [entry for entry in entries if entry.anchor is None]
-    count = _count_shipped(free, last_listed)
-    ordered = free[:count]
-    first = next((entry for entry in ordered if entry.normalises), None)
-    float_transforms = 0
-    for entry in free[count:]:
-        if first is None or entry.transform is None or entry.transform.follows_normalisation:
-            ordered.append(entry)
-        elif entry.transform.needs_floats(spec):
+    names = list(transforms)
+    normalising = [n for n in names if (transforms[n] or TRANSFORMS.get(n, Step)).normalises]
+    if not normalising:
+        return names
+    count = names.index(str(last_listed) if last_listed in names else normalising[-1]) + 1
+    order, float_transforms = names[:count], 0
+    for name in names[count:]:
+        transform = transforms[name]
+        if transform is None or transform.follows_normalisation or normalising[0] not in order:
+            order.append(name)
+        elif transform.needs_floats(spec):
             float_transforms += 1
-            ordered.insert(ordered.index(first) + float_transforms, entry)
+            order.insert(order.index(normalising[0]) + float_transforms, name)
         else:
-            ordered.insert(ordered.index(first), entry)
-    _place_anchored(ordered, [entry for entry in entries if entry.anchor], key)
-    return tuple((entry.name, entry.transform) for entry in ordered if entry.transform is not None)
+            order.insert(order.index(normalising[0]), name)
+    return order
 
 
-def _count_shipped(entries: list[_Listed], last_listed: str | None) -> int:
-    names = [entry.name for entry in entries]
-    if last_listed in names:
-        return names.index(last_listed) + 1
-    ends = [index + 1 for index, entry in enumerate(entries) if entry.normalises]
-    return max(ends, default=len(entries))
-
-
-def _place_anchored(ordered: list[_Listed], waiting: list[_Listed], key: str) -> None:
-    """Insert the entries that have `_after_` or `_before_`, which may also name each other."""
-    while waiting:
-        names = [entry.name for entry in ordered]
-        entry = next((entry for entry in waiting if entry.anchor in names), None)
-        if entry is None:
-            raise ConfigError(_explain_anchor(waiting, names, key))
-        index = names.index(str(entry.anchor))
-        if entry.after:
+def _insert_anchored(order: list[str], anchors: Mapping[str, tuple[str, str]], key: str) -> None:
+    """Insert the transforms that have `_after_` or `_before_`, which may also name each other."""
+    while waiting := [name for name in anchors if name not in order]:
+        name = next((name for name in waiting if anchors[name][1] in order), waiting[0])
+        side, anchor = anchors[name]
+        if anchor not in order:
+            raise ConfigError(
+                f"{key}.{name}.{side} names '{anchor}', which is not listed, or the anchors go "
+                f"in a circle. {suggest(str(anchor), order)}"
+            )
+        index = order.index(anchor)
+        if side == "_after_":
             index += 1
-            while index < len(ordered) and ordered[index].after == entry.after:
+            while index < len(order) and anchors.get(order[index]) == (side, anchor):
                 index += 1
-        ordered.insert(index, entry)
-        waiting.remove(entry)
-
-
-def _explain_anchor(waiting: list[_Listed], placed: list[str], key: str) -> str:
-    names = [entry.name for entry in waiting]
-    if entry := next((entry for entry in waiting if entry.anchor not in names), None):
-        hint = suggest(str(entry.anchor), placed)
-        return f"{key}.{entry.name} is anchored to '{entry.anchor}', which is not listed. {hint}"
-    return f"{key}: {' and '.join(names)} are anchored in a circle. Change one of the anchors."
+        order.insert(index, name)

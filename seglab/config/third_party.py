@@ -1,4 +1,4 @@
-"""Building a transform from a `_target_`. It is a module apart, as torchvision imports slowly."""
+"""Building a transform from a `_target_`. Imported on demand, as torchvision is slow to import."""
 
 import inspect
 import math
@@ -11,7 +11,6 @@ from torchvision import tv_tensors
 from torchvision.transforms import v2
 
 from seglab.config.build import TARGET, construct, convert, import_target
-from seglab.core.errors import ConfigError
 from seglab.transforms.builtin import current_path, policies
 from seglab.transforms.builtin.normalising import DTYPES
 from seglab.transforms.step import SampleSpec, Step
@@ -47,12 +46,12 @@ def build_third_party(options: Mapping[str, Any], key: str, spec: SampleSpec) ->
         given = {**uncapped, **_by_name(target, args), **given}
         return construct(BUILT_IN_POLICIES[target], given, key)
     if inspect.isclass(target):
-        built = construct(target, {**_by_name(target, args), **given}, key)
+        built: Any = construct(target, {**_by_name(target, args), **given}, key)
+        if isinstance(built, Step):
+            return built
         if is_albumentations(built):
             return Albumentations(built)
-        return (
-            built if isinstance(built, Step) else ThirdPartyTransform(_callable(built, key), kind)
-        )
+        return ThirdPartyTransform(built, kind)
     if is_albumentations(target) and not given:
         return Albumentations(target)
     function = BoundFunction(target, args, convert(given, dict[str, Any], key))
@@ -63,12 +62,6 @@ def build_third_party(options: Mapping[str, Any], key: str, spec: SampleSpec) ->
 
 def _by_name(target: Callable[..., Any], args: tuple[Any, ...]) -> dict[str, Any]:
     return dict(zip(inspect.signature(target).parameters, args, strict=False))
-
-
-def _callable(built: Any, key: str) -> Callable[..., Any]:
-    if not callable(built):
-        raise ConfigError(f"{key}: a {type(built).__name__} cannot be called on an image.")
-    return built
 
 
 def _as_object(name: str, value: Any) -> Any:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from seglab.config.build import TARGET, construct
+from seglab.config.build import TARGET, construct, convert, plain
 from seglab.core.errors import ConfigError, suggest
 from seglab.transforms.builtin import TRANSFORMS
 from seglab.transforms.builtin.mixing import BATCH_TRANSFORMS, Mixer
@@ -18,13 +18,12 @@ from seglab.transforms.step import SampleSpec, Step
 log = logging.getLogger(__name__)
 
 NAME = "name"
-SPLITS = ("train", "eval")
-BATCH = "batch"
+PIPELINE_KEYS = ("train", "eval", "batch")
 
 
-def build_preset(options: Mapping[str, Any]) -> Preset:
+def build_preset(node: Mapping[str, Any]) -> Preset:
     """Build the preset from the keys of `transforms` other than `train`, `eval` and `batch`."""
-    given = {name: value for name, value in options.items() if name not in (*SPLITS, BATCH)}
+    given = {key: value for key, value in plain(node).items() if key not in PIPELINE_KEYS}
     name = given.pop("preset", None)
     if name is not None and name not in PRESETS:
         raise ConfigError(f"transforms.preset '{name}' is unknown. {suggest(str(name), PRESETS)}")
@@ -33,39 +32,29 @@ def build_preset(options: Mapping[str, Any]) -> Preset:
 
 def build_mixer(listed: Any) -> Mixer | None:
     """Build the transforms under `transforms.batch`, if any. Null options take their defaults."""
-    key, transforms = f"transforms.{BATCH}", []
-    if not isinstance(listed, dict | None):
-        raise ConfigError(
-            f"{key} must map transforms to their parameters, as +{key}.mixup.alpha=0.8."
-        )
+    key, transforms = "transforms.batch", []
     # Sorted, so that the order of the overrides does not change the draws.
-    for name, options in sorted((listed or {}).items(), key=str):
+    for name, options in sorted(convert(listed or {}, dict[str, Any], key).items()):
         if name not in BATCH_TRANSFORMS:
-            raise ConfigError(
-                f"{key}.{name} is not a batch transform. {suggest(str(name), BATCH_TRANSFORMS)}"
-            )
+            advice = suggest(name, BATCH_TRANSFORMS)
+            raise ConfigError(f"{key}.{name} is not a batch transform. {advice}")
         if not isinstance(options, dict | None):
-            raise ConfigError(
-                f"{key}.{name} must be a mapping, as +{key}.{name}.alpha=1, or null to remove it."
-            )
+            raise ConfigError(f"{key}.{name} must be a mapping, as +{key}.{name}.alpha=1, or null.")
         if options is not None:
             given = {option: value for option, value in options.items() if value is not None}
             transforms.append(construct(BATCH_TRANSFORMS[name], given, f"{key}.{name}"))
     return Mixer(tuple(transforms)) if transforms else None
 
 
-def builtin_class(name: str, key: str) -> type[Step]:
-    """The class of the built-in transform with this name, in any letter case."""
-    if name.lower() in BATCH_TRANSFORMS:
+def _builtin_class(name: str, key: str) -> type[Step]:
+    if name in BATCH_TRANSFORMS:
+        raise ConfigError(f"{key} works on batches. Use +transforms.batch.{name}.alpha=1.")
+    if name not in TRANSFORMS:
         raise ConfigError(
-            f"{key} works on batches. Use +transforms.{BATCH}.{name.lower()}.alpha=1."
-        )
-    if name.lower() not in TRANSFORMS:
-        raise ConfigError(
-            f"{key}: '{name}' is not a built-in transform. {suggest(name.lower(), TRANSFORMS)}\n"
+            f"{key}: '{name}' is not a built-in transform. {suggest(name, TRANSFORMS)}\n"
             f"Your own transform needs a {TARGET}; a second use of a built-in needs its {NAME}."
         )
-    return TRANSFORMS[name.lower()]
+    return TRANSFORMS[name]
 
 
 def build_transform(
@@ -77,7 +66,7 @@ def build_transform(
 
         return build_third_party(options, key, spec)
     given = {option: _as_text(value) for option, value in options.items() if value is not None}
-    kind = builtin_class(str(given.pop(NAME, name)), key)
+    kind = _builtin_class(str(given.pop(NAME, name)).lower(), key)
     fields = {field.name: field for field in dataclasses.fields(kind)}
     for option in options.keys() - fields.keys() - {NAME}:
         raise ConfigError(f"{key}.{option} is not an option. {suggest(str(option), fields)}")

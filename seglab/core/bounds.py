@@ -5,7 +5,7 @@ The config builder checks an option annotated with one of these, such as `lr: Po
 """
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cache
 from numbers import Real
@@ -72,8 +72,6 @@ def _ranges_in(annotation: Any) -> Iterator[Range]:
 def _numbers_in(value: Any) -> Iterator[Any]:
     if isinstance(value, Real):
         yield value
-    elif isinstance(value, Mapping):
-        yield from _numbers_in(list(value.values()))
-    elif isinstance(value, list | tuple):
-        for item in value:
+    elif isinstance(value, list | tuple | dict):
+        for item in value.values() if isinstance(value, dict) else value:
             yield from _numbers_in(item)

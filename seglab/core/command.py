@@ -1,4 +1,4 @@
-"""The context of a command: its words, its start time, and the sweep that it belongs to."""
+"""The context of a command: its arguments, its start time, and the sweep that it belongs to."""
 
 from __future__ import annotations
 

@@ -118,7 +118,7 @@ class LazySample:
         self.size = box.size
 
     def labels_in(self, box: Box) -> Array | None:
-        """The part of the mask inside a box. It may be unflipped and at the source's scale."""
+        """Return the mask inside a box, possibly without the deferred resize and flips."""
         window = self._window_of(_overlap(box, Box(0, 0, *self.size)))
         return None if self._mask is None else self._mask[window.slices]
 
@@ -149,12 +149,9 @@ class LazySample:
 
     def warp(self, matrix: Array, interpolation: WarpInterpolation, fill: Fill = 0) -> None:
         """Apply an affine map from output to source pixels, filling as `pad` does."""
-
-        def warped(array: Array, value: Sequence[float]) -> Array:
-            method = "nearest" if array.ndim == 2 else interpolation
-            return resample.warp(array, matrix, method, value)
-
-        self._move_and_fill(warped, fill)
+        self._move_and_fill(
+            lambda array, value: resample.warp(array, matrix, interpolation, value), fill
+        )
 
     def rotate90(self, quarters: int) -> None:
         """Rotate anticlockwise by a multiple of 90 degrees."""
@@ -202,13 +199,7 @@ class LazySample:
     def _render(self) -> None:
         if self._kernel is not None:
             kernel, self._kernel = self._kernel, None
-            self._move(
-                lambda array: (
-                    resample.resize_nearest(array, self.size)
-                    if array.ndim == 2
-                    else resample.resize(array, self.size, kernel)
-                )
-            )
+            self._move(lambda array: resample.resize(array, self.size, kernel))
         if self._hflip or self._vflip:
             self._move(lambda array: resample.flip(array, self._hflip, self._vflip))
             self._hflip = self._vflip = False
@@ -217,8 +208,7 @@ class LazySample:
         self._image = move(self._image)
         if self._mask is not None:
             self._mask = move(self._mask)
-        if self._extras:
-            self._extras = {name: move(array) for name, array in self._extras.items()}
+        self._extras = {name: move(array) for name, array in self._extras.items()}
 
     def _move_and_fill(self, move: Callable[[Array, Sequence[float]], Array], fill: Fill) -> None:
         self.image = move(self.image, self._fill_values(fill))

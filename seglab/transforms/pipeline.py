@@ -50,7 +50,7 @@ class Pipeline:
         self.specs()
 
     def __call__(self, sample: Sample, key: RandomKey = (0,)) -> Sample:
-        lazy = self._frame(sample)
+        lazy = self._lazy(sample)
         self.run(lazy, key)
         return self._result(lazy)
 
@@ -67,7 +67,7 @@ class Pipeline:
 
     def trace(self, sample: Sample, key: RandomKey = (0,)) -> list[tuple[str, Sample]]:
         """Return each transform's name with the sample after it. The last is the result."""
-        lazy, stages = self._frame(sample), []
+        lazy, stages = self._lazy(sample), []
         for name, transform in self.transforms:
             _apply(name, transform, lazy, key)
             # A copy is rendered, so that tracing does not change what later transforms fuse.
@@ -89,29 +89,17 @@ class Pipeline:
         """The size of every result, or None if that depends on the input."""
         return self.specs()[-1].size
 
-    def output_size_for(self, size: Size) -> Size | None:
-        """The size of the result for an input of this size, or None if it is random."""
-        spec = replace(self.spec, size=size)
-        for _, transform in self.transforms:
-            spec = transform.after(spec)
-        return spec.size
-
     @property
     def dtype(self) -> torch.dtype:
         """The dtype that the image has in a batch."""
-        casts = [
-            transform.dtype for _, transform in self.transforms if isinstance(transform, ToDtype)
-        ]
-        return casts[-1] if casts else torch.float32
+        return last_cast(self.transforms) or torch.float32
 
     def split_fixed(self) -> tuple[Pipeline, Pipeline]:
         """Split into the leading deterministic transforms, which are cached, and the rest.
 
         Scoring needs the original mask, so the first part of a pipeline that scores is empty.
         """
-        leading = (
-            () if self.scoring else takewhile(lambda named: named[1].cacheable, self.transforms)
-        )
+        leading = takewhile(lambda named: named[1].cacheable and not self.scoring, self.transforms)
         head = Pipeline(tuple(leading), self.spec, finalises=False, name=self.name)
         return head, replace(self, transforms=self.transforms[len(head) :], spec=head.specs()[-1])
 
@@ -142,10 +130,8 @@ class Pipeline:
         return np.rint(shown).clip(0, 255).astype(np.uint8)
 
     def _unnormalised(self, image: Array, after: str | None) -> Array:
-        affines = []
-        for (name, transform), (given, made) in zip(
-            self.transforms, pairwise(self.specs()), strict=True
-        ):
+        affines, specs = [], pairwise(self.specs())
+        for (name, transform), (given, made) in zip(self.transforms, specs, strict=True):
             if transform.normalises or given.values != made.values:
                 affines.append(self._affine_of(transform))
             if name == after:
@@ -157,11 +143,11 @@ class Pipeline:
         return (image - image.min()) * (255 / (float(np.ptp(image)) or 1))
 
     def _affine_of(self, transform: Step) -> ChannelAffine | None:
-        return (
-            transform.affine(self.spec.channels) if isinstance(transform, Normalisation) else None
-        )
+        if isinstance(transform, Normalisation):
+            return transform.affine(self.spec.channels)
+        return None
 
-    def _frame(self, sample: Sample) -> LazySample:
+    def _lazy(self, sample: Sample) -> LazySample:
         lazy = LazySample(sample, Placement.whole(sample.size) if self.scoring else None)
         lazy.extra_affines.update(self.spec.extra_affines)
         return lazy
@@ -184,16 +170,18 @@ def _apply(name: str, transform: Step, lazy: LazySample, key: RandomKey) -> None
             transform.apply(lazy, generator(key, name))
 
 
+def last_cast(transforms: NamedTransforms) -> torch.dtype | None:
+    """Return the dtype of the last `to_dtype` transform, if there is one."""
+    return next((t.dtype for _, t in reversed(transforms) if isinstance(t, ToDtype)), None)
+
+
 def describe(transforms: NamedTransforms) -> str:
     """Format transforms on one line, with the parameters that differ from their defaults."""
-    return (
-        " -> ".join(_describe(name, transform) for name, transform in transforms) or "no transforms"
-    )
-
-
-def _describe(name: str, transform: Step) -> str:
-    parameters = ", ".join(f"{key}={value}" for key, value in transform.changed().items())
-    return f"{name}({parameters})" if parameters else name
+    parts = []
+    for name, transform in transforms:
+        parameters = ", ".join(f"{key}={value}" for key, value in transform.changed().items())
+        parts.append(f"{name}({parameters})" if parameters else name)
+    return " -> ".join(parts) or "no transforms"
 
 
 @dataclass(frozen=True)
@@ -248,8 +236,6 @@ class Pipelines:
     eval: Pipeline
     notes: tuple[str, ...] = ()
     """Messages that a run prints at its start."""
-    valid_masks: bool = False
-    """Whether batches hold `valid_masks` with every loss."""
     batch: Mixer | None = None
     """MixUp or CutMix of whole training batches."""
 
@@ -261,11 +247,7 @@ class Pipelines:
         if self.eval.scoring is None:
             return shown
         truth = "resized" if self.eval.scoring.resized else "full-size"
-        transforms = [transform for _, transform in self.eval.transforms]
-        crops = any(
-            isinstance(transform, Crop) and not isinstance(transform, Fit)
-            for transform in transforms
-        )
+        crops = any(isinstance(t, Crop) and not isinstance(t, Fit) for _, t in self.eval.transforms)
         return f"{truth} ground truth{' under the crop' if crops else ''}, {shown}"
 
     @property
@@ -273,19 +255,6 @@ class Pipelines:
         """How many versions of an image training sees: 2 if only a flip is random, else 1."""
         drawn = [transform for _, transform in self.train.transforms if transform.random]
         return 2 if drawn == [RandomHorizontalFlip()] else 1
-
-    @property
-    def normalises_alike(self) -> bool:
-        """Whether training and evaluation normalise in the same way."""
-        train, evaluation = (
-            [
-                transform
-                for _, transform in pipeline.transforms
-                if transform.normalises and not isinstance(transform, ToDtype)
-            ]
-            for pipeline in (self.train, self.eval)
-        )
-        return train == evaluation
 
     def __str__(self) -> str:
         batch = f"\nbatch: {self.batch}" if self.batch else ""

@@ -6,15 +6,16 @@ For example, `transforms.size` becomes the `size` of every crop and resize that 
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
+from seglab.core.bounds import Range
 from seglab.core.errors import ConfigError
 from seglab.core.sample import Fields, Size
 from seglab.transforms.builtin.garden import DenseFeature
 from seglab.transforms.builtin.normalising import Method
-from seglab.transforms.builtin.resizing import WORKING_SCALES, Rescale
+from seglab.transforms.builtin.resizing import Rescale
 from seglab.transforms.pipeline import Scoring
-from seglab.transforms.step import SizeOption, Step, as_size, check_between
+from seglab.transforms.step import SizeOption, Step, WorkingScale, as_size
 
 Parameters = dict[str, dict[str, Any] | None]
 """Default parameters by transform name. None skips a transform unless the config sets one."""
@@ -29,7 +30,7 @@ class Preset:
 
     size: SizeOption | None = None
     """The default for every transform that has a `size` parameter."""
-    scale: float | None = None
+    scale: WorkingScale | None = None
     """The working scale: training and evaluation both begin by resizing by this factor."""
     mask_dtype: Literal["int64", "int32"] = "int64"
 
@@ -42,8 +43,6 @@ class Preset:
     def __post_init__(self) -> None:
         if self.size is not None:
             as_size(self.size)
-        if self.scale is not None:
-            check_between("scale", self.scale, *WORKING_SCALES)
 
     def leading_transforms(self) -> tuple[tuple[str, Step], ...]:
         """The transforms that run before those listed in the config."""
@@ -100,16 +99,12 @@ class ImageNetPreset(Preset):
 class ResizedCropPreset(Preset):
     """The options of timm's evaluation of classifiers: resize, then crop the centre."""
 
-    crop_pct: float = IMAGENET_CROP / IMAGENET_RESIZE
+    crop_pct: Annotated[float, Range(0.5, 1)] = IMAGENET_CROP / IMAGENET_RESIZE
     """The crop's share of the resized side."""
     crop_mode: Literal["center", "squash"] = "center"
     """`center` keeps the aspect ratio, and `squash` stretches."""
     eval_resize: SizeOption | None = None
     """Overrides `crop_pct` and `crop_mode`: the shorter side, or a height and width."""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_between("crop_pct", self.crop_pct, 0.5, 1)
 
     def parameters(self, training: bool) -> Parameters:
         if training or self.size is None:
@@ -169,7 +164,7 @@ class GardenPreset(Preset):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_between("aug_scale_max", self.aug_scale_max, self.aug_scale_min)
+        Range(self.aug_scale_min).check("aug_scale_max", self.aug_scale_max)
         output, crop = self._output, self._optional("crop_size")
         if not (output or crop):
             raise ConfigError("output_size may be empty only if crop_size is set.")
@@ -241,7 +236,7 @@ def _check_crop_fits(crop: Size, resized: Size, fix: str) -> None:
     if crop[0] > resized[0] or crop[1] > resized[1]:
         raise ConfigError(
             f"transforms.size, {list(crop)}, is larger than the {list(resized)} that "
-            f"evaluation cuts it from. {fix}"
+            f"evaluation crops it from. {fix}"
         )
 
 

@@ -56,7 +56,9 @@ class Margins(NamedTuple):
 
 
 def resize(image: Array, size: Size, kernel: Kernel) -> Array:
-    """Resize an image, keeping its dtype."""
+    """Resize an array, keeping its dtype. A mask is always resized by nearest neighbour."""
+    if image.ndim == 2:
+        return resize_nearest(image, size)
     for _ in range(kernel.halvings):
         image = _resize_by_pillow(image, (image.shape[0] // 2, image.shape[1] // 2), "box")
     if image.shape[:2] == size:
@@ -89,8 +91,8 @@ def resize_nearest(array: Array, size: Size) -> Array:
 def warp(
     array: Array, matrix: Array, interpolation: WarpInterpolation, fill: Sequence[float]
 ) -> Array:
-    """Sample the array at `matrix @ (x, y, 1)` for each output pixel (x, y)."""
-    flags = WARP_FLAGS[interpolation] | cv2.WARP_INVERSE_MAP
+    """Sample the array at `matrix @ (x, y, 1)` for each output pixel (x, y). Masks use nearest."""
+    flags = WARP_FLAGS["nearest" if array.ndim == 2 else interpolation] | cv2.WARP_INVERSE_MAP
     size = array.shape[1], array.shape[0]
     return _by_opencv(
         lambda part, value: cv2.warpAffine(part, matrix, size, flags=flags, borderValue=value),

@@ -10,9 +10,8 @@ import torch
 from PIL import Image
 
 from seglab.core.sample import Array, Sample
-from seglab.transforms.builtin.normalising import ToDtype
 from seglab.transforms.lazy_sample import LazySample
-from seglab.transforms.pipeline import NamedTransforms, Pipeline, describe
+from seglab.transforms.pipeline import NamedTransforms, Pipeline, describe, last_cast
 from seglab.transforms.step import RandomKey, SampleSpec
 
 
@@ -31,13 +30,11 @@ class StandaloneTransform:
     def __call__(self, image: Any, mask: Any = None, ignore_label: int = 255) -> Any:
         """Return the transformed image or, if a mask is given, the image and the mask."""
         key = (int(torch.randint(2**62, ())),)
-        if isinstance(image, torch.Tensor) and image.ndim > 3:
+        if isinstance(image, torch.Tensor) and image.ndim > 3:  # A batch shares one set of draws.
             masks = [None] * len(image) if mask is None else mask
             pairs = [self._run(*pair, ignore_label, key) for pair in zip(image, masks, strict=True)]
-            images, moved = zip(*pairs, strict=True)
-            return (
-                torch.stack(images) if mask is None else (torch.stack(images), torch.stack(moved))
-            )
+            image = torch.stack([transformed for transformed, _ in pairs])
+            return image if mask is None else (image, torch.stack([moved for _, moved in pairs]))
         image, moved = self._run(image, mask, ignore_label, key)
         return image if mask is None else (image, moved)
 
@@ -56,10 +53,7 @@ class StandaloneTransform:
         return self._like_image(lazy, image), _like_mask(lazy.mask, mask)
 
     def _like_image(self, lazy: LazySample, original: Any) -> Any:
-        casts = [
-            transform.dtype for _, transform in self.transforms if isinstance(transform, ToDtype)
-        ]
-        dtype = self.dtype or (casts[-1] if casts else None)
+        dtype = self.dtype or last_cast(self.transforms)
         if not (lazy.is_tensor or dtype):
             is_pillow = isinstance(original, Image.Image)
             return to_pillow(lazy.image) if is_pillow else lazy.image.copy()

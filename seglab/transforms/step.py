@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import math
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import MISSING, dataclass, fields
 from random import Random
-from typing import ClassVar, Literal
+from typing import Annotated, ClassVar, Literal
 
 import numpy as np
 import torch
 
+from seglab.core.bounds import Probability, Range
 from seglab.core.errors import ConfigError
 from seglab.core.sample import Size
 from seglab.transforms.affine import ChannelAffine
@@ -23,6 +23,10 @@ SizeOption = int | tuple[int, ...]
 
 RandomKey = tuple[int, ...]
 """The seed, the epoch and a sample's position, which together fix the sample's random draws."""
+
+AspectRatio = Annotated[float, Range(0.001)]
+ScaleFactor = Annotated[float, Range(0.001, 16)]
+WorkingScale = Annotated[float, Range(0.01, 4)]
 
 Values = Literal["integers", "zero_to_one", "normalised"]
 
@@ -61,6 +65,10 @@ class Step:
     """Whether it converts the image from its integer range to floats."""
     follows_normalisation: ClassVar[bool] = False
     """Whether an override that adds it puts it last, instead of before normalisation."""
+    changes_colours: ClassVar[bool] = False
+    """Whether it needs pixels in their original range, and so cannot follow normalisation."""
+    reorients: ClassVar[bool] = False
+    """Whether it flips, rotates or warps, which the evaluation of segmentation cannot undo."""
 
     def __init_subclass__(cls) -> None:
         own = [kind for kind in cls.__mro__ if not kind.__module__.startswith("seglab.")]
@@ -77,6 +85,13 @@ class Step:
 
     def after(self, spec: SampleSpec) -> SampleSpec:
         """Return the spec of the output. Raise ConfigError if the input is unsuitable."""
+        if self.changes_colours and spec.values == "normalised":
+            raise ConfigError(
+                "This transform changes colours, so it cannot follow normalisation. "
+                "Leave out `_after_`, or name an earlier transform."
+            )
+        if self.reorients:
+            check_invertible(spec)
         return spec
 
     def needs_floats(self, spec: SampleSpec) -> bool:
@@ -84,7 +99,7 @@ class Step:
         return False
 
     def changed(self) -> dict[str, object]:
-        """The parameters that differ from their defaults."""
+        """Return the parameters that differ from their defaults."""
         return {
             field.name: getattr(self, field.name)
             for field in fields(self)
@@ -97,12 +112,9 @@ class Step:
 class RandomlyApplied(Step):
     """The base class of transforms that change a sample with probability `p`."""
 
-    p: float = 0.5
+    p: Probability = 0.5
 
     random: ClassVar[bool] = True
-
-    def __post_init__(self) -> None:
-        check_between("p", self.p, 0, 1)
 
 
 def as_size(size: SizeOption, name: str = "size") -> Size:
@@ -116,34 +128,17 @@ def as_size(size: SizeOption, name: str = "size") -> Size:
     return sides[0], sides[-1]
 
 
-def check_between(name: str, value: float, low: float, high: float = math.inf) -> None:
-    """Raise ConfigError unless the value is finite and within its range."""
-    if not (low <= value <= high and math.isfinite(value)):
-        wanted = f"at least {low}" if high == math.inf else f"from {low} to {high}"
-        raise ConfigError(f"{name} must be {wanted}, not {value}.")
-
-
-def check_range(name: str, bounds: tuple[float, float], low: float, high: float = math.inf) -> None:
-    """Raise ConfigError unless the two bounds are in order and within the limits."""
-    for bound in bounds:
-        check_between(name, bound, low, high)
-    if bounds[0] > bounds[1]:
-        raise ConfigError(f"{name} must give the lower bound first, not {list(bounds)}.")
+def check_order(**ranges: tuple[float, float]) -> None:
+    """Raise ConfigError if any of these named ranges has its upper bound first."""
+    for name, (low, high) in ranges.items():
+        if low > high:
+            raise ConfigError(f"{name} must give the lower bound first, not {[low, high]}.")
 
 
 def check_fill(fill: Fill, spec: SampleSpec) -> None:
     """Raise ConfigError if a fill colour has the wrong number of channels."""
     if fill != "mean":
         per_channel(fill, spec.channels, "fill")
-
-
-def check_colours(spec: SampleSpec) -> None:
-    """Raise ConfigError if a colour transform would receive normalised values."""
-    if spec.values == "normalised":
-        raise ConfigError(
-            "This transform changes colours, so it cannot follow normalisation. "
-            "Leave out `_after_`, or name an earlier transform."
-        )
 
 
 def check_invertible(spec: SampleSpec) -> None:

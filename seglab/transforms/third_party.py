@@ -3,7 +3,7 @@
 What a third-party transform does to size, value range and geometry is found by probing: running it
 on synthetic images when the pipeline is built.
 
-Left alone, these libraries fill masks with 0, which is a class, and resize them with a nearest rule
+By default, these libraries fill masks with 0, which is a class, and resize them with a nearest rule
 that shifts them up and left. They also have no type for depth, which must move but not be
 recoloured. So each pixel's coordinates are sent along as a second mask, to track where it went.
 """
@@ -65,10 +65,6 @@ class BoundFunction:
     args: tuple[Any, ...] = ()
     kwargs: dict[str, Any] = field(default_factory=dict)
 
-    def __post_init__(self) -> None:
-        if not callable(self.function):
-            raise ConfigError(f"{self.function!r} cannot be called.")
-
     def __call__(self, image: Any, **more: Any) -> Any:
         return self.function(image, *self.args, **self.kwargs, **more)
 
@@ -103,7 +99,10 @@ class ThirdPartyTransform(Step):
             raise ConfigError(self._misalignment_message())
 
     def after(self, spec: SampleSpec) -> SampleSpec:
-        found = self._probe(spec)
+        if spec not in self._results:
+            trials = TRACKED_TRIALS if self._moves_maps else TRIALS
+            self._results[spec] = probe(self._try, spec, trials)
+        found = self._results[spec]
         if found.channels != spec.channels and spec.fixed_channels:
             raise ChannelError(
                 f"It turns {counted(spec.channels, 'channel')} into {found.channels}, but the "
@@ -161,12 +160,6 @@ class ThirdPartyTransform(Step):
         if self.input == "pillow":
             return to_pillow(mask[..., None])
         return torch.from_numpy(mask) if self.input == "tensor" else mask
-
-    def _probe(self, spec: SampleSpec) -> ProbeResult:
-        if spec not in self._results:
-            trials = TRACKED_TRIALS if self._moves_maps else TRIALS
-            self._results[spec] = probe(self._try, spec, trials)
-        return self._results[spec]
 
     def _try(self, original: Sample, seed: int) -> Sample:
         sample = LazySample(original)
@@ -269,7 +262,7 @@ def _run_v2(transform: Callable[..., Any], image: Any, sample: LazySample) -> An
 
 
 def _follow_coordinates(sample: LazySample, moved: Array) -> None:
-    """Given the transformed coordinates, ignore padded mask pixels and resample the extras."""
+    """Use the transformed coordinates to mark padding as ignored and to move the extra maps."""
     origins = moved.astype(np.intp) - FIRST_INDEX
     outside = origins.min(axis=0) < 0
     if sample.mask is not None:
@@ -344,6 +337,7 @@ def _examine(attempt: Attempt, spec: SampleSpec, size: Size, trials: int) -> Pro
 def _output_size(
     attempt: Attempt, spec: SampleSpec, size: Size, images: list[Array]
 ) -> Size | None:
+    """Return the size of the result on `spec`'s images, or None if it varies."""
     sizes = {image.shape[:2] for image in images}
     if len(sizes) > 1:
         return None

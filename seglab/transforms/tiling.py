@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Annotated, Literal
 
+from seglab.core.bounds import Range
 from seglab.core.errors import ConfigError
 from seglab.core.formatting import counted
 from seglab.core.sample import Size
 from seglab.transforms.builtin.resizing import Resize, Tile
 from seglab.transforms.lazy_sample import ChannelError
 from seglab.transforms.pipeline import Pipeline
-from seglab.transforms.step import Step, as_size
+from seglab.transforms.step import MAX_SIDE, Step
+
+Side = Annotated[int, Range(1, MAX_SIDE)]
 
 
 @dataclass(frozen=True)
@@ -48,10 +51,8 @@ class TilePlan:
             added.append(("tile_size", Resize(self.working, antialias=True)))
         if self.repeated != self.working:
             added.append(("tiling", Tile(self.repeated)))
-        transforms = pipeline.transforms
-        return replace(
-            pipeline, transforms=(*transforms[:position], *added, *transforms[position:])
-        )
+        before, after = pipeline.transforms[:position], pipeline.transforms[position:]
+        return replace(pipeline, transforms=(*before, *added, *after))
 
     def __str__(self) -> str:
         working, repeated = ("x".join(map(str, size)) for size in (self.working, self.repeated))
@@ -71,32 +72,28 @@ class Tiling:
     """The options of `tiling=on`."""
 
     mode: Literal["on"] = "on"
-    image_shape: tuple[int, ...] | None = None
+    image_shape: tuple[Side, ...] | None = None
     """The model's input: height, width and, optionally, channels."""
-    max_image_shape: tuple[int, ...] = (1024, 2048)
+    max_image_shape: tuple[Side, ...] = (1024, 2048)
 
     def __post_init__(self) -> None:
         for name in ("image_shape", "max_image_shape"):
             shape = getattr(self, name)
-            if shape is not None:
-                if len(shape) not in (2, 3):
-                    raise ConfigError(f"{name} must be [height, width], not {list(shape)}.")
-                as_size(shape[:2], name)
+            if shape is not None and len(shape) not in (2, 3):
+                raise ConfigError(f"{name} must be [height, width], not {list(shape)}.")
 
     def plan(self, pipeline_size: Size | None, channels: int) -> TilePlan:
         """Choose both sizes. Without `image_shape`, two copies are placed side by side."""
-        if self.image_shape is None:
-            if pipeline_size is None:
-                raise ConfigError(
-                    "This pipeline fixes no size. Add tiling.image_shape=[height,width]."
-                )
-            rendered, repeated = pipeline_size, (pipeline_size[0], 2 * pipeline_size[1])
-        else:
+        if self.image_shape is not None:
             rendered = repeated = self.image_shape[0], self.image_shape[1]
             if self.image_shape[2:] not in ((), (channels,)):
                 raise ChannelError(
                     f"tiling.image_shape asks for {counted(self.image_shape[2], 'channel')}, but "
                     f"the dataset gives {channels}. Change it, or dataset.channels."
                 )
+        elif pipeline_size is not None:
+            rendered, repeated = pipeline_size, (pipeline_size[0], 2 * pipeline_size[1])
+        else:
+            raise ConfigError("The pipeline has no fixed size. Add tiling.image_shape=[H,W].")
         height, width = map(min, rendered, self.max_image_shape)
         return TilePlan((height, width), repeated)

@@ -129,7 +129,7 @@ def test_the_working_scale_reaches_evaluate_predict_and_export(drawn, train, seg
 def test_minutes_replace_a_recipes_steps_but_not_typed_ones(train):
     demo = ["dataset.train_samples=4", "dataset.val_samples=1", "dataset.size=[32,32]", *POINTWISE]
     assert "either steps or epochs or minutes" in train(*demo, "minutes=1", "steps=5", status=1)
-    assert "minutes must be above 0" in train(*demo, "minutes=0", status=1)
+    assert "above 0" in train(*demo, "minutes=0", status=1)
 
 
 def test_the_steps_are_the_most_that_fit():

@@ -28,7 +28,7 @@ def test_groups_show_the_option_in_use_and_those_of_a_config_folder(seglab_cli, 
 
 @pytest.mark.parametrize("command", HYDRA_COMMANDS)
 def test_every_key_has_a_meaning(command):
-    assert not [key.name for key in own_keys(command) if not key.meaning]
+    assert not [name for name, _, comment in own_keys(command) if not comment]
 
 
 @pytest.mark.parametrize("command", HYDRA_COMMANDS)

@@ -16,7 +16,7 @@ ABSENT = ["dataset=camvid", "dataset.root=nowhere"]
         ("+optimizer.lrr=1", "Did you mean 'lr'"),
         ("+transforms.train.random_grayscal.p=1", "Did you mean 'random_grayscale'"),
         ("dataset.label_map={4:3}", "write +dataset.label_map="),
-        ("batch_size=0", "batch_size must be 1 or more"),
+        ("batch_size=0", "batch_size=0 is not valid"),
         ("batch_size=many", "batch_size='many' is not valid"),
         ("optimizer.lr=-1", "lr"),
         ("seed=0,1", "Add -m"),

@@ -1,6 +1,7 @@
 """A run validates its config first, and then lists, splits and builds everything once."""
 
 import os
+import subprocess
 import sys
 from collections import Counter
 
@@ -63,6 +64,13 @@ def test_a_run_with_chosen_settings_builds_each_part_once(seglab_cli, album):
 def test_a_config_mistake_comes_before_the_listing(seglab_cli, album, listings, mistake):
     assert seglab_cli("train", *album.pairs("ab"), *mistake).status == 1
     assert not [folder for folder in listings if folder.startswith(str(album.root))]
+
+
+def test_a_config_mistake_comes_before_any_rank_starts(seglab_cli, monkeypatch):
+    monkeypatch.delattr(subprocess.Popen, "__init__")  # No process can be started.
+    outcome = seglab_cli("train", "hardware=cpu", "hardware.devices=2", "loss.label_smoothing=1")
+    assert outcome.status == 1
+    assert "label_smoothing" in outcome.output
 
 
 @pytest.mark.parametrize("auto", ["true", "false"])

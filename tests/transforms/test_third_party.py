@@ -116,10 +116,8 @@ def test_a_function_gets_the_image_and_then_its_arguments(chain, scene):
     assert "darken(50, floor=7)" in str(pipeline)
 
 
-def test_a_bound_function_can_be_pickled_and_must_be_callable():
+def test_a_bound_function_can_be_pickled():
     assert pickle.loads(pickle.dumps(BoundFunction(pow, (2,), {"mod": 5})))(4) == 1
-    with pytest.raises(ConfigError, match="cannot be called"):
-        BoundFunction("darken")
 
 
 def test_a_function_may_ask_for_a_pillow_image(chain, scene):
@@ -151,7 +149,7 @@ def test_global_generators_are_keyed_and_then_restored(chain, scene):
         ({"_target_": "torchvision.transforms.RandomRotation", "degrees": 5}, "stay behind"),
         ({"_target_": InvertEverything}, "changes the mask as if it were an image"),
         ({"_target_": darken}, "missing 1 required positional argument: 'amount'"),
-        ({"_target_": "fractions.Fraction"}, "a Fraction cannot be called"),
+        ({"_target_": "fractions.Fraction"}, "Fraction.* not a callable"),
         (v2("Grayscale"), "dataset.channels"),
         (v2("FiveCrop", size=8), "It fails on"),
         (v2("GaussianBlur", kernel_sise=3), "Did you mean 'kernel_size'"),

@@ -5,25 +5,19 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from random import Random
 from typing import ClassVar, Literal
 
 import numpy as np
 
+from seglab.core.bounds import Probability, Range
 from seglab.core.sample import Array
 from seglab.transforms import colour
 from seglab.transforms.builtin.cropping import draw_box
 from seglab.transforms.lazy_sample import LazySample, per_channel
 from seglab.transforms.resample import cast_like
-from seglab.transforms.step import (
-    RandomlyApplied,
-    SampleSpec,
-    Step,
-    check_between,
-    check_colours,
-    check_range,
-)
+from seglab.transforms.step import AspectRatio, RandomlyApplied, SampleSpec, Step, check_order
 
 Jitter = float | tuple[float, float]
 """The largest deviation from no change, or the lowest and highest factor."""
@@ -38,23 +32,17 @@ class ColorJitter(Step):
     contrast: Jitter = 0.0
     saturation: Jitter = 0.0
     hue: Jitter = 0.0
-    p: float = 1.0
+    p: Probability = 1.0
 
     random: ClassVar[bool] = True
+    changes_colours: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
-        check_between("p", self.p, 0, 1)
         _ = self._adjustments
 
     def apply(self, sample: LazySample, rng: Random) -> None:
         if rng.random() < self.p:
-            sample.image = colour.on_colour_channels(
-                lambda rgb: self._jitter(rgb, rng), sample.image
-            )
-
-    def after(self, spec: SampleSpec) -> SampleSpec:
-        check_colours(spec)
-        return spec
+            sample.image = colour.on_colour_channels(partial(self._jitter, rng=rng), sample.image)
 
     def _jitter(self, image: Array, rng: Random) -> Array:
         for adjust, low, high in sorted(self._adjustments, key=lambda _: rng.random()):
@@ -69,9 +57,10 @@ class ColorJitter(Step):
             neutral, lowest, highest = (0, -0.5, 0.5) if name == "hue" else (1, 0, math.inf)
             bounds = getattr(self, name)
             if not isinstance(bounds, tuple):
-                check_between(name, bounds, 0, highest)
+                Range(0, highest).check(name, bounds)
                 bounds = max(neutral - bounds, lowest), neutral + bounds
-            check_range(name, bounds, lowest, highest)
+            Range(lowest, highest).check(name, bounds)
+            check_order(**{name: bounds})
             if bounds != (neutral, neutral):
                 adjustments.append((adjust, bounds[0], bounds[1]))
         return adjustments
@@ -81,23 +70,21 @@ class ColorJitter(Step):
 class RandomGrayscale(RandomlyApplied):
     """With probability `p`, put the grey level in all three channels."""
 
-    p: float = 0.1
+    p: Probability = 0.1
+
+    changes_colours: ClassVar[bool] = True
 
     def apply(self, sample: LazySample, rng: Random) -> None:
         if rng.random() < self.p:
             sample.image = colour.on_colour_channels(colour.greyscale, sample.image)
-
-    def after(self, spec: SampleSpec) -> SampleSpec:
-        check_colours(spec)
-        return spec
 
 
 @dataclass(frozen=True)
 class RandomErase(RandomlyApplied):
     """With probability `p`, overwrite a random box of the image. The mask is not changed."""
 
-    scale: tuple[float, float] = (0.02, 0.33)
-    ratio: tuple[float, float] = (0.3, 3.3)
+    scale: tuple[Probability, Probability] = (0.02, 0.33)
+    ratio: tuple[AspectRatio, AspectRatio] = (0.3, 3.3)
     """The range of the box's height divided by its width."""
     value: float | tuple[float, ...] | Literal["random"] = 0.0
     inplace: bool = False
@@ -106,9 +93,7 @@ class RandomErase(RandomlyApplied):
     follows_normalisation: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
-        super().__post_init__()
-        check_range("scale", self.scale, 0, 1)
-        check_range("ratio", self.ratio, 0.001)
+        check_order(scale=self.scale, ratio=self.ratio)
 
     def apply(self, sample: LazySample, rng: Random) -> None:
         if rng.random() >= self.p:

@@ -10,19 +10,20 @@ from typing import ClassVar
 
 import numpy as np
 
+from seglab.core.bounds import NonNegative, Probability, Range
 from seglab.core.errors import ConfigError, DataError
 from seglab.core.sample import Box, Size
 from seglab.transforms.lazy_sample import Fill, LazySample
 from seglab.transforms.resample import Interpolation, Kernel, Margins, PaddingMode
 from seglab.transforms.step import (
     MAX_SIDE,
+    AspectRatio,
     SampleSpec,
     SizeOption,
     Step,
     as_size,
-    check_between,
     check_fill,
-    check_range,
+    check_order,
     draw_index,
 )
 
@@ -43,6 +44,7 @@ class Crop(Step):
 
     @cached_property
     def target(self) -> Size:
+        """The output's height and width."""
         return as_size(self.size)
 
     def after(self, spec: SampleSpec) -> SampleSpec:
@@ -75,7 +77,7 @@ class CenterCrop(Crop):
 
 @dataclass(frozen=True)
 class AdmCrop(Crop):
-    """ADM's crop: halve while possible, resize bicubically to cover the size, crop the centre."""
+    """The crop of guided diffusion (ADM): halve, resize to cover the size, crop the centre."""
 
     cacheable: ClassVar[bool] = True
 
@@ -98,19 +100,16 @@ class RandomCrop(Crop):
     pad_if_needed: bool = False
     fill: Fill = 0
     padding_mode: PaddingMode = "constant"
-    max_class_share: float = 1.0
+    max_class_share: Probability = 1.0
     """Draw again, up to ten times, while one class has more than this share of the labels."""
-    foreground_share: float = 0.0
+    foreground_share: Probability = 0.0
     """The share of crops that are placed on a class other than the image's commonest."""
 
     random: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_between("max_class_share", self.max_class_share, 0, 1)
-        check_between("foreground_share", self.foreground_share, 0, 1)
-        for side in self._margins:
-            check_between("padding", side, 0, MAX_SIDE)
+        Range(0, MAX_SIDE).check("padding", self._margins)
 
     def apply(self, sample: LazySample, rng: Random) -> None:
         sample.pad(self._margins, self.fill, self.padding_mode)
@@ -165,8 +164,8 @@ class RandomCrop(Crop):
 class RandomResizedCrop(Crop):
     """Crop a window of random area and aspect ratio, and resize it."""
 
-    scale: tuple[float, float] = (0.08, 1.0)
-    ratio: tuple[float, float] = (3 / 4, 4 / 3)
+    scale: tuple[NonNegative, NonNegative] = (0.08, 1.0)
+    ratio: tuple[AspectRatio, AspectRatio] = (3 / 4, 4 / 3)
     interpolation: Interpolation = "bilinear"
     antialias: bool = True
 
@@ -174,8 +173,7 @@ class RandomResizedCrop(Crop):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_range("scale", self.scale, 0)
-        check_range("ratio", self.ratio, 0.001)
+        check_order(scale=self.scale, ratio=self.ratio)
 
     def apply(self, sample: LazySample, rng: Random) -> None:
         box = draw_box(rng, sample.size, self.scale, self.ratio) or self._fallback(sample.size)

@@ -7,25 +7,17 @@ from random import Random
 from typing import ClassVar
 
 from seglab.transforms.lazy_sample import LazySample
-from seglab.transforms.step import (
-    RandomlyApplied,
-    SampleSpec,
-    Step,
-    check_invertible,
-    draw_index,
-)
+from seglab.transforms.step import RandomlyApplied, SampleSpec, Step, draw_index
 
 
 @dataclass(frozen=True)
 class RandomHorizontalFlip(RandomlyApplied):
     """Flip left to right with probability `p`."""
 
+    reorients: ClassVar[bool] = True
+
     def apply(self, sample: LazySample, rng: Random) -> None:
         sample.flip(horizontally=rng.random() < self.p)
-
-    def after(self, spec: SampleSpec) -> SampleSpec:
-        check_invertible(spec)
-        return spec
 
 
 @dataclass(frozen=True)
@@ -42,11 +34,13 @@ class Rotate90(Step):
 
     num_rotations: int = 1
 
+    reorients: ClassVar[bool] = True
+
     def apply(self, sample: LazySample, rng: Random) -> None:
         sample.rotate90(self.num_rotations)
 
     def after(self, spec: SampleSpec) -> SampleSpec:
-        check_invertible(spec)
+        spec = super().after(spec)
         if spec.size is None or self.num_rotations % 2 == 0:
             return spec
         return replace(spec, size=(spec.size[1], spec.size[0]))
@@ -57,11 +51,8 @@ class RandomRotate90(Step):
     """Rotate by a random multiple of 90 degrees for a square image, else of 180 degrees."""
 
     random: ClassVar[bool] = True
+    reorients: ClassVar[bool] = True
 
     def apply(self, sample: LazySample, rng: Random) -> None:
         square = sample.size[0] == sample.size[1]
         sample.rotate90(draw_index(rng, 4) if square else 2 * draw_index(rng, 2))
-
-    def after(self, spec: SampleSpec) -> SampleSpec:
-        check_invertible(spec)
-        return spec

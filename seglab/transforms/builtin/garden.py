@@ -4,25 +4,20 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from random import Random
-from typing import ClassVar
+from typing import Annotated, ClassVar
 
 import numpy as np
 
+from seglab.core.bounds import Positive, PositiveInt, Range, check_fields
 from seglab.core.errors import ConfigError
 from seglab.core.formatting import counted
 from seglab.core.sample import Box, Size
 from seglab.transforms.affine import SIXTEEN_BIT_GAIN, ChannelAffine
 from seglab.transforms.builtin.cropping import Crop, centred
-from seglab.transforms.builtin.normalising import (
-    Normalisation,
-    check_statistics,
-    standardising,
-    statistic,
-)
-from seglab.transforms.builtin.resizing import MAX_SCALE
+from seglab.transforms.builtin.normalising import FLOAT32, Normalisation, standardising, statistic
 from seglab.transforms.lazy_sample import ChannelError, LazySample
 from seglab.transforms.resample import Kernel
-from seglab.transforms.step import SampleSpec, check_between, draw_index
+from seglab.transforms.step import SampleSpec, ScaleFactor, draw_index
 
 PLAIN_BILINEAR = Kernel(antialias=False)
 
@@ -35,14 +30,13 @@ class DenseFeature:
     """
 
     feature_name: str | None = None
-    num_channels: int | None = None
-    mean: tuple[float, ...] | float | None = None
-    stddev: tuple[float, ...] | float | None = None
+    num_channels: PositiveInt | None = None
+    mean: Annotated[tuple[float, ...] | float | None, FLOAT32] = None
+    stddev: tuple[Positive, ...] | Positive | None = None
 
     def __post_init__(self) -> None:
-        check_statistics(self.mean or 0, 1 if self.stddev is None else self.stddev, "stddev")
+        check_fields(self)  # In a list, a feature is built by pydantic, which ignores the ranges.
         if self.num_channels is not None:
-            check_between("num_channels", self.num_channels, 1)
             self.affine(self.num_channels)
 
     def affine(self, channels: int) -> ChannelAffine:
@@ -63,6 +57,7 @@ class DenseFeature:
 
     @property
     def has_statistics(self) -> bool:
+        """Whether a mean or a standard deviation is given."""
         return self.mean is not None or self.stddev is not None
 
 
@@ -100,8 +95,8 @@ class Standardize(Normalisation):
 class Fit(Crop):
     """Scale the image to fit the size times a random factor, then crop or pad to the size."""
 
-    aug_scale_min: float = 1.0
-    aug_scale_max: float = 1.0
+    aug_scale_min: ScaleFactor = 1.0
+    aug_scale_max: ScaleFactor = 1.0
     preserve_aspect_ratio: bool = True
     centered_crop: bool = False
     """Whether padding is split between both sides, instead of added at the bottom and right."""
@@ -110,8 +105,7 @@ class Fit(Crop):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_between("aug_scale_min", self.aug_scale_min, 0.001, MAX_SCALE)
-        check_between("aug_scale_max", self.aug_scale_max, self.aug_scale_min, MAX_SCALE)
+        Range(self.aug_scale_min).check("aug_scale_max", self.aug_scale_max)
 
     def apply(self, sample: LazySample, rng: Random) -> None:
         before = sample.size

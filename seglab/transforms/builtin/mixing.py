@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 import torch
 
-from seglab.core.errors import ConfigError
+from seglab.core.bounds import Positive, Probability
 from seglab.core.sample import Batch, Box, Size
-from seglab.transforms.step import RandomKey, check_between, draw_index, generator
+from seglab.transforms.step import RandomKey, draw_index, generator
 
 TARGETS = ("label", "mask", "valid_masks")
 SECOND = "second_"
@@ -33,15 +33,10 @@ class Mix(NamedTuple):
 class BatchTransform(ABC):
     """The base class of transforms that mix pairs of samples."""
 
-    alpha: float = 1.0
-    """Shares are drawn from Beta(alpha, alpha): near 0 they mix little; at 1 they are uniform."""
-    p: float = 1.0
+    alpha: Positive = 1.0
+    """The mixing weight is drawn from Beta(alpha, alpha). An alpha near 0 mixes little."""
+    p: Probability = 1.0
     """The probability of mixing a batch for which this transform was chosen."""
-
-    def __post_init__(self) -> None:
-        if not 0 < self.alpha < math.inf:
-            raise ConfigError(f"alpha must be above 0, not {self.alpha}. For no mixing, set p=0.")
-        check_between("p", self.p, 0, 1)
 
     @abstractmethod
     def draw(self, size: Size, rng: Random) -> Mix:
@@ -52,7 +47,7 @@ class BatchTransform(ABC):
 class MixUp(BatchTransform):
     """Blend two images, and weight their losses by the same shares (Zhang et al., 2018)."""
 
-    alpha: float = 0.8
+    alpha: Positive = 0.8
 
     def draw(self, size: Size, rng: Random) -> Mix:
         return Mix(rng.betavariate(self.alpha, self.alpha))

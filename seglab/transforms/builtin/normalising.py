@@ -5,34 +5,28 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 from random import Random
-from typing import ClassVar, Literal
+from typing import Annotated, ClassVar, Literal
 
 import cv2
 import numpy as np
 import torch
 
+from seglab.core.bounds import Range
 from seglab.core.errors import ConfigError, suggest
 from seglab.core.sample import Array
 from seglab.transforms.affine import SIXTEEN_BIT_GAIN, ChannelAffine
 from seglab.transforms.lazy_sample import LazySample, per_channel
-from seglab.transforms.step import RandomlyApplied, SampleSpec, Step, check_between
+from seglab.transforms.step import RandomlyApplied, SampleSpec, Step
 
+FLOAT32 = Range(-3e38, 3e38)
 Statistic = float | tuple[float, ...] | Literal["imagenet"]
+Mean = Annotated[Statistic, FLOAT32]
+Deviation = Annotated[Statistic, Range(0, exclude_low=True)]
 Method = Literal["zero_centered", "zero_one", "standard_score"]
 
 IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
-DTYPES = {
-    "float32": torch.float32,
-    "float": torch.float32,
-    "float16": torch.float16,
-    "half": torch.float16,
-    "bfloat16": torch.bfloat16,
-    "float64": torch.float64,
-    "double": torch.float64,
-    "uint8": torch.uint8,
-    "int32": torch.int32,
-    "int64": torch.int64,
-    "long": torch.int64,
+DTYPES: dict[str, torch.dtype] = {
+    name: value for name, value in vars(torch).items() if isinstance(value, torch.dtype)
 }
 
 
@@ -89,15 +83,12 @@ class Normalize(Normalisation):
     `imagenet` is ImageNet's statistics for RGB, and their average for every other channel.
     """
 
-    mean: Statistic
-    std: Statistic
+    mean: Mean
+    std: Deviation
     inplace: bool = False
     """Accepted for Model Zoo's specs. The input is never changed."""
 
     follows_normalisation: ClassVar[bool] = True
-
-    def __post_init__(self) -> None:
-        check_statistics(self.mean, self.std, "std")
 
     def affine(self, channels: int) -> ChannelAffine:
         return self._span(channels, 0, channels)
@@ -140,17 +131,14 @@ class NormalizeData(Normalisation):
             return None
         if self.normalize_data_method is None:
             return ChannelAffine.shift(channels)
-        scale, offset = (1 / 255, 0.0) if self._zero_one else (1 / 127.5, -1.0)
+        is_centred = self.normalize_data_method == "zero_centered"
+        scale, offset = (1 / 127.5, -1.0) if is_centred else (1 / 255, 0.0)
         return ChannelAffine((scale,) * channels, (offset,) * channels, SIXTEEN_BIT_GAIN)
 
     def after(self, spec: SampleSpec) -> SampleSpec:
-        if self._zero_one and spec.values == "integers":
+        if self.normalize_data_method == "zero_one" and spec.values == "integers":
             return replace(spec, values="zero_to_one")
         return super().after(spec)
-
-    @property
-    def _zero_one(self) -> bool:
-        return self.normalize_data_method == "zero_one"
 
 
 @dataclass(frozen=True)
@@ -182,13 +170,9 @@ class ToDtype(Normalisation):
 class Brightness(RandomlyApplied):
     """With probability `p`, add `delta` to every value of the image, in float and unclipped."""
 
-    delta: float = 0.2
+    delta: Annotated[float, Range(-65535, 65535)] = 0.2
 
     follows_normalisation: ClassVar[bool] = True
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_between("delta", self.delta, -65535, 65535)
 
     def apply(self, sample: LazySample, rng: Random) -> None:
         delta = self.delta if rng.random() < self.p else 0.0
@@ -210,14 +194,6 @@ def standardising(means: tuple[float, ...], deviations: tuple[float, ...]) -> Ch
     """The affine `(x - mean) / deviation`."""
     offsets = tuple(-mean / std for mean, std in zip(means, deviations, strict=True))
     return ChannelAffine(tuple(1 / std for std in deviations), offsets)
-
-
-def check_statistics(mean: Statistic, deviation: Statistic, deviation_name: str) -> None:
-    """Raise ConfigError for statistics that would give infinities or NaN."""
-    if mean != "imagenet" and not np.isfinite(mean).all():
-        raise ConfigError(f"mean must be finite, not {mean}.")
-    if deviation != "imagenet" and not all(0 < value < math.inf for value in np.ravel(deviation)):
-        raise ConfigError(f"{deviation_name} must be above 0, not {deviation}.")
 
 
 def _standard_score(image: Array) -> ChannelAffine:

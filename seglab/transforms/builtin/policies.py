@@ -10,25 +10,18 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
 from random import Random
-from typing import Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
 
+from seglab.core.bounds import NonNegative, Positive, Range
 from seglab.core.errors import ConfigError
 from seglab.core.sample import Array, Sample, Size
 from seglab.transforms import colour
 from seglab.transforms.colour import on_colour_channels
 from seglab.transforms.lazy_sample import Fill, LazySample
 from seglab.transforms.resample import WarpInterpolation, cast_like
-from seglab.transforms.step import (
-    SampleSpec,
-    Step,
-    check_between,
-    check_colours,
-    check_fill,
-    check_invertible,
-    draw_index,
-)
+from seglab.transforms.step import SampleSpec, Step, check_fill, draw_index
 
 GEOMETRIC = ("ShearX", "ShearY", "TranslateX", "TranslateY", "Rotate")
 ENHANCEMENTS = {
@@ -71,10 +64,8 @@ class OperationRanges:
             matrix[axis, 2] = -int(round(farthest * strength, 6))
         else:
             angle = math.radians(self.degrees * strength)
-            matrix[:, :2] = [
-                [math.cos(angle), -math.sin(angle)],
-                [math.sin(angle), math.cos(angle)],
-            ]
+            cos, sin = math.cos(angle), math.sin(angle)
+            matrix[:, :2] = [[cos, -sin], [sin, cos]]
             centre = (np.array(size[::-1]) - 1) / 2
             matrix[:, 2] = centre - matrix[:, :2] @ centre
         return matrix
@@ -108,6 +99,8 @@ class Policy(Step):
     fill: Fill = 0
 
     random: ClassVar[bool] = True
+    changes_colours: ClassVar[bool] = True
+    reorients: ClassVar[bool] = True
     ranges: ClassVar[OperationRanges] = OperationRanges()
 
     def draw(self, rng: Random) -> list[Draw]:
@@ -121,37 +114,30 @@ class Policy(Step):
         """Apply the operations in order."""
         for name, strength in draws:
             if name in GEOMETRIC:
-                sample.warp(
-                    self.ranges.matrix(name, strength, sample.size), self.interpolation, self.fill
-                )
+                matrix = self.ranges.matrix(name, strength, sample.size)
+                sample.warp(matrix, self.interpolation, self.fill)
             else:
                 sample.image = on_colour_channels(self.ranges.change(name, strength), sample.image)
 
     def after(self, spec: SampleSpec) -> SampleSpec:
-        check_colours(spec)
-        check_invertible(spec)
         check_fill(self.fill, spec)
-        return spec
+        return super().after(spec)
 
 
 @dataclass(frozen=True)
 class RandAugment(Policy):
     """Apply `num_ops` uniformly chosen operations, each with its own random magnitude."""
 
-    num_ops: int = 2
-    magnitude: float = 9
+    num_ops: Annotated[int, Range(0, MAX_OPERATIONS)] = 2
+    magnitude: NonNegative = 9
     magnitude_std: float = 0
     """The deviation of a normal draw about `magnitude`; `inf` draws uniformly from 0 up to it."""
     magnitude_max: float = 10
-    num_magnitude_bins: int = 31
+    num_magnitude_bins: Annotated[int, Range(2)] = 31
 
     def __post_init__(self) -> None:
-        check_between("num_ops", self.num_ops, 0, MAX_OPERATIONS)
-        check_between("magnitude", self.magnitude, 0)
-        check_between("num_magnitude_bins", self.num_magnitude_bins, 2)
-        for name in ("magnitude_std", "magnitude_max"):
-            if getattr(self, name) != math.inf:
-                check_between(name, getattr(self, name), 0)
+        if not (self.magnitude_std >= 0 and self.magnitude_max >= 0):  # Both may be infinite.
+            raise ConfigError("magnitude_std and magnitude_max must be 0 or more.")
 
     @property
     def cap(self) -> float:
@@ -176,14 +162,11 @@ class RandAugment(Policy):
 class TrivialAugment(Policy):
     """One uniformly chosen operation at a uniform strength, with wide ranges."""
 
-    num_magnitude_bins: int = 31
+    num_magnitude_bins: Annotated[int, Range(2)] = 31
 
     ranges: ClassVar[OperationRanges] = OperationRanges(
         shear=0.99, shift_share=0, shift_pixels=32, degrees=135, enhancement=0.99, bits=(8, 2)
     )
-
-    def __post_init__(self) -> None:
-        check_between("num_magnitude_bins", self.num_magnitude_bins, 2)
 
     def draw(self, rng: Random) -> list[Draw]:
         strength = draw_index(rng, self.num_magnitude_bins) / (self.num_magnitude_bins - 1)
@@ -223,21 +206,14 @@ class AugMix(Policy):
     """
 
     interpolation: WarpInterpolation = "bilinear"
-    severity: int = 3
-    mixture_width: int = 3
-    chain_depth: int = -1
+    severity: Annotated[int, Range(1, TOP_LEVEL + 1)] = 3
+    mixture_width: Annotated[int, Range(1, MAX_OPERATIONS)] = 3
+    chain_depth: Annotated[int, Range(-1, MAX_OPERATIONS)] = -1
     """Operations in a chain; -1 draws from 1 to 3."""
-    alpha: float = 1.0
+    alpha: Positive = 1.0
     all_ops: bool = True
 
     ranges: ClassVar[OperationRanges] = OperationRanges(shift_share=1 / 3, bits=(4, 0))
-
-    def __post_init__(self) -> None:
-        check_between("severity", self.severity, 1, TOP_LEVEL + 1)
-        check_between("mixture_width", self.mixture_width, 1, MAX_OPERATIONS)
-        check_between("chain_depth", self.chain_depth, -1, MAX_OPERATIONS)
-        if not 0 < self.alpha < math.inf:
-            raise ConfigError(f"alpha must be above 0, not {self.alpha}.")
 
     def draw(self, rng: Random) -> list[Draw]:
         names = (*GEOMETRIC, *TONAL, *(ENHANCEMENTS if self.all_ops else ()))

@@ -10,10 +10,15 @@ from seglab.core.errors import ConfigError
 from seglab.core.sample import Size
 from seglab.transforms.lazy_sample import LazySample
 from seglab.transforms.resample import Interpolation, Kernel
-from seglab.transforms.step import SampleSpec, SizeOption, Step, as_size, check_between, check_range
-
-MAX_SCALE = 16
-WORKING_SCALES = (0.01, 4)
+from seglab.transforms.step import (
+    SampleSpec,
+    ScaleFactor,
+    SizeOption,
+    Step,
+    WorkingScale,
+    as_size,
+    check_order,
+)
 
 
 @dataclass(frozen=True)
@@ -63,12 +68,9 @@ class Resize(Step):
 class Rescale(Step):
     """Resize by a fixed factor."""
 
-    factor: float
+    factor: WorkingScale
 
     cacheable: ClassVar[bool] = True
-
-    def __post_init__(self) -> None:
-        check_between("factor", self.factor, *WORKING_SCALES)
 
     def apply(self, sample: LazySample, rng: Random) -> None:
         sample.resize(self._target(sample.size), Kernel())
@@ -85,13 +87,13 @@ class Rescale(Step):
 class RandomScale(Step):
     """Resize by a uniformly drawn factor. If a crop follows, only its window is resampled."""
 
-    scale: tuple[float, float] = (0.5, 2.0)
+    scale: tuple[ScaleFactor, ScaleFactor] = (0.5, 2.0)
     interpolation: Interpolation = "bilinear"
 
     random: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
-        check_range("scale", self.scale, 0.001, MAX_SCALE)
+        check_order(scale=self.scale)
 
     def draw(self, rng: Random) -> float:
         """Draw the factor. Given the same generator, `apply` uses the same one."""
