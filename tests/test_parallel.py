@@ -23,10 +23,10 @@ def test_quick_and_slow_jobs_are_each_done_once_and_in_order(seed):
     assert sorted(done) == list(numbers)
 
 
-def test_slow_jobs_go_to_other_threads():
+def test_jobs_go_to_other_threads():
     def work(_):
         time.sleep(0.001)
         return threading.get_ident()
 
     threads = list(parallel_map(work, range(3 * JOBS_QUEUED), 8))
-    assert threads.count(threading.get_ident()) <= 2
+    assert threading.get_ident() not in threads

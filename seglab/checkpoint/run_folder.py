@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import json
-import logging
 import os
 import platform
 import shlex
 import shutil
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, contextmanager, suppress
 from datetime import datetime
 from importlib import metadata
-from logging import LogRecord
+from logging import FileHandler, LogRecord
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +20,7 @@ import yaml
 
 from seglab.checkpoint.migration import FORMAT_VERSION, from_format_1, metrics_from_format_1
 from seglab.core.command import typed_values
-from seglab.core.console import PlainFormatter
+from seglab.core.console import PlainFormatter, logging_to
 from seglab.core.errors import SeglabError
 from seglab.core.files import (
     RUN_RECORD,
@@ -57,42 +55,24 @@ PACKAGES = (
 )
 
 
-@dataclass(frozen=True)
 class RunFolder:
     """The files in `<output_dir>/<name>/`. To write them, get the folder from `claim_folder`."""
 
-    path: Path
-    name: str
-
-    @property
-    def last(self) -> Path:
-        return self.path / "checkpoints" / "last.ckpt"
-
-    @property
-    def best(self) -> Path:
-        return self.path / "checkpoints" / "best.ckpt"
-
-    @property
-    def metrics(self) -> Path:
+    def __init__(self, path: Path, name: str | None = None) -> None:
+        self.path, self.name = path, name or path.name
+        self.last = path / "checkpoints" / "last.ckpt"
+        self.best = path / "checkpoints" / "best.ckpt"
+        self.record = path / RUN_RECORD
+        self.metrics = path / "metrics.json"
         """The final scores. This file is written last, so it marks a finished run."""
-        return self.path / "metrics.json"
-
-    @property
-    def record(self) -> Path:
-        return self.path / RUN_RECORD
-
-    @property
-    def disputes(self) -> Path:
+        self.disputes = path / "disputes.json"
         """In cross-validation: how much the predictions disagree with each held-out label."""
-        return self.path / "disputes.json"
-
-    @property
-    def thumbnails(self) -> Path:
+        self.thumbnails = path / "disputes"
         """In cross-validation: the folder with thumbnails of the likeliest label issues."""
-        return self.path / "disputes"
 
     @property
     def began_in_format_1(self) -> bool:
+        """Whether the run was started by a release that wrote format 1."""
         return any("format_version" not in start for start in self.read_record()["attempts"])
 
     def read_config(self) -> dict[str, Any]:
@@ -153,7 +133,7 @@ class RunFolder:
     def record_attempt(
         self, command: Sequence[str], step: int, changes: list[str], identity: dict[str, Any]
     ) -> None:
-        """Add an attempt to run.json. `identity` has the settings and data that a resume checks."""
+        """Add a start or resume to run.json, with the `identity` that the next one must match."""
         attempt: dict[str, Any] = {
             "started": datetime.now().astimezone().isoformat(timespec="seconds"),
             "format_version": FORMAT_VERSION,
@@ -165,19 +145,13 @@ class RunFolder:
         record["attempts"].append(attempt | ({"changes": changes} if changes else {}))
         self.write_json(self.record, record | identity)
 
-    @contextmanager
-    def logging(self, earlier: Iterable[LogRecord]) -> Iterator[None]:
-        """Append the `earlier` log records to train.log, and then every new one until exit."""
-        handler = logging.FileHandler(self.path / "train.log", encoding="utf-8", delay=True)
+    def logging(self, earlier: Iterable[LogRecord]) -> AbstractContextManager[None]:
+        """Append the `earlier` log records to train.log, and return a context that adds new ones."""
+        handler = FileHandler(self.path / "train.log", encoding="utf-8", delay=True)
         handler.setFormatter(PlainFormatter("%(asctime)s %(message)s"))
         for record in earlier:
             handler.handle(record)
-        logging.getLogger("seglab").addHandler(handler)
-        try:
-            yield
-        finally:
-            logging.getLogger("seglab").removeHandler(handler)
-            handler.close()
+        return logging_to(handler)
 
 
 @contextmanager
@@ -210,8 +184,7 @@ def make_folder(output_dir: Path, name: str | None) -> RunFolder:
         if name is not None:
             (output_dir / name).mkdir(parents=True, exist_ok=True)
             return RunFolder(output_dir / name, name)
-        path = new_folder(output_dir)
-        return RunFolder(path, path.name)
+        return RunFolder(new_folder(output_dir))
     except OSError as error:
         raise SeglabError(
             f"Cannot make a run folder in {output_dir}: {error.strerror}. "
@@ -224,7 +197,7 @@ def find_checkpoints(path: Path | str) -> list[Path]:
     path = Path(path).expanduser()
     found = [path]
     if (path / "checkpoints").is_dir():
-        found = [RunFolder(path, path.name).result]
+        found = [RunFolder(path).result]
     elif path.is_dir():
         found = [run.result for run in _runs_below(path) if run.metrics.exists()] or found
     for file in found:
@@ -249,7 +222,7 @@ def _runs_below(folder: Path) -> Iterator[RunFolder]:
         children.sort()
         if is_run(path := Path(parent)):
             children.clear()
-            yield RunFolder(path, path.name)
+            yield RunFolder(path)
 
 
 def _mark_as_run(folder: RunFolder) -> None:

@@ -15,13 +15,7 @@ from importlib.util import find_spec
 from typing import Any, TypeVar
 
 import rich.console
-from rich.progress import (
-    BarColumn,
-    MofNCompleteColumn,
-    Progress,
-    TextColumn,
-    TimeElapsedColumn,
-)
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 from rich.segment import Segment
 
 from seglab.core.errors import Interrupted, SeglabError
@@ -51,9 +45,12 @@ class ProgressBar:
         can_draw = find_spec("ipywidgets") if console.is_jupyter else console.is_terminal
         self._drawn, self._shown_at = drawn and bool(can_draw), time.monotonic()
         self._bar = Progress(
-            *(TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn()),
-            *(TextColumn("{task.fields[note]}"), TimeElapsedColumn()),
-            TextColumn("{task.fields[left]}"),
+            "{task.description}",
+            BarColumn(),
+            MofNCompleteColumn(),
+            "{task.fields[note]}",
+            TimeElapsedColumn(),
+            "{task.fields[left]}",
             console=console,
             auto_refresh=False,  # A refresh thread is unsafe when loader workers fork.
             transient=True,
@@ -98,7 +95,7 @@ def with_progress(items: Iterable[Item], total: int, title: str) -> Iterator[Ite
 
 INTERRUPTED_STATUS = 130
 CONTROL_CODES = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]+")
-"""Excludes unusual spaces and joiners, which a printed path must keep to stay usable."""
+"""Unusual spaces and joiners are not matched, so that a printed path can still be copied."""
 
 
 def _escape_control_codes(lines: str) -> str:
@@ -119,11 +116,8 @@ class Console(rich.console.Console):
 
     def render(self, *arguments: Any, **options: Any) -> Iterable[Segment]:
         for segment in super().render(*arguments, **options):
-            yield (
-                segment
-                if segment.control
-                else segment._replace(text=_escape_control_codes(segment.text))
-            )
+            text = segment.text if segment.control else _escape_control_codes(segment.text)
+            yield segment._replace(text=text)
 
 
 class PlainFormatter(logging.Formatter):
@@ -140,33 +134,39 @@ class _TerminalHandler(logging.Handler):
 
 
 @contextmanager
+def logging_to(handler: logging.Handler) -> Iterator[None]:
+    """Send seglab's log messages to this handler too, and close it on exit."""
+    logging.getLogger("seglab").addHandler(handler)
+    try:
+        yield
+    finally:
+        logging.getLogger("seglab").removeHandler(handler)
+        handler.close()
+
+
+@contextmanager
 def show_messages() -> Iterator[None]:
     """Print seglab's log messages as plain lines; `SEGLAB_DEBUG=1` adds the debug ones."""
     logger = logging.getLogger("seglab")
     if any(isinstance(handler, _TerminalHandler) for handler in logger.handlers):
         yield
         return
-    handler, level, propagate = _TerminalHandler(), logger.level, logger.propagate
-    logger.addHandler(handler)
-    logger.setLevel(logging.DEBUG if _debugging() else logging.INFO)
-    logger.propagate = False
+    level = logging.DEBUG if _debugging() else logging.INFO
+    propagate, logger.propagate = logger.propagate, False
     try:
-        yield
+        with logging_to(_TerminalHandler()), quiet("seglab", level=level):
+            yield
     finally:
-        logger.removeHandler(handler)
-        logger.setLevel(level)
         logger.propagate = propagate
 
 
 @contextmanager
 def recorded_messages() -> Iterator[list[logging.LogRecord]]:
     """Collect seglab's log records in a list, in addition to their normal output."""
-    logger, handler = logging.getLogger("seglab"), logging.handlers.BufferingHandler(sys.maxsize)
-    logger.addHandler(handler)
-    try:
+    handler = logging.handlers.BufferingHandler(sys.maxsize)
+    with logging_to(handler):
         yield handler.buffer
-    finally:
-        logger.removeHandler(handler)
+        handler.buffer = []  # Closing the handler empties its buffer.
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""Writing result files atomically, and never over a file that seglab did not write."""
+"""Writing result files atomically, without overwriting files that seglab did not write."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from seglab.core.errors import ConfigError, SeglabError
 
 MANIFEST = ".seglab-written"
 """The manifest of an output folder: one line for each file that seglab wrote, with its checksum."""
-DRAFT_SUFFIX = ".seglab-draft"
+TEMPORARY_SUFFIX = ".seglab-draft"
 RUN_RECORD = "run.json"
 
 
@@ -30,16 +30,16 @@ def atomic_write(
     Use this directly only inside folders that seglab owns, such as a run folder. Anywhere else, use
     `OutputFolder`. `on_written` receives the finished temporary file before it is renamed.
     """
-    draft = path.with_name(f".{os.getpid()}-{os.urandom(4).hex()}{DRAFT_SUFFIX}")
+    temporary = path.with_name(f".{os.getpid()}-{os.urandom(4).hex()}{TEMPORARY_SUFFIX}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with draft.open("xb") as file:
+        with temporary.open("xb") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
         if on_written is not None:
-            on_written(draft)
-        draft.replace(path)
+            on_written(temporary)
+        temporary.replace(path)
     except (OSError, RuntimeError) as error:  # torch reports a full disk as a RuntimeError.
         raise SeglabError(
             f"Cannot write {path}: {error.__context__ or error}. Free some space or fix the "
@@ -47,13 +47,13 @@ def atomic_write(
         ) from error
     finally:
         with suppress(OSError):
-            draft.unlink()
+            temporary.unlink()
 
 
 def remove_temporary_files(folder: Path) -> None:
     """Delete the temporary files that a killed command left in a folder."""
-    for draft in folder.rglob(f".*{DRAFT_SUFFIX}"):
-        draft.unlink(missing_ok=True)
+    for temporary in folder.rglob(f".*{TEMPORARY_SUFFIX}"):
+        temporary.unlink(missing_ok=True)
 
 
 def as_json(content: Any) -> bytes:
@@ -80,12 +80,12 @@ def is_run(folder: Path) -> bool:
         return False
 
 
-def refuse_output_in_run(place: Path, but: Path | None = None) -> None:
+def refuse_output_in_run(output: Path, but: Path | None = None) -> None:
     """Refuse to write inside a run folder, unless it is the run that contains the file `but`."""
-    real = place.resolve()
+    real = output.resolve()
     for folder in (real, *real.parents):
         if is_run(folder) and not (but and but.resolve().is_relative_to(folder)):
-            raise ConfigError(f"{place} belongs to the run in {folder}. Write somewhere else.")
+            raise ConfigError(f"{output} belongs to the run in {folder}. Write somewhere else.")
 
 
 class OutputFolder:
@@ -118,7 +118,7 @@ class OutputFolder:
             )
 
     def origin(self, name: str) -> str | None:
-        """Return the `origin` recorded with a file, or None if the file is not seglab's own."""
+        """Return the `origin` recorded with a file, or None if it is missing or changed."""
         path = self.folder / name
         if name not in self._manifest or path.is_symlink() or not path.is_file():
             return None
@@ -128,21 +128,21 @@ class OutputFolder:
     def writing(self, name: str, origin: str = "") -> Iterator[IO[bytes]]:
         """Open a file for an atomic write. `origin` identifies the input it was made from."""
 
-        def note(draft: Path) -> None:
+        def record(temporary: Path) -> None:
             self.check([name])  # A user's file may have appeared during the write.
-            self.adopt(name, origin, draft)
+            self.adopt(name, origin, temporary)
 
-        with atomic_write(self.folder / name, note) as file:
+        with atomic_write(self.folder / name, record) as file:
             yield file
 
     def write(self, name: str, content: bytes, origin: str = "") -> Path:
-        """Write a whole file, and return its path."""
+        """Write a file's content, and return its path."""
         with self.writing(name, origin) as file:
             file.write(content)
         return self.folder / name
 
     def adopt(self, name: str, origin: str = "", content: Path | None = None) -> None:
-        """Record a file in the manifest as seglab's own.
+        """Record in the manifest that seglab wrote this file.
 
         This happens before the temporary file (`content`) is renamed, so that a kill in between
         cannot leave an unrecorded file.

@@ -6,7 +6,6 @@ import math
 import os
 import signal
 import threading
-import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -23,8 +22,6 @@ Result = TypeVar("Result")
 
 JOBS_QUEUED = 256
 MOST_THREADS = 16
-QUICK_SECONDS = 0.0003
-"""Jobs shorter than this run slower in threads, because of contention for the GIL."""
 CONTAINER_CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 CONTAINER_MEMORY_LIMIT = Path("/sys/fs/cgroup/memory.max")
 WARNING_SIGNALS = {number for number in signal.Signals if number.name.startswith("SIGUSR")}
@@ -68,23 +65,8 @@ def parallel_map(
     """Yield `work(job)` for each job, in order, using a thread pool.
 
     Threads suffice because image decoders release the GIL, and unlike processes they work in
-    notebooks.
+    notebooks. Jobs well under a millisecond contend for the GIL, so pass those in batches.
     """
     with ThreadPoolExecutor(threads or min(available_cores(), MOST_THREADS)) as pool:
         for start in range(0, len(jobs), JOBS_QUEUED):
-            waiting = iter(jobs[start : start + JOBS_QUEUED])
-            if start:  # The first chunk is always threaded: it may be a few long jobs.
-                yield from _while_quick(work, waiting)
-            yield from pool.map(work, waiting)
-
-
-def _while_quick(work: Callable[[Job], Result], jobs: Iterator[Job]) -> Iterator[Result]:
-    """Run jobs in this thread until their mean time shows that threads would be faster."""
-    seconds = 0.0
-    for done, job in enumerate(jobs, 1):
-        began = time.perf_counter()
-        result = work(job)
-        seconds += time.perf_counter() - began
-        yield result
-        if seconds > QUICK_SECONDS * done:
-            return
+            yield from pool.map(work, jobs[start : start + JOBS_QUEUED])

@@ -1,4 +1,4 @@
-"""The facts about each task that code below `seglab.tasks` needs, without importing torch."""
+"""A short description of each task, for code that must not import torch or `seglab.tasks`."""
 
 from typing import Literal, NamedTuple
 
@@ -15,7 +15,7 @@ class TaskKind(NamedTuple):
     target: Literal["mask", "label"]
     """The field of a sample, and the key of a batch, that the model learns to predict."""
     unit: Literal["pixels", "images"]
-    """What carries a class, and is therefore counted by class weights and scores."""
+    """The unit that has a class label, and that class weights and scores count."""
     largest_batch: int
     """The largest batch that `evaluate` uses, whatever the batch size of training was."""
 

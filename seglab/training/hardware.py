@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from seglab.core import slurm
+from seglab.core.bounds import NonNegativeInt, PositiveInt
 from seglab.core.errors import ConfigError
 from seglab.core.parallel import available_cores, available_memory
 from seglab.models.devices import memory_format, with_sync_batch_norm
@@ -20,6 +21,8 @@ log = logging.getLogger(__name__)
 
 GPU_QUERY = ("nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader")
 GPU_QUERY_TIMEOUT = 10
+MOST_WORKERS = 16
+CORES_PER_CPU_WORKER = 4
 
 
 def why_gpu_is_unused() -> str | None:
@@ -28,9 +31,15 @@ def why_gpu_is_unused() -> str | None:
     Returns None if there is no GPU, if PyTorch can use it, or if the user has hidden it.
     """
     hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1", "NoDevFiles")
-    if hidden or torch.cuda.is_available() or not (found := _first_gpu()):
+    if hidden or torch.cuda.is_available():
         return None
-    name, _, driver = found.rpartition(", ")
+    try:
+        found = subprocess.check_output(
+            GPU_QUERY, stderr=subprocess.DEVNULL, text=True, timeout=GPU_QUERY_TIMEOUT
+        )
+        name, driver = found.partition("\n")[0].rsplit(", ", 1)
+    except (OSError, ValueError, subprocess.SubprocessError):
+        return None
     build = f"is built for CUDA {torch.version.cuda}" if torch.version.cuda else "has no CUDA"
     return (
         f"PyTorch {torch.__version__} cannot use the {name}: it {build}, and the driver is "
@@ -39,44 +48,24 @@ def why_gpu_is_unused() -> str | None:
     )
 
 
-def _first_gpu() -> str:
-    try:
-        answer = subprocess.run(
-            GPU_QUERY, capture_output=True, text=True, check=True, timeout=GPU_QUERY_TIMEOUT
-        )
-    except (OSError, subprocess.SubprocessError):
-        return ""
-    return answer.stdout.partition("\n")[0]
-
-
-MOST_WORKERS = 16
-CORES_PER_CPU_WORKER = 4
-
-
 @dataclass(frozen=True, kw_only=True)
 class Hardware:
     """The `hardware` options. Where an option is None, a property derives it from the machine."""
 
     accelerator: Literal["auto", "cpu", "gpu"] = "auto"
-    devices: int = 1
-    nodes: int = 1
-    num_workers: int | None = None
-    prefetch_factor: int = 2
+    devices: PositiveInt = 1
+    nodes: PositiveInt = 1
+    num_workers: NonNegativeInt | None = None
+    prefetch_factor: PositiveInt = 2
     persistent_workers: bool = True
     mixed_precision: bool | None = None
     pin_memory: bool | None = None
     compile: bool = False
     sync_batchnorm: bool = True
 
-    def __post_init__(self) -> None:
-        for key in ("devices", "nodes", "prefetch_factor"):
-            if getattr(self, key) < 1:
-                raise ConfigError(f"{key} must be 1 or more, not {getattr(self, key)}.")
-        if self.num_workers is not None and self.num_workers < 0:
-            raise ConfigError(f"num_workers must be 0 or more, not {self.num_workers}.")
-
     @property
     def device(self) -> torch.device:
+        """The type of device that trains: CUDA, Apple's MPS or the CPU."""
         if self.accelerator == "cpu":
             return torch.device("cpu")
         if torch.backends.mps.is_available() and self.ranks == 1:
@@ -101,8 +90,8 @@ class Hardware:
     @property
     def cores(self) -> int:
         """The number of cores for one rank. srun may already have bound the rank to its share."""
-        mine = available_cores()
-        return max(min(mine, (slurm.cores_on_node() or mine) // self.devices), 1)
+        usable = available_cores()
+        return max(min(usable, (slurm.cores_on_node() or usable) // self.devices), 1)
 
     @property
     def memory(self) -> int:
@@ -121,6 +110,7 @@ class Hardware:
 
     @property
     def pins_memory(self) -> bool:
+        """Whether the loader puts batches in page-locked memory."""
         return self.pin_memory is not False and self.device.type == "cuda"
 
     @property

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import csv
 import io
+import math
 import os
 import socket
 import time
@@ -18,6 +19,7 @@ from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.summary.writer.record_writer import RecordWriter
 from torch.utils.tensorboard import FileWriter, SummaryWriter
 
+from seglab.core.bounds import PositiveInt
 from seglab.core.errors import ConfigError
 from seglab.core.files import atomic_write
 
@@ -74,20 +76,19 @@ class _EventFile(FileWriter):
 class Logging:
     """The `logger` group."""
 
-    every: int = 10
+    every: PositiveInt = 10
     tensorboard: bool = True
     progress_bar: bool = True
     external: Any = None
     """One of Lightning's loggers, or a list of them."""
 
     def __post_init__(self) -> None:
-        if self.every < 1:
-            raise ConfigError(f"every must be 1 or more, not {self.every}.")
         if not all(isinstance(logger, Logger) for logger in self.loggers):
             raise ConfigError("external must be a Lightning logger, given by its _target_.")
 
     @property
     def loggers(self) -> list[Logger]:
+        """The `external` loggers, as a list."""
         external = self.external or []
         return external if isinstance(external, list) else [external]
 
@@ -99,6 +100,9 @@ class CurveLogger(Logger):
     the scores of that step, because it is validated again.
     """
 
+    name = "lightning"
+    version = 0
+
     def __init__(
         self,
         folder: Path,
@@ -109,77 +113,59 @@ class CurveLogger(Logger):
     ) -> None:
         super().__init__()
         self._on_failure = on_failure
-        self._folder, self._path = folder, folder / "curves.csv"
-        own = ("train/loss", "train/lr", "train/data_wait", monitor)
-        self._short = {name: name.partition("/")[2] for name in own}
-        self._columns = dict.fromkeys(["step", "epoch", *self._short.values()])
-        self._rewrite(step, without=self._short[monitor])
-        self._tensorboard = (
+        self._path = folder / "curves.csv"
+        built_in = ("train/loss", "train/lr", "train/data_wait", monitor)
+        self._column_of = {name: name.partition("/")[2] for name in built_in}
+        self._columns = dict.fromkeys(["step", "epoch", *self._column_of.values()])
+        self._rewrite(step, score=self._column_of[monitor])
+        # Callbacks that log images look for TensorBoard's writer under this name.
+        self.experiment = (
             TensorBoardWriter(folder / "tensorboard", step + 1) if tensorboard else None
         )
 
     @property
-    def name(self) -> str:
-        return "lightning"
-
-    @property
-    def version(self) -> int:
-        return 0
-
-    @property
     def save_dir(self) -> str:
-        return str(self._folder)
-
-    @property
-    def experiment(self) -> Any:
-        """TensorBoard's writer, for callbacks that log images."""
-        return self._tensorboard
+        return str(self._path.parent)
 
     def log_hyperparams(self, *_: Any, **__: Any) -> None:
         """Do nothing, since config.yaml already holds the hyperparameters."""
 
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
         """Record the metrics that a task or callback logs. Lightning counts steps from 0."""
-        if others := {k: v for k, v in metrics.items() if k != "epoch" and k not in self._short}:
+        already_logged = {"epoch", *self._column_of}
+        if others := {name: x for name, x in metrics.items() if name not in already_logged}:
             self.add((step or 0) + 1, others)
 
     def add(self, step: int, values: Mapping[str, float], epoch: float | None = None) -> None:
         """Record the values of one or more curves at a step."""
-        named = {self._short.get(name, name): value for name, value in values.items()}
-        row = {
-            name: f"{value:.6g}"
-            for name, value in {"epoch": epoch, **named}.items()
-            if value is not None
-        }
+        row = {self._column_of.get(name, name): f"{x:.6g}" for name, x in values.items()}
+        if epoch is not None:
+            row["epoch"] = f"{epoch:.6g}"
         if not row.keys() <= self._columns.keys():
             self._columns |= dict.fromkeys(row)
             self._rewrite()
         try:
             with self._path.open("a", encoding="utf-8", newline="") as file:
                 self._writer(file).writerow({"step": step, **row})
-            if self._tensorboard is not None:
+            if self.experiment is not None:
                 for name, value in values.items():
-                    self._tensorboard.add_scalar(name, value, step)
-                self._tensorboard.flush()
+                    self.experiment.add_scalar(name, value, step)
+                self.experiment.flush()
         except OSError as error:
             self._on_failure(error)
 
     def close(self) -> None:
         """Close the TensorBoard file."""
-        if self._tensorboard is not None:
-            self._tensorboard.close()
+        if self.experiment is not None:
+            self.experiment.close()
 
-    def _rewrite(self, last_step: int | None = None, without: str = "") -> None:
+    def _rewrite(self, step: float = math.inf, score: str = "") -> None:
+        """Rewrite the file with the current columns, up to `step` but without its `score`."""
         text = self._path.read_text(encoding="utf-8-sig") if self._path.exists() else ""
         # The last piece is empty, or a row that a kill cut short.
         reader = csv.DictReader(text.split("\n")[:-1])
         rows = [row for row in reader if (row.get("step") or "").isdigit() and None not in row]
-        if last_step is not None:
-            rows = [
-                row
-                for row in rows
-                if (int(row["step"]), bool(row.get(without))) <= (last_step, False)
-            ]
+        rows = [row for row in rows if int(row["step"]) < (step if row.get(score) else step + 1)]
         self._columns |= dict.fromkeys(reader.fieldnames or ())
         writer = self._writer(table := io.StringIO())
         writer.writeheader()

@@ -9,12 +9,13 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from seglab.core.bounds import NonNegative, PositiveInt, Range
 from seglab.core.errors import ConfigError
 from seglab.core.task_kinds import TaskKind
 from seglab.data.batching import MaskFormat
@@ -29,8 +30,10 @@ class Loss(ABC):
 
     mask_format: MaskFormat = "ssce"
     """The target's format: class numbers (`ssce`), 0 or 1 for one logit (`bce`), or one-hot."""
-    stride: int | None = None
+    stride: PositiveInt | None = None
     """If set, the loss is computed on every `stride`-th row and column of the mask."""
+    takes_opacities: ClassVar[bool] = True
+    """Whether the loss accepts the soft targets of matting."""
 
     @abstractmethod
     def compute(self, logits: Tensor, target: Tensor, valid: Tensor, weights: Tensor) -> Tensor:
@@ -50,15 +53,15 @@ class Loss(ABC):
 
     def check(self, task: TaskKind, labels: LabelScheme | None = None) -> None:
         """Raise `ConfigError` if this loss does not suit the task, or the labels if given."""
-        if self.stride is not None and self.stride < 1:
-            raise ConfigError(f"loss.stride must be 1 or more, not {self.stride}.")
+        if labels and labels.soft and not self.takes_opacities:
+            raise ConfigError("loss: this loss needs classes. Use loss=cross_entropy for matting.")
 
     def outputs(self, labels: LabelScheme) -> int:
         """Return the number of logit channels that the model needs."""
         return 1 if self.mask_format == "bce" else labels.num_classes
 
     def module(self) -> nn.Module | None:
-        """Return the module that holds the loss's own parameters and buffers, if it has any."""
+        """Return the module that holds the loss's parameters and buffers, if it has any."""
         return None
 
 
@@ -66,22 +69,16 @@ class Loss(ABC):
 class WeightedLoss(Loss):
     """A loss with configurable class weights."""
 
-    class_weights: tuple[float, ...] | None = None
+    class_weights: tuple[NonNegative, ...] | None = None
     """One number for each class."""
-    frequency_power: float | None = None
+    frequency_power: Annotated[float, Range(-2, 0)] | None = None
     """Alternatively, weight each class by its frequency in the training data to this power."""
 
     def __post_init__(self) -> None:
         if self.class_weights is not None and self.frequency_power is not None:
             raise ConfigError("Set class_weights or frequency_power, not both.")
-        weights = self.class_weights
-        if weights is not None and not (any(weights) and all(0 <= w < torch.inf for w in weights)):
-            raise ConfigError(f"class_weights must be 0 or more, and not all 0: {list(weights)}.")
-        if not -2 <= (self.frequency_power or 0) <= 0:
-            raise ConfigError(
-                f"frequency_power must lie between -2 and 0, not {self.frequency_power}; "
-                "-0.5 favours rare classes, and -1 makes all classes count alike."
-            )
+        if self.class_weights is not None and not any(self.class_weights):
+            raise ConfigError("class_weights must have at least one number above 0.")
 
     def check(self, task: TaskKind, labels: LabelScheme | None = None) -> None:
         super().check(task, labels)
@@ -97,17 +94,10 @@ class CrossEntropy(WeightedLoss):
     """Cross-entropy against class numbers, or against (1 - opacity, opacity) for matting."""
 
     mask_format: Literal["ssce"] = "ssce"
-    label_smoothing: float = 0.0
+    label_smoothing: Annotated[float, Range(0, 1, exclude_high=True)] = 0.0
     """The fraction of each target that is spread evenly over all classes."""
-    dice_weight: float = 0.0
+    dice_weight: NonNegative = 0.0
     """The weight of a Dice loss that is added to the cross-entropy."""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if not 0 <= self.label_smoothing < 1:
-            raise ConfigError(f"label_smoothing must lie in [0, 1), not {self.label_smoothing}.")
-        if not self.dice_weight >= 0:
-            raise ConfigError(f"dice_weight must be 0 or more, not {self.dice_weight}.")
 
     def check(self, task: TaskKind, labels: LabelScheme | None = None) -> None:
         if self.dice_weight:
@@ -116,12 +106,12 @@ class CrossEntropy(WeightedLoss):
 
     def compute(self, logits: Tensor, target: Tensor, valid: Tensor, weights: Tensor) -> Tensor:
         if target.is_floating_point():
-            truth = probabilities(target, logits)
-            shares = (truth * weights[:, None, None]).sum(1)
+            expected = probabilities(target, logits)
+            shares = (expected * weights[:, None, None]).sum(1)
         else:
-            truth, shares = target, weights[target]
+            expected, shares = target, weights[target]
         losses = F.cross_entropy(
-            logits, truth, weights, reduction="none", label_smoothing=self.label_smoothing
+            logits, expected, weights, reduction="none", label_smoothing=self.label_smoothing
         )
         loss = (losses * valid).sum() / (shares * valid).sum().clamp(min=TINY)
         if self.dice_weight:
@@ -141,22 +131,19 @@ class Dice(Loss):
     """One minus the soft Dice score of the batch, averaged over the classes present."""
 
     mask_format: Literal["ssce"] = "ssce"
-    smooth: float = 1.0
+    smooth: NonNegative = 1.0
     """A constant added to the numerator and denominator of each class's Dice score."""
-
-    def __post_init__(self) -> None:
-        if not self.smooth >= 0:
-            raise ConfigError(f"smooth must be 0 or more, not {self.smooth}.")
 
     def check(self, task: TaskKind, labels: LabelScheme | None = None) -> None:
         check_masks(task)
         super().check(task, labels)
 
     def compute(self, logits: Tensor, target: Tensor, valid: Tensor, weights: Tensor) -> Tensor:
-        truth = probabilities(target, logits) * valid[:, None]
+        expected = probabilities(target, logits) * valid[:, None]
         predicted = logits.softmax(1) * valid[:, None]
-        overlap, area, claimed = (x.sum((0, 2, 3)) for x in (truth * predicted, truth, predicted))
-        scores = (2 * overlap + self.smooth) / (area + claimed + self.smooth).clamp(min=TINY)
+        overlap, area = (expected * predicted).sum((0, 2, 3)), expected.sum((0, 2, 3))
+        total = area + predicted.sum((0, 2, 3))
+        scores = (2 * overlap + self.smooth) / (total + self.smooth).clamp(min=TINY)
         present = weights * (area > 0)
         return ((1 - scores) * present).sum() / present.sum().clamp(min=TINY)
 
@@ -177,17 +164,9 @@ class Focal(WeightedLoss):
     """The focal loss of Lin et al. (2017): cross-entropy times (1 - p of true class) ** gamma."""
 
     mask_format: Literal["ssce"] = "ssce"
-    gamma: float = 2.0
+    gamma: NonNegative = 2.0
     """0 gives cross-entropy; higher values lower the weight of easy examples."""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if not self.gamma >= 0:
-            raise ConfigError(f"gamma must be 0 or more, not {self.gamma}.")
-
-    def check(self, task: TaskKind, labels: LabelScheme | None = None) -> None:
-        super().check(task, labels)
-        check_not_matting(labels)
+    takes_opacities = False
 
     def compute(self, logits: Tensor, target: Tensor, valid: Tensor, weights: Tensor) -> Tensor:
         losses = F.cross_entropy(logits, target, reduction="none")
@@ -210,24 +189,24 @@ class Lovasz(Loss):
     """The Lovász-Softmax loss of Berman et al. (2018): a convex surrogate for 1 - mean IoU."""
 
     mask_format: Literal["ssce"] = "ssce"
+    takes_opacities = False
 
     def check(self, task: TaskKind, labels: LabelScheme | None = None) -> None:
         check_masks(task)
         super().check(task, labels)
-        check_not_matting(labels)
 
     def compute(self, logits: Tensor, target: Tensor, valid: Tensor, weights: Tensor) -> Tensor:
         # Ignored pixels get no error, so they sort last and add nothing.
-        truth, predicted = (
+        expected, predicted = (
             (planes * valid[:, None]).transpose(0, 1).flatten(1)
             for planes in (probabilities(target, logits), logits.softmax(1))
         )
-        present = truth.any(1)
-        truth, predicted = truth[present], predicted[present]  # Sorting is most of the cost.
-        errors, order = (truth - predicted).abs().sort(dim=1, descending=True)
-        truth = truth.gather(1, order)
-        area = truth.sum(1, keepdim=True)
-        jaccard = 1 - (area - truth.cumsum(1)) / (area + (1 - truth).cumsum(1))
+        present = expected.any(1)
+        expected, predicted = expected[present], predicted[present]  # Sorting is most of the cost.
+        errors, order = (expected - predicted).abs().sort(dim=1, descending=True)
+        expected = expected.gather(1, order)
+        area = expected.sum(1, keepdim=True)
+        jaccard = 1 - (area - expected.cumsum(1)) / (area + (1 - expected).cumsum(1))
         slopes = jaccard.diff(dim=1, prepend=jaccard.new_zeros(len(jaccard), 1))
         return (errors * slopes).sum() / max(len(errors), 1)
 
@@ -322,12 +301,6 @@ def check_masks(task: TaskKind) -> None:
     """Raise `ConfigError` unless the task's target is a mask. Call it from `Loss.check`."""
     if task.target != "mask":
         raise ConfigError("loss: this loss needs masks. Use loss=cross_entropy to classify.")
-
-
-def check_not_matting(labels: LabelScheme | None) -> None:
-    """Raise `ConfigError` if the masks hold opacities, for a loss that needs class numbers."""
-    if labels and labels.soft:
-        raise ConfigError("loss: this loss needs classes. Use loss=cross_entropy for matting.")
 
 
 def probabilities(target: Tensor, logits: Tensor) -> Tensor:

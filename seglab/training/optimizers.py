@@ -9,11 +9,12 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import torch
 from torch import nn
 
+from seglab.core.bounds import NonNegative, Positive, Range
 from seglab.core.errors import ConfigError
 from seglab.models.devices import device_of
 from seglab.models.parameter_groups import head_parameters, layers_below_head
@@ -21,6 +22,9 @@ from seglab.training.settings import in_steps
 
 HELD_SHARE = 0.7
 STEPS_A_WARMUP_STEP = 5
+"""With `schedule=hold`, a run has at least this many steps for each step of its warm-up."""
+
+Momentum = Annotated[float, Range(0, 1, exclude_high=True)]
 
 
 def held_steps(steps: int) -> int:
@@ -37,34 +41,21 @@ class Optimizer(ABC):
     docs/models.md explains the other keys.
     """
 
-    lr: float
-    weight_decay: float = 0.0
-    head_lr_factor: float = 1.0
-    layer_decay: float | None = None
-    clip_norm: float | None = None
-    ema_decay: float | None = None
+    lr: Positive
+    weight_decay: NonNegative = 0.0
+    head_lr_factor: Positive = 1.0
+    layer_decay: Annotated[float, Range(0, 1, exclude_low=True)] | None = None
+    clip_norm: Positive | None = None
+    ema_decay: Annotated[float, Range(0, 1, exclude_low=True, exclude_high=True)] | None = None
     schedule: Literal["polynomial", "hold", "cosine", "step", "constant"] = "polynomial"
-    warmup: float = 0.0
-    power: float = 0.9
-    milestones: tuple[float, ...] = ()
-    gamma: float = 0.1
+    warmup: NonNegative = 0.0
+    power: Positive = 0.9
+    milestones: tuple[Positive, ...] = ()
+    gamma: Positive = 0.1
 
     def __post_init__(self) -> None:
-        for key in ("lr", "head_lr_factor", "clip_norm", "power", "gamma"):
-            value = getattr(self, key)
-            if value is not None and not 0 < value < math.inf:
-                raise ConfigError(f"{key} must be above 0, not {value}.")
-        for key in ("weight_decay", "warmup"):
-            if not 0 <= getattr(self, key) < math.inf:
-                raise ConfigError(f"{key} must be 0 or more, not {getattr(self, key)}.")
-        if self.ema_decay is not None and not 0 < self.ema_decay < 1:
-            raise ConfigError(f"ema_decay must lie between 0 and 1, not {self.ema_decay}.")
-        if self.layer_decay is not None and not 0 < self.layer_decay <= 1:
-            raise ConfigError(f"layer_decay must lie in (0, 1], not {self.layer_decay}.")
         if (self.schedule == "step") != bool(self.milestones):
             raise ConfigError("schedule=step and milestones, such as [0.6,0.9], go together.")
-        if not all(0 < milestone < math.inf for milestone in self.milestones):
-            raise ConfigError(f"milestones must be above 0, not {list(self.milestones)}.")
 
     @abstractmethod
     def create(self, model: nn.Module) -> torch.optim.Optimizer:
@@ -88,11 +79,14 @@ class Optimizer(ABC):
             for (lr, decay), parameters in groups.items()
         ]
 
+    def warmup_steps(self, steps: int) -> int:
+        """Return the length of the warm-up in a run of `steps` steps."""
+        warmup = in_steps(self.warmup, steps)
+        return min(warmup, steps // STEPS_A_WARMUP_STEP) if self.schedule == "hold" else warmup
+
     def lr_factor(self, step: int, steps: int) -> float:
         """Return the fraction of the peak learning rate after `step` of `steps` updates."""
-        warmup = in_steps(self.warmup, steps)
-        if self.schedule == "hold":
-            warmup = min(warmup, steps // STEPS_A_WARMUP_STEP)
+        warmup = self.warmup_steps(steps)
         if step < warmup:
             return (step + 1) / (warmup + 1)
         if self.schedule == "hold":
@@ -109,15 +103,13 @@ class Optimizer(ABC):
 class SGD(Optimizer):
     """Stochastic gradient descent with momentum."""
 
-    momentum: float = 0.9
+    momentum: Momentum = 0.9
     nesterov: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not 0 <= self.momentum < 1 or (self.nesterov and not self.momentum):
-            raise ConfigError(
-                f"momentum must lie in [0, 1), and above 0 for nesterov, not {self.momentum}."
-            )
+        if self.nesterov and not self.momentum:
+            raise ConfigError("nesterov=true needs a momentum above 0.")
 
     def create(self, model: nn.Module) -> torch.optim.Optimizer:
         groups = self.parameter_groups(model)
@@ -128,15 +120,8 @@ class SGD(Optimizer):
 class Adam(Optimizer):
     """Adam, with weight decay added to the gradient."""
 
-    betas: tuple[float, float] = (0.9, 0.999)
-    eps: float = 1e-8
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if not all(0 <= beta < 1 for beta in self.betas):
-            raise ConfigError(f"betas must lie in [0, 1), not {list(self.betas)}.")
-        if not self.eps > 0:
-            raise ConfigError(f"eps must be above 0, not {self.eps}.")
+    betas: tuple[Momentum, Momentum] = (0.9, 0.999)
+    eps: Positive = 1e-8
 
     def create(self, model: nn.Module) -> torch.optim.Optimizer:
         groups = self.parameter_groups(model)

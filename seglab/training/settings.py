@@ -6,20 +6,17 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path, PurePath
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
+from seglab.core.bounds import NonNegative, Range
 from seglab.core.errors import ConfigError
 
 VALIDATIONS_BY_DEFAULT = 5
 FEWEST_STEPS_BETWEEN_VALIDATIONS = 100
 DIFFERENCES_SHOWN = 12
-LARGEST = {
-    "minutes": 10**6,
-    "steps": 10**9,
-    "epochs": 10**6,
-    "accumulate": 10**5,
-    "checkpoint_every": 10**9,
-}
+
+Duration = Annotated[float, Range(0, 10**6, exclude_low=True)]
+StepCount = Annotated[int, Range(1, 10**9)]
 
 # These keys change only where and how fast a run goes. The dataset's fingerprint replaces its root.
 INCIDENTAL = frozenset(
@@ -63,23 +60,17 @@ class Settings:
     name: str | None = None
     init_from: Path | None = None
     seed: int = 0
-    minutes: float | None = None
-    steps: int | None = None
-    epochs: float | None = None
-    accumulate: int = 1
-    validate_every: float | None = None
-    checkpoint_every: int | None = None
+    minutes: Duration | None = None
+    steps: StepCount | None = None
+    epochs: Duration | None = None
+    accumulate: Annotated[int, Range(1, 10**5)] = 1
+    validate_every: NonNegative | None = None
+    checkpoint_every: StepCount | None = None
     select: Literal["last", "best"] = "last"
 
     def __post_init__(self) -> None:
         if [self.minutes, self.steps, self.epochs].count(None) != 2:
             raise ConfigError("Give either steps or epochs or minutes, and set the others to null.")
-        if not 0 <= (self.validate_every or 0) < math.inf:
-            raise ConfigError(f"validate_every must be 0 or more, not {self.validate_every}.")
-        for key, largest in LARGEST.items():
-            value = getattr(self, key)
-            if value is not None and not 0 < value <= largest:
-                raise ConfigError(f"{key} must be above 0, and at most {largest:,}, not {value}.")
         if self.name is not None:
             path = PurePath(self.name)
             if path.is_absolute() or ".." in path.parts or not path.parts:
@@ -107,7 +98,7 @@ class Settings:
 
 
 def in_steps(length: float, steps: int) -> int:
-    """Convert a length to steps. A length below 1 is a share of the run's `steps`."""
+    """Convert a length to steps. A length below 1 is a fraction of the run's `steps`."""
     return round(length * steps if length < 1 else length)
 
 

@@ -93,7 +93,7 @@ def measure_throughput(
     with _filtered_messages(), _threads(experiment.hardware), _explained_failures():
         trainer = _new_trainer(
             experiment,
-            ranks.place,
+            ranks.environment,
             limit_val_batches=0,
             logger=False,
             enable_checkpointing=False,
@@ -107,7 +107,7 @@ def measure_throughput(
 
 
 def _new_trainer(
-    experiment: Experiment, place: DistributedEnvironment, **arguments: Any
+    experiment: Experiment, environment: DistributedEnvironment, **arguments: Any
 ) -> pl.Trainer:
     hardware, device = experiment.hardware, experiment.hardware.device
     if device.type == "cpu":
@@ -115,7 +115,7 @@ def _new_trainer(
     else:
         gc.collect()  # An earlier Trainer holds GPU memory until it is collected.
     if device.type == "cuda":
-        device = torch.device("cuda", place.gpu(torch.cuda.device_count()))
+        device = torch.device("cuda", environment.gpu(torch.cuda.device_count()))
         fixed_size = experiment.data.pipelines.train.output_size is not None
         arguments.setdefault("benchmark", fixed_size)
     if arguments.get("deterministic"):
@@ -123,10 +123,10 @@ def _new_trainer(
     trainer = pl.Trainer(
         accelerator=device.type,
         devices=1,
-        num_nodes=place.nodes,
+        num_nodes=environment.nodes,
         # Lightning counts this machine's ranks by this list, and uses only its own entry.
-        strategy=_UnevenDDP([device] * place.devices) if place.count > 1 else "auto",
-        plugins=[_ExternalCluster(place), precision_plugin(hardware.compute_dtype, device)],
+        strategy=_UnevenDDP([device] * environment.devices) if environment.count > 1 else "auto",
+        plugins=[_ExternalCluster(environment), precision_plugin(hardware.compute_dtype, device)],
         accumulate_grad_batches=experiment.settings.accumulate,
         gradient_clip_val=experiment.optimizer.clip_norm,
         use_distributed_sampler=False,
@@ -146,7 +146,7 @@ def _trainer(run: Run, checkpointing: CheckpointCallback) -> pl.Trainer:
     untuned = [] if experiment.data.pipelines.eval.output_size else [NoBenchmarkInValidation()]
     return _new_trainer(
         experiment,
-        run.ranks.place,
+        run.ranks.environment,
         # A resumed run with only its final validation left must still enter the loop.
         max_steps=max(run.task.parts.steps, run.first_step + 1),
         check_val_every_n_epoch=None,
@@ -188,19 +188,19 @@ class _UnevenDDP(DDPStrategy):
 class _ExternalCluster(LightningEnvironment):
     """Tells Lightning that the ranks already run, so it starts none and detects no cluster."""
 
-    def __init__(self, place: DistributedEnvironment) -> None:
+    def __init__(self, environment: DistributedEnvironment) -> None:
         super().__init__()
-        self._place = place
+        self._environment = environment
 
     @property
     def creates_processes_externally(self) -> bool:
         return True
 
     def local_rank(self) -> int:
-        return self._place.local_rank
+        return self._environment.local_rank
 
     def node_rank(self) -> int:
-        return self._place.rank // self._place.devices
+        return self._environment.rank // self._environment.devices
 
     def teardown(self) -> None:
         """Leave the launcher's variables for the next job of a sweep."""

@@ -30,7 +30,6 @@ class CerebrasHardware(Hardware):
     """Fields of the runtime's `ClusterConfig`. None selects a field's default."""
 
     def __post_init__(self) -> None:
-        super().__post_init__()
         if self.ranks > 1:
             raise ConfigError("One process drives all systems. Set hardware.cluster.num_csx.")
         if self.mixed_precision is False and self.chosen_mode != "simulate":
@@ -45,10 +44,12 @@ class CerebrasHardware(Hardware):
 
     @property
     def chosen_mode(self) -> Mode:
+        """`mode` if it is set. Otherwise `cluster` if there is an address, and else `simulate`."""
         return self.mode or ("cluster" if self.cluster.get("mgmt_address") else "simulate")
 
     @property
     def systems(self) -> int:
+        """The number of CS-X systems."""
         return self.cluster.get("num_csx") or 1
 
     @property

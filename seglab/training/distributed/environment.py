@@ -31,10 +31,12 @@ class DistributedEnvironment:
 
     @property
     def local_rank(self) -> int:
+        """This process's number on its node."""
         return self.rank % self.devices
 
     @property
     def nodes(self) -> int:
+        """The number of machines."""
         return self.count // self.devices
 
     def gpu(self, visible: int) -> int:
@@ -44,22 +46,22 @@ class DistributedEnvironment:
 
 def launched_environment(hardware: Hardware) -> DistributedEnvironment | None:
     """Return the environment that a launcher set up, or None if seglab must spawn the ranks."""
-    place = _from_torchrun() or _from_slurm()
-    if place is None:
+    environment = _from_torchrun() or _from_slurm()
+    if environment is None:
         if hardware.nodes > 1:
             raise ConfigError(
                 f"hardware.nodes={hardware.nodes} needs a launcher to start the ranks on each "
                 "machine: `torchrun --nnodes ... -m seglab train ...`, or srun under SLURM."
             )
         return DistributedEnvironment() if hardware.devices == 1 else None
-    agrees = hardware.devices in (1, place.devices) and hardware.nodes in (1, place.nodes)
-    if place.count % place.devices or not agrees:
+    agrees = hardware.devices in (1, environment.devices) and hardware.nodes in (1, environment.nodes)
+    if environment.count % environment.devices or not agrees:
         raise ConfigError(
             f"hardware.devices={hardware.devices} and hardware.nodes={hardware.nodes}, but the "
-            f"launcher started {place.count} processes, {place.devices} on this machine. Start the "
+            f"launcher started {environment.count} processes, {environment.devices} on this machine. Start the "
             "same number on every machine, and leave both keys out or make them agree."
         )
-    return place
+    return environment
 
 
 def _from_torchrun() -> DistributedEnvironment | None:
@@ -80,22 +82,21 @@ def _from_slurm() -> DistributedEnvironment | None:
         return None
     from pytorch_lightning.plugins.environments import SLURMEnvironment
 
-    setting = os.environ.get
     devices = max(count // slurm.number("STEP_NUM_NODES", slurm.number("NNODES", 1)), 1)
-    hosts = setting("SLURM_STEP_NODELIST") or setting("SLURM_NODELIST") or "127.0.0.1"
-    # Jobs and steps that share a machine need ports of their own.
+    hosts = os.getenv("SLURM_STEP_NODELIST") or os.getenv("SLURM_NODELIST") or "127.0.0.1"
+    # Jobs and steps that share a machine need different ports.
     offset = slurm.number("JOB_ID") * 17 + slurm.number("STEP_ID")
-    place = DistributedEnvironment(
+    environment = DistributedEnvironment(
         rank=slurm.number("PROCID"),
         count=count,
         devices=devices,
-        address=setting("MASTER_ADDR") or SLURMEnvironment.resolve_root_node_address(hosts),
-        port=int(setting("MASTER_PORT") or SLURM_PORTS[offset % len(SLURM_PORTS)]),
+        address=os.getenv("MASTER_ADDR") or SLURMEnvironment.resolve_root_node_address(hosts),
+        port=int(os.getenv("MASTER_PORT") or SLURM_PORTS[offset % len(SLURM_PORTS)]),
         own_gpu=slurm.gives_each_a_gpu(devices),
     )
-    if place.local_rank != slurm.number("LOCALID", place.local_rank):
+    if environment.local_rank != slurm.number("LOCALID", environment.local_rank):
         raise ConfigError(
             "SLURM has spread the tasks unevenly or cyclically over the machines. "
             "Give srun --ntasks-per-node and --distribution=block."
         )
-    return place
+    return environment

@@ -49,7 +49,7 @@ def spawn_ranks(work: Callable[[DistributedEnvironment], Outcome], devices: int)
 
 def _start(folder: Path, rank: int, devices: int) -> subprocess.Popen[bytes]:
     loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
-    environment = {
+    variables = {
         **os.environ,
         "GLOO_SOCKET_IFNAME": loopback,
         "NCCL_SOCKET_IFNAME": loopback,
@@ -59,28 +59,29 @@ def _start(folder: Path, rank: int, devices: int) -> subprocess.Popen[bytes]:
     return subprocess.Popen(
         [sys.executable, "-m", __name__, str(folder), str(rank), str(devices)],
         stdin=subprocess.PIPE,
-        env=environment,
+        env=variables,
         start_new_session=True,
     )
 
 
 def _wait(processes: list[subprocess.Popen[bytes]], stop: StopRequest) -> list[int | None]:
     """Return the exit statuses, with None for ranks that kept running after another failed."""
-    deadline, told = float("inf"), False
+    deadline, forwarded = float("inf"), False
     while True:
         statuses = [process.poll() for process in processes]
         if None not in statuses or time.monotonic() > deadline:
             return statuses
         if any(statuses):
             deadline = min(deadline, time.monotonic() + EXIT_GRACE_SECONDS)
-        if stop.requested and not told:
-            told = True
+        if stop.requested and not forwarded:
+            forwarded = True
             for process in processes:
                 process.terminate()
         time.sleep(POLL_SECONDS)
 
 
 def _outcome(folder: Path, statuses: list[int | None], stop: StopRequest) -> Any:
+    """Return rank zero's result, or raise the error that best explains why there is none."""
     reports = [folder / f"outcome-{rank}" for rank in range(len(statuses))]
     outcomes = [pickle.loads(path.read_bytes()) if path.exists() else None for path in reports]
     if not isinstance(outcomes[0], SeglabError | None):
@@ -103,13 +104,12 @@ def _outcome(folder: Path, statuses: list[int | None], stop: StopRequest) -> Any
 def _serve(folder: Path, rank: int, devices: int) -> None:
     """The entry point of a spawned rank: run the work, and save its result or error."""
     threading.Thread(target=_end_with_parent, daemon=True).start()
-    place = DistributedEnvironment(
-        rank=rank, count=devices, devices=devices, file=str(folder / "store")
-    )
+    store = str(folder / "store")
+    environment = DistributedEnvironment(rank=rank, count=devices, devices=devices, file=store)
     try:
         with importing():
             work = pickle.loads((folder / "work").read_bytes())
-        outcome = work(place)
+        outcome = work(environment)
     except SeglabError as error:
         outcome = error
     except Exception as error:
