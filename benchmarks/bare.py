@@ -58,8 +58,8 @@ def prediction(checkpoint: Path, inputs: Path) -> Pairs:
     """All that `predict` does once it has its model, beside the forward passes alone."""
     keep_freed_memory(256 << 20)
     predictor, count = seglab.load(checkpoint, "hardware=cpu"), len(list(inputs.iterdir()))
-    _, pixels, normalise = predictor.prepare(predictor.read(next(inputs.iterdir())))
-    images = normalise(pixels).contiguous(memory_format=torch.channels_last)
+    images = predictor.prepare(predictor.read(next(inputs.iterdir())))[1].read()
+    images = images.contiguous(memory_format=torch.channels_last)
 
     @torch.inference_mode()
     def forward(times: int) -> float:

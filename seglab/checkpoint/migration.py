@@ -2,30 +2,14 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 FORMAT_VERSION = 2
 
-FORMAT_1_TARGETS = {
-    "seglab.sources.cityscapes.Cityscapes": "Cityscapes",
-    "seglab.sources.classification.Classification": "ClassificationData",
-    "seglab.sources.demo.Demo": "Demo",
-    "seglab.sources.demo.DemoClassification": "DemoClassification",
-    "seglab.sources.folder.Pairs": "Pairs",
-    "seglab.sources.tfrecord.TFRecords": "TFRecords",
-    "seglab.training.cerebras.hardware.CerebrasHardware": "CerebrasHardware",
-    "seglab.training.cerebras.unet.UNet": "CerebrasUNet",
-    "seglab.training.curves.Logging": "Logging",
-    "seglab.training.hardware.Hardware": "Hardware",
-    "seglab.training.losses.BinaryCrossEntropy": "BinaryCrossEntropy",
-    "seglab.training.losses.CrossEntropy": "CrossEntropy",
-    "seglab.training.losses.Dice": "Dice",
-    "seglab.training.models.EncoderDecoder": "EncoderDecoder",
-    "seglab.training.models.TimmClassifier": "TimmClassifier",
-    "seglab.training.optimizers.Adam": "Adam",
-    "seglab.training.optimizers.AdamW": "AdamW",
-    "seglab.training.optimizers.SGD": "SGD",
-}
+# Format 1 named each built-in part by its module. All of them are in `seglab.parts` now.
+FORMAT_1_TARGET = re.compile(r"seglab\.(?:sources|training)\.[\w.]+\.(\w+)")
+RENAMED = {"Classification": "ClassificationData", "UNet": "CerebrasUNet"}
 FORMAT_1_SPLITS = {"group": "auto", "folds": None, "fold": None}
 
 
@@ -34,8 +18,8 @@ def from_format_1(config: dict[str, Any]) -> dict[str, Any]:
     config = {key: dict(node) if isinstance(node, dict) else node for key, node in config.items()}
     for node in config.values():
         target = node.get("_target_") if isinstance(node, dict) else None
-        if isinstance(target, str) and target in FORMAT_1_TARGETS:
-            node["_target_"] = f"seglab.parts.{FORMAT_1_TARGETS[target]}"
+        if isinstance(target, str) and (found := FORMAT_1_TARGET.fullmatch(target)):
+            node["_target_"] = f"seglab.parts.{RENAMED.get(found[1], found[1])}"
     dataset = config.get("dataset", {})
     dataset |= {"skip_copies": False, **(FORMAT_1_SPLITS if "val_fraction" in dataset else {})}
     if dataset.get("_target_") in ("seglab.parts.Pairs", "seglab.parts.TFRecords"):

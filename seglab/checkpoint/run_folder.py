@@ -146,7 +146,7 @@ class RunFolder:
         self.write_json(self.record, record | identity)
 
     def logging(self, earlier: Iterable[LogRecord]) -> AbstractContextManager[None]:
-        """Append the `earlier` log records to train.log, and return a context that adds new ones."""
+        """Append the `earlier` records to train.log. The returned context appends new ones."""
         handler = FileHandler(self.path / "train.log", encoding="utf-8", delay=True)
         handler.setFormatter(PlainFormatter("%(asctime)s %(message)s"))
         for record in earlier:

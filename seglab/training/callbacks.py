@@ -7,7 +7,6 @@ import logging
 import math
 import random
 import sys
-import time
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -20,25 +19,29 @@ from torch import Tensor
 from seglab.checkpoint.format import weights_of
 from seglab.core.errors import DataError, Interrupted
 from seglab.core.sample import Batch
-from seglab.training.distributed.ranks import Ranks
-from seglab.training.precision import OverflowGuard
 from seglab.training.run import Run
 from seglab.training.state import restore_trainer, trainer_state
 from seglab.training.time_budget import TimeBudget
 
 log = logging.getLogger(__name__)
 
+MOST_OVERFLOWS_IN_A_ROW = 20
+
 
 class StepLosses:
     """Holds recent losses on their device, because reading one would synchronise the GPU.
 
-    `read` is a collective operation, so every rank must call it at the same steps.
+    In float16, it also recovers from overflows. The gradient scaler skips such a step, but the
+    forward pass has already written infinite values into the batch norm statistics.
     """
 
-    def __init__(self, ranks: Ranks, guard: OverflowGuard | None) -> None:
-        self._ranks, self._guard = ranks, guard
+    def __init__(self, run: Run) -> None:
+        self._ranks, self._task = run.ranks, run.task
+        self._in_float16 = run.experiment.hardware.compute_dtype == torch.float16
         self._batches: list[Tensor] = []
         self._steps: dict[int, list[Tensor]] = {}
+        self._overflows_in_a_row = 0
+        self._saved_buffers: dict[str, Tensor] = {}
 
     def add(self, loss: Tensor) -> None:
         """Add one batch's contribution to the loss of the current optimiser step."""
@@ -49,15 +52,26 @@ class StepLosses:
         self._steps[step], self._batches = self._batches, []
 
     def read(self) -> Iterator[tuple[int, float | None]]:
-        """Yield each finished step and its mean loss over ranks, or None if it overflowed."""
+        """Yield each finished step and its mean loss over all ranks, or None if it overflowed.
+
+        This is a collective operation, so every rank must call it at the same steps.
+        """
         steps, self._steps = self._steps, {}
         sums = (sum(torch.stack(parts).tolist()) if parts else 0.0 for parts in steps.values())
         for step, loss in zip(steps, self._ranks.mean(*sums), strict=True):
-            finite = math.isfinite(loss)
-            tolerated = self._guard is not None and self._guard.record_step(finite)
-            yield step, None if tolerated and not finite else loss
-        if self._guard is not None:
-            self._guard.restore_buffers()
+            overflowed = self._in_float16 and not math.isfinite(loss)
+            self._overflows_in_a_row = self._overflows_in_a_row + 1 if overflowed else 0
+            if overflowed:
+                for name, saved in self._saved_buffers.items():
+                    buffer = self._task.get_buffer(name)
+                    buffer.copy_(buffer.where(buffer.isfinite(), saved))
+            yield step, None if 0 < self._overflows_in_a_row <= MOST_OVERFLOWS_IN_A_ROW else loss
+        self.save_buffers()
+
+    def save_buffers(self) -> None:
+        """In float16, copy the model's buffers, to restore the values that an overflow ruins."""
+        if self._in_float16:
+            self._saved_buffers = {name: x.clone() for name, x in self._task.named_buffers()}
 
 
 class StepSeeding(pl.Callback):
@@ -93,10 +107,10 @@ class NoBenchmarkInValidation(pl.Callback):
     """Turns off `cudnn.benchmark` in validation, where it would rerun for every image size."""
 
     def on_validation_start(self, *_: Any) -> None:
-        self._tuned, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, False
+        self._benchmark, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, False
 
     def on_validation_end(self, *_: Any) -> None:
-        torch.backends.cudnn.benchmark = self._tuned
+        torch.backends.cudnn.benchmark = self._benchmark
 
 
 class Batches:
@@ -137,8 +151,8 @@ class CheckpointCallback(pl.callbacks.Checkpoint):
         self._run, self._ranks, self._recorder = run, run.ranks, run.recorder
         experiment, data = run.experiment, run.experiment.data
         self._accumulate = experiment.settings.accumulate
-        most = run.time_budget.most_steps if run.time_budget else run.task.parts.steps
-        start, end = (step * self._accumulate for step in (run.first_step, most))
+        max_steps = run.time_budget.most_steps if run.time_budget else run.task.parts.steps
+        start, end = (step * self._accumulate for step in (run.first_step, max_steps))
         self._stream = data.stream(start, end, run.ranks.shard)
         if repeated := experiment.trainer_arguments.get("overfit_batches"):
             self._stream = self._stream.repeating(repeated)
@@ -147,16 +161,12 @@ class CheckpointCallback(pl.callbacks.Checkpoint):
         if data.validates:
             loader = data.val_dataloader().indexed()
             self.validation_batches = Batches(loader, len(loader), run)
-        in_float16 = experiment.hardware.compute_dtype == torch.float16
-        self._guard = OverflowGuard(run.task) if in_float16 else None
-        self._losses = StepLosses(run.ranks, self._guard)
-        self._clock: tuple[float, float] | None = None
+        self._losses = StepLosses(run)
 
     def on_train_start(self, *_: Any) -> None:
-        # Lightning's own handler calls a collective from inside the signal, and saves nothing.
+        # Replace Lightning's signal handler, which runs a collective operation and saves nothing.
         self._run.stop.listen()
-        if self._guard is not None:
-            self._guard.restore_buffers()
+        self._losses.save_buffers()
 
     def on_train_epoch_start(self, trainer: pl.Trainer, _: Any) -> None:
         step, steps = self._run.first_step, self._run.task.parts.steps
@@ -165,8 +175,6 @@ class CheckpointCallback(pl.callbacks.Checkpoint):
             trainer.fit_loop.epoch_loop.val_loop.run()
             trainer.training = True
         trainer.should_stop |= step == steps
-        if steps - step == 1:  # The first step includes start-up, so it is timed only if alone.
-            self._clock = self._now()
 
     def on_train_batch_end(
         self, trainer: pl.Trainer, _: Any, outputs: Any, __: Any, batch_idx: int
@@ -183,10 +191,14 @@ class CheckpointCallback(pl.callbacks.Checkpoint):
         validating = ending or (stepped and self._run.validates(step))
         trainer.val_check_batch = 1 if validating else sys.maxsize
         if stepped:
-            self._note_step(step)
+            self._losses.end_step(step)
+            if recorder is not None:
+                recorder.record_step(step, self._stream.seconds_waiting)
         due = stepped and recorder is not None and recorder.checkpoint_due()
-        broken = self.training_batches.fault is not None
-        stopping, due, faulty = map(bool, self._ranks.mean(self._run.stop.requested, due, broken))
+        has_fault = self.training_batches.fault is not None
+        stopping, due, faulty = map(
+            bool, self._ranks.mean(self._run.stop.requested, due, has_fault)
+        )
         saving = (stepped and stopping) or due or validating or faulty
         if saving or (stepped and step % self._run.experiment.logging.every == 0):
             for number, loss in self._losses.read():
@@ -198,8 +210,6 @@ class CheckpointCallback(pl.callbacks.Checkpoint):
             self._raise_fault(self.training_batches)
         if stepped:
             self._interrupt_if(stopping)
-        if saving:
-            self._clock = self._now()
 
     def on_train_epoch_end(self, *_: Any) -> None:
         if self.training_batches.fault is not None:  # The very first batch failed.
@@ -217,32 +227,21 @@ class CheckpointCallback(pl.callbacks.Checkpoint):
 
     def on_validation_epoch_end(self, *_: Any) -> None:
         assert self.validation_batches is not None
-        broken = self.validation_batches.fault is not None
-        stopping, faulty = self._ranks.mean(self._run.stop.requested, broken)
+        has_fault = self.validation_batches.fault is not None
+        stopping, faulty = self._ranks.mean(self._run.stop.requested, has_fault)
         if faulty:
             self._raise_fault(self.validation_batches)
         self._interrupt_if(stopping)
 
     def on_validation_end(self, trainer: pl.Trainer, _: Any) -> None:
-        task, self._clock = self._run.task, self._now()
+        task = self._run.task
         if self._recorder is None or task.scores is None or trainer.sanity_checking:
             return
         limit, scores = trainer.limit_val_batches, task.scores
-        if limit != 1.0 or isinstance(
-            limit, int
-        ):  # Batches beyond the limit are not skipped files.
+        # An integer limit counts batches. The batches beyond a limit are not skipped files.
+        if isinstance(limit, int) or limit != 1.0:
             scores = scores.with_protocol(limit_val_batches=limit, skipped_files=None)
         self._recorder.record_scores(scores, weights_of(task.scored_model))
-
-    def _note_step(self, step: int) -> None:
-        self._losses.end_step(step)
-        before, self._clock = self._clock, self._now()
-        if self._recorder is not None:
-            self._recorder.record_step(step)
-            if before is not None:
-                self._recorder.record_time(
-                    *(b - a for a, b in zip(before, self._clock, strict=True))
-                )
 
     def _adjust_total_steps(self, trainer: pl.Trainer, time_budget: TimeBudget) -> None:
         if time_budget.revise(trainer.global_step, *self._ranks.mean(*time_budget.tick())):
@@ -252,9 +251,6 @@ class CheckpointCallback(pl.callbacks.Checkpoint):
             log.info("To end on time, the run now has steps=%d. Use that to repeat it.", steps)
             if self._recorder is not None:
                 self._recorder.record_total_steps()
-
-    def _now(self) -> tuple[float, float]:
-        return time.perf_counter(), self._stream.seconds_waiting
 
     def _raise_fault(self, batches: Batches) -> None:
         # Gathering also keeps the other ranks alive until rank zero has saved.

@@ -1,11 +1,11 @@
-"""The `Experiment`: the built parts of a run, which a training loop works with."""
+"""The `Experiment`: the data, model, loss and other objects that a run's config describes."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from logging import LogRecord
-from typing import Any, Protocol
+from typing import Any
 
 import pytorch_lightning as pl
 import torch
@@ -23,12 +23,6 @@ from seglab.training.loggers import Logging
 from seglab.training.losses import CrossEntropy, Loss
 from seglab.training.optimizers import Optimizer
 from seglab.training.settings import Settings
-
-
-class ModelMaker(Protocol):
-    """Builds the configured model. With `download` false it fetches no pretrained weights."""
-
-    def __call__(self, channels: int, outputs: int, download: bool) -> nn.Module: ...
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,7 +45,8 @@ class Experiment(TrainingOptions):
     config: dict[str, Any] = field(repr=False)
     hardware: Hardware
     data: DataModule
-    make_model: ModelMaker
+    make_model: Callable[[int, int, bool], nn.Module]
+    """Takes the input channels, the outputs, and whether to download pretrained weights."""
     make_task: Callable[[Parts], Task]
     windows: Windows | None = None
     context: CommandContext = field(default_factory=CommandContext)
@@ -83,16 +78,3 @@ class Experiment(TrainingOptions):
             compile=self.hardware.compile,
         )
         return self.make_task(parts)
-
-    def why_host_validates(self) -> str | None:
-        """Return why Cerebras systems cannot run the validation, or None if they can."""
-        if self.windows is not None:
-            return (
-                "Validation runs on this machine's CPU, because tiling=windows varies its batches."
-            )
-        if self.data.pipelines.eval.output_size is None:
-            return (
-                "Validation runs on this machine's CPU, because this pipeline scores whole images "
-                "of any size. With tiling=on or transforms=cerebras it runs on the systems."
-            )
-        return None

@@ -32,6 +32,8 @@ class Loss(ABC):
     """The target's format: class numbers (`ssce`), 0 or 1 for one logit (`bce`), or one-hot."""
     stride: PositiveInt | None = None
     """If set, the loss is computed on every `stride`-th row and column of the mask."""
+    needs_masks: ClassVar[bool] = False
+    """Whether the loss is for segmentation only."""
     takes_opacities: ClassVar[bool] = True
     """Whether the loss accepts the soft targets of matting."""
 
@@ -53,6 +55,8 @@ class Loss(ABC):
 
     def check(self, task: TaskKind, labels: LabelScheme | None = None) -> None:
         """Raise `ConfigError` if this loss does not suit the task, or the labels if given."""
+        if self.needs_masks:
+            check_masks(task)
         if labels and labels.soft and not self.takes_opacities:
             raise ConfigError("loss: this loss needs classes. Use loss=cross_entropy for matting.")
 
@@ -133,10 +137,7 @@ class Dice(Loss):
     mask_format: Literal["ssce"] = "ssce"
     smooth: NonNegative = 1.0
     """A constant added to the numerator and denominator of each class's Dice score."""
-
-    def check(self, task: TaskKind, labels: LabelScheme | None = None) -> None:
-        check_masks(task)
-        super().check(task, labels)
+    needs_masks = True
 
     def compute(self, logits: Tensor, target: Tensor, valid: Tensor, weights: Tensor) -> Tensor:
         expected = probabilities(target, logits) * valid[:, None]
@@ -190,10 +191,7 @@ class Lovasz(Loss):
 
     mask_format: Literal["ssce"] = "ssce"
     takes_opacities = False
-
-    def check(self, task: TaskKind, labels: LabelScheme | None = None) -> None:
-        check_masks(task)
-        super().check(task, labels)
+    needs_masks = True
 
     def compute(self, logits: Tensor, target: Tensor, valid: Tensor, weights: Tensor) -> Tensor:
         # Ignored pixels get no error, so they sort last and add nothing.

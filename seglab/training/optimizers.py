@@ -21,7 +21,7 @@ from seglab.models.parameter_groups import head_parameters, layers_below_head
 from seglab.training.settings import in_steps
 
 HELD_SHARE = 0.7
-STEPS_A_WARMUP_STEP = 5
+STEPS_PER_WARMUP_STEP = 5
 """With `schedule=hold`, a run has at least this many steps for each step of its warm-up."""
 
 Momentum = Annotated[float, Range(0, 1, exclude_high=True)]
@@ -82,7 +82,7 @@ class Optimizer(ABC):
     def warmup_steps(self, steps: int) -> int:
         """Return the length of the warm-up in a run of `steps` steps."""
         warmup = in_steps(self.warmup, steps)
-        return min(warmup, steps // STEPS_A_WARMUP_STEP) if self.schedule == "hold" else warmup
+        return min(warmup, steps // STEPS_PER_WARMUP_STEP) if self.schedule == "hold" else warmup
 
     def lr_factor(self, step: int, steps: int) -> float:
         """Return the fraction of the peak learning rate after `step` of `steps` updates."""

@@ -18,7 +18,7 @@ from torch import Tensor
 from seglab.checkpoint.format import Checkpoint, load_checkpoint, save_checkpoint
 from seglab.checkpoint.run_folder import LABEL_ISSUES_SHOWN, RunFolder
 from seglab.core.console import ProgressBar
-from seglab.core.errors import Interrupted, SeglabError
+from seglab.core.errors import DataError, Interrupted, SeglabError
 from seglab.core.files import atomic_write
 from seglab.data.sampling import Shard
 from seglab.drawing import shrink
@@ -27,6 +27,7 @@ from seglab.metrics.scores import Scores, percent
 from seglab.tasks.base import Task
 from seglab.training.experiment import Experiment
 from seglab.training.loggers import CurveLogger
+from seglab.training.resuming import note_faulty_files
 from seglab.training.signals import StopRequest
 
 log = logging.getLogger(__name__)
@@ -36,7 +37,10 @@ THUMBNAIL_SIDE = 256
 
 
 class Recorder:
-    """Writes the run folder during training. It exists on rank zero only."""
+    """Writes the run folder during training. It exists on rank zero only.
+
+    Use it as a context around the training loop. It adds the resume command to a `DataError`.
+    """
 
     def __init__(
         self,
@@ -55,7 +59,8 @@ class Recorder:
         self._best: float | None = best["value"] if best else None
         self._latest: Scores | None = None
         self._saved_at = time.monotonic()
-        self._seconds = self._seconds_waiting = 0.0
+        self._seconds = self._seconds_waiting = self._loader_wait = 0.0
+        self._step_began: float | None = None
         self._loss_shown = ""
         self._stop, self._failure = stop, ""
         self.curves = CurveLogger(
@@ -72,13 +77,13 @@ class Recorder:
     def record_total_steps(self) -> None:
         """Save the total steps that a run with `minutes` has chosen or adjusted."""
         self.steps = self.experiment.config["steps"] = self.task.parts.steps
-        self.folder.write_config({**self.experiment.config, "name": self.folder.name})
+        self.folder.write_config(self.experiment.config)
         self._bar.set_total(self.steps)
 
     def __enter__(self) -> Recorder:
         return self
 
-    def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         self._bar.close()
         self.curves.close()
         for logger in self._logging.loggers:
@@ -87,15 +92,21 @@ class Recorder:
             log.info("%s", self._data.waiting_report(self._seconds_waiting, self._seconds))
         if self._data.skipped:
             log.warning("Unreadable files skipped: %d.", self._data.skipped)
+        if isinstance(error, DataError) and self.folder.last.exists():
+            note_faulty_files(self.folder, self._data)
+            advice = f"The run is saved. After the fix, continue:{self._resume_command()}"
+            raise DataError(f"{error}\n{advice}", error.faults) from None
 
-    def record_time(self, seconds: float, seconds_waiting: float) -> None:
-        """Add time spent training, and the part of it spent waiting for data."""
-        self._seconds += seconds
-        self._seconds_waiting += seconds_waiting
+    def record_step(self, step: int, loader_wait: float | None) -> None:
+        """Record that `step` steps are done, and that the loader has waited so many seconds in all.
 
-    def record_step(self, step: int) -> None:
-        """Record that this many optimiser steps are done."""
-        self.step = step
+        With None, the step is not timed. Nor is the first step, which includes the start-up.
+        """
+        now = time.monotonic()
+        if self._step_began is not None and loader_wait is not None:
+            self._seconds += now - self._step_began
+            self._seconds_waiting += loader_wait - self._loader_wait
+        self.step, self._step_began, self._loader_wait = step, now, loader_wait or 0.0
         self._bar.update(step, self._loss_shown)
 
     def record_loss(self, step: int, loss: float | None) -> None:
@@ -108,7 +119,7 @@ class Recorder:
         else:
             raise SeglabError(
                 f"The loss became {loss} at step {step}. Lower optimizer.lr (now {optimizer.lr}), "
-                "or set optimizer.clip_norm=1, and look at the inputs with `seglab preview`."
+                "or set optimizer.clip_norm=1, and inspect the inputs with `seglab preview`."
             )
         if self._losses and (step % self._logging.every == 0 or step == self.steps):
             point = {
@@ -135,7 +146,7 @@ class Recorder:
         """Save last.ckpt, with the scored weights and the state that is needed to resume."""
         resume = {**resume, "losses": self._losses, "steps": self.steps}
         self._save(self.folder.last, self._checkpoint(weights, resume=resume))
-        self._saved_at = time.monotonic()
+        self._saved_at = self._step_began = time.monotonic()
 
     def record_scores(self, scores: Scores, weights: dict[str, Tensor]) -> None:
         """Record a validation of this step, and keep the weights if they are the best so far."""
@@ -146,15 +157,15 @@ class Recorder:
         is_best, self._latest = scores.value == self._best, scores
         if is_best:
             self._save(self.folder.best, self._checkpoint(weights, scores=asdict(scores)))
-        if (is_best or self.folder.select == "last") and self.task.review.rows():
+        if (is_best or self.folder.select == "last") and self.task.scorer.rows():
             with atomic_write(self.folder.path / "predictions.png") as file:
-                self.task.review.figure().savefig(file, format="png")
+                self.task.scorer.figure().savefig(file, format="png")
         self._add_point(scores.logged())
+        best = "" if is_best else f" (best {percent(self._best)}%)"
         log.info(
-            "Step %d/%d: val %s %s%%%s",
-            *(self.step, self.steps, scores.title, percent(scores.value)),
-            "" if is_best else f" (best {percent(self._best)}%)",
+            f"Step {self.step}/{self.steps}: val {scores.title} {percent(scores.value)}%{best}"
         )
+        self._step_began = None
 
     def write_result(self) -> None:
         """Write metrics.json, which marks the run as finished."""
@@ -176,16 +187,16 @@ class Recorder:
         """Return the error that ends a stopped run, with the command that resumes it."""
         stopped = f"Stopped and saved at step {self.step} of {self.steps}"
         kind = SeglabError if self._failure else Interrupted
-        return kind(f"{self._failure}{stopped}. To continue:{self.resume_command()}")
+        return kind(f"{self._failure}{stopped}. To continue:{self._resume_command()}")
 
-    def resume_command(self) -> str:
+    def _resume_command(self) -> str:
         """Return the end of a message: the command that resumes the run, on its own line."""
         command, name = self.experiment.context.words, f"name={self.folder.name}"
         words = [word for word in command if not word.startswith("name=")]
+        if not words:
+            return f" add {name}."
         named = self.experiment.settings.name is not None and len(words) < len(command)
-        return (
-            f"\n  {shlex.join(command if named else [*words, name])}" if words else f" add {name}."
-        )
+        return f"\n  {shlex.join(command if named else [*words, name])}"
 
     def _save(self, path: Path, checkpoint: Checkpoint) -> None:
         try:
@@ -222,20 +233,20 @@ class Recorder:
             model.eval().to(self.experiment.hardware.device), LABEL_ISSUES_SHOWN, label_issues=True
         )
         for batch in self._data.eval_loader("val", Shard()).indexed():
-            task.review.add(batch, task.scorer.update({**batch, "image": batch["image"].float()}))
-        issues = task.review.label_issues()
-        for rank, (position, panels) in enumerate(task.review.panels(), start=1):
+            task.scorer.update({**batch, "image": batch["image"].float()})
+        issues = task.scorer.label_issues()
+        for rank, (position, panels) in enumerate(task.scorer.panels(), start=1):
             issues[position]["thumbnail"] = name = f"{rank}.jpg"
             strip = np.hstack([shrink(panel, THUMBNAIL_SIDE) for panel in panels])
             with atomic_write(self.folder.thumbnails / name) as file:
                 Image.fromarray(strip).save(file, "JPEG", quality=90)
-        seen = self._data.splits.record.shared()  # A model agrees with labels it trained on.
-        unseen = [row for position, row in issues.items() if not seen[position]]
+        trained_on = self._data.splits.record.shared()  # The model has memorised their labels.
+        unseen = [row for position, row in issues.items() if not trained_on[position]]
         self.folder.write_json(self.folder.disputes, unseen)
 
     def _checkpoint(self, weights: dict[str, Tensor], **extra: Any) -> Checkpoint:
         return Checkpoint(
-            config={**self.experiment.config, "name": self.folder.name},
+            config=self.experiment.config,
             labels=self._data.labels,
             task=self._data.task,
             input_channels=self._data.dataset.input_channels,

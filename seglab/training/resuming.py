@@ -25,16 +25,17 @@ from seglab.training.settings import INCIDENTAL, differences, result_settings
 
 log = logging.getLogger(__name__)
 
-SKIPPING = "dataset.skip_unreadable"
+SKIP_UNREADABLE = "dataset.skip_unreadable"
+"""The one setting that affects the result, but may be turned on when a run resumes."""
 
 
 @dataclass(frozen=True)
 class Start:
-    """The checkpoint that a run resumes from, if any, and the record of its split."""
+    """The record of a run's split, and the checkpoint that it resumes from, if any."""
 
+    record: DataRecord
     last: Checkpoint | None = None
-    finished: bool = False
-    record: DataRecord | None = None
+    reads_windows: bool = True
 
 
 def format_1_config(
@@ -53,7 +54,7 @@ def format_1_config(
     if then != now:
         return None
     earlier = {**config, **folder.read_config()}
-    for key in {*INCIDENTAL, SKIPPING}:
+    for key in {*INCIDENTAL, SKIP_UNREADABLE}:
         section, _, name = key.rpartition(".")
         new, old = (each[section] if section else each for each in (config, earlier))
         if name in new:
@@ -62,44 +63,52 @@ def format_1_config(
 
 
 def _may_change(key: str) -> bool:
-    return key == SKIPPING or not INCIDENTAL.isdisjoint({key, key.partition(".")[0]})
+    return key == SKIP_UNREADABLE or not INCIDENTAL.isdisjoint({key, key.partition(".")[0]})
 
 
-def begin_attempt(folder: RunFolder, experiment: Experiment) -> Start:
-    """Record this attempt in the run's folder. Raise if the run had other settings or data."""
-    config, data = {**experiment.config, "name": folder.name}, experiment.data
-    settings = _as_recorded(config)
+def begin_attempt(folder: RunFolder, experiment: Experiment) -> Start | None:
+    """Record a start or a resume in the run's folder. Return None if the run has finished.
+
+    Raises `ConfigError` if the folder holds a run with other settings or other data.
+    """
     if not folder.has_begun:
-        folder.write_config(config)
-        _write_split_table(folder, data)
-        identity = _identity(data, settings, experiment.settings.select)
-        identity["choices"] = [asdict(choice) for choice in experiment.choices]
-        folder.record_attempt(experiment.context.words, 0, [], identity)
-        if experiment.context.sweep and data.splits.division:
-            data.splits.division.check_folds_of_sweep(folder.path)
-        return Start(record=data.splits.record)
-    recorded = folder.read_record()
-    before = recorded.get("settings", {})
-    if "format_version" not in recorded:
-        before = _as_recorded({**config, **folder.read_config()})
-    changes = [f"{SKIPPING}=true"] if settings.get(SKIPPING) and not before.get(SKIPPING) else []
-    _refuse(
-        folder,
-        "other settings",
-        differences(before | {SKIPPING: True} if changes else before, settings),
-    )
+        return _start(folder, experiment)
+    config, data, recorded = experiment.config, experiment.data, folder.read_record()
+    settings = _as_recorded(config)
+    before = recorded.get("settings") or _as_recorded({**config, **folder.read_config()})
+    changes = []
+    if settings.get(SKIP_UNREADABLE) and not before.get(SKIP_UNREADABLE):
+        before[SKIP_UNREADABLE] = True
+        changes.append(f"{SKIP_UNREADABLE}=true")
+    if changed := differences(before, settings):
+        raise _refusal(folder, "settings", changed)
     if folder.metrics.exists():
         _check_finished(folder, recorded, config, data)
-        return Start(finished=True)
+        return None
     last = load_checkpoint(folder.last)
     changes += _continue_split(folder, last, recorded, data)
     for change in changes:
         log.info("Changed since the run stopped: %s.", change)
+    reads_windows = recorded.get("reads_windows", _has_sampled_large_image(data))
     folder.write_config(config)
-    folder.record_attempt(
-        experiment.context.words, last.step, changes, _identity(data, settings, folder.select)
-    )
-    return Start(last, record=data.splits.record)
+    identity = _identity(experiment) | {"select": folder.select, "reads_windows": reads_windows}
+    folder.record_attempt(experiment.context.words, last.step, changes, identity)
+    return Start(data.splits.record, last, reads_windows)
+
+
+def _start(folder: RunFolder, experiment: Experiment) -> Start:
+    folder.write_config(experiment.config)
+    experiment.data.setup()
+    splits, choices = experiment.data.splits, [asdict(choice) for choice in experiment.choices]
+    (folder.path / TABLE).unlink(missing_ok=True)
+    if splits.division is not None:
+        with atomic_write(folder.path / TABLE) as file:
+            file.write(splits.division.table())
+    identity = _identity(experiment) | {"choices": choices, "reads_windows": True}
+    folder.record_attempt(experiment.context.words, 0, [], identity)
+    if experiment.context.sweep and splits.division:
+        splits.division.check_folds_of_sweep(folder.path)
+    return Start(splits.record)
 
 
 def note_faulty_files(folder: RunFolder, data: DataModule) -> None:
@@ -116,12 +125,15 @@ def _as_recorded(config: dict[str, Any]) -> dict[str, Any]:
     return dict(json.loads(json.dumps(result_settings(config), default=str), parse_constant=str))
 
 
-def _write_split_table(folder: RunFolder, data: DataModule) -> None:
-    data.setup()
-    (folder.path / TABLE).unlink(missing_ok=True)
-    if data.splits.division is not None:
-        with atomic_write(folder.path / TABLE) as file:
-            file.write(data.splits.division.table())
+def _has_sampled_large_image(data: DataModule) -> bool:
+    """Whether any of 64 evenly spaced training images is large.
+
+    Runs that did not record `reads_windows` decided it this way, and it affects their batches.
+    """
+    source = data.source("train")
+    sampled = source.positions[np.linspace(0, len(source) - 1, 64).round().astype(int)]
+    largest = data.splits.index(source).sizes[sampled].prod(axis=1).max()
+    return bool(largest > (data.dataset.window_above or np.inf))
 
 
 def _check_finished(
@@ -133,18 +145,17 @@ def _check_finished(
     else:
         same = format1.recover(data.splits, config["dataset"], before) is not None
     if not same:
-        _refuse(folder, "other data", _data_differences(before, data))
+        raise _other_data(folder, before, data)
 
 
 def _continue_split(
     folder: RunFolder, last: Checkpoint, recorded: dict[str, Any], data: DataModule
 ) -> list[str]:
-    """Pin the run's own split. Return the allowed changes to the data, and raise for others."""
+    """Restore the run's split. Return the allowed changes to the data, and raise for others."""
     before = last.record or format1.recover(data.splits, last.config["dataset"], last.data)
     now, then = ({**labels.to_dict(), "colours": None} for labels in (data.labels, last.labels))
     if before is None or now != then:
-        _refuse(folder, "other data", _data_differences(last.data, data))
-    assert before is not None
+        raise _other_data(folder, last.data, data)
     data.pin(before)
     data.setup()
     if last.record is None or data.fingerprint() == last.data["fingerprint"]:
@@ -156,23 +167,20 @@ def _continue_split(
         for rows in (old, new)
     )
     if old_rows != new_rows:
-        _refuse(folder, "other data", _data_differences(last.data, data))
-    removed = len(old) - len(new)
-    return [
-        f"{counted(removed, 'faulty sample')} removed"
-        if removed
-        else "faulty files replaced or skipped"
-    ]
+        raise _other_data(folder, last.data, data)
+    if removed := len(old) - len(new):
+        return [f"{counted(removed, 'faulty sample')} removed"]
+    return ["faulty files replaced or skipped"]
 
 
-def _identity(data: DataModule, settings: dict[str, Any], select: str) -> dict[str, Any]:
-    """Return the entries of run.json that a later attempt at the run must match."""
-    scored = data.splits.fingerprint("val")
+def _identity(experiment: Experiment) -> dict[str, Any]:
+    """Return the entries of run.json that identify the run's data and settings."""
+    data, scored = experiment.data, experiment.data.splits.fingerprint("val")
     return {
         "format_version": FORMAT_VERSION,
-        "select": select,
+        "select": experiment.settings.select,
         "data": {**_counts(data), "fingerprint": data.fingerprint(), "val fingerprint": scored},
-        "settings": settings,
+        "settings": _as_recorded(experiment.config),
     }
 
 
@@ -184,17 +192,15 @@ def _counts(data: DataModule) -> dict[str, int]:
     }
 
 
-def _data_differences(before: dict[str, Any], data: DataModule) -> list[str]:
+def _other_data(folder: RunFolder, before: dict[str, Any], data: DataModule) -> ConfigError:
     now = _counts(data)
     changed = differences({key: before.get(key) for key in now}, now)
-    return [*changed, "  The names, the images or the labels have changed."]
+    return _refusal(folder, "data", [*changed, "  The names, images or labels have changed."])
 
 
-def _refuse(folder: RunFolder, what: str, changed: list[str]) -> None:
-    if changed:
-        lines = [f"{folder.path} holds a run with {what}:", *changed]
-        lines.append(
-            "Undo the change to continue it, or use another name. "
-            f"To build on its weights, add init_from={folder.last}"
-        )
-        raise ConfigError("\n".join(lines))
+def _refusal(folder: RunFolder, subject: str, changed: list[str]) -> ConfigError:
+    lines = "\n".join(changed)
+    return ConfigError(
+        f"{folder.path} holds a run with other {subject}:\n{lines}\nUndo the change to continue "
+        f"it, or use another name. To build on its weights, add init_from={folder.last}"
+    )

@@ -1,13 +1,14 @@
-"""What happens around any training loop: the run folder, the checks, resuming and the result."""
+"""The steps around any training loop: claiming the folder, checks, resuming and the result."""
 
 from __future__ import annotations
 
 import logging
 import math
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
+from typing import cast
 
 import torch
 from rich.filesize import decimal
@@ -15,7 +16,7 @@ from torch import Tensor
 
 from seglab.checkpoint.format import Checkpoint
 from seglab.checkpoint.run_folder import RunFolder, claim_folder
-from seglab.core.errors import ConfigError, DataError
+from seglab.core.errors import ConfigError
 from seglab.core.files import is_run
 from seglab.data.module import DataModule
 from seglab.index.labels import LabelStatistics, frequency_weights
@@ -27,12 +28,15 @@ from seglab.training.distributed.ranks import Ranks
 from seglab.training.experiment import Experiment
 from seglab.training.losses import Loss, WeightedLoss
 from seglab.training.recording import Recorder
-from seglab.training.resuming import Start, begin_attempt, note_faulty_files
+from seglab.training.resuming import Start, begin_attempt
 from seglab.training.signals import StopRequest
 from seglab.training.state import restore_weights
 from seglab.training.time_budget import MeasureThroughput, TimeBudget, decide_length
 
 log = logging.getLogger(__name__)
+
+MIN_BATCH_COPIES = 4
+"""Training holds at least this many float32 copies of a batch's images in memory."""
 
 
 def class_weights(loss: Loss, data: DataModule) -> Tensor | None:
@@ -46,12 +50,9 @@ def class_weights(loss: Loss, data: DataModule) -> Tensor | None:
     return torch.tensor(frequency_weights(counts, loss.frequency_power), dtype=torch.float32)
 
 
-FEWEST_COPIES_OF_A_BATCH = 4
-
-
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Run:
-    """The input of a training loop, which trains the task from `last` and validates at the end."""
+    """What a training loop receives. `last` is the checkpoint that it resumes from, if any."""
 
     experiment: Experiment
     task: Task
@@ -60,11 +61,11 @@ class Run:
     recorder: Recorder | None
     """None on every rank but rank zero."""
     stop: StopRequest
-    time_budget: TimeBudget | None = None
+    time_budget: TimeBudget | None
 
     @property
     def first_step(self) -> int:
-        """The number of steps that earlier attempts have done."""
+        """The number of steps that were done before the run resumed."""
         return self.last.step if self.last else 0
 
     def validates(self, step: int) -> bool:
@@ -79,94 +80,63 @@ def train(
     measure_throughput: MeasureThroughput | None = None,
 ) -> Result:
     """Start or resume the run with the loop `fit`. A finished run only shows its result."""
-    data, settings = experiment.data, experiment.settings
+    settings = experiment.settings
     with ExitStack() as stack:
-        stack.callback(data.close)
-        folder, start = None, Start()
+        stack.callback(experiment.data.close)
+        folder, start = None, None
         if ranks.is_rank_zero:
-            _check_run_folder(settings.output_dir / (settings.name or "new"), data)
+            _check_location(settings.output_dir / (settings.name or "new"), experiment.data)
             folder = stack.enter_context(claim_folder(settings.output_dir, settings.name))
             stack.enter_context(folder.logging(experiment.messages))
+            experiment.config["name"] = folder.name
             start = begin_attempt(folder, experiment)
-            experiment.task_type.check_loss(experiment.loss, data.labels)
-            _check_batch_fits(experiment)
-            if settings.select == "best" and not data.validates:
-                raise ConfigError("select=best needs a val split, and dataset.val_fraction is 0.")
-            if not start.finished and start.last is None:
-                precheck(data)
-        start = ranks.share(start)
-        if start.finished:
+            if start is not None:
+                check_before_training(experiment, resumed=start.last is not None)
+        if (start := ranks.share(start)) is None:
             log.info("This run has already finished. To train again, use another name.")
         else:
-            _attempt(experiment, ranks, folder, start, fit, measure_throughput)
-        result = ranks.share(_show_result(folder) if folder else None)
-        assert result is not None
-        return result
+            task, last = _build_task(experiment, ranks, start), start.last
+            seconds, budget = 0.0, None
+            if measure_throughput and not last:  # A resumed run keeps its number of steps.
+                seconds, budget = decide_length(experiment, task, ranks, measure_throughput)
+            _announce(experiment, task, last)
+            stop = StopRequest()
+            recorder = Recorder(experiment, task, folder, last, stop, seconds) if folder else None
+            with stop, recorder or nullcontext():
+                fit(Run(experiment, task, ranks, last, recorder, stop, budget))
+            if recorder is not None:
+                recorder.write_result()
+        return cast(Result, ranks.share(_show_result(folder) if folder else None))
 
 
-def _check_run_folder(place: Path, data: DataModule) -> None:
-    refuse_output_in_dataset(place, data.dataset, data.splits.listed())
+def _check_location(folder: Path, data: DataModule) -> None:
+    refuse_output_in_dataset(folder, data.dataset, data.splits.listed())
     root = data.dataset.root
-    if root and root.resolve().is_relative_to(place.resolve()) and not is_run(place):
-        raise ConfigError(f"{place} holds the dataset, so it cannot be a run. Use another name.")
+    if root and root.resolve().is_relative_to(folder.resolve()) and not is_run(folder):
+        raise ConfigError(f"{folder} holds the dataset, so it cannot be a run. Use another name.")
 
 
-def _check_batch_fits(experiment: Experiment) -> None:
-    """Refuse a batch that cannot fit in memory, since the system would silently kill the run."""
+def check_before_training(experiment: Experiment, resumed: bool = False) -> None:
+    """Refuse settings that do not suit the data or the machine and, in a new run, faulty data."""
     data, hardware = experiment.data, experiment.hardware
+    experiment.task_type.check_loss(experiment.loss, data.labels)
     pixels = math.prod(data.pipelines.train.output_size or ()) * data.batch_size // hardware.ranks
-    needed = FEWEST_COPIES_OF_A_BATCH * pixels * data.dataset.input_channels * 4
-    if needed > hardware.memory:
+    needed = MIN_BATCH_COPIES * pixels * data.dataset.input_channels * 4
+    if needed > hardware.memory:  # The system would kill the run without a message.
         raise ConfigError(
             f"batch_size={data.batch_size} needs over {decimal(needed)} of memory, and there are "
-            f"{decimal(hardware.memory)}. Lower it, and raise accumulate for the same step."
+            f"{decimal(hardware.memory)}. Lower it, and raise accumulate by the same factor."
         )
-
-
-def _attempt(
-    experiment: Experiment,
-    ranks: Ranks,
-    folder: RunFolder | None,
-    start: Start,
-    fit: Callable[[Run], None],
-    measure_throughput: MeasureThroughput | None,
-) -> None:
-    task, last = _build_task(experiment, ranks, start), start.last
-    seconds, time_budget = 0.0, None
-    if measure_throughput and not last:  # A resumed run keeps the steps that it began with.
-        seconds, time_budget = decide_length(experiment, task, ranks, measure_throughput)
-    _announce(experiment, task, last)
-    with ExitStack() as stack:
-        stop = stack.enter_context(StopRequest())
-        recorder = None
-        if folder:
-            recorder = stack.enter_context(Recorder(experiment, task, folder, last, stop, seconds))
-        try:
-            fit(
-                Run(
-                    experiment=experiment,
-                    task=task,
-                    ranks=ranks,
-                    last=last,
-                    recorder=recorder,
-                    stop=stop,
-                    time_budget=time_budget,
-                )
-            )
-        except DataError as error:
-            if recorder is None or not recorder.folder.last.exists():
-                raise
-            note_faulty_files(recorder.folder, experiment.data)
-            advice = f"The run is saved. After the fix, continue:{recorder.resume_command()}"
-            raise DataError(f"{error}\n{advice}", error.faults) from None
-    if recorder is not None:
-        recorder.write_result()
+    if experiment.settings.select == "best" and not data.validates:
+        raise ConfigError("select=best needs a val split, and dataset.val_fraction is 0.")
+    if not resumed:
+        precheck(data)
 
 
 def _build_task(experiment: Experiment, ranks: Ranks, start: Start) -> Task:
     data, last = experiment.data, start.last
-    assert start.record is not None
     data.pin(start.record)
+    data.reads_windows = start.reads_windows
     data.setup()
     steps = experiment.settings.total_steps(data.batches_per_epoch)
     if last and last.resume:
@@ -199,7 +169,7 @@ def _announce(experiment: Experiment, task: Task, last: Checkpoint | None) -> No
     if before.get("devices", 1) * before.get("nodes", 1) != hardware.ranks:
         log.warning(
             "The number of devices has changed. The batches are the same, but the weights will "
-            "not match an unbroken run bit for bit."
+            "not match an uninterrupted run bit for bit."
         )
 
 
@@ -207,13 +177,11 @@ def _show_result(folder: RunFolder) -> Result:
     """Print and return the result. It comes from metrics.json, so no checkpoint is needed."""
     result = Result(folder.path, folder.read_metrics())
     weights = f"checkpoints/{folder.result.name}, from step {result.metrics['step']}"
-    if result.scores is None:
-        log.info(
-            "Nothing was held out or validated, so there is no score. The result is %s.", weights
-        )
+    if not result.metrics.get("samples"):
+        log.info("Nothing was validated, so there is no score. The result is %s.", weights)
     else:
         result.print()
-        chosen = ". They were chosen on these images, which flatters them"
+        chosen = ". It was selected on these images, so they are optimistic"
         log.info("These are the scores of %s%s.", weights, chosen * (folder.select == "best"))
     log.info("Run folder: %s", folder.path)
     return result

@@ -26,7 +26,7 @@ def restore_weights(task: Task, last: Checkpoint) -> None:
     task.load_state_dict(last.resume.get("task_weights", {}), strict=False)
 
 
-def own_weights(task: Task) -> dict[str, Any]:
+def task_weights(task: Task) -> dict[str, Any]:
     """Return the task's tensors that are not part of the model, such as those of its loss."""
     return {k: x for k, x in task.state_dict().items() if not k.startswith(("model.", "average."))}
 
@@ -39,7 +39,7 @@ def trainer_state(trainer: pl.Trainer) -> dict[str, Any]:
     states = {callback.state_key: callback.state_dict() for callback in trainer.callbacks}  # type: ignore[attr-defined]
     return {
         "trained_weights": None if task.average is None else weights_of(task.model),
-        "task_weights": own_weights(task),
+        "task_weights": task_weights(task),
         "class_weights": task.criterion.weights.cpu(),
         "optimizer": trainer.optimizers[0].state_dict(),
         "schedulers": [
@@ -61,8 +61,8 @@ def restore_trainer(trainer: pl.Trainer, last: Checkpoint) -> None:
         # The saved optimiser was not fused, so the gradient scaler must unscale for it.
         optimizer._step_supports_amp_scaling = False  # type: ignore[attr-defined]
     if "schedulers" not in state:  # Format 1 set the learning rate before each step, not after.
-        for group, own in zip(optimizer.param_groups, fresh, strict=True):
-            group.update(lr=own["lr"], initial_lr=own["initial_lr"])
+        for group, initial in zip(optimizer.param_groups, fresh, strict=True):
+            group.update(lr=initial["lr"], initial_lr=initial["initial_lr"])
     for config, saved in zip(
         trainer.lr_scheduler_configs, state.get("schedulers", ()), strict=False
     ):

@@ -12,18 +12,18 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import scipy.stats
 import torch
 
 from seglab.autotune.choices import Choice, reasons, values_of, way_to_repeat
-from seglab.core.console import with_progress
 from seglab.core.sample import Batch
-from seglab.models.vit import caches_features
+from seglab.data.module import DataModule
 from seglab.tasks.base import Task
 from seglab.training.distributed.ranks import Ranks
 from seglab.training.experiment import Experiment
-from seglab.training.optimizers import HELD_SHARE, STEPS_A_WARMUP_STEP, Optimizer, held_steps
+from seglab.training.optimizers import HELD_SHARE, STEPS_PER_WARMUP_STEP, Optimizer, held_steps
 from seglab.training.settings import result_settings
 
 log = logging.getLogger(__name__)
@@ -43,14 +43,14 @@ SECONDS_TO_FINISH = 2.5
 SECONDS_TO_SAVE_A_BYTE = 4e-9
 FORWARD_SHARE = 0.7
 """The cost of a forward pass over overlapping windows, as a share of a training step."""
-ENCODING_SHARE = 0.7
 AIMED_SHARE = 0.99
+"""A run plans to use this share of its time, to leave a margin."""
 LEAST_TRAINING_SHARE = 0.05
 TOLERANCE = 0.03
 """The steps are adjusted only if the run would miss its deadline by this share of its time."""
 MOST_GROWTH = 4
 RECENT_SHARE = 0.15
-COSTLY = (
+SPEED_SETTINGS = (
     *("minutes", "model.", "batch_size", "accumulate", "hardware.", "tiling.", "task."),
     *("transforms.size", "transforms.scale", "dataset._target_", "validate_every"),
 )
@@ -75,11 +75,6 @@ class TimeBudget:
     def __post_init__(self) -> None:
         self.most_steps = MOST_GROWTH * self.steps
 
-    @staticmethod
-    def suits(optimizer: Optimizer) -> bool:
-        """Return whether the early learning rates are independent of the total steps."""
-        return optimizer.schedule == "hold" and not 0 < optimizer.warmup < 1
-
     def tick(self) -> tuple[float, float]:
         """Record the end of a step. Return the seconds left, and the recent seconds per step."""
         now, ticks = time.time(), self._ticks
@@ -89,9 +84,9 @@ class TimeBudget:
         return self.deadline - now, (now - ticks[0]) / max(len(ticks) - 1, 1)
 
     def revise(self, step: int, left: float, pace: float) -> bool:
-        """Adjust `steps` after `step` of them, given `tick`'s results. Return if it changed."""
+        """Adjust `steps` from the results of `tick`, and return whether it has changed."""
         soonest, before = math.ceil(step / HELD_SHARE) + 1, self.steps
-        is_warm = min(soonest, before) >= STEPS_A_WARMUP_STEP * self.optimizer.warmup
+        is_warm = min(soonest, before) >= STEPS_PER_WARMUP_STEP * self.optimizer.warmup
         if step > held_steps(before) or not is_warm or not pace:
             return False
         late = (before - step) * pace - left
@@ -134,10 +129,11 @@ def decide_length(
     Returns the expected seconds of training (0 if unknown), and the budget that may adjust them.
     """
     minutes, choices = experiment.settings.minutes, list(experiment.choices)
+    measure = partial(_measure_pace, experiment, task, ranks, measure_throughput)
     if choices:
         log.info("%s", reasons(choices))
     if minutes:
-        steps, budget = _steps_in_time(experiment, task, ranks, measure_throughput, 60 * minutes)
+        steps, budget = _steps_in_time(experiment, ranks, measure, 60 * minutes)
         task.parts = replace(task.parts, steps=steps)
         reason = f"{steps:,} steps fit in {minutes:g} min."
         choices.append(Choice({"minutes": None, "steps": steps}, reason))
@@ -147,42 +143,38 @@ def decide_length(
         log.info("%s", way_to_repeat(choices))
     if "steps" not in values_of(choices):
         return 0, None
-    pace = _measure_pace(experiment, task, ranks, measure_throughput, SECONDS_FOR_AN_ESTIMATE)
-    seconds = pace.seconds(task.parts.steps, experiment.settings.validations(task.parts.steps))
-    log.info("Expected time: about %d min. minutes=N sets another.", max(round(seconds / 60), 1))
+    steps = task.parts.steps
+    seconds = measure(SECONDS_FOR_AN_ESTIMATE).seconds(
+        steps, experiment.settings.validations(steps)
+    )
+    log.info("Expected time: about %d min. minutes=N changes it.", max(round(seconds / 60), 1))
     return seconds, None
 
 
 def _steps_in_time(
-    experiment: Experiment,
-    task: Task,
-    ranks: Ranks,
-    measure_throughput: MeasureThroughput,
-    seconds: float,
+    experiment: Experiment, ranks: Ranks, measure: Callable[[float], Pace], seconds: float
 ) -> tuple[int, TimeBudget | None]:
-    """Measure how many steps fit. A sweep's jobs of equal cost all take the first one's count."""
-    context, settings = experiment.context, result_settings(experiment.config)
-    topic = {key: value for key, value in settings.items() if key.startswith(COSTLY)}
+    """Measure how many steps fit. Equally fast jobs of a sweep all use the first one's count."""
+    context, optimizer = experiment.context, experiment.optimizer
+    settings = result_settings(experiment.config)
+    topic = {key: value for key, value in settings.items() if key.startswith(SPEED_SETTINGS)}
     topic["root"] = experiment.config["dataset"].get("root")
     if known := ranks.share(context.agreed(topic) if ranks.is_rank_zero else None):
         return int(known), None
-    duration = min(max(MEASURED_SHARE * seconds, MEASURED_SECONDS[0]), MEASURED_SECONDS[1])
-    all_cached = _fill_feature_cache(
-        experiment, task, ranks, context.began + ENCODING_SHARE * seconds
-    )
-    pace = _measure_pace(experiment, task, ranks, measure_throughput, duration, all_cached)
+    pace = measure(min(max(MEASURED_SHARE * seconds, MEASURED_SECONDS[0]), MEASURED_SECONDS[1]))
     log.debug("%s", pace)
-    steps = (
-        context.agreed(topic, _affordable(experiment, pace, seconds)) if ranks.is_rank_zero else 0
-    )
-    steps = int(ranks.share(steps))
-    if context.sweep or not TimeBudget.suits(experiment.optimizer):
+    steps = 0
+    if ranks.is_rank_zero:
+        steps = context.agreed(topic, _steps_that_fit(experiment, pace, seconds))
+    steps = ranks.share(steps)
+    # With any other schedule, the learning rate of the early steps depends on the total steps.
+    if context.sweep or optimizer.schedule != "hold" or 0 < optimizer.warmup < 1:
         return steps, None
     deadline = context.began + AIMED_SHARE * seconds - pace.seconds(0, validations=1)
-    return steps, TimeBudget(deadline, seconds, steps, experiment.optimizer)
+    return steps, TimeBudget(deadline, seconds, steps, optimizer)
 
 
-def _affordable(experiment: Experiment, pace: Pace, seconds: float) -> int:
+def _steps_that_fit(experiment: Experiment, pace: Pace, seconds: float) -> int:
     validations = experiment.settings.validations
     spent = time.time() - experiment.context.began
     steps = pace.steps_within(AIMED_SHARE * seconds - spent, validations)
@@ -196,43 +188,25 @@ def _affordable(experiment: Experiment, pace: Pace, seconds: float) -> int:
     return max(steps, least)
 
 
-@torch.no_grad()
-def _fill_feature_cache(experiment: Experiment, task: Task, ranks: Ranks, deadline: float) -> bool:
-    """Cache a frozen encoder's features of every training image, so their cost is not guessed.
-
-    Returns whether all of them were cached by the deadline.
-    """
-    data, hardware = experiment.data, experiment.hardware
-    if not caches_features(task.model) or hardware.ranks > 1 or hardware.device.type != "cpu":
-        return False
-    model = copy.deepcopy(task.model)  # Or the head's batch norm statistics would change.
-    batches = data.stream(0, data.batches_per_epoch, ranks.shard)
-    for batch in with_progress(batches, len(batches), "Encoding"):
-        for images in (batch["image"], batch["image"].flip(-1))[: data.pipelines.views]:
-            with torch.autocast("cpu", enabled=hardware.compute_dtype != torch.float32):
-                model(images.float())
-        if time.time() > deadline:
-            return False
-    return True
-
-
 def _measure_pace(
     experiment: Experiment,
     task: Task,
     ranks: Ranks,
     measure_throughput: MeasureThroughput,
     seconds: float,
-    all_cached: bool = False,
 ) -> Pace:
     """Time about `seconds` of training and some validation on a model copy, on all ranks."""
     parts, data = task.parts, experiment.data
     model, criterion = copy.deepcopy((parts.model, parts.criterion))
     replica = experiment.make_task(replace(parts, model=model, criterion=criterion))
-    batches = _TimedBatches(experiment, ranks, seconds, all_cached)
+    batches = _TimedBatches(data, ranks, seconds / 2)
     measure_throughput(experiment, replica, ranks, batches)
     weights = sum(tensor.nbytes for tensor in model.state_dict().values())
     validation = SECONDS_TO_SAVE_A_BYTE * weights
-    first, later = batches.seconds_a_batch()
+    # The first batch of each pass is left out, since it includes the start-up of the workers.
+    later = scipy.stats.trim_mean(batches.later[1:], 0.05)
+    first_epoch = batches.first[1 : max(data.batches_per_epoch, FEWEST_BATCHES)]
+    first = statistics.median(first_epoch or [later])
     if data.validates and data.coverage:  # Even one large image would take too long to time.
         share = len(data.source("val")) / len(data.source("train"))
         validation += FORWARD_SHARE * later * data.batches_per_epoch * share
@@ -244,37 +218,25 @@ def _measure_pace(
     return Pace(first * accumulate, later * accumulate, fresh // accumulate, validation)
 
 
+@dataclass
 class _TimedBatches:
-    """Yields the run's first batches, then the same ones again, and times the step on each."""
+    """Yields the run's first batches for `seconds`, and then repeats them, timing each step."""
 
-    def __init__(
-        self, experiment: Experiment, ranks: Ranks, seconds: float, all_cached: bool
-    ) -> None:
-        self._data, self._ranks, self._seconds = experiment.data, ranks, seconds
-        self._all_cached = all_cached
-        self.first: list[float] = []
-        self.later: list[float] = []
+    data: DataModule
+    ranks: Ranks
+    seconds: float
+    first: list[float] = field(default_factory=list)
+    later: list[float] = field(default_factory=list)
 
     def __len__(self) -> int:
         return 2 * MOST_BATCHES
 
     def __iter__(self) -> Iterator[Batch]:
-        stream = self._data.stream(0, MOST_BATCHES, self._ranks.shard)
-        if self._all_cached:
-            yield from self._timed(stream, self.later, self._seconds)
-            return
-        yield from self._timed(stream, self.first, self._seconds / 2)
-        yield from self._timed(stream.repeating(len(self.first)), self.later, self._seconds / 2)
+        stream = self.data.stream(0, MOST_BATCHES, self.ranks.shard)
+        yield from self._timed(stream, self.first)
+        yield from self._timed(stream.repeating(len(self.first)), self.later)
 
-    def seconds_a_batch(self) -> tuple[float, float]:
-        """Return the seconds for an uncached and a cached batch. Worker start-up is left out."""
-        later = scipy.stats.trim_mean(self.later[1:], 0.05)
-        fresh = self.first[1 : max(self._data.batches_per_epoch, FEWEST_BATCHES)]
-        return statistics.median(fresh or [later]), later
-
-    def _timed(
-        self, stream: Iterable[Batch], times: list[float], seconds: float
-    ) -> Iterator[Batch]:
+    def _timed(self, stream: Iterable[Batch], times: list[float]) -> Iterator[Batch]:
         before = time.perf_counter()
         for batch in stream:
             yield batch
@@ -282,15 +244,16 @@ class _TimedBatches:
                 torch.cuda.synchronize()
             elif torch.backends.mps.is_available():
                 torch.mps.synchronize()
-            (spent,) = self._ranks.mean(sum(times[1:]))  # All ranks must stop at one batch.
+            (spent,) = self.ranks.mean(sum(times[1:]))  # All ranks must stop at one batch.
             times.append(time.perf_counter() - before)
             before += times[-1]
-            if len(times) >= FEWEST_BATCHES and spent >= seconds:
+            if len(times) >= FEWEST_BATCHES and spent >= self.seconds:
                 return
 
 
 @torch.no_grad()
 def _validation_seconds(experiment: Experiment, task: Task, seconds: float) -> float:
+    """Estimate the time of one validation, from the batches that take about `seconds`."""
     loader, device = experiment.data.val_dataloader().indexed(), experiment.hardware.device
     task.begin_scoring(task.to(device).eval().scored_model)
     marks = [time.perf_counter()]

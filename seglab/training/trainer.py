@@ -9,13 +9,14 @@ import re
 import sys
 import warnings
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import pytorch_lightning as pl
 import torch
 from pytorch_lightning.loggers.logger import DummyLogger
 from pytorch_lightning.plugins.environments import LightningEnvironment
+from pytorch_lightning.plugins.precision import MixedPrecision, Precision
 from pytorch_lightning.strategies import DDPStrategy
 from pytorch_lightning.utilities.exceptions import MisconfigurationException
 
@@ -28,7 +29,6 @@ from seglab.training.distributed.environment import DistributedEnvironment
 from seglab.training.distributed.ranks import Ranks
 from seglab.training.experiment import Experiment
 from seglab.training.hardware import Hardware
-from seglab.training.precision import precision_plugin
 from seglab.training.run import Run
 
 # Lightning's messages about settings that seglab chose on purpose. All others are shown.
@@ -53,7 +53,7 @@ MODEL_FAULTS = {
     "can't allocate memory": OUT_OF_MEMORY,
     "MPS backend out of memory": OUT_OF_MEMORY,
     "more than 1 value per channel": (
-        "This model's batch norm needs more than one value a channel, and got one image on a "
+        "This model's batch norm needs more than one value per channel, and got one image on a "
         "device. Raise batch_size to 2 or more for each device."
     ),
     "view size is not compatible": (
@@ -73,12 +73,31 @@ MODEL_FAULTS = {
 
 def fit(run: Run) -> None:
     """Train to the last step. Lightning sees all the remaining steps as one epoch."""
-    hardware = run.experiment.hardware
     if not run.task.automatic_optimization:
         raise ConfigError("task: seglab steps the optimiser, so automatic_optimization stays on.")
+    experiment, recorder, callbacks = run.experiment, run.recorder, run.experiment.callbacks
+    defaults = {"enable_model_summary": False, "num_sanity_val_steps": 0}
+    arguments = defaults | experiment.trainer_arguments
+    arguments.pop("overfit_batches", None)  # The stream of batches repeats itself instead.
+    if experiment.data.pipelines.eval.output_size is None:
+        callbacks = [NoBenchmarkInValidation(), *callbacks]
+    has_bar = any(isinstance(each, pl.callbacks.ProgressBar) for each in callbacks)
     checkpointing = CheckpointCallback(run)
-    with _filtered_messages(), _threads(hardware), _explained_failures():
-        trainer = _trainer(run, checkpointing)
+    with _running_lightning(experiment.hardware), _explained_failures():
+        trainer = _new_trainer(
+            experiment,
+            run.ranks.environment,
+            # A resumed run with only its final validation left must still enter the loop.
+            max_steps=max(run.task.parts.steps, run.first_step + 1),
+            check_val_every_n_epoch=None,
+            val_check_interval=sys.maxsize,  # CheckpointCallback starts each validation.
+            callbacks=[StepSeeding(run), *callbacks, checkpointing],
+            logger=[recorder.curves, *experiment.logging.loggers] if recorder else DummyLogger(),
+            log_every_n_steps=experiment.logging.every,
+            default_root_dir=recorder.folder.path if recorder else None,
+            enable_progress_bar=has_bar,
+            **arguments,
+        )
         # Lightning has no public way to set the first step, except by loading its own checkpoint.
         loop = trainer.fit_loop.epoch_loop
         loop.automatic_optimization.optim_progress.optimizer.step.total.completed = run.first_step
@@ -90,7 +109,7 @@ def measure_throughput(
     experiment: Experiment, task: Task, ranks: Ranks, batches: Iterable[Batch]
 ) -> None:
     """Train on some batches as the run will, but without callbacks, loggers or files."""
-    with _filtered_messages(), _threads(experiment.hardware), _explained_failures():
+    with _running_lightning(experiment.hardware), _explained_failures():
         trainer = _new_trainer(
             experiment,
             ranks.environment,
@@ -124,9 +143,9 @@ def _new_trainer(
         accelerator=device.type,
         devices=1,
         num_nodes=environment.nodes,
-        # Lightning counts this machine's ranks by this list, and uses only its own entry.
+        # Lightning counts this machine's ranks by this list, but uses only this rank's entry.
         strategy=_UnevenDDP([device] * environment.devices) if environment.count > 1 else "auto",
-        plugins=[_ExternalCluster(environment), precision_plugin(hardware.compute_dtype, device)],
+        plugins=[_ExternalCluster(environment), _precision(hardware.compute_dtype, device)],
         accumulate_grad_batches=experiment.settings.accumulate,
         gradient_clip_val=experiment.optimizer.clip_norm,
         use_distributed_sampler=False,
@@ -138,39 +157,37 @@ def _new_trainer(
     return trainer
 
 
-def _trainer(run: Run, checkpointing: CheckpointCallback) -> pl.Trainer:
-    experiment, recorder, callbacks = run.experiment, run.recorder, run.experiment.callbacks
-    defaults = {"enable_model_summary": False, "num_sanity_val_steps": 0}
-    arguments = defaults | experiment.trainer_arguments
-    arguments.pop("overfit_batches", None)  # The stream of batches repeats itself instead.
-    untuned = [] if experiment.data.pipelines.eval.output_size else [NoBenchmarkInValidation()]
-    return _new_trainer(
-        experiment,
-        run.ranks.environment,
-        # A resumed run with only its final validation left must still enter the loop.
-        max_steps=max(run.task.parts.steps, run.first_step + 1),
-        check_val_every_n_epoch=None,
-        val_check_interval=sys.maxsize,  # CheckpointCallback starts each validation.
-        callbacks=[StepSeeding(run), *untuned, *callbacks, checkpointing],
-        logger=[recorder.curves, *experiment.logging.loggers] if recorder else DummyLogger(),
-        log_every_n_steps=experiment.logging.every,
-        default_root_dir=recorder.folder.path if recorder else None,
-        enable_progress_bar=any(isinstance(each, pl.callbacks.ProgressBar) for each in callbacks),
-        **arguments,
-    )
+def _precision(dtype: torch.dtype, device: torch.device) -> Precision:
+    """Return the Lightning precision plugin that computes in this dtype."""
+    if dtype == torch.float32:
+        return Precision()
+    if dtype == torch.bfloat16:
+        return _Clippable("bf16-mixed", device.type)
+    return _Clippable("16-mixed", device.type, torch.amp.GradScaler(device.type))
+
+
+class _Clippable(MixedPrecision):
+    """Mixed precision that also clips gradients for fused optimisers, which Lightning refuses."""
+
+    def clip_gradients(
+        self, optimizer: torch.optim.Optimizer, clip_val: float = 0.0, *args: Any, **kwargs: Any
+    ) -> None:
+        if clip_val and self.scaler and getattr(optimizer, "_step_supports_amp_scaling", False):
+            self.scaler.unscale_(optimizer)
+        Precision.clip_gradients(self, optimizer, clip_val, *args, **kwargs)
 
 
 class _UnevenDDP(DDPStrategy):
     """DDP that resumes exactly, and whose ranks may validate different numbers of batches."""
 
     def __init__(self, devices: list[torch.device]) -> None:
-        # Looking for unused parameters also stops DDP from regrouping its gradients after the
+        # Searching for unused parameters also stops DDP from regrouping its gradients after the
         # first step, which would change the order of sums.
         super().__init__(parallel_devices=devices, find_unused_parameters=True)
 
     def configure_ddp(self) -> None:
         assert self.model is not None
-        # DDP warns if it looks for unused parameters and finds none.
+        # DDP warns if it searches for unused parameters and finds none.
         self.model.unused = torch.nn.Parameter(torch.zeros(1, device=self.root_device))
         super().configure_ddp()
 
@@ -207,40 +224,29 @@ class _ExternalCluster(LightningEnvironment):
 
 
 @contextmanager
-def _threads(hardware: Hardware) -> Iterator[None]:
-    """Limit torch to this rank's cores.
+def _running_lightning(hardware: Hardware) -> Iterator[None]:
+    """Limit torch to this rank's cores, and hide Lightning's needless messages."""
 
-    The number of loader workers is not subtracted, because the thread count affects rounding.
-    """
-    before = torch.get_num_threads()
-    if "OMP_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(min(before, hardware.cores))
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)
-
-
-@contextmanager
-def _filtered_messages() -> Iterator[None]:
     def is_needed(record: logging.LogRecord) -> bool:
         return not HIDDEN_MESSAGES.search(record.getMessage())
 
-    names = ("utilities.rank_zero", "accelerators.cuda")
-    loggers = [logging.getLogger(f"pytorch_lightning.{name}") for name in names]
-    for logger in loggers:
-        logger.addFilter(is_needed)
-    try:
+    with ExitStack() as stack:
+        stack.callback(torch.set_num_threads, torch.get_num_threads())
+        # The loader workers are not subtracted, because the thread count affects rounding.
+        if "OMP_NUM_THREADS" not in os.environ:
+            torch.set_num_threads(min(torch.get_num_threads(), hardware.cores))
+        for name in ("utilities.rank_zero", "accelerators.cuda"):
+            logger = logging.getLogger(f"pytorch_lightning.{name}")
+            logger.addFilter(is_needed)
+            stack.callback(logger.removeFilter, is_needed)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "|".join(HIDDEN_WARNINGS))
             yield
-    finally:
-        for logger in loggers:
-            logger.removeFilter(is_needed)
 
 
 @contextmanager
 def _explained_failures() -> Iterator[None]:
+    """Turn the errors that a setting can fix into messages that name the setting."""
     try:
         yield
     except MisconfigurationException as error:

@@ -69,6 +69,7 @@ def plain_training(experiment, model, criterion, batches):
         ["optimizer=adam", *ADAM, "optimizer.schedule=cosine", "optimizer.ema_decay=0.25"],
         ["optimizer=sgd", "optimizer.nesterov=true", "optimizer.clip_norm=0.1", "loss=dice"],
         ["optimizer=sgd", "optimizer.schedule=step", "optimizer.milestones=[2,0.7]"],
+        ["optimizer=sgd", "optimizer.schedule=hold", "optimizer.warmup=3"],
         ["optimizer=sgd", "optimizer.schedule=constant", "loss=multilabel_bce"],
     ],
 )

@@ -16,15 +16,15 @@ from seglab.checkpoint.format import load_checkpoint
 
 WAIT_AT_STEP_3 = "TINY_ACCIDENT=0:train:3:wait"
 # The node only claims its cores and GPUs, so a task is asked what it would do with them.
-PLACE = """
+ENVIRONMENT = """
 import json, os
 os.sched_getaffinity = lambda _: range(32)
 from seglab.training.hardware import Hardware
-from seglab.training.distributed.environment import launched_place
-place = launched_place(Hardware())
+from seglab.training.distributed.environment import launched_environment
+environment = launched_environment(Hardware())
 visible = os.environ["CUDA_VISIBLE_DEVICES"].split(",")
-workers = Hardware(accelerator="gpu", devices=place.devices).workers
-print(json.dumps([visible[place.gpu(len(visible))], place.own_gpu, workers]))
+workers = Hardware(accelerator="gpu", devices=environment.devices).workers
+print(json.dumps([visible[environment.gpu(len(visible))], environment.own_gpu, workers]))
 """
 
 
@@ -41,8 +41,8 @@ def results():
     ],
 )
 def test_each_task_has_its_own_gpu_and_cores(cluster, gpus, expected):
-    Path("place.py").write_text(PLACE)
-    cluster.run(f"flock ../../gpus srun -n2 -c8 -o %t.json {gpus} {sys.executable} place.py")
+    Path("environment.py").write_text(ENVIRONMENT)
+    cluster.run(f"flock ../../gpus srun -n2 -c8 -o %t.json {gpus} {sys.executable} environment.py")
     assert [json.loads(Path(f"{task}.json").read_text()) for task in range(2)] == expected
 
 

@@ -35,9 +35,9 @@ def test_a_batch_script_without_srun_starts_its_own_ranks(slurm):
 
 def test_a_task_uses_the_gpu_that_it_sees(slurm):
     slurm(STEP_NUM_TASKS=4, PROCID=3, GPUS_ON_NODE=4)
-    place = launched_environment(Hardware())
-    assert place.own_gpu
-    assert [place.gpu(visible) for visible in (1, 4, 8)] == [0, 3, 3]
+    environment = launched_environment(Hardware())
+    assert environment.own_gpu
+    assert [environment.gpu(visible) for visible in (1, 4, 8)] == [0, 3, 3]
     slurm(STEP_NUM_TASKS=4, GPUS_ON_NODE=2)
     assert not launched_environment(Hardware()).own_gpu
 

@@ -126,11 +126,11 @@ def test_another_lightning_logger_gets_the_curves(train, tmp_path):
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
-        (["steps=0"], "steps must be above 0"),
+        (["steps=0"], "steps=0 is not valid: it should be a number of at least 1"),
         (["steps=many"], "steps='many' is not valid"),
         (["epochs=2"], "either steps or epochs"),
         (["name=../a"], "inside output_dir"),
-        (["optimizer.lr=-1"], "lr must be above 0"),
+        (["optimizer.lr=-1"], "optimizer.lr=-1.0 is not valid: it should be a number above 0"),
         (["optimizer.schedule=step"], "milestones"),
         (["+optimizer.bettas=1"], "Did you mean 'betas'"),
         (["loss.label_smoothing=1"], "label_smoothing"),

@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import copy
+import json
 import logging
+import os
 import re
+import sysconfig
 import tempfile
-import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -18,29 +22,32 @@ from cerebras.pytorch.distributed import ClusterConfig
 from cerebras.pytorch.utils.data import DataExecutor, DataLoader, Schedule
 from torch import Tensor
 
-from seglab.core.errors import DataError, SeglabError
+from seglab.core.errors import ConfigError, DataError, SeglabError
 from seglab.core.sample import Batch
-from seglab.data.module import DataModule
-from seglab.inspection.faults import precheck
-from seglab.metrics.base import Scored
 from seglab.metrics.scores import Result
 from seglab.training import run as runs
-from seglab.training.cerebras.backend import create_backend, lowering_faults, not_lowered
 from seglab.training.cerebras.batches import TrainingBatches, cerebras_loader, logits_by_row
 from seglab.training.cerebras.hardware import CerebrasHardware
 from seglab.training.cerebras.runtime import Runtime
+from seglab.training.cerebras.upsampling import MODELS_THAT_LOWER
 from seglab.training.distributed.ranks import Ranks
 from seglab.training.experiment import Experiment
 from seglab.training.run import Run
 
 log = logging.getLogger(__name__)
 
+LIBRARY_FRAMES = ("torch/", "cerebras/pytorch/", "seglab/training/cerebras/upsampling.py")
+VALIDATION_ON_HOST = (
+    "Validation runs on this machine's CPU, because whole images and tiling=windows give batches "
+    "of varying shape. With tiling=on or transforms=cerebras it runs on the systems."
+)
+
 
 def train(experiment: Experiment, ranks: Ranks, cluster: ClusterConfig) -> Result:
-    """Train on a cluster, simulate, or only lower, by `hardware.mode`. Call it once a process."""
+    """Train on a cluster, simulate, or only lower, by `hardware.mode`. Call it once per process."""
     hardware, data = experiment.hardware, experiment.data
     assert isinstance(hardware, CerebrasHardware)
-    if hardware.chosen_mode != "simulate":  # Input workers start in a folder of their own.
+    if hardware.chosen_mode != "simulate":  # Input workers start in another folder.
         data.dataset = replace(data.dataset, root=data.dataset.folder().absolute())
     elif not hardware.cluster.get("mgmt_address"):
         log.info(
@@ -50,14 +57,13 @@ def train(experiment: Experiment, ranks: Ranks, cluster: ClusterConfig) -> Resul
     if hardware.chosen_mode != "validate":
         return runs.train(experiment, ranks, partial(fit, cluster))
     data.setup()
-    experiment.task_type.check_loss(experiment.loss, data.labels)
-    precheck(data)
+    runs.check_before_training(experiment)
     lower(cluster, experiment)
     return Result(experiment.settings.output_dir, {})
 
 
 def fit(cluster: ClusterConfig, run: Run) -> None:
-    """Train to the last step, in one execution for each stretch between validations."""
+    """Train to the last step, with one `DataExecutor` for the steps between two validations."""
     loop = _Loop(cluster, run)
     with lowering_faults():
         for step in filter(run.validates, range(run.first_step, run.task.parts.steps + 1)):
@@ -81,13 +87,12 @@ class _Loop:
         self._host_model = copy.deepcopy(run.task.model).eval()
         self._weights = last.weights if last else {}
         self._position = last.resume["loader"] if last and last.resume else {"batch": 0}
-        self._clock: tuple[float, float] | None = None
         create_backend(experiment, cluster, self.recorder.folder.path / "cerebras")
         self._simulated = not cstorch.use_cs()
         self._runtime = Runtime(experiment, run.task, last)
-        self._on_host = experiment.why_host_validates()
+        self._on_host = _validates_on_host(experiment)
         if self._on_host and not self._simulated:
-            log.info("%s", self._on_host)
+            log.info(VALIDATION_ON_HOST)
 
     def train_until(self, last: int) -> None:
         first, settings = self.recorder.step, self._run.experiment.settings
@@ -97,12 +102,12 @@ class _Loop:
         every = 1 if self._simulated else settings.checkpoint_every
         executor = DataExecutor(loader, last - first, saving_steps(first, last, every))
         take_step = self._runtime.training_step()
-        self._clock = None
+        self.recorder.record_step(first, None)  # The new loader counts its waiting from 0.
         try:
             for step, batch in enumerate(executor, start=first + 1):
                 if self._simulated or executor.is_initial_step:
                     torch.manual_seed(hash((settings.seed, step)))
-                cstorch.step_closure(self._note)(step, take_step(batch), loader)
+                cstorch.step_closure(self._record_step)(step, take_step(batch), loader)
                 cstorch.checkpoint_closure(self._save)(loader, step == last)
                 cstorch.step_closure(self._stop_if_asked)()
         except DataError:
@@ -110,12 +115,9 @@ class _Loop:
                 self._write_checkpoint({**self._position, "batch": self.recorder.step})
             raise
 
-    def _note(self, step: int, loss: Tensor, loader: DataLoader) -> None:
-        now = time.perf_counter(), loader.dataloader.seconds_waiting
-        if self._simulated and self._clock is not None:
-            self.recorder.record_time(now[0] - self._clock[0], now[1] - self._clock[1])
-        self._clock = now
-        self.recorder.record_step(step)
+    def _record_step(self, step: int, loss: Tensor, loader: DataLoader) -> None:
+        waited = loader.dataloader.seconds_waiting if self._simulated else None
+        self.recorder.record_step(step, waited)
         self.recorder.record_loss(step, loss.item())
 
     def _save(self, loader: DataLoader, validating: bool) -> None:
@@ -144,24 +146,22 @@ class _Loop:
         loader = data.eval_loader("val", fill=not self._on_host)
         batches = enumerate(loader.indexed(), start=1)
 
-        def count(number: int, batch: Batch, scored: list[Scored]) -> None:
-            task.review.add(batch, scored)
+        def report(number: int) -> None:
             self.recorder.show_validation_progress(number, len(loader))
             self._stop_if_asked()
 
         def receive(outputs: Batch) -> None:
             number, batch = next(batches)
-            count(
-                number, batch, task.scorer.update_from_logits(logits_by_row(outputs, batch), batch)
-            )
+            task.scorer.update_from_logits(logits_by_row(outputs, batch), batch)
+            report(number)
 
         if not self._on_host:
             self._runtime.predict(data, len(loader), receive)
         for number, batch in batches:
-            count(number, batch, task.scorer.update({**batch, "image": batch["image"].float()}))
-        self.recorder.record_scores(
-            task.scorer.scores("val", data.pipelines.resolution), self._weights
-        )
+            task.scorer.update({**batch, "image": batch["image"].float()})
+            report(number)
+        scores = task.scorer.scores("val", data.pipelines.resolution)
+        self.recorder.record_scores(scores, self._weights)
 
 
 def lower(cluster: ClusterConfig, experiment: Experiment) -> None:
@@ -169,16 +169,21 @@ def lower(cluster: ClusterConfig, experiment: Experiment) -> None:
     data = experiment.data
     steps = experiment.settings.total_steps(data.batches_per_epoch)
     task = experiment.new_task(steps, None, val_groups=np.arange(0), fetch=False)
-    on_host = experiment.why_host_validates()
+    on_host = _validates_on_host(experiment)
     log.info(
-        "Tracing and lowering for %s. No cluster is contacted.", experiment.hardware.description
+        f"Tracing and lowering for {experiment.hardware.description}. No cluster is contacted."
     )
     with tempfile.TemporaryDirectory(prefix="seglab-") as artifacts:
         create_backend(experiment, cluster, Path(artifacts))
         runtime = Runtime(experiment, task)
         try:
             with lowering_faults():
-                _trace(runtime, data, validation=data.validates and not on_host)
+                take_step = runtime.training_step()
+                for batch in DataExecutor(cerebras_loader(TrainingBatches, data), num_steps=1):
+                    # The closure never runs here, but it makes the loss an output of the graph.
+                    cstorch.step_closure(lambda loss: None)(take_step(batch))
+                if data.validates and not on_host:
+                    runtime.predict(data, 1, lambda outputs: None)
         except RuntimeError as error:
             raise not_lowered(re.split(r"\n|(?<=\.) ", str(error).strip())[0]) from error
         graphs = list(Path(artifacts).glob("executors/*/cirh.mlir"))
@@ -187,19 +192,58 @@ def lower(cluster: ClusterConfig, experiment: Experiment) -> None:
     lowered = "The training step lowers" if on_host else "The training and validation steps lower"
     log.info(f"{lowered} to Cerebras' graph format, and the loader can be sent to input workers.")
     if on_host:
-        log.info("%s", on_host)
+        log.info(VALIDATION_ON_HOST)
     log.info(
         "This does not show that a cluster's compiler accepts the graph, or that it fits. "
         "Nothing was trained: for that, use hardware.mode=simulate or cluster."
     )
 
 
-def _trace(runtime: Runtime, data: DataModule, validation: bool) -> None:
-    take_step = runtime.training_step()
-    for batch in cstorch.utils.data.DataExecutor(
-        cerebras_loader(TrainingBatches, data), num_steps=1
-    ):
-        # The closure never runs here, but it makes the loss an output of the graph.
-        cstorch.step_closure(lambda loss: None)(take_step(batch))
-    if validation:
-        runtime.predict(data, 1, lambda outputs: None)
+def _validates_on_host(experiment: Experiment) -> bool:
+    return experiment.windows is not None or experiment.data.pipelines.eval.output_size is None
+
+
+def create_backend(experiment: Experiment, cluster: ClusterConfig, artifacts: Path) -> None:
+    """Create the backend for `hardware.mode`. Only the `cluster` mode uses the network."""
+    hardware = experiment.hardware
+    assert isinstance(hardware, CerebrasHardware)
+    if hardware.chosen_mode == "simulate":
+        cstorch.backend("CPU", artifact_dir=artifacts)
+        return
+    # Lowering runs a script of the package, which is not on PATH unless the venv is activated.
+    os.environ["PATH"] = os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()])
+    validate_only = hardware.chosen_mode != "cluster"
+    cstorch.backend(
+        "CSX", artifact_dir=artifacts, validate_only=validate_only, cluster_config=cluster
+    )
+    cstorch.amp.set_half_dtype(hardware.half_dtype)
+
+
+@contextmanager
+def lowering_faults() -> Iterator[None]:
+    """Raise a ConfigError if a step that is traced in this context fails to lower.
+
+    The Cerebras launcher ignores the exit status of its lowering program, so the runtime continues
+    with an empty graph and reports success. The failure shows only in the traceback files that it
+    writes.
+    """
+    executions = cstorch.backend().artifact_dir / "executors"
+    earlier = set(executions.glob("*/traceback_*.json"))
+    try:
+        yield
+    finally:
+        for file in set(executions.glob("*/traceback_*.json")) - earlier:
+            report = json.loads(file.read_bytes())
+            where = ""
+            for frame in report["traceback"]:
+                if not frame["filename"].startswith(LIBRARY_FRAMES):
+                    where = f" at {frame['filename']}:{frame['line']}"
+            raise not_lowered(f"{report['message']}{where}.")
+
+
+def not_lowered(reason: str) -> ConfigError:
+    """Return the error for a step that cannot be traced or lowered."""
+    return ConfigError(
+        f"This run cannot be lowered for CS-X: {reason}\n"
+        f"Replace that operation, or use another model: {MODELS_THAT_LOWER}"
+    )

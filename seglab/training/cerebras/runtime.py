@@ -20,9 +20,9 @@ from seglab.tasks.base import AVERAGE_WARMUP_STEPS, Task
 from seglab.training.cerebras.batches import ValidationBatches, cerebras_loader
 from seglab.training.cerebras.upsampling import RepeatedPixels
 from seglab.training.experiment import Experiment
-from seglab.training.optimizers import SGD, Adam, AdamW, Optimizer
+from seglab.training.optimizers import SGD, Adam, AdamW, Optimizer, held_steps
 from seglab.training.settings import in_steps
-from seglab.training.state import own_weights
+from seglab.training.state import task_weights
 
 
 def create_optimizer(options: Optimizer, model: nn.Module) -> cstorch.optim.Optimizer:
@@ -58,7 +58,7 @@ class Schedule(cstorch.optim.lr_scheduler.LRScheduler):
 
     def _get_closed_form(self) -> Tensor:
         step = self.last_epoch.float()
-        warmup = in_steps(self.options.warmup, self.total_iters)
+        warmup = self.options.warmup_steps(self.total_iters)
         progress = ((step - warmup) / max(self.total_iters - warmup, 1)).clamp(0, 1)
         return torch.where(step < warmup, (step + 1) / (warmup + 1), self._decay(step, progress))
 
@@ -68,6 +68,9 @@ class Schedule(cstorch.optim.lr_scheduler.LRScheduler):
             return (1 - progress) ** options.power
         if options.schedule == "cosine":
             return (1 + torch.cos(math.pi * progress)) / 2
+        if options.schedule == "hold":
+            steps = self.total_iters
+            return ((steps - step) / max(steps - held_steps(steps), 1)).clamp(0, 1)
         factor = torch.ones_like(step)
         for mark in options.milestones:
             passed = step >= in_steps(mark, self.total_iters)
@@ -110,7 +113,7 @@ class Runtime:
             self._optimizer.load_state_dict({**fresh, "state": resume["optimizer"]})
         self._schedule = Schedule(self._optimizer, options, last.step if last else 0, steps)
         self._scaler = None
-        if self._backend.is_csx:  # bfloat16 alone has the range to do without loss scaling.
+        if self._backend.is_csx:  # Only bfloat16 has enough range to need no loss scaling.
             scale = 1.0 if cstorch.amp.get_half_dtype_str() == "bfloat16" else "dynamic"
             self._scaler = cstorch.amp.GradScaler(loss_scale=scale)
             self._scaler.load_state_dict(resume["loss_scale"] if resume else {})
@@ -139,7 +142,7 @@ class Runtime:
         task = self._task
         resume = {
             "trained_weights": None if task.average is None else task.model.state_dict(),
-            "task_weights": own_weights(task),
+            "task_weights": task_weights(task),
             "optimizer": self._optimizer.state_dict()["state"],
             "loss_scale": self._scaler.state_dict() if self._scaler else {},
             "class_weights": self._class_weights,

@@ -54,12 +54,13 @@ def launched_environment(hardware: Hardware) -> DistributedEnvironment | None:
                 "machine: `torchrun --nnodes ... -m seglab train ...`, or srun under SLURM."
             )
         return DistributedEnvironment() if hardware.devices == 1 else None
-    agrees = hardware.devices in (1, environment.devices) and hardware.nodes in (1, environment.nodes)
-    if environment.count % environment.devices or not agrees:
+    count, devices = environment.count, environment.devices
+    agrees = hardware.devices in (1, devices) and hardware.nodes in (1, environment.nodes)
+    if count % devices or not agrees:
         raise ConfigError(
             f"hardware.devices={hardware.devices} and hardware.nodes={hardware.nodes}, but the "
-            f"launcher started {environment.count} processes, {environment.devices} on this machine. Start the "
-            "same number on every machine, and leave both keys out or make them agree."
+            f"launcher started {count} processes, {devices} on this machine. Start the same "
+            "number on every machine, and leave both keys out or make them agree."
         )
     return environment
 
