@@ -2,10 +2,10 @@
 
 import csv
 import json
+import multiprocessing
 import os
+import runpy
 import signal
-import subprocess
-import sys
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -66,23 +66,42 @@ def train(seglab_cli, tiny):
     return run
 
 
+class Forked:
+    """A process with the interface of `Popen`, forked from a server that has imported torch."""
+
+    def __init__(self, arguments, cwd, variables, output):
+        context, self._output = multiprocessing.get_context("forkserver"), output
+        context.set_forkserver_preload(["seglab.api.training", "matplotlib.figure"])
+        command = {"command": (arguments, cwd, variables, output)}
+        output.touch()
+        self._process = context.Process(
+            target=runpy.run_path, args=(str(OWN / "as_process.py"), command)
+        )
+        self._process.start()
+        self.pid, self.kill, self.wait = self._process.pid, self._process.kill, self._process.join
+
+    def poll(self):
+        return self._process.exitcode
+
+    returncode = property(poll)
+
+    def communicate(self, timeout=None):
+        self.wait(timeout)
+        assert self.returncode is not None, self._output.read_text()
+        return self._output.read_text(), None
+
+
 @pytest.fixture(scope="session")
-def launch():
-    """Start `python ARGUMENTS` in a process group of its own, which ends with the session."""
+def launch(tmp_path_factory):
+    """Start `python -m MODULE ARGUMENTS` in a new process group, which ends with the session."""
     started = []
 
-    def start(*arguments, cwd, **variables):
-        process = subprocess.Popen(
-            [sys.executable, *map(str, arguments)],
-            cwd=cwd,
-            env={**os.environ, "OMP_NUM_THREADS": "1", **variables},
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-            start_new_session=True,
-        )
-        started.append(process)
-        return process
+    def start(option, *arguments, cwd, **variables):
+        assert option == "-m"
+        variables = {**os.environ, "OMP_NUM_THREADS": "1", **variables}
+        output = tmp_path_factory.mktemp("process") / "output"
+        started.append(Forked([*map(str, arguments)], cwd, variables, output))
+        return started[-1]
 
     yield start
     for process in started:

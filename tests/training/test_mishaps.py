@@ -74,7 +74,7 @@ def test_a_killed_worker_stops_the_run_once_it_has_saved(train, left, monkeypatc
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
-        (["batch_size=100000"], "batch_size must be 1 or more, up to 65,536"),
+        (["batch_size=100000"], "batch_size=100000 is not valid"),
         (["batch_size=60000", "transforms.size=[2048,2048]"], "batch_size=60000 needs over"),
         (["steps=null", "epochs=1e300"], "epochs=1e+300 is not valid"),
         ([f"seed={10**22}"], "below 2**64"),

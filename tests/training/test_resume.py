@@ -1,5 +1,6 @@
 """Runs that are stopped, killed, repeated or built upon."""
 
+import json
 import os
 import shlex
 import shutil
@@ -74,6 +75,30 @@ def test_a_signal_to_the_workers_too_still_saves(tiny, launch, waiting, left, tm
     assert "Traceback" not in output
     assert "Warning" not in output
     assert left("a").checkpoint().step == 3
+
+
+@pytest.mark.parametrize("recorded", [True, False])
+def test_a_resumed_run_keeps_its_way_of_reading_a_large_image(
+    train, write_pairs, left, tmp_path, monkeypatch, recorded
+):
+    """Earlier releases inspected 64 images, which here leaves out the second one."""
+    data = [*write_pairs(tmp_path / "data", train=100), "dataset.classes=2"]
+    for kind in ("images", "masks"):
+        file = sorted((tmp_path / "data" / kind / "train").iterdir())[1]
+        Image.open(file).resize((400, 240), Image.NEAREST).save(file)
+    limit = "dataset.window_above=5000"
+    whole = limit if recorded else "dataset.window_above=null"
+    with monkeypatch.context() as patch:
+        patch.setenv("TINY_ACCIDENT", "0:train:3:SIGTERM")
+        train(*data, whole, "name=a", status=STOPPED)
+    record = left("a").json("run")
+    if not recorded:
+        del record["reads_windows"]
+        record["settings"]["dataset.window_above"] = 5000
+    (left("a").folder / "run.json").write_text(json.dumps(record))
+    assert ("images are large" in train(*data, limit, "name=a")) == recorded
+    train(*data, whole, "name=unbroken")
+    left("a").assert_same_as(left("unbroken"))
 
 
 def test_the_clock_saves_by_default(train, left, monkeypatch):
