@@ -67,6 +67,7 @@ def test_tables_can_be_typed_on_the_command_line(configured):
         ("dataset.num_classes=21", "19 or 20"),
         ("dataset.size=[0,8]", r"dataset\.size=.* at least 8"),
         ("dataset=folder dataset.extras={depth:{channels:0}}", "channels=0"),
+        ("dataset=folder dataset.val_fraction=20", "val_fraction=20.* at most 1"),
         ("dataset.channels=0", "at least 1"),
         ("dataset._target_=argparse.Namespace", "subclass"),
     ],

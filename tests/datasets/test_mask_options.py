@@ -169,7 +169,6 @@ def test_an_unclear_table_is_refused_with_its_cause(save, content, message):
         ({"colours": {"a": "red", "b": "blue"}}, "not a colour"),
         ({"colours": TABLE, "ignore_classes": ("skye",)}, "Did you mean 'sky'"),
         ({"colours": TABLE, "classes": 3}, "differs"),
-        ({"val_fraction": 20}, "within 0..1"),
     ],
 )
 def test_impossible_options_are_refused_before_any_data_is_read(options, message):
