@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 import textwrap
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from itertools import zip_longest
+from typing import TYPE_CHECKING
 
 import cv2
 import numpy as np
@@ -81,59 +82,48 @@ def classes_in(masks: Iterable[Array], labels: LabelScheme) -> list[int]:
 
 def panel_figure(
     rows: Sequence[Sequence[Array]],
-    column_titles: Sequence[str] = (),
+    captions: Sequence[Sequence[str]],
     labels: LabelScheme | None = None,
-    row_titles: Sequence[str] | None = None,
-    *,
-    captions: Sequence[Sequence[str]] | None = None,
-    classes: Sequence[int] | None = None,
+    classes: Sequence[int] = (),
+    row_titles: Sequence[str] = (),
     panel_inches: float = PANEL_INCHES,
 ) -> Figure:
-    """Return a figure with a grid of RGB images and, if `labels` is given, a legend.
+    """Return a figure with a grid of RGB images, and a legend of `classes` if `labels` is given.
 
-    `captions` gives every panel a title. `classes` limits the legend to those classes.
+    `captions` has the titles of each row's panels, and may be empty for a row.
     """
     from matplotlib.figure import Figure
 
     aspects = [float(np.clip(max(p.shape[0] / p.shape[1] for p in row), 0.2, 1.5)) for row in rows]
-    panel_width = panel_inches * min(1, 0.8 / max(aspects))
-    side_titles = [
-        _wrap(title, panel_width * aspect)
-        for title, aspect in zip(row_titles or [""] * len(rows), aspects, strict=False)
-    ]
-    left = GAP_INCHES + _text_height(side_titles)
-    width = left + max(map(len, rows)) * (panel_width + GAP_INCHES)
-    figure = Figure(figsize=(width, 1), dpi=110)
-    bottom = GAP_INCHES + (_add_legend(figure, labels, classes) if labels else 0)
+    width = panel_inches * min(1, 0.8 / max(aspects))
+    above = [[_wrap(title, width) for title in titles] for titles in captions]
+    beside = [_wrap(title, width * aspects[row]) for row, title in enumerate(row_titles)]
 
-    # Laid out in inches from the bottom up, which is tighter and quicker than a layout engine.
-    panels, titles = [], dict(enumerate(captions or [column_titles]))
-    for number, row in reversed(list(enumerate(rows))):
-        height = panel_width * aspects[number]
-        top_titles = [_wrap(title, panel_width) for title in titles.get(number, ())]
-        for column, image in enumerate(row):
-            box = (left + column * (panel_width + GAP_INCHES), bottom, panel_width, height)
-            above = top_titles[column] if column < len(top_titles) else ""
-            panels.append((box, image, above, "" if column else side_titles[number]))
-        bottom += height + GAP_INCHES + _text_height(top_titles)
-    figure.set_size_inches(width, bottom)
-    for box, image, above, beside in sorted(panels, key=lambda panel: -panel[0][1]):
-        _add_panel(figure, np.divide(box, (width, bottom) * 2).tolist(), image, above, beside)
+    # Gaps alternate with panels, all in inches. That is tighter and quicker than a layout engine.
+    widths = [_margin(beside), *[width, GAP_INCHES] * max(map(len, rows))]
+    figure, heights = Figure(figsize=(sum(widths), 1), dpi=110), []
+    for titles, aspect in zip(above, aspects, strict=True):
+        heights += [_margin(titles), width * aspect]
+    heights.append(GAP_INCHES + (_add_legend(figure, labels, classes) if labels else 0))
+    figure.set_figheight(sum(heights))
+    figure.subplots_adjust(left=0, bottom=0, right=1, top=1, wspace=0, hspace=0)
+    shape = len(heights), len(widths)
+    grid = figure.add_gridspec(*shape, width_ratios=widths, height_ratios=heights)
+    for row, images in enumerate(rows):
+        for column, (image, title) in enumerate(zip_longest(images, above[row], fillvalue="")):
+            cell = grid[2 * row + 1, 2 * column + 1]
+            axes = figure.add_subplot(cell, xticks=[], yticks=[], frame_on=False, anchor="N")
+            axes.imshow(image)
+            axes.set_title(title, fontsize=FONT_POINTS, pad=3, y=1, parse_math=False)
+            if beside and not column:
+                axes.set_ylabel(beside[row], fontsize=FONT_POINTS, labelpad=3, parse_math=False)
     return figure
 
 
-def _add_panel(figure: Figure, box: Any, image: Array, above: str, beside: str) -> None:
-    axes = figure.add_axes(box, xticks=[], yticks=[], frame_on=False, anchor="N")
-    axes.imshow(image)
-    axes.set_title(above, fontsize=FONT_POINTS, pad=3, y=1, parse_math=False)
-    axes.set_ylabel(beside, fontsize=FONT_POINTS, labelpad=3, parse_math=False)
-
-
-def _add_legend(figure: Figure, labels: LabelScheme, classes: Sequence[int] | None) -> float:
+def _add_legend(figure: Figure, labels: LabelScheme, classes: Sequence[int]) -> float:
     """Add the class legend to the figure, and return its height in inches."""
     from matplotlib.patches import Patch
 
-    classes = range(labels.num_classes) if classes is None else classes
     shown = classes[:LEGEND_LIMIT]
     clear = None if labels.soft else labels.background
     handles = [
@@ -168,9 +158,10 @@ def _add_legend(figure: Figure, labels: LabelScheme, classes: Sequence[int] | No
     return (lines + 0.3) * LEGEND_LINE_INCHES
 
 
-def _text_height(texts: Sequence[str]) -> float:
+def _margin(texts: Sequence[str]) -> float:
+    """Return the inches before a panel that leave room for the longest of these titles."""
     lines = max((len(text.splitlines()) for text in texts), default=0)
-    return lines and lines * TITLE_LINE_INCHES + GAP_INCHES
+    return GAP_INCHES + (lines and lines * TITLE_LINE_INCHES + GAP_INCHES)
 
 
 def _borders(mask: Array, rows: slice) -> Array:

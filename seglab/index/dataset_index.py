@@ -4,17 +4,27 @@ from __future__ import annotations
 
 import itertools
 import logging
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
 
 from seglab.core.errors import DataError, Fault
+from seglab.core.parallel import Result, parallel_map
 from seglab.core.sample import Array, Label, classes_of
 from seglab.duplicates.signature import Signature
 from seglab.index.metadata_cache import MetadataCache
-from seglab.index.records import COLOUR_BIT, SAMPLE, VALUE, Records, measure, short_hash
-from seglab.index.scan import MAX_COMPARED, Scanner, signature_key
+from seglab.index.records import (
+    COLOUR_BIT,
+    SAMPLE,
+    VALUE,
+    Records,
+    measure,
+    short_hash,
+    signature_key,
+)
+from seglab.index.scan import MAX_COMPARED, MAX_PIXELS_IN_PARALLEL, Scanner
 from seglab.io.pixels import same_units
 from seglab.labels import NO_DATA, Colour, LabelScheme
 from seglab.sources.decoder import Decoder
@@ -41,7 +51,7 @@ class DatasetIndex:
 
     def __init__(self, source: Source, cache: MetadataCache) -> None:
         self.source, self.cache = source, cache
-        self.compared = len(source) <= MAX_COMPARED
+        self.compared = len(source.whole) <= MAX_COMPARED
         """Whether the images have signatures, by which near duplicates are found."""
 
     def refreshed(self) -> DatasetIndex:
@@ -111,22 +121,23 @@ class DatasetIndex:
         """The height and width of each image, or zeros if it cannot be decoded."""
         return self.records.samples["size"]
 
+    def map(self, read: Callable[[int], Result], positions: list[int]) -> Iterator[Result]:
+        """Yield `read(position)` for each position, in threads unless an image is huge."""
+        is_huge = (self.sizes[positions].prod(axis=1) > MAX_PIXELS_IN_PARALLEL).any()
+        return parallel_map(read, positions, 1 if is_huge else None)
+
     def signatures(self, positions: Array) -> list[Signature | None]:
         """The `Signature` of each image; None if it is unreadable, or if not `compared`."""
-        samples = self.records.samples
-        keys = list(map(signature_key, samples["pixels"][positions].tolist()))
-        cached = self.cache.get_many(keys)
-
-        def signature(position: int, key: bytes) -> Signature | None:
-            if not (self.compared and samples["pixels"][position]):
-                return None
-            if key not in cached:  # The cache cannot be written, or was cleared.
-                reading = replace(self._raw_reading, channels=self.source.reading.channels)
-                (record,) = measure([self.source.stored(position)], reading, signatures=True)
-                return record.signature and Signature.from_bytes(record.signature.to_bytes())
-            return Signature.from_bytes(cached[key])
-
-        return list(map(signature, positions.tolist(), keys))
+        if not self.compared:
+            return [None] * len(positions)
+        hashes = self.records.samples["pixels"][positions].tolist()
+        keys = list(map(signature_key, hashes))
+        found = self.cache.get_many(keys)
+        # Signatures are missing if the cache cannot be written, or has just been cleared.
+        lost = [row for row, key in enumerate(keys) if hashes[row] and key not in found]
+        for fresh in self.map(self._decode_signature, positions[lost].tolist()):
+            found |= fresh
+        return [Signature.from_bytes(found[key]) if key in found else None for key in keys]
 
     @cached_property
     def class_rows(self) -> Array:
@@ -193,6 +204,10 @@ class DatasetIndex:
             found += faults_of(error, source.id(position))
         return list(dict.fromkeys(found))
 
+    def _decode_signature(self, position: int) -> dict[bytes, bytes]:
+        reading = replace(self._raw_reading, channels=self.source.reading.channels)
+        return measure([self.source.stored(position)], reading, True)[0].signature_entry()
+
     @cached_property
     def _labels(self) -> list[Label | None]:
         """The label of each image, or an empty list if the samples have masks."""
@@ -252,7 +267,7 @@ def _columns(samples: Array, *names: str) -> Array:
 
 def _label_rows(labels: list[Label | None]) -> Array:
     """A `VALUE` row for each class of each image, which counts as one pixel."""
-    rows = [(at, key, 1, 0) for at, label in enumerate(labels) for key in classes_of(label)]
+    rows = [(at, key, 1, 0, 0) for at, label in enumerate(labels) for key in classes_of(label)]
     return np.array(rows, VALUE)
 
 

@@ -88,8 +88,9 @@ class LabelStatistics:
     @cached_property
     def palette(self) -> dict[tuple[Colour, int], int]:
         """Each (colour, palette index) that some mask uses, with the position of such a mask."""
-        rows = self.rows(self.index.records.palette).tolist()
-        return {(cast(Colour, value_of(key)), index): at for at, key, index in rows}
+        values = self.index.records.values
+        rows = self.rows(values.compress(values["palette"]))[["palette", "key", "sample"]].tolist()
+        return {(cast(Colour, value_of(colour)), index): at for colour, index, at in rows}
 
     @cached_property
     def class_rows(self) -> Array:

@@ -30,14 +30,12 @@ class MetadataCache:
 
     def get_many(self, keys: Iterable[bytes | None]) -> dict[bytes, bytes]:
         """The values of those keys that are in the cache. A key of None is never found."""
-        wanted, found = list(filter(None, keys)), dict[bytes, bytes]()
-        if wanted:
-            with suppress(sqlite3.Error), closing(self._connect("rw")) as database:
-                for start in range(0, len(wanted), KEYS_PER_QUERY):
-                    some = wanted[start : start + KEYS_PER_QUERY]
-                    marks = ",".join("?" * len(some))
-                    query = f"SELECT key, value FROM data WHERE key IN ({marks})"
-                    found.update(database.execute(query, some))
+        wanted, found = list(keys), dict[bytes, bytes]()
+        with suppress(sqlite3.Error), closing(self._connect("rw")) as database:
+            for start in range(0, len(wanted), KEYS_PER_QUERY):
+                some = wanted[start : start + KEYS_PER_QUERY]
+                query = f"SELECT key, value FROM data WHERE key IN ({','.join('?' * len(some))})"
+                found.update(database.execute(query, some))
         return found
 
     def put_many(self, values: Mapping[bytes, bytes]) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import marshal
 import math
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -52,6 +53,7 @@ SAMPLE = np.dtype(
         ("valid_pixels", "i8"),  # The number of pixels that are not nodata.
         ("tint", "f4"),  # The mean difference between the colour channels, from 0 to 1.
         ("peak", "f4"),  # The brightest value of a small thumbnail, from 0 to 1.
+        ("asymmetry", "i1", THUMBNAIL_SIDE**2 // 2),  # Without a mask: thumbnail minus its flip.
         ("mask_read", "?"),
         ("mask_nodata", "?"),  # The mask's file marks some pixels as nodata.
         ("jpeg_mask", "?"),
@@ -60,12 +62,12 @@ SAMPLE = np.dtype(
         ("failed", "?"),  # Some file cannot be read, or the files do not fit together.
     ]
 )
-VALUE = np.dtype([("sample", "i4"), ("key", "i8"), ("pixels", "i8"), ("quadrants", "u2", 4)])
-PALETTE = np.dtype([("sample", "i4"), ("key", "i8"), ("index", "i4")])
-MOMENTS = np.dtype([("sample", "i4"), ("moments", "f8", 2)])
-QUANTILES = np.dtype([("sample", "i4"), ("at_levels", "f4", len(LEVELS))])
-ASYMMETRY = np.dtype([("sample", "i4"), ("direction", "i1", THUMBNAIL_SIDE**2 // 2)])
-TABLE_TYPES = (SAMPLE, VALUE, PALETTE, MOMENTS, QUANTILES, ASYMMETRY)
+VALUE = np.dtype(
+    [("sample", "i4"), ("key", "i8"), ("pixels", "i8"), ("quadrants", "u2", 4), ("palette", "i8")]
+)
+MOMENTS = np.dtype([("sample", "i4"), ("numbers", "f8", 2)])
+QUANTILES = np.dtype([("sample", "i4"), ("numbers", "f4", len(LEVELS))])
+TABLE_TYPES = (SAMPLE, VALUE, MOMENTS, QUANTILES)
 EMPTY_ROW = dict.fromkeys(SAMPLE.names or (), 0) | {"type": "", "declared_nodata": math.nan}
 
 MAX_COMPARISON_SIDE = 2048
@@ -88,15 +90,12 @@ class Records(NamedTuple):
     samples: Array
     """One row for each sample."""
     values: Array
-    """A row for each value or colour of a mask. `quadrants` counts its points on the `GRID`."""
-    palette: Array
-    """A row for each colour that a palette mask shows."""
+    """A row for each value or colour of a mask. `quadrants` counts its points on the `GRID`, in
+    reading order. `palette` is the key of its colour in a palette mask, and otherwise 0."""
     moments: Array
     """The mean and the mean square of each channel of an image, and then of any dense maps."""
     quantiles: Array
-    """A row for each channel of an image of more than 8 bits."""
-    asymmetry: Array
-    """For an image without a mask: its thumbnail minus the horizontally flipped thumbnail."""
+    """The values at `LEVELS` of each channel of an image of more than 8 bits."""
 
     def to_bytes(self) -> bytes:
         """Serialise the tables for the metadata cache."""
@@ -151,8 +150,8 @@ class Record:
     def __init__(self, stored: Stored, reading: Reading) -> None:
         self.stored, self._reading, self._decoder = stored, reading, reading.decoder
         self.row: dict[str, Any] = EMPTY_ROW.copy()
-        self.tables = {"moments": b""}
-        self.signature: Signature | None = None
+        self.tables: dict[str, Array] = {}
+        self._signature: Signature | None = None
         self._nodata_mask: Array | None = None
 
     def attempt(self, stage: Callable[[Record], None]) -> bool:
@@ -226,18 +225,22 @@ class Record:
         if self.stored.mask is None:
             grey = planes.sum(axis=0).reshape(sides)
             difference = (grey - grey[:, ::-1])[:, : THUMBNAIL_SIDE // 2]
-            direction = difference * (127 / (np.abs(difference).max() or 1))
-            self.tables["asymmetry"] = _table(ASYMMETRY, np.rint(direction).reshape(1, -1))
+            row["asymmetry"] = np.rint(difference * (127 / (np.abs(difference).max() or 1))).ravel()
 
     def make_signature(self) -> None:
         """Make the signature by which near duplicates are found."""
-        self.signature = Signature.of(self._image)
+        self._signature = Signature.of(self._image)
 
     def hash_signature(self) -> None:
         """Record the perceptual hash."""
-        assert self.signature is not None
-        self.row["imprint"] = np.frombuffer(self.signature.perceptual_hash(), np.uint8)
-        self.row["blank"] = self.signature.blank
+        assert self._signature is not None
+        self.row["imprint"] = np.frombuffer(self._signature.perceptual_hash(), np.uint8)
+        self.row["blank"] = self._signature.blank
+
+    def signature_entry(self) -> dict[bytes, bytes]:
+        """The signature as an entry of the metadata cache. Empty if there is none."""
+        key = signature_key(self.row["pixels"])
+        return {key: self._signature.to_bytes()} if self._signature else {}
 
     def read_maps(self) -> None:
         """Measure the dense maps, and check their sizes and any size that a TFRecord declares."""
@@ -246,7 +249,8 @@ class Record:
         for (_, channels), blob in zip(self._reading.extras, stored.extras, strict=True):
             values = self._decoder.dense_map(blob, channels)
             self._reading.check_size(blob, values.shape, stored.image, self.row["size"])
-            self.tables["moments"] += _table(MOMENTS, _moments(values, self._nodata_mask))
+            moments = _channel_rows(MOMENTS, _moments(values, self._nodata_mask))
+            self.tables["moments"] = np.append(self.tables["moments"], moments)
         if any(stored.size) and self._orientation == 1:
             sides = zip(stored.size, self.row["size"], strict=True)
             self.row["failed"] = any(declared not in (0, actual) for declared, actual in sides)
@@ -263,8 +267,7 @@ class Record:
         mask = self._mask
         count = _opacity_rows if self._reading.labels.soft and mask.ndim == 2 else _value_rows
         fits = mask.shape[:2] == self.row["size"]
-        self._values = count(mask, self._nodata_mask if fits else None)
-        self.tables["values"] = self._values.tobytes()
+        self.tables["values"] = count(mask, self._nodata_mask if fits else None)
 
     def inspect_mask(self) -> None:
         """Look for signs of a damaged or predicted mask, and check that it fits its image."""
@@ -272,10 +275,11 @@ class Record:
         assert blob is not None
         row["predicted_mask"] = is_prediction(blob.data, mask)
         if not self._reading.labels.soft:
+            values = self.tables["values"]
             row["jpeg_mask"] = blob.data.startswith(JPEG_MAGIC)
-            row["blended_mask"] = len(self._values) > 2 and has_blended_edges(mask)
+            row["blended_mask"] = len(values) > 2 and has_blended_edges(mask)
             if mask.ndim == 2 and (palette := self._decoder.palette(blob)) is not None:
-                self.tables["palette"] = _palette_table(palette, self._values["key"])
+                values["palette"] = _palette_keys(palette, values["key"])
         if row["pixels"]:
             self._reading.check_size(blob, mask.shape, image, self.row["size"])
             check_orientation(self._decoder, image, self._orientation, blob, mask.shape)
@@ -299,31 +303,31 @@ class _ChannelStatistics:
             valid = ... if nodata_mask is None else ~nodata_mask[::step, ::step]
             self._subsamples.append(values[::step, ::step][valid].reshape(-1, channels).T.copy())
 
-    def tables(self) -> dict[str, bytes]:
-        tables = {"moments": _table(MOMENTS, np.divide(self._sums, max(self.pixels, 1)))}
+    def tables(self) -> dict[str, Array]:
+        tables = {"moments": _channel_rows(MOMENTS, np.divide(self._sums, max(self.pixels, 1)))}
         if any(subsample.size for subsample in self._subsamples):
             ordered = np.sort(np.hstack(self._subsamples).astype(np.float32))
             ranks = np.rint(LEVELS * (ordered.shape[1] - 1)).astype(int)
-            tables["quantiles"] = _table(QUANTILES, ordered[:, ranks])
+            tables["quantiles"] = _channel_rows(QUANTILES, ordered[:, ranks])
         return tables
 
 
-def encode(row: dict[str, Any], tables: dict[str, bytes]) -> bytes:
-    """Serialise one sample's `SAMPLE` row and its rows of the other tables, for the cache."""
-    first = np.array(tuple(row.values()), SAMPLE).tobytes()
-    return marshal.dumps([first, *(tables.get(name, b"") for name in Records._fields[1:])])
+def encode(row: dict[str, Any], tables: dict[str, Array]) -> bytes:
+    """Serialise a sample's `SAMPLE` row and its rows of the other tables, with `sample` as 0."""
+    tables = {"samples": np.array(tuple(row.values()), SAMPLE), **tables}
+    return marshal.dumps([tables[n].tobytes() if n in tables else b"" for n in Records._fields])
 
 
-MISSING = encode(EMPTY_ROW | {"failed": True}, {})
-"""The encoded record of a sample whose files cannot be opened."""
+def _channel_rows(dtype: np.dtype, by_channel: Array) -> Array:
+    """Make a `MOMENTS` or `QUANTILES` row of each channel's numbers."""
+    rows = np.zeros(len(by_channel), dtype)
+    rows["numbers"] = by_channel
+    return rows
 
 
-def _table(dtype: np.dtype, *columns: Array) -> bytes:
-    """Pack columns into the rows of a table. `Records.join` fills in the `sample` column."""
-    rows = np.zeros(len(columns[0]), dtype)
-    for name, column in zip((dtype.names or ())[1:], columns, strict=True):
-        rows[name] = column
-    return rows.tobytes()
+def signature_key(pixel_hash: int) -> bytes:
+    """The key of an image's `Signature` in the metadata cache."""
+    return b"signature %d" % pixel_hash
 
 
 def short_hash(parts: Iterable[bytes | memoryview]) -> int:
@@ -420,7 +424,7 @@ def _value_rows(mask: Array, nodata_mask: Array | None) -> Array:
     if nodata_mask is None:
         return rows
     ignored = np.count_nonzero(nodata_mask) + counts[found == NO_DATA].sum()
-    return np.append(rows[found != NO_DATA], np.array((0, NO_DATA, ignored, 0), VALUE))
+    return np.append(rows[found != NO_DATA], np.array((0, NO_DATA, ignored, 0, 0), VALUE))
 
 
 @lru_cache(maxsize=16)
@@ -442,12 +446,11 @@ def _opacity_rows(mask: Array, nodata_mask: Array | None) -> Array:
     return rows[rows["pixels"] > 0]
 
 
-def _palette_table(palette: Array, used: Array) -> bytes:
-    """The colour and index of each used entry. A colour that a palette repeats is padding."""
-    colours = codes(palette[None])[0]
-    _, firsts, repeats = np.unique(colours, return_index=True, return_counts=True)
-    indices = np.intersect1d(firsts[repeats == 1], used)
-    return _table(PALETTE, colours[indices].astype(np.int64) + COLOUR_BIT, indices)
+def _palette_keys(palette: Array, indices: Array) -> list[int]:
+    """The key of each index's colour, or 0 if the palette repeats that colour as padding."""
+    keys = dict(enumerate(COLOUR_BIT + colour for colour in codes(palette[None])[0].tolist()))
+    repeats = Counter(keys.values())
+    return [keys[at] if repeats[keys.get(at, 0)] == 1 else 0 for at in indices.tolist()]
 
 
 def has_blended_edges(mask: Array) -> bool:
@@ -459,17 +462,18 @@ def has_blended_edges(mask: Array) -> bool:
     views = [lines[:: max(1, len(lines) // LINES_READ)] for lines in (mask, mask.swapaxes(0, 1))]
     if mask.ndim == 3:  # Blending is linear, so a weighted sum of the channels shows the ramps.
         views = [lines @ np.array([1, 2, 4], np.int16) for lines in views]
+    views = [lines.T.copy() for lines in views]  # NumPy compares contiguous rows fastest.
     edges = ramps = jumps = 0
-    for lines in views:
-        for changes in (lines[:, 1:] > lines[:, :-1], lines[:, 1:] < lines[:, :-1]):
+    for view in views:
+        for changes in (view[1:] > view[:-1], view[1:] < view[:-1]):
             edges += int(np.count_nonzero(changes))
-            ramps += int(np.count_nonzero(changes[:, 1:] & changes[:, :-1]))
+            ramps += int(np.count_nonzero(changes[1:] & changes[:-1]))
     # In a mask with hardly any regions, ramps arise by chance.
-    is_noise = edges > MAX_EDGE_SHARE * sum(lines.size for lines in views)
+    is_noise = edges > MAX_EDGE_SHARE * sum(view.size for view in views)
     if is_noise or ramps < max(MIN_RAMPS, RAMP_SHARE * edges):
         return False
-    for lines in views:
-        steps = np.abs(np.subtract(lines[:, 1:], lines[:, :-1], dtype=np.int32))
+    for view in views:
+        steps = np.abs(np.subtract(view[1:], view[:-1], dtype=np.int32))
         flat = steps == 0
-        jumps += int(np.count_nonzero((steps[:, 1:-1] > 1) & flat[:, 2:] & flat[:, :-2]))
+        jumps += int(np.count_nonzero((steps[1:-1] > 1) & flat[2:] & flat[:-2]))
     return ramps >= jumps / 2

@@ -30,7 +30,7 @@ from seglab.core.errors import DataError, SeglabError
 from seglab.core.parallel import MOST_THREADS, STOP_SIGNALS, available_cores
 from seglab.core.sample import Array
 from seglab.index.metadata_cache import MetadataCache
-from seglab.index.records import MISSING, Records, encode, measure, short_hash
+from seglab.index.records import EMPTY_ROW, Record, Records, encode, measure, short_hash
 from seglab.io.cache_keys import code_version, digest_of, has_reliable_stamp, stamp_of, stamp_of_all
 from seglab.sources.files import FileSource
 from seglab.sources.source import Reading, Source, Stored
@@ -80,11 +80,11 @@ class Scanner:
 
     def __init__(self, source: Source, reading: Reading, cache: MetadataCache) -> None:
         self._source, self._reading, self._cache = source, reading, cache
-        self._signatures = len(source) <= MAX_COMPARED
-        kind, drawing, listing = type(source), None, None
+        self._signatures = len(source.whole) <= MAX_COMPARED
+        kind, drawing, listing = type(source.whole), None, None
         if kind.stored is not FileSource.stored or kind.files is not FileSource.files:
             # Such a source may draw its masks, or cut its samples out of shared files.
-            drawing = code_version(kind), source.options(), source.labels.ignore_label
+            drawing = code_version(kind), source.whole.options(), source.labels.ignore_label
             listing = source.digest(), source.labels.to_dict()
         options = reading.labels.to_dict(), reading.decoder, reading.channels, reading.extras
         self._content_options = digest_of((options, self._signatures, drawing))
@@ -158,15 +158,18 @@ class Scanner:
         found = {position: cached[stamp] for position, stamp in stamps.items() if stamp in cached}
         for group in self._read([position for position in positions if position not in found]):
             cached = self._cache.get_many(files.content_key for files in group)
-            failed = self._decode(group, cached, entries)
+            decoded = self._decode([files for files in group if files.content_key not in cached])
             for files in group:
-                record = found[files.position] = cached[files.content_key]
-                stamp = stamps[files.position]
+                position, key = files.position, files.content_key
+                record = decoded.get(position)
+                found[position] = encode(record.row, record.tables) if record else cached[key]
+                entries |= record.signature_entry() if record else {}
                 # A large TIFF is hashed and decoded in separate reads, and may change meanwhile.
-                changed = files.on_disk and self._stamp_key(files.position) != stamp
-                if files.content_key not in failed and not changed:
-                    entries |= dict.fromkeys(filter(None, [files.content_key, stamp]), record)
-        return [found.get(position, MISSING) for position in positions], entries
+                changed = files.on_disk and self._stamp_key(position) != stamps[position]
+                if not (changed or (record and record.row["failed"])):
+                    entries[key] = entries[stamps[position] or key] = found[position]
+        missing = encode(EMPTY_ROW | {"failed": True}, {})
+        return [found.get(position, missing) for position in positions], entries
 
     def _stamp_key(self, position: int) -> bytes | None:
         """Return a sample's cache key by stamp, or None if a change might go unnoticed."""
@@ -203,28 +206,14 @@ class Scanner:
                     return
         yield group
 
-    def _decode(
-        self, group: list[SampleFiles], records: dict[bytes, bytes], signatures: dict[bytes, bytes]
-    ) -> set[bytes]:
-        """Add the samples that `records` lacks to both dicts, and return the keys that failed."""
-        group = [files for files in group if files.content_key not in records]
+    def _decode(self, group: list[SampleFiles]) -> dict[int, Record]:
+        """Decode and measure a group of samples, and return their records by position."""
         is_huge = any(files.area > MAX_PIXELS_IN_PARALLEL for files in group)
         with self._huge_image_lock if is_huge else nullcontext():
-            measured = measure([files.stored for files in group], self._reading, self._signatures)
-        failed = set()
-        for files, record in zip(group, measured, strict=True):
+            records = measure([files.stored for files in group], self._reading, self._signatures)
+        for files, record in zip(group, records, strict=True):
             record.row["file"], record.row["labels"] = files.hashes
-            records[files.content_key] = encode(record.row, record.tables)
-            if record.signature is not None:
-                signatures[signature_key(record.row["pixels"])] = record.signature.to_bytes()
-            if record.row["failed"]:
-                failed.add(files.content_key)
-        return failed
-
-
-def signature_key(pixel_hash: int) -> bytes:
-    """The key of an image's `Signature` in the metadata cache."""
-    return b"signature %d" % pixel_hash
+        return {files.position: record for files, record in zip(group, records, strict=True)}
 
 
 def _start_process(scanner: Scanner) -> None:

@@ -12,7 +12,6 @@ import cv2
 import numpy as np
 
 from seglab.core.errors import DataError
-from seglab.core.parallel import parallel_map
 from seglab.core.sample import Array
 from seglab.index.dataset_index import DatasetIndex
 from seglab.index.labels import LabelStatistics
@@ -75,7 +74,7 @@ def pixel_types(index: DatasetIndex) -> PixelTypes:
 
 def pixel_ranges(index: DatasetIndex, positions: Array | None = None) -> tuple[Range, ...] | None:
     """A `robust_range` for each channel of the images of more than 8 bits, if there are any."""
-    rows = LabelStatistics(index, positions).rows(index.records.quantiles)["at_levels"]
+    rows = LabelStatistics(index, positions).rows(index.records.quantiles)["numbers"]
     by_channel = rows.reshape(-1, index.source.reading.channels, len(LEVELS)).swapaxes(0, 1)
     return tuple(map(robust_range, by_channel)) if len(rows) else None
 
@@ -110,7 +109,7 @@ def channel_moments(index: DatasetIndex, positions: Array) -> tuple[list[float],
     if not (weights := samples["valid_pixels"]).any():
         return [], []
     rows = records.moments[np.isin(records.moments["sample"], samples["sample"])]
-    moments = rows["moments"].reshape(len(samples), -1, 2)
+    moments = rows["numbers"].reshape(len(samples), -1, 2)
     white = np.where((samples["type"] == b"uint8") & (not is_scaled), 255.0, 65535.0)
     moments[:, : reading.channels] /= white[:, None, None] ** [1, 2]
     mean, square = np.average(moments, 0, weights).T
@@ -199,13 +198,12 @@ def _one_sided_classes(found: LabelStatistics) -> tuple[bool, bool]:
 
 def _has_sided_labels(index: DatasetIndex, positions: Array) -> bool:
     """Whether the images of a label differ from their flips in the same way, as letters do."""
-    rows, by_label, agreeing = index.records.asymmetry, defaultdict(list), []
+    by_label, agreeing = defaultdict(list), []
     for position in np.random.default_rng(0).permutation(positions).tolist():
         by_label[index.classes[position]].append(position)
-    row_of = rows["sample"].searchsorted(np.arange(len(index.source)))
     for alike in (alike for alike in by_label.values() if len(alike) > 1):
         for group in np.array_split(alike, max(len(alike) // IMAGES_COMPARED, 1)):
-            directions = rows["direction"][row_of[group]].astype(np.float32)
+            directions = index.records.samples["asymmetry"][group].astype(np.float32)
             directions /= np.linalg.norm(directions, axis=1, keepdims=True) + 1e-6
             others = directions.sum(axis=0) - directions
             agreeing += ((others * directions).sum(axis=1) > 0).tolist()
@@ -221,11 +219,10 @@ def _grain_of_masks(index: DatasetIndex, positions: Array) -> float:
         mask = (mask > 0.5).astype(np.uint8) if source.labels.soft else mask
         return downsampling_overlaps(mask, source.labels.num_classes)
 
-    threads = 1 if index.sizes[chosen].prod(axis=1).max() > MAX_MASK_PIXELS // 2 else None
     options = source.labels.to_dict(), source.reading.decoder, source.options()
     return index.cache.memoize(
         ("grain", options, index.hashes[chosen].tobytes()),
-        lambda: grain(np.sum(list(parallel_map(overlaps, chosen, threads)), axis=0)),
+        lambda: grain(np.sum(list(index.map(overlaps, chosen)), axis=0)),
     )
 
 

@@ -16,18 +16,18 @@ from seglab.inspection.thumbnails import Thumbnail
 from seglab.sources.base import DataSet
 from seglab.sources.decoder import UNCLEAR_ORIENTATION
 from seglab.sources.source import NO_CLASSES, Source
-from seglab.sources.storage import is_image
 from seglab.splits.leaks import DUPLICATE, Leaks
 from seglab.splits.splits import Splits
 
 THUMBNAILS = 6
-ILLUSTRATED_FINDINGS = 24
+ILLUSTRATED = 24
+"""Only this many findings get thumbnails."""
 DRAWINGS = {
     faults.BLENDED_MASK: thumbnails.of_border,
     faults.JPEG_MASK: thumbnails.of_border,
     UNCLEAR_ORIENTATION: thumbnails.of_both_ways,
 }
-"""The kinds of fault that have a thumbnail of their own. Others show the image and its mask."""
+"""The kinds of fault that need a special thumbnail. Others show the image and its mask."""
 
 
 def check_dataset(data: Splits | DataSet, threads: int = 0) -> Report:
@@ -52,13 +52,9 @@ def _check(splits: Splits) -> Report:
     if not dataset.has_classes and hides_colours(labels.values()):
         in_colour = Splits(dataset, IN_COLOUR)
         labels = faults.label_statistics(in_colour, _list(in_colour)[0])
-    findings, owners = group(listing_errors, "error"), dict[str, SampleFault]()
-    if labels:
-        findings, owners = _findings(splits, labels, listing_errors)
+    findings, samples = _findings(splits, labels, listing_errors)
     findings, overrides = _with_advice(dataset, labels, findings)
-    findings[:ILLUSTRATED_FINDINGS] = [
-        _illustrated(finding, owners, sources) for finding in findings[:ILLUSTRATED_FINDINGS]
-    ]
+    findings[:ILLUSTRATED] = [_illustrated(each, samples) for each in findings[:ILLUSTRATED]]
     findings += itertools.starmap(_leak_finding, faults.leaks_between(splits, list(sources)))
     return replace(
         report,
@@ -101,6 +97,8 @@ def _findings(
     splits: Splits, labels: SplitLabels, listing_errors: Sequence[Fault]
 ) -> tuple[list[Finding], dict[str, SampleFault]]:
     """The errors and warnings, and for each faulty file the sample that it belongs to."""
+    if not labels:
+        return group(listing_errors, "error"), {}
     dataset, of_samples = splits.dataset, list(faults.sample_errors(labels))
     errors = [*listing_errors, *(found.fault for found in of_samples)]
     if dataset.has_classes and "train" in labels:
@@ -119,15 +117,13 @@ def _findings(
 
     reported = {(fault.kind, fault.file) for fault in errors}
     for split in labels.values():
-        predicted = split.where(split.index.records.samples["predicted_mask"])
-        found = [faults.damage_fault(split, at) for at in split.where(split.damaged)]
-        found += [faults.mask_fault(split, at, faults.IGNORED_MASK) for at in split.wholly_ignored]
-        found += [faults.mask_fault(split, at, faults.PREDICTED_MASK) for at in predicted]
+        doubtful = faults.doubtful_masks(split).items()
+        found = [faults.mask_fault(split, at, kind) for kind, masks in doubtful for at in masks]
         warnings += [fault for fault, *_ in found if (fault.kind, fault.file) not in reported]
         of_samples += found
     warnings += faults.absent_classes(labels, dataset.task_kind.unit)
-    owners = {found.fault.file: found for found in of_samples}
-    return group(errors, "error") + group(warnings, "warning"), owners
+    samples = {found.fault.file: found for found in of_samples}
+    return group(errors, "error") + group(warnings, "warning"), samples
 
 
 def _with_advice(
@@ -156,23 +152,19 @@ def _with_advice(
     return group([missing], "error") + findings, classes.overrides
 
 
-def _illustrated(
-    finding: Finding, owners: Mapping[str, SampleFault], sources: Mapping[str, Source]
-) -> Finding:
+def _illustrated(finding: Finding, samples: Mapping[str, SampleFault]) -> Finding:
     """The finding with a thumbnail of each of its first few files."""
     draw, images = DRAWINGS.get(finding.kind, thumbnails.of_sample), list[Thumbnail]()
     for fault in finding.faults[:THUMBNAILS]:
-        if owner := owners.get(fault.file):
-            images += draw(owner.source, owner.position, fault.file)
-        elif sources and is_image(fault.file):
-            images += thumbnails.of_file(next(iter(sources.values())), fault.file)
+        if sample := samples.get(fault.file):
+            images += draw(sample.source, sample.position, fault.file)
     return replace(finding, thumbnails=tuple(images))
 
 
 def _leak_finding(severity: faults.Severity, fix: str, leaks: Leaks) -> Finding:
     found, images = leaks.faults(fix), []
     for leak, fault in zip(leaks.found[:THUMBNAILS], found, strict=False):
-        pair = list(zip(leaks.sources, (leak.sample, leak.other), strict=True))
+        pair = zip(leaks.sources, (leak.sample, leak.other), strict=True)
         images += thumbnails.of_pair(pair, fault.file)
     return Finding(severity, DUPLICATE, found[0].fix, tuple(found), tuple(images))
 

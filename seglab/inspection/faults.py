@@ -16,11 +16,9 @@ import numpy as np
 
 from seglab.core.errors import DataError, Fault
 from seglab.core.formatting import counted
-from seglab.core.parallel import parallel_map
 from seglab.datasets import cityscapes
 from seglab.index.dataset_index import meanings
-from seglab.index.labels import LabelStatistics, ValueCounts, mask_value_counts, values_found
-from seglab.index.scan import MAX_PIXELS_IN_PARALLEL
+from seglab.index.labels import LabelStatistics, all_values, mask_value_counts, values_found
 from seglab.inspection import advice
 from seglab.labels import Colour
 from seglab.sources.source import Source
@@ -75,7 +73,7 @@ class SampleFault(NamedTuple):
 
 
 def precheck(data: DataModule) -> None:
-    """Before training: raise DataError if a fault in train or val would stop or spoil the run."""
+    """Before training: raise DataError if train or val has an error, and log warnings."""
     names = ("train", "val") if data.validates else ("train",)
     splits = label_statistics(data.splits, {name: data.source(name) for name in names})
     train, skipped = splits["train"], "unreadable" if data.dataset.skip_unreadable else None
@@ -84,11 +82,9 @@ def precheck(data: DataModule) -> None:
         raise DataError.of(*dict.fromkeys(errors))
 
     for split in splits.values():
-        if damaged := split.where(split.damaged):
-            _warn([damage_fault(split, damaged[0]).fault], len(damaged))
-        if predicted := split.where(split.index.records.samples["predicted_mask"]):
-            first = mask_fault(split, predicted[0], PREDICTED_MASK)
-            _warn([first.fault], len(predicted))
+        for kind, positions in doubtful_masks(split).items():
+            if positions and kind != IGNORED_MASK:
+                _warn([mask_fault(split, positions[0], kind).fault], len(positions))
     _warn(ignored_values(splits))
     if len(shown := np.flatnonzero(train.class_counts)) == 1:
         message = "Every label in train is '%s', so a perfect score would mean nothing."
@@ -114,10 +110,15 @@ def mask_fault(split: LabelStatistics, position: int, kind: str) -> SampleFault:
     return SampleFault(fault, split.index.source, position)
 
 
-def damage_fault(split: LabelStatistics, position: int) -> SampleFault:
-    """The fault of a mask that is `damaged`."""
-    is_jpeg = split.index.records.samples["jpeg_mask"][position]
-    return mask_fault(split, position, JPEG_MASK if is_jpeg else BLENDED_MASK)
+def doubtful_masks(split: LabelStatistics) -> dict[str, list[int]]:
+    """For each kind of warning about a mask, the positions of the masks that get it."""
+    samples = split.index.records.samples
+    return {
+        JPEG_MASK: split.where(split.damaged & samples["jpeg_mask"]),
+        BLENDED_MASK: split.where(split.damaged & ~samples["jpeg_mask"]),
+        IGNORED_MASK: split.wholly_ignored,
+        PREDICTED_MASK: split.where(samples["predicted_mask"]),
+    }
 
 
 def sample_errors(splits: SplitLabels) -> Iterator[SampleFault]:
@@ -125,13 +126,12 @@ def sample_errors(splits: SplitLabels) -> Iterator[SampleFault]:
     yield from _palette_errors(splits)
     fix, shortcut = _unknown_label_fixes(splits)
     for split in splits.values():
-        index, suspects = split.index, split.where(split.index.may_have_faults)
-        is_huge = index.sizes.prod(axis=1).max(initial=0) > MAX_PIXELS_IN_PARALLEL
-        results = parallel_map(index.faults, suspects, 1 if is_huge else None)
-        for position, faults in zip(suspects, results, strict=True):
+        index, positions = split.index, split.where(split.index.may_have_faults)
+        for position, faults in zip(positions, index.map(index.faults, positions), strict=True):
             for fault in faults:
                 if fault.kind in (UNKNOWN_LABEL, UNKNOWN_COLOUR) and split.damaged[position]:
-                    cause = damage_fault(split, position).fault
+                    is_jpeg = index.records.samples["jpeg_mask"][position]
+                    cause = mask_fault(split, position, JPEG_MASK if is_jpeg else BLENDED_MASK)[0]
                     detail = f"{cause.detail}; {fault.detail}"
                     fault = replace(cause, detail=detail, fix=cause.fix + shortcut)
                 elif fault.kind in (UNKNOWN_LABEL, UNKNOWN_COLOUR) and fix:
@@ -151,13 +151,13 @@ def _unknown_label_fixes(splits: SplitLabels) -> tuple[str | None, str]:
     fix = advice.unknown_label_fix(values_found(splits.values()), masks, labels)
     if labels.stored_colours:
         return fix, "\nOr leave the unknown colours out with dataset.others=ignore."
-    if labels.num_classes == 2 and advice.is_black_and_white(_all_values(splits)):
+    if labels.num_classes == 2 and advice.is_black_and_white(all_values(splits.values())):
         return fix, f"\nOr cut the greys into two classes with {advice.THRESHOLD}."
     return fix, ""
 
 
 def _palette_errors(splits: SplitLabels) -> Iterator[SampleFault]:
-    """Editors and PNG optimisers renumber a palette, so that masks look right but read wrongly."""
+    """An error for each mask whose palette was renumbered, as editors and PNG optimisers do."""
     first: dict[Colour, tuple[int, LabelStatistics, int]] = {}
     details = {}
     for split in splits.values():
@@ -181,7 +181,7 @@ def ignored_values(splits: SplitLabels) -> list[Fault]:
     labels = next(iter(splits.values())).labels
     if not labels.ignores_others:
         return []
-    counts, known, faults = _all_values(splits), meanings(labels), []
+    counts, known, faults = all_values(splits.values()), meanings(labels), []
     fix = "They count in neither loss nor scores, because dataset.others is ignore."
     for value, pixels in counts.pixels.most_common():
         if value not in known and (isinstance(value, tuple) or value >= 0):
@@ -233,17 +233,14 @@ def leaks_between(splits: Splits, names: Sequence[str]) -> Iterator[tuple[Severi
     for earlier, later in itertools.combinations(names, 2):
         if not (leaks := splits.leaks(later, earlier)).found:
             continue
-        fix = f"They flatter the {later} score. Remove them from {later} or from {earlier}"
-        if splits.stored_name(later) == earlier:  # The user's own grouping has separated them.
-            yield (
-                "warning",
-                "They flatter the score. dataset.group=auto keeps them together.",
-                leaks,
-            )
+        fix = f"They inflate the {later} score. Remove them from {later} or from {earlier}"
+        if splits.stored_name(later) == earlier:  # The user's `dataset.group` has separated them.
+            fix = "They inflate the score. dataset.group=auto keeps them together."
+            yield "warning", fix, leaks
         elif earlier == "train" or splits.divides:
             fix += f", or leave them out of {later} with dataset.skip_copies=true."
             yield "error" if leaks.harmful else "warning", fix, leaks
-        else:  # Nothing is trained on val, so these flatter only a score that val has selected.
+        else:  # Nothing is trained on val, so these inflate only a score that val has selected.
             yield "warning", f"{fix}.", leaks
 
 
@@ -262,10 +259,6 @@ def _warn(found: Sequence[Fault], total: int = 0) -> None:
         others = (total or len(found)) - 1
         more = f", and {others:,} more likewise" if others else ""
         log.warning("%s %s%s. %s", found[0].file, found[0].detail, more, found[0].fix)
-
-
-def _all_values(splits: SplitLabels) -> ValueCounts:
-    return sum((split.mask_values for split in splits.values()), ValueCounts())
 
 
 def _mask_name(split: LabelStatistics, position: int) -> str:

@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
-import difflib
 import io
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import Annotated, Literal, NamedTuple
 
 import numpy as np
 import torch
+from matplotlib import colormaps
+from matplotlib.figure import Figure
 
-from seglab.core.errors import ConfigError, DataError
+from seglab.core.bounds import Range, check_fields
+from seglab.core.errors import ConfigError, Fault
 from seglab.core.files import OutputFolder
 from seglab.core.formatting import counted
 from seglab.core.sample import Array, Sample
+from seglab.data.batch_maker import BatchMaker, nothing_readable
 from seglab.data.module import DataModule
 from seglab.data.sampling import BatchIndices, Shard
 from seglab.drawing import classes_in, overlay, panel_figure, short_path, shrink
@@ -29,7 +32,12 @@ from seglab.transforms.builtin.mixing import Mixer
 from seglab.transforms.pipeline import Pipeline
 from seglab.transforms.step import RandomKey
 
-MOST_SAMPLES = 64
+Layer = Literal["image", "overlay", "extras"]
+Read = tuple[Sample, int, RandomKey]
+"""An untransformed sample, its index in the split, and the key of its random draws."""
+PANEL_SIDE = 640
+COLUMNS = 4
+FORMATS = (".png", ".jpg", ".jpeg", ".webp", ".pdf", ".svg")
 
 
 class PreviewSample(NamedTuple):
@@ -53,77 +61,56 @@ class View:
     split: str = "train"
     sample: int | str | None = None
     """An index in the split, or a file name. None means the first sample of training."""
-    count: int = 4
+    count: Annotated[int, Range(1, 64)] = 4
 
     def __post_init__(self) -> None:
-        if not 1 <= self.count <= MOST_SAMPLES:
-            raise ConfigError(f"count must be from 1 to {MOST_SAMPLES}, not {self.count}.")
+        check_fields(self)
 
     def pipeline(self, data: DataModule) -> Pipeline:
         """Return the pipeline of transforms for this split."""
         return data.pipelines.train if self.split == "train" else data.pipelines.eval
 
     def select(self, data: DataModule) -> list[PreviewSample]:
-        """Return the samples of this view, in the order in which they are drawn."""
-        pipeline, samples = self.pipeline(data), self._samples(data)
-        if self.view == "batch" and self.split == "train" and data.pipelines.batch:
-            return list(itertools.islice(self._mixed(data, data.pipelines.batch), self.count))
+        """Return the samples of this view in order, reading them as the data loader does."""
+        maker, pipeline = data.batch_maker(self.split, self.split == "train"), self.pipeline(data)
+        if self.view == "batch" and maker.mixer:
+            batches = (_mix(maker.read(r, {}), pipeline, maker.mixer) for r in self._requests(data))
+            return list(itertools.islice(itertools.chain.from_iterable(batches), self.count))
+        samples = self._samples(data, maker)
         if self.view == "batch":
             batch = itertools.islice(samples, self.count)
-            return [PreviewSample(sample.id, pipeline(sample, key)) for sample, key in batch]
-        sample, key = next(samples)
+            return [PreviewSample(sample.id, pipeline(sample, key)) for sample, _, key in batch]
+        sample, index, key = next(samples)
         if self.view == "steps":
-            stages = [
-                PreviewSample(name, stage, name) for name, stage in pipeline.trace(sample, key)
-            ]
-            return [PreviewSample(sample.id, sample), *stages]
-        seed, epoch, position = key
-        draws = [pipeline(sample, (seed, epoch + n, position)) for n in range(self.count)]
-        return [
-            PreviewSample(f"draw {n + 1}" if n else sample.id, draw) for n, draw in enumerate(draws)
-        ]
+            steps = (PreviewSample(name, step, name) for name, step in pipeline.trace(sample, key))
+            return [PreviewSample(sample.id, sample), *steps]
+        (seed, epoch, position), draws = key, [PreviewSample(sample.id, pipeline(sample, key))]
+        for number in range(1, self.count):
+            key = seed, epoch + number, position
+            if data.coverage:  # The key also decides which window of a large image is read.
+                sample = maker.samples.visit(index, key)
+            draws.append(PreviewSample(f"draw {number + 1}", pipeline(sample, key)))
+        return draws
 
-    def _mixed(self, data: DataModule, mixer: Mixer) -> Iterator[PreviewSample]:
-        """Mix whole batches, because a sample may be mixed with one that is not shown."""
-        plan, maker = data.training_plan(Shard()), data.batch_maker("train", training=True)
-        batches = list(map(plan.batch_indices, range(min(plan.batches_per_epoch, self.count))))
-        if self.sample is not None:
-            samples = len(source := data.source("train"))
-            indices = ((self._position(source) + np.arange(data.batch_size)) % samples).tolist()
-            batches = [BatchIndices(indices, indices)]
-        for batch in batches:
-            read = list(maker.read(batch, {}))
-            yield from _mix([data.pipelines.train(s, key) for s, _, key in read], mixer, read[0][2])
+    def _samples(self, data: DataModule, maker: BatchMaker) -> Iterator[Read]:
+        skipped: dict[int, Fault] = {}
+        for request in self._requests(data):
+            yield from maker.read(request, skipped)
+        if len(skipped) >= len(maker.samples):
+            raise nothing_readable(skipped)
 
-    def _samples(self, data: DataModule) -> Iterator[tuple[Sample, RandomKey]]:
-        source = data.source(self.split)
-        skipped: list[DataError] = []
-        coverage = data.coverage if self.split == "train" else None
-        roomy = self.view == "draws"
-        for index, key, visit in self._order(data, source):
-            try:
-                window = coverage.window(index, key, visit, roomy) if coverage else None
-                yield source.window(index, window) if window else source[index], key
-            except DataError as error:
-                skippable = data.dataset.skip_unreadable and self.sample is None
-                if not (skippable and error.is_unreadable):
-                    raise
-                skipped.append(error)
-        if len(skipped) >= len(source):
-            raise skipped[0]
-
-    def _order(
-        self, data: DataModule, source: Source
-    ) -> Iterator[tuple[int, RandomKey, int | None]]:
+    def _requests(self, data: DataModule) -> Iterable[BatchIndices]:
+        """Return the batches of the first epoch, or one batch that starts at `sample`."""
         if self.split == "train" and self.sample is None:
             plan = data.training_plan(Shard())
-            for batch in map(plan.batch_indices, range(plan.batches_per_epoch)):
-                for index, at, visit in itertools.zip_longest(*batch[:2], batch.visits):
-                    yield index, (data.seed, batch.epoch, at), visit
-            return
-        seed = data.seed if self.split == "train" else 0
-        for index in range(self._position(source), len(source)):
-            yield index, (seed, 0, index), None
+            return map(plan.batch_indices, range(plan.batches_per_epoch))
+        source = data.source(self.split)
+        first, mixes = self._position(source), self.split == "train" and data.pipelines.batch
+        if self.sample is not None:
+            source.raw(first, lazily=True)  # Raise if it is unreadable, and do not skip it.
+        stop = first + data.batch_size if mixes else len(source)
+        indices = [index % len(source) for index in range(first, stop)]
+        return [BatchIndices(indices, indices)]
 
     def _position(self, source: Source) -> int:
         if not isinstance(self.sample, str):
@@ -138,14 +125,16 @@ class View:
         for index, name in enumerate(ids):
             if f"/{name}".endswith(wanted) or wanted.endswith(f"/{name}"):
                 return index
-        nearest = difflib.get_close_matches(self.sample, ids[:10_000], n=1) or ids
         raise ConfigError(
             f"sample: the {self.split} split has no '{self.sample}'. Names look like "
-            f"'{nearest[0]}'; split= chooses another split."
+            f"'{ids[0]}'; split= chooses another split."
         )
 
 
-def _mix(samples: list[Sample], mixer: Mixer, key: RandomKey) -> Iterator[PreviewSample]:
+def _mix(reads: Iterable[Read], pipeline: Pipeline, mixer: Mixer) -> Iterator[PreviewSample]:
+    """Transform and mix a full batch, since a sample may be mixed with one that is not shown."""
+    originals, _, keys = zip(*reads, strict=True)
+    samples = list(map(pipeline, originals, keys))
     if len({sample.size for sample in samples}) > 1:
         raise ConfigError(
             "transforms.batch needs images of one size. "
@@ -156,23 +145,11 @@ def _mix(samples: list[Sample], mixer: Mixer, key: RandomKey) -> Iterator[Previe
     if masks := [sample.mask for sample in samples if sample.mask is not None]:
         stacked = np.stack(masks)
         batch["mask"] = torch.from_numpy(stacked.astype(np.float32))  # torch cannot roll uint16.
-    share = mixer(batch, key).share
+    share = mixer(batch, keys[0]).share
     for row, sample in enumerate(samples):
         mask = batch["mask"][row].numpy().astype(stacked.dtype) if masks else None
         mixed = replace(sample, image=images[row], mask=mask)
-        yield PreviewSample(
-            sample.id, mixed, second=samples[row - 1] if share < 1 else None, share=share
-        )
-
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
-Layer = Literal["image", "overlay", "extras"]
-
-PANEL_SIDE = 640
-COLUMNS = 4
-FORMATS = (".png", ".jpg", ".jpeg", ".webp", ".pdf", ".svg")
+        yield PreviewSample(sample.id, mixed, second=samples[row - 1], share=share)
 
 
 @dataclass(frozen=True, eq=False)
@@ -201,12 +178,6 @@ class Preview:
         return buffer.getvalue()
 
 
-class _Row(NamedTuple):
-    title: str
-    images: list[Array]
-    captions: list[str]
-
-
 def image_path(path: str | Path) -> Path:
     """Return the path, or raise ConfigError if its suffix is not a figure format."""
     path = Path(path).expanduser()
@@ -221,27 +192,22 @@ def draw_preview(
 ) -> Preview:
     """Draw each named setting. Several settings get a row each, with one sample in each column."""
     previewed = {name: view.select(data) for name, (data, view) in settings.items()}
-    rows: list[_Row] = []
+    rows, row_titles, captions = [], [], []
     for name, (data, view) in settings.items():
         stacks = [_stack(shown, view.pipeline(data), data, layers) for shown in previewed[name]]
-        captions = [_caption(shown, data.labels) for shown in previewed[name]]
+        titles = [_caption(shown, data.labels) for shown in previewed[name]]
         width = len(stacks) if len(settings) > 1 else _columns(len(stacks))
         for start in range(0, len(stacks), width):
-            part = slice(start, start + width)
-            for depth, images in enumerate(zip(*stacks[part], strict=True)):
-                rows.append(_Row(name, list(images), [] if depth else captions[part]))
+            for depth, images in enumerate(zip(*stacks[start : start + width], strict=True)):
+                rows.append(images)
+                row_titles.append(name if len(settings) > 1 else "")
+                captions.append([] if depth else titles[start : start + width])
 
     samples = {name: [shown.sample for shown in row] for name, row in previewed.items()}
     masks = [s.mask for row in samples.values() for s in row if s.mask is not None]
     labels, *others = {data.labels for data, _ in settings.values()}
-    has_legend = bool(masks) and "overlay" in layers and not others
-    figure = panel_figure(
-        [row.images for row in rows],
-        labels=labels if has_legend else None,
-        row_titles=[row.title for row in rows] if len(settings) > 1 else None,
-        captions=[row.captions for row in rows],
-        classes=classes_in(masks, labels),
-    )
+    legend = labels if masks and "overlay" in layers and not others else None
+    figure = panel_figure(rows, captions, legend, classes_in(masks, labels), row_titles)
     return Preview(figure, samples, [data.splits for data, _ in settings.values()])
 
 
@@ -251,7 +217,7 @@ def _columns(count: int) -> int:
 
 def _caption(shown: PreviewSample, labels: LabelScheme) -> str:
     height, width = shown.sample.size
-    if shown.second is not None:
+    if shown.second is not None and shown.share < 1:
         parts = (shown.share, shown.sample), (1 - shown.share, shown.second)
         return "\n".join(f"{share:.0%} {_subject(sample, labels)}" for share, sample in parts)
     label = "" if shown.sample.label is None else f"{labels.name_of(shown.sample.label)}, "
@@ -270,16 +236,13 @@ def _stack(
     image = shrink(pipeline.to_image(sample.image, shown.after), PANEL_SIDE)
     panels = [image] if "image" in layers else []
     if "overlay" in layers and sample.mask is not None:
-        # If the image has a panel of its own, a grey backdrop makes the colours match the legend.
-        backdrop = _greyed(image) if panels else image
+        # If the image has a separate panel, a grey backdrop makes the colours match the legend.
+        grey = np.rint(image.mean(axis=2, keepdims=True)).astype(np.uint8)
+        backdrop = grey.repeat(3, axis=2) if panels else image
         panels.append(overlay(backdrop, shrink(sample.mask, PANEL_SIDE), data.labels))
     if "extras" in layers:
         panels += [shrink(_heat_map(values), PANEL_SIDE) for values in _extras(sample, data)]
     return panels or [image]
-
-
-def _greyed(image: Array) -> Array:
-    return np.rint(image.mean(axis=2, keepdims=True)).astype(np.uint8).repeat(3, axis=2)
 
 
 def _extras(sample: Sample, data: DataModule) -> list[Array]:
@@ -291,8 +254,6 @@ def _extras(sample: Sample, data: DataModule) -> list[Array]:
 
 
 def _heat_map(values: Array) -> Array:
-    from matplotlib import colormaps
-
     plane = values.mean(axis=2)
     scaled = (plane - plane.min()) / (np.ptp(plane) or 1)
     return colormaps["viridis"](scaled, bytes=True)[..., :3]

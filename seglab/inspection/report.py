@@ -4,20 +4,18 @@ from __future__ import annotations
 
 import io
 import json
-import math
 import re
 import shlex
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field
-from functools import lru_cache
+from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import jinja2
 import numpy as np
 from rich import box
-from rich.console import RenderableType
 from rich.table import Table
 from rich.text import Text
 
@@ -26,7 +24,6 @@ from seglab.core.console import Console
 from seglab.core.errors import Fault
 from seglab.core.files import OutputFolder
 from seglab.core.formatting import as_list, counted, percent, printable
-from seglab.core.task_kinds import TaskName
 from seglab.index.dataset_index import Value
 from seglab.index.labels import LabelStatistics, ValueCounts, frequency_weights
 from seglab.index.statistics import channel_moments
@@ -38,15 +35,13 @@ from seglab.splits.holdout import TABLE, HoldoutSplit
 from seglab.splits.splits import Splits
 
 STORED_VALUES_KEPT = 1024
-FILES_SHOWN, FILES_FOLDED = 8, 500
-ROWS_SHOWN = 40
-SIZES_PLOTTED = 1500
+FILES_SHOWN, ROWS_SHOWN = 8, 40
 STYLES = {"error": "bold red", "warning": "bold yellow"}
 
 
 @dataclass(frozen=True)
 class Finding:
-    """Faults of one kind with one fix. An error stops training; a warning deserves a look."""
+    """Faults of one kind with one fix. An error stops training, and a warning does not."""
 
     severity: Severity
     kind: str
@@ -130,19 +125,18 @@ class Report:
     """How val was held out, if the dataset has no val split."""
 
     @property
-    def task(self) -> TaskName:
-        return self.data.dataset.task
-
-    @property
     def labels(self) -> LabelScheme:
+        """The label scheme that the masks were read with."""
         return self.data.labels
 
     @property
     def errors(self) -> list[Finding]:
+        """The findings that stop training."""
         return [finding for finding in self.findings if finding.severity == "error"]
 
     @property
     def warnings(self) -> list[Finding]:
+        """The findings that do not stop training."""
         return [finding for finding in self.findings if finding.severity == "warning"]
 
     @property
@@ -181,7 +175,7 @@ class Report:
         return {
             "ok": self.ok,
             "root": self.root,
-            "task": self.task,
+            "task": self.data.dataset.task,
             "classes": list(self.labels.names),
             "findings": [finding.to_dict() for finding in self.findings],
             "splits": {name: asdict(split) for name, split in self.splits.items()},
@@ -229,25 +223,20 @@ def _as_text(report: Report, complete: bool = False) -> str:
 
 
 def print_report(report: Report, console: Console, complete: bool = False) -> None:
-    """Print the report. Lines are never broken, so that paths and overrides can be copied."""
-    for part in _parts(report, complete):
-        console.print(part, soft_wrap=isinstance(part, Text))
-
-
-def _parts(report: Report, complete: bool) -> Iterator[RenderableType]:
-    """The statistics come first, so that the faults are what stays in view in a terminal."""
-    yield Text(printable(report.root), "bold")
-    rows = None if complete else ROWS_SHOWN
+    """Print the statistics and then the findings, so that those stay in view in a terminal."""
+    # Lines are never broken, so that paths and overrides can be copied.
+    write, rows = partial(console.print, soft_wrap=True), None if complete else ROWS_SHOWN
+    write(Text(printable(report.root), "bold"))
     if report.splits:
-        yield _split_table(report)
-        yield _class_table(report, rows) if report.labels.names else _value_table(report, rows)
+        console.print(_split_table(report))
+        console.print((_class_table if report.labels.names else _value_table)(report, rows))
     if report.class_weights and report.ok and (complete or report.labels.num_classes <= ROWS_SHOWN):
-        yield Text(f"To give rare classes more weight: {report.weights_override}\n")
+        write(Text(f"To give rare classes more weight: {report.weights_override}\n"))
     if report.choices:
-        yield Text(f"{reasons(report.choices)}\n{way_to_repeat(report.choices)}\n")
+        write(Text(f"{reasons(report.choices)}\n{way_to_repeat(report.choices)}\n"))
     for finding in report.findings:
-        yield _finding(finding, None if complete else FILES_SHOWN)
-    yield Text(report.verdict, "bold green" if report.ok else STYLES["error"])
+        write(_finding(finding, None if complete else FILES_SHOWN))
+    write(Text(report.verdict, "bold green" if report.ok else STYLES["error"]))
 
 
 def _table(first: str, *others: str) -> Table:
@@ -268,22 +257,16 @@ def _split_table(report: Report) -> Table:
 
 def _class_table(report: Report, most: int | None) -> Table:
     titles = (f"{name} {what}" for name in report.splits for what in ("share", "samples"))
-    table = _table("Class", *titles)
-    numbers = range(report.labels.num_classes)
-    if most and len(numbers) > most:
-        table.caption = f"The report's files list {counted(len(numbers) - most, 'more class')}."
-    for number in numbers[:most]:
-        cells = [
-            cell
-            for split in report.splits.values()
-            for cell in (
-                percent(split.class_shares[number]),
-                f"{split.samples_with_class[number]:,}",
-            )
-        ]
-        table.add_row(Text(printable(report.labels.names[number])), *cells)
-    if any(split.ignored_share for split in report.splits.values()):
-        cells = [c for split in report.splits.values() for c in (percent(split.ignored_share), "")]
+    table, names, splits = _table("Class", *titles), report.labels.names, report.splits.values()
+    if most and len(names) > most:
+        table.caption = f"The report's files list {counted(len(names) - most, 'more class')}."
+    for number, name in enumerate(names[:most]):
+        cells = []
+        for split in splits:
+            cells += [percent(split.class_shares[number]), f"{split.samples_with_class[number]:,}"]
+        table.add_row(Text(printable(name)), *cells)
+    if any(split.ignored_share for split in splits):
+        cells = [cell for split in splits for cell in (percent(split.ignored_share), "")]
         table.add_row("(ignored)", *cells, style="dim")
     return table
 
@@ -309,65 +292,18 @@ def _finding(finding: Finding, most: int | None) -> Text:
     return Text.assemble((title, STYLES[finding.severity]), files, (fix, "cyan"))
 
 
-class Dot(NamedTuple):
-    """One image size on a chart that is 100 units square."""
-
-    x: float
-    y: float
-    radius: float
-    split: int
-    title: str
-
-
 def _as_html(report: Report, standalone: bool) -> str:
     """A page that needs no script and no other file, or a fragment of one for a notebook."""
-    sizes = {(s["width"], s["height"]) for split in report.splits.values() for s in split.sizes}
-    longest = max(map(max, sizes), default=1)
-    shares = [share for split in report.splits.values() for share in split.class_shares]
-    return _template().render(
-        report=report,
-        standalone=standalone,
-        files_shown=FILES_SHOWN,
-        files_folded=FILES_FOLDED,
-        largest_share=max(shares, default=0) or 1,
-        longest_side=longest,
-        dots=_dots(report, longest) if len(sizes) > 1 else [],
-    )
-
-
-def _dots(report: Report, longest: int) -> list[Dot]:
-    return [
-        Dot(
-            x=round(100 * size["width"] / longest, 2),
-            y=round(100 - 100 * size["height"] / longest, 2),
-            radius=round(1 + 4 * math.sqrt(size["samples"] / split.samples), 2),
-            split=number,
-            title="{width}x{height}: {samples}".format(**size),
-        )
-        for number, split in enumerate(report.splits.values())
-        for size in split.sizes[:SIZES_PLOTTED]
-    ]
-
-
-@lru_cache(maxsize=1)
-def _template() -> jinja2.Template:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
-        finalize=_escape_control_codes,
+        # A macro's markup is a subclass of `str`, and must be left as it is.
+        finalize=lambda value: printable(value) if type(value) is str else value,
     )
-    environment.filters |= {"percent": percent, "below": _below}
-    return environment.get_template("report.html.jinja")
-
-
-def _below(text: str, root: str) -> str:
-    """The text with its paths made relative to the root, which the page gives once."""
-    return re.sub(rf"(?<!\S){re.escape(root)}[/\\]", "", text)
-
-
-def _escape_control_codes(value: object) -> object:
-    """Make text printable. A macro's markup is a subclass of `str`, and is left as it is."""
-    return printable(value) if type(value) is str else value
+    root = re.compile(rf"(?<!\S){re.escape(report.root)}[/\\]")
+    environment.filters |= {"percent": percent, "relative": partial(root.sub, "")}
+    template = environment.get_template("report.html.jinja")
+    return template.render(report=report, standalone=standalone, files_shown=FILES_SHOWN)

@@ -2,6 +2,7 @@
 
 import base64
 import io
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
@@ -21,7 +22,7 @@ from seglab.sources.images import Blob
 from seglab.sources.source import Source
 
 SIDE = 192
-THINNED_SIDE = 2048
+SUBSAMPLED_SIDE = 2048
 CLOSE_UP_SIDE = 32
 HIGHLIGHT = (255, 0, 255)
 
@@ -50,11 +51,11 @@ def of_both_ways(source: Source, index: int, caption: str) -> list[Thumbnail]:
     thumbnails = []
     with suppress(DataError):
         image, mask = source.stored(index).image, source.raw_mask(index)
-        for turned in (True, False):
-            decoder = replace(source.reading.decoder, exif_orientation=turned)
+        for rotated in (True, False):
+            decoder = replace(source.reading.decoder, exif_orientation=rotated)
             shown = _image(decoder, image, source.reading.channels)
             blend = shown // 2 + _as_stored(mask) // 2
-            option = f"dataset.exif_orientation={str(turned).lower()}"
+            option = f"dataset.exif_orientation={str(rotated).lower()}"
             thumbnails += _joined([shown, blend], f"{caption}: {option}")
     return thumbnails
 
@@ -66,30 +67,20 @@ def of_border(source: Source, index: int, caption: str) -> list[Thumbnail]:
     sharpest = int(cv2.blur(np.abs(cv2.Laplacian(levels, -1)), (CLOSE_UP_SIDE,) * 2).argmax())
     top, left = (max(0, at - CLOSE_UP_SIDE // 2) for at in divmod(sharpest, mask.shape[1]))
     close_up = _as_stored(mask[top : top + CLOSE_UP_SIDE, left : left + CLOSE_UP_SIDE])
-    whole = _as_stored(mask)
-    zoom = max(len(whole) // CLOSE_UP_SIDE, 2)
-    return _joined([whole, close_up.repeat(zoom, axis=0).repeat(zoom, axis=1)], caption)
+    overview = _as_stored(mask)
+    zoom = max(len(overview) // CLOSE_UP_SIDE, 2)
+    return _joined([overview, close_up.repeat(zoom, axis=0).repeat(zoom, axis=1)], caption)
 
 
-def of_pair(samples: list[tuple[Source, int]], caption: str) -> list[Thumbnail]:
+def of_pair(samples: Iterable[tuple[Source, int]], caption: str) -> list[Thumbnail]:
     """The images of several samples, side by side."""
     readings = [(source.reading, source.stored(index).image) for source, index in samples]
     return _joined([_image(r.decoder, blob, r.channels) for r, blob in readings], caption)
 
 
-def of_file(source: Source, file: str) -> list[Thumbnail]:
-    """A thumbnail of a file that belongs to no sample. Empty if the file is not an image."""
-    with suppress(DataError):
-        image = _image(source.reading.decoder.unscaled, Blob.read(file), 3)
-        # Without stretching, a mask of small class numbers would look black.
-        stretched = image * np.uint8(255 // max(int(image.max()), 1))
-        return _joined([stretched], file)
-    return []
-
-
 def _image(decoder: Decoder, blob: Blob, channels: int) -> Array:
     image = decoder.decode(blob, channels, lazily=True).levels
-    step = max(max(image.shape[:2]) // THINNED_SIDE, 1)
+    step = max(max(image.shape[:2]) // SUBSAMPLED_SIDE, 1)
     image = np.ascontiguousarray(image[::step, ::step])
     image = shrink(image[..., :3] if channels >= 3 else image[..., [0, 0, 0]], SIDE)
     if image.dtype == np.uint8:
@@ -126,6 +117,7 @@ def _as_stored(raw: Array) -> Array:
 
 
 def _joined(panels: list[Array], caption: str) -> list[Thumbnail]:
+    """One thumbnail of the panels side by side, or none if there are no panels."""
     if not panels:
         return []
     height = max(len(panel) for panel in panels)

@@ -1,8 +1,10 @@
 """The scan decodes each file once, notices every change, and does not depend on its cache."""
 
 import hashlib
+import multiprocessing
 import os
 import shutil
+import threading
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -20,6 +22,7 @@ from seglab.index.metadata_cache import MetadataCache
 from seglab.io import codecs
 from seglab.io.cache import Cache
 from seglab.sources.images import Blob
+from seglab.splits.splits import Splits
 
 
 @pytest.fixture
@@ -134,6 +137,52 @@ def test_processes_give_the_records_of_threads(album, indexed, monkeypatch):
     monkeypatch.setattr(scan, "MIN_SAMPLES_FOR_PROCESSES", 2)
     with scan.scan_workers(2):
         assert indexed("other").records.to_bytes() == expected
+
+
+@pytest.mark.parametrize("fewest_for_processes", [2, 1000])
+def test_an_interrupted_scan_stops_its_workers_and_keeps_its_work(
+    album, indexed, work, monkeypatch, fewest_for_processes
+):
+    def interrupt(bar, done):
+        if done > 10:
+            raise KeyboardInterrupt
+
+    album.pairs(range(20))
+    before = set(threading.enumerate()), set(multiprocessing.active_children())
+    with monkeypatch.context() as patch, scan.scan_workers(2):
+        patch.setattr(scan, "MIN_SAMPLES_FOR_PROCESSES", fewest_for_processes)
+        patch.setattr(scan, "SECONDS_BETWEEN_SAVES", -1)
+        patch.setattr(scan.ProgressBar, "update", interrupt)
+        with pytest.raises(KeyboardInterrupt) as _kept:  # A notebook keeps the traceback too.
+            indexed()
+    assert set(threading.enumerate()) <= before[0]
+    assert set(multiprocessing.active_children()) <= before[1]
+    work()
+    indexed()
+    assert work()[1] == 2 * 10
+
+
+def test_new_splits_of_one_dataset_object_see_a_changed_file(album):
+    def first_mask_hash():
+        splits = Splits(dataset)
+        return splits.index(splits.stored("train")[0]).hashes["labels"][0]
+
+    album.pairs("abc")
+    dataset = Pairs(root=album.root, classes=3)
+    before = first_mask_hash()
+    album.pair("a", mask=np.full((48, 64), 2))
+    assert first_mask_hash() != before
+
+
+def test_only_the_samples_that_an_option_affects_are_scanned_again(album, indexed, work):
+    album.pairs("ac")
+    album.pair(
+        "b", Image.fromarray(np.array(album.image().convert("L"), np.uint16)), np.eye(48, 64)
+    )
+    records = indexed(channels=3).records
+    assert work() == (sorted(pair(*"abcb")), 8)
+    assert records.samples["channels"].tolist() == [3, 3, 3]
+    assert records.moments["sample"].tolist() == [0, 0, 0, 1, 1, 1, 2, 2, 2]
 
 
 @pytest.mark.parametrize("channels", [1, 3])

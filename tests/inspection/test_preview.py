@@ -93,7 +93,7 @@ def test_classification_samples_are_titled_with_their_class(tiny_demo):
     ("override", "message"),
     [
         ("view=step", "steps"),
-        ("count=0", "from 1 to 64"),
+        ("count=0", "count=0 .* at most 64"),
         ("sample=99", "0 to 7"),
         ("sample=nowhere", "Names look like"),
         ("seed=range(1000000)", "at most 24"),
@@ -129,7 +129,7 @@ def test_an_overlay_mixes_class_colours_and_stripes_what_is_ignored():
 def test_names_that_look_like_broken_maths_are_drawn_as_text():
     name = r"$\nothing^$"
     labels = LabelScheme("custom", (name, "b"))
-    figure = panel_figure([[np.zeros((4, 4, 3), np.uint8)]], [name], labels, [name])
+    figure = panel_figure([[np.zeros((4, 4, 3), np.uint8)]], [[name]], labels, [0, 1], [name])
     figure.savefig(io.BytesIO())
     assert figure.axes[0].get_title() == name
 
@@ -137,6 +137,6 @@ def test_names_that_look_like_broken_maths_are_drawn_as_text():
 @pytest.mark.filterwarnings("error")
 def test_letters_that_the_font_lacks_draw_without_complaint():
     labels = LabelScheme("custom", ("Straße", "道路"))
-    figure = panel_figure([[np.zeros((4, 4, 3), np.uint8)]], ["caf\udce9"], labels)
+    figure = panel_figure([[np.zeros((4, 4, 3), np.uint8)]], [["caf\udce9"]], labels, [0, 1])
     figure.savefig(io.BytesIO())
     assert [text.get_text() for text in figure.legends[0].get_texts()][:2] == ["Straße", "1: ??"]
