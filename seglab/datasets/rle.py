@@ -144,7 +144,7 @@ class RunLengths(PerSplitAnnotations):
 
 
 def detect(folder: DataFolder) -> Iterator[Candidate]:
-    """Yield both pixel orders if there is a table of run lengths near the root."""
+    """Yield a candidate for each pixel order, if a table of run lengths is near the root."""
     if _run_tables(folder.store):
         yield Candidate("run lengths in a table", "rle", RunLengths)
         yield Candidate("run lengths along the rows", "rle", RunLengths, {"order": "rows"})

@@ -30,7 +30,7 @@ def squeezed(name: str) -> str:
 
 
 def is_split_name(name: str) -> bool:
-    """Return whether a name is only a split, as `train2017` is and `test_tube` is not."""
+    """Return whether a name stands for a split, as `train2017` does and `test_tube` does not."""
     return _plain_split(name) is not None
 
 
@@ -78,8 +78,8 @@ def _differing_only_in_split(names: Sequence[str]) -> dict[str, str]:
         if len(splits) == 1 and not OF_MASKS.search(name):
             at, split = splits[0]
             families.setdefault((*words[:at], "", *words[at + 1 :]), {})[name] = split
-    whole = (family for family in families.values() if set(family.values()) > {"train"})
-    return {name: split for family in whole for name, split in family.items()}
+    complete = (family for family in families.values() if set(family.values()) > {"train"})
+    return {name: split for family in complete for name, split in family.items()}
 
 
 def _resolve_eval(found: dict[str, str]) -> dict[str, str]:

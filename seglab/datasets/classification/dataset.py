@@ -49,7 +49,7 @@ class ClassificationData(UserDataSet):
     class_indexing: dict[str, int] | None = None
     input_mode: Literal["folder", "txt"] | None = None
     multi_label: bool | None = None
-    """None means one class for each image, like False, but refuses labels that look combined."""
+    """None reads one class for each image, as False does, but refuses labels like `rust|scab`."""
     label_column: str | tuple[str, ...] | None = None
     images: Files = None
 
@@ -133,7 +133,7 @@ class ClassificationData(UserDataSet):
         return LabelScheme("custom", names, ignore_label=ignore_label_for(len(names)))
 
     def _found_names(self) -> tuple[str, ...]:
-        """Return the classes of the first split, without doubtful ones, which `scan` reports."""
+        """Return the class names in the first split. Doubtful ones are left to `scan` to report."""
         count = self.classes if isinstance(self.classes, int) else 0
         if self.class_indexing:
             return _indexed_names(self.class_indexing, count)

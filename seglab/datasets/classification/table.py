@@ -63,16 +63,19 @@ class ClassTable:
     def rows(self, split: str | None, faults: list[Fault]) -> Iterator[Row]:
         """Yield the rows of a split, or of all splits. Unreadable rows are added to `faults`."""
         image_at, names_images = self._image_column, self.listing.names_images
-        has_columns, line_fix = bool(self._label_columns), LINE_FIX
-        if not has_columns and (reserved := list(filter(None, self.listing.reserved.values()))):
-            line_fix = f"A column titled {reserved[0]} is never the class, unless you name it in "
-            line_fix += "dataset.label_column."
+        columns, line_fix = self._label_columns, LINE_FIX
+        if not columns and (title := max(self.listing.reserved.values(), default="")):
+            line_fix = f"A column titled {title} is never the class, without dataset.label_column."
+        is_pair = self._width == 2 and len(columns) == 1 and not self.flag_classes
         for line, row, group in self.listing.entries(split, faults):
+            if is_pair and len(row) == 2 and row[columns[0]] and is_image(row[image_at]):
+                yield Row(line, row[image_at], [row[columns[0]]], group)  # The usual row.
+                continue
             image, cells = cell_at(row, image_at), self._label_cells(line, row)
             has_image = list(filter(is_image, row)) == [image] if names_images else image
             if isinstance(cells, Fault):
                 faults.append(cells)
-            elif has_image and has_columns and (len(cells) == 1 or self.multi_label):
+            elif has_image and columns and (len(cells) == 1 or self.multi_label):
                 yield Row(line, image, cells, group)
             elif has_image and (cells or self.flag_classes):
                 detail = f"gives {image} {len(cells)} classes"

@@ -40,7 +40,7 @@ def count_labels(table: ClassTable, split: str) -> Counter[int | str]:
             f"{table.path}: labels such as '{cell}' look like several classes.\n{MULTI_LABEL_FIX} "
             "If each label is one class, add dataset.multi_label=false."
         )
-    if not table.flag_classes and _hide_columns(table, cells):
+    if not table.flag_classes and _contain_another_column(table, cells):
         raise DataError(
             f"{table.path}: labels such as '{min(cells)}' look like splits or like several "
             "columns. Put a header above the columns, such as `image label split`, or give the "
@@ -58,7 +58,7 @@ def read_class_table(
 ) -> None:
     """Add the images of one split of a table to `samples`.
 
-    Its labels mean what they mean in `train_tables`, even if it has only some of them.
+    If numeric labels are class names in `train_tables`, they are class names in this table too.
     """
     absent = samples.numbers.keys() - set(table.flag_classes)
     if table.multi_label and table.titles_are_classes and absent:
@@ -165,7 +165,7 @@ def _numbers_are_names(tables: list[ClassTable], samples: SampleCollector) -> bo
     return bool(odd) and any(label in odd for table in tables for label in _all_labels(table))
 
 
-def _hide_columns(table: ClassTable, labels: Collection[str]) -> bool:
+def _contain_another_column(table: ClassTable, labels: Collection[str]) -> bool:
     """Return whether labels such as `cat train` or `cat 640` contain a further column."""
     words = [label.split() for label in labels if label.strip()]
     endings = {each[-1] for each in words}

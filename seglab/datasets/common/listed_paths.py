@@ -39,7 +39,7 @@ class Locator:
         return located if located.isascii() else self._spelling_on_disk(located)
 
     def _spelling_on_disk(self, name: str) -> str:
-        """Try both Unicode forms: macOS writes an accent as a code point of its own."""
+        """Try both Unicode normal forms, since macOS stores accents as separate code points."""
         spellings = (name, normalize("NFC", name), normalize("NFD", name))
         return next((s for s in spellings if os.path.isfile(self._store.describe(s))), name)  # noqa: PTH113
 
@@ -85,7 +85,7 @@ class SearchingLocator:
     """Finds the images of one split of a class table, from paths, bare names or ids."""
 
     def __init__(self, search: ImageSearch, table: str, split: str, first: Sequence[str]) -> None:
-        """`first` holds the image cells of the first rows. They decide whether to search."""
+        """The root is searched only if no image cell in `first`, the first rows, is a path."""
         store, beside = search.store, Path(table).parent
         # ImageNet's val.txt has bare names, of images in the val folder beside it.
         folders = splits_of_folders(store.subfolders(str(beside))).get(split, [])
@@ -150,7 +150,10 @@ def find_missing(columns: Sequence[Column], listed_in: str) -> tuple[Array, list
 
 
 def _not_listed_on_disk(column: Column) -> list[int]:
-    """List each folder once, because a `stat` call for every file is slow on a network drive."""
+    """Return the rows whose names are not in their folder's listing.
+
+    Each folder is listed once, because a `stat` call for every file is slow on a network drive.
+    """
     store, names = column
     present = array("q")
     for folder in column.folders():
