@@ -101,8 +101,10 @@ def _launch(config: DictConfig, context: CommandContext) -> Result:
         config = with_absolute_root(config, hardware)
     elif (environment := launched_environment(hardware)) is not None:
         return _train_as_rank(config, context, hardware, environment)
-    _compose(config, context, hardware)  # Report a config mistake before any process starts.
+    # Report a config mistake, or a missing device or data folder, before any process starts.
+    _, dataset, _ = _compose(config, context, hardware)
     hardware.check_present()
+    dataset.folder()
     work = partial(_train_as_rank, for_another_process(config), context, hardware)
     return spawn_ranks(work, hardware.devices)
 

@@ -33,7 +33,7 @@ def listings(monkeypatch):
 
 
 def test_a_run_with_chosen_settings_builds_each_part_once(seglab_cli, album):
-    parts = (Pairs._scan, divide, DataModule.__init__, Pyramid.__init__, Hardware.__post_init__)
+    parts = (Pairs._scan, divide, DataModule.__init__, Pyramid.__init__, Hardware.__init__)
     names, calls = {part.__code__: part.__qualname__ for part in parts}, Counter()
 
     def count(frame, event, _):
@@ -66,11 +66,16 @@ def test_a_config_mistake_comes_before_the_listing(seglab_cli, album, listings, 
     assert not [folder for folder in listings if folder.startswith(str(album.root))]
 
 
-def test_a_config_mistake_comes_before_any_rank_starts(seglab_cli, monkeypatch):
+@pytest.mark.parametrize(
+    ("mistake", "named"),
+    [("loss.label_smoothing=1", "label_smoothing"), ("seed=1", "nowhere is not a folder")],
+)
+def test_a_mistake_is_reported_before_any_rank_starts(seglab_cli, monkeypatch, mistake, named):
     monkeypatch.delattr(subprocess.Popen, "__init__")  # No process can be started.
-    outcome = seglab_cli("train", "hardware=cpu", "hardware.devices=2", "loss.label_smoothing=1")
+    absent = ["dataset=camvid", "dataset.root=nowhere"]
+    outcome = seglab_cli("train", *absent, "hardware=cpu", "hardware.devices=2", mistake)
     assert outcome.status == 1
-    assert "label_smoothing" in outcome.output
+    assert named in outcome.output
 
 
 @pytest.mark.parametrize("auto", ["true", "false"])
