@@ -63,9 +63,9 @@ class CachedSamples:
         self._source, self._head, self._cache = source, head, cache
         self._positions = source.positions
         title = f"{dataset.folder().resolve()} ({split})"
-        # A user's format may have options that its source's `settings` do not cover.
+        # A user's format may have options that its source's digest does not cover.
         options = [getattr(dataset, f.name) for f in fields(dataset) if f.name not in NOT_IN_KEY]
-        key = (title, options, source.whole.settings, repr(head))
+        key = (title, options, source.whole.digest(), source.reading, repr(head))
         code: list[type] = [type(transform) for _, transform in head.transforms]
         self._entry = cache.entry(DECODED, key, title, [type(dataset), type(source.whole), *code])
         cache.pin(self._entry, owner=self)

@@ -72,7 +72,7 @@ class DataModule(LightningDataModule):
 
     @cached_property
     def labels(self) -> LabelScheme:
-        """The label scheme that was given, or else the dataset's own."""
+        """The label scheme that was given, or else the dataset's."""
         return self._given_labels or (self._splits or self).dataset.labels()
 
     @property
@@ -282,7 +282,8 @@ class DataModule(LightningDataModule):
         above = self.dataset.window_above
         if above is None or self.dataset.task_kind.target != "mask":
             return False
-        return bool((self._sizes(split).prod(axis=1) > above).any())
+        largest = self.dataset.largest_image or self._sizes(split).prod(axis=1).max(initial=0)
+        return bool(largest > above)
 
     def _evaluation_loader(self, split: str, shard: Shard, **filling: bool) -> Loader:
         fixed_size = self.pipelines.eval.output_size is not None

@@ -46,7 +46,7 @@ class SharedMemory:
         _open_blocks[self.name] = self
 
     def bytes_at(self, start: int, size: int) -> Array:
-        """The content of the slot at `start`."""
+        """Return the content of the slot at `start`, without its header."""
         return np.frombuffer(self.buffer, np.uint8, size, start + HEADER)
 
 

@@ -59,7 +59,7 @@ class WorkerPool:
             options = {
                 "prefetch_factor": workers.prefetch_factor,
                 "persistent_workers": True,
-                "worker_init_fn": _start_worker,
+                "worker_init_fn": _BatchDataset.start_worker,
                 # Given explicitly, because joblib's own start method cannot start these workers.
                 "multiprocessing_context": "fork" if FORKS else "spawn",
             }
@@ -164,13 +164,21 @@ class _BatchDataset(Dataset):
                     error,
                 )
 
-    def start_in(self, worker: int) -> None:
-        if FORKS:
-            self._memory = WorkerMemory(self._shared, worker, self._prefetch)
-            threading.Thread(target=_follow_parent, args=[self._parent], daemon=True).start()
-        else:
+    @staticmethod
+    def start_worker(worker: int) -> None:
+        """Prepare a new worker process. This is the DataLoader's `worker_init_fn`."""
+        cv2.setNumThreads(0)
+        gc.freeze()  # A collection would touch, and so copy, every object of the parent.
+        gc.enable()
+        keep_freed_memory(256 << 20)
+        if not FORKS:
             for number in STOP_SIGNALS - {signal.SIGTERM}:
                 signal.signal(number, signal.SIG_IGN)
+            return
+        info: Any = torch.utils.data.get_worker_info()
+        dataset = info.dataset
+        dataset._memory = WorkerMemory(dataset._shared, worker, dataset._prefetch)
+        threading.Thread(target=_follow_parent, args=[dataset._parent], daemon=True).start()
 
     def __getitem__(self, request: BatchIndices) -> BuiltBatch | SeglabError:
         try:
@@ -185,16 +193,6 @@ class _BatchDataset(Dataset):
 
 def _unchanged(built: Any) -> Any:
     return built
-
-
-def _start_worker(worker: int) -> None:
-    cv2.setNumThreads(0)
-    gc.freeze()  # A collection would touch, and so copy, every object inherited from the parent.
-    gc.enable()
-    keep_freed_memory(256 << 20)
-    info = torch.utils.data.get_worker_info()
-    assert info is not None and isinstance(info.dataset, _BatchDataset)
-    info.dataset.start_in(worker)
 
 
 @contextmanager

@@ -44,6 +44,7 @@ if sys.platform != "win32":
     import fcntl
 
 DECODED = "decoded"
+KINDS = (DECODED, "annotations", "demo", "index", "records")
 ABOUT, MANIFEST, DRAFT = "about.json", "seglab-files.txt", ".seglab-draft"
 USAGE, CEILING = "seglab-usage", "seglab-ceiling"
 UNLISTED_FILE = re.compile(r"[0-9a-f]{2}/[0-9a-f]{30}\.sample|memory\.sqlite|\.seglab-draft/.+")
@@ -104,11 +105,7 @@ class Entry:
 
     def is_complete(self) -> bool:
         """Whether the manifest lists files, and `fill` has moved all of them into place."""
-        with suppress(OSError):
-            return (self.folder / MANIFEST).stat().st_size > 0 and not (
-                self.folder / DRAFT
-            ).exists()
-        return False
+        return _bytes_on_disk(self.folder / MANIFEST) > 0 and not (self.folder / DRAFT).exists()
 
     def fill(self, write: Callable[[Path], None]) -> None:
         """Let `write` fill a draft folder, then list its files and move them into the entry.
@@ -121,9 +118,8 @@ class Entry:
             self.create()
             draft.mkdir(exist_ok=True)
             write(draft)
-            names = [
-                file.relative_to(draft).as_posix() for file in draft.rglob("*") if file.is_file()
-            ]
+            files = filter(Path.is_file, draft.rglob("*"))
+            names = [file.relative_to(draft).as_posix() for file in files]
             self.create(names)
             for name in names:
                 (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
@@ -190,7 +186,7 @@ class Cache:
         return int(self.max_gb * 1e9)
 
     def entry(self, kind: str, key: object, title: str, code: Sequence[Any] = ()) -> Entry:
-        """The entry for `key`, which may not exist yet.
+        """The entry of one of the `KINDS` for `key`. It may not exist yet.
 
         The `repr` of `key` must cover every option and input that decides the content. `title` is
         shown by `seglab cache`. `code` has the classes and functions to pass to `code_version`.
@@ -200,10 +196,9 @@ class Cache:
 
     def entries(self) -> list[Entry]:
         """The entries on disk, those of earlier releases included, least recently used first."""
-        folders = {
-            *(manifest.parent for manifest in self.root.glob(f"*/[!.]*/{MANIFEST}")),
-            *(about.parent for about in self.root.glob(f"{DECODED}/{'[0-9a-f]' * 16}/{ABOUT}")),
-        }
+        patterns = [f"{kind}/[!.]*/{MANIFEST}" for kind in KINDS]
+        patterns.append(f"{DECODED}/{'[0-9a-f]' * 16}/{ABOUT}")  # Earlier ones have no manifest.
+        folders = {marker.parent for pattern in patterns for marker in self.root.glob(pattern)}
         entries = [Entry(f.parent.name, f, _stored_title(f) or f.name) for f in sorted(folders)]
         if (self.root / "contents/memory.sqlite").exists():
             entries.append(Entry("contents", self.root / "contents", "an earlier release's hashes"))
@@ -284,6 +279,7 @@ class Cache:
             try:
                 return _create_at_size(file, size)
             except OSError as error:
+                file.unlink(missing_ok=True)
                 if is_disk_full(error):
                     self._halve_samples()
                 raise
@@ -317,7 +313,7 @@ class Cache:
         for entry in unused:
             # Only decoded samples are evicted because the disk as a whole is nearly full.
             room = self._room_for_samples(usage) if entry.kind == DECODED else self.limit - usage
-            if wanted > room:
+            if wanted > room and not self._is_pinned(entry):  # A run may have started by now.
                 usage = self._record(usage - entry.shrink(wanted - room))
 
     def _halve_samples(self) -> bool:
@@ -453,7 +449,6 @@ def _create_at_size(path: Path, size: int) -> BinaryIO:
             file.truncate(size)
     except OSError:
         file.close()
-        path.unlink()
         raise
     return file
 

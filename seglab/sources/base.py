@@ -35,6 +35,8 @@ class DataSet(ABC):
 
     task: ClassVar[TaskName] = "segmentation"
     """The task that this dataset has labels for."""
+    largest_image: ClassVar[int | None] = None
+    """The pixels of the largest image, if they are known without indexing the dataset."""
 
     root: Path | None = None
     fields: Fields = field(default_factory=Fields)

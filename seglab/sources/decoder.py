@@ -28,6 +28,25 @@ from seglab.labels import NO_DATA, LabelScheme
 from seglab.sources.images import Blob, unreadable
 from seglab.sources.raster import Raster, strips
 
+MAX_PIXELS = 1_000_000_000
+EIGHT_TO_SIXTEEN = 257
+UPRIGHT: dict[int, Callable[[Array], Array]] = {
+    2: np.fliplr,
+    3: lambda values: np.rot90(values, 2),
+    4: np.flipud,
+    5: lambda values: values.swapaxes(0, 1),
+    6: lambda values: np.rot90(values, -1),
+    7: lambda values: np.rot90(values, 2).swapaxes(0, 1),
+    8: np.rot90,
+}
+"""For each EXIF orientation tag, the flip or rotation that makes the image upright."""
+UNCLEAR_ORIENTATION = "unclear orientation"
+SHAPE_PRESERVING_ORIENTATIONS = (2, 3, 4)
+ORIENTATION_FIX = (
+    "If the masks were drawn on the images as viewers show them, add "
+    "dataset.exif_orientation=true; if on the stored pixels, dataset.exif_orientation=false. "
+    "The page that `seglab check` writes shows both."
+)
 CONVERSIONS = {
     (1, 3): cv2.COLOR_GRAY2RGB,
     (1, 4): cv2.COLOR_GRAY2RGBA,
@@ -88,7 +107,7 @@ def colour_mask(values: Array, blob: Blob) -> Array:
     return with_channels(values, 3, blob.name)
 
 
-def whole_numbers(values: Array, nodata_mask: Array | None, blob: Blob, soft: bool) -> Array:
+def integer_mask(values: Array, nodata_mask: Array | None, blob: Blob, soft: bool) -> Array:
     """Convert a mask to a small integer type, with NO_DATA at its nodata pixels."""
     if nodata_mask is not None:
         values = np.where(
@@ -97,23 +116,9 @@ def whole_numbers(values: Array, nodata_mask: Array | None, blob: Blob, soft: bo
     if values.dtype in (np.uint8, np.uint16):
         return values
     if soft or not ((values == np.floor(values)) & (np.abs(values) < 2.0**31)).all():
-        fix = "Save masks with whole numbers of 8 or 16 bits."
-        raise unsupported(blob.name, f"it holds {values.dtype} values that are no labels", fix)
+        fix = "Save masks with integers of 8 or 16 bits."
+        raise unsupported(blob.name, f"it holds {values.dtype} values, which cannot be labels", fix)
     return values.astype(np.int16 if -(2**15) <= values.min() <= values.max() < 2**15 else np.int32)
-
-
-MAX_PIXELS = 1_000_000_000
-EIGHT_TO_SIXTEEN = 257
-
-UPRIGHT: dict[int, Callable[[Array], Array]] = {
-    2: np.fliplr,
-    3: lambda values: np.rot90(values, 2),
-    4: np.flipud,
-    5: lambda values: values.swapaxes(0, 1),
-    6: lambda values: np.rot90(values, -1),
-    7: lambda values: np.rot90(values, 2).swapaxes(0, 1),
-    8: np.rot90,
-}
 
 
 class DecodedImage(NamedTuple):
@@ -166,8 +171,6 @@ class Decoder:
 
     def convert_pixels(self, pixels: Pixels, channels: int, name: str) -> DecodedImage:
         """Convert decoded values to the dataset's channel count and pixel range."""
-        if self._needs_no_conversion(pixels, channels):  # The fast path, for most photographs.
-            return DecodedImage(pixels.values, None, pixels.orientation)
         pixels = pixels._replace(values=self._to_dataset_type(pixels.values, name))
         values, nodata_mask = self.channels_of(pixels, channels, name)
         if self.pixel_range is not None:
@@ -178,7 +181,7 @@ class Decoder:
         return DecodedImage(values, nodata_mask, pixels.orientation)
 
     def shown(self, blob: Blob) -> Pixels:
-        """Decode an image in its own pixel type and bands, with any palette applied."""
+        """Decode an image in its stored pixel type and bands, with any palette applied."""
         if blob.further:
             return self._stacked(blob)
         pixels = self._decode(blob)
@@ -243,10 +246,8 @@ class Decoder:
             values = without_alpha(values, labels.soft)
         if values.shape[2] > 1 and not is_grey(values):
             return colour_mask(values, blob)
-        nodata_mask = (
-            None if labels.soft else self._mask_nodata(pixels._replace(values=values), labels)
-        )
-        return whole_numbers(np.ascontiguousarray(values[..., 0]), nodata_mask, blob, labels.soft)
+        nodata_mask = None if labels.soft else self._mask_nodata(values, pixels, labels)
+        return integer_mask(np.ascontiguousarray(values[..., 0]), nodata_mask, blob, labels.soft)
 
     def bands(self, blob: Blob) -> Array:
         """Decode all bands without any conversion, as (H, W, C)."""
@@ -265,14 +266,6 @@ class Decoder:
     def _nodata_value(self) -> float | None:
         return None if self.nodata == "auto" else self.nodata
 
-    def _needs_no_conversion(self, pixels: Pixels, channels: int) -> bool:
-        unmarked = (
-            pixels.nodata is None and pixels.nodata_mask is None and self._nodata_value is None
-        )
-        as_stored = self.pixel_range is None and self.pixel_type in (None, "uint8")
-        values = pixels.values
-        return unmarked and as_stored and values.dtype == np.uint8 and values.shape[2] == channels
-
     def _stacked(self, blob: Blob) -> Pixels:
         files = [each._replace(window=blob.window, further=()) for each in (blob, *blob.further)]
         parts = list(map(self.shown, files))
@@ -286,7 +279,7 @@ class Decoder:
         values = np.dstack([part.values for part in parts])
         return parts[0]._replace(values=values, alpha=False, nodata=None, nodata_mask=nodata_mask)
 
-    def _mask_nodata(self, pixels: Pixels, labels: LabelScheme) -> Array | None:
+    def _mask_nodata(self, values: Array, pixels: Pixels, labels: LabelScheme) -> Array | None:
         """Find a mask's nodata pixels.
 
         A declared nodata value that is also a class stays a class, because GIS tools often declare
@@ -298,24 +291,26 @@ class Decoder:
         if tag is not None:
             known = dict(labels.stored_values) or range(labels.num_classes)
             tag = None if tag in ORDINARY_VALUES or tag in known else tag
-        negative = [] if pixels.values.dtype.kind == "u" else [-1, mark and min(mark, -1)]
-        marked = find_nodata(pixels.values[..., :1], tag, *filter(None, negative))
+        marks = [tag]
+        if values.dtype.kind != "u":  # -1 is nodata in any mask, as is a negative `nodata` option.
+            marks += [-1, min(mark or -1, -1)]
+        marked = find_nodata(values[..., :1], *marks)
         return mask_union(marked, pixels.nodata_mask)
 
     def _to_dataset_type(self, values: Array, name: str) -> Array:
-        found, own = type_of(values), self.pixel_type
-        if own is None or same_units(found, own):
+        found, wanted = type_of(values), self.pixel_type
+        if wanted is None or same_units(found, wanted):
             return values
-        if (found, own) == ("uint16", "uint8") and not (values % EIGHT_TO_SIXTEEN).any():
+        if (found, wanted) == ("uint16", "uint8") and not (values % EIGHT_TO_SIXTEEN).any():
             return (values // EIGHT_TO_SIXTEEN).astype(np.uint8)
-        if (found, own) == ("uint8", "uint16") and self.pixel_range is None:
+        if (found, wanted) == ("uint8", "uint16") and self.pixel_range is None:
             return values * np.uint16(EIGHT_TO_SIXTEEN)
         fix = (
             "Save it like the training images. To read such files with a trained model, set "
             f"which values are black and white: dataset.pixel_type={found} "
             "'dataset.pixel_range=[LOW,HIGH]'."
         )
-        detail = f"its pixels are {found}, but those of the training images are {own}"
+        detail = f"its pixels are {found}, but those of the training images are {wanted}"
         raise unsupported(name, detail, fix)
 
     def _large_size(self, blob: Blob) -> Size | None:
@@ -353,23 +348,13 @@ class Decoder:
         )
 
 
-UNCLEAR_ORIENTATION = "unclear orientation"
-SHAPE_PRESERVING_ORIENTATIONS = (2, 3, 4)
-ORIENTATION_FIX = (
-    "If the masks were drawn on the images as viewers show them, add "
-    "dataset.exif_orientation=true; if on the stored pixels, dataset.exif_orientation=false. "
-    "The page that `seglab check` writes shows both."
-)
-
-
 def check_orientation(
     decoder: Decoder, image: Blob, orientation: int, mask: Blob, shape: tuple[int, ...]
 ) -> None:
     """Raise an error if a mask could belong to either the stored or the EXIF-rotated image."""
     if decoder.exif_orientation != "auto" or orientation not in UPRIGHT:
         return
-    if (
-        orientation in SHAPE_PRESERVING_ORIENTATIONS or shape[0] == shape[1]
-    ) and not decoder.is_exif_rotated(mask):
-        detail = "is turned by its EXIF tag, and its mask, which has none, fits both ways"
+    fits_both = orientation in SHAPE_PRESERVING_ORIENTATIONS or shape[0] == shape[1]
+    if fits_both and not decoder.is_exif_rotated(mask):
+        detail = "is rotated by its EXIF tag, and its mask, which has none, fits both ways"
         raise DataError.of(Fault(UNCLEAR_ORIENTATION, image.name, detail, ORIENTATION_FIX))

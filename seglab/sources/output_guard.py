@@ -25,26 +25,25 @@ def refuse_output_in_dataset(
     inside its root. A copy of the dataset elsewhere is recognised by its folder names: `images` and
     `masks`, or the `classes`.
     """
-    real = place.resolve()
-    root = (dataset.root or Path()).resolve()
-    own = {"mask": [getattr(dataset, kind, kind) for kind in KINDS], "label": classes}
-    for folder, names in itertools.product(
-        (real, *real.parents), (KINDS, own[dataset.task_kind.target])
-    ):
-        if folder.name in names and all((folder.parent / name).is_dir() for name in {*names}):
+    real, root = place.resolve(), (dataset.root or Path()).resolve()
+    if dataset.task_kind.target == "mask":
+        configured = {getattr(dataset, kind, kind) for kind in KINDS}
+    else:
+        configured = set(classes)
+    for folder, names in itertools.product((real, *real.parents), (KINDS, configured)):
+        if folder.name in names and all((folder.parent / name).is_dir() for name in names):
             raise _refusal(place, folder.parent)
     if sources is None:
         sources = _listed(dataset) if dataset.root and real.is_relative_to(root) else ()
     from_lists, runs = bool(getattr(dataset, "train", None)), getattr(dataset, "output_dir", None)
     # Readers skip output_dir in the root, so that `dataset.root=.` needs no other option.
     among_runs = runs and real.is_relative_to(runs.resolve()) and root in runs.resolve().parents
-    for source in sources:
-        for folders in source.folders():
-            holders = {folder.resolve() for folder in folders}
-            searched = {Path(os.path.commonpath(holders))} if holders and not from_lists else set()
-            taken = (holders | searched) - ({root} if from_lists or among_runs else set())
-            if real in holders or not taken.isdisjoint((real, *real.parents)):
-                raise _refusal(place, root)
+    for folders in itertools.chain.from_iterable(source.folders() for source in sources):
+        holding = {folder.resolve() for folder in folders}
+        searched = {Path(os.path.commonpath(holding))} if holding and not from_lists else set()
+        protected = (holding | searched) - ({root} if from_lists or among_runs else set())
+        if real in holding or not protected.isdisjoint((real, *real.parents)):
+            raise _refusal(place, root)
 
 
 def _refusal(place: Path, root: Path) -> ConfigError:

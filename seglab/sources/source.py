@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import hashlib
-import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
@@ -206,13 +204,6 @@ class Source(ABC):
         if self.reading.decoder.may_have_nodata(stored.image):
             return np.asarray(self.lazily(index).mask)
         return self.labels.encode(self.reading.decoder.mask(blob, self.labels), blob.name)
-
-    @cached_property
-    def settings(self) -> str:
-        """The names and options that, with the files' content, determine the samples, as JSON."""
-        reading = self.reading
-        options = [reading.channels, reading.extras, repr(reading.decoder)]
-        return json.dumps([self.digest(), options, self.labels.to_dict()])
 
     def _encoded(self, index: int, stored: Stored) -> Sample:
         sample = self._decode(index, stored)

@@ -5,7 +5,7 @@ import os
 import re
 import zipfile
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -63,14 +63,13 @@ class Folder:
         return self.files(place, is_image)
 
     def files(
-        self, place: str, wanted: Callable[[str], bool], but: Iterable[str] = ()
+        self, place: str, wanted: Callable[[str], bool], but: Collection[str] = ()
     ) -> list[str]:
         """List the `wanted` files at any depth in a folder or glob, outside the folders `but`."""
         names: list[str] = []
-        passed_over = frozenset(but)
         for match in self.matches(place):
             if self.path(match).is_dir():
-                names.extend(self._walk(match, frozenset(), wanted, passed_over))
+                names.extend(self._walk(match, frozenset(), wanted, frozenset(but)))
             elif wanted(match):
                 names.append(match)
         return sorted(dict.fromkeys(names), key=_by_parts)
@@ -156,7 +155,7 @@ class Folder:
         folder: str,
         above: frozenset[Path],
         wanted: Callable[[str], bool],
-        but: frozenset[str] = frozenset(),
+        but: Collection[str] = (),
     ) -> Iterator[str]:
         real = self.path(folder).resolve()
         if real in above:  # A symbolic link to a parent folder.

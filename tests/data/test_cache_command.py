@@ -56,8 +56,9 @@ def test_it_removes_only_what_seglab_wrote(seglab_cli, cache, shop, tmp_path):
     elsewhere = shutil.copytree(subfolder.parent, tmp_path / "elsewhere")
     (cache / "decoded" / ("1" * 16)).symlink_to(elsewhere)
     before = content(elsewhere)
+    kept = content(shutil.copytree(demo, cache / "datasets/copy of the demo"))
     assert seglab_cli("cache", "clear").status == 0
-    assert content(cache) == {place / "notes.txt" for place in places}
+    assert content(cache) == {place / "notes.txt" for place in places} | kept
     assert content(elsewhere) == before
     assert len(seglab.datamodule(*DEMO).source("train")) == 4
 

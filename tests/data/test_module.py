@@ -153,3 +153,11 @@ def test_its_summary_shows_class_names_as_text(shop):
     data.setup()
     assert "8 train, 3 val" in str(data)
     assert "&lt;b&gt;" in data._repr_html_()
+
+
+def test_a_format_that_knows_its_image_size_is_not_indexed_to_find_large_images(shop, monkeypatch):
+    pixels = ["channels=3", "exact_channels=false", "pixel_type=uint8", "pixel_range=null"]
+    data = shop.pairs(*(f"dataset.{option}" for option in pixels))
+    monkeypatch.setattr(type(data.dataset), "largest_image", 48 * 64)
+    assert [len(data.train_dataloader()), len(data.val_dataloader())] == [4, 3]
+    assert not (shop.cache / "index").exists()
