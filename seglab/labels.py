@@ -106,6 +106,7 @@ class LabelScheme:
 
     @property
     def num_classes(self) -> int:
+        """The number of classes, not counting the ignore label."""
         return len(self.names)
 
     @property
@@ -177,7 +178,7 @@ class LabelScheme:
         return cls(**{key: _nested(tuple, value) for key, value in plain.items()})
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # Leaves out the look-up tables, which are large and quick to make again.
+        # Leaves out the look-up tables, which are large and quick to rebuild.
         return self.from_dict, (self.to_dict(),)
 
     def _repr_html_(self) -> str:

@@ -54,7 +54,7 @@ class SampleReader:
         return self._retrying(index, None)
 
     def visit(self, index: int, key: RandomKey, visit: int | None = None) -> Sample:
-        """Read a sample or, for a large image, the window of crop `visit` (None draws one)."""
+        """Read a sample or, for a large image, the window of crop `visit` (random if None)."""
         window = self.coverage.window(index, key, visit) if self.coverage else None
         return self._retrying(index, window)
 

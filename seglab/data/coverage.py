@@ -64,13 +64,11 @@ class Coverage:
         """How often an epoch visits each image."""
         return self._grid(self.sizes).prod(axis=1)
 
-    def window(
-        self, index: int, key: RandomKey, visit: int | None, roomy: bool = False
-    ) -> Box | None:
+    def window(self, index: int, key: RandomKey, visit: int | None) -> Box | None:
         """The window that a visit reads, or None for the whole image.
 
-        The window holds the crop at the scale that `key` draws or, if `roomy`, at any scale. If
-        `visit` is None, `key` also draws the grid cell.
+        The window holds the crop at the scale that `key` draws. If `visit` is None, `key` also
+        draws the grid cell.
         """
         if not self.by_window[index]:
             return None
@@ -80,14 +78,12 @@ class Coverage:
         # The grid is shifted in each epoch, so that the crops' borders fall elsewhere.
         shift = generator((*key[:2], index), "grid")
         place = np.array(divmod(visit, grid[1])) + np.array([shift.random(), shift.random()])
-        factor = self.fixed_scale * math.prod(
-            scale.scale[0] if roomy else scale.draw(generator(key, name))
-            for name, scale in self.scales.items()
-        )
-        chooses = self.crop.max_class_share < 1 or self.crop.foreground_share
-        room = RETRY_MARGIN if roomy or chooses else 1
+        drawn = (scale.draw(generator(key, name)) for name, scale in self.scales.items())
+        factor = self.fixed_scale * math.prod(drawn)
+        may_retry = self.crop.max_class_share < 1 or self.crop.foreground_share
+        margin = RETRY_MARGIN if may_retry else 1
         spare = 0 if self.fixed_scale == 1 else 1 / self.fixed_scale  # Rescale rounds the sides.
-        sides = np.ceil(np.multiply(self.crop.target, room / factor) + spare).astype(int)
+        sides = np.ceil(np.multiply(self.crop.target, margin / factor) + spare).astype(int)
         sides = sides.clip(1, size)
         corner = (place * size / grid - sides / 2).round().astype(int).clip(0, size - sides)
         return Box(*corner.tolist(), *sides.tolist())

@@ -136,7 +136,7 @@ def _other(data: bytes, max_pixels: int) -> Pixels:
         raise ValueError("it is not a PNG, JPEG, TIFF, WebP, BMP, GIF or PNM image") from None
     check_size(*image.size, max_pixels)
     if image.format == "PPM" and image.mode != "1":
-        # Pillow would stretch the values to its own range.
+        # Pillow would rescale the values.
         values = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_UNCHANGED)
         if values is None:
             raise ValueError("the file is cut short")
@@ -175,7 +175,7 @@ def _orientation(metadata: bytes | None) -> int:
 
 
 def _png_values(data: bytes) -> Array:
-    """The (H, W, C) pixels of a PNG that has no palette, a quarter faster than by libpng alone.
+    """The (H, W, C) pixels of a PNG that has no palette, 25% faster than by libpng alone.
 
     Most of libpng's time goes to zlib. libdeflate inflates twice as fast, so it unpacks the pixel
     data first, and libpng receives a file that only needs its row filters undone.

@@ -112,8 +112,8 @@ class DataSet(ABC):
     def listing(self, split: str, labels: LabelScheme) -> tuple[Source, list[Fault]]:
         """Return the result of `scan`, without listing the files of a split a second time.
 
-        The first listing is reused with other pixel options, and with `labels` if it had no
-        classes.
+        The first listing is reused if only the pixel options have changed, or if the classes were
+        not yet known when it was made.
         """
         if split in self._first_listings:
             listed, faults = self._first_listings[split]

@@ -11,6 +11,7 @@ from collections import namedtuple
 import numpy as np
 import pytest
 
+import seglab
 from seglab.core.sample import Sample
 from seglab.data import cache as decoded_cache
 from seglab.io import cache
@@ -78,7 +79,8 @@ def test_a_later_run_with_other_augmentations_decodes_nothing(shop, decoded, cap
 
 def test_the_first_batch_does_not_wait_for_the_dataset_index(shop, decoded):
     pixels = ["channels=3", "exact_channels=false", "pixel_type=uint8", "pixel_range=null"]
-    data = shop.numbered(*(f"dataset.{option}" for option in pixels), train=20)
+    options = [*shop.write_numbered(train=20), *(f"dataset.{option}" for option in pixels)]
+    data = seglab.datamodule(*shop.overrides(*options, "auto=false"))
     next(iter(data.train_dataloader()))
     assert len(decoded) <= decoded_cache.SAMPLES_MEASURED + data.batch_size
     assert not (shop.cache / "index").exists()

@@ -83,7 +83,7 @@ def test_a_preview_shows_the_loaders_samples(shop, step, write):
 @pytest.mark.parametrize(
     ("override", "message"),
     [
-        ("+transforms.batch.mixup.alpha=0", "transforms.batch.mixup: alpha must be above 0"),
+        ("+transforms.batch.mixup.alpha=0", "mixup.alpha=0.0 is not valid"),
         ("+transforms.batch.mixup.prob=1", "mixup.prob is not an option"),
         ("+transforms.batch.mixup=0.8", "must be a mapping"),
         ("+transforms.batch.mix_up.p=1", "mixup"),

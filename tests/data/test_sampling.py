@@ -166,8 +166,8 @@ def test_a_random_sampler_differs_by_epoch_and_can_be_resumed(shop):
         ("loader.target_transform=int", "callable"),
         ("loader.worker_cache_limit=80", "worker_cache_limit.*at most 1"),
         ("+loader.shufle=true", "Did you mean 'shuffle'"),
-        ("batch_size=0", "batch_size must be 1 or more"),
-        ("seed=-1", "seed must be 0 or more"),
+        ("batch_size=0", "batch_size=0 is not valid"),
+        ("seed=-1", "seed=-1 is not valid"),
         ("cache.max_gb=-1", "max_gb"),
     ],
 )

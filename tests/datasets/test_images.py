@@ -121,7 +121,7 @@ def test_floats_are_taken_as_dense_maps_but_not_as_images_or_labels():
     assert DECODER.dense_map(blob, 1).tolist() == [[[0.5], [2]]]
     with pytest.raises(DataError, match="float32"):
         DECODER.image(blob, 1)
-    with pytest.raises(DataError, match="no labels"):
+    with pytest.raises(DataError, match="cannot be labels"):
         DECODER.mask(blob, NO_CLASSES)
     with pytest.raises(DataError, match="NaN"):
         DECODER.dense_map(tiff(np.array([[np.nan]], np.float32)), 1)
