@@ -43,10 +43,10 @@ CLASS = np.dtype([("sample", "i4"), ("class", "i4"), ("count", "i8"), ("quadrant
 
 
 class DatasetIndex:
-    """Facts about each sample of a source, by position. Nothing is read until one is asked for.
+    """Measurements of each sample of a source, by position. The first query starts the scan.
 
-    The scan ignores the pixel options and the classes. So those can be chosen from the index, and
-    the index of the source with the chosen options needs no new scan.
+    The scan ignores the pixel options and the classes, so they can be chosen from the index. Once
+    they are chosen, a new index of the same files reuses that scan.
     """
 
     def __init__(self, source: Source, cache: MetadataCache) -> None:
@@ -65,7 +65,7 @@ class DatasetIndex:
 
     @cached_property
     def records(self) -> Records:
-        """The records under the source's options. Class labels are the `values` of an image.
+        """The records under the source's options. For classification, `values` holds the labels.
 
         Usually these are the `raw_records`. A sample is scanned again only if `dataset.channels`,
         `dataset.nodata` or the classes change how it is decoded.
@@ -176,33 +176,27 @@ class DatasetIndex:
         """Which samples cannot be read in full, or have a label that the scheme lacks."""
         return self.records.samples["failed"] | self._faulty_masks
 
-    @cached_property
+    @property
     def may_have_faults(self) -> Array:
         """Which samples are `faulty`, or have a type or bands that the pixel options may refuse."""
-        samples, reading = self.records.samples, self.source.reading
-        decoder = reading.decoder
-        refused = decoder.exact_channels & (samples["bands"] != reading.channels)
-        for name in np.unique(samples["type"]).astype(str).tolist():
-            lacks_range = decoder.pixel_range is None and name not in ("uint8", "uint16")
-            if lacks_range or not same_units(name, decoder.pixel_type or name):
-                refused |= samples["type"] == name.encode()
-        return self.faulty | refused
+        return self._doubtful_images | self._faulty_masks
 
     def faults(self, position: int) -> list[Fault]:
-        """Read a sample as training does, and return the faults of its image and of its mask."""
-        source, found = self.source, list[Fault]()
-        try:
-            sample = source.raw(position, lazily=True)
-            for strip in strips(sample.size):  # A large TIFF is decoded only when it is sliced.
-                np.asarray(sample.image[strip.slices])
-        except DataError as error:
-            found += faults_of(error, source.id(position))
-        try:
-            if self._faulty_masks[position]:
-                source.mask(position)
-        except DataError as error:
-            found += faults_of(error, source.id(position))
+        """Read a sample that `may_have_faults` as training does, and return all its faults."""
+        readers = (self._doubtful_images, self._read_sample), (self._faulty_masks, self.source.mask)
+        found: list[Fault] = []
+        for is_doubtful, read in readers:
+            try:
+                if is_doubtful[position]:
+                    read(position)
+            except DataError as error:
+                found += faults_of(error, self.source.id(position))
         return list(dict.fromkeys(found))
+
+    def _read_sample(self, position: int) -> None:
+        sample = self.source.raw(position, lazily=True)
+        for strip in strips(sample.size):  # A large TIFF is decoded only when it is sliced.
+            np.asarray(sample.image[strip.slices])
 
     def _decode_signature(self, position: int) -> dict[bytes, bytes]:
         reading = replace(self._raw_reading, channels=self.source.reading.channels)
@@ -228,6 +222,17 @@ class DatasetIndex:
         unread = ~self.records.samples["mask_read"] & (not self._labels)
         refuses = labels.num_classes > 0 and not labels.ignores_others
         return unread | (self.unknown_labels & refuses)
+
+    @cached_property
+    def _doubtful_images(self) -> Array:
+        samples, reading = self.records.samples, self.source.reading
+        decoder = reading.decoder
+        refused = decoder.exact_channels & (samples["bands"] != reading.channels)
+        for name in np.unique(samples["type"]).astype(str).tolist():
+            lacks_range = decoder.pixel_range is None and name not in ("uint8", "uint16")
+            if lacks_range or not same_units(name, decoder.pixel_type or name):
+                refused |= samples["type"] == name.encode()
+        return samples["failed"] | refused
 
     @cached_property
     def _raw_reading(self) -> Reading:

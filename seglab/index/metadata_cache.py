@@ -26,7 +26,7 @@ class MetadataCache:
     def __init__(self, disk: Cache) -> None:
         self.disk = disk
         self.loaded: dict[object, Any] = {}
-        """The records that were scanned through this object. Their files are not checked again."""
+        """The records that this object has loaded. Their files are not checked again."""
 
     def get_many(self, keys: Iterable[bytes | None]) -> dict[bytes, bytes]:
         """The values of those keys that are in the cache. A key of None is never found."""

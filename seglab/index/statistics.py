@@ -32,7 +32,6 @@ IMAGES_COMPARED = 12
 
 KEPT_IOU = 0.97
 FACTORS = (2, 4, 8, 16, 32)
-# The grain is measured on random masks, plus a few for each class that those rarely show.
 RANDOM_MASKS, MASKS_PER_CLASS, MAX_MASKS, MAX_MASK_PIXELS = 24, 3, 96, 64_000_000
 MAX_MEASURED_SIDE = 2048
 
@@ -132,7 +131,7 @@ class DatasetStatistics:
     grain: float = 1.0
     """The factor by which the masks can be downsampled without losing their shapes."""
     sided: bool = False
-    """Left differs from right, so a horizontal flip would teach the model something false."""
+    """Left differs from right, as in letters, so the images must not be flipped."""
     upright: bool = True
     """Top differs from bottom, so the images must not be rotated."""
     soft: bool = False
@@ -150,7 +149,7 @@ class DatasetStatistics:
 
 
 def dataset_statistics(index: DatasetIndex, positions: Array | None = None) -> DatasetStatistics:
-    """The statistics of the samples at `positions`, or of all. Faulty samples are only counted."""
+    """Summarise the samples at `positions`, or all. Faulty samples count only in `images`."""
     positions = np.arange(len(index.source)) if positions is None else positions
     usable = positions[~index.faulty[positions]]
     if not len(usable):
@@ -197,7 +196,7 @@ def _one_sided_classes(found: LabelStatistics) -> tuple[bool, bool]:
 
 
 def _has_sided_labels(index: DatasetIndex, positions: Array) -> bool:
-    """Whether the images of a label differ from their flips in the same way, as letters do."""
+    """Whether the images of each class share a left-right asymmetry, as letters do."""
     by_label, agreeing = defaultdict(list), []
     for position in np.random.default_rng(0).permutation(positions).tolist():
         by_label[index.classes[position]].append(position)
@@ -227,6 +226,7 @@ def _grain_of_masks(index: DatasetIndex, positions: Array) -> float:
 
 
 def _masks_to_measure(index: DatasetIndex, positions: Array) -> list[int]:
+    """Choose random masks, plus a few for each class that those rarely show."""
     chosen, seen = list[int](), Counter[int]()
     for position in np.random.default_rng(0).permutation(positions).tolist():
         shown = index.classes[position] or ()

@@ -215,7 +215,7 @@ def absent_classes(splits: SplitLabels, unit: str) -> Iterator[Fault]:
     """A warning for each class that train lacks, or that train has but another split lacks."""
     labelled = {name: split for name, split in splits.items() if len(split.class_rows)}
     for name, split in labelled.items():
-        fix = "The score says nothing about these classes. Add samples that show them."
+        fix = "The score does not cover these classes. Add samples that show them."
         if name == "train":
             fix = (
                 "The model cannot learn these classes. Add samples, check the order of "

@@ -54,7 +54,7 @@ class Folder:
                 self.add(f"{split}/{number}", mask)
 
     def check(self, **options):
-        return check_dataset(Pairs(root=self.root, **options), threads=2)
+        return check_dataset(Pairs(root=self.root, **options))
 
     def overrides(self, *more):
         return ["dataset=folder", f"dataset.root={self.root}", *more]

@@ -12,6 +12,7 @@ import seglab
 from seglab.datasets.classification.dataset import ClassificationData
 from seglab.datasets.folder import Pairs
 from seglab.datasets.tfrecord import TFRecords
+from seglab.index.scan import scan_workers
 from seglab.inspection.check import check_dataset
 from seglab.io.cache import Cache
 
@@ -173,7 +174,7 @@ def test_a_damaged_record_and_records_in_both_splits_are_named(tmp_path):
     (tmp_path / "train-0").write_bytes(content)
     content[-20] ^= 1
     (tmp_path / "val-0").write_bytes(content)
-    report = check_dataset(TFRecords(root=tmp_path, train="train-*", val="val-*", classes=19), 2)
+    report = check_dataset(TFRecords(root=tmp_path, train="train-*", val="val-*", classes=19))
     errors = {finding.kind: finding for finding in report.errors}
     damaged, duplicates = errors["unreadable"], errors["duplicate across splits"]
     assert len(damaged.faults) == 1 and "val-0, record" in damaged.faults[0].file
@@ -184,10 +185,11 @@ def test_the_report_does_not_depend_on_the_number_of_threads(folder, tmp_path):
     for number in range(60):
         folder.add(str(number), folder.bands(0, 1, number % 5)[:8], folder.image(8))
     dataset = Pairs(root=folder.root, classes=4)
-    assert (
-        check_dataset(dataset, 1).to_dict()
-        == check_dataset(replace(dataset, disk_cache=Cache(dir=tmp_path / "other")), 4).to_dict()
-    )
+    with scan_workers(1):
+        expected = check_dataset(dataset).to_dict()
+    with scan_workers(4):
+        elsewhere = replace(dataset, disk_cache=Cache(dir=tmp_path / "other"))
+        assert check_dataset(elsewhere).to_dict() == expected
 
 
 @pytest.mark.parametrize(

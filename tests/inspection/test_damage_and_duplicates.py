@@ -160,4 +160,4 @@ def test_files_of_unknown_kinds_are_listed(folder, only_finding):
 
 def test_neighbouring_video_frames_are_not_duplicates(real_data):
     video = Pairs(root=real_data / "camvid", images="val", masks="valannot", classes=12)
-    assert not check_dataset(video, threads=2).findings
+    assert not check_dataset(video).findings

@@ -28,8 +28,8 @@ def stopped(train, album, monkeypatch, tmp_path):
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
 
-    def stop(*overrides):
-        data = album.pairs([*(f"train/{n}" for n in range(SAMPLES)), "val/0", "val/1"])
+    def stop(*overrides, names=(*(f"train/{n}" for n in range(SAMPLES)), "val/0", "val/1")):
+        data = album.pairs(names)
         settings = [*data, "batch_size=4", "steps=8", "validate_every=8", "name=a", *overrides]
         settings.append("+callbacks.damage._target_=damage.Damage")
         module = seglab.datamodule(*data, "batch_size=4", "auto=false")
@@ -61,7 +61,7 @@ def test_the_run_saves_and_continues_after_each_fix(stopped, train, album, left,
     assert "already finished" in train(*settings)
 
 
-def test_a_sound_file_may_not_change_with_the_damaged_one(stopped, train, album):
+def test_an_intact_file_may_not_change_with_the_damaged_one(stopped, train, album):
     settings, image = stopped()
     for file in (image, album.root / "images/val/0.png"):
         album.image().save(file)
@@ -73,20 +73,11 @@ def test_two_ranks_save_whichever_meets_the_file(stopped, left):
     assert left("a").checkpoint().step == STOP
 
 
-def test_a_file_that_is_damaged_during_the_run_may_be_removed(
-    train, tiny, launch, waiting, album, left, tmp_path
-):
-    settings = [*album.pairs(range(10)), "name=a", "steps=12", "cache=off"]
-    process = launch("-m", "seglab", *tiny(*settings), cwd=tmp_path, TINY_ACCIDENT="0:train:5:wait")
-    cue = waiting(process)
-    table = (left("a").folder / "split.csv").read_text()
-    name = next(line for line in table.splitlines() if '"train"' in line).split('"')[1]
-    (album.root / name).write_bytes(b"")
-    cue.unlink()
-    assert "The run is saved" in process.communicate(timeout=120)[0]
+def test_removing_the_damaged_file_keeps_the_held_out_images(stopped, train, album, left):
+    settings, image = stopped(names=range(SAMPLES))
     before = left("a").checkpoint().record.val["name"]
-    for kind in ("images", "masks"):
-        (album.root / name.replace("images", kind)).unlink()
+    image.unlink()
+    (album.root / "masks" / image.name).unlink()
     assert "1 faulty sample removed" in train(*settings)
     assert left("a").checkpoint().record.val["name"].tolist() == before.tolist()
 
