@@ -80,13 +80,8 @@ def evaluate_config(config: DictConfig, overrides: Sequence[str]) -> Result:
         checkpoints, predictor = restore_predictor(config, overrides, "evaluate")
         data, chosen = _samples_to_score(config, checkpoints, options, typed_values(overrides))
         refuse_output_in_dataset(options.place, data.dataset, data.splits.listed())
-        scorer = restore_task_type(config, checkpoints[0]).scorer_type(
-            chosen.source,
-            chosen.groups,
-            predictor.engine,
-            predictor.pipeline.to_image,
-            options.worst,
-        )
+        task = restore_task_type(config, checkpoints[0])
+        scorer = task.scorer_type(chosen.source, chosen.groups, predictor, options.worst)
         scorer.add_benchmark_scores()
         if predictor.others or predictor.pipeline.output_size is None:
             _score_singly(predictor, scorer, chosen)
@@ -219,4 +214,4 @@ def _score_singly(predictor: Predictor, scorer: Scorer, chosen: Selection) -> No
             log.warning("Skipped %s", str(error).splitlines()[0])
             continue
         members = list(itertools.compress(predictor.members, chosen.judges[position]))
-        scorer.update_from_sample(position, sample, predictor, members)
+        scorer.update_from_sample(position, sample, members)

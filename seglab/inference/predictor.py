@@ -6,7 +6,6 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -53,31 +52,13 @@ class TTA:
 NO_TTA = TTA()
 
 
-@dataclass(eq=False)
-class Engine:
-    """Runs a model on preprocessed images. Validation, `evaluate` and `predict` all use it.
-
-    The caller puts the model in evaluation mode.
-    """
-
-    model: nn.Module
-    windows: Windows | None = None
-    tta: TTA = NO_TTA
-    classes: int = 32
-    """The number of classes, which is used only to estimate how large an image fits in memory."""
-
-    def describe(self) -> dict[str, Any]:
-        """Return the windows and the TTA, for the `protocol` in metrics.json."""
-        tta = {"scales": list(self.tta.scales), "flip": self.tta.flip}
-        windows = self.windows and self.windows.to_dict()
-        return {"windows": windows, "tta": None if self.tta == NO_TTA else tta}
-
-
 @dataclass(frozen=True, repr=False, eq=False)
 class Predictor(ABC):
-    """A trained model, called on a path, a Pillow image or an (H, W, C) array of raw values."""
+    """A trained model, called on a path, a Pillow image or an (H, W, C) array of raw values.
 
-    engine_type: ClassVar[type[Engine]]
+    Validation and `evaluate` run the model through this class too. It must be in evaluation mode.
+    """
+
     onnx_axes: ClassVar[dict[str, dict[int, str]]]
     """The names of the ONNX outputs, logits first, and of their dynamic axes."""
 
@@ -92,9 +73,6 @@ class Predictor(ABC):
     """The other members of an ensemble, each with its separate preprocessing."""
     read_as: DataSet | None = None
     """In those members: the first member's dataset, which decodes each image for all of them."""
-
-    def __post_init__(self) -> None:
-        _ = self.engine  # Fail early on options that the task does not support.
 
     @property
     def task(self) -> TaskName:
@@ -146,10 +124,11 @@ class Predictor(ABC):
             sample = replace(sample, image=convert_range(sample.image, *ranges))
         return prepare_lazily(sample, self.pipeline, in_strips=isinstance(sample.image, Raster))
 
-    @cached_property
-    def engine(self) -> Any:
-        """The instance of `engine_type` that runs this predictor's model."""
-        return self.engine_type(self.model, self.windows, self.tta, self.labels.num_classes)
+    def describe(self) -> dict[str, Any]:
+        """Return the windows and the TTA, for the `protocol` in metrics.json."""
+        tta = {"scales": list(self.tta.scales), "flip": self.tta.flip}
+        windows = self.windows and self.windows.to_dict()
+        return {"windows": windows, "tta": None if self.tta == NO_TTA else tta}
 
     @abstractmethod
     def onnx_outputs(self, logits: Tensor, align: Callable[[Tensor], Tensor]) -> tuple[Tensor, ...]:

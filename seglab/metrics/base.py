@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
@@ -13,8 +13,6 @@ from torch import Tensor
 
 from seglab.core.sample import Array, Batch, Label, Sample, Size
 from seglab.drawing import short_path
-from seglab.inference.predictor import Predictor
-from seglab.metrics.confusion import Confusions, confusion_figure
 from seglab.metrics.scores import Scores, mean_of, ratio
 from seglab.sources.source import Source
 from seglab.transforms.resample import Kernel, resize
@@ -59,10 +57,8 @@ class Scorer(ABC):
     source: Source
     groups: Array
     """Each sample's group number. The confidence interval resamples whole groups."""
-    engine: Any
-    """Runs the model. It is an instance of the predictor's `engine_type`."""
-    to_image: Callable[[Array], Array]
-    """Converts a raw or normalised image to 8-bit RGB."""
+    predictor: Any
+    """An instance of the task's `predictor_type`, which runs the model."""
     worst: int
     """The number of images that `figure` shows."""
     finds_label_issues: bool = False
@@ -85,18 +81,16 @@ class Scorer(ABC):
         """Count a batch whose logits have already been computed."""
 
     @abstractmethod
-    def update_from_sample(
-        self, position: int, sample: Sample, predictor: Any, members: Sequence[Predictor]
-    ) -> None:
-        """Count an untransformed sample, as these members of the predictor's ensemble see it."""
+    def update_from_sample(self, position: int, sample: Sample, members: Sequence[Any]) -> None:
+        """Predict an untransformed sample with these members of the ensemble, and count it."""
 
     @abstractmethod
     def scores(self, split: str, resolution: str) -> Scores:
         """Return the scores of everything counted so far."""
 
     @abstractmethod
-    def confusions(self) -> Confusions:
-        """Return how often each class was predicted for each true class."""
+    def confusion_figure(self) -> Figure:
+        """Plot the confusion matrix."""
 
     @abstractmethod
     def panels(self) -> list[tuple[int, list[Array]]]:
@@ -115,10 +109,6 @@ class Scorer(ABC):
     def tensors(self) -> list[Tensor]:
         """Return the accumulators. Sum each in place over all ranks before calling `scores`."""
         return [value for value in vars(self).values() if isinstance(value, Tensor)]
-
-    def confusion_figure(self) -> Figure:
-        """Plot the confusion matrix."""
-        return confusion_figure(self.confusions(), self.labels)
 
     def rows(self) -> list[tuple[Any, ...]]:
         """Return the rows of images.csv, worst first."""
@@ -155,7 +145,8 @@ class Scorer(ABC):
             "precision": self._by_name(ratio(hits, np.maximum(predicted, truths > 0))),
             "recall": self._by_name(ratio(hits, truths)),
         }
-        protocol = {"labels": self.labels.name, "resolution": resolution, **self.engine.describe()}
+        protocol: dict[str, Any] = {"labels": self.labels.name, "resolution": resolution}
+        protocol |= self.predictor.describe()
         if skipped := len(self.groups) - int(self._samples):
             protocol["skipped_files"] = skipped
         fields.setdefault("loss", float(self._losses.sum()) / int(truths.sum()))
@@ -173,7 +164,8 @@ class Scorer(ABC):
 
     def _panel(self, image: Array, size: Size) -> Array:
         step = max(len(image) // (4 * size[0]), 1)  # A huge image is subsampled, not copied.
-        return self.to_image(resize(np.ascontiguousarray(image[::step, ::step]), size, Kernel()))
+        shrunk = resize(np.ascontiguousarray(image[::step, ::step]), size, Kernel())
+        return self.predictor.pipeline.to_image(shrunk)
 
 
 def panel_size(size: Size) -> Size:

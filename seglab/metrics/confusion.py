@@ -18,9 +18,6 @@ from seglab.metrics.scores import ratio
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-Confusions = Mapping[tuple[int, int], int]
-"""A sparse confusion matrix: the non-zero counts by true and predicted class."""
-
 PIXELS_AT_ONCE = 2**22
 MAX_CLASSES_PLOTTED = 40
 CELL_INCHES = 0.34
@@ -65,25 +62,21 @@ def class_iou(counts: Array, void_class: int | None = None) -> Array:
 
 
 def confusion_figure(
-    confusions: Confusions, labels: LabelScheme, truths: Mapping[int, int] | None = None
+    confusions: Mapping[tuple[int, int], int], truths: Mapping[int, int], labels: LabelScheme
 ) -> Figure:
     """Plot the matrix with each row in per cent. Of many classes, only the most confused are shown.
 
-    `truths` gives the number of samples of each class, if that is not the sum of its row.
+    `confusions` has the non-zero counts by true and predicted class, and `truths` the class sizes.
     """
     from matplotlib.figure import Figure
 
-    totals, errors = np.zeros(labels.num_classes), Counter[int]()
+    missed = {true: size - confusions.get((true, true), 0) for true, size in truths.items()}
+    errors = Counter(missed)
     for (true, predicted), count in confusions.items():
-        totals[true] += count
-        errors[true] += count * (true != predicted)
         errors[predicted] += count * (true != predicted)
-    for true, count in (truths or {}).items():
-        totals[true] = count
-        errors[true] += count - confusions.get((true, true), 0)
     shown = sorted(number for number, _ in errors.most_common(MAX_CLASSES_PLOTTED))
     counts = [[confusions.get((true, predicted), 0) for predicted in shown] for true in shown]
-    shares = 100 * ratio(counts, totals[shown, None])
+    shares = 100 * ratio(counts, [[truths.get(true, 0)] for true in shown])
 
     side = max(CELL_INCHES * len(shown) + 2, 4.5)
     figure = Figure(figsize=(side, side), dpi=110, layout="constrained")

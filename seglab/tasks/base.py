@@ -17,7 +17,7 @@ from seglab.core.sample import Array, Batch
 from seglab.core.task_kinds import TaskKind
 from seglab.data.batching import MaskFormat
 from seglab.data.module import DataModule
-from seglab.inference.predictor import NO_TTA, Predictor
+from seglab.inference.predictor import Predictor
 from seglab.inference.windows import Windows
 from seglab.labels import LabelScheme
 from seglab.metrics.base import Scorer
@@ -195,12 +195,11 @@ class Task(pl.LightningModule):
     ) -> None:
         """Create a new `scorer` for the val split, whose figure shows the `drawn` worst images."""
         data, groups = self.parts.data, self.parts.val_groups
-        engine = self.predictor_type.engine_type(
-            model, self.parts.windows, NO_TTA, data.labels.num_classes
+        predictor = self.predictor_type(
+            model, data.labels, data.dataset, data.pipelines.eval, self.parts.windows
         )
-        self.scorer = self.review = self.scorer_type(
-            data.source("val"), groups, engine, data.pipelines.eval.to_image, drawn, label_issues
-        )
+        self.scorer = self.scorer_type(data.source("val"), groups, predictor, drawn, label_issues)
+        self.review = self.scorer
 
     def on_validation_epoch_start(self) -> None:
         self.begin_scoring(self.scored_model)

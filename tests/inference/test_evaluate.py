@@ -10,6 +10,7 @@ import pytest
 from PIL import Image
 
 import seglab
+from seglab.tasks.segmentation import segmenter
 
 
 @pytest.fixture
@@ -56,6 +57,11 @@ def test_it_repeats_the_score_of_the_run_that_wrote_the_checkpoint(seglab_cli, e
     assert accuracies == sorted(accuracies)
     for image in ("confusion.png", "worst.png"):
         assert np.asarray(Image.open(tmp_path / "scored" / image)).std() > 10
+
+
+def test_the_protocol_records_automatic_windows(segmenter_checkpoint, evaluate, monkeypatch):
+    monkeypatch.setattr(segmenter, "MAX_WHOLE_PIXELS", 100)
+    assert evaluate(segmenter_checkpoint)["protocol"]["windows"]["only_for_large_images"]
 
 
 def test_overrides_apply_on_top_of_a_checkpoint_from_other_hardware(make_checkpoint, evaluate):

@@ -139,7 +139,7 @@ def test_predictions_are_those_that_validation_scores(make_checkpoint, training)
     data = seglab.datamodule(*tiny, *training, "cache=off")
     batch = next(iter(data.val_dataloader()))
     place = Placement.from_rows(batch["placement"][0].tolist())
-    views = next(model.engine.views(batch["image"], [place.image]))
+    views = next(model.segmenter.views(batch["image"], [place.image]))
     validated = choose_classes(views, place.source.size, model.labels.num_classes)
     np.testing.assert_array_equal(model(data.source("val").files(0)[0]).mask, validated)
 

@@ -39,8 +39,8 @@ def batch_of(truths, predictions, classes, placement=None):
 
 def scorer_of(labels, groups, task="segmentation"):
     task = task_type(task)
-    engine = task.predictor_type.engine_type(nn.Identity())
-    return task.scorer_type(SimpleNamespace(labels=labels), groups, engine, None, worst=0)
+    predictor = task.predictor_type(nn.Identity(), labels, dataset=None, pipeline=None)
+    return task.scorer_type(SimpleNamespace(labels=labels), groups, predictor, worst=0)
 
 
 def scores_of(labels, *batches, task="segmentation", groups=None):

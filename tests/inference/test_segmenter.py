@@ -108,10 +108,10 @@ def test_an_image_too_large_to_run_whole_gets_windows_and_says_so():
     model, image = nn.Conv2d(1, 2, 1), torch.randn(1, 1, 1100, 4000)
     shapes = watched(model)
     segmenter = Segmenter(model)
-    assert segmenter.describe() == {"windows": None, "tta": None}
+    assert segmenter.automatic is None
     prediction = mask_of(segmenter, image)
     assert set(shapes) == {(1, 1, 1024, 1024)}
-    assert segmenter.describe()["windows"]["only_for_large_images"]
+    assert segmenter.automatic.size == (1024, 1024)
     assert_is_best_class(prediction, model(image)[0])
 
 

@@ -17,7 +17,7 @@ from seglab.core.errors import ConfigError
 from seglab.labels import LabelScheme
 from seglab.splits.holdout import Group, hold_out
 from seglab.tasks.multi_label.metrics import MultiLabelScorer, average_precisions
-from seglab.tasks.multi_label.prediction import MultiLabelClassifier
+from seglab.tasks.multi_label.prediction import MultiLabelPredictor
 from seglab.tasks.multi_label.task import MultiLabelCriterion, MultiLabelTask
 
 LABELS = LabelScheme("custom", tuple("abcd"))
@@ -33,8 +33,8 @@ def outcome(seed, count=60):
 
 def scorer_of(logits, truths, groups=None, rows=slice(None)):
     groups = np.arange(len(logits)) if groups is None else groups
-    engine = MultiLabelClassifier(torch.nn.Identity())
-    scorer = MultiLabelScorer(SimpleNamespace(labels=LABELS), groups, engine, None, worst=0)
+    predictor = MultiLabelPredictor(torch.nn.Identity(), LABELS, dataset=None, pipeline=None)
+    scorer = MultiLabelScorer(SimpleNamespace(labels=LABELS), groups, predictor, worst=0)
     batch = {"label": truths[rows], "index": torch.arange(len(logits))[rows]}
     scorer.update_from_logits(logits[rows], batch)
     return scorer

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import heapq
+import itertools
 from collections import Counter
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -13,9 +14,9 @@ from torch import Tensor
 from seglab.core.errors import DataError
 from seglab.core.sample import Array, Batch, Label, Sample, classes_of
 from seglab.drawing import panel_figure
-from seglab.inference.predictor import Predictor, as_tensor
+from seglab.inference.predictor import as_tensor
 from seglab.metrics.base import ImageResult, Scorer, panel_size, positions_of
-from seglab.metrics.confusion import Confusions
+from seglab.metrics.confusion import confusion_figure
 from seglab.metrics.intervals import bootstrap_interval, wilson_interval
 from seglab.metrics.scores import Scores, mean_of, ratio
 
@@ -38,14 +39,12 @@ class ClassificationScorer(Scorer):
         self._by_unit = torch.zeros(len(self._losses), 2, dtype=torch.int64)
 
     def update(self, batch: Batch) -> None:
-        self.update_from_logits(self.engine.predict(batch["image"]), batch)
+        self.update_from_logits(self.predictor.run(batch["image"]), batch)
 
-    def update_from_sample(
-        self, position: int, sample: Sample, predictor: Any, members: Sequence[Predictor]
-    ) -> None:
+    def update_from_sample(self, position: int, sample: Sample, members: Sequence[Any]) -> None:
         assert sample.label is not None
         target = as_tensor(self.labels.target_of(sample.label)[None])
-        self._count([position], predictor.logits(sample, members)[None], target)
+        self._count([position], self.predictor.logits(sample, members)[None], target)
 
     def update_from_logits(self, logits: Tensor, batch: Batch) -> None:
         positions = positions_of(batch)
@@ -91,8 +90,16 @@ class ClassificationScorer(Scorer):
             interval=(min(lows), max(highs)),
         )
 
-    def confusions(self) -> Confusions:
-        return Counter((classes_of(e.truth)[0], classes_of(e.predicted)[0]) for e in self._results)
+    def confusion_figure(self) -> Figure:
+        """Plot, for the images of each class, its true positives and every false positive."""
+        confusions, truths = Counter[tuple[int, int]](), Counter[int]()
+        for each in self._results:
+            present = classes_of(each.truth)
+            truths.update(present)
+            for true, named in itertools.product(present, classes_of(each.predicted)):
+                if named == true or named not in present:
+                    confusions[true, named] += 1
+        return confusion_figure(confusions, truths, self.labels)
 
     def panels(self) -> list[tuple[int, list[Array]]]:
         worst = [(each.position, self.source[each.position]) for each in self._worst]

@@ -14,35 +14,12 @@ from torch import Tensor
 from seglab.core.errors import ConfigError
 from seglab.core.sample import Array, Sample
 from seglab.inference.predict import Writer
-from seglab.inference.predictor import Engine, ImageInput, Predictor
+from seglab.inference.predictor import ImageInput, Predictor
 from seglab.io.tables import as_csv
 from seglab.labels import LabelScheme
 from seglab.models.devices import device_of
 
 TABLE = "predictions.csv"
-
-
-@dataclass(eq=False)
-class Classifier(Engine):
-    """Runs a classification model, on the flipped image too if TTA asks for it."""
-
-    def __post_init__(self) -> None:
-        if self.windows is not None:
-            raise ConfigError("tiling=windows is for segmentation. Use tiling=off to classify.")
-        if self.tta.rescales:
-            raise ConfigError("tta.scales is for segmentation. A classifier takes tta.flip only.")
-
-    @torch.no_grad()
-    def predict(self, images: Tensor) -> Tensor:
-        """Return the (N, K) logits of the mean class probabilities of (N, C, H, W) images."""
-        images = images.to(device_of(self.model)).float()
-        views = [images, images.flip(-1)] if self.tta.flip else [images]
-        return self.mean([self.model(view).float() for view in views])
-
-    @staticmethod
-    def mean(logits: Sequence[Tensor]) -> Tensor:
-        """Average the class probabilities of several logits, and return log-probabilities."""
-        return torch.stack(list(logits)).log_softmax(-1).logsumexp(0).log_softmax(-1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,20 +58,37 @@ class Classification(Probabilities):
         return f"Classification({self.name!r}, probability {self.probability:.3f})"
 
 
+@dataclass(frozen=True, repr=False, eq=False)
 class ClassificationPredictor(Predictor):
     """Returns a `Classification` for an image."""
 
-    engine_type = Classifier
     onnx_axes: ClassVar = {"logits": {0: "batch"}, "classes": {0: "batch"}}
+
+    def __post_init__(self) -> None:
+        if self.windows is not None:
+            raise ConfigError("tiling=windows is for segmentation. Use tiling=off to classify.")
+        if self.tta.rescales:
+            raise ConfigError("tta.scales is for segmentation. A classifier takes tta.flip only.")
 
     def __call__(self, image: ImageInput, extras: Mapping[str, Array] | None = None) -> Any:
         log_probabilities = self.logits(self.read(image, extras), self.members)
         return Classification(log_probabilities.exp().numpy(), self.labels)
 
-    def logits(self, sample: Sample, members: Sequence[Predictor]) -> Tensor:
-        """Return the (K,) logits of the mean class probabilities of these ensemble members."""
-        each = [member.engine.predict(member.prepare(sample)[1].read())[0] for member in members]
-        return self.engine.mean(each).cpu()
+    @torch.no_grad()
+    def run(self, images: Tensor) -> Tensor:
+        """Return the (N, K) logits of preprocessed images, averaged over the flip if it is on."""
+        images = images.to(device_of(self.model)).float()
+        views = [images, images.flip(-1)] if self.tta.flip else [images]
+        return self._mean(torch.stack([self.model(view).float() for view in views]))
+
+    def logits(self, sample: Sample, members: Sequence[Any]) -> Tensor:
+        """Return the (K,) logits of a sample, averaged over these members of the ensemble."""
+        each = [member.run(member.prepare(sample)[1].read())[0] for member in members]
+        return self._mean(torch.stack(each)).cpu()
+
+    def _mean(self, logits: Tensor) -> Tensor:
+        """Average the class probabilities over the first axis, and return them as logits."""
+        return logits.log_softmax(-1).logsumexp(0).log_softmax(-1)
 
     def onnx_outputs(self, logits: Tensor, align: Callable[[Tensor], Tensor]) -> tuple[Tensor, ...]:
         return logits, logits.argmax(1)

@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from typing import TYPE_CHECKING
-
 import numpy as np
 import torch
 from scipy.sparse import csr_array
@@ -12,8 +9,7 @@ from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
 from seglab.core.errors import DataError
-from seglab.core.sample import Array, classes_of
-from seglab.metrics.confusion import Confusions, confusion_figure
+from seglab.core.sample import Array
 from seglab.metrics.intervals import (
     RESAMPLES,
     Interval,
@@ -22,9 +18,6 @@ from seglab.metrics.intervals import (
 )
 from seglab.metrics.scores import Scores, mean_of, ratio
 from seglab.tasks.classification.metrics import ClassificationScorer
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 MIN_RESAMPLES = 200
 MAX_SCORES_RESAMPLED = 200_000_000
@@ -75,20 +68,6 @@ class MultiLabelScorer(ClassificationScorer):
             interval=_interval(logits, truths, units, mean_of(by_class)),
             loss=float(self._losses.sum()) / len(logits),
         )
-
-    def confusions(self) -> Confusions:
-        """Count, on the images of each class, its true positives and every false positive."""
-        return Counter(
-            (true, named)
-            for each in self._results
-            for true in classes_of(each.truth)
-            for named in classes_of(each.predicted)
-            if named == true or named not in classes_of(each.truth)
-        )
-
-    def confusion_figure(self) -> Figure:
-        images = Counter(true for each in self._results for true in classes_of(each.truth))
-        return confusion_figure(self.confusions(), self.labels, images)
 
 
 def _classes(multi_hot: Tensor) -> tuple[int, ...]:

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
@@ -16,19 +15,8 @@ from seglab.inference.predictor import ImageInput, Predictor
 from seglab.tasks.classification.prediction import (
     ClassificationPredictor,
     ClassificationWriter,
-    Classifier,
     Probabilities,
 )
-
-
-class MultiLabelClassifier(Classifier):
-    """Runs a multi-label model, and returns the log-odds of each class."""
-
-    @staticmethod
-    def mean(logits: Sequence[Tensor]) -> Tensor:
-        # Probabilities would round to 0 or 1, and lose the ranking that mAP depends on.
-        each = torch.stack(list(logits))
-        return logsigmoid(each).logsumexp(0) - logsigmoid(-each).logsumexp(0)
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,11 +40,13 @@ class MultiLabel(Probabilities):
 class MultiLabelPredictor(ClassificationPredictor):
     """Returns a `MultiLabel` for an image."""
 
-    engine_type = MultiLabelClassifier
-
     def __call__(self, image: ImageInput, extras: Mapping[str, Array] | None = None) -> MultiLabel:
         log_odds = self.logits(self.read(image, extras), self.members)
         return MultiLabel(log_odds.double().sigmoid().numpy(), self.labels)
+
+    def _mean(self, logits: Tensor) -> Tensor:
+        # Probabilities would round to 0 or 1, and lose the ranking that mAP depends on.
+        return logsigmoid(logits).logsumexp(0) - logsigmoid(-logits).logsumexp(0)
 
     def onnx_outputs(self, logits: Tensor, align: Callable[[Tensor], Tensor]) -> tuple[Tensor, ...]:
         return logits, (logits > 0).long()

@@ -13,11 +13,11 @@ from torch import Tensor
 from seglab.core.errors import DataError
 from seglab.core.sample import Array, Batch, Placement, Sample
 from seglab.drawing import classes_in, overlay, panel_figure
-from seglab.inference.predictor import Predictor, as_tensor
+from seglab.inference.predictor import as_tensor
 from seglab.inference.windows import crop
 from seglab.labels import LabelScheme
 from seglab.metrics.base import PANEL_SIDE, ImageResult, Scorer, panel_size, positions_of
-from seglab.metrics.confusion import Confusions, class_iou, confusion_matrix
+from seglab.metrics.confusion import class_iou, confusion_figure, confusion_matrix
 from seglab.metrics.intervals import bootstrap_interval
 from seglab.metrics.scores import Scores, mean_of, ratio
 from seglab.tasks.segmentation.cityscapes import CityscapesScores, is_cityscapes
@@ -95,23 +95,21 @@ class SegmentationScorer(Scorer):
 
     def update(self, batch: Batch) -> None:
         boxes = [place.image for place in _placements(batch)]
-        self._count(batch, self.engine.views(batch["image"], boxes))
+        self._count(batch, self.predictor.segmenter.views(batch["image"], boxes))
 
     def update_from_logits(self, logits: Tensor, batch: Batch) -> None:
         rows = zip(class_logits(logits.detach(), batch["image"]), _placements(batch), strict=False)
         self._count(batch, ([LogitMap.of(row[(..., *place.image.slices)])] for row, place in rows))
 
-    def update_from_sample(
-        self, position: int, sample: Sample, predictor: Any, members: Sequence[Predictor]
-    ) -> None:
-        prepared, images = predictor.prepare(sample)
+    def update_from_sample(self, position: int, sample: Sample, members: Sequence[Any]) -> None:
+        prepared, images = self.predictor.prepare(sample)
         batch = {
             "image": images,
             "truth": as_tensor(prepared.truth)[None],
             "placement": torch.tensor([prepared.placement]),
             "index": torch.tensor([position]),
         }
-        self._count(batch, [predictor.views(sample, members)[0]])
+        self._count(batch, [self.predictor.views(sample, members)[0]])
 
     def _count(self, batch: Batch, views_by_row: Iterable[list[LogitMap]]) -> None:
         rows = zip(positions_of(batch), _placements(batch), views_by_row, strict=False)
@@ -180,9 +178,11 @@ class SegmentationScorer(Scorer):
             ious[:, self.labels.void_class] = np.nan
         return np.nanmean(ious, axis=1)
 
-    def confusions(self) -> Confusions:
+    def confusion_figure(self) -> Figure:
         cells = self.matrix.nonzero().tolist()
-        return {(true, predicted): int(self.matrix[true, predicted]) for true, predicted in cells}
+        confusions = {(true, named): int(self.matrix[true, named]) for true, named in cells}
+        truths = {true: count for true, count in enumerate(self.matrix.sum(1).tolist()) if count}
+        return confusion_figure(confusions, truths, self.labels)
 
     def panels(self) -> list[tuple[int, list[Array]]]:
         return [

@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from importlib.util import find_spec
 from pathlib import Path
 from typing import IO, Any, ClassVar
@@ -107,7 +108,6 @@ class Segmentation:
 class SegmentationPredictor(Predictor):
     """Returns a `Segmentation` for an image."""
 
-    engine_type = Segmenter
     onnx_axes: ClassVar = {
         "logits": {0: "batch", 2: "height", 3: "width"},
         "classes": {0: "batch", 1: "height", 2: "width"},
@@ -142,17 +142,28 @@ class SegmentationPredictor(Predictor):
         mask = self._full_size_mask(classes.numpy(), sample, region)
         return Segmentation(mask, self.labels, sample.image, self.pipeline.to_image, georeference)
 
+    @cached_property
+    def segmenter(self) -> Segmenter:
+        """Runs this predictor's model on preprocessed images."""
+        return Segmenter(self.model, self.windows, self.tta, self.labels.num_classes)
+
+    def describe(self) -> dict[str, Any]:
+        described = super().describe()
+        if windows := self.segmenter.automatic:
+            described["windows"] = {**windows.to_dict(), "only_for_large_images": True}
+        return described
+
     def onnx_outputs(self, logits: Tensor, align: Callable[[Tensor], Tensor]) -> tuple[Tensor, ...]:
         logits = with_background_logit(align(logits))
         return logits, logits.argmax(1)
 
-    def views(self, sample: Sample, members: Sequence[Predictor]) -> tuple[list[LogitMap], Box]:
+    def views(self, sample: Sample, members: Sequence[Any]) -> tuple[list[LogitMap], Box]:
         """Return the logits of these ensemble members, and the part of the image they cover."""
         views, parts = [], set()
         for member in members:
             prepared, images = member.prepare(sample)
             assert prepared.placement is not None
-            views += next(member.engine.views(images, [prepared.placement.image]))
+            views += next(member.segmenter.views(images, [prepared.placement.image]))
             parts.add(prepared.placement.source)
         if len(parts) > 1:
             raise ConfigError(

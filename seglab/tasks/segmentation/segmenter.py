@@ -6,14 +6,13 @@ import logging
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
 from seglab.core.sample import Box, Size
-from seglab.inference.predictor import Engine
+from seglab.inference.predictor import NO_TTA, TTA
 from seglab.inference.windows import (
     AxisResize,
     Images,
@@ -53,17 +52,17 @@ class LogitMap:
         return cls((height, width), lambda columns: iter([crop(logits, range(height), columns)]))
 
 
-class Segmenter(Engine):
+@dataclass(eq=False)
+class Segmenter:
     """Runs a segmentation model without ever holding all of a large image's logits in memory."""
 
-    _automatic: Windows | None = None
+    model: nn.Module
+    windows: Windows | None = None
+    tta: TTA = NO_TTA
+    classes: int = 32
+    """The number of classes, which is used only to estimate how large an image fits in memory."""
+    automatic: Windows | None = None
     """The windows for images that are too large to run whole, once there has been such an image."""
-
-    def describe(self) -> dict[str, Any]:
-        described = super().describe()
-        if self._automatic:
-            described["windows"] = {**self._automatic.to_dict(), "only_for_large_images": True}
-        return described
 
     def views(self, images: Images, boxes: Sequence[Box]) -> Iterator[list[LogitMap]]:
         """Yield each image's logits, at every TTA scale, for the part inside its box.
@@ -95,9 +94,9 @@ class Segmenter(Engine):
 
         if (logits := self._run_whole(size, read)) is not None:
             return LogitMap.of(logits[0])
-        windows = self.windows or self._automatic
+        windows = self.windows or self.automatic
         if windows is None:
-            windows = self._automatic = Windows.of(1024 if self.classes <= 32 else 512, None, 1)
+            windows = self.automatic = Windows.of(1024 if self.classes <= 32 else 512, None, 1)
             log.info(
                 "An image of %d x %d is too large to run whole, so such images run in "
                 "overlapping windows of %d x %d.",
