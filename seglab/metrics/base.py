@@ -26,7 +26,6 @@ PANEL_SIDE = 512
 
 ClassCounts = tuple[Array, Array, Array]
 """For each class: the true positives, the actual positives and the predicted positives."""
-Scored = Any
 
 
 class ImageResult(NamedTuple):
@@ -73,11 +72,11 @@ class Scorer(ABC):
         self._results: list[ImageResult] = []
 
     @abstractmethod
-    def update(self, batch: Batch) -> Any:
+    def update(self, batch: Batch) -> None:
         """Run the model on a batch, and count each row that is not padding."""
 
     @abstractmethod
-    def update_from_logits(self, logits: Tensor, batch: Batch) -> Any:
+    def update_from_logits(self, logits: Tensor, batch: Batch) -> None:
         """Count a batch whose logits have already been computed."""
 
     @abstractmethod
@@ -99,9 +98,6 @@ class Scorer(ABC):
     @abstractmethod
     def figure(self) -> Figure:
         """Plot the worst images."""
-
-    def add(self, batch: Batch, scored: Any) -> None:  # noqa: B027
-        """Do nothing. `update` ranks the images."""
 
     def add_benchmark_scores(self) -> None:  # noqa: B027 (optional to override)
         """Also compute the official scores of the source's benchmark. `evaluate` calls this."""

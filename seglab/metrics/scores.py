@@ -181,10 +181,6 @@ class Result:
         return str(self.folder)
 
     @property
-    def scores(self) -> Any:
-        return self.metrics if self.metrics.get("samples") else None
-
-    @property
     def score(self) -> float:
         """The main score, such as the mIoU, from 0 to 1. NaN if nothing was scored."""
         return self.metrics[self.metrics["metric"]] if self.metrics.get("samples") else math.nan

@@ -40,11 +40,6 @@ class PointwiseLinear(nn.Linear):
         return result.permute(0, 2, 3, 1)[:, 0]
 
 
-def caches_features(model: nn.Module) -> bool:
-    """Return whether any submodule of the model has a `FeatureCache`."""
-    return any(isinstance(getattr(part, "cache", None), FeatureCache) for part in model.modules())
-
-
 class FeatureCache:
     """Encoder features in RAM, keyed by a hash of the image. A full cache adds no more entries.
 

@@ -199,7 +199,6 @@ class Task(pl.LightningModule):
             model, data.labels, data.dataset, data.pipelines.eval, self.parts.windows
         )
         self.scorer = self.scorer_type(data.source("val"), groups, predictor, drawn, label_issues)
-        self.review = self.scorer
 
     def on_validation_epoch_start(self) -> None:
         self.begin_scoring(self.scored_model)

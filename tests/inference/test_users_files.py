@@ -58,6 +58,15 @@ def test_a_prediction_that_was_edited_is_the_users(predict):
     assert snapshot("out") == before
 
 
+def test_a_users_overlays_block_only_a_command_that_writes_overlays(predict, album):
+    Path("out/overlays").mkdir(parents=True)
+    album.image().save("out/overlays/mine.jpg")
+    words = "input=data/images", "output=out", "overwrite=true"
+    assert "never replaced" in predict(*words).output
+    assert predict(*words, "overlays=false").status == 0
+    assert Path("out/overlays/mine.jpg").exists()
+
+
 def test_check_says_which_masks_are_predictions(predict, album):
     assert predict("input=data/images", "output=out").status == 0
     for name in ("1.png", "2.png"):

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import tarfile
 from pathlib import Path
 
 import numpy as np
@@ -81,3 +82,12 @@ def test_a_run_starts_from_a_plain_state_dict(command, tmp_path):
     torch.save(timm.create_model("test_resnet").state_dict(), tmp_path / "a.pt")
     command("train", "model.encoder=test_resnet", "init_from=a.pt")
     assert is_seglab_checkpoint(tmp_path / "outputs/run")
+
+
+def test_a_tar_file_with_a_link_is_refused(tmp_path):
+    link = tarfile.TarInfo("storages")
+    link.type, link.linkname = tarfile.SYMTYPE, "elsewhere"
+    with tarfile.open(tmp_path / "old.pth", "w") as archive:
+        archive.addfile(link)
+    with pytest.raises(ConfigError, match="contains links"):
+        transfer_weights(tmp_path / "old.pth", torch.nn.Linear(1, 1))
