@@ -15,7 +15,6 @@ from typing import Any
 import numpy as np
 
 from seglab.core.errors import SeglabError
-from seglab.core.sample import Array
 from seglab.datasets.tfrecord import RecordSource
 from seglab.labels import LabelScheme, distinct_colours
 from seglab.sources.files import FileSource
@@ -84,11 +83,8 @@ def _record(splits: Splits, train: Source, val: Source) -> DataRecord:
 
 
 def _split_by_name(source: Source, options: Options) -> tuple[Source, Source]:
-    in_val = _held_out(source, options.get("val_fraction", 0), options.get("split_seed", 0))
-    return Subset(source, np.flatnonzero(~in_val)), Subset(source, np.flatnonzero(in_val))
-
-
-def _held_out(source: Source, fraction: float, seed: int) -> Array:
+    """Hold out the samples whose names draw a low number, and at least one of each class."""
+    fraction, seed = options.get("val_fraction", 0), options.get("split_seed", 0)
     draws = np.array([_draw(seed, source.id(index)) for index in range(len(source))])
     classes = np.array([source.label(index) or 0 for index in range(len(source))])
     in_val, order = draws < fraction, np.lexsort((draws, classes))
@@ -96,7 +92,7 @@ def _held_out(source: Source, fraction: float, seed: int) -> Array:
         most = min(max(len(group) // 2, math.ceil(len(group) * fraction * 1.5)), len(group) - 1)
         count = min(max(int(in_val[group].sum()), 1), most)
         in_val[group] = np.arange(len(group)) < count
-    return in_val
+    return Subset(source, np.flatnonzero(~in_val)), Subset(source, np.flatnonzero(in_val))
 
 
 def _draw(seed: int, name: str) -> float:

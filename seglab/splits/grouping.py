@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import os
 import re
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
@@ -25,14 +26,20 @@ Pairs = Sequence[tuple[int, int]]
 SHORTEST_SEQUENCE = 5
 
 
-class Links:
+class Relations:
     """The relations between the samples of a source or subset, each computed on first use."""
 
     def __init__(self, source: Source, index: DatasetIndex) -> None:
-        self.source, self._index, self._positions = source, index, source.positions
+        self.source, self.index, self.positions = source, index, source.positions
+
+    @cached_property
+    def hashes(self) -> Array:
+        """The pixel hash and perceptual hash of each image, and whether it is blank."""
+        return self.index.image_hashes[self.positions]
 
     @cached_property
     def names(self) -> list[str]:
+        """The path of each image, relative to the dataset's root."""
         return [self.source.name(index) for index in range(len(self.source))]
 
     @cached_property
@@ -42,30 +49,25 @@ class Links:
         return sorted(range(len(keys)), key=keys.__getitem__)
 
     @cached_property
-    def identical(self) -> Pairs:
-        return identical_pairs(self._index.looks[self._positions])
-
-    @cached_property
     def copies(self) -> Pairs:
         """The pairs of identical images and of near duplicates."""
-        return [*self.identical, *altered_copies([(self._index, self._positions)])]
+        return [*identical_pairs(self.hashes), *altered_copies([self])]
 
     @cached_property
-    def runs(self) -> list[list[int]]:
-        """The sample numbers of each run of consecutive video frames."""
-        if not self._index.compared:
+    def frames(self) -> Pairs:
+        """The pairs of neighbouring video frames."""
+        if not self.index.compared:
             return []
-        pixels = self._index.looks["pixels"][self._positions]
-        return self._index.cache.memoize(("runs", self.names, pixels.tobytes()), self._find_runs)
+        question = "runs", self.names, self.hashes["pixels"].tobytes()
+        runs = self.index.cache.memoize(question, self._find_runs)
+        return [pair for run in runs for pair in itertools.pairwise(run)]
 
     @cached_property
     def scenes(self) -> list[tuple[str, ...]]:
         """The parent folders of each image, without common parents and without class folders."""
         paths = [tuple(name.split("/")[:-1]) for name in self.names]
-        shared = next(
-            (n for n, level in enumerate(zip(*paths, strict=False)) if len(set(level)) > 1), None
-        )
-        paths = [path[min(map(len, paths)) if shared is None else shared :] for path in paths]
+        common = len(os.path.commonprefix(paths))  # noqa: RUF071 (these are tuples of folders)
+        paths = [path[common:] for path in paths]
         labels = [self.source.label(index) for index in range(len(paths))]
         if None in labels:
             return paths
@@ -74,6 +76,7 @@ class Links:
             folders_of[label].add(path[:1])
             labels_in[path[:1]].add(label)
         names = self.source.labels.names
+        # A class folder has a class's name, or is the top folder of exactly one class.
         return [
             path[1:]
             if len(folders_of[label]) == len(labels_in[path[:1]]) == 1
@@ -101,42 +104,39 @@ class Links:
             # Augmented copies between the frames would hide a run, so also search without them.
             originals = sorted(np.unique(copy_of[members], return_index=True)[1])
             variants = dict.fromkeys([tuple(range(len(members))), tuple(originals)])
-            found = find_runs(self._index.signatures(self._positions[members]), [*variants])
+            found = find_runs(self.index.signatures(self.positions[members]), [*variants])
             runs += [[members[at] for at in run] for run in found]
         return [run for run in runs if len(run) > 2 or copy_of[run[0]] != copy_of[run[-1]]]
 
 
-def identical_pairs(looks: Array) -> Pairs:
+def identical_pairs(hashes: Array) -> Pairs:
     """Return pairs of pixel-identical images. Blank images are left out, as they leak nothing."""
-    return pairs_sharing(np.where(looks["blank"], 0, looks["pixels"]).tolist())
+    return pairs_sharing(np.where(hashes["blank"], 0, hashes["pixels"]).tolist())
 
 
-def altered_copies(
-    parts: Sequence[tuple[DatasetIndex, Array]], queries: Array | None = None
-) -> Pairs:
-    """Return pairs of near duplicates among the given positions of one or more dataset indexes.
+def altered_copies(parts: Sequence[Relations], queries: Array | None = None) -> Pairs:
+    """Return pairs of near duplicates among the samples of one or more sources.
 
     The samples of all parts are numbered consecutively. With `queries`, only the copies of those
     samples are searched for.
     """
-    if not all(index.compared for index, _ in parts):
+    if not all(part.index.compared for part in parts):
         return []
-    pixels = np.concatenate([index.looks["pixels"][positions] for index, positions in parts])
+    pixels = np.concatenate([part.hashes["pixels"] for part in parts])
     # Sorting by pixel hash makes the result independent of the files' names and order.
     hashes, samples, hash_of = np.unique(pixels, return_index=True, return_inverse=True)
     searched = np.unique(hash_of if queries is None else hash_of[queries])
-    part_of = np.repeat(range(len(parts)), [len(at) for _, at in parts])[samples]
-    position_of = np.concatenate([positions for _, positions in parts])[samples]
+    part_of = np.repeat(range(len(parts)), [len(part.source) for part in parts])[samples]
+    position_of = np.concatenate([part.positions for part in parts])[samples]
 
     def load(images: Array) -> list[Signature | None]:
         loaded = [
-            iter(index.signatures(position_of[images[part_of[images] == number]]))
-            for number, (index, _) in enumerate(parts)
+            iter(part.index.signatures(position_of[images[part_of[images] == number]]))
+            for number, part in enumerate(parts)
         ]
         return [next(loaded[number]) for number in part_of[images]]
 
-    question = "copies", hashes.tobytes(), searched.tobytes()
-    cache = parts[0][0].cache
+    question, cache = ("copies", hashes.tobytes(), searched.tobytes()), parts[0].index.cache
     found = cache.memoize(question, lambda: find_copies(hashes, load, cache, searched))
     return [(int(samples[a]), int(samples[b])) for a, b in found]
 
@@ -148,12 +148,14 @@ def pairs_sharing(keys: Iterable[Hashable]) -> Pairs:
     return [pair for pair in pairs if pair[0] != pair[1]]
 
 
-def components(count: int, *links: Pairs) -> Array:
+def components(count: int, *pair_lists: Pairs) -> Array:
     """Number the connected components of `count` samples, and return each sample's number."""
     from scipy.sparse import coo_matrix
     from scipy.sparse.csgraph import connected_components
 
-    ends = np.concatenate([np.reshape(pairs, (-1, 2)) for pairs in ([], *links)]).astype(np.int64)
+    ends = np.concatenate([np.reshape(pairs, (-1, 2)) for pairs in ([], *pair_lists)]).astype(
+        np.int64
+    )
     graph = coo_matrix((np.ones(len(ends), bool), ends.T), (count, count))
     return connected_components(graph, directed=False)[1]
 
@@ -183,10 +185,6 @@ def _natural_sort_key(name: str) -> list[str]:
     return [part.zfill(24) if part.isdigit() else part for part in re.split(r"(\d+)", stem)]
 
 
-SEGMENTS_TO_RESAMPLE = 5
-"""A lone video is cut into this many segments for the bootstrap confidence interval."""
-
-
 @dataclass(frozen=True)
 class Grouping:
     """A group number for each sample, from 0 up, and phrases that describe what was grouped."""
@@ -198,85 +196,76 @@ class Grouping:
 
     @property
     def count(self) -> int:
+        """The number of groups."""
         return int(self.numbers.max(initial=-1)) + 1
 
-    def names(self, links: Links) -> list[str]:
+    def names(self, relations: Relations) -> list[str]:
         """Return each sample's group name: the user's, or else the group's first file name."""
         names: dict[int, str] = {}
         numbers = self.numbers.tolist()
-        for index in links.order:
+        for index in relations.order:
             key = self.keys[index] if self.keys else None
-            names.setdefault(numbers[index], key or links.names[index])
+            names.setdefault(numbers[index], key or relations.names[index])
         return [names[number] for number in numbers]
 
 
-def groupings(links: Links, option: str, share: float) -> Iterator[Grouping]:
+def groupings(relations: Relations, option: str, share: float) -> Iterator[Grouping]:
     """Yield the groupings that the option `dataset.group` allows, from coarsest to finest.
 
     A caller takes the first one that can separate the fraction `share` from the other samples.
     """
-    count = len(links.source)
-    if option == "none":
+    count = len(relations.source)
+    if option == "auto":
+        yield from _automatic(relations, max(round(share * count), 1))
+    elif option == "none":
         yield Grouping(np.arange(count))
-    elif option != "auto":
-        by_folder = option == "folder"
-        keys = (
-            [name.rpartition("/")[0] or "." for name in links.names]
-            if by_folder
-            else links.captured(option)
-        )
-        named = counted(len(set(keys)), "folder" if by_folder else "named group")
-        yield Grouping(components(count, pairs_sharing(keys)), (named,), keys)
+    elif option == "folder":
+        yield _by_keys([name.rpartition("/")[0] or "." for name in relations.names], "folder")
     else:
-        yield from _automatic(links, max(round(share * count), 1))
+        yield _by_keys(relations.captured(option), "named group")
 
 
-def independent_groups(links: Links, option: str) -> Array:
-    """Return the coarsest grouping with two or more groups, for the bootstrap to resample."""
-    for grouping in groupings(links, option, 1 / SEGMENTS_TO_RESAMPLE):
-        if grouping.count > 1:
-            break
-    return grouping.numbers
+def _by_keys(
+    keys: Sequence[str | None], noun: str, pairs: Pairs = (), described: Sequence[str] = ()
+) -> Grouping:
+    """Group the samples that share a key or form one of the `described` `pairs`."""
+    named = counted(len(set(filter(None, keys))), noun)
+    return Grouping(components(len(keys), pairs_sharing(keys), pairs), (named, *described), keys)
 
 
-def _automatic(links: Links, segment_length: int) -> Iterator[Grouping]:
-    count = len(links.source)
-    copies = _described(components(count, links.copies), "set", " of copies")
-    listed = [links.source.group(index) for index in range(count)]
+def _automatic(relations: Relations, segment_length: int) -> Iterator[Grouping]:
+    """Yield the groupings of `dataset.group=auto`. Each keeps near duplicates together."""
+    count = len(relations.source)
+    copies = _described(components(count, relations.copies), "set", " of copies")
+    listed = [relations.source.group(index) for index in range(count)]
     if any(listed):
-        named = counted(len(set(filter(None, listed))), "listed group")
-        yield Grouping(
-            components(count, pairs_sharing(listed), links.copies), (named, *copies), listed
-        )
+        yield _by_keys(listed, "listed group", relations.copies, copies)
         return
-    frames = [pair for run in links.runs for pair in itertools.pairwise(run)]
-    runs = _described(components(count, frames), "run", " of frames")
-    for depth in range(1, max(map(len, links.scenes), default=0) + 1):
-        keys = ["/".join(folders[:depth]) for folders in links.scenes]
-        if scenes := pairs_sharing(keys):
-            named = counted(len(set(filter(None, keys))), "folder")
-            yield Grouping(
-                components(count, scenes, frames, links.copies), (named, *runs, *copies), keys
-            )
-    yield Grouping(components(count, frames, links.copies), (*runs, *copies))
-    if frames:
-        cut = f"{runs[0]}, cut into stretches of about {segment_length:,} to leave a choice"
-        yield Grouping(_video_segments(links, frames, segment_length), (cut, *copies))
+    runs = _described(components(count, relations.frames), "run", " of frames")
+    pairs = [*relations.frames, *relations.copies]
+    for depth in range(1, max(map(len, relations.scenes), default=0) + 1):
+        keys = ["/".join(folders[:depth]) for folders in relations.scenes]
+        if pairs_sharing(keys):
+            yield _by_keys(keys, "folder", pairs, (*runs, *copies))
+    yield Grouping(components(count, pairs), (*runs, *copies))
+    if runs:
+        cut = f"{runs[0]}, cut into segments of about {segment_length:,} to allow a split"
+        yield Grouping(_video_segments(relations, segment_length), (cut, *copies))
 
 
-def _video_segments(links: Links, frames: Pairs, longest: int) -> Array:
+def _video_segments(relations: Relations, longest: int) -> Array:
     """Return groups in which each long run of frames is cut into segments of about `longest`."""
-    count = len(links.source)
-    run_of, copy_of = components(count, frames), components(count, links.copies)
+    count, frames = len(relations.source), relations.frames
+    run_of, copy_of = components(count, frames), components(count, relations.copies)
     # In a slow pan each frame is a near duplicate of the next. Such chains are cut as well.
     chained = np.bincount(copy_of)[copy_of] > longest
-    kept = [(a, b) for a, b in links.copies if not (chained[a] and run_of[a] == run_of[b])]
-    unit_of = components(count, links.identical, kept).tolist()
-    sizes, group_of = np.bincount(unit_of), components(count, frames, links.copies).tolist()
+    kept = [(a, b) for a, b in relations.copies if not (chained[a] and run_of[a] == run_of[b])]
+    unit_of = components(count, identical_pairs(relations.hashes), kept).tolist()
+    sizes, group_of = np.bincount(unit_of), components(count, frames, relations.copies).tolist()
     filled = np.zeros(count, int)
     last_segment = np.maximum(np.rint(np.bincount(group_of) / longest) - 1, 0)
     segment_of: dict[int, tuple[int, float]] = {}
-    for index in links.order:
+    for index in relations.order:
         if (unit := unit_of[index]) not in segment_of:
             group = group_of[index]
             segment_of[unit] = group, min(filled[group] // longest, last_segment[group])

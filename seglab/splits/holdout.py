@@ -19,9 +19,10 @@ from seglab.core.formatting import counted
 from seglab.core.sample import Array
 from seglab.core.task_kinds import CLASSIFICATION, TaskKind
 from seglab.index.dataset_index import DatasetIndex
+from seglab.io.cache_keys import digest_of
 from seglab.io.tables import as_csv
 from seglab.sources.own_data import UserDataSet
-from seglab.splits.grouping import Grouping, Links, groupings
+from seglab.splits.grouping import Grouping, Relations, groupings
 
 LARGEST_OVERSHOOT = 1.5
 """A group is held out for its rare class only if val stays within this factor of its size."""
@@ -29,7 +30,7 @@ CANDIDATES_WEIGHED = 32
 
 
 class Group(NamedTuple):
-    """Samples that stay in one split. Groups are tried in the order of the random key `draw`."""
+    """Samples that must stay in the same split. `draw` is a random key that shuffles the groups."""
 
     draw: bytes
     number: int
@@ -95,9 +96,8 @@ class _GreedySplit:
             # In classification every class needs a val group, even if val then grows to a half.
             is_new = best.size == 1 or not any(self._held[c] for c in best.classes)
             needed = kind.unit == "images" and is_new
-            if self._size + best.size <= (
-                self._total / 2 if needed else LARGEST_OVERSHOOT * wanted
-            ):
+            limit = self._total / 2 if needed else LARGEST_OVERSHOOT * wanted
+            if self._size + best.size <= limit:
                 self._take(best)
 
     def fill(self) -> None:
@@ -105,7 +105,7 @@ class _GreedySplit:
         strata = defaultdict(list)
         for group in self._groups:
             strata[min(group.classes, key=self._rarity, default=-1)].append(group)
-        owed = 0.0
+        owed = 0.0  # The samples that val still lacks from the strata so far.
         for members in sorted(strata.values(), key=lambda members: sum(g.size for g in members)):
             owed += sum(g.size * (self._share - (g.number in self.taken)) for g in members)
             for group in members:
@@ -124,9 +124,8 @@ class _GreedySplit:
             return False
         offered = {g.size: g for g in reversed(self._groups) if self._is_free(g)}
         moves: list[Move] = [(group, None) for group in offered.values()]
-        for old in {
-            (g.size, g.classes): g for g in self._groups if g.number in self.taken
-        }.values():
+        in_val = {(g.size, g.classes): g for g in self._groups if g.number in self.taken}
+        for old in in_val.values():
             alone = {number for number in old.classes if self._held[number] == 1}
             moves += [(new, old) for new in offered.values() if alone <= new.classes]
             moves += [] if alone or len(self.taken) == 1 else [(None, old)]
@@ -150,7 +149,7 @@ class _GreedySplit:
         return len(self._with_class[number]), number
 
     def _is_free(self, group: Group) -> bool:
-        """Whether the group is in train, and train can do without it."""
+        """Whether the group is in train, and is not train's last group or last of a class."""
         if group.number in self.taken or len(self.taken) + 1 == len(self._groups):
             return False
         last = (self._held[number] + 1 == len(self._with_class[number]) for number in group.classes)
@@ -173,7 +172,7 @@ TABLE = "split.csv"
 class HoldoutSplit:
     """The samples that are held out, and the grouping that the split respects."""
 
-    links: Links
+    relations: Relations
     grouping: Grouping
     folds: list[Array]
     """For each fold, the mask of its held-out samples. Without cross-validation there is one."""
@@ -189,29 +188,27 @@ class HoldoutSplit:
     def table(self) -> bytes:
         """Return the content of split.csv."""
         sides = ("val" if held else "train" for held in self.in_val)
-        rows = zip(self.links.names, sides, self.grouping.names(self.links), strict=True)
+        rows = zip(self.relations.names, sides, self.grouping.names(self.relations), strict=True)
         return as_csv(("file", "split", "group"), rows)
 
     def check_folds_of_sweep(self, run: Path) -> None:
-        """Raise DataError if a job beside the folder `run` has other folds of the same data.
+        """Raise DataError if another job in the sweep of `run` drew different folds of this data.
 
         Another version of seglab or OpenCV may group a few borderline images differently.
         """
         if len(self.folds) == 1:
             return
         data, others = _fold_and_data(run)[1], {}
-        for job in (table.parent for table in sorted(run.parent.glob(f"*/{TABLE}"))):
-            if is_run(job) and any(job.glob("checkpoints/*.ckpt")):
-                fold, its_data = _fold_and_data(job)
+        for table in sorted(run.parent.glob(f"*/{TABLE}")):
+            if is_run(table.parent) and any(table.parent.glob("checkpoints/*.ckpt")):
+                fold, its_data = _fold_and_data(table.parent)
                 if its_data == data:
-                    others[fold] = job / TABLE
+                    others[fold] = table
         for fold, table in others.items():
-            if held_out_files(table.read_bytes()) != held_out_files(
-                replace(self, fold=fold).table()
-            ):
+            if val_digest(table.read_bytes()) != val_digest(replace(self, fold=fold).table()):
                 raise DataError(
-                    f"Fold {fold} in {table.parent} holds out other images than it would now, "
-                    "because this version groups near duplicates differently. New folds would "
+                    f"Fold {fold} in {table.parent} held out other images than it would now, "
+                    "because near duplicates are now grouped differently. New folds would "
                     "overlap it. Give the sweep another name, to run all its folds again."
                 )
 
@@ -224,10 +221,10 @@ class HoldoutSplit:
         )
 
 
-def held_out_files(table: bytes) -> list[str]:
-    """Return the sorted names of the val files in the content of a split.csv."""
+def val_digest(table: bytes) -> str:
+    """Return a short hash of the names of the val files in the content of a split.csv."""
     rows = csv.reader(table.decode(errors="replace").splitlines())
-    return sorted(row[0] for row in rows if row[1:2] == ["val"])
+    return digest_of(sorted(row[0] for row in rows if row[1:2] == ["val"])).hex()[:8]
 
 
 def _fold_and_data(run: Path) -> tuple[int, object]:
@@ -243,11 +240,11 @@ def divide(index: DatasetIndex, options: UserDataSet, trained: Array) -> Holdout
     `trained` marks the samples that the initial weights were trained on. They stay in train,
     except in cross-validation.
     """
-    links, count = Links(index.source, index), len(trained)
+    relations, count = Relations(index.source, index), len(trained)
     share = 1 / options.folds if options.folds else options.val_fraction
     if share == 1:
-        return HoldoutSplit(links, Grouping(np.arange(count)), [np.ones(count, bool)])
-    for grouping in groupings(links, options.group, min(share, 1 - share)):
+        return HoldoutSplit(relations, Grouping(np.arange(count)), [np.ones(count, bool)])
+    for grouping in groupings(relations, options.group, min(share, 1 - share)):
         groups = list(_groups(index, grouping, options.split_seed))
         parts = _val_masks(groups, grouping, options, trained, keep_classes=True)
         if all(LEAST_OF_SHARE * share <= part.mean() <= share + MOST_OVER_SHARE for part in parts):
@@ -257,13 +254,13 @@ def divide(index: DatasetIndex, options: UserDataSet, trained: Array) -> Holdout
         parts = _val_masks(groups, grouping, options, trained, keep_classes=False)
     if not all(part.any() and not part.all() for part in parts):
         failure = _too_few_message(grouping, options)
-        return HoldoutSplit(links, grouping, [np.zeros(count, bool)], failure=failure)
-    return HoldoutSplit(links, grouping, parts, options.fold or 0)
+        return HoldoutSplit(relations, grouping, [np.zeros(count, bool)], failure=failure)
+    return HoldoutSplit(relations, grouping, parts, options.fold or 0)
 
 
 def _groups(index: DatasetIndex, grouping: Grouping, seed: int) -> Iterator[Group]:
     """Yield each group with a random key made from its pixels, so file names have no effect."""
-    pixels, classes = index.looks["pixels"].tolist(), index.classes
+    pixels, classes = index.image_hashes["pixels"].tolist(), index.classes
     members_of: list[list[int]] = [[] for _ in range(grouping.count)]
     for sample, number in enumerate(grouping.numbers.tolist()):
         members_of[number].append(sample)
@@ -292,7 +289,7 @@ def _val_masks(
             chosen = [hold_out(groups, options.val_fraction, keep_classes, options.task_kind)]
         elif (share := wanted / sum(group.size for group in free)) < 1 - LEAST_OF_SHARE:
             chosen = [hold_out(free, share, keep_classes=False, kind=options.task_kind)]
-        else:
+        else:  # The initial weights have seen nearly everything, so all the rest is held out.
             chosen = [{group.number for group in free}]
     return [np.isin(grouping.numbers, list(numbers)) for numbers in chosen]
 
@@ -302,7 +299,7 @@ def _too_few_message(grouping: Grouping, options: UserDataSet) -> str:
     found = f"{counted(len(grouping.numbers), 'image')} in {counted(grouping.count, 'group')}"
     wanted = f"make {options.folds} folds" if options.folds else "hold any out"
     fix = "lower dataset.folds" if options.folds else "train on all with dataset.val_fraction=0"
-    regroup = ", say what belongs together with dataset.group" if joined else ""
+    regroup = ", define the groups with dataset.group" if joined else ""
     return (
         f"{options.folder()} has {found}{joined}: too few to {wanted}. Add data{regroup}, or {fix}."
     )

@@ -10,9 +10,8 @@ import numpy as np
 
 from seglab.core.errors import DataError, Fault
 from seglab.core.sample import Array
-from seglab.index.dataset_index import DatasetIndex
 from seglab.sources.source import Source
-from seglab.splits.grouping import altered_copies, components, identical_pairs
+from seglab.splits.grouping import Relations, altered_copies, components, identical_pairs
 
 DUPLICATE = "duplicate across splits"
 # Many public datasets have a few duplicates. These fractions can raise a score by a point.
@@ -20,7 +19,7 @@ HARMFUL_IDENTICAL = 0.01
 HARMFUL_ALTERED = 0.1
 FEWEST_HARMFUL_ALTERED = 3
 """The near-duplicate search can be wrong, so one or two altered copies never stop a run."""
-FAINT_LEVELS = 4
+NEARLY_EQUAL_LEVELS = 4
 
 
 class Leak(NamedTuple):
@@ -35,30 +34,9 @@ class Leak(NamedTuple):
 class Leaks:
     """The samples of a later split, such as val, that duplicate an earlier one, such as train."""
 
-    splits: tuple[str, str]
-    """The name of the later split, then that of the earlier split. `sources` has the same order."""
     sources: tuple[Source, Source]
+    """The later split, then the earlier split."""
     found: list[Leak]
-
-    @classmethod
-    def between(
-        cls,
-        splits: tuple[str, str],
-        sources: tuple[Source, Source],
-        indexes: tuple[DatasetIndex, DatasetIndex],
-    ) -> Leaks:
-        """Search the earlier split for copies of the later split's images."""
-        parts = [(index, source.positions) for index, source in zip(indexes, sources, strict=True)]
-        looks, later = np.concatenate([index.looks[at] for index, at in parts]), len(sources[0])
-        # Two parts of one stored split reuse the cached search that grouped that whole split.
-        queries = None if sources[0].whole is sources[1].whole else np.arange(later)
-        identical, altered = identical_pairs(looks), altered_copies(parts, queries)
-        same = _first_earlier(components(len(looks), identical), later)
-        near = _first_earlier(components(len(looks), identical, altered), later)
-        others = np.where(same >= 0, same, near).tolist()
-        leaks = (Leak(n, other, bool(same[n] >= 0)) for n, other in enumerate(others) if other >= 0)
-        found = [one for one in leaks if one.identical or not _is_different_sample(sources, one)]
-        return cls(splits, sources, found)
 
     @property
     def harmful(self) -> bool:
@@ -81,11 +59,27 @@ class Leaks:
         ]
 
 
-def _first_earlier(numbers: Array, later: int) -> Array:
-    """For each later-split sample, return the first earlier one in its component, or -1."""
-    first = np.full(len(numbers), -1)
-    first[numbers[later:][::-1]] = np.arange(len(numbers) - later)[::-1]
-    return first[numbers[:later]]
+def find_leaks(later: Relations, earlier: Relations) -> Leaks:
+    """Search the earlier split for copies of the later split's images."""
+    sources, count = (later.source, earlier.source), len(later.source)
+    hashes = np.concatenate([later.hashes, earlier.hashes])
+    # The two halves of a held-out split reuse the cached search that grouped their images.
+    halves = later.index is earlier.index and len(hashes) == len(later.source.whole)
+    altered = altered_copies([later, earlier], None if halves else np.arange(count))
+
+    def first_earlier(groups: Array) -> Array:
+        """For each later sample, return the first earlier sample of its group, or -1."""
+        first = np.full(len(groups), -1)
+        first[groups[count:][::-1]] = np.arange(len(earlier.source))[::-1]
+        return first[groups[:count]]
+
+    identical = identical_pairs(hashes)
+    same = first_earlier(components(len(hashes), identical))
+    near = first_earlier(components(len(hashes), identical, altered))
+    others = np.where(same >= 0, same, near).tolist()
+    leaks = (Leak(n, other, bool(same[n] >= 0)) for n, other in enumerate(others) if other >= 0)
+    found = [leak for leak in leaks if leak.identical or not _is_different_sample(sources, leak)]
+    return Leaks(sources, found)
 
 
 def _is_different_sample(sources: tuple[Source, Source], leak: Leak) -> bool:
@@ -93,12 +87,12 @@ def _is_different_sample(sources: tuple[Source, Source], leak: Leak) -> bool:
     if sources[0].label(leak.sample) is not None:
         return False
     try:
-        first, second = sources[0].raw(leak.sample), sources[1].raw(leak.other)
+        one, other = sources[0].raw(leak.sample), sources[1].raw(leak.other)
     except DataError:
         return False
-    if first.size != second.size or np.array_equal(np.asarray(first.mask), np.asarray(second.mask)):
+    if one.size != other.size or np.array_equal(np.asarray(one.mask), np.asarray(other.mask)):
         return False
-    return cv2.norm(first.image, second.image, cv2.NORM_L1) < FAINT_LEVELS * first.image.size
+    return cv2.norm(one.image, other.image, cv2.NORM_L1) < NEARLY_EQUAL_LEVELS * one.image.size
 
 
 def _file(source: Source, index: int) -> str:

@@ -12,8 +12,6 @@ import numpy as np
 from seglab.core.console import with_progress
 from seglab.core.sample import Array
 from seglab.duplicates.signature import FLIP_MASKS, HASH_BYTES
-from seglab.index.dataset_index import DatasetIndex
-from seglab.sources.source import Source
 
 ROW = np.dtype(
     [
@@ -30,9 +28,11 @@ ROW = np.dtype(
 MOST_FALSE_MATCHES = 0.25
 # Recompressed or darkened photos are mostly within 20 bits, and overexposed ones within 40.
 # Unrelated photos are over 85 bits apart, and similar images of one kind nearly always over 45.
-MOST_HASH_DISTANCE, MOST_KEY_DISTANCE = 40, 20
+MOST_HASH_DISTANCE = 40
 # Each sort key is made of 8 bytes of a perceptual hash, given here as (first byte, stride).
 SORT_KEYS = [(first, stride) for stride in (1, 7) for first in range(HASH_BYTES)]
+BITS_SET = np.unpackbits(np.arange(2**16, dtype=np.uint16)[:, None].view(np.uint8), 1).sum(1, "u1")
+"""The number of set bits of each 16-bit value. NumPy has `bitwise_count` only from version 2."""
 
 
 class Role(IntEnum):
@@ -110,59 +110,32 @@ class DataRecord:
                 partners[index] = queue.pop()
 
 
-def rows_of(source: Source, index: DatasetIndex) -> Array:
-    """Return a `ROW` for each sample of a source or subset, each in a group of its own."""
-    rows, at = np.zeros(len(source), ROW), source.positions
-    rows["name"], rows["faulty"] = index.names[at], index.faulty[at]
-    rows["group"] = np.arange(len(rows))
-    for key in ("file", "labels"):
-        rows[key] = index.hashes[key][at]
-    for key in ("pixels", "imprint"):
-        rows[key] = index.looks[key][at]
-    return rows
-
-
 def nearest_hashes(queries: Array, known: Array) -> Array:
     """For each perceptual hash, return the row of the nearest known hash of that image, or -1.
 
     Flipped images match, all-zero hashes match nothing, and ties go to the lowest row. Only hashes
-    that are adjacent under one of the `SORT_KEYS` are compared. That always finds an equal hash,
-    and misses few of those near the distance limit.
+    that are adjacent under one of the `SORT_KEYS` are compared, which misses a few of those near
+    the distance limit.
     """
-    nearest = np.full(len(queries), -1, np.int64)
-    asked, usable = (np.flatnonzero(hashes.any(axis=-1)) for hashes in (queries, known))
-    if not len(asked) or not len(usable):
-        return nearest
-    distinct, firsts = np.unique(_as_strings(known[usable]), return_index=True)
-    rows = usable[firsts]
-    listed = known[rows]
-    variants = (queries[asked, None] ^ FLIP_MASKS).reshape(-1, HASH_BYTES)
+    usable = np.flatnonzero(known.any(axis=1))
+    if not len(queries) or not len(usable):
+        return np.full(len(queries), -1)
+    rows = usable[np.unique(known[usable], axis=0, return_index=True)[1]]
+    variants = (queries[:, None] ^ FLIP_MASKS).reshape(-1, HASH_BYTES)
     # One number holds distance and row, so its minimum is the nearest hash, then the lowest row.
     unmatched = (MOST_HASH_DISTANCE + 1) * len(known)
     best = np.full(len(variants), unmatched, np.int64)
-
-    def compare(variant: Array, other: Array) -> None:
-        distance = _popcount((variants[variant] ^ listed[other]).view(np.uint64)).sum(axis=1)
-        best[variant] = np.minimum(best[variant], distance * len(known) + rows[other])
-
-    equal = np.searchsorted(distinct, _as_strings(variants)).clip(max=len(rows) - 1)
-    compare(np.arange(len(variants)), equal)
     for first, stride in with_progress(SORT_KEYS, len(SORT_KEYS), "Recognising images"):
-        keys, wanted = _sort_keys(listed, first, stride), _sort_keys(variants, first, stride)
-        order, query_order = np.argsort(keys, kind="stable"), np.argsort(wanted)
-        keys, wanted = keys[order], wanted[query_order]
-        places = np.searchsorted(keys, wanted)
+        keys = _sort_keys(known[rows], first, stride)
+        order = np.argsort(keys, kind="stable")
+        places = np.searchsorted(keys[order], _sort_keys(variants, first, stride))
         for offset in range(-2, 2):
-            adjacent = (places + offset).clip(0, len(keys) - 1)
-            near = _popcount(keys[adjacent] ^ wanted) <= MOST_KEY_DISTANCE
-            compare(query_order[near], order[adjacent[near]])
-    least = best.reshape(len(asked), -1).min(axis=1)
-    nearest[asked] = np.where(least < unmatched, least % len(known), -1)
-    return nearest
-
-
-def _as_strings(hashes: Array) -> Array:
-    return np.ascontiguousarray(hashes).view(f"S{HASH_BYTES}").ravel()
+            adjacent = rows[order.take(places + offset, mode="clip")]
+            differences = (variants ^ known.take(adjacent, axis=0)).view(np.uint16)
+            distances = BITS_SET.take(differences).sum(axis=1, dtype=np.int64)
+            best = np.minimum(best, distances * len(known) + adjacent)
+    least = best.reshape(len(queries), -1).min(axis=1)
+    return np.where((least < unmatched) & queries.any(axis=1), least % len(known), -1)
 
 
 def _sort_keys(hashes: Array, first: int, stride: int) -> Array:
@@ -170,16 +143,8 @@ def _sort_keys(hashes: Array, first: int, stride: int) -> Array:
     return np.ascontiguousarray(chosen).view(">u8").ravel().astype(np.uint64)
 
 
-def _popcount(words: Array) -> Array:
-    """Count the set bits of each 64-bit word. NumPy has `bitwise_count` only from version 2."""
-    word = np.uint64
-    twos = words - ((words >> word(1)) & word(0x5555555555555555))
-    fours = (twos & word(0x3333333333333333)) + ((twos >> word(2)) & word(0x3333333333333333))
-    eights = (fours + (fours >> word(4))) & word(0x0F0F0F0F0F0F0F0F)
-    return ((eights * word(0x0101010101010101)) >> word(56)).astype(np.int64)
-
-
 def _among(rows: Array, others: Array, key: str) -> Array:
+    """Return the mask of the rows whose hash `key` occurs in `others`. 0 is a missing hash."""
     return np.isin(rows[key], others[key]) & (rows[key] != 0)
 
 

@@ -6,7 +6,6 @@ import hashlib
 import logging
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -21,12 +20,15 @@ from seglab.labels import LabelScheme
 from seglab.sources.base import DataSet
 from seglab.sources.own_data import UserDataSet
 from seglab.sources.source import NO_CLASSES, Source, Subset
-from seglab.splits.grouping import Links, independent_groups
+from seglab.splits.grouping import Relations, groupings
 from seglab.splits.holdout import HoldoutSplit, divide
-from seglab.splits.leaks import Leaks
-from seglab.splits.record import ROW, DataRecord, Role, rows_of
+from seglab.splits.leaks import Leaks, find_leaks
+from seglab.splits.record import ROW, DataRecord, Role
 
 log = logging.getLogger(__name__)
+
+SEGMENTS_TO_RESAMPLE = 5
+"""A lone video is cut into this many segments for the bootstrap confidence interval."""
 
 
 class Splits:
@@ -34,7 +36,7 @@ class Splits:
 
     `labels` replaces the dataset's own label scheme. A resumed run passes the `pinned` record of
     its checkpoint, and so keeps the split that it began with. `inherited` holds the record rows
-    of the samples that a new run's initial weights were trained on, which are never held out.
+    of the samples that a new run's initial weights were trained on. Those are never held out.
     """
 
     def __init__(
@@ -48,7 +50,7 @@ class Splits:
         self.inherited = np.zeros(0, ROW) if inherited is None else inherited
         self._cache = MetadataCache(dataset.disk_cache)
         self._stored: dict[str, tuple[Source, list[Fault]]] = {}
-        self._subsets: dict[str, Source] = {}
+        self._without_copies: dict[str, Source] = {}
         self._indexes: dict[int, DatasetIndex] = {}
 
     @cached_property
@@ -59,25 +61,12 @@ class Splits:
     def set_pixel_options(self, **options: Any) -> None:
         """Decode the images with other dataset options. The listings and the split are kept."""
         self.dataset = self.dataset.with_pixel_options(**options)
-        self._stored, self._subsets, self._indexes = {}, {}, {}
+        self._stored, self._without_copies, self._indexes = {}, {}, {}
 
     def with_record(self, pinned: DataRecord | None, inherited: Array | None = None) -> Splits:
         """Return the splits of the same files under another record, sharing listings and index."""
         other = Splits(self.dataset, self.labels, pinned, inherited)
-        other._stored, other._indexes = self._stored, self._indexes
-        return other
-
-    def without_folds(self) -> Splits:
-        """Return the splits of the same files with the usual val split in place of a fold."""
-        assert isinstance(self.dataset, UserDataSet)
-        other = self.with_record(None)
-        other.dataset = replace(self.dataset, folds=None, fold=None)
-        return other
-
-    def afresh(self) -> Splits:
-        """Return the splits of the same listings with a new index, which sees changed files."""
-        other = self.with_record(self._pinned)
-        other._indexes = {key: index.refreshed() for key, index in self._indexes.items()}
+        other._stored, other._indexes, other._cache = self._stored, self._indexes, self._cache
         return other
 
     @cached_property
@@ -94,9 +83,11 @@ class Splits:
             return self._pinned.divided
         if not isinstance(dataset, UserDataSet) or "train" not in dataset.splits():
             return False
-        if dataset.folds or "val" not in dataset.splits():
-            return bool(dataset.folds or dataset.val_fraction)
-        return dataset.skip_copies and bool(dataset.val_fraction) and not len(self.given("val")[0])
+        if dataset.folds or not dataset.val_fraction:
+            return bool(dataset.folds)
+        if "val" not in dataset.splits():
+            return True
+        return dataset.skip_copies and not len(self.without_copies("val"))
 
     @property
     def validates(self) -> bool:
@@ -119,28 +110,32 @@ class Splits:
             with suppress(DataError):
                 yield self.stored(split)[0]
 
-    def given(self, split: str) -> tuple[Source, list[Fault]]:
+    def without_copies(self, split: str) -> Source:
         """Return a stored split. With `skip_copies`, duplicates of training images are left out."""
-        source, faults = self.stored(split)
+        source = self.stored(split)[0]
         if not self.dataset.skip_copies or split == "train" or "train" not in self.dataset.splits():
-            return source, faults
-        if (key := f"{split} without copies") not in self._subsets:
-            copies = self.leaks_between((split, "train"), (source, self.stored("train")[0])).found
+            return source
+        if split not in self._without_copies:
+            copies = self.leaks_between(source, self.stored("train")[0]).found
             kept = np.delete(np.arange(len(source)), [leak.sample for leak in copies])
             log.info("Left out of %s, as copies: %s.", split, counted(len(copies), "image"))
-            self._subsets[key] = Subset(source, kept)
-        return self._subsets[key], faults
+            self._without_copies[split] = Subset(source, kept)
+        return self._without_copies[split]
 
     def scan(self, split: str) -> tuple[Source, list[Fault]]:
         """Return a split's usable samples after val is held out, and the faults of the others."""
+        source, faults = self.stored(self.stored_name(split))
         if split not in ("train", "val") or not self.divides:
-            return self.given(split)
-        source, faults = self.stored("train")
-        if split == "val" and self.division and self.division.failure:
+            return self.without_copies(split), faults
+        if self._pinned is not None:
+            in_val = np.isin(self.index(source).names, self._pinned.val["name"])
+        elif self.division is None:  # The stored train split is empty.
+            return source, faults
+        elif split == "val" and self.division.failure:
             raise DataError(self.division.failure)
-        if split not in self._subsets and len(source):
-            self._subsets[split] = Subset(source, np.flatnonzero(self._in_val == (split == "val")))
-        return self._subsets.get(split, source), faults
+        else:
+            in_val = self.division.in_val
+        return Subset(source, np.flatnonzero(in_val if split == "val" else ~in_val)), faults
 
     def open(self, split: str) -> Source:
         """Return a split, or raise DataError if it has faults or no samples."""
@@ -153,17 +148,28 @@ class Splits:
         return source
 
     def index(self, source: Source) -> DatasetIndex:
-        """Return the index of the whole stored split that a source is part of."""
+        """Return the dataset index of the stored split that a source is, or is a subset of."""
         return self._indexes.setdefault(id(source.whole), DatasetIndex(source.whole, self._cache))
 
     def rows(self, source: Source) -> Array:
         """Return the rows that identify a source's samples in a `DataRecord`."""
-        return rows_of(source, self.index(source))
+        index, at, rows = self.index(source), source.positions, np.zeros(len(source), ROW)
+        rows["name"], rows["faulty"] = index.names[at], index.faulty[at]
+        rows[["file", "labels"]] = index.hashes[["file", "labels"]][at]
+        rows[["pixels", "imprint"]] = index.image_hashes[["pixels", "imprint"]][at]
+        rows["group"] = np.arange(len(rows))
+        return rows
 
     def groups(self, source: Source) -> Array:
-        """Return a group number for each sample. Samples of one group are not independent."""
+        """Number the independent groups of samples, which the confidence interval resamples.
+
+        The result is the coarsest grouping that has at least two groups.
+        """
         option = self.dataset.group if isinstance(self.dataset, UserDataSet) else "auto"
-        return independent_groups(Links(source, self.index(source)), option)
+        for grouping in groupings(self._relations(source), option, 1 / SEGMENTS_TO_RESAMPLE):
+            if grouping.count > 1:
+                break
+        return grouping.numbers
 
     @cached_property
     def division(self) -> HoldoutSplit | None:
@@ -182,24 +188,23 @@ class Splits:
 
     def leaks(self, later: str, earlier: str) -> Leaks:
         """Find the images of the split `later` that duplicate images of the split `earlier`."""
-        return self.leaks_between((later, earlier), (self.scan(later)[0], self.scan(earlier)[0]))
+        return self.leaks_between(self.scan(later)[0], self.scan(earlier)[0])
 
-    def leaks_between(self, names: tuple[str, str], sources: tuple[Source, Source]) -> Leaks:
-        """Find the images of the first source that duplicate images of the second."""
-        return Leaks.between(names, sources, (self.index(sources[0]), self.index(sources[1])))
+    def leaks_between(self, later: Source, earlier: Source) -> Leaks:
+        """Find the images of the source `later` that duplicate images of the source `earlier`."""
+        return find_leaks(self._relations(later), self._relations(earlier))
 
     @cached_property
     def record(self) -> DataRecord:
         """The record of which samples a run on these splits trains on and holds out."""
-        if self._pinned is not None and self._is_as_pinned(self._pinned):
-            return self._pinned
         train, val = self.rows(self.open("train")), np.zeros(0, ROW)
         if "val" in self.names:
-            val = self.rows(source := self.open("val"))
-            val["group"] = self._val_groups(source, val)
+            source = self.open("val")
+            val = self.rows(source)
+            val["group"] = self._val_groups(source, val["name"])
         inherited = self._pinned.inherited if self._pinned else self.inherited
-        unseen = inherited[~np.isin(inherited["file"], train["file"])]
-        return DataRecord(train, val, unseen, self.divides)
+        not_in_train = inherited[~np.isin(inherited["file"], train["file"])]
+        return DataRecord(train, val, not_in_train, self.divides)
 
     def fingerprint(self, *splits: str) -> str:
         """Return a hash of the names, content and labels of these splits' stored samples."""
@@ -209,30 +214,16 @@ class Splits:
             digest.update(index.names.tobytes() + index.hashes.tobytes())
         return digest.hexdigest()[:16]
 
-    def _is_as_pinned(self, pinned: DataRecord) -> bool:
-        for split, rows in (("train", pinned.train), ("val", pinned.val)):
-            if split in self.names:
-                index, at = self.index(source := self.open(split)), source.positions
-                now = index.names, index.hashes["file"], index.hashes["labels"]
-                then = (rows[key] for key in ("name", "file", "labels"))
-                same = all(np.array_equal(a[at], b) for a, b in zip(now, then, strict=True))
-                if not same or rows["faulty"].any():
-                    return False
-        return "val" in self.names or not len(pinned.val)
+    def _relations(self, source: Source) -> Relations:
+        return Relations(source, self.index(source))
 
-    @cached_property
-    def _in_val(self) -> Array:
+    def _val_groups(self, source: Source, names: Array) -> Array:
+        """Return the val samples' groups: as pinned, as they were held out, or else found anew."""
         if self._pinned is not None:
-            return np.isin(self.index(self.stored("train")[0]).names, self._pinned.val["name"])
-        assert self.division is not None
-        return self.division.in_val
-
-    def _val_groups(self, source: Source, rows: Array) -> Array:
-        if self._pinned is not None:
-            known = dict(
-                zip(*(self._pinned.val[key].tolist() for key in ("name", "group")), strict=True)
-            )
-            return np.array([known.get(name, 0) for name in rows["name"].tolist()])
-        numbers = self.division.grouping.numbers[source.positions] if self.division else rows[:0]
-        distinct, renumbered = np.unique(numbers, return_inverse=True)
-        return renumbered if len(distinct) > 1 else self.groups(source)
+            known = dict(self._pinned.val[["name", "group"]].tolist())
+            return np.array([known.get(name, 0) for name in names.tolist()])
+        if self.division is not None:
+            numbers = self.division.grouping.numbers[source.positions]
+            if np.ptp(numbers):
+                return np.unique(numbers, return_inverse=True)[1]
+        return self.groups(source)

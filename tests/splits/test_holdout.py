@@ -109,15 +109,15 @@ def test_each_video_of_a_folder_stays_on_one_side(album):
     assert list(split_of.values()).count("val") == 12
 
 
-def test_a_lone_video_gives_one_stretch(album, caplog):
+def test_a_lone_video_gives_one_segment(album, caplog):
     film(album, "", 50)
     with caplog.at_level("INFO"):
         frames = sorted(int(name[7:-4]) for name in held_out(*album.as_pairs()))
     assert frames == list(range(frames[0], frames[0] + 10))
-    assert "cut into stretches" in caplog.text
+    assert "cut into segments" in caplog.text
 
 
-def test_a_real_video_gives_one_stretch(real_data):
+def test_a_real_video_gives_one_segment(real_data):
     data = ["dataset=camvid", f"dataset.root={real_data}/camvid"]
     split_of = sides(*data, "dataset.images=val", "dataset.masks=valannot")
     in_val = np.array([split_of[name] == "val" for name in sorted(split_of)])

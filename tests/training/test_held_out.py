@@ -177,7 +177,7 @@ def test_the_final_weights_are_the_result_unless_the_best_are_selected(
         "optimizer.schedule=constant",
     ]
     train(*data, "name=a")
-    assert "flatters" in train(*data, "name=b", "select=best")
+    assert "optimistic" in train(*data, "name=b", "select=best")
     scores = [float(row["miou"]) for row in left("a").curves() if "miou" in row]
     assert max(scores) > scores[-1]
     for name, select, score in (("a", "last", scores[-1]), ("b", "best", max(scores))):
