@@ -77,6 +77,7 @@ def inpainted(plane: Array, known: Array, sigma: float) -> Array:
 
 
 def unit_vectors(rows: Array) -> Array:
+    """Scale each row to a length of 1."""
     rows = rows.astype(np.float32)
     return rows / np.sqrt(np.einsum("ij,ij->i", rows, rows) + 1e-6)[:, None]
 

@@ -1,15 +1,14 @@
 """Finds near duplicates among many images, without comparing every pair.
 
 Each keypoint finds an approximate nearest neighbour in a few random partition trees, and votes for
-the image that owns that neighbour. Only the pairs of images with the most votes are verified.
+the image of that neighbour. Only the pairs of images with the most votes are verified.
 
-A large dataset is searched with coarse keypoints. Those cannot tell very similar images apart, such
+A large dataset is searched with coarse keypoints. Those cannot distinguish very similar images, such
 as the frames of a video, so the images with a close look-alike are searched again with fine ones.
 """
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, Protocol, TypeVar
 
@@ -46,7 +45,7 @@ TREES, MOST_BRANCHES, LARGEST_LEAF = 4, 48, 384
 VOTE_POWER, LEAST_SCORE, CANDIDATES_PER_IMAGE = 4, 1.0, 4
 # About 2% of copies score under `STRONG_SCORE`, as do most of the false candidates.
 STRONG_SCORE, MOST_WEAK_CANDIDATES = 2.5, 3000
-BATCH_SIZE, KEYPOINT_BATCH_SIZE = 500, 4096
+IMAGE_BATCH_SIZE, PAIR_BATCH_SIZE, KEYPOINT_BATCH_SIZE = 4000, 500, 4096
 
 
 class Cache(Protocol):
@@ -68,7 +67,7 @@ class Candidate(NamedTuple):
 def find_copies(
     hashes: Array, load: SignatureLoader, cache: Cache, queries: Array
 ) -> list[tuple[int, int]]:
-    """Return just enough pairs of positions to connect each query image to all its copies.
+    """Return pairs of positions that connect each query image to all its copies, as a tree.
 
     A copy may be flipped, rotated, cropped by up to a fifth on each side, resized, recoloured or
     recompressed. `hashes` holds the distinct pixel hashes of all images, and `queries` holds
@@ -92,7 +91,7 @@ class _Search:
 
     def run(self, images: Array, queries: Array, pyramid: Pyramid) -> Array:
         """Link the copies among these images. Return the images that have a close look-alike."""
-        batches = _batches(images.tolist(), "Finding keypoints")
+        batches = _batches(images.tolist(), IMAGE_BATCH_SIZE, "Finding keypoints")
         index = KeypointIndex(images, [k for b in batches for k in self._keypoints(b, pyramid)])
         groups, strong_pairs = self._groups(), []
         for attempt in range(MOST_ROUNDS):
@@ -100,7 +99,7 @@ class _Search:
             strong_pairs += [candidate[:2] for candidate in strong]
             candidates, before = strong + weak[: self._weak_allowed], len(self.pairs)
             self._weak_allowed = max(self._weak_allowed - len(weak), 0)
-            for batch in _batches(candidates, "Comparing images"):
+            for batch in _batches(candidates, PAIR_BATCH_SIZE, "Comparing images"):
                 # Most copies are proposed in both directions, and the second is then not loaded.
                 self._verify([c for c in batch if c.first < c.second])
                 self._verify([c for c in batch if c.first > c.second])
@@ -159,10 +158,9 @@ class _Search:
         return image
 
 
-def _batches(items: Sequence[Item], title: str) -> Iterator[list[Item]]:
-    progress = iter(with_progress(items, len(items), title))
-    while batch := list(itertools.islice(progress, BATCH_SIZE)):
-        yield batch
+def _batches(items: list[Item], size: int, title: str) -> Iterator[list[Item]]:
+    batches = [items[start : start + size] for start in range(0, len(items), size)]
+    return with_progress(batches, len(batches), title)
 
 
 class KeypointIndex:

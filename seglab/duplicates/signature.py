@@ -60,10 +60,12 @@ class Signature:
         return cls(size, (low, high), _clipped_fraction(image), thumbnail)
 
     def to_bytes(self) -> bytes:
+        """Serialise the signature for the metadata cache."""
         return HEADER.pack(*self.size, *self.levels, self.clipped) + self.thumbnail.tobytes()
 
     @classmethod
     def from_bytes(cls, data: bytes) -> Signature:
+        """The inverse of `to_bytes`."""
         height, width, low, high, clipped = HEADER.unpack_from(data)
         thumbnail = np.ndarray((SIDE, SIDE), np.uint8, data, HEADER.size)
         return cls((height, width), (low, high), clipped, thumbnail)
@@ -95,10 +97,12 @@ class Signature:
 
 
 def blurred(plane: Array, sigma: float) -> Array:
+    """Apply a Gaussian blur."""
     return cv2.GaussianBlur(plane, (0, 0), sigma, borderType=cv2.BORDER_REFLECT)
 
 
 def dilated(plane: Array, window: int) -> Array:
+    """Replace each pixel by the maximum of the square window around it."""
     return cv2.dilate(plane, np.ones((window, window), np.uint8))
 
 

@@ -105,6 +105,7 @@ class Comparison(NamedTuple):
     flat_drawing: bool
 
     def meets(self, thresholds: Thresholds) -> bool:
+        """Whether all three measures reach their thresholds."""
         return all(getattr(self, name) >= least for name, least in thresholds._asdict().items())
 
 
@@ -230,11 +231,9 @@ def _align(first: Signature, second: Signature, starts: list[Array]) -> Array | 
 
 def _refined(first: Array, second: Array, warp: Array) -> Array | None:
     """Return the nearby warp that maximises the correlation of two planes."""
+    options = cv2.MOTION_AFFINE, ECC_CRITERIA, INTERIOR, 1
     try:
-        motion = cv2.MOTION_AFFINE
-        return cv2.findTransformECC(first, second, warp.copy(), motion, ECC_CRITERIA, INTERIOR, 1)[
-            1
-        ]
+        return cv2.findTransformECC(first, second, warp.copy(), *options)[1]
     except cv2.error:  # OpenCV raises an error when the planes are uncorrelated.
         return None
 
