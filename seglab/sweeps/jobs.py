@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 from seglab.checkpoint.run_folder import JOB_RECORD, RunFolder
-from seglab.core.command import typed_values
-from seglab.core.files import as_json, atomic_write
-from seglab.training.settings import INCIDENTAL, result_settings
+from seglab.splits.holdout import TABLE, val_digest
+from seglab.training.settings import result_settings
 
 SEED, FOLD = REPEATS = ("seed", "dataset.fold")
 """Runs that differ only in these keys are repeats of one setting."""
@@ -24,78 +23,65 @@ class JobRecord:
 
     overrides: dict[str, str] = field(default_factory=dict)
     choices: dict[str, str] = field(default_factory=dict)
+    """The option of each config group."""
     attempt: str = ""
     error: str | None = None
     scoreless: bool = False
     """The job succeeded without a score: it had no val split, or only compiled for Cerebras."""
 
     @classmethod
-    def of(cls, overrides: Iterable[str], choices: Mapping[str, Any], attempt: str) -> JobRecord:
-        """Create the record of a job that is about to start."""
-        return cls(
-            typed_values(overrides),
-            {group: str(option) for group, option in choices.items() if "/" not in group},
-            attempt,
-        )
-
-    @classmethod
     def read(cls, folder: Path) -> JobRecord:
         """Read the record in a run's folder, or return an empty one."""
         file = folder / JOB_RECORD
-        return cls(**RunFolder(folder, folder.name).read_json(file)) if file.exists() else cls()
+        return cls(**RunFolder(folder).read_json(file)) if file.exists() else cls()
 
-    def shares(self, values: Mapping[str, str]) -> int:
+    def count_matches(self, values: Mapping[str, str]) -> int:
         """Count how many of these key-value pairs the job was started with."""
-        own = {**self.choices, **self.overrides}
-        return sum(own.get(key) == value for key, value in values.items())
-
-    def asks_as(self, other: JobRecord) -> bool:
-        """Return whether two jobs have the same overrides, among those that affect the result."""
-        changed = self.overrides.items() ^ other.overrides.items()
-        return bool(self.overrides) and INCIDENTAL.issuperset(key for key, _ in changed)
+        return len((self.choices | self.overrides).items() & values.items())
 
     def write(self, folder: Path) -> None:
         """Write the record atomically."""
-        with atomic_write(folder / JOB_RECORD) as file:
-            file.write(as_json(asdict(self)))
+        RunFolder(folder).write_json(folder / JOB_RECORD, asdict(self))
 
 
 @dataclass(frozen=True)
 class Job:
-    """One run of a sweep. It has finished if it has `metrics`."""
+    """One run of a sweep. Its `metrics` are empty until it has finished."""
 
     folder: Path
     record: JobRecord
     settings: dict[str, Any]
     """Each config value that affects the result, by dotted key."""
-    metrics: dict[str, Any] | None
+    metrics: dict[str, Any]
     data: dict[str, Any]
     """The counts and fingerprints of the training and validation data."""
 
-    @property
-    def metric(self) -> str:
-        """The key of the monitored score."""
-        return (self.metrics or {}).get("metric", "")
+    @classmethod
+    def read(cls, path: Path) -> Job:
+        """Read a job from its folder."""
+        folder, settings = RunFolder(path), {}
+        if (path / "config.yaml").exists():
+            config = folder.read_config()
+            settings = result_settings(config)
+            settings["dataset.root"] = config.get("dataset", {}).get("root")
+        metrics = folder.read_metrics() if folder.metrics.exists() else {}
+        data = folder.read_record().get("data", {})
+        return cls(path, JobRecord.read(path), settings, metrics, data)
 
     @property
     def score(self) -> float | None:
-        return (self.metrics or {}).get(self.metric)
-
-    @property
-    def outcome(self) -> str:
-        """The status to show for a job that has no score."""
-        if self.record.error is not None:
-            return "Failed"
-        return "Passed with no score" if self.record.scoreless or self.metrics else "Not finished"
-
-    @property
-    def repeat(self) -> tuple[Any, Any]:
-        """The job's seed and fold."""
-        return self.settings.get(SEED), self.settings.get(FOLD)
+        """The value of the monitored metric."""
+        return self.metrics.get(self.metrics.get("metric", ""))
 
     @property
     def folds(self) -> int | None:
+        """The number of folds, if the job is part of a cross-validation."""
         return self.settings.get("dataset.folds")
+
+    def held_out(self) -> str | None:
+        """Return a hash of the names of the images that seglab held out, if it held out any."""
+        table = self.folder / TABLE
+        return val_digest(table.read_bytes()) if table.is_file() else None
 
     def value(self, key: str) -> str:
         """Return a key's value in override syntax, whether it was overridden or a default."""
@@ -111,7 +97,7 @@ def find_jobs(folder: Path) -> list[Job]:
     jobs = []
     for parent, children, files in os.walk(folder):
         if JOB_RECORD in files or "config.yaml" in files:
-            jobs.append(_read_job(Path(parent)))
+            jobs.append(Job.read(Path(parent)))
             children.clear()
         children[:] = sorted(child for child in children if not child.startswith("."))
     return jobs
@@ -135,15 +121,6 @@ def varied_keys(jobs: Sequence[Job]) -> list[str]:
 
 def _varies(key: str, jobs: Sequence[Job]) -> bool:
     return len({job.value(key) for job in jobs}) > 1
-
-
-def _read_job(path: Path) -> Job:
-    folder, settings = RunFolder(path, path.name), {}
-    if (path / "config.yaml").exists():
-        config = folder.read_config()
-        settings = result_settings(config) | {"dataset.root": config.get("dataset", {}).get("root")}
-    metrics = folder.read_metrics() if folder.metrics.exists() else None
-    return Job(path, JobRecord.read(path), settings, metrics, folder.read_record().get("data", {}))
 
 
 def _as_typed(value: Any) -> str:

@@ -7,6 +7,7 @@ import itertools
 import json
 import math
 import os
+import random
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -36,35 +37,37 @@ from seglab.training.settings import INCIDENTAL, result_settings
 
 MOST_JOBS = 10_000
 LONGEST_LABEL = 56
-FOLDER_KEYS = ("name", "output_dir")
 MOST_TRIED_IN_FULL = 24
 MOST_WHOLE_NUMBERS = 6
 
 
-def swept_overrides(hydra: Hydra, config: DictConfig) -> list[Override]:
-    """Return the overrides with several values, from the command line and the sweeper's config."""
-    return [override for override in _task_overrides(hydra, config) if override.is_sweep_override()]
+def task_overrides(hydra: Hydra, config: DictConfig) -> list[Override]:
+    """Return the jobs' overrides, from the sweeper's config and then from the command line."""
+    from_config = [f"{key}={value}" for key, value in (config.hydra.sweeper.params or {}).items()]
+    parser = OverridesParser.create(config_loader=hydra.config_loader)
+    parsed = parser.parse_overrides([*from_config, *config.hydra.overrides.task])
+    return list({override.get_key_element(): override for override in parsed}.values())
 
 
 def validate_sweep(hydra: Hydra, config_name: str, config: DictConfig) -> DataSet:
     """Raise ConfigError if a job of the sweep could not be built. Return one job's dataset."""
-    for override in swept_overrides(hydra, config):
-        if override.key_or_group in FOLDER_KEYS:
-            raise ConfigError(
-                f"{override.key_or_group} cannot be swept: a sweep has one folder, "
-                "with a sub-folder for each job."
-            )
-    overrides = _task_overrides(hydra, config)
-    jobs = _jobs_to_validate(overrides, sampled=uses_optuna(config))
-    for job in with_progress(jobs, len(jobs), "Checking the jobs"):
+    overrides, is_grid = task_overrides(hydra, config), not uses_optuna(config)
+    columns = [_values(override, is_grid) for override in overrides]
+    if is_grid and math.prod(map(len, columns)) > MOST_JOBS:
+        raise ConfigError(
+            f"A sweep has at most {MOST_JOBS:,} jobs. Give fewer values, or sample them with "
+            "hydra/sweeper=optuna."
+        )
+    rows, launcher = covering_rows(columns), config.hydra.launcher
+    for row in with_progress(rows, len(rows), "Checking the jobs"):
+        job = [f"{o.get_key_element()}={value}" for o, value in zip(overrides, row, strict=True)]
         try:
             job_config = compose_in(hydra, config_name, job)
-            _check_launcher(config.hydra.launcher, job_config.hardware)
-            dataset = _validate_job(without_hydra(job_config), _on_slurm(config.hydra.launcher))
+            _check_launcher(launcher, job_config.hardware)
+            dataset = _validate_job(without_hydra(job_config), _on_slurm(launcher))
         except ConfigError as error:
-            raise ConfigError(
-                f"{error}\nNo job was started. This one was: {' '.join(job)}"
-            ) from None
+            message = f"{error}\nNo job was started. The invalid job is: {' '.join(job)}"
+            raise ConfigError(message) from None
     return dataset
 
 
@@ -119,24 +122,25 @@ def job_folder(
     """Return a job's folder, named by a readable label and a digest of the job's settings.
 
     The digest finds a job again after other keys have joined the sweep and changed its label.
-    Jobs with one digest, such as those of two dataset roots, are told apart by their records.
+    Jobs with one digest, such as those of two dataset roots, are distinguished by their records.
     """
-    for path in sorted(sweep.iterdir()):  # Format 1 had other defaults, and so other digests.
-        if (
-            path.is_dir()
-            and JobRecord.read(path).asks_as(record)
-            and RunFolder(path, path.name).began_in_format_1
-        ):
+    records = {path: JobRecord.read(path) for path in sorted(sweep.iterdir()) if path.is_dir()}
+    for path, other in records.items():  # Format 1 had other defaults, and so other digests.
+        changed = {key for key, _ in other.overrides.items() ^ record.overrides.items()}
+        if other.overrides and changed <= INCIDENTAL and RunFolder(path).began_in_format_1:
             return path
     settings = result_settings(plain(config))
-    unseen = {key: value for key, value in swept.items() if not _covers(settings, key)}
     digest = _digest(settings)
-    records = {path: JobRecord.read(path) for path in sorted(sweep.glob(f"*-{digest}"))}
-    same = [path for path, other in records.items() if other.shares(unseen) == len(unseen)]
+    outside_digest = {key: value for key, value in swept.items() if not _covers(settings, key)}
+    same = [
+        path
+        for path, other in records.items()
+        if path.name.endswith(digest) and other.count_matches(outside_digest) == len(outside_digest)
+    ]
     if same:
-        return max(same, key=lambda path: records[path].shares(record.overrides))
+        return max(same, key=lambda path: records[path].count_matches(record.overrides))
     # Two values, such as two paths, can give one label.
-    mark = f"-{_digest(unseen)[:4]}" if unseen else ""
+    mark = f"-{_digest(outside_digest)[:4]}" if outside_digest else ""
     return sweep / f"{_label(swept)}{mark}-{digest}"
 
 
@@ -163,35 +167,22 @@ def _tail(value: str) -> str:
     return f"{float(name):.3g}" if re.fullmatch(r"-?\d+\.\d{6,}(e-?\d+)?", name) else name
 
 
-def _task_overrides(hydra: Hydra, config: DictConfig) -> list[Override]:
-    from_config = [f"{key}={value}" for key, value in (config.hydra.sweeper.params or {}).items()]
-    parser = OverridesParser.create(config_loader=hydra.config_loader)
-    parsed = parser.parse_overrides([*from_config, *config.hydra.overrides.task])
-    return list({override.get_key_element(): override for override in parsed}.values())
-
-
-def _jobs_to_validate(overrides: Sequence[Override], sampled: bool) -> list[list[str]]:
-    """Return the overrides of some representative jobs. `sampled` is true for Optuna's sweeps."""
-    columns = [_values(override) for override in overrides]
-    for override in overrides:
-        if override.is_interval_sweep() and not sampled:
-            raise ConfigError(f"{override.input_line} needs hydra/sweeper=optuna.")
-    if math.prod(map(len, columns)) > MOST_JOBS and not sampled:
-        raise ConfigError(
-            f"A sweep has at most {MOST_JOBS:,} jobs. Give fewer values, or sample them with "
-            "hydra/sweeper=optuna."
-        )
-    keys = [override.get_key_element() for override in overrides]
-    return [list(map("=".join, zip(keys, row, strict=True))) for row in covering_rows(columns)]
-
-
 def covering_rows(columns: Sequence[Sequence[str]]) -> list[tuple[str, ...]]:
     """Return all combinations of the columns, or for a large grid enough to cover each pair."""
     if math.prod(map(len, columns)) > MOST_TRIED_IN_FULL:
         columns = [_representative_values(column) for column in columns]
-    if math.prod(map(len, columns)) <= MOST_TRIED_IN_FULL:
+    if math.prod(map(len, columns)) <= MOST_TRIED_IN_FULL or len(columns) == 1:
         return list(itertools.product(*columns))
-    return _pairwise(columns)
+    # Each missing pair gets a new row, whose other values are random and so cover more pairs.
+    rng, rows = random.Random(0), list[list[str]]()
+    longest_first = sorted(range(len(columns)), key=lambda number: -len(columns[number]))
+    for a, b in itertools.combinations(longest_first, 2):
+        covered = {(row[a], row[b]) for row in rows}
+        for pair in itertools.product(columns[a], columns[b]):
+            if pair not in covered:
+                rows.append([rng.choice(column) for column in columns])
+                rows[-1][a], rows[-1][b] = pair
+    return list(map(tuple, rows))
 
 
 def _representative_values(values: Sequence[str]) -> list[str]:
@@ -209,33 +200,20 @@ def _representative_values(values: Sequence[str]) -> list[str]:
     return list(dict.fromkeys([*ends, *others.values()]))
 
 
-def _pairwise(columns: Sequence[Sequence[str]]) -> list[tuple[str, ...]]:
-    """Cover all pairs greedily: each row starts from a missing pair, and adds the most others."""
-    cells = [[(number, value) for value in column] for number, column in enumerate(columns)]
-    pairs = (itertools.product(*two) for two in itertools.combinations_with_replacement(cells, 2))
-    missing = dict.fromkeys(
-        frozenset(pair) for pair in itertools.chain(*pairs) if len(dict(pair)) == len(set(pair))
-    )
-    rows = []
-    while missing:
-        row = dict(next(iter(missing)))
-        for number, column in enumerate(cells):
-            if number not in row:
-                gains = {c: sum(frozenset((c, o)) in missing for o in row.items()) for c in column}
-                row[number] = max(gains, key=gains.__getitem__)[1]
-        for pair in itertools.combinations_with_replacement(row.items(), 2):
-            missing.pop(frozenset(pair), None)
-        rows.append(tuple(row[number] for number in range(len(columns))))
-    return rows
-
-
-def _values(override: Override) -> list[str]:
-    value = override.value()
-    if isinstance(value, IntervalSweep):
-        return [str(value.start), str(value.end)]
-    if override.is_sweep_override():
+def _values(override: Override, is_grid: bool) -> list[str]:
+    """Return the values that an override gives its key. An interval is reduced to its ends."""
+    if not override.is_sweep_override():
+        return [override.get_value_element_as_str()]
+    if override.key_or_group in ("name", "output_dir"):
+        raise ConfigError(
+            f"{override.key_or_group} cannot be swept: a sweep has one folder, "
+            "with a sub-folder for each job."
+        )
+    if not isinstance(interval := override.value(), IntervalSweep):
         return list(itertools.islice(override.sweep_string_iterator(), MOST_JOBS + 1))
-    return [override.get_value_element_as_str()]
+    if is_grid:
+        raise ConfigError(f"{override.input_line} needs hydra/sweeper=optuna.")
+    return [str(interval.start), str(interval.end)]
 
 
 def _on_slurm(launcher: DictConfig) -> bool:

@@ -5,11 +5,11 @@ from __future__ import annotations
 import io
 import statistics
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from PIL import Image
@@ -35,6 +35,7 @@ TABLE, PLOT = "report.csv", "report.png"
 ISSUES_TABLE, ISSUES_PLOT = "disputed.csv", "disputed.png"
 SETTINGS_PLOTTED = 40
 LONGEST_PLOT_LABEL = 50
+MASK_LEGEND = "image, label and prediction"
 
 
 def report(folder: str | Path) -> SweepReport:
@@ -58,8 +59,7 @@ def show_report(folder: Path, output: Path | None = None) -> None:
     console.print("Wrote", *written, markup=False, highlight=False, soft_wrap=True)
 
 
-@dataclass(frozen=True)
-class LabelIssue:
+class LabelIssue(NamedTuple):
     """How strongly a model that was not trained on an image disagrees with its label."""
 
     file: str
@@ -82,18 +82,17 @@ class SweepReport(JupyterMixin):
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         if len(self.rankings) > 1:
-            yield Text(
-                "These runs were scored under different protocols, so they are ranked separately."
-            )
+            yield "These runs were scored under different protocols, so they are ranked separately."
         for ranking in self.rankings:
             yield Text("\n" + self._title(ranking), style="bold")
             yield self._table(ranking)
             yield Text(ranking.verdict())
         if self.label_issues:
-            yield Text(
-                "\nLikely label errors: the images that held-out predictions dispute most", "bold"
-            )
-            yield self._label_issues_table()
+            yield Text("\nLikely label errors, according to the held-out predictions", style="bold")
+            table = Table(Column("file", overflow="fold"), "dispute", "label", "predicted")
+            for file, dispute, label, predicted, _ in self.label_issues[:LABEL_ISSUES_SHOWN]:
+                table.add_row(Text(file), f"{dispute:.0%}", Text(label), Text(predicted))
+            yield table
         for job in self.unscored:
             yield Text(self._status(job), style="red" if job.record.error else "yellow")
 
@@ -104,12 +103,9 @@ class SweepReport(JupyterMixin):
         if self.rankings:
             contents[PLOT] = _as_png(self.plot())
         if self.label_issues:
-            rows = [
-                (each.file, each.dispute, each.label, each.predicted) for each in self.label_issues
-            ]
-            contents[ISSUES_TABLE] = as_csv(("file", "dispute", "label", "predicted"), rows)
-        of_masks = any(ranking.folds and ranking.metric == "miou" for ranking in self.rankings)
-        if (figure := _label_issues_figure(self.label_issues, of_masks)) is not None:
+            rows = [issue[:4] for issue in self.label_issues]
+            contents[ISSUES_TABLE] = as_csv(LabelIssue._fields[:4], rows)
+        if figure := self._label_issues_figure():
             contents[ISSUES_PLOT] = _as_png(figure)
         output = OutputFolder(folder, of_run=self.folder)
         _adopt_format_1_report(output, as_csv(columns, ()))
@@ -119,9 +115,17 @@ class SweepReport(JupyterMixin):
     @cached_property
     def label_issues(self) -> list[LabelIssue]:
         """The images of the best cross-validated setting, the likeliest label errors first."""
-        folded = [ranking.best for ranking in self.rankings if ranking.folds]
+        folded = [ranking.settings[0] for ranking in self.rankings if ranking.folds]
         newest = max(folded, key=_finished_at, default=None)  # Labels may have been fixed.
-        return _read_label_issues([job.folder for job in newest.runs]) if newest else []
+        by_file = defaultdict(list)
+        for job in newest.runs if newest else ():
+            for issue in _read_label_issues(RunFolder(job.folder)):
+                by_file[issue.file].append(issue)
+        merged = []
+        for issues in by_file.values():  # An image has one for each seed.
+            shown = max(issues, key=lambda issue: (issue.thumbnail is not None, issue.dispute))
+            merged.append(shown._replace(dispute=statistics.fmean(i.dispute for i in issues)))
+        return sorted(merged, key=lambda issue: (-issue.dispute, issue.file))
 
     def plot(self) -> Figure:
         """Plot each setting's mean, standard deviation and runs, in a panel for each protocol."""
@@ -135,7 +139,7 @@ class SweepReport(JupyterMixin):
             for row, setting in enumerate(settings):
                 scores = [100 * score for score in setting.scores]
                 spread = 100 * (setting.std or 0)
-                colour = "C1" if setting is ranking.best else "C0"
+                colour = "C0" if row else "C1"
                 axes.errorbar(100 * setting.mean, row, xerr=spread, fmt="D", c=colour, capsize=4)
                 axes.plot(scores, [row] * len(scores), ".", color="0.3", zorder=3)
             labels = [", ".join(row.values.values())[-LONGEST_PLOT_LABEL:] for row in settings]
@@ -146,11 +150,34 @@ class SweepReport(JupyterMixin):
             axes.grid(axis="x", alpha=0.3)
         return figure
 
+    def _label_issues_figure(self) -> Figure | None:
+        """Draw the first issues with their labels and predictions. None if no thumbnail exists."""
+        of_masks = any(ranking.folds and ranking.metric == "mIoU" for ranking in self.rankings)
+        images, captions, columns = [], [], 2 if of_masks else 4
+        for place, issue in enumerate(self.label_issues[:LABEL_ISSUES_SHOWN], start=1):
+            if issue.thumbnail and Path(issue.thumbnail).is_file():
+                images.append(np.asarray(Image.open(issue.thumbnail).convert("RGB")))
+                legend = MASK_LEGEND if of_masks else f"{issue.label}, or {issue.predicted}?"
+                captions.append(f"{place}. {issue.file} ({issue.dispute:.0%})\n{legend}")
+        if not images:
+            return None
+        rows = [slice(start, start + columns) for start in range(0, len(images), columns)]
+        return panel_figure(
+            [images[row] for row in rows],
+            captions=[captions[row] for row in rows],
+            panel_inches=12.8 / columns,
+        )
+
     def _status(self, job: Job) -> str:
+        """Return why a job has no score."""
         name = job.folder.relative_to(self.folder).as_posix()
-        return ": ".join(filter(None, [job.outcome, name, job.record.error]))
+        if job.record.error is not None:
+            return f"Failed: {name}: {job.record.error}"
+        passed = job.record.scoreless or job.metrics
+        return f"Passed with no score: {name}" if passed else f"Not finished: {name}"
 
     def _title(self, ranking: Ranking) -> str:
+        """Return the score and images of a ranking, and how its protocol differs from others."""
         protocol = ranking.protocol
         differences = [
             f"{key}: {len(value) if key == 'classes' else value}"
@@ -160,7 +187,7 @@ class SweepReport(JupyterMixin):
         images = counted(protocol["images"] or 0, f"{protocol['split']} image")
         if ranking.folds:
             images = f"{counted(protocol['images'], 'image')} in {ranking.folds} folds"
-        return "; ".join([f"{ranking.metric_title} on {images}", *differences])
+        return "; ".join([f"{ranking.metric} on {images}", *differences])
 
     def _headers(self) -> list[str]:
         """Return the last part of each key, or the whole key where that would be ambiguous."""
@@ -168,18 +195,11 @@ class SweepReport(JupyterMixin):
         return [t if tails.count(t) == 1 else k for k, t in zip(self.keys, tails, strict=True)]
 
     def _table(self, ranking: Ranking) -> Table:
-        table = Table()
-        for header in self._headers():
-            table.add_column(Text(header), overflow="fold")
-        for header in (
-            f"{ranking.metric_title} %",
-            "std",
-            "runs" if ranking.folds else "seeds",
-            "",
-        ):
+        table = Table(*(Column(Text(header), overflow="fold") for header in self._headers()))
+        for header in (f"{ranking.metric} %", "std", "runs" if ranking.folds else "seeds", ""):
             table.add_column(header, justify="right", no_wrap=True)
-        for setting in ranking.settings:
-            leads = setting is ranking.best and len(ranking.settings) > 1 and setting.complete
+        for row, setting in enumerate(ranking.settings):
+            leads = row == 0 and len(ranking.settings) > 1 and setting.complete
             table.add_row(
                 *map(Text, setting.values.values()),
                 f"{100 * setting.mean:.2f}",
@@ -190,61 +210,20 @@ class SweepReport(JupyterMixin):
             )
         return table
 
-    def _label_issues_table(self) -> Table:
-        table = Table(Column("file", overflow="fold"), "dispute", "label", "predicted")
-        for each in self.label_issues[:LABEL_ISSUES_SHOWN]:
-            table.add_row(
-                *map(Text, (each.file, f"{each.dispute:.0%}", each.label, each.predicted))
-            )
-        return table
-
     def _rows(self) -> Iterator[list[object]]:
         for ranking in self.rankings:
             for place, row in enumerate(ranking.settings, start=1):
-                figures = [ranking.metric, row.mean, row.std, len(row.scores), place]
+                figures = [ranking.protocol["score"], row.mean, row.std, len(row.scores), place]
                 status = _caveat(row).capitalize() or "Finished"
                 yield [*row.values.values(), *figures, self._title(ranking), status]
         for job in self.unscored:
             yield [*map(job.value, self.keys), *[None] * 6, self._status(job)]
 
 
-def _read_label_issues(folds: Sequence[Path]) -> list[LabelIssue]:
-    """Return an issue for each image of these runs, averaged over the runs, strongest first."""
-    by_file = defaultdict(list)
-    for folder in (RunFolder(path, path.name) for path in folds):
-        for row in folder.read_json(folder.disputes) if folder.disputes.exists() else ():
-            found = LabelIssue(**row)
-            thumbnail = found.thumbnail and str(folder.thumbnails / Path(found.thumbnail).name)
-            by_file[found.file].append(replace(found, thumbnail=thumbnail))
-    merged = [
-        replace(
-            max(each, key=lambda found: (found.thumbnail is not None, found.dispute)),
-            dispute=statistics.fmean(found.dispute for found in each),
-        )
-        for each in by_file.values()
-    ]
-    return sorted(merged, key=lambda found: (-found.dispute, found.file))
-
-
-def _label_issues_figure(label_issues: Sequence[LabelIssue], of_masks: bool) -> Figure | None:
-    """Draw the first issues with their labels and predictions. None if there are no thumbnails."""
-    ranked = enumerate(label_issues[:LABEL_ISSUES_SHOWN], start=1)
-    shown = [(n, d) for n, d in ranked if d.thumbnail and Path(d.thumbnail).is_file()]
-    if not shown:
-        return None
-    images = [np.asarray(Image.open(str(found.thumbnail)).convert("RGB")) for _, found in shown]
-    captions = [
-        f"{rank}. {found.file} ({found.dispute:.0%})\n"
-        + ("image, label and prediction" if of_masks else f"{found.label}, or {found.predicted}?")
-        for rank, found in shown
-    ]
-    columns = 2 if of_masks else 4
-    lines = [slice(start, start + columns) for start in range(0, len(shown), columns)]
-    return panel_figure(
-        [images[line] for line in lines],
-        captions=[captions[line] for line in lines],
-        panel_inches=12.8 / columns,
-    )
+def _read_label_issues(run: RunFolder) -> Iterator[LabelIssue]:
+    for row in run.read_json(run.disputes) if run.disputes.exists() else ():
+        name = row.pop("thumbnail", None)
+        yield LabelIssue(**row, thumbnail=name and str(run.thumbnails / Path(name).name))
 
 
 def _caveat(setting: Setting) -> str:

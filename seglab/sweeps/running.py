@@ -15,7 +15,7 @@ from omegaconf import DictConfig
 from seglab.api.training import train_config
 from seglab.config.build import convert
 from seglab.config.compose import quoted
-from seglab.core.command import CommandContext
+from seglab.core.command import CommandContext, typed_values
 from seglab.core.console import plain_errors, show_messages
 from seglab.core.errors import Interrupted, SeglabError
 from seglab.sweeps import planning
@@ -33,13 +33,11 @@ def run_sweep(
     output_dir = convert(config.output_dir, Path, "output_dir").expanduser()
     name = planning.claim_name(output_dir, config, dataset)
     folder = output_dir / name
-    task = SweepTask(
-        output_dir=output_dir,
-        name=name,
-        swept_keys=tuple(item.key_or_group for item in planning.swept_overrides(hydra, config)),
-        command=shlex.join(words + ([] if config.name is not None else [f"name={name}"])),
-        attempt=uuid.uuid4().hex,
-    )
+    swept = [
+        o.key_or_group for o in planning.task_overrides(hydra, config) if o.is_sweep_override()
+    ]
+    command = shlex.join(words + ([] if config.name is not None else [f"name={name}"]))
+    task = SweepTask(output_dir, name, tuple(swept), command, attempt=uuid.uuid4().hex)
     settings = [f"hydra.sweep.dir={quoted(folder)}"]
     if planning.uses_optuna(config):
         settings += planning.optuna_settings(config)
@@ -47,7 +45,7 @@ def run_sweep(
         logging.getLogger("hydra_plugins.hydra_optuna_sweeper").setLevel(logging.ERROR)
     elif config.hydra.sweeper._target_.endswith(".BasicSweeper"):
         settings.append("hydra.sweeper._target_=hydra_plugins.seglab_sweeper.CheckedGrid")
-    log.info("Sweeping in %s. To continue after a stop: %s", folder, task.command)
+    log.info("Sweeping in %s. To continue after a stop: %s", folder, command)
     try:
         hydra.multirun(config_name, task, [*overrides, *settings], with_log_configuration=False)
     except SeglabError:
@@ -57,15 +55,15 @@ def run_sweep(
             show_report(folder)
         cause = str(error).strip().partition("\n")[0]
         raise SeglabError(
-            f"The launcher or sweeper gave up ({type(error).__name__}: {cause})\n"
-            f"What is finished or saved is kept. To continue: {task.command}"
+            f"The launcher or sweeper failed ({type(error).__name__}: {cause})\n"
+            f"What is finished or saved is kept. To continue: {command}"
         ) from error
     show_report(folder)
     jobs = [job for job in find_jobs(folder) if job.record.attempt == task.attempt]
     if failed := sum(job.record.error is not None for job in jobs):
-        raise SeglabError(f"{failed} of the jobs failed. To retry them: {task.command}")
-    if late := sum(job.metrics is None and not job.record.scoreless for job in jobs):
-        raise Interrupted(f"{late} of the jobs ran out of time. To continue:\n  {task.command}")
+        raise SeglabError(f"{failed} of the jobs failed. To retry them: {command}")
+    if late := sum(not job.metrics and not job.record.scoreless for job in jobs):
+        raise Interrupted(f"{late} of the jobs ran out of time. To continue:\n  {command}")
 
 
 @dataclass(frozen=True)
@@ -82,7 +80,8 @@ class SweepTask:
     def __call__(self, config: DictConfig) -> float | None:
         with show_messages(), plain_errors():
             job = HydraConfig.get()
-            record = JobRecord.of(job.overrides.task, job.runtime.choices, self.attempt)
+            choices = {key: str(x) for key, x in job.runtime.choices.items() if "/" not in key}
+            record = JobRecord(typed_values(job.overrides.task), choices, self.attempt)
             swept = {key: record.overrides[key] for key in self.swept_keys}
             folder = planning.job_folder(self.output_dir / self.name, config, record, swept)
             log.info("\nJob %d: %s", job.job.num + 1, " ".join(map("=".join, swept.items())))
@@ -106,7 +105,7 @@ class SweepTask:
             log.error("The job failed: %s", error if expected else traceback.format_exc())
             summary = str(error) if expected else f"{type(error).__name__}: {error}"
             replace(record, error=summary).write(folder)
-            return None  # Optuna takes this for a failed trial, where NaN would end its study.
+            return None  # Optuna counts None as a failed trial. NaN would end its study.
         if math.isnan(score):
             replace(record, scoreless=True).write(folder)
             return None

@@ -93,6 +93,23 @@ def test_runs_that_held_out_other_samples_are_ranked_apart(tmp_path):
     assert len(seglab.report(tmp_path).rankings) == 2
 
 
+@pytest.mark.parametrize(("held_out", "tables"), [("aa", 1), ("ab", 2)])
+def test_runs_with_equal_options_are_compared_only_on_the_same_images(tmp_path, held_out, tables):
+    for seed, name in enumerate(held_out):
+        write_run(tmp_path, f"run{seed}", 0.5, seed)
+        rows = [f"{file},{'val' if file == name else 'train'},group{seed}" for file in "abc"]
+        (tmp_path / f"run{seed}/split.csv").write_text("\n".join(["file,split,group", *rows]))
+    assert len(seglab.report(tmp_path).rankings) == tables
+
+
+def test_runs_on_changed_training_files_are_ranked_apart(tmp_path):
+    for lr, fingerprint in enumerate("aab"):
+        write_run(tmp_path, f"run{lr}", 0.5, lr=lr)
+        record = {"data": {"fingerprint": fingerprint, "val fingerprint": "same"}}
+        (tmp_path / f"run{lr}/run.json").write_text(json.dumps(record))
+    assert [len(ranking.settings) for ranking in seglab.report(tmp_path).rankings] == [2, 1]
+
+
 def test_the_verdict_on_folds_agrees_with_a_paired_t_test(tmp_path):
     rng, verdicts = np.random.default_rng(0), []
     for trial in range(20):

@@ -92,21 +92,6 @@ def test_options_that_differ_only_in_their_root_are_jobs_of_their_own(seglab_cli
     assert jobs[0].items() <= jobs[1].items() == jobs[2].items()
 
 
-def test_a_job_that_dies_under_a_launcher_ends_in_a_message(seglab_process, tiny, tmp_path):
-    (tmp_path / "fatal.py").write_text(
-        "import os, torch\nclass Net(torch.nn.Module):\n    def __init__(self):\n"
-        "        os._exit(9)\n"
-    )
-    model = ["model=custom", "model._target_=fatal.Net"]
-    launcher = ["hydra/launcher=joblib", "hydra.launcher.n_jobs=2"]
-    small = [item for item in tiny if "model" not in item]
-    outcome = seglab_process("train", "-m", *small, *model, *launcher, IN_PROCESS, "name=s")
-    assert outcome.status == 1
-    assert "Not finished: job-" in outcome.output
-    assert "To continue: seglab train -m" in outcome.output
-    assert "Traceback" not in outcome.output
-
-
 def test_a_killed_sweep_skips_resumes_and_starts_jobs(seglab_cli, tiny, tmp_path):
     command = ["train", "-m", *tiny, IN_PROCESS, "steps=30", "checkpoint_every=2", "seed=0,1,2"]
     sweep = tmp_path / "outputs" / "night"
@@ -128,27 +113,60 @@ def test_a_killed_sweep_skips_resumes_and_starts_jobs(seglab_cli, tiny, tmp_path
     assert attempts[1][1]["from_step"] > 0
 
 
-def test_each_job_on_two_processes_trains_with_its_own_config(seglab_cli, tiny, tmp_path):
-    small = [item for item in tiny if "kernel_size" not in item]
-    outcome = seglab_cli(
-        "train", "-m", *small, IN_PROCESS, "hardware=cpu", "hardware.devices=2",
-        "++model.kernel_size=1,3", "+model.padding=same", "name=wide",
-    )  # fmt: skip
+def test_a_later_job_on_two_processes_trains_with_its_own_config(seglab_cli, tiny, tmp_path):
+    (tmp_path / "own/experiment").mkdir(parents=True)
+    for devices, kernel_size in ((1, 1), (2, 3)):
+        option = {"hardware": {"devices": devices}, "model": {"kernel_size": kernel_size}}
+        text = "# @package _global_\n" + yaml.safe_dump(option)
+        (tmp_path / f"own/experiment/on{devices}.yaml").write_text(text)
+    small = [*(item for item in tiny if "kernel_size" not in item), "+model.padding=same"]
+    sweep = ["-m", "-cd", "own", "experiment=on1,on2", "hardware=cpu", "name=wide"]
+    outcome = seglab_cli("train", *sweep, *small, IN_PROCESS)
     assert outcome.status == 0, outcome.output
-    jobs = [path.parent for path in (tmp_path / "outputs").rglob("metrics.json")]
-    assert sorted(setting(job, "model", "kernel_size") for job in jobs) == [1, 3]
-    for job in jobs:
+    jobs = sorted(path.parent for path in (tmp_path / "outputs").rglob("metrics.json"))
+    assert [setting(job, "hardware", "devices") for job in jobs] == [1, 2]
+    for job, kernel_size in zip(jobs, (1, 3), strict=True):
         saved = torch.load(job / "checkpoints" / "last.ckpt", weights_only=True)
-        assert saved["weights"]["net.weight"].shape[-1] == setting(job, "model", "kernel_size")
+        assert saved["weights"]["net.weight"].shape[-1] == kernel_size
 
 
-@pytest.mark.parametrize("launcher", ["joblib", "submitit"])
-def test_the_launcher_examples_run(seglab_process, tiny, repository, tmp_path, launcher):
-    example = ["-cd", repository / "examples" / "sweeps", f"experiment={launcher}"]
-    outcome = seglab_process("train", *example, *tiny, "hardware.num_workers=1", "name=s")
-    assert outcome.status == 0, outcome.output
-    assert len(finished(tmp_path / "outputs" / "s")) == 2
-    assert "Warning" not in outcome.output
+@pytest.fixture
+def run_example(seglab_cli, tiny, repository, tmp_path):
+    """Run a launcher's example of two jobs, and check that both finish."""
+
+    def run(launcher):
+        example = ["-cd", repository / "examples" / "sweeps", f"experiment={launcher}"]
+        outcome = seglab_cli("train", *example, *tiny, "hardware.num_workers=1", "name=s")
+        assert outcome.status == 0, outcome.output
+        assert len(finished(tmp_path / "outputs" / "s")) == 2
+        assert "Warning" not in outcome.output
+
+    return run
+
+
+def test_the_submitit_example_runs(run_example):
+    run_example("submitit")
+
+
+def test_the_joblib_example_runs_and_a_job_that_dies_ends_in_a_message(
+    run_example, seglab_cli, tiny, tmp_path, monkeypatch
+):
+    """The second sweep reuses the worker processes of the first, and its failure ends them."""
+    (tmp_path / "fatal.py").write_text(
+        "import os, torch\nclass Net(torch.nn.Module):\n    def __init__(self):\n"
+        "        os._exit(9)\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    run_example("joblib")
+
+    model = ["model=custom", "model._target_=fatal.Net"]
+    launcher = ["hydra/launcher=joblib", "hydra.launcher.n_jobs=2"]
+    small = [item for item in tiny if "model" not in item]
+    outcome = seglab_cli("train", "-m", *small, *model, *launcher, IN_PROCESS, "name=dies")
+    assert outcome.status == 1
+    assert "Not finished: job-" in outcome.output
+    assert "To continue: seglab train -m" in outcome.output
+    assert "Traceback" not in outcome.output
 
 
 def test_optuna_maximises_and_a_repeat_finds_its_trials(seglab_cli, tiny, repository, tmp_path):

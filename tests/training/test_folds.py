@@ -10,7 +10,8 @@ from PIL import Image
 
 import seglab
 
-FOLDS = ["-m", "dataset.folds=3", "dataset.fold=0,1,2", "name=cv"]
+TWO_FOLDS = ["-m", "dataset.folds=2", "name=cv"]
+FOLDS = [*TWO_FOLDS, "dataset.fold=0,1"]
 
 
 def rows_of(path):
@@ -27,7 +28,7 @@ def test_folds_end_in_one_row_and_name_the_swapped_masks(train, album, tmp_path,
     swapped = second.read_bytes(), first.read_bytes()
     first.write_bytes(swapped[0]), second.write_bytes(swapped[1])
     output = train(*data, *FOLDS, "transforms.train.color_jitter_with_prob=null")
-    assert "mIoU on 18 images in 3 folds" in output
+    assert "mIoU on 18 images in 2 folds" in output
 
     scores = [json.loads((run / "metrics.json").read_text())["miou"] for run in runs()]
     (row,) = rows_of("outputs/cv/report.csv")
@@ -47,7 +48,7 @@ def test_folds_end_in_one_row_and_name_the_swapped_masks(train, album, tmp_path,
         alone += rows_of(f"{run.name}/images.csv")
     assert sorted(map(str, rows_of("all/images.csv"))) == sorted(map(str, alone))
     protocol = json.loads(Path("all/metrics.json").read_text())["protocol"]
-    assert (protocol["ensemble"], protocol["out_of_fold"]) == (3, True)
+    assert (protocol["ensemble"], protocol["out_of_fold"]) == (2, True)
 
 
 def test_a_folder_of_segmenters_predicts_their_mean_probabilities(train, album, seglab_cli):
@@ -55,8 +56,8 @@ def test_a_folder_of_segmenters_predicts_their_mean_probabilities(train, album, 
     train(*data, *FOLDS, "steps=3")
     image = album.root / "images/val/0.png"
     members = [seglab.load(run, trust=True) for run in runs()]
-    _, images, normalise = members[0].prepare(members[0].read(image))
-    expected = sum(member.model(normalise(images)).softmax(1) for member in members).argmax(1)[0]
+    images = members[0].prepare(members[0].read(image))[1].read()
+    expected = sum(member.model(images).softmax(1) for member in members).argmax(1)[0]
     assert any((member(image).mask != expected.numpy()).any() for member in members)
     command = ["checkpoint=outputs/cv", "trust=true"]
     assert seglab_cli("predict", *command, f"input={image}", "output=out").status == 0
@@ -68,11 +69,14 @@ def test_a_folder_of_segmenters_predicts_their_mean_probabilities(train, album, 
     assert len(scored) == 2 and scored["images/val/0"] == pytest.approx(right, abs=1e-6)
     assert "Name one run" in seglab_cli("export", *command).output
 
+    train(*data, "dataset.classes=3", "name=cv/other", "steps=1")
+    assert "differ in their classes" in seglab_cli("predict", *command, f"input={image}").output
+
 
 def test_classifiers_of_other_sizes_are_ranked_by_row_and_averaged(train, album):
     for name in (f"{label}/{number}.png" for label in "ab" for number in range(4)):
         image = album.save(name)
-    folds = ["-m", "dataset.folds=2", "dataset.fold=0,1", "name=cv", "transforms.size=16,32"]
+    folds = [*FOLDS, "transforms.size=16,32"]
     output = train(*album.as_classes()[:2], *folds, "model.pooled=true", "steps=2")
     assert sorted(row["transforms.size"] for row in rows_of("outputs/cv/report.csv")) == [
         "16",
@@ -84,22 +88,11 @@ def test_classifiers_of_other_sizes_are_ranked_by_row_and_averaged(train, album)
     np.testing.assert_allclose(found, np.mean(each, axis=0), rtol=1e-5)
 
 
-def test_runs_with_other_classes_are_not_averaged(train, album, seglab_cli):
-    train(
-        *album.pairs(range(4))[:2],
-        "transforms.size=[32,32]",
-        "-m",
-        "dataset.classes=2,3",
-        "name=cv",
-        "steps=1",
-    )
-    outcome = seglab_cli("predict", "checkpoint=outputs/cv", "input=data/images", "trust=true")
-    assert "differ in their classes" in outcome.output
-
-
-def test_missing_folds_are_shown_and_runs_on_changed_masks_are_ranked_separately(train, album):
-    data = [*album.pairs(f"{s}/{n}" for s in ("train", "val") for n in range(4)), "steps=1"]
-    assert "folds missing" in train(*data, "-m", "dataset.folds=3", "dataset.fold=0,1", "name=cv")
-    train(*data, "-m", "optimizer.lr=0.1", "name=rates")
-    album.pair("train/0")
-    assert "ranked separately" in train(*data, "-m", "optimizer.lr=0.2", "name=rates")
+def test_a_sweep_stops_if_its_finished_folds_were_drawn_differently(train, album):
+    data = [*album.pairs(range(6)), "steps=1", *TWO_FOLDS]
+    assert "folds missing" in train(*data, "dataset.fold=0")
+    table = runs()[0] / "split.csv"
+    # As if an earlier version had grouped the images differently, and so held out one more.
+    table.write_bytes(table.read_bytes().replace(b'"train"', b'"val"', 1))
+    assert "New folds would overlap it" in train(*data, "dataset.fold=1", status=1)
+    assert len(runs()) == 1
