@@ -3,8 +3,8 @@
 Each keypoint finds an approximate nearest neighbour in a few random partition trees, and votes for
 the image of that neighbour. Only the pairs of images with the most votes are verified.
 
-A large dataset is searched with coarse keypoints. Those cannot distinguish very similar images, such
-as the frames of a video, so the images with a close look-alike are searched again with fine ones.
+A large dataset is searched with coarse keypoints. Those confuse very similar images, such as the
+frames of a video, so the images with a close look-alike are searched again with fine keypoints.
 """
 
 from __future__ import annotations
