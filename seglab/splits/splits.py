@@ -106,9 +106,10 @@ class Splits:
 
     def listed(self) -> Iterator[Source]:
         """Yield each stored split that can be listed without an error."""
-        for split in self.dataset.splits():
-            with suppress(DataError):
-                yield self.stored(split)[0]
+        with suppress(DataError):  # Even the names of the splits can be unreadable.
+            for split in self.dataset.splits():
+                with suppress(DataError):
+                    yield self.stored(split)[0]
 
     def without_copies(self, split: str) -> Source:
         """Return a stored split. With `skip_copies`, duplicates of training images are left out."""
