@@ -33,9 +33,7 @@ def main(arguments: list[str]) -> None:
     words = [re.sub(r"^cache\.dir=", "--dir=", word) for word in arguments]
     options = _parser().parse_intermixed_args(words)
     cache = Cache(dir=options.dir)
-    found = list(_entry_rows(cache))
-    if options.worker_cache_root or not options.dir:
-        found += _copy_rows((options.worker_cache_root or worker_cache.default_root()).expanduser())
+    found = _rows(cache, options.worker_cache_root)
     rows = _select({digest_of(row.folder.absolute()).hex()[:6]: row for row in found}, options.ids)
     total = decimal(sum(sum(row.sizes) for row in rows.values()))
     if not rows:
@@ -59,16 +57,14 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _entry_rows(cache: Cache) -> Iterator[Row]:
+def _rows(cache: Cache, worker_root: Path | None) -> Iterator[Row]:
     for entry in sorted(cache.entries(), key=lambda entry: (entry.kind, -entry.last_used())):
         sizes = list(entry.files().values())
         yield Row(entry.folder, entry.kind, entry.title, sizes, partial(cache.clear, entry))
-
-
-def _copy_rows(root: Path) -> Iterator[Row]:
-    for copy in worker_cache.copies(root):
-        sizes = worker_cache.file_sizes(worker_cache.listing(copy))
-        yield Row(copy, "copy", str(copy), sizes, partial(worker_cache.remove, copy))
+    if worker_root or not cache.dir:  # `--dir` alone leaves out the local copies.
+        for copy in worker_cache.copies((worker_root or worker_cache.default_root()).expanduser()):
+            sizes = worker_cache.file_sizes(worker_cache.listing(copy))
+            yield Row(copy, "copy", str(copy), sizes, partial(worker_cache.remove, copy))
 
 
 def _select(rows: dict[str, Row], ids: list[str]) -> dict[str, Row]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Literal
@@ -58,8 +59,7 @@ class BatchBuilder:
         self._rows, self._format, self._labels = rows, batch_format, labels
         self._normalisation, self._allocate = normalisation, allocate
         self._tensors: dict[str, torch.Tensor] = {}
-        self._arrays: dict[str, Array] = {}
-        self._lists: dict[str, list[Any]] = {}
+        self._lists: dict[str, list[Any]] = defaultdict(list)
         self._truths: list[Array] = []
         self._first: tuple[str, tuple[int, ...]] | None = None
         self._indices: list[int] = []
@@ -76,12 +76,12 @@ class BatchBuilder:
         if sample.mask is not None:
             self._write_mask(sample.mask, sample.ignore_label)
         if sample.label is not None:
-            self._append("label", self._target(sample.label))
+            self._lists["label"].append(self._target(sample.label))
         elif sample.image_info is not None:
-            self._append("image_info", sample.image_info)
+            self._lists["image_info"].append(sample.image_info)
         if sample.truth is not None and sample.placement is not None:
             self._truths.append(sample.truth)
-            self._append("placement", sample.placement.to_array())
+            self._lists["placement"].append(sample.placement.to_array())
         self._indices.append(index)
 
     def add_padding(self, like: Sample) -> None:
@@ -122,18 +122,13 @@ class BatchBuilder:
         transform = self._format.target_transform
         return self._labels.target_of(label) if transform is None else np.asarray(transform(label))
 
-    def _append(self, key: str, value: Any) -> None:
-        self._lists.setdefault(key, []).append(value)
-
     def _tensor(self, key: str, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         if key not in self._tensors:
             self._tensors[key] = self._allocate(key, (self._rows, *shape), dtype)
         return self._tensors[key]
 
     def _row(self, key: str, shape: tuple[int, ...], dtype: torch.dtype) -> Array:
-        if key not in self._arrays:
-            self._arrays[key] = self._tensor(key, shape, dtype).numpy()
-        return self._arrays[key][self.count]
+        return self._tensor(key, shape, dtype).numpy()[self.count]
 
     def _write_image(self, image: Array) -> None:
         dtype = self._format.image_dtype or torch.float32

@@ -28,13 +28,11 @@ SPLIT_FOLDERS = {
 SIDE_FILE = re.compile(
     r".*\.(txt|lst|jsonl?|geojson|xml|[ct]sv|xlsx?|ods|db|md|rst|html?|docx?|pdf|ya?ml|toml|ini|cfg"
     r"|log|lock|py|ipynb|sh|bat|url|lnk|bak|tmp|cache|md5|sha\d*|zip|tar|tar\.gz|tgz|7z|rar"
-    r"|xmp|aae|prj|aux|ovr|wld|[a-z]{2}w|(tif|tiff|jpg|jpeg|png)w|ckpt|pth?|onnx)"
+    r"|xmp|aae|prj|aux|ovr|wld|(tf|jg|pg|gf|bp|j2|tiff?|jpe?g|png)w|ckpt|pth?|onnx)"
     r"|readme|licen[cs]e|copying|makefile|dockerfile|icon\r|.*~|.*:zone\.identifier",
     re.IGNORECASE,
 )
 """Notes, label files, world files and others that are not expected to be images."""
-CAMERA_RAW = (".raw", ".arw", ".crw", ".nrw", ".srw", ".mrw")
-"""Camera raw suffixes, which `SIDE_FILE` would otherwise match as world files."""
 UNKNOWN_FIX = "It is not used. If it is an image or a mask, convert it to PNG or TIFF."
 
 
@@ -246,6 +244,4 @@ def unknown_files(store: Folder, places: Iterable[str]) -> list[Fault]:
 
 
 def _is_unknown(name: str) -> bool:
-    if is_image(name):
-        return False
-    return name.lower().endswith(CAMERA_RAW) or not SIDE_FILE.fullmatch(Path(name).name)
+    return not (is_image(name) or SIDE_FILE.fullmatch(Path(name).name))
