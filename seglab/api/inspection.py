@@ -86,7 +86,7 @@ def build_report(config: DictConfig, context: CommandContext) -> Report:
     splits = Splits(build_dataset(data, preset))
     with scan_workers(threads):
         choose_pixel_options(splits, auto_options(config), preset.keeps_16_bits)
-    report = check_dataset(splits, threads)
+        report = check_dataset(splits)
     if not report.ok:
         return report
     _, choices = with_choices(config, choose_settings(config, splits, hardware, context))
