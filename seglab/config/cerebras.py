@@ -1,4 +1,4 @@
-"""The config of a run on Cerebras: the settings that it cannot have, and its cluster."""
+"""Validating the config of a run on Cerebras, and building its `ClusterConfig`."""
 
 from __future__ import annotations
 

@@ -80,7 +80,7 @@ class ProgressBar:
         self._bar.update(self._row, total=total)
 
     def close(self) -> None:
-        """Take the bar off the screen."""
+        """Remove the bar from the terminal."""
         if self._bar.live.is_started:
             self._bar.stop()
 

@@ -1,4 +1,4 @@
-"""The samples and batches that travel from a dataset to the model."""
+"""The types of the samples that datasets return, and of the batches that models receive."""
 
 from __future__ import annotations
 

@@ -46,7 +46,7 @@ def memory_on_node() -> int | None:
 
 
 def gives_each_a_gpu(tasks_here: int) -> bool:
-    """Whether each task has a GPU to itself, though it may not see those of the others."""
+    """Whether each task has a GPU to itself, even if the other GPUs are hidden from it."""
     bound = any(os.environ.get(name) for name in GPU_BINDINGS)
     return bound or number("GPUS_ON_NODE") >= tasks_here
 
@@ -54,7 +54,7 @@ def gives_each_a_gpu(tasks_here: int) -> bool:
 def folder_name(output_dir: Path, request: Any) -> str | None:
     """Return a run name for this job and `request`, or None outside a SLURM job.
 
-    The name is unused, except that a requeued job gets its previous name back and so resumes.
+    The name is a new one, unless the job was requeued. It then gets its previous name, and resumes.
     """
     if not (job := os.environ.get("SLURM_JOB_ID")):
         return None

@@ -195,10 +195,8 @@ class CheckpointCallback(pl.callbacks.Checkpoint):
             if recorder is not None:
                 recorder.record_step(step, self._stream.seconds_waiting)
         due = stepped and recorder is not None and recorder.checkpoint_due()
-        has_fault = self.training_batches.fault is not None
-        stopping, due, faulty = map(
-            bool, self._ranks.mean(self._run.stop.requested, due, has_fault)
-        )
+        flags = self._run.stop.requested, due, self.training_batches.fault is not None
+        stopping, due, faulty = map(bool, self._ranks.mean(*flags))  # True if true on any rank.
         saving = (stepped and stopping) or due or validating or faulty
         if saving or (stepped and step % self._run.experiment.logging.every == 0):
             for number, loss in self._losses.read():

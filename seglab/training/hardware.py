@@ -125,7 +125,7 @@ class Hardware:
 
     @property
     def image_dtype(self) -> torch.dtype:
-        """The dtype of batches: 16 bits only on request, as a user's Trainer may need float32."""
+        """The dtype of the loader's images. It has 16 bits only if `mixed_precision` is true."""
         return self.compute_dtype if self.mixed_precision else torch.float32
 
     def prepare(self, model: nn.Module) -> nn.Module:

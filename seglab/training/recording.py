@@ -33,6 +33,7 @@ from seglab.training.signals import StopRequest
 log = logging.getLogger(__name__)
 
 SECONDS_BETWEEN_CHECKPOINTS = 300
+SECONDS_BETWEEN_FIGURES = 30
 THUMBNAIL_SIDE = 256
 
 
@@ -58,7 +59,7 @@ class Recorder:
         best = load_checkpoint(folder.best).scores if last and folder.best.exists() else None
         self._best: float | None = best["value"] if best else None
         self._latest: Scores | None = None
-        self._saved_at = time.monotonic()
+        self._saved_at = self._drawn_at = time.monotonic()
         self._seconds = self._seconds_waiting = self._loader_wait = 0.0
         self._step_began: float | None = None
         self._loss_shown = ""
@@ -98,9 +99,9 @@ class Recorder:
             raise DataError(f"{error}\n{advice}", error.faults) from None
 
     def record_step(self, step: int, loader_wait: float | None) -> None:
-        """Record that `step` steps are done, and that the loader has waited so many seconds in all.
+        """Record the end of a step. `loader_wait` is the total time spent waiting for batches.
 
-        With None, the step is not timed. Nor is the first step, which includes the start-up.
+        If it is None, the step is not timed. The first step is not either, as it includes start-up.
         """
         now = time.monotonic()
         if self._step_began is not None and loader_wait is not None:
@@ -157,9 +158,10 @@ class Recorder:
         is_best, self._latest = scores.value == self._best, scores
         if is_best:
             self._save(self.folder.best, self._checkpoint(weights, scores=asdict(scores)))
-        if (is_best or self.folder.select == "last") and self.task.scorer.rows():
-            with atomic_write(self.folder.path / "predictions.png") as file:
-                self.task.scorer.figure().savefig(file, format="png")
+        is_due = time.monotonic() - self._drawn_at >= SECONDS_BETWEEN_FIGURES
+        selects_best = self.folder.select == "best"
+        if (selects_best and is_best) or (not selects_best and is_due):
+            self._draw_predictions()
         self._add_point(scores.logged())
         best = "" if is_best else f" (best {percent(self._best)}%)"
         log.info(
@@ -174,6 +176,8 @@ class Recorder:
             if self.folder.select == "best":
                 best = load_checkpoint(self.folder.best)
                 metrics["step"], scores = best.step, Scores(**best.scores or {})
+            else:
+                self._draw_predictions()
             early = {"stopped_at_step": self.step} if self.step < self.steps else {}
             metrics |= scores.with_protocol(select=self.folder.select, **early).to_dict()
             if getattr(self._data.dataset, "folds", None):
@@ -224,8 +228,14 @@ class Recorder:
         for logger in self._logging.loggers:
             logger.log_metrics(values, self.step)
 
+    def _draw_predictions(self) -> None:
+        self._drawn_at = time.monotonic()
+        if self.task.scorer.rows():
+            with atomic_write(self.folder.path / "predictions.png") as file:
+                self.task.scorer.figure().savefig(file, format="png")
+
     def _write_label_issues(self) -> None:
-        """For the cross-validation report, record how far the model disagrees with each label."""
+        """For the cross-validation report, record how much the model disagrees with each label."""
         task, outputs = self.task, self.experiment.loss.outputs(self._data.labels)
         model = self.experiment.make_model(self._data.dataset.input_channels, outputs, False)
         model.load_state_dict(load_checkpoint(self.folder.result).weights)

@@ -44,9 +44,9 @@ class StopRequest:
         """Install the signal handlers, replacing any that a library has installed since."""
         if threading.current_thread() is threading.main_thread():
             for number in STOP_SIGNALS:
-                self._previous.setdefault(number, signal.signal(number, self._note))
+                self._previous.setdefault(number, signal.signal(number, self._handle))
 
-    def _note(self, number: int, _: FrameType | None) -> None:
+    def _handle(self, number: int, _: FrameType | None) -> None:
         self.requested = True
         if number == signal.SIGINT and number in self._received:
             raise KeyboardInterrupt

@@ -106,7 +106,7 @@ class Pace:
     later: float
     """A step on cached images."""
     fresh_steps: int
-    """How many steps are of the first kind."""
+    """How many steps take `first` seconds, before everything is cached."""
     validation: float
 
     def seconds(self, steps: int, validations: int) -> float:
@@ -124,9 +124,9 @@ class Pace:
 def decide_length(
     experiment: Experiment, task: Task, ranks: Ranks, measure_throughput: MeasureThroughput
 ) -> tuple[float, TimeBudget | None]:
-    """Log a new run's choices, and give the task the steps that fit in `minutes`, if that is set.
+    """Log a new run's automatic settings. If `minutes` is set, choose the task's total steps.
 
-    Returns the expected seconds of training (0 if unknown), and the budget that may adjust them.
+    Returns the expected seconds of training (0 if unknown), and a budget if the steps may change.
     """
     minutes, choices = experiment.settings.minutes, list(experiment.choices)
     measure = partial(_measure_pace, experiment, task, ranks, measure_throughput)
@@ -195,7 +195,7 @@ def _measure_pace(
     measure_throughput: MeasureThroughput,
     seconds: float,
 ) -> Pace:
-    """Time about `seconds` of training and some validation on a model copy, on all ranks."""
+    """Time about `seconds` of training, and some validation, on a copy of the model."""
     parts, data = task.parts, experiment.data
     model, criterion = copy.deepcopy((parts.model, parts.criterion))
     replica = experiment.make_task(replace(parts, model=model, criterion=criterion))

@@ -79,7 +79,7 @@ def test_the_default_classifier_lowers(seglab_cli, small_demo):
 
 def test_loss_scaling_clipping_and_averaging_lower(seglab_cli, tiny):
     options = ["hardware.half_dtype=cbfloat16", "optimizer.clip_norm=1", "optimizer.ema_decay=0.9"]
-    output = validate(seglab_cli, *tiny, *options, "loss=multilabel_bce")
+    output = validate(seglab_cli, *tiny, *options, "loss=multilabel_bce", "optimizer.schedule=hold")
     assert "Validation runs on this machine's CPU" in output
 
 

@@ -167,6 +167,7 @@ def test_opening_downloads_and_writes_nothing(
 
 REFUSED = {
     "model._target_": {"model": LINEAR},
+    "model is far larger": {"model.kernel_size": 8000},
     "model.device": {"model.device": "meta"},
     "model.size_multiple": {"model.size_multiple": 10**6},
     "model.padding": {"model.padding": "100000"},
@@ -321,6 +322,17 @@ def test_an_override_vouches_for_no_value_beside_it(altered):
     ]:
         with pytest.raises(ConfigError, match="trust=true"):
             seglab.load(altered(changes), override)
+
+
+def test_init_from_builds_nothing_that_its_checkpoint_names(
+    altered, classifier_checkpoint, seglab_cli, tmp_path
+):
+    model = {**CLASSIFIER, "name": {"_target_": "os.makedirs", "name": str(tmp_path / "made")}}
+    data = ["dataset=demo_classification", "dataset.train_samples=8", "dataset.val_samples=4"]
+    checkpoint = altered({"model": Hidden(model)}, classifier_checkpoint)
+    outcome = seglab_cli("train", *data, "auto=true", f"init_from={checkpoint}")
+    assert "The checkpoint is malformed" in outcome.output
+    assert not (tmp_path / "made").exists()
 
 
 def test_a_replaced_dataset_leaves_nothing_to_run(altered, seglab_cli, tmp_path):

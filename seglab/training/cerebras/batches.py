@@ -51,6 +51,7 @@ class InputWorker:
 
     @property
     def rows(self) -> range:
+        """The rows of each batch that go to this worker's system."""
         first = sum(self.shares[: self.system])
         return range(first, first + self.shares[self.system])
 
@@ -63,7 +64,7 @@ class TrainingBatches:
     """The run's stream of batches, with the runtime's protocol for resuming it."""
 
     def __init__(self, data: DataModule) -> None:
-        self._data, self._role = _with_worker_cache(data), InputWorker.current(data.batch_size)
+        self._data, self._worker = _with_worker_cache(data), InputWorker.current(data.batch_size)
         self._first = 0
         self._loader: Loader | None = None
 
@@ -72,12 +73,12 @@ class TrainingBatches:
         return self._loader.seconds_waiting if self._loader else 0.0
 
     def __iter__(self) -> Iterator[Batch]:
-        data, role = self._data, self._role
-        shard, rows = Shard(), role.rows
-        if data.options.duplicate_act_worker_data and len(role.shares) > 1:
-            shard, rows = Shard(role.system, len(role.shares)), range(len(rows))
-            data.batch_size = len(rows) * shard.count  # This worker's own copy of the module.
-        self._loader = data.stream(0, 1, shard).part(role.numbers(self._first), rows)
+        data, worker = self._data, self._worker
+        shard, rows = Shard(), worker.rows
+        if data.options.duplicate_act_worker_data and len(worker.shares) > 1:
+            shard, rows = Shard(worker.system, len(worker.shares)), range(len(rows))
+            data.batch_size = len(rows) * shard.count  # Only this worker's copy changes.
+        self._loader = data.stream(0, 1, shard).part(worker.numbers(self._first), rows)
         return _uniform(self._loader, ("image", "share", *TARGETS, *(SECOND + t for t in TARGETS)))
 
     def state_dict(self) -> Position:
@@ -101,11 +102,11 @@ class ValidationBatches:
     """The validation images, followed by padding. The ground truth stays on the host."""
 
     def __init__(self, data: DataModule) -> None:
-        self._data, self._role = _with_worker_cache(data), InputWorker.current(data.batch_size)
+        self._data, self._worker = _with_worker_cache(data), InputWorker.current(data.batch_size)
 
     def __iter__(self) -> Iterator[Batch]:
         loader = self._data.eval_loader("val", Shard(), fill=True)
-        part = loader.part(self._role.numbers(0), self._role.rows)
+        part = loader.part(self._worker.numbers(0), self._worker.rows)
         return _uniform(part, ("image", "index", "label"))
 
 
@@ -113,7 +114,7 @@ def cerebras_loader(
     batches: type[TrainingBatches | ValidationBatches], data: DataModule
 ) -> DataLoader:
     """Wrap the batches in the runtime's DataLoader, which pickles them for the input workers."""
-    # Arguments would be copied on the host too, which would lose the module's workers and counts.
+    # DataLoader deep-copies its arguments, and a copy of `data` would lack its loader workers.
     return DataLoader(partial(batches, data))
 
 
@@ -130,7 +131,7 @@ def logits_by_row(outputs: Batch, batch: Batch) -> Tensor:
 
 
 def _with_worker_cache(data: DataModule) -> DataModule:
-    """On an input worker, swap the host's caches for the worker's own."""
+    """On an input worker, turn off the decoded cache and put the worker cache on its local disk."""
     if cluster.is_streamer():
         data.cache = None
         data.options = replace(
@@ -142,7 +143,7 @@ def _with_worker_cache(data: DataModule) -> DataModule:
 
 
 def _uniform(loader: Loader, keys: tuple[str, ...]) -> Iterator[Batch]:
-    """The tensors that the step needs. A simulation would not notice a change of shape itself."""
+    """Yield these keys of each batch. Refuse a change of shape, which a simulation would accept."""
     shape = None
     for batch in loader:
         shape = shape or batch["image"].shape

@@ -24,19 +24,19 @@ class RepeatedPixels(TorchFunctionMode):
         if func is not F.interpolate:
             return func(*args, **kwargs)
         (images,) = args
-        factors = _whole_factors(images, kwargs)
-        # A simulation gets the same values from torch's own operation, and sooner.
+        factors = _integer_factors(images, kwargs)
+        # In a simulation, torch's operation gives the same values and is faster.
         return func(images, **kwargs) if images.is_cpu else repeat_pixels(images, *factors)
 
 
 def repeat_pixels(images: Tensor, down: int, across: int) -> Tensor:
-    """Nearest upsampling of (N, C, H, W) images by whole factors."""
+    """Nearest upsampling of (N, C, H, W) images by integer factors."""
     count, channels, height, width = images.shape
     blocks = images[:, :, :, None, :, None].expand(-1, -1, -1, down, -1, across)
     return blocks.reshape(count, channels, height * down, width * across)
 
 
-def _whole_factors(images: Tensor, options: dict[str, Any]) -> tuple[int, int]:
+def _integer_factors(images: Tensor, options: dict[str, Any]) -> tuple[int, int]:
     kind = f"{options['mode']} upsampling"
     if options["mode"] in ("nearest", "nearest-exact") and images.dim() == 4:
         asked = options["size"] or options["scale_factor"]
