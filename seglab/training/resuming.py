@@ -75,7 +75,9 @@ def begin_attempt(folder: RunFolder, experiment: Experiment) -> Start | None:
         return _start(folder, experiment)
     config, data, recorded = experiment.config, experiment.data, folder.read_record()
     settings = _as_recorded(config)
-    before = recorded.get("settings") or _as_recorded({**config, **folder.read_config()})
+    before = recorded.get("settings", {})
+    if "format_version" not in recorded:  # Format 1's settings need migrating, as its config does.
+        before = _as_recorded({**config, **folder.read_config()})
     changes = []
     if settings.get(SKIP_UNREADABLE) and not before.get(SKIP_UNREADABLE):
         before[SKIP_UNREADABLE] = True
