@@ -114,8 +114,6 @@ class DatasetIndex:
             rows["pixels"] = self.hashes["file"]
         return rows
 
-    looks = property(lambda self: self.image_hashes)
-
     @property
     def sizes(self) -> Array:
         """The height and width of each image, or zeros if it cannot be decoded."""

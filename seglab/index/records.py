@@ -108,7 +108,7 @@ class Records(NamedTuple):
 
     @classmethod
     def join(cls, encoded: Sequence[bytes], positions: Array) -> Records:
-        """Concatenate the `encode`d records of the samples at these positions."""
+        """Build the tables from what `encode` returned for the samples at these positions."""
         records, tables = list(map(marshal.loads, encoded)), []
         for number, dtype in enumerate(TABLE_TYPES):
             parts = [record[number] for record in records]
@@ -181,10 +181,10 @@ class Record:
                 if self._nodata_mask is None:
                     self._nodata_mask = np.zeros(size, bool)
                 self._nodata_mask[box.slices if box else ...] = nodata_mask
+            # Checkpoints store hashes of these parts, which must not depend on `dataset.nodata`.
             if box is None and decoder.nodata in (None, "auto"):
                 parts.append(_with_nan(values, nodata_mask))
             elif (part := _subsampled(pixels, size, box) if box else pixels).values.size:
-                # Checkpoints store the hashes, so these must not depend on `dataset.nodata`.
                 parts.append(_with_nan(*decoder.unscaled.channels_of(part, channels, blob.name)))
             if decoder.pixel_range is not None:
                 values = decoder.convert_pixels(pixels, channels, blob.name).levels
@@ -294,6 +294,7 @@ class _ChannelStatistics:
         self._subsamples: list[Array] = []
 
     def add(self, values: Array, nodata_mask: Array | None, image_area: int) -> None:
+        """Add the valid pixels of an image, or of one strip of it."""
         height, width, channels = values.shape
         count = height * width - (0 if nodata_mask is None else int(np.count_nonzero(nodata_mask)))
         self._sums += count * _moments(values, nodata_mask)
@@ -304,6 +305,7 @@ class _ChannelStatistics:
             self._subsamples.append(values[::step, ::step][valid].reshape(-1, channels).T.copy())
 
     def tables(self) -> dict[str, Array]:
+        """Return the image's rows of `Records.moments` and `Records.quantiles`."""
         tables = {"moments": _channel_rows(MOMENTS, np.divide(self._sums, max(self.pixels, 1)))}
         if any(subsample.size for subsample in self._subsamples):
             ordered = np.sort(np.hstack(self._subsamples).astype(np.float32))

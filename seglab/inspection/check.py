@@ -2,13 +2,11 @@
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import nullcontext
 from dataclasses import replace
 
 from seglab.core.errors import DataError, Fault
 from seglab.index.dataset_index import IN_COLOUR, faults_of
 from seglab.index.labels import hides_colours, values_found
-from seglab.index.scan import scan_workers
 from seglab.inspection import advice, faults, thumbnails
 from seglab.inspection.faults import SampleFault, SplitLabels
 from seglab.inspection.report import Finding, Report, SplitStatistics, group
@@ -30,14 +28,9 @@ DRAWINGS = {
 """The kinds of fault that need a special thumbnail. Others show the image and its mask."""
 
 
-def check_dataset(data: Splits | DataSet, threads: int = 0) -> Report:
+def check_dataset(data: Splits | DataSet) -> Report:
     """Check every split of a dataset. Its files are only read."""
     splits = data if isinstance(data, Splits) else Splits(data)
-    with scan_workers(threads) if threads else nullcontext():
-        return _check(splits)
-
-
-def _check(splits: Splits) -> Report:
     dataset = splits.dataset
     report = Report(str(dataset.folder()), Splits(dataset, NO_CLASSES))
     try:
