@@ -77,7 +77,7 @@ def test_a_killed_worker_stops_the_run_once_it_has_saved(train, left, monkeypatc
         (["batch_size=100000"], "batch_size=100000 is not valid"),
         (["batch_size=60000", "transforms.size=[2048,2048]"], "batch_size=60000 needs over"),
         (["steps=null", "epochs=1e300"], "epochs=1e+300 is not valid"),
-        ([f"seed={10**22}"], "below 2**64"),
+        ([f"seed={10**22}"], f"seed={10**22} is not valid"),
     ],
 )
 def test_an_absurd_number_is_refused_by_name(train, overrides, message):
