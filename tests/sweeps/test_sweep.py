@@ -50,7 +50,7 @@ def test_a_failed_job_spares_the_others_and_shows_in_the_status(seglab_cli, tiny
 @pytest.mark.parametrize(
     ("overrides", "advice"),
     [
-        (["batch_size=2,0"], "batch_size must be 1 or more"),
+        (["batch_size=2,0"], "batch_size=0 is not valid"),
         (["model=unet,timm"], "No job was started"),
         (["dataset=demo,camvid"], "dataset.root is not set"),
         (["hardware=gpu", "hardware.devices=64", "seed=0,1"], "needs 64 GPU"),
