@@ -45,7 +45,7 @@ TREES, MOST_BRANCHES, LARGEST_LEAF = 4, 48, 384
 VOTE_POWER, LEAST_SCORE, CANDIDATES_PER_IMAGE = 4, 1.0, 4
 # About 2% of copies score under `STRONG_SCORE`, as do most of the false candidates.
 STRONG_SCORE, MOST_WEAK_CANDIDATES = 2.5, 3000
-IMAGE_BATCH_SIZE, PAIR_BATCH_SIZE, KEYPOINT_BATCH_SIZE = 4000, 500, 4096
+BATCH_SIZE, KEYPOINT_BATCH_SIZE = 500, 4096
 
 
 class Cache(Protocol):
@@ -91,7 +91,7 @@ class _Search:
 
     def run(self, images: Array, queries: Array, pyramid: Pyramid) -> Array:
         """Link the copies among these images. Return the images that have a close look-alike."""
-        batches = _batches(images.tolist(), IMAGE_BATCH_SIZE, "Finding keypoints")
+        batches = _batches(images.tolist(), "Finding keypoints")
         index = KeypointIndex(images, [k for b in batches for k in self._keypoints(b, pyramid)])
         groups, strong_pairs = self._groups(), []
         for attempt in range(MOST_ROUNDS):
@@ -99,7 +99,7 @@ class _Search:
             strong_pairs += [candidate[:2] for candidate in strong]
             candidates, before = strong + weak[: self._weak_allowed], len(self.pairs)
             self._weak_allowed = max(self._weak_allowed - len(weak), 0)
-            for batch in _batches(candidates, PAIR_BATCH_SIZE, "Comparing images"):
+            for batch in _batches(candidates, "Comparing images"):
                 # Most copies are proposed in both directions, and the second is then not loaded.
                 self._verify([c for c in batch if c.first < c.second])
                 self._verify([c for c in batch if c.first > c.second])
@@ -158,8 +158,8 @@ class _Search:
         return image
 
 
-def _batches(items: list[Item], size: int, title: str) -> Iterator[list[Item]]:
-    batches = [items[start : start + size] for start in range(0, len(items), size)]
+def _batches(items: list[Item], title: str) -> Iterator[list[Item]]:
+    batches = [items[start : start + BATCH_SIZE] for start in range(0, len(items), BATCH_SIZE)]
     return with_progress(batches, len(batches), title)
 
 
