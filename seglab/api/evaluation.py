@@ -19,12 +19,12 @@ from seglab.config.compose import compose, with_checkpoint
 from seglab.config.data import build_datamodule
 from seglab.config.datasets import build_dataset
 from seglab.config.inference import command_options, restore_predictor, restore_task_type
-from seglab.core.bounds import Range
 from seglab.core.command import typed_values
 from seglab.core.console import show_messages, with_progress
 from seglab.core.errors import ConfigError, DataError
 from seglab.core.files import as_json
 from seglab.core.formatting import counted
+from seglab.core.value_ranges import Range
 from seglab.data.module import DataModule
 from seglab.inference.predict import OutputOptions
 from seglab.inference.predictor import Predictor
@@ -33,10 +33,10 @@ from seglab.labels import LabelScheme
 from seglab.metrics.base import Scorer
 from seglab.metrics.scores import Result
 from seglab.sources.output_guard import refuse_output_in_dataset
-from seglab.sources.own_data import UserDataSet
+from seglab.sources.user_dataset import UserDataSet
 from seglab.splits import format1
+from seglab.splits.evaluation_samples import Selection, is_training_data, select
 from seglab.splits.record import DataRecord
-from seglab.splits.unseen import Selection, is_training_data, select
 
 log = logging.getLogger(__name__)
 

@@ -18,8 +18,8 @@ from seglab.autotune.pixels import choose_pixel_options
 from seglab.config.build import build, construct_from_root, convert, plain
 from seglab.config.compose import compose, parse_overrides, respell
 from seglab.config.datasets import auto_options, build_dataset, pixel_options
-from seglab.config.layers import with_choices
 from seglab.config.pipelines import validate_pipelines
+from seglab.config.precedence import with_choices
 from seglab.config.transforms import build_preset
 from seglab.core.command import CommandContext
 from seglab.core.errors import ConfigError

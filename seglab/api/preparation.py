@@ -15,11 +15,11 @@ from seglab.checkpoint.trust import find_violations, validate_contents, without_
 from seglab.config.build import TARGET, convert, plain
 from seglab.config.datasets import auto_options
 from seglab.config.from_checkpoint import SECTIONS
-from seglab.config.layers import group_option, user_settings
+from seglab.config.precedence import group_option, user_settings
 from seglab.config.transforms import build_preset
-from seglab.core.bounds import Range
 from seglab.core.command import CommandContext
 from seglab.core.errors import ConfigError, DataError
+from seglab.core.value_ranges import Range
 from seglab.index.statistics import DatasetStatistics, dataset_statistics
 from seglab.inspection.advice import with_advice
 from seglab.models.initial_weights import is_seglab_checkpoint
@@ -64,7 +64,7 @@ def index_dataset(
 def choose_settings(
     config: DictConfig, splits: Splits, hardware: Hardware, context: CommandContext
 ) -> list[Choice]:
-    """Apply the rules to the training split. `config.layers.with_choices` merges the result."""
+    """Apply the rules to the training split. `config.precedence.with_choices` merges the result."""
     if not convert(config.auto, bool, "auto") or isinstance(hardware, CerebrasHardware):
         return []
     minutes = convert(config.minutes, float | None, "minutes")

@@ -18,7 +18,7 @@ from seglab.config.compose import compose, for_another_process
 from seglab.config.data import assemble_datamodule, open_splits
 from seglab.config.datasets import build_dataset, pixel_options
 from seglab.config.experiment import build_experiment, continue_run, validate_config
-from seglab.config.layers import COMMAND_LINE, SET_BY, with_choices
+from seglab.config.precedence import COMMAND_LINE, SET_BY, with_choices
 from seglab.core.command import CommandContext
 from seglab.core.console import recorded_messages, show_messages
 from seglab.metrics.scores import Result

@@ -12,7 +12,7 @@ from seglab.core.formatting import counted
 from seglab.index.statistics import PixelTypes, pixel_ranges, pixel_types
 from seglab.io.pixels import WHITE, same_units
 from seglab.sources.base import MEASURED_OPTIONS
-from seglab.sources.own_data import UserDataSet
+from seglab.sources.user_dataset import UserDataSet
 from seglab.splits.splits import Splits
 
 log = logging.getLogger(__name__)

@@ -16,7 +16,7 @@ from seglab.cli import HYDRA_COMMANDS, PLAIN_COMMANDS
 from seglab.cli.help import groups_of
 from seglab.config.compose import compose_in, hydra_session, respell, without_hydra
 from seglab.config.from_checkpoint import CHECKPOINT_COMMANDS, SECTIONS
-from seglab.config.layers import SET_BY
+from seglab.config.precedence import SET_BY
 from seglab.core.console import print_line
 from seglab.core.errors import ConfigError, SeglabError
 

@@ -15,9 +15,9 @@ from hydra.utils import get_object
 from omegaconf import OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
-from seglab.core.bounds import option_ranges
 from seglab.core.console import quiet
 from seglab.core.errors import ConfigError, suggest
+from seglab.core.value_ranges import option_ranges
 
 Built = TypeVar("Built")
 

@@ -22,7 +22,7 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
 from hydra_plugins import seglab_searchpath  # noqa: F401 (registers seglab's resolvers)
-from seglab.config.layers import SET_BY, LayeredConfigLoader
+from seglab.config.precedence import SET_BY, LayeredConfigLoader
 from seglab.core.errors import ConfigError, suggest
 from seglab.core.locations import config_folder
 

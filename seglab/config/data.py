@@ -14,16 +14,16 @@ from seglab.config.datasets import auto_options, build_dataset, pixel_options, w
 from seglab.config.losses import mask_format
 from seglab.config.pipelines import build_pipelines, validate_pipelines
 from seglab.config.transforms import build_preset
-from seglab.core.bounds import Range
 from seglab.core.errors import ConfigError, DataError
-from seglab.data.batching import BatchFormat
+from seglab.core.value_ranges import Range
+from seglab.data.collate import BatchFormat
 from seglab.data.module import DataModule
 from seglab.data.options import LoaderOptions
 from seglab.data.worker_cache import readable_dataset
 from seglab.data.workers import Workers
 from seglab.labels import LabelScheme
 from seglab.sources.base import MEASURED_OPTIONS, DataSet
-from seglab.sources.own_data import UserDataSet
+from seglab.sources.user_dataset import UserDataSet
 from seglab.splits.splits import Splits
 from seglab.training.hardware import Hardware
 

@@ -15,7 +15,7 @@ from seglab.core.errors import ConfigError
 from seglab.io.cache import Cache
 from seglab.sources.base import MEASURED_OPTIONS, DataSet
 from seglab.sources.images import LARGE_PIXELS
-from seglab.sources.own_data import UserDataSet
+from seglab.sources.user_dataset import UserDataSet
 from seglab.transforms.presets import Preset
 
 AUTO = "auto"
@@ -37,7 +37,7 @@ def build_dataset(config: DictConfig, preset: Preset | None = None) -> DataSet:
         raise ConfigError(f"dataset.task is {task}, but this dataset is for {dataset.task}.")
 
     asked = (preset or build_preset(config.transforms)).fields()
-    extras = {**dataset.own_extras, **dict(asked.extras)}
+    extras = {**dataset.default_extras, **dict(asked.extras)}
     from_other_groups: dict[str, Any] = {
         "fields": replace(asked, extras=tuple(extras.items())),
         "channels": asked.image_channels or dataset.channels,

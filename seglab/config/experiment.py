@@ -31,15 +31,15 @@ from seglab.config.cerebras import validate_for_cerebras
 from seglab.config.data import build_datamodule, loading_arguments
 from seglab.config.datasets import LEARNED_OPTIONS, pixel_options, with_pixel_options
 from seglab.config.inference import build_windows, task_type
-from seglab.config.layers import resolve, user_settings
 from seglab.config.losses import build_loss
 from seglab.config.models import build_model, validate_model
 from seglab.config.pipelines import validate_pipelines
+from seglab.config.precedence import resolve, user_settings
 from seglab.core import slurm
-from seglab.core.bounds import Range
 from seglab.core.command import CommandContext
 from seglab.core.errors import ConfigError, suggest
 from seglab.core.sample import Size
+from seglab.core.value_ranges import Range
 from seglab.data.module import DataModule
 from seglab.inference.windows import Windows
 from seglab.sources.base import DataSet

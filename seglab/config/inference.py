@@ -21,9 +21,9 @@ from seglab.config.models import restore_model
 from seglab.config.pipelines import build_pipelines
 from seglab.config.transforms import build_preset
 from seglab.core.allocator import gc_paused
-from seglab.core.bounds import check_fields
 from seglab.core.errors import ConfigError
 from seglab.core.formatting import counted
+from seglab.core.value_ranges import check_fields
 from seglab.inference.predictor import TTA, Predictor
 from seglab.inference.windows import Windows
 from seglab.io.cache_keys import digest_of, stamp_of

@@ -9,7 +9,7 @@ from torch import nn
 
 from seglab.config.build import TARGET, construct, convert, import_target, plain
 from seglab.core.errors import ConfigError
-from seglab.data.batching import MaskFormat
+from seglab.data.collate import MaskFormat
 from seglab.training.losses import CustomLoss, Loss, LossFunction
 
 IGNORE_INDEX = -100

@@ -12,8 +12,8 @@ import torch
 
 from seglab.core.errors import DataError, Fault
 from seglab.core.sample import Batch, Box, Sample
-from seglab.data.batching import Allocate, BatchBuilder, BatchFormat, private_memory
 from seglab.data.cache import CachedMasks, CachedSamples
+from seglab.data.collate import Allocate, BatchBuilder, BatchFormat, private_memory
 from seglab.data.coverage import Coverage
 from seglab.data.options import LoaderOptions
 from seglab.data.sampling import BatchIndices

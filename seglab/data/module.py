@@ -14,8 +14,8 @@ from pytorch_lightning import LightningDataModule
 from seglab.core.errors import ConfigError
 from seglab.core.sample import Array
 from seglab.data.batch_maker import BatchMaker, LazyBatchMaker, SampleReader
-from seglab.data.batching import BatchFormat
 from seglab.data.cache import CachedMasks, CachedSamples
+from seglab.data.collate import BatchFormat
 from seglab.data.coverage import Coverage
 from seglab.data.loader import EpochCounter, EpochLoader, Loader, SplitBatches
 from seglab.data.options import LoaderOptions

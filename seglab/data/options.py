@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
-from seglab.core.bounds import NonNegativeInt, Range
 from seglab.core.errors import ConfigError
+from seglab.core.value_ranges import NonNegativeInt, Range
 from seglab.io.cache import MAX_DISK_USAGE
 
 

@@ -3,13 +3,13 @@
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
 
 from seglab.core.errors import ConfigError, DataError, Fault
 from seglab.core.sample import Array
-from seglab.datasets.common.detection import Candidate, DataFolder
+from seglab.datasets.common.format_detection import Candidate, DataFolder
 from seglab.datasets.common.pairing import FileSet, pair
 from seglab.labels import Colour, LabelScheme
 from seglab.sources.base import DataSet
@@ -105,6 +105,8 @@ class CityscapesSource(FileSource):
 @dataclass(frozen=True, kw_only=True)
 class Cityscapes(DataSet):
     """Reads the fine annotations, as 19 classes plus ignore, or as 20 with void as class 0."""
+
+    largest_image: ClassVar[int | None] = 2048 * 1024
 
     num_classes: Literal[19, 20] = 19
 

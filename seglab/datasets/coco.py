@@ -25,7 +25,7 @@ from seglab.datasets.common.annotation_reader import (
     pixels_of_runs,
     points_of,
 )
-from seglab.datasets.common.detection import Candidate, DataFolder, near_top
+from seglab.datasets.common.format_detection import Candidate, DataFolder, near_top
 from seglab.sources.storage import Folder
 
 KEYS = ("images", "annotations", "categories")

@@ -12,8 +12,8 @@ import cv2
 import numpy as np
 from PIL import Image
 
-from seglab.core.bounds import PositiveInt, Range
 from seglab.core.sample import Array, Size
+from seglab.core.value_ranges import PositiveInt, Range
 from seglab.datasets import cityscapes
 from seglab.datasets.cityscapes import CLASSES
 from seglab.datasets.classification.dataset import ClassificationData

@@ -15,11 +15,11 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from seglab.core.bounds import PositiveInt, check_fields
 from seglab.core.errors import ConfigError, DataError, Fault, SeglabError
+from seglab.core.value_ranges import PositiveInt, check_fields
 from seglab.datasets.common import pairing
 from seglab.datasets.common.class_files import renumbered_masks
-from seglab.datasets.common.detection import Candidate, DataFolder
+from seglab.datasets.common.format_detection import Candidate, DataFolder
 from seglab.datasets.common.list_files import ListFile
 from seglab.datasets.common.mask_options import MaskedData, ObjectSource
 from seglab.datasets.common.pairing import UNPAIRED, FileSet, SplitFolders
@@ -115,14 +115,14 @@ class Pairs(MaskedData):
         return replace(scheme, stored_values=tuple((v, v) for v in (0, 1, scheme.ignore_label)))
 
     @property
-    def own_extras(self) -> Mapping[str, int]:
+    def default_extras(self) -> Mapping[str, int]:
         return {name: extra.channels for name, extra in (self.extras or {}).items()}
 
     def folder(self) -> Path:
         root = super().folder()
         return next((root / name for name in self.inside if (root / name).is_dir()), root)
 
-    def passed_over(self) -> list[Fault]:
+    def unused_files(self) -> list[Fault]:
         """Return a warning for each file of an unknown type among the images, masks and maps."""
         try:
             if all(self._lists_paths(split) for split in self.splits()):

@@ -13,9 +13,9 @@ from typing import NamedTuple
 
 from seglab.core.errors import DataError, SeglabError
 from seglab.datasets import cityscapes, coco, folder, labelme, layers, rle, yolo
-from seglab.datasets.classification import detection as classification
+from seglab.datasets.classification import format_detection as classification
 from seglab.datasets.classification.dataset import ClassificationData
-from seglab.datasets.common.detection import Candidate, DataFolder
+from seglab.datasets.common.format_detection import Candidate, DataFolder
 from seglab.datasets.folder import Pairs
 from seglab.sources.base import DataSet
 from seglab.sources.source import NO_CLASSES

@@ -28,7 +28,7 @@ from seglab.datasets.common.annotation_reader import (
     points_of,
 )
 from seglab.datasets.common.class_files import LABELME_NAMES, read_names
-from seglab.datasets.common.detection import Candidate, DataFolder
+from seglab.datasets.common.format_detection import Candidate, DataFolder
 from seglab.sources.images import Blob, missing_file, unreadable
 from seglab.sources.source import NO_CLASSES
 from seglab.sources.storage import Folder, without_suffix

@@ -26,7 +26,7 @@ from seglab.datasets.common.annotation_reader import (
     Region,
     in_natural_order,
 )
-from seglab.datasets.common.detection import Candidate, DataFolder
+from seglab.datasets.common.format_detection import Candidate, DataFolder
 from seglab.datasets.folder import guess_folders, without_split
 from seglab.sources.images import Blob
 from seglab.sources.source import NO_CLASSES

@@ -32,7 +32,7 @@ from seglab.datasets.common.annotation_reader import (
     in_natural_order,
     pixels_of_runs,
 )
-from seglab.datasets.common.detection import Candidate, DataFolder, near_top
+from seglab.datasets.common.format_detection import Candidate, DataFolder, near_top
 from seglab.datasets.common.list_files import RAGGED_FIX, SPLIT_ROLES, SplitColumn
 from seglab.io.tables import UNLIMITED, Table, cell_at, find_column, is_missing, whole_number
 from seglab.sources.source import Reading

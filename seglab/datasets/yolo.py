@@ -24,7 +24,7 @@ from seglab.datasets.common.annotation_files import (
 )
 from seglab.datasets.common.annotation_reader import Boxes, Canvas, Unlabelled
 from seglab.datasets.common.class_files import read_names
-from seglab.datasets.common.detection import Candidate, DataFolder, near_top
+from seglab.datasets.common.format_detection import Candidate, DataFolder, near_top
 from seglab.io import tables
 from seglab.sources.split_names import is_split_name
 from seglab.sources.storage import SPLIT_FOLDERS, Folder, without_suffix

@@ -137,7 +137,7 @@ def values_found(splits: Collection[LabelStatistics]) -> ValueCounts:
     return all_values(intact if most_are_intact else splits)
 
 
-def hides_colours(splits: Collection[LabelStatistics]) -> bool:
+def classes_are_colours(splits: Collection[LabelStatistics]) -> bool:
     """Whether the classes of palette masks are their colours, and not their indices.
 
     That is so if other masks are in colour, or if the palettes number one colour differently.

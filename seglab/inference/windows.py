@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from seglab.core.bounds import PositiveInt
 from seglab.core.errors import ConfigError
 from seglab.core.sample import Array, Box, Sample, Size
+from seglab.core.value_ranges import PositiveInt
 from seglab.sources.raster import resized
 from seglab.transforms.affine import ChannelAffine
 from seglab.transforms.builtin.resizing import Rescale

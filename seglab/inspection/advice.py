@@ -14,11 +14,11 @@ import numpy as np
 from seglab.core.errors import DataError, Fault, SeglabError
 from seglab.core.formatting import dataset_override
 from seglab.core.sample import Array
-from seglab.datasets.common.detection import DataFolder, near_top
+from seglab.datasets.common.format_detection import DataFolder, near_top
 from seglab.datasets.folder import Pairs
 from seglab.datasets.formats import detect_format
 from seglab.index.dataset_index import IN_COLOUR, DatasetIndex, Value, meanings
-from seglab.index.labels import LabelStatistics, ValueCounts, hides_colours, values_found
+from seglab.index.labels import LabelStatistics, ValueCounts, classes_are_colours, values_found
 from seglab.index.metadata_cache import MetadataCache
 from seglab.index.records import codes
 from seglab.labels import Colour, LabelScheme
@@ -88,7 +88,7 @@ def _label_statistics(dataset: DataSet) -> list[LabelStatistics]:
     for labels in (NO_CLASSES, IN_COLOUR):
         sources = (dataset.listing(split, labels)[0] for split in dataset.splits())
         splits = [LabelStatistics(DatasetIndex(s, cache)) for s in sources]
-        if not hides_colours(splits):
+        if not classes_are_colours(splits):
             break
     return splits
 

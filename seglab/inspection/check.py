@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from seglab.core.errors import DataError, Fault
 from seglab.index.dataset_index import IN_COLOUR, faults_of
-from seglab.index.labels import hides_colours, values_found
+from seglab.index.labels import classes_are_colours, values_found
 from seglab.inspection import advice, faults, thumbnails
 from seglab.inspection.faults import SampleFault, SplitLabels
 from seglab.inspection.report import Finding, Report, SplitStatistics, group
@@ -42,7 +42,7 @@ def check_dataset(data: Splits | DataSet) -> Report:
         return replace(report, findings=tuple(findings), overrides=tuple(layout[1].overrides))
     sources, listing_errors = _list(splits)
     labels = faults.label_statistics(splits, sources)
-    if not dataset.has_classes and hides_colours(labels.values()):
+    if not dataset.has_classes and classes_are_colours(labels.values()):
         in_colour = Splits(dataset, IN_COLOUR)
         labels = faults.label_statistics(in_colour, _list(in_colour)[0])
     findings, samples = _findings(splits, labels, listing_errors)
@@ -97,7 +97,7 @@ def _findings(
     if dataset.has_classes and "train" in labels:
         errors += faults.nothing_to_learn(labels["train"])
 
-    warnings = dataset.passed_over() + faults.ignored_values(labels)
+    warnings = dataset.unused_files() + faults.ignored_values(labels)
     for source in splits.listed():
         warnings += faults.conflicting_labels(splits, source)
     if dataset.skip_unreadable:
@@ -133,7 +133,7 @@ def _with_advice(
             replace(finding, fix=objects.fix) if finding.kind == faults.UNKNOWN_LABEL else finding
             for finding in findings
         ], objects.overrides
-    if faults.UNKNOWN_COLOUR in errors and hides_colours(splits):
+    if faults.UNKNOWN_COLOUR in errors and classes_are_colours(splits):
         fix = "Some masks have a palette. Without dataset.classes, check gives the table of all."
         return [replace(f, fix=fix) if "Start from" in f.fix else f for f in findings], ()
     if dataset.has_classes or not splits:

@@ -93,7 +93,7 @@ def precheck(data: DataModule) -> None:
         if severity == "error":
             raise DataError.of(*leaks.faults(fix))
         _warn(leaks.faults(fix))
-    _warn(data.dataset.passed_over())
+    _warn(data.dataset.unused_files())
 
 
 def label_statistics(splits: Splits, sources: Mapping[str, Source]) -> dict[str, LabelStatistics]:

@@ -14,11 +14,11 @@ import torch
 from matplotlib import colormaps
 from matplotlib.figure import Figure
 
-from seglab.core.bounds import Range, check_fields
 from seglab.core.errors import ConfigError, Fault
 from seglab.core.files import OutputFolder
 from seglab.core.formatting import counted
 from seglab.core.sample import Array, Sample
+from seglab.core.value_ranges import Range, check_fields
 from seglab.data.batch_maker import BatchMaker, nothing_readable
 from seglab.data.module import DataModule
 from seglab.data.sampling import BatchIndices, Shard

@@ -36,8 +36,8 @@ from typing import Any, BinaryIO, Literal
 import platformdirs
 from filelock import FileLock
 
-from seglab.core.bounds import NonNegative
 from seglab.core.errors import DataError
+from seglab.core.value_ranges import NonNegative
 from seglab.io.cache_keys import code_version, digest_of
 
 if sys.platform != "win32":

@@ -8,8 +8,8 @@ from typing import Literal
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from seglab.core.bounds import PositiveInt
 from seglab.core.errors import ConfigError
+from seglab.core.value_ranges import PositiveInt
 from seglab.models.creation import create_timm_network
 
 DETAIL_CHANNELS = 16

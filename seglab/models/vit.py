@@ -11,9 +11,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from seglab.core.bounds import PositiveInt
 from seglab.core.errors import ConfigError
 from seglab.core.parallel import available_memory
+from seglab.core.value_ranges import PositiveInt
 from seglab.models.creation import create_timm_network, timm_name
 from seglab.models.pyramid import conv_block
 

@@ -9,10 +9,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
-from seglab.core.bounds import PositiveInt
 from seglab.core.errors import ConfigError, DataError, Fault, suggest
 from seglab.core.sample import Fields, Sample
 from seglab.core.task_kinds import TASK_KINDS, TaskKind, TaskName
+from seglab.core.value_ranges import PositiveInt
 from seglab.io.cache import Cache
 from seglab.io.pixels import PixelType, Ranges, check_ranges
 from seglab.labels import LabelScheme
@@ -78,7 +78,7 @@ class DataSet(ABC):
         return True
 
     @property
-    def own_extras(self) -> Mapping[str, int]:
+    def default_extras(self) -> Mapping[str, int]:
         """The channel count of each extra map that is read even if no transform asks for it."""
         return {}
 
@@ -98,7 +98,7 @@ class DataSet(ABC):
     def splits(self) -> tuple[str, ...]:
         """Return the names of the labelled splits that the files provide."""
 
-    def passed_over(self) -> list[Fault]:
+    def unused_files(self) -> list[Fault]:
         """Return a warning for each file that looks like data but has an unsupported type."""
         return []
 

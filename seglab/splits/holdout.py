@@ -21,7 +21,7 @@ from seglab.core.task_kinds import CLASSIFICATION, TaskKind
 from seglab.index.dataset_index import DatasetIndex
 from seglab.io.cache_keys import digest_of
 from seglab.io.tables import as_csv
-from seglab.sources.own_data import UserDataSet
+from seglab.sources.user_dataset import UserDataSet
 from seglab.splits.grouping import Grouping, Relations, groupings
 
 LARGEST_OVERSHOOT = 1.5

@@ -18,8 +18,8 @@ from seglab.index.dataset_index import DatasetIndex
 from seglab.index.metadata_cache import MetadataCache
 from seglab.labels import LabelScheme
 from seglab.sources.base import DataSet
-from seglab.sources.own_data import UserDataSet
 from seglab.sources.source import NO_CLASSES, Source, Subset
+from seglab.sources.user_dataset import UserDataSet
 from seglab.splits.grouping import Relations, groupings
 from seglab.splits.holdout import HoldoutSplit, divide
 from seglab.splits.leaks import Leaks, find_leaks

@@ -24,8 +24,8 @@ from seglab.config.build import build, plain
 from seglab.config.compose import compose_in, without_hydra
 from seglab.config.datasets import build_dataset
 from seglab.config.experiment import validate_config
-from seglab.config.layers import user_settings
 from seglab.config.models import try_model
+from seglab.config.precedence import user_settings
 from seglab.core import slurm
 from seglab.core.console import with_progress
 from seglab.core.errors import ConfigError, DataError

@@ -11,11 +11,11 @@ import pytorch_lightning as pl
 import torch
 from torch import Tensor, nn
 
-from seglab.core.bounds import NonNegative
 from seglab.core.errors import ConfigError
 from seglab.core.sample import Array, Batch
 from seglab.core.task_kinds import TaskKind
-from seglab.data.batching import MaskFormat
+from seglab.core.value_ranges import NonNegative
+from seglab.data.collate import MaskFormat
 from seglab.data.module import DataModule
 from seglab.inference.predictor import Predictor
 from seglab.inference.windows import Windows

@@ -12,9 +12,9 @@ import torch
 from torch import nn
 
 from seglab.core import slurm
-from seglab.core.bounds import NonNegativeInt, PositiveInt
 from seglab.core.errors import ConfigError
 from seglab.core.parallel import available_cores, available_memory
+from seglab.core.value_ranges import NonNegativeInt, PositiveInt
 from seglab.models.devices import memory_format, with_sync_batch_norm
 
 log = logging.getLogger(__name__)

@@ -19,9 +19,9 @@ from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.summary.writer.record_writer import RecordWriter
 from torch.utils.tensorboard import FileWriter, SummaryWriter
 
-from seglab.core.bounds import PositiveInt
 from seglab.core.errors import ConfigError
 from seglab.core.files import atomic_write
+from seglab.core.value_ranges import PositiveInt
 
 
 class TensorBoardWriter(SummaryWriter):

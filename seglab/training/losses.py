@@ -15,10 +15,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from seglab.core.bounds import NonNegative, PositiveInt, Range
 from seglab.core.errors import ConfigError
 from seglab.core.task_kinds import TaskKind
-from seglab.data.batching import MaskFormat
+from seglab.core.value_ranges import NonNegative, PositiveInt, Range
+from seglab.data.collate import MaskFormat
 from seglab.labels import LabelScheme
 
 TINY = 1e-12

@@ -14,8 +14,8 @@ from typing import Annotated, Any, Literal
 import torch
 from torch import nn
 
-from seglab.core.bounds import NonNegative, Positive, Range
 from seglab.core.errors import ConfigError
+from seglab.core.value_ranges import NonNegative, Positive, Range
 from seglab.models.devices import device_of
 from seglab.models.parameter_groups import head_parameters, layers_below_head
 from seglab.training.settings import in_steps

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path, PurePath
 from typing import Annotated, Any, Literal
 
-from seglab.core.bounds import NonNegative, Range
 from seglab.core.errors import ConfigError
+from seglab.core.value_ranges import NonNegative, Range
 
 VALIDATIONS_BY_DEFAULT = 5
 FEWEST_STEPS_BETWEEN_VALIDATIONS = 100

@@ -8,9 +8,9 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, ClassVar, Literal
 
-from seglab.core.bounds import Range
 from seglab.core.errors import ConfigError
 from seglab.core.sample import Fields, Size
+from seglab.core.value_ranges import Range
 from seglab.transforms.builtin.garden import DenseFeature
 from seglab.transforms.builtin.normalising import Method
 from seglab.transforms.builtin.resizing import Rescale

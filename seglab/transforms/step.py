@@ -12,9 +12,9 @@ from typing import Annotated, ClassVar, Literal
 import numpy as np
 import torch
 
-from seglab.core.bounds import Probability, Range
 from seglab.core.errors import ConfigError
 from seglab.core.sample import Size
+from seglab.core.value_ranges import Probability, Range
 from seglab.transforms.affine import ChannelAffine
 from seglab.transforms.lazy_sample import Fill, LazySample, per_channel
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Annotated, Literal
 
-from seglab.core.bounds import Range
 from seglab.core.errors import ConfigError
 from seglab.core.formatting import counted
 from seglab.core.sample import Size
+from seglab.core.value_ranges import Range
 from seglab.transforms.builtin.resizing import Resize, Tile
 from seglab.transforms.lazy_sample import ChannelError
 from seglab.transforms.pipeline import Pipeline

@@ -152,7 +152,7 @@ def test_labelme_puts_later_shapes_on_top_and_knows_its_special_labels(export):
     export.save("0.json", {"shapes": shapes})
     dataset = Labelme(root=export.root)
     assert only_mask(dataset).diagonal()[[0, 8, 15, 25]].tolist() == [0, 255, 1, 0]
-    assert "not yet.png" in dataset.passed_over()[0].file
+    assert "not yet.png" in dataset.unused_files()[0].file
 
 
 def test_yolo_names_stay_text_and_an_image_without_a_file_is_background(export):
@@ -372,7 +372,7 @@ def test_a_new_format_needs_only_to_pair_files_and_draw(export):
     export.image("val/new.png", 3)
     dataset = PixelLists(root=export.root)
     export.assert_reads_scenes(dataset, count=3)
-    assert [fault.file for fault in dataset.passed_over()] == [str(export.root / "val/new.png")]
+    assert [fault.file for fault in dataset.unused_files()] == [str(export.root / "val/new.png")]
     assert not PixelLists(root=export.root, unlabelled="background").open("val")[1].mask.any()
 
 

@@ -7,8 +7,8 @@ import pytest
 from omegaconf import OmegaConf
 
 from seglab.config.build import build, construct
-from seglab.core.bounds import Positive, PositiveInt, Range, check_fields
 from seglab.core.errors import ConfigError
+from seglab.core.value_ranges import Positive, PositiveInt, Range, check_fields
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ import seglab
 from seglab.autotune import rules
 from seglab.autotune.choices import Budget, Choice
 from seglab.config.compose import for_another_process
-from seglab.config.layers import resolve, user_settings, with_choices
+from seglab.config.precedence import resolve, user_settings, with_choices
 from seglab.core.task_kinds import SEGMENTATION
 from seglab.index.statistics import DatasetStatistics
 

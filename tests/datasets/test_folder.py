@@ -156,15 +156,18 @@ def test_dense_maps_are_read_in_training_and_beside_a_new_image(pairs, save_pair
 
 
 def test_a_copy_has_the_same_settings_and_other_options_do_not(pairs, save_pair, tmp_path):
+    def identity(source):
+        return source.digest(), source.reading
+
     save_pair("a/images/1.png", "a/masks/1.png", 7)
     dataset = pairs(root=tmp_path / "a")
-    settings = dataset.open("train").settings
+    settings = identity(dataset.open("train"))
     shutil.move(tmp_path / "a", tmp_path / "b")
     copy = dataclasses.replace(dataset, root=tmp_path / "b")
     source = pickle.loads(pickle.dumps(copy.open("train")))
-    assert (source.settings, source[0].mask.max()) == (settings, 7)
+    assert (identity(source), source[0].mask.max()) == (settings, 7)
     for change in ({"channels": 1}, {"exif_orientation": False}, {"label_map": {7: 1}}):
-        assert dataclasses.replace(copy, **change).open("train").settings != settings
+        assert identity(dataclasses.replace(copy, **change).open("train")) != settings
 
 
 def test_missing_folders_say_what_to_set(pairs, save, tmp_path):

@@ -166,7 +166,7 @@ def test_a_flat_val_with_a_list_is_refused_with_the_override(tmp_path, touch, sa
     dataset = ClassificationData(root=tmp_path, **advised(error))
     assert files(dataset)["val"] == ["val/v1.JPEG", "val/v2.JPEG"]
     assert dataset.open("val").classes.tolist() == [1, 0]
-    assert (dataset.splits(), dataset.passed_over()) == (("train", "val"), [])
+    assert (dataset.splits(), dataset.unused_files()) == (("train", "val"), [])
 
 
 @pytest.mark.parametrize("unread", ["val", "bus"])
@@ -174,7 +174,7 @@ def test_images_beside_the_train_split_are_warned_of(tmp_path, touch, caplog, un
     touch("train/a/1.jpg", "train/b/1.jpg", f"{unread}/1.jpg")
     dataset = ClassificationData(root=tmp_path, val_fraction=0)
     assert list(files(dataset)) == ["train"]
-    assert [fault.file for fault in dataset.passed_over()] == [str(tmp_path / unread)]
+    assert [fault.file for fault in dataset.unused_files()] == [str(tmp_path / unread)]
     assert str(tmp_path / unread) in caplog.text
 
 

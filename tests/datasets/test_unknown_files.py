@@ -9,7 +9,7 @@ BESIDE = ["1.txt", "1.json", "1.png.aux.xml", "1.pgw", "1.tfw", "Thumbs.db", "RE
 
 
 def listed(dataset):
-    faults = dataset.passed_over()
+    faults = dataset.unused_files()
     assert {fault.kind for fault in faults} <= {"unknown file type"}
     return [fault.file.removeprefix(f"{dataset.root}/") for fault in faults]
 
@@ -56,7 +56,7 @@ def test_runs_among_the_pairs_are_passed_over(configured, tmp_path, save, monkey
     more = "dataset.root=.", "dataset.classes=3", "dataset.val_fraction=0"
     dataset = configured("dataset=folder", *options, *more)
     source = dataset.open("train")
-    assert (len(source), source.id(0), dataset.passed_over()) == (1, "1", [])
+    assert (len(source), source.id(0), dataset.unused_files()) == (1, "1", [])
 
 
 @pytest.mark.parametrize("masks", ["outputs/new/masks", "outputs/*/masks/*.png"])

@@ -30,10 +30,10 @@ from seglab.datasets.common.listed_paths import ImageSearch
 from seglab.datasets.common.mask_options import Classes, class_names
 from seglab.labels import LabelScheme, ignore_label_for
 from seglab.sources.files import FileSource
-from seglab.sources.own_data import Files, UserDataSet
 from seglab.sources.source import Reading
 from seglab.sources.split_names import is_split_name, split_named_in
 from seglab.sources.storage import SPLIT_FOLDERS, SYSTEM_FOLDER, Folder, unknown_files
+from seglab.sources.user_dataset import Files, UserDataSet
 
 log = logging.getLogger(__name__)
 
@@ -101,7 +101,7 @@ class ClassificationData(UserDataSet):
                 return [table for table in found if is_split_name(table.path.stem)] or found
         return []
 
-    def passed_over(self) -> list[Fault]:
+    def unused_files(self) -> list[Fault]:
         """Report unknown file types in class folders, and folders of images that are not read."""
         try:
             store = self._store()

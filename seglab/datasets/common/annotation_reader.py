@@ -27,10 +27,10 @@ from seglab.datasets.common.mask_options import Classes, class_names
 from seglab.labels import LabelScheme, ignore_label_for
 from seglab.sources.files import Column, FileSource, Names
 from seglab.sources.images import Blob
-from seglab.sources.own_data import UserDataSet
 from seglab.sources.source import Reading, Stored
 from seglab.sources.split_names import squeezed
 from seglab.sources.storage import Folder, is_image
+from seglab.sources.user_dataset import UserDataSet
 
 BACKGROUND, FOREGROUND = "background", "foreground"
 IGNORED_LABELS = ("ignore", "__ignore__")
@@ -106,7 +106,7 @@ class AnnotatedData(UserDataSet):
     def labels(self) -> LabelScheme:
         return self._scheme
 
-    def passed_over(self) -> list[Fault]:
+    def unused_files(self) -> list[Fault]:
         try:
             images, treatment = self.unlabelled_images()
             paths = list(map(self.store.describe, images))

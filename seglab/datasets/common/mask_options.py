@@ -9,10 +9,10 @@ from typing import Annotated, Literal
 
 import numpy as np
 
-from seglab.core.bounds import Range
 from seglab.core.errors import ConfigError, DataError, suggest
 from seglab.core.sample import Array
 from seglab.core.task_kinds import MAX_MASK_CLASSES
+from seglab.core.value_ranges import Range
 from seglab.datasets.common.class_files import (
     ColourSpec,
     Row,
@@ -26,8 +26,8 @@ from seglab.index.metadata_cache import MetadataCache
 from seglab.labels import Colour, LabelScheme, ignore_label_for
 from seglab.sources.files import FileSource
 from seglab.sources.images import Blob
-from seglab.sources.own_data import UserDataSet
 from seglab.sources.source import NO_CLASSES, Reading, Stored
+from seglab.sources.user_dataset import UserDataSet
 
 log = logging.getLogger(__name__)
 

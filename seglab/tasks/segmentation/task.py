@@ -7,7 +7,7 @@ from torch import Tensor
 
 from seglab.core.sample import Batch
 from seglab.core.task_kinds import SEGMENTATION
-from seglab.data.batching import BatchFormat
+from seglab.data.collate import BatchFormat
 from seglab.labels import LabelScheme
 from seglab.tasks.base import Criterion, LossOptions, Task
 from seglab.tasks.segmentation.metrics import SegmentationScorer

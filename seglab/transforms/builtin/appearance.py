@@ -11,8 +11,8 @@ from typing import ClassVar, Literal
 
 import numpy as np
 
-from seglab.core.bounds import Probability, Range
 from seglab.core.sample import Array
+from seglab.core.value_ranges import Probability, Range
 from seglab.transforms import colour
 from seglab.transforms.builtin.cropping import draw_box
 from seglab.transforms.lazy_sample import LazySample, per_channel

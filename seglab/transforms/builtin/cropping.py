@@ -10,9 +10,9 @@ from typing import ClassVar
 
 import numpy as np
 
-from seglab.core.bounds import NonNegative, Probability, Range
 from seglab.core.errors import ConfigError, DataError
 from seglab.core.sample import Box, Size
+from seglab.core.value_ranges import NonNegative, Probability, Range
 from seglab.transforms.lazy_sample import Fill, LazySample
 from seglab.transforms.resample import Interpolation, Kernel, Margins, PaddingMode
 from seglab.transforms.step import (

@@ -8,10 +8,10 @@ from typing import Annotated, ClassVar
 
 import numpy as np
 
-from seglab.core.bounds import Positive, PositiveInt, Range, check_fields
 from seglab.core.errors import ConfigError
 from seglab.core.formatting import counted
 from seglab.core.sample import Box, Size
+from seglab.core.value_ranges import Positive, PositiveInt, Range, check_fields
 from seglab.transforms.affine import SIXTEEN_BIT_GAIN, ChannelAffine
 from seglab.transforms.builtin.cropping import Crop, centred
 from seglab.transforms.builtin.normalising import FLOAT32, Normalisation, standardising, statistic

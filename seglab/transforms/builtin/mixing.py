@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import torch
 
-from seglab.core.bounds import Positive, Probability
 from seglab.core.sample import Batch, Box, Size
+from seglab.core.value_ranges import Positive, Probability
 from seglab.transforms.step import RandomKey, draw_index, generator
 
 TARGETS = ("label", "mask", "valid_masks")

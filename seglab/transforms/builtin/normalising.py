@@ -11,9 +11,9 @@ import cv2
 import numpy as np
 import torch
 
-from seglab.core.bounds import Range
 from seglab.core.errors import ConfigError, suggest
 from seglab.core.sample import Array
+from seglab.core.value_ranges import Range
 from seglab.transforms.affine import SIXTEEN_BIT_GAIN, ChannelAffine
 from seglab.transforms.lazy_sample import LazySample, per_channel
 from seglab.transforms.step import RandomlyApplied, SampleSpec, Step

@@ -14,9 +14,9 @@ from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
 
-from seglab.core.bounds import NonNegative, Positive, Range
 from seglab.core.errors import ConfigError
 from seglab.core.sample import Array, Sample, Size
+from seglab.core.value_ranges import NonNegative, Positive, Range
 from seglab.transforms import colour
 from seglab.transforms.colour import on_colour_channels
 from seglab.transforms.lazy_sample import Fill, LazySample

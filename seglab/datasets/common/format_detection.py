@@ -12,8 +12,8 @@ from typing import Any
 
 from seglab.core.formatting import dataset_override
 from seglab.sources.base import DataSet
-from seglab.sources.own_data import UserDataSet
 from seglab.sources.storage import Folder
+from seglab.sources.user_dataset import UserDataSet
 
 
 class DataFolder:

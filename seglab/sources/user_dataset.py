@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
-from seglab.core.bounds import Probability, Range
 from seglab.core.errors import ConfigError, DataError
+from seglab.core.value_ranges import Probability, Range
 from seglab.sources.base import DataSet
 from seglab.sources.storage import SPLIT_FOLDERS, Folder
 

@@ -13,8 +13,8 @@ import numpy as np
 from seglab.core.errors import DataError
 from seglab.core.formatting import counted
 from seglab.core.sample import Array
-from seglab.sources.own_data import UserDataSet
 from seglab.sources.source import Source, Subset
+from seglab.sources.user_dataset import UserDataSet
 from seglab.splits.record import DataRecord, Role
 from seglab.splits.splits import Splits
 

@@ -14,7 +14,7 @@ from seglab.datasets.classification.table_labels import (
     count_labels,
     find_combination,
 )
-from seglab.datasets.common.detection import Candidate, DataFolder
+from seglab.datasets.common.format_detection import Candidate, DataFolder
 from seglab.io.tables import has_role
 
 FEW_CLASSES, MOST_CLASSES_LISTED = 20, 200
