@@ -30,7 +30,7 @@ PATH_LIMIT = 72
 
 
 def overlay(image: Array, mask: Array, labels: LabelScheme, rows: slice = slice(None)) -> Array:
-    """Tint and outline the regions of an RGB image in the colours of their classes.
+    """Return an RGB image with each region of `mask` tinted and outlined in its class's colour.
 
     The background class stays uncoloured, and ignored pixels are striped grey. To draw a large
     image in strips, pass the whole mask, one strip of the image, and that strip's `rows`.
@@ -56,7 +56,10 @@ def _blend(image: Array, tint: Array) -> Array:
 
 
 def shrink(values: Array, side: int) -> Array:
-    """Downscale an image (by averaging) or a mask (by nearest pixel) to at most `side` pixels."""
+    """Downscale an image or a mask so that its longer side is at most `side` pixels.
+
+    An image is resized by area averaging, and a 2D mask by nearest neighbour.
+    """
     scale = side / max(values.shape[:2])
     if scale >= 1:
         return values
@@ -73,7 +76,7 @@ def short_path(path: str) -> str:
 
 
 def classes_in(masks: Iterable[Array], labels: LabelScheme) -> list[int]:
-    """Return the classes that occur in these masks, for use in a legend."""
+    """Return the indices of the classes that occur in these masks, for use in a legend."""
     if labels.soft:
         return [labels.num_classes - 1]
     values = {int(value) for mask in masks for value in np.unique(mask)}
@@ -88,9 +91,10 @@ def panel_figure(
     row_titles: Sequence[str] = (),
     panel_inches: float = PANEL_INCHES,
 ) -> Figure:
-    """Return a figure with a grid of RGB images, and a legend of `classes` if `labels` is given.
+    """Return a Matplotlib figure that shows `rows` of RGB images in a grid.
 
-    `captions` has the titles of each row's panels, and may be empty for a row.
+    `captions[r]` lists the titles of the images in row r, and may be empty. If `labels` is given, a
+    legend shows the name and colour of each class index in `classes`.
     """
     from matplotlib.figure import Figure
 
@@ -99,7 +103,7 @@ def panel_figure(
     above = [[_wrap(title, width) for title in titles] for titles in captions]
     beside = [_wrap(title, width * aspects[row]) for row, title in enumerate(row_titles)]
 
-    # Gaps alternate with panels, all in inches. That is tighter and quicker than a layout engine.
+    # Place gaps and images directly, in inches: Matplotlib's layout engines are looser and slower.
     widths = [_margin(beside), *[width, GAP_INCHES] * max(map(len, rows))]
     figure, heights = Figure(figsize=(sum(widths), 1), dpi=110), []
     for titles, aspect in zip(above, aspects, strict=True):
@@ -159,13 +163,13 @@ def _add_legend(figure: Figure, labels: LabelScheme, classes: Sequence[int]) -> 
 
 
 def _margin(texts: Sequence[str]) -> float:
-    """Return the inches before a panel that leave room for the longest of these titles."""
+    """Return the margin, in inches, that an image needs to fit the tallest of these titles."""
     lines = max((len(text.splitlines()) for text in texts), default=0)
     return GAP_INCHES + (lines and lines * TITLE_LINE_INCHES + GAP_INCHES)
 
 
 def _borders(mask: Array, rows: slice) -> Array:
-    """Mark the pixels in these rows that touch a pixel of another class."""
+    """Return a boolean map, for these rows of a mask, of the pixels next to a different class."""
     start, stop, _ = rows.indices(len(mask))
     above = min(start, 1)
     around = np.pad(mask[start - above : stop + 1], 1, mode="edge")
@@ -193,7 +197,7 @@ def _legend_name(labels: LabelScheme, index: int) -> str:
 
 
 def _drawable(text: str) -> str:
-    """Replace the characters that the font lacks, which Matplotlib would warn about, by `?`."""
+    """Replace each character that the font lacks with `?`, so that Matplotlib does not warn."""
     from matplotlib.font_manager import FontProperties, findfont, get_font
 
     font = get_font(findfont(FontProperties()))

@@ -1,1 +1,1 @@
-"""The checkpoint format, the run folder, their migrations, and the trust check."""
+"""Saving and loading checkpoints and run folders, and checking that a checkpoint is safe to use."""

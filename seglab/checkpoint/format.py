@@ -22,32 +22,35 @@ from seglab.splits.record import ROW, DataRecord
 
 RECORD_PARTS = ("train", "val", "inherited")
 STORED_RECORD = "pictures"
-"""The key under which a checkpoint file holds its `record`."""
+"""The key in a checkpoint file under which `Checkpoint.record`, the image hashes, is saved."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Checkpoint:
-    """Everything needed to evaluate, predict and export; with `resume`, also to resume training."""
+    """The contents of a checkpoint file: all that is needed to evaluate, predict and export.
+
+    Training can also be resumed from a checkpoint whose `resume` field is set.
+    """
 
     config: dict[str, Any]
     labels: LabelScheme
     task: TaskName
     input_channels: int
     weights: dict[str, Tensor] = field(repr=False)
-    """The weights to evaluate. If the run keeps a moving average, they are the averaged ones."""
+    """The state dict to evaluate. If the run uses an EMA of the weights, this is the EMA."""
     step: int
     data: dict[str, Any] = field(default_factory=dict)
-    """The image counts and the fingerprint of the training data."""
+    """The number of images in the run's dataset, and a fingerprint (hash) of that data."""
     record: DataRecord | None = field(default=None, repr=False)
-    """Hashes of each image that was trained on or held out. Format 1 has none."""
+    """Hashes of the training and validation images. None in files of format version 1."""
     scores: dict[str, Any] | None = None
-    """The validation scores of `weights`, in the best checkpoint."""
+    """The validation scores of the saved weights. They are stored in best.ckpt."""
     resume: dict[str, Any] | None = field(default=None, repr=False)
-    """The optimiser's state and other training state, in the last checkpoint."""
+    """The optimiser state and all else needed to resume training. It is stored in last.ckpt."""
 
     @property
     def task_kind(self) -> TaskKind:
-        """The form of the target that the model was trained to predict."""
+        """The description of the model's task, such as whether its target is a mask or a label."""
         return TASK_KINDS[self.task]
 
 
@@ -112,8 +115,8 @@ def _read(path: Path) -> Any:
 def _verify_archive(path: Path) -> None:
     """Raise unless the file is an intact, uncompressed zip archive, as `torch.save` writes it.
 
-    torch ignores the checksums. Older releases also load their legacy format and TorchScript
-    programs in spite of `weights_only`, and such a program can write files.
+    `torch.load` does not verify the archive's checksums. Older torch releases also load legacy
+    files and TorchScript programs in spite of `weights_only`, and such a program can write files.
     """
     with path.open("rb") as file, zipfile.ZipFile(path) as archive:
         if file.read(4) != b"PK\x03\x04":
@@ -122,7 +125,7 @@ def _verify_archive(path: Path) -> None:
             raise ValueError("It unpacks to more than its own size.")
         if (damaged := archive.testzip()) is not None:
             raise ValueError(f"The checksum of {damaged} is wrong.")
-        file.seek(0)  # Ask torch's reader, since an archive can show zipfile other members.
+        file.seek(0)  # Use torch's zip reader, as a crafted archive can hide members from zipfile.
         if "constants.pkl" in torch._C.PyTorchFileReader(file).get_all_records():
             raise ValueError("It is a TorchScript program.")
 

@@ -1,4 +1,4 @@
-"""Reading the configs and scores that an earlier format version stored."""
+"""Upgrading configs and metrics.json files that were saved in an older version of the format."""
 
 from __future__ import annotations
 
@@ -7,14 +7,18 @@ from typing import Any
 
 FORMAT_VERSION = 2
 
-# Format 1 named each built-in part by its module. All of them are in `seglab.parts` now.
+# In format 1, a built-in `_target_` named the class's own module. Now it names `seglab.parts`.
 FORMAT_1_TARGET = re.compile(r"seglab\.(?:sources|training)\.[\w.]+\.(\w+)")
 RENAMED = {"Classification": "ClassificationData", "UNet": "CerebrasUNet"}
 FORMAT_1_SPLITS = {"group": "auto", "folds": None, "fold": None}
 
 
 def from_format_1(config: dict[str, Any]) -> dict[str, Any]:
-    """Return a format 1 config with current targets, and newer keys set to the old behaviour."""
+    """Upgrade a config that was saved in format version 1 to the current format.
+
+    Each `_target_` gets its current import path. Options that were added since then get the values
+    that reproduce the old behaviour.
+    """
     config = {key: dict(node) if isinstance(node, dict) else node for key, node in config.items()}
     for node in config.values():
         target = node.get("_target_") if isinstance(node, dict) else None
@@ -30,7 +34,7 @@ def from_format_1(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def metrics_from_format_1(metrics: dict[str, Any]) -> dict[str, Any]:
-    """Return the content of a metrics.json, with the keys added that format 1 did not write."""
+    """Upgrade a metrics.json dict from format version 1, by adding the keys that it lacks."""
     if "metric" in metrics or "protocol" not in metrics:
         return metrics
     protocol = {**metrics["protocol"], "select": "best"}

@@ -1,4 +1,4 @@
-"""A run's folder: its files, the lock that protects it, and finding checkpoints in it."""
+"""A training run's output folder: its files, its lock, and finding the checkpoints in it."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ from seglab.core.files import (
     remove_temporary_files,
 )
 
-# A killed run's loader workers hold its lock for a moment longer.
+# After a run is killed, its DataLoader workers hold the folder's lock for a moment longer.
 SECONDS_TO_WAIT_FOR_LOCK = 1.5
 RESULTS = (
     *(RUN_RECORD, "config.yaml", "metrics.json", "curves.csv", "predictions.png", "split.csv"),
@@ -56,7 +56,10 @@ PACKAGES = (
 
 
 class RunFolder:
-    """The files in `<output_dir>/<name>/`. To write them, get the folder from `claim_folder`."""
+    """Reads and writes the files of one training run, which are in `<output_dir>/<name>/`.
+
+    Code that writes must get this object from `claim_folder`, which locks the folder.
+    """
 
     def __init__(self, path: Path, name: str | None = None) -> None:
         self.path, self.name = path, name or path.name
@@ -64,19 +67,19 @@ class RunFolder:
         self.best = path / "checkpoints" / "best.ckpt"
         self.record = path / RUN_RECORD
         self.metrics = path / "metrics.json"
-        """The final scores. This file is written last, so it marks a finished run."""
+        """The file of final scores. It is written last, so it exists only if the run finished."""
         self.disputes = path / "disputes.json"
-        """In cross-validation: how much the predictions disagree with each held-out label."""
+        """A cross-validation file: how much the model disagrees with each held-out label."""
         self.thumbnails = path / "disputes"
-        """In cross-validation: the folder with thumbnails of the likeliest label issues."""
+        """A cross-validation folder: thumbnails of the images most likely to be mislabelled."""
 
     @property
     def began_in_format_1(self) -> bool:
-        """Whether the run was started by a release that wrote format 1."""
+        """Whether the run was started by an older seglab, which saved format version 1."""
         return any("format_version" not in start for start in self.read_record()["attempts"])
 
     def read_config(self) -> dict[str, Any]:
-        """Read config.yaml, migrated to the current format."""
+        """Read the run's config.yaml, and upgrade it if an older seglab release wrote it."""
         path = self.path / "config.yaml"
         try:
             config = dict(yaml.safe_load(path.read_text(encoding="utf-8-sig")))
@@ -85,7 +88,7 @@ class RunFolder:
         return from_format_1(config) if self.began_in_format_1 else config
 
     def read_metrics(self) -> dict[str, Any]:
-        """Read metrics.json, migrated to the current format."""
+        """Read the run's metrics.json, and upgrade it if an older seglab release wrote it."""
         return metrics_from_format_1(self.read_json(self.metrics))
 
     def first_overrides(self) -> dict[str, str]:
@@ -96,12 +99,12 @@ class RunFolder:
 
     @property
     def select(self) -> str:
-        """Whether the run's result is its "best" or "last" checkpoint. Format 1 used "best"."""
+        """Which checkpoint is the run's result: "best" or "last". In format 1 it was "best"."""
         return str(self.read_record().get("select", "best"))
 
     @property
     def result(self) -> Path:
-        """The checkpoint that metrics.json scores."""
+        """The path of the checkpoint, best or last, whose scores are reported in metrics.json."""
         return self.best if self.select == "best" else self.last
 
     @property
@@ -110,30 +113,34 @@ class RunFolder:
         return any(path.exists() for path in (self.last, self.best, self.metrics))
 
     def read_record(self) -> dict[str, Any]:
-        """Read run.json. A new run has an empty list of attempts."""
+        """Read run.json. Its `attempts` list has an entry for each start or resume of the run."""
         return {"attempts": [], **(self.read_json(self.record) if self.record.exists() else {})}
 
     def read_json(self, path: Path) -> Any:
-        """Read one of the folder's JSON files."""
+        """Read a JSON file of the run, and raise `SeglabError` if it cannot be parsed."""
         try:
             return json.loads(path.read_text(encoding="utf-8-sig"))
         except ValueError as error:
             raise SeglabError(f"{path} is damaged ({error}). Move its run away.") from error
 
     def write_json(self, path: Path, content: Any) -> None:
-        """Write one of the folder's JSON files atomically."""
+        """Write `content` atomically to a JSON file in the run's folder."""
         with atomic_write(path) as file:
             file.write(as_json(content))
 
     def write_config(self, config: dict[str, Any]) -> None:
-        """Write config.yaml."""
+        """Save the run's config as config.yaml in its folder."""
         with atomic_write(self.path / "config.yaml") as file:
             yaml.safe_dump(config, file, encoding="utf-8", allow_unicode=True, sort_keys=False)
 
     def record_attempt(
         self, command: Sequence[str], step: int, changes: list[str], identity: dict[str, Any]
     ) -> None:
-        """Add a start or resume to run.json, with the `identity` that the next one must match."""
+        """Log in run.json that training was started or resumed at `step` by `command`.
+
+        `changes` describes what has changed since the run stopped. `identity` holds facts about the
+        run that are saved too, so that a later resume can check that it is the same run.
+        """
         attempt: dict[str, Any] = {
             "started": datetime.now().astimezone().isoformat(timespec="seconds"),
             "format_version": FORMAT_VERSION,
@@ -146,7 +153,10 @@ class RunFolder:
         self.write_json(self.record, record | identity)
 
     def logging(self, earlier: Iterable[LogRecord]) -> AbstractContextManager[None]:
-        """Append the `earlier` records to train.log. The returned context appends new ones."""
+        """Return a context manager inside which log messages are also appended to train.log.
+
+        The `earlier` records, which were logged before this call, are written to the file first.
+        """
         handler = FileHandler(self.path / "train.log", encoding="utf-8", delay=True)
         handler.setFormatter(PlainFormatter("%(asctime)s %(message)s"))
         for record in earlier:
@@ -156,7 +166,10 @@ class RunFolder:
 
 @contextmanager
 def claim_folder(output_dir: Path, name: str | None) -> Iterator[RunFolder]:
-    """Lock the run's folder against other processes. Without a name, create a new folder."""
+    """Yield a run's folder, locked so that no other process can train in it meanwhile.
+
+    If `name` is None, a new folder is created and named after the current time.
+    """
     folder = make_folder(output_dir, name)
     lock = filelock.FileLock(folder.path / ".lock")
     try:
@@ -178,7 +191,7 @@ def claim_folder(output_dir: Path, name: str | None) -> Iterator[RunFolder]:
 
 
 def make_folder(output_dir: Path, name: str | None) -> RunFolder:
-    """Create the named run folder if it is missing, or a new one named by the current time."""
+    """Create `output_dir/name` if it is missing. If `name` is None, use a new timestamp as name."""
     refuse_output_in_run((output_dir / (name or "new")).parent)
     try:
         if name is not None:
@@ -193,7 +206,11 @@ def make_folder(output_dir: Path, name: str | None) -> RunFolder:
 
 
 def find_checkpoints(path: Path | str) -> list[Path]:
-    """Return the checkpoint files for a path: a file, a run, or a folder of finished runs."""
+    """Return the checkpoint files that a user's `path` refers to.
+
+    It may be a checkpoint file, a run's folder, or a folder that contains finished runs. Each run
+    contributes one file: the checkpoint that is its result.
+    """
     path = Path(path).expanduser()
     found = [path]
     if (path / "checkpoints").is_dir():
@@ -210,7 +227,7 @@ def find_checkpoints(path: Path | str) -> list[Path]:
 
 
 def find_checkpoint(path: Path | str) -> Path:
-    """Return the checkpoint file for a path that names one file or one run."""
+    """Return the checkpoint at `path`, which is either the file itself or one run's folder."""
     file, *others = find_checkpoints(path)
     if others:
         raise SeglabError(f"{path} holds several runs. Name one, such as {file.parents[1]}.")
@@ -226,7 +243,7 @@ def _runs_below(folder: Path) -> Iterator[RunFolder]:
 
 
 def _mark_as_run(folder: RunFolder) -> None:
-    """Write run.json, unless the folder has files that the run would overwrite."""
+    """Mark a folder as a run by writing run.json. Raise if a run would overwrite files in it."""
     if is_run(folder.path):
         return
     if any(folder.path.glob(f"*/{JOB_RECORD}")):

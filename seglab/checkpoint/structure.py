@@ -1,4 +1,4 @@
-"""Checking the types of a checkpoint's fields. Trusted checkpoints are checked too."""
+"""Checking that the fields of a loaded checkpoint have the right types, even with `trust=true`."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from seglab.core.task_kinds import TASK_KINDS
 from seglab.labels import LabelScheme
 
 Key = tuple[Any, ...]
-"""The path to a value in a config: mapping keys and list indices, from the section down."""
+"""The path to a value in a nested config, such as `("model", "widths", 0)`."""
 
 TARGET = "_target_"
 MAX_DEPTH = 24
@@ -33,9 +33,10 @@ VALUE_TYPES: dict[Key, Any] = {
 
 
 def validate_structure(checkpoint: Checkpoint, sections: Collection[str]) -> None:
-    """Raise a one-line error for any field that is missing or has the wrong type.
+    """Raise a one-line error if a field of the checkpoint is missing or has the wrong type.
 
-    The values inside the config's `sections` are checked as `leaves` visits them.
+    `sections` names the top-level keys of its config to check, such as `model`. Values nested
+    deeper in them are checked later, when the function `leaves` iterates over them.
     """
     config, weights = checkpoint.config, checkpoint.weights
     _require(type(config) is dict, ("config",), "is not a mapping")
@@ -60,9 +61,10 @@ def validate_structure(checkpoint: Checkpoint, sections: Collection[str]) -> Non
 
 
 def leaves(node: Any, key: Key) -> Iterator[tuple[Key, Any]]:
-    """Yield each scalar and each empty container in a config tree, with its key.
+    """Yield `(key path, value)` for each scalar and each empty container in a nested config.
 
-    Anything but plain data raises an error, and so does a list that contains itself.
+    `key` is the path of `node` itself. A value that is not plain data (a number, string, None,
+    list, tuple or dict) raises an error, and so does a list that contains itself.
     """
     _require(len(key) <= MAX_DEPTH, key[:3], f"is nested more than {MAX_DEPTH} deep")
     # Not `isinstance`: a pickled OrderedDict can replace its `items` method to hide its content.
@@ -79,12 +81,15 @@ def leaves(node: Any, key: Key) -> Iterator[tuple[Key, Any]]:
 
 
 def dotted(key: Key) -> str:
-    """Format a key as in an override, with long parts cut and control characters escaped."""
+    """Format a key path as `a.b.c`, shortening long parts and escaping control characters."""
     return ".".join(f"{part!r:.80}".strip("'") for part in key)
 
 
 def _validate_labels(labels: LabelScheme) -> None:
-    """Check the ranges of the label scheme's numbers. `load_checkpoint` has checked the types."""
+    """Check that a checkpoint's class indices, mask values and colours are in range.
+
+    Their types have already been checked by `load_checkpoint`.
+    """
     count, ignore = labels.num_classes, labels.ignore_label
     colours = [*labels.colours, *(colour for colour, _ in labels.stored_colours)]
     targets = {target for _, target in (*labels.stored_values, *labels.stored_colours)}

@@ -1,7 +1,7 @@
 """The allow-list for checkpoints that are opened without `trust=true`.
 
-It keeps a checkpoint from running code, reaching the network or writing files. A few bounds refuse
-absurd sizes, but time and memory are not limited. docs/checkpoints.md states the rules.
+It stops the config saved in a checkpoint from running code, reaching the network or writing files.
+Absurdly large sizes are refused too, but time and memory are not limited. See docs/checkpoints.md.
 """
 
 from __future__ import annotations
@@ -31,7 +31,7 @@ DATASETS = (
     *("Layers", "Pairs", "RunLengths", "TFRecords", "Yolo"),
 )
 MODELS = ("CerebrasUNet", "EncoderDecoder", "PlainViT", "Pyramid", "TimmClassifier")
-# Left out: the classes that take code or tensors, enlarge by a factor, or return several images.
+# Not allowed: transforms that accept code or tensors, enlarge by a factor or return several images.
 TORCHVISION_TRANSFORMS = (
     *("Compose", "RandomApply", "RandomChoice", "RandomOrder"),
     *("AugMix", "AutoAugment", "RandAugment", "TrivialAugmentWide"),
@@ -59,7 +59,7 @@ ALLOWED_TARGETS = {
         for name in TORCHVISION_TRANSFORMS
     },
 }
-# Two of the models pass their options on to a library, whose other options name files and URLs.
+# Two models forward their options to a library, where unlisted options can name a file or URL.
 MODEL_OPTIONS = {
     # seglab's own
     *("architecture", "encoder", "name", "pretrained", "freeze", "remember", "size_multiple"),
@@ -83,13 +83,13 @@ MODEL_OPTIONS = {
     *("padding", "padding_mode", "output_padding"),
 }
 INTERNAL_DATASET_OPTIONS = ("fields", "output_dir", "disk_cache")
-"""seglab sets these itself. A dataset's other options only describe what to read."""
+"""Dataset options that only seglab may set. The other options only describe what to read."""
 INSTALLED_PACKAGES = ("seglab.", "torchvision.transforms.", "torch.nn.")
 
 PLAIN_NAME = re.compile(r"(\w[\w.-]{0,127})?", re.ASCII)
-"""A name that a library looks up in its own table: not a path, a URL or an `hf-hub:` source."""
+"""Matches a bare name such as `resnet18`, but not a path, a URL or an `hf-hub:` source."""
 NETWORK_SHARE = re.compile(r"[\\/]{2}[^\\/]")
-"""Windows connects to the host in such a path as soon as the path is accessed."""
+"""Matches a path such as `//host/share`. Merely accessing it makes Windows contact the host."""
 CLASS_NAME = re.compile(r"[^\x00-\x08\x0b-\x1f\x7f-\x9f]{0,1000}")
 
 MAX_SIZE, MAX_CHANNELS, MAX_CLASSES = 8192, 512, 25_000
@@ -97,7 +97,10 @@ MAX_VALUES, MAX_CHARACTERS = 60_000, 2_000_000
 MAX_PATTERN_LENGTH = 200
 MAX_DEMO_PIXELS = 2**29
 MODEL_BYTES_PER_FILE_BYTE, SPARE_MODEL_BYTES = 4, 2 * 2**30
-"""The bound on a model's size has room for parts that libraries build twice, or discard."""
+"""An untrusted model's parameters may occupy this multiple of its file's size, plus spare bytes.
+
+The margin allows for layers that libraries build twice, or build and then discard.
+"""
 BOUNDS = {
     **dict.fromkeys(("size", "min_size", "max_size", "output_size", "crop_size"), MAX_SIZE),
     **dict.fromkeys(("eval_resize", "groundtruth_padded_size", "image_shape"), MAX_SIZE),
@@ -107,17 +110,20 @@ BOUNDS = {
     **dict.fromkeys(("train_samples", "val_samples"), 10_000),
     "max_pixels": 2**32,
 }
-"""The largest number for each option, in any section. Other model options have `MAX_SIZE`."""
+"""The largest value that an untrusted checkpoint may set for each option, by the option's name.
+
+The limits apply in every config section. Model options that are not listed may go up to `MAX_SIZE`.
+"""
 
 
 def validate_contents(checkpoint: Checkpoint, sections: Collection[str], trusted: bool) -> None:
-    """Refuse a malformed checkpoint and, unless it is trusted, one with an oversized config.
+    """Raise if a checkpoint is malformed, or if it is untrusted and its config is too large.
 
-    Call this before any other code reads the config's `sections`.
+    `sections` names the top-level config keys to check. Call this before other code reads them.
     """
     validate_structure(checkpoint, sections)
     for section in sections:
-        # A small pickle can hold one list many times over, so the count stops at the limit.
+        # A small pickle can refer to one list countless times, so stop counting at the limit.
         characters = 0
         for count, (key, value) in enumerate(leaves(checkpoint.config[section], (section,))):
             characters += len(f"{key[-1]}{value}")
@@ -127,10 +133,10 @@ def validate_contents(checkpoint: Checkpoint, sections: Collection[str], trusted
 
 
 def validate_untrusted(checkpoint: Checkpoint, config: Mapping[str, Any]) -> Checkpoint:
-    """Refuse each value that needs trust and comes from the checkpoint, not from an override.
+    """Raise if an untrusted checkpoint supplies a config value that requires `trust=true`.
 
-    `config` holds the checkpoint's sections with the user's overrides applied. Returns the
-    checkpoint `without_unsafe_options`.
+    `config` is the checkpoint's config with the user's overrides applied. Values that the user
+    overrode are not refused. Returns the checkpoint with its unsafe dataset options removed.
     """
     labels, dataset = checkpoint.labels, checkpoint.config["dataset"]
     if checkpoint.input_channels > MAX_CHANNELS:
@@ -150,9 +156,11 @@ def validate_untrusted(checkpoint: Checkpoint, config: Mapping[str, Any]) -> Che
 
 
 def without_unsafe_options(checkpoint: Checkpoint) -> Checkpoint:
-    """Remove the saved dataset options that need trust, or that Hydra would interpolate.
+    """Return a copy of the checkpoint without the dataset options that are unsafe to use.
 
-    seglab reads these options to recover a run's split, even if the user chose another dataset.
+    Those are the options that require `trust=true` or contain a `${...}` interpolation. This is
+    needed even if the user chose another dataset, because seglab still reads the saved options to
+    recover the run's train/val split.
     """
     dataset = checkpoint.config["dataset"]
     unsafe = {key[1] for key in find_violations({"dataset": dataset})}
@@ -162,9 +170,10 @@ def without_unsafe_options(checkpoint: Checkpoint) -> Checkpoint:
 
 @contextmanager
 def model_size_limit(file: Path, trusted: bool) -> Iterator[None]:
-    """Refuse to build an untrusted model in this context if it is far larger than its file.
+    """Raise if an untrusted model built in this context is far larger than its checkpoint `file`.
 
-    A parameter is counted before it is initialised, so its memory is not in use yet.
+    Each parameter is counted when it is registered. That is before it is initialised, so the error
+    comes before its memory is used.
     """
     bytes_left = MODEL_BYTES_PER_FILE_BYTE * file.stat().st_size + SPARE_MODEL_BYTES
 
@@ -183,8 +192,12 @@ def model_size_limit(file: Path, trusted: bool) -> Iterator[None]:
 
 
 def skipped_transforms(checkpoint: Checkpoint, trusted: bool) -> Iterator[str]:
-    """Yield the training transforms to leave out, as they need trust or the user's own code."""
-    if checkpoint.config["tiling"]["mode"] == "on":  # They decide the size of a tiled image.
+    """Yield the names of the checkpoint's training transforms that inference should not build.
+
+    Those are the transforms that import the user's own code or, unless the checkpoint is `trusted`,
+    that require `trust=true`.
+    """
+    if checkpoint.config["tiling"]["mode"] == "on":  # The transforms set a tiled image's size.
         return
     for name, transform in checkpoint.config["transforms"]["train"].items():
         targets = [str(value) for key, value in leaves(transform, ()) if TARGET in key]
@@ -197,7 +210,7 @@ def skipped_transforms(checkpoint: Checkpoint, trusted: bool) -> Iterator[str]:
 
 
 def find_violations(config: Mapping[str, Any]) -> dict[Key, str]:
-    """Return the key of each value in these config sections that needs trust, with the reason."""
+    """Find the config values that require `trust=true`. Return the reason for each, by key path."""
     found = {}
     # A `_target_` is reported first, since it explains why the options beside it are unknown.
     for key, value in sorted(leaves(dict(config), ()), key=lambda leaf: TARGET not in leaf[0]):
@@ -208,7 +221,10 @@ def find_violations(config: Mapping[str, Any]) -> dict[Key, str]:
 
 
 def _violation(config: Mapping[str, Any], key: Key, value: Any) -> str | None:
-    """Return why one value needs trust, as the rest of a sentence that starts with its key."""
+    """Return why a config value requires `trust=true`, or None if it is allowed.
+
+    The text is worded to follow the value's key in an error message.
+    """
     section, option, shown = key[0], key[1], f"{value!r:.80}"
     if TARGET in key:
         in_place = option in (("train", "eval") if section == "transforms" else (TARGET,))
@@ -237,7 +253,10 @@ def _violation(config: Mapping[str, Any], key: Key, value: Any) -> str | None:
 
 
 def _innermost_option(config: Mapping[str, Any], key: Key) -> str:
-    """Return the last name in a key. An item of `_args_` has the name of its parameter."""
+    """Return the option name at the end of a key path, ignoring list indices.
+
+    For a positional argument in Hydra's `_args_`, return the name of the matching parameter.
+    """
     at = max(index for index, part in enumerate(key) if isinstance(part, str))
     if key[at] == "_args_" and at + 1 < len(key):
         target = current_path(str(reduce(getitem, key[:at], config).get(TARGET)))
@@ -249,7 +268,7 @@ def _innermost_option(config: Mapping[str, Any], key: Key) -> str:
 
 
 def _magnitude(value: Any) -> float:
-    """Return the absolute value of a number, or of text that would convert to one; else 0."""
+    """Return `abs(float(value))`, or 0 if the value cannot be converted to a float."""
     try:
         return abs(float(value))
     except (ValueError, TypeError):
@@ -257,7 +276,7 @@ def _magnitude(value: Any) -> float:
 
 
 def _demo_pixels(dataset: Any) -> float:
-    """Return how many pixels a demo dataset with these options draws into the cache."""
+    """Return the total pixels of the synthetic images that these dataset options would generate."""
     options = dataset if isinstance(dataset, dict) else {}
     train, val, size = (
         [_magnitude(value) for _, value in leaves(options.get(name, getattr(Synthetic, name)), ())]

@@ -1,1 +1,1 @@
-"""The parts of prediction and export that do not depend on the task."""
+"""The code for prediction and ONNX export that segmentation and classification share."""

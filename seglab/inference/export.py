@@ -1,4 +1,4 @@
-"""Writing a model as ONNX, and checking it against PyTorch before it is kept."""
+"""Exporting a model to ONNX, and verifying the export against PyTorch before it is saved."""
 
 from __future__ import annotations
 
@@ -33,20 +33,26 @@ log = logging.getLogger(__name__)
 
 OPSET = 18
 PREPARED = "prepared"
-"""An extra output with the preprocessed images. It is removed after the check."""
+"""The name of a temporary ONNX output: the preprocessed images, used only to verify the export."""
 TRACED_SIZE = (150, 203)
 CHECKS = ((1, (224, 320)), (2, (331, 197)))
-"""The batch and image sizes of the checks. One needs padding, and neither is the traced size."""
+"""The (batch size, image size) pairs on which the ONNX model is compared with PyTorch.
+
+One image size needs padding, and neither is the size that the model was traced with.
+"""
 LOGIT_TOLERANCE = 1e-3
 INPUT_TOLERANCE = 0.015
-"""Both are fractions of the value range. Two resamplers can differ by a grey level or two."""
+"""How far ONNX may differ from PyTorch in logits and in preprocessed images, relative to the range.
+
+Images get the larger tolerance, as two resize implementations can differ by a grey level or two.
+"""
 HALVING_TOLERANCE = 0.1
-"""`AdmCrop` halves an image repeatedly, whereas the graph resizes it once."""
+"""The looser image tolerance for `AdmCrop`, which halves repeatedly where ONNX resizes once."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class ExportOptions:
-    """The keys of `seglab export`."""
+    """The command-line options of `seglab export`."""
 
     output: Path
     overwrite: bool = False
@@ -61,7 +67,7 @@ class ExportOptions:
 
 
 def export_onnx(predictor: Predictor, options: ExportOptions, output: OutputFolder) -> None:
-    """Export a predictor on the CPU. The file is written only if onnxruntime matches PyTorch."""
+    """Export a predictor to ONNX on the CPU. Write the file only if its outputs match PyTorch's."""
     options = replace(options, dtype=_input_type(predictor, options.dtype))
     example = _example(predictor, options, TRACED_SIZE, seed=0)
     model = _with_metadata(_traced(predictor, example), predictor, example)
@@ -99,7 +105,7 @@ def _inputs(sample: Sample) -> dict[str, Array]:
 
 
 def _example(predictor: Predictor, options: ExportOptions, size: Size, seed: int) -> Sample:
-    """Return a sample of smooth colour blobs, which is more like a real image than noise is."""
+    """Return a synthetic test image of smooth colour blobs, which is more realistic than noise."""
     generator = torch.Generator().manual_seed(seed)
 
     def blobs(channels: int, dtype: str, ranges: Ranges | None = None) -> Array:
@@ -127,7 +133,7 @@ def _traced(predictor: Predictor, example: Sample) -> bytes:
     file: Any = io.BytesIO()
     try:
         with warnings.catch_warnings(), torch.no_grad():
-            warnings.simplefilter("ignore")  # The comparison detects real tracing errors.
+            warnings.simplefilter("ignore")  # Real tracing errors are caught by `_compare`.
             torch.onnx.export(
                 model.eval(),
                 tuple(
@@ -147,7 +153,10 @@ def _traced(predictor: Predictor, example: Sample) -> bytes:
 
 
 def _with_metadata(content: bytes, predictor: Predictor, example: Sample) -> ModelProto:
-    """Add the metadata, and declare the real input types, which the tracer had as int32."""
+    """Add metadata, such as the class names, to an ONNX model, and correct its input dtypes.
+
+    Integer inputs were traced as int32, so the model must be told their real dtype.
+    """
     import onnx
 
     model, labels = onnx.load_from_string(content), predictor.labels
@@ -168,7 +177,11 @@ def _with_metadata(content: bytes, predictor: Predictor, example: Sample) -> Mod
 def _compare(
     model: ModelProto, predictor: Predictor, options: ExportOptions, count: int, size: Size
 ) -> float:
-    """Compare the preprocessing, then the model, with PyTorch. Return the logits' error."""
+    """Run `count` test images of `size` through ONNX and PyTorch, and raise if the two differ.
+
+    The preprocessed images are compared first, then the logits. Returns the largest difference
+    between the logits, as a fraction of their range.
+    """
     samples = [_example(predictor, options, size, seed) for seed in range(1, count + 1)]
     logits, given = _run(model, samples)
     prepared = [predictor.pipeline(predictor.read(s.image, s.extras)) for s in samples]

@@ -1,4 +1,4 @@
-"""An image's georeference: its GeoTIFF tags, its map projection, and areas on the ground."""
+"""Georeferenced images: reading GeoTIFF tags, converting pixels to map coordinates, and areas."""
 
 from __future__ import annotations
 
@@ -38,30 +38,36 @@ WGS84 = "EPSG:4326"
 PIXELS_AT_ONCE = 2**20
 EQUATORIAL_RADIUS, ECCENTRICITY_SQUARED = 6378137.0, 0.00669437999014
 MAP_TOLERANCE = 0.005
-"""If a projection distorts areas less than this, as UTM does, map areas are used, as in a GIS."""
+"""The relative area distortion up to which areas are measured on the map, as a GIS does.
+
+UTM is within this limit. Above it, areas are measured on the Earth's ellipsoid instead.
+"""
 FEW_NODES, MANY_NODES = 5, 129
 MODEL_KEY, CRS_KEY, UNIT_KEY, PROJECTED, METRE = 1024, 3072, 3076, 1, 9001
 UTM_CODES = (*range(32601, 32661), *range(32701, 32761))
 UTM_CENTRE, UTM_REACH = 500_000, 450_000
 
 Tag = tuple[int, str, int, Any, bool]
-"""A TIFF tag as tifffile takes it: code, type, count, value, and whether for one page only."""
+"""A TIFF tag in tifffile's `extratags` form: (code, dtype, count, value, first page only)."""
 
 
 def has_rasterio() -> bool:
-    """Return whether the `geo` extra's main library is installed."""
+    """Return whether rasterio, which comes with seglab's optional `geo` extra, is installed."""
     return find_spec("rasterio") is not None
 
 
 @dataclass(frozen=True)
 class Georeference:
-    """An image's GeoTIFF tags. Results get them unchanged, so every GIS aligns them with it."""
+    """The GeoTIFF tags that locate an image on a map.
+
+    They are copied unchanged into predicted rasters, so that any GIS aligns those with the image.
+    """
 
     tags: dict[int, Any]
 
     @classmethod
     def of(cls, path: Path) -> Georeference | None:
-        """Read the georeference from the image's tags or sidecar files. None if it has none."""
+        """Read an image's georeference from its TIFF tags or sidecar files, or return None."""
         if not path.is_file():  # Opening a named pipe would block.
             return None
         try:
@@ -74,13 +80,13 @@ class Georeference:
         return cls(tags) if tags else None
 
     def tiff_tags(self) -> list[Tag]:
-        """Return the tags that give a TIFF of the image's size the same georeference."""
+        """Return the tags in tifffile's form, to georeference an output of the image's size."""
         return [
             (code, TAG_TYPES[code], len(value), value, True) for code, value in self.tags.items()
         ]
 
     def key(self, code: int) -> int | None:
-        """Return the value of a GeoKey that holds a code, such as an EPSG number."""
+        """Look up a GeoTIFF key by its ID. Return its integer value, such as an EPSG code."""
         words = self.tags.get(KEYS, ())
         entries = (words[start : start + 4] for start in range(4, len(words) - 3, 4))
         return next((value for key, tag, _, value in entries if (key, tag) == (code, 0)), None)
@@ -113,7 +119,7 @@ def _tags_in(file: IO[bytes]) -> dict[int, Any]:
         for code in TAG_TYPES:
             if (tag := tiff.pages.first.tags.get(code)) is None:
                 continue
-            if code == KEY_TEXTS:  # Keys point into these bytes, which tifffile would trim.
+            if code == KEY_TEXTS:  # GeoKeys hold offsets into this text; tifffile would trim it.
                 file.seek(tag.valueoffset)
                 tags[code] = file.read(tag.count)
             else:
@@ -143,7 +149,7 @@ def _tags_from_gdal(path: Path) -> dict[int, Any]:
 
 
 def _crs_beside(path: Path) -> Any:
-    """Read the coordinate system from a .prj file, since a world file does not name one."""
+    """Read the coordinate system from the .prj file next to an image, as world files lack one."""
     from rasterio.crs import CRS
 
     file = path.with_suffix(".prj")
@@ -161,7 +167,7 @@ class Projection:
         from rasterio.errors import NotGeoreferencedWarning
         from rasterio.io import MemoryFile
 
-        file = io.BytesIO()  # GDAL interprets the tags, when they are given to a one-pixel TIFF.
+        file = io.BytesIO()  # Write the tags to a one-pixel TIFF, so that GDAL can interpret them.
         tifffile.imwrite(file, np.zeros((1, 1), np.uint8), extratags=georeference.tiff_tags())
         with (
             without_warnings(NotGeoreferencedWarning),
@@ -174,20 +180,26 @@ class Projection:
 
     @property
     def has_map(self) -> bool:
-        """Whether pixels have map coordinates. With RPCs alone, that would need a terrain model."""
+        """Whether pixel positions can be converted to map coordinates.
+
+        Rational polynomial coefficients (RPCs) alone are not enough, as they need a terrain model.
+        """
         if self._control_points:
             return len(self._control_points) >= 3
         return not self._transform.is_identity
 
     @property
     def pixel_on_map(self) -> float | None:
-        """A pixel's area on a projected map in square metres. None with ground control points."""
+        """The area of one pixel in square metres, as measured on the projected map.
+
+        It is None if the image is georeferenced by ground control points.
+        """
         if self._control_points:
             return None
         return abs(self._transform.determinant) * self.crs.linear_units_factor[1] ** 2
 
     def to_map(self, pixels: Array) -> Array:
-        """Return the points in the image's coordinate system."""
+        """Convert (N, 2) pixel positions to map coordinates in the image's reference system."""
         if self._control_points:
             from rasterio.transform import GCPTransformer
 
@@ -198,7 +210,7 @@ class Projection:
         return np.column_stack([a * x + b * y + c, d * x + e * y + f])
 
     def to_degrees(self, pixels: Array) -> Array | None:
-        """Return WGS 84 longitudes and latitudes, or None if any point is not on Earth."""
+        """Convert pixel positions to WGS 84 longitude and latitude, or None if any is off Earth."""
         from rasterio._err import CPLE_BaseError  # rasterio raises it, and has no public name.
         from rasterio.errors import RasterioError
         from rasterio.warp import transform
@@ -213,7 +225,7 @@ class Projection:
 
 
 class Area(NamedTuple):
-    """The area that one class covers."""
+    """The area that one class covers in a mask, in pixels and in square metres."""
 
     pixels: int
     square_metres: float | None
@@ -221,7 +233,7 @@ class Area(NamedTuple):
 
 
 def class_areas(mask: Array, classes: int, georeference: Georeference | None) -> list[Area]:
-    """Return the area of each class. Values past the last class, such as nodata, are ignored."""
+    """Return the area of each class in a mask. Values of `classes` or more (nodata) are ignored."""
     height, width = mask.shape
     grid = _pixel_areas(georeference, (height, width)) if georeference else None
     varies = grid is not None and grid.size > 1
@@ -240,7 +252,10 @@ def class_areas(mask: Array, classes: int, georeference: Georeference | None) ->
 
 
 def _pixel_areas(georeference: Georeference, size: Size) -> Array | None:
-    """Return a pixel's area in square metres on a grid across the image (1 x 1 if constant)."""
+    """Return the ground area of a pixel, in square metres, at a grid of points across the image.
+
+    The grid is 1 x 1 if all pixels have the same area. Returns None if the area is unknown.
+    """
     if area := _utm_pixel(georeference, size[1]):
         return np.array([[area]])
     if not has_rasterio():
@@ -254,7 +269,7 @@ def _pixel_areas(georeference: Georeference, size: Size) -> Array | None:
         metres = corners * projection.crs.linear_units_factor[1]
         on_map = _diamond_areas(np.pad(metres, ((0, 0), (0, 1))))
         if np.allclose(on_map, ground, rtol=MAP_TOLERANCE, atol=0):
-            # The transform gives the area exactly, but differences of coordinates are rounded.
+            # Prefer the affine transform's exact area: `on_map` has rounding errors.
             exact = projection.pixel_on_map
             return on_map if exact is None else np.array([[exact]])
     even = np.ptp(ground) < 1e-3 * ground.mean()
@@ -262,7 +277,10 @@ def _pixel_areas(georeference: Georeference, size: Size) -> Array | None:
 
 
 def _utm_pixel(georeference: Georeference, width: int) -> float | None:
-    """Return a pixel's area without rasterio, if the image is north-up and near its UTM zone."""
+    """Return a pixel's area in square metres from the GeoTIFF tags alone, without rasterio.
+
+    Returns None unless the image is north-up, in UTM coordinates, and near its UTM zone.
+    """
     scale, tie = (georeference.tags.get(code, ()) for code in (SCALE, TIEPOINTS))
     model, crs, unit = map(georeference.key, (MODEL_KEY, CRS_KEY, UNIT_KEY))
     if model != PROJECTED or crs not in UTM_CODES or unit not in (None, METRE):
@@ -275,7 +293,10 @@ def _utm_pixel(georeference: Georeference, width: int) -> float | None:
 
 
 def _on_ellipsoid(projection: Projection, size: Size, nodes: int) -> Array | None:
-    """Return pixel areas on the ellipsoid. 3D points need no care at poles or the antimeridian."""
+    """Return a pixel's area on the Earth's ellipsoid, at `nodes` x `nodes` points of an image.
+
+    Areas are computed from 3D points, so the poles and the antimeridian need no special cases.
+    """
     degrees = projection.to_degrees(_diamonds(size, nodes))
     if degrees is None or np.abs(degrees[:, 1]).max() > 91:  # The file mislabels metres as degrees.
         return None
@@ -287,14 +308,17 @@ def _on_ellipsoid(projection: Projection, size: Size, nodes: int) -> Array | Non
 
 
 def _diamonds(size: Size, nodes: int) -> Array:
-    """Return the points a quarter of a pixel right of, left of, below and above each grid node."""
+    """Return four points around each node of a grid over the image, for measuring pixel areas.
+
+    The points lie a quarter of a pixel to the right of, to the left of, below and above the node.
+    """
     ys, xs = (np.linspace(0.5, side - 0.5, nodes) for side in size)
     centres = np.stack(np.meshgrid(xs, ys), axis=-1).reshape(-1, 1, 2)
     return (centres + np.array([[1, 0], [-1, 0], [0, 1], [0, -1]]) / 4).reshape(-1, 2)
 
 
 def _diamond_areas(points: Array) -> Array:
-    """Return the area of the pixel at each grid node, from the 3D positions of its four points."""
+    """Return the pixel area at each grid node, given the 3D positions of the `_diamonds` points."""
     right, left, below, above = points.reshape(-1, 4, 3).swapaxes(0, 1)
     areas = 4 * np.linalg.norm(np.cross(right - left, below - above), axis=1)
     return areas.reshape(math.isqrt(len(areas)), -1)

@@ -1,6 +1,6 @@
-"""A predictor as one module for the ONNX tracer: raw pixels in, logits and classes out.
+"""Preprocessing and model as one `nn.Module` for ONNX export: raw pixels in, predictions out.
 
-Sizes are kept as tensors, so that the traced graph takes images of any size.
+Image sizes are computed as tensors, so that the traced graph accepts images of any size.
 """
 
 from __future__ import annotations
@@ -33,13 +33,17 @@ PROBE_LEVEL = 255
 
 @dataclass(frozen=True)
 class Canvas:
-    """Partly preprocessed (N, C, H, W) floats, and the position and size of the image in them."""
+    """A batch part-way through preprocessing, and where the original image lies within it.
+
+    `values` is an (N, C, H, W) float tensor. `corner` and `extent` are the top left position and
+    the size of the original image in it, which padding, cropping and resizing change.
+    """
 
     values: Tensor
     corner: Tensor
     extent: Tensor
     limit: float | None
-    """The maximum of the pipeline's integer type, or None once its values are floats."""
+    """The largest pixel value, such as 255, or None once the values have been normalised."""
 
     @property
     def size(self) -> Tensor:
@@ -47,7 +51,10 @@ class Canvas:
 
 
 class OnnxModel(nn.Module):
-    """Takes (N, H, W, C) images, then any extra maps, with values as they are in their files."""
+    """The module that is traced for ONNX export: a predictor's preprocessing and its model.
+
+    Its inputs are (N, H, W, C) images, then any extra inputs such as depth, all as raw file values.
+    """
 
     def __init__(self, predictor: Predictor, example: Sample) -> None:
         super().__init__()
@@ -64,7 +71,7 @@ class OnnxModel(nn.Module):
                 self.affines[name], probe = _measure(transform, probe)
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
-        """Return the task's outputs, then the preprocessed images so that they can be checked."""
+        """Return the logits and classes, then the preprocessed images for verifying the export."""
         image, *extras = (layer.float() for layer in inputs)
         values = torch.cat([self._scale_pixels(image), *extras], 3).permute(0, 3, 1, 2)
         size = size_of(values)
@@ -89,7 +96,7 @@ class OnnxModel(nn.Module):
         return *self.outputs(logits, align), canvas.values
 
     def _scale_pixels(self, image: Tensor) -> Tensor:
-        """Scale raw values by the pixel range and set nodata to 0, as the decoder does."""
+        """Scale raw pixels by `dataset.pixel_range` and set nodata to 0, as image loading does."""
         if self.ranges is None:
             return image
         low, gain = map(torch.from_numpy, low_and_gain(self.ranges))
@@ -106,7 +113,7 @@ class OnnxModel(nn.Module):
 
 
 def size_of(values: Tensor) -> Tensor:
-    """Return the height and width of (N, C, H, W) values."""
+    """Return the height and width of an (N, C, H, W) batch as a tensor, which can be traced."""
     return torch.stack([torch.as_tensor(side) for side in values.shape[2:]])
 
 
@@ -128,7 +135,10 @@ def _check_exportable(name: str, transform: Step, predicts_masks: bool) -> None:
 
 
 def _probe(example: Sample) -> Sample:
-    """Return two pixels of the example's types, to measure a normalisation's scale and offset."""
+    """Return a two-pixel image (0 and 255), for measuring a normalisation's scale and offset.
+
+    It has the same dtypes, channels and extra inputs as `example`.
+    """
 
     def pixels(like: np.ndarray) -> np.ndarray:
         return np.repeat(np.array([[[0], [PROBE_LEVEL]]], like.dtype), like.shape[2], axis=2)
@@ -138,7 +148,11 @@ def _probe(example: Sample) -> Sample:
 
 
 def _measure(transform: Normalisation, probe: Sample) -> tuple[Tensor | None, Sample]:
-    """Return the scale and offset of each channel (None if not affine), and the next probe."""
+    """Find a normalisation's per-channel scale and offset by applying it to a two-pixel `probe`.
+
+    Returns them as one tensor (None if the transform is not affine), and a new probe for measuring
+    the next normalisation in the pipeline.
+    """
     lazy = LazySample(probe)
     transform.apply(lazy, UNUSED_GENERATOR)
     result = lazy.result()
@@ -157,7 +171,7 @@ def _standard_score(values: Tensor) -> Tensor:
 
 
 def _apply_geometry(canvas: Canvas, transform: Any) -> Canvas:
-    """Apply one geometric transform with operations that can be traced."""
+    """Apply one resize, crop, pad or tile transform, using only operations that ONNX can trace."""
     if isinstance(transform, Rescale):
         scaled = (
             canvas.size.double() * torch.tensor(transform.factor, dtype=torch.float64) + 0.5
@@ -211,7 +225,7 @@ def _resized(canvas: Canvas, size: Tensor, mode: str, antialias: bool) -> Canvas
 
 
 def _cropped_or_padded(canvas: Canvas, start: Tensor, size: Tensor) -> Canvas:
-    """Crop the canvas to a window, padding with zeros where the window extends past it."""
+    """Crop a batch to `size` from position `start`, padding with zeros beyond its edges."""
     before, after = (-start).clamp(min=0), (start + size - canvas.size).clamp(min=0)
     margins: Any = (before[1], after[1], before[0], after[0])
     values = _cut(functional.pad(canvas.values, margins), start + before, size)
@@ -229,7 +243,10 @@ def _resize(values: Tensor, size: Tensor, mode: str, antialias: bool) -> Tensor:
 
 
 class _AntialiasedResizes(TorchFunctionMode):
-    """Makes antialiased resizes inside a model exportable, as in a ViT's position embedding."""
+    """A context in which a model's antialiased `F.interpolate` calls can be exported to ONNX.
+
+    A ViT makes such a call to resize its position embedding.
+    """
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

@@ -1,6 +1,6 @@
 """Tracing a mask's regions as polygons in bounded memory, and writing them as GeoJSON.
 
-Importing this module needs the `geo` extra.
+Importing this module needs rasterio and shapely, which come with the optional `geo` extra.
 """
 
 from __future__ import annotations
@@ -25,21 +25,28 @@ from seglab.inference.georeference import Georeference, Projection
 from seglab.labels import LabelScheme, is_background_name
 
 LONGEST_EDGE = 32
-"""Longer edges (in pixels) are subdivided, because a straight line on a map curves in degrees."""
+"""The longest polygon edge, in pixels, that is converted to longitude and latitude in one piece.
+
+Longer edges are subdivided, because a straight line on a map is a curve in those coordinates.
+"""
 DECIMALS = 9
 POLYGONS_AT_ONCE = 2048
 EDGES_IN_A_BAND = 2**19
-"""The number of vertical pixel edges in one band of rows. Each can take 800 bytes to trace."""
+"""A mask is traced in bands of rows. Each band has about this many vertical boundary segments.
+
+This bounds memory, since tracing can need 800 bytes for each one-pixel segment.
+"""
 INSIDE, UNFINISHED = 1, 2
 
 
 def write_geojson(
     file: IO[bytes], mask: Array, labels: LabelScheme, georeference: Georeference | None
 ) -> bool:
-    """Write a feature for each region, and return whether it used longitude and latitude.
+    """Write a GeoJSON polygon for each connected region of a mask.
 
-    Map coordinates are used if the coordinate system is not known to be the Earth's, and pixel
-    coordinates if the image has no georeference.
+    Returns True if the coordinates are longitude and latitude. If the image's coordinate system
+    cannot be located on Earth, its map coordinates are written instead. If the image has no
+    georeference, pixel coordinates are written.
     """
     projection = Projection(georeference) if georeference else None
     centre = np.array([mask.shape[::-1]]) / 2
@@ -79,7 +86,7 @@ def _in_degrees(polygons: list[Polygon], projection: Projection) -> list[shapely
 
 
 def _cut_at_antimeridian(polygon: Polygon) -> shapely.Geometry:
-    """Return the polygon, in several parts if need be, between longitudes -180 and 180."""
+    """Split a polygon where it crosses the antimeridian, so longitudes stay within -180 to 180."""
     longitudes = shapely.get_coordinates(polygon.exterior)[:, 0].round(DECIMALS)
     if np.abs(longitudes).max() <= 180 and np.abs(np.diff(longitudes)).max() <= 180:
         return polygon
@@ -89,7 +96,7 @@ def _cut_at_antimeridian(polygon: Polygon) -> shapely.Geometry:
 
 
 def _enclosed(ring: Array) -> shapely.Geometry:
-    """Return the region inside a ring, as polygons between longitudes -180 and 180."""
+    """Return the area inside a closed (longitude, latitude) ring, split at the antimeridian."""
     # Start at the point nearest a pole, so that a line from there to the pole crosses no edge.
     ring = np.roll(ring[:-1], -np.abs(ring[:-1, 1]).argmax(), axis=0)
     ring = np.concatenate([ring, ring[:1]])
@@ -104,7 +111,10 @@ def _enclosed(ring: Array) -> shapely.Geometry:
 
 
 def regions(mask: Array, labels: LabelScheme) -> Iterator[tuple[int, list[Polygon]]]:
-    """Yield a class number and a batch of its polygons. A class named background is skipped."""
+    """Yield a mask's regions in batches, as (class index, polygons), except for the background.
+
+    A class counts as background if its name says so.
+    """
     boxes = [(slice(0, None), slice(0, None)), *find_objects(mask, labels.num_classes - 1)]
     for label, box in enumerate(boxes[: labels.num_classes]):
         if box is None or is_background_name(labels.names[label]):
@@ -116,10 +126,11 @@ def regions(mask: Array, labels: LabelScheme) -> Iterator[tuple[int, list[Polygo
 
 
 def _bands(pixels: Array) -> Iterator[tuple[int, Array]]:
-    """Yield the binary mask two bands of rows at a time, since GDAL keeps all traced polygons.
+    """Yield a binary mask in overlapping parts, as (top row, pixels), to be traced one at a time.
 
-    A region that continues below the second band is deferred to the next pair of bands. It is
-    cut in two only if it also reaches into the first band.
+    This bounds memory, because GDAL holds all the polygons of one call. Each part is two bands of
+    rows. A region that continues below the second band is deferred to the next part. It is cut in
+    two only if it also reaches into the first band.
     """
     edges = np.cumsum([np.count_nonzero(row[1:] != row[:-1]) for row in pixels])
     starts = [0, *(np.flatnonzero(np.diff(edges // EDGES_IN_A_BAND)) + 1).tolist()]

@@ -1,4 +1,4 @@
-"""The `predict` command: finding the images, predicting them in threads, and resuming."""
+"""The `predict` command: finding input images, predicting in threads, and resuming if stopped."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ THREAD_SAFE_LIBRARIES = {"seglab", "torch", "torchvision", "timm", "segmentation
 
 @dataclass(frozen=True, kw_only=True)
 class OutputOptions:
-    """The keys of `predict` and `evaluate` that choose the output folder."""
+    """The command-line options of `predict` and `evaluate` that choose the output folder."""
 
     checkpoint: Path
     output: Path | None = None
@@ -57,12 +57,15 @@ class OutputOptions:
 
     @property
     def place(self) -> Path:
-        """The output folder, or the folder in which a new one will be created."""
+        """The `output` folder if given, or else `output_dir`, where a new one will be created."""
         return self.output or self.output_dir
 
     @contextmanager
     def folder(self, command: str) -> Iterator[OutputFolder]:
-        """Open `output`, or else a new timestamped folder, which is removed if it stays empty."""
+        """Yield the folder to write results to: `output`, or else a new timestamped folder.
+
+        A timestamped folder is removed afterwards if nothing was written to it.
+        """
         if self.output is not None and is_run(self.output):
             raise ConfigError(
                 f"output={self.output} is a run's folder, where these results would be mistaken "
@@ -80,7 +83,7 @@ class OutputOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class PredictOptions(OutputOptions):
-    """The keys of `seglab predict`."""
+    """The command-line options of `seglab predict`."""
 
     input: Path
     format: Literal["palette", "cityscapes"] = "palette"
@@ -91,19 +94,19 @@ class PredictOptions(OutputOptions):
 
 @dataclass
 class Writer(ABC):
-    """Writes a task's output files for one `predict` command."""
+    """The base class for writing the output files of `seglab predict`. Each task has a subclass."""
 
     outputs: ClassVar[tuple[str, ...]]
-    """The names of the tables and sub-folders that the task may write."""
+    """The names of the CSV files and sub-folders that this writer may create."""
     summaries: ClassVar[tuple[str, ...]] = ()
-    """The files that describe all results in the folder, which every command rewrites last."""
+    """The files, such as areas.csv, that cover all images. Each command rewrites them last."""
 
     predictor: Predictor
     options: PredictOptions
     output: OutputFolder
     images: dict[str, Path]
     method: str
-    """A digest of the weights and the settings."""
+    """A hash of the weights and the prediction settings, to recognise reusable earlier results."""
 
     def __post_init__(self) -> None:
         self.files = self.file_names()
@@ -111,27 +114,36 @@ class Writer(ABC):
 
     @abstractmethod
     def file_names(self) -> dict[str, list[str]]:
-        """Return the files that will hold each image's result, by the image's name."""
+        """Map each input image's name to the output files that will hold its prediction."""
 
     @abstractmethod
     def write_image(self, predictor: Any, name: str, path: Path) -> Any:
-        """Predict an image and write its files. Threads call this with a replica as `predictor`."""
+        """Predict one image and write its output files.
+
+        Several threads may call this at once, each with its own copy of the `predictor`.
+        """
 
     @abstractmethod
     def finish(self, results: list[Any]) -> None:
-        """Write the tables, given what `write_image` returned for each readable image."""
+        """Write the final CSV files from `results`, the values that `write_image` returned."""
 
     def writing(self, file: str) -> AbstractContextManager[IO[bytes]]:
         """Open an output file, which gets its final name only once it is complete."""
         return self.output.writing(file, self.origins[file])
 
     def write(self, file: str, content: bytes, note: Any = None) -> None:
-        """Write an output file. The folder's manifest stores the `note`, for later commands."""
+        """Write an output file, and record it in the output folder's manifest.
+
+        `note` is JSON data, such as a mask's class areas, to save there for later commands.
+        """
         noted = "" if note is None else f" {json.dumps(note, separators=(',', ':'))}"
         self.output.write(file, content, self.origins.get(file, self.method) + noted)
 
     def note(self, file: str) -> Any:
-        """Return the note of a file, or None if it has none or the file has been changed."""
+        """Return the data that `write` saved in the manifest as this output file's `note`.
+
+        Returns None if there is no note, or if the file has been changed since.
+        """
         text = (self.output.origin(file) or "").partition(" ")[2]
         return json.loads(text) if text else None
 
@@ -143,10 +155,11 @@ def predict_files(
     method: str,
     other_outputs: Iterable[str] = (),
 ) -> Path:
-    """Write the results of each image and return the folder. Unreadable images raise at the end.
+    """Predict every input image, write the output files, and return the output folder.
 
-    Images that already have results from the same `method` are skipped. `other_outputs` are the
-    outputs of other tasks, which must not stay in the folder beside the new results.
+    `method` is a hash of the weights and settings. Images that already have results with this hash
+    are skipped. `other_outputs` names the files and folders that other tasks write, which must not
+    stay beside the new results. If any image is unreadable, `DataError` is raised at the end.
     """
     kinds = list(dict.fromkeys([*writer_type.outputs, *other_outputs]))
     images = predictor.dataset.inputs(_find_images(options, kinds))
@@ -178,13 +191,13 @@ def predict_files(
 
 
 def _find_images(options: PredictOptions, kinds: Sequence[str]) -> dict[str, Path]:
-    """Return the images of the input file, folder or glob, by their path relative to it."""
+    """Return the images that `input` (a file, folder or glob) matches, keyed by relative path."""
     if (place := options.input).is_file():
         return {place.name: place}
     store = Folder(Path())
     base = Path(store.fixed_part(str(place)))
     names = [Path(name).relative_to(base) for name in store.images(str(place))]
-    results, real = set(), base.resolve()  # Earlier results inside the input are not input.
+    results, real = set(), base.resolve()  # Skip earlier results in the input folder.
     for folder, parts in ((options.output_dir, ["."]), (options.output, kinds)):
         if folder is not None and real in folder.resolve().parents:
             results |= {folder.resolve().relative_to(real) / part for part in parts}
@@ -205,7 +218,10 @@ def _refuse_output_in_input(
 
 
 def _prepare_folder(writer: Writer, kinds: Sequence[str]) -> set[str]:
-    """Refuse or remove the files that conflict with this command. Return those that are done."""
+    """Prepare the output folder, and return the names of the output files that can be reused.
+
+    Existing files that conflict with this command raise an error, or are removed with `overwrite`.
+    """
     output, wanted, overwrite = writer.output, writer.origins, writer.options.overwrite
     written_kinds = {name.partition("/")[0] for name in wanted}
 
@@ -218,7 +234,7 @@ def _prepare_folder(writer: Writer, kinds: Sequence[str]) -> set[str]:
         for name in Folder(output.folder).files(kind, is_result)
         if kind in written_kinds or output.origin(name) is not None
     ]
-    # Files that would not be replaced count too: predictions must not mix with ground truth.
+    # Check even files that would not be overwritten: predictions must not mix with ground truth.
     output.check({*present, *wanted, *writer.summaries})
     done: set[str] = set()
     if not overwrite:  # Only an unfinished command with the same model and settings may continue.
@@ -237,7 +253,10 @@ def _prepare_folder(writer: Writer, kinds: Sequence[str]) -> set[str]:
 
 
 def _origins(files: dict[str, list[str]], images: dict[str, Path], method: str) -> dict[str, str]:
-    """Return a digest for each output file, of the method and of its input files' metadata."""
+    """Return a fingerprint for each output file, to tell later whether it is still up to date.
+
+    It combines `method`, the hash of the weights and settings, with the input files' metadata.
+    """
     states: dict[str, list[os.stat_result]] = defaultdict(list)
     for name, targets in files.items():
         stats = [file.stat() for file in (images[name], *sidecars(images[name])) if file.exists()]
@@ -247,7 +266,7 @@ def _origins(files: dict[str, list[str]], images: dict[str, Path], method: str) 
 
 
 def thread_count(predictor: Predictor) -> int:
-    """Return how many images may be predicted at once. A user's code may not be thread-safe."""
+    """Return how many threads to predict with: only 1 if custom code might not be thread-safe."""
     transforms = [each for member in predictor.members for _, each in member.pipeline.transforms]
     modules = [each for member in predictor.members for each in member.model.modules()]
     libraries = {type(each).__module__.partition(".")[0] for each in (*transforms, *modules)}
@@ -262,10 +281,10 @@ def thread_count(predictor: Predictor) -> int:
 def _in_threads(
     predictor: Predictor, images: dict[str, Path], work: Callable[[Predictor, str], None]
 ) -> Iterator[str]:
-    """Call `work` for each image, and yield its name when it is done.
+    """Call `work` for each image, and yield the image's name when it is done.
 
-    Small images run in parallel, so that no core waits while files are decoded and encoded.
-    Large images follow, one at a time.
+    Small images are processed in parallel threads, so that no core idles while files are decoded
+    and encoded. Large images are processed afterwards, one at a time.
     """
     count, torch_threads = min(thread_count(predictor), len(images)), torch.get_num_threads()
     remaining, replicas = dict(images), SimpleQueue[Predictor]()
@@ -302,7 +321,7 @@ def _replica(predictor: Predictor) -> Predictor:
     model = copy.deepcopy(predictor.model, {id(tensor): tensor for tensor in tensors})
     for layer in model.modules():
         if type(layer) is nn.Conv2d and layer.kernel_size == (1, 1) and layer.weight.is_cpu:
-            # The result is the same, but torch keeps using oneDNN when it has only one thread.
+            # Dilation leaves a 1 x 1 kernel unchanged, but makes torch use oneDNN on one thread.
             layer.dilation = (2, 2)
     return replace(predictor, model=model, others=list(map(_replica, predictor.others)))
 

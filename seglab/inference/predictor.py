@@ -1,4 +1,4 @@
-"""A trained model together with the preprocessing that its validation used."""
+"""The base class of predictors, which preprocess an image as in validation and run a model."""
 
 from __future__ import annotations
 
@@ -31,7 +31,11 @@ LARGEST_SCALE = 8
 
 @dataclass(frozen=True)
 class TTA:
-    """Test-time augmentation: class probabilities are averaged over these scales and the flip."""
+    """Test-time augmentation settings.
+
+    Class probabilities are averaged over the image resized by each of `scales` and, if `flip` is
+    set, over its horizontal flip too.
+    """
 
     scales: tuple[float, ...] = (1.0,)
     flip: bool = False
@@ -45,7 +49,7 @@ class TTA:
 
     @property
     def rescales(self) -> bool:
-        """Whether any scale differs from 1."""
+        """Whether test-time augmentation resizes the image, that is, `scales` is not just 1."""
         return self.scales != (1.0,)
 
 
@@ -54,25 +58,29 @@ NO_TTA = TTA()
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Predictor(ABC):
-    """A trained model, called on a path, a Pillow image or an (H, W, C) array of raw values.
+    """A trained model with its preprocessing. Call it on an image to get the prediction.
 
-    Validation and `evaluate` run the model through this class too. It must be in evaluation mode.
+    The image may be a path, a Pillow image or an (H, W, C) array of raw pixel values. Validation
+    and `evaluate` also run the model through this class. The model must be in eval mode.
     """
 
     onnx_axes: ClassVar[dict[str, dict[int, str]]]
-    """The names of the ONNX outputs, logits first, and of their dynamic axes."""
+    """The dynamic axes of each output of the ONNX export, by output name. The logits come first."""
 
     model: nn.Module
     labels: LabelScheme
     dataset: DataSet
-    """Defines how images are decoded. The dataset's files need not exist."""
+    """The dataset options, used to decode images as in training. Its files need not exist."""
     pipeline: Pipeline
     windows: Windows | None = None
     tta: TTA = NO_TTA
     others: Sequence[Predictor] = ()
-    """The other members of an ensemble, each with its separate preprocessing."""
+    """If this predictor is an ensemble, the other models, each with its own preprocessing."""
     read_as: DataSet | None = None
-    """In those members: the first member's dataset, which decodes each image for all of them."""
+    """In an ensemble, the first model's dataset, which decodes each image for all the models.
+
+    It is None in the first model's own predictor.
+    """
 
     @property
     def task(self) -> TaskName:
@@ -81,11 +89,15 @@ class Predictor(ABC):
 
     @abstractmethod
     def __call__(self, image: ImageInput, extras: Mapping[str, Array] | None = None) -> Any:
-        """Predict one image. `extras` are further inputs, such as depth, for an in-memory image."""
+        """Return the prediction for one image.
+
+        If the image is in memory and the model needs extra inputs such as depth, pass them by name
+        in `extras`.
+        """
 
     @property
     def members(self) -> list[Predictor]:
-        """This predictor, then the other members of its ensemble."""
+        """A list of this predictor followed by the other members of its ensemble, if any."""
         return [self, *self.others]
 
     def read(self, image: ImageInput, extras: Mapping[str, Array] | None = None) -> Sample:
@@ -118,21 +130,24 @@ class Predictor(ABC):
         )
 
     def prepare(self, sample: Sample) -> tuple[Sample, LazyImage]:
-        """Return the transformed sample, and its normalised image as a batch of one."""
+        """Preprocess a sample. Return the result, and its normalised image as a batch of one."""
         if self.read_as is not None:
             ranges = self.read_as.pixel_range, self.dataset.pixel_range
             sample = replace(sample, image=convert_range(sample.image, *ranges))
         return prepare_lazily(sample, self.pipeline, in_strips=isinstance(sample.image, Raster))
 
     def describe(self) -> dict[str, Any]:
-        """Return the windows and the TTA, for the `protocol` in metrics.json."""
+        """Return the sliding-window and test-time augmentation settings, for metrics.json."""
         tta = {"scales": list(self.tta.scales), "flip": self.tta.flip}
         windows = self.windows and self.windows.to_dict()
         return {"windows": windows, "tta": None if self.tta == NO_TTA else tta}
 
     @abstractmethod
     def onnx_outputs(self, logits: Tensor, align: Callable[[Tensor], Tensor]) -> tuple[Tensor, ...]:
-        """Return the graph's outputs. `align` undoes the pipeline's padding and resizing."""
+        """Compute the outputs of the exported ONNX graph from the model's logits.
+
+        `align` maps dense logits back onto the input image, by undoing any padding and resizing.
+        """
 
     def __repr__(self) -> str:
         kind = f"{len(self.members)} runs" if self.others else self.pipeline

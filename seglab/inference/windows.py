@@ -1,4 +1,4 @@
-"""Sliding-window inference in bounded memory: reading, resizing and blending by window."""
+"""Sliding-window inference in bounded memory: reading an image in parts and blending the logits."""
 
 from __future__ import annotations
 
@@ -24,9 +24,10 @@ ROWS_IN_A_BAND = 64
 
 
 class LazyImage:
-    """Stands in for a (1, C, H, W) tensor. Pixels are read and normalised only when it is sliced.
+    """An image that is sliced like a (1, C, H, W) tensor, but reads and normalises on demand.
 
-    A large image stays in its file, or in memory as integers, which are smaller than floats.
+    Until it is sliced, a large image stays in its file, or in memory as integers, which are smaller
+    than floats.
     """
 
     def __init__(self, pixels: Array, affine: ChannelAffine, dtype: torch.dtype) -> None:
@@ -34,7 +35,7 @@ class LazyImage:
         self.shape = (1, pixels.shape[2], *pixels.shape[:2])
 
     def __getitem__(self, key: tuple[Any, ...]) -> Tensor:
-        """Return the (1, C, rows, columns) floats that the key's last two slices select."""
+        """Return normalised (1, C, h, w) floats. Only the key's row and column slices are used."""
         values = torch.from_numpy(self._affine(np.asarray(self._pixels[key[-2:]])))
         return values.to(self._dtype).float().permute(2, 0, 1)[None]
 
@@ -43,7 +44,7 @@ class LazyImage:
         return self[..., :, :]
 
     def float(self) -> LazyImage:
-        """Do nothing, since slices are floats already."""
+        """Return self, in imitation of `Tensor.float`. Slices of this image are floats already."""
         return self
 
 
@@ -54,9 +55,10 @@ Images = Tensor | LazyImage
 def prepare_lazily(
     sample: Sample, pipeline: Pipeline, in_strips: bool = True
 ) -> tuple[Sample, LazyImage]:
-    """Return the transformed sample, and its normalised image as a batch of one.
+    """Preprocess a sample. Return the result, and its normalised image as a lazy batch of one.
 
-    With `in_strips`, the image is not loaded whole if the pipeline only rescales and normalises.
+    With `in_strips`, the image is never loaded whole, provided that the pipeline does no more than
+    rescale and normalise it.
     """
     body, affine = pipeline.split_normalisation()
     transforms = [transform for _, transform in body.transforms]
@@ -81,7 +83,7 @@ def _rescaled(sample: Sample, rescale: Rescale) -> Sample:
 
 @dataclass(frozen=True)
 class Windows:
-    """Windows of `size`, every `stride` pixels, given to the model `batch_size` at a time."""
+    """Sliding-window settings: window size and stride in pixels, and windows per forward pass."""
 
     size: Size
     stride: Size
@@ -101,7 +103,10 @@ class Windows:
         stride: PositiveInt | Size | None = None,
         batch_size: PositiveInt | None = None,
     ) -> Windows:
-        """By default windows overlap by a quarter, and a batch holds about a megapixel."""
+        """Create sliding-window settings, filling in the defaults.
+
+        By default, windows overlap by a quarter, and a batch of windows holds about a megapixel.
+        """
         height, width = (size, size) if isinstance(size, int) else size
         if stride is None:
             stride = (height - height // 4, width - width // 4)
@@ -111,15 +116,15 @@ class Windows:
         return cls((height, width), steps, batch_size)
 
     def to_dict(self) -> dict[str, list[int]]:
-        """Return the settings that affect the prediction, for the `protocol` in metrics.json."""
+        """Return the window size and stride, which affect the scores, for metrics.json."""
         return {"size": list(self.size), "stride": list(self.stride)}
 
 
 def spans(length: int, side: int, stride: int) -> list[tuple[range, Tensor]]:
-    """Return the windows along one axis, with blending weights that add up to 1 at every pixel.
+    """Place sliding windows along one axis, and return each one's pixels and blending weights.
 
-    The last window ends at the border. Weights fade towards a window's edges, where the model
-    sees least context.
+    The last window ends at the image's border. The weights add up to 1 at every pixel, and fade
+    towards a window's edges, where the model sees least context.
     """
     side = min(side, length)
     starts = [*range(0, length - side, stride), length - side]
@@ -136,10 +141,11 @@ def spans(length: int, side: int, stride: int) -> list[tuple[range, Tensor]]:
 def blend(
     run: Callable[[list[tuple[range, range]]], Tensor], size: Size, columns: range, windows: Windows
 ) -> Iterator[Tensor]:
-    """Yield the blended logits of some columns of an image, as (K, rows, columns) bands.
+    """Run sliding windows over some `columns` of an image, and yield the blended logits.
 
-    `run` returns the logits of a batch of windows, given each window's rows and columns. Bands
-    come from the top down, and only one window's height of logits is in memory at a time.
+    The logits are yielded from the top down, in bands of shape (classes, rows, columns). Only one
+    window's height of them is in memory at a time. `run` receives the (rows, columns) of a batch of
+    windows, and returns their logits.
     """
     down = spans(size[0], windows.size[0], windows.stride[0])
     across = [
@@ -156,7 +162,7 @@ def blend(
     for (rows, row_weights), next_top in zip(down, next_tops, strict=True):
         for (span, column_weights), logits in zip(across, results, strict=False):
             if pending is None:
-                # Channels last, like the logits: adding across layouts is ten times slower.
+                # Channels-last like the logits, as adding mixed memory formats is ten times slower.
                 pending = logits.new_zeros(len(rows), len(columns), len(logits)).movedim(-1, 0)
             weights = torch.outer(row_weights.to(logits), column_weights.to(logits))
             inside = _overlap(span, columns)
@@ -166,12 +172,12 @@ def blend(
 
 
 def _overlap(first: range, second: range) -> slice:
-    """Return the pixels that two ranges share, counted from the start of the first."""
+    """Return the intersection of two ranges, as a slice relative to the start of the first."""
     return slice(max(second.start - first.start, 0), min(second.stop, first.stop) - first.start)
 
 
 def _flush_rows(pending: Tensor, finished: int) -> Iterator[Tensor]:
-    """Yield the rows that no later window touches, then move the others to the top."""
+    """Yield the first `finished` rows of the logit buffer, then shift the rest up to reuse it."""
     for rows in split(finished, ROWS_IN_A_BAND):
         yield pending[:, rows.start : rows.stop].clone()
     unfinished = pending[:, finished:].clone()
@@ -179,7 +185,10 @@ def _flush_rows(pending: Tensor, finished: int) -> Iterator[Tensor]:
 
 
 class RowReader:
-    """Reads rows from a stream of bands. A read may not start above the previous read."""
+    """Reads ranges of rows from logits that arrive as horizontal bands, from the top down.
+
+    Earlier rows are discarded, so a read may not start above the start of the previous read.
+    """
 
     def __init__(self, bands: Iterator[Tensor]) -> None:
         self._bands = bands
@@ -187,7 +196,7 @@ class RowReader:
         self._top = 0
 
     def read(self, rows: range) -> Tensor:
-        """Return the (K, rows, columns) logits of these rows."""
+        """Return the logits of these image rows, with shape (classes, rows, columns)."""
         while self._top + self._held.shape[1] < rows.stop:
             passed = min(rows.start - self._top, self._held.shape[1])
             bands = (self._held[:, passed:], next(self._bands))
@@ -198,7 +207,11 @@ class RowReader:
 
 @dataclass(frozen=True)
 class AxisResize:
-    """A bilinear resize of an axis from `before` to `after` pixels, for `part` only."""
+    """A bilinear resize of one image axis from `before` to `after` pixels, computed in part.
+
+    Only the output pixels in the range `part` are computed, so a large image can be resized in
+    pieces.
+    """
 
     before: int
     after: int
@@ -206,21 +219,24 @@ class AxisResize:
 
     @property
     def source(self) -> range:
-        """The pixels of the original axis that `part` is interpolated from."""
+        """The range of input pixels that is needed to interpolate the output range `part`."""
         if self.before == self.after:
             return self.part
         first, last = self._centres(torch.tensor([self.part[0], self.part[-1]])).tolist()
         return range(int(first), min(int(last) + 2, self.before))
 
     def apply(self, needed: Tensor, axis: int) -> Tensor:
-        """Resize the columns (`axis` -1) or rows (-2) of a tensor of the `source` pixels."""
+        """Compute the output pixels in `part` from `needed`, the input pixels in `source`.
+
+        `axis` is -1 to resize the width, or -2 to resize the height.
+        """
         if self.before == self.after:
             return needed
         centres = self._centres(torch.arange(self.part.start, self.part.stop)) - self.source.start
         low = centres.long().to(needed.device)
         high = (low + 1).clamp(max=needed.shape[axis] - 1)
         share = centres.frac().float().to(needed.device)
-        # With the channels last, as models leave them, each pixel is one block to copy.
+        # Models return channels-last tensors, in which each pixel is one contiguous block to copy.
         pixels = needed.movedim(-3, -1)
         start, end = (pixels.index_select(axis - 1, index) for index in (low, high))
         return start.lerp_(end, share.view(-1, *[1] * -axis)).movedim(-1, -3)
@@ -235,11 +251,11 @@ def crop(image: Images, rows: range, columns: range) -> Tensor:
 
 
 def resize_part(needed: Tensor, down: AxisResize, across: AxisResize) -> Tensor:
-    """Compute one window of a bilinear resize from its source rows and columns."""
+    """Compute one rectangle of a bilinearly resized image from the `needed` input pixels."""
     return down.apply(across.apply(needed, -1), -2)
 
 
 def split(length: int, longest: int) -> list[range]:
-    """Split an axis into the fewest near-equal parts of at most `longest` pixels."""
+    """Split `range(length)` into the fewest near-equal ranges that are no longer than `longest`."""
     count = -(-length // max(longest, 1))
     return [range(length * i // count, length * (i + 1) // count) for i in range(count)]

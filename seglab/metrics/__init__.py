@@ -1,1 +1,1 @@
-"""The parts of scoring that do not depend on the task. Each task defines its own metrics."""
+"""The metrics code that all tasks share. Each task's own metrics are in `seglab.tasks`."""

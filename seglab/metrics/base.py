@@ -1,4 +1,4 @@
-"""The base class of a task's scorer, which computes the metrics and ranks the images."""
+"""`Scorer`, the base class for computing a task's metrics and finding its worst predictions."""
 
 from __future__ import annotations
 
@@ -21,47 +21,51 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 MAX_UNITS = 2000
-"""The bootstrap pools the groups into at most this many units, which bounds its memory."""
+"""The most units that the bootstrap resamples. More image groups are pooled, to bound memory."""
 PANEL_SIDE = 512
 
 ClassCounts = tuple[Array, Array, Array]
-"""For each class: the true positives, the actual positives and the predicted positives."""
+"""Three arrays with a count per class: true positives, actual positives and predicted positives."""
 
 
 class ImageResult(NamedTuple):
-    """One image's entry in the ranking. The lowest `quality` is the worst."""
+    """How well one image was predicted. Sorting puts the worst image (lowest `quality`) first."""
 
     quality: float
     position: int
-    """The image's position in the split."""
+    """The image's index within the split that is being scored."""
     truth: Label
     predicted: Label
-    """For a mask, `truth` and `predicted` are the pair of classes confused on most pixels."""
+    """The predicted label. For a mask, `truth` and this are the most confused pair of classes."""
     cells: tuple[Any, ...]
-    """The image's row in images.csv, after its name."""
+    """The values in the image's row of images.csv, apart from the first column, its name."""
 
 
 @dataclass(eq=False)
 class Scorer(ABC):
-    """Accumulates a task's metrics over one pass through a split, and ranks the split's images.
+    """Accumulates a task's metrics over a split, and ranks its images by prediction quality.
 
-    Every tensor attribute must be an accumulator, because `tensors` are summed over the ranks.
+    In distributed runs every tensor attribute is summed over the ranks, so a subclass may store
+    only running totals as tensors.
     """
 
     header: ClassVar[tuple[str, ...]]
-    """The column names of images.csv."""
+    """The column names of images.csv, the table of per-image scores."""
     dice_name: ClassVar[str] = "dice"
     """The name under which the Dice score, which equals F1, is reported."""
 
     source: Source
     groups: Array
-    """Each sample's group number. The confidence interval resamples whole groups."""
+    """For each sample, the index of its group of related images, such as those of one patient.
+
+    The bootstrap confidence interval resamples whole groups, not single images.
+    """
     predictor: Any
-    """An instance of the task's `predictor_type`, which runs the model."""
+    """The task's `Predictor`, which runs the model that is being scored."""
     worst: int
-    """The number of images that `figure` shows."""
+    """How many of the worst-predicted images the `figure` method shows."""
     finds_label_issues: bool = False
-    """Whether to rank the images for `label_issues`, which may be slower."""
+    """Whether to rank the images by how likely they are to be mislabelled, which may be slower."""
 
     def __post_init__(self) -> None:
         self.labels = self.source.labels
@@ -73,19 +77,22 @@ class Scorer(ABC):
 
     @abstractmethod
     def update(self, batch: Batch) -> None:
-        """Run the model on a batch, and count each row that is not padding."""
+        """Run the model on a batch and add it to the metrics, skipping samples that only pad it."""
 
     @abstractmethod
     def update_from_logits(self, logits: Tensor, batch: Batch) -> None:
-        """Count a batch whose logits have already been computed."""
+        """Add a batch to the metrics, given logits that were already computed for it."""
 
     @abstractmethod
     def update_from_sample(self, position: int, sample: Sample, members: Sequence[Any]) -> None:
-        """Predict an untransformed sample with these members of the ensemble, and count it."""
+        """Preprocess and predict one raw sample, and add it to the metrics.
+
+        `position` is its index in the split. `members` are the predictors to average over.
+        """
 
     @abstractmethod
     def scores(self, split: str, resolution: str) -> Scores:
-        """Return the scores of everything counted so far."""
+        """Compute the metrics over all the samples that have been added so far."""
 
     @abstractmethod
     def confusion_figure(self) -> Figure:
@@ -93,25 +100,25 @@ class Scorer(ABC):
 
     @abstractmethod
     def panels(self) -> list[tuple[int, list[Array]]]:
-        """Return the position of each of the worst images, and the RGB panels that show it."""
+        """Return, for each worst-predicted image, its index and the RGB views that display it."""
 
     @abstractmethod
     def figure(self) -> Figure:
-        """Plot the worst images."""
+        """Plot the worst-predicted images with their ground truth and predictions."""
 
     def add_benchmark_scores(self) -> None:  # noqa: B027 (optional to override)
-        """Also compute the official scores of the source's benchmark. `evaluate` calls this."""
+        """Turn on the dataset's official metrics, such as Cityscapes' iIoU, for `evaluate`."""
 
     def tensors(self) -> list[Tensor]:
-        """Return the accumulators. Sum each in place over all ranks before calling `scores`."""
+        """Return the running totals, to be summed in place over all ranks before `scores`."""
         return [value for value in vars(self).values() if isinstance(value, Tensor)]
 
     def rows(self) -> list[tuple[Any, ...]]:
-        """Return the rows of images.csv, worst first."""
+        """Return the rows of images.csv, the table of per-image scores, worst image first."""
         return [(self.source.id(each.position), *each.cells) for each in sorted(self._results)]
 
     def label_issues(self) -> dict[int, dict[str, Any]]:
-        """Return how strongly the model disagrees with each image's label, by position."""
+        """Return how strongly the model disagrees with each image's label, keyed by image index."""
         return {
             position: {
                 "file": self.source.name(position),
@@ -133,7 +140,10 @@ class Scorer(ABC):
     def _make_scores(
         self, counts: ClassCounts, resolution: str, others: dict[str, float], **fields: Any
     ) -> Scores:
-        """Add the scores that all tasks report to the task's `fields` and `others`."""
+        """Build `Scores` from a task's own metrics, adding Dice (or F1), precision and recall.
+
+        `others` holds the task's secondary metrics by name, and `fields` are passed to `Scores`.
+        """
         hits, truths, predicted = counts
         by_class = {
             self.dice_name: self._by_name(ratio(2 * hits, truths + predicted)),
@@ -171,5 +181,5 @@ def panel_size(size: Size) -> Size:
 
 
 def positions_of(batch: Batch) -> list[int]:
-    """Return the position in the split of each row of a batch, without the padding at its end."""
+    """Return the dataset index of each sample in a batch, omitting samples that only pad it."""
     return [position for position in batch["index"].tolist() if position >= 0]

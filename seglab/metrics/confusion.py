@@ -27,7 +27,8 @@ NAME_LENGTH = 24
 def confusion_matrix(truth: Tensor, prediction: Tensor, labels: LabelScheme) -> Tensor:
     """Count pixels by true class (rows) and predicted class (columns), and return a CPU tensor.
 
-    Pixels whose ground truth is ignored or void are skipped. Predicting void is an error.
+    Pixels whose ground truth is the ignore label or the void (unlabelled) class are skipped.
+    Predicting the void class for any other pixel counts as a misclassification.
     """
     if truth.shape != prediction.shape:
         raise ValueError(f"Ground truth is {tuple(truth.shape)}, not {tuple(prediction.shape)}.")
@@ -53,7 +54,10 @@ def confusion_matrix(truth: Tensor, prediction: Tensor, labels: LabelScheme) -> 
 
 
 def class_iou(counts: Array, void_class: int | None = None) -> Array:
-    """Return each class's IoU. It is NaN for void, and if neither present nor predicted."""
+    """Return each class's IoU from the confusion matrix `counts`.
+
+    The IoU is NaN for `void_class`, and for any class that is neither present nor predicted.
+    """
     hits = counts.diagonal()
     values = ratio(hits, counts.sum(0) + counts.sum(1) - hits)
     if void_class is not None:
@@ -64,9 +68,10 @@ def class_iou(counts: Array, void_class: int | None = None) -> Array:
 def confusion_figure(
     confusions: Mapping[tuple[int, int], int], truths: Mapping[int, int], labels: LabelScheme
 ) -> Figure:
-    """Plot the matrix with each row in per cent. Of many classes, only the most confused are shown.
+    """Plot a confusion matrix, with each row as percentages of its true class.
 
-    `confusions` has the non-zero counts by true and predicted class, and `truths` the class sizes.
+    If there are many classes, only those with the most errors are shown. `confusions` maps (true,
+    predicted) class pairs to their non-zero counts. `truths` maps each true class to its total.
     """
     from matplotlib.figure import Figure
 

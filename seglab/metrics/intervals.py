@@ -1,4 +1,4 @@
-"""95% confidence intervals of a score: the bootstrap over groups of images, and Wilson's."""
+"""95% confidence intervals for metrics, by bootstrapping groups of images or Wilson's method."""
 
 from __future__ import annotations
 
@@ -17,7 +17,11 @@ Interval = tuple[float, float]
 
 
 def bootstrap_interval(counts: Array, score: Callable[[Array], Array]) -> Interval:
-    """Bootstrap a score from a row of `counts` for each group. `score` takes rows of sums."""
+    """Return the 95% bootstrap interval of a metric that is computed from summed counts.
+
+    `counts` has one row for each group of images. `score` receives one row of summed counts for
+    each resample, and returns the metric for each.
+    """
     counts = counts[counts.any(axis=1)].astype(np.float64)
     return weighted_bootstrap_interval(len(counts), lambda draws: score(draws @ counts))
 
@@ -25,9 +29,11 @@ def bootstrap_interval(counts: Array, score: Callable[[Array], Array]) -> Interv
 def weighted_bootstrap_interval(
     groups: int, score: Callable[[Array], Array], resamples: int = RESAMPLES
 ) -> Interval:
-    """Bootstrap any `score`, which takes rows of how often each group was drawn.
+    """Return the 95% bootstrap interval of any metric, by resampling groups of images.
 
-    The percentile interval is too narrow for few groups, so it is widened by Student's t.
+    `score` receives a (resamples, groups) array of how often each group was drawn, and returns the
+    metric for each resample. The plain percentile interval is too narrow when there are few groups,
+    so it is widened with Student's t distribution.
     """
     from scipy.special import stdtrit
 
@@ -36,7 +42,7 @@ def weighted_bootstrap_interval(
     value = float(score(np.ones((1, groups)))[0])
     draws = np.random.default_rng(0).multinomial(groups, np.full(groups, 1 / groups), resamples)
     low, high = np.quantile(score(draws), [TAIL, 1 - TAIL]).tolist()
-    if math.isclose(low, high):  # All groups agree, as when there is no mistake at all.
+    if math.isclose(low, high):  # All resamples score the same, as with a perfect model.
         return wilson_interval(value, groups)
     widening = math.sqrt(groups / (groups - 1)) * stdtrit(groups - 1, 1 - TAIL) / NORMAL_QUANTILE
     low, high = value - max(value - low, 0) * widening, value + max(high - value, 0) * widening
@@ -44,7 +50,10 @@ def weighted_bootstrap_interval(
 
 
 def wilson_interval(share: float, count: int) -> Interval:
-    """Return the Wilson interval of a proportion of `count` trials. It is valid near 0 and 1."""
+    """Return the 95% Wilson interval of a proportion `share` observed in `count` trials.
+
+    Unlike the normal approximation, it stays valid for proportions near 0 and 1.
+    """
     weight = NORMAL_QUANTILE**2 / count
     centre, spread = share + weight / 2, math.sqrt(weight * (share * (1 - share) + weight / 4))
     low, high = (centre - spread) / (1 + weight), (centre + spread) / (1 + weight)

@@ -51,7 +51,7 @@ TITLES = {
 
 
 def ratio(part: Any, whole: Any) -> Array:
-    """Return `part / whole`, which is NaN without a warning where both are 0."""
+    """Return `part / whole` element-wise. 0 / 0 gives NaN without a NumPy warning."""
     with np.errstate(invalid="ignore", divide="ignore"):
         return np.asarray(np.true_divide(part, whole))
 
@@ -69,7 +69,7 @@ def percent(value: float | None) -> str:
 
 @dataclass(frozen=True)
 class Scores:
-    """The result of scoring a split. Scores run from 0 to 1; NaN means that one does not apply."""
+    """A model's metrics on one split. Scores run from 0 to 1, and are NaN where undefined."""
 
     name: str
     """The name of the main metric, such as `miou`."""
@@ -78,20 +78,20 @@ class Scores:
     samples: int
     split: str
     protocol: Mapping[str, Any]
-    """The conditions of the measurement, such as the label scheme, resolution and TTA."""
+    """The settings that the scores depend on: classes, resolution, test-time augmentation, etc."""
     others: Mapping[str, float] = field(default_factory=dict)
-    """Further scores of the whole split, such as Dice."""
+    """Secondary metrics over the whole split, such as Dice, by name."""
     breakdowns: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
-    """Further scores by class or category."""
+    """Secondary metrics for each class or category, as `{metric: {class name: score}}`."""
     loss: float | None = None
-    """The mean cross-entropy of a labelled pixel or image."""
+    """The cross-entropy, averaged over the labelled pixels (or images, in classification)."""
     interval: tuple[float, float] | None = None
     """The 95% confidence interval of the main metric."""
     groups: int | None = None
-    """How many independent groups the samples form."""
+    """The number of independent groups of images, such as patients, among the scored samples."""
 
     def to_dict(self) -> dict[str, Any]:
-        """Return the content of metrics.json, with None for NaN."""
+        """Return the scores as the dict that is saved as metrics.json. NaN becomes None."""
         breakdowns = {"per_class": self.per_class, **self.breakdowns}
         return {
             "metric": self.name,
@@ -112,13 +112,13 @@ class Scores:
         return TITLES.get(self.name, self.name)
 
     def with_protocol(self, **entries: Any) -> Scores:
-        """Return a copy with these entries added to the protocol. None removes an entry."""
+        """Return a copy with `entries` merged into its `protocol` dict. None removes a key."""
         removed = {key for key, value in entries.items() if value is None}
         merged = {**self.protocol, **entries}
         return replace(self, protocol={key: merged[key] for key in merged if key not in removed})
 
     def logged(self) -> dict[str, float]:
-        """Return the scores of the whole split under their logged names, such as `val/miou`."""
+        """Return the overall metrics to log, keyed by names such as `val/miou`."""
         values = {self.name: self.value, "loss": self.loss, **self.others}
         return {f"{self.split}/{name}": x for name, x in values.items() if x is not None}
 
@@ -128,7 +128,7 @@ def _without_nan(values: Mapping[str, float]) -> dict[str, float | None]:
 
 
 def score_table(metrics: Mapping[str, Any]) -> Group:
-    """Format the content of metrics.json in per cent: by class, then for the whole split."""
+    """Format a metrics.json dict as a Rich table of per-class and overall percentages."""
     main, per_class = metrics["metric"], metrics["per_class"]
     columns = [key for key in IN_COLUMNS if f"per_class_{key}" in metrics]
     names = [name for name, value in per_class.items() if value is not None]
@@ -171,13 +171,16 @@ def _notes(metrics: Mapping[str, Any]) -> Iterator[str]:
 
 @dataclass(frozen=True)
 class Result:
-    """A folder of results and its metrics.json. A notebook shows scores and predictions."""
+    """What `seglab.train` and `seglab.evaluate` return: the output folder and its metrics.json.
+
+    In a notebook, it is displayed as a table of scores and a figure of predictions.
+    """
 
     folder: Path
     metrics: dict[str, Any] = field(repr=False)
 
     def __fspath__(self) -> str:
-        """Return the folder, so that a run's result can be passed as a checkpoint."""
+        """Return the folder's path, so that this object can be passed as a checkpoint path."""
         return str(self.folder)
 
     @property

@@ -1,1 +1,1 @@
-"""The shipped networks, the wrappers around any network, and the loading of initial weights."""
+"""The built-in networks, wrappers that give any network one interface, and weight loading."""

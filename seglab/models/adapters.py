@@ -22,7 +22,7 @@ class Outputs(NamedTuple):
     """The result of a model's forward pass in training."""
 
     logits: Tensor
-    """The main logits. They are empty if the model returned only its loss."""
+    """The main head's logits, or an empty tensor if the model returned only a loss."""
     auxiliary: tuple[Tensor, ...] = ()
     """The logits of auxiliary heads, which are used only for the training loss."""
     loss: Tensor | None = None
@@ -32,13 +32,16 @@ class Outputs(NamedTuple):
 def training_outputs(
     model: nn.Module, images: Tensor, targets: Batch | None, stride: int = 1
 ) -> Outputs:
-    """Run an adapted model. With `targets`, a model that can compute its own loss does so."""
+    """Run the training forward pass of a model that is wrapped in an `Adapter`.
+
+    If `targets` is given and the network accepts labels, the network computes its own loss.
+    """
     labels = None if targets is None else targets.get("mask", targets.get("label"))
     return model(images, labels, all_outputs=True, stride=stride)
 
 
 def read_outputs(result: Any, with_loss: bool) -> Outputs:
-    """Split a tensor, mapping or sequence into logits, auxiliary logits and an optional loss."""
+    """Extract the logits, auxiliary logits and loss from a network's tensor, dict or tuple."""
     if isinstance(result, Mapping):
         main = [result[key] for key in LOGIT_KEYS if key in result]
         others = _tensors([value for key, value in result.items() if key != "loss"])
@@ -71,7 +74,10 @@ def _tensors(value: Any) -> list[Tensor]:
 
 
 class Adapter(nn.Module):
-    """Wraps the network `net`. `head` names the submodules of `net` that are not pretrained."""
+    """Wraps a network `net` so that it returns plain logits, whatever its own output format is.
+
+    `head` names the submodules of `net` that form its head, and so are not pretrained.
+    """
 
     def __init__(self, net: nn.Module, head: tuple[str, ...] = ()) -> None:
         super().__init__()
@@ -88,10 +94,10 @@ class Adapter(nn.Module):
         all_outputs: bool = False,
         stride: int = 1,
     ) -> Any:
-        """Return the logits, or with `all_outputs` the `Outputs`.
+        """Return the logits or, if `all_outputs` is set, also the auxiliary logits and the loss.
 
-        A network that accepts `labels` computes its own loss from them. With a `stride` above 1,
-        a segmenter may return logits that are smaller than the images by that factor.
+        A network that accepts `labels` computes its own loss from them. With a `stride` above 1, a
+        segmentation model may return logits that are smaller than the images by that factor.
         """
         given = {}
         if labels is not None and self.label_argument is not None:
@@ -100,12 +106,12 @@ class Adapter(nn.Module):
         return outputs if all_outputs else outputs.logits
 
     def head_parameters(self) -> Iterator[nn.Parameter]:
-        """Yield the parameters of the submodules that `head` names."""
+        """Yield the parameters of the network's head: the submodules listed in `self.head`."""
         for name in self.head:
             yield from self.net.get_submodule(name).parameters()
 
     def freeze(self, part: str) -> None:
-        """Stop training the encoder, if `part` is "encoder", or else the submodule of that name."""
+        """Freeze the weights of `part`, which is "encoder" or the name of a submodule."""
         frozen = set(parameters_of_part(self, part))
         for parameter in frozen:
             parameter.requires_grad_(False)
@@ -114,7 +120,7 @@ class Adapter(nn.Module):
         self.train(self.training)
 
     def train(self, mode: bool = True) -> Adapter:
-        """Set the mode, but keep frozen modules in eval mode so that their statistics stay."""
+        """Set train or eval mode. Frozen modules stay in eval mode, to keep batch norm frozen."""
         super().train(mode)
         for name in self.frozen:
             self.get_submodule(name).eval()
@@ -137,7 +143,11 @@ class ClassifierAdapter(Adapter):
 
 
 class SegmenterAdapter(Adapter):
-    """Wraps a segmenter: pads images to a multiple of `multiple`, and crops the logits back."""
+    """Wraps a segmentation network so that it accepts images of any size.
+
+    Images are padded to a multiple of `multiple` pixels. The logits are upsampled to the padded
+    size, then cropped back to the images' size.
+    """
 
     def __init__(self, net: nn.Module, multiple: int = 32, head: tuple[str, ...] = ()) -> None:
         super().__init__(net, head)
@@ -151,7 +161,7 @@ class SegmenterAdapter(Adapter):
         fits = isinstance(below, int) and isinstance(right, int) and below == right == 0
         padded = images if fits else F.pad(images, (0, right, 0, below))
         outputs = super()._run(padded, labels, all_outputs, stride)
-        if outputs.loss is not None:  # Training uses nothing else.
+        if outputs.loss is not None:  # Training then uses only the loss, not the logits.
             return outputs
         size = padded.shape[-2:]
         if fits and stride > 1:  # Upsampling to pixels that a strided loss skips is wasted work.

@@ -17,7 +17,7 @@ TRIAL_SIZES = ((64, 96), (97, 230))
 
 
 def create_timm_network(name: str, pretrained: bool, **options: Any) -> Any:
-    """Call `timm.create_model`, and explain any failure."""
+    """Call `timm.create_model`, and turn any failure into an error that explains the cause."""
     import timm
 
     name = timm_name(name)
@@ -25,9 +25,10 @@ def create_timm_network(name: str, pretrained: bool, **options: Any) -> Any:
 
 
 def create_network(make: Callable[[bool], nn.Module], name: str, pretrained: bool) -> Any:
-    """Return `make(pretrained)`.
+    """Build a network by calling `make(pretrained)`, and raise a clear error if that fails.
 
-    If that fails, a second try without weights shows whether the options or the download failed.
+    After a failure with pretrained weights, the network is built again without them, to find out
+    whether the options or the download caused it.
     """
     if pretrained:
         try:
@@ -59,7 +60,11 @@ def timm_name(name: str) -> str:
 def validate_input_size(
     model: nn.Module, name: str, channels: int, size: Size | Literal["any"]
 ) -> None:
-    """Try the model on inputs of `size`, if the timm network `name` has a fixed input size."""
+    """Raise `ConfigError` if a model cannot process images of `size`.
+
+    The check is a trial forward pass. It runs only if timm lists the network `name` as having a
+    fixed input size.
+    """
     import timm
 
     config = timm.get_pretrained_cfg(name.removeprefix("tu-"))

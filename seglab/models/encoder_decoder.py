@@ -1,4 +1,4 @@
-"""The architectures of segmentation-models-pytorch."""
+"""A wrapper for the architectures of segmentation-models-pytorch, such as UNet and FPN."""
 
 from __future__ import annotations
 
@@ -64,7 +64,7 @@ class EncoderDecoder(nn.Module):
         return self.net(images)
 
     def head_parameters(self) -> Iterator[nn.Parameter]:
-        """Yield the parameters that are not pretrained."""
+        """Yield the parameters of the decoder and segmentation head, which are not pretrained."""
         yield from self.net.decoder.parameters()
         yield from self.net.segmentation_head.parameters()
 
@@ -85,7 +85,10 @@ def smp_encoder_name(encoder: str) -> str:
 
 
 def smp_architecture(architecture: str, options: Collection[str]) -> Any:
-    """Return the library's class for an architecture, after validating the names of its options."""
+    """Return the segmentation-models-pytorch class of an architecture, such as `unet`.
+
+    Raises `ConfigError` if the architecture, or any option name in `options`, is unknown.
+    """
     import segmentation_models_pytorch as smp
 
     classes, name = smp.MODEL_ARCHITECTURES_MAPPING, architecture.lower()

@@ -1,4 +1,4 @@
-"""The segmenters and classifiers of the transformers library."""
+"""Support for segmentation and classification models from Hugging Face's transformers library."""
 
 from __future__ import annotations
 
@@ -16,8 +16,9 @@ DESCRIPTION = "transformers_description"
 class TransformersModel(nn.Module):
     """Wraps the transformers model `net`, and stores its class and config in the state dict.
 
-    The library's losses are plain cross-entropy with a fixed ignore label, and are NaN if every
-    pixel is ignored. So seglab's loss is used, unless a user's subclass overrides `forward`.
+    The loss built into a transformers model is plain cross-entropy with a fixed ignore label, and
+    is NaN if every pixel is ignored. So seglab's loss is used instead, unless `net` is a user's
+    subclass that overrides `forward`.
     """
 
     def __init__(self, net: Any) -> None:
@@ -45,13 +46,13 @@ class TransformersModel(nn.Module):
         return (parameter for parameter in self.parameters() if parameter not in encoder)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any, **more: Any) -> None:
-        # Keep this model's own description, even when the weights come from another model.
+        # Keep this model's stored class and config, even when loading another model's weights.
         state_dict[prefix + DESCRIPTION] = self.get_buffer(DESCRIPTION)
         super()._load_from_state_dict(state_dict, prefix, *args, **more)
 
 
 def is_from_transformers(target: Any) -> bool:
-    """Return whether this is a function or class of transformers, or a subclass of one."""
+    """Return whether `target` comes from the transformers library, or subclasses a class of it."""
     kinds = getattr(target, "__mro__", [target])
     return any(str(getattr(kind, "__module__", "")).startswith("transformers.") for kind in kinds)
 

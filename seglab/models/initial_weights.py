@@ -1,4 +1,7 @@
-"""Loading `init_from` weights from any program's file, without running code that the file names."""
+"""Loading initial weights (the `init_from` option) from seglab's or third-party checkpoints.
+
+No code that a pickled file refers to is run.
+"""
 
 from __future__ import annotations
 
@@ -30,12 +33,15 @@ TENSOR_BUILDERS = ("_rebuild_tensor_v2", "_rebuild_parameter")
 
 
 def is_seglab_checkpoint(path: Path) -> bool:
-    """Return whether seglab wrote this file or run, so that it records its training data."""
+    """Return whether `path` is a seglab checkpoint or run, rather than third-party weights.
+
+    Only seglab's checkpoints record which data they were trained on.
+    """
     return _has_seglab_keys(_read_file(find_checkpoint(path)))
 
 
 def transfer_weights(path: Path, model: nn.Module) -> None:
-    """Copy each tensor of a file into the model, wherever the name and the shape match."""
+    """Initialise a model from a weights file, copying each tensor whose name and shape match."""
     content = _read_file(find_checkpoint(path))
     offered = (
         load_checkpoint(path).weights
@@ -59,9 +65,11 @@ def transfer_weights(path: Path, model: nn.Module) -> None:
 def matching_weights(
     offered: Mapping[str, Tensor], state: Mapping[str, Tensor]
 ) -> dict[str, Tensor]:
-    """Return the `offered` tensors that fit the model's `state` dict, under its keys.
+    """Match the `offered` tensors of a file to a model's `state` dict, by name and shape.
 
-    One key prefix, such as `module.`, is replaced by another: the pair that matches most elements.
+    Returns the matching tensors under the model's keys. The file and the model may use different
+    key prefixes, such as `module.` and `net.`. The pair of prefixes that matches the most tensor
+    elements is chosen.
     """
     places = defaultdict(list)
     for name, tensor in state.items():
@@ -126,7 +134,10 @@ def _find_state_dict(content: Any, path: Path) -> dict[str, Tensor]:
 
 
 def _refuse_unsafe_archive(path: Path) -> None:
-    """Refuse TorchScript, which `torch.load` would run, and links, which it would extract."""
+    """Raise if a weights file is unsafe to pass to `torch.load`.
+
+    `torch.load` would run a TorchScript program, and would extract the links in a tar archive.
+    """
     with path.open("rb") as file:
         is_zip = file.read(4) == b"PK\x03\x04"
         file.seek(0)
@@ -140,7 +151,7 @@ def _refuse_unsafe_archive(path: Path) -> None:
 
 
 class _Inert:
-    """A placeholder for any class or function in a pickle. It ignores all its arguments."""
+    """A harmless stand-in for a class or function that a pickle names. It ignores its arguments."""
 
     def __init__(self, *args: Any, **options: Any) -> None:
         pass
@@ -152,7 +163,11 @@ class _Inert:
 
 
 class _Unpickler(pickle.Unpickler):
-    """Imports nothing. It returns only new or immutable objects, as a pickle can modify them."""
+    """An unpickler that rebuilds tensors but imports nothing, so that a file cannot run code.
+
+    `find_class` returns only new or immutable objects, because a pickle can modify what it is
+    given.
+    """
 
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) == ("collections", "OrderedDict"):

@@ -17,7 +17,7 @@ NUMBERED_LAYER = re.compile(
 
 
 def head_parameters(model: nn.Module) -> set[nn.Parameter]:
-    """Return the parameters that any `head_parameters` method in the model yields."""
+    """Return a model's head parameters, as declared by its modules' `head_parameters` methods."""
     methods = (getattr(module, "head_parameters", None) for module in model.modules())
     return {parameter for method in methods if method for parameter in method()}
 
@@ -31,9 +31,10 @@ def conventional_head(net: nn.Module) -> tuple[str, ...]:
 
 
 def encoder_parameters(model: nn.Module, key: str) -> dict[str, nn.Parameter]:
-    """Return the parameters outside the head, by name. `key` is the config key to name in errors.
+    """Return the encoder's parameters by name: all the parameters that are not in the head.
 
-    If the model declares no head, they are those of the submodule called `encoder` or `backbone`.
+    If the model has no `head_parameters` method, the encoder is the submodule called `encoder` or
+    `backbone`. If there is none either, the error names `key`, the option that needed the encoder.
     """
     for module in model.modules():
         if callable(method := getattr(module, "head_parameters", None)) and (head := set(method())):
@@ -48,7 +49,7 @@ def encoder_parameters(model: nn.Module, key: str) -> dict[str, nn.Parameter]:
 
 
 def parameters_of_part(adapter: nn.Module, part: str) -> list[nn.Parameter]:
-    """Return the parameters that `model.freeze=part` freezes."""
+    """Return the parameters of `part`, which is "encoder" or a submodule's name, for freezing."""
     if part == "encoder":
         return list(encoder_parameters(adapter, "model.freeze").values())
     modules = {re.sub(r"^(net(\.|$))+", "", name): x for name, x in adapter.named_modules()}
@@ -59,10 +60,11 @@ def parameters_of_part(adapter: nn.Module, part: str) -> list[nn.Parameter]:
 
 
 def layers_below_head(model: nn.Module) -> dict[nn.Parameter, int]:
-    """Return each encoder parameter's depth: 1 in the last block or stage, highest in the stem.
+    """Return how many layers below the head each encoder parameter is, for layer-wise LR decay.
 
-    The layer is the first number in a name such as `blocks.3` or `layer2`. A parameter without a
-    number belongs to the same layer as the parameter before it.
+    The last block or stage has depth 1, and the stem has the greatest depth. A parameter's layer is
+    the first number in a name such as `blocks.3` or `layer2`. A parameter without such a number
+    belongs to the same layer as the parameter before it.
     """
     numbers, number = {}, -1
     for name, parameter in encoder_parameters(model, "optimizer.layer_decay").items():

@@ -15,10 +15,11 @@ CENTRED_SMP_ENCODERS = ("inceptionv4", "inceptionresnetv2", "xception")
 
 
 def preprocessing_of(model: Mapping[Any, Any], channels: int, may_fetch: bool) -> dict[str, Any]:
-    """Return the weights' `mean`, `std`, `crop_pct`, `crop_mode` and `interpolation`, if known.
+    """Return the preprocessing settings that a model's pretrained weights were trained with.
 
-    `model` is the config group. ImageNet's statistics are left out, since they are the default.
-    `may_fetch` allows the download of a transformers model's preprocessor config.
+    The result holds those of `mean`, `std`, `crop_pct`, `crop_mode` and `interpolation` that are
+    known. ImageNet's mean and std are left out, since they are the default. `model` is the `model`
+    section of the config. `may_fetch` allows downloading a transformers preprocessor config.
     """
     found = dict(_published_settings(model, may_fetch))
     for key, default in IMAGENET.items():

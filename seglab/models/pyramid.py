@@ -1,4 +1,4 @@
-"""A light feature pyramid on any timm encoder, made to learn quickly on a CPU."""
+"""A lightweight feature pyramid network (FPN) on a timm encoder, made to train fast on a CPU."""
 
 from __future__ import annotations
 
@@ -61,13 +61,16 @@ class Pyramid(nn.Module):
         return self.head(merged, images)
 
     def head_parameters(self) -> Iterator[nn.Parameter]:
-        """Yield the parameters that are not pretrained."""
+        """Yield the parameters of all layers after the encoder, which are not pretrained."""
         for part in (self.lateral, self.smooth, self.head):
             yield from part.parameters()
 
 
 class DetailHead(nn.Module):
-    """Adds half-resolution image features to the pyramid's, and predicts full-size logits."""
+    """A head that predicts full-resolution logits, so that thin shapes are not lost.
+
+    It adds half-resolution features of the input image to the upsampled decoder features.
+    """
 
     def __init__(self, in_channels: int, width: int, classes: int) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""timm's classifiers."""
+"""A wrapper for the image classification models of the timm library."""
 
 from __future__ import annotations
 
@@ -29,6 +29,6 @@ class TimmClassifier(nn.Module):
         return self.net(images)
 
     def head_parameters(self) -> Iterator[nn.Parameter]:
-        """Yield the parameters that are not pretrained."""
+        """Yield the parameters of the final classification layer, which is trained as the head."""
         heads = self.net.get_classifier()
         return nn.ModuleList(heads if isinstance(heads, tuple) else [heads]).parameters()

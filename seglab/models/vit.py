@@ -1,4 +1,4 @@
-"""A plain vision transformer, such as DINOv2, with a light head."""
+"""A plain vision transformer (ViT), such as DINOv2, with a head to segment or to classify."""
 
 from __future__ import annotations
 
@@ -41,10 +41,11 @@ class PointwiseLinear(nn.Linear):
 
 
 class FeatureCache:
-    """Encoder features in RAM, keyed by a hash of the image. A full cache adds no more entries.
+    """A RAM cache of a frozen encoder's features, keyed by a hash of the input image.
 
-    Images are encoded one at a time and features are always rounded to float16. So the result is
-    the same whether or not it was cached, and a resumed run stays exact.
+    Once it is full, no more entries are added. Images are encoded one at a time and features are
+    always rounded to float16. So a cache hit and a miss give the same result, and a resumed run
+    matches an uninterrupted one exactly.
     """
 
     def __init__(self) -> None:
@@ -73,10 +74,11 @@ class FeatureCache:
 
 
 class PlainViT(nn.Module):
-    """A timm ViT `encoder` that takes any image size, with a head on three of its blocks.
+    """A timm ViT `encoder` for any image size, with a head fed by three of its blocks' outputs.
 
-    With `segments`, the head is a decoder that is `decoder_channels` wide. Otherwise it is a linear
-    classifier on pooled tokens. `remember` caches the features, and needs a frozen encoder.
+    If `segments` is true, the head is a segmentation decoder that is `decoder_channels` wide.
+    Otherwise it is a linear classifier on pooled tokens. `remember` caches the encoder's features
+    during training, and needs a frozen encoder.
     """
 
     def __init__(
@@ -133,7 +135,7 @@ class PlainViT(nn.Module):
         return self.head(features, images) if self.segments else self.head(features)
 
     def head_parameters(self) -> Iterator[nn.Parameter]:
-        """Yield the parameters that are not pretrained."""
+        """Yield the parameters of the head on top of the ViT, which are not pretrained."""
         return self.head.parameters()
 
     def _encode(self, images: Tensor) -> Tensor:
@@ -151,7 +153,7 @@ class PlainViT(nn.Module):
 
 
 class _Decoder(nn.Module):
-    """Classifies the patch features, and refines the boundaries with features of the image."""
+    """A segmentation head that classifies ViT patches, then refines edges using the image."""
 
     def __init__(self, features: int, width: int, in_channels: int, classes: int) -> None:
         super().__init__()
@@ -188,9 +190,10 @@ class _BatchNorm(nn.BatchNorm1d):
 
 
 def _linear_head(features: int, classes: int) -> nn.Sequential:
-    """Return batch norm and a zero-initialised linear layer.
+    """Return a classification head: batch norm, then a zero-initialised linear layer.
 
-    The norm lets one learning rate suit all encoders. Random weights would disturb their features.
+    The batch norm lets one learning rate suit every encoder. The weights start at zero because the
+    gradients from random weights would disturb the encoder's pretrained features.
     """
     linear = nn.Linear(features, classes)
     for parameter in linear.parameters():

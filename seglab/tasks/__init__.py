@@ -1,6 +1,6 @@
-"""One package for each task, which owns the task's target, loss, metrics and predictions.
+"""The tasks, such as segmentation. Each is a package with its own loss, metrics and predictions.
 
-To add a task, add a package with these three modules. Then list it in `core/task_kinds.py`, list
+To add a task, add a package with the three modules below. List it in `core/task_kinds.py`, list
 its `Task`, `Predictor` and `Writer` classes in `parts.py`, and add its config to the `task` group.
 
 - `task.py`: the `LightningModule`, and the `Criterion` that reads the loss's target from a batch.

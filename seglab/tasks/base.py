@@ -1,4 +1,4 @@
-"""The base classes of a task: the `LightningModule`, and the criterion that it minimises."""
+"""The base classes for training a task: `Task`, a `LightningModule`, and `Criterion`, its loss."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ AVERAGE_WARMUP_STEPS = 10
 
 
 class OptimizerOptions(Protocol):
-    """What a task needs of the `optimizer` group."""
+    """The interface that a `Task` needs from the object built from the `optimizer` config."""
 
     @property
     def ema_decay(self) -> float | None: ...
@@ -42,7 +42,7 @@ class OptimizerOptions(Protocol):
 
 
 class LossOptions(Protocol):
-    """What a task needs of the `loss` group. `seglab.training.losses.Loss` implements it."""
+    """The interface that a `Task` needs from the configured loss, `seglab.training.losses.Loss`."""
 
     @property
     def mask_format(self) -> MaskFormat: ...
@@ -61,10 +61,11 @@ class LossOptions(Protocol):
 
 
 class Criterion(nn.Module, ABC):
-    """A loss bound to a dataset's labels and class weights, called as `criterion(logits, batch)`.
+    """Computes the configured loss with a dataset's class weights: `criterion(logits, batch)`.
 
-    After MixUp or CutMix, it returns the weighted mean of the losses against the two targets.
-    The loss's own parameters belong to this module, so they are optimised and saved.
+    A batch mixed by MixUp or CutMix has two targets, and the result is the weighted mean of the two
+    losses. If the loss has learnable parameters, they are registered in this module, so that they
+    are optimised and saved.
     """
 
     weights: Tensor
@@ -94,34 +95,42 @@ class Criterion(nn.Module, ABC):
 
     @abstractmethod
     def compute(self, logits: Tensor, batch: Batch, prefix: str) -> Tensor:
-        """Return the loss against the target whose keys in the batch start with `prefix`."""
+        """Return the loss of `logits` against one of the batch's targets.
+
+        `prefix` starts the target's keys in the batch. It is empty, except for the second target of
+        a MixUp or CutMix batch.
+        """
 
 
 @dataclass(frozen=True, kw_only=True)
 class Parts:
-    """The objects that seglab builds for a task, which keeps them as `self.parts`."""
+    """The model, loss, data and settings that seglab passes to a `Task`, stored as `self.parts`."""
 
     model: nn.Module
     criterion: nn.Module
-    """The task's `criterion_type`, built with the configured loss."""
+    """The loss module, an instance of the task's `criterion_type`."""
     optimizer: OptimizerOptions
     steps: int
     """The number of optimiser steps in the whole run."""
     data: DataModule
     val_groups: Array
-    """Each validation sample's group number. The confidence interval resamples whole groups."""
+    """For each validation sample, the index of its group of related images, such as a patient's.
+
+    The bootstrap confidence interval resamples whole groups, not single images.
+    """
     windows: Windows | None = None
     prefers_own_loss: bool = True
-    """Whether a model that can compute its own loss is asked to, in place of the criterion."""
+    """Whether to use the model's built-in loss, if it has one, instead of `criterion`."""
     stride: int = 1
     """The loss is computed on every `stride`-th row and column of the mask."""
     compile: bool = False
 
 
 class Task(pl.LightningModule):
-    """The base class of tasks. Subclass a task and override `training_step` to train differently.
+    """The `LightningModule` that trains and validates a model. Each task has a subclass.
 
-    `aux_weight` is the weight of each auxiliary head's loss, relative to the main head's.
+    To change how a model is trained, subclass a task and override `training_step`. `aux_weight` is
+    the weight of each auxiliary head's loss, relative to the main head's.
     """
 
     kind: ClassVar[TaskKind]
@@ -145,12 +154,12 @@ class Task(pl.LightningModule):
 
     @classmethod
     def check_loss(cls, loss: LossOptions, labels: LabelScheme | None = None) -> None:
-        """Raise `ConfigError` if the loss does not suit this task, or the labels if given."""
+        """Raise `ConfigError` if the loss cannot be used for this task or with these `labels`."""
         loss.check(cls.kind, labels)
 
     @property
     def scored_model(self) -> nn.Module:
-        """The model that is validated and saved: the moving average, if one is kept."""
+        """The model to validate and save: the EMA copy if EMA is on, or else the trained model."""
         return self.model if self.average is None else self.average
 
     def forward(self, images: Tensor) -> Tensor:
@@ -158,7 +167,7 @@ class Task(pl.LightningModule):
         return self.model(images)
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
-        """Return the loss of a batch, including that of any auxiliary heads."""
+        """Return the loss of a batch, including the weighted losses of any auxiliary heads."""
         # A model's own loss would ignore the second target of a mixed batch.
         targets = batch if self.parts.prefers_own_loss and "share" not in batch else None
         outputs = self._outputs(self.model, batch["image"], targets, self.parts.stride)
@@ -178,7 +187,7 @@ class Task(pl.LightningModule):
         optimizer = options.create(self)
 
         def factor(_: int) -> float:
-            """The learning rate factor depends only on the step, so resuming needs no state."""
+            """Compute the LR multiplier from `global_step` alone, so resuming needs no state."""
             return options.lr_factor(min(self.global_step, self.parts.steps), self.parts.steps)
 
         schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, factor)
@@ -193,7 +202,11 @@ class Task(pl.LightningModule):
     def begin_scoring(
         self, model: nn.Module, drawn: int = IMAGES_DRAWN, label_issues: bool = False
     ) -> None:
-        """Create a new `scorer` for the val split, whose figure shows the `drawn` worst images."""
+        """Start a validation pass of `model` by creating `self.scorer`, a metrics accumulator.
+
+        `drawn` is the number of worst-predicted images to plot. `label_issues` ranks the images by
+        how likely they are to be mislabelled.
+        """
         data, groups = self.parts.data, self.parts.val_groups
         predictor = self.predictor_type(
             model, data.labels, data.dataset, data.pipelines.eval, self.parts.windows
@@ -208,11 +221,11 @@ class Task(pl.LightningModule):
             self.scorer.update(batch)
 
     def on_validation_epoch_end(self) -> None:
-        # Shards differ in length, so the counts are summed once and not at each step.
+        # Ranks may run different numbers of batches, so their counts are summed only at the end.
         for counts in self.scorer.tensors() if self.trainer.world_size > 1 else ():
             counts.copy_(self.trainer.strategy.reduce(counts.to(self.device), reduce_op="sum"))
         self.scores = self.scorer.scores("val", self.parts.data.pipelines.resolution)
-        # The run's recorder gives these to the loggers, under the number of the finished step.
+        # A callback sends these scores to the loggers, under the number of the finished step.
         self.log_dict(self.scores.logged(), logger=False, sync_dist=True)
 
 

@@ -1,4 +1,4 @@
-"""Classification metrics: top-1, top-5 and per-class accuracy, and the ranking of images."""
+"""Classification metrics (top-1, top-5 and per-class accuracy), and finding the worst images."""
 
 from __future__ import annotations
 
@@ -34,7 +34,8 @@ class ClassificationScorer(Scorer):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        # Correct, true, predicted and top-5 counts. A matrix is too large for 20,000 classes.
+        # Per class: correct, true, predicted and top-5 counts. A confusion matrix would be too
+        # large for 20,000 classes.
         self._by_class = torch.zeros(4, self.labels.num_classes, dtype=torch.int64)
         self._by_unit = torch.zeros(len(self._losses), 2, dtype=torch.int64)
 
@@ -91,7 +92,11 @@ class ClassificationScorer(Scorer):
         )
 
     def confusion_figure(self) -> Figure:
-        """Plot, for the images of each class, its true positives and every false positive."""
+        """Plot the confusion matrix of true against predicted classes.
+
+        With several labels per image, each true class's row counts that class if it was predicted,
+        and every class that was wrongly predicted for the image.
+        """
         confusions, truths = Counter[tuple[int, int]](), Counter[int]()
         for each in self._results:
             present = classes_of(each.truth)

@@ -1,4 +1,4 @@
-"""Predicting an image's class probabilities, and writing them as a table."""
+"""Predicting the class probabilities of images, and writing the predictions to a CSV file."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ class Classification(Probabilities):
 
     @property
     def label(self) -> int:
-        """The number of the most probable class."""
+        """The index of the most probable class."""
         return int(self.probabilities.argmax())
 
     @property
@@ -60,7 +60,7 @@ class Classification(Probabilities):
 
 @dataclass(frozen=True, repr=False, eq=False)
 class ClassificationPredictor(Predictor):
-    """Returns a `Classification` for an image."""
+    """Runs a single-label classifier. Call it on an image to get a `Classification` result."""
 
     onnx_axes: ClassVar = {"logits": {0: "batch"}, "classes": {0: "batch"}}
 
@@ -76,13 +76,13 @@ class ClassificationPredictor(Predictor):
 
     @torch.no_grad()
     def run(self, images: Tensor) -> Tensor:
-        """Return the (N, K) logits of preprocessed images, averaged over the flip if it is on."""
+        """Return (N, classes) logits for a preprocessed batch, flip-averaged if `tta.flip`."""
         images = images.to(device_of(self.model)).float()
         views = [images, images.flip(-1)] if self.tta.flip else [images]
         return self._mean(torch.stack([self.model(view).float() for view in views]))
 
     def logits(self, sample: Sample, members: Sequence[Any]) -> Tensor:
-        """Return the (K,) logits of a sample, averaged over these members of the ensemble."""
+        """Return one sample's class logits, averaged over the ensemble predictors in `members`."""
         each = [member.run(member.prepare(sample)[1].read())[0] for member in members]
         return self._mean(torch.stack(each)).cpu()
 
@@ -95,12 +95,12 @@ class ClassificationPredictor(Predictor):
 
 
 class ClassificationWriter(Writer):
-    """Writes one table, with a row for each image."""
+    """Writes predictions.csv for `seglab predict`, with each image's class and its probability."""
 
     outputs = (TABLE,)
 
     def header(self) -> tuple[str, ...]:
-        """Return the table's column names."""
+        """Return the column names of predictions.csv."""
         return "file", "class", "label", "probability"
 
     def file_names(self) -> dict[str, list[str]]:

@@ -15,7 +15,7 @@ from seglab.tasks.classification.prediction import ClassificationPredictor
 
 
 class ClassificationCriterion(Criterion):
-    """The loss against a batch's labels, over the rows that are not padding."""
+    """Computes the classification loss of a batch, skipping samples that only pad the batch."""
 
     def compute(self, logits: Tensor, batch: Batch, prefix: str) -> Tensor:
         target = batch[prefix + "label"].long()
@@ -27,7 +27,7 @@ class ClassificationCriterion(Criterion):
 
 
 class ClassifierTask(Task):
-    """The base class of single-label and multi-label classification."""
+    """The base `LightningModule` of the single-label and multi-label classification tasks."""
 
     @classmethod
     def check_loss(cls, loss: LossOptions, labels: LabelScheme | None = None) -> None:
@@ -40,7 +40,10 @@ class ClassifierTask(Task):
 
 
 class ClassificationTask(ClassifierTask):
-    """Trains on batches of `image` and `label`. docs/loading.md lists a batch's other keys."""
+    """The `LightningModule` for single-label classification.
+
+    Each batch is a dict with `image` and `label`. docs/loading.md lists its other keys.
+    """
 
     kind = CLASSIFICATION
     monitor = "val/accuracy"

@@ -1,4 +1,4 @@
-"""Multi-label metrics: mean average precision and F1, and the ranking of images."""
+"""Multi-label metrics: mean average precision and F1, and finding the worst predictions."""
 
 from __future__ import annotations
 
@@ -21,13 +21,17 @@ from seglab.tasks.classification.metrics import ClassificationScorer
 
 MIN_RESAMPLES = 200
 MAX_SCORES_RESAMPLED = 200_000_000
-"""A large split gets fewer bootstrap resamples, so that its interval does not slow validation."""
+"""The budget for the mAP bootstrap, counted as resamples x images x classes.
+
+A large split therefore gets fewer resamples, so that its interval does not slow validation.
+"""
 
 
 class MultiLabelScorer(ClassificationScorer):
     """Computes mean average precision (mAP), and F1 at a probability threshold of 0.5.
 
-    Images are ranked by the lowest probability given to the correct yes or no for any class.
+    Images are ranked by their worst class: the one whose correct answer (present or absent) was
+    given the lowest probability.
     """
 
     dice_name = "f1"
@@ -92,10 +96,12 @@ def _interval(logits: Array, truths: Array, units: Array, value: float) -> Inter
 
 
 def average_precisions(scores: Array, truths: Array, units: Array, weights: Array) -> Array:
-    """Return the (R, K) average precisions of (N, K) `scores` against boolean `truths`.
+    """Return each class's average precision (AP) in each bootstrap resample.
 
-    Sample n counts `weights[r, units[n]]` times in row r, so one sort serves every resample.
-    Equal scores share a rank, and nothing is interpolated. NaN for a class with no image.
+    `scores` and the boolean `truths` have shape (samples, classes), and the result has shape
+    (resamples, classes). Sample n belongs to group `units[n]`, and resample r counts it `weights[r,
+    units[n]]` times, so one sort serves every resample. Tied scores share a rank, and precision is
+    not interpolated. The AP is NaN for a class with no positive sample.
     """
     by_unit = np.ascontiguousarray(weights.T, dtype=np.float64)
     columns = zip(scores.T, truths.T, strict=True)
@@ -107,7 +113,7 @@ def _average_precision(scores: Array, truth: Array, units: Array, by_unit: Array
     steps = np.searchsorted(thresholds, -scores)
 
     def entering(chosen: Array) -> Array:
-        """Sum the weights of the chosen samples by the highest threshold that each reaches."""
+        """For each threshold, sum the weights of the `chosen` samples that first pass it."""
         cells = np.ones(int(chosen.sum())), (steps[chosen], units[chosen])
         return csr_array(cells, shape=(len(thresholds), len(by_unit))) @ by_unit
 

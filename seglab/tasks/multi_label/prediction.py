@@ -1,4 +1,4 @@
-"""Predicting an independent probability for each class, and writing them as a table."""
+"""Predicting an independent probability for each class, and writing the results to a CSV file."""
 
 from __future__ import annotations
 
@@ -25,12 +25,12 @@ class MultiLabel(Probabilities):
 
     @property
     def classes(self) -> tuple[int, ...]:
-        """The numbers of the classes whose probability is above 0.5."""
+        """The indices of the classes whose probability is above 0.5."""
         return tuple((self.probabilities > 0.5).nonzero()[0].tolist())
 
     @property
     def names(self) -> tuple[str, ...]:
-        """The names of the predicted `classes`."""
+        """The names of the classes whose probability is above 0.5."""
         return tuple(self.labels.names[number] for number in self.classes)
 
     def __repr__(self) -> str:
@@ -38,14 +38,14 @@ class MultiLabel(Probabilities):
 
 
 class MultiLabelPredictor(ClassificationPredictor):
-    """Returns a `MultiLabel` for an image."""
+    """Runs a multi-label classifier. Call it on an image to get a `MultiLabel` result."""
 
     def __call__(self, image: ImageInput, extras: Mapping[str, Array] | None = None) -> MultiLabel:
         log_odds = self.logits(self.read(image, extras), self.members)
         return MultiLabel(log_odds.double().sigmoid().numpy(), self.labels)
 
     def _mean(self, logits: Tensor) -> Tensor:
-        # Probabilities would round to 0 or 1, and lose the ranking that mAP depends on.
+        # Average in log space: probabilities would round to 0 or 1, losing the ranking for mAP.
         return logsigmoid(logits).logsumexp(0) - logsigmoid(-logits).logsumexp(0)
 
     def onnx_outputs(self, logits: Tensor, align: Callable[[Tensor], Tensor]) -> tuple[Tensor, ...]:
@@ -53,7 +53,7 @@ class MultiLabelPredictor(ClassificationPredictor):
 
 
 class MultiLabelWriter(ClassificationWriter):
-    """Writes one table, with a row for each image and a column for each class."""
+    """Writes predictions.csv, with a row for each image and a probability column for each class."""
 
     def header(self) -> tuple[str, ...]:
         return "file", "classes", *self.predictor.labels.names

@@ -11,7 +11,7 @@ from seglab.tasks.multi_label.prediction import MultiLabelPredictor
 
 
 class MultiLabelCriterion(Criterion):
-    """The loss against a batch's multi-hot labels, over the rows that are not padding."""
+    """Computes the loss against multi-hot labels, skipping samples that only pad the batch."""
 
     def compute(self, logits: Tensor, batch: Batch, prefix: str) -> Tensor:
         labels = batch[prefix + "label"]
@@ -20,7 +20,10 @@ class MultiLabelCriterion(Criterion):
 
 
 class MultiLabelTask(ClassifierTask):
-    """Trains on batches of `image` and `label`, where a label has a 0 or 1 for each class."""
+    """The `LightningModule` for multi-label classification.
+
+    Each batch is a dict with `image` and `label`, where a label has a 0 or 1 for each class.
+    """
 
     kind = MULTI_LABEL
     monitor = "val/map"

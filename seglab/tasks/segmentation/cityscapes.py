@@ -25,41 +25,44 @@ from seglab.sources.source import Source
 log = logging.getLogger(__name__)
 
 VOID = len(CLASSES)
-"""The number that this module gives to a void prediction: one past the benchmark's classes."""
+"""The index that stands for a void (unlabelled) prediction: one past the last Cityscapes class."""
 INSTANCES_OF_A_LABEL = 1000
 CATEGORIES = tuple(dict.fromkeys(entry.category for entry in CLASSES))
 CATEGORY_OF = np.array([CATEGORIES.index(entry.category) for entry in CLASSES])
 
 
 def is_cityscapes(labels: LabelScheme) -> bool:
-    """Return whether these are the benchmark's classes, with or without void before them."""
+    """Return whether `labels` are the 19 Cityscapes classes, optionally after a void class."""
     return labels.names in (CITYSCAPES.names, CITYSCAPES_20.names)
 
 
 def label_ids(mask: Array, labels: LabelScheme) -> Array:
-    """Convert a mask of class numbers to the label ids that the official evaluator reads."""
+    """Convert a mask of class indices to the label ids that the Cityscapes evaluator reads."""
     ids = np.array([*(entry.label_id for entry in CLASSES), 0], np.uint8)
     return ids[_train_ids(labels)][mask]
 
 
 def _train_ids(labels: LabelScheme) -> Array:
-    """Return the benchmark's train id, or `VOID`, for each value that a mask may hold."""
+    """Return a lookup table from mask value to Cityscapes train id, or to `VOID` if it has none."""
     table = np.full(max(labels.ignore_label, 255) + 1, VOID, np.uint8)
     table[labels.num_classes - len(CLASSES) : labels.num_classes] = range(len(CLASSES))
     return table
 
 
 class CityscapesScores:
-    """Computes category IoU and, if every frame of the source has instance ids, the iIoU scores."""
+    """Computes the Cityscapes benchmark's category IoU and instance-weighted IoU (iIoU).
+
+    The iIoU is reported only if every image has ground-truth instance ids.
+    """
 
     def __init__(self, source: Source) -> None:
         self._frames = source.whole if isinstance(source.whole, CityscapesSource) else None
         self._positions, self._train_ids = source.positions, _train_ids(source.labels)
         self._weighted = np.zeros((VOID + 1, VOID + 1))
-        """Instance pixels by true and predicted class, weighted so that small ones count more."""
+        """A confusion matrix of instance pixels, in which small instances' pixels weigh more."""
 
     def add(self, position: int, prediction: Tensor) -> None:
-        """Count the instances of the frame at this position of the source."""
+        """Add the predicted mask of the image at index `position` to the iIoU counts."""
         if self._frames is None:
             return
         try:
@@ -83,7 +86,7 @@ class CityscapesScores:
                 self._weighted[train_id] += predicted * usual_size / predicted.sum()
 
     def added_to(self, scores: Scores, counts: Array) -> Scores:
-        """Return `scores` with the benchmark's scores added. `counts` is the confusion matrix."""
+        """Return `scores` plus the Cityscapes metrics. `counts` is the confusion matrix."""
         pixels = np.zeros((VOID + 1, VOID + 1))
         void_classes = len(counts) - len(CLASSES)
         pixels[: len(counts), : len(counts)] = np.roll(counts, -void_classes, axis=(0, 1))
@@ -108,6 +111,9 @@ def _by_category(matrix: Array) -> Array:
 
 
 def _instance_iou(weighted: Array, pixels: Array) -> list[float]:
-    """Return iIoU. False positives belong to no instance, so only they are not weighted."""
+    """Return each class's iIoU from the instance-weighted and the plain confusion matrix.
+
+    False positives belong to no instance, so they are counted from the plain matrix, `pixels`.
+    """
     false_positives = pixels.sum(0) - pixels.diagonal()
     return ratio(weighted.diagonal(), weighted.sum(1) + false_positives).tolist()

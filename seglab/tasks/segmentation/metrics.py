@@ -1,4 +1,4 @@
-"""Segmentation metrics: mIoU and the other pixel scores, and the ranking of images."""
+"""Segmentation metrics: mIoU and other per-pixel scores, and finding the worst predictions."""
 
 from __future__ import annotations
 
@@ -29,11 +29,15 @@ if TYPE_CHECKING:
 
 ERROR_COLOUR = (255, 40, 40)
 SMALL_CLASS_SHARE = 0.002
-"""A class that covers less of an image than this has a lower weight in the soft Dice score."""
+"""A class that covers less than this fraction of an image counts less in its soft Dice score."""
 
 
 class Agreement:
-    """A logits callback that sums one image's loss and, if `by_class`, its soft Dice terms."""
+    """Compares one image's logits with its ground truth, as they arrive in strips of rows.
+
+    Each call adds a strip to the cross-entropy. With `by_class`, it also adds to the per-class sums
+    from which the soft Dice score is computed.
+    """
 
     def __init__(self, truth: Tensor, labels: LabelScheme, by_class: bool = False) -> None:
         self._truth, self._labels = truth, labels
@@ -59,9 +63,10 @@ class Agreement:
 
     @property
     def disagreement(self) -> float | None:
-        """One minus the mean soft Dice score of the true and predicted classes, if `by_class`.
+        """How far the prediction is from the ground truth: 1 minus the mean soft Dice score.
 
-        Probabilities are squared, so that a low probability over a large area adds little.
+        The mean is over the classes that are present or predicted. Probabilities are squared, so
+        that a low probability over a large area adds little. It is None unless `by_class` was set.
         """
         if self._sums is None:
             return None
@@ -72,9 +77,10 @@ class Agreement:
 
 
 class SegmentationScorer(Scorer):
-    """Computes mIoU from one confusion matrix of the split, at the ground truth's resolution.
+    """Computes mIoU from one confusion matrix over the split, at the ground truth's resolution.
 
-    Images are ranked by pixel accuracy, or by soft Dice if the scorer finds label issues.
+    To find the worst predictions, images are ranked by pixel accuracy. When the scorer is looking
+    for mislabelled images, they are ranked by soft Dice score instead.
     """
 
     header = ("image", "pixel_accuracy", "miou", "labelled_pixels")
@@ -84,10 +90,10 @@ class SegmentationScorer(Scorer):
         classes = self.labels.num_classes
         self.matrix = torch.zeros(classes, classes, dtype=torch.int64)
         self._by_unit = torch.zeros(len(self._losses), 2 * classes, dtype=torch.int64)
-        """The intersection of each class, then the union of each, for the bootstrap."""
+        """For the bootstrap, a row per image group: class intersections, then class unions."""
         self._cityscapes: CityscapesScores | None = None
         self._shown: dict[ImageResult, tuple[Array, Array, Array]] = {}
-        """The image, ground truth and prediction of the worst results so far, at panel size."""
+        """Thumbnails of the image, ground truth and prediction of the worst results so far."""
 
     def add_benchmark_scores(self) -> None:
         if is_cityscapes(self.labels):
@@ -133,7 +139,7 @@ class SegmentationScorer(Scorer):
                 self._shown = {each: self._shown[each] for each in worst}
 
     def _rank(self, position: int, counts: Tensor, disagreement: float | None) -> ImageResult:
-        """Add an image to the ranking, given its confusion matrix, and return its entry."""
+        """Record how well an image was predicted, from its confusion matrix. Return the result."""
         pixels = int(counts.sum())
         accuracy = int(counts.trace()) / pixels
         miou = mean_of(class_iou(counts.numpy(), self.labels.void_class))
@@ -144,7 +150,7 @@ class SegmentationScorer(Scorer):
         return self._results[-1]
 
     def _shrunk(self, batch: Batch, row: int, *masks: Tensor) -> tuple[Array, Array, Array]:
-        """Return a row's image and its two masks at the size of a panel."""
+        """Return thumbnails of the image, ground truth and prediction of one sample in a batch."""
         box, size = _placements(batch)[row].image, panel_size((len(masks[0]), masks[0].shape[1]))
         step = max(max(box.size) // (4 * PANEL_SIDE), 1)
         down, across = (slice(each.start, each.stop, step) for each in box.slices)
@@ -208,5 +214,5 @@ class SegmentationScorer(Scorer):
 
 
 def _placements(batch: Batch) -> list[Placement]:
-    """Return how each image of a batch is aligned with its ground truth."""
+    """Return, for each image in a batch, the boxes that align it with its ground-truth mask."""
     return [Placement.from_rows(rows) for rows in batch["placement"].tolist()]

@@ -58,17 +58,17 @@ class Segmentation:
     """The predicted mask of an image. A notebook shows it as an overlay."""
 
     mask: Array
-    """(H, W) class numbers at the image's original size: uint8, or uint16 past 256 classes.
+    """(H, W) class indices at the image's original size: uint8, or uint16 past 256 classes.
 
     Nodata pixels, and pixels that the pipeline crops away, hold the ignore label.
     """
     labels: LabelScheme
     image: Array
-    """The image as it was read."""
+    """The input image as it was decoded, before any resizing or normalisation."""
     to_image: Callable[[Array], Array]
     """Converts `image` to 8-bit RGB for display."""
     georeference: Georeference | None = None
-    """The image's position on a map, if its file has one."""
+    """The GeoTIFF tags that locate the image on a map, or None if it is not georeferenced."""
 
     def areas(self) -> dict[str, Area]:
         """Return each class's area by name: in pixels, and in square metres if that is known."""
@@ -106,7 +106,7 @@ class Segmentation:
 
 
 class SegmentationPredictor(Predictor):
-    """Returns a `Segmentation` for an image."""
+    """Runs a segmentation model. Call it on an image to get a `Segmentation` result."""
 
     onnx_axes: ClassVar = {
         "logits": {0: "batch", 2: "height", 3: "width"},
@@ -124,7 +124,11 @@ class SegmentationPredictor(Predictor):
         extras: Mapping[str, Array] | None = None,
         probabilities: AbstractContextManager[IO[bytes]] | None = None,
     ) -> Segmentation:
-        """Predict one image. Its class probabilities are written to `probabilities` as a TIFF."""
+        """Predict the mask of one image.
+
+        If `probabilities` is given, the class probabilities are written as a TIFF to the file that
+        this context manager opens.
+        """
         georeference, reader = None, self
         if isinstance(image, str | os.PathLike):
             georeference = Georeference.of(Path(image).expanduser())
@@ -144,7 +148,7 @@ class SegmentationPredictor(Predictor):
 
     @cached_property
     def segmenter(self) -> Segmenter:
-        """Runs this predictor's model on preprocessed images."""
+        """The `Segmenter` that runs this predictor's model on preprocessed images."""
         return Segmenter(self.model, self.windows, self.tta, self.labels.num_classes)
 
     def describe(self) -> dict[str, Any]:
@@ -158,7 +162,10 @@ class SegmentationPredictor(Predictor):
         return logits, logits.argmax(1)
 
     def views(self, sample: Sample, members: Sequence[Any]) -> tuple[list[LogitMap], Box]:
-        """Return the logits of these ensemble members, and the part of the image they cover."""
+        """Return a sample's logits from each ensemble member at each test-time scale.
+
+        Also returns the box of the original image that the logits cover, which may be a crop.
+        """
         views, parts = [], set()
         for member in members:
             prepared, images = member.prepare(sample)
@@ -184,7 +191,11 @@ class SegmentationPredictor(Predictor):
 
 @dataclass
 class SegmentationWriter(Writer):
-    """Writes a mask and the optional files for each image, then the areas of all masks."""
+    """Writes the output files of `seglab predict` for a segmentation model.
+
+    Each image gets a mask and, if requested, an overlay, polygons and class probabilities. Finally,
+    areas.csv lists the area of each class in every mask.
+    """
 
     outputs = (MASKS, OVERLAYS, POLYGONS, PROBABILITIES, AREAS)
     summaries = (AREAS,)
@@ -192,7 +203,7 @@ class SegmentationWriter(Writer):
     _warned: set[str] = field(default_factory=set)
 
     def file_names(self) -> dict[str, list[str]]:
-        """Name the files by the image's stem, or its full name if two images share a stem."""
+        """Return each image's output files, named after its stem (or full name, if stems clash)."""
         images, options, labels = self.images, self.options, self.predictor.labels
         if options.format == "cityscapes" and not is_cityscapes(labels):
             raise ConfigError(
@@ -253,7 +264,10 @@ class SegmentationWriter(Writer):
         return as_png(result.mask, result.labels.colours)
 
     def _areas(self, name: str, result: Segmentation) -> dict[str, Any]:
-        """Return a mask's areas as a manifest note, so later commands need not read the mask."""
+        """Return a mask's class areas, to be saved in the output folder's manifest.
+
+        A later command can then rebuild areas.csv without reading the mask again.
+        """
         areas = class_areas(result.mask, result.labels.num_classes, result.georeference)
         on_ground = areas[0].square_metres is not None
         if result.georeference and not on_ground:

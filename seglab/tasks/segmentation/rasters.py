@@ -31,12 +31,15 @@ def as_png(mask: Array, colours: Sequence[Colour] = ()) -> bytes:
         # A full palette, or Pillow would pack the numbers into fewer than 8 bits.
         image.putpalette(bytes(np.ravel(colours).tolist()).ljust(3 * 256, b"\0"))
     notes.add_text(KEYWORD, prediction_marker(mask))
-    image.save(file, "PNG", pnginfo=notes, compress_type=zlib.Z_RLE)  # It suits flat regions.
+    image.save(file, "PNG", pnginfo=notes, compress_type=zlib.Z_RLE)  # RLE suits flat regions.
     return file.getvalue()
 
 
 def as_tiff(mask: Array, labels: LabelScheme, georeference: Georeference | None) -> bytes:
-    """Encode a mask as a TIFF that is marked as a prediction. Its nodata is the ignore label."""
+    """Encode a mask as a TIFF, with metadata that marks it as a prediction.
+
+    The ignore label is declared as the file's nodata value.
+    """
     import tifffile
 
     tags, palette = georeference.tiff_tags() if georeference else [], None
@@ -60,10 +63,11 @@ def as_tiff(mask: Array, labels: LabelScheme, georeference: Georeference | None)
 
 
 class ProbabilityFile:
-    """A TIFF with a float32 band for each class, written as a callback of the logits.
+    """Writes class probabilities to a TIFF with one float32 band per class.
 
-    It is not compressed, so each strip is written at its final offset and not kept in memory.
-    `region` is the part of the image that has logits. Other pixels and nodata pixels are NaN.
+    Call it with each strip of logits. The file is uncompressed, so a strip is written straight to
+    its final offset and is not kept in memory. `region` is the part of the image that has logits.
+    Pixels outside it, and nodata pixels, are NaN.
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""From images to predicted masks. Validation, `evaluate` and `predict` all use this code."""
+"""Turning preprocessed images into predicted masks, for validation, `evaluate` and `predict`."""
 
 from __future__ import annotations
 
@@ -33,12 +33,18 @@ LOGITS_IN_A_PANEL = 2**26
 LOGITS_IN_A_STRIP = 2**21
 
 LogitsCallback = Callable[[range, range, Tensor], None]
-"""Called with each strip of a mask: its rows, its columns and its (K, rows, columns) logits."""
+"""A function that receives logits strip by strip: (row range, column range, logits).
+
+The logits have shape (classes, rows, columns).
+"""
 
 
 @dataclass(frozen=True)
 class LogitMap:
-    """Logits of `size` that are computed on demand: `bands(columns)` yields them from the top."""
+    """One image's logits, of height and width `size`, which may be computed only when read.
+
+    `bands(columns)` yields the logits of those columns in horizontal bands, from the top down.
+    """
 
     size: Size
     bands: Callable[[range], Iterator[Tensor]]
@@ -47,7 +53,7 @@ class LogitMap:
 
     @classmethod
     def of(cls, logits: Tensor) -> LogitMap:
-        """Wrap (K, H, W) logits that have already been computed."""
+        """Wrap a (classes, H, W) tensor of logits that have already been computed."""
         _, height, width = logits.shape
         return cls((height, width), lambda columns: iter([crop(logits, range(height), columns)]))
 
@@ -62,12 +68,16 @@ class Segmenter:
     classes: int = 32
     """The number of classes, which is used only to estimate how large an image fits in memory."""
     automatic: Windows | None = None
-    """The windows for images that are too large to run whole, once there has been such an image."""
+    """The sliding windows used as a fallback for images that are too large for one forward pass.
+
+    It is None until such an image has been met.
+    """
 
     def views(self, images: Images, boxes: Sequence[Box]) -> Iterator[list[LogitMap]]:
-        """Yield each image's logits, at every TTA scale, for the part inside its box.
+        """Yield, for each image in a batch, a list of its logits at each test-time scale.
 
-        The rest of an image is padding. `choose_classes` turns an image's views into its mask.
+        Only the part of an image inside its box is covered, since the rest is padding. Pass a list
+        to `choose_classes` to get that image's mask.
         """
         size = images.shape[2], images.shape[3]
         logits = None if self.tta.rescales else self._run_whole(size, partial(crop, images))
@@ -78,7 +88,7 @@ class Segmenter:
                 yield [self._view(images, row, box, scale) for scale in self.tta.scales]
 
     def _view(self, images: Images, row: int, box: Box, scale: float) -> LogitMap:
-        """Return the logits of one image's box at `scale` times its size."""
+        """Resize the `box` region of `images[row]` by `scale`, and return its logits."""
         size = max(round(box.height * scale), 1), max(round(box.width * scale), 1)
 
         def read(rows: range, columns: range) -> Tensor:
@@ -106,7 +116,7 @@ class Segmenter:
         return LogitMap(size, partial(blend, run, size, windows=windows), windows.size)
 
     def _run_whole(self, size: Size, read: Callable[[range, range], Tensor]) -> Tensor | None:
-        """Return the logits of all rows and columns at once, or None if windows must be used."""
+        """Return the logits from one forward pass, or None if sliding windows must be used."""
         height, width = size
         if self.windows or height * width > min(MAX_WHOLE_PIXELS, MAX_WHOLE_LOGITS // self.classes):
             return None
@@ -135,16 +145,21 @@ def class_logits(output: Tensor, images: Tensor) -> Tensor:
 
 
 def with_background_logit(logits: Tensor) -> Tensor:
-    """Give a one-logit output a background logit of 0, so that argmax thresholds it at 0."""
+    """Turn one-channel binary logits into two channels, by adding a background logit of 0.
+
+    An argmax then equals thresholding the logit at 0. Logits with more channels are unchanged.
+    """
     return torch.cat([torch.zeros_like(logits), logits], 1) if int(logits.shape[1]) == 1 else logits
 
 
 def choose_classes(
     views: Sequence[LogitMap], size: Size, classes: int, callback: LogitsCallback | None = None
 ) -> Tensor:
-    """Resize the views to `size`, average their probabilities, and return each pixel's class.
+    """Return an image's predicted mask, from its logits at several scales or from several models.
 
-    The mask is uint8, or int32 past 256 classes. It is computed one strip of rows at a time.
+    Each of the `views` is resized to `size`, their class probabilities are averaged, and each pixel
+    gets the most probable class. The mask is uint8, or int32 past 256 classes. It is computed one
+    strip of rows at a time, and `callback` receives each strip's logits.
     """
     # A row of windows across a very wide image is itself too large, so it is split into
     # vertical panels. Windows on a panel's edge run twice, so a panel is at least 3 windows wide.
@@ -171,7 +186,7 @@ def choose_classes(
 def _strips(
     views: Sequence[LogitMap], size: Size, columns: range
 ) -> Iterator[tuple[range, Tensor]]:
-    """Yield strips of rows, each with the logits of the views' mean class probabilities."""
+    """Average the class probabilities of `views`, and yield them as logits, strip by strip."""
     across = [AxisResize(view.size[1], size[1], columns) for view in views]
     readers = [RowReader(view.bands(part.source)) for view, part in zip(views, across, strict=True)]
     classes = len(readers[0].read(range(1)))

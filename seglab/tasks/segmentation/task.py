@@ -15,7 +15,7 @@ from seglab.tasks.segmentation.prediction import SegmentationPredictor
 
 
 class SegmentationCriterion(Criterion):
-    """The loss against a batch's masks, over the pixels that are not ignored."""
+    """Computes the segmentation loss of a batch, skipping pixels that have the ignore label."""
 
     def compute(self, logits: Tensor, batch: Batch, prefix: str) -> Tensor:
         target = _subsampled(batch[prefix + "mask"], logits)
@@ -29,7 +29,10 @@ class SegmentationCriterion(Criterion):
 
 
 class SegmentationTask(Task):
-    """Trains on batches of `image` and `mask`. docs/loading.md lists a batch's other keys."""
+    """The `LightningModule` for semantic segmentation.
+
+    Each batch is a dict with `image` and `mask`. docs/loading.md lists its other keys.
+    """
 
     kind = SEGMENTATION
     monitor = "val/miou"
@@ -45,7 +48,7 @@ class SegmentationTask(Task):
 
 
 def _subsampled(mask: Tensor, logits: Tensor) -> Tensor:
-    """Subsample the mask to the size of the logits, taking the pixel under each one's centre."""
+    """Downsample a mask to the size of `logits`, taking the mask pixel at each logit's centre."""
     for axis in (-2, -1):
         if (have := mask.shape[axis]) != (want := logits.shape[axis]):
             centres = (torch.arange(want, device=mask.device) * 2 + 1) * have // (2 * want)
