@@ -54,7 +54,7 @@ def __getattr__(name: str) -> Any:
 
 
 def lazy_attributes(package: str, *names: str) -> Callable[[str], Any]:
-    """Return a module `__getattr__` through which `package` exports these parts on first use."""
+    """Return a module-level `__getattr__` for `package` that imports the named classes lazily."""
 
     def get(name: str) -> Any:
         if name not in names:

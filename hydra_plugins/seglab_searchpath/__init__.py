@@ -1,6 +1,6 @@
-"""Offers seglab's config groups to other Hydra apps, under `seglab/`.
+"""A Hydra plugin that makes seglab's config groups available to other apps, under `seglab/`.
 
-Hydra imports this module at the start of every app, so it must stay free of torch.
+Hydra imports this module at the start of every app, so it must not import torch.
 """
 
 from typing import Any
@@ -15,9 +15,10 @@ from seglab.models.pretraining import preprocessing_of
 
 
 def by_task(segmentation: str, classification: str, *, _root_: DictConfig) -> str:
-    """Return the option that suits the dataset's task. This is for use in a defaults list.
+    """Return the `segmentation` or the `classification` argument, to match the dataset's task.
 
-    There, `_root_` holds the options chosen so far, which include the dataset's `dataset/task`.
+    This OmegaConf resolver is for Hydra defaults lists. There, `_root_` maps each config group to
+    the option selected so far, and the `dataset/task` group gives the task.
     """
     classifies = any(
         "dataset/task" in str(group) and TASK_KINDS.get(str(choice), SEGMENTATION).target == "label"
@@ -27,13 +28,19 @@ def by_task(segmentation: str, classification: str, *, _root_: DictConfig) -> st
 
 
 def by_labels(one: str, several: str, *, _parent_: DictConfig) -> str:
-    """Return `several` if `dataset.multi_label` is set. For the `dataset` and `task` groups."""
+    """Return `several` if `dataset.multi_label` is true, and otherwise `one`.
+
+    This OmegaConf resolver is for use in the `dataset` and `task` configs.
+    """
     dataset = _parent_._get_parent().get("dataset") or {}  # type: ignore[union-attr]
     return several if dataset.get("multi_label") else one
 
 
 def by_encoder(usual: float, vit: float, frozen_vit: float, *, _parent_: DictConfig) -> float:
-    """Return the `optimizer` value for the model. A pretrained ViT needs a lower learning rate."""
+    """Return `vit` for a pretrained ViT model, `frozen_vit` if it is frozen, or else `usual`.
+
+    The `optimizer` config uses this resolver, as a pretrained ViT needs a lower learning rate.
+    """
     model = _beside("optimizer", _parent_).get("model") or {}
     if model.get("_target_") != "seglab.parts.PlainViT" or not model.get("pretrained"):
         return usual
@@ -41,7 +48,10 @@ def by_encoder(usual: float, vit: float, frozen_vit: float, *, _parent_: DictCon
 
 
 def pretrained(key: str, default: Any, *, _parent_: DictConfig) -> Any:
-    """Return a preprocessing setting of the model's pretrained weights, for `transforms`."""
+    """Return a preprocessing value, such as `mean`, that the model's pretrained weights expect.
+
+    The result is `default` if they state none. This resolver is for the `transforms` config.
+    """
     groups = _beside("transforms", _parent_)
     model, dataset = groups.get("model") or {}, groups.get("dataset") or {}
     channels = dataset.get("channels")  # It is `auto` until the images are indexed.
@@ -52,7 +62,10 @@ def pretrained(key: str, default: Any, *, _parent_: DictConfig) -> Any:
 
 
 def _beside(group: str, node: Any) -> Any:
-    """Return the parent of a group's node, which in a host app is not the root of the config."""
+    """Walk up from `node` to the config group named `group`, and return that group's parent.
+
+    The parent is not the config's root if another Hydra app has nested seglab's groups in its own.
+    """
     while node is not None and node._key() != group:
         node = node._get_parent()
     return {} if node is None else node._get_parent()
@@ -63,7 +76,7 @@ for resolver in (by_task, by_labels, by_encoder, pretrained):
 
 
 class SeglabSearchPathPlugin(SearchPathPlugin):
-    """Appends seglab's configs, so that an app's own files always come first."""
+    """Adds seglab's config folder at the end of Hydra's search path, after an app's own folders."""
 
     def manipulate_search_path(self, search_path: ConfigSearchPath) -> None:
         search_path.append("seglab", f"file://{config_folder()}")

@@ -1,4 +1,4 @@
-"""The grid sweeper of `seglab train -m`. Hydra takes a sweeper only from this namespace."""
+"""The grid sweeper for `seglab train --multirun`. Hydra requires it to be in `hydra_plugins`."""
 
 from collections.abc import Sequence
 
@@ -6,7 +6,7 @@ from hydra._internal.core_plugins import basic_sweeper
 
 
 class CheckedGrid(basic_sweeper.BasicSweeper):
-    """Hydra's grid sweeper, without its slow composition of every job before the first starts."""
+    """Hydra's grid sweeper, without the slow check that composes every job's config in advance."""
 
     def validate_batch_is_legal(self, batch: Sequence[Sequence[str]]) -> None:
-        """Do nothing, since seglab has validated the jobs."""
+        """Skip Hydra's check of the sweep's job configs, which seglab has already validated."""

@@ -1,1 +1,1 @@
-"""What each command does, as functions of a config or of overrides."""
+"""The Python functions behind seglab's commands. Each accepts a config or a list of overrides."""

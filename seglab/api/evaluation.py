@@ -51,7 +51,7 @@ LABEL_KEYS = (
 
 @dataclass(frozen=True, kw_only=True)
 class EvaluateOptions(OutputOptions):
-    """The keys of `seglab evaluate`."""
+    """The top-level config options of the `seglab evaluate` command."""
 
     split: str = "val"
     worst: Annotated[int, Range(1, 48)] = 6
@@ -73,7 +73,10 @@ def evaluate(
 
 
 def evaluate_config(config: DictConfig, overrides: Sequence[str]) -> Result:
-    """Score a split as validation does, and write the scores, figures and ranking of images."""
+    """Score a checkpoint on a dataset split, in the same way as validation during training.
+
+    Writes the metrics, the figures and a CSV file that ranks the images by score.
+    """
     options = command_options(EvaluateOptions, config)
     with options.folder("evaluate") as output:
         output.check([METRICS, CONFUSION, WORST, IMAGES], options.overwrite)
@@ -109,7 +112,10 @@ def _samples_to_score(
     options: EvaluateOptions,
     typed: Collection[str],
 ) -> tuple[DataModule, Selection]:
-    """Return the data and its held-out samples. `typed` are the keys that the user overrode."""
+    """Return the data module, and the held-out samples in it that should be scored.
+
+    `typed` lists the config keys that the user overrode on the command line.
+    """
     first, config = checkpoints[0], copy.deepcopy(config)
     saved = first.config["dataset"]
     asked = [key for key in SPLIT_KEYS if f"dataset.{key}" in typed]
@@ -140,7 +146,8 @@ def _training_record(
 ) -> tuple[DataRecord | None, bool]:
     """Return which images the checkpoint was trained on, and whether that is known for certain.
 
-    `as_trained` means that the user has typed the same split options as the run had.
+    `as_trained` means that the user gave split options, such as `dataset.val_fraction`, and that
+    they equal those of the training run.
     """
     saved, dataset = checkpoint.config["dataset"], data.dataset
     if checkpoint.record or not checkpoint.data:
@@ -164,7 +171,10 @@ def _training_record(
 
 
 def _labels_to_score(config: DictConfig, checkpoint: Checkpoint) -> LabelScheme:
-    """Return the checkpoint's label scheme, with any mask values that the overrides give."""
+    """Return the checkpoint's classes, with the mapping from mask values to classes to score by.
+
+    The mapping is the checkpoint's own, unless the user has overridden the dataset's label options.
+    """
     saved, options = checkpoint.labels, plain(config.dataset)
     as_trained = all(
         options.get(key) == checkpoint.config["dataset"].get(key) for key in LABEL_KEYS

@@ -28,17 +28,18 @@ from seglab.sources.output_guard import refuse_output_in_dataset
 
 
 def load(checkpoint: str | os.PathLike[str], *overrides: str, trust: bool = False) -> Predictor:
-    """Load a checkpoint as a function from image to prediction, with `seglab predict` overrides.
+    """Load a checkpoint as a `Predictor`, a callable that maps an image to its prediction.
 
-    A folder of runs gives their ensemble. `trust` lets a checkpoint import classes that are not
-    seglab's, such as your own model.
+    `overrides` are the same as for `seglab predict`. A folder of several runs is loaded as an
+    ensemble. `trust` lets the checkpoint import classes from outside seglab, such as your own
+    model.
     """
     words = with_checkpoint(checkpoint, trust, overrides)
     return restore_predictor(compose(*words, config_name="predict"), words, "predict")[1]
 
 
 def predict_config(config: DictConfig, overrides: Sequence[str]) -> Path:
-    """Predict every image of the input, and return the folder of the results."""
+    """Run the checkpoint on every image in `config.input`, and return the output folder."""
     options = command_options(PredictOptions, config)
     keep_freed_memory(256 << 20)
     _, predictor = restore_predictor(config, overrides, "predict")
@@ -51,7 +52,7 @@ def predict_config(config: DictConfig, overrides: Sequence[str]) -> Path:
 
 
 def export_config(config: DictConfig) -> None:
-    """Write the model with its preprocessing as ONNX, checked against PyTorch."""
+    """Export the model and its preprocessing to ONNX, and check its outputs against PyTorch's."""
     options = command_options(ExportOptions, config)
     file, *others = find_checkpoints(str(config.checkpoint))
     if others:

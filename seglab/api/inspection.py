@@ -44,7 +44,10 @@ def datamodule(*overrides: str, config_dir: str | Path | None = None) -> DataMod
 
 
 def _training_data(config: DictConfig, context: CommandContext, split: str = "train") -> DataModule:
-    """Index, split and choose as training does, and build the data module for use on `split`."""
+    """Build the data module that training would use, with the same splits and autotuned settings.
+
+    `split` names the split that the caller is going to read.
+    """
     # Imported here, because `check` must start without Lightning.
     from seglab.config.data import assemble_datamodule, loading_arguments, open_splits
 
@@ -58,7 +61,10 @@ def _training_data(config: DictConfig, context: CommandContext, split: str = "tr
 
 
 def check(*overrides: str, config_dir: str | Path | None = None) -> Report:
-    """Read a whole dataset, as `seglab check OVERRIDES` does. Only `output=` writes files."""
+    """Read a whole dataset and return a report of its problems, as `seglab check OVERRIDES` does.
+
+    No report files are written unless the overrides include `output=`.
+    """
     config = compose(*overrides, config_name="check", config_dir=config_dir)
     report = build_report(config, CommandContext())
     if config.output is not None:
@@ -67,7 +73,10 @@ def check(*overrides: str, config_dir: str | Path | None = None) -> Report:
 
 
 def preview(*overrides: str, config_dir: str | Path | None = None) -> Preview:
-    """Draw what the model receives. Several values, as in `tiling=off,on`, get a row each."""
+    """Draw samples as the model receives them, after the transforms, as `seglab preview` does.
+
+    An override with several values, such as `tiling=off,on`, draws one row for each value.
+    """
     rows, swept = compose_rows(overrides, "preview", config_dir)
     drawn = build_preview(rows, swept)
     if any(override.startswith("output=") for override in overrides):
@@ -76,7 +85,7 @@ def preview(*overrides: str, config_dir: str | Path | None = None) -> Preview:
 
 
 def build_report(config: DictConfig, context: CommandContext) -> Report:
-    """Check the dataset of a config, and add the settings that training would choose for it."""
+    """Check the config's dataset, and return a report that also lists the autotuned settings."""
     hardware = build(config.hardware, "hardware")
     cores = min(hardware.cores, MOST_THREADS)
     threads = max(cores if hardware.num_workers is None else hardware.workers, 1)
@@ -94,7 +103,11 @@ def build_report(config: DictConfig, context: CommandContext) -> Report:
 
 
 def build_preview(rows: Mapping[str, DictConfig], swept: Sequence[str]) -> Preview:
-    """Draw each config in a row. Settings are chosen as for the jobs of a sweep over `swept`."""
+    """Draw a preview image with one row of transformed samples for each config in `rows`.
+
+    `swept` lists the keys that differ between the rows. The other settings are autotuned as they
+    would be in a training sweep over those keys.
+    """
     from seglab.inspection.preview import Layer, View, draw_preview
 
     layers = plain(next(iter(rows.values())).layers)
@@ -109,7 +122,10 @@ def build_preview(rows: Mapping[str, DictConfig], swept: Sequence[str]) -> Previ
 def compose_rows(
     overrides: Sequence[str], config_name: str, config_dir: str | Path | None
 ) -> tuple[dict[str, DictConfig], list[str]]:
-    """Return a named config for each combination of listed values, and the keys that vary."""
+    """Expand overrides such as `tiling=off,on` into one config for each row of a preview.
+
+    Returns the configs by row name, one for each combination of values, and the keys that vary.
+    """
     parsed = parse_overrides([respell(override) for override in overrides])
     swept = [override.key_or_group for override in parsed if override.is_sweep_override()]
     columns = [_alternatives(override) for override in parsed]
@@ -133,7 +149,10 @@ def _alternatives(override: Override) -> list[str]:
 
 
 def _row_name(overrides: Sequence[str]) -> str:
-    """Name a row by its overrides, with each key cut to its last part unless those clash."""
+    """Return a preview row's label: its overrides, with `a.b.c=1` shortened to `c=1`.
+
+    The full keys are kept if two of the shortened ones would be the same.
+    """
     short = [re.sub(r"^[^=]*\.", "", override) for override in overrides]
     clash = len({override.partition("=")[0] for override in short}) < len(short)
     return "\n".join(overrides if clash else short)

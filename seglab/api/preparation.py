@@ -1,4 +1,4 @@
-"""The steps between a config and its built parts that read data: index, split and choose."""
+"""The steps before training that read the data: indexing it, splitting it and autotuning."""
 
 from __future__ import annotations
 
@@ -39,10 +39,11 @@ SPLIT_OPTIONS = ("val_fraction", "split_seed", "group", "folds", "fold")
 def index_dataset(
     config: DictConfig, splits: Splits, inherit: bool = True, needed: str = "train"
 ) -> Splits:
-    """List and index the training images, and set the pixel options that are `auto`.
+    """Scan the training images, and replace `auto` dataset options such as `channels`.
 
-    With `inherit`, the images that the `init_from` checkpoint was trained on are never held out.
-    Faults in the listing of the `needed` split are raised first, with advice on the format.
+    With `inherit`, images that the `init_from` checkpoint was trained on are never held out for
+    validation. Errors in listing the files of the split named by `needed` are raised first, with
+    advice on the dataset's format.
     """
     dataset = splits.dataset
     try:
@@ -64,7 +65,10 @@ def index_dataset(
 def choose_settings(
     config: DictConfig, splits: Splits, hardware: Hardware, context: CommandContext
 ) -> list[Choice]:
-    """Apply the rules to the training split. `config.precedence.with_choices` merges the result."""
+    """Autotune: choose settings that the user left unset, from the training split's statistics.
+
+    The config is not changed. `config.precedence.with_choices` merges the result into it.
+    """
     if not convert(config.auto, bool, "auto") or isinstance(hardware, CerebrasHardware):
         return []
     minutes = convert(config.minutes, float | None, "minutes")
@@ -86,10 +90,10 @@ def choose_settings(
 def _statistics(
     config: DictConfig, splits: Splits, context: CommandContext
 ) -> DatasetStatistics | None:
-    """Return the training split's statistics, or None if it cannot be read.
+    """Return the training split's statistics, or None if the split cannot be read.
 
-    The jobs of a sweep that differ only in their splits share the first job's statistics, so that
-    they get the same settings.
+    Jobs of a sweep that differ only in how the data is split (by fold, for example) all use the
+    first job's statistics, so that they are autotuned to the same settings.
     """
     topic = {key: value for key, value in plain(config.dataset).items() if key not in SPLIT_OPTIONS}
     if (shared := context.agreed(topic)) is None:
@@ -114,7 +118,7 @@ def _initial_checkpoint(config: DictConfig) -> Checkpoint | None:
 
 
 def _initial_network(config: DictConfig) -> Choice | None:
-    """Return the model of the `init_from` checkpoint, if it is one that the rules can choose."""
+    """Return the `init_from` checkpoint's model settings, if autotuning supports that model."""
     node = initial.config["model"] if (initial := _initial_checkpoint(config)) else {}
     option = CHOSEN_MODELS.get(str(node.get(TARGET)))
     if option is None or find_violations({"model": node}):

@@ -1,4 +1,4 @@
-"""The path from a config to a trained model, in this process or in one process for each device."""
+"""Trains a model from a config, either in this process or in one process for each device."""
 
 from __future__ import annotations
 
@@ -33,7 +33,10 @@ from seglab.training.hardware import Hardware
 
 
 def train(*overrides: str, config_dir: str | Path | None = None) -> Result:
-    """Do what `seglab train OVERRIDES` does. `config_dir` is the `-cd` folder."""
+    """Train and validate a model, as `seglab train OVERRIDES` does, and return the result.
+
+    `config_dir` is a folder of your own config files, like `--config-dir` on the command line.
+    """
     folder = [] if config_dir is None else ["-cd", str(config_dir)]
     context = CommandContext.of(["seglab", "train", *folder, *overrides])
     with show_messages():
@@ -41,12 +44,15 @@ def train(*overrides: str, config_dir: str | Path | None = None) -> Result:
 
 
 def _train(config: DictConfig, context: CommandContext, hardware: Hardware, ranks: Ranks) -> Result:
-    """Compose, index, split, choose, build and fit. Every rank runs this function."""
+    """Validate the config, index and split the data, autotune, build the experiment and train.
+
+    In distributed training, every rank runs this function.
+    """
     with recorded_messages() as messages:
-        # Compose. A resumed run keeps the choices that it recorded; a new run has none yet.
+        # A resumed run reuses its saved autotuned settings. For a new run, `choices` is None.
         config, dataset, choices = _compose(config, context, hardware)
 
-        # Index, split and choose. Rank zero does this for all ranks.
+        # Rank zero indexes and splits the data and autotunes, then shares the results.
         splits, pixels = None, {}
         if ranks.is_rank_zero:
             splits = index_dataset(config, open_splits(config, dataset), inherit=choices is None)
@@ -56,7 +62,7 @@ def _train(config: DictConfig, context: CommandContext, hardware: Hardware, rank
         pixels, choices = ranks.share((pixels, choices))
         config, choices = with_choices(config, choices or [])
 
-        # Build.
+        # Build the data module and the experiment.
         data = assemble_datamodule(config, dataset.with_pixel_options(**pixels), hardware, splits)
         experiment = build_experiment(config, hardware, data)
     return _fit(replace(experiment, context=context, choices=choices, messages=messages), ranks)
@@ -65,7 +71,7 @@ def _train(config: DictConfig, context: CommandContext, hardware: Hardware, rank
 def _compose(
     config: DictConfig, context: CommandContext, hardware: Hardware
 ) -> tuple[DictConfig, DataSet, list[Choice] | None]:
-    """Return the run's validated config, its dataset, and its recorded choices if it resumes."""
+    """Return the validated config, its dataset and, for a resumed run, its autotuned settings."""
     config, recorded = continue_run(config, context)
     dataset = build_dataset(config)
     validate_config(config, dataset, hardware, resumed=recorded is not None)
@@ -81,7 +87,7 @@ def _fit(experiment: Experiment, ranks: Ranks) -> Result:
 
 
 def train_config(config: DictConfig, context: CommandContext) -> Result:
-    """Train with a composed config. `trainer.fast_dev_run` trains briefly, and keeps no files."""
+    """Train from a composed config. `trainer.fast_dev_run` runs a few steps and saves nothing."""
     if not (steps := int(config.trainer.get("fast_dev_run") or 0)):
         return _launch(config, context)
     with tempfile.TemporaryDirectory(prefix="seglab-") as folder:
@@ -93,7 +99,11 @@ def train_config(config: DictConfig, context: CommandContext) -> Result:
 
 
 def _launch(config: DictConfig, context: CommandContext) -> Result:
-    """Train in this process if it is the only rank or a launcher's. Otherwise start the ranks."""
+    """Run the training, either in this process or in newly spawned ones, one for each device.
+
+    It runs here if a launcher such as torchrun started this process, or if there is only one
+    device. A Cerebras run always gets a new process.
+    """
     hardware = build(config.hardware, "hardware")
     hardware.warn_of_unused_gpu()
     if isinstance(hardware, CerebrasHardware):

@@ -1,1 +1,1 @@
-"""Rules that choose unset settings from the dataset statistics and the time budget."""
+"""Autotuning: rules that choose unset training settings from the data and the time budget."""

@@ -1,4 +1,4 @@
-"""The inputs of the rules besides the dataset statistics, and the choices that they return."""
+"""Autotuning's inputs (the user's settings and the compute budget) and its output, `Choice`."""
 
 from __future__ import annotations
 
@@ -14,12 +14,12 @@ from seglab.core.formatting import override_value
 DEFAULT_MINUTES = 10
 SMALL_DATASET = 500
 LONGEST_DEFAULT = 6
-"""The largest default budget, in multiples of `DEFAULT_MINUTES`."""
+"""The longest default training time, for large datasets, as a multiple of `DEFAULT_MINUTES`."""
 LAPTOP_CORES = 2
 CORES_IN_A_GPU = 100
 SECONDS_OUTSIDE_TRAINING = 15
 TRAINING_SHARE = 0.85
-"""The share of the budget that the rules spend on training steps."""
+"""The fraction of the compute budget that autotuning plans to spend on training steps."""
 FEWEST_STEPS = 300
 WARMUP_STEPS = 30
 FLIP = "transforms.train.random_horizontal_flip.p"
@@ -33,51 +33,58 @@ SHARED_KEYS = {
         *("warmup", "power", "milestones", "gamma"),
     ),
 }
-"""The groups whose option the rules may choose, with the keys that all their options have."""
+"""The config groups in which autotuning may select an option, as in `model=dinov2`.
+
+Each maps to the keys that all its options share. A user can set those keys without stopping
+autotuning from selecting the option.
+"""
 
 
 @dataclass(frozen=True)
 class Choice:
-    """Some chosen overrides, by dotted key or group name, and the reason for them."""
+    """One autotuning decision: config overrides, and the reason that is shown to the user.
+
+    A key of `values` is a dotted config key, or the name of a config group such as `model`.
+    """
 
     values: dict[str, Any]
     reason: str
 
     @property
     def options(self) -> Collection[str]:
-        """The groups that this choice selects an option of."""
+        """The config groups in which this choice selects an option, as `model=dinov2` does."""
         return self.values.keys() & SHARED_KEYS.keys()
 
     def overrides(self) -> list[str]:
-        """Return the values as words of a shell command."""
+        """Return the chosen values as `key=value` overrides, quoted for a shell."""
         return [shlex.quote(f"{key}={override_value(value)}") for key, value in self.values.items()]
 
 
 def values_of(choices: Iterable[Choice]) -> dict[str, Any]:
-    """Return the values of all the choices, by key."""
+    """Merge the overrides of all the autotuning choices into one dict, by config key."""
     return {key: value for choice in choices for key, value in choice.values.items()}
 
 
 def reasons(choices: Sequence[Choice]) -> str:
-    """Return a message that gives each reason, with its overrides below it."""
+    """Format the autotuned settings for the user: each reason, with its overrides below it."""
     lines = [f"  {choice.reason}\n    {' '.join(choice.overrides())}" for choice in choices]
     return "\n".join(["Chosen for this data:", *lines])
 
 
 def way_to_repeat(choices: Sequence[Choice]) -> str:
-    """Return a message with the overrides that give the same settings under `auto=false`."""
+    """Return a message listing the overrides that reproduce the autotuned settings by hand."""
     words = (word for choice in choices for word in choice.overrides())
     return f"To repeat it: auto=false {' '.join(words)}"
 
 
 @dataclass(frozen=True)
 class UserSettings:
-    """The config before any choice is made, and which of its keys the user has set."""
+    """The config's values before autotuning, and which of its keys the user has set."""
 
     values: Mapping[str, Any]
     """Every value of the config, by dotted key."""
     keys: Collection[str]
-    """The keys that the user has set, and the groups whose option the user has named."""
+    """The keys that the user has set, including config groups, as `model` in `model=unet`."""
     swept: Collection[str] = ()
 
     def sets(self, key: str) -> bool:
@@ -85,38 +92,49 @@ class UserSettings:
         return any(f"{own}.".startswith(f"{key}.") for own in self.keys)
 
     def has(self, glob: str) -> bool:
-        """Return whether any key that matches the glob has a value other than null."""
+        """Return whether any config key that matches the glob has a value other than null."""
         return any(self.values[key] is not None for key in fnmatch.filter(self.values, glob))
 
     def owns(self, group: str) -> bool:
-        """Return whether the user has selected the group's option, or set a key specific to it."""
+        """Return whether the user has decided a config group, so that autotuning must not.
+
+        That is so if the user selected an option, as in `model=unet`, or set a key that only some
+        of the group's options have.
+        """
         shared = {f"{group}.{name}" for name in SHARED_KEYS[group]}
         return any(key.partition(".")[0] == group and key not in shared for key in self.keys)
 
 
 @dataclass(frozen=True)
 class Freedom:
-    """Which of the larger decisions the user has left to the rules."""
+    """Whether the user's settings leave autotuning free to choose the model and the transforms."""
 
     network: bool
-    """Whether the rules may choose the model."""
+    """Whether autotuning may choose the model."""
     pipelines: bool
-    """Whether the rules may replace the transforms and the tiling, and freeze the encoder."""
+    """Whether autotuning may replace the transforms and the tiling, and freeze the encoder."""
 
 
 @dataclass(frozen=True)
 class Budget:
-    """The compute that a run may use. It is estimated, not measured, so choices are repeatable."""
+    """The compute and memory that autotuning may plan a training run for.
+
+    The compute is estimated instead of measured, so that the same settings are chosen every time.
+    """
 
     work: float
-    """In seconds of one laptop core, which is taken to do 100 GFLOP a second."""
+    """The total compute, in seconds of one laptop CPU core, assumed to run at 100 GFLOP/s."""
     memory: int
-    """Bytes on each device."""
+    """The memory of each device, in bytes."""
     on_gpu: bool
 
     @classmethod
     def of(cls, minutes: float | None, images: int, cores: int, gpus: int, memory: int) -> Budget:
-        """Without `minutes`, the budget is ten minutes on a laptop, or more for a large dataset."""
+        """Estimate the compute available in `minutes` on this many CPU cores or GPUs.
+
+        If `minutes` is None, assume two CPU cores and ten minutes, or longer if the number of
+        training `images` is large.
+        """
         if minutes is None:
             growth = min(max(math.sqrt(images / SMALL_DATASET), 1), LONGEST_DEFAULT)
             minutes, cores = DEFAULT_MINUTES * growth, LAPTOP_CORES
@@ -126,7 +144,7 @@ class Budget:
 
 
 def length(steps: float) -> list[Choice]:
-    """Choose the number of steps, and a learning rate schedule that suits any number of them."""
+    """Choose to train for about `steps` steps, with a learning rate schedule for any run length."""
     return [
         Choice(
             {"optimizer.schedule": "hold", "optimizer.warmup": WARMUP_STEPS},

@@ -1,4 +1,4 @@
-"""The rules for classification. docs/defaults.md describes them."""
+"""The autotuning rules for classification. docs/defaults.md describes them."""
 
 from __future__ import annotations
 
@@ -29,8 +29,11 @@ WANTED_EPOCHS = 8
 
 
 def choose(stats: DatasetStatistics, budget: Budget, freedom: Freedom) -> list[Choice]:
-    """Choose every setting, including those that the user's layer will override."""
-    # A patch is never less than four of the image's own pixels wide.
+    """Choose the model, image size, optimiser and training length for a classification dataset.
+
+    Settings that the user has already made are chosen too, and are discarded later.
+    """
+    # Limit the number of ViT patches, so that each covers at least 4 x 4 original pixels.
     most = min(max(stats.area // 16, PATCHES[0]), PATCHES[-1])
     patches = range(PATCHES[0], most + 1, PATCHES.step)
     encoding = affordable_encoding(stats, budget, freedom, patches, BYTES_PER_PATCH, most)

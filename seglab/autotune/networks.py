@@ -1,4 +1,4 @@
-"""The networks that the rules of both tasks choose from, and what each one costs."""
+"""The networks that autotuning chooses from, with estimates of their compute and memory costs."""
 
 from __future__ import annotations
 
@@ -10,21 +10,24 @@ from seglab.index.statistics import DatasetStatistics
 
 BATCH_SHARE_OF_MEMORY = 0.6
 DINOV2_ENCODER = "vit_small_patch14_reg4_dinov2.lvd142m"
-"""The encoder of `model=dinov2`, whose costs are counted here."""
+"""The default encoder of `model=dinov2`, which this module's cost estimates assume."""
 PATCH = 14
 ENCODING_SHARE_OF_WORK = 0.5
 FEATURES_SHARE_OF_MEMORY = 0.25
 WITH_VALIDATION = 1.25
-"""The rules never see the val split, and assume that it is a quarter of the training split."""
+"""The number of training and validation images, as a multiple of the training images alone.
+
+Autotuning never sees the validation split, and assumes it is a quarter of the training split.
+"""
 
 
 @dataclass(frozen=True)
 class Network:
-    """A convolutional encoder that is fine-tuned, with the crops that suit it and its costs."""
+    """A convolutional encoder to fine-tune, with its crop size, batch size and cost per pixel."""
 
     encoder: str
     least_work: float
-    """The smallest `Budget.work` at which it scores better than the smaller networks."""
+    """The smallest compute budget (`Budget.work`) at which this network beats the smaller ones."""
     decoder_channels: int
     crop: int
     batch_size: int
@@ -50,15 +53,15 @@ def largest_network(budget: Budget) -> Network:
 
 @dataclass(frozen=True)
 class Encoding:
-    """One pass of a frozen DINOv2 over the training images. The features are then cached."""
+    """A plan to run a frozen DINOv2 once over the training images, and cache its features."""
 
     patches: int
     views: int
-    """1, or 2 if the flipped images are encoded too."""
+    """The versions of each image that are encoded: 1, or 2 if its horizontal flip is too."""
     work: float
 
     def choices(self, statistics: DatasetStatistics, why: str) -> list[Choice]:
-        """Choose the model, and a pipeline that resizes whole images to this many patches."""
+        """Choose a frozen DINOv2, and transforms that resize each image to `patches` patches."""
         scale = math.sqrt(self.patches * PATCH**2 / statistics.area)
         size = [multiple_of(PATCH, side * scale) for side in statistics.size]
         model = {"model": "dinov2", "model.freeze": "encoder", "model.remember": True}
@@ -77,7 +80,10 @@ class Encoding:
 
 
 def work_of_image(patches: int) -> float:
-    """Return the work of encoding one image: DINOv2-small's linear layers and its attention."""
+    """Estimate the CPU core-seconds that DINOv2-small needs for an image of this many patches.
+
+    The two terms are its linear layers and its attention.
+    """
     return (43e6 * patches + 18e3 * patches**2) / 100e9
 
 
@@ -89,9 +95,11 @@ def affordable_encoding(
     bytes_per_patch: float,
     flips_from: int,
 ) -> Encoding | None:
-    """Return the encoding with the most `patches` that fits the budget, or None.
+    """Plan to cache frozen DINOv2 features, at the highest resolution that fits the budget.
 
-    Flipped images are encoded too if the budget allows two views of `flips_from` patches.
+    `patches` holds the candidate numbers of patches per image. The result is None if none fits, or
+    if caching does not suit the run. Flipped images are encoded too if both versions of every image
+    would fit the budget at `flips_from` patches.
     """
     if budget.on_gpu or not (freedom.network and freedom.pipelines) or statistics.channels != 3:
         return None

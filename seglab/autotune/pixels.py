@@ -1,4 +1,4 @@
-"""The rules for a dataset's `auto` pixel options: channels, pixel type, nodata and value range."""
+"""Finds a dataset's channels, pixel type, nodata value and value range when they are `auto`."""
 
 import logging
 from collections.abc import Collection, Mapping
@@ -21,9 +21,10 @@ LEAST_SHARE_USED = 0.25
 
 
 def choose_pixel_options(splits: Splits, auto: Collection[str], keeps_16_bits: bool) -> None:
-    """Set the dataset options named in `auto` from the index of the training images.
+    """Set the dataset options listed in `auto`, such as `channels`, from the training images.
 
-    `keeps_16_bits` says that the pipeline scales 16-bit images itself.
+    `keeps_16_bits` means that the transforms scale 16-bit images themselves, so that no value range
+    is measured for those images.
     """
     dataset = splits.dataset
     wanted = set(auto) - ({"channels"} if dataset.fields.image_channels else set())
@@ -48,7 +49,7 @@ def choose_pixel_options(splits: Splits, auto: Collection[str], keeps_16_bits: b
         "exact_channels": found.bands.keys() == {channels} and not is_photo,
     }
     if found.nodata is not None and not unscaled:
-        options["nodata"] = found.nodata  # An exported graph has no file to read it from.
+        options["nodata"] = found.nodata  # An ONNX export cannot read it from image files.
     splits.set_pixel_options(**{key: options[key] for key in wanted & options.keys()})
     if "pixel_range" in wanted and not unscaled:
         _choose_range(splits)
@@ -57,7 +58,7 @@ def choose_pixel_options(splits: Splits, auto: Collection[str], keeps_16_bits: b
 
 
 def _common_type(found: PixelTypes) -> str | None:
-    """Return the one pixel type that all images are read as. None allows both 8 and 16 bits."""
+    """Return the dtype to read all images as, or None for a mix of 8-bit and 16-bit images."""
     first, *others = sorted(found.types)
     if all(same_units(first, other) for other in others):
         return "int32" if others else first
@@ -77,7 +78,7 @@ def _channels(found: PixelTypes, grey_as_rgb: bool) -> int:
 
 
 def _choose_range(splits: Splits) -> None:
-    """Set the pixel range from the images that are trained on, without the held-out ones."""
+    """Measure `dataset.pixel_range` on the training images, leaving out the held-out ones."""
     index, ranges = splits.index(splits.stored("train")[0]), None
     with suppress(DataError):  # Opening the split reports why val cannot be held out.
         ranges = pixel_ranges(index, splits.scan("train")[0].positions)
@@ -90,7 +91,10 @@ def _choose_range(splits: Splits) -> None:
 
 
 def _check_brightness(splits: Splits, found: PixelTypes, mixed: bool) -> None:
-    """Report 16-bit images that would look black, because they use little of their range."""
+    """Warn if 16-bit images would look black, because they use little of the 16-bit range.
+
+    If `mixed` says that the dataset also has 8-bit images, raise DataError instead.
+    """
     index = splits.index(splits.stored("train")[0])
     ranges = pixel_ranges(index) or ((0, WHITE),)
     low, high = max(ranges, key=lambda ends: ends[1] - ends[0])

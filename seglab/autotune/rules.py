@@ -1,4 +1,4 @@
-"""Running a task's rules, and dropping the choices that conflict with the user's settings."""
+"""Runs a task's autotuning rules, and drops the results that conflict with the user's settings."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from seglab.core.task_kinds import TaskKind
 from seglab.index.statistics import DatasetStatistics
 
 RULES = {"mask": segmentation.choose, "label": classification.choose}
-"""The rules for each kind of target."""
+"""The autotuning function for each kind of target: masks (segmentation) or labels."""
 CONVNEXT_STRIDE = 32
 
 LEARNING_RATES = ("optimizer.*lr*", "optimizer.weight_decay", "optimizer.clip_norm")
@@ -26,10 +26,10 @@ def choose(
     user: UserSettings,
     initial_network: Choice | None = None,
 ) -> list[Choice]:
-    """Return the choices that suit the dataset, the budget and the user's settings.
+    """Return the autotuned settings that suit the dataset, the budget and the user's own settings.
 
-    `initial_network` is the model of the `init_from` checkpoint. If the rules would choose that
-    model too, it gets their pipeline and learning rates.
+    `initial_network` is the model of the `init_from` checkpoint. If autotuning would have chosen
+    that same model, it also chooses the transforms and learning rates that go with the model.
     """
     rules, freedom = RULES[task.target], _freedom(user)
     if initial_network is not None:
@@ -62,9 +62,9 @@ def _freedom(user: UserSettings) -> Freedom:
 
 
 def _conflicts(user: UserSettings, freedom: Freedom) -> Iterator[str]:
-    """Yield globs of the keys that must not be chosen, because of the user's other settings.
+    """Yield globs of the config keys that the user's other settings rule out of autotuning.
 
-    A key that the user sets is not among them, as the user's layer overrides a choice anyway.
+    Keys that the user sets directly need not be listed, as the user's value wins anyway.
     """
     values = user.values
     if not freedom.network:
@@ -88,10 +88,10 @@ def _conflicts(user: UserSettings, freedom: Freedom) -> Iterator[str]:
 
 
 def _pipeline_conflicts(user: UserSettings) -> Iterator[str]:
-    """Like `_conflicts`, for the user's transforms and tiling."""
+    """Yield globs of the keys that must not be autotuned, given the user's transforms."""
     preset = user.values.get("transforms.preset")
     if "transforms.scale" not in user.values and preset not in ("resized_crop", "whole"):
-        yield "*transforms*"  # The rules do not know this pipeline.
+        yield "*transforms*"  # Autotuning has no rules for this pipeline.
         if "transforms" not in user.swept:
             yield from ("batch_size", "loader.balance_classes")
     if preset == "whole":
@@ -104,7 +104,7 @@ def _pipeline_conflicts(user: UserSettings) -> Iterator[str]:
 
 
 def _scale_conflicts(user: UserSettings, statistics: DatasetStatistics, scale: float) -> bool:
-    """Return whether a working scale would change the meaning of a size that the user gave."""
+    """Return whether resizing the images by `scale` conflicts with a size that the user set."""
     if any(map(user.has, ("transforms.*.*.size", "transforms.*.resize", "transforms.*.resize.*"))):
         return True
     if not user.sets("transforms.size"):
@@ -120,7 +120,7 @@ def _crop_size(user: UserSettings) -> list[int]:
 
 
 def _is_same_network(network: Choice, choices: Sequence[Choice]) -> bool:
-    """Return whether the choices name the same model option, encoder and frozen part."""
+    """Return whether `choices` select the same model, encoder and frozen layers as `network`."""
     chosen = values_of(choices)
     if chosen.get("model") == "dinov2":
         chosen.setdefault("model.encoder", DINOV2_ENCODER)

@@ -1,4 +1,4 @@
-"""The rules for segmentation. docs/defaults.md describes them."""
+"""The autotuning rules for segmentation. docs/defaults.md describes them."""
 
 from __future__ import annotations
 
@@ -42,7 +42,10 @@ VIT_WORK_PER_PIXEL = 10e-6
 
 
 def choose(stats: DatasetStatistics, budget: Budget, freedom: Freedom) -> list[Choice]:
-    """Choose every setting, including those that the user's layer will override."""
+    """Choose the model, transforms, loss, learning rate and steps for a segmentation dataset.
+
+    Settings that the user has already made are chosen too, and are discarded later.
+    """
     many_in_colour = stats.classes >= MANY_CLASSES and stats.colour
     patches = _useful_patches(stats)
     if many_in_colour and patches:
@@ -57,7 +60,7 @@ def choose(stats: DatasetStatistics, budget: Budget, freedom: Freedom) -> list[C
 
 
 def _useful_patches(stats: DatasetStatistics) -> range:
-    """Return the patch counts that neither lose the image's detail nor needlessly enlarge it."""
+    """Return the ViT patch counts per image that neither lose detail nor upsample needlessly."""
     own = stats.area / PATCH**2
     fewest = max(PATCHES[0], int(own / MOST_SHRINKING**2))
     return range(fewest, max(min(PATCHES.stop, int(1.6 * own)), PATCHES[0] + 1), PATCHES.step)
@@ -95,7 +98,7 @@ def _transformer(stats: DatasetStatistics, budget: Budget, network: Network) -> 
 
 def _convolutional(stats: DatasetStatistics, budget: Budget, network: Network) -> list[Choice]:
     side, crops, many = network.crop, network.batch_size, stats.classes >= MANY_CLASSES
-    if many:  # Classes are told apart by their surroundings.
+    if many:  # Telling many classes apart needs context, so use fewer and larger crops.
         side, crops = side * 7 // 5, crops * 2 // 3
     scale = _scale(stats, side)
     stride = COARSE_STRIDE
@@ -119,7 +122,10 @@ def _convolutional(stats: DatasetStatistics, budget: Budget, network: Network) -
 
 
 def _scale(stats: DatasetStatistics, crop: int) -> float:
-    """Return the smallest working scale that the masks allow, so that a crop covers more data."""
+    """Return the factor to resize the images by: the smallest that preserves the masks' shapes.
+
+    With a smaller factor, each training crop covers more of the image.
+    """
     shorter = min(stats.size)
     scale = min(COARSE_STRIDE / stats.grain, 1)
     if stats.area > LARGE_PIXELS:  # A large raster is read by window, at full resolution.

@@ -1,4 +1,4 @@
-"""The command line. These tables list its commands, each with a summary."""
+"""The `seglab` command line. This module maps each command's name to its one-line help text."""
 
 HYDRA_COMMANDS = {
     "train": "Train and validate a model; -m sweeps",

@@ -19,7 +19,7 @@ from seglab.io.cache_keys import digest_of
 
 
 class Row(NamedTuple):
-    """One cache entry, or one copy in the worker cache."""
+    """One row of `seglab cache list`: a cache entry, or a local copy of a dataset."""
 
     folder: Path
     kind: str

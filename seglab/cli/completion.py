@@ -65,7 +65,11 @@ def main(arguments: list[str]) -> None:
 
 
 def shell_completion(arguments: Sequence[str], command: str, program: Sequence[str]) -> None:
-    """Answer Hydra's `-sc ACTION=SHELL`. `program` is how the user called the command."""
+    """Handle Hydra's tab completion flag: `-sc install=SHELL` or `-sc query=SHELL`.
+
+    `install` prints the shell script, and `query` prints the completions. `program` holds the words
+    that started the command, such as `python train.py`.
+    """
     action, _, shell = " ".join(arguments).partition("=")
     if action not in ("install", "query") or shell not in SHELLS:
         raise ConfigError("-sc takes install=SHELL, where SHELL is bash or zsh.")
@@ -77,7 +81,10 @@ def shell_completion(arguments: Sequence[str], command: str, program: Sequence[s
 
 
 def complete(line: str, script_command: str = "train") -> list[str]:
-    """Return the completions of a line's last word. A script (train.py) runs `script_command`."""
+    """Return the tab completions of the last word of a command line.
+
+    If the line runs a script such as train.py, it is completed as the command `script_command`.
+    """
     *before, word = re.split(r" +", line)
     scripts = [at for at, name in enumerate(before[:2]) if name.endswith(".py")]
     typed = [script_command, *before[scripts[0] + 1 :]] if scripts else before[1:]
@@ -114,12 +121,16 @@ def _script(template: str, program: Sequence[str]) -> str:
 
 
 def _overrides(command: str, before: list[str], word: str) -> list[str]:
-    """Return the options of the group that `word` names, or else the keys at its level."""
+    """Return the completions of a partly typed override.
+
+    After `GROUP=`, these are the config group's options. Otherwise they are the config keys under
+    the dotted prefix that `word` has so far.
+    """
     folder = re.search(r"(?:-cd|--config-dir)[ =](\S+)", " ".join(before))
     key, equals, _ = word.lstrip("+~").partition("=")
     with hydra_session(folder[1] if folder else None) as hydra:
         if equals:
-            start = re.sub(r"[^=,]*$", "", word)  # A sweep's earlier values stay.
+            start = re.sub(r"[^=,]*$", "", word)  # Keep the `a,` of `key=a,b`.
             return [start + option for option in _options(hydra, key)]
         section, groups = _settings(hydra, command, before)
     *parents, last = key.split(".")
@@ -136,7 +147,10 @@ def _options(hydra: Hydra, group: str) -> list[str]:
 
 
 def _settings(hydra: Hydra, name: str, before: list[str]) -> tuple[dict[Any, Any], list[str]]:
-    """Compose the config with the group options typed so far. Return it and its groups."""
+    """Compose the config with the group options typed so far, such as `model=unet`.
+
+    Returns the config as a dict, and the names of its config groups.
+    """
     choices = [
         respell(word.partition(",")[0])
         for word in before

@@ -31,7 +31,7 @@ Key = tuple[str, str, str]
 
 
 def own_keys(command: str) -> list[Key]:
-    """Return the keys of a command that belong to no config group."""
+    """Return a command's config keys that belong to no config group, with defaults and comments."""
     if command in CHECKPOINT_COMMANDS:
         return [*_keys_of("restored"), *_keys_of(command)]
     if command == "train":
@@ -40,12 +40,12 @@ def own_keys(command: str) -> list[Key]:
 
 
 def groups_of(config: DictConfig) -> list[str]:
-    """Return the top-level config groups. The config must still have its `hydra` node."""
+    """Return the names of the top-level config groups, read from the config's `hydra` node."""
     return sorted(group for group in config.hydra.runtime.choices if "/" not in group)
 
 
 def print_help(hydra: Hydra, command: str, config: DictConfig) -> None:
-    """Print a command's own keys, examples, and the options of each config group."""
+    """Print a command's help: its config keys, examples, and the options of each config group."""
     keys = [_key_row(key, config) for key in own_keys(command)]
     examples = "\n".join(f"  seglab {command} {example}" for example in EXAMPLES[command])
     groups = [(group, _options(hydra, group, config)) for group in groups_of(config)]

@@ -66,7 +66,7 @@ def run_command(command: str, arguments: Sequence[str], program: Sequence[str]) 
             hydra.show_info(flags.info, config_name, overrides)
         elif not sweeping:
             if OmegaConf.missing_keys(config.hydra.runtime.choices):
-                compose_in(hydra, config_name, overrides)  # Only a sweep may leave a group open.
+                compose_in(hydra, config_name, overrides)  # Raises for the unset config group.
             _run_once(hydra, job, config)
         elif command == "train":
             with importing():
@@ -83,7 +83,11 @@ def run_command(command: str, arguments: Sequence[str], program: Sequence[str]) 
 
 
 def _parse_flags(arguments: Sequence[str], program: Sequence[str]) -> Namespace:
-    """Parse Hydra's flags. Its own parser fails on Python 3.14, and has flags that do not apply."""
+    """Parse Hydra's command-line flags, such as `--multirun` and `--cfg`.
+
+    Hydra's own parser is not used: it fails on Python 3.14, and has flags that seglab does not
+    need.
+    """
     parser = ArgumentParser(" ".join(program), "%(prog)s [-m] [KEY=VALUE ...]", add_help=False)
     add = parser.add_argument
     add("overrides", nargs="*")
@@ -102,7 +106,7 @@ def _parse_flags(arguments: Sequence[str], program: Sequence[str]) -> Namespace:
 
 
 def _run_once(hydra: Hydra, job: Callable[[DictConfig], object], config: DictConfig) -> None:
-    """Do what `Hydra.run` does, without composing the config a second time."""
+    """Run one job with Hydra's callbacks, as `Hydra.run` does, but reuse the composed config."""
     config.hydra.mode, name = RunMode.RUN, config.hydra.job.config_name
     callbacks = Callbacks(config)
     callbacks.on_run_start(config=config, config_name=name)
@@ -119,7 +123,10 @@ def _run(command: str, context: CommandContext, config: DictConfig) -> float | N
 
 
 def _dispatch(command: str, context: CommandContext, config: DictConfig) -> float | None:
-    """Run one job, importing only what it needs. Return the score for a sweeper, if any."""
+    """Run a command, importing only the modules that it needs.
+
+    For `train` and `evaluate`, return the score, which a Hydra sweeper can optimise.
+    """
     if command == "train":
         with importing():
             from seglab.api.training import train_config
@@ -143,7 +150,7 @@ def _dispatch(command: str, context: CommandContext, config: DictConfig) -> floa
 
 
 def _check(config: DictConfig, context: CommandContext) -> None:
-    """Print the dataset's report, write its files, and exit with status 1 if it has errors."""
+    """Run `seglab check`: print and save the dataset report, and exit with 1 if it found errors."""
     with importing():
         from seglab.api.inspection import build_report
         from seglab.inspection.report import print_report
@@ -158,7 +165,7 @@ def _check(config: DictConfig, context: CommandContext) -> None:
 
 
 def _preview(rows: Mapping[str, DictConfig], swept: Sequence[str]) -> None:
-    """Draw one or more named configs in one image, and save it."""
+    """Run `seglab preview`: save an image with one row of transformed samples for each config."""
     with importing():
         from seglab.api.inspection import build_preview
         from seglab.inspection.preview import image_path

@@ -13,7 +13,10 @@ from seglab.core.errors import ConfigError, suggest
 
 
 def main(arguments: Sequence[str] | None = None, program: Sequence[str] | None = None) -> None:
-    """Run `seglab ARGUMENTS`. `program` is what a user of a script such as train.py typed."""
+    """Run the command line `seglab ARGUMENTS`.
+
+    A wrapper script passes the words that started it as `program`, such as `python train.py`.
+    """
     command, *rest = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
     with show_messages(), plain_errors():
         if command in ("-h", "--help"):

@@ -1,1 +1,1 @@
-"""Composing configs, validating them, and building objects from them."""
+"""Composes and validates Hydra configs, and builds datasets, models and other objects from them."""

@@ -1,4 +1,4 @@
-"""Building objects from config, with every key and value checked against the target."""
+"""Builds objects from config nodes, checking each key and value against the callee's signature."""
 
 import dataclasses
 import inspect
@@ -51,7 +51,11 @@ def explaining_value_errors() -> Iterator[None]:
 
 
 def build(node: Any, key: str, /, **provided: Any) -> Any:
-    """Build the object that the node's `_target_` names. Error messages call the node `key`."""
+    """Call the class or function that the node's `_target_` names, and return the result.
+
+    The node's other keys and `provided` are the arguments. `key` is the node's path in the config,
+    for error messages.
+    """
     options = plain(node)
     if not isinstance(options, dict) or TARGET not in options:
         raise ConfigError(f"{key} must be a mapping with a {TARGET}, but is {options!r}.")
@@ -71,7 +75,7 @@ def targets_in(node: Any) -> Iterator[str]:
 
 
 def import_target(path: str, key: str) -> Callable[..., Any]:
-    """Import the class or function at a dotted path."""
+    """Import the class or function at a dotted path. `key` is the config key that errors name."""
     try:
         # Lightning ships the same classes in two packages, and seglab needs pytorch_lightning's.
         path = re.sub(r"^lightning\.pytorch\.", "pytorch_lightning.", str(path))
@@ -89,7 +93,10 @@ def import_target(path: str, key: str) -> Callable[..., Any]:
 
 
 def construct(target: Callable[..., Built], options: Any, key: str, /, **provided: Any) -> Built:
-    """Call `target` with the validated `options`, and with the `provided` arguments unchanged."""
+    """Validate the config's `options` against `target`'s signature, and call `target` with them.
+
+    The `provided` arguments are passed on unchanged. `key` is the config key that errors name.
+    """
     given = {name: value for name, value in plain(options).items() if name not in provided}
     _check_names(target, given, provided, key)
     annotated, prefix = _annotated(target), f"{key}." if key else ""
@@ -110,7 +117,7 @@ def construct(target: Callable[..., Built], options: Any, key: str, /, **provide
 
 
 def construct_from_root(target: Any, config: Any) -> Any:
-    """Build a dataclass whose fields are top-level keys of the config."""
+    """Build the dataclass `target`, reading each field from the top-level key of the same name."""
     options = {field.name: config[field.name] for field in dataclasses.fields(target)}
     return construct(target, options, "")
 
@@ -131,7 +138,7 @@ def convert(value: Any, annotation: Any, key: str) -> Any:
     if Path in choices and isinstance(value, int):
         value = str(value)
     try:
-        # The tuple lets the coercion settings apply to any annotation, dataclasses included.
+        # pydantic refuses `config` for a bare dataclass type, so the type is wrapped in a tuple.
         adapter: Any = pydantic.TypeAdapter(tuple[annotation], config=_COERCION)
         (converted,) = adapter.validate_python((value,))
     except pydantic.ValidationError as error:
@@ -173,7 +180,10 @@ def _is_ours(target: Callable[..., Any]) -> bool:
 
 
 def _annotated(target: Callable[..., Any]) -> Any:
-    """Return the object whose annotations to enforce. Third-party ones are often too narrow."""
+    """Return the dataclass or function whose type hints `target`'s options are checked against.
+
+    It is None for other third-party targets, as their hints are often narrower than what works.
+    """
     if dataclasses.is_dataclass(target):
         return target
     if not _is_ours(target):

@@ -23,7 +23,10 @@ if TYPE_CHECKING:
 def validate_for_cerebras(
     hardware: CerebrasHardware, options: TrainingOptions, loader: LoaderOptions, batch_size: int
 ) -> None:
-    """Refuse settings that a cluster cannot run, even in a simulation, which would accept them."""
+    """Raise ConfigError for settings that a Cerebras cluster cannot run.
+
+    They are also refused when the cluster is only simulated, although a simulation could run them.
+    """
     if options.callbacks or any(options.trainer_arguments.values()):
         raise ConfigError(
             "The trainer and callbacks groups are for Lightning's Trainer, which cannot drive the "
@@ -54,7 +57,10 @@ def validate_for_cerebras(
 
 
 def with_absolute_root(config: DictConfig, hardware: CerebrasHardware) -> DictConfig:
-    """Make `dataset.root` absolute for a cluster, whose input workers start in another folder."""
+    """Return a copy of the config with an absolute `dataset.root`, unless the run is simulated.
+
+    A Cerebras cluster starts its data loading workers in another working directory.
+    """
     config = copy.deepcopy(config)
     root = convert(config.dataset.get("root"), Path | None, "dataset.root")
     if root is not None and hardware.chosen_mode != "simulate":
@@ -63,7 +69,7 @@ def with_absolute_root(config: DictConfig, hardware: CerebrasHardware) -> DictCo
 
 
 def build_cluster_config(hardware: CerebrasHardware) -> ClusterConfig:
-    """Build the runtime's description of the cluster. This contacts nothing."""
+    """Build the Cerebras runtime's `ClusterConfig` from `hardware.cluster`, without connecting."""
     from cerebras.pytorch.distributed import ClusterConfig
 
     given = {key: value for key, value in hardware.cluster.items() if value is not None}

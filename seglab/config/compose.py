@@ -40,7 +40,11 @@ _EXTRAS = {"hydra/launcher": ("joblib", "submitit"), "hydra/sweeper": ("optuna",
 def compose(
     *overrides: str, config_name: str = "train", config_dir: str | Path | None = None
 ) -> DictConfig:
-    """Return the config of `seglab train OVERRIDES`. `config_dir` is the `-cd` folder."""
+    """Return the config that `seglab train OVERRIDES` would use, or that of another command.
+
+    `config_name` names the command. `config_dir` is a folder of your own config files, like
+    `--config-dir` on the command line.
+    """
     respelt = [respell(override) for override in overrides]
     with hydra_session(config_dir) as hydra:
         config = compose_in(hydra, config_name, respelt)
@@ -49,7 +53,10 @@ def compose(
 
 @contextmanager
 def hydra_session(config_dir: str | Path | None = None) -> Iterator[Hydra]:
-    """Yield a Hydra that searches seglab's configs, and then restore any host app's Hydra."""
+    """Yield a Hydra instance that can find seglab's config files and those in `config_dir`.
+
+    If the calling application has its own global Hydra instance, that is restored on exit.
+    """
     search_path = create_config_search_path(str(config_folder() / "seglab"))
     if config_dir is not None:
         folder = Path(config_dir).expanduser().resolve()
@@ -75,7 +82,10 @@ def hydra_session(config_dir: str | Path | None = None) -> Iterator[Hydra]:
 def compose_in(
     hydra: Hydra, config_name: str, overrides: Sequence[str], mode: RunMode = RunMode.RUN
 ) -> DictConfig:
-    """Return the config with its `hydra` node, or raise an error that names the bad override."""
+    """Compose a config with the given Hydra instance, keeping the config's `hydra` node.
+
+    Hydra's errors are turned into a ConfigError that names the faulty override.
+    """
     try:
         config = hydra.compose_config(config_name, list(overrides), mode)
     except (HydraException, OmegaConfBaseException, ValueError) as error:
@@ -104,7 +114,7 @@ def parse_overrides(overrides: Sequence[str], allow_sweeps: bool = True) -> list
 
 
 def without_hydra(config: DictConfig) -> DictConfig:
-    """Return a copy of the config as a command receives it, without the `hydra` node."""
+    """Return a copy of the config without its `hydra` node, which holds Hydra's own settings."""
     config = copy.deepcopy(config)
     with open_dict(config):
         del config["hydra"]
@@ -112,7 +122,11 @@ def without_hydra(config: DictConfig) -> DictConfig:
 
 
 def for_another_process(config: DictConfig) -> DictConfig:
-    """Return a copy with third-party resolvers evaluated, as another process may lack them."""
+    """Return a copy of the config that is safe to send to a child process.
+
+    Each `${resolver:...}` that is not seglab's is replaced by its value, because the child may not
+    have that OmegaConf resolver registered.
+    """
     config = copy.deepcopy(config)
     _resolve_calls(config)
     return config
@@ -128,7 +142,10 @@ def _resolve_calls(node: Any) -> None:
 
 
 def respell(override: str) -> str:
-    """Rewrite an override whose meaning is clear, but which Hydra would refuse or misread."""
+    """Rewrite a command-line override that Hydra would refuse or misread, keeping its meaning.
+
+    For example, `tiling=true` becomes `tiling=on`, and the value in `name=1.10` is quoted.
+    """
     key, _, value = override.partition("=")
     if key in _SWITCHES:
         words = _SWITCHES[key]
@@ -151,12 +168,12 @@ def quoted(text: str | Path) -> str:
 
 
 def with_checkpoint(path: str | os.PathLike[str], trust: bool, more: Sequence[str]) -> list[str]:
-    """Return the overrides that run a command on this checkpoint."""
+    """Return the overrides `checkpoint=PATH` and `trust=TRUST`, followed by those in `more`."""
     return [f"checkpoint={quoted(os.fspath(path))}", f"trust={trust}", *more]
 
 
 def _make_importable(folder: Path) -> None:
-    """Let `_target_` name the modules in a folder, in child processes too."""
+    """Add a folder to `sys.path` and PYTHONPATH, so that `_target_` can name its modules."""
     inherited = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
     os.environ["PYTHONPATH"] = os.pathsep.join(dict.fromkeys([*inherited, str(folder)]))
     if str(folder) not in sys.path:
@@ -188,7 +205,10 @@ def _explain(
 def _refuse_unused_additions(
     config: DictConfig, hydra: Hydra, config_name: str, overrides: Sequence[str]
 ) -> None:
-    """Refuse `+typo=1` at the top level, where no object is built that could notice it."""
+    """Raise ConfigError if an override such as `+typo=1` adds a top-level key that nothing uses.
+
+    Mistyped keys inside a group need no such check: they fail when the group's object is built.
+    """
     added = {_key_of(override) for override in overrides if override.startswith("+")}
     roots = {key.partition(".")[0] for key in added} & set(config)
     roots -= set(config.hydra.runtime.choices)

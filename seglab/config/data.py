@@ -31,10 +31,10 @@ LARGEST_BATCH = 2**16
 
 
 def build_datamodule(config: DictConfig, labels: LabelScheme | None = None) -> DataModule:
-    """Build the data module of a config as it stands, without choosing any training setting.
+    """Build the data module that a config describes, without autotuning any training setting.
 
-    The dataset is indexed now only if one of its pixel options is `auto`. `labels` replaces the
-    dataset's label scheme.
+    The images are scanned now only if a pixel option, such as `dataset.channels`, is `auto`.
+    `labels`, if given, replaces the dataset's own class names and label mapping.
     """
     hardware, dataset = build(config.hardware, "hardware"), build_dataset(config)
     splits, auto = None, auto_options(config)
@@ -49,7 +49,7 @@ def build_datamodule(config: DictConfig, labels: LabelScheme | None = None) -> D
 
 
 def open_splits(config: DictConfig, dataset: DataSet, labels: LabelScheme | None = None) -> Splits:
-    """Return the dataset's splits, which read a local copy with `loader.use_worker_cache`."""
+    """Return the dataset's splits. With `loader.use_worker_cache`, they read a local copy of it."""
     options = construct(LoaderOptions, config.loader, "loader")
     return Splits(readable_dataset(dataset, options), labels)
 
@@ -61,7 +61,10 @@ def assemble_datamodule(
     splits: Splits | None = None,
     labels: LabelScheme | None = None,
 ) -> DataModule:
-    """Build the pipelines and the data module for a dataset whose pixel options are final."""
+    """Build the transform pipelines and the data module for a dataset that is already built.
+
+    The dataset's pixel options, such as `channels`, must no longer be `auto`.
+    """
     config = with_pixel_options(config, pixel_options(dataset))
     pipelines = build_pipelines(config, dataset, build_preset(config.transforms))
     arguments = loading_arguments(config, hardware)

@@ -1,4 +1,4 @@
-"""Building a `DataSet` from the `dataset` group, and writing its pixel options back."""
+"""Builds a `DataSet` from the `dataset` config group, and fills in the group's `auto` options."""
 
 import copy
 from collections.abc import Collection, Mapping
@@ -21,11 +21,14 @@ from seglab.transforms.presets import Preset
 AUTO = "auto"
 FOR_OTHER_GROUPS = ("task", "suggested")
 LEARNED_OPTIONS = (*MEASURED_OPTIONS, "nodata", "channel_files")
-"""The options that may be `auto`, and that a model's weights depend on."""
+"""The dataset options that say how pixels are read, such as the channels and the value range.
+
+Each may be `auto`, to be found from the images. A trained model needs the values it trained with.
+"""
 
 
 def build_dataset(config: DictConfig, preset: Preset | None = None) -> DataSet:
-    """Build the dataset of a root config, set to load the fields that the pipeline needs."""
+    """Build the dataset from a whole config, set to load the inputs that its transforms need."""
     options = plain(config.dataset)
     skipped = {*FOR_OTHER_GROUPS, *(key for key in MEASURED_OPTIONS if options.get(key) == AUTO)}
     if options.get("window_above") == AUTO:
@@ -53,17 +56,17 @@ def build_dataset(config: DictConfig, preset: Preset | None = None) -> DataSet:
 
 
 def auto_options(config: DictConfig) -> list[str]:
-    """Return the names of the learned options that are `auto` in a root config."""
+    """Return the names of the dataset's pixel options, such as `channels`, that are `auto`."""
     return [key for key in LEARNED_OPTIONS if config.dataset.get(key) == AUTO]
 
 
 def pixel_options(dataset: DataSet) -> dict[str, Any]:
-    """Return a dataset's value for each of the learned options that it has."""
+    """Return the dataset options that say how pixels are read, such as `channels`, by name."""
     return {key: getattr(dataset, key) for key in LEARNED_OPTIONS if hasattr(dataset, key)}
 
 
 def with_pixel_options(config: DictConfig, options: Mapping[str, Any]) -> DictConfig:
-    """Return a copy of a root config in which these values replace `auto` dataset options."""
+    """Return a copy of the config in which `options` replace dataset options that are `auto`."""
     config = copy.deepcopy(config)
     for key, value in saved_options(config.dataset, options, options).items():
         config.dataset[key] = np.array(value).tolist()  # Ranges are nested tuples.
@@ -73,5 +76,8 @@ def with_pixel_options(config: DictConfig, options: Mapping[str, Any]) -> DictCo
 def saved_options(
     options: Mapping[str, Any], saved: Mapping[str, Any], keys: Collection[str]
 ) -> dict[str, Any]:
-    """Return the saved value of each of `keys` that is `auto`. It is None if none was saved."""
+    """Return `{key: saved[key]}` for each of `keys` whose value in `options` is `auto`.
+
+    A key that `saved` lacks gets the value None.
+    """
     return {key: saved.get(key) for key in keys if options.get(key) == AUTO}

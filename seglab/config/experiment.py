@@ -54,7 +54,7 @@ from seglab.training.settings import Settings, result_settings
 from seglab.transforms.pipeline import Pipelines
 
 KEPT_ON_RESUME = (*LEARNED_OPTIONS, "exif_orientation", "window_above")
-"""The `auto` dataset options that a resumed run takes from its saved config."""
+"""The dataset options for which a resumed run replaces `auto` with the value that it saved."""
 SET_BY_SEGLAB = {
     "accelerator": "hardware=cpu or hardware=gpu",
     "devices": "hardware.devices",
@@ -81,16 +81,17 @@ SET_BY_SEGLAB = {
     "barebones": "logger=csv",
     "callbacks": f"+callbacks.NAME.{TARGET}",
 }
-"""The arguments of Lightning's Trainer that seglab sets, each with the key to use instead."""
+"""Maps each Lightning Trainer argument that seglab sets to the config key to use instead."""
 
 
 def continue_run(
     config: DictConfig, context: CommandContext
 ) -> tuple[DictConfig, list[Choice] | None]:
-    """Name the run, and return its config with the choices that its folder has recorded.
+    """Prepare a config to start or resume a run. Return it with the run's autotuned settings.
 
-    The choices are None for a new run. A run that has begun also keeps its pixel options, since
-    faulty files may have been repaired in the meantime.
+    Under SLURM, a run without a name is given one. The autotuned settings are read from the run's
+    folder, and are None for a new run. A resumed run also reuses its saved pixel options, such as
+    `channels`: measuring them again could give other values if faulty files have been repaired.
     """
     resolved, config = resolve(config), copy.deepcopy(config)
     output_dir = Path(str(resolved["output_dir"])).expanduser()
@@ -130,7 +131,10 @@ def validate_config(
 def build_experiment(
     config: DictConfig, hardware: Hardware | None = None, data: DataModule | None = None
 ) -> Experiment:
-    """Build the parts of a run from a config as it stands, other than those that are given."""
+    """Build the `Experiment` (data, loss, optimiser, model factory) that a config describes.
+
+    No setting is autotuned here. `hardware` and `data` are built only if they are not given.
+    """
     hardware = hardware or build(config.hardware, "hardware")
     data = data or build_datamodule(config)
     config = with_pixel_options(config, pixel_options(data.dataset))
@@ -191,7 +195,7 @@ def _build_task(node: dict[str, Any], parts: Parts) -> Task:
 
 
 def build_optimizer(node: dict[str, Any]) -> Optimizer:
-    """Build the `optimizer` group, which names one of seglab's optimisers or any of torch's."""
+    """Build the `optimizer` config, whose `_target_` is a seglab or a PyTorch optimiser."""
     options = plain(node)
     target = import_target(str(options.pop(TARGET, None)), "optimizer")
     if inspect.isclass(target) and issubclass(target, Optimizer):
@@ -220,7 +224,7 @@ def _create_optimizer(
 
 
 def _trainer_arguments(node: dict[str, Any]) -> dict[str, Any]:
-    """Validate and return the arguments that the `trainer` group gives Lightning's Trainer."""
+    """Validate the `trainer` config, and return it as arguments for Lightning's Trainer."""
     known = inspect.signature(pl.Trainer).parameters.keys() - SET_BY_SEGLAB.keys()
     for name in node:
         if name in SET_BY_SEGLAB:
@@ -241,7 +245,10 @@ def _trainer_arguments(node: dict[str, Any]) -> dict[str, Any]:
 
 
 def _build_callbacks(node: dict[str, Any] | None, task: type[Task]) -> list[pl.Callback]:
-    """Build each callback that is not null. A null `monitor` or `mode` takes the task's."""
+    """Build the Lightning callbacks in the `callbacks` config, skipping entries that are null.
+
+    A null `monitor` or `mode` defaults to the task's main metric and its direction (min or max).
+    """
     callbacks = []
     for name, options in (node or {}).items():
         if options is None:
@@ -258,7 +265,10 @@ def _build_callbacks(node: dict[str, Any] | None, task: type[Task]) -> list[pl.C
 
 
 def _build_logging(node: dict[str, Any], trainers: Any) -> Logging:
-    """Build the `logger` group, with the Lightning loggers that it or `trainer.logger` names."""
+    """Build the logging options from the `logger` config, with any Lightning loggers it names.
+
+    `trainers` is the value of `trainer.logger`, whose loggers are added too.
+    """
     built = build(node, "logger")
     logging = Logging(external=built) if isinstance(built, Logger) else built
     if not isinstance(logging, Logging):

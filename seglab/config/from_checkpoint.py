@@ -21,14 +21,17 @@ from seglab.core.errors import ConfigError
 from seglab.core.task_kinds import TASK_KINDS
 
 SAVED_CONFIG = "seglab_checkpoint"
-"""The name of the saved config in the defaults list of restored.yaml."""
+"""The name by which the defaults list in restored.yaml includes a checkpoint's saved config."""
 CHECKPOINT_COMMANDS = ("evaluate", "predict", "export")
 SECTIONS = ("dataset", "transforms", "tiling", "model")
 """The config sections that inference needs. The others describe training and its hardware."""
 
 
 class SavedConfigLoader(ConfigLoaderImpl):
-    """A Hydra config loader that makes the config of `checkpoint=` a layer below the overrides."""
+    """A Hydra config loader that uses the config saved in `checkpoint=FILE` as the defaults.
+
+    Command-line overrides are applied on top of the saved values.
+    """
 
     def __init__(self, search_path: ConfigSearchPath) -> None:
         super().__init__(search_path)
@@ -53,7 +56,7 @@ class SavedConfigLoader(ConfigLoaderImpl):
         trusted = "trust" in given and convert(_first_value(given["trust"]), bool, "trust")
         if (path, trusted) not in self._saved:
             self._saved[path, trusted] = _read_saved_config(path, trusted)
-        # An option chosen for a whole group replaces the saved section, and is not merged into it.
+        # An override such as `dataset=folder` replaces the saved section, instead of merging.
         node = {key: value for key, value in self._saved[path, trusted].items() if key not in given}
         if (task := node.get("dataset", {}).get("task")) in TASK_KINDS:
             node["defaults"] = [{"dataset/task@dataset": task}, "_self_"]
@@ -80,7 +83,10 @@ def _read_saved_config(path: str, trusted: bool) -> dict[str, Any]:
 
 
 def _escape_interpolations(node: Any) -> Any:
-    """Return a copy in which `${...}` is plain text, so that it cannot read the environment."""
+    """Return a copy of a config with each `${...}` escaped, so that OmegaConf reads it as text.
+
+    Otherwise a checkpoint's saved config could read environment variables.
+    """
     if isinstance(node, Mapping):
         return {key: _escape_interpolations(value) for key, value in node.items()}
     if isinstance(node, list | tuple):

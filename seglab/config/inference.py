@@ -1,4 +1,4 @@
-"""Restoring a checkpoint's predictor and task for `evaluate`, `predict` and `export`."""
+"""Rebuilds the model and preprocessing from a checkpoint for `evaluate`, `predict` and `export`."""
 
 from __future__ import annotations
 
@@ -44,12 +44,16 @@ def task_type(name: str) -> type[Task]:
 
 
 def task_part(name: str, role: Literal["Task", "Predictor", "Writer"]) -> Any:
-    """Return the class in `seglab.parts` that has this role in the task called `name`."""
+    """Return the built-in class for a task name and a role, such as `SegmentationPredictor`."""
     return getattr(parts, name.title().replace("_", "") + role)
 
 
 def restore_task_type(config: DictConfig, checkpoint: Checkpoint) -> type[Task]:
-    """Return the task class that trained a checkpoint if it is trusted, or else the built-in."""
+    """Return the `Task` class to score a checkpoint with.
+
+    A custom class that the checkpoint was trained with is imported only with `trust=true`.
+    Otherwise, or if the import fails, the result is seglab's built-in class for that task.
+    """
     base, node = task_type(checkpoint.task), checkpoint.config.get("task")
     target = node.get(TARGET) if isinstance(node, dict) else None
     if not isinstance(target, str) or target == f"seglab.parts.{base.__name__}":
@@ -70,9 +74,10 @@ def restore_task_type(config: DictConfig, checkpoint: Checkpoint) -> type[Task]:
 def restore_predictor(
     config: DictConfig, overrides: Sequence[str], command: str
 ) -> tuple[list[Checkpoint], Predictor]:
-    """Return the checkpoints, without their weights, and the predictor that averages them.
+    """Load the checkpoints that `checkpoint=` names, and build one predictor from them.
 
-    `checkpoint=` names one model, or a folder of runs that all get the same overrides.
+    `checkpoint=` names one model, or a folder of runs whose predictions are averaged. `overrides`
+    apply to every run. Returns the checkpoints, with their weights removed, and the predictor.
     """
     files = find_checkpoints(str(config.checkpoint))
     others = [word for word in overrides if not word.startswith("checkpoint=")]
@@ -98,7 +103,7 @@ def restore_predictor(
 
 
 def describe_prediction(config: DictConfig) -> str:
-    """Return a digest of the checkpoints and settings that determine the results of `predict`."""
+    """Return a short hash of the checkpoints and settings that determine `predict`'s output."""
     files = find_checkpoints(str(config.checkpoint))
     settings = [plain(config[key]) for key in (*SECTIONS, "tta", "format")]
     return digest_of((stamp_of([file.stat() for file in files]), settings)).hex()[:12]
@@ -111,9 +116,10 @@ def _interface(member: Predictor) -> tuple[Any, ...]:
 
 
 def read_checkpoint(config: DictConfig) -> Checkpoint:
-    """Load a command's checkpoint and, unless it is trusted, check that its config is safe.
+    """Load the checkpoint that `config.checkpoint` names, and check it unless `trust=true`.
 
-    If the user has chosen another dataset, its `auto` options get the checkpoint's values.
+    The check is that its saved config is safe to build. If the user has selected another dataset,
+    that dataset's `auto` pixel options are set in `config` to the checkpoint's values.
     """
     checkpoint = load_checkpoint(find_checkpoints(str(config.checkpoint))[0])
     trusted = convert(config.trust, bool, "trust")
@@ -128,7 +134,7 @@ def read_checkpoint(config: DictConfig) -> Checkpoint:
 
 
 def build_predictor(config: DictConfig, checkpoint: Checkpoint) -> Predictor:
-    """Build the checkpoint's model on this machine's hardware, with its preprocessing."""
+    """Build a predictor from the checkpoint's model and preprocessing, on the chosen device."""
     preset = build_preset(plain(config.transforms))
     dataset = build_dataset(config, preset)
     _check_fit(dataset, checkpoint)
@@ -144,7 +150,7 @@ def build_predictor(config: DictConfig, checkpoint: Checkpoint) -> Predictor:
             dataclasses.replace(checkpoint, config=saved), convert(config.trust, bool, "trust")
         )
     hardware.prepare(model.to(hardware.device))
-    return task_part(checkpoint.task, "Predictor")(  # The task itself would import Lightning.
+    return task_part(checkpoint.task, "Predictor")(  # Unlike `Task`, this needs no Lightning.
         model, checkpoint.labels, dataset, pipeline, windows, tta
     )
 
@@ -163,7 +169,10 @@ def _check_fit(dataset: DataSet, checkpoint: Checkpoint) -> None:
 
 
 def build_windows(config: DictConfig, pipelines: Pipelines) -> Windows | None:
-    """Build the windows of `tiling=windows`. Their size defaults to that of the training crops."""
+    """Build the sliding-window inference settings, or return None unless `tiling=windows`.
+
+    The window size defaults to the size of the training crops.
+    """
     options = plain(config.tiling)
     if options.pop("mode") != "windows":
         return None

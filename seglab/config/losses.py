@@ -1,4 +1,4 @@
-"""Building the `loss` group, whose target is a `Loss` or any other loss module or function."""
+"""Builds the loss from the `loss` config. `_target_` may name any loss module or function."""
 
 import inspect
 from collections.abc import Callable, Mapping
@@ -13,9 +13,9 @@ from seglab.data.collate import MaskFormat
 from seglab.training.losses import CustomLoss, Loss, LossFunction
 
 IGNORE_INDEX = -100
-"""PyTorch's default `ignore_index`, which is never a class number."""
+"""PyTorch's default `ignore_index`, which is never a valid class index."""
 FORMAT_BY_MODE: dict[str, MaskFormat] = {"binary": "bce", "multilabel": "multilabel_bce"}
-"""The target format for each `mode` of the losses in segmentation-models-pytorch."""
+"""Maps the `mode` of a segmentation-models-pytorch loss to the mask format that it expects."""
 SIGMOID_LOSSES = {
     *("BCEWithLogitsLoss", "SoftBCEWithLogitsLoss", "binary_cross_entropy_with_logits"),
     *("MultiLabelSoftMarginLoss", "multilabel_soft_margin_loss", "sigmoid_focal_loss"),
@@ -26,7 +26,7 @@ FOR_LOGITS: dict[Any, str] = {
     nn.NLLLoss: "CrossEntropyLoss",
     nn.functional.nll_loss: "CrossEntropyLoss",
 }
-"""Losses that take probabilities, or their logarithms, and what to use in their place."""
+"""Maps each loss that expects probabilities or log-probabilities to its equivalent for logits."""
 
 
 def build_loss(node: dict[str, Any]) -> Loss:
@@ -40,7 +40,10 @@ def build_loss(node: dict[str, Any]) -> Loss:
 
 
 def mask_format(node: Mapping[str, Any]) -> MaskFormat:
-    """Return `loss.mask_format` if it is set, or else the format that the loss is known to take."""
+    """Return how targets must be encoded for the loss, such as class indices or one-hot.
+
+    This is `loss.mask_format` if it is set, and is otherwise inferred from the loss's `_target_`.
+    """
     form = node.get("mask_format")
     if form is None and TARGET in (options := plain(node)):
         target = import_target(options[TARGET], "loss")
@@ -99,7 +102,10 @@ def _is_sigmoid(target: Callable[..., Any]) -> bool:
 
 
 def _is_for_tensor(value: Any, parameter: inspect.Parameter) -> bool:
-    """Whether this is a list of numbers, for a parameter that asks for no other type."""
+    """Whether a loss's option should be converted to a tensor, as class weights must be.
+
+    It should if it is a list of numbers, and the parameter is annotated as a Tensor or not at all.
+    """
     is_numbers = isinstance(value, list) and all(isinstance(item, int | float) for item in value)
     annotation = parameter.annotation
     return is_numbers and (annotation is parameter.empty or "Tensor" in str(annotation))

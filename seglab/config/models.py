@@ -31,7 +31,7 @@ Target = Callable[..., Any]
 Options = dict[str, Any]
 
 PREDICTS: dict[Any, str] = {EncoderDecoder: "mask", Pyramid: "mask", TimmClassifier: "label"}
-"""The shipped models that can predict only one kind of target."""
+"""Maps each built-in model that suits only one task to what it predicts: a mask or a label."""
 SUGGESTED_MODELS = {"mask": ("segmentation", "unet"), "label": ("classification", "timm")}
 DEFAULT_SIZE_MULTIPLE = 32
 CHANNEL_ARGUMENTS = ("in_channels", "in_chans")
@@ -42,7 +42,7 @@ NEED_TRANSFORM_INPUT = ("googlenet", "inception_v3")
 
 
 def validate_model(node: Options, kind: TaskKind) -> None:
-    """Check the target, the option names and the encoder's name, without building a network."""
+    """Check the `model` config's `_target_`, option names and encoder name, without building it."""
     target = _model_target(node, kind)
     _validate_option_names(target, node, "model", TARGET, "size_multiple", "freeze")
     try:
@@ -57,9 +57,10 @@ def validate_model(node: Options, kind: TaskKind) -> None:
 
 @lru_cache(maxsize=32)
 def try_model(node: str, kind: TaskKind, size: Size | None = None) -> None:
-    """Find a model's errors early: build a shipped model once, and validate any other.
+    """Raise a `model` config's errors early, by building the model if it is one of seglab's.
 
-    `node` is the group as JSON. `size` is the size of evaluation inputs, or None for whole images.
+    Any other model only has its config validated. `node` is the `model` config as JSON. `size` is
+    the input size in evaluation, or None if whole images of any size are evaluated.
     """
     options = json.loads(node)
     if _model_target(options, kind) in (*PREDICTS, PlainViT):
@@ -76,9 +77,10 @@ def build_model(
     download: bool,
     size: Size | Literal["any"] | None = None,
 ) -> Adapter:
-    """Build the model of a `model` group, from `channels` input channels to `outputs` logits.
+    """Build the model from its config, for `channels` input channels and `outputs` logits.
 
-    With `size`, a timm network that cannot take evaluation inputs of that size is refused.
+    If `size` is given, ConfigError is raised for a timm network that cannot run on evaluation
+    inputs of that size.
     """
     options = plain(node)
     target = _model_target(options, kind)
@@ -133,7 +135,7 @@ def restore_model(checkpoint: Checkpoint, trusted: bool = False) -> nn.Module:
 
 
 def _model_target(node: Options, kind: TaskKind) -> Target:
-    """Import the group's `_target_`, and check that it can make a model for this task."""
+    """Import the `model` config's `_target_`, and check that it can make a model for this task."""
     target = import_target(path := str(node.get(TARGET)), "model")
     if inspect.isclass(target) and not _is_module_class(target):
         raise ConfigError(
@@ -190,7 +192,10 @@ def _build_network(
 def _arguments(
     target: Target, options: Options, channels: int, outputs: int, download: bool
 ) -> Options:
-    """Add the channel and class counts to the options. Without `download`, turn downloads off."""
+    """Return the arguments for a model's constructor: `options` and the channel and class counts.
+
+    If `download` is false, arguments that would download pretrained weights are switched off.
+    """
     names, defaults = set(inspect.signature(target).parameters), {}
     off: Options = dict(NO_DOWNLOAD)
     if not inspect.isclass(target):  # A class's `weights` and `**kwargs` could mean anything.
@@ -243,7 +248,10 @@ def _from_transformers(target: Target, options: Options, channels: int, outputs:
 
 
 def _call_transformers(target: Target, options: Options, key: str) -> Any:
-    """Like `construct`, but accept the options that transformers' signatures leave out."""
+    """Call a Hugging Face transformers class or function with the config's `options`.
+
+    Unlike `construct`, this also accepts valid options that the signature does not list.
+    """
     options = dict(options)
     for name, value in options.items():
         if isinstance(value, dict) and TARGET in value:

@@ -1,4 +1,4 @@
-"""Building pipelines from the `transforms` and `tiling` groups, or a callable from a spec."""
+"""Builds transform pipelines from the `transforms` and `tiling` configs, or from plain dicts."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ MODEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
 def build_pipelines(config: DictConfig, dataset: DataSet, preset: Preset) -> Pipelines:
-    """Build and validate the pipelines of a root config. No data is read."""
+    """Build and validate a config's training and evaluation pipelines, without reading data."""
     pipelines = _assemble(config, dataset, preset)
     log.debug("%s", pipelines)
     _warn_of_capped_magnitudes((*pipelines.train.transforms, *pipelines.eval.transforms))
@@ -48,10 +48,10 @@ def build_pipelines(config: DictConfig, dataset: DataSet, preset: Preset) -> Pip
 
 
 def validate_pipelines(config: DictConfig, dataset: DataSet) -> Pipelines | None:
-    """Build trial pipelines without warnings, so that config errors precede the dataset scan.
+    """Build the transform pipelines as a trial, to report config errors before the dataset scan.
 
-    `dataset.channels` may still be a placeholder. An error that depends on it is left to
-    `build_pipelines`, and None is returned.
+    No warnings are logged. The channel count may not be known yet, so an error that depends on it
+    is not raised: None is returned, and `build_pipelines` checks again later.
     """
     try:
         return _assemble(config, dataset, build_preset(config.transforms))
@@ -62,10 +62,10 @@ def validate_pipelines(config: DictConfig, dataset: DataSet) -> Pipelines | None
 def create_transform(
     spec: Mapping[str, Any] | Sequence[Mapping[str, Any]], dtype: torch.dtype = torch.float32
 ) -> StandaloneTransform:
-    """Return a callable for a Pillow image or a tensor, given Model Zoo specs.
+    """Build a callable that transforms a Pillow image or a tensor, from one spec or a list.
 
-    A spec is a mapping with a transform's `name`, or a `_target_`, and its parameters. A list of
-    specs runs in order and ends with a cast to `dtype`.
+    A spec is a dict in Cerebras Model Zoo's format: a built-in transform's `name` (or a `_target_`)
+    and its parameters. A list of specs runs in order and ends with a cast to `dtype`.
     """
     specs = plain(list(spec) if isinstance(spec, tuple) else spec)
     transforms = []
@@ -142,7 +142,7 @@ def _pipelines(
     transforms = _transforms(options, "train", preset, preset.parameters(training=True), spec)
     train = Pipeline(transforms, spec, name="transforms.train")
 
-    # Evaluation takes training's statistics, so that one override changes both.
+    # Evaluation defaults to training's mean and std, so that one override changes both.
     used = dict(transforms).get("normalize")
     statistics = {"mean": used.mean, "std": used.std} if isinstance(used, Normalize) else None
     parameters = {**preset.parameters(training=False), "normalize": statistics}
@@ -163,7 +163,7 @@ def _transforms(
     key, listed = f"transforms.{split}", options.get(split)
     if not isinstance(listed, dict):
         raise ConfigError(f"{key} must map the names of transforms to their parameters.")
-    # A transform that is null or switched off keeps its place, since it may be another's anchor.
+    # A null or disabled transform stays in the list, as an `_after_` or `_before_` may name it.
     built: dict[str, Step | None] = dict.fromkeys(listed)
     anchors: dict[str, tuple[str, str]] = {}
     for name, given in listed.items():
@@ -195,10 +195,11 @@ def _transforms(
 def _running_order(
     transforms: Mapping[str, Step | None], last_listed: str | None, spec: SampleSpec
 ) -> list[str]:
-    """Return the names in running order, since an override can only append to a mapping.
+    """Return the transforms' names in the order in which they should run.
 
-    Transforms up to `last_listed`, or else the last normalisation, stay as listed. Later ones were
-    added by overrides, and move in front of the first normalisation if they can work there.
+    A command-line override can only append a transform, which would put it after normalisation. So
+    transforms listed after `last_listed` (by default, the last normalisation) count as added, and
+    are moved before the first normalisation if they can work there. The rest keep their order.
     """
     names = list(transforms)
     normalising = [n for n in names if (transforms[n] or TRANSFORMS.get(n, Step)).normalises]
@@ -219,7 +220,11 @@ def _running_order(
 
 
 def _insert_anchored(order: list[str], anchors: Mapping[str, tuple[str, str]], key: str) -> None:
-    """Insert the transforms that have `_after_` or `_before_`, which may also name each other."""
+    """Insert into `order` each transform that is positioned by an `_after_` or `_before_` key.
+
+    `anchors` maps its name to that key and to the transform that the key names, which may itself be
+    in `anchors`.
+    """
     while waiting := [name for name in anchors if name not in order]:
         name = next((name for name in waiting if anchors[name][1] in order), waiting[0])
         side, anchor = anchors[name]

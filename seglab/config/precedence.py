@@ -1,8 +1,8 @@
-"""The three layers of a training config: seglab's defaults, the chosen settings, and the user's.
+"""Decides which value wins in a training config: the user's, the autotuned one, or the default.
 
-The user's layer is everything on the command line, in the user's own files and in an
-`experiment=` recipe. Composition lists its keys under `set_by`. The chosen settings are merged
-later, above the defaults and below the user's layer.
+The user's settings come first. They are everything on the command line, in the user's own config
+files and in an `experiment=` file, and their keys are listed under `set_by` when the config is
+composed. Autotuned settings are merged in later, and replace only seglab's defaults.
 """
 
 from __future__ import annotations
@@ -22,23 +22,32 @@ from seglab.config.from_checkpoint import SavedConfigLoader
 from seglab.core.locations import config_folder
 
 SET_BY = "set_by"
-"""Maps each key of the user's layer to the file that sets it, from low to high precedence."""
+"""The config key that maps each key the user set to where it was set, lowest precedence first."""
 COMMAND_LINE = "command line"
 RUN_CONFIG = "config"
-"""The name of a run's saved config. After a timed run, it has both `minutes` and `steps`."""
+"""The name of the config file that a run saves.
+
+If the run had a time budget, this file sets both `minutes` and `steps`.
+"""
 DEFAULT_PROVIDERS = ("hydra", "main", "seglab")
-"""Hydra's names for its own config folder and for seglab's."""
+"""Hydra's provider names for the config folders that are Hydra's or seglab's, not the user's."""
 SUGGESTED_KEYS = {
     "dataset.suggested.size": "transforms.size",
     "dataset.suggested.batch_size": "batch_size",
     "dataset.suggested.steps": "steps",
     "dataset.suggested.pretrained": "model.pretrained",
 }
-"""Setting one of a dataset's suggested values counts as setting the key that defaults to it."""
+"""Maps each default that a dataset suggests to the config key that it is the default for.
+
+A user who overrides the suggestion counts as having set that key, so it is not autotuned.
+"""
 
 
 class LayeredConfigLoader(SavedConfigLoader):
-    """Adds `set_by` to each config that has the `auto` key."""
+    """A Hydra config loader that lists the keys the user has set, under the config's `set_by`.
+
+    It does so only for configs that can be autotuned, which are those with an `auto` key.
+    """
 
     def load_configuration(
         self, config_name: str | None, overrides: list[str], *more: Any, **options: Any
@@ -53,7 +62,7 @@ class LayeredConfigLoader(SavedConfigLoader):
         set_by: dict[str, str] = {}
         for key, source in self._user_keys:
             set_by.pop(key, None)
-            # An option such as `model=auto` leaves its group to the rules.
+            # An option such as `model=auto` asks for autotuning, so it is not a user setting.
             is_automatic = str(config.hydra.runtime.choices.get(key)).startswith("auto")
             if not is_automatic and not key.startswith("hydra"):
                 set_by[key] = source
@@ -76,10 +85,13 @@ class LayeredConfigLoader(SavedConfigLoader):
 
 
 def user_settings(config: DictConfig, swept: Sequence[str] = ()) -> UserSettings:
-    """Describe a composed config for the rules. `swept` are the keys that a sweep varies."""
+    """Return the config's values and the keys that the user set, as input for autotuning.
+
+    `swept` lists the keys that a sweep varies.
+    """
     values = dict(_leaves(OmegaConf.to_container(config), ""))
     for key, value in values.items():
-        # seglab's own resolvers would import timm, and no rule needs their values.
+        # seglab's own resolvers would import timm, and autotuning does not need their values.
         if str(value).startswith("${") and not value.startswith("${seglab."):
             node = OmegaConf.select(config, key, throw_on_resolution_failure=False)
             values[key] = OmegaConf.to_object(node) if OmegaConf.is_config(node) else node
@@ -91,10 +103,11 @@ def user_settings(config: DictConfig, swept: Sequence[str] = ()) -> UserSettings
 
 
 def with_choices(config: DictConfig, choices: Sequence[Choice]) -> tuple[DictConfig, list[Choice]]:
-    """Merge choices below the user's layer. Return the new config, and the choices it holds.
+    """Merge autotuned settings into a copy of the config, without replacing the user's settings.
 
-    A value is left out if the user sets its key, or if the config has no place for it. An option
-    of a group is left out, with its values, if the user has selected or configured another.
+    Returns the new config and the choices that were applied. A value is skipped if the user has set
+    its key, or if the key does not apply to this config. A config group option, such as
+    `model=dinov2`, is skipped with its values if the user has selected or configured that group.
     """
     user, config = user_settings(config), copy.deepcopy(config)
     applied = []
@@ -115,14 +128,15 @@ def with_choices(config: DictConfig, choices: Sequence[Choice]) -> tuple[DictCon
                 values[key] = value
             if values:
                 applied.append(Choice(values, choice.reason))
-                config.auto = False  # So that the saved config repeats the run as it stands.
+                config.auto = False  # So that rerunning the saved config does not autotune again.
     return config, applied
 
 
 def resolve(config: DictConfig) -> dict[str, Any]:
-    """Return the config as plain values without `set_by`, and with the run's length decided.
+    """Return the config as plain dicts, without `set_by` and with the training length settled.
 
-    Between `minutes` and `steps` or `epochs`, the one with the higher precedence wins.
+    If `minutes` is set as well as `steps` or `epochs`, the one that was set with higher precedence
+    is kept (the command line beats a file), and the other becomes None.
     """
     resolved = plain(config)
     set_by = resolved.pop(SET_BY, {})
@@ -140,20 +154,20 @@ def resolve(config: DictConfig) -> dict[str, Any]:
 
 
 def group_option(group: str, name: str) -> Any:
-    """Return the content of one of seglab's option files, with its interpolations unresolved."""
+    """Load seglab's config file `GROUP/NAME.yaml` as a dict, with its interpolations unresolved."""
     file = config_folder() / "seglab" / group / f"{name}.yaml"
     return OmegaConf.to_container(OmegaConf.load(file))
 
 
 def _has_place(config: DictConfig, key: str) -> bool:
-    """As on the command line, `key` must exist, and `+key` must not."""
+    """Whether an override fits the config: `key` must already exist in it, and `+key` must not."""
     parent, _, name = key.lstrip("+").rpartition(".")
     node = OmegaConf.select(config, parent)
     return isinstance(node, DictConfig) and (name in list(node)) != key.startswith("+")
 
 
 def _leaves(node: Any, key: str) -> Iterator[tuple[str, Any]]:
-    """Yield the values in nested mappings by dotted key. An empty mapping is a value too."""
+    """Yield (dotted key, value) for each leaf of nested mappings. An empty mapping is a leaf."""
     if not (isinstance(node, Mapping) and node):
         yield key, node
         return

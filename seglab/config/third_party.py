@@ -1,4 +1,7 @@
-"""Building a transform from a `_target_`. Imported on demand, as torchvision is slow to import."""
+"""Builds a transform, such as one of torchvision's, from the `_target_` in its config.
+
+This module is imported only when it is needed, because torchvision is slow to import.
+"""
 
 import inspect
 import math
@@ -28,12 +31,16 @@ BUILT_IN_POLICIES: dict[Any, type[Step]] = {
     v2.TrivialAugmentWide: policies.TrivialAugment,
     v2.AugMix: policies.AugMix,
 }
-"""The replacements for torchvision's policies, which do not accept masks."""
+"""Maps torchvision's augmentation policies, which reject masks, to seglab's equivalents."""
 V2_GEOMETRY = v2.functional.rotate.__module__
 
 
 def build_third_party(options: Mapping[str, Any], key: str, spec: SampleSpec) -> Step:
-    """Construct a class with the options, or bind them to a function that takes the image first."""
+    """Build the transform that `_target_` names, wrapped so that it can run in a pipeline.
+
+    A class is constructed with the other options. A function is called with each image, followed by
+    the other options.
+    """
     os.environ.setdefault("NO_ALBUMENTATIONS_UPDATE", "1")  # Importing it would go online.
     given = {name: _as_object(name, value) for name, value in options.items()}
     target = given.pop(TARGET)

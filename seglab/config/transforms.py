@@ -1,4 +1,4 @@
-"""Building the parts of a pipeline from config: its preset, batch mixing and each transform."""
+"""Builds single transforms, MixUp and CutMix, and shared options from the `transforms` config."""
 
 import dataclasses
 import logging
@@ -22,7 +22,10 @@ PIPELINE_KEYS = ("train", "eval", "batch")
 
 
 def build_preset(node: Mapping[str, Any]) -> Preset:
-    """Build the preset from the keys of `transforms` other than `train`, `eval` and `batch`."""
+    """Build the `Preset`, which holds the options that a pipeline's transforms share.
+
+    These are the keys of `transforms` other than `train`, `eval` and `batch`, such as `size`.
+    """
     given = {key: value for key, value in plain(node).items() if key not in PIPELINE_KEYS}
     name = given.pop("preset", None)
     if name is not None and name not in PRESETS:
@@ -31,9 +34,12 @@ def build_preset(node: Mapping[str, Any]) -> Preset:
 
 
 def build_mixer(listed: Any) -> Mixer | None:
-    """Build the transforms under `transforms.batch`, if any. Null options take their defaults."""
+    """Build MixUp and CutMix from `transforms.batch`, or return None if it lists neither.
+
+    An option that is null gets its default value.
+    """
     key, transforms = "transforms.batch", []
-    # Sorted, so that the order of the overrides does not change the draws.
+    # Sorted, so that the order of the overrides does not change which one is picked.
     for name, options in sorted(convert(listed or {}, dict[str, Any], key).items()):
         if name not in BATCH_TRANSFORMS:
             advice = suggest(name, BATCH_TRANSFORMS)
@@ -60,7 +66,10 @@ def _builtin_class(name: str, key: str) -> type[Step]:
 def build_transform(
     name: str, options: Mapping[str, Any], key: str, spec: SampleSpec, defaults: Mapping[str, Any]
 ) -> Step:
-    """Build one transform. A null option takes its value from `defaults`, else from the class."""
+    """Build one transform from its config.
+
+    An option that is null or missing is read from `defaults`, or else keeps the class's default.
+    """
     if TARGET in options:
         from seglab.config.third_party import build_third_party
 
@@ -79,7 +88,7 @@ def build_transform(
 
 
 def _as_text(value: Any) -> Any:
-    """Replace an enum or a torch dtype, which a spec written in Python may hold, with its name."""
+    """Convert an enum to its value and a torch dtype to its name. Return other values unchanged."""
     if isinstance(value, Enum):
         return value.value
     return str(value) if isinstance(value, torch.dtype) else value

@@ -1,5 +1,5 @@
-"""Transforms, and the pipelines that run them.
+"""Image transforms, and the pipelines that run them in order.
 
-A new transform is a subclass of `step.Step`. It goes in a module of `builtin/`, and gets its config
-name in `builtin/__init__.py`. The pixel arithmetic is in `resample`, `colour` and `affine`.
+To add a built-in transform, subclass `step.Step` in a module of `builtin/`, and register its config
+name in `builtin/__init__.py`. The array operations are in `resample`, `colour` and `affine`.
 """

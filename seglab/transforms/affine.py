@@ -1,4 +1,4 @@
-"""A scale and an offset for each channel, which is the form of every normalisation."""
+"""Per-channel `image * scale + offset`, the operation that every normalisation reduces to."""
 
 from __future__ import annotations
 
@@ -13,14 +13,15 @@ from seglab.core.sample import Array
 
 SIXTEEN_BIT_GAIN = 255 / 65535
 STRIP_BYTES = 640 * 1024
-"""Three passes over a strip of this size stay in the processor's cache."""
+"""Images are normalised in strips of rows of this size, so all three passes hit the CPU cache."""
 
 
 @dataclass(frozen=True)
 class ChannelAffine:
-    """`image * scale + offset` in float32, with `scale` stated for 8-bit images.
+    """A per-channel normalisation, `image * scale + offset`, computed in float32.
 
-    Use `for_dtype` before reading `scale` for an image of another dtype.
+    `scale` is the value for 8-bit images. `for_dtype` adjusts it for uint16 or float images, by
+    multiplying it by `uint16_gain` or `float_gain`.
     """
 
     scale: tuple[float, ...]
@@ -30,7 +31,7 @@ class ChannelAffine:
 
     @classmethod
     def shift(cls, channels: int, offset: float = 0.0) -> ChannelAffine:
-        """An affine that adds `offset` to every channel. With 0, it only casts to float32."""
+        """Return a normalisation that adds `offset` to every channel. With 0, it only casts."""
         return cls((1.0,) * channels, (offset,) * channels)
 
     def for_dtype(self, dtype: DTypeLike) -> ChannelAffine:
@@ -40,7 +41,7 @@ class ChannelAffine:
         return ChannelAffine(tuple(scale * gain for scale in self.scale), self.offset)
 
     def then(self, following: ChannelAffine) -> ChannelAffine:
-        """Compose two affines into one that applies this one first and `following` second."""
+        """Return one normalisation equivalent to applying this one and then `following`."""
         second = following.for_dtype(np.float32)
         scale = np.multiply(self.scale, second.scale)
         offset = np.multiply(self.offset, second.scale) + second.offset
@@ -70,7 +71,10 @@ class ChannelAffine:
 
 @lru_cache(maxsize=32)
 def _rows(affine: ChannelAffine, dtype: np.dtype, width: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """Coefficients for a whole row, as broadcasting over three channels is not vectorised."""
+    """Return the per-channel scale and offset, each repeated to the length of an image row.
+
+    That is faster than broadcasting over three channels, which is not vectorised.
+    """
     exact = affine.for_dtype(dtype)
     scale, offset = np.tile(np.array([exact.scale, exact.offset], np.float32), width)
     return torch.from_numpy(scale), torch.from_numpy(offset)

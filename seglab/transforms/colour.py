@@ -15,11 +15,11 @@ from seglab.transforms.resample import cast_like
 
 LUMA = np.array([0.2989, 0.587, 0.114])
 TRUNCATE = -0.499
-"""OpenCV rounds where torchvision truncates; adding this makes them agree."""
+"""Added to integer results so that OpenCV, which rounds, matches torchvision, which truncates."""
 
 
 def white(image: Array) -> float:
-    """The value of a white pixel."""
+    """Return the value of a white pixel in the image's dtype: 255, 65535 or 1.0."""
     return 1.0 if image.dtype.kind == "f" else 256**image.itemsize - 1
 
 
@@ -73,7 +73,7 @@ def hue(image: Array, turns: float) -> Array:
 
 
 def sharpness(image: Array, factor: float) -> Array:
-    """Sharpen (`factor` above 1) or blur, by blending with a 3 x 3 blur. The border is kept."""
+    """Sharpen (`factor` above 1) or blur by blending with a 3 x 3 blur. The border is unchanged."""
     weight = (1 - factor) / 13
     result = _blend(image, factor + 4 * weight, cv2.blur(image, (3, 3)), 9 * weight)
     result[[0, -1]] = image[[0, -1]]
@@ -95,7 +95,7 @@ def invert(image: Array) -> Array:
 
 
 def solarize(image: Array, threshold: float) -> Array:
-    """Invert the values at or above `threshold`, a fraction of white."""
+    """Invert the pixel values at or above `threshold`, which runs from 0 (black) to 1 (white)."""
     if image.dtype != np.uint8:
         return np.where(image >= threshold * white(image), invert(image), image)
     # The comparison gives 255 or 0, and x ^ 255 is 255 - x.
@@ -116,7 +116,7 @@ def autocontrast(image: Array) -> Array:
 
 
 def equalize(image: Array) -> Array:
-    """Flatten each channel's histogram of 256 levels."""
+    """Equalise the histogram of each channel, using 256 levels."""
     if image.dtype != np.uint8:
         step = np.float32(white(image) / 255)
         levels = cv2.convertScaleAbs(image, alpha=float(1 / step)).reshape(image.shape)

@@ -1,4 +1,4 @@
-"""A sample inside a pipeline. Its resizes, flips and normalisation are deferred."""
+"""The sample that transforms work on. It defers resizes, flips and normalisation, for speed."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from seglab.transforms.affine import ChannelAffine
 from seglab.transforms.resample import Kernel, Margins, PaddingMode, WarpInterpolation
 
 Fill = float | tuple[float, ...] | Literal["mean"]
-"""One value, one for each channel, or the image's own mean colour."""
+"""A padding colour: one value, one value per channel, or "mean" for the image's mean colour."""
 
 
 class ChannelError(ConfigError):
@@ -24,11 +24,11 @@ class ChannelError(ConfigError):
 
 
 class LazySample:
-    """An image with its mask and extra maps, which geometric operations move together.
+    """An image with its mask and extra inputs (such as depth), kept aligned through transforms.
 
-    A resize, flips and a normalisation are recorded, and run in that order only when pixels are
-    read. So a crop after a resize can resample just its own window, and flips run on integers.
-    Arrays are replaced, never modified in place.
+    A resize, flips and a normalisation are only recorded at first, and run in that order when the
+    pixels are read. So a crop after a resize can resample just its own window, and flips run on
+    integers. Arrays are replaced, never modified in place.
     """
 
     def __init__(self, sample: Sample, placement: Placement | None = None) -> None:
@@ -39,7 +39,7 @@ class LazySample:
         self.is_tensor = False
         """Whether torchvision would hold a tensor at this point, rather than a Pillow image."""
         self.extra_affines: dict[str, ChannelAffine] = {}
-        """The next normalisation of each extra map that has its own mean and std."""
+        """The normalisation to apply to each extra input, such as depth, with its own mean/std."""
         self._image, self._mask, self._extras = sample.image, sample.mask, dict(sample.extras)
         self._kernel: Kernel | None = None
         self._snaps = self._hflip = self._vflip = False
@@ -51,12 +51,12 @@ class LazySample:
 
     @property
     def has_maps(self) -> bool:
-        """Whether there is a mask or an extra map that must stay aligned with the image."""
+        """Whether the sample has a mask or an extra input (such as depth) to keep aligned."""
         return self._mask is not None or bool(self._extras)
 
     @property
     def image(self) -> Array:
-        """The image, after running all deferred operations."""
+        """The image array, after any pending resize, flips and normalisation have been run."""
         self._render()
         if self._affine is not None:
             self._image, self._affine = self._affine(self._image), None
@@ -88,12 +88,16 @@ class LazySample:
         self._extras = extras
 
     def normalise(self, affine: ChannelAffine) -> None:
-        """Defer a normalisation of the image."""
+        """Schedule a normalisation of the image, to run when its pixels are next read."""
         self._affine = affine if self._affine is None else self._affine.then(affine)
         self.is_tensor = True
 
     def resize(self, size: Size, kernel: Kernel, snap: bool = False) -> None:
-        """Defer a resize. With `snap`, a later crop may round its window to source pixels."""
+        """Schedule a resize, to run when the pixels are next read.
+
+        With `snap`, a later crop may round its window to whole pixels of the unresized image, so
+        that only the window has to be resampled.
+        """
         if size == self.size:
             return
         self._image = self.image
@@ -103,7 +107,7 @@ class LazySample:
         self.size, self._kernel, self._snaps = size, kernel, snap
 
     def flip(self, horizontally: bool = False, vertically: bool = False) -> None:
-        """Defer a flip."""
+        """Schedule a flip, to run when the pixels are next read."""
         self._hflip ^= horizontally
         self._vflip ^= vertically
 
@@ -118,12 +122,15 @@ class LazySample:
         self.size = box.size
 
     def labels_in(self, box: Box) -> Array | None:
-        """Return the mask inside a box, possibly without the deferred resize and flips."""
+        """Return the part of the mask inside a box, or None if the sample has no mask.
+
+        A pending resize or flip may not have been applied to the returned array.
+        """
         window = self._window_of(_overlap(box, Box(0, 0, *self.size)))
         return None if self._mask is None else self._mask[window.slices]
 
     def flipped_position(self, row: int, column: int) -> tuple[int, int]:
-        """The position of a pixel after the deferred flips."""
+        """Return the row and column that a pixel moves to when the pending flips are applied."""
         height, width = self.size
         return (
             height - 1 - row if self._vflip else row,
@@ -139,7 +146,10 @@ class LazySample:
         self.pad(Margins(top, bottom, left, right), fill, mode)
 
     def pad(self, margins: Margins, fill: Fill = 0, mode: PaddingMode = "constant") -> None:
-        """Add margins. Constant padding is the ignore label in the mask, and 0 in extra maps."""
+        """Pad the sample. Constant padding is `fill` in the image and the ignore label in the mask.
+
+        In extra inputs, such as depth, it is 0.
+        """
         if not any(margins):
             return
         self._move_and_fill(lambda array, value: resample.pad(array, margins, value, mode), fill)
@@ -148,7 +158,11 @@ class LazySample:
             self.placement = self.placement._replace(image=shown)
 
     def warp(self, matrix: Array, interpolation: WarpInterpolation, fill: Fill = 0) -> None:
-        """Apply an affine map from output to source pixels, filling as `pad` does."""
+        """Warp the sample with an affine `matrix` that maps output pixels to source pixels.
+
+        Uncovered areas get `fill` in the image, the ignore label in the mask, and 0 in extra
+        inputs.
+        """
         self._move_and_fill(
             lambda array, value: resample.warp(array, matrix, interpolation, value), fill
         )
@@ -163,7 +177,7 @@ class LazySample:
             self.size = self.size[1], self.size[0]
 
     def repeat(self, size: Size) -> None:
-        """Repeat the image until it is at least this large."""
+        """Tile the sample with copies of itself until it is at least `size` in both axes."""
         grown = max(size[0], self.size[0]), max(size[1], self.size[1])
         if grown != self.size:
             self._render()
@@ -171,7 +185,7 @@ class LazySample:
             self.size = grown
 
     def result(self) -> Sample:
-        """Run all deferred operations, and return a plain `Sample`."""
+        """Run any pending resize, flips and normalisation, and return a plain `Sample`."""
         return Sample(
             id=self.original.id,
             image=self.image,
@@ -185,7 +199,7 @@ class LazySample:
         )
 
     def _window_of(self, box: Box) -> Box:
-        """Map a box of the resized and flipped image to the arrays as they are stored."""
+        """Convert a box from coordinates after the pending resize and flips to those before."""
         if self._kernel is not None and not self._snaps:
             self._render()
         if self._hflip:
@@ -239,7 +253,7 @@ def per_channel(values: float | Sequence[float], channels: int, name: str) -> tu
 
 
 def _scaled_box(box: Box, old: Size, new: Size) -> Box:
-    """The nearest whole-pixel box, never empty, after an image is resized from `old` to `new`."""
+    """Scale a box for an image resized from `old` to `new`, to whole pixels and at least 1 x 1."""
     top, height = _scaled_span(box.top, box.height, old[0], new[0])
     left, width = _scaled_span(box.left, box.width, old[1], new[1])
     return Box(top, left, height, width)
@@ -259,7 +273,7 @@ def _shifted(box: Box, down: int, right: int) -> Box:
 
 
 def _cropped(placement: Placement, window: Box) -> Placement:
-    """The placement after the model's input is cropped to `window`."""
+    """Return the alignment of the input with the ground truth, after cropping it to `window`."""
     source, shown = placement
     kept = _overlap(shown, window)
     if min(kept.size) <= 0:

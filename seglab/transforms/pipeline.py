@@ -1,4 +1,4 @@
-"""Pipelines: named transforms that run in order, with draws that depend only on a key."""
+"""Pipelines of transforms, whose randomness depends only on the seed, the epoch and the sample."""
 
 from __future__ import annotations
 
@@ -38,11 +38,14 @@ class Pipeline:
 
     transforms: NamedTransforms
     spec: SampleSpec = field(default_factory=SampleSpec)
-    """The spec of the samples that enter the pipeline."""
+    """The channels, size and value range of the samples that enter the pipeline."""
     scoring: Scoring | None = None
-    """Set for the evaluation of segmentation, whose results carry `truth` and `placement`."""
+    """Which ground truth mask to attach to each result. Set only when evaluating segmentation.
+
+    The result then has the mask in `truth`, and its alignment with the input in `placement`.
+    """
     finalises: bool = True
-    """Whether the result is cast to float32, with the extra maps appended as channels."""
+    """Whether to cast the output to float32, and append extra inputs like depth as channels."""
     name: str = field(default="", repr=False, compare=False)
     """The pipeline's config key, for error messages."""
 
@@ -61,21 +64,24 @@ class Pipeline:
         return describe(self.transforms)
 
     def run(self, lazy: LazySample, key: RandomKey) -> None:
-        """Apply every transform to a lazy sample."""
+        """Apply every transform to `lazy` in place. `key` seeds the random transforms."""
         for name, transform in self.transforms:
             _apply(name, transform, lazy, key)
 
     def trace(self, sample: Sample, key: RandomKey = (0,)) -> list[tuple[str, Sample]]:
-        """Return each transform's name with the sample after it. The last is the result."""
+        """Run the pipeline, and return a (name, sample) pair for the state after each transform.
+
+        The last sample is the pipeline's final output.
+        """
         lazy, stages = self._lazy(sample), []
         for name, transform in self.transforms:
             _apply(name, transform, lazy, key)
-            # A copy is rendered, so that tracing does not change what later transforms fuse.
+            # Read a copy, as reading runs the deferred operations that later transforms could fuse.
             stages.append((name, copy.copy(lazy).result()))
         return stages[:-1] + [(name, self._result(lazy)) for name, _ in stages[-1:]]
 
     def specs(self) -> list[SampleSpec]:
-        """The spec of each transform's input, followed by that of the last one's output."""
+        """Return the channels, size and value range before each transform, and after the last."""
         specs = [replace(self.spec, needs_placement=self.scoring is not None)]
         for name, transform in self.transforms:
             try:
@@ -86,27 +92,29 @@ class Pipeline:
 
     @property
     def output_size(self) -> Size | None:
-        """The size of every result, or None if that depends on the input."""
+        """The height and width of the pipeline's output, or None if they depend on the input."""
         return self.specs()[-1].size
 
     @property
     def dtype(self) -> torch.dtype:
-        """The dtype that the image has in a batch."""
+        """The dtype of the images once they are collated into a batch."""
         return last_cast(self.transforms) or torch.float32
 
     def split_fixed(self) -> tuple[Pipeline, Pipeline]:
-        """Split into the leading deterministic transforms, which are cached, and the rest.
+        """Split the pipeline in two: the leading transforms whose output is cached, and the rest.
 
-        Scoring needs the original mask, so the first part of a pipeline that scores is empty.
+        Only deterministic transforms are cached. The first part is empty when evaluating
+        segmentation, because scoring needs the original mask.
         """
         leading = takewhile(lambda named: named[1].cacheable and not self.scoring, self.transforms)
         head = Pipeline(tuple(leading), self.spec, finalises=False, name=self.name)
         return head, replace(self, transforms=self.transforms[len(head) :], spec=head.specs()[-1])
 
     def split_normalisation(self) -> tuple[Pipeline, ChannelAffine | None]:
-        """Split into the transforms on integers and one affine that replaces all the rest.
+        """Split the pipeline into the transforms on integer pixels and the normalisation.
 
-        If the rest is not an affine, return the whole pipeline and None.
+        The normalisation is one scale and offset per channel that replaces all the remaining
+        transforms. If they cannot be replaced in that way, return the whole pipeline and None.
         """
         specs = self.specs()
         count = sum(spec.values == "integers" for spec in specs[1:])
@@ -117,7 +125,11 @@ class Pipeline:
         return body, reduce(ChannelAffine.then, filter(None, affines))
 
     def to_image(self, image: Array, after: str | None = None) -> Array:
-        """Undo the normalisation and return 8-bit RGB. `after` names a stage of a trace."""
+        """Convert a transformed image to 8-bit RGB for display, by undoing its normalisation.
+
+        If the image comes from the middle of the pipeline, `after` names the last transform
+        applied.
+        """
         channels = self.spec.channels
         if image.dtype == np.uint8 and channels >= 3:
             return image[..., :3].copy()
@@ -186,15 +198,15 @@ def describe(transforms: NamedTransforms) -> str:
 
 @dataclass(frozen=True)
 class Scoring:
-    """Which ground truth an evaluation pipeline returns. The default is the original mask."""
+    """Which version of the mask predictions are scored against. By default, the original mask."""
 
     resized: bool = False
-    """Score the mask that was resized with the image instead."""
+    """Whether to score against the mask that was resized with the image, not the original mask."""
     padded_size: Size | None = None
-    """Pad the unresized mask, at the bottom and right, to this size."""
+    """If set, the original mask is padded to this size at the bottom and right before scoring."""
 
     def attach(self, result: Sample, original: Sample) -> Sample:
-        """Return the transformed sample with its ground truth in `truth`."""
+        """Return the transformed sample, with the mask to score against in its `truth` field."""
         if result.mask is None or original.mask is None or result.placement is None:
             return result
         mask = _binarised(result.mask, result.ignore_label)
@@ -222,7 +234,7 @@ class Scoring:
 
 
 def _binarised(mask: Array, ignore_label: int) -> Array:
-    """Threshold a matting mask's opacity at one half, so that it is scored as two classes."""
+    """Threshold a soft (alpha matte) mask at 0.5, so that it is scored as two classes."""
     if mask.dtype.kind != "f":
         return mask
     return np.where(mask == ignore_label, mask, (mask > 0.5).astype(mask.dtype))
@@ -230,14 +242,14 @@ def _binarised(mask: Array, ignore_label: int) -> Array:
 
 @dataclass(frozen=True)
 class Pipelines:
-    """The training and evaluation pipelines of a run."""
+    """The transform pipelines of a run: one for training and one for evaluation."""
 
     train: Pipeline
     eval: Pipeline
     notes: tuple[str, ...] = ()
-    """Messages that a run prints at its start."""
+    """Messages about the pipelines, such as the tiling sizes, to print when a run starts."""
     batch: Mixer | None = None
-    """MixUp or CutMix of whole training batches."""
+    """The MixUp or CutMix that is applied to each training batch, if any."""
 
     @property
     def resolution(self) -> str:
@@ -252,7 +264,10 @@ class Pipelines:
 
     @property
     def views(self) -> int:
-        """How many versions of an image training sees: 2 if only a flip is random, else 1."""
+        """Return 2 if the only random training transform is a 50% horizontal flip, and else 1.
+
+        With that flip alone, training sees exactly two versions of each image.
+        """
         drawn = [transform for _, transform in self.train.transforms if transform.random]
         return 2 if drawn == [RandomHorizontalFlip()] else 1
 

@@ -1,6 +1,6 @@
-"""Presets: the options of the `transforms` group that fill in its transforms' parameters.
+"""Presets: top-level options of the `transforms` config, which set defaults for single transforms.
 
-For example, `transforms.size` becomes the `size` of every crop and resize that sets none.
+For example, `transforms.size` becomes the `size` of every crop and resize that does not set one.
 """
 
 from __future__ import annotations
@@ -18,7 +18,10 @@ from seglab.transforms.pipeline import Scoring
 from seglab.transforms.step import SizeOption, Step, WorkingScale, as_size
 
 Parameters = dict[str, dict[str, Any] | None]
-"""Default parameters by transform name. None skips a transform unless the config sets one."""
+"""Maps a transform's name to its default parameters.
+
+A value of None skips the transform, unless the config sets one of its parameters.
+"""
 
 IMAGENET_RESIZE, IMAGENET_CROP = 256, 224
 FEATURE_CHANNELS = 3
@@ -26,19 +29,22 @@ FEATURE_CHANNELS = 3
 
 @dataclass(frozen=True)
 class Preset:
-    """The options that every pipeline has."""
+    """The top-level options that every `transforms` config has, such as the output `size`."""
 
     size: SizeOption | None = None
     """The default for every transform that has a `size` parameter."""
     scale: WorkingScale | None = None
-    """The working scale: training and evaluation both begin by resizing by this factor."""
+    """A factor by which every image is first resized, in both training and evaluation."""
     mask_dtype: Literal["int64", "int32"] = "int64"
 
     last_listed: ClassVar[str | None] = None
-    """The last transform of the shipped pipeline. None means the last normalisation."""
+    """The name of the last transform in the preset's YAML file. None means the last normalisation.
+
+    Transforms after it are treated as added by the user's overrides.
+    """
     valid_masks: ClassVar[bool] = False
     keeps_16_bits: ClassVar[bool] = False
-    """Whether the pipeline defines its own scaling of 16-bit images, so none is measured."""
+    """Whether the transforms scale 16-bit images themselves, so no pixel range is measured."""
 
     def __post_init__(self) -> None:
         if self.size is not None:
@@ -57,7 +63,7 @@ class Preset:
         return ()
 
     def at_size(self, size: Size) -> Preset:
-        """A copy of the options that produces images of another size."""
+        """Return a copy of this preset whose pipelines output images of the given size."""
         return replace(self, size=size)
 
     def fields(self) -> Fields:
@@ -65,7 +71,7 @@ class Preset:
         return Fields()
 
     def scoring(self) -> Scoring:
-        """Which version of the ground truth is scored."""
+        """Return whether predictions are scored against the original mask or a resized one."""
         return Scoring()
 
 
@@ -79,7 +85,7 @@ class WholePreset(Preset):
 
 @dataclass(frozen=True)
 class ImageNetPreset(Preset):
-    """The options of MindSpore's classification loader."""
+    """The options of `transforms=imagenet`, which reproduces MindSpore's classification loader."""
 
     eval_resize: SizeOption | None = None
 
@@ -97,14 +103,17 @@ class ImageNetPreset(Preset):
 
 @dataclass(frozen=True)
 class ResizedCropPreset(Preset):
-    """The options of timm's evaluation of classifiers: resize, then crop the centre."""
+    """The options of `transforms=resized_crop`. As in timm, evaluation resizes and centre-crops."""
 
     crop_pct: Annotated[float, Range(0.5, 1)] = IMAGENET_CROP / IMAGENET_RESIZE
-    """The crop's share of the resized side."""
+    """The side of the evaluation crop, as a fraction of the side of the resized image."""
     crop_mode: Literal["center", "squash"] = "center"
-    """`center` keeps the aspect ratio, and `squash` stretches."""
+    """How to resize before the crop: `center` keeps the aspect ratio, and `squash` stretches."""
     eval_resize: SizeOption | None = None
-    """Overrides `crop_pct` and `crop_mode`: the shorter side, or a height and width."""
+    """The size to resize to before the evaluation crop: the shorter side, or [height, width].
+
+    If it is set, `crop_pct` and `crop_mode` are ignored.
+    """
 
     def parameters(self, training: bool) -> Parameters:
         if training or self.size is None:
@@ -120,7 +129,7 @@ class ResizedCropPreset(Preset):
 
 @dataclass(frozen=True)
 class CerebrasPreset(Preset):
-    """The options of Cerebras Model Zoo's Cityscapes loader."""
+    """The options of `transforms=cerebras`, based on Cerebras Model Zoo's Cityscapes loader."""
 
     normalize_data_method: Method | None = None
     augment_data: bool = True
@@ -141,10 +150,13 @@ class CerebrasPreset(Preset):
 
 @dataclass(frozen=True)
 class GardenPreset(Preset):
-    """The options of TF Model Garden's segmentation parser."""
+    """The options of `transforms=garden`: TensorFlow Model Garden's segmentation preprocessing."""
 
     output_size: SizeOption | None = None
-    """None means `size`. An empty list means no resize, and then `crop_size` is required."""
+    """The size that images are resized to. None means the value of `size`.
+
+    An empty list turns the resize off, and then `crop_size` is required.
+    """
     crop_size: SizeOption | None = None
     resize_eval_groundtruth: bool = True
     groundtruth_padded_size: SizeOption | None = None
@@ -190,7 +202,7 @@ class GardenPreset(Preset):
             fit |= {"aug_scale_min": self.aug_scale_min, "aug_scale_max": self.aug_scale_max}
             stretches = stretches or crop is not None
         elif not self.resize_eval_groundtruth:
-            # The fit does the stretching, so that `image_info` leads back to the source.
+            # Stretch in `fit`, so that its `image_info` describes the original image.
             fit["preserve_aspect_ratio"], stretches = self.preserve_aspect_ratio, False
         if not (training or output):
             output = as_size(self.size) if self.size else crop
@@ -205,7 +217,7 @@ class GardenPreset(Preset):
         }
 
     def at_size(self, size: Size) -> Preset:
-        # A crop from a larger image would be at another scale than evaluation's capped one.
+        # Set both sizes, or training crops would be at a different scale from evaluation images.
         return replace(self, size=size, output_size=size, crop_size=self.crop_size and size)
 
     def fields(self) -> Fields:
@@ -241,7 +253,7 @@ def _check_crop_fits(crop: Size, resized: Size, fix: str) -> None:
 
 
 def _count_channels(feature: DenseFeature) -> int:
-    """The length of the feature's mean if it has one, else Model Garden's default of three."""
+    """Infer an extra input's channel count from its `mean`. Without a mean, assume three."""
     if feature.mean is None:
         return FEATURE_CHANNELS
     return len(feature.mean) if isinstance(feature.mean, tuple) else 1

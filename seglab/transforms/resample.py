@@ -36,18 +36,21 @@ BORDERS = {
 
 
 class Kernel(NamedTuple):
-    """How an image is resized."""
+    """The interpolation settings for resizing an image."""
 
     interpolation: Interpolation = "bilinear"
     antialias: bool = True
     arithmetic: Literal["fastest", "float", "pillow"] = "fastest"
-    """`float` rounds once, at the end; `pillow` gives Pillow's exact numbers."""
+    """How the resize is computed. `fastest` may work directly on 8-bit integers.
+
+    `float` works in floats and rounds once, at the end. `pillow` matches Pillow's output exactly.
+    """
     halvings: int = 0
-    """How often the image is first halved with the box filter."""
+    """How many times the image's size is halved with a box filter before the final resize."""
 
 
 class Margins(NamedTuple):
-    """Pixels to add on each side."""
+    """The number of pixels of padding to add on each side of an image."""
 
     top: int
     bottom: int
@@ -150,7 +153,7 @@ def _resize_bytes(image: Array, size: Size, kernel: Kernel) -> Array:
     shrinks = size[0] < image.shape[0] or size[1] < image.shape[1]
     if kernel.interpolation == "bilinear" and not (shrinks and kernel.antialias):
         return cv2.resize(image, size[::-1], interpolation=cv2.INTER_LINEAR).reshape(*size, -1)
-    # torch wants an array that it could write to, and its vector kernel a contiguous one.
+    # Copy, because torch wants a writable array and its vectorised kernel needs a contiguous one.
     return _interpolate(image.copy(), size, kernel)
 
 
@@ -189,6 +192,9 @@ def _by_opencv(
 
 
 def widened(mask: Array, label: int) -> Array:
-    """Return the mask in a dtype that can hold `label`, which OpenCV would clamp to a class."""
+    """Return the mask, cast to int32 if its dtype cannot hold the value `label`.
+
+    Otherwise, padding with `label` in OpenCV would clamp it to a value that may be a real class.
+    """
     fits = mask.dtype.kind != "u" or 0 <= label < 256**mask.itemsize
     return mask if fits else mask.astype(np.int32)

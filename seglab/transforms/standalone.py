@@ -1,4 +1,4 @@
-"""Transforms as a plain callable, and conversions to and from tensors and Pillow images."""
+"""Runs seglab's transforms as a plain callable on tensors or Pillow images, as torchvision does."""
 
 from __future__ import annotations
 
@@ -17,10 +17,11 @@ from seglab.transforms.step import RandomKey, SampleSpec
 
 @dataclass(frozen=True, repr=False)
 class StandaloneTransform:
-    """Transforms a Pillow image or a channel-first tensor, and optionally its mask.
+    """A callable that transforms a Pillow image or a channel-first tensor, and optionally a mask.
 
-    The result has the input's type, unless a transform such as `to_tensor` converts it. Draws come
-    from torch's global generator, so `torch.manual_seed` repeats them and loader workers differ.
+    The result has the input's type, unless a transform such as `to_tensor` converts it. Random
+    numbers come from torch's global generator, so `torch.manual_seed` makes results repeatable, and
+    each DataLoader worker gets different ones.
     """
 
     transforms: NamedTransforms
@@ -30,7 +31,7 @@ class StandaloneTransform:
     def __call__(self, image: Any, mask: Any = None, ignore_label: int = 255) -> Any:
         """Return the transformed image or, if a mask is given, the image and the mask."""
         key = (int(torch.randint(2**62, ())),)
-        if isinstance(image, torch.Tensor) and image.ndim > 3:  # A batch shares one set of draws.
+        if isinstance(image, torch.Tensor) and image.ndim > 3:  # A batch shares one random seed.
             masks = [None] * len(image) if mask is None else mask
             pairs = [self._run(*pair, ignore_label, key) for pair in zip(image, masks, strict=True)]
             image = torch.stack([transformed for transformed, _ in pairs])

@@ -19,10 +19,10 @@ from seglab.transforms.affine import ChannelAffine
 from seglab.transforms.lazy_sample import Fill, LazySample, per_channel
 
 SizeOption = int | tuple[int, ...]
-"""One number, or height and width."""
+"""An image size as a config gives it: one number, or (height, width)."""
 
 RandomKey = tuple[int, ...]
-"""The seed, the epoch and a sample's position, which together fix the sample's random draws."""
+"""The run's seed, the epoch and a sample's position, which together seed its augmentation."""
 
 AspectRatio = Annotated[float, Range(0.001)]
 ScaleFactor = Annotated[float, Range(0.001, 16)]
@@ -36,17 +36,20 @@ MAX_SIDE = 32766
 
 @dataclass(frozen=True)
 class SampleSpec:
-    """What is known about the samples at one point of a pipeline, before any data is read."""
+    """The channels, size and value range of the samples at one point in a transform pipeline.
+
+    It is worked out from the config, so that a pipeline can be checked before any data is read.
+    """
 
     channels: int = 3
     extras: tuple[tuple[str, int], ...] = ()
     extra_affines: tuple[tuple[str, ChannelAffine], ...] = ()
-    """The normalisation of each extra map whose mean and std the dataset states."""
+    """The normalisation of each extra input, like depth, whose mean and std the dataset gives."""
     masked: bool = False
     needs_placement: bool = False
     """Whether predictions must be mapped back onto the source image, as in evaluation."""
     fixed_channels: bool = True
-    """Whether a model that takes exactly `channels` channels follows the pipeline."""
+    """Whether transforms must keep the channel count, because the model is built for `channels`."""
     size: Size | None = None
     values: Values = "integers"
 
@@ -56,19 +59,23 @@ class Step:
     """The base class of transforms. Each is a frozen dataclass that validates its parameters."""
 
     random: ClassVar[bool] = False
-    """Whether it draws random numbers. A user's subclass is assumed to, unless it sets False."""
+    """Whether the transform uses random numbers. For a user's subclass, the default is True."""
     is_builtin: ClassVar[bool] = True
-    """Whether it is part of seglab, and so never uses the global random generators."""
+    """Whether the transform is part of seglab, and so never uses the global random generators."""
     cacheable: ClassVar[bool] = False
-    """Whether its result is stored in the decoded cache when it starts a pipeline."""
+    """Whether the output may be cached with the decoded images, if the transform runs first."""
     normalises: ClassVar[bool] = False
-    """Whether it converts the image from its integer range to floats."""
+    """Whether the transform converts the image from its integer range to floats."""
     follows_normalisation: ClassVar[bool] = False
-    """Whether an override that adds it puts it last, instead of before normalisation."""
+    """Whether the transform runs last, not before normalisation, when an override adds it."""
     changes_colours: ClassVar[bool] = False
-    """Whether it needs pixels in their original range, and so cannot follow normalisation."""
+    """Whether the transform changes colours, and so must run before normalisation."""
     reorients: ClassVar[bool] = False
-    """Whether it flips, rotates or warps, which the evaluation of segmentation cannot undo."""
+    """Whether the transform flips, rotates or warps the image.
+
+    Such a transform is refused when evaluating segmentation, because predictions could not be
+    mapped back onto the original image.
+    """
 
     def __init_subclass__(cls) -> None:
         own = [kind for kind in cls.__mro__ if not kind.__module__.startswith("seglab.")]
@@ -84,7 +91,10 @@ class Step:
         raise NotImplementedError
 
     def after(self, spec: SampleSpec) -> SampleSpec:
-        """Return the spec of the output. Raise ConfigError if the input is unsuitable."""
+        """Return the channels, size and value range of the output, given those of the input.
+
+        Raise ConfigError if the transform cannot handle that input.
+        """
         if self.changes_colours and spec.values == "normalised":
             raise ConfigError(
                 "This transform changes colours, so it cannot follow normalisation. "
@@ -95,7 +105,7 @@ class Step:
         return spec
 
     def needs_floats(self, spec: SampleSpec) -> bool:
-        """Whether an override that adds this transform must put it after `to_tensor`."""
+        """Whether the transform works only on float images, and so must run after `to_tensor`."""
         return False
 
     def changed(self) -> dict[str, object]:
@@ -129,7 +139,7 @@ def as_size(size: SizeOption, name: str = "size") -> Size:
 
 
 def check_order(**ranges: tuple[float, float]) -> None:
-    """Raise ConfigError if any of these named ranges has its upper bound first."""
+    """Raise ConfigError if any keyword argument, a (low, high) pair, has low above high."""
     for name, (low, high) in ranges.items():
         if low > high:
             raise ConfigError(f"{name} must give the lower bound first, not {[low, high]}.")
@@ -142,7 +152,10 @@ def check_fill(fill: Fill, spec: SampleSpec) -> None:
 
 
 def check_invertible(spec: SampleSpec) -> None:
-    """Raise ConfigError for a flip, rotation or warp where predictions must be mapped back."""
+    """Raise ConfigError if predictions must be mapped back onto the original image.
+
+    Transforms that flip, rotate or warp call this, since evaluation cannot undo them.
+    """
     if spec.needs_placement:
         raise ConfigError(
             "Segmentation is scored on the source image, so evaluation can move pixels only by "
@@ -156,9 +169,10 @@ def draw_index(rng: Random, count: int) -> int:
 
 
 def generator(key: RandomKey, name: str) -> Random:
-    """Return the generator for one sample and one transform, named by its key in the pipeline.
+    """Return the random generator for one sample and the transform called `name`.
 
-    Its draws do not depend on the worker, the rank or the other transforms.
+    It is seeded only by `key` (seed, epoch and sample position) and `name`. So its numbers do not
+    depend on the loader worker, the rank or the other transforms.
     """
     # Python hashes a text seed with SHA-512, in a third of the time NumPy takes to start a stream.
     return Random(f"{[int(part) for part in key]}{name}")

@@ -1,11 +1,12 @@
 """Adapters that run torchvision's and Albumentations' transforms, or any callable, in a pipeline.
 
-What a third-party transform does to size, value range and geometry is found by probing: running it
-on synthetic images when the pipeline is built.
+When the pipeline is built, each such transform is probed: it is run on synthetic images to find out
+how it changes their size, value range and geometry.
 
-By default, these libraries fill masks with 0, which is a class, and resize them with a nearest rule
-that shifts them up and left. They also have no type for depth, which must move but not be
-recoloured. So each pixel's coordinates are sent along as a second mask, to track where it went.
+By default, these libraries pad masks with 0, which is a real class, and resize them with a
+nearest-neighbour rule that shifts them up and left. They also have no type for inputs such as
+depth, which need the geometric changes but not the colour changes. So a map of pixel coordinates is
+passed through each transform as a second mask, to track where every pixel went.
 """
 
 from __future__ import annotations
@@ -37,17 +38,23 @@ from seglab.transforms.step import SampleSpec, Step, Values, check_invertible, s
 Input = Literal["tensor", "pillow", "array"]
 
 TRIALS = 128
-"""Enough probes to detect a geometric change that has a probability of 5%."""
+"""The number of test runs of a third-party transform, to find out whether it moves pixels.
+
+It is enough to detect a geometric change that is applied with a probability of 5%.
+"""
 TRACKED_TRIALS = 16
-"""Fewer suffice for transforms that move the mask themselves."""
+"""The number of test runs for torchvision v2 and Albumentations transforms.
+
+Fewer are needed than for other callables, because these keep the mask aligned themselves.
+"""
 ALBUMENTATIONS_RESIZES = (
     "albumentations.augmentations.geometric.resize",
     "albumentations.augmentations.crops.transforms",
 )
 FIRST_INDEX = 2**17
-"""Rows and columns are numbered from here, above any value that a transform would fill with."""
+"""The offset added to tracked pixel coordinates, so that no padding value is mistaken for one."""
 Attempt = Callable[[Sample, int], Sample]
-"""Runs a transform on a sample with a given seed."""
+"""A function that runs the transform under test on a sample, with a given random seed."""
 SMALL_PROBE, LARGE_PROBE = (48, 64), (1088, 1152)
 PROBE_LEVELS = {"integers": (64, 192), "zero_to_one": (0.25, 0.75), "normalised": (-2.0, 2.0)}
 CONVERTERS: dict[str, Callable[[Array], Any]] = {
@@ -59,7 +66,7 @@ CONVERTERS: dict[str, Callable[[Array], Any]] = {
 
 @dataclass(frozen=True, repr=False)
 class BoundFunction:
-    """A function with its extra arguments, which follow the image."""
+    """A function with stored arguments, which it is passed after the image when it is called."""
 
     function: Callable[..., Any]
     args: tuple[Any, ...] = ()
@@ -76,7 +83,10 @@ class BoundFunction:
 
 @dataclass(frozen=True)
 class ThirdPartyTransform(Step):
-    """Runs a callable under seeded global generators, and keeps the mask aligned with the image."""
+    """Runs any callable as a transform, and keeps the mask aligned with the image.
+
+    The global random generators are seeded for each call, so that the results are repeatable.
+    """
 
     transform: Callable[..., Any]
     input: Input = "tensor"
@@ -87,7 +97,7 @@ class ThirdPartyTransform(Step):
     def apply(self, sample: LazySample, rng: Random) -> None:
         original = sample.image
         if original.dtype == np.uint16:
-            # Few kernels take 16-bit integers.
+            # Few third-party transforms accept 16-bit integers.
             sample.image = original / np.float32(65535)
         with seeded(rng.getrandbits(32)):
             self._call(sample)
@@ -130,7 +140,7 @@ class ThirdPartyTransform(Step):
 
     @property
     def _moves_maps(self) -> bool:
-        """Whether the library applies geometric changes to the mask and extra maps too."""
+        """Whether the transform's library also applies geometric changes to masks."""
         return isinstance(self.transform, v2.Transform)
 
     @cached_property
@@ -183,13 +193,13 @@ class ThirdPartyTransform(Step):
 
 
 def is_albumentations(transform: object) -> bool:
-    """Whether this is an Albumentations transform or container. The library is not imported."""
+    """Whether this object comes from Albumentations, found without importing that library."""
     return any(kind.__module__.startswith("albumentations.") for kind in type(transform).__mro__)
 
 
 @dataclass(frozen=True)
 class Albumentations(ThirdPartyTransform):
-    """Runs an Albumentations transform or container."""
+    """Runs an Albumentations transform, or a container such as `Compose`, in a seglab pipeline."""
 
     transform: Any
 
@@ -202,7 +212,7 @@ class Albumentations(ThirdPartyTransform):
         return True
 
     def _call(self, sample: LazySample) -> None:
-        # `set_random_seed` would give all the members of a container the same draws.
+        # `set_random_seed` would give all the members of a container the same random numbers.
         seed = random.getrandbits(64)
         self.transform.set_random_state(np.random.default_rng(seed), random.Random(seed))
         given = {"image": sample.image.copy()}
@@ -219,7 +229,10 @@ class Albumentations(ThirdPartyTransform):
 
 
 def _centre_masks(transform: Any) -> None:
-    """Make resizes use the exact nearest rule, as OpenCV's plain one shifts a mask up and left."""
+    """Make an Albumentations transform resize masks with `INTER_NEAREST_EXACT`.
+
+    OpenCV's plain `INTER_NEAREST` would shift a mask up and left.
+    """
     for member in getattr(transform, "transforms", ()):
         _centre_masks(member)
     resizes = any(kind.__module__ in ALBUMENTATIONS_RESIZES for kind in type(transform).__mro__)
@@ -246,7 +259,10 @@ def _resized_crop(
 
 
 def _run_v2(transform: Callable[..., Any], image: Any, sample: LazySample) -> Any:
-    """Return the image after a v2 transform, and move the sample's mask and extras to match."""
+    """Apply a torchvision v2 transform, and return the transformed image.
+
+    The same geometric change is applied in place to the sample's mask and extra inputs.
+    """
     if not sample.has_maps:
         return transform(image)
     origins = _as_mask(_coordinates(sample.size))
@@ -262,7 +278,10 @@ def _run_v2(transform: Callable[..., Any], image: Any, sample: LazySample) -> An
 
 
 def _follow_coordinates(sample: LazySample, moved: Array) -> None:
-    """Use the transformed coordinates to mark padding as ignored and to move the extra maps."""
+    """Realign the sample's extra inputs after a transform, and mark its mask's padding as ignored.
+
+    `moved` is the map of pixel coordinates after the transform, so it holds each pixel's origin.
+    """
     origins = moved.astype(np.intp) - FIRST_INDEX
     outside = origins.min(axis=0) < 0
     if sample.mask is not None:
@@ -276,7 +295,7 @@ def _follow_coordinates(sample: LazySample, moved: Array) -> None:
 
 
 def _coordinates(size: Size) -> Array:
-    """Each pixel's row and column as (2, H, W), to be transformed like a mask."""
+    """Return each pixel's row and column as (2, H, W), to track where a transform moves pixels."""
     return np.indices(size, dtype=np.float32) + FIRST_INDEX
 
 
@@ -286,7 +305,7 @@ def _as_mask(planes: Array) -> CentredMask:
 
 @dataclass(frozen=True)
 class ProbeResult:
-    """What a transform did to the synthetic images."""
+    """What a third-party transform was seen to do when it was tested on synthetic images."""
 
     size: Size | None
     channels: int
@@ -297,7 +316,11 @@ class ProbeResult:
 
 
 def probe(attempt: Attempt, spec: SampleSpec, trials: int) -> ProbeResult:
-    """Run a transform on a small image or, if that fails as a crop would, on a large one."""
+    """Run a transform on synthetic images to find its output size, value range and geometry.
+
+    Small images are tried first. If the transform fails on them, as a large crop would, large
+    images are used.
+    """
     try:
         return _examine(attempt, spec, SMALL_PROBE, trials)
     except Exception:
@@ -337,7 +360,7 @@ def _examine(attempt: Attempt, spec: SampleSpec, size: Size, trials: int) -> Pro
 def _output_size(
     attempt: Attempt, spec: SampleSpec, size: Size, images: list[Array]
 ) -> Size | None:
-    """Return the size of the result on `spec`'s images, or None if it varies."""
+    """Return a transform's output size for inputs that match `spec`, or None if the size varies."""
     sizes = {image.shape[:2] for image in images}
     if len(sizes) > 1:
         return None
@@ -349,9 +372,10 @@ def _output_size(
 
 
 def _moved(first: Array, second: Array, size: Size) -> bool:
-    """Whether a transform moved pixels, given its results on two images that differ at two spots.
+    """Whether a transform moved pixels, judged from its outputs for two synthetic test images.
 
-    The images have the same histogram, so colour changes that depend on it treat both alike.
+    Each test image has one bright square, in a different place, so outputs that differ elsewhere
+    show movement. The two have the same histogram, so colour changes treat them alike.
     """
     if first.shape[:2] != size or second.shape[:2] != size:
         return True
@@ -364,7 +388,10 @@ def _moved(first: Array, second: Array, size: Size) -> bool:
 
 
 def _has_corrupt_mask(results: list[Sample]) -> bool:
-    """Whether the probe mask's two classes have become other labels, or are all ignored."""
+    """Whether a transform damaged the test mask, whose only labels were 0 and 1.
+
+    It did if other labels have appeared, or if every pixel now has the ignore label.
+    """
     masks = [result.mask for result in results if result.mask is not None]
     labels = {label for mask in masks for label in np.unique(mask).tolist()}
     labels.discard(results[0].ignore_label)
@@ -372,7 +399,10 @@ def _has_corrupt_mask(results: list[Sample]) -> bool:
 
 
 def _spots(size: Size) -> tuple[Box, Box]:
-    """Two squares that no flip or rotation maps onto themselves or each other."""
+    """Return where to draw the bright square in each of the two synthetic test images.
+
+    No flip or rotation maps either square onto itself or onto the other.
+    """
     side = max(min(size) // 5, 1)
     first = Box(size[0] // 12, size[1] // 10, side, side)
     return first, Box(size[0] // 3, size[1] // 3, side, side)

@@ -1,4 +1,4 @@
-"""`tiling=on`: run a pipeline at a capped size, and repeat its result to the input size."""
+"""`tiling=on`: transform images at a limited size, then tile copies to fill the model's input."""
 
 from __future__ import annotations
 
@@ -19,16 +19,16 @@ Side = Annotated[int, Range(1, MAX_SIDE)]
 
 @dataclass(frozen=True)
 class TilePlan:
-    """The size that the pipeline produces, and the size that its result is repeated to."""
+    """The size that images are transformed at, and the size that they are then tiled up to."""
 
     working: Size
     repeated: Size
 
     def applied_to(self, train: Pipeline, evaluation: Pipeline) -> tuple[Pipeline, Pipeline]:
-        """Return both pipelines with a transform added that repeats the image.
+        """Return both pipelines with an added transform that tiles copies of the image.
 
-        If evaluation takes whole images, both also start with a resize to the working size, so that
-        the model is scored at the scale that it was trained at.
+        If the evaluation pipeline has no fixed output size, both pipelines also start with a resize
+        to the `working` size, so that the model is scored at the scale that it was trained at.
         """
         if evaluation.output_size is None:
             first = "working_size", Resize(self.working, antialias=True)
@@ -37,7 +37,7 @@ class TilePlan:
         return self._repeating(train), self._repeating(evaluation)
 
     def _repeating(self, pipeline: Pipeline) -> Pipeline:
-        """Insert the repeat after the last size or colour change, before normalisation."""
+        """Add the tiling transform after the last size or colour change, before normalisation."""
         specs = pipeline.specs()
         position = len(pipeline)
         while position and specs[position].values != "integers":
@@ -69,11 +69,11 @@ class TilePlan:
 
 @dataclass(frozen=True)
 class Tiling:
-    """The options of `tiling=on`."""
+    """The options of `tiling=on`, which fills a large model input with copies of each image."""
 
     mode: Literal["on"] = "on"
     image_shape: tuple[Side, ...] | None = None
-    """The model's input: height, width and, optionally, channels."""
+    """The shape of the model's input: height, width and, optionally, channels."""
     max_image_shape: tuple[Side, ...] = (1024, 2048)
 
     def __post_init__(self) -> None:
@@ -83,7 +83,10 @@ class Tiling:
                 raise ConfigError(f"{name} must be [height, width], not {list(shape)}.")
 
     def plan(self, pipeline_size: Size | None, channels: int) -> TilePlan:
-        """Choose both sizes. Without `image_shape`, two copies are placed side by side."""
+        """Choose the size to transform images at, and the size to tile them up to.
+
+        Without `image_shape`, the tiled size fits two of the pipeline's outputs side by side.
+        """
         if self.image_shape is not None:
             rendered = repeated = self.image_shape[0], self.image_shape[1]
             if self.image_shape[2:] not in ((), (channels,)):

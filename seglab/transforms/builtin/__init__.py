@@ -1,4 +1,4 @@
-"""The built-in transforms, by the names that pipelines and Model Zoo's specs use.
+"""The built-in transforms, by the names used in configs and in Cerebras Model Zoo's specs.
 
 To add one, subclass `Step` in the module for its kind, list it here, and add it to the table in
 docs/transforms.md. Transforms of whole batches are listed in `mixing`.
@@ -51,7 +51,10 @@ RELEASED_PATH = re.compile(
 
 
 def current_path(path: str) -> str:
-    """Update a `_target_` by which an older checkpoint names a built-in transform; keep others."""
+    """Translate a built-in transform's old import path, from an older checkpoint, to today's.
+
+    Any other path is returned unchanged.
+    """
     if not (found := RELEASED_PATH.fullmatch(str(path))):
         return path
     module = found[1].replace("turning", "flipping")

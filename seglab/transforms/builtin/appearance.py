@@ -1,4 +1,4 @@
-"""Transforms of colour, and random erasing. They do not change masks or extra maps."""
+"""Colour transforms and random erasing. They change only the image, not masks or extra inputs."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from seglab.transforms.resample import cast_like
 from seglab.transforms.step import AspectRatio, RandomlyApplied, SampleSpec, Step, check_order
 
 Jitter = float | tuple[float, float]
-"""The largest deviation from no change, or the lowest and highest factor."""
+"""A colour jitter amount: x for factors from 1 - x to 1 + x (hue: -x to x), or (low, high)."""
 Adjustment = tuple[Callable[[Array, float], Array], float, float]
 
 
@@ -68,7 +68,7 @@ class ColorJitter(Step):
 
 @dataclass(frozen=True)
 class RandomGrayscale(RandomlyApplied):
-    """With probability `p`, put the grey level in all three channels."""
+    """With probability `p`, convert the image to greyscale, keeping its three channels."""
 
     p: Probability = 0.1
 
@@ -85,10 +85,10 @@ class RandomErase(RandomlyApplied):
 
     scale: tuple[Probability, Probability] = (0.02, 0.33)
     ratio: tuple[AspectRatio, AspectRatio] = (0.3, 3.3)
-    """The range of the box's height divided by its width."""
+    """The range of the erased box's aspect ratio, as height divided by width."""
     value: float | tuple[float, ...] | Literal["random"] = 0.0
     inplace: bool = False
-    """Accepted for Model Zoo's specs. The input is never changed."""
+    """Ignored, as the input is never modified. It exists for Cerebras Model Zoo compatibility."""
 
     follows_normalisation: ClassVar[bool] = True
 

@@ -35,7 +35,7 @@ FOREGROUND_GRID = 256
 
 @dataclass(frozen=True)
 class Crop(Step):
-    """A transform whose output always has the size given."""
+    """The base class of crops: transforms whose output always has the given `size`."""
 
     size: SizeOption
 
@@ -53,7 +53,7 @@ class Crop(Step):
 
 @dataclass(frozen=True)
 class CropOrPad(Crop):
-    """Crop or pad each axis about its centre. An odd pixel goes to the bottom or right."""
+    """Centre-crop or pad each axis to `size`. An odd pixel is cut or added at the far end."""
 
     cacheable: ClassVar[bool] = True
 
@@ -63,7 +63,10 @@ class CropOrPad(Crop):
 
 @dataclass(frozen=True)
 class CenterCrop(Crop):
-    """torchvision's centre crop. It rounds a half-pixel offset to even; `CropOrPad` floors it."""
+    """Crop the centre of the image, exactly as torchvision's `CenterCrop` does.
+
+    If the offset falls on half a pixel, it is rounded to even, whereas `CropOrPad` rounds it down.
+    """
 
     cacheable: ClassVar[bool] = True
 
@@ -77,7 +80,11 @@ class CenterCrop(Crop):
 
 @dataclass(frozen=True)
 class AdmCrop(Crop):
-    """The crop of guided diffusion (ADM): halve, resize to cover the size, crop the centre."""
+    """The centre crop used by OpenAI's guided diffusion (ADM).
+
+    It halves the image while that is at least twice `size`, resizes it to just cover `size`, and
+    crops the centre.
+    """
 
     cacheable: ClassVar[bool] = True
 
@@ -96,14 +103,20 @@ class RandomCrop(Crop):
     """Crop a window at a uniformly random position."""
 
     padding: int | tuple[int, ...] = 0
-    """As in torchvision: one number, (horizontal, vertical) or (left, top, right, bottom)."""
+    """Pixels of padding to add before cropping, as in torchvision.
+
+    Give one number, (horizontal, vertical) or (left, top, right, bottom).
+    """
     pad_if_needed: bool = False
     fill: Fill = 0
     padding_mode: PaddingMode = "constant"
     max_class_share: Probability = 1.0
-    """Draw again, up to ten times, while one class has more than this share of the labels."""
+    """The largest fraction of a crop's labelled pixels that one class may cover.
+
+    A crop that exceeds it is drawn again, for up to ten attempts.
+    """
     foreground_share: Probability = 0.0
-    """The share of crops that are placed on a class other than the image's commonest."""
+    """The fraction of crops placed over a pixel of any class but the image's most common one."""
 
     random: ClassVar[bool] = True
 
@@ -181,21 +194,24 @@ class RandomResizedCrop(Crop):
         sample.resize(self.target, Kernel(self.interpolation, self.antialias))
 
     def _fallback(self, size: Size) -> Box:
-        """The largest central window whose aspect ratio is allowed."""
+        """Return the largest centred crop whose aspect ratio is within `ratio`."""
         height = min(size[0], max(round(size[1] / self.ratio[0]), 1))
         width = min(size[1], max(round(size[0] * self.ratio[1]), 1))
         return centred(size, (height, width))
 
 
 def centred(size: Size, target: Size) -> Box:
-    """A centred box of the target size. Its offset is negative where the image is smaller."""
+    """Return a box of size `target` centred in an image of `size`. It may extend past the image."""
     return Box(int((size[0] - target[0]) / 2), int((size[1] - target[1]) / 2), *target)
 
 
 def draw_box(
     rng: Random, size: Size, scale: tuple[float, float], ratio: tuple[float, float]
 ) -> Box | None:
-    """Draw a box with uniform area and log-uniform aspect ratio. None if ten tries do not fit."""
+    """Pick a random box with uniform area and log-uniform aspect ratio inside an image of `size`.
+
+    Return None if none of ten attempts fits in the image.
+    """
     for _ in range(ATTEMPTS):
         area = size[0] * size[1] * rng.uniform(*scale)
         aspect = math.exp(rng.uniform(math.log(ratio[0]), math.log(ratio[1])))
@@ -207,7 +223,7 @@ def draw_box(
 
 
 def _draw_foreground(sample: LazySample, rng: Random) -> tuple[int, int] | None:
-    """Draw a class uniformly from all but the commonest, and return one of its pixels."""
+    """Return the position of a random pixel of a random class other than the mask's most common."""
     labels = sample.labels_in(Box(0, 0, *sample.size))
     if labels is None or labels.dtype.kind == "f":
         return None
@@ -228,7 +244,10 @@ def _draw_foreground(sample: LazySample, rng: Random) -> tuple[int, int] | None:
 
 
 def _draw_start(rng: Random, have: int, want: int, inside: int | None = None) -> int:
-    """Draw a crop's offset along one axis. The pixel `inside` lands in its middle half."""
+    """Pick a random offset along one axis for a crop of length `want` from a length of `have`.
+
+    If `inside` is given, that pixel falls in the middle half of the crop, where the edges allow.
+    """
     if inside is not None and have > want:
         return min(max(inside - want // 4 - draw_index(rng, want // 2), 0), have - want)
     start = draw_index(rng, abs(have - want) + 1)

@@ -1,4 +1,4 @@
-"""The two transforms that only TF Model Garden's segmentation parser uses."""
+"""The two transforms that reproduce TensorFlow Model Garden's segmentation preprocessing."""
 
 from __future__ import annotations
 
@@ -24,9 +24,10 @@ PLAIN_BILINEAR = Kernel(antialias=False)
 
 @dataclass(frozen=True)
 class DenseFeature:
-    """One input of the model, with its mean and standard deviation in the units of its files.
+    """The normalisation statistics of one model input: the image, or an extra such as depth.
 
-    Without statistics it takes ImageNet's, scaled to the range of its dtype.
+    `mean` and `stddev` are in the units stored in the files, such as 0 to 255. They default to
+    ImageNet's statistics, scaled to the range of the input's dtype.
     """
 
     feature_name: str | None = None
@@ -63,7 +64,7 @@ class DenseFeature:
 
 @dataclass(frozen=True)
 class Standardize(Normalisation):
-    """Normalise the image and each extra map by its own statistics."""
+    """Normalise the image and each extra input (such as depth) with its own mean and deviation."""
 
     image_feature: DenseFeature = DenseFeature()
     additional_dense_features: tuple[DenseFeature, ...] = ()
@@ -93,7 +94,7 @@ class Standardize(Normalisation):
 
 @dataclass(frozen=True)
 class Fit(Crop):
-    """Scale the image to fit the size times a random factor, then crop or pad to the size."""
+    """Resize the image to fit in `size` times a random factor, then crop or pad it to `size`."""
 
     aug_scale_min: ScaleFactor = 1.0
     aug_scale_max: ScaleFactor = 1.0

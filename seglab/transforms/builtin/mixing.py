@@ -21,31 +21,31 @@ SECOND = "second_"
 
 
 class Mix(NamedTuple):
-    """The parameters that were drawn for mixing one batch."""
+    """The random parameters of MixUp or CutMix for one batch."""
 
     share: float = 1.0
-    """The weight of each sample's own image."""
+    """The weight of each sample's own image in the mix. The other image has the rest."""
     box: Box | None = None
-    """The box that is copied from the other image. With None, the two images are blended."""
+    """The box that CutMix copies from the other image. None means that the images are blended."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class BatchTransform(ABC):
-    """The base class of transforms that mix pairs of samples."""
+    """The base class of MixUp and CutMix, which mix pairs of samples within a batch."""
 
     alpha: Positive = 1.0
     """The mixing weight is drawn from Beta(alpha, alpha). An alpha near 0 mixes little."""
     p: Probability = 1.0
-    """The probability of mixing a batch for which this transform was chosen."""
+    """The probability that a batch is mixed, once this transform has been picked for it."""
 
     @abstractmethod
     def draw(self, size: Size, rng: Random) -> Mix:
-        """Draw the mix for a batch of images of this size."""
+        """Draw the random mixing weight, and any box to paste, for images of this size."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class MixUp(BatchTransform):
-    """Blend two images, and weight their losses by the same shares (Zhang et al., 2018)."""
+    """Blend two images, and weight each one's loss by its blend weight (Zhang et al., 2018)."""
 
     alpha: Positive = 0.8
 
@@ -73,14 +73,18 @@ BATCH_TRANSFORMS: dict[str, type[BatchTransform]] = {"mixup": MixUp, "cutmix": C
 
 @dataclass(frozen=True)
 class Mixer:
-    """Applies one of a pipeline's batch transforms, chosen at random, to each batch."""
+    """Applies MixUp or CutMix to each training batch, picking one at random if both are enabled."""
 
     transforms: tuple[BatchTransform, ...]
 
     def __call__(
         self, batch: Batch, key: RandomKey, allocate: Callable[..., torch.Tensor] | None = None
     ) -> Mix:
-        """Mix a batch in place. `key` is that of its first sample; `allocate` creates tensors."""
+        """Apply MixUp or CutMix to a batch in place, and return the parameters that were used.
+
+        `key`, the random key of the batch's first sample, seeds the mixing. `allocate`, if given,
+        creates the tensors for the targets of the samples that are mixed in.
+        """
         rng, images = generator(key, "batch"), batch["image"]
         transform = self.transforms[draw_index(rng, len(self.transforms))]
         mix = transform.draw(tuple(images.shape[2:]), rng) if rng.random() < transform.p else Mix()
@@ -93,7 +97,7 @@ class Mixer:
         elif mix.share < 1:
             others = images.roll(1, 0).mul_(1 - mix.share)
             images.mul_(mix.share).add_(others)
-        # The keys do not depend on the draw, so that a compiled model sees one kind of batch.
+        # Every batch gets the same keys, mixed or not, so that a compiled model sees one layout.
         if "label" in batch or any(isinstance(each, MixUp) for each in self.transforms):
             batch["share"] = torch.full((len(images),), 1.0 if moves_masks else mix.share)
             for name in targets:

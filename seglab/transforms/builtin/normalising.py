@@ -32,12 +32,15 @@ DTYPES: dict[str, torch.dtype] = {
 
 @dataclass(frozen=True)
 class Normalisation(Step):
-    """A transform that scales and shifts each channel, of the image and of every extra map."""
+    """The base class of transforms that scale and shift each channel of the image.
+
+    They also normalise any extra inputs, such as depth.
+    """
 
     normalises: ClassVar[bool] = True
 
     def affine(self, channels: int) -> ChannelAffine | None:
-        """The scale and offset for the image, or None if they depend on its pixels."""
+        """Return the per-channel scale and offset, or None if they depend on the image's pixels."""
         raise NotImplementedError
 
     def apply(self, sample: LazySample, rng: Random) -> None:
@@ -66,7 +69,7 @@ class Normalisation(Step):
 
 @dataclass(frozen=True)
 class ToTensor(Normalisation):
-    """Divide integers by their dtype's largest value. Floats stay as they are."""
+    """Scale integer pixels to 0..1 by dividing by their dtype's maximum. Floats are unchanged."""
 
     def affine(self, channels: int) -> ChannelAffine:
         return ChannelAffine((1 / 255,) * channels, (0.0,) * channels, SIXTEEN_BIT_GAIN, 255.0)
@@ -77,16 +80,17 @@ class ToTensor(Normalisation):
 
 @dataclass(frozen=True)
 class Normalize(Normalisation):
-    """Compute `(x - mean) / std` on floats.
+    """Compute `(x - mean) / std` on a float image.
 
-    A list has a value for each image channel, optionally followed by those of the extra maps.
-    `imagenet` is ImageNet's statistics for RGB, and their average for every other channel.
+    `mean` and `std` may be lists with a value for each image channel, optionally followed by values
+    for the channels of extra inputs such as depth. The value `imagenet` means ImageNet's statistics
+    for RGB, and their average for every other channel.
     """
 
     mean: Mean
     std: Deviation
     inplace: bool = False
-    """Accepted for Model Zoo's specs. The input is never changed."""
+    """Ignored, as the input is never modified. It exists for Cerebras Model Zoo compatibility."""
 
     follows_normalisation: ClassVar[bool] = True
 
@@ -111,7 +115,10 @@ class Normalize(Normalisation):
         return self._span(sample.channels, start, start + sample.extras[name].shape[2])
 
     def _span(self, channels: int, start: int, stop: int) -> ChannelAffine:
-        """The affine for channels `start` to `stop`, counting the image's and then the extras'."""
+        """Return the normalisation of channels `start` to `stop`.
+
+        The image's channels are numbered first, followed by those of the extra inputs.
+        """
         lists = []
         for name, values in (("mean", self.mean), ("std", self.std)):
             if not (isinstance(values, tuple) and len(values) > channels):
@@ -122,7 +129,11 @@ class Normalize(Normalisation):
 
 @dataclass(frozen=True)
 class NormalizeData(Normalisation):
-    """Model Zoo's normalisations of values from 0 to 255. With no method, a cast to float."""
+    """Normalise pixel values of 0 to 255 by one of Cerebras Model Zoo's methods.
+
+    `zero_centered` gives -1 to 1, `zero_one` gives 0 to 1, and `standard_score` uses each image's
+    own mean and standard deviation. With no method, the image is only cast to float.
+    """
 
     normalize_data_method: Method | None = None
 
@@ -143,7 +154,10 @@ class NormalizeData(Normalisation):
 
 @dataclass(frozen=True)
 class ToDtype(Normalisation):
-    """Cast without rescaling. A 16-bit type takes effect when the image is put in a batch."""
+    """Cast the image to the dtype `mp_type`, without rescaling its values.
+
+    A cast to a 16-bit float is delayed until the images are collated into a batch.
+    """
 
     mp_type: str
 
@@ -191,13 +205,16 @@ def statistic(values: Statistic, name: str, channels: int) -> tuple[float, ...]:
 
 
 def standardising(means: tuple[float, ...], deviations: tuple[float, ...]) -> ChannelAffine:
-    """The affine `(x - mean) / deviation`."""
+    """Return the per-channel scale and offset that compute `(x - mean) / deviation`."""
     offsets = tuple(-mean / std for mean, std in zip(means, deviations, strict=True))
     return ChannelAffine(tuple(1 / std for std in deviations), offsets)
 
 
 def _standard_score(image: Array) -> ChannelAffine:
-    """Standardise by the mean and sample deviation over all channels; zeros if constant."""
+    """Return the normalisation that gives this image zero mean and unit standard deviation.
+
+    The mean and sample deviation are taken over all channels. A constant image becomes all zeros.
+    """
     values = image.reshape(len(image), -1)
     mean, deviation = (np.asarray(value).item() for value in cv2.meanStdDev(values))
     channels = image.shape[2]

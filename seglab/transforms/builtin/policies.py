@@ -1,6 +1,6 @@
 """Augmentation policies such as RandAugment, with torchvision's operations and strengths.
 
-Masks and extra maps follow the geometric operations.
+Geometric operations are also applied to masks and to extra inputs such as depth.
 """
 
 from __future__ import annotations
@@ -41,7 +41,10 @@ WITHOUT_STRENGTH: dict[str, Callable[[Array], Array]] = {
 
 @dataclass(frozen=True)
 class OperationRanges:
-    """The size of each operation at full strength. A strength runs from -1 to 1."""
+    """The largest shear, shift, rotation and colour change that an augmentation policy applies.
+
+    Each operation is scaled by a strength from -1 to 1.
+    """
 
     shear: float = 0.3
     shift_share: float = 150 / 331
@@ -49,10 +52,10 @@ class OperationRanges:
     degrees: float = 30.0
     enhancement: float = 0.9
     bits: tuple[int, int] = (8, 4)
-    """The bits that Posterize keeps at no strength and at full strength."""
+    """The number of bits that Posterize keeps at strength 0 and at full strength."""
 
     def matrix(self, name: str, strength: float, size: Size) -> Array:
-        """The matrix of a geometric operation, which maps an output pixel to its source."""
+        """Return the 2 x 3 matrix of a shear, shift or rotation, from output to source pixels."""
         matrix = np.eye(2, 3)
         axis = int(name.endswith("Y"))
         if name.startswith("Shear"):
@@ -71,7 +74,10 @@ class OperationRanges:
         return matrix
 
     def change(self, name: str, strength: float) -> Callable[[Array], Array]:
-        """The function for a colour operation. Posterize and Solarize ignore the sign."""
+        """Return a function that applies the named colour operation to an image at `strength`.
+
+        Posterize and Solarize ignore the sign of the strength.
+        """
         if name in ENHANCEMENTS:
             return partial(ENHANCEMENTS[name], factor=1 + self.enhancement * strength)
         if name == "Posterize":
@@ -83,17 +89,17 @@ class OperationRanges:
 
 
 Draw = tuple[str, float]
-"""An operation and its signed strength."""
+"""An augmentation operation's name, such as "Rotate", and its strength from -1 to 1."""
 
 ALL_OPERATIONS = ("Identity", *GEOMETRIC, *ENHANCEMENTS, *TONAL)
 TOP_LEVEL = 9
-"""AutoAugment and AugMix count strength in levels from 0 to 9."""
+"""The highest strength level of AutoAugment and AugMix, whose levels run from 0 to 9."""
 MAX_OPERATIONS = 100
 
 
 @dataclass(frozen=True)
 class Policy(Step):
-    """The base class of policies, which draw a list of operations for each sample and apply it."""
+    """The base class of RandAugment and the like, which apply random operations to each sample."""
 
     interpolation: WarpInterpolation = "nearest"
     fill: Fill = 0
@@ -104,14 +110,14 @@ class Policy(Step):
     ranges: ClassVar[OperationRanges] = OperationRanges()
 
     def draw(self, rng: Random) -> list[Draw]:
-        """Draw the operations for one sample."""
+        """Pick the random operations for one sample, as (name, strength) pairs."""
         raise NotImplementedError
 
     def apply(self, sample: LazySample, rng: Random) -> None:
         self.perform(sample, self.draw(rng))
 
     def perform(self, sample: LazySample, draws: list[Draw]) -> None:
-        """Apply the operations in order."""
+        """Apply the (operation name, strength) pairs in `draws` to the sample, in order."""
         for name, strength in draws:
             if name in GEOMETRIC:
                 matrix = self.ranges.matrix(name, strength, sample.size)
@@ -131,7 +137,10 @@ class RandAugment(Policy):
     num_ops: Annotated[int, Range(0, MAX_OPERATIONS)] = 2
     magnitude: NonNegative = 9
     magnitude_std: float = 0
-    """The deviation of a normal draw about `magnitude`; `inf` draws uniformly from 0 up to it."""
+    """The standard deviation of the Gaussian noise that is added to `magnitude`.
+
+    With `inf`, the magnitude is instead drawn uniformly from 0 to `magnitude`.
+    """
     magnitude_max: float = 10
     num_magnitude_bins: Annotated[int, Range(2)] = 31
 
@@ -160,7 +169,7 @@ class RandAugment(Policy):
 
 @dataclass(frozen=True)
 class TrivialAugment(Policy):
-    """One uniformly chosen operation at a uniform strength, with wide ranges."""
+    """Apply one random operation at a uniformly random strength, as `TrivialAugmentWide` does."""
 
     num_magnitude_bins: Annotated[int, Range(2)] = 31
 
@@ -201,15 +210,16 @@ class AutoAugment(Policy):
 class AugMix(Policy):
     """Blend the image with the results of several random chains of operations.
 
-    Chains with different geometry would have no common mask. So a sample with a mask or extra maps
-    takes the first chain's geometric operations as a whole, and the chains differ only in colour.
+    Chains with different geometry could not share one mask. So if the sample has a mask or extra
+    inputs, the first chain's geometric operations are applied to the whole sample, and the chains
+    then differ only in their colour operations.
     """
 
     interpolation: WarpInterpolation = "bilinear"
     severity: Annotated[int, Range(1, TOP_LEVEL + 1)] = 3
     mixture_width: Annotated[int, Range(1, MAX_OPERATIONS)] = 3
     chain_depth: Annotated[int, Range(-1, MAX_OPERATIONS)] = -1
-    """Operations in a chain; -1 draws from 1 to 3."""
+    """The number of operations in each chain. -1 picks a random number from 1 to 3."""
     alpha: Positive = 1.0
     all_ops: bool = True
 

@@ -29,9 +29,12 @@ class Resize(Step):
     interpolation: Interpolation = "bilinear"
     max_size: int | None = None
     antialias: bool | None = None
-    """None follows torchvision's old default: on before `to_tensor`, and off after it."""
+    """Whether to antialias. None means only before `to_tensor`, torchvision's old default."""
     in_float: bool = False
-    """Resize in float and round once. It is slower, and differs where bicubic overshoots."""
+    """Whether to resize 8-bit images in floating point, and round only once, at the end.
+
+    This is slower, and gives different values where bicubic interpolation overshoots.
+    """
 
     cacheable: ClassVar[bool] = True
 
@@ -96,7 +99,7 @@ class RandomScale(Step):
         check_order(scale=self.scale)
 
     def draw(self, rng: Random) -> float:
-        """Draw the factor. Given the same generator, `apply` uses the same one."""
+        """Draw the random scale factor that `apply` would use with the same generator state."""
         return rng.uniform(*self.scale)
 
     def apply(self, sample: LazySample, rng: Random) -> None:
