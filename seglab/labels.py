@@ -1,4 +1,4 @@
-"""Label schemes: the classes of a dataset, and how its stored labels become class numbers."""
+"""Describe a dataset's classes, and convert mask values or colours to class indices."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ Colour = tuple[int, int, int]
 FIRST_COLOURS = ((255, 136, 0), (0, 238, 255))
 LEVELS = range(0, 256, 17)
 MIN_CONSECUTIVE_DISTANCE = 0.2
-"""The least distance in OKLab between the colours of classes with consecutive numbers."""
+"""The minimum distance, in the OKLab colour space, between the colours of classes n and n + 1."""
 RGB_TO_CONES = (
     (0.4122214708, 0.5363325363, 0.0514459929),
     (0.2119034982, 0.6806995451, 0.1073969566),
@@ -38,7 +38,10 @@ CONES_TO_OKLAB = (
 
 @cache
 def distinct_colours(count: int) -> tuple[Colour, ...]:
-    """Return colours that each differ most from all earlier ones (Glasbey's method)."""
+    """Return `count` RGB colours for drawing classes, chosen to be easy to tell apart.
+
+    Each colour is picked to be as far as possible from all earlier ones (Glasbey's method).
+    """
     candidates = list(itertools.product(LEVELS, LEVELS, LEVELS))
     points = _oklab(np.array(candidates))
     # Dark, pale and grey tints are hard to see in an overlay.
@@ -67,13 +70,13 @@ UNKNOWN_LABELS_SHOWN = 4
 UNLABELLED_COLOUR = (0, 0, 0)
 BACKGROUND_NAMES = ("background", "bg", "backdrop")
 NO_DATA = -9999
-"""Marks nodata pixels in a raw mask. Every label scheme maps it to the ignore label."""
+"""The value of missing (nodata) pixels in a raw mask. It is converted to the ignore label."""
 PIXELS_AT_ONCE = 2**24
 
 
 @dataclass(frozen=True)
 class LabelScheme:
-    """A dataset's class names and colours, and the mapping from mask values to classes."""
+    """A dataset's class names and colours, and the mapping from mask values to class indices."""
 
     name: str
     names: tuple[str, ...]
@@ -81,15 +84,18 @@ class LabelScheme:
     """The colour in which each class is drawn. If empty, distinct colours are chosen."""
     ignore_label: int = 255
     stored_values: tuple[tuple[int, int], ...] = ()
-    """Pairs of a mask value and its class or `ignore_label`. If empty, values are classes."""
+    """Pairs of (value in a mask file, class index or `ignore_label`).
+
+    If empty, the values in the mask files are already class indices.
+    """
     stored_colours: tuple[tuple[Colour, int], ...] = ()
-    """For colour masks: pairs of a colour and its class or `ignore_label`."""
+    """For colour-coded masks: pairs of (RGB colour in the file, class index or `ignore_label`)."""
     void_class: int | None = None
-    """A class that is trained on, but left out of scores."""
+    """The index of a class that is trained on, but left out of the metrics, if there is one."""
     soft: bool = False
-    """Whether masks hold the opacity of the second class, as in matting."""
+    """Whether masks are alpha mattes, which hold the opacity of class 1 and not class indices."""
     ignores_others: bool = False
-    """Whether unknown values and colours are ignored instead of raising an error."""
+    """Whether unknown mask values and colours become `ignore_label` instead of raising an error."""
 
     def __post_init__(self) -> None:
         if not self.colours:
@@ -111,21 +117,25 @@ class LabelScheme:
 
     @property
     def background(self) -> int | None:
-        """The class that overlays leave uncoloured: a named background, or an unnamed class 0."""
+        """The index of the background class, which overlays leave uncoloured, or None.
+
+        It is the first class with a name such as "background". Failing that, it is class 0 if that
+        class has only a placeholder name ("class 0" or "0").
+        """
         named = (number for number, name in enumerate(self.names) if is_background_name(name))
         return next(named, 0 if self.names[:1] in (("class 0",), ("0",)) else None)
 
     @property
     def dtype(self) -> type[np.unsignedinteger[Any]]:
-        """The type of an encoded class mask."""
+        """The NumPy dtype of a mask of class indices: uint8, or uint16 if `ignore_label` > 255."""
         return np.uint8 if self.ignore_label <= 255 else np.uint16
 
     def name_of(self, label: Label) -> str:
-        """Return the class name of an image's label, or its class names joined by `|`."""
+        """Return the class name for an image's label. Multi-label names are joined by `|`."""
         return " | ".join(self.names[number] for number in classes_of(label)) or "(no class)"
 
     def target_of(self, label: Label) -> Array:
-        """Convert a label to a training target: a class number, or a multi-hot vector."""
+        """Convert an image's label to a training target: a class index, or a multi-hot vector."""
         if not isinstance(label, tuple):
             return np.array(label, np.int32)
         target = np.zeros(self.num_classes, np.int32)
@@ -135,10 +145,10 @@ class LabelScheme:
     def encode(
         self, raw_mask: Array, file: object = "mask", nodata_mask: Array | None = None
     ) -> Array:
-        """Convert a raw mask to class numbers, or to opacity for matting.
+        """Convert a mask's stored values or colours to class indices, or to opacity for matting.
 
-        An unknown label raises a DataError that names `file`. The pixels in `nodata_mask` are
-        ignored.
+        An unknown value or colour raises a DataError that names `file`. Pixels where `nodata_mask`
+        is true are set to `ignore_label`.
         """
         if self.soft and raw_mask.ndim == 2:
             opacity = raw_mask.astype(np.float32) / np.float32(np.iinfo(raw_mask.dtype).max)
@@ -154,7 +164,10 @@ class LabelScheme:
         return mask.astype(self.dtype, copy=False)
 
     def colourise(self, mask: Array) -> Array:
-        """Paint an encoded mask as RGB. Unlabelled pixels are black; opacity is grey."""
+        """Render a mask of class indices as an RGB image, with ignored pixels in black.
+
+        A matting mask, which holds opacities, is rendered in shades of grey.
+        """
         mask = np.asarray(mask)
         if mask.dtype.kind == "f" and self.soft:
             grey = np.where(mask == self.ignore_label, 0, np.rint(mask * 255)).astype(np.uint8)
@@ -166,19 +179,19 @@ class LabelScheme:
         return palette.take(mask.astype(np.intp), axis=0, mode="clip")
 
     def to_dict(self) -> dict[str, Any]:
-        """The scheme in plain Python types, for checkpoints and JSON."""
+        """Return the fields as a dict of plain Python types, for checkpoints and JSON."""
         plain = {f.name: _nested(list, getattr(self, f.name)) for f in dataclasses.fields(self)}
         if not self.ignores_others:
-            del plain["ignores_others"]  # Stored runs hash this dict, so it must not change.
+            del plain["ignores_others"]  # Keeps this dict's hash the same as in saved runs.
         return plain
 
     @classmethod
     def from_dict(cls, plain: Mapping[str, Any]) -> LabelScheme:
-        """The inverse of `to_dict`."""
+        """Rebuild a label scheme from the dict that `to_dict` returned."""
         return cls(**{key: _nested(tuple, value) for key, value in plain.items()})
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # Leaves out the look-up tables, which are large and quick to rebuild.
+        # Pickle without the look-up tables, which are large and quick to rebuild.
         return self.from_dict, (self.to_dict(),)
 
     def _repr_html_(self) -> str:
@@ -192,7 +205,10 @@ class LabelScheme:
 
     @property
     def _unknown(self) -> int:
-        """The value that the look-up tables give an unknown label: neither a class nor ignored."""
+        """The marker for unknown mask values in the look-up tables.
+
+        It differs from every class index and from `ignore_label`, so `encode` can detect it.
+        """
         return self.num_classes + (self.num_classes == self.ignore_label)
 
     def _table(self, length: int) -> Array:
@@ -267,12 +283,12 @@ class LabelScheme:
 
 
 def ignore_label_for(num_classes: int) -> int:
-    """The usual ignore label: 255, unless that is one of the classes."""
+    """Return the default ignore label: 255, or a higher value if 255 is a valid class index."""
     return 255 if num_classes <= 255 else max(2**16 - 1, num_classes)
 
 
 def is_background_name(name: str) -> bool:
-    """Whether a class name means background, as labelme's `_background_` does."""
+    """Return whether a class name means background, such as `bg` or `_background_`."""
     return name.strip("_ ").casefold() in BACKGROUND_NAMES
 
 

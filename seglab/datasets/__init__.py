@@ -1,1 +1,1 @@
-"""The formats that `dataset=` chooses from. Each has one module, and `formats` lists them."""
+"""Readers for the dataset formats that the `dataset=` option selects, listed in `formats.py`."""

@@ -1,4 +1,4 @@
-"""The Cityscapes download, either unpacked or still in its two zip files."""
+"""Read the Cityscapes dataset, either unpacked or directly from its two downloaded zip files."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -22,14 +22,14 @@ TRAIN_IDS_FIX = "Restore the original labelIds files, or read train ids with dat
 
 
 class CityscapesClass(NamedTuple):
-    """A class that the benchmark scores. Its train id is its position in `CLASSES`."""
+    """One of the 19 classes that Cityscapes evaluates. Its train id is its index in `CLASSES`."""
 
     label_id: int
     name: str
     category: str
     colour: Colour
     instance_size: float | None = None
-    """The mean area of an instance, by which the benchmark weights iIoU."""
+    """The class's mean instance area in pixels, used to weight the instance-level IoU (iIoU)."""
 
 
 CLASSES = (
@@ -62,7 +62,7 @@ CITYSCAPES = LabelScheme(
     colours=tuple(entry.colour for entry in CLASSES),
     stored_values=tuple((label_id, TRAIN_IDS.get(label_id, 255)) for label_id in LABEL_IDS),
 )
-"""The benchmark's 19 classes; every other label id is ignored."""
+"""The standard 19 Cityscapes classes. Pixels with any other label id are ignored."""
 
 CITYSCAPES_20 = LabelScheme(
     name="cityscapes20",
@@ -71,13 +71,14 @@ CITYSCAPES_20 = LabelScheme(
     stored_values=tuple((label_id, TRAIN_IDS.get(label_id, -1) + 1) for label_id in LABEL_IDS),
     void_class=0,
 )
-"""The scheme of Cerebras Model Zoo, which trains on void as class 0."""
+"""The 19 Cityscapes classes plus void as a trained class 0, as Cerebras Model Zoo defines them."""
 
 
 def look_like_train_ids(pixels: Mapping[Any, int]) -> bool:
-    """Return whether masks with these pixel counts by value hold train ids, and not label ids.
+    """Return whether masks seem to hold Cityscapes train ids (0..18) instead of label ids (0..33).
 
-    Road and building have the train ids 0 and 2. As label ids, these are two rare void classes.
+    `pixels` maps each mask value to its pixel count. As train ids, 0 and 2 are road and building,
+    which are common. As label ids, they are two rare void classes.
     """
     if not pixels.keys() <= set(range(len(CLASSES))):
         return False
@@ -93,10 +94,13 @@ INSTANCE_SUFFIX = "_gtFine_instanceIds"
 
 
 class CityscapesSource(FileSource):
-    """A split of Cityscapes, which also has instance ids."""
+    """The samples of one Cityscapes split, with access to each image's instance ids."""
 
     def instances(self, index: int) -> Array:
-        """Return the instance map: 1000 * label id + serial on instances, else the label id."""
+        """Return the instance id of each pixel of a sample, from its `instanceIds` file.
+
+        A pixel of an object holds 1000 * label id + the object's number. Others hold the label id.
+        """
         store, names = self.columns[1]
         blob = store.read(names[index].replace(MASK_SUFFIX, INSTANCE_SUFFIX))
         return self.reading.decoder.mask(blob, NO_CLASSES)
@@ -104,7 +108,10 @@ class CityscapesSource(FileSource):
 
 @dataclass(frozen=True, kw_only=True)
 class Cityscapes(DataSet):
-    """Reads the fine annotations, as 19 classes plus ignore, or as 20 with void as class 0."""
+    """The Cityscapes dataset with its fine (gtFine) annotations.
+
+    With 19 classes, void pixels are ignored. With 20, they are trained on as class 0.
+    """
 
     largest_image: ClassVar[int | None] = 2048 * 1024
 
@@ -163,13 +170,16 @@ class Cityscapes(DataSet):
 
 
 def detect(folder: DataFolder) -> Iterator[Candidate]:
-    """Recognise Cityscapes by its two folders or zip files."""
+    """Suggest `dataset=cityscapes` if the folder holds gtFine and leftImg8bit, zipped or not."""
     if folder.store.matches(f"{MASKS}*") and folder.store.matches(f"{IMAGES}*"):
         yield Candidate("Cityscapes", "cityscapes", Cityscapes)
 
 
 def _train_id_faults(source: FileSource) -> list[Fault]:
-    """Test the first mask for train ids, since `evaluate` does not check every mask beforehand."""
+    """Report an error if the first mask holds train ids where label ids are expected.
+
+    The check is made here because `seglab evaluate` does not validate every mask beforehand.
+    """
     with suppress(DataError):
         if len(source) and (mask := source.raw_mask(0)).max() < len(CLASSES):
             values, counts = np.unique(mask, return_counts=True)

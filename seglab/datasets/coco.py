@@ -1,4 +1,7 @@
-"""COCO's JSON format: polygons and run lengths. CVAT, Roboflow and Label Studio export it too."""
+"""Read COCO JSON annotations, whose objects are polygons or run-length encoded (RLE) masks.
+
+CVAT, Roboflow and Label Studio also export this format.
+"""
 
 import json
 import posixpath
@@ -33,14 +36,14 @@ KEYS = ("images", "annotations", "categories")
 
 @dataclass(frozen=True, kw_only=True)
 class Coco(PerSplitAnnotations):
-    """Reads COCO files. The classes are the categories, in the order of their ids."""
+    """A dataset in COCO JSON format. Its classes are background, then the categories by id."""
 
     crowds: Literal["class", "ignore"] = "class"
     boxes: Boxes = "refuse"
 
     def find_files(self) -> dict[str, list[str]]:
         found = file_of_each_split(self.store, _coco_files(self.store), "COCO file")
-        # A competition lists its test images without their objects, and a split may be empty.
+        # Drop a val or test file that has no annotations, such as a competition's test file.
         return {s: files for s, files in found.items() if s == "train" or self._has_objects(*files)}
 
     def _has_objects(self, file: str) -> bool:
@@ -75,13 +78,16 @@ class Coco(PerSplitAnnotations):
 
 
 def detect(folder: DataFolder) -> Iterator[Candidate]:
-    """Recognise COCO by a JSON file with its three top-level keys."""
+    """Suggest `dataset=coco` if a JSON file has the keys images, annotations and categories."""
     if _coco_files(folder.store):
         yield Candidate("COCO's JSON", "coco", Coco)
 
 
 def _coco_files(store: Folder) -> list[str]:
-    """Return the COCO files near the root. `instances*` files win over keypoints and the like."""
+    """Return the COCO JSON files in the dataset's root or up to two folders below it.
+
+    If some are named `instances*`, only those are returned, to leave out keypoint files and such.
+    """
     names = [name for level in near_top(store, (".json",)) for name in level]
     instances = [name for name in names if posixpath.basename(name).startswith("instances")]
     for candidates in (instances, names):
@@ -91,7 +97,10 @@ def _coco_files(store: Folder) -> list[str]:
 
 
 def _runs(outline: Any, size: Size) -> Array:
-    """Return an outline's column-major run lengths, which start outside the object."""
+    """Convert a COCO `segmentation` (polygons or RLE) to uncompressed, column-major run lengths.
+
+    The runs alternate between background and object pixels, starting with background.
+    """
     counts = outline["counts"] if isinstance(outline, dict) else _rasterised(outline, size)
     runs = np.array(_decompressed(counts) if isinstance(counts, str) else counts, np.int64)
     if (runs < 0).any() or runs.sum() != size[0] * size[1]:
@@ -103,7 +112,7 @@ def _rasterised(polygons: list[Any], size: Size) -> str | list[int]:
     from pycocotools import mask
 
     parts = map(points_of, polygons if isinstance(polygons[0], list) else [polygons])
-    # Two points have no area, and pycocotools would take them for a box.
+    # Two points have no area, and pycocotools would mistake them for a box.
     areas = [part.ravel().tolist() for part in parts if len(part) > 2]
     if not areas:
         return [size[0] * size[1]]
@@ -111,7 +120,7 @@ def _rasterised(polygons: list[Any], size: Size) -> str | list[int]:
 
 
 def _decompressed(text: str) -> list[int]:
-    """Decode COCO's compressed run lengths, which pycocotools only decodes into whole masks.
+    """Decode a compressed COCO RLE string to run lengths. pycocotools only decodes to full masks.
 
     Each character holds five bits of a number, and a sixth that is set if the number continues.
     """
@@ -153,13 +162,13 @@ def _by_image(images: Any, annotations: Any, categories: Any) -> tuple[list[str]
         if image not in by_id or category not in names:
             raise ValueError(f"image {image} or category {category} is used, but not listed")
         outline = each.get("segmentation") if each.get("segmentation") != [[]] else None
-        # CVAT marks every brush mask as a crowd. Its files have the attribute `occluded`.
+        # CVAT, recognised by `occluded`, sets `iscrowd` on every brush mask, so ignore that flag.
         is_cvat = "occluded" in (each.get("attributes") or ())
         is_crowd = bool(int(each.get("iscrowd") or 0)) and not is_cvat
         box = None if outline else each["bbox"]
         by_id[image][2].append([names[category], is_crowd, outline, box])
         used.add(category)
-    # Roboflow lists the project itself as an unused supercategory of the real ones.
+    # Drop unused supercategories: Roboflow lists the project's name as one.
     parents = {c.get("supercategory") for c in categories if c.get("supercategory") != c["name"]}
     kept = [number for number in names if number in used or names[number] not in parents]
     return [names[number] for number in sorted(kept, key=lambda n: (len(n), n))], records

@@ -1,4 +1,7 @@
-"""Synthetic datasets, which are drawn into the cache on first use and then read like real ones."""
+"""Synthetic demo datasets, which are generated into the disk cache on first use.
+
+Their files are then read in the same way as those of a real dataset.
+"""
 
 import colorsys
 import logging
@@ -27,7 +30,10 @@ SHAPES = ("circle", "cross", "star", "triangle")
 
 
 class Scene:
-    """An image and its instance ids, drawn together. Both axes run from 0 to 1."""
+    """A canvas that draws each shape into both a synthetic image and its map of instance ids.
+
+    Coordinates are fractions of the image's width and height, from 0 to 1.
+    """
 
     def __init__(self, size: Size, rng: np.random.Generator) -> None:
         self.rng = rng
@@ -41,26 +47,26 @@ class Scene:
         return LABEL_IDS[name] * 1000 + self._count
 
     def polygon(self, points: Array | list[tuple[float, float]], paint: Paint, label: int) -> None:
-        """Fill a polygon of (x, y) points."""
+        """Fill a polygon of (x, y) points with `paint` in the image and `label` in the id map."""
         corners = [np.rint(np.multiply(points, self.image.shape[1::-1])).astype(np.int32)]
         cv2.fillPoly(self.image, corners, np.clip(paint, 0, 255).tolist())
         cv2.fillPoly(self.instances, corners, [label])
 
     def box(self, x: float, y: float, w: float, h: float, paint: Paint, label: int) -> None:
-        """Fill a rectangle whose bottom edge is centred on (x, y)."""
+        """Draw a filled `w` by `h` rectangle whose bottom edge is centred on (x, y)."""
         left, right = x - w / 2, x + w / 2
         self.polygon([(left, y), (left, y - h), (right, y - h), (right, y)], paint, label)
 
     def oval(self, x: float, y: float, w: float, h: float, paint: Paint, label: int) -> None:
-        """Fill an ellipse that is centred on (x, y)."""
+        """Draw a filled `w` by `h` ellipse that is centred on (x, y)."""
         self.polygon(_ring(np.ones(24)) * (w / 2, h / 2) + (x, y), paint, label)
 
     def shade(self, colour: Paint, spread: float = 12) -> Array:
-        """Return a random shade of a colour."""
+        """Return an RGB colour with random Gaussian jitter added, whose scale is `spread`."""
         return np.add(colour, self.rng.normal(0, spread) + self.rng.normal(0, spread / 3, 3))
 
     def photograph(self) -> Array:
-        """Return the image with random lighting, some blur and noise."""
+        """Return the drawn image with random lighting, blur and noise added, to mimic a photo."""
         light = self.rng.uniform(0.8, 1.15) * self.rng.uniform(0.96, 1.04, 3)
         grain = self.rng.integers(-6, 7, (*self.instances.shape, 1), dtype=np.int8)
         lit = cv2.GaussianBlur(self.image, (3, 3), 0.6) * light.astype(np.float32)
@@ -68,7 +74,7 @@ class Scene:
 
 
 def street(size: Size, rng: np.random.Generator) -> tuple[Array, Array]:
-    """Draw a street scene. Return its image, and its instance ids in the format of Cityscapes."""
+    """Generate a random street scene. Return its RGB image and Cityscapes-style instance ids."""
     scene = Scene(size, rng)
     horizon, centre = rng.uniform(0.42, 0.55), rng.uniform(0.35, 0.65)
     scene.box(0.5, 1, 1, 1, scene.shade((150, 195, 240)), LABEL_IDS["sky"])
@@ -88,7 +94,10 @@ def street(size: Size, rng: np.random.Generator) -> tuple[Array, Array]:
 
 
 def shape(name: str, size: Size, rng: np.random.Generator) -> Array:
-    """Draw one bright shape, rotated and placed at random, on a dark and cluttered background."""
+    """Generate an image of one bright shape, such as a star, on a dark and cluttered background.
+
+    `name` is one of `SHAPES`. The shape's position, size and rotation are random.
+    """
     scene = Scene(size, rng)
     scene.box(0.5, 1, 1, 1, scene.shade((60, 60, 60), 20), 0)
     for x, y, w, h in rng.uniform(0.05, 0.9, (5, 4)):
@@ -175,7 +184,10 @@ def _person(scene: Scene, x: float, y: float, near: float) -> None:
 
 @dataclass(frozen=True, kw_only=True)
 class Synthetic(DataSet):
-    """A dataset that generates its own files, unless `root` points at a copy of them."""
+    """Base class of the demo datasets, which generate their image files into the disk cache.
+
+    If `root` is set, nothing is generated and the files are read from that folder.
+    """
 
     train_samples: PositiveInt = 192
     val_samples: PositiveInt = 24
@@ -200,12 +212,15 @@ class Synthetic(DataSet):
 
     @abstractmethod
     def _draw(self, split: str, number: int, rng: np.random.Generator) -> dict[str, Array]:
-        """Return the pixels of each file of one sample, by relative path."""
+        """Generate one sample. Return a dict from each file's relative path to its pixels."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Demo(Synthetic, cityscapes.Cityscapes):
-    """Street scenes with nine of the Cityscapes classes, void, and instance ids."""
+    """A synthetic segmentation dataset of street scenes, stored in the Cityscapes layout.
+
+    It uses nine of the Cityscapes classes and void, and includes instance ids.
+    """
 
     def _draw(self, split: str, number: int, rng: np.random.Generator) -> dict[str, Array]:
         image, instances = street(self.size, rng)
@@ -220,7 +235,7 @@ class Demo(Synthetic, cityscapes.Cityscapes):
 
 @dataclass(frozen=True, kw_only=True)
 class DemoClassification(Synthetic, ClassificationData):
-    """Images of four coloured shapes, in a folder for each class."""
+    """A synthetic classification dataset of four coloured shapes, with one folder per class."""
 
     classes: tuple[str, ...] = SHAPES
 

@@ -1,4 +1,7 @@
-"""The `folder` format: image files and mask files, found in folders, by globs or by list files."""
+"""Read segmentation datasets that are stored as image files and mask files (`dataset=folder`).
+
+The files are found by folder, by glob pattern, or through text files that list them.
+"""
 
 import glob
 import itertools
@@ -56,14 +59,17 @@ MOST_FOLDERS, MOST_MASK_VALUES = 12, 32
 
 @dataclass(frozen=True)
 class DenseMap:
-    """An extra model input, such as depth, that has a file for each image."""
+    """The options of an extra per-pixel model input, such as depth, that has a file per image."""
 
     files: str | None = None
-    """A folder or glob under the root. If None, the folder is named after the map."""
+    """The folder or glob of this input's files, relative to the dataset's root.
+
+    If None, it is the folder with the input's name, such as `depth`.
+    """
     channels: PositiveInt = 1
     suffix: str | None = None
     mean: float | tuple[float, ...] | None = None
-    """The pipeline normalises the map with `mean` and `std`, which are in its stored units."""
+    """The mean for normalising this input. Like `std`, it is in the units stored in the files."""
     std: float | tuple[float, ...] | None = None
 
     def __post_init__(self) -> None:
@@ -71,7 +77,10 @@ class DenseMap:
 
 
 class FileKind(NamedTuple):
-    """The images, the masks, or one dense map. `key` is the option that gives `template`."""
+    """Where to find one kind of file in a dataset: images, masks, or an extra input such as depth.
+
+    `template` is the folder or glob of the files, and `key` is the `dataset.*` option that sets it.
+    """
 
     name: str
     key: str
@@ -81,7 +90,11 @@ class FileKind(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Pairs(MaskedData):
-    """Reads images and masks that share their relative path and stem, or that a list file pairs."""
+    """A segmentation dataset of image files and mask files, selected by `dataset=folder`.
+
+    An image is paired with the mask that has the same relative path and stem. Alternatively, a text
+    file can list the pairs.
+    """
 
     images: str = "images"
     masks: str = "masks"
@@ -91,11 +104,11 @@ class Pairs(MaskedData):
     skip_unpaired: bool = False
     objects: bool = False
     channel_files: int | Literal["auto"] | None = None
-    """The number of files, ending in _0000, _0001 and so on, that are one image's channels."""
+    """The number of files per image, if each channel is its own file (x_0000, x_0001, ...)."""
     lists: str | None = None
-    """A folder whose train.txt, val.txt and test.txt are used if they exist."""
+    """A folder in which to look for train.txt and val.txt, which list the images of each split."""
     inside: tuple[str, ...] = ()
-    """Subfolders that a download may unpack into. The first that exists becomes the root."""
+    """Subfolders of `root` that a download may unpack into. The first that exists is the root."""
     download: str | None = None
 
     @property
@@ -123,7 +136,7 @@ class Pairs(MaskedData):
         return next((root / name for name in self.inside if (root / name).is_dir()), root)
 
     def unused_files(self) -> list[Fault]:
-        """Return a warning for each file of an unknown type among the images, masks and maps."""
+        """Return a warning for each file of unknown type among images, masks and extra inputs."""
         try:
             if all(self._lists_paths(split) for split in self.splits()):
                 return []
@@ -155,7 +168,11 @@ class Pairs(MaskedData):
         return [ListFile(path) for path in self._list_files("train")]
 
     def _listings(self, split: str) -> list[ListFile]:
-        """Return a split's list files, or else the train lists whose split column names it."""
+        """Return the text or CSV files that list the samples of a split.
+
+        If val or test has no list of its own, return the training lists that have a split column
+        with rows for that split.
+        """
         if split == "train":
             return [each for each in self._train_lists if split in each.splits or not each.splits]
         own = [ListFile(path) for path in self._list_files(split)]
@@ -170,7 +187,7 @@ class Pairs(MaskedData):
             names = self._named_files(split, "a list file; folders go in dataset.images")
             return [self.folder() / name for name in names]
         usual = self.folder() / (self.lists or "") / f"{split}.txt"
-        # Benchmarks list their test images, but do not publish the masks.
+        # Skip test.txt: benchmarks list their test images, but do not publish the masks.
         return [usual] if self.lists and split != "test" and usual.is_file() else []
 
     def splits(self) -> tuple[str, ...]:
@@ -209,7 +226,7 @@ class Pairs(MaskedData):
     def _file_sets(self, split: str) -> list[FileSet]:
         divided = split in self._layouts[self.images].places
         images, *partners = [self._file_set(k, split if divided else None) for k in self._kinds()]
-        # Images and masks may share a folder, so that the images' glob also finds the masks.
+        # If images and masks share a folder, the images' glob also finds the masks. Remove them.
         taken = {name for files in partners for name in files.names}
         if not (own := [name for name in images.names if name not in taken]):
             raise ConfigError(
@@ -233,7 +250,7 @@ class Pairs(MaskedData):
         if not isinstance(count := self.channel_files, int):
             return files
         ordered = sorted(files, key=lambda name: not is_further_channel(name, count))
-        # The dictionary keeps the last file of each image, and the sort made that channel 0.
+        # The dict keeps only the last file of each image. The sort puts channel 0's file last.
         return {case_name(name): files[name] for name in ordered}
 
     def _input_at(self, path: Path) -> Blob:
@@ -266,7 +283,10 @@ class Pairs(MaskedData):
         return [self._extra_beside(path.absolute(), kind) for kind in self._kinds()[2:]]
 
     def _extra_beside(self, path: Path, kind: FileKind) -> Path:
-        """Find the dense map of an image to predict: `new/depth/1.png` for `new/rgb/1.png`."""
+        """Find the file of an extra input, such as depth, for an image that is being predicted.
+
+        For example, the depth file of `new/rgb/1.png` is `new/depth/1.png`.
+        """
         literal = [part for part in Path(kind.template).parts if not set(part) & set("*?[{")]
         folder = literal[-1] if literal else "."
         stem = path.stem.removesuffix(self.image_suffix or "")
@@ -286,7 +306,11 @@ class Pairs(MaskedData):
 
 
 def detect(folder: DataFolder) -> Iterator[Candidate]:
-    """Guess the image and mask folders, or else the suffix of masks in the images' folder."""
+    """Suggest `dataset=folder` options by guessing which folders hold the images and the masks.
+
+    If file names end in a suffix such as `_mask`, also suggest that images and masks share a
+    folder.
+    """
     paired = [choice for choice in guess_folders(folder) if _has_pairs(folder, *choice)]
     if paired[1:]:
         ways = "; or ".join(f"{masks} for {images}" for images, masks in paired)
@@ -308,7 +332,10 @@ def detect(folder: DataFolder) -> Iterator[Candidate]:
 
 
 def guess_folders(folder: DataFolder) -> list[tuple[str, str]]:
-    """Return plausible (images, masks) folders. If there are several, keep those that pair up."""
+    """Guess which folders hold images and which hold masks, as (image folder, mask folder) pairs.
+
+    If there are several guesses, only those in which some image has a matching mask are returned.
+    """
     examples = {posixpath.dirname(name): name for name in folder.images}
     examples = {_folder_template(place): name for place, name in examples.items()}
     if len(examples) > MOST_FOLDERS:
@@ -320,12 +347,15 @@ def guess_folders(folder: DataFolder) -> list[tuple[str, str]]:
 
 
 def without_split(template: str) -> str:
-    """Return a folder template without its `{split}` component."""
+    """Remove the `{split}` placeholder folder from a path: `{split}/images` becomes `images`."""
     return "/".join(part for part in template.split("/") if part != PLACEHOLDER)
 
 
 def _folder_template(folder: str) -> str:
-    """Replace split names by `{split}`, and drop subfolders such as those of scenes."""
+    """Generalise a folder's path for all splits: `images/train/scene1` becomes `images/{split}`.
+
+    Trailing subfolders are dropped unless their names suggest a split, images or masks.
+    """
     parts = SPLIT_WORD.sub(PLACEHOLDER, folder).split("/")
     named = [PLACEHOLDER in p or MASK_WORD.search(p) or IMAGE_WORD.search(p) for p in parts]
     last = max(itertools.compress(itertools.count(), named), default=len(parts))
@@ -333,7 +363,10 @@ def _folder_template(folder: str) -> str:
 
 
 def _holds_masks(folder: DataFolder, place: str, example: str) -> bool:
-    """Return whether a folder is named as masks are, or else has a file with few values."""
+    """Guess from its name whether the folder `place` holds masks rather than images.
+
+    If the name gives no hint, it holds masks if its file `example` has few distinct pixel values.
+    """
     name = posixpath.basename(without_split(place))
     if place == "." or MASK_WORD.search(name) or IMAGE_WORD.search(name):
         return bool(MASK_WORD.search(name))

@@ -1,7 +1,7 @@
-"""Lists the dataset formats, and finds out which of them reads a folder.
+"""List the supported dataset formats, and detect which of them a data folder is in.
 
-A new format is a module in this package with a reader and a `detect` function, an entry in
-`DETECTORS`, a name in `seglab.parts`, and a YAML file in `conf/seglab/dataset`.
+To add a format, write a module in this package with a dataset class and a `detect` function. Then
+add an entry in `DETECTORS`, a name in `seglab.parts`, and a YAML file in `conf/seglab/dataset`.
 """
 
 import itertools
@@ -23,7 +23,10 @@ from seglab.sources.split_names import splits_of_values
 from seglab.sources.storage import SPLIT_FOLDERS, Folder
 
 DETECTORS = (cityscapes, coco, labelme, rle, yolo, layers, folder)
-"""The formats that are tried for `dataset=folder`. The last two guess from folder names alone."""
+"""The format modules whose `detect` is tried, in order, when `dataset=folder` cannot read the data.
+
+The last two have no annotation file to recognise, so they guess from the folder layout.
+"""
 VOC_FOLDERS = {"images": "JPEGImages", "masks": "SegmentationClass"}
 VOC_LISTS = "ImageSets/Segmentation"
 PUBLISHED: dict[str, tuple[str, dict[str, object]]] = {
@@ -34,7 +37,10 @@ PUBLISHED: dict[str, tuple[str, dict[str, object]]] = {
         {**VOC_FOLDERS, "lists": VOC_LISTS, "inside": ("VOCdevkit/VOC2012", "VOC2012")},
     ),
 }
-"""By config group: a path that only this dataset has, and the options that find its files."""
+"""How to recognise well-known public datasets, keyed by their `dataset=` name.
+
+Each value is a regex for a file path unique to that dataset, and the options that find its files.
+"""
 LABEL_STUDIO = re.compile(r"task-\d+-annotation-\d+-by-")
 LABEL_STUDIO_FIX = (
     "The masks are named by task number, which does not identify their images. Export the "
@@ -44,14 +50,18 @@ MASKS_TRIED = 8
 
 
 class Detection(NamedTuple):
-    """A candidate that has been tried, and its error message if it does not read the folder."""
+    """The result of trying to read a folder in a guessed format. `failure` is the error, or ""."""
 
     candidate: Candidate
     failure: str = ""
 
 
 def detect_format(given: DataSet) -> Detection | None:
-    """Return the first candidate that reads a dataset's folder, or else the first that fails."""
+    """Guess the format and options that would read the folder of the user's dataset, `given`.
+
+    Return the first guess that reads the data or, if none does, the first failed guess with its
+    error. Return None if there is nothing to suggest.
+    """
     if type(given) is rle.RunLengths:
         return _first_readable(rle.detect(DataFolder(given)), given)
     if type(given) is ClassificationData:
@@ -64,13 +74,13 @@ def detect_format(given: DataSet) -> Detection | None:
         return found
     if _mostly_pairs(given):
         return None
-    # If a known layout fails, a guess at the same folders would ignore its list files.
+    # Do not fall back from a known layout to a generic guess, which would ignore its split lists.
     guesses = itertools.chain.from_iterable(module.detect(contents) for module in DETECTORS)
     return _first_readable(list(_known_layouts(contents)) or guesses, given) or found
 
 
 def _mostly_pairs(given: DataSet) -> bool:
-    """Return whether the user's options find more samples than faults."""
+    """Return whether the dataset, as configured, lists more usable samples than file problems."""
     samples, faults = 0, set()
     with suppress(SeglabError):
         for split in given.splits():
@@ -95,7 +105,10 @@ def _first_readable(candidates: Iterable[Candidate], given: DataSet) -> Detectio
 
 
 def _try_reading(dataset: DataSet) -> None:
-    """List every split and decode a few training masks. Raise DataError if most of that fails."""
+    """Test a guessed format by listing every split and decoding a few training masks.
+
+    Raise DataError if there is no train split, or if most files or most of those masks fail.
+    """
     scans = {split: dataset.scan(split) for split in dataset.splits()}
     faults = list(dict.fromkeys(fault for _, found in scans.values() for fault in found))
     if "train" not in scans or sum(len(source) for source, _ in scans.values()) <= len(faults):
@@ -114,7 +127,7 @@ def _try_reading(dataset: DataSet) -> None:
 
 
 def _known_layouts(contents: DataFolder) -> Iterator[Candidate]:
-    """Recognise published datasets and labelling tools' mask exports by their file names."""
+    """Recognise a public dataset or labelling tool's export by file names, and suggest options."""
     store = contents.store
     if any(map(LABEL_STUDIO.search, contents.images)):
         description = "Label Studio's brush export"
@@ -122,14 +135,17 @@ def _known_layouts(contents: DataFolder) -> Iterator[Candidate]:
     for group, (pattern, options) in PUBLISHED.items():
         if any(map(re.compile(pattern).fullmatch, contents.images)):
             folders = {key: options.get(key, key) for key in ("images", "masks")}
-            preset = {**options, "classes": 255}  # Any count that accepts the masks' values.
+            preset = {**options, "classes": 255}  # Enough classes for any of the mask values.
             yield Candidate(f"the published {group} dataset", group, Pairs, folders, preset)
     for images in store.matches("JPEGImages") or store.matches("*/JPEGImages"):
         yield from _voc_style(store, images.removesuffix("JPEGImages"))
 
 
 def _voc_style(store: Folder, home: str) -> Iterator[Candidate]:
-    """Recognise VOC's folder names with the user's own classes, as CVAT and labelme export them."""
+    """Suggest options for a custom dataset in the Pascal VOC layout, as CVAT and labelme export.
+
+    `home` is the path prefix of the `JPEGImages` folder, relative to the dataset's root.
+    """
     options: dict[str, object] = {"images": f"{home}JPEGImages"}
     if is_cvat := bool(store.matches(f"{home}labelmap.txt")):
         options["colours"] = Path(home, "labelmap.txt")

@@ -1,4 +1,4 @@
-"""labelme's format: a JSON file for each image, or an exported folder for each image."""
+"""Read annotations from the labelme tool: one JSON file, or one exported folder, per image."""
 
 import base64
 import io
@@ -34,13 +34,16 @@ from seglab.sources.source import NO_CLASSES
 from seglab.sources.storage import Folder, without_suffix
 
 LINE_WIDTH, POINT_RADIUS = 10, 5
-"""In pixels, as in labelme's own exports."""
+"""The sizes, in pixels, at which lines and points are drawn. labelme's exports use the same."""
 POINT_COUNTS = {"circle": 2, "rectangle": 2, "line": 2, "mask": 2, "oriented_rectangle": 4}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Labelme(PerImageAnnotations):
-    """Reads labelme files. The classes are sorted, unless the root has a `labels.txt`."""
+    """A dataset annotated with the labelme tool.
+
+    Classes are sorted by name, unless a `labels.txt` in the dataset's root gives their order.
+    """
 
     def label_names(self) -> Sequence[str]:
         order = self.folder() / "labels.txt"
@@ -104,13 +107,16 @@ class Labelme(PerImageAnnotations):
 
 
 def detect(folder: DataFolder) -> Iterator[Candidate]:
-    """Recognise labelme by JSON files that have `shapes`, or by its exported folders."""
+    """Suggest `dataset=labelme` if there are JSON files with a `shapes` key, or labelme exports."""
     if _labelme_files(folder.store):
         yield Candidate("labelme's files", "labelme", Labelme)
 
 
 def _labelme_files(store: Folder) -> list[str]:
-    """Return labelme's JSON files, or else the `label_names.txt` of each exported folder."""
+    """Return the labelme JSON files under the dataset's root.
+
+    If there are none, return the `label_names.txt` file of each folder that labelme exported.
+    """
     files = store.files(".", lambda name: name.endswith(".json"))
     if not (with_shapes := {name for name in files if has_keys(store.path(name), "shapes")}):
         return store.files(".", lambda name: name == LABELME_NAMES)
@@ -122,7 +128,10 @@ def _labelme_files(store: Folder) -> list[str]:
 def _image_and_labels(
     store: Folder, file: str, images: Mapping[str, list[str]]
 ) -> tuple[str, set[str]]:
-    """Return a file's image, which is the file itself if it embeds the image, and its labels."""
+    """Return the path of the image that a labelme file annotates, and the label names it uses.
+
+    If the image exists only embedded in the JSON file, the path is that of the JSON file.
+    """
     folder = posixpath.dirname(file)
     if file.endswith(LABELME_NAMES):
         return posixpath.join(folder, "img.png"), set(read_names(store.path(file)))
@@ -147,7 +156,10 @@ def _image_and_labels(
 
 
 def _exported_mask(canvas: Canvas) -> Array:
-    """Decode an exported `label.png`, whose values index its own folder's `label_names.txt`."""
+    """Convert a `label.png` that labelme exported to a mask of the dataset's class indices.
+
+    The PNG's values are positions in the `label_names.txt` of the same folder.
+    """
     names, _, png = canvas.annotation.data.partition(b"\n")
     numbers = [canvas.number(name) for name in json.loads(names)]
     values = canvas.reading.decoder.mask(Blob(canvas.annotation.name, png), NO_CLASSES)
@@ -159,7 +171,10 @@ def _exported_mask(canvas: Canvas) -> Array:
 
 
 def _paint(mask: Image.Image, shape: Mapping[str, Any], number: int) -> None:
-    """Draw one shape as labelme does: with Pillow, and including its outline."""
+    """Draw a labelme shape into `mask` with the value `number`.
+
+    The shape is drawn with Pillow and includes its outline, to match labelme's own masks.
+    """
     kind = shape.get("shape_type") or "polygon"
     points = [(x, y) for x, y in points_of(shape["points"]).tolist()]
     if kind == "rectangle" and len(points) == 4:  # X-AnyLabeling writes every corner.

@@ -1,4 +1,7 @@
-"""Masks in layers: a binary mask file, or a band of one file, for each class or each object."""
+"""Read datasets that have a separate binary mask (a layer) for each class or object.
+
+A layer is either a file of its own, or one channel (band) of a multi-channel mask file.
+"""
 
 import itertools
 import json
@@ -51,9 +54,10 @@ ANNOTATORS_FIX = (
 
 @dataclass(frozen=True, kw_only=True)
 class Layers(PerImageAnnotations):
-    """Reads layers. A file's class is its folder, or what its name adds to the image's name.
+    """A dataset with a binary mask per class or object, which are merged into one mask per image.
 
-    A sample's reference is a JSON list of its files, each with its label.
+    A mask file's class comes from its folder (`masks/road/1.png`) or from the end of its name
+    (`masks/1_road.png`). Each sample's `reference` string is a JSON list of [mask file, label].
     """
 
     images: str = "images"
@@ -89,13 +93,16 @@ class Layers(PerImageAnnotations):
         return names
 
     def _mask_files(self) -> Iterator[list[str]]:
-        """Yield the mask files of each image."""
+        """Yield, for each image, the list of its mask files."""
         for samples in self.paired.splits.values():
             yield from map(self.annotation_files, samples.references)
 
     @cached_property
     def _bands(self) -> list[str]:
-        """The label of each band, if every image has one mask file and that file has bands."""
+        """The class name of each mask channel, if masks are stored as one channel per class.
+
+        Empty if any image has several mask files, or if the channels are not separate masks.
+        """
         if any(files[1:] for files in self._mask_files()):
             return []
         count, covers_all = 0, True
@@ -141,11 +148,18 @@ class Layers(PerImageAnnotations):
         return canvas.paint(regions)
 
     def is_layered(self) -> bool:
-        """Return whether an image has several mask files, or a mask has bands that are not RGB."""
+        """Return whether the masks seem to be binary masks per class or object.
+
+        They do if an image has several mask files, or if a mask's channels are separate masks.
+        Exactly three channels do not count, since they may be an RGB colour mask.
+        """
         return any(files[1:] for files in self._mask_files()) or len(self._bands) not in (0, 3)
 
     def median_overlap(self) -> float:
-        """Return the median share of an image's painted pixels that are in several mask files."""
+        """Measure how much the mask files of one image overlap, as a median over a few images.
+
+        An image's overlap is the fraction of its foreground pixels that are in more than one file.
+        """
         shares = []
         for files in itertools.islice((f for f in self._mask_files() if f[1:]), FILES_PROBED):
             with suppress(DataError, ValueError):
@@ -158,14 +172,17 @@ class Layers(PerImageAnnotations):
 
 
 def detect(folder: DataFolder) -> Iterator[Candidate]:
-    """Look for layers in the guessed mask folder, in `masks`, and in the images' folder."""
+    """Suggest `dataset=layers` if the folder holds a binary mask per class or object.
+
+    The masks are looked for in the likeliest mask folder, in `masks`, and among the images.
+    """
     guessed = [tuple(map(without_split, choice)) for choice in guess_folders(folder)]
     for images, masks in dict.fromkeys([*(guessed if len(guessed) == 1 else ()), *USUAL_PLACES]):
         yield from detect_in(folder, images, masks)
 
 
 def detect_in(folder: DataFolder, images: str, masks: str) -> Iterator[Candidate]:
-    """Yield a candidate if these two folders hold images and layered masks."""
+    """Suggest `dataset=layers` if the folder `masks` has binary masks per class or object."""
     options = {"images": images, "masks": masks}
     note = "Where they overlap, the smaller is on top. Check the classes that this finds."
     description = "a file or band for each class or object"
@@ -179,7 +196,10 @@ def detect_in(folder: DataFolder, images: str, masks: str) -> Iterator[Candidate
 
 
 def _has_bands(file: str, values: Array) -> bool:
-    """Return whether a file's channels are separate layers, and not grey, RGB or RGBA."""
+    """Return whether a mask file's channels may each be a separate binary mask.
+
+    They are not if all channels are equal (grey), or if the last seems to be an alpha channel.
+    """
     if values.shape[2] in (2, 4):
         is_hidden = (values[..., :-1] > 0).any(axis=2) & (values[..., -1] == 0)
         return file.lower().endswith((".tif", ".tiff")) and bool(is_hidden.any())
@@ -189,7 +209,11 @@ def _has_bands(file: str, values: Array) -> bool:
 def _match(
     mask: str, images: Mapping[str, list[str]], place: str, by_folder: bool
 ) -> tuple[str, str] | None:
-    """Return a mask's image and label. With `by_folder`, a folder may be named after the image."""
+    """Return the image that a mask file belongs to and the mask's label, or None if unclear.
+
+    The mask's name must start with the image's stem. With `by_folder`, one of the mask's folders
+    may be named after the image instead.
+    """
     folder, stem = posixpath.split(without_suffix(mask))
     folders = folder.split("/")
     ends = [len(stem), *reversed([mark.start() for mark in SEPARATOR.finditer(stem)])]
@@ -208,7 +232,10 @@ def _match(
 
 
 def _label(folders: Sequence[str], rest: str) -> str:
-    """Return a mask's label. Numbers and hashes in a file's name identify objects, not classes."""
+    """Derive a mask file's class name from its folders, or else from `rest`, the end of its name.
+
+    Numbers and hashes in the name are dropped, since they identify objects and not classes.
+    """
     if named := [part for part in folders if part and not GENERIC_WORD.fullmatch(part)]:
         return named[-1]
     words = [word for word in SEPARATOR.split(rest) if word and not GENERIC_WORD.fullmatch(word)]
@@ -218,7 +245,10 @@ def _label(folders: Sequence[str], rest: str) -> str:
 
 
 def _inside(values: Array, blob: Blob) -> Array:
-    """Binarise a layer that has one value or colour on black, or is white with blurred edges."""
+    """Convert the pixels of one object's or class's mask to a boolean foreground mask.
+
+    The mask must be one value or colour on black, or white on black with blurred edges.
+    """
     painted = np.asarray(np.atleast_3d(values > 0).any(axis=2))
     if (values[painted] == values[painted][:1]).all():
         return painted

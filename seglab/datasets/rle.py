@@ -1,4 +1,4 @@
-"""Read masks from a table of run-length encodings, as Kaggle competitions provide them."""
+"""Read run-length encoded (RLE) masks from a CSV or TSV table, as in Kaggle competitions."""
 
 import itertools
 import json
@@ -48,7 +48,10 @@ OUTSIDE_FIX = (
 
 @dataclass(frozen=True, kw_only=True)
 class RunLengths(PerSplitAnnotations):
-    """A table whose rows hold an image's name, an optional class, and (start, length) pairs."""
+    """A dataset whose masks are run-length encoded (RLE) in a CSV or TSV table.
+
+    Each row holds an image's name, an optional class, and (start, length) pairs of pixels.
+    """
 
     order: Literal["columns", "rows"] | None = None
     first_pixel: Literal[0, 1] = 1
@@ -69,7 +72,7 @@ class RunLengths(PerSplitAnnotations):
 
     @cached_property
     def _split_columns(self) -> dict[str, dict[str, str]]:
-        """For each table, the split of each image. Empty for a table without a split column."""
+        """For each table file, a dict from image name to split, empty without a split column."""
         files = itertools.chain(*super().files.values())
         return {file: RunTable(self.store.path(file)).splits() for file in files}
 
@@ -127,7 +130,11 @@ class RunLengths(PerSplitAnnotations):
 
     @cached_property
     def _fits_rows(self) -> bool:
-        """Whether mask borders match the images' edges clearly better in row-major order."""
+        """Whether the RLE masks seem to be in row-major order instead of the default column-major.
+
+        A few masks are decoded both ways, to see whose borders clearly match the image edges
+        better.
+        """
         reading, split = self._reading(self.labels()), self.splits()[0]
         samples, by_row = super().samples(split), replace(self, order="rows")
         sources = [AnnotatedSource(reading, data, samples, split) for data in (self, by_row)]
@@ -144,14 +151,20 @@ class RunLengths(PerSplitAnnotations):
 
 
 def detect(folder: DataFolder) -> Iterator[Candidate]:
-    """Yield a candidate for each pixel order, if a table of run lengths is near the root."""
+    """Suggest `dataset=rle` if the folder has a table of run-length encoded (RLE) masks.
+
+    Column-major pixel order is suggested first, then row-major.
+    """
     if _run_tables(folder.store):
         yield Candidate("run lengths in a table", "rle", RunLengths)
         yield Candidate("run lengths along the rows", "rle", RunLengths, {"order": "rows"})
 
 
 def _run_tables(store: Folder) -> list[str]:
-    """Return the tables of run lengths near the root, except Kaggle's sample submission."""
+    """Return the CSV and TSV files of RLE masks in the dataset's root or up to two folders below.
+
+    Kaggle's sample submission file is left out.
+    """
     found = []
     for name in itertools.chain(*near_top(store, (".csv", ".tsv"))):
         with suppress(DataError):
@@ -162,7 +175,7 @@ def _run_tables(store: Folder) -> list[str]:
 
 
 def _edge_contrast(source: AnnotatedSource, index: int) -> float:
-    """Return the mean gradient of the image along the borders of its mask."""
+    """Return the mean image gradient along the mask's borders, which is high if the mask fits."""
     image = source.reading.decoder.bands(source.stored(index).image)
     grey = np.nan_to_num(image.mean(axis=2, dtype=np.float32))
     square = np.ones((3, 3), np.uint8)
@@ -172,7 +185,7 @@ def _edge_contrast(source: AnnotatedSource, index: int) -> float:
 
 
 class RunTable(Table):
-    """A table with an image column and a run-length column, and optionally classes and splits."""
+    """A CSV or TSV file with columns for the image and its RLE mask, and maybe class and split."""
 
     def __init__(self, path: Path) -> None:
         super().__init__(path, _image_and_runs_columns, UNLIMITED)  # A row may take megabytes.
@@ -182,7 +195,7 @@ class RunTable(Table):
         self._label = find_column(self.titles, "object class")
 
     def entries(self) -> Iterator[tuple[int, list[str], str, str, str]]:
-        """Yield the line number, cells, image, label and runs of each row."""
+        """Yield (line number, cells, image name, class label, RLE string) for each row."""
         for line, cells in self:
             if any(cells[len(self.titles) :]) or len(cells) == 1:
                 raise self.error(line, f"the row does not fit the header. {RAGGED_FIX}")
@@ -198,7 +211,7 @@ class RunTable(Table):
             yield line, cells, image, label if number is None else str(number), runs
 
     def splits(self) -> dict[str, str]:
-        """Return the split of each image, if a column gives it."""
+        """Return a dict from image name to split, which is empty if there is no split column."""
         splits: dict[str, str] = {}
         if (at := find_column(self.titles, *SPLIT_ROLES)) is None:
             return splits
@@ -212,9 +225,10 @@ class RunTable(Table):
         return splits
 
     def refuse_untitled_classes(self) -> None:
-        """Raise DataError if a column seems to hold classes, which would otherwise be merged.
+        """Raise DataError if a column seems to hold classes, but its title is not recognised.
 
-        Its words differ between the rows of one image, and recur for other images.
+        Otherwise all objects would be merged into one class. A column seems to hold classes if its
+        text differs between the rows of one image, and recurs for other images.
         """
         first_row: dict[str, list[str]] = {}
         first_image: dict[tuple[int, str], str] = {}
@@ -238,7 +252,7 @@ def _image_and_runs_columns(titles: list[str]) -> tuple[int, int] | None:
 
 
 def _parse(path: Path) -> tuple[Sequence[str], dict[str, Any]]:
-    """Return the sorted labels of a table, and the (label, runs) pairs of each image."""
+    """Parse a table of RLE masks. Return its sorted labels, and each image's (label, RLE) pairs."""
     table = RunTable(path)
     table.refuse_untitled_classes()
     records: dict[str, list[tuple[str, str]]] = {}

@@ -1,4 +1,4 @@
-"""Segmentation TFRecords, as TF Model Garden writes them, read without TensorFlow."""
+"""Read segmentation TFRecord files in the TensorFlow Model Garden format, without TensorFlow."""
 
 from __future__ import annotations
 
@@ -55,7 +55,10 @@ message_type { name: "Example"
 
 
 class RecordSource(Source):
-    """Random access to records. A row of `table` is a shard, a record number and a byte offset."""
+    """The samples of one split, read by index from TFRecord files (shards).
+
+    `table` has a row for each sample: its shard's index, its record number and its byte offset.
+    """
 
     def __init__(
         self, reading: Reading, data: TFRecords, shards: Sequence[str], table: Array
@@ -92,7 +95,7 @@ class RecordSource(Source):
         return RecordSource(reading, self._data, self._shards, self._table)
 
     def select(self, keep: Array) -> RecordSource:
-        """Return the records at which `keep` is true."""
+        """Return a copy that holds only the samples for which the boolean array `keep` is true."""
         return RecordSource(self.reading, self._data, self._shards, self._table[keep])
 
     def _plain(self, file: Path) -> Path:
@@ -115,7 +118,10 @@ class RecordSource(Source):
 
 @dataclass(frozen=True, kw_only=True)
 class TFRecords(MaskedData):
-    """Reads plain or GZIP shards of `tf.train.Example`, which `train`, `val` and `test` name."""
+    """A segmentation dataset of `tf.train.Example` records, in plain or GZIP TFRecord files.
+
+    The options `train`, `val` and `test` give the file names or globs of each split.
+    """
 
     mask_key: str = MASK_KEY
 
@@ -149,7 +155,10 @@ def _blob(features: dict[str, Any], key: str, record: str) -> Blob:
 
 
 def index_records(file: Path, cache: Cache) -> tuple[array[int], list[Fault]]:
-    """Return the offset of each record, and a fault if damage makes the rest unreachable."""
+    """Return the byte offset of each record in a TFRecord file, and a list of problems.
+
+    If the file is damaged, the offsets stop at the damage and the list has one entry for it.
+    """
     offsets = array("q")
     try:
         plain = plain_file(file, cache)
@@ -169,7 +178,7 @@ def index_records(file: Path, cache: Cache) -> tuple[array[int], list[Fault]]:
 
 
 def read_features(plain: Path, offset: int, name: str) -> dict[str, Any]:
-    """Verify the checksum of one record, and return its features by key."""
+    """Read the TFRecord entry at byte `offset`, verify its checksum, and return its features."""
     try:
         with plain.open("rb") as stream:
             stream.seek(offset)
@@ -183,7 +192,10 @@ def read_features(plain: Path, offset: int, name: str) -> dict[str, Any]:
 
 
 def plain_file(file: Path, cache: Cache) -> Path:
-    """Return the file itself, or a cached unpacked copy of a GZIP file, which cannot seek."""
+    """Return the path of an uncompressed version of a TFRecord file, to allow random access.
+
+    A GZIP file is decompressed into the disk cache. Any other file is returned as it is.
+    """
     with file.open("rb") as stream:
         start = stream.read(HEADER.size)
     if not start.startswith(b"\x1f\x8b") or _is_header(start):

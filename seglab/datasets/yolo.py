@@ -1,4 +1,4 @@
-"""Ultralytics' segmentation format: a text file of polygons for each image, and `data.yaml`."""
+"""Read Ultralytics YOLO segmentation datasets: `data.yaml` and a polygon text file per image."""
 
 import os
 import posixpath
@@ -33,12 +33,12 @@ NAME_FILES = ("classes.txt", "labels/classes.txt", "obj.names")
 FIRST_LINE = re.compile(rb"\D{0,8}[\d.]+(\s+[-+\d.e]+){4}")
 IMAGES_PROBED = 200
 MARGIN = 0.5
-"""How far outside 0..1 a coordinate may lie. Coordinates given in pixels lie much further out."""
+"""How far outside 0..1 a normalised coordinate may lie. Unnormalised pixel values exceed it."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Yolo(PerImageAnnotations):
-    """Reads YOLO polygons. YOLO's class 0 becomes class 1, since class 0 is the background."""
+    """A dataset of YOLO polygons. Class 0 is the background, so YOLO's class 0 becomes class 1."""
 
     data: str | None = None
     boxes: Boxes = "refuse"
@@ -65,7 +65,10 @@ class Yolo(PerImageAnnotations):
         return self._names, self.boxes
 
     def draw(self, canvas: Canvas) -> Array:
-        """Draw as Ultralytics does: corners truncated to pixels, and the smaller object on top."""
+        """Rasterise an image's YOLO polygons into a mask of class indices.
+
+        As in Ultralytics, vertices are truncated to whole pixels and smaller objects go on top.
+        """
         lines = enumerate(canvas.annotation.data.decode("utf-8-sig").splitlines(), 1)
         shapes = [self._parse_line(line, at, canvas) for at, line in lines if line.strip()]
         scale = np.array(canvas.size[::-1], np.float32)
@@ -77,7 +80,7 @@ class Yolo(PerImageAnnotations):
         return mask
 
     def _parse_line(self, line: str, at: int, canvas: Canvas) -> tuple[int, Array]:
-        """Return the class number and the normalised corners of one object."""
+        """Parse one line of a YOLO label file into a class index and normalised (x, y) vertices."""
         first, *rest = line.split()
         if (kind := tables.whole_number(first)) is None or kind not in self._names:
             raise ValueError(f"line {at} starts with '{first[:20]}', which is not a class number")
@@ -94,7 +97,7 @@ class Yolo(PerImageAnnotations):
 
     @cached_property
     def _yaml(self) -> tuple[str, dict[str, Any]]:
-        """The name and the content of `data.yaml`. Both are empty if there is no such file."""
+        """The path and parsed content of the dataset's `data.yaml`, both empty if there is none."""
         store = self.store
         for level in [[self.data]] if self.data else near_top(store, (".yaml", ".yml")):
             contents = {name: _read_yaml(store.path(name)) for name in level}
@@ -126,7 +129,10 @@ class Yolo(PerImageAnnotations):
             raise DataError(f"{file}: names must be a list, or numbers with names.") from None
 
     def _numbered(self) -> dict[int, str]:
-        """Name the class numbers that the label files use, for when no file lists the names."""
+        """Make up a name such as "class 3" for each class index that the label files use.
+
+        This is the fallback for a dataset in which no file lists the class names.
+        """
         files = (file for split in self.splits() for file in self.samples(split).references if file)
         lines = (line for file in files for line in self.store.read(file).data.splitlines())
         firsts = {line.split()[0].decode("utf-8-sig", "replace") for line in lines if line.split()}
@@ -150,7 +156,8 @@ class Yolo(PerImageAnnotations):
                 found["val"] = val
         if not found:
             raise DataError(f"There are no images in {store.root}. Check dataset.root.")
-        # YOLO requires a val split, so users repeat train there. seglab then holds one out.
+        # YOLO requires a val split, so users often repeat train there. Drop such a copy, so that
+        # seglab holds out validation images from train instead.
         return {s: n for s, n in found.items() if s == "train" or n != found.get("train")}
 
     def _images_at(self, place: str, split: str) -> list[str]:
@@ -170,7 +177,7 @@ class Yolo(PerImageAnnotations):
 
 
 def detect(folder: DataFolder) -> Iterator[Candidate]:
-    """Recognise YOLO by an image whose text file starts with a class number and coordinates."""
+    """Suggest `dataset=yolo` if an image's text file starts with a class index and coordinates."""
     probed = folder.images[:: len(folder.images) // IMAGES_PROBED + 1]
     files = filter(None, (_label_file(folder.store, name) for name in probed))
     if any(FIRST_LINE.match(folder.store.read(file).data) for file in files):
@@ -178,14 +185,20 @@ def detect(folder: DataFolder) -> Iterator[Candidate]:
 
 
 def _label_file(store: Folder, image: str) -> str:
-    """Return `labels/x.txt` for `images/x.jpg`, or else the text file beside it, if one exists."""
+    """Return the path of an image's YOLO label file, or "" if it has none.
+
+    For `images/x.jpg`, `labels/x.txt` is tried first, then `images/x.txt`.
+    """
     name = f"{without_suffix(image)}.txt"
     moved = "/labels/".join(f"/{name}".rsplit("/images/", 1))[1:]
     return next((file for file in (moved, name) if store.path(file).is_file()), "")
 
 
 def _existing(store: Folder, path: str, homes: Sequence[str]) -> str | None:
-    """Strip leading folders from another machine's path until it exists in one of `homes`."""
+    """Find a file or folder whose `path` may have been written on another machine, or return None.
+
+    Leading folders are stripped from the path until the rest exists in one of the folders `homes`.
+    """
     parts = [part for part in path.replace("\\", "/").split("/") if part not in ("", "..")]
     # A missing `valid/images` must not become `images`, which may hold every split.
     last = max((at for at, part in enumerate(parts) if is_split_name(part)), default=len(parts))

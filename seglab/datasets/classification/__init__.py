@@ -1,1 +1,1 @@
-"""Classification datasets, labelled by class folders or by tables."""
+"""Read classification datasets, whose labels come from folder names or from CSV or text files."""

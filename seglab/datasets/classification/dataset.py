@@ -1,4 +1,7 @@
-"""The classification dataset: images with one class or several, from class folders or tables."""
+"""The dataset class for single-label and multi-label image classification.
+
+Labels come from one folder per class, or from tables (CSV or text files) of images and labels.
+"""
 
 import logging
 import re
@@ -43,13 +46,19 @@ MOST_FOLDERS, MOST_TABLES = 20, 10
 
 @dataclass(frozen=True, kw_only=True)
 class ClassificationData(UserDataSet):
-    """Reads `<root>/<split>/<class>/`, `<root>/<class>/`, or what `train` and `val` name."""
+    """A classification dataset, laid out as `<root>/<split>/<class>/` or `<root>/<class>/`.
+
+    Alternatively, the options `train`, `val` and `test` give each split's folder or label file.
+    """
 
     classes: Classes = None
     class_indexing: dict[str, int] | None = None
     input_mode: Literal["folder", "txt"] | None = None
     multi_label: bool | None = None
-    """None reads one class for each image, as False does, but refuses labels like `rust|scab`."""
+    """Whether an image may have several classes.
+
+    None acts like False, but raises an error if a label looks like several, such as `cat|dog`.
+    """
     label_column: str | tuple[str, ...] | None = None
     images: Files = None
 
@@ -77,24 +86,24 @@ class ClassificationData(UserDataSet):
         return self._scheme
 
     def table(self, place: str) -> ClassTable:
-        """Open the table at a path relative to the root, with this dataset's options."""
+        """Open the CSV or text file of labels at `place`, a path relative to the dataset's root."""
         columns = self._patterns("label_column")
         return ClassTable(place, self._image_search, columns, self.multi_label)
 
     def first_table(self) -> str | None:
-        """Return the first table that `train`, `val` or `test` names, if there is one."""
+        """Return the first label file given in the `train`, `val` or `test` option, or None."""
         places = (place for split in self._named_splits() for place in self._named_files(split))
         return next(filter(self._is_table, places), None)
 
     def label_tables(self, split: str) -> list[ClassTable]:
-        """Find the tables near the root that label the images of a split.
+        """Search the dataset's root and subfolders for CSV or text files with a split's labels.
 
-        `train.csv` is preferred to `train_folds.csv`, and both to a table that names no split.
+        `train.csv` is preferred to `train_folds.csv`, and both to a file whose name has no split.
         """
         for named_split in (split, None) if split == "train" else (split,):
             found = []
             for place in _tables_near_root(self._store(), named_split):
-                with suppress(DataError):  # The file is some other text.
+                with suppress(DataError):  # This text file is not a table of labels.
                     if (table := self.table(place)).labels_images(split):
                         found.append(table)
             if found:
@@ -102,7 +111,7 @@ class ClassificationData(UserDataSet):
         return []
 
     def unused_files(self) -> list[Fault]:
-        """Report unknown file types in class folders, and folders of images that are not read."""
+        """Return warnings about unknown file types in class folders, and unread image folders."""
         try:
             store = self._store()
             places = [p for s in self.splits() for p in self._places(s)]
@@ -120,7 +129,7 @@ class ClassificationData(UserDataSet):
     def _scheme(self) -> LabelScheme:
         names = self.classes if isinstance(self.classes, tuple) else self._found_names()
         if len(names) < 2:
-            # Doubtful labels, which were left out, may be why too few classes remain.
+            # Labels that look like mistakes were left out, which may be why too few classes remain.
             _, faults = self._scan(self.splits()[0], self._reading(LabelScheme("custom", names)))
             if causes := [fault for fault in faults if fault.kind != NO_CLASS]:
                 raise DataError.of(*causes)
@@ -133,7 +142,10 @@ class ClassificationData(UserDataSet):
         return LabelScheme("custom", names, ignore_label=ignore_label_for(len(names)))
 
     def _found_names(self) -> tuple[str, ...]:
-        """Return the class names in the first split. Doubtful ones are left to `scan` to report."""
+        """Infer the class names from the folder names or label files of the first split.
+
+        Labels that look like mistakes are left out here, and `scan` reports them later.
+        """
         count = self.classes if isinstance(self.classes, int) else 0
         if self.class_indexing:
             return _indexed_names(self.class_indexing, count)
@@ -220,7 +232,11 @@ class ClassificationData(UserDataSet):
 
 
 def _indexed_names(indexing: Mapping[str, int], count: int) -> tuple[str, ...]:
-    """Name each label up to the highest. Folders that share a label are joined with ` + `."""
+    """Return a name for each class index, from a mapping of folder names to class indices.
+
+    Folders that share an index have their names joined with ` + `. An index without a folder is
+    named like "class 3". At least `count` names are returned.
+    """
     folders: dict[int, list[str]] = {}
     for name, label in indexing.items():
         folders.setdefault(label, []).append(name)
@@ -229,7 +245,10 @@ def _indexed_names(indexing: Mapping[str, int], count: int) -> tuple[str, ...]:
 
 
 def _tables_near_root(store: Folder, split: str | None) -> list[str]:
-    """Return the text files in the root or one folder down whose path names this split."""
+    """Return the CSV and text files named for `split`, in the dataset's root or one folder down.
+
+    If `split` is None, return those whose file and folder names mention no split.
+    """
     found = []
     subfolders = store.subfolders(".")[:MOST_FOLDERS]
     for folder in dict.fromkeys([".", *subfolders, *map(store.unwrapped, subfolders)]):

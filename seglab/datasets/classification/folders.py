@@ -19,25 +19,32 @@ ALL_CLASSES = (
 IMAGE_FOLDER = re.compile(
     r"(?i:image|img|photo|picture|jpe?g|png|(?<![a-z])(part|batch|data|files|labels|annotations))"
 )
-"""Matches in the name of a folder that is unlikely to be a class."""
+"""Matches generic folder names, such as `images` or `data`, that are unlikely to be class names."""
 
 LabelTables = Callable[[str], list[ClassTable]]
-"""Returns the tables near the root that label the images of a split."""
+"""A function that takes a split's name and finds the CSV or text files with that split's labels."""
 
 
 class SplitFolders(NamedTuple):
-    """The split folders in the root of a dataset."""
+    """The train, val and test folders that were found in the root of a classification dataset."""
 
     places: dict[str, str]
-    """For each split, the folder of its class folders. Empty if the root holds the classes."""
+    """Maps each split to the folder that contains its class folders.
+
+    Empty if the class folders are directly in the dataset's root.
+    """
     unread: list[Fault]
-    """Warnings about folders of images that are not read."""
+    """Warnings about folders that hold images but are not used for any split."""
 
 
 def find_split_folders(
     store: Folder, named: Mapping[str, Sequence[str]], classes: Collection[str], tables: LabelTables
 ) -> SplitFolders:
-    """Find the splits that the user has not `named`. `classes` holds any known class names."""
+    """Find the train, val and test folders in the root of a classification dataset.
+
+    Splits in `named`, whose paths the user gave, are skipped. `classes` holds any class names known
+    so far, which help to tell a class folder from a split folder.
+    """
     names = [name for name in store.subfolders(".") if not SYSTEM_FOLDER.fullmatch(name)]
     claims = splits_of_folders(names)
     others = [name for name in names if not any(name in rivals for rivals in claims.values())]
@@ -80,7 +87,8 @@ def _place(store: Folder, split: str, rivals: list[str]) -> str:
     if len(rivals) > 1:
         way_out = f"choose with {shlex.quote(f'dataset.{split}={store.unwrapped(rivals[0])}')}"
         raise rival_folders(store.root, rivals, split, way_out)
-    # On a case-insensitive disk, stored runs name their samples by the first spelling that opens.
+    # On a case-insensitive disk, `Train` also opens as `train`. Prefer the first standard spelling
+    # that opens, because saved runs use it in their sample names.
     usual = store.split_folder(PLACEHOLDER, split) or ""
     return store.unwrapped(usual if usual.lower() == rivals[0].lower() else rivals[0])
 
@@ -88,7 +96,11 @@ def _place(store: Folder, split: str, rivals: list[str]) -> str:
 def _are_classes(
     store: Folder, nested: dict[str, list[str]], others: list[str], classes: Collection[str]
 ) -> bool:
-    """Return whether the folders named like one split are really classes with sub-folders."""
+    """Return whether a folder named like a split, such as `train`, is really a class folder.
+
+    `nested` maps splits to the folders that are named like them and have subfolders. `others` holds
+    the folders that are not named like a split.
+    """
     if len(nested) > 1:
         return False
     ((split, names),) = nested.items()
@@ -112,7 +124,10 @@ def _why_not_classes(
     classes: Collection[str],
     tables: LabelTables,
 ) -> str | None:
-    """Return why the root's folders cannot be classes. `flat` has those named like splits."""
+    """Return why the folders in the dataset's root cannot be class folders, or None if they can.
+
+    `flat` maps splits to the folders that are named like them and hold images but no subfolders.
+    """
     if len(flat) > 1 and not all(name in classes for name in flat.values()):
         are_among_classes = len(flat) == 2 and sum(map(store.holds_images, others)) >= 2
         if not are_among_classes or any(map(tables, flat)):
@@ -137,9 +152,10 @@ def _mixes_labels_in_a_folder(table: ClassTable) -> bool:
 
 
 def read_class_folders(place: str, samples: SampleCollector, defines_classes: bool) -> None:
-    """Add the images of each class folder in `place` to `samples`.
+    """Add the images in each class subfolder of the folder `place` to `samples`.
 
-    If the folders define the classes, empty ones are checked too, since each takes a number.
+    With `defines_classes`, the folder names define the dataset's classes. Empty folders are then
+    validated too, since each would get a class index.
     """
     store, origin = samples.store, samples.store.describe(place)
     start = 0 if place == "." else len(place) + 1

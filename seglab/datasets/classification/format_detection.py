@@ -1,4 +1,4 @@
-"""Guess the options under which a classification dataset with tables can be read."""
+"""Guess the `dataset.*` options for a classification dataset labelled by CSV or text files."""
 
 import shlex
 from collections.abc import Iterator
@@ -19,11 +19,14 @@ from seglab.io.tables import has_role
 
 FEW_CLASSES, MOST_CLASSES_LISTED = 20, 200
 MOST_CONFLICTS = 0.02
-"""If a larger share of the images has several labels, the table is multi-label."""
+"""A table is treated as multi-label if more than this fraction of its images has several labels."""
 
 
 def detect(folder: DataFolder) -> Iterator[Candidate]:
-    """Fill in the options that the user left open: tables, label column, multi-label, classes."""
+    """Suggest values for the options that the user left unset in a classification dataset.
+
+    These are the label file of each split, `label_column`, `multi_label` and `classes`.
+    """
     given = folder.given
     assert isinstance(given, ClassificationData)
     options: dict[str, Any] = {}
@@ -45,14 +48,17 @@ def detect(folder: DataFolder) -> Iterator[Candidate]:
 
 
 def _add_label_options(given: ClassificationData, place: str, options: dict[str, Any]) -> str:
-    """Add the options that a table's labels need. Return a message if it is not a class table."""
+    """Inspect the label file at `place`, and add the dataset options that it needs to `options`.
+
+    Return an error message if its labels do not look like classes, and otherwise "".
+    """
     if (table := given.table(place)).is_ambiguous:
         names = map(table.column_name, table.candidates)
         if len(likely := [name for name in names if has_role(name, "possible label")]) == 1:
             options["label_column"] = likely[0]
     data, split = replace(given, **options), table.first_split
     has_flags = bool(data.table(place).flag_classes)
-    # Only a multi-label reading returns the rows that have several labels, or none.
+    # Read the table as multi-label, or rows with several labels or with none would be dropped.
     labels = cells_by_image(replace(data, multi_label=True).table(place), split).values()
     several = sum(len(each) != 1 if has_flags else len(each) > 1 for each in labels)
     is_common = several > max(1, MOST_CONFLICTS * len(labels))
@@ -61,7 +67,7 @@ def _add_label_options(given: ClassificationData, place: str, options: dict[str,
     classes = count_labels(replace(given, **options).table(place), split)
     if len(classes) > max(FEW_CLASSES, 0.9 * len(labels)):
         return "Nearly every image has a different label, so these are not classes."
-    # Numbers that count from 1 would leave a class 0 that no image has.
+    # If the labels count from 1, use them as class names. Otherwise class 0 would have no images.
     highest = max((label for label in classes if isinstance(label, int)), default=0)
     if options and given.classes is None and 0 not in classes and 1 < highest < MOST_CLASSES_LISTED:
         options["classes"] = tuple(map(str, range(1, highest + 1)))

@@ -27,7 +27,7 @@ REWRITTEN = re.compile(
 
 
 class SampleCollector:
-    """Collects the samples and faults of one split while its folders and tables are read."""
+    """Accumulates a classification split's images and labels, and any problems found in them."""
 
     def __init__(
         self, store: Folder, reading: Reading, indexing: Mapping[str, int] | None, multi_label: bool
@@ -46,7 +46,10 @@ class SampleCollector:
     def add(
         self, name: str, classes: Sequence[int], origin: str, line: int = 0, group: str = ""
     ) -> None:
-        """Add an image. `origin` is its table or its split's folder, for error messages."""
+        """Add the image at path `name`, with its class indices.
+
+        `origin` is the label file or split folder that it came from, for error messages.
+        """
         if not self._multi_label:
             self._classes.append(classes[0])
         elif name in self._label_sets:  # The table has a row for each of its labels.
@@ -60,13 +63,13 @@ class SampleCollector:
         self._lines.append(line)
 
     def number_of(self, name: str) -> int | None:
-        """Return the number of the class with this name, in either Unicode normal form."""
+        """Return the index of the class with this name, or None. Unicode NFC and NFD both match."""
         other = self._by_spelling.get(_spelling_key(name), name)
         is_same = normalize("NFC", name) == normalize("NFC", other)
         return self.numbers.get(name, self.numbers.get(other) if is_same else None)
 
     def report_unknown(self, label: str, where: str, numbered: bool = False) -> None:
-        """Add a fault for a table's label, or a folder's name, that is not one of the classes."""
+        """Record an error for a label or folder name that is not one of the dataset's classes."""
         count, doubt = self.labels.num_classes, doubt_about(label)
         number = class_number(label) if numbered else None
         if not numbered and (other := self._by_spelling.get(_spelling_key(label))):
@@ -82,7 +85,10 @@ class SampleCollector:
             self.faults.append(Fault("unknown class", where, detail, CLASS_FIX))
 
     def source(self, listed_in: str, has_groups: bool) -> tuple[FileSource, list[Fault]]:
-        """Return the usable samples and the faults. `listed_in` names the tables, if any."""
+        """Return the usable samples that were collected, and a list of the problems found.
+
+        `listed_in` names the label files for error messages, or is "" if there are only folders.
+        """
         classes = self._padded_sets() if self._multi_label else np.array(self._classes, np.int32)
         column = Column(self.store, self._names)
         source = FileSource(self._reading, [column], classes, self._groups if has_groups else None)
@@ -97,7 +103,7 @@ class SampleCollector:
         return source.select(usable), self.faults + missing
 
     def _padded_sets(self) -> Array:
-        """Return a row of class numbers for each multi-label image, padded with -1."""
+        """Return a 2D array with a row of class indices per multi-label image, padded with -1."""
         sets = self._label_sets.values()
         classes = np.full((len(sets), max([1, *map(len, sets)])), -1, np.int32)
         for row, numbers in zip(classes, sets, strict=True):
@@ -105,7 +111,7 @@ class SampleCollector:
         return classes
 
     def _conflicts(self, classes: Array) -> list[tuple[int, int]]:
-        """Return the pairs of rows that give one file different classes."""
+        """Return the index pairs of samples that are the same image file with different classes."""
         hashes = np.fromiter(map(hash, self._names), np.int64, len(classes))
         order = np.argsort(hashes, kind="stable")
         clash = (np.diff(hashes[order]) == 0) & (np.diff(classes[order]) != 0)
@@ -118,7 +124,7 @@ class SampleCollector:
 
 
 def doubt_about(cell: str) -> str | None:
-    """Return why a table's label is probably not a class, or None if it looks like one."""
+    """Return why a label looks like a mistake, such as a missing value, or None if it does not."""
     if is_missing(cell) or re.fullmatch(r"-\d+([.,]0*)?", cell):
         return "looks like a missing value"
     if REWRITTEN.fullmatch(cell):
@@ -129,19 +135,22 @@ def doubt_about(cell: str) -> str | None:
 
 
 def class_number(cell: str) -> int | None:
-    """Return the number in a label cell, or None if it has none or is doubtful."""
+    """Parse a label as a class index. Return None if it is no integer or looks like a mistake."""
     return None if doubt_about(cell) else whole_number(cell)
 
 
 def trusted_names(folders: Sequence[str], cells: Counter[str]) -> tuple[str, ...]:
-    """Return the sorted names that are not doubtful. Of two spellings, the commoner is kept."""
+    """Return sorted class names from folder names and label counts, without likely mistakes.
+
+    If labels differ only in spelling, as `Sea weed` and `sea_weed` do, the commoner one is kept.
+    """
     names = [n for n in folders if not is_missing(n) and not SYSTEM_FOLDER.fullmatch(n)]
     names += [cell for cell, _ in cells.most_common() if not doubt_about(cell)]
     return tuple(sorted({_spelling_key(name): name for name in reversed(names)}.values()))
 
 
 def without_outliers(numbers: Collection[int]) -> list[int]:
-    """Return the class numbers, without a few that lie far above the rest, such as 255."""
+    """Return the sorted class indices, without outliers far above the rest, such as 255."""
     ordered = sorted(number for number in set(numbers) if number < MOST_CLASSES)
     for at in range((len(ordered) + 1) // 2, len(ordered)):
         if at and ordered[at] > 10 * ordered[at - 1] + 50:

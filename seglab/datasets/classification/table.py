@@ -1,4 +1,4 @@
-"""Find the image column and the label columns of a class table, and read its rows."""
+"""Read a CSV or text file of classification labels, and detect its image and label columns."""
 
 import itertools
 import re
@@ -21,9 +21,15 @@ DUMMY_PREFIX = re.compile(r"(?i:label|class|category|target)s?_(?=.)")
 TRUE_CELLS = frozenset((*YES, "1,0", "1.00", "1.", "x"))
 FALSE_CELLS = frozenset((*NO, "0,0", "0.00", "0."))
 BLANK_CELLS = frozenset(("", "-1", "-1.0"))
-"""These mean false only if no other value does. Beside 0, they mean unknown."""
+"""Cells that mean false in 0/1 class columns, but only if no other value is used for false.
+
+If the columns also contain 0, these cells mean unknown.
+"""
 LABEL_SEPARATORS = "|;, "
-"""In the order in which they are tried, since class names may contain spaces and even commas."""
+"""The characters that may separate several labels in one cell, in the order they are tried.
+
+Comma and space come last, since class names may contain them.
+"""
 BRACKETS = re.compile(r"\[(.*)\]|\{(.*)\}|\(\s*((?:['\"\d].*)?)\)")
 QUOTED = re.compile(r"'([^']*)'|\"([^\"]*)\"")
 LINE_FIX = "Write an image's path and then its class on each line, such as: cats/1.jpg 0"
@@ -32,7 +38,7 @@ MULTI_LABEL_FIX = "If an image may have several classes, or none, add dataset.mu
 
 
 class Row(NamedTuple):
-    """An image as the table writes it, with the cells that name its classes."""
+    """One row of a label file: line number, image path or id, labels, and group (e.g. patient)."""
 
     line: int
     image: str
@@ -41,10 +47,13 @@ class Row(NamedTuple):
 
 
 class ClassTable:
-    """The table of images and labels at `place`, a path relative to the dataset's root.
+    """A CSV or text file of images and their classes, at `place` relative to the dataset's root.
 
-    Labels are names or numbers, or each class has a flag: a column or vector entry that is true or
-    false. `named_columns` is `dataset.label_column`. Other column numbers count from 0.
+    Labels are class names, class indices, or flags. A flag is a true/false value for one class,
+    stored in a column of its own or as an entry of a multi-hot vector.
+
+    `named_columns` is the value of `dataset.label_column`, in which column numbers count from 1.
+    All other column numbers count from 0.
     """
 
     def __init__(
@@ -61,7 +70,7 @@ class ClassTable:
         self._top = [row for _, row in itertools.islice(self.listing, ROWS_PEEKED)]
 
     def rows(self, split: str | None, faults: list[Fault]) -> Iterator[Row]:
-        """Yield the rows of a split, or of all splits. Unreadable rows are added to `faults`."""
+        """Yield the rows of `split`, or all rows for None. Bad rows are reported in `faults`."""
         image_at, names_images = self._image_column, self.listing.names_images
         columns, line_fix = self._label_columns, LINE_FIX
         if not columns and (title := max(self.listing.reserved.values(), default="")):
@@ -85,7 +94,10 @@ class ClassTable:
                 faults.append(self.listing.fault(line, detail, line_fix))
 
     def _label_cells(self, line: int, row: list[str]) -> list[str] | Fault:
-        """Return the filled label cells of a row, or the classes whose flags are true."""
+        """Return a row's labels, or a `Fault` that describes why the row is malformed.
+
+        The labels are the non-empty label cells or, in a multi-hot table, the classes marked true.
+        """
         columns, classes = self._label_columns, self.flag_classes
         cells = [cell_at(row, column) for column in columns]
         if columns and any(row[self._width :]):
@@ -105,7 +117,7 @@ class ClassTable:
         return [name for name, flag in zip(classes, flags, strict=True) if flag in TRUE_CELLS]
 
     def locator(self, split: str) -> SearchingLocator:
-        """Return the function that finds the image files of a split's rows."""
+        """Return a callable that maps an image path or id in this split's rows to files on disk."""
         return SearchingLocator(self._search, self.place, split, self._first_images(split))
 
     def _first_images(self, split: str) -> list[str]:
@@ -114,11 +126,15 @@ class ClassTable:
 
     @property
     def first_split(self) -> str:
-        """The first of train, val and test that the table has rows for."""
+        """The first of train, val and test that the table has rows for. The default is train."""
         return next((split for split in SPLIT_FOLDERS if split in self.listing.splits), "train")
 
     def labels_images(self, split: str) -> bool:
-        """Return whether the table has labels, and the image of one of its first rows exists."""
+        """Return whether this file really is a table of labels for the dataset's images.
+
+        An image in its first rows must exist on disk, and its rows must not all have the same
+        label.
+        """
         split = self.first_split if self.listing.splits else split
         locate, store = self.locator(split), self._search.store
         if not any(store.path(locate(cell)[0]).is_file() for cell in self._first_images(split)):
@@ -132,12 +148,15 @@ class ClassTable:
         return any(other != first for other in labels)
 
     def column_name(self, column: int) -> str:
-        """Return what `dataset.label_column` calls a column: its title, or its number from 1."""
+        """Return a column's name for `dataset.label_column`: its title, or its 1-based number."""
         return cell_at(self.titles, column) or str(column + 1)
 
     @cached_property
     def candidates(self) -> list[int]:
-        """The columns that have values, other than images, row numbers, splits and groups."""
+        """The indices of the columns that could hold the labels.
+
+        These are the non-empty columns other than the image, row number, split and group columns.
+        """
         columns = (column for column in self._other_columns if not self._is_index(column))
         return [column for column in columns if any(self._value_counts[column])]
 
@@ -148,7 +167,10 @@ class ClassTable:
 
     @cached_property
     def flag_classes(self) -> tuple[str, ...]:
-        """The classes of a table of flags: the columns' titles, or numbers. Empty otherwise."""
+        """The class names if the labels are one-hot or multi-hot, and otherwise an empty tuple.
+
+        The names are the titles of the 0/1 columns, or "0", "1" and so on if there are no titles.
+        """
         if not self.titles_are_classes:
             count = len(self._label_columns) if self._has_flag_columns else self._vector_length()
             return tuple(map(str, range(count)))
@@ -160,7 +182,7 @@ class ClassTable:
 
     @property
     def titles_are_classes(self) -> bool:
-        """Whether each class has a flag column whose title is the class's name."""
+        """Whether the table has a true/false column for each class, titled with the class name."""
         return self._has_flag_columns and all(cell_at(self.titles, c) for c in self._label_columns)
 
     @cached_property
@@ -173,7 +195,7 @@ class ClassTable:
         most = max(found.values(), default=0)
 
         def rank(column: int) -> tuple[bool, ...]:
-            # Row numbers and class numbers match images such as 1.jpg by chance, so titles decide.
+            # Row numbers and class indices match images such as 1.jpg by chance, so titles decide.
             title = cell_at(self.titles, column)
             is_id = has_role(title, "any id") and not has_role(title, "label")
             is_image_id = is_id and bool(IMAGE_WORD.search(title))
@@ -218,7 +240,7 @@ class ClassTable:
 
     @cached_property
     def _default_label_columns(self) -> list[int] | None:
-        """The label columns if the user names none. None if several columns could be meant."""
+        """The label columns to use if `dataset.label_column` is unset, or None if ambiguous."""
         columns = [column for column in self._other_columns if not self._is_index(column)]
         labels = [c for c in columns if has_role(self.column_name(c), "label")]
         is_roboflow = self.path.name == "_classes.csv"  # Any title there may be a class name.
@@ -229,7 +251,8 @@ class ClassTable:
             return columns  # Each row has as many cells as its image has classes.
         if len(filled := self.candidates) < 2:
             return filled
-        # Flags such as `diagnosis,is_smoker` are a label and a property, unless they are one-hot.
+        # 0/1 columns such as `diagnosis,is_smoker` are a label plus metadata, not one column per
+        # class, unless they are one-hot.
         named = [c for c in filled if has_role(self.column_name(c), "possible label")]
         trues = sum(self._value_counts[c][cell] for c in filled for cell in TRUE_CELLS)
         is_one_hot = trues == self._value_counts[filled[0]].total()
@@ -259,7 +282,10 @@ class ClassTable:
         return counts
 
     def _is_flag(self, column: int) -> bool:
-        """Return whether a column holds true and false. A few other cells count as bad lines."""
+        """Return whether a column holds true/false values, such as 0 and 1.
+
+        A few other values are tolerated here. Their rows are reported as errors when they are read.
+        """
         counts = self._value_counts[column]
         others = counts.keys() - TRUE_CELLS - FALSE_CELLS - BLANK_CELLS
         filled = counts.total() - counts[""]
@@ -276,7 +302,7 @@ class ClassTable:
         return frozenset(others) if len(others) == 1 and others < BLANK_CELLS else FALSE_CELLS
 
     def _vector_length(self) -> int:
-        """Return the number of flags in label cells such as `0 1 1` or `[0, 1, 1]`, or else 0."""
+        """Return the length of multi-hot labels such as `[0, 1, 1]`, or 0 for any other labels."""
         if len(self._label_columns) != 1 or self.multi_label is False:
             return 0
         cells = [cell_at(row, self._label_columns[0]) for row in self._top]
@@ -289,7 +315,10 @@ class ClassTable:
 
 
 def split_labels(cell: str, separator: str | None) -> list[str]:
-    """Split a cell such as `rust|scab`. A list such as `['rust', 'scab']` needs no separator."""
+    """Split a multi-label cell such as `cat|dog` into its labels, at `separator`.
+
+    A bracketed list such as `['cat', 'dog']` is split even if `separator` is None.
+    """
     if listed := BRACKETS.fullmatch(cell):
         cell = "".join(listed.groups(""))
         if quoted := QUOTED.findall(cell):

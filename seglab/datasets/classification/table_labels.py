@@ -1,4 +1,7 @@
-"""Convert the label cells of a class table to classes: numbers or names, one or several a row."""
+"""Convert the labels in a classification CSV or text file to class indices.
+
+A label may be a class index or a class name, and a row may have one label or several.
+"""
 
 import itertools
 import re
@@ -23,7 +26,7 @@ IMAGES_FIX = "Name the images, as in dataset.images=FOLDER or 'dataset.images=\"
 
 
 def count_labels(table: ClassTable, split: str) -> Counter[int | str]:
-    """Return how many rows of a split have each class number or class name."""
+    """Count how many rows of a split have each label. The keys are class indices or class names."""
     faults: list[Fault] = []
     cells = Counter(cell for row in table.rows(split, faults) for cell in row.cells)
     if not cells and faults:
@@ -56,9 +59,10 @@ def count_labels(table: ClassTable, split: str) -> Counter[int | str]:
 def read_class_table(
     table: ClassTable, split: str, samples: SampleCollector, train_tables: Iterable[ClassTable]
 ) -> None:
-    """Add the images of one split of a table to `samples`.
+    """Add the images and labels that `table` lists for one split to `samples`.
 
-    If numeric labels are class names in `train_tables`, they are class names in this table too.
+    Numeric labels are normally class indices. If the training split's label files, `train_tables`,
+    use them as class names, they are read as names in this table too.
     """
     absent = samples.numbers.keys() - set(table.flag_classes)
     if table.multi_label and table.titles_are_classes and absent:
@@ -89,7 +93,7 @@ def read_class_table(
 
 
 def is_numbered(table: ClassTable) -> bool:
-    """Return whether the labels in the first rows are class numbers, as opposed to names."""
+    """Return whether the labels in the table's first rows are class indices rather than names."""
     if table.flag_classes:
         return not table.titles_are_classes
     labels = (label for label in _all_labels(table) if not doubt_about(label))
@@ -97,7 +101,7 @@ def is_numbered(table: ClassTable) -> bool:
 
 
 def cells_by_image(table: ClassTable, split: str) -> dict[str, set[str]]:
-    """Return the label cells of each image, gathered from all its rows."""
+    """Map each image of a split to the set of its labels, gathered from all rows that list it."""
     found = defaultdict(set)
     for row in table.rows(split, []):
         found[row.image].update(row.cells)
@@ -105,7 +109,10 @@ def cells_by_image(table: ClassTable, split: str) -> dict[str, set[str]]:
 
 
 def find_combination(cells: Collection[str], separators: str = LABEL_SEPARATORS) -> str | None:
-    """Return a cell that combines labels, as `sea weed` does beside `sea` and `weed`."""
+    """Return a label that seems to be several labels joined together, or None if there is none.
+
+    For example, `cat dog` is returned if `cat` and `dog` also occur as labels on their own.
+    """
     cells = [cell for cell in cells if not doubt_about(cell)]
     for cell in filter(BRACKETS.fullmatch, cells):
         if len(split_labels(cell, None)) > 1:
@@ -140,7 +147,7 @@ def _label_separator(table: ClassTable, split: str, cells: Collection[str]) -> s
 def _classes_in(
     cell: str, table: ClassTable, numbered: bool, samples: SampleCollector
 ) -> dict[str, int | None]:
-    """Map each label in a cell to its class number, or to None if it is not a class."""
+    """Map each label in a table cell to its class index, or to None if it is not a known class."""
     labels, known = [cell], samples.numbers
     if table.multi_label and not table.flag_classes and (numbered or cell not in known):
         # Use the separator that leaves the least text that is not a class name.
@@ -159,14 +166,20 @@ def _all_labels(table: ClassTable) -> Iterator[str]:
 
 
 def _numbers_are_names(tables: list[ClassTable], samples: SampleCollector) -> bool:
-    """Return whether `dataset.classes` names a label such as -1. All numbers are names then."""
+    """Return whether the numeric labels in the tables are class names rather than class indices.
+
+    They are if a label that cannot be an index, such as -1, is a name in `dataset.classes`.
+    """
     count = samples.labels.num_classes
     odd = {n for n in samples.numbers if doubt_about(n) or (whole_number(n) or 0) >= count}
     return bool(odd) and any(label in odd for table in tables for label in _all_labels(table))
 
 
 def _contain_another_column(table: ClassTable, labels: Collection[str]) -> bool:
-    """Return whether labels such as `cat train` or `cat 640` contain a further column."""
+    """Return whether the labels seem to include a second column that was not split off.
+
+    Examples are `cat train`, which ends in a split name, and `cat 640`, which ends in a number.
+    """
     words = [label.split() for label in labels if label.strip()]
     endings = {each[-1] for each in words}
     splits = splits_of_values(endings)

@@ -1,4 +1,4 @@
-"""The two layouts of annotation files: a file for each image, or a file for each split."""
+"""Base classes for datasets with one annotation file per image (YOLO) or per split (COCO)."""
 
 from __future__ import annotations
 
@@ -28,20 +28,23 @@ from seglab.sources.split_names import OF_MASKS, WORD, splits_of_values
 from seglab.sources.storage import PLACEHOLDER, SPLIT_FOLDERS, Folder, is_image, without_suffix
 
 SMALLEST_CACHED = 4_000_000
-"""The index of an annotation file of this many bytes is written to the cache and memory-mapped."""
+"""Annotation files of at least this many bytes are parsed into a memory-mapped disk cache."""
 NAMES_PROBED = 200
 NO_ROW = -1
-"""The row of an image that the annotation file does not list."""
+"""The placeholder row number for an image that is not listed in the annotation file."""
 
 Parser = Callable[[Path], tuple[Sequence[str], Mapping[str, Any]]]
-"""Returns a file's labels, and a JSON-serialisable record for each image that the file names."""
+"""A function that parses an annotation file into (label names, annotations by image name).
+
+Each image's annotations must be JSON-serialisable.
+"""
 
 
 class PairedFiles:
-    """The samples of every split, for a format with annotation files for each image.
+    """Images paired with their annotation files and grouped by split, for formats such as YOLO.
 
-    `references` maps each image to its annotation, or to "" if it has none. Without `splits`, an
-    image's folder gives its split.
+    `references` maps each image to a string that locates its annotation, usually a path, or to ""
+    if it has none. If `splits` is not given, each image's split is inferred from its folder.
     """
 
     def __init__(
@@ -65,7 +68,7 @@ class PairedFiles:
 
 @dataclass(frozen=True, kw_only=True)
 class PerImageAnnotations(AnnotatedData):
-    """A format in which each image has annotation files of its own."""
+    """Base class for datasets in which each image has its own annotation files, as in YOLO."""
 
     unlabelled: Unlabelled = "skip"
 
@@ -75,7 +78,7 @@ class PerImageAnnotations(AnnotatedData):
 
     @cached_property
     def paired(self) -> PairedFiles:
-        """The result of `pair_files`, which runs once."""
+        """The images paired with their annotation files: the cached result of `pair_files`."""
         return self.pair_files()
 
     def splits(self) -> tuple[str, ...]:
@@ -93,9 +96,11 @@ class PerImageAnnotations(AnnotatedData):
 
 @dataclass(frozen=True, kw_only=True)
 class PerSplitAnnotations(AnnotatedData):
-    """A format in which one file annotates many images. `train`, `val` and `test` name the files.
+    """Base class for datasets in which one file annotates many images, as in COCO.
 
-    Each file is parsed into an `AnnotationIndex`. A sample's reference is "ROW:FILE".
+    The options `train`, `val` and `test` name the files. Each file is parsed into an
+    `AnnotationIndex`. A sample's `reference`, the string that locates its annotation, is
+    "ROW:FILE".
     """
 
     images: str | None = None
@@ -103,11 +108,11 @@ class PerSplitAnnotations(AnnotatedData):
 
     @abstractmethod
     def find_files(self) -> dict[str, list[str]]:
-        """Return the annotation files of each split, for when `dataset.train` is not given."""
+        """Search the dataset for each split's annotation files, when `dataset.train` is unset."""
 
     @abstractmethod
     def parser(self) -> Parser:
-        """Return the module-level function that parses one file."""
+        """Return the function that parses one annotation file. It must be module-level."""
 
     @cached_property
     def files(self) -> dict[str, list[str]]:
@@ -126,11 +131,11 @@ class PerSplitAnnotations(AnnotatedData):
         return {}
 
     def rows(self, file: str, split: str) -> dict[int, str]:
-        """Return the row and the name of each image that a split takes from a file."""
+        """Return {row number: image name} for the images of `split` in an annotation file."""
         return dict(enumerate(self.index(file).images()))
 
     def image_files(self, split: str) -> list[str]:
-        """Return the image files to search for the images of a split."""
+        """Return the image files on disk against which a split's annotated names are matched."""
         place = self.images or "."
         if PLACEHOLDER in place:
             place = self.store.split_folder(place, split) or place
@@ -169,10 +174,10 @@ class PerSplitAnnotations(AnnotatedData):
 
 
 class AnnotationIndex:
-    """A parsed annotation file in one flat buffer, which loader workers share without a copy.
+    """A parsed annotation file in one flat buffer, which DataLoader workers share without copying.
 
-    The buffer holds the number of offsets, the offsets of the items, and the items: a header, and
-    then each image's name and record.
+    The buffer holds the number of offsets, then the byte offset of each item, then the items. The
+    first item is a header. Each image then has two items: its name, and its annotations as JSON.
     """
 
     def __init__(self, content: bytes | Path) -> None:
@@ -189,7 +194,7 @@ class AnnotationIndex:
         return AnnotationIndex, (self._content,)
 
     def images(self) -> list[str]:
-        """Return the name that the file gives the image of each row."""
+        """Return the image names in row order, exactly as the annotation file writes them."""
         return [self._item(at).decode() for at in range(1, len(self._offsets) - 1, 2)]
 
     def record(self, row: int) -> bytes:
@@ -257,18 +262,21 @@ def has_keys(path: Path, *keys: str) -> bool:
 
 @lru_cache(maxsize=1024)
 def split_of_folder(folder: str) -> str | None:
-    """Return the split if a component of the path is a split name, as in `images/train2017`."""
+    """Return the split that a folder's path names ("train" for `images/train2017`), or None."""
     return next(iter(splits_of_values(folder.split("/")).values()), None)
 
 
 def _split_of_file(name: str) -> str | None:
-    """Return the split if any word of the path is a split name, as in `instances_val2017.json`."""
+    """Return the split named by a word in a path ("val" for `instances_val2017.json`), or None."""
     words = (word for part in reversed(name.split("/")) for word in WORD.findall(part))
     return split_of_folder("/".join(words))
 
 
 def by_split(names: Iterable[str], root: Path) -> dict[str, list[str]]:
-    """Group files by their split folder. If there is no train folder, other files are train."""
+    """Group file paths into train, val and test by the names of their folders.
+
+    Files outside any split folder count as train, or raise DataError if a train folder has files.
+    """
     found = defaultdict(list)
     for name in names:
         found[split_of_folder(posixpath.dirname(name)) or ""].append(name)
@@ -281,7 +289,7 @@ def by_split(names: Iterable[str], root: Path) -> dict[str, list[str]]:
 
 
 def by_stem(images: Iterable[str]) -> dict[str, list[str]]:
-    """Group images by their file name without its suffix."""
+    """Group image paths by their stem, which is the file name without its extension."""
     groups = defaultdict(list)
     for name in images:
         groups[posixpath.basename(without_suffix(name))].append(name)
@@ -304,9 +312,10 @@ def file_of_each_split(store: Folder, names: Sequence[str], kind: str) -> dict[s
 def locate_images(
     store: Folder, names: Sequence[str], images: Sequence[str], file: str
 ) -> tuple[list[str | None], list[Fault]]:
-    """Find the images that an annotation file names. A name may lack its extension.
+    """Match the image `names` in the annotation file `file` to `images`, the paths on disk.
 
-    Returns each name's image or None, and a fault for each None.
+    A name may lack its extension. Return each name's path, or None if it is missing, and a list
+    with an error for each missing image.
     """
     paths = [posixpath.normpath(_path_in_url(name).replace("\\", "/")) for name in names]
     keys = {name: name for name in images}
@@ -324,14 +333,18 @@ def locate_images(
 
 
 def _path_in_url(name: str) -> str:
-    """Return the file path in a URL, by which Label Studio names images, or else the name."""
+    """Extract the file path if an image's name is a URL, as in Label Studio, or return the name."""
     if "/local-files/?d=" in name:
         return unquote(name.partition("?d=")[2])
     return unquote(name.partition("?")[0]) if name.startswith(("http://", "https://")) else name
 
 
 def _unique_matches(names: Sequence[str], keys: Iterable[str], file: str) -> list[str]:
-    """Match bare file names in any folder, if each has one match and it is in the right split."""
+    """Return the path in `keys` that ends in each bare file name, whatever its folder.
+
+    Return [] unless every name has exactly one match, and no match is in a mask folder or in the
+    folder of a different split from the annotation file `file`.
+    """
     matches: dict[str, list[str]] = {name: [] for name in names}
     for key in keys:
         matches.get(key.rpartition("/")[2], []).append(key)
@@ -344,7 +357,10 @@ def _unique_matches(names: Sequence[str], keys: Iterable[str], file: str) -> lis
 
 
 def _without_leading_folders(paths: list[str]) -> Iterator[list[str]]:
-    """Yield the paths with ever fewer folders, since they may be paths on another machine."""
+    """Yield the list of paths repeatedly, stripping one more leading folder each time.
+
+    This finds the relative part of paths from another machine. It stops before two paths collide.
+    """
     count = len(set(paths))
     while len(set(paths)) == count:
         yield paths
@@ -354,7 +370,10 @@ def _without_leading_folders(paths: list[str]) -> Iterator[list[str]]:
 
 
 def _base_folder(store: Folder, paths: Sequence[str], keys: Iterable[str], file: str) -> str | None:
-    """Return the folder that the paths are relative to. A sample of the paths decides."""
+    """Return the folder that an annotation file's image `paths` are relative to, or None.
+
+    It is found by matching a sample of the paths against `keys`, the image files on disk.
+    """
     probes = defaultdict(list)
     for path in paths[:: max(1, len(paths) // NAMES_PROBED)]:
         probes[posixpath.basename(path)].append(path)

@@ -1,7 +1,7 @@
-"""The shared reader of annotation formats, whose masks are rasterised when they are needed.
+"""Shared code for formats such as COCO and YOLO, whose masks are rasterised on demand.
 
 A format subclasses `PerImageAnnotations` or `PerSplitAnnotations` from `annotation_files`, lists
-its annotations and implements `draw`. This module turns the label names into classes.
+its annotations and implements `draw`. This module converts label names to class indices.
 """
 
 from __future__ import annotations
@@ -42,7 +42,7 @@ Unlabelled = Literal["skip", "background"]
 
 
 class Samples(NamedTuple):
-    """The images of one split, and for each a string by which the format finds its annotation."""
+    """The image paths of one split, each with a reference: a string that locates its annotation."""
 
     images: Names
     references: Names
@@ -51,7 +51,10 @@ class Samples(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class AnnotatedData(UserDataSet):
-    """A dataset whose labels have names. Class 0 is every pixel that no annotation covers."""
+    """Base class for datasets whose masks are drawn from annotations with named labels, as in COCO.
+
+    Class 0 is the background: every pixel that no annotation covers.
+    """
 
     classes: Classes = None
     label_map: dict[str, str] | None = None
@@ -64,43 +67,53 @@ class AnnotatedData(UserDataSet):
 
     @abstractmethod
     def label_names(self) -> Sequence[str]:
-        """Return the labels that any split uses, in the order of their classes."""
+        """Return the label names that occur in any split, in the order of their class indices."""
 
     @abstractmethod
     def samples(self, split: str) -> Samples:
-        """List the images of a split."""
+        """Return the image paths of a split, each with the string that locates its annotation."""
 
     @abstractmethod
     def draw(self, canvas: Canvas) -> Array:
-        """Rasterise `canvas.annotation`. Raise ValueError with the reason if it is invalid."""
+        """Rasterise `canvas.annotation` into a mask. If it is invalid, raise ValueError(reason)."""
 
     def annotation_files(self, reference: str) -> list[str]:
-        """Return the files that hold an annotation. By default the reference names the file."""
+        """Return the paths of the files that hold one sample's annotation.
+
+        `reference` is the string that locates the annotation. By default it is the file's path.
+        """
         return [reference] if reference else []
 
     def read_annotation(self, image: str, reference: str) -> Blob:
-        """Return all the bytes that a mask is drawn from. Checkpoints record their hash."""
+        """Return the raw annotation bytes from which an image's mask is drawn.
+
+        They must include everything that the mask is drawn from, since checkpoints store their
+        hash.
+        """
         return self.store.read(reference) if reference else Blob(image, b"")
 
     def read_image(self, image: str) -> Blob:
-        """Return an encoded image."""
+        """Return the undecoded bytes of the image at this path, relative to the dataset's root."""
         return self.store.read(image)
 
     def drawing_options(self) -> object:
-        """Return the options that `draw` depends on. Checkpoints record a hash of their repr."""
+        """Return the options that affect how masks are drawn from annotations.
+
+        Checkpoints store a hash of the `repr` of the result.
+        """
         return None
 
     def content_hash(self, split: str) -> str:
-        """Return a hash of the annotations that were parsed when the split was listed, if any."""
+        """Return a hash of a split's annotations, or "" if the format does not pre-parse them."""
         return ""
 
     def unlabelled_images(self) -> tuple[Iterable[str], Unlabelled]:
-        """Return the images that have no annotation, and how they are treated."""
+        """Return the images without annotations, and whether they are skipped or all background."""
         return (), "skip"
 
     @cached_property
     def store(self) -> Folder:
-        """The files under the root."""
+        """The dataset's root folder, as an object that lists and reads the files in it."""
         return self._store()
 
     def labels(self) -> LabelScheme:
@@ -122,7 +135,11 @@ class AnnotatedData(UserDataSet):
         return AnnotatedSource(reading, self, samples, split), list(samples.faults)
 
     def class_numbers(self, labels: LabelScheme) -> dict[str, int]:
-        """Map each label to its class by name, so that a checkpoint's order fits a later export."""
+        """Map each label name in the annotations to its class index in `labels`.
+
+        Matching by name lets a checkpoint work on a later export that orders its labels
+        differently.
+        """
         known = dict.fromkeys(IGNORED_LABELS, labels.ignore_label)
         known |= {name: number for number, name in enumerate(labels.names)}
         other = {"background": 0, "ignore": labels.ignore_label}.get(self.others)
@@ -182,7 +199,7 @@ class AnnotatedData(UserDataSet):
 
 
 class AnnotatedSource(FileSource):
-    """One split of an annotated dataset."""
+    """The samples of one split, whose masks are rasterised from annotations when they are read."""
 
     def __init__(self, reading: Reading, data: AnnotatedData, samples: Samples, split: str) -> None:
         super().__init__(reading, [Column(data.store, samples.images)])
@@ -213,7 +230,7 @@ class AnnotatedSource(FileSource):
         return super().digest() + self._settings_hash.hex() + self._data.content_hash(self._split)
 
     def annotation(self, index: int) -> Blob:
-        """Return the bytes that a sample's mask is drawn from."""
+        """Return the raw annotation bytes from which a sample's mask is rasterised."""
         return self._data.read_annotation(self.name(index), self._samples.references[index])
 
     def stored(self, index: int) -> Stored:
@@ -231,17 +248,17 @@ class AnnotatedSource(FileSource):
 
 
 class Region(NamedTuple):
-    """One object: its class number, and the flat positions of its pixels."""
+    """One annotated object: its class index, and its pixels' indices in the flattened mask."""
 
     number: int
     pixels: Array
     is_underneath: bool = False
-    """Whether it is drawn below all other objects, whatever its size, as a COCO crowd is."""
+    """Whether the object is drawn below all others whatever its size, like a COCO crowd region."""
 
 
 @dataclass(frozen=True)
 class Canvas:
-    """One image's annotation and size, and the helpers that a format draws its mask with."""
+    """The annotation, image size and classes needed to rasterise one mask, with drawing helpers."""
 
     annotation: Blob
     size: Size
@@ -254,7 +271,7 @@ class Canvas:
         return self.reading.labels.ignore_label
 
     def number(self, label: str) -> int:
-        """Return the class number of a label."""
+        """Return the class index for a label name. Raise DataError if the label is not a class."""
         if label not in self.numbers:
             fix = (
                 "Map it to a class with dataset.label_map, or drop all such labels with "
@@ -265,7 +282,11 @@ class Canvas:
         return self.numbers[label]
 
     def box_number(self, number: int, boxes: Boxes) -> int:
-        """Return the mask value of an object of class `number` that has a box but no outline."""
+        """Return the mask value with which to fill an object that has only a bounding box.
+
+        `boxes` decides: "fill" returns the class index `number`, "ignore" returns the ignore label,
+        and "refuse" raises DataError.
+        """
         if boxes == "refuse":
             fix = (
                 "Export polygons, not boxes. Or ignore the pixels inside boxes with "
@@ -276,7 +297,7 @@ class Canvas:
         return number if boxes == "fill" else self.ignore_label
 
     def check_size(self, height: int | None, width: int | None, file: str | None = None) -> None:
-        """Raise DataError if the annotation states a size, and the image has another."""
+        """Raise DataError if an annotation states a height and width that are not the image's."""
         if not (height and width) or (stated := (int(height), int(width))) == self.size:
             return
         fix = "Use the images that were labelled, at the size that they had."
@@ -287,7 +308,10 @@ class Canvas:
         raise DataError.of(Fault("size mismatch", file or self.annotation.name, detail, fix))
 
     def paint(self, regions: Iterable[Region], order: Literal["C", "F"] = "C") -> Array:
-        """Return a mask with the smaller region on top. With `order="F"`, pixels run by column."""
+        """Draw the regions into a new mask of class indices. Smaller regions cover larger ones.
+
+        `order` says whether the regions' pixel indices are row-major ("C") or column-major ("F").
+        """
         mask = np.zeros(self.size[0] * self.size[1], self.reading.labels.dtype)
         for region in sorted(regions, key=lambda r: (r.is_underneath, len(r.pixels)), reverse=True):
             mask[region.pixels] = region.number
@@ -295,7 +319,7 @@ class Canvas:
 
 
 def _decoded_size(image: Blob, reading: Reading) -> Size:
-    """Return the height and width that an image decodes to, from its header if possible."""
+    """Return an image's height and width after decoding, reading only its header if possible."""
     decoder = reading.decoder
     if (size := image.large_size()) and size[0] * size[1] <= decoder.max_pixels:
         return size
@@ -316,7 +340,7 @@ def faulty_annotation(file: str, detail: str) -> DataError:
 
 
 def points_of(numbers: object) -> Array:
-    """Return coordinates as an (N, 2) array of x and y."""
+    """Convert a flat or nested list of coordinates to an (N, 2) array of x and y."""
     flat = np.asarray(numbers, np.float64).ravel()
     if len(flat) % 2 or not (np.abs(flat) < LARGEST_COORDINATE).all():
         raise ValueError("has a shape whose coordinates are not pairs of x and y near the image")
@@ -324,10 +348,10 @@ def points_of(numbers: object) -> Array:
 
 
 def pixels_of_runs(starts: Array, lengths: Array) -> Array:
-    """Return the flat position of every pixel of a run-length encoding."""
+    """Expand the runs of a run-length encoded mask into the flat indices of all their pixels."""
     return np.repeat(starts + lengths - lengths.cumsum(), lengths) + np.arange(lengths.sum())
 
 
 def in_natural_order(labels: Iterable[str]) -> list[str]:
-    """Return the distinct labels: numbers by value, then names alphabetically."""
+    """Return the distinct labels, sorted: numbers first by value, then names alphabetically."""
     return sorted(set(labels), key=lambda x: (int(x) if x.isdecimal() else float("inf"), x))

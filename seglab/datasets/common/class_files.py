@@ -1,4 +1,4 @@
-"""Read colour tables and class files, in which labelling tools name the values of their masks."""
+"""Read the files in which labelling tools give the class name of each mask colour or value."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -10,7 +10,7 @@ from seglab.labels import Colour
 from seglab.sources.storage import Store
 
 ColourSpec = tuple[int, int, int] | str
-"""`[r, g, b]` or `#rrggbb`."""
+"""A colour as the config writes it: `[r, g, b]` or `#rrggbb`."""
 
 Row = tuple[str, Colour]
 """A class name and its colour."""
@@ -20,7 +20,7 @@ HEX = re.compile(r"#?([0-9a-fA-F]{6})")
 TRIPLE = re.compile(r"(?:rgb)?[(\[]?\s*(\d{1,3})[\s,;]+(\d{1,3})[\s,;]+(\d{1,3})\s*[)\]]?")
 BRACKETED = re.compile(r"(?<![\"\w])(?:rgb)?[(\[][\d\s,;]+[)\]]")
 LIKE_A_COLOUR = re.compile(rf"\d\D+\d|\d{{5}}|#\w|[{SEPARATORS}] *\d+ *([{SEPARATORS}]|$)")
-"""Matches in a faulty row, but not in a title such as `Table 1`."""
+"""Matches a line that looks like a malformed colour row, but not a caption such as `Table 1`."""
 CVAT_ROW = re.compile(r'"?(.+?):\s*(\d+(?:["\s]*[,;\t]["\s]*\d+){2})\s*:[^:]*(?::[^:]*)?')
 FORMAT_HINT = "Write a header such as name,r,g,b and one class a row, with values of 0..255."
 TITLE_HINT = "If the line is a title, start it with '# '."
@@ -42,7 +42,7 @@ class _ColourTable(Table):
 
 
 def read_colour_table(path: Path) -> list[Row]:
-    """Return names and colours in the order of the rows, or of an id column if there is one."""
+    """Read (class name, RGB colour) pairs from a file, in row order or sorted by its id column."""
     records = dict(read_records(path))
     if any(map(CVAT_ROW.fullmatch, records.values())):
         return _read_cvat_labelmap(path)
@@ -53,7 +53,7 @@ def read_colour_table(path: Path) -> list[Row]:
     for line, cells in table:
         if row := _colour_row(cells, table.titles, len(rows)):
             rows.append(row)
-        # A faulty first row that was skipped as a title would shift every class number.
+        # A faulty first row that was skipped as a title would shift every class index.
         elif rows or table.titles or LIKE_A_COLOUR.search(records[line]):
             problem = f"'{records[line]}' is not one colour."
             raise table.error(line, f"{problem} {FORMAT_HINT} {TITLE_HINT}")
@@ -63,7 +63,7 @@ def read_colour_table(path: Path) -> list[Row]:
 
 
 def _read_cvat_labelmap(path: Path) -> list[Row]:
-    """Read CVAT's lines of `name:r,g,b:parts:actions`."""
+    """Read (class name, RGB colour) pairs from CVAT's lines of `name:r,g,b:parts:actions`."""
     rows = []
     for line, text in read_records(path):
         match = CVAT_ROW.fullmatch(text)
@@ -76,7 +76,7 @@ def _read_cvat_labelmap(path: Path) -> list[Row]:
 
 
 def _colour_columns(titles: Sequence[str]) -> list[int]:
-    """Return the three columns or the one column that a header names as the colour, or none."""
+    """Return the indices of a header's colour columns: three for r, g and b, just one, or none."""
     channels = [i for c in ("red", "green", "blue") if (i := find_column(titles, c)) is not None]
     if len(channels) == 3:
         return channels
@@ -86,7 +86,7 @@ def _colour_columns(titles: Sequence[str]) -> list[int]:
 
 
 def _colour_row(cells: list[str], titles: list[str], position: int) -> tuple[int, Row] | None:
-    """Return the sort key, name and colour of a row, or None if it is not clearly one colour."""
+    """Parse a colour table's row into (sort key, (class name, colour)), or None if unclear."""
     columns = _colour_columns(titles)
     if not columns:
         numbers = [i for i, cell in enumerate(cells) if whole_number(cell) is not None]
@@ -105,7 +105,7 @@ def _colour_row(cells: list[str], titles: list[str], position: int) -> tuple[int
 
 
 def _colour_in(cells: Sequence[str]) -> Colour | None:
-    """Parse a colour that is written in one cell, or in three."""
+    """Parse an RGB colour from one cell (hex or `r,g,b`) or three cells. Return None if invalid."""
     if len(cells) == 1:
         if match := HEX.fullmatch(cells[0]):
             cells = [str(value) for value in bytes.fromhex(match[1])]
@@ -123,7 +123,11 @@ def read_names(path: Path) -> list[str]:
 
 
 def read_classes(path: Path) -> dict[int, str]:
-    """Return the name of each pixel value, from a table like Roboflow's or a list of names."""
+    """Read a file that maps mask pixel values to class names.
+
+    It is either a table with the header `Pixel Value,Class`, as Roboflow exports, or a text file
+    with one name per line, for the values 0, 1, 2 and so on.
+    """
     table = Table(path, _value_and_name_columns)
     if not (columns := _value_and_name_columns(table.titles)):
         lines = read_names(path)
@@ -148,7 +152,10 @@ def _value_and_name_columns(titles: Sequence[str]) -> tuple[int, int] | None:
 
 
 def renumbered_masks(store: Store, masks: Iterable[str]) -> list[Fault]:
-    """Return a fault if the masks are labelme exports whose folders number classes differently."""
+    """Report an error if the same mask value means different classes in different labelme exports.
+
+    labelme exports a folder per image, and each folder's `label_names.txt` has its own numbering.
+    """
     meanings: dict[int, str] = {}
     fix = "Read them by name: use dataset=labelme, with dataset.root alone."
     for mask in masks:

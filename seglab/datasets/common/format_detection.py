@@ -1,7 +1,8 @@
-"""What a format's `detect` function receives, and what it yields.
+"""The input and output types of the `detect` functions, which guess a dataset's format.
 
-A reader parses what its options name, and raises `DataError` if it cannot. All guessing is done by
-`detect(folder: DataFolder) -> Iterator[Candidate]`, which yields the likeliest candidate first.
+A dataset class reads only what its options specify, and raises `DataError` if it cannot. All
+guessing is done by each format's `detect(folder: DataFolder) -> Iterator[Candidate]`, which yields
+the likeliest guess first.
 """
 
 import posixpath
@@ -17,7 +18,10 @@ from seglab.sources.user_dataset import UserDataSet
 
 
 class DataFolder:
-    """The root folder of a dataset that cannot be read with the options that the user gave."""
+    """A dataset's root folder and its file listing, which are inspected to detect the format.
+
+    `given` is the dataset as the user configured it, which could not be read with those options.
+    """
 
     def __init__(self, given: UserDataSet) -> None:
         self.given = given
@@ -31,28 +35,31 @@ class DataFolder:
 
 @dataclass(frozen=True)
 class Candidate:
-    """One way in which a folder could be read."""
+    """A guess at a folder's dataset format, with the `dataset.*` options that would read it."""
 
     description: str
-    """Completes the sentence "The folder holds ..."."""
+    """The format in words for the user. It must complete the sentence "The folder holds ..."."""
     group: str
-    """The value of `dataset=`."""
+    """The name that selects this format on the command line, such as "coco" in `dataset=coco`."""
     reader: type[DataSet]
     options: Mapping[str, object] = field(default_factory=dict)
     """The `dataset.*` options that the user must add."""
     preset: Mapping[str, object] = field(default_factory=dict)
-    """Options that the group's YAML file sets, and that are needed to find the files."""
+    """Options that are needed to find the files, but that the format's YAML config already sets."""
     note: str = ""
-    """Printed below the overrides."""
+    """Extra advice for the user, printed below the suggested command-line overrides."""
     needs_user: bool = False
-    """True if only the user can decide or repair something. `note` then says what to do."""
+    """True if the user must choose or fix something before the data can be read. See `note`."""
 
     def dataset(self, given: DataSet) -> DataSet:
-        """Build the reader from these options and those of `given` that it also takes."""
+        """Build a dataset in the guessed format, keeping the user's options from `given`.
+
+        Options that the guessed format does not accept are dropped.
+        """
         return self.reader(**{**self._inherited(given), **self.options})
 
     def overrides(self, given: DataSet) -> list[str]:
-        """Return what must be appended to the command line that produced `given`."""
+        """Return the command-line overrides that switch the dataset `given` to this format."""
         same_group = self.reader is type(given) and not self.preset
         current = self._inherited(given)
         return [f"dataset={self.group}"] * (not same_group) + [
@@ -62,7 +69,11 @@ class Candidate:
         ]
 
     def _inherited(self, given: DataSet) -> dict[str, Any]:
-        """Return the reader's options once `dataset=GROUP` is appended to the user's command."""
+        """Return the options that the dataset would have if the user switched only its format.
+
+        These are the format's defaults, then `preset`, then the options that the user set in
+        `given`.
+        """
         defaults, unset = _options_of(self.reader()), _options_of(type(given)())
         typed = {k: v for k, v in _options_of(given).items() if k in defaults and v != unset[k]}
         return {**defaults, **self.preset, **typed}
@@ -74,7 +85,7 @@ def _options_of(dataset: DataSet) -> dict[str, Any]:
 
 
 def near_top(store: Folder, suffixes: tuple[str, ...]) -> Iterator[list[str]]:
-    """Yield three lists of the files with these suffixes: in the root, one level down, and two."""
+    """Yield three lists of files with these extensions: in the root folder, 1 and 2 levels down."""
     for depth in ("", "*/", "*/*/"):
         folders = store.matches(depth) if depth else ["."]
         yield [

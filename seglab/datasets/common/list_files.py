@@ -1,4 +1,4 @@
-"""Read list files, which name an image on each line, with its mask or its class."""
+"""Read text or CSV files that list one image per line, optionally with its mask or its class."""
 
 import itertools
 import re
@@ -26,12 +26,12 @@ BAD_LINE = "bad list line"
 YES, NO = ("true", "1", "1.0", "yes", "y", "t"), ("false", "0", "0.0", "no", "n", "f")
 SPLIT_ROLES = ("split", "split flag")
 GROUP_ROLES = ("group", "patient", "subject", "scene", "video")
-"""The widest group comes first, since a patient may have several videos."""
+"""Kinds of column that group related images, broadest first: a patient may have several videos."""
 KNOWN_ROLES = ("any id", "label", *SPLIT_ROLES, *GROUP_ROLES)
 MOST_HEADINGS = 4
 _SUFFIX = "|".join(map(re.escape, IMAGE_SUFFIXES))
 END_OF_NAME = re.compile(rf"(?:{_SUFFIX})[\"']?(?: *([{SEPARATORS}])|\s+|$)", re.IGNORECASE)
-"""The suffix of an image's name. Its group is the separator that follows, if one does."""
+"""Matches the extension that ends an image's file name. Group 1 is any separator after it."""
 LIKE_A_ROW = re.compile(
     r"\S+\s+\d+\s*|\S*/\S*[\s,;]+\S+\s*|.*\.(?i:nii|gz|np[yz]|svs|psd|raw|mat|h5|nrrd|mh[ad])\b.+"
 )
@@ -40,13 +40,16 @@ RAGGED_FIX = "Give each row one cell for each title, and quote cells that contai
 
 
 class SplitColumn(NamedTuple):
-    """A column of split names, or of true and false under a title such as `is_valid`."""
+    """The table column that assigns each row to train, val or test.
+
+    It holds either split names, or true/false values under a title such as `is_valid`.
+    """
 
     position: int
     title: str
 
     def meanings(self, values: Iterable[str]) -> dict[str, str]:
-        """Map each value to the split that it stands for. Unknown values are left out."""
+        """Map each cell value to "train", "val" or "test". Unrecognised values are left out."""
         if not has_role(self.title, "split flag"):
             return splits_of_values(values)
         if_true = re.findall("train|val|test", self.title.lower())[0]
@@ -56,16 +59,17 @@ class SplitColumn(NamedTuple):
 
     @property
     def fix(self) -> str:
-        """The advice for a value that is not a split."""
+        """The advice shown to the user when a cell in this column is not a valid split."""
         wanted = "true or false" if has_role(self.title, "split flag") else "train, val or test"
         return f"Write {wanted} there. If the column does not hold splits, give it another title."
 
 
 class ListFile(Table):
-    """A table of images, in which spaces may also separate cells and the header is optional.
+    """A text or CSV file with one image per line. It may be space-separated and have no header.
 
-    The split column and the group columns are `reserved`: their titles and cells are returned
-    empty, so that they are never taken for an image, a mask or a class.
+    The columns that give a row's split or its group (such as a patient) are `reserved`. Their
+    titles and cells are returned empty, so that they are never mistaken for an image, a mask or a
+    class.
 
     `has_classes` means that a line holds one image and its labels, not an image and its mask.
     `label_columns` is the value of `dataset.label_column`. Those columns are never reserved.
@@ -78,7 +82,7 @@ class ListFile(Table):
         top = self.first_records()
         self._has_classes = has_classes
         self.names_images = any(map(END_OF_NAME.search, top))
-        """False if the list has only stems or ids, without a file suffix."""
+        """Whether images are listed with their file extension, and not as bare stems or ids."""
         if self.names_images:
             self.headings = list(itertools.takewhile(_is_heading, top))
         else:
@@ -108,7 +112,10 @@ class ListFile(Table):
         self._reserve_columns(["label" if t.lower() in labels else t for t in self.titles], rows)
 
     def _find_separator(self, header: str, records: list[str]) -> str | None:
-        """Return the separator, or None for spaces. A comma may also be part of a file name."""
+        """Detect the character that separates the columns. Return None if it is whitespace.
+
+        A comma alone is not proof, since it may be part of a file name.
+        """
         marks = [end[1] for text in records for end in END_OF_NAME.finditer(text) if end[1]]
         last = records[-1].strip() if records else ""
         if marks or separator_of(header):
@@ -132,7 +139,7 @@ class ListFile(Table):
         self.titles = self._without_reserved(self.titles)
 
     def _find_split_column(self, titles: list[str], rows: list[list[str]]) -> SplitColumn | None:
-        """Find the split column by its title, or else by the values in the first rows."""
+        """Find the column that says train, val or test, by its title or else its first values."""
         width = max(len(titles), min(map(len, rows), default=0))
         columns = [SplitColumn(i, cell_at(titles, i)) for i in range(width)]
 
@@ -155,12 +162,12 @@ class ListFile(Table):
 
     @property
     def splits(self) -> set[str]:
-        """The splits that the split column names. Empty if there is no such column."""
+        """The splits (train, val, test) that occur in the file's split column, or an empty set."""
         return set(self._split_of_value.values())
 
     @property
     def stem_column(self) -> int:
-        """The column of a list of stems that names the images."""
+        """The index of the column that names the images, if they are listed without extensions."""
         # An untitled first column may hold row numbers, which would be taken for stems.
         titled = [i for i, title in enumerate(self.titles) if title]
         named = [i for i in titled if STEM_TITLE.match(self.titles[i])]
@@ -169,9 +176,10 @@ class ListFile(Table):
     def entries(
         self, split: str | None, faults: list[Fault]
     ) -> Iterator[tuple[int, list[str], str]]:
-        """Yield the line number, cells and group of a split's rows. Bad rows go to `faults`.
+        """Yield (line number, cells, group) for each row of `split`. A group is e.g. a patient id.
 
-        All rows are used if `split` is None, or if it is val or test and no row names it.
+        Malformed rows are reported in `faults`. All rows are yielded if `split` is None, or if it
+        is val or test and no row is assigned to it.
         """
         column = self._split_column if split == "train" or split in self.splits else None
         width = len(self.titles) if self.reserved or self.has_groups else 0
@@ -195,7 +203,7 @@ class ListFile(Table):
             yield line, self._without_reserved(row), group
 
     def fault(self, line: int, detail: str, fix: str, kind: str = BAD_LINE) -> Fault:
-        """Return a fault that names the file and a line."""
+        """Return a `Fault` (a description of a data problem) that points at a line of this file."""
         return Fault(kind, f"{self.path}, line {line}", detail, fix)
 
     def split(self, record: str) -> list[str]:
@@ -214,7 +222,7 @@ class ListFile(Table):
         return [word for cell in cells for word in ([cell] if is_image(cell) else cell.split())]
 
     def _split_after_names(self, record: str) -> list[str]:
-        """Split a line where its file names end, since names and labels may contain spaces."""
+        """Split a line into cells after each image extension, since names may contain spaces."""
         if self._has_classes and not self.names_images:
             return record.strip().split(maxsplit=1)
         ends = list(END_OF_NAME.finditer(record))
@@ -239,19 +247,25 @@ class ListFile(Table):
 
 
 def _known(record: str) -> list[bool]:
-    """Return, for each cell of a line, whether it is a usual column title."""
+    """Return, for each cell of a line, whether it is a recognised column title such as `label`."""
     return [cell[:1].isalpha() and has_role(cell, *KNOWN_ROLES) for cell in split_cells(record)]
 
 
 def _is_heading(record: str) -> bool:
-    """Return whether a top line of a list of files is a caption or header, not a faulty row."""
+    """Return whether a line at the top of a file list is a caption or header, and not a data row.
+
+    A malformed data row must not count as a heading, or it would be skipped without an error.
+    """
     if END_OF_NAME.search(record):
         return False
     return bool(separator_of(record) and _known(record)[0]) or not LIKE_A_ROW.fullmatch(record)
 
 
 def _headings_above_ids(top: list[str], has_classes: bool) -> list[str]:
-    """Return the lines up to the header of a list in which any word could be an image's id."""
+    """Return the header and any lines above it, for a list of image ids without file extensions.
+
+    `top` holds the file's first lines. Return [] if none of them looks like a header.
+    """
     digits = [[bool(re.search(r"\d", cell)) for cell in split_cells(record)] for record in top]
     for at, record in enumerate(top[:MOST_HEADINGS]):
         titles, separator = split_cells(record), separator_of(record)
@@ -269,7 +283,10 @@ def _headings_above_ids(top: list[str], has_classes: bool) -> list[str]:
 
 
 def _header_among(headings: list[str], records: list[str]) -> str:
-    """Return the header. Captions may precede it, and a row of units may follow it."""
+    """Pick the line with the column titles from `headings`, the lines above the data rows.
+
+    The other lines may be captions above the titles, or a row of units below them.
+    """
 
     def rank(heading: str) -> tuple[bool, int]:
         return any(_titles_in(heading, records)[1:]), sum(_known(heading))
@@ -278,7 +295,7 @@ def _header_among(headings: list[str], records: list[str]) -> str:
 
 
 def _titles_in(header: str, records: list[str]) -> list[str]:
-    """Return the column titles in a heading. A caption such as `Training set` has none."""
+    """Split a header line into column titles. Return [] if it is a caption like `Training set`."""
     titles, known = split_cells(header), _known(header)
     if not any(titles[1:]):  # A spreadsheet saves a caption as a row with one filled cell.
         return titles if len(titles) > 1 and has_role(titles[0], "image", "id") else []

@@ -1,4 +1,4 @@
-"""Find on disk the files that a list or table names."""
+"""Resolve the image and mask paths in a text or CSV list to the actual files on disk."""
 
 import os
 import posixpath
@@ -22,10 +22,10 @@ from seglab.sources.storage import Folder, is_image, without_suffix
 
 
 class Locator:
-    """Converts the paths in one column of a list to paths relative to the dataset's root."""
+    """Resolves paths as a list file writes them into paths relative to the dataset's root."""
 
     def __init__(self, store: Folder, bases: Sequence[str]) -> None:
-        """`bases` are the folders that the paths may be relative to, likeliest first."""
+        """`bases` are the folders that the listed paths may be relative to, likeliest first."""
         self._store = store
         self._bases = list(dict.fromkeys(bases))
         self._folders: dict[str, str] = {}
@@ -39,7 +39,10 @@ class Locator:
         return located if located.isascii() else self._spelling_on_disk(located)
 
     def _spelling_on_disk(self, name: str) -> str:
-        """Try both Unicode normal forms, since macOS stores accents as separate code points."""
+        """Return a path in the Unicode normal form (NFC or NFD) under which the file exists.
+
+        The forms can differ because macOS stores accents as separate code points.
+        """
         spellings = (name, normalize("NFC", name), normalize("NFD", name))
         return next((s for s in spellings if os.path.isfile(self._store.describe(s))), name)  # noqa: PTH113
 
@@ -58,13 +61,16 @@ class Locator:
 
 
 class ImageSearch:
-    """Searches the images in `places` (`dataset.images`), or else under the root, by name."""
+    """Looks up image files by name or by the end of their path.
+
+    It searches the folders or globs in `places` (`dataset.images`), or else the dataset's root.
+    """
 
     def __init__(self, store: Folder, places: Sequence[str] = ()) -> None:
         self.store, self.places = store, places
 
     def ending_in(self, cell: str) -> list[str]:
-        """Return the images whose paths end with this path, which may lack its suffix."""
+        """Return the image files whose paths end with `cell`, which may lack the file extension."""
         path = normalize("NFC", cell.replace("\\", "/")).removeprefix("./").lstrip("/")
         found = self._by_stem.get(without_suffix(path.rpartition("/")[2]), [])
         cut = str if is_image(path) else without_suffix
@@ -82,10 +88,14 @@ class ImageSearch:
 
 
 class SearchingLocator:
-    """Finds the images of one split of a class table, from paths, bare names or ids."""
+    """Finds the image file for each path, file name or id in one split of a label table."""
 
     def __init__(self, search: ImageSearch, table: str, split: str, first: Sequence[str]) -> None:
-        """The root is searched only if no image cell in `first`, the first rows, is a path."""
+        """Decide whether the table's image entries are usable paths or must be searched for.
+
+        `first` holds the image entries of the first rows. If one is the path of an existing file,
+        and `dataset.images` is unset, paths are used as they are, without a search.
+        """
         store, beside = search.store, Path(table).parent
         # ImageNet's val.txt has bare names, of images in the val folder beside it.
         folders = splits_of_folders(store.subfolders(str(beside))).get(split, [])
@@ -103,7 +113,7 @@ class SearchingLocator:
                 self._excluded_splits -= {"train"}
 
     def __call__(self, cell: str) -> list[str]:
-        """Return every image that the cell could mean, or else the path that is missing."""
+        """Return every image file that a table cell could mean, or else its expected path."""
         found = self._matches(cell) if self._searches or not is_image(cell) else []
         if not found and self._search.places:
             return [Path(self._search.store.fixed_part(self._search.places[0]), cell).as_posix()]
@@ -123,7 +133,10 @@ class SearchingLocator:
 
 
 def _prefix_of_another_machine(search: ImageSearch, cells: Sequence[str]) -> str:
-    """Return the start to strip from absolute paths, such as Label Studio's, to find the files."""
+    """Return the prefix to strip from another machine's absolute paths so they match local images.
+
+    Label Studio, for example, exports such paths. Return "" if there is no such prefix.
+    """
     paths = [cell.replace("\\", "/") for cell in cells]
     if not paths or not all(re.match("/|[A-Za-z]:/", path) for path in paths):
         return ""
@@ -133,12 +146,15 @@ def _prefix_of_another_machine(search: ImageSearch, cells: Sequence[str]) -> str
 
 
 def _split_of(folders: Sequence[str]) -> str | None:
-    """Return the split of the outermost folder that names one: `train/test_tube` is in train."""
+    """Return the split named by the outermost of these folders: "train" for `train/test_tube`."""
     return next(filter(None, map(split_named_in, folders)), None)
 
 
 def find_missing(columns: Sequence[Column], listed_in: str) -> tuple[Array, list[Fault]]:
-    """Return which rows have all their files, and a fault for each file that is missing."""
+    """Check that listed files exist. Return a boolean per sample, and an error per missing file.
+
+    A sample is true if all its files exist. `listed_in` names the list file for error messages.
+    """
     complete = np.ones(len(columns[0].names), dtype=bool)
     faults = []
     for column in columns:
@@ -150,7 +166,7 @@ def find_missing(columns: Sequence[Column], listed_in: str) -> tuple[Array, list
 
 
 def _not_listed_on_disk(column: Column) -> list[int]:
-    """Return the rows whose names are not in their folder's listing.
+    """Return the indices of the files in `column` that are absent from their directory's listing.
 
     Each folder is listed once, because a `stat` call for every file is slow on a network drive.
     """

@@ -54,7 +54,10 @@ def class_names(classes: int | tuple[str, ...], most: int) -> tuple[str, ...]:
 
 @dataclass(frozen=True, kw_only=True)
 class MaskedData(UserDataSet):
-    """A segmentation dataset with stored masks, whose label scheme comes from its options."""
+    """Base class for segmentation datasets whose masks are stored as images.
+
+    Its options define the classes, and which mask value or colour stands for each class.
+    """
 
     scheme: str = "custom"
     classes: Classes = None
@@ -83,7 +86,7 @@ class MaskedData(UserDataSet):
             self._declared_scheme()
 
     def _exclusive_options(self) -> dict[str, object]:
-        """Return the options that define what mask values mean. At most one may be set."""
+        """Return the mutually exclusive options that define how mask values map to classes."""
         return {
             "colours": self.colours,
             "class_file": self.class_file,
@@ -118,7 +121,7 @@ class MaskedData(UserDataSet):
         return scheme
 
     def _declared_scheme(self) -> LabelScheme:
-        """Return the label scheme that the options alone give, without reading any mask."""
+        """Build the classes and their mask values from the options, without reading any mask."""
         if self.colours:
             return self._colour_scheme(self._colour_rows())
         if self.class_file:
@@ -193,7 +196,11 @@ class MaskedData(UserDataSet):
         return replace(scheme, stored_colours=table)
 
     def _classes_among(self, listed: list[str], key: str) -> tuple[str, ...]:
-        """Return a table's names without the ignored ones, in the order of `classes` if given."""
+        """Return the class names: those `listed` in a colour or class file, minus the ignored ones.
+
+        They follow the order of `dataset.classes` if that gives names. `key` is the option that
+        supplied `listed`, for error messages.
+        """
         chosen = self.classes if isinstance(self.classes, tuple) else ()
         ignored = self.ignore_classes
         if ignored is None:
@@ -210,7 +217,11 @@ class MaskedData(UserDataSet):
         return chosen or names
 
     def _binary_values(self) -> tuple[tuple[int, int], ...]:
-        """Decide from the dataset index whether 255 is the foreground of two classes, or void."""
+        """Decide whether 255 in the masks of a two-class dataset means foreground or ignore.
+
+        The decision rests on which values occur in the masks. Return (mask value, class index)
+        pairs, or () if the values need no mapping and 255 is ignored.
+        """
         source = self.listing(next(iter(self.splits()), "train"), NO_CLASSES)[0]
         masks = mask_value_counts(DatasetIndex(source, MetadataCache(self.disk_cache)))
         seen = [values.keys() & {0, 1, 255} for values in masks]
@@ -244,7 +255,11 @@ def _class_number(target: int | str, scheme: LabelScheme) -> int:
 
 
 class ObjectSource(FileSource):
-    """Reads instance masks as binary: every value or colour but 0 and `ignored` is class 1."""
+    """Samples whose instance masks are converted to binary foreground/background masks.
+
+    0 stays background, and negative values and `ignored` become the ignore label. Any other value
+    or colour becomes class 1.
+    """
 
     def __init__(self, files: FileSource, ignored: int | None) -> None:
         super().__init__(files.reading, files.columns, groups=files.groups)

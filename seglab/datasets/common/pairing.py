@@ -1,4 +1,4 @@
-"""Finds the folders of each split, and pairs images with their masks by name or by a list file."""
+"""Find the folders of each split, and pair images with their masks by name or by a list file."""
 
 import glob
 import itertools
@@ -35,30 +35,39 @@ PAIRING_FIX = (
 MASK_WORDS = re.compile(r"mask|label|annot|segmentation|\bgt", re.IGNORECASE)
 IMAGE_WORDS = re.compile(r"image|img|input|rgb|\.jpe?g$", re.IGNORECASE)
 NUMBER_COLUMNS = re.compile(r"( +\d+){2,}$")
-"""Oxford-IIIT Pet's lists have numbers after each stem. A single number may be part of a name."""
+"""Matches the numbers that follow each image's stem in lists such as Oxford-IIIT Pet's.
+
+It needs at least two numbers, since a single one may be part of the image's name.
+"""
 SPELL_OUT_FIX = "add the rest of the name to dataset.images and dataset.masks, as in '{split}2017'"
 
 Places = dict[str, str]
-"""Folders or globs, by their split or by the part of their name that gives the split."""
+"""Maps a split, or its spelling in a folder name (such as `val2017`), to a folder or glob."""
 
 
 @dataclass(frozen=True)
 class SplitFolders:
-    """Finds each split's files from one folder or glob, such as `images` or `{split}/*.jpg`."""
+    """Expands a path template such as `images` or `{split}/*.jpg` into one path for each split."""
 
     store: Folder
     template: str
     is_listed: bool = False
-    """True if list files choose the samples. Then `train2017` is not taken for a split."""
+    """True if text files list each split's samples.
+
+    Only standard folder names such as `train` then count as splits, and `train2017` does not.
+    """
 
     def strays(self) -> list[str]:
-        """Return the images that the template matches, but that are in no split's folder."""
+        """Return the images that match the path template but lie outside every split's folder."""
         if PLACEHOLDER in self.template or self.store.fixed_part(self.template) == ".":
             return []
         return self._outside(list(self.places.values())) if self.places else []
 
     def refuse_deeper_splits(self, names: Iterable[str]) -> None:
-        """Raise DataError if split folders are nested too deep, since val would be trained on."""
+        """Raise DataError if the file paths `names` have split folders too deep to be detected.
+
+        Otherwise the validation or test images would silently be used for training.
+        """
         inside = defaultdict(set)
         for folder in map(Path, {name.rpartition("/")[0] for name in names}):
             for each in (folder, *folder.parents):
@@ -89,7 +98,7 @@ class SplitFolders:
         return [name for name in names if name not in placed]
 
     def _variants(self) -> list[str]:
-        """Return each template that results from inserting `{split}`, or writing it for a `*`."""
+        """Return the path templates to try, each with `{split}` inserted or replacing a `*`."""
         if PLACEHOLDER in self.template:
             return [self.template]
         parts = Path(self.template).parts
@@ -100,7 +109,10 @@ class SplitFolders:
         return [text for variant in variants if PLACEHOLDER in (text := Path(*variant).as_posix())]
 
     def _places_of(self, variant: str) -> Places:
-        """Fill in `{split}` with a standard name such as `val`, or else one such as `val2017`."""
+        """Return each split's existing folder or glob, by filling in `{split}` in a path template.
+
+        A standard name such as `val` is preferred to a longer one such as `val2017`.
+        """
         standard = {s: p for s in SPLIT_FOLDERS if (p := self.store.split_folder(variant, s))}
         if self.is_listed and PLACEHOLDER not in self.template:
             return standard
@@ -121,16 +133,16 @@ class SplitFolders:
         return self._one_of_each(found) | standard
 
     def _places_named_with_kind(self) -> Places:
-        """Find `train_images` or `images_train`, where the folder `images` does not exist."""
+        """Find split folders named like `train_images` or `images_train`, if `images` is absent."""
         parts = Path(self.template).parts
         at = len(Path(self.store.fixed_part(self.template)).parts)
         kind = re.escape(parts[at].removesuffix("s"))
         return self._one_of_each(self._matching_folders(parts, at, f"(?i)(.*){kind}s?(.*)"))
 
     def _matching_folders(self, parts: tuple[str, ...], at: int, pattern: str) -> dict[str, Places]:
-        """Return, by split, the existing folders that could replace the path component `at`.
+        """Return, for each split, the existing paths that differ from `parts` in component `at`.
 
-        The groups of `pattern` capture the part of a folder's name that may name a split.
+        That component must match the regex `pattern`, whose groups capture the split's name.
         """
         parents = self.store.matches(Path(*parts[:at]).as_posix())
         folders = {
@@ -160,18 +172,22 @@ class SplitFolders:
 
 @dataclass(frozen=True)
 class FileSet:
-    """The files of one kind, such as the masks. Files of two kinds pair up if their keys match."""
+    """All the files of one kind, such as the images or the masks, ready for pairing by name.
+
+    An image and a mask pair up if they have the same key: the path below `base`, without the
+    extension and `suffix`.
+    """
 
     kind: str
     store: Store
     base: str
     names: Sequence[str]
     suffix: str | None = None
-    """The text after the shared stem, such as `_L`. If None, `align` infers it."""
+    """The ending, such as `_L`, to remove from file stems before pairing. None means infer it."""
     flat: bool = False
-    """Whether the keys leave out all subfolders."""
+    """Whether files are paired by file name alone, ignoring their subfolders."""
     skipped_folders: frozenset[str] = frozenset()
-    """Subfolders that the keys always leave out, such as `masks` for the glob `*/masks/*.png`."""
+    """Subfolder names that are ignored in pairing, such as `masks` for the glob `*/masks/*.png`."""
 
     @cached_property
     def stems(self) -> list[str]:
@@ -189,12 +205,12 @@ class FileSet:
 
     @cached_property
     def keys(self) -> list[str]:
-        """Each file's stem, without `suffix`."""
+        """Each file's name for pairing: its path below `base`, without extension or `suffix`."""
         return [s.removesuffix(self.suffix) for s in self.stems] if self.suffix else self.stems
 
     @cached_property
     def by_key(self) -> dict[str, list[str]]:
-        """The files that have each key. Several files with one key are ambiguous."""
+        """The file paths, grouped by pairing key. A key with several files is ambiguous."""
         groups = defaultdict(list)
         for key, name in zip(self.keys, self.names, strict=True):
             groups[key].append(name)
@@ -202,7 +218,11 @@ class FileSet:
 
 
 def align(images: FileSet, partners: Sequence[FileSet]) -> list[FileSet]:
-    """Infer the suffixes that were not given, and whether subfolders are part of the keys."""
+    """Infer how image names correspond to the names in `partners` (masks and extra inputs).
+
+    Return all the file sets, images first, updated with any inferred name suffix (such as `_mask`)
+    and with whether subfolders must match.
+    """
     images, first = _best_match(images, partners[0])
     fixed = replace(images, suffix=images.suffix or "")
     return [images, first, *(_best_match(fixed, files)[1] for files in partners[1:])]
@@ -211,9 +231,11 @@ def align(images: FileSet, partners: Sequence[FileSet]) -> list[FileSet]:
 def pair(
     sets: Sequence[FileSet], fix: str = PAIRING_FIX, keys: Iterable[str] | None = None
 ) -> tuple[list[Column], list[Fault]]:
-    """Return a column of paired files for each kind, and a fault for each key that does not pair.
+    """Pair files by name across `sets`, such as the images and the masks.
 
-    `fix` is the advice for a file without a partner. If `keys` is given, only those are paired.
+    Return an aligned list of files for each set, and an error for each name that is unpaired or
+    ambiguous. `fix` is the advice shown for an unpaired file. If `keys` is given, only the files
+    with those names are paired.
     """
     first = sets[0].keys
     if keys is None and all(files.keys == first for files in sets) and len({*first}) == len(first):
@@ -246,7 +268,10 @@ def _fault(sets: Sequence[FileSet], found: Sequence[list[str]], fix: str) -> Fau
 
 
 def _best_match(images: FileSet, partner: FileSet) -> tuple[FileSet, FileSet]:
-    """Return both file sets with the shortest suffixes that make the most keys match."""
+    """Infer the name suffixes, such as `_mask`, whose removal pairs the most images with `partner`.
+
+    Return both file sets with those suffixes set. In a tie, the shortest suffixes win.
+    """
 
     def agreement(sets: tuple[FileSet, FileSet]) -> int:
         return len({*sets[0].keys}.intersection(sets[1].keys))
@@ -260,7 +285,7 @@ def _best_match(images: FileSet, partner: FileSet) -> tuple[FileSet, FileSet]:
 
 
 def _variants(files: FileSet, flat: bool) -> list[FileSet]:
-    """Return a copy of the file set for each suffix that most of its stems end with."""
+    """Return a copy of `files` for each name suffix, such as `_mask`, that most of them share."""
     if files.suffix is not None or not files.stems:
         return [replace(files, flat=flat or files.flat)]
     endings = sorted(stem[::-1] for stem in files.stems)
@@ -281,9 +306,10 @@ def lists_paths(listing: ListFile) -> bool:
 def pair_listed_paths(
     listings: Sequence[ListFile], split: str, store: Folder, folders: list[str], reading: Reading
 ) -> tuple[FileSource, list[Fault]]:
-    """Read a split from lists that give the path of every file.
+    """Load a split's samples from list files whose lines give the paths of both image and mask.
 
-    `folders` has the usual folder of each kind of file, which its paths may be relative to.
+    `folders` holds the configured folder of the images, the masks and each extra input. The listed
+    paths may be relative to these. Return the samples and the problems found.
     """
     columns, groups, faults = [Column(store, Names()) for _ in folders], Names(), list[Fault]()
     wanted = "an image and its mask" + " and its extra maps" * (len(columns) > 2)
@@ -309,7 +335,7 @@ def pair_listed_paths(
 
 
 def _is_mask_first(listing: ListFile) -> bool:
-    """Return whether the mask's column comes first, by the header or else the first row's paths."""
+    """Guess from its header or first row whether a list file puts the mask before the image."""
     first_row = next((row for _, row in listing), [])
     for titles in (listing.titles, filter(is_image, first_row)):
         kinds = [(bool(MASK_WORDS.search(t)), bool(IMAGE_WORDS.search(t))) for t in titles]
@@ -321,7 +347,10 @@ def _is_mask_first(listing: ListFile) -> bool:
 def pair_listed_stems(
     listings: Sequence[ListFile], split: str, sets: Sequence[FileSet], reading: Reading
 ) -> tuple[FileSource, list[Fault]]:
-    """Read a split from lists that name only the images, by stem, file name or path."""
+    """Load a split's samples from list files that name only the images, pairing masks by name.
+
+    An image may be listed by stem, file name or path. Return the samples and the problems found.
+    """
     images, keys, group_of, faults = sets[0], [], {}, list[Fault]()
     fix = "Fix the line, or check dataset.images."
     for listing in listings:
