@@ -1,1 +1,1 @@
-"""What every other package uses: samples, errors, the file writer and the console."""
+"""Basics for all of seglab: sample types, errors, atomic file writes and terminal output."""

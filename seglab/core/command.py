@@ -18,28 +18,32 @@ AGREED = ".agreed.json"
 
 @dataclass(frozen=True)
 class CommandContext:
-    """The facts about a command that are not in its config."""
+    """How a seglab command was started: its arguments, its start time and any Hydra sweep."""
 
     words: Sequence[str] = ()
-    """The command line that starts the command again."""
+    """The command line, as a list of arguments, that would run this command again."""
     overrides: Mapping[str, str] = field(default_factory=dict)
-    """The overrides by key, which identify a repeat of a run that began in format 1."""
+    """The command line's `key=value` overrides, by key.
+
+    A run saved in the old checkpoint format 1 resumes only if these match its original overrides.
+    """
     began: float = field(default_factory=time.time)
     sweep: Path | None = None
-    """The sweep's folder, if the command is one of its jobs."""
+    """The output folder of the Hydra sweep (multirun) that this job is in, or None."""
     swept: Sequence[str] = ()
-    """The keys that take several values in the sweep."""
+    """The config keys that the Hydra sweep varies between its jobs."""
 
     @classmethod
     def of(cls, words: Sequence[str]) -> CommandContext:
-        """Return the context of a command that starts now, outside any sweep."""
+        """Return the context for this command line, started now and not in a Hydra sweep."""
         return cls(tuple(words), typed_values(words))
 
     def agreed(self, topic: Any, proposal: Any = None) -> Any:
-        """Return the first value that any job of the sweep proposed for a topic, or None.
+        """Make all jobs of a Hydra sweep use one value, such as a step count or statistics.
 
-        This is how jobs share dataset statistics and step counts. Outside a sweep, the result is
-        the proposal itself.
+        The first `proposal` for a `topic` is saved in the sweep's folder, and every job gets that
+        value back. The result is None until a job has proposed one. Outside a sweep, `proposal`
+        itself is returned.
         """
         if self.sweep is None:
             return proposal
@@ -54,6 +58,6 @@ class CommandContext:
 
 
 def typed_values(words: Iterable[str]) -> dict[str, str]:
-    """Return the overrides among a command's words, by key."""
+    """Return the Hydra overrides (`key=value`) among command-line arguments, as a dict."""
     pairs = (word.partition("=") for word in words if "=" in word or word.startswith("~"))
     return {key.lstrip("+~"): "removed" if key.startswith("~") else x for key, _, x in pairs}

@@ -29,7 +29,7 @@ SECONDS_BETWEEN_LINES = 30
 
 
 class ProgressBar:
-    """A progress bar with a note and the remaining time.
+    """A terminal progress bar that also shows a short status text and the remaining time.
 
     When the output is not a terminal, it logs an occasional line instead. Work that finishes
     quickly prints nothing.
@@ -38,7 +38,11 @@ class ProgressBar:
     def __init__(
         self, title: str, total: int, done: int = 0, drawn: bool = True, seconds: float = 0
     ) -> None:
-        """`seconds` is the expected total time. It caps the estimate during a slow start."""
+        """Create the bar. `drawn=False` logs occasional lines instead of drawing it.
+
+        `seconds` is how long the work is expected to take. It caps the remaining time that is
+        shown, which slow first steps would otherwise inflate.
+        """
         self._expected_end = time.monotonic() + seconds
         console = Console()
         # In Jupyter, rich needs ipywidgets to draw a bar, and warns where that is missing.
@@ -95,7 +99,10 @@ def with_progress(items: Iterable[Item], total: int, title: str) -> Iterator[Ite
 
 INTERRUPTED_STATUS = 130
 CONTROL_CODES = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]+")
-"""Unusual spaces and joiners are not matched, so that a printed path can still be copied."""
+"""Matches the control characters that are escaped in terminal output.
+
+Unusual spaces and joiners are not matched, so that a printed path can still be copied.
+"""
 
 
 def _escape_control_codes(lines: str) -> str:
@@ -104,7 +111,7 @@ def _escape_control_codes(lines: str) -> str:
 
 
 def print_line(text: str) -> None:
-    """Print a line. A closed pipe, as after `| head`, is not an error."""
+    """Print a line with control characters escaped. A closed pipe (`| head`) is ignored."""
     try:
         print(_escape_control_codes(text), flush=True)
     except BrokenPipeError:
@@ -135,7 +142,7 @@ class _TerminalHandler(logging.Handler):
 
 @contextmanager
 def logging_to(handler: logging.Handler) -> Iterator[None]:
-    """Send seglab's log messages to this handler too, and close it on exit."""
+    """Attach `handler` to seglab's logger inside this context, then detach and close it."""
     logging.getLogger("seglab").addHandler(handler)
     try:
         yield
@@ -146,7 +153,7 @@ def logging_to(handler: logging.Handler) -> Iterator[None]:
 
 @contextmanager
 def show_messages() -> Iterator[None]:
-    """Print seglab's log messages as plain lines; `SEGLAB_DEBUG=1` adds the debug ones."""
+    """Print seglab's log messages inside this context. `SEGLAB_DEBUG=1` adds debug messages."""
     logger = logging.getLogger("seglab")
     if any(isinstance(handler, _TerminalHandler) for handler in logger.handlers):
         yield

@@ -10,7 +10,7 @@ FAULTS_SHOWN = 5
 
 
 class SeglabError(Exception):
-    """A failure whose message names the cause and the fix."""
+    """The base class of errors that the user can fix. The message names the cause and fix."""
 
 
 class ConfigError(SeglabError, ValueError):
@@ -18,12 +18,15 @@ class ConfigError(SeglabError, ValueError):
 
 
 class Interrupted(SeglabError):
-    """A run was asked to stop, and has saved what it needs to continue."""
+    """Raised when training stops on a signal such as Ctrl-C, after saving a checkpoint."""
 
 
 @dataclass(frozen=True)
 class Fault:
-    """One problem with a dataset file. Reports group faults by `kind` and `fix`."""
+    """One problem with a dataset file, such as a missing mask, and the advice for fixing it.
+
+    Reports list the faults that have the same `kind` and `fix` together.
+    """
 
     kind: str
     file: str
@@ -40,12 +43,12 @@ class DataError(SeglabError):
 
     @property
     def is_unreadable(self) -> bool:
-        """Whether every fault is a damaged file, which `dataset.skip_unreadable` may skip."""
+        """Whether damaged files are the only cause, so `dataset.skip_unreadable` applies."""
         return {fault.kind for fault in self.faults} == {"unreadable"}
 
     @classmethod
     def of(cls, *faults: Fault) -> DataError:
-        """An error that lists the first few faults, then each distinct fix."""
+        """Build an error whose message lists the first few faulty files and how to fix them."""
         shown = faults[:FAULTS_SHOWN]
         lines = [f"{fault.file}: {fault.detail}" for fault in shown]
         if len(faults) > len(shown):
@@ -55,7 +58,7 @@ class DataError(SeglabError):
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
-    """Return a sentence that suggests the closest known name, or lists them all."""
+    """Return a "Did you mean" hint for a mistyped `name`, or else list all `known` names."""
     names = sorted(known)
     nearest = difflib.get_close_matches(name, names, n=1)
     if nearest:

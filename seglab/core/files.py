@@ -73,7 +73,7 @@ def new_folder(parent: Path, prefix: str = "") -> Path:
 
 
 def is_run(folder: Path) -> bool:
-    """Whether this is a run folder that `seglab train` created."""
+    """Whether `folder` is the output folder of a training run, judging by its run.json."""
     try:
         return "attempts" in json.loads((folder / RUN_RECORD).read_bytes())
     except (OSError, ValueError, TypeError):
@@ -81,7 +81,10 @@ def is_run(folder: Path) -> bool:
 
 
 def refuse_output_in_run(output: Path, but: Path | None = None) -> None:
-    """Refuse to write inside a run folder, unless it is the run that contains the file `but`."""
+    """Raise ConfigError if `output` is inside the folder of a training run.
+
+    If `but` is given, the run whose folder contains that file is exempt.
+    """
     real = output.resolve()
     for folder in (real, *real.parents):
         if is_run(folder) and not (but and but.resolve().is_relative_to(folder)):
@@ -89,11 +92,13 @@ def refuse_output_in_run(output: Path, but: Path | None = None) -> None:
 
 
 class OutputFolder:
-    """An output folder, which may also contain the user's own files.
+    """Writes result files into a folder without ever overwriting the user's own files.
 
-    A file is replaced only if seglab wrote it and it is unchanged since. File names are relative,
-    with forward slashes. `of_run` is any file of the run that the results belong to: they may be
-    written into that run's folder, but not into another run's.
+    A manifest in the folder lists the files that seglab wrote. A file is replaced only if it is
+    listed and unchanged. File names are relative, with forward slashes.
+
+    The folder may not be inside a training run's folder. The exception is the run that contains the
+    file `of_run`, such as the checkpoint that produced the results.
     """
 
     def __init__(self, folder: Path, of_run: Path | None = None) -> None:
@@ -103,7 +108,11 @@ class OutputFolder:
         self.folder = folder
 
     def check(self, names: Iterable[str], overwrite: bool = True) -> None:
-        """Raise an error if any of these files exists and may not be replaced."""
+        """Raise ConfigError if writing these files would overwrite one that must be kept.
+
+        Files that seglab did not write, or that were edited since, are always kept. With
+        `overwrite=False`, every existing file is kept.
+        """
         present = [name for name in names if os.path.lexists(self.folder / name)]
         for name in present:
             if self.origin(name) is None:
@@ -118,7 +127,11 @@ class OutputFolder:
             )
 
     def origin(self, name: str) -> str | None:
-        """Return the `origin` recorded with a file, or None if it is missing or changed."""
+        """Return the `origin` string that was passed when this file was written.
+
+        The string identifies the input that the file was made from. The result is None if the file
+        is missing, was edited, or was not written by seglab.
+        """
         path = self.folder / name
         if name not in self._manifest or path.is_symlink() or not path.is_file():
             return None
@@ -126,7 +139,10 @@ class OutputFolder:
 
     @contextmanager
     def writing(self, name: str, origin: str = "") -> Iterator[IO[bytes]]:
-        """Open a file for an atomic write. `origin` identifies the input it was made from."""
+        """Open a file for an atomic write, and list it in the folder's manifest.
+
+        `origin` is any string that identifies the input that the file is made from.
+        """
 
         def record(temporary: Path) -> None:
             self.check([name])  # A user's file may have appeared during the write.
@@ -142,10 +158,10 @@ class OutputFolder:
         return self.folder / name
 
     def adopt(self, name: str, origin: str = "", content: Path | None = None) -> None:
-        """Record in the manifest that seglab wrote this file.
+        """List a file in the folder's manifest as written by seglab, so it may be replaced.
 
-        This happens before the temporary file (`content`) is renamed, so that a kill in between
-        cannot leave an unrecorded file.
+        `content` is a temporary file that is about to be renamed to `name`. Listing it before the
+        rename means that a killed process cannot leave an unlisted file.
         """
         checksum = _checksum(content or self.folder / name)
         with (self.folder / MANIFEST).open("a", encoding="utf-8") as manifest:
@@ -164,7 +180,7 @@ class OutputFolder:
 
     @cached_property
     def _manifest(self) -> dict[str, dict[str, str]]:
-        """For each file name, the recorded checksums and their origins."""
+        """The parsed manifest of written files, as `{file name: {checksum: origin string}}`."""
         entries: dict[str, dict[str, str]] = {}
         with suppress(FileNotFoundError), (self.folder / MANIFEST).open("rb") as manifest:
             for line in manifest:

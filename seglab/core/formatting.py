@@ -10,12 +10,12 @@ PLAIN_TEXT = re.compile(
 
 
 def dataset_override(key: str, value: object) -> str:
-    """Format a dataset option as the override that the user would type."""
+    """Format a dataset option as a command-line override: `dataset.<key>=<value>`."""
     return f"dataset.{key}={override_value(value)}"
 
 
 def override_value(value: object) -> str:
-    """Format a value in Hydra's override grammar. The result still needs shell quoting."""
+    """Format a value as the right side of a Hydra `key=value` override, without shell quotes."""
     if isinstance(value, tuple | list):
         return f"[{','.join(map(override_value, value))}]"
     if isinstance(value, dict):
@@ -43,7 +43,7 @@ def percent(share: float) -> str:
 
 
 def as_list(numbers: Iterable[float]) -> str:
-    """Format numbers as a list in Hydra's override grammar."""
+    """Format numbers as a list for a Hydra command-line override, such as `[0.5,2]`."""
     return f"[{','.join(f'{number:g}' for number in numbers)}]"
 
 

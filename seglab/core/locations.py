@@ -1,9 +1,9 @@
-"""Where seglab's config files are. The Hydra plugin imports this, so it must stay light."""
+"""Finds seglab's YAML configs. Hydra imports this at start-up, so avoid slow imports here."""
 
 from pathlib import Path
 
 
 def config_folder() -> Path:
-    """The folder that holds `seglab/<group>/`: inside an installed package, or beside a clone's."""
+    """Return the `conf` folder of YAML configs: in the package, or at the root of a clone."""
     package = Path(__file__).resolve().parents[1]
     return package / "conf" if (package / "conf").is_dir() else package.parent / "conf"

@@ -1,4 +1,4 @@
-"""The available cores and memory, and a parallel map over threads."""
+"""Counting the usable CPU cores and memory, and a parallel map that uses threads."""
 
 from __future__ import annotations
 

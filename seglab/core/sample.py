@@ -11,25 +11,25 @@ from numpy.typing import NDArray
 
 Array = NDArray[Any]
 Size = tuple[int, int]
-"""Height, then width."""
+"""An image size in pixels, as (height, width)."""
 
 Label = int | tuple[int, ...]
-"""An image's class number or, in multi-label classification, its sorted class numbers."""
+"""An image's class index or, in multi-label classification, its sorted class indices."""
 
 Batch = dict[str, Any]
-"""`image` and either `mask` or `label`; docs/loading.md lists the other keys."""
+"""A dict of tensors with `image` and `mask` or `label`. docs/loading.md lists other keys."""
 
 NO_LABEL = -1
-"""The label of a padding sample, which counts in no loss or score."""
+"""The class label of a dummy sample that pads a batch. Losses and metrics ignore it."""
 
 
 def classes_of(label: Label | None) -> tuple[int, ...]:
-    """Return a label's class numbers as a tuple, which is empty for no label."""
+    """Return an image label's class indices as a tuple, which is empty if `label` is None."""
     return label if isinstance(label, tuple) else () if label is None else (label,)
 
 
 class Box(NamedTuple):
-    """A rectangle of whole pixels."""
+    """A rectangular region of an image, in integer pixel coordinates."""
 
     top: int
     left: int
@@ -46,10 +46,10 @@ class Box(NamedTuple):
 
 
 class Placement(NamedTuple):
-    """How the model's input aligns with the ground truth.
+    """Maps a resized, cropped or padded model input back to the original ground truth mask.
 
-    The `image` box of the input shows the `source` box of the ground truth. Padding and repeated
-    tiles are outside the `image` box, so each real pixel is scored once.
+    `image` is a box in the model's input, and `source` is the same region in the ground truth.
+    Padding and repeated tiles are outside the `image` box, so each real pixel is scored once.
     """
 
     source: Box
@@ -57,28 +57,28 @@ class Placement(NamedTuple):
 
     @classmethod
     def whole(cls, size: Size) -> Placement:
-        """The placement of an image that reaches the model without any resizing or cropping."""
+        """Return the identity mapping, for an image that is not resized, cropped or padded."""
         return cls(Box(0, 0, *size), Box(0, 0, *size))
 
     @classmethod
     def from_rows(cls, rows: Sequence[Sequence[int]]) -> Placement:
-        """The inverse of `to_array().tolist()`."""
+        """Build a `Placement` from two rows, `source` and `image`, as `to_array` writes them."""
         return cls(Box(*rows[0]), Box(*rows[1]))
 
     def to_array(self) -> Array:
-        """The 2 x 4 form that batches carry."""
+        """Return the `source` and `image` boxes as a 2 x 4 array, to be stored in a batch."""
         return np.array(self, dtype=np.int64)
 
 
 @dataclass(frozen=True)
 class Fields:
-    """The inputs and targets that a pipeline needs the dataset to read for each sample."""
+    """Tells a dataset which inputs and targets to read, as needed by the transforms."""
 
     image: str | None = None
-    """The record key of the main input. None selects the format's default."""
+    """The TFRecord feature that holds the input image. None selects the dataset's default."""
     image_channels: int | None = None
     extras: tuple[tuple[str, int], ...] = ()
-    """The name and channel count of each extra dense map, in the model's channel order."""
+    """The name and channel count of each extra input, such as depth, in the model's order."""
     matting: bool = False
     """Whether the mask holds opacity instead of classes."""
 
@@ -87,26 +87,30 @@ class Fields:
 class Sample:
     """One image with its target: a mask for segmentation, or a label for classification.
 
-    Arrays may be read-only views of a cache, so create new ones and use `dataclasses.replace`.
+    Do not modify the arrays in place, as they may be read-only views of a cache. Create new arrays,
+    and put them in a copy of the sample with `dataclasses.replace`.
     """
 
     id: str
     image: Array
     """(H, W, C): uint8 or uint16 until a transform needs floats, then float32."""
     mask: Array | None = None
-    """(H, W): uint8 or uint16 class numbers, or float32 opacity for matting."""
+    """(H, W): uint8 or uint16 class indices, or float32 opacity for matting."""
     label: Label | None = None
     extras: Mapping[str, Array] = field(default_factory=dict)
-    """Dense maps such as depth, each (H, W, C). Only geometric transforms affect them."""
+    """Extra inputs such as depth, each (H, W, C). Only geometric transforms affect them."""
     ignore_label: int = 255
     truth: Array | None = None
     """Evaluation only: the ground truth mask, at its original resolution."""
     placement: Placement | None = None
-    """Evaluation only: how `image` aligns with `truth`."""
+    """Evaluation only: which region of `image` shows which region of the ground truth."""
     image_info: Array | None = None
-    """TF Model Garden's 4 x 2 record of a resize: original size, target size, scale, offset."""
+    """Describes a resize as TensorFlow Model Garden does, in a 4 x 2 array.
+
+    The rows are the original size, the target size, the scale and the offset.
+    """
     nodata_mask: Array | None = None
-    """Before any transform: (H, W), true at nodata pixels. `mask` is ignored there."""
+    """(H, W): true where the untransformed image has no data. `mask` is ignored there."""
 
     @property
     def size(self) -> Size:

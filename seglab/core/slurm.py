@@ -52,9 +52,11 @@ def gives_each_a_gpu(tasks_here: int) -> bool:
 
 
 def folder_name(output_dir: Path, request: Any) -> str | None:
-    """Return a run name for this job and `request`, or None outside a SLURM job.
+    """Return a folder name for a training run under SLURM, or None outside a SLURM job.
 
-    The name is a new one, unless the job was requeued. It then gets its previous name, and resumes.
+    The name consists of the job ID and a hash of `request`, which describes the run. It is normally
+    a name not yet used in `output_dir`. A requeued job gets its previous name instead, so that it
+    resumes.
     """
     if not (job := os.environ.get("SLURM_JOB_ID")):
         return None

@@ -1,4 +1,4 @@
-"""A short description of each task, for code that must not import torch or `seglab.tasks`."""
+"""Basic facts about the segmentation and classification tasks, without importing torch."""
 
 from typing import Literal, NamedTuple
 
@@ -9,15 +9,15 @@ MAX_MASK_CLASSES = 4096
 
 
 class TaskKind(NamedTuple):
-    """The form of a task's target, and the sizes that suit the task."""
+    """Basic facts about a task: whether it predicts masks or labels, and a batch size limit."""
 
     name: TaskName
     target: Literal["mask", "label"]
     """The field of a sample, and the key of a batch, that the model learns to predict."""
     unit: Literal["pixels", "images"]
-    """The unit that has a class label, and that class weights and scores count."""
+    """What gets a class in this task. Class weights and metrics count in this unit."""
     largest_batch: int
-    """The largest batch that `evaluate` uses, whatever the batch size of training was."""
+    """`seglab evaluate` reuses the training batch size, but lowers it to at most this."""
 
 
 SEGMENTATION = TaskKind("segmentation", "mask", "pixels", 4)

@@ -51,13 +51,17 @@ Probability = Annotated[float, Range(0, 1)]
 
 @cache
 def option_ranges(annotated: Callable[..., Any]) -> dict[str, Range]:
-    """Return the range of each field of a dataclass, or parameter of a function, that has one."""
+    """Return the `Range` annotations of a dataclass's fields or a function's parameters."""
     hints = get_type_hints(annotated, include_extras=True)
     return {name: valid for name, hint in hints.items() for valid in _ranges_in(hint)}
 
 
 def check_fields(instance: Any) -> None:
-    """Check the ranges of a dataclass that is also constructed without the config builder."""
+    """Raise ConfigError if a field of a dataclass instance is outside its annotated `Range`.
+
+    Objects built from a config are checked automatically. Call this in classes that are also
+    constructed directly.
+    """
     for name, valid in option_ranges(instance.__class__).items():
         valid.check(name, getattr(instance, name))
 

@@ -1,4 +1,4 @@
-"""A worker's job: read the samples of one batch, transform them and collate them."""
+"""Building one batch in a loader worker: reading, transforming and collating its samples."""
 
 from __future__ import annotations
 
@@ -33,9 +33,10 @@ PADDING_SIDE = 64
 
 @dataclass
 class SampleReader:
-    """Reads a split's samples, through the decoded cache if there is one.
+    """Reads the samples of one split, from the disk cache of decoded samples if it is on.
 
-    If generated files or the worker cache are deleted during a run, they are restored.
+    If a synthetic dataset's files or the dataset's local copy (`use_worker_cache`) are deleted
+    during a run, they are created again.
     """
 
     source: Source
@@ -45,7 +46,7 @@ class SampleReader:
     cached: CachedSamples | None = None
     masks: CachedMasks | None = None
     lazily: bool = False
-    """Whether a large TIFF is left in its file, as a `Raster`."""
+    """Whether a large TIFF is returned as a `Raster`, which reads pixels only when sliced."""
 
     def __len__(self) -> int:
         return len(self.source)
@@ -54,7 +55,11 @@ class SampleReader:
         return self._retrying(index, None)
 
     def visit(self, index: int, key: RandomKey, visit: int | None = None) -> Sample:
-        """Read a sample or, for a large image, the window of crop `visit` (random if None)."""
+        """Read sample `index`. Of a large image, read only the region around one crop.
+
+        An epoch takes several crops of a large image, and `visit` is the number of the crop. If it
+        is None, the crop is chosen at random, seeded by `key`.
+        """
         window = self.coverage.window(index, key, visit) if self.coverage else None
         return self._retrying(index, window)
 
@@ -71,7 +76,7 @@ class SampleReader:
             try:
                 return self._read(index, window)
             except DataError as error:
-                # Another worker may have put the file back already.
+                # If the file was missing, another worker may have restored it since.
                 was_missing = any(fault.kind == "missing file" for fault in error.faults)
                 if not was_missing and all(file.exists() for file in self.source.files(index)):
                     raise
@@ -81,7 +86,10 @@ class SampleReader:
 
 
 class BuiltBatch(NamedTuple):
-    """A batch, or None if all its samples were skipped, and the skipped samples by index."""
+    """A loader worker's result: the batch, and the unreadable samples that it skipped.
+
+    `batch` is None if all samples were skipped. `skipped` maps sample indices to their faults.
+    """
 
     batch: Batch | None
     skipped: dict[int, Fault]
@@ -89,7 +97,7 @@ class BuiltBatch(NamedTuple):
 
 @dataclass
 class BatchMaker:
-    """Builds the batch for a request. The result depends only on the request."""
+    """Reads, transforms and collates samples. The same `BatchIndices` give the same batch."""
 
     samples: SampleReader
     pipeline: Pipeline
@@ -125,7 +133,7 @@ class BatchMaker:
     def read(
         self, request: BatchIndices, skipped: dict[int, Fault]
     ) -> Iterator[tuple[Sample, int, RandomKey]]:
-        """Yield a request's untransformed samples, each with its index and its random key."""
+        """Yield each requested sample, untransformed, with its index and augmentation seed."""
         visits = request.visits or [None] * len(request.indices)
         for index, position, visit in zip(request.indices, request.positions, visits, strict=True):
             key = (self.seed, request.epoch, position)
@@ -157,10 +165,10 @@ class BatchMaker:
 
 
 class LazyBatchMaker(BatchMaker):
-    """Builds validation batches of one image that is too large to convert to floats at once.
+    """Builds one-image validation batches, for images too large to convert to floats at once.
 
-    The batch's `image` is a `LazyImage`, which reads the file while the model runs. It therefore
-    cannot be built in a worker.
+    The batch's `image` is a `LazyImage`, which reads the file while the model runs. Such a batch
+    therefore cannot be built in a loader worker process.
     """
 
     def make(self, request: BatchIndices, allocate: Allocate = private_memory) -> BuiltBatch:

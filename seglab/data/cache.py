@@ -1,8 +1,8 @@
-"""The decoded cache: each sample is decoded once, and afterwards read as raw arrays.
+"""The disk cache of decoded samples, so that each image file is decoded only once.
 
-A sample's file holds a header, a JSON description and the arrays. The header is written last, so a
-half-written file is never valid. A file is never changed afterwards, only unlinked, so it is safe
-to memory-map.
+Each sample is cached in one file: a header, a JSON description and the raw arrays. The header is
+written last, so a half-written file is never valid. A file is never changed afterwards, only
+deleted, so it is safe to memory-map.
 """
 
 from __future__ import annotations
@@ -34,12 +34,16 @@ from seglab.transforms.pipeline import Pipeline
 log = logging.getLogger(__name__)
 
 HEADER = struct.Struct("<16sQQ")
-"""The stamp of the source files, the checksum of the rest, and the length of the description."""
+"""A cache file's header, which has three fields.
+
+They are a hash of the original files' sizes and times, a checksum of the rest of the cache file,
+and the length of its JSON description.
+"""
 ALIGNMENT = 64
 EXTRA = "extras/"
 SAMPLES_MEASURED = 4
 SMALLEST_MAPPED = 1 << 20
-"""A smaller file is quicker to read than to map."""
+"""Cache files of fewer bytes than this are read, which is quicker than memory-mapping them."""
 LOCAL_FILE_SYSTEMS = {"btrfs", "ext3", "ext4", "f2fs", "overlay", "tmpfs", "xfs", "zfs"}
 SECONDS_BETWEEN_RETRIES = 30
 SECONDS_BETWEEN_TOUCHES = 60
@@ -47,14 +51,15 @@ NOT_IN_KEY = (
     *("root", "output_dir", "disk_cache", "skip_unreadable", "skip_copies"),
     *("val_fraction", "split_seed", "group", "folds", "fold"),
 )
-"""The dataset options that do not change a decoded sample."""
+"""The dataset options left out of the cache key, as they do not change a decoded sample."""
 
 
 class CachedSamples:
-    """A source's samples after `head`, the deterministic transforms that start a pipeline.
+    """Caches a split's samples on disk, after decoding and the deterministic transforms.
 
-    `split` names the stored split that the source is part of, so that its folds share one entry.
-    If the cache fails in any way, the samples are decoded from their files instead.
+    `head` is the deterministic transforms at the start of the pipeline. `split` names the split on
+    disk that `source` is part of, so that all cross-validation folds share one cache entry. If the
+    cache fails in any way, the samples are decoded from their files instead.
     """
 
     def __init__(
@@ -63,14 +68,14 @@ class CachedSamples:
         self._source, self._head, self._cache = source, head, cache
         self._positions = source.positions
         title = f"{dataset.folder().resolve()} ({split})"
-        # A user's format may have options that its source's digest does not cover.
+        # A user's dataset class may have options that `Source.digest` does not cover.
         options = [getattr(dataset, f.name) for f in fields(dataset) if f.name not in NOT_IN_KEY]
         key = (title, options, source.whole.digest(), source.reading, repr(head))
         code: list[type] = [type(transform) for _, transform in head.transforms]
         self._entry = cache.entry(DECODED, key, title, [type(dataset), type(source.whole), *code])
         cache.pin(self._entry, owner=self)
         self._may_map = _is_local(self._entry.folder)
-        # Each file's checksum is verified once a run. Forked workers share this record.
+        # Each file's checksum is verified once a run. Forked workers share these flags.
         self._verified = np.frombuffer(mmap.mmap(-1, len(source)), bool)
         self._write_after = self._touch_after = 0.0
 
@@ -98,14 +103,14 @@ class CachedSamples:
         return sample
 
     def after_head(self, sample: Sample) -> Sample:
-        """Apply the cached transforms to a sample that is not itself cached."""
+        """Apply the pipeline's initial deterministic transforms to an uncached sample."""
         return self._head(sample, (0, 0, 0))
 
     def reserve(self, name: str, indices: Array) -> None:
-        """Make room for the samples at `indices`, and log how much of them fits.
+        """Make room in the disk cache for the samples at `indices`, and log how many bytes fit.
 
-        The total is estimated from a few samples, so that the first batch need not wait for the
-        dataset index.
+        Their total size is estimated from a few samples, so that the first batch need not wait for
+        a scan of the whole dataset.
         """
         sizes = []
         for index in indices[:: math.ceil(len(indices) / SAMPLES_MEASURED)].tolist():
@@ -157,7 +162,10 @@ class CachedSamples:
 
 
 class CachedMasks(CachedSamples):
-    """The full masks of images that are read by window. Each is stored as a sample's `image`."""
+    """Caches the full masks of large images, of which training reads only one region at a time.
+
+    Each mask is stored in the `image` field of a `Sample`.
+    """
 
     def _decode(self, index: int) -> Sample:
         return Sample(self._source.id(index), self._source.whole_mask(index))
@@ -181,7 +189,7 @@ def encode(sample: Sample, stamp: bytes) -> Array:
 
 
 def write(file: BinaryIO, content: Array) -> None:
-    """Write the result of `encode` to a new file, header last."""
+    """Write a sample's bytes from `encode` to a new cache file. The header is written last."""
     file.seek(HEADER.size)
     file.write(content.data[HEADER.size :])
     file.seek(0)
@@ -189,7 +197,7 @@ def write(file: BinaryIO, content: Array) -> None:
 
 
 def read(path: str, stamp: bytes, *, verify: bool, may_map: bool) -> Sample | None:
-    """The read-only sample at `path`, or None if it is absent, stale, unfinished or damaged."""
+    """Load a read-only cached sample. Return None if it is absent, stale, partial or damaged."""
     try:
         with open(path, "rb", buffering=0) as file:  # noqa: PTH123 (Path is slow for a hot loop.)
             found, checksum, length = HEADER.unpack(file.read(HEADER.size))
@@ -220,7 +228,7 @@ def _parse(content: Any, length: int) -> Sample:
 
 
 def _checksum(content: Any) -> int:
-    """Sum the 64-bit words. That is as fast as memory, and detects pages lost in a power cut."""
+    """Sum a cache file's 64-bit words, as a fast check for pages lost in a power cut."""
     return int(np.frombuffer(content, np.uint64, offset=HEADER.size).sum())
 
 
@@ -229,7 +237,7 @@ def _aligned(size: int) -> int:
 
 
 def _is_local(folder: Path) -> bool:
-    """Whether the folder is on a local disk, where a mapped file stays readable once deleted."""
+    """Whether the folder is on a local disk, where a memory-mapped file survives deletion."""
     try:
         lines = Path("/proc/self/mounts").read_text(errors="replace").splitlines()
     except OSError:

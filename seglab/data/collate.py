@@ -31,9 +31,12 @@ class BatchFormat:
     mask_format: MaskFormat = "ssce"
     mask_dtype: torch.dtype = torch.int64
     image_dtype: torch.dtype | None = None
-    """None uses the pipeline's dtype."""
+    """The dtype of the batch's images. None uses the output dtype of the transforms."""
     valid_masks: bool = False
-    """Whether to add `valid_masks` even though the mask holds the ignore label."""
+    """Whether to add `valid_masks`, a boolean mask of the labelled pixels, to every batch.
+
+    It is otherwise left out when masks hold class indices, as the ignore label says the same.
+    """
     target_transform: Callable[[Any], Any] | None = None
 
     def check(self, labels: LabelScheme) -> None:
@@ -70,7 +73,7 @@ class BatchBuilder:
         return len(self._indices)
 
     def add(self, sample: Sample, index: int) -> None:
-        """Append a sample. `index` is its index in the source."""
+        """Append a sample to the batch. `index` is the sample's index in its split."""
         self._check_shape(sample)
         self._write_image(sample.image)
         if sample.mask is not None:
@@ -85,7 +88,7 @@ class BatchBuilder:
         self._indices.append(index)
 
     def add_padding(self, like: Sample) -> None:
-        """Append a padding sample with the shapes of `like`. Losses and metrics ignore it."""
+        """Pad the batch with a dummy sample shaped as `like`. Losses and metrics ignore it."""
 
         def ignored(mask: Array | None) -> Array | None:
             if mask is None:
@@ -98,7 +101,11 @@ class BatchBuilder:
             self._lists["label"][-1] = np.full_like(self._lists["label"][-1], NO_LABEL)
 
     def batch(self, with_index: bool = False) -> Batch:
-        """The batch of the samples added so far. One with ground truth always holds `index`."""
+        """Return the samples added so far as a dict of tensors.
+
+        The dict includes `index`, each sample's index in its split, if `with_index` is set or the
+        samples carry ground truth masks for evaluation.
+        """
         batch = {key: tensor[: self.count] for key, tensor in self._tensors.items()}
         batch["image"] = batch["image"].permute(0, 3, 1, 2)
         batch |= {key: torch.from_numpy(np.array(rows)) for key, rows in self._lists.items()}

@@ -1,4 +1,4 @@
-"""How an epoch covers large images: each is visited once for every crop that fits in it."""
+"""Training on large images: an epoch takes as many crops of each image as fit in it."""
 
 from __future__ import annotations
 
@@ -18,14 +18,20 @@ from seglab.transforms.pipeline import Pipeline
 from seglab.transforms.step import RandomKey, generator
 
 RETRY_MARGIN = 2
-"""A crop that may be drawn again gets a window whose sides are this many times its own."""
+"""If a random crop may be redrawn, the region read is this many times as wide and as high."""
 MAX_VALUES_SHRUNK = 2**29
-"""A downscaled image of up to this many values is cached whole if its mask has to be read whole."""
+"""The most values (pixels times channels) of a large image that may be cached whole.
+
+This applies only if the pipeline downscales the image, and its mask cannot be read by region.
+"""
 
 
 @dataclass(frozen=True)
 class Coverage:
-    """A grid of cells over each image of a split. A visit shows a crop around one cell."""
+    """Spreads an epoch's random crops over large images, by dividing each into a grid.
+
+    An epoch takes one crop around each grid cell. Each such crop is called a visit to the image.
+    """
 
     crop: RandomCrop
     scales: Mapping[str, RandomScale]
@@ -33,15 +39,16 @@ class Coverage:
     fixed_scale: float
     sizes: Array
     by_window: Array
-    """For each image, whether it is read by window. The others are cropped as usual."""
+    """For each image, whether only a crop's region is read from the file, instead of all of it."""
     whole_masks: Array
-    """For each image, whether it is read by window, but its mask cannot be."""
+    """For each image, whether it is read region by region while its mask must be read whole."""
 
     @classmethod
     def of(cls, source: Source, pipeline: Pipeline, sizes: Array, above: int) -> Coverage | None:
-        """The coverage of images of these (N, 2) sizes, which are large if over `above` pixels.
+        """Plan an epoch's crops for images whose heights and widths are the (N, 2) `sizes`.
 
-        It is None unless the pipeline takes a random crop before any resize to a fixed size.
+        Images of over `above` pixels are read region by region, where their format allows. The
+        result is None unless the pipeline takes a random crop before any resize to a fixed size.
         """
         if (found := _crop_and_scales(pipeline)) is None:
             return None
@@ -61,14 +68,14 @@ class Coverage:
 
     @property
     def visits(self) -> Array:
-        """How often an epoch visits each image."""
+        """The number of crops that an epoch takes from each image."""
         return self._grid(self.sizes).prod(axis=1)
 
     def window(self, index: int, key: RandomKey, visit: int | None) -> Box | None:
-        """The window that a visit reads, or None for the whole image.
+        """Return the region of image `index` to read for one crop, or None to read it all.
 
-        The window holds the crop at the scale that `key` draws. If `visit` is None, `key` also
-        draws the grid cell.
+        `visit` selects the image's grid cell, and None selects one at random. The region is large
+        enough for the crop after random scaling. `key` seeds both random draws.
         """
         if not self.by_window[index]:
             return None
@@ -89,13 +96,13 @@ class Coverage:
         return Box(*corner.tolist(), *sides.tolist())
 
     def _grid(self, sizes: Array) -> Array:
-        """Rows and columns of cells, each of the area that a crop shows on average."""
+        """Return the grid's rows and columns for each image size. A cell is one average crop."""
         scale = math.prod(math.sqrt(math.prod(each.scale)) for each in self.scales.values())
         return np.ceil(sizes * scale * self.fixed_scale / self.crop.target).astype(np.int64)
 
 
 def _crop_and_scales(pipeline: Pipeline) -> tuple[RandomCrop, dict[str, RandomScale], float] | None:
-    """The pipeline's random crop, with the random scales and the fixed scale before it."""
+    """Return the pipeline's random crop, and the random and fixed scaling that precede it."""
     scales: dict[str, RandomScale] = {}
     fixed = 1.0
     for (name, transform), spec in zip(pipeline.transforms, pipeline.specs(), strict=False):

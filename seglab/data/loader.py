@@ -1,4 +1,4 @@
-"""The loaders that callers iterate over. They are plain iterables, which Lightning leaves as is."""
+"""seglab's data loaders. They are plain iterables, so Lightning does not replace a sampler."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ MAX_SKIPS_LOGGED = 10
 
 
 class SplitBatches:
-    """Builds one split's batches. It keeps its workers between passes, and counts skipped files."""
+    """Runs the loader workers of one split, reusing them across epochs, and counts bad files."""
 
     def __init__(self, maker: BatchMaker, workers: Workers) -> None:
         self.maker, self._workers = maker, workers
@@ -29,7 +29,7 @@ class SplitBatches:
         self._idle: WorkerPool | None = None
 
     def batches(self, requests: Iterable[BatchIndices]) -> Iterator[Batch]:
-        """Yield the batch for each request. Concurrent passes each get their own workers."""
+        """Yield a batch for each `BatchIndices`. Concurrent iterations get separate workers."""
         pool, self._idle = self._idle, None
         if pool is None or not pool.is_usable:
             pool = WorkerPool(self.maker, self._workers)
@@ -52,14 +52,14 @@ class SplitBatches:
             pool.close()
 
     def close(self) -> None:
-        """Stop all workers. A later pass starts new ones."""
+        """Stop all loader worker processes. A later iteration starts new ones."""
         self.times_closed += 1
         for pool in self._pools:
             pool.close()
         self._idle = None
 
     def _count_skips(self, built: BuiltBatch) -> None:
-        """Record and log a batch's skipped files. Raise DataError once all have been skipped."""
+        """Log the unreadable files that a batch skipped. Raise DataError if no file is left."""
         for index, fault in built.skipped.items():
             if index not in self.skipped and len(self.skipped) < MAX_SKIPS_LOGGED:
                 log.warning("Skipped %s: %s", fault.file, fault.detail)
@@ -69,9 +69,10 @@ class SplitBatches:
 
 
 class Loader:
-    """Yields the batches with the given `numbers`, the same ones at each iteration.
+    """A data loader that yields the same sequence of batches at every iteration.
 
-    `indexed_split` builds the batches of `indexed()`, if `split` does not.
+    `numbers` are the batch numbers to yield, `batch_indices` maps each to its sample indices, and
+    `split` builds the batches. If `indexed_split` is given, it builds those of `indexed()`.
     """
 
     def __init__(
@@ -102,7 +103,10 @@ class Loader:
             yield batch
 
     def indexed(self) -> Loader:
-        """A loader for scoring, whose batches hold `index`: each row's sample, or -1 if padding."""
+        """Return a loader whose batches include `index`, for computing metrics.
+
+        `index` holds each sample's index in the split, or -1 for a padding sample.
+        """
 
         def with_index(number: int) -> BatchIndices:
             return self._batch_indices(number)._replace(with_index=True)
@@ -110,7 +114,10 @@ class Loader:
         return Loader(self._indexed_split, with_index, self._numbers)
 
     def repeating(self, count: float) -> Loader:
-        """A loader that cycles through the first `count` batches, or that share of an epoch."""
+        """Return a loader that cycles through the first `count` batches.
+
+        A `count` below 1 is a fraction of an epoch.
+        """
         epoch = len(self.dataset) / len(self._batch_indices(0).indices)
         distinct = max(round(count * epoch if count < 1 else count), 1)
         return Loader(
@@ -118,7 +125,10 @@ class Loader:
         )
 
     def part(self, numbers: range, rows: range) -> Loader:
-        """A loader of only these rows of these batches, for one Cerebras input worker."""
+        """Return a loader of only some batches (`numbers`), and only some `rows` of each.
+
+        This divides the data among the input workers of a Cerebras cluster.
+        """
         return Loader(self._split, lambda number: self._batch_indices(number).part(rows), numbers)
 
     def _pass(self) -> Iterator[Batch]:
@@ -131,12 +141,15 @@ class EpochCounter:
     epoch = 0
 
     def set_epoch(self, epoch: int) -> None:
-        """Set the epoch of the next pass."""
+        """Set the epoch that the training loader's next iteration yields."""
         self.epoch = epoch
 
 
 class EpochLoader(Loader):
-    """Yields the next training epoch at each iteration. `prefetch` reads ahead across epochs."""
+    """A loader that yields the next training epoch each time that it is iterated.
+
+    With `prefetch`, the workers start on the next epoch's batches before the current one ends.
+    """
 
     def __init__(
         self, split: SplitBatches, plan: TrainingPlan, counter: EpochCounter, prefetch: bool
@@ -144,7 +157,7 @@ class EpochLoader(Loader):
         super().__init__(split, plan.batch_indices, range(plan.batches_per_epoch))
         self.sampler, self._prefetch = counter, prefetch
         self._paused: dict[tuple[int, int], Iterator[Batch]] = {}
-        """The prefetching stream, by its next batch's number and the split's `times_closed`."""
+        """The iterator left from the last epoch, keyed by (next batch number, `times_closed`)."""
 
     def _pass(self) -> Iterator[Batch]:
         start = self.sampler.epoch * len(self)

@@ -1,4 +1,4 @@
-"""The one LightningDataModule, for every dataset, pipeline and device."""
+"""seglab's LightningDataModule. The same class serves every dataset format and device."""
 
 from __future__ import annotations
 
@@ -38,9 +38,9 @@ Purpose = Literal["training", "evaluation", "uncached evaluation", "lazy evaluat
 
 
 class DataModule(LightningDataModule):
-    """Serves a dataset as transformed batches. It reads no file until it is used.
+    """Provides the data loaders of a dataset. Constructing it reads no files.
 
-    `splits` are the dataset's splits, if the caller has listed and indexed them already.
+    Pass `splits` if the dataset's files are already listed and indexed, to avoid doing that again.
     """
 
     def __init__(
@@ -62,7 +62,7 @@ class DataModule(LightningDataModule):
         self.options, self.batch_format, self.workers = options, batch_format, workers
         self.cache = dataset.disk_cache if dataset.disk_cache.enabled else None
         self.reads_windows = True
-        """Whether large training images are read by window. A resumed run may turn this off."""
+        """Whether large training images are read crop by crop. A resumed run may turn this off."""
         self._splits, self._given_labels = splits, labels
         self._pinned: DataRecord | None = None
         self._epochs = EpochCounter()
@@ -72,7 +72,7 @@ class DataModule(LightningDataModule):
 
     @cached_property
     def labels(self) -> LabelScheme:
-        """The label scheme that was given, or else the dataset's."""
+        """The classes and their mapping: the constructor's `labels`, or else the dataset's."""
         return self._given_labels or (self._splits or self).dataset.labels()
 
     @property
@@ -85,7 +85,7 @@ class DataModule(LightningDataModule):
         return self._splits
 
     def pin(self, record: DataRecord) -> None:
-        """Use the train/val split that a run has recorded."""
+        """Reuse the train/val split that an earlier run saved, instead of making a new one."""
         self._pinned, self._sources = record, {}
         for name in ("_coverage", "_balanced_chances"):
             vars(self).pop(name, None)
@@ -102,12 +102,12 @@ class DataModule(LightningDataModule):
         return self._sources[split]
 
     def serve(self, split: str, source: Source) -> None:
-        """Evaluate on these samples in place of the split's. Call it before `eval_loader`."""
+        """Replace a split's samples with `source` for evaluation. Call before `eval_loader`."""
         self._sources[split] = source
 
     @property
     def validates(self) -> bool:
-        """False if `dataset.val_fraction=0` asks to train on all the data."""
+        """Whether there is a val split. `dataset.val_fraction=0` trains on all data instead."""
         return self.splits.validates
 
     def setup(self, stage: str | None = None) -> None:
@@ -139,12 +139,15 @@ class DataModule(LightningDataModule):
         return self.training_plan(Shard.current()).batches_per_epoch
 
     def stream(self, start: int, stop: int, shard: Shard | None = None) -> Loader:
-        """Return a loader of the run's training batches `start` to `stop - 1`, across epochs."""
+        """Return a loader of training batches `start` to `stop - 1`, numbered across epochs."""
         plan = self.training_plan(shard or Shard.current())
         return Loader(self._feed("train", "training"), plan.batch_indices, range(start, stop))
 
     def eval_loader(self, split: str, shard: Shard | None = None, fill: bool = False) -> Loader:
-        """Return a loader of one shard of a split. `fill` pads short batches with ignored rows."""
+        """Return an evaluation loader of one rank's shard of a split.
+
+        `fill` pads short batches to full size with samples that losses and metrics ignore.
+        """
         return self._evaluation_loader(split, shard or Shard.current(), fill=fill)
 
     def training_plan(self, shard: Shard) -> TrainingPlan:
@@ -186,7 +189,7 @@ class DataModule(LightningDataModule):
 
     @property
     def coverage(self) -> Coverage | None:
-        """How an epoch covers large training images with windows. None if no image is large."""
+        """The plan that spreads an epoch's crops over large images. None if it is not needed."""
         return self._coverage if self.reads_windows else None
 
     @cached_property
@@ -223,7 +226,7 @@ class DataModule(LightningDataModule):
         return f"{report} Try {'; '.join(advice)}."
 
     def close(self) -> None:
-        """Stop the workers. The module can still be used, and then starts new ones."""
+        """Stop the loader workers. Using a loader again starts new ones."""
         for feed in self._feeds.values():
             feed.close()
 
@@ -232,7 +235,7 @@ class DataModule(LightningDataModule):
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        """Leave out what belongs to this process or machine: the workers and the local copy."""
+        """Pickle without the loader workers, or paths into this machine's copy of the data."""
         state: dict[str, Any] = self.__dict__ | {"_feeds": {}, "_splits": None}
         if self.options.use_worker_cache:
             state["_sources"] = {}
@@ -326,7 +329,7 @@ class DataModule(LightningDataModule):
         return BatchMaker(samples, pipeline, self.labels, self.batch_format, seed, training, mixer)
 
     def _add_cache(self, samples: SampleReader, split: str, pipeline: Pipeline) -> Pipeline:
-        """Make `samples` use the decoded cache, and return the transforms that are not cached."""
+        """Make `samples` use the disk cache. Return the transforms to apply after the cache."""
         if self.cache is None:
             return pipeline
         source, coverage = samples.source, samples.coverage

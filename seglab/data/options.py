@@ -1,4 +1,4 @@
-"""The `loader` options."""
+"""The options of the `loader` config section: sample order and the dataset's local copy."""
 
 from __future__ import annotations
 
@@ -14,7 +14,10 @@ from seglab.io.cache import MAX_DISK_USAGE
 
 @dataclass(frozen=True, kw_only=True)
 class LoaderOptions:
-    """The `loader` config group: the order of samples, and the worker cache (docs/loading.md)."""
+    """The `loader.*` options: sample order, and copying the dataset to a local disk.
+
+    docs/loading.md explains each option.
+    """
 
     shuffle: bool | None = True
     shuffle_seed: NonNegativeInt | None = None

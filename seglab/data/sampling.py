@@ -1,4 +1,4 @@
-"""Which samples form each batch. The answer depends only on the seed and the batch's number."""
+"""Choosing the samples of each batch, deterministically from the seed and the batch number."""
 
 from __future__ import annotations
 
@@ -17,14 +17,14 @@ from seglab.core.sample import Array
 
 @dataclass(frozen=True)
 class Shard:
-    """One of `count` processes that share the data."""
+    """One process's part of the data in distributed training: `rank` of `count` processes."""
 
     rank: int = 0
     count: int = 1
 
     @classmethod
     def current(cls) -> Shard:
-        """This process's shard under `torch.distributed`, or else the only shard."""
+        """Return this process's shard under `torch.distributed`, or else rank 0 of 1."""
         if torch.distributed.is_available() and torch.distributed.is_initialized():
             return cls(torch.distributed.get_rank(), torch.distributed.get_world_size())
         return cls()
@@ -41,22 +41,22 @@ class Shard:
 
 
 class BatchIndices(NamedTuple):
-    """A request to a worker for one batch."""
+    """Tells a loader worker which samples to put in one batch, and how to seed them."""
 
     indices: list[int]
-    """The samples' indices in the source."""
+    """The index of each of the batch's samples in its split."""
     positions: list[int]
-    """Their positions in the epoch, which key their random draws."""
+    """Each sample's position in the epoch's order, which seeds its random augmentation."""
     epoch: int = 0
     min_size: int = 0
     """A batch with fewer samples is padded with samples that every loss and metric ignores."""
     visits: tuple[int, ...] = ()
-    """For large images, of which an epoch takes several crops: the number of each crop."""
+    """For each sample, which crop to read if an epoch takes several crops of its image."""
     with_index: bool = False
-    """Whether the batch must hold each row's `index`."""
+    """Whether the batch must include an `index` tensor with each sample's index in the split."""
 
     def part(self, rows: range) -> BatchIndices:
-        """The request for only these rows of the batch."""
+        """Return a copy that selects only the samples at these `rows` of the batch."""
         cut = slice(rows.start, rows.stop)
         return self._replace(
             indices=self.indices[cut],
@@ -68,7 +68,7 @@ class BatchIndices(NamedTuple):
 
 @dataclass(kw_only=True)
 class TrainingPlan:
-    """One rank's training batches for every epoch of a run."""
+    """Decides which samples are in each of one rank's training batches, for every epoch."""
 
     samples: int
     batch_size: int
@@ -81,7 +81,7 @@ class TrainingPlan:
     sampler: Iterable[int] | None = None
     """A user's sampler, which replaces both shuffling and sharding."""
     chances: Array | None = None
-    """Each sample's expected share of an epoch, for class balancing."""
+    """The probability of drawing each sample, when classes are balanced."""
     visits: Array | None = None
     """The number of crops that an epoch takes of each image. They add up to `samples`."""
 
@@ -94,12 +94,12 @@ class TrainingPlan:
 
     @property
     def batches_per_epoch(self) -> int:
-        """The length of an epoch. A dataset smaller than a batch is repeated to fill one."""
+        """The batches in an epoch. It is at least 1, as a tiny dataset is repeated to fill one."""
         whole, rest = divmod(self._length, self._share * self._readers)
         return max(whole + (rest > 0 and not self.drop_last), 1)
 
     def batch_indices(self, number: int) -> BatchIndices:
-        """The samples of batch `number`, counted from the start of the run."""
+        """Return the sample indices of batch `number`, counted from the start of training."""
         epoch, batch = divmod(number, self.batches_per_epoch)
         if self._latest is None or self._latest[0] != epoch:
             self._latest = epoch, self._sequence(epoch)
@@ -162,7 +162,7 @@ class TrainingPlan:
 
 @dataclass(frozen=True, kw_only=True)
 class EvaluationPlan:
-    """One rank's evaluation batches. Over all ranks, they hold each sample exactly once."""
+    """Assigns samples to one rank's evaluation batches, so that each is evaluated just once."""
 
     samples: int
     batch_size: int
@@ -181,7 +181,7 @@ class EvaluationPlan:
         return max(math.ceil(own / self.batch_size), int(self.never_empty))
 
     def batch_indices(self, number: int) -> BatchIndices:
-        """The samples of this rank's batch `number`."""
+        """Return the sample indices of this rank's evaluation batch `number`."""
         own = range(self.shard.rank, self.samples, self.shard.count)
         indices = list(own[number * self.batch_size : (number + 1) * self.batch_size])
         return BatchIndices(

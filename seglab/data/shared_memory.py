@@ -24,18 +24,18 @@ import torch
 from seglab.core.sample import Array
 
 SPAN = 16 << 30
-"""Address space for each worker. Only the pages in use take memory."""
+"""The bytes of address space for each loader worker. Only the pages in use take memory."""
 SMALLEST_SHARED = 16 << 10
 HEADER = 64
 CLOSE_ON_EXEC = 1
 HELD_BY_CALLER = 3
-"""Batches that a caller may hold before further ones are handed over as copies."""
+"""How many shared-memory batches the training loop may hold. Further ones are copied."""
 
 _open_blocks: weakref.WeakValueDictionary[str, SharedMemory] = weakref.WeakValueDictionary()
 
 
 class SharedMemory:
-    """The shared memory of one pool of workers. Create it before they are forked."""
+    """The shared memory in which loader workers build batches. Create it before they fork."""
 
     def __init__(self, workers: int) -> None:
         self.name = uuid.uuid4().hex
@@ -46,7 +46,7 @@ class SharedMemory:
         _open_blocks[self.name] = self
 
     def bytes_at(self, start: int, size: int) -> Array:
-        """Return the content of the slot at `start`, without its header."""
+        """Return a view of `size` data bytes of the slot (a tensor's region) at `start`."""
         return np.frombuffer(self.buffer, np.uint8, size, start + HEADER)
 
 
@@ -60,7 +60,7 @@ def _memory_file() -> int:
 
 @dataclass
 class Slot:
-    """A region of the shared memory. `backed` is how much of it has been allocated."""
+    """The region of shared memory for one tensor. `backed` is how many bytes are allocated."""
 
     start: int
     capacity: int
@@ -68,7 +68,11 @@ class Slot:
 
 
 class SharedTensor:
-    """Unpickles as `unpack(*arguments)`, so even a batch that is never read frees its slots."""
+    """The message that sends a tensor from a loader worker to the main process.
+
+    It unpickles as the tensor, by calling `unpack(*arguments)`. So even a batch that is never used
+    frees its shared memory when it is garbage collected.
+    """
 
     def __init__(self, unpack: Any, *arguments: Any) -> None:
         self._reduced = unpack, arguments
@@ -78,7 +82,7 @@ class SharedTensor:
 
 
 class WorkerMemory:
-    """One worker's part of the shared memory: allocates a batch's tensors, then packs them."""
+    """Allocates one loader worker's tensors in shared memory, and packs them for sending."""
 
     def __init__(self, shared: SharedMemory | None, worker: int, prefetch: int) -> None:
         self._shared = shared
@@ -98,7 +102,10 @@ class WorkerMemory:
         return torch.from_numpy(self._shared.bytes_at(slot.start, size)).view(dtype).view(shape)
 
     def pack(self, key: str, tensor: torch.Tensor) -> SharedTensor:
-        """Return the message that sends `tensor`, a view of what `empty(key, ...)` allocated."""
+        """Return a picklable message that sends `tensor` to the main process.
+
+        `tensor` must be a view of the tensor that `empty` allocated for the same `key`.
+        """
         form = tensor.dtype, tuple(tensor.shape), tensor.stride()
         chosen = self._chosen.pop(key, None)
         if chosen is None or self._shared is None:

@@ -1,4 +1,4 @@
-"""`use_worker_cache`: a copy of the dataset on each machine's local disk."""
+"""Copying the dataset to each machine's local disk, for `loader.use_worker_cache=true`."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ Listing = dict[str, os.stat_result]
 
 
 def default_root() -> Path:
-    """A folder under `TMPDIR`, which on clusters is on the node's local disk."""
+    """Return the default folder for dataset copies: in `TMPDIR`, a local disk on clusters."""
     root = Path(tempfile.gettempdir(), "seglab-worker-cache")
     if hasattr(os, "getuid"):  # On Windows, the temporary folder is already per user.
         root = root.with_name(f"{root.name}-{os.getuid()}")
@@ -42,7 +42,7 @@ def default_root() -> Path:
 def local_copy(
     source: Path, root: Path, *, max_usage: float = MAX_DISK_USAGE, force: bool = False
 ) -> Path:
-    """Bring the copy of `source` under `root` up to date, and return it."""
+    """Create or update a copy of the dataset folder `source` under `root`. Return its path."""
     source, root = source.resolve(), root.resolve()
     if source.is_relative_to(root) or root.is_relative_to(source):
         raise ConfigError(
@@ -65,7 +65,7 @@ def local_copy(
 
 
 def copies(root: Path) -> Iterator[Path]:
-    """The copies that seglab has made under `root`, except those nested in other copies."""
+    """Yield the dataset copies that seglab made under `root`, except any inside another copy."""
     for folder, subfolders, names in os.walk(root):
         marked = [name.removesuffix(MARKER) for name in names if name.endswith(MARKER)]
         yield from (Path(folder, name) for name in marked if name in subfolders)
@@ -73,14 +73,17 @@ def copies(root: Path) -> Iterator[Path]:
 
 
 def remove(copy: Path) -> None:
-    """Delete a copy that `copies` found."""
+    """Delete a local copy of a dataset, given its path from `copies`."""
     with FileLock(_beside(copy, LOCK)):
         shutil.rmtree(copy)
         _beside(copy, MARKER).unlink()
 
 
 def listing(folder: Path) -> Listing:
-    """Stat every file and folder by relative path, following links. Folders end in a slash."""
+    """Map the relative path of everything under `folder` to its `stat` result.
+
+    Symbolic links are followed. The paths of folders end in a slash.
+    """
     found: Listing = {}
 
     def visit(place: Path, prefix: str, above: frozenset[tuple[int, int]]) -> None:
@@ -101,7 +104,7 @@ def listing(folder: Path) -> Listing:
 
 
 def file_sizes(files: Listing) -> list[int]:
-    """The size of each file in a listing."""
+    """Return the size in bytes of each file in the result of `listing`, skipping folders."""
     return [state.st_size for name, state in files.items() if not name.endswith("/")]
 
 
@@ -110,7 +113,7 @@ def _beside(copy: Path, suffix: str) -> Path:
 
 
 def _claim(copy: Path) -> None:
-    """Mark the folder as a copy, unless it holds files that seglab did not put there."""
+    """Mark a folder as seglab's dataset copy. Raise DataError if it holds other files."""
     if any(_beside(place, MARKER).exists() for place in (copy, *copy.parents) if place.name):
         copy.mkdir(exist_ok=True)
         return
@@ -127,7 +130,7 @@ def _claim(copy: Path) -> None:
 
 
 def _update(source: Path, copy: Path, max_usage: float, force: bool) -> None:
-    """Copy changed files one by one, so a killed copy can resume and readers miss no file."""
+    """Sync `copy` with `source` file by file, so it can resume and readers never miss a file."""
     wanted, present = listing(source), listing(copy)
     surplus = sorted(present.keys() - wanted.keys(), reverse=True)
     outdated = [
@@ -172,7 +175,11 @@ def _differs(
 
 
 def readable_dataset(dataset: DataSet, options: LoaderOptions) -> DataSet:
-    """Generate synthetic files or update the local copy if needed; return the dataset to read."""
+    """Make a dataset's files ready for reading, and return the dataset to read them through.
+
+    A synthetic dataset generates its files first. With `use_worker_cache`, the files are copied to
+    the local disk, and the returned dataset's root is that copy.
+    """
     folder = dataset.folder()
     if not options.use_worker_cache:
         return dataset

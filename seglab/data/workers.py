@@ -38,7 +38,7 @@ WORKER_DIED = (
 
 @dataclass(frozen=True, kw_only=True)
 class Workers:
-    """The options of the loader's worker processes. With `count=0`, the caller builds batches."""
+    """The options of the loader's worker processes. `count=0` loads in the main process."""
 
     count: int = 0
     prefetch_factor: int = 2
@@ -47,7 +47,7 @@ class Workers:
 
 
 class WorkerPool:
-    """A group of workers that serves one sequence of batch requests at a time."""
+    """A set of loader worker processes, which serves one iteration over batches at a time."""
 
     def __init__(self, maker: BatchMaker, workers: Workers) -> None:
         self._owner, self._is_closed = os.getpid(), False
@@ -95,11 +95,11 @@ class WorkerPool:
 
     @property
     def is_usable(self) -> bool:
-        """False once the pool is closed, and in a forked child of the process that created it."""
+        """Whether the pool is still open and was created by this process, not before a fork."""
         return not self._is_closed and os.getpid() == self._owner
 
     def close(self) -> None:
-        """Stop the processes now."""
+        """Stop the worker processes now."""
         running: Any = self._loader._iterator
         if running is not None and self.is_usable:
             running._shutdown_workers()
@@ -107,7 +107,11 @@ class WorkerPool:
 
 
 def _watched(batches: Any) -> Iterator[BuiltBatch | SeglabError]:
-    """Yield batches, with torch's handler for dead workers active only while waiting for one."""
+    """Yield the workers' batches, and raise DataError if a worker process has died.
+
+    torch's signal handler for dead workers is active only while waiting for a batch, so that it
+    cannot interrupt a training step.
+    """
     while True:
         with _death_explained():
             try:
@@ -138,7 +142,7 @@ class _QuietDataLoader(DataLoader):
 
 
 class _Requests:
-    """The DataLoader's sampler. Its content is replaced while the workers keep running."""
+    """The DataLoader's sampler. Setting `current` starts a new pass with the same workers."""
 
     current: Iterable[BatchIndices] = ()
 
@@ -147,7 +151,10 @@ class _Requests:
 
 
 class _BatchDataset(Dataset):
-    """Builds a batch for each request. It returns errors, which torch would wrap if raised."""
+    """A torch Dataset that maps `BatchIndices` to a whole batch.
+
+    A `SeglabError` is returned instead of raised, because torch would wrap it in a traceback.
+    """
 
     def __init__(self, maker: BatchMaker, workers: int, prefetch: int) -> None:
         self._maker, self._prefetch = maker, prefetch
@@ -197,7 +204,7 @@ def _unchanged(built: Any) -> Any:
 
 @contextmanager
 def _stop_signals_blocked() -> Iterator[None]:
-    """Block stop signals in workers forked in this block, so that the run can save first."""
+    """Make workers forked in this context block stop signals, so that training can save first."""
     if not FORKS:
         yield
         return
@@ -210,7 +217,7 @@ def _stop_signals_blocked() -> Iterator[None]:
 
 @contextmanager
 def _script_hidden(loader: DataLoader, starts: bool) -> Iterator[None]:
-    """Stop spawned workers from rerunning the user's script, unless they need a class from it."""
+    """Hide `__main__` so spawned workers do not rerun it, unless they need a class from it."""
     script = sys.modules["__main__"]
     if starts and not FORKS and b"__main__" not in pickle.dumps(loader.dataset):
         sys.modules["__main__"] = ModuleType("__main__")
@@ -221,7 +228,7 @@ def _script_hidden(loader: DataLoader, starts: bool) -> Iterator[None]:
 
 
 def _follow_parent(parent: int) -> None:
-    """End this worker when its parent dies or terminates it, even in the middle of a batch."""
+    """Exit this worker, even mid-batch, when its parent process dies or sends it SIGTERM."""
     while os.getppid() == parent:
         received = signal.sigtimedwait({signal.SIGTERM}, SECONDS_BETWEEN_PARENT_CHECKS)
         if received is not None and received.si_pid == parent:

@@ -1,1 +1,1 @@
-"""File formats and disk plumbing: image codecs, TIFF, tables and the cache folder."""
+"""Low-level file handling: image codecs, TIFF, CSV tables and the disk cache."""

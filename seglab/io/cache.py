@@ -1,13 +1,13 @@
-"""The disk cache: one root folder, one version rule and one eviction policy for all cached data.
+"""The disk cache, which stores decoded samples, dataset indexes and generated files.
 
 An entry is a folder `<root>/<kind>/<name>`. Its name is a hash of the entry's key and of
-`code_version`, so an entry that other code wrote is never read.
+`code_version`, so an entry that another version of the code wrote is never read.
 
-    <kind>/<name>/about.json           the entry's title; its time is that of the last use
+    <kind>/<name>/about.json           the entry's title; its mtime records the last use
     <kind>/<name>/seglab-files.txt     the files that seglab wrote, and so may delete
     decoded/<name>/<xx>/<hash>.sample  decoded samples, which are recognised by their names
     decoded/seglab-usage               the running total of bytes in the entries of every kind
-    decoded/seglab-ceiling             a lower limit, for a day after the disk or a quota was full
+    decoded/seglab-ceiling             a reduced size limit, for a day after a full disk or quota
 
 When the limit is reached, entries are evicted in order of last use. An entry that was used in the
 last hour, or that a running process has pinned, is never evicted. Decoded samples are optional, so
@@ -48,7 +48,10 @@ KINDS = (DECODED, "annotations", "demo", "index", "records")
 ABOUT, MANIFEST, DRAFT = "about.json", "seglab-files.txt", ".seglab-draft"
 USAGE, CEILING = "seglab-usage", "seglab-ceiling"
 UNLISTED_FILE = re.compile(r"[0-9a-f]{2}/[0-9a-f]{30}\.sample|memory\.sqlite|\.seglab-draft/.+")
-"""seglab's files outside a manifest: samples, an earlier release's hashes, and unfinished work."""
+"""Matches the cache files that seglab may delete although no manifest lists them.
+
+They are decoded samples, an earlier release's database of hashes, and unfinished files.
+"""
 BLOCK = 4096
 MAX_DISK_USAGE = 0.8
 IDLE_SECONDS = 3600
@@ -56,19 +59,19 @@ MIN_BYTES_FREED = 2 * 10**9
 CEILING_SECONDS = 24 * 3600
 
 _pins: Counter[Path] = Counter()
-"""How often this process has pinned each entry's folder."""
+"""For each cache entry's folder, how many times this process has protected it from eviction."""
 
 
 @dataclass(frozen=True)
 class Entry:
-    """One folder of cached files. It may also hold a user's files, which are left alone."""
+    """One folder in the disk cache. Files that a user has put in it are never deleted."""
 
     kind: str
     folder: Path
     title: str
 
     def files(self) -> dict[Path, int]:
-        """The cached files that seglab wrote here, with their bytes on disk. Links are skipped."""
+        """Map each file that seglab cached in this entry to its bytes on disk. Skip symlinks."""
         listed, sizes = set(), {}
         with suppress(OSError, ValueError):
             listed = set((self.folder / MANIFEST).read_text("utf-8").splitlines())
@@ -85,32 +88,33 @@ class Entry:
         return sum(self.files().values())
 
     def last_used(self) -> float:
-        """The time of the last use in seconds since the epoch, or 0 if that is unknown."""
+        """Return the Unix time at which this cache entry was last used, or 0 if unknown."""
         try:
             return (self.folder / ABOUT).stat().st_mtime
         except OSError:
             return 0.0
 
     def touch(self) -> None:
-        """Record that the entry is being used now."""
+        """Mark this cache entry as just used, which delays its eviction."""
         with suppress(OSError):
             os.utime(self.folder / ABOUT)
 
     def create(self, names: Iterable[str] = ()) -> None:
-        """Make the folder, with its title and a manifest of `names`."""
+        """Create the entry's folder, and save its title and its list of files (`names`)."""
         self.folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)  # Images may be private.
         self.folder.mkdir(exist_ok=True)
         (self.folder / ABOUT).write_text(json.dumps({"title": self.title}))
         (self.folder / MANIFEST).write_text("".join(f"{name}\n" for name in names), "utf-8")
 
     def is_complete(self) -> bool:
-        """Whether the manifest lists files, and `fill` has moved all of them into place."""
+        """Whether this cache entry is fully written: it lists its files, and has no draft left."""
         return _bytes_on_disk(self.folder / MANIFEST) > 0 and not (self.folder / DRAFT).exists()
 
     def fill(self, write: Callable[[Path], None]) -> None:
-        """Let `write` fill a draft folder, then list its files and move them into the entry.
+        """Write this cache entry: `write` fills a temporary folder, whose files are moved in.
 
-        The draft is inside the entry, so what a killed process leaves can be evicted and cleared.
+        The temporary folder is inside the entry, so that the leftovers of a killed process can be
+        evicted and cleared like any cached file.
         """
         draft = self.folder / DRAFT
         try:
@@ -130,11 +134,11 @@ class Entry:
         shutil.rmtree(draft)
 
     def lock(self) -> FileLock:
-        """The lock that is held while the entry is generated or removed."""
+        """Return the file lock that a process holds while it writes or removes this entry."""
         return FileLock(self.folder.with_name(f".{self.folder.name}.lock"))
 
     def remove(self) -> None:
-        """Delete seglab's files, and the folders that this leaves empty."""
+        """Delete the files that seglab cached in this entry, and any folders left empty."""
         with self.lock():
             self._delete()
 
@@ -165,9 +169,10 @@ class Entry:
 
 @dataclass(frozen=True, kw_only=True)
 class Cache:
-    """The `cache` config group, and the cache folder that it names. Creating one touches no disk.
+    """The disk cache, with its `cache.*` options. Constructing one does not touch the disk.
 
-    `enabled` switches only the decoded samples; the other kinds of entry are always stored.
+    `enabled=False` turns off only the caching of decoded samples. Other data, such as dataset
+    indexes, is always cached.
     """
 
     enabled: bool = True
@@ -176,26 +181,27 @@ class Cache:
 
     @property
     def root(self) -> Path:
-        """`cache.dir`, else `SEGLAB_CACHE_DIR`, else the user's cache folder."""
+        """The cache's folder: `cache.dir`, else `SEGLAB_CACHE_DIR`, else the OS's default."""
         folder = self.dir or os.environ.get("SEGLAB_CACHE_DIR")
         return Path(folder or platformdirs.user_cache_dir("seglab")).expanduser().absolute()
 
     @property
     def limit(self) -> int:
-        """`max_gb` in bytes."""
+        """The cache's size limit (`max_gb`) in bytes."""
         return int(self.max_gb * 1e9)
 
     def entry(self, kind: str, key: object, title: str, code: Sequence[Any] = ()) -> Entry:
-        """The entry of one of the `KINDS` for `key`. It may not exist yet.
+        """Return the cache entry (a folder, which may not exist yet) for `key`.
 
-        The `repr` of `key` must cover every option and input that decides the content. `title` is
-        shown by `seglab cache`. `code` has the classes and functions to pass to `code_version`.
+        `kind` is one of `KINDS`. The `repr` of `key` must cover every option and input that affects
+        the content. `title` is shown by `seglab cache`. `code` lists the classes and functions that
+        produce the content, so that editing them invalidates the entry.
         """
         name = digest_of((key, code_version(*code))).hex()[:16]
         return Entry(kind, self.root / kind / name, title)
 
     def entries(self) -> list[Entry]:
-        """The entries on disk, those of earlier releases included, least recently used first."""
+        """List all cache entries, even those of older releases, least recently used first."""
         patterns = [f"{kind}/[!.]*/{MANIFEST}" for kind in KINDS]
         patterns.append(f"{DECODED}/{'[0-9a-f]' * 16}/{ABOUT}")  # Earlier ones have no manifest.
         folders = {marker.parent for pattern in patterns for marker in self.root.glob(pattern)}
@@ -205,9 +211,10 @@ class Cache:
         return sorted((e for e in entries if not e.folder.is_symlink()), key=Entry.last_used)
 
     def generate(self, entry: Entry, write: Callable[[Path], None]) -> Path:
-        """Return the entry's folder, which `write(folder)` fills on first use.
+        """Return a cache entry's folder, first calling `write(folder)` if it is not cached.
 
-        Of several processes, one writes while the others wait. A failure leaves no entry.
+        If several processes call this at once, one writes while the others wait. A failure leaves
+        no entry.
         """
         self.pin(entry)
         if entry.is_complete():
@@ -226,10 +233,11 @@ class Cache:
 
     @contextmanager
     def updating(self, entry: Entry, *names: str) -> Iterator[Path]:
-        """Yield a pinned entry's folder, so that the caller can change the named files in place.
+        """Yield a cache entry's folder, in which the caller may change the files `names`.
 
-        At the end of the block, the entry's growth is counted against the limit. If the cache
-        cannot be written, the folder may not exist; no error is raised here.
+        The caller should first protect the entry from eviction with `pin`. At the end of the block,
+        the entry's growth is counted against the cache's size limit. If the cache is not writable,
+        no error is raised here, and the folder may not exist.
         """
         with suppress(OSError):
             if names and not entry.is_complete():
@@ -250,7 +258,10 @@ class Cache:
             weakref.finalize(owner, self._unpin, entry).atexit = False
 
     def make_room(self, entry: Entry, wanted: int) -> int:
-        """Evict entries so that a decoded entry can hold `wanted` bytes; return how many fit."""
+        """Evict other entries so that `entry` can hold `wanted` bytes of decoded samples.
+
+        Returns the number of bytes that fit, which may be less than `wanted`.
+        """
         with self._locked(seconds=30):
             entry.create()
             if wanted <= self._room_for_samples(self._usage()):
@@ -260,10 +271,11 @@ class Cache:
             return min(wanted, present + max(self._room_for_samples(self._usage()), 0))
 
     def allocate(self, entry: Entry, file: Path, size: int) -> BinaryIO | None:
-        """Open a new file of `size` bytes for a decoded sample, or return None if it does not fit.
+        """Create and open a cache file of `size` bytes. Return None if the cache is full.
 
-        Files are created at their full size under the lock, so the total stays right with any
-        number of processes. The caller fills the file outside the lock.
+        The file is for one decoded sample. It is created at its full size while the cache is
+        locked, so the cache's byte count stays right with any number of processes. The caller
+        writes the content after the lock is released.
         """
         with self._locked(seconds=5):
             if file.exists():  # It is stale or damaged.
@@ -285,7 +297,10 @@ class Cache:
                 raise
 
     def free_space_for(self, folder: Path) -> bool:
-        """Delete decoded samples if `folder` is on the cache's disk. Return whether any were."""
+        """Free disk space for `folder` by deleting cached samples, if both are on one disk.
+
+        Returns whether anything was deleted.
+        """
         with suppress(OSError):
             if folder.stat().st_dev == self._state.stat().st_dev:
                 with self._locked(seconds=30):
@@ -293,7 +308,7 @@ class Cache:
         return False
 
     def clear(self, entry: Entry) -> None:
-        """Remove an entry even if it is pinned. A process that uses it will create it again."""
+        """Remove a cache entry, even one in use. A process that uses it will create it again."""
         entry.remove()
         if self._state.is_dir():
             with self._locked(seconds=30):
@@ -302,11 +317,11 @@ class Cache:
 
     @functools.cached_property
     def _state(self) -> Path:
-        """The folder of the running total and the locks. Users may share it with their group."""
+        """The folder of the cache's byte count and lock files. A Unix group may share it."""
         return self.root / DECODED
 
     def _evict(self, wanted: int) -> None:
-        """Evict unused entries until `wanted` more bytes fit, or none is left."""
+        """Evict unused entries until `wanted` more bytes fit, or no unused entry is left."""
         idle = (e for e in self.entries() if time.time() - e.last_used() > IDLE_SECONDS)
         unused = [entry for entry in idle if not self._is_pinned(entry)]
         usage = self._recount() if unused else 0
@@ -317,7 +332,7 @@ class Cache:
                 usage = self._record(usage - entry.shrink(wanted - room))
 
     def _halve_samples(self) -> bool:
-        """After a full disk or quota, delete half the samples and cap the total for a day."""
+        """Recover from a full disk: delete half the cached samples, and stop growth for a day."""
         entries = [entry for entry in self.entries() if entry.kind == DECODED]
         excess, freed = max(sum(entry.size() for entry in entries) // 2, MIN_BYTES_FREED), 0
         for entry in entries:
@@ -352,9 +367,10 @@ class Cache:
 
     @contextmanager
     def _locked(self, seconds: float) -> Iterator[None]:
-        """Hold the lock on the running total, or raise TimeoutError.
+        """Lock the cache's byte count, or raise TimeoutError after waiting `seconds`.
 
-        It is taken for every new sample, and `filelock` takes longer than decoding a JPEG.
+        This uses `flock` directly where it can. The lock is taken for every newly cached sample,
+        and the `filelock` package takes longer than decoding a JPEG.
         """
         if not self._state.is_dir():
             self._state.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -382,7 +398,10 @@ class Cache:
         return False
 
     def _lock_byte(self, entry: Entry, mode: Literal["shared", "exclusive", "release"]) -> bool:
-        """Try to lock the entry's byte in one common file, so that all pins need one open file."""
+        """Try to set the lock that marks `entry` as in use, and return whether that worked.
+
+        Each entry locks one byte of a shared file, so a process needs only one open file for all.
+        """
         if sys.platform == "win32":  # There, a file that is open cannot be deleted.
             return True
         shared, exclusive = fcntl.LOCK_SH | fcntl.LOCK_NB, fcntl.LOCK_EX | fcntl.LOCK_NB
@@ -401,7 +420,7 @@ class Cache:
 
 @functools.lru_cache(maxsize=16)
 class _OpenFile:
-    """A file that is opened only once, since closing it drops all the process's locks on it."""
+    """Keeps a lock file open, as closing any descriptor drops all the process's locks on it."""
 
     def __init__(self, file: Path, inode: int) -> None:
         self.descriptor = os.open(file, os.O_RDWR)
@@ -409,7 +428,7 @@ class _OpenFile:
 
 
 def free_bytes(folder: Path, max_usage: float = MAX_DISK_USAGE) -> int:
-    """The bytes that may be added before `max_usage` of the disk is used, as `df` counts it."""
+    """Return how many bytes fit on `folder`'s disk until `df` shows it as `max_usage` full."""
     usage = shutil.disk_usage(folder)
     return int(max_usage * (usage.used + usage.free)) - usage.used
 
@@ -422,7 +441,7 @@ def is_disk_full(error: BaseException | None) -> bool:
 
 
 def in_blocks(size: int) -> int:
-    """The bytes that a file of this size takes on disk."""
+    """Round a file size up to whole disk blocks, giving the bytes that it takes on disk."""
     return -(-size // BLOCK) * BLOCK
 
 

@@ -1,4 +1,4 @@
-"""Hashes for cache keys: of a value, of the state of files, and of the code that reads them."""
+"""Hashes for cache keys: of Python values, of files' sizes and times, and of source code."""
 
 from __future__ import annotations
 
@@ -31,12 +31,12 @@ DATA_CODE = (
     "splits/*.py",
     "transforms/**/*.py",
 )
-"""The files of seglab whose results are cached."""
+"""seglab's source files that produce cached data. Editing one invalidates the cache."""
 DATA_LIBRARIES = (
     *("imagecodecs", "numpy", "opencv-python", "opencv-python-headless", "pillow", "pillow-heif"),
     *("pycocotools", "simplejpeg", "tifffile", "torch"),
 )
-"""The libraries that decode, rasterise or resize what is cached."""
+"""The libraries that produce cached pixels. Changing a version invalidates the cache."""
 STARTED = time.time()
 
 
@@ -46,15 +46,18 @@ def digest_of(value: object) -> bytes:
 
 
 def stamp_of(states: Sequence[os.stat_result]) -> bytes:
-    """A hash of the files' size, inode and times, which changes whenever one is rewritten.
+    """Hash the sizes, inodes and times in files' `stat` results, to detect a rewritten file.
 
-    It includes the change time, which, unlike the modification time, cannot be set back.
+    The hash includes ctime, which, unlike mtime, cannot be set back.
     """
     return digest_of(list(map(STATE, states)))
 
 
 def stamp_of_all(files: Iterable[str | os.PathLike[str]]) -> bytes | None:
-    """One stamp for very many files, or None if any is missing or was only just written."""
+    """Hash the sizes, inodes and times of many files, to detect a change to any of them.
+
+    Returns None if a file is missing, or was written too recently for its times to be reliable.
+    """
     digest, states = hashlib.blake2b(digest_size=16), map(os.stat, files)
     try:
         while some := list(itertools.islice(states, FILES_AT_ONCE)):
@@ -67,17 +70,17 @@ def stamp_of_all(files: Iterable[str | os.PathLike[str]]) -> bytes | None:
 
 
 def has_reliable_stamp(state: os.stat_result) -> bool:
-    """False for a file written so recently that another write could leave its times unchanged."""
+    """Whether a file is old enough that another write would be sure to change its timestamps."""
     clock_resolution = 0.02 if state.st_ctime_ns % 10**9 else 2.0
     return abs(time.time() - state.st_ctime) > clock_resolution
 
 
 def code_version(*code: Any) -> bytes:
-    """A hash of the code that produces cached data.
+    """Hash the source code that produces cached data, so that a change invalidates the cache.
 
-    It always covers `DATA_CODE` and the versions of `DATA_LIBRARIES`. `code` adds classes or
-    functions that a user may have written, such as a reader or a transform: their files, those of
-    their base classes, and the neighbouring files that these import.
+    The hash always covers `DATA_CODE` and the versions of `DATA_LIBRARIES`. `code` adds classes or
+    functions that a user may have written, such as a dataset or a transform. For each, it covers
+    its file, the files of its base classes, and the files that those import from their own folder.
     """
     definitions = [each for part in code for each in getattr(part, "__mro__", [part])]
     known = ("seglab", *sys.stdlib_module_names)
@@ -112,7 +115,7 @@ def _seglab_version() -> bytes:
 
 
 def _source_files(definition: Any) -> set[Path]:
-    """The file of a class or function, and the files in its folder that it imports code from."""
+    """Return the source file of a class or function, and the sibling files that it imports."""
     home = Path(inspect.getfile(definition))
     found, waiting = {home}, [inspect.getmodule(definition)]
     while waiting:

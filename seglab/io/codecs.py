@@ -32,7 +32,7 @@ LARGEST_CHUNK = 2**30
 
 
 class MissingDecoderError(Exception):
-    """The format needs a package that is not installed. The arguments are its name and extra."""
+    """An image format needs an optional package. Its `args` are the format and the pip extra."""
 
 
 def is_plain_photo(data: bytes) -> bool:
@@ -41,7 +41,7 @@ def is_plain_photo(data: bytes) -> bool:
 
 
 def stated_size(data: bytes) -> Size | None:
-    """Return the size in a JPEG or PNG header, or None for other or damaged files."""
+    """Return (height, width) from a JPEG or PNG header, or None for other or damaged files."""
     with suppress(ValueError, KeyError, struct.error):
         if data.startswith(b"\xff\xd8\xff"):
             return simplejpeg.decode_jpeg_header(data)[:2]
@@ -52,7 +52,7 @@ def stated_size(data: bytes) -> Size | None:
 
 
 def decode(data: bytes, max_pixels: int) -> Pixels:
-    """Decode an image by its content, not its suffix. A damaged file raises the codec's error."""
+    """Decode an image, detecting its format from the bytes. Damage raises the codec's error."""
     if data.startswith(b"\xff\xd8\xff"):
         return _jpeg(data, max_pixels)
     if data.startswith(b"\x89PNG"):
@@ -83,7 +83,7 @@ def _jpeg(data: bytes, max_pixels: int) -> Pixels:
 
 
 def _jpeg_exif(data: bytes) -> bytes | None:
-    """Find the EXIF segment by skipping over the others, which is faster than parsing them."""
+    """Return a JPEG's EXIF segment, or None. Other segments are skipped unparsed, for speed."""
     position = 2
     while data[position : position + 1] == b"\xff" and data[position + 1] != 0xDA:
         if data[position + 1] == 0xFF:  # Padding.
@@ -175,7 +175,7 @@ def _orientation(metadata: bytes | None) -> int:
 
 
 def _png_values(data: bytes) -> Array:
-    """The (H, W, C) pixels of a PNG that has no palette, 25% faster than by libpng alone.
+    """Decode a PNG without a palette to (H, W, C) pixels, 25% faster than libpng alone.
 
     Most of libpng's time goes to zlib. libdeflate inflates twice as fast, so it unpacks the pixel
     data first, and libpng receives a file that only needs its row filters undone.

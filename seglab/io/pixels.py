@@ -11,15 +11,18 @@ from seglab.core.sample import Array
 
 PixelType = Literal["uint8", "uint16", "int8", "int16", "uint32", "int32", "float32"]
 Range = tuple[float, float]
-"""The stored values that become black and white."""
+"""The (low, high) pixel values in a file that are scaled to black and to white."""
 Ranges = Range | tuple[Range, ...]
-"""One range for all channels, or one for each channel."""
+"""One (low, high) range of pixel values for all channels, or one for each channel."""
 
 WHITE = 65535
 HUGE = 1e38
-"""Larger values are nodata. GIS tools use the largest float, which tags often round."""
+"""Floats of this magnitude or more are nodata (missing pixels).
+
+GIS tools mark nodata with the largest float32, but the value in a file's tag is often rounded.
+"""
 ORDINARY_VALUES = (0, 255)
-"""Nodata values that also occur in real pixels, so they count only if all bands have them."""
+"""Nodata values that real pixels also use. They mark a pixel only if all its bands match."""
 VALUES_AT_ONCE = 2**17
 
 
@@ -27,7 +30,7 @@ class Pixels(NamedTuple):
     """A decoded image file, before its EXIF orientation is applied."""
 
     values: Array
-    """(H, W) or (H, W, C). Three channels are RGB."""
+    """The pixel values, as (H, W) or (H, W, C). With three channels, the order is RGB."""
     palette: Array | None = None
     """For an indexed image, the RGB colour of each index."""
     orientation: int = 1
@@ -36,17 +39,17 @@ class Pixels(NamedTuple):
     alpha: bool | None = None
     """Whether the file declares its last channel as alpha. If None, 2 or 4 channels imply it."""
     nodata: float | None = None
-    """The nodata value that the file declares."""
+    """The pixel value that, according to the file's metadata, marks missing data."""
     nodata_mask: Array | None = None
     """(H, W): true where the file's internal mask marks nodata."""
     georeferenced: bool = False
 
     @property
     def ends_in_alpha(self) -> bool:
-        """Whether the last channel is declared as alpha and is mostly opaque or transparent.
+        """Whether the last channel is real alpha, rather than a data band such as infrared.
 
-        The declaration is not enough: by default, GDAL and tifffile declare any fourth band as
-        alpha, even an infrared band.
+        A channel declared as alpha must also be mostly fully opaque or fully transparent, because
+        by default GDAL and tifffile declare any fourth band as alpha.
         """
         if self.alpha is None:
             return self.values.shape[2] in (2, 4)
@@ -60,7 +63,7 @@ class Pixels(NamedTuple):
 
 
 class TooLargeError(Exception):
-    """The header claims more pixels than allowed. The arguments are width and height."""
+    """An image's header declares more pixels than allowed. `args` is (width, height)."""
 
 
 def check_size(width: int, height: int, max_pixels: int) -> None:
@@ -70,12 +73,12 @@ def check_size(width: int, height: int, max_pixels: int) -> None:
 
 
 def grey_ramp(levels: int) -> Array:
-    """The palette of a grey image of fewer than 8 bits."""
+    """Return an RGB palette of `levels` even greys, for images of fewer than 8 bits."""
     return np.repeat(np.linspace(0, 255, levels).astype(np.uint8)[:, None], 3, axis=1)
 
 
 def type_of(values: Array) -> str:
-    """Return the `PixelType` of an array."""
+    """Return the name of an array's dtype as a `PixelType`. All floats count as `float32`."""
     kind = values.dtype
     if kind == np.uint8:  # NumPy is slow to name a type.
         return "uint8"
@@ -83,12 +86,15 @@ def type_of(values: Array) -> str:
 
 
 def same_units(first: str, second: str) -> bool:
-    """Whether values of two pixel types are comparable, as all integer types but uint8 are."""
+    """Whether two pixel dtypes share a value scale: equal, or both integers other than uint8."""
     return first == second or not {first, second} & {"uint8", "float32"}
 
 
 def find_nodata(values: Array, *marks: float | None) -> Array | None:
-    """Return the (H, W) mask of non-finite pixels and those equal to a mark, or None if empty."""
+    """Return an (H, W) mask of an image's nodata pixels, or None if there are none.
+
+    A pixel is nodata if it is NaN, infinite or huge, or if it equals one of the values `marks`.
+    """
     found = []
     if values.dtype.kind == "f":
         found.append(_by_pixel(np.logical_or, ~(np.abs(values) < np.float32(HUGE))))
@@ -101,18 +107,21 @@ def find_nodata(values: Array, *marks: float | None) -> Array | None:
 
 
 def _by_pixel(join: np.ufunc, marked: Array) -> Array | None:
-    """Combine the bands one at a time, which is much faster than reducing over a short axis."""
+    """Reduce (H, W, C) flags to (H, W) with `join`, or return None if no flag is set.
+
+    Combining the bands one at a time is much faster than NumPy's reduction over a short axis.
+    """
     return reduce(join, np.moveaxis(marked, 2, 0)) if marked.any() else None
 
 
 def mask_union(*masks: Array | None) -> Array | None:
-    """Return the union of boolean masks, or None if it is empty."""
+    """Return the union of boolean masks, or None if no pixel is true in any of them."""
     marked = [each for each in masks if each is not None and each.any()]
     return np.logical_or.reduce(marked) if marked else None
 
 
 def check_ranges(ranges: Ranges | None) -> None:
-    """Raise an error unless each range has a finite low end below its high end."""
+    """Raise ConfigError unless each (low, high) pair of `pixel_range` has finite low < high."""
     if ranges is None:
         return
     pairs = np.reshape(ranges, (-1, 2))
@@ -123,13 +132,13 @@ def check_ranges(ranges: Ranges | None) -> None:
 
 
 def low_and_gain(ranges: Ranges) -> tuple[Array, Array]:
-    """Return the float32 `low` and `gain` for which `(value - low) * gain` spans uint16."""
+    """Return float32 `low` and `gain`, so that `(value - low) * gain` maps a range to 0-65535."""
     low, high = np.reshape(ranges, (-1, 2)).astype(np.float64).T
     return low.astype(np.float32), (WHITE / (high - low)).astype(np.float32)
 
 
 def scale_to_uint16(values: Array, ranges: Ranges, nodata_mask: Array | None = None) -> Array:
-    """Scale (H, W, C) values from their range to uint16, with clipping. Nodata becomes 0."""
+    """Scale (H, W, C) values linearly from `ranges` to 0-65535, and clip. Nodata becomes 0."""
     low, gain = low_and_gain(ranges)
     if len(low) not in (1, values.shape[2]):
         raise ConfigError(
@@ -154,7 +163,10 @@ def scale_to_uint16(values: Array, ranges: Ranges, nodata_mask: Array | None = N
 
 
 def convert_range(levels: Array, old: Ranges | None, new: Ranges | None) -> Array:
-    """Rescale a uint16 image from the `old` pixel range to the `new` one. None is 0 to 65535."""
+    """Rescale a uint16 image that was scaled from pixel range `old`, as if `new` had been used.
+
+    A range is the (low, high) file values that map to 0 and 65535. None stands for (0, 65535).
+    """
     if old == new or levels.dtype != np.uint16:
         return levels
     low, gain = low_and_gain(old or (0, WHITE))

@@ -1,4 +1,4 @@
-"""Read and write CSV tables. List files, class files and colour tables are all read here."""
+"""Reading and writing CSV-like tables, such as lists of images, class names and colours."""
 
 import csv
 import io
@@ -34,7 +34,7 @@ COLUMN_ALIASES = {
     "colour": r"(colou?r|rgb|hex)(colou?r|rgb|hex|code|values?)*",
     **{c: f"(colou?r|rgb)?({c[0]}|{c})(value)?" for c in ("red", "green", "blue")},
 }
-"""For each role of a column, its titles in lower case and without punctuation."""
+"""For each kind of table column, a regex of its titles (lower case, without punctuation)."""
 
 SEPARATORS = "\t;,|"
 EMPTY_ROW = f' \n\xa0"{SEPARATORS}'
@@ -49,10 +49,10 @@ MISSING = re.compile(r"(?i:#?n/?a|n\.a\.|<na>|-?nan|null|nil|undefined)|None|\\N
 
 
 class Table:
-    """A table in a UTF-8 text file. Iterating yields the line number and cells of each row.
+    """A CSV-like table in a UTF-8 file. Iterating yields each row's line number and cells.
 
-    The header is the first of the top records whose cells `is_header` accepts, and it sets the
-    separator. Without a header, `titles` is empty and each row may have its own separator.
+    The header is the first row near the top whose cells `is_header` accepts. Its separator is then
+    used for all rows. Without a header, `titles` is empty and each row may have its own separator.
     """
 
     def __init__(
@@ -66,7 +66,7 @@ class Table:
         self.separator: str | None = None
         self.titles: list[str] = []
         self.headings: list[str] = []
-        """The header and the captions above it. They are skipped, also where they recur."""
+        """The header line and any lines above it. Iteration skips them, even if they recur."""
         top = self.first_records() if is_header else []
         for end, record in enumerate(top, 1):
             if is_header and is_header(cells := self.split(record)):
@@ -78,22 +78,22 @@ class Table:
         return ((line, split(text)) for line, text in self._records() if text not in headings)
 
     def first_records(self) -> list[str]:
-        """Return the text of the first few records, including any header."""
+        """Return the unsplit text of the table's first few rows, including any header."""
         return [text for _, text in itertools.islice(self._records(), RECORDS_PEEKED)]
 
     def split(self, record: str) -> list[str]:
-        """Split one record into cells. Subclasses override this to read looser formats."""
+        """Split one row's text into cells. Subclasses override this to read looser formats."""
         return split_cells(record, self.separator)
 
     def error(self, line: int, problem: str) -> DataError:
-        """Return an error that names the file and a line."""
+        """Return a DataError that reports `problem` at this line of the table's file."""
         return DataError(f"{self.path}, line {line}: {problem}")
 
 
 def read_records(path: Path, longest_line: int = LONGEST_LINE) -> Iterator[tuple[int, str]]:
-    """Yield the line number and text of each record, skipping empty rows and `# comments`.
+    """Yield the line number and text of each table row, skipping empty rows and `# comments`.
 
-    A record is one line, or several if a quoted cell contains line breaks.
+    A row is one line, or several if a quoted cell contains line breaks.
     """
     csv.field_size_limit(UNLIMITED)
     try:
@@ -117,7 +117,7 @@ def read_records(path: Path, longest_line: int = LONGEST_LINE) -> Iterator[tuple
 
 
 def _with_continuation_lines(first: str, lines: Iterator[tuple[int, str]], where: str) -> str:
-    """Let the `csv` module take as many more lines as it needs to close a quoted cell."""
+    """Return the line `first`, joined with the further lines that its open quoted cell spans."""
     offered, kept = itertools.tee(itertools.chain([first], (line for _, line in lines)))
     # The table's separator is not known yet, so each possible separator ends a cell.
     as_commas = (re.sub(f"[{SEPARATORS}]", ",", line) for line in offered)
@@ -130,9 +130,9 @@ def _with_continuation_lines(first: str, lines: Iterator[tuple[int, str]], where
 
 
 def split_cells(record: str, separator: str | None = None) -> list[str]:
-    """Return the cells of a record, without their quotes and surrounding spaces.
+    """Split a table row's text into cells, removing their quotes and surrounding spaces.
 
-    By default the separator is the one that the record contains, or else spaces.
+    By default the separator is detected from the row. If the row has none, it is split at spaces.
     """
     separator = separator or separator_of(record) or " "
     if separator != " " and '"' not in record and "'" not in record:
@@ -144,20 +144,26 @@ def split_cells(record: str, separator: str | None = None) -> list[str]:
 
 
 def separator_of(record: str) -> str | None:
-    """Return the first of `SEPARATORS` that occurs outside quotes, if any does."""
+    """Detect a table row's separator: the first of `SEPARATORS` found outside quotes, or None."""
     outside_quotes = re.sub(r'"[^"]*"', "", record)
     return next((mark for mark in SEPARATORS if mark in outside_quotes), None)
 
 
 def has_role(title: str, *roles: str) -> bool:
-    """Return whether a column title is an alias of one of these roles in `COLUMN_ALIASES`."""
+    """Whether a column title fits one of `roles`, which are column kinds such as "label".
+
+    `COLUMN_ALIASES` lists the accepted titles for each role.
+    """
     words = re.sub(r"(?<=[a-z])(?=[A-Z])|[\W_]+", " ", title).lower().strip()
     spellings = words, words.replace(" ", "")
     return any(re.fullmatch(COLUMN_ALIASES[role], each) for role in roles for each in spellings)
 
 
 def find_column(titles: Sequence[str], *roles: str) -> int | None:
-    """Return the index of the first column with the first of these roles that any column has."""
+    """Return the index of the first column whose title fits a role such as "label", or None.
+
+    `roles` are keys of `COLUMN_ALIASES`, and are tried in order.
+    """
     return next((i for role in roles for i, t in enumerate(titles) if has_role(t, role)), None)
 
 
@@ -167,7 +173,7 @@ def cell_at(row: Sequence[str], index: int) -> str:
 
 
 def whole_number(cell: str) -> int | None:
-    """Return the number in a cell such as `3` or `3.0`, and None for anything else."""
+    """Return the integer in a table cell such as `3` or `3.0`, or None for anything else."""
     if not NUMBER.fullmatch(cell):
         return None
     number = float(cell.replace(",", "."))

@@ -1,4 +1,4 @@
-"""Reading TIFF files, whole or by window, with any band layout and with their nodata masks."""
+"""Reading all of a TIFF or just a region, with any band layout and with its nodata mask."""
 
 import itertools
 import math
@@ -18,13 +18,13 @@ PAGES_SEARCHED = 32
 MOST_BANDS_AS_COLUMNS = 32
 LARGEST_EMPTY_SEGMENT = 2**26
 BEST_COMPRESSION = 40_000
-"""An upper bound on the compression ratio. Zstandard reaches 32,768 on a blank image."""
+"""An upper bound on a TIFF's compression ratio. Zstandard reaches 32,768 on a blank image."""
 
 File = str | IO[bytes]
 
 
 def read(file: File, max_pixels: int, window: Box | None = None) -> Pixels:
-    """Read the first image of a file. For a window, only the tiles or strips it covers are read."""
+    """Read a TIFF's first image. With `window`, read only the tiles or strips of that region."""
     import tifffile
 
     kinds = tifffile.PHOTOMETRIC
@@ -62,7 +62,10 @@ def read(file: File, max_pixels: int, window: Box | None = None) -> Pixels:
 
 
 def upright_size(file: File) -> Size | None:
-    """Return the size of a TIFF that can be read by window, or None if it is rotated or damaged."""
+    """Return a TIFF's (height, width) from its header, or None if it is rotated or damaged.
+
+    Only a TIFF for which this returns a size can be read region by region.
+    """
     import tifffile
 
     with suppress(Exception), tifffile.TiffFile(file) as tiff:  # `read` reports any error.
@@ -101,7 +104,7 @@ def _nodata(page: Any) -> float | None:
 
 
 def _mask_page(tiff: Any) -> Any:
-    """Find the page with GDAL's internal mask, which may come before or after the overviews."""
+    """Return the TIFF page that holds GDAL's nodata mask, or None. It may follow overviews."""
     size = tiff.pages.first.imagelength, tiff.pages.first.imagewidth
     later = itertools.islice(tiff.pages, 1, PAGES_SEARCHED)
     return next((page for page in later if page.shape == size and page.keyframe.is_mask), None)
@@ -138,7 +141,7 @@ def _values(page: Any, window: Box | None) -> Array:
 
 
 def _plain_rows(page: Any, window: Box) -> Array:
-    """Read a window of an uncompressed page row by row, since it is often one huge strip."""
+    """Read a region of an uncompressed TIFF page row by row, as it is often one huge strip."""
     count, _, height, width, samples = page.shaped
     stored = np.dtype(page.parent.byteorder + page.dtype.char)
     planes = np.empty((count, *window.size, samples), page.dtype)

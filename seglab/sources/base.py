@@ -1,4 +1,4 @@
-"""The base class of every dataset format. A `DataSet` provides one `Source` for each split."""
+"""`DataSet`, the base class of dataset formats. It gives each split's samples as a `Source`."""
 
 from __future__ import annotations
 
@@ -26,17 +26,23 @@ if TYPE_CHECKING:
 __all__ = ["DataSet", "Reading", "Source", "Stored"]
 
 MEASURED_OPTIONS = ("channels", "exact_channels", "pixel_type", "pixel_range")
-"""Until the images are indexed, `auto` in a config stands for the default of these options."""
+"""The dataset options for which `auto` means "measure it from the images".
+
+Until the images have been scanned, such an option has its default value.
+"""
 
 
 @dataclass(frozen=True, kw_only=True)
 class DataSet(ABC):
-    """A dataset format and its options. The constructor reads no files."""
+    """The base class of dataset formats. Its fields are the `dataset.*` config options.
+
+    The constructor reads no files. `open` lists a split's files and returns its samples.
+    """
 
     task: ClassVar[TaskName] = "segmentation"
     """The task that this dataset has labels for."""
     largest_image: ClassVar[int | None] = None
-    """The pixels of the largest image, if they are known without indexing the dataset."""
+    """The pixel count of the largest image, if it is known without scanning the images."""
 
     root: Path | None = None
     fields: Fields = field(default_factory=Fields)
@@ -63,23 +69,23 @@ class DataSet(ABC):
 
     @property
     def decoder(self) -> Decoder:
-        """The image decoder that the pixel options describe."""
+        """The image decoder, configured with this dataset's options such as `pixel_range`."""
         pixels = self.pixel_type, self.pixel_range, self.nodata, bool(self.exact_channels)
         return Decoder(self.exif_orientation, self.max_pixels, *pixels)
 
     @property
     def input_channels(self) -> int:
-        """The number of channels that the model receives: the image's plus each extra map's."""
+        """The model's input channels: those of the image plus extra inputs such as depth."""
         return self.channels + sum(channels for _, channels in self.fields.extras)
 
     @property
     def has_classes(self) -> bool:
-        """False if the format needs the user to name the classes, and none are given."""
+        """Whether the classes are known. False if the user must name them and has not."""
         return True
 
     @property
     def default_extras(self) -> Mapping[str, int]:
-        """The channel count of each extra map that is read even if no transform asks for it."""
+        """The extra inputs (such as depth) that are read by default, as {name: channels}."""
         return {}
 
     def folder(self) -> Path:
@@ -92,7 +98,7 @@ class DataSet(ABC):
 
     @abstractmethod
     def labels(self) -> LabelScheme:
-        """Return the classes, and the mapping from stored labels to them."""
+        """Return the classes, and how the label values in the files map to class indices."""
 
     @abstractmethod
     def splits(self) -> tuple[str, ...]:
@@ -103,17 +109,17 @@ class DataSet(ABC):
         return []
 
     def scan(self, split: str, labels: LabelScheme | None = None) -> tuple[Source, list[Fault]]:
-        """List a split's files now. Return its usable samples, and the faults of the others."""
+        """List a split's files. Return the usable samples, and a `Fault` for each problem."""
         if split not in self.splits():
             raise DataError(self._no_such_split(split))
         labels = labels or (self.labels() if self.has_classes else NO_CLASSES)
         return self._scan(split, self._reading(labels))
 
     def listing(self, split: str, labels: LabelScheme) -> tuple[Source, list[Fault]]:
-        """Return the result of `scan`, without listing the files of a split a second time.
+        """Return a split's samples and faults as `scan` does, but cache the file listing.
 
-        The first listing is reused if only the pixel options have changed, or if the classes were
-        not yet known when it was made.
+        The cached listing is reused even if image decoding options such as `pixel_range` have
+        changed since, or if the classes were not yet known when it was made.
         """
         if split in self._first_listings:
             listed, faults = self._first_listings[split]
@@ -121,22 +127,25 @@ class DataSet(ABC):
             if source is not None and listed.labels in (labels, NO_CLASSES):
                 return source, faults
         source, faults = self.scan(split, labels)
-        if source.reading == self._reading(source.labels):  # A format may change the reading.
+        if source.reading == self._reading(source.labels):  # A format may use other options.
             self._first_listings[split] = source, faults
         return source, faults
 
     def with_pixel_options(self, **options: Any) -> Self:
-        """Return a copy that decodes images differently. Unlike `replace`, it keeps listings."""
+        """Return a copy with other image decoding options, reusing the cached file listings."""
         other = replace(self, **options)
         vars(other).update(vars(self) | vars(other))
         return other
 
     def open(self, split: str, labels: LabelScheme | None = None) -> Source:
-        """Scan and validate a split. `labels` is a checkpoint's label scheme, if there is one."""
+        """Return a split's samples. Raise DataError if the split is empty or has faulty files.
+
+        Pass a checkpoint's `labels` to use its classes instead of the dataset's own.
+        """
         return self.usable(split, *self.scan(split, labels or self.labels()))
 
     def usable(self, split: str, source: Source, faults: Sequence[Fault]) -> Source:
-        """Return the scanned source, or raise DataError if it has faults or no samples."""
+        """Check the result of `scan`: return `source`, or raise DataError if faulty or empty."""
         if faults:
             raise DataError.of(*faults)
         if not len(source):
@@ -144,11 +153,14 @@ class DataSet(ABC):
         return source
 
     def inputs(self, files: dict[str, Path]) -> dict[str, Path]:
-        """Keep one of the files to predict for each image, where an image spans several files."""
+        """Filter the files given to `seglab predict`, so that each image is predicted once.
+
+        Formats that store one image in several files override this. The default keeps all files.
+        """
         return files
 
     def read_input(self, path: Path) -> Sample:
-        """Decode an unlabelled image as in training. The dataset itself need not be present."""
+        """Read an image for prediction, decoded as in training. The dataset need not exist."""
         path = Path(path)
         image, extras = self._input_at(path), tuple(map(Blob.read, self._extras_beside(path)))
         return self._reading(NO_CLASSES).sample(

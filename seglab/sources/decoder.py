@@ -1,4 +1,4 @@
-"""Decoding a file's bytes into an image, a mask or a dense map such as depth."""
+"""Decoding a file's bytes into an image, a mask or an extra input such as a depth map."""
 
 from __future__ import annotations
 
@@ -87,12 +87,12 @@ def with_channels(values: Array, channels: int, name: str) -> Array:
 
 
 def is_grey(values: Array) -> bool:
-    """Whether all bands are equal."""
+    """Whether all channels of an (H, W, C) image are identical."""
     return all(np.array_equal(values[..., 0], values[..., c]) for c in range(1, values.shape[2]))
 
 
 def without_alpha(values: Array, soft: bool) -> Array:
-    """Return a mask's colour channels, or its alpha channel if that holds the labels."""
+    """Drop a mask's alpha channel, or return only that channel if it holds the labels."""
     colour, alpha = values[..., :-1], values[..., -1:]
     if alpha.min() == np.iinfo(alpha.dtype).max:
         return colour
@@ -108,7 +108,7 @@ def colour_mask(values: Array, blob: Blob) -> Array:
 
 
 def integer_mask(values: Array, nodata_mask: Array | None, blob: Blob, soft: bool) -> Array:
-    """Convert a mask to a small integer type, with NO_DATA at its nodata pixels."""
+    """Convert a mask to a small integer dtype, and set it to `NO_DATA` under `nodata_mask`."""
     if nodata_mask is not None:
         values = np.where(
             nodata_mask, NO_DATA, values.astype(np.promote_types(values.dtype, np.int16))
@@ -125,9 +125,9 @@ class DecodedImage(NamedTuple):
     """A decoded image in the form that transforms receive."""
 
     levels: Array
-    """(H, W, C), uint8 or uint16."""
+    """The image's pixel values: (H, W, C), uint8 or uint16."""
     nodata_mask: Array | None = None
-    """(H, W): true at nodata pixels."""
+    """(H, W): true at the pixels where the image has no data."""
     orientation: int = 1
     """The file's EXIF orientation tag."""
 
@@ -148,7 +148,10 @@ class Decoder:
 
     @property
     def unscaled(self) -> Decoder:
-        """This decoder without the options that are derived from the training images."""
+        """A copy of this decoder that keeps the files' own pixel type, range and channels.
+
+        It lacks the options that are measured from the training images, such as `pixel_range`.
+        """
         nodata: Literal["auto"] | None = None if self.nodata is None else "auto"
         return Decoder(bool(self.exif_orientation), self.max_pixels, nodata=nodata)
 
@@ -157,7 +160,10 @@ class Decoder:
         return self.decode(blob, channels).levels
 
     def decode(self, blob: Blob, channels: int, lazily: bool = False) -> DecodedImage:
-        """Decode an image and its nodata mask. With `lazily`, a large TIFF becomes a `Raster`."""
+        """Decode an image and its mask of nodata pixels.
+
+        With `lazily`, a large TIFF is returned as a `Raster`, which reads pixels only when sliced.
+        """
         if (size := self._large_size(blob)) is None:
             return self.convert_pixels(self.shown(blob), channels, blob.name)
         nodata_mask = None
@@ -198,7 +204,7 @@ class Decoder:
         )
 
     def channels_of(self, pixels: Pixels, channels: int, name: str) -> tuple[Array, Array | None]:
-        """Convert values to this number of channels, and return them with their nodata mask."""
+        """Convert an image to `channels` channels. Return it and its nodata mask (or None)."""
         values, transparent = pixels.values, None
         stored = values.shape[2]
         if stored > channels and pixels.ends_in_alpha:
@@ -231,9 +237,9 @@ class Decoder:
         return with_channels(values, channels, blob.name)
 
     def mask(self, blob: Blob, labels: LabelScheme) -> Array:
-        """Decode a raw mask: (H, W) values, or (H, W, 3) for a colour mask.
+        """Decode a mask file to its stored values: (H, W), or (H, W, 3) for a colour mask.
 
-        Nodata pixels become NO_DATA.
+        The values are not yet mapped to class indices. Nodata pixels are set to `NO_DATA`.
         """
         size = self._large_size(blob)
         if size and self._decode(blob.cut(Box(0, 0, 1, 1))).values.shape[2] == 1:
@@ -250,7 +256,7 @@ class Decoder:
         return integer_mask(np.ascontiguousarray(values[..., 0]), nodata_mask, blob, labels.soft)
 
     def bands(self, blob: Blob) -> Array:
-        """Decode all bands without any conversion, as (H, W, C)."""
+        """Decode an image to (H, W, C) with its stored channels and values, unconverted."""
         return self._decode(blob).values
 
     def palette(self, blob: Blob) -> Array | None:
@@ -351,7 +357,11 @@ class Decoder:
 def check_orientation(
     decoder: Decoder, image: Blob, orientation: int, mask: Blob, shape: tuple[int, ...]
 ) -> None:
-    """Raise an error if a mask could belong to either the stored or the EXIF-rotated image."""
+    """Raise DataError if it is unclear whether a mask was drawn before or after EXIF rotation.
+
+    This applies with `exif_orientation=auto`, when the image has a rotation tag, its mask has none,
+    and the mask's `shape` fits the image either way.
+    """
     if decoder.exif_orientation != "auto" or orientation not in UPRIGHT:
         return
     fits_both = orientation in SHAPE_PRESERVING_ORIENTATIONS or shape[0] == shape[1]

@@ -1,4 +1,4 @@
-"""`FileSource`: the source of every format that stores each image in its own file."""
+"""`FileSource`: the samples of a split, for datasets that store each image in its own file."""
 
 from __future__ import annotations
 
@@ -26,7 +26,10 @@ NUMBERED = re.compile(r"(?P<case>.*)_(?P<channel>[0-9]{4})(?P<suffix>\.\w+)")
 
 @dataclass(frozen=True)
 class ChannelFolder(Folder):
-    """A folder where each image is `count` files, as in nnU-Net, and is named by the first."""
+    """A folder that stores each image as `count` files, one for each channel, as nnU-Net does.
+
+    An image is referred to by its first channel's file, such as `case_0000.png`.
+    """
 
     count: int = 1
 
@@ -35,16 +38,17 @@ class ChannelFolder(Folder):
         return first._replace(further=tuple(further))
 
     def paths(self, name: str) -> list[Path]:
-        """The files of all the channels of the image that `name` belongs to."""
+        """Return the paths of an image's channel files, given the name of any one of them."""
         if not (match := NUMBERED.fullmatch(name)):
             return [self.path(name)]
         return [self.path(f"{match['case']}_{n:04}{match['suffix']}") for n in range(self.count)]
 
 
 def count_channel_files(images: Sequence[str], masks: Iterable[str]) -> int | None:
-    """The usual number of channel files (`case_0000.png`, ...) of an image, or None.
+    """Detect nnU-Net's layout of one file for each channel (`case_0000.png`, `case_0001.png`).
 
-    Numbered files count as channels only if the masks are named after the cases (`case.png`).
+    Returns the most common number of files for an image, or None if this is not the layout.
+    Numbered files count as channels only if the masks' names lack the number (`case.png`).
     """
     matches = [match for name in images if (match := NUMBERED.fullmatch(name))]
     if 2 * len(matches) <= len(images):
@@ -59,19 +63,19 @@ def count_channel_files(images: Sequence[str], masks: Iterable[str]) -> int | No
 
 
 def is_further_channel(name: str, count: int) -> bool:
-    """Whether a file holds one of an image's `count` channels, other than the first."""
+    """Whether a file is a channel other than the first, like nnU-Net's `case_0001.png`."""
     match = NUMBERED.fullmatch(name)
     return match is not None and 0 < int(match["channel"]) < count
 
 
 def case_name(name: str) -> str:
-    """A file's name without the number of its channel."""
+    """Remove nnU-Net's channel number from a file name: `case_0000.png` gives `case.png`."""
     match = NUMBERED.fullmatch(name)
     return match["case"] + match["suffix"] if match else name
 
 
 class Names:
-    """A list of file names in two flat buffers, which forked workers can read without copying."""
+    """A list of file names packed into flat buffers, so that forked workers do not copy it."""
 
     def __init__(self, names: Iterable[str] = ()) -> None:
         self.text = bytearray("\0".join([*names, ""]).encode("utf-8", "surrogateescape"))
@@ -79,7 +83,7 @@ class Names:
         self._bounds = array("q", [0, *ends.tolist()])
 
     def append(self, name: str) -> None:
-        """Add a name at the end."""
+        """Add a file name at the end of the list."""
         self.text += name.encode("utf-8", "surrogateescape") + b"\0"
         self._bounds.append(len(self.text))
 
@@ -101,22 +105,29 @@ class Names:
 
 
 class Column(NamedTuple):
-    """One file for each sample: the images, the masks, or one kind of dense map."""
+    """A list of file names with one for each sample, such as all the images or all the masks.
+
+    `store` is the folder or zip archive that holds the files.
+    """
 
     store: Store
     names: Names
 
     def folders(self) -> set[str]:
-        """The distinct folder prefixes of the names, each with its final slash."""
+        """Return the distinct folders in the file names, each with its trailing slash."""
         return {name[: name.rfind("/") + 1] for name in self.names}
 
     def select(self, keep: Array) -> Column:
-        """The rows at which `keep` is true."""
+        """Return a copy with only the file names where the boolean array `keep` is true."""
         return Column(self.store, Names(itertools.compress(self.names, keep)))
 
 
 class FileSource(Source):
-    """Samples given as columns of file names: images, then masks and dense maps or `classes`."""
+    """The samples of a split, given as parallel lists of file names.
+
+    `columns` holds the images, then for segmentation the masks and any extra inputs such as depth.
+    For classification, `classes` holds each image's class indices instead.
+    """
 
     def __init__(
         self,
@@ -184,7 +195,7 @@ class FileSource(Source):
         return digest.hexdigest()
 
     def select(self, keep: Array) -> FileSource:
-        """The samples at which `keep` is true."""
+        """Return a `FileSource` of only the samples where the boolean array `keep` is true."""
         if keep.all():
             return self
         columns = [column.select(keep) for column in self.columns]

@@ -1,4 +1,4 @@
-"""Image files before decoding, the errors of reading them, and the marker of predicted masks."""
+"""Reading image files as undecoded bytes, and recognising masks that seglab itself predicted."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from seglab.core.sample import Array, Box, Size
 from seglab.io import codecs, tiffs
 
 LARGE_PIXELS = 4096 * 4096
-"""A TIFF with more pixels than this is decoded in strips."""
+"""A TIFF with more pixels than this is decoded in horizontal strips, to save memory."""
 LARGEST_HELD = 2**24
 """A TIFF with more bytes than this stays on disk until its pixels are needed."""
 HEADER_BYTES = 4096
@@ -37,7 +37,10 @@ class Blob(NamedTuple):
     name: str
     data: bytes
     draw: Callable[[], Array] | None = None
-    """Generates pixels that are not in an image file. `data` then holds its inputs, for hashing."""
+    """For an image with no file, such as a mask drawn from polygons: returns its pixels.
+
+    `data` then holds the inputs of this function, so that the image can still be hashed.
+    """
     on_disk: bool = False
     """Whether `data` is only the header of the file at the path `name`."""
     window: Box | None = None
@@ -52,7 +55,7 @@ class Blob(NamedTuple):
 
     @classmethod
     def read(cls, path: str | Path) -> Blob:
-        """Read a file. Of a large TIFF, only the header is read."""
+        """Read a file's bytes. For a large TIFF, read only the header and leave the rest."""
         try:
             with open(path, "rb", buffering=0, opener=_without_waiting) as file:
                 if not stat.S_ISREG((state := os.fstat(file.fileno())).st_mode):
@@ -68,7 +71,7 @@ class Blob(NamedTuple):
             raise unreadable(path, error.strerror) from None
 
     def cut(self, window: Box) -> Blob:
-        """Return a blob that refers to one window of this image."""
+        """Return a copy that decodes to only the region `window` of this image."""
         return self._replace(window=window)
 
     def chunks(self) -> Iterator[bytes]:
@@ -91,13 +94,13 @@ class Blob(NamedTuple):
         return self.name if self.on_disk else io.BytesIO(self.data)
 
     def raster_size(self) -> Size | None:
-        """Return the image's size if it can be read by window, and otherwise None."""
+        """Return (height, width) if this is a TIFF that can be read by region, or else None."""
         files = (each.tiff() for each in (self, *self.further))
         sizes = {None if file is None else tiffs.upright_size(file) for file in files}
         return sizes.pop() if len(sizes) == 1 and not self.window else None
 
     def large_size(self) -> Size | None:
-        """Return the image's size if it is so large that it must be read by window."""
+        """Return (height, width) if this is a TIFF too large to decode at once, or else None."""
         size = self.raster_size() if self.data.startswith(tiffs.MAGIC) else None
         return size if size and size[0] * size[1] > LARGE_PIXELS else None
 
@@ -129,15 +132,16 @@ SEARCHED_BYTES = 4096
 
 
 def prediction_marker(values: Array) -> str:
-    """Return the checksum that `predict` stores in a mask file to mark it as a prediction.
+    """Return the checksum that `seglab predict` stores in a mask file to mark it as predicted.
 
-    It covers the pixel values, so a mask that someone has corrected counts as ground truth.
+    It is a checksum of the pixel values. Once someone corrects the mask, it no longer matches, and
+    the mask counts as ground truth.
     """
     return f"{zlib.crc32(np.ascontiguousarray(values).data):08x}"
 
 
 def is_prediction(content: bytes, values: Array) -> bool:
-    """Whether a mask file is an unedited prediction, judging by its marker."""
+    """Whether a mask file was written by `seglab predict` and has not been edited since."""
     found = _MARK.search(content, 0, SEARCHED_BYTES)
     return found is not None and (
         values.ndim == 3 or found[1].decode() == prediction_marker(values)

@@ -19,11 +19,11 @@ def refuse_output_in_dataset(
     sources: Iterable[Source] | None = None,
     classes: Sequence[str] = (),
 ) -> None:
-    """Raise an error if the output folder `place` is among the dataset's images or masks.
+    """Raise ConfigError if the output folder `place` is among the dataset's images or masks.
 
-    If `sources` is not given, the dataset need not exist, and it is listed only when `place` is
-    inside its root. A copy of the dataset elsewhere is recognised by its folder names: `images` and
-    `masks`, or the `classes`.
+    `sources` are the dataset's splits, if they are already listed. Otherwise the dataset is listed
+    only when `place` is inside its root, and it need not exist. A copy of the dataset elsewhere is
+    protected too. It is recognised by its folder names: `images` and `masks`, or the `classes`.
     """
     real, root = place.resolve(), (dataset.root or Path()).resolve()
     if dataset.task_kind.target == "mask":

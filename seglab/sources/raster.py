@@ -13,7 +13,10 @@ from seglab.core.sample import Array, Box, Size
 ROWS_AT_ONCE = 512
 ALL = slice(None)
 STRIPS_HELD = 3
-"""Enough for a row of overlapping windows, so that each strip is decoded once."""
+"""How many decoded strips of a large image stay in memory.
+
+This is enough for one row of overlapping inference windows, so each strip is decoded once.
+"""
 
 
 def strips(size: Size) -> list[Box]:
@@ -23,7 +26,10 @@ def strips(size: Size) -> list[Box]:
 
 
 class Raster:
-    """A lazy (H, W, C) array. Indexing reads only that part, and `np.asarray` reads all of it."""
+    """A large (H, W, C) image that stays in its file. Slicing it reads only the rows needed.
+
+    `np.asarray` reads the whole image.
+    """
 
     ndim = 3
 

@@ -1,4 +1,4 @@
-"""`Source`: the samples of one split, from their stored bytes to decoded arrays."""
+"""`Source`, the base class that reads and decodes the samples of one dataset split."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from seglab.sources.decoder import Decoder, check_orientation
 from seglab.sources.images import Blob
 
 NO_CLASSES = LabelScheme("unknown", ())
-"""The label scheme of a source that is listed before its classes are known."""
+"""A placeholder label scheme, for listing a dataset's files before its classes are known."""
 
 
 class Stored(NamedTuple):
@@ -31,12 +31,12 @@ class Stored(NamedTuple):
     size: Size = (0, 0)
     """The height and width that a TFRecord declares for its image, or 0 if it declares none."""
     lazily: bool = False
-    """Decode a large TIFF as a `Raster`, which reads pixels only when it is sliced."""
+    """Whether to decode a large TIFF as a `Raster`, which reads pixels only when sliced."""
 
 
 @dataclass(frozen=True)
 class Reading:
-    """The options that turn stored bytes into a sample."""
+    """The settings for decoding a sample's files: classes, decoder, channels, extra inputs."""
 
     labels: LabelScheme
     decoder: Decoder
@@ -44,7 +44,7 @@ class Reading:
     extras: tuple[tuple[str, int], ...]
 
     def sample(self, name: str, stored: Stored) -> Sample:
-        """Decode the image, the mask and the dense maps. The mask keeps its stored values."""
+        """Decode a sample's image, mask and extra inputs. Mask values are not yet remapped."""
         image, nodata_mask, orientation = self.decoder.decode(
             stored.image, self.channels, stored.lazily
         )
@@ -70,7 +70,7 @@ class Reading:
     def check_size(
         self, blob: Blob, shape: tuple[int, ...], image: Blob, image_shape: tuple[int, ...]
     ) -> None:
-        """Raise DataError if a mask or a dense map differs in size from its image."""
+        """Raise DataError if a mask, or an extra input such as depth, is not its image's size."""
         if shape[:2] == image_shape[:2]:
             return
         detail = f"is {shape[1]}x{shape[0]}, but {image.name} is {image_shape[1]}x{image_shape[0]}"
@@ -82,7 +82,10 @@ class Reading:
 
 
 class Source(ABC):
-    """One split in a fixed order, with no randomness and no transforms."""
+    """An indexable sequence of the decoded samples of one split, before any transforms.
+
+    The order of the samples is fixed, and reading them involves no randomness.
+    """
 
     def __init__(self, reading: Reading) -> None:
         self.reading = reading
@@ -93,15 +96,15 @@ class Source(ABC):
 
     @abstractmethod
     def id(self, index: int) -> str:
-        """The sample's relative path, without its suffix."""
+        """Return the sample's identifier: its relative path without the file extension."""
 
     @abstractmethod
     def files(self, index: int) -> tuple[Path, ...]:
-        """The files on disk that hold the sample, image first. Samples may share an archive."""
+        """Return the paths of the sample's files, image first. Samples may share an archive."""
 
     @abstractmethod
     def stored(self, index: int) -> Stored:
-        """The sample's bytes, not decoded. Each part carries its name for error messages."""
+        """Return the undecoded bytes of the sample's files, with their names for messages."""
 
     @abstractmethod
     def digest(self) -> str:
@@ -111,16 +114,17 @@ class Source(ABC):
         return self._encoded(index, self.stored(index))
 
     def lazily(self, index: int) -> Sample:
-        """Like `source[index]`, but a large TIFF is left in its file as a `Raster`."""
+        """Like `source[index]`, but a large TIFF's pixels are read only when it is sliced."""
         stored = self.stored(index)
         if stored.image.large_size() is None:
             return self[index]
         return self._encoded(index, stored._replace(lazily=True))
 
     def window(self, index: int, box: Box, whole_mask: Array | None = None) -> Sample:
-        """Read only a window of a sample whose image and dense maps are TIFFs.
+        """Read only the region `box` of a sample. Its image and extra inputs must be TIFFs.
 
-        If the mask cannot be read by window, pass it as `whole_mask` to avoid decoding it again.
+        A mask that cannot be read by region is decoded in full. To avoid that, pass the result of
+        `whole_mask(index)` as `whole_mask`.
         """
         stored = self.stored(index)
         part = Stored(stored.image.cut(box), extras=tuple(e.cut(box) for e in stored.extras))
@@ -133,7 +137,7 @@ class Source(ABC):
         return replace(sample, mask=mask)
 
     def has_raster_mask(self, index: int) -> bool:
-        """Whether the mask can be read by window along with its image."""
+        """Whether both the image and its mask are TIFFs that can be read region by region."""
         stored = self.stored(index)
         mask, size = stored.mask, stored.image.raster_size()
         if not (mask and size and mask.raster_size() == size):
@@ -143,7 +147,10 @@ class Source(ABC):
         return corner.shape[2] == 1 or bool(self.labels.stored_colours)
 
     def whole_mask(self, index: int) -> Array:
-        """The encoded mask of a large TIFF. The image is not read, so its nodata is not marked."""
+        """Return the full mask of a large image as class indices, without reading the image.
+
+        Pixels where the image has no data are therefore not set to the ignore label.
+        """
         image, blob = self.stored(index).image, self._mask_blob(index)
         mask = self.reading.decoder.mask(blob, self.labels)
         if size := image.raster_size():
@@ -152,53 +159,59 @@ class Source(ABC):
 
     @property
     def whole(self) -> Source:
-        """The stored split that this source is a subset of, or else this source."""
+        """The full split that these samples are a subset of, or `self` if they are not one."""
         return self
 
     @property
     def positions(self) -> Array:
-        """The index of each sample in `whole`."""
+        """Each sample's index in the full split, which differs from its own only in a subset."""
         return np.arange(len(self))
 
     def read_with(self, reading: Reading) -> Source | None:
-        """The same samples under other decoding options, or None if that needs a new listing."""
+        """Return these samples with other decoding settings, or None if that needs a rescan."""
         return None
 
     def name(self, index: int) -> str:
-        """The sample's name in output tables: its image's path under the root, if it has one."""
+        """Return the sample's name for reports: its image's relative path, or else its ID."""
         return self.id(index)
 
     def group(self, index: int) -> str | None:
-        """The group, such as a patient or a scene, that a list file assigns to the sample."""
+        """Return the sample's group, such as a patient, if the dataset's list file gives one."""
         return None
 
     def folders(self) -> list[set[Path]]:
-        """The folders of the images, of the masks and of each dense map. Empty for archives."""
+        """Return the sets of folders that hold the images, the masks and each extra input.
+
+        Files in a zip archive contribute no set.
+        """
         return []
 
     def all_files(self) -> Iterator[str | Path]:
-        """The files of all samples. A sample without files yields "", a path that never exists."""
+        """Yield the paths of all samples' files. For a sample with none, yield "" (no file)."""
         for index in range(len(self)):
             yield from self.files(index) or [""]
 
     def label(self, index: int) -> Label | None:
-        """The class of a classification sample, without reading its file."""
+        """Return an image's class label without reading the image. None in segmentation."""
         return None
 
     def options(self) -> object:
-        """Anything besides the stored bytes that decides a mask. Cache keys include its `repr`."""
+        """Return the settings, other than file contents, that affect the decoded masks.
+
+        Their `repr` becomes part of cache keys.
+        """
         return None
 
     def raw(self, index: int, lazily: bool = False) -> Sample:
-        """The sample with its mask as stored: (H, W) values or (H, W, 3) colours."""
+        """Return the sample with its mask's stored values or colours, not class indices."""
         return self._decode(index, self.stored(index)._replace(lazily=lazily))
 
     def raw_mask(self, index: int) -> Array:
-        """The mask as stored, without the cost of decoding the image."""
+        """Return the mask's stored values or colours, without decoding the image."""
         return self.reading.decoder.mask(self._mask_blob(index), self.labels)
 
     def mask(self, index: int) -> Array:
-        """The mask as class numbers. The image is decoded only if it may have nodata pixels."""
+        """Return the mask as class indices. The image is decoded only if it may have nodata."""
         stored = self.stored(index)
         blob = stored.mask or self._mask_blob(index)
         if self.reading.decoder.may_have_nodata(stored.image):
@@ -224,7 +237,7 @@ class Source(ABC):
 
 
 class Subset(Source):
-    """The samples of a source at `indices`. Subsets share the index and cache of their `whole`."""
+    """The samples of a split at `indices`. It shares the full split's metadata and cache."""
 
     def __init__(self, source: Source, indices: Array) -> None:
         super().__init__(source.reading)

@@ -1,4 +1,4 @@
-"""Recognise the names of splits, in folder names, file names and the cells of a table."""
+"""Recognising train, val and test splits from folder names, file names and table cells."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -35,19 +35,19 @@ def is_split_name(name: str) -> bool:
 
 
 def splits_of_values(values: Iterable[str]) -> dict[str, str]:
-    """Map each name to the split that it stands for. Other names are left out."""
+    """Map names such as `Training` to "train", "val" or "test". Omit names that are no split."""
     return _resolve_eval({value: split for value in values if (split := _plain_split(value))})
 
 
 @lru_cache(maxsize=1024)
 def split_named_in(name: str) -> str | None:
-    """Return the split if the words of a name such as `trainLabels` name exactly one."""
+    """Return the split that a name mentions ("train" for `trainLabels`), if it is just one."""
     splits = set(splits_of_values(WORD.findall(name)).values())
     return splits.pop() if len(splits) == 1 else None
 
 
 def splits_of_folders(names: Sequence[str]) -> dict[str, list[str]]:
-    """Group sibling folders by the split that their names stand for."""
+    """Group sibling folders by the split that their names suggest: {"val": ["valid"], ...}."""
     found = _differing_only_in_split(names)
     found |= {name: split for name in names if (split := _plain_split(name))}
     claims: dict[str, list[str]] = {}
@@ -70,7 +70,10 @@ def _plain_split(name: str) -> str | None:
 
 
 def _differing_only_in_split(names: Sequence[str]) -> dict[str, str]:
-    """Find the splits of names like `cars_train` and `cars_test`, but not `freight_train` alone."""
+    """Map names that differ only in a split word, like `cars_train` and `cars_test`, to splits.
+
+    A name without such a sibling, like `freight_train`, is left out.
+    """
     families: dict[tuple[str, ...], dict[str, str]] = {}
     for name in names:
         words = [word.lower() for word in WORD.findall(name)]
@@ -83,7 +86,7 @@ def _differing_only_in_split(names: Sequence[str]) -> dict[str, str]:
 
 
 def _resolve_eval(found: dict[str, str]) -> dict[str, str]:
-    """Resolve `eval`: it is val in train/eval/test, and test in train/dev/eval."""
+    """Decide what a split named `eval` is: val in train/eval/test, but test in train/dev/eval."""
     taken = set(found.values())
     meaning = "test" if "val" in taken and "test" not in taken else "val"
     return {name: meaning if split == "eval" else split for name, split in found.items()}

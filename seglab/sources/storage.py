@@ -32,20 +32,23 @@ SIDE_FILE = re.compile(
     r"|readme|licen[cs]e|copying|makefile|dockerfile|icon\r|.*~|.*:zone\.identifier",
     re.IGNORECASE,
 )
-"""Notes, label files, world files and others that are not expected to be images."""
+"""Matches common non-image files in a dataset, such as notes, which cause no warning."""
 UNKNOWN_FIX = "It is not used. If it is an image or a mask, convert it to PNG or TIFF."
 
 
 @dataclass(frozen=True)
 class Folder:
-    """The files under a root folder. Names are relative to the root, unless they are absolute."""
+    """Lists and reads the files under `root`. File names are relative to it, or absolute."""
 
     root: Path
     runs: Path | None = None
-    """The resolved `output_dir`. Listings skip it, unless a name or glob starts inside it."""
+    """The resolved folder of training outputs (`output_dir`), which listings skip.
+
+    It is listed only if the requested name or glob starts inside it.
+    """
 
     def read(self, name: str) -> Blob:
-        """Read a file."""
+        """Return the undecoded bytes of the file at the relative path `name`."""
         return Blob.read(self.describe(name))
 
     def describe(self, name: str) -> str:
@@ -63,7 +66,10 @@ class Folder:
     def files(
         self, place: str, wanted: Callable[[str], bool], but: Collection[str] = ()
     ) -> list[str]:
-        """List the `wanted` files at any depth in a folder or glob, outside the folders `but`."""
+        """Recursively list the files in `place`, a folder or glob, that `wanted` accepts.
+
+        The folders in `but` are skipped.
+        """
         names: list[str] = []
         for match in self.matches(place):
             if self.path(match).is_dir():
@@ -99,7 +105,7 @@ class Folder:
         return any(map(is_image, self._loose_files(folder)))
 
     def unwrapped(self, folder: str) -> str:
-        """Return `a/a` for a folder `a` that contains only a folder `a`, as unzipping creates."""
+        """Return `a/a` if folder `a` just wraps another `a`, as after unzipping, or else `a`."""
         if self.has_loose_images(folder):
             return folder
         inner = self.subfolders(folder)
@@ -142,7 +148,7 @@ class Folder:
         return Path(entry.path).resolve() == self.runs
 
     def _runs_below(self, folder: str) -> str | None:
-        """Return the name prefix of the `runs` folder, if it is somewhere below `folder`."""
+        """Return the training output folder as a name prefix if it is in `folder`, else None."""
         real = self.path(folder).resolve()
         if self.runs is None or real not in self.runs.parents:
             return None
@@ -190,7 +196,7 @@ class Archive:
         return f"{self.file}/{name}"
 
     def path(self, name: str) -> Path:
-        """Return the path of the archive, which holds every member."""
+        """Return the path of the zip file itself, whichever member `name` is."""
         return self.file
 
     def images(self, place: str) -> list[str]:

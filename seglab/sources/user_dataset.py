@@ -1,4 +1,4 @@
-"""The split options that every format of user-supplied data shares."""
+"""The base class of users' own datasets, with the options that define train, val and test."""
 
 import re
 from dataclasses import dataclass
@@ -14,12 +14,16 @@ GROUPINGS = ("auto", "folder", "none")
 MOST_FOLDS = 100
 
 Files = str | tuple[str, ...] | None
-"""One or more files or globs under the root."""
+"""The type of an option that gives one or more paths or globs, relative to the dataset root."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class UserDataSet(DataSet):
-    """A dataset whose splits can be given as files, and whose val split can be held out."""
+    """The base class of formats for users' own data. It adds the options that define splits.
+
+    `train`, `val` and `test` name each split's files. Without val files, part of the training data
+    is held out, by `val_fraction` or by cross-validation `folds`.
+    """
 
     train: Files = None
     val: Files = None
@@ -30,7 +34,7 @@ class UserDataSet(DataSet):
     folds: Annotated[int, Range(2, MOST_FOLDS)] | None = None
     fold: int | None = None
     output_dir: Path | None = None
-    """The folder of the runs. It is skipped when it is inside the dataset's folder."""
+    """The folder of training outputs. If it is inside the dataset, it is not read as data."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -56,10 +60,10 @@ class UserDataSet(DataSet):
         return (files,) if isinstance(files, str) else files or ()
 
     def _named_files(self, split: str, in_place_of_folder: str | None = None) -> list[str]:
-        """Return the paths that `dataset.<split>` matches, relative to the root.
+        """Return the paths that the option `dataset.<split>` matches, relative to the root.
 
-        Every pattern must match. If `in_place_of_folder` is given, a folder is an error, and the
-        message asks the user for that text instead.
+        A pattern that matches nothing raises DataError. If `in_place_of_folder` is given, so does a
+        match that is a folder. That text then tells the user what to give instead.
         """
         store = Folder(self.folder())
         names: list[str] = []

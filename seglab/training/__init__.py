@@ -1,1 +1,1 @@
-"""Runs: their losses, optimisers, loops, records and processes."""
+"""Training: losses, optimisers, training loops, logging, resuming and multi-device runs."""

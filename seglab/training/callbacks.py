@@ -29,10 +29,10 @@ MOST_OVERFLOWS_IN_A_ROW = 20
 
 
 class StepLosses:
-    """Holds recent losses on their device, because reading one would synchronise the GPU.
+    """Buffers recent loss tensors on their device, as reading each would synchronise the GPU.
 
-    In float16, it also recovers from overflows. The gradient scaler skips such a step, but the
-    forward pass has already written infinite values into the batch norm statistics.
+    In float16 training, it also repairs the model after an overflow. The gradient scaler skips such
+    a step, but the forward pass has already written infinities into the batch norm statistics.
     """
 
     def __init__(self, run: Run) -> None:
@@ -69,7 +69,7 @@ class StepLosses:
         self.save_buffers()
 
     def save_buffers(self) -> None:
-        """In float16, copy the model's buffers, to restore the values that an overflow ruins."""
+        """In float16, back up the model's buffers (batch norm statistics) in case of overflow."""
         if self._in_float16:
             self._saved_buffers = {name: x.clone() for name, x in self._task.named_buffers()}
 
@@ -114,7 +114,10 @@ class NoBenchmarkInValidation(pl.Callback):
 
 
 class Batches:
-    """An iterable of batches that ends early on a data error, so that the run can save first."""
+    """Wraps a loader, and ends iteration on a DataError so that a checkpoint can be saved.
+
+    The error is stored in `fault`, for the caller to raise afterwards.
+    """
 
     def __init__(self, batches: Iterable[Batch], length: int, run: Run | None = None) -> None:
         """If `run` is given, iteration also ends when that run receives a stop signal."""
@@ -140,11 +143,11 @@ class Batches:
 
 
 class CheckpointCallback(pl.callbacks.Checkpoint):
-    """Decides after each step whether to log, save, validate or stop.
+    """Decides after each training step whether to log, save a checkpoint, validate or stop.
 
-    It must be the last callback. It runs on every rank, but only rank zero has a recorder. The last
-    checkpoint is saved just before each validation, so a run that resumes from it repeats that
-    validation first.
+    It must be the last callback. It runs on every rank, but only rank zero writes files. last.ckpt
+    is saved just before each validation, so a run that resumes from it repeats that validation
+    first.
     """
 
     def __init__(self, run: Run) -> None:
@@ -214,7 +217,7 @@ class CheckpointCallback(pl.callbacks.Checkpoint):
             raise self.training_batches.fault
 
     def on_validation_start(self, *_: Any) -> None:
-        # Batch norm statistics differ between ranks. Validate with rank zero's, which are saved.
+        # Batch norm statistics differ between ranks. Use rank zero's, as the checkpoint does.
         self._ranks.copy_from_rank_zero(self._run.task.scored_model.state_dict().values())
 
     def on_validation_batch_end(

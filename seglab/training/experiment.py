@@ -27,7 +27,7 @@ from seglab.training.settings import Settings
 
 @dataclass(frozen=True, kw_only=True)
 class TrainingOptions:
-    """The parts of a run that can be built, and so validated, before the dataset is read."""
+    """The training settings that need no data, so they are checked before the dataset is read."""
 
     settings: Settings
     task_type: type[Task]
@@ -40,25 +40,29 @@ class TrainingOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class Experiment(TrainingOptions):
-    """All the parts of a run, and the resolved config that they were built from."""
+    """Everything built from the config for one training run: data, hardware, loss and so on."""
 
     config: dict[str, Any] = field(repr=False)
     hardware: Hardware
     data: DataModule
     make_model: Callable[[int, int, bool], nn.Module]
-    """Takes the input channels, the outputs, and whether to download pretrained weights."""
+    """Builds the model from (input channels, output channels, load pretrained weights)."""
     make_task: Callable[[Parts], Task]
     windows: Windows | None = None
     context: CommandContext = field(default_factory=CommandContext)
     choices: Sequence[Choice] = ()
-    """The settings that the rules chose. The config already holds them."""
+    """The settings that seglab chose automatically, with reasons. `config` includes them."""
     messages: Sequence[LogRecord] = ()
-    """What was logged before the run had a folder. train.log starts with these messages."""
+    """The log records from before the run's folder existed, to be written first in train.log."""
 
     def new_task(
         self, steps: int, class_weights: torch.Tensor | None, val_groups: Array, fetch: bool
     ) -> Task:
-        """Build the seeded model and its task. With `fetch`, load pretrained or initial weights."""
+        """Seed torch, build the model, and return it wrapped in its LightningModule (`Task`).
+
+        With `fetch`, the model loads its pretrained weights, or those of `init_from` if that is
+        set.
+        """
         torch.manual_seed(self.settings.seed)
         data, source = self.data, self.settings.init_from
         outputs = self.loss.outputs(data.labels)

@@ -1,4 +1,4 @@
-"""The `hardware` config group, and the defaults that depend on the machine."""
+"""The `hardware.*` options, such as devices and precision, and their machine-based defaults."""
 
 from __future__ import annotations
 
@@ -50,7 +50,7 @@ def why_gpu_is_unused() -> str | None:
 
 @dataclass(frozen=True, kw_only=True)
 class Hardware:
-    """The `hardware` options. Where an option is None, a property derives it from the machine."""
+    """The `hardware.*` options. Properties give machine-based defaults for those set to None."""
 
     accelerator: Literal["auto", "cpu", "gpu"] = "auto"
     devices: PositiveInt = 1
@@ -80,7 +80,7 @@ class Hardware:
 
     @property
     def description(self) -> str:
-        """The hardware's name in the message at the start of a run."""
+        """A name for the hardware, such as "the CPU", for the log line that starts training."""
         if self.device.type == "cuda":
             return f"{self.ranks} x {torch.cuda.get_device_name()}"
         if self.device.type == "mps":
@@ -89,7 +89,7 @@ class Hardware:
 
     @property
     def cores(self) -> int:
-        """The number of cores for one rank. srun may already have bound the rank to its share."""
+        """The CPU cores for one rank, allowing for srun having already divided them up."""
         usable = available_cores()
         return max(min(usable, (slurm.cores_on_node() or usable) // self.devices), 1)
 
@@ -102,7 +102,7 @@ class Hardware:
 
     @property
     def workers(self) -> int:
-        """The loader workers for each rank. Training on the CPU keeps most cores for the model."""
+        """The number of loader workers for each rank. By default, CPU training uses few."""
         if self.num_workers is not None:
             return self.num_workers
         spare = self.cores - 1 if self.device.type == "cuda" else self.cores // CORES_PER_CPU_WORKER
@@ -115,7 +115,7 @@ class Hardware:
 
     @property
     def compute_dtype(self) -> torch.dtype:
-        """The type that the model runs in: 16 bits on a CUDA GPU unless switched off."""
+        """The dtype that the model computes in. By default it has 16 bits only on CUDA GPUs."""
         on_gpu = self.device.type == "cuda"
         if not (on_gpu if self.mixed_precision is None else self.mixed_precision):
             return torch.float32
@@ -125,7 +125,7 @@ class Hardware:
 
     @property
     def image_dtype(self) -> torch.dtype:
-        """The dtype of the loader's images. It has 16 bits only if `mixed_precision` is true."""
+        """The dtype of the loader's images: 16 bits only with an explicit `mixed_precision`."""
         return self.compute_dtype if self.mixed_precision else torch.float32
 
     def prepare(self, model: nn.Module) -> nn.Module:

@@ -25,9 +25,10 @@ from seglab.core.value_ranges import PositiveInt
 
 
 class TensorBoardWriter(SummaryWriter):
-    """A SummaryWriter without a background thread, so that a full disk can be handled.
+    """A SummaryWriter that writes synchronously, so that the caller can handle a full disk.
 
-    It tells TensorBoard to discard the points from `first_step` on in earlier event files.
+    For a resumed run, it tells TensorBoard to discard previously logged points from `first_step`
+    on.
     """
 
     file_writer: Any
@@ -74,13 +75,13 @@ class _EventFile(FileWriter):
 
 @dataclass(frozen=True, kw_only=True)
 class Logging:
-    """The `logger` group."""
+    """The `logger.*` options: how often training metrics are logged, and where to."""
 
     every: PositiveInt = 10
     tensorboard: bool = True
     progress_bar: bool = True
     external: Any = None
-    """One of Lightning's loggers, or a list of them."""
+    """An additional Lightning logger, such as `WandbLogger`, or a list of them."""
 
     def __post_init__(self) -> None:
         if not all(isinstance(logger, Logger) for logger in self.loggers):
@@ -88,16 +89,17 @@ class Logging:
 
     @property
     def loggers(self) -> list[Logger]:
-        """The `external` loggers, as a list."""
+        """The user's additional Lightning loggers (the `external` option), always as a list."""
         external = self.external or []
         return external if isinstance(external, list) else [external]
 
 
 class CurveLogger(Logger):
-    """Appends each point to curves.csv and TensorBoard. `monitor` names the main score.
+    """A Lightning logger that appends metrics to curves.csv and to TensorBoard.
 
-    When a run resumes from `step`, later points that a killed run left are dropped first. So are
-    the scores of that step, because it is validated again.
+    `monitor` names the main validation metric. When a run resumes from `step`, anything logged
+    after that step is dropped first. So are that step's validation metrics, because it is validated
+    again.
     """
 
     name = "lightning"
@@ -131,13 +133,13 @@ class CurveLogger(Logger):
         """Do nothing, since config.yaml already holds the hyperparameters."""
 
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
-        """Record the metrics that a task or callback logs. Lightning counts steps from 0."""
+        """Log the metrics of a task or callback at `step + 1`, as Lightning counts from 0."""
         already_logged = {"epoch", *self._column_of}
         if others := {name: x for name, x in metrics.items() if name not in already_logged}:
             self.add((step or 0) + 1, others)
 
     def add(self, step: int, values: Mapping[str, float], epoch: float | None = None) -> None:
-        """Record the values of one or more curves at a step."""
+        """Append a row of metrics for this step to curves.csv, and log them to TensorBoard."""
         row = {self._column_of.get(name, name): f"{x:.6g}" for name, x in values.items()}
         if epoch is not None:
             row["epoch"] = f"{epoch:.6g}"
@@ -160,7 +162,10 @@ class CurveLogger(Logger):
             self.experiment.close()
 
     def _rewrite(self, step: float = math.inf, score: str = "") -> None:
-        """Rewrite the file with the current columns, up to `step` but without its `score`."""
+        """Rewrite curves.csv with the current columns, dropping the rows after `step`.
+
+        The row of `step` itself is dropped too if it has a value in the column `score`.
+        """
         text = self._path.read_text(encoding="utf-8-sig") if self._path.exists() else ""
         # The last piece is empty, or a row that a kill cut short.
         reader = csv.DictReader(text.split("\n")[:-1])

@@ -26,20 +26,27 @@ TINY = 1e-12
 
 @dataclass(frozen=True, kw_only=True)
 class Loss(ABC):
-    """The base class of the `loss` group's options. A task's `Criterion` supplies the targets."""
+    """The base class of losses. Its fields are the `loss.*` config options.
+
+    Subclasses implement `compute`, which the task's `Criterion` calls with the prepared targets.
+    """
 
     mask_format: MaskFormat = "ssce"
-    """The target's format: class numbers (`ssce`), 0 or 1 for one logit (`bce`), or one-hot."""
+    """The target: class indices (`ssce`), 0 or 1 (`bce`), or one-hot (`multilabel_bce`)."""
     stride: PositiveInt | None = None
     """If set, the loss is computed on every `stride`-th row and column of the mask."""
     needs_masks: ClassVar[bool] = False
     """Whether the loss is for segmentation only."""
     takes_opacities: ClassVar[bool] = True
-    """Whether the loss accepts the soft targets of matting."""
+    """Whether the loss accepts matting targets, which are opacities from 0 to 1."""
 
     @abstractmethod
     def compute(self, logits: Tensor, target: Tensor, valid: Tensor, weights: Tensor) -> Tensor:
-        """Return the loss. `target` is 0 where `valid` is false; `weights` are class weights."""
+        """Return the scalar loss of a batch.
+
+        `valid` is true at the labelled pixels or images, and `target` is 0 elsewhere. `weights`
+        holds one weight for each class.
+        """
 
     def compute_multi_label(
         self, logits: Tensor, target: Tensor, valid: Tensor, weights: Tensor
@@ -74,9 +81,9 @@ class WeightedLoss(Loss):
     """A loss with configurable class weights."""
 
     class_weights: tuple[NonNegative, ...] | None = None
-    """One number for each class."""
+    """The weight of each class in the loss, in the order of the class indices."""
     frequency_power: Annotated[float, Range(-2, 0)] | None = None
-    """Alternatively, weight each class by its frequency in the training data to this power."""
+    """If set, each class's weight is its frequency in the training data to this power."""
 
     def __post_init__(self) -> None:
         if self.class_weights is not None and self.frequency_power is not None:
@@ -95,7 +102,7 @@ class WeightedLoss(Loss):
 
 @dataclass(frozen=True, kw_only=True)
 class CrossEntropy(WeightedLoss):
-    """Cross-entropy against class numbers, or against (1 - opacity, opacity) for matting."""
+    """Cross-entropy against class indices, or against (1 - opacity, opacity) for matting."""
 
     mask_format: Literal["ssce"] = "ssce"
     label_smoothing: Annotated[float, Range(0, 1, exclude_high=True)] = 0.0
@@ -166,7 +173,7 @@ class Focal(WeightedLoss):
 
     mask_format: Literal["ssce"] = "ssce"
     gamma: NonNegative = 2.0
-    """0 gives cross-entropy; higher values lower the weight of easy examples."""
+    """The focusing exponent. 0 gives cross-entropy; higher values down-weight easy examples."""
     takes_opacities = False
 
     def compute(self, logits: Tensor, target: Tensor, valid: Tensor, weights: Tensor) -> Tensor:
@@ -210,7 +217,7 @@ class Lovasz(Loss):
 
 
 class LossFunction(nn.Module):
-    """`function(logits, target, **options)` as a module, so that tensors follow the device."""
+    """Wraps a loss function as a module, moving its tensor `options` to the logits' device."""
 
     def __init__(self, function: Callable[..., Tensor], options: Mapping[str, Any]) -> None:
         super().__init__()
@@ -229,11 +236,11 @@ class CustomLoss(Loss):
     """Wraps a third-party loss module or function, and hides unlabelled pixels from it."""
 
     function: nn.Module
-    """Called as `function(logits, target)`."""
+    """The third-party loss, which is called as `function(logits, target)`."""
     ignore_index: int | None = None
-    """The target value that the function skips. If None, it is given labelled pixels only."""
+    """The target value that the loss ignores. If None, unlabelled pixels are removed first."""
     classes_last: bool = False
-    """Whether to pass one row per pixel, so that class weights broadcast along the last axis."""
+    """Whether the loss gets (pixels, classes) tensors, so that class weights broadcast."""
 
     def module(self) -> nn.Module:
         return self.function
@@ -261,7 +268,7 @@ class CustomLoss(Loss):
         return value.reshape(())
 
     def _labelled(self, logits: Tensor, target: Tensor, valid: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the function's arguments, with unlabelled pixels and rows removed or marked."""
+        """Return logits and target with unlabelled pixels removed, or set to `ignore_index`."""
         if valid.ndim == 1:
             return logits[valid], target[valid]
         is_matting = self.mask_format == "ssce" and target.is_floating_point()
@@ -285,12 +292,12 @@ def _rows(planes: Tensor, valid: Tensor) -> Tensor:
 
 
 def _column(planes: Tensor, valid: Tensor) -> Tensor:
-    """Return the valid pixels as a batch of one image that is one pixel wide."""
+    """Gather the pixels where `valid` is true into a batch of one image, one pixel wide."""
     return _rows(planes, valid).t().contiguous()[None, ..., None]
 
 
 def mean_over_classes(losses: Tensor, valid: Tensor, weights: Tensor) -> Tensor:
-    """Return the class-weighted mean of (N, K) losses over the valid images."""
+    """Average (images, classes) losses, weighted by class, over the images that are `valid`."""
     shares = valid[:, None] * weights
     return (losses * shares).sum() / shares.sum().clamp(min=TINY)
 
@@ -302,7 +309,7 @@ def check_masks(task: TaskKind) -> None:
 
 
 def probabilities(target: Tensor, logits: Tensor) -> Tensor:
-    """Convert class numbers or opacities to a distribution over the logits' channels."""
+    """One-hot encode class indices like `logits`. Opacities become (1 - opacity, opacity)."""
     if target.is_floating_point():
         return torch.stack([1 - target, target], dim=1)
     classes = torch.arange(logits.shape[1], device=target.device)

@@ -22,7 +22,7 @@ from seglab.training.settings import in_steps
 
 HELD_SHARE = 0.7
 STEPS_PER_WARMUP_STEP = 5
-"""With `schedule=hold`, a run has at least this many steps for each step of its warm-up."""
+"""With `schedule=hold`, the warm-up is limited to the total steps divided by this number."""
 
 Momentum = Annotated[float, Range(0, 1, exclude_high=True)]
 
@@ -62,7 +62,7 @@ class Optimizer(ABC):
         """Create the torch optimiser for `parameter_groups(model)`."""
 
     def parameter_groups(self, model: nn.Module) -> list[dict[str, Any]]:
-        """Group parameters by learning rate and weight decay. Biases and norms do not decay."""
+        """Group parameters by learning rate and weight decay, which is 0 for biases and norms."""
         head = head_parameters(model)
         depths = layers_below_head(model) if self.layer_decay else {}
         groups: dict[tuple[float, float], list[nn.Parameter]] = {}
@@ -80,7 +80,7 @@ class Optimizer(ABC):
         ]
 
     def warmup_steps(self, steps: int) -> int:
-        """Return the length of the warm-up in a run of `steps` steps."""
+        """Return the number of learning rate warm-up steps in a run of `steps` steps."""
         warmup = in_steps(self.warmup, steps)
         return min(warmup, steps // STEPS_PER_WARMUP_STEP) if self.schedule == "hold" else warmup
 
@@ -148,5 +148,5 @@ class TorchOptimizer(Optimizer):
 
 
 def _can_fuse(model: nn.Module) -> bool:
-    """Whether to use the faster fused update, which older torch releases lack on Apple GPUs."""
+    """Whether to use torch's faster fused Adam, which older releases lack on Apple GPUs."""
     return device_of(model).type != "mps"

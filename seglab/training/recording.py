@@ -38,9 +38,10 @@ THUMBNAIL_SIDE = 256
 
 
 class Recorder:
-    """Writes the run folder during training. It exists on rank zero only.
+    """Writes a run's learning curves, checkpoints and figures. It exists on rank zero only.
 
-    Use it as a context around the training loop. It adds the resume command to a `DataError`.
+    Use it as a context manager around the training loop. If a `DataError` ends training, it adds
+    the command that resumes the run to the error's message.
     """
 
     def __init__(
@@ -76,7 +77,7 @@ class Recorder:
             self.record_total_steps()
 
     def record_total_steps(self) -> None:
-        """Save the total steps that a run with `minutes` has chosen or adjusted."""
+        """Save the current total steps to config.yaml, for a run limited by time (`minutes`)."""
         self.steps = self.experiment.config["steps"] = self.task.parts.steps
         self.folder.write_config(self.experiment.config)
         self._bar.set_total(self.steps)
@@ -99,9 +100,10 @@ class Recorder:
             raise DataError(f"{error}\n{advice}", error.faults) from None
 
     def record_step(self, step: int, loader_wait: float | None) -> None:
-        """Record the end of a step. `loader_wait` is the total time spent waiting for batches.
+        """Update the progress bar and the timing statistics at the end of a training step.
 
-        If it is None, the step is not timed. The first step is not either, as it includes start-up.
+        `loader_wait` is the total seconds spent waiting for batches so far. If it is None, the step
+        is not timed. Nor is the first step, as it includes start-up.
         """
         now = time.monotonic()
         if self._step_began is not None and loader_wait is not None:
@@ -133,7 +135,7 @@ class Recorder:
             self._losses.clear()
 
     def show_validation_progress(self, done: int, batches: int) -> None:
-        """Show the progress of a validation."""
+        """Show on the progress bar that `done` of the validation's `batches` are finished."""
         self._bar.update(self.step, f"validating {done}/{batches}")
 
     def checkpoint_due(self) -> bool:
@@ -144,13 +146,13 @@ class Recorder:
         return time.monotonic() - self._saved_at >= SECONDS_BETWEEN_CHECKPOINTS
 
     def save_last(self, weights: dict[str, Tensor], resume: dict[str, Any]) -> None:
-        """Save last.ckpt, with the scored weights and the state that is needed to resume."""
+        """Save last.ckpt, with the `weights` to evaluate and the state needed to resume."""
         resume = {**resume, "losses": self._losses, "steps": self.steps}
         self._save(self.folder.last, self._checkpoint(weights, resume=resume))
         self._saved_at = self._step_began = time.monotonic()
 
     def record_scores(self, scores: Scores, weights: dict[str, Tensor]) -> None:
-        """Record a validation of this step, and keep the weights if they are the best so far."""
+        """Log this step's validation metrics, and save best.ckpt if they are the best so far."""
         if trained_on := int(self._data.splits.record.shared().sum()):
             scores = scores.with_protocol(trained_on=trained_on)
         pick = max if self.task.mode == "max" else min
@@ -188,13 +190,13 @@ class Recorder:
         self.folder.write_json(self.folder.metrics, metrics)
 
     def interruption(self) -> SeglabError:
-        """Return the error that ends a stopped run, with the command that resumes it."""
+        """Return the error to raise after a stop request. Its message says how to resume."""
         stopped = f"Stopped and saved at step {self.step} of {self.steps}"
         kind = SeglabError if self._failure else Interrupted
         return kind(f"{self._failure}{stopped}. To continue:{self._resume_command()}")
 
     def _resume_command(self) -> str:
-        """Return the end of a message: the command that resumes the run, on its own line."""
+        """Return the shell command that resumes this run, formatted to end an error message."""
         command, name = self.experiment.context.words, f"name={self.folder.name}"
         words = [word for word in command if not word.startswith("name=")]
         if not words:
@@ -235,7 +237,10 @@ class Recorder:
                 self.task.scorer.figure().savefig(file, format="png")
 
     def _write_label_issues(self) -> None:
-        """For the cross-validation report, record how much the model disagrees with each label."""
+        """Save how much the model disagrees with each val label, to find labelling mistakes.
+
+        The cross-validation report reads the result.
+        """
         task, outputs = self.task, self.experiment.loss.outputs(self._data.labels)
         model = self.experiment.make_model(self._data.dataset.input_channels, outputs, False)
         model.load_state_dict(load_checkpoint(self.folder.result).weights)

@@ -31,7 +31,7 @@ SKIP_UNREADABLE = "dataset.skip_unreadable"
 
 @dataclass(frozen=True)
 class Start:
-    """The record of a run's split, and the checkpoint that it resumes from, if any."""
+    """What a run starts from: its train/val split, and the checkpoint to resume from, if any."""
 
     record: DataRecord
     last: Checkpoint | None = None
@@ -41,9 +41,11 @@ class Start:
 def format_1_config(
     folder: RunFolder, config: dict[str, Any], overrides: Mapping[str, str]
 ) -> dict[str, Any] | None:
-    """Return the saved config of a format 1 run, if the command has its original overrides.
+    """Return the config for resuming a run that was saved in the old checkpoint format 1.
 
-    Format 1 had other defaults, so composing those overrides again would give other settings.
+    Releases that wrote format 1 had other defaults, so the same command line would now give other
+    settings. The run's saved config is used instead. The result is None if the run is not in format
+    1, or if `overrides` differ from those that started it.
     """
     if not folder.began_in_format_1:
         return None
@@ -67,9 +69,10 @@ def _may_change(key: str) -> bool:
 
 
 def begin_attempt(folder: RunFolder, experiment: Experiment) -> Start | None:
-    """Record a start or a resume in the run's folder. Return None if the run has finished.
+    """Start or resume the run in `folder`, and note that in its run.json.
 
-    Raises `ConfigError` if the folder holds a run with other settings or other data.
+    Returns the split and checkpoint to train from, or None if the run has already finished. Raises
+    `ConfigError` if the folder holds a run with other settings or other data.
     """
     if not folder.has_begun:
         return _start(folder, experiment)
@@ -114,7 +117,7 @@ def _start(folder: RunFolder, experiment: Experiment) -> Start:
 
 
 def note_faulty_files(folder: RunFolder, data: DataModule) -> None:
-    """Record which samples cannot be read now, so that a resumed run accepts their repair."""
+    """List the unreadable samples in run.json, so the run can resume after they are repaired."""
     splits, names = data.splits, set(folder.read_record().get("faulty", ()))
     for split in {splits.stored_name(name) for name in ("train", "val") if name in splits.names}:
         index = splits.index(splits.stored(split)[0]).refreshed()
@@ -128,9 +131,10 @@ def _as_recorded(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def _has_sampled_large_image(data: DataModule) -> bool:
-    """Whether any of 64 evenly spaced training images is large.
+    """Whether any of 64 evenly spaced training images has over `dataset.window_above` pixels.
 
-    Runs that did not record `reads_windows` decided it this way, and it affects their batches.
+    Older releases used this test to decide whether to read images crop by crop. That affects the
+    batches, so it is repeated to resume runs whose run.json lacks `reads_windows`.
     """
     source = data.source("train")
     sampled = source.positions[np.linspace(0, len(source) - 1, 64).round().astype(int)]
@@ -153,7 +157,11 @@ def _check_finished(
 def _continue_split(
     folder: RunFolder, last: Checkpoint, recorded: dict[str, Any], data: DataModule
 ) -> list[str]:
-    """Restore the run's split. Return the allowed changes to the data, and raise for others."""
+    """Restore a resumed run's train/val split, and check that its data is unchanged.
+
+    Faulty files may have been repaired or removed, and the returned messages say so. Any other
+    change raises ConfigError.
+    """
     before = last.record or format1.recover(data.splits, last.config["dataset"], last.data)
     now, then = ({**labels.to_dict(), "colours": None} for labels in (data.labels, last.labels))
     if before is None or now != then:

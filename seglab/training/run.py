@@ -1,4 +1,4 @@
-"""The steps around any training loop: claiming the folder, checks, resuming and the result."""
+"""The work around any training loop: locking the run folder, checks, resuming, final metrics."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ MIN_BATCH_COPIES = 4
 
 
 def class_weights(loss: Loss, data: DataModule) -> Tensor | None:
-    """The loss's weight for each class, as given or from the class counts of the train split."""
+    """Return the loss's class weights, as configured or from training frequencies, or None."""
     if not isinstance(loss, WeightedLoss):
         return None
     if loss.frequency_power is None:
@@ -52,20 +52,20 @@ def class_weights(loss: Loss, data: DataModule) -> Tensor | None:
 
 @dataclass(frozen=True)
 class Run:
-    """What a training loop receives. `last` is the checkpoint that it resumes from, if any."""
+    """The objects that a training loop needs. `last` is the checkpoint to resume from, if any."""
 
     experiment: Experiment
     task: Task
     ranks: Ranks
     last: Checkpoint | None
     recorder: Recorder | None
-    """None on every rank but rank zero."""
+    """Writes the logs and checkpoints. It is None on every rank but rank zero."""
     stop: StopRequest
     time_budget: TimeBudget | None
 
     @property
     def first_step(self) -> int:
-        """The number of steps that were done before the run resumed."""
+        """The number of steps already done: that of the resumed checkpoint, or 0 in a new run."""
         return self.last.step if self.last else 0
 
     def validates(self, step: int) -> bool:
@@ -79,7 +79,10 @@ def train(
     fit: Callable[[Run], None],
     measure_throughput: MeasureThroughput | None = None,
 ) -> Result:
-    """Start or resume the run with the loop `fit`. A finished run only shows its result."""
+    """Start or resume a training run, calling `fit` as its loop, and return its metrics.
+
+    If the run has already finished, nothing is trained, and its saved metrics are shown.
+    """
     settings = experiment.settings
     with ExitStack() as stack:
         stack.callback(experiment.data.close)
@@ -117,7 +120,10 @@ def _check_location(folder: Path, data: DataModule) -> None:
 
 
 def check_before_training(experiment: Experiment, resumed: bool = False) -> None:
-    """Refuse settings that do not suit the data or the machine and, in a new run, faulty data."""
+    """Raise an error if the settings do not suit the dataset or the machine's memory.
+
+    Unless the run is `resumed`, the dataset is also checked for faulty files.
+    """
     data, hardware = experiment.data, experiment.hardware
     experiment.task_type.check_loss(experiment.loss, data.labels)
     pixels = math.prod(data.pipelines.train.output_size or ()) * data.batch_size // hardware.ranks
@@ -174,7 +180,7 @@ def _announce(experiment: Experiment, task: Task, last: Checkpoint | None) -> No
 
 
 def _show_result(folder: RunFolder) -> Result:
-    """Print and return the result. It comes from metrics.json, so no checkpoint is needed."""
+    """Print and return a finished run's metrics. They come from metrics.json, not a checkpoint."""
     result = Result(folder.path, folder.read_metrics())
     weights = f"checkpoints/{folder.result.name}, from step {result.metrics['step']}"
     if not result.metrics.get("samples"):

@@ -18,7 +18,8 @@ DIFFERENCES_SHOWN = 12
 Duration = Annotated[float, Range(0, 10**6, exclude_low=True)]
 StepCount = Annotated[int, Range(1, 10**9)]
 
-# These keys change only where and how fast a run goes. The dataset's fingerprint replaces its root.
+# These config keys affect only a run's location and speed, so they may change when it resumes.
+# The dataset is identified by a hash of its content, not by `dataset.root`.
 INCIDENTAL = frozenset(
     {
         "name",
@@ -54,7 +55,7 @@ INCIDENTAL = frozenset(
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """The keys of train.yaml that belong to no group."""
+    """The top-level training options of train.yaml, such as the seed and the run's length."""
 
     output_dir: Path = Path("outputs")
     name: str | None = None
@@ -80,7 +81,7 @@ class Settings:
                 )
 
     def total_steps(self, batches_per_epoch: int) -> int:
-        """Return the number of optimiser steps, or 0 if `minutes` has yet to decide it."""
+        """Return the run's total optimiser steps, or 0 if its length is given in `minutes`."""
         return self.steps or math.ceil((self.epochs or 0) * batches_per_epoch / self.accumulate)
 
     def validates(self, step: int, steps: int) -> bool:
@@ -98,12 +99,12 @@ class Settings:
 
 
 def in_steps(length: float, steps: int) -> int:
-    """Convert a length to steps. A length below 1 is a fraction of the run's `steps`."""
+    """Return `length` as a number of steps. Below 1, it is a fraction of the total `steps`."""
     return round(length * steps if length < 1 else length)
 
 
 def result_settings(config: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the values of a resolved config that can change the result, by dotted key."""
+    """Flatten a config to dotted keys, omitting those that cannot affect the trained model."""
     return dict(_flatten(config, ""))
 
 
@@ -119,7 +120,10 @@ def _flatten(node: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
 
 
 def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
-    """Return a line for each of the first few keys that differ. An absent key counts as null."""
+    """Describe how two flat configs differ, one line for each of the first few changed keys.
+
+    An absent key counts as null.
+    """
     changed = [key for key in {**before, **now} if before.get(key) != now.get(key)]
     lines = [f"  {key}: was {before.get(key)}, now {now.get(key)}" for key in changed]
     if len(lines) > DIFFERENCES_SHOWN:

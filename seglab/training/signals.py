@@ -15,10 +15,11 @@ log = logging.getLogger(__name__)
 
 
 class StopRequest:
-    """A context in which a stop signal only sets `requested`. A second Ctrl-C stops at once.
+    """A context that catches Ctrl-C and SIGTERM and sets `requested`, so training can save.
 
-    On exit, a scheduler's warning signal is forwarded to the previous handler, such as the one with
-    which submitit requeues the job.
+    A second Ctrl-C stops at once. A scheduler's time limit warning (SIGUSR1 or SIGUSR2) is caught
+    too. On exit it is forwarded to the previous handler, such as submitit's, which requeues the
+    job.
     """
 
     def __init__(self) -> None:
@@ -41,7 +42,7 @@ class StopRequest:
                 handlers[number](number, None)
 
     def listen(self) -> None:
-        """Install the signal handlers, replacing any that a library has installed since."""
+        """Install the stop signal handlers. Call it again if a library has replaced them."""
         if threading.current_thread() is threading.main_thread():
             for number in STOP_SIGNALS:
                 self._previous.setdefault(number, signal.signal(number, self._handle))

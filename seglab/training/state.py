@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 
 def restore_weights(task: Task, last: Checkpoint) -> None:
-    """Load a checkpoint's trained weights, averaged weights and task tensors into a new task."""
+    """Load a checkpoint into a new task: model weights, EMA weights and loss parameters."""
     assert last.resume is not None
     task.model.load_state_dict(last.resume["trained_weights"] or last.weights)
     task.scored_model.load_state_dict(last.weights)
@@ -32,7 +32,11 @@ def task_weights(task: Task) -> dict[str, Any]:
 
 
 def trainer_state(trainer: pl.Trainer) -> dict[str, Any]:
-    """Return the state needed to resume, apart from the scored weights and the step number."""
+    """Collect the state needed to resume: the optimiser, schedulers, callbacks and so on.
+
+    The step number and the weights used for evaluation are left out, as the checkpoint stores them
+    separately.
+    """
     task: Any = trainer.lightning_module
     hooked: dict[str, Any] = {}
     task.on_save_checkpoint(hooked)
@@ -78,7 +82,7 @@ def restore_trainer(trainer: pl.Trainer, last: Checkpoint) -> None:
 
 
 def _plain(owner: str, state: dict[str, Any]) -> dict[str, Any]:
-    """Return the state if `weights_only` can load it. Otherwise warn and return nothing."""
+    """Return `state` if `torch.load(weights_only=True)` accepts it, or else warn and give {}."""
     state = tree_map_only(np.generic, lambda number: number.item(), state)
     try:
         torch.save(state, file := io.BytesIO())

@@ -1,4 +1,4 @@
-"""Turning `minutes` into a number of steps, from a short throughput measurement."""
+"""Choosing how many training steps fit in the `minutes` time limit, by timing a few steps."""
 
 from __future__ import annotations
 
@@ -29,44 +29,45 @@ from seglab.training.settings import result_settings
 log = logging.getLogger(__name__)
 
 MeasureThroughput = Callable[[Experiment, Task, Ranks, Iterable[Batch]], None]
-"""Trains a task on some batches, and records nothing."""
+"""The type of a function that trains on some batches, without saving, so they can be timed."""
 
 MEASURED_SHARE = 0.015
 MEASURED_SECONDS = (1, 12)
-"""The measurement takes `MEASURED_SHARE` of a timed run, within these bounds."""
+"""The least and most seconds for measuring speed, which takes `MEASURED_SHARE` of a run."""
 SECONDS_FOR_AN_ESTIMATE = 2
 FEWEST_BATCHES = 3
 MOST_BATCHES = 1000
 MOST_STEPS = 10**8
 SECONDS_TO_FINISH = 2.5
-"""The time to save the result, draw its figure and exit."""
+"""The seconds allowed at the end of a run to save its metrics, draw its figure and exit."""
 SECONDS_TO_SAVE_A_BYTE = 4e-9
 FORWARD_SHARE = 0.7
-"""The cost of a forward pass over overlapping windows, as a share of a training step."""
+"""The estimated time of sliding-window inference, relative to training on the same area."""
 AIMED_SHARE = 0.99
-"""A run plans to use this share of its time, to leave a margin."""
+"""A run plans to use this fraction of its `minutes` time limit, to leave a margin."""
 LEAST_TRAINING_SHARE = 0.05
 TOLERANCE = 0.03
-"""The steps are adjusted only if the run would miss its deadline by this share of its time."""
+"""Total steps are adjusted only if a run would end early or late by this share of its time."""
 MOST_GROWTH = 4
 RECENT_SHARE = 0.15
 SPEED_SETTINGS = (
     *("minutes", "model.", "batch_size", "accumulate", "hardware.", "tiling.", "task."),
     *("transforms.size", "transforms.scale", "dataset._target_", "validate_every"),
 )
-"""The prefixes of the settings that decide how many steps fit in the time."""
+"""The prefixes of the config keys that affect how many steps fit in the time limit."""
 
 
 @dataclass
 class TimeBudget:
-    """Adjusts the total steps during the constant learning rate phase, to meet a deadline.
+    """Adjusts a run's total steps while it trains, so that it ends at its time limit.
 
-    Until the decay starts, runs of any length are identical. So the result is, bit for bit, that
-    of a run that was given the final number of steps from the start.
+    The total changes only while the learning rate is constant. Until the decay starts, runs of any
+    length are identical. So the weights match, bit for bit, those of a run that was given the final
+    number of steps from the start.
     """
 
     deadline: float
-    """When the last step should be done, by `time.time`."""
+    """The Unix time by which the last training step should be done."""
     seconds: float
     steps: int
     optimizer: Optimizer
@@ -84,7 +85,10 @@ class TimeBudget:
         return self.deadline - now, (now - ticks[0]) / max(len(ticks) - 1, 1)
 
     def revise(self, step: int, left: float, pace: float) -> bool:
-        """Adjust `steps` from the results of `tick`, and return whether it has changed."""
+        """Adjust the total steps to meet the deadline, and return whether they changed.
+
+        `left` is the seconds until the deadline, and `pace` is the recent seconds per step.
+        """
         soonest, before = math.ceil(step / HELD_SHARE) + 1, self.steps
         is_warm = min(soonest, before) >= STEPS_PER_WARMUP_STEP * self.optimizer.warmup
         if step > held_steps(before) or not is_warm or not pace:
@@ -99,23 +103,26 @@ class TimeBudget:
 
 @dataclass(frozen=True)
 class Pace:
-    """The measured seconds of a training step and of a validation."""
+    """The measured durations, in seconds, of one training step and of one full validation."""
 
     first: float
-    """A step on images whose decoded pixels or frozen features are not cached yet."""
+    """The seconds of a training step whose decoded images or features are not cached yet."""
     later: float
-    """A step on cached images."""
+    """The seconds of a training step once its images are cached."""
     fresh_steps: int
-    """How many steps take `first` seconds, before everything is cached."""
+    """The number of initial training steps that are slower because the cache is filling."""
     validation: float
 
     def seconds(self, steps: int, validations: int) -> float:
-        """Return the time of a whole run, from its first step to the end of the command."""
+        """Estimate the seconds of a whole run, from its first step until the command exits."""
         extra = min(steps, self.fresh_steps) * max(self.first - self.later, 0)
         return steps * self.later + extra + validations * self.validation + SECONDS_TO_FINISH
 
     def steps_within(self, seconds: float, validations: Callable[[int], int]) -> int:
-        """Return the most steps that fit in `seconds`, which may be 0."""
+        """Return how many training steps fit in `seconds`. It is 0 if not even one fits.
+
+        `validations(n)` gives the number of validations in a run of `n` steps.
+        """
         return bisect.bisect(
             range(1, MOST_STEPS), seconds, key=lambda n: self.seconds(n, validations(n))
         )
@@ -124,9 +131,10 @@ class Pace:
 def decide_length(
     experiment: Experiment, task: Task, ranks: Ranks, measure_throughput: MeasureThroughput
 ) -> tuple[float, TimeBudget | None]:
-    """Log a new run's automatic settings. If `minutes` is set, choose the task's total steps.
+    """Set the total training steps from `minutes`, if given, and log the automatic settings.
 
-    Returns the expected seconds of training (0 if unknown), and a budget if the steps may change.
+    Returns the expected seconds of training (0 if unknown), and a `TimeBudget` that adjusts the
+    total steps during training (None if they are fixed).
     """
     minutes, choices = experiment.settings.minutes, list(experiment.choices)
     measure = partial(_measure_pace, experiment, task, ranks, measure_throughput)
@@ -154,7 +162,10 @@ def decide_length(
 def _steps_in_time(
     experiment: Experiment, ranks: Ranks, measure: Callable[[float], Pace], seconds: float
 ) -> tuple[int, TimeBudget | None]:
-    """Measure how many steps fit. Equally fast jobs of a sweep all use the first one's count."""
+    """Return how many training steps fit in `seconds`, and a `TimeBudget` if they may change.
+
+    Jobs of a Hydra sweep whose speed settings are equal all use the first job's step count.
+    """
     context, optimizer = experiment.context, experiment.optimizer
     settings = result_settings(experiment.config)
     topic = {key: value for key, value in settings.items() if key.startswith(SPEED_SETTINGS)}
@@ -220,7 +231,10 @@ def _measure_pace(
 
 @dataclass
 class _TimedBatches:
-    """Yields the run's first batches for `seconds`, and then repeats them, timing each step."""
+    """Yields training batches and times the step on each, first uncached and then cached.
+
+    It yields the run's first batches for `seconds`, and then repeats the same batches.
+    """
 
     data: DataModule
     ranks: Ranks
@@ -253,7 +267,7 @@ class _TimedBatches:
 
 @torch.no_grad()
 def _validation_seconds(experiment: Experiment, task: Task, seconds: float) -> float:
-    """Estimate the time of one validation, from the batches that take about `seconds`."""
+    """Estimate the seconds of a full validation, by timing its batches for about `seconds`."""
     loader, device = experiment.data.val_dataloader().indexed(), experiment.hardware.device
     task.begin_scoring(task.to(device).eval().scored_model)
     marks = [time.perf_counter()]

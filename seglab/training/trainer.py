@@ -72,7 +72,7 @@ MODEL_FAULTS = {
 
 
 def fit(run: Run) -> None:
-    """Train to the last step. Lightning sees all the remaining steps as one epoch."""
+    """Train with Lightning's Trainer, which sees all the run's remaining steps as one epoch."""
     if not run.task.automatic_optimization:
         raise ConfigError("task: seglab steps the optimiser, so automatic_optimization stays on.")
     experiment, recorder, callbacks = run.experiment, run.recorder, run.experiment.callbacks
@@ -108,7 +108,7 @@ def fit(run: Run) -> None:
 def measure_throughput(
     experiment: Experiment, task: Task, ranks: Ranks, batches: Iterable[Batch]
 ) -> None:
-    """Train on some batches as the run will, but without callbacks, loggers or files."""
+    """Train on `batches` so that the caller can time them, without callbacks, logs or files."""
     with _running_lightning(experiment.hardware), _explained_failures():
         trainer = _new_trainer(
             experiment,
@@ -167,7 +167,7 @@ def _precision(dtype: torch.dtype, device: torch.device) -> Precision:
 
 
 class _Clippable(MixedPrecision):
-    """Mixed precision that also clips gradients for fused optimisers, which Lightning refuses."""
+    """Lightning's mixed precision plugin, changed to allow clipping with fused optimisers."""
 
     def clip_gradients(
         self, optimizer: torch.optim.Optimizer, clip_val: float = 0.0, *args: Any, **kwargs: Any
@@ -203,7 +203,7 @@ class _UnevenDDP(DDPStrategy):
 
 
 class _ExternalCluster(LightningEnvironment):
-    """Tells Lightning that the ranks already run, so it starts none and detects no cluster."""
+    """Stops Lightning from launching processes or detecting SLURM, as the ranks already run."""
 
     def __init__(self, environment: DistributedEnvironment) -> None:
         super().__init__()
@@ -220,7 +220,7 @@ class _ExternalCluster(LightningEnvironment):
         return self._environment.rank // self._environment.devices
 
     def teardown(self) -> None:
-        """Leave the launcher's variables for the next job of a sweep."""
+        """Do nothing, so the launcher's environment variables remain for a sweep's next job."""
 
 
 @contextmanager
@@ -246,7 +246,7 @@ def _running_lightning(hardware: Hardware) -> Iterator[None]:
 
 @contextmanager
 def _explained_failures() -> Iterator[None]:
-    """Turn the errors that a setting can fix into messages that name the setting."""
+    """Turn known errors, such as out of memory, into messages that name the option to change."""
     try:
         yield
     except MisconfigurationException as error:

@@ -1,1 +1,1 @@
-"""Training on the Cerebras runtime. `hardware` and `limits` do not need its package."""
+"""Training on Cerebras CS-X systems. `hardware` can be imported without cerebras-pytorch."""

@@ -25,9 +25,11 @@ Position = dict[str, int]
 
 @dataclass(frozen=True)
 class InputWorker:
-    """The part of the data that this process streams.
+    """Which batches, and which rows of them, one Cerebras data loading process must provide.
 
-    Each CS-X system takes some rows of every batch, and its workers stream batches in turn.
+    Each batch is divided among the CS-X systems: `shares` is the number of rows for each, and
+    `system` is the one that this process feeds. A system has `turns` such processes, which take
+    turns to provide a batch, and this one is number `turn`.
     """
 
     shares: tuple[int, ...]
@@ -37,7 +39,7 @@ class InputWorker:
 
     @classmethod
     def current(cls, batch_size: int) -> InputWorker:
-        """Return this input worker's part, or the whole batch on the host."""
+        """Return this process's part of the data. Outside a cluster worker, it is all of it."""
         if not cluster.is_streamer():
             return cls((batch_size,))
         spec = cluster.service_resolver().cluster_spec
@@ -51,17 +53,20 @@ class InputWorker:
 
     @property
     def rows(self) -> range:
-        """The rows of each batch that go to this worker's system."""
+        """The rows of each batch that go to the CS-X system that this worker feeds."""
         first = sum(self.shares[: self.system])
         return range(first, first + self.shares[self.system])
 
     def numbers(self, first: int) -> range:
-        """Return this worker's batch numbers. They never end, because the runtime reads ahead."""
+        """Return the numbers of the batches that this worker loads, counting from `first`.
+
+        The range is endless, because the Cerebras runtime reads ahead of the last step.
+        """
         return range(first + self.turn, sys.maxsize, self.turns)
 
 
 class TrainingBatches:
-    """The run's stream of batches, with the runtime's protocol for resuming it."""
+    """An iterable of training batches, with the methods that Cerebras needs to resume it."""
 
     def __init__(self, data: DataModule) -> None:
         self._data, self._worker = _with_worker_cache(data), InputWorker.current(data.batch_size)
@@ -82,24 +87,27 @@ class TrainingBatches:
         return _uniform(self._loader, ("image", "share", *TARGETS, *(SECOND + t for t in TARGETS)))
 
     def state_dict(self) -> Position:
-        """Return the batch number after a checkpoint, regardless of any read-ahead."""
+        """Return the number of the batch to resume from. Prefetched batches do not count."""
         return {"batch": self._first + cluster.get_worker_state().appliance_step}
 
     def load_state_dict(self, state_dict: Position, strict: bool = True) -> None:
-        """Continue from a position, with any number of systems and workers."""
+        """Resume from the saved batch number, even if the number of workers has changed."""
         self._first = state_dict["batch"]
 
     def aggregate_state_dict(self, worker_states: list[Position]) -> Position:
-        """All workers report the same position."""
+        """Merge the workers' loader states by returning the first, since all are equal."""
         return worker_states[0]
 
     def deaggregate_state_dict(self, aggregated: Position, strict: bool = True) -> Position:
-        """All workers continue from the same position."""
+        """Return one worker's loader state, which is the same as the merged state."""
         return aggregated
 
 
 class ValidationBatches:
-    """The validation images, followed by padding. The ground truth stays on the host."""
+    """An iterable of validation batches for Cerebras, padded to a fixed batch size.
+
+    Ground truth masks are left out, because the metrics are computed on the host machine.
+    """
 
     def __init__(self, data: DataModule) -> None:
         self._data, self._worker = _with_worker_cache(data), InputWorker.current(data.batch_size)
@@ -113,13 +121,16 @@ class ValidationBatches:
 def cerebras_loader(
     batches: type[TrainingBatches | ValidationBatches], data: DataModule
 ) -> DataLoader:
-    """Wrap the batches in the runtime's DataLoader, which pickles them for the input workers."""
+    """Create a Cerebras DataLoader, which pickles `batches` and `data` for its input workers."""
     # DataLoader deep-copies its arguments, and a copy of `data` would lack its loader workers.
     return DataLoader(partial(batches, data))
 
 
 def logits_by_row(outputs: Batch, batch: Batch) -> Tensor:
-    """Reorder the runtime's logits to match the host's batch, in which padding comes last."""
+    """Return the logits in Cerebras' `outputs`, reordered to match the samples in `batch`.
+
+    `batch` is the same batch as loaded on the host machine, with its padding samples last.
+    """
     key = "index" if "index" in batch else "label"
     rows = (outputs[key].reshape(len(outputs[key]), -1)[:, 0] < 0).argsort(stable=True)
     if outputs[key][rows].tolist() != batch[key].tolist():
@@ -131,7 +142,10 @@ def logits_by_row(outputs: Batch, batch: Batch) -> Tensor:
 
 
 def _with_worker_cache(data: DataModule) -> DataModule:
-    """On an input worker, turn off the decoded cache and put the worker cache on its local disk."""
+    """Adapt `data` to a Cerebras input worker: no sample cache, and a dataset copy on its SSD.
+
+    The copy is made only with `use_worker_cache`. In other processes, `data` is unchanged.
+    """
     if cluster.is_streamer():
         data.cache = None
         data.options = replace(
@@ -143,7 +157,10 @@ def _with_worker_cache(data: DataModule) -> DataModule:
 
 
 def _uniform(loader: Loader, keys: tuple[str, ...]) -> Iterator[Batch]:
-    """Yield these keys of each batch. Refuse a change of shape, which a simulation would accept."""
+    """Yield batches with only these `keys`, and raise ConfigError if the image shape changes.
+
+    Cerebras compiles for one shape, but its CPU simulation would not notice a change.
+    """
     shape = None
     for batch in loader:
         shape = shape or batch["image"].shape

@@ -1,4 +1,4 @@
-"""The options of `hardware=cerebras`."""
+"""The config options for training on Cerebras systems, selected with `hardware=cerebras`."""
 
 from __future__ import annotations
 
@@ -21,13 +21,17 @@ IMAGE_DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "cbfloat16
 
 @dataclass(frozen=True, kw_only=True)
 class CerebrasHardware(Hardware):
-    """A Cerebras cluster, or a local simulation or validation of one. This machine is the host."""
+    """The `hardware=cerebras` options. `mode` selects where the model runs.
+
+    `cluster` trains on CS-X systems, driven from this machine. `simulate` trains on this machine's
+    CPU. `validate` only checks that the model converts to Cerebras' graph format.
+    """
 
     accelerator: Literal["cpu"] = "cpu"
     mode: Mode | None = None
     half_dtype: Literal["bfloat16", "float16", "cbfloat16"] = "bfloat16"
     cluster: dict[str, Any] = field(default_factory=dict)
-    """Fields of the runtime's `ClusterConfig`. None selects a field's default."""
+    """Arguments for Cerebras' `ClusterConfig`. A value of None selects Cerebras' default."""
 
     def __post_init__(self) -> None:
         if self.ranks > 1:
@@ -44,7 +48,7 @@ class CerebrasHardware(Hardware):
 
     @property
     def chosen_mode(self) -> Mode:
-        """`mode` if it is set. Otherwise `cluster` if there is an address, and else `simulate`."""
+        """`mode` if set, else "cluster" if `cluster.mgmt_address` is set, else "simulate"."""
         return self.mode or ("cluster" if self.cluster.get("mgmt_address") else "simulate")
 
     @property
@@ -60,7 +64,7 @@ class CerebrasHardware(Hardware):
 
     @property
     def compute_dtype(self) -> torch.dtype:
-        """The dtype of a simulation. On a CPU, the runtime's only 16-bit type is bfloat16."""
+        """The dtype for simulating Cerebras on a CPU, where the only 16-bit type is bfloat16."""
         return torch.bfloat16 if self.image_dtype == torch.bfloat16 else torch.float32
 
     @property
@@ -68,7 +72,7 @@ class CerebrasHardware(Hardware):
         return IMAGE_DTYPES[self.half_dtype] if self.mixed_precision else torch.float32
 
     def prepare(self, model: nn.Module) -> nn.Module:
-        """Use channels-last only in a simulation. The CS-X compiler chooses its own layout."""
+        """Convert the model to channels-last if simulating. A CS-X chooses its own layout."""
         return super().prepare(model) if self.chosen_mode == "simulate" else model
 
     def check_present(self) -> None:

@@ -44,7 +44,11 @@ VALIDATION_ON_HOST = (
 
 
 def train(experiment: Experiment, ranks: Ranks, cluster: ClusterConfig) -> Result:
-    """Train on a cluster, simulate, or only lower, by `hardware.mode`. Call it once per process."""
+    """Train with the Cerebras runtime. Call this at most once in a process.
+
+    `hardware.mode` selects a cluster, a simulation on the CPU, or `validate`, which only checks
+    that the model converts to Cerebras' graph format.
+    """
     hardware, data = experiment.hardware, experiment.data
     assert isinstance(hardware, CerebrasHardware)
     if hardware.chosen_mode != "simulate":  # Input workers start in another folder.
@@ -63,7 +67,7 @@ def train(experiment: Experiment, ranks: Ranks, cluster: ClusterConfig) -> Resul
 
 
 def fit(cluster: ClusterConfig, run: Run) -> None:
-    """Train to the last step, with one `DataExecutor` for the steps between two validations."""
+    """Run the Cerebras training loop, with a new `DataExecutor` after each validation."""
     loop = _Loop(cluster, run)
     with lowering_faults():
         for step in filter(run.validates, range(run.first_step, run.task.parts.steps + 1)):
@@ -73,7 +77,10 @@ def fit(cluster: ClusterConfig, run: Run) -> None:
 
 
 def saving_steps(first: int, last: int, every: int | None) -> Schedule:
-    """Schedule checkpoints in steps `first + 1` to `last`: at multiples of `every`, and last."""
+    """Return the Cerebras checkpoint schedule for steps `first + 1` to `last`.
+
+    It saves at each multiple of `every`, and at step `last`.
+    """
     count, every = last - first, every or last
     start = min(-(first + 1) % every, count - 1)
     return Schedule([Schedule.Range(start, count, every, include_last=True)])
@@ -131,7 +138,11 @@ class _Loop:
         self.recorder.save_last(self._weights, {**resume, "loader": position})
 
     def _stop_if_asked(self) -> None:
-        """Stop on a signal. A simulation saves first, but a cluster saves only on its schedule."""
+        """Raise an error to end training if a stop signal has arrived.
+
+        A simulation first saves the current step. A cluster can save only at scheduled steps, so
+        the run will resume from its latest checkpoint.
+        """
         saved = self._position["batch"]
         if self._run.stop.requested and (saved == self.recorder.step or not self._simulated):
             self.recorder.step = saved
@@ -165,7 +176,10 @@ class _Loop:
 
 
 def lower(cluster: ClusterConfig, experiment: Experiment) -> None:
-    """Trace the run's steps and lower them to Cerebras' graph format, without any cluster."""
+    """Check that the training and validation steps convert (lower) to Cerebras' graph format.
+
+    This needs no cluster, and trains nothing.
+    """
     data = experiment.data
     steps = experiment.settings.total_steps(data.batches_per_epoch)
     task = experiment.new_task(steps, None, val_groups=np.arange(0), fetch=False)
@@ -204,7 +218,7 @@ def _validates_on_host(experiment: Experiment) -> bool:
 
 
 def create_backend(experiment: Experiment, cluster: ClusterConfig, artifacts: Path) -> None:
-    """Create the backend for `hardware.mode`. Only the `cluster` mode uses the network."""
+    """Create the Cerebras backend for `hardware.mode`. Only `cluster` mode uses the network."""
     hardware = experiment.hardware
     assert isinstance(hardware, CerebrasHardware)
     if hardware.chosen_mode == "simulate":
@@ -221,11 +235,10 @@ def create_backend(experiment: Experiment, cluster: ClusterConfig, artifacts: Pa
 
 @contextmanager
 def lowering_faults() -> Iterator[None]:
-    """Raise a ConfigError if a step that is traced in this context fails to lower.
+    """Raise ConfigError if code traced in this context cannot be converted to a Cerebras graph.
 
-    The Cerebras launcher ignores the exit status of its lowering program, so the runtime continues
-    with an empty graph and reports success. The failure shows only in the traceback files that it
-    writes.
+    Cerebras ignores the exit status of its conversion (lowering) program, continues with an empty
+    graph and reports success. So this looks for the traceback files that the program writes.
     """
     executions = cstorch.backend().artifact_dir / "executors"
     earlier = set(executions.glob("*/traceback_*.json"))
@@ -242,7 +255,7 @@ def lowering_faults() -> Iterator[None]:
 
 
 def not_lowered(reason: str) -> ConfigError:
-    """Return the error for a step that cannot be traced or lowered."""
+    """Return the error for a model that cannot be converted to Cerebras' graph format."""
     return ConfigError(
         f"This run cannot be lowered for CS-X: {reason}\n"
         f"Replace that operation, or use another model: {MODELS_THAT_LOWER}"

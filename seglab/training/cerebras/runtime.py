@@ -1,4 +1,4 @@
-"""Running a task on the Cerebras backend: its optimiser, schedule, traced steps and state."""
+"""The Cerebras versions of the optimiser, LR schedule, training step and prediction step."""
 
 from __future__ import annotations
 
@@ -42,7 +42,10 @@ def create_optimizer(options: Optimizer, model: nn.Module) -> cstorch.optim.Opti
 
 
 class Schedule(cstorch.optim.lr_scheduler.LRScheduler):
-    """`Optimizer.lr_factor` as tensor operations, since one traced step serves the whole run."""
+    """The learning rate schedule for Cerebras: `Optimizer.lr_factor` in tensor operations.
+
+    Cerebras traces the training step once, so Python arithmetic would freeze the learning rate.
+    """
 
     def __init__(
         self, optimizer: cstorch.optim.Optimizer, options: Optimizer, step: int, steps: int
@@ -79,9 +82,10 @@ class Schedule(cstorch.optim.lr_scheduler.LRScheduler):
 
 
 class Network(nn.Module):
-    """The one module that the runtime compiles: the task's loss in training, and otherwise logits.
+    """The module that Cerebras compiles. It returns the loss in training, and logits in eval.
 
-    The runtime sets `device` on what it compiles, which a LightningModule does not allow.
+    This wrapper is needed because Cerebras sets `device` on the module that it compiles, which a
+    LightningModule does not allow.
     """
 
     def __init__(self, task: Task) -> None:
@@ -98,7 +102,10 @@ class Network(nn.Module):
 
 
 class Runtime:
-    """Trains a task on the process's backend, from the start or from `last`."""
+    """Holds the compiled model and optimiser on Cerebras, and runs their steps.
+
+    `last` is the checkpoint to resume from, if any.
+    """
 
     def __init__(self, experiment: Experiment, task: Task, last: Checkpoint | None = None) -> None:
         self._options = options = experiment.optimizer
@@ -119,12 +126,15 @@ class Runtime:
             self._scaler.load_state_dict(resume["loss_scale"] if resume else {})
 
     def training_step(self) -> Callable[[Batch], Tensor]:
-        """Return the traced training step. Its loss may be read only inside a step closure."""
+        """Return the traced training step. Read its loss only in a `cstorch.step_closure`."""
         self._network.train()
         return cstorch.trace(self._training_step)
 
     def predict(self, data: DataModule, batches: int, receive: Callable[[Batch], None]) -> None:
-        """Call `receive` with the `logits` of each validation batch and its `index` or `label`."""
+        """Run the model on the validation batches, and call `receive` with each one's outputs.
+
+        The outputs are a dict of `logits` and the batch's `index` or `label`, to identify the rows.
+        """
 
         @cstorch.trace
         @torch.no_grad()
@@ -138,7 +148,10 @@ class Runtime:
             cstorch.step_closure(receive)(step(batch))
 
     def state(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
-        """Return the scored weights and the resume state. Call this in a checkpoint closure."""
+        """Return the weights to evaluate (the EMA, if any), and the state needed to resume.
+
+        Call this inside a `cstorch.checkpoint_closure`.
+        """
         task = self._task
         resume = {
             "trained_weights": None if task.average is None else task.model.state_dict(),
@@ -176,7 +189,7 @@ class Runtime:
 
     @torch.no_grad()
     def _update_average(self) -> None:
-        """Update the EMA like `update_average`, with a tensor step and without `lerp_`."""
+        """Update the weights' EMA in a form that Cerebras can trace: tensors only, no `lerp_`."""
         task, decay = self._task, self._options.ema_decay
         if task.average is None or decay is None:
             return

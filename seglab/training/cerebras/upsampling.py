@@ -15,7 +15,10 @@ MODELS_THAT_LOWER = "model=unet, model=cerebras_unet and, to classify, model=tim
 
 
 class RepeatedPixels(TorchFunctionMode):
-    """A context that traces nearest upsampling as a broadcast, and rejects other interpolation."""
+    """A context that replaces nearest `F.interpolate` with operations that Cerebras compiles.
+
+    Other interpolation modes, and scale factors that are not integers, raise ConfigError.
+    """
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None

@@ -27,7 +27,7 @@ class DistributedEnvironment:
     address: str = ""
     port: int = 0
     own_gpu: bool = False
-    """Whether the launcher reserved a GPU for this rank. It may then hide the other GPUs."""
+    """Whether SLURM reserved a GPU for this rank, in which case the others may be hidden."""
 
     @property
     def local_rank(self) -> int:
@@ -40,12 +40,16 @@ class DistributedEnvironment:
         return self.count // self.devices
 
     def gpu(self, visible: int) -> int:
-        """Return the index of this rank's GPU among the `visible` ones."""
+        """Return this rank's CUDA device index, given the number of `visible` GPUs."""
         return self.local_rank % visible
 
 
 def launched_environment(hardware: Hardware) -> DistributedEnvironment | None:
-    """Return the environment that a launcher set up, or None if seglab must spawn the ranks."""
+    """Return this process's rank and world size, as set by torchrun or SLURM's srun.
+
+    Without such a launcher, one device is rank 0 of 1. For several devices the result is None,
+    which means that seglab must start the processes itself.
+    """
     environment = _from_torchrun() or _from_slurm()
     if environment is None:
         if hardware.nodes > 1:

@@ -41,7 +41,10 @@ _runs_in_this_process = itertools.count()
 
 @dataclass(frozen=True)
 class Ranks:
-    """Collective operations between the ranks. With one rank, each returns its input."""
+    """Broadcasts, gathers and averages values across the processes of distributed training.
+
+    With a single process, the operations need no process group and communicate nothing.
+    """
 
     environment: DistributedEnvironment
     group: Any = None
@@ -54,7 +57,7 @@ class Ranks:
 
     @property
     def shard(self) -> Shard:
-        """This rank's part of each batch."""
+        """This process's rank and the world size, which select its part of each batch."""
         return Shard(self.environment.rank, self.environment.count)
 
     def share(self, value: Shared) -> Shared:
@@ -89,7 +92,7 @@ class Ranks:
 
 @contextmanager
 def join_ranks(environment: DistributedEnvironment, device: torch.device) -> Iterator[Ranks]:
-    """Initialise the process group. Inside this context, one rank's error is raised on all."""
+    """Set up `torch.distributed` for this context. An error on one rank is raised on all."""
     rank, count = environment.rank, environment.count
     if count == 1:
         yield Ranks(environment)
@@ -116,7 +119,7 @@ def join_ranks(environment: DistributedEnvironment, device: torch.device) -> Ite
 
 @cache
 def _connect(environment: DistributedEnvironment) -> tuple[dist.Store, dist.Store]:
-    """Open two connections to the store, so that waiting on one does not block the other."""
+    """Connect twice to torch's rendezvous store, so a wait on one does not block the other."""
     if environment.file is not None:
         return dist.FileStore(environment.file, -1), dist.FileStore(environment.file, -1)
     address, port, count = environment.address, environment.port, environment.count
@@ -156,9 +159,9 @@ def check_reachable(store: dist.Store, environment: DistributedEnvironment) -> N
 
 
 class _FailureWatch:
-    """Shares a rank's error with the other ranks through the store.
+    """Sends an error on one rank to the other ranks, through torch's rendezvous store.
 
-    They then report that error instead of the lost connection that it causes.
+    They can then report that error, instead of the lost connection that it causes.
     """
 
     def __init__(self, store: dist.Store, environment: DistributedEnvironment) -> None:

@@ -28,11 +28,11 @@ EXIT_GRACE_SECONDS = 5.0
 
 
 def spawn_ranks(work: Callable[[DistributedEnvironment], Outcome], devices: int) -> Outcome:
-    """Run a picklable function in one new process for each device, and return rank zero's result.
+    """Run the picklable `work` in one new process for each device. Return rank zero's result.
 
-    The ranks receive the function instead of the command line, so they cannot start another job of
-    a sweep. They rendezvous through a private file and communicate over loopback, so no port is
-    open to the network.
+    The processes do not rerun the command line, which could start other jobs of a Hydra sweep. They
+    rendezvous through a private file and communicate over loopback, so no port is open to the
+    network.
     """
     with tempfile.TemporaryDirectory(prefix="seglab-") as name, StopRequest() as stop:
         folder = Path(name)
@@ -65,7 +65,10 @@ def _start(folder: Path, rank: int, devices: int) -> subprocess.Popen[bytes]:
 
 
 def _wait(processes: list[subprocess.Popen[bytes]], stop: StopRequest) -> list[int | None]:
-    """Return the exit statuses, with None for ranks that kept running after another failed."""
+    """Wait for the rank processes, and return their exit statuses.
+
+    Once one has failed, the others get a few seconds to exit. Any still running has status None.
+    """
     deadline, forwarded = float("inf"), False
     while True:
         statuses = [process.poll() for process in processes]
@@ -102,7 +105,7 @@ def _outcome(folder: Path, statuses: list[int | None], stop: StopRequest) -> Any
 
 
 def _serve(folder: Path, rank: int, devices: int) -> None:
-    """The entry point of a spawned rank: run the work, and save its result or error."""
+    """The entry point of a spawned rank: call the pickled function, save its result or error."""
     threading.Thread(target=_end_with_parent, daemon=True).start()
     store = str(folder / "store")
     environment = DistributedEnvironment(rank=rank, count=devices, devices=devices, file=store)
