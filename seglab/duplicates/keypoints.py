@@ -1,4 +1,4 @@
-"""Keypoints of thumbnails, which a copy keeps when it is cropped, rotated or flipped.
+"""Detects keypoints in thumbnails, to match near duplicates that are cropped, rotated or flipped.
 
 Keypoints are the peaks of the determinant of the Hessian on a small image pyramid. A descriptor
 holds the low DCT coefficients of the patch around a peak, after the patch has been rotated and
@@ -21,7 +21,7 @@ from seglab.core.sample import Array
 from seglab.duplicates.signature import NOISE_LEVEL, SIDE, Signature, blurred, dilated
 
 Pyramid = Mapping[int, int]
-"""The side of each level of an image pyramid, and the number of keypoints that it contributes."""
+"""Maps the side of each level of an image pyramid, in pixels, to its number of keypoints."""
 COARSE_PYRAMID = {40: 16, 32: 14, 25: 10, 20: 8}
 FINE_PYRAMID = {64: 40, 52: 36, 42: 28, 34: 20, 27: 12}
 THREAD_BATCH_SIZE, LARGEST_SERIAL_PRODUCT = 125, 250_000
@@ -29,15 +29,16 @@ SIGMA, PATCH_SIDE, PATCH_SPACING, DESCRIPTOR_LENGTH = 1.1, 6, 1.55, 24
 KEYPOINT = np.dtype(
     [("xy", "u1", 2), ("angle", "u1"), ("flipped", "?"), ("descriptor", "i1", DESCRIPTOR_LENGTH)]
 )
-"""Positions are in 256ths of the thumbnail's side, and angles in 256ths of a full turn."""
+"""One keypoint. `xy` is in 256ths of the thumbnail's side, and `angle` in 256ths of a full turn."""
 BLACK, DARK_CORNER = 3, 32
 
 POSES, NO_POSE = 8, -1
-# In the units of `KEYPOINT`. An uneven crop and a rotation of 15 degrees stay within these.
+# How far matching keypoints may differ, in the units of `KEYPOINT`. The limits allow for an uneven
+# crop and a rotation of 15 degrees.
 MOST_ROTATION, MOST_SHIFT = 22, 72
 _ROTATIONS = [np.linalg.matrix_power([[0, -1], [1, 0]], n) for n in range(4)]
 POSE_MATRICES = np.array([r * [sign, 1] for sign in (1, -1) for r in _ROTATIONS], np.float32)
-"""The matrix that each pose applies to an (x, y) offset from the centre."""
+"""The 2 x 2 matrix of each flip and 90-degree rotation, for (x, y) offsets from the centre."""
 
 _FREQUENCIES: Array = np.array(
     sorted(np.ndindex(PATCH_SIDE, PATCH_SIDE), key=lambda xy: np.dot(xy, xy))[:DESCRIPTOR_LENGTH]
@@ -46,7 +47,7 @@ _GRID = np.indices((PATCH_SIDE, PATCH_SIDE), np.float32).reshape(2, -1)[::-1] - 
 
 
 def find_keypoints(signatures: Sequence[Signature], pyramid: Pyramid) -> list[Array]:
-    """Return an array of `KEYPOINT` for each image."""
+    """Detect keypoints in each image's thumbnail. Return one structured array for each image."""
     thumbnails = np.array([signature.thumbnail for signature in signatures])
     starts = range(0, len(signatures), THREAD_BATCH_SIZE)
     batches = [thumbnails[start : start + THREAD_BATCH_SIZE] for start in starts]
@@ -55,7 +56,11 @@ def find_keypoints(signatures: Sequence[Signature], pyramid: Pyramid) -> list[Ar
 
 
 def implied_poses(first: Array, second: Array) -> Array:
-    """For matched keypoints, return the pose that maps the second near the first, or `NO_POSE`."""
+    """For each matched pair of keypoints, return the flip and 90-degree rotation that aligns them.
+
+    The result is an index into `POSE_MATRICES` that maps the second keypoint near the first, or
+    `NO_POSE` if none does.
+    """
     flipped, angle = first["flipped"] != second["flipped"], second["angle"].astype(np.int32)
     rotation = (first["angle"] - np.where(flipped, 128 - angle, angle) + 32) % 256
     poses = 4 * flipped + rotation // 64
@@ -66,7 +71,7 @@ def implied_poses(first: Array, second: Array) -> Array:
 
 
 def near_black(plane: Array, window: int) -> Array:
-    """Return the mask of the pixels that have a black pixel in the window around them."""
+    """Return a boolean mask of the pixels with a black pixel in the `window`-wide square around."""
     return dilated((plane < BLACK).astype(np.uint8), window).astype(bool)
 
 
@@ -106,7 +111,10 @@ def _batch_keypoints(thumbnails: Array, pyramid: Pyramid) -> list[Array]:
 
 
 def _level_keypoints(planes: Array, side: int, count: int) -> tuple[Array, Array]:
-    """Return the thumbnail number and the `KEYPOINT` of each peak on one level of the pyramid."""
+    """Detect up to `count` keypoints in each thumbnail, after resizing it to `side` pixels.
+
+    Return the index of each keypoint's thumbnail, and the keypoints.
+    """
     smooth = _resampled(planes, side, SIGMA)
     band = smooth - _resampled(smooth, side, 3**0.5 * SIGMA)
     contrast = np.sqrt(_resampled(band * band, side, 2.5 * SIGMA) + NOISE_LEVEL**2)
@@ -140,7 +148,10 @@ def _level_keypoints(planes: Array, side: int, count: int) -> tuple[Array, Array
 
 
 def _strongest_peaks(response: Array, count: int) -> tuple[Array, Array, Array]:
-    """Return the thumbnail number, x and y of the `count` best local maxima of each thumbnail."""
+    """Find the `count` strongest local maxima in each thumbnail's keypoint detector response.
+
+    Return three arrays with an item for each maximum: its thumbnail's index, its x and its y.
+    """
     side = response.shape[1]
     # Peaks near the centre are preferred, because a crop keeps them.
     margin = np.minimum(np.arange(side), np.arange(side)[::-1])
@@ -162,7 +173,7 @@ def _strongest_peaks(response: Array, count: int) -> tuple[Array, Array, Array]:
 
 
 def _resampled(planes: Array, side: int, sigma: float) -> Array:
-    """Resize square planes to `side` with a Gaussian filter of `sigma` output pixels."""
+    """Resize a batch of square images to `side`, with a Gaussian blur of `sigma` output pixels."""
     matrix, transposed = _gaussian_matrices(planes.shape[1], side, sigma)
     return matrix @ planes @ transposed
 
@@ -177,13 +188,13 @@ def _gaussian_matrices(source: int, side: int, sigma: float) -> tuple[Array, Arr
 
 
 def _window(sigma: float) -> Array:
-    """Return Gaussian weights for the samples of a patch. `sigma` is a fraction of its side."""
+    """Return Gaussian weights for a keypoint's patch. `sigma` is a fraction of the patch's side."""
     return np.exp(-0.5 * np.square(_GRID / (sigma * PATCH_SIDE)).sum(axis=0))
 
 
 @cache
 def _dct_basis() -> Array:
-    """Return the windowed DCT basis, as a (patch samples, `DESCRIPTOR_LENGTH`) matrix."""
+    """Return the matrix that turns a flattened patch into a descriptor: a windowed DCT basis."""
     frequencies = _FREQUENCIES[..., None]
     waves = np.cos(np.pi * frequencies * (_GRID / PATCH_SIDE + 0.5)).prod(axis=1)
     return (unit_vectors(waves) * _window(0.45)).T

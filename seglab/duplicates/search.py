@@ -4,7 +4,7 @@ Each keypoint finds an approximate nearest neighbour in a few random partition t
 the image of that neighbour. Only the pairs of images with the most votes are verified.
 
 A large dataset is searched with coarse keypoints. Those confuse very similar images, such as the
-frames of a video, so the images with a close look-alike are searched again with fine keypoints.
+frames of a video, so images with a strong match are searched again with fine keypoints.
 """
 
 from __future__ import annotations
@@ -34,16 +34,17 @@ from seglab.duplicates.verification import is_copy
 
 Item = TypeVar("Item")
 SignatureLoader = Callable[[Array], Sequence[Signature | None]]
-"""Returns the signatures of the images at given positions, with None for an unreadable image."""
+"""A function that loads the thumbnails of images by position, with None for an unreadable one."""
 
-# An image with many close copies votes only for those, so it is searched again without them.
+# An image with many close duplicates matches only those, so the search is repeated without them.
 MOST_ROUNDS = 4
 LARGEST_FINE_SEARCH = 1000
-"""Up to this many images, the coarse search is skipped."""
+"""With at most this many images, the search skips the coarse keypoints and uses only fine ones."""
 TREES, MOST_BRANCHES, LARGEST_LEAF = 4, 48, 384
-# A vote counts its cosine similarity to this power, so that one vote alone is never enough.
+# A keypoint match adds its cosine similarity, raised to `VOTE_POWER`, to the score of its image
+# pair. A candidate must exceed `LEAST_SCORE`, so one match alone is never enough.
 VOTE_POWER, LEAST_SCORE, CANDIDATES_PER_IMAGE = 4, 1.0, 4
-# About 2% of copies score under `STRONG_SCORE`, as do most of the false candidates.
+# About 2% of near duplicates score under `STRONG_SCORE`, as do most of the false candidates.
 STRONG_SCORE, MOST_WEAK_CANDIDATES = 2.5, 3000
 BATCH_SIZE, KEYPOINT_BATCH_SIZE = 500, 4096
 
@@ -57,7 +58,7 @@ class Cache(Protocol):
 
 
 class Candidate(NamedTuple):
-    """Two images that may be near duplicates, and the pose that maps the second onto the first."""
+    """Two images that may be near duplicates. `pose` is the flip and rotation that aligns them."""
 
     first: int
     second: int
@@ -67,9 +68,10 @@ class Candidate(NamedTuple):
 def find_copies(
     hashes: Array, load: SignatureLoader, cache: Cache, queries: Array
 ) -> list[tuple[int, int]]:
-    """Return pairs of positions that connect each query image to all its copies, as a tree.
+    """Find the near duplicates of each query image, and return them as pairs of positions.
 
-    A copy may be flipped, rotated, cropped by up to a fifth on each side, resized, recoloured or
+    The pairs form a spanning tree of each set of duplicates, so not every pair is listed. A near
+    duplicate may be flipped, rotated, cropped by up to a fifth on each side, resized, recoloured or
     recompressed. `hashes` holds the distinct pixel hashes of all images, and `queries` holds
     positions in it. Keypoints and verified pairs are cached, which never changes the result.
     """
@@ -82,7 +84,7 @@ def find_copies(
 
 
 class _Search:
-    """The state of one search. A signature is loaded only where the cache lacks a result."""
+    """The state of one near-duplicate search. Thumbnails are loaded only on a cache miss."""
 
     def __init__(self, keys: list[bytes], load: SignatureLoader, cache: Cache) -> None:
         self._keys, self._load, self._cache = keys, load, cache
@@ -90,7 +92,11 @@ class _Search:
         self.pairs: list[tuple[int, int]] = []
 
     def run(self, images: Array, queries: Array, pyramid: Pyramid) -> Array:
-        """Link the copies among these images. Return the images that have a close look-alike."""
+        """Add the near duplicates among `images` to `self.pairs`.
+
+        Return the images with a strong keypoint match that was not confirmed as a duplicate, so
+        that they can be searched again with finer keypoints.
+        """
         batches = _batches(images.tolist(), "Finding keypoints")
         index = KeypointIndex(images, [k for b in batches for k in self._keypoints(b, pyramid)])
         groups, strong_pairs = self._groups(), []
@@ -100,7 +106,7 @@ class _Search:
             candidates, before = strong + weak[: self._weak_allowed], len(self.pairs)
             self._weak_allowed = max(self._weak_allowed - len(weak), 0)
             for batch in _batches(candidates, "Comparing images"):
-                # Most copies are proposed in both directions, and the second is then not loaded.
+                # Most pairs are proposed in both orders. Confirming one order skips the other.
                 self._verify([c for c in batch if c.first < c.second])
                 self._verify([c for c in batch if c.first > c.second])
             if len(self.pairs) == before:
@@ -110,7 +116,7 @@ class _Search:
         return np.unique([pair for pair in strong_pairs if not self._linked(*pair)]).astype(int)
 
     def _verify(self, candidates: list[Candidate]) -> None:
-        """Link the candidates that are copies."""
+        """Compare the images of each candidate pair, and add true duplicates to `self.pairs`."""
         names = {
             c: b"copy%d" % c.pose + self._keys[c.first] + self._keys[c.second]
             for c in candidates
@@ -152,7 +158,10 @@ class _Search:
         return self._root(first) == self._root(second)
 
     def _root(self, image: int) -> int:
-        """Find the image's set by union-find. Importing SciPy's `DisjointSet` takes a second."""
+        """Return the union-find root of the image's set of duplicates.
+
+        SciPy's `DisjointSet` is not used, because importing it takes a second.
+        """
         while (parent := self._parents[image]) != image:
             self._parents[image], image = self._parents[parent], parent
         return image
@@ -182,9 +191,10 @@ class KeypointIndex:
     def candidates(
         self, searched: Array, groups: Array, seed: int
     ) -> tuple[list[Candidate], list[Candidate]]:
-        """Propose copies of each `searched` image from outside its group.
+        """Propose possible near duplicates of each `searched` image, by matching keypoints.
 
-        Returns the candidates with a strong score and those with a weak score, each best first.
+        Images with the same number in `groups` are already known duplicates, and are not proposed.
+        Return the pairs with a high match score and those with a low one, each list best first.
         """
         is_query = np.isin(np.arange(len(groups)), searched)[self._owners]
         point_groups = groups[self._owners]
@@ -194,7 +204,7 @@ class KeypointIndex:
         seeds = range(seed * TREES, (seed + 1) * TREES)
         trees = parallel_map(lambda s: self._neighbours(is_query, point_groups, s)[queries], seeds)
         neighbours = np.stack(list(with_progress(trees, TREES, "Looking for copies")), axis=1)
-        # The votes are counted in parts, each of which holds whole images.
+        # Votes are counted in chunks, and an image's keypoints are never split between chunks.
         owners = self._owners[queries]
         cuts = np.searchsorted(owners, owners[KEYPOINT_BATCH_SIZE::KEYPOINT_BATCH_SIZE])
         parts = map(self._count_votes, np.split(queries, cuts), np.split(neighbours, cuts))
@@ -211,7 +221,11 @@ class KeypointIndex:
         return np.concatenate([self._similarities(p, pivots).argmax(1).astype("u1") for p in parts])
 
     def _neighbours(self, is_query: Array, groups: Array, seed: int) -> Array:
-        """For each query keypoint, return its best match from another group in its leaf, or -1."""
+        """Return each query keypoint's nearest neighbour in one random partition tree, or -1.
+
+        Keypoints in the same group as the query, which are those of its own image and its known
+        duplicates, are excluded.
+        """
         neighbours = np.full(len(is_query), -1, np.int32)
         for queries, rows in self._leaves(is_query, seed):
             similarity = self._similarities(queries, rows)
@@ -221,7 +235,10 @@ class KeypointIndex:
         return neighbours
 
     def _leaves(self, is_query: Array, seed: int) -> Iterator[tuple[Array, Array]]:
-        """Split the keypoints recursively by nearest pivot. Yield each leaf's queries and rows."""
+        """Build a random partition tree, splitting the keypoints recursively by nearest pivot.
+
+        For each leaf, yield the indices of its query keypoints and of all its keypoints.
+        """
         # Pivots are chosen by a hash of their content, so a new image leaves most leaves unchanged.
         multipliers = np.random.default_rng(seed).integers(2**64, size=3, dtype=np.uint64)
         pending = [np.arange(len(is_query), dtype=np.int32)]
@@ -244,7 +261,10 @@ class KeypointIndex:
                 pending += np.split(rows[np.argsort(nearest, kind="stable")], sizes.cumsum()[:-1])
 
     def _count_votes(self, queries: Array, neighbours: Array) -> tuple[Array, Array]:
-        """Return the score, and the (image, other image, pose), of each image's best candidates."""
+        """Score pairs of images by their matching keypoints, and keep each image's best pairs.
+
+        Return the scores, and a row of (image, other image, flip and rotation) for each score.
+        """
         neighbours = np.sort(neighbours, axis=1)
         # A match that several trees have found votes only once.
         voters, trees = np.nonzero(np.diff(neighbours, axis=1, prepend=-1))

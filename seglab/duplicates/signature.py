@@ -1,4 +1,4 @@
-"""What the dataset scan records about each image: a grayscale thumbnail and a perceptual hash.
+"""The greyscale thumbnail and the perceptual hash by which near-duplicate images are recognised.
 
 Checkpoints store perceptual hashes. Any change to the values of the thumbnail or of the hash
 stops existing checkpoints from recognising their training images.
@@ -19,9 +19,9 @@ HEADER = struct.Struct("<IIfff")
 SIDE, WORKING_SIDE = 64, 192
 ANTIALIASING = 0.55
 CLIPPED_LEVEL = 0.96
-# These three are in the thumbnail's 255 levels. Fainter detail does not survive compression.
+# In the thumbnail's grey levels, 0..255. Detail under `NOISE_LEVEL` does not survive compression.
 NOISE_LEVEL, GENTLE_GRADIENT, STRONG_GRADIENT = 1.5, 3, 60
-# Photos have over 0.1 of shading, unless they are all texture, whose detail energy is over 0.35.
+# In photos `shading` is over 0.1, unless they are all texture. Then the detail energy is over 0.35.
 LEAST_SHADING, TEXTURE_ENERGY = 0.05, 0.3
 
 HASH_BYTES, HASH_FREQUENCIES = 32, 16
@@ -37,19 +37,19 @@ FLIP_MASKS = 255 * _FLIPPED_QUARTERS.repeat(HASH_BYTES // 4, axis=1)
 
 @dataclass(frozen=True, eq=False)
 class Signature:
-    """The 4 KB summary by which an image is compared with other images."""
+    """A 4 KB greyscale thumbnail of an image and a few statistics, to find near duplicates."""
 
     size: Size
     levels: tuple[float, float]
-    """The 8-bit intensities of the image that 0 and 255 in the thumbnail stand for."""
+    """The intensities in the original image, on an 8-bit scale, of the thumbnail's 0 and 255."""
     clipped: float
     """The fraction of the image that is overexposed in some channel."""
     thumbnail: Array
-    """`SIDE` x `SIDE` bytes, whatever the aspect ratio, with the contrast stretched to 0..255."""
+    """The image as 64 x 64 uint8 grey, whatever its aspect ratio, contrast-stretched to 0..255."""
 
     @classmethod
     def of(cls, image: Array) -> Signature:
-        """Summarise an (H, W, C) image of 8 or 16 bits. Channels after the third are ignored."""
+        """Make the signature of an (H, W, C) image of 8 or 16 bits, from its first 3 channels."""
         size, gray = (image.shape[0], image.shape[1]), _small_grayscale(image)
         darkest, brightest = cv2.minMaxLoc(gray)[:2]
         if darkest == brightest:
@@ -65,7 +65,7 @@ class Signature:
 
     @classmethod
     def from_bytes(cls, data: bytes) -> Signature:
-        """The inverse of `to_bytes`."""
+        """Deserialise a signature that `to_bytes` has written."""
         height, width, low, high, clipped = HEADER.unpack_from(data)
         thumbnail = np.ndarray((SIDE, SIDE), np.uint8, data, HEADER.size)
         return cls((height, width), (low, high), clipped, thumbnail)
@@ -107,10 +107,10 @@ def dilated(plane: Array, window: int) -> Array:
 
 
 def detail(thumbnail: Array, sigma: float = 0.8, noise: float = NOISE_LEVEL) -> Array:
-    """Return the difference of Gaussians, normalised by its local contrast.
+    """Return a thumbnail's fine detail: its difference of Gaussians, divided by local contrast.
 
-    After that, texture counts as much as the strong outlines that different images of one kind
-    share, and a change of brightness or gamma has little effect.
+    After that normalisation, texture counts as much as the strong outlines that different images of
+    one kind share. A change of brightness or gamma has little effect.
     """
     plane = thumbnail.astype(np.float32)
     band = blurred(plane, sigma) - blurred(plane, 2 * sigma)
@@ -124,7 +124,10 @@ def local_range(plane: Array, sigma: float = 0.8) -> Array:
 
 
 def shading(ranges: Array) -> float:
-    """Return the fraction of a `local_range` map that varies gently, away from strong edges."""
+    """Return the fraction of an image with gentle gradients that are away from strong edges.
+
+    `ranges` is the image's morphological gradient, from `local_range`.
+    """
     gentle = (ranges > GENTLE_GRADIENT) & (dilated(ranges, 5) < STRONG_GRADIENT)
     return np.count_nonzero(gentle) / gentle.size
 
@@ -136,7 +139,7 @@ def is_flat_drawing(plane: Array, detail_energy: float, sigma: float = 0.8) -> b
 
 
 def _small_grayscale(image: Array) -> Array:
-    """Convert to float intensities in 0..255, with no side longer than `WORKING_SIDE`."""
+    """Convert an image to float grey in 0..255, and shrink each side to at most `WORKING_SIDE`."""
     if image.shape[2] < 3:
         gray = image[..., 0]
     else:

@@ -1,4 +1,4 @@
-"""Verifies a candidate pair: aligns the two thumbnails, compares them, and applies thresholds.
+"""Decides whether two images are near duplicates, by aligning and comparing their thumbnails.
 
 A warp is a 2 x 3 affine matrix that maps pixels of the first thumbnail to pixels of the second.
 """
@@ -35,19 +35,19 @@ CORNERS = np.array([[0, SIDE, 0, SIDE], [0, 0, SIDE, SIDE], [1, 1, 1, 1]])
 MARGIN = 3
 INTERIOR = np.pad(np.ones((SIDE - 2 * MARGIN,) * 2, np.uint8), MARGIN)
 FEWEST_MATCHES, MATCH_RADIUS = 3, 1.5
-# A warp is refined only from this correlation on. Unrelated photos stay under 0.3.
+# A warp is refined only if it gives at least this correlation. Unrelated photos stay under 0.3.
 LEAST_INITIAL_CORRELATION = 0.4
 ECC_CRITERIA = (cv2.TERM_CRITERIA_COUNT | cv2.TERM_CRITERIA_EPS, 10, 1e-3)
 # Cropping a fifth from both ends magnifies 1.67 times, and moves the centre by at most a sixth.
 MOST_ZOOM, MOST_SHEAR, MOST_SHIFT, LEAST_OVERLAP = 1.8, 0.6, 0.3 * SIDE, 0.2
 TONE_CURVE_KNOTS = np.arange(0, 256, 32, dtype=np.float32)
-# Both are in the thumbnail's 255 levels.
+# Both are in the thumbnail's grey levels, 0..255.
 LEAST_TEXTURE, CONTRAST_FLOOR = 0.15, 20
 TEXTURE_PERCENTILE, FEWEST_TEXTURE_PIXELS = 40, 80
 
 
 class Thresholds(NamedTuple):
-    """The lowest values of three measures of a `Comparison` that count as a match."""
+    """The minimum values of three similarity measures for two images to be near duplicates."""
 
     correlation: float
     texture_correlation: float
@@ -61,19 +61,20 @@ TEXTURED = Thresholds(0.9, 0.8, 0.2)
 # Strong compression blurs texture, but leaves no large residual. Different faint images under one
 # watermark have a texture correlation under 0.3, and a residual over 0.17.
 COMPRESSED, COMPRESSED_RESIDUAL = Thresholds(0.92, 0.45, 0.2), 0.15
-# Clipping shifts the gradients of a smooth image. Drawn shapes have under 0.76 of shading.
+# Clipping shifts the gradients of a smooth image. For drawn shapes `shading` is under 0.76.
 SMOOTH, SMOOTH_SHADING = Thresholds(0.9, 0.7, 0.3), 0.85
 # Overexposure, or compression of a small image, destroys much detail. Such pairs have lower
 # thresholds, and the lowest if the warp moves no corner by `UNCROPPED` pixels or more.
 DEGRADED, SMALL_SIDE, OVEREXPOSED, UNCROPPED = Thresholds(0.8, 0.5, 0.24), 128, 0.05, 2.2
 OVEREXPOSED_UNCROPPED, SMALL_UNCROPPED = Thresholds(0.7, 0.45, 0.2), Thresholds(0.62, 0.35, 0.2)
-# Degradation does not move outlines. Different images that pass the thresholds are over 0.17.
+# Degrading an image does not move its outlines. Different images that pass the thresholds above
+# have a parallax over 0.17.
 RIGID_PARALLAX = 0.14
-# Copies stay under 0.55, or 0.9 when overexposed. A different object usually gives over 1.
+# A copy's residual is under 0.55, or 0.9 if overexposed. A different object's is usually over 1.
 MOST_RESIDUAL, MOST_DEGRADED_RESIDUAL, RESIDUAL_PER_CLIPPED = 0.55, 0.4, 1.5
 # Any flat disc or box is a crop of any other, so flat drawings must match without a crop.
 MOST_DRAWING_DISPLACEMENT = 0.5
-# Neighbouring video frames differ by less than these.
+# Neighbouring video frames differ by less than this shift (thumbnail pixels) and brightness change.
 FRAME_DISPLACEMENT, FRAME_BRIGHTNESS_CHANGE = 5.0, 0.1
 # Compression gives a peak ratio under 4.5. A dot of 8 pixels that moves by 2 in 256 gives over 14.
 OBJECT_PEAK_RATIO, OBJECT_RESIDUAL = 6.0, 0.1
@@ -82,22 +83,24 @@ FRAME_CORRELATION, FRAME_PARALLAX = 0.988, 0.12
 
 
 class Comparison(NamedTuple):
-    """Measures of the region in which two aligned thumbnails overlap."""
+    """Similarity measures for two aligned thumbnails, taken over the region where they overlap."""
 
     correlation: float
-    """The correlation of their `detail`."""
+    """The correlation between the two thumbnails' fine detail, as extracted by `detail`."""
     texture_correlation: float
-    """The correlation away from strong edges, which watermarks and similar objects share."""
+    """The correlation of faint texture only. Strong edges are left out, since even different images
+    can share those, as with a watermark.
+    """
     evidence: float
-    """The area of matching detail, as a fraction of the thumbnail."""
+    """The area in which the fine detail matches, as a fraction of the thumbnail."""
     shading: float
-    """The fraction of the thumbnail that varies gently."""
+    """The fraction of the thumbnail that has gentle intensity gradients."""
     residual: float
-    """The largest local difference, relative to the contrast at that place."""
+    """The largest local difference between the thumbnails, relative to the contrast there."""
     peak_ratio: float
-    """The ratio of the largest local difference to the 90th percentile."""
+    """The largest local difference divided by the 90th percentile of the local differences."""
     parallax: float
-    """The fraction of the difference that local motion would explain."""
+    """The fraction of the difference between the thumbnails that local motion would explain."""
     brightness_change: float
     """The mean difference in intensity, relative to the mean intensity."""
     clipped: float
@@ -105,14 +108,18 @@ class Comparison(NamedTuple):
     flat_drawing: bool
 
     def meets(self, thresholds: Thresholds) -> bool:
-        """Whether all three measures reach their thresholds."""
+        """Whether `correlation`, `texture_correlation` and `evidence` all reach their minimums."""
         return all(getattr(self, name) >= least for name, least in thresholds._asdict().items())
 
 
 def is_copy(
     first: Signature, second: Signature, first_points: Array, second_points: Array, pose: int
 ) -> bool:
-    """Whether the second image, in this pose, is an altered copy of the first."""
+    """Return whether the second image is a near duplicate of the first, such as a crop of it.
+
+    `pose` selects the flip and 90-degree rotation that relates the two, as an index into
+    `POSE_MATRICES`. `first_points` and `second_points` are their keypoints.
+    """
     linear = POSE_MATRICES[pose].T
     uncropped_warp = np.column_stack([linear, CENTRE - linear @ CENTRE])
     guess = _keypoint_warp(first_points, second_points, pose)
@@ -143,7 +150,10 @@ def is_copy(
 
 
 def compare(first: Signature, second: Signature, warp: Array) -> Comparison | None:
-    """Measure how well two thumbnails match under a warp. Return None if they hardly overlap."""
+    """Measure the similarity of two thumbnails after aligning them with the affine matrix `warp`.
+
+    Return None if they hardly overlap.
+    """
     if abs(np.linalg.det(warp[:, :2])) < 1:  # Compare at the coarser of the two scales.
         first, second, warp = second, first, cv2.invertAffineTransform(warp)
     one = first.thumbnail.astype(np.float32)
@@ -185,13 +195,13 @@ def correlation(first: Array, second: Array) -> float:
 
 
 def correlation_under(warp: Array, first: Array, second: Array) -> float:
-    """Return the correlation of two `detail` planes where they overlap."""
+    """Align two high-pass images with the affine `warp`, and correlate them where they overlap."""
     shared = _overlap(warp)
     return correlation(first[shared], warped(second, warp, cv2.INTER_LINEAR)[shared])
 
 
 def _has_motion(found: Comparison, first: Signature, second: Signature) -> bool:
-    """Whether the lighting is the same but something has moved, as between two video frames."""
+    """Whether two images have the same lighting but something moved, as between video frames."""
     if found.brightness_change > FRAME_BRIGHTNESS_CHANGE or found.clipped > OVEREXPOSED:
         return False
     if found.peak_ratio > OBJECT_PEAK_RATIO and found.residual > OBJECT_RESIDUAL:
@@ -201,7 +211,10 @@ def _has_motion(found: Comparison, first: Signature, second: Signature) -> bool:
 
 
 def _keypoint_warp(first: Array, second: Array, pose: int) -> Array | None:
-    """Fit a warp to matching keypoints with RANSAC. Return None unless a crop explains it."""
+    """Fit an affine transform to two images' matching keypoints with RANSAC.
+
+    Return None if there are too few matches, or if the transform is not a plausible crop.
+    """
     if min(len(first), len(second)) < FEWEST_MATCHES:
         return None
     similarity = serial_matmul(first["descriptor"], second["descriptor"].T)
@@ -217,7 +230,10 @@ def _keypoint_warp(first: Array, second: Array, pose: int) -> Array | None:
 
 
 def _align(first: Signature, second: Signature, starts: list[Array]) -> Array | None:
-    """Refine the best of the initial warps. Return None if none of them is promising."""
+    """Return the affine transform that aligns two thumbnails, refined from the best of `starts`.
+
+    Return None if no initial transform gives enough correlation, or if the refinement fails.
+    """
     one, other = detail(first.thumbnail, 1.0), detail(second.thumbnail, 1.0)
     scores = [correlation_under(start, one, other) for start in starts]
     if max(scores) < LEAST_INITIAL_CORRELATION:
@@ -230,7 +246,7 @@ def _align(first: Signature, second: Signature, starts: list[Array]) -> Array | 
 
 
 def _refined(first: Array, second: Array, warp: Array) -> Array | None:
-    """Return the nearby warp that maximises the correlation of two planes."""
+    """Refine the affine `warp` to maximise the correlation of two images. None if that fails."""
     options = cv2.MOTION_AFFINE, ECC_CRITERIA, INTERIOR, 1
     try:
         return cv2.findTransformECC(first, second, warp.copy(), *options)[1]
@@ -239,7 +255,10 @@ def _refined(first: Array, second: Array, warp: Array) -> Array | None:
 
 
 def _is_crop(warp: Array, pose: int) -> bool:
-    """Whether the warp equals the pose plus a plausible crop and a small rotation."""
+    """Whether an affine transform is a plausible crop, perhaps with a small rotation.
+
+    The flip and 90-degree rotation given by `pose` are undone first.
+    """
     if not np.isfinite(warp).all():  # RANSAC was given collinear keypoints.
         return False
     (wide, right), (down, tall) = (POSE_MATRICES[pose] @ warp[:, :2]).tolist()
@@ -256,18 +275,24 @@ def _is_rotated(warp: Array) -> bool:
 
 
 def warped(plane: Array, warp: Array, method: int = cv2.INTER_CUBIC) -> Array:
-    """Resample a plane of the second image onto the pixels of the first."""
+    """Resample the thumbnail `plane` with the affine `warp`, to align it with another thumbnail.
+
+    `warp` maps pixel coordinates of the output to those of `plane`.
+    """
     flags = method | cv2.WARP_INVERSE_MAP
     return cv2.warpAffine(plane, warp, (SIDE, SIDE), flags=flags, borderMode=cv2.BORDER_REPLICATE)
 
 
 def _overlap(warp: Array) -> Array:
-    """Return the mask of the first thumbnail's pixels that lie in the interior of both."""
+    """Return a boolean mask of where two thumbnails overlap under `warp`, without their margins.
+
+    The mask is in the coordinates of the first thumbnail.
+    """
     return (warped(INTERIOR, warp, cv2.INTER_NEAREST) & INTERIOR).astype(bool)
 
 
 def _fit_tone_and_blur(source: Array, target: Array, shared: Array) -> Array:
-    """Give the source the target's tone curve and sharpness, by ridge regression."""
+    """Return `source` adjusted to the tone curve and sharpness of `target`, by ridge regression."""
     ramps = np.maximum(source - TONE_CURVE_KNOTS[:, None, None], 0)
     curvatures = [cv2.Sobel(source, -1, *order, ksize=1) for order in ((2, 0), (0, 2))]
     terms = np.array([*ramps, *curvatures, np.full_like(source, 100)])

@@ -1,8 +1,8 @@
-"""Finds runs of consecutive images that are the frames of a video or the slices of a scan.
+"""Finds runs of consecutive images that are the frames of a video or the slices of a 3D scan.
 
-Two neighbouring files are joined if they show the same view, perhaps after a pan. Frames that are
-further apart in time fail that test. They are joined if, over several files in a row, each image
-is more similar to its neighbour than to the images a few files away.
+Two neighbouring files belong to one run if they show the same view, perhaps after a camera pan.
+Frames taken at long intervals fail that test. They still form a run if, over several files in a
+row, each image is more similar to its neighbour than to the images a few files away.
 """
 
 from __future__ import annotations
@@ -21,28 +21,32 @@ from seglab.duplicates.verification import compare, correlation, correlation_und
 
 LONGEST_PAN, LONGEST_JITTER = SIDE * 3 // 8, 2
 PANS, FFT_SIDE = np.arange(-LONGEST_PAN, LONGEST_PAN + 1), SIDE * 3 // 2
-# The best of all pans gives unrelated smooth images a correlation of up to 0.6.
+# At their best-matching shift, even unrelated smooth images have a correlation of up to 0.6.
 STILL_CORRELATION, PANNED_CORRELATION = 0.5, 0.7
-# Images that share only a border or a watermark are mostly under 0.25.
+# Images that share only a border or a watermark mostly have a texture correlation under 0.25.
 TEXTURE_CORRELATION = 0.5
 # A wide border can raise even the texture correlation, but not the correlation of the centre.
 CENTRE, CENTRE_CORRELATION = (slice(SIDE // 5, -(SIDE // 5)),) * 2, 0.3
 
-# These lags are short enough that a folder sorted by class does not look like a video.
+# How many files apart the images of a "distant" pair are. These distances are short enough that a
+# folder sorted by class does not look like a video.
 DISTANT_LAGS = range(4, 12)
 # A neighbouring pair's rank is the fraction of distant pairs that are less similar. Its moving
 # average reaches 0.84 in numbered photos, and 0.95 in a drive filmed at one frame a second.
 WINDOW, LEAST_MEAN_RANK = 7, 0.9
-# A pair is a cut if it is below either limit, or this many times as dissimilar as its neighbours.
+# A run ends at a pair whose rank or similarity is below its limit, or which is `CUT_RATIO` times
+# as dissimilar as the pairs beside it.
 LEAST_RANK, LEAST_SIMILARITY, CUT_RATIO = 0.6, 0.2, 2.5
 
 
 def find_runs(
     signatures: Sequence[Signature | None], sequences: Sequence[Sequence[int]]
 ) -> list[list[int]]:
-    """Return the runs of two or more frames in each sequence of positions in `signatures`.
+    """Return each run of two or more consecutive images that look like frames of one video.
 
-    An unreadable image, given as None, does not end a run. A blank image does.
+    Each of `sequences` lists positions in `signatures` in file order, and is searched separately.
+    Runs are lists of those positions. An unreadable image, given as None, does not end a run. A
+    blank image does.
     """
     coarse_structure, spectrum = cache(_coarse_structure), lru_cache(2)(_detail_and_spectrum)
 
@@ -73,7 +77,10 @@ def _detail_and_spectrum(image: Signature) -> tuple[Array, Array]:
 def _same_view(
     first: Signature, second: Signature, one: Array, one_dft: Array, other: Array, other_dft: Array
 ) -> bool:
-    """Whether the detail of two images matches, at the pan that maximises its cross-correlation."""
+    """Return whether two images show the same scene, allowing for a camera pan.
+
+    Their fine detail is compared at the shift that maximises its cross-correlation.
+    """
     if first.blank or second.blank:
         return False
     product = cv2.mulSpectrums(other_dft, one_dft, 0, conjB=True)
@@ -92,7 +99,7 @@ def _same_view(
 
 
 def _coarse_structure(image: Signature) -> Array:
-    """Return a unit vector of low frequencies, which a small camera movement hardly changes."""
+    """Return an image's low frequencies as a unit vector. Small camera moves hardly change it."""
     plane = blurred(image.thumbnail.astype(np.float32), 1.5)[::2, ::2]
     band = plane - blurred(plane, 4)
     normalised = (band / np.sqrt(blurred(band * band, 4) + 25)).ravel()
@@ -100,7 +107,11 @@ def _coarse_structure(image: Signature) -> Array:
 
 
 def _consistently_similar(vectors: Array, same_view: Array) -> Array:
-    """Mark each neighbouring pair in a window where neighbours are the most similar images."""
+    """For each pair of consecutive images, return whether it seems to be part of a video.
+
+    That is so in a stretch of files where images are consistently more similar to their neighbours
+    than to images a few files away.
+    """
 
     def similarity(lag: int) -> Array:
         """The similarity of each image to the one `lag` files later, or NaN if there is none."""

@@ -1,1 +1,1 @@
-"""The dataset index: one cached scan of every sample, and the statistics drawn from it."""
+"""The dataset index: hashes, sizes and label counts of every sample, scanned once and cached."""

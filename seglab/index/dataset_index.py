@@ -1,4 +1,4 @@
-"""The dataset index: what one cached scan has recorded about every sample of a stored split."""
+"""`DatasetIndex`: look up the hashes, size, classes and faults of each sample in a split."""
 
 from __future__ import annotations
 
@@ -34,41 +34,47 @@ from seglab.sources.source import NO_CLASSES, Reading, Source
 log = logging.getLogger(__name__)
 
 Value = int | Colour
-"""What one pixel of a stored mask holds."""
+"""The content of one pixel of a mask file: an integer or an RGB colour."""
 IN_COLOUR = replace(NO_CLASSES, stored_colours=(((1, 0, 255), 255),))
-"""A scheme without classes under which masks are decoded as colours, not as palette indices."""
+"""A label scheme without classes that decodes palette masks to RGB colours, not to indices."""
 UNKNOWN = -1
-"""The class of a mask value that the label scheme lacks."""
+"""The class index given to a mask value that the label scheme does not define."""
 CLASS = np.dtype([("sample", "i4"), ("class", "i4"), ("count", "i8"), ("quadrants", "i2", 4)])
 
 
 class DatasetIndex:
-    """Measurements of each sample of a source, by position. The first query starts the scan.
+    """The hashes, sizes, classes and faults of a split's samples, in the order of the split.
 
-    The scan ignores the pixel options and the classes, so they can be chosen from the index. Once
-    they are chosen, a new index of the same files reuses that scan.
+    The first query scans every file, and caches the results on disk. That scan does not depend on
+    the classes or on the pixel options (channels, value range, nodata value), so those can be
+    chosen from its results. A new index of the same files with the chosen options reuses the scan.
     """
 
     def __init__(self, source: Source, cache: MetadataCache) -> None:
         self.source, self.cache = source, cache
         self.compared = len(source.whole) <= MAX_COMPARED
-        """Whether the images have signatures, by which near duplicates are found."""
+        """Whether the split is small enough to be searched for near duplicates."""
 
     def refreshed(self) -> DatasetIndex:
-        """A new index of the source, which notices files that have changed since this one."""
+        """Return a new index of the same split, which checks again for changed files."""
         return DatasetIndex(self.source, MetadataCache(self.cache.disk))
 
     @cached_property
     def raw_records(self) -> Records:
-        """The records of the files as they are stored, from which dataset options are chosen."""
+        """The scan's tables for the files as stored, before any classes or pixel options apply.
+
+        Dataset options that the user left unset, such as the number of channels, are chosen from
+        these.
+        """
         return self.scan(self._raw_reading)
 
     @cached_property
     def records(self) -> Records:
-        """The records under the source's options. For classification, `values` holds the labels.
+        """The scan's tables for the samples as decoded with the dataset's current options.
 
-        Usually these are the `raw_records`. A sample is scanned again only if `dataset.channels`,
-        `dataset.nodata` or the classes change how it is decoded.
+        Usually these equal `raw_records`. A sample is scanned again only if `dataset.channels`,
+        `dataset.nodata` or the classes change how it is decoded. For classification, the `values`
+        table holds the image labels in place of mask values.
         """
         records, reading = self.raw_records, self.source.reading
         samples, nodata = records.samples, reading.decoder.nodata
@@ -87,7 +93,10 @@ class DatasetIndex:
         return records._replace(values=_label_rows(self._labels)) if self._labels else records
 
     def scan(self, reading: Reading, positions: Array | None = None) -> Records:
-        """Return the records of some or all samples as `reading` decodes them, using the cache."""
+        """Measure the samples at `positions`, or all, decoded with the options in `reading`.
+
+        Measurements that are already in the metadata cache are reused.
+        """
         positions = np.arange(len(self.source)) if positions is None else positions
         return Scanner(self.source, reading, self.cache).records(positions)
 
@@ -99,7 +108,11 @@ class DatasetIndex:
 
     @cached_property
     def hashes(self) -> Array:
-        """A hash of each image's `file`, and of its `labels` and maps. 0 if a file is missing."""
+        """Two hashes per sample: `file` of its image file, and `labels` of its ground truth.
+
+        `labels` also covers the files of extra inputs such as depth. If a file of the sample is
+        missing, the hashes of its files are 0.
+        """
         rows = _columns(self.raw_records.samples, "file", "labels")
         if self._labels:
             rows["labels"] = list(map(_label_hash, self._labels))
@@ -107,7 +120,11 @@ class DatasetIndex:
 
     @cached_property
     def image_hashes(self) -> Array:
-        """Each image's hash of `pixels` (0 if unreadable), perceptual hash and `blank` flag."""
+        """The hashes by which duplicates are found, as one row for each image.
+
+        `pixels` is a hash of the decoded image, or 0 if it is unreadable. `imprint` is the
+        perceptual hash. `blank` is true for an image of one flat colour.
+        """
         rows = _columns(self.records.samples, "pixels", "imprint", "blank")
         if not self.compared:
             log.info("Of over %s images, only identical files are duplicates.", f"{MAX_COMPARED:,}")
@@ -120,12 +137,18 @@ class DatasetIndex:
         return self.records.samples["size"]
 
     def map(self, read: Callable[[int], Result], positions: list[int]) -> Iterator[Result]:
-        """Yield `read(position)` for each position, in threads unless an image is huge."""
+        """Yield `read(position)` for each sample position, in order, using a thread pool.
+
+        If any of the images is huge, one thread is used, to limit memory.
+        """
         is_huge = (self.sizes[positions].prod(axis=1) > MAX_PIXELS_IN_PARALLEL).any()
         return parallel_map(read, positions, 1 if is_huge else None)
 
     def signatures(self, positions: Array) -> list[Signature | None]:
-        """The `Signature` of each image; None if it is unreadable, or if not `compared`."""
+        """Return the `Signature` (thumbnail for the near-duplicate search) of each given image.
+
+        An entry is None if the image is unreadable, or if the split is too large to be searched.
+        """
         if not self.compared:
             return [None] * len(positions)
         hashes = self.records.samples["pixels"][positions].tolist()
@@ -139,9 +162,10 @@ class DatasetIndex:
 
     @cached_property
     def class_rows(self) -> Array:
-        """A `CLASS` row for each class that a sample shows, the ignore label included.
+        """A table with a row for each sample and each class in it, sorted by sample and class.
 
-        `count` is its pixels, or 1 for an image label. The rows are in order of sample and class.
+        The ignore label counts as a class. The `count` column is the number of pixels of that
+        class, or 1 for an image-level label.
         """
         known, width = self._value_classes != UNKNOWN, self.source.labels.ignore_label + 1
         values = self.records.values.compress(known)
@@ -155,7 +179,11 @@ class DatasetIndex:
 
     @cached_property
     def classes(self) -> list[tuple[int, ...] | None]:
-        """The classes that each sample shows. None for a faulty mask, and empty for matting."""
+        """The indices of the classes that occur in each sample.
+
+        The entry is None for a sample whose mask is faulty, and an empty tuple in a matting
+        dataset.
+        """
         labels, rows = self.source.labels, self.class_rows
         shown = (rows["class"] < labels.num_classes) & (not labels.soft)
         numbers = rows["class"][shown].tolist()
@@ -165,22 +193,29 @@ class DatasetIndex:
 
     @cached_property
     def unknown_labels(self) -> Array:
-        """Which masks store a value or a colour that the label scheme lacks."""
+        """For each sample, whether its mask has a value or colour that is not a known label."""
         samples = self.records.values["sample"][self._value_classes == UNKNOWN]
         return np.bincount(samples, minlength=len(self.source)) > 0
 
     @cached_property
     def faulty(self) -> Array:
-        """Which samples cannot be read in full, or have a label that the scheme lacks."""
+        """For each sample, whether it cannot be read in full or has an undefined label."""
         return self.records.samples["failed"] | self._faulty_masks
 
     @property
     def may_have_faults(self) -> Array:
-        """Which samples are `faulty`, or have a type or bands that the pixel options may refuse."""
+        """For each sample, whether it needs to be checked with the `faults` method.
+
+        True for `faulty` samples, and for images whose dtype or number of channels the dataset's
+        options may reject.
+        """
         return self._doubtful_images | self._faulty_masks
 
     def faults(self, position: int) -> list[Fault]:
-        """Read a sample that `may_have_faults` as training does, and return all its faults."""
+        """Return the errors that training would meet when it loads the sample at `position`.
+
+        The sample's files are read again, but only if `may_have_faults` flags it.
+        """
         readers = (self._doubtful_images, self._read_sample), (self._faulty_masks, self.source.mask)
         found: list[Fault] = []
         for is_doubtful, read in readers:
@@ -202,13 +237,13 @@ class DatasetIndex:
 
     @cached_property
     def _labels(self) -> list[Label | None]:
-        """The label of each image, or an empty list if the samples have masks."""
+        """The classification label of each image, or an empty list if the samples have masks."""
         has_labels = len(self.source) and self.source.label(0) is not None
         return list(map(self.source.label, range(len(self.source)))) if has_labels else []
 
     @cached_property
     def _value_classes(self) -> Array:
-        """The class, ignore label or `UNKNOWN` of each row of `records.values`."""
+        """For each row of `records.values`: its class index, the ignore label or `UNKNOWN`."""
         known, keys = meanings(self.source.labels), self.records.values["key"]
         distinct = np.unique(keys)
         classes = [known.get(value_of(key), UNKNOWN) for key in distinct.tolist()]
@@ -234,7 +269,11 @@ class DatasetIndex:
 
     @cached_property
     def _raw_reading(self) -> Reading:
-        """The source's decoding options, without classes, channels, range and nodata value."""
+        """The decoding options for the first scan, which measures the files as they are stored.
+
+        These are the dataset's options without its classes, channel count, value range and nodata
+        value.
+        """
         reading, labels = self.source.reading, self.source.labels
         nodata = reading.decoder.unscaled.nodata
         return Reading(
@@ -246,12 +285,12 @@ class DatasetIndex:
 
 
 def faults_of(error: DataError, file: str) -> tuple[Fault, ...]:
-    """The faults behind an error. An error that lists none becomes one fault of `file`."""
+    """Return the faults that an error lists, or else wrap its message as one fault of `file`."""
     return error.faults or (Fault("cannot be used", file, str(error), ""),)
 
 
 def meanings(labels: LabelScheme) -> dict[Value, int]:
-    """The class, or the ignore label, of every value or colour that a scheme accepts."""
+    """Map each mask value or colour that `labels` accepts to a class index or the ignore label."""
     if labels.stored_colours:
         return dict(labels.stored_colours)
     unchanged = [(value, value) for value in (*range(labels.num_classes), labels.ignore_label)]
@@ -259,17 +298,17 @@ def meanings(labels: LabelScheme) -> dict[Value, int]:
 
 
 def value_of(key: int) -> Value:
-    """The mask value or colour that a `key` in the index's tables stands for."""
+    """Decode the `key` column of the table of mask values into an integer or an RGB colour."""
     return key if key < COLOUR_BIT else (key >> 16 & 255, key >> 8 & 255, key & 255)
 
 
 def _columns(samples: Array, *names: str) -> Array:
-    """A compact copy of some columns of the table of samples."""
+    """Copy the named columns of the structured array `samples` into a new, compact one."""
     return samples[list(names)].astype([(name, SAMPLE[name]) for name in names])
 
 
 def _label_rows(labels: list[Label | None]) -> Array:
-    """A `VALUE` row for each class of each image, which counts as one pixel."""
+    """Convert classification labels to rows of the table of mask values, one pixel per label."""
     rows = [(at, key, 1, 0, 0) for at, label in enumerate(labels) for key in classes_of(label)]
     return np.array(rows, VALUE)
 

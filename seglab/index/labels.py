@@ -1,4 +1,4 @@
-"""Queries of the dataset index about labels: stored mask values, class counts and class balance."""
+"""Label statistics from the dataset index: mask values, class counts and class weights."""
 
 from __future__ import annotations
 
@@ -20,14 +20,17 @@ from seglab.labels import NO_DATA, Colour
 
 @dataclass
 class ValueCounts:
-    """How many pixels, and how many masks, hold each stored value. An image label counts as one."""
+    """For each value or colour in the mask files, the number of pixels and of masks with it.
+
+    In classification, each image label counts as one pixel.
+    """
 
     pixels: Counter[Value] = field(default_factory=Counter)
     masks: Counter[Value] = field(default_factory=Counter)
 
     @classmethod
     def of(cls, rows: Array) -> ValueCounts:
-        """Add up rows of the index's table of values."""
+        """Sum rows of `Records.values`, which has a row for each value in each mask."""
         keys, row_of, masks = np.unique(rows["key"], return_inverse=True, return_counts=True)
         values = list(map(value_of, keys.tolist()))
         pixels = np.bincount(row_of, rows["pixels"]).astype(np.int64)
@@ -38,12 +41,16 @@ class ValueCounts:
 
     @property
     def values(self) -> list[int]:
-        """The plain values, in order."""
+        """The integer mask values in ascending order, without colours and the nodata marker."""
         return sorted(value for value in self.pixels.keys() - {NO_DATA} if isinstance(value, int))
 
     @property
     def colours(self) -> list[Colour]:
-        """The colours, commonest first. If any mask is in colour, grey values count as colours."""
+        """The RGB colours in the masks, commonest first. Empty if no mask is in colour.
+
+        If only some masks are in colour, a value `v` of the others is listed as the grey `(v, v,
+        v)`.
+        """
         if not any(isinstance(value, tuple) for value in self.pixels):
             return []
         ranked = (value for value, _ in self.pixels.most_common())
@@ -51,7 +58,7 @@ class ValueCounts:
 
 
 class LabelStatistics:
-    """The labels of the samples at `positions` of an index, or of all its samples."""
+    """Class counts and mask values of the samples at `positions` in a split, or of all of them."""
 
     def __init__(self, index: DatasetIndex, positions: Array | None = None) -> None:
         self.index, self.labels = index, index.source.labels
@@ -61,55 +68,62 @@ class LabelStatistics:
         self._included[self.positions] = True
 
     def where(self, flags: Array) -> list[int]:
-        """The positions of the samples whose flag is set. `flags` covers the whole index."""
+        """Return the positions of the selected samples for which `flags` is true.
+
+        `flags` has one boolean for every sample in the dataset index, selected or not.
+        """
         return np.flatnonzero(flags & self._included).tolist()
 
     def rows(self, table: Array) -> Array:
-        """The rows of one of the index's tables that belong to these samples."""
+        """Filter a table of the dataset index to the rows of the selected samples."""
         return table.compress(self._included[table["sample"]])
 
     @property
     def readable(self) -> list[int]:
-        """The positions of the samples whose files can all be read and fit together."""
+        """The positions of the samples whose files all decode and match in size and orientation."""
         return self.where(~self.index.records.samples["failed"])
 
     @cached_property
     def mask_values(self) -> ValueCounts:
-        """The counts of the values or colours that the masks store."""
+        """The number of pixels and of masks for each value or colour in the mask files."""
         return ValueCounts.of(self.rows(self.index.records.values))
 
     @cached_property
     def damaged(self) -> Array:
-        """For each sample of the index, whether its mask is a JPEG or was smoothly resized."""
+        """For each sample, whether JPEG compression or smooth resizing has corrupted its mask.
+
+        The array covers the whole dataset index. Masks that are thresholded into two classes never
+        count as damaged.
+        """
         samples = self.index.records.samples
         is_thresholded = self.labels.num_classes == 2 and len(self.labels.stored_values) == 256
         return (samples["jpeg_mask"] | samples["blended_mask"]) & (not is_thresholded)
 
     @cached_property
     def palette(self) -> dict[tuple[Colour, int], int]:
-        """Each (colour, palette index) that some mask uses, with the position of such a mask."""
+        """Maps each (colour, index) pair in palette masks to the position of a mask using it."""
         values = self.index.records.values
         rows = self.rows(values.compress(values["palette"]))[["palette", "key", "sample"]].tolist()
         return {(cast(Colour, value_of(colour)), index): at for colour, index, at in rows}
 
     @cached_property
     def class_rows(self) -> Array:
-        """The rows of `DatasetIndex.class_rows` that belong to these samples."""
+        """The pixel count of each class in each selected sample, as `DatasetIndex.class_rows`."""
         return self.rows(self.index.class_rows)
 
     @cached_property
     def class_counts(self) -> list[int]:
-        """The pixels of each class, or for image labels the images."""
+        """The number of pixels of each class. For classification, the number of images."""
         return self._by_class(self.class_rows["count"])
 
     @cached_property
     def samples_by_class(self) -> list[int]:
-        """How many samples show each class."""
+        """For each class, the number of samples in which it occurs."""
         return self._by_class(None)
 
     @property
     def ignored_pixels(self) -> int:
-        """How many pixels the scheme maps to the ignore label."""
+        """The total number of mask pixels that are mapped to the ignore label."""
         rows = self.class_rows
         return int(rows["count"][rows["class"] == self.labels.ignore_label].sum())
 
@@ -126,21 +140,26 @@ class LabelStatistics:
 
 
 def all_values(splits: Iterable[LabelStatistics]) -> ValueCounts:
-    """The stored values of all the masks of some splits."""
+    """Count the values or colours in all the mask files of the given splits."""
     return sum((split.mask_values for split in splits), ValueCounts())
 
 
 def values_found(splits: Collection[LabelStatistics]) -> ValueCounts:
-    """The stored values of some splits. Damaged masks are left out, unless most are damaged."""
+    """Count the values or colours in the splits' masks, skipping JPEG or smoothly resized masks.
+
+    Such damaged masks hold values that are not labels. If at least half of the masks are damaged,
+    all masks are counted.
+    """
     intact = [LabelStatistics(s.index, np.array(s.where(~s.damaged), int)) for s in splits]
     most_are_intact = 2 * sum(s.samples for s in intact) > sum(s.samples for s in splits)
     return all_values(intact if most_are_intact else splits)
 
 
 def classes_are_colours(splits: Collection[LabelStatistics]) -> bool:
-    """Whether the classes of palette masks are their colours, and not their indices.
+    """Return whether palette masks should be read as RGB colours instead of palette indices.
 
-    That is so if other masks are in colour, or if the palettes number one colour differently.
+    That is so if other masks of the dataset are in colour, or if one colour has different indices
+    in different masks.
     """
     pairs = {pair for split in splits for pair in split.palette}
     colours, indices = ({pair[side] for pair in pairs} for side in (0, 1))
@@ -149,7 +168,7 @@ def classes_are_colours(splits: Collection[LabelStatistics]) -> bool:
 
 
 def mask_value_counts(index: DatasetIndex) -> Iterator[dict[int, int]]:
-    """For each sample, the number of pixels of each value of its mask. Colours are left out."""
+    """Yield a {mask value: number of pixels} dict for each sample. RGB colours are left out."""
     rows = index.raw_records.values
     rows = rows.compress(rows["key"] < COLOUR_BIT)
     values, pixels = rows["key"].tolist(), rows["pixels"].tolist()
@@ -159,18 +178,19 @@ def mask_value_counts(index: DatasetIndex) -> Iterator[dict[int, int]]:
 
 
 def frequency_weights(counts: Sequence[float] | Array, power: float) -> Array:
-    """Each class's share of the counts to this power, scaled to a mean of 1."""
+    """Return class weights: each class's frequency raised to `power`, scaled to a mean of 1."""
     counts = np.asarray(counts)
-    # A class that was not found is taken to be as rare as the rarest that was.
+    # A class that never occurs gets the count of the rarest class that does.
     counts = np.maximum(counts, counts[counts > 0].min() if counts.any() else 1)
     weights = (counts / counts.sum()) ** power
     return weights / weights.mean()
 
 
 def balanced_chances(index: DatasetIndex, positions: Array) -> Array:
-    """Each sample's probability, if a class is drawn uniformly and then a sample that shows it.
+    """Return each sample's probability under class-balanced sampling.
 
-    A sample that shows no class is as likely as the least likely of the others.
+    A class is drawn uniformly, and then a sample that contains it. A sample without any class is as
+    likely as the least likely of the others.
     """
     shown = [index.classes[position] or () for position in positions.tolist()]
     samples = Counter(number for classes in shown for number in classes)

@@ -1,4 +1,4 @@
-"""The metadata cache: a key-value table on disk for what has been computed about a dataset."""
+"""A key-value store on disk for results computed from a dataset, such as hashes and statistics."""
 
 from __future__ import annotations
 
@@ -18,18 +18,19 @@ LOCK_TIMEOUT_SECONDS = 10
 
 
 class MetadataCache:
-    """One SQLite file in the disk cache. All datasets share it, so that a moved one is recognised.
+    """A persistent key-value store for dataset hashes and statistics, in one SQLite file.
 
-    The cache never raises: if the disk is full, read-only or locked, values are computed again.
+    All datasets share the file, so a dataset that was moved still finds its entries. The cache
+    never raises: if the disk is full, read-only or locked, values are computed again.
     """
 
     def __init__(self, disk: Cache) -> None:
         self.disk = disk
         self.loaded: dict[object, Any] = {}
-        """The records that this object has loaded. Their files are not checked again."""
+        """Scan results held in memory. Their files are not checked for changes again."""
 
     def get_many(self, keys: Iterable[bytes | None]) -> dict[bytes, bytes]:
-        """The values of those keys that are in the cache. A key of None is never found."""
+        """Return a dict of the given keys that are cached, with their values. None is skipped."""
         wanted, found = list(keys), dict[bytes, bytes]()
         with suppress(sqlite3.Error), closing(self._connect("rw")) as database:
             for start in range(0, len(wanted), KEYS_PER_QUERY):
@@ -54,7 +55,11 @@ class MetadataCache:
                     (folder / FILE).unlink()
 
     def memoize(self, inputs: object, compute: Callable[[], Any]) -> Any:
-        """Return `compute()` after a JSON round trip, cached under the `repr` of `inputs`."""
+        """Return the cached result for `inputs`, or call `compute()` and cache its result.
+
+        The cache key is the `repr` of `inputs`. The result is stored as JSON, so tuples always come
+        back as lists.
+        """
         key = digest_of(inputs)
         if (value := self.get_many([key]).get(key)) is None:
             value = json.dumps(compute()).encode()

@@ -1,4 +1,4 @@
-"""What the dataset index records about a sample, and the code that measures it in one decoding."""
+"""The tables of the dataset index, and the code that decodes a sample once to fill in its rows."""
 
 from __future__ import annotations
 
@@ -26,40 +26,43 @@ from seglab.sources.source import Reading, Stored
 
 THUMBNAIL_SIDE = 16
 GRID = 32
-"""The position of a mask value is measured on a grid with this many points a side."""
+"""To find where each value lies in a mask, the mask is sampled on a `GRID` x `GRID` grid."""
 QUADRANT = np.add.outer(*[np.arange(GRID) // (GRID // 2) * step for step in (2, 1)]).ravel()
 LEVELS = np.linspace(0, 1, 33)
-"""The probabilities at which an image's quantiles are recorded."""
-for _ in range(2):  # Two smoothsteps crowd the levels into the tails, which decide the range.
+"""The quantile levels, from 0 to 1, at which each image's pixel values are recorded."""
+for _ in range(2):  # Put more levels near 0 and 1, since the tails decide the pixel range.
     LEVELS = LEVELS**2 * (3 - 2 * LEVELS)
 COLOUR_BIT = 1 << 32
-"""The `key` of a plain mask value is that value. The key of a colour is this bit plus 0xRRGGBB."""
+"""Marks a `key` in the table of mask values as a colour: that key is this bit plus 0xRRGGBB.
+
+The key of an integer mask value is the value itself.
+"""
 
 SAMPLE = np.dtype(
     [
         ("sample", "i4"),
         ("file", "<u8"),  # A hash of the image's file; 0 if a file of the sample is missing.
-        ("labels", "<u8"),  # A hash of the files of the mask and the dense maps.
+        ("labels", "<u8"),  # A hash of the files of the mask and of extra inputs such as depth.
         ("pixels", "<u8"),  # A hash of the decoded image; 0 if it cannot be decoded.
-        ("imprint", "u1", HASH_BYTES),  # The perceptual hash, under its name in checkpoints.
+        ("imprint", "u1", HASH_BYTES),  # The perceptual hash. Checkpoints call it `imprint`.
         ("blank", "?"),  # The image is of one flat colour.
         ("size", "i4", 2),
         ("type", "S7"),  # A `PixelType`.
         ("files", "u2"),  # The number of files that hold the image's channels.
-        ("bands", "u2"),  # Without alpha. 0 for an all-zero TIFF, in which any band may be alpha.
+        ("bands", "u2"),  # Stored channels, without alpha. 0 if unknown, as in an all-zero TIFF.
         ("channels", "u2"),  # The number of channels that the image was measured in.
-        ("declared_nodata", "f8"),  # NaN if the file declares no value.
-        ("likely_nodata", "i4"),  # A conventional nodata value that is used undeclared, or 0.
+        ("declared_nodata", "f8"),  # The nodata value in the file's metadata, or NaN if none.
+        ("likely_nodata", "i4"),  # An undeclared nodata value, such as -9999, or 0 if none.
         ("valid_pixels", "i8"),  # The number of pixels that are not nodata.
         ("tint", "f4"),  # The mean difference between the colour channels, from 0 to 1.
         ("peak", "f4"),  # The brightest value of a small thumbnail, from 0 to 1.
-        ("asymmetry", "i1", THUMBNAIL_SIDE**2 // 2),  # Without a mask: thumbnail minus its flip.
+        ("asymmetry", "i1", THUMBNAIL_SIDE**2 // 2),  # Thumbnail minus its flip, if no mask.
         ("mask_read", "?"),
         ("mask_nodata", "?"),  # The mask's file marks some pixels as nodata.
         ("jpeg_mask", "?"),
         ("blended_mask", "?"),
         ("predicted_mask", "?"),
-        ("failed", "?"),  # Some file cannot be read, or the files do not fit together.
+        ("failed", "?"),  # Some file cannot be read, or the files differ in size or orientation.
     ]
 )
 VALUE = np.dtype(
@@ -74,8 +77,12 @@ MAX_COMPARISON_SIDE = 2048
 PIXELS_FOR_QUANTILES = 2**16
 CONVENTIONAL_NODATA = (-9999, -32767, -32768)
 MAX_COLOURS = 1024
-"""A colour mask saved as JPEG has tens of thousands, of which only the commonest are recorded."""
+"""Only this many colours of a mask are recorded, the commonest first.
+
+A colour mask that was saved as JPEG has tens of thousands.
+"""
 JPEG_MAGIC = b"\xff\xd8\xff"
+# A ramp is a mask pixel whose value lies strictly between those of its two neighbours.
 # On CamVid, VOC, ADE20K and NYU masks, ramps are at most 10% of the edges, even after a tenfold
 # nearest-neighbour shrink; after bilinear or bicubic resizing, or JPEG, they are 12% to 83%.
 RAMP_SHARE = 0.12
@@ -85,17 +92,24 @@ LINES_READ = 512
 
 
 class Records(NamedTuple):
-    """The tables of the index. Each is sorted by `sample`, which is a position in the split."""
+    """The results of scanning a split, as four NumPy structured arrays.
+
+    Each is sorted by its `sample` column, which is the sample's position in the split.
+    """
 
     samples: Array
-    """One row for each sample."""
+    """One row for each sample, with its hashes, size, dtype and fault flags."""
     values: Array
-    """A row for each value or colour of a mask. `quadrants` counts its points on the `GRID`, in
-    reading order. `palette` is the key of its colour in a palette mask, and otherwise 0."""
+    """One row for each distinct value or colour in each mask, with its number of pixels.
+
+    `quadrants` counts the grid points with that value in the top left, top right, bottom left and
+    bottom right of the mask. In a palette mask, `palette` is the value's colour, encoded like
+    `key`. Otherwise it is 0.
+    """
     moments: Array
-    """The mean and the mean square of each channel of an image, and then of any dense maps."""
+    """The mean and mean square of each image channel, then of each channel of any extra inputs."""
     quantiles: Array
-    """The values at `LEVELS` of each channel of an image of more than 8 bits."""
+    """The quantiles, at `LEVELS`, of each channel of each image that has more than 8 bits."""
 
     def to_bytes(self) -> bytes:
         """Serialise the tables for the metadata cache."""
@@ -103,12 +117,15 @@ class Records(NamedTuple):
 
     @classmethod
     def from_bytes(cls, data: bytes | memoryview) -> Records:
-        """The inverse of `to_bytes`."""
+        """Deserialise tables that `to_bytes` has written."""
         return cls(*map(np.frombuffer, marshal.loads(data), TABLE_TYPES))
 
     @classmethod
     def join(cls, encoded: Sequence[bytes], positions: Array) -> Records:
-        """Build the tables from what `encode` returned for the samples at these positions."""
+        """Combine per-sample results into tables. `encoded[i]` is the sample at `positions[i]`.
+
+        Each item of `encoded` is a return value of `encode`.
+        """
         records, tables = list(map(marshal.loads, encoded)), []
         for number, dtype in enumerate(TABLE_TYPES):
             parts = [record[number] for record in records]
@@ -118,7 +135,7 @@ class Records(NamedTuple):
         return cls(*tables)
 
     def updated(self, newer: Records) -> Records:
-        """Return a copy in which the samples of `newer` have their rows from `newer`."""
+        """Return a copy in which the rows of every sample in `newer` replace its old rows."""
         tables = []
         for old, new in zip(self, newer, strict=True):
             rows = np.concatenate([old[~np.isin(old["sample"], newer.samples["sample"])], new])
@@ -127,11 +144,15 @@ class Records(NamedTuple):
 
 
 def measure(samples: Sequence[Stored], reading: Reading, signatures: bool) -> list[Record]:
-    """Decode and measure some samples, which are all held in memory until the end.
+    """Decode samples, and compute their hashes, channel statistics and mask value counts.
 
-    Each stage runs on every sample before the next stage starts. On small images that takes a
-    third less time than finishing one sample after another, as the processor's caches stay warm.
-    If `reading.channels` is 0, an 8-bit grey image gets three channels and any other its bands.
+    `reading` holds the decoding options. If its `channels` is 0, an 8-bit grey image is given three
+    channels, and any other image keeps the channels of its file. With `signatures`, the thumbnails
+    and perceptual hashes for the near-duplicate search are made too.
+
+    Each stage runs on every sample before the next stage starts, so all the samples are in memory
+    at once. On small images that takes a third less time than finishing one sample after another,
+    as the processor's caches stay warm.
     """
     records = [Record(stored, reading) for stored in samples]
     hashing = (Record.make_signature, Record.hash_signature) if signatures else ()
@@ -145,7 +166,7 @@ def measure(samples: Sequence[Stored], reading: Reading, signatures: bool) -> li
 
 
 class Record:
-    """The measurements of one sample, which `measure` fills in stage by stage."""
+    """One sample's hashes and statistics for the dataset index, computed by `measure` in stages."""
 
     def __init__(self, stored: Stored, reading: Reading) -> None:
         self.stored, self._reading, self._decoder = stored, reading, reading.decoder
@@ -155,7 +176,7 @@ class Record:
         self._nodata_mask: Array | None = None
 
     def attempt(self, stage: Callable[[Record], None]) -> bool:
-        """Run a stage, and return whether it succeeded."""
+        """Call one measuring method and return True. On DataError, mark the sample as failed."""
         try:
             stage(self)
         except DataError:  # `DatasetIndex.faults` gets the message by reading the sample again.
@@ -164,9 +185,10 @@ class Record:
         return True
 
     def read_image(self) -> None:
-        """Decode the image, strip by strip if it is large, and measure its channels.
+        """Decode the image, strip by strip if it is large, and compute its channel statistics.
 
-        The later stages get the image as unsigned integers, subsampled if it is large.
+        A copy as unsigned integers, subsampled if the image is large, is kept for the hashing that
+        follows.
         """
         blob, decoder = self.stored.image, self._decoder
         large = blob.large_size()
@@ -181,7 +203,7 @@ class Record:
                 if self._nodata_mask is None:
                     self._nodata_mask = np.zeros(size, bool)
                 self._nodata_mask[box.slices if box else ...] = nodata_mask
-            # Checkpoints store hashes of these parts, which must not depend on `dataset.nodata`.
+            # `parts` is hashed for checkpoints, so it must not depend on `dataset.nodata`.
             if box is None and decoder.nodata in (None, "auto"):
                 parts.append(_with_nan(values, nodata_mask))
             elif (part := _subsampled(pixels, size, box) if box else pixels).values.size:
@@ -196,7 +218,7 @@ class Record:
         self._image = _as_unsigned(parts[0] if len(parts) == 1 else np.concatenate(parts))
 
     def _record_format(self, pixels: Pixels) -> int:
-        """Record the type and bands of an image or a strip, and return the channels to use."""
+        """Note the image's dtype, bands and nodata value. Return how many channels to decode."""
         row, values, blob = self.row, pixels.values, self.stored.image
         pixel_type, bands = type_of(values), values.shape[2] - pixels.ends_in_alpha
         row["type"], row["files"] = pixel_type, 1 + len(blob.further)
@@ -212,7 +234,7 @@ class Record:
         return row["channels"]
 
     def describe_image(self) -> None:
-        """Hash the pixels, and measure the colour and the asymmetry of a small thumbnail."""
+        """Hash the pixels, and measure a thumbnail's colourfulness and left-right asymmetry."""
         image, row = self._image, self.row
         row["pixels"] = short_hash([repr(image.shape).encode(), np.ascontiguousarray(image).data])
         step = max(min(image.shape[:2]) // (4 * THUMBNAIL_SIDE), 1)
@@ -228,22 +250,26 @@ class Record:
             row["asymmetry"] = np.rint(difference * (127 / (np.abs(difference).max() or 1))).ravel()
 
     def make_signature(self) -> None:
-        """Make the signature by which near duplicates are found."""
+        """Make the image's `Signature`: the grey thumbnail used to find near duplicates."""
         self._signature = Signature.of(self._image)
 
     def hash_signature(self) -> None:
-        """Record the perceptual hash."""
+        """Record the image's perceptual hash, and whether the image is blank."""
         assert self._signature is not None
         self.row["imprint"] = np.frombuffer(self._signature.perceptual_hash(), np.uint8)
         self.row["blank"] = self._signature.blank
 
     def signature_entry(self) -> dict[bytes, bytes]:
-        """The signature as an entry of the metadata cache. Empty if there is none."""
+        """Return the image's `Signature` as {cache key: bytes}, or {} if none was made."""
         key = signature_key(self.row["pixels"])
         return {key: self._signature.to_bytes()} if self._signature else {}
 
     def read_maps(self) -> None:
-        """Measure the dense maps, and check their sizes and any size that a TFRecord declares."""
+        """Compute the channel statistics of the extra inputs, such as depth, and check sizes.
+
+        The sample fails if an extra input, or a size declared in a TFRecord, does not match the
+        size of the image.
+        """
         stored = self.stored
         del self._image  # A large image is not held while its mask is decoded.
         for (_, channels), blob in zip(self._reading.extras, stored.extras, strict=True):
@@ -256,21 +282,24 @@ class Record:
             self.row["failed"] = any(declared not in (0, actual) for declared, actual in sides)
 
     def read_mask(self) -> None:
-        """Decode the mask as it is stored."""
+        """Decode the mask to its stored values or colours, without mapping them to classes."""
         assert self.stored.mask is not None
         self._mask = mask = self._decoder.mask(self.stored.mask, self._reading.labels)
         self.row["mask_read"] = True
         self.row["mask_nodata"] = mask.dtype.kind == "i" and (mask == NO_DATA).any()
 
     def count_values(self) -> None:
-        """Count and locate the mask's values."""
+        """Count the pixels of each value in the mask, and note which quadrants they lie in."""
         mask = self._mask
         count = _opacity_rows if self._reading.labels.soft and mask.ndim == 2 else _value_rows
         fits = mask.shape[:2] == self.row["size"]
         self.tables["values"] = count(mask, self._nodata_mask if fits else None)
 
     def inspect_mask(self) -> None:
-        """Look for signs of a damaged or predicted mask, and check that it fits its image."""
+        """Flag a mask that is a JPEG, was smoothly resized or was written by `seglab predict`.
+
+        Raise DataError if its size or orientation does not match that of the image.
+        """
         row, mask, image, blob = self.row, self._mask, self.stored.image, self.stored.mask
         assert blob is not None
         row["predicted_mask"] = is_prediction(blob.data, mask)
@@ -286,7 +315,7 @@ class Record:
 
 
 class _ChannelStatistics:
-    """The moments and the quantiles of an image's channels, added up strip by strip."""
+    """Accumulates the mean, mean square and quantiles of each channel over an image's strips."""
 
     def __init__(self) -> None:
         self.pixels = 0
@@ -294,7 +323,7 @@ class _ChannelStatistics:
         self._subsamples: list[Array] = []
 
     def add(self, values: Array, nodata_mask: Array | None, image_area: int) -> None:
-        """Add the valid pixels of an image, or of one strip of it."""
+        """Accumulate the pixels of an image, or of one strip of it, skipping nodata pixels."""
         height, width, channels = values.shape
         count = height * width - (0 if nodata_mask is None else int(np.count_nonzero(nodata_mask)))
         self._sums += count * _moments(values, nodata_mask)
@@ -305,7 +334,7 @@ class _ChannelStatistics:
             self._subsamples.append(values[::step, ::step][valid].reshape(-1, channels).T.copy())
 
     def tables(self) -> dict[str, Array]:
-        """Return the image's rows of `Records.moments` and `Records.quantiles`."""
+        """Return each channel's moments and quantiles, as rows for the tables of `Records`."""
         tables = {"moments": _channel_rows(MOMENTS, np.divide(self._sums, max(self.pixels, 1)))}
         if any(subsample.size for subsample in self._subsamples):
             ordered = np.sort(np.hstack(self._subsamples).astype(np.float32))
@@ -315,25 +344,31 @@ class _ChannelStatistics:
 
 
 def encode(row: dict[str, Any], tables: dict[str, Array]) -> bytes:
-    """Serialise a sample's `SAMPLE` row and its rows of the other tables, with `sample` as 0."""
+    """Serialise one sample's rows of the dataset index, for the metadata cache.
+
+    The `sample` column is left at 0. `Records.join` fills it in.
+    """
     tables = {"samples": np.array(tuple(row.values()), SAMPLE), **tables}
     return marshal.dumps([tables[n].tobytes() if n in tables else b"" for n in Records._fields])
 
 
 def _channel_rows(dtype: np.dtype, by_channel: Array) -> Array:
-    """Make a `MOMENTS` or `QUANTILES` row of each channel's numbers."""
+    """Wrap a (channels, N) array of moments or quantiles as a table with a row per channel."""
     rows = np.zeros(len(by_channel), dtype)
     rows["numbers"] = by_channel
     return rows
 
 
 def signature_key(pixel_hash: int) -> bytes:
-    """The key of an image's `Signature` in the metadata cache."""
+    """Return the cache key of the near-duplicate thumbnail of the image with this pixel hash."""
     return b"signature %d" % pixel_hash
 
 
 def short_hash(parts: Iterable[bytes | memoryview]) -> int:
-    """The first 8 bytes of a SHA-256, as a number. Checkpoints store these hashes."""
+    """Hash the bytes to a 64-bit integer: the first 8 bytes of their SHA-256.
+
+    Checkpoints store these hashes, so the algorithm must not change.
+    """
     digest = hashlib.sha256()
     for part in parts:
         digest.update(part)
@@ -357,7 +392,10 @@ def _with_nan(values: Array, nodata_mask: Array | None) -> Array:
 
 
 def _as_unsigned(values: Array) -> Array:
-    """Scale floats to 16 bits by their minimum and maximum, and not by the pixel range."""
+    """Scale a float image to uint16 by its own minimum and maximum. Unsigned input is unchanged.
+
+    The dataset's configured pixel range is deliberately not used.
+    """
     if values.dtype.kind == "u":
         return values
     valid = values[~np.isnan(values)]
@@ -366,7 +404,10 @@ def _as_unsigned(values: Array) -> Array:
 
 
 def _conventional_nodata(values: Array) -> int:
-    """The least value, if it is a conventional nodata value and no other is near it; else 0."""
+    """Guess an undeclared nodata value, such as -9999, from the pixels. Return 0 if none.
+
+    The image's minimum is returned if it is in `CONVENTIONAL_NODATA` and no other value is near it.
+    """
     finite = values[values > -HUGE]
     if not finite.size or (least := float(finite.min())) not in CONVENTIONAL_NODATA:
         return 0
@@ -374,7 +415,7 @@ def _conventional_nodata(values: Array) -> int:
 
 
 def _moments(values: Array, nodata_mask: Array | None) -> Array:
-    """The mean and the mean square of each channel, (C, 2). Unsigned types keep their units."""
+    """Return each channel's mean and mean square as a (C, 2) array, without rescaling values."""
     if values.dtype not in (np.uint8, np.uint16):
         values = values.astype(np.float32, copy=False)
     valid = None if nodata_mask is None else (~nodata_mask).view(np.uint8)
@@ -387,7 +428,7 @@ def _moments(values: Array, nodata_mask: Array | None) -> Array:
 
 
 def codes(mask: Array) -> Array:
-    """One number for each pixel: its value, or its colour as 0xRRGGBB."""
+    """Return a mask as an (H, W) array. RGB colours are packed into integers as 0xRRGGBB."""
     if mask.ndim == 2:
         return mask
     red, green, blue = (mask[..., channel].astype(np.int32) for channel in range(3))
@@ -395,7 +436,10 @@ def codes(mask: Array) -> Array:
 
 
 def histogram(flat: Array) -> tuple[Array, Array]:
-    """The distinct values in order, and their counts. Masks have long runs, so runs are counted."""
+    """Return the sorted distinct values of a flattened mask, and the count of each.
+
+    Masks have long runs of equal values, so counting runs is faster than counting pixels.
+    """
     is_start = np.ones(len(flat) + 1, bool)
     np.not_equal(flat[1:], flat[:-1], out=is_start[1:-1])
     bounds = is_start.nonzero()[0]
@@ -408,7 +452,10 @@ def histogram(flat: Array) -> tuple[Array, Array]:
 
 
 def _value_rows(mask: Array, nodata_mask: Array | None) -> Array:
-    """A `VALUE` row for each value of a mask. Pixels where the image has no data are `NO_DATA`."""
+    """Return a table row for each distinct value in a mask, with its pixel count and location.
+
+    Pixels at which the image is nodata are counted under the value `NO_DATA`.
+    """
     coded = codes(mask)
     found, counts = histogram(coded.ravel() if nodata_mask is None else coded[~nodata_mask])
     points = _grid_points(*coded.shape)
@@ -431,13 +478,16 @@ def _value_rows(mask: Array, nodata_mask: Array | None) -> Array:
 
 @lru_cache(maxsize=16)
 def _grid_points(height: int, width: int) -> Array:
-    """The flat index of the pixel at the centre of each cell of the grid."""
+    """Return the flat pixel indices of a `GRID` x `GRID` grid spread evenly over an image."""
     rows, columns = ((2 * np.arange(GRID) + 1) * side // (2 * GRID) for side in (height, width))
     return np.add.outer(rows * width, columns).ravel()
 
 
 def _opacity_rows(mask: Array, nodata_mask: Array | None) -> Array:
-    """Rows for classes 0 and 1 of a matting mask, where a pixel counts by its opacity."""
+    """Count the background (0) and foreground (1) pixels of a matting mask, as table rows.
+
+    A partly opaque pixel is shared between the two in proportion to its opacity.
+    """
     white = np.iinfo(mask.dtype).max
     found = _value_rows((mask > white // 2).view(np.uint8), nodata_mask)
     found = found[found["key"] != NO_DATA]
@@ -449,16 +499,20 @@ def _opacity_rows(mask: Array, nodata_mask: Array | None) -> Array:
 
 
 def _palette_keys(palette: Array, indices: Array) -> list[int]:
-    """The key of each index's colour, or 0 if the palette repeats that colour as padding."""
+    """Return the RGB colour of each palette index, encoded as `COLOUR_BIT` plus 0xRRGGBB.
+
+    A colour that occurs more than once in the palette is taken to be padding, and gives 0.
+    """
     keys = dict(enumerate(COLOUR_BIT + colour for colour in codes(palette[None])[0].tolist()))
     repeats = Counter(keys.values())
     return [keys[at] if repeats[keys.get(at, 0)] == 1 else 0 for at in indices.tolist()]
 
 
 def has_blended_edges(mask: Array) -> bool:
-    """Whether the mask's edges pass through in-between values, as after smooth resizing or JPEG.
+    """Return whether a mask has in-between values at its edges, as after JPEG or smooth resizing.
 
-    A ramp is a pixel strictly between its two neighbours. A jump is a change by more than 1
+    The test compares the number of ramps with the numbers of edges and jumps. A ramp is a pixel
+    whose value is strictly between those of its two neighbours. A jump is a change by more than 1
     between two flat stretches.
     """
     views = [lines[:: max(1, len(lines) // LINES_READ)] for lines in (mask, mask.swapaxes(0, 1))]
@@ -470,7 +524,7 @@ def has_blended_edges(mask: Array) -> bool:
         for changes in (view[1:] > view[:-1], view[1:] < view[:-1]):
             edges += int(np.count_nonzero(changes))
             ramps += int(np.count_nonzero(changes[1:] & changes[:-1]))
-    # In a mask with hardly any regions, ramps arise by chance.
+    # In a noise-like mask, where most pixels are edges, ramps arise by chance.
     is_noise = edges > MAX_EDGE_SHARE * sum(view.size for view in views)
     if is_noise or ramps < max(MIN_RAMPS, RAMP_SHARE * edges):
         return False

@@ -1,10 +1,10 @@
-"""The scan: get the record of each sample from the metadata cache, or else by decoding it once.
+"""Builds the dataset index, decoding only the samples whose measurements are not yet cached.
 
-The cache is asked in three ways, the cheapest first:
+A file's stamp is its size, timestamps and inode. Three cache keys are tried, the cheapest first:
 
-1. For the records of the whole split, under one stamp (size, times and inode) of all its files.
-2. For the record of one sample, under the stamp of its files.
-3. For the record of one sample, under a hash of its bytes, so that moved files are not decoded.
+1. The stamps of all the split's files, which find the measurements of the whole split at once.
+2. The stamps of one sample's files.
+3. A hash of one sample's bytes, so that files that were moved are not decoded again.
 """
 
 from __future__ import annotations
@@ -41,20 +41,23 @@ MAX_BATCH = 128
 GROUP_PIXELS = 2**17
 """Small images are decoded in groups of about this many pixels."""
 MIN_SAMPLES_FOR_PROCESSES = 1000
-"""On small files, threads mostly wait for the GIL, so large scans fork processes instead."""
+"""A scan of this many samples or more forks processes. On small files, threads wait for the GIL."""
 MAX_PIXELS_IN_PARALLEL = 2**25
-"""Larger images are decoded one at a time, since each can take a gigabyte."""
+"""Images with more pixels than this are decoded one at a time, since each can take a gigabyte."""
 SECONDS_BETWEEN_SAVES = 5
 
 Batch = tuple[list[bytes], dict[bytes, bytes]]
-"""The encoded records of some samples, and the entries to add to the metadata cache."""
+"""A worker's result: each sample's serialised measurements, and the entries to add to the cache."""
 _workers: ContextVar[int | None] = ContextVar("workers", default=None)
 _forked_scanner: Scanner
 
 
 @contextmanager
 def scan_workers(count: int) -> Iterator[None]:
-    """Use this many threads or processes for the scans in the block, instead of one a core."""
+    """Set the number of workers that index datasets inside the `with` block.
+
+    The workers are threads or processes. By default there is one for each core.
+    """
     token = _workers.set(count)
     try:
         yield
@@ -70,20 +73,23 @@ class SampleFiles(NamedTuple):
     hashes: tuple[int, int]
     content_key: bytes
     on_disk: bool
-    """Some file is a large TIFF, of which only the header is in memory."""
+    """Whether one of the sample's files is a large TIFF, of which only the header is in memory."""
     area: int
-    """The image's pixels according to its header, or `GROUP_PIXELS` if that is unknown."""
+    """The number of pixels according to the image's header, or `GROUP_PIXELS` if unknown."""
 
 
 class Scanner:
-    """Gets the records of a source's samples, as `reading` decodes them."""
+    """Measures a split's samples for the dataset index, in parallel and using the disk cache.
+
+    `reading` holds the options with which the samples are decoded.
+    """
 
     def __init__(self, source: Source, reading: Reading, cache: MetadataCache) -> None:
         self._source, self._reading, self._cache = source, reading, cache
         self._signatures = len(source.whole) <= MAX_COMPARED
         kind, drawing, listing = type(source.whole), None, None
         if kind.stored is not FileSource.stored or kind.files is not FileSource.files:
-            # Such a source may draw its masks, or cut its samples out of shared files.
+            # Such a dataset may rasterise its masks, or store many samples in one file.
             drawing = code_version(kind), source.whole.options(), source.labels.ignore_label
             listing = source.digest(), source.labels.to_dict()
         options = reading.labels.to_dict(), reading.decoder, reading.channels, reading.extras
@@ -91,7 +97,7 @@ class Scanner:
         self._stamp_options = digest_of((self._content_options, listing))
 
     def records(self, positions: Array) -> Records:
-        """Return the records of the samples at these positions, which must be in order."""
+        """Return the measurements of the samples at `positions`, which must be ascending."""
         source, loaded = self._source, self._cache.loaded
         if not len(positions) or not source.files(0):
             return self._scan(positions)
@@ -103,7 +109,7 @@ class Scanner:
         return loaded[key, samples]
 
     def _load_split(self, key: bytes, samples: bytes, positions: Array) -> Records:
-        """Load all the records as one cache entry if no file has changed, and otherwise scan."""
+        """Load the whole split's measurements from one cache entry, or scan if a file changed."""
         if (stamp := stamp_of_all(self._source.all_files())) is None:
             return self._scan(positions)
         version, entry = samples + stamp, self._cache.get_many([key]).get(key, b"")
@@ -117,7 +123,7 @@ class Scanner:
         return records.updated(self._scan(failed)) if len(failed) else records
 
     def _scan(self, positions: Array) -> Records:
-        """Get the records sample by sample. New ones are saved often, in case of an interrupt."""
+        """Look up or decode each sample. New results are cached often, in case of an interrupt."""
         encoded, unsaved, saved_at = list[bytes](), dict[bytes, bytes](), time.monotonic()
         bar = ProgressBar("Indexing", len(positions))
         with closing(bar), closing(self._in_parallel(positions)) as batches:
@@ -152,7 +158,10 @@ class Scanner:
             pool.shutdown(cancel_futures=True)
 
     def scan_batch(self, positions: Sequence[int]) -> Batch:
-        """Get the records of some samples in a worker. The caller writes new ones to the cache."""
+        """In a worker, look up or compute the measurements of the samples at `positions`.
+
+        Also return the new cache entries, which the caller must write to the cache.
+        """
         stamps = {position: self._stamp_key(position) for position in positions}
         cached, entries = self._cache.get_many(stamps.values()), dict[bytes, bytes]()
         found = {position: cached[stamp] for position, stamp in stamps.items() if stamp in cached}
@@ -172,7 +181,10 @@ class Scanner:
         return [found.get(position, missing) for position in positions], entries
 
     def _stamp_key(self, position: int) -> bytes | None:
-        """Return a sample's cache key by stamp, or None if a change might go unnoticed."""
+        """Return a sample's cache key, made from the size, timestamps and inode of its files.
+
+        Return None if a change to the files might leave all of those as they are.
+        """
         files = list(map(os.fspath, self._source.files(position)))
         try:
             states = list(map(os.stat, files))
@@ -207,7 +219,7 @@ class Scanner:
         yield group
 
     def _decode(self, group: list[SampleFiles]) -> dict[int, Record]:
-        """Decode and measure a group of samples, and return their records by position."""
+        """Decode and measure samples, and return the results keyed by position in the split."""
         is_huge = any(files.area > MAX_PIXELS_IN_PARALLEL for files in group)
         with self._huge_image_lock if is_huge else nullcontext():
             records = measure([files.stored for files in group], self._reading, self._signatures)
@@ -217,7 +229,7 @@ class Scanner:
 
 
 def _start_process(scanner: Scanner) -> None:
-    """Prepare a forked worker, which leaves stop signals to its parent and ends with it."""
+    """Set up a forked worker to leave stop signals to its parent, and to exit with it."""
     global _forked_scanner
     _forked_scanner = scanner
     for number in STOP_SIGNALS:

@@ -1,4 +1,4 @@
-"""Queries of the dataset index about images, from which the automatic settings are chosen."""
+"""Image and mask statistics from the dataset index, used to choose unset options automatically."""
 
 from __future__ import annotations
 
@@ -20,15 +20,22 @@ from seglab.io.pixels import Range
 
 TAIL = 0.001
 HEADROOM = 0.5
-"""How far a pixel range may reach beyond the tails, as a share of the distance between them."""
+"""The margin by which a pixel range may exceed the quantiles `TAIL` and `1 - TAIL`.
+
+It is a fraction of the distance between those two quantiles.
+"""
 
 MIN_COLOUR = 2 / 255
 MIN_EXAMPLES = 6
 ONE_SIDE, ONE_END = 0.92, 0.8
-"""The share of a class that must be in the left or right half, or in the top or bottom half, to
-rule out a flip or a rotation. Road traffic alone puts 80% of a class on one side."""
+"""Flips are ruled out if `ONE_SIDE` of a class's pixels lie in the left or the right half of the
+image, and rotations if `ONE_END` lie in the top or the bottom half. `ONE_SIDE` is higher because
+road traffic alone puts 80% of a class on one side."""
 IMAGES_COMPARED = 12
-"""In larger groups of one label, even a faint asymmetry such as uneven lighting would stand out."""
+"""Images of one class are tested for a shared left-right asymmetry in groups of about this size.
+
+In larger groups, even a faint asymmetry such as uneven lighting would stand out.
+"""
 
 KEPT_IOU = 0.97
 FACTORS = (2, 4, 8, 16, 32)
@@ -38,11 +45,11 @@ MAX_MEASURED_SIDE = 2048
 
 @dataclass(frozen=True)
 class PixelTypes:
-    """The pixel types and numbers of bands in a split, each with a file that has it."""
+    """The dtypes and channel counts that occur in a split's images, each with an example file."""
 
     types: dict[str, str]
     bands: dict[int, str]
-    """Without alpha."""
+    """Maps each number of channels, not counting alpha, to a file that has that many."""
     nodata: float | None
     """The value that marks nodata, if all the files agree on one."""
     files: int
@@ -50,7 +57,10 @@ class PixelTypes:
 
 
 def pixel_types(index: DatasetIndex) -> PixelTypes:
-    """How the images are stored. Unreadable images and all-zero tiles are left out."""
+    """Summarise the dtypes, channel counts and nodata value of a split's image files.
+
+    Unreadable images and all-zero tiles are left out.
+    """
     samples = index.raw_records.samples
     usable = np.flatnonzero(samples["bands"])
 
@@ -72,17 +82,21 @@ def pixel_types(index: DatasetIndex) -> PixelTypes:
 
 
 def pixel_ranges(index: DatasetIndex, positions: Array | None = None) -> tuple[Range, ...] | None:
-    """A `robust_range` for each channel of the images of more than 8 bits, if there are any."""
+    """Return a (low, high) range of pixel values for each channel, with outliers cut off.
+
+    Only images of more than 8 bits are used. Return None if there are none.
+    """
     rows = LabelStatistics(index, positions).rows(index.records.quantiles)["numbers"]
     by_channel = rows.reshape(-1, index.source.reading.channels, len(LEVELS)).swapaxes(0, 1)
     return tuple(map(robust_range, by_channel)) if len(rows) else None
 
 
 def robust_range(quantiles: Array) -> Range:
-    """The range from the least value to the greatest, cut off at a margin beyond the tails.
+    """Return the (minimum, maximum) of one channel over many images, with outliers cut off.
 
-    The margin keeps small bright objects and drops hot pixels. `quantiles` has a row of values at
-    `LEVELS` for each image, and all images have the same weight.
+    The range reaches at most a margin beyond the 0.1% and 99.9% quantiles. The margin keeps small
+    bright objects and drops hot pixels. `quantiles` has one row for each image, with its quantiles
+    at `LEVELS`. All images have the same weight.
     """
     values = quantiles.astype(np.float64).ravel()
     order = values.argsort()
@@ -97,10 +111,14 @@ def robust_range(quantiles: Array) -> Range:
 
 
 def channel_moments(index: DatasetIndex, positions: Array) -> tuple[list[float], list[float]]:
-    """The mean and standard deviation of each channel: the image's from 0 to 1, then any maps'."""
+    """Return the mean and the standard deviation of each input channel over the given samples.
+
+    The image's channels come first, scaled to 0..1. The channels of any extra inputs, such as
+    depth, follow in their own units.
+    """
     reading = index.source.reading
     is_scaled = reading.decoder.pixel_range is not None
-    # The range clips values, so the scaled moments do not follow from the unscaled ones.
+    # Scaling to the pixel range clips values, so the scaled images must be measured separately.
     records = index.scan(reading) if is_scaled else index.records
     is_unsigned = np.isin(records.samples["type"], (b"uint8", b"uint16"))
     usable = ~records.samples["failed"] & (is_unsigned | is_scaled)
@@ -117,39 +135,42 @@ def channel_moments(index: DatasetIndex, positions: Array) -> tuple[list[float],
 
 @dataclass(frozen=True, kw_only=True)
 class DatasetStatistics:
-    """What the automatic settings are chosen from. The values are plain, so JSON can hold them."""
+    """A JSON-serialisable summary of the training data, from which unset options are chosen."""
 
     images: int
     size: Sequence[int]
-    """The median height and width."""
+    """The median height and median width of the images."""
     channels: int
     colour: bool
-    """The images have three channels that differ, as photographs do."""
+    """Whether the images are in colour: they have three channels, and those differ."""
     images_by_class: Sequence[int]
-    """How many images show each class. Empty for matting."""
+    """For each class, the number of images in which it occurs. Empty for matting."""
     classes: int
     grain: float = 1.0
-    """The factor by which the masks can be downsampled without losing their shapes."""
+    """The largest factor by which the masks can be downsampled and still match at 97% mIoU."""
     sided: bool = False
-    """Left differs from right, as in letters, so the images must not be flipped."""
+    """Whether left and right matter, as in letters, so that the images must not be flipped."""
     upright: bool = True
-    """Top differs from bottom, so the images must not be rotated."""
+    """Whether top and bottom matter, so that the images must not be rotated."""
     soft: bool = False
-    """The masks hold opacities."""
+    """Whether the masks hold opacities, as in matting, instead of class indices."""
 
     @property
     def area(self) -> int:
-        """The pixels of an image of the median size."""
+        """The number of pixels in an image of the median size."""
         return self.size[0] * self.size[1]
 
     @property
     def shown(self) -> list[int]:
-        """`images_by_class` for those classes that occur."""
+        """The number of images of each class, leaving out the classes that never occur."""
         return [count for count in self.images_by_class if count]
 
 
 def dataset_statistics(index: DatasetIndex, positions: Array | None = None) -> DatasetStatistics:
-    """Summarise the samples at `positions`, or all. Faulty samples count only in `images`."""
+    """Summarise the image sizes, classes and symmetry of the samples at `positions`, or of all.
+
+    Faulty samples count towards the number of images, but towards no other statistic.
+    """
     positions = np.arange(len(index.source)) if positions is None else positions
     usable = positions[~index.faulty[positions]]
     if not len(usable):
@@ -179,7 +200,12 @@ def dataset_statistics(index: DatasetIndex, positions: Array | None = None) -> D
 
 
 def _one_sided_classes(found: LabelStatistics) -> tuple[bool, bool]:
-    """Whether a common class stays in the left or right half, and one in the top or bottom."""
+    """Return two flags: whether the class layout rules out flips, and whether rotations.
+
+    The first is true if some common class lies mostly in the left or the right half of the masks.
+    The second is true if one lies mostly in the top or the bottom half, or if there are too few
+    masks to tell.
+    """
     classes, quadrants = found.class_rows["class"], found.class_rows["quadrants"]
     top_left, top_right, bottom_left, bottom_right = quadrants.T
     points = top_left + top_right + bottom_left + bottom_right
@@ -210,7 +236,11 @@ def _has_sided_labels(index: DatasetIndex, positions: Array) -> bool:
 
 
 def _grain_of_masks(index: DatasetIndex, positions: Array) -> float:
-    """The `grain` of a few masks. It costs many times more than the scan, which leaves it out."""
+    """Estimate the factor by which the masks can be downsampled and still match at 97% mIoU.
+
+    Only a few masks are measured. Measuring a mask costs many times more than indexing it, so the
+    dataset scan does not do this.
+    """
     source, chosen = index.source, _masks_to_measure(index, positions)
 
     def overlaps(position: int) -> Array:
@@ -226,7 +256,7 @@ def _grain_of_masks(index: DatasetIndex, positions: Array) -> float:
 
 
 def _masks_to_measure(index: DatasetIndex, positions: Array) -> list[int]:
-    """Choose random masks, plus a few for each class that those rarely show."""
+    """Return the positions of a random sample of masks, with extra masks for rare classes."""
     chosen, seen = list[int](), Counter[int]()
     for position in np.random.default_rng(0).permutation(positions).tolist():
         shown = index.classes[position] or ()
@@ -240,7 +270,7 @@ def _masks_to_measure(index: DatasetIndex, positions: Array) -> list[int]:
 
 
 def _busiest_part(mask: Array) -> Array:
-    """Of a large mask, the square with the most edges. A small mask is returned unchanged."""
+    """Crop a large mask to the tile with the most class edges. A small mask is returned whole."""
     side = MAX_MEASURED_SIDE
     rows, columns = ([slice(at, at + side) for at in range(0, n, side)] for n in mask.shape)
     parts = (mask[part] for part in itertools.product(rows, columns))
@@ -248,9 +278,10 @@ def _busiest_part(mask: Array) -> Array:
 
 
 def downsampling_overlaps(mask: Array, classes: int) -> Array:
-    """Downsample and upsample each class of a mask, and compare it with the original.
+    """Measure how well each class of a mask survives being downsampled and upsampled again.
 
-    Returns the intersection and the union for each class and each of `FACTORS`: (C, F, 2).
+    Return the intersection and the union with the original, in pixels, for each class and each
+    downsampling factor in `FACTORS`. The shape is (classes, factors, 2).
     """
     (height, width), overlaps = mask.shape, np.zeros((classes, len(FACTORS), 2), np.int64)
     for number in np.flatnonzero(np.bincount(mask.ravel())[:classes]).tolist():
@@ -266,7 +297,10 @@ def downsampling_overlaps(mask: Array, classes: int) -> Array:
 
 
 def grain(overlaps: Array) -> float:
-    """The factor at which the mIoU of some `downsampling_overlaps` falls to `KEPT_IOU`."""
+    """Return the downsampling factor at which the masks' mIoU with the originals falls to 97%.
+
+    `overlaps` is a sum of results of `downsampling_overlaps`. The factor is interpolated linearly.
+    """
     intersections, unions = overlaps[overlaps[:, 0, 1] > 0].T
     scores = (intersections / unions).mean(axis=1).tolist() if unions.size else []
     curve = [(1, 1.0), *zip(FACTORS, scores, strict=False)]

@@ -1,1 +1,1 @@
-"""The `check` and `preview` commands, and the check that runs before training."""
+"""The `seglab check` and `seglab preview` commands, and the dataset check before training."""

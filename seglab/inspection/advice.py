@@ -1,4 +1,4 @@
-"""Suggests the overrides that read a dataset: for its format, and for the values in its masks."""
+"""Suggests the command-line overrides needed to load a dataset, from its files and mask values."""
 
 import re
 import shlex
@@ -30,30 +30,34 @@ BINARY_VALUES, WHITE_16 = {0, 1, 255}, 65535
 VALUES_LISTED, MOST_COLOURS, FEWEST_GREYS = 24, 256, 12
 CLASS_FILE = re.compile(r"(class|colou?r|labelmap)[^/]*$", re.IGNORECASE)
 DELIBERATE_SHARE = 0.05
-"""A value in at least this share of the masks is a label, and not a labelling mistake."""
+"""A value that occurs in at least this fraction of the masks is taken to be an intended label."""
 STRAY_SHARE = 0.001
-"""A class file is suggested if at most this share of the pixels has a value that it lacks."""
+"""A file of class names is suggested only if it explains all but this fraction of the pixels."""
 MASKS_PROBED, PIXELS_PROBED = 32, 50_000_000
 MANY_OBJECTS = 20
-"""This many values in one mask, each a single connected component, are instance ids."""
+"""A mask with this many values, each one connected component, is taken to hold instance ids."""
 NEARLY_ALL, MAIN_COMPONENT = 0.85, 0.8
 
 
 class Advice(NamedTuple):
-    """Overrides to append to the command, and a note to print below them."""
+    """Config overrides for the user to add to their command, and a note to print below them."""
 
     overrides: tuple[str, ...] = ()
     note: str = ""
 
     @property
     def fix(self) -> str:
-        """The text that the user sees."""
+        """The advice as printed: a `Start from:` line with any overrides, then the note."""
         start = f"Start from: {shlex.join(self.overrides)}" if self.overrides else ""
         return f"{start}\n{self.note}".strip()
 
 
 def layout_advice(dataset: DataSet) -> tuple[Fault, Advice] | None:
-    """Detect the format of a dataset's folder. Return None if the given options are the best."""
+    """Detect the format of a dataset's folder, and suggest the overrides that would load it.
+
+    Return a fault that names the detected format, and the advice. Return None if no options suit
+    the folder better than the current ones.
+    """
     if (detection := detect_format(dataset)) is None:
         return None
     candidate, failure = detection
@@ -75,7 +79,7 @@ def layout_advice(dataset: DataSet) -> tuple[Fault, Advice] | None:
 
 
 def with_advice(error: SeglabError, dataset: DataSet) -> SeglabError:
-    """Return an error about a dataset, followed by any advice that `seglab check` would give."""
+    """Extend an error about a dataset with overrides that suit its folder, if any are found."""
     with suppress(SeglabError):
         if found := layout_advice(dataset):
             return DataError(f"{error}\n{DataError.of(found[0])}", found[:1])
@@ -83,7 +87,7 @@ def with_advice(error: SeglabError, dataset: DataSet) -> SeglabError:
 
 
 def _label_statistics(dataset: DataSet) -> list[LabelStatistics]:
-    """Count the stored values of every split's masks. Use colours if the palettes disagree."""
+    """Count the mask values of every split. If palette indices are inconsistent, count colours."""
     cache = MetadataCache(dataset.disk_cache)
     for labels in (NO_CLASSES, IN_COLOUR):
         sources = (dataset.listing(split, labels)[0] for split in dataset.splits())
@@ -94,7 +98,7 @@ def _label_statistics(dataset: DataSet) -> list[LabelStatistics]:
 
 
 def mask_advice(dataset: DataSet, splits: Sequence[LabelStatistics]) -> Advice:
-    """Suggest the options that define the classes, from the values that the masks hold."""
+    """Suggest overrides that define the dataset's classes, based on the values in its masks."""
     counts = values_found(splits)
     return (
         _class_file_advice(dataset, counts)
@@ -104,7 +108,10 @@ def mask_advice(dataset: DataSet, splits: Sequence[LabelStatistics]) -> Advice:
 
 
 def _class_file_advice(dataset: DataSet, counts: ValueCounts) -> Advice | None:
-    """Suggest a file near the root that names the values or colours of the masks."""
+    """Suggest a CSV or text file in the dataset that names the masks' values or colours.
+
+    Only the top levels of the dataset's folder are searched. Return None if no file fits.
+    """
     if not isinstance(dataset, Pairs):
         return None
     nearby = chain(*near_top(DataFolder(dataset).store, (".csv", ".txt")))
@@ -130,7 +137,7 @@ def _class_file_advice(dataset: DataSet, counts: ValueCounts) -> Advice | None:
 
 
 def _colour_advice(colours: Sequence[Colour]) -> Advice:
-    """Suggest a class for each colour."""
+    """Suggest a `dataset.colours` override that makes each mask colour a class."""
     note = (
         "Rename the classes; one called void is ignored. The rarest colours come last: if they "
         "are labelling mistakes, delete them and add dataset.others=ignore."
@@ -141,7 +148,7 @@ def _colour_advice(colours: Sequence[Colour]) -> Advice:
 
 
 def _value_advice(counts: ValueCounts) -> Advice:
-    """Suggest a threshold, a number of classes or a label map, for masks of plain values."""
+    """Suggest a threshold, a number of classes or a label map for masks of integer values."""
     values = [value for value in counts.values if value >= 0]
     if is_black_and_white(counts):
         note = "If the grey levels are opacity, use dataset.matting=true instead."
@@ -189,7 +196,7 @@ def objects_advice(dataset: DataSet, splits: Sequence[LabelStatistics]) -> Advic
 
 
 class _Region(NamedTuple):
-    """The pixels of one value in one mask."""
+    """Describes all the pixels that have one value in one mask."""
 
     value: int
     area: int
@@ -198,22 +205,29 @@ class _Region(NamedTuple):
 
 
 def _are_instance_ids(masks: Sequence[list[_Region]]) -> bool:
-    """Return whether each value is one connected component, and the values look like ids."""
+    """Return whether the masks' values seem to be instance ids instead of class indices.
+
+    Nearly every value must form one connected component. The values must also be numerous, or
+    number separate objects from 1 upwards.
+    """
     regions = list(chain(*masks))
     if not regions or np.mean([region.is_connected for region in regions]) < NEARLY_ALL:
         return False
     counts = {len(mask) for mask in masks}
     distinct = len({region.value for region in regions})
     if max(counts) >= MANY_OBJECTS or distinct >= max(MANY_OBJECTS, NEARLY_ALL * len(regions)):
-        return bool(np.median([region.area for region in regions]) > 1)  # Else they are noise.
-    # Nested classes, such as a tumour in an organ, are numbered from 1 too, but are not apart.
+        return bool(np.median([region.area for region in regions]) > 1)  # Single pixels are noise.
+    # Nested classes, such as a tumour in an organ, also count from 1, but miss the background.
     are_apart = np.mean([region.touches_background for region in regions]) >= NEARLY_ALL
     count_from_one = all(mask[-1].value == len(mask) for mask in masks)
     return bool(are_apart and count_from_one and len(counts) > 1 and max(counts) > 2)
 
 
 def _some_masks(splits: Sequence[LabelStatistics]) -> Iterator[Array]:
-    """Decode some evenly spaced masks, since the index does not record connected components."""
+    """Decode a few masks, spread evenly over the splits, to look for connected components.
+
+    The dataset index does not record those. Large masks are cropped.
+    """
     samples = [(split.index.source, int(at)) for split in splits for at in split.positions]
     pixels, side = 0, int(PIXELS_PROBED**0.5) // 2
     for source, position in samples[:: -(-len(samples) // MASKS_PROBED) or 1]:
@@ -240,7 +254,10 @@ def _regions(mask: Array) -> list[_Region]:
 
 
 def unknown_label_fix(counts: ValueCounts, masks: int, labels: LabelScheme) -> str | None:
-    """Return one fix for all the mask values that `labels` lacks, if they have a common cause."""
+    """Suggest one fix for all the mask values that are not defined in the label scheme `labels`.
+
+    Return None if the values have no common cause, such as classes that are numbered from 1.
+    """
     if labels.stored_colours or labels.soft or labels.name != "custom":
         return None
     if counts.colours:
@@ -295,7 +312,10 @@ def describe(values: Sequence[Value]) -> str:
 
 
 def is_black_and_white(counts: ValueCounts) -> bool:
-    """Return whether most pixels are nearly black or white, with many grey levels in between."""
+    """Return whether the masks look like blurred binary masks.
+
+    That is, most pixels are nearly 0 or nearly 255, but many grey levels occur in between.
+    """
     values = counts.values
     if len(values) < FEWEST_GREYS or values[0] != 0 or values[-1] != 255:
         return False
@@ -304,7 +324,7 @@ def is_black_and_white(counts: ValueCounts) -> bool:
 
 
 def _are_grey_levels(values: Sequence[int]) -> bool:
-    """Return whether the values are evenly spread for viewing, as 0, 128 and 255 are."""
+    """Return whether mask values are spread out to be visible as greys, as 0, 128 and 255 are."""
     gaps = [high - low for low, high in pairwise(values)]
     return values[-1] <= 255 and min(gaps, default=0) >= 10 and max(gaps) <= 4 * min(gaps)
 
@@ -319,7 +339,7 @@ def _label_map(table: Mapping[int, int | str]) -> str:
 
 
 def colour_overrides(colours: Sequence[Colour]) -> list[str]:
-    """Return the override that makes each colour a class, or none if they are too many."""
+    """Return a `dataset.colours` override with a class per colour, or [] for too many colours."""
     if len(colours) > MOST_COLOURS:
         return []
     entries = (f"class{n}:[{r},{g},{b}]" for n, (r, g, b) in enumerate(colours))

@@ -19,17 +19,17 @@ from seglab.splits.splits import Splits
 
 THUMBNAILS = 6
 ILLUSTRATED = 24
-"""Only this many findings get thumbnails."""
+"""The report shows thumbnails for only the first this many findings."""
 DRAWINGS = {
     faults.BLENDED_MASK: thumbnails.of_border,
     faults.JPEG_MASK: thumbnails.of_border,
     UNCLEAR_ORIENTATION: thumbnails.of_both_ways,
 }
-"""The kinds of fault that need a special thumbnail. Others show the image and its mask."""
+"""The thumbnail function for each special kind of fault. Other kinds show the image and mask."""
 
 
 def check_dataset(data: Splits | DataSet) -> Report:
-    """Check every split of a dataset. Its files are only read."""
+    """Check every split of a dataset, and report its faults and statistics. No file is changed."""
     splits = data if isinstance(data, Splits) else Splits(data)
     dataset = splits.dataset
     report = Report(str(dataset.folder()), Splits(dataset, NO_CLASSES))
@@ -62,7 +62,7 @@ def check_dataset(data: Splits | DataSet) -> Report:
 
 
 def _list(splits: Splits) -> tuple[dict[str, Source], list[Fault]]:
-    """The splits that can be listed, and the errors of listing and pairing their files."""
+    """List each split's samples. Also return the errors, such as an image without a mask."""
     sources = {}
     errors: list[Fault] = []
     try:
@@ -89,7 +89,7 @@ def _empty_split(name: str, fix: str) -> Fault:
 def _findings(
     splits: Splits, labels: SplitLabels, listing_errors: Sequence[Fault]
 ) -> tuple[list[Finding], dict[str, SampleFault]]:
-    """The errors and warnings, and for each faulty file the sample that it belongs to."""
+    """Return the report's errors and warnings, and a map from each faulty file to its sample."""
     if not labels:
         return group(listing_errors, "error"), {}
     dataset, of_samples = splits.dataset, list(faults.sample_errors(labels))
@@ -122,11 +122,14 @@ def _findings(
 def _with_advice(
     dataset: DataSet, labels: SplitLabels, findings: list[Finding]
 ) -> tuple[list[Finding], Sequence[str]]:
-    """The findings with at most one `Start from:` line among them, and that line's overrides."""
+    """Add suggested config overrides to the report's findings, and return both.
+
+    At most one finding gets a suggestion, which is printed as a `Start from:` line.
+    """
     errors = {finding.kind for finding in findings if finding.severity == "error"}
     splits = list(labels.values())
     if (errors or not dataset.has_classes) and (layout := advice.layout_advice(dataset)):
-        # The other faults follow from the wrong layout, and their fixes would mislead.
+        # Reading the folder in the wrong format causes the other faults, whose fixes would mislead.
         return group(layout[:1], "error"), layout[1].overrides
     if faults.UNKNOWN_LABEL in errors and (objects := advice.objects_advice(dataset, splits)):
         return [
@@ -146,7 +149,7 @@ def _with_advice(
 
 
 def _illustrated(finding: Finding, samples: Mapping[str, SampleFault]) -> Finding:
-    """The finding with a thumbnail of each of its first few files."""
+    """Return a copy of a reported error or warning, with thumbnails of its first few files."""
     draw, images = DRAWINGS.get(finding.kind, thumbnails.of_sample), list[Thumbnail]()
     for fault in finding.faults[:THUMBNAILS]:
         if sample := samples.get(fault.file):
@@ -163,7 +166,7 @@ def _leak_finding(severity: faults.Severity, fix: str, leaks: Leaks) -> Finding:
 
 
 def _gallery(labels: SplitLabels) -> Iterator[Thumbnail]:
-    """A few samples of each split, since only a person can see whether a mask fits its image."""
+    """Yield thumbnails of a few samples per split, for checking by eye that the masks fit."""
     for name, split in labels.items():
         source, readable = split.index.source, split.readable
         for position in readable[:: max(1, len(readable) // THUMBNAILS)][:THUMBNAILS]:

@@ -1,6 +1,6 @@
-"""The faults that the dataset index reveals, for `seglab check` and the checks before training.
+"""Finds errors and warnings in a dataset's index, for `seglab check` and before training.
 
-Most functions take `SplitLabels`: the `LabelStatistics` of each split, by the split's name.
+Most functions take `SplitLabels`: a mapping from each split's name to its `LabelStatistics`.
 """
 
 from __future__ import annotations
@@ -35,7 +35,7 @@ Severity = Literal["error", "warning"]
 SplitLabels = Mapping[str, LabelStatistics]
 
 MAX_ERRORS = 256
-"""Describing an error means reading its file again, so `precheck` stops after this many."""
+"""`precheck` stops after this many errors, because describing one means reading its file again."""
 UNKNOWN_LABEL, UNKNOWN_COLOUR = "unknown label", "unknown colour"
 JPEG_MASK, BLENDED_MASK = "mask saved as JPEG", "smoothly resized mask"
 PREDICTED_MASK, IGNORED_MASK = "mask is a prediction", "wholly ignored mask"
@@ -61,11 +61,11 @@ MASK_FAULTS = {
     ),
     "train ids": ("holds only 0..18 and is mostly void: train ids", cityscapes.TRAIN_IDS_FIX),
 }
-"""The detail and the fix of each kind of fault that the index records of a mask."""
+"""For each kind of mask fault, the description and the suggested fix that the user is shown."""
 
 
 class SampleFault(NamedTuple):
-    """A fault, and the sample that has it."""
+    """A fault in one sample, with the split that holds the sample and its position there."""
 
     fault: Fault
     source: Source
@@ -73,7 +73,7 @@ class SampleFault(NamedTuple):
 
 
 def precheck(data: DataModule) -> None:
-    """Before training: raise DataError if train or val has an error, and log warnings."""
+    """Check the train and val splits before training. Raise DataError on errors; log warnings."""
     names = ("train", "val") if data.validates else ("train",)
     splits = label_statistics(data.splits, {name: data.source(name) for name in names})
     train, skipped = splits["train"], "unreadable" if data.dataset.skip_unreadable else None
@@ -97,7 +97,7 @@ def precheck(data: DataModule) -> None:
 
 
 def label_statistics(splits: Splits, sources: Mapping[str, Source]) -> dict[str, LabelStatistics]:
-    """The `LabelStatistics` of some named splits."""
+    """Return the class counts and mask values of each split in `sources`, keyed by its name."""
     return {
         name: LabelStatistics(splits.index(source), source.positions)
         for name, source in sources.items()
@@ -105,13 +105,13 @@ def label_statistics(splits: Splits, sources: Mapping[str, Source]) -> dict[str,
 
 
 def mask_fault(split: LabelStatistics, position: int, kind: str) -> SampleFault:
-    """The fault of one of the kinds in `MASK_FAULTS`, for the mask at this position."""
+    """Build the fault to report for the mask at `position`. `kind` is a key of `MASK_FAULTS`."""
     fault = Fault(kind, _mask_name(split, position), *MASK_FAULTS[kind])
     return SampleFault(fault, split.index.source, position)
 
 
 def doubtful_masks(split: LabelStatistics) -> dict[str, list[int]]:
-    """For each kind of warning about a mask, the positions of the masks that get it."""
+    """Map each kind of mask warning, such as "saved as JPEG", to the positions of those masks."""
     samples = split.index.records.samples
     return {
         JPEG_MASK: split.where(split.damaged & samples["jpeg_mask"]),
@@ -122,7 +122,10 @@ def doubtful_masks(split: LabelStatistics) -> dict[str, list[int]]:
 
 
 def sample_errors(splits: SplitLabels) -> Iterator[SampleFault]:
-    """The errors of single samples. Unknown labels are traced to their common cause."""
+    """Yield the errors of individual samples, such as unreadable files or unknown mask values.
+
+    If unknown mask values have a likely cause, such as JPEG compression, that cause is reported.
+    """
     yield from _palette_errors(splits)
     fix, shortcut = _unknown_label_fixes(splits)
     for split in splits.values():
@@ -143,7 +146,11 @@ def sample_errors(splits: SplitLabels) -> Iterator[SampleFault]:
 
 
 def _unknown_label_fixes(splits: SplitLabels) -> tuple[str | None, str]:
-    """The fix that explains all the unknown labels, if any, and a shortcut for damaged masks."""
+    """Return two pieces of advice for masks with values that are not known labels.
+
+    The first is one fix for all those values, or None. The second is a workaround to append if the
+    masks are JPEGs or were smoothly resized, or an empty string.
+    """
     labels = next(iter(splits.values())).labels
     if not any(split.where(split.index.unknown_labels) for split in splits.values()):
         return None, ""
@@ -157,7 +164,10 @@ def _unknown_label_fixes(splits: SplitLabels) -> tuple[str | None, str]:
 
 
 def _palette_errors(splits: SplitLabels) -> Iterator[SampleFault]:
-    """An error for each mask whose palette was renumbered, as editors and PNG optimisers do."""
+    """Yield an error where two palette masks store the same colour under different indices.
+
+    Image editors and PNG optimisers cause this by renumbering the palette.
+    """
     first: dict[Colour, tuple[int, LabelStatistics, int]] = {}
     details = {}
     for split in splits.values():
@@ -177,7 +187,10 @@ def _palette_errors(splits: SplitLabels) -> Iterator[SampleFault]:
 
 
 def ignored_values(splits: SplitLabels) -> list[Fault]:
-    """A warning for each value or colour that `dataset.others=ignore` drops, commonest first."""
+    """Return a warning for each mask value or colour that `dataset.others=ignore` ignores.
+
+    The values with the most pixels come first.
+    """
     labels = next(iter(splits.values())).labels
     if not labels.ignores_others:
         return []
@@ -193,7 +206,7 @@ def ignored_values(splits: SplitLabels) -> list[Fault]:
 
 
 def nothing_to_learn(train: LabelStatistics) -> list[Fault]:
-    """An error if the train split has ignored pixels, and fewer than two classes beside them."""
+    """Return an error if ignoring labels leaves the train split with fewer than two classes."""
     labels, shown = train.labels, np.flatnonzero(train.class_counts)
     if len(shown) > 1 or not train.ignored_pixels or train.where(train.index.unknown_labels):
         return []
@@ -212,7 +225,10 @@ def nothing_to_learn(train: LabelStatistics) -> list[Fault]:
 
 
 def absent_classes(splits: SplitLabels, unit: str) -> Iterator[Fault]:
-    """A warning for each class that train lacks, or that train has but another split lacks."""
+    """Yield a warning for each class that is missing from a split.
+
+    A class that train lacks is reported only for train. `unit` is "pixels" or "images".
+    """
     labelled = {name: split for name, split in splits.items() if len(split.class_rows)}
     for name, split in labelled.items():
         fix = "The score does not cover these classes. Add samples that show them."
@@ -229,23 +245,23 @@ def absent_classes(splits: SplitLabels, unit: str) -> Iterator[Fault]:
 
 
 def leaks_between(splits: Splits, names: Sequence[str]) -> Iterator[tuple[Severity, str, Leaks]]:
-    """For each two of these splits that share images: the severity, the fix and the duplicates."""
+    """Yield (severity, suggested fix, duplicates) for each pair of splits that share images."""
     for earlier, later in itertools.combinations(names, 2):
         if not (leaks := splits.leaks(later, earlier)).found:
             continue
         fix = f"They inflate the {later} score. Remove them from {later} or from {earlier}"
-        if splits.stored_name(later) == earlier:  # The user's `dataset.group` has separated them.
+        if splits.stored_name(later) == earlier:  # The user's `dataset.group` split the duplicates.
             fix = "They inflate the score. dataset.group=auto keeps them together."
             yield "warning", fix, leaks
         elif earlier == "train" or splits.divides:
             fix += f", or leave them out of {later} with dataset.skip_copies=true."
             yield "error" if leaks.harmful else "warning", fix, leaks
-        else:  # Nothing is trained on val, so these inflate only a score that val has selected.
+        else:  # Nothing is trained on val, so duplicates of it bias only the model selection.
             yield "warning", f"{fix}.", leaks
 
 
 def conflicting_labels(splits: Splits, source: Source) -> Iterator[Fault]:
-    """A warning for each image that a classification split has under two labels."""
+    """Yield a warning for each image that occurs twice in a split with different class labels."""
     fix = "Keep each image in the one class that is right."
     for first, second in identical_pairs(splits.index(source).image_hashes[source.positions]):
         if (label := source.label(first)) is not None and label != source.label(second):
@@ -254,7 +270,7 @@ def conflicting_labels(splits: Splits, source: Source) -> Iterator[Fault]:
 
 
 def _warn(found: Sequence[Fault], total: int = 0) -> None:
-    """Log the first of some faults. `total` counts them, if they are not all given."""
+    """Log the first fault, and how many more there are. Pass `total` if `found` is incomplete."""
     if found:
         others = (total or len(found)) - 1
         more = f", and {others:,} more likewise" if others else ""

@@ -1,4 +1,4 @@
-"""Draw the samples that the model receives, for one config or for several side by side."""
+"""`seglab preview`: draw augmented samples as the model receives them, for one or more configs."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ from seglab.transforms.step import RandomKey
 
 Layer = Literal["image", "overlay", "extras"]
 Read = tuple[Sample, int, RandomKey]
-"""An untransformed sample, its index in the split, and the key of its random draws."""
+"""An untransformed sample, its index in the split, and the key that seeds its augmentations."""
 PANEL_SIDE = 640
 COLUMNS = 4
 FORMATS = (".png", ".jpg", ".jpeg", ".webp", ".pdf", ".svg")
@@ -55,23 +55,27 @@ class PreviewSample(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class View:
-    """Selects a batch, several augmentations of one sample, or a sample after each transform."""
+    """What `seglab preview` shows: a batch, repeated augmentations, or each transform's output.
+
+    `batch` shows `count` different samples. `draws` shows `count` random augmentations of one
+    sample. `steps` shows one sample after each transform in turn.
+    """
 
     view: Literal["batch", "draws", "steps"] = "batch"
     split: str = "train"
     sample: int | str | None = None
-    """An index in the split, or a file name. None means the first sample of training."""
+    """An index in the split, or a file name. None means the first sample that would be loaded."""
     count: Annotated[int, Range(1, 64)] = 4
 
     def __post_init__(self) -> None:
         check_fields(self)
 
     def pipeline(self, data: DataModule) -> Pipeline:
-        """Return the pipeline of transforms for this split."""
+        """Return the training transforms for the train split, or else the evaluation transforms."""
         return data.pipelines.train if self.split == "train" else data.pipelines.eval
 
     def select(self, data: DataModule) -> list[PreviewSample]:
-        """Return the samples of this view in order, reading them as the data loader does."""
+        """Load and transform the samples to draw, in the same way as the data loader."""
         maker, pipeline = data.batch_maker(self.split, self.split == "train"), self.pipeline(data)
         if self.view == "batch" and maker.mixer:
             batches = (_mix(maker.read(r, {}), pipeline, maker.mixer) for r in self._requests(data))
@@ -100,7 +104,11 @@ class View:
             raise nothing_readable(skipped)
 
     def _requests(self, data: DataModule) -> Iterable[BatchIndices]:
-        """Return the batches of the first epoch, or one batch that starts at `sample`."""
+        """Return the sample indices to load, batch by batch.
+
+        By default these are the batches of the first training epoch. For another split, or if
+        `sample` is given, there is one batch, which starts at `sample`.
+        """
         if self.split == "train" and self.sample is None:
             plan = data.training_plan(Shard())
             return map(plan.batch_indices, range(plan.batches_per_epoch))
@@ -132,7 +140,10 @@ class View:
 
 
 def _mix(reads: Iterable[Read], pipeline: Pipeline, mixer: Mixer) -> Iterator[PreviewSample]:
-    """Transform and mix a full batch, since a sample may be mixed with one that is not shown."""
+    """Apply the transforms and then MixUp or CutMix to a batch, and yield its samples.
+
+    The whole batch is needed, since a sample may be mixed with one that the preview does not show.
+    """
     originals, _, keys = zip(*reads, strict=True)
     samples = list(map(pipeline, originals, keys))
     if len({sample.size for sample in samples}) > 1:
@@ -154,14 +165,14 @@ def _mix(reads: Iterable[Read], pipeline: Pipeline, mixer: Mixer) -> Iterator[Pr
 
 @dataclass(frozen=True, eq=False)
 class Preview:
-    """A figure that Jupyter can display, and the samples that it shows for each setting."""
+    """The figure that `seglab preview` draws, and the samples in it. Jupyter can display it."""
 
     figure: Figure
     samples: Mapping[str, list[Sample]]
     data: Sequence[Splits]
 
     def save(self, path: str | Path) -> Path:
-        """Write the figure in the format that the file's suffix names."""
+        """Save the figure, in the format given by the file extension, and return its path."""
         path = image_path(path)
         for splits in self.data:
             refuse_output_in_dataset(path.parent, splits.dataset, splits.listed())
@@ -179,7 +190,7 @@ class Preview:
 
 
 def image_path(path: str | Path) -> Path:
-    """Return the path, or raise ConfigError if its suffix is not a figure format."""
+    """Validate the path to save a figure at. Raise ConfigError for an unsupported extension."""
     path = Path(path).expanduser()
     if path.suffix.lower() not in FORMATS:
         raise ConfigError(f"output={path} must end in one of {', '.join(FORMATS)}.")
@@ -190,7 +201,10 @@ def draw_preview(
     settings: Mapping[str, tuple[DataModule, View]],
     layers: Sequence[Layer] = ("image", "overlay", "extras"),
 ) -> Preview:
-    """Draw each named setting. Several settings get a row each, with one sample in each column."""
+    """Draw transformed samples for one or more configs, each given by name in `settings`.
+
+    With several configs, each gets its own row of samples, so that they can be compared.
+    """
     previewed = {name: view.select(data) for name, (data, view) in settings.items()}
     rows, row_titles, captions = [], [], []
     for name, (data, view) in settings.items():
@@ -231,7 +245,7 @@ def _subject(sample: Sample, labels: LabelScheme) -> str:
 def _stack(
     shown: PreviewSample, pipeline: Pipeline, data: DataModule, layers: Sequence[Layer]
 ) -> list[Array]:
-    """Return the panels of one sample, from top to bottom."""
+    """Return the panels for one sample, top to bottom: image, mask overlay, extra inputs."""
     sample = shown.sample
     image = shrink(pipeline.to_image(sample.image, shown.after), PANEL_SIDE)
     panels = [image] if "image" in layers else []
@@ -246,7 +260,11 @@ def _stack(
 
 
 def _extras(sample: Sample, data: DataModule) -> list[Array]:
-    """Return the dense maps. After the last transform they are extra channels of the image."""
+    """Return a sample's extra inputs, such as depth, as separate arrays.
+
+    After the last transform they are stored as additional channels of the image, so they are split
+    off.
+    """
     if sample.extras:
         return list(sample.extras.values())
     widths = [channels for _, channels in data.dataset.fields.extras]

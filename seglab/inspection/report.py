@@ -1,4 +1,4 @@
-"""The result of `seglab check`, and its three forms: text, JSON and a web page."""
+"""The report of `seglab check`, which can be rendered as text, JSON or a web page."""
 
 from __future__ import annotations
 
@@ -41,7 +41,10 @@ STYLES = {"error": "bold red", "warning": "bold yellow"}
 
 @dataclass(frozen=True)
 class Finding:
-    """Faults of one kind with one fix. An error stops training, and a warning does not."""
+    """One entry in the report of `seglab check`: all faults of one kind that share a fix.
+
+    A finding of severity "error" stops training. A "warning" does not.
+    """
 
     severity: Severity
     kind: str
@@ -50,13 +53,13 @@ class Finding:
     thumbnails: tuple[Thumbnail, ...] = ()
 
     def to_dict(self) -> dict[str, Any]:
-        """The finding in plain types, with every file."""
+        """Return the finding as a JSON-serialisable dict that lists every affected file."""
         files = [{"file": fault.file, "detail": fault.detail} for fault in self.faults]
         return {"severity": self.severity, "kind": self.kind, "fix": self.fix, "files": files}
 
 
 def group(faults: Iterable[Fault], severity: Severity) -> list[Finding]:
-    """One finding for each kind and fix. A fault that several splits report counts once."""
+    """Group faults that have the same kind and fix into one report entry, dropping repeats."""
     groups: dict[tuple[str, str], list[Fault]] = {}
     for fault in dict.fromkeys(faults):
         groups.setdefault((fault.kind, fault.fix), []).append(fault)
@@ -65,18 +68,18 @@ def group(faults: Iterable[Fault], severity: Severity) -> list[Finding]:
 
 @dataclass(frozen=True)
 class SplitStatistics:
-    """The statistics of one split, in plain types. Lists by class follow the label scheme."""
+    """The JSON-serialisable statistics of one split. Per-class lists are in class index order."""
 
     samples: int
     class_counts: list[int]
-    """Pixels, or for classification images."""
+    """The number of pixels of each class. For classification, the number of images."""
     class_shares: list[float]
     samples_with_class: list[int]
     ignored_share: float
     sizes: list[dict[str, int]]
-    """`width`, `height` and `samples`, commonest first."""
+    """Each image size as `width`, `height` and its number of `samples`, commonest first."""
     mean: list[float]
-    """Of each channel: the image's scaled to 0..1, then any dense maps in their own units."""
+    """The mean of each channel. Image channels are scaled to 0..1; extra inputs are unscaled."""
     std: list[float]
 
     @classmethod
@@ -98,7 +101,7 @@ class SplitStatistics:
         )
 
     def describe_sizes(self) -> str:
-        """The one size, or the range of sizes, as width x height."""
+        """Format the image size as width x height, or the smallest and largest if sizes vary."""
         if len(self.sizes) <= 1:
             return "".join("{width}x{height}".format(**size) for size in self.sizes)
         ordered = sorted(self.sizes, key=lambda size: size["width"] * size["height"])
@@ -108,21 +111,21 @@ class SplitStatistics:
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    """All the faults of a dataset, and its statistics. Jupyter displays it as a page."""
+    """The result of `seglab check`: a dataset's faults and statistics. Jupyter shows it as HTML."""
 
     root: str
     data: Splits
     findings: tuple[Finding, ...] = ()
     splits: Mapping[str, SplitStatistics] = field(default_factory=dict)
     stored: ValueCounts = field(default_factory=ValueCounts)
-    """The values or colours that the masks store."""
+    """The number of pixels and of masks for each value or colour in the mask files."""
     overrides: tuple[str, ...] = ()
-    """Overrides to append, if the classes are not given or the folder has another layout."""
+    """Suggested config overrides, if the classes are unset or the folder is in another format."""
     choices: tuple[Choice, ...] = ()
-    """What training would choose for the settings that are unset."""
+    """The values that training would choose automatically for options that the user left unset."""
     gallery: tuple[Thumbnail, ...] = ()
     holdout: HoldoutSplit | None = None
-    """How val was held out, if the dataset has no val split."""
+    """Which training samples were held out as val, or None if no val split was held out."""
 
     @property
     def labels(self) -> LabelScheme:
@@ -131,33 +134,36 @@ class Report:
 
     @property
     def errors(self) -> list[Finding]:
-        """The findings that stop training."""
+        """The reported problems that would stop training."""
         return [finding for finding in self.findings if finding.severity == "error"]
 
     @property
     def warnings(self) -> list[Finding]:
-        """The findings that do not stop training."""
+        """The reported problems that would not stop training."""
         return [finding for finding in self.findings if finding.severity == "warning"]
 
     @property
     def ok(self) -> bool:
-        """Whether the dataset is fit to train on."""
+        """Whether the check found no errors, so that training can start. Warnings are allowed."""
         return not self.errors
 
     @property
     def class_weights(self) -> list[float]:
-        """The weights that `loss.frequency_power=-0.5` gives, to three digits."""
+        """Suggested loss weights: each class's inverse square root frequency, to three digits.
+
+        They have a mean of 1, and are the weights that `loss.frequency_power=-0.5` would use.
+        """
         counts = self.splits["train"].class_counts if "train" in self.splits else []
         return [float(f"{w:.3g}") for w in frequency_weights(counts, -0.5)] if counts else []
 
     @property
     def weights_override(self) -> str:
-        """`class_weights` as an override, quoted for a shell."""
+        """The suggested class weights as a `loss.class_weights=[...]` override, shell-quoted."""
         return shlex.quote(f"loss.class_weights={as_list(self.class_weights)}")
 
     @property
     def verdict(self) -> str:
-        """The outcome in one sentence."""
+        """One sentence with the numbers of errors, warnings and samples checked."""
         samples = counted(sum(split.samples for split in self.splits.values()), "sample")
         if not self.findings:
             return f"No faults in {samples}."
@@ -165,7 +171,7 @@ class Report:
         return f"{errors} and {counted(len(self.warnings), 'warning')} in {samples}."
 
     def stored_values(self) -> list[tuple[Value, int, int]]:
-        """The commonest stored values or colours, each with its number of pixels and of masks."""
+        """Return (value or colour, pixel count, mask count) for the commonest mask values."""
         common = self.stored.pixels.most_common(STORED_VALUES_KEPT)
         ordered = common if self.stored.colours else sorted(common)
         return [(value, pixels, self.stored.masks[value]) for value, pixels in ordered]
@@ -189,7 +195,10 @@ class Report:
         }
 
     def write(self, folder: str | Path) -> Path:
-        """Write report.txt, report.json, report.html and any split.csv. Return the page's path."""
+        """Write report.txt, report.json and report.html, and return the path of report.html.
+
+        If val was held out of the train split, also write split.csv, which lists each file's split.
+        """
         output = OutputFolder(Path(folder).expanduser())
         refuse_output_in_dataset(output.folder, self.data.dataset, self.data.listed())
         texts = {
@@ -215,7 +224,7 @@ class Report:
 
 
 def _as_text(report: Report, complete: bool = False) -> str:
-    """The report without colours. `complete` lists every file and every class."""
+    """Render the report as plain text. With `complete`, long lists are not truncated."""
     buffer = io.StringIO()
     console = Console(file=buffer, width=120, color_system=None, force_jupyter=False)
     print_report(report, console, complete)
@@ -223,7 +232,10 @@ def _as_text(report: Report, complete: bool = False) -> str:
 
 
 def print_report(report: Report, console: Console, complete: bool = False) -> None:
-    """Print the statistics and then the findings, so that those stay in view in a terminal."""
+    """Print a dataset's statistics, then its errors and warnings, so that they stay on screen.
+
+    With `complete`, long lists of files and classes are not truncated.
+    """
     # Lines are never broken, so that paths and overrides can be copied.
     write, rows = partial(console.print, soft_wrap=True), None if complete else ROWS_SHOWN
     write(Text(printable(report.root), "bold"))
@@ -293,7 +305,7 @@ def _finding(finding: Finding, most: int | None) -> Text:
 
 
 def _as_html(report: Report, standalone: bool) -> str:
-    """A page that needs no script and no other file, or a fragment of one for a notebook."""
+    """Render the report as a self-contained HTML page, or as an HTML fragment for a notebook."""
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,

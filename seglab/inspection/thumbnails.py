@@ -35,7 +35,10 @@ class Thumbnail(NamedTuple):
 
 
 def of_sample(source: Source, index: int, caption: str) -> list[Thumbnail]:
-    """The image beside its mask, with unknown labels marked. Empty if neither can be read."""
+    """Draw a sample's image beside its mask, highlighting pixels with unknown labels.
+
+    Return a list of one thumbnail, or an empty list if the image cannot be read.
+    """
     panels: list[Array] = []
     decoder = source.reading.decoder
     with suppress(DataError):
@@ -47,7 +50,7 @@ def of_sample(source: Source, index: int, caption: str) -> list[Thumbnail]:
 
 
 def of_both_ways(source: Source, index: int, caption: str) -> list[Thumbnail]:
-    """The mask over the image twice: with the EXIF orientation applied, and without it."""
+    """Draw the mask over its image twice: with the EXIF orientation applied, and without it."""
     thumbnails = []
     with suppress(DataError):
         image, mask = source.stored(index).image, source.raw_mask(index)
@@ -61,7 +64,7 @@ def of_both_ways(source: Source, index: int, caption: str) -> list[Thumbnail]:
 
 
 def of_border(source: Source, index: int, caption: str) -> list[Thumbnail]:
-    """A mask, and a close-up of its sharpest borders."""
+    """Draw a mask beside a close-up of its sharpest borders, to reveal JPEG or resizing damage."""
     mask = source.raw_mask(index)
     levels = np.atleast_3d(mask).sum(axis=2, dtype=np.float32)
     sharpest = int(cv2.blur(np.abs(cv2.Laplacian(levels, -1)), (CLOSE_UP_SIDE,) * 2).argmax())
@@ -73,7 +76,7 @@ def of_border(source: Source, index: int, caption: str) -> list[Thumbnail]:
 
 
 def of_pair(samples: Iterable[tuple[Source, int]], caption: str) -> list[Thumbnail]:
-    """The images of several samples, side by side."""
+    """Draw the images of the given samples side by side, such as two near duplicates."""
     readings = [(source.reading, source.stored(index).image) for source, index in samples]
     return _joined([_image(r.decoder, blob, r.channels) for r, blob in readings], caption)
 
@@ -94,7 +97,7 @@ def _mask_panel(image: Array, raw: Array, labels: LabelScheme) -> Array:
     try:
         mask = shrink(labels.encode(raw), SIDE)
     except DataError:
-        # Averaged, then widened, so that a single unknown pixel stays visible.
+        # Shrink by averaging and then dilate, so that a single unknown pixel stays visible.
         unknown = shrink(_unknown_pixels(raw, labels)[..., None].astype(np.float32), SIDE) > 0
         marked = cv2.dilate(unknown.astype(np.uint8), np.ones((3, 3), np.uint8)) > 0
         backdrop = _as_stored(raw).mean(axis=2, keepdims=True) * 0.7
@@ -109,7 +112,7 @@ def _unknown_pixels(raw: Array, labels: LabelScheme) -> Array:
 
 
 def _as_stored(raw: Array) -> Array:
-    """A colour mask as it is, or a mask of values with a distinct colour for each value."""
+    """Shrink a raw mask to an RGB thumbnail. Each integer value is given a distinct colour."""
     if raw.ndim == 3:
         return shrink(raw, SIDE)
     palette = np.array(distinct_colours(251), np.uint8)
@@ -117,7 +120,7 @@ def _as_stored(raw: Array) -> Array:
 
 
 def _joined(panels: list[Array], caption: str) -> list[Thumbnail]:
-    """One thumbnail of the panels side by side, or none if there are no panels."""
+    """Join images side by side into a list of one JPEG thumbnail, or [] if there are no images."""
     if not panels:
         return []
     height = max(len(panel) for panel in panels)

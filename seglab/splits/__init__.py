@@ -1,1 +1,1 @@
-"""Splitting a dataset into train and val without leaks, and recording the split by content."""
+"""Splits a dataset into train and val without leaks, and records the split as image hashes."""

@@ -1,4 +1,4 @@
-"""Selects the samples to evaluate a checkpoint on: those that it held out or has never seen."""
+"""Selects the samples to evaluate a checkpoint on, leaving out those that it was trained on."""
 
 from __future__ import annotations
 
@@ -21,18 +21,22 @@ from seglab.splits.splits import Splits
 log = logging.getLogger(__name__)
 
 Records = Sequence[DataRecord | None]
-"""The record of each model of an ensemble, or None where a checkpoint has none."""
+"""For each model of an ensemble, the hashes of its train and val images, or None if unsaved."""
 
 
 @dataclass(frozen=True)
 class Selection:
-    """The samples to score, their groups, and the notes for `protocol` in metrics.json."""
+    """The samples to evaluate on, with what is needed to score them.
+
+    `groups` gives related samples, such as the frames of one video, the same number for the
+    confidence interval. `protocol` holds notes on the selection, which are written to metrics.json.
+    """
 
     source: Source
     split: str
     groups: Array
     judges: Array
-    """A (samples, models) mask of the models of an ensemble that may predict each sample."""
+    """A boolean (samples, models) array: which models of an ensemble may predict each sample."""
     protocol: dict[str, Any]
 
 
@@ -44,11 +48,13 @@ def select(
     divide_anew: bool = False,
     include_trained: bool = False,
 ) -> Selection:
-    """Select the samples of `split` for models with these records.
+    """Choose the samples of `split` to evaluate on, leaving out the models' training images.
 
-    If the dataset has no val split and is the training data, val is what the models held out. In
-    any other dataset without a val split, all images but the training images are scored.
-    `divide_anew` instead holds out a new val split, by the dataset's options.
+    `records` holds the hashes of each model's train and val images. If the dataset has no val split
+    and is the one that the models were trained on, the images that they held out are chosen. In any
+    other dataset without a val split, all images but the training images are chosen. `divide_anew`
+    instead holds out a new val split, according to the dataset's options. `include_trained` keeps
+    the training images in the selection.
     """
     pooled = not divide_anew and _shares_stored_train(splits, split, records)
     source = splits.open(split) if divide_anew else _stored(splits, "train" if pooled else split)
@@ -83,19 +89,19 @@ def select(
     part, val_rows = Subset(source, kept), val_rows[kept, 0]
     if len(records) > 1 or records[0] is None or (val_rows < 0).any():
         return Selection(part, split, splits.groups(part), judges[kept], protocol)
-    # These are the run's own val images, so its groups give the confidence interval that it had.
+    # These are the run's own val images. Reusing its groups reproduces its confidence interval.
     if count := int(records[0].shared()[val_rows].sum()):
         protocol["trained_on"] = count
     return Selection(part, split, records[0].val["group"][val_rows], judges[kept], protocol)
 
 
 def is_training_data(splits: Splits, records: Records) -> bool:
-    """Whether these models' val splits were held out of this dataset's stored train split."""
+    """Whether the models were trained on this dataset's train split, with val held out of it."""
     return _matches_records(_roles(splits, splits.stored("train")[0], records)[0], records)
 
 
 def _shares_stored_train(splits: Splits, split: str, records: Records) -> bool:
-    """Whether the stored train split is to provide both the train and the val samples."""
+    """Whether to take the samples of `split` from an on-disk train split that also holds val."""
     stored = splits.dataset.splits()
     if split not in ("train", "val") or "train" not in stored:
         return False
@@ -104,7 +110,7 @@ def _shares_stored_train(splits: Splits, split: str, records: Records) -> bool:
 
 
 def _stored(splits: Splits, split: str) -> Source:
-    """Return a stored split, or raise DataError if it has faults or nothing to score."""
+    """Return a split as it is on disk. Raise DataError if it has faults or nothing to score."""
     splits.dataset.usable(split, *splits.stored(split))
     if not len(source := splits.without_copies(split)):
         raise DataError(
@@ -115,7 +121,11 @@ def _stored(splits: Splits, split: str) -> Source:
 
 
 def _matches_records(roles: Array, records: Records) -> bool:
-    """Whether at least half of the samples are in the records, or half of a record is present."""
+    """Whether the samples are substantially the data that the checkpoints were trained on.
+
+    They must include both training and held-out images. The recognised images must also number at
+    least half of the samples, or half of one checkpoint's train and val images.
+    """
     trained, held = roles == Role.TRAINED, roles == Role.HELD_OUT
     sizes = [len(record.train) + len(record.val) for record in records if record]
     known = int((trained | held).any(1).sum())
@@ -123,10 +133,13 @@ def _matches_records(roles: Array, records: Records) -> bool:
 
 
 def _roles(splits: Splits, source: Source, records: Records) -> tuple[Array, Array]:
-    """Return both results of `DataRecord.roles` as (samples, models) arrays.
+    """Work out whether each model trained on, held out or never saw each sample of `source`.
 
-    A perceptual hash does not recognise a crop. The near-duplicate search does, if the original is
-    in `source` or in the train split, and such a copy counts as trained on.
+    Return two (samples, models) arrays: the `Role`, and the sample's row in that model's val split
+    or -1.
+
+    A perceptual hash does not recognise a crop of a training image. The near-duplicate search does,
+    if the original is in `source` or in the train split. Such a crop counts as trained on.
     """
     roles = np.full((len(source), len(records)), Role.NEW)
     val_rows = np.full_like(roles, -1)
@@ -149,7 +162,7 @@ def _roles(splits: Splits, source: Source, records: Records) -> tuple[Array, Arr
 
 
 def _announce_held_out(roles: Array, records: Records) -> dict[str, Any]:
-    """Log which part of the training data is scored, and return the notes for the protocol."""
+    """Log which images of the training dataset will be scored. Return notes for metrics.json."""
     protocol, found = {}, int((roles == Role.HELD_OUT).sum())
     if len(records) > 1:
         log.info("This is the training data: each image is scored by the runs that held it out.")

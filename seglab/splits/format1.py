@@ -1,4 +1,7 @@
-"""Reconstructs the split of a format 1 run, which split by file name and saved no image hashes."""
+"""Reconstructs the train/val split of a run that was saved in the old checkpoint format 1.
+
+Such runs chose their val images by file name, and saved no hashes of individual images.
+"""
 
 from __future__ import annotations
 
@@ -27,7 +30,11 @@ Options = Mapping[str, Any]
 
 
 def recover(splits: Splits, options: Options, data: Mapping[str, Any]) -> DataRecord | None:
-    """Return the run's record, if the files match the counts and fingerprint in its `data`."""
+    """Rebuild the train and val image hashes of an old (format 1) run from the current files.
+
+    Return None unless the files match the image counts and the dataset fingerprint that the run
+    saved in `data`.
+    """
     with suppress(SeglabError):
         for train, val in _candidates(splits, options):
             same_counts = _same_counts(train, val, data)
@@ -39,7 +46,11 @@ def recover(splits: Splits, options: Options, data: Mapping[str, Any]) -> DataRe
 def recover_nearby(
     splits: Splits, options: Options, data: Mapping[str, Any], labels: LabelScheme
 ) -> DataRecord | None:
-    """Try `recover` on the given files, and then on the folder that the run was trained on."""
+    """Rebuild an old run's train and val image hashes from this dataset, or from its original one.
+
+    The original is the `root` folder in the run's saved `options`. Return None if neither matches
+    the run's saved fingerprint.
+    """
     if (record := recover(splits, options, data)) is not None:
         return record
     root = options.get("root")
@@ -49,7 +60,11 @@ def recover_nearby(
 
 
 def by_names(splits: Splits, options: Options, data: Mapping[str, Any]) -> DataRecord | None:
-    """Split the current file names as format 1 did. Return None if either split has shrunk."""
+    """Split the current files into train and val by name, as checkpoint format 1 did.
+
+    Return the image hashes of both splits, or None if either has fewer images than the run saved in
+    `data`.
+    """
     train, val = _split_by_name(splits.stored("train")[0], options)
     fewer = len(train) < int(data.get("training images", 0))
     fewer |= len(val) < int(data.get("validation images", 0))
@@ -59,7 +74,11 @@ def by_names(splits: Splits, options: Options, data: Mapping[str, Any]) -> DataR
 def by_names_elsewhere(
     splits: Splits, options: Options, data: Mapping[str, Any] | None
 ) -> DataRecord | None:
-    """Split another folder as format 1 did. Return None if the counts in `data` do not match."""
+    """Repeat an old run's split by file name, on a folder other than the one it was trained on.
+
+    Return the image hashes of both splits, or None if their sizes differ from those saved in
+    `data`.
+    """
     train, val = _split_by_name(splits.stored("train")[0], options)
     return _record(splits, train, val) if data is None or _same_counts(train, val, data) else None
 
@@ -83,7 +102,10 @@ def _record(splits: Splits, train: Source, val: Source) -> DataRecord:
 
 
 def _split_by_name(source: Source, options: Options) -> tuple[Source, Source]:
-    """Hold out the samples whose names draw a low number, and at least one of each class."""
+    """Return (train, val), where val holds the samples whose file names hash to a low number.
+
+    Each class with two or more samples gets at least one in val.
+    """
     fraction, seed = options.get("val_fraction", 0), options.get("split_seed", 0)
     draws = np.array([_draw(seed, source.id(index)) for index in range(len(source))])
     classes = np.array([source.label(index) or 0 for index in range(len(source))])
@@ -112,7 +134,7 @@ def _fingerprint(labels: LabelScheme, *sources: Source) -> str:
 
 
 def _with_old_colours(labels: LabelScheme) -> LabelScheme:
-    """Restore format 1's default class colours, which are part of its fingerprint."""
+    """Restore checkpoint format 1's default class colours, which its dataset hash includes."""
     if labels.colours != distinct_colours(labels.num_classes):
         return labels
     shades = ((0.70, 0.85), (0.85, 1.0), (0.50, 0.65))
@@ -123,7 +145,7 @@ def _with_old_colours(labels: LabelScheme) -> LabelScheme:
 
 
 def _listing(source: Source) -> Source:
-    """Turn a subset into a source of its own, because format 1 took the digest of that."""
+    """Turn a subset of a split into a standalone file list, which is what format 1 hashed."""
     whole = source.whole
     if whole is source or not isinstance(whole, FileSource | RecordSource):
         return source

@@ -1,4 +1,4 @@
-"""Groups the samples that a split must keep together: near duplicates, video frames and scenes."""
+"""Groups samples that must stay in the same split: near duplicates, video frames and folders."""
 
 from __future__ import annotations
 
@@ -27,7 +27,10 @@ SHORTEST_SEQUENCE = 5
 
 
 class Relations:
-    """The relations between the samples of a source or subset, each computed on first use."""
+    """Finds which samples of a split are duplicates, neighbouring video frames or in one folder.
+
+    Each result is computed on first use.
+    """
 
     def __init__(self, source: Source, index: DatasetIndex) -> None:
         self.source, self.index, self.positions = source, index, source.positions
@@ -44,18 +47,18 @@ class Relations:
 
     @cached_property
     def order(self) -> list[int]:
-        """The sample numbers in natural order of their names, with `9` before `10`."""
+        """The sample indices, sorted naturally by file name, so that `9` comes before `10`."""
         keys = [_natural_sort_key(name) for name in self.names]
         return sorted(range(len(keys)), key=keys.__getitem__)
 
     @cached_property
     def copies(self) -> Pairs:
-        """The pairs of identical images and of near duplicates."""
+        """The pairs of sample indices whose images are identical or near duplicates."""
         return [*identical_pairs(self.hashes), *altered_copies([self])]
 
     @cached_property
     def frames(self) -> Pairs:
-        """The pairs of neighbouring video frames."""
+        """The pairs of sample indices whose images are neighbouring frames of a video."""
         if not self.index.compared:
             return []
         question = "runs", self.names, self.hashes["pixels"].tobytes()
@@ -64,7 +67,10 @@ class Relations:
 
     @cached_property
     def scenes(self) -> list[tuple[str, ...]]:
-        """The parent folders of each image, without common parents and without class folders."""
+        """For each image, the names of the folders in its path, which may identify its scene.
+
+        Folders that all the images share, and folders that only give the class, are left out.
+        """
         paths = [tuple(name.split("/")[:-1]) for name in self.names]
         common = len(os.path.commonprefix(paths))  # noqa: RUF071 (these are tuples of folders)
         paths = [path[common:] for path in paths]
@@ -85,7 +91,10 @@ class Relations:
         ]
 
     def captured(self, pattern: str) -> list[str]:
-        """Return the pattern's first capture group in each path, or else in the file name."""
+        """Return each image's group name: what the regex `pattern` captures from its path.
+
+        The first capture group is used. If the path does not match, the file name alone is tried.
+        """
         search, keys = re.compile(pattern).search, []
         for name in self.names:
             found = search(name) or search(name.rpartition("/")[2])
@@ -115,10 +124,10 @@ def identical_pairs(hashes: Array) -> Pairs:
 
 
 def altered_copies(parts: Sequence[Relations], queries: Array | None = None) -> Pairs:
-    """Return pairs of near duplicates among the samples of one or more sources.
+    """Return pairs of indices of near-duplicate images, searching one or more splits together.
 
-    The samples of all parts are numbered consecutively. With `queries`, only the copies of those
-    samples are searched for.
+    The samples of all `parts` are numbered consecutively. With `queries`, only the near duplicates
+    of those samples are searched for.
     """
     if not all(part.index.compared for part in parts):
         return []
@@ -142,14 +151,14 @@ def altered_copies(parts: Sequence[Relations], queries: Array | None = None) -> 
 
 
 def pairs_sharing(keys: Iterable[Hashable]) -> Pairs:
-    """Pair each position with the first position that has the same key, unless it is empty."""
+    """Return (first index, later index) for each repeat of a key. Falsy keys are never paired."""
     first: dict[Hashable, int] = {}
     pairs = ((first.setdefault(key, index), index) for index, key in enumerate(keys) if key)
     return [pair for pair in pairs if pair[0] != pair[1]]
 
 
 def components(count: int, *pair_lists: Pairs) -> Array:
-    """Number the connected components of `count` samples, and return each sample's number."""
+    """Return the connected component of each of `count` samples, with the given pairs as edges."""
     from scipy.sparse import coo_matrix
     from scipy.sparse.csgraph import connected_components
 
@@ -161,10 +170,10 @@ def components(count: int, *pair_lists: Pairs) -> Array:
 
 
 def _frame_sequences(names: Sequence[str], order: Sequence[int]) -> list[list[int]]:
-    """Return the sequences of files that may be videos.
+    """Return lists of file indices that, judging by the paths, may each be a video.
 
-    These are each folder, the files of one camera in a folder (`007_left.jpg`), and the files of
-    one name in numbered folders (`frame7/img.jpg`).
+    There is a list for each folder, for each camera within a folder (`007_left.jpg`), and for each
+    file name that recurs in numbered folders (`frame7/img.jpg`).
     """
     folders, cameras, across = defaultdict(list), defaultdict(list), defaultdict(list)
     for index in order:
@@ -187,7 +196,11 @@ def _natural_sort_key(name: str) -> list[str]:
 
 @dataclass(frozen=True)
 class Grouping:
-    """A group number for each sample, from 0 up, and phrases that describe what was grouped."""
+    """An assignment of samples to groups, each of which must stay whole in train or in val.
+
+    `numbers` holds each sample's group index, from 0. `joined` holds phrases for messages that say
+    what was grouped, such as "3 folders".
+    """
 
     numbers: Array
     joined: tuple[str, ...] = ()
@@ -200,7 +213,7 @@ class Grouping:
         return int(self.numbers.max(initial=-1)) + 1
 
     def names(self, relations: Relations) -> list[str]:
-        """Return each sample's group name: the user's, or else the group's first file name."""
+        """Return each sample's group name: the user's name for it, or else its first file name."""
         names: dict[int, str] = {}
         numbers = self.numbers.tolist()
         for index in relations.order:
@@ -210,9 +223,10 @@ class Grouping:
 
 
 def groupings(relations: Relations, option: str, share: float) -> Iterator[Grouping]:
-    """Yield the groupings that the option `dataset.group` allows, from coarsest to finest.
+    """Yield the ways to group samples that the option `dataset.group` allows, coarsest first.
 
-    A caller takes the first one that can separate the fraction `share` from the other samples.
+    The caller uses the first whose groups are small enough to hold out about the fraction `share`
+    of the samples.
     """
     count = len(relations.source)
     if option == "auto":
@@ -228,13 +242,16 @@ def groupings(relations: Relations, option: str, share: float) -> Iterator[Group
 def _by_keys(
     keys: Sequence[str | None], noun: str, pairs: Pairs = (), described: Sequence[str] = ()
 ) -> Grouping:
-    """Group the samples that share a key or form one of the `described` `pairs`."""
+    """Group the samples that have equal keys, or that are linked by one of `pairs`.
+
+    `noun` says what a key is and `described` says what the pairs are, for messages to the user.
+    """
     named = counted(len(set(filter(None, keys))), noun)
     return Grouping(components(len(keys), pairs_sharing(keys), pairs), (named, *described), keys)
 
 
 def _automatic(relations: Relations, segment_length: int) -> Iterator[Grouping]:
-    """Yield the groupings of `dataset.group=auto`. Each keeps near duplicates together."""
+    """Yield ever finer groupings for `dataset.group=auto`. Each keeps near duplicates together."""
     count = len(relations.source)
     copies = _described(components(count, relations.copies), "set", " of copies")
     listed = [relations.source.group(index) for index in range(count)]
@@ -254,7 +271,7 @@ def _automatic(relations: Relations, segment_length: int) -> Iterator[Grouping]:
 
 
 def _video_segments(relations: Relations, longest: int) -> Array:
-    """Return groups in which each long run of frames is cut into segments of about `longest`."""
+    """Return each sample's group index, with long videos cut into about `longest` frames each."""
     count, frames = len(relations.source), relations.frames
     run_of, copy_of = components(count, frames), components(count, relations.copies)
     # In a slow pan each frame is a near duplicate of the next. Such chains are cut as well.

@@ -1,4 +1,4 @@
-"""The stratified group split: holds out whole groups as val, with every class on both sides."""
+"""The stratified group split: holds out whole groups as val, with each class in train and val."""
 
 from __future__ import annotations
 
@@ -25,12 +25,15 @@ from seglab.sources.user_dataset import UserDataSet
 from seglab.splits.grouping import Grouping, Relations, groupings
 
 LARGEST_OVERSHOOT = 1.5
-"""A group is held out for its rare class only if val stays within this factor of its size."""
+"""Adding groups for rare classes may grow val to at most this multiple of its target size."""
 CANDIDATES_WEIGHED = 32
 
 
 class Group(NamedTuple):
-    """Samples that must stay in the same split. `draw` is a random key that shuffles the groups."""
+    """A set of samples, such as near duplicates, that must stay in the same split.
+
+    `draw` is a random sort key that shuffles the groups. `number` is the group's index.
+    """
 
     draw: bytes
     number: int
@@ -45,9 +48,10 @@ Move = tuple[Group | None, Group | None]
 def hold_out(
     groups: Sequence[Group], share: float, keep_classes: bool, kind: TaskKind = CLASSIFICATION
 ) -> set[int]:
-    """Return the numbers of groups that together hold about the fraction `share` of the samples.
+    """Choose groups of samples for val, stratified by class, and return their group numbers.
 
-    With `keep_classes`, at least one group of each class stays in train.
+    Together they hold about the fraction `share` of the samples. With `keep_classes`, at least one
+    group of each class stays in train.
     """
     choice = _GreedySplit(sorted(groups), share, keep_classes)
     choice.cover_classes(kind)
@@ -58,7 +62,7 @@ def hold_out(
 def make_folds(
     groups: Sequence[Group], folds: int, kind: TaskKind = CLASSIFICATION
 ) -> list[set[int]]:
-    """Return the group numbers of each fold. Every group is in exactly one fold."""
+    """Divide groups of samples into cross-validation folds. Return each fold's group numbers."""
     made = []
     for left in range(folds, 1, -1):
         made.append(hold_out(groups, 1 / left, keep_classes=False, kind=kind))
@@ -67,7 +71,7 @@ def make_folds(
 
 
 class _GreedySplit:
-    """A val split under construction. `taken` holds the numbers of its groups."""
+    """Builds a val split by greedily adding groups of samples. `taken` holds their numbers."""
 
     def __init__(self, groups: list[Group], share: float, keep_classes: bool) -> None:
         self._groups, self._share, self._keep_classes = groups, share, keep_classes
@@ -80,7 +84,11 @@ class _GreedySplit:
         self.taken: set[int] = set()
 
     def cover_classes(self, kind: TaskKind) -> None:
-        """Hold out one group for each class that is in two or more groups, rarest class first."""
+        """Add groups to val so that it contains every class, starting with the rarest.
+
+        A class that occurs in only one group is skipped, as is a group that would make val too
+        large.
+        """
         wanted = self._share * self._total
         for number in sorted(self._with_class, key=self._rarity):
             if self._held[number] or len(self._with_class[number]) < 2:
@@ -101,7 +109,7 @@ class _GreedySplit:
                 self._take(best)
 
     def fill(self) -> None:
-        """Fill val stratum by stratum. A group's stratum is its rarest class."""
+        """Add groups until val has its target size, stratifying by each group's rarest class."""
         strata = defaultdict(list)
         for group in self._groups:
             strata[min(group.classes, key=self._rarity, default=-1)].append(group)
@@ -119,7 +127,10 @@ class _GreedySplit:
         return self._share * self._total - self._size
 
     def _improve(self) -> bool:
-        """Apply the `Move` that brings val closest to its size. Return False if none helps."""
+        """Add, remove or swap one group to bring val closest to its target size.
+
+        Return False if no such change helps.
+        """
         if abs(self._shortfall) <= 0.5 and self.taken:
             return False
         offered = {g.size: g for g in reversed(self._groups) if self._is_free(g)}
@@ -149,7 +160,11 @@ class _GreedySplit:
         return len(self._with_class[number]), number
 
     def _is_free(self, group: Group) -> bool:
-        """Whether the group is in train, and is not train's last group or last of a class."""
+        """Whether the group can move from train to val.
+
+        Train must keep at least one group and, with `keep_classes`, at least one group of each
+        class.
+        """
         if group.number in self.taken or len(self.taken) + 1 == len(self._groups):
             return False
         last = (self._held[number] + 1 == len(self._with_class[number]) for number in group.classes)
@@ -164,37 +179,39 @@ class _GreedySplit:
 
 LEAST_OF_SHARE = 0.25
 MOST_OVER_SHARE = 0.3
-"""A grouping is too coarse if val gets under a quarter of its fraction, or 30 points more."""
+"""The groups are too large, and finer ones are tried, if val gets under a quarter of the requested
+fraction of the samples, or exceeds that fraction by over 30 percentage points."""
 TABLE = "split.csv"
 
 
 @dataclass(frozen=True)
 class HoldoutSplit:
-    """The samples that are held out, and the grouping that the split respects."""
+    """Which samples of the train split are held out as val, and the groups that were kept whole."""
 
     relations: Relations
     grouping: Grouping
     folds: list[Array]
-    """For each fold, the mask of its held-out samples. Without cross-validation there is one."""
+    """A boolean array per fold, true for its val samples. Without cross-validation, one array."""
     fold: int = 0
     failure: str | None = None
     """The error message, if no sample could be held out."""
 
     @property
     def in_val(self) -> Array:
-        """The mask of the samples that this run holds out."""
+        """For each sample, whether it is in val for the current fold."""
         return self.folds[self.fold]
 
     def table(self) -> bytes:
-        """Return the content of split.csv."""
+        """Return the content of split.csv: each file's name, its split and its group."""
         sides = ("val" if held else "train" for held in self.in_val)
         rows = zip(self.relations.names, sides, self.grouping.names(self.relations), strict=True)
         return as_csv(("file", "split", "group"), rows)
 
     def check_folds_of_sweep(self, run: Path) -> None:
-        """Raise DataError if another job in the sweep of `run` drew different folds of this data.
+        """Raise DataError if an earlier job of the same sweep split this data into other folds.
 
-        Another version of seglab or OpenCV may group a few borderline images differently.
+        `run` is this job's folder. Folds can differ because another version of seglab or OpenCV may
+        group a few borderline images differently.
         """
         if len(self.folds) == 1:
             return
@@ -228,17 +245,20 @@ def val_digest(table: bytes) -> str:
 
 
 def _fold_and_data(run: Path) -> tuple[int, object]:
-    """Return a run's fold, and what identifies its data: its other options and its fingerprint."""
+    """Return a saved run's fold index, and a value that identifies its dataset.
+
+    That value holds the run's other `dataset` options and the hash of its files.
+    """
     record = json.loads((run / RUN_RECORD).read_bytes())
     options = {k: v for k, v in record["settings"].items() if k.startswith("dataset.")}
     return options.pop("dataset.fold", None), (options, record["data"]["fingerprint"])
 
 
 def divide(index: DatasetIndex, options: UserDataSet, trained: Array) -> HoldoutSplit:
-    """Hold out `val_fraction` of the samples, or one fold.
+    """Split samples into train and val, holding out `val_fraction` of them or one fold.
 
-    `trained` marks the samples that the initial weights were trained on. They stay in train,
-    except in cross-validation.
+    Related samples, such as near duplicates, stay together. `trained` marks the samples that the
+    initial weights were trained on. Those stay in train, except in cross-validation.
     """
     relations, count = Relations(index.source, index), len(trained)
     share = 1 / options.folds if options.folds else options.val_fraction
@@ -259,7 +279,10 @@ def divide(index: DatasetIndex, options: UserDataSet, trained: Array) -> Holdout
 
 
 def _groups(index: DatasetIndex, grouping: Grouping, seed: int) -> Iterator[Group]:
-    """Yield each group with a random key made from its pixels, so file names have no effect."""
+    """Yield each group of samples with its size, its classes and a random sort key.
+
+    The key is derived from the seed and the pixels, so renaming files does not change the split.
+    """
     pixels, classes = index.image_hashes["pixels"].tolist(), index.classes
     members_of: list[list[int]] = [[] for _ in range(grouping.count)]
     for sample, number in enumerate(grouping.numbers.tolist()):
@@ -278,7 +301,7 @@ def _val_masks(
     trained: Array,
     keep_classes: bool,
 ) -> list[Array]:
-    """Return the mask of the held-out samples for each fold, or a single mask without folds."""
+    """Choose the val samples. Return a boolean array for each fold, or one array without folds."""
     if options.folds:
         chosen = make_folds(groups, options.folds, options.task_kind)
     else:

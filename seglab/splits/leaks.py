@@ -1,4 +1,4 @@
-"""Finds leaks: images of one split that another split also has, identical or altered."""
+"""Finds data leaks: identical or near-duplicate images that occur in two splits."""
 
 from __future__ import annotations
 
@@ -14,16 +14,17 @@ from seglab.sources.source import Source
 from seglab.splits.grouping import Relations, altered_copies, components, identical_pairs
 
 DUPLICATE = "duplicate across splits"
-# Many public datasets have a few duplicates. These fractions can raise a score by a point.
+# Many public datasets have a few duplicates. Leaks in these fractions of a split can raise its
+# score by a percentage point.
 HARMFUL_IDENTICAL = 0.01
 HARMFUL_ALTERED = 0.1
 FEWEST_HARMFUL_ALTERED = 3
-"""The near-duplicate search can be wrong, so one or two altered copies never stop a run."""
+"""It takes this many near duplicates to stop a run, since the search can give false matches."""
 NEARLY_EQUAL_LEVELS = 4
 
 
 class Leak(NamedTuple):
-    """A held-out sample, and the sample of an earlier split that shows the same image."""
+    """The index of a val or test sample, and the index of its duplicate in another split."""
 
     sample: int
     other: int
@@ -32,21 +33,22 @@ class Leak(NamedTuple):
 
 @dataclass(frozen=True)
 class Leaks:
-    """The samples of a later split, such as val, that duplicate an earlier one, such as train."""
+    """The samples of one split, such as val, that duplicate samples of another, such as train."""
 
     sources: tuple[Source, Source]
-    """The later split, then the earlier split."""
+    """The split that was checked, such as val, and the split it was compared with, such as train.
+    """
     found: list[Leak]
 
     @property
     def harmful(self) -> bool:
-        """Whether there are enough leaks to make the score unreliable."""
+        """Whether so many images are duplicated across the splits that the score is unreliable."""
         samples, identical = len(self.sources[0]), sum(leak.identical for leak in self.found)
         many = max(HARMFUL_ALTERED * samples, FEWEST_HARMFUL_ALTERED)
         return identical >= max(HARMFUL_IDENTICAL * samples, 1) or len(self.found) >= many
 
     def faults(self, fix: str) -> list[Fault]:
-        """Return a fault for each leak, which names both files."""
+        """Return a fault for each duplicate, naming both files and suggesting the remedy `fix`."""
         return [
             Fault(
                 DUPLICATE,
@@ -60,10 +62,10 @@ class Leaks:
 
 
 def find_leaks(later: Relations, earlier: Relations) -> Leaks:
-    """Search the earlier split for copies of the later split's images."""
+    """Find the images in `later` (such as val) that duplicate any in `earlier` (such as train)."""
     sources, count = (later.source, earlier.source), len(later.source)
     hashes = np.concatenate([later.hashes, earlier.hashes])
-    # The two halves of a held-out split reuse the cached search that grouped their images.
+    # If val was held out of train, reuse the cached search that grouped the images for that split.
     halves = later.index is earlier.index and len(hashes) == len(later.source.whole)
     altered = altered_copies([later, earlier], None if halves else np.arange(count))
 
@@ -83,7 +85,7 @@ def find_leaks(later: Relations, earlier: Relations) -> Leaks:
 
 
 def _is_different_sample(sources: tuple[Source, Source], leak: Leak) -> bool:
-    """Whether nearly equal images have different masks, which a true copy would not have."""
+    """Whether a suspected duplicate is a false match: nearly equal pixels, but a different mask."""
     if sources[0].label(leak.sample) is not None:
         return False
     try:

@@ -24,8 +24,12 @@ ROW = np.dtype(
         ("faulty", "?"),
     ]
 )
-"""One sample in a checkpoint. The first five fields are hashes; `imprint` is the perceptual one."""
+"""How a checkpoint identifies one sample. The first five fields are hashes.
+
+`imprint` is the perceptual hash.
+"""
 MOST_FALSE_MATCHES = 0.25
+# The largest Hamming distance at which two perceptual hashes count as the same image.
 # Recompressed or darkened photos are mostly within 20 bits, and overexposed ones within 40.
 # Unrelated photos are over 85 bits apart, and similar images of one kind nearly always over 45.
 MOST_HASH_DISTANCE = 40
@@ -42,29 +46,32 @@ class Role(IntEnum):
     TRAINED = 1
     HELD_OUT = 2
     LOOK_ALIKE = 3
-    """Its perceptual hash matches a training image, but so do those of many unseen images."""
+    """Uncertain: the image's perceptual hash matches a training image, but in this dataset so do
+    the hashes of many unseen images.
+    """
 
 
 @dataclass(frozen=True, eq=False)
 class DataRecord:
-    """A `ROW` for each training sample and each validation sample of a run."""
+    """The hashes of a run's training and validation samples, saved to recognise them later."""
 
     train: Array
     val: Array
     inherited: Array = field(default_factory=lambda: np.zeros(0, ROW))
-    """The samples that the run's initial weights were trained on."""
+    """The hashes of the samples that the run's initial weights were trained on."""
     divided: bool = False
-    """Whether val was held out of the stored train split."""
+    """Whether seglab held val out of the train split, instead of using the dataset's own val."""
 
     @property
     def trained(self) -> Array:
-        """Every sample that the weights were trained on, in this run or an earlier one."""
+        """The hashes of all samples that the weights were trained on, in this or earlier runs."""
         return np.concatenate([self.train, self.inherited])
 
     def roles(self, rows: Array) -> tuple[Array, Array]:
-        """Return the `Role` of each of these samples, and its row number in `val` or -1.
+        """Look up, by their hashes, whether samples were trained on, held out or never seen.
 
-        Each row of `val` is matched at most once, so a held-out image is never scored twice.
+        Return each sample's `Role`, and its row number in `val` or -1. Each row of `val` is matched
+        at most once, so a held-out image is never scored twice.
         """
         partners = np.full(len(rows), -1)
         self._match(rows, partners, ("name", "file"), np.ones(len(rows), bool))
@@ -88,7 +95,10 @@ class DataRecord:
 
     @cached_property
     def _hashes_are_distinctive(self) -> bool:
-        """False where different images often have matching hashes, as from a fixed camera."""
+        """Whether perceptual hashes can tell this dataset's images apart.
+
+        They cannot if different images often have matching hashes, as with a fixed camera.
+        """
         if len(self.val):
             seen, unseen = self.train, self.val
         else:
@@ -97,11 +107,15 @@ class DataRecord:
         return bool(matches.sum() <= MOST_FALSE_MATCHES * len(matches))
 
     def shared(self) -> Array:
-        """Return the mask of the val samples that are pixel-identical to a training sample."""
+        """For each val sample, whether it is pixel-identical to a training sample."""
         return _among(self.val, self.trained, "pixels")
 
     def _match(self, rows: Array, partners: Array, keys: tuple[str, ...], allowed: Array) -> None:
-        """Set `partners` of the allowed rows to unmatched val rows with equal `keys` fields."""
+        """Pair samples with val samples whose hashes named in `keys` are equal, one to one.
+
+        `partners` holds each sample's row number in `val`, or -1, and is updated in place. Only
+        samples that are `allowed` and still unpaired are considered.
+        """
         waiting = defaultdict(list)
         for partner in np.setdiff1d(np.arange(len(self.val)), partners)[::-1].tolist():
             waiting[tuple(int(self.val[key][partner]) for key in keys)].append(partner)
@@ -111,11 +125,12 @@ class DataRecord:
 
 
 def nearest_hashes(queries: Array, known: Array) -> Array:
-    """For each perceptual hash, return the row of the nearest known hash of that image, or -1.
+    """For each perceptual hash in `queries`, return the index of its closest match in `known`.
 
-    Flipped images match, all-zero hashes match nothing, and ties go to the lowest row. Only hashes
-    that are adjacent under one of the `SORT_KEYS` are compared, which misses a few of those near
-    the distance limit.
+    The index is -1 if no hash is within `MOST_HASH_DISTANCE` bits. Flipped images match, all-zero
+    hashes match nothing, and ties go to the lowest index. The search is approximate: only hashes
+    that are adjacent under one of the `SORT_KEYS` are compared, which misses a few matches near the
+    distance limit.
     """
     usable = np.flatnonzero(known.any(axis=1))
     if not len(queries) or not len(usable):
@@ -144,12 +159,12 @@ def _sort_keys(hashes: Array, first: int, stride: int) -> Array:
 
 
 def _among(rows: Array, others: Array, key: str) -> Array:
-    """Return the mask of the rows whose hash `key` occurs in `others`. 0 is a missing hash."""
+    """For each row, whether its hash in the column `key` occurs in `others`. 0 never matches."""
     return np.isin(rows[key], others[key]) & (rows[key] != 0)
 
 
 def _surplus(rows: Array, trained: Array, key: str) -> Array:
-    """Return the mask of the rows whose `key` occurs more often in `rows` than in `trained`."""
+    """For each row, whether its `key` hash occurs more often in `rows` than in `trained`."""
     before, now = np.sort(trained[key]), np.sort(rows[key])
     counts = [
         each.searchsorted(rows[key], "right") - each.searchsorted(rows[key])

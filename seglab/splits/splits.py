@@ -1,4 +1,4 @@
-"""The splits of a dataset: those that its files provide, and a held-out val split if needed."""
+"""A dataset's train, val and test splits. If it has no val split, one is held out of train."""
 
 from __future__ import annotations
 
@@ -28,15 +28,18 @@ from seglab.splits.record import ROW, DataRecord, Role
 log = logging.getLogger(__name__)
 
 SEGMENTS_TO_RESAMPLE = 5
-"""A lone video is cut into this many segments for the bootstrap confidence interval."""
+"""If a split is a single video, the bootstrap confidence interval cuts it into this many parts."""
 
 
 class Splits:
-    """Lists, indexes and splits a dataset. Each step runs once, when its result is first needed.
+    """Gives access to a dataset's splits, holding val out of train if needed.
 
-    `labels` replaces the dataset's own label scheme. A resumed run passes the `pinned` record of
-    its checkpoint, and so keeps the split that it began with. `inherited` holds the record rows
-    of the samples that a new run's initial weights were trained on. Those are never held out.
+    Listing the files, indexing them and splitting them each happen once, on first use.
+
+    `labels` replaces the dataset's own label scheme. `pinned` holds the train and val image hashes
+    from the checkpoint of a resumed run, which thereby keeps its original split. `inherited` holds
+    the hashes of the samples that a new run's initial weights were trained on. Those samples are
+    never held out.
     """
 
     def __init__(
@@ -59,12 +62,19 @@ class Splits:
         return self._labels or (self.dataset.labels() if self.dataset.has_classes else NO_CLASSES)
 
     def set_pixel_options(self, **options: Any) -> None:
-        """Decode the images with other dataset options. The listings and the split are kept."""
+        """Change the options for decoding images, such as channels or the pixel value range.
+
+        The files are not listed again, and the train/val assignment is kept.
+        """
         self.dataset = self.dataset.with_pixel_options(**options)
         self._stored, self._without_copies, self._indexes = {}, {}, {}
 
     def with_record(self, pinned: DataRecord | None, inherited: Array | None = None) -> Splits:
-        """Return the splits of the same files under another record, sharing listings and index."""
+        """Return new `Splits` of the same files, with other `pinned` and `inherited` hashes.
+
+        The file lists and the dataset index are shared with this object, so nothing is scanned
+        again.
+        """
         other = Splits(self.dataset, self.labels, pinned, inherited)
         other._stored, other._indexes, other._cache = self._stored, self._indexes, self._cache
         return other
@@ -77,7 +87,7 @@ class Splits:
 
     @cached_property
     def divides(self) -> bool:
-        """Whether val is held out of the stored train split."""
+        """Whether val is held out of the train split, instead of being a separate split on disk."""
         dataset = self.dataset
         if self._pinned is not None:
             return self._pinned.divided
@@ -91,28 +101,28 @@ class Splits:
 
     @property
     def validates(self) -> bool:
-        """False if `dataset.val_fraction=0` asks to train on all the data."""
+        """Whether training is to be validated. False if `dataset.val_fraction=0` leaves no val."""
         return "val" in self.names or getattr(self.dataset, "val_fraction", None) != 0
 
     def stored_name(self, split: str) -> str:
-        """Return the name of the stored split that holds a split's files."""
+        """Return the on-disk split that holds a split's files: "train" for a held-out val."""
         return "train" if split == "val" and self.divides else split
 
     def stored(self, split: str) -> tuple[Source, list[Fault]]:
-        """Return a split as the files provide it, and the faults of the unusable samples."""
+        """Return a split as it is on disk, before val is held out, and any faults of its files."""
         if split not in self._stored:
             self._stored[split] = self.dataset.listing(split, self.labels)
         return self._stored[split]
 
     def listed(self) -> Iterator[Source]:
-        """Yield each stored split that can be listed without an error."""
+        """Yield each split as it is on disk, skipping any whose files cannot be listed."""
         with suppress(DataError):  # Even the names of the splits can be unreadable.
             for split in self.dataset.splits():
                 with suppress(DataError):
                     yield self.stored(split)[0]
 
     def without_copies(self, split: str) -> Source:
-        """Return a stored split. With `skip_copies`, duplicates of training images are left out."""
+        """Return an on-disk split, minus duplicates of train images if `skip_copies` is set."""
         source = self.stored(split)[0]
         if not self.dataset.skip_copies or split == "train" or "train" not in self.dataset.splits():
             return source
@@ -124,7 +134,10 @@ class Splits:
         return self._without_copies[split]
 
     def scan(self, split: str) -> tuple[Source, list[Fault]]:
-        """Return a split's usable samples after val is held out, and the faults of the others."""
+        """Return a split's usable samples, and the faults of those that had to be left out.
+
+        If val is held out of train, "train" and "val" each give only their own part.
+        """
         source, faults = self.stored(self.stored_name(split))
         if split not in ("train", "val") or not self.divides:
             return self.without_copies(split), faults
@@ -149,11 +162,11 @@ class Splits:
         return source
 
     def index(self, source: Source) -> DatasetIndex:
-        """Return the dataset index of the stored split that a source is, or is a subset of."""
+        """Return the cached hashes and statistics of the whole on-disk split behind `source`."""
         return self._indexes.setdefault(id(source.whole), DatasetIndex(source.whole, self._cache))
 
     def rows(self, source: Source) -> Array:
-        """Return the rows that identify a source's samples in a `DataRecord`."""
+        """Return the hashes by which a checkpoint identifies each sample of `source`."""
         index, at, rows = self.index(source), source.positions, np.zeros(len(source), ROW)
         rows["name"], rows["faulty"] = index.names[at], index.faulty[at]
         rows[["file", "labels"]] = index.hashes[["file", "labels"]][at]
@@ -162,9 +175,10 @@ class Splits:
         return rows
 
     def groups(self, source: Source) -> Array:
-        """Number the independent groups of samples, which the confidence interval resamples.
+        """Return a group index for each sample, for the bootstrap confidence interval.
 
-        The result is the coarsest grouping that has at least two groups.
+        Related samples, such as the frames of one video, share a group and are resampled together.
+        The coarsest grouping that has at least two groups is used.
         """
         option = self.dataset.group if isinstance(self.dataset, UserDataSet) else "auto"
         for grouping in groupings(self._relations(source), option, 1 / SEGMENTS_TO_RESAMPLE):
@@ -174,7 +188,10 @@ class Splits:
 
     @cached_property
     def division(self) -> HoldoutSplit | None:
-        """The train/val assignment, or None if the files or a pinned record decide it."""
+        """The samples that are held out of train as val, chosen on first use.
+
+        None if nothing is held out, or if the checkpoint of a resumed run already fixes the split.
+        """
         if not self.divides or self._pinned or not len(source := self.stored("train")[0]):
             return None
         assert isinstance(self.dataset, UserDataSet)
@@ -192,12 +209,12 @@ class Splits:
         return self.leaks_between(self.scan(later)[0], self.scan(earlier)[0])
 
     def leaks_between(self, later: Source, earlier: Source) -> Leaks:
-        """Find the images of the source `later` that duplicate images of the source `earlier`."""
+        """Find the images in `later` that are identical or near duplicates of ones in `earlier`."""
         return find_leaks(self._relations(later), self._relations(earlier))
 
     @cached_property
     def record(self) -> DataRecord:
-        """The record of which samples a run on these splits trains on and holds out."""
+        """The hashes of the train and val samples, which a run saves in its checkpoints."""
         train, val = self.rows(self.open("train")), np.zeros(0, ROW)
         if "val" in self.names:
             source = self.open("val")
@@ -208,7 +225,7 @@ class Splits:
         return DataRecord(train, val, not_in_train, self.divides)
 
     def fingerprint(self, *splits: str) -> str:
-        """Return a hash of the names, content and labels of these splits' stored samples."""
+        """Return one hash of the file names, images and labels of the given splits."""
         digest = hashlib.sha256(repr(self.labels.to_dict()).encode())
         for name in dict.fromkeys(self.stored_name(s) for s in splits if s in self.names):
             index = self.index(self.stored(name)[0])
@@ -219,7 +236,11 @@ class Splits:
         return Relations(source, self.index(source))
 
     def _val_groups(self, source: Source, names: Array) -> Array:
-        """Return the val samples' groups: as pinned, as they were held out, or else found anew."""
+        """Return each val sample's group index, for the bootstrap confidence interval.
+
+        The groups come from a resumed run's checkpoint, or from holding val out of train. Otherwise
+        they are computed now.
+        """
         if self._pinned is not None:
             known = dict(self._pinned.val[["name", "group"]].tolist())
             return np.array([known.get(name, 0) for name in names.tolist()])

@@ -19,28 +19,31 @@ SEED, FOLD = REPEATS = ("seed", "dataset.fold")
 
 @dataclass(frozen=True)
 class JobRecord:
-    """The overrides that a sweep gave a job, and its error. Empty for a run outside a sweep."""
+    """What a sweep saves about one job: its overrides, and its error if it failed.
+
+    For a run outside a sweep, every field has its default.
+    """
 
     overrides: dict[str, str] = field(default_factory=dict)
     choices: dict[str, str] = field(default_factory=dict)
-    """The option of each config group."""
+    """The option selected in each Hydra config group, such as `model`."""
     attempt: str = ""
     error: str | None = None
     scoreless: bool = False
-    """The job succeeded without a score: it had no val split, or only compiled for Cerebras."""
+    """True if the job succeeded with no score: it had no val, or only compiled for Cerebras."""
 
     @classmethod
     def read(cls, folder: Path) -> JobRecord:
-        """Read the record in a run's folder, or return an empty one."""
+        """Load a job's overrides and outcome from its folder. Use defaults if none were saved."""
         file = folder / JOB_RECORD
         return cls(**RunFolder(folder).read_json(file)) if file.exists() else cls()
 
     def count_matches(self, values: Mapping[str, str]) -> int:
-        """Count how many of these key-value pairs the job was started with."""
+        """Count how many of these config keys the job was started with, at these same values."""
         return len((self.choices | self.overrides).items() & values.items())
 
     def write(self, folder: Path) -> None:
-        """Write the record atomically."""
+        """Save the job's overrides and outcome as JSON in its run folder, atomically."""
         RunFolder(folder).write_json(folder / JOB_RECORD, asdict(self))
 
 
@@ -58,7 +61,7 @@ class Job:
 
     @classmethod
     def read(cls, path: Path) -> Job:
-        """Read a job from its folder."""
+        """Load a job's config, metrics and overrides from its run folder."""
         folder, settings = RunFolder(path), {}
         if (path / "config.yaml").exists():
             config = folder.read_config()
@@ -70,7 +73,7 @@ class Job:
 
     @property
     def score(self) -> float | None:
-        """The value of the monitored metric."""
+        """The value of the job's main validation metric, such as mIoU, or None if it has none."""
         return self.metrics.get(self.metrics.get("metric", ""))
 
     @property
@@ -79,12 +82,15 @@ class Job:
         return self.settings.get("dataset.folds")
 
     def held_out(self) -> str | None:
-        """Return a hash of the names of the images that seglab held out, if it held out any."""
+        """Return a hash of the val images' names, or None if val was not held out of train."""
         table = self.folder / TABLE
         return val_digest(table.read_bytes()) if table.is_file() else None
 
     def value(self, key: str) -> str:
-        """Return a key's value in override syntax, whether it was overridden or a default."""
+        """Return the job's value for a config key, written as it would be on the command line.
+
+        The key need not have been overridden. A key that the job lacks gives "-".
+        """
         if key in self.record.choices:
             return self.record.choices[key]
         if key in self.settings:
@@ -104,9 +110,10 @@ def find_jobs(folder: Path) -> list[Job]:
 
 
 def varied_keys(jobs: Sequence[Job]) -> list[str]:
-    """Return the fewest keys, other than seed and fold, that distinguish the jobs.
+    """Return the fewest config keys, other than seed and fold, that tell the jobs apart.
 
-    Overrides come first, because one option of a config group explains all the values that it sets.
+    Keys from the command line are preferred, because selecting a Hydra config group option, such as
+    a model, accounts for all the values that it sets.
     """
     typed = dict.fromkeys(key for job in jobs for key in job.record.overrides)
     keys = [

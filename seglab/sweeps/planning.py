@@ -42,7 +42,10 @@ MOST_WHOLE_NUMBERS = 6
 
 
 def task_overrides(hydra: Hydra, config: DictConfig) -> list[Override]:
-    """Return the jobs' overrides, from the sweeper's config and then from the command line."""
+    """Return a sweep's overrides from `hydra.sweeper.params` and from the command line.
+
+    If both set a key, the command line wins.
+    """
     from_config = [f"{key}={value}" for key, value in (config.hydra.sweeper.params or {}).items()]
     parser = OverridesParser.create(config_loader=hydra.config_loader)
     parsed = parser.parse_overrides([*from_config, *config.hydra.overrides.task])
@@ -50,7 +53,10 @@ def task_overrides(hydra: Hydra, config: DictConfig) -> list[Override]:
 
 
 def validate_sweep(hydra: Hydra, config_name: str, config: DictConfig) -> DataSet:
-    """Raise ConfigError if a job of the sweep could not be built. Return one job's dataset."""
+    """Check the configs of a sweep's jobs before any starts. Raise ConfigError if one is invalid.
+
+    Return the dataset of the last job that was checked.
+    """
     overrides, is_grid = task_overrides(hydra, config), not uses_optuna(config)
     columns = [_values(override, is_grid) for override in overrides]
     if is_grid and math.prod(map(len, columns)) > MOST_JOBS:
@@ -72,12 +78,12 @@ def validate_sweep(hydra: Hydra, config_name: str, config: DictConfig) -> DataSe
 
 
 def _validate_job(config: DictConfig, on_slurm: bool) -> DataSet:
-    """Validate a job as its run will, without reading any data. Return its dataset."""
+    """Check one job's config as training would, but without reading data. Return its dataset."""
     hardware, dataset = build(config.hardware, "hardware"), build_dataset(config)
     size, user = validate_config(config, dataset, hardware), user_settings(config)
     if user.sets("model"):  # One trial build now is cheaper than many jobs that fail.
         try_model(json.dumps(plain(config.model)), dataset.task_kind, size)
-    if user.sets("batch_size"):  # A chosen batch size always suits the devices.
+    if user.sets("batch_size"):  # An automatic batch size always suits the devices.
         Shard(0, hardware.ranks).share(config.batch_size)
     if not on_slurm:  # A cluster's machines may have the GPUs and the data that this one lacks.
         hardware.check_present()
@@ -87,14 +93,17 @@ def _validate_job(config: DictConfig, on_slurm: bool) -> DataSet:
 
 
 def uses_optuna(config: DictConfig) -> bool:
-    """Return whether Optuna picks the jobs, in place of the full grid."""
+    """Return whether the sweep uses Hydra's Optuna sweeper instead of a grid search."""
     return "optuna" in config.hydra.sweeper._target_
 
 
 def optuna_settings(config: DictConfig) -> list[str]:
-    """Return overrides for the Optuna sweeper's defaults that do not suit seglab."""
+    """Return overrides that adapt Optuna's defaults to seglab, such as maximising the score.
+
+    Keys that the user set on the command line are left alone.
+    """
     typed = {override.partition("=")[0] for override in config.hydra.overrides.hydra}
-    # Both monitored scores rise as a model improves, and a failed trial must not end the study.
+    # Every monitored score rises as a model improves, and a failed trial must not end the study.
     settings = {"hydra.sweeper.direction": "maximize", "hydra.sweeper.max_failure_rate": "1.0"}
     if config.hydra.sweeper.sampler.get("seed", 0) is None:
         # With a seed, a repeated sweep proposes the same trials and finds them finished.
@@ -103,7 +112,10 @@ def optuna_settings(config: DictConfig) -> list[str]:
 
 
 def claim_name(output_dir: Path, config: DictConfig, dataset: DataSet) -> str:
-    """Make the sweep's folder and return its name, which is new unless the user gave one."""
+    """Create the sweep's output folder and return its name.
+
+    The name is `config.name` if that is set, and is otherwise generated.
+    """
     request = list(config.hydra.overrides.task)
     name = slurm.folder_name(output_dir, request) if config.name is None else str(config.name)
     refuse_output_in_dataset(output_dir / (name or "new"), dataset)
@@ -119,10 +131,11 @@ def claim_name(output_dir: Path, config: DictConfig, dataset: DataSet) -> str:
 def job_folder(
     sweep: Path, config: DictConfig, record: JobRecord, swept: Mapping[str, str]
 ) -> Path:
-    """Return a job's folder, named by a readable label and a digest of the job's settings.
+    """Return a job's output folder: an existing one with the same config, or else a new path.
 
-    The digest finds a job again after other keys have joined the sweep and changed its label.
-    Jobs with one digest, such as those of two dataset roots, are distinguished by their records.
+    The name is a readable label followed by a hash of the config. The hash finds the job again if
+    more swept keys are added later, which changes the label. Jobs with equal hashes, such as those
+    that differ only in `dataset.root`, are told apart by their saved overrides.
     """
     records = {path: JobRecord.read(path) for path in sorted(sweep.iterdir()) if path.is_dir()}
     for path, other in records.items():  # Format 1 had other defaults, and so other digests.
@@ -149,7 +162,7 @@ def _digest(content: Any) -> str:
 
 
 def _covers(settings: Mapping[str, Any], key: str) -> bool:
-    """Return whether the settings include everything that the key can change."""
+    """Return whether `settings` contains every config value that overriding `key` can change."""
     if any(name.startswith(f"{key}.") for name in INCIDENTAL):
         return False
     return any(name == key or name.startswith(f"{key}.") for name in settings)
@@ -162,13 +175,17 @@ def _label(swept: Mapping[str, str]) -> str:
 
 
 def _tail(value: str) -> str:
-    """Shorten a value for a label: a path to its last name, a long number to three digits."""
+    """Shorten a swept value for a folder name: a path to its last part, a float to three digits."""
     name = value.strip("'\"[]").rstrip("/").rpartition("/")[2]
     return f"{float(name):.3g}" if re.fullmatch(r"-?\d+\.\d{6,}(e-?\d+)?", name) else name
 
 
 def covering_rows(columns: Sequence[Sequence[str]]) -> list[tuple[str, ...]]:
-    """Return all combinations of the columns, or for a large grid enough to cover each pair."""
+    """Return the combinations of swept values to validate. Each column lists one key's values.
+
+    A small grid is returned in full. For a large grid, long lists of numbers are reduced to a few,
+    and then enough combinations are returned to cover every pair of values of two keys.
+    """
     if math.prod(map(len, columns)) > MOST_TRIED_IN_FULL:
         columns = [_representative_values(column) for column in columns]
     if math.prod(map(len, columns)) <= MOST_TRIED_IN_FULL or len(columns) == 1:
@@ -186,7 +203,11 @@ def covering_rows(columns: Sequence[Sequence[str]]) -> list[tuple[str, ...]]:
 
 
 def _representative_values(values: Sequence[str]) -> list[str]:
-    """Reduce many numbers to the two extremes, plus a fraction, an odd and an even number."""
+    """Pick a few of a key's swept values that are enough to validate the sweep.
+
+    From many numbers, pick the smallest, the largest, and a non-integer, an odd and an even one. If
+    any value is not a number, all are kept.
+    """
     try:
         numbers = {value: float(value) for value in values}
     except ValueError:
@@ -201,7 +222,7 @@ def _representative_values(values: Sequence[str]) -> list[str]:
 
 
 def _values(override: Override, is_grid: bool) -> list[str]:
-    """Return the values that an override gives its key. An interval is reduced to its ends."""
+    """Return the values that an override sweeps over. For an interval, return its two ends."""
     if not override.is_sweep_override():
         return [override.get_value_element_as_str()]
     if override.key_or_group in ("name", "output_dir"):

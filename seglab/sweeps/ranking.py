@@ -1,4 +1,4 @@
-"""Rank the settings of a sweep, and test whether the best one's lead exceeds seed noise."""
+"""Ranks a sweep's configurations, and tests whether the best one's lead exceeds seed noise."""
 
 from __future__ import annotations
 
@@ -25,29 +25,32 @@ COUNTS = ("skipped_files", "trained_on")
 
 @dataclass(frozen=True)
 class Setting:
-    """One combination of the varied keys, with its run for each seed and fold."""
+    """One configuration of a sweep: its swept values, and its run for each seed and fold."""
 
     values: dict[str, str]
     runs: tuple[Job, ...]
 
     @property
     def scores(self) -> list[float]:
-        """The score of each run."""
+        """The validation score of each run of this configuration."""
         return [job.score or 0.0 for job in self.runs]
 
     @property
     def mean(self) -> float:
-        """The mean score."""
+        """The mean validation score over this configuration's seeds and folds."""
         return statistics.fmean(self.scores)
 
     @property
     def std(self) -> float | None:
-        """The sample standard deviation; None for a single run."""
+        """The sample standard deviation of the runs' scores, or None for a single run."""
         return statistics.stdev(self.scores) if len(self.runs) > 1 else None
 
     @property
     def complete(self) -> bool:
-        """Whether every seed has all its folds. A mean over only some folds is biased."""
+        """Whether all cross-validation folds have finished for every seed.
+
+        A mean over only some of the folds is biased.
+        """
         seeds = {job.settings.get(SEED) for job in self.runs}
         return len(self.runs) == len(seeds) * (self.runs[0].folds or 1)
 
@@ -59,34 +62,34 @@ class Setting:
 
     @property
     def label(self) -> str:
-        """The setting as overrides."""
+        """This configuration's swept values, as space-separated `key=value` overrides."""
         return " ".join(f"{key}={value}" for key, value in self.values.items())
 
 
 @dataclass(frozen=True)
 class Ranking:
-    """Settings that were scored in the same way on the same images, best first."""
+    """A sweep's configurations that were scored in the same way on the same images, best first."""
 
     protocol: dict[str, Any]
     settings: tuple[Setting, ...]
 
     @property
     def metric(self) -> str:
-        """The name of the score, as the report prints it."""
+        """The display name of the metric that is ranked by, such as "mIoU"."""
         return {"miou": "mIoU", "map": "mAP"}.get(self.protocol["score"], self.protocol["score"])
 
     @property
     def folds(self) -> int | None:
-        """The number of folds, if the settings were cross-validated."""
+        """The number of cross-validation folds, or None without cross-validation."""
         return self.protocol.get("dataset.folds")
 
     @property
     def noise(self) -> float | None:
-        """The smallest lead of the best setting over the second that is statistically significant.
+        """The smallest gap in score between the top two configurations that is significant.
 
-        This is a two-sided t-test with the variance pooled over all settings, since each has few
-        runs. The mean effect of each fold is subtracted first. None if there is only one setting,
-        or if no setting has two runs.
+        This is a two-sided t-test with the variance pooled over all configurations, since each has
+        few runs. The mean effect of each fold is subtracted first. None if there is only one
+        configuration, or if none has two runs.
         """
         rows = [row for row in self.settings if row.complete]
         by_fold = defaultdict(list)
@@ -101,7 +104,7 @@ class Ranking:
         return float(stdtrit(degrees, (1 + CONFIDENCE) / 2)) * error
 
     def verdict(self) -> str:
-        """Return a sentence that names the best setting, and says if its lead is significant."""
+        """Return a sentence naming the best configuration and whether its lead is significant."""
         if len(self.settings) < 2:
             return "There is one setting, so nothing to rank."
         best, second = self.settings[:2]
@@ -119,7 +122,10 @@ class Ranking:
 
 
 def rank(jobs: Sequence[Job], keys: Sequence[str]) -> list[Ranking]:
-    """Return a ranking for each evaluation protocol, since only equal protocols are comparable."""
+    """Rank a sweep's configurations by mean score. `keys` are the config keys that vary.
+
+    Jobs that were scored on different images or in different ways go into separate rankings.
+    """
     versions = defaultdict(set)
     for job in jobs:
         options = {k: v for k, v in job.settings.items() if k.startswith("dataset.") and k != FOLD}

@@ -1,4 +1,4 @@
-"""Report a sweep: its ranked settings and likely label errors, as text, CSV files and plots."""
+"""Reports a sweep's ranked configurations and likely label errors as text, CSV files and plots."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ MASK_LEGEND = "image, label and prediction"
 
 
 def report(folder: str | Path) -> SweepReport:
-    """Compare the runs in or below a folder."""
+    """Load the training runs in or below a folder, and rank their configurations by score."""
     folder = Path(folder).expanduser()
     jobs = find_jobs(folder)
     if not jobs:
@@ -51,7 +51,10 @@ def report(folder: str | Path) -> SweepReport:
 
 
 def show_report(folder: Path, output: Path | None = None) -> None:
-    """Print the comparison, and write it as tables and images."""
+    """Print the ranking of the runs in `folder`, and save it as CSV files and plots.
+
+    The files go to `output`, or by default to `folder`.
+    """
     comparison = report(folder)
     console = Console()
     console.print(comparison)
@@ -60,11 +63,11 @@ def show_report(folder: Path, output: Path | None = None) -> None:
 
 
 class LabelIssue(NamedTuple):
-    """How strongly a model that was not trained on an image disagrees with its label."""
+    """A possible label error: an image whose held-out prediction disagrees with its label."""
 
     file: str
     dispute: float
-    """The strength of the disagreement, from 0 to 1."""
+    """How strongly the prediction disagrees with the label, from 0 to 1."""
     label: str
     predicted: str
     """For a mask, `label` and `predicted` are the two classes confused on the most pixels."""
@@ -73,7 +76,10 @@ class LabelIssue(NamedTuple):
 
 @dataclass(frozen=True)
 class SweepReport(JupyterMixin):
-    """The settings of a sweep, ranked within each protocol, and the jobs that gave no score."""
+    """A sweep's configurations ranked by score, and the jobs that gave no score.
+
+    Runs that were scored on different images or in different ways are ranked separately.
+    """
 
     folder: Path
     keys: list[str]
@@ -97,7 +103,7 @@ class SweepReport(JupyterMixin):
             yield Text(self._status(job), style="red" if job.record.error else "yellow")
 
     def save(self, folder: Path) -> list[Path]:
-        """Write the tables and plots that are not empty, and return their paths."""
+        """Write the ranking and any likely label errors as CSV and PNG files. Return the paths."""
         columns = ["metric", "mean", "std", "seeds", "rank", "protocol", "status"]
         contents = {TABLE: as_csv([*self.keys, *columns], self._rows())}
         if self.rankings:
@@ -114,7 +120,11 @@ class SweepReport(JupyterMixin):
 
     @cached_property
     def label_issues(self) -> list[LabelIssue]:
-        """The images of the best cross-validated setting, the likeliest label errors first."""
+        """Possible label errors, likeliest first. Empty if the sweep has no cross-validation.
+
+        They are the images whose labels disagree with the best configuration's out-of-fold
+        predictions.
+        """
         folded = [ranking.settings[0] for ranking in self.rankings if ranking.folds]
         newest = max(folded, key=_finished_at, default=None)  # Labels may have been fixed.
         by_file = defaultdict(list)
@@ -122,13 +132,16 @@ class SweepReport(JupyterMixin):
             for issue in _read_label_issues(RunFolder(job.folder)):
                 by_file[issue.file].append(issue)
         merged = []
-        for issues in by_file.values():  # An image has one for each seed.
+        for issues in by_file.values():  # An image can have one issue for each seed.
             shown = max(issues, key=lambda issue: (issue.thumbnail is not None, issue.dispute))
             merged.append(shown._replace(dispute=statistics.fmean(i.dispute for i in issues)))
         return sorted(merged, key=lambda issue: (-issue.dispute, issue.file))
 
     def plot(self) -> Figure:
-        """Plot each setting's mean, standard deviation and runs, in a panel for each protocol."""
+        """Plot each configuration's mean score, standard deviation and individual run scores.
+
+        Each ranking of comparable runs gets its own panel.
+        """
         from matplotlib.figure import Figure
 
         heights = [1.2 + 0.35 * len(each.settings[:SETTINGS_PLOTTED]) for each in self.rankings]
@@ -151,7 +164,7 @@ class SweepReport(JupyterMixin):
         return figure
 
     def _label_issues_figure(self) -> Figure | None:
-        """Draw the first issues with their labels and predictions. None if no thumbnail exists."""
+        """Draw the likeliest label errors with their predictions. None if no thumbnails exist."""
         of_masks = any(ranking.folds and ranking.metric == "mIoU" for ranking in self.rankings)
         images, captions, columns = [], [], 2 if of_masks else 4
         for place, issue in enumerate(self.label_issues[:LABEL_ISSUES_SHOWN], start=1):
@@ -169,7 +182,7 @@ class SweepReport(JupyterMixin):
         )
 
     def _status(self, job: Job) -> str:
-        """Return why a job has no score."""
+        """Return a line that says why a job has no score, such as that it failed."""
         name = job.folder.relative_to(self.folder).as_posix()
         if job.record.error is not None:
             return f"Failed: {name}: {job.record.error}"
@@ -177,7 +190,10 @@ class SweepReport(JupyterMixin):
         return f"Passed with no score: {name}" if passed else f"Not finished: {name}"
 
     def _title(self, ranking: Ranking) -> str:
-        """Return the score and images of a ranking, and how its protocol differs from others."""
+        """Return a ranking's heading, such as "mIoU on 100 val images".
+
+        If the report has several rankings, the heading also says how this one's evaluation differs.
+        """
         protocol = ranking.protocol
         differences = [
             f"{key}: {len(value) if key == 'classes' else value}"
@@ -190,7 +206,7 @@ class SweepReport(JupyterMixin):
         return "; ".join([f"{ranking.metric} on {images}", *differences])
 
     def _headers(self) -> list[str]:
-        """Return the last part of each key, or the whole key where that would be ambiguous."""
+        """Return a column header for each swept key: its last part, or all of it if ambiguous."""
         tails = [key.rpartition(".")[2] for key in self.keys]
         return [t if tails.count(t) == 1 else k for k, t in zip(self.keys, tails, strict=True)]
 
@@ -243,7 +259,11 @@ def _as_png(figure: Figure) -> bytes:
 
 
 def _adopt_format_1_report(output: OutputFolder, last_columns: bytes) -> None:
-    """Allow a format 1 report to be replaced. It has no manifest, so its header identifies it."""
+    """Allow report.csv and report.png from an old seglab release (format 1) to be overwritten.
+
+    Those releases kept no manifest of the files that they wrote, so the CSV header is used to
+    recognise the report.
+    """
     table = output.folder / TABLE
     if table.is_file() and not (output.folder / MANIFEST).exists():
         with table.open("rb") as file:

@@ -1,4 +1,4 @@
-"""`seglab train -m`: run every job that is not finished, then compare them all."""
+"""`seglab train -m`: run each unfinished job of a sweep, then compare the scores of all jobs."""
 
 import logging
 import math
@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 def run_sweep(
     hydra: Hydra, config_name: str, config: DictConfig, overrides: list[str], words: list[str]
 ) -> None:
-    """Validate the jobs, hand them to Hydra's sweeper, and end with the report."""
+    """Validate a sweep's jobs, run them with Hydra's sweeper, and print their ranked scores."""
     dataset = planning.validate_sweep(hydra, config_name, config)
     output_dir = convert(config.output_dir, Path, "output_dir").expanduser()
     name = planning.claim_name(output_dir, config, dataset)
@@ -68,14 +68,14 @@ def run_sweep(
 
 @dataclass(frozen=True)
 class SweepTask:
-    """The function that Hydra calls for each job, in this process or in a launcher's."""
+    """The callable that Hydra runs to train each job of a sweep, perhaps in another process."""
 
     output_dir: Path
     name: str
     swept_keys: tuple[str, ...]
     command: str
     attempt: str
-    """Identifies this command, so that the failures of an earlier command are not counted."""
+    """A unique id for this launch of the sweep, so that earlier launches' failures are ignored."""
 
     def __call__(self, config: DictConfig) -> float | None:
         with show_messages(), plain_errors():
