@@ -56,10 +56,7 @@ def _blend(image: Array, tint: Array) -> Array:
 
 
 def shrink(values: Array, side: int) -> Array:
-    """Downscale an image or a mask so that its longer side is at most `side` pixels.
-
-    An image is resized by area averaging, and a 2D mask by nearest neighbour.
-    """
+    """Downscale an image (area averaging) or a mask (nearest) to at most `side` pixels a side."""
     scale = side / max(values.shape[:2])
     if scale >= 1:
         return values
@@ -163,13 +160,13 @@ def _add_legend(figure: Figure, labels: LabelScheme, classes: Sequence[int]) -> 
 
 
 def _margin(texts: Sequence[str]) -> float:
-    """Return the margin, in inches, that an image needs to fit the tallest of these titles."""
+    """Return the space, in inches, to leave beside an image for the tallest of these captions."""
     lines = max((len(text.splitlines()) for text in texts), default=0)
     return GAP_INCHES + (lines and lines * TITLE_LINE_INCHES + GAP_INCHES)
 
 
 def _borders(mask: Array, rows: slice) -> Array:
-    """Return a boolean map, for these rows of a mask, of the pixels next to a different class."""
+    """Return a boolean array that marks the class boundaries in these `rows` of a mask."""
     start, stop, _ = rows.indices(len(mask))
     above = min(start, 1)
     around = np.pad(mask[start - above : stop + 1], 1, mode="edge")

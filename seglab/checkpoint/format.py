@@ -22,15 +22,12 @@ from seglab.splits.record import ROW, DataRecord
 
 RECORD_PARTS = ("train", "val", "inherited")
 STORED_RECORD = "pictures"
-"""The key in a checkpoint file under which `Checkpoint.record`, the image hashes, is saved."""
+"""The key under which a checkpoint file stores the hashes of the train and val images."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Checkpoint:
-    """The contents of a checkpoint file: all that is needed to evaluate, predict and export.
-
-    Training can also be resumed from a checkpoint whose `resume` field is set.
-    """
+    """A checkpoint file's contents: all that is needed to evaluate, predict and export."""
 
     config: dict[str, Any]
     labels: LabelScheme
@@ -46,11 +43,11 @@ class Checkpoint:
     scores: dict[str, Any] | None = None
     """The validation scores of the saved weights. They are stored in best.ckpt."""
     resume: dict[str, Any] | None = field(default=None, repr=False)
-    """The optimiser state and all else needed to resume training. It is stored in last.ckpt."""
+    """The optimiser and other state needed to resume training. Only last.ckpt has it."""
 
     @property
     def task_kind(self) -> TaskKind:
-        """The description of the model's task, such as whether its target is a mask or a label."""
+        """Facts about the model's task, such as whether it predicts masks or labels."""
         return TASK_KINDS[self.task]
 
 
@@ -96,7 +93,7 @@ def load_checkpoint(path: Path | str) -> Checkpoint:
 def _parse_labels(stored: Any) -> LabelScheme:
     try:
         return pydantic.TypeAdapter(LabelScheme).validate_python(stored)
-    except pydantic.ValidationError:  # Its message would quote the input, which can be huge.
+    except pydantic.ValidationError:  # Its message would quote the whole input, however long.
         raise ValueError("its labels are malformed") from None
 
 
@@ -113,10 +110,10 @@ def _read(path: Path) -> Any:
 
 
 def _verify_archive(path: Path) -> None:
-    """Raise unless the file is an intact, uncompressed zip archive, as `torch.save` writes it.
+    """Raise unless the file is an intact, uncompressed zip archive, like those of `torch.save`.
 
-    `torch.load` does not verify the archive's checksums. Older torch releases also load legacy
-    files and TorchScript programs in spite of `weights_only`, and such a program can write files.
+    `torch.load` does not verify checksums. Older torch releases also load legacy files and
+    TorchScript programs even with `weights_only=True`, and such a program can write files.
     """
     with path.open("rb") as file, zipfile.ZipFile(path) as archive:
         if file.read(4) != b"PK\x03\x04":

@@ -14,10 +14,9 @@ FORMAT_1_SPLITS = {"group": "auto", "folds": None, "fold": None}
 
 
 def from_format_1(config: dict[str, Any]) -> dict[str, Any]:
-    """Upgrade a config that was saved in format version 1 to the current format.
+    """Upgrade a format-1 config: update its `_target_` import paths, and add newer options.
 
-    Each `_target_` gets its current import path. Options that were added since then get the values
-    that reproduce the old behaviour.
+    Each added option gets the value that reproduces the old behaviour.
     """
     config = {key: dict(node) if isinstance(node, dict) else node for key, node in config.items()}
     for node in config.values():

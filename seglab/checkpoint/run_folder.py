@@ -92,14 +92,14 @@ class RunFolder:
         return metrics_from_format_1(self.read_json(self.metrics))
 
     def first_overrides(self) -> dict[str, str]:
-        """Return the command-line overrides that first started this run or sweep job."""
+        """Return the command-line overrides with which this run was first launched."""
         if (job := self.path / JOB_RECORD).exists():
             return dict(self.read_json(job)["overrides"])
         return typed_values(shlex.split(self.read_record()["attempts"][0]["command"]))
 
     @property
     def select(self) -> str:
-        """Which checkpoint is the run's result: "best" or "last". In format 1 it was "best"."""
+        """Which checkpoint is the run's final model: "best" or "last". Old runs used "best"."""
         return str(self.read_record().get("select", "best"))
 
     @property
@@ -136,10 +136,10 @@ class RunFolder:
     def record_attempt(
         self, command: Sequence[str], step: int, changes: list[str], identity: dict[str, Any]
     ) -> None:
-        """Log in run.json that training was started or resumed at `step` by `command`.
+        """Add an entry to run.json, saying that `command` started or resumed training at `step`.
 
-        `changes` describes what has changed since the run stopped. `identity` holds facts about the
-        run that are saved too, so that a later resume can check that it is the same run.
+        `changes` lists what has changed since the run stopped. The keys of `identity` are saved
+        too, so that a later resume can check that it is continuing the same run.
         """
         attempt: dict[str, Any] = {
             "started": datetime.now().astimezone().isoformat(timespec="seconds"),
@@ -153,10 +153,7 @@ class RunFolder:
         self.write_json(self.record, record | identity)
 
     def logging(self, earlier: Iterable[LogRecord]) -> AbstractContextManager[None]:
-        """Return a context manager inside which log messages are also appended to train.log.
-
-        The `earlier` records, which were logged before this call, are written to the file first.
-        """
+        """Append the `earlier` log records to train.log, then return a context that logs there."""
         handler = FileHandler(self.path / "train.log", encoding="utf-8", delay=True)
         handler.setFormatter(PlainFormatter("%(asctime)s %(message)s"))
         for record in earlier:
@@ -166,10 +163,7 @@ class RunFolder:
 
 @contextmanager
 def claim_folder(output_dir: Path, name: str | None) -> Iterator[RunFolder]:
-    """Yield a run's folder, locked so that no other process can train in it meanwhile.
-
-    If `name` is None, a new folder is created and named after the current time.
-    """
+    """Create a run's folder (timestamped if `name` is None), and lock out other processes."""
     folder = make_folder(output_dir, name)
     lock = filelock.FileLock(folder.path / ".lock")
     try:
@@ -191,7 +185,7 @@ def claim_folder(output_dir: Path, name: str | None) -> Iterator[RunFolder]:
 
 
 def make_folder(output_dir: Path, name: str | None) -> RunFolder:
-    """Create `output_dir/name` if it is missing. If `name` is None, use a new timestamp as name."""
+    """Create `output_dir/name` if it is missing, or a timestamped folder if `name` is None."""
     refuse_output_in_run((output_dir / (name or "new")).parent)
     try:
         if name is not None:
@@ -206,10 +200,9 @@ def make_folder(output_dir: Path, name: str | None) -> RunFolder:
 
 
 def find_checkpoints(path: Path | str) -> list[Path]:
-    """Return the checkpoint files that a user's `path` refers to.
+    """Return the checkpoint files at `path`: a checkpoint, a run's folder or a folder of runs.
 
-    It may be a checkpoint file, a run's folder, or a folder that contains finished runs. Each run
-    contributes one file: the checkpoint that is its result.
+    Each run contributes its final checkpoint. In a folder of runs, unfinished runs are skipped.
     """
     path = Path(path).expanduser()
     found = [path]
@@ -227,7 +220,7 @@ def find_checkpoints(path: Path | str) -> list[Path]:
 
 
 def find_checkpoint(path: Path | str) -> Path:
-    """Return the checkpoint at `path`, which is either the file itself or one run's folder."""
+    """Return `path` if it is a checkpoint file, or the final checkpoint if it is a run folder."""
     file, *others = find_checkpoints(path)
     if others:
         raise SeglabError(f"{path} holds several runs. Name one, such as {file.parents[1]}.")
@@ -243,7 +236,7 @@ def _runs_below(folder: Path) -> Iterator[RunFolder]:
 
 
 def _mark_as_run(folder: RunFolder) -> None:
-    """Mark a folder as a run by writing run.json. Raise if a run would overwrite files in it."""
+    """Write run.json to mark a run's folder. Raise if the run would overwrite unrelated files."""
     if is_run(folder.path):
         return
     if any(folder.path.glob(f"*/{JOB_RECORD}")):

@@ -1,4 +1,4 @@
-"""Checking that the fields of a loaded checkpoint have the right types, even with `trust=true`."""
+"""Checking that the fields of every loaded checkpoint, trusted or not, have the right types."""
 
 from __future__ import annotations
 
@@ -35,8 +35,8 @@ VALUE_TYPES: dict[Key, Any] = {
 def validate_structure(checkpoint: Checkpoint, sections: Collection[str]) -> None:
     """Raise a one-line error if a field of the checkpoint is missing or has the wrong type.
 
-    `sections` names the top-level keys of its config to check, such as `model`. Values nested
-    deeper in them are checked later, when the function `leaves` iterates over them.
+    `sections` names the top-level config keys to check, such as `model`. Deeply nested values are
+    not checked here, but by `leaves`.
     """
     config, weights = checkpoint.config, checkpoint.weights
     _require(type(config) is dict, ("config",), "is not a mapping")
@@ -63,8 +63,8 @@ def validate_structure(checkpoint: Checkpoint, sections: Collection[str]) -> Non
 def leaves(node: Any, key: Key) -> Iterator[tuple[Key, Any]]:
     """Yield `(key path, value)` for each scalar and each empty container in a nested config.
 
-    `key` is the path of `node` itself. A value that is not plain data (a number, string, None,
-    list, tuple or dict) raises an error, and so does a list that contains itself.
+    `key` is the path of `node` itself. Raises an error if a list contains itself, or if a value is
+    anything but a number, string, None, list, tuple or dict.
     """
     _require(len(key) <= MAX_DEPTH, key[:3], f"is nested more than {MAX_DEPTH} deep")
     # Not `isinstance`: a pickled OrderedDict can replace its `items` method to hide its content.
@@ -86,10 +86,8 @@ def dotted(key: Key) -> str:
 
 
 def _validate_labels(labels: LabelScheme) -> None:
-    """Check that a checkpoint's class indices, mask values and colours are in range.
-
-    Their types have already been checked by `load_checkpoint`.
-    """
+    """Check that a checkpoint's class indices, mask values and colours are in range."""
+    # `load_checkpoint` has already checked their types.
     count, ignore = labels.num_classes, labels.ignore_label
     colours = [*labels.colours, *(colour for colour, _ in labels.stored_colours)]
     targets = {target for _, target in (*labels.stored_values, *labels.stored_colours)}

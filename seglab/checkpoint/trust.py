@@ -117,9 +117,9 @@ The limits apply in every config section. Model options that are not listed may 
 
 
 def validate_contents(checkpoint: Checkpoint, sections: Collection[str], trusted: bool) -> None:
-    """Raise if a checkpoint is malformed, or if it is untrusted and its config is too large.
+    """Raise if a checkpoint is malformed, or if an untrusted one has an oversized config.
 
-    `sections` names the top-level config keys to check. Call this before other code reads them.
+    `sections` names the top-level config keys to check. Call this before reading those keys.
     """
     validate_structure(checkpoint, sections)
     for section in sections:
@@ -133,10 +133,10 @@ def validate_contents(checkpoint: Checkpoint, sections: Collection[str], trusted
 
 
 def validate_untrusted(checkpoint: Checkpoint, config: Mapping[str, Any]) -> Checkpoint:
-    """Raise if an untrusted checkpoint supplies a config value that requires `trust=true`.
+    """Raise if an untrusted checkpoint's config has a value that is unsafe, such as custom code.
 
-    `config` is the checkpoint's config with the user's overrides applied. Values that the user
-    overrode are not refused. Returns the checkpoint with its unsafe dataset options removed.
+    `config` is that config with the user's overrides applied. The user's own values are always
+    allowed. Returns a copy of the checkpoint without its unsafe dataset options.
     """
     labels, dataset = checkpoint.labels, checkpoint.config["dataset"]
     if checkpoint.input_channels > MAX_CHANNELS:
@@ -156,11 +156,10 @@ def validate_untrusted(checkpoint: Checkpoint, config: Mapping[str, Any]) -> Che
 
 
 def without_unsafe_options(checkpoint: Checkpoint) -> Checkpoint:
-    """Return a copy of the checkpoint without the dataset options that are unsafe to use.
+    """Copy a checkpoint, dropping dataset options that need `trust=true` or contain `${...}`.
 
-    Those are the options that require `trust=true` or contain a `${...}` interpolation. This is
-    needed even if the user chose another dataset, because seglab still reads the saved options to
-    recover the run's train/val split.
+    Even if the user chooses another dataset, seglab reads these options to recover the run's
+    train/val split, so they must be safe.
     """
     dataset = checkpoint.config["dataset"]
     unsafe = {key[1] for key in find_violations({"dataset": dataset})}
@@ -172,8 +171,7 @@ def without_unsafe_options(checkpoint: Checkpoint) -> Checkpoint:
 def model_size_limit(file: Path, trusted: bool) -> Iterator[None]:
     """Raise if an untrusted model built in this context is far larger than its checkpoint `file`.
 
-    Each parameter is counted when it is registered. That is before it is initialised, so the error
-    comes before its memory is used.
+    Parameters are counted before they are initialised, so the error comes before memory fills up.
     """
     bytes_left = MODEL_BYTES_PER_FILE_BYTE * file.stat().st_size + SPARE_MODEL_BYTES
 
@@ -194,8 +192,7 @@ def model_size_limit(file: Path, trusted: bool) -> Iterator[None]:
 def skipped_transforms(checkpoint: Checkpoint, trusted: bool) -> Iterator[str]:
     """Yield the names of the checkpoint's training transforms that inference should not build.
 
-    Those are the transforms that import the user's own code or, unless the checkpoint is `trusted`,
-    that require `trust=true`.
+    Custom transforms are skipped. So are unsafe ones, unless the checkpoint is `trusted`.
     """
     if checkpoint.config["tiling"]["mode"] == "on":  # The transforms set a tiled image's size.
         return
@@ -210,7 +207,7 @@ def skipped_transforms(checkpoint: Checkpoint, trusted: bool) -> Iterator[str]:
 
 
 def find_violations(config: Mapping[str, Any]) -> dict[Key, str]:
-    """Find the config values that require `trust=true`. Return the reason for each, by key path."""
+    """Return `{key path: reason}` for each config value that is allowed only with `trust=true`."""
     found = {}
     # A `_target_` is reported first, since it explains why the options beside it are unknown.
     for key, value in sorted(leaves(dict(config), ()), key=lambda leaf: TARGET not in leaf[0]):
@@ -221,10 +218,7 @@ def find_violations(config: Mapping[str, Any]) -> dict[Key, str]:
 
 
 def _violation(config: Mapping[str, Any], key: Key, value: Any) -> str | None:
-    """Return why a config value requires `trust=true`, or None if it is allowed.
-
-    The text is worded to follow the value's key in an error message.
-    """
+    """Return why a config value is unsafe (such as "names a network share"), or else None."""
     section, option, shown = key[0], key[1], f"{value!r:.80}"
     if TARGET in key:
         in_place = option in (("train", "eval") if section == "transforms" else (TARGET,))
@@ -253,10 +247,7 @@ def _violation(config: Mapping[str, Any], key: Key, value: Any) -> str | None:
 
 
 def _innermost_option(config: Mapping[str, Any], key: Key) -> str:
-    """Return the option name at the end of a key path, ignoring list indices.
-
-    For a positional argument in Hydra's `_args_`, return the name of the matching parameter.
-    """
+    """Return the last option name in a key path. An `_args_` index becomes its parameter's name."""
     at = max(index for index, part in enumerate(key) if isinstance(part, str))
     if key[at] == "_args_" and at + 1 < len(key):
         target = current_path(str(reduce(getitem, key[:at], config).get(TARGET)))
@@ -276,7 +267,7 @@ def _magnitude(value: Any) -> float:
 
 
 def _demo_pixels(dataset: Any) -> float:
-    """Return the total pixels of the synthetic images that these dataset options would generate."""
+    """Return how many pixels the synthetic demo dataset would generate with these options."""
     options = dataset if isinstance(dataset, dict) else {}
     train, val, size = (
         [_magnitude(value) for _, value in leaves(options.get(name, getattr(Synthetic, name)), ())]

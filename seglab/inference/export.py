@@ -38,14 +38,12 @@ TRACED_SIZE = (150, 203)
 CHECKS = ((1, (224, 320)), (2, (331, 197)))
 """The (batch size, image size) pairs on which the ONNX model is compared with PyTorch.
 
-One image size needs padding, and neither is the size that the model was traced with.
+One of the sizes makes the model pad its input. Both differ from the size used for tracing.
 """
 LOGIT_TOLERANCE = 1e-3
+"""How far ONNX's logits may differ from PyTorch's, as a fraction of their range."""
 INPUT_TOLERANCE = 0.015
-"""How far ONNX may differ from PyTorch in logits and in preprocessed images, relative to the range.
-
-Images get the larger tolerance, as two resize implementations can differ by a grey level or two.
-"""
+"""The tolerance for preprocessed images. Resizing in ONNX can differ by a grey level or two."""
 HALVING_TOLERANCE = 0.1
 """The looser image tolerance for `AdmCrop`, which halves repeatedly where ONNX resizes once."""
 
@@ -153,13 +151,11 @@ def _traced(predictor: Predictor, example: Sample) -> bytes:
 
 
 def _with_metadata(content: bytes, predictor: Predictor, example: Sample) -> ModelProto:
-    """Add metadata, such as the class names, to an ONNX model, and correct its input dtypes.
-
-    Integer inputs were traced as int32, so the model must be told their real dtype.
-    """
+    """Parse an ONNX model, add metadata such as the class names, and declare its input dtypes."""
     import onnx
 
     model, labels = onnx.load_from_string(content), predictor.labels
+    # Integer inputs were traced as int32, whatever their real dtype.
     for declared, values in zip(model.graph.input, _inputs(example).values(), strict=False):
         declared.type.tensor_type.elem_type = onnx.helper.np_dtype_to_tensor_dtype(values.dtype)
     model.graph.output[0].type.tensor_type.shape.dim[1].dim_value = labels.num_classes
@@ -177,10 +173,9 @@ def _with_metadata(content: bytes, predictor: Predictor, example: Sample) -> Mod
 def _compare(
     model: ModelProto, predictor: Predictor, options: ExportOptions, count: int, size: Size
 ) -> float:
-    """Run `count` test images of `size` through ONNX and PyTorch, and raise if the two differ.
+    """Run `count` test images through ONNX and PyTorch, and raise if the results differ.
 
-    The preprocessed images are compared first, then the logits. Returns the largest difference
-    between the logits, as a fraction of their range.
+    Returns the largest difference between their logits, as a fraction of the logits' range.
     """
     samples = [_example(predictor, options, size, seed) for seed in range(1, count + 1)]
     logits, given = _run(model, samples)

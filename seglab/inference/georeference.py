@@ -1,4 +1,4 @@
-"""Georeferenced images: reading GeoTIFF tags, converting pixels to map coordinates, and areas."""
+"""Reading where an image lies on Earth, to convert pixels to map coordinates and ground areas."""
 
 from __future__ import annotations
 
@@ -58,16 +58,13 @@ def has_rasterio() -> bool:
 
 @dataclass(frozen=True)
 class Georeference:
-    """The GeoTIFF tags that locate an image on a map.
-
-    They are copied unchanged into predicted rasters, so that any GIS aligns those with the image.
-    """
+    """The GeoTIFF tags that locate an image on a map. Its predictions get the same tags."""
 
     tags: dict[int, Any]
 
     @classmethod
     def of(cls, path: Path) -> Georeference | None:
-        """Read an image's georeference from its TIFF tags or sidecar files, or return None."""
+        """Read an image's map location from its TIFF tags or sidecar files. None if it has none."""
         if not path.is_file():  # Opening a named pipe would block.
             return None
         try:
@@ -80,7 +77,7 @@ class Georeference:
         return cls(tags) if tags else None
 
     def tiff_tags(self) -> list[Tag]:
-        """Return the tags in tifffile's form, to georeference an output of the image's size."""
+        """Return the tags as tifffile's `extratags`. They fit only a raster of the image's size."""
         return [
             (code, TAG_TYPES[code], len(value), value, True) for code, value in self.tags.items()
         ]
@@ -128,7 +125,7 @@ def _tags_in(file: IO[bytes]) -> dict[int, Any]:
 
 
 def _tags_from_gdal(path: Path) -> dict[int, Any]:
-    """Let GDAL combine the image's tags with its sidecar files, and return the resulting tags."""
+    """Return an image's GeoTIFF tags as GDAL reads them, taking its sidecar files into account."""
     import rasterio
     from rasterio.errors import CRSError, NotGeoreferencedWarning, RasterioError
 
@@ -149,7 +146,7 @@ def _tags_from_gdal(path: Path) -> dict[int, Any]:
 
 
 def _crs_beside(path: Path) -> Any:
-    """Read the coordinate system from the .prj file next to an image, as world files lack one."""
+    """Read the coordinate reference system from the image's .prj file. World files omit it."""
     from rasterio.crs import CRS
 
     file = path.with_suffix(".prj")
@@ -180,20 +177,15 @@ class Projection:
 
     @property
     def has_map(self) -> bool:
-        """Whether pixel positions can be converted to map coordinates.
-
-        Rational polynomial coefficients (RPCs) alone are not enough, as they need a terrain model.
-        """
+        """Whether the image has an affine transform or control points that place it on a map."""
+        # Rational polynomial coefficients (RPCs) do not count, as they need a terrain model.
         if self._control_points:
             return len(self._control_points) >= 3
         return not self._transform.is_identity
 
     @property
     def pixel_on_map(self) -> float | None:
-        """The area of one pixel in square metres, as measured on the projected map.
-
-        It is None if the image is georeferenced by ground control points.
-        """
+        """A pixel's area on the map in square metres. None if control points locate the image."""
         if self._control_points:
             return None
         return abs(self._transform.determinant) * self.crs.linear_units_factor[1] ** 2
@@ -210,7 +202,7 @@ class Projection:
         return np.column_stack([a * x + b * y + c, d * x + e * y + f])
 
     def to_degrees(self, pixels: Array) -> Array | None:
-        """Convert pixel positions to WGS 84 longitude and latitude, or None if any is off Earth."""
+        """Convert pixel positions to WGS 84 longitude and latitude. Return None if any fails."""
         from rasterio._err import CPLE_BaseError  # rasterio raises it, and has no public name.
         from rasterio.errors import RasterioError
         from rasterio.warp import transform
@@ -233,7 +225,7 @@ class Area(NamedTuple):
 
 
 def class_areas(mask: Array, classes: int, georeference: Georeference | None) -> list[Area]:
-    """Return the area of each class in a mask. Values of `classes` or more (nodata) are ignored."""
+    """Return the area of each class in a mask. Mask values >= `classes` are not counted."""
     height, width = mask.shape
     grid = _pixel_areas(georeference, (height, width)) if georeference else None
     varies = grid is not None and grid.size > 1
@@ -277,9 +269,9 @@ def _pixel_areas(georeference: Georeference, size: Size) -> Array | None:
 
 
 def _utm_pixel(georeference: Georeference, width: int) -> float | None:
-    """Return a pixel's area in square metres from the GeoTIFF tags alone, without rasterio.
+    """Return a pixel's area in square metres, read from the GeoTIFF tags without rasterio.
 
-    Returns None unless the image is north-up, in UTM coordinates, and near its UTM zone.
+    Returns None unless the image is north-up, uses UTM coordinates and lies in or near its zone.
     """
     scale, tie = (georeference.tags.get(code, ()) for code in (SCALE, TIEPOINTS))
     model, crs, unit = map(georeference.key, (MODEL_KEY, CRS_KEY, UNIT_KEY))
@@ -293,13 +285,11 @@ def _utm_pixel(georeference: Georeference, width: int) -> float | None:
 
 
 def _on_ellipsoid(projection: Projection, size: Size, nodes: int) -> Array | None:
-    """Return a pixel's area on the Earth's ellipsoid, at `nodes` x `nodes` points of an image.
-
-    Areas are computed from 3D points, so the poles and the antimeridian need no special cases.
-    """
+    """Return a pixel's true ground area at each point of a `nodes` x `nodes` grid over an image."""
     degrees = projection.to_degrees(_diamonds(size, nodes))
     if degrees is None or np.abs(degrees[:, 1]).max() > 91:  # The file mislabels metres as degrees.
         return None
+    # In 3D coordinates, the poles and the antimeridian need no special cases.
     longitude, latitude = np.radians(degrees).T
     radius = EQUATORIAL_RADIUS / np.sqrt(1 - ECCENTRICITY_SQUARED * np.sin(latitude) ** 2)
     from_axis, up = radius * np.cos(latitude), radius * np.sin(latitude)
@@ -308,23 +298,20 @@ def _on_ellipsoid(projection: Projection, size: Size, nodes: int) -> Array | Non
 
 
 def _diamonds(size: Size, nodes: int) -> Array:
-    """Return four points around each node of a grid over the image, for measuring pixel areas.
-
-    The points lie a quarter of a pixel to the right of, to the left of, below and above the node.
-    """
+    """Return the points a quarter pixel right, left, below and above each node of an image grid."""
     ys, xs = (np.linspace(0.5, side - 0.5, nodes) for side in size)
     centres = np.stack(np.meshgrid(xs, ys), axis=-1).reshape(-1, 1, 2)
     return (centres + np.array([[1, 0], [-1, 0], [0, 1], [0, -1]]) / 4).reshape(-1, 2)
 
 
 def _diamond_areas(points: Array) -> Array:
-    """Return the pixel area at each grid node, given the 3D positions of the `_diamonds` points."""
+    """Return a pixel's area at each grid node, from the 3D positions of four points around it."""
     right, left, below, above = points.reshape(-1, 4, 3).swapaxes(0, 1)
     areas = 4 * np.linalg.norm(np.cross(right - left, below - above), axis=1)
     return areas.reshape(math.isqrt(len(areas)), -1)
 
 
 def _interpolation(length: int, nodes: int) -> Array:
-    """Return the (length, nodes) weights of linear interpolation between evenly spaced nodes."""
+    """Return the matrix that linearly interpolates `nodes` evenly spaced values to `length`."""
     positions = np.linspace(0, nodes - 1, length)
     return np.maximum(1 - np.abs(positions[:, None] - np.arange(nodes)), 0)

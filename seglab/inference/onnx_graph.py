@@ -51,9 +51,9 @@ class Canvas:
 
 
 class OnnxModel(nn.Module):
-    """The module that is traced for ONNX export: a predictor's preprocessing and its model.
+    """The module that is traced for ONNX export: preprocessing followed by the model.
 
-    Its inputs are (N, H, W, C) images, then any extra inputs such as depth, all as raw file values.
+    It takes unnormalised (N, H, W, C) images, followed by any extra inputs such as depth maps.
     """
 
     def __init__(self, predictor: Predictor, example: Sample) -> None:
@@ -71,7 +71,7 @@ class OnnxModel(nn.Module):
                 self.affines[name], probe = _measure(transform, probe)
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
-        """Return the logits and classes, then the preprocessed images for verifying the export."""
+        """Return the logits, the predicted classes and (for checking) the preprocessed images."""
         image, *extras = (layer.float() for layer in inputs)
         values = torch.cat([self._scale_pixels(image), *extras], 3).permute(0, 3, 1, 2)
         size = size_of(values)
@@ -96,7 +96,7 @@ class OnnxModel(nn.Module):
         return *self.outputs(logits, align), canvas.values
 
     def _scale_pixels(self, image: Tensor) -> Tensor:
-        """Scale raw pixels by `dataset.pixel_range` and set nodata to 0, as image loading does."""
+        """Rescale pixels from `dataset.pixel_range` and zero missing ones, as in training."""
         if self.ranges is None:
             return image
         low, gain = map(torch.from_numpy, low_and_gain(self.ranges))
@@ -135,10 +135,7 @@ def _check_exportable(name: str, transform: Step, predicts_masks: bool) -> None:
 
 
 def _probe(example: Sample) -> Sample:
-    """Return a two-pixel image (0 and 255), for measuring a normalisation's scale and offset.
-
-    It has the same dtypes, channels and extra inputs as `example`.
-    """
+    """Return a test image like `example`, but with only two pixels, whose values are 0 and 255."""
 
     def pixels(like: np.ndarray) -> np.ndarray:
         return np.repeat(np.array([[[0], [PROBE_LEVEL]]], like.dtype), like.shape[2], axis=2)
@@ -148,10 +145,9 @@ def _probe(example: Sample) -> Sample:
 
 
 def _measure(transform: Normalisation, probe: Sample) -> tuple[Tensor | None, Sample]:
-    """Find a normalisation's per-channel scale and offset by applying it to a two-pixel `probe`.
+    """Measure a normalisation's per-channel scale and offset by applying it to a `probe` image.
 
-    Returns them as one tensor (None if the transform is not affine), and a new probe for measuring
-    the next normalisation in the pipeline.
+    Returns both in one tensor (None if it is not affine), and a probe for the next normalisation.
     """
     lazy = LazySample(probe)
     transform.apply(lazy, UNUSED_GENERATOR)
@@ -171,7 +167,7 @@ def _standard_score(values: Tensor) -> Tensor:
 
 
 def _apply_geometry(canvas: Canvas, transform: Any) -> Canvas:
-    """Apply one resize, crop, pad or tile transform, using only operations that ONNX can trace."""
+    """Resize, crop, pad or repeat the images as `transform` does, using traceable operations."""
     if isinstance(transform, Rescale):
         scaled = (
             canvas.size.double() * torch.tensor(transform.factor, dtype=torch.float64) + 0.5
@@ -243,10 +239,7 @@ def _resize(values: Tensor, size: Tensor, mode: str, antialias: bool) -> Tensor:
 
 
 class _AntialiasedResizes(TorchFunctionMode):
-    """A context in which a model's antialiased `F.interpolate` calls can be exported to ONNX.
-
-    A ViT makes such a call to resize its position embedding.
-    """
+    """Lets ONNX export antialiased resizes in a model, such as of a ViT's position embedding."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

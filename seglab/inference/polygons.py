@@ -96,7 +96,7 @@ def _cut_at_antimeridian(polygon: Polygon) -> shapely.Geometry:
 
 
 def _enclosed(ring: Array) -> shapely.Geometry:
-    """Return the area inside a closed (longitude, latitude) ring, split at the antimeridian."""
+    """Return the shape that a (longitude, latitude) outline encloses, split at the antimeridian."""
     # Start at the point nearest a pole, so that a line from there to the pole crosses no edge.
     ring = np.roll(ring[:-1], -np.abs(ring[:-1, 1]).argmax(), axis=0)
     ring = np.concatenate([ring, ring[:1]])
@@ -111,10 +111,7 @@ def _enclosed(ring: Array) -> shapely.Geometry:
 
 
 def regions(mask: Array, labels: LabelScheme) -> Iterator[tuple[int, list[Polygon]]]:
-    """Yield a mask's regions in batches, as (class index, polygons), except for the background.
-
-    A class counts as background if its name says so.
-    """
+    """Yield a mask's regions in batches of (class index, polygons), skipping the background."""
     boxes = [(slice(0, None), slice(0, None)), *find_objects(mask, labels.num_classes - 1)]
     for label, box in enumerate(boxes[: labels.num_classes]):
         if box is None or is_background_name(labels.names[label]):
@@ -126,11 +123,11 @@ def regions(mask: Array, labels: LabelScheme) -> Iterator[tuple[int, list[Polygo
 
 
 def _bands(pixels: Array) -> Iterator[tuple[int, Array]]:
-    """Yield a binary mask in overlapping parts, as (top row, pixels), to be traced one at a time.
+    """Split a binary mask into strips to vectorise one by one. Yield (top row index, strip).
 
-    This bounds memory, because GDAL holds all the polygons of one call. Each part is two bands of
-    rows. A region that continues below the second band is deferred to the next part. It is cut in
-    two only if it also reaches into the first band.
+    This bounds memory, because GDAL holds all of a call's polygons at once. Strips overlap by about
+    half, so a region that runs off the bottom of a strip is left for the next one. It is cut in two
+    only if it also reaches the strip's upper half.
     """
     edges = np.cumsum([np.count_nonzero(row[1:] != row[:-1]) for row in pixels])
     starts = [0, *(np.flatnonzero(np.diff(edges // EDGES_IN_A_BAND)) + 1).tolist()]

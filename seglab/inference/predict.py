@@ -57,15 +57,12 @@ class OutputOptions:
 
     @property
     def place(self) -> Path:
-        """The `output` folder if given, or else `output_dir`, where a new one will be created."""
+        """The `output` folder if the user gave one, or else the parent folder `output_dir`."""
         return self.output or self.output_dir
 
     @contextmanager
     def folder(self, command: str) -> Iterator[OutputFolder]:
-        """Yield the folder to write results to: `output`, or else a new timestamped folder.
-
-        A timestamped folder is removed afterwards if nothing was written to it.
-        """
+        """Yield the results folder: `output`, or a new timestamped one that is removed if empty."""
         if self.output is not None and is_run(self.output):
             raise ConfigError(
                 f"output={self.output} is a run's folder, where these results would be mistaken "
@@ -132,18 +129,12 @@ class Writer(ABC):
         return self.output.writing(file, self.origins[file])
 
     def write(self, file: str, content: bytes, note: Any = None) -> None:
-        """Write an output file, and record it in the output folder's manifest.
-
-        `note` is JSON data, such as a mask's class areas, to save there for later commands.
-        """
+        """Write an output file. `note` is JSON data that `self.note` can read back later."""
         noted = "" if note is None else f" {json.dumps(note, separators=(',', ':'))}"
         self.output.write(file, content, self.origins.get(file, self.method) + noted)
 
     def note(self, file: str) -> Any:
-        """Return the data that `write` saved in the manifest as this output file's `note`.
-
-        Returns None if there is no note, or if the file has been changed since.
-        """
+        """Return the JSON data saved with an output file, or None if it is missing or stale."""
         text = (self.output.origin(file) or "").partition(" ")[2]
         return json.loads(text) if text else None
 
@@ -157,9 +148,9 @@ def predict_files(
 ) -> Path:
     """Predict every input image, write the output files, and return the output folder.
 
-    `method` is a hash of the weights and settings. Images that already have results with this hash
-    are skipped. `other_outputs` names the files and folders that other tasks write, which must not
-    stay beside the new results. If any image is unreadable, `DataError` is raised at the end.
+    `method` is a hash of the weights and settings, used to skip images that are already done.
+    `other_outputs` names the outputs of other tasks, such as a classifier's predictions.csv, which
+    must not be mixed with the new results. Unreadable images raise `DataError` at the end.
     """
     kinds = list(dict.fromkeys([*writer_type.outputs, *other_outputs]))
     images = predictor.dataset.inputs(_find_images(options, kinds))
@@ -191,7 +182,7 @@ def predict_files(
 
 
 def _find_images(options: PredictOptions, kinds: Sequence[str]) -> dict[str, Path]:
-    """Return the images that `input` (a file, folder or glob) matches, keyed by relative path."""
+    """Return the images in `options.input` (a file, folder or glob), keyed by relative path."""
     if (place := options.input).is_file():
         return {place.name: place}
     store = Folder(Path())
@@ -218,9 +209,9 @@ def _refuse_output_in_input(
 
 
 def _prepare_folder(writer: Writer, kinds: Sequence[str]) -> set[str]:
-    """Prepare the output folder, and return the names of the output files that can be reused.
+    """Prepare the output folder, and return the names of the up-to-date results already in it.
 
-    Existing files that conflict with this command raise an error, or are removed with `overwrite`.
+    With `overwrite=true`, earlier results are removed. Other conflicting files raise an error.
     """
     output, wanted, overwrite = writer.output, writer.origins, writer.options.overwrite
     written_kinds = {name.partition("/")[0] for name in wanted}
@@ -253,10 +244,7 @@ def _prepare_folder(writer: Writer, kinds: Sequence[str]) -> set[str]:
 
 
 def _origins(files: dict[str, list[str]], images: dict[str, Path], method: str) -> dict[str, str]:
-    """Return a fingerprint for each output file, to tell later whether it is still up to date.
-
-    It combines `method`, the hash of the weights and settings, with the input files' metadata.
-    """
+    """Fingerprint each output file's inputs and settings (`method`), to detect stale results."""
     states: dict[str, list[os.stat_result]] = defaultdict(list)
     for name, targets in files.items():
         stats = [file.stat() for file in (images[name], *sidecars(images[name])) if file.exists()]
@@ -316,7 +304,7 @@ def _in_threads(
 
 
 def _replica(predictor: Predictor) -> Predictor:
-    """Copy a predictor for another thread. The copy shares the weights, but no hooks or state."""
+    """Copy a predictor for use in another thread. The copy's model shares only the tensors."""
     tensors = itertools.chain(predictor.model.parameters(), predictor.model.buffers())
     model = copy.deepcopy(predictor.model, {id(tensor): tensor for tensor in tensors})
     for layer in model.modules():

@@ -1,4 +1,4 @@
-"""The base class of predictors, which preprocess an image as in validation and run a model."""
+"""`Predictor`, the base class that preprocesses an image and runs a trained model on it."""
 
 from __future__ import annotations
 
@@ -31,11 +31,7 @@ LARGEST_SCALE = 8
 
 @dataclass(frozen=True)
 class TTA:
-    """Test-time augmentation settings.
-
-    Class probabilities are averaged over the image resized by each of `scales` and, if `flip` is
-    set, over its horizontal flip too.
-    """
+    """Test-time augmentation: average the probabilities over `scales` and an optional `flip`."""
 
     scales: tuple[float, ...] = (1.0,)
     flip: bool = False
@@ -49,7 +45,7 @@ class TTA:
 
     @property
     def rescales(self) -> bool:
-        """Whether test-time augmentation resizes the image, that is, `scales` is not just 1."""
+        """Whether test-time augmentation uses any scale other than 1."""
         return self.scales != (1.0,)
 
 
@@ -77,10 +73,7 @@ class Predictor(ABC):
     others: Sequence[Predictor] = ()
     """If this predictor is an ensemble, the other models, each with its own preprocessing."""
     read_as: DataSet | None = None
-    """In an ensemble, the first model's dataset, which decodes each image for all the models.
-
-    It is None in the first model's own predictor.
-    """
+    """The dataset of the ensemble's first model, which decodes the images. None for that model."""
 
     @property
     def task(self) -> TaskName:
@@ -89,11 +82,7 @@ class Predictor(ABC):
 
     @abstractmethod
     def __call__(self, image: ImageInput, extras: Mapping[str, Array] | None = None) -> Any:
-        """Return the prediction for one image.
-
-        If the image is in memory and the model needs extra inputs such as depth, pass them by name
-        in `extras`.
-        """
+        """Predict one image. For an in-memory image, pass inputs such as depth in `extras`."""
 
     @property
     def members(self) -> list[Predictor]:
@@ -130,7 +119,7 @@ class Predictor(ABC):
         )
 
     def prepare(self, sample: Sample) -> tuple[Sample, LazyImage]:
-        """Preprocess a sample. Return the result, and its normalised image as a batch of one."""
+        """Apply the eval transforms. Return the new sample and its (1, C, H, W) model input."""
         if self.read_as is not None:
             ranges = self.read_as.pixel_range, self.dataset.pixel_range
             sample = replace(sample, image=convert_range(sample.image, *ranges))

@@ -24,10 +24,9 @@ ROWS_IN_A_BAND = 64
 
 
 class LazyImage:
-    """An image that is sliced like a (1, C, H, W) tensor, but reads and normalises on demand.
+    """A stand-in for a (1, C, H, W) tensor that reads and normalises pixels only when sliced.
 
-    Until it is sliced, a large image stays in its file, or in memory as integers, which are smaller
-    than floats.
+    This saves memory, because a large image stays in its file or in its compact integer dtype.
     """
 
     def __init__(self, pixels: Array, affine: ChannelAffine, dtype: torch.dtype) -> None:
@@ -35,7 +34,7 @@ class LazyImage:
         self.shape = (1, pixels.shape[2], *pixels.shape[:2])
 
     def __getitem__(self, key: tuple[Any, ...]) -> Tensor:
-        """Return normalised (1, C, h, w) floats. Only the key's row and column slices are used."""
+        """Return a normalised (1, C, h, w) crop. Only the row and column slices are used."""
         values = torch.from_numpy(self._affine(np.asarray(self._pixels[key[-2:]])))
         return values.to(self._dtype).float().permute(2, 0, 1)[None]
 
@@ -55,10 +54,9 @@ Images = Tensor | LazyImage
 def prepare_lazily(
     sample: Sample, pipeline: Pipeline, in_strips: bool = True
 ) -> tuple[Sample, LazyImage]:
-    """Preprocess a sample. Return the result, and its normalised image as a lazy batch of one.
+    """Apply `pipeline` to a sample. Return the new sample and its image as a `LazyImage`.
 
-    With `in_strips`, the image is never loaded whole, provided that the pipeline does no more than
-    rescale and normalise it.
+    With `in_strips`, the image is read in parts if the pipeline only rescales and normalises it.
     """
     body, affine = pipeline.split_normalisation()
     transforms = [transform for _, transform in body.transforms]
@@ -103,10 +101,7 @@ class Windows:
         stride: PositiveInt | Size | None = None,
         batch_size: PositiveInt | None = None,
     ) -> Windows:
-        """Create sliding-window settings, filling in the defaults.
-
-        By default, windows overlap by a quarter, and a batch of windows holds about a megapixel.
-        """
+        """Create the settings. By default, windows overlap by 25% and a batch is about 1 MP."""
         height, width = (size, size) if isinstance(size, int) else size
         if stride is None:
             stride = (height - height // 4, width - width // 4)
@@ -116,7 +111,7 @@ class Windows:
         return cls((height, width), steps, batch_size)
 
     def to_dict(self) -> dict[str, list[int]]:
-        """Return the window size and stride, which affect the scores, for metrics.json."""
+        """Return the window size and stride, to be recorded beside the scores in metrics.json."""
         return {"size": list(self.size), "stride": list(self.stride)}
 
 
@@ -143,9 +138,8 @@ def blend(
 ) -> Iterator[Tensor]:
     """Run sliding windows over some `columns` of an image, and yield the blended logits.
 
-    The logits are yielded from the top down, in bands of shape (classes, rows, columns). Only one
-    window's height of them is in memory at a time. `run` receives the (rows, columns) of a batch of
-    windows, and returns their logits.
+    `run` maps a list of windows, each (row range, column range), to their logits. The result comes
+    in (classes, rows, columns) strips from the top down, so memory holds only one row of windows.
     """
     down = spans(size[0], windows.size[0], windows.stride[0])
     across = [
@@ -172,12 +166,12 @@ def blend(
 
 
 def _overlap(first: range, second: range) -> slice:
-    """Return the intersection of two ranges, as a slice relative to the start of the first."""
+    """Return the slice of the range `first` that also lies in the range `second`."""
     return slice(max(second.start - first.start, 0), min(second.stop, first.stop) - first.start)
 
 
 def _flush_rows(pending: Tensor, finished: int) -> Iterator[Tensor]:
-    """Yield the first `finished` rows of the logit buffer, then shift the rest up to reuse it."""
+    """Yield the top `finished` rows of the logits in `pending`, then shift the other rows up."""
     for rows in split(finished, ROWS_IN_A_BAND):
         yield pending[:, rows.start : rows.stop].clone()
     unfinished = pending[:, finished:].clone()
@@ -185,9 +179,9 @@ def _flush_rows(pending: Tensor, finished: int) -> Iterator[Tensor]:
 
 
 class RowReader:
-    """Reads ranges of rows from logits that arrive as horizontal bands, from the top down.
+    """Reads rows from logits that arrive in horizontal strips, from the top of the image down.
 
-    Earlier rows are discarded, so a read may not start above the start of the previous read.
+    Reads must move down the image, because the rows above the previous read are discarded.
     """
 
     def __init__(self, bands: Iterator[Tensor]) -> None:
@@ -207,10 +201,9 @@ class RowReader:
 
 @dataclass(frozen=True)
 class AxisResize:
-    """A bilinear resize of one image axis from `before` to `after` pixels, computed in part.
+    """Resizes an image axis from `before` to `after` pixels, computing only the output `part`.
 
-    Only the output pixels in the range `part` are computed, so a large image can be resized in
-    pieces.
+    This lets a large image be resized bilinearly in pieces.
     """
 
     before: int
@@ -219,17 +212,14 @@ class AxisResize:
 
     @property
     def source(self) -> range:
-        """The range of input pixels that is needed to interpolate the output range `part`."""
+        """The range of input pixels needed to compute the output pixels in `self.part`."""
         if self.before == self.after:
             return self.part
         first, last = self._centres(torch.tensor([self.part[0], self.part[-1]])).tolist()
         return range(int(first), min(int(last) + 2, self.before))
 
     def apply(self, needed: Tensor, axis: int) -> Tensor:
-        """Compute the output pixels in `part` from `needed`, the input pixels in `source`.
-
-        `axis` is -1 to resize the width, or -2 to resize the height.
-        """
+        """Resize `needed`, the input cropped to `self.source`, along `axis` (-1 or -2)."""
         if self.before == self.after:
             return needed
         centres = self._centres(torch.arange(self.part.start, self.part.stop)) - self.source.start
@@ -251,7 +241,7 @@ def crop(image: Images, rows: range, columns: range) -> Tensor:
 
 
 def resize_part(needed: Tensor, down: AxisResize, across: AxisResize) -> Tensor:
-    """Compute one rectangle of a bilinearly resized image from the `needed` input pixels."""
+    """Bilinearly resize a crop of an image, `needed`, in height (`down`) and width (`across`)."""
     return down.apply(across.apply(needed, -1), -2)
 
 

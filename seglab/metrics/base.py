@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 MAX_UNITS = 2000
-"""The most units that the bootstrap resamples. More image groups are pooled, to bound memory."""
+"""The most image groups that the bootstrap resamples. Any more are merged, to bound memory."""
 PANEL_SIDE = 512
 
 ClassCounts = tuple[Array, Array, Array]
@@ -77,7 +77,7 @@ class Scorer(ABC):
 
     @abstractmethod
     def update(self, batch: Batch) -> None:
-        """Run the model on a batch and add it to the metrics, skipping samples that only pad it."""
+        """Run the model on a batch and update the metrics. Padding samples are skipped."""
 
     @abstractmethod
     def update_from_logits(self, logits: Tensor, batch: Batch) -> None:
@@ -85,10 +85,7 @@ class Scorer(ABC):
 
     @abstractmethod
     def update_from_sample(self, position: int, sample: Sample, members: Sequence[Any]) -> None:
-        """Preprocess and predict one raw sample, and add it to the metrics.
-
-        `position` is its index in the split. `members` are the predictors to average over.
-        """
+        """Predict the raw sample at index `position` with the ensemble `members`, and score it."""
 
     @abstractmethod
     def scores(self, split: str, resolution: str) -> Scores:
@@ -100,7 +97,7 @@ class Scorer(ABC):
 
     @abstractmethod
     def panels(self) -> list[tuple[int, list[Array]]]:
-        """Return, for each worst-predicted image, its index and the RGB views that display it."""
+        """Return (dataset index, RGB thumbnails) for each of the worst-predicted images."""
 
     @abstractmethod
     def figure(self) -> Figure:
@@ -110,7 +107,7 @@ class Scorer(ABC):
         """Turn on the dataset's official metrics, such as Cityscapes' iIoU, for `evaluate`."""
 
     def tensors(self) -> list[Tensor]:
-        """Return the running totals, to be summed in place over all ranks before `scores`."""
+        """Return the running totals. Distributed runs must sum them in place before scoring."""
         return [value for value in vars(self).values() if isinstance(value, Tensor)]
 
     def rows(self) -> list[tuple[Any, ...]]:
@@ -140,10 +137,7 @@ class Scorer(ABC):
     def _make_scores(
         self, counts: ClassCounts, resolution: str, others: dict[str, float], **fields: Any
     ) -> Scores:
-        """Build `Scores` from a task's own metrics, adding Dice (or F1), precision and recall.
-
-        `others` holds the task's secondary metrics by name, and `fields` are passed to `Scores`.
-        """
+        """Build `Scores` from `fields` and `others`, adding Dice (or F1), precision and recall."""
         hits, truths, predicted = counts
         by_class = {
             self.dice_name: self._by_name(ratio(2 * hits, truths + predicted)),
@@ -169,17 +163,17 @@ class Scorer(ABC):
         return short_path(self.source.name(position))
 
     def _panel(self, image: Array, size: Size) -> Array:
-        step = max(len(image) // (4 * size[0]), 1)  # A huge image is subsampled, not copied.
+        step = max(len(image) // (4 * size[0]), 1)  # Subsample, to avoid copying a large image.
         shrunk = resize(np.ascontiguousarray(image[::step, ::step]), size, Kernel())
         return self.predictor.pipeline.to_image(shrunk)
 
 
 def panel_size(size: Size) -> Size:
-    """Return the size at which an image of this `size` is shown in a figure."""
+    """Return the thumbnail size for an image of this `size`."""
     height, width = (max(side * PANEL_SIDE // max(*size, PANEL_SIDE), 1) for side in size)
     return height, width
 
 
 def positions_of(batch: Batch) -> list[int]:
-    """Return the dataset index of each sample in a batch, omitting samples that only pad it."""
+    """Return the dataset indices of a batch's samples, leaving out padding samples."""
     return [position for position in batch["index"].tolist() if position >= 0]

@@ -54,10 +54,7 @@ def confusion_matrix(truth: Tensor, prediction: Tensor, labels: LabelScheme) -> 
 
 
 def class_iou(counts: Array, void_class: int | None = None) -> Array:
-    """Return each class's IoU from the confusion matrix `counts`.
-
-    The IoU is NaN for `void_class`, and for any class that is neither present nor predicted.
-    """
+    """Return per-class IoU from a confusion matrix: NaN for `void_class` or an empty union."""
     hits = counts.diagonal()
     values = ratio(hits, counts.sum(0) + counts.sum(1) - hits)
     if void_class is not None:

@@ -1,4 +1,4 @@
-"""95% confidence intervals for metrics, by bootstrapping groups of images or Wilson's method."""
+"""95% confidence intervals for metrics: the bootstrap over image groups, and Wilson's interval."""
 
 from __future__ import annotations
 
@@ -17,10 +17,10 @@ Interval = tuple[float, float]
 
 
 def bootstrap_interval(counts: Array, score: Callable[[Array], Array]) -> Interval:
-    """Return the 95% bootstrap interval of a metric that is computed from summed counts.
+    """Return the 95% bootstrap interval of a metric, such as IoU, that is a function of counts.
 
-    `counts` has one row for each group of images. `score` receives one row of summed counts for
-    each resample, and returns the metric for each.
+    `counts` has a row for each group of related images. `score` maps an array of summed counts,
+    with a row for each resample, to the metric of each resample.
     """
     counts = counts[counts.any(axis=1)].astype(np.float64)
     return weighted_bootstrap_interval(len(counts), lambda draws: score(draws @ counts))

@@ -112,7 +112,7 @@ class Scores:
         return TITLES.get(self.name, self.name)
 
     def with_protocol(self, **entries: Any) -> Scores:
-        """Return a copy with `entries` merged into its `protocol` dict. None removes a key."""
+        """Return a copy with updated `protocol` (evaluation settings). A None entry is removed."""
         removed = {key for key, value in entries.items() if value is None}
         merged = {**self.protocol, **entries}
         return replace(self, protocol={key: merged[key] for key in merged if key not in removed})
@@ -189,7 +189,7 @@ class Result:
         return self.metrics[self.metrics["metric"]] if self.metrics.get("samples") else math.nan
 
     def print(self) -> None:
-        """Print the table of scores, except in Jupyter, which shows it through `_repr_html_`."""
+        """Print the table of scores. Does nothing in Jupyter, which displays the result itself."""
         if self.metrics.get("samples") and not Console().is_jupyter:
             Console().print(score_table(self.metrics))
 

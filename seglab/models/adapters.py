@@ -32,16 +32,13 @@ class Outputs(NamedTuple):
 def training_outputs(
     model: nn.Module, images: Tensor, targets: Batch | None, stride: int = 1
 ) -> Outputs:
-    """Run the training forward pass of a model that is wrapped in an `Adapter`.
-
-    If `targets` is given and the network accepts labels, the network computes its own loss.
-    """
+    """Run an `Adapter` for training. Given `targets`, a network may compute its own loss."""
     labels = None if targets is None else targets.get("mask", targets.get("label"))
     return model(images, labels, all_outputs=True, stride=stride)
 
 
 def read_outputs(result: Any, with_loss: bool) -> Outputs:
-    """Extract the logits, auxiliary logits and loss from a network's tensor, dict or tuple."""
+    """Extract logits, auxiliary logits and loss from a network's output (tensor, dict or tuple)."""
     if isinstance(result, Mapping):
         main = [result[key] for key in LOGIT_KEYS if key in result]
         others = _tensors([value for key, value in result.items() if key != "loss"])
@@ -76,7 +73,7 @@ def _tensors(value: Any) -> list[Tensor]:
 class Adapter(nn.Module):
     """Wraps a network `net` so that it returns plain logits, whatever its own output format is.
 
-    `head` names the submodules of `net` that form its head, and so are not pretrained.
+    `head` names the submodules of `net` that form its head, which is not pretrained.
     """
 
     def __init__(self, net: nn.Module, head: tuple[str, ...] = ()) -> None:
@@ -94,10 +91,10 @@ class Adapter(nn.Module):
         all_outputs: bool = False,
         stride: int = 1,
     ) -> Any:
-        """Return the logits or, if `all_outputs` is set, also the auxiliary logits and the loss.
+        """Return the logits. With `all_outputs`, also return any auxiliary logits and loss.
 
-        A network that accepts `labels` computes its own loss from them. With a `stride` above 1, a
-        segmentation model may return logits that are smaller than the images by that factor.
+        `labels` go to networks that compute their own loss. `stride` is the factor by which
+        segmentation logits may be smaller than the images.
         """
         given = {}
         if labels is not None and self.label_argument is not None:
@@ -131,7 +128,7 @@ class Adapter(nn.Module):
 
 
 class ClassifierAdapter(Adapter):
-    """Wraps a classifier. The state dict has the network's keys, without a `net.` prefix."""
+    """Wraps a classifier, while keeping its state dict keys unchanged (no `net.` prefix)."""
 
     def state_dict(self, *args: Any, **options: Any) -> Any:
         return self.net.state_dict(*args, **options)
@@ -143,10 +140,9 @@ class ClassifierAdapter(Adapter):
 
 
 class SegmenterAdapter(Adapter):
-    """Wraps a segmentation network so that it accepts images of any size.
+    """Wraps a segmentation network so that it returns full-size logits for images of any size.
 
-    Images are padded to a multiple of `multiple` pixels. The logits are upsampled to the padded
-    size, then cropped back to the images' size.
+    Images are padded to a multiple of `multiple` pixels, and the padding is cut from the logits.
     """
 
     def __init__(self, net: nn.Module, multiple: int = 32, head: tuple[str, ...] = ()) -> None:

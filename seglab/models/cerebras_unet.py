@@ -11,10 +11,7 @@ from seglab.core.errors import ConfigError
 
 
 class CerebrasUNet(nn.Module):
-    """A UNet with group norm, max pooling and transposed convolutions.
-
-    `widths` gives the channels of each level, and its last value is the bottleneck's.
-    """
+    """A UNet with group norm. `widths` lists each level's channels, ending with the bottleneck."""
 
     def __init__(
         self,

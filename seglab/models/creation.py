@@ -27,8 +27,7 @@ def create_timm_network(name: str, pretrained: bool, **options: Any) -> Any:
 def create_network(make: Callable[[bool], nn.Module], name: str, pretrained: bool) -> Any:
     """Build a network by calling `make(pretrained)`, and raise a clear error if that fails.
 
-    After a failure with pretrained weights, the network is built again without them, to find out
-    whether the options or the download caused it.
+    A failed pretrained build is retried without weights, to tell a bad option from a bad download.
     """
     if pretrained:
         try:
@@ -60,11 +59,7 @@ def timm_name(name: str) -> str:
 def validate_input_size(
     model: nn.Module, name: str, channels: int, size: Size | Literal["any"]
 ) -> None:
-    """Raise `ConfigError` if a model cannot process images of `size`.
-
-    The check is a trial forward pass. It runs only if timm lists the network `name` as having a
-    fixed input size.
-    """
+    """If timm says network `name` has a fixed input size, raise unless `model` runs at `size`."""
     import timm
 
     config = timm.get_pretrained_cfg(name.removeprefix("tu-"))

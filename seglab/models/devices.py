@@ -7,13 +7,11 @@ from torch import nn
 
 
 def with_sync_batch_norm(model: nn.Module) -> nn.Module:
-    """Convert batch norm layers to `SyncBatchNorm`, which shares statistics across GPUs.
-
-    torch's own conversion, which Lightning uses, drops the activations that timm fuses into norms.
-    """
+    """Convert batch norm layers to `SyncBatchNorm`, which shares statistics across GPUs."""
     from timm.layers import convert_sync_batchnorm
 
     modes = {name: module.training for name, module in model.named_modules()}
+    # Not torch's converter, which Lightning uses: it drops activations that timm fuses into norms.
     shared = convert_sync_batchnorm(model)
     for name, module in shared.named_modules():  # Frozen layers must stay in eval mode.
         module.training = modes.get(name, module.training)
@@ -27,5 +25,5 @@ def device_of(model: nn.Module | None) -> torch.device:
 
 
 def memory_format(device: torch.device) -> torch.memory_format:
-    """Return channels-last, which is faster, except on Apple's MPS backend, where it has bugs."""
+    """Return the faster channels-last format, or contiguous on MPS, where the former is buggy."""
     return torch.contiguous_format if device.type == "mps" else torch.channels_last

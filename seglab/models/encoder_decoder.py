@@ -20,7 +20,7 @@ COARSEST_STRIDE = 32
 
 
 class EncoderDecoder(nn.Module):
-    """A segmentation-models-pytorch architecture, with an encoder from timm or that library.
+    """A segmentation-models-pytorch model, such as UNet, with a built-in or timm `encoder`.
 
     `pretrained` downloads the encoder's weights. Other options go to the architecture's class.
     """
@@ -85,10 +85,7 @@ def smp_encoder_name(encoder: str) -> str:
 
 
 def smp_architecture(architecture: str, options: Collection[str]) -> Any:
-    """Return the segmentation-models-pytorch class of an architecture, such as `unet`.
-
-    Raises `ConfigError` if the architecture, or any option name in `options`, is unknown.
-    """
+    """Return the model class for a name such as `unet`. Raise for an unknown name or option."""
     import segmentation_models_pytorch as smp
 
     classes, name = smp.MODEL_ARCHITECTURES_MAPPING, architecture.lower()

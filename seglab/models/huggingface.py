@@ -14,11 +14,10 @@ DESCRIPTION = "transformers_description"
 
 
 class TransformersModel(nn.Module):
-    """Wraps the transformers model `net`, and stores its class and config in the state dict.
+    """Wraps a Hugging Face model, and saves its class name and config inside the state dict.
 
-    The loss built into a transformers model is plain cross-entropy with a fixed ignore label, and
-    is NaN if every pixel is ignored. So seglab's loss is used instead, unless `net` is a user's
-    subclass that overrides `forward`.
+    seglab's loss replaces the model's own, which is plain cross-entropy with a fixed ignore label
+    and is NaN if all pixels are ignored. A subclass that overrides `forward` keeps its own loss.
     """
 
     def __init__(self, net: Any) -> None:
@@ -52,7 +51,7 @@ class TransformersModel(nn.Module):
 
 
 def is_from_transformers(target: Any) -> bool:
-    """Return whether `target` comes from the transformers library, or subclasses a class of it."""
+    """Return whether a class or function is defined in, or inherits from, `transformers`."""
     kinds = getattr(target, "__mro__", [target])
     return any(str(getattr(kind, "__module__", "")).startswith("transformers.") for kind in kinds)
 

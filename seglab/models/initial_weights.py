@@ -1,7 +1,4 @@
-"""Loading initial weights (the `init_from` option) from seglab's or third-party checkpoints.
-
-No code that a pickled file refers to is run.
-"""
+"""Loading initial weights (`init_from`) from any checkpoint, without running pickled code."""
 
 from __future__ import annotations
 
@@ -33,10 +30,7 @@ TENSOR_BUILDERS = ("_rebuild_tensor_v2", "_rebuild_parameter")
 
 
 def is_seglab_checkpoint(path: Path) -> bool:
-    """Return whether `path` is a seglab checkpoint or run, rather than third-party weights.
-
-    Only seglab's checkpoints record which data they were trained on.
-    """
+    """Return whether seglab wrote `path`. Only then does it record the data it was trained on."""
     return _has_seglab_keys(_read_file(find_checkpoint(path)))
 
 
@@ -65,11 +59,10 @@ def transfer_weights(path: Path, model: nn.Module) -> None:
 def matching_weights(
     offered: Mapping[str, Tensor], state: Mapping[str, Tensor]
 ) -> dict[str, Tensor]:
-    """Match the `offered` tensors of a file to a model's `state` dict, by name and shape.
+    """Return the `offered` tensors that match the `state` dict by name and shape, under its keys.
 
-    Returns the matching tensors under the model's keys. The file and the model may use different
-    key prefixes, such as `module.` and `net.`. The pair of prefixes that matches the most tensor
-    elements is chosen.
+    The two may use different key prefixes, such as `module.` and `net.`. The prefixes are chosen so
+    that as many weights as possible match.
     """
     places = defaultdict(list)
     for name, tensor in state.items():
@@ -134,10 +127,7 @@ def _find_state_dict(content: Any, path: Path) -> dict[str, Tensor]:
 
 
 def _refuse_unsafe_archive(path: Path) -> None:
-    """Raise if a weights file is unsafe to pass to `torch.load`.
-
-    `torch.load` would run a TorchScript program, and would extract the links in a tar archive.
-    """
+    """Refuse TorchScript, which `torch.load` would run, and tar links, which it would extract."""
     with path.open("rb") as file:
         is_zip = file.read(4) == b"PK\x03\x04"
         file.seek(0)
@@ -163,13 +153,10 @@ class _Inert:
 
 
 class _Unpickler(pickle.Unpickler):
-    """An unpickler that rebuilds tensors but imports nothing, so that a file cannot run code.
-
-    `find_class` returns only new or immutable objects, because a pickle can modify what it is
-    given.
-    """
+    """An unpickler that rebuilds tensors but imports nothing, so that a file cannot run code."""
 
     def find_class(self, module: str, name: str) -> Any:
+        # Return only new or immutable objects, because a pickle can modify them.
         if (module, name) == ("collections", "OrderedDict"):
             return OrderedDict
         if module == "torch._utils" and name in TENSOR_BUILDERS:

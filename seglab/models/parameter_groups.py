@@ -23,7 +23,7 @@ def head_parameters(model: nn.Module) -> set[nn.Parameter]:
 
 
 def conventional_head(net: nn.Module) -> tuple[str, ...]:
-    """Return the names of the head's submodules, by the conventions of timm and torchvision."""
+    """Guess which submodules form a timm or torchvision network's head, and return their names."""
     if callable(classifier := getattr(net, "get_classifier", None)):
         head = classifier()
         return tuple(name for name, module in net.named_modules() if module is head)
@@ -31,10 +31,10 @@ def conventional_head(net: nn.Module) -> tuple[str, ...]:
 
 
 def encoder_parameters(model: nn.Module, key: str) -> dict[str, nn.Parameter]:
-    """Return the encoder's parameters by name: all the parameters that are not in the head.
+    """Return the encoder's parameters by name: those that `head_parameters()` does not list.
 
-    If the model has no `head_parameters` method, the encoder is the submodule called `encoder` or
-    `backbone`. If there is none either, the error names `key`, the option that needed the encoder.
+    Without that method, the encoder is the submodule called `encoder` or `backbone`. `key` is the
+    config option to name in the error if no encoder is found.
     """
     for module in model.modules():
         if callable(method := getattr(module, "head_parameters", None)) and (head := set(method())):
@@ -60,11 +60,10 @@ def parameters_of_part(adapter: nn.Module, part: str) -> list[nn.Parameter]:
 
 
 def layers_below_head(model: nn.Module) -> dict[nn.Parameter, int]:
-    """Return how many layers below the head each encoder parameter is, for layer-wise LR decay.
+    """Return each encoder parameter's distance from the head in layers, for layer-wise LR decay.
 
-    The last block or stage has depth 1, and the stem has the greatest depth. A parameter's layer is
-    the first number in a name such as `blocks.3` or `layer2`. A parameter without such a number
-    belongs to the same layer as the parameter before it.
+    The last block is at distance 1. Layers are identified by names such as `blocks.3` or `layer2`.
+    A parameter with no number in its name joins the layer of the previous parameter.
     """
     numbers, number = {}, -1
     for name, parameter in encoder_parameters(model, "optimizer.layer_decay").items():

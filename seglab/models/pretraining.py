@@ -15,11 +15,11 @@ CENTRED_SMP_ENCODERS = ("inceptionv4", "inceptionresnetv2", "xception")
 
 
 def preprocessing_of(model: Mapping[Any, Any], channels: int, may_fetch: bool) -> dict[str, Any]:
-    """Return the preprocessing settings that a model's pretrained weights were trained with.
+    """Return the preprocessing that the pretrained weights of a `model` config expect.
 
-    The result holds those of `mean`, `std`, `crop_pct`, `crop_mode` and `interpolation` that are
-    known. ImageNet's mean and std are left out, since they are the default. `model` is the `model`
-    section of the config. `may_fetch` allows downloading a transformers preprocessor config.
+    The keys are `mean`, `std`, `crop_pct`, `crop_mode` and `interpolation`. Unknown values are left
+    out, as are ImageNet's mean and std, which are the defaults. `may_fetch` allows downloading a
+    Hugging Face preprocessor config.
     """
     found = dict(_published_settings(model, may_fetch))
     for key, default in IMAGENET.items():

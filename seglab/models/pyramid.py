@@ -16,10 +16,10 @@ DETAIL_CHANNELS = 16
 
 
 class Pyramid(nn.Module):
-    """A feature pyramid network that sums the levels of a timm `encoder` from coarse to fine.
+    """A feature pyramid network (FPN) for segmentation, on a timm `encoder`.
 
-    With `output_stride=4` the logits have a quarter of the input's height and width. With 1 they
-    have its full size, and an extra branch on the input image restores thin shapes.
+    With `output_stride=4`, the logits are a quarter of the input's height and width. With
+    `output_stride=1`, they are full size, and an extra branch on the image recovers thin shapes.
     """
 
     size_multiple = 32
@@ -67,10 +67,7 @@ class Pyramid(nn.Module):
 
 
 class DetailHead(nn.Module):
-    """A head that predicts full-resolution logits, so that thin shapes are not lost.
-
-    It adds half-resolution features of the input image to the upsampled decoder features.
-    """
+    """A full-resolution head that recovers thin shapes from shallow features of the input image."""
 
     def __init__(self, in_channels: int, width: int, classes: int) -> None:
         super().__init__()

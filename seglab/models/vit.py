@@ -41,11 +41,10 @@ class PointwiseLinear(nn.Linear):
 
 
 class FeatureCache:
-    """A RAM cache of a frozen encoder's features, keyed by a hash of the input image.
+    """A RAM cache of a frozen encoder's features, keyed by image hash. It stops growing when full.
 
-    Once it is full, no more entries are added. Images are encoded one at a time and features are
-    always rounded to float16. So a cache hit and a miss give the same result, and a resumed run
-    matches an uninterrupted one exactly.
+    A hit and a miss give identical results, because images are encoded one at a time and features
+    are always rounded to float16. A resumed run therefore matches an uninterrupted one.
     """
 
     def __init__(self) -> None:
@@ -74,11 +73,10 @@ class FeatureCache:
 
 
 class PlainViT(nn.Module):
-    """A timm ViT `encoder` for any image size, with a head fed by three of its blocks' outputs.
+    """A timm ViT `encoder` with a segmentation or classification head, for images of any size.
 
-    If `segments` is true, the head is a segmentation decoder that is `decoder_channels` wide.
-    Otherwise it is a linear classifier on pooled tokens. `remember` caches the encoder's features
-    during training, and needs a frozen encoder.
+    The head reads the outputs of three blocks. It is a decoder if `segments` is true, or else a
+    linear classifier. `remember` caches a frozen encoder's features during training.
     """
 
     def __init__(

@@ -31,7 +31,7 @@ AVERAGE_WARMUP_STEPS = 10
 
 
 class OptimizerOptions(Protocol):
-    """The interface that a `Task` needs from the object built from the `optimizer` config."""
+    """What a `Task` needs from the `optimizer` config: an optimiser, LR schedule and EMA decay."""
 
     @property
     def ema_decay(self) -> float | None: ...
@@ -42,7 +42,7 @@ class OptimizerOptions(Protocol):
 
 
 class LossOptions(Protocol):
-    """The interface that a `Task` needs from the configured loss, `seglab.training.losses.Loss`."""
+    """The methods that a `Task` calls on the configured loss, `seglab.training.losses.Loss`."""
 
     @property
     def mask_format(self) -> MaskFormat: ...
@@ -61,11 +61,10 @@ class LossOptions(Protocol):
 
 
 class Criterion(nn.Module, ABC):
-    """Computes the configured loss with a dataset's class weights: `criterion(logits, batch)`.
+    """The class-weighted training loss as a module. Call it as `criterion(logits, batch)`.
 
-    A batch mixed by MixUp or CutMix has two targets, and the result is the weighted mean of the two
-    losses. If the loss has learnable parameters, they are registered in this module, so that they
-    are optimised and saved.
+    For a MixUp or CutMix batch, it returns the weighted mean of the losses for the two targets. Any
+    learnable parameters of the loss are registered here, so that they are optimised and saved.
     """
 
     weights: Tensor
@@ -95,10 +94,9 @@ class Criterion(nn.Module, ABC):
 
     @abstractmethod
     def compute(self, logits: Tensor, batch: Batch, prefix: str) -> Tensor:
-        """Return the loss of `logits` against one of the batch's targets.
+        """Return the loss of `logits` against `batch[prefix + "mask"]` or its `"label"` entry.
 
-        `prefix` starts the target's keys in the batch. It is empty, except for the second target of
-        a MixUp or CutMix batch.
+        `prefix` is empty, except when scoring the second target of a MixUp or CutMix batch.
         """
 
 
@@ -159,7 +157,7 @@ class Task(pl.LightningModule):
 
     @property
     def scored_model(self) -> nn.Module:
-        """The model to validate and save: the EMA copy if EMA is on, or else the trained model."""
+        """The model to validate and save: the EMA copy if there is one, or else `self.model`."""
         return self.model if self.average is None else self.average
 
     def forward(self, images: Tensor) -> Tensor:
@@ -187,7 +185,7 @@ class Task(pl.LightningModule):
         optimizer = options.create(self)
 
         def factor(_: int) -> float:
-            """Compute the LR multiplier from `global_step` alone, so resuming needs no state."""
+            """Return the LR multiplier. It uses `global_step`, so it is right after a resume."""
             return options.lr_factor(min(self.global_step, self.parts.steps), self.parts.steps)
 
         schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, factor)
@@ -231,10 +229,8 @@ class Task(pl.LightningModule):
 
 @torch.no_grad()
 def update_average(average: nn.Module, model: nn.Module, decay: float, step: int) -> None:
-    """Update the exponential moving average (EMA) of the model's weights.
-
-    The decay is lower in the first steps, so that the initial weights are soon forgotten.
-    """
+    """Update `average`, an exponential moving average (EMA) of the weights of `model`."""
+    # The decay is lower in the first steps, so that the initial weights are soon forgotten.
     share = 1 - min(decay, step / (step + AVERAGE_WARMUP_STEPS))
     pairs = zip(average.state_dict().values(), model.state_dict().values(), strict=True)
     for mean, value in pairs:

@@ -92,11 +92,7 @@ class ClassificationScorer(Scorer):
         )
 
     def confusion_figure(self) -> Figure:
-        """Plot the confusion matrix of true against predicted classes.
-
-        With several labels per image, each true class's row counts that class if it was predicted,
-        and every class that was wrongly predicted for the image.
-        """
+        """Plot the confusion matrix. A multi-label false positive counts for every true class."""
         confusions, truths = Counter[tuple[int, int]](), Counter[int]()
         for each in self._results:
             present = classes_of(each.truth)

@@ -76,7 +76,7 @@ class ClassificationPredictor(Predictor):
 
     @torch.no_grad()
     def run(self, images: Tensor) -> Tensor:
-        """Return (N, classes) logits for a preprocessed batch, flip-averaged if `tta.flip`."""
+        """Return a preprocessed batch's logits. With `tta.flip`, average in the mirrored images."""
         images = images.to(device_of(self.model)).float()
         views = [images, images.flip(-1)] if self.tta.flip else [images]
         return self._mean(torch.stack([self.model(view).float() for view in views]))
@@ -87,7 +87,7 @@ class ClassificationPredictor(Predictor):
         return self._mean(torch.stack(each)).cpu()
 
     def _mean(self, logits: Tensor) -> Tensor:
-        """Average the class probabilities over the first axis, and return them as logits."""
+        """Average several predictions (axis 0) as probabilities, and return the mean as logits."""
         return logits.log_softmax(-1).logsumexp(0).log_softmax(-1)
 
     def onnx_outputs(self, logits: Tensor, align: Callable[[Tensor], Tensor]) -> tuple[Tensor, ...]:

@@ -15,7 +15,7 @@ from seglab.tasks.classification.prediction import ClassificationPredictor
 
 
 class ClassificationCriterion(Criterion):
-    """Computes the classification loss of a batch, skipping samples that only pad the batch."""
+    """Computes the classification loss of a batch. Padding samples are skipped."""
 
     def compute(self, logits: Tensor, batch: Batch, prefix: str) -> Tensor:
         target = batch[prefix + "label"].long()

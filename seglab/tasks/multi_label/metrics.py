@@ -30,8 +30,7 @@ A large split therefore gets fewer resamples, so that its interval does not slow
 class MultiLabelScorer(ClassificationScorer):
     """Computes mean average precision (mAP), and F1 at a probability threshold of 0.5.
 
-    Images are ranked by their worst class: the one whose correct answer (present or absent) was
-    given the lowest probability.
+    To find the worst images, each is ranked by its largest probability error over the classes.
     """
 
     dice_name = "f1"
@@ -96,12 +95,11 @@ def _interval(logits: Array, truths: Array, units: Array, value: float) -> Inter
 
 
 def average_precisions(scores: Array, truths: Array, units: Array, weights: Array) -> Array:
-    """Return each class's average precision (AP) in each bootstrap resample.
+    """Return a (resamples, classes) array of average precision (AP), for the bootstrap.
 
-    `scores` and the boolean `truths` have shape (samples, classes), and the result has shape
-    (resamples, classes). Sample n belongs to group `units[n]`, and resample r counts it `weights[r,
-    units[n]]` times, so one sort serves every resample. Tied scores share a rank, and precision is
-    not interpolated. The AP is NaN for a class with no positive sample.
+    `scores` and the boolean `truths` are (samples, classes). `units` holds each sample's group, and
+    `weights[r, g]` is how often resample r draws group g, so one sort serves every resample. Tied
+    scores share a rank, precision is not interpolated, and AP is NaN without positives.
     """
     by_unit = np.ascontiguousarray(weights.T, dtype=np.float64)
     columns = zip(scores.T, truths.T, strict=True)
@@ -113,7 +111,7 @@ def _average_precision(scores: Array, truth: Array, units: Array, by_unit: Array
     steps = np.searchsorted(thresholds, -scores)
 
     def entering(chosen: Array) -> Array:
-        """For each threshold, sum the weights of the `chosen` samples that first pass it."""
+        """Sum the weights of the `chosen` samples, binned by the highest threshold they reach."""
         cells = np.ones(int(chosen.sum())), (steps[chosen], units[chosen])
         return csr_array(cells, shape=(len(thresholds), len(by_unit))) @ by_unit
 

@@ -11,7 +11,7 @@ from seglab.tasks.multi_label.prediction import MultiLabelPredictor
 
 
 class MultiLabelCriterion(Criterion):
-    """Computes the loss against multi-hot labels, skipping samples that only pad the batch."""
+    """Computes the loss of a batch against multi-hot labels. Padding samples are skipped."""
 
     def compute(self, logits: Tensor, batch: Batch, prefix: str) -> Tensor:
         labels = batch[prefix + "label"]
@@ -20,10 +20,7 @@ class MultiLabelCriterion(Criterion):
 
 
 class MultiLabelTask(ClassifierTask):
-    """The `LightningModule` for multi-label classification.
-
-    Each batch is a dict with `image` and `label`, where a label has a 0 or 1 for each class.
-    """
+    """The multi-label `LightningModule`. A batch is a dict of `image` and multi-hot `label`."""
 
     kind = MULTI_LABEL
     monitor = "val/map"

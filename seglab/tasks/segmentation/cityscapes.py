@@ -32,7 +32,7 @@ CATEGORY_OF = np.array([CATEGORIES.index(entry.category) for entry in CLASSES])
 
 
 def is_cityscapes(labels: LabelScheme) -> bool:
-    """Return whether `labels` are the 19 Cityscapes classes, optionally after a void class."""
+    """Return whether the classes are the 19 of Cityscapes, with or without a void class first."""
     return labels.names in (CITYSCAPES.names, CITYSCAPES_20.names)
 
 
@@ -43,17 +43,14 @@ def label_ids(mask: Array, labels: LabelScheme) -> Array:
 
 
 def _train_ids(labels: LabelScheme) -> Array:
-    """Return a lookup table from mask value to Cityscapes train id, or to `VOID` if it has none."""
+    """Return a table from class index to Cityscapes train id. Other values map to `VOID`."""
     table = np.full(max(labels.ignore_label, 255) + 1, VOID, np.uint8)
     table[labels.num_classes - len(CLASSES) : labels.num_classes] = range(len(CLASSES))
     return table
 
 
 class CityscapesScores:
-    """Computes the Cityscapes benchmark's category IoU and instance-weighted IoU (iIoU).
-
-    The iIoU is reported only if every image has ground-truth instance ids.
-    """
+    """Computes Cityscapes' category IoU and, if every image has instance labels, its iIoU."""
 
     def __init__(self, source: Source) -> None:
         self._frames = source.whole if isinstance(source.whole, CityscapesSource) else None
@@ -62,7 +59,7 @@ class CityscapesScores:
         """A confusion matrix of instance pixels, in which small instances' pixels weigh more."""
 
     def add(self, position: int, prediction: Tensor) -> None:
-        """Add the predicted mask of the image at index `position` to the iIoU counts."""
+        """Update the instance-weighted IoU (iIoU) with the prediction for image `position`."""
         if self._frames is None:
             return
         try:
@@ -111,9 +108,7 @@ def _by_category(matrix: Array) -> Array:
 
 
 def _instance_iou(weighted: Array, pixels: Array) -> list[float]:
-    """Return each class's iIoU from the instance-weighted and the plain confusion matrix.
-
-    False positives belong to no instance, so they are counted from the plain matrix, `pixels`.
-    """
+    """Return each class's instance-weighted IoU, given weighted and plain confusion matrices."""
+    # False positives belong to no instance, so they are not weighted.
     false_positives = pixels.sum(0) - pixels.diagonal()
     return ratio(weighted.diagonal(), weighted.sum(1) + false_positives).tolist()

@@ -33,10 +33,9 @@ SMALL_CLASS_SHARE = 0.002
 
 
 class Agreement:
-    """Compares one image's logits with its ground truth, as they arrive in strips of rows.
+    """Accumulates one image's cross-entropy and, if `by_class` is set, its soft Dice score.
 
-    Each call adds a strip to the cross-entropy. With `by_class`, it also adds to the per-class sums
-    from which the soft Dice score is computed.
+    Call it with each strip of the image's logits, so that they need not all be in memory at once.
     """
 
     def __init__(self, truth: Tensor, labels: LabelScheme, by_class: bool = False) -> None:
@@ -63,13 +62,10 @@ class Agreement:
 
     @property
     def disagreement(self) -> float | None:
-        """How far the prediction is from the ground truth: 1 minus the mean soft Dice score.
-
-        The mean is over the classes that are present or predicted. Probabilities are squared, so
-        that a low probability over a large area adds little. It is None unless `by_class` was set.
-        """
+        """The soft Dice loss over the true and predicted classes. None without `by_class`."""
         if self._sums is None:
             return None
+        # `predicted` sums squares, so that a low probability over a large area adds little.
         overlap, area, predicted = self._sums
         weights = ((area + predicted) / (2 * SMALL_CLASS_SHARE * area.sum())).clamp(max=1)
         misses = 1 - 2 * overlap / (area + predicted).clamp(min=1e-9)
@@ -79,8 +75,7 @@ class Agreement:
 class SegmentationScorer(Scorer):
     """Computes mIoU from one confusion matrix over the split, at the ground truth's resolution.
 
-    To find the worst predictions, images are ranked by pixel accuracy. When the scorer is looking
-    for mislabelled images, they are ranked by soft Dice score instead.
+    It also ranks the images: by pixel accuracy, or by soft Dice when looking for label errors.
     """
 
     header = ("image", "pixel_accuracy", "miou", "labelled_pixels")
@@ -139,7 +134,7 @@ class SegmentationScorer(Scorer):
                 self._shown = {each: self._shown[each] for each in worst}
 
     def _rank(self, position: int, counts: Tensor, disagreement: float | None) -> ImageResult:
-        """Record how well an image was predicted, from its confusion matrix. Return the result."""
+        """Compute, store and return one image's scores, given its confusion matrix `counts`."""
         pixels = int(counts.sum())
         accuracy = int(counts.trace()) / pixels
         miou = mean_of(class_iou(counts.numpy(), self.labels.void_class))
@@ -214,5 +209,5 @@ class SegmentationScorer(Scorer):
 
 
 def _placements(batch: Batch) -> list[Placement]:
-    """Return, for each image in a batch, the boxes that align it with its ground-truth mask."""
+    """Return where each image of a batch lies in its padded tensor and in its ground-truth mask."""
     return [Placement.from_rows(rows) for rows in batch["placement"].tolist()]

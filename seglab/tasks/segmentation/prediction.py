@@ -124,11 +124,7 @@ class SegmentationPredictor(Predictor):
         extras: Mapping[str, Array] | None = None,
         probabilities: AbstractContextManager[IO[bytes]] | None = None,
     ) -> Segmentation:
-        """Predict the mask of one image.
-
-        If `probabilities` is given, the class probabilities are written as a TIFF to the file that
-        this context manager opens.
-        """
+        """Predict one image's mask, and write a TIFF to the `probabilities` file if given."""
         georeference, reader = None, self
         if isinstance(image, str | os.PathLike):
             georeference = Georeference.of(Path(image).expanduser())
@@ -162,9 +158,9 @@ class SegmentationPredictor(Predictor):
         return logits, logits.argmax(1)
 
     def views(self, sample: Sample, members: Sequence[Any]) -> tuple[list[LogitMap], Box]:
-        """Return a sample's logits from each ensemble member at each test-time scale.
+        """Return a sample's logits for each model in `members` at each test-time scale.
 
-        Also returns the box of the original image that the logits cover, which may be a crop.
+        Also returns the region of the original image that they cover, since transforms may crop it.
         """
         views, parts = [], set()
         for member in members:
@@ -191,11 +187,7 @@ class SegmentationPredictor(Predictor):
 
 @dataclass
 class SegmentationWriter(Writer):
-    """Writes the output files of `seglab predict` for a segmentation model.
-
-    Each image gets a mask and, if requested, an overlay, polygons and class probabilities. Finally,
-    areas.csv lists the area of each class in every mask.
-    """
+    """Writes the masks and areas.csv of `predict`, and any overlays, polygons and probabilities."""
 
     outputs = (MASKS, OVERLAYS, POLYGONS, PROBABILITIES, AREAS)
     summaries = (AREAS,)
@@ -203,7 +195,7 @@ class SegmentationWriter(Writer):
     _warned: set[str] = field(default_factory=set)
 
     def file_names(self) -> dict[str, list[str]]:
-        """Return each image's output files, named after its stem (or full name, if stems clash)."""
+        """Map each image to its output files. Images that share a stem keep their extension."""
         images, options, labels = self.images, self.options, self.predictor.labels
         if options.format == "cityscapes" and not is_cityscapes(labels):
             raise ConfigError(
@@ -241,7 +233,7 @@ class SegmentationWriter(Writer):
             from seglab.inference.polygons import write_geojson
 
             mask, georeference = result.mask, result.georeference
-            del result  # Free the image, because tracing a huge mask needs the memory.
+            del result  # Free the image, because vectorising a large mask needs the memory.
             try:
                 with self.writing(files[POLYGONS]) as file:
                     in_degrees = write_geojson(file, mask, predictor.labels, georeference)
@@ -264,10 +256,7 @@ class SegmentationWriter(Writer):
         return as_png(result.mask, result.labels.colours)
 
     def _areas(self, name: str, result: Segmentation) -> dict[str, Any]:
-        """Return a mask's class areas, to be saved in the output folder's manifest.
-
-        A later command can then rebuild areas.csv without reading the mask again.
-        """
+        """Return a mask's class areas as JSON data, saved so areas.csv need not reread the mask."""
         areas = class_areas(result.mask, result.labels.num_classes, result.georeference)
         on_ground = areas[0].square_metres is not None
         if result.georeference and not on_ground:

@@ -36,10 +36,7 @@ def as_png(mask: Array, colours: Sequence[Colour] = ()) -> bytes:
 
 
 def as_tiff(mask: Array, labels: LabelScheme, georeference: Georeference | None) -> bytes:
-    """Encode a mask as a TIFF, with metadata that marks it as a prediction.
-
-    The ignore label is declared as the file's nodata value.
-    """
+    """Encode a mask as a TIFF tagged as a prediction, with the ignore label as its nodata value."""
     import tifffile
 
     tags, palette = georeference.tiff_tags() if georeference else [], None
@@ -63,11 +60,10 @@ def as_tiff(mask: Array, labels: LabelScheme, georeference: Georeference | None)
 
 
 class ProbabilityFile:
-    """Writes class probabilities to a TIFF with one float32 band per class.
+    """Writes class probabilities to a TIFF with one float32 channel per class.
 
-    Call it with each strip of logits. The file is uncompressed, so a strip is written straight to
-    its final offset and is not kept in memory. `region` is the part of the image that has logits.
-    Pixels outside it, and nodata pixels, are NaN.
+    Call it with each strip of logits. The TIFF is uncompressed, so each strip goes straight to
+    disk. Pixels are NaN if they are in `nodata_mask` or outside `region`, the predicted area.
     """
 
     def __init__(

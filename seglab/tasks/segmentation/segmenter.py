@@ -33,17 +33,14 @@ LOGITS_IN_A_PANEL = 2**26
 LOGITS_IN_A_STRIP = 2**21
 
 LogitsCallback = Callable[[range, range, Tensor], None]
-"""A function that receives logits strip by strip: (row range, column range, logits).
-
-The logits have shape (classes, rows, columns).
-"""
+"""A function that is called with each strip of logits: (row range, column range, CHW logits)."""
 
 
 @dataclass(frozen=True)
 class LogitMap:
-    """One image's logits, of height and width `size`, which may be computed only when read.
+    """One image's logits, which can be computed lazily to save memory. `size` is (H, W).
 
-    `bands(columns)` yields the logits of those columns in horizontal bands, from the top down.
+    `bands(columns)` yields the logits of those columns in horizontal strips, from the top down.
     """
 
     size: Size
@@ -68,16 +65,12 @@ class Segmenter:
     classes: int = 32
     """The number of classes, which is used only to estimate how large an image fits in memory."""
     automatic: Windows | None = None
-    """The sliding windows used as a fallback for images that are too large for one forward pass.
-
-    It is None until such an image has been met.
-    """
+    """The fallback sliding windows. None until an image is too large for one forward pass."""
 
     def views(self, images: Images, boxes: Sequence[Box]) -> Iterator[list[LogitMap]]:
-        """Yield, for each image in a batch, a list of its logits at each test-time scale.
+        """Yield, for each image, a list of its logits at each test-time augmentation scale.
 
-        Only the part of an image inside its box is covered, since the rest is padding. Pass a list
-        to `choose_classes` to get that image's mask.
+        `boxes` are the images' unpadded regions. `choose_classes` turns such a list into a mask.
         """
         size = images.shape[2], images.shape[3]
         logits = None if self.tta.rescales else self._run_whole(size, partial(crop, images))
@@ -145,21 +138,17 @@ def class_logits(output: Tensor, images: Tensor) -> Tensor:
 
 
 def with_background_logit(logits: Tensor) -> Tensor:
-    """Turn one-channel binary logits into two channels, by adding a background logit of 0.
-
-    An argmax then equals thresholding the logit at 0. Logits with more channels are unchanged.
-    """
+    """Prepend a zero channel to one-channel binary logits, so that argmax thresholds them at 0."""
     return torch.cat([torch.zeros_like(logits), logits], 1) if int(logits.shape[1]) == 1 else logits
 
 
 def choose_classes(
     views: Sequence[LogitMap], size: Size, classes: int, callback: LogitsCallback | None = None
 ) -> Tensor:
-    """Return an image's predicted mask, from its logits at several scales or from several models.
+    """Return an image's mask by averaging `views`, its logits from several scales or models.
 
-    Each of the `views` is resized to `size`, their class probabilities are averaged, and each pixel
-    gets the most probable class. The mask is uint8, or int32 past 256 classes. It is computed one
-    strip of rows at a time, and `callback` receives each strip's logits.
+    Each view is resized to `size` and averaged as probabilities. The mask is uint8, or int32 above
+    256 classes. It is computed in strips of rows, and `callback` receives each strip's logits.
     """
     # A row of windows across a very wide image is itself too large, so it is split into
     # vertical panels. Windows on a panel's edge run twice, so a panel is at least 3 windows wide.
@@ -186,7 +175,7 @@ def choose_classes(
 def _strips(
     views: Sequence[LogitMap], size: Size, columns: range
 ) -> Iterator[tuple[range, Tensor]]:
-    """Average the class probabilities of `views`, and yield them as logits, strip by strip."""
+    """Yield (row range, logits) for each strip of an image, averaging `views` as probabilities."""
     across = [AxisResize(view.size[1], size[1], columns) for view in views]
     readers = [RowReader(view.bands(part.source)) for view, part in zip(views, across, strict=True)]
     classes = len(readers[0].read(range(1)))
