@@ -38,10 +38,7 @@ CONES_TO_OKLAB = (
 
 @cache
 def distinct_colours(count: int) -> tuple[Colour, ...]:
-    """Return `count` RGB colours for drawing classes, chosen to be easy to tell apart.
-
-    Each colour is picked to be as far as possible from all earlier ones (Glasbey's method).
-    """
+    """Return `count` RGB colours that are easy to tell apart, chosen by Glasbey's method."""
     candidates = list(itertools.product(LEVELS, LEVELS, LEVELS))
     points = _oklab(np.array(candidates))
     # Dark, pale and grey tints are hard to see in an overlay.
@@ -119,8 +116,7 @@ class LabelScheme:
     def background(self) -> int | None:
         """The index of the background class, which overlays leave uncoloured, or None.
 
-        It is the first class with a name such as "background". Failing that, it is class 0 if that
-        class has only a placeholder name ("class 0" or "0").
+        It is the class with a name like "background", or else a first class named "class 0" or "0".
         """
         named = (number for number, name in enumerate(self.names) if is_background_name(name))
         return next(named, 0 if self.names[:1] in (("class 0",), ("0",)) else None)
@@ -145,10 +141,9 @@ class LabelScheme:
     def encode(
         self, raw_mask: Array, file: object = "mask", nodata_mask: Array | None = None
     ) -> Array:
-        """Convert a mask's stored values or colours to class indices, or to opacity for matting.
+        """Convert the values or colours in a mask file to class indices (opacities for matting).
 
-        An unknown value or colour raises a DataError that names `file`. Pixels where `nodata_mask`
-        is true are set to `ignore_label`.
+        Pixels where `nodata_mask` is true become `ignore_label`. `file` is named in error messages.
         """
         if self.soft and raw_mask.ndim == 2:
             opacity = raw_mask.astype(np.float32) / np.float32(np.iinfo(raw_mask.dtype).max)
@@ -164,10 +159,7 @@ class LabelScheme:
         return mask.astype(self.dtype, copy=False)
 
     def colourise(self, mask: Array) -> Array:
-        """Render a mask of class indices as an RGB image, with ignored pixels in black.
-
-        A matting mask, which holds opacities, is rendered in shades of grey.
-        """
+        """Render a mask as RGB: classes in colour, ignored pixels in black, opacities in grey."""
         mask = np.asarray(mask)
         if mask.dtype.kind == "f" and self.soft:
             grey = np.where(mask == self.ignore_label, 0, np.rint(mask * 255)).astype(np.uint8)
@@ -205,10 +197,7 @@ class LabelScheme:
 
     @property
     def _unknown(self) -> int:
-        """The marker for unknown mask values in the look-up tables.
-
-        It differs from every class index and from `ignore_label`, so `encode` can detect it.
-        """
+        """A placeholder for invalid mask values, which is neither a class nor `ignore_label`."""
         return self.num_classes + (self.num_classes == self.ignore_label)
 
     def _table(self, length: int) -> Array:

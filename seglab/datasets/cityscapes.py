@@ -97,10 +97,7 @@ class CityscapesSource(FileSource):
     """The samples of one Cityscapes split, with access to each image's instance ids."""
 
     def instances(self, index: int) -> Array:
-        """Return the instance id of each pixel of a sample, from its `instanceIds` file.
-
-        A pixel of an object holds 1000 * label id + the object's number. Others hold the label id.
-        """
+        """Read a sample's instance ids: 1000 * label id + n on object n, else the label id."""
         store, names = self.columns[1]
         blob = store.read(names[index].replace(MASK_SUFFIX, INSTANCE_SUFFIX))
         return self.reading.decoder.mask(blob, NO_CLASSES)
@@ -176,9 +173,9 @@ def detect(folder: DataFolder) -> Iterator[Candidate]:
 
 
 def _train_id_faults(source: FileSource) -> list[Fault]:
-    """Report an error if the first mask holds train ids where label ids are expected.
+    """Report an error if the first mask holds train ids (0..18) instead of label ids (0..33).
 
-    The check is made here because `seglab evaluate` does not validate every mask beforehand.
+    It is checked here because `seglab evaluate` does not validate every mask beforehand.
     """
     with suppress(DataError):
         if len(source) and (mask := source.raw_mask(0)).max() < len(CLASSES):

@@ -36,7 +36,7 @@ KEYS = ("images", "annotations", "categories")
 
 @dataclass(frozen=True, kw_only=True)
 class Coco(PerSplitAnnotations):
-    """A dataset in COCO JSON format. Its classes are background, then the categories by id."""
+    """A dataset in COCO JSON format. Class 0 is background, and the categories follow by id."""
 
     crowds: Literal["class", "ignore"] = "class"
     boxes: Boxes = "refuse"
@@ -86,7 +86,7 @@ def detect(folder: DataFolder) -> Iterator[Candidate]:
 def _coco_files(store: Folder) -> list[str]:
     """Return the COCO JSON files in the dataset's root or up to two folders below it.
 
-    If some are named `instances*`, only those are returned, to leave out keypoint files and such.
+    If some are named `instances*`, only those are returned, to skip keypoint and caption files.
     """
     names = [name for level in near_top(store, (".json",)) for name in level]
     instances = [name for name in names if posixpath.basename(name).startswith("instances")]
@@ -122,7 +122,7 @@ def _rasterised(polygons: list[Any], size: Size) -> str | list[int]:
 def _decompressed(text: str) -> list[int]:
     """Decode a compressed COCO RLE string to run lengths. pycocotools only decodes to full masks.
 
-    Each character holds five bits of a number, and a sixth that is set if the number continues.
+    Each character holds five bits of a number. A sixth bit is set if the number continues.
     """
     runs: list[int] = []
     value = shift = 0

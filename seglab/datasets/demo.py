@@ -1,7 +1,4 @@
-"""Synthetic demo datasets, which are generated into the disk cache on first use.
-
-Their files are then read in the same way as those of a real dataset.
-"""
+"""Synthetic demo datasets, which are written to the disk cache as image files on first use."""
 
 import colorsys
 import logging
@@ -30,10 +27,7 @@ SHAPES = ("circle", "cross", "star", "triangle")
 
 
 class Scene:
-    """A canvas that draws each shape into both a synthetic image and its map of instance ids.
-
-    Coordinates are fractions of the image's width and height, from 0 to 1.
-    """
+    """A synthetic image and its instance mask, drawn together. Coordinates run from 0 to 1."""
 
     def __init__(self, size: Size, rng: np.random.Generator) -> None:
         self.rng = rng
@@ -47,7 +41,7 @@ class Scene:
         return LABEL_IDS[name] * 1000 + self._count
 
     def polygon(self, points: Array | list[tuple[float, float]], paint: Paint, label: int) -> None:
-        """Fill a polygon of (x, y) points with `paint` in the image and `label` in the id map."""
+        """Fill a polygon with the colour `paint` in the image, and with `label` in the mask."""
         corners = [np.rint(np.multiply(points, self.image.shape[1::-1])).astype(np.int32)]
         cv2.fillPoly(self.image, corners, np.clip(paint, 0, 255).tolist())
         cv2.fillPoly(self.instances, corners, [label])
@@ -94,10 +88,7 @@ def street(size: Size, rng: np.random.Generator) -> tuple[Array, Array]:
 
 
 def shape(name: str, size: Size, rng: np.random.Generator) -> Array:
-    """Generate an image of one bright shape, such as a star, on a dark and cluttered background.
-
-    `name` is one of `SHAPES`. The shape's position, size and rotation are random.
-    """
+    """Generate an image of the named shape, such as "star", at a random place, size and angle."""
     scene = Scene(size, rng)
     scene.box(0.5, 1, 1, 1, scene.shade((60, 60, 60), 20), 0)
     for x, y, w, h in rng.uniform(0.05, 0.9, (5, 4)):
@@ -184,10 +175,7 @@ def _person(scene: Scene, x: float, y: float, near: float) -> None:
 
 @dataclass(frozen=True, kw_only=True)
 class Synthetic(DataSet):
-    """Base class of the demo datasets, which generate their image files into the disk cache.
-
-    If `root` is set, nothing is generated and the files are read from that folder.
-    """
+    """Base class of the demo datasets, whose images are generated unless `root` names a folder."""
 
     train_samples: PositiveInt = 192
     val_samples: PositiveInt = 24
@@ -217,10 +205,7 @@ class Synthetic(DataSet):
 
 @dataclass(frozen=True, kw_only=True)
 class Demo(Synthetic, cityscapes.Cityscapes):
-    """A synthetic segmentation dataset of street scenes, stored in the Cityscapes layout.
-
-    It uses nine of the Cityscapes classes and void, and includes instance ids.
-    """
+    """A dataset of synthetic street scenes in the Cityscapes layout, using nine of its classes."""
 
     def _draw(self, split: str, number: int, rng: np.random.Generator) -> dict[str, Array]:
         image, instances = street(self.size, rng)

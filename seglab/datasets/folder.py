@@ -1,7 +1,4 @@
-"""Read segmentation datasets that are stored as image files and mask files (`dataset=folder`).
-
-The files are found by folder, by glob pattern, or through text files that list them.
-"""
+"""Read segmentation datasets that are stored as image files and mask files (`dataset=folder`)."""
 
 import glob
 import itertools
@@ -59,7 +56,7 @@ MOST_FOLDERS, MOST_MASK_VALUES = 12, 32
 
 @dataclass(frozen=True)
 class DenseMap:
-    """The options of an extra per-pixel model input, such as depth, that has a file per image."""
+    """Options for an extra model input, such as a depth map, that is stored as a file per image."""
 
     files: str | None = None
     """The folder or glob of this input's files, relative to the dataset's root.
@@ -170,8 +167,7 @@ class Pairs(MaskedData):
     def _listings(self, split: str) -> list[ListFile]:
         """Return the text or CSV files that list the samples of a split.
 
-        If val or test has no list of its own, return the training lists that have a split column
-        with rows for that split.
+        The training file may also serve for val or test, if it has a column with each row's split.
         """
         if split == "train":
             return [each for each in self._train_lists if split in each.splits or not each.splits]
@@ -283,10 +279,7 @@ class Pairs(MaskedData):
         return [self._extra_beside(path.absolute(), kind) for kind in self._kinds()[2:]]
 
     def _extra_beside(self, path: Path, kind: FileKind) -> Path:
-        """Find the file of an extra input, such as depth, for an image that is being predicted.
-
-        For example, the depth file of `new/rgb/1.png` is `new/depth/1.png`.
-        """
+        """Find an extra input for the image to predict: `new/depth/1.png` for `new/rgb/1.png`."""
         literal = [part for part in Path(kind.template).parts if not set(part) & set("*?[{")]
         folder = literal[-1] if literal else "."
         stem = path.stem.removesuffix(self.image_suffix or "")
@@ -306,11 +299,7 @@ class Pairs(MaskedData):
 
 
 def detect(folder: DataFolder) -> Iterator[Candidate]:
-    """Suggest `dataset=folder` options by guessing which folders hold the images and the masks.
-
-    If file names end in a suffix such as `_mask`, also suggest that images and masks share a
-    folder.
-    """
+    """Suggest `dataset=folder` options by guessing where the images and the masks are."""
     paired = [choice for choice in guess_folders(folder) if _has_pairs(folder, *choice)]
     if paired[1:]:
         ways = "; or ".join(f"{masks} for {images}" for images, masks in paired)
@@ -352,10 +341,7 @@ def without_split(template: str) -> str:
 
 
 def _folder_template(folder: str) -> str:
-    """Generalise a folder's path for all splits: `images/train/scene1` becomes `images/{split}`.
-
-    Trailing subfolders are dropped unless their names suggest a split, images or masks.
-    """
+    """Turn a folder's path into a pattern for all splits: `images/train/a` to `images/{split}`."""
     parts = SPLIT_WORD.sub(PLACEHOLDER, folder).split("/")
     named = [PLACEHOLDER in p or MASK_WORD.search(p) or IMAGE_WORD.search(p) for p in parts]
     last = max(itertools.compress(itertools.count(), named), default=len(parts))
@@ -363,10 +349,7 @@ def _folder_template(folder: str) -> str:
 
 
 def _holds_masks(folder: DataFolder, place: str, example: str) -> bool:
-    """Guess from its name whether the folder `place` holds masks rather than images.
-
-    If the name gives no hint, it holds masks if its file `example` has few distinct pixel values.
-    """
+    """Guess whether a folder holds masks, from its name or from the pixels of one of its files."""
     name = posixpath.basename(without_split(place))
     if place == "." or MASK_WORD.search(name) or IMAGE_WORD.search(name):
         return bool(MASK_WORD.search(name))

@@ -50,7 +50,7 @@ MASKS_TRIED = 8
 
 
 class Detection(NamedTuple):
-    """The result of trying to read a folder in a guessed format. `failure` is the error, or ""."""
+    """A guess at a folder's dataset format, and the error from trying it ("" if it worked)."""
 
     candidate: Candidate
     failure: str = ""
@@ -59,8 +59,8 @@ class Detection(NamedTuple):
 def detect_format(given: DataSet) -> Detection | None:
     """Guess the format and options that would read the folder of the user's dataset, `given`.
 
-    Return the first guess that reads the data or, if none does, the first failed guess with its
-    error. Return None if there is nothing to suggest.
+    Return the first guess that works. If all fail, return the first, with its error. Return None if
+    there is nothing to suggest.
     """
     if type(given) is rle.RunLengths:
         return _first_readable(rle.detect(DataFolder(given)), given)
@@ -80,7 +80,7 @@ def detect_format(given: DataSet) -> Detection | None:
 
 
 def _mostly_pairs(given: DataSet) -> bool:
-    """Return whether the dataset, as configured, lists more usable samples than file problems."""
+    """Return whether the user's options mostly work: they give more usable samples than errors."""
     samples, faults = 0, set()
     with suppress(SeglabError):
         for split in given.splits():
@@ -127,7 +127,7 @@ def _try_reading(dataset: DataSet) -> None:
 
 
 def _known_layouts(contents: DataFolder) -> Iterator[Candidate]:
-    """Recognise a public dataset or labelling tool's export by file names, and suggest options."""
+    """Suggest options if the file names show a public dataset or a labelling tool's export."""
     store = contents.store
     if any(map(LABEL_STUDIO.search, contents.images)):
         description = "Label Studio's brush export"
@@ -142,10 +142,7 @@ def _known_layouts(contents: DataFolder) -> Iterator[Candidate]:
 
 
 def _voc_style(store: Folder, home: str) -> Iterator[Candidate]:
-    """Suggest options for a custom dataset in the Pascal VOC layout, as CVAT and labelme export.
-
-    `home` is the path prefix of the `JPEGImages` folder, relative to the dataset's root.
-    """
+    """Suggest options for data in the Pascal VOC layout, whose images are in `<home>JPEGImages`."""
     options: dict[str, object] = {"images": f"{home}JPEGImages"}
     if is_cvat := bool(store.matches(f"{home}labelmap.txt")):
         options["colours"] = Path(home, "labelmap.txt")

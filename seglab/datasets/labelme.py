@@ -40,10 +40,7 @@ POINT_COUNTS = {"circle": 2, "rectangle": 2, "line": 2, "mask": 2, "oriented_rec
 
 @dataclass(frozen=True, kw_only=True)
 class Labelme(PerImageAnnotations):
-    """A dataset annotated with the labelme tool.
-
-    Classes are sorted by name, unless a `labels.txt` in the dataset's root gives their order.
-    """
+    """A dataset annotated with labelme. Classes are ordered as in `labels.txt`, or else by name."""
 
     def label_names(self) -> Sequence[str]:
         order = self.folder() / "labels.txt"
@@ -156,10 +153,7 @@ def _image_and_labels(
 
 
 def _exported_mask(canvas: Canvas) -> Array:
-    """Convert a `label.png` that labelme exported to a mask of the dataset's class indices.
-
-    The PNG's values are positions in the `label_names.txt` of the same folder.
-    """
+    """Convert labelme's `label.png`, whose values index its `label_names.txt`, to class indices."""
     names, _, png = canvas.annotation.data.partition(b"\n")
     numbers = [canvas.number(name) for name in json.loads(names)]
     values = canvas.reading.decoder.mask(Blob(canvas.annotation.name, png), NO_CLASSES)
@@ -171,10 +165,7 @@ def _exported_mask(canvas: Canvas) -> Array:
 
 
 def _paint(mask: Image.Image, shape: Mapping[str, Any], number: int) -> None:
-    """Draw a labelme shape into `mask` with the value `number`.
-
-    The shape is drawn with Pillow and includes its outline, to match labelme's own masks.
-    """
+    """Fill a labelme shape and its outline with `number`, using Pillow to match labelme's masks."""
     kind = shape.get("shape_type") or "polygon"
     points = [(x, y) for x, y in points_of(shape["points"]).tolist()]
     if kind == "rectangle" and len(points) == 4:  # X-AnyLabeling writes every corner.

@@ -56,8 +56,7 @@ ANNOTATORS_FIX = (
 class Layers(PerImageAnnotations):
     """A dataset with a binary mask per class or object, which are merged into one mask per image.
 
-    A mask file's class comes from its folder (`masks/road/1.png`) or from the end of its name
-    (`masks/1_road.png`). Each sample's `reference` string is a JSON list of [mask file, label].
+    A mask's class comes from its folder (`masks/road/1.png`) or its name (`masks/1_road.png`).
     """
 
     images: str = "images"
@@ -99,10 +98,7 @@ class Layers(PerImageAnnotations):
 
     @cached_property
     def _bands(self) -> list[str]:
-        """The class name of each mask channel, if masks are stored as one channel per class.
-
-        Empty if any image has several mask files, or if the channels are not separate masks.
-        """
+        """The class name of each mask channel, or [] unless masks have one channel per class."""
         if any(files[1:] for files in self._mask_files()):
             return []
         count, covers_all = 0, True
@@ -148,10 +144,9 @@ class Layers(PerImageAnnotations):
         return canvas.paint(regions)
 
     def is_layered(self) -> bool:
-        """Return whether the masks seem to be binary masks per class or object.
+        """Return whether images have several masks each, as separate files or as channels.
 
-        They do if an image has several mask files, or if a mask's channels are separate masks.
-        Exactly three channels do not count, since they may be an RGB colour mask.
+        A file with exactly three channels does not count, since it may be an RGB colour mask.
         """
         return any(files[1:] for files in self._mask_files()) or len(self._bands) not in (0, 3)
 
@@ -172,10 +167,7 @@ class Layers(PerImageAnnotations):
 
 
 def detect(folder: DataFolder) -> Iterator[Candidate]:
-    """Suggest `dataset=layers` if the folder holds a binary mask per class or object.
-
-    The masks are looked for in the likeliest mask folder, in `masks`, and among the images.
-    """
+    """Suggest `dataset=layers` if the folder holds a binary mask per class or object."""
     guessed = [tuple(map(without_split, choice)) for choice in guess_folders(folder)]
     for images, masks in dict.fromkeys([*(guessed if len(guessed) == 1 else ()), *USUAL_PLACES]):
         yield from detect_in(folder, images, masks)
@@ -196,10 +188,7 @@ def detect_in(folder: DataFolder, images: str, masks: str) -> Iterator[Candidate
 
 
 def _has_bands(file: str, values: Array) -> bool:
-    """Return whether a mask file's channels may each be a separate binary mask.
-
-    They are not if all channels are equal (grey), or if the last seems to be an alpha channel.
-    """
+    """Return whether a mask file's channels look like separate masks, rather than grey or alpha."""
     if values.shape[2] in (2, 4):
         is_hidden = (values[..., :-1] > 0).any(axis=2) & (values[..., -1] == 0)
         return file.lower().endswith((".tif", ".tiff")) and bool(is_hidden.any())
@@ -209,10 +198,9 @@ def _has_bands(file: str, values: Array) -> bool:
 def _match(
     mask: str, images: Mapping[str, list[str]], place: str, by_folder: bool
 ) -> tuple[str, str] | None:
-    """Return the image that a mask file belongs to and the mask's label, or None if unclear.
+    """Return (image path, class name) for a file such as `masks/1_road.png`, or None if unclear.
 
-    The mask's name must start with the image's stem. With `by_folder`, one of the mask's folders
-    may be named after the image instead.
+    With `by_folder`, the mask's folder may name the image instead, as in `masks/1/road.png`.
     """
     folder, stem = posixpath.split(without_suffix(mask))
     folders = folder.split("/")
@@ -245,9 +233,9 @@ def _label(folders: Sequence[str], rest: str) -> str:
 
 
 def _inside(values: Array, blob: Blob) -> Array:
-    """Convert the pixels of one object's or class's mask to a boolean foreground mask.
+    """Convert a binary mask's pixels to booleans, with true for the foreground.
 
-    The mask must be one value or colour on black, or white on black with blurred edges.
+    Raise DataError unless the mask is a single colour on black. White may have blurred edges.
     """
     painted = np.asarray(np.atleast_3d(values > 0).any(axis=2))
     if (values[painted] == values[painted][:1]).all():

@@ -72,7 +72,7 @@ class RunLengths(PerSplitAnnotations):
 
     @cached_property
     def _split_columns(self) -> dict[str, dict[str, str]]:
-        """For each table file, a dict from image name to split, empty without a split column."""
+        """{CSV file: {image name: split}}. The inner dict is empty if no column gives the split."""
         files = itertools.chain(*super().files.values())
         return {file: RunTable(self.store.path(file)).splits() for file in files}
 
@@ -130,10 +130,9 @@ class RunLengths(PerSplitAnnotations):
 
     @cached_property
     def _fits_rows(self) -> bool:
-        """Whether the RLE masks seem to be in row-major order instead of the default column-major.
+        """Whether the RLE masks match the images' edges clearly better in row-major order.
 
-        A few masks are decoded both ways, to see whose borders clearly match the image edges
-        better.
+        This is tested by decoding a few masks in both row-major and column-major order.
         """
         reading, split = self._reading(self.labels()), self.splits()[0]
         samples, by_row = super().samples(split), replace(self, order="rows")
@@ -151,20 +150,14 @@ class RunLengths(PerSplitAnnotations):
 
 
 def detect(folder: DataFolder) -> Iterator[Candidate]:
-    """Suggest `dataset=rle` if the folder has a table of run-length encoded (RLE) masks.
-
-    Column-major pixel order is suggested first, then row-major.
-    """
+    """Suggest `dataset=rle` if the folder has a table of run-length encoded (RLE) masks."""
     if _run_tables(folder.store):
         yield Candidate("run lengths in a table", "rle", RunLengths)
         yield Candidate("run lengths along the rows", "rle", RunLengths, {"order": "rows"})
 
 
 def _run_tables(store: Folder) -> list[str]:
-    """Return the CSV and TSV files of RLE masks in the dataset's root or up to two folders below.
-
-    Kaggle's sample submission file is left out.
-    """
+    """Find the CSV and TSV files of RLE masks near the root, except Kaggle's sample submission."""
     found = []
     for name in itertools.chain(*near_top(store, (".csv", ".tsv"))):
         with suppress(DataError):
@@ -227,8 +220,7 @@ class RunTable(Table):
     def refuse_untitled_classes(self) -> None:
         """Raise DataError if a column seems to hold classes, but its title is not recognised.
 
-        Otherwise all objects would be merged into one class. A column seems to hold classes if its
-        text differs between the rows of one image, and recurs for other images.
+        Without this check, all objects would silently be merged into one class.
         """
         first_row: dict[str, list[str]] = {}
         first_image: dict[tuple[int, str], str] = {}

@@ -118,10 +118,7 @@ class RecordSource(Source):
 
 @dataclass(frozen=True, kw_only=True)
 class TFRecords(MaskedData):
-    """A segmentation dataset of `tf.train.Example` records, in plain or GZIP TFRecord files.
-
-    The options `train`, `val` and `test` give the file names or globs of each split.
-    """
+    """A segmentation dataset of `tf.train.Example` records, in plain or GZIP TFRecord files."""
 
     mask_key: str = MASK_KEY
 
@@ -155,10 +152,7 @@ def _blob(features: dict[str, Any], key: str, record: str) -> Blob:
 
 
 def index_records(file: Path, cache: Cache) -> tuple[array[int], list[Fault]]:
-    """Return the byte offset of each record in a TFRecord file, and a list of problems.
-
-    If the file is damaged, the offsets stop at the damage and the list has one entry for it.
-    """
+    """Return the byte offsets of a TFRecord file's records, and an error if the file is damaged."""
     offsets = array("q")
     try:
         plain = plain_file(file, cache)

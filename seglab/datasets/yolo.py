@@ -129,10 +129,7 @@ class Yolo(PerImageAnnotations):
             raise DataError(f"{file}: names must be a list, or numbers with names.") from None
 
     def _numbered(self) -> dict[int, str]:
-        """Make up a name such as "class 3" for each class index that the label files use.
-
-        This is the fallback for a dataset in which no file lists the class names.
-        """
+        """Make up names such as "class 3" for the classes in use, when no file names them."""
         files = (file for split in self.splits() for file in self.samples(split).references if file)
         lines = (line for file in files for line in self.store.read(file).data.splitlines())
         firsts = {line.split()[0].decode("utf-8-sig", "replace") for line in lines if line.split()}
@@ -185,10 +182,7 @@ def detect(folder: DataFolder) -> Iterator[Candidate]:
 
 
 def _label_file(store: Folder, image: str) -> str:
-    """Return the path of an image's YOLO label file, or "" if it has none.
-
-    For `images/x.jpg`, `labels/x.txt` is tried first, then `images/x.txt`.
-    """
+    """Return the label file of `images/x.jpg`: `labels/x.txt`, else `images/x.txt`, else ""."""
     name = f"{without_suffix(image)}.txt"
     moved = "/labels/".join(f"/{name}".rsplit("/images/", 1))[1:]
     return next((file for file in (moved, name) if store.path(file).is_file()), "")
@@ -197,7 +191,7 @@ def _label_file(store: Folder, image: str) -> str:
 def _existing(store: Folder, path: str, homes: Sequence[str]) -> str | None:
     """Find a file or folder whose `path` may have been written on another machine, or return None.
 
-    Leading folders are stripped from the path until the rest exists in one of the folders `homes`.
+    Ever shorter endings of the path are looked for in each of the local folders `homes`.
     """
     parts = [part for part in path.replace("\\", "/").split("/") if part not in ("", "..")]
     # A missing `valid/images` must not become `images`, which may hold every split.

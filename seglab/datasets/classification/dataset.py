@@ -1,7 +1,4 @@
-"""The dataset class for single-label and multi-label image classification.
-
-Labels come from one folder per class, or from tables (CSV or text files) of images and labels.
-"""
+"""The dataset class for single-label and multi-label image classification."""
 
 import logging
 import re
@@ -96,9 +93,9 @@ class ClassificationData(UserDataSet):
         return next(filter(self._is_table, places), None)
 
     def label_tables(self, split: str) -> list[ClassTable]:
-        """Search the dataset's root and subfolders for CSV or text files with a split's labels.
+        """Search the dataset's folder for the CSV or text files that label a split's images.
 
-        `train.csv` is preferred to `train_folds.csv`, and both to a file whose name has no split.
+        For example, `train.csv` is preferred to `train_folds.csv`, and both to `labels.csv`.
         """
         for named_split in (split, None) if split == "train" else (split,):
             found = []
@@ -111,7 +108,7 @@ class ClassificationData(UserDataSet):
         return []
 
     def unused_files(self) -> list[Fault]:
-        """Return warnings about unknown file types in class folders, and unread image folders."""
+        """Return warnings about image folders in no split, and about files of unknown type."""
         try:
             store = self._store()
             places = [p for s in self.splits() for p in self._places(s)]
@@ -142,7 +139,7 @@ class ClassificationData(UserDataSet):
         return LabelScheme("custom", names, ignore_label=ignore_label_for(len(names)))
 
     def _found_names(self) -> tuple[str, ...]:
-        """Infer the class names from the folder names or label files of the first split.
+        """Infer the class names from the class folders or label files, usually those of train.
 
         Labels that look like mistakes are left out here, and `scan` reports them later.
         """
@@ -232,10 +229,9 @@ class ClassificationData(UserDataSet):
 
 
 def _indexed_names(indexing: Mapping[str, int], count: int) -> tuple[str, ...]:
-    """Return a name for each class index, from a mapping of folder names to class indices.
+    """Turn {folder name: class index} into a tuple of at least `count` class names.
 
-    Folders that share an index have their names joined with ` + `. An index without a folder is
-    named like "class 3". At least `count` names are returned.
+    Folders that share an index give a name like "cat + dog". An unused index 3 is named "class 3".
     """
     folders: dict[int, list[str]] = {}
     for name, label in indexing.items():
@@ -245,9 +241,9 @@ def _indexed_names(indexing: Mapping[str, int], count: int) -> tuple[str, ...]:
 
 
 def _tables_near_root(store: Folder, split: str | None) -> list[str]:
-    """Return the CSV and text files named for `split`, in the dataset's root or one folder down.
+    """Find a split's CSV and text files, such as `train.csv`, in the root or one folder down.
 
-    If `split` is None, return those whose file and folder names mention no split.
+    If `split` is None, find those whose path names no split, such as `labels.csv`.
     """
     found = []
     subfolders = store.subfolders(".")[:MOST_FOLDERS]

@@ -1,4 +1,4 @@
-"""Distinguish split folders from class folders, and read the images of each class folder."""
+"""Read classification data with a folder per class, and find its train, val and test folders."""
 
 import re
 import shlex
@@ -42,8 +42,8 @@ def find_split_folders(
 ) -> SplitFolders:
     """Find the train, val and test folders in the root of a classification dataset.
 
-    Splits in `named`, whose paths the user gave, are skipped. `classes` holds any class names known
-    so far, which help to tell a class folder from a split folder.
+    Splits in `named` are skipped, since the user gave their paths. The known class names,
+    `classes`, help to tell a class called "train" from the train split.
     """
     names = [name for name in store.subfolders(".") if not SYSTEM_FOLDER.fullmatch(name)]
     claims = splits_of_folders(names)
@@ -96,10 +96,10 @@ def _place(store: Folder, split: str, rivals: list[str]) -> str:
 def _are_classes(
     store: Folder, nested: dict[str, list[str]], others: list[str], classes: Collection[str]
 ) -> bool:
-    """Return whether a folder named like a split, such as `train`, is really a class folder.
+    """Return whether a folder such as `train` is really a class (the vehicle), not a split.
 
-    `nested` maps splits to the folders that are named like them and have subfolders. `others` holds
-    the folders that are not named like a split.
+    `nested` maps each split to the folders with such a name that have subfolders. `others` lists
+    the top-level folders that are not named like a split.
     """
     if len(nested) > 1:
         return False
@@ -124,9 +124,9 @@ def _why_not_classes(
     classes: Collection[str],
     tables: LabelTables,
 ) -> str | None:
-    """Return why the folders in the dataset's root cannot be class folders, or None if they can.
+    """Return a reason why the dataset's top-level folders are not its classes, or None.
 
-    `flat` maps splits to the folders that are named like them and hold images but no subfolders.
+    `flat` maps a split to its folder, such as `val/`, if that holds images but no subfolders.
     """
     if len(flat) > 1 and not all(name in classes for name in flat.values()):
         are_among_classes = len(flat) == 2 and sum(map(store.holds_images, others)) >= 2
@@ -152,10 +152,9 @@ def _mixes_labels_in_a_folder(table: ClassTable) -> bool:
 
 
 def read_class_folders(place: str, samples: SampleCollector, defines_classes: bool) -> None:
-    """Add the images in each class subfolder of the folder `place` to `samples`.
+    """Add the images in `<place>/<class name>/` to `samples`, each labelled by its folder.
 
-    With `defines_classes`, the folder names define the dataset's classes. Empty folders are then
-    validated too, since each would get a class index.
+    If these folders define the classes, even empty ones are checked, since each gets a class index.
     """
     store, origin = samples.store, samples.store.describe(place)
     start = 0 if place == "." else len(place) + 1

@@ -23,10 +23,7 @@ MOST_CONFLICTS = 0.02
 
 
 def detect(folder: DataFolder) -> Iterator[Candidate]:
-    """Suggest values for the options that the user left unset in a classification dataset.
-
-    These are the label file of each split, `label_column`, `multi_label` and `classes`.
-    """
+    """Suggest the label files and the options that a classification dataset needs to be read."""
     given = folder.given
     assert isinstance(given, ClassificationData)
     options: dict[str, Any] = {}
@@ -48,9 +45,9 @@ def detect(folder: DataFolder) -> Iterator[Candidate]:
 
 
 def _add_label_options(given: ClassificationData, place: str, options: dict[str, Any]) -> str:
-    """Inspect the label file at `place`, and add the dataset options that it needs to `options`.
+    """Add to `options` the `dataset.*` options needed to read the label file at `place`.
 
-    Return an error message if its labels do not look like classes, and otherwise "".
+    Return an error message if nearly every image has a different label, and otherwise "".
     """
     if (table := given.table(place)).is_ambiguous:
         names = map(table.column_name, table.candidates)

@@ -46,10 +46,7 @@ class SampleCollector:
     def add(
         self, name: str, classes: Sequence[int], origin: str, line: int = 0, group: str = ""
     ) -> None:
-        """Add the image at path `name`, with its class indices.
-
-        `origin` is the label file or split folder that it came from, for error messages.
-        """
+        """Add an image's path and class indices. Errors cite its label file or folder, `origin`."""
         if not self._multi_label:
             self._classes.append(classes[0])
         elif name in self._label_sets:  # The table has a row for each of its labels.
@@ -63,7 +60,7 @@ class SampleCollector:
         self._lines.append(line)
 
     def number_of(self, name: str) -> int | None:
-        """Return the index of the class with this name, or None. Unicode NFC and NFD both match."""
+        """Return the index of the named class, or None. Accents match in any Unicode form."""
         other = self._by_spelling.get(_spelling_key(name), name)
         is_same = normalize("NFC", name) == normalize("NFC", other)
         return self.numbers.get(name, self.numbers.get(other) if is_same else None)
@@ -111,7 +108,7 @@ class SampleCollector:
         return classes
 
     def _conflicts(self, classes: Array) -> list[tuple[int, int]]:
-        """Return the index pairs of samples that are the same image file with different classes."""
+        """Find images listed twice with different classes. Return pairs of sample indices."""
         hashes = np.fromiter(map(hash, self._names), np.int64, len(classes))
         order = np.argsort(hashes, kind="stable")
         clash = (np.diff(hashes[order]) == 0) & (np.diff(classes[order]) != 0)
@@ -135,14 +132,15 @@ def doubt_about(cell: str) -> str | None:
 
 
 def class_number(cell: str) -> int | None:
-    """Parse a label as a class index. Return None if it is no integer or looks like a mistake."""
+    """Return a label such as "3" as an int, or None if it does not look like a class index."""
     return None if doubt_about(cell) else whole_number(cell)
 
 
 def trusted_names(folders: Sequence[str], cells: Counter[str]) -> tuple[str, ...]:
-    """Return sorted class names from folder names and label counts, without likely mistakes.
+    """Return the sorted class names among the folder names and the table labels (`cells`).
 
-    If labels differ only in spelling, as `Sea weed` and `sea_weed` do, the commoner one is kept.
+    Likely mistakes, such as `NaN`, are dropped. Of two spellings such as `Sea weed` and `sea_weed`,
+    a folder's is kept, or else the commoner one.
     """
     names = [n for n in folders if not is_missing(n) and not SYSTEM_FOLDER.fullmatch(n)]
     names += [cell for cell, _ in cells.most_common() if not doubt_about(cell)]

@@ -47,13 +47,11 @@ class Row(NamedTuple):
 
 
 class ClassTable:
-    """A CSV or text file of images and their classes, at `place` relative to the dataset's root.
+    """A CSV or text file that gives the class, or classes, of each image.
 
-    Labels are class names, class indices, or flags. A flag is a true/false value for one class,
-    stored in a column of its own or as an entry of a multi-hot vector.
-
-    `named_columns` is the value of `dataset.label_column`, in which column numbers count from 1.
-    All other column numbers count from 0.
+    Labels may be class names, class indices, or "flags": one true/false value for each class.
+    `place` is the file's path relative to the dataset's root. `named_columns` is the user's
+    `dataset.label_column`, which counts columns from 1. The code counts them from 0.
     """
 
     def __init__(
@@ -70,7 +68,7 @@ class ClassTable:
         self._top = [row for _, row in itertools.islice(self.listing, ROWS_PEEKED)]
 
     def rows(self, split: str | None, faults: list[Fault]) -> Iterator[Row]:
-        """Yield the rows of `split`, or all rows for None. Bad rows are reported in `faults`."""
+        """Yield a split's rows (all if `split` is None), adding errors for bad ones to `faults`."""
         image_at, names_images = self._image_column, self.listing.names_images
         columns, line_fix = self._label_columns, LINE_FIX
         if not columns and (title := max(self.listing.reserved.values(), default="")):
@@ -94,10 +92,7 @@ class ClassTable:
                 faults.append(self.listing.fault(line, detail, line_fix))
 
     def _label_cells(self, line: int, row: list[str]) -> list[str] | Fault:
-        """Return a row's labels, or a `Fault` that describes why the row is malformed.
-
-        The labels are the non-empty label cells or, in a multi-hot table, the classes marked true.
-        """
+        """Return the labels that one row gives its image, or an error if the row is malformed."""
         columns, classes = self._label_columns, self.flag_classes
         cells = [cell_at(row, column) for column in columns]
         if columns and any(row[self._width :]):
@@ -117,7 +112,7 @@ class ClassTable:
         return [name for name, flag in zip(classes, flags, strict=True) if flag in TRUE_CELLS]
 
     def locator(self, split: str) -> SearchingLocator:
-        """Return a callable that maps an image path or id in this split's rows to files on disk."""
+        """Return a function that finds the file on disk for an image path or id in this table."""
         return SearchingLocator(self._search, self.place, split, self._first_images(split))
 
     def _first_images(self, split: str) -> list[str]:
@@ -126,15 +121,11 @@ class ClassTable:
 
     @property
     def first_split(self) -> str:
-        """The first of train, val and test that the table has rows for. The default is train."""
+        """ "train", unless the table has rows only for other splits: then "val", or else "test"."""
         return next((split for split in SPLIT_FOLDERS if split in self.listing.splits), "train")
 
     def labels_images(self, split: str) -> bool:
-        """Return whether this file really is a table of labels for the dataset's images.
-
-        An image in its first rows must exist on disk, and its rows must not all have the same
-        label.
-        """
+        """Return whether this file names images that exist, and gives them differing labels."""
         split = self.first_split if self.listing.splits else split
         locate, store = self.locator(split), self._search.store
         if not any(store.path(locate(cell)[0]).is_file() for cell in self._first_images(split)):
@@ -148,15 +139,12 @@ class ClassTable:
         return any(other != first for other in labels)
 
     def column_name(self, column: int) -> str:
-        """Return a column's name for `dataset.label_column`: its title, or its 1-based number."""
+        """Return a column's title or, if it has none, its number counted from 1."""
         return cell_at(self.titles, column) or str(column + 1)
 
     @cached_property
     def candidates(self) -> list[int]:
-        """The indices of the columns that could hold the labels.
-
-        These are the non-empty columns other than the image, row number, split and group columns.
-        """
+        """The indices of the columns that could hold the labels."""
         columns = (column for column in self._other_columns if not self._is_index(column))
         return [column for column in columns if any(self._value_counts[column])]
 
@@ -167,9 +155,9 @@ class ClassTable:
 
     @cached_property
     def flag_classes(self) -> tuple[str, ...]:
-        """The class names if the labels are one-hot or multi-hot, and otherwise an empty tuple.
+        """The class names of a one-hot or multi-hot table (its column titles, or "0", "1", ...).
 
-        The names are the titles of the 0/1 columns, or "0", "1" and so on if there are no titles.
+        For any other table, this is an empty tuple.
         """
         if not self.titles_are_classes:
             count = len(self._label_columns) if self._has_flag_columns else self._vector_length()
@@ -205,7 +193,7 @@ class ClassTable:
         return max(matching or range(len(self.titles) or 1), key=rank)
 
     def _is_index(self, column: int) -> bool:
-        """Return whether a column holds the row numbers that pandas and R write."""
+        """Return whether a column is just the row index that pandas or R adds to a CSV file."""
         titles = self.titles[: column + 1]
         if len(titles) <= column or not all(has_role(title, "row number") for title in titles):
             return False
@@ -315,10 +303,7 @@ class ClassTable:
 
 
 def split_labels(cell: str, separator: str | None) -> list[str]:
-    """Split a multi-label cell such as `cat|dog` into its labels, at `separator`.
-
-    A bracketed list such as `['cat', 'dog']` is split even if `separator` is None.
-    """
+    """Split a table cell such as `cat|dog` or `['cat', 'dog']` into its separate labels."""
     if listed := BRACKETS.fullmatch(cell):
         cell = "".join(listed.groups(""))
         if quoted := QUOTED.findall(cell):

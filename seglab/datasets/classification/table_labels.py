@@ -1,7 +1,4 @@
-"""Convert the labels in a classification CSV or text file to class indices.
-
-A label may be a class index or a class name, and a row may have one label or several.
-"""
+"""Convert the labels in a classification dataset's CSV or text file to class indices."""
 
 import itertools
 import re
@@ -59,10 +56,10 @@ def count_labels(table: ClassTable, split: str) -> Counter[int | str]:
 def read_class_table(
     table: ClassTable, split: str, samples: SampleCollector, train_tables: Iterable[ClassTable]
 ) -> None:
-    """Add the images and labels that `table` lists for one split to `samples`.
+    """Add one split's images and labels from the label file `table` to `samples`.
 
-    Numeric labels are normally class indices. If the training split's label files, `train_tables`,
-    use them as class names, they are read as names in this table too.
+    A label such as "3" is a class index, unless this file or one of `train_tables` (the training
+    split's label files) uses numbers as class names.
     """
     absent = samples.numbers.keys() - set(table.flag_classes)
     if table.multi_label and table.titles_are_classes and absent:
@@ -109,10 +106,7 @@ def cells_by_image(table: ClassTable, split: str) -> dict[str, set[str]]:
 
 
 def find_combination(cells: Collection[str], separators: str = LABEL_SEPARATORS) -> str | None:
-    """Return a label that seems to be several labels joined together, or None if there is none.
-
-    For example, `cat dog` is returned if `cat` and `dog` also occur as labels on their own.
-    """
+    """Return a label that looks like several joined together, such as `cat|dog`, or None."""
     cells = [cell for cell in cells if not doubt_about(cell)]
     for cell in filter(BRACKETS.fullmatch, cells):
         if len(split_labels(cell, None)) > 1:
@@ -135,7 +129,7 @@ def find_combination(cells: Collection[str], separators: str = LABEL_SEPARATORS)
 
 
 def _label_separator(table: ClassTable, split: str, cells: Collection[str]) -> str | None:
-    """Return the character between the labels in the cells of a multi-label table, if any."""
+    """Return the character that separates labels within a cell (`|` in `cat|dog`), or None."""
     separator = next((mark for mark in LABEL_SEPARATORS if any(mark in c for c in cells)), None)
     if separator is None or find_combination(cells, separator):
         return separator
@@ -166,9 +160,9 @@ def _all_labels(table: ClassTable) -> Iterator[str]:
 
 
 def _numbers_are_names(tables: list[ClassTable], samples: SampleCollector) -> bool:
-    """Return whether the numeric labels in the tables are class names rather than class indices.
+    """Return whether labels such as "1" are class names rather than class indices.
 
-    They are if a label that cannot be an index, such as -1, is a name in `dataset.classes`.
+    They are names if a table uses a class from `dataset.classes` that cannot be an index, like -1.
     """
     count = samples.labels.num_classes
     odd = {n for n in samples.numbers if doubt_about(n) or (whole_number(n) or 0) >= count}
@@ -176,10 +170,7 @@ def _numbers_are_names(tables: list[ClassTable], samples: SampleCollector) -> bo
 
 
 def _contain_another_column(table: ClassTable, labels: Collection[str]) -> bool:
-    """Return whether the labels seem to include a second column that was not split off.
-
-    Examples are `cat train`, which ends in a split name, and `cat 640`, which ends in a number.
-    """
+    """Return whether labels look like two columns run together, as in `cat train` or `cat 640`."""
     words = [label.split() for label in labels if label.strip()]
     endings = {each[-1] for each in words}
     splits = splits_of_values(endings)

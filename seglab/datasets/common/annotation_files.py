@@ -43,8 +43,7 @@ Each image's annotations must be JSON-serialisable.
 class PairedFiles:
     """Images paired with their annotation files and grouped by split, for formats such as YOLO.
 
-    `references` maps each image to a string that locates its annotation, usually a path, or to ""
-    if it has none. If `splits` is not given, each image's split is inferred from its folder.
+    `references` maps each image to its annotation (usually a file path), or to "" if it has none.
     """
 
     def __init__(
@@ -98,9 +97,7 @@ class PerImageAnnotations(AnnotatedData):
 class PerSplitAnnotations(AnnotatedData):
     """Base class for datasets in which one file annotates many images, as in COCO.
 
-    The options `train`, `val` and `test` name the files. Each file is parsed into an
-    `AnnotationIndex`. A sample's `reference`, the string that locates its annotation, is
-    "ROW:FILE".
+    An image's annotation is addressed as "ROW:FILE", where ROW is the image's position in the file.
     """
 
     images: str | None = None
@@ -112,7 +109,7 @@ class PerSplitAnnotations(AnnotatedData):
 
     @abstractmethod
     def parser(self) -> Parser:
-        """Return the function that parses one annotation file. It must be module-level."""
+        """Return the module-level function that parses one annotation file of this format."""
 
     @cached_property
     def files(self) -> dict[str, list[str]]:
@@ -131,11 +128,11 @@ class PerSplitAnnotations(AnnotatedData):
         return {}
 
     def rows(self, file: str, split: str) -> dict[int, str]:
-        """Return {row number: image name} for the images of `split` in an annotation file."""
+        """Return {position in the file: image name} for a split's images in an annotation file."""
         return dict(enumerate(self.index(file).images()))
 
     def image_files(self, split: str) -> list[str]:
-        """Return the image files on disk against which a split's annotated names are matched."""
+        """Return the paths of the image files on disk that a split's annotations may refer to."""
         place = self.images or "."
         if PLACEHOLDER in place:
             place = self.store.split_folder(place, split) or place
@@ -194,7 +191,7 @@ class AnnotationIndex:
         return AnnotationIndex, (self._content,)
 
     def images(self) -> list[str]:
-        """Return the image names in row order, exactly as the annotation file writes them."""
+        """Return the image names, in the order and spelling that the annotation file gives them."""
         return [self._item(at).decode() for at in range(1, len(self._offsets) - 1, 2)]
 
     def record(self, row: int) -> bytes:
@@ -312,10 +309,9 @@ def file_of_each_split(store: Folder, names: Sequence[str], kind: str) -> dict[s
 def locate_images(
     store: Folder, names: Sequence[str], images: Sequence[str], file: str
 ) -> tuple[list[str | None], list[Fault]]:
-    """Match the image `names` in the annotation file `file` to `images`, the paths on disk.
+    """Find the file on disk, among `images`, for each image name in the annotation file `file`.
 
-    A name may lack its extension. Return each name's path, or None if it is missing, and a list
-    with an error for each missing image.
+    Return a path for each name (None if it is not found), and an error for each missing image.
     """
     paths = [posixpath.normpath(_path_in_url(name).replace("\\", "/")) for name in names]
     keys = {name: name for name in images}
@@ -340,10 +336,10 @@ def _path_in_url(name: str) -> str:
 
 
 def _unique_matches(names: Sequence[str], keys: Iterable[str], file: str) -> list[str]:
-    """Return the path in `keys` that ends in each bare file name, whatever its folder.
+    """Look up each file name in `names` among the image paths `keys`, and return its path.
 
-    Return [] unless every name has exactly one match, and no match is in a mask folder or in the
-    folder of a different split from the annotation file `file`.
+    Return [] if any name has no match or several. Also return [] if a match is in a mask folder, or
+    belongs to a different split than the annotation file `file`.
     """
     matches: dict[str, list[str]] = {name: [] for name in names}
     for key in keys:
@@ -357,9 +353,9 @@ def _unique_matches(names: Sequence[str], keys: Iterable[str], file: str) -> lis
 
 
 def _without_leading_folders(paths: list[str]) -> Iterator[list[str]]:
-    """Yield the list of paths repeatedly, stripping one more leading folder each time.
+    """Yield ever shorter versions of `paths`: `["a/b/1.jpg"]`, `["b/1.jpg"]`, `["1.jpg"]`.
 
-    This finds the relative part of paths from another machine. It stops before two paths collide.
+    This helps to match paths written on another machine. It stops before two paths become equal.
     """
     count = len(set(paths))
     while len(set(paths)) == count:
@@ -370,9 +366,9 @@ def _without_leading_folders(paths: list[str]) -> Iterator[list[str]]:
 
 
 def _base_folder(store: Folder, paths: Sequence[str], keys: Iterable[str], file: str) -> str | None:
-    """Return the folder that an annotation file's image `paths` are relative to, or None.
+    """Guess which folder the `paths` in an annotation file are relative to, or return None.
 
-    It is found by matching a sample of the paths against `keys`, the image files on disk.
+    It compares some of the paths with `keys`, the paths of the images on disk.
     """
     probes = defaultdict(list)
     for path in paths[:: max(1, len(paths) // NAMES_PROBED)]:

@@ -1,7 +1,6 @@
-"""Shared code for formats such as COCO and YOLO, whose masks are rasterised on demand.
+"""Shared code for formats such as COCO and YOLO, whose masks are drawn from annotations.
 
-A format subclasses `PerImageAnnotations` or `PerSplitAnnotations` from `annotation_files`, lists
-its annotations and implements `draw`. This module converts label names to class indices.
+To add such a format, subclass a base class from `annotation_files` and implement `draw`.
 """
 
 from __future__ import annotations
@@ -42,7 +41,7 @@ Unlabelled = Literal["skip", "background"]
 
 
 class Samples(NamedTuple):
-    """The image paths of one split, each with a reference: a string that locates its annotation."""
+    """The image paths of one split, and where each image's annotation is (usually a file path)."""
 
     images: Names
     references: Names
@@ -71,24 +70,20 @@ class AnnotatedData(UserDataSet):
 
     @abstractmethod
     def samples(self, split: str) -> Samples:
-        """Return the image paths of a split, each with the string that locates its annotation."""
+        """Return the image paths of a split, and where each image's annotation is stored."""
 
     @abstractmethod
     def draw(self, canvas: Canvas) -> Array:
         """Rasterise `canvas.annotation` into a mask. If it is invalid, raise ValueError(reason)."""
 
     def annotation_files(self, reference: str) -> list[str]:
-        """Return the paths of the files that hold one sample's annotation.
-
-        `reference` is the string that locates the annotation. By default it is the file's path.
-        """
+        """Return the files that hold one image's annotation. By default `reference` is the path."""
         return [reference] if reference else []
 
     def read_annotation(self, image: str, reference: str) -> Blob:
         """Return the raw annotation bytes from which an image's mask is drawn.
 
-        They must include everything that the mask is drawn from, since checkpoints store their
-        hash.
+        Include every byte that affects the mask, since checkpoints store a hash of the result.
         """
         return self.store.read(reference) if reference else Blob(image, b"")
 
@@ -97,18 +92,15 @@ class AnnotatedData(UserDataSet):
         return self.store.read(image)
 
     def drawing_options(self) -> object:
-        """Return the options that affect how masks are drawn from annotations.
-
-        Checkpoints store a hash of the `repr` of the result.
-        """
+        """Return the options that affect the drawn masks. Checkpoints hash their `repr`."""
         return None
 
     def content_hash(self, split: str) -> str:
-        """Return a hash of a split's annotations, or "" if the format does not pre-parse them."""
+        """Return a hash of a split's annotations, or "" if each image has its own annotations."""
         return ""
 
     def unlabelled_images(self) -> tuple[Iterable[str], Unlabelled]:
-        """Return the images without annotations, and whether they are skipped or all background."""
+        """Return the unannotated images, and how they are treated: "skip" or "background"."""
         return (), "skip"
 
     @cached_property
@@ -135,10 +127,9 @@ class AnnotatedData(UserDataSet):
         return AnnotatedSource(reading, self, samples, split), list(samples.faults)
 
     def class_numbers(self, labels: LabelScheme) -> dict[str, int]:
-        """Map each label name in the annotations to its class index in `labels`.
+        """Map each label name in the annotations to the index of its class in `labels`.
 
-        Matching by name lets a checkpoint work on a later export that orders its labels
-        differently.
+        Matching by name keeps a checkpoint valid if the labels are re-exported in another order.
         """
         known = dict.fromkeys(IGNORED_LABELS, labels.ignore_label)
         known |= {name: number for number, name in enumerate(labels.names)}
@@ -258,7 +249,7 @@ class Region(NamedTuple):
 
 @dataclass(frozen=True)
 class Canvas:
-    """The annotation, image size and classes needed to rasterise one mask, with drawing helpers."""
+    """Everything needed to draw one image's mask: its annotation, its size and the classes."""
 
     annotation: Blob
     size: Size

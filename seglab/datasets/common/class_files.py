@@ -42,7 +42,7 @@ class _ColourTable(Table):
 
 
 def read_colour_table(path: Path) -> list[Row]:
-    """Read (class name, RGB colour) pairs from a file, in row order or sorted by its id column."""
+    """Read (class name, RGB colour) pairs from a file, sorted by its id column if it has one."""
     records = dict(read_records(path))
     if any(map(CVAT_ROW.fullmatch, records.values())):
         return _read_cvat_labelmap(path)
@@ -76,7 +76,7 @@ def _read_cvat_labelmap(path: Path) -> list[Row]:
 
 
 def _colour_columns(titles: Sequence[str]) -> list[int]:
-    """Return the indices of a header's colour columns: three for r, g and b, just one, or none."""
+    """Return the indices of the columns titled r, g and b, or else of a `colour` column, or []."""
     channels = [i for c in ("red", "green", "blue") if (i := find_column(titles, c)) is not None]
     if len(channels) == 3:
         return channels
@@ -86,7 +86,7 @@ def _colour_columns(titles: Sequence[str]) -> list[int]:
 
 
 def _colour_row(cells: list[str], titles: list[str], position: int) -> tuple[int, Row] | None:
-    """Parse a colour table's row into (sort key, (class name, colour)), or None if unclear."""
+    """Parse a table row into (class id, (class name, RGB colour)). Return None if it is invalid."""
     columns = _colour_columns(titles)
     if not columns:
         numbers = [i for i, cell in enumerate(cells) if whole_number(cell) is not None]
@@ -152,9 +152,9 @@ def _value_and_name_columns(titles: Sequence[str]) -> tuple[int, int] | None:
 
 
 def renumbered_masks(store: Store, masks: Iterable[str]) -> list[Fault]:
-    """Report an error if the same mask value means different classes in different labelme exports.
+    """Report an error if labelme's exported masks use the same value for different classes.
 
-    labelme exports a folder per image, and each folder's `label_names.txt` has its own numbering.
+    This happens because labelme exports a folder per image, and numbers the classes anew in each.
     """
     meanings: dict[int, str] = {}
     fix = "Read them by name: use dataset=labelme, with dataset.root alone."

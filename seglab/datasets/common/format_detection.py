@@ -1,8 +1,7 @@
 """The input and output types of the `detect` functions, which guess a dataset's format.
 
-A dataset class reads only what its options specify, and raises `DataError` if it cannot. All
-guessing is done by each format's `detect(folder: DataFolder) -> Iterator[Candidate]`, which yields
-the likeliest guess first.
+Dataset classes never guess: they follow their options or raise `DataError`. Each format's
+`detect(folder: DataFolder)` yields guesses as `Candidate` objects, the likeliest first.
 """
 
 import posixpath
@@ -18,10 +17,7 @@ from seglab.sources.user_dataset import UserDataSet
 
 
 class DataFolder:
-    """A dataset's root folder and its file listing, which are inspected to detect the format.
-
-    `given` is the dataset as the user configured it, which could not be read with those options.
-    """
+    """A data folder of unknown format. `given` is the dataset that failed to read it."""
 
     def __init__(self, given: UserDataSet) -> None:
         self.given = given
@@ -52,14 +48,11 @@ class Candidate:
     """True if the user must choose or fix something before the data can be read. See `note`."""
 
     def dataset(self, given: DataSet) -> DataSet:
-        """Build a dataset in the guessed format, keeping the user's options from `given`.
-
-        Options that the guessed format does not accept are dropped.
-        """
+        """Build a dataset in the guessed format, with the options of `given` that it accepts."""
         return self.reader(**{**self._inherited(given), **self.options})
 
     def overrides(self, given: DataSet) -> list[str]:
-        """Return the command-line overrides that switch the dataset `given` to this format."""
+        """Return the Hydra overrides that change the user's dataset, `given`, to this format."""
         same_group = self.reader is type(given) and not self.preset
         current = self._inherited(given)
         return [f"dataset={self.group}"] * (not same_group) + [
@@ -69,11 +62,7 @@ class Candidate:
         ]
 
     def _inherited(self, given: DataSet) -> dict[str, Any]:
-        """Return the options that the dataset would have if the user switched only its format.
-
-        These are the format's defaults, then `preset`, then the options that the user set in
-        `given`.
-        """
+        """Return this format's default options, updated with those that the user set in `given`."""
         defaults, unset = _options_of(self.reader()), _options_of(type(given)())
         typed = {k: v for k, v in _options_of(given).items() if k in defaults and v != unset[k]}
         return {**defaults, **self.preset, **typed}
@@ -85,7 +74,7 @@ def _options_of(dataset: DataSet) -> dict[str, Any]:
 
 
 def near_top(store: Folder, suffixes: tuple[str, ...]) -> Iterator[list[str]]:
-    """Yield three lists of files with these extensions: in the root folder, 1 and 2 levels down."""
+    """Yield a list of the files with these extensions at each of the top three folder levels."""
     for depth in ("", "*/", "*/*/"):
         folders = store.matches(depth) if depth else ["."]
         yield [

@@ -40,10 +40,7 @@ RAGGED_FIX = "Give each row one cell for each title, and quote cells that contai
 
 
 class SplitColumn(NamedTuple):
-    """The table column that assigns each row to train, val or test.
-
-    It holds either split names, or true/false values under a title such as `is_valid`.
-    """
+    """A table column that gives each row's split, by name or as true/false (such as `is_valid`)."""
 
     position: int
     title: str
@@ -67,12 +64,11 @@ class SplitColumn(NamedTuple):
 class ListFile(Table):
     """A text or CSV file with one image per line. It may be space-separated and have no header.
 
-    The columns that give a row's split or its group (such as a patient) are `reserved`. Their
-    titles and cells are returned empty, so that they are never mistaken for an image, a mask or a
-    class.
+    With `has_classes`, a line gives an image and its labels, rather than an image and its mask.
 
-    `has_classes` means that a line holds one image and its labels, not an image and its mask.
-    `label_columns` is the value of `dataset.label_column`. Those columns are never reserved.
+    Columns that give a row's split or group (such as a patient id) are listed in `reserved`, unless
+    they are among `label_columns`. They are blanked, so that they are never read as a path or
+    class.
     """
 
     def __init__(
@@ -112,10 +108,7 @@ class ListFile(Table):
         self._reserve_columns(["label" if t.lower() in labels else t for t in self.titles], rows)
 
     def _find_separator(self, header: str, records: list[str]) -> str | None:
-        """Detect the character that separates the columns. Return None if it is whitespace.
-
-        A comma alone is not proof, since it may be part of a file name.
-        """
+        """Detect the column separator (None for spaces), allowing for commas in file names."""
         marks = [end[1] for text in records for end in END_OF_NAME.finditer(text) if end[1]]
         last = records[-1].strip() if records else ""
         if marks or separator_of(header):
@@ -139,7 +132,7 @@ class ListFile(Table):
         self.titles = self._without_reserved(self.titles)
 
     def _find_split_column(self, titles: list[str], rows: list[list[str]]) -> SplitColumn | None:
-        """Find the column that says train, val or test, by its title or else its first values."""
+        """Find the column that assigns rows to train, val or test, from its title or its values."""
         width = max(len(titles), min(map(len, rows), default=0))
         columns = [SplitColumn(i, cell_at(titles, i)) for i in range(width)]
 
@@ -176,10 +169,10 @@ class ListFile(Table):
     def entries(
         self, split: str | None, faults: list[Fault]
     ) -> Iterator[tuple[int, list[str], str]]:
-        """Yield (line number, cells, group) for each row of `split`. A group is e.g. a patient id.
+        """Yield (line number, cells, group id) for a split's rows. A group is, say, one patient.
 
-        Malformed rows are reported in `faults`. All rows are yielded if `split` is None, or if it
-        is val or test and no row is assigned to it.
+        Errors for malformed rows are added to `faults`. Every row is yielded if `split` is None, or
+        if it is a val or test split that the file never mentions.
         """
         column = self._split_column if split == "train" or split in self.splits else None
         width = len(self.titles) if self.reserved or self.has_groups else 0
@@ -222,7 +215,7 @@ class ListFile(Table):
         return [word for cell in cells for word in ([cell] if is_image(cell) else cell.split())]
 
     def _split_after_names(self, record: str) -> list[str]:
-        """Split a line into cells after each image extension, since names may contain spaces."""
+        """Cut a line after each extension such as `.jpg`, since file names may contain spaces."""
         if self._has_classes and not self.names_images:
             return record.strip().split(maxsplit=1)
         ends = list(END_OF_NAME.finditer(record))
@@ -262,10 +255,7 @@ def _is_heading(record: str) -> bool:
 
 
 def _headings_above_ids(top: list[str], has_classes: bool) -> list[str]:
-    """Return the header and any lines above it, for a list of image ids without file extensions.
-
-    `top` holds the file's first lines. Return [] if none of them looks like a header.
-    """
+    """Return the header lines, if any, of a file that lists images by id and not by file name."""
     digits = [[bool(re.search(r"\d", cell)) for cell in split_cells(record)] for record in top]
     for at, record in enumerate(top[:MOST_HEADINGS]):
         titles, separator = split_cells(record), separator_of(record)
@@ -283,10 +273,7 @@ def _headings_above_ids(top: list[str], has_classes: bool) -> list[str]:
 
 
 def _header_among(headings: list[str], records: list[str]) -> str:
-    """Pick the line with the column titles from `headings`, the lines above the data rows.
-
-    The other lines may be captions above the titles, or a row of units below them.
-    """
+    """Return the line of `headings` that holds the column titles, not a caption or units."""
 
     def rank(heading: str) -> tuple[bool, int]:
         return any(_titles_in(heading, records)[1:]), sum(_known(heading))
@@ -313,6 +300,6 @@ def _titles_in(header: str, records: list[str]) -> list[str]:
 
 
 def _has_untitled_row_numbers(titles: list[str], rows: list[list[str]]) -> bool:
-    """Return whether the rows start with a number that has no title, as R writes them."""
+    """Return whether each row starts with a row number that the header omits, as in R's CSVs."""
     is_wider = max(map(len, rows), default=0) == len(titles) + 1
     return is_wider and all(row[0].isdigit() for row in rows) and any(map(is_image, rows[0][1:]))

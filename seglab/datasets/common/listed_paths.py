@@ -22,7 +22,7 @@ from seglab.sources.storage import Folder, is_image, without_suffix
 
 
 class Locator:
-    """Resolves paths as a list file writes them into paths relative to the dataset's root."""
+    """Converts the paths written in a text or CSV file to paths relative to the dataset's root."""
 
     def __init__(self, store: Folder, bases: Sequence[str]) -> None:
         """`bases` are the folders that the listed paths may be relative to, likeliest first."""
@@ -39,10 +39,7 @@ class Locator:
         return located if located.isascii() else self._spelling_on_disk(located)
 
     def _spelling_on_disk(self, name: str) -> str:
-        """Return a path in the Unicode normal form (NFC or NFD) under which the file exists.
-
-        The forms can differ because macOS stores accents as separate code points.
-        """
+        """Return a path with its accents encoded as on disk: Unicode NFC, or NFD as on macOS."""
         spellings = (name, normalize("NFC", name), normalize("NFD", name))
         return next((s for s in spellings if os.path.isfile(self._store.describe(s))), name)  # noqa: PTH113
 
@@ -61,10 +58,7 @@ class Locator:
 
 
 class ImageSearch:
-    """Looks up image files by name or by the end of their path.
-
-    It searches the folders or globs in `places` (`dataset.images`), or else the dataset's root.
-    """
+    """Finds image files by name in the folders or globs `places`, by default the dataset's root."""
 
     def __init__(self, store: Folder, places: Sequence[str] = ()) -> None:
         self.store, self.places = store, places
@@ -88,13 +82,12 @@ class ImageSearch:
 
 
 class SearchingLocator:
-    """Finds the image file for each path, file name or id in one split of a label table."""
+    """Finds the image file on disk for each path, file name or id in a CSV or text label file."""
 
     def __init__(self, search: ImageSearch, table: str, split: str, first: Sequence[str]) -> None:
-        """Decide whether the table's image entries are usable paths or must be searched for.
+        """Decide whether to use the label file's image paths as written, or to search by name.
 
-        `first` holds the image entries of the first rows. If one is the path of an existing file,
-        and `dataset.images` is unset, paths are used as they are, without a search.
+        They are used as written if `dataset.images` is unset and one of the `first` paths exists.
         """
         store, beside = search.store, Path(table).parent
         # ImageNet's val.txt has bare names, of images in the val folder beside it.
@@ -113,7 +106,7 @@ class SearchingLocator:
                 self._excluded_splits -= {"train"}
 
     def __call__(self, cell: str) -> list[str]:
-        """Return every image file that a table cell could mean, or else its expected path."""
+        """Return the image files that match a path or id. If none do, return where it should be."""
         found = self._matches(cell) if self._searches or not is_image(cell) else []
         if not found and self._search.places:
             return [Path(self._search.store.fixed_part(self._search.places[0]), cell).as_posix()]
@@ -133,10 +126,7 @@ class SearchingLocator:
 
 
 def _prefix_of_another_machine(search: ImageSearch, cells: Sequence[str]) -> str:
-    """Return the prefix to strip from another machine's absolute paths so they match local images.
-
-    Label Studio, for example, exports such paths. Return "" if there is no such prefix.
-    """
+    """Return the prefix to strip from absolute paths written on another machine, or "" if none."""
     paths = [cell.replace("\\", "/") for cell in cells]
     if not paths or not all(re.match("/|[A-Za-z]:/", path) for path in paths):
         return ""
@@ -146,15 +136,12 @@ def _prefix_of_another_machine(search: ImageSearch, cells: Sequence[str]) -> str
 
 
 def _split_of(folders: Sequence[str]) -> str | None:
-    """Return the split named by the outermost of these folders: "train" for `train/test_tube`."""
+    """Return the split that the outermost folder names: "train" for `["train", "test_tube"]`."""
     return next(filter(None, map(split_named_in, folders)), None)
 
 
 def find_missing(columns: Sequence[Column], listed_in: str) -> tuple[Array, list[Fault]]:
-    """Check that listed files exist. Return a boolean per sample, and an error per missing file.
-
-    A sample is true if all its files exist. `listed_in` names the list file for error messages.
-    """
+    """Return, for each sample, whether all its files exist, and an error for each missing file."""
     complete = np.ones(len(columns[0].names), dtype=bool)
     faults = []
     for column in columns:
@@ -166,7 +153,7 @@ def find_missing(columns: Sequence[Column], listed_in: str) -> tuple[Array, list
 
 
 def _not_listed_on_disk(column: Column) -> list[int]:
-    """Return the indices of the files in `column` that are absent from their directory's listing.
+    """Return the indices of the file paths in `column` that seem not to exist.
 
     Each folder is listed once, because a `stat` call for every file is slow on a network drive.
     """

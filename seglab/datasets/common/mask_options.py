@@ -54,10 +54,7 @@ def class_names(classes: int | tuple[str, ...], most: int) -> tuple[str, ...]:
 
 @dataclass(frozen=True, kw_only=True)
 class MaskedData(UserDataSet):
-    """Base class for segmentation datasets whose masks are stored as images.
-
-    Its options define the classes, and which mask value or colour stands for each class.
-    """
+    """Base class for datasets whose masks are images. It maps mask values or colours to classes."""
 
     scheme: str = "custom"
     classes: Classes = None
@@ -121,7 +118,7 @@ class MaskedData(UserDataSet):
         return scheme
 
     def _declared_scheme(self) -> LabelScheme:
-        """Build the classes and their mask values from the options, without reading any mask."""
+        """Build the mapping from mask values to classes from the options, without reading masks."""
         if self.colours:
             return self._colour_scheme(self._colour_rows())
         if self.class_file:
@@ -196,10 +193,9 @@ class MaskedData(UserDataSet):
         return replace(scheme, stored_colours=table)
 
     def _classes_among(self, listed: list[str], key: str) -> tuple[str, ...]:
-        """Return the class names: those `listed` in a colour or class file, minus the ignored ones.
+        """Return the class names in `listed`, without ignored classes such as "void".
 
-        They follow the order of `dataset.classes` if that gives names. `key` is the option that
-        supplied `listed`, for error messages.
+        `dataset.classes` may reorder them. Errors cite `dataset.<key>` as the source of `listed`.
         """
         chosen = self.classes if isinstance(self.classes, tuple) else ()
         ignored = self.ignore_classes
@@ -217,10 +213,9 @@ class MaskedData(UserDataSet):
         return chosen or names
 
     def _binary_values(self) -> tuple[tuple[int, int], ...]:
-        """Decide whether 255 in the masks of a two-class dataset means foreground or ignore.
+        """Inspect a two-class dataset's masks to decide whether 255 means foreground or ignore.
 
-        The decision rests on which values occur in the masks. Return (mask value, class index)
-        pairs, or () if the values need no mapping and 255 is ignored.
+        Return (mask value, class index) pairs, or () if 255 means ignore.
         """
         source = self.listing(next(iter(self.splits()), "train"), NO_CLASSES)[0]
         masks = mask_value_counts(DatasetIndex(source, MetadataCache(self.disk_cache)))
@@ -255,10 +250,9 @@ def _class_number(target: int | str, scheme: LabelScheme) -> int:
 
 
 class ObjectSource(FileSource):
-    """Samples whose instance masks are converted to binary foreground/background masks.
+    """Samples whose instance masks are converted to two classes: background (0) and object (1).
 
-    0 stays background, and negative values and `ignored` become the ignore label. Any other value
-    or colour becomes class 1.
+    Pixels whose value is negative or equals `ignored` are set to the ignore label.
     """
 
     def __init__(self, files: FileSource, ignored: int | None) -> None:

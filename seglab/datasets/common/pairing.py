@@ -47,7 +47,7 @@ Places = dict[str, str]
 
 @dataclass(frozen=True)
 class SplitFolders:
-    """Expands a path template such as `images` or `{split}/*.jpg` into one path for each split."""
+    """Finds each split's folder for a path such as `images`: `train/images` or `images/train`."""
 
     store: Folder
     template: str
@@ -58,15 +58,15 @@ class SplitFolders:
     """
 
     def strays(self) -> list[str]:
-        """Return the images that match the path template but lie outside every split's folder."""
+        """Return the images in no split, such as `images/1.png` when `images/train/` exists."""
         if PLACEHOLDER in self.template or self.store.fixed_part(self.template) == ".":
             return []
         return self._outside(list(self.places.values())) if self.places else []
 
     def refuse_deeper_splits(self, names: Iterable[str]) -> None:
-        """Raise DataError if the file paths `names` have split folders too deep to be detected.
+        """Raise DataError if the paths `names` contain train and val or test folders.
 
-        Otherwise the validation or test images would silently be used for training.
+        These were nested too deep to be detected, so all their images would be used for training.
         """
         inside = defaultdict(set)
         for folder in map(Path, {name.rpartition("/")[0] for name in names}):
@@ -98,7 +98,7 @@ class SplitFolders:
         return [name for name in names if name not in placed]
 
     def _variants(self) -> list[str]:
-        """Return the path templates to try, each with `{split}` inserted or replacing a `*`."""
+        """Return the paths where splits may be, such as `images/{split}` and `{split}/images`."""
         if PLACEHOLDER in self.template:
             return [self.template]
         parts = Path(self.template).parts
@@ -109,7 +109,7 @@ class SplitFolders:
         return [text for variant in variants if PLACEHOLDER in (text := Path(*variant).as_posix())]
 
     def _places_of(self, variant: str) -> Places:
-        """Return each split's existing folder or glob, by filling in `{split}` in a path template.
+        """Map each split to the existing path that matches `variant`, such as `images/{split}`.
 
         A standard name such as `val` is preferred to a longer one such as `val2017`.
         """
@@ -140,9 +140,9 @@ class SplitFolders:
         return self._one_of_each(self._matching_folders(parts, at, f"(?i)(.*){kind}s?(.*)"))
 
     def _matching_folders(self, parts: tuple[str, ...], at: int, pattern: str) -> dict[str, Places]:
-        """Return, for each split, the existing paths that differ from `parts` in component `at`.
+        """Find each split's folders by matching the regex `pattern` in place of `parts[at]`.
 
-        That component must match the regex `pattern`, whose groups capture the split's name.
+        `parts` is a path's components. The regex's groups capture the split's name, such as `val`.
         """
         parents = self.store.matches(Path(*parts[:at]).as_posix())
         folders = {
@@ -172,11 +172,7 @@ class SplitFolders:
 
 @dataclass(frozen=True)
 class FileSet:
-    """All the files of one kind, such as the images or the masks, ready for pairing by name.
-
-    An image and a mask pair up if they have the same key: the path below `base`, without the
-    extension and `suffix`.
-    """
+    """All the files of one kind, such as the images or the masks, to be paired by name."""
 
     kind: str
     store: Store
@@ -191,7 +187,7 @@ class FileSet:
 
     @cached_property
     def stems(self) -> list[str]:
-        """Each file's path below `base`, without its extension."""
+        """Each file's path relative to the folder `base`, without its extension."""
         start = 0 if self.base == "." else len(self.base) + 1
         stems = [without_suffix(name[start:]) for name in self.names]
         if self.flat or self.skipped_folders:
@@ -205,12 +201,12 @@ class FileSet:
 
     @cached_property
     def keys(self) -> list[str]:
-        """Each file's name for pairing: its path below `base`, without extension or `suffix`."""
+        """The name by which each file is paired: `city/1` for the mask `masks/city/1_mask.png`."""
         return [s.removesuffix(self.suffix) for s in self.stems] if self.suffix else self.stems
 
     @cached_property
     def by_key(self) -> dict[str, list[str]]:
-        """The file paths, grouped by pairing key. A key with several files is ambiguous."""
+        """A dict from each name that is used to pair images with masks to the files so named."""
         groups = defaultdict(list)
         for key, name in zip(self.keys, self.names, strict=True):
             groups[key].append(name)
@@ -218,10 +214,9 @@ class FileSet:
 
 
 def align(images: FileSet, partners: Sequence[FileSet]) -> list[FileSet]:
-    """Infer how image names correspond to the names in `partners` (masks and extra inputs).
+    """Work out how mask and extra-input files (`partners`) are named after their images.
 
-    Return all the file sets, images first, updated with any inferred name suffix (such as `_mask`)
-    and with whether subfolders must match.
+    Return `[images, *partners]`, each updated so that names such as `1_mask` and `1` will pair up.
     """
     images, first = _best_match(images, partners[0])
     fixed = replace(images, suffix=images.suffix or "")
@@ -233,9 +228,8 @@ def pair(
 ) -> tuple[list[Column], list[Fault]]:
     """Pair files by name across `sets`, such as the images and the masks.
 
-    Return an aligned list of files for each set, and an error for each name that is unpaired or
-    ambiguous. `fix` is the advice shown for an unpaired file. If `keys` is given, only the files
-    with those names are paired.
+    Return a list of files for each set, all in the same order, and an error for each unpaired or
+    ambiguous name. `fix` is the advice for an unpaired file. `keys` limits the names to pair.
     """
     first = sets[0].keys
     if keys is None and all(files.keys == first for files in sets) and len({*first}) == len(first):
@@ -268,10 +262,7 @@ def _fault(sets: Sequence[FileSet], found: Sequence[list[str]], fix: str) -> Fau
 
 
 def _best_match(images: FileSet, partner: FileSet) -> tuple[FileSet, FileSet]:
-    """Infer the name suffixes, such as `_mask`, whose removal pairs the most images with `partner`.
-
-    Return both file sets with those suffixes set. In a tie, the shortest suffixes win.
-    """
+    """Return both file sets with the name suffixes, such as `_mask`, that pair the most files."""
 
     def agreement(sets: tuple[FileSet, FileSet]) -> int:
         return len({*sets[0].keys}.intersection(sets[1].keys))
@@ -285,7 +276,7 @@ def _best_match(images: FileSet, partner: FileSet) -> tuple[FileSet, FileSet]:
 
 
 def _variants(files: FileSet, flat: bool) -> list[FileSet]:
-    """Return a copy of `files` for each name suffix, such as `_mask`, that most of them share."""
+    """Return a copy of `files` for each guess at their common name suffix, such as `_mask`."""
     if files.suffix is not None or not files.stems:
         return [replace(files, flat=flat or files.flat)]
     endings = sorted(stem[::-1] for stem in files.stems)
@@ -299,17 +290,16 @@ def _variants(files: FileSet, flat: bool) -> list[FileSet]:
 
 
 def lists_paths(listing: ListFile) -> bool:
-    """Return whether a list file names the masks too, and not only the images."""
+    """Return whether the lines of a text or CSV file give a mask's path as well as an image's."""
     return listing.names_images and any(sum(map(is_image, row)) > 1 for _, row in listing)
 
 
 def pair_listed_paths(
     listings: Sequence[ListFile], split: str, store: Folder, folders: list[str], reading: Reading
 ) -> tuple[FileSource, list[Fault]]:
-    """Load a split's samples from list files whose lines give the paths of both image and mask.
+    """Return a split's samples and errors, from text files that list image and mask paths.
 
-    `folders` holds the configured folder of the images, the masks and each extra input. The listed
-    paths may be relative to these. Return the samples and the problems found.
+    The paths may be relative to `folders`: the folders of the images, masks and any extra inputs.
     """
     columns, groups, faults = [Column(store, Names()) for _ in folders], Names(), list[Fault]()
     wanted = "an image and its mask" + " and its extra maps" * (len(columns) > 2)
@@ -335,7 +325,7 @@ def pair_listed_paths(
 
 
 def _is_mask_first(listing: ListFile) -> bool:
-    """Guess from its header or first row whether a list file puts the mask before the image."""
+    """Guess whether the lines of a text or CSV file give the mask's path before the image's."""
     first_row = next((row for _, row in listing), [])
     for titles in (listing.titles, filter(is_image, first_row)):
         kinds = [(bool(MASK_WORDS.search(t)), bool(IMAGE_WORDS.search(t))) for t in titles]
@@ -347,10 +337,7 @@ def _is_mask_first(listing: ListFile) -> bool:
 def pair_listed_stems(
     listings: Sequence[ListFile], split: str, sets: Sequence[FileSet], reading: Reading
 ) -> tuple[FileSource, list[Fault]]:
-    """Load a split's samples from list files that name only the images, pairing masks by name.
-
-    An image may be listed by stem, file name or path. Return the samples and the problems found.
-    """
+    """Return a split's samples and errors, from lists of image names. Masks are paired by name."""
     images, keys, group_of, faults = sets[0], [], {}, list[Fault]()
     fix = "Fix the line, or check dataset.images."
     for listing in listings:
