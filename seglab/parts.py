@@ -1,6 +1,6 @@
-"""Stable import paths, `seglab.parts.NAME`, for the classes that configs and checkpoints name.
+"""Lets configs and checkpoints refer to seglab's classes as `seglab.parts.NAME`.
 
-Each class is imported on first use, and its module can move without breaking a checkpoint.
+A class can therefore move to another module without breaking them. Each is imported on first use.
 """
 
 from collections.abc import Callable

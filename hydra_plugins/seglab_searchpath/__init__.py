@@ -17,8 +17,8 @@ from seglab.models.pretraining import preprocessing_of
 def by_task(segmentation: str, classification: str, *, _root_: DictConfig) -> str:
     """Return the `segmentation` or the `classification` argument, to match the dataset's task.
 
-    This OmegaConf resolver is for Hydra defaults lists. There, `_root_` maps each config group to
-    the option selected so far, and the `dataset/task` group gives the task.
+    This OmegaConf resolver runs in a Hydra defaults list, where `_root_` maps each config group to
+    the option selected so far. The task is the option of the `dataset/task` group.
     """
     classifies = any(
         "dataset/task" in str(group) and TASK_KINDS.get(str(choice), SEGMENTATION).target == "label"
@@ -28,18 +28,15 @@ def by_task(segmentation: str, classification: str, *, _root_: DictConfig) -> st
 
 
 def by_labels(one: str, several: str, *, _parent_: DictConfig) -> str:
-    """Return `several` if `dataset.multi_label` is true, and otherwise `one`.
-
-    This OmegaConf resolver is for use in the `dataset` and `task` configs.
-    """
+    """An OmegaConf resolver: return `several` for a multi-label dataset, and `one` otherwise."""
     dataset = _parent_._get_parent().get("dataset") or {}  # type: ignore[union-attr]
     return several if dataset.get("multi_label") else one
 
 
 def by_encoder(usual: float, vit: float, frozen_vit: float, *, _parent_: DictConfig) -> float:
-    """Return `vit` for a pretrained ViT model, `frozen_vit` if it is frozen, or else `usual`.
+    """An OmegaConf resolver that picks one of three learning rates, to suit the model.
 
-    The `optimizer` config uses this resolver, as a pretrained ViT needs a lower learning rate.
+    Pretrained ViTs need a lower rate: `vit`, or `frozen_vit` if frozen. Other models get `usual`.
     """
     model = _beside("optimizer", _parent_).get("model") or {}
     if model.get("_target_") != "seglab.parts.PlainViT" or not model.get("pretrained"):
@@ -48,9 +45,9 @@ def by_encoder(usual: float, vit: float, frozen_vit: float, *, _parent_: DictCon
 
 
 def pretrained(key: str, default: Any, *, _parent_: DictConfig) -> Any:
-    """Return a preprocessing value, such as `mean`, that the model's pretrained weights expect.
+    """An OmegaConf resolver: look up the preprocessing that the model's pretrained weights expect.
 
-    The result is `default` if they state none. This resolver is for the `transforms` config.
+    `key` names the value, such as `mean`. If the weights do not specify it, return `default`.
     """
     groups = _beside("transforms", _parent_)
     model, dataset = groups.get("model") or {}, groups.get("dataset") or {}

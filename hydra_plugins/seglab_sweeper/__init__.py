@@ -1,4 +1,4 @@
-"""The grid sweeper for `seglab train --multirun`. Hydra requires it to be in `hydra_plugins`."""
+"""The grid sweeper for `seglab train --multirun`. Hydra accepts sweepers only as plugins."""
 
 from collections.abc import Sequence
 

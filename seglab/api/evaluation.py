@@ -112,7 +112,7 @@ def _samples_to_score(
     options: EvaluateOptions,
     typed: Collection[str],
 ) -> tuple[DataModule, Selection]:
-    """Return the data module, and the held-out samples in it that should be scored.
+    """Build the data module, and select the held-out samples to score.
 
     `typed` lists the config keys that the user overrode on the command line.
     """
@@ -146,8 +146,7 @@ def _training_record(
 ) -> tuple[DataRecord | None, bool]:
     """Return which images the checkpoint was trained on, and whether that is known for certain.
 
-    `as_trained` means that the user gave split options, such as `dataset.val_fraction`, and that
-    they equal those of the training run.
+    `as_trained` is true if the user explicitly repeated the training run's split options.
     """
     saved, dataset = checkpoint.config["dataset"], data.dataset
     if checkpoint.record or not checkpoint.data:
@@ -171,9 +170,9 @@ def _training_record(
 
 
 def _labels_to_score(config: DictConfig, checkpoint: Checkpoint) -> LabelScheme:
-    """Return the checkpoint's classes, with the mapping from mask values to classes to score by.
+    """Return the checkpoint's class names, and the mapping from mask pixel values to classes.
 
-    The mapping is the checkpoint's own, unless the user has overridden the dataset's label options.
+    The mapping is the one used in training, unless the user has changed the label options.
     """
     saved, options = checkpoint.labels, plain(config.dataset)
     as_trained = all(
@@ -213,7 +212,7 @@ def _score_in_batches(data: DataModule, scorer: Scorer, chosen: Selection) -> No
 
 
 def _score_singly(predictor: Predictor, scorer: Scorer, chosen: Selection) -> None:
-    """Score one image at a time, as ensembles and images of varying size require."""
+    """Score the images one at a time, for an ensemble or when they differ in size."""
     source = chosen.source
     for position in with_progress(range(len(source)), len(source), "Scoring"):
         try:

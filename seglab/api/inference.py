@@ -30,9 +30,8 @@ from seglab.sources.output_guard import refuse_output_in_dataset
 def load(checkpoint: str | os.PathLike[str], *overrides: str, trust: bool = False) -> Predictor:
     """Load a checkpoint as a `Predictor`, a callable that maps an image to its prediction.
 
-    `overrides` are the same as for `seglab predict`. A folder of several runs is loaded as an
-    ensemble. `trust` lets the checkpoint import classes from outside seglab, such as your own
-    model.
+    A folder of several runs is loaded as an ensemble. `overrides` are those of `seglab predict`.
+    `trust` lets the checkpoint import code from outside seglab, such as your own model class.
     """
     words = with_checkpoint(checkpoint, trust, overrides)
     return restore_predictor(compose(*words, config_name="predict"), words, "predict")[1]

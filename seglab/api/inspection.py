@@ -1,4 +1,4 @@
-"""The functions that inspect the data of a config: `datamodule`, `check` and `preview`."""
+"""Python functions for looking at a dataset without training: `datamodule`, `check`, `preview`."""
 
 from __future__ import annotations
 
@@ -44,10 +44,7 @@ def datamodule(*overrides: str, config_dir: str | Path | None = None) -> DataMod
 
 
 def _training_data(config: DictConfig, context: CommandContext, split: str = "train") -> DataModule:
-    """Build the data module that training would use, with the same splits and autotuned settings.
-
-    `split` names the split that the caller is going to read.
-    """
+    """Build the same data module that training would, so that `split` can be inspected."""
     # Imported here, because `check` must start without Lightning.
     from seglab.config.data import assemble_datamodule, loading_arguments, open_splits
 
@@ -75,7 +72,7 @@ def check(*overrides: str, config_dir: str | Path | None = None) -> Report:
 def preview(*overrides: str, config_dir: str | Path | None = None) -> Preview:
     """Draw samples as the model receives them, after the transforms, as `seglab preview` does.
 
-    An override with several values, such as `tiling=off,on`, draws one row for each value.
+    An override with several values, such as `transforms.size=64,96`, draws one row for each value.
     """
     rows, swept = compose_rows(overrides, "preview", config_dir)
     drawn = build_preview(rows, swept)
@@ -105,8 +102,7 @@ def build_report(config: DictConfig, context: CommandContext) -> Report:
 def build_preview(rows: Mapping[str, DictConfig], swept: Sequence[str]) -> Preview:
     """Draw a preview image with one row of transformed samples for each config in `rows`.
 
-    `swept` lists the keys that differ between the rows. The other settings are autotuned as they
-    would be in a training sweep over those keys.
+    `swept` lists the keys that differ between rows, so that autotuning treats the rows as a sweep.
     """
     from seglab.inspection.preview import Layer, View, draw_preview
 
@@ -122,9 +118,9 @@ def build_preview(rows: Mapping[str, DictConfig], swept: Sequence[str]) -> Previ
 def compose_rows(
     overrides: Sequence[str], config_name: str, config_dir: str | Path | None
 ) -> tuple[dict[str, DictConfig], list[str]]:
-    """Expand overrides such as `tiling=off,on` into one config for each row of a preview.
+    """Compose one config for each combination of comma-separated override values, as a sweep does.
 
-    Returns the configs by row name, one for each combination of values, and the keys that vary.
+    Each config is one row of a preview image. Return them by row label, and the keys that vary.
     """
     parsed = parse_overrides([respell(override) for override in overrides])
     swept = [override.key_or_group for override in parsed if override.is_sweep_override()]
@@ -149,10 +145,7 @@ def _alternatives(override: Override) -> list[str]:
 
 
 def _row_name(overrides: Sequence[str]) -> str:
-    """Return a preview row's label: its overrides, with `a.b.c=1` shortened to `c=1`.
-
-    The full keys are kept if two of the shortened ones would be the same.
-    """
+    """Label a preview row with its overrides, shortening `a.b.c=1` to `c=1` if unambiguous."""
     short = [re.sub(r"^[^=]*\.", "", override) for override in overrides]
     clash = len({override.partition("=")[0] for override in short}) < len(short)
     return "\n".join(overrides if clash else short)

@@ -39,11 +39,10 @@ SPLIT_OPTIONS = ("val_fraction", "split_seed", "group", "folds", "fold")
 def index_dataset(
     config: DictConfig, splits: Splits, inherit: bool = True, needed: str = "train"
 ) -> Splits:
-    """Scan the training images, and replace `auto` dataset options such as `channels`.
+    """Scan the training images to fill in dataset options that are `auto`, such as `channels`.
 
-    With `inherit`, images that the `init_from` checkpoint was trained on are never held out for
-    validation. Errors in listing the files of the split named by `needed` are raised first, with
-    advice on the dataset's format.
+    With `inherit`, images that trained the `init_from` checkpoint are kept out of validation. The
+    split named by `needed` is listed first, so that a wrong folder layout fails early, with advice.
     """
     dataset = splits.dataset
     try:
@@ -65,9 +64,9 @@ def index_dataset(
 def choose_settings(
     config: DictConfig, splits: Splits, hardware: Hardware, context: CommandContext
 ) -> list[Choice]:
-    """Autotune: choose settings that the user left unset, from the training split's statistics.
+    """Choose the training settings that the user left unset, from the training set's statistics.
 
-    The config is not changed. `config.precedence.with_choices` merges the result into it.
+    The settings are only returned. Use `with_choices` to merge them into the config.
     """
     if not convert(config.auto, bool, "auto") or isinstance(hardware, CerebrasHardware):
         return []
@@ -118,7 +117,7 @@ def _initial_checkpoint(config: DictConfig) -> Checkpoint | None:
 
 
 def _initial_network(config: DictConfig) -> Choice | None:
-    """Return the `init_from` checkpoint's model settings, if autotuning supports that model."""
+    """Return the model settings of the checkpoint being fine-tuned, if autotuning knows them."""
     node = initial.config["model"] if (initial := _initial_checkpoint(config)) else {}
     option = CHOSEN_MODELS.get(str(node.get(TARGET)))
     if option is None or find_violations({"model": node}):

@@ -44,10 +44,7 @@ def train(*overrides: str, config_dir: str | Path | None = None) -> Result:
 
 
 def _train(config: DictConfig, context: CommandContext, hardware: Hardware, ranks: Ranks) -> Result:
-    """Validate the config, index and split the data, autotune, build the experiment and train.
-
-    In distributed training, every rank runs this function.
-    """
+    """Prepare the data, build the experiment and train. Every distributed rank runs this."""
     with recorded_messages() as messages:
         # A resumed run reuses its saved autotuned settings. For a new run, `choices` is None.
         config, dataset, choices = _compose(config, context, hardware)
@@ -99,10 +96,9 @@ def train_config(config: DictConfig, context: CommandContext) -> Result:
 
 
 def _launch(config: DictConfig, context: CommandContext) -> Result:
-    """Run the training, either in this process or in newly spawned ones, one for each device.
+    """Train in this process, or spawn one process per device if there are several devices.
 
-    It runs here if a launcher such as torchrun started this process, or if there is only one
-    device. A Cerebras run always gets a new process.
+    Under a launcher such as torchrun, nothing is spawned. A Cerebras run is always spawned.
     """
     hardware = build(config.hardware, "hardware")
     hardware.warn_of_unused_gpu()

@@ -42,17 +42,14 @@ autotuning from selecting the option.
 
 @dataclass(frozen=True)
 class Choice:
-    """One autotuning decision: config overrides, and the reason that is shown to the user.
-
-    A key of `values` is a dotted config key, or the name of a config group such as `model`.
-    """
+    """One autotuning decision: values for config keys or groups, and a reason to show the user."""
 
     values: dict[str, Any]
     reason: str
 
     @property
     def options(self) -> Collection[str]:
-        """The config groups in which this choice selects an option, as `model=dinov2` does."""
+        """The keys of `values` that name a whole config group, like `model` in `model=dinov2`."""
         return self.values.keys() & SHARED_KEYS.keys()
 
     def overrides(self) -> list[str]:
@@ -61,7 +58,7 @@ class Choice:
 
 
 def values_of(choices: Iterable[Choice]) -> dict[str, Any]:
-    """Merge the overrides of all the autotuning choices into one dict, by config key."""
+    """Merge the config values of all the autotuning decisions into one dict, by config key."""
     return {key: value for choice in choices for key, value in choice.values.items()}
 
 
@@ -88,7 +85,7 @@ class UserSettings:
     swept: Collection[str] = ()
 
     def sets(self, key: str) -> bool:
-        """Return whether the user has set this key, or any key below it."""
+        """Return whether the user has set this config key, or any key nested inside it."""
         return any(f"{own}.".startswith(f"{key}.") for own in self.keys)
 
     def has(self, glob: str) -> bool:
@@ -96,10 +93,9 @@ class UserSettings:
         return any(self.values[key] is not None for key in fnmatch.filter(self.values, glob))
 
     def owns(self, group: str) -> bool:
-        """Return whether the user has decided a config group, so that autotuning must not.
+        """Return whether the user has configured a config group, so autotuning must not replace it.
 
-        That is so if the user selected an option, as in `model=unet`, or set a key that only some
-        of the group's options have.
+        Selecting an option, as in `model=unet`, counts. So does setting an option-specific key.
         """
         shared = {f"{group}.{name}" for name in SHARED_KEYS[group]}
         return any(key.partition(".")[0] == group and key not in shared for key in self.keys)
@@ -144,7 +140,7 @@ class Budget:
 
 
 def length(steps: float) -> list[Choice]:
-    """Choose to train for about `steps` steps, with a learning rate schedule for any run length."""
+    """Return the settings for a run of about `steps` steps: its length, schedule and validation."""
     return [
         Choice(
             {"optimizer.schedule": "hold", "optimizer.warmup": WARMUP_STEPS},

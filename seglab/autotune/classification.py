@@ -29,10 +29,7 @@ WANTED_EPOCHS = 8
 
 
 def choose(stats: DatasetStatistics, budget: Budget, freedom: Freedom) -> list[Choice]:
-    """Choose the model, image size, optimiser and training length for a classification dataset.
-
-    Settings that the user has already made are chosen too, and are discarded later.
-    """
+    """Propose a classifier, image size, optimiser and run length. The user's settings win later."""
     # Limit the number of ViT patches, so that each covers at least 4 x 4 original pixels.
     most = min(max(stats.area // 16, PATCHES[0]), PATCHES[-1])
     patches = range(PATCHES[0], most + 1, PATCHES.step)

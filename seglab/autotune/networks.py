@@ -43,7 +43,7 @@ NETWORKS = (
 
 
 def largest_network(budget: Budget) -> Network:
-    """Return the largest network that there is time to train, and whose batch fits in memory."""
+    """Return the largest candidate network that fits the budget's training time and memory."""
     for network in reversed(NETWORKS):
         memory = network.batch_size * network.crop**2 * network.bytes_per_pixel
         if network.least_work <= budget.work and memory <= BATCH_SHARE_OF_MEMORY * budget.memory:
@@ -61,7 +61,7 @@ class Encoding:
     work: float
 
     def choices(self, statistics: DatasetStatistics, why: str) -> list[Choice]:
-        """Choose a frozen DINOv2, and transforms that resize each image to `patches` patches."""
+        """Return the settings for this plan: a frozen DINOv2, and a fixed size for the images."""
         scale = math.sqrt(self.patches * PATCH**2 / statistics.area)
         size = [multiple_of(PATCH, side * scale) for side in statistics.size]
         model = {"model": "dinov2", "model.freeze": "encoder", "model.remember": True}
@@ -80,10 +80,7 @@ class Encoding:
 
 
 def work_of_image(patches: int) -> float:
-    """Estimate the CPU core-seconds that DINOv2-small needs for an image of this many patches.
-
-    The two terms are its linear layers and its attention.
-    """
+    """Estimate DINOv2-small's CPU core-seconds per image: its linear layers plus its attention."""
     return (43e6 * patches + 18e3 * patches**2) / 100e9
 
 
@@ -97,9 +94,9 @@ def affordable_encoding(
 ) -> Encoding | None:
     """Plan to cache frozen DINOv2 features, at the highest resolution that fits the budget.
 
-    `patches` holds the candidate numbers of patches per image. The result is None if none fits, or
-    if caching does not suit the run. Flipped images are encoded too if both versions of every image
-    would fit the budget at `flips_from` patches.
+    Resolutions are in ViT patches per image, and `patches` lists the candidates. Flipped copies are
+    cached too, if the budget covers them at a resolution of `flips_from`. Return None if no
+    resolution fits, or if caching does not suit the run (on a GPU, for example).
     """
     if budget.on_gpu or not (freedom.network and freedom.pipelines) or statistics.channels != 3:
         return None

@@ -23,8 +23,7 @@ LEAST_SHARE_USED = 0.25
 def choose_pixel_options(splits: Splits, auto: Collection[str], keeps_16_bits: bool) -> None:
     """Set the dataset options listed in `auto`, such as `channels`, from the training images.
 
-    `keeps_16_bits` means that the transforms scale 16-bit images themselves, so that no value range
-    is measured for those images.
+    Pass `keeps_16_bits` if the transforms scale 16-bit images, whose range then is not measured.
     """
     dataset = splits.dataset
     wanted = set(auto) - ({"channels"} if dataset.fields.image_channels else set())
@@ -58,7 +57,7 @@ def choose_pixel_options(splits: Splits, auto: Collection[str], keeps_16_bits: b
 
 
 def _common_type(found: PixelTypes) -> str | None:
-    """Return the dtype to read all images as, or None for a mix of 8-bit and 16-bit images."""
+    """Return one dtype to read every image as, or None if 8-bit and 16-bit images are mixed."""
     first, *others = sorted(found.types)
     if all(same_units(first, other) for other in others):
         return "int32" if others else first
@@ -93,7 +92,7 @@ def _choose_range(splits: Splits) -> None:
 def _check_brightness(splits: Splits, found: PixelTypes, mixed: bool) -> None:
     """Warn if 16-bit images would look black, because they use little of the 16-bit range.
 
-    If `mixed` says that the dataset also has 8-bit images, raise DataError instead.
+    Raise DataError instead if they are `mixed` with 8-bit images.
     """
     index = splits.index(splits.stored("train")[0])
     ranges = pixel_ranges(index) or ((0, WHITE),)

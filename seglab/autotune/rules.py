@@ -28,8 +28,8 @@ def choose(
 ) -> list[Choice]:
     """Return the autotuned settings that suit the dataset, the budget and the user's own settings.
 
-    `initial_network` is the model of the `init_from` checkpoint. If autotuning would have chosen
-    that same model, it also chooses the transforms and learning rates that go with the model.
+    When fine-tuning a checkpoint, `initial_network` is its model, which is kept. Model-specific
+    transforms and learning rates are then chosen only if autotuning would pick that model too.
     """
     rules, freedom = RULES[task.target], _freedom(user)
     if initial_network is not None:
@@ -62,9 +62,9 @@ def _freedom(user: UserSettings) -> Freedom:
 
 
 def _conflicts(user: UserSettings, freedom: Freedom) -> Iterator[str]:
-    """Yield globs of the config keys that the user's other settings rule out of autotuning.
+    """Yield globs of config keys not to autotune, as they would clash with the user's settings.
 
-    Keys that the user sets directly need not be listed, as the user's value wins anyway.
+    For example, `steps` is not autotuned if the user has set `epochs`.
     """
     values = user.values
     if not freedom.network:
@@ -120,7 +120,7 @@ def _crop_size(user: UserSettings) -> list[int]:
 
 
 def _is_same_network(network: Choice, choices: Sequence[Choice]) -> bool:
-    """Return whether `choices` select the same model, encoder and frozen layers as `network`."""
+    """Return whether autotuning's `choices` match `network` in model, encoder and freezing."""
     chosen = values_of(choices)
     if chosen.get("model") == "dinov2":
         chosen.setdefault("model.encoder", DINOV2_ENCODER)

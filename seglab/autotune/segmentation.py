@@ -42,10 +42,7 @@ VIT_WORK_PER_PIXEL = 10e-6
 
 
 def choose(stats: DatasetStatistics, budget: Budget, freedom: Freedom) -> list[Choice]:
-    """Choose the model, transforms, loss, learning rate and steps for a segmentation dataset.
-
-    Settings that the user has already made are chosen too, and are discarded later.
-    """
+    """Propose a model, transforms, loss, learning rate and steps. The user's settings win later."""
     many_in_colour = stats.classes >= MANY_CLASSES and stats.colour
     patches = _useful_patches(stats)
     if many_in_colour and patches:
@@ -60,7 +57,7 @@ def choose(stats: DatasetStatistics, budget: Budget, freedom: Freedom) -> list[C
 
 
 def _useful_patches(stats: DatasetStatistics) -> range:
-    """Return the ViT patch counts per image that neither lose detail nor upsample needlessly."""
+    """Return the range of ViT patches per image that neither loses detail nor over-enlarges."""
     own = stats.area / PATCH**2
     fewest = max(PATCHES[0], int(own / MOST_SHRINKING**2))
     return range(fewest, max(min(PATCHES.stop, int(1.6 * own)), PATCHES[0] + 1), PATCHES.step)
@@ -122,9 +119,9 @@ def _convolutional(stats: DatasetStatistics, budget: Budget, network: Network) -
 
 
 def _scale(stats: DatasetStatistics, crop: int) -> float:
-    """Return the factor to resize the images by: the smallest that preserves the masks' shapes.
+    """Return the smallest image resize factor at which the shapes in the masks are preserved.
 
-    With a smaller factor, each training crop covers more of the image.
+    A small factor is preferred because each training crop then covers more of the image.
     """
     shorter = min(stats.size)
     scale = min(COARSE_STRIDE / stats.grain, 1)

@@ -67,8 +67,8 @@ def main(arguments: list[str]) -> None:
 def shell_completion(arguments: Sequence[str], command: str, program: Sequence[str]) -> None:
     """Handle Hydra's tab completion flag: `-sc install=SHELL` or `-sc query=SHELL`.
 
-    `install` prints the shell script, and `query` prints the completions. `program` holds the words
-    that started the command, such as `python train.py`.
+    `install` prints a completion script for `program`, such as `python train.py`. `query` prints
+    the completions of the line being typed.
     """
     action, _, shell = " ".join(arguments).partition("=")
     if action not in ("install", "query") or shell not in SHELLS:
@@ -121,11 +121,7 @@ def _script(template: str, program: Sequence[str]) -> str:
 
 
 def _overrides(command: str, before: list[str], word: str) -> list[str]:
-    """Return the completions of a partly typed override.
-
-    After `GROUP=`, these are the config group's options. Otherwise they are the config keys under
-    the dotted prefix that `word` has so far.
-    """
+    """Complete a partly typed override: config keys, or a group's options after `GROUP=`."""
     folder = re.search(r"(?:-cd|--config-dir)[ =](\S+)", " ".join(before))
     key, equals, _ = word.lstrip("+~").partition("=")
     with hydra_session(folder[1] if folder else None) as hydra:
@@ -147,10 +143,7 @@ def _options(hydra: Hydra, group: str) -> list[str]:
 
 
 def _settings(hydra: Hydra, name: str, before: list[str]) -> tuple[dict[Any, Any], list[str]]:
-    """Compose the config with the group options typed so far, such as `model=unet`.
-
-    Returns the config as a dict, and the names of its config groups.
-    """
+    """Return the config as a dict, and its group names, given the group options typed so far."""
     choices = [
         respell(word.partition(",")[0])
         for word in before

@@ -31,7 +31,7 @@ Key = tuple[str, str, str]
 
 
 def own_keys(command: str) -> list[Key]:
-    """Return a command's config keys that belong to no config group, with defaults and comments."""
+    """Return the name, default and YAML comment of each command option outside a config group."""
     if command in CHECKPOINT_COMMANDS:
         return [*_keys_of("restored"), *_keys_of(command)]
     if command == "train":

@@ -83,11 +83,7 @@ def run_command(command: str, arguments: Sequence[str], program: Sequence[str]) 
 
 
 def _parse_flags(arguments: Sequence[str], program: Sequence[str]) -> Namespace:
-    """Parse Hydra's command-line flags, such as `--multirun` and `--cfg`.
-
-    Hydra's own parser is not used: it fails on Python 3.14, and has flags that seglab does not
-    need.
-    """
+    """Parse Hydra's flags, such as `--multirun`. Hydra's own parser fails on Python 3.14."""
     parser = ArgumentParser(" ".join(program), "%(prog)s [-m] [KEY=VALUE ...]", add_help=False)
     add = parser.add_argument
     add("overrides", nargs="*")
@@ -123,10 +119,7 @@ def _run(command: str, context: CommandContext, config: DictConfig) -> float | N
 
 
 def _dispatch(command: str, context: CommandContext, config: DictConfig) -> float | None:
-    """Run a command, importing only the modules that it needs.
-
-    For `train` and `evaluate`, return the score, which a Hydra sweeper can optimise.
-    """
+    """Import and run one command. Return its score, if any, for a Hydra sweeper to optimise."""
     if command == "train":
         with importing():
             from seglab.api.training import train_config

@@ -15,7 +15,7 @@ from seglab.core.errors import ConfigError, suggest
 def main(arguments: Sequence[str] | None = None, program: Sequence[str] | None = None) -> None:
     """Run the command line `seglab ARGUMENTS`.
 
-    A wrapper script passes the words that started it as `program`, such as `python train.py`.
+    `program` is the command to show in messages when a script calls this, as in `python train.py`.
     """
     command, *rest = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
     with show_messages(), plain_errors():

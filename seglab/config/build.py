@@ -51,10 +51,9 @@ def explaining_value_errors() -> Iterator[None]:
 
 
 def build(node: Any, key: str, /, **provided: Any) -> Any:
-    """Call the class or function that the node's `_target_` names, and return the result.
+    """Instantiate a config node: call its `_target_` with its other keys and with `provided`.
 
-    The node's other keys and `provided` are the arguments. `key` is the node's path in the config,
-    for error messages.
+    `key` is the node's dotted path in the config, for error messages.
     """
     options = plain(node)
     if not isinstance(options, dict) or TARGET not in options:
@@ -93,9 +92,9 @@ def import_target(path: str, key: str) -> Callable[..., Any]:
 
 
 def construct(target: Callable[..., Built], options: Any, key: str, /, **provided: Any) -> Built:
-    """Validate the config's `options` against `target`'s signature, and call `target` with them.
+    """Call `target` with a config's `options`, after checking them against its signature.
 
-    The `provided` arguments are passed on unchanged. `key` is the config key that errors name.
+    `provided` holds further arguments, which are not checked. `key` is for error messages.
     """
     given = {name: value for name, value in plain(options).items() if name not in provided}
     _check_names(target, given, provided, key)
@@ -117,7 +116,7 @@ def construct(target: Callable[..., Built], options: Any, key: str, /, **provide
 
 
 def construct_from_root(target: Any, config: Any) -> Any:
-    """Build the dataclass `target`, reading each field from the top-level key of the same name."""
+    """Build the dataclass `target` from the top-level config keys that match its field names."""
     options = {field.name: config[field.name] for field in dataclasses.fields(target)}
     return construct(target, options, "")
 
@@ -180,9 +179,9 @@ def _is_ours(target: Callable[..., Any]) -> bool:
 
 
 def _annotated(target: Callable[..., Any]) -> Any:
-    """Return the dataclass or function whose type hints `target`'s options are checked against.
+    """Return the dataclass or function whose type hints describe the arguments of `target`.
 
-    It is None for other third-party targets, as their hints are often narrower than what works.
+    Return None for third-party code other than dataclasses, as its hints are often too strict.
     """
     if dataclasses.is_dataclass(target):
         return target

@@ -23,10 +23,7 @@ if TYPE_CHECKING:
 def validate_for_cerebras(
     hardware: CerebrasHardware, options: TrainingOptions, loader: LoaderOptions, batch_size: int
 ) -> None:
-    """Raise ConfigError for settings that a Cerebras cluster cannot run.
-
-    They are also refused when the cluster is only simulated, although a simulation could run them.
-    """
+    """Raise ConfigError for settings that a Cerebras cluster cannot run, even if simulating one."""
     if options.callbacks or any(options.trainer_arguments.values()):
         raise ConfigError(
             "The trainer and callbacks groups are for Lightning's Trainer, which cannot drive the "
@@ -57,9 +54,9 @@ def validate_for_cerebras(
 
 
 def with_absolute_root(config: DictConfig, hardware: CerebrasHardware) -> DictConfig:
-    """Return a copy of the config with an absolute `dataset.root`, unless the run is simulated.
+    """Return a copy of the config with `dataset.root` made absolute, for a real Cerebras cluster.
 
-    A Cerebras cluster starts its data loading workers in another working directory.
+    The cluster starts its data loading workers in another working directory.
     """
     config = copy.deepcopy(config)
     root = convert(config.dataset.get("root"), Path | None, "dataset.root")

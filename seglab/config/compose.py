@@ -40,10 +40,9 @@ _EXTRAS = {"hydra/launcher": ("joblib", "submitit"), "hydra/sweeper": ("optuna",
 def compose(
     *overrides: str, config_name: str = "train", config_dir: str | Path | None = None
 ) -> DictConfig:
-    """Return the config that `seglab train OVERRIDES` would use, or that of another command.
+    """Compose the Hydra config of the seglab command `config_name`, with the given overrides.
 
-    `config_name` names the command. `config_dir` is a folder of your own config files, like
-    `--config-dir` on the command line.
+    `config_dir` is a folder of your own config files, like `--config-dir` on the command line.
     """
     respelt = [respell(override) for override in overrides]
     with hydra_session(config_dir) as hydra:
@@ -53,9 +52,9 @@ def compose(
 
 @contextmanager
 def hydra_session(config_dir: str | Path | None = None) -> Iterator[Hydra]:
-    """Yield a Hydra instance that can find seglab's config files and those in `config_dir`.
+    """Yield a temporary global Hydra instance that finds seglab's configs and `config_dir`'s.
 
-    If the calling application has its own global Hydra instance, that is restored on exit.
+    Any global instance that the calling application had is restored on exit.
     """
     search_path = create_config_search_path(str(config_folder() / "seglab"))
     if config_dir is not None:
@@ -82,10 +81,7 @@ def hydra_session(config_dir: str | Path | None = None) -> Iterator[Hydra]:
 def compose_in(
     hydra: Hydra, config_name: str, overrides: Sequence[str], mode: RunMode = RunMode.RUN
 ) -> DictConfig:
-    """Compose a config with the given Hydra instance, keeping the config's `hydra` node.
-
-    Hydra's errors are turned into a ConfigError that names the faulty override.
-    """
+    """Compose a config, `hydra` node included, or raise a ConfigError naming the bad override."""
     try:
         config = hydra.compose_config(config_name, list(overrides), mode)
     except (HydraException, OmegaConfBaseException, ValueError) as error:
@@ -142,9 +138,9 @@ def _resolve_calls(node: Any) -> None:
 
 
 def respell(override: str) -> str:
-    """Rewrite a command-line override that Hydra would refuse or misread, keeping its meaning.
+    """Rewrite a command-line override into the syntax that Hydra needs to read it as intended.
 
-    For example, `tiling=true` becomes `tiling=on`, and the value in `name=1.10` is quoted.
+    For example, `tiling=true` becomes `tiling=on`, and `name=1.10` is quoted to keep its last zero.
     """
     key, _, value = override.partition("=")
     if key in _SWITCHES:
@@ -168,7 +164,7 @@ def quoted(text: str | Path) -> str:
 
 
 def with_checkpoint(path: str | os.PathLike[str], trust: bool, more: Sequence[str]) -> list[str]:
-    """Return the overrides `checkpoint=PATH` and `trust=TRUST`, followed by those in `more`."""
+    """Return the Hydra overrides that load a checkpoint, followed by the overrides in `more`."""
     return [f"checkpoint={quoted(os.fspath(path))}", f"trust={trust}", *more]
 
 
@@ -207,7 +203,7 @@ def _refuse_unused_additions(
 ) -> None:
     """Raise ConfigError if an override such as `+typo=1` adds a top-level key that nothing uses.
 
-    Mistyped keys inside a group need no such check: they fail when the group's object is built.
+    Only top-level keys need this, since a mistyped nested key fails when its object is built.
     """
     added = {_key_of(override) for override in overrides if override.startswith("+")}
     roots = {key.partition(".")[0] for key in added} & set(config)

@@ -49,7 +49,7 @@ def build_datamodule(config: DictConfig, labels: LabelScheme | None = None) -> D
 
 
 def open_splits(config: DictConfig, dataset: DataSet, labels: LabelScheme | None = None) -> Splits:
-    """Return the dataset's splits. With `loader.use_worker_cache`, they read a local copy of it."""
+    """Open the dataset's splits, from a copy on local disk if `loader.use_worker_cache` is set."""
     options = construct(LoaderOptions, config.loader, "loader")
     return Splits(readable_dataset(dataset, options), labels)
 
@@ -61,10 +61,7 @@ def assemble_datamodule(
     splits: Splits | None = None,
     labels: LabelScheme | None = None,
 ) -> DataModule:
-    """Build the transform pipelines and the data module for a dataset that is already built.
-
-    The dataset's pixel options, such as `channels`, must no longer be `auto`.
-    """
+    """Build the data module and its transforms, for a dataset with no `auto` options left."""
     config = with_pixel_options(config, pixel_options(dataset))
     pipelines = build_pipelines(config, dataset, build_preset(config.transforms))
     arguments = loading_arguments(config, hardware)

@@ -28,7 +28,7 @@ Each may be `auto`, to be found from the images. A trained model needs the value
 
 
 def build_dataset(config: DictConfig, preset: Preset | None = None) -> DataSet:
-    """Build the dataset from a whole config, set to load the inputs that its transforms need."""
+    """Build the dataset that a config describes, reading only the inputs its transforms need."""
     options = plain(config.dataset)
     skipped = {*FOR_OTHER_GROUPS, *(key for key in MEASURED_OPTIONS if options.get(key) == AUTO)}
     if options.get("window_above") == AUTO:
@@ -66,7 +66,7 @@ def pixel_options(dataset: DataSet) -> dict[str, Any]:
 
 
 def with_pixel_options(config: DictConfig, options: Mapping[str, Any]) -> DictConfig:
-    """Return a copy of the config in which `options` replace dataset options that are `auto`."""
+    """Return a copy of the config, with its `auto` dataset options filled in from `options`."""
     config = copy.deepcopy(config)
     for key, value in saved_options(config.dataset, options, options).items():
         config.dataset[key] = np.array(value).tolist()  # Ranges are nested tuples.
@@ -76,8 +76,5 @@ def with_pixel_options(config: DictConfig, options: Mapping[str, Any]) -> DictCo
 def saved_options(
     options: Mapping[str, Any], saved: Mapping[str, Any], keys: Collection[str]
 ) -> dict[str, Any]:
-    """Return `{key: saved[key]}` for each of `keys` whose value in `options` is `auto`.
-
-    A key that `saved` lacks gets the value None.
-    """
+    """For each of `keys` that is `auto` in `options`, return its value in `saved`, or None."""
     return {key: saved.get(key) for key in keys if options.get(key) == AUTO}

@@ -87,11 +87,11 @@ SET_BY_SEGLAB = {
 def continue_run(
     config: DictConfig, context: CommandContext
 ) -> tuple[DictConfig, list[Choice] | None]:
-    """Prepare a config to start or resume a run. Return it with the run's autotuned settings.
+    """If the config names a run that has already begun, restore the settings that it saved.
 
-    Under SLURM, a run without a name is given one. The autotuned settings are read from the run's
-    folder, and are None for a new run. A resumed run also reuses its saved pixel options, such as
-    `channels`: measuring them again could give other values if faulty files have been repaired.
+    Return the config and the saved autotuned settings, which are None for a new run. Options that
+    were measured from the images, such as `channels`, are restored too, since repaired files could
+    now give other values. Under SLURM, an unnamed run is first given a name.
     """
     resolved, config = resolve(config), copy.deepcopy(config)
     output_dir = Path(str(resolved["output_dir"])).expanduser()
@@ -114,7 +114,7 @@ def validate_config(
 ) -> Size | None:
     """Raise ConfigError for any mistake that can be found without reading the dataset.
 
-    Returns the size of the model's input in evaluation, if that is fixed and already known.
+    Return the height and width of the model's evaluation input, or None if not fixed or not known.
     """
     resolved, trial = resolve(config), validate_pipelines(config, dataset)
     loading = loading_arguments(config, hardware)
@@ -131,10 +131,7 @@ def validate_config(
 def build_experiment(
     config: DictConfig, hardware: Hardware | None = None, data: DataModule | None = None
 ) -> Experiment:
-    """Build the `Experiment` (data, loss, optimiser, model factory) that a config describes.
-
-    No setting is autotuned here. `hardware` and `data` are built only if they are not given.
-    """
+    """Build the data, loss, optimiser and model factory from a config, without autotuning."""
     hardware = hardware or build(config.hardware, "hardware")
     data = data or build_datamodule(config)
     config = with_pixel_options(config, pixel_options(data.dataset))
@@ -195,7 +192,7 @@ def _build_task(node: dict[str, Any], parts: Parts) -> Task:
 
 
 def build_optimizer(node: dict[str, Any]) -> Optimizer:
-    """Build the `optimizer` config, whose `_target_` is a seglab or a PyTorch optimiser."""
+    """Build the optimiser settings from a config whose `_target_` is a seglab or PyTorch class."""
     options = plain(node)
     target = import_target(str(options.pop(TARGET, None)), "optimizer")
     if inspect.isclass(target) and issubclass(target, Optimizer):
@@ -265,10 +262,7 @@ def _build_callbacks(node: dict[str, Any] | None, task: type[Task]) -> list[pl.C
 
 
 def _build_logging(node: dict[str, Any], trainers: Any) -> Logging:
-    """Build the logging options from the `logger` config, with any Lightning loggers it names.
-
-    `trainers` is the value of `trainer.logger`, whose loggers are added too.
-    """
+    """Build the logging options, with the loggers of both `logger` and `trainer.logger`."""
     built = build(node, "logger")
     logging = Logging(external=built) if isinstance(built, Logger) else built
     if not isinstance(logging, Logging):

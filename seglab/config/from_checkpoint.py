@@ -28,10 +28,7 @@ SECTIONS = ("dataset", "transforms", "tiling", "model")
 
 
 class SavedConfigLoader(ConfigLoaderImpl):
-    """A Hydra config loader that uses the config saved in `checkpoint=FILE` as the defaults.
-
-    Command-line overrides are applied on top of the saved values.
-    """
+    """A Hydra config loader that applies overrides on top of the config saved in a checkpoint."""
 
     def __init__(self, search_path: ConfigSearchPath) -> None:
         super().__init__(search_path)
@@ -83,10 +80,7 @@ def _read_saved_config(path: str, trusted: bool) -> dict[str, Any]:
 
 
 def _escape_interpolations(node: Any) -> Any:
-    """Return a copy of a config with each `${...}` escaped, so that OmegaConf reads it as text.
-
-    Otherwise a checkpoint's saved config could read environment variables.
-    """
+    """Escape each `${...}` in a checkpoint's config, so it cannot read environment variables."""
     if isinstance(node, Mapping):
         return {key: _escape_interpolations(value) for key, value in node.items()}
     if isinstance(node, list | tuple):

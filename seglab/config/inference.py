@@ -44,15 +44,15 @@ def task_type(name: str) -> type[Task]:
 
 
 def task_part(name: str, role: Literal["Task", "Predictor", "Writer"]) -> Any:
-    """Return the built-in class for a task name and a role, such as `SegmentationPredictor`."""
+    """Look up a class by task and role: `segmentation` and `Task` give `SegmentationTask`."""
     return getattr(parts, name.title().replace("_", "") + role)
 
 
 def restore_task_type(config: DictConfig, checkpoint: Checkpoint) -> type[Task]:
-    """Return the `Task` class to score a checkpoint with.
+    """Return the `Task` class (a LightningModule) whose metrics should score the checkpoint.
 
-    A custom class that the checkpoint was trained with is imported only with `trust=true`.
-    Otherwise, or if the import fails, the result is seglab's built-in class for that task.
+    This is the class it was trained with, but a user's own class is imported only with
+    `trust=true`. Without that, or if the import fails, seglab's built-in class is returned.
     """
     base, node = task_type(checkpoint.task), checkpoint.config.get("task")
     target = node.get(TARGET) if isinstance(node, dict) else None
@@ -74,10 +74,9 @@ def restore_task_type(config: DictConfig, checkpoint: Checkpoint) -> type[Task]:
 def restore_predictor(
     config: DictConfig, overrides: Sequence[str], command: str
 ) -> tuple[list[Checkpoint], Predictor]:
-    """Load the checkpoints that `checkpoint=` names, and build one predictor from them.
+    """Build a predictor from `config.checkpoint`: one model, or a folder of runs to ensemble.
 
-    `checkpoint=` names one model, or a folder of runs whose predictions are averaged. `overrides`
-    apply to every run. Returns the checkpoints, with their weights removed, and the predictor.
+    Return the loaded checkpoints (without their weights) and the predictor.
     """
     files = find_checkpoints(str(config.checkpoint))
     others = [word for word in overrides if not word.startswith("checkpoint=")]
@@ -116,10 +115,9 @@ def _interface(member: Predictor) -> tuple[Any, ...]:
 
 
 def read_checkpoint(config: DictConfig) -> Checkpoint:
-    """Load the checkpoint that `config.checkpoint` names, and check it unless `trust=true`.
+    """Load `config.checkpoint` and, unless `trust=true`, check that it is safe to build.
 
-    The check is that its saved config is safe to build. If the user has selected another dataset,
-    that dataset's `auto` pixel options are set in `config` to the checkpoint's values.
+    Dataset options in `config` that are `auto`, such as `channels`, are set to the checkpoint's.
     """
     checkpoint = load_checkpoint(find_checkpoints(str(config.checkpoint))[0])
     trusted = convert(config.trust, bool, "trust")
@@ -169,10 +167,7 @@ def _check_fit(dataset: DataSet, checkpoint: Checkpoint) -> None:
 
 
 def build_windows(config: DictConfig, pipelines: Pipelines) -> Windows | None:
-    """Build the sliding-window inference settings, or return None unless `tiling=windows`.
-
-    The window size defaults to the size of the training crops.
-    """
+    """Build sliding-window inference if `tiling=windows`. Windows default to the crop size."""
     options = plain(config.tiling)
     if options.pop("mode") != "windows":
         return None
@@ -186,7 +181,7 @@ def build_windows(config: DictConfig, pipelines: Pipelines) -> Windows | None:
 
 
 def command_options(kind: type[Options], config: DictConfig) -> Options:
-    """Fill a dataclass of options from the config's top-level keys of the same names."""
+    """Build the dataclass `kind` from the top-level config keys that match its field names."""
     types = get_type_hints(kind)
     options = kind(**{name: convert(config[name], hint, name) for name, hint in types.items()})
     check_fields(options)

@@ -40,9 +40,9 @@ def build_loss(node: dict[str, Any]) -> Loss:
 
 
 def mask_format(node: Mapping[str, Any]) -> MaskFormat:
-    """Return how targets must be encoded for the loss, such as class indices or one-hot.
+    """Return the target encoding that the configured loss needs, such as indices or one-hot.
 
-    This is `loss.mask_format` if it is set, and is otherwise inferred from the loss's `_target_`.
+    `loss.mask_format` gives it. If that is unset, it is inferred from the loss's `_target_`.
     """
     form = node.get("mask_format")
     if form is None and TARGET in (options := plain(node)):
@@ -102,10 +102,7 @@ def _is_sigmoid(target: Callable[..., Any]) -> bool:
 
 
 def _is_for_tensor(value: Any, parameter: inspect.Parameter) -> bool:
-    """Whether a loss's option should be converted to a tensor, as class weights must be.
-
-    It should if it is a list of numbers, and the parameter is annotated as a Tensor or not at all.
-    """
+    """Whether a loss argument, such as class weights, is a list of numbers to pass as a tensor."""
     is_numbers = isinstance(value, list) and all(isinstance(item, int | float) for item in value)
     annotation = parameter.annotation
     return is_numbers and (annotation is parameter.empty or "Tensor" in str(annotation))

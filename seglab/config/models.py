@@ -57,10 +57,9 @@ def validate_model(node: Options, kind: TaskKind) -> None:
 
 @lru_cache(maxsize=32)
 def try_model(node: str, kind: TaskKind, size: Size | None = None) -> None:
-    """Raise a `model` config's errors early, by building the model if it is one of seglab's.
+    """Check a `model` config early: build a built-in model as a trial, or validate any other.
 
-    Any other model only has its config validated. `node` is the `model` config as JSON. `size` is
-    the input size in evaluation, or None if whole images of any size are evaluated.
+    `node` is the config as JSON. `size` is the evaluation input size, or None if that varies.
     """
     options = json.loads(node)
     if _model_target(options, kind) in (*PREDICTS, PlainViT):
@@ -79,8 +78,7 @@ def build_model(
 ) -> Adapter:
     """Build the model from its config, for `channels` input channels and `outputs` logits.
 
-    If `size` is given, ConfigError is raised for a timm network that cannot run on evaluation
-    inputs of that size.
+    Given the evaluation input `size`, raise ConfigError if a timm network cannot run at that size.
     """
     options = plain(node)
     target = _model_target(options, kind)
@@ -104,7 +102,7 @@ def build_model(
 def restore_model(checkpoint: Checkpoint, trusted: bool = False) -> nn.Module:
     """Return a checkpoint's model with its weights, in evaluation mode. Nothing is downloaded.
 
-    Unless the checkpoint is `trusted`, every `_target_` must be a subclass of `nn.Module`.
+    Unless it is `trusted`, the checkpoint's config may instantiate only `nn.Module` subclasses.
     """
     node, kind = checkpoint.config["model"], checkpoint.task_kind
     for path in () if trusted else targets_in(node):
@@ -167,7 +165,7 @@ def _adapt(net: nn.Module, kind: TaskKind, multiple: Any, head: tuple[str, ...])
 def _build_network(
     target: Target, options: Options, channels: int, outputs: int, download: bool
 ) -> nn.Module:
-    """Call a model class or function by the conventions of the library that it comes from."""
+    """Build a network, passing the channel and class counts the way that its library expects."""
     try:
         if is_from_transformers(target):
             net = _from_transformers(target, options, channels, outputs)
@@ -248,10 +246,7 @@ def _from_transformers(target: Target, options: Options, channels: int, outputs:
 
 
 def _call_transformers(target: Target, options: Options, key: str) -> Any:
-    """Call a Hugging Face transformers class or function with the config's `options`.
-
-    Unlike `construct`, this also accepts valid options that the signature does not list.
-    """
+    """Call a Hugging Face class or function, allowing options that its signature does not list."""
     options = dict(options)
     for name, value in options.items():
         if isinstance(value, dict) and TARGET in value:

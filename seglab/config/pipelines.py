@@ -50,8 +50,7 @@ def build_pipelines(config: DictConfig, dataset: DataSet, preset: Preset) -> Pip
 def validate_pipelines(config: DictConfig, dataset: DataSet) -> Pipelines | None:
     """Build the transform pipelines as a trial, to report config errors before the dataset scan.
 
-    No warnings are logged. The channel count may not be known yet, so an error that depends on it
-    is not raised: None is returned, and `build_pipelines` checks again later.
+    An error about the channel count returns None instead, as only the scan may reveal that count.
     """
     try:
         return _assemble(config, dataset, build_preset(config.transforms))
@@ -62,10 +61,10 @@ def validate_pipelines(config: DictConfig, dataset: DataSet) -> Pipelines | None
 def create_transform(
     spec: Mapping[str, Any] | Sequence[Mapping[str, Any]], dtype: torch.dtype = torch.float32
 ) -> StandaloneTransform:
-    """Build a callable that transforms a Pillow image or a tensor, from one spec or a list.
+    """Build a torchvision-style callable from a dict that describes a transform, or a list.
 
-    A spec is a dict in Cerebras Model Zoo's format: a built-in transform's `name` (or a `_target_`)
-    and its parameters. A list of specs runs in order and ends with a cast to `dtype`.
+    Each dict, in Cerebras Model Zoo's format, holds a transform's `name` (or `_target_`) and its
+    parameters. The transforms of a list run in order, and the result is cast to `dtype`.
     """
     specs = plain(list(spec) if isinstance(spec, tuple) else spec)
     transforms = []
@@ -195,11 +194,11 @@ def _transforms(
 def _running_order(
     transforms: Mapping[str, Step | None], last_listed: str | None, spec: SampleSpec
 ) -> list[str]:
-    """Return the transforms' names in the order in which they should run.
+    """Return the transforms' names in running order, moving added ones before normalisation.
 
-    A command-line override can only append a transform, which would put it after normalisation. So
-    transforms listed after `last_listed` (by default, the last normalisation) count as added, and
-    are moved before the first normalisation if they can work there. The rest keep their order.
+    A command-line override can only append a transform, which would put it after normalisation.
+    Transforms after `last_listed` (by default, the last normalisation) count as added. Each is
+    moved only if it can work in the earlier position.
     """
     names = list(transforms)
     normalising = [n for n in names if (transforms[n] or TRANSFORMS.get(n, Step)).normalises]
@@ -220,10 +219,9 @@ def _running_order(
 
 
 def _insert_anchored(order: list[str], anchors: Mapping[str, tuple[str, str]], key: str) -> None:
-    """Insert into `order` each transform that is positioned by an `_after_` or `_before_` key.
+    """Insert into `order` the transforms whose config has `_after_: NAME` or `_before_: NAME`.
 
-    `anchors` maps its name to that key and to the transform that the key names, which may itself be
-    in `anchors`.
+    `anchors` maps each such transform to a pair like ("_after_", NAME). Anchors may form chains.
     """
     while waiting := [name for name in anchors if name not in order]:
         name = next((name for name in waiting if anchors[name][1] in order), waiting[0])

@@ -44,9 +44,9 @@ A user who overrides the suggestion counts as having set that key, so it is not 
 
 
 class LayeredConfigLoader(SavedConfigLoader):
-    """A Hydra config loader that lists the keys the user has set, under the config's `set_by`.
+    """A Hydra config loader that records which keys the user set, so that autotuning skips them.
 
-    It does so only for configs that can be autotuned, which are those with an `auto` key.
+    They are stored under `set_by`, and only in configs that can be autotuned.
     """
 
     def load_configuration(
@@ -85,10 +85,7 @@ class LayeredConfigLoader(SavedConfigLoader):
 
 
 def user_settings(config: DictConfig, swept: Sequence[str] = ()) -> UserSettings:
-    """Return the config's values and the keys that the user set, as input for autotuning.
-
-    `swept` lists the keys that a sweep varies.
-    """
+    """Collect autotuning's input: the config's values, and which keys the user set or sweeps."""
     values = dict(_leaves(OmegaConf.to_container(config), ""))
     for key, value in values.items():
         # seglab's own resolvers would import timm, and autotuning does not need their values.
@@ -105,9 +102,8 @@ def user_settings(config: DictConfig, swept: Sequence[str] = ()) -> UserSettings
 def with_choices(config: DictConfig, choices: Sequence[Choice]) -> tuple[DictConfig, list[Choice]]:
     """Merge autotuned settings into a copy of the config, without replacing the user's settings.
 
-    Returns the new config and the choices that were applied. A value is skipped if the user has set
-    its key, or if the key does not apply to this config. A config group option, such as
-    `model=dinov2`, is skipped with its values if the user has selected or configured that group.
+    Return the new config and the choices that were applied. Keys that do not apply to this config
+    are skipped. So is a choice such as `model=dinov2`, if the user has configured that group.
     """
     user, config = user_settings(config), copy.deepcopy(config)
     applied = []
@@ -133,10 +129,10 @@ def with_choices(config: DictConfig, choices: Sequence[Choice]) -> tuple[DictCon
 
 
 def resolve(config: DictConfig) -> dict[str, Any]:
-    """Return the config as plain dicts, without `set_by` and with the training length settled.
+    """Convert a training config to plain dicts, and settle conflicting limits on the run's length.
 
-    If `minutes` is set as well as `steps` or `epochs`, the one that was set with higher precedence
-    is kept (the command line beats a file), and the other becomes None.
+    If `minutes` conflicts with `steps` or `epochs`, the lower-precedence one becomes None (the
+    command line beats a file). The bookkeeping key `set_by` is dropped.
     """
     resolved = plain(config)
     set_by = resolved.pop(SET_BY, {})
@@ -160,7 +156,7 @@ def group_option(group: str, name: str) -> Any:
 
 
 def _has_place(config: DictConfig, key: str) -> bool:
-    """Whether an override fits the config: `key` must already exist in it, and `+key` must not."""
+    """Whether Hydra would accept this override: a plain `key` must exist, and `+key` must not."""
     parent, _, name = key.lstrip("+").rpartition(".")
     node = OmegaConf.select(config, parent)
     return isinstance(node, DictConfig) and (name in list(node)) != key.startswith("+")

@@ -36,10 +36,9 @@ V2_GEOMETRY = v2.functional.rotate.__module__
 
 
 def build_third_party(options: Mapping[str, Any], key: str, spec: SampleSpec) -> Step:
-    """Build the transform that `_target_` names, wrapped so that it can run in a pipeline.
+    """Build the third-party transform that `_target_` names, wrapped to run in a seglab pipeline.
 
-    A class is constructed with the other options. A function is called with each image, followed by
-    the other options.
+    The other options go to a class's constructor, or are passed to a function after each image.
     """
     os.environ.setdefault("NO_ALBUMENTATIONS_UPDATE", "1")  # Importing it would go online.
     given = {name: _as_object(name, value) for name, value in options.items()}
@@ -72,7 +71,7 @@ def _by_name(target: Callable[..., Any], args: tuple[Any, ...]) -> dict[str, Any
 
 
 def _as_object(name: str, value: Any) -> Any:
-    """Replace the names of dtypes, interpolation modes and policies with torch's objects."""
+    """Convert a string option to the torch dtype or torchvision enum that it names, if any."""
     if isinstance(value, dict):
         return {inner: _as_object(inner, item) for inner, item in value.items()}
     if isinstance(value, list):

@@ -22,10 +22,7 @@ PIPELINE_KEYS = ("train", "eval", "batch")
 
 
 def build_preset(node: Mapping[str, Any]) -> Preset:
-    """Build the `Preset`, which holds the options that a pipeline's transforms share.
-
-    These are the keys of `transforms` other than `train`, `eval` and `batch`, such as `size`.
-    """
+    """Build a `Preset`: the options, like `transforms.size`, that all the transforms share."""
     given = {key: value for key, value in plain(node).items() if key not in PIPELINE_KEYS}
     name = given.pop("preset", None)
     if name is not None and name not in PRESETS:
@@ -34,10 +31,7 @@ def build_preset(node: Mapping[str, Any]) -> Preset:
 
 
 def build_mixer(listed: Any) -> Mixer | None:
-    """Build MixUp and CutMix from `transforms.batch`, or return None if it lists neither.
-
-    An option that is null gets its default value.
-    """
+    """Build the MixUp and CutMix that `transforms.batch` lists, or return None if it is empty."""
     key, transforms = "transforms.batch", []
     # Sorted, so that the order of the overrides does not change which one is picked.
     for name, options in sorted(convert(listed or {}, dict[str, Any], key).items()):
@@ -66,10 +60,7 @@ def _builtin_class(name: str, key: str) -> type[Step]:
 def build_transform(
     name: str, options: Mapping[str, Any], key: str, spec: SampleSpec, defaults: Mapping[str, Any]
 ) -> Step:
-    """Build one transform from its config.
-
-    An option that is null or missing is read from `defaults`, or else keeps the class's default.
-    """
+    """Build one transform from `options`, filling in null or missing ones from `defaults`."""
     if TARGET in options:
         from seglab.config.third_party import build_third_party
 

@@ -20,8 +20,7 @@ STRIP_BYTES = 640 * 1024
 class ChannelAffine:
     """A per-channel normalisation, `image * scale + offset`, computed in float32.
 
-    `scale` is the value for 8-bit images. `for_dtype` adjusts it for uint16 or float images, by
-    multiplying it by `uint16_gain` or `float_gain`.
+    `scale` is for 8-bit images. Other dtypes multiply it by `uint16_gain` or `float_gain`.
     """
 
     scale: tuple[float, ...]
@@ -31,7 +30,7 @@ class ChannelAffine:
 
     @classmethod
     def shift(cls, channels: int, offset: float = 0.0) -> ChannelAffine:
-        """Return a normalisation that adds `offset` to every channel. With 0, it only casts."""
+        """Return a normalisation that only converts to float and adds `offset` to every channel."""
         return cls((1.0,) * channels, (offset,) * channels)
 
     def for_dtype(self, dtype: DTypeLike) -> ChannelAffine:
@@ -71,10 +70,7 @@ class ChannelAffine:
 
 @lru_cache(maxsize=32)
 def _rows(affine: ChannelAffine, dtype: np.dtype, width: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """Return the per-channel scale and offset, each repeated to the length of an image row.
-
-    That is faster than broadcasting over three channels, which is not vectorised.
-    """
+    """Repeat the scale and offset along an image row, as broadcasting over 3 channels is slow."""
     exact = affine.for_dtype(dtype)
     scale, offset = np.tile(np.array([exact.scale, exact.offset], np.float32), width)
     return torch.from_numpy(scale), torch.from_numpy(offset)

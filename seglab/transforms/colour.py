@@ -62,7 +62,7 @@ def greyscale(image: Array) -> Array:
 
 
 def hue(image: Array, turns: float) -> Array:
-    """Shift the hue by a fraction of the colour wheel. It uses floats: 8-bit HSV is inexact."""
+    """Shift the hue by a fraction of the colour wheel, in floats because 8-bit HSV is inexact."""
     if image.shape[2] == 1:
         return image
     hsv: Array = cv2.cvtColor(image.astype(np.float32), cv2.COLOR_RGB2HSV)

@@ -26,9 +26,9 @@ class ChannelError(ConfigError):
 class LazySample:
     """An image with its mask and extra inputs (such as depth), kept aligned through transforms.
 
-    A resize, flips and a normalisation are only recorded at first, and run in that order when the
-    pixels are read. So a crop after a resize can resample just its own window, and flips run on
-    integers. Arrays are replaced, never modified in place.
+    For speed, resizing, flipping and normalising are deferred, and run in that order when the
+    pixels are read. A crop after a resize thus resamples only the cropped window, and flips run on
+    integers. The original arrays are never modified.
     """
 
     def __init__(self, sample: Sample, placement: Placement | None = None) -> None:
@@ -122,10 +122,7 @@ class LazySample:
         self.size = box.size
 
     def labels_in(self, box: Box) -> Array | None:
-        """Return the part of the mask inside a box, or None if the sample has no mask.
-
-        A pending resize or flip may not have been applied to the returned array.
-        """
+        """Return the mask (if any) inside a box, possibly not yet resized or flipped."""
         window = self._window_of(_overlap(box, Box(0, 0, *self.size)))
         return None if self._mask is None else self._mask[window.slices]
 
@@ -146,9 +143,9 @@ class LazySample:
         self.pad(Margins(top, bottom, left, right), fill, mode)
 
     def pad(self, margins: Margins, fill: Fill = 0, mode: PaddingMode = "constant") -> None:
-        """Pad the sample. Constant padding is `fill` in the image and the ignore label in the mask.
+        """Pad the image with `fill`, the mask with the ignore label, and extra inputs with 0.
 
-        In extra inputs, such as depth, it is 0.
+        These values apply only if `mode` is `constant`.
         """
         if not any(margins):
             return
@@ -160,8 +157,7 @@ class LazySample:
     def warp(self, matrix: Array, interpolation: WarpInterpolation, fill: Fill = 0) -> None:
         """Warp the sample with an affine `matrix` that maps output pixels to source pixels.
 
-        Uncovered areas get `fill` in the image, the ignore label in the mask, and 0 in extra
-        inputs.
+        Empty areas get `fill` in the image, the ignore label in the mask, and 0 in extra inputs.
         """
         self._move_and_fill(
             lambda array, value: resample.warp(array, matrix, interpolation, value), fill
@@ -199,7 +195,7 @@ class LazySample:
         )
 
     def _window_of(self, box: Box) -> Box:
-        """Convert a box from coordinates after the pending resize and flips to those before."""
+        """Map a box back through the deferred resize and flips, onto the stored arrays."""
         if self._kernel is not None and not self._snaps:
             self._render()
         if self._hflip:
@@ -273,7 +269,7 @@ def _shifted(box: Box, down: int, right: int) -> Box:
 
 
 def _cropped(placement: Placement, window: Box) -> Placement:
-    """Return the alignment of the input with the ground truth, after cropping it to `window`."""
+    """Update where the model's input lies on the ground truth mask, after a crop to `window`."""
     source, shown = placement
     kept = _overlap(shown, window)
     if min(kept.size) <= 0:

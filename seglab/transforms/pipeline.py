@@ -31,10 +31,7 @@ UNUSED_GENERATOR = Random(0)
 
 @dataclass(frozen=True)
 class Pipeline:
-    """Converts a decoded sample to the model's input.
-
-    Constructing a pipeline checks that each transform can handle the output of the one before.
-    """
+    """A sequence of transforms from a decoded sample to the model's input, checked when built."""
 
     transforms: NamedTransforms
     spec: SampleSpec = field(default_factory=SampleSpec)
@@ -69,10 +66,7 @@ class Pipeline:
             _apply(name, transform, lazy, key)
 
     def trace(self, sample: Sample, key: RandomKey = (0,)) -> list[tuple[str, Sample]]:
-        """Run the pipeline, and return a (name, sample) pair for the state after each transform.
-
-        The last sample is the pipeline's final output.
-        """
+        """Run the pipeline, and return each transform's name with the sample after it."""
         lazy, stages = self._lazy(sample), []
         for name, transform in self.transforms:
             _apply(name, transform, lazy, key)
@@ -111,10 +105,9 @@ class Pipeline:
         return head, replace(self, transforms=self.transforms[len(head) :], spec=head.specs()[-1])
 
     def split_normalisation(self) -> tuple[Pipeline, ChannelAffine | None]:
-        """Split the pipeline into the transforms on integer pixels and the normalisation.
+        """Return the pipeline without its final normalisation, and that as a scale and offset.
 
-        The normalisation is one scale and offset per channel that replaces all the remaining
-        transforms. If they cannot be replaced in that way, return the whole pipeline and None.
+        If the normalisation is not a fixed scale and offset, return the whole pipeline and None.
         """
         specs = self.specs()
         count = sum(spec.values == "integers" for spec in specs[1:])
@@ -127,8 +120,7 @@ class Pipeline:
     def to_image(self, image: Array, after: str | None = None) -> Array:
         """Convert a transformed image to 8-bit RGB for display, by undoing its normalisation.
 
-        If the image comes from the middle of the pipeline, `after` names the last transform
-        applied.
+        For an image from partway through the pipeline, `after` names the last transform applied.
         """
         channels = self.spec.channels
         if image.dtype == np.uint8 and channels >= 3:
@@ -198,7 +190,7 @@ def describe(transforms: NamedTransforms) -> str:
 
 @dataclass(frozen=True)
 class Scoring:
-    """Which version of the mask predictions are scored against. By default, the original mask."""
+    """Says whether predictions are scored against the original mask (default) or a resized one."""
 
     resized: bool = False
     """Whether to score against the mask that was resized with the image, not the original mask."""
@@ -264,9 +256,9 @@ class Pipelines:
 
     @property
     def views(self) -> int:
-        """Return 2 if the only random training transform is a 50% horizontal flip, and else 1.
+        """Return 2 if a 50% horizontal flip is the only random training transform, or else 1.
 
-        With that flip alone, training sees exactly two versions of each image.
+        The 2 counts the versions of each image that training then sees.
         """
         drawn = [transform for _, transform in self.train.transforms if transform.random]
         return 2 if drawn == [RandomHorizontalFlip()] else 1

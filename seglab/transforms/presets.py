@@ -1,4 +1,4 @@
-"""Presets: top-level options of the `transforms` config, which set defaults for single transforms.
+"""Options of the `transforms` config that set defaults for all of a pipeline's transforms.
 
 For example, `transforms.size` becomes the `size` of every crop and resize that does not set one.
 """
@@ -51,15 +51,15 @@ class Preset:
             as_size(self.size)
 
     def leading_transforms(self) -> tuple[tuple[str, Step], ...]:
-        """The transforms that run before those listed in the config."""
+        """Return the transforms to run before the configured ones, such as a resize by `scale`."""
         return (("scale", Rescale(self.scale)),) if self.scale and self.scale != 1 else ()
 
     def parameters(self, training: bool) -> Parameters:
-        """The default parameters of the training or the evaluation transforms."""
+        """Return default parameters, by transform name, for the training or evaluation pipeline."""
         return {}
 
     def switched_off(self) -> tuple[str, ...]:
-        """The names of training transforms that are skipped, whatever their parameters."""
+        """Return the names of the training transforms that this preset's options disable."""
         return ()
 
     def at_size(self, size: Size) -> Preset:

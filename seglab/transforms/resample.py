@@ -80,7 +80,7 @@ def resize(image: Array, size: Size, kernel: Kernel) -> Array:
 
 
 def resize_nearest(array: Array, size: Size) -> Array:
-    """Resize by taking the source pixel under each output pixel's centre, so nothing shifts."""
+    """Resize by nearest neighbour, sampling at pixel centres so that the array does not shift."""
     if array.shape[:2] == size:
         return array
     rows = array[_centres(array.shape[0], size[0])]
@@ -94,7 +94,7 @@ def resize_nearest(array: Array, size: Size) -> Array:
 def warp(
     array: Array, matrix: Array, interpolation: WarpInterpolation, fill: Sequence[float]
 ) -> Array:
-    """Sample the array at `matrix @ (x, y, 1)` for each output pixel (x, y). Masks use nearest."""
+    """Warp affinely, reading pixel (x, y) from `matrix @ (x, y, 1)`. Masks are not interpolated."""
     flags = WARP_FLAGS["nearest" if array.ndim == 2 else interpolation] | cv2.WARP_INVERSE_MAP
     size = array.shape[1], array.shape[0]
     return _by_opencv(
@@ -192,9 +192,9 @@ def _by_opencv(
 
 
 def widened(mask: Array, label: int) -> Array:
-    """Return the mask, cast to int32 if its dtype cannot hold the value `label`.
+    """Cast the mask to int32 if its dtype cannot hold `label`, so that it can be padded with that.
 
-    Otherwise, padding with `label` in OpenCV would clamp it to a value that may be a real class.
+    OpenCV would otherwise clamp `label` to a value that may be a real class.
     """
     fits = mask.dtype.kind != "u" or 0 <= label < 256**mask.itemsize
     return mask if fits else mask.astype(np.int32)

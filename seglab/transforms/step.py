@@ -36,10 +36,7 @@ MAX_SIDE = 32766
 
 @dataclass(frozen=True)
 class SampleSpec:
-    """The channels, size and value range of the samples at one point in a transform pipeline.
-
-    It is worked out from the config, so that a pipeline can be checked before any data is read.
-    """
+    """The channels, size and value range of samples, for checking a pipeline without any data."""
 
     channels: int = 3
     extras: tuple[tuple[str, int], ...] = ()
@@ -152,10 +149,7 @@ def check_fill(fill: Fill, spec: SampleSpec) -> None:
 
 
 def check_invertible(spec: SampleSpec) -> None:
-    """Raise ConfigError if predictions must be mapped back onto the original image.
-
-    Transforms that flip, rotate or warp call this, since evaluation cannot undo them.
-    """
+    """Refuse a flip, rotation or warp in segmentation evaluation, which could not undo it."""
     if spec.needs_placement:
         raise ConfigError(
             "Segmentation is scored on the source image, so evaluation can move pixels only by "
@@ -169,10 +163,10 @@ def draw_index(rng: Random, count: int) -> int:
 
 
 def generator(key: RandomKey, name: str) -> Random:
-    """Return the random generator for one sample and the transform called `name`.
+    """Return the random generator that the transform called `name` uses for one sample.
 
-    It is seeded only by `key` (seed, epoch and sample position) and `name`. So its numbers do not
-    depend on the loader worker, the rank or the other transforms.
+    `key` is (seed, epoch, sample position), so results do not depend on the worker or the rank.
+    Each transform has its own generator, so adding one does not change the others' numbers.
     """
     # Python hashes a text seed with SHA-512, in a third of the time NumPy takes to start a stream.
     return Random(f"{[int(part) for part in key]}{name}")

@@ -66,7 +66,7 @@ CONVERTERS: dict[str, Callable[[Array], Any]] = {
 
 @dataclass(frozen=True, repr=False)
 class BoundFunction:
-    """A function with stored arguments, which it is passed after the image when it is called."""
+    """Like `functools.partial`, but calls `function(image, *args, **kwargs)`, image first."""
 
     function: Callable[..., Any]
     args: tuple[Any, ...] = ()
@@ -140,7 +140,7 @@ class ThirdPartyTransform(Step):
 
     @property
     def _moves_maps(self) -> bool:
-        """Whether the transform's library also applies geometric changes to masks."""
+        """Whether the wrapped transform can itself crop, flip or warp a mask with the image."""
         return isinstance(self.transform, v2.Transform)
 
     @cached_property
@@ -229,10 +229,7 @@ class Albumentations(ThirdPartyTransform):
 
 
 def _centre_masks(transform: Any) -> None:
-    """Make an Albumentations transform resize masks with `INTER_NEAREST_EXACT`.
-
-    OpenCV's plain `INTER_NEAREST` would shift a mask up and left.
-    """
+    """Make Albumentations resize masks with `INTER_NEAREST_EXACT`, which does not shift them."""
     for member in getattr(transform, "transforms", ()):
         _centre_masks(member)
     resizes = any(kind.__module__ in ALBUMENTATIONS_RESIZES for kind in type(transform).__mro__)
@@ -259,9 +256,9 @@ def _resized_crop(
 
 
 def _run_v2(transform: Callable[..., Any], image: Any, sample: LazySample) -> Any:
-    """Apply a torchvision v2 transform, and return the transformed image.
+    """Apply a torchvision v2 transform to the image, and return the result.
 
-    The same geometric change is applied in place to the sample's mask and extra inputs.
+    The sample's mask and extra inputs get the same geometric change, in place.
     """
     if not sample.has_maps:
         return transform(image)
@@ -278,9 +275,9 @@ def _run_v2(transform: Callable[..., Any], image: Any, sample: LazySample) -> An
 
 
 def _follow_coordinates(sample: LazySample, moved: Array) -> None:
-    """Realign the sample's extra inputs after a transform, and mark its mask's padding as ignored.
+    """Repeat a transform's geometry on extra inputs, and set the mask's padding to ignore.
 
-    `moved` is the map of pixel coordinates after the transform, so it holds each pixel's origin.
+    `moved` holds, for each output pixel, the row and column that it came from.
     """
     origins = moved.astype(np.intp) - FIRST_INDEX
     outside = origins.min(axis=0) < 0
@@ -318,8 +315,7 @@ class ProbeResult:
 def probe(attempt: Attempt, spec: SampleSpec, trials: int) -> ProbeResult:
     """Run a transform on synthetic images to find its output size, value range and geometry.
 
-    Small images are tried first. If the transform fails on them, as a large crop would, large
-    images are used.
+    If it fails on small images, as a large crop would, it is retried on large ones.
     """
     try:
         return _examine(attempt, spec, SMALL_PROBE, trials)
@@ -388,10 +384,7 @@ def _moved(first: Array, second: Array, size: Size) -> bool:
 
 
 def _has_corrupt_mask(results: list[Sample]) -> bool:
-    """Whether a transform damaged the test mask, whose only labels were 0 and 1.
-
-    It did if other labels have appeared, or if every pixel now has the ignore label.
-    """
+    """Whether a transform corrupted a 0/1 test mask, by adding labels or ignoring every pixel."""
     masks = [result.mask for result in results if result.mask is not None]
     labels = {label for mask in masks for label in np.unique(mask).tolist()}
     labels.discard(results[0].ignore_label)
@@ -399,10 +392,7 @@ def _has_corrupt_mask(results: list[Sample]) -> bool:
 
 
 def _spots(size: Size) -> tuple[Box, Box]:
-    """Return where to draw the bright square in each of the two synthetic test images.
-
-    No flip or rotation maps either square onto itself or onto the other.
-    """
+    """Place a square in each of two test images, so that every flip or rotation is detectable."""
     side = max(min(size) // 5, 1)
     first = Box(size[0] // 12, size[1] // 10, side, side)
     return first, Box(size[0] // 3, size[1] // 3, side, side)

@@ -1,4 +1,4 @@
-"""`tiling=on`: transform images at a limited size, then tile copies to fill the model's input."""
+"""`tiling=on`: fills a large model input by repeating a smaller image in a grid, like wallpaper."""
 
 from __future__ import annotations
 
@@ -19,16 +19,16 @@ Side = Annotated[int, Range(1, MAX_SIDE)]
 
 @dataclass(frozen=True)
 class TilePlan:
-    """The size that images are transformed at, and the size that they are then tiled up to."""
+    """Two sizes for `tiling=on`: one copy of the image, and the grid of copies fed to the model."""
 
     working: Size
     repeated: Size
 
     def applied_to(self, train: Pipeline, evaluation: Pipeline) -> tuple[Pipeline, Pipeline]:
-        """Return both pipelines with an added transform that tiles copies of the image.
+        """Add a transform to both pipelines that repeats the image to fill the model's input.
 
-        If the evaluation pipeline has no fixed output size, both pipelines also start with a resize
-        to the `working` size, so that the model is scored at the scale that it was trained at.
+        If evaluation has no fixed size, both also get a first resize to `working`, so that the
+        model is scored at the scale that it was trained at.
         """
         if evaluation.output_size is None:
             first = "working_size", Resize(self.working, antialias=True)
@@ -37,7 +37,10 @@ class TilePlan:
         return self._repeating(train), self._repeating(evaluation)
 
     def _repeating(self, pipeline: Pipeline) -> Pipeline:
-        """Add the tiling transform after the last size or colour change, before normalisation."""
+        """Insert the transform that repeats the image in a grid.
+
+        It goes after the last size or colour change, and before normalisation if that comes later.
+        """
         specs = pipeline.specs()
         position = len(pipeline)
         while position and specs[position].values != "integers":
@@ -83,9 +86,9 @@ class Tiling:
                 raise ConfigError(f"{name} must be [height, width], not {list(shape)}.")
 
     def plan(self, pipeline_size: Size | None, channels: int) -> TilePlan:
-        """Choose the size to transform images at, and the size to tile them up to.
+        """Choose the size of one copy of the image, and of the grid of copies fed to the model.
 
-        Without `image_shape`, the tiled size fits two of the pipeline's outputs side by side.
+        Unless `image_shape` is set, the grid is as large as two pipeline outputs side by side.
         """
         if self.image_shape is not None:
             rendered = repeated = self.image_shape[0], self.image_shape[1]

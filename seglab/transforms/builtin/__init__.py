@@ -51,10 +51,7 @@ RELEASED_PATH = re.compile(
 
 
 def current_path(path: str) -> str:
-    """Translate a built-in transform's old import path, from an older checkpoint, to today's.
-
-    Any other path is returned unchanged.
-    """
+    """Update a transform's import path from an older checkpoint, if the class has since moved."""
     if not (found := RELEASED_PATH.fullmatch(str(path))):
         return path
     module = found[1].replace("turning", "flipping")

@@ -53,7 +53,7 @@ class Crop(Step):
 
 @dataclass(frozen=True)
 class CropOrPad(Crop):
-    """Centre-crop or pad each axis to `size`. An odd pixel is cut or added at the far end."""
+    """Centre-crop or pad to `size`. Any odd pixel is cut or added at the bottom or right."""
 
     cacheable: ClassVar[bool] = True
 
@@ -63,10 +63,7 @@ class CropOrPad(Crop):
 
 @dataclass(frozen=True)
 class CenterCrop(Crop):
-    """Crop the centre of the image, exactly as torchvision's `CenterCrop` does.
-
-    If the offset falls on half a pixel, it is rounded to even, whereas `CropOrPad` rounds it down.
-    """
+    """Crop the centre exactly as torchvision does, rounding a half-pixel offset to even."""
 
     cacheable: ClassVar[bool] = True
 
@@ -80,10 +77,9 @@ class CenterCrop(Crop):
 
 @dataclass(frozen=True)
 class AdmCrop(Crop):
-    """The centre crop used by OpenAI's guided diffusion (ADM).
+    """The resize and centre crop of OpenAI's guided diffusion (ADM).
 
-    It halves the image while that is at least twice `size`, resizes it to just cover `size`, and
-    crops the centre.
+    The image is halved while at least twice `size`, resized to just cover `size`, and then cropped.
     """
 
     cacheable: ClassVar[bool] = True
@@ -208,10 +204,7 @@ def centred(size: Size, target: Size) -> Box:
 def draw_box(
     rng: Random, size: Size, scale: tuple[float, float], ratio: tuple[float, float]
 ) -> Box | None:
-    """Pick a random box with uniform area and log-uniform aspect ratio inside an image of `size`.
-
-    Return None if none of ten attempts fits in the image.
-    """
+    """Pick a box as torchvision's `RandomResizedCrop` does, or None if ten attempts do not fit."""
     for _ in range(ATTEMPTS):
         area = size[0] * size[1] * rng.uniform(*scale)
         aspect = math.exp(rng.uniform(math.log(ratio[0]), math.log(ratio[1])))
@@ -223,7 +216,7 @@ def draw_box(
 
 
 def _draw_foreground(sample: LazySample, rng: Random) -> tuple[int, int] | None:
-    """Return the position of a random pixel of a random class other than the mask's most common."""
+    """Pick a random foreground pixel, taking the mask's most common class as the background."""
     labels = sample.labels_in(Box(0, 0, *sample.size))
     if labels is None or labels.dtype.kind == "f":
         return None
@@ -244,9 +237,9 @@ def _draw_foreground(sample: LazySample, rng: Random) -> tuple[int, int] | None:
 
 
 def _draw_start(rng: Random, have: int, want: int, inside: int | None = None) -> int:
-    """Pick a random offset along one axis for a crop of length `want` from a length of `have`.
+    """Pick a random start, along one axis, for a crop `want` pixels long in an image `have` long.
 
-    If `inside` is given, that pixel falls in the middle half of the crop, where the edges allow.
+    The crop's middle half contains the pixel at `inside`, if given and if the image's edges allow.
     """
     if inside is not None and have > want:
         return min(max(inside - want // 4 - draw_index(rng, want // 2), 0), have - want)

@@ -48,7 +48,7 @@ class Rotate90(Step):
 
 @dataclass(frozen=True)
 class RandomRotate90(Step):
-    """Rotate by a random multiple of 90 degrees for a square image, else of 180 degrees."""
+    """Rotate by a random multiple of 90 degrees, or of 180 degrees if the image is not square."""
 
     random: ClassVar[bool] = True
     reorients: ClassVar[bool] = True

@@ -82,8 +82,7 @@ class Mixer:
     ) -> Mix:
         """Apply MixUp or CutMix to a batch in place, and return the parameters that were used.
 
-        `key`, the random key of the batch's first sample, seeds the mixing. `allocate`, if given,
-        creates the tensors for the targets of the samples that are mixed in.
+        `key` seeds the randomness. `allocate` can supply the tensors for the mixed-in targets.
         """
         rng, images = generator(key, "batch"), batch["image"]
         transform = self.transforms[draw_index(rng, len(self.transforms))]

@@ -32,10 +32,7 @@ DTYPES: dict[str, torch.dtype] = {
 
 @dataclass(frozen=True)
 class Normalisation(Step):
-    """The base class of transforms that scale and shift each channel of the image.
-
-    They also normalise any extra inputs, such as depth.
-    """
+    """The base class of transforms that normalise the image and any extra inputs, such as depth."""
 
     normalises: ClassVar[bool] = True
 
@@ -115,10 +112,7 @@ class Normalize(Normalisation):
         return self._span(sample.channels, start, start + sample.extras[name].shape[2])
 
     def _span(self, channels: int, start: int, stop: int) -> ChannelAffine:
-        """Return the normalisation of channels `start` to `stop`.
-
-        The image's channels are numbered first, followed by those of the extra inputs.
-        """
+        """Return the normalisation of channels `start` to `stop`. Extra inputs follow the image."""
         lists = []
         for name, values in (("mean", self.mean), ("std", self.std)):
             if not (isinstance(values, tuple) and len(values) > channels):
@@ -211,9 +205,9 @@ def standardising(means: tuple[float, ...], deviations: tuple[float, ...]) -> Ch
 
 
 def _standard_score(image: Array) -> ChannelAffine:
-    """Return the normalisation that gives this image zero mean and unit standard deviation.
+    """Return the normalisation to zero mean and unit sample deviation, over all channels at once.
 
-    The mean and sample deviation are taken over all channels. A constant image becomes all zeros.
+    A constant image becomes all zeros.
     """
     values = image.reshape(len(image), -1)
     mean, deviation = (np.asarray(value).item() for value in cv2.meanStdDev(values))

@@ -41,10 +41,7 @@ WITHOUT_STRENGTH: dict[str, Callable[[Array], Array]] = {
 
 @dataclass(frozen=True)
 class OperationRanges:
-    """The largest shear, shift, rotation and colour change that an augmentation policy applies.
-
-    Each operation is scaled by a strength from -1 to 1.
-    """
+    """The shear, shift, rotation and colour change that a policy applies at full strength."""
 
     shear: float = 0.3
     shift_share: float = 150 / 331
@@ -74,7 +71,7 @@ class OperationRanges:
         return matrix
 
     def change(self, name: str, strength: float) -> Callable[[Array], Array]:
-        """Return a function that applies the named colour operation to an image at `strength`.
+        """Return a function that applies the colour operation `name` at a `strength` of -1 to 1.
 
         Posterize and Solarize ignore the sign of the strength.
         """
@@ -132,7 +129,7 @@ class Policy(Step):
 
 @dataclass(frozen=True)
 class RandAugment(Policy):
-    """Apply `num_ops` uniformly chosen operations, each with its own random magnitude."""
+    """Apply `num_ops` randomly chosen augmentations, each with its own random magnitude."""
 
     num_ops: Annotated[int, Range(0, MAX_OPERATIONS)] = 2
     magnitude: NonNegative = 9
@@ -184,7 +181,7 @@ class TrivialAugment(Policy):
 
 @dataclass(frozen=True)
 class AutoAugment(Policy):
-    """Apply one of the 25 sub-policies, pairs of operations, that were learnt on a dataset."""
+    """Apply a random one of the 25 pairs of operations that AutoAugment learnt on a dataset."""
 
     policy: Literal["imagenet", "cifar10", "svhn"] = "imagenet"
 
