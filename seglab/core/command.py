@@ -39,11 +39,10 @@ class CommandContext:
         return cls(tuple(words), typed_values(words))
 
     def agreed(self, topic: Any, proposal: Any = None) -> Any:
-        """Make all jobs of a Hydra sweep use one value, such as a step count or statistics.
+        """Return the value that all jobs of a Hydra sweep share for `topic`, such as a step count.
 
-        The first `proposal` for a `topic` is saved in the sweep's folder, and every job gets that
-        value back. The result is None until a job has proposed one. Outside a sweep, `proposal`
-        itself is returned.
+        The first job to give a `proposal` sets that value; until then the result is None. Outside a
+        sweep, `proposal` itself is returned.
         """
         if self.sweep is None:
             return proposal

@@ -43,7 +43,7 @@ class DataError(SeglabError):
 
     @property
     def is_unreadable(self) -> bool:
-        """Whether damaged files are the only cause, so `dataset.skip_unreadable` applies."""
+        """Whether every fault is a damaged file, which `dataset.skip_unreadable` can skip."""
         return {fault.kind for fault in self.faults} == {"unreadable"}
 
     @classmethod

@@ -81,10 +81,7 @@ def is_run(folder: Path) -> bool:
 
 
 def refuse_output_in_run(output: Path, but: Path | None = None) -> None:
-    """Raise ConfigError if `output` is inside the folder of a training run.
-
-    If `but` is given, the run whose folder contains that file is exempt.
-    """
+    """Raise ConfigError if `output` is in a run folder, other than the one holding file `but`."""
     real = output.resolve()
     for folder in (real, *real.parents):
         if is_run(folder) and not (but and but.resolve().is_relative_to(folder)):
@@ -127,10 +124,9 @@ class OutputFolder:
             )
 
     def origin(self, name: str) -> str | None:
-        """Return the `origin` string that was passed when this file was written.
+        """Return the string that identifies the input from which seglab made this file.
 
-        The string identifies the input that the file was made from. The result is None if the file
-        is missing, was edited, or was not written by seglab.
+        The result is None if the file is missing, was edited, or was not written by seglab.
         """
         path = self.folder / name
         if name not in self._manifest or path.is_symlink() or not path.is_file():
@@ -139,10 +135,7 @@ class OutputFolder:
 
     @contextmanager
     def writing(self, name: str, origin: str = "") -> Iterator[IO[bytes]]:
-        """Open a file for an atomic write, and list it in the folder's manifest.
-
-        `origin` is any string that identifies the input that the file is made from.
-        """
+        """Open a file for an atomic write, and record `origin`, an ID of the file's input."""
 
         def record(temporary: Path) -> None:
             self.check([name])  # A user's file may have appeared during the write.
@@ -180,7 +173,7 @@ class OutputFolder:
 
     @cached_property
     def _manifest(self) -> dict[str, dict[str, str]]:
-        """The parsed manifest of written files, as `{file name: {checksum: origin string}}`."""
+        """The record of the files that seglab wrote here: `{name: {checksum: ID of input}}`."""
         entries: dict[str, dict[str, str]] = {}
         with suppress(FileNotFoundError), (self.folder / MANIFEST).open("rb") as manifest:
             for line in manifest:

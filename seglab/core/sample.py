@@ -49,7 +49,7 @@ class Placement(NamedTuple):
     """Maps a resized, cropped or padded model input back to the original ground truth mask.
 
     `image` is a box in the model's input, and `source` is the same region in the ground truth.
-    Padding and repeated tiles are outside the `image` box, so each real pixel is scored once.
+    Pixels added by padding or by repeating the image lie outside `image`, so they are not scored.
     """
 
     source: Box
@@ -62,17 +62,17 @@ class Placement(NamedTuple):
 
     @classmethod
     def from_rows(cls, rows: Sequence[Sequence[int]]) -> Placement:
-        """Build a `Placement` from two rows, `source` and `image`, as `to_array` writes them."""
+        """Build a `Placement` from the 2 x 4 array of box coordinates that `to_array` returns."""
         return cls(Box(*rows[0]), Box(*rows[1]))
 
     def to_array(self) -> Array:
-        """Return the `source` and `image` boxes as a 2 x 4 array, to be stored in a batch."""
+        """Return both boxes as a 2 x 4 array: first in the ground truth, then in the input."""
         return np.array(self, dtype=np.int64)
 
 
 @dataclass(frozen=True)
 class Fields:
-    """Tells a dataset which inputs and targets to read, as needed by the transforms."""
+    """Tells a dataset what to read for each sample: which image, extra inputs and mask type."""
 
     image: str | None = None
     """The TFRecord feature that holds the input image. None selects the dataset's default."""

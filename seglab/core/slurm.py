@@ -20,12 +20,12 @@ def number(name: str, default: int = 0) -> int:
 
 
 def tasks_started() -> int:
-    """Return how many processes srun started for this command: 1 in a batch script or shell."""
+    """Return how many processes srun started for this command, or 1 if it was run directly."""
     return 1 if _typed_in_a_shell() else number("STEP_NUM_TASKS", 1)
 
 
 def _typed_in_a_shell() -> bool:
-    """Whether this command was typed in `srun --pty bash`, where only the first task runs it."""
+    """Whether this command was typed in an interactive SLURM shell (`srun --pty bash`)."""
     if "SLURM_PTY_PORT" not in os.environ or number("TASK_PID") == os.getpid():
         return False
     # A further srun in that shell inherits the variable, but its tasks have no terminal.
@@ -54,9 +54,8 @@ def gives_each_a_gpu(tasks_here: int) -> bool:
 def folder_name(output_dir: Path, request: Any) -> str | None:
     """Return a folder name for a training run under SLURM, or None outside a SLURM job.
 
-    The name consists of the job ID and a hash of `request`, which describes the run. It is normally
-    a name not yet used in `output_dir`. A requeued job gets its previous name instead, so that it
-    resumes.
+    The name is the job ID and a hash of `request`, which describes the run. It is not yet used in
+    `output_dir`, except that a requeued job gets its previous name back so that it resumes.
     """
     if not (job := os.environ.get("SLURM_JOB_ID")):
         return None

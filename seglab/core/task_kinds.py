@@ -9,7 +9,7 @@ MAX_MASK_CLASSES = 4096
 
 
 class TaskKind(NamedTuple):
-    """Basic facts about a task: whether it predicts masks or labels, and a batch size limit."""
+    """Describes segmentation or classification, such as whether targets are masks or labels."""
 
     name: TaskName
     target: Literal["mask", "label"]

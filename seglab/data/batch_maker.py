@@ -33,10 +33,9 @@ PADDING_SIDE = 64
 
 @dataclass
 class SampleReader:
-    """Reads the samples of one split, from the disk cache of decoded samples if it is on.
+    """Reads the samples of one split, using the disk cache of decoded samples if enabled.
 
-    If a synthetic dataset's files or the dataset's local copy (`use_worker_cache`) are deleted
-    during a run, they are created again.
+    Files that seglab generated or copied to the local disk are recreated if deleted during a run.
     """
 
     source: Source
@@ -55,10 +54,9 @@ class SampleReader:
         return self._retrying(index, None)
 
     def visit(self, index: int, key: RandomKey, visit: int | None = None) -> Sample:
-        """Read sample `index`. Of a large image, read only the region around one crop.
+        """Read sample `index`. If its image is large, read only the region needed for one crop.
 
-        An epoch takes several crops of a large image, and `visit` is the number of the crop. If it
-        is None, the crop is chosen at random, seeded by `key`.
+        `visit` says which of the image's crops in this epoch. None picks one, seeded by `key`.
         """
         window = self.coverage.window(index, key, visit) if self.coverage else None
         return self._retrying(index, window)
@@ -86,10 +84,7 @@ class SampleReader:
 
 
 class BuiltBatch(NamedTuple):
-    """A loader worker's result: the batch, and the unreadable samples that it skipped.
-
-    `batch` is None if all samples were skipped. `skipped` maps sample indices to their faults.
-    """
+    """A batch (None if no sample was readable), and the skipped samples' faults by index."""
 
     batch: Batch | None
     skipped: dict[int, Fault]
@@ -97,7 +92,7 @@ class BuiltBatch(NamedTuple):
 
 @dataclass
 class BatchMaker:
-    """Reads, transforms and collates samples. The same `BatchIndices` give the same batch."""
+    """Reads, transforms and collates samples. Repeating a request gives an identical batch."""
 
     samples: SampleReader
     pipeline: Pipeline

@@ -109,8 +109,7 @@ class CachedSamples:
     def reserve(self, name: str, indices: Array) -> None:
         """Make room in the disk cache for the samples at `indices`, and log how many bytes fit.
 
-        Their total size is estimated from a few samples, so that the first batch need not wait for
-        a scan of the whole dataset.
+        Their size is estimated from a few samples, so that the first batch is not delayed.
         """
         sizes = []
         for index in indices[:: math.ceil(len(indices) / SAMPLES_MEASURED)].tolist():
@@ -162,10 +161,7 @@ class CachedSamples:
 
 
 class CachedMasks(CachedSamples):
-    """Caches the full masks of large images, of which training reads only one region at a time.
-
-    Each mask is stored in the `image` field of a `Sample`.
-    """
+    """Caches large images' full masks (in `Sample.image`), so crops need not decode them."""
 
     def _decode(self, index: int) -> Sample:
         return Sample(self._source.id(index), self._source.whole_mask(index))
@@ -237,7 +233,7 @@ def _aligned(size: int) -> int:
 
 
 def _is_local(folder: Path) -> bool:
-    """Whether the folder is on a local disk, where a memory-mapped file survives deletion."""
+    """Whether the folder is on a local disk, where deleting a memory-mapped file is safe."""
     try:
         lines = Path("/proc/self/mounts").read_text(errors="replace").splitlines()
     except OSError:

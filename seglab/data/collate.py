@@ -103,8 +103,7 @@ class BatchBuilder:
     def batch(self, with_index: bool = False) -> Batch:
         """Return the samples added so far as a dict of tensors.
 
-        The dict includes `index`, each sample's index in its split, if `with_index` is set or the
-        samples carry ground truth masks for evaluation.
+        It has their dataset indices as `index` if `with_index` is set or they carry ground truth.
         """
         batch = {key: tensor[: self.count] for key, tensor in self._tensors.items()}
         batch["image"] = batch["image"].permute(0, 3, 1, 2)
@@ -168,7 +167,7 @@ class BatchBuilder:
                 np.multiply(share, valid, out=plane)
 
     def _padded_truths(self) -> torch.Tensor:
-        """Pad the ground truth masks into one tensor, as a list would make Lightning warn."""
+        """Pad the ground truth masks to one size and stack them. Lightning warns about a list."""
         ignore_label = self._labels.ignore_label
         small = all(truth.dtype == np.uint8 for truth in self._truths) and 0 <= ignore_label < 256
         size = np.max([truth.shape for truth in self._truths], axis=0).tolist()

@@ -28,10 +28,7 @@ This applies only if the pipeline downscales the image, and its mask cannot be r
 
 @dataclass(frozen=True)
 class Coverage:
-    """Spreads an epoch's random crops over large images, by dividing each into a grid.
-
-    An epoch takes one crop around each grid cell. Each such crop is called a visit to the image.
-    """
+    """Divides large images into grids, so that each epoch takes one crop (visit) per cell."""
 
     crop: RandomCrop
     scales: Mapping[str, RandomScale]

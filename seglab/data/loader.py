@@ -1,4 +1,4 @@
-"""seglab's data loaders. They are plain iterables, so Lightning does not replace a sampler."""
+"""seglab's data loaders. They are plain iterables, so Lightning cannot replace their sampling."""
 
 from __future__ import annotations
 
@@ -103,10 +103,7 @@ class Loader:
             yield batch
 
     def indexed(self) -> Loader:
-        """Return a loader whose batches include `index`, for computing metrics.
-
-        `index` holds each sample's index in the split, or -1 for a padding sample.
-        """
+        """Return a loader whose batches add `index`: each sample's index, or -1 for padding."""
 
         def with_index(number: int) -> BatchIndices:
             return self._batch_indices(number)._replace(with_index=True)
@@ -136,7 +133,7 @@ class Loader:
 
 
 class EpochCounter:
-    """The number of the next training epoch. Lightning sets it, as it would on a sampler."""
+    """Holds the next training epoch's number, which Lightning sets by calling `set_epoch`."""
 
     epoch = 0
 
@@ -146,10 +143,7 @@ class EpochCounter:
 
 
 class EpochLoader(Loader):
-    """A loader that yields the next training epoch each time that it is iterated.
-
-    With `prefetch`, the workers start on the next epoch's batches before the current one ends.
-    """
+    """A loader that yields one new epoch per iteration. `prefetch` starts the next one early."""
 
     def __init__(
         self, split: SplitBatches, plan: TrainingPlan, counter: EpochCounter, prefetch: bool

@@ -72,7 +72,7 @@ class DataModule(LightningDataModule):
 
     @cached_property
     def labels(self) -> LabelScheme:
-        """The classes and their mapping: the constructor's `labels`, or else the dataset's."""
+        """The classes and label mapping passed to the constructor, or else the dataset's own."""
         return self._given_labels or (self._splits or self).dataset.labels()
 
     @property
@@ -139,15 +139,12 @@ class DataModule(LightningDataModule):
         return self.training_plan(Shard.current()).batches_per_epoch
 
     def stream(self, start: int, stop: int, shard: Shard | None = None) -> Loader:
-        """Return a loader of training batches `start` to `stop - 1`, numbered across epochs."""
+        """Return a loader of batches `start` to `stop - 1`, counted from the start of training."""
         plan = self.training_plan(shard or Shard.current())
         return Loader(self._feed("train", "training"), plan.batch_indices, range(start, stop))
 
     def eval_loader(self, split: str, shard: Shard | None = None, fill: bool = False) -> Loader:
-        """Return an evaluation loader of one rank's shard of a split.
-
-        `fill` pads short batches to full size with samples that losses and metrics ignore.
-        """
+        """Return a loader of a rank's part of a split. `fill` pads batches with ignored samples."""
         return self._evaluation_loader(split, shard or Shard.current(), fill=fill)
 
     def training_plan(self, shard: Shard) -> TrainingPlan:
@@ -235,7 +232,7 @@ class DataModule(LightningDataModule):
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        """Pickle without the loader workers, or paths into this machine's copy of the data."""
+        """Pickle without the worker processes, and without paths valid only on this machine."""
         state: dict[str, Any] = self.__dict__ | {"_feeds": {}, "_splits": None}
         if self.options.use_worker_cache:
             state["_sources"] = {}
@@ -318,7 +315,7 @@ class DataModule(LightningDataModule):
         return self._feeds[split, purpose]
 
     def batch_maker(self, split: str, training: bool, cached: bool = False) -> BatchMaker:
-        """Return the object that loads and transforms a split's samples into batches."""
+        """Return the `BatchMaker` that reads, transforms and collates a split's samples."""
         self._check_batch_format()
         pipeline = self.pipelines.train if training else self.pipelines.eval
         coverage = self.coverage if training else None

@@ -1,4 +1,4 @@
-"""The options of the `loader` config section: sample order and the dataset's local copy."""
+"""The `loader.*` config options: sample order, and copying the dataset to a local disk."""
 
 from __future__ import annotations
 
@@ -14,10 +14,7 @@ from seglab.io.cache import MAX_DISK_USAGE
 
 @dataclass(frozen=True, kw_only=True)
 class LoaderOptions:
-    """The `loader.*` options: sample order, and copying the dataset to a local disk.
-
-    docs/loading.md explains each option.
-    """
+    """Options for sample order and for copying the dataset to local disk (docs/loading.md)."""
 
     shuffle: bool | None = True
     shuffle_seed: NonNegativeInt | None = None

@@ -94,7 +94,7 @@ class TrainingPlan:
 
     @property
     def batches_per_epoch(self) -> int:
-        """The batches in an epoch. It is at least 1, as a tiny dataset is repeated to fill one."""
+        """The number of batches in an epoch. A tiny dataset is repeated to fill one batch."""
         whole, rest = divmod(self._length, self._share * self._readers)
         return max(whole + (rest > 0 and not self.drop_last), 1)
 

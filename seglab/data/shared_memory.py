@@ -46,7 +46,7 @@ class SharedMemory:
         _open_blocks[self.name] = self
 
     def bytes_at(self, start: int, size: int) -> Array:
-        """Return a view of `size` data bytes of the slot (a tensor's region) at `start`."""
+        """Return a view of `size` bytes of shared memory, after the slot header at `start`."""
         return np.frombuffer(self.buffer, np.uint8, size, start + HEADER)
 
 
@@ -60,7 +60,7 @@ def _memory_file() -> int:
 
 @dataclass
 class Slot:
-    """The region of shared memory for one tensor. `backed` is how many bytes are allocated."""
+    """A region of shared memory for one tensor. Its first `backed` bytes are allocated in RAM."""
 
     start: int
     capacity: int
@@ -102,10 +102,7 @@ class WorkerMemory:
         return torch.from_numpy(self._shared.bytes_at(slot.start, size)).view(dtype).view(shape)
 
     def pack(self, key: str, tensor: torch.Tensor) -> SharedTensor:
-        """Return a picklable message that sends `tensor` to the main process.
-
-        `tensor` must be a view of the tensor that `empty` allocated for the same `key`.
-        """
+        """Wrap `tensor`, a view of what `empty(key)` returned, for sending to the main process."""
         form = tensor.dtype, tuple(tensor.shape), tensor.stride()
         chosen = self._chosen.pop(key, None)
         if chosen is None or self._shared is None:

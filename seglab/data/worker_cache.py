@@ -30,7 +30,7 @@ Listing = dict[str, os.stat_result]
 
 
 def default_root() -> Path:
-    """Return the default folder for dataset copies: in `TMPDIR`, a local disk on clusters."""
+    """Return the default folder to copy datasets to. It is in `TMPDIR`, usually a local disk."""
     root = Path(tempfile.gettempdir(), "seglab-worker-cache")
     if hasattr(os, "getuid"):  # On Windows, the temporary folder is already per user.
         root = root.with_name(f"{root.name}-{os.getuid()}")
@@ -65,7 +65,7 @@ def local_copy(
 
 
 def copies(root: Path) -> Iterator[Path]:
-    """Yield the dataset copies that seglab made under `root`, except any inside another copy."""
+    """Yield the folders under `root` that seglab copied datasets to, omitting nested ones."""
     for folder, subfolders, names in os.walk(root):
         marked = [name.removesuffix(MARKER) for name in names if name.endswith(MARKER)]
         yield from (Path(folder, name) for name in marked if name in subfolders)
@@ -73,14 +73,14 @@ def copies(root: Path) -> Iterator[Path]:
 
 
 def remove(copy: Path) -> None:
-    """Delete a local copy of a dataset, given its path from `copies`."""
+    """Delete a folder that seglab copied a dataset to. The original dataset is not touched."""
     with FileLock(_beside(copy, LOCK)):
         shutil.rmtree(copy)
         _beside(copy, MARKER).unlink()
 
 
 def listing(folder: Path) -> Listing:
-    """Map the relative path of everything under `folder` to its `stat` result.
+    """Map the relative path of each file and folder under `folder` to its `stat` result.
 
     Symbolic links are followed. The paths of folders end in a slash.
     """
@@ -113,7 +113,7 @@ def _beside(copy: Path, suffix: str) -> Path:
 
 
 def _claim(copy: Path) -> None:
-    """Mark a folder as seglab's dataset copy. Raise DataError if it holds other files."""
+    """Mark the folder to copy a dataset to as seglab's. Raise DataError if it has user files."""
     if any(_beside(place, MARKER).exists() for place in (copy, *copy.parents) if place.name):
         copy.mkdir(exist_ok=True)
         return
@@ -130,7 +130,7 @@ def _claim(copy: Path) -> None:
 
 
 def _update(source: Path, copy: Path, max_usage: float, force: bool) -> None:
-    """Sync `copy` with `source` file by file, so it can resume and readers never miss a file."""
+    """Sync folder `copy` with `source`. It is resumable, and readers never find a file gone."""
     wanted, present = listing(source), listing(copy)
     surplus = sorted(present.keys() - wanted.keys(), reverse=True)
     outdated = [

@@ -151,10 +151,7 @@ class _Requests:
 
 
 class _BatchDataset(Dataset):
-    """A torch Dataset that maps `BatchIndices` to a whole batch.
-
-    A `SeglabError` is returned instead of raised, because torch would wrap it in a traceback.
-    """
+    """A torch Dataset of whole batches. It returns a `SeglabError` to avoid torch's traceback."""
 
     def __init__(self, maker: BatchMaker, workers: int, prefetch: int) -> None:
         self._maker, self._prefetch = maker, prefetch
@@ -204,7 +201,7 @@ def _unchanged(built: Any) -> Any:
 
 @contextmanager
 def _stop_signals_blocked() -> Iterator[None]:
-    """Make workers forked in this context block stop signals, so that training can save first."""
+    """Make workers forked here block Ctrl-C and SIGTERM, so training can save before they end."""
     if not FORKS:
         yield
         return
@@ -217,7 +214,7 @@ def _stop_signals_blocked() -> Iterator[None]:
 
 @contextmanager
 def _script_hidden(loader: DataLoader, starts: bool) -> Iterator[None]:
-    """Hide `__main__` so spawned workers do not rerun it, unless they need a class from it."""
+    """Stop spawned workers from rerunning the user's script, unless they need a class from it."""
     script = sys.modules["__main__"]
     if starts and not FORKS and b"__main__" not in pickle.dumps(loader.dataset):
         sys.modules["__main__"] = ModuleType("__main__")

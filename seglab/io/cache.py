@@ -107,7 +107,7 @@ class Entry:
         (self.folder / MANIFEST).write_text("".join(f"{name}\n" for name in names), "utf-8")
 
     def is_complete(self) -> bool:
-        """Whether this cache entry is fully written: it lists its files, and has no draft left."""
+        """Whether this cache entry is fully written, with no temporary folder left in it."""
         return _bytes_on_disk(self.folder / MANIFEST) > 0 and not (self.folder / DRAFT).exists()
 
     def fill(self, write: Callable[[Path], None]) -> None:
@@ -143,9 +143,9 @@ class Entry:
             self._delete()
 
     def shrink(self, excess: int) -> int:
-        """Free `excess` bytes if possible, and return how many were freed.
+        """Try to free `excess` bytes of this cache entry, and return how many were freed.
 
-        Decoded samples are deleted one by one. An entry of any other kind is removed entirely.
+        Decoded samples are deleted one by one. Any other entry is removed entirely.
         """
         files, freed = self.files(), 0
         with suppress(PermissionError):  # The files are another user's, or open on Windows.
@@ -250,7 +250,7 @@ class Cache:
                 self._evict(self.limit // 20)  # A margin, so that recounts are rare.
 
     def pin(self, entry: Entry, owner: object = None) -> None:
-        """Protect an entry from eviction while `owner` lives, or else until this process ends."""
+        """Protect an entry from eviction until `owner` is freed (by default, until exit)."""
         entry.touch()
         _pins[entry.folder] += 1
         self._lock_byte(entry, "shared")
@@ -258,10 +258,7 @@ class Cache:
             weakref.finalize(owner, self._unpin, entry).atexit = False
 
     def make_room(self, entry: Entry, wanted: int) -> int:
-        """Evict other entries so that `entry` can hold `wanted` bytes of decoded samples.
-
-        Returns the number of bytes that fit, which may be less than `wanted`.
-        """
+        """Evict other entries so `entry` can hold `wanted` bytes. Return how many bytes fit."""
         with self._locked(seconds=30):
             entry.create()
             if wanted <= self._room_for_samples(self._usage()):
@@ -297,10 +294,7 @@ class Cache:
                 raise
 
     def free_space_for(self, folder: Path) -> bool:
-        """Free disk space for `folder` by deleting cached samples, if both are on one disk.
-
-        Returns whether anything was deleted.
-        """
+        """Delete cached samples if they are on `folder`'s disk. Return whether any were deleted."""
         with suppress(OSError):
             if folder.stat().st_dev == self._state.stat().st_dev:
                 with self._locked(seconds=30):
@@ -317,7 +311,7 @@ class Cache:
 
     @functools.cached_property
     def _state(self) -> Path:
-        """The folder of the cache's byte count and lock files. A Unix group may share it."""
+        """The folder that holds the cache's size counter and lock files. Users may share it."""
         return self.root / DECODED
 
     def _evict(self, wanted: int) -> None:

@@ -46,10 +46,7 @@ def digest_of(value: object) -> bytes:
 
 
 def stamp_of(states: Sequence[os.stat_result]) -> bytes:
-    """Hash the sizes, inodes and times in files' `stat` results, to detect a rewritten file.
-
-    The hash includes ctime, which, unlike mtime, cannot be set back.
-    """
+    """Hash files' sizes, inodes and times to detect rewrites, even with mtime set back."""
     return digest_of(list(map(STATE, states)))
 
 

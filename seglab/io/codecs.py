@@ -52,7 +52,7 @@ def stated_size(data: bytes) -> Size | None:
 
 
 def decode(data: bytes, max_pixels: int) -> Pixels:
-    """Decode an image, detecting its format from the bytes. Damage raises the codec's error."""
+    """Decode an image file's bytes in any supported format. Codec errors are not caught."""
     if data.startswith(b"\xff\xd8\xff"):
         return _jpeg(data, max_pixels)
     if data.startswith(b"\x89PNG"):
@@ -145,7 +145,7 @@ def _other(data: bytes, max_pixels: int) -> Pixels:
 
 
 def _open(reader: Any, data: bytes, max_pixels: int) -> Image.Image:
-    """Open an image's header. `Image.open` would apply Pillow's much lower pixel limit."""
+    """Open an image with Pillow, using `max_pixels` instead of Pillow's lower size limit."""
     image: Image.Image = reader(io.BytesIO(data))
     check_size(*image.size, max_pixels)
     return image

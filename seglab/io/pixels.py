@@ -86,14 +86,14 @@ def type_of(values: Array) -> str:
 
 
 def same_units(first: str, second: str) -> bool:
-    """Whether two pixel dtypes share a value scale: equal, or both integers other than uint8."""
+    """Whether raw values of two dtypes are comparable: same dtype, or both non-uint8 integers."""
     return first == second or not {first, second} & {"uint8", "float32"}
 
 
 def find_nodata(values: Array, *marks: float | None) -> Array | None:
-    """Return an (H, W) mask of an image's nodata pixels, or None if there are none.
+    """Return an (H, W) mask of an image's missing (nodata) pixels, or None if there are none.
 
-    A pixel is nodata if it is NaN, infinite or huge, or if it equals one of the values `marks`.
+    These are NaN, at least 1e38 in magnitude, or equal to one of the nodata values `marks`.
     """
     found = []
     if values.dtype.kind == "f":

@@ -91,9 +91,9 @@ class Table:
 
 
 def read_records(path: Path, longest_line: int = LONGEST_LINE) -> Iterator[tuple[int, str]]:
-    """Yield the line number and text of each table row, skipping empty rows and `# comments`.
+    """Yield each table row's line number and text. Skip empty rows and `# comments`.
 
-    A row is one line, or several if a quoted cell contains line breaks.
+    A row spans several lines if a quoted cell contains line breaks.
     """
     csv.field_size_limit(UNLIMITED)
     try:
@@ -117,7 +117,7 @@ def read_records(path: Path, longest_line: int = LONGEST_LINE) -> Iterator[tuple
 
 
 def _with_continuation_lines(first: str, lines: Iterator[tuple[int, str]], where: str) -> str:
-    """Return the line `first`, joined with the further lines that its open quoted cell spans."""
+    """Join line `first` with the following `lines` until its unclosed quoted cell ends."""
     offered, kept = itertools.tee(itertools.chain([first], (line for _, line in lines)))
     # The table's separator is not known yet, so each possible separator ends a cell.
     as_commas = (re.sub(f"[{SEPARATORS}]", ",", line) for line in offered)
@@ -130,10 +130,7 @@ def _with_continuation_lines(first: str, lines: Iterator[tuple[int, str]], where
 
 
 def split_cells(record: str, separator: str | None = None) -> list[str]:
-    """Split a table row's text into cells, removing their quotes and surrounding spaces.
-
-    By default the separator is detected from the row. If the row has none, it is split at spaces.
-    """
+    """Split a row into unquoted, stripped cells. The separator is detected if not given."""
     separator = separator or separator_of(record) or " "
     if separator != " " and '"' not in record and "'" not in record:
         return [cell.strip() for cell in record.split(separator)]  # As below, but much faster.
@@ -150,20 +147,14 @@ def separator_of(record: str) -> str | None:
 
 
 def has_role(title: str, *roles: str) -> bool:
-    """Whether a column title fits one of `roles`, which are column kinds such as "label".
-
-    `COLUMN_ALIASES` lists the accepted titles for each role.
-    """
+    """Whether a column title is in `COLUMN_ALIASES` for one of `roles`, such as "label"."""
     words = re.sub(r"(?<=[a-z])(?=[A-Z])|[\W_]+", " ", title).lower().strip()
     spellings = words, words.replace(" ", "")
     return any(re.fullmatch(COLUMN_ALIASES[role], each) for role in roles for each in spellings)
 
 
 def find_column(titles: Sequence[str], *roles: str) -> int | None:
-    """Return the index of the first column whose title fits a role such as "label", or None.
-
-    `roles` are keys of `COLUMN_ALIASES`, and are tried in order.
-    """
+    """Return the index of the column titled like one of `roles` (tried in order), or None."""
     return next((i for role in roles for i, t in enumerate(titles) if has_role(t, role)), None)
 
 
@@ -186,10 +177,7 @@ def is_missing(cell: str) -> bool:
 
 
 def as_csv(header: Sequence[str], rows: Iterable[Sequence[object]]) -> bytes:
-    """Return the content of a CSV file in which text stays text and numbers stay numbers.
-
-    Text is quoted, and gets a leading apostrophe where a spreadsheet would run it as a formula.
-    """
+    """Encode a table as CSV bytes, quoting text and escaping any that looks like a formula."""
     table = io.StringIO()
     writer = csv.writer(table, quoting=csv.QUOTE_NONNUMERIC)
     writer.writerows(map(_escape_formula, row) for row in itertools.chain([header], rows))

@@ -62,10 +62,7 @@ def read(file: File, max_pixels: int, window: Box | None = None) -> Pixels:
 
 
 def upright_size(file: File) -> Size | None:
-    """Return a TIFF's (height, width) from its header, or None if it is rotated or damaged.
-
-    Only a TIFF for which this returns a size can be read region by region.
-    """
+    """Return a TIFF's (height, width), or None if rotation or damage prevents region reads."""
     import tifffile
 
     with suppress(Exception), tifffile.TiffFile(file) as tiff:  # `read` reports any error.
@@ -141,7 +138,7 @@ def _values(page: Any, window: Box | None) -> Array:
 
 
 def _plain_rows(page: Any, window: Box) -> Array:
-    """Read a region of an uncompressed TIFF page row by row, as it is often one huge strip."""
+    """Read a region of an uncompressed TIFF row by row, as one strip may be the whole image."""
     count, _, height, width, samples = page.shaped
     stored = np.dtype(page.parent.byteorder + page.dtype.char)
     planes = np.empty((count, *window.size, samples), page.dtype)

@@ -80,7 +80,7 @@ class DataSet(ABC):
 
     @property
     def has_classes(self) -> bool:
-        """Whether the classes are known. False if the user must name them and has not."""
+        """Whether the class names are known, from the dataset's files or from the user."""
         return True
 
     @property
@@ -145,7 +145,7 @@ class DataSet(ABC):
         return self.usable(split, *self.scan(split, labels or self.labels()))
 
     def usable(self, split: str, source: Source, faults: Sequence[Fault]) -> Source:
-        """Check the result of `scan`: return `source`, or raise DataError if faulty or empty."""
+        """Return the samples in `source`. Raise DataError if it is empty or there are `faults`."""
         if faults:
             raise DataError.of(*faults)
         if not len(source):
@@ -153,10 +153,7 @@ class DataSet(ABC):
         return source
 
     def inputs(self, files: dict[str, Path]) -> dict[str, Path]:
-        """Filter the files given to `seglab predict`, so that each image is predicted once.
-
-        Formats that store one image in several files override this. The default keeps all files.
-        """
+        """Return one path per image to predict. Override it if an image spans several files."""
         return files
 
     def read_input(self, path: Path) -> Sample:

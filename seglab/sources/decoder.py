@@ -92,7 +92,7 @@ def is_grey(values: Array) -> bool:
 
 
 def without_alpha(values: Array, soft: bool) -> Array:
-    """Drop a mask's alpha channel, or return only that channel if it holds the labels."""
+    """Return a mask's colour channels, or its alpha channel if the labels are stored there."""
     colour, alpha = values[..., :-1], values[..., -1:]
     if alpha.min() == np.iinfo(alpha.dtype).max:
         return colour
@@ -108,7 +108,7 @@ def colour_mask(values: Array, blob: Blob) -> Array:
 
 
 def integer_mask(values: Array, nodata_mask: Array | None, blob: Blob, soft: bool) -> Array:
-    """Convert a mask to a small integer dtype, and set it to `NO_DATA` under `nodata_mask`."""
+    """Convert a mask to integers, setting its missing pixels (`nodata_mask`) to `NO_DATA`."""
     if nodata_mask is not None:
         values = np.where(
             nodata_mask, NO_DATA, values.astype(np.promote_types(values.dtype, np.int16))
@@ -148,10 +148,7 @@ class Decoder:
 
     @property
     def unscaled(self) -> Decoder:
-        """A copy of this decoder that keeps the files' own pixel type, range and channels.
-
-        It lacks the options that are measured from the training images, such as `pixel_range`.
-        """
+        """A copy of this decoder without the options measured from data, such as `pixel_range`."""
         nodata: Literal["auto"] | None = None if self.nodata is None else "auto"
         return Decoder(bool(self.exif_orientation), self.max_pixels, nodata=nodata)
 
@@ -160,10 +157,7 @@ class Decoder:
         return self.decode(blob, channels).levels
 
     def decode(self, blob: Blob, channels: int, lazily: bool = False) -> DecodedImage:
-        """Decode an image and its mask of nodata pixels.
-
-        With `lazily`, a large TIFF is returned as a `Raster`, which reads pixels only when sliced.
-        """
+        """Decode an image and its nodata mask. `lazily` defers reading a large TIFF's pixels."""
         if (size := self._large_size(blob)) is None:
             return self.convert_pixels(self.shown(blob), channels, blob.name)
         nodata_mask = None
@@ -286,10 +280,9 @@ class Decoder:
         return parts[0]._replace(values=values, alpha=False, nodata=None, nodata_mask=nodata_mask)
 
     def _mask_nodata(self, values: Array, pixels: Pixels, labels: LabelScheme) -> Array | None:
-        """Find a mask's nodata pixels.
+        """Find the pixels of a mask that its file declares as missing (nodata).
 
-        A declared nodata value that is also a class stays a class, because GIS tools often declare
-        the background as nodata.
+        A nodata value that is also a class stays a class: GIS tools often mark the background so.
         """
         if self.nodata is None:
             return None

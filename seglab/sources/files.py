@@ -26,10 +26,7 @@ NUMBERED = re.compile(r"(?P<case>.*)_(?P<channel>[0-9]{4})(?P<suffix>\.\w+)")
 
 @dataclass(frozen=True)
 class ChannelFolder(Folder):
-    """A folder that stores each image as `count` files, one for each channel, as nnU-Net does.
-
-    An image is referred to by its first channel's file, such as `case_0000.png`.
-    """
+    """A folder with one file per channel, as in nnU-Net. `case_0000.png` names the image."""
 
     count: int = 1
 
@@ -105,10 +102,7 @@ class Names:
 
 
 class Column(NamedTuple):
-    """A list of file names with one for each sample, such as all the images or all the masks.
-
-    `store` is the folder or zip archive that holds the files.
-    """
+    """One file name per sample (such as all the masks), in the folder or zip archive `store`."""
 
     store: Store
     names: Names

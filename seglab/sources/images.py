@@ -55,7 +55,7 @@ class Blob(NamedTuple):
 
     @classmethod
     def read(cls, path: str | Path) -> Blob:
-        """Read a file's bytes. For a large TIFF, read only the header and leave the rest."""
+        """Read an image file's bytes. Of a large TIFF, only the header is read for now."""
         try:
             with open(path, "rb", buffering=0, opener=_without_waiting) as file:
                 if not stat.S_ISREG((state := os.fstat(file.fileno())).st_mode):
@@ -132,10 +132,9 @@ SEARCHED_BYTES = 4096
 
 
 def prediction_marker(values: Array) -> str:
-    """Return the checksum that `seglab predict` stores in a mask file to mark it as predicted.
+    """Return the pixel checksum that `seglab predict` stores in a mask to mark it as predicted.
 
-    It is a checksum of the pixel values. Once someone corrects the mask, it no longer matches, and
-    the mask counts as ground truth.
+    Once someone corrects the mask, the checksum fails, and the mask counts as ground truth.
     """
     return f"{zlib.crc32(np.ascontiguousarray(values).data):08x}"
 

@@ -26,10 +26,7 @@ def strips(size: Size) -> list[Box]:
 
 
 class Raster:
-    """A large (H, W, C) image that stays in its file. Slicing it reads only the rows needed.
-
-    `np.asarray` reads the whole image.
-    """
+    """A large (H, W, C) image on disk. Slicing reads only those rows; `np.asarray` reads all."""
 
     ndim = 3
 

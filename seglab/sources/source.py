@@ -44,7 +44,7 @@ class Reading:
     extras: tuple[tuple[str, int], ...]
 
     def sample(self, name: str, stored: Stored) -> Sample:
-        """Decode a sample's image, mask and extra inputs. Mask values are not yet remapped."""
+        """Decode a sample's files. The mask keeps its stored values, not yet class indices."""
         image, nodata_mask, orientation = self.decoder.decode(
             stored.image, self.channels, stored.lazily
         )
@@ -164,11 +164,11 @@ class Source(ABC):
 
     @property
     def positions(self) -> Array:
-        """Each sample's index in the full split, which differs from its own only in a subset."""
+        """Each sample's index in the full split. This is 0, 1, 2, ... unless this is a `Subset`."""
         return np.arange(len(self))
 
     def read_with(self, reading: Reading) -> Source | None:
-        """Return these samples with other decoding settings, or None if that needs a rescan."""
+        """Return a copy with other decoding settings, or None if files must be listed again."""
         return None
 
     def name(self, index: int) -> str:
@@ -180,14 +180,11 @@ class Source(ABC):
         return None
 
     def folders(self) -> list[set[Path]]:
-        """Return the sets of folders that hold the images, the masks and each extra input.
-
-        Files in a zip archive contribute no set.
-        """
+        """Return one set of folders each for images, masks and extra inputs, unless zipped."""
         return []
 
     def all_files(self) -> Iterator[str | Path]:
-        """Yield the paths of all samples' files. For a sample with none, yield "" (no file)."""
+        """Yield the paths of all samples' files, and "" for a sample that has no file."""
         for index in range(len(self)):
             yield from self.files(index) or [""]
 
@@ -196,14 +193,11 @@ class Source(ABC):
         return None
 
     def options(self) -> object:
-        """Return the settings, other than file contents, that affect the decoded masks.
-
-        Their `repr` becomes part of cache keys.
-        """
+        """Return the settings that affect the decoded masks. Their `repr` goes in cache keys."""
         return None
 
     def raw(self, index: int, lazily: bool = False) -> Sample:
-        """Return the sample with its mask's stored values or colours, not class indices."""
+        """Return the sample with its mask as stored (values or colours), not as class indices."""
         return self._decode(index, self.stored(index)._replace(lazily=lazily))
 
     def raw_mask(self, index: int) -> Array:

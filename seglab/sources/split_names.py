@@ -35,13 +35,13 @@ def is_split_name(name: str) -> bool:
 
 
 def splits_of_values(values: Iterable[str]) -> dict[str, str]:
-    """Map names such as `Training` to "train", "val" or "test". Omit names that are no split."""
+    """Map names such as `Training` to "train", "val" or "test", omitting unrelated names."""
     return _resolve_eval({value: split for value in values if (split := _plain_split(value))})
 
 
 @lru_cache(maxsize=1024)
 def split_named_in(name: str) -> str | None:
-    """Return the split that a name mentions ("train" for `trainLabels`), if it is just one."""
+    """Return the split that a name mentions ("train" for `trainLabels`). None if 0 or several."""
     splits = set(splits_of_values(WORD.findall(name)).values())
     return splits.pop() if len(splits) == 1 else None
 
@@ -70,10 +70,7 @@ def _plain_split(name: str) -> str | None:
 
 
 def _differing_only_in_split(names: Sequence[str]) -> dict[str, str]:
-    """Map names that differ only in a split word, like `cars_train` and `cars_test`, to splits.
-
-    A name without such a sibling, like `freight_train`, is left out.
-    """
+    """Map names that differ only in a split word (`cars_train`, `cars_test`) to their splits."""
     families: dict[tuple[str, ...], dict[str, str]] = {}
     for name in names:
         words = [word.lower() for word in WORD.findall(name)]

@@ -66,10 +66,7 @@ class Folder:
     def files(
         self, place: str, wanted: Callable[[str], bool], but: Collection[str] = ()
     ) -> list[str]:
-        """Recursively list the files in `place`, a folder or glob, that `wanted` accepts.
-
-        The folders in `but` are skipped.
-        """
+        """List the files under the folder or glob `place` that pass `wanted`, skipping `but`."""
         names: list[str] = []
         for match in self.matches(place):
             if self.path(match).is_dir():
@@ -105,7 +102,7 @@ class Folder:
         return any(map(is_image, self._loose_files(folder)))
 
     def unwrapped(self, folder: str) -> str:
-        """Return `a/a` if folder `a` just wraps another `a`, as after unzipping, or else `a`."""
+        """Return `a/a` if folder `a` only wraps another `a` (as after unzipping), else `a`."""
         if self.has_loose_images(folder):
             return folder
         inner = self.subfolders(folder)
@@ -148,7 +145,7 @@ class Folder:
         return Path(entry.path).resolve() == self.runs
 
     def _runs_below(self, folder: str) -> str | None:
-        """Return the training output folder as a name prefix if it is in `folder`, else None."""
+        """Return the path of seglab's training output folder if it is in `folder`, else None."""
         real = self.path(folder).resolve()
         if self.runs is None or real not in self.runs.parents:
             return None

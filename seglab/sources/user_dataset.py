@@ -60,10 +60,9 @@ class UserDataSet(DataSet):
         return (files,) if isinstance(files, str) else files or ()
 
     def _named_files(self, split: str, in_place_of_folder: str | None = None) -> list[str]:
-        """Return the paths that the option `dataset.<split>` matches, relative to the root.
+        """Return the paths that the option `dataset.<split>` matches. Raise DataError if none do.
 
-        A pattern that matches nothing raises DataError. If `in_place_of_folder` is given, so does a
-        match that is a folder. That text then tells the user what to give instead.
+        `in_place_of_folder` makes a matched folder an error, and says what to give instead.
         """
         store = Folder(self.folder())
         names: list[str] = []

@@ -114,13 +114,10 @@ class NoBenchmarkInValidation(pl.Callback):
 
 
 class Batches:
-    """Wraps a loader, and ends iteration on a DataError so that a checkpoint can be saved.
-
-    The error is stored in `fault`, for the caller to raise afterwards.
-    """
+    """Wraps a loader, and defers a DataError (in `fault`) so a checkpoint can be saved first."""
 
     def __init__(self, batches: Iterable[Batch], length: int, run: Run | None = None) -> None:
-        """If `run` is given, iteration also ends when that run receives a stop signal."""
+        """Wrap `batches`. If `run` is given, a stop signal such as Ctrl-C also ends iteration."""
         self._batches, self._length, self._run = batches, length, run
         self._ready: list[Batch] = []
         self.fault: DataError | None = None

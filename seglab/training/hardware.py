@@ -50,7 +50,7 @@ def why_gpu_is_unused() -> str | None:
 
 @dataclass(frozen=True, kw_only=True)
 class Hardware:
-    """The `hardware.*` options. Properties give machine-based defaults for those set to None."""
+    """The `hardware.*` options. An option left as None gets a default that suits the machine."""
 
     accelerator: Literal["auto", "cpu", "gpu"] = "auto"
     devices: PositiveInt = 1
@@ -89,7 +89,7 @@ class Hardware:
 
     @property
     def cores(self) -> int:
-        """The CPU cores for one rank, allowing for srun having already divided them up."""
+        """The number of CPU cores for one rank: its equal share of this machine or SLURM job."""
         usable = available_cores()
         return max(min(usable, (slurm.cores_on_node() or usable) // self.devices), 1)
 
@@ -125,7 +125,7 @@ class Hardware:
 
     @property
     def image_dtype(self) -> torch.dtype:
-        """The dtype of the loader's images: 16 bits only with an explicit `mixed_precision`."""
+        """The dtype of image batches: float32, unless the user turned on `mixed_precision`."""
         return self.compute_dtype if self.mixed_precision else torch.float32
 
     def prepare(self, model: nn.Module) -> nn.Module:

@@ -51,7 +51,7 @@ class Loss(ABC):
     def compute_multi_label(
         self, logits: Tensor, target: Tensor, valid: Tensor, weights: Tensor
     ) -> Tensor:
-        """Return the loss for multi-label classification: `target` is 0 or 1 for each class."""
+        """Return a batch's multi-label loss. `target` holds 0 or 1 for each class."""
         if self.mask_format != "multilabel_bce":
             raise ConfigError(
                 "loss: this loss takes one class per image. For dataset.multi_label=true, use "
@@ -102,7 +102,7 @@ class WeightedLoss(Loss):
 
 @dataclass(frozen=True, kw_only=True)
 class CrossEntropy(WeightedLoss):
-    """Cross-entropy against class indices, or against (1 - opacity, opacity) for matting."""
+    """Cross-entropy loss. For matting, an alpha value `a` is the soft target (1 - a, a)."""
 
     mask_format: Literal["ssce"] = "ssce"
     label_smoothing: Annotated[float, Range(0, 1, exclude_high=True)] = 0.0
@@ -169,7 +169,7 @@ class BinaryCrossEntropy(Loss):
 
 @dataclass(frozen=True, kw_only=True)
 class Focal(WeightedLoss):
-    """The focal loss of Lin et al. (2017): cross-entropy times (1 - p of true class) ** gamma."""
+    """The focal loss of Lin et al. (2017): cross-entropy that down-weights easy examples."""
 
     mask_format: Literal["ssce"] = "ssce"
     gamma: NonNegative = 2.0
@@ -309,7 +309,7 @@ def check_masks(task: TaskKind) -> None:
 
 
 def probabilities(target: Tensor, logits: Tensor) -> Tensor:
-    """One-hot encode class indices like `logits`. Opacities become (1 - opacity, opacity)."""
+    """One-hot encode `target` like `logits`. A matting alpha `a` becomes (1 - a, a)."""
     if target.is_floating_point():
         return torch.stack([1 - target, target], dim=1)
     classes = torch.arange(logits.shape[1], device=target.device)

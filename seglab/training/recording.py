@@ -77,7 +77,7 @@ class Recorder:
             self.record_total_steps()
 
     def record_total_steps(self) -> None:
-        """Save the current total steps to config.yaml, for a run limited by time (`minutes`)."""
+        """Save the planned number of steps to config.yaml, in a run limited by `minutes`."""
         self.steps = self.experiment.config["steps"] = self.task.parts.steps
         self.folder.write_config(self.experiment.config)
         self._bar.set_total(self.steps)
@@ -237,10 +237,7 @@ class Recorder:
                 self.task.scorer.figure().savefig(file, format="png")
 
     def _write_label_issues(self) -> None:
-        """Save how much the model disagrees with each val label, to find labelling mistakes.
-
-        The cross-validation report reads the result.
-        """
+        """Save how much the model disagrees with each val label, to find labelling mistakes."""
         task, outputs = self.task, self.experiment.loss.outputs(self._data.labels)
         model = self.experiment.make_model(self._data.dataset.input_channels, outputs, False)
         model.load_state_dict(load_checkpoint(self.folder.result).weights)

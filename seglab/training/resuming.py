@@ -126,7 +126,7 @@ def note_faulty_files(folder: RunFolder, data: DataModule) -> None:
 
 
 def _as_recorded(config: dict[str, Any]) -> dict[str, Any]:
-    """Return the settings as they would be read back from run.json, with infinity as text."""
+    """Return the settings after a JSON round trip, to compare with those saved in run.json."""
     return dict(json.loads(json.dumps(result_settings(config), default=str), parse_constant=str))
 
 

@@ -40,7 +40,7 @@ MIN_BATCH_COPIES = 4
 
 
 def class_weights(loss: Loss, data: DataModule) -> Tensor | None:
-    """Return the loss's class weights, as configured or from training frequencies, or None."""
+    """Return the loss's class weights (configured, or from class frequencies), or None."""
     if not isinstance(loss, WeightedLoss):
         return None
     if loss.frequency_power is None:
@@ -79,10 +79,7 @@ def train(
     fit: Callable[[Run], None],
     measure_throughput: MeasureThroughput | None = None,
 ) -> Result:
-    """Start or resume a training run, calling `fit` as its loop, and return its metrics.
-
-    If the run has already finished, nothing is trained, and its saved metrics are shown.
-    """
+    """Start or resume a run with the loop `fit`, unless it has finished. Return its metrics."""
     settings = experiment.settings
     with ExitStack() as stack:
         stack.callback(experiment.data.close)
@@ -120,10 +117,7 @@ def _check_location(folder: Path, data: DataModule) -> None:
 
 
 def check_before_training(experiment: Experiment, resumed: bool = False) -> None:
-    """Raise an error if the settings do not suit the dataset or the machine's memory.
-
-    Unless the run is `resumed`, the dataset is also checked for faulty files.
-    """
+    """Check that the settings suit the data and memory. A new run also checks the data files."""
     data, hardware = experiment.data, experiment.hardware
     experiment.task_type.check_loss(experiment.loss, data.labels)
     pixels = math.prod(data.pipelines.train.output_size or ()) * data.batch_size // hardware.ranks

@@ -120,10 +120,7 @@ def _flatten(node: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
 
 
 def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
-    """Describe how two flat configs differ, one line for each of the first few changed keys.
-
-    An absent key counts as null.
-    """
+    """Return a line for each of the first few keys that differ. A missing key counts as null."""
     changed = [key for key in {**before, **now} if before.get(key) != now.get(key)]
     lines = [f"  {key}: was {before.get(key)}, now {now.get(key)}" for key in changed]
     if len(lines) > DIFFERENCES_SHOWN:

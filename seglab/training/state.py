@@ -82,7 +82,7 @@ def restore_trainer(trainer: pl.Trainer, last: Checkpoint) -> None:
 
 
 def _plain(owner: str, state: dict[str, Any]) -> dict[str, Any]:
-    """Return `state` if `torch.load(weights_only=True)` accepts it, or else warn and give {}."""
+    """Return `state` if it can be loaded with `weights_only=True`. Else warn and return {}."""
     state = tree_map_only(np.generic, lambda number: number.item(), state)
     try:
         torch.save(state, file := io.BytesIO())

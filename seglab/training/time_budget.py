@@ -85,10 +85,7 @@ class TimeBudget:
         return self.deadline - now, (now - ticks[0]) / max(len(ticks) - 1, 1)
 
     def revise(self, step: int, left: float, pace: float) -> bool:
-        """Adjust the total steps to meet the deadline, and return whether they changed.
-
-        `left` is the seconds until the deadline, and `pace` is the recent seconds per step.
-        """
+        """Fit the total steps to `left` seconds at `pace` seconds each. Return True if changed."""
         soonest, before = math.ceil(step / HELD_SHARE) + 1, self.steps
         is_warm = min(soonest, before) >= STEPS_PER_WARMUP_STEP * self.optimizer.warmup
         if step > held_steps(before) or not is_warm or not pace:
@@ -162,9 +159,9 @@ def decide_length(
 def _steps_in_time(
     experiment: Experiment, ranks: Ranks, measure: Callable[[float], Pace], seconds: float
 ) -> tuple[int, TimeBudget | None]:
-    """Return how many training steps fit in `seconds`, and a `TimeBudget` if they may change.
+    """Return how many training steps fit in `seconds`, and any `TimeBudget` to revise that.
 
-    Jobs of a Hydra sweep whose speed settings are equal all use the first job's step count.
+    Jobs of a Hydra sweep share one step count if they agree in all settings that affect speed.
     """
     context, optimizer = experiment.context, experiment.optimizer
     settings = result_settings(experiment.config)
@@ -231,10 +228,7 @@ def _measure_pace(
 
 @dataclass
 class _TimedBatches:
-    """Yields training batches and times the step on each, first uncached and then cached.
-
-    It yields the run's first batches for `seconds`, and then repeats the same batches.
-    """
+    """Times training on batches for `seconds`, then on the same batches once they are cached."""
 
     data: DataModule
     ranks: Ranks

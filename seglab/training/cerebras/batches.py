@@ -104,10 +104,7 @@ class TrainingBatches:
 
 
 class ValidationBatches:
-    """An iterable of validation batches for Cerebras, padded to a fixed batch size.
-
-    Ground truth masks are left out, because the metrics are computed on the host machine.
-    """
+    """Validation batches for Cerebras, padded to one size. Masks stay on the host for scoring."""
 
     def __init__(self, data: DataModule) -> None:
         self._data, self._worker = _with_worker_cache(data), InputWorker.current(data.batch_size)

@@ -48,7 +48,7 @@ class CerebrasHardware(Hardware):
 
     @property
     def chosen_mode(self) -> Mode:
-        """`mode` if set, else "cluster" if `cluster.mgmt_address` is set, else "simulate"."""
+        """The configured `mode`. It defaults to "cluster" given an address, else "simulate"."""
         return self.mode or ("cluster" if self.cluster.get("mgmt_address") else "simulate")
 
     @property

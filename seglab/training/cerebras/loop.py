@@ -44,11 +44,7 @@ VALIDATION_ON_HOST = (
 
 
 def train(experiment: Experiment, ranks: Ranks, cluster: ClusterConfig) -> Result:
-    """Train with the Cerebras runtime. Call this at most once in a process.
-
-    `hardware.mode` selects a cluster, a simulation on the CPU, or `validate`, which only checks
-    that the model converts to Cerebras' graph format.
-    """
+    """Train with the Cerebras runtime, as `hardware.mode` selects. Call only once per process."""
     hardware, data = experiment.hardware, experiment.data
     assert isinstance(hardware, CerebrasHardware)
     if hardware.chosen_mode != "simulate":  # Input workers start in another folder.
@@ -176,10 +172,7 @@ class _Loop:
 
 
 def lower(cluster: ClusterConfig, experiment: Experiment) -> None:
-    """Check that the training and validation steps convert (lower) to Cerebras' graph format.
-
-    This needs no cluster, and trains nothing.
-    """
+    """Check, without a cluster or training, that the model converts to Cerebras' graph format."""
     data = experiment.data
     steps = experiment.settings.total_steps(data.batches_per_epoch)
     task = experiment.new_task(steps, None, val_groups=np.arange(0), fetch=False)

@@ -102,10 +102,7 @@ class Network(nn.Module):
 
 
 class Runtime:
-    """Holds the compiled model and optimiser on Cerebras, and runs their steps.
-
-    `last` is the checkpoint to resume from, if any.
-    """
+    """Runs the compiled model and optimiser on Cerebras, resuming from checkpoint `last` if any."""
 
     def __init__(self, experiment: Experiment, task: Task, last: Checkpoint | None = None) -> None:
         self._options = options = experiment.optimizer

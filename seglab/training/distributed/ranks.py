@@ -41,10 +41,7 @@ _runs_in_this_process = itertools.count()
 
 @dataclass(frozen=True)
 class Ranks:
-    """Broadcasts, gathers and averages values across the processes of distributed training.
-
-    With a single process, the operations need no process group and communicate nothing.
-    """
+    """Broadcasts, gathers and averages values across ranks. One rank needs no process group."""
 
     environment: DistributedEnvironment
     group: Any = None
@@ -119,7 +116,7 @@ def join_ranks(environment: DistributedEnvironment, device: torch.device) -> Ite
 
 @cache
 def _connect(environment: DistributedEnvironment) -> tuple[dist.Store, dist.Store]:
-    """Connect twice to torch's rendezvous store, so a wait on one does not block the other."""
+    """Open two connections to torch's rendezvous store, so one can wait while the other works."""
     if environment.file is not None:
         return dist.FileStore(environment.file, -1), dist.FileStore(environment.file, -1)
     address, port, count = environment.address, environment.port, environment.count
