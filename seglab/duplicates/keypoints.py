@@ -56,10 +56,9 @@ def find_keypoints(signatures: Sequence[Signature], pyramid: Pyramid) -> list[Ar
 
 
 def implied_poses(first: Array, second: Array) -> Array:
-    """For each matched pair of keypoints, return the flip and 90-degree rotation that aligns them.
+    """Return the flip and 90-degree rotation that aligns each matched pair of keypoints.
 
-    The result is an index into `POSE_MATRICES` that maps the second keypoint near the first, or
-    `NO_POSE` if none does.
+    Each result is an index into `POSE_MATRICES` that maps `second` near `first`, or `NO_POSE`.
     """
     flipped, angle = first["flipped"] != second["flipped"], second["angle"].astype(np.int32)
     rotation = (first["angle"] - np.where(flipped, 128 - angle, angle) + 32) % 256
@@ -71,7 +70,7 @@ def implied_poses(first: Array, second: Array) -> Array:
 
 
 def near_black(plane: Array, window: int) -> Array:
-    """Return a boolean mask of the pixels with a black pixel in the `window`-wide square around."""
+    """Return a boolean mask of the black pixels, dilated by a square of side `window`."""
     return dilated((plane < BLACK).astype(np.uint8), window).astype(bool)
 
 
@@ -111,10 +110,7 @@ def _batch_keypoints(thumbnails: Array, pyramid: Pyramid) -> list[Array]:
 
 
 def _level_keypoints(planes: Array, side: int, count: int) -> tuple[Array, Array]:
-    """Detect up to `count` keypoints in each thumbnail, after resizing it to `side` pixels.
-
-    Return the index of each keypoint's thumbnail, and the keypoints.
-    """
+    """Find up to `count` keypoints per image at size `side`. Return (image indices, keypoints)."""
     smooth = _resampled(planes, side, SIGMA)
     band = smooth - _resampled(smooth, side, 3**0.5 * SIGMA)
     contrast = np.sqrt(_resampled(band * band, side, 2.5 * SIGMA) + NOISE_LEVEL**2)
@@ -148,10 +144,7 @@ def _level_keypoints(planes: Array, side: int, count: int) -> tuple[Array, Array
 
 
 def _strongest_peaks(response: Array, count: int) -> tuple[Array, Array, Array]:
-    """Find the `count` strongest local maxima in each thumbnail's keypoint detector response.
-
-    Return three arrays with an item for each maximum: its thumbnail's index, its x and its y.
-    """
+    """Return (image index, x, y) arrays for the `count` strongest local maxima of each image."""
     side = response.shape[1]
     # Peaks near the centre are preferred, because a crop keeps them.
     margin = np.minimum(np.arange(side), np.arange(side)[::-1])

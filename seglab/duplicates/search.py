@@ -68,12 +68,12 @@ class Candidate(NamedTuple):
 def find_copies(
     hashes: Array, load: SignatureLoader, cache: Cache, queries: Array
 ) -> list[tuple[int, int]]:
-    """Find the near duplicates of each query image, and return them as pairs of positions.
+    """Find near-duplicate images, and return them as pairs of indices into `hashes`.
 
-    The pairs form a spanning tree of each set of duplicates, so not every pair is listed. A near
-    duplicate may be flipped, rotated, cropped by up to a fifth on each side, resized, recoloured or
-    recompressed. `hashes` holds the distinct pixel hashes of all images, and `queries` holds
-    positions in it. Keypoints and verified pairs are cached, which never changes the result.
+    `hashes` has the pixel hash of each distinct image, and `queries` indexes those to search for. A
+    near duplicate may be flipped, rotated, cropped by up to a fifth on each side, resized,
+    recoloured or recompressed. Only enough pairs to connect each set of duplicates are returned.
+    The cache saves time, but never changes the result.
     """
     search = _Search([value.tobytes() for value in hashes], load, cache)
     images = np.arange(len(hashes))
@@ -92,10 +92,9 @@ class _Search:
         self.pairs: list[tuple[int, int]] = []
 
     def run(self, images: Array, queries: Array, pyramid: Pyramid) -> Array:
-        """Add the near duplicates among `images` to `self.pairs`.
+        """Find the near duplicates among `images`, and add them to `self.pairs`.
 
-        Return the images with a strong keypoint match that was not confirmed as a duplicate, so
-        that they can be searched again with finer keypoints.
+        Return the images whose strong matches were not confirmed, to retry with finer keypoints.
         """
         batches = _batches(images.tolist(), "Finding keypoints")
         index = KeypointIndex(images, [k for b in batches for k in self._keypoints(b, pyramid)])
@@ -223,8 +222,7 @@ class KeypointIndex:
     def _neighbours(self, is_query: Array, groups: Array, seed: int) -> Array:
         """Return each query keypoint's nearest neighbour in one random partition tree, or -1.
 
-        Keypoints in the same group as the query, which are those of its own image and its known
-        duplicates, are excluded.
+        A neighbour is never taken from the query's own image or from a known duplicate of it.
         """
         neighbours = np.full(len(is_query), -1, np.int32)
         for queries, rows in self._leaves(is_query, seed):
@@ -235,10 +233,7 @@ class KeypointIndex:
         return neighbours
 
     def _leaves(self, is_query: Array, seed: int) -> Iterator[tuple[Array, Array]]:
-        """Build a random partition tree, splitting the keypoints recursively by nearest pivot.
-
-        For each leaf, yield the indices of its query keypoints and of all its keypoints.
-        """
+        """Build a random partition tree. Yield each leaf's (query keypoints, all keypoints)."""
         # Pivots are chosen by a hash of their content, so a new image leaves most leaves unchanged.
         multipliers = np.random.default_rng(seed).integers(2**64, size=3, dtype=np.uint64)
         pending = [np.arange(len(is_query), dtype=np.int32)]

@@ -49,7 +49,7 @@ class Signature:
 
     @classmethod
     def of(cls, image: Array) -> Signature:
-        """Make the signature of an (H, W, C) image of 8 or 16 bits, from its first 3 channels."""
+        """Summarise an 8-bit or 16-bit (H, W, C) image. Only its first 3 channels are used."""
         size, gray = (image.shape[0], image.shape[1]), _small_grayscale(image)
         darkest, brightest = cv2.minMaxLoc(gray)[:2]
         if darkest == brightest:
@@ -60,7 +60,7 @@ class Signature:
         return cls(size, (low, high), _clipped_fraction(image), thumbnail)
 
     def to_bytes(self) -> bytes:
-        """Serialise the signature for the metadata cache."""
+        """Serialise the thumbnail and its statistics, so that they can be cached on disk."""
         return HEADER.pack(*self.size, *self.levels, self.clipped) + self.thumbnail.tobytes()
 
     @classmethod
@@ -109,8 +109,8 @@ def dilated(plane: Array, window: int) -> Array:
 def detail(thumbnail: Array, sigma: float = 0.8, noise: float = NOISE_LEVEL) -> Array:
     """Return a thumbnail's fine detail: its difference of Gaussians, divided by local contrast.
 
-    After that normalisation, texture counts as much as the strong outlines that different images of
-    one kind share. A change of brightness or gamma has little effect.
+    The division makes texture count as much as outlines, which unrelated images can share. It also
+    makes the result nearly independent of brightness and gamma.
     """
     plane = thumbnail.astype(np.float32)
     band = blurred(plane, sigma) - blurred(plane, 2 * sigma)
@@ -124,10 +124,7 @@ def local_range(plane: Array, sigma: float = 0.8) -> Array:
 
 
 def shading(ranges: Array) -> float:
-    """Return the fraction of an image with gentle gradients that are away from strong edges.
-
-    `ranges` is the image's morphological gradient, from `local_range`.
-    """
+    """Return the fraction of pixels with a gentle gradient in `ranges` and no strong edge near."""
     gentle = (ranges > GENTLE_GRADIENT) & (dilated(ranges, 5) < STRONG_GRADIENT)
     return np.count_nonzero(gentle) / gentle.size
 

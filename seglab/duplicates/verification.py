@@ -47,7 +47,7 @@ TEXTURE_PERCENTILE, FEWEST_TEXTURE_PIXELS = 40, 80
 
 
 class Thresholds(NamedTuple):
-    """The minimum values of three similarity measures for two images to be near duplicates."""
+    """The similarity scores that two images must reach to count as near duplicates."""
 
     correlation: float
     texture_correlation: float
@@ -117,8 +117,7 @@ def is_copy(
 ) -> bool:
     """Return whether the second image is a near duplicate of the first, such as a crop of it.
 
-    `pose` selects the flip and 90-degree rotation that relates the two, as an index into
-    `POSE_MATRICES`. `first_points` and `second_points` are their keypoints.
+    The `points` are their keypoints. `POSE_MATRICES[pose]` is the flip and rotation between them.
     """
     linear = POSE_MATRICES[pose].T
     uncropped_warp = np.column_stack([linear, CENTRE - linear @ CENTRE])
@@ -150,10 +149,7 @@ def is_copy(
 
 
 def compare(first: Signature, second: Signature, warp: Array) -> Comparison | None:
-    """Measure the similarity of two thumbnails after aligning them with the affine matrix `warp`.
-
-    Return None if they hardly overlap.
-    """
+    """Align two thumbnails with `warp` and score their similarity. None if they hardly overlap."""
     if abs(np.linalg.det(warp[:, :2])) < 1:  # Compare at the coarser of the two scales.
         first, second, warp = second, first, cv2.invertAffineTransform(warp)
     one = first.thumbnail.astype(np.float32)
@@ -211,10 +207,7 @@ def _has_motion(found: Comparison, first: Signature, second: Signature) -> bool:
 
 
 def _keypoint_warp(first: Array, second: Array, pose: int) -> Array | None:
-    """Fit an affine transform to two images' matching keypoints with RANSAC.
-
-    Return None if there are too few matches, or if the transform is not a plausible crop.
-    """
+    """Fit an affine crop transform to matching keypoints with RANSAC. Return None if none fits."""
     if min(len(first), len(second)) < FEWEST_MATCHES:
         return None
     similarity = serial_matmul(first["descriptor"], second["descriptor"].T)
@@ -230,10 +223,7 @@ def _keypoint_warp(first: Array, second: Array, pose: int) -> Array | None:
 
 
 def _align(first: Signature, second: Signature, starts: list[Array]) -> Array | None:
-    """Return the affine transform that aligns two thumbnails, refined from the best of `starts`.
-
-    Return None if no initial transform gives enough correlation, or if the refinement fails.
-    """
+    """Align two thumbnails by refining the best affine matrix in `starts`. None if that fails."""
     one, other = detail(first.thumbnail, 1.0), detail(second.thumbnail, 1.0)
     scores = [correlation_under(start, one, other) for start in starts]
     if max(scores) < LEAST_INITIAL_CORRELATION:
@@ -255,10 +245,7 @@ def _refined(first: Array, second: Array, warp: Array) -> Array | None:
 
 
 def _is_crop(warp: Array, pose: int) -> bool:
-    """Whether an affine transform is a plausible crop, perhaps with a small rotation.
-
-    The flip and 90-degree rotation given by `pose` are undone first.
-    """
+    """Whether an affine transform is a plausible crop, apart from the flip and rotation `pose`."""
     if not np.isfinite(warp).all():  # RANSAC was given collinear keypoints.
         return False
     (wide, right), (down, tall) = (POSE_MATRICES[pose] @ warp[:, :2]).tolist()
@@ -270,24 +257,18 @@ def _is_crop(warp: Array, pose: int) -> bool:
 
 
 def _is_rotated(warp: Array) -> bool:
-    """Whether the warp rotates by an angle that is not a multiple of 90 degrees."""
+    """Whether an affine transform rotates by an angle that is not a multiple of 90 degrees."""
     return bool(np.abs(warp[:, :2]).min(axis=1).max() > 0.01)
 
 
 def warped(plane: Array, warp: Array, method: int = cv2.INTER_CUBIC) -> Array:
-    """Resample the thumbnail `plane` with the affine `warp`, to align it with another thumbnail.
-
-    `warp` maps pixel coordinates of the output to those of `plane`.
-    """
+    """Resample a thumbnail with the affine `warp`, which maps output pixels to input pixels."""
     flags = method | cv2.WARP_INVERSE_MAP
     return cv2.warpAffine(plane, warp, (SIDE, SIDE), flags=flags, borderMode=cv2.BORDER_REPLICATE)
 
 
 def _overlap(warp: Array) -> Array:
-    """Return a boolean mask of where two thumbnails overlap under `warp`, without their margins.
-
-    The mask is in the coordinates of the first thumbnail.
-    """
+    """Return a mask of the first thumbnail's pixels that the second covers, excluding margins."""
     return (warped(INTERIOR, warp, cv2.INTER_NEAREST) & INTERIOR).astype(bool)
 
 

@@ -42,11 +42,10 @@ LEAST_RANK, LEAST_SIMILARITY, CUT_RATIO = 0.6, 0.2, 2.5
 def find_runs(
     signatures: Sequence[Signature | None], sequences: Sequence[Sequence[int]]
 ) -> list[list[int]]:
-    """Return each run of two or more consecutive images that look like frames of one video.
+    """Find stretches of consecutive images that look like the frames of one video.
 
-    Each of `sequences` lists positions in `signatures` in file order, and is searched separately.
-    Runs are lists of those positions. An unreadable image, given as None, does not end a run. A
-    blank image does.
+    Each of `sequences` lists indices into `signatures` in file order, and is searched separately.
+    Return the indices of each stretch. A blank image ends a stretch; an unreadable one does not.
     """
     coarse_structure, spectrum = cache(_coarse_structure), lru_cache(2)(_detail_and_spectrum)
 
@@ -77,10 +76,7 @@ def _detail_and_spectrum(image: Signature) -> tuple[Array, Array]:
 def _same_view(
     first: Signature, second: Signature, one: Array, one_dft: Array, other: Array, other_dft: Array
 ) -> bool:
-    """Return whether two images show the same scene, allowing for a camera pan.
-
-    Their fine detail is compared at the shift that maximises its cross-correlation.
-    """
+    """Return whether two images show the same scene, allowing for a camera pan."""
     if first.blank or second.blank:
         return False
     product = cv2.mulSpectrums(other_dft, one_dft, 0, conjB=True)
@@ -109,8 +105,7 @@ def _coarse_structure(image: Signature) -> Array:
 def _consistently_similar(vectors: Array, same_view: Array) -> Array:
     """For each pair of consecutive images, return whether it seems to be part of a video.
 
-    That is so in a stretch of files where images are consistently more similar to their neighbours
-    than to images a few files away.
+    In a video, neighbouring images are consistently more alike than images a few files apart.
     """
 
     def similarity(lag: int) -> Array:

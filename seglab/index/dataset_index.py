@@ -43,11 +43,11 @@ CLASS = np.dtype([("sample", "i4"), ("class", "i4"), ("count", "i8"), ("quadrant
 
 
 class DatasetIndex:
-    """The hashes, sizes, classes and faults of a split's samples, in the order of the split.
+    """Looks up the hashes, size, classes and faults of each sample in a split.
 
-    The first query scans every file, and caches the results on disk. That scan does not depend on
-    the classes or on the pixel options (channels, value range, nodata value), so those can be
-    chosen from its results. A new index of the same files with the chosen options reuses the scan.
+    The first query scans every file and caches the results on disk. The scan does not depend on the
+    classes, channel count, value range or nodata value. It can therefore be used to choose those
+    options, and is reused afterwards.
     """
 
     def __init__(self, source: Source, cache: MetadataCache) -> None:
@@ -61,20 +61,18 @@ class DatasetIndex:
 
     @cached_property
     def raw_records(self) -> Records:
-        """The scan's tables for the files as stored, before any classes or pixel options apply.
+        """Each sample's hashes and statistics, measured from its files as they are stored.
 
-        Dataset options that the user left unset, such as the number of channels, are chosen from
-        these.
+        They are used to choose the options that the user left unset, such as the channel count.
         """
         return self.scan(self._raw_reading)
 
     @cached_property
     def records(self) -> Records:
-        """The scan's tables for the samples as decoded with the dataset's current options.
+        """Each sample's hashes and statistics, measured with the dataset's current options.
 
-        Usually these equal `raw_records`. A sample is scanned again only if `dataset.channels`,
-        `dataset.nodata` or the classes change how it is decoded. For classification, the `values`
-        table holds the image labels in place of mask values.
+        A sample is scanned again only if `dataset.channels`, `dataset.nodata` or the classes change
+        how it is decoded. For classification, image labels take the place of mask values.
         """
         records, reading = self.raw_records, self.source.reading
         samples, nodata = records.samples, reading.decoder.nodata
@@ -93,9 +91,9 @@ class DatasetIndex:
         return records._replace(values=_label_rows(self._labels)) if self._labels else records
 
     def scan(self, reading: Reading, positions: Array | None = None) -> Records:
-        """Measure the samples at `positions`, or all, decoded with the options in `reading`.
+        """Return hashes and statistics of the samples at `positions` (default: all of them).
 
-        Measurements that are already in the metadata cache are reused.
+        `reading` holds the decoding options. Results that are already cached on disk are reused.
         """
         positions = np.arange(len(self.source)) if positions is None else positions
         return Scanner(self.source, reading, self.cache).records(positions)
@@ -108,10 +106,9 @@ class DatasetIndex:
 
     @cached_property
     def hashes(self) -> Array:
-        """Two hashes per sample: `file` of its image file, and `labels` of its ground truth.
+        """Two hashes per sample: `file` for its image file, and `labels` for its ground truth.
 
-        `labels` also covers the files of extra inputs such as depth. If a file of the sample is
-        missing, the hashes of its files are 0.
+        `labels` also covers extra inputs such as depth. File hashes are 0 if a file is missing.
         """
         rows = _columns(self.raw_records.samples, "file", "labels")
         if self._labels:
@@ -139,7 +136,7 @@ class DatasetIndex:
     def map(self, read: Callable[[int], Result], positions: list[int]) -> Iterator[Result]:
         """Yield `read(position)` for each sample position, in order, using a thread pool.
 
-        If any of the images is huge, one thread is used, to limit memory.
+        To limit memory, only one thread is used if an image exceeds `MAX_PIXELS_IN_PARALLEL`.
         """
         is_huge = (self.sizes[positions].prod(axis=1) > MAX_PIXELS_IN_PARALLEL).any()
         return parallel_map(read, positions, 1 if is_huge else None)
@@ -162,10 +159,9 @@ class DatasetIndex:
 
     @cached_property
     def class_rows(self) -> Array:
-        """A table with a row for each sample and each class in it, sorted by sample and class.
+        """A table of how many pixels of each class each sample has, sorted by sample and class.
 
-        The ignore label counts as a class. The `count` column is the number of pixels of that
-        class, or 1 for an image-level label.
+        The ignore label is treated as a class. A classification label counts as one pixel.
         """
         known, width = self._value_classes != UNKNOWN, self.source.labels.ignore_label + 1
         values = self.records.values.compress(known)
@@ -179,11 +175,7 @@ class DatasetIndex:
 
     @cached_property
     def classes(self) -> list[tuple[int, ...] | None]:
-        """The indices of the classes that occur in each sample.
-
-        The entry is None for a sample whose mask is faulty, and an empty tuple in a matting
-        dataset.
-        """
+        """The class indices in each sample: None if its mask is faulty, and () for matting."""
         labels, rows = self.source.labels, self.class_rows
         shown = (rows["class"] < labels.num_classes) & (not labels.soft)
         numbers = rows["class"][shown].tolist()
@@ -204,17 +196,13 @@ class DatasetIndex:
 
     @property
     def may_have_faults(self) -> Array:
-        """For each sample, whether it needs to be checked with the `faults` method.
-
-        True for `faulty` samples, and for images whose dtype or number of channels the dataset's
-        options may reject.
-        """
+        """For each sample, whether it is faulty or its dtype or channel count may be refused."""
         return self._doubtful_images | self._faulty_masks
 
     def faults(self, position: int) -> list[Fault]:
         """Return the errors that training would meet when it loads the sample at `position`.
 
-        The sample's files are read again, but only if `may_have_faults` flags it.
+        The files are read again only if the dataset scan found a reason to suspect them.
         """
         readers = (self._doubtful_images, self._read_sample), (self._faulty_masks, self.source.mask)
         found: list[Fault] = []
@@ -243,7 +231,7 @@ class DatasetIndex:
 
     @cached_property
     def _value_classes(self) -> Array:
-        """For each row of `records.values`: its class index, the ignore label or `UNKNOWN`."""
+        """Each scanned mask value's class index, or else the ignore label or `UNKNOWN`."""
         known, keys = meanings(self.source.labels), self.records.values["key"]
         distinct = np.unique(keys)
         classes = [known.get(value_of(key), UNKNOWN) for key in distinct.tolist()]
@@ -269,11 +257,7 @@ class DatasetIndex:
 
     @cached_property
     def _raw_reading(self) -> Reading:
-        """The decoding options for the first scan, which measures the files as they are stored.
-
-        These are the dataset's options without its classes, channel count, value range and nodata
-        value.
-        """
+        """Decoding options that ignore the configured classes, channels, range and nodata value."""
         reading, labels = self.source.reading, self.source.labels
         nodata = reading.decoder.unscaled.nodata
         return Reading(
@@ -285,7 +269,7 @@ class DatasetIndex:
 
 
 def faults_of(error: DataError, file: str) -> tuple[Fault, ...]:
-    """Return the faults that an error lists, or else wrap its message as one fault of `file`."""
+    """Return the faults that `error` lists. If it lists none, make one that blames `file`."""
     return error.faults or (Fault("cannot be used", file, str(error), ""),)
 
 
@@ -298,7 +282,7 @@ def meanings(labels: LabelScheme) -> dict[Value, int]:
 
 
 def value_of(key: int) -> Value:
-    """Decode the `key` column of the table of mask values into an integer or an RGB colour."""
+    """Unpack a mask value that was stored as one integer into an integer or an RGB tuple."""
     return key if key < COLOUR_BIT else (key >> 16 & 255, key >> 8 & 255, key & 255)
 
 
@@ -308,7 +292,7 @@ def _columns(samples: Array, *names: str) -> Array:
 
 
 def _label_rows(labels: list[Label | None]) -> Array:
-    """Convert classification labels to rows of the table of mask values, one pixel per label."""
+    """Store classification labels in the table format of mask values, as one pixel per label."""
     rows = [(at, key, 1, 0, 0) for at, label in enumerate(labels) for key in classes_of(label)]
     return np.array(rows, VALUE)
 

@@ -20,7 +20,7 @@ from seglab.labels import NO_DATA, Colour
 
 @dataclass
 class ValueCounts:
-    """For each value or colour in the mask files, the number of pixels and of masks with it.
+    """Counts how many pixels and how many mask files contain each mask value or colour.
 
     In classification, each image label counts as one pixel.
     """
@@ -30,7 +30,7 @@ class ValueCounts:
 
     @classmethod
     def of(cls, rows: Array) -> ValueCounts:
-        """Sum rows of `Records.values`, which has a row for each value in each mask."""
+        """Add up per-mask counts. `rows` is a table with a row for each value in each mask."""
         keys, row_of, masks = np.unique(rows["key"], return_inverse=True, return_counts=True)
         values = list(map(value_of, keys.tolist()))
         pixels = np.bincount(row_of, rows["pixels"]).astype(np.int64)
@@ -41,15 +41,14 @@ class ValueCounts:
 
     @property
     def values(self) -> list[int]:
-        """The integer mask values in ascending order, without colours and the nodata marker."""
+        """The sorted values of the single-channel (not RGB) masks, excluding `NO_DATA`."""
         return sorted(value for value in self.pixels.keys() - {NO_DATA} if isinstance(value, int))
 
     @property
     def colours(self) -> list[Colour]:
         """The RGB colours in the masks, commonest first. Empty if no mask is in colour.
 
-        If only some masks are in colour, a value `v` of the others is listed as the grey `(v, v,
-        v)`.
+        If only some masks are in colour, each value `v` of the others is listed as `(v, v, v)`.
         """
         if not any(isinstance(value, tuple) for value in self.pixels):
             return []
@@ -58,7 +57,7 @@ class ValueCounts:
 
 
 class LabelStatistics:
-    """Class counts and mask values of the samples at `positions` in a split, or of all of them."""
+    """Class counts and mask values for a split's samples. `positions` selects a subset."""
 
     def __init__(self, index: DatasetIndex, positions: Array | None = None) -> None:
         self.index, self.labels = index, index.source.labels
@@ -68,14 +67,11 @@ class LabelStatistics:
         self._included[self.positions] = True
 
     def where(self, flags: Array) -> list[int]:
-        """Return the positions of the selected samples for which `flags` is true.
-
-        `flags` has one boolean for every sample in the dataset index, selected or not.
-        """
+        """Return the `self.positions` at which `flags`, a boolean per sample, is true."""
         return np.flatnonzero(flags & self._included).tolist()
 
     def rows(self, table: Array) -> Array:
-        """Filter a table of the dataset index to the rows of the selected samples."""
+        """Return the rows of `table` whose `sample` column is one of `self.positions`."""
         return table.compress(self._included[table["sample"]])
 
     @property
@@ -92,8 +88,7 @@ class LabelStatistics:
     def damaged(self) -> Array:
         """For each sample, whether JPEG compression or smooth resizing has corrupted its mask.
 
-        The array covers the whole dataset index. Masks that are thresholded into two classes never
-        count as damaged.
+        Unselected samples are included. Masks that are thresholded into two classes never count.
         """
         samples = self.index.records.samples
         is_thresholded = self.labels.num_classes == 2 and len(self.labels.stored_values) == 256
@@ -101,14 +96,14 @@ class LabelStatistics:
 
     @cached_property
     def palette(self) -> dict[tuple[Colour, int], int]:
-        """Maps each (colour, index) pair in palette masks to the position of a mask using it."""
+        """Maps each (RGB colour, palette index) in the masks to one sample that uses it."""
         values = self.index.records.values
         rows = self.rows(values.compress(values["palette"]))[["palette", "key", "sample"]].tolist()
         return {(cast(Colour, value_of(colour)), index): at for colour, index, at in rows}
 
     @cached_property
     def class_rows(self) -> Array:
-        """The pixel count of each class in each selected sample, as `DatasetIndex.class_rows`."""
+        """A table of how many pixels of each class each of these samples has."""
         return self.rows(self.index.class_rows)
 
     @cached_property
@@ -147,8 +142,7 @@ def all_values(splits: Iterable[LabelStatistics]) -> ValueCounts:
 def values_found(splits: Collection[LabelStatistics]) -> ValueCounts:
     """Count the values or colours in the splits' masks, skipping JPEG or smoothly resized masks.
 
-    Such damaged masks hold values that are not labels. If at least half of the masks are damaged,
-    all masks are counted.
+    Such masks hold values that are not labels. If they are at least half of all, none is skipped.
     """
     intact = [LabelStatistics(s.index, np.array(s.where(~s.damaged), int)) for s in splits]
     most_are_intact = 2 * sum(s.samples for s in intact) > sum(s.samples for s in splits)
@@ -158,8 +152,7 @@ def values_found(splits: Collection[LabelStatistics]) -> ValueCounts:
 def classes_are_colours(splits: Collection[LabelStatistics]) -> bool:
     """Return whether palette masks should be read as RGB colours instead of palette indices.
 
-    That is so if other masks of the dataset are in colour, or if one colour has different indices
-    in different masks.
+    They should if other masks are RGB, or if a colour's palette index differs between masks.
     """
     pairs = {pair for split in splits for pair in split.palette}
     colours, indices = ({pair[side] for pair in pairs} for side in (0, 1))
@@ -168,7 +161,7 @@ def classes_are_colours(splits: Collection[LabelStatistics]) -> bool:
 
 
 def mask_value_counts(index: DatasetIndex) -> Iterator[dict[int, int]]:
-    """Yield a {mask value: number of pixels} dict for each sample. RGB colours are left out."""
+    """Yield a {mask value: number of pixels} dict for each sample. It is empty for an RGB mask."""
     rows = index.raw_records.values
     rows = rows.compress(rows["key"] < COLOUR_BIT)
     values, pixels = rows["key"].tolist(), rows["pixels"].tolist()

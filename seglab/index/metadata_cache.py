@@ -30,7 +30,7 @@ class MetadataCache:
         """Scan results held in memory. Their files are not checked for changes again."""
 
     def get_many(self, keys: Iterable[bytes | None]) -> dict[bytes, bytes]:
-        """Return a dict of the given keys that are cached, with their values. None is skipped."""
+        """Return {key: value} for those of `keys` that are in the cache."""
         wanted, found = list(keys), dict[bytes, bytes]()
         with suppress(sqlite3.Error), closing(self._connect("rw")) as database:
             for start in range(0, len(wanted), KEYS_PER_QUERY):
@@ -57,8 +57,7 @@ class MetadataCache:
     def memoize(self, inputs: object, compute: Callable[[], Any]) -> Any:
         """Return the cached result for `inputs`, or call `compute()` and cache its result.
 
-        The cache key is the `repr` of `inputs`. The result is stored as JSON, so tuples always come
-        back as lists.
+        The key is `repr(inputs)`. The result is stored as JSON, so tuples come back as lists.
         """
         key = digest_of(inputs)
         if (value := self.get_many([key]).get(key)) is None:

@@ -1,4 +1,4 @@
-"""The tables of the dataset index, and the code that decodes a sample once to fill in its rows."""
+"""Decodes each sample once to compute its hashes and statistics, and stores those in tables."""
 
 from __future__ import annotations
 
@@ -92,7 +92,7 @@ LINES_READ = 512
 
 
 class Records(NamedTuple):
-    """The results of scanning a split, as four NumPy structured arrays.
+    """The hashes and statistics of a split's samples, as four NumPy structured arrays.
 
     Each is sorted by its `sample` column, which is the sample's position in the split.
     """
@@ -122,10 +122,7 @@ class Records(NamedTuple):
 
     @classmethod
     def join(cls, encoded: Sequence[bytes], positions: Array) -> Records:
-        """Combine per-sample results into tables. `encoded[i]` is the sample at `positions[i]`.
-
-        Each item of `encoded` is a return value of `encode`.
-        """
+        """Merge serialised per-sample results. `encoded[i]` is for the sample `positions[i]`."""
         records, tables = list(map(marshal.loads, encoded)), []
         for number, dtype in enumerate(TABLE_TYPES):
             parts = [record[number] for record in records]
@@ -146,13 +143,11 @@ class Records(NamedTuple):
 def measure(samples: Sequence[Stored], reading: Reading, signatures: bool) -> list[Record]:
     """Decode samples, and compute their hashes, channel statistics and mask value counts.
 
-    `reading` holds the decoding options. If its `channels` is 0, an 8-bit grey image is given three
-    channels, and any other image keeps the channels of its file. With `signatures`, the thumbnails
-    and perceptual hashes for the near-duplicate search are made too.
+    If `reading.channels` is 0, images keep their channels, except that 8-bit grey becomes RGB.
+    `signatures` also makes the thumbnails and perceptual hashes used to find near duplicates.
 
-    Each stage runs on every sample before the next stage starts, so all the samples are in memory
-    at once. On small images that takes a third less time than finishing one sample after another,
-    as the processor's caches stay warm.
+    Each stage runs on all the samples before the next begins, so all are in memory at once. That
+    keeps the CPU caches warm, and saves a third of the time on small images.
     """
     records = [Record(stored, reading) for stored in samples]
     hashing = (Record.make_signature, Record.hash_signature) if signatures else ()
@@ -176,7 +171,7 @@ class Record:
         self._nodata_mask: Array | None = None
 
     def attempt(self, stage: Callable[[Record], None]) -> bool:
-        """Call one measuring method and return True. On DataError, mark the sample as failed."""
+        """Run `stage(self)` and return whether it worked. A DataError marks the sample failed."""
         try:
             stage(self)
         except DataError:  # `DatasetIndex.faults` gets the message by reading the sample again.
@@ -187,8 +182,7 @@ class Record:
     def read_image(self) -> None:
         """Decode the image, strip by strip if it is large, and compute its channel statistics.
 
-        A copy as unsigned integers, subsampled if the image is large, is kept for the hashing that
-        follows.
+        An unsigned-integer copy, subsampled if the image is large, is kept to be hashed later.
         """
         blob, decoder = self.stored.image, self._decoder
         large = blob.large_size()
@@ -267,8 +261,7 @@ class Record:
     def read_maps(self) -> None:
         """Compute the channel statistics of the extra inputs, such as depth, and check sizes.
 
-        The sample fails if an extra input, or a size declared in a TFRecord, does not match the
-        size of the image.
+        The sample fails if the image's size differs from an extra input's or from its TFRecord's.
         """
         stored = self.stored
         del self._image  # A large image is not held while its mask is decoded.
@@ -344,10 +337,7 @@ class _ChannelStatistics:
 
 
 def encode(row: dict[str, Any], tables: dict[str, Array]) -> bytes:
-    """Serialise one sample's rows of the dataset index, for the metadata cache.
-
-    The `sample` column is left at 0. `Records.join` fills it in.
-    """
+    """Serialise one sample's hashes and statistics, so that they can be cached on disk."""
     tables = {"samples": np.array(tuple(row.values()), SAMPLE), **tables}
     return marshal.dumps([tables[n].tobytes() if n in tables else b"" for n in Records._fields])
 
@@ -360,7 +350,7 @@ def _channel_rows(dtype: np.dtype, by_channel: Array) -> Array:
 
 
 def signature_key(pixel_hash: int) -> bytes:
-    """Return the cache key of the near-duplicate thumbnail of the image with this pixel hash."""
+    """Return the key under which the thumbnail of the image with this pixel hash is cached."""
     return b"signature %d" % pixel_hash
 
 
@@ -376,7 +366,7 @@ def short_hash(parts: Iterable[bytes | memoryview]) -> int:
 
 
 def _subsampled(pixels: Pixels, size: Size, box: Box) -> Pixels:
-    """Subsample the strip at `box` of a large image, for hashing."""
+    """Subsample one strip of a large image, for hashing. `box` locates it in the image."""
     step = math.ceil(max(size) / MAX_COMPARISON_SIDE)
     kept = np.s_[-box.top % step :: step, ::step]
     nodata_mask = None if pixels.nodata_mask is None else pixels.nodata_mask[kept]
@@ -392,10 +382,7 @@ def _with_nan(values: Array, nodata_mask: Array | None) -> Array:
 
 
 def _as_unsigned(values: Array) -> Array:
-    """Scale a float image to uint16 by its own minimum and maximum. Unsigned input is unchanged.
-
-    The dataset's configured pixel range is deliberately not used.
-    """
+    """Min-max scale a float image to uint16, deliberately ignoring the configured pixel range."""
     if values.dtype.kind == "u":
         return values
     valid = values[~np.isnan(values)]
@@ -404,10 +391,7 @@ def _as_unsigned(values: Array) -> Array:
 
 
 def _conventional_nodata(values: Array) -> int:
-    """Guess an undeclared nodata value, such as -9999, from the pixels. Return 0 if none.
-
-    The image's minimum is returned if it is in `CONVENTIONAL_NODATA` and no other value is near it.
-    """
+    """Return the image's minimum if it is an isolated nodata value such as -9999, or else 0."""
     finite = values[values > -HUGE]
     if not finite.size or (least := float(finite.min())) not in CONVENTIONAL_NODATA:
         return 0

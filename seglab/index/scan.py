@@ -54,10 +54,7 @@ _forked_scanner: Scanner
 
 @contextmanager
 def scan_workers(count: int) -> Iterator[None]:
-    """Set the number of workers that index datasets inside the `with` block.
-
-    The workers are threads or processes. By default there is one for each core.
-    """
+    """Index datasets with `count` workers inside the `with` block, instead of one per core."""
     token = _workers.set(count)
     try:
         yield
@@ -79,10 +76,7 @@ class SampleFiles(NamedTuple):
 
 
 class Scanner:
-    """Measures a split's samples for the dataset index, in parallel and using the disk cache.
-
-    `reading` holds the options with which the samples are decoded.
-    """
+    """Computes the hashes and statistics of a split's samples in parallel, and caches them."""
 
     def __init__(self, source: Source, reading: Reading, cache: MetadataCache) -> None:
         self._source, self._reading, self._cache = source, reading, cache
@@ -97,7 +91,7 @@ class Scanner:
         self._stamp_options = digest_of((self._content_options, listing))
 
     def records(self, positions: Array) -> Records:
-        """Return the measurements of the samples at `positions`, which must be ascending."""
+        """Return the hashes and statistics of the samples at `positions`, which must be sorted."""
         source, loaded = self._source, self._cache.loaded
         if not len(positions) or not source.files(0):
             return self._scan(positions)
@@ -158,10 +152,7 @@ class Scanner:
             pool.shutdown(cancel_futures=True)
 
     def scan_batch(self, positions: Sequence[int]) -> Batch:
-        """In a worker, look up or compute the measurements of the samples at `positions`.
-
-        Also return the new cache entries, which the caller must write to the cache.
-        """
+        """Measure samples in a worker. Return the results, and entries for the caller to cache."""
         stamps = {position: self._stamp_key(position) for position in positions}
         cached, entries = self._cache.get_many(stamps.values()), dict[bytes, bytes]()
         found = {position: cached[stamp] for position, stamp in stamps.items() if stamp in cached}
@@ -183,7 +174,7 @@ class Scanner:
     def _stamp_key(self, position: int) -> bytes | None:
         """Return a sample's cache key, made from the size, timestamps and inode of its files.
 
-        Return None if a change to the files might leave all of those as they are.
+        Return None if those cannot be trusted to change when the files do.
         """
         files = list(map(os.fspath, self._source.files(position)))
         try:
@@ -229,7 +220,7 @@ class Scanner:
 
 
 def _start_process(scanner: Scanner) -> None:
-    """Set up a forked worker to leave stop signals to its parent, and to exit with it."""
+    """Set up a forked worker, so that its parent handles Ctrl-C and it exits with its parent."""
     global _forked_scanner
     _forked_scanner = scanner
     for number in STOP_SIGNALS:

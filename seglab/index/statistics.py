@@ -57,10 +57,7 @@ class PixelTypes:
 
 
 def pixel_types(index: DatasetIndex) -> PixelTypes:
-    """Summarise the dtypes, channel counts and nodata value of a split's image files.
-
-    Unreadable images and all-zero tiles are left out.
-    """
+    """Summarise the dtypes, channels and nodata value of a split's readable, non-zero images."""
     samples = index.raw_records.samples
     usable = np.flatnonzero(samples["bands"])
 
@@ -94,9 +91,8 @@ def pixel_ranges(index: DatasetIndex, positions: Array | None = None) -> tuple[R
 def robust_range(quantiles: Array) -> Range:
     """Return the (minimum, maximum) of one channel over many images, with outliers cut off.
 
-    The range reaches at most a margin beyond the 0.1% and 99.9% quantiles. The margin keeps small
-    bright objects and drops hot pixels. `quantiles` has one row for each image, with its quantiles
-    at `LEVELS`. All images have the same weight.
+    The range may pass the 0.1% and 99.9% quantiles by a margin, which keeps small bright objects
+    but drops hot pixels. `quantiles` has a row for each image, and all images weigh the same.
     """
     values = quantiles.astype(np.float64).ravel()
     order = values.argsort()
@@ -113,8 +109,7 @@ def robust_range(quantiles: Array) -> Range:
 def channel_moments(index: DatasetIndex, positions: Array) -> tuple[list[float], list[float]]:
     """Return the mean and the standard deviation of each input channel over the given samples.
 
-    The image's channels come first, scaled to 0..1. The channels of any extra inputs, such as
-    depth, follow in their own units.
+    Image channels are scaled to 0..1. Extra inputs, such as depth, come last and are not scaled.
     """
     reading = index.source.reading
     is_scaled = reading.decoder.pixel_range is not None
@@ -167,7 +162,7 @@ class DatasetStatistics:
 
 
 def dataset_statistics(index: DatasetIndex, positions: Array | None = None) -> DatasetStatistics:
-    """Summarise the image sizes, classes and symmetry of the samples at `positions`, or of all.
+    """Summarise a split's image sizes, classes and symmetry. `positions` selects a subset.
 
     Faulty samples count towards the number of images, but towards no other statistic.
     """
@@ -200,11 +195,10 @@ def dataset_statistics(index: DatasetIndex, positions: Array | None = None) -> D
 
 
 def _one_sided_classes(found: LabelStatistics) -> tuple[bool, bool]:
-    """Return two flags: whether the class layout rules out flips, and whether rotations.
+    """Return (avoid flips, avoid rotations), judging by where the classes lie in the masks.
 
-    The first is true if some common class lies mostly in the left or the right half of the masks.
-    The second is true if one lies mostly in the top or the bottom half, or if there are too few
-    masks to tell.
+    Flips are avoided if a common class keeps to the left or right. Rotations are avoided if one
+    keeps to the top or bottom, or if there are too few masks to tell.
     """
     classes, quadrants = found.class_rows["class"], found.class_rows["quadrants"]
     top_left, top_right, bottom_left, bottom_right = quadrants.T
@@ -238,8 +232,7 @@ def _has_sided_labels(index: DatasetIndex, positions: Array) -> bool:
 def _grain_of_masks(index: DatasetIndex, positions: Array) -> float:
     """Estimate the factor by which the masks can be downsampled and still match at 97% mIoU.
 
-    Only a few masks are measured. Measuring a mask costs many times more than indexing it, so the
-    dataset scan does not do this.
+    Only a few masks are measured, because that costs many times more than indexing them.
     """
     source, chosen = index.source, _masks_to_measure(index, positions)
 

@@ -55,8 +55,7 @@ class Advice(NamedTuple):
 def layout_advice(dataset: DataSet) -> tuple[Fault, Advice] | None:
     """Detect the format of a dataset's folder, and suggest the overrides that would load it.
 
-    Return a fault that names the detected format, and the advice. Return None if no options suit
-    the folder better than the current ones.
+    Return (a fault that names the format, the advice), or None if no better options are found.
     """
     if (detection := detect_format(dataset)) is None:
         return None
@@ -108,10 +107,7 @@ def mask_advice(dataset: DataSet, splits: Sequence[LabelStatistics]) -> Advice:
 
 
 def _class_file_advice(dataset: DataSet, counts: ValueCounts) -> Advice | None:
-    """Suggest a CSV or text file in the dataset that names the masks' values or colours.
-
-    Only the top levels of the dataset's folder are searched. Return None if no file fits.
-    """
+    """Suggest a CSV or text file near the dataset's root that names its classes, if one fits."""
     if not isinstance(dataset, Pairs):
         return None
     nearby = chain(*near_top(DataFolder(dataset).store, (".csv", ".txt")))
@@ -207,8 +203,7 @@ class _Region(NamedTuple):
 def _are_instance_ids(masks: Sequence[list[_Region]]) -> bool:
     """Return whether the masks' values seem to be instance ids instead of class indices.
 
-    Nearly every value must form one connected component. The values must also be numerous, or
-    number separate objects from 1 upwards.
+    Nearly every id must be one connected region. The ids must also be many, or count up from 1.
     """
     regions = list(chain(*masks))
     if not regions or np.mean([region.is_connected for region in regions]) < NEARLY_ALL:
@@ -224,9 +219,9 @@ def _are_instance_ids(masks: Sequence[list[_Region]]) -> bool:
 
 
 def _some_masks(splits: Sequence[LabelStatistics]) -> Iterator[Array]:
-    """Decode a few masks, spread evenly over the splits, to look for connected components.
+    """Decode a few masks from across the splits, cropped if large, to look for instance ids.
 
-    The dataset index does not record those. Large masks are cropped.
+    That test needs connected components, which the cached dataset statistics do not include.
     """
     samples = [(split.index.source, int(at)) for split in splits for at in split.positions]
     pixels, side = 0, int(PIXELS_PROBED**0.5) // 2
@@ -256,7 +251,7 @@ def _regions(mask: Array) -> list[_Region]:
 def unknown_label_fix(counts: ValueCounts, masks: int, labels: LabelScheme) -> str | None:
     """Suggest one fix for all the mask values that are not defined in the label scheme `labels`.
 
-    Return None if the values have no common cause, such as classes that are numbered from 1.
+    One such fix is for classes that are numbered from 1. Return None if no single fix applies.
     """
     if labels.stored_colours or labels.soft or labels.name != "custom":
         return None
@@ -312,10 +307,7 @@ def describe(values: Sequence[Value]) -> str:
 
 
 def is_black_and_white(counts: ValueCounts) -> bool:
-    """Return whether the masks look like blurred binary masks.
-
-    That is, most pixels are nearly 0 or nearly 255, but many grey levels occur in between.
-    """
+    """Whether the masks seem binary but blurred: mostly near 0 or 255, with many greys between."""
     values = counts.values
     if len(values) < FEWEST_GREYS or values[0] != 0 or values[-1] != 255:
         return False
@@ -324,7 +316,7 @@ def is_black_and_white(counts: ValueCounts) -> bool:
 
 
 def _are_grey_levels(values: Sequence[int]) -> bool:
-    """Return whether mask values are spread out to be visible as greys, as 0, 128 and 255 are."""
+    """Return whether mask values are widely spaced grey levels, such as 0, 128 and 255."""
     gaps = [high - low for low, high in pairwise(values)]
     return values[-1] <= 255 and min(gaps, default=0) >= 10 and max(gaps) <= 4 * min(gaps)
 
@@ -339,7 +331,7 @@ def _label_map(table: Mapping[int, int | str]) -> str:
 
 
 def colour_overrides(colours: Sequence[Colour]) -> list[str]:
-    """Return a `dataset.colours` override with a class per colour, or [] for too many colours."""
+    """Return a `dataset.colours` override with a class per colour, or [] if over 256 colours."""
     if len(colours) > MOST_COLOURS:
         return []
     entries = (f"class{n}:[{r},{g},{b}]" for n, (r, g, b) in enumerate(colours))

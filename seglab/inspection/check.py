@@ -122,10 +122,7 @@ def _findings(
 def _with_advice(
     dataset: DataSet, labels: SplitLabels, findings: list[Finding]
 ) -> tuple[list[Finding], Sequence[str]]:
-    """Add suggested config overrides to the report's findings, and return both.
-
-    At most one finding gets a suggestion, which is printed as a `Start from:` line.
-    """
+    """Suggest config overrides in at most one finding. Return (the findings, the overrides)."""
     errors = {finding.kind for finding in findings if finding.severity == "error"}
     splits = list(labels.values())
     if (errors or not dataset.has_classes) and (layout := advice.layout_advice(dataset)):

@@ -146,10 +146,9 @@ def sample_errors(splits: SplitLabels) -> Iterator[SampleFault]:
 
 
 def _unknown_label_fixes(splits: SplitLabels) -> tuple[str | None, str]:
-    """Return two pieces of advice for masks with values that are not known labels.
+    """Return (fix, workaround): advice for mask values that are not known labels.
 
-    The first is one fix for all those values, or None. The second is a workaround to append if the
-    masks are JPEGs or were smoothly resized, or an empty string.
+    The fix covers all such values, or is None. The workaround is for blurred or JPEG masks.
     """
     labels = next(iter(splits.values())).labels
     if not any(split.where(split.index.unknown_labels) for split in splits.values()):
@@ -187,10 +186,7 @@ def _palette_errors(splits: SplitLabels) -> Iterator[SampleFault]:
 
 
 def ignored_values(splits: SplitLabels) -> list[Fault]:
-    """Return a warning for each mask value or colour that `dataset.others=ignore` ignores.
-
-    The values with the most pixels come first.
-    """
+    """Return a warning for each mask value that `dataset.others=ignore` drops, commonest first."""
     labels = next(iter(splits.values())).labels
     if not labels.ignores_others:
         return []
@@ -206,7 +202,7 @@ def ignored_values(splits: SplitLabels) -> list[Fault]:
 
 
 def nothing_to_learn(train: LabelStatistics) -> list[Fault]:
-    """Return an error if ignoring labels leaves the train split with fewer than two classes."""
+    """Return an error if the train split has under two classes once ignored pixels are removed."""
     labels, shown = train.labels, np.flatnonzero(train.class_counts)
     if len(shown) > 1 or not train.ignored_pixels or train.where(train.index.unknown_labels):
         return []
@@ -227,7 +223,7 @@ def nothing_to_learn(train: LabelStatistics) -> list[Fault]:
 def absent_classes(splits: SplitLabels, unit: str) -> Iterator[Fault]:
     """Yield a warning for each class that is missing from a split.
 
-    A class that train lacks is reported only for train. `unit` is "pixels" or "images".
+    A class that is missing from train gets only one warning. `unit` is "pixels" or "images".
     """
     labelled = {name: split for name, split in splits.items() if len(split.class_rows)}
     for name, split in labelled.items():

@@ -55,10 +55,10 @@ class PreviewSample(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class View:
-    """What `seglab preview` shows: a batch, repeated augmentations, or each transform's output.
+    """The options of `seglab preview` that choose which samples to draw.
 
-    `batch` shows `count` different samples. `draws` shows `count` random augmentations of one
-    sample. `steps` shows one sample after each transform in turn.
+    `view=batch` shows `count` different samples. `view=draws` shows `count` random augmentations of
+    one sample. `view=steps` shows one sample after each transform in turn.
     """
 
     view: Literal["batch", "draws", "steps"] = "batch"
@@ -104,10 +104,10 @@ class View:
             raise nothing_readable(skipped)
 
     def _requests(self, data: DataModule) -> Iterable[BatchIndices]:
-        """Return the sample indices to load, batch by batch.
+        """Return the batches of sample indices that the preview loads.
 
-        By default these are the batches of the first training epoch. For another split, or if
-        `sample` is given, there is one batch, which starts at `sample`.
+        For the train split, these are the first epoch's batches. If the user chose a sample or
+        another split, there is a single batch, which starts at the chosen or the first sample.
         """
         if self.split == "train" and self.sample is None:
             plan = data.training_plan(Shard())
@@ -201,10 +201,7 @@ def draw_preview(
     settings: Mapping[str, tuple[DataModule, View]],
     layers: Sequence[Layer] = ("image", "overlay", "extras"),
 ) -> Preview:
-    """Draw transformed samples for one or more configs, each given by name in `settings`.
-
-    With several configs, each gets its own row of samples, so that they can be compared.
-    """
+    """Draw transformed samples for each config in `settings`. Several configs get a row each."""
     previewed = {name: view.select(data) for name, (data, view) in settings.items()}
     rows, row_titles, captions = [], [], []
     for name, (data, view) in settings.items():
@@ -260,11 +257,7 @@ def _stack(
 
 
 def _extras(sample: Sample, data: DataModule) -> list[Array]:
-    """Return a sample's extra inputs, such as depth, as separate arrays.
-
-    After the last transform they are stored as additional channels of the image, so they are split
-    off.
-    """
+    """Return a sample's extra inputs, such as depth, even if they are stacked onto its image."""
     if sample.extras:
         return list(sample.extras.values())
     widths = [channels for _, channels in data.dataset.fields.extras]

@@ -41,9 +41,9 @@ STYLES = {"error": "bold red", "warning": "bold yellow"}
 
 @dataclass(frozen=True)
 class Finding:
-    """One entry in the report of `seglab check`: all faults of one kind that share a fix.
+    """One error or warning in the report of `seglab check`, with all the files that it affects.
 
-    A finding of severity "error" stops training. A "warning" does not.
+    Only a finding of severity "error" stops training.
     """
 
     severity: Severity
@@ -151,7 +151,7 @@ class Report:
     def class_weights(self) -> list[float]:
         """Suggested loss weights: each class's inverse square root frequency, to three digits.
 
-        They have a mean of 1, and are the weights that `loss.frequency_power=-0.5` would use.
+        They are scaled to a mean of 1, as with `loss.frequency_power=-0.5`.
         """
         counts = self.splits["train"].class_counts if "train" in self.splits else []
         return [float(f"{w:.3g}") for w in frequency_weights(counts, -0.5)] if counts else []
@@ -232,9 +232,9 @@ def _as_text(report: Report, complete: bool = False) -> str:
 
 
 def print_report(report: Report, console: Console, complete: bool = False) -> None:
-    """Print a dataset's statistics, then its errors and warnings, so that they stay on screen.
+    """Print a dataset's statistics and its faults. Faults come last, so that they stay on screen.
 
-    With `complete`, long lists of files and classes are not truncated.
+    Long lists of files and classes are truncated unless `complete` is true.
     """
     # Lines are never broken, so that paths and overrides can be copied.
     write, rows = partial(console.print, soft_wrap=True), None if complete else ROWS_SHOWN

@@ -35,10 +35,7 @@ class Thumbnail(NamedTuple):
 
 
 def of_sample(source: Source, index: int, caption: str) -> list[Thumbnail]:
-    """Draw a sample's image beside its mask, highlighting pixels with unknown labels.
-
-    Return a list of one thumbnail, or an empty list if the image cannot be read.
-    """
+    """Draw an image beside its mask, highlighting unknown labels. Return [] if it is unreadable."""
     panels: list[Array] = []
     decoder = source.reading.decoder
     with suppress(DataError):

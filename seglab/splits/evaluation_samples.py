@@ -26,10 +26,10 @@ Records = Sequence[DataRecord | None]
 
 @dataclass(frozen=True)
 class Selection:
-    """The samples to evaluate on, with what is needed to score them.
+    """The samples that a checkpoint is evaluated on.
 
-    `groups` gives related samples, such as the frames of one video, the same number for the
-    confidence interval. `protocol` holds notes on the selection, which are written to metrics.json.
+    `groups` gives related samples, such as one video's frames, one id so that they are bootstrapped
+    together. `protocol` holds notes for metrics.json on how the samples were selected.
     """
 
     source: Source
@@ -50,11 +50,10 @@ def select(
 ) -> Selection:
     """Choose the samples of `split` to evaluate on, leaving out the models' training images.
 
-    `records` holds the hashes of each model's train and val images. If the dataset has no val split
-    and is the one that the models were trained on, the images that they held out are chosen. In any
-    other dataset without a val split, all images but the training images are chosen. `divide_anew`
-    instead holds out a new val split, according to the dataset's options. `include_trained` keeps
-    the training images in the selection.
+    `records` holds the hashes of each model's train and val images. If the dataset has no val
+    split, every image that was not trained on is chosen. If it is also the models' own training
+    data, only the images that they held out are chosen. `divide_anew` holds out a new val split
+    instead. `include_trained` keeps the training images.
     """
     pooled = not divide_anew and _shares_stored_train(splits, split, records)
     source = splits.open(split) if divide_anew else _stored(splits, "train" if pooled else split)
@@ -101,7 +100,7 @@ def is_training_data(splits: Splits, records: Records) -> bool:
 
 
 def _shares_stored_train(splits: Splits, split: str, records: Records) -> bool:
-    """Whether to take the samples of `split` from an on-disk train split that also holds val."""
+    """Whether `split` is only a part of the on-disk train split, because val is held out of it."""
     stored = splits.dataset.splits()
     if split not in ("train", "val") or "train" not in stored:
         return False
@@ -121,10 +120,10 @@ def _stored(splits: Splits, split: str) -> Source:
 
 
 def _matches_records(roles: Array, records: Records) -> bool:
-    """Whether the samples are substantially the data that the checkpoints were trained on.
+    """Whether this dataset is largely the one that the checkpoints were trained on.
 
-    They must include both training and held-out images. The recognised images must also number at
-    least half of the samples, or half of one checkpoint's train and val images.
+    It must contain both training and held-out images. Together those must make up at least half of
+    this dataset, or half of one checkpoint's data.
     """
     trained, held = roles == Role.TRAINED, roles == Role.HELD_OUT
     sizes = [len(record.train) + len(record.val) for record in records if record]
@@ -135,11 +134,9 @@ def _matches_records(roles: Array, records: Records) -> bool:
 def _roles(splits: Splits, source: Source, records: Records) -> tuple[Array, Array]:
     """Work out whether each model trained on, held out or never saw each sample of `source`.
 
-    Return two (samples, models) arrays: the `Role`, and the sample's row in that model's val split
-    or -1.
-
-    A perceptual hash does not recognise a crop of a training image. The near-duplicate search does,
-    if the original is in `source` or in the train split. Such a crop counts as trained on.
+    Return two (samples, models) arrays: each `Role`, and each index in the model's val set or -1. A
+    crop of a training image counts as trained on, but is recognised only if the original is in
+    `source` or in the train split.
     """
     roles = np.full((len(source), len(records)), Role.NEW)
     val_rows = np.full_like(roles, -1)

@@ -32,8 +32,7 @@ Options = Mapping[str, Any]
 def recover(splits: Splits, options: Options, data: Mapping[str, Any]) -> DataRecord | None:
     """Rebuild the train and val image hashes of an old (format 1) run from the current files.
 
-    Return None unless the files match the image counts and the dataset fingerprint that the run
-    saved in `data`.
+    Return None if the files do not match the image counts and the hash that it saved in `data`.
     """
     with suppress(SeglabError):
         for train, val in _candidates(splits, options):
@@ -46,10 +45,9 @@ def recover(splits: Splits, options: Options, data: Mapping[str, Any]) -> DataRe
 def recover_nearby(
     splits: Splits, options: Options, data: Mapping[str, Any], labels: LabelScheme
 ) -> DataRecord | None:
-    """Rebuild an old run's train and val image hashes from this dataset, or from its original one.
+    """Rebuild the train and val image hashes of an old (format 1) run, trying two folders.
 
-    The original is the `root` folder in the run's saved `options`. Return None if neither matches
-    the run's saved fingerprint.
+    These are the current dataset and the one it trained on. Return None if neither matches.
     """
     if (record := recover(splits, options, data)) is not None:
         return record
@@ -60,10 +58,9 @@ def recover_nearby(
 
 
 def by_names(splits: Splits, options: Options, data: Mapping[str, Any]) -> DataRecord | None:
-    """Split the current files into train and val by name, as checkpoint format 1 did.
+    """Split the current files into train and val by name, as runs in checkpoint format 1 did.
 
-    Return the image hashes of both splits, or None if either has fewer images than the run saved in
-    `data`.
+    Return their image hashes, or None if a split is smaller than the run recorded in `data`.
     """
     train, val = _split_by_name(splits.stored("train")[0], options)
     fewer = len(train) < int(data.get("training images", 0))
@@ -74,10 +71,9 @@ def by_names(splits: Splits, options: Options, data: Mapping[str, Any]) -> DataR
 def by_names_elsewhere(
     splits: Splits, options: Options, data: Mapping[str, Any] | None
 ) -> DataRecord | None:
-    """Repeat an old run's split by file name, on a folder other than the one it was trained on.
+    """Repeat an old run's train/val split by file name, in a folder that it was not trained on.
 
-    Return the image hashes of both splits, or None if their sizes differ from those saved in
-    `data`.
+    Return the image hashes, or None if the splits' sizes are not those recorded in `data`.
     """
     train, val = _split_by_name(splits.stored("train")[0], options)
     return _record(splits, train, val) if data is None or _same_counts(train, val, data) else None
@@ -102,7 +98,7 @@ def _record(splits: Splits, train: Source, val: Source) -> DataRecord:
 
 
 def _split_by_name(source: Source, options: Options) -> tuple[Source, Source]:
-    """Return (train, val), where val holds the samples whose file names hash to a low number.
+    """Split samples into (train, val) by hashing their file names.
 
     Each class with two or more samples gets at least one in val.
     """

@@ -27,10 +27,7 @@ SHORTEST_SEQUENCE = 5
 
 
 class Relations:
-    """Finds which samples of a split are duplicates, neighbouring video frames or in one folder.
-
-    Each result is computed on first use.
-    """
+    """Lazily finds the samples of a split that are duplicates, video frames or in one folder."""
 
     def __init__(self, source: Source, index: DatasetIndex) -> None:
         self.source, self.index, self.positions = source, index, source.positions
@@ -91,10 +88,7 @@ class Relations:
         ]
 
     def captured(self, pattern: str) -> list[str]:
-        """Return each image's group name: what the regex `pattern` captures from its path.
-
-        The first capture group is used. If the path does not match, the file name alone is tried.
-        """
+        """Return the first group that the regex captures from each image's path or file name."""
         search, keys = re.compile(pattern).search, []
         for name in self.names:
             found = search(name) or search(name.rpartition("/")[2])
@@ -124,10 +118,9 @@ def identical_pairs(hashes: Array) -> Pairs:
 
 
 def altered_copies(parts: Sequence[Relations], queries: Array | None = None) -> Pairs:
-    """Return pairs of indices of near-duplicate images, searching one or more splits together.
+    """Find near-duplicate images across the splits in `parts`, and return them as index pairs.
 
-    The samples of all `parts` are numbered consecutively. With `queries`, only the near duplicates
-    of those samples are searched for.
+    Indices refer to the concatenated splits. `queries` limits the search to those samples' copies.
     """
     if not all(part.index.compared for part in parts):
         return []
@@ -151,14 +144,17 @@ def altered_copies(parts: Sequence[Relations], queries: Array | None = None) -> 
 
 
 def pairs_sharing(keys: Iterable[Hashable]) -> Pairs:
-    """Return (first index, later index) for each repeat of a key. Falsy keys are never paired."""
+    """Find equal items in `keys`, and return index pairs: ["a", "b", "a"] gives [(0, 2)].
+
+    Each repeat is paired with the first occurrence. Falsy items, such as None, are skipped.
+    """
     first: dict[Hashable, int] = {}
     pairs = ((first.setdefault(key, index), index) for index, key in enumerate(keys) if key)
     return [pair for pair in pairs if pair[0] != pair[1]]
 
 
 def components(count: int, *pair_lists: Pairs) -> Array:
-    """Return the connected component of each of `count` samples, with the given pairs as edges."""
+    """Label each of `count` samples with its connected component. The index pairs are the edges."""
     from scipy.sparse import coo_matrix
     from scipy.sparse.csgraph import connected_components
 
@@ -172,8 +168,7 @@ def components(count: int, *pair_lists: Pairs) -> Array:
 def _frame_sequences(names: Sequence[str], order: Sequence[int]) -> list[list[int]]:
     """Return lists of file indices that, judging by the paths, may each be a video.
 
-    There is a list for each folder, for each camera within a folder (`007_left.jpg`), and for each
-    file name that recurs in numbered folders (`frame7/img.jpg`).
+    Files are listed by folder, by camera (`007_left.jpg`) and across folders (`frame7/img.jpg`).
     """
     folders, cameras, across = defaultdict(list), defaultdict(list), defaultdict(list)
     for index in order:
@@ -196,10 +191,9 @@ def _natural_sort_key(name: str) -> list[str]:
 
 @dataclass(frozen=True)
 class Grouping:
-    """An assignment of samples to groups, each of which must stay whole in train or in val.
+    """Assigns samples to groups. A group is never divided between train and val.
 
-    `numbers` holds each sample's group index, from 0. `joined` holds phrases for messages that say
-    what was grouped, such as "3 folders".
+    `numbers` has each sample's group index. `joined` describes the groups, as in "3 folders".
     """
 
     numbers: Array
@@ -213,7 +207,7 @@ class Grouping:
         return int(self.numbers.max(initial=-1)) + 1
 
     def names(self, relations: Relations) -> list[str]:
-        """Return each sample's group name: the user's name for it, or else its first file name."""
+        """Name each sample's group after its key, such as a folder, or else its first file."""
         names: dict[int, str] = {}
         numbers = self.numbers.tolist()
         for index in relations.order:
@@ -223,10 +217,9 @@ class Grouping:
 
 
 def groupings(relations: Relations, option: str, share: float) -> Iterator[Grouping]:
-    """Yield the ways to group samples that the option `dataset.group` allows, coarsest first.
+    """Yield candidate ways to group related samples for a train/val split, coarsest first.
 
-    The caller uses the first whose groups are small enough to hold out about the fraction `share`
-    of the samples.
+    `option` is the value of `dataset.group`, and `share` is the fraction that will be held out.
     """
     count = len(relations.source)
     if option == "auto":
@@ -244,7 +237,7 @@ def _by_keys(
 ) -> Grouping:
     """Group the samples that have equal keys, or that are linked by one of `pairs`.
 
-    `noun` says what a key is and `described` says what the pairs are, for messages to the user.
+    `noun` (such as "folder") and `described` name the keys and the pairs in log messages.
     """
     named = counted(len(set(filter(None, keys))), noun)
     return Grouping(components(len(keys), pairs_sharing(keys), pairs), (named, *described), keys)

@@ -1,4 +1,4 @@
-"""The stratified group split: holds out whole groups as val, with each class in train and val."""
+"""Holds out a val split, stratified by class, without separating related samples."""
 
 from __future__ import annotations
 
@@ -48,10 +48,9 @@ Move = tuple[Group | None, Group | None]
 def hold_out(
     groups: Sequence[Group], share: float, keep_classes: bool, kind: TaskKind = CLASSIFICATION
 ) -> set[int]:
-    """Choose groups of samples for val, stratified by class, and return their group numbers.
+    """Choose groups for val that total about `share` of the samples, and return their indices.
 
-    Together they hold about the fraction `share` of the samples. With `keep_classes`, at least one
-    group of each class stays in train.
+    The choice is stratified by class. `keep_classes` leaves a group of every class in train.
     """
     choice = _GreedySplit(sorted(groups), share, keep_classes)
     choice.cover_classes(kind)
@@ -62,7 +61,7 @@ def hold_out(
 def make_folds(
     groups: Sequence[Group], folds: int, kind: TaskKind = CLASSIFICATION
 ) -> list[set[int]]:
-    """Divide groups of samples into cross-validation folds. Return each fold's group numbers."""
+    """Divide groups of samples into cross-validation folds. Return each fold's group indices."""
     made = []
     for left in range(folds, 1, -1):
         made.append(hold_out(groups, 1 / left, keep_classes=False, kind=kind))
@@ -71,7 +70,7 @@ def make_folds(
 
 
 class _GreedySplit:
-    """Builds a val split by greedily adding groups of samples. `taken` holds their numbers."""
+    """Builds a val split by greedily adding groups of samples, whose indices go into `taken`."""
 
     def __init__(self, groups: list[Group], share: float, keep_classes: bool) -> None:
         self._groups, self._share, self._keep_classes = groups, share, keep_classes
@@ -84,10 +83,9 @@ class _GreedySplit:
         self.taken: set[int] = set()
 
     def cover_classes(self, kind: TaskKind) -> None:
-        """Add groups to val so that it contains every class, starting with the rarest.
+        """Add groups of samples to val until it contains every class, starting with the rarest.
 
-        A class that occurs in only one group is skipped, as is a group that would make val too
-        large.
+        A class with only one group is skipped, and so is a group that would make val too large.
         """
         wanted = self._share * self._total
         for number in sorted(self._with_class, key=self._rarity):
@@ -127,10 +125,7 @@ class _GreedySplit:
         return self._share * self._total - self._size
 
     def _improve(self) -> bool:
-        """Add, remove or swap one group to bring val closest to its target size.
-
-        Return False if no such change helps.
-        """
+        """Add, remove or swap a group to bring val nearer its target size. False if none helps."""
         if abs(self._shortfall) <= 0.5 and self.taken:
             return False
         offered = {g.size: g for g in reversed(self._groups) if self._is_free(g)}
@@ -160,10 +155,9 @@ class _GreedySplit:
         return len(self._with_class[number]), number
 
     def _is_free(self, group: Group) -> bool:
-        """Whether the group can move from train to val.
+        """Whether a group of samples may move from train to val.
 
-        Train must keep at least one group and, with `keep_classes`, at least one group of each
-        class.
+        Train must keep at least one group. With `keep_classes`, it must keep every class too.
         """
         if group.number in self.taken or len(self.taken) + 1 == len(self._groups):
             return False
@@ -208,10 +202,9 @@ class HoldoutSplit:
         return as_csv(("file", "split", "group"), rows)
 
     def check_folds_of_sweep(self, run: Path) -> None:
-        """Raise DataError if an earlier job of the same sweep split this data into other folds.
+        """Raise DataError if earlier jobs of the sweep used different cross-validation folds.
 
-        `run` is this job's folder. Folds can differ because another version of seglab or OpenCV may
-        group a few borderline images differently.
+        `run` is this job's folder. Another seglab or OpenCV version may group images differently.
         """
         if len(self.folds) == 1:
             return
@@ -239,16 +232,13 @@ class HoldoutSplit:
 
 
 def val_digest(table: bytes) -> str:
-    """Return a short hash of the names of the val files in the content of a split.csv."""
+    """Return a short hash of the val file names in `table`, the content of a split.csv file."""
     rows = csv.reader(table.decode(errors="replace").splitlines())
     return digest_of(sorted(row[0] for row in rows if row[1:2] == ["val"])).hex()[:8]
 
 
 def _fold_and_data(run: Path) -> tuple[int, object]:
-    """Return a saved run's fold index, and a value that identifies its dataset.
-
-    That value holds the run's other `dataset` options and the hash of its files.
-    """
+    """Return a saved run's fold index, and its dataset's options and file hash."""
     record = json.loads((run / RUN_RECORD).read_bytes())
     options = {k: v for k, v in record["settings"].items() if k.startswith("dataset.")}
     return options.pop("dataset.fold", None), (options, record["data"]["fingerprint"])

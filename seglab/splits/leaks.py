@@ -36,8 +36,7 @@ class Leaks:
     """The samples of one split, such as val, that duplicate samples of another, such as train."""
 
     sources: tuple[Source, Source]
-    """The split that was checked, such as val, and the split it was compared with, such as train.
-    """
+    """The split that was checked, such as val, and the one it was compared with, such as train."""
     found: list[Leak]
 
     @property
@@ -70,7 +69,7 @@ def find_leaks(later: Relations, earlier: Relations) -> Leaks:
     altered = altered_copies([later, earlier], None if halves else np.arange(count))
 
     def first_earlier(groups: Array) -> Array:
-        """For each later sample, return the first earlier sample of its group, or -1."""
+        """For each sample in `later`, return the index of a duplicate in `earlier`, or -1."""
         first = np.full(len(groups), -1)
         first[groups[count:][::-1]] = np.arange(len(earlier.source))[::-1]
         return first[groups[:count]]

@@ -111,10 +111,9 @@ class DataRecord:
         return _among(self.val, self.trained, "pixels")
 
     def _match(self, rows: Array, partners: Array, keys: tuple[str, ...], allowed: Array) -> None:
-        """Pair samples with val samples whose hashes named in `keys` are equal, one to one.
+        """Match samples one to one with saved val samples that have the same `keys` hashes.
 
-        `partners` holds each sample's row number in `val`, or -1, and is updated in place. Only
-        samples that are `allowed` and still unpaired are considered.
+        `partners` maps each sample to a val index or -1. Its `allowed` -1 entries are filled in.
         """
         waiting = defaultdict(list)
         for partner in np.setdiff1d(np.arange(len(self.val)), partners)[::-1].tolist():
@@ -128,9 +127,8 @@ def nearest_hashes(queries: Array, known: Array) -> Array:
     """For each perceptual hash in `queries`, return the index of its closest match in `known`.
 
     The index is -1 if no hash is within `MOST_HASH_DISTANCE` bits. Flipped images match, all-zero
-    hashes match nothing, and ties go to the lowest index. The search is approximate: only hashes
-    that are adjacent under one of the `SORT_KEYS` are compared, which misses a few matches near the
-    distance limit.
+    hashes match nothing, and ties go to the lowest index. Only hashes that sort next to each other
+    are compared, so a few matches near the distance limit are missed.
     """
     usable = np.flatnonzero(known.any(axis=1))
     if not len(queries) or not len(usable):

@@ -32,14 +32,11 @@ SEGMENTS_TO_RESAMPLE = 5
 
 
 class Splits:
-    """Gives access to a dataset's splits, holding val out of train if needed.
+    """A dataset's train, val and test splits. If it has no val split, one is held out of train.
 
-    Listing the files, indexing them and splitting them each happen once, on first use.
-
-    `labels` replaces the dataset's own label scheme. `pinned` holds the train and val image hashes
-    from the checkpoint of a resumed run, which thereby keeps its original split. `inherited` holds
-    the hashes of the samples that a new run's initial weights were trained on. Those samples are
-    never held out.
+    Files are listed, indexed and split once, on first use. `labels` replaces the dataset's classes.
+    `pinned` is a resumed run's saved train/val split, which is reused. `inherited` identifies the
+    samples that a new run's initial weights were trained on, which are never held out.
     """
 
     def __init__(
@@ -70,10 +67,9 @@ class Splits:
         self._stored, self._without_copies, self._indexes = {}, {}, {}
 
     def with_record(self, pinned: DataRecord | None, inherited: Array | None = None) -> Splits:
-        """Return new `Splits` of the same files, with other `pinned` and `inherited` hashes.
+        """Return a copy that uses a checkpoint's saved split or training images (see `Splits`).
 
-        The file lists and the dataset index are shared with this object, so nothing is scanned
-        again.
+        The copy shares this object's file lists and statistics, so nothing is scanned again.
         """
         other = Splits(self.dataset, self.labels, pinned, inherited)
         other._stored, other._indexes, other._cache = self._stored, self._indexes, self._cache
@@ -101,11 +97,11 @@ class Splits:
 
     @property
     def validates(self) -> bool:
-        """Whether training is to be validated. False if `dataset.val_fraction=0` leaves no val."""
+        """Whether training includes validation. `dataset.val_fraction=0` can turn it off."""
         return "val" in self.names or getattr(self.dataset, "val_fraction", None) != 0
 
     def stored_name(self, split: str) -> str:
-        """Return the on-disk split that holds a split's files: "train" for a held-out val."""
+        """Return the name of the on-disk split to read: "train" if val is held out of train."""
         return "train" if split == "val" and self.divides else split
 
     def stored(self, split: str) -> tuple[Source, list[Fault]]:
@@ -136,7 +132,7 @@ class Splits:
     def scan(self, split: str) -> tuple[Source, list[Fault]]:
         """Return a split's usable samples, and the faults of those that had to be left out.
 
-        If val is held out of train, "train" and "val" each give only their own part.
+        If val is held out of train, the "train" split excludes the val samples.
         """
         source, faults = self.stored(self.stored_name(split))
         if split not in ("train", "val") or not self.divides:
@@ -162,7 +158,7 @@ class Splits:
         return source
 
     def index(self, source: Source) -> DatasetIndex:
-        """Return the cached hashes and statistics of the whole on-disk split behind `source`."""
+        """Return the hashes and statistics of the on-disk split that `source` is a part of."""
         return self._indexes.setdefault(id(source.whole), DatasetIndex(source.whole, self._cache))
 
     def rows(self, source: Source) -> Array:
@@ -236,11 +232,7 @@ class Splits:
         return Relations(source, self.index(source))
 
     def _val_groups(self, source: Source, names: Array) -> Array:
-        """Return each val sample's group index, for the bootstrap confidence interval.
-
-        The groups come from a resumed run's checkpoint, or from holding val out of train. Otherwise
-        they are computed now.
-        """
+        """Return each val sample's group for bootstrapping, reusing known groups if possible."""
         if self._pinned is not None:
             known = dict(self._pinned.val[["name", "group"]].tolist())
             return np.array([known.get(name, 0) for name in names.tolist()])

@@ -19,10 +19,7 @@ SEED, FOLD = REPEATS = ("seed", "dataset.fold")
 
 @dataclass(frozen=True)
 class JobRecord:
-    """What a sweep saves about one job: its overrides, and its error if it failed.
-
-    For a run outside a sweep, every field has its default.
-    """
+    """What a sweep saves about one job: its overrides and any error. Empty for a single run."""
 
     overrides: dict[str, str] = field(default_factory=dict)
     choices: dict[str, str] = field(default_factory=dict)
@@ -39,7 +36,7 @@ class JobRecord:
         return cls(**RunFolder(folder).read_json(file)) if file.exists() else cls()
 
     def count_matches(self, values: Mapping[str, str]) -> int:
-        """Count how many of these config keys the job was started with, at these same values."""
+        """Count the (config key, value) items of `values` that this job was launched with."""
         return len((self.choices | self.overrides).items() & values.items())
 
     def write(self, folder: Path) -> None:
@@ -87,10 +84,7 @@ class Job:
         return val_digest(table.read_bytes()) if table.is_file() else None
 
     def value(self, key: str) -> str:
-        """Return the job's value for a config key, written as it would be on the command line.
-
-        The key need not have been overridden. A key that the job lacks gives "-".
-        """
+        """Return the job's value for any config key in command-line syntax, or "-" if absent."""
         if key in self.record.choices:
             return self.record.choices[key]
         if key in self.settings:
@@ -112,8 +106,7 @@ def find_jobs(folder: Path) -> list[Job]:
 def varied_keys(jobs: Sequence[Job]) -> list[str]:
     """Return the fewest config keys, other than seed and fold, that tell the jobs apart.
 
-    Keys from the command line are preferred, because selecting a Hydra config group option, such as
-    a model, accounts for all the values that it sets.
+    Command-line keys are preferred, since one such as `model` explains many differing values.
     """
     typed = dict.fromkeys(key for job in jobs for key in job.record.overrides)
     keys = [

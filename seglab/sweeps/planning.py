@@ -42,10 +42,7 @@ MOST_WHOLE_NUMBERS = 6
 
 
 def task_overrides(hydra: Hydra, config: DictConfig) -> list[Override]:
-    """Return a sweep's overrides from `hydra.sweeper.params` and from the command line.
-
-    If both set a key, the command line wins.
-    """
+    """Return a sweep's overrides: `hydra.sweeper.params`, updated by those on the command line."""
     from_config = [f"{key}={value}" for key, value in (config.hydra.sweeper.params or {}).items()]
     parser = OverridesParser.create(config_loader=hydra.config_loader)
     parsed = parser.parse_overrides([*from_config, *config.hydra.overrides.task])
@@ -98,10 +95,7 @@ def uses_optuna(config: DictConfig) -> bool:
 
 
 def optuna_settings(config: DictConfig) -> list[str]:
-    """Return overrides that adapt Optuna's defaults to seglab, such as maximising the score.
-
-    Keys that the user set on the command line are left alone.
-    """
+    """Return overrides for Optuna, such as to maximise the score. Skip keys that the user typed."""
     typed = {override.partition("=")[0] for override in config.hydra.overrides.hydra}
     # Every monitored score rises as a model improves, and a failed trial must not end the study.
     settings = {"hydra.sweeper.direction": "maximize", "hydra.sweeper.max_failure_rate": "1.0"}
@@ -112,10 +106,7 @@ def optuna_settings(config: DictConfig) -> list[str]:
 
 
 def claim_name(output_dir: Path, config: DictConfig, dataset: DataSet) -> str:
-    """Create the sweep's output folder and return its name.
-
-    The name is `config.name` if that is set, and is otherwise generated.
-    """
+    """Create the sweep's output folder and return its name: `config.name`, or a generated one."""
     request = list(config.hydra.overrides.task)
     name = slurm.folder_name(output_dir, request) if config.name is None else str(config.name)
     refuse_output_in_dataset(output_dir / (name or "new"), dataset)
@@ -131,11 +122,11 @@ def claim_name(output_dir: Path, config: DictConfig, dataset: DataSet) -> str:
 def job_folder(
     sweep: Path, config: DictConfig, record: JobRecord, swept: Mapping[str, str]
 ) -> Path:
-    """Return a job's output folder: an existing one with the same config, or else a new path.
+    """Return a job's output folder, reusing the folder of an earlier job with the same config.
 
-    The name is a readable label followed by a hash of the config. The hash finds the job again if
-    more swept keys are added later, which changes the label. Jobs with equal hashes, such as those
-    that differ only in `dataset.root`, are told apart by their saved overrides.
+    The name is a readable label plus a config hash. Folders are matched by the hash, because
+    sweeping more keys changes the label. Jobs with equal hashes, such as those that differ only in
+    `dataset.root`, are told apart by their saved overrides.
     """
     records = {path: JobRecord.read(path) for path in sorted(sweep.iterdir()) if path.is_dir()}
     for path, other in records.items():  # Format 1 had other defaults, and so other digests.
@@ -181,10 +172,10 @@ def _tail(value: str) -> str:
 
 
 def covering_rows(columns: Sequence[Sequence[str]]) -> list[tuple[str, ...]]:
-    """Return the combinations of swept values to validate. Each column lists one key's values.
+    """Choose which jobs of a sweep to validate. Each column lists one config key's swept values.
 
-    A small grid is returned in full. For a large grid, long lists of numbers are reduced to a few,
-    and then enough combinations are returned to cover every pair of values of two keys.
+    A small grid is returned in full. In a large grid, long lists of numbers are cut to a few, and
+    the jobs returned cover every pair of the remaining values (pairwise testing).
     """
     if math.prod(map(len, columns)) > MOST_TRIED_IN_FULL:
         columns = [_representative_values(column) for column in columns]
@@ -203,10 +194,9 @@ def covering_rows(columns: Sequence[Sequence[str]]) -> list[tuple[str, ...]]:
 
 
 def _representative_values(values: Sequence[str]) -> list[str]:
-    """Pick a few of a key's swept values that are enough to validate the sweep.
+    """Pick a few of a config key's swept numbers that are enough to validate the sweep.
 
-    From many numbers, pick the smallest, the largest, and a non-integer, an odd and an even one. If
-    any value is not a number, all are kept.
+    They are the extremes, an odd, an even and a non-integer one. Non-numeric lists are kept whole.
     """
     try:
         numbers = {value: float(value) for value in values}

@@ -47,16 +47,13 @@ class Setting:
 
     @property
     def complete(self) -> bool:
-        """Whether all cross-validation folds have finished for every seed.
-
-        A mean over only some of the folds is biased.
-        """
+        """Whether every seed has all its cross-validation folds. If not, the mean is biased."""
         seeds = {job.settings.get(SEED) for job in self.runs}
         return len(self.runs) == len(seeds) * (self.runs[0].folds or 1)
 
     @property
     def trained_on(self) -> int:
-        """How many validation images were also training images, summed over one seed's folds."""
+        """How many val images were also trained on, summed over the folds of one seed."""
         by_fold = {job.settings.get(FOLD): job.metrics.get("protocol", {}) for job in self.runs}
         return sum(protocol.get("trained_on", 0) for protocol in by_fold.values())
 
@@ -85,11 +82,10 @@ class Ranking:
 
     @property
     def noise(self) -> float | None:
-        """The smallest gap in score between the top two configurations that is significant.
+        """The smallest score gap between the top two configurations that would be significant.
 
-        This is a two-sided t-test with the variance pooled over all configurations, since each has
-        few runs. The mean effect of each fold is subtracted first. None if there is only one
-        configuration, or if none has two runs.
+        It comes from a two-sided t-test. Runs are few, so the variance is pooled over all
+        configurations, after subtracting each fold's mean. None if there are too few runs.
         """
         rows = [row for row in self.settings if row.complete]
         by_fold = defaultdict(list)

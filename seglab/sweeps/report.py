@@ -51,10 +51,7 @@ def report(folder: str | Path) -> SweepReport:
 
 
 def show_report(folder: Path, output: Path | None = None) -> None:
-    """Print the ranking of the runs in `folder`, and save it as CSV files and plots.
-
-    The files go to `output`, or by default to `folder`.
-    """
+    """Print the ranking of the runs in `folder`, and save CSVs and plots there or in `output`."""
     comparison = report(folder)
     console = Console()
     console.print(comparison)
@@ -122,8 +119,7 @@ class SweepReport(JupyterMixin):
     def label_issues(self) -> list[LabelIssue]:
         """Possible label errors, likeliest first. Empty if the sweep has no cross-validation.
 
-        They are the images whose labels disagree with the best configuration's out-of-fold
-        predictions.
+        These labels disagree with the out-of-fold predictions of the best configuration.
         """
         folded = [ranking.settings[0] for ranking in self.rankings if ranking.folds]
         newest = max(folded, key=_finished_at, default=None)  # Labels may have been fixed.
@@ -138,10 +134,7 @@ class SweepReport(JupyterMixin):
         return sorted(merged, key=lambda issue: (-issue.dispute, issue.file))
 
     def plot(self) -> Figure:
-        """Plot each configuration's mean score, standard deviation and individual run scores.
-
-        Each ranking of comparable runs gets its own panel.
-        """
+        """Plot each configuration's mean, std and run scores, with a panel for each ranking."""
         from matplotlib.figure import Figure
 
         heights = [1.2 + 0.35 * len(each.settings[:SETTINGS_PLOTTED]) for each in self.rankings]
@@ -206,7 +199,7 @@ class SweepReport(JupyterMixin):
         return "; ".join([f"{ranking.metric} on {images}", *differences])
 
     def _headers(self) -> list[str]:
-        """Return a column header for each swept key: its last part, or all of it if ambiguous."""
+        """Return a column header for each swept key: `lr` for `optimizer.lr`, unless ambiguous."""
         tails = [key.rpartition(".")[2] for key in self.keys]
         return [t if tails.count(t) == 1 else k for k, t in zip(self.keys, tails, strict=True)]
 
@@ -261,8 +254,7 @@ def _as_png(figure: Figure) -> bytes:
 def _adopt_format_1_report(output: OutputFolder, last_columns: bytes) -> None:
     """Allow report.csv and report.png from an old seglab release (format 1) to be overwritten.
 
-    Those releases kept no manifest of the files that they wrote, so the CSV header is used to
-    recognise the report.
+    Those releases did not record which files they wrote, so the CSV header identifies the report.
     """
     table = output.folder / TABLE
     if table.is_file() and not (output.folder / MANIFEST).exists():
