@@ -53,8 +53,8 @@ def divide(folder: Path, pairs: list[tuple[str, str]]) -> tuple[float, float, in
     held = {val.name(index) for index in range(len(val))}
     parted = sum((first in held) != (second in held) for first, second in pairs)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
-    assert data.splits.division is not None
-    return seconds, peak, parted, data.splits.division.grouping.count, cpu_seconds
+    assert data.splits.holdout is not None
+    return seconds, peak, parted, data.splits.holdout.grouping.count, cpu_seconds
 
 
 def main(photo_folder: str, *counts: str) -> None:

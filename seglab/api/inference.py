@@ -13,7 +13,7 @@ from seglab.checkpoint.run_folder import find_checkpoints
 from seglab.config.compose import compose, with_checkpoint
 from seglab.config.inference import (
     command_options,
-    describe_prediction,
+    prediction_hash,
     restore_predictor,
     task_part,
 )
@@ -46,7 +46,7 @@ def predict_config(config: DictConfig, overrides: Sequence[str]) -> Path:
     writers = {name: task_part(name, "Writer") for name in TASK_KINDS}
     outputs = [name for writer in writers.values() for name in writer.outputs]
     return predict_files(
-        predictor, writers[predictor.task], options, describe_prediction(config), outputs
+        predictor, writers[predictor.task], options, prediction_hash(config), outputs
     )
 
 

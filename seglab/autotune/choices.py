@@ -68,7 +68,7 @@ def reasons(choices: Sequence[Choice]) -> str:
     return "\n".join(["Chosen for this data:", *lines])
 
 
-def way_to_repeat(choices: Sequence[Choice]) -> str:
+def format_overrides(choices: Sequence[Choice]) -> str:
     """Return a message listing the overrides that reproduce the autotuned settings by hand."""
     words = (word for choice in choices for word in choice.overrides())
     return f"To repeat it: auto=false {' '.join(words)}"

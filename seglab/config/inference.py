@@ -101,7 +101,7 @@ def restore_predictor(
     return checkpoints, dataclasses.replace(members[0], others=rest)
 
 
-def describe_prediction(config: DictConfig) -> str:
+def prediction_hash(config: DictConfig) -> str:
     """Return a short hash of the checkpoints and settings that determine `predict`'s output."""
     files = find_checkpoints(str(config.checkpoint))
     settings = [plain(config[key]) for key in (*SECTIONS, "tta", "format")]

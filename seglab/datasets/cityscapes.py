@@ -117,7 +117,7 @@ class Cityscapes(DataSet):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.fields.extras or self.fields.matting:
-            raise ConfigError("extra dense maps and matting need dataset=folder or tfrecord.")
+            raise ConfigError("extra inputs and matting need dataset=folder or tfrecord.")
 
     def labels(self) -> LabelScheme:
         return CITYSCAPES if self.num_classes == 19 else CITYSCAPES_20

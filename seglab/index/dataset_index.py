@@ -119,10 +119,10 @@ class DatasetIndex:
     def image_hashes(self) -> Array:
         """The hashes by which duplicates are found, as one row for each image.
 
-        `pixels` is a hash of the decoded image, or 0 if it is unreadable. `imprint` is the
-        perceptual hash. `blank` is true for an image of one flat colour.
+        `pixels` is a hash of the decoded image, or 0 if it is unreadable. `blank` is true for an
+        image of one flat colour.
         """
-        rows = _columns(self.records.samples, "pixels", "imprint", "blank")
+        rows = _columns(self.records.samples, "pixels", "perceptual_hash", "blank")
         if not self.compared:
             log.info("Of over %s images, only identical files are duplicates.", f"{MAX_COMPARED:,}")
             rows["pixels"] = self.hashes["file"]

@@ -44,7 +44,7 @@ SAMPLE = np.dtype(
         ("file", "<u8"),  # A hash of the image's file; 0 if a file of the sample is missing.
         ("labels", "<u8"),  # A hash of the files of the mask and of extra inputs such as depth.
         ("pixels", "<u8"),  # A hash of the decoded image; 0 if it cannot be decoded.
-        ("imprint", "u1", HASH_BYTES),  # The perceptual hash. Checkpoints call it `imprint`.
+        ("perceptual_hash", "u1", HASH_BYTES),
         ("blank", "?"),  # The image is of one flat colour.
         ("size", "i4", 2),
         ("type", "S7"),  # A `PixelType`.
@@ -250,7 +250,7 @@ class Record:
     def hash_signature(self) -> None:
         """Record the image's perceptual hash, and whether the image is blank."""
         assert self._signature is not None
-        self.row["imprint"] = np.frombuffer(self._signature.perceptual_hash(), np.uint8)
+        self.row["perceptual_hash"] = np.frombuffer(self._signature.perceptual_hash(), np.uint8)
         self.row["blank"] = self._signature.blank
 
     def signature_entry(self) -> dict[bytes, bytes]:

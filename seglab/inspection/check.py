@@ -57,7 +57,7 @@ def check_dataset(data: Splits | DataSet) -> Report:
         stored=values_found(labels.values()),
         overrides=tuple(overrides),
         gallery=tuple(itertools.islice(_gallery(labels), 2 * THUMBNAILS)),
-        holdout=splits.division if "val" in sources else None,
+        holdout=splits.holdout if "val" in sources else None,
     )
 
 

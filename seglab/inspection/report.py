@@ -19,7 +19,7 @@ from rich import box
 from rich.table import Table
 from rich.text import Text
 
-from seglab.autotune.choices import Choice, reasons, way_to_repeat
+from seglab.autotune.choices import Choice, format_overrides, reasons
 from seglab.core.console import Console
 from seglab.core.errors import Fault
 from seglab.core.files import OutputFolder
@@ -245,7 +245,7 @@ def print_report(report: Report, console: Console, complete: bool = False) -> No
     if report.class_weights and report.ok and (complete or report.labels.num_classes <= ROWS_SHOWN):
         write(Text(f"To give rare classes more weight: {report.weights_override}\n"))
     if report.choices:
-        write(Text(f"{reasons(report.choices)}\n{way_to_repeat(report.choices)}\n"))
+        write(Text(f"{reasons(report.choices)}\n{format_overrides(report.choices)}\n"))
     for finding in report.findings:
         write(_finding(finding, None if complete else FILES_SHOWN))
     write(Text(report.verdict, "bold green" if report.ok else STYLES["error"]))

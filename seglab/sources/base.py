@@ -23,7 +23,7 @@ from seglab.sources.source import NO_CLASSES, Reading, Source, Stored
 if TYPE_CHECKING:
     from typing_extensions import Self
 
-__all__ = ["DataSet", "Reading", "Source", "Stored"]
+__all__ = ["Blob", "DataSet", "Reading", "Source", "Stored"]
 
 MEASURED_OPTIONS = ("channels", "exact_channels", "pixel_type", "pixel_range")
 """The dataset options for which `auto` means "measure it from the images".

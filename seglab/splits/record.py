@@ -19,15 +19,12 @@ ROW = np.dtype(
         ("file", "<u8"),
         ("labels", "<u8"),
         ("pixels", "<u8"),
-        ("imprint", "u1", HASH_BYTES),
+        ("perceptual_hash", "u1", HASH_BYTES),
         ("group", "<i4"),
         ("faulty", "?"),
     ]
 )
-"""How a checkpoint identifies one sample. The first five fields are hashes.
-
-`imprint` is the perceptual hash.
-"""
+"""How a checkpoint identifies one sample. The first five fields are hashes."""
 MOST_FALSE_MATCHES = 0.25
 # The largest Hamming distance at which two perceptual hashes count as the same image.
 # Recompressed or darkened photos are mostly within 20 bits, and overexposed ones within 40.
@@ -82,7 +79,7 @@ class DataRecord:
             self._match(rows, partners, keys, _surplus(rows, trained, keys[0]) | ~seen)
         unknown = np.flatnonzero((partners < 0) & ~seen & ~_among(rows, self.val, "pixels"))
         known = np.concatenate([trained, self.val])
-        nearest = nearest_hashes(rows["imprint"][unknown], known["imprint"])
+        nearest = nearest_hashes(rows["perceptual_hash"][unknown], known["perceptual_hash"])
         roles = np.where(seen, Role.TRAINED, Role.NEW)
         if len(alike := unknown[(nearest >= 0) & (nearest < len(trained))]):
             roles[alike] = Role.TRAINED if self._hashes_are_distinctive else Role.LOOK_ALIKE
@@ -103,7 +100,7 @@ class DataRecord:
             seen, unseen = self.train, self.val
         else:
             seen, unseen = np.array_split(self.train, 2)
-        matches = nearest_hashes(unseen["imprint"], seen["imprint"]) >= 0
+        matches = nearest_hashes(unseen["perceptual_hash"], seen["perceptual_hash"]) >= 0
         return bool(matches.sum() <= MOST_FALSE_MATCHES * len(matches))
 
     def shared(self) -> Array:

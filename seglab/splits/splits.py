@@ -139,12 +139,12 @@ class Splits:
             return self.without_copies(split), faults
         if self._pinned is not None:
             in_val = np.isin(self.index(source).names, self._pinned.val["name"])
-        elif self.division is None:  # The stored train split is empty.
+        elif self.holdout is None:  # The stored train split is empty.
             return source, faults
-        elif split == "val" and self.division.failure:
-            raise DataError(self.division.failure)
+        elif split == "val" and self.holdout.failure:
+            raise DataError(self.holdout.failure)
         else:
-            in_val = self.division.in_val
+            in_val = self.holdout.in_val
         return Subset(source, np.flatnonzero(in_val if split == "val" else ~in_val)), faults
 
     def open(self, split: str) -> Source:
@@ -166,7 +166,7 @@ class Splits:
         index, at, rows = self.index(source), source.positions, np.zeros(len(source), ROW)
         rows["name"], rows["faulty"] = index.names[at], index.faulty[at]
         rows[["file", "labels"]] = index.hashes[["file", "labels"]][at]
-        rows[["pixels", "imprint"]] = index.image_hashes[["pixels", "imprint"]][at]
+        rows[["pixels", "perceptual_hash"]] = index.image_hashes[["pixels", "perceptual_hash"]][at]
         rows["group"] = np.arange(len(rows))
         return rows
 
@@ -183,7 +183,7 @@ class Splits:
         return grouping.numbers
 
     @cached_property
-    def division(self) -> HoldoutSplit | None:
+    def holdout(self) -> HoldoutSplit | None:
         """The samples that are held out of train as val, chosen on first use.
 
         None if nothing is held out, or if the checkpoint of a resumed run already fixes the split.
@@ -195,10 +195,10 @@ class Splits:
         if len(self.inherited):
             earlier = DataRecord(self.inherited, self.inherited[:0])
             trained = earlier.roles(self.rows(source))[0] == Role.TRAINED
-        division = divide(self.index(source), self.dataset, trained)
-        if not division.failure:
-            log.info("%s", division)
-        return division
+        holdout = divide(self.index(source), self.dataset, trained)
+        if not holdout.failure:
+            log.info("%s", holdout)
+        return holdout
 
     def leaks(self, later: str, earlier: str) -> Leaks:
         """Find the images of the split `later` that duplicate images of the split `earlier`."""
@@ -236,8 +236,8 @@ class Splits:
         if self._pinned is not None:
             known = dict(self._pinned.val[["name", "group"]].tolist())
             return np.array([known.get(name, 0) for name in names.tolist()])
-        if self.division is not None:
-            numbers = self.division.grouping.numbers[source.positions]
+        if self.holdout is not None:
+            numbers = self.holdout.grouping.numbers[source.positions]
             if np.ptp(numbers):
                 return np.unique(numbers, return_inverse=True)[1]
         return self.groups(source)

@@ -106,13 +106,13 @@ def _start(folder: RunFolder, experiment: Experiment) -> Start:
     experiment.data.setup()
     splits, choices = experiment.data.splits, [asdict(choice) for choice in experiment.choices]
     (folder.path / TABLE).unlink(missing_ok=True)
-    if splits.division is not None:
+    if splits.holdout is not None:
         with atomic_write(folder.path / TABLE) as file:
-            file.write(splits.division.table())
+            file.write(splits.holdout.table())
     identity = _identity(experiment) | {"choices": choices, "reads_windows": True}
     folder.record_attempt(experiment.context.words, 0, [], identity)
-    if experiment.context.sweep and splits.division:
-        splits.division.check_folds_of_sweep(folder.path)
+    if experiment.context.sweep and splits.holdout:
+        splits.holdout.check_folds_of_sweep(folder.path)
     return Start(splits.record)
 
 

@@ -17,7 +17,7 @@ from functools import partial
 import scipy.stats
 import torch
 
-from seglab.autotune.choices import Choice, reasons, values_of, way_to_repeat
+from seglab.autotune.choices import Choice, format_overrides, reasons, values_of
 from seglab.core.sample import Batch
 from seglab.data.module import DataModule
 from seglab.tasks.base import Task
@@ -142,10 +142,10 @@ def decide_length(
         task.parts = replace(task.parts, steps=steps)
         reason = f"{steps:,} steps fit in {minutes:g} min."
         choices.append(Choice({"minutes": None, "steps": steps}, reason))
-        log.info("%s\n%s", reason, way_to_repeat(choices))
+        log.info("%s\n%s", reason, format_overrides(choices))
         return experiment.context.began + 60 * minutes - time.time(), budget
     if choices:
-        log.info("%s", way_to_repeat(choices))
+        log.info("%s", format_overrides(choices))
     if "steps" not in values_of(choices):
         return 0, None
     steps = task.parts.steps

@@ -66,7 +66,7 @@ class ClassificationData(UserDataSet):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.fields.extras or self.fields.matting:
-            raise ConfigError("extra dense maps and matting are for segmentation.")
+            raise ConfigError("extra inputs and matting are for segmentation.")
         if self.input_mode == "txt" and not self._named_splits():
             raise ConfigError("input_mode=txt needs a list file, such as dataset.train=train.txt.")
         count = MOST_CLASSES

@@ -67,7 +67,7 @@ class SampleCollector:
 
     def report_unknown(self, label: str, where: str, numbered: bool = False) -> None:
         """Record an error for a label or folder name that is not one of the dataset's classes."""
-        count, doubt = self.labels.num_classes, doubt_about(label)
+        count, doubt = self.labels.num_classes, why_suspicious(label)
         number = class_number(label) if numbered else None
         if not numbered and (other := self._by_spelling.get(_spelling_key(label))):
             doubt = f"differs from the class '{other}' only in case, spacing or punctuation"
@@ -120,7 +120,7 @@ class SampleCollector:
         return f"{origin}, line {line}" if line else origin
 
 
-def doubt_about(cell: str) -> str | None:
+def why_suspicious(cell: str) -> str | None:
     """Return why a label looks like a mistake, such as a missing value, or None if it does not."""
     if is_missing(cell) or re.fullmatch(r"-\d+([.,]0*)?", cell):
         return "looks like a missing value"
@@ -133,7 +133,7 @@ def doubt_about(cell: str) -> str | None:
 
 def class_number(cell: str) -> int | None:
     """Return a label such as "3" as an int, or None if it does not look like a class index."""
-    return None if doubt_about(cell) else whole_number(cell)
+    return None if why_suspicious(cell) else whole_number(cell)
 
 
 def trusted_names(folders: Sequence[str], cells: Counter[str]) -> tuple[str, ...]:
@@ -143,7 +143,7 @@ def trusted_names(folders: Sequence[str], cells: Counter[str]) -> tuple[str, ...
     a folder's is kept, or else the commoner one.
     """
     names = [n for n in folders if not is_missing(n) and not SYSTEM_FOLDER.fullmatch(n)]
-    names += [cell for cell, _ in cells.most_common() if not doubt_about(cell)]
+    names += [cell for cell, _ in cells.most_common() if not why_suspicious(cell)]
     return tuple(sorted({_spelling_key(name): name for name in reversed(names)}.values()))
 
 

@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator
 
 from seglab.core.errors import DataError, Fault
-from seglab.datasets.classification.samples import SampleCollector, class_number, doubt_about
+from seglab.datasets.classification.samples import SampleCollector, class_number, why_suspicious
 from seglab.datasets.classification.table import (
     BRACKETS,
     LABEL_SEPARATORS,
@@ -93,7 +93,7 @@ def is_numbered(table: ClassTable) -> bool:
     """Return whether the labels in the table's first rows are class indices rather than names."""
     if table.flag_classes:
         return not table.titles_are_classes
-    labels = (label for label in _all_labels(table) if not doubt_about(label))
+    labels = (label for label in _all_labels(table) if not why_suspicious(label))
     return any(map(NUMERIC.fullmatch, itertools.islice(labels, RECORDS_PEEKED)))
 
 
@@ -107,7 +107,7 @@ def cells_by_image(table: ClassTable, split: str) -> dict[str, set[str]]:
 
 def find_combination(cells: Collection[str], separators: str = LABEL_SEPARATORS) -> str | None:
     """Return a label that looks like several joined together, such as `cat|dog`, or None."""
-    cells = [cell for cell in cells if not doubt_about(cell)]
+    cells = [cell for cell in cells if not why_suspicious(cell)]
     for cell in filter(BRACKETS.fullmatch, cells):
         if len(split_labels(cell, None)) > 1:
             return cell
@@ -165,7 +165,7 @@ def _numbers_are_names(tables: list[ClassTable], samples: SampleCollector) -> bo
     They are names if a table uses a class from `dataset.classes` that cannot be an index, like -1.
     """
     count = samples.labels.num_classes
-    odd = {n for n in samples.numbers if doubt_about(n) or (whole_number(n) or 0) >= count}
+    odd = {n for n in samples.numbers if why_suspicious(n) or (whole_number(n) or 0) >= count}
     return bool(odd) and any(label in odd for table in tables for label in _all_labels(table))
 
 

@@ -62,7 +62,7 @@ class AnnotatedData(UserDataSet):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.fields.extras or self.fields.matting:
-            raise ConfigError("dense maps and matting need masks as files: dataset=folder.")
+            raise ConfigError("extra inputs and matting need masks as files: dataset=folder.")
 
     @abstractmethod
     def label_names(self) -> Sequence[str]:
