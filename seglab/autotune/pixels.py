@@ -33,7 +33,7 @@ def choose_pixel_options(splits: Splits, auto: Collection[str], keeps_16_bits: b
         source = splits.stored("train")[0]
     except (ConfigError, DataError):
         return  # Opening the split, or checking the dataset, reports the error.
-    found = pixel_types(splits.index(source))
+    found = pixel_types(splits.index(source).thinned())
     if not found.types:
         return
     pixel_type = _common_type(found) if "pixel_type" in wanted else dataset.pixel_type

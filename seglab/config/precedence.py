@@ -85,7 +85,7 @@ class LayeredConfigLoader(SavedConfigLoader):
 
 
 def user_settings(config: DictConfig, swept: Sequence[str] = ()) -> UserSettings:
-    """Collect autotuning's input: the config's values, and which keys the user set or sweeps."""
+    """Return the config's values, the keys that the user has set, and the keys being swept."""
     values = dict(_leaves(OmegaConf.to_container(config), ""))
     for key, value in values.items():
         # seglab's own resolvers would import timm, and autotuning does not need their values.

@@ -104,7 +104,7 @@ def listing(folder: Path) -> Listing:
 
 
 def file_sizes(files: Listing) -> list[int]:
-    """Return the size in bytes of each file in the result of `listing`, skipping folders."""
+    """Return the size in bytes of each of these files. Folders are skipped."""
     return [state.st_size for name, state in files.items() if not name.endswith("/")]
 
 

@@ -127,7 +127,7 @@ def _try_reading(dataset: DataSet) -> None:
 
 
 def _known_layouts(contents: DataFolder) -> Iterator[Candidate]:
-    """Suggest options if the file names show a public dataset or a labelling tool's export."""
+    """Yield the `dataset` overrides that read this folder, if its file names are well known."""
     store = contents.store
     if any(map(LABEL_STUDIO.search, contents.images)):
         description = "Label Studio's brush export"

@@ -29,7 +29,7 @@ from seglab.io.pixels import same_units
 from seglab.labels import NO_DATA, Colour, LabelScheme
 from seglab.sources.decoder import Decoder
 from seglab.sources.raster import strips
-from seglab.sources.source import NO_CLASSES, Reading, Source
+from seglab.sources.source import NO_CLASSES, Reading, Source, Subset
 
 log = logging.getLogger(__name__)
 
@@ -39,6 +39,7 @@ IN_COLOUR = replace(NO_CLASSES, stored_colours=(((1, 0, 255), 255),))
 """A label scheme without classes that decodes palette masks to RGB colours, not to indices."""
 UNKNOWN = -1
 """The class index given to a mask value that the label scheme does not define."""
+THINNED_SAMPLES = 1000
 CLASS = np.dtype([("sample", "i4"), ("class", "i4"), ("count", "i8"), ("quadrants", "i2", 4)])
 
 
@@ -58,6 +59,14 @@ class DatasetIndex:
     def refreshed(self) -> DatasetIndex:
         """Return a new index of the same split, which checks again for changed files."""
         return DatasetIndex(self.source, MetadataCache(self.cache.disk))
+
+    def thinned(self) -> DatasetIndex:
+        """Return an index of evenly spaced samples if the split is very large, or else this one."""
+        if self.compared:
+            return self
+        # Sample 0 is skipped because it names the cache entry of the whole split.
+        positions = np.linspace(1, len(self.source) - 1, THINNED_SAMPLES, dtype=int)
+        return DatasetIndex(Subset(self.source, np.unique(positions)), self.cache)
 
     @cached_property
     def raw_records(self) -> Records:

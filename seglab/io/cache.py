@@ -414,7 +414,7 @@ class Cache:
 
 @functools.lru_cache(maxsize=16)
 class _OpenFile:
-    """Keeps a lock file open, as closing any descriptor drops all the process's locks on it."""
+    """Holds a lock file open, because closing it would release this process's locks on it."""
 
     def __init__(self, file: Path, inode: int) -> None:
         self.descriptor = os.open(file, os.O_RDWR)

@@ -59,7 +59,7 @@ def timm_name(name: str) -> str:
 def validate_input_size(
     model: nn.Module, name: str, channels: int, size: Size | Literal["any"]
 ) -> None:
-    """If timm says network `name` has a fixed input size, raise unless `model` runs at `size`."""
+    """Raise an error if a timm model with a fixed input size cannot run on images of `size`."""
     import timm
 
     config = timm.get_pretrained_cfg(name.removeprefix("tu-"))

@@ -98,3 +98,16 @@ def test_letters_differ_from_their_flips_and_photographs_do_not(album, letters):
             album.save(f"{name}/{number}.png", Image.fromarray(image))
     found = dataset_statistics(index_of(ClassificationData(root=album.root)))
     assert (found.sided, found.colour, found.images_by_class) == (letters, False, [15, 15])
+
+
+def test_a_very_large_split_gets_its_pixel_types_from_a_few_images(album, monkeypatch):
+    album.pairs(map(str, range(9)))
+    for number in (0, 8):  # Of these two, only the last is among the evenly spaced samples.
+        album.save(f"images/{number}.png", Image.new("L", (64, 48), 100 + number))
+    dataset = Pairs(root=album.root, classes=2)
+    assert pixel_types(index_of(dataset).thinned()).bands[1].endswith("0.png")
+    monkeypatch.setattr("seglab.index.dataset_index.MAX_COMPARED", 8)
+    monkeypatch.setattr("seglab.index.dataset_index.THINNED_SAMPLES", 3)
+    thinned = index_of(dataset).thinned()
+    assert thinned.source.positions.tolist() == [1, 4, 8]
+    assert pixel_types(thinned).bands[1].endswith("8.png")

@@ -160,7 +160,7 @@ class ListFile(Table):
 
     @property
     def stem_column(self) -> int:
-        """The index of the column that names the images, if they are listed without extensions."""
+        """The column to read image names from when the list gives names without file extensions."""
         # An untitled first column may hold row numbers, which would be taken for stems.
         titled = [i for i, title in enumerate(self.titles) if title]
         named = [i for i in titled if STEM_TITLE.match(self.titles[i])]
