@@ -131,7 +131,9 @@ class Benchmark:
             + [f"{best(ours, w) / best(theirs, w):.2f}x ({w.targets[n]}x)" for w in self.works]
             for n, (title, (ours, theirs)) in enumerate(comparisons.items())
         ]
-        return table(["seglab's lead (and its aim)", *(work.name for work in self.works)], rows)
+        return table(
+            ["seglab's speed-up (and its target)", *(work.name for work in self.works)], rows
+        )
 
 
 def report(

@@ -9,6 +9,7 @@ import lzma
 import runpy
 import shlex
 import shutil
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -95,8 +96,13 @@ def test_a_stopped_run_ends_like_its_unbroken_twin(seglab_cli, run):
     outcome = seglab_cli(*command_of(stopped))
     assert outcome.status == 0, outcome.output
     assert f"Continuing from step {STOPPED_AT[run]}" in outcome.output
-    # Other versions of torch and other processors round differently.
-    assert (weights(stopped) - weights(unbroken)).norm() < 0.02 * remaining
+    # Other versions of torch and other processors round differently. Another torch may also draw
+    # other dropout masks, which only the DINOv2 head uses: torch 2.4 then deviates by 13%.
+    same_torch = read(f"{unbroken}/run.json")["attempts"][0]["versions"]["torch"] == version(
+        "torch"
+    )
+    tolerance = 0.02 if same_torch or run != "dinov2" else 0.25
+    assert (weights(stopped) - weights(unbroken)).norm() < tolerance * remaining
     assert held_out(stopped) == held_out(unbroken)
     assert_same_scores(stopped, unbroken, tolerance=5e-3)
 
