@@ -52,7 +52,7 @@ THREAD_SAFE_LIBRARIES = {"seglab", "torch", "torchvision", "timm", "segmentation
 class OutputOptions:
     """The command-line options of `predict` and `evaluate` that choose the output folder."""
 
-    checkpoint: Path
+    checkpoint: Path | None = None
     output: Path | None = None
     output_dir: Path = Path("outputs")
     overwrite: bool = False
@@ -157,7 +157,7 @@ def predict_files(
     `trained_sides` is the least and the greatest shorter side of the training images, if known.
     """
     kinds = list(dict.fromkeys([*writer_type.outputs, *other_outputs]))
-    images = predictor.dataset.inputs(_find_images(options, kinds))
+    images = predictor.dataset.inputs(find_images(options.input, options, kinds))
     results: dict[str, Any] = {}
 
     def predict_image(replica: Predictor, name: str) -> None:
@@ -187,14 +187,17 @@ def predict_files(
     return output.folder
 
 
-def _find_images(options: PredictOptions, kinds: Sequence[str]) -> dict[str, Path]:
-    """Return the images in `options.input` (a file, folder or glob), keyed by relative path."""
-    if (place := options.input).is_file():
+def find_images(place: Path, options: OutputOptions, kinds: Sequence[str]) -> dict[str, Path]:
+    """Return the images in `place` (a file, folder or glob), keyed by relative path.
+
+    Earlier results are left out: `output_dir`, and the sub-folders `kinds` of `output`.
+    """
+    if place.is_file():
         return {place.name: place}
     store = Folder(Path())
     base = Path(store.fixed_part(str(place)))
     names = [Path(name).relative_to(base) for name in store.images(str(place))]
-    results, real = set(), base.resolve()  # Skip earlier results in the input folder.
+    results, real = set(), base.resolve()
     for folder, parts in ((options.output_dir, ["."]), (options.output, kinds)):
         if folder is not None and real in folder.resolve().parents:
             results |= {folder.resolve().relative_to(real) / part for part in parts}
