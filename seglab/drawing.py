@@ -6,12 +6,12 @@ import math
 import textwrap
 from collections.abc import Iterable, Sequence
 from itertools import zip_longest
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import cv2
 import numpy as np
 
-from seglab.core.sample import Array
+from seglab.core.sample import Array, Size
 from seglab.labels import LabelScheme
 
 if TYPE_CHECKING:
@@ -27,6 +27,16 @@ CHARACTERS_AN_INCH = 13
 LEGEND_LIMIT = 60
 NAME_LIMIT = 28
 PATH_LIMIT = 72
+
+
+class Grid(NamedTuple):
+    """Rows of RGB images with their captions and legend. `panel_figure(*grid)` draws it."""
+
+    rows: Sequence[Sequence[Array]]
+    captions: Sequence[Sequence[str]]
+    labels: LabelScheme | None = None
+    classes: Sequence[int] = ()
+    row_titles: Sequence[str] = ()
 
 
 def overlay(image: Array, mask: Array, labels: LabelScheme, rows: slice = slice(None)) -> Array:
@@ -63,6 +73,18 @@ def shrink(values: Array, side: int) -> Array:
     height, width = (max(1, round(length * scale)) for length in values.shape[:2])
     method = cv2.INTER_AREA if values.ndim == 3 else cv2.INTER_NEAREST_EXACT
     return cv2.resize(values, (width, height), interpolation=method)
+
+
+def shrink_mask(mask: Array, size: Size, labels: LabelScheme) -> Array:
+    """Resize a mask to `size`. Labelled pixels win over ignored ones, so thin strokes survive."""
+    window = np.ones([math.ceil(old / new) for old, new in zip(mask.shape, size, strict=True)])
+    values = mask if mask.dtype.kind == "f" else mask.astype(labels.dtype, copy=False)
+    # Erosion takes the lowest value nearby, and the ignore label is above every class.
+    nearest, lowest = (
+        cv2.resize(each, size[::-1], interpolation=cv2.INTER_NEAREST_EXACT)
+        for each in (values, cv2.erode(values, window))
+    )
+    return np.where(nearest == labels.ignore_label, lowest, nearest)
 
 
 def short_path(path: str) -> str:

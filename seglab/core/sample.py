@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import io
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -21,6 +23,8 @@ Batch = dict[str, Any]
 
 NO_LABEL = -1
 """The class label of a dummy sample that pads a batch. Losses and metrics ignore it."""
+
+DISPLAYED_SIDE = 512
 
 UNKNOWN_AFFINE = np.full((3, 3), np.nan)
 """The `Sample.affine` of an image whose pixels cannot be traced back to the untransformed image."""
@@ -120,7 +124,36 @@ class Sample:
     Points are (x, y, 1), with x and y from 0 to 1, so a resize does not change the matrix. It is
     None before any transform, and `UNKNOWN_AFFINE` if pixels were moved in some other way.
     """
+    colours: Sequence[tuple[int, int, int]] = ()
+    """The colour of each class, in which Jupyter shows the mask beside the image."""
 
     @property
     def size(self) -> Size:
         return self.image.shape[0], self.image.shape[1]
+
+    def __repr__(self) -> str:
+        target = "" if self.label is None else f", label {self.label}"
+        mask = "" if self.mask is None else ", with a mask"
+        return f"<Sample {self.id!r}: {self.image.dtype} image {self.image.shape}{target}{mask}>"
+
+    def _repr_png_(self) -> bytes:
+        from PIL import Image
+
+        step = math.ceil(max(self.size) / DISPLAYED_SIDE)
+        panels = [as_rgb(np.asarray(self.image[::step, ::step]))]
+        if self.mask is not None:
+            mask = np.asarray(self.mask[::step, ::step])
+            if self.colours and mask.ndim == 2 and mask.dtype.kind != "f":
+                panels.append(np.uint8([*self.colours, (0, 0, 0)]).take(mask, axis=0, mode="clip"))
+            else:
+                panels.append(as_rgb(np.atleast_3d(mask * (mask != self.ignore_label) * 1.0)))
+        Image.fromarray(np.hstack(panels)).save(file := io.BytesIO(), "PNG")
+        return file.getvalue()
+
+
+def as_rgb(image: Array) -> Array:
+    """Convert an (H, W, C) array to 8-bit RGB. Values of any other type are stretched to fit."""
+    image = image[..., :3] if image.shape[2] >= 3 else image[..., [0, 0, 0]]
+    if image.dtype == np.uint8:
+        return image
+    return ((image - image.min()) * (255 / (float(np.ptp(image)) or 1))).astype(np.uint8)
