@@ -99,7 +99,7 @@ def build_report(config: DictConfig, context: CommandContext) -> Report:
     return replace(report, choices=tuple(choices))
 
 
-def build_preview(rows: Mapping[str, DictConfig]) -> Preview:
+def build_preview(rows: Mapping[str, DictConfig], overrides: Sequence[str] = ()) -> Preview:
     """Draw a preview image with one row of transformed samples for each config in `rows`."""
     from seglab.inspection.preview import Layer, View, draw_preview
 
