@@ -22,7 +22,7 @@ from seglab.core.task_kinds import TASK_KINDS
 
 SAVED_CONFIG = "seglab_checkpoint"
 """The name by which the defaults list in restored.yaml includes a checkpoint's saved config."""
-CHECKPOINT_COMMANDS = ("evaluate", "predict", "export")
+CHECKPOINT_COMMANDS = ("evaluate", "predict", "export", "preview_checkpoint")
 SECTIONS = ("dataset", "transforms", "tiling", "model")
 """The config sections that inference needs. The others describe training and its hardware."""
 
@@ -37,6 +37,8 @@ class SavedConfigLoader(ConfigLoaderImpl):
     def load_configuration(
         self, config_name: str | None, overrides: list[str], *more: Any, **options: Any
     ) -> DictConfig:
+        if config_name == "preview" and any(re.match("checkpoint=(?!null$)", x) for x in overrides):
+            config_name = "preview_checkpoint"
         node = self._saved_layer(overrides) if config_name in CHECKPOINT_COMMANDS else {}
         ConfigStore.instance().store(SAVED_CONFIG, node, package="_global_")
         return super().load_configuration(config_name, overrides, *more, **options)
