@@ -28,6 +28,18 @@ class JobRecord:
     error: str | None = None
     scoreless: bool = False
     """True if the job succeeded with no score: it had no val, or only compiled for Cerebras."""
+    words: list[str] = field(default_factory=list)
+    """The overrides that repeat this job as a single run, as Hydra takes them."""
+    number: int = 0
+    """The job's position in the order in which the sweep first started its jobs."""
+    baseline: bool = False
+    """True if this is a run of the setting that the others are compared with."""
+    confirmation: bool = False
+    """True for a run on a fresh seed, made after `sweep.minutes` had picked its winner."""
+    seconds: float | None = None
+    """The job's run time, over all its launches."""
+    pauses: list[tuple[int, float]] = field(default_factory=list)
+    """The step and validation score of each pause at which `sweep.minutes` compared the jobs."""
 
     @classmethod
     def read(cls, folder: Path) -> JobRecord:
@@ -75,6 +87,11 @@ class Job:
     def score(self) -> float | None:
         """The value of the job's main validation metric, such as mIoU, or None if it has none."""
         return self.metrics.get(self.metrics.get("metric", ""))
+
+    @property
+    def stopped(self) -> tuple[int, float] | None:
+        """The last step and validation score of a job that `sweep.minutes` stopped early."""
+        return self.record.pauses[-1] if self.record.pauses and not self.metrics else None
 
     @property
     def folds(self) -> int | None:
