@@ -35,7 +35,7 @@ from seglab.sources.files import (
     is_further_channel,
 )
 from seglab.sources.images import Blob
-from seglab.sources.source import NO_CLASSES, Reading
+from seglab.sources.source import NO_CLASSES, Reading, Stored
 from seglab.sources.storage import (
     PLACEHOLDER,
     SPLIT_FOLDERS,
@@ -254,10 +254,11 @@ class Pairs(MaskedData, NamedColumns):
         # The dict keeps only the last file of each image. The sort puts channel 0's file last.
         return {case_name(name): files[name] for name in ordered}
 
-    def _input_at(self, path: Path) -> Blob:
+    def stored_input(self, path: Path) -> Stored:
         count = self.channel_files if isinstance(self.channel_files, int) else 0
-        store = ChannelFolder(Path(), count=count)
-        return store.read(str(path)) if count else Blob.read(path)
+        image = ChannelFolder(Path(), count=count).read(str(path)) if count else Blob.read(path)
+        extras = (self._extra_beside(path.absolute(), kind) for kind in self._kinds()[2:])
+        return Stored(image, extras=tuple(map(Blob.read, extras)), lazily=True)
 
     def _file_set(self, kind: FileKind, split: str | None) -> FileSet:
         layout = self._layouts[kind.template]
@@ -279,9 +280,6 @@ class Pairs(MaskedData, NamedColumns):
         base = store.fixed_part(place)
         literal = frozenset(Path(place).relative_to(base).parts)
         return FileSet(kind.name, store, base, names, suffix, skipped_folders=literal)
-
-    def _extras_beside(self, path: Path) -> list[Path]:
-        return [self._extra_beside(path.absolute(), kind) for kind in self._kinds()[2:]]
 
     def _extra_beside(self, path: Path, kind: FileKind) -> Path:
         """Find an extra input for the image to predict: `new/depth/1.png` for `new/rgb/1.png`."""

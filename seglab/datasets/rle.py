@@ -137,7 +137,7 @@ class RunLengths(PerSplitAnnotations, NamedColumns):
     @cached_property
     def fitting_order(self) -> str | None:
         """The pixel order in which most of a few masks fit their images clearly better, or None."""
-        reading, split = self._reading(self.labels()), self.splits()[0]
+        reading, split = self.reading(self.labels()), self.splits()[0]
         samples = self.samples(split)
         both = [AnnotatedSource(reading, replace(self, order=o), samples, split) for o in ORDERS]
         votes = Counter[str | None]()

@@ -122,7 +122,7 @@ class DataSet(ABC):
         if split not in self.splits():
             raise DataError(self._no_such_split(split))
         labels = labels or (self.labels() if self.has_classes else NO_CLASSES)
-        return self._scan(split, self._reading(labels))
+        return self._scan(split, self.reading(labels))
 
     def listing(self, split: str, labels: LabelScheme) -> tuple[Source, list[Fault]]:
         """Return a split's samples and faults as `scan` does, but cache the file listing.
@@ -132,11 +132,11 @@ class DataSet(ABC):
         """
         if split in self._first_listings:
             listed, faults = self._first_listings[split]
-            source = listed.read_with(self._reading(labels))
+            source = listed.read_with(self.reading(labels))
             if source is not None and listed.labels in (labels, NO_CLASSES):
                 return source, faults
         source, faults = self.scan(split, labels)
-        if source.reading == self._reading(source.labels):  # A format may use other options.
+        if source.reading == self.reading(source.labels):  # A format may use other options.
             self._first_listings[split] = source, faults
         return source, faults
 
@@ -165,13 +165,19 @@ class DataSet(ABC):
         """Return one path per image to predict. Override it if an image spans several files."""
         return files
 
+    def stored_input(self, path: Path) -> Stored:
+        """Read the files of an image to predict, undecoded. The dataset need not exist."""
+        if names := ", ".join(name for name, _ in self.fields.extras):
+            raise DataError(f"{path}: the model also needs {names}, which an image alone lacks.")
+        return Stored(Blob.read(path), lazily=True)
+
     def read_input(self, path: Path) -> Sample:
-        """Read an image for prediction, decoded as in training. The dataset need not exist."""
-        path = Path(path)
-        image, extras = self._input_at(path), tuple(map(Blob.read, self._extras_beside(path)))
-        return self._reading(NO_CLASSES).sample(
-            path.stem, Stored(image, extras=extras, lazily=True)
-        )
+        """Read an image to predict, decoded as in training."""
+        return self.reading(NO_CLASSES).sample(Path(path).stem, self.stored_input(Path(path)))
+
+    def reading(self, labels: LabelScheme) -> Reading:
+        """Return the settings with which this dataset's samples are decoded to `labels`."""
+        return Reading(labels, self.decoder, self.channels, self.fields.extras)
 
     @abstractmethod
     def _scan(self, split: str, reading: Reading) -> tuple[Source, list[Fault]]: ...
@@ -179,18 +185,6 @@ class DataSet(ABC):
     @cached_property
     def _first_listings(self) -> dict[str, tuple[Source, list[Fault]]]:
         return {}
-
-    def _reading(self, labels: LabelScheme) -> Reading:
-        return Reading(labels, self.decoder, self.channels, self.fields.extras)
-
-    def _input_at(self, path: Path) -> Blob:
-        return Blob.read(path)
-
-    def _extras_beside(self, path: Path) -> list[Path]:
-        if self.fields.extras:
-            names = ", ".join(name for name, _ in self.fields.extras)
-            raise DataError(f"{path}: the model also needs {names}, which an image alone lacks.")
-        return []
 
     def _no_such_split(self, split: str) -> str:
         advice = suggest(split, self.splits()) if self.splits() else self._where_to_get_it()

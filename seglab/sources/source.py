@@ -57,14 +57,9 @@ class Reading:
         for (key, channels), blob in zip(self.extras, stored.extras, strict=True):
             extras[key] = self.decoder.dense_map(blob, channels)
             self.check_size(blob, extras[key].shape, stored.image, image.shape)
+        label, ignored, colours = stored.label, self.labels.ignore_label, self.labels.colours
         return Sample(
-            name,
-            image,
-            mask,
-            stored.label,
-            extras,
-            self.labels.ignore_label,
-            nodata_mask=nodata_mask,
+            name, image, mask, label, extras, ignored, nodata_mask=nodata_mask, colours=colours
         )
 
     def check_size(

@@ -130,7 +130,7 @@ class ClassificationData(UserDataSet, NamedColumns):
         names = self.classes if isinstance(self.classes, tuple) else self._found_names()
         if len(names) < 2:
             # Labels that look like mistakes were left out, which may be why too few classes remain.
-            _, faults = self._scan(self.splits()[0], self._reading(LabelScheme("custom", names)))
+            _, faults = self._scan(self.splits()[0], self.reading(LabelScheme("custom", names)))
             if causes := [fault for fault in faults if fault.kind != NO_CLASS]:
                 raise DataError.of(*causes)
             raise DataError(
