@@ -14,7 +14,6 @@ from typing import Annotated, Any
 from omegaconf import DictConfig, OmegaConf
 
 from seglab.checkpoint.format import Checkpoint
-from seglab.checkpoint.run_folder import warn_of_unfinished_runs
 from seglab.checkpoint.structure import dotted, leaves
 from seglab.config.build import construct_from_root, plain
 from seglab.config.compose import compose, with_checkpoint
@@ -51,8 +50,8 @@ LABEL_KEYS = (
 
 
 @dataclass(frozen=True, kw_only=True)
-class EvaluateOptions(OutputOptions):
-    """The top-level config options of the `seglab evaluate` command."""
+class ScoringOptions:
+    """The options of `seglab evaluate` that choose which images to score and to draw."""
 
     split: str = "val"
     worst: Annotated[int, Range(1, 48)] = 6
@@ -78,35 +77,45 @@ def evaluate_config(config: DictConfig, overrides: Sequence[str]) -> Result:
 
     Writes the metrics, the figures and a CSV file that ranks the images by score.
     """
-    options = construct_from_root(EvaluateOptions, config)
+    options = construct_from_root(OutputOptions, config)
     with options.folder("evaluate") as output:
         output.check([METRICS, CONFUSION, WORST, IMAGES], options.overwrite)
-        checkpoints, predictor = restore_predictor(config, overrides, "evaluate")
-        warn_of_unfinished_runs(str(config.checkpoint))
-        _announce_data(config)
-        data, chosen = _samples_to_score(config, checkpoints, options, typed_values(overrides))
-        refuse_output_in_dataset(options.place, data.dataset, data.splits.listed())
-        task = restore_task_type(config, checkpoints[0])
-        scorer = task.scorer_type(chosen.source, chosen.groups, predictor, options.worst)
-        scorer.add_benchmark_scores()
-        if predictor.others or predictor.pipeline.output_size is None:
-            _score_singly(predictor, scorer, chosen)
-        else:
-            _score_in_batches(data, scorer, chosen)
-        best = any(checkpoint.scores is not None for checkpoint in checkpoints)
-        ensemble = len(checkpoints) if predictor.others else None
-        scores = scorer.scores(chosen.split, data.pipelines.resolution).with_protocol(
-            **chosen.protocol, select="best" if best else "last", ensemble=ensemble
-        )
+        scorer, chosen, data = score_checkpoint(config, overrides)
+        scores = scorer.scores(chosen.split, data.pipelines.resolution)
+        metrics = scores.with_protocol(**chosen.protocol).to_dict()
         for name, figure in {CONFUSION: scorer.confusion_figure(), WORST: scorer.figure()}.items():
             with output.writing(name) as file:
                 figure.savefig(file, format="png")
         output.write(IMAGES, as_csv(scorer.header, scorer.rows()))
-        output.write(METRICS, as_json(scores.to_dict()))
-    result = Result(output.folder, scores.to_dict())
+        output.write(METRICS, as_json(metrics))
+    result = Result(output.folder, metrics)
     result.print()
     log.info("The scores of %s, with figures, are in %s", config.checkpoint, output.folder)
     return result
+
+
+def score_checkpoint(
+    config: DictConfig, overrides: Sequence[str], command: str = "evaluate"
+) -> tuple[Scorer, Selection, DataModule]:
+    """Run the checkpoint on the held-out samples of `config.split`, and write nothing."""
+    options = construct_from_root(ScoringOptions, config)
+    checkpoints, predictor = restore_predictor(config, overrides, command)
+    _announce_data(config)
+    data, chosen = _samples_to_score(config, checkpoints, options, typed_values(overrides))
+    if command == "evaluate":  # Refuse before the slow part.
+        place = construct_from_root(OutputOptions, config).place
+        refuse_output_in_dataset(place, data.dataset, data.splits.listed())
+    best = any(checkpoint.scores is not None for checkpoint in checkpoints)
+    ensemble = len(checkpoints) if predictor.others else None
+    chosen.protocol.update(select="best" if best else "last", ensemble=ensemble)
+    task = restore_task_type(config, checkpoints[0])
+    scorer = task.scorer_type(chosen.source, chosen.groups, predictor, options.worst)
+    scorer.add_benchmark_scores()
+    if predictor.others or predictor.pipeline.output_size is None:
+        _score_singly(predictor, scorer, chosen)
+    else:
+        _score_in_batches(data, scorer, chosen)
+    return scorer, chosen, data
 
 
 def _announce_data(config: DictConfig) -> None:
@@ -122,7 +131,7 @@ def _announce_data(config: DictConfig) -> None:
 def _samples_to_score(
     config: DictConfig,
     checkpoints: Sequence[Checkpoint],
-    options: EvaluateOptions,
+    options: ScoringOptions,
     typed: Collection[str],
 ) -> tuple[DataModule, Selection]:
     """Build the data module, and select the held-out samples to score.
@@ -155,7 +164,7 @@ def _samples_to_score(
 
 
 def _training_record(
-    data: DataModule, checkpoint: Checkpoint, options: EvaluateOptions, as_trained: bool
+    data: DataModule, checkpoint: Checkpoint, options: ScoringOptions, as_trained: bool
 ) -> tuple[DataRecord | None, bool]:
     """Return which images the checkpoint was trained on, and whether that is known for certain.
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from omegaconf import DictConfig
 
 from seglab.checkpoint.format import TRAINED_SIDES
-from seglab.checkpoint.run_folder import find_checkpoints, warn_of_unfinished_runs
+from seglab.checkpoint.run_folder import find_checkpoints
 from seglab.config.build import construct_from_root
 from seglab.config.compose import compose, with_checkpoint
 from seglab.config.inference import (
@@ -34,7 +34,6 @@ def load(checkpoint: str | os.PathLike[str], *overrides: str, trust: bool = Fals
     A folder of several runs is loaded as an ensemble. `overrides` are those of `seglab predict`.
     `trust` lets the checkpoint import code from outside seglab, such as your own model class.
     """
-    warn_of_unfinished_runs(os.fspath(checkpoint))
     words = with_checkpoint(checkpoint, trust, overrides)
     return restore_predictor(compose(*words, config_name="predict"), words, "predict")[1]
 
@@ -43,7 +42,6 @@ def predict_config(config: DictConfig, overrides: Sequence[str]) -> Path:
     """Run the checkpoint on every image in `config.input`, and return the output folder."""
     options = construct_from_root(PredictOptions, config)
     keep_freed_memory(256 << 20)
-    warn_of_unfinished_runs(str(config.checkpoint))
     (first, *_), predictor = restore_predictor(config, overrides, "predict")
     sides = [
         side for key in TRAINED_SIDES if isinstance(side := first.data.get(key), int) and side > 0
@@ -67,7 +65,6 @@ def export_config(config: DictConfig) -> None:
     file, *others = find_checkpoints(str(config.checkpoint))
     if others:
         raise ConfigError(f"An export holds one model. Name one run, such as {file.parents[1]}.")
-    warn_of_unfinished_runs(str(config.checkpoint))
     output = OutputFolder(options.output.parent, of_run=file)
     output.check([options.output.name], options.overwrite)
     _, predictor = restore_predictor(config, (), "export")

@@ -11,7 +11,7 @@ from omegaconf import DictConfig
 
 from seglab import parts
 from seglab.checkpoint.format import Checkpoint, load_checkpoint
-from seglab.checkpoint.run_folder import find_checkpoints
+from seglab.checkpoint.run_folder import find_checkpoints, warn_of_unfinished_runs
 from seglab.checkpoint.trust import model_size_limit, validate_contents, validate_untrusted
 from seglab.config.build import TARGET, build, construct, convert, import_target, plain
 from seglab.config.compose import compose, quoted
@@ -76,6 +76,7 @@ def restore_predictor(
     Return the loaded checkpoints (without their weights) and the predictor.
     """
     files = find_checkpoints(str(config.checkpoint))
+    warn_of_unfinished_runs(str(config.checkpoint))
     others = [word for word in overrides if not word.startswith("checkpoint=")]
     configs = [config] + [
         compose(f"checkpoint={quoted(file)}", *others, config_name=command) for file in files[1:]

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
@@ -12,7 +13,8 @@ import torch
 from torch import Tensor
 
 from seglab.core.sample import Array, Batch, Label, Sample, Size
-from seglab.drawing import short_path
+from seglab.drawing import Grid, panel_figure
+from seglab.metrics.confusion import confusion_figure
 from seglab.metrics.scores import Scores, mean_of, ratio
 from seglab.sources.source import Source
 from seglab.transforms.resample import Kernel, resize
@@ -24,8 +26,8 @@ MAX_UNITS = 2000
 """The most image groups that the bootstrap resamples. Any more are merged, to bound memory."""
 PANEL_SIDE = 512
 
-ClassCounts = tuple[Array, Array, Array]
-"""Three arrays with a count per class: true positives, actual positives and predicted positives."""
+Pair = tuple[int, int]
+"""A true class and a predicted class."""
 
 
 class ImageResult(NamedTuple):
@@ -39,6 +41,13 @@ class ImageResult(NamedTuple):
     """The predicted label. For a mask, `truth` and this are the most confused pair of classes."""
     cells: tuple[Any, ...]
     """The values in the image's row of images.csv, apart from the first column, its name."""
+    counts: Mapping[Pair, int]
+    """The non-zero cells of the image's confusion matrix."""
+
+    @property
+    def confusions(self) -> dict[Pair, int]:
+        """How many pixels (or 1, for a classifier) of each true class were taken for another."""
+        return {pair: count for pair, count in self.counts.items() if pair[0] != pair[1]}
 
 
 @dataclass(eq=False)
@@ -73,7 +82,7 @@ class Scorer(ABC):
         self._units, self._group_count = numbers % MAX_UNITS, len(distinct)
         self._losses = torch.zeros(min(len(distinct), MAX_UNITS), dtype=torch.float64)
         self._samples = torch.zeros((), dtype=torch.int64)
-        self._results: list[ImageResult] = []
+        self._results: dict[int, ImageResult] = {}
 
     @abstractmethod
     def update(self, batch: Batch) -> None:
@@ -92,16 +101,33 @@ class Scorer(ABC):
         """Compute the metrics over all the samples that have been added so far."""
 
     @abstractmethod
-    def confusion_figure(self) -> Figure:
-        """Plot the confusion matrix."""
+    def class_counts(self) -> Sequence[Array]:
+        """Return each class's true positives, actual positives and predicted positives."""
 
     @abstractmethod
-    def panels(self) -> list[tuple[int, list[Array]]]:
-        """Return (dataset index, RGB thumbnails) for each of the worst-predicted images."""
+    def grid(self, positions: Sequence[int], pair: Pair | None = None) -> Grid:
+        """Draw some of the `worst` images. With `pair`, mark only that confusion as an error."""
 
-    @abstractmethod
+    @property
+    def results(self) -> list[ImageResult]:
+        """The result of each image that this process has scored, worst first."""
+        return sorted(self._results.values())
+
     def figure(self) -> Figure:
         """Plot the worst-predicted images with their ground truth and predictions."""
+        return panel_figure(*self.grid([each.position for each in self.results[: self.worst]]))
+
+    def panels(self) -> list[tuple[int, Sequence[Array]]]:
+        """Return each worst image's index, and thumbnails of it with its masks, if it has any."""
+        worst = [each.position for each in self.results[: self.worst]]
+        return [(position, self.grid([position]).rows[0][:3]) for position in worst]
+
+    def confusion_figure(self) -> Figure:
+        """Plot the confusion matrix."""
+        counts = Counter[Pair]()
+        for each in self._results.values():
+            counts.update(each.counts)
+        return confusion_figure(counts, self.class_counts()[1], self.labels)
 
     def add_benchmark_scores(self) -> None:  # noqa: B027 (optional to override)
         """Turn on the dataset's official metrics, such as Cityscapes' iIoU, for `evaluate`."""
@@ -112,7 +138,7 @@ class Scorer(ABC):
 
     def rows(self) -> list[tuple[Any, ...]]:
         """Return the rows of images.csv, the table of per-image scores, worst image first."""
-        return [(self.source.id(each.position), *each.cells) for each in sorted(self._results)]
+        return [(self.source.id(each.position), *each.cells) for each in self.results]
 
     def label_issues(self) -> dict[int, dict[str, Any]]:
         """Return how strongly the model disagrees with each image's label, keyed by image index."""
@@ -123,7 +149,7 @@ class Scorer(ABC):
                 "label": self.labels.name_of(truth),
                 "predicted": self.labels.name_of(predicted),
             }
-            for quality, position, truth, predicted, _ in sorted(self._results)
+            for quality, position, truth, predicted, *_ in self.results
         }
 
     def _add_loss(self, position: int, loss: float) -> None:
@@ -135,10 +161,10 @@ class Scorer(ABC):
         return {name: value for number, (name, value) in named if number != self.labels.void_class}
 
     def _make_scores(
-        self, counts: ClassCounts, resolution: str, others: dict[str, float], **fields: Any
+        self, name: str, per_class: Array, resolution: str, others: dict[str, float], **fields: Any
     ) -> Scores:
-        """Build `Scores` from `fields` and `others`, adding Dice (or F1), precision and recall."""
-        hits, truths, predicted = counts
+        """Build `Scores` for the main metric `name`, adding Dice (or F1), precision and recall."""
+        hits, truths, predicted = self.class_counts()
         by_class = {
             self.dice_name: self._by_name(ratio(2 * hits, truths + predicted)),
             # A class that occurs and is never predicted must lower the mean, not drop out of it.
@@ -151,16 +177,16 @@ class Scorer(ABC):
             protocol["skipped_files"] = skipped
         fields.setdefault("loss", float(self._losses.sum()) / int(truths.sum()))
         return Scores(
+            name=name,
+            value=fields.pop("value", mean_of(per_class)),
+            per_class=self._by_name(per_class),
             samples=int(self._samples),
             groups=min(self._group_count, int(self._samples)),
             protocol=protocol,
-            others={name: mean_of(values.values()) for name, values in by_class.items()} | others,
-            breakdowns={f"per_class_{name}": values for name, values in by_class.items()},
+            others={key: mean_of(values.values()) for key, values in by_class.items()} | others,
+            breakdowns={f"per_class_{key}": values for key, values in by_class.items()},
             **fields,
         )
-
-    def _caption(self, position: int) -> str:
-        return short_path(self.source.name(position))
 
     def _panel(self, image: Array, size: Size) -> Array:
         step = max(len(image) // (4 * size[0]), 1)  # Subsample, to avoid copying a large image.

@@ -63,22 +63,21 @@ def class_iou(counts: Array, void_class: int | None = None) -> Array:
 
 
 def confusion_figure(
-    confusions: Mapping[tuple[int, int], int], truths: Mapping[int, int], labels: LabelScheme
+    confusions: Mapping[tuple[int, int], int], truths: Array, labels: LabelScheme
 ) -> Figure:
     """Plot a confusion matrix, with each row as percentages of its true class.
 
     If there are many classes, only those with the most errors are shown. `confusions` maps (true,
-    predicted) class pairs to their non-zero counts. `truths` maps each true class to its total.
+    predicted) class pairs to their non-zero counts. `truths` has the total of each true class.
     """
     from matplotlib.figure import Figure
 
-    missed = {true: size - confusions.get((true, true), 0) for true, size in truths.items()}
-    errors = Counter(missed)
+    errors = Counter({true: int(size) for true, size in enumerate(truths) if size})
     for (true, predicted), count in confusions.items():
-        errors[predicted] += count * (true != predicted)
+        errors[predicted] += -count if true == predicted else count
     shown = sorted(number for number, _ in errors.most_common(MAX_CLASSES_PLOTTED))
     counts = [[confusions.get((true, predicted), 0) for predicted in shown] for true in shown]
-    shares = 100 * ratio(counts, [[truths.get(true, 0)] for true in shown])
+    shares = 100 * ratio(counts, truths[shown, None])
 
     side = max(CELL_INCHES * len(shown) + 2, 4.5)
     figure = Figure(figsize=(side, side), dpi=110, layout="constrained")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -49,12 +49,12 @@ def weighted_bootstrap_interval(
     return max(float(low), 0.0), min(float(high), 1.0)
 
 
-def wilson_interval(share: float, count: int) -> Interval:
-    """Return the 95% Wilson interval of a proportion `share` observed in `count` trials.
+def wilson_interval(share: float, count: int, covering: Sequence[float] = ()) -> Interval:
+    """Return the 95% Wilson interval of a proportion in `count` trials, widened to `covering`.
 
     Unlike the normal approximation, it stays valid for proportions near 0 and 1.
     """
     weight = NORMAL_QUANTILE**2 / count
     centre, spread = share + weight / 2, math.sqrt(weight * (share * (1 - share) + weight / 4))
     low, high = (centre - spread) / (1 + weight), (centre + spread) / (1 + weight)
-    return max(min(low, share), 0.0), min(max(high, share), 1.0)
+    return max(min(low, share, *covering), 0.0), min(max(high, share, *covering), 1.0)

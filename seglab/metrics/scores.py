@@ -25,6 +25,8 @@ MAX_ROWS_SHOWN = 200
 ABSENT_SHOWN = 12
 FEWEST_IMAGES = 10
 """A score on fewer images than this is said to mean little."""
+SPARSE_SHARE = 0.5
+"""If a smaller share of the pixels is labelled, as with strokes, every score says so."""
 BY_CLASS = {"miou": "IoU", "map": "AP"}
 IN_COLUMNS = ("dice", "f1", "precision", "recall")
 PROTOCOL_NOTES = {
@@ -69,6 +71,12 @@ def percent(value: float | None) -> str:
     return "n/a" if value is None or math.isnan(value) else f"{100 * value:.2f}"
 
 
+def labelled_pixels(share: float) -> str:
+    """Describe the pixels that a score on sparse labels covers."""
+    figure = np.format_float_positional(100 * share, 2, fractional=False, trim="-")
+    return f"the {figure}% of pixels that are labelled"
+
+
 @dataclass(frozen=True)
 class Scores:
     """A model's metrics on one split. Scores run from 0 to 1, and are NaN where undefined."""
@@ -91,6 +99,8 @@ class Scores:
     """The 95% confidence interval of the main metric."""
     groups: int | None = None
     """The number of independent groups of images, such as patients, among the scored samples."""
+    labelled_share: float | None = None
+    """The share of the pixels that are labelled and so scored, if it is below `SPARSE_SHARE`."""
 
     def to_dict(self) -> dict[str, Any]:
         """Return the scores as the dict that is saved as metrics.json. NaN becomes None."""
@@ -104,6 +114,7 @@ class Scores:
             "not_scored": [name for name, value in self.per_class.items() if math.isnan(value)],
             "samples": self.samples,
             "groups": self.groups,
+            **({"labelled_share": self.labelled_share} if self.labelled_share else {}),
             "split": self.split,
             "protocol": dict(self.protocol),
         }
@@ -111,7 +122,8 @@ class Scores:
     @property
     def title(self) -> str:
         """The name of the main metric as it is printed, such as `mIoU`."""
-        return TITLES.get(self.name, self.name)
+        title, share = TITLES.get(self.name, self.name), self.labelled_share
+        return f"{title} (on only {labelled_pixels(share)})" if share else title
 
     def with_protocol(self, **entries: Any) -> Scores:
         """Return a copy with updated `protocol` (evaluation settings). A None entry is removed."""
@@ -156,6 +168,11 @@ def score_table(metrics: Mapping[str, Any]) -> Group:
 
 
 def _notes(metrics: Mapping[str, Any]) -> Iterator[str]:
+    if share := metrics.get("labelled_share"):
+        yield (
+            f"These scores cover only {labelled_pixels(share)}. Whole images may score far "
+            "lower, as strokes avoid the edges of objects. To find out, label a few in full."
+        )
     if metrics.get("interval"):
         low, high = map(percent, metrics["interval"])
         title, groups = TITLES.get(metrics["metric"], metrics["metric"]), metrics["groups"]

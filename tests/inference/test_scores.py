@@ -88,6 +88,27 @@ def test_an_absent_class_that_is_predicted_scores_zero():
     assert scores.per_class == {"a": 0.75, "b": 0}
 
 
+def test_a_score_on_strokes_says_how_few_pixels_it_covers():
+    strokes = torch.full((20, 40), 255)
+    strokes[0, :3] = torch.tensor([0, 1, 1])
+    scores = scores_of(scheme(2), batch_of([strokes], [torch.ones(20, 40, dtype=torch.long)], 2))
+    assert scores.to_dict()["labelled_share"] == 3 / 800
+    assert "only the 0.38% of pixels that are labelled" in scores.title
+    assert "cover only the 0.38% of pixels that are labelled" in printed(scores)
+
+
+def test_a_score_with_some_void_pixels_is_not_called_sparse():
+    scores = scores_of(scheme(3, void_class=0), batch_of([digits("01122")], [digits("11122")], 3))
+    assert "labelled" not in f"{scores.to_dict()} {scores.title} {printed(scores)}"
+
+
+def test_each_image_lists_its_confused_classes():
+    scorer = scorer_of(scheme(3), np.arange(2))
+    scorer.update(batch_of([digits("0112")] * 2, [digits("0112"), digits("0220")], 3))
+    found = [(each.position, each.confusions) for each in scorer.results]
+    assert found == [(1, {(1, 2): 2, (2, 0): 1}), (0, {})]
+
+
 def test_logits_are_enlarged_to_the_truth():
     batch = batch_of([digits(*["0001"] * 4)], [digits("00", "00")], 2)
     assert scores_of(scheme(2), batch).value == 0.375

@@ -2,26 +2,20 @@
 
 from __future__ import annotations
 
-import heapq
 import itertools
-from collections import Counter
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from seglab.core.errors import DataError
 from seglab.core.sample import Array, Batch, Label, Sample, classes_of
-from seglab.drawing import panel_figure
+from seglab.drawing import Grid, short_path
 from seglab.inference.predictor import as_tensor
-from seglab.metrics.base import ImageResult, Scorer, panel_size, positions_of
-from seglab.metrics.confusion import confusion_figure
+from seglab.metrics.base import ImageResult, Pair, Scorer, panel_size, positions_of
 from seglab.metrics.intervals import bootstrap_interval, wilson_interval
 from seglab.metrics.scores import Scores, mean_of, ratio
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 TOP_RANKS = 5
 IMAGES_IN_A_ROW = 6
@@ -65,58 +59,40 @@ class ClassificationScorer(Scorer):
             self._add_loss(position, -float(of_truth))
             self._rank(position, float(of_truth.exp()), int(truth[row]), predicted)
 
-    def _rank(self, position: int, probability: float, truth: Label, predicted: Label) -> None:
+    def _rank(self, index: int, probability: float, truth: Label, predicted: Label) -> None:
         cells = (round(probability, 6), self.labels.name_of(truth), self.labels.name_of(predicted))
-        self._results.append(ImageResult(probability, position, truth, predicted, cells))
+        # A multi-label false positive counts as a confusion with every true class.
+        present = classes_of(truth)
+        pairs = itertools.product(present, classes_of(predicted))
+        ones = {(true, named): 1 for true, named in pairs if named == true or named not in present}
+        self._results[index] = ImageResult(probability, index, truth, predicted, cells, ones)
+
+    def class_counts(self) -> Sequence[Array]:
+        return list(self._by_class.numpy()[:3])
 
     def scores(self, split: str, resolution: str) -> Scores:
-        hits, truths, predicted, top_hits = self._by_class.numpy()
+        hits, truths, _, top_hits = self._by_class.numpy()
         if not truths.any():
             raise DataError(f"The split '{split}' has no labelled image to score.")
-        accuracy, per_class = float(hits.sum() / truths.sum()), ratio(hits, truths)
-        others = {"mean_class_accuracy": mean_of(per_class)}
+        accuracy, recalls = float(hits.sum() / truths.sum()), ratio(hits, truths)
+        others = {"mean_class_accuracy": mean_of(recalls)}
         if self.labels.num_classes > TOP_RANKS:
             others["top5_accuracy"] = float(top_hits.sum() / truths.sum())
         # The bootstrap interval is too narrow near 100%, so it is widened to Wilson's.
         resampled = bootstrap_interval(self._by_unit.numpy(), lambda n: n[:, 0] / n[:, 1])
-        lows, highs = zip(resampled, wilson_interval(accuracy, int(truths.sum())), strict=True)
+        interval = wilson_interval(accuracy, int(truths.sum()), covering=resampled)
         return self._make_scores(
-            (hits, truths, predicted),
-            resolution,
-            others,
-            name="accuracy",
-            value=accuracy,
-            per_class=self._by_name(per_class),
-            split=split,
-            interval=(min(lows), max(highs)),
+            "accuracy", recalls, resolution, others, value=accuracy, split=split, interval=interval
         )
 
-    def confusion_figure(self) -> Figure:
-        """Plot the confusion matrix. A multi-label false positive counts for every true class."""
-        confusions, truths = Counter[tuple[int, int]](), Counter[int]()
-        for each in self._results:
-            present = classes_of(each.truth)
-            truths.update(present)
-            for true, named in itertools.product(present, classes_of(each.predicted)):
-                if named == true or named not in present:
-                    confusions[true, named] += 1
-        return confusion_figure(confusions, truths, self.labels)
-
-    def panels(self) -> list[tuple[int, list[Array]]]:
-        worst = [(each.position, self.source[each.position]) for each in self._worst]
-        return [(at, [self._panel(sample.image, panel_size(sample.size))]) for at, sample in worst]
-
-    def figure(self) -> Figure:
-        images, names = [panels[0] for _, panels in self.panels()], self.labels.name_of
-        captions = [
-            f"{self._caption(at)}\ntruth: {names(truth)} ({quality:.0%})\n"
-            f"predicted: {names(predicted)}"
-            for quality, at, truth, predicted, _ in self._worst
-        ]
-        starts = range(0, len(images), IMAGES_IN_A_ROW)
-        lines = [slice(start, start + IMAGES_IN_A_ROW) for start in starts]
-        return panel_figure([images[at] for at in lines], captions=[captions[at] for at in lines])
-
-    @property
-    def _worst(self) -> list[ImageResult]:
-        return heapq.nsmallest(self.worst, self._results)
+    def grid(self, positions: Sequence[int], pair: Pair | None = None) -> Grid:
+        images, captions, names = [], [], self.labels.name_of
+        for quality, position, truth, predicted, *_ in map(self._results.__getitem__, positions):
+            sample = self.source[position]
+            images.append(self._panel(sample.image, panel_size(sample.size)))
+            captions.append(
+                f"{short_path(self.source.name(position))}\n"
+                f"truth: {names(truth)} ({quality:.0%})\npredicted: {names(predicted)}"
+            )
+        lines = [slice(at, at + IMAGES_IN_A_ROW) for at in range(0, len(images), IMAGES_IN_A_ROW)]
+        return Grid([images[line] for line in lines], [captions[line] for line in lines])

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from scipy.sparse import csr_array
@@ -10,12 +12,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 
 from seglab.core.errors import DataError
 from seglab.core.sample import Array
-from seglab.metrics.intervals import (
-    RESAMPLES,
-    Interval,
-    weighted_bootstrap_interval,
-    wilson_interval,
-)
+from seglab.metrics import intervals
 from seglab.metrics.scores import Scores, mean_of, ratio
 from seglab.tasks.classification.metrics import ClassificationScorer
 
@@ -51,6 +48,10 @@ class MultiLabelScorer(ClassificationScorer):
             probability = float(torch.where(truth, row, -row).min().sigmoid())
             self._rank(position, probability, _classes(truth), _classes(row > 0))
 
+    def class_counts(self) -> Sequence[Array]:
+        truths, predicted = self._truths.numpy() > 0, self._logits.numpy() > 0
+        return (truths & predicted).sum(0), truths.sum(0), predicted.sum(0)
+
     def scores(self, split: str, resolution: str) -> Scores:
         seen = self._seen.numpy() > 0
         logits, truths = self._logits.numpy()[seen], self._truths.numpy()[seen] > 0
@@ -58,15 +59,12 @@ class MultiLabelScorer(ClassificationScorer):
             raise DataError(f"No image in the split '{split}' has a class, so none is scored.")
         units = np.unique(self._units[seen], return_inverse=True)[1]
         by_class = average_precisions(logits, truths, units, np.ones((1, units.max() + 1)))[0]
-        positives, predicted = truths.sum(0), (logits > 0).sum(0)
-        hits = (truths & (logits > 0)).sum(0)
+        hits, positives, predicted = self.class_counts()
         return self._make_scores(
-            (hits, positives, predicted),
+            "map",
+            by_class,
             resolution,
             {"micro_f1": float(2 * hits.sum() / (positives.sum() + predicted.sum()))},
-            name="map",
-            value=mean_of(by_class),
-            per_class=self._by_name(by_class),
             split=split,
             interval=_interval(logits, truths, units, mean_of(by_class)),
             loss=float(self._losses.sum()) / len(logits),
@@ -77,21 +75,20 @@ def _classes(multi_hot: Tensor) -> tuple[int, ...]:
     return tuple(multi_hot.nonzero()[:, 0].tolist())
 
 
-def _interval(logits: Array, truths: Array, units: Array, value: float) -> Interval:
+def _interval(logits: Array, truths: Array, units: Array, value: float) -> intervals.Interval:
     def means(weights: Array) -> Array:
         each = average_precisions(logits, truths, units, weights)
         found = ratio(np.nansum(each, axis=1), np.isfinite(each).sum(1))
         return np.where(np.isnan(found), value, found)  # A resample may have no positives.
 
-    draws = min(max(MAX_SCORES_RESAMPLED // logits.size, MIN_RESAMPLES), RESAMPLES)
-    low, high = weighted_bootstrap_interval(int(units.max()) + 1, means, draws)
+    draws = min(max(MAX_SCORES_RESAMPLED // logits.size, MIN_RESAMPLES), intervals.RESAMPLES)
+    low, high = intervals.weighted_bootstrap_interval(int(units.max()) + 1, means, draws)
     # AP is biased upwards on few images, and resampling adds the same bias again.
     resampled = max(min(low, 2 * value - high), 0.0), high
     # The bootstrap interval is too narrow for rare classes, so it is widened to Wilson's.
     positives = truths.sum(0)[truths.any(0)]
     trials = round(len(positives) ** 2 / float((1 / positives).sum()))
-    lows, highs = zip(resampled, wilson_interval(value, trials), strict=True)
-    return min(lows), max(highs)
+    return intervals.wilson_interval(value, trials, covering=resampled)
 
 
 def average_precisions(scores: Array, truths: Array, units: Array, weights: Array) -> Array:

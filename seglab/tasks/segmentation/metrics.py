@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import heapq
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,20 +11,16 @@ from torch import Tensor
 
 from seglab.core.errors import DataError
 from seglab.core.sample import Array, Batch, Placement, Sample
-from seglab.drawing import classes_in, overlay, panel_figure
+from seglab.drawing import Grid, classes_in, overlay, short_path, shrink_mask
 from seglab.inference.predictor import as_tensor
 from seglab.inference.windows import crop
 from seglab.labels import LabelScheme
-from seglab.metrics.base import PANEL_SIDE, ImageResult, Scorer, panel_size, positions_of
-from seglab.metrics.confusion import class_iou, confusion_figure, confusion_matrix
+from seglab.metrics.base import PANEL_SIDE, ImageResult, Pair, Scorer, panel_size, positions_of
+from seglab.metrics.confusion import class_iou, confusion_matrix
 from seglab.metrics.intervals import bootstrap_interval
-from seglab.metrics.scores import Scores, mean_of, ratio
+from seglab.metrics.scores import SPARSE_SHARE, Scores, mean_of, ratio
 from seglab.tasks.segmentation.cityscapes import CityscapesScores, is_cityscapes
 from seglab.tasks.segmentation.segmenter import LogitMap, choose_classes, class_logits
-from seglab.transforms.resample import resize_nearest
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 ERROR_COLOUR = (255, 40, 40)
 SMALL_CLASS_SHARE = 0.002
@@ -39,10 +34,10 @@ class Agreement:
     """
 
     def __init__(self, truth: Tensor, labels: LabelScheme, by_class: bool = False) -> None:
-        self._truth, self._labels = truth, labels
+        self._truth, self._labels, self._by_class = truth, labels, by_class
         self.loss = 0.0
         """The cross-entropy, summed over the labelled pixels."""
-        self._sums = torch.zeros(3, labels.num_classes, dtype=torch.float64) if by_class else None
+        self._sums = torch.zeros(3, labels.num_classes, dtype=torch.float64)
 
     def __call__(self, rows: range, columns: range, logits: Tensor) -> None:
         truth = crop(self._truth, rows, columns).to(logits.device).long()
@@ -54,22 +49,19 @@ class Agreement:
         of_truth = log_probabilities.gather(-1, truth)[..., 0]
         precise = torch.float32 if logits.is_mps else torch.float64  # Apple's GPUs lack float64.
         self.loss -= float(of_truth.masked_fill(~scored, 0).sum(dtype=precise))
-        if self._sums is not None:
+        if self._by_class:
             classes, length = truth[scored][:, 0].cpu(), len(self._sums[0])
             self._sums[0] += torch.bincount(classes, of_truth[scored].exp().cpu(), length)
             self._sums[1] += torch.bincount(classes, minlength=length)
             self._sums[2] += log_probabilities[scored].exp().square().sum(0).cpu()
 
-    @property
-    def disagreement(self) -> float | None:
-        """The soft Dice loss over the true and predicted classes. None without `by_class`."""
-        if self._sums is None:
-            return None
+    def soft_dice(self) -> float:
+        """Return the mean soft Dice score of the true and predicted classes. Needs `by_class`."""
         # `predicted` sums squares, so that a low probability over a large area adds little.
         overlap, area, predicted = self._sums
         weights = ((area + predicted) / (2 * SMALL_CLASS_SHARE * area.sum())).clamp(max=1)
-        misses = 1 - 2 * overlap / (area + predicted).clamp(min=1e-9)
-        return float((misses * weights).sum() / weights.sum())
+        dice = 2 * overlap / (area + predicted).clamp(min=1e-9)
+        return float((dice * weights).sum() / weights.sum())
 
 
 class SegmentationScorer(Scorer):
@@ -86,9 +78,10 @@ class SegmentationScorer(Scorer):
         self.matrix = torch.zeros(classes, classes, dtype=torch.int64)
         self._by_unit = torch.zeros(len(self._losses), 2 * classes, dtype=torch.int64)
         """For the bootstrap, a row per image group: class intersections, then class unions."""
+        self._pixels = torch.zeros((), dtype=torch.int64)
         self._cityscapes: CityscapesScores | None = None
-        self._shown: dict[ImageResult, tuple[Array, Array, Array]] = {}
-        """Thumbnails of the image, ground truth and prediction of the worst results so far."""
+        self._shown: dict[int, list[Array]] = {}
+        """Thumbnails of the image, ground truth and prediction of the worst images so far."""
 
     def add_benchmark_scores(self) -> None:
         if is_cityscapes(self.labels):
@@ -121,37 +114,41 @@ class SegmentationScorer(Scorer):
             counts = confusion_matrix(truth, mask, self.labels)
             union = counts.sum(0) + counts.sum(1) - counts.diagonal()
             self.matrix += counts
+            self._pixels += truth.numel()
             self._by_unit[self._units[position]] += torch.cat([counts.diagonal(), union])
             self._add_loss(position, agreement.loss)
             if self._cityscapes:
                 self._cityscapes.add(position, mask)
             if not counts.any():
                 continue
-            result = self._rank(position, counts, agreement.disagreement)
-            worst = heapq.nsmallest(self.worst, [*self._shown, result])
-            if result in worst:
-                self._shown[result] = self._shrunk(batch, row, truth, mask)
+            self._results[position] = self._result(position, counts.numpy(), agreement)
+            ranked = sorted([*self._shown, position], key=self._results.__getitem__)
+            if position in (worst := ranked[: self.worst]):
+                self._shown[position] = self._shrunk(batch, row, truth, mask)
                 self._shown = {each: self._shown[each] for each in worst}
 
-    def _rank(self, position: int, counts: Tensor, disagreement: float | None) -> ImageResult:
-        """Compute, store and return one image's scores, given its confusion matrix `counts`."""
-        pixels = int(counts.sum())
-        accuracy = int(counts.trace()) / pixels
-        miou = mean_of(class_iou(counts.numpy(), self.labels.void_class))
-        quality = accuracy if disagreement is None else 1 - disagreement
-        mistaken = divmod(int(counts.clone().fill_diagonal_(0).argmax()), len(counts))
-        cells = (round(accuracy, 6), round(miou, 6), pixels)
-        self._results.append(ImageResult(quality, position, *mistaken, cells))
-        return self._results[-1]
+    def _result(self, position: int, counts: Array, agreement: Agreement) -> ImageResult:
+        """Return one image's scores, given its confusion matrix `counts`."""
+        accuracy = float(counts.trace() / counts.sum())
+        miou = mean_of(class_iou(counts, self.labels.void_class))
+        quality = agreement.soft_dice() if self.finds_label_issues else accuracy
+        mistaken = divmod(int((counts - np.diag(counts.diagonal())).argmax()), len(counts))
+        cells = (round(accuracy, 6), round(miou, 6), int(counts.sum()))
+        pairs = {pair: int(counts[pair]) for pair in map(tuple, np.argwhere(counts).tolist())}
+        return ImageResult(quality, position, *mistaken, cells, pairs)
 
-    def _shrunk(self, batch: Batch, row: int, *masks: Tensor) -> tuple[Array, Array, Array]:
+    def _shrunk(self, batch: Batch, row: int, *masks: Tensor) -> list[Array]:
         """Return thumbnails of the image, ground truth and prediction of one sample in a batch."""
         box, size = _placements(batch)[row].image, panel_size((len(masks[0]), masks[0].shape[1]))
         step = max(max(box.size) // (4 * PANEL_SIDE), 1)
         down, across = (slice(each.start, each.stop, step) for each in box.slices)
         image = batch["image"][row : row + 1, :, down, across][0].permute(1, 2, 0).float().cpu()
-        truth, prediction = (resize_nearest(mask.cpu().numpy(), size).copy() for mask in masks)
-        return self._panel(image.numpy(), size), truth, prediction
+        shrunk = (shrink_mask(mask.cpu().numpy(), size, self.labels) for mask in masks)
+        return [self._panel(image.numpy(), size), *shrunk]
+
+    def class_counts(self) -> Sequence[Array]:
+        counts = self.matrix.numpy()
+        return counts.diagonal(), counts.sum(1), counts.sum(0)
 
     def scores(self, split: str, resolution: str) -> Scores:
         counts = self.matrix.numpy()
@@ -160,14 +157,13 @@ class SegmentationScorer(Scorer):
                 f"The split '{split}' has no labelled pixel, so there is nothing to score. "
                 "For images without labels, use `seglab predict`."
             )
-        iou = class_iou(counts, self.labels.void_class)
+        share = float(counts.sum() / int(self._pixels))
         scores = self._make_scores(
-            (counts.diagonal(), counts.sum(1), counts.sum(0)),
+            "miou",
+            class_iou(counts, self.labels.void_class),
             resolution,
             {"pixel_accuracy": float(counts.trace() / counts.sum())},
-            name="miou",
-            value=mean_of(iou),
-            per_class=self._by_name(iou),
+            labelled_share=share if share < SPARSE_SHARE else None,
             split=split,
             interval=bootstrap_interval(self._by_unit.numpy(), self._mious),
         )
@@ -179,33 +175,22 @@ class SegmentationScorer(Scorer):
             ious[:, self.labels.void_class] = np.nan
         return np.nanmean(ious, axis=1)
 
-    def confusion_figure(self) -> Figure:
-        cells = self.matrix.nonzero().tolist()
-        confusions = {(true, named): int(self.matrix[true, named]) for true, named in cells}
-        truths = {true: count for true, count in enumerate(self.matrix.sum(1).tolist()) if count}
-        return confusion_figure(confusions, truths, self.labels)
-
-    def panels(self) -> list[tuple[int, list[Array]]]:
-        return [
-            (result.position, [image, *(overlay(image, mask, self.labels) for mask in masks)])
-            for result, (image, *masks) in self._shown.items()
-        ]
-
-    def figure(self) -> Figure:
-        rows, captions = [], []
-        for (position, panels), result in zip(self.panels(), self._shown, strict=True):
-            rows.append([*panels, self._errors(*self._shown[result])])
-            wrong = f"{1 - result.quality:.1%} wrong"
-            captions.append([self._caption(position), "ground truth", "prediction", wrong])
-        masks = (mask for _, *masks in self._shown.values() for mask in masks)
-        classes = classes_in(masks, self.labels)
-        return panel_figure(rows, labels=self.labels, captions=captions, classes=classes)
-
-    def _errors(self, image: Array, truth: Array, prediction: Array) -> Array:
-        unscored = (truth == self.labels.ignore_label) | (truth == self.labels.void_class)
-        marked = image // 2
-        marked[(truth != prediction) & ~unscored] = ERROR_COLOUR
-        return marked
+    def grid(self, positions: Sequence[int], pair: Pair | None = None) -> Grid:
+        rows, captions, labels = [], [], self.labels
+        for position in positions:
+            (image, truth, prediction), result = self._shown[position], self._results[position]
+            wrong = (truth != prediction) & (truth != labels.ignore_label)
+            counts, count, caption = result.counts, sum(result.confusions.values()), "wrong"
+            if pair:
+                wrong = (truth == pair[0]) & (prediction == pair[1])
+                count, caption = counts.get(pair, 0), " taken for ".join(map(labels.name_of, pair))
+            errors = image // 2
+            errors[wrong & (truth != labels.void_class)] = ERROR_COLOUR
+            rows.append([image, *(overlay(image, m, labels) for m in (truth, prediction)), errors])
+            name, share = short_path(self.source.name(position)), count / sum(counts.values())
+            captions.append([name, "ground truth", "prediction", f"{share:.1%} {caption}"])
+        masks = (mask for position in positions for mask in self._shown[position][1:])
+        return Grid(rows, captions, labels, classes_in(masks, labels))
 
 
 def _placements(batch: Batch) -> list[Placement]:
