@@ -29,7 +29,7 @@ from seglab.core.synonyms import synonym
 # Hydra reads `true` and `false` as booleans, which cannot name an option of a group.
 _SWITCHES = {"tiling": {"true": "on", "false": "off"}, "cache": {"true": "auto", "false": "off"}}
 # Hydra would read the folder 2024_01 as the number 202401, and the name 1.10 as 1.1.
-_TEXT_KEY = re.compile(r"name|input|output|output_dir|checkpoint|init_from|.+\.(root|dir)")
+_TEXT_KEY = re.compile(r"name|class|input|output|output_dir|checkpoint|init_from|.+\.(root|dir)")
 # In quotes, lists, mappings and calls, or after a backslash, a comma does not separate two values.
 _STRUCTURED = re.compile(r"""(^|,)\s*['"\[{]|^\w+\(.*\)$|\$\{|\\,""")
 _THIRD_PARTY_RESOLVER = re.compile(r"(?<!\\)\$\{(?!seglab\.)[\w.]+:")

@@ -31,6 +31,8 @@ If the run had a time budget, this file sets both `minutes` and `steps`.
 """
 DEFAULT_PROVIDERS = ("hydra", "main", "seglab")
 """Hydra's provider names for the config folders that are Hydra's or seglab's, not the user's."""
+UNAUGMENTED_CROPS = ("random_crop", "eval_resize")
+"""The training transforms that `transforms=none` keeps, besides those that evaluation also has."""
 SUGGESTED_KEYS = {
     "dataset.suggested.size": "transforms.size",
     "dataset.suggested.batch_size": "batch_size",
@@ -54,10 +56,18 @@ class LayeredConfigLoader(SavedConfigLoader):
     ) -> DictConfig:
         self._user_keys: list[tuple[str, str]] = []
         self._parsed = OverridesParser.create().parse_overrides(overrides)
-        config = super().load_configuration(config_name, overrides, *more, **options)
+        named = [override for override in overrides if override.startswith("transforms=")]
+        self._is_unaugmented = named[-1:] == ["transforms=none"]
+        # `transforms=default` is left out, so that a recipe's or a checkpoint's pipeline stays.
+        left_out = named if named[-1:] == ["transforms=default"] else []
+        kept = [override for override in overrides if override not in left_out]
+        config = super().load_configuration(config_name, kept, *more, **options)
+        if left_out:
+            task = [each.input_line for each in self._parsed if not each.is_hydra_override()]
+            config.hydra.overrides.task = task
         if "auto" not in config:
             return config
-        for override in self._parsed:
+        for override in (each for each in self._parsed if each.input_line not in left_out):
             leaves = _leaves(override.value(), override.key_or_group)
             self._user_keys += [(key, COMMAND_LINE) for key, _ in leaves]
         set_by: dict[str, str] = {}
@@ -83,6 +93,11 @@ class LayeredConfigLoader(SavedConfigLoader):
                 leaves = _leaves(OmegaConf.to_container(file.config), default.package or "")
                 self._user_keys += [(key, path) for key in (*groups, *dict(leaves)) if key]
         config = super()._compose_config_from_defaults_list(defaults, repo)
+        if self._is_unaugmented:  # It also removes the augmentation that a recipe sets.
+            transforms = config.transforms
+            for name in transforms.train.keys() - {*transforms.eval, *UNAUGMENTED_CROPS}:
+                transforms.train[name] = None
+            transforms.pop("batch", None)
         for override in self._parsed if "auto" in config else ():
             key = override.key_or_group
             if key in ADDED_KEYS and not override.is_add() and _has_place(config, f"+{key}"):

@@ -23,12 +23,13 @@ def white(image: Array) -> float:
     return 1.0 if image.dtype.kind == "f" else 256**image.itemsize - 1
 
 
-def on_colour_channels(change: Callable[[Array], Array], image: Array) -> Array:
+def on_colour_channels(change: Callable[..., Array], image: Array, *arguments: float) -> Array:
     """Apply `change` to the grey or RGB channels only, and not to alpha, infrared or others."""
     if image.shape[2] in (1, 3):
-        return change(image)
+        return change(image, *arguments)
     count = 3 if image.shape[2] > 3 else 1
-    return np.dstack([change(np.ascontiguousarray(image[..., :count])), image[..., count:]])
+    changed = change(np.ascontiguousarray(image[..., :count]), *arguments)
+    return np.dstack([changed, image[..., count:]])
 
 
 def brightness(image: Array, factor: float) -> Array:

@@ -73,6 +73,20 @@ class Pipeline:
             stages.append((name, copy.copy(lazy).result()))
         return stages[:-1] + [(name, self._result(lazy)) for name, _ in stages[-1:]]
 
+    def explain(self, sample: Sample, key: RandomKey = (0,)) -> tuple[Sample, list[str]]:
+        """Run the pipeline, and also name each random transform that changed the image.
+
+        A name is followed by what the transform drew, as in "randaug: Rotate -9, Solarize 9".
+        """
+        lazy, applied = self._lazy(sample), []
+        for name, transform in self.transforms:
+            before = copy.copy(lazy)
+            _apply(name, transform, lazy, key)
+            if transform.random and not np.array_equal(before.image, copy.copy(lazy).image):
+                drawn = transform.describe_draw(before, generator(key, name))
+                applied.append(f"{name}: {drawn}" if drawn else name)
+        return self._result(lazy), applied
+
     def specs(self) -> list[SampleSpec]:
         """Return the channels, size and value range before each transform, and after the last."""
         specs = [replace(self.spec, needs_placement=self.scoring is not None)]

@@ -122,7 +122,7 @@ class ResizedCropPreset(Preset):
     """
 
     def parameters(self, training: bool) -> Parameters:
-        if training or self.size is None:
+        if self.size is None:
             return {}
         crop, resized = as_size(self.size), self.eval_resize
         if resized is None:
@@ -130,7 +130,8 @@ class ResizedCropPreset(Preset):
             resized = (height, width) if self.crop_mode == "squash" else max(height, width)
         fix = "Raise transforms.eval_resize, or set it to null."
         _check_crop_fits(crop, as_size(resized, "eval_resize"), fix)
-        return {"resize": {"size": resized}}
+        # `transforms=none` trains with this resize too, under another name.
+        return {"eval_resize" if training else "resize": {"size": resized}}
 
 
 @dataclass(frozen=True)

@@ -101,6 +101,15 @@ class Step:
             check_invertible(spec)
         return spec
 
+    @property
+    def augments(self) -> bool:
+        """Whether the transform varies a sample at random. Placing a crop does not count."""
+        return self.random and getattr(self, "p", 1) != 0
+
+    def describe_draw(self, sample: LazySample, rng: Random) -> str:
+        """Return the random parameters that `apply` would draw from `rng`, as a short text."""
+        return ""
+
     def needs_floats(self, spec: SampleSpec) -> bool:
         """Whether the transform works only on float images, and so must run after `to_tensor`."""
         return False

@@ -132,6 +132,12 @@ class ThirdPartyTransform(Step):
             raise ConfigError("It clamps values to 0..1, so it cannot follow normalisation.")
         return replace(spec, size=found.size, values=found.values, channels=found.channels)
 
+    @property
+    def augments(self) -> bool:
+        # A transform that sets the output size is the pipeline's crop.
+        resizes = any(found.size not in (None, spec.size) for spec, found in self._results.items())
+        return not resizes and getattr(self.transform, "p", 1) != 0
+
     def needs_floats(self, spec: SampleSpec) -> bool:
         return not self._works(spec) and self._works(replace(spec, values="zero_to_one"))
 

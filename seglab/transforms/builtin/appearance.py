@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from random import Random
 from typing import ClassVar, Literal
 
@@ -40,14 +40,22 @@ class ColorJitter(Step):
     def __post_init__(self) -> None:
         _ = self._adjustments
 
-    def apply(self, sample: LazySample, rng: Random) -> None:
-        if rng.random() < self.p:
-            sample.image = colour.on_colour_channels(partial(self._jitter, rng=rng), sample.image)
+    @property
+    def augments(self) -> bool:
+        return bool(self.p and self._adjustments)
 
-    def _jitter(self, image: Array, rng: Random) -> Array:
-        for adjust, low, high in sorted(self._adjustments, key=lambda _: rng.random()):
-            image = adjust(image, rng.uniform(low, high))
-        return image
+    def apply(self, sample: LazySample, rng: Random) -> None:
+        for adjust, amount in self._draw(rng):
+            sample.image = colour.on_colour_channels(adjust, sample.image, amount)
+
+    def describe_draw(self, sample: LazySample, rng: Random) -> str:
+        return ", ".join(f"{adjust.__name__} {amount:.2f}" for adjust, amount in self._draw(rng))
+
+    def _draw(self, rng: Random) -> list[tuple[Callable[[Array, float], Array], float]]:
+        if rng.random() >= self.p:
+            return []
+        shuffled = sorted(self._adjustments, key=lambda _: rng.random())
+        return [(adjust, rng.uniform(low, high)) for adjust, low, high in shuffled]
 
     @cached_property
     def _adjustments(self) -> list[Adjustment]:

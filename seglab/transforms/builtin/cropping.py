@@ -47,6 +47,10 @@ class Crop(Step):
         """The output's height and width."""
         return as_size(self.size)
 
+    @property
+    def augments(self) -> bool:
+        return False
+
     def after(self, spec: SampleSpec) -> SampleSpec:
         return replace(spec, size=self.target)
 
@@ -113,6 +117,11 @@ class RandomCrop(Crop):
     """
     foreground_share: Probability = 0.0
     """The fraction of crops placed over a pixel of any class but the image's most common one."""
+    on_labels: bool = False
+    """Whether to place every crop over a labelled pixel, for sparse labels such as strokes.
+
+    The pixel's class is drawn evenly from those in the mask.
+    """
 
     random: ClassVar[bool] = True
 
@@ -124,8 +133,10 @@ class RandomCrop(Crop):
         sample.pad(self._margins, self.fill, self.padding_mode)
         if problem := self._size_error(sample.size):
             raise DataError(f"{sample.original.id}: {problem}")
-        on_foreground = self.foreground_share and rng.random() < self.foreground_share
-        row, column = (_draw_foreground(sample, rng) if on_foreground else None) or (None, None)
+        pixel = None
+        if self.on_labels or (self.foreground_share and rng.random() < self.foreground_share):
+            pixel = _draw_pixel(sample, rng, any_class=self.on_labels)
+        row, column = pixel or (None, None)
         for _ in range(ATTEMPTS):
             top = _draw_start(rng, sample.size[0], self.target[0], row)
             left = _draw_start(rng, sample.size[1], self.target[1], column)
@@ -184,13 +195,22 @@ class RandomResizedCrop(Crop):
         super().__post_init__()
         check_order(scale=self.scale, ratio=self.ratio)
 
+    @property
+    def augments(self) -> bool:
+        return self.scale[0] < self.scale[1]
+
     def apply(self, sample: LazySample, rng: Random) -> None:
-        box = draw_box(rng, sample.size, self.scale, self.ratio) or self._fallback(sample.size)
-        sample.crop(box)
+        sample.crop(self._draw(sample.size, rng))
         sample.resize(self.target, Kernel(self.interpolation, self.antialias))
 
-    def _fallback(self, size: Size) -> Box:
-        """Return the largest centred crop whose aspect ratio is within `ratio`."""
+    def describe_draw(self, sample: LazySample, rng: Random) -> str:
+        share = math.prod(self._draw(sample.size, rng).size) / math.prod(sample.size)
+        return f"{share:.0%} of the area"
+
+    def _draw(self, size: Size, rng: Random) -> Box:
+        if box := draw_box(rng, size, self.scale, self.ratio):
+            return box
+        # Fall back on the largest centred crop whose aspect ratio is within `ratio`.
         height = min(size[0], max(round(size[1] / self.ratio[0]), 1))
         width = min(size[1], max(round(size[0] * self.ratio[1]), 1))
         return centred(size, (height, width))
@@ -215,19 +235,21 @@ def draw_box(
     return None
 
 
-def _draw_foreground(sample: LazySample, rng: Random) -> tuple[int, int] | None:
-    """Pick a random foreground pixel, taking the mask's most common class as the background."""
+def _draw_pixel(sample: LazySample, rng: Random, any_class: bool) -> tuple[int, int] | None:
+    """Pick a labelled pixel of a random class. Only with `any_class` may it be the most common."""
     labels = sample.labels_in(Box(0, 0, *sample.size))
     if labels is None or labels.dtype.kind == "f":
         return None
-    skip = max(round(math.sqrt(labels.size) / FOREGROUND_GRID), 1)
+    # A coarse grid is quicker to search, but would miss sparse labels.
+    skip = 1 if any_class else max(round(math.sqrt(labels.size) / FOREGROUND_GRID), 1)
     first = [draw_index(rng, min(skip, side)) for side in labels.shape]
     grid = np.ascontiguousarray(labels[first[0] :: skip, first[1] :: skip])
-    counts = np.bincount(grid.ravel())[: sample.original.ignore_label]
-    minor = [number for number in np.flatnonzero(counts) if number != counts.argmax()]
-    if not minor:
+    ignored = sample.original.ignore_label
+    counts = np.bincount(grid[grid != ignored] if any_class else grid.ravel())[:ignored]
+    classes = [found for found in np.flatnonzero(counts) if any_class or found != counts.argmax()]
+    if not classes:
         return None
-    places = np.flatnonzero(grid == rng.choice(minor))
+    places = np.flatnonzero(grid == rng.choice(classes))
     place = divmod(int(places[draw_index(rng, len(places))]), grid.shape[1])
     row, column = (
         int((start + at * skip + 0.5) * planned / own)

@@ -54,5 +54,10 @@ class RandomRotate90(Step):
     reorients: ClassVar[bool] = True
 
     def apply(self, sample: LazySample, rng: Random) -> None:
-        square = sample.size[0] == sample.size[1]
-        sample.rotate90(draw_index(rng, 4) if square else 2 * draw_index(rng, 2))
+        sample.rotate90(self._draw(sample, rng))
+
+    def describe_draw(self, sample: LazySample, rng: Random) -> str:
+        return f"{90 * self._draw(sample, rng)} degrees"
+
+    def _draw(self, sample: LazySample, rng: Random) -> int:
+        return draw_index(rng, 4) if sample.size[0] == sample.size[1] else 2 * draw_index(rng, 2)

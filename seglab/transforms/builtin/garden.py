@@ -108,6 +108,10 @@ class Fit(Crop):
         super().__post_init__()
         Range(self.aug_scale_min).check("aug_scale_max", self.aug_scale_max)
 
+    @property
+    def augments(self) -> bool:
+        return self.aug_scale_min < self.aug_scale_max
+
     def apply(self, sample: LazySample, rng: Random) -> None:
         before = sample.size
         scaled = self._scaled(before, rng.uniform(self.aug_scale_min, self.aug_scale_max))

@@ -113,6 +113,21 @@ class Policy(Step):
     def apply(self, sample: LazySample, rng: Random) -> None:
         self.perform(sample, self.draw(rng))
 
+    @property
+    def top_level(self) -> int:
+        """The magnitude at which an operation has its full strength."""
+        return getattr(self, "num_magnitude_bins", TOP_LEVEL + 1) - 1
+
+    def describe_draw(self, sample: LazySample, rng: Random) -> str:
+        return self._describe(self.draw(rng))
+
+    def _describe(self, draws: list[Draw]) -> str:
+        words = []
+        for name, strength in draws:
+            level = round((abs(strength) if name in TONAL else strength) * self.top_level)
+            words.append(name if name in WITHOUT_STRENGTH else f"{name} {level}")
+        return ", ".join(word for word in words if word != "Identity")
+
     def perform(self, sample: LazySample, draws: list[Draw]) -> None:
         """Apply the (operation name, strength) pairs in `draws` to the sample, in order."""
         for name, strength in draws:
@@ -146,9 +161,13 @@ class RandAugment(Policy):
             raise ConfigError("magnitude_std and magnitude_max must be 0 or more.")
 
     @property
+    def augments(self) -> bool:
+        return self.num_ops > 0
+
+    @property
     def cap(self) -> float:
         """The largest magnitude that can be drawn."""
-        return min(self.magnitude_max, self.num_magnitude_bins - 1)
+        return min(self.magnitude_max, self.top_level)
 
     def draw(self, rng: Random) -> list[Draw]:
         # Operations come first, so that runs that differ in magnitude still choose the same ones.
@@ -161,7 +180,7 @@ class RandAugment(Policy):
             magnitude = rng.uniform(0, magnitude)
         elif self.magnitude_std:
             magnitude = rng.gauss(magnitude, self.magnitude_std)
-        return round(min(max(magnitude, 0), self.cap)) / (self.num_magnitude_bins - 1)
+        return round(min(max(magnitude, 0), self.cap)) / self.top_level
 
 
 @dataclass(frozen=True)
@@ -175,7 +194,7 @@ class TrivialAugment(Policy):
     )
 
     def draw(self, rng: Random) -> list[Draw]:
-        strength = draw_index(rng, self.num_magnitude_bins) / (self.num_magnitude_bins - 1)
+        strength = draw_index(rng, self.num_magnitude_bins) / self.top_level
         return [_pick(rng, ALL_OPERATIONS, strength)]
 
 
@@ -228,10 +247,8 @@ class AugMix(Policy):
         return [_pick(rng, names, draw_index(rng, self.severity) / TOP_LEVEL) for _ in range(depth)]
 
     def apply(self, sample: LazySample, rng: Random) -> None:
-        chains = [self.draw(rng) for _ in range(self.mixture_width)]
-        if sample.has_maps:
-            self.perform(sample, [draw for draw in chains[0] if draw[0] in GEOMETRIC])
-            chains = [[draw for draw in chain if draw[0] not in GEOMETRIC] for chain in chains]
+        shared, *chains = self._chains(sample, rng)
+        self.perform(sample, shared)
         weights = np.random.default_rng(rng.getrandbits(64))
         kept = weights.beta(self.alpha, self.alpha)
         shares = (1 - kept) * weights.dirichlet([self.alpha] * self.mixture_width)
@@ -242,6 +259,17 @@ class AugMix(Policy):
             self.perform(branch, chain)
             blend += np.multiply(branch.image, share, dtype=np.float32)
         sample.image = cast_like(blend, source.image)
+
+    def describe_draw(self, sample: LazySample, rng: Random) -> str:
+        return " | ".join(filter(None, map(self._describe, self._chains(sample, rng))))
+
+    def _chains(self, sample: LazySample, rng: Random) -> list[list[Draw]]:
+        """Return the operations for the whole sample, followed by those of each chain."""
+        chains = [self.draw(rng) for _ in range(self.mixture_width)]
+        if not sample.has_maps:
+            return [[], *chains]
+        shared = [draw for draw in chains[0] if draw[0] in GEOMETRIC]
+        return [shared, *([draw for draw in chain if draw[0] not in GEOMETRIC] for chain in chains)]
 
 
 def _pick(rng: Random, names: tuple[str, ...], strength: float) -> Draw:

@@ -98,6 +98,13 @@ class RandomScale(Step):
     def __post_init__(self) -> None:
         check_order(scale=self.scale)
 
+    @property
+    def augments(self) -> bool:
+        return self.scale[0] < self.scale[1]
+
+    def describe_draw(self, sample: LazySample, rng: Random) -> str:
+        return f"{self.draw(rng):.2f}"
+
     def draw(self, rng: Random) -> float:
         """Draw the random scale factor that `apply` would use with the same generator state."""
         return rng.uniform(*self.scale)
