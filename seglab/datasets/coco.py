@@ -5,13 +5,14 @@ CVAT, Roboflow and Label Studio also export this format.
 
 import json
 import posixpath
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 from seglab.core.sample import Array
 from seglab.datasets.common.annotation_files import (
+    Parsed,
     Parser,
     PerSplitAnnotations,
     file_of_each_split,
@@ -19,6 +20,8 @@ from seglab.datasets.common.annotation_files import (
     parsing,
     read_json,
 )
+from seglab.datasets.common.annotation_listing import Shape, content_of
+from seglab.datasets.common.annotation_mark import MARK_FIELD
 from seglab.datasets.common.annotation_reader import Boxes, Canvas, Region
 from seglab.datasets.common.format_detection import Candidate, DataFolder, near_top
 from seglab.datasets.common.shapes import coco_runs
@@ -35,13 +38,10 @@ class Coco(PerSplitAnnotations):
     boxes: Boxes = "refuse"
 
     def find_files(self) -> dict[str, list[str]]:
-        found = file_of_each_split(self.store, _coco_files(self.store), "COCO file")
-        # Drop a val or test file that has no annotations, such as a competition's test file.
-        used = (s for s in found if s == "train" or any(self.index(*found[s]).has_objects))
-        return {split: found[split] for split in used}
+        return file_of_each_split(self.store, _coco_files(self.store), "COCO file")
 
     def parser(self) -> Parser:
-        return _parse
+        return _parse, ()
 
     def drawing_options(self) -> object:
         return self.crowds, self.boxes
@@ -86,36 +86,45 @@ def _coco_files(store: Folder) -> list[str]:
     return []
 
 
-def _parse(path: Path) -> tuple[Sequence[str], dict[str, Any]]:
+def _parse(path: Path) -> Parsed:
     content = read_json(path)
     with parsing(path, "COCO"):
         return _by_image(*(content[key] for key in KEYS))
 
 
-def _by_image(images: Any, annotations: Any, categories: Any) -> tuple[list[str], dict[str, Any]]:
+def _by_image(images: Any, annotations: Any, categories: Any) -> Parsed:
     names = {str(each["id"]): str(each["name"]).strip() for each in categories}
-    records, by_id = {}, {}
-    for image in images:
-        record: list[Any] = [image.get("height"), image.get("width"), []]
-        name = image.get("file_name") or "/".join(image["coco_url"].split("/")[-2:])
-        records[name] = by_id[str(image["id"])] = record
-    if len(names) < len(categories) or min(len(records), len(by_id)) < len(images):
+    files = [each.get("file_name") or "/".join(each["coco_url"].split("/")[-2:]) for each in images]
+    objects = {str(image["id"]): list[Any]() for image in images}
+    if len(names) < len(categories) or min(len(set(files)), len(objects)) < len(images):
         raise ValueError("two images or categories share an id or a file name")
     used = set()
     for each in annotations:
         if "segments_info" in each:
             raise ValueError("it is panoptic, and only the instances format is read")
         image, category = str(each["image_id"]), str(each["category_id"])
-        if image not in by_id or category not in names:
+        if image not in objects or category not in names:
             raise ValueError(f"image {image} or category {category} is used, but not listed")
         outline = each.get("segmentation") if each.get("segmentation") != [[]] else None
         # CVAT, recognised by `occluded`, sets `iscrowd` on every brush mask, so ignore that flag.
         is_cvat = "occluded" in (each.get("attributes") or ())
         is_crowd = bool(int(each.get("iscrowd") or 0)) and not is_cvat
         box = None if outline else each["bbox"]
-        by_id[image][2].append([names[category], is_crowd, outline, box])
+        objects[image].append([names[category], is_crowd, outline, box])
         used.add(category)
+    records = {}
+    for file, image, found in zip(files, images, objects.values(), strict=True):
+        shapes = [shape for label, _, outline, _ in found for shape in _shapes(label, outline)]
+        record = [image.get("height"), image.get("width"), found]
+        records[file] = content_of(shapes, image.get(MARK_FIELD)), record
     # Drop unused supercategories: Roboflow lists the project's name as one.
     parents = {c.get("supercategory") for c in categories if c.get("supercategory") != c["name"]}
     kept = [number for number in names if number in used or names[number] not in parents]
     return [names[number] for number in sorted(kept, key=lambda n: (len(n), n))], records
+
+
+def _shapes(label: str, outline: Any) -> list[Shape]:
+    """Convert a `segmentation` to one shape for each of its polygons."""
+    if not (outline and isinstance(outline, list) and all(isinstance(p, list) for p in outline)):
+        return [Shape(label, "mask")]
+    return [Shape(label, "polygon", list(zip(p[::2], p[1::2], strict=False))) for p in outline]

@@ -2,7 +2,7 @@
 
 import itertools
 import posixpath
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,10 +14,11 @@ import numpy as np
 
 from seglab.core.errors import DataError
 from seglab.core.sample import Size
-from seglab.datasets.common.annotation_files import Parser, file_of_each_split, parsing
+from seglab.datasets.common.annotation_files import Parsed, Parser, file_of_each_split, parsing
+from seglab.datasets.common.annotation_listing import Shape, content_of
 from seglab.datasets.common.annotation_reader import Runs
 from seglab.datasets.common.format_detection import Candidate, DataFolder, near_top
-from seglab.datasets.common.shapes import ExportedShapes, Shape, rotated, runs_of
+from seglab.datasets.common.shapes import ExportedShapes, rotated, runs_of
 from seglab.sources.storage import Folder
 
 BYTES_PROBED = 4096
@@ -31,7 +32,7 @@ class Cvat(ExportedShapes):
         return file_of_each_split(self.store, _cvat_files(self.store), "XML file from CVAT")
 
     def parser(self) -> Parser:
-        return _parse
+        return _parse, ()
 
     def pixels(self, kind: str, geometry: Any, size: Size) -> Runs:
         if kind != "mask":
@@ -77,7 +78,7 @@ def _read_xml(path: Path) -> Element:
     return builder.close()
 
 
-def _parse(path: Path) -> tuple[Sequence[str], dict[str, Any]]:
+def _parse(path: Path) -> Parsed:
     with parsing(path, "CVAT"):
         root, records = _read_xml(path), {}
         if root.find("track") is not None:
@@ -89,7 +90,7 @@ def _parse(path: Path) -> tuple[Sequence[str], dict[str, Any]]:
             if name in records:
                 raise ValueError(f"it lists {name} twice")
             shapes = [shape for element in image for shape in _shapes(element)]
-            records[name] = [image.get("height"), image.get("width"), shapes]
+            records[name] = content_of(shapes), [image.get("height"), image.get("width"), shapes]
             labels += [shape.label for shape in shapes]
     return list(dict.fromkeys(labels)), records
 

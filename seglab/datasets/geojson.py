@@ -1,5 +1,6 @@
 """Read GeoJSON: QuPath's annotations in pixels, or a GIS's features in map coordinates."""
 
+import hashlib
 import itertools
 import json
 import posixpath
@@ -7,7 +8,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,15 +19,14 @@ from seglab.core.errors import DataError, Fault, suggest
 from seglab.core.formatting import dataset_override, for_shell
 from seglab.core.parallel import without_warnings
 from seglab.core.sample import Array, Size
-from seglab.datasets.common.annotation_files import (
-    AnnotationIndex,
-    PairedFiles,
-    PerImageAnnotations,
-    has_keys,
-    parsing,
-    read_json,
-    serialise,
-    split_of_folder,
+from seglab.datasets.common.annotation_files import has_keys, parsing, read_json
+from seglab.datasets.common.annotation_listing import (
+    Entries,
+    Entry,
+    Listing,
+    Shape,
+    content_of,
+    split_of_image,
 )
 from seglab.datasets.common.annotation_reader import (
     FOREGROUND,
@@ -37,7 +37,7 @@ from seglab.datasets.common.annotation_reader import (
     pixels_of_runs,
 )
 from seglab.datasets.common.format_detection import Candidate, DataFolder
-from seglab.datasets.common.shapes import Shape, ShapeData, check_outline
+from seglab.datasets.common.shapes import ShapeData, check_outline
 from seglab.sources.images import Blob
 from seglab.sources.split_names import is_split_name
 from seglab.sources.storage import Folder, without_suffix
@@ -140,11 +140,11 @@ class Layer:
 
 
 @dataclass(frozen=True, kw_only=True)
-class GeoJson(ShapeData, PerImageAnnotations):
+class GeoJson(ShapeData):
     """A dataset of GeoJSON files. Classes are in alphabetical order.
 
     A file that is named after an image annotates that image. Any other file annotates every
-    georeferenced image. An image's reference is a JSON list: its row in the index, then its files.
+    georeferenced image. An image's reference is two lines of JSON: its files, and its record.
     """
 
     order = "C"
@@ -154,11 +154,7 @@ class GeoJson(ShapeData, PerImageAnnotations):
     label_column: str | None = None
     crs: str | None = None
 
-    def pair_files(self) -> PairedFiles:
-        return self._parsed[0]
-
-    @cached_property
-    def _parsed(self) -> tuple[PairedFiles, AnnotationIndex]:
+    def list_images(self) -> Listing:
         store, images = self.store, self.store.images(self.images)
         if not (files := _geojson_files(store, self.annotations)):
             raise DataError(f"There are no GeoJSON files in {store.root}. Check dataset.root.")
@@ -167,43 +163,42 @@ class GeoJson(ShapeData, PerImageAnnotations):
         own, shared = _pair(files, images)
         extents = cache(lambda crs: np.array([layers[file].extent(crs) for file in shared]))
         in_pixels = all(layer.crs == PIXELS or not layer.shapes for layer in layers.values())
-        sizes, references, hits = {}, {}, {}
-        for row, image in enumerate(images):
+        sizes, hits = {}, {}
+        for image in images:
             raster = None if in_pixels else _raster(store.path(image))
             near = raster.overlapping(extents(raster.crs)) if raster and shared else ()
             found = {f: layers[f].on(raster) for f in [*own[image], *(shared[at] for at in near)]}
-            hits[image] = {f: shapes for f, shapes in found.items() if shapes or f in own[image]}
-            sizes[image] = raster.size if raster else (None, None)
-            is_annotated = own[image] or (raster and shared)
-            references[image] = json.dumps([row, *hits[image]]) if is_annotated else ""
+            if own[image] or (raster and shared):
+                hits[image] = {f: s for f, s in found.items() if s or f in own[image]}
+                sizes[image] = raster.size if raster else (None, None)
         may_be_classes = [] if self.label_column == "none" else shared
         unnamed = _default_labels(layers, may_be_classes, hits.values())
-        records, used = {}, {file for found in hits.values() for file in found if found[file]}
+        entries, labels = {image: Entry(image, "", "missing") for image in images}, set[str]()
         for image, found in hits.items():
             shapes = [s._replace(label=s.label or unnamed[f]) for f in found for s in found[f]]
-            records[image] = [*sizes[image], shapes]
+            reference = f"{json.dumps(list(found))}\n{json.dumps([*sizes[image], shapes])}"
+            entries[image] = Entry(image, reference, content_of(shapes))
+            labels.update(shape.label for shape in shapes)
+        used = {file for found in hits.values() for file in found if found[file]}
         detail = "has no shape that lies on an image"
         unused = (file for file in files if file not in used and layers[file].shapes)
         faults = [Fault("wrong place", store.describe(file), detail, PLACE_FIX) for file in unused]
         if faults and not used:
             raise DataError.of(*faults)
-        labels = in_natural_order(
-            shape.label for *_, shapes in records.values() for shape in shapes
-        )
-        empty = {image for image, (*_, shapes) in records.items() if not shapes}
-        paired = PairedFiles(self, references, labels, faults, empty=empty)
-        return paired, AnnotationIndex(b"".join(serialise(labels, records)))
+        return Listing(Entries(entries.values()), in_natural_order(labels), {"": faults})
 
     def annotation_files(self, reference: str) -> list[str]:
-        return json.loads(reference or "[]")[1:]
+        return json.loads(reference.partition("\n")[0] or "[]")
 
     def read_annotation(self, image: str, reference: str) -> Blob:
-        row, *files = json.loads(reference or "[null]")
-        record = b"[]" if row is None else self._parsed[1].record(row)
-        return Blob(f"{self.store.describe(files[0] if files else image)} ({image})", record)
+        file, record = (
+            next(iter(self.annotation_files(reference)), image),
+            reference.partition("\n")[2],
+        )
+        return Blob(f"{self.store.describe(file)} ({image})", record.encode() or b"[]")
 
     def content_hash(self, split: str) -> str:
-        return self._parsed[1].digest
+        return hashlib.sha256(self.samples[split].references.text).hexdigest()
 
     def regions(self, canvas: Canvas) -> list[Region]:
         regions = super().regions(canvas)
@@ -215,9 +210,7 @@ class GeoJson(ShapeData, PerImageAnnotations):
         return regions
 
     def pixels(self, kind: str, geometry: Any, size: Size) -> Runs:
-        return (
-            _filled(geometry, size) if kind == "polygon" else super().pixels(kind, geometry, size)
-        )
+        return _filled(geometry, size)
 
 
 def detect(folder: DataFolder) -> Iterator[Candidate]:
@@ -239,8 +232,7 @@ def _pair(files: list[str], images: list[str]) -> tuple[dict[str, list[str]], li
     """Return the files that are named after each image, and the files that are named after none."""
 
     def key(name: str) -> tuple[str | None, str]:
-        folder, stem = posixpath.split(without_suffix(name))
-        return split_of_folder(folder), stem.removesuffix(".ome")
+        return split_of_image(name), posixpath.basename(without_suffix(name)).removesuffix(".ome")
 
     named, own, shared = defaultdict(list), defaultdict[str, list[str]](list), list[str]()
     for image in images:
@@ -315,7 +307,7 @@ def _stated_crs(content: dict[str, Any]) -> str | None:
 
 
 def _parts(geometry: dict[str, Any]) -> Iterator[tuple[str, list[Any]]]:
-    """Yield ("polygon", its outline and holes) or ("line", [its points]) for each part."""
+    """Yield ("rings", its outline and holes) or ("line", [its points]) for each part."""
     kind = geometry["type"]
     if any((geometry.get("plane") or {}).get(axis) for axis in "zt"):
         raise ValueError("it annotates several planes of a z-stack or a time series")
@@ -324,7 +316,7 @@ def _parts(geometry: dict[str, Any]) -> Iterator[tuple[str, list[Any]]]:
         return
     for part in geometry["coordinates"] if kind.startswith("Multi") else [geometry["coordinates"]]:
         if kind.endswith("Polygon"):
-            yield "polygon", part
+            yield "rings", part
         else:
             yield "line", [[part] if kind.endswith("Point") else part]
 

@@ -15,6 +15,7 @@ from seglab.core.errors import DataError
 from seglab.core.formatting import counted, dataset_override, for_shell
 from seglab.core.sample import Array, Size
 from seglab.datasets.common.annotation_files import (
+    Parsed,
     Parser,
     file_of_each_split,
     has_keys,
@@ -22,9 +23,10 @@ from seglab.datasets.common.annotation_files import (
     path_in_url,
     read_json,
 )
+from seglab.datasets.common.annotation_listing import Content, Shape, content_of
 from seglab.datasets.common.annotation_reader import FOREGROUND, Runs, in_natural_order
 from seglab.datasets.common.format_detection import Candidate, DataFolder, near_top
-from seglab.datasets.common.shapes import ExportedShapes, Shape, rotated, runs_of
+from seglab.datasets.common.shapes import ExportedShapes, rotated, runs_of
 from seglab.sources.storage import Folder, is_image
 
 UPLOAD = re.compile(r"(?:.*/)?upload/(?:\d+/)?([\da-f]{8}-([^/]+))")
@@ -42,26 +44,22 @@ class LabelStudio(ExportedShapes):
         return file_of_each_split(self.store, _exports(self.store), "JSON file from Label Studio")
 
     def parser(self) -> Parser:
-        return _parse
-
-    def parser_options(self) -> tuple[str, ...]:
         chosen = self.annotator if isinstance(self.annotator, tuple) else (self.annotator,)
-        return tuple(map(str, chosen))
+        return _parse, tuple(map(str, chosen))
 
-    def rows(self, file: str, split: str) -> dict[int, str]:
+    def renamed(self, names: list[str], file: str, split: str) -> list[str]:
         # On upload, a file's name gets a prefix and loses its spaces and punctuation.
-        names = map(posixpath.basename, self.image_files(split))
-        on_disk = {re.sub(r"[^-\w.]", "", name.replace(" ", "_")): name for name in names}
-        rows = super().rows(file, split)
-        for row, name in rows.items():
-            if upload := UPLOAD.fullmatch(name):
-                rows[row] = on_disk.get(upload[1]) or on_disk.get(upload[2], upload[2])
-        if repeated := [name for name, count in Counter(rows.values()).items() if count > 1]:
+        files = map(posixpath.basename, self.image_files(split))
+        on_disk = {re.sub(r"[^-\w.]", "", name.replace(" ", "_")): name for name in files}
+        for row, upload in enumerate(map(UPLOAD.fullmatch, names)):
+            if upload:
+                names[row] = on_disk.get(upload[1]) or on_disk.get(upload[2], upload[2])
+        if repeated := [name for name, count in Counter(names).items() if count > 1]:
             raise DataError(
                 f"{self.store.describe(file)} has several uploads called {repeated[0]}. Use the "
                 "images from Label Studio's folder media/upload, whose prefixes tell them apart."
             )
-        return rows
+        return names
 
     def pixels(self, kind: str, geometry: Any, size: Size) -> Runs:
         if kind != "brush":
@@ -81,7 +79,7 @@ def _exports(store: Folder) -> list[str]:
     return [name for name in names if has_keys(store.path(name), "original_width")]
 
 
-def _parse(path: Path, *annotators: str) -> tuple[Sequence[str], dict[str, Any]]:
+def _parse(path: Path, *annotators: str) -> Parsed:
     tasks, annotations = read_json(path), defaultdict[str, list[Any]](list)
     with parsing(path, "Label Studio"):
         for task in tasks if isinstance(tasks, list) else [tasks]:
@@ -92,8 +90,8 @@ def _parse(path: Path, *annotators: str) -> tuple[Sequence[str], dict[str, Any]]
             ]
             annotations[_image_of(task["data"])] += submitted
         chosen = _choose(path, annotations, annotators)
-        records = {name: each and _record(each["result"]) for name, each in chosen.items()}
-    shapes = (shape for record in records.values() if record for shape in record[-1])
+        records = {name: _record(each) for name, each in chosen.items()}
+    shapes = (shape for _, record in records.values() for shape in record[-1])
     return in_natural_order(shape.label for shape in shapes), records
 
 
@@ -135,15 +133,16 @@ def _choose(path: Path, annotations: dict[str, list[Any]], wanted: Sequence[str]
     raise DataError("\n".join([f"{path} {problem}. Choose whose labels to use.", *lines]))
 
 
-def _record(results: list[Any]) -> list[Any]:
-    """Convert an annotation's results to `[height, width, shapes]`."""
+def _record(annotation: dict[str, Any] | None) -> tuple[Content, list[Any]]:
+    """Convert an image's annotation to its content and `[height, width, shapes]`."""
     regions, size = defaultdict[Any, dict[str, Any]](dict), [0, 0]
-    for number, result in enumerate(results):
+    for number, result in enumerate(annotation["result"] if annotation else ()):
         if "original_width" in result:  # The others, such as choices, describe the whole image.
             size = [result["original_height"], result["original_width"]]
             # A shape and its label may be separate results, which then share an id.
             regions[result.get("id") or number] |= {"type": result["type"], **result["value"]}
-    return [*size, [_shape(value, np.array(size[::-1]) / 100) for value in regions.values()]]
+    shapes = [_shape(value, np.array(size[::-1]) / 100) for value in regions.values()]
+    return content_of(shapes) if annotation else "missing", [*size, shapes]
 
 
 def _shape(value: dict[str, Any], scale: Array) -> Shape:
@@ -155,7 +154,7 @@ def _shape(value: dict[str, Any], scale: Array) -> Shape:
     if "points" in value:
         return Shape(label, "polygon", (value["points"] * scale).round(6).tolist())
     if "x" not in value:
-        return Shape(label, value["type"], None)
+        return Shape(label, value["type"])
     place, degrees = scale * (value["x"], value["y"]), value.get("rotation") or 0
     if "radiusX" in value:
         radii = scale * (value["radiusX"], value["radiusY"])

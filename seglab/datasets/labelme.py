@@ -5,7 +5,7 @@ import io
 import json
 import math
 import posixpath
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,14 +14,18 @@ from PIL import Image, ImageDraw
 
 from seglab.core.errors import DataError, Fault
 from seglab.core.sample import Array
-from seglab.datasets.common.annotation_files import (
-    PairedFiles,
-    PerImageAnnotations,
+from seglab.datasets.common.annotation_files import has_keys, read_json
+from seglab.datasets.common.annotation_listing import (
+    Entries,
+    Entry,
+    Listing,
+    Shape,
     by_stem,
-    has_keys,
-    read_json,
+    content_of,
 )
+from seglab.datasets.common.annotation_mark import MARK_FIELD
 from seglab.datasets.common.annotation_reader import (
+    AnnotatedData,
     Canvas,
     faulty_annotation,
     in_natural_order,
@@ -33,45 +37,45 @@ from seglab.sources.images import Blob, missing_file, unreadable
 from seglab.sources.source import NO_CLASSES
 from seglab.sources.storage import Folder, without_suffix
 
-LINE_WIDTH, POINT_RADIUS = 10, 5
-"""The sizes, in pixels, at which lines and points are drawn. labelme's exports use the same."""
+LINE_WIDTH = 10
+"""The width of lines and points in labelme's own exports, in pixels."""
+LINE_KINDS = ("line", "linestrip", "point", "points")
 POINT_COUNTS = {"circle": 2, "rectangle": 2, "line": 2, "mask": 2, "oriented_rectangle": 4}
 
 
 @dataclass(frozen=True, kw_only=True)
-class Labelme(PerImageAnnotations):
+class Labelme(AnnotatedData):
     """A dataset annotated with labelme. Classes are ordered as in `labels.txt`, or else by name."""
 
-    def label_names(self) -> Sequence[str]:
-        order = self.folder() / "labels.txt"
-        listed = read_names(order) if order.is_file() else []
-        return list(dict.fromkeys([*listed, *self.paired.labels]))
-
-    def pair_files(self) -> PairedFiles:
-        store = self.store
+    def list_images(self) -> Listing:
+        store, order = self.store, self.folder() / "labels.txt"
         if not (files := _labelme_files(store)):
             raise DataError(f"There are no labelme files in {store.root}. Check dataset.root.")
         images = by_stem(store.images("."))
-        labels, faults, file_of = set(), list[Fault](), dict[str, str]()
-        empty = set[str]()
+        labels, faults, entries = set(), list[Fault](), dict[str, Entry]()
         for file in files:
             try:
-                image, used = _image_and_labels(store, file, images)
+                entry, used = _entry_and_labels(store, file, images)
             except DataError as error:
                 faults += error.faults or faulty_annotation(store.describe(file), str(error)).faults
                 continue
             labels |= used
-            empty.update([] if used else [image])
-            if file_of.setdefault(image, file) != file:
-                detail, fix = f"labels the same image as {file_of[image]}", "Keep one of them."
+            other = entries.setdefault(entry.image, entry)
+            if other.content == "predicted":
+                entries[entry.image] = entry
+            elif other != entry and entry.content != "predicted":
+                detail, fix = f"labels the same image as {other.reference}", "Keep one of them."
                 faults.append(Fault("ambiguous name", store.describe(file), detail, fix))
-        if not file_of:
+        if not entries:
             raise DataError.of(*faults)
-        folders = {posixpath.dirname(n) for n, file in file_of.items() if file.endswith(".json")}
+        folders = {
+            posixpath.dirname(n) for n, e in entries.items() if e.reference.endswith(".json")
+        }
         for name in (n for names in images.values() for n in names):
             if posixpath.dirname(name) in folders:
-                file_of.setdefault(name, "")
-        return PairedFiles(self, file_of, in_natural_order(labels), faults, empty=empty)
+                entries.setdefault(name, Entry(name, "", "missing"))
+        names = [*(read_names(order) if order.is_file() else ()), *in_natural_order(labels)]
+        return Listing(Entries(entries.values()), list(dict.fromkeys(names)), {"": faults})
 
     def annotation_files(self, reference: str) -> list[str]:
         if reference.endswith(LABELME_NAMES):
@@ -103,9 +107,11 @@ class Labelme(PerImageAnnotations):
         content, dtype = json.loads(canvas.annotation.data), canvas.reading.labels.dtype
         canvas.check_size(content.get("imageHeight"), content.get("imageWidth"))
         mask = Image.fromarray(canvas.blank()).convert("L" if dtype is np.uint8 else "I")
+        width = canvas.line_width(self.line_width)
         for shape in content["shapes"]:
-            number = canvas.number(str(shape["label"]).strip())
-            _paint(mask, shape, number, round_joints=self.reader_version != 1)
+            if width != 0 or shape.get("shape_type") not in LINE_KINDS:
+                number = canvas.number(str(shape["label"]).strip())
+                _paint(mask, shape, number, width or LINE_WIDTH, self.reader_version != 1)
         return np.asarray(mask).astype(dtype)
 
 
@@ -128,33 +134,44 @@ def _labelme_files(store: Folder) -> list[str]:
     return [name for name in files if name in with_shapes or name[:-5] in stems]
 
 
-def _image_and_labels(
+def _entry_and_labels(
     store: Folder, file: str, images: Mapping[str, list[str]]
-) -> tuple[str, set[str]]:
-    """Return the path of the image that a labelme file annotates, and the label names it uses.
-
-    If the image exists only embedded in the JSON file, the path is that of the JSON file.
-    """
-    folder = posixpath.dirname(file)
+) -> tuple[Entry, set[str]]:
+    """Pair a labelme file with its image, and return the label names that the file uses."""
     if file.endswith(LABELME_NAMES):
-        return posixpath.join(folder, "img.png"), set(read_names(store.path(file)))
-    content = read_json(store.path(file))
+        image = file.removesuffix(LABELME_NAMES) + "img.png"
+        return Entry(image, file, "areas"), set(read_names(store.path(file)))
+    saved = read_json(store.path(file))
     try:
-        labels = {str(shape["label"]).strip() for shape in content["shapes"]}
-        path = str(content.get("imagePath")).replace("\\", "/")
+        shapes = list(map(_shape, saved["shapes"]))
     except (KeyError, TypeError):
         raise faulty_annotation(store.describe(file), "has no list of shapes with labels") from None
+    is_checked = isinstance(flags := saved.get("flags"), dict) and bool(flags.get("checked"))
+    content = content_of(shapes, saved.get(MARK_FIELD), is_checked)
+    return Entry(_image_of(store, file, saved, images), file, content), {s.label for s in shapes}
+
+
+def _shape(saved: Mapping[str, Any]) -> Shape:
+    label, kind = str(saved["label"]).strip(), str(saved.get("shape_type") or "polygon")
+    return Shape(label, "line" if kind in LINE_KINDS else kind, saved.get("points"))
+
+
+def _image_of(
+    store: Folder, file: str, saved: Mapping[str, Any], images: Mapping[str, list[str]]
+) -> str:
+    """Return the path of a labelme file's image, or of the file if the image is only embedded."""
+    folder, path = posixpath.dirname(file), str(saved.get("imagePath")).replace("\\", "/")
     named = posixpath.normpath(posixpath.join(folder, path))
     same_stem = images.get(posixpath.basename(file)[:-5], [])
     # Users rename an image together with its JSON file, which leaves imagePath out of date.
     if beside := [name for name in same_stem if posixpath.dirname(name) == folder]:
-        return named if named in beside else beside[0], labels
+        return named if named in beside else beside[0]
     if store.path(named).is_file():
-        return named, labels
-    if content.get("imageData"):
-        return file, labels
+        return named
+    if saved.get("imageData"):
+        return file
     if len(same_stem) == 1:
-        return same_stem[0], labels
+        return same_stem[0]
     raise DataError.of(missing_file(store.describe(named), f"is named in {file}, but is not there"))
 
 
@@ -170,7 +187,9 @@ def _exported_mask(canvas: Canvas) -> Array:
     return table.take(values, mode="clip")
 
 
-def _paint(mask: Image.Image, shape: Mapping[str, Any], number: int, round_joints: bool) -> None:
+def _paint(
+    mask: Image.Image, shape: Mapping[str, Any], number: int, width: int, round_joints: bool
+) -> None:
     """Fill a labelme shape and its outline with `number`, using Pillow to match labelme's masks."""
     kind = shape.get("shape_type") or "polygon"
     points = [(x, y) for x, y in points_of(shape["points"]).tolist()]
@@ -186,9 +205,9 @@ def _paint(mask: Image.Image, shape: Mapping[str, Any], number: int, round_joint
         across, down = (sorted(axis) for axis in zip(*points, strict=True))
         pen.rectangle((across[0], down[0], across[1], down[1]), fill=number, outline=number)
     elif kind in ("line", "linestrip"):
-        pen.line(points, fill=number, width=LINE_WIDTH, joint="curve" if round_joints else None)
+        pen.line(points, fill=number, width=width, joint="curve" if round_joints else None)
     elif kind in ("circle", "point", "points"):
-        radius = math.dist(*points) if kind == "circle" else POINT_RADIUS
+        radius = math.dist(*points) if kind == "circle" else width // 2
         for x, y in points[:1] if kind == "circle" else points:
             pen.ellipse(
                 (x - radius, y - radius, x + radius, y + radius), fill=number, outline=number

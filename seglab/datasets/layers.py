@@ -7,7 +7,7 @@ import itertools
 import json
 import posixpath
 import re
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -16,15 +16,19 @@ import numpy as np
 
 from seglab.core.errors import ConfigError, DataError, Fault, SeglabError
 from seglab.core.sample import Array
-from seglab.datasets.common.annotation_files import (
-    PairedFiles,
-    PerImageAnnotations,
+from seglab.datasets.common.annotation_listing import (
+    Entries,
+    Entry,
+    Listing,
+    Shape,
     by_stem,
-    split_of_folder,
+    content_of,
+    split_of_image,
 )
 from seglab.datasets.common.annotation_reader import (
     BACKGROUND,
     FOREGROUND,
+    AnnotatedData,
     Canvas,
     Region,
     in_natural_order,
@@ -57,7 +61,7 @@ MVTEC_NOTE = (
 
 
 @dataclass(frozen=True, kw_only=True)
-class Layers(PerImageAnnotations):
+class Layers(AnnotatedData):
     """A dataset with a binary mask per class or object, which are merged into one mask per image.
 
     A mask's class comes from its folder (`masks/road/1.png`) or its name (`masks/1_road.png`).
@@ -67,9 +71,9 @@ class Layers(PerImageAnnotations):
     masks: str = "masks"
 
     def label_names(self) -> Sequence[str]:
-        return self._bands or self.paired.labels
+        return self._bands or self.found.labels
 
-    def pair_files(self) -> PairedFiles:
+    def list_images(self) -> Listing:
         images, masks = self._files("images"), self._files("masks")
         if self.images == self.masks:
             masks = [name for name in masks if OF_MASKS.search(posixpath.basename(name))]
@@ -86,15 +90,27 @@ class Layers(PerImageAnnotations):
                 faults.append(Fault("unpaired", self.store.describe(mask), detail, PAIRING_FIX))
         if not any(matches):
             raise DataError.of(*faults) if faults else DataError(f"No masks. {PAIRING_FIX}")
-        references = {image: json.dumps(row) if row else "" for image, row in layers.items()}
+        entries = [
+            Entry(image, json.dumps(row), content_of([Shape(x, "mask") for _, x in row]), split)
+            if (row := layers[image])
+            else Entry(image, "", "missing", split)
+            for image, split in self._with_splits(layers)
+        ]
         labels = in_natural_order(match[1] for match in matches if match)
-        splits = {split: self._images_in(split, references) for split in self._named_splits()}
-        return PairedFiles(self, references, labels, faults, splits)
+        return Listing(Entries(entries), labels, {"": faults})
 
-    def _images_in(self, split: str, images: Container[str]) -> list[str]:
-        """Return those of `images` that are in the folders that the option `<split>` names."""
-        names = (name for place in self._named_files(split) for name in self.store.images(place))
-        return [name for name in names if name in images]
+    def _with_splits(self, images: Collection[str]) -> list[tuple[str, str]]:
+        """Pair the images with the split whose option names their folder, or else with ""."""
+        splits = self._named_splits()
+        places = ((place, split) for split in splits for place in self._named_files(split))
+        named = [
+            (n, split) for place, split in places for n in self.store.images(place) if n in images
+        ]
+        taken = dict(named)
+        rest = (
+            n for n in images if n not in taken and (split_of_image(n) or "train") not in splits
+        )
+        return [*named, *((name, "") for name in rest)]
 
     def _files(self, key: str) -> list[str]:
         store, place = self.store, getattr(self, key)
@@ -104,8 +120,7 @@ class Layers(PerImageAnnotations):
 
     def _mask_files(self) -> Iterator[list[str]]:
         """Yield, for each image, the list of its mask files."""
-        for samples in self.paired.splits.values():
-            yield from map(self.annotation_files, samples.references)
+        return map(self.annotation_files, self.found.entries.references)
 
     @cached_property
     def _bands(self) -> list[str]:
@@ -233,11 +248,11 @@ def _match(
     ends = [len(stem), *reversed([mark.start() for mark in SEPARATOR.finditer(stem)])]
     options = [(part, stem) for part in reversed(folders) if by_folder]
     options += [(stem[:end], stem[end:]) for end in ends]
-    split = split_of_folder(folder)
+    split = split_of_image(mask)
     for key, rest in options:
         found = images.get(key, [])
         if split:
-            found = [path for path in found if split_of_folder(posixpath.dirname(path)) == split]
+            found = [path for path in found if split_of_image(path) == split]
         ranks = [_shared_folders(path, folders) for path in found]
         best = max(ranks, default=None)
         found = [path for path, each in zip(found, ranks, strict=True) if each == best]

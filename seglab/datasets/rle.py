@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import posixpath
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -9,7 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import cv2
 import numpy as np
@@ -17,22 +18,24 @@ import numpy as np
 from seglab.core.errors import DataError, Fault, SeglabError
 from seglab.core.sample import Array
 from seglab.datasets.common.annotation_files import (
+    Parsed,
     Parser,
     PerSplitAnnotations,
     file_of_each_split,
 )
+from seglab.datasets.common.annotation_listing import Entries, Entry, Listing, Shape, content_of
 from seglab.datasets.common.annotation_reader import (
     FOREGROUND,
     AnnotatedSource,
     Canvas,
     Region,
     Runs,
-    Samples,
     in_natural_order,
 )
 from seglab.datasets.common.format_detection import Candidate, DataFolder, near_top
 from seglab.datasets.common.sample_table import RAGGED_FIX, NamedColumns, SampleTable, listed_groups
 from seglab.io.tables import UNLIMITED, cell_at, find_column, is_missing, whole_number
+from seglab.sources.files import Groups
 from seglab.sources.source import Reading
 from seglab.sources.storage import is_image
 
@@ -60,8 +63,6 @@ class RunLengths(PerSplitAnnotations, NamedColumns):
     Each row holds an image's name, an optional class, and (start, length) pairs of pixels.
     """
 
-    omits_empty_rows = True
-
     order: Literal["auto", "columns", "rows"] | None = "auto"
     """With "auto", the images must confirm that the runs go down the columns. None is columns."""
     first_pixel: Literal[0, 1] = 1
@@ -70,40 +71,42 @@ class RunLengths(PerSplitAnnotations, NamedColumns):
         return file_of_each_split(self.store, _run_tables(self), "table of run lengths")
 
     def parser(self) -> Parser:
-        return _parse
-
-    def parser_options(self) -> tuple[str | None]:
-        return (self.image_column,)
-
-    @cached_property
-    def files(self) -> dict[str, list[str]]:
-        files, tables = super().files, self._tables
-        shared = {s: [f for f in files["train"] if s in tables[f].splits] for s in ("val", "test")}
-        return {split: names for split, names in shared.items() if names} | files
+        return _parse, (self.image_column,)
 
     @cached_property
     def _tables(self) -> dict[str, "RunTable"]:
-        files = itertools.chain(*super().files.values())
+        files = itertools.chain(*self.files.values())
         return {file: RunTable(self.store.path(file), self) for file in files}
 
     def splits_with_own_files(self) -> list[str]:
-        return [split for split in super().files if split != "train"]
+        return [split for split in self.files if split != "train"]
 
-    def rows(self, file: str, split: str) -> dict[int, str]:
-        placed, rows = self._tables[file].placed, super().rows(file, split)
-        return {n: x for n, x in rows.items() if not placed or placed[x][0] in (None, split)}
+    def row_splits(self, file: str) -> list[str | None]:
+        placed = self._tables[file].placed
+        return [placed[name][0] for name in self.index(file).images()] if placed else []
+
+    def list_images(self) -> Listing:
+        # Some tables have no row for an image without objects.
+        found = super().list_images()
+        listed = set(found.entries.images)
+        folders = {posixpath.dirname(e.image) for e in found.entries if e.split == "train"}
+        beside = (n for n in self.image_files("train") if posixpath.dirname(n) in folders)
+        unlisted = (Entry(name, "", "missing", "train") for name in beside if name not in listed)
+        return found._replace(entries=Entries([*found.entries, *unlisted]))
 
     def label_names(self) -> Sequence[str]:
         return in_natural_order(super().label_names())
 
-    def samples(self, split: str) -> Samples:
-        found, groups = super().samples(split), dict[str, str]()
-        for file in (file for file in self.files[split] if self._tables[file].has_groups):
-            placed = self._tables[file].placed
-            groups |= {f"{n}:{file}": placed[name][1] for n, name in self.rows(file, split).items()}
-        listed = (groups.get(reference, "") for reference in found.references)
-        tables = (self._tables[file] for file in self.files[split])
-        return found._replace(groups=listed_groups(tables, listed))
+    def groups(self, split: str) -> Groups | None:
+        tables = {file: self._tables[file] for file in self.files.get(split, self.files["train"])}
+        groups = {
+            f"{row}:{file}": table.placed[name][1]
+            for file, table in tables.items()
+            if table.has_groups
+            for row, name in enumerate(self.index(file).images())
+        }
+        listed = (groups.get(reference, "") for reference in self.samples[split].references)
+        return listed_groups(tables.values(), listed)
 
     def drawing_options(self) -> object:
         return "rows" if self.order == "rows" else "columns", self.first_pixel
@@ -137,9 +140,8 @@ class RunLengths(PerSplitAnnotations, NamedColumns):
     @cached_property
     def fitting_order(self) -> str | None:
         """The pixel order in which most of a few masks fit their images clearly better, or None."""
-        reading, split = self.reading(self.labels()), self.splits()[0]
-        samples = self.samples(split)
-        both = [AnnotatedSource(reading, replace(self, order=o), samples, split) for o in ORDERS]
+        reading, samples = self.reading(self.labels()), self.samples["train"]
+        both = [AnnotatedSource(reading, replace(self, order=order), samples) for order in ORDERS]
         votes = Counter[str | None]()
         for index in range(0, len(both[0]), max(1, len(both[0]) // (8 * MASKS_PROBED))):
             with suppress(DataError):  # The scan reports it.
@@ -275,7 +277,7 @@ class RunTable(SampleTable):
                     )
 
 
-def _parse(path: Path, image_column: str | None = None) -> tuple[Sequence[str], dict[str, Any]]:
+def _parse(path: Path, image_column: str | None = None) -> Parsed:
     """Parse a table of RLE masks. Return its sorted labels, and each image's (label, RLE) pairs."""
     table = RunTable.without_splits(path, image_column)
     table.refuse_untitled_classes()
@@ -290,4 +292,6 @@ def _parse(path: Path, image_column: str | None = None) -> tuple[Sequence[str], 
                 "or rewritten the cell: use the original file.",
             )
         records.setdefault(image, []).extend([(label, runs)] if runs else [])
-    return sorted({label for rows in records.values() for label, _ in rows}), records
+    labels = sorted({label for rows in records.values() for label, _ in rows})
+    shapes = {image: [Shape(label, "mask") for label, _ in rows] for image, rows in records.items()}
+    return labels, {image: (content_of(shapes[image]), rows) for image, rows in records.items()}

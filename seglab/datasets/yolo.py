@@ -2,7 +2,7 @@
 
 import posixpath
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -13,26 +13,27 @@ import numpy as np
 from seglab.core.errors import DataError, Fault
 from seglab.core.formatting import for_shell
 from seglab.core.sample import Array
-from seglab.core.task_kinds import MAX_MASK_CLASSES
-from seglab.datasets.common.annotation_files import (
-    PairedFiles,
-    PerImageAnnotations,
-    by_split,
-    split_of_folder,
+from seglab.datasets.common.annotation_listing import (
+    IGNORED_LABELS,
+    Content,
+    Entries,
+    Entry,
+    Listing,
+    split_of_image,
+    splits_by_folder,
 )
 from seglab.datasets.common.annotation_reader import (
     BACKGROUND,
-    IGNORED_LABELS,
+    AnnotatedData,
     Boxes,
     Canvas,
-    Treatment,
+    label_scheme,
 )
 from seglab.datasets.common.class_files import read_names
 from seglab.datasets.common.format_detection import Candidate, DataFolder
-from seglab.datasets.common.mask_options import class_names
 from seglab.datasets.yolo_yaml import IGNORED_VALUE, DataYaml, find_path
 from seglab.io.tables import whole_number
-from seglab.labels import LabelScheme, ignore_label_for
+from seglab.labels import LabelScheme, is_background_name
 from seglab.sources.images import IMAGE_SUFFIXES
 from seglab.sources.source import NO_CLASSES
 from seglab.sources.storage import SPLIT_FOLDERS, Folder, is_image, without_suffix
@@ -47,13 +48,11 @@ SKIP_FIX = "Or train without the images that have no labels: dataset.unlabelled=
 
 
 @dataclass(frozen=True, kw_only=True)
-class Yolo(PerImageAnnotations):
+class Yolo(AnnotatedData):
     """A dataset of YOLO polygons, or of masks in Ultralytics' semantic format.
 
     With polygons, class 0 is the background, so YOLO's class 0 becomes class 1.
     """
-
-    omits_empty_files = True
 
     data: str | None = None
     boxes: Boxes = "refuse"
@@ -65,43 +64,49 @@ class Yolo(PerImageAnnotations):
         if not self._yaml.masks_dir:
             return super().labels()
         # Masks give every pixel a named class, so no background is added.
-        found = (name for name in self._class_of_label().values() if name not in IGNORED_LABELS)
-        given = self.classes if isinstance(self.classes, tuple) else tuple(dict.fromkeys(found))
-        names = class_names(given, MAX_MASK_CLASSES)
-        return LabelScheme("annotated", names, ignore_label=ignore_label_for(len(names)))
+        found = dict.fromkeys(n for n in self._class_of_label().values() if n not in IGNORED_LABELS)
+        return label_scheme(self.classes if isinstance(self.classes, tuple) else tuple(found))
 
-    def treatment(self, is_annotated: bool) -> Treatment:
-        if self._yaml.masks_dir:
-            return "background" if self.unlabelled == "background" else "skip"
-        return super().treatment(is_annotated)
+    @property
+    def omits_empty_files(self) -> bool:
+        return not self._yaml.masks_dir
 
-    def pair_files(self) -> PairedFiles:
-        store, masks_dir = self.store, self._yaml.masks_dir
-        references, splits = dict[str, str](), {}
+    def list_images(self) -> Listing:
+        store, masks_dir, entries = self.store, self._yaml.masks_dir, list[Entry]()
         for split, images in self._images_by_split().items():
             files = {name: _label_file(store, name, masks_dir) for name in images}
             if any(files.values()):
-                references |= files
-                splits[split] = images
+                entries += [Entry(n, file, self._content(file), split) for n, file in files.items()]
             elif split != "test":
                 place = f"{masks_dir}/x.png" if masks_dir else "labels/x.txt"
                 raise DataError(
                     f"No {split} image in {store.root} has YOLO labels. Those of images/x.jpg "
                     f"belong in {place}."
                 )
-        empty = {name for name, file in references.items() if file and _is_blank(store, file)}
         # An image that was renamed has lost its objects, and must not count as background.
-        may_be_renamed = self.unlabelled == "auto" and not all(references.values())
-        orphans = _labels_without_images(store, references) if may_be_renamed else []
+        may_be_renamed = self.unlabelled == "auto" and not all(e.reference for e in entries)
+        orphans = _labels_without_images(store, entries) if may_be_renamed else []
         faults = [replace(fault, fix=f"{fault.fix} {SKIP_FIX}") for fault in orphans]
-        return PairedFiles(self, references, (), faults, splits, empty)
+        return Listing(Entries(entries), (), {"": faults})
+
+    def _content(self, file: str) -> Content:
+        if not file or _is_blank(self.store, file):
+            return "empty" if file else "missing"
+        backgrounds = {n for n, name in self._given_names.items() if is_background_name(name)}
+        is_drawn = backgrounds and not self._yaml.masks_dir and backgrounds & self._classes_in(file)
+        return "background" if is_drawn else "areas"
+
+    def _classes_in(self, file: str) -> set[int]:
+        lines = map(bytes.split, self.store.read(file).data.splitlines())
+        firsts = {words[0].decode("utf-8-sig", "replace") for words in lines if words}
+        return {number for number in map(whole_number, firsts) if number is not None}
 
     def unused_files(self) -> list[Fault]:
         with suppress(DataError):  # `scan` reports the same error.
-            listed = list(map(self.samples, self.splits()))
-            if not any(samples.faults for samples in listed):
-                files = {a: b for x in listed for a, b in zip(x.images, x.references, strict=True)}
-                return _labels_without_images(self.store, files) + super().unused_files()
+            if not self.found.faults[""]:
+                return (
+                    _labels_without_images(self.store, self.found.entries) + super().unused_files()
+                )
         return []
 
     def drawing_options(self) -> object:
@@ -165,19 +170,19 @@ class Yolo(PerImageAnnotations):
         return DataYaml(self.store, self.data, self.reader_version)
 
     @cached_property
-    def _names(self) -> dict[int, str]:
+    def _given_names(self) -> dict[int, str]:
         files = (path for name in NAME_FILES if (path := self.folder() / name).is_file())
-        names = self._yaml.names(map(read_names, files)) or self._numbered()
+        return self._yaml.names(map(read_names, files))
+
+    @cached_property
+    def _names(self) -> dict[int, str]:
+        """The label of each class number. If no file names them, they are such as "class 3"."""
+        if not (names := self._given_names):
+            files = filter(None, self.found.entries.references)
+            names = {n: f"class {n}" for n in sorted(set().union(*map(self._classes_in, files)))}
         if self._yaml.masks_dir and len(names) == 1:  # The one class of a binary mask is value 1.
             return dict(enumerate([BACKGROUND, *names.values()]))
         return names
-
-    def _numbered(self) -> dict[int, str]:
-        """Make up names such as "class 3" for the classes in use, when no file names them."""
-        files = (file for split in self.splits() for file in self.samples(split).references if file)
-        lines = (line for file in files for line in self.store.read(file).data.splitlines())
-        firsts = {line.split()[0].decode("utf-8-sig", "replace") for line in lines if line.split()}
-        return {n: f"class {n}" for n in map(whole_number, firsts) if n is not None}
 
     def _images_by_split(self) -> dict[str, list[str]]:
         found = {split: names for split in SPLIT_FOLDERS if (names := self._given_images(split))}
@@ -185,11 +190,12 @@ class Yolo(PerImageAnnotations):
             given = set().union(*found.values())
             images = [name for name in self.store.images(".") if name not in given]
             inside = [name for name in images if "images" in name.split("/")]
-            found = by_split(inside or images, self.store.root) | found
+            splits = splits_by_folder(inside or images, self.store.root)
+            found = {s: [n for n in splits if splits[n] == s] for s in {*splits.values()}} | found
         elif self.reader_version == 1 and "val" not in found and self._yaml.places("val"):
             # The val folder may have been renamed.
             labelled = (name for name in self.store.images(".") if _label_file(self.store, name))
-            if val := [n for n in labelled if split_of_folder(posixpath.dirname(n)) == "val"]:
+            if val := [n for n in labelled if split_of_image(n) == "val"]:
                 found["val"] = val
         if not found:
             raise DataError(f"There are no images in {self.store.root}. Check dataset.root.")
@@ -246,10 +252,10 @@ def _is_blank(store: Folder, file: str) -> bool:
     return store.path(file).stat().st_size < 9 and not re.search(rb"\d", store.read(file).data)
 
 
-def _labels_without_images(store: Folder, references: Mapping[str, str]) -> list[Fault]:
-    """Find the label files that match no image, given {image: its label file or ""}."""
+def _labels_without_images(store: Folder, entries: Iterable[Entry]) -> list[Fault]:
+    """Find the label files that match no image, in the folders that `entries` use."""
     faults = []
-    pairs = {tuple(map(posixpath.dirname, pair)) for pair in references.items() if pair[1]}
+    pairs = {tuple(map(posixpath.dirname, entry[:2])) for entry in entries if entry.reference}
     for images, labels in sorted(pairs):
         stems = set(map(without_suffix, filter(is_image, store.loose_files(images))))
         for name in store.loose_files(labels):

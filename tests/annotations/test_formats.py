@@ -14,7 +14,8 @@ from seglab.core.errors import ConfigError, DataError
 from seglab.core.sample import Box
 from seglab.datasets.coco import Coco
 from seglab.datasets.common import annotation_files
-from seglab.datasets.common.annotation_reader import Canvas, Region
+from seglab.datasets.common.annotation_listing import Entries, Entry, Listing
+from seglab.datasets.common.annotation_reader import AnnotatedData, Canvas, Region
 from seglab.datasets.folder import Pairs
 from seglab.datasets.labelme import Labelme
 from seglab.datasets.layers import Layers
@@ -138,7 +139,7 @@ def test_every_labelme_shape(export, kind, points, inside, outside):
     shape = {"label": "a", "shape_type": kind, "points": points, "mask": patch}
     image = embedded(export.image("0.png", 0))
     export.save("0.json", {"shapes": [shape], "imagePath": "..\\gone.png", "imageData": image})
-    mask = only_mask(Labelme(root=export.root))
+    mask = only_mask(Labelme(root=export.root, partial=False))
     assert [mask[y, x] for x, y in inside + outside] == [1] * len(inside) + [0] * len(outside)
 
 
@@ -263,13 +264,16 @@ def test_each_pixel_gets_the_smallest_region_that_covers_it(order):
 
 
 @dataclass(frozen=True, kw_only=True)
-class PixelLists(annotation_files.PerImageAnnotations):
+class PixelLists(AnnotatedData):
     """A JSON file beside each image gives the flat positions of each label's pixels."""
 
-    def pair_files(self):
+    def list_images(self):
         files = {name: name.replace(".png", ".json") for name in self.store.images(".")}
-        found = {name: file if self.store.matches(file) else "" for name, file in files.items()}
-        return annotation_files.PairedFiles(self, found, ["big dog", "cat"])
+        entries = (
+            Entry(name, file, "areas") if self.store.matches(file) else Entry(name, "", "missing")
+            for name, file in files.items()
+        )
+        return Listing(Entries(entries), ["big dog", "cat"], {})
 
     def draw(self, canvas):
         shapes = json.loads(canvas.annotation.data or "{}").items()
@@ -311,4 +315,4 @@ def test_the_folders_in_a_table_of_run_lengths_are_its_splits(export):
         export.image(name, n)
     export.save("all.csv", "\n".join(["ImageId,EncodedPixels", *(f"{n},1 5" for n in names)]))
     dataset = RunLengths(root=export.root, order="columns")
-    assert [list(dataset.samples(s).images) for s in dataset.splits()] == [names[:1], names[1:]]
+    assert [list(dataset.samples[s].images) for s in dataset.splits()] == [names[:1], names[1:]]

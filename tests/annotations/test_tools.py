@@ -10,6 +10,7 @@ import pytest
 from PIL import Image, ImageDraw
 
 from seglab.core.errors import DataError
+from seglab.datasets.common.shapes import stroke
 from seglab.datasets.cvat import Cvat
 from seglab.datasets.geojson import GeoJson
 from seglab.datasets.label_studio import LabelStudio
@@ -69,7 +70,7 @@ def geotiff(export, name, left):
         (Cvat, "cvat.xml", {"boxes": "fill"}),
         (LabelStudio, "label_studio.json", {"boxes": "fill"}),
         (GeoJson, "geojson.geojson", {}),
-        (Labelme, "labelme.json", {}),
+        (Labelme, "labelme.json", {"partial": False}),
     ],
 )
 def test_masks_equal_those_of_the_tools_own_library(export, reader, file, options):
@@ -301,8 +302,8 @@ def test_a_tile_depends_only_on_the_files_that_reach_it(export):
     assert [source.mask(n).sum() for n in range(3)] == [25, 25, 0]
 
 
-@pytest.mark.parametrize("reader", [Cvat, GeoJson])
-def test_a_line_is_drawn_as_on_a_whole_image(reader):
+@pytest.mark.parametrize("order", "CF")
+def test_a_line_is_drawn_as_on_a_whole_image(order):
     random = np.random.default_rng(0)
     for _ in range(200):
         width, start = int(random.integers(1, 12)), random.uniform(-30, 90, 2)
@@ -313,8 +314,8 @@ def test_a_line_is_drawn_as_on_a_whole_image(reader):
             pen.ellipse([*(point - (width - 1) // 2), *(point + width // 2)], fill=1)
             pen.point(point.tolist(), fill=1)
         mask = np.zeros(50 * 70, bool)
-        reader(line_width=width).pixels("line", points, (50, 70)).fill(mask, 1)
-        assert np.array_equal(mask.reshape((50, 70), order=reader.order), np.asarray(expected) > 0)
+        stroke(points, width, (50, 70), order).fill(mask, 1)
+        assert np.array_equal(mask.reshape((50, 70), order=order), np.asarray(expected) > 0)
 
 
 def test_labelme_lines_have_no_round_joints_in_reader_version_1(export):

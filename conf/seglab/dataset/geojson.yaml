@@ -9,5 +9,5 @@ images: .                # the images' folder or glob
 annotations: .           # the GeoJSON files' folder or glob
 label_column: null       # the property that holds the class; none: one class; null: detect
 crs: null                # the files' coordinate system, such as EPSG:32633, or pixels; null: detect
-line_width: null         # the width of lines and points in pixels; 0: leave them out; null: refuse
+line_width: null         # the width of lines and points in pixels; 0: leave them out; null: draw only strokes
 exif_orientation: false  # QuPath and GDAL ignore the EXIF orientation

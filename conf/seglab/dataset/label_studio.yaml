@@ -8,7 +8,7 @@ root: null
 images: null            # the images' folder; null: detect
 exif_orientation: true  # Label Studio applies the EXIF orientation
 boxes: refuse           # rectangles: refuse, ignore or fill
-line_width: null        # the width of lines and points in pixels; 0: leave them out; null: refuse
+line_width: null        # the width of lines and points in pixels; 0: leave them out; null: draw only strokes
 annotator: []           # whose labels to use: ids or email addresses, the preferred one first
 skip_unpaired: false
 

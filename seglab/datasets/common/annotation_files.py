@@ -1,4 +1,4 @@
-"""Base classes for datasets with one annotation file per image (YOLO) or per split (COCO)."""
+"""The base class for formats such as COCO, in which one file annotates many images."""
 
 from __future__ import annotations
 
@@ -7,101 +7,46 @@ import itertools
 import json
 import mmap
 import posixpath
+import sys
 from abc import abstractmethod
+from array import array
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 from urllib.parse import unquote
 
 import numpy as np
 
 from seglab.core.errors import DataError, Fault
-from seglab.datasets.common.annotation_reader import AnnotatedData, Samples, Treatment
+from seglab.datasets.common.annotation_listing import (
+    WITHOUT_OBJECTS,
+    Content,
+    Entries,
+    Entry,
+    Listing,
+    content_of,
+    split_of_folder,
+)
+from seglab.datasets.common.annotation_mark import is_unchanged
+from seglab.datasets.common.annotation_reader import AnnotatedData
 from seglab.io.cache import Cache
 from seglab.io.cache_keys import digest_of, has_reliable_stamp, stamp_of
-from seglab.sources.files import Names
 from seglab.sources.images import Blob, missing_file
-from seglab.sources.split_names import OF_MASKS, WORD, splits_of_values
+from seglab.sources.split_names import OF_MASKS, WORD
 from seglab.sources.storage import PLACEHOLDER, SPLIT_FOLDERS, Folder, is_image, without_suffix
 
 SMALLEST_CACHED = 4_000_000
 """Annotation files of at least this many bytes are parsed into a memory-mapped disk cache."""
 NAMES_PROBED = 200
 
-Parser = Callable[..., tuple[Sequence[str], Mapping[str, Any]]]
-"""A function that parses an annotation file into (label names, a record for each image name).
-
-A record is a JSON-serialisable list, which is empty or ends in an empty list if the image has no
-object. It is None if the file names the image but does not annotate it.
-"""
-
-
-class PairedFiles:
-    """Images paired with their annotation files and grouped by split, for formats such as YOLO.
-
-    `references` maps each image to its annotation (usually a file path), or to "" if it has none.
-    `empty` holds the images whose annotation exists but has no object. A split that `splits` does
-    not give is found by the names of the other images' folders.
-    """
-
-    def __init__(
-        self,
-        data: PerImageAnnotations,
-        references: Mapping[str, str],
-        labels: Sequence[str] = (),
-        faults: Sequence[Fault] = (),
-        splits: Mapping[str, list[str]] | None = None,
-        empty: Collection[str] = (),
-    ) -> None:
-        self.labels = labels
-        self.without_objects = defaultdict[Treatment, Names](Names)
-        for name, reference in references.items():
-            if not reference or name in empty:
-                self.without_objects[data.treatment(bool(reference))].append(name)
-        skipped = set(self.without_objects["skip"])
-
-        def used(images: Iterable[str]) -> list[str]:
-            return [name for name in images if name not in skipped]
-
-        splits = splits or {}
-        given = set().union(*splits.values())
-        rest = [name for name in used(references) if name not in given]
-        if "train" in splits:
-            rest = [n for n in rest if split_of_folder(posixpath.dirname(n)) in ("val", "test")]
-        self.splits = {
-            split: Samples(Names(used(images)), Names(references[n] for n in used(images)), faults)
-            for split, images in {**by_split(rest, data.folder()), **splits}.items()
-        }
-
-
-@dataclass(frozen=True, kw_only=True)
-class PerImageAnnotations(AnnotatedData):
-    """Base class for datasets in which each image has its own annotation files, as in YOLO."""
-
-    @abstractmethod
-    def pair_files(self) -> PairedFiles:
-        """Pair the images with their annotation files."""
-
-    @cached_property
-    def paired(self) -> PairedFiles:
-        """The images paired with their annotation files: the cached result of `pair_files`."""
-        return self.pair_files()
-
-    def splits(self) -> tuple[str, ...]:
-        return tuple(split for split in SPLIT_FOLDERS if split in self.paired.splits)
-
-    def label_names(self) -> Sequence[str]:
-        return self.paired.labels
-
-    def samples(self, split: str) -> Samples:
-        return self.paired.splits[split]
-
-    def images_without_objects(self) -> Mapping[Treatment, Names]:
-        return self.paired.without_objects
+Parsed = tuple[Sequence[str], Mapping[str, tuple[Content, Any]]]
+"""An annotation file's label names, and each image's content and JSON-serialisable record."""
+Parser = tuple[Callable[..., Parsed], tuple[Hashable, ...]]
+"""A module-level function that parses a file, and the arguments that follow the file's path."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -110,9 +55,6 @@ class PerSplitAnnotations(AnnotatedData):
 
     An image's annotation is addressed as "ROW:FILE", where ROW is the image's position in the file.
     """
-
-    omits_empty_rows: ClassVar[bool] = False
-    """Whether the images beside the training images belong to the dataset, even if unlisted."""
 
     images: str | None = None
     skip_unpaired: bool = False
@@ -123,11 +65,15 @@ class PerSplitAnnotations(AnnotatedData):
 
     @abstractmethod
     def parser(self) -> Parser:
-        """Return the module-level function that parses one annotation file of this format."""
+        """Return the function that parses one annotation file of this format, and its options."""
 
-    def parser_options(self) -> tuple[Hashable, ...]:
-        """Return the arguments that the parser takes after the file's path."""
-        return ()
+    def row_splits(self, file: str) -> Sequence[str | None]:
+        """Return the split that an annotation file gives each image, or [] if it gives none."""
+        return []
+
+    def renamed(self, names: list[str], file: str, split: str) -> list[str]:
+        """Undo any change that the labelling tool made to the names of a split's images."""
+        return names
 
     @cached_property
     def files(self) -> dict[str, list[str]]:
@@ -138,17 +84,12 @@ class PerSplitAnnotations(AnnotatedData):
     def index(self, file: str) -> AnnotationIndex:
         """Return the parsed content of an annotation file. Each file is parsed only once."""
         if file not in self._indexes:
-            path, parse, options = self.store.path(file), self.parser(), self.parser_options()
-            self._indexes[file] = _index_of(path, parse, options, self.disk_cache)
+            self._indexes[file] = _index_of(self.store.path(file), self.parser(), self.disk_cache)
         return self._indexes[file]
 
     @cached_property
     def _indexes(self) -> dict[str, AnnotationIndex]:
         return {}
-
-    def rows(self, file: str, split: str) -> dict[int, str]:
-        """Return {position in the file: image name} for a split's images in an annotation file."""
-        return dict(enumerate(self.index(file).images()))
 
     def image_files(self, split: str) -> list[str]:
         """Return the paths of the image files on disk that a split's annotations may refer to."""
@@ -157,49 +98,46 @@ class PerSplitAnnotations(AnnotatedData):
             place = self.store.split_folder(place, split) or place
         return self.store.images(place)
 
-    def splits(self) -> tuple[str, ...]:
-        return tuple(split for split in SPLIT_FOLDERS if split in self.files)
-
     def label_names(self) -> Sequence[str]:
-        indexes = (self.index(file) for split in self.splits() for file in self.files[split])
-        return list(dict.fromkeys(label for index in indexes for label in index.labels))
+        files = (file for _, file in self._rows)
+        return list(dict.fromkeys(label for file in files for label in self.index(file).labels))
 
-    def samples(self, split: str) -> Samples:
-        return self._listing[0][split]
-
-    def images_without_objects(self) -> Mapping[Treatment, Names]:
-        return self._listing[1]
+    def list_images(self) -> Listing:
+        entries, faults = list[Entry](), dict[str, list[Fault]]()
+        for (split, file), rows in self._rows.items():
+            names, contents = self.index(file).images(), self.index(file).contents
+            names = self.renamed([names[row] for row in rows], file, split)
+            found, missing = locate_images(self.store, names, self.image_files(split), file)
+            faults.setdefault(split, []).extend([] if self.skip_unpaired else missing)
+            entries += [
+                Entry(
+                    image,
+                    "" if contents[row] == "missing" else f"{row}:{file}",
+                    contents[row],
+                    split,
+                )
+                for row, image in zip(rows, found, strict=True)
+                if image is not None
+            ]
+        return Listing(Entries(entries), (), faults)
 
     @cached_property
-    def _listing(self) -> tuple[dict[str, Samples], dict[Treatment, Names]]:
-        faults: dict[str, list[Fault]] = {split: [] for split in self.splits()}
-        entries = {split: list(self._entries(split, faults[split])) for split in faults}
-        if self.omits_empty_rows and "train" in entries:
-            listed = {image for image, *_ in itertools.chain(*entries.values())}
-            folders = {posixpath.dirname(image) for image, *_ in entries["train"]}
-            beside = (n for n in self.image_files("train") if posixpath.dirname(n) in folders)
-            entries["train"] += [(name, "", False) for name in beside if name not in listed]
-        splits = {split: Samples(Names(), Names(), faults[split]) for split in entries}
-        without_objects = defaultdict[Treatment, Names](Names)
-        for split, samples in splits.items():
-            for image, reference, has_objects in entries[split]:
-                if not has_objects:
-                    without_objects[treatment := self.treatment(bool(reference))].append(image)
-                if has_objects or treatment != "skip":
-                    samples.images.append(image)
-                    samples.references.append(reference)
-        return splits, without_objects
+    def _rows(self) -> dict[tuple[str, str], Sequence[int]]:
+        """The positions of the images that each (split, annotation file) has.
 
-    def _entries(self, split: str, faults: list[Fault]) -> Iterator[tuple[str, str, bool]]:
-        """Yield (image, reference, has objects) for a split, and add missing images to `faults`."""
-        on_disk = self.image_files(split)
-        for file in self.files[split]:
-            rows, objects = self.rows(file, split), self.index(file).has_objects
-            found, missing = locate_images(self.store, list(rows.values()), on_disk, file)
-            faults += [] if self.skip_unpaired else missing
-            for row, image in zip(rows, found, strict=True):
-                if image is not None:
-                    yield image, "" if objects[row] is None else f"{row}:{file}", bool(objects[row])
+        A training file may hold the other splits too. A val or test split with no object, such as a
+        competition's test set, is left out unless the user named it.
+        """
+        rows = dict[tuple[str, str], Sequence[int]]()
+        for split in SPLIT_FOLDERS:
+            for file in self.files.get(split, self.files["train"]):
+                contents, is_own = self.index(file).contents, split in self.files
+                given = self.row_splits(file) or [None] * len(contents)
+                kept = [row for row, s in enumerate(given) if s == split or (is_own and not s)]
+                has_objects = any(contents[row] not in WITHOUT_OBJECTS for row in kept)
+                if has_objects or split in ("train", *self._named_splits()):
+                    rows[split, file] = array("q", kept)
+        return rows
 
     def annotation_files(self, reference: str) -> list[str]:
         return super().annotation_files(reference.partition(":")[2])
@@ -210,7 +148,7 @@ class PerSplitAnnotations(AnnotatedData):
         return Blob(f"{self.store.describe(file)} ({image})", record)
 
     def content_hash(self, split: str) -> str:
-        return "".join(self.index(file).digest for file in self.files[split])
+        return "".join(self.index(file).digest for each, file in self._rows if each == split)
 
 
 class AnnotationIndex:
@@ -218,7 +156,6 @@ class AnnotationIndex:
 
     The buffer holds the number of offsets, then the byte offset of each item, then the items. The
     first item is a header. Each image then has two items: its name, and its record as JSON.
-    `has_objects` holds a boolean for each image, or None if the image is not annotated.
     """
 
     def __init__(self, content: bytes | Path) -> None:
@@ -229,7 +166,8 @@ class AnnotationIndex:
                 self._buffer = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         count = int.from_bytes(self._buffer[:8], "little")
         self._offsets = np.frombuffer(self._buffer, "<i8", count, 8)
-        self.labels, self.digest, self.has_objects = json.loads(self._item(0))
+        self.labels, self.digest, contents = json.loads(self._item(0))
+        self.contents: list[Content] = list(map(sys.intern, contents))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return AnnotationIndex, (self._content,)
@@ -246,39 +184,45 @@ class AnnotationIndex:
         return self._buffer[self._offsets[at] : self._offsets[at + 1]]
 
 
-def _index_of(path: Path, parse: Parser, options: tuple[Any, ...], cache: Cache) -> AnnotationIndex:
+def _index_of(path: Path, parser: Parser, cache: Cache) -> AnnotationIndex:
     try:
         state = path.stat()
         version = stamp_of([state]) if has_reliable_stamp(state) else digest_of(path.read_bytes())
         is_large = state.st_size >= SMALLEST_CACHED
-        return _build_index(path.absolute(), parse, options, version, cache if is_large else None)
+        return _build_index(path.absolute(), parser, version, cache if is_large else None)
     except OSError as error:
         raise DataError(f"{path} cannot be read: {error.strerror}.") from None
 
 
 @lru_cache(maxsize=16)
 def _build_index(
-    path: Path, parse: Parser, options: tuple[Any, ...], version: bytes, cache: Cache | None
+    path: Path, parser: Parser, version: bytes, cache: Cache | None
 ) -> AnnotationIndex:
+    parse, options = parser
     if cache is None:
-        return AnnotationIndex(b"".join(serialise(*parse(path, *options))))
+        return AnnotationIndex(b"".join(_serialise(*parse(path, *options))))
 
     def write(folder: Path) -> None:
         with (folder / "index").open("wb") as file:
-            file.writelines(serialise(*parse(path, *options)))
+            file.writelines(_serialise(*parse(path, *options)))
 
-    entry = cache.entry("annotations", (str(path), options, version), str(path), [parse, serialise])
+    code = [parse, _serialise, content_of, is_unchanged]
+    entry = cache.entry("annotations", (str(path), options, version), str(path), code)
     return AnnotationIndex(cache.generate(entry, write) / "index")
 
 
-def serialise(labels: Sequence[str], records: Mapping[str, Any]) -> Iterator[bytes]:
+def _serialise(
+    labels: Sequence[str], records: Mapping[str, tuple[Content, Any]]
+) -> Iterator[bytes]:
     """Yield the buffer of an `AnnotationIndex`, in pieces."""
     items, digest = [b""], hashlib.sha256()
-    for name, record in records.items():
+    for name, (_, record) in records.items():
         items += [name.encode(errors="replace"), json.dumps(record, separators=(",", ":")).encode()]
         digest.update(items[-2] + items[-1])
-    has_objects = [None if r is None else bool(r and r[-1]) for r in records.values()]
-    items[0] = json.dumps([list(labels), digest.hexdigest(), has_objects]).encode()
+    contents = [content for content, _ in records.values()]
+    if "predicted" in contents:  # An empty prediction loses its mark in most labelling tools.
+        contents = ["predicted" if content == "empty" else content for content in contents]
+    items[0] = json.dumps([list(labels), digest.hexdigest(), contents]).encode()
     offsets = list(itertools.accumulate(map(len, items), initial=8 * (len(items) + 2)))
     yield np.array([len(offsets), *offsets], "<i8").tobytes()
     yield from items
@@ -315,40 +259,10 @@ def has_keys(path: Path, *keys: str) -> bool:
         return False
 
 
-@lru_cache(maxsize=1024)
-def split_of_folder(folder: str) -> str | None:
-    """Return the split that a folder's path names ("train" for `images/train2017`), or None."""
-    return next(iter(splits_of_values(folder.split("/")).values()), None)
-
-
 def _split_of_file(name: str) -> str | None:
     """Return the split named by a word in a path ("val" for `instances_val2017.json`), or None."""
     words = (word for part in reversed(name.split("/")) for word in WORD.findall(part))
     return split_of_folder("/".join(words))
-
-
-def by_split(names: Iterable[str], root: Path) -> dict[str, list[str]]:
-    """Group file paths into train, val and test by the names of their folders.
-
-    Files outside any split folder count as train, or raise DataError if a train folder has files.
-    """
-    found = defaultdict(list)
-    for name in names:
-        found[split_of_folder(posixpath.dirname(name)) or ""].append(name)
-    if "" in found and "train" in found:
-        raise DataError(
-            f"{root}: {found[''][0]} is in no split, but {found['train'][0]} is in train. "
-            "Move it into a split's folder."
-        )
-    return {split or "train": files for split, files in found.items()}
-
-
-def by_stem(images: Iterable[str]) -> dict[str, list[str]]:
-    """Group image paths by their stem, which is the file name without its extension."""
-    groups = defaultdict(list)
-    for name in images:
-        groups[posixpath.basename(without_suffix(name))].append(name)
-    return groups
 
 
 def file_of_each_split(store: Folder, names: Sequence[str], kind: str) -> dict[str, list[str]]:

@@ -1,6 +1,6 @@
 """Shared code for formats such as COCO and YOLO, whose masks are drawn from annotations.
 
-To add such a format, subclass a base class from `annotation_files` and implement `draw`.
+To add such a format, subclass `AnnotatedData` and implement `list_images` and `draw`.
 """
 
 from __future__ import annotations
@@ -8,75 +8,88 @@ from __future__ import annotations
 import hashlib
 import io
 import itertools
+import logging
 from abc import abstractmethod
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
-from typing import ClassVar, Literal, NamedTuple
+from typing import Annotated, Literal, NamedTuple
 
 import numpy as np
 from PIL import ExifTags, Image
 
-from seglab.core.errors import ConfigError, DataError, Fault, suggest
+from seglab.core.errors import ConfigError, DataError, Fault, SeglabError, suggest
+from seglab.core.formatting import counted
 from seglab.core.sample import Array, Size
 from seglab.core.task_kinds import MAX_MASK_CLASSES
+from seglab.core.value_ranges import Range
+from seglab.datasets.common.annotation_listing import (
+    DRAWN,
+    IGNORED_LABELS,
+    LINES,
+    WITHOUT_OBJECTS,
+    Content,
+    Entries,
+    Listing,
+    choose_partial,
+    free_outline,
+    splits_by_folder,
+)
 from seglab.datasets.common.mask_options import Classes, class_names
-from seglab.labels import LabelScheme, ignore_label_for
-from seglab.sources.files import Column, FileSource, Groups, Names
+from seglab.labels import LabelScheme, ignore_label_for, is_background_name
+from seglab.sources.files import Column, FileSource, Groups
 from seglab.sources.images import Blob
 from seglab.sources.source import Reading, Stored
 from seglab.sources.split_names import squeezed
-from seglab.sources.storage import Folder, is_image
+from seglab.sources.storage import SPLIT_FOLDERS, Folder, is_image
 from seglab.sources.user_dataset import UserDataSet
 
+log = logging.getLogger(__name__)
+
 BACKGROUND, FOREGROUND = "background", "foreground"
-IGNORED_LABELS = ("ignore", "__ignore__")
 EXIF_ROTATED_90 = (5, 6, 7, 8)
 LARGEST_COORDINATE = 1e6
 LONG_RUN = 64
 """From this mean length, runs are filled one by one, which takes less time and memory."""
 MOST_WITHOUT_OBJECTS = 0.1
 """The largest share of images with no object that counts as background without the user's word."""
+MASKS_PROBED = 8
+THINNEST_STROKE, SIDE_PER_STROKE = 3, 200
+"""A stroke is a 200th as wide as its image's longer side, and at least 3 pixels."""
+PARTIAL_FIX = (
+    "If the shapes label only some pixels, as strokes do, add dataset.partial=true\n"
+    "If everything else is background, as around cracks or roads, add dataset.partial=false"
+)
 UNLABELLED_FIX = (
     "If they are not labelled yet, leave them out with dataset.unlabelled=skip\n"
     "If they show only background, train on them with dataset.unlabelled=background"
 )
 
 Boxes = Literal["refuse", "ignore", "fill"]
-Unlabelled = Literal["skip", "background"]
-Treatment = Literal["skip", "background", "undecided"]
-
-
-class Samples(NamedTuple):
-    """The image paths of one split, and where each image's annotation is (usually a file path)."""
-
-    images: Names
-    references: Names
-    faults: Sequence[Fault] = ()
-    groups: Groups | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class AnnotatedData(UserDataSet):
     """Base class for datasets whose masks are drawn from annotations with named labels, as in COCO.
 
-    Class 0 is the background: every pixel that no annotation covers.
+    Class 0 is the background. It gets the pixels that no shape covers, unless labels are partial.
     """
-
-    omits_empty_files: ClassVar[bool] = False
-    """Whether the format marks an image as background by giving it no annotation file."""
 
     classes: Classes = None
     label_map: dict[str, str] | None = None
     others: Literal["refuse", "background", "ignore"] = "refuse"
-    unlabelled: Unlabelled | Literal["auto"] | None = "auto"
+    unlabelled: Literal["skip", "background", "auto"] | None = "auto"
     keep_empty: bool | Literal["auto"] | None = None
     """Whether an annotation with no object always means background, whatever `unlabelled` is.
 
     "auto" leaves it to `unlabelled`. None, as in a saved config that lacks the key, means true.
     """
+    partial: bool | Literal["auto"] = "auto"
+    """Whether the pixels that no shape covers are ignored. "auto" decides for each kind of file."""
+    line_width: Annotated[int, Range(0, 1000)] | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -84,20 +97,25 @@ class AnnotatedData(UserDataSet):
             raise ConfigError("extra inputs and matting need masks as files: dataset=folder.")
 
     @abstractmethod
-    def label_names(self) -> Sequence[str]:
-        """Return the label names that occur in any split, in the order of their class indices."""
-
-    @abstractmethod
-    def samples(self, split: str) -> Samples:
-        """Return the image paths of a split, and where each image's annotation is stored."""
-
-    @abstractmethod
-    def images_without_objects(self) -> Mapping[Treatment, Names]:
-        """Return the images of all splits that have no object, grouped by their `treatment`."""
+    def list_images(self) -> Listing:
+        """Pair the images of all splits with their annotations. `found` caches the result."""
 
     @abstractmethod
     def draw(self, canvas: Canvas) -> Array:
         """Rasterise `canvas.annotation` into a mask. If it is invalid, raise ValueError(reason)."""
+
+    @property
+    def omits_empty_files(self) -> bool:
+        """Whether the format marks an image as background by giving it no annotation file."""
+        return False
+
+    def label_names(self) -> Sequence[str]:
+        """Return the label names that occur in any split, in the order of their class indices."""
+        return self.found.labels
+
+    def groups(self, split: str) -> Groups | None:
+        """Return the group of each of a split's samples, if the annotations give groups."""
+        return None
 
     def annotation_files(self, reference: str) -> list[str]:
         """Return the files that hold one image's annotation. By default `reference` is the path."""
@@ -116,34 +134,61 @@ class AnnotatedData(UserDataSet):
 
     def drawing_options(self) -> object:
         """Return the options that affect the drawn masks. Checkpoints hash their `repr`."""
-        return None
+        return self.line_width
 
     def content_hash(self, split: str) -> str:
         """Return a hash of a split's annotations, or "" if each image has its own annotations."""
         return ""
 
-    def treatment(self, is_annotated: bool) -> Treatment:
-        """Decide what becomes of an image with no object. An "undecided" image is background.
-
-        `is_annotated` tells an annotation that is empty from one that does not exist.
-        """
-        if is_annotated and self.keep_empty in (True, None):
-            return "background"
-        if self.unlabelled and self.unlabelled != "auto":
-            return self.unlabelled
-        return "undecided" if is_annotated or self.omits_empty_files else "skip"
+    def treatment(self, content: Content) -> Literal["keep", "skip", "undecided"]:
+        """Decide what becomes of an image. An "undecided" one has no object, and is background."""
+        if content == "predicted":
+            return "skip"
+        if content not in WITHOUT_OBJECTS or (
+            content == "empty" and self.keep_empty in (True, None)
+        ):
+            return "keep"
+        if self.unlabelled not in ("auto", None):
+            return "skip" if self.unlabelled == "skip" else "keep"
+        may_be_background = content == "empty" or self.omits_empty_files
+        return "undecided" if may_be_background and not self.partial_contents else "skip"
 
     @cached_property
     def store(self) -> Folder:
         """The dataset's root folder, as an object that lists and reads the files in it."""
         return self._store()
 
+    @cached_property
+    def found(self) -> Listing:
+        """All the images, including those that are left out."""
+        return self.list_images()
+
+    @cached_property
+    def samples(self) -> dict[str, Entries]:
+        """The images that each split uses."""
+        used = [entry for entry in self.found.entries if self.treatment(entry.content) != "skip"]
+        if not used and self._counts["predicted"]:
+            raise DataError(
+                f"{self.folder()} holds only predictions that nobody has changed, which are not "
+                "labels. Correct some of them in a labelling tool."
+            )
+        named = splits_by_folder((e.image for e in used if not e.split), self.folder())
+        splits = {s: [e for e in used if (e.split or named[e.image]) == s] for s in SPLIT_FOLDERS}
+        return {
+            s: Entries(entries)
+            for s, entries in splits.items()
+            if entries or s in self.found.faults
+        }
+
+    def splits(self) -> tuple[str, ...]:
+        return tuple(self.samples)
+
     def labels(self) -> LabelScheme:
         return self._scheme
 
     def unused_files(self) -> list[Fault]:
         try:
-            if self.unlabelled not in ("auto", None) or self._ambiguous_images():
+            if self.unlabelled not in ("auto", None) or self._ambiguities():
                 return []
         except DataError:  # `scan` reports the same error.
             return []
@@ -154,27 +199,84 @@ class AnnotatedData(UserDataSet):
         }
         return [
             Fault("image without labels", self.store.describe(image), "has no labels", fix)
-            for treatment, images in self.images_without_objects().items()
-            if (fix := fixes.get(treatment))
-            for image in images
+            for treatment, fix in fixes.items()
+            for image in self._images_treated(treatment)
         ]
 
     def _scan(self, split: str, reading: Reading) -> tuple[AnnotatedSource, list[Fault]]:
-        samples = self.samples(split)
-        faults = [*samples.faults, *self._ambiguous_images()]
-        return AnnotatedSource(reading, self, samples, split), faults
+        listed, ambiguities = self.found.faults, self._ambiguities()
+        while self._unsaid and not ambiguities:
+            log.info(self._unsaid.pop())
+        source = AnnotatedSource(reading, self, self.samples[split], split, self.partial_contents)
+        return source, [*listed.get("", ()), *listed.get(split, ()), *ambiguities]
 
-    def _ambiguous_images(self) -> list[Fault]:
-        """Return an error if so many images have no object that they may not be labelled yet."""
-        images = self.images_without_objects().get("undecided", Names())
-        total = sum(len(self.samples(split).images) for split in self.splits())
+    def _images_treated(self, treatment: str) -> list[str]:
+        """Return the images that have no annotation or an empty one, and get this `treatment`."""
+        contents = [c for c in ("missing", "empty") if self.treatment(c) == treatment]
+        return [entry.image for entry in self.found.entries if entry.content in contents]
+
+    def _ambiguities(self) -> list[Fault]:
+        """Return errors if it is unclear whether pixels or images without shapes are background."""
+        if doubt := self._partial_choice[1]:
+            return [Fault("labels may be partial", str(self.folder()), doubt, PARTIAL_FIX)]
+        images = self._images_treated("undecided")
+        total = sum(len(samples.images) for samples in self.samples.values())
         if len(images) <= MOST_WITHOUT_OBJECTS * total:
             return []
         detail = f"has no object in {len(images):,} of its {total:,} images, such as {images[0]}"
         fix = UNLABELLED_FIX
-        if self.images_without_objects().get("skip"):
+        if self._images_treated("skip"):
             fix += "\nTo train only on those whose annotation is empty, add dataset.keep_empty=true"
         return [Fault("many images without objects", str(self.folder()), detail, fix)]
+
+    @cached_property
+    def _counts(self) -> Counter[str]:
+        return Counter(self.found.entries.contents)
+
+    @property
+    def partial_contents(self) -> list[Content]:
+        """The kinds of annotation in this dataset whose uncovered pixels are ignored."""
+        return self._partial_choice[0]
+
+    @property
+    def _chooses_partial(self) -> bool:
+        return self.partial == "auto" and self.reader_version != 1 and self.line_width != 0
+
+    @cached_property
+    def _partial_choice(self) -> tuple[list[Content], str]:
+        if not self._chooses_partial:
+            return list(DRAWN) if self.partial is True else [], ""
+        entries = [entry for entry in self.found.entries if entry.content == "background"]
+        shares = []
+        for entry in entries[:: len(entries) // MASKS_PROBED + 1]:
+            with suppress(SeglabError):  # The scan reports it.
+                # Regions named `ignore` get a class, so that only uncovered pixels are ignored.
+                reading = self.reading(label_scheme((*self.labels().names, *IGNORED_LABELS)))
+                mask = AnnotatedSource(reading, self, Entries([entry]), "", DRAWN).raw_mask(0)
+                shares.append(free_outline(mask, reading.labels.ignore_label))
+        return choose_partial(
+            self._counts, float(np.median([s for s in shares if s is not None] or 0))
+        )
+
+    @cached_property
+    def _unsaid(self) -> list[str]:
+        """The messages about how the labels are read. Each is removed when it is logged."""
+        messages, counts = [], self._counts
+        if self.partial == "auto" and (contents := self.partial_contents):
+            sign = "the background is drawn" if "background" in contents else "they hold strokes"
+            labelled = sum(counts[content] for content in (*DRAWN, "corrected"))
+            messages.append(
+                f"Chose partial labels for {sum(counts[content] for content in contents):,} of "
+                f"{counted(labelled, 'labelled image')}, because {sign}. Pixels that no shape "
+                "covers are ignored there. To make them background, add dataset.partial=false."
+            )
+        if count := counts["predicted"]:
+            first = next(e.image for e in self.found.entries if e.content == "predicted")
+            messages.append(
+                f"Left out {counted(count, 'unchanged prediction')}, such as that for {first}. "
+                "seglab neither trains nor scores on a prediction until someone corrects it."
+            )
+        return messages
 
     def class_numbers(self, labels: LabelScheme) -> dict[str, int]:
         """Map each label name in the annotations to the index of its class in `labels`.
@@ -185,10 +287,18 @@ class AnnotatedData(UserDataSet):
         known |= {name: number for number, name in enumerate(labels.names)}
         other = {"background": 0, "ignore": labels.ignore_label}.get(self.others)
         numbers = {
-            label: known.get(name, 0 if squeezed(name) == BACKGROUND else other)
+            label: known.get(name, 0 if self._is_background(name) else other)
             for label, name in self._class_of_label().items()
         }
         return {label: number for label, number in numbers.items() if number is not None}
+
+    def _is_background(self, name: str) -> bool:
+        """Return whether a label is class 0. With strokes, names such as `bg` count too."""
+        return squeezed(name) == BACKGROUND or (is_background_name(name) and self._has_strokes())
+
+    def _has_strokes(self) -> bool:
+        has_lines = self._chooses_partial and any(self._counts[content] for content in LINES)
+        return self.partial is True or has_lines
 
     def _class_of_label(self) -> dict[str, str]:
         return {label: (self.label_map or {}).get(label, label) for label in self.label_names()}
@@ -199,14 +309,13 @@ class AnnotatedData(UserDataSet):
         if label := next((name for name in self.label_map or () if name not in mapped), None):
             raise ConfigError(f"dataset.label_map: no file has '{label}'. {suggest(label, mapped)}")
         found = [name for name in dict.fromkeys(mapped.values()) if name not in IGNORED_LABELS]
-        found = [name for name in found if squeezed(name) != BACKGROUND]
+        found = [name for name in found if not self._is_background(name)]
         if isinstance(self.classes, tuple):
             self._check_given_classes(names := self.classes, found)
         else:
             self._check_found_classes(found)
             names = (BACKGROUND, *found)
-        names = class_names(names, MAX_MASK_CLASSES)
-        return LabelScheme("annotated", names, ignore_label=ignore_label_for(len(names)))
+        return label_scheme(names)
 
     def _check_found_classes(self, found: Sequence[str]) -> None:
         if not found:
@@ -226,7 +335,7 @@ class AnnotatedData(UserDataSet):
                 )
 
     def _check_given_classes(self, names: tuple[str, ...], found: Sequence[str]) -> None:
-        if names and names[0] in found:
+        if names and names[0] in found and not self._has_strokes():
             raise ConfigError(
                 f"dataset.classes starts with '{names[0]}', but class 0 is for the pixels that no "
                 "label covers. Put background before it."
@@ -242,15 +351,24 @@ class AnnotatedData(UserDataSet):
 class AnnotatedSource(FileSource):
     """The samples of one split, whose masks are rasterised from annotations when they are read."""
 
-    def __init__(self, reading: Reading, data: AnnotatedData, samples: Samples, split: str) -> None:
-        super().__init__(reading, [Column(data.store, samples.images)], groups=samples.groups)
+    def __init__(
+        self,
+        reading: Reading,
+        data: AnnotatedData,
+        samples: Entries,
+        split: str = "",
+        partial_contents: Sequence[Content] = (),
+    ) -> None:
+        groups = data.groups(split) if split else None
+        super().__init__(reading, [Column(data.store, samples.images)], groups=groups)
         self._data, self._samples, self._split = data, samples, split
+        self._partial = partial_contents
         self._numbers = data.class_numbers(reading.labels)
         settings = repr((sorted(self._numbers.items()), data.drawing_options()))
         self._settings_hash = b"drawn" + hashlib.sha256(settings.encode()).digest()
 
     def read_with(self, reading: Reading) -> AnnotatedSource:
-        return AnnotatedSource(reading, self._data, self._samples, self._split)
+        return AnnotatedSource(reading, self._data, self._samples, self._split, self._partial)
 
     def id(self, index: int) -> str:
         return super().id(index).removesuffix(".json")  # A JSON file may embed its image.
@@ -264,11 +382,12 @@ class AnnotatedSource(FileSource):
         mask_folders = {self._data.store.path(file).parent for file in files if is_image(file)}
         return [*super().folders(), mask_folders]
 
-    def options(self) -> object:
-        return self._settings_hash, self._data.content_hash(self._split)
+    def options(self) -> str:
+        content = self._data.content_hash(self._split)
+        return self._settings_hash.hex() + content + ",".join(self._partial)
 
     def digest(self) -> str:
-        return super().digest() + self._settings_hash.hex() + self._data.content_hash(self._split)
+        return super().digest() + self.options()
 
     def annotation(self, index: int) -> Blob:
         """Return the raw annotation bytes from which a sample's mask is rasterised."""
@@ -276,12 +395,15 @@ class AnnotatedSource(FileSource):
 
     def stored(self, index: int) -> Stored:
         image, annotation = self._data.read_image(self.name(index)), self.annotation(index)
-        draw = partial(self._draw, image, annotation)
-        mask = Blob(annotation.name, self._settings_hash + annotation.data, draw)
+        is_partial = self._samples.contents[index] in self._partial
+        draw = partial(self._draw, image, annotation, is_partial)
+        hashed = self._settings_hash + b"partial" * is_partial + annotation.data
+        mask = Blob(annotation.name, hashed, draw)
         return Stored(image, mask._replace(drawn_from=annotation.drawn_from or (annotation,)))
 
-    def _draw(self, image: Blob, annotation: Blob) -> Array:
-        canvas = Canvas(annotation, _decoded_size(image, self.reading), self.reading, self._numbers)
+    def _draw(self, image: Blob, annotation: Blob, is_partial: bool) -> Array:
+        size = _decoded_size(image, self.reading)
+        canvas = Canvas(annotation, size, self.reading, self._numbers, is_partial)
         try:
             return self._data.draw(canvas)
         except (ValueError, TypeError, LookupError, OverflowError, OSError) as error:
@@ -325,6 +447,7 @@ class Canvas:
     size: Size
     reading: Reading
     numbers: Mapping[str, int]
+    is_partial: bool = False
 
     @property
     def ignore_label(self) -> int:
@@ -370,7 +493,12 @@ class Canvas:
 
     def blank(self) -> Array:
         """Return a new mask to draw on. Its value is that of the pixels that no shape covers."""
-        return np.zeros(self.size, self.reading.labels.dtype)
+        return np.full(self.size, self.ignore_label * self.is_partial, self.reading.labels.dtype)
+
+    def line_width(self, given: int | None) -> int | None:
+        """Return the `given` width of lines and points, or for partial labels a default."""
+        stroke = max(THINNEST_STROKE, max(self.size) // SIDE_PER_STROKE)
+        return stroke if given is None and self.is_partial else given
 
     def paint(self, regions: Iterable[Region], order: Literal["C", "F"] = "C") -> Array:
         """Draw the regions into a new mask of class indices. Smaller regions cover larger ones.
@@ -399,6 +527,12 @@ def _decoded_size(image: Blob, reading: Reading) -> Size:
             return (width, height) if is_rotated and decoder.exif_orientation else (height, width)
     height, width = decoder.bands(image).shape[:2]
     return height, width
+
+
+def label_scheme(names: tuple[str, ...]) -> LabelScheme:
+    """Return the label scheme of drawn masks, whose values are the indices of these classes."""
+    names = class_names(names, MAX_MASK_CLASSES)
+    return LabelScheme("annotated", names, ignore_label=ignore_label_for(len(names)))
 
 
 def faulty_annotation(file: str, detail: str) -> DataError:

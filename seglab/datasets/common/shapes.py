@@ -2,18 +2,16 @@
 
 import json
 import math
-import posixpath
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Annotated, Any, ClassVar, Literal, NamedTuple
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 from PIL import Image, ImageDraw
 
 from seglab.core.errors import DataError, Fault
 from seglab.core.sample import Array, Size
-from seglab.core.value_ranges import Range
-from seglab.datasets.common.annotation_files import PerSplitAnnotations, split_of_folder
+from seglab.datasets.common.annotation_files import PerSplitAnnotations
+from seglab.datasets.common.annotation_listing import split_of_image
 from seglab.datasets.common.annotation_reader import (
     AnnotatedData,
     Boxes,
@@ -32,15 +30,6 @@ LINES_FIX = (
 )
 
 
-class Shape(NamedTuple):
-    """One parsed shape, in pixels. What `geometry` holds depends on `kind`."""
-
-    label: str
-    kind: str
-    geometry: Any
-    depth: int = 0
-
-
 @dataclass(frozen=True, kw_only=True)
 class ShapeData(AnnotatedData):
     """Base class for formats whose record for an image is `[height, width, shapes]`."""
@@ -49,7 +38,6 @@ class ShapeData(AnnotatedData):
     """Whether the runs that `pixels` returns are row-major ("C") or column-major ("F")."""
 
     boxes: Boxes = "refuse"
-    line_width: Annotated[int, Range(0, 1000)] | None = None
 
     def drawing_options(self) -> object:
         return self.boxes, self.line_width
@@ -61,11 +49,11 @@ class ShapeData(AnnotatedData):
         """Rasterise each shape of an image."""
         height, width, shapes = json.loads(canvas.annotation.data) or (None, None, [])
         canvas.check_size(height, width)
-        regions = []
+        regions, line_width = [], canvas.line_width(self.line_width)
         for label, kind, geometry, depth in shapes:
-            if kind == "line" and self.line_width == 0:
+            if kind == "line" and line_width == 0:
                 continue
-            if kind == "line" and self.line_width is None:
+            if kind == "line" and line_width is None:
                 detail = f"has a line or a point '{label}', which covers no area"
                 raise DataError.of(
                     Fault("line or point", canvas.annotation.name, detail, LINES_FIX)
@@ -74,13 +62,15 @@ class ShapeData(AnnotatedData):
             if kind == "box":
                 number = canvas.box_number(number, self.boxes)
                 depth = math.inf if self.boxes == "ignore" else depth
-            regions.append(Region(number, self.pixels(kind, geometry, canvas.size), depth))
+            if kind == "line":
+                pixels = stroke(points_of(geometry), line_width or 1, canvas.size, self.order)
+            else:
+                pixels = self.pixels(kind, geometry, canvas.size)
+            regions.append(Region(number, pixels, depth))
         return regions
 
     def pixels(self, kind: str, geometry: Any, size: Size) -> Runs:
-        """Rasterise a polygon, box, ellipse or line. Override this to add a format's own kinds."""
-        if kind == "line":
-            return _stroke(points_of(geometry), self.line_width or 1, size, self.order)
+        """Rasterise a polygon, box or ellipse. Override this to add a format's own kinds."""
         if kind == "ellipse":
             centre, radii, degrees = geometry
             angles = np.linspace(0, 2 * math.pi, ELLIPSE_POINTS, endpoint=False)
@@ -96,27 +86,11 @@ class ExportedShapes(ShapeData, PerSplitAnnotations):
     """Base class for a labelling tool's export, in which the images' folders may name splits."""
 
     def drawing_options(self) -> object:
-        return super().drawing_options(), self.parser_options()
+        return super().drawing_options(), self.parser()[1]
 
-    @cached_property
-    def files(self) -> dict[str, list[str]]:
-        files = super().files
-        for split in {"val", "test"} - files.keys():
-            for file in files["train"]:
-                rows = zip(self._row_splits(file), self.index(file).has_objects, strict=True)
-                if (split, True) in rows:
-                    files.setdefault(split, []).append(file)
-        return files
-
-    def rows(self, file: str, split: str) -> dict[int, str]:
-        rows, splits = super().rows(file, split), self._row_splits(file)
-        is_shared = file in self.files["train"]
-        return {row: name for row, name in rows.items() if not is_shared or splits[row] == split}
-
-    def _row_splits(self, file: str) -> list[str]:
-        folders = map(posixpath.dirname, self.index(file).images())
-        splits = [split_of_folder(folder) or "train" for folder in folders]
-        return splits if "train" in splits else ["train"] * len(splits)
+    def row_splits(self, file: str) -> list[str]:
+        splits = [split_of_image(name) or "train" for name in self.index(file).images()]
+        return splits if "train" in splits and file in self.files["train"] else []
 
 
 def rotated(points: Any, pivot: Any, degrees: float) -> list[list[float]]:
@@ -140,7 +114,7 @@ def check_outline(length: float) -> None:
         raise ValueError(f"has a shape whose outline is over {LONGEST_OUTLINE:,} pixels long")
 
 
-def _stroke(points: Array, width: int, size: Size, order: str) -> Runs:
+def stroke(points: Array, width: int, size: Size, order: str) -> Runs:
     """Rasterise a line with round ends and joints, in its bounding box. One point gives a disc."""
     check_outline(np.abs(np.diff(points, axis=0)).sum())
     box = [points.min(axis=0) - width - 1, points.max(axis=0) + width + 2]

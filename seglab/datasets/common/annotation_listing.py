@@ -1,0 +1,173 @@
+"""The list of an annotated dataset's images: their splits, and how fully each one is labelled."""
+
+import posixpath
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import cv2
+import numpy as np
+
+from seglab.core.errors import DataError, Fault
+from seglab.core.sample import Array
+from seglab.datasets.common.annotation_mark import is_unchanged, was_predicted
+from seglab.labels import is_background_name
+from seglab.sources.files import Names
+from seglab.sources.split_names import splits_of_values
+from seglab.sources.storage import without_suffix
+
+IGNORED_LABELS = ("ignore", "__ignore__")
+LEAST_UNLABELLED = 0.1
+"""Shapes that leave less than this share of an image uncovered label all of it."""
+ERASES_BELOW, STANDS_FREE_ABOVE = 0.5, 0.9
+"""The values of `free_outline` at which a shape named background has a clear meaning."""
+
+Content = Literal[
+    "missing",  # No annotation.
+    "empty",  # An annotation with no shape.
+    "predicted",  # A prediction by seglab that nobody has changed.
+    "corrected",  # A prediction that was edited. It labels every pixel.
+    "strokes",  # Only lines and points, some of which are named background.
+    "lines of several classes",
+    "lines of one class",
+    "background",  # Areas, with a shape named background.
+    "areas",
+]
+"""What an image's annotation holds."""
+LINES: tuple[Content, ...] = ("strokes", "lines of several classes", "lines of one class")
+DRAWN: tuple[Content, ...] = (*LINES, "background", "areas")
+WITHOUT_OBJECTS: tuple[Content, ...] = ("missing", "empty", "predicted")
+
+
+class Shape(NamedTuple):
+    """One parsed shape, in pixels. What `geometry` holds depends on `kind`; a point is a "line"."""
+
+    label: str
+    kind: str
+    geometry: Any = None
+    depth: int = 0
+
+
+class Entry(NamedTuple):
+    """An image's path, and where its annotation is: usually a file path, or "" if it has none."""
+
+    image: str
+    reference: str
+    content: Content
+    split: str = ""
+    """If this is "", the image's folder gives its split."""
+
+
+class Entries:
+    """A list of `Entry`, packed into flat buffers so that forked workers do not copy it."""
+
+    def __init__(self, entries: Iterable[Entry]) -> None:
+        rows = list(entries)
+        self._columns = [Names(row[at] for row in rows) for at in range(len(Entry._fields))]
+        self.images, self.references, self.contents, _ = self._columns
+
+    def __iter__(self) -> Iterator[Entry]:
+        return map(Entry._make, zip(*self._columns, strict=True))
+
+
+class Listing(NamedTuple):
+    """All the images that a format finds, and the label names in the order of their classes."""
+
+    entries: Entries
+    labels: Sequence[str]
+    faults: Mapping[str, Sequence[Fault]]
+    """The errors of each split. Those under "" concern all splits."""
+
+
+def content_of(shapes: Sequence[Shape], mark: object = None, is_checked: bool = False) -> Content:
+    """Classify an image's shapes. `mark` is the annotation's `MARK_FIELD`, if it has one.
+
+    `is_checked` says that the user has accepted a prediction as it is.
+    """
+    polygons = [(shape.label, shape.geometry) for shape in shapes if shape.kind == "polygon"]
+    with suppress(TypeError, ValueError, ArithmeticError):  # Drawing reports faulty coordinates.
+        has_predicted_polygon = any(map(was_predicted, polygons))
+        may_be_unchanged = len(polygons) == len(shapes) and not is_checked
+        if (mark or has_predicted_polygon) and may_be_unchanged and is_unchanged(polygons, mark):
+            return "predicted"
+        if has_predicted_polygon:
+            return "corrected"
+    labels = {shape.label for shape in shapes}.difference(IGNORED_LABELS)
+    has_background = any(map(is_background_name, labels))
+    if {shape.kind for shape in shapes if shape.label in labels} == {"line"}:
+        lines: Content = "lines of several classes" if len(labels) > 1 else "lines of one class"
+        return "strokes" if has_background else lines
+    if has_background:
+        return "background"
+    return "corrected" if mark else "areas" if shapes else "empty"
+
+
+def free_outline(mask: Array, ignore_label: int) -> float | None:
+    """Return the share of the background's outline that borders on uncovered pixels.
+
+    A shape that cuts a hole in an object, or fills the frame, has 0. A sample of the background has
+    1. If the mask has no object, there is nothing to compare, and the result is None.
+    """
+    is_background, is_uncovered = mask == 0, mask == ignore_label
+    if (is_background | is_uncovered).all():
+        return None
+    outline = (cv2.dilate(is_background.astype(np.uint8), np.ones((3, 3))) > 0) & ~is_background
+    is_sparse = outline.any() and is_uncovered.mean() >= LEAST_UNLABELLED
+    return float(is_uncovered[outline].mean()) if is_sparse else 0
+
+
+def choose_partial(counts: Counter[str], free_share: float) -> tuple[list[Content], str]:
+    """Return the contents that label only part of their image, and what is unclear, or "".
+
+    `counts` has the number of images of each `Content`. `free_share` is the typical `free_outline`
+    of those that have areas and a shape named background.
+    """
+    partial, doubt = list[Content](), ""
+    if free_share > STANDS_FREE_ABOVE:
+        # If most images have a sample of the background, the others merely lack one.
+        partial += ["background", "areas"][: 1 + (counts["background"] > counts["areas"])]
+    elif free_share >= ERASES_BELOW:
+        doubt = "has shapes named background that may either trim objects or be samples"
+    several, single = counts["lines of several classes"], counts["lines of one class"]
+    if partial or counts["strokes"] or several > single + counts["areas"]:
+        partial += LINES
+    elif several + single > counts["areas"]:
+        doubt = "has only lines and points, and none of them is named background"
+    return [content for content in partial if counts[content]], doubt
+
+
+@lru_cache(maxsize=1024)
+def split_of_folder(folder: str) -> str | None:
+    """Return the split that a folder's path names ("train" for `images/train2017`), or None."""
+    return next(iter(splits_of_values(folder.split("/")).values()), None)
+
+
+def split_of_image(name: str) -> str | None:
+    """Return the split that the folders in a file's path name, or None."""
+    return split_of_folder(posixpath.dirname(name))
+
+
+def splits_by_folder(names: Iterable[str], root: Path) -> dict[str, str]:
+    """Map file paths to train, val or test by the names of their folders.
+
+    Files outside any split folder count as train, or raise DataError if a train folder has files.
+    """
+    splits = {name: split_of_image(name) for name in names}
+    first = {split: name for name, split in reversed(splits.items())}
+    if None in first and "train" in first:
+        raise DataError(
+            f"{root}: {first[None]} is in no split, but {first['train']} is in train. "
+            "Move it into a split's folder."
+        )
+    return {name: split or "train" for name, split in splits.items()}
+
+
+def by_stem(images: Iterable[str]) -> dict[str, list[str]]:
+    """Group image paths by their stem, which is the file name without its extension."""
+    groups = defaultdict(list)
+    for name in images:
+        groups[posixpath.basename(without_suffix(name))].append(name)
+    return groups
