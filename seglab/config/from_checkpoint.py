@@ -22,7 +22,7 @@ from seglab.core.task_kinds import TASK_KINDS
 
 SAVED_CONFIG = "seglab_checkpoint"
 """The name by which the defaults list in restored.yaml includes a checkpoint's saved config."""
-CHECKPOINT_COMMANDS = ("evaluate", "predict", "export", "preview_checkpoint")
+CHECKPOINT_COMMANDS = ("evaluate", "predict", "export", "suggest", "preview_checkpoint")
 SECTIONS = ("dataset", "transforms", "tiling", "model")
 """The config sections that inference needs. The others describe training and its hardware."""
 
@@ -47,7 +47,7 @@ class SavedConfigLoader(ConfigLoaderImpl):
         given = {o.key_or_group: o for o in OverridesParser.create().parse_overrides(overrides)}
         if "model" in given:
             raise ConfigError("The checkpoint decides the model. Leave out model=.")
-        if "checkpoint" not in given:
+        if "checkpoint" not in given or given["checkpoint"].value() is None:
             if any(key.partition(".")[0] in SECTIONS for key in given):
                 raise ConfigError("checkpoint is required. Add checkpoint=FILE.")
             return {}
