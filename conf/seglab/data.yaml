@@ -30,6 +30,7 @@ loader:
   drop_last: true                   # drop an epoch's short last batch
   drop_remainder: null              # MindSpore's name for drop_last
   balance_classes: null  # true: draw the samples of rare classes more often
+  echo: null                        # 6: in the first pass, one sample in 6 is new and the others are repeats
   sampler: null                     # a list of indices or a sampler's _target_; replaces shuffling and sharding
   duplicate_act_worker_data: false  # every rank reads all the samples, in place of its shard
   use_fast_dataloader: false        # train_dataloader() reads ahead into the next epoch

@@ -187,6 +187,7 @@ class DataModule(LightningDataModule):
             sampler=options.sampler,
             chances=chances,
             visits=visits,
+            echo=options.echo or 1,
         )
 
     @property

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from seglab.core.errors import ConfigError
-from seglab.core.value_ranges import NonNegativeInt, Range
+from seglab.core.value_ranges import NonNegativeInt, PositiveInt, Range
 from seglab.io.cache import MAX_DISK_USAGE
 
 
@@ -21,6 +21,7 @@ class LoaderOptions:
     drop_last: bool = True
     drop_remainder: bool | None = None
     balance_classes: bool | None = None
+    echo: PositiveInt | None = None
     sampler: Any = None
     duplicate_act_worker_data: bool = False
     use_fast_dataloader: bool = False
@@ -36,9 +37,10 @@ class LoaderOptions:
                 f"sampler must be a list of indices or the _target_ of a sampler that can be "
                 f"iterated again each epoch, not {self.sampler!r}."
             )
-        if self.balance_classes and (self.sampler is not None or self.shuffle is False):
+        reordering = "balance_classes" if self.balance_classes else "echo" if self.echo else None
+        if reordering and (self.sampler is not None or self.shuffle is False):
             raise ConfigError(
-                "balance_classes sets the order of the samples. "
+                f"{reordering} sets the order of the samples. "
                 "Leave loader.sampler at null and loader.shuffle at true."
             )
         if self.target_transform is not None and not callable(self.target_transform):

@@ -14,6 +14,9 @@ import torch.distributed
 from seglab.core.errors import ConfigError
 from seglab.core.sample import Array
 
+ECHO_WINDOW = 32
+"""An echo repeats one of this many most recent samples."""
+
 
 @dataclass(frozen=True)
 class Shard:
@@ -88,6 +91,8 @@ class TrainingPlan:
     """The probability of drawing each sample, when classes are balanced."""
     visits: Array | None = None
     """The number of crops that an epoch takes of each image. They add up to `samples`."""
+    echo: int = 1
+    """The first pass over the samples is stretched to this many epochs, by repeating samples."""
 
     def __post_init__(self) -> None:
         self._share = self.shard.share(self.batch_size)
@@ -132,6 +137,14 @@ class TrainingPlan:
             return np.arange(self.samples)
         seed = self.seed + self.shard.rank if self.duplicate else self.seed
         generator = np.random.default_rng([seed, epoch])
+        if epoch >= self.echo or self.echo == 1:
+            return self._shuffled(generator)
+        first_pass = self._shuffled(np.random.default_rng([seed, 0]))
+        newest, turn = np.divmod(np.arange(self.samples) + epoch * self.samples, self.echo)
+        age = generator.integers(np.minimum(newest + 1, ECHO_WINDOW))
+        return first_pass[newest - age * (turn > 0)]
+
+    def _shuffled(self, generator: np.random.Generator) -> Array:
         order = generator.permutation(self.samples)
         if self.chances is None:
             return order

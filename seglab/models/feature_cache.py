@@ -30,11 +30,11 @@ class FeatureCache:
     `disk` cache, the jobs of a sweep and later runs share the features.
     """
 
-    def __init__(self, disk: Cache | None = None) -> None:
+    def __init__(self, disk: Cache | None = None, in_memory: bool = True) -> None:
         self._disk = disk
         self._entry: Entry | None = None
         self._features: dict[bytes, Tensor] = {}
-        self._bytes_left = MEMORY_FRACTION * available_memory()
+        self._bytes_left = in_memory * MEMORY_FRACTION * available_memory()
 
     @torch.compiler.disable
     def features(
