@@ -9,10 +9,15 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Literal
 
+import numpy as np
 import yaml
+from PIL import Image
+
+from benchmarks import strokes
 
 
 @dataclass(frozen=True)
@@ -23,7 +28,9 @@ class Trial:
     minutes: float
     overrides: tuple[str, ...]
     images: int | None = None
-    """For CamVid, how many evenly spaced training images to keep. None keeps all."""
+    """How many evenly spaced training images to keep. None keeps all."""
+    labels: Literal["whole", "skeletons", "strokes"] = "whole"
+    """What to keep of the training masks. The val masks always stay whole."""
 
 
 CLASSES = {"cracks": 2, "wounds": 2, "leaves": 3, "nuclei": 2, "clothing": 20}
@@ -42,6 +49,10 @@ TRIALS = {
     "leaf_diseases-3": Trial("suite/leaf_diseases", 3, DISEASES),
     "leaf_diseases_randaug-3": Trial("suite/leaf_diseases", 3, (*DISEASES, "transforms=randaug")),
 }
+STROKED = {"wounds": 2, "leaves": 3, "camvid": 11}
+for name in STROKED:
+    TRIALS[f"{name}_skeletons-1"] = replace(TRIALS[f"{name}-1"], labels="skeletons")
+    TRIALS[f"{name}_strokes-1"] = replace(TRIALS[f"{name}-1"], labels="strokes", images=10)
 HEADER = ("Run", "seglab", "Score", "95% interval", "Seconds", "Of", "Steps", "Model")
 
 
@@ -53,8 +64,12 @@ def rows(
     for name in names:
         trial = TRIALS[name]
         root = data / trial.folder
-        if trial.images:
-            root = _few_images(root, trial.images, scratch / f"data-{name}")
+        if trial.images or trial.labels != "whole":
+            root = fewer_labels(root, trial, scratch / f"data-{name}")
+        if trial.labels == "strokes":
+            train, val = ([tuple(map(_read, x)) for x in _pairs(root, s)] for s in ("train", "val"))
+            score = strokes.nearest_mean_colour(train, val, STROKED[Path(trial.folder).name])
+            yield name, "", f"{100 * score:.1f}", "", "", "", "", "the nearest mean colour"
         for version, python in pythons.items():
             yield name, version, *_train(python, trial, root, scratch / version / name)
 
@@ -87,11 +102,35 @@ def _train(python: Path, trial: Trial, root: Path, run: Path) -> Sequence[str]:
     )
 
 
-def _few_images(camvid: Path, count: int, copy: Path) -> Path:
-    """Copy CamVid's val split, and `count` evenly spaced images of its train split."""
-    for folder in ("train", "trainannot", "val", "valannot"):
-        files = sorted((camvid / folder).iterdir())
-        (copy / folder).mkdir(parents=True)
-        for file in files[:: len(files) // count][:count] if "train" in folder else files:
-            shutil.copyfile(file, copy / folder / file.name)
+def fewer_labels(root: Path, trial: Trial, copy: Path) -> Path:
+    """Copy a dataset, with only the training images and the labels that the trial keeps."""
+    train = _pairs(root, "train")
+    if trial.images:
+        train = train[:: len(train) // trial.images][: trial.images]
+    for pair in (*train, *_pairs(root, "val")):
+        for file in pair:
+            (copy / file.relative_to(root)).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(file, copy / file.relative_to(root))
+    if trial.labels != "whole":
+        classes, masks = STROKED[root.name], (_read(mask) for _, mask in train)
+        if trial.labels == "strokes":
+            kept = strokes.short_strokes(masks, classes)
+        else:
+            kept = (strokes.skeletons(mask, classes) for mask in masks)
+        void = classes if root.name == "camvid" else strokes.UNLABELLED
+        for (_, file), mask in zip(train, kept, strict=True):
+            mask[mask == strokes.UNLABELLED] = void
+            Image.fromarray(mask).save(copy / file.relative_to(root))
     return copy
+
+
+def _pairs(root: Path, split: str) -> list[tuple[Path, Path]]:
+    """List a split's images and masks, in CamVid's layout or in that of the other datasets."""
+    folders = root / split / "images", root / split / "masks"
+    if (root / "trainannot").exists():
+        folders = root / split, root / f"{split}annot"
+    return list(zip(*(sorted(folder.iterdir()) for folder in folders), strict=True))
+
+
+def _read(file: Path) -> strokes.Array:
+    return np.array(Image.open(file))

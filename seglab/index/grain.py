@@ -28,6 +28,20 @@ def busiest_part(mask: Array, number: int | None) -> tuple[slice, slice]:
     return max(parts, key=edges) if len(parts) > 1 else parts[0]
 
 
+def filled(mask: Array, classes: int) -> Array:
+    """If most of a mask is unlabelled, give each pixel the class of the nearest labelled one.
+
+    Strokes then have the grain of the regions that they stand for, and not of thin objects.
+    """
+    unlabelled = mask >= classes
+    if not 0.5 < unlabelled.mean() < 1:
+        return mask
+    _, nearest = cv2.distanceTransformWithLabels(
+        unlabelled.view(np.uint8), cv2.DIST_L2, 3, labelType=cv2.DIST_LABEL_PIXEL
+    )
+    return mask[~unlabelled][nearest - 1]  # OpenCV numbers the labelled pixels row by row.
+
+
 def downsampling_overlaps(mask: Array, classes: int) -> Array:
     """Measure how well each class of a mask survives being downsampled and upsampled again.
 

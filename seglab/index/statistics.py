@@ -12,7 +12,7 @@ import numpy as np
 from seglab.core.errors import DataError
 from seglab.core.sample import Array
 from seglab.index.dataset_index import DatasetIndex
-from seglab.index.grain import busiest_part, downsampling_overlaps, grain
+from seglab.index.grain import busiest_part, downsampling_overlaps, filled, grain
 from seglab.index.labels import LabelStatistics
 from seglab.index.symmetry import (
     Points,
@@ -30,6 +30,8 @@ MOST_PIXELS, FEWEST_SAMPLES = 100_000_000, 16
 MOST_GRAIN = 32
 VARIED_SIZES = 3
 """Images vary in size if their shorter sides differ by at least this factor."""
+SPARSE_MASKS = 1 / 3
+"""The labels count as sparse if this share of the masks is mostly the ignore label."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,6 +53,8 @@ class DatasetStatistics:
     """Whether left and right matter, as in letters, so that the images must not be flipped."""
     upright: bool = True
     """Whether directions matter, so that the images must not be rotated."""
+    sparse: bool = False
+    """Whether the labels are strokes or points, which leave most of an image unlabelled."""
     soft: bool = False
     """Whether the masks hold opacities, as in matting, instead of class indices."""
 
@@ -75,7 +79,8 @@ def dataset_statistics(index: DatasetIndex, positions: Array | None = None) -> D
     if not len(usable):
         raise DataError("No training sample can be read. Run `seglab check` to list the faults.")
     source, labels = index.source, index.source.labels
-    counts = LabelStatistics(index, usable).samples_by_class
+    found = LabelStatistics(index, usable)
+    counts = found.samples_by_class
     size = np.median(index.sizes[usable], axis=0).astype(int).tolist()
     if source.label(0) is None:
         chosen = _masks_to_measure(index, usable)
@@ -90,9 +95,17 @@ def dataset_statistics(index: DatasetIndex, positions: Array | None = None) -> D
         size=size,
         images_by_class=counts if any(counts) and not labels.soft else [],
         classes=labels.num_classes,
+        sparse=_is_sparse(found),
         soft=labels.soft,
         **measured,
     )
+
+
+def _is_sparse(found: LabelStatistics) -> bool:
+    rows = found.class_rows[found.class_rows["class"] == found.labels.ignore_label]
+    pixels = found.index.sizes[rows["sample"]].astype(np.int64).prod(axis=1)
+    mostly_ignored = (rows["count"] > pixels / 2) & (rows["count"] < pixels)
+    return bool(mostly_ignored.sum() >= SPARSE_MASKS * found.samples)
 
 
 def _masks_to_measure(index: DatasetIndex, positions: Array) -> list[int]:
@@ -151,7 +164,7 @@ def _measure_masks(
 
     def overlaps_of(position: int) -> Array:
         mask = hardened(source.mask(position))
-        return downsampling_overlaps(mask[part_of(mask, position)], classes)
+        return downsampling_overlaps(filled(mask[part_of(mask, position)], classes), classes)
 
     overlaps, sides = list(index.map(overlaps_of, chosen)), index.sizes[chosen].min(axis=1)
     grains = np.array(list(map(grain, overlaps)))

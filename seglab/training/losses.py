@@ -22,6 +22,10 @@ from seglab.data.collate import MaskFormat
 from seglab.labels import LabelScheme
 
 TINY = 1e-12
+NEIGHBOURS = ((0, 1), (1, 0), (2, 2), (2, -2))
+"""The rows and columns from a cell of the pairwise loss to the cells that it is compared with."""
+PAIRWISE_STRIDE = 4
+COLOUR_VARIANCE = 0.07
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,6 +39,8 @@ class Loss(ABC):
     """The target: class indices (`ssce`), 0 or 1 (`bce`), or one-hot (`multilabel_bce`)."""
     stride: PositiveInt | None = None
     """If set, the loss is computed on every `stride`-th row and column of the mask."""
+    pairwise_weight: NonNegative | None = None
+    """The weight of an added loss that asks nearby pixels of a similar colour for one class."""
     needs_masks: ClassVar[bool] = False
     """Whether the loss is for segmentation only."""
     takes_opacities: ClassVar[bool] = True
@@ -60,9 +66,13 @@ class Loss(ABC):
             )
         return self.compute(logits, target, valid, weights)
 
+    def compute_unlabelled(self, logits: Tensor, images: Tensor) -> Tensor | float:
+        """Return the part of the loss that needs no labels."""
+        return self.pairwise_weight * pairwise_loss(logits, images) if self.pairwise_weight else 0
+
     def check(self, task: TaskKind, labels: LabelScheme | None = None) -> None:
         """Raise `ConfigError` if this loss does not suit the task, or the labels if given."""
-        if self.needs_masks:
+        if self.needs_masks or self.pairwise_weight:
             check_masks(task)
         if labels and labels.soft and not self.takes_opacities:
             raise ConfigError("loss: this loss needs classes. Use loss=cross_entropy for matting.")
@@ -294,6 +304,23 @@ def _rows(planes: Tensor, valid: Tensor) -> Tensor:
 def _column(planes: Tensor, valid: Tensor) -> Tensor:
     """Gather the pixels where `valid` is true into a batch of one image, one pixel wide."""
     return _rows(planes, valid).t().contiguous()[None, ..., None]
+
+
+def pairwise_loss(logits: Tensor, images: Tensor) -> Tensor:
+    """Return how often nearby cells of a similar colour differ in class (Tang et al., 2018).
+
+    It carries sparse labels outwards, until they meet an edge in the normalised `images`.
+    """
+    size = [max(side // PAIRWISE_STRIDE, 3) for side in images.shape[2:]]
+    chances = F.interpolate(logits, size, mode="bilinear").softmax(1)
+    colours, losses = F.interpolate(images.float(), size, mode="area"), []
+    for down, right in NEIGHBOURS:
+        rows, left, width = size[0] - down, max(-right, 0), size[1] - abs(right)
+        here = ..., slice(rows), slice(left, left + width)
+        there = ..., slice(down, None), slice(left + right, left + right + width)
+        likeness = (-(colours[here] - colours[there]).square().mean(1) / COLOUR_VARIANCE).exp()
+        losses.append((likeness * (1 - (chances[here] * chances[there]).sum(1))).mean())
+    return torch.stack(losses).mean()
 
 
 def mean_over_classes(losses: Tensor, valid: Tensor, weights: Tensor) -> Tensor:

@@ -4,4 +4,5 @@ class_weights: null       # one weight for each class, such as [1, 2.5, 1]
 frequency_power: null     # or weight each class by its frequency to this power, such as -0.35
 label_smoothing: 0.0
 dice_weight: 0.0          # the weight of an added Dice loss
+pairwise_weight: null     # the weight of an added loss that carries strokes out to the edges of objects
 stride: null              # 3: compute the loss on every third row and column of the mask, which is quicker
