@@ -9,7 +9,7 @@ from seglab.index.dataset_index import IN_COLOUR, faults_of
 from seglab.index.labels import classes_are_colours, values_found
 from seglab.inspection import advice, faults, thumbnails
 from seglab.inspection.faults import SampleFault, SplitLabels
-from seglab.inspection.misreads import Severity, misreads
+from seglab.inspection.misreads import BLENDED_MASK, JPEG_MASK, Severity, misreads
 from seglab.inspection.report import Finding, Report, SplitStatistics, group
 from seglab.inspection.thumbnails import Thumbnail
 from seglab.sources.base import DataSet
@@ -22,8 +22,8 @@ THUMBNAILS = 6
 ILLUSTRATED = 24
 """The report shows thumbnails for only the first this many findings."""
 DRAWINGS = {
-    faults.BLENDED_MASK: thumbnails.of_border,
-    faults.JPEG_MASK: thumbnails.of_border,
+    BLENDED_MASK: thumbnails.of_border,
+    JPEG_MASK: thumbnails.of_border,
     UNCLEAR_ORIENTATION: thumbnails.of_both_ways,
 }
 """The thumbnail function for each special kind of fault. Other kinds show the image and mask."""
@@ -112,14 +112,12 @@ def _findings(
 
     reported = {(fault.kind, fault.file) for fault in errors}
     for split in labels.values():
-        doubtful = faults.doubtful_masks(split).items()
-        found = [faults.mask_fault(split, at, kind) for kind, masks in doubtful for at in masks]
-        warnings += [fault for fault, *_ in found if (fault.kind, fault.file) not in reported]
-        of_samples += found
         for sign in misreads(dataset, split):
-            source = split.index.source
-            found = [SampleFault(sign.fault(split, at), source, at) for at in sign.positions]
-            (errors if sign.severity == "error" else warnings).extend(each.fault for each in found)
+            found = [
+                SampleFault(sign.fault(split, at), split.index.source, at) for at in sign.positions
+            ]
+            new = [fault for fault, *_ in found if (fault.kind, fault.file) not in reported]
+            (errors if sign.severity == "error" else warnings).extend(new)
             of_samples += found
     warnings += faults.absent_classes(labels, dataset.task_kind.unit)
     samples = {found.fault.file: found for found in of_samples}

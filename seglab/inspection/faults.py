@@ -15,11 +15,10 @@ import numpy as np
 
 from seglab.core.errors import DataError, Fault
 from seglab.core.formatting import counted, for_shell
-from seglab.datasets import cityscapes
 from seglab.index.dataset_index import meanings
-from seglab.index.labels import LabelStatistics, all_values, mask_value_counts, values_found
+from seglab.index.labels import LabelStatistics, all_values, values_found
 from seglab.inspection import advice
-from seglab.inspection.misreads import misreads
+from seglab.inspection.misreads import IGNORED_MASK, damaged_masks, misreads
 from seglab.labels import Colour
 from seglab.sources.source import Source
 from seglab.splits.grouping import identical_pairs
@@ -35,31 +34,6 @@ SplitLabels = Mapping[str, LabelStatistics]
 MAX_ERRORS = 256
 """`precheck` stops after this many errors, because describing one means reading its file again."""
 UNKNOWN_LABEL, UNKNOWN_COLOUR = "unknown label", "unknown colour"
-JPEG_MASK, BLENDED_MASK = "mask saved as JPEG", "smoothly resized mask"
-PREDICTED_MASK, IGNORED_MASK = "mask is a prediction", "wholly ignored mask"
-MASK_FAULTS = {
-    JPEG_MASK: (
-        "is a JPEG",
-        "JPEG changes labels near every border. Export the masks again from the annotations, as "
-        "PNG; converting these files keeps the damage.",
-    ),
-    BLENDED_MASK: (
-        "has in-between values along its borders",
-        "These masks look smoothly resized, or were once saved as JPEG, which turns borders into "
-        "other classes. Export them again as PNG, and resize masks only by nearest neighbour.",
-    ),
-    PREDICTED_MASK: (
-        "is as `seglab predict` wrote it",
-        "A score on these masks shows agreement with that model, not with the ground truth. "
-        "Correct them, or keep them out of val and test.",
-    ),
-    IGNORED_MASK: (
-        "has no labelled pixel",
-        "They add nothing to training or to the score. Label them or remove them.",
-    ),
-    "train ids": ("holds only 0..18 and is mostly void: train ids", cityscapes.TRAIN_IDS_FIX),
-}
-"""For each kind of mask fault, the description and the suggested fix that the user is shown."""
 
 
 class SampleFault(NamedTuple):
@@ -82,12 +56,8 @@ def precheck(data: DataModule) -> None:
         for sign in misreads(data.dataset, split):
             if sign.severity == "error":
                 raise DataError.of(*(sign.fault(split, at) for at in sign.positions[:MAX_ERRORS]))
-            _warn([sign.fault(split, sign.positions[0])], len(sign.positions))
-
-    for split in splits.values():
-        for kind, positions in doubtful_masks(split).items():
-            if positions and kind != IGNORED_MASK:
-                _warn([mask_fault(split, positions[0], kind).fault], len(positions))
+            if sign.kind != IGNORED_MASK:
+                _warn([sign.fault(split, sign.positions[0])], len(sign.positions))
     _warn(ignored_values(splits))
     if len(shown := np.flatnonzero(train.class_counts)) == 1:
         message = "Every label in train is '%s', so a perfect score would mean nothing."
@@ -103,23 +73,6 @@ def label_statistics(splits: Splits, sources: Mapping[str, Source]) -> dict[str,
     }
 
 
-def mask_fault(split: LabelStatistics, position: int, kind: str) -> SampleFault:
-    """Build the fault to report for the mask at `position`. `kind` is a key of `MASK_FAULTS`."""
-    fault = Fault(kind, _mask_name(split, position), *MASK_FAULTS[kind])
-    return SampleFault(fault, split.index.source, position)
-
-
-def doubtful_masks(split: LabelStatistics) -> dict[str, list[int]]:
-    """Map each kind of mask warning, such as "saved as JPEG", to the positions of those masks."""
-    samples = split.index.records.samples
-    return {
-        JPEG_MASK: split.where(split.damaged & samples["jpeg_mask"]),
-        BLENDED_MASK: split.where(split.damaged & ~samples["jpeg_mask"]),
-        IGNORED_MASK: split.wholly_ignored,
-        PREDICTED_MASK: split.where(samples["predicted_mask"]),
-    }
-
-
 def sample_errors(splits: SplitLabels) -> Iterator[SampleFault]:
     """Yield the errors of individual samples, such as unreadable files or unknown mask values.
 
@@ -129,19 +82,16 @@ def sample_errors(splits: SplitLabels) -> Iterator[SampleFault]:
     fix, shortcut = _unknown_label_fixes(splits)
     for split in splits.values():
         index, positions = split.index, split.where(split.index.may_have_faults)
+        causes = {at: sign for sign in damaged_masks(split) for at in sign.positions}
         for position, faults in zip(positions, index.map(index.faults, positions), strict=True):
             for fault in faults:
-                if fault.kind in (UNKNOWN_LABEL, UNKNOWN_COLOUR) and split.damaged[position]:
-                    is_jpeg = index.records.samples["jpeg_mask"][position]
-                    cause = mask_fault(split, position, JPEG_MASK if is_jpeg else BLENDED_MASK)[0]
+                if fault.kind in (UNKNOWN_LABEL, UNKNOWN_COLOUR) and position in causes:
+                    cause = causes[position].fault(split, position)
                     detail = f"{cause.detail}; {fault.detail}"
                     fault = replace(cause, detail=detail, fix=cause.fix + shortcut)
                 elif fault.kind in (UNKNOWN_LABEL, UNKNOWN_COLOUR) and fix:
                     fault = replace(fault, fix=fix)
                 yield SampleFault(fault, index.source, position)
-        if split.labels.name in (cityscapes.CITYSCAPES.name, cityscapes.CITYSCAPES_20.name):
-            flags = np.fromiter(map(cityscapes.look_like_train_ids, mask_value_counts(index)), bool)
-            yield from (mask_fault(split, at, "train ids") for at in split.where(flags))
 
 
 def _unknown_label_fixes(splits: SplitLabels) -> tuple[str | None, str]:

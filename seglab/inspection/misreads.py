@@ -14,9 +14,10 @@ import numpy as np
 
 from seglab.core.errors import Fault
 from seglab.core.formatting import for_shell
+from seglab.datasets import cityscapes
 from seglab.datasets.layers import Layers
 from seglab.index.dataset_index import meanings
-from seglab.index.labels import LabelStatistics
+from seglab.index.labels import LabelStatistics, mask_value_counts
 from seglab.index.pixels import class_spans, outside_range
 from seglab.index.records import FEW_COLOURS
 from seglab.labels import is_background_name
@@ -31,6 +32,10 @@ PHOTO_COLOURS = 32
 """An image that shows this many colours on a coarse grid is no drawing and no mask."""
 
 
+JPEG_MASK, BLENDED_MASK = "mask saved as JPEG", "smoothly resized mask"
+IGNORED_MASK = "wholly ignored mask"
+
+
 class Misread(NamedTuple):
     """One sign of misread data, with the samples that show it."""
 
@@ -40,11 +45,14 @@ class Misread(NamedTuple):
     detail: str | Callable[[int], str]
     """What is wrong with each of the samples, or a function of the sample's position."""
     fix: str
+    is_of_mask: bool = False
+    """Whether the file to name is the mask, and not the image."""
 
     def fault(self, split: LabelStatistics, position: int) -> Fault:
         """Describe the sample at `position`."""
         detail = self.detail if isinstance(self.detail, str) else self.detail(position)
-        return Fault(self.kind, split.index.source.stored(position).image.name, detail, self.fix)
+        image, mask, *_ = split.index.source.stored(position)
+        return Fault(self.kind, ((self.is_of_mask and mask) or image).name, detail, self.fix)
 
 
 def misreads(dataset: DataSet, split: LabelStatistics) -> Iterator[Misread]:
@@ -57,6 +65,47 @@ def misreads(dataset: DataSet, split: LabelStatistics) -> Iterator[Misread]:
     if dataset.nodata is not None:
         yield from _nodata_as_class(dataset, split)
         yield from _validity_files(split)
+    yield from (sign for sign in (*damaged_masks(split), *_doubtful_masks(split)) if sign.positions)
+
+
+def damaged_masks(split: LabelStatistics) -> Iterator[Misread]:
+    """Find masks whose values were blended by JPEG compression or by smooth resizing."""
+    is_jpeg = split.index.records.samples["jpeg_mask"]
+    fix = (
+        "JPEG changes labels near every border. Export the masks again from the annotations, as "
+        "PNG; converting these files keeps the damage."
+    )
+    yield _of_masks(JPEG_MASK, split.where(split.damaged & is_jpeg), "is a JPEG", fix)
+    fix = (
+        "These masks look smoothly resized, or were once saved as JPEG, which turns borders into "
+        "other classes. Export them again as PNG, and resize masks only by nearest neighbour."
+    )
+    detail = "has in-between values along its borders"
+    yield _of_masks(BLENDED_MASK, split.where(split.damaged & ~is_jpeg), detail, fix)
+
+
+def _doubtful_masks(split: LabelStatistics) -> Iterator[Misread]:
+    """Find masks that hold no labels, a model's predictions, or Cityscapes' train ids."""
+    fix = "They add nothing to training or to the score. Label them or remove them."
+    yield _of_masks(IGNORED_MASK, split.wholly_ignored, "has no labelled pixel", fix)
+    fix = (
+        "A score on these masks shows agreement with that model, not with the ground truth. "
+        "Correct them, or keep them out of val and test."
+    )
+    predicted = split.where(split.index.records.samples["predicted_mask"])
+    yield _of_masks("mask is a prediction", predicted, "is as `seglab predict` wrote it", fix)
+    if split.labels.name in (cityscapes.CITYSCAPES.name, cityscapes.CITYSCAPES_20.name):
+        flags = np.fromiter(
+            map(cityscapes.look_like_train_ids, mask_value_counts(split.index)), bool
+        )
+        detail = "holds only 0..18 and is mostly void: train ids"
+        yield Misread(
+            "error", "train ids", split.where(flags), detail, cityscapes.TRAIN_IDS_FIX, True
+        )
+
+
+def _of_masks(kind: str, positions: Sequence[int], detail: str, fix: str) -> Misread:
+    return Misread("warning", kind, positions, detail, fix, is_of_mask=True)
 
 
 def _blank_images(dataset: DataSet, split: LabelStatistics) -> Iterator[Misread]:
