@@ -12,6 +12,7 @@ import nbformat
 from PIL import Image
 
 WIDEST = 800
+WIDGET = "application/vnd.jupyter.widget-view+json"
 INLINE_IMAGE = re.compile(r"data:image/\w+;base64,([\w+/=]+)")
 
 
@@ -24,6 +25,9 @@ def smaller(encoded: str) -> str:
 
 
 def shrink(shown: dict[str, str]) -> None:
+    if "image/jpeg" in shown:  # The explorer's page, which is also there as HTML.
+        shown["image/png"] = shown.pop("image/jpeg")
+        del shown["text/html"]
     if "image/png" in shown:
         shown["image/jpeg"] = smaller(shown.pop("image/png"))
     if "text/html" in shown:
@@ -32,12 +36,18 @@ def shrink(shown: dict[str, str]) -> None:
         )
 
 
+def is_still(output: nbformat.NotebookNode) -> bool:
+    """Whether an output is worth saving. Widgets, such as progress bars, need a running kernel."""
+    return output.get("name") != "stderr" and WIDGET not in output.get("data", {})
+
+
 def refresh(path: Path, folder: str) -> None:
     notebook = nbformat.read(path, as_version=4)
     nbclient.execute(notebook, cwd=folder, record_timing=False, coalesce_streams=True)
+    notebook.metadata.pop("widgets", None)
     for cell in notebook.cells:
         if cell.cell_type == "code":
-            cell.outputs = [each for each in cell.outputs if each.get("name") != "stderr"]
+            cell.outputs = list(filter(is_still, cell.outputs))
             for output in cell.outputs:
                 shrink(output.get("data", {}))
     path.write_text(nbformat.writes(notebook).replace(f"{folder}/", "") + "\n", encoding="utf-8")

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from seglab.api.evaluation import evaluate
     from seglab.api.inference import load
-    from seglab.api.inspection import check, datamodule, preview
+    from seglab.api.inspection import check, datamodule, explore, preview
     from seglab.api.training import train
     from seglab.config.compose import compose
     from seglab.config.pipelines import create_transform
@@ -23,6 +23,7 @@ __all__ = [
     "create_transform",
     "datamodule",
     "evaluate",
+    "explore",
     "load",
     "preview",
     "report",
@@ -36,6 +37,7 @@ _HOMES = {
     "create_transform": "seglab.config.pipelines",
     "datamodule": "seglab.api.inspection",
     "evaluate": "seglab.api.evaluation",
+    "explore": "seglab.api.inspection",
     "load": "seglab.api.inference",
     "preview": "seglab.api.inspection",
     "report": "seglab.sweeps.report",

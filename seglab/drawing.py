@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import base64
+import io
 import math
 import textwrap
 from collections.abc import Iterable, Sequence
+from functools import cache
 from itertools import zip_longest
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import cv2
 import numpy as np
+from PIL import Image
 
 from seglab.core.sample import Array, Size
 from seglab.labels import LabelScheme
@@ -17,7 +21,9 @@ from seglab.labels import LabelScheme
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-MASK_OPACITY = 0.5
+MASK_OPACITY, STRIPE_OPACITY = 0.5, 0.3
+STROKE_PIXELS = 7
+"""A labelled region that is narrower than this, between ignored pixels, is drawn as a stroke."""
 PANEL_INCHES = 3.2
 GAP_INCHES = 0.06
 FONT_POINTS = 9
@@ -57,12 +63,26 @@ def overlay(image: Array, mask: Array, labels: LabelScheme, rows: slice = slice(
             cv2.copyTo(image, (part == labels.background).view(np.uint8), result)
     if (ignored := part == labels.ignore_label).any():
         stripes = cv2.cvtColor(_stripes(mask, rows), cv2.COLOR_GRAY2RGB)
-        cv2.copyTo(_blend(image, stripes), ignored.view(np.uint8), result)
+        cv2.copyTo(_blend(image, stripes, STRIPE_OPACITY), ignored.view(np.uint8), result)
     return result
 
 
-def _blend(image: Array, tint: Array) -> Array:
-    return cv2.addWeighted(image, 1 - MASK_OPACITY, tint, MASK_OPACITY, 0)
+def overlay_ground_truth(image: Array, mask: Array, labels: LabelScheme) -> Array:
+    """Overlay a mask of any size on a thumbnail. Thin strokes are opaque, white for background."""
+    mask = shrink_mask(mask, (len(image), image.shape[1]), labels)
+    result = overlay(image, mask, labels)
+    if not labels.soft:
+        labelled, wider = (mask != labels.ignore_label).view(np.uint8), np.ones((3, 3))
+        interiors = cv2.erode(labelled, np.ones((STROKE_PIXELS,) * 2))
+        strokes = labelled > cv2.dilate(interiors, np.ones((3 * STROKE_PIXELS,) * 2))
+        paint = labels.colourise(classes := cv2.erode(mask, wider))
+        paint[classes == labels.background] = 255
+        cv2.copyTo(paint, cv2.dilate(strokes.view(np.uint8), wider), result)
+    return result
+
+
+def _blend(image: Array, tint: Array, opacity: float = MASK_OPACITY) -> Array:
+    return cv2.addWeighted(image, 1 - opacity, tint, opacity, 0)
 
 
 def shrink(values: Array, side: int) -> Array:
@@ -137,28 +157,41 @@ def panel_figure(
             cell = grid[2 * row + 1, 2 * column + 1]
             axes = figure.add_subplot(cell, xticks=[], yticks=[], frame_on=False, anchor="N")
             axes.imshow(image)
-            axes.set_title(title, fontsize=FONT_POINTS, pad=3, y=1, parse_math=False)
+            axes.set_title(title, fontsize=FONT_POINTS, pad=3, y=1, **text_style(title))
             if beside and not column:
-                axes.set_ylabel(beside[row], fontsize=FONT_POINTS, labelpad=3, parse_math=False)
+                axes.set_ylabel(
+                    beside[row], fontsize=FONT_POINTS, labelpad=3, **text_style(beside[row])
+                )
     return figure
+
+
+def legend_entries(labels: LabelScheme, classes: Sequence[int]) -> list[tuple[str, str | None]]:
+    """Return each class's name and `#rrggbb` colour. The uncoloured background has None."""
+    clear = None if labels.soft else labels.background
+    entries = [
+        (labels.names[index], None if index == clear else "#" + bytes(labels.colours[index]).hex())
+        for index in classes[:LEGEND_LIMIT]
+    ]
+    if more := len(classes) - len(entries):
+        entries.append((f"and {more} more", "#00000000"))
+    return entries
+
+
+def data_uri(image: Array) -> str:
+    """Encode an RGB image as a JPEG that an HTML page can hold."""
+    Image.fromarray(image).save(file := io.BytesIO(), "JPEG", quality=85, subsampling=0)
+    return f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"
 
 
 def _add_legend(figure: Figure, labels: LabelScheme, classes: Sequence[int]) -> float:
     """Add the class legend to the figure, and return its height in inches."""
     from matplotlib.patches import Patch
 
-    shown = classes[:LEGEND_LIMIT]
-    clear = None if labels.soft else labels.background
-    handles = [
-        Patch(facecolor="none", edgecolor="0.5", linewidth=0.5)
-        if index == clear
-        else Patch(color="#" + bytes(labels.colours[index]).hex())
-        for index in shown
-    ]
-    names = [_legend_name(labels, index) for index in shown]
-    if len(classes) > len(shown):
-        handles.append(Patch(color="none"))
-        names.append(f"and {len(classes) - len(shown)} more")
+    names, handles = [], []
+    for index, (name, colour) in zip(classes, legend_entries(labels, classes), strict=False):
+        name = name if _drawable(name) == name else f"{index}: {_drawable(name)}"
+        names.append(name if len(name) <= NAME_LIMIT else name[: NAME_LIMIT - 1] + "…")
+        handles.append(Patch(facecolor=colour or "none", edgecolor=colour or "0.5", linewidth=0.5))
     handles.append(Patch(facecolor="0.75", edgecolor="0.25", hatch="////", linewidth=0))
     names.append("ignored")
 
@@ -177,7 +210,7 @@ def _add_legend(figure: Figure, labels: LabelScheme, classes: Sequence[int]) -> 
         borderaxespad=0.2,
     )
     for text in legend.get_texts():
-        text.set_parse_math(False)
+        text.set(**text_style(text.get_text()))
     return (lines + 0.3) * LEGEND_LINE_INCHES
 
 
@@ -208,16 +241,23 @@ def _wrap(title: str, inches: float) -> str:
     return "\n".join(textwrap.fill(_drawable(line), characters) for line in title.splitlines())
 
 
-def _legend_name(labels: LabelScheme, index: int) -> str:
-    name = labels.names[index]
-    if _drawable(name) != name:
-        name = f"{index}: {_drawable(name)}"
-    return name if len(name) <= NAME_LIMIT else name[: NAME_LIMIT - 1] + "…"
+def text_style(text: str) -> dict[str, Any]:
+    """Return Matplotlib options that draw `text` as it is: no maths, and fonts for its scripts."""
+    families = filter(None, map(_font_with, text.replace("\n", "")))
+    return {"parse_math": False, "family": list(dict.fromkeys([_font_with("a"), *families]))}
 
 
 def _drawable(text: str) -> str:
-    """Replace each character that the font lacks with `?`, so that Matplotlib does not warn."""
-    from matplotlib.font_manager import FontProperties, findfont, get_font
+    """Replace each character that no font has with `?`, so that Matplotlib does not warn."""
+    return "".join(letter if _font_with(letter) else "?" for letter in text)
 
-    font = get_font(findfont(FontProperties()))
-    return "".join(letter if font.get_char_index(ord(letter)) else "?" for letter in text)
+
+@cache
+def _font_with(letter: str) -> str | None:
+    """Name an installed font that has this character, preferring Matplotlib's default."""
+    from matplotlib.font_manager import FontProperties, findfont, fontManager, get_font
+
+    # Matplotlib's Last Resort font has a placeholder for every character.
+    files = sorted(font.fname for font in fontManager.ttflist if "Last Resort" not in font.name)
+    fonts = map(get_font, [findfont(FontProperties()), *files])
+    return next((font.family_name for font in fonts if font.get_char_index(ord(letter))), None)

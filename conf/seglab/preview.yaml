@@ -9,3 +9,5 @@ split: train                      # the split to draw; val and test use the eval
 sample: null                      # a sample's position or file name; null: the run's first samples
 count: 4                          # how many samples or draws to show
 layers: [image, overlay, extras]  # the panels of each sample, top to bottom
+class: null                       # show only samples that have this class
+checkpoint: null                  # a run, whose predictions are drawn beside the ground truth, worst first

@@ -1,24 +1,26 @@
-"""Python functions for looking at a dataset without training: `datamodule`, `check`, `preview`."""
+"""Looking at a dataset without training: `datamodule`, `check`, `preview` and `explore`."""
 
 from __future__ import annotations
 
 import itertools
 import math
+import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from hydra.core.override_parser.types import Override, ValueType
 from omegaconf import DictConfig, OmegaConf
 
-from seglab.api.preparation import choose_settings, index_dataset
+from seglab.api.preparation import choose_settings
 from seglab.autotune.pixels import choose_pixel_options
-from seglab.config.build import build, construct_from_root, convert, plain
-from seglab.config.compose import compose, parse_overrides, respell
-from seglab.config.datasets import auto_options, build_dataset, pixel_options
-from seglab.config.pipelines import validate_pipelines
+from seglab.config.build import build, convert
+from seglab.config.compose import compose, parse_overrides, quoted, respell
+from seglab.config.datasets import auto_options, build_dataset
 from seglab.config.precedence import with_choices
 from seglab.config.transforms import build_preset
 from seglab.core.command import CommandContext
@@ -30,6 +32,7 @@ from seglab.inspection.report import Report
 from seglab.splits.splits import Splits
 
 if TYPE_CHECKING:
+    from seglab.api.explorer import Explorer
     from seglab.data.module import DataModule
     from seglab.inspection.preview import Preview
 
@@ -38,23 +41,11 @@ MOST_ROWS = 24
 
 def datamodule(*overrides: str, config_dir: str | Path | None = None) -> DataModule:
     """Return the data module that `seglab train OVERRIDES` would train on, ready to use."""
-    data = _training_data(compose(*overrides, config_dir=config_dir), CommandContext())
+    from seglab.api.previews import training_data  # `check` must start without Lightning.
+
+    _, data = training_data(compose(*overrides, config_dir=config_dir))
     data.setup()
     return data
-
-
-def _training_data(config: DictConfig, context: CommandContext, split: str = "train") -> DataModule:
-    """Build the same data module that training would, so that `split` can be inspected."""
-    # Imported here, because `check` must start without Lightning.
-    from seglab.config.data import assemble_datamodule, loading_arguments, open_splits
-
-    hardware, dataset = build(config.hardware, "hardware"), build_dataset(config)
-    validate_pipelines(config, dataset)
-    loading_arguments(config, hardware)
-    splits = index_dataset(config, open_splits(config, dataset), needed=split)
-    config, _ = with_choices(config, choose_settings(config, splits, hardware, context))
-    dataset = dataset.with_pixel_options(**pixel_options(splits.dataset))
-    return assemble_datamodule(config, dataset, hardware, splits)
 
 
 def check(*overrides: str, config_dir: str | Path | None = None) -> Report:
@@ -75,10 +66,31 @@ def preview(*overrides: str, config_dir: str | Path | None = None) -> Preview:
     An override with several values, such as `transforms.size=64,96`, draws one row for each value.
     """
     rows = compose_rows(overrides, "preview", config_dir)
-    drawn = build_preview(rows)
+    drawn = build_preview(rows, overrides)
     if any(override.startswith("output=") for override in overrides):
         drawn.save(str(next(iter(rows.values())).output))
     return drawn
+
+
+def explore(
+    *overrides: str,
+    checkpoint: str | os.PathLike[str] | None = None,
+    config_dir: str | Path | None = None,
+) -> Explorer:
+    """Return a notebook widget for browsing the samples that `seglab preview OVERRIDES` draws.
+
+    With `checkpoint`, it shows that model's predictions beside the ground truth, worst first.
+    """
+    if find_spec("ipywidgets") is None:
+        raise ConfigError("seglab.explore needs ipywidgets. In a clone: pip install '.[notebook]'")
+    from seglab.api.explorer import PredictionExplorer, SampleExplorer
+
+    if checkpoint is not None:
+        overrides = (f"checkpoint={quoted(os.fspath(checkpoint))}", *overrides)
+    configure = partial(compose, *overrides, config_name="preview", config_dir=config_dir)
+    if configure().checkpoint is None:
+        return SampleExplorer(configure)
+    return PredictionExplorer(configure, overrides)
 
 
 def build_report(config: DictConfig, context: CommandContext) -> Report:
@@ -100,16 +112,15 @@ def build_report(config: DictConfig, context: CommandContext) -> Report:
 
 
 def build_preview(rows: Mapping[str, DictConfig], overrides: Sequence[str] = ()) -> Preview:
-    """Draw a preview image with one row of transformed samples for each config in `rows`."""
-    from seglab.inspection.preview import Layer, View, draw_preview
+    """Draw a row of transformed samples for each config in `rows`, or a model's predictions."""
+    from seglab.api.previews import preview_predictions, preview_samples
 
-    layers = plain(next(iter(rows.values())).layers)
-    layers = convert([layers] if isinstance(layers, str) else layers, list[Layer], "layers")
-    built = {}
-    for name, config in rows.items():
-        view = construct_from_root(View, config)
-        built[name] = _training_data(config, CommandContext(), view.split), view
-    return draw_preview(built, layers)
+    config, *others = rows.values()
+    if config.checkpoint is None:
+        return preview_samples(rows)
+    if others:
+        raise ConfigError("A preview of a checkpoint shows one setting. Give each key one value.")
+    return preview_predictions(config, overrides)
 
 
 def compose_rows(

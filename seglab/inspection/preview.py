@@ -14,7 +14,7 @@ import torch
 from matplotlib import colormaps
 from matplotlib.figure import Figure
 
-from seglab.core.errors import ConfigError, Fault
+from seglab.core.errors import ConfigError, DataError, Fault, suggest
 from seglab.core.files import OutputFolder
 from seglab.core.formatting import counted
 from seglab.core.sample import Array, Sample
@@ -22,14 +22,13 @@ from seglab.core.value_ranges import Range, check_fields
 from seglab.data.batch_maker import BatchMaker, nothing_readable
 from seglab.data.module import DataModule
 from seglab.data.sampling import BatchIndices, Shard
-from seglab.drawing import classes_in, overlay, panel_figure, short_path, shrink
+from seglab.drawing import Grid, classes_in, overlay_ground_truth, short_path, shrink
 from seglab.labels import LabelScheme
 from seglab.sources.output_guard import refuse_output_in_dataset
 from seglab.sources.source import Source
 from seglab.sources.storage import without_suffix
 from seglab.splits.splits import Splits
 from seglab.transforms.builtin.mixing import Mixer
-from seglab.transforms.pipeline import Pipeline
 from seglab.transforms.step import RandomKey
 
 Layer = Literal["image", "overlay", "extras"]
@@ -38,24 +37,24 @@ Read = tuple[Sample, int, RandomKey]
 PANEL_SIDE = 640
 COLUMNS = 4
 FORMATS = (".png", ".jpg", ".jpeg", ".webp", ".pdf", ".svg")
+MOST_DRAWS = 64
+"""The most augmentations of one sample that are shown, or searched for one that shows a class."""
 
 
-class PreviewSample(NamedTuple):
-    """A sample after some or all of the transforms, with its caption."""
+class Draw(NamedTuple):
+    """A sample after some or all of the transforms, with the lines of its caption."""
 
-    caption: str
     sample: Sample
+    read: Read
+    title: str
+    operations: Sequence[str] = ()
     after: str | None = None
     """With `view=steps`: the name of the last transform that was applied."""
-    second: Sample | None = None
-    """The sample that MixUp or CutMix has mixed in."""
-    share: float = 1.0
-    """The fraction of a mixed image that comes from `sample`."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class View:
-    """The options of `seglab preview` that choose which samples to draw.
+    """The options of `seglab preview` that choose which samples to draw, and how.
 
     `view=batch` shows `count` different samples. `view=draws` shows `count` random augmentations of
     one sample. `view=steps` shows one sample after each transform in turn.
@@ -65,70 +64,100 @@ class View:
     split: str = "train"
     sample: int | str | None = None
     """An index in the split, or a file name. None means the first sample that would be loaded."""
-    count: Annotated[int, Range(1, 64)] = 4
+    count: Annotated[int, Range(1, MOST_DRAWS)] = 4
+    layers: tuple[Layer, ...] = ("image",)
+    with_class: int | None = None
+    """The index of a class that every drawn sample must show."""
+    epoch: int = 0
+    """The epoch whose augmentations a chosen sample gets."""
 
     def __post_init__(self) -> None:
         check_fields(self)
 
-    def pipeline(self, data: DataModule) -> Pipeline:
-        """Return the training transforms for the train split, or else the evaluation transforms."""
-        return data.pipelines.train if self.split == "train" else data.pipelines.eval
+    def candidates(self, splits: Splits, source: Source) -> list[int]:
+        """Return the indices of the samples in `source` whose ground truth has the class."""
+        if self.with_class is None or source.labels.soft:
+            return list(range(len(source)))
+        classes = splits.index(source).classes
+        positions = enumerate(source.positions.tolist())
+        if found := [index for index, at in positions if self.with_class in (classes[at] or ())]:
+            return found
+        name = source.labels.names[self.with_class]
+        raise DataError(f"No sample of the {self.split} split has the class '{name}'.")
 
-    def select(self, data: DataModule) -> list[PreviewSample]:
+    def starting_at_sample(self, indices: list[int], source: Source) -> list[int]:
+        """Rotate a list of sample indices so that the chosen sample, if any, comes first."""
+        if self.sample is None:
+            return indices
+        if (index := self._index(source)) not in indices:
+            raise ConfigError(f"sample: '{source.id(index)}' does not show what you filter by.")
+        source.raw(index, lazily=True)  # Raise if it is unreadable, and do not skip it.
+        return indices[(start := indices.index(index)) :] + indices[:start]
+
+    def select(self, data: DataModule) -> list[Draw]:
         """Load and transform the samples to draw, in the same way as the data loader."""
-        maker, pipeline = data.batch_maker(self.split, self.split == "train"), self.pipeline(data)
-        if self.view == "batch" and maker.mixer:
-            batches = (_mix(maker.read(r, {}), pipeline, maker.mixer) for r in self._requests(data))
-            return list(itertools.islice(itertools.chain.from_iterable(batches), self.count))
-        samples = self._samples(data, maker)
+        maker = data.batch_maker(self.split, self.split == "train")
+        batch = self._batch(data, maker)
+        if (first := next(batch, None)) is None:
+            raise DataError("The transforms leave that class in none of the samples that have it.")
         if self.view == "batch":
-            batch = itertools.islice(samples, self.count)
-            return [PreviewSample(sample.id, pipeline(sample, key)) for sample, _, key in batch]
-        sample, index, key = next(samples)
-        if self.view == "steps":
-            steps = (PreviewSample(name, step, name) for name, step in pipeline.trace(sample, key))
-            return [PreviewSample(sample.id, sample), *steps]
-        (seed, epoch, position), draws = key, [PreviewSample(sample.id, pipeline(sample, key))]
-        for number in range(1, self.count):
-            key = seed, epoch + number, position
-            if data.coverage:  # The key also decides which window of a large image is read.
-                sample = maker.samples.visit(index, key)
-            draws.append(PreviewSample(f"draw {number + 1}", pipeline(sample, key)))
-        return draws
+            return [first, *itertools.islice(batch, self.count - 1)]
+        if self.view == "draws":
+            _, *more = itertools.islice(self._draws(maker, first.read), self.count)
+            return [first, *(draw._replace(title=f"draw {n}") for n, draw in enumerate(more, 2))]
+        original, _, key = first.read
+        stages = maker.pipeline.trace(original, key)
+        steps = (Draw(sample, first.read, name, after=name) for name, sample in stages)
+        return [Draw(original, first.read, first.title), *steps]
 
-    def _samples(self, data: DataModule, maker: BatchMaker) -> Iterator[Read]:
+    def _batch(self, data: DataModule, maker: BatchMaker) -> Iterator[Draw]:
+        """Yield one augmentation of each sample, after any MixUp or CutMix."""
         skipped: dict[int, Fault] = {}
-        for request in self._requests(data):
-            yield from maker.read(request, skipped)
+        for request in self._requests(data, maker):
+            found = (next(self._draws(maker, read), None) for read in maker.read(request, skipped))
+            draws = filter(None, found)
+            mixer = maker.mixer if self.view == "batch" else None
+            yield from _mix(list(draws), mixer, data.labels) if mixer else draws
         if len(skipped) >= len(maker.samples):
             raise nothing_readable(skipped)
 
-    def _requests(self, data: DataModule) -> Iterable[BatchIndices]:
+    def _draws(self, maker: BatchMaker, read: Read) -> Iterator[Draw]:
+        """Yield a sample's augmentation in each epoch, unless a crop has cut the class away."""
+        original, index, (seed, epoch, position) = read
+        for later in range(MOST_DRAWS):
+            key = seed, epoch + later, position
+            if later and maker.samples.coverage:  # The key also picks a large image's window.
+                original = maker.samples.visit(index, key)
+            sample, operations = maker.pipeline.explain(original, key)
+            can_vanish = self.with_class is not None and not maker.labels.soft
+            if not can_vanish or sample.mask is None or self.with_class in sample.mask:
+                yield Draw(sample, (original, index, key), short_path(sample.id), operations)
+
+    def _requests(self, data: DataModule, maker: BatchMaker) -> Iterable[BatchIndices]:
         """Return the batches of sample indices that the preview loads.
 
-        For the train split, these are the first epoch's batches. If the user chose a sample or
-        another split, there is a single batch, which starts at the chosen or the first sample.
+        For the train split, these are the first epoch's batches. If the user chose a sample, a
+        class or another split, they follow the order of the files.
         """
-        if self.split == "train" and self.sample is None:
+        if maker.training and self.sample is None and self.with_class is None:
             plan = data.training_plan(Shard())
             return map(plan.batch_indices, range(plan.batches_per_epoch))
         source = data.source(self.split)
-        first, mixes = self._position(source), self.split == "train" and data.pipelines.batch
-        if self.sample is not None:
-            source.raw(first, lazily=True)  # Raise if it is unreadable, and do not skip it.
-        stop = first + data.batch_size if mixes else len(source)
-        indices = [index % len(source) for index in range(first, stop)]
-        return [BatchIndices(indices, indices)]
+        indices = self.starting_at_sample(self.candidates(data.splits, source), source)
+        batches = (
+            indices[at:][: data.batch_size] for at in range(0, len(indices), data.batch_size)
+        )
+        return (BatchIndices(batch, batch, self.epoch) for batch in batches)
 
-    def _position(self, source: Source) -> int:
-        if not isinstance(self.sample, str):
-            if not 0 <= (self.sample or 0) < len(source):
+    def _index(self, source: Source) -> int:
+        if isinstance(self.sample, int):
+            if not 0 <= self.sample < len(source):
                 raise ConfigError(
                     f"sample={self.sample} is out of range: the {self.split} split has samples "
                     f"0 to {len(source) - 1}. For a file of that name, add its suffix."
                 )
-            return self.sample or 0
-        wanted = "/" + without_suffix(self.sample)
+            return self.sample
+        wanted = "/" + without_suffix(str(self.sample))
         ids = [source.id(index) for index in range(len(source))]
         for index, name in enumerate(ids):
             if f"/{name}".endswith(wanted) or wanted.endswith(f"/{name}"):
@@ -139,13 +168,26 @@ class View:
         )
 
 
-def _mix(reads: Iterable[Read], pipeline: Pipeline, mixer: Mixer) -> Iterator[PreviewSample]:
-    """Apply the transforms and then MixUp or CutMix to a batch, and yield its samples.
+def class_index(name: object, labels: LabelScheme, key: str) -> int:
+    """Find the class that the config's `key` gives by name, in any letter case, or by index."""
+    folded = [each.casefold() for each in labels.names]
+    for spellings, text in (
+        (labels.names, str(name)),
+        (folded, str(name).casefold()),
+        (list(map(str, range(labels.num_classes))), str(name)),
+    ):
+        if text in spellings:
+            return spellings.index(text)
+    raise ConfigError(f"{key}: there is no class '{name}'. {suggest(str(name), labels.names)}")
+
+
+def _mix(draws: Sequence[Draw], mixer: Mixer, labels: LabelScheme) -> Iterator[Draw]:
+    """Apply MixUp or CutMix to a batch, and yield its samples.
 
     The whole batch is needed, since a sample may be mixed with one that the preview does not show.
     """
-    originals, _, keys = zip(*reads, strict=True)
-    samples = list(map(pipeline, originals, keys))
+    if not (samples := [draw.sample for draw in draws]):
+        return
     if len({sample.size for sample in samples}) > 1:
         raise ConfigError(
             "transforms.batch needs images of one size. "
@@ -156,11 +198,15 @@ def _mix(reads: Iterable[Read], pipeline: Pipeline, mixer: Mixer) -> Iterator[Pr
     if masks := [sample.mask for sample in samples if sample.mask is not None]:
         stacked = np.stack(masks)
         batch["mask"] = torch.from_numpy(stacked.astype(np.float32))  # torch cannot roll uint16.
-    share = mixer(batch, keys[0]).share
-    for row, sample in enumerate(samples):
+    share = mixer(batch, draws[0].read[2]).share
+    for row, draw in enumerate(draws):
         mask = batch["mask"][row].numpy().astype(stacked.dtype) if masks else None
-        mixed = replace(sample, image=images[row], mask=mask)
-        yield PreviewSample(sample.id, mixed, second=samples[row - 1], share=share)
+        label, title = samples[row - 1].label, draws[row - 1].title
+        other = f"mixed with {1 - share:.0%} {title if label is None else labels.name_of(label)}"
+        yield draw._replace(
+            sample=replace(draw.sample, image=images[row], mask=mask),
+            operations=[*draw.operations, other] if share < 1 else draw.operations,
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -197,61 +243,51 @@ def image_path(path: str | Path) -> Path:
     return path
 
 
-def draw_preview(
+def draw_samples(
     settings: Mapping[str, tuple[DataModule, View]],
-    layers: Sequence[Layer] = ("image", "overlay", "extras"),
-) -> Preview:
+) -> tuple[Grid, dict[str, list[Sample]]]:
     """Draw transformed samples for each config in `settings`. Several configs get a row each."""
-    previewed = {name: view.select(data) for name, (data, view) in settings.items()}
-    rows, row_titles, captions = [], [], []
+    rows, row_titles, captions, samples, masks = [], [], [], {}, []
     for name, (data, view) in settings.items():
-        stacks = [_stack(shown, view.pipeline(data), data, layers) for shown in previewed[name]]
-        titles = [_caption(shown, data.labels) for shown in previewed[name]]
+        draws = view.select(data)
+        samples[name] = [draw.sample for draw in draws]
+        if "overlay" in view.layers:
+            masks += [sample.mask for sample in samples[name] if sample.mask is not None]
+        stacks = [_stack(draw, data, view) for draw in draws]
+        titles = [_caption(draw, data.labels) for draw in draws]
         width = len(stacks) if len(settings) > 1 else _columns(len(stacks))
         for start in range(0, len(stacks), width):
             for depth, images in enumerate(zip(*stacks[start : start + width], strict=True)):
                 rows.append(images)
-                row_titles.append(name if len(settings) > 1 else "")
+                row_titles.append(name)
                 captions.append([] if depth else titles[start : start + width])
-
-    samples = {name: [shown.sample for shown in row] for name, row in previewed.items()}
-    masks = [s.mask for row in samples.values() for s in row if s.mask is not None]
     labels, *others = {data.labels for data, _ in settings.values()}
-    legend = labels if masks and "overlay" in layers and not others else None
-    figure = panel_figure(rows, captions, legend, classes_in(masks, labels), row_titles)
-    return Preview(figure, samples, [data.splits for data, _ in settings.values()])
+    legend = labels if masks and not others else None
+    return Grid(rows, captions, legend, classes_in(masks, labels), row_titles), samples
 
 
 def _columns(count: int) -> int:
     return count if count <= COLUMNS + 1 else COLUMNS if count <= 24 else 2 * COLUMNS
 
 
-def _caption(shown: PreviewSample, labels: LabelScheme) -> str:
-    height, width = shown.sample.size
-    if shown.second is not None and shown.share < 1:
-        parts = (shown.share, shown.sample), (1 - shown.share, shown.second)
-        return "\n".join(f"{share:.0%} {_subject(sample, labels)}" for share, sample in parts)
-    label = "" if shown.sample.label is None else f"{labels.name_of(shown.sample.label)}, "
-    return f"{short_path(shown.caption)}\n{label}{width}x{height}"
+def _caption(draw: Draw, labels: LabelScheme) -> str:
+    height, width = draw.sample.size
+    label = "" if draw.sample.label is None else f"{labels.name_of(draw.sample.label)}, "
+    return "\n".join([draw.title, f"{label}{width}x{height}", *draw.operations])
 
 
-def _subject(sample: Sample, labels: LabelScheme) -> str:
-    return short_path(sample.id) if sample.label is None else labels.name_of(sample.label)
-
-
-def _stack(
-    shown: PreviewSample, pipeline: Pipeline, data: DataModule, layers: Sequence[Layer]
-) -> list[Array]:
+def _stack(draw: Draw, data: DataModule, view: View) -> list[Array]:
     """Return the panels for one sample, top to bottom: image, mask overlay, extra inputs."""
-    sample = shown.sample
-    image = shrink(pipeline.to_image(sample.image, shown.after), PANEL_SIDE)
-    panels = [image] if "image" in layers else []
-    if "overlay" in layers and sample.mask is not None:
+    sample, pipeline = draw.sample, data.pipelines.train
+    pipeline = pipeline if view.split == "train" else data.pipelines.eval
+    image = shrink(pipeline.to_image(sample.image, draw.after), PANEL_SIDE)
+    panels = [image] if "image" in view.layers else []
+    if "overlay" in view.layers and sample.mask is not None:
         # If the image has a separate panel, a grey backdrop makes the colours match the legend.
         grey = np.rint(image.mean(axis=2, keepdims=True)).astype(np.uint8)
         backdrop = grey.repeat(3, axis=2) if panels else image
-        panels.append(overlay(backdrop, shrink(sample.mask, PANEL_SIDE), data.labels))
-    if "extras" in layers:
+        panels.append(overlay_ground_truth(backdrop, sample.mask, data.labels))
+    if "extras" in view.layers:
         panels += [shrink(_heat_map(values), PANEL_SIDE) for values in _extras(sample, data)]
     return panels or [image]
 

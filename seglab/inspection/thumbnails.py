@@ -1,7 +1,5 @@
 """Thumbnails for the report of `seglab check`, drawn to show what is wrong with a file."""
 
-import base64
-import io
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
@@ -9,11 +7,10 @@ from typing import NamedTuple
 
 import cv2
 import numpy as np
-from PIL import Image
 
 from seglab.core.errors import DataError
-from seglab.core.sample import Array
-from seglab.drawing import overlay, shrink
+from seglab.core.sample import Array, as_rgb
+from seglab.drawing import data_uri, overlay_ground_truth, shrink
 from seglab.index.dataset_index import meanings
 from seglab.index.masks import codes
 from seglab.labels import LabelScheme, distinct_colours
@@ -81,26 +78,22 @@ def of_pair(samples: Iterable[tuple[Source, int]], caption: str) -> list[Thumbna
 def _image(decoder: Decoder, blob: Blob, channels: int) -> Array:
     image = decoder.decode(blob, channels, lazily=True).levels
     step = max(max(image.shape[:2]) // SUBSAMPLED_SIDE, 1)
-    image = np.ascontiguousarray(image[::step, ::step])
-    image = shrink(image[..., :3] if channels >= 3 else image[..., [0, 0, 0]], SIDE)
-    if image.dtype == np.uint8:
-        return image
-    return (image * (255 / max(int(image.max()), 1))).astype(np.uint8)
+    return shrink(as_rgb(np.ascontiguousarray(image[::step, ::step])), SIDE)
 
 
 def _mask_panel(image: Array, raw: Array, labels: LabelScheme) -> Array:
     if not labels.num_classes:
         return _as_stored(raw)
     try:
-        mask = shrink(labels.encode(raw), SIDE)
+        mask = labels.encode(raw)
     except DataError:
         # Shrink by averaging and then dilate, so that a single unknown pixel stays visible.
         unknown = shrink(_unknown_pixels(raw, labels)[..., None].astype(np.float32), SIDE) > 0
         marked = cv2.dilate(unknown.astype(np.uint8), np.ones((3, 3), np.uint8)) > 0
         backdrop = _as_stored(raw).mean(axis=2, keepdims=True) * 0.7
         return np.where(marked[..., None], HIGHLIGHT, backdrop).astype(np.uint8)
-    fits = mask.shape == image.shape[:2]
-    return overlay(image, mask, labels) if fits else labels.colourise(mask)
+    fits = (small := shrink(mask, SIDE)).shape == image.shape[:2]
+    return overlay_ground_truth(image, mask, labels) if fits else labels.colourise(small)
 
 
 def _unknown_pixels(raw: Array, labels: LabelScheme) -> Array:
@@ -124,7 +117,4 @@ def _joined(panels: list[Array], caption: str) -> list[Thumbnail]:
     padded = [
         np.pad(p, ((0, height - len(p)), (0, 4), (0, 0)), constant_values=255) for p in panels
     ]
-    buffer = io.BytesIO()
-    Image.fromarray(np.hstack(padded)[:, :-4]).save(buffer, "JPEG", quality=85, subsampling=0)
-    encoded = base64.b64encode(buffer.getvalue()).decode()
-    return [Thumbnail(f"data:image/jpeg;base64,{encoded}", caption)]
+    return [Thumbnail(data_uri(np.hstack(padded)[:, :-4]), caption)]

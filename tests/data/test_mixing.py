@@ -76,8 +76,9 @@ def test_a_preview_shows_the_loaders_samples(shop, step, write):
         assert np.array_equal([sample.mask for sample in shown[:3]], first["mask"])
     else:
         share, own, other = (first[key][0].item() for key in ("share", "label", "second_label"))
-        caption = f"{share:.0%} {own:02}\n{1 - share:.0%} {other:02}"
-        assert preview.figure.axes[0].get_title() == caption
+        caption = preview.figure.axes[0].get_title().splitlines()
+        assert caption[1].startswith(f"{own:02},")
+        assert caption[-1] == f"mixed with {1 - share:.0%} {other:02}"
 
 
 @pytest.mark.parametrize(
