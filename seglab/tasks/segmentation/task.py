@@ -25,7 +25,10 @@ class SegmentationCriterion(Criterion):
             target = target * valid
         else:  # Binary and one-hot masks cannot hold the ignore label.
             valid = _subsampled(batch[prefix + "valid_masks"], logits)
-        return self.loss.compute(logits, target, valid, self.weights)
+        value = self.loss.compute(logits, target, valid, self.weights)
+        if "image" not in batch:
+            return value
+        return value + self.loss.compute_unlabelled(logits, batch["image"])
 
 
 class SegmentationTask(Task):
