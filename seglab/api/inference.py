@@ -13,15 +13,11 @@ from seglab.checkpoint.format import TRAINED_SIDES
 from seglab.checkpoint.run_folder import find_checkpoints
 from seglab.config.build import construct_from_root
 from seglab.config.compose import compose, with_checkpoint
-from seglab.config.inference import (
-    prediction_hash,
-    restore_predictor,
-    task_part,
-)
+from seglab.config.inference import prediction_hash, restore_predictor, task_part
 from seglab.core.allocator import keep_freed_memory
+from seglab.core.console import show_messages
 from seglab.core.errors import ConfigError
 from seglab.core.files import OutputFolder
-from seglab.core.task_kinds import TASK_KINDS
 from seglab.inference.export import ExportOptions, export_onnx
 from seglab.inference.predict import PredictOptions, predict_files
 from seglab.inference.predictor import Predictor
@@ -38,6 +34,13 @@ def load(checkpoint: str | os.PathLike[str], *overrides: str, trust: bool = Fals
     return restore_predictor(compose(*words, config_name="predict"), words, "predict")[1]
 
 
+def predict(checkpoint: str | os.PathLike[str], *overrides: str, trust: bool = False) -> Path:
+    """Do what `seglab predict checkpoint=CHECKPOINT OVERRIDES` does. Return the output folder."""
+    words = with_checkpoint(checkpoint, trust, overrides)
+    with show_messages():
+        return predict_config(compose(*words, config_name="predict"), words)
+
+
 def predict_config(config: DictConfig, overrides: Sequence[str]) -> Path:
     """Run the checkpoint on every image in `config.input`, and return the output folder."""
     options = construct_from_root(PredictOptions, config)
@@ -47,16 +50,9 @@ def predict_config(config: DictConfig, overrides: Sequence[str]) -> Path:
         side for key in TRAINED_SIDES if isinstance(side := first.data.get(key), int) and side > 0
     ]
     refuse_output_in_dataset(options.place, predictor.dataset, classes=predictor.labels.names)
-    writers = {name: task_part(name, "Writer") for name in TASK_KINDS}
-    outputs = [name for writer in writers.values() for name in writer.outputs]
-    return predict_files(
-        predictor,
-        writers[predictor.task],
-        options,
-        prediction_hash(config),
-        outputs,
-        sides if len(sides) == 2 else (),
-    )
+    writer = task_part(predictor.task, "Writer")
+    known_sides = sides if len(sides) == 2 else ()
+    return predict_files(predictor, writer, options, prediction_hash(config), known_sides)
 
 
 def export_config(config: DictConfig) -> None:

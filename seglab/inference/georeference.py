@@ -6,6 +6,7 @@ import io
 import math
 import os
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -15,7 +16,7 @@ import numpy as np
 
 from seglab.core.errors import DataError
 from seglab.core.parallel import without_warnings
-from seglab.core.sample import Array, Size
+from seglab.core.sample import Array
 from seglab.inference.windows import split
 from seglab.io.geotiffs import KEYS, MATRIX, SCALE, TIEPOINTS
 from seglab.io.tiffs import MAGIC
@@ -42,7 +43,7 @@ MAP_TOLERANCE = 0.005
 
 UTM is within this limit. Above it, areas are measured on the Earth's ellipsoid instead.
 """
-FEW_NODES, MANY_NODES = 5, 129
+NODES = 65
 MODEL_KEY, CRS_KEY, UNIT_KEY, PROJECTED, METRE = 1024, 3072, 3076, 1, 9001
 UTM_CODES = (*range(32601, 32661), *range(32701, 32761))
 UTM_CENTRE, UTM_REACH = 500_000, 450_000
@@ -184,10 +185,10 @@ class Projection:
         return not self._transform.is_identity
 
     @property
-    def pixel_on_map(self) -> float | None:
-        """A pixel's area on the map in square metres. None if control points locate the image."""
-        if self._control_points:
-            return None
+    def pixel_on_map(self) -> float:
+        """A pixel's area in square metres on a projected map. NaN if it has no one size there."""
+        if self._control_points or not self.crs.is_projected:
+            return math.nan
         return abs(self._transform.determinant) * self.crs.linear_units_factor[1] ** 2
 
     def to_map(self, pixels: Array) -> Array:
@@ -197,9 +198,7 @@ class Projection:
 
             with GCPTransformer(self._control_points) as fitted:
                 return np.column_stack(fitted.xy(pixels[:, 1], pixels[:, 0], offset="ul"))
-        a, b, c, d, e, f = tuple(self._transform)[:6]
-        x, y = pixels.T
-        return np.column_stack([a * x + b * y + c, d * x + e * y + f])
+        return np.insert(pixels, 2, 1, axis=1) @ np.reshape(self._transform, (3, 3))[:2].T
 
     def to_degrees(self, pixels: Array) -> Array | None:
         """Convert pixel positions to WGS 84 longitude and latitude. Return None if any fails."""
@@ -226,46 +225,31 @@ class Area(NamedTuple):
 
 def class_areas(mask: Array, classes: int, georeference: Georeference | None) -> list[Area]:
     """Return the area of each class in a mask. Mask values >= `classes` are not counted."""
-    height, width = mask.shape
-    grid = _pixel_areas(georeference, (height, width)) if georeference else None
-    varies = grid is not None and grid.size > 1
+    down, across = pixel_areas(georeference, mask.shape)
     pixels, ground = np.zeros(classes, np.int64), np.zeros(classes)
-    if grid is not None and varies:
-        down, across = (_interpolation(side, len(grid)) for side in mask.shape)
-    for rows in split(height, PIXELS_AT_ONCE // width):
+    for rows in split(len(mask), PIXELS_AT_ONCE // mask.shape[1]):
         values = mask[rows.start : rows.stop].ravel()
         pixels += np.bincount(values, minlength=classes)[:classes]
-        if varies:
-            weights = down[rows.start : rows.stop] @ grid @ across.T
+        if down.shape[1] > 1:
+            weights = down[rows.start : rows.stop] @ across.T
             ground += np.bincount(values, weights.ravel(), classes)[:classes]
-    if grid is None:
-        return [Area(count, None) for count in pixels.tolist()]
-    return list(map(Area, pixels.tolist(), (ground if varies else pixels * grid.item()).tolist()))
+    metres = (ground if down.shape[1] > 1 else pixels * down[0, 0]).tolist()
+    return list(map(Area, pixels.tolist(), [None if math.isnan(x) else x for x in metres]))
 
 
-def _pixel_areas(georeference: Georeference, size: Size) -> Array | None:
-    """Return the ground area of a pixel, in square metres, at a grid of points across the image.
+def pixel_areas(georeference: Georeference | None, size: Sequence[int]) -> tuple[Array, Array]:
+    """Return the ground area of every pixel as two factors, `down` and `across`, to save memory.
 
-    The grid is 1 x 1 if all pixels have the same area. Returns None if the area is unknown.
+    The pixel at (x, y) covers `down[y] @ across[x]` square metres, or NaN if that is unknown.
     """
-    if area := _utm_pixel(georeference, size[1]):
-        return np.array([[area]])
-    if not has_rasterio():
-        return None
-    projection = Projection(georeference)
-    ground = _on_ellipsoid(projection, size, FEW_NODES)
-    if ground is None:
-        return None
-    if projection.crs.is_projected:
-        corners = projection.to_map(_diamonds(size, FEW_NODES))
-        metres = corners * projection.crs.linear_units_factor[1]
-        on_map = _diamond_areas(np.pad(metres, ((0, 0), (0, 1))))
-        if np.allclose(on_map, ground, rtol=MAP_TOLERANCE, atol=0):
-            # Prefer the affine transform's exact area: `on_map` has rounding errors.
-            exact = projection.pixel_on_map
-            return on_map if exact is None else np.array([[exact]])
-    even = np.ptp(ground) < 1e-3 * ground.mean()
-    return ground if even else _on_ellipsoid(projection, size, MANY_NODES)
+    area: Any = georeference and _utm_pixel(georeference, size[1])
+    if georeference and not area and has_rasterio():
+        area = _projected_pixel(Projection(georeference), size)
+    grid = np.array(area, float, ndmin=2)  # None becomes NaN.
+    nodes = np.arange(len(grid))
+    # These matrices interpolate linearly between the grid's nodes.
+    down, across = ((1 - abs(np.linspace([0], nodes[-1:], n) - nodes)).clip(0) for n in size)
+    return down @ grid, across
 
 
 def _utm_pixel(georeference: Georeference, width: int) -> float | None:
@@ -284,34 +268,21 @@ def _utm_pixel(georeference: Georeference, width: int) -> float | None:
     return abs(scale[0] * scale[1]) if near else None
 
 
-def _on_ellipsoid(projection: Projection, size: Size, nodes: int) -> Array | None:
-    """Return a pixel's true ground area at each point of a `nodes` x `nodes` grid over an image."""
-    degrees = projection.to_degrees(_diamonds(size, nodes))
+def _projected_pixel(projection: Projection, size: Sequence[int]) -> Array | float | None:
+    """Return a grid of true pixel areas, or the pixel's area on the map if that is near them."""
+    ys, xs = (np.linspace(0.5, side - 0.5, NODES) for side in size)
+    centres = np.stack(np.meshgrid(xs, ys), axis=-1)[:, :, None]
+    around = centres + np.array([[1, 0], [-1, 0], [0, 1], [0, -1]]) / 4
+    degrees = projection.to_degrees(around.reshape(-1, 2))
     if degrees is None or np.abs(degrees[:, 1]).max() > 91:  # The file mislabels metres as degrees.
         return None
     # In 3D coordinates, the poles and the antimeridian need no special cases.
     longitude, latitude = np.radians(degrees).T
     radius = EQUATORIAL_RADIUS / np.sqrt(1 - ECCENTRICITY_SQUARED * np.sin(latitude) ** 2)
     from_axis, up = radius * np.cos(latitude), radius * np.sin(latitude)
-    points = (from_axis * np.cos(longitude), from_axis * np.sin(longitude))
-    return _diamond_areas(np.column_stack([*points, up * (1 - ECCENTRICITY_SQUARED)]))
-
-
-def _diamonds(size: Size, nodes: int) -> Array:
-    """Return the points a quarter pixel right, left, below and above each node of an image grid."""
-    ys, xs = (np.linspace(0.5, side - 0.5, nodes) for side in size)
-    centres = np.stack(np.meshgrid(xs, ys), axis=-1).reshape(-1, 1, 2)
-    return (centres + np.array([[1, 0], [-1, 0], [0, 1], [0, -1]]) / 4).reshape(-1, 2)
-
-
-def _diamond_areas(points: Array) -> Array:
-    """Return a pixel's area at each grid node, from the 3D positions of four points around it."""
+    x, y = from_axis * np.cos(longitude), from_axis * np.sin(longitude)
+    points = np.column_stack([x, y, up * (1 - ECCENTRICITY_SQUARED)])
     right, left, below, above = points.reshape(-1, 4, 3).swapaxes(0, 1)
-    areas = 4 * np.linalg.norm(np.cross(right - left, below - above), axis=1)
-    return areas.reshape(math.isqrt(len(areas)), -1)
-
-
-def _interpolation(length: int, nodes: int) -> Array:
-    """Return the matrix that linearly interpolates `nodes` evenly spaced values to `length`."""
-    positions = np.linspace(0, nodes - 1, length)
-    return np.maximum(1 - np.abs(positions[:, None] - np.arange(nodes)), 0)
+    ground = 4 * np.linalg.norm(np.cross(right - left, below - above), axis=1).reshape(NODES, NODES)
+    is_near = np.allclose(projection.pixel_on_map, ground, rtol=MAP_TOLERANCE, atol=0)
+    return projection.pixel_on_map if is_near else ground

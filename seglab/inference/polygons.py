@@ -15,13 +15,13 @@ import numpy as np
 import shapely
 from rasterio import Affine
 from rasterio.features import shapes
-from scipy.ndimage import find_objects
 from shapely import Polygon
 from shapely.ops import orient
 
 from seglab.core.errors import DataError
 from seglab.core.sample import Array
 from seglab.inference.georeference import Georeference, Projection
+from seglab.inference.objects import class_boxes
 from seglab.labels import LabelScheme, is_background_name
 
 LONGEST_EDGE = 32
@@ -112,12 +112,15 @@ def _enclosed(ring: Array) -> shapely.Geometry:
 
 def regions(mask: Array, labels: LabelScheme) -> Iterator[tuple[int, list[Polygon]]]:
     """Yield a mask's regions in batches of (class index, polygons), skipping the background."""
-    boxes = [(slice(0, None), slice(0, None)), *find_objects(mask, labels.num_classes - 1)]
-    for label, box in enumerate(boxes[: labels.num_classes]):
-        if box is None or is_background_name(labels.names[label]):
+    for label, box in class_boxes(mask):
+        if label >= labels.num_classes or is_background_name(labels.names[label]):
             continue
         for top, part in _bands(np.equal(mask[box], label, order="C").view(np.uint8)):
-            polygons = _traced(part, box[1].start, box[0].start + top)
+            # Pixels that touch only at a corner are separate regions, or the ring would be invalid.
+            origin = Affine.translation(box[1].start, box[0].start + top)
+            found = shapes(part, part, connectivity=4, transform=origin)
+            rings = ([*map(np.array, shape.pop("coordinates"))] for shape, _ in found)
+            polygons = (Polygon(outline, holes) for outline, *holes in rings)
             while batch := list(itertools.islice(polygons, POLYGONS_AT_ONCE)):
                 yield label, batch
 
@@ -142,11 +145,3 @@ def _bands(pixels: Array) -> Iterator[tuple[int, Array]]:
         yield top, np.minimum(part, INSIDE, out=part)
     top = starts[max(len(starts) - 2, 0)]
     yield top, pixels[top:]
-
-
-def _traced(part: Array, left: int, top: int) -> Iterator[Polygon]:
-    # Pixels that touch only at a corner are separate regions, or the ring would be invalid.
-    found = shapes(part, part, connectivity=4, transform=Affine.translation(left, top))
-    for shape, _ in found:
-        outline, *holes = map(np.array, shape.pop("coordinates"))
-        yield Polygon(outline, holes)

@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import copy
 import itertools
-import json
 import logging
 import math
-import os
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -15,7 +13,7 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from queue import SimpleQueue
-from typing import IO, Any, ClassVar, Literal
+from typing import IO, Annotated, Any, Literal
 
 import torch
 from torch import nn
@@ -32,15 +30,24 @@ from seglab.core.files import (
 from seglab.core.formatting import counted, for_shell
 from seglab.core.parallel import available_cores, available_memory, parallel_map
 from seglab.core.sample import Size
+from seglab.core.value_ranges import NonNegativeInt, Range
 from seglab.inference.georeference import sidecars
 from seglab.inference.predictor import LARGEST_SCALE, Predictor
 from seglab.io.cache_keys import stamp_of
+from seglab.io.tables import as_csv
 from seglab.models.devices import device_of
 from seglab.sources.images import Blob
 from seglab.sources.storage import Folder, is_image
 
 log = logging.getLogger(__name__)
 
+MASKS, LABELME, TABLE = "masks", "labelme", "predictions.csv"
+AREAS, OBJECTS, COUNTS, COCO = "areas.csv", "objects.csv", "counts.csv", "annotations.json"
+SUMMARIES = (AREAS, OBJECTS, COUNTS, COCO)
+"""The files that cover all the masks in an output folder. Each command rewrites them last."""
+OUTPUTS = (MASKS, "overlays", "polygons", "probabilities", LABELME, TABLE, *SUMMARIES)
+"""The sub-folders and files that `predict` may write, for any task."""
+ROWS_AT_ONCE = 10_000
 FAR_SIZE_FACTOR, SIZES_CHECKED = 2, 100
 MAX_THREADS = 4
 MAX_THREADED_PIXELS = 1280 * 1024
@@ -85,20 +92,29 @@ class PredictOptions(OutputOptions):
     """The command-line options of `seglab predict`."""
 
     input: Path
-    format: Literal["palette", "cityscapes"] = "palette"
+    format: Literal["palette", "cityscapes", "labelme", "coco"] = "palette"
     overlays: bool = True
     polygons: bool = False
     probabilities: bool = False
+    objects: bool = False
+    min_area: NonNegativeInt = 0
+    pixel_size: Annotated[float, Range(1e-30, 1e30)] | None = None
+
+    def __post_init__(self) -> None:
+        if not self.objects and (self.pixel_size or (self.min_area and not self.is_editable)):
+            raise ConfigError("min_area and pixel_size describe objects. Add objects=true.")
+        if self.objects and self.format == "cityscapes":
+            raise ConfigError("objects=true needs masks of class numbers. Leave out format=.")
+
+    @property
+    def is_editable(self) -> bool:
+        """Whether the predictions are also written as polygons for a labelling tool."""
+        return self.format in ("labelme", "coco")
 
 
 @dataclass
 class Writer(ABC):
     """The base class for writing the output files of `seglab predict`. Each task has a subclass."""
-
-    outputs: ClassVar[tuple[str, ...]]
-    """The names of the CSV files and sub-folders that this writer may create."""
-    summaries: ClassVar[tuple[str, ...]] = ()
-    """The files, such as areas.csv, that cover all images. Each command rewrites them last."""
 
     predictor: Predictor
     options: PredictOptions
@@ -108,8 +124,18 @@ class Writer(ABC):
     """A hash of the weights and the prediction settings, to recognise reusable earlier results."""
 
     def __post_init__(self) -> None:
-        self.files = self.file_names()
-        self.origins = _origins(self.files, self.images, self.method)
+        self.summaries: list[str] = []
+        """Which of the `SUMMARIES` this command writes. `file_names` adds to the list."""
+        self.files, inputs = self.file_names(), defaultdict[str, list[Path]](list)
+        for name, path in self.images.items():
+            sources = [file for file in (path, *sidecars(path)) if file.exists()]
+            for target in self.files[name]:
+                inputs[target] += sources
+        self.origins = {
+            target: f"{self.method}/{stamp_of([file.stat() for file in files]).hex()[:12]}"
+            for target, files in inputs.items()
+        }
+        """A fingerprint of each output file's inputs and settings, to detect stale results."""
 
     @abstractmethod
     def file_names(self) -> dict[str, list[str]]:
@@ -126,19 +152,19 @@ class Writer(ABC):
     def finish(self, results: list[Any]) -> None:
         """Write the final CSV files from `results`, the values that `write_image` returned."""
 
-    def writing(self, file: str) -> AbstractContextManager[IO[bytes]]:
-        """Open an output file, which gets its final name only once it is complete."""
-        return self.output.writing(file, self.origins[file])
+    def writing(self, file: str, note: str = "") -> AbstractContextManager[IO[bytes]]:
+        """Open an output file, which gets its final name only once it is complete.
 
-    def write(self, file: str, content: bytes, note: Any = None) -> None:
-        """Write an output file. `note` is JSON data that `self.note` can read back later."""
-        noted = "" if note is None else f" {json.dumps(note, separators=(',', ':'))}"
-        self.output.write(file, content, self.origins.get(file, self.method) + noted)
+        `note` is stored in the folder's manifest, after the file's origin and a space.
+        """
+        return self.output.writing(file, f"{self.origins.get(file, self.method)} {note}")
 
-    def note(self, file: str) -> Any:
-        """Return the JSON data saved with an output file, or None if it is missing or stale."""
-        text = (self.output.origin(file) or "").partition(" ")[2]
-        return json.loads(text) if text else None
+    def write_table(self, file: str, header: Sequence[str], rows: Iterable[Any]) -> None:
+        """Write a CSV file, holding only some of its rows in memory at once."""
+        lines = itertools.chain([header], rows)
+        with self.writing(file) as stream:
+            for first in lines:
+                stream.write(as_csv(first, itertools.islice(lines, ROWS_AT_ONCE)))
 
 
 def predict_files(
@@ -146,18 +172,15 @@ def predict_files(
     writer_type: type[Writer],
     options: PredictOptions,
     method: str,
-    other_outputs: Iterable[str] = (),
     trained_sides: Sequence[int] = (),
 ) -> Path:
     """Predict every input image, write the output files, and return the output folder.
 
     `method` is a hash of the weights and settings, used to skip images that are already done.
-    `other_outputs` names the outputs of other tasks, such as a classifier's predictions.csv, which
-    must not be mixed with the new results. Unreadable images raise `DataError` at the end.
     `trained_sides` is the least and the greatest shorter side of the training images, if known.
+    Unreadable images raise `DataError` at the end.
     """
-    kinds = list(dict.fromkeys([*writer_type.outputs, *other_outputs]))
-    images = predictor.dataset.inputs(find_images(options.input, options, kinds))
+    images = predictor.dataset.inputs(find_images(options.input, options, OUTPUTS))
     results: dict[str, Any] = {}
 
     def predict_image(replica: Predictor, name: str) -> None:
@@ -167,9 +190,13 @@ def predict_files(
             log.warning("%s", str(error).splitlines()[0])
 
     with options.folder("predict") as output:
-        _refuse_output_in_input(output.folder, options.input, images.values(), kinds)
+        real, parents = output.folder.resolve(), {file.parent for file in images.values()}
+        parents = {parent.resolve() for parent in parents}
+        is_cleared = any(each.is_relative_to(real / kind) for each in parents for kind in OUTPUTS)
+        if is_cleared or (real in parents and not options.input.is_file()):
+            raise ConfigError(f"{output.folder} holds the input images. Choose another output.")
         writer = writer_type(predictor, options, output, images, method)
-        done = _prepare_folder(writer, kinds)
+        done = _prepare_folder(writer)
         left = {name: path for name, path in images.items() if not done >= {*writer.files[name]}}
         if len(left) < len(images):
             log.info("Continuing: %s of %s are left.", f"{len(left):,}", f"{len(images):,}")
@@ -226,31 +253,21 @@ def _warn_of_far_size(images: dict[str, Path], least: int, greatest: int) -> Non
             return
 
 
-def _refuse_output_in_input(
-    folder: Path, given: Path, images: Iterable[Path], kinds: Sequence[str]
-) -> None:
-    real, parents = folder.resolve(), {p.resolve() for p in {file.parent for file in images}}
-    cleared = any(p.is_relative_to(real / kind) for p in parents for kind in kinds)
-    if cleared or (real in parents and not given.is_file()):
-        raise ConfigError(f"{folder} holds the input images. Choose another output.")
-
-
-def _prepare_folder(writer: Writer, kinds: Sequence[str]) -> set[str]:
+def _prepare_folder(writer: Writer) -> set[str]:
     """Prepare the output folder, and return the names of the up-to-date results already in it.
 
     With `overwrite=true`, earlier results are removed. Other conflicting files raise an error.
     """
     output, wanted, overwrite = writer.output, writer.origins, writer.options.overwrite
-    written_kinds = {name.partition("/")[0] for name in wanted}
-
-    def is_result(name: str) -> bool:
-        return name in kinds or is_image(name) or name.endswith(".geojson")
+    # Corrected labelme files are expected in the folder, and are left alone.
+    exclusive = {name.partition("/")[0] for name in wanted} - {LABELME}
 
     present = [
         name
-        for kind in kinds
-        for name in Folder(output.folder).files(kind, is_result)
-        if kind in written_kinds or output.origin(name) is not None
+        for kind in OUTPUTS
+        for name in Folder(output.folder).files(kind, lambda _: True)
+        if output.origin(name) is not None
+        or (kind in exclusive and (is_image(name) or name.endswith(".geojson")))
     ]
     # Check even files that would not be overwritten: predictions must not mix with ground truth.
     output.check({*present, *wanted, *writer.summaries})
@@ -263,21 +280,11 @@ def _prepare_folder(writer: Writer, kinds: Sequence[str]) -> set[str]:
         output.check([*others, *(wanted if finished else wanted.keys() - done)], overwrite)
     for name in present:
         # Summaries are removed first and written last, so a killed command leaves no stale one.
-        if overwrite or name in writer.summaries:
+        if overwrite or name in SUMMARIES:
             output.remove(name)
-    for kind in kinds:
+    for kind in OUTPUTS:
         remove_temporary_files(output.folder / kind)
     return done
-
-
-def _origins(files: dict[str, list[str]], images: dict[str, Path], method: str) -> dict[str, str]:
-    """Fingerprint each output file's inputs and settings (`method`), to detect stale results."""
-    states: dict[str, list[os.stat_result]] = defaultdict(list)
-    for name, targets in files.items():
-        stats = [file.stat() for file in (images[name], *sidecars(images[name])) if file.exists()]
-        for target in targets:
-            states[target] += stats
-    return {target: f"{method}/{stamp_of(each).hex()[:12]}" for target, each in states.items()}
 
 
 def thread_count(predictor: Predictor) -> int:

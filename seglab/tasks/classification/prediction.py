@@ -13,13 +13,10 @@ from torch import Tensor
 
 from seglab.core.errors import ConfigError
 from seglab.core.sample import Array, Sample
-from seglab.inference.predict import Writer
+from seglab.inference.predict import TABLE, Writer
 from seglab.inference.predictor import ImageInput, Predictor
-from seglab.io.tables import as_csv
 from seglab.labels import LabelScheme
 from seglab.models.devices import device_of
-
-TABLE = "predictions.csv"
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,13 +94,16 @@ class ClassificationPredictor(Predictor):
 class ClassificationWriter(Writer):
     """Writes predictions.csv for `seglab predict`, with each image's class and its probability."""
 
-    outputs = (TABLE,)
-
     def header(self) -> tuple[str, ...]:
         """Return the column names of predictions.csv."""
         return "file", "class", "label", "probability"
 
     def file_names(self) -> dict[str, list[str]]:
+        if self.options.is_editable or self.options.objects:
+            raise ConfigError(
+                "format=labelme, format=coco and objects=true need masks, but this checkpoint is a "
+                f"classifier. Leave the key out: {TABLE} will have the class of each image."
+            )
         return {name: [TABLE] for name in self.images}
 
     def write_image(self, predictor: Predictor, name: str, path: Path) -> tuple[Any, ...]:
@@ -112,4 +112,4 @@ class ClassificationWriter(Writer):
 
     def finish(self, results: list[Any]) -> None:
         if results:
-            self.write(TABLE, as_csv(self.header(), results))
+            self.write_table(TABLE, self.header(), results)

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import io
+import json
 import logging
+import math
 import os
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -11,6 +13,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from importlib.util import find_spec
+from itertools import product
 from pathlib import Path
 from typing import IO, Any, ClassVar
 
@@ -18,26 +21,23 @@ import numpy as np
 from PIL import Image
 from torch import Tensor
 
+from seglab.core.console import with_progress
 from seglab.core.errors import ConfigError, DataError
 from seglab.core.files import OutputFolder
+from seglab.core.formatting import counted
 from seglab.core.sample import Array, Box, Sample
 from seglab.drawing import overlay
-from seglab.inference.georeference import (
-    GEO_EXTRA,
-    Area,
-    Georeference,
-    class_areas,
-    has_rasterio,
-    sidecars,
-)
-from seglab.inference.predict import Writer
+from seglab.inference import georeference as geo
+from seglab.inference.georeference import GEO_EXTRA, Area, Georeference, has_rasterio
+from seglab.inference.objects import measure_objects
+from seglab.inference.outlines import as_labelme, shape_names, write_coco
+from seglab.inference.predict import AREAS, COCO, COUNTS, LABELME, MASKS, OBJECTS, Writer
 from seglab.inference.predictor import ImageInput, Predictor
 from seglab.inference.windows import split
-from seglab.io.tables import as_csv
 from seglab.labels import LabelScheme
 from seglab.sources.storage import Folder
 from seglab.tasks.segmentation.cityscapes import is_cityscapes, label_ids
-from seglab.tasks.segmentation.rasters import ProbabilityFile, as_png, as_tiff
+from seglab.tasks.segmentation.rasters import ProbabilityFile, as_png, as_tiff, read_mask
 from seglab.tasks.segmentation.segmenter import (
     LogitMap,
     Segmenter,
@@ -47,8 +47,12 @@ from seglab.tasks.segmentation.segmenter import (
 
 log = logging.getLogger(__name__)
 
-MASKS, OVERLAYS, POLYGONS, PROBABILITIES = "masks", "overlays", "polygons", "probabilities"
-AREAS, AREAS_HEADER = "areas.csv", ("file", "class", "label", "pixels", "area_m2")
+AREAS_HEADER = ("file", "class", "label", "pixels", "area_m2")
+OBJECTS_HEADER = (
+    *("file", "class", "object", "pixels", "area", "centroid_x", "centroid_y"),
+    *("bbox_x", "bbox_y", "bbox_width", "bbox_height"),
+)
+CLASS_LIST = f"{LABELME}/labels.txt"
 LONGEST_JPEG_SIDE = 65500
 OVERLAY_PIXELS_AT_ONCE = 2**18
 
@@ -72,7 +76,7 @@ class Segmentation:
 
     def areas(self) -> dict[str, Area]:
         """Return each class's area by name: in pixels, and in square metres if that is known."""
-        areas = class_areas(self.mask, self.labels.num_classes, self.georeference)
+        areas = geo.class_areas(self.mask, self.labels.num_classes, self.georeference)
         return dict(zip(self.labels.names, areas, strict=True))
 
     def overlay(self, longest_side: int | None = None) -> Image.Image:
@@ -87,13 +91,15 @@ class Segmentation:
             result.paste(Image.fromarray(tinted), (0, rows.start))
         return result
 
+    def encoded(self, name: str) -> bytes:
+        """Encode the mask: as a GeoTIFF if `name` ends in .tif or .tiff, otherwise as a PNG."""
+        if name.lower().endswith((".tif", ".tiff")):
+            return as_tiff(self.mask, self.labels, self.georeference)
+        return as_png(self.mask, self.labels.colours)
+
     def save(self, file: str | Path) -> None:
-        """Write the mask: as a GeoTIFF if the name ends in .tif or .tiff, otherwise as a PNG."""
-        if (path := Path(file)).suffix.lower() in (".tif", ".tiff"):
-            content = as_tiff(self.mask, self.labels, self.georeference)
-        else:
-            content = as_png(self.mask, self.labels.colours)
-        OutputFolder(path.parent).write(path.name, content)
+        """Write the mask, in the format that the file's name implies."""
+        OutputFolder((path := Path(file)).parent).write(path.name, self.encoded(path.name))
 
     def __repr__(self) -> str:
         height, width = self.mask.shape
@@ -187,10 +193,7 @@ class SegmentationPredictor(Predictor):
 
 @dataclass
 class SegmentationWriter(Writer):
-    """Writes the masks and areas.csv of `predict`, and any overlays, polygons and probabilities."""
-
-    outputs = (MASKS, OVERLAYS, POLYGONS, PROBABILITIES, AREAS)
-    summaries = (AREAS,)
+    """Writes the masks and areas.csv of `predict`, and the optional files that follow from them."""
 
     _warned: set[str] = field(default_factory=set)
 
@@ -204,78 +207,138 @@ class SegmentationWriter(Writer):
             )
         if options.polygons and not (has_rasterio() and find_spec("shapely")):
             raise ConfigError(f"polygons=true needs {GEO_EXTRA}.")
+        self.summaries += [AREAS, *[OBJECTS, COUNTS] * options.objects]
+        self.summaries += [COCO] * (options.format == "coco")
         optional = [
-            (OVERLAYS, "jpg", options.overlays),
-            (POLYGONS, "geojson", options.polygons),
-            (PROBABILITIES, "tif", options.probabilities),
+            ("overlays", "jpg", options.overlays),
+            ("polygons", "geojson", options.polygons),
+            ("probabilities", "tif", options.probabilities),
+            (LABELME, "json", options.format == "labelme"),
         ]
         stems = {name: Path(name).with_suffix("").as_posix() for name in images}
         uses = Counter(text.casefold() for text in (*stems.values(), *images))
-        files = {}
+        files, kept = {}, 0
         for name, stem in stems.items():
             unique = stem if uses[stem.casefold()] == 1 else name
             is_geotiff = options.format != "cityscapes" and _is_georeferenced(images[name])
             kinds = [(MASKS, "tif" if is_geotiff else "png", True), *optional]
             files[name] = [f"{kind}/{unique}.{end}" for kind, end, wanted in kinds if wanted]
+            if options.format == "labelme" and self._is_users(files[name][-1]):
+                files[name].pop()
+                kept += 1
+        if kept:
+            log.info("Keeping %s that you have changed.", counted(kept, "labelme file"))
         return files
 
     def write_image(self, predictor: SegmentationPredictor, name: str, path: Path) -> None:
         files = {file.partition("/")[0]: file for file in self.files[name]}
-        stream = self.writing(files[PROBABILITIES]) if PROBABILITIES in files else None
+        if self.options.is_editable and not predictor.dataset.exif_orientation:
+            upright = replace(predictor.dataset, exif_orientation=True)  # As the tools show photos.
+            predictor = replace(predictor, dataset=upright)
+        stream = self.writing(files["probabilities"]) if "probabilities" in files else None
         result = predictor.segment(path, probabilities=stream)
-        if not has_rasterio() and sidecars(path):
+        mask, labels, georeference = result.mask, result.labels, result.georeference
+        if not has_rasterio() and geo.sidecars(path):
             self._warn(path, f"reading its georeference from a sidecar file needs {GEO_EXTRA}")
-        self.write(files[MASKS], self._encode(result, files[MASKS]), self._areas(name, result))
-        if OVERLAYS in files:
+        with self.writing(files[MASKS], self._note(name, result)) as file:
+            if self.options.format == "cityscapes":
+                file.write(as_png(label_ids(mask, labels)))
+            else:
+                file.write(result.encoded(files[MASKS]))
+        if "overlays" in files:
             result.overlay(LONGEST_JPEG_SIDE).save(image := io.BytesIO(), "JPEG", quality=90)
-            self.write(files[OVERLAYS], image.getvalue())
-        if POLYGONS in files:
+            with self.writing(files["overlays"]) as file:
+                file.write(image.getvalue())
+        del result  # Free the image, because tracing a large mask needs the memory.
+        if LABELME in files:
+            target = self.output.folder / files[LABELME]
+            with self.writing(files[LABELME]) as file:
+                file.write(as_labelme(mask, labels, self.options.min_area, path, target))
+        if "polygons" in files:
             from seglab.inference.polygons import write_geojson
 
-            mask, georeference = result.mask, result.georeference
-            del result  # Free the image, because vectorising a large mask needs the memory.
             try:
-                with self.writing(files[POLYGONS]) as file:
-                    in_degrees = write_geojson(file, mask, predictor.labels, georeference)
+                with self.writing(files["polygons"]) as file:
+                    in_degrees = write_geojson(file, mask, labels, georeference)
             except DataError as error:
                 raise DataError(f"{path}: {error}") from None
             if georeference and not in_degrees:
                 self._warn(path, "it is not located on Earth, so polygons use its map coordinates")
 
     def finish(self, results: list[Any]) -> None:
-        notes = filter(None, map(self.note, Folder(self.output.folder).images(MASKS)))
-        if ordered := sorted(notes, key=lambda note: note["file"]):
-            rows = (row for note in ordered for row in self._area_rows(note))
-            self.write(AREAS, as_csv(AREAS_HEADER, rows))
+        """Write the files that cover every mask in the folder, those of earlier commands too."""
+        folder, labels, options = self.output.folder, self.predictor.labels, self.options
+        notes = [
+            json.loads(note) | {"mask": folder / file}
+            for file in Folder(folder).images(MASKS)
+            if (note := (self.output.origin(file) or "").partition(" ")[2])
+        ]
+        if not notes:
+            return
+        notes.sort(key=lambda note: note["file"])
+        if options.format == "labelme" and not self._is_users(CLASS_LIST):
+            with self.writing(CLASS_LIST) as file:
+                file.write("".join(f"{name}\n" for name in shape_names(labels)).encode())
+        if options.format == "coco":
+            tracing = with_progress(notes, len(notes), "Tracing outlines")
+            masks = ((note["file"], read_mask(note["mask"])) for note in tracing)
+            with self.writing(COCO) as file:
+                write_coco(file, masks, labels, options.min_area)
+        if options.objects:
+            counts: list[tuple[str, str, int]] = []
+            self.write_table(OBJECTS, OBJECTS_HEADER, self._object_rows(notes, counts))
+            self.write_table(COUNTS, ("file", "class", "objects"), counts)
+            total = counted(sum(count for *_, count in counts), "object")
+            log.info("Found %s. %s has the count for each image.", total, COUNTS)
+        self.write_table(AREAS, AREAS_HEADER, self._area_rows(notes))
 
-    def _encode(self, result: Segmentation, file: str) -> bytes:
-        if self.options.format == "cityscapes":
-            return as_png(label_ids(result.mask, result.labels))
-        if file.endswith(".tif"):
-            return as_tiff(result.mask, result.labels, result.georeference)
-        return as_png(result.mask, result.labels.colours)
+    def _is_users(self, file: str) -> bool:
+        return os.path.lexists(self.output.folder / file) and self.output.origin(file) is None
 
-    def _areas(self, name: str, result: Segmentation) -> dict[str, Any]:
-        """Return a mask's class areas as JSON data, saved so areas.csv need not reread the mask."""
-        areas = class_areas(result.mask, result.labels.num_classes, result.georeference)
+    def _note(self, name: str, result: Segmentation) -> str:
+        """Return a mask's class areas as JSON, saved so that areas.csv need not reread the mask."""
+        areas = list(result.areas().values())
         on_ground = areas[0].square_metres is not None
         if result.georeference and not on_ground:
             reason = "does not follow from its tags" if has_rasterio() else f"needs {GEO_EXTRA}"
             self._warn(self.images[name], f"its area on the ground {reason}")
         found = {label: area for label, area in enumerate(areas) if area.pixels}
-        return {"file": name, "on_ground": on_ground, "areas": found}
+        return json.dumps({"file": name, "on_ground": on_ground, "areas": found})
 
-    def _area_rows(self, note: dict[str, Any]) -> Iterator[tuple[Any, ...]]:
-        for label, name in enumerate(self.predictor.labels.names):
+    def _area_rows(self, notes: list[Any]) -> Iterator[tuple[Any, ...]]:
+        for note, (label, name) in product(notes, enumerate(self.predictor.labels.names)):
             pixels, ground = note["areas"].get(str(label), (0, 0))
-            # Ten digits exceed the real precision, and hide floating-point noise.
-            metres = float(f"{ground:.10g}") if note["on_ground"] else None
-            yield note["file"], name, label, pixels, metres
+            yield note["file"], name, label, pixels, _rounded(ground) if note["on_ground"] else None
+
+    def _object_rows(self, notes: list[Any], counts: list[Any]) -> Iterator[tuple[Any, ...]]:
+        """Yield the rows of objects.csv, and append those of counts.csv to `counts`."""
+        labels, side = self.predictor.labels, self.options.pixel_size
+        for note in with_progress(notes, len(notes), "Measuring objects"):
+            mask, georeference, number = read_mask(note["mask"]), Georeference.of(note["mask"]), 0
+            down, across = geo.pixel_areas(georeference, mask.shape)
+            for label, name in enumerate(labels.names):
+                if label == labels.background:
+                    continue
+                is_present = str(label) in note["areas"]
+                found = measure_objects(mask, label) if is_present else np.empty((0, 1))
+                found = found[found[:, 0] >= self.options.min_area]
+                counts.append((note["file"], name, len(found)))
+                for pixels, x, y, *box in map(np.ndarray.tolist, found):
+                    on_map = georeference and not side
+                    pixel = down[round(y)] @ across[round(x)] if on_map else (side or 1) ** 2
+                    sizes, number = (int(pixels), _rounded(pixels * pixel)), number + 1
+                    place = round(x, 2), round(y, 2), *map(int, box)
+                    yield note["file"], name, number, *sizes, *place
 
     def _warn(self, path: Path, problem: str) -> None:
         if problem not in self._warned:
             self._warned.add(problem)
             log.warning("%s: %s. This warning is shown only once.", path, problem)
+
+
+def _rounded(area: float) -> float | None:
+    # Ten digits exceed the real precision, and hide floating-point noise.
+    return None if math.isnan(area) else float(f"{area:.10g}")
 
 
 def _is_georeferenced(path: Path) -> bool:

@@ -5,12 +5,13 @@ from __future__ import annotations
 import io
 import zlib
 from collections.abc import Sequence
+from pathlib import Path
 from typing import IO
 from xml.sax.saxutils import escape
 
 import numpy as np
 from PIL import Image
-from PIL.PngImagePlugin import PngInfo
+from PIL.PngImagePlugin import PngImageFile, PngInfo
 from torch import Tensor
 
 from seglab.core.sample import Array, Box, Size
@@ -57,6 +58,16 @@ def as_tiff(mask: Array, labels: LabelScheme, georeference: Georeference | None)
         extratags=tags,
     )
     return file.getvalue()
+
+
+def read_mask(path: Path) -> Array:
+    """Read back a file of `as_png` or `as_tiff`, however large it is."""
+    import tifffile
+
+    if path.suffix == ".tif":
+        return tifffile.imread(path)
+    with PngImageFile(path) as image:
+        return np.asarray(image)
 
 
 class ProbabilityFile:
