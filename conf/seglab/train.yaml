@@ -20,3 +20,6 @@ accumulate: 1           # batches in each optimiser step
 validate_every: null    # steps between validations, or below 1 a share of the run; 0: only at the end; null: chosen, or a fifth of the run
 select: null            # which weights are the result: last, or best on val; null: last, but best with early stopping
 checkpoint_every: null  # steps between checkpoints; null: five minutes. A validation or a stop signal saves one too
+sweep:
+  minutes: null         # with -m: the duration of the whole sweep, which stops the settings that fall behind
+  ablate: false         # with -m: run the baseline, and one job without each of its augmentations

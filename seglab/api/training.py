@@ -21,6 +21,7 @@ from seglab.config.experiment import build_experiment, continue_run, validate_co
 from seglab.config.precedence import COMMAND_LINE, SET_BY, resolve, sets_length, with_choices
 from seglab.core.command import CommandContext
 from seglab.core.console import recorded_messages, show_messages
+from seglab.core.errors import ConfigError
 from seglab.data.module import DataModule
 from seglab.metrics.scores import Result
 from seglab.sources.base import DataSet
@@ -104,6 +105,10 @@ def _fit(experiment: Experiment, ranks: Ranks) -> Result:
 
 def train_config(config: DictConfig, context: CommandContext) -> Result:
     """Train from a composed config. `trainer.fast_dev_run` runs a few steps and saves nothing."""
+    if context.sweep is None and any(config.get("sweep", {}).values()):
+        raise ConfigError(
+            "sweep.minutes and sweep.ablate are for a sweep: add -m, or call seglab.sweep."
+        )
     if not (steps := int(config.trainer.get("fast_dev_run") or 0)):
         return _launch(config, context)
     with tempfile.TemporaryDirectory(prefix="seglab-") as folder:
@@ -145,5 +150,5 @@ def _train_as_rank(
         config = copy.deepcopy(config)
         config.hardware.update(devices=environment.devices, nodes=environment.nodes)
     (replace(hardware, devices=1) if environment.own_gpu else hardware).check_present()
-    with show_messages(), join_ranks(environment, hardware.device) as ranks:
+    with show_messages(context.prints), join_ranks(environment, hardware.device) as ranks:
         return _train(config, context, hardware, ranks)

@@ -20,27 +20,18 @@ from seglab.cli.help import print_help
 from seglab.config.build import convert, explaining_value_errors
 from seglab.config.compose import compose_in, hydra_session, parse_overrides, quoted, respell
 from seglab.core.allocator import importing
-from seglab.core.command import CommandContext
+from seglab.core.command import HYDRA_SETTINGS, CommandContext
 from seglab.core.console import Console, plain_errors, print_line
 
 log = logging.getLogger(__name__)
 
 INFO_TOPICS = ("all", "config", "defaults", "defaults-tree", "plugins", "searchpath")
-# seglab writes its own run folders and logs, so Hydra must not write any.
-HYDRA_SETTINGS = [
-    "hydra.job.chdir=false",
-    "hydra.run.dir=.",
-    "hydra.sweep.subdir=.",
-    "hydra.output_subdir=null",
-    "hydra/job_logging=none",
-    "hydra/hydra_logging=none",
-]
 
 
 def run_command(command: str, arguments: Sequence[str], program: Sequence[str]) -> None:
     """Parse Hydra's flags and the overrides, compose the config, and run the command."""
-    words = [*program, *arguments]
-    job = partial(_run, command, CommandContext.of(words))
+    context = CommandContext.of([*program, *arguments])
+    job = partial(_run, command, context)
     flags = _parse_flags(arguments, program)
     if flags.version:
         print_line(version("seglab"))
@@ -71,11 +62,11 @@ def run_command(command: str, arguments: Sequence[str], program: Sequence[str]) 
         elif command == "train":
             with importing():
                 from seglab.sweeps.running import run_sweep
-            run_sweep(hydra, config_name, config, [*HYDRA_SETTINGS, *overrides], words)
+            run_sweep(hydra, config_name, config, context)
         elif command == "preview":
             from seglab.api.inspection import compose_rows
 
-            _preview(compose_rows(overrides, config_name, flags.config_dir))
+            _preview(compose_rows(overrides, config_name, flags.config_dir), overrides)
         else:
             with tempfile.TemporaryDirectory() as folder:
                 settings = [*HYDRA_SETTINGS, f"hydra.sweep.dir={quoted(folder)}"]
@@ -131,7 +122,11 @@ def _dispatch(command: str, context: CommandContext, config: DictConfig) -> floa
     if command == "check":
         _check(config, context)
     elif command == "preview":
-        _preview({"": config})
+        _preview({"": config}, HydraConfig.get().overrides.task)
+    elif command == "suggest":
+        with importing():
+            from seglab.api.suggestions import suggest_config
+        suggest_config(config, HydraConfig.get().overrides.task)
     else:
         with importing():
             from seglab.api.inference import export_config, predict_config
@@ -157,10 +152,10 @@ def _check(config: DictConfig, context: CommandContext) -> None:
         raise SystemExit(1)
 
 
-def _preview(rows: Mapping[str, DictConfig]) -> None:
+def _preview(rows: Mapping[str, DictConfig], overrides: Sequence[str]) -> None:
     """Run `seglab preview`: save an image with one row of transformed samples for each config."""
     with importing():
         from seglab.api.inspection import build_preview
         from seglab.inspection.preview import image_path
     output = image_path(str(next(iter(rows.values())).output))
-    log.info("Wrote %s", build_preview(rows).save(output))
+    log.info("Wrote %s", build_preview(rows, overrides).save(output))

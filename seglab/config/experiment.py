@@ -145,6 +145,7 @@ def build_experiment(
     resolved, windows = resolve(config), build_windows(config, data.pipelines)
     options = _training_options(resolved, data.dataset)
     # The saved config must work from another folder, and without importing the loss's code.
+    resolved.pop("sweep", None)
     resolved["select"] = options.settings.select
     resolved["loss"]["mask_format"] = options.loss.mask_format
     if data.dataset.root is not None:

@@ -3,18 +3,38 @@
 from __future__ import annotations
 
 import json
+import logging
+import os
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import filelock
 
 from seglab.core.files import as_json, atomic_write
 
 AGREED = ".agreed.json"
+# seglab writes its own run folders and logs, so Hydra must not write any.
+HYDRA_SETTINGS = [
+    "hydra.job.chdir=false",
+    "hydra.run.dir=.",
+    "hydra.sweep.subdir=.",
+    "hydra.output_subdir=null",
+    "hydra/job_logging=none",
+    "hydra/hydra_logging=none",
+]
+
+
+class Pause(NamedTuple):
+    """Where a sweep's job saves a checkpoint, is scored and returns, perhaps to continue later."""
+
+    step: float
+    """A number of steps, or below 1 a share of the run."""
+    images: int
+    """At least this many val images are scored, evenly spaced."""
 
 
 @dataclass
@@ -32,6 +52,9 @@ class CommandContext:
     """The Unix time from which the `minutes` time limit counts."""
     sweep: Path | None = None
     """The output folder of the Hydra sweep (multirun) that this job is in, or None."""
+    attempt: str = ""
+    """A unique id for this launch of the sweep."""
+    pause: Pause | None = None
 
     @classmethod
     def of(cls, words: Sequence[str]) -> CommandContext:
@@ -44,6 +67,18 @@ class CommandContext:
         paused = time.time()
         yield
         self.began += time.time() - paused
+
+    def prints(self, record: logging.LogRecord) -> bool:
+        """Return whether a log message goes to the terminal, besides train.log.
+
+        The jobs of a sweep print only warnings and messages with a `shared` topic, once for all.
+        """
+        is_warning = record.levelno >= logging.WARNING
+        topic = record.getMessage() if is_warning else getattr(record, "shared", None)
+        if self.sweep is None or topic is None:
+            return self.sweep is None
+        job = [os.getpid(), record.created]
+        return bool(self.agreed({"printed": topic, "attempt": self.attempt}, job) == job)
 
     def agreed(self, topic: Mapping[str, Any], proposal: Any = None) -> Any:
         """Return the value that all jobs of a Hydra sweep share for `topic`, such as a step count.
@@ -64,6 +99,11 @@ class CommandContext:
                 with atomic_write(path) as file:
                     file.write(as_json(known))
         return known.get(key)
+
+
+def key_of(override: str) -> str:
+    """Return the config key that an override sets, adds or deletes."""
+    return override.partition("=")[0].lstrip("+~")
 
 
 def typed_values(words: Iterable[str]) -> dict[str, str]:

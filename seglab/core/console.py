@@ -9,8 +9,8 @@ import os
 import re
 import sys
 import time
-from collections.abc import Iterable, Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, closing, contextmanager
 from datetime import timedelta
 from importlib.util import find_spec
 from typing import Any, TypeVar
@@ -74,11 +74,17 @@ class ProgressBar:
         seconds = min(row.time_remaining or 0, expected) if expected > 0 else row.time_remaining
         left = f"{timedelta(seconds=seconds)} left" if seconds else ""
         if self._drawn:
-            self._bar.update(self._row, left=left)
+            self.draw(done, left)
+        else:
+            count = f"{row.description}: {done}/{row.total}"
+            log.info(", ".join(filter(None, [count, note, left])))
+
+    def draw(self, done: int, left: str = "") -> None:
+        """Draw the bar now, if it is one that is drawn."""
+        if self._drawn:
+            self._bar.update(self._row, completed=done, left=left)
             self._bar.start()
             self._bar.refresh()
-            return
-        log.info(", ".join(filter(None, [f"{row.description}: {done}/{row.total}", note, left])))
 
     def set_total(self, total: int) -> None:
         """Change the total amount of work."""
@@ -152,6 +158,9 @@ class _TerminalHandler(logging.Handler):
         print_line(prefix + self.format(record))
 
 
+TERMINAL = _TerminalHandler()
+
+
 @contextmanager
 def logging_to(handler: logging.Handler) -> Iterator[None]:
     """Attach `handler` to seglab's logger inside this context, then detach and close it."""
@@ -164,19 +173,21 @@ def logging_to(handler: logging.Handler) -> Iterator[None]:
 
 
 @contextmanager
-def show_messages() -> Iterator[None]:
-    """Print seglab's log messages inside this context. `SEGLAB_DEBUG=1` adds debug messages."""
+def show_messages(only: Callable[[logging.LogRecord], bool] = bool) -> Iterator[None]:
+    """Print seglab's log messages inside this context, or `only` some of them.
+
+    `SEGLAB_DEBUG=1` prints them all, and debug messages too.
+    """
     logger = logging.getLogger("seglab")
-    if any(isinstance(handler, _TerminalHandler) for handler in logger.handlers):
+    with ExitStack() as stack:
+        if TERMINAL not in logger.handlers:
+            stack.callback(setattr, logger, "propagate", logger.propagate)
+            logger.propagate, level = False, logging.DEBUG if _debugging() else logging.INFO
+            stack.enter_context(logging_to(TERMINAL))
+            stack.enter_context(quiet("seglab", level=level))
+        stack.callback(setattr, TERMINAL, "filters", TERMINAL.filters)
+        TERMINAL.filters = [] if _debugging() else [*TERMINAL.filters, only]
         yield
-        return
-    level = logging.DEBUG if _debugging() else logging.INFO
-    propagate, logger.propagate = logger.propagate, False
-    try:
-        with logging_to(_TerminalHandler()), quiet("seglab", level=level):
-            yield
-    finally:
-        logger.propagate = propagate
 
 
 @contextmanager

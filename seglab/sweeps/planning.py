@@ -1,78 +1,201 @@
-"""Planning a sweep: validating its jobs before any starts, and naming their folders."""
+"""Planning a sweep: listing its settings and its baseline, and validating them before any runs."""
 
 from __future__ import annotations
 
-import hashlib
 import itertools
 import json
 import math
 import os
 import random
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from hydra._internal.hydra import Hydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import IntervalSweep, Override
 from omegaconf import DictConfig
 
-from seglab.checkpoint.migration import FORMAT_VERSION
-from seglab.checkpoint.run_folder import RunFolder, make_folder
-from seglab.config.build import build, plain
+from seglab.checkpoint.run_folder import make_folder
+from seglab.config.build import build, convert, plain
 from seglab.config.compose import compose_in, without_hydra
 from seglab.config.datasets import build_dataset
 from seglab.config.experiment import validate_config
 from seglab.config.models import try_model
-from seglab.config.precedence import user_settings
+from seglab.config.precedence import sets_length, user_settings
 from seglab.core import slurm
+from seglab.core.command import key_of, typed_values
 from seglab.core.console import with_progress
 from seglab.core.errors import ConfigError, DataError
 from seglab.data.sampling import Shard
 from seglab.sources.base import DataSet
 from seglab.sources.output_guard import refuse_output_in_dataset
-from seglab.sweeps.jobs import JobRecord
-from seglab.training.settings import INCIDENTAL, result_settings
+from seglab.sweeps.ablation import ablations
+from seglab.sweeps.jobs import FOLD, REPEATS, SEED
+from seglab.training.cerebras.hardware import CerebrasHardware
+from seglab.training.settings import Duration
 
 MOST_JOBS = 10_000
-LONGEST_LABEL = 56
 MOST_TRIED_IN_FULL = 24
 MOST_WHOLE_NUMBERS = 6
+AUGMENTATION = ("transforms.train.", "transforms.batch.")
 
 
-def task_overrides(hydra: Hydra, config: DictConfig) -> list[Override]:
-    """Return a sweep's overrides: `hydra.sweeper.params`, updated by those on the command line."""
+@dataclass(frozen=True)
+class SweepOptions:
+    """The `sweep.*` keys of train.yaml."""
+
+    minutes: Duration | None = None
+    ablate: bool = False
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A sweep's jobs. A job's overrides are those of one setting and of one repeat."""
+
+    settings: list[list[str]]
+    repeats: list[list[str]]
+    """The overrides for each combination of seed and fold."""
+    folds: list[list[str]]
+    swept_keys: tuple[str, ...]
+    baseline: list[str] | None
+    """The setting that the others are compared with. If there is one, it is the first."""
+    dataset: DataSet
+    minutes: float | None
+    parallel: int
+    """How many jobs the launcher runs at a time, or 0 if it has no limit."""
+    has_length: bool
+    last_seed: int
+
+
+def plan_sweep(hydra: Hydra, config_name: str, config: DictConfig) -> Plan:
+    """List a sweep's jobs, and raise ConfigError if one is invalid or the sweep cannot work."""
+
+    def check(job: list[str]) -> tuple[DictConfig, DataSet]:
+        try:
+            own = without_hydra(compose_in(hydra, config_name, job))
+            _check_launcher(config.hydra.launcher, own.hardware)
+            return own, _validate_job(own, _on_slurm(config.hydra.launcher))
+        except ConfigError as error:
+            message = f"{error}\nNo job was started. The invalid job is: {' '.join(job)}"
+            raise ConfigError(message) from None
+
+    columns, swept = _columns(hydra, config)
+    options = convert(plain(config.get("sweep", {})), SweepOptions, "sweep")
+    is_compared = bool(options.minutes or options.ablate)
+    if is_compared and not is_grid(config):
+        raise ConfigError(
+            "sweep.minutes and sweep.ablate must know all jobs in advance, and this sweeper "
+            "proposes them one after another. Remove hydra/sweeper, and list the values."
+        )
+    rows = covering_rows(list(columns.values()))
+    for row in with_progress(rows, len(rows), "Checking the jobs"):
+        job_config, dataset = check(list(row))
+
+    def grid(keys: Sequence[str]) -> list[list[str]]:
+        lists = [words for key, words in columns.items() if key_of(key) in keys]
+        return list(map(list, itertools.product(*lists))) if is_grid(config) else []
+
+    settings, repeats = (
+        grid([key for key in map(key_of, columns) if key not in REPEATS]),
+        grid(REPEATS),
+    )
+    compared = [key for key in swept if key not in REPEATS]
+    baseline = next((words for words in settings if _is_default(words, compared)), None)
+    if baseline is None and is_compared:
+        check((baseline := _baseline(settings[0], compared)) + repeats[0])
+    if options.ablate:
+        dropped = [(words, ablations(check(words + repeats[0])[0])) for words in settings]
+        settings = [[*words, *one] for words, each in dropped for one in [(), *zip(each)]]
+        swept += [key_of(word) for _, each in dropped for word in each]
+    if baseline is not None:
+        settings = [baseline, *(words for words in settings if words != baseline)]
+    parallel = _parallel(config.hydra.launcher)
+    if options.minutes:
+        _check_budget(job_config, compared, len(settings), parallel)
+    seeds = [int(word.partition("=")[2]) for word in columns.get(SEED, ()) if options.minutes]
+    return Plan(
+        settings=settings,
+        repeats=repeats,
+        folds=grid([FOLD]),
+        swept_keys=tuple(swept),
+        baseline=baseline if len(settings) > 1 else None,
+        dataset=dataset,
+        minutes=options.minutes,
+        parallel=parallel,
+        has_length=sets_length(job_config),
+        last_seed=max([*seeds, job_config.seed]),
+    )
+
+
+def _columns(hydra: Hydra, config: DictConfig) -> tuple[dict[str, list[str]], list[str]]:
+    """Return the overrides that each key can take, and the keys that are swept.
+
+    They are those of `hydra.sweeper.params`, updated by the command line's.
+    """
     from_config = [f"{key}={value}" for key, value in (config.hydra.sweeper.params or {}).items()]
     parser = OverridesParser.create(config_loader=hydra.config_loader)
     parsed = parser.parse_overrides([*from_config, *config.hydra.overrides.task])
-    return list({override.get_key_element(): override for override in parsed}.values())
-
-
-def validate_sweep(hydra: Hydra, config_name: str, config: DictConfig) -> DataSet:
-    """Check the configs of a sweep's jobs before any starts. Raise ConfigError if one is invalid.
-
-    Return the dataset of the last job that was checked.
-    """
-    overrides, is_grid = task_overrides(hydra, config), not uses_optuna(config)
-    columns = [_values(override, is_grid) for override in overrides]
-    if is_grid and math.prod(map(len, columns)) > MOST_JOBS:
+    overrides = {override.get_key_element(): override for override in parsed}
+    columns = {
+        key: [f"{key}={value}" for value in _values(override, is_grid(config))]
+        for key, override in overrides.items()
+    }
+    if is_grid(config) and math.prod(map(len, columns.values())) > MOST_JOBS:
         raise ConfigError(
             f"A sweep has at most {MOST_JOBS:,} jobs. Give fewer values, or sample them with "
             "hydra/sweeper=optuna."
         )
-    rows, launcher = covering_rows(columns), config.hydra.launcher
-    for row in with_progress(rows, len(rows), "Checking the jobs"):
-        job = [f"{o.get_key_element()}={value}" for o, value in zip(overrides, row, strict=True)]
-        try:
-            job_config = compose_in(hydra, config_name, job)
-            _check_launcher(launcher, job_config.hardware)
-            dataset = _validate_job(without_hydra(job_config), _on_slurm(launcher))
-        except ConfigError as error:
-            message = f"{error}\nNo job was started. The invalid job is: {' '.join(job)}"
-            raise ConfigError(message) from None
-    return dataset
+    swept = [each.key_or_group for each in overrides.values() if each.is_sweep_override()]
+    return {k: x for k, x in columns.items() if not key_of(k).startswith("sweep.")}, swept
+
+
+def _is_default(setting: list[str], swept: list[str]) -> bool:
+    return all(typed_values(setting)[key] in ("default", "auto") for key in swept)
+
+
+def _baseline(setting: list[str], swept: list[str]) -> list[str]:
+    """Return a setting without its swept overrides.
+
+    If the sweep varies a pipeline, or the options of one that it names, the baseline has the
+    default pipeline, with none of the sweep's augmentation.
+    """
+    kept = [word for word in setting if key_of(word) not in swept]
+    varies = "transforms" in swept or any(key.startswith(AUGMENTATION) for key in swept)
+    if not varies or typed_values(setting).get("transforms") is None:
+        return kept
+    others = [word for word in kept if not key_of(word).startswith(AUGMENTATION)]
+    return [*(word for word in others if key_of(word) != "transforms"), "transforms=default"]
+
+
+def _check_budget(config: DictConfig, swept: list[str], settings: int, parallel: int) -> None:
+    """Raise ConfigError if `sweep.minutes` cannot compare these settings, or cannot time them."""
+    if settings < 2:
+        raise ConfigError(
+            "sweep.minutes needs settings to compare, such as transforms=none,randaug or "
+            "sweep.ablate=true. For the time of a single run, use minutes."
+        )
+    for key in swept:
+        if key.partition(".")[0] in ("dataset", "steps", "epochs", "minutes"):
+            raise ConfigError(
+                f"sweep.minutes compares jobs of one length on one dataset, so {key} cannot be "
+                "swept. Give it one value, or remove sweep.minutes."
+            )
+    if not parallel or isinstance(build(config.hardware, "hardware"), CerebrasHardware):
+        raise ConfigError(
+            "sweep.minutes cannot plan for jobs that wait in a queue and start anew for each "
+            "round, as with submitit or Cerebras. Run it inside one allocation, with no launcher "
+            "or with hydra/launcher=joblib, or limit each job with minutes instead."
+        )
+
+
+def _parallel(launcher: DictConfig) -> int:
+    if launcher._target_.endswith(".JoblibLauncher"):
+        from joblib import effective_n_jobs
+
+        return int(effective_n_jobs(launcher.n_jobs))
+    return int(launcher._target_.endswith(".BasicLauncher"))
 
 
 def _validate_job(config: DictConfig, on_slurm: bool) -> DataSet:
@@ -90,13 +213,15 @@ def _validate_job(config: DictConfig, on_slurm: bool) -> DataSet:
     return dataset
 
 
-def uses_optuna(config: DictConfig) -> bool:
-    """Return whether the sweep uses Hydra's Optuna sweeper instead of a grid search."""
-    return "optuna" in config.hydra.sweeper._target_
+def is_grid(config: DictConfig) -> bool:
+    """Return whether the sweep runs every combination, and not a sweeper such as Optuna."""
+    return bool(config.hydra.sweeper._target_.endswith(".BasicSweeper"))
 
 
 def optuna_settings(config: DictConfig) -> list[str]:
     """Return overrides for Optuna, such as to maximise the score. Skip keys that the user typed."""
+    if "optuna" not in config.hydra.sweeper._target_:
+        return []
     typed = {override.partition("=")[0] for override in config.hydra.overrides.hydra}
     # Every monitored score rises as a model improves, and a failed trial must not end the study.
     settings = {"hydra.sweeper.direction": "maximize", "hydra.sweeper.max_failure_rate": "1.0"}
@@ -120,61 +245,8 @@ def claim_name(output_dir: Path, config: DictConfig, dataset: DataSet) -> str:
     return folder.name
 
 
-def job_folder(
-    sweep: Path, config: DictConfig, record: JobRecord, swept: Mapping[str, str]
-) -> Path:
-    """Return a job's output folder, reusing the folder of an earlier job with the same config.
-
-    The name is a readable label plus a config hash. Folders are matched by the hash, because
-    sweeping more keys changes the label. Jobs with equal hashes, such as those that differ only in
-    `dataset.root`, are told apart by their saved overrides.
-    """
-    records = {path: JobRecord.read(path) for path in sorted(sweep.iterdir()) if path.is_dir()}
-    for path, other in records.items():  # Older formats had other options, and so other digests.
-        changed = {key for key, _ in other.overrides.items() ^ record.overrides.items()}
-        is_same = bool(other.overrides) and changed <= INCIDENTAL
-        if is_same and RunFolder(path).first_format < FORMAT_VERSION:
-            return path
-    settings = result_settings(plain(config))
-    digest = _digest(settings)
-    outside_digest = {key: value for key, value in swept.items() if not _covers(settings, key)}
-    same = [
-        path
-        for path, other in records.items()
-        if path.name.endswith(digest) and other.count_matches(outside_digest) == len(outside_digest)
-    ]
-    if same:
-        return max(same, key=lambda path: records[path].count_matches(record.overrides))
-    # Two values, such as two paths, can give one label.
-    mark = f"-{_digest(outside_digest)[:4]}" if outside_digest else ""
-    return sweep / f"{_label(swept)}{mark}-{digest}"
-
-
-def _digest(content: Any) -> str:
-    return hashlib.sha256(json.dumps(content, sort_keys=True, default=str).encode()).hexdigest()[:8]
-
-
-def _covers(settings: Mapping[str, Any], key: str) -> bool:
-    """Return whether `settings` contains every config value that overriding `key` can change."""
-    if any(name.startswith(f"{key}.") for name in INCIDENTAL):
-        return False
-    return any(name == key or name.startswith(f"{key}.") for name in settings)
-
-
-def _label(swept: Mapping[str, str]) -> str:
-    words = [f"{key.rpartition('.')[2]}-{_tail(value)}" for key, value in swept.items()]
-    safe = re.sub(r"[^A-Za-z0-9._-]+", "-", "_".join(words))
-    return safe[:LONGEST_LABEL].strip(".-_") or "job"
-
-
-def _tail(value: str) -> str:
-    """Shorten a swept value for a folder name: a path to its last part, a float to three digits."""
-    name = value.strip("'\"[]").rstrip("/").rpartition("/")[2]
-    return f"{float(name):.3g}" if re.fullmatch(r"-?\d+\.\d{6,}(e-?\d+)?", name) else name
-
-
 def covering_rows(columns: Sequence[Sequence[str]]) -> list[tuple[str, ...]]:
-    """Choose which jobs of a sweep to validate. Each column lists one config key's swept values.
+    """Choose which jobs of a sweep to validate. Each column lists the overrides of one config key.
 
     A small grid is returned in full. In a large grid, long lists of numbers are cut to a few, and
     the jobs returned cover every pair of the remaining values (pairwise testing).
@@ -201,7 +273,7 @@ def _representative_values(values: Sequence[str]) -> list[str]:
     They are the extremes, an odd, an even and a non-integer one. Non-numeric lists are kept whole.
     """
     try:
-        numbers = {value: float(value) for value in values}
+        numbers = {value: float(value.rpartition("=")[2]) for value in values}
     except ValueError:
         return list(dict.fromkeys(values))
     few = len(numbers) <= MOST_WHOLE_NUMBERS and all(n.is_integer() for n in numbers.values())
@@ -217,11 +289,8 @@ def _values(override: Override, is_grid: bool) -> list[str]:
     """Return the values that an override sweeps over. For an interval, return its two ends."""
     if not override.is_sweep_override():
         return [override.get_value_element_as_str()]
-    if override.key_or_group in ("name", "output_dir"):
-        raise ConfigError(
-            f"{override.key_or_group} cannot be swept: a sweep has one folder, "
-            "with a sub-folder for each job."
-        )
+    if (key := override.key_or_group).partition(".")[0] in ("name", "output_dir", "sweep"):
+        raise ConfigError(f"{key} cannot be swept: it is a setting of the whole sweep.")
     if not isinstance(interval := override.value(), IntervalSweep):
         return list(itertools.islice(override.sweep_string_iterator(), MOST_JOBS + 1))
     if is_grid:

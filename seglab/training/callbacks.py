@@ -119,7 +119,7 @@ class Batches:
 
     def __init__(self, batches: Iterable[Batch], length: int, run: Run | None = None) -> None:
         """Wrap `batches`. If `run` is given, a stop signal such as Ctrl-C also ends iteration."""
-        self._batches, self._length, self._run = batches, length, run
+        self.loader, self._length, self._run = batches, length, run
         self._ready: list[Batch] = []
         self.fault: DataError | None = None
 
@@ -127,7 +127,7 @@ class Batches:
         return self._length
 
     def __iter__(self) -> Iterator[Batch]:
-        self._iterator = iter(self._batches)
+        self._iterator = iter(self.loader)
         while not (self._run and self._run.stop.requested) and (self._ready or self.look_ahead()):
             yield self._ready.pop()
 
@@ -171,8 +171,9 @@ class CheckpointCallback(pl.callbacks.Checkpoint):
         self._losses.save_buffers()
 
     def on_train_epoch_start(self, trainer: pl.Trainer, _: Any) -> None:
-        step, steps = self._run.first_step, self._run.task.parts.steps
+        step, steps = self._run.first_step, self._run.last_step
         if self._run.validates(step) and trainer.enable_validation:
+            self._thin_validation(step)
             trainer.validating = True
             trainer.fit_loop.epoch_loop.val_loop.run()
             trainer.training = True
@@ -187,10 +188,11 @@ class CheckpointCallback(pl.callbacks.Checkpoint):
         stepped = (batch_idx + 1) % self._accumulate == 0
         if stepped and self._run.time_budget:
             self._adjust_total_steps(trainer, self._run.time_budget)
-        if step < self._run.task.parts.steps:
+        if step < self._run.last_step:
             self.training_batches.look_ahead()
         ending = trainer.should_stop and step >= (trainer.min_steps or 0)
         validating = ending or (stepped and self._run.validates(step))
+        self._thin_validation(step)
         trainer.val_check_batch = 1 if validating else sys.maxsize
         if stepped:
             self._losses.end_step(step)
@@ -237,11 +239,24 @@ class CheckpointCallback(pl.callbacks.Checkpoint):
         task = self._run.task
         if self._recorder is None or task.scores is None or trainer.sanity_checking:
             return
+        if self._run.pauses(trainer.global_step):
+            self._recorder.record_pause(task.scores)
+            return
         limit, scores = trainer.limit_val_batches, task.scores
         # An integer limit counts batches. The batches beyond a limit are not skipped files.
         if isinstance(limit, int) or limit != 1.0:
             scores = scores.with_protocol(limit_val_batches=limit, skipped_files=None)
         self._recorder.record_scores(scores, weights_of(task.scored_model))
+
+    def _thin_validation(self, step: int) -> None:
+        """At a sweep's pause, score only as many images as the sweep has time for."""
+        experiment = self._run.experiment
+        if (
+            (pause := experiment.context.pause)
+            and self._run.pauses(step)
+            and self.validation_batches
+        ):
+            self.validation_batches.loader = experiment.validation_batches(pause.images)
 
     def _adjust_total_steps(self, trainer: pl.Trainer, time_budget: TimeBudget) -> None:
         if time_budget.revise(trainer.global_step, *self._ranks.mean(*time_budget.tick())):

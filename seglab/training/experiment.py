@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
 from functools import partial
 from logging import LogRecord
 from typing import Any
@@ -63,10 +63,15 @@ class Experiment(TrainingOptions):
         """Return a loader of the training batches `start` to `stop - 1`, for the `Task`."""
         return self._for_device(self.data.stream(start, stop, shard))
 
-    def validation_batches(self) -> Loader:
-        """Return a loader of the validation batches. Only the user's own code reads `mask`."""
+    def validation_batches(self, images: int | None = None) -> Loader:
+        """Return a loader of the val split, or of at least so many evenly spaced val images."""
+        stride = max(len(self.data.source("val")) // images, 1) if images else 1
+        # Only the user's own code reads `mask`.
         has_own_code = bool(self.callbacks) or not self.task_type.__module__.startswith("seglab.")
-        return self._for_device(self.data.val_dataloader().indexed(with_mask=has_own_code))
+        rank, count = astuple(Shard.current())
+        thinned = self.data.eval_loader("val", Shard(rank * stride, count * stride))
+        loader = thinned if stride > 1 else self.data.val_dataloader()
+        return self._for_device(loader.indexed(with_mask=has_own_code))
 
     def _for_device(self, loader: Loader) -> Loader:
         return loader if self.hardware.device.type == "cpu" else loader.compact()

@@ -23,7 +23,7 @@ from seglab.core.formatting import counted, for_shell
 from seglab.data.sampling import Shard
 from seglab.drawing import shrink
 from seglab.io.cache import is_disk_full
-from seglab.metrics.scores import FEWEST_IMAGES, Scores, percent
+from seglab.metrics.scores import FEWEST_IMAGES, Result, Scores, percent
 from seglab.tasks.base import Task
 from seglab.training.experiment import Experiment
 from seglab.training.loggers import CurveLogger
@@ -64,7 +64,8 @@ class Recorder:
         self._saved_at = self._drawn_at = time.monotonic()
         self._seconds = self._seconds_waiting = self._loader_wait = 0.0
         self._step_began: float | None = None
-        self._loss_shown = ""
+        self._loss_shown, self._timed_steps = "", 0
+        self._paused: dict[str, Any] = {}
         self._stop, self._failure = stop, ""
         self.curves = CurveLogger(
             folder.path, self._logging.tensorboard, task.monitor, self.step, self._curves_failed
@@ -109,6 +110,7 @@ class Recorder:
         now = time.monotonic()
         if self._step_began is not None and loader_wait is not None:
             self._seconds += now - self._step_began
+            self._timed_steps += 1
             self._seconds_waiting += loader_wait - self._loader_wait
         self.step, self._step_began, self._loader_wait = step, now, loader_wait or 0.0
         self._bar.update(step, self._loss_shown)
@@ -171,6 +173,25 @@ class Recorder:
             f"Step {self.step}/{self.steps}: val {scores.title} {percent(scores.value)}%{best}"
         )
         self._step_began = None
+
+    def record_pause(self, scores: Scores) -> None:
+        """Keep the scores of a sweep's pause apart, so that the run's files do not depend on it."""
+        log.info(f"Paused at step {self.step}: val {scores.title} {percent(scores.value)}%")
+        self._paused = scores.to_dict() | {
+            "validation_seconds": time.monotonic() - self._saved_at,
+            "val_images": len(self._data.source("val")),
+        }
+
+    def paused_result(self) -> Result:
+        """Return the scores at a sweep's pause, and the measurements that the sweep plans with."""
+        settings = self.experiment.settings
+        measured = {
+            "step_seconds": self._seconds / max(self._timed_steps, 1),
+            "epoch_steps": self._data.batches_per_epoch / settings.accumulate,
+            "validate_every": settings.validate_every,
+        }
+        position = {"paused": True, "step": self.step, "steps": self.steps}
+        return Result(self.folder.path, self._paused | measured | position)
 
     def write_result(self) -> None:
         """Write metrics.json, which marks the run as finished."""

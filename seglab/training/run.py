@@ -29,6 +29,7 @@ from seglab.training.experiment import Experiment
 from seglab.training.losses import Loss, WeightedLoss
 from seglab.training.recording import Recorder
 from seglab.training.resuming import Start, begin_attempt
+from seglab.training.settings import in_steps
 from seglab.training.signals import StopRequest
 from seglab.training.state import restore_weights
 from seglab.training.time_budget import MeasureThroughput, TimeBudget, decide_length
@@ -68,9 +69,20 @@ class Run:
         """The number of steps already done: that of the resumed checkpoint, or 0 in a new run."""
         return self.last.step if self.last else 0
 
+    @property
+    def last_step(self) -> int:
+        """The step at which this launch ends: the run's last, or that of a sweep's pause."""
+        pause, steps = self.experiment.context.pause, self.task.parts.steps
+        return min(max(in_steps(pause.step, steps), self.first_step, 1), steps) if pause else steps
+
     def validates(self, step: int) -> bool:
         """Return whether the model is validated after this many steps."""
-        return self.experiment.settings.validates(step, self.task.parts.steps)
+        scheduled = self.experiment.settings.validates(step, self.task.parts.steps)
+        return scheduled or step == self.last_step
+
+    def pauses(self, step: int) -> bool:
+        """Return whether a sweep pauses the run at this step, to compare it with other runs."""
+        return self.experiment.context.pause is not None and step == self.last_step
 
 
 def train(
@@ -103,10 +115,12 @@ def train(
             stop = StopRequest()
             recorder = Recorder(experiment, task, folder, last, stop, seconds) if folder else None
             with stop, recorder or nullcontext():
-                fit(Run(experiment, task, ranks, last, recorder, stop, budget))
+                fit(run := Run(experiment, task, ranks, last, recorder, stop, budget))
+            if ranks.share(recorder and run.pauses(recorder.step)):
+                return cast(Result, ranks.share(recorder and recorder.paused_result()))
             if recorder is not None:
                 recorder.write_result()
-        return cast(Result, ranks.share(_show_result(folder) if folder else None))
+        return cast(Result, ranks.share(_show_result(folder, experiment) if folder else None))
 
 
 def _check_location(folder: Path, data: DataModule) -> None:
@@ -173,14 +187,15 @@ def _announce(experiment: Experiment, task: Task, last: Checkpoint | None) -> No
         )
 
 
-def _show_result(folder: RunFolder) -> Result:
+def _show_result(folder: RunFolder, experiment: Experiment) -> Result:
     """Print and return a finished run's metrics. They come from metrics.json, not a checkpoint."""
     result = Result(folder.path, folder.read_metrics())
     weights = f"checkpoints/{folder.result.name}, from step {result.metrics['step']}"
     if not result.metrics.get("samples"):
         log.info("Nothing was validated, so there is no score. The result is %s.", weights)
     else:
-        result.print()
+        if experiment.context.sweep is None:
+            result.print()
         chosen = ". It was selected on these images, so they are optimistic"
         log.info("These are the scores of %s%s.", weights, chosen * (folder.select == "best"))
     log.info("Run folder: %s", folder.path)

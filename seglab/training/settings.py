@@ -29,6 +29,7 @@ INCIDENTAL = frozenset(
         "cache",
         "hydra",
         "set_by",
+        "sweep",
         "trainer.logger",
         "trainer.profiler",
         "trainer.detect_anomaly",

@@ -137,16 +137,19 @@ def decide_length(
     measure = partial(_measure_pace, experiment, task, ranks, measure_throughput)
     if choices:
         log.info("%s", reasons(choices))
+    seconds, budget = 0.0, None
     if minutes:
         steps, budget = _steps_in_time(experiment, ranks, measure, 60 * minutes)
         task.parts = replace(task.parts, steps=steps)
-        reason = f"{steps:,} steps fit in {minutes:g} min."
+        log.info("%s", reason := f"{steps:,} steps fit in {minutes:g} min.")
         choices.append(Choice({"minutes": None, "steps": steps}, reason))
-        log.info("%s\n%s", reason, format_overrides(choices))
-        return experiment.context.began + 60 * minutes - time.time(), budget
-    if choices:
+        seconds = experiment.context.began + 60 * minutes - time.time()
+    if choices and experiment.context.sweep:
+        words = " ".join(word for choice in choices for word in choice.overrides())
+        log.info("Automatic settings: %s", words, extra={"shared": "settings"})
+    elif choices:
         log.info("%s", format_overrides(choices))
-    return 0, None
+    return seconds, budget
 
 
 def speed_settings(config: Mapping[str, Any]) -> dict[str, Any]:

@@ -94,7 +94,7 @@ def fit(run: Run) -> None:
             experiment,
             run.ranks.environment,
             # A resumed run with only its final validation left must still enter the loop.
-            max_steps=max(run.task.parts.steps, run.first_step + 1),
+            max_steps=max(run.last_step, run.first_step + 1),
             check_val_every_n_epoch=None,
             val_check_interval=sys.maxsize,  # CheckpointCallback starts each validation.
             callbacks=[StepSeeding(run), *callbacks, checkpointing],

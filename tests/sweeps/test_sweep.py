@@ -8,6 +8,8 @@ import pytest
 import torch
 import yaml
 
+import seglab
+
 IN_PROCESS = "hardware.num_workers=0"
 
 
@@ -61,6 +63,11 @@ def test_a_failed_job_spares_the_others_and_shows_in_the_status(seglab_cli, tiny
         (["seed=0,1", "hydra/launcher=submitit_slurm", "hardware.nodes=2"], "launcher.nodes=2"),
         (["seed=range(1000000000)"], "at most 10,000 jobs"),
         (["optimizer.lr=interval(0.1,1)"], "hydra/sweeper=optuna"),
+        (["sweep.minutes=0", "batch_size=2,4"], "should be a number above 0"),
+        (["sweep.minutes=5", "seed=0,1"], "needs settings to compare"),
+        (["sweep.minutes=5", "steps=2,4"], "steps cannot be swept"),
+        (["sweep.minutes=5", "batch_size=2,4", "hydra/launcher=submitit_local"], "in a queue"),
+        (["sweep.minutes=5", "batch_size=2,4", "hydra/sweeper=optuna"], "all jobs in advance"),
     ],
 )
 def test_a_sweep_that_cannot_work_starts_no_job(seglab_cli, tmp_path, overrides, advice):
@@ -203,3 +210,77 @@ def test_the_policies_sweep_on_both_tasks(seglab_cli, tiny, tmp_path, dataset):
     table = (tmp_path / "outputs" / "p" / "report.csv").read_text().splitlines()
     assert table[0].startswith('"transforms","metric"')
     assert len(table) == 5
+
+
+def records(sweep):
+    return {job: json.loads((job / "job.json").read_text()) for job in sweep.glob("[!.]*/")}
+
+
+def test_an_ablation_from_python_prints_a_line_a_job_and_returns_the_report(tiny, tmp_path, capfd):
+    words = [*tiny, IN_PROCESS, f"output_dir={tmp_path}", "name=s", "sweep.ablate=true"]
+    report = seglab.sweep(*words, "auto=true")
+    jobs = records(tmp_path / "s")
+    (baseline,) = (job for job, record in jobs.items() if record["baseline"])
+    whole = {name for name, x in setting(baseline, "transforms", "train").items() if x}
+    kept = [{name for name, x in setting(job, "transforms", "train").items() if x} for job in jobs]
+    assert sorted(len(whole - names) for names in kept) == [0] + [1] * (len(jobs) - 1)
+    assert len(set(map(frozenset, kept))) == len(jobs) > 2
+    assert report.folder == tmp_path / "s"
+    assert (tmp_path / "s" / "report.csv").exists()
+
+    _, settings, *lines = re.sub("Warning: .*\n", "", capfd.readouterr().out).splitlines()
+    assert settings.startswith("Automatic settings: ")
+    assert len(lines) == len(jobs)
+    assert re.fullmatch(rf"1/{len(jobs)} baseline: mIoU [\d.]+% \(\d+ s\)", lines[0])
+    assert all("Step 2/2: val mIoU" in (job / "train.log").read_text() for job in jobs)
+
+
+def test_a_timed_sweep_resumes_after_a_kill_and_its_runs_can_be_repeated_alone(
+    seglab_cli, tiny, tmp_path
+):
+    """The saved plan is edited, so that the cuts do not depend on this machine's speed."""
+    swept = ["optimizer.lr=1e-6,0.05", "sweep.minutes=60", "name=s"]
+    command = ["train", "-m", *tiny, IN_PROCESS, "steps=10", "validate_every=4", *swept]
+    sweep = tmp_path / "outputs" / "s"
+    process = subprocess.Popen([sys.executable, "-m", "seglab", *command], stdout=subprocess.PIPE)
+    while process.poll() is None and not (sweep / "budget.json").exists():
+        time.sleep(0.005)
+    process.kill()
+    process.communicate()
+    saved = json.loads((sweep / "budget.json").read_text())
+    assert saved["progress"]["spent"] > 0
+    saved["progress"] |= {"spent": 3600, "stop": 0.5}
+    (sweep / "budget.json").write_text(json.dumps(saved))
+
+    outcome = seglab_cli(*command)
+    assert outcome.status == 0, outcome.output
+    jobs = records(sweep)
+    searched = {job: record for job, record in jobs.items() if not record["confirmation"]}
+    assert [[step for step, _ in record["pauses"]] for record in searched.values()] == [[5]] * 3
+    (stopped,) = (job for job in searched if not (job / "metrics.json").exists())
+    (winner,) = (job for job in searched if job != stopped and not jobs[job]["baseline"])
+    assert jobs[winner]["pauses"] >= jobs[stopped]["pauses"]
+    fresh = [
+        (record["overrides"]["seed"], record["baseline"], record["overrides"].get("optimizer.lr"))
+        for record in jobs.values()
+        if record["confirmation"]
+    ]
+    rate = jobs[winner]["overrides"]["optimizer.lr"]
+    assert sorted(fresh) == [(s, b, None if b else rate) for s in "12" for b in (False, True)]
+
+    assert seglab_cli("train", *jobs[winner]["words"], "name=alone").status == 0
+    for name in ("last", "best"):
+        ours, theirs = (
+            torch.load(run / "checkpoints" / f"{name}.ckpt", weights_only=True)["weights"]
+            for run in (winner, tmp_path / "outputs" / "alone")
+        )
+        torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+
+    before = finished(sweep)
+    assert seglab_cli(*command).status == 0
+    assert finished(sweep) == before
+    assert "holds a sweep of other jobs" in seglab_cli(*command, "seed=5").output
+
+
+def test_the_options_of_a_sweep_need_a_sweep(seglab_cli):
+    assert "add -m" in seglab_cli("train", "sweep.minutes=5").output
