@@ -1,4 +1,4 @@
-"""Ranks a sweep's configurations, and tests whether the best one's lead exceeds seed noise."""
+"""Ranks a sweep's settings by score, and compares each one with the baseline."""
 
 from __future__ import annotations
 
@@ -6,38 +6,59 @@ import json
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
 
+import yaml
 from scipy.special import stdtrit
 
+from seglab.checkpoint.run_folder import RunFolder
+from seglab.core.formatting import counted
+from seglab.metrics.scores import TITLES, labelled_pixels
 from seglab.sweeps.jobs import FOLD, SEED, Job
+from seglab.training.settings import result_settings
 
 CONFIDENCE = 0.95
+FEWEST_PAIRED_DEGREES = 4
+"""Pairing by seed costs degrees of freedom. With fewer left than this, it costs too many."""
 GROUND_TRUTH_KEYS = frozenset(
-    {"images", "masks", "val", "label_map", "ignore_classes", "zero_is_unlabelled"}
+    {"images", "masks", "val", "label_map", "ignore_classes", "zero_is_unlabelled", "partial"}
     | {"split_seed", "group", "folds", "skip_copies"}
 )
 """The keys of `dataset` that can change the ground truth without changing the number of images."""
-COUNTS = ("skipped_files", "trained_on")
+PREDICTION_PROTOCOL = ("windows", "tta", "stopped_at_step", "trained_on")
+"""The keys of a run's `protocol` that describe its predictions, and not the ground truth."""
 
 
-@dataclass(frozen=True)
+class Difference(NamedTuple):
+    """The difference between two mean scores, and half the width of its confidence interval."""
+
+    value: float
+    margin: float | None
+    """None if there are too few runs to measure the noise."""
+
+
+@dataclass(frozen=True, eq=False)
 class Setting:
-    """One configuration of a sweep: its swept values, and its run for each seed and fold."""
+    """One row of a report: its swept values, its network, and its run for each seed and fold."""
 
     values: dict[str, str]
+    network: str
     runs: tuple[Job, ...]
+    stopped: int | None = None
+    """The step at which the sweep's time budget stopped these runs, if it did so early."""
 
-    @property
+    @cached_property
     def scores(self) -> list[float]:
-        """The validation score of each run of this configuration."""
-        return [job.score or 0.0 for job in self.runs]
+        """The validation score of each run."""
+        return [job.stopped[1] if job.stopped else job.score or 0.0 for job in self.runs]
 
-    @property
+    @cached_property
     def mean(self) -> float:
-        """The mean validation score over this configuration's seeds and folds."""
+        """The mean validation score over the seeds and folds."""
         return statistics.fmean(self.scores)
 
     @property
@@ -46,10 +67,31 @@ class Setting:
         return statistics.stdev(self.scores) if len(self.runs) > 1 else None
 
     @property
+    def seconds(self) -> float | None:
+        """The mean duration of a run, or None if the runs did not record it."""
+        return _known_mean(job.record.seconds for job in self.runs)
+
+    @property
+    def per_class(self) -> dict[str, float | None]:
+        """The mean score of each class, or None for a class that no run scored."""
+        scores = [job.metrics.get("per_class", {}) for job in self.runs]
+        return {name: _known_mean(run.get(name) for run in scores) for name in scores[0]}
+
+    @property
+    def identity(self) -> Hashable:
+        """What a row and its repeat on fresh seeds have in common."""
+        return *self.values.values(), self.runs[0].record.baseline
+
+    @property
+    def is_fresh(self) -> bool:
+        """Whether a time budget ran this setting again, on fresh seeds, after the ranking."""
+        return self.runs[0].record.confirmation
+
+    @property
     def complete(self) -> bool:
-        """Whether every seed has all its cross-validation folds. If not, the mean is biased."""
+        """Whether the runs finished, with every fold of every seed. If not, the mean is biased."""
         seeds = {job.settings.get(SEED) for job in self.runs}
-        return len(self.runs) == len(seeds) * (self.runs[0].folds or 1)
+        return not self.stopped and len(self.runs) == len(seeds) * (self.runs[0].folds or 1)
 
     @property
     def trained_on(self) -> int:
@@ -57,120 +99,278 @@ class Setting:
         by_fold = {job.settings.get(FOLD): job.metrics.get("protocol", {}) for job in self.runs}
         return sum(protocol.get("trained_on", 0) for protocol in by_fold.values())
 
+    def typed(self, keys: Iterable[str]) -> list[str]:
+        """Return those of `keys` that the sweep set for this row, and did not leave at default."""
+        return [key for key in keys if key in self.runs[0].record.overrides]
+
     @property
-    def label(self) -> str:
-        """This configuration's swept values, as space-separated `key=value` overrides."""
-        return " ".join(f"{key}={value}" for key, value in self.values.items())
+    def caveat(self) -> str:
+        """Why this row's score is not an ordinary one, such as "folds missing". Usually empty."""
+        if self.stopped:
+            return f"stopped at step {self.stopped:,}"
+        if not self.complete:
+            return "folds missing"
+        return f"trained on {self.trained_on:,} of these" if self.trained_on else ""
 
 
 @dataclass(frozen=True)
 class Ranking:
-    """A sweep's configurations that were scored in the same way on the same images, best first."""
+    """The settings of a sweep that were scored on the same ground truth, best first."""
 
     protocol: dict[str, Any]
+    title: str
+    """A heading, such as "mIoU on 100 val images", and how other rankings differ from this one."""
     settings: tuple[Setting, ...]
+    """The ranked settings, followed by those that a time budget stopped early."""
+    fresh: tuple[Setting, ...] = ()
 
     @property
     def metric(self) -> str:
         """The display name of the metric that is ranked by, such as "mIoU"."""
-        return {"miou": "mIoU", "map": "mAP"}.get(self.protocol["score"], self.protocol["score"])
+        return TITLES.get(self.protocol["score"], self.protocol["score"])
 
     @property
     def folds(self) -> int | None:
         """The number of cross-validation folds, or None without cross-validation."""
         return self.protocol.get("dataset.folds")
 
-    @property
-    def noise(self) -> float | None:
-        """The smallest score gap between the top two configurations that would be significant.
+    @cached_property
+    def keys(self) -> list[str]:
+        """The config keys whose values differ between the rows."""
+        rows = self.settings
+        return [key for key in rows[0].values if len({row.values[key] for row in rows}) > 1]
 
-        It comes from a two-sided t-test. Runs are few, so the variance is pooled over all
-        configurations, after subtracting each fold's mean. None if there are too few runs.
+    @cached_property
+    def baseline(self) -> Setting:
+        """The row that the others are compared with.
+
+        It is the one that the sweep marked. Otherwise it is the row with the most default values,
+        and among those the one that was listed first.
         """
-        rows = [row for row in self.settings if row.complete]
-        by_fold = defaultdict(list)
-        for row in rows:
-            for job, score in zip(row.runs, row.scores, strict=True):
-                by_fold[job.settings.get(FOLD)].append(score - row.mean)
-        degrees = sum(len(row.runs) - 1 for row in rows) - (len(by_fold) - 1)
-        if degrees <= 0 or len(rows) < 2:
-            return None
-        squares = sum(len(each) * statistics.pvariance(each) for each in by_fold.values())
-        error = math.sqrt(squares / degrees * sum(1 / len(row.runs) for row in rows[:2]))
-        return float(stdtrit(degrees, (1 + CONFIDENCE) / 2)) * error
+        first, keys = {row: row.runs[0] for row in self.settings}, self.keys
+        defaults = _default_settings(first[self.settings[0]].folder.parent)
 
-    def verdict(self) -> str:
-        """Return a sentence naming the best configuration and whether its lead is significant."""
-        if len(self.settings) < 2:
-            return "There is one setting, so nothing to rank."
-        best, second = self.settings[:2]
-        if not second.complete:
-            return "Some folds are missing, so the settings cannot be compared yet."
-        if best.trained_on != second.trained_on:
-            return "A score on training images cannot be compared with a held-out one."
-        lead = best.mean - second.mean
-        claim = f"Best: {best.label}, ahead by {100 * lead:.2f} points"
-        if self.noise is None:
-            return f"{claim}. One seed cannot tell that lead from seed noise: add seed=0,1,2."
-        relation = "within" if lead <= self.noise else "more than"
-        noise = "the noise between folds" if self.folds else "seed noise"
-        return f"{claim}, which is {relation} {noise} ({100 * self.noise:.2f} points)."
+        def order(row: Setting) -> tuple[Any, ...]:
+            changed = sum(not _has_default(first[row], key, defaults) for key in keys)
+            return not first[row].record.baseline, changed, min(map(_launch_order, row.runs))
+
+        return min(self.settings, key=order)
+
+    @cached_property
+    def compared(self) -> list[Setting]:
+        """The rows whose scores can be compared with the best one's, best first."""
+        trained_on = self.settings[0].trained_on
+        return [row for row in self.settings if row.complete and row.trained_on == trained_on]
+
+    @cached_property
+    def differences(self) -> dict[Setting, Difference]:
+        """Each row's gain over the baseline. The intervals hold together (Bonferroni)."""
+        others = [row for row in self.compared if row is not self.baseline]
+        if self.baseline not in self.compared:
+            return {}
+        return {row: self.difference(row, self.baseline, len(others)) for row in others}
+
+    @cached_property
+    def confirmation(self) -> Ranking | None:
+        """The best row other than the baseline, and then the baseline, both on fresh seeds."""
+        fresh = {row.identity: row for row in self.fresh if row.complete}
+        baseline = fresh.pop(self.baseline.identity, None)
+        rival = next((fresh[row.identity] for row in self.settings if row.identity in fresh), None)
+        return replace(self, settings=(rival, baseline), fresh=()) if rival and baseline else None
+
+    @property
+    def rows(self) -> tuple[Setting, ...]:
+        """All the rows to show: the settings, and then the two rows of the confirmation."""
+        return self.settings + (self.confirmation.settings if self.confirmation else ())
+
+    def gain(self, row: Setting) -> Difference | None:
+        """Return the difference of any of `rows` from the baseline, or None if it has none."""
+        if self.confirmation and row is self.confirmation.settings[0]:
+            return self.confirmation.difference(*self.confirmation.settings)
+        return self.differences.get(row)
+
+    @cached_property
+    def pairs_seeds(self) -> bool:
+        """Whether scores are paired by seed, which needs the same seeds in every row."""
+        repeats = {frozenset(map(_repeat, row.runs)) for row in self.compared}
+        if len(repeats) != 1 or len({seed for seed, _ in min(repeats)}) == 1:
+            return False
+        return (len(self.compared) - 1) * (len(min(repeats)) - 1) >= FEWEST_PAIRED_DEGREES
+
+    def difference(self, row: Setting, other: Setting, comparisons: int = 1) -> Difference:
+        """Subtract the mean score of `other` from that of `row`, with a two-sided t-interval.
+
+        The interval is widened for the number of `comparisons`.
+        """
+        squares, degrees = self._residuals
+        if degrees <= 0:
+            return Difference(row.mean - other.mean, None)
+        error = math.sqrt(squares / degrees * (1 / len(row.runs) + 1 / len(other.runs)))
+        quantile = float(stdtrit(degrees, 1 - (1 - CONFIDENCE) / 2 / comparisons))
+        return Difference(row.mean - other.mean, quantile * error)
+
+    @cached_property
+    def _residuals(self) -> tuple[float, int]:
+        """The sum of squares of the noise between runs, and its degrees of freedom.
+
+        Runs are few, so all rows are pooled. What the rows share, which is the effect of each fold
+        and perhaps each seed, is not noise (a randomised block design).
+        """
+        blocks = defaultdict(list)
+        for row in self.compared:
+            for (seed, fold), score in zip(map(_repeat, row.runs), row.scores, strict=True):
+                blocks[seed if self.pairs_seeds else None, fold].append(score - row.mean)
+        squares = sum(len(block) * statistics.pvariance(block) for block in blocks.values())
+        return squares, sum(len(row.runs) - 1 for row in self.compared) - (len(blocks) - 1)
 
 
 def rank(jobs: Sequence[Job], keys: Sequence[str]) -> list[Ranking]:
-    """Rank a sweep's configurations by mean score. `keys` are the config keys that vary.
+    """Rank a sweep's settings by mean score. `keys` are the config keys that vary.
 
-    Jobs that were scored on different images or in different ways go into separate rankings.
+    Jobs that were scored on different ground truth go into separate rankings.
     """
-    versions = defaultdict(set)
-    for job in jobs:
-        options = {k: v for k, v in job.settings.items() if k.startswith("dataset.") and k != FOLD}
-        versions[json.dumps(options, sort_keys=True, default=str)].add(job.data.get("fingerprint"))
+    finished = [job for job in jobs if job.score is not None]
     # With equal options, a different fingerprint means that the files changed between the jobs.
-    changed = any(len(fingerprints) > 1 for fingerprints in versions.values())
-    by_protocol = defaultdict(list)
-    for job in jobs:
-        protocol = _protocol(job) | ({"files": job.data.get("fingerprint")} if changed else {})
-        by_protocol[json.dumps(protocol, sort_keys=True)].append(job)
-    return [
-        Ranking(json.loads(text), _settings(group, keys)) for text, group in by_protocol.items()
-    ]
+    alike = _grouped(finished, lambda job: _as_key(_section(job, "dataset") | {"fold": None}))
+    changed = any(len({job.data.get("fingerprint") for job in each}) > 1 for each in alike)
+    groups = _grouped(finished, lambda job: _as_key(_protocol(job, keys, changed)))
+    protocols = [_protocol(group[0], keys, changed) for group in groups]
+    rankings = []
+    for protocol, group in zip(protocols, groups, strict=True):
+        stopped = (job for job in jobs if job.stopped and _val_data(job) == _val_data(group[0]))
+        rows = _settings([*group, *stopped], keys)
+        fresh = tuple(row for row in rows if row.is_fresh)
+        ranked = tuple(row for row in rows if not row.is_fresh)
+        title = _title(protocol, protocols, group[0])
+        rankings.append(Ranking(protocol, title, ranked or fresh, fresh))
+    return rankings
 
 
-def _protocol(job: Job) -> dict[str, Any]:
+def _protocol(job: Job, keys: Sequence[str], with_files: bool) -> dict[str, Any]:
     """Return everything that must be equal for the scores of two jobs to be comparable."""
     protocol = {
         "score": job.metrics["metric"],
-        "data": job.settings.get("dataset.root"),
-        **{key: value for key, value in job.settings.items() if _affects_ground_truth(key, value)},
+        **_val_data(job),
         "split": job.metrics.get("split"),
         "images": job.metrics.get("samples"),
-        "val files": job.data.get("val fingerprint"),
         "classes": list(job.metrics.get("per_class", ())),
-        **job.metrics.get("protocol", {}),
+        "files": job.data.get("fingerprint") if with_files else None,
     }
-    protocol.pop("stopped_at_step", None)
-    if not job.folds:
-        return protocol | {"held-out images": job.held_out()}
-    # Each fold has its own counts, and together the folds cover all the images.
-    parts = ("training images", "validation images", "copies left out")
-    protocol["images"] = sum(job.data.get(part, 0) for part in parts)
-    return {key: value for key, value in protocol.items() if key not in COUNTS}
+    protocol |= {
+        key: value
+        for key, value in job.metrics.get("protocol", {}).items()
+        if key not in (*PREDICTION_PROTOCOL, *keys)
+    }
+    # The input's size changes the ground truth only if that is resized or cropped with it.
+    if not any(word in protocol.get("resolution", "") for word in ("resized", "crop")):
+        protocol["resolution"] = "full size"
+    if job.folds:  # Each fold has its own counts, and together the folds cover all the images.
+        parts = ("training images", "validation images", "copies left out")
+        protocol |= {"images": sum(job.data.get(part, 0) for part in parts), "skipped_files": None}
+    return protocol
 
 
-def _affects_ground_truth(key: str, value: Any) -> bool:
-    group, _, rest = key.partition(".")
-    return group == "dataset" and rest.partition(".")[0] in GROUND_TRUTH_KEYS and value is not None
+def _val_data(job: Job) -> dict[str, Any]:
+    """Return what identifies a job's val images and labels, even if it has not finished."""
+    options = {
+        f"dataset.{name}": value
+        for name, value in _section(job, "dataset").items()
+        if name.partition(".")[0] in GROUND_TRUTH_KEYS and value is not None and value is not False
+    }
+    return {
+        "data": job.settings.get("dataset.root"),
+        **options,
+        "val files": job.data.get("val fingerprint"),
+        "held-out images": None if job.folds else job.held_out(),
+    }
 
 
-def _settings(jobs: Sequence[Job], keys: Sequence[str]) -> tuple[Setting, ...]:
-    # Runs with the same seed and fold count once, because they do not measure seed noise.
-    runs: dict[tuple[str, ...], dict[Any, Job]] = {}
-    for job in jobs:
-        repeat = job.settings.get(SEED), job.settings.get(FOLD)
-        runs.setdefault(tuple(map(job.value, keys)), {})[repeat] = job
-    settings = [
-        Setting(dict(zip(keys, values, strict=True)), tuple(repeats.values()))
-        for values, repeats in runs.items()
+def _title(protocol: dict[str, Any], protocols: Sequence[dict[str, Any]], job: Job) -> str:
+    images = counted(protocol["images"] or 0, f"{protocol['split']} image")
+    if folds := protocol.get("dataset.folds"):
+        images = f"{counted(protocol['images'], 'image')} in {folds} folds"
+    if share := job.metrics.get("labelled_share"):
+        images += f", on only {labelled_pixels(share)}"
+    differences = [
+        f"{key}: {len(value) if key == 'classes' else value}"
+        for key, value in protocol.items()
+        if any(other.get(key) != value for other in protocols)
     ]
-    return tuple(sorted(settings, key=lambda row: (not row.complete, row.trained_on, -row.mean)))
+    metric = TITLES.get(protocol["score"], protocol["score"])
+    return "; ".join([f"{metric} on {images}", *differences])
+
+
+def _settings(jobs: Sequence[Job], keys: Sequence[str]) -> list[Setting]:
+    """Group the jobs into rows, and sort the rows from the best to the least comparable."""
+    options = defaultdict(set)
+    for job in jobs:
+        for name, value in _section(job, "model").items():
+            options[name].add(repr(value))
+
+    def network(job: Job) -> str:
+        """Describe a job's network by its class, the names of its parts and what else varies."""
+        model = _section(job, "model")
+        kind = str(model.pop("_target_", "")).rpartition(".")[2]
+        shown = [name for name, x in model.items() if isinstance(x, str) or len(options[name]) > 1]
+        return " ".join([kind, *(f"{name}={job.value(f'model.{name}')}" for name in shown)])
+
+    def identity(job: Job) -> Hashable:
+        stage = job.record.baseline, job.record.confirmation, job.stopped and job.stopped[0]
+        return *map(job.value, keys), network(job), stage
+
+    rows = []
+    for group in _grouped(jobs, identity):
+        # Runs with the same seed and fold count once, because they do not measure seed noise.
+        runs = tuple({_repeat(job): job for job in group}.values())
+        values, stopped = {key: runs[0].value(key) for key in keys}, runs[0].stopped
+        rows.append(Setting(values, network(runs[0]), runs, stopped and stopped[0]))
+
+    def order(row: Setting) -> tuple[float, ...]:
+        return -(row.stopped or math.inf), not row.complete, row.trained_on, -row.mean
+
+    return sorted(rows, key=order)
+
+
+def _grouped(jobs: Iterable[Job], key: Callable[[Job], Hashable]) -> list[list[Job]]:
+    groups = defaultdict(list)
+    for job in jobs:
+        groups[key(job)].append(job)
+    return list(groups.values())
+
+
+def _as_key(content: dict[str, Any]) -> str:
+    return json.dumps(content, sort_keys=True, default=str)
+
+
+def _section(job: Job, name: str) -> dict[str, Any]:
+    """Return a job's settings in one section of the config, such as `model`, without its prefix."""
+    prefix = f"{name}."
+    return {k.removeprefix(prefix): x for k, x in job.settings.items() if k.startswith(prefix)}
+
+
+def _repeat(job: Job) -> tuple[Any, Any]:
+    return job.settings.get(SEED), job.settings.get(FOLD)
+
+
+def _default_settings(sweep: Path) -> dict[str, Any]:
+    """Return the config that a sweep's jobs would have without the swept values."""
+    file = sweep / "multirun.yaml"
+    return result_settings(yaml.safe_load(file.read_bytes())) if file.exists() else {}
+
+
+def _has_default(job: Job, key: str, defaults: dict[str, Any]) -> bool:
+    """Whether a swept key or config group has its default value in a job."""
+    names = [name for name in defaults if f"{name}.".startswith(f"{key}.")]
+    is_equal = bool(names) and all(job.settings.get(name) == defaults[name] for name in names)
+    return is_equal or job.value(key) in ("default", "auto")
+
+
+def _launch_order(job: Job) -> tuple[int, list[str], Path]:
+    """Sort jobs as their sweep listed them. Other runs are sorted by when they were started."""
+    attempts = RunFolder(job.folder).read_record()["attempts"]
+    return job.record.number, [attempt["started"] for attempt in attempts], job.folder
+
+
+def _known_mean(values: Iterable[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return statistics.fmean(known) if known else None

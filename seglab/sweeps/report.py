@@ -1,83 +1,70 @@
-"""Reports a sweep's ranked configurations and likely label errors as text, CSV files and plots."""
+"""The report of a sweep: its ranked settings as a table, a CSV file, figures and LaTeX."""
 
 from __future__ import annotations
 
 import io
-import statistics
-from collections import defaultdict
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
-from PIL import Image
 from rich.console import ConsoleOptions, RenderResult
 from rich.jupyter import JupyterMixin
 from rich.table import Column, Table
 from rich.text import Text
 
 from seglab.checkpoint.run_folder import LABEL_ISSUES_SHOWN, RunFolder
+from seglab.core.command import typed_values
 from seglab.core.console import Console
 from seglab.core.errors import DataError
 from seglab.core.files import MANIFEST, OutputFolder
-from seglab.core.formatting import counted
-from seglab.drawing import panel_figure
+from seglab.core.formatting import for_shell, override_value
 from seglab.io.tables import as_csv
+from seglab.sweeps import tables
 from seglab.sweeps.jobs import Job, find_jobs, varied_keys
+from seglab.sweeps.label_issues import LabelIssue, draw_label_issues, find_label_issues
 from seglab.sweeps.ranking import Ranking, Setting, rank
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-TABLE, PLOT = "report.csv", "report.png"
+TABLE, PLOT, LATEX = "report.csv", "report.png", "report.tex"
 ISSUES_TABLE, ISSUES_PLOT = "disputed.csv", "disputed.png"
-LEAST_MASK_DISPUTE = 0.1
-"""Every mask differs from its prediction a little, so it must be this far above the median."""
-SETTINGS_PLOTTED = 40
-LONGEST_PLOT_LABEL = 50
-MASK_LEGEND = "image, label and prediction"
+CURVES = ("curves.png", "curves.pdf")
+FORMAT_1_COLUMNS = ("metric", "mean", "std", "seeds", "rank", "protocol", "status")
+COLUMNS = (
+    *FORMAT_1_COLUMNS,
+    *("baseline", "difference", "difference_low", "difference_high", "seconds", "network"),
+)
 
 
 def report(folder: str | Path) -> SweepReport:
-    """Load the training runs in or below a folder, and rank their configurations by score."""
+    """Load the training runs in or below a folder, and rank their settings by score."""
     folder = Path(folder).expanduser()
     jobs = find_jobs(folder)
     if not jobs:
         raise DataError(f"{folder} holds no runs. Give a sweep's folder: <output_dir>/<name>.")
-    finished = [job for job in jobs if job.score is not None]
-    keys = varied_keys(finished)
-    unscored = [job for job in jobs if job.score is None]
-    return SweepReport(folder, keys, rank(finished, keys), unscored)
+    keys = varied_keys([job for job in jobs if job.score is not None or job.stopped])
+    rankings = rank(jobs, keys)
+    shown = {job.folder for ranking in rankings for row in ranking.rows for job in row.runs}
+    unscored = [job for job in jobs if job.score is None and job.folder not in shown]
+    return SweepReport(folder, keys, rankings, unscored)
 
 
-def show_report(folder: Path, output: Path | None = None) -> None:
-    """Print the ranking of the runs in `folder`, and save CSVs and plots there or in `output`."""
-    comparison = report(folder)
-    console = Console()
-    console.print(comparison)
-    written = comparison.save(output or comparison.folder)
-    console.print("Wrote", *written, markup=False, highlight=False, soft_wrap=True)
+def show_report(folder: Path, output: Path | None = None) -> SweepReport:
+    """Print the ranking of the runs in `folder`, and save its files there or in `output`."""
+    comparison, console = report(folder), Console()
+    console.print(comparison, crop=False)
+    names = [path.name for path in comparison.save(output or comparison.folder)]
+    console.print(Text(f"Wrote {', '.join(names)} in {output or folder}"), soft_wrap=True)
+    return comparison
 
 
-class LabelIssue(NamedTuple):
-    """A possible label error: an image whose held-out prediction disagrees with its label."""
-
-    file: str
-    dispute: float
-    """How strongly the prediction disagrees with the label, from 0 to 1."""
-    label: str
-    predicted: str
-    """For a mask, `label` and `predicted` are the two classes confused on the most pixels."""
-    thumbnail: str | None = None
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class SweepReport(JupyterMixin):
-    """A sweep's configurations ranked by score, and the jobs that gave no score.
+    """A sweep's settings ranked by score, and the jobs that gave no score.
 
-    Runs that were scored on different images or in different ways are ranked separately.
+    Runs that were scored on different ground truth are ranked separately.
     """
 
     folder: Path
@@ -85,102 +72,96 @@ class SweepReport(JupyterMixin):
     rankings: list[Ranking]
     unscored: list[Job]
 
+    @property
+    def best(self) -> list[str]:
+        """The overrides that select the best setting. Add them to those that all jobs share."""
+        if len(self.rankings) > 1:
+            raise DataError(
+                f"The runs in {self.folder} were scored on different ground truth, so no one "
+                "setting is best. The report's `table` ranks each group of runs."
+            )
+        if not self.rankings:
+            raise DataError(f"No run in {self.folder} has a score, so none is best.")
+        return _overrides(self.rankings[0])
+
+    @property
+    def table(self) -> list[dict[str, Any]]:
+        """The rows of report.csv, best first, as dicts by column. Scores run from 0 to 1."""
+        rows = [
+            _as_dict(ranking, row, place)
+            for ranking in self.rankings
+            for place, row in enumerate(ranking.rows, start=1)
+        ]
+        for job in self.unscored:
+            rows.append({key: job.value(key) for key in self.keys} | {"status": self._status(job)})
+        empty = dict.fromkeys([*self.keys, *COLUMNS, *(column for row in rows for column in row)])
+        return [empty | row for row in rows]
+
+    def plot(self) -> Figure:
+        """Plot the scores: a curve over a numeric key, a heat map over two keys, or else a list."""
+        from seglab.sweeps.figures import score_figure  # Matplotlib is slow to import.
+
+        if not self.rankings:
+            raise DataError(f"No run in {self.folder} has a score, so there is nothing to plot.")
+        return score_figure(self.rankings)
+
+    def plot_curves(self) -> Figure | None:
+        """Plot the settings' learning curves. Return None if the runs logged none."""
+        from seglab.sweeps.figures import curves_figure
+
+        return curves_figure(self.rankings)
+
+    def save(self, folder: str | Path) -> list[Path]:
+        """Write the report's tables and figures into a folder, and return their paths."""
+        table = self.table
+        contents = {TABLE: as_csv(list(table[0]), [list(row.values()) for row in table])}
+        if self.rankings:
+            contents[LATEX] = "\n".join(map(tables.latex_table, self.rankings)).encode()
+            contents |= _encoded(self.plot(), PLOT, "report.pdf")
+            contents |= _encoded(self.plot_curves(), *CURVES)
+        if any(ranking.folds for ranking in self.rankings):
+            rows = [issue[:4] for issue in self.label_issues]
+            contents[ISSUES_TABLE] = as_csv(LabelIssue._fields[:4], rows)
+            contents |= _encoded(draw_label_issues(self.label_issues), ISSUES_PLOT)
+        output = OutputFolder(Path(folder).expanduser(), of_run=self.folder)
+        _adopt_format_1_report(output)
+        output.check(contents)
+        for name in (ISSUES_PLOT, *CURVES):
+            if name not in contents and output.origin(name) is not None:
+                output.remove(name)
+        return [output.write(name, content) for name, content in contents.items()]
+
+    @cached_property
+    def label_issues(self) -> list[LabelIssue]:
+        """The likely label errors according to the best setting. Empty without cross-validation."""
+        folded = [ranking.settings[0].runs for ranking in self.rankings if ranking.folds]
+        # Labels may have been fixed between two sweeps, so the newest one counts.
+        return find_label_issues(max(folded, key=_finished_at, default=()))
+
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         if len(self.rankings) > 1:
-            yield "These runs were scored under different protocols, so they are ranked separately."
+            yield "These runs were scored on different ground truth, so they are ranked separately."
         for ranking in self.rankings:
-            yield Text("\n" + self._title(ranking), style="bold")
-            yield self._table(ranking)
-            yield Text(ranking.verdict())
+            yield Text(f"\n{ranking.title}", style="bold")
+            yield tables.terminal_table(ranking, options.max_width)
+            if notes := " ".join(tables.notes(ranking)):
+                yield Text(f"\n{notes}")
+            yield Text(tables.verdict(ranking))
+            if ranking.compared and (overrides := _overrides(ranking)):
+                yield Text(f"  {for_shell(*overrides)}", no_wrap=True, overflow="ignore")
         if self.label_issues:
             yield Text("\nLikely label errors, according to the held-out predictions", style="bold")
             table = Table(Column("file", overflow="fold"), "dispute", "label", "predicted")
-            for file, dispute, label, predicted, _ in self.label_issues[:LABEL_ISSUES_SHOWN]:
+            for file, dispute, label, predicted, *_ in self.label_issues[:LABEL_ISSUES_SHOWN]:
                 table.add_row(Text(file), f"{dispute:.0%}", Text(label), Text(predicted))
             yield table
         for job in self.unscored:
             yield Text(self._status(job), style="red" if job.record.error else "yellow")
 
-    def save(self, folder: Path) -> list[Path]:
-        """Write the ranking and any likely label errors as CSV and PNG files. Return the paths."""
-        columns = ["metric", "mean", "std", "seeds", "rank", "protocol", "status"]
-        contents = {TABLE: as_csv([*self.keys, *columns], self._rows())}
-        if self.rankings:
-            contents[PLOT] = _as_png(self.plot())
-        if any(ranking.folds for ranking in self.rankings):
-            rows = [issue[:4] for issue in self.label_issues]
-            contents[ISSUES_TABLE] = as_csv(LabelIssue._fields[:4], rows)
-        if figure := self._label_issues_figure():
-            contents[ISSUES_PLOT] = _as_png(figure)
-        output = OutputFolder(folder, of_run=self.folder)
-        _adopt_format_1_report(output, as_csv(columns, ()))
-        output.check(contents)
-        if ISSUES_PLOT not in contents and output.origin(ISSUES_PLOT) is not None:
-            output.remove(ISSUES_PLOT)
-        return [output.write(name, content) for name, content in contents.items()]
-
-    @cached_property
-    def label_issues(self) -> list[LabelIssue]:
-        """Possible label errors, likeliest first. Empty if the sweep has no cross-validation.
-
-        These labels disagree with the out-of-fold predictions of the best configuration.
-        """
-        folded = [ranking.settings[0] for ranking in self.rankings if ranking.folds]
-        newest = max(folded, key=_finished_at, default=None)  # Labels may have been fixed.
-        by_file = defaultdict(list)
-        for job in newest.runs if newest else ():
-            for issue in _read_label_issues(RunFolder(job.folder)):
-                by_file[issue.file].append(issue)
-        merged = []
-        for issues in by_file.values():  # An image can have one issue for each seed.
-            shown = max(issues, key=lambda issue: (issue.thumbnail is not None, issue.dispute))
-            merged.append(shown._replace(dispute=statistics.fmean(i.dispute for i in issues)))
-        least = 0.0
-        if merged and newest and newest.runs[0].metrics["metric"] == "miou":
-            least = statistics.median(issue.dispute for issue in merged) + LEAST_MASK_DISPUTE
-        real = (each for each in merged if each.label != each.predicted and each.dispute >= least)
-        return sorted(real, key=lambda issue: (-issue.dispute, issue.file))
-
-    def plot(self) -> Figure:
-        """Plot each configuration's mean, std and run scores, with a panel for each ranking."""
-        from matplotlib.figure import Figure
-
-        heights = [1.2 + 0.35 * len(each.settings[:SETTINGS_PLOTTED]) for each in self.rankings]
-        figure = Figure(figsize=(8, sum(heights)), layout="constrained")
-        panels = figure.subplots(len(heights), squeeze=False, height_ratios=heights)[:, 0]
-        for axes, ranking in zip(panels, self.rankings, strict=True):
-            settings = ranking.settings[:SETTINGS_PLOTTED]
-            for row, setting in enumerate(settings):
-                scores = [100 * score for score in setting.scores]
-                spread = 100 * (setting.std or 0)
-                colour = "C0" if row else "C1"
-                axes.errorbar(100 * setting.mean, row, xerr=spread, fmt="D", c=colour, capsize=4)
-                axes.plot(scores, [row] * len(scores), ".", color="0.3", zorder=3)
-            labels = [", ".join(row.values.values())[-LONGEST_PLOT_LABEL:] for row in settings]
-            axes.set_yticks(range(len(settings)), labels, parse_math=False)
-            axes.set_ylim(len(settings) - 0.5, -0.5)
-            axes.set_xlabel(f"{self._title(ranking)} (%)", parse_math=False, wrap=True)
-            axes.set_title(", ".join(self._headers()), parse_math=False, wrap=True)
-            axes.grid(axis="x", alpha=0.3)
-        return figure
-
-    def _label_issues_figure(self) -> Figure | None:
-        """Draw the likeliest label errors with their predictions. None if no thumbnails exist."""
-        of_masks = any(ranking.folds and ranking.metric == "mIoU" for ranking in self.rankings)
-        images, captions, columns = [], [], 2 if of_masks else 4
-        for place, issue in enumerate(self.label_issues[:LABEL_ISSUES_SHOWN], start=1):
-            if issue.thumbnail and Path(issue.thumbnail).is_file():
-                images.append(np.asarray(Image.open(issue.thumbnail).convert("RGB")))
-                legend = MASK_LEGEND if of_masks else f"{issue.label}, or {issue.predicted}?"
-                captions.append(f"{place}. {issue.file} ({issue.dispute:.0%})\n{legend}")
-        if not images:
-            return None
-        rows = [slice(start, start + columns) for start in range(0, len(images), columns)]
-        return panel_figure(
-            [images[row] for row in rows],
-            captions=[captions[row] for row in rows],
-            panel_inches=12.8 / columns,
-        )
+    def __repr__(self) -> str:
+        console = Console(file=(text := io.StringIO()), width=80, force_jupyter=False)
+        console.print(self, crop=False)
+        return text.getvalue().strip("\n")
 
     def _status(self, job: Job) -> str:
         """Return a line that says why a job has no score, such as that it failed."""
@@ -190,76 +171,54 @@ class SweepReport(JupyterMixin):
         passed = job.record.scoreless or job.metrics
         return f"Passed with no score: {name}" if passed else f"Not finished: {name}"
 
-    def _title(self, ranking: Ranking) -> str:
-        """Return a ranking's heading, such as "mIoU on 100 val images".
 
-        If the report has several rankings, the heading also says how this one's evaluation differs.
-        """
-        protocol = ranking.protocol
-        differences = [
-            f"{key}: {len(value) if key == 'classes' else value}"
-            for key, value in protocol.items()
-            if any(other.protocol.get(key) != value for other in self.rankings)
-        ]
-        images = counted(protocol["images"] or 0, f"{protocol['split']} image")
-        if ranking.folds:
-            images = f"{counted(protocol['images'], 'image')} in {ranking.folds} folds"
-        return "; ".join([f"{ranking.metric} on {images}", *differences])
-
-    def _headers(self) -> list[str]:
-        """Return a column header for each swept key: `lr` for `optimizer.lr`, unless ambiguous."""
-        tails = [key.rpartition(".")[2] for key in self.keys]
-        return [t if tails.count(t) == 1 else k for k, t in zip(self.keys, tails, strict=True)]
-
-    def _table(self, ranking: Ranking) -> Table:
-        table = Table(*(Column(Text(header), overflow="fold") for header in self._headers()))
-        for header in (f"{ranking.metric} %", "std", "runs" if ranking.folds else "seeds", ""):
-            table.add_column(header, justify="right", no_wrap=True)
-        for row, setting in enumerate(ranking.settings):
-            leads = row == 0 and len(ranking.settings) > 1 and setting.complete
-            table.add_row(
-                *map(Text, setting.values.values()),
-                f"{100 * setting.mean:.2f}",
-                "-" if setting.std is None else f"{100 * setting.std:.2f}",
-                str(len(setting.scores)),
-                _caveat(setting) or ("best" if leads else ""),
-                style="bold" if leads else None,
-            )
-        return table
-
-    def _rows(self) -> Iterator[list[object]]:
-        for ranking in self.rankings:
-            for place, row in enumerate(ranking.settings, start=1):
-                figures = [ranking.protocol["score"], row.mean, row.std, len(row.scores), place]
-                status = _caveat(row).capitalize() or "Finished"
-                yield [*row.values.values(), *figures, self._title(ranking), status]
-        for job in self.unscored:
-            yield [*map(job.value, self.keys), *[None] * 6, self._status(job)]
+def _as_dict(ranking: Ranking, row: Setting, place: int) -> dict[str, Any]:
+    gain, low, high = ranking.gain(row), None, None
+    if gain and gain.margin is not None:
+        low, high = gain.value - gain.margin, gain.value + gain.margin
+    return {
+        **row.values,
+        "metric": ranking.protocol["score"],
+        "mean": row.mean,
+        "std": row.std,
+        "seeds": len(row.runs),
+        "rank": None if row.is_fresh or row.stopped else place,
+        "protocol": ranking.title,
+        "status": row.caveat.capitalize() or ("Fresh seeds" if row.is_fresh else "Finished"),
+        "baseline": row.identity == ranking.baseline.identity,
+        "difference": gain and gain.value,
+        "difference_low": low,
+        "difference_high": high,
+        "seconds": row.seconds,
+        "network": row.network,
+        **{f"class/{name}": score for name, score in row.per_class.items()},
+    }
 
 
-def _read_label_issues(run: RunFolder) -> Iterator[LabelIssue]:
-    for row in run.read_json(run.disputes) if run.disputes.exists() else ():
-        name = row.pop("thumbnail", None)
-        yield LabelIssue(**row, thumbnail=name and str(run.thumbnails / Path(name).name))
+def _overrides(ranking: Ranking) -> list[str]:
+    """Return the overrides that set a ranking's best row apart, spelled as the user typed them."""
+    job, overrides = ranking.settings[0].runs[0], []
+    words = {key: word for word in job.record.words for key in typed_values([word])}
+    for key in ranking.keys:
+        if key in job.record.overrides:
+            overrides.append(words.get(key, f"{key}={job.record.overrides[key]}"))
+        elif key in job.settings and not any(row.typed([key]) for row in ranking.settings):
+            overrides.append(f"{key}={override_value(job.settings[key])}")  # It was no sweep.
+    return overrides
 
 
-def _caveat(setting: Setting) -> str:
-    if not setting.complete:
-        return "folds missing"
-    return f"trained on {setting.trained_on:,} of these" if setting.trained_on else ""
+def _finished_at(jobs: tuple[Job, ...]) -> float:
+    return max(RunFolder(job.folder).metrics.stat().st_mtime for job in jobs)
 
 
-def _finished_at(setting: Setting) -> float:
-    return max((job.folder / "metrics.json").stat().st_mtime for job in setting.runs)
+def _encoded(figure: Figure | None, *names: str) -> dict[str, bytes]:
+    """Return the content of each of the PNG or PDF files `names`. Empty if there is no figure."""
+    from seglab.sweeps.figures import encode
+
+    return {name: encode(figure, name.rpartition(".")[2]) for name in names} if figure else {}
 
 
-def _as_png(figure: Figure) -> bytes:
-    content = io.BytesIO()
-    figure.savefig(content, format="png", dpi=120)
-    return content.getvalue()
-
-
-def _adopt_format_1_report(output: OutputFolder, last_columns: bytes) -> None:
+def _adopt_format_1_report(output: OutputFolder) -> None:
     """Allow report.csv and report.png from an old seglab release (format 1) to be overwritten.
 
     Those releases did not record which files they wrote, so the CSV header identifies the report.
@@ -267,7 +226,7 @@ def _adopt_format_1_report(output: OutputFolder, last_columns: bytes) -> None:
     table = output.folder / TABLE
     if table.is_file() and not (output.folder / MANIFEST).exists():
         with table.open("rb") as file:
-            if file.readline().endswith(last_columns):
+            if file.readline().endswith(as_csv(FORMAT_1_COLUMNS, ())):
                 for name in (TABLE, PLOT):
                     if (output.folder / name).is_file():
                         output.adopt(name)

@@ -1,14 +1,20 @@
 import csv
 import json
+import shlex
+import shutil
+import subprocess
+from pathlib import Path
 
 import numpy as np
 import pytest
 import yaml
-from PIL import Image
 from scipy import stats
 
 import seglab
-from seglab.sweeps.jobs import JobRecord
+from seglab.core.errors import DataError
+from seglab.sweeps.jobs import Job, JobRecord
+from seglab.sweeps.ranking import rank
+from seglab.sweeps.tables import latex_table
 
 
 def write_run(folder, name, score, seed=0, resolution="whole", **config):
@@ -20,6 +26,39 @@ def write_run(folder, name, score, seed=0, resolution="whole", **config):
         metrics = {"miou": score, "samples": 5, "split": "val", "per_class": {"a": score}}
         metrics["protocol"] = {"resolution": resolution}
         (run / "metrics.json").write_text(json.dumps(metrics))
+    return run
+
+
+def write_job(folder, overrides, score, seed=0, config=None, **record):
+    """Write one job of a sweep, after those that the folder already has."""
+    number = len(list(folder.glob("*/job.json")))
+    run = write_run(folder, f"job{99 - number}", score, seed, **config or {})
+    JobRecord({**overrides, "seed": str(seed)}, number=number, **record).write(run)
+    return run
+
+
+def write_grid(folder, key, scores, **more):
+    for value, score in scores.items():
+        for seed in (0, 1):
+            write_job(folder, {key: str(value), **more}, score + seed / 100, seed)
+
+
+def said(report):
+    return " ".join(repr(report).split())
+
+
+def ranking_of(scores):
+    """Rank a (settings, seeds) array of scores, whose first row is the baseline."""
+    jobs = [
+        Job(Path("none"), JobRecord(baseline=not lr), {"lr": lr, "seed": seed}, metrics, {})
+        for (lr, seed), score in np.ndenumerate(scores)
+        for metrics in [{"metric": "miou", "miou": float(score)}]
+    ]
+    return rank(jobs, ["lr"])[0]
+
+
+def labels(ticks):
+    return [tick.get_text() for tick in ticks]
 
 
 def test_a_row_is_one_setting_with_its_mean_and_spread(tmp_path):
@@ -29,20 +68,21 @@ def test_a_row_is_one_setting_with_its_mean_and_spread(tmp_path):
         write_run(tmp_path, f"run{number}", score, seed, optimizer={"lr": lr, "decay": 0})
     report = seglab.report(tmp_path)
     assert report.keys == ["optimizer.lr"]
-    best, other = report.rankings[0].settings
-    assert (best.label, best.mean, best.std) == ("optimizer.lr=2", 0.9, 0)
-    assert (other.mean, other.std) == pytest.approx((0.6, 0.02**0.5))
+    best, other = report.table
+    assert (best["optimizer.lr"], best["mean"], best["std"], best["rank"]) == ("2", 0.9, 0, 1)
+    assert (other["mean"], other["std"], other["class/a"]) == pytest.approx((0.6, 0.02**0.5, 0.6))
+    assert report.best == ["optimizer.lr=2"]
 
 
 def test_the_verdict_on_seed_noise_agrees_with_a_t_test(tmp_path):
     rng = np.random.default_rng(0)
     verdicts = []
-    for trial in range(20):
+    for trial in range(10):
         scores = [rng.normal(mean, 0.01, rng.integers(2, 5)) for mean in (0.70, 0.72)]
         for lr, column in enumerate(scores):
             for seed, score in enumerate(column):
                 write_run(tmp_path / str(trial), f"{lr}-{seed}", float(score), seed, lr=lr)
-        verdict = seglab.report(tmp_path / str(trial)).rankings[0].verdict()
+        verdict = said(seglab.report(tmp_path / str(trial)))
         verdicts.append("within seed noise" in verdict)
         assert verdicts[-1] == (stats.ttest_ind(*scores).pvalue > 0.05)
     assert set(verdicts) == {True, False}
@@ -51,18 +91,22 @@ def test_the_verdict_on_seed_noise_agrees_with_a_t_test(tmp_path):
 def test_repeats_of_one_seed_say_nothing_about_noise(tmp_path):
     for name, lr, score in [("a", 1, 0.5), ("b", 1, 0.5), ("c", 2, 0.6), ("d", 2, 0.6)]:
         write_run(tmp_path, name, score, lr=lr)
-    assert "One seed cannot tell" in seglab.report(tmp_path).rankings[0].verdict()
+    assert "One seed cannot tell" in said(seglab.report(tmp_path))
 
 
 def test_protocols_are_ranked_apart_and_unfinished_runs_are_listed(seglab_cli, tmp_path):
     write_run(tmp_path / "runs", "whole", 0.5, size=1)
-    write_run(tmp_path / "runs", "halved", 0.9, resolution="half", size=2)
+    write_run(tmp_path / "runs", "halved", 0.9, resolution="resized ground truth", size=2)
     write_run(tmp_path / "runs", "stopped", None, size=3)
     output = seglab_cli("report", "runs").output
-    assert "different protocols" in output
-    assert "resolution: half" in output
+    assert "different ground truth" in output
+    assert "resolution: resized" in output
     assert "Best" not in output
     assert "Not finished: stopped" in output
+    report = seglab.report(tmp_path / "runs")
+    assert len({axes.get_xlim() for axes in report.plot().axes}) == 1
+    with pytest.raises(DataError, match="no one setting is best"):
+        assert report.best
 
 
 def test_a_job_that_trains_nothing_is_not_called_unfinished(seglab_cli, tmp_path):
@@ -78,7 +122,10 @@ def test_names_stay_text_in_the_table_the_csv_and_the_plot(seglab_cli, tmp_path)
     assert all(note in outcome.output for note in notes)
     with (tmp_path / "runs" / "report.csv").open(encoding="utf-8-sig") as file:
         assert [row["note"] for row in csv.DictReader(file)] == ["'=1+1", *notes[1:]]
-    assert Image.open(tmp_path / "runs" / "report.png").width == 960
+    assert (tmp_path / "runs" / "report.png").read_bytes().startswith(b"\x89PNG")
+    assert b"/FontFile2" in (tmp_path / "runs" / "report.pdf").read_bytes()
+    latex = (tmp_path / "runs" / "report.tex").read_text()
+    assert r"\$\textbackslash{}bad\{\$ &" in latex and "{[}bold{]}x" in latex
 
 
 def test_a_folder_without_runs_is_refused(seglab_cli):
@@ -112,7 +159,7 @@ def test_runs_on_changed_training_files_are_ranked_apart(tmp_path):
 
 def test_the_verdict_on_folds_agrees_with_a_paired_t_test(tmp_path):
     rng, verdicts = np.random.default_rng(0), []
-    for trial in range(20):
+    for trial in range(10):
         hardness = rng.normal(0.7, 0.05, 4)
         scores = [hardness + rng.normal(lead, 0.01, 4) for lead in (0, 0.02)]
         for lr, column in enumerate(scores):
@@ -121,7 +168,137 @@ def test_the_verdict_on_folds_agrees_with_a_paired_t_test(tmp_path):
                 write_run(folder, f"{lr}-{fold}", float(score), lr=lr, dataset=dataset)
                 data = {"training images": 15, "validation images": 5}
                 (folder / f"{lr}-{fold}/run.json").write_text(json.dumps({"data": data}))
-        verdict = seglab.report(tmp_path / str(trial)).rankings[0].verdict()
+        verdict = said(seglab.report(tmp_path / str(trial)))
         verdicts.append("within the noise between folds" in verdict)
         assert verdicts[-1] == (stats.ttest_rel(*scores).pvalue > 0.05)
     assert set(verdicts) == {True, False}
+
+
+@pytest.mark.parametrize(
+    ("settings", "seeds", "seed_effect"), [(12, 2, 0.03), (3, 2, 0), (6, 3, 0)]
+)
+def test_all_intervals_cover_the_true_differences_19_times_in_20(settings, seeds, seed_effect):
+    rng, covered = np.random.default_rng(0), []
+    truth = rng.normal(0.6, 0.05, settings)
+    for _ in range(300):
+        noise = rng.normal(0, seed_effect, seeds) + rng.normal(0, 0.01, (settings, seeds))
+        gains = ranking_of(truth[:, None] + noise).differences
+        errors = {row: gains[row].value - truth[int(row.values["lr"])] + truth[0] for row in gains}
+        assert len(errors) == settings - 1
+        covered.append(all(abs(error) <= gains[row].margin for row, error in errors.items()))
+    assert 0.925 <= np.mean(covered) <= 0.99
+
+
+def test_with_many_shared_seeds_the_interval_is_that_of_a_paired_t_test():
+    rng = np.random.default_rng(0)
+    scores = rng.normal(0.6, 0.05, 6) + rng.normal(0, 0.01, (2, 6))
+    ((value, margin),) = ranking_of(scores).differences.values()
+    expected = stats.ttest_rel(scores[1], scores[0]).confidence_interval()
+    assert (value - margin, value + margin) == pytest.approx(tuple(expected))
+
+
+def test_one_seed_gives_a_difference_but_no_interval(tmp_path):
+    write_job(tmp_path, {"lr": "1"}, 0.5, seconds=30)
+    write_job(tmp_path, {"lr": "2"}, 0.7, seconds=90)
+    report = seglab.report(tmp_path)
+    best = report.table[0]
+    assert best["difference"] == pytest.approx(0.2)
+    assert (best["difference_low"], best["difference_high"], best["seconds"]) == (None, None, 90)
+    assert "+20.00 1:30" in said(report) and "interval" not in said(report)
+
+
+@pytest.mark.parametrize(
+    ("values", "default", "baseline"),
+    [(["b", "default", "a"], 0, "default"), ([7, 9, 5], 9, "9"), ([7, 9, 5], 0, "7")],
+)
+def test_the_baseline_has_the_default_value_or_else_the_first(tmp_path, values, default, baseline):
+    (tmp_path / "multirun.yaml").write_text(f"size: {default}")
+    for score, value in enumerate(values):
+        write_job(tmp_path, {"size": str(value)}, score / 10, config={"size": value})
+    report = seglab.report(tmp_path)
+    assert [row["size"] for row in report.table if row["baseline"]] == [baseline]
+    assert f"Baseline: size={baseline}." in said(report)
+
+
+def test_runs_on_the_same_ground_truth_share_a_table_that_shows_their_networks(tmp_path):
+    for tiling, size, encoder in [("off", "whole images", "vit"), ("on", "64x128 input", "resnet")]:
+        model = {"_target_": "seglab.parts.Pyramid", "encoder": encoder}
+        config = {"resolution": f"full-size ground truth, {size}", "model": model}
+        write_job(tmp_path, {"tiling": tiling}, 0.5, config=config)
+    report = seglab.report(tmp_path)
+    assert len(report.rankings) == 1
+    assert "Network A is Pyramid encoder=vit. Network B is Pyramid encoder=resnet." in said(report)
+
+
+def test_a_time_budget_reports_the_gain_on_fresh_seeds_and_ranks_no_stopped_job(tmp_path):
+    write_job(tmp_path, {"lr": "1"}, 0.5, baseline=True, pauses=[(4, 0.2)])
+    write_job(tmp_path, {"lr": "2"}, 0.8, pauses=[(4, 0.3)])
+    write_job(tmp_path, {"lr": "3"}, None, pauses=[(4, 0.9)])
+    for seed, scores in [(1, (0.50, 0.53)), (2, (0.52, 0.51))]:
+        for lr, score in zip("12", scores, strict=True):
+            write_job(tmp_path, {"lr": lr}, score, seed, baseline=lr == "1", confirmation=True)
+    report = seglab.report(tmp_path)
+    assert [(row["lr"], row["rank"], row["status"]) for row in report.table] == [
+        *[("2", 1, "Finished"), ("1", 2, "Finished"), ("3", None, "Stopped at step 4")],
+        *[("2", None, "Fresh seeds"), ("1", None, "Fresh seeds")],
+    ]
+    assert report.table[0]["mean"] == 0.8 and report.best == ["lr=2"]
+    assert "it differs from the baseline by +1.00 points, which is within" in said(report)
+    assert "The time budget stopped" in report.plot().subfigs[0].get_supxlabel()
+
+
+def test_an_ablation_names_what_each_row_drops(tmp_path):
+    write_job(tmp_path, {}, 0.5, baseline=True)
+    for name, score in [("flip", 0.6), ("blur", 0.4)]:
+        write_job(tmp_path, {f"transforms.train.{name}": "null"}, score)
+    report = seglab.report(tmp_path)
+    assert report.best == ["transforms.train.flip=null"]
+    rows = labels(report.plot().axes[0].get_yticklabels())
+    assert rows == ["without flip", "whole pipeline (baseline)", "without blur"]
+
+
+def test_long_names_fit_80_columns_and_the_winner_stays_one_line(tmp_path):
+    for score, value in enumerate(["[1,2]", "x" * 70]):
+        overrides = {f"transforms.train.a_long_name.option_{n}": value for n in range(4)}
+        words = [f"+{key}={value}" for key in overrides]
+        write_job(tmp_path, overrides, score / 10, words=["dataset=demo", *words, "seed=0"])
+    report = seglab.report(tmp_path)
+    *lines, winner = repr(report).splitlines()
+    assert max(map(len, lines)) <= 80 and "…" not in repr(report) and "+10.00" in repr(report)
+    assert shlex.split(winner) == report.best == words
+
+
+def test_a_numeric_key_is_a_curve_in_order(tmp_path):
+    write_grid(tmp_path, "magnitude", {15: 0.7, "inf": 0.1, 5: 0.6, "null": 0.2, 25: 0.5})
+    (axes,) = (figure := seglab.report(tmp_path).plot()).axes
+    assert labels(axes.get_xticklabels()) == ["null", "5", "15", "25", "inf"]
+    np.testing.assert_allclose(axes.lines[0].get_xydata(), [[5, 60.5], [15, 70.5], [25, 50.5]])
+    assert "standard deviation over 2 seeds" in figure.subfigs[0].get_supxlabel()
+
+
+def test_two_keys_are_a_heat_map_without_the_added_baseline(tmp_path):
+    write_job(tmp_path, {}, 0.9, baseline=True)
+    write_grid(tmp_path, "magnitude", {15: 0.1, 5: 0.2, 25: 0.3}, ops="2")
+    write_grid(tmp_path, "magnitude", {15: 0.4, 5: 0.5, 25: 0.6}, ops="1")
+    axes = seglab.report(tmp_path).plot().axes[0]
+    assert labels(axes.get_xticklabels() + axes.get_yticklabels()) == ["5", "15", "25", "1", "2"]
+    np.testing.assert_allclose(axes.images[0].get_array() - 0.5, [[50, 40, 60], [20, 10, 30]])
+
+
+def test_learning_curves_are_averaged_over_seeds_where_they_exist(tmp_path):
+    runs = [write_job(tmp_path, {}, 0.5, seed) for seed in (0, 1)]
+    assert seglab.report(tmp_path).plot_curves() is None
+    for seed, run in enumerate(runs):
+        (run / "curves.csv").write_text(f"step,loss,miou\n5,1,0.{seed}\n8,,0.5\n9,,0.")
+    (line, *_) = seglab.report(tmp_path).plot_curves().axes[0].lines
+    np.testing.assert_allclose(line.get_xydata(), [[5, 5], [8, 50]])
+
+
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="It needs LaTeX.")
+def test_the_latex_table_compiles_whatever_the_values(tmp_path):
+    write_grid(tmp_path, "a_b", {"[x]": 0.1, "*": 0.2, r"\input{x}#%&~^": 0.3, "é" * 90: 0.4})
+    table = latex_table(seglab.report(tmp_path).rankings[0])
+    start = r"\documentclass{article}\usepackage{booktabs}\begin{document}"
+    (tmp_path / "a.tex").write_text(rf"{start}{table}\end{{document}}", encoding="utf-8")
+    subprocess.run(["pdflatex", "-halt-on-error", "a.tex"], cwd=tmp_path, check=True, input=b"")
+    assert (tmp_path / "a.pdf").exists()

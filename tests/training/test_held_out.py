@@ -166,6 +166,19 @@ def test_weights_that_are_built_upon_keep_their_training_images_out_of_val(
     assert "trained_on" not in metrics["protocol"]
 
 
+def test_rounds_of_labelling_never_score_an_image_that_any_round_trained_on(train, album):
+    trained, held = set(), set()
+    for number, added in enumerate([5, 2, 9]):
+        data = album.pairs(f"round{number}_{index}" for index in range(added))
+        start = [f"init_from=outputs/r{number - 1}"] if number else []
+        train(*data, *start, f"name=r{number}", "steps=1", f"dataset.split_seed={number}")
+        rows = rows_of(f"outputs/r{number}/split.csv")
+        val = {row["file"] for row in rows if row["split"] == "val"}
+        assert held <= val and not val & trained
+        trained, held = trained | {row["file"] for row in rows} - val, val
+    assert (len(trained), len(held)) == (13, 3)
+
+
 def test_training_on_everything_reports_no_score(train, evaluate, album, left, seglab_cli):
     data = [*album.pairs(range(6)), "dataset.val_fraction=0"]
     assert "there is no score" in train(*data, "name=a")
