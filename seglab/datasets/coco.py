@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from seglab.core.sample import Array
+from seglab.datasets.common.annotation_canvas import Boxes, Canvas, Region
 from seglab.datasets.common.annotation_files import (
     Parsed,
     Parser,
@@ -20,9 +21,8 @@ from seglab.datasets.common.annotation_files import (
     parsing,
     read_json,
 )
-from seglab.datasets.common.annotation_listing import Shape, content_of
+from seglab.datasets.common.annotation_listing import Shape, content_of, has_added_boxes
 from seglab.datasets.common.annotation_mark import MARK_FIELD
-from seglab.datasets.common.annotation_reader import Boxes, Canvas, Region
 from seglab.datasets.common.format_detection import Candidate, DataFolder, near_top
 from seglab.datasets.common.shapes import coco_runs
 from seglab.sources.storage import Folder
@@ -113,8 +113,10 @@ def _by_image(images: Any, annotations: Any, categories: Any) -> Parsed:
         objects[image].append([names[category], is_crowd, outline, box])
         used.add(category)
     records = {}
-    for file, image, found in zip(files, images, objects.values(), strict=True):
-        shapes = [shape for label, _, outline, _ in found for shape in _shapes(label, outline)]
+    for file, image in zip(files, images, strict=True):
+        found = objects[str(image["id"])]
+        if has_added_boxes(shapes := _shapes(found)):
+            shapes = _shapes(found := [each for each in found if each[2]])
         record = [image.get("height"), image.get("width"), found]
         records[file] = content_of(shapes, image.get(MARK_FIELD)), record
     # Drop unused supercategories: Roboflow lists the project's name as one.
@@ -123,8 +125,13 @@ def _by_image(images: Any, annotations: Any, categories: Any) -> Parsed:
     return [names[number] for number in sorted(kept, key=lambda n: (len(n), n))], records
 
 
-def _shapes(label: str, outline: Any) -> list[Shape]:
-    """Convert a `segmentation` to one shape for each of its polygons."""
-    if not (outline and isinstance(outline, list) and all(isinstance(p, list) for p in outline)):
-        return [Shape(label, "mask")]
-    return [Shape(label, "polygon", list(zip(p[::2], p[1::2], strict=False))) for p in outline]
+def _shapes(objects: list[Any]) -> list[Shape]:
+    """Convert an image's objects to shapes, with one for each polygon."""
+    shapes = []
+    for label, _, outline, box in objects:
+        if box is None and isinstance(outline, list) and isinstance(outline[0], list):
+            points = (list(zip(part[::2], part[1::2], strict=False)) for part in outline)
+            shapes += [Shape(label, "polygon", each) for each in points]
+        else:
+            shapes.append(Shape(label, "mask" if outline else "box"))
+    return shapes

@@ -14,9 +14,9 @@ import numpy as np
 
 from seglab.core.errors import DataError
 from seglab.core.sample import Size
+from seglab.datasets.common.annotation_canvas import Runs
 from seglab.datasets.common.annotation_files import Parsed, Parser, file_of_each_split, parsing
 from seglab.datasets.common.annotation_listing import Shape, content_of
-from seglab.datasets.common.annotation_reader import Runs
 from seglab.datasets.common.format_detection import Candidate, DataFolder, near_top
 from seglab.datasets.common.shapes import ExportedShapes, rotated, runs_of
 from seglab.sources.storage import Folder

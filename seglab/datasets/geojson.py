@@ -19,22 +19,17 @@ from seglab.core.errors import DataError, Fault, suggest
 from seglab.core.formatting import dataset_override, for_shell
 from seglab.core.parallel import without_warnings
 from seglab.core.sample import Array, Size
+from seglab.datasets.common.annotation_canvas import Canvas, Region, Runs, pixels_of_runs
 from seglab.datasets.common.annotation_files import has_keys, parsing, read_json
 from seglab.datasets.common.annotation_listing import (
+    FOREGROUND,
     Entries,
     Entry,
     Listing,
     Shape,
     content_of,
-    split_of_image,
-)
-from seglab.datasets.common.annotation_reader import (
-    FOREGROUND,
-    Canvas,
-    Region,
-    Runs,
     in_natural_order,
-    pixels_of_runs,
+    split_of_image,
 )
 from seglab.datasets.common.format_detection import Candidate, DataFolder
 from seglab.datasets.common.shapes import ShapeData, check_outline
@@ -191,10 +186,8 @@ class GeoJson(ShapeData):
         return json.loads(reference.partition("\n")[0] or "[]")
 
     def read_annotation(self, image: str, reference: str) -> Blob:
-        file, record = (
-            next(iter(self.annotation_files(reference)), image),
-            reference.partition("\n")[2],
-        )
+        file, *_ = self.annotation_files(reference) or [image]
+        record = reference.partition("\n")[2]
         return Blob(f"{self.store.describe(file)} ({image})", record.encode() or b"[]")
 
     def content_hash(self, split: str) -> str:
@@ -206,7 +199,7 @@ class GeoJson(ShapeData):
         is_blank = regions and not any(len(region.pixels) for region in regions)
         if is_blank and json.loads(canvas.annotation.data)[0] is None:
             detail = "has no shape that covers a pixel of the image"
-            raise DataError.of(Fault("wrong place", canvas.annotation.name, detail, PLACE_FIX))
+            raise canvas.error("wrong place", detail, PLACE_FIX)
         return regions
 
     def pixels(self, kind: str, geometry: Any, size: Size) -> Runs:

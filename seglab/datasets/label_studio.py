@@ -14,6 +14,7 @@ import numpy as np
 from seglab.core.errors import DataError
 from seglab.core.formatting import counted, dataset_override, for_shell
 from seglab.core.sample import Array, Size
+from seglab.datasets.common.annotation_canvas import Runs
 from seglab.datasets.common.annotation_files import (
     Parsed,
     Parser,
@@ -23,8 +24,14 @@ from seglab.datasets.common.annotation_files import (
     path_in_url,
     read_json,
 )
-from seglab.datasets.common.annotation_listing import Content, Shape, content_of
-from seglab.datasets.common.annotation_reader import FOREGROUND, Runs, in_natural_order
+from seglab.datasets.common.annotation_listing import (
+    FOREGROUND,
+    Content,
+    Shape,
+    content_of,
+    has_added_boxes,
+    in_natural_order,
+)
 from seglab.datasets.common.format_detection import Candidate, DataFolder, near_top
 from seglab.datasets.common.shapes import ExportedShapes, rotated, runs_of
 from seglab.sources.storage import Folder, is_image
@@ -142,6 +149,8 @@ def _record(annotation: dict[str, Any] | None) -> tuple[Content, list[Any]]:
             # A shape and its label may be separate results, which then share an id.
             regions[result.get("id") or number] |= {"type": result["type"], **result["value"]}
     shapes = [_shape(value, np.array(size[::-1]) / 100) for value in regions.values()]
+    if has_added_boxes(shapes):
+        shapes = [shape for shape in shapes if shape.kind != "box"]
     return content_of(shapes) if annotation else "missing", [*size, shapes]
 
 

@@ -14,6 +14,7 @@ from PIL import Image, ImageDraw
 
 from seglab.core.errors import DataError, Fault
 from seglab.core.sample import Array
+from seglab.datasets.common.annotation_canvas import Canvas, faulty_annotation, points_of
 from seglab.datasets.common.annotation_files import has_keys, read_json
 from seglab.datasets.common.annotation_listing import (
     Entries,
@@ -22,19 +23,13 @@ from seglab.datasets.common.annotation_listing import (
     Shape,
     by_stem,
     content_of,
+    in_natural_order,
 )
 from seglab.datasets.common.annotation_mark import MARK_FIELD
-from seglab.datasets.common.annotation_reader import (
-    AnnotatedData,
-    Canvas,
-    faulty_annotation,
-    in_natural_order,
-    points_of,
-)
+from seglab.datasets.common.annotation_reader import AnnotatedData
 from seglab.datasets.common.class_files import LABELME_NAMES, read_names
 from seglab.datasets.common.format_detection import Candidate, DataFolder
 from seglab.sources.images import Blob, missing_file, unreadable
-from seglab.sources.source import NO_CLASSES
 from seglab.sources.storage import Folder, without_suffix
 
 LINE_WIDTH = 10
@@ -103,7 +98,11 @@ class Labelme(AnnotatedData):
 
     def draw(self, canvas: Canvas) -> Array:
         if canvas.annotation.name.endswith("label.png"):
-            return _exported_mask(canvas)
+            names, _, png = canvas.annotation.data.partition(b"\n")
+            labels = {255: None, **dict(enumerate(json.loads(names)))}
+            if canvas.is_partial:
+                labels[0] = None  # The export fills what no shape covers with 0.
+            return canvas.convert(Blob(canvas.annotation.name, png), labels, LABELME_NAMES)
         content, dtype = json.loads(canvas.annotation.data), canvas.reading.labels.dtype
         canvas.check_size(content.get("imageHeight"), content.get("imageWidth"))
         mask = Image.fromarray(canvas.blank()).convert("L" if dtype is np.uint8 else "I")
@@ -173,18 +172,6 @@ def _image_of(
     if len(same_stem) == 1:
         return same_stem[0]
     raise DataError.of(missing_file(store.describe(named), f"is named in {file}, but is not there"))
-
-
-def _exported_mask(canvas: Canvas) -> Array:
-    """Convert labelme's `label.png`, whose values index its `label_names.txt`, to class indices."""
-    names, _, png = canvas.annotation.data.partition(b"\n")
-    numbers = [canvas.number(name) for name in json.loads(names)]
-    values = canvas.reading.decoder.mask(Blob(canvas.annotation.name, png), NO_CLASSES)
-    canvas.check_size(values.shape[0], values.shape[1])
-    if values.ndim == 3 or ((values >= len(numbers)) & (values != 255)).any():
-        raise ValueError(f"holds colours, or values that {LABELME_NAMES} does not name")
-    table = np.array([*numbers, canvas.ignore_label], canvas.reading.labels.dtype)
-    return table.take(values, mode="clip")
 
 
 def _paint(

@@ -16,23 +16,20 @@ import numpy as np
 
 from seglab.core.errors import ConfigError, DataError, Fault, SeglabError
 from seglab.core.sample import Array
+from seglab.datasets.common.annotation_canvas import Canvas, Region
 from seglab.datasets.common.annotation_listing import (
+    BACKGROUND,
+    FOREGROUND,
     Entries,
     Entry,
     Listing,
     Shape,
     by_stem,
     content_of,
+    in_natural_order,
     split_of_image,
 )
-from seglab.datasets.common.annotation_reader import (
-    BACKGROUND,
-    FOREGROUND,
-    AnnotatedData,
-    Canvas,
-    Region,
-    in_natural_order,
-)
+from seglab.datasets.common.annotation_reader import AnnotatedData
 from seglab.datasets.common.format_detection import Candidate, DataFolder
 from seglab.datasets.folder import Pairs, guess_folders, without_split
 from seglab.sources.images import Blob

@@ -17,21 +17,23 @@ import numpy as np
 
 from seglab.core.errors import DataError, Fault, SeglabError
 from seglab.core.sample import Array
+from seglab.datasets.common.annotation_canvas import Canvas, Region, Runs
 from seglab.datasets.common.annotation_files import (
     Parsed,
     Parser,
     PerSplitAnnotations,
     file_of_each_split,
 )
-from seglab.datasets.common.annotation_listing import Entries, Entry, Listing, Shape, content_of
-from seglab.datasets.common.annotation_reader import (
+from seglab.datasets.common.annotation_listing import (
     FOREGROUND,
-    AnnotatedSource,
-    Canvas,
-    Region,
-    Runs,
+    Entries,
+    Entry,
+    Listing,
+    Shape,
+    content_of,
     in_natural_order,
 )
+from seglab.datasets.common.annotation_reader import AnnotatedSource
 from seglab.datasets.common.format_detection import Candidate, DataFolder, near_top
 from seglab.datasets.common.sample_table import RAGGED_FIX, NamedColumns, SampleTable, listed_groups
 from seglab.io.tables import UNLIMITED, cell_at, find_column, is_missing, whole_number
@@ -83,7 +85,7 @@ class RunLengths(PerSplitAnnotations, NamedColumns):
 
     def row_splits(self, file: str) -> list[str | None]:
         placed = self._tables[file].placed
-        return [placed[name][0] for name in self.index(file).images()] if placed else []
+        return [placed[name][0] for name in self.indexes[file].images()] if placed else []
 
     def list_images(self) -> Listing:
         # Some tables have no row for an image without objects.
@@ -103,7 +105,7 @@ class RunLengths(PerSplitAnnotations, NamedColumns):
             f"{row}:{file}": table.placed[name][1]
             for file, table in tables.items()
             if table.has_groups
-            for row, name in enumerate(self.index(file).images())
+            for row, name in enumerate(self.indexes[file].images())
         }
         listed = (groups.get(reference, "") for reference in self.samples[split].references)
         return listed_groups(tables.values(), listed)
@@ -126,7 +128,7 @@ class RunLengths(PerSplitAnnotations, NamedColumns):
             raise ValueError("has runs that overlap or go back: each must be a start and a length")
         if starts[0] < 0 or ends[-1] > total:
             detail = f"has runs outside the image's {total:,} pixels"
-            raise DataError.of(Fault("runs outside", canvas.annotation.name, detail, OUTSIDE_FIX))
+            raise canvas.error("runs outside", detail, OUTSIDE_FIX)
         return Runs(starts, lengths)
 
     def _scan(self, split: str, reading: Reading) -> tuple[AnnotatedSource, list[Fault]]:

@@ -13,7 +13,9 @@ import numpy as np
 from seglab.core.errors import DataError, Fault
 from seglab.core.formatting import for_shell
 from seglab.core.sample import Array
+from seglab.datasets.common.annotation_canvas import Boxes, Canvas
 from seglab.datasets.common.annotation_listing import (
+    BACKGROUND,
     IGNORED_LABELS,
     Content,
     Entries,
@@ -22,20 +24,13 @@ from seglab.datasets.common.annotation_listing import (
     split_of_image,
     splits_by_folder,
 )
-from seglab.datasets.common.annotation_reader import (
-    BACKGROUND,
-    AnnotatedData,
-    Boxes,
-    Canvas,
-    label_scheme,
-)
+from seglab.datasets.common.annotation_reader import AnnotatedData, label_scheme
 from seglab.datasets.common.class_files import read_names
 from seglab.datasets.common.format_detection import Candidate, DataFolder
 from seglab.datasets.yolo_yaml import IGNORED_VALUE, DataYaml, find_path
 from seglab.io.tables import whole_number
 from seglab.labels import LabelScheme, is_background_name
 from seglab.sources.images import IMAGE_SUFFIXES
-from seglab.sources.source import NO_CLASSES
 from seglab.sources.storage import SPLIT_FOLDERS, Folder, is_image, without_suffix
 
 NAME_FILES = ("classes.txt", "labels/classes.txt", "obj.names")
@@ -118,7 +113,7 @@ class Yolo(AnnotatedData):
         As in Ultralytics, vertices are truncated to whole pixels and smaller objects go on top.
         """
         if self._yaml.masks_dir and canvas.annotation.data:
-            return self._convert_mask(canvas)
+            return canvas.convert(canvas.annotation, self._mask_values, self._yaml.file)
         lines = enumerate(canvas.annotation.data.decode("utf-8-sig").splitlines(), 1)
         shapes = [self._parse_line(line, at, canvas) for at, line in lines if line.strip()]
         scale = np.array(canvas.size[::-1], np.float32)
@@ -144,19 +139,6 @@ class Yolo(AnnotatedData):
             return number, values.reshape(-1, 2)
         corners = values[:2] + values[2:] / 2 * np.array([[-1, -1], [1, -1], [1, 1], [-1, 1]])
         return canvas.box_number(number, self.boxes), corners
-
-    def _convert_mask(self, canvas: Canvas) -> Array:
-        """Decode a mask file of the semantic format, and convert its values to class indices."""
-        values = canvas.reading.decoder.mask(canvas.annotation, NO_CLASSES)
-        if values.ndim > 2:
-            raise ValueError("is in colour, but must hold class numbers")
-        numbers = np.zeros(int(values.max()) + 1, canvas.reading.labels.dtype)
-        for value in np.flatnonzero(np.bincount(values.ravel())).tolist():
-            if value not in self._mask_values:
-                raise ValueError(f"has the value {value}, which is no class in {self._yaml.file}")
-            name = self._mask_values[value]
-            numbers[value] = canvas.ignore_label if name is None else canvas.number(name)
-        return numbers[values]
 
     @cached_property
     def _mask_values(self) -> dict[int, str | None]:

@@ -14,8 +14,9 @@ from seglab.core.errors import ConfigError, DataError
 from seglab.core.sample import Box
 from seglab.datasets.coco import Coco
 from seglab.datasets.common import annotation_files
+from seglab.datasets.common.annotation_canvas import Canvas, Region
 from seglab.datasets.common.annotation_listing import Entries, Entry, Listing
-from seglab.datasets.common.annotation_reader import AnnotatedData, Canvas, Region
+from seglab.datasets.common.annotation_reader import AnnotatedData
 from seglab.datasets.folder import Pairs
 from seglab.datasets.labelme import Labelme
 from seglab.datasets.layers import Layers

@@ -197,6 +197,22 @@ def test_only_corrected_predictions_are_used_and_they_label_every_pixel(export, 
     assert corners(export, forced) == dict.fromkeys([3, 4, 5, 6], 0)
 
 
+@pytest.mark.parametrize("tool", ["coco", "label_studio"])
+def test_the_boxes_that_label_studio_adds_are_no_edit(export, tool):
+    shapes, _ = predicted(CAT, box("cat", 24, 4, 30, 9))
+    dataset = write(export, tool, [shapes, shapes[:1]])
+    saved = json.loads((export.root / "x.json").read_text())
+    for n in range(2):
+        if tool == "coco":
+            saved["annotations"].append({"image_id": n, "category_id": 0, "bbox": [4, 4, 16, 16]})
+        else:
+            results = saved[n]["annotations"][0]["result"]
+            value = {"rectanglelabels": ["cat"], "x": 10, "y": 12, "width": 40, "height": 50}
+            results.append(results[0] | {"value": value})
+    export.save("x.json", saved)
+    assert corners(export, dataset) == {1: 0}
+
+
 def test_the_field_survives_rounding_and_the_user_may_accept_or_empty_a_prediction(export):
     shapes, mark = predicted(CAT)
     marks = {0: mark, 1: mark | {"flags": {"checked": True}}, 2: mark, 3: mark}

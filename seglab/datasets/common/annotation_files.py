@@ -81,15 +81,11 @@ class PerSplitAnnotations(AnnotatedData):
         named = {s: self._named_files(s, "a file of annotations") for s in self._named_splits()}
         return named if "train" in named else self.find_files() | named
 
-    def index(self, file: str) -> AnnotationIndex:
-        """Return the parsed content of an annotation file. Each file is parsed only once."""
-        if file not in self._indexes:
-            self._indexes[file] = _index_of(self.store.path(file), self.parser(), self.disk_cache)
-        return self._indexes[file]
-
     @cached_property
-    def _indexes(self) -> dict[str, AnnotationIndex]:
-        return {}
+    def indexes(self) -> dict[str, AnnotationIndex]:
+        """The parsed content of each annotation file."""
+        files = itertools.chain(*self.files.values())
+        return {f: _index_of(self.store.path(f), self.parser(), self.disk_cache) for f in files}
 
     def image_files(self, split: str) -> list[str]:
         """Return the paths of the image files on disk that a split's annotations may refer to."""
@@ -100,25 +96,18 @@ class PerSplitAnnotations(AnnotatedData):
 
     def label_names(self) -> Sequence[str]:
         files = (file for _, file in self._rows)
-        return list(dict.fromkeys(label for file in files for label in self.index(file).labels))
+        return list(dict.fromkeys(label for file in files for label in self.indexes[file].labels))
 
     def list_images(self) -> Listing:
         entries, faults = list[Entry](), dict[str, list[Fault]]()
         for (split, file), rows in self._rows.items():
-            names, contents = self.index(file).images(), self.index(file).contents
+            names, contents = self.indexes[file].images(), self.indexes[file].contents
             names = self.renamed([names[row] for row in rows], file, split)
             found, missing = locate_images(self.store, names, self.image_files(split), file)
             faults.setdefault(split, []).extend([] if self.skip_unpaired else missing)
-            entries += [
-                Entry(
-                    image,
-                    "" if contents[row] == "missing" else f"{row}:{file}",
-                    contents[row],
-                    split,
-                )
-                for row, image in zip(rows, found, strict=True)
-                if image is not None
-            ]
+            for row, image in zip(rows, found, strict=True):
+                reference = "" if contents[row] == "missing" else f"{row}:{file}"
+                entries += [Entry(image, reference, contents[row], split)] if image else []
         return Listing(Entries(entries), (), faults)
 
     @cached_property
@@ -128,10 +117,10 @@ class PerSplitAnnotations(AnnotatedData):
         A training file may hold the other splits too. A val or test split with no object, such as a
         competition's test set, is left out unless the user named it.
         """
-        rows = dict[tuple[str, str], Sequence[int]]()
+        rows: dict[tuple[str, str], Sequence[int]] = {}
         for split in SPLIT_FOLDERS:
             for file in self.files.get(split, self.files["train"]):
-                contents, is_own = self.index(file).contents, split in self.files
+                contents, is_own = self.indexes[file].contents, split in self.files
                 given = self.row_splits(file) or [None] * len(contents)
                 kept = [row for row, s in enumerate(given) if s == split or (is_own and not s)]
                 has_objects = any(contents[row] not in WITHOUT_OBJECTS for row in kept)
@@ -144,11 +133,11 @@ class PerSplitAnnotations(AnnotatedData):
 
     def read_annotation(self, image: str, reference: str) -> Blob:
         row, _, file = reference.partition(":")
-        record = self.index(file).record(int(row)) if row else b"[]"
+        record = self.indexes[file].record(int(row)) if row else b"[]"
         return Blob(f"{self.store.describe(file)} ({image})", record)
 
     def content_hash(self, split: str) -> str:
-        return "".join(self.index(file).digest for each, file in self._rows if each == split)
+        return "".join(self.indexes[file].digest for each, file in self._rows if each == split)
 
 
 class AnnotationIndex:

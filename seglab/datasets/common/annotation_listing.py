@@ -19,6 +19,7 @@ from seglab.sources.files import Names
 from seglab.sources.split_names import splits_of_values
 from seglab.sources.storage import without_suffix
 
+BACKGROUND, FOREGROUND = "background", "foreground"
 IGNORED_LABELS = ("ignore", "__ignore__")
 LEAST_UNLABELLED = 0.1
 """Shapes that leave less than this share of an image uncovered label all of it."""
@@ -105,6 +106,12 @@ def content_of(shapes: Sequence[Shape], mark: object = None, is_checked: bool = 
     return "corrected" if mark else "areas" if shapes else "empty"
 
 
+def has_added_boxes(shapes: Sequence[Shape]) -> bool:
+    """Return whether a prediction has boxes. Label Studio adds one to each polygon on import."""
+    polygons = ((shape.label, shape.geometry) for shape in shapes if shape.kind == "polygon")
+    return any(shape.kind == "box" for shape in shapes) and any(map(was_predicted, polygons))
+
+
 def free_outline(mask: Array, ignore_label: int) -> float | None:
     """Return the share of the background's outline that borders on uncovered pixels.
 
@@ -119,16 +126,23 @@ def free_outline(mask: Array, ignore_label: int) -> float | None:
     return float(is_uncovered[outline].mean()) if is_sparse else 0
 
 
-def choose_partial(counts: Counter[str], free_share: float) -> tuple[list[Content], str]:
-    """Return the contents that label only part of their image, and what is unclear, or "".
+class PartialChoice(NamedTuple):
+    """The kinds of annotation whose uncovered pixels are ignored, and what is unclear, or ""."""
 
-    `counts` has the number of images of each `Content`. `free_share` is the typical `free_outline`
-    of those that have areas and a shape named background.
+    contents: Sequence[Content]
+    doubt: str = ""
+
+
+def choose_partial(counts: Counter[str], free_shares: Sequence[float]) -> PartialChoice:
+    """Decide which labels are partial, from the number of images of each `Content`.
+
+    `free_shares` has the `free_outline` of some images with areas and a shape named background.
     """
-    partial, doubt = list[Content](), ""
+    partial, doubt, free_share = list[Content](), "", np.median(free_shares or 0)
     if free_share > STANDS_FREE_ABOVE:
-        # If most images have a sample of the background, the others merely lack one.
-        partial += ["background", "areas"][: 1 + (counts["background"] > counts["areas"])]
+        partial.append("background")
+        if counts["background"] > counts["areas"]:  # The others merely lack such a sample.
+            partial.append("areas")
     elif free_share >= ERASES_BELOW:
         doubt = "has shapes named background that may either trim objects or be samples"
     several, single = counts["lines of several classes"], counts["lines of one class"]
@@ -136,7 +150,7 @@ def choose_partial(counts: Counter[str], free_share: float) -> tuple[list[Conten
         partial += LINES
     elif several + single > counts["areas"]:
         doubt = "has only lines and points, and none of them is named background"
-    return [content for content in partial if counts[content]], doubt
+    return PartialChoice([content for content in partial if counts[content]], doubt)
 
 
 @lru_cache(maxsize=1024)
@@ -171,3 +185,8 @@ def by_stem(images: Iterable[str]) -> dict[str, list[str]]:
     for name in images:
         groups[posixpath.basename(without_suffix(name))].append(name)
     return groups
+
+
+def in_natural_order(labels: Iterable[str]) -> list[str]:
+    """Return the distinct labels, sorted: numbers first by value, then names alphabetically."""
+    return sorted(set(labels), key=lambda x: (int(x) if x.isdecimal() else float("inf"), x))

@@ -11,14 +11,13 @@ import itertools
 import logging
 from abc import abstractmethod
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Annotated, Literal, NamedTuple
+from typing import Annotated, Literal
 
-import numpy as np
 from PIL import ExifTags, Image
 
 from seglab.core.errors import ConfigError, DataError, Fault, SeglabError, suggest
@@ -26,7 +25,9 @@ from seglab.core.formatting import counted
 from seglab.core.sample import Array, Size
 from seglab.core.task_kinds import MAX_MASK_CLASSES
 from seglab.core.value_ranges import Range
+from seglab.datasets.common.annotation_canvas import Canvas, faulty_annotation
 from seglab.datasets.common.annotation_listing import (
+    BACKGROUND,
     DRAWN,
     IGNORED_LABELS,
     LINES,
@@ -34,6 +35,7 @@ from seglab.datasets.common.annotation_listing import (
     Content,
     Entries,
     Listing,
+    PartialChoice,
     choose_partial,
     free_outline,
     splits_by_folder,
@@ -49,16 +51,10 @@ from seglab.sources.user_dataset import UserDataSet
 
 log = logging.getLogger(__name__)
 
-BACKGROUND, FOREGROUND = "background", "foreground"
 EXIF_ROTATED_90 = (5, 6, 7, 8)
-LARGEST_COORDINATE = 1e6
-LONG_RUN = 64
-"""From this mean length, runs are filled one by one, which takes less time and memory."""
 MOST_WITHOUT_OBJECTS = 0.1
 """The largest share of images with no object that counts as background without the user's word."""
 MASKS_PROBED = 8
-THINNEST_STROKE, SIDE_PER_STROKE = 3, 200
-"""A stroke is a 200th as wide as its image's longer side, and at least 3 pixels."""
 PARTIAL_FIX = (
     "If the shapes label only some pixels, as strokes do, add dataset.partial=true\n"
     "If everything else is background, as around cracks or roads, add dataset.partial=false"
@@ -67,8 +63,6 @@ UNLABELLED_FIX = (
     "If they are not labelled yet, leave them out with dataset.unlabelled=skip\n"
     "If they show only background, train on them with dataset.unlabelled=background"
 )
-
-Boxes = Literal["refuse", "ignore", "fill"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -144,14 +138,13 @@ class AnnotatedData(UserDataSet):
         """Decide what becomes of an image. An "undecided" one has no object, and is background."""
         if content == "predicted":
             return "skip"
-        if content not in WITHOUT_OBJECTS or (
-            content == "empty" and self.keep_empty in (True, None)
-        ):
+        is_kept_empty = content == "empty" and self.keep_empty in (True, None)
+        if content not in WITHOUT_OBJECTS or is_kept_empty:
             return "keep"
         if self.unlabelled not in ("auto", None):
             return "skip" if self.unlabelled == "skip" else "keep"
         may_be_background = content == "empty" or self.omits_empty_files
-        return "undecided" if may_be_background and not self.partial_contents else "skip"
+        return "undecided" if may_be_background and not self._partial.contents else "skip"
 
     @cached_property
     def store(self) -> Folder:
@@ -172,19 +165,13 @@ class AnnotatedData(UserDataSet):
                 f"{self.folder()} holds only predictions that nobody has changed, which are not "
                 "labels. Correct some of them in a labelling tool."
             )
+        self._announce()
         named = splits_by_folder((e.image for e in used if not e.split), self.folder())
         splits = {s: [e for e in used if (e.split or named[e.image]) == s] for s in SPLIT_FOLDERS}
-        return {
-            s: Entries(entries)
-            for s, entries in splits.items()
-            if entries or s in self.found.faults
-        }
+        return {s: Entries(splits[s]) for s in splits if splits[s] or s in self.found.faults}
 
     def splits(self) -> tuple[str, ...]:
         return tuple(self.samples)
-
-    def labels(self) -> LabelScheme:
-        return self._scheme
 
     def unused_files(self) -> list[Fault]:
         try:
@@ -204,11 +191,9 @@ class AnnotatedData(UserDataSet):
         ]
 
     def _scan(self, split: str, reading: Reading) -> tuple[AnnotatedSource, list[Fault]]:
-        listed, ambiguities = self.found.faults, self._ambiguities()
-        while self._unsaid and not ambiguities:
-            log.info(self._unsaid.pop())
-        source = AnnotatedSource(reading, self, self.samples[split], split, self.partial_contents)
-        return source, [*listed.get("", ()), *listed.get(split, ()), *ambiguities]
+        source = AnnotatedSource(reading, self, self.samples[split], split, self._partial.contents)
+        faults = self.found.faults
+        return source, [*faults.get("", ()), *faults.get(split, ()), *self._ambiguities()]
 
     def _images_treated(self, treatment: str) -> list[str]:
         """Return the images that have no annotation or an empty one, and get this `treatment`."""
@@ -217,7 +202,7 @@ class AnnotatedData(UserDataSet):
 
     def _ambiguities(self) -> list[Fault]:
         """Return errors if it is unclear whether pixels or images without shapes are background."""
-        if doubt := self._partial_choice[1]:
+        if doubt := self._partial.doubt:
             return [Fault("labels may be partial", str(self.folder()), doubt, PARTIAL_FIX)]
         images = self._images_treated("undecided")
         total = sum(len(samples.images) for samples in self.samples.values())
@@ -234,18 +219,13 @@ class AnnotatedData(UserDataSet):
         return Counter(self.found.entries.contents)
 
     @property
-    def partial_contents(self) -> list[Content]:
-        """The kinds of annotation in this dataset whose uncovered pixels are ignored."""
-        return self._partial_choice[0]
-
-    @property
     def _chooses_partial(self) -> bool:
         return self.partial == "auto" and self.reader_version != 1 and self.line_width != 0
 
     @cached_property
-    def _partial_choice(self) -> tuple[list[Content], str]:
+    def _partial(self) -> PartialChoice:
         if not self._chooses_partial:
-            return list(DRAWN) if self.partial is True else [], ""
+            return PartialChoice(DRAWN if self.partial is True else ())
         entries = [entry for entry in self.found.entries if entry.content == "background"]
         shares = []
         for entry in entries[:: len(entries) // MASKS_PROBED + 1]:
@@ -254,29 +234,26 @@ class AnnotatedData(UserDataSet):
                 reading = self.reading(label_scheme((*self.labels().names, *IGNORED_LABELS)))
                 mask = AnnotatedSource(reading, self, Entries([entry]), "", DRAWN).raw_mask(0)
                 shares.append(free_outline(mask, reading.labels.ignore_label))
-        return choose_partial(
-            self._counts, float(np.median([s for s in shares if s is not None] or 0))
-        )
+        return choose_partial(self._counts, [share for share in shares if share is not None])
 
-    @cached_property
-    def _unsaid(self) -> list[str]:
-        """The messages about how the labels are read. Each is removed when it is logged."""
-        messages, counts = [], self._counts
-        if self.partial == "auto" and (contents := self.partial_contents):
-            sign = "the background is drawn" if "background" in contents else "they hold strokes"
-            labelled = sum(counts[content] for content in (*DRAWN, "corrected"))
-            messages.append(
-                f"Chose partial labels for {sum(counts[content] for content in contents):,} of "
-                f"{counted(labelled, 'labelled image')}, because {sign}. Pixels that no shape "
-                "covers are ignored there. To make them background, add dataset.partial=false."
+    def _announce(self) -> None:
+        """Log which images were taken for partly labelled, or for unchanged predictions."""
+        counts, (contents, doubt) = self._counts, self._partial
+        if self.partial == "auto" and contents and not doubt:
+            log.info(
+                "Chose partial labels for %s of %s, because %s. Pixels that no shape covers are "
+                "ignored there. To make them background, add dataset.partial=false.",
+                sum(counts[content] for content in contents),
+                counted(sum(counts[each] for each in (*DRAWN, "corrected")), "labelled image"),
+                "the background is drawn" if "background" in contents else "they hold strokes",
             )
-        if count := counts["predicted"]:
-            first = next(e.image for e in self.found.entries if e.content == "predicted")
-            messages.append(
-                f"Left out {counted(count, 'unchanged prediction')}, such as that for {first}. "
-                "seglab neither trains nor scores on a prediction until someone corrects it."
+        if counts["predicted"]:
+            log.info(
+                "Left out %s, such as that for %s. seglab neither trains nor scores on a "
+                "prediction until someone corrects it.",
+                counted(counts["predicted"], "unchanged prediction"),
+                next(entry.image for entry in self.found.entries if entry.content == "predicted"),
             )
-        return messages
 
     def class_numbers(self, labels: LabelScheme) -> dict[str, int]:
         """Map each label name in the annotations to the index of its class in `labels`.
@@ -303,8 +280,7 @@ class AnnotatedData(UserDataSet):
     def _class_of_label(self) -> dict[str, str]:
         return {label: (self.label_map or {}).get(label, label) for label in self.label_names()}
 
-    @cached_property
-    def _scheme(self) -> LabelScheme:
+    def labels(self) -> LabelScheme:
         mapped = self._class_of_label()
         if label := next((name for name in self.label_map or () if name not in mapped), None):
             raise ConfigError(f"dataset.label_map: no file has '{label}'. {suggest(label, mapped)}")
@@ -411,109 +387,6 @@ class AnnotatedSource(FileSource):
             raise faulty_annotation(annotation.name, detail) from None
 
 
-@dataclass(frozen=True)
-class Runs:
-    """An object's pixels in a flattened mask, as the start and the length of each run."""
-
-    starts: Array
-    lengths: Array
-
-    def __len__(self) -> int:
-        return int(self.lengths.sum())
-
-    def fill(self, mask: Array, number: int) -> None:
-        """Set these pixels of a flattened mask to `number`."""
-        if len(self) < LONG_RUN * len(self.lengths):
-            mask[pixels_of_runs(self.starts, self.lengths)] = number
-            return
-        for start, length in zip(self.starts.tolist(), self.lengths.tolist(), strict=True):
-            mask[start : start + length] = number
-
-
-class Region(NamedTuple):
-    """One annotated object: its class index, and its pixels' places in the flattened mask."""
-
-    number: int
-    pixels: Array | Runs
-    depth: float = 0
-    """An object is drawn below those of a smaller depth whatever its size, as COCO's crowds are."""
-
-
-@dataclass(frozen=True)
-class Canvas:
-    """Everything needed to draw one image's mask: its annotation, its size and the classes."""
-
-    annotation: Blob
-    size: Size
-    reading: Reading
-    numbers: Mapping[str, int]
-    is_partial: bool = False
-
-    @property
-    def ignore_label(self) -> int:
-        """The mask value that is left out of the loss and the metrics."""
-        return self.reading.labels.ignore_label
-
-    def number(self, label: str) -> int:
-        """Return the class index for a label name. Raise DataError if the label is not a class."""
-        if label not in self.numbers:
-            fix = (
-                "Map it to a class with dataset.label_map, or drop all such labels with "
-                "dataset.others=background or dataset.others=ignore."
-            )
-            detail = f"has the label '{label}', which is none of the classes"
-            raise DataError.of(Fault("unknown class", self.annotation.name, detail, fix))
-        return self.numbers[label]
-
-    def box_number(self, number: int, boxes: Boxes) -> int:
-        """Return the mask value with which to fill an object that has only a bounding box.
-
-        `boxes` decides: "fill" returns the class index `number`, "ignore" returns the ignore label,
-        and "refuse" raises DataError.
-        """
-        if boxes == "refuse":
-            fix = (
-                "Export polygons, not boxes. Or ignore the pixels inside boxes with "
-                "dataset.boxes=ignore, or fill each box with its class with dataset.boxes=fill."
-            )
-            detail = "has an object with only a box"
-            raise DataError.of(Fault("box without outline", self.annotation.name, detail, fix))
-        return number if boxes == "fill" else self.ignore_label
-
-    def check_size(self, height: int | None, width: int | None, file: str | None = None) -> None:
-        """Raise DataError if an annotation states a height and width that are not the image's."""
-        if not (height and width) or (stated := (int(height), int(width))) == self.size:
-            return
-        fix = "Use the images that were labelled, at the size that they had."
-        if stated == self.size[::-1]:
-            other = str(not self.reading.decoder.exif_orientation).lower()
-            fix = f"If the image is rotated by its EXIF tag, try dataset.exif_orientation={other}."
-        detail = "is for {1}x{0}, but the image is {3}x{2}".format(*stated, *self.size)
-        raise DataError.of(Fault("size mismatch", file or self.annotation.name, detail, fix))
-
-    def blank(self) -> Array:
-        """Return a new mask to draw on. Its value is that of the pixels that no shape covers."""
-        return np.full(self.size, self.ignore_label * self.is_partial, self.reading.labels.dtype)
-
-    def line_width(self, given: int | None) -> int | None:
-        """Return the `given` width of lines and points, or for partial labels a default."""
-        stroke = max(THINNEST_STROKE, max(self.size) // SIDE_PER_STROKE)
-        return stroke if given is None and self.is_partial else given
-
-    def paint(self, regions: Iterable[Region], order: Literal["C", "F"] = "C") -> Array:
-        """Draw the regions into a new mask of class indices. Smaller regions cover larger ones.
-
-        `order` says whether the regions' pixel indices are row-major ("C") or column-major ("F").
-        """
-        mask = self.blank().ravel()
-        for number, pixels, _ in sorted(regions, key=lambda r: (-r.depth, -len(r.pixels))):
-            if isinstance(pixels, Runs):
-                pixels.fill(mask, number)
-            else:
-                mask[pixels] = number
-        return mask.reshape(self.size, order=order)
-
-
 def _decoded_size(image: Blob, reading: Reading) -> Size:
     """Return an image's height and width after decoding, reading only its header if possible."""
     decoder = reading.decoder
@@ -533,27 +406,3 @@ def label_scheme(names: tuple[str, ...]) -> LabelScheme:
     """Return the label scheme of drawn masks, whose values are the indices of these classes."""
     names = class_names(names, MAX_MASK_CLASSES)
     return LabelScheme("annotated", names, ignore_label=ignore_label_for(len(names)))
-
-
-def faulty_annotation(file: str, detail: str) -> DataError:
-    """Return the error for an annotation that cannot be parsed or drawn."""
-    fix = "Correct it in the tool that made it, and export again."
-    return DataError.of(Fault("faulty annotation", file, detail, fix))
-
-
-def points_of(numbers: object) -> Array:
-    """Convert a flat or nested list of coordinates to an (N, 2) array of x and y."""
-    flat = np.asarray(numbers, np.float64).ravel()
-    if len(flat) % 2 or not (np.abs(flat) < LARGEST_COORDINATE).all():
-        raise ValueError("has a shape whose coordinates are not pairs of x and y near the image")
-    return flat.reshape(-1, 2)
-
-
-def pixels_of_runs(starts: Array, lengths: Array) -> Array:
-    """Expand the runs of a run-length encoded mask into the flat indices of all their pixels."""
-    return np.repeat(starts + lengths - lengths.cumsum(), lengths) + np.arange(lengths.sum())
-
-
-def in_natural_order(labels: Iterable[str]) -> list[str]:
-    """Return the distinct labels, sorted: numbers first by value, then names alphabetically."""
-    return sorted(set(labels), key=lambda x: (int(x) if x.isdecimal() else float("inf"), x))

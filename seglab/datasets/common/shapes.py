@@ -8,18 +8,11 @@ from typing import Any, ClassVar, Literal
 import numpy as np
 from PIL import Image, ImageDraw
 
-from seglab.core.errors import DataError, Fault
 from seglab.core.sample import Array, Size
+from seglab.datasets.common.annotation_canvas import Boxes, Canvas, Region, Runs, points_of
 from seglab.datasets.common.annotation_files import PerSplitAnnotations
 from seglab.datasets.common.annotation_listing import split_of_image
-from seglab.datasets.common.annotation_reader import (
-    AnnotatedData,
-    Boxes,
-    Canvas,
-    Region,
-    Runs,
-    points_of,
-)
+from seglab.datasets.common.annotation_reader import AnnotatedData
 
 LONGEST_OUTLINE = 4_000_000
 """The most pixels along one object's outline. A rasteriser's memory grows with this length."""
@@ -55,9 +48,7 @@ class ShapeData(AnnotatedData):
                 continue
             if kind == "line" and line_width is None:
                 detail = f"has a line or a point '{label}', which covers no area"
-                raise DataError.of(
-                    Fault("line or point", canvas.annotation.name, detail, LINES_FIX)
-                )
+                raise canvas.error("line or point", detail, LINES_FIX)
             number = canvas.number(label)
             if kind == "box":
                 number = canvas.box_number(number, self.boxes)
@@ -89,7 +80,7 @@ class ExportedShapes(ShapeData, PerSplitAnnotations):
         return super().drawing_options(), self.parser()[1]
 
     def row_splits(self, file: str) -> list[str]:
-        splits = [split_of_image(name) or "train" for name in self.index(file).images()]
+        splits = [split_of_image(name) or "train" for name in self.indexes[file].images()]
         return splits if "train" in splits and file in self.files["train"] else []
 
 
