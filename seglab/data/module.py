@@ -130,9 +130,9 @@ class DataModule(LightningDataModule):
         feed = self._feed("train", "training")
         return EpochLoader(feed, plan, self._epochs, self.options.use_fast_dataloader)
 
-    def val_dataloader(self) -> Loader:
-        """Return a loader of this rank's shard of the val split."""
-        return self._evaluation_loader("val", Shard.current(), never_empty=True)
+    def val_dataloader(self, stride: int = 1) -> Loader:
+        """Return a loader of this rank's shard of the val split, or of every `stride`-th image."""
+        return self._evaluation_loader("val", Shard.current(), stride, never_empty=True)
 
     def test_dataloader(self) -> Loader:
         """Return a loader of this rank's shard of the test split, or of val if there is none."""
@@ -142,6 +142,11 @@ class DataModule(LightningDataModule):
     def batches_per_epoch(self) -> int:
         """The number of batches in one pass over the training samples."""
         return self.training_plan(Shard.current()).batches_per_epoch
+
+    @property
+    def first_pass_batches(self) -> int:
+        """The number of batches until every sample has been read, and so is cached."""
+        return self.batches_per_epoch * (self.options.echo or 1)
 
     def stream(self, start: int, stop: int, shard: Shard | None = None) -> Loader:
         """Return a loader of batches `start` to `stop - 1`, counted from the start of training."""
@@ -320,12 +325,14 @@ class DataModule(LightningDataModule):
             rows = rows if pipeline is self.pipelines.train else 1
         return rows * math.prod(size or ()) * (4 * self.dataset.input_channels + 8)
 
-    def _evaluation_loader(self, split: str, shard: Shard, **filling: bool) -> Loader:
+    def _evaluation_loader(
+        self, split: str, shard: Shard, stride: int = 1, **filling: bool
+    ) -> Loader:
         fixed_size = self.pipelines.eval.output_size is not None
         plan = EvaluationPlan(
             samples=len(self.source(split)),
             batch_size=max(self.batch_size // shard.count, 1) if fixed_size else 1,
-            shard=shard,
+            shard=Shard(shard.rank * stride, shard.count * stride),
             **filling,
         )
         numbers = range(plan.batches_per_epoch)
