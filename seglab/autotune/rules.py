@@ -1,7 +1,5 @@
 """Runs a task's autotuning rules, and drops the results that conflict with the user's settings."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any

@@ -21,7 +21,7 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
 from hydra_plugins import seglab_searchpath  # noqa: F401 (registers seglab's resolvers)
-from seglab.config.precedence import SET_BY, LayeredConfigLoader
+from seglab.config.precedence import SET_BY, LayeredConfigLoader, nodes
 from seglab.core.errors import ConfigError, suggest
 from seglab.core.locations import config_folder
 from seglab.core.synonyms import synonym
@@ -259,15 +259,9 @@ def _key_hint(key: str, known: list[str]) -> str:
 def _keys(hydra: Hydra, config_name: str, overrides: list[str]) -> list[str]:
     """List the dotted keys of the config that these overrides give."""
     config = hydra.compose_config(config_name, overrides, RunMode.MULTIRUN)
-    return list(_dotted_keys(OmegaConf.to_container(without_hydra(config))))
+    keys = (key for key, _ in nodes(OmegaConf.to_container(without_hydra(config))))
+    return [key for key in keys if key.partition(".")[0] != SET_BY]
 
 
 def _key_of(override: str) -> str:
     return override.partition("=")[0].lstrip("+~")
-
-
-def _dotted_keys(node: Any, prefix: str = "") -> Iterator[str]:
-    for name, child in node.items() if isinstance(node, dict) else ():
-        if name != SET_BY:
-            yield f"{prefix}{name}"
-            yield from _dotted_keys(child, f"{prefix}{name}.")

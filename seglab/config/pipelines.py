@@ -1,7 +1,5 @@
 """Builds transform pipelines from the `transforms` and `tiling` configs, or from plain dicts."""
 
-from __future__ import annotations
-
 import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -29,7 +27,7 @@ from seglab.transforms.pipeline import NamedTransforms, Pipeline, Pipelines
 from seglab.transforms.presets import Parameters, Preset
 from seglab.transforms.standalone import StandaloneTransform
 from seglab.transforms.step import SampleSpec, Step
-from seglab.transforms.tiling import Tiling
+from seglab.transforms.tiling import Tiling, tiled
 
 log = logging.getLogger(__name__)
 
@@ -81,15 +79,13 @@ def create_transform(
 
 def _assemble(config: DictConfig, dataset: DataSet, preset: Preset) -> Pipelines:
     options, spec = plain(config.transforms), _input_spec(dataset)
-    mixer, tiling = build_mixer(options.get("batch")), _tiling(config, spec)
-    train, evaluation = _pipelines(options, preset, spec)
+    tiling, pipelines = _tiling(config, spec), _pipelines(options, preset, spec)
     if tiling is None:
-        return Pipelines(train, evaluation, batch=mixer)
-    plan = tiling.plan(train.output_size, spec.channels)
-    if plan.working != train.output_size or evaluation.output_size not in (None, plan.working):
-        train, evaluation = _pipelines(options, preset.at_size(plan.working), spec)
-    train, evaluation = plan.applied_to(train, evaluation)
-    return Pipelines(train, evaluation, (str(plan),), mixer, copy_size=plan.working)
+        return pipelines
+    size, grid = tiling.sizes(pipelines.train)
+    if size != pipelines.train.output_size or pipelines.eval.output_size not in (None, size):
+        pipelines = _pipelines(options, preset.at_size(size), spec)
+    return tiled(pipelines, size, grid)
 
 
 def _warn_of_capped_magnitudes(transforms: NamedTransforms) -> None:
@@ -102,8 +98,7 @@ def _warn_of_capped_magnitudes(transforms: NamedTransforms) -> None:
 
 
 def _normalisations(pipeline: Pipeline) -> list[Step]:
-    transforms = [transform for _, transform in pipeline.transforms if transform.normalises]
-    return [transform for transform in transforms if not isinstance(transform, ToDtype)]
+    return [t for _, t in pipeline.transforms if t.normalises and not isinstance(t, ToDtype)]
 
 
 def _input_spec(dataset: DataSet) -> SampleSpec:
@@ -136,9 +131,7 @@ def _tiling(config: DictConfig, spec: SampleSpec) -> Tiling | None:
     return construct(Tiling, options, "tiling")
 
 
-def _pipelines(
-    options: Mapping[str, Any], preset: Preset, spec: SampleSpec
-) -> tuple[Pipeline, Pipeline]:
+def _pipelines(options: Mapping[str, Any], preset: Preset, spec: SampleSpec) -> Pipelines:
     transforms = _transforms(options, "train", preset, preset.parameters(training=True), spec)
     train = Pipeline(transforms, spec, name="transforms.train")
 
@@ -153,7 +146,7 @@ def _pipelines(
     for pipeline in (train, evaluation):
         if pipeline.dtype not in MODEL_DTYPES:
             raise ConfigError(f"{pipeline.name}: to_dtype takes float32, float16 or bfloat16 here.")
-    return train, evaluation
+    return Pipelines(train, evaluation, batch=build_mixer(options.get("batch")))
 
 
 def _transforms(

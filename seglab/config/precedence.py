@@ -5,8 +5,6 @@ files and in an `experiment=` file, and their keys are listed under `set_by` whe
 composed. Autotuned settings are merged in later, and replace only seglab's defaults.
 """
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -55,21 +53,19 @@ class LayeredConfigLoader(SavedConfigLoader):
         self, config_name: str | None, overrides: list[str], *more: Any, **options: Any
     ) -> DictConfig:
         self._user_keys: list[tuple[str, str]] = []
-        self._parsed = OverridesParser.create().parse_overrides(overrides)
-        named = [override for override in overrides if override.startswith("transforms=")]
-        self._is_unaugmented = named[-1:] == ["transforms=none"]
+        typed = OverridesParser.create().parse_overrides(overrides)
+        self._pipeline = {each.key_or_group: each.value() for each in typed}.get("transforms")
         # `transforms=default` is left out, so that a recipe's or a checkpoint's pipeline stays.
-        left_out = named if named[-1:] == ["transforms=default"] else []
-        kept = [override for override in overrides if override not in left_out]
+        left_out = "transforms" if self._pipeline == "default" else None
+        self._parsed = [each for each in typed if each.key_or_group != left_out]
+        kept = [str(each.input_line) for each in self._parsed]
         config = super().load_configuration(config_name, kept, *more, **options)
         if left_out:
-            task = [each.input_line for each in self._parsed if not each.is_hydra_override()]
-            config.hydra.overrides.task = task
+            config.hydra.overrides.task = [o.input_line for o in typed if not o.is_hydra_override()]
         if "auto" not in config:
             return config
-        for override in (each for each in self._parsed if each.input_line not in left_out):
-            leaves = _leaves(override.value(), override.key_or_group)
-            self._user_keys += [(key, COMMAND_LINE) for key, _ in leaves]
+        for each in self._parsed:
+            self._user_keys += [(k, COMMAND_LINE) for k in _leaves(each.value(), each.key_or_group)]
         set_by: dict[str, str] = {}
         for key, source in self._user_keys:
             set_by.pop(key, None)
@@ -90,10 +86,10 @@ class LayeredConfigLoader(SavedConfigLoader):
             if file and (file.provider not in DEFAULT_PROVIDERS or path.startswith("experiment/")):
                 entries = (e for e in file.defaults_list or () if isinstance(e, GroupDefault))
                 groups = [str(entry.group).lstrip("/") for entry in entries if not entry.package]
-                leaves = _leaves(OmegaConf.to_container(file.config), default.package or "")
-                self._user_keys += [(key, path) for key in (*groups, *dict(leaves)) if key]
+                leaves = _leaves(OmegaConf.to_container(file.config), default.package)
+                self._user_keys += [(key, path) for key in (*groups, *leaves) if key]
         config = super()._compose_config_from_defaults_list(defaults, repo)
-        if self._is_unaugmented:  # It also removes the augmentation that a recipe sets.
+        if self._pipeline == "none":  # It also removes the augmentation that a recipe sets.
             transforms = config.transforms
             for name in transforms.train.keys() - {*transforms.eval, *UNAUGMENTED_CROPS}:
                 transforms.train[name] = None
@@ -108,7 +104,7 @@ class LayeredConfigLoader(SavedConfigLoader):
 
 def user_settings(config: DictConfig) -> UserSettings:
     """Return the config's values, and the keys that the user has set."""
-    values = dict(_leaves(OmegaConf.to_container(config), ""))
+    values = _leaves(OmegaConf.to_container(config))
     for key, value in values.items():
         # seglab's own resolvers would import timm, and autotuning does not need their values.
         if str(value).startswith("${") and not value.startswith("${seglab."):
@@ -117,8 +113,7 @@ def user_settings(config: DictConfig) -> UserSettings:
     keys = set(config.get(SET_BY, ()))
     if values["steps"] is None:  # `steps=null` asks for the steps to be chosen.
         keys.discard("steps")
-    keys = {SUGGESTED_KEYS.get(key, key) for key in keys}
-    return UserSettings(values, keys)
+    return UserSettings(values, {SUGGESTED_KEYS.get(key, key) for key in keys})
 
 
 def sets_length(config: DictConfig) -> bool:
@@ -192,10 +187,14 @@ def _has_place(config: DictConfig, key: str) -> bool:
     return isinstance(node, DictConfig) and (name in list(node)) != key.startswith("+")
 
 
-def _leaves(node: Any, key: str) -> Iterator[tuple[str, Any]]:
-    """Yield (dotted key, value) for each leaf of nested mappings. An empty mapping is a leaf."""
-    if not (isinstance(node, Mapping) and node):
-        yield key, node
-        return
-    for name, child in node.items():
-        yield from _leaves(child, f"{key}.{name}" if key else str(name))
+def nodes(tree: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield (dotted key, value) for every entry of nested mappings, each parent first."""
+    for name, child in tree.items() if isinstance(tree, Mapping) else ():
+        yield f"{prefix}{name}", child
+        yield from nodes(child, f"{prefix}{name}.")
+
+
+def _leaves(node: Any, key: str | None = None) -> dict[str, Any]:
+    """Return the leaves of the node at `key`, by dotted key. An empty mapping is a leaf."""
+    entries = nodes({key: node} if key else node)
+    return {name: child for name, child in entries if not (isinstance(child, Mapping) and child)}

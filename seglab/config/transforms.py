@@ -46,17 +46,6 @@ def build_mixer(listed: Any) -> Mixer | None:
     return Mixer(tuple(transforms)) if transforms else None
 
 
-def _builtin_class(name: str, key: str) -> type[Step]:
-    if name in BATCH_TRANSFORMS:
-        raise ConfigError(f"{key} works on batches. Use +transforms.batch.{name}.alpha=1.")
-    if name not in TRANSFORMS:
-        raise ConfigError(
-            f"{key}: '{name}' is not a built-in transform. {suggest(name, TRANSFORMS)}\n"
-            f"Your own transform needs a {TARGET}; a second use of a built-in needs its {NAME}."
-        )
-    return TRANSFORMS[name]
-
-
 def build_transform(
     name: str, options: Mapping[str, Any], key: str, spec: SampleSpec, defaults: Mapping[str, Any]
 ) -> Step:
@@ -66,8 +55,15 @@ def build_transform(
 
         return build_third_party(options, key, spec)
     given = {option: _as_text(value) for option, value in options.items() if value is not None}
-    kind = _builtin_class(str(given.pop(NAME, name)).lower(), key)
-    fields = {field.name: field for field in dataclasses.fields(kind)}
+    name = str(given.pop(NAME, name)).lower()
+    if name in BATCH_TRANSFORMS:
+        raise ConfigError(f"{key} works on batches. Use +transforms.batch.{name}.alpha=1.")
+    if name not in TRANSFORMS:
+        raise ConfigError(
+            f"{key}: '{name}' is not a built-in transform. {suggest(name, TRANSFORMS)}\n"
+            f"Your own transform needs a {TARGET}; a second use of a built-in needs its {NAME}."
+        )
+    fields = {field.name: field for field in dataclasses.fields(TRANSFORMS[name])}
     for option in options.keys() - fields.keys() - {NAME}:
         raise ConfigError(f"{key}.{option} is not an option. {suggest(str(option), fields)}")
     for option, field in fields.items():
@@ -75,7 +71,7 @@ def build_transform(
             given[option] = defaults[option]
         elif option not in given and field.default is not dataclasses.MISSING:
             log.debug("%s: %s takes its default, %s", key, option, field.default)
-    return construct(kind, given, key)
+    return construct(TRANSFORMS[name], given, key)
 
 
 def _as_text(value: Any) -> Any:

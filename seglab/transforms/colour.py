@@ -3,8 +3,6 @@
 Each takes a grey or RGB image of uint8, uint16, or float32 from 0 to 1, and returns a new one.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 import cv2

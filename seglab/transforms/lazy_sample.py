@@ -1,7 +1,5 @@
 """The sample that transforms work on. It defers resizes, flips and normalisation, for speed."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Literal
 
@@ -155,10 +153,10 @@ class LazySample:
         bottom, right = box.height - inside.height - top, box.width - inside.width - left
         self.pad(Margins(top, bottom, left, right), fill, mode)
 
-    def pad(self, margins: Margins, fill: Fill = 0, mode: PaddingMode = "constant") -> None:
+    def pad(self, margins: Margins, fill: Fill = 0, mode: str = "constant") -> None:
         """Pad the image with `fill`, the mask with the ignore label, and extra inputs with 0.
 
-        These values apply only if `mode` is `constant`.
+        These values apply only if `mode`, a key of `resample.BORDERS`, is `constant`.
         """
         if not any(margins):
             return
@@ -192,14 +190,6 @@ class LazySample:
             self._move(lambda array: resample.rotate90(array, quarters % 4))
             self.size = self.size[1], self.size[0]
             self.affine = self.affine @ np.linalg.matrix_power(ROTATION_90, quarters % 4)
-
-    def repeat(self, size: Size) -> None:
-        """Tile the sample with copies of itself until it is at least `size` in both axes."""
-        grown = max(size[0], self.size[0]), max(size[1], self.size[1])
-        if grown != self.size:
-            self._render()
-            self._move(lambda array: resample.repeat(array, grown))
-            self.size, self.affine = grown, UNKNOWN_AFFINE
 
     def result(self) -> Sample:
         """Run any pending resize, flips and normalisation, and return a plain `Sample`."""
@@ -278,9 +268,11 @@ def _affine_of(box: Box, size: Size) -> Array:
 
 def _scaled_box(box: Box, old: Size, new: Size) -> Box:
     """Scale a box for an image resized from `old` to `new`, to whole pixels and at least 1 x 1."""
-    top, height = _scaled_span(box.top, box.height, old[0], new[0])
-    left, width = _scaled_span(box.left, box.width, old[1], new[1])
-    return Box(top, left, height, width)
+    top = min(round(box.top * new[0] / old[0]), new[0] - 1)
+    left = min(round(box.left * new[1] / old[1]), new[1] - 1)
+    bottom = round((box.top + box.height) * new[0] / old[0])
+    right = round((box.left + box.width) * new[1] / old[1])
+    return Box(top, left, max(bottom - top, 1), max(right - left, 1))
 
 
 def _overlap(first: Box, second: Box) -> Box:
@@ -306,8 +298,3 @@ def _cropped(placement: Placement, window: Box) -> Placement:
     return Placement(
         _shifted(part, source.top, source.left), _shifted(kept, -window.top, -window.left)
     )
-
-
-def _scaled_span(start: int, length: int, old: int, new: int) -> tuple[int, int]:
-    first = min(round(start * new / old), new - 1)
-    return first, max(round((start + length) * new / old) - first, 1)

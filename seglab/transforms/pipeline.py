@@ -124,11 +124,10 @@ class Pipeline:
         """
         specs = self.specs()
         count = sum(spec.values == "integers" for spec in specs[1:])
-        affines = [self._affine_of(transform) for _, transform in self.transforms[count:]]
-        if self.spec.extras or not affines or None in affines:
+        affine = self._combined([transform for _, transform in self.transforms[count:]])
+        if self.spec.extras or affine is None:
             return self, None
-        body = replace(self, transforms=self.transforms[:count], finalises=False)
-        return body, reduce(ChannelAffine.then, filter(None, affines))
+        return replace(self, transforms=self.transforms[:count], finalises=False), affine
 
     def to_image(self, image: Array, after: str | None = None) -> Array:
         """Convert a transformed image to 8-bit RGB for display, by undoing its normalisation.
@@ -136,8 +135,6 @@ class Pipeline:
         For an image from partway through the pipeline, `after` names the last transform applied.
         """
         channels = self.spec.channels
-        if image.dtype == np.uint8 and channels >= 3:
-            return image[..., :3].copy()
         levels = image[..., :channels].astype(np.float32)
         if image.dtype.kind == "f":
             levels = self._unnormalised(levels, after)
@@ -147,22 +144,21 @@ class Pipeline:
         return np.rint(shown).clip(0, 255).astype(np.uint8)
 
     def _unnormalised(self, image: Array, after: str | None) -> Array:
-        affines, specs = [], pairwise(self.specs())
+        applied, specs = [], pairwise(self.specs())
         for (name, transform), (given, made) in zip(self.transforms, specs, strict=True):
             if transform.normalises or given.values != made.values:
-                affines.append(self._affine_of(transform))
+                applied.append(transform)
             if name == after:
                 break
-        if affines and None not in affines:
-            levels = reduce(ChannelAffine.then, filter(None, affines)).undo(image)
-            if levels.max() < 2 * 255:
-                return levels
+        if (affine := self._combined(applied)) and (levels := affine.undo(image)).max() < 2 * 255:
+            return levels
         return (image - image.min()) * (255 / (float(np.ptp(image)) or 1))
 
-    def _affine_of(self, transform: Step) -> ChannelAffine | None:
-        if isinstance(transform, Normalisation):
-            return transform.affine(self.spec.channels)
-        return None
+    def _combined(self, transforms: list[Step]) -> ChannelAffine | None:
+        """Return what the transforms do together, if each is a fixed scale and offset."""
+        channels = self.spec.channels
+        each = [t.affine(channels) if isinstance(t, Normalisation) else None for t in transforms]
+        return reduce(ChannelAffine.then, filter(None, each)) if each and all(each) else None
 
     def _lazy(self, sample: Sample) -> LazySample:
         lazy = LazySample(sample, Placement.whole(sample.size) if self.scoring else None)
@@ -233,9 +229,8 @@ class Scoring:
                 f"{sample.id}: its mask, {list(mask.shape)}, is larger than the canvas, "
                 f"{list(self.padded_size)}. Raise transforms.groundtruth_padded_size."
             )
-        margins = resample.Margins(0, bottom, 0, right)
         mask = resample.widened(mask, sample.ignore_label)
-        return resample.pad(mask, margins, [sample.ignore_label], "constant")
+        return np.pad(mask, ((0, bottom), (0, right)), constant_values=sample.ignore_label)
 
 
 def _binarised(mask: Array, ignore_label: int) -> Array:

@@ -141,8 +141,8 @@ class CerebrasPreset(Preset):
     normalize_data_method: Method | None = None
     augment_data: bool = True
 
-    last_listed: ClassVar[str | None] = "brightness"
-    keeps_16_bits: ClassVar[bool] = True
+    last_listed = "brightness"
+    keeps_16_bits = True
 
     def parameters(self, training: bool) -> Parameters:
         return {
@@ -177,9 +177,9 @@ class GardenPreset(Preset):
     image_feature: DenseFeature = field(default_factory=DenseFeature)
     additional_dense_features: tuple[DenseFeature, ...] | None = None
 
-    last_listed: ClassVar[str | None] = "to_dtype"
-    valid_masks: ClassVar[bool] = True
-    keeps_16_bits: ClassVar[bool] = True
+    last_listed = "to_dtype"
+    valid_masks = True
+    keeps_16_bits = True
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -1,7 +1,5 @@
 """Geometric operations on arrays. Images are (H, W, C) and masks are (H, W)."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Literal, NamedTuple
@@ -10,6 +8,7 @@ import cv2
 import numpy as np
 import torch
 from PIL import Image
+from torch.nn.functional import interpolate
 
 from seglab.core.sample import Array, Size
 
@@ -32,6 +31,7 @@ BORDERS = {
     "edge": cv2.BORDER_REPLICATE,
     "reflect": cv2.BORDER_REFLECT_101,
     "symmetric": cv2.BORDER_REFLECT,
+    "repeat": cv2.BORDER_WRAP,
 }
 
 
@@ -60,29 +60,28 @@ class Margins(NamedTuple):
 
 def resize(image: Array, size: Size, kernel: Kernel) -> Array:
     """Resize an array, keeping its dtype. A mask is always resized by nearest neighbour."""
-    if image.ndim == 2:
-        return resize_nearest(image, size)
-    for _ in range(kernel.halvings):
+    for _ in range(kernel.halvings if image.ndim == 3 else 0):
         image = _resize_by_pillow(image, (image.shape[0] // 2, image.shape[1] // 2), "box")
     if image.shape[:2] == size:
         return image
-    if kernel.interpolation.startswith("nearest"):
+    if image.ndim == 2 or kernel.interpolation.startswith("nearest"):
         return resize_nearest(image, size)
     if kernel.arithmetic == "pillow" or kernel.interpolation not in ("bilinear", "bicubic"):
         return _resize_by_pillow(image, size, kernel.interpolation)
     if kernel.arithmetic == "fastest" and image.dtype == np.uint8:
-        return _resize_bytes(image, size, kernel)
+        shrinks = size[0] < image.shape[0] or size[1] < image.shape[1]
+        if kernel.interpolation == "bilinear" and not (shrinks and kernel.antialias):
+            return cv2.resize(image, size[::-1], interpolation=cv2.INTER_LINEAR).reshape(*size, -1)
+        return _resize_by_torch(image, size, kernel, np.uint8)
     if not kernel.antialias:
-        return _resize_floats(image, size, kernel)
+        return _resize_by_torch(image, size, kernel)
     # torch antialiases floats twice as fast one channel at a time.
-    planes = [_resize_floats(plane[..., None], size, kernel) for plane in cv2.split(image)]
+    planes = [_resize_by_torch(plane[..., None], size, kernel) for plane in cv2.split(image)]
     return cv2.merge(planes).reshape(*size, -1)
 
 
 def resize_nearest(array: Array, size: Size) -> Array:
     """Resize by nearest neighbour, sampling at pixel centres so that the array does not shift."""
-    if array.shape[:2] == size:
-        return array
     rows = array[_centres(array.shape[0], size[0])]
     columns = _centres(array.shape[1], size[1])
     if array.ndim == 2:
@@ -104,8 +103,8 @@ def warp(
     )
 
 
-def pad(array: Array, margins: Margins, fill: Sequence[float], mode: PaddingMode) -> Array:
-    """Pad an array. `fill` has one value for each channel."""
+def pad(array: Array, margins: Margins, fill: Sequence[float], mode: str) -> Array:
+    """Pad an array by a mode of `BORDERS`. `fill` has one value for each channel."""
     return _by_opencv(
         lambda part, value: cv2.copyMakeBorder(part, *margins, BORDERS[mode], value=value),
         array,
@@ -125,17 +124,9 @@ def rotate90(array: Array, quarters: int) -> Array:
     return _by_opencv(lambda part, _: cv2.rotate(part, code), array, ())
 
 
-def repeat(array: Array, size: Size) -> Array:
-    """Repeat an array from its top left corner until it has the given size."""
-    margins = 0, size[0] - array.shape[0], 0, size[1] - array.shape[1]
-    return _by_opencv(
-        lambda part, _: cv2.copyMakeBorder(part, *margins, cv2.BORDER_WRAP), array, ()
-    )
-
-
 def cast_like(values: Array, like: Array) -> Array:
     """Cast floats to the dtype of `like`, rounding and clamping them if that is an integer type."""
-    if like.dtype.kind == "f":
+    if like.dtype.kind == "f" or values.dtype == like.dtype:
         return values.astype(like.dtype, copy=False)
     limits = np.iinfo(like.dtype)
     return np.rint(values).clip(limits.min, limits.max).astype(like.dtype)
@@ -149,34 +140,20 @@ def _centres(source: int, target: int) -> Array:
     return np.minimum(positions.astype(np.intp), source - 1)
 
 
-def _resize_bytes(image: Array, size: Size, kernel: Kernel) -> Array:
-    shrinks = size[0] < image.shape[0] or size[1] < image.shape[1]
-    if kernel.interpolation == "bilinear" and not (shrinks and kernel.antialias):
-        return cv2.resize(image, size[::-1], interpolation=cv2.INTER_LINEAR).reshape(*size, -1)
-    # Copy, because torch wants a writable array and its vectorised kernel needs a contiguous one.
-    return _interpolate(image.copy(), size, kernel)
-
-
-def _resize_floats(image: Array, size: Size, kernel: Kernel) -> Array:
-    return cast_like(_interpolate(image.astype(np.float32, order="C"), size, kernel), image)
-
-
-def _interpolate(image: Array, size: Size, kernel: Kernel) -> Array:
+def _resize_by_torch(image: Array, size: Size, kernel: Kernel, dtype: type = np.float32) -> Array:
+    # A copy, because torch wants a writable array and its vectorised kernel needs a contiguous one.
+    values = torch.from_numpy(image.astype(dtype, order="C"))
     # NumPy's own new axis has stride 0, which hides the channels-last layout from torch.
-    batch = torch.from_numpy(image).unsqueeze(0).permute(0, 3, 1, 2)
-    resized = torch.nn.functional.interpolate(
-        batch, size, mode=kernel.interpolation, antialias=kernel.antialias
-    )
-    return np.ascontiguousarray(resized.numpy()[0].transpose(1, 2, 0))
+    batch = values.unsqueeze(0).permute(0, 3, 1, 2)
+    batch = interpolate(batch, size, mode=kernel.interpolation, antialias=kernel.antialias)
+    return cast_like(np.ascontiguousarray(batch.numpy()[0].transpose(1, 2, 0)), image)
 
 
 def _resize_by_pillow(image: Array, size: Size, interpolation: str) -> Array:
     method = Image.Resampling[interpolation.upper()]
-    exact = image.dtype == np.uint8
-    planes = np.moveaxis(image if exact else image.astype(np.float32), 2, 0)
+    planes = np.moveaxis(image if image.dtype == np.uint8 else image.astype(np.float32), 2, 0)
     images = [Image.fromarray(plane).resize(size[::-1], method) for plane in planes]
-    resized = np.dstack([np.asarray(pil_image) for pil_image in images])
-    return resized if exact else cast_like(resized, image)
+    return cast_like(np.dstack([np.asarray(pil_image) for pil_image in images]), image)
 
 
 def _by_opencv(

@@ -1,7 +1,5 @@
 """Runs seglab's transforms as a plain callable on tensors or Pillow images, as torchvision does."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 from typing import Any
 

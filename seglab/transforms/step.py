@@ -1,7 +1,5 @@
 """The base class of transforms, their random generators, and checks of their parameters."""
 
-from __future__ import annotations
-
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -130,7 +128,7 @@ class RandomlyApplied(Step):
 
     p: Probability = 0.5
 
-    random: ClassVar[bool] = True
+    random = True
 
 
 def as_size(size: SizeOption, name: str = "size") -> Size:

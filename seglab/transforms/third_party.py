@@ -15,10 +15,11 @@ import inspect
 import random
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from random import Random
-from typing import Any, ClassVar, Literal
+from typing import Any, Literal
 
 import cv2
 import numpy as np
@@ -92,7 +93,7 @@ class ThirdPartyTransform(Step):
     input: Input = "tensor"
     _results: dict[SampleSpec, ProbeResult] = field(default_factory=dict, repr=False, compare=False)
 
-    random: ClassVar[bool] = True
+    random = True
 
     def apply(self, sample: LazySample, rng: Random) -> None:
         original = sample.image
@@ -134,9 +135,11 @@ class ThirdPartyTransform(Step):
 
     @property
     def augments(self) -> bool:
-        # A transform that sets the output size is the pipeline's crop.
-        resizes = any(found.size not in (None, spec.size) for spec, found in self._results.items())
-        return not resizes and getattr(self.transform, "p", 1) != 0
+        # One that sets the size is the crop, and one that rescales the values is the normalisation.
+        return getattr(self.transform, "p", 1) != 0 and all(
+            found.size in (None, spec.size) and found.values == spec.values
+            for spec, found in self._results.items()
+        )
 
     def needs_floats(self, spec: SampleSpec) -> bool:
         return not self._works(spec) and self._works(replace(spec, values="zero_to_one"))
@@ -147,7 +150,7 @@ class ThirdPartyTransform(Step):
     @property
     def _moves_maps(self) -> bool:
         """Whether the wrapped transform can itself crop, flip or warp a mask with the image."""
-        return isinstance(self.transform, v2.Transform)
+        return isinstance(self.transform, v2.Transform) or is_albumentations(self.transform)
 
     @cached_property
     def _takes_mask(self) -> bool:
@@ -212,10 +215,6 @@ class Albumentations(ThirdPartyTransform):
     def __post_init__(self) -> None:
         self.transform.add_targets({"origins": "mask"})
         _centre_masks(self.transform)
-
-    @property
-    def _moves_maps(self) -> bool:
-        return True
 
     def _call(self, sample: LazySample) -> None:
         # `set_random_seed` would give all the members of a container the same random numbers.
@@ -326,17 +325,16 @@ def probe(attempt: Attempt, spec: SampleSpec, trials: int) -> ProbeResult:
     If it fails on small images, as a large crop would, it is retried on large ones.
     """
     try:
-        return _examine(attempt, spec, SMALL_PROBE, trials)
-    except Exception:
-        try:
-            return _examine(attempt, spec, spec.size or LARGE_PROBE, min(trials, 2))
-        except Exception as error:
-            values = "integer" if spec.values == "integers" else "float"
-            mask = " and its mask" if spec.masked else ""
-            raise ChannelError(
-                f"It fails on a {spec.channels}-channel {values} image{mask}: "
-                f"{type(error).__name__}: {error}"
-            ) from None
+        with suppress(Exception):
+            return _examine(attempt, spec, SMALL_PROBE, trials)
+        return _examine(attempt, spec, spec.size or LARGE_PROBE, min(trials, 2))
+    except Exception as error:
+        values = "integer" if spec.values == "integers" else "float"
+        mask = " and its mask" if spec.masked else ""
+        raise ChannelError(
+            f"It fails on a {spec.channels}-channel {values} image{mask}: "
+            f"{type(error).__name__}: {error}"
+        ) from None
 
 
 def _examine(attempt: Attempt, spec: SampleSpec, size: Size, trials: int) -> ProbeResult:
@@ -351,28 +349,19 @@ def _examine(attempt: Attempt, spec: SampleSpec, size: Size, trials: int) -> Pro
     if images[0].dtype.kind == "f":
         within = low >= 0 and high <= 1 and spec.values != "normalised"
         values = "zero_to_one" if within else "normalised"
+    sizes = {image.shape[:2] for image in images}
+    if len(sizes) == 1:  # The size is fixed only if it is the same for any input that can occur.
+        other = spec.size or (size[1] + 9, size[0] + 5)
+        found = attempt(_probe_image(spec, other, _spots(other)[0]), 0).size
+        sizes = {found} if spec.size else {found, *sizes}
     return ProbeResult(
-        size=_output_size(attempt, spec, size, images),
+        size=sizes.pop() if len(sizes) == 1 else None,
         channels=images[0].shape[2],
         values=values,
         moves=any(_moved(one.image, other.image, size) for one, other in pairs),
         clamps=any(image.min() == 0 and image.max() == 1 for image in images),
         corrupts_mask=_has_corrupt_mask([result for result, _ in pairs]),
     )
-
-
-def _output_size(
-    attempt: Attempt, spec: SampleSpec, size: Size, images: list[Array]
-) -> Size | None:
-    """Return a transform's output size for inputs that match `spec`, or None if the size varies."""
-    sizes = {image.shape[:2] for image in images}
-    if len(sizes) > 1:
-        return None
-    other = spec.size or (size[1] + 9, size[0] + 5)
-    result = attempt(_probe_image(spec, other, _spots(other)[0]), 0).size
-    if spec.size is not None:
-        return result
-    return result if sizes == {result} else None
 
 
 def _moved(first: Array, second: Array, size: Size) -> bool:

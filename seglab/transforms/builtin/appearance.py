@@ -1,13 +1,11 @@
 """Colour transforms and random erasing. They change only the image, not masks or extra inputs."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from random import Random
-from typing import ClassVar, Literal
+from typing import Literal
 
 import numpy as np
 
@@ -34,8 +32,8 @@ class ColorJitter(Step):
     hue: Jitter = 0.0
     p: Probability = 1.0
 
-    random: ClassVar[bool] = True
-    changes_colours: ClassVar[bool] = True
+    random = True
+    changes_colours = True
 
     def __post_init__(self) -> None:
         _ = self._adjustments
@@ -80,7 +78,7 @@ class RandomGrayscale(RandomlyApplied):
 
     p: Probability = 0.1
 
-    changes_colours: ClassVar[bool] = True
+    changes_colours = True
 
     def apply(self, sample: LazySample, rng: Random) -> None:
         if rng.random() < self.p:
@@ -98,7 +96,7 @@ class RandomErase(RandomlyApplied):
     inplace: bool = False
     """Ignored, as the input is never modified. It exists for Cerebras Model Zoo compatibility."""
 
-    follows_normalisation: ClassVar[bool] = True
+    follows_normalisation = True
 
     def __post_init__(self) -> None:
         check_order(scale=self.scale, ratio=self.ratio)

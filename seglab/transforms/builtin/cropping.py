@@ -1,12 +1,9 @@
 """Crops: transforms that keep a window of the image, and so fix the output size."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 from random import Random
-from typing import ClassVar
 
 import numpy as np
 
@@ -59,7 +56,7 @@ class Crop(Step):
 class CropOrPad(Crop):
     """Centre-crop or pad to `size`. Any odd pixel is cut or added at the bottom or right."""
 
-    cacheable: ClassVar[bool] = True
+    cacheable = True
 
     def apply(self, sample: LazySample, rng: Random) -> None:
         sample.crop_or_pad(centred(sample.size, self.target))
@@ -69,7 +66,7 @@ class CropOrPad(Crop):
 class CenterCrop(Crop):
     """Crop the centre exactly as torchvision does, rounding a half-pixel offset to even."""
 
-    cacheable: ClassVar[bool] = True
+    cacheable = True
 
     def apply(self, sample: LazySample, rng: Random) -> None:
         top, left = (
@@ -86,7 +83,7 @@ class AdmCrop(Crop):
     The image is halved while at least twice `size`, resized to just cover `size`, and then cropped.
     """
 
-    cacheable: ClassVar[bool] = True
+    cacheable = True
 
     def apply(self, sample: LazySample, rng: Random) -> None:
         (height, width), halvings = sample.size, 0
@@ -123,7 +120,7 @@ class RandomCrop(Crop):
     The pixel's class is drawn evenly from those in the mask.
     """
 
-    random: ClassVar[bool] = True
+    random = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -189,7 +186,7 @@ class RandomResizedCrop(Crop):
     interpolation: Interpolation = "bilinear"
     antialias: bool = True
 
-    random: ClassVar[bool] = True
+    random = True
 
     def __post_init__(self) -> None:
         super().__post_init__()

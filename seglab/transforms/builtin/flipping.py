@@ -1,10 +1,7 @@
 """Flips and 90-degree rotations."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 from random import Random
-from typing import ClassVar
 
 from seglab.transforms.lazy_sample import LazySample
 from seglab.transforms.step import RandomlyApplied, SampleSpec, Step, draw_index
@@ -14,7 +11,7 @@ from seglab.transforms.step import RandomlyApplied, SampleSpec, Step, draw_index
 class RandomHorizontalFlip(RandomlyApplied):
     """Flip left to right with probability `p`."""
 
-    reorients: ClassVar[bool] = True
+    reorients = True
 
     def apply(self, sample: LazySample, rng: Random) -> None:
         sample.flip(horizontally=rng.random() < self.p)
@@ -34,7 +31,7 @@ class Rotate90(Step):
 
     num_rotations: int = 1
 
-    reorients: ClassVar[bool] = True
+    reorients = True
 
     def apply(self, sample: LazySample, rng: Random) -> None:
         sample.rotate90(self.num_rotations)
@@ -50,8 +47,8 @@ class Rotate90(Step):
 class RandomRotate90(Step):
     """Rotate by a random multiple of 90 degrees, or of 180 degrees if the image is not square."""
 
-    random: ClassVar[bool] = True
-    reorients: ClassVar[bool] = True
+    random = True
+    reorients = True
 
     def apply(self, sample: LazySample, rng: Random) -> None:
         sample.rotate90(self._draw(sample, rng))

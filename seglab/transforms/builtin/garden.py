@@ -1,10 +1,8 @@
 """The two transforms that reproduce TensorFlow Model Garden's segmentation preprocessing."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 from random import Random
-from typing import Annotated, ClassVar
+from typing import Annotated
 
 import numpy as np
 
@@ -102,7 +100,7 @@ class Fit(Crop):
     centered_crop: bool = False
     """Whether padding is split between both sides, instead of added at the bottom and right."""
 
-    random: ClassVar[bool] = True
+    random = True
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -1,7 +1,5 @@
 """MixUp and CutMix, which mix each sample of a training batch with the one before it."""
 
-from __future__ import annotations
-
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable

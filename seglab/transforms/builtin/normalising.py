@@ -1,11 +1,9 @@
 """Transforms that convert integer pixels to the floats that a model takes."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass, replace
 from random import Random
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Literal
 
 import cv2
 import numpy as np
@@ -34,7 +32,7 @@ DTYPES: dict[str, torch.dtype] = {
 class Normalisation(Step):
     """The base class of transforms that normalise the image and any extra inputs, such as depth."""
 
-    normalises: ClassVar[bool] = True
+    normalises = True
 
     def affine(self, channels: int) -> ChannelAffine | None:
         """Return the per-channel scale and offset, or None if they depend on the image's pixels."""
@@ -89,7 +87,7 @@ class Normalize(Normalisation):
     inplace: bool = False
     """Ignored, as the input is never modified. It exists for Cerebras Model Zoo compatibility."""
 
-    follows_normalisation: ClassVar[bool] = True
+    follows_normalisation = True
 
     def affine(self, channels: int) -> ChannelAffine:
         return self._span(channels, 0, channels)
@@ -104,11 +102,8 @@ class Normalize(Normalisation):
         return super().after(spec)
 
     def _for_extra(self, sample: LazySample, name: str) -> ChannelAffine:
-        start = sample.channels
-        for other, array in sample.extras.items():
-            if other == name:
-                break
-            start += array.shape[2]
+        counts = [array.shape[2] for array in sample.extras.values()]
+        start = sample.channels + sum(counts[: list(sample.extras).index(name)])
         return self._span(sample.channels, start, start + sample.extras[name].shape[2])
 
     def _span(self, channels: int, start: int, stop: int) -> ChannelAffine:
@@ -155,7 +150,7 @@ class ToDtype(Normalisation):
 
     mp_type: str
 
-    follows_normalisation: ClassVar[bool] = True
+    follows_normalisation = True
 
     def __post_init__(self) -> None:
         _ = self.dtype
@@ -180,7 +175,7 @@ class Brightness(RandomlyApplied):
 
     delta: Annotated[float, Range(-65535, 65535)] = 0.2
 
-    follows_normalisation: ClassVar[bool] = True
+    follows_normalisation = True
 
     def apply(self, sample: LazySample, rng: Random) -> None:
         delta = self.delta if rng.random() < self.p else 0.0

@@ -3,14 +3,12 @@
 Geometric operations are also applied to masks and to extra inputs such as depth.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
 from random import Random
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
 
@@ -101,10 +99,10 @@ class Policy(Step):
     interpolation: WarpInterpolation = "nearest"
     fill: Fill = 0
 
-    random: ClassVar[bool] = True
-    changes_colours: ClassVar[bool] = True
-    reorients: ClassVar[bool] = True
-    ranges: ClassVar[OperationRanges] = OperationRanges()
+    random = True
+    changes_colours = True
+    reorients = True
+    ranges = OperationRanges()
 
     def draw(self, rng: Random) -> list[Draw]:
         """Pick the random operations for one sample, as (name, strength) pairs."""
@@ -189,7 +187,7 @@ class TrivialAugment(Policy):
 
     num_magnitude_bins: Annotated[int, Range(2)] = 31
 
-    ranges: ClassVar[OperationRanges] = OperationRanges(
+    ranges = OperationRanges(
         shear=0.99, shift_share=0, shift_pixels=32, degrees=135, enhancement=0.99, bits=(8, 2)
     )
 
@@ -239,7 +237,7 @@ class AugMix(Policy):
     alpha: Positive = 1.0
     all_ops: bool = True
 
-    ranges: ClassVar[OperationRanges] = OperationRanges(shift_share=1 / 3, bits=(4, 0))
+    ranges = OperationRanges(shift_share=1 / 3, bits=(4, 0))
 
     def draw(self, rng: Random) -> list[Draw]:
         names = (*GEOMETRIC, *TONAL, *(ENHANCEMENTS if self.all_ops else ()))

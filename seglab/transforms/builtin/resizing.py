@@ -1,15 +1,14 @@
 """Transforms that change the image's size without cropping it."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 from random import Random
-from typing import ClassVar
+
+import numpy as np
 
 from seglab.core.errors import ConfigError
 from seglab.core.sample import Size
 from seglab.transforms.lazy_sample import LazySample
-from seglab.transforms.resample import Interpolation, Kernel
+from seglab.transforms.resample import Interpolation, Kernel, Margins
 from seglab.transforms.step import (
     SampleSpec,
     ScaleFactor,
@@ -36,7 +35,7 @@ class Resize(Step):
     This is slower, and gives different values where bicubic interpolation overshoots.
     """
 
-    cacheable: ClassVar[bool] = True
+    cacheable = True
 
     def __post_init__(self) -> None:
         shorter, _ = as_size(self.size)
@@ -73,7 +72,7 @@ class Rescale(Step):
 
     factor: WorkingScale
 
-    cacheable: ClassVar[bool] = True
+    cacheable = True
 
     def apply(self, sample: LazySample, rng: Random) -> None:
         sample.resize(self._target(sample.size), Kernel())
@@ -93,7 +92,7 @@ class RandomScale(Step):
     scale: tuple[ScaleFactor, ScaleFactor] = (0.5, 2.0)
     interpolation: Interpolation = "bilinear"
 
-    random: ClassVar[bool] = True
+    random = True
 
     def __post_init__(self) -> None:
         check_order(scale=self.scale)
@@ -128,7 +127,8 @@ class Tile(Step):
         as_size(self.size)
 
     def apply(self, sample: LazySample, rng: Random) -> None:
-        sample.repeat(as_size(self.size))
+        rows, columns = np.subtract(as_size(self.size), sample.size).clip(0).tolist()
+        sample.pad(Margins(0, rows, 0, columns), mode="repeat")
 
     def after(self, spec: SampleSpec) -> SampleSpec:
         if spec.size is None:
