@@ -38,7 +38,7 @@ def numeric_options(config: DictConfig, pipelines: Pipelines) -> list[NumericOpt
             values = given if TARGET in given else vars(transform) | {"size": given.get("size")}
             found += _options(f"transforms.train.{name}", transform, values)
     for mixing in pipelines.batch.transforms if pipelines.batch else ():
-        found += _options(f"transforms.batch.{type(mixing).__name__.lower()}", mixing, vars(mixing))
+        found += _options(f"transforms.batch.{mixing.name}", mixing, vars(mixing))
     return found
 
 

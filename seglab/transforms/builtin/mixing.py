@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from random import Random
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import torch
 
@@ -35,6 +35,8 @@ class BatchTransform(ABC):
     """The mixing weight is drawn from Beta(alpha, alpha). An alpha near 0 mixes little."""
     p: Probability = 1.0
     """The probability that a batch is mixed, once this transform has been picked for it."""
+    name: ClassVar[str]
+    """The transform's key under `transforms.batch`."""
 
     @abstractmethod
     def draw(self, size: Size, rng: Random) -> Mix:
@@ -46,6 +48,7 @@ class MixUp(BatchTransform):
     """Blend two images, and weight each one's loss by its blend weight (Zhang et al., 2018)."""
 
     alpha: Positive = 0.8
+    name = "mixup"
 
     def draw(self, size: Size, rng: Random) -> Mix:
         return Mix(rng.betavariate(self.alpha, self.alpha))
@@ -54,6 +57,8 @@ class MixUp(BatchTransform):
 @dataclass(frozen=True, kw_only=True)
 class CutMix(BatchTransform):
     """Paste in a box of another image, with that part of its mask (Yun et al., 2019)."""
+
+    name = "cutmix"
 
     def draw(self, size: Size, rng: Random) -> Mix:
         ratio = math.sqrt(1 - rng.betavariate(self.alpha, self.alpha))
@@ -66,7 +71,7 @@ class CutMix(BatchTransform):
         return Mix(1 - math.prod(box.size) / math.prod(size), box)
 
 
-BATCH_TRANSFORMS: dict[str, type[BatchTransform]] = {"mixup": MixUp, "cutmix": CutMix}
+BATCH_TRANSFORMS: dict[str, type[BatchTransform]] = {kind.name: kind for kind in (MixUp, CutMix)}
 
 
 @dataclass(frozen=True)
