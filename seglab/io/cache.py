@@ -14,8 +14,6 @@ last hour, or that a running process has pinned, is never evicted. Decoded sampl
 they get only the room that is left; all other entries are written regardless of the limit.
 """
 
-from __future__ import annotations
-
 import errno
 import functools
 import json
@@ -89,10 +87,9 @@ class Entry:
 
     def last_used(self) -> float:
         """Return the Unix time at which this cache entry was last used, or 0 if unknown."""
-        try:
+        with suppress(OSError):
             return (self.folder / ABOUT).stat().st_mtime
-        except OSError:
-            return 0.0
+        return 0.0
 
     def touch(self) -> None:
         """Mark this cache entry as just used, which delays its eviction."""
@@ -118,7 +115,7 @@ class Entry:
         """
         draft = self.folder / DRAFT
         try:
-            self._delete()
+            self.delete()
             self.create()
             draft.mkdir(exist_ok=True)
             write(draft)
@@ -129,18 +126,17 @@ class Entry:
                 (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
                 (draft / name).replace(self.folder / name)
         except BaseException:
-            self._delete()
+            self.delete()
             raise
         shutil.rmtree(draft)
 
     def lock(self) -> FileLock:
-        """Return the file lock that a process holds while it writes or removes this entry."""
+        """Return the file lock that a process holds while it writes or deletes this entry."""
         return FileLock(self.folder.with_name(f".{self.folder.name}.lock"))
 
-    def remove(self) -> None:
-        """Delete the files that seglab cached in this entry, and any folders left empty."""
-        with self.lock():
-            self._delete()
+    def sample_path(self, key: bytes) -> str:
+        """Return the path of the decoded sample with this 16-byte key."""
+        return f"{self.folder}/{key[:1].hex()}/{key[1:].hex()}.sample"
 
     def shrink(self, excess: int) -> int:
         """Try to free `excess` bytes of this cache entry, and return how many were freed.
@@ -150,7 +146,8 @@ class Entry:
         files, freed = self.files(), 0
         with suppress(PermissionError):  # The files are another user's, or open on Windows.
             if self.kind != DECODED or sum(files.values()) <= excess:
-                self.remove()
+                with self.lock():
+                    self.delete()
                 return sum(files.values())
             for file, size in files.items():
                 if freed < excess:
@@ -158,7 +155,8 @@ class Entry:
                     freed += size
         return freed
 
-    def _delete(self) -> None:
+    def delete(self) -> None:
+        """Delete the files that seglab cached in this entry, and any folders left empty."""
         markers = [MANIFEST, ABOUT] if _stored_title(self.folder) else [MANIFEST]
         for file in [*(self.folder / name for name in markers), *self.files()]:
             file.unlink(missing_ok=True)
@@ -244,7 +242,7 @@ class Cache:
                 entry.create(names)
         before = entry.size()
         yield entry.folder
-        with suppress(OSError), self._locked(seconds=30):
+        with suppress(OSError), self._locked():
             is_counted = (self._state / USAGE).exists()  # Otherwise `_usage` counts everything.
             if self._record(self._usage() + is_counted * (entry.size() - before)) > self.limit:
                 self._evict(self.limit // 20)  # A margin, so that recounts are rare.
@@ -252,14 +250,13 @@ class Cache:
     def pin(self, entry: Entry, owner: object = None) -> None:
         """Protect an entry from eviction until `owner` is freed (by default, until exit)."""
         entry.touch()
-        _pins[entry.folder] += 1
-        self._lock_byte(entry, "shared")
+        _count_pin(entry, 1)
         if owner is not None:
-            weakref.finalize(owner, self._unpin, entry).atexit = False
+            weakref.finalize(owner, _count_pin, entry, -1).atexit = False
 
     def make_room(self, entry: Entry, wanted: int) -> int:
         """Evict other entries so `entry` can hold `wanted` bytes. Return how many bytes fit."""
-        with self._locked(seconds=30):
+        with self._locked():
             entry.create()
             if wanted <= self._room_for_samples(self._usage()):
                 return wanted
@@ -286,7 +283,12 @@ class Cache:
                 file.parent.mkdir(exist_ok=True)
             self._record(usage + in_blocks(size))
             try:
-                return _create_at_size(file, size)
+                with file.open("xb") as created:
+                    if hasattr(os, "posix_fallocate"):
+                        os.posix_fallocate(created.fileno(), 0, size)
+                    else:
+                        created.truncate(size)
+                return file.open("r+b")
             except OSError as error:
                 file.unlink(missing_ok=True)
                 if is_disk_full(error):
@@ -297,15 +299,16 @@ class Cache:
         """Delete cached samples if they are on `folder`'s disk. Return whether any were deleted."""
         with suppress(OSError):
             if folder.stat().st_dev == self._state.stat().st_dev:
-                with self._locked(seconds=30):
+                with self._locked():
                     return self._halve_samples()
         return False
 
     def clear(self, entry: Entry) -> None:
         """Remove a cache entry, even one in use. A process that uses it will create it again."""
-        entry.remove()
+        with entry.lock():
+            entry.delete()
         if self._state.is_dir():
-            with self._locked(seconds=30):
+            with self._locked():
                 for name in (USAGE, CEILING):
                     (self._state / name).unlink(missing_ok=True)
 
@@ -317,12 +320,12 @@ class Cache:
     def _evict(self, wanted: int) -> None:
         """Evict unused entries until `wanted` more bytes fit, or no unused entry is left."""
         idle = (e for e in self.entries() if time.time() - e.last_used() > IDLE_SECONDS)
-        unused = [entry for entry in idle if not self._is_pinned(entry)]
-        usage = self._recount() if unused else 0
+        unused = [entry for entry in idle if not _is_pinned(entry)]
+        usage = self._usage(recount=True) if unused else 0
         for entry in unused:
             # Only decoded samples are evicted because the disk as a whole is nearly full.
             room = self._room_for_samples(usage) if entry.kind == DECODED else self.limit - usage
-            if wanted > room and not self._is_pinned(entry):  # A run may have started by now.
+            if wanted > room and not _is_pinned(entry):  # A run may have started by now.
                 usage = self._record(usage - entry.shrink(wanted - room))
 
     def _halve_samples(self) -> bool:
@@ -333,7 +336,7 @@ class Cache:
             if freed < excess:
                 freed += entry.shrink(excess - freed)
         with suppress(OSError):
-            (self._state / CEILING).write_text(str(self._recount()))
+            (self._state / CEILING).write_text(str(self._usage(recount=True)))
         return freed > 0
 
     def _room_for_samples(self, usage: int) -> int:
@@ -343,13 +346,11 @@ class Cache:
                 limit = min(limit, int(ceiling.read_bytes()))
         return min(limit - usage, free_bytes(self._state))
 
-    def _usage(self) -> int:
-        try:
-            return int((self._state / USAGE).read_bytes())
-        except (FileNotFoundError, ValueError):
-            return self._recount()
-
-    def _recount(self) -> int:
+    def _usage(self, recount: bool = False) -> int:
+        """Return the bytes in the cache, by its running total or else by counting its files."""
+        with suppress(FileNotFoundError, ValueError):
+            if not recount:
+                return int((self._state / USAGE).read_bytes())
         return self._record(sum(entry.size() for entry in self.entries()))
 
     def _record(self, usage: int) -> int:
@@ -360,56 +361,58 @@ class Cache:
         return usage
 
     @contextmanager
-    def _locked(self, seconds: float) -> Iterator[None]:
+    def _locked(self, seconds: float = 30) -> Iterator[None]:
         """Lock the cache's byte count, or raise TimeoutError after waiting `seconds`.
 
         This uses `flock` directly where it can. The lock is taken for every newly cached sample,
         and the `filelock` package takes longer than decoding a JPEG.
         """
-        if not self._state.is_dir():
-            self._state.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self._state.mkdir(mode=0o700, parents=True, exist_ok=True)
         file, deadline = self._state / "seglab.lock", time.monotonic() + seconds
         if sys.platform == "win32":
             with FileLock(file, seconds):
                 yield
             return
         with file.open("ab", buffering=0) as handle:
-            while not _try_to_lock(handle):
+            while True:
+                with suppress(BlockingIOError):
+                    fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    break
                 if time.monotonic() > deadline:
                     raise TimeoutError(f"{file} is locked by another process.")
                 time.sleep(0.0005)
             yield
 
-    def _unpin(self, entry: Entry) -> None:
-        _pins[entry.folder] -= 1
-        if not _pins[entry.folder] and self._state.is_dir():
-            self._lock_byte(entry, "release")
 
-    def _is_pinned(self, entry: Entry) -> bool:
-        if _pins[entry.folder] or not self._lock_byte(entry, "exclusive"):
-            return True
-        self._lock_byte(entry, "release")
-        return False
+def _count_pin(entry: Entry, change: int) -> None:
+    _pins[entry.folder] += change
+    if change > 0 or not _pins[entry.folder]:
+        _lock_byte(entry, "LOCK_SH" if change > 0 else "LOCK_UN")
 
-    def _lock_byte(self, entry: Entry, mode: Literal["shared", "exclusive", "release"]) -> bool:
-        """Try to set the lock that marks `entry` as in use, and return whether that worked.
 
-        Each entry locks one byte of a shared file, so a process needs only one open file for all.
-        """
-        if sys.platform == "win32":  # There, a file that is open cannot be deleted.
-            return True
-        shared, exclusive = fcntl.LOCK_SH | fcntl.LOCK_NB, fcntl.LOCK_EX | fcntl.LOCK_NB
-        operation = {"shared": shared, "exclusive": exclusive, "release": fcntl.LOCK_UN}[mode]
-        file = self._state / "seglab-pins.lock"
-        offset = zlib.crc32(f"{entry.kind}/{entry.folder.name}".encode())
-        try:
-            if not file.exists():
-                self._state.mkdir(mode=0o700, parents=True, exist_ok=True)
-                file.touch()
-            fcntl.lockf(_OpenFile(file, file.stat().st_ino).descriptor, operation, 1, offset)
-        except OSError:
-            return False
+def _is_pinned(entry: Entry) -> bool:
+    """Whether this process or another one has pinned an entry."""
+    is_free = not _pins[entry.folder] and _lock_byte(entry, "LOCK_EX")
+    return not (is_free and _lock_byte(entry, "LOCK_UN"))
+
+
+def _lock_byte(entry: Entry, operation: Literal["LOCK_SH", "LOCK_EX", "LOCK_UN"]) -> bool:
+    """Try to change the lock that tells other processes that `entry` is pinned.
+
+    Each entry locks one byte of a shared file, so a process needs only one open file for all.
+    """
+    if sys.platform == "win32":  # There, a file that is open cannot be deleted.
         return True
+    file = entry.folder.parents[1] / DECODED / "seglab-pins.lock"
+    offset = zlib.crc32(f"{entry.kind}/{entry.folder.name}".encode())
+    flags = getattr(fcntl, operation) | (0 if operation == "LOCK_UN" else fcntl.LOCK_NB)
+    with suppress(OSError):
+        if operation != "LOCK_UN" and not file.exists():
+            file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            file.touch()
+        fcntl.lockf(_OpenFile(file, file.stat().st_ino).descriptor, flags, 1, offset)
+        return True
+    return False
 
 
 @functools.lru_cache(maxsize=16)
@@ -440,35 +443,12 @@ def in_blocks(size: int) -> int:
 
 
 def _bytes_on_disk(file: Path) -> int:
-    try:
+    with suppress(OSError):
         return in_blocks(file.stat().st_size)
-    except OSError:
-        return 0
+    return 0
 
 
 def _stored_title(folder: Path) -> str | None:
-    try:
+    with suppress(OSError, ValueError, KeyError, TypeError):
         return str(json.loads((folder / ABOUT).read_text())["title"])
-    except (OSError, ValueError, KeyError, TypeError):
-        return None
-
-
-def _create_at_size(path: Path, size: int) -> BinaryIO:
-    file = path.open("xb")
-    try:
-        if hasattr(os, "posix_fallocate"):
-            os.posix_fallocate(file.fileno(), 0, size)
-        else:
-            file.truncate(size)
-    except OSError:
-        file.close()
-        raise
-    return file
-
-
-def _try_to_lock(file: BinaryIO) -> bool:
-    try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
+    return None

@@ -1,7 +1,5 @@
 """Hashes for cache keys: of Python values, of files' sizes and times, and of source code."""
 
-from __future__ import annotations
-
 import functools
 import hashlib
 import importlib.metadata
@@ -19,19 +17,9 @@ from typing import Any
 
 STATE = attrgetter("st_size", "st_mtime_ns", "st_ctime_ns", "st_ino")
 FILES_AT_ONCE = 4096
-DATA_CODE = (
-    "core/*.py",
-    "data/cache.py",
-    "datasets/**/*.py",
-    "duplicates/*.py",
-    "index/*.py",
-    "io/*.py",
-    "labels.py",
-    "sources/*.py",
-    "splits/*.py",
-    "transforms/**/*.py",
-)
-"""seglab's source files that produce cached data. Editing one invalidates the cache."""
+DATA_CODE = ("core", "datasets", "duplicates", "index", "io", "sources", "splits", "transforms")
+DATA_MODULES = ("data/cache.py", "labels.py")
+"""seglab's packages and modules that produce cached data. Editing one invalidates the cache."""
 DATA_LIBRARIES = (
     *("imagecodecs", "numpy", "opencv-python", "opencv-python-headless", "pillow", "pillow-heif"),
     *("pycocotools", "simplejpeg", "tifffile", "torch"),
@@ -75,7 +63,7 @@ def has_reliable_stamp(state: os.stat_result) -> bool:
 def code_version(*code: Any) -> bytes:
     """Hash the source code that produces cached data, so that a change invalidates the cache.
 
-    The hash always covers `DATA_CODE` and the versions of `DATA_LIBRARIES`. `code` adds classes or
+    The hash always covers seglab's data code and the libraries' versions. `code` adds classes or
     functions that a user may have written, such as a dataset or a transform. For each, it covers
     its file, the files of its base classes, and the files that those import from their own folder.
     """
@@ -102,7 +90,7 @@ def _random_token(definition: Any) -> bytes:
 @functools.cache
 def _seglab_version() -> bytes:
     digest = hashlib.blake2b(digest_size=16)
-    for pattern in DATA_CODE:
+    for pattern in (*(f"{package}/**/*.py" for package in DATA_CODE), *DATA_MODULES):
         for file in sorted(Path(__file__).parents[1].glob(pattern)):
             digest.update(file.read_bytes())
     for name in DATA_LIBRARIES:

@@ -6,9 +6,7 @@ import math
 import re
 import struct
 import zlib
-from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any
 
 import cv2
 import imagecodecs
@@ -21,45 +19,40 @@ from seglab.core.sample import Array, Size
 from seglab.io import tiffs
 from seglab.io.pixels import Pixels, check_size, grey_ramp
 
+JPEG, PNG = b"\xff\xd8\xff", b"\x89PNG"
 HEIC_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
 JPEG_DAMAGE = re.compile(r"remature end|bad \w+ code|instead of RST")
+PNG_HEADER_END, PNG_END = 33, b"\0\0\0\0IEND\xaeB`\x82"
+PNG_CHANNELS = {0: 1, 2: 3, 4: 2, 6: 4}
+LARGEST_CHUNK = 2**30
 
 # Both libraries log harmless metadata problems for every file that they read.
 logging.getLogger("imagecodecs").setLevel(logging.ERROR)
 logging.getLogger("tifffile").setLevel(logging.CRITICAL)
-PNG_HEADER_END = 33
-PNG_CHANNELS = {0: 1, 2: 3, 4: 2, 6: 4}
-LARGEST_CHUNK = 2**30
-
-
-class MissingDecoderError(Exception):
-    """An image format needs an optional package. Its `args` are the format and the pip extra."""
 
 
 def is_plain_photo(data: bytes) -> bool:
     """Whether a file is a JPEG, or a PNG of at most 8 bits."""
-    return data.startswith(b"\xff\xd8\xff") or (data[:4] == b"\x89PNG" and data[24:25] != b"\x10")
+    return data.startswith(JPEG) or (data.startswith(PNG) and data[24:25] != b"\x10")
 
 
 def stated_size(data: bytes) -> Size | None:
     """Return (height, width) from a JPEG or PNG header, or None for other or damaged files."""
     with suppress(ValueError, KeyError, struct.error):
-        if data.startswith(b"\xff\xd8\xff"):
+        if data.startswith(JPEG):
             return simplejpeg.decode_jpeg_header(data)[:2]
-        if data.startswith(b"\x89PNG"):
+        if data.startswith(PNG):
             width, height = struct.unpack_from(">II", data, 16)
             return height, width
     return None
 
 
 def decode(data: bytes, max_pixels: int) -> Pixels:
-    """Decode an image file's bytes in any supported format. Codec errors are not caught."""
-    if data.startswith(b"\xff\xd8\xff"):
+    """Decode an image file's bytes in any format but TIFF. Codec errors are not caught."""
+    if data.startswith(JPEG):
         return _jpeg(data, max_pixels)
-    if data.startswith(b"\x89PNG"):
+    if data.startswith(PNG):
         return _png(data, max_pixels)
-    if data.startswith(tiffs.MAGIC):
-        return tiffs.read(io.BytesIO(data), max_pixels)
     if data[4:8] == b"ftyp" and data[8:12] in HEIC_BRANDS:
         return _heic(data, max_pixels)
     if data.startswith(np.lib.format.MAGIC_PREFIX):
@@ -81,7 +74,8 @@ def _jpeg(data: bytes, max_pixels: int) -> Pixels:
         # Other errors, such as padding between segments, do not affect the pixels.
         if JPEG_DAMAGE.search(str(error)):
             raise
-    image = _open(JpegImagePlugin.JpegImageFile, data, max_pixels)
+    image = JpegImagePlugin.JpegImageFile(io.BytesIO(data))  # `Image.open` has a lower size limit.
+    check_size(*image.size, max_pixels)
     return _from_pillow(image)._replace(orientation=orientation)
 
 
@@ -107,7 +101,7 @@ def _png(data: bytes, max_pixels: int) -> Pixels:
     has_metadata = not data.startswith(b"IDAT", PNG_HEADER_END + 4)
     if colour_type in PNG_CHANNELS and depth >= 8 and not has_metadata:
         return Pixels(_png_values(data))  # Pillow's parsing is 40% of a small file's time.
-    image = _open(PngImagePlugin.PngImageFile, data, max_pixels)
+    image = PngImagePlugin.PngImageFile(io.BytesIO(data))
     orientation = _orientation(image.info.get("exif"))
     if colour_type == 3:
         return _from_pillow(image)._replace(orientation=orientation)
@@ -123,7 +117,8 @@ def _heic(data: bytes, max_pixels: int) -> Pixels:
     try:
         import pillow_heif
     except ImportError:
-        raise MissingDecoderError("HEIC", "heic") from None
+        install = "In a clone: pip install '.[heic]'"
+        raise ValueError(f"it is a HEIC image, which needs an extra. {install}") from None
     try:
         file = pillow_heif.open_heif(io.BytesIO(data))
         check_size(file.size[0], file.size[1], max_pixels)
@@ -170,13 +165,6 @@ def _other(data: bytes, max_pixels: int) -> Pixels:
     return _from_pillow(image)._replace(orientation=_orientation(image.info.get("exif")))
 
 
-def _open(reader: Any, data: bytes, max_pixels: int) -> Image.Image:
-    """Open an image with Pillow, using `max_pixels` instead of Pillow's lower size limit."""
-    image: Image.Image = reader(io.BytesIO(data))
-    check_size(*image.size, max_pixels)
-    return image
-
-
 def _from_pillow(image: Image.Image) -> Pixels:
     if image.mode == "1":
         return Pixels(np.asarray(image).astype(np.uint8), grey_ramp(2))
@@ -212,32 +200,23 @@ def _png_values(data: bytes) -> Array:
     size = height * (1 + width * PNG_CHANNELS[colour_type] * depth // 8)
     # Highly compressed files, such as masks, gain nothing from this.
     if depth >= 8 and not interlaced and size < min(10 * len(data), LARGEST_CHUNK):
-        data = _inflated(data, size)
+        with suppress(imagecodecs.DeflateError):  # libpng explains damage, and tolerates some.
+            data = _uncompressed_png(data, size)
     pixels: Array = imagecodecs.png_decode(data)
     # A colour that is marked as transparent comes back as an alpha channel, which was not stored.
     return pixels.reshape(height, width, -1)[..., : PNG_CHANNELS[colour_type]]
 
 
-def _inflated(data: bytes, size: int) -> bytes:
-    try:
-        rows = imagecodecs.deflate_decode(b"".join(_pixel_chunks(data)), out=size)
-    except imagecodecs.DeflateError:
-        return data  # libpng gives a better error message, and tolerates some damage.
-    stored = bytes(imagecodecs.deflate_encode(rows, level=0))
-    return b"".join([data[:PNG_HEADER_END], *_chunk(b"IDAT", stored), *_chunk(b"IEND", b"")])
-
-
-def _pixel_chunks(data: bytes) -> Iterator[memoryview]:
-    view, position = memoryview(data), PNG_HEADER_END
+def _uncompressed_png(data: bytes, size: int) -> bytes:
+    """Rewrite a PNG so that its `size` bytes of filtered rows are stored without compression."""
+    view, position, pixel_chunks = memoryview(data), PNG_HEADER_END, []
     while position + 8 <= len(data):
         length, kind = struct.unpack_from(">I4s", data, position)
         if kind == b"IDAT":
-            yield view[position + 8 : position + 8 + length]
+            pixel_chunks.append(view[position + 8 : position + 8 + length])
         position += length + 12
-
-
-def _chunk(kind: bytes, content: bytes) -> list[bytes]:
-    checksum = zlib.crc32(kind)
-    if content:
-        checksum = imagecodecs.deflate_crc32(content, checksum)
-    return [struct.pack(">I4s", len(content), kind), content, struct.pack(">I", checksum)]
+    rows = imagecodecs.deflate_decode(b"".join(pixel_chunks), out=size)
+    stored = bytes(imagecodecs.deflate_encode(rows, level=0))
+    start = data[:PNG_HEADER_END] + struct.pack(">I4s", len(stored), b"IDAT")
+    checksum = struct.pack(">I", imagecodecs.deflate_crc32(stored, zlib.crc32(b"IDAT")))
+    return b"".join([start, stored, checksum, PNG_END])

@@ -54,31 +54,34 @@ class Pixels(NamedTuple):
     scale_offset: ScaleOffset | None = None
 
     @property
+    def shown_values(self) -> Array:
+        """The values that an image viewer shows, with any palette or inversion applied."""
+        if self.palette is None:
+            return ~self.values if self.inverted else self.values
+        return self.palette.take(self.values[..., 0], axis=0, mode="clip")
+
+    @property
     def ends_in_alpha(self) -> bool:
         """Whether the last channel is real alpha, rather than a data band such as infrared.
 
         A channel declared as alpha must also be mostly fully opaque or fully transparent, because
         by default GDAL and tifffile declare any fourth band as alpha.
         """
-        if self.alpha is None:
-            return self.values.shape[2] in (2, 4)
         if not self.alpha:
-            return False
+            return self.alpha is None and self.values.shape[2] in (2, 4)
         last = self.values[..., -1]
         shown = last[last > 0]
-        if not shown.size:
-            return not last.any()
-        return bool(np.mean(shown == shown.max()) >= 0.5)
+        return bool(np.mean(shown == shown.max()) >= 0.5) if shown.size else not last.any()
 
 
 class TooLargeError(Exception):
-    """An image's header declares more pixels than allowed. `args` is (width, height)."""
+    """An image's header declares more pixels than `dataset.max_pixels` allows."""
 
 
 def check_size(width: int, height: int, max_pixels: int) -> None:
     """Raise TooLargeError if the size in an image's header exceeds the limit."""
     if width * height > max_pixels:
-        raise TooLargeError(width, height)
+        raise TooLargeError(f"is {width}x{height}, over the limit of {max_pixels:,} pixels")
 
 
 def grey_ramp(levels: int) -> Array:
@@ -136,23 +139,15 @@ def find_nodata(values: Array, *marks: float | None) -> Array | None:
 
     These are NaN, at least 1e38 in magnitude, or equal to one of the nodata values `marks`.
     """
-    found = []
-    if values.dtype.kind == "f":
-        found.append(_by_pixel(np.logical_or, ~(np.abs(values) < np.float32(HUGE))))
-    for mark in set(marks):
-        if mark is not None and abs(mark) < HUGE:
-            marked = values == (values.dtype.type(mark) if values.dtype.kind == "f" else mark)
-            join = np.logical_and if mark in ORDINARY_VALUES else np.logical_or
-            found.append(_by_pixel(join, marked))
-    return mask_union(*found)
-
-
-def _by_pixel(join: np.ufunc, marked: Array) -> Array | None:
-    """Reduce (H, W, C) flags to (H, W) with `join`, or return None if no flag is set.
-
-    Combining the bands one at a time is much faster than NumPy's reduction over a short axis.
-    """
-    return reduce(join, np.moveaxis(marked, 2, 0)) if marked.any() else None
+    is_float = values.dtype.kind == "f"
+    found: list[tuple[np.ufunc, Array]] = []
+    if is_float:
+        found.append((np.logical_or, ~(np.abs(values) < np.float32(HUGE))))
+    for mark in {mark for mark in marks if mark is not None and abs(mark) < HUGE}:
+        join = np.logical_and if mark in ORDINARY_VALUES else np.logical_or
+        found.append((join, values == (values.dtype.type(mark) if is_float else mark)))
+    # Joining the bands one at a time is much faster than NumPy's reduction over a short axis.
+    return mask_union(*(reduce(join, np.moveaxis(m, 2, 0)) for join, m in found if m.any()))
 
 
 def mask_union(*masks: Array | None) -> Array | None:
@@ -163,9 +158,7 @@ def mask_union(*masks: Array | None) -> Array | None:
 
 def check_ranges(ranges: Ranges | None) -> None:
     """Raise ConfigError unless each (low, high) pair of `pixel_range` has finite low < high."""
-    if ranges is None:
-        return
-    pairs = np.reshape(ranges, (-1, 2))
+    pairs = np.reshape((0, WHITE) if ranges is None else ranges, (-1, 2))
     if not (len(pairs) and all(-HUGE < low < high < HUGE for low, high in pairs)):
         raise ConfigError(
             "pixel_range must be [LOW,HIGH] with LOW below HIGH, or such a pair for each channel."

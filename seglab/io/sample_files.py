@@ -5,13 +5,12 @@ half-written file is never valid. A file is never changed afterwards, only delet
 memory-map.
 """
 
-from __future__ import annotations
-
 import json
 import math
 import mmap
 import os
 import struct
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -68,22 +67,17 @@ def write(file: BinaryIO, content: Array) -> None:
 
 def read(path: str, stamp: bytes, *, verify: bool, may_map: bool) -> Sample | None:
     """Load a read-only cached sample. Return None if it is absent, stale, partial or damaged."""
-    try:
+    with suppress(OSError, ValueError, TypeError, KeyError, struct.error):
         with open(path, "rb", buffering=0) as file:  # noqa: PTH123 (Path is slow for a hot loop.)
             found, checksum, length = HEADER.unpack(file.read(HEADER.size))
             if found != stamp:
                 return None
             file.seek(0)
-            content: mmap.mmap | bytes
-            if may_map and os.fstat(file.fileno()).st_size >= SMALLEST_MAPPED:
-                content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-            else:
-                content = file.readall()
-        if verify and _checksum(content) != checksum:
-            return None
-        return _parse(content, length)
-    except (OSError, ValueError, TypeError, KeyError, struct.error):
-        return None
+            maps = may_map and os.fstat(file.fileno()).st_size >= SMALLEST_MAPPED
+            content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if maps else file.read()
+        if not verify or _checksum(content) == checksum:
+            return _parse(content, length)
+    return None
 
 
 def _parse(content: Any, length: int) -> Sample:

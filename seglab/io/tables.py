@@ -49,7 +49,7 @@ EMPTY_ROW = f' \n\xa0"{SEPARATORS}'
 RECORDS_PEEKED, OBJECTS_PEEKED = 20, 1000
 LONGEST_LINE = 20_000
 UNLIMITED = 2**31 - 1
-FORMULA_STARTS = ("=", "+", "-", "@")
+FORMULA = re.compile(r"^(?=\s*[=+@-])")
 # 1.000 and 1,000 do not match, because they can mean one or a thousand.
 NUMBER = re.compile(r"\+?([0-9]{1,15}([.,]0{1,2})?|[0-9](\.[0-9]*)?[eE]\+?[0-9]{1,2})")
 # `None` must have its capital letter, because `none` is often a real class.
@@ -211,13 +211,8 @@ def is_missing(cell: str) -> bool:
 def as_csv(header: Sequence[str], rows: Iterable[Sequence[object]]) -> bytes:
     """Encode a table as CSV bytes, quoting text and escaping any that looks like a formula."""
     table = io.StringIO()
-    writer = csv.writer(table, quoting=csv.QUOTE_NONNUMERIC)
-    writer.writerows(map(_escape_formula, row) for row in itertools.chain([header], rows))
+    csv.writer(table, quoting=csv.QUOTE_NONNUMERIC).writerows(
+        [c if isinstance(c, int | float | None) else FORMULA.sub("'", str(c)) for c in row]
+        for row in itertools.chain([header], rows)
+    )
     return table.getvalue().encode(errors="backslashreplace")
-
-
-def _escape_formula(cell: object) -> object:
-    if cell is None or isinstance(cell, int | float):
-        return cell
-    text = str(cell)
-    return f"'{text}" if text.lstrip().startswith(FORMULA_STARTS) else text

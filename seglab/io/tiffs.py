@@ -105,20 +105,18 @@ def _mask_page(tiff: Any) -> Any:
 
 
 def _bands(tiff: Any, window: Box | None) -> Array:
+    """Read the first image as (H, W, C). Further pages must be its channels, or previews."""
     page = tiff.pages.first
     second = tiff.pages[1] if len(tiff.pages) > 1 else None
+    if second is not None and tiff.is_ome and (scenes := _scenes(tiff))[1:]:
+        names = ", ".join(scene.name for scene in scenes)
+        raise ValueError(f"it holds several scenes ({names}); save each scene as a file")
     has_more = second is not None and second.shape == page.shape and not second.keyframe.is_mask
     # Past 4 GB, ImageJ describes only its first page.
     has_more = has_more or (tiff.imagej_metadata or {}).get("images", 1) > page.samplesperpixel
-    if page.imagedepth == 1 and not has_more and not (second is not None and tiff.is_ome):
-        return _values(page, window)
-    series, *others = tiff.series
-    others = [other for other in others if not _is_preview(other, page)]
-    if others and tiff.is_ome:
-        names = ", ".join(each.name for each in (series, *others))
-        raise ValueError(f"it holds several scenes ({names}); save each scene as a file")
     if page.imagedepth == 1 and not has_more:
         return _values(page, window)
+    series, *others = _scenes(tiff)
     if not others and series.axes == "CYX" and len(series.pages) == series.shape[0]:
         return np.dstack([_values(each.aspage(), window) for each in series.pages])
     # Given (H, W, C) and no more, tifffile writes each row as a page.
@@ -131,11 +129,15 @@ def _bands(tiff: Any, window: Box | None) -> Array:
     )
 
 
-def _is_preview(series: Any, image: Any) -> bool:
-    """Whether a further series of a file is a thumbnail or a slide's label, and not a scene."""
-    page = series.keyframe
-    is_small = 2 * page.imagewidth <= image.imagewidth and 2 * page.imagelength <= image.imagelength
-    return bool(is_small or page.is_reduced or PREVIEW_NAME.search(series.name))
+def _scenes(tiff: Any) -> list[Any]:
+    """Return a file's series, without those that are a thumbnail or a slide's label."""
+    image, scenes = tiff.pages.first, tiff.series[:1]
+    for series in tiff.series[1:]:
+        page = series.keyframe
+        scale = max(page.imagewidth / image.imagewidth, page.imagelength / image.imagelength)
+        if not (scale <= 0.5 or page.is_reduced or PREVIEW_NAME.search(series.name)):
+            scenes.append(series)
+    return scenes
 
 
 def _values(page: Any, window: Box | None) -> Array:
