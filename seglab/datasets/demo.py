@@ -12,17 +12,19 @@ import cv2
 import numpy as np
 from PIL import Image
 
+from seglab.core.errors import DataError, Fault
 from seglab.core.sample import Array, Size
 from seglab.core.value_ranges import PositiveInt, Range
 from seglab.datasets import cityscapes
 from seglab.datasets.cityscapes import CLASSES
 from seglab.datasets.classification.dataset import ClassificationData
-from seglab.sources.base import DataSet
+from seglab.sources.base import DataSet, Reading, Source
 
 log = logging.getLogger(__name__)
 
 Paint = Sequence[float] | Array
 LABEL_IDS = {entry.name: entry.label_id for entry in CLASSES} | {"ego vehicle": 1}
+CHOOSE_FORMAT = "This is dataset=demo. For your own data, choose a format, such as dataset=folder."
 SHAPES = ("circle", "cross", "star", "triangle")
 
 
@@ -207,8 +209,15 @@ class Synthetic(DataSet):
 class Demo(Synthetic, cityscapes.Cityscapes):
     """A dataset of synthetic street scenes in the Cityscapes layout, using nine of its classes."""
 
+    def _scan(self, split: str, reading: Reading) -> tuple[Source, list[Fault]]:
+        source, faults = super()._scan(split, reading)
+        # The real Cityscapes has this layout too, but must not get the demo's small settings.
+        if len(source) and "town_000000_" not in source.name(0) and self.reader_version != 1:
+            raise DataError(f"{self.root} holds other images than the demo's. {CHOOSE_FORMAT}")
+        return source, faults
+
     def _where_to_get_it(self) -> str:
-        return "This is dataset=demo. For your own data, choose a format, such as dataset=folder."
+        return CHOOSE_FORMAT
 
     def _draw(self, split: str, number: int, rng: np.random.Generator) -> dict[str, Array]:
         image, instances = street(self.size, rng)

@@ -143,6 +143,15 @@ def test_a_root_alone_is_advised_its_format(tmp_path, save_pair, save):
     assert re.search(r"(?s)add dataset=folder\n.*cannot be read", advice_for(Demo(root=tmp_path)))
 
 
+def test_cityscapes_is_not_trained_on_with_the_demos_settings(tmp_path, save_pair):
+    for stem in ("train/ulm/ulm_000000_000019", "val/lindau/lindau_000000_000019"):
+        save_pair(f"leftImg8bit/{stem}_leftImg8bit.png", f"gtFine/{stem}_gtFine_labelIds.png", 7)
+    with pytest.raises(DataError, match="other images than the demo's"):
+        Demo(root=tmp_path).open("train")
+    assert layout_advice(Demo(root=tmp_path))[1].overrides == ("dataset=cityscapes",)
+    assert len(Demo(root=tmp_path, reader_version=1).open("val")) == 1
+
+
 def test_a_choice_between_tables_of_labels_comes_with_the_format(tmp_path, save):
     save("1.png"), save("2.png")
     for name in ("old.csv", "new.csv"):
