@@ -1,11 +1,11 @@
 """Read the Cityscapes dataset from its two downloaded zip files, or unpacked in any folders."""
 
-import posixpath
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from posixpath import dirname
 from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
@@ -21,7 +21,7 @@ from seglab.sources.base import DataSet
 from seglab.sources.files import FileSource
 from seglab.sources.source import NO_CLASSES, Reading, Source
 from seglab.sources.split_names import split_named_in
-from seglab.sources.storage import Archive, Folder, without_suffix
+from seglab.sources.storage import Archive, Folder, Store, without_suffix
 
 LABEL_IDS = range(34)
 TRAIN_IDS_FIX = "Restore the original labelIds files, or read train ids with dataset=folder."
@@ -143,20 +143,16 @@ class Cityscapes(DataSet):
         return ("train", "val")
 
     def _scan(self, split: str, reading: Reading) -> tuple[Source, list[Fault]]:
-        sets = [
-            self._file_set("image", IMAGES, split, IMAGE_SUFFIX),
-            self._file_set("labelIds file", MASKS, split, MASK_SUFFIX),
-        ]
-        columns, faults = pair(sets, "Unpack or download both archives again.")
+        images = self._file_set("image", IMAGES, split, IMAGE_SUFFIX)
+        masks = self._file_set("labelIds file", MASKS, split, MASK_SUFFIX)
+        columns, faults = pair([images, masks], "Unpack or download both archives again.")
         source = CityscapesSource(reading, columns)
         return source, faults + _train_id_faults(source)
 
     def _file_set(self, kind: str, part: str, split: str, suffix: str) -> FileSet:
         """List a split's images or masks in the official folder or zip file, or else by name."""
         root, download, base = self.folder(), f"{part}_trainvaltest", f"{part}/{split}"
-        stores: list[Folder | Archive] = [
-            Folder(home) for home in (root, root / download) if (home / base).is_dir()
-        ]
+        stores: list[Store] = [Folder(at) for at in (root, root / download) if (at / base).is_dir()]
         if (archive := root / f"{download}.zip").is_file():
             stores.append(Archive(archive))
         if stores:
@@ -164,14 +160,14 @@ class Cityscapes(DataSet):
             if part == MASKS:
                 names = [name for name in names if without_suffix(name).endswith(suffix)]
             return FileSet(kind, stores[0], base, names, suffix, flat=True)
-        if not (
-            found := list(filter(None, map(FILE_NAMES[part].search, Folder(root).images("."))))
-        ):
+        matches = filter(None, map(FILE_NAMES[part].search, Folder(root).images(".")))
+        by_city = {match.string: SPLIT_OF_CITY.get(match["city"], "train") for match in matches}
+        if not by_city:
             raise DataError(
                 f"{root} has neither {download}.zip nor files named like "
                 f"aachen_000000_000019{suffix}.png. {self._where_to_get_it()}"
             )
-        names = [match.string for match in found if _split_of(match) == split]
+        names = [n for n in by_city if split == (split_named_in(dirname(n)) or by_city[n])]
         return FileSet(kind, Folder(root), ".", names, suffix, flat=True)
 
     def _no_such_split(self, split: str) -> str:
@@ -188,12 +184,6 @@ class Cityscapes(DataSet):
             "gtFine_trainvaltest.zip in one folder, and give it as dataset.root=FOLDER or in "
             "CITYSCAPES_DATASET. There is no need to unpack them."
         )
-
-
-def _split_of(file: re.Match[str]) -> str:
-    """Return the split that a file's folder names, or else the official split of its city."""
-    folder = posixpath.dirname(file.string)
-    return split_named_in(folder) or SPLIT_OF_CITY.get(file["city"], "train")
 
 
 def detect(folder: DataFolder) -> Iterator[Candidate]:

@@ -21,28 +21,14 @@ from seglab.core.value_ranges import PositiveInt, check_fields
 from seglab.datasets.common import pairing
 from seglab.datasets.common.class_files import renumbered_masks
 from seglab.datasets.common.format_detection import Candidate, DataFolder
-from seglab.datasets.common.list_files import ListFile
 from seglab.datasets.common.mask_options import MaskedData, ObjectSource
-from seglab.datasets.common.pairing import UNPAIRED, FileSet, SplitFolders
+from seglab.datasets.common.pairing import UNPAIRED, FileSet, PairList, SplitFolders
 from seglab.datasets.common.sample_table import NamedColumns
-from seglab.labels import LabelScheme
-from seglab.sources.files import (
-    FIRST,
-    ChannelFolder,
-    FileSource,
-    case_name,
-    count_channel_files,
-    is_further_channel,
-)
+from seglab.sources.files import ChannelFolder, FileSource
 from seglab.sources.images import Blob
 from seglab.sources.source import NO_CLASSES, Reading, Stored
-from seglab.sources.storage import (
-    PLACEHOLDER,
-    SPLIT_FOLDERS,
-    is_image,
-    unknown_files,
-    without_suffix,
-)
+from seglab.sources.split_names import MASK_WORD, OF_IMAGES, OF_MASKS
+from seglab.sources.storage import PLACEHOLDER, SPLIT_FOLDERS, is_image, without_suffix
 
 log = logging.getLogger(__name__)
 
@@ -50,9 +36,10 @@ STRAY_FIX = "Move it into a split's folder, or write {split} in dataset.images t
 SPLIT_WORD = re.compile(
     r"(?<![a-z])(train(ing)?|val(id(ation)?)?|test(ing)?)(?=$|[^a-z]|annot|mask|label|im)", re.I
 )
-MASK_WORD = re.compile(r"mask|label|truth|matte|alpha|manual|(?<![a-z])(gt|ann)|seg(?!.*im)", re.I)
-IMAGE_WORD = re.compile(r"image|img|input|rgb|photo|picture|frame", re.I)
-MASK_SUFFIX = re.compile(r"[_\-. ](masks?|labels?|gt|seg|segmentation)$", re.I)
+MASK_FOLDER = re.compile(rf"{OF_MASKS.pattern}|matte|alpha|manual|(?<![a-z])ann|seg(?!.*im)", re.I)
+NAMED_FOLDER = re.compile(f"{MASK_FOLDER.pattern}|{OF_IMAGES.pattern}", re.I)
+"""Matches a folder's name if it says that the folder holds images, or that it holds masks."""
+MASK_SUFFIX = re.compile(rf"[_\-. ]{MASK_WORD}$", re.I)
 MOST_FOLDERS, MOST_MASK_VALUES = 12, 32
 
 
@@ -111,22 +98,6 @@ class Pairs(MaskedData, NamedColumns):
     download: str | None = None
 
     @property
-    def has_classes(self) -> bool:
-        return self.objects or super().has_classes
-
-    def _exclusive_options(self) -> dict[str, object]:
-        return super()._exclusive_options() | {"objects": self.objects}
-
-    def _declared_scheme(self) -> LabelScheme:
-        if not self.objects:
-            return super()._declared_scheme()
-        names = ("background", "foreground") if self.classes in (None, 2) else self.classes
-        if not isinstance(names, tuple) or len(names) != 2:
-            raise ConfigError("objects=true gives two classes. Name two, or set classes=null.")
-        scheme = self._scheme_of(names, ())
-        return replace(scheme, stored_values=tuple((v, v) for v in (0, 1, scheme.ignore_label)))
-
-    @property
     def default_extras(self) -> Mapping[str, int]:
         return {name: extra.channels for name, extra in (self.extras or {}).items()}
 
@@ -135,26 +106,21 @@ class Pairs(MaskedData, NamedColumns):
         return next((root / name for name in self.inside if (root / name).is_dir()), root)
 
     def unused_files(self) -> list[Fault]:
-        """Return a warning for each file of unknown type among images, masks and extra inputs."""
-        try:
-            if all(self._lists_paths(split) for split in self.splits()):
-                return []
-            layouts = self._layouts.values()
-            places = [p for each in layouts for p in each.places.values() or [each.template]]
-            return unknown_files(self._store(), places)
-        except DataError:
-            return []  # `scan` reports the same error.
+        with suppress(DataError):  # `scan` reports the same error.
+            if not all(map(self._lists_paths, self.splits())):
+                places = (
+                    each.places.values() or [each.template] for each in self._layouts.values()
+                )
+                return self._store().unknown_files(itertools.chain(*places))
+        return []
 
     def _kinds(self) -> list[FileKind]:
-        kinds = [
+        maps = {name: (self.extras or {}).get(name, DenseMap()) for name, _ in self.fields.extras}
+        return [
             FileKind("image", "images", self.images, self.image_suffix),
             FileKind("mask", "masks", self.masks, self.mask_suffix),
+            *(FileKind(f"{n} map", f"extras.{n}", m.files or n, m.suffix) for n, m in maps.items()),
         ]
-        for name, _ in self.fields.extras:
-            extra = (self.extras or {}).get(name, DenseMap())
-            template = extra.files or name
-            kinds.append(FileKind(f"{name} map", f"extras.{name}", template, extra.suffix))
-        return kinds
 
     @cached_property
     def _layouts(self) -> dict[str, SplitFolders]:
@@ -163,22 +129,16 @@ class Pairs(MaskedData, NamedColumns):
         return {t: SplitFolders(store, str(Path(t).expanduser()), is_listed) for t in templates}
 
     @cached_property
-    def _train_lists(self) -> list[ListFile]:
-        return [ListFile(path, self) for path in self._list_files("train")]
-
-    def _listings(self, split: str) -> list[ListFile]:
-        """Return the text or CSV files that list the samples of a split.
-
-        The training file may also serve for val or test, if it has a column with each row's split.
-        """
-        if split == "train":
-            return [each for each in self._train_lists if split in each.splits or not each.splits]
-        own = [ListFile(path, self) for path in self._list_files(split)]
-        return own or [each for each in self._train_lists if split in each.splits]
+    def _listings(self) -> dict[str, list[PairList]]:
+        """Each split's list files. With a split column, a training list serves val and test too."""
+        own = {s: [PairList(path, self) for path in self._list_files(s)] for s in SPLIT_FOLDERS}
+        shared = {
+            s: [each for each in own["train"] if s in (each.splits or ["train"])] for s in own
+        }
+        return shared | {split: own[split] for split in self.splits_with_own_files()}
 
     def _lists_paths(self, split: str) -> bool:
-        listings = self._listings(split)
-        return bool(listings) and all(map(pairing.lists_paths, listings))
+        return {listing.names_masks for listing in self._listings[split]} == {True}
 
     def _list_files(self, split: str) -> list[Path]:
         if getattr(self, split):
@@ -192,13 +152,11 @@ class Pairs(MaskedData, NamedColumns):
         return [split for split in ("val", "test") if self._list_files(split)]
 
     def splits(self) -> tuple[str, ...]:
-        listed = self.splits_with_own_files()
-        listed += [s for s in SPLIT_FOLDERS if s not in listed and self._listings(s)]
         divided = list(self._layouts[self.images].places)
         if "test" in divided and "test" not in self._layouts[self.masks].places:
             divided.remove("test")
         undivided = () if PLACEHOLDER in self.images else ("train",)
-        return tuple(split for split in SPLIT_FOLDERS if split in listed + divided) or undivided
+        return tuple(s for s in SPLIT_FOLDERS if self._listings[s] or s in divided) or undivided
 
     def _scan(self, split: str, reading: Reading) -> tuple[FileSource, list[Fault]]:
         source, found = self._pair_files(split, reading)
@@ -209,7 +167,7 @@ class Pairs(MaskedData, NamedColumns):
         return ObjectSource(source, self.ignore_label) if self.objects else source, faults
 
     def _pair_files(self, split: str, reading: Reading) -> tuple[FileSource, list[Fault]]:
-        listings, store = self._listings(split), self._store()
+        listings, store = self._listings[split], self._store()
         if self._lists_paths(split):
             folders = [store.fixed_part(kind.template) for kind in self._kinds()]
             return pairing.pair_listed_paths(listings, split, store, folders, reading)
@@ -234,29 +192,23 @@ class Pairs(MaskedData, NamedColumns):
                 "dataset.images finds only files that are also masks. Tell them apart with "
                 "dataset.mask_suffix=_mask, or with globs such as dataset.masks='*.png'."
             )
-        images = self._with_channel_files(replace(images, names=own), partners[0])
-        return pairing.align(images, partners)
-
-    def _with_channel_files(self, images: FileSet, masks: FileSet) -> FileSet:
         count = self.channel_files
-        if count == "auto":
-            count = count_channel_files(images.names, masks.names)
-        if not count:
-            return images
-        names = [name for name in images.names if not is_further_channel(name, count)]
-        store = ChannelFolder(self.folder(), count=count)
-        return replace(images, store=store, names=names, suffix=FIRST)
+        if count := ChannelFolder.detect(own, partners[0].names) if count == "auto" else count:
+            store = ChannelFolder(self.folder(), count=count)
+            own = list(itertools.filterfalse(store.is_further_channel, own))
+            images = replace(images, store=store, suffix="_0000")
+        return pairing.align(replace(images, names=own), partners)
+
+    @property
+    def _channel_store(self) -> ChannelFolder | None:
+        count = self.channel_files
+        return ChannelFolder(Path(), count=count) if isinstance(count, int) and count else None
 
     def inputs(self, files: dict[str, Path]) -> dict[str, Path]:
-        if not isinstance(count := self.channel_files, int):
-            return files
-        ordered = sorted(files, key=lambda name: not is_further_channel(name, count))
-        # The dict keeps only the last file of each image. The sort puts channel 0's file last.
-        return {case_name(name): files[name] for name in ordered}
+        return self._channel_store.cases(files) if self._channel_store else files
 
     def stored_input(self, path: Path) -> Stored:
-        count = self.channel_files if isinstance(self.channel_files, int) else 0
-        image = ChannelFolder(Path(), count=count).read(str(path)) if count else Blob.read(path)
+        image = (self._channel_store or Blob).read(str(path))
         extras = (self._extra_beside(path.absolute(), kind) for kind in self._kinds()[2:])
         return Stored(image, extras=tuple(map(Blob.read, extras)), lazily=True)
 
@@ -304,7 +256,17 @@ class Pairs(MaskedData, NamedColumns):
 def detect(folder: DataFolder) -> Iterator[Candidate]:
     """Suggest `dataset=folder` options by guessing where the images and the masks are."""
     paired = [choice for choice in guess_folders(folder) if _has_pairs(folder, *choice)]
-    candidates = [_candidate(images, masks) for images, masks in paired]
+    candidates = []
+    for images, masks in paired:
+        # The reader finds `train/images` and `images/train` without a placeholder.
+        if all(
+            place.count("/") == 1 and place != without_split(place) for place in (images, masks)
+        ):
+            images, masks = without_split(images), without_split(masks)
+        options: dict[str, object] = {"images": images, "masks": masks}
+        options |= {"matting": True} if re.search("alpha|matte", masks, re.I) else {}
+        description = f"images in {images} and masks in {masks}"
+        candidates.append(Candidate(description, "folder", Pairs, options))
     if candidates[1:]:
         lines = (for_shell(*each.overrides(folder.given)) or "(nothing)" for each in candidates)
         note = "\n  ".join(["Choose with one of these lines:", *lines])
@@ -315,22 +277,10 @@ def detect(folder: DataFolder) -> Iterator[Candidate]:
     for suffix, _ in Counter(match[0] for match in suffixes if match).most_common(1):
         options = {"images": ".", "masks": ".", "mask_suffix": suffix}
         yield Candidate("masks beside their images", "folder", Pairs, options)
-    stems = Counter(
-        without_suffix(name) for name in folder.images if name.endswith((".jpg", ".png"))
-    )
+    stems = Counter(name[:-4] for name in folder.images if name.endswith((".jpg", ".png")))
     if 3 * sum(count == 2 for count in stems.values()) > len(folder.images):
         options = {"images": "**/*.jpg", "masks": "**/*.png"}
         yield Candidate("PNG masks beside JPEG images of the same name", "folder", Pairs, options)
-
-
-def _candidate(images: str, masks: str) -> Candidate:
-    # The reader finds `train/images` and `images/train` without a placeholder.
-    if all(place.count("/") == 1 and PLACEHOLDER in place.split("/") for place in (images, masks)):
-        images, masks = without_split(images), without_split(masks)
-    options: dict[str, object] = {"images": images, "masks": masks}
-    if re.search("alpha|matte", masks, re.I):
-        options["matting"] = True
-    return Candidate(f"images in {images} and masks in {masks}", "folder", Pairs, options)
 
 
 def guess_folders(folder: DataFolder) -> list[tuple[str, str]]:
@@ -346,7 +296,7 @@ def guess_folders(folder: DataFolder) -> list[tuple[str, str]]:
         if len(places) <= MOST_FOLDERS:
             masks = [place for place, name in places.items() if _holds_masks(folder, place, name)]
             others = [place for place in places if place not in masks]
-            every = itertools.product([*filter(IMAGE_WORD.search, others)] or others, masks)
+            every = itertools.product([*filter(OF_IMAGES.search, others)] or others, masks)
             choices = [pair for pair in every if pair[0].count("*") == pair[1].count("*")]
             if paired := [choice for choice in choices if _has_pairs(folder, *choice)]:
                 return paired
@@ -361,7 +311,7 @@ def _merge_parallel(examples: Mapping[str, str]) -> dict[str, str]:
     families = defaultdict(list)
     for place in examples:
         parts = place.split("/")
-        kind = max((at for at, part in enumerate(parts) if _names_kind(part)), default=-1)
+        kind = max((at for at, p in enumerate(parts) if NAMED_FOLDER.search(p)), default=-1)
         fixed = {kind, len(parts) - 1, *(at for at, p in enumerate(parts) if PLACEHOLDER in p)}
         families[tuple(p if at in fixed else "*" for at, p in enumerate(parts))].append(place)
     merged = {}
@@ -372,11 +322,6 @@ def _merge_parallel(examples: Mapping[str, str]) -> dict[str, str]:
     return merged
 
 
-def _names_kind(name: str) -> bool:
-    """Whether a folder's name says that it holds images, or that it holds masks."""
-    return bool(MASK_WORD.search(name) or IMAGE_WORD.search(name))
-
-
 def without_split(template: str) -> str:
     """Remove the `{split}` placeholder folder from a path: `{split}/images` becomes `images`."""
     return "/".join(part for part in template.split("/") if part != PLACEHOLDER)
@@ -385,7 +330,7 @@ def without_split(template: str) -> str:
 def _folder_template(folder: str) -> str:
     """Turn a folder's path into a pattern for all splits: `images/train/a` to `images/{split}`."""
     parts = SPLIT_WORD.sub(PLACEHOLDER, folder).split("/")
-    named = [PLACEHOLDER in part or _names_kind(part) for part in parts]
+    named = [PLACEHOLDER in part or NAMED_FOLDER.search(part) for part in parts]
     last = max(itertools.compress(itertools.count(), named), default=len(parts))
     return "/".join(parts[: last + 1]) or "."
 
@@ -393,8 +338,8 @@ def _folder_template(folder: str) -> str:
 def _holds_masks(folder: DataFolder, place: str, example: str) -> bool:
     """Guess whether a folder holds masks, from its name or from the pixels of one of its files."""
     name = posixpath.basename(without_split(place))
-    if place == "." or _names_kind(name):
-        return bool(MASK_WORD.search(name))
+    if place == "." or NAMED_FOLDER.search(name):
+        return bool(MASK_FOLDER.search(name))
     with suppress(DataError):
         mask = np.atleast_3d(folder.given.decoder.mask(folder.store.read(example), NO_CLASSES))
         return all(len(np.unique(band)) <= MOST_MASK_VALUES for band in mask.T)

@@ -27,7 +27,7 @@ from seglab.datasets import (
     unsupported,
     yolo,
 )
-from seglab.datasets.classification import format_detection as classification
+from seglab.datasets.classification import dataset as classification
 from seglab.datasets.classification.dataset import ClassificationData
 from seglab.datasets.common.format_detection import Candidate, DataFolder
 from seglab.datasets.common.mask_options import MaskedData
@@ -74,7 +74,11 @@ def detect_format(given: DataSet) -> Detection | None:
     """
     if isinstance(given, cityscapes.Cityscapes) and (error := _listing_error(given)):
         # This includes the default, `dataset=demo`, when the user has given nothing but a root.
-        return None if error.faults else _detect_any(given)
+        if error.faults:
+            return None
+        pairs = Candidate("images and masks", "folder", Pairs)
+        found = detect_format(dataset := pairs.dataset(given))
+        return found if found or _listing_error(dataset) else _first_readable([pairs], given)
     contents = DataFolder(given)
     found = _supported_format(contents)
     if not (error := found.failure if found else _listing_error(given)):
@@ -93,15 +97,6 @@ def detect_format(given: DataSet) -> Detection | None:
 def _is_plain_folder(given: DataSet) -> TypeGuard[Pairs]:
     """Whether a dataset is `dataset=folder` itself, and not a preset of it such as `voc`."""
     return type(given) is Pairs and given.scheme == "custom"
-
-
-def _detect_any(given: DataSet) -> Detection | None:
-    """Detect the format of a folder as if the user had chosen `dataset=folder`."""
-    pairs = Candidate("images and masks", "folder", Pairs)
-    dataset = pairs.dataset(given)
-    if (found := detect_format(dataset)) or _listing_error(dataset):
-        return found
-    return _first_readable([pairs], given)
 
 
 def _supported_format(contents: DataFolder) -> Detection | None:
@@ -149,7 +144,7 @@ def _refuse_dicom(source: Source) -> None:
 
 def _listing_error(given: DataSet) -> DataError | None:
     """Return the error of the user's options, unless they give more usable samples than faults."""
-    samples, faults = 0, set()
+    samples, faults, error = 0, set(), None
     try:
         labels = NO_CLASSES if isinstance(given, MaskedData) else given.labels()
         for split in given.splits():
@@ -157,9 +152,9 @@ def _listing_error(given: DataSet) -> DataError | None:
             _refuse_dicom(source)
             samples += len(source)
             faults.update(found)
-    except SeglabError as error:
-        return None if samples > len(faults) else DataError(str(error))
-    return None if samples > len(faults) else DataError.of(*faults)
+    except SeglabError as raised:
+        error = DataError(str(raised))
+    return None if samples > len(faults) else error or DataError.of(*faults)
 
 
 def _first_readable(candidates: Iterable[Candidate], given: DataSet) -> Detection | None:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import gzip
 import hashlib
+import os
 import shutil
 import struct
 import zlib
 from array import array
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
@@ -19,7 +19,7 @@ import numpy as np
 from google.protobuf import descriptor_pb2, message, message_factory, text_format
 
 from seglab.core.errors import ConfigError, DataError, Fault
-from seglab.core.sample import Array, Sample
+from seglab.core.sample import Array
 from seglab.datasets.common.mask_options import MaskedData
 from seglab.io.cache import Cache
 from seglab.io.cache_keys import stamp_of
@@ -31,6 +31,7 @@ MASK_KEY = "image/segmentation/class/encoded"
 SIZE_KEYS = ("image/height", "image/width")
 HEADER = struct.Struct("<QI")
 FOOTER = struct.Struct("<I")
+SIZE_FIX = "Write the records again with the right size, or with none."
 SHARD_FIX = "Copy or write the file again. Records must be plain or GZIP."
 
 # The part of TensorFlow's schema that is read here. Protobuf stores a map as a list of entries.
@@ -60,9 +61,7 @@ class RecordSource(Source):
     `table` has a row for each sample: its shard's index, its record number and its byte offset.
     """
 
-    def __init__(
-        self, reading: Reading, data: TFRecords, shards: Sequence[str], table: Array
-    ) -> None:
+    def __init__(self, reading: Reading, data: TFRecords, shards: list[str], table: Array) -> None:
         super().__init__(reading)
         self._data, self._root, self._shards, self._table = data, data.folder(), shards, table
         self._keys = [data.fields.image or IMAGE_KEY, data.mask_key, *dict(data.fields.extras)]
@@ -84,8 +83,14 @@ class RecordSource(Source):
         name = f"{file}, record {number}"
         features = read_features(self._plain(file), int(offset), name)
         image, mask, *extras = (_blob(features, key, name) for key in self._keys)
-        height, width = (_number(features, key) for key in SIZE_KEYS)
-        return Stored(image, mask, tuple(extras), size=(height, width))
+        decoder = self.reading.decoder
+        for axis, key in enumerate(SIZE_KEYS):
+            if claimed := key in features and next(iter(features[key].int64_list.value), 0):
+                actual = (image.stored_size() or decoder.bands(image).shape)[axis]
+                if claimed != actual and not decoder.is_exif_rotated(image):
+                    detail = f"{key} is {claimed}, but the image's is {actual}"
+                    raise DataError.of(Fault("size mismatch", image.name, detail, SIZE_FIX))
+        return Stored(image, mask, tuple(extras))
 
     def digest(self) -> str:
         names = repr((self._shards, self._keys)).encode()
@@ -104,16 +109,6 @@ class RecordSource(Source):
             cache = self._data.disk_cache
             self._plain_files[file] = plain_file(file, cache) if file.exists() else file
         return self._plain_files[file]
-
-    def _decode(self, index: int, stored: Stored) -> Sample:
-        sample = super()._decode(index, stored)
-        is_exif_rotated = self.reading.decoder.is_exif_rotated
-        for key, claimed, actual in zip(SIZE_KEYS, stored.size, sample.size, strict=True):
-            if claimed not in (0, actual) and not is_exif_rotated(stored.image):
-                detail = f"{key} is {claimed}, but the image's is {actual}"
-                fix = "Write the records again with the right size, or with none."
-                raise DataError.of(Fault("size mismatch", stored.image.name, detail, fix))
-        return sample
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -138,10 +133,6 @@ class TFRecords(MaskedData):
         return RecordSource(reading, self, shards, np.concatenate(tables)), faults
 
 
-def _number(features: dict[str, Any], key: str) -> int:
-    return next(iter(features[key].int64_list.value), 0) if key in features else 0
-
-
 def _blob(features: dict[str, Any], key: str, record: str) -> Blob:
     values = features[key].bytes_list.value if key in features else []
     if len(values) != 1 or not (data := values[0]):
@@ -155,16 +146,14 @@ def index_records(file: Path, cache: Cache) -> tuple[array[int], list[Fault]]:
     """Return the byte offsets of a TFRecord file's records, and an error if the file is damaged."""
     offsets = array("q")
     try:
-        plain = plain_file(file, cache)
-        size, offset = plain.stat().st_size, 0
+        size = (plain := plain_file(file, cache)).stat().st_size
         with plain.open("rb", buffering=0) as stream:
-            while offset < size:
-                stream.seek(offset)
-                end = offset + HEADER.size + _length(stream.read(HEADER.size)) + FOOTER.size
-                if end > size:
+            while (offset := stream.tell()) < size:
+                length = _length(stream.read(HEADER.size)) + FOOTER.size
+                if stream.tell() + length > size:
                     raise ValueError("the file is cut short")
                 offsets.append(offset)
-                offset = end
+                stream.seek(length, os.SEEK_CUR)
     except (ValueError, OSError) as error:
         name = f"{file}, record {len(offsets)}"
         return offsets, [Fault("damaged shard", name, str(error), SHARD_FIX)]

@@ -55,7 +55,8 @@ ORIENTATION_FIX = (
 BLACK_PAINT = "black paint on a transparent mask"
 BLACK_PAINT_FIX = (
     "If black is a class of its own, add dataset.transparent=white, which reads transparent pixels "
-    "as white. If black is background too, add dataset.transparent=black."
+    "as white. If they are unlabelled, as between strokes, also give white the name unlabelled in "
+    "dataset.colours. If black is background too, add dataset.transparent=black."
 )
 RANGE_HINT = for_shell("dataset.pixel_range=[LOW,HIGH]")
 CONVERSIONS = {
@@ -73,13 +74,6 @@ def unsupported(name: str, detail: str, fix: str) -> DataError:
     return DataError.of(Fault("unsupported pixels", name, detail, fix))
 
 
-def shown_values(pixels: Pixels) -> Array:
-    """Apply the palette or inversion, giving the values that an image viewer shows."""
-    if pixels.palette is None:
-        return ~pixels.values if pixels.inverted else pixels.values
-    return pixels.palette.take(pixels.values[..., 0], axis=0, mode="clip")
-
-
 def with_channels(values: Array, channels: int, name: str) -> Array:
     """Convert between grey, RGB and RGBA."""
     stored = values.shape[2]
@@ -95,11 +89,6 @@ def with_channels(values: Array, channels: int, name: str) -> Array:
     if values.dtype not in (np.uint8, np.uint16):
         values = values.astype(np.float32)
     return np.atleast_3d(cv2.cvtColor(values, CONVERSIONS[stored, channels]))
-
-
-def is_grey(values: Array) -> bool:
-    """Whether all channels of an (H, W, C) image are identical."""
-    return all(np.array_equal(values[..., 0], values[..., c]) for c in range(1, values.shape[2]))
 
 
 def without_alpha(blob: Blob, values: Array, labels: LabelScheme, ground: Ground | None) -> Array:
@@ -124,20 +113,11 @@ def without_alpha(blob: Blob, values: Array, labels: LabelScheme, ground: Ground
     return painted
 
 
-def colour_mask(values: Array, blob: Blob) -> Array:
-    """Convert a colour mask to 8-bit RGB, or raise an error if it has more bits."""
-    if values.dtype != np.uint8:
-        fix = "Save colour masks in 8 bits."
-        raise unsupported(blob.name, f"its colours are {values.dtype}", fix)
-    return with_channels(values, 3, blob.name)
-
-
 def integer_mask(values: Array, nodata_mask: Array | None, blob: Blob, soft: bool) -> Array:
     """Convert a mask to integers, setting its missing pixels (`nodata_mask`) to `NO_DATA`."""
     if nodata_mask is not None:
-        values = np.where(
-            nodata_mask, NO_DATA, values.astype(np.promote_types(values.dtype, np.int16))
-        )
+        signed = values.astype(np.promote_types(values.dtype, np.int16))
+        values = np.where(nodata_mask, NO_DATA, signed)
     if values.dtype in (np.uint8, np.uint16):
         return values
     if soft or not ((values == np.floor(values)) & (np.abs(values) < np.float32(2**31))).all():
@@ -213,17 +193,12 @@ class Decoder:
         if blob.further:
             return self._stacked(blob)
         pixels = self._decode(blob)
-        if pixels.palette is None and not pixels.inverted:
-            return pixels
-        if pixels.palette is None:
-            return pixels._replace(values=shown_values(pixels), inverted=False)
-        # The declared nodata value is a palette index, so it is matched before the palette.
-        nodata_mask = mask_union(
-            pixels.nodata_mask, find_nodata(pixels.values[..., :1], pixels.nodata)
-        )
-        return pixels._replace(
-            values=shown_values(pixels), palette=None, nodata=None, nodata_mask=nodata_mask
-        )
+        if pixels.palette is not None:  # Its nodata value is a palette index, so match it now.
+            marked = find_nodata(pixels.values[..., :1], pixels.nodata)
+            pixels = pixels._replace(
+                nodata=None, nodata_mask=mask_union(pixels.nodata_mask, marked)
+            )
+        return pixels._replace(values=pixels.shown_values, palette=None, inverted=False)
 
     def channels_of(self, pixels: Pixels, channels: int, name: str) -> tuple[Array, Array | None]:
         """Convert an image to `channels` channels. Return it and its nodata mask (or None)."""
@@ -240,7 +215,9 @@ class Decoder:
             raise unsupported(name, detail, "Save it with the bands of the training images.")
         nodata_mask = None
         if self.nodata is not None:
-            marked = find_nodata(values, pixels.nodata, self._nodata_value)
+            marked = find_nodata(
+                values, pixels.nodata, None if self.nodata == "auto" else self.nodata
+            )
             nodata_mask = mask_union(marked, pixels.nodata_mask, transparent)
         if self.scale_offset and (pixels.scale_offset or pixels.georeferenced):
             values = in_units(values, pixels.scale_offset, self.scale_offset)
@@ -255,7 +232,7 @@ class Decoder:
 
     def dense_map(self, blob: Blob, channels: int) -> Array:
         """Decode an extra input such as depth to (H, W, channels): uint8, uint16 or float32."""
-        values = shown_values(self._decode(blob))
+        values = self._decode(blob).shown_values
         if values.dtype not in (np.uint8, np.uint16):
             values = values.astype(np.float32)
             if not np.isfinite(values).all():
@@ -272,14 +249,18 @@ class Decoder:
         if size and self._decode(blob.cut(Box(0, 0, 1, 1))).values.shape[2] == 1:
             return np.concatenate([self.mask(blob.cut(box), labels) for box in strips(size)])
         pixels = self._decode(blob)
-        values = shown_values(pixels) if labels.soft or labels.stored_colours else pixels.values
+        values = pixels.shown_values if labels.soft or labels.stored_colours else pixels.values
         if values.shape[2] in (2, 4) and values.dtype.kind == "u":
             if pixels.alpha is False and values.max() == 1:
                 fix = "If each channel is a class, use dataset=layers."
                 raise unsupported(blob.name, f"has {values.shape[2]} channels of 0 and 1", fix)
             values = without_alpha(blob, values, labels, self.transparent)
-        if labels.stored_colours or not is_grey(values):
-            return colour_mask(values, blob)
+        is_grey = (np.array_equal(values[..., 0], band) for band in np.moveaxis(values, 2, 0)[1:])
+        if labels.stored_colours or not all(is_grey):
+            if values.dtype != np.uint8:
+                fix = "Save colour masks in 8 bits."
+                raise unsupported(blob.name, f"its colours are {values.dtype}", fix)
+            return with_channels(values, 3, blob.name)
         nodata_mask = None if labels.soft else self._mask_nodata(values, pixels, labels)
         return integer_mask(np.ascontiguousarray(values[..., 0]), nodata_mask, blob, labels.soft)
 
@@ -297,10 +278,6 @@ class Decoder:
         """Whether the file's EXIF orientation rotates or flips the image."""
         return self._decode(blob).orientation in UPRIGHT
 
-    @property
-    def _nodata_value(self) -> float | None:
-        return None if self.nodata == "auto" else self.nodata
-
     def _stacked(self, blob: Blob) -> Pixels:
         files = [each._replace(window=blob.window, further=()) for each in (blob, *blob.further)]
         parts = list(map(self.shown, files))
@@ -308,9 +285,8 @@ class Decoder:
             if part.values.shape[:2] != parts[0].values.shape[:2]:
                 detail, fix = f"has another size than {blob.name}", "Save all channels at one size."
                 raise DataError.of(Fault("size mismatch", file.name, detail, fix))
-        nodata_mask = mask_union(
-            *(mask_union(part.nodata_mask, find_nodata(part.values, part.nodata)) for part in parts)
-        )
+        marked = (find_nodata(part.values, part.nodata) for part in parts)
+        nodata_mask = mask_union(*marked, *(part.nodata_mask for part in parts))
         values = np.dstack([part.values for part in parts])
         units = tuple((part.scale_offset or [UNSCALED])[0] for part in parts)
         stacked = parts[0]._replace(scale_offset=None if set(units) == {UNSCALED} else units)
@@ -323,15 +299,12 @@ class Decoder:
         """
         if self.nodata is None:
             return None
-        tag, mark = pixels.nodata, self._nodata_value
-        if tag is not None:
-            known = dict(labels.stored_values) or range(labels.num_classes)
-            tag = None if tag in ORDINARY_VALUES or tag in known else tag
-        marks = [tag]
+        marks = [] if pixels.nodata in (None, *ORDINARY_VALUES) else [pixels.nodata]
+        if marks and marks[0] in (dict(labels.stored_values) or range(labels.num_classes)):
+            marks = []
         if values.dtype.kind != "u":  # -1 is nodata in any mask, as is a negative `nodata` option.
-            marks += [-1, min(mark or -1, -1)]
-        marked = find_nodata(values[..., :1], *marks)
-        return mask_union(marked, pixels.nodata_mask)
+            marks += [-1] if self.nodata == "auto" else [-1, min(self.nodata, -1)]
+        return mask_union(find_nodata(values[..., :1], *marks), pixels.nodata_mask)
 
     def _to_dataset_type(self, values: Array, name: str) -> Array:
         found, wanted = type_of(values), self.pixel_type
@@ -363,12 +336,8 @@ class Decoder:
             else:
                 pixels = tiffs.read(file, self.max_pixels, window)
         except TooLargeError as error:
-            detail = "is {}x{}, over the limit of {:,} pixels".format(*error.args, self.max_pixels)
             fix = "Cut the image into tiles, or raise dataset.max_pixels."
-            raise DataError.of(Fault("too large", blob.name, detail, fix)) from None
-        except codecs.MissingDecoderError as error:
-            reason = "it is a {} image, which needs an extra. In a clone: pip install '.[{}]'"
-            raise unreadable(blob.name, reason.format(*error.args)) from None
+            raise DataError.of(Fault("too large", blob.name, str(error), fix)) from None
         except Exception as error:  # Six libraries, each with its own kinds of error.
             raise unreadable(blob.name, str(error) or type(error).__name__) from None
         values, nodata_mask = pixels.values, pixels.nodata_mask
@@ -380,9 +349,8 @@ class Decoder:
             values, nodata_mask = turn(values), None if nodata_mask is None else turn(nodata_mask)
         if window and file is None:
             values = values[window.slices].copy()
-        return pixels._replace(
-            values=np.atleast_3d(np.ascontiguousarray(values)), nodata_mask=nodata_mask
-        )
+        values = np.atleast_3d(np.ascontiguousarray(values))
+        return pixels._replace(values=values, nodata_mask=nodata_mask)
 
 
 def check_orientation(

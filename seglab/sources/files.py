@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import hashlib
 import itertools
 import re
@@ -10,6 +11,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import multimode
 from typing import NamedTuple
 
 import numpy as np
@@ -20,8 +22,7 @@ from seglab.sources.source import Reading, Source, Stored
 from seglab.sources.storage import Folder, Store, without_suffix
 
 DECODED_AT_ONCE = 4096
-FIRST = "_0000"
-NUMBERED = re.compile(r"(?P<case>.*)_(?P<channel>[0-9]{4})(?P<suffix>\.\w+)")
+NUMBERED = re.compile(r"(?P<case>.*)_(?P<channel>[0-9]{4})(?P<suffix>\.\w+)$")
 
 
 @dataclass(frozen=True)
@@ -40,35 +41,31 @@ class ChannelFolder(Folder):
             return [self.path(name)]
         return [self.path(f"{match['case']}_{n:04}{match['suffix']}") for n in range(self.count)]
 
+    def is_further_channel(self, name: str) -> bool:
+        """Whether a file is a channel other than the first, like `case_0001.png`."""
+        match = NUMBERED.fullmatch(name)
+        return match is not None and 0 < int(match["channel"]) < self.count
 
-def count_channel_files(images: Sequence[str], masks: Iterable[str]) -> int | None:
-    """Detect nnU-Net's layout of one file for each channel (`case_0000.png`, `case_0001.png`).
+    def cases(self, files: dict[str, Path]) -> dict[str, Path]:
+        """Turn {name: path} of channel files into {`case.png`: the path of its first channel}."""
+        first_last = sorted(files, key=lambda name: not self.is_further_channel(name))
+        return {NUMBERED.sub(r"\g<case>\g<suffix>", name): files[name] for name in first_last}
 
-    Returns the most common number of files for an image, or None if this is not the layout.
-    Numbered files count as channels only if the masks' names lack the number (`case.png`).
-    """
-    matches = [match for name in images if (match := NUMBERED.fullmatch(name))]
-    if 2 * len(matches) <= len(images):
-        return None
-    stems, cases = {Path(name).stem for name in masks}, Counter(m["case"] for m in matches)
-    masked = [count for case, count in cases.items() if Path(case).name in stems]
-    if 2 * len(masked) <= len(cases) or any(Path(name).stem in stems for name in images):
-        return None
-    # On a tie the larger count wins, so that a lost file is reported and no channel is dropped.
-    count = Counter(sorted(masked, reverse=True)).most_common(1)[0][0]
-    return count if count > 1 else None
+    @staticmethod
+    def detect(images: Sequence[str], masks: Iterable[str]) -> int | None:
+        """Return the most common number of files for an image, or None if this is not the layout.
 
-
-def is_further_channel(name: str, count: int) -> bool:
-    """Whether a file is a channel other than the first, like nnU-Net's `case_0001.png`."""
-    match = NUMBERED.fullmatch(name)
-    return match is not None and 0 < int(match["channel"]) < count
-
-
-def case_name(name: str) -> str:
-    """Remove nnU-Net's channel number from a file name: `case_0000.png` gives `case.png`."""
-    match = NUMBERED.fullmatch(name)
-    return match["case"] + match["suffix"] if match else name
+        Numbered files count as channels only if the masks' names lack the number (`case.png`).
+        """
+        cases = Counter(match["case"] for name in images if (match := NUMBERED.fullmatch(name)))
+        if 2 * cases.total() <= len(images):
+            return None
+        stems = {Path(name).stem for name in masks}
+        masked = [count for case, count in cases.items() if Path(case).name in stems]
+        if 2 * len(masked) <= len(cases) or any(Path(name).stem in stems for name in images):
+            return None
+        # On a tie the larger count wins, so that a lost file is reported and no channel is dropped.
+        return count if (count := max(multimode(masked))) > 1 else None
 
 
 class Names:
@@ -88,8 +85,7 @@ class Names:
         return len(self._bounds) - 1
 
     def __getitem__(self, index: int) -> str:
-        if index < 0:
-            index = range(len(self))[index]
+        index = range(len(self))[index]
         return self._between(self._bounds[index], self._bounds[index + 1])
 
     def __iter__(self) -> Iterator[str]:
@@ -119,10 +115,6 @@ class Column(NamedTuple):
         """Return the distinct folders in the file names, each with its trailing slash."""
         return {name[: name.rfind("/") + 1] for name in self.names}
 
-    def select(self, keep: Array) -> Column:
-        """Return a copy with only the file names where the boolean array `keep` is true."""
-        return Column(self.store, Names(itertools.compress(self.names, keep)))
-
 
 class FileSource(Source):
     """The samples of a split, given as parallel lists of file names.
@@ -139,9 +131,7 @@ class FileSource(Source):
         groups: Groups | None = None,
     ) -> None:
         super().__init__(reading)
-        self.columns = tuple(columns)
-        self.classes = classes
-        self.groups = groups
+        self.columns, self.classes, self.groups = tuple(columns), classes, groups
 
     def __len__(self) -> int:
         return len(self.columns[0].names)
@@ -152,9 +142,10 @@ class FileSource(Source):
     def name(self, index: int) -> str:
         return self.columns[0].names[index]
 
-    def read_with(self, reading: Reading) -> FileSource | None:
-        is_plain = type(self) is FileSource
-        return FileSource(reading, self.columns, self.classes, self.groups) if is_plain else None
+    def read_with(self, reading: Reading) -> FileSource:
+        other = copy.copy(self)
+        other.reading, other.labels = reading, reading.labels
+        return other
 
     def group(self, index: int) -> str | None:
         return None if self.groups is None else self.groups[index] or None
@@ -200,7 +191,9 @@ class FileSource(Source):
         """Return a `FileSource` of only the samples where the boolean array `keep` is true."""
         if keep.all():
             return self
-        columns = [column.select(keep) for column in self.columns]
+        columns = [
+            Column(store, Names(itertools.compress(names, keep))) for store, names in self.columns
+        ]
         classes = None if self.classes is None else self.classes[keep]
         if (groups := self.groups) is not None:
             groups = Groups(itertools.compress(groups, keep), groups.guessed_from)

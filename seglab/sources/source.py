@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -45,21 +45,27 @@ class Reading:
 
     def sample(self, name: str, stored: Stored) -> Sample:
         """Decode a sample's files. The mask keeps its stored values, not yet class indices."""
-        image, nodata_mask, orientation = self.decoder.decode(
-            stored.image, self.channels, stored.lazily
-        )
-        mask = None
+        decoded = self.decoder.decode(stored.image, self.channels, stored.lazily)
+        image, mask, extras = decoded.levels, None, {}
         if stored.mask is not None:
             mask = self.decoder.mask(stored.mask, self.labels)
             self.check_size(stored.mask, mask.shape, stored.image, image.shape)
-            check_orientation(self.decoder, stored.image, orientation, stored.mask, mask.shape)
-        extras = {}
+            check_orientation(
+                self.decoder, stored.image, decoded.orientation, stored.mask, mask.shape
+            )
         for (key, channels), blob in zip(self.extras, stored.extras, strict=True):
             extras[key] = self.decoder.dense_map(blob, channels)
             self.check_size(blob, extras[key].shape, stored.image, image.shape)
         label, ignored, colours = stored.label, self.labels.ignore_label, self.labels.colours
         return Sample(
-            name, image, mask, label, extras, ignored, nodata_mask=nodata_mask, colours=colours
+            name,
+            image,
+            mask,
+            label,
+            extras,
+            ignored,
+            nodata_mask=decoded.nodata_mask,
+            colours=colours,
         )
 
     def check_size(
@@ -125,7 +131,7 @@ class Source(ABC):
         part = Stored(stored.image.cut(box), extras=tuple(e.cut(box) for e in stored.extras))
         if whole_mask is None and self.has_raster_mask(index):
             return self._encoded(index, part._replace(mask=stored.mask and stored.mask.cut(box)))
-        sample = self._decode(index, part)
+        sample = self.reading.sample(self.id(index), part)
         mask = (self.whole_mask(index) if whole_mask is None else whole_mask)[box.slices].copy()
         if sample.nodata_mask is not None:
             mask[sample.nodata_mask] = self.labels.ignore_label
@@ -146,7 +152,8 @@ class Source(ABC):
 
         Pixels where the image has no data are therefore not set to the ignore label.
         """
-        image, blob = self.stored(index).image, self._mask_blob(index)
+        image, blob, *_ = self.stored(index)
+        assert blob is not None
         mask = self.reading.decoder.mask(blob, self.labels)
         if size := image.raster_size():
             self.reading.check_size(blob, mask.shape, image, size)
@@ -193,40 +200,44 @@ class Source(ABC):
 
     def raw(self, index: int, lazily: bool = False) -> Sample:
         """Return the sample with its mask as stored (values or colours), not as class indices."""
-        return self._decode(index, self.stored(index)._replace(lazily=lazily))
+        return self.reading.sample(self.id(index), self.stored(index)._replace(lazily=lazily))
 
     def raw_mask(self, index: int) -> Array:
         """Return the mask's stored values or colours, without decoding the image."""
-        return self.reading.decoder.mask(self._mask_blob(index), self.labels)
+        blob = self.stored(index).mask
+        assert blob is not None
+        return self.reading.decoder.mask(blob, self.labels)
 
     def mask(self, index: int) -> Array:
         """Return the mask as class indices. The image is decoded only if it may have nodata."""
-        stored = self.stored(index)
-        blob = stored.mask or self._mask_blob(index)
-        if self.reading.decoder.may_have_nodata(stored.image):
+        image, blob, *_ = self.stored(index)
+        assert blob is not None
+        if self.reading.decoder.may_have_nodata(image):
             return np.asarray(self.lazily(index).mask)
         return self.labels.encode(self.reading.decoder.mask(blob, self.labels), blob.name)
 
     def _encoded(self, index: int, stored: Stored) -> Sample:
-        sample = self._decode(index, stored)
+        sample = self.reading.sample(self.id(index), stored)
         if stored.mask is None or sample.mask is None:
             return sample
-        return replace(
-            sample, mask=self.labels.encode(sample.mask, stored.mask.name, sample.nodata_mask)
-        )
+        mask = self.labels.encode(sample.mask, stored.mask.name, sample.nodata_mask)
+        return replace(sample, mask=mask)
 
-    def _decode(self, index: int, stored: Stored) -> Sample:
-        return self.reading.sample(self.id(index), stored)
 
-    def _mask_blob(self, index: int) -> Blob:
-        blob = self.stored(index).mask
-        if blob is None:
-            raise TypeError("A classification source has no masks.")
-        return blob
+def _forwarded(method: str) -> Any:
+    """Return a method of `Subset` that asks the full split about the same sample."""
+
+    def forward(self: Subset, index: int, *args: Any, **kwargs: Any) -> Any:
+        return getattr(self.whole, method)(int(self.positions[index]), *args, **kwargs)
+
+    return forward
 
 
 class Subset(Source):
     """The samples of a split at `indices`. It shares the full split's metadata and cache."""
+
+    id, name, group, label = map(_forwarded, ("id", "name", "group", "label"))
+    files, stored, raw, __getitem__ = map(_forwarded, ("files", "stored", "raw", "__getitem__"))
 
     def __init__(self, source: Source, indices: Array) -> None:
         super().__init__(source.reading)
@@ -243,36 +254,9 @@ class Subset(Source):
     def __len__(self) -> int:
         return len(self._indices)
 
-    def __getitem__(self, index: int) -> Sample:
-        return self._whole[self._at(index)]
-
-    def raw(self, index: int, lazily: bool = False) -> Sample:
-        return self._whole.raw(self._at(index), lazily)
-
-    def id(self, index: int) -> str:
-        return self._whole.id(self._at(index))
-
-    def name(self, index: int) -> str:
-        return self._whole.name(self._at(index))
-
-    def group(self, index: int) -> str | None:
-        return self._whole.group(self._at(index))
-
-    def label(self, index: int) -> Label | None:
-        return self._whole.label(self._at(index))
-
-    def files(self, index: int) -> tuple[Path, ...]:
-        return self._whole.files(self._at(index))
-
     def folders(self) -> list[set[Path]]:
         return self._whole.folders()
-
-    def stored(self, index: int) -> Stored:
-        return self._whole.stored(self._at(index))
 
     def digest(self) -> str:
         indices = self._indices.astype(np.int64).tobytes()
         return hashlib.sha256(self._whole.digest().encode() + indices).hexdigest()
-
-    def _at(self, index: int) -> int:
-        return int(self._indices[index])

@@ -1,4 +1,4 @@
-"""Recognising train, val and test splits from folder names, file names and table cells."""
+"""Recognising splits, images and masks from folder names, file names and table cells."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -22,6 +22,9 @@ PADDED = {
 }
 WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[^\W\d_A-Z]+|\d+")
 OF_MASKS = re.compile(r"mask|label|annot|truth|(?<![a-z])gt", re.IGNORECASE)
+OF_IMAGES = re.compile(r"image|img|input|rgb|photo|picture|frame", re.IGNORECASE)
+MASK_WORD = r"(masks?|labels?|gt|ground.?truths?|seg|segmentations?|annotations?)"
+"""The whole words by which a file is named as a mask, as in `1_mask.png`."""
 
 
 def squeezed(name: str) -> str:

@@ -5,7 +5,7 @@ import os
 import re
 import zipfile
 import zlib
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -61,6 +61,10 @@ class Folder:
         """Return the file's path on disk."""
         return self.root / name
 
+    def has_file(self, name: str) -> bool:
+        """Whether a file exists. Unlike `Path.is_file`, this takes any text without raising."""
+        return os.path.isfile(self.describe(name))  # noqa: PTH113
+
     def images(self, place: str, but: Collection[str] = ()) -> list[str]:
         """List the images at any depth in a folder, or matched by a glob, in sorted order.
 
@@ -76,18 +80,20 @@ class Folder:
     def files(
         self, place: str, wanted: Callable[[str], bool], but: Collection[str] = ()
     ) -> list[str]:
-        """List the files under the folder or glob `place` that pass `wanted`, skipping `but`."""
-        names: list[str] = []
-        for match in self.matches(place):
-            if self.path(match).is_dir():
-                names.extend(self._walk(match, frozenset(), wanted, frozenset(but)))
-            elif wanted(match):
-                names.append(match)
-        return sorted(dict.fromkeys(names), key=_by_parts)
+        """List the files in the folder or glob `place` whose name is `wanted`, skipping `but`."""
+        found = (self._walk(m, but) if self.path(m).is_dir() else [m] for m in self.matches(place))
+        return _in_order(n for names in found for n in names if wanted(n.rpartition("/")[2]))
 
     def holds_images(self, folder: str) -> bool:
         """Whether there is an image at any depth in a folder."""
-        return any(self._walk(folder, frozenset(), is_image))
+        return any(map(is_image, self._walk(folder)))
+
+    def unknown_files(self, places: Iterable[str]) -> list[Fault]:
+        """Return a warning for each file of an unknown type in these folders or globs."""
+        others = (name for place in places for name in self.files(place, lambda n: not is_image(n)))
+        names = dict.fromkeys(name for name in others if not SIDE_FILE.fullmatch(Path(name).name))
+        detail = "is of a type that seglab does not read"
+        return [Fault("unknown file type", self.describe(n), detail, UNKNOWN_FIX) for n in names]
 
     def matches(self, place: str) -> list[str]:
         """List the files and folders that match a name or a glob."""
@@ -95,21 +101,23 @@ class Folder:
             return [Path(place).as_posix()]
         found = glob.glob(place, root_dir=self.root, recursive=True)  # noqa: PTH207
         names = sorted(Path(name).as_posix() for name in found if not _in_clutter(name))
-        runs = self._runs_below(self.fixed_part(place)) if names else None
-        return [name for name in names if not f"{name}/".startswith(runs)] if runs else names
+        top = self.fixed_part(place) if names else "."
+        if self.runs and (real := self.path(top).resolve()) in self.runs.parents:
+            runs = f"{Path(top, self.runs.relative_to(real)).as_posix()}/"
+            return [name for name in names if not f"{name}/".startswith(runs)]
+        return names
 
     def subfolders(self, place: str) -> list[str]:
         """List the names of a folder's direct subfolders, in sorted order."""
-        folders = (e for e in self._entries(place) if e.is_dir() and not _is_clutter(e.name))
-        return sorted(entry.name for entry in folders if not self._is_runs(entry))
+        return sorted(entry.name for entry in self._entries(place) if entry.is_dir())
 
     def loose_files(self, place: str) -> list[str]:
         """List the names of the files directly inside a folder, in sorted order."""
-        return sorted(self._loose_files(place))
+        return sorted(entry.name for entry in self._entries(place) if not entry.is_dir())
 
     def has_loose_images(self, folder: str) -> bool:
         """Whether there is an image directly inside a folder."""
-        return any(map(is_image, self._loose_files(folder)))
+        return any(is_image(entry.name) and not entry.is_dir() for entry in self._entries(folder))
 
     def unwrapped(self, folder: str) -> str:
         """Return `a/a` if folder `a` only wraps another `a` (as after unzipping), else `a`."""
@@ -134,52 +142,34 @@ class Folder:
                     return place
         return None
 
-    def _loose_files(self, place: str) -> Iterator[str]:
-        return (e.name for e in self._entries(place) if not e.is_dir() and not _is_clutter(e.name))
-
     def _entries(self, place: str) -> Iterator[os.DirEntry[str]]:
-        """Yield a folder's entries lazily, so that a search can stop at its first match."""
+        """Yield a folder's entries lazily, without clutter and the folder of training outputs."""
         try:
             with os.scandir(self.path(place)) as entries:
-                yield from entries
+                for entry in entries:
+                    if not (_is_clutter(entry.name) or (entry.is_dir() and self._is_runs(entry))):
+                        yield entry
         except (FileNotFoundError, NotADirectoryError):
             return
         except OSError as error:
-            if SYSTEM_FOLDER.fullmatch(Path(place).name):
-                return
-            raise DataError(f"{self.path(place)} cannot be listed: {error.strerror}.") from None
+            if not SYSTEM_FOLDER.fullmatch(Path(place).name):
+                raise DataError(f"{self.path(place)} cannot be listed: {error.strerror}.") from None
 
     def _is_runs(self, entry: os.DirEntry[str]) -> bool:
-        if self.runs is None or not (entry.name == self.runs.name or entry.is_symlink()):
-            return False
-        return Path(entry.path).resolve() == self.runs
-
-    def _runs_below(self, folder: str) -> str | None:
-        """Return the path of seglab's training output folder if it is in `folder`, else None."""
-        real = self.path(folder).resolve()
-        if self.runs is None or real not in self.runs.parents:
-            return None
-        return f"{Path(folder, self.runs.relative_to(real)).as_posix()}/"
+        may_be_runs = self.runs is not None and (entry.name == self.runs.name or entry.is_symlink())
+        return may_be_runs and Path(entry.path).resolve() == self.runs
 
     def _walk(
-        self,
-        folder: str,
-        above: frozenset[Path],
-        wanted: Callable[[str], bool],
-        but: Collection[str] = (),
+        self, folder: str, but: Collection[str] = (), above: Sequence[Path] = ()
     ) -> Iterator[str]:
-        real = self.path(folder).resolve()
-        if real in above:  # A symbolic link to a parent folder.
-            return
-        if folder in but or (above and real == self.runs):
+        """Yield the files at any depth in a folder. A link to a folder `above` is not followed."""
+        if folder in but or (real := self.path(folder).resolve()) in above:
             return
         prefix = "" if folder == "." else f"{folder}/"
         for entry in self._entries(folder):
-            if _is_clutter(entry.name):
-                continue
             if entry.is_dir():
-                yield from self._walk(prefix + entry.name, above | {real}, wanted, but)
-            elif wanted(entry.name):
+                yield from self._walk(prefix + entry.name, but, (*above, real))
+            else:
                 yield prefix + entry.name
 
 
@@ -209,7 +199,7 @@ class Archive:
     def images(self, place: str) -> list[str]:
         """List the images at any depth in a folder of the archive, in sorted order."""
         names = (name for name in self._open().namelist() if name.startswith(f"{place}/"))
-        return sorted((n for n in names if is_image(n) and not _in_clutter(n)), key=_by_parts)
+        return _in_order(name for name in names if is_image(name) and not _in_clutter(name))
 
     def _open(self) -> zipfile.ZipFile:
         try:
@@ -245,16 +235,6 @@ def _in_clutter(name: str) -> bool:
     return any(_is_clutter(part) and part != ".." for part in Path(name).parts)
 
 
-def _by_parts(name: str) -> str:
-    return name.replace("/", "\0")
-
-
-def unknown_files(store: Folder, places: Iterable[str]) -> list[Fault]:
-    """Return a fault for each file of an unknown type in these folders or globs."""
-    names = dict.fromkeys(name for place in places for name in store.files(place, _is_unknown))
-    detail = "is of a type that seglab does not read"
-    return [Fault("unknown file type", store.describe(name), detail, UNKNOWN_FIX) for name in names]
-
-
-def _is_unknown(name: str) -> bool:
-    return not (is_image(name) or SIDE_FILE.fullmatch(Path(name).name))
+def _in_order(names: Iterable[str]) -> list[str]:
+    """Sort distinct paths by their parts, so that `a/1` comes before `a-b/1`."""
+    return sorted(dict.fromkeys(names), key=lambda name: name.replace("/", "\0"))

@@ -7,6 +7,7 @@ import pytest
 from PIL import Image
 
 from seglab.core.errors import DataError
+from seglab.datasets.folder import Pairs
 from seglab.index.dataset_index import IN_COLOUR
 from seglab.sources.decoder import Decoder
 from seglab.sources.images import Blob
@@ -77,3 +78,12 @@ def test_black_paint_beside_other_paint_needs_the_users_choice(labels):
     for choice, ground in (("white", WHITE), ("black", BLACK)):
         mask = Decoder(transparent=choice).mask(blob, labels)
         assert np.array_equal(mask, [[ground, BLACK, RED]])
+
+
+def test_the_ground_between_strokes_can_be_left_unlabelled(tmp_path):
+    for folder in ("images", "masks"):
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / "1.png").write_bytes(layer(GREEN, BLACK, RED).data)
+    colours = {"background": BLACK, "cell": RED, "unlabelled": WHITE}
+    (sample,) = Pairs(root=tmp_path, transparent="white", colours=colours).open("train")
+    assert sample.mask.tolist() == [[255, 0, 1]]

@@ -1,39 +1,33 @@
-"""The dataset class for single-label and multi-label image classification."""
+"""Read and detect datasets for single-label and multi-label image classification."""
 
+import itertools
 import logging
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from seglab.core.errors import ConfigError, DataError, Fault
+from seglab.core.formatting import dataset_override, for_shell
 from seglab.core.task_kinds import TaskName
-from seglab.datasets.classification.folders import (
-    NO_CLASS,
-    SplitFolders,
-    find_split_folders,
-    read_class_folders,
-)
-from seglab.datasets.classification.samples import (
-    MOST_CLASSES,
-    SampleCollector,
-    trusted_names,
-    without_outliers,
-)
-from seglab.datasets.classification.table import ClassTable
-from seglab.datasets.classification.table_labels import count_labels, read_class_table
+from seglab.datasets.classification import label_text
+from seglab.datasets.classification.folders import find_split_folders
+from seglab.datasets.classification.label_text import MOST_CLASSES
+from seglab.datasets.classification.samples import NO_CLASS, SampleCollector
+from seglab.datasets.classification.table import ClassTable, TableOptions
+from seglab.datasets.common.format_detection import Candidate, DataFolder
 from seglab.datasets.common.listed_paths import ImageSearch
 from seglab.datasets.common.mask_options import Classes, class_names
-from seglab.datasets.common.sample_table import NamedColumns
+from seglab.io.tables import has_role
 from seglab.labels import LabelScheme, ignore_label_for
 from seglab.sources.files import FileSource
 from seglab.sources.source import Reading
 from seglab.sources.split_names import is_split_name, split_named_in
-from seglab.sources.storage import SPLIT_FOLDERS, SYSTEM_FOLDER, Folder, unknown_files
+from seglab.sources.storage import SPLIT_FOLDERS, SYSTEM_FOLDER, Folder
 from seglab.sources.user_dataset import Files, UserDataSet
 
 log = logging.getLogger(__name__)
@@ -42,10 +36,13 @@ TABLE_NAME = re.compile(
     r"(?i)(?!.*(submission|prediction|readme|licen[cs]e)).*\.(txt|[ct]sv|lst|jsonl)"
 )
 MOST_FOLDERS, MOST_TABLES = 20, 10
+FEW_CLASSES, MOST_CLASSES_LISTED = 20, 200
+MOST_CONFLICTS = 0.02
+"""A table is treated as multi-label if more than this fraction of its images has several labels."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class ClassificationData(UserDataSet, NamedColumns):
+class ClassificationData(UserDataSet, TableOptions):
     """A classification dataset, laid out as `<root>/<split>/<class>/` or `<root>/<class>/`.
 
     Alternatively, the options `train`, `val` and `test` give each split's folder or label file.
@@ -54,12 +51,6 @@ class ClassificationData(UserDataSet, NamedColumns):
     classes: Classes = None
     class_indexing: dict[str, int] | None = None
     input_mode: Literal["folder", "txt"] | None = None
-    multi_label: bool | None = None
-    """Whether an image may have several classes.
-
-    None acts like False, but raises an error if a label looks like several, such as `cat|dog`.
-    """
-    label_column: str | tuple[str, ...] | None = None
     images: Files = None
 
     @property
@@ -72,9 +63,8 @@ class ClassificationData(UserDataSet, NamedColumns):
             raise ConfigError("extra inputs and matting are for segmentation.")
         if self.input_mode == "txt" and not self._named_splits():
             raise ConfigError("input_mode=txt needs a list file, such as dataset.train=train.txt.")
-        count = MOST_CLASSES
-        if self.classes is not None:
-            count = len(class_names(self.classes, MOST_CLASSES))
+        most = MOST_CLASSES
+        count = most if self.classes is None else len(class_names(self.classes, most))
         for name, label in (self.class_indexing or {}).items():
             if not 0 <= label < count:
                 raise ConfigError(f"class_indexing gives {name} {label}, outside 0..{count - 1}.")
@@ -87,13 +77,7 @@ class ClassificationData(UserDataSet, NamedColumns):
 
     def table(self, place: str) -> ClassTable:
         """Open the CSV or text file of labels at `place`, a path relative to the dataset's root."""
-        columns = self._patterns("label_column")
-        return ClassTable(place, self._image_search, self, columns, self.multi_label)
-
-    def first_table(self) -> str | None:
-        """Return the first label file given in the `train`, `val` or `test` option, or None."""
-        places = (place for split in self._named_splits() for place in self._named_files(split))
-        return next(filter(self._is_table, places), None)
+        return ClassTable(place, self._image_search, self)
 
     def label_tables(self, split: str) -> list[ClassTable]:
         """Search the dataset's folder for the CSV or text files that label a split's images.
@@ -111,19 +95,16 @@ class ClassificationData(UserDataSet, NamedColumns):
         return []
 
     def unused_files(self) -> list[Fault]:
-        """Return warnings about image folders in no split, and about files of unknown type."""
-        try:
+        with suppress(DataError):  # `scan` reports the same error.
             store = self._store()
-            places = [p for s in self.splits() for p in self._places(s)]
             folders = [
                 Path(place, name).as_posix()
-                for place in places
+                for place in itertools.chain(*map(self._places, self.splits()))
                 for name in store.subfolders(place)
                 if name in (self.class_indexing or [name]) and not SYSTEM_FOLDER.fullmatch(name)
             ]
-            return [*self._split_folders.unread, *unknown_files(store, folders)]
-        except DataError:
-            return []  # Scanning reports it.
+            return self._split_folders[1] + store.unknown_files(folders)
+        return []
 
     @cached_property
     def _scheme(self) -> LabelScheme:
@@ -153,15 +134,15 @@ class ClassificationData(UserDataSet, NamedColumns):
         places = self._places(split)
         tables = self._tables_among(places).values()
         folders = [name for place in places for name in self._store().subfolders(place)]
-        listed = sum((count_labels(table, split) for table in tables), Counter[int | str]())
+        listed = sum((table.count_labels(split) for table in tables), Counter[int | str]())
         cells = Counter({label: n for label, n in listed.items() if isinstance(label, str)})
-        numbers = without_outliers([label for label in listed if isinstance(label, int)])
+        numbers = label_text.without_outliers([label for label in listed if isinstance(label, int)])
         titles = [name for t in tables if t.titles_are_classes for name in t.flag_classes]
         if titles and set(titles) == {*folders, *cells}:
             return tuple(dict.fromkeys(titles))
         if count and count == len(found := {*folders, *cells}) and not numbers:
             return tuple(sorted(found))
-        names = trusted_names(folders, cells)
+        names = label_text.trusted_names(folders, cells)
         return names or _indexed_names({}, count or max(numbers, default=-1) + 1)
 
     @cached_property
@@ -173,24 +154,25 @@ class ClassificationData(UserDataSet, NamedColumns):
         return {p: self.table(p) for p in self._named_files("train") if self._is_table(p)}
 
     @cached_property
-    def _split_folders(self) -> SplitFolders:
+    def _split_folders(self) -> tuple[dict[str, str], list[Fault]]:
+        """The folders of the splits that no option names, and warnings about unread folders."""
         store = self._store()
         named = {
-            split: [place for pattern in self._patterns(split) for place in store.matches(pattern)]
-            for split in self._named_splits()
+            s: [p for x in self._patterns(s) for p in store.matches(x)]
+            for s in self._named_splits()
         }
         if self._train_tables or "." in named.get("train", ()):
-            return SplitFolders({}, [])
+            return {}, []
         classes = self.classes if isinstance(self.classes, tuple) else ()
         known = {*classes, *(self.class_indexing or ())}
-        found = find_split_folders(store, named, known, self.label_tables)
-        for fault in found.unread:
+        places, unread = find_split_folders(store, named, known, self.label_tables)
+        for fault in unread:
             log.warning("%s %s. %s", fault.file, fault.detail, fault.fix)
-        return found
+        return places, unread
 
     def splits(self) -> tuple[str, ...]:
         in_columns = [table.splits or {"train"} for table in self._train_tables.values()]
-        present = {*self._named_splits(), *self._split_folders.places}
+        present = {*self._named_splits(), *self._split_folders[0]}
         if in_columns and len(in_columns) == len(self._named_files("train")):
             present.remove("train")  # The split columns may name no training row.
         present = present.union(*in_columns)
@@ -200,7 +182,7 @@ class ClassificationData(UserDataSet, NamedColumns):
         if getattr(self, split):
             return self._named_files(split)
         listed = [place for place, t in self._train_tables.items() if split in t.splits]
-        return listed or [self._split_folders.places.get(split, ".")]
+        return listed or [self._split_folders[0].get(split, ".")]
 
     def _tables_among(self, places: list[str]) -> dict[str, ClassTable]:
         return {p: self._train_tables.get(p) or self.table(p) for p in places if self._is_table(p)}
@@ -213,17 +195,15 @@ class ClassificationData(UserDataSet, NamedColumns):
         return is_list
 
     def _scan(self, split: str, reading: Reading) -> tuple[FileSource, list[Fault]]:
-        places = self._places(split)
-        tables = self._tables_among(places)
-        samples = SampleCollector(
-            self._store(), reading, self.class_indexing, bool(self.multi_label)
-        )
+        tables = self._tables_among(places := self._places(split))
+        store, indexing = self._store(), self.class_indexing
+        samples = SampleCollector(store, reading, indexing, bool(self.multi_label))
         defines_classes = split == "train" and self.classes is None
         for place in places:
             if place in tables:
-                read_class_table(tables[place], split, samples, self._train_tables.values())
+                samples.add_table(tables[place], split, self._train_tables.values())
             else:
-                read_class_folders(place, samples, defines_classes, self.reader_version != 1)
+                samples.add_folders(place, defines_classes, skips_masks=self.reader_version != 1)
         return samples.source(tables)
 
     def _no_such_split(self, split: str) -> str:
@@ -256,3 +236,54 @@ def _tables_near_root(store: Folder, split: str | None) -> list[str]:
         likeliest = sorted(names, key=lambda name: name.lower().endswith(".txt"))[:MOST_TABLES]
         found += [Path(folder, name).as_posix() for name in likeliest]
     return found
+
+
+def detect(folder: DataFolder) -> Iterator[Candidate]:
+    """Suggest the label files and the options that a classification dataset needs to be read."""
+    given = folder.given
+    assert isinstance(given, ClassificationData)
+    options: dict[str, Any] = {}
+    note = ""
+    for split in SPLIT_FOLDERS if not given.train else ():
+        places = [] if getattr(given, split) else [t.place for t in given.label_tables(split)]
+        if len(places) > 1:
+            choices = (for_shell(dataset_override(split, place)) for place in places)
+            note = note or "\n  ".join(["Choose:", *choices])
+        if places and (split == "train" or "train" in options):
+            options[split] = places[0]
+    data = replace(given, **options)
+    named = (place for split in data._named_splits() for place in data._named_files(split))
+    if place := next(filter(data._is_table, named), None):
+        with suppress(DataError):  # The caller reports the error when it tries the candidate.
+            note = note or _add_label_options(given, place, options)
+        found = Candidate(f"images that {place} labels", "classification", type(given), options)
+        yield replace(found, note=note, needs_user=bool(note))
+
+
+def _add_label_options(given: ClassificationData, place: str, options: dict[str, Any]) -> str:
+    """Add to `options` the `dataset.*` options needed to read the label file at `place`.
+
+    Return an error message if nearly every image has a different label, and otherwise "".
+    """
+    if (table := given.table(place)).is_ambiguous:
+        names = map(table.column_name, table.candidates)
+        if len(likely := [name for name in names if has_role(name, "possible label")]) == 1:
+            options["label_column"] = likely[0]
+    data, split = replace(given, **options), table.first_split
+    has_flags = bool(data.table(place).flag_classes)
+    # Read the table as multi-label, or rows with several labels or with none would be dropped.
+    labels = replace(data, multi_label=True).table(place).cells_by_image(split).values()
+    several = sum(len(each) != 1 if has_flags else len(each) > 1 for each in labels)
+    is_common = several > max(1, MOST_CONFLICTS * len(labels))
+    if given.multi_label is None and (
+        is_common or label_text.find_combination(set().union(*labels))
+    ):
+        options["multi_label"] = True
+    classes = replace(given, **options).table(place).count_labels(split)
+    if len(classes) > max(FEW_CLASSES, 0.9 * len(labels)):
+        return "Nearly every image has a different label, so these are not classes."
+    # If the labels count from 1, use them as class names. Otherwise class 0 would have no images.
+    highest = max((label for label in classes if isinstance(label, int)), default=0)
+    if options and given.classes is None and 0 not in classes and 1 < highest < MOST_CLASSES_LISTED:
+        options["classes"] = tuple(map(str, range(1, highest + 1)))
+    return ""

@@ -1,20 +1,23 @@
-"""Read a CSV or text file of classification labels, and detect its image and label columns."""
+"""Read a CSV or text file of classification labels: its image column, and its label columns."""
 
 import itertools
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
 from seglab.core.errors import DataError, Fault
-from seglab.datasets.common.list_files import ListFile
+from seglab.datasets.classification import label_text
+from seglab.datasets.classification.label_text import find_combination, split_labels
+from seglab.datasets.common.list_files import ROWS_PEEKED, ListFile
 from seglab.datasets.common.listed_paths import ImageSearch, SearchingLocator
 from seglab.datasets.common.sample_table import NO, RAGGED_FIX, YES, NamedColumns
-from seglab.io.tables import cell_at, has_role, whole_number
+from seglab.io.tables import RECORDS_PEEKED, cell_at, has_role
+from seglab.sources.split_names import splits_of_values
 from seglab.sources.storage import SPLIT_FOLDERS, is_image
 
-ROWS_PEEKED = 200
 IMAGE_WORD = re.compile(r"image|img|file|picture|photo|path|stem|fname", re.IGNORECASE)
 DUMMY_PREFIX = re.compile(r"(?i:label|class|category|target)s?_(?=.)")
 TRUE_CELLS = frozenset((*YES, "1,0", "1.00", "1.", "x"))
@@ -24,16 +27,22 @@ BLANK_CELLS = frozenset(("", "-1", "-1.0"))
 
 If the columns also contain 0, these cells mean unknown.
 """
-LABEL_SEPARATORS = "|;, "
-"""The characters that may separate several labels in one cell, in the order they are tried.
-
-Comma and space come last, since class names may contain them.
-"""
-BRACKETS = re.compile(r"\[(.*)\]|\{(.*)\}|\(\s*((?:['\"\d].*)?)\)")
-QUOTED = re.compile(r"'([^']*)'|\"([^\"]*)\"")
+NUMERIC = re.compile(r"[\d\s.,+-]*\d")
 LINE_FIX = "Write an image's path and then its class on each line, such as: cats/1.jpg 0"
 FLAG_FIX = "Write 0 or 1 for each class. If a column is not a class, set dataset.label_column."
 MULTI_LABEL_FIX = "If an image may have several classes, or none, add dataset.multi_label=true."
+
+
+@dataclass(frozen=True, kw_only=True)
+class TableOptions(NamedColumns):
+    """The `dataset.*` options that say how a table gives its labels."""
+
+    label_column: str | tuple[str, ...] | None = None
+    multi_label: bool | None = None
+    """Whether an image may have several classes.
+
+    None acts like False, but raises an error if a label looks like several, such as `cat|dog`.
+    """
 
 
 class Row(NamedTuple):
@@ -54,24 +63,18 @@ class ClassTable(ListFile):
 
     has_classes = True
 
-    def __init__(
-        self,
-        place: str,
-        search: ImageSearch,
-        named: NamedColumns,
-        label_columns: tuple[str, ...],
-        multi_label: bool | None,
-    ) -> None:
-        super().__init__(search.store.path(place), named, label_columns)
-        self.place, self.multi_label, self._search = place, multi_label, search
-        self._top = [row for _, row in itertools.islice(self, ROWS_PEEKED)]
+    def __init__(self, place: str, search: ImageSearch, options: TableOptions) -> None:
+        named = options.label_column
+        labels = [named] if isinstance(named, str) else named or ()
+        super().__init__(search.store.path(place), options, labels)
+        self.place, self.multi_label, self._search = place, options.multi_label, search
 
     def rows(self, split: str | None, faults: list[Fault]) -> Iterator[Row]:
         """Yield a split's rows (all if `split` is None), adding errors for bad ones to `faults`."""
         if len(self._file_columns) > 1 and not self._named_images:
             raise self.rival_columns("image", self._file_columns)
         image_at = self.image_column
-        names_images = any(is_image(cell_at(row, image_at)) for row in self._top)
+        names_images = any(is_image(cell_at(row, image_at)) for row in self.top)
         columns, line_fix = self.label_columns, LINE_FIX
         if not columns and (title := max(self.reserved.values(), default="")):
             line_fix = f"A column titled {title} is never the class, without dataset.label_column."
@@ -114,6 +117,85 @@ class ClassTable(ListFile):
                 return self.fault(line, f"has '{flag}' for the class {name}", FLAG_FIX)
         return [name for name, flag in zip(classes, flags, strict=True) if flag in TRUE_CELLS]
 
+    def count_labels(self, split: str) -> Counter[int | str]:
+        """Count how many rows of a split have each label: a class index, or a class name."""
+        faults: list[Fault] = []
+        cells = Counter(cell for row in self.rows(split, faults) for cell in row.cells)
+        if not cells and faults:
+            raise DataError.of(*faults)
+        if not cells and not self.splits:
+            raise DataError(f"{self.path} lists no labelled images. {LINE_FIX}")
+        if self.flag_classes:
+            cells.update(self.flag_classes)  # A class counts even if no row has it.
+        elif self.multi_label:
+            separator = self._label_separator(split, cells)
+            cells = Counter(part for c in cells.elements() for part in split_labels(c, separator))
+        elif self.multi_label is None and (cell := find_combination(cells)):
+            raise DataError(
+                f"{self.path}: labels such as '{cell}' look like several classes.\n"
+                f"{MULTI_LABEL_FIX} If each label is one class, add dataset.multi_label=false."
+            )
+        if not self.flag_classes and self._are_several_columns(cells):
+            raise DataError(
+                f"{self.path}: labels such as '{min(cells)}' look like splits or like several "
+                "columns. Put a header above the columns, such as `image label split`, or give the "
+                "class's column by its number in dataset.label_column. If they really are classes, "
+                "name them in dataset.classes=[...]."
+            )
+        labels = {
+            label_text.class_number(c) if self.is_numbered else c: n for c, n in cells.items()
+        }
+        return Counter({label: count for label, count in labels.items() if label is not None})
+
+    def cells_by_image(self, split: str) -> dict[str, set[str]]:
+        """Map each image of a split to the set of its labels, from all the rows that list it."""
+        found = defaultdict(set)
+        for row in self.rows(split, []):
+            found[row.image].update(row.cells)
+        return found
+
+    def all_labels(self) -> Iterator[str]:
+        """Yield the labels of all rows. Only numbers are split, so `grade 1` stays one name."""
+        for cell in (cell for row in self.rows(None, []) for cell in row.cells):
+            parts = split_labels(cell, " ") if self.multi_label else [cell]
+            yield from parts if all(map(NUMERIC.fullmatch, parts)) else [" ".join(parts)]
+
+    @cached_property
+    def is_numbered(self) -> bool:
+        """Whether the labels in the first rows are class indices rather than names."""
+        if self.flag_classes:
+            return not self.titles_are_classes
+        labels = itertools.filterfalse(label_text.why_suspicious, self.all_labels())
+        return any(map(NUMERIC.fullmatch, itertools.islice(labels, RECORDS_PEEKED)))
+
+    def mixes_labels_in_a_folder(self) -> bool:
+        """Whether the training images of one top folder have different labels."""
+        locate, first = self.locator("train"), dict[str, list[str]]()
+        labelled = ((locate(row.image)[0], row.cells) for row in self.rows("train", []))
+        return any(first.setdefault(name.split("/")[0], cells) != cells for name, cells in labelled)
+
+    def _label_separator(self, split: str, cells: Collection[str]) -> str | None:
+        """Return the character that separates labels within a cell (`|` in `cat|dog`), or None."""
+        separator = next((m for m in label_text.SEPARATORS if any(m in c for c in cells)), None)
+        if separator is None or find_combination(cells, separator):
+            return separator
+        # If the table has a row or a column for each label, the character is part of a name.
+        has_several_cells = any(len(each) > 1 for each in self.cells_by_image(split).values())
+        return None if has_several_cells else separator
+
+    def _are_several_columns(self, labels: Collection[str]) -> bool:
+        """Whether labels look like two columns run together, as in `cat train` or `cat 640`."""
+        words = [label.split() for label in labels if label.strip()]
+        splits = splits_of_values(endings := {each[-1] for each in words})
+        if len(splits) == len(endings) and len(set(splits.values())) > 1:
+            return True
+        if self.separator or self.multi_label is not None or len({*map(len, words)}) != 1:
+            return False
+        columns = [set(column) for column in zip(*words, strict=True)]
+        has_numbers = any(all(map(NUMERIC.fullmatch, column)) for column in columns)
+        is_aligned = all("  " in label for label in labels)
+        return (has_numbers or is_aligned) and len(words) > max(map(len, columns))
+
     def locator(self, split: str) -> SearchingLocator:
         """Return a function that finds the file on disk for an image path or id in this table."""
         return SearchingLocator(self._search, self.place, split, self._first_images(split))
@@ -124,14 +206,14 @@ class ClassTable(ListFile):
 
     @property
     def first_split(self) -> str:
-        """ "train", unless the table has rows only for other splits: then "val", or else "test"."""
+        """The first of train, val and test that has rows. Without a split column, it is train."""
         return next((split for split in SPLIT_FOLDERS if split in self.splits), "train")
 
     def labels_images(self, split: str) -> bool:
         """Return whether this file names images that exist, and gives them differing labels."""
         split = self.first_split if self.splits else split
         locate, store = self.locator(split), self._search.store
-        if not any(store.path(locate(cell)[0]).is_file() for cell in self._first_images(split)):
+        if not any(store.has_file(locate(cell)[0]) for cell in self._first_images(split)):
             return False
         if self.is_ambiguous:
             return True
@@ -140,17 +222,6 @@ class ClassTable(ListFile):
         labels = (cells for cells in rows if not isinstance(cells, Fault))
         first = next(labels, None)
         return any(other != first for other in labels)
-
-    @cached_property
-    def candidates(self) -> list[int]:
-        """The indices of the columns that could hold the labels."""
-        columns = (column for column in self._other_columns if not self._is_index(column))
-        return [column for column in columns if any(self._value_counts[column])]
-
-    @property
-    def is_ambiguous(self) -> bool:
-        """Whether several columns could hold the class, so that the user must name one."""
-        return not self._named_labels and self._default_label_columns is None
 
     @cached_property
     def flag_classes(self) -> tuple[str, ...]:
@@ -175,14 +246,14 @@ class ClassTable(ListFile):
     @cached_property
     def _file_columns(self) -> list[int]:
         """The titled columns that mostly hold image files."""
-        found = Counter(i for row in self._top for i, cell in enumerate(row) if is_image(cell))
-        return [i for i in range(len(self.titles)) if 2 * found[i] > len(self._top)]
+        found = Counter(i for row in self.top for i, cell in enumerate(row) if is_image(cell))
+        return [i for i in range(len(self.titles)) if 2 * found[i] > len(self.top)]
 
     @cached_property
     def image_column(self) -> int:
         if self._named_images:
             return self._named_images[0]
-        cells = [(column, cell) for row in self._top for column, cell in enumerate(row) if cell]
+        cells = [(column, cell) for row in self.top for column, cell in enumerate(row) if cell]
         if files := Counter(column for column, cell in cells if is_image(cell)):
             return max(files, key=files.__getitem__)
         found = Counter(column for column, cell in set(cells) if self._search.ending_in(cell))
@@ -203,37 +274,50 @@ class ClassTable(ListFile):
         titles = self.titles[: column + 1]
         if len(titles) <= column or not all(has_role(title, "row number") for title in titles):
             return False
-        numbers = [row[column] for row in self._top if column < len(row)]
+        numbers = [row[column] for row in self.top if column < len(row)]
         return len(set(numbers)) == len(numbers) and all(map(str.isdigit, numbers))
 
     @cached_property
     def _width(self) -> int:
         """The number of columns. Without a header, it is the most common length of a row."""
-        widths = Counter(map(len, self._top))
+        widths = Counter(map(len, self.top))
         usual = max(widths, key=lambda width: (widths[width], -width), default=0)
         return len(self.titles) or max(usual, 2)
 
-    @property
+    @cached_property
     def _other_columns(self) -> list[int]:
+        """The columns that hold neither images, splits, groups nor row numbers."""
         taken = {self.image_column, *self._file_columns, *self.reserved}
-        return [column for column in range(self._width) if column not in taken]
+        return [c for c in range(self._width) if c not in taken and not self._is_index(c)]
 
     @cached_property
+    def candidates(self) -> list[int]:
+        """The columns that could hold the labels."""
+        return [column for column in self._other_columns if any(self._value_counts[column])]
+
+    @property
+    def is_ambiguous(self) -> bool:
+        """Whether several columns could hold the class, so that the user must name one."""
+        return self._label_columns is None
+
+    @property
     def label_columns(self) -> list[int]:
-        if (columns := self._named_labels or self._default_label_columns) is None:
+        if self._label_columns is None:
             more = "\nIf the labels take several, list them: dataset.label_column=[FIRST,SECOND]"
             raise self.rival_columns("label", self.candidates, more)
-        return columns
+        return self._label_columns
 
     @cached_property
-    def _default_label_columns(self) -> list[int] | None:
-        """The label columns to use if `dataset.label_column` is unset, or None if ambiguous."""
-        columns = [column for column in self._other_columns if not self._is_index(column)]
+    def _label_columns(self) -> list[int] | None:
+        """The columns that `dataset.label_column` names, or else the detected ones, or None."""
+        if self._named_labels:
+            return self._named_labels
+        columns = self._other_columns
         labels = [c for c in columns if has_role(self.column_name(c), "label")]
         is_roboflow = self.path.name == "_classes.csv"  # Any title there may be a class name.
         if len(columns) < 2 or (labels and not is_roboflow):
             return (labels or columns)[:1]
-        lengths = {sum(map(bool, row)) for row in self._top}
+        lengths = {sum(map(bool, row)) for row in self.top}
         if self.multi_label and not self.titles and len(lengths) > 1 and max(lengths) > 2:
             return columns  # Each row has as many cells as its image has classes.
         if len(filled := self.candidates) < 2:
@@ -283,23 +367,10 @@ class ClassTable(ListFile):
         """Return the length of multi-hot labels such as `[0, 1, 1]`, or 0 for any other labels."""
         if len(self.label_columns) != 1 or self.multi_label is False:
             return 0
-        cells = [cell_at(row, self.label_columns[0]) for row in self._top]
+        cells = [cell_at(row, self.label_columns[0]) for row in self.top]
         vectors = [split_labels(cell, " ") for cell in cells]
         lengths = set(map(len, vectors))
         are_flags = all(re.fullmatch(r"[01](\.0?)?", part) for v in vectors for part in v)
         has_decimal_comma = any(re.fullmatch(r"\d,0", cell) for cell in cells)
         is_vector = len(lengths) == 1 and min(lengths) > 1 and are_flags and not has_decimal_comma
         return lengths.pop() if is_vector else 0
-
-
-def split_labels(cell: str, separator: str | None) -> list[str]:
-    """Split a table cell such as `cat|dog` or `['cat', 'dog']` into its separate labels."""
-    if listed := BRACKETS.fullmatch(cell):
-        cell = "".join(listed.groups(""))
-        if quoted := QUOTED.findall(cell):
-            return [single or double for single, double in quoted]
-    words = list(filter(None, re.split(f"[{LABEL_SEPARATORS}]", cell)))
-    if (listed or separator) and all(whole_number(word) is not None for word in words):
-        return words
-    separator = "," if listed and "," in cell else separator
-    return list(filter(None, map(str.strip, cell.split(separator) if separator else [cell])))

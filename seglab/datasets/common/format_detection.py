@@ -4,7 +4,6 @@ Dataset classes never guess: they follow their options or raise `DataError`. Eac
 `detect(folder: DataFolder)` yields guesses as `Candidate` objects, the likeliest first.
 """
 
-import posixpath
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, fields
 from functools import cached_property
@@ -59,11 +58,8 @@ class Candidate:
         """Return the Hydra overrides that change the user's dataset, `given`, to this format."""
         same_group = self.reader is type(given) and not self.preset
         current = self._inherited(given)
-        return [f"dataset={self.group}"] * (not same_group) + [
-            dataset_override(key, value)
-            for key, value in self.options.items()
-            if value != current[key]
-        ]
+        changed = [dataset_override(k, v) for k, v in self.options.items() if v != current[k]]
+        return changed if same_group else [f"dataset={self.group}", *changed]
 
     def _inherited(self, given: DataSet) -> dict[str, Any]:
         """Return this format's default options, updated with those that the user set in `given`."""
@@ -79,11 +75,6 @@ def _options_of(dataset: DataSet) -> dict[str, Any]:
 
 def near_top(store: Folder, suffixes: tuple[str, ...]) -> Iterator[list[str]]:
     """Yield a list of the files with these extensions at each of the top three folder levels."""
-    for depth in ("", "*/", "*/*/"):
-        folders = store.matches(depth) if depth else ["."]
-        yield [
-            posixpath.normpath(f"{folder}/{name}")
-            for folder in folders
-            for name in store.loose_files(folder)
-            if name.lower().endswith(suffixes)
-        ]
+    for depth in (".", "*/", "*/*/"):
+        names = ((at, name) for at in store.matches(depth) for name in store.loose_files(at))
+        yield [Path(at, name).as_posix() for at, name in names if name.lower().endswith(suffixes)]

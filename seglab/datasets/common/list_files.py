@@ -13,7 +13,7 @@ from seglab.sources.split_names import is_split_name
 from seglab.sources.storage import is_image
 
 KNOWN_ROLES = ("any id", "label", *SPLIT_ROLES, *GROUP_ROLES)
-MOST_HEADINGS = 4
+MOST_HEADINGS, ROWS_PEEKED = 4, 200
 _SUFFIX = "|".join(map(re.escape, IMAGE_SUFFIXES))
 END_OF_NAME = re.compile(rf"(?:{_SUFFIX})[\"']?(?: *([{SEPARATORS}])|\s+|$)", re.IGNORECASE)
 """Matches the extension that ends an image's file name. Group 1 is any separator after it."""
@@ -38,7 +38,9 @@ class ListFile(SampleTable):
         else:
             self.headings = _headings_above_ids(top, self.has_classes)
         records = top[len(self.headings) :]
-        header = _header_among(self.headings, records)
+        # Of the headings, the header has the most titles. The others are a caption, or units.
+        ranks = {h: (any(_titles_in(h, records)[1:]), sum(_known(h))) for h in self.headings[::-1]}
+        header = max(ranks, key=ranks.__getitem__, default="")
         self.titles = _titles_in(header, records)
         self.separator = self._find_separator(header, records)
 
@@ -57,17 +59,20 @@ class ListFile(SampleTable):
                 is_named or all(t[-2].isdigit() and is_split_name(t[-1]) for t in tails)
             )
         rows = list(map(self.split, records))
-        if self.titles and _has_untitled_row_numbers(self.titles, rows):
-            self.titles.insert(0, "")
+        is_wider = self.titles and max(map(len, rows), default=0) == len(self.titles) + 1
+        if is_wider and all(row[0].isdigit() for row in rows) and any(map(is_image, rows[0][1:])):
+            self.titles.insert(0, "")  # R writes row numbers with no title above them.
         self._reserve_columns(named, rows, label_columns)
         self.reserved |= dict.fromkeys(self._spare_image_columns(rows), "")
+        self.top = [row for _, row in itertools.islice(self, ROWS_PEEKED)]
+        """The first rows, by which the meaning of each column is detected."""
 
     def _find_separator(self, header: str, records: list[str]) -> str | None:
         """Detect the column separator (None for spaces), allowing for commas in file names."""
         marks = [end[1] for text in records for end in END_OF_NAME.finditer(text) if end[1]]
-        last = records[-1].strip() if records else ""
-        if marks or separator_of(header):
-            return marks[0] if marks else separator_of(header)
+        if separator := marks[0] if marks else separator_of(header):
+            return separator
+        last = "".join(records[-1:]).strip()
         is_table_of_ids = self.has_classes and not self.names_images and not header
         return separator_of(last) if is_table_of_ids or "\t" in last else None
 
@@ -85,9 +90,7 @@ class ListFile(SampleTable):
 
     @cached_property
     def image_column(self) -> int:
-        files = [
-            i for _, row in itertools.islice(self, 1) for i, c in enumerate(row) if is_image(c)
-        ]
+        files = [i for row in self.top[:1] for i, cell in enumerate(row) if is_image(cell)]
         # An untitled first column may hold row numbers, which would be taken for stems.
         titled = [i for i, title in enumerate(self.titles) if title]
         named = [i for i in titled if STEM_TITLE.match(self.titles[i])]
@@ -153,15 +156,6 @@ def _headings_above_ids(top: list[str], has_classes: bool) -> list[str]:
     return []
 
 
-def _header_among(headings: list[str], records: list[str]) -> str:
-    """Return the line of `headings` that holds the column titles, not a caption or units."""
-
-    def rank(heading: str) -> tuple[bool, int]:
-        return any(_titles_in(heading, records)[1:]), sum(_known(heading))
-
-    return max(reversed(headings), key=rank, default="")
-
-
 def _titles_in(header: str, records: list[str]) -> list[str]:
     """Split a header line into column titles. Return [] if it is a caption like `Training set`."""
     titles, known = split_cells(header), _known(header)
@@ -178,9 +172,3 @@ def _titles_in(header: str, records: list[str]) -> list[str]:
     above_images = (title for title, cell in zip(titles, rows[0], strict=True) if is_image(cell))
     is_titled = known[0] or sum(known) > 1 or any(has_role(t, "any id") for t in above_images)
     return titles if is_titled or has_flags else []
-
-
-def _has_untitled_row_numbers(titles: list[str], rows: list[list[str]]) -> bool:
-    """Return whether each row starts with a row number that the header omits, as in R's CSVs."""
-    is_wider = max(map(len, rows), default=0) == len(titles) + 1
-    return is_wider and all(row[0].isdigit() for row in rows) and any(map(is_image, rows[0][1:]))

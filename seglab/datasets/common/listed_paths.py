@@ -1,5 +1,6 @@
 """Resolve the image and mask paths in a text or CSV list to the actual files on disk."""
 
+import itertools
 import os
 import posixpath
 import re
@@ -36,22 +37,20 @@ class Locator:
         if folder not in self._folders:
             self._folders[folder] = self._locate(folder, name)
         located = self._folders[folder] + name
-        return located if located.isascii() else self._spelling_on_disk(located)
-
-    def _spelling_on_disk(self, name: str) -> str:
-        """Return a path with its accents encoded as on disk: Unicode NFC, or NFD as on macOS."""
-        spellings = (name, normalize("NFC", name), normalize("NFD", name))
-        return next((s for s in spellings if os.path.isfile(self._store.describe(s))), name)  # noqa: PTH113
+        if located.isascii():
+            return located
+        # Accents may be encoded otherwise on disk: as Unicode NFC, or as NFD on macOS.
+        spellings = (located, normalize("NFC", located), normalize("NFD", located))
+        return next((each for each in spellings if self._store.has_file(each)), located)
 
     def _locate(self, folder: str, name: str) -> str:
         # A leading slash may also start a path that is relative to the root.
         places = [Path(base, folder.lstrip("/")) for base in self._bases]
         if Path(folder).is_absolute():
             places.insert(0, Path(folder))
-        on_disk = [self._store.path(str(place)) for place in places]
-        holds_file = [os.path.isfile(place / name) for place in on_disk]  # noqa: PTH113
-        found = holds_file if any(holds_file) else list(map(os.path.isdir, on_disk))
-        place = places[found.index(True) if any(found) else 0]
+        with_file = (place for place in places if self._store.has_file(str(place / name)))
+        existing = (place for place in places if os.path.isdir(self._store.root / place))  # noqa: PTH112
+        place = next(itertools.chain(with_file, existing, places))
         if place.is_relative_to(root := self._store.root.absolute()):
             place = place.relative_to(root)
         return "" if place == Path() else place.as_posix().rstrip("/") + "/"
@@ -69,6 +68,14 @@ class ImageSearch:
         found = self._by_stem.get(without_suffix(path.rpartition("/")[2]), [])
         cut = str if is_image(path) else without_suffix
         return [name for name in found if normalize("NFC", f"/{cut(name)}").endswith(f"/{path}")]
+
+    def foreign_prefix(self, cells: Sequence[str]) -> str:
+        """Return the prefix to strip from absolute paths written on another machine, or ""."""
+        paths = [cell.replace("\\", "/") for cell in cells]
+        are_absolute = all(re.match("/|[A-Za-z]:/", path) for path in paths)
+        shared = posixpath.commonprefix(paths) if are_absolute else ""
+        starts = (shared[: mark.end()] for mark in re.finditer("/", shared))
+        return next((s for s in starts if any(self.ending_in(p[len(s) :]) for p in paths)), "")
 
     @cached_property
     def _by_stem(self) -> dict[str, list[str]]:
@@ -95,10 +102,10 @@ class SearchingLocator:
         inner = [store.unwrapped((beside / name).as_posix()) for name in folders]
         self._search, self._bases = search, [".", str(beside), *inner]
         self._locate = Locator(store, self._bases)
-        paths_exist = any(store.path(self._locate(c)).is_file() for c in first if is_image(c))
+        paths_exist = any(store.has_file(self._locate(c)) for c in first if is_image(c))
         self._searches = bool(search.places) or not paths_exist
         self._excluded_splits: set[str] = set()
-        self._prefix = _prefix_of_another_machine(search, first) if self._searches else ""
+        self._prefix = search.foreign_prefix(first) if self._searches else ""
         if self._searches and not search.places:
             # Ids often restart in each split, so an image of another split must not match.
             self._excluded_splits = {"train", "val", "test"} - {split}
@@ -116,8 +123,10 @@ class SearchingLocator:
         cell = cell.replace("\\", "/").removeprefix(self._prefix)
         found = self._search.ending_in(cell)
         if excluded := self._excluded_splits:
+            # The outermost folder decides, so `train/test_tube` is in train.
             depth = len(Path(cell).parts)
-            found = [name for name in found if _split_of(name.split("/")[:-depth]) not in excluded]
+            splits = {n: filter(None, map(split_named_in, n.split("/")[:-depth])) for n in found}
+            found = [name for name in found if next(splits[name], None) not in excluded]
         if len(found) > 1 and not self._search.places:
             for base in self._bases:
                 if near := [n for n in found if Path(without_suffix(n)) == Path(base, cell)]:
@@ -125,41 +134,20 @@ class SearchingLocator:
         return found
 
 
-def _prefix_of_another_machine(search: ImageSearch, cells: Sequence[str]) -> str:
-    """Return the prefix to strip from absolute paths written on another machine, or "" if none."""
-    paths = [cell.replace("\\", "/") for cell in cells]
-    if not paths or not all(re.match("/|[A-Za-z]:/", path) for path in paths):
-        return ""
-    shared = posixpath.commonprefix(paths)
-    starts = (shared[: mark.end()] for mark in re.finditer("/", shared))
-    return next((s for s in starts if any(search.ending_in(p[len(s) :]) for p in paths)), "")
-
-
-def _split_of(folders: Sequence[str]) -> str | None:
-    """Return the split that the outermost folder names: "train" for `["train", "test_tube"]`."""
-    return next(filter(None, map(split_named_in, folders)), None)
-
-
 def find_missing(columns: Sequence[Column], listed_in: str) -> tuple[Array, list[Fault]]:
-    """Return, for each sample, whether all its files exist, and an error for each missing file."""
-    complete = np.ones(len(columns[0].names), dtype=bool)
-    faults = []
-    for column in columns:
-        for row in _not_listed_on_disk(column):
-            if not os.path.isfile(path := column.store.describe(column.names[row])):  # noqa: PTH113
-                complete[row] = False
-                faults.append(missing_file(path, f"no such file, though {listed_in} lists it"))
-    return complete, faults
-
-
-def _not_listed_on_disk(column: Column) -> list[int]:
-    """Return the indices of the file paths in `column` that seem not to exist.
+    """Return, for each sample, whether all its files exist, and an error for each missing file.
 
     Each folder is listed once, because a `stat` call for every file is slow on a network drive.
     """
-    store, names = column
-    present = array("q")
-    for folder in column.folders():
-        with suppress(OSError), os.scandir(store.describe(folder)) as entries:
-            present.extend(hash(folder + entry.name) for entry in entries)
-    return np.flatnonzero(~np.isin(np.fromiter(map(hash, names), np.int64), present)).tolist()
+    complete, faults = np.ones(len(columns[0].names), dtype=bool), []
+    for column in columns:
+        (store, names), present = column, array("q")
+        for folder in column.folders():
+            with suppress(OSError), os.scandir(store.describe(folder)) as entries:
+                present.extend(hash(folder + entry.name) for entry in entries)
+        is_present = np.isin(np.fromiter(map(hash, names), np.int64), present)
+        for row in np.flatnonzero(~is_present).tolist():
+            if not os.path.isfile(path := store.describe(names[row])):  # noqa: PTH113
+                complete[row] = False
+                faults.append(missing_file(path, f"no such file, though {listed_in} lists it"))
+    return complete, faults

@@ -2,6 +2,7 @@
 
 import logging
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -13,20 +14,15 @@ from seglab.core.errors import ConfigError, DataError, suggest
 from seglab.core.sample import Array
 from seglab.core.task_kinds import MAX_MASK_CLASSES
 from seglab.core.value_ranges import Range
-from seglab.datasets.common.class_files import (
-    ColourSpec,
-    Row,
-    parse_colour,
-    read_classes,
-    read_colour_table,
-)
+from seglab.datasets.common import class_files
+from seglab.datasets.common.class_files import ColourSpec, parse_colour
 from seglab.index.dataset_index import DatasetIndex
 from seglab.index.labels import mask_value_counts
 from seglab.index.metadata_cache import MetadataCache
 from seglab.labels import Colour, LabelScheme, ignore_label_for, label_map_override
 from seglab.sources.files import FileSource
 from seglab.sources.images import Blob
-from seglab.sources.source import NO_CLASSES, Reading, Stored
+from seglab.sources.source import NO_CLASSES, Stored
 from seglab.sources.user_dataset import UserDataSet
 
 log = logging.getLogger(__name__)
@@ -68,13 +64,23 @@ class MaskedData(UserDataSet):
     others: Literal["refuse", "ignore"] = "refuse"
     matting: bool = False
     palette: tuple[ColourSpec, ...] = ()
+    objects = False
+    """Whether masks number their objects. A format that can read such masks makes it an option."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
         for value in (self.ignore_label or 0, *(self.label_map or ())):
             if not 0 <= value <= LARGEST_VALUE:
                 raise ConfigError(f"ignore_label and label_map take 0..65535, not {value}.")
-        if len(chosen := [name for name, value in self._exclusive_options().items() if value]) > 1:
+        meanings = {
+            "colours": self.colours,
+            "class_file": self.class_file,
+            "matting": self._soft,
+            "threshold": self.threshold,
+            "label_map or zero_is_unlabelled": self.label_map or self.zero_is_unlabelled,
+            "objects": self.objects,
+        }
+        if len(chosen := [name for name, value in meanings.items() if value]) > 1:
             raise ConfigError(
                 f"{chosen[0]} cannot be combined with {chosen[1]}: both define what masks mean. "
                 "Set one of them to null."
@@ -82,19 +88,9 @@ class MaskedData(UserDataSet):
         if self.has_classes and not isinstance(self.colours, Path) and not self.class_file:
             self._declared_scheme()
 
-    def _exclusive_options(self) -> dict[str, object]:
-        """Return the mutually exclusive options that define how mask values map to classes."""
-        return {
-            "colours": self.colours,
-            "class_file": self.class_file,
-            "matting": self._soft,
-            "threshold": self.threshold,
-            "label_map or zero_is_unlabelled": self.label_map or self.zero_is_unlabelled,
-        }
-
     @property
     def has_classes(self) -> bool:
-        implied = self.colours or self.class_file or self.threshold or self._soft
+        implied = self.colours or self.class_file or self.threshold or self._soft or self.objects
         return self.classes is not None or bool(implied)
 
     def labels(self) -> LabelScheme:
@@ -120,27 +116,32 @@ class MaskedData(UserDataSet):
     def _declared_scheme(self) -> LabelScheme:
         """Build the mapping from mask values to classes from the options, without reading masks."""
         if self.colours:
-            return self._colour_scheme(self._colour_rows())
+            return self._colour_scheme()
         if self.class_file:
             return self._file_scheme(self.class_file)
         names = class_names(2 if self.classes is None else self.classes, MAX_MASK_CLASSES)
-        if self._soft or self.threshold:
+        if self._soft or self.threshold or self.objects:
             if len(names) != 2:
-                raise ConfigError(f"matting and threshold take two classes, not {len(names)}.")
+                raise ConfigError(
+                    f"matting, threshold and objects give two classes, not {len(names)}. "
+                    "Name two, or set dataset.classes=null."
+                )
             names = names if isinstance(self.classes, tuple) else ("background", "foreground")
-        scheme = self._scheme_of(names, ())
+        scheme = self._scheme_of(names)
         return replace(scheme, stored_values=self._value_table(scheme), soft=self._soft)
 
-    def _scheme_of(self, names: tuple[str, ...], colours: tuple[Colour, ...]) -> LabelScheme:
+    def _scheme_of(self, names: tuple[str, ...], colours: tuple[Colour, ...] = ()) -> LabelScheme:
         ignore = ignore_label_for(len(names)) if self.ignore_label is None else self.ignore_label
         # A preset's palette is not used if the user has changed the number of classes.
         if len(self.palette) == len(names):
             colours = tuple(map(parse_colour, self.palette))
-        return LabelScheme(self.scheme, class_names(names, MAX_MASK_CLASSES), colours, ignore)
+        return LabelScheme(self.scheme, names, colours, ignore)
 
     def _value_table(self, scheme: LabelScheme) -> tuple[tuple[int, int], ...]:
         if self.threshold:
             return tuple((value, int(value >= self.threshold)) for value in range(256))
+        if self.objects:
+            return tuple((value, value) for value in (0, 1, scheme.ignore_label))
         if not self.label_map and not self.zero_is_unlabelled:
             return ()
         shift, ignore = int(self.zero_is_unlabelled), scheme.ignore_label
@@ -152,24 +153,25 @@ class MaskedData(UserDataSet):
 
     def _file_scheme(self, pattern: str) -> LabelScheme:
         store = self._store()
-        tables = {name: read_classes(store.path(name)) for name in store.matches(pattern)}
+        tables = {
+            name: class_files.read_classes(store.path(name)) for name in store.matches(pattern)
+        }
         if not tables:
             raise DataError(f"dataset.class_file: nothing matches {store.describe(pattern)}.")
         first, table = next(iter(tables.items()))
         if other := next((name for name in tables if tables[name] != table), None):
             raise DataError(f"{store.describe(first)} and {other} name the values differently.")
-        names = self._classes_among(list(dict.fromkeys(table.values())), "class_file")
-        scheme = self._scheme_of(names, ())
-        numbers = {name: number for number, name in enumerate(names)}
+        numbers = self._class_numbers(table.values(), "class_file")
+        scheme = self._scheme_of(tuple(numbers))
         values = {scheme.ignore_label: scheme.ignore_label}
         values |= {value: numbers.get(name, scheme.ignore_label) for value, name in table.items()}
         is_plain = all(value == number for value, number in values.items())
         return scheme if is_plain else replace(scheme, stored_values=tuple(sorted(values.items())))
 
-    def _colour_rows(self) -> list[Row]:
+    def _colour_rows(self) -> list[class_files.Row]:
         if isinstance(self.colours, Path):
-            beside_data = self.folder() / self.colours
-            return read_colour_table(beside_data if beside_data.exists() else self.colours)
+            beside = self.folder() / self.colours
+            return class_files.read_colour_table(beside if beside.exists() else self.colours)
         if isinstance(self.colours, dict):
             return [(name, parse_colour(colour)) for name, colour in self.colours.items()]
         colours = [parse_colour(colour) for colour in self.colours or ()]
@@ -178,39 +180,36 @@ class MaskedData(UserDataSet):
             raise ConfigError(f"dataset.colours needs one colour for each of {len(names)} classes.")
         return list(zip(names, colours, strict=True))
 
-    def _colour_scheme(self, rows: list[Row]) -> LabelScheme:
-        first_colours = dict(reversed(rows))
-        names = self._classes_among(list(dict(rows)), "colours")
-        scheme = self._scheme_of(names, tuple(first_colours[name] for name in names))
-        numbers = {name: number for number, name in enumerate(names)}
-        owners: dict[Colour, str] = {}
+    def _colour_scheme(self) -> LabelScheme:
+        rows, owners = self._colour_rows(), dict[Colour, str]()
         for name, colour in rows:
-            if owners.setdefault(colour, name) != name:
-                raise ConfigError(
-                    f"dataset.colours gives {colour} to both '{owners[colour]}' and '{name}'."
-                )
+            if (owner := owners.setdefault(colour, name)) != name:
+                raise ConfigError(f"dataset.colours gives {colour} to both '{owner}' and '{name}'.")
+        numbers, first_colours = self._class_numbers(dict(rows), "colours"), dict(reversed(rows))
+        scheme = self._scheme_of(tuple(numbers), tuple(first_colours[name] for name in numbers))
         table = tuple((c, numbers.get(name, scheme.ignore_label)) for c, name in owners.items())
         return replace(scheme, stored_colours=table)
 
-    def _classes_among(self, listed: list[str], key: str) -> tuple[str, ...]:
-        """Return the class names in `listed`, without ignored classes such as "void".
+    def _class_numbers(self, found: Iterable[str], key: str) -> dict[str, int]:
+        """Number the names `found` in `dataset.<key>`, without ignored classes such as "void".
 
-        `dataset.classes` may reorder them. Errors cite `dataset.<key>` as the source of `listed`.
+        `dataset.classes` may reorder them.
         """
+        listed, ignored = list(dict.fromkeys(found)), self.ignore_classes
         chosen = self.classes if isinstance(self.classes, tuple) else ()
-        ignored = self.ignore_classes
         if ignored is None:
             ignored = tuple(n for n in listed if n.lower() in UNLABELLED_NAMES and n not in chosen)
         for name in (*chosen, *ignored):
             if name not in listed:
                 raise ConfigError(f"dataset.{key} has no '{name}'. {suggest(name, listed)}")
-        names = tuple(name for name in listed if name not in ignored)
+        names = [name for name in listed if name not in ignored]
         if self.classes not in (None, len(names)) and set(chosen) != set(names):
             raise ConfigError(
                 f"dataset.classes differs from those of dataset.{key}: "
                 f"{', '.join(names)}. Leave it unset, or change dataset.ignore_classes."
             )
-        return chosen or names
+        ordered = class_names(chosen or tuple(names), MAX_MASK_CLASSES)
+        return {name: number for number, name in enumerate(ordered)}
 
     def _binary_values(self) -> tuple[tuple[int, int], ...]:
         """Inspect a two-class dataset's masks to decide whether 255 means foreground or ignore.
@@ -266,9 +265,6 @@ class ObjectSource(FileSource):
         assert stored.mask is not None
         draw = partial(self._foreground, stored.mask)
         return stored._replace(mask=stored.mask._replace(draw=draw))
-
-    def read_with(self, reading: Reading) -> FileSource:
-        return ObjectSource(FileSource(reading, self.columns, groups=self.groups), self._ignored)
 
     def options(self) -> object:
         return self._ignored

@@ -16,17 +16,12 @@ from seglab.core.formatting import dataset_override, for_shell
 from seglab.datasets.common.list_files import ListFile
 from seglab.datasets.common.listed_paths import Locator, find_missing
 from seglab.datasets.common.sample_table import listed_groups
+from seglab.io.tables import cell_at
+from seglab.sources import storage
 from seglab.sources.files import Column, FileSource, Names
 from seglab.sources.source import Reading
-from seglab.sources.split_names import rival_folders, splits_of_folders
-from seglab.sources.storage import (
-    PLACEHOLDER,
-    SPLIT_FOLDERS,
-    Folder,
-    Store,
-    is_image,
-    without_suffix,
-)
+from seglab.sources.split_names import OF_MASKS, rival_folders, splits_of_folders
+from seglab.sources.storage import PLACEHOLDER, SPLIT_FOLDERS, Folder, is_image, without_suffix
 
 UNPAIRED = "unpaired"
 PAIRING_FIX = (
@@ -34,8 +29,8 @@ PAIRING_FIX = (
     "differ at the end, set dataset.image_suffix or dataset.mask_suffix; if elsewhere, pair them "
     "in a list: dataset.train=pairs.txt."
 )
-MASK_WORDS = re.compile(r"mask|label|annot|segmentation|\bgt", re.IGNORECASE)
-IMAGE_WORDS = re.compile(r"image|img|input|rgb|\.jpe?g$", re.IGNORECASE)
+MASK_PATH = re.compile(f"{OF_MASKS.pattern}|segmentation", re.IGNORECASE)
+IMAGE_PATH = re.compile(r"image|img|input|rgb|\.jpe?g$", re.IGNORECASE)
 NUMBER_COLUMNS = re.compile(r"( +\d+){2,}$")
 """Matches the numbers that follow each image's stem in lists such as Oxford-IIIT Pet's.
 
@@ -61,9 +56,8 @@ class SplitFolders:
 
     def strays(self) -> list[str]:
         """Return the images in no split, such as `images/1.png` when `images/train/` exists."""
-        if PLACEHOLDER in self.template or self.store.fixed_part(self.template) == ".":
-            return []
-        return self._outside(list(self.places.values())) if self.places else []
+        is_divided = self.places and PLACEHOLDER not in self.template and self._base.parts
+        return self._outside(list(self.places.values())) if is_divided else []
 
     def refuse_deeper_splits(self, names: Iterable[str]) -> None:
         """Raise DataError if the paths `names` contain train and val or test folders.
@@ -76,9 +70,8 @@ class SplitFolders:
                 inside[each.parent].add(each.name)
         for parent, folders in sorted(inside.items()):
             if "train" in (found := splits_of_folders(sorted(folders))) and len(found) > 1:
-                base = Path(self.store.fixed_part(self.template))
-                stars = ["*"] * (len(parent.parts) - len(base.parts))
-                images = dataset_override("images", Path(base, *stars, PLACEHOLDER))
+                stars = ["*"] * (len(parent.parts) - len(self._base.parts))
+                images = dataset_override("images", Path(self._base, *stars, PLACEHOLDER))
                 raise DataError(
                     f"{self.store.describe(parent.as_posix())} has a folder for each split. Add "
                     f"{for_shell(images)}, and set dataset.masks in the same way."
@@ -90,9 +83,18 @@ class SplitFolders:
         places: Places = {}
         for variant in self._variants():
             places = self._places_of(variant) | places
-        if places or self.is_listed or PLACEHOLDER in self.template:
+        is_explicit = self.is_listed or PLACEHOLDER in self.template
+        if places or is_explicit or self.store.matches(self.template):
             return places
-        return {} if self.store.matches(self.template) else self._places_named_with_kind()
+        # There is no folder `images`, so look for `train_images` and `images_train`.
+        parts, at = Path(self.template).parts, len(self._base.parts)
+        kind = re.escape(parts[at].removesuffix("s"))
+        return self._one_of_each(self._matching_folders(parts, at, f"(?i)(.*){kind}s?(.*)"))
+
+    @property
+    def _base(self) -> Path:
+        """The longest leading part of the template that is an existing folder."""
+        return Path(self.store.fixed_part(self.template))
 
     def _outside(self, places: list[str]) -> list[str]:
         names = self.store.images(self.template, but=places)
@@ -103,8 +105,7 @@ class SplitFolders:
         """Return the paths where splits may be, such as `images/{split}` and `{split}/images`."""
         if PLACEHOLDER in self.template:
             return [self.template]
-        parts = Path(self.template).parts
-        fixed = len(Path(self.store.fixed_part(self.template)).parts)
+        parts, fixed = Path(self.template).parts, len(self._base.parts)
         variants = [(*parts[:fixed], PLACEHOLDER, *parts[fixed:]), (PLACEHOLDER, *parts)]
         stars = (i for i, part in enumerate(parts[:-1]) if part == "*")
         variants += [(*parts[:i], PLACEHOLDER, *parts[i + 1 :]) for i in stars]
@@ -133,13 +134,6 @@ class SplitFolders:
             if len(places) > len(found) or (places and self._outside(places)):
                 return {}
         return self._one_of_each(found) | standard
-
-    def _places_named_with_kind(self) -> Places:
-        """Find split folders named like `train_images` or `images_train`, if `images` is absent."""
-        parts = Path(self.template).parts
-        at = len(Path(self.store.fixed_part(self.template)).parts)
-        kind = re.escape(parts[at].removesuffix("s"))
-        return self._one_of_each(self._matching_folders(parts, at, f"(?i)(.*){kind}s?(.*)"))
 
     def _matching_folders(self, parts: tuple[str, ...], at: int, pattern: str) -> dict[str, Places]:
         """Find each split's folders by matching the regex `pattern` in place of `parts[at]`.
@@ -177,7 +171,7 @@ class FileSet:
     """All the files of one kind, such as the images or the masks, to be paired by name."""
 
     kind: str
-    store: Store
+    store: storage.Store
     base: str
     names: Sequence[str]
     suffix: str | None = None
@@ -192,14 +186,12 @@ class FileSet:
         """Each file's path relative to the folder `base`, without its extension."""
         start = 0 if self.base == "." else len(self.base) + 1
         stems = [without_suffix(name[start:]) for name in self.names]
-        if self.flat or self.skipped_folders:
-            stems = list(map(self._shortened, stems))
+        if self.flat:
+            stems = [stem.rpartition("/")[2] for stem in stems]
+        elif self.skipped_folders:
+            skipped = re.compile(f"(?<![^/])({'|'.join(map(re.escape, self.skipped_folders))})/")
+            stems = [skipped.sub("", stem) for stem in stems]
         return [stem if stem.isascii() else unicodedata.normalize("NFC", stem) for stem in stems]
-
-    def _shortened(self, path: str) -> str:
-        *folders, stem = path.split("/")
-        kept = [] if self.flat else [part for part in folders if part not in self.skipped_folders]
-        return "/".join([*kept, stem])
 
     @cached_property
     def keys(self) -> list[str]:
@@ -209,10 +201,17 @@ class FileSet:
     @cached_property
     def by_key(self) -> dict[str, list[str]]:
         """A dict from each name that is used to pair images with masks to the files so named."""
-        groups = defaultdict(list)
+        groups: dict[str, list[str]] = {}
         for key, name in zip(self.keys, self.names, strict=True):
-            groups[key].append(name)
-        return dict(groups)
+            groups.setdefault(key, []).append(name)
+        return groups
+
+    def key_of(self, entry: str) -> str:
+        """Return the key of the file that a list names, by its path, its file name or its stem."""
+        path = Path(entry.replace("\\", "/")).as_posix().lstrip("/")
+        stem = unicodedata.normalize("NFC", without_suffix(path)).removeprefix(f"{self.base}/")
+        key = stem if stem in self.by_key else stem.removesuffix(self.suffix or "")
+        return key if key in self.by_key else NUMBER_COLUMNS.sub("", key)
 
 
 def align(images: FileSet, partners: Sequence[FileSet]) -> list[FileSet]:
@@ -291,13 +290,28 @@ def _variants(files: FileSet, flat: bool) -> list[FileSet]:
     return [replace(files, suffix=suffix, flat=flat) for suffix in proper[:5]]
 
 
-def lists_paths(listing: ListFile) -> bool:
-    """Return whether the lines of a text or CSV file give a mask's path as well as an image's."""
-    return listing.names_images and any(sum(map(is_image, row)) > 1 for _, row in listing)
+class PairList(ListFile):
+    """A list of a segmentation dataset's images, with or without the paths of their masks."""
+
+    @cached_property
+    def names_masks(self) -> bool:
+        """Whether the lines give a mask's path as well as an image's."""
+        return self.names_images and any(sum(map(is_image, row)) > 1 for _, row in self)
+
+    @cached_property
+    def is_mask_first(self) -> bool:
+        """Whether the mask's path comes before the image's, by the titles or the first paths."""
+        if self.named.image_column:
+            return any(map(is_image, self.top[0][: self.image_column]))
+        for titles in (self.titles, filter(is_image, self.top[0])):
+            kinds = [(bool(MASK_PATH.search(t)), bool(IMAGE_PATH.search(t))) for t in titles]
+            if (True, False) in kinds and (False, True) in kinds:
+                return kinds.index((True, False)) < kinds.index((False, True))
+        return False
 
 
 def pair_listed_paths(
-    listings: Sequence[ListFile], split: str, store: Folder, folders: list[str], reading: Reading
+    listings: Sequence[PairList], split: str, store: Folder, folders: list[str], reading: Reading
 ) -> tuple[FileSource, list[Fault]]:
     """Return a split's samples and errors, from text files that list image and mask paths.
 
@@ -307,7 +321,7 @@ def pair_listed_paths(
     wanted = "an image and its mask" + " and its extra maps" * (len(columns) > 2)
     fix = f"Write {wanted} on each line, with tabs between them if a name is unusual."
     for listing in listings:
-        beside, mask_first = str(listing.path.parent.absolute()), _is_mask_first(listing)
+        beside = str(listing.path.parent.absolute())
         locators = [Locator(store, [".", beside, folder]) for folder in folders]
         for number, row, group in listing.entries(split, faults):
             paths = list(filter(is_image, row))
@@ -315,7 +329,7 @@ def pair_listed_paths(
                 trouble = "can be read in two ways" if len(paths) > len(columns) else "lacks a file"
                 faults.append(listing.fault(number, f"'{' '.join(row).strip()}' {trouble}", fix))
                 continue
-            if mask_first:
+            if listing.is_mask_first:
                 paths[0], paths[1] = paths[1], paths[0]
             for column, locate, path in zip(columns, locators, paths, strict=True):
                 column.names.append(locate(path))
@@ -325,29 +339,16 @@ def pair_listed_paths(
     return source.select(complete), faults + missing
 
 
-def _is_mask_first(listing: ListFile) -> bool:
-    """Guess whether the lines of a text or CSV file give the mask's path before the image's."""
-    first_row = next((row for _, row in listing), [])
-    if listing.named.image_column:
-        return any(map(is_image, first_row[: listing.image_column]))
-    for titles in (listing.titles, filter(is_image, first_row)):
-        kinds = [(bool(MASK_WORDS.search(t)), bool(IMAGE_WORDS.search(t))) for t in titles]
-        if (True, False) in kinds and (False, True) in kinds:
-            return kinds.index((True, False)) < kinds.index((False, True))
-    return False
-
-
 def pair_listed_stems(
-    listings: Sequence[ListFile], split: str, sets: Sequence[FileSet], reading: Reading
+    listings: Sequence[PairList], split: str, sets: Sequence[FileSet], reading: Reading
 ) -> tuple[FileSource, list[Fault]]:
     """Return a split's samples and errors, from lists of image names. Masks are paired by name."""
     images, keys, group_of, faults = sets[0], [], {}, list[Fault]()
     fix = "Fix the line, or check dataset.images."
     for listing in listings:
-        column = listing.image_column
         for number, row, group in listing.entries(split, faults):
-            entry = next(filter(is_image, row), "".join(row[column : column + 1]))
-            if (key := _key_of(entry, images)) in images.by_key:
+            entry = next(filter(is_image, row), cell_at(row, listing.image_column))
+            if (key := images.key_of(entry)) in images.by_key:
                 keys.append(key)
                 group_of[images.by_key[key][0]] = group
             else:
@@ -356,10 +357,3 @@ def pair_listed_stems(
     columns, unpaired = pair(sets, keys=keys)
     groups = listed_groups(listings, (group_of[name] for name in columns[0].names))
     return FileSource(reading, columns, groups=groups), unpaired + faults
-
-
-def _key_of(entry: str, images: FileSet) -> str:
-    path = Path(entry.replace("\\", "/")).as_posix().lstrip("/")
-    stem = unicodedata.normalize("NFC", without_suffix(path)).removeprefix(f"{images.base}/")
-    key = stem if stem in images.by_key else stem.removesuffix(images.suffix or "")
-    return key if key in images.by_key else NUMBER_COLUMNS.sub("", key)

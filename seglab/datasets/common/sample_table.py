@@ -69,41 +69,37 @@ class SampleTable(Table):
         They go into `reserved`, and their cells are blanked, so that they are never read as a path
         or a class.
         """
-        self.named, self._top_width = named, max([len(self.titles), *map(len, rows)])
-        self._named_labels = [self.column_named("label_column", name) for name in labels]
-        self._named_images = self._columns_given("image_column") or []
+        self.named, width = named, max([len(self.titles), *map(len, rows)])
+        self._named_labels = [self._column_named("label_column", name, width) for name in labels]
+        given = {f"{k}_column": getattr(named, f"{k}_column") for k in ("image", "split", "group")}
+        self._named_images, splits, groups = (
+            [] if name in (None, "none") else [self._column_named(option, name, width)]
+            for option, name in given.items()
+        )
         taken = {*self._named_labels, *self._named_images}
-        splits = self._columns_given("split_column")
-        groups = self._columns_given("group_column")
-        if splits is None:
-            splits = self._find_split_column({*taken, *(groups or ())}, rows)
+        if named.split_column is None:
+            splits = self._find_split_column({*taken, *groups}, rows)
         titled = [i for r in GROUP_ROLES for i, t in enumerate(self.titles) if has_role(t, r)]
         # A column titled `scene` may hold the images themselves, as files or as ids.
         files = [i for row in rows[:1] for i, cell in enumerate(row) if is_image(cell)]
         kept = {*taken, *splits, *(files if len(files) <= (1 if self.has_classes else 2) else ())}
         titled = [i for i in titled if i not in kept]
-        self._groups = (titled[:1] or None) if groups is None else groups
+        self._groups = (titled[:1] or None) if named.group_column is None else groups
         if not files and len(splits + titled) == len(self.titles):
             titled = titled[:-1]
-        reserved = {*splits, *({*titled, *(groups or ())} - taken)}
+        reserved = {*splits, *({*titled, *groups} - taken)}
         self._split_column = next(iter(splits), None)
         self.reserved = {i: self.column_name(i) for i in sorted(reserved)}
-        self.titles = self._without_reserved(self.titles)
-
-    def _columns_given(self, option: str) -> list[int] | None:
-        """Return [the column that `dataset.<option>` names], [] for "none", or None if unset."""
-        if (name := getattr(self.named, option)) is None:
-            return None
-        return [] if name == "none" else [self.column_named(option, name)]
+        self.titles = self._blanked(self.titles)
 
     def column_name(self, column: int) -> str:
         """Return a column's title or, if it has none, its number counted from 1."""
         return cell_at(self.titles, column) or str(column + 1)
 
-    def column_named(self, option: str, name: str) -> int:
+    def _column_named(self, option: str, name: str, width: int) -> int:
         """Return the column whose title, or number counted from 1, `dataset.<option>` gives."""
-        names = {self.column_name(column): column for column in range(self._top_width)}
-        numbers = {str(column + 1): column for column in range(self._top_width)}
+        names = {self.column_name(column): column for column in range(width)}
+        numbers = {str(column + 1): column for column in range(width)}
         known = numbers | {title.lower(): column for title, column in names.items()} | names
         if (column := known.get(name, known.get(name.lower()))) is None:
             advice = suggest(name, names) if names else ""
@@ -137,19 +133,17 @@ class SampleTable(Table):
 
     @cached_property
     def _group_column(self) -> int | None:
-        columns = self._find_repeating_id() if self._groups is None else self._groups
-        return next(iter(columns), None)
+        """The named or titled group column, or else an id that repeats, such as `lesion_id`.
 
-    def _find_repeating_id(self) -> list[int]:
-        """Return [the id column that several images share, such as `lesion_id`], or [].
-
-        If one such column subdivides another, as a study does a patient, the broader one is used.
+        If one such id subdivides another, as a study does a patient, the broader one is used.
         """
+        if self._groups is not None:
+            return next(iter(self._groups), None)
         image, labels = self.image_column, self.label_columns
         titled = (i for i, t in enumerate(self.titles) if has_role(t, "case id", "other id"))
         columns = [i for i in titled if i != image and i not in labels]
         if not columns or self.named.reader_version == 1:
-            return []
+            return None
         rows = {cell_at(row, image): row for _, row in self}.values()
         classes = [tuple(cell_at(row, i) for i in labels) for row in rows]
         ids: dict[int, list[Hashable]] = {}
@@ -162,18 +156,12 @@ class SampleTable(Table):
         broadest = [i for i in ids if all(_determines(ids[other], ids[i]) for other in ids)]
         if ids and not broadest:
             raise self.rival_columns("group", list(ids), "\n  dataset.group_column=none")
-        return broadest[:1]
+        return next(iter(broadest), None)
 
     @property
     def has_groups(self) -> bool:
         """Whether a column says which images belong together, such as those of one patient."""
         return self._group_column is not None
-
-    @property
-    def guessed_group_title(self) -> str:
-        """The title of the group column if it was chosen for its repeating ids, or else ""."""
-        column = self._group_column if self._groups is None else None
-        return "" if column is None else self.column_name(column)
 
     def _split_value(self, row: list[str]) -> str:
         """Return a row's cell in the split column or, without such a column, its image's folder."""
@@ -199,8 +187,13 @@ class SampleTable(Table):
         return set(self._split_of_value.values())
 
     def __iter__(self) -> Iterator[tuple[int, list[str]]]:
-        rows = super().__iter__()
-        return ((line, self._without_reserved(row)) for line, row in rows)
+        return ((line, self._blanked(row)) for line, row in super().__iter__())
+
+    def _blanked(self, row: list[str]) -> list[str]:
+        for index in self.reserved:
+            if index < len(row):
+                row[index] = ""
+        return row
 
     def entries(
         self, split: str | None, faults: list[Fault], with_groups: bool = True
@@ -210,9 +203,8 @@ class SampleTable(Table):
         Errors for malformed rows are added to `faults`. Every row is yielded if `split` is None, or
         if it is a val or test split that the file never mentions.
         """
-        is_divided = split in self.splits or (
-            split == "train" and (self.splits or self._split_column is not None)
-        )
+        has_splits = self.splits or self._split_column is not None
+        is_divided = has_splits if split == "train" else split in self.splits
         group_column = self._group_column if with_groups else None
         width = len(self.titles) if self.reserved or group_column is not None else 0
         spellings = {"": ""}
@@ -228,7 +220,7 @@ class SampleTable(Table):
                     continue
             group = "" if group_column is None else cell_at(row, group_column)
             group = group and spellings.setdefault(_group_key(group), group)
-            yield line, self._without_reserved(row), group
+            yield line, self._blanked(row), group
 
     def _unknown_split(self, line: int, value: str) -> Fault:
         if self._split_column is None:
@@ -244,17 +236,12 @@ class SampleTable(Table):
         """Return a `Fault` (a description of a data problem) that points at a line of this file."""
         return Fault(kind, f"{self.path}, line {line}", detail, fix)
 
-    def _without_reserved(self, row: list[str]) -> list[str]:
-        for index in self.reserved:
-            if index < len(row):
-                row[index] = ""
-        return row
-
 
 def listed_groups(tables: Iterable[SampleTable], groups: Iterable[str]) -> Groups | None:
     """Pack the `groups` of the samples that `tables` list. Return None if no table has groups."""
-    titles = [table.guessed_group_title for table in tables if table.has_groups]
-    return Groups(groups, max(titles)) if titles else None
+    columns = [(table, at) for table in tables if (at := table._group_column) is not None]
+    guessed = [table.column_name(at) for table, at in columns if table._groups is None]
+    return Groups(groups, max(guessed, default="")) if columns else None
 
 
 def _splits_of_folders(paths: Collection[str]) -> dict[str, str]:
