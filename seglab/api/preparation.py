@@ -120,11 +120,11 @@ def choose_length(config: DictConfig, data: DataModule, hardware: Hardware) -> l
     cost = RunCost(
         # The backward pass costs twice as much as the forward pass.
         step=batch * (3 * (total - frozen) + (0 if is_cached else frozen)),
-        encoding=batch * frozen * crops_per_image * is_cached,
-        steps_per_epoch=len(source) / batch,
+        encoding=len(source) * frozen * crops_per_image * is_cached,
+        first_pass_steps=len(source) / batch * (data.options.echo or 1),
         validation=(len(data.source("val")) if data.validates else 0) * total * crops_per_image,
     )
-    useful_steps = MOST_EPOCHS[kind.target] * cost.steps_per_epoch * crops_per_image
+    useful_steps = MOST_EPOCHS[kind.target] * len(source) / batch * crops_per_image
     return [_budget(None, len(source), hardware).length(cost, useful_steps)]
 
 

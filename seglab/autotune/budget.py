@@ -33,13 +33,14 @@ class RunCost:
 
     step: float
     encoding: float
-    """What a step of the first epoch costs in addition, to fill a frozen ViT's feature cache."""
-    steps_per_epoch: float
+    """What it costs to encode all training images, to fill a frozen ViT's feature cache."""
+    first_pass_steps: float
+    """The number of steps until every training image has been read."""
     validation: float
 
     def flops(self, steps: int) -> float:
         """Return the cost of a run of this many steps."""
-        encoding = min(steps, self.steps_per_epoch) * self.encoding
+        encoding = min(steps / self.first_pass_steps, 1) * self.encoding
         return steps * self.step + encoding + self.validation
 
 

@@ -19,13 +19,17 @@ RARE = 0.25
 ENCODING_SHARE = {"many classes": 0.4, "few classes": 0.15}
 FEWEST_PATCHES = 90
 BYTES_PER_PATCH = 1536
+ECHO = 6
+SHORTEST_SPARSE_SIDE = 256
+"""Strokes show little of the objects' detail, so images are shrunk no further than this."""
+PAIRWISE_WEIGHT = 2.0
 
 
 def choose(stats: DatasetStatistics, budget: Budget, pretrained: bool) -> list[Choice]:
     """Propose a model, transforms, loss and optimiser. The user's settings win later."""
     network, many = largest_network(budget), stats.classes >= MANY_CLASSES
     side, scale, stride = network.crop, _scale(stats, network.crop), COARSE_STRIDE
-    if stats.grain * scale < 0.9 * COARSE_STRIDE and not many:
+    if stats.grain * scale < 0.9 * COARSE_STRIDE and not many and not stats.sparse:
         stride, side = 1, side * 4 // 5
     size = [multiple_of(32, min(side, scale * own)) for own in stats.size]
     model = {
@@ -41,6 +45,11 @@ def choose(stats: DatasetStatistics, budget: Budget, pretrained: bool) -> list[C
         share = ENCODING_SHARE["many classes" if many else "few classes"]
         area = stats.area * scale**2
         choices += vit_choices(network, stats, budget, area, share, FEWEST_PATCHES, BYTES_PER_PATCH)
+    # About half of a short run goes into training steps.
+    epochs = budget.flops / 2 / (network.flops_per_pixel * network.crop**2 * stats.images)
+    if "model.vit_scale" in choices[-1].values and epochs < ECHO:
+        reason = "The run is short, so each image that is encoded gives several crops."
+        choices.append(Choice({"loader.echo": ECHO}, reason))
     return [
         *choices,
         *_transforms(stats, scale, size),
@@ -61,6 +70,8 @@ def _scale(stats: DatasetStatistics, crop: int) -> float:
         scale = max(scale, LEAST_RASTER_SCALE)
     elif stats.classes >= MANY_CLASSES:  # Context is then worth up to half of the detail.
         scale = min(scale, max(crop / CROP_SHARE / shorter, COARSE_STRIDE / 2 / stats.grain))
+    if stats.sparse:
+        scale = max(scale, min(SHORTEST_SPARSE_SIDE / shorter, 1))
     scale = min(max(scale, SHORTEST_SIDE / shorter), MOST_ENLARGEMENT)
     return 1.0 if 0.8 < scale < 1.25 else float(f"{scale:.2g}")
 
@@ -68,6 +79,8 @@ def _scale(stats: DatasetStatistics, crop: int) -> float:
 def _transforms(stats: DatasetStatistics, scale: float, size: list[int]) -> list[Choice]:
     why = f"The masks keep their shapes when downsampled {stats.grain:g} times."
     resize: dict[str, object] = {"transforms.scale": scale}
+    if stats.sparse:
+        why = "The strokes leave room for objects that can be told apart at this scale."
     if stats.grows_with_size:
         why = "The images vary in size, and their objects grow with them."
         resize = {"transforms.shorter_side": round(scale * min(stats.size))}
@@ -94,7 +107,8 @@ def _transforms(stats: DatasetStatistics, scale: float, size: list[int]) -> list
         reason = "Each class is still recognised in images that are rotated by 90 degrees."
         choices.append(Choice({f"+{ROTATIONS}": {}}, reason))
     if not stats.soft:
-        sampling: dict[str, object] = {f"{train}.random_crop.foreground_share": 0.5}
+        placement = {"on_labels": True} if stats.sparse else {"foreground_share": 0.5}
+        sampling = {f"{train}.random_crop.{name}": value for name, value in placement.items()}
         if min(stats.shown, default=stats.images) < RARE * stats.images:
             sampling["loader.balance_classes"] = True
         choices.append(Choice(sampling, "Small and rare classes must appear in the crops."))
@@ -110,6 +124,9 @@ def _loss(stats: DatasetStatistics) -> list[Choice]:
             "mIoU counts each class alike, however small.",
         )
     ]
+    if stats.sparse:
+        reason = "Most pixels are unlabelled, so labels are carried out to the objects' edges."
+        choices.append(Choice({"loss.pairwise_weight": PAIRWISE_WEIGHT}, reason))
     if stats.classes >= MANY_CLASSES:
         reason = f"With {stats.classes} classes, a loss on every pixel would cost too much."
         choices.append(Choice({"loss.stride": 3}, reason))

@@ -14,6 +14,7 @@ from seglab.index.statistics import DatasetStatistics
 
 ROTATIONS = "+transforms.train.random_quarter_turns"
 FLIP = "transforms.train.random_horizontal_flip.p"
+CROP = "transforms.train.random_crop"
 GIGABYTE = 2**30
 
 
@@ -26,6 +27,26 @@ def test_large_smooth_shapes_are_trained_at_a_small_scale(drawn, chosen):
 def test_thin_shapes_keep_their_scale_and_get_a_fine_output(drawn, chosen):
     values = chosen(*drawn("hairlines"))
     assert (values["transforms.scale"], values["model.output_stride"]) == (1, 1)
+
+
+def test_strokes_are_not_taken_for_thin_objects(drawn, chosen, album):
+    data = drawn("blobs", 6, (640, 640))
+    whole = chosen(*data)
+    for file in (album.root / "masks/train").iterdir():
+        mask = np.array(Image.open(file))
+        mask[np.arange(len(mask)) % 100 > 2] = 255
+        Image.fromarray(mask).save(file)
+    sparse = chosen(*data)
+    assert (sparse["transforms.scale"], sparse["model.output_stride"]) == (0.4, 4)
+    assert sparse.keys() - whole.keys() >= {"loss.pairwise_weight", f"{CROP}.on_labels"}
+    assert f"{CROP}.foreground_share" in whole.keys() - sparse.keys()
+
+
+def test_only_a_short_run_that_encodes_its_images_repeats_them(drawn, chosen):
+    data = [*drawn("stripes", 40, (96, 96)), "dataset.group=none"]
+    assert chosen(*data, "minutes=0.3")["loader.echo"] == 6
+    for own in (["minutes=10"], ["minutes=0.3", "model.vit=null"], ["minutes=0.3", "model=unet"]):
+        assert "loader.echo" not in chosen(*data, *own)
 
 
 def test_tiny_images_are_enlarged(drawn, chosen):
@@ -237,7 +258,7 @@ def test_more_gpus_get_a_larger_batch_and_a_shorter_run(gpus):
     one, several = (budget_of(None, found.images, count) for count in (1, gpus))
     sizes = [values_of(segmentation.choose(found, b, True))["batch_size"] for b in (one, several)]
     costs = [
-        RunCost(step=size * 1e11, encoding=0, steps_per_epoch=1, validation=0) for size in sizes
+        RunCost(step=size * 1e11, encoding=0, first_pass_steps=1, validation=0) for size in sizes
     ]
     steps = [
         one.length(costs[0], 1e9).values["steps"],

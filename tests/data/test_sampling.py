@@ -41,6 +41,17 @@ def test_ranks_split_the_same_global_batches_whatever_their_number():
         assert merged == list(zip(expected.positions, expected.indices, strict=True))
 
 
+def test_echoing_brings_in_new_samples_at_an_even_rate_until_all_are_seen():
+    rng = random.Random(0)
+    for _ in range(30):
+        samples, echo = 4 * rng.randint(1, 30), rng.randint(2, 7)
+        (plain,), (echoing,) = (plans(1, samples=samples, batch_size=4, echo=n) for n in (1, echo))
+        stream = flat(flat(epoch_of(echoing, epoch) for epoch in range(echo)))
+        firsts = [stream.index(sample) for sample in flat(epoch_of(plain))]
+        assert firsts == list(range(0, samples * echo, echo))
+        assert epoch_of(echoing, echo) == epoch_of(plain, echo)
+
+
 def test_shards_never_overlap_and_the_dropped_tail_changes():
     seen = set()
     for epoch in range(20):

@@ -3,12 +3,14 @@
 import cv2
 import numpy as np
 import pytest
+import scipy.ndimage
 from PIL import Image
 
 from seglab.datasets.classification.dataset import ClassificationData
 from seglab.datasets.folder import Pairs
 from seglab.index import statistics
 from seglab.index.dataset_index import DatasetIndex
+from seglab.index.grain import filled
 from seglab.index.metadata_cache import MetadataCache
 from seglab.io.cache import Cache
 
@@ -79,6 +81,14 @@ def test_classes_of_images_that_differ_by_direction(album, signs, sided):
             )
             album.save(f"{label}/{number}.png", Image.fromarray(image))
     assert statistics_of(ClassificationData(root=album.root)).sided == sided
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_sparse_mask_is_filled_with_the_nearest_labels(seed):
+    rng, mask = np.random.default_rng(seed), np.full((40, 60), 255, np.uint8)
+    mask[rng.integers(40, size=12), rng.integers(60, size=12)] = rng.integers(4, size=12)
+    _, nearest = scipy.ndimage.distance_transform_edt(mask == 255, return_indices=True)
+    assert (filled(mask, 4) == mask[tuple(nearest)]).mean() > 0.95  # OpenCV rounds distances.
 
 
 def test_three_images_do_not_show_that_anything_is_harmless(album):

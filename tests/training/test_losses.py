@@ -136,6 +136,22 @@ def test_focal_follows_its_formula_for_masks_and_for_labels(gamma):
     torch.testing.assert_close(criterion(rows, {"label": labels}), expected)
 
 
+def test_the_pairwise_loss_carries_two_points_out_to_the_edge_between_them():
+    image = torch.zeros(1, 3, 32, 48)
+    image[..., 12:] = 2
+    mask = torch.full((1, 32, 48), 255)
+    mask[0, 18, 2], mask[0, 18, 46] = 0, 1
+    labels = LabelScheme(("left", "right"))
+    criterion = SegmentationCriterion(CrossEntropy(pairwise_weight=2), labels)
+    logits = torch.zeros(1, 2, 8, 12, requires_grad=True)
+    optimizer = torch.optim.Adam([logits], 0.3)
+    for _ in range(60):
+        optimizer.zero_grad()
+        criterion(logits, {"image": image, "mask": mask}).backward()
+        optimizer.step()
+    assert torch.equal(logits.argmax(1), image[:, 0, ::4, ::4].long() // 2)
+
+
 def test_focal_has_a_gradient_where_the_model_is_certain():
     logits = torch.tensor([[100.0, 0, 0]], requires_grad=True)
     ClassificationCriterion(Focal(gamma=0.5), THREE)(
