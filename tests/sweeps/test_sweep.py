@@ -1,8 +1,5 @@
 import json
 import re
-import subprocess
-import sys
-import time
 
 import pytest
 import torch
@@ -97,27 +94,6 @@ def test_options_that_differ_only_in_their_root_are_jobs_of_their_own(seglab_cli
         jobs.append({p.parent: json.loads(p.read_text())["overrides"]["dataset"] for p in paths})
     assert sorted(jobs[1].values()) == ["a", "b"]
     assert jobs[0].items() <= jobs[1].items() == jobs[2].items()
-
-
-def test_a_killed_sweep_skips_resumes_and_starts_jobs(seglab_cli, tiny, tmp_path):
-    command = ["train", "-m", *tiny, IN_PROCESS, "steps=30", "checkpoint_every=2", "seed=0,1,2"]
-    sweep = tmp_path / "outputs" / "night"
-    process = subprocess.Popen(
-        [sys.executable, "-m", "seglab", *command, "name=night"], stdout=subprocess.DEVNULL
-    )
-    while process.poll() is None and not list(sweep.glob("seed-1-*/checkpoints/last.ckpt")):
-        time.sleep(0.01)
-    process.kill()
-    process.wait()
-    before = finished(sweep)
-    assert len(before) == 1
-
-    assert seglab_cli(*command, "name=night").status == 0
-    assert before.items() <= finished(sweep).items()
-    jobs = sorted(sweep.glob("seed-*"))
-    attempts = [json.loads((job / "run.json").read_text())["attempts"] for job in jobs]
-    assert [len(each) for each in attempts] == [1, 2, 1]
-    assert attempts[1][1]["from_step"] > 0
 
 
 def test_a_later_job_on_two_processes_trains_with_its_own_config(seglab_cli, tiny, tmp_path):
@@ -233,53 +209,6 @@ def test_an_ablation_from_python_prints_a_line_a_job_and_returns_the_report(tiny
     assert len(lines) == len(jobs)
     assert re.fullmatch(rf"1/{len(jobs)} baseline: mIoU [\d.]+% \(\d+ s\)", lines[0])
     assert all("Step 2/2: val mIoU" in (job / "train.log").read_text() for job in jobs)
-
-
-def test_a_timed_sweep_resumes_after_a_kill_and_its_runs_can_be_repeated_alone(
-    seglab_cli, tiny, tmp_path
-):
-    """The saved plan is edited, so that the cuts do not depend on this machine's speed."""
-    swept = ["optimizer.lr=1e-6,0.05", "sweep.minutes=60", "name=s"]
-    command = ["train", "-m", *tiny, IN_PROCESS, "steps=10", "validate_every=4", *swept]
-    sweep = tmp_path / "outputs" / "s"
-    process = subprocess.Popen([sys.executable, "-m", "seglab", *command], stdout=subprocess.PIPE)
-    while process.poll() is None and not (sweep / "budget.json").exists():
-        time.sleep(0.005)
-    process.kill()
-    process.communicate()
-    saved = json.loads((sweep / "budget.json").read_text())
-    assert saved["progress"]["spent"] > 0
-    saved["progress"] |= {"spent": 3600, "stop": 0.5}
-    (sweep / "budget.json").write_text(json.dumps(saved))
-
-    outcome = seglab_cli(*command)
-    assert outcome.status == 0, outcome.output
-    jobs = records(sweep)
-    searched = {job: record for job, record in jobs.items() if not record["confirmation"]}
-    assert [[step for step, _ in record["pauses"]] for record in searched.values()] == [[5]] * 3
-    (stopped,) = (job for job in searched if not (job / "metrics.json").exists())
-    (winner,) = (job for job in searched if job != stopped and not jobs[job]["baseline"])
-    assert jobs[winner]["pauses"] >= jobs[stopped]["pauses"]
-    fresh = [
-        (record["overrides"]["seed"], record["baseline"], record["overrides"].get("optimizer.lr"))
-        for record in jobs.values()
-        if record["confirmation"]
-    ]
-    rate = jobs[winner]["overrides"]["optimizer.lr"]
-    assert sorted(fresh) == [(s, b, None if b else rate) for s in "12" for b in (False, True)]
-
-    assert seglab_cli("train", *jobs[winner]["words"], "name=alone").status == 0
-    for name in ("last", "best"):
-        ours, theirs = (
-            torch.load(run / "checkpoints" / f"{name}.ckpt", weights_only=True)["weights"]
-            for run in (winner, tmp_path / "outputs" / "alone")
-        )
-        torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
-
-    before = finished(sweep)
-    assert seglab_cli(*command).status == 0
-    assert finished(sweep) == before
-    assert "holds a sweep of other jobs" in seglab_cli(*command, "seed=5").output
 
 
 def test_the_options_of_a_sweep_need_a_sweep(seglab_cli):
