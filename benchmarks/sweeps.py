@@ -89,4 +89,4 @@ def compare(folder: Path) -> Iterator[str]:
         f"{at_end[part].mean():.1f} in the grid."
         for kind, part in thirds.items()
     )
-    yield f"The rank correlation of the first cut with the grid is {spearmanr(at_cut, at_end)[0]:.2f}."
+    yield f"The two rankings have a correlation of {spearmanr(at_cut, at_end)[0]:.2f}."

@@ -30,7 +30,6 @@ from seglab.training.cerebras.hardware import CerebrasHardware
 from seglab.training.distributed.environment import DistributedEnvironment, launched_environment
 from seglab.training.distributed.ranks import Ranks, join_ranks
 from seglab.training.distributed.spawning import spawn_ranks
-from seglab.training.experiment import Experiment
 from seglab.training.hardware import Hardware
 from seglab.training.time_budget import speed_settings
 
@@ -72,7 +71,12 @@ def _train(config: DictConfig, context: CommandContext, hardware: Hardware, rank
             config, length = with_choices(config, ranks.share(length))
             choices += length
         experiment = build_experiment(config, hardware, data)
-    return _fit(replace(experiment, context=context, choices=choices, messages=messages), ranks)
+    experiment = replace(experiment, context=context, choices=choices, messages=messages)
+    if not isinstance(hardware, CerebrasHardware):
+        return run.train(experiment, ranks, trainer.fit, trainer.measure_throughput)
+    from seglab.training.cerebras import loop  # It imports the runtime, which is optional.
+
+    return loop.train(experiment, ranks, build_cluster_config(hardware))
 
 
 def _length(
@@ -93,14 +97,6 @@ def _compose(
     dataset = build_dataset(config)
     validate_config(config, dataset, hardware, resumed=recorded is not None)
     return config, dataset, recorded
-
-
-def _fit(experiment: Experiment, ranks: Ranks) -> Result:
-    if not isinstance(experiment.hardware, CerebrasHardware):
-        return run.train(experiment, ranks, trainer.fit, trainer.measure_throughput)
-    from seglab.training.cerebras import loop  # It imports the runtime, which is optional.
-
-    return loop.train(experiment, ranks, build_cluster_config(experiment.hardware))
 
 
 def train_config(config: DictConfig, context: CommandContext) -> Result:

@@ -103,13 +103,9 @@ def _run_once(hydra: Hydra, job: Callable[[DictConfig], object], config: DictCon
     _ = result.return_value  # This property raises the job's error.
 
 
+@plain_errors()  # Hydra would wrap an error's message in a report of its own.
+@explaining_value_errors()
 def _run(command: str, context: CommandContext, config: DictConfig) -> float | None:
-    # Errors are printed here, because Hydra would wrap the message in a report of its own.
-    with plain_errors(), explaining_value_errors():
-        return _dispatch(command, context, config)
-
-
-def _dispatch(command: str, context: CommandContext, config: DictConfig) -> float | None:
     """Import and run one command. Return its score, if any, for a Hydra sweeper to optimise."""
     if command == "train":
         with importing():

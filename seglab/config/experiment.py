@@ -43,7 +43,7 @@ from seglab.core.value_ranges import Range
 from seglab.data.module import DataModule
 from seglab.inference.windows import Windows
 from seglab.sources.base import DataSet
-from seglab.tasks.base import Parts, Task
+from seglab.tasks.base import Task
 from seglab.training.cerebras.hardware import CerebrasHardware
 from seglab.training.experiment import Experiment, TrainingOptions
 from seglab.training.hardware import Hardware
@@ -162,7 +162,7 @@ def build_experiment(
         make_model=partial(
             build_model, resolved["model"], data.dataset.task_kind, size=size or "any"
         ),
-        make_task=partial(_build_task, resolved["task"]),
+        make_task=lambda parts: build(resolved["task"], "task", parts=parts),
         windows=windows,
     )
 
@@ -193,10 +193,6 @@ def _training_options(config: dict[str, Any], dataset: DataSet) -> TrainingOptio
 
 def _input_size(windows: Windows | None, pipelines: Pipelines) -> Size | None:
     return windows.size if windows else pipelines.eval.output_size
-
-
-def _build_task(node: dict[str, Any], parts: Parts) -> Task:
-    return build(node, "task", parts=parts)
 
 
 def build_optimizer(node: dict[str, Any]) -> Optimizer:

@@ -48,6 +48,9 @@ class Trainer(Protocol):
     def confirm(self, runs: Sequence[tuple[int, int]]) -> bool:
         """Train each (setting, number of a fresh seed). Return whether all of them succeeded."""
 
+    def save(self) -> None:
+        """Store the sweep's `Progress`."""
+
 
 @dataclass
 class Progress:
@@ -88,13 +91,13 @@ class Halving:
     progress: Progress
     clock: Callable[[], float] = time.time
 
-    def run(self, trainer: Trainer, save: Callable[[], None]) -> None:
-        """Plan the sweep, or resume it, and run it to its end. `save` must store `progress`."""
+    def run(self, trainer: Trainer) -> None:
+        """Plan the sweep, or resume it, and run it to its end."""
         state = self.progress
         self.began -= state.spent
         if not state.steps:
             self._plan(trainer)
-            self._record(save)
+            self._record(trainer)
         while not state.fresh_runs:
             while wave := self._next_wave():
                 pause = Pause(state.stop, state.scored_images) if state.stop < 1 else None
@@ -102,7 +105,7 @@ class Halving:
                 scores = zip(trainer.search(wave, pause), wave, strict=True)
                 state.scores += [(score, number) for score, number in scores if score is not None]
                 del state.waiting[: len(wave)]
-                self._record(save, began, self._round(len(wave), state.start, state.stop))
+                self._record(trainer, began, self._round(len(wave), state.start, state.stop))
             if state.stop == 1 or not state.scores:
                 break
             self._cut()
@@ -114,7 +117,7 @@ class Halving:
             if not trainer.confirm([(pair[run % 2], run // 2) for run in runs]):
                 return
             state.fresh_runs += len(runs)
-            self._record(save, began, self._confirmation(len(runs)))
+            self._record(trainer, began, self._confirmation(len(runs)))
 
     def _plan(self, trainer: Trainer) -> None:
         """Time a few steps, then choose the jobs' length, unless it is given, and the first cut."""
@@ -239,7 +242,7 @@ class Halving:
         seconds = self.began + 60 * self.minutes - SECONDS_TO_REPORT - self.clock()
         return seconds / statistics.median(self.progress.slowdowns)
 
-    def _record(self, save: Callable[[], None], began: float = 0, estimate: float = 0) -> None:
+    def _record(self, trainer: Trainer, began: float = 0, estimate: float = 0) -> None:
         """Save the progress, with how long the launch that started at `began` really took."""
         state = self.progress
         if estimate:
@@ -248,4 +251,4 @@ class Halving:
         if state.scores and state.stop == 1:  # A job has now read every val image.
             state.costs["caching"] = 0
         state.spent = self.clock() - self.began
-        save()
+        trainer.save()

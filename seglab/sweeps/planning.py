@@ -62,7 +62,8 @@ class Plan:
     baseline: list[str] | None
     """The setting that the others are compared with. If there is one, it is the first."""
     dataset: DataSet
-    minutes: float | None
+    minutes: float
+    """The time budget, or 0 if there is none."""
     parallel: int
     """How many jobs the launcher runs at a time, or 0 if it has no limit."""
     has_length: bool
@@ -122,7 +123,7 @@ def plan_sweep(hydra: Hydra, config_name: str, config: DictConfig) -> Plan:
         swept_keys=tuple(swept),
         baseline=baseline if len(settings) > 1 else None,
         dataset=dataset,
-        minutes=options.minutes,
+        minutes=options.minutes or 0,
         parallel=parallel,
         has_length=sets_length(job_config),
         last_seed=max([*seeds, job_config.seed]),

@@ -103,7 +103,7 @@ class Sweep:
             self._callbacks.on_multirun_start(config=self._config, config_name=self._config_name)
             OmegaConf.save(self._config, self.folder / "multirun.yaml")
             if self.plan.minutes:
-                TimedSweep(self).run(self.plan.minutes)
+                TimedSweep(self).run()
             else:
                 self._run_grid()
             self._callbacks.on_multirun_end(config=self._config, config_name=self._config_name)
@@ -134,9 +134,9 @@ class Sweep:
         jobs = [setting + repeat for setting in self.plan.settings for repeat in self.plan.repeats]
         # Launching a few jobs at a time lets a notebook's bar move, but can leave workers idle.
         few = Console().is_jupyter and self.plan.parallel
-        size = self._config.hydra.sweeper.max_batch_size or few or len(jobs)
+        size = max(self._config.hydra.sweeper.max_batch_size or few, 0) or len(jobs)
         with closing(_notebook_bar("Jobs", len(jobs))) as bar:
-            for start in range(0, len(jobs), size := size if size > 0 else len(jobs)):
+            for start in range(0, len(jobs), size):
                 bar.draw(start)
                 self.launch(jobs[start : start + size], replace(self.runner, total=len(jobs)))
 
@@ -149,12 +149,13 @@ class TimedSweep:
         jobs = [*self._plan.settings, *self._plan.repeats]
         self._jobs = [[w for w in job if key_of(w) not in ("name", "output_dir")] for job in jobs]
         self._progress = self._read_progress()
+        self._bar = _notebook_bar("Seconds", round(60 * self._plan.minutes))
 
-    def run(self, minutes: float) -> None:
-        """Run or resume the sweep, so that it takes this many minutes in all."""
+    def run(self) -> None:
+        """Run or resume the sweep, so that it takes `sweep.minutes` in all."""
         plan = self._plan
         halving = Halving(
-            minutes=minutes,
+            minutes=plan.minutes,
             settings=len(plan.settings),
             repeats=len(plan.repeats),
             folds=len(plan.folds),
@@ -163,15 +164,16 @@ class TimedSweep:
             began=self._sweep.runner.context.began,
             progress=self._progress,
         )
-        with closing(bar := _notebook_bar("Seconds", round(60 * minutes))):
+        with closing(self._bar):
+            self._bar.draw(round(self._progress.spent))
+            halving.run(self)
+        log.info(f"The sweep has taken {self._progress.spent / 60:.1f} of {plan.minutes:g} min.")
 
-            def save() -> None:
-                with atomic_write(self._file) as file:
-                    file.write(as_json({"jobs": self._jobs, "progress": asdict(self._progress)}))
-                bar.draw(round(self._progress.spent))
-
-            bar.draw(round(self._progress.spent))
-            halving.run(self, save)
+    def save(self) -> None:
+        """Store the sweep's progress, and show it."""
+        with atomic_write(self._file) as file:
+            file.write(as_json({"jobs": self._jobs, "progress": asdict(self._progress)}))
+        self._bar.draw(round(self._progress.spent))
 
     def probe(self, pause: Pause) -> Mapping[str, Any]:
         """Start throwaway runs of the baseline, and return what one had measured at the pause."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import astuple, dataclass, field
+from dataclasses import dataclass, field
 from functools import partial
 from logging import LogRecord
 from typing import Any
@@ -68,10 +68,7 @@ class Experiment(TrainingOptions):
         stride = max(len(self.data.source("val")) // images, 1) if images else 1
         # Only the user's own code reads `mask`.
         has_own_code = bool(self.callbacks) or not self.task_type.__module__.startswith("seglab.")
-        rank, count = astuple(Shard.current())
-        thinned = self.data.eval_loader("val", Shard(rank * stride, count * stride))
-        loader = thinned if stride > 1 else self.data.val_dataloader()
-        return self._for_device(loader.indexed(with_mask=has_own_code))
+        return self._for_device(self.data.val_dataloader(stride).indexed(with_mask=has_own_code))
 
     def _for_device(self, loader: Loader) -> Loader:
         return loader if self.hardware.device.type == "cpu" else loader.compact()

@@ -187,7 +187,7 @@ class Recorder:
         settings = self.experiment.settings
         measured = {
             "step_seconds": self._seconds / max(self._timed_steps, 1),
-            "epoch_steps": self._data.batches_per_epoch / settings.accumulate,
+            "epoch_steps": self._data.first_pass_batches / settings.accumulate,
             "validate_every": settings.validate_every,
         }
         position = {"paused": True, "step": self.step, "steps": self.steps}

@@ -77,8 +77,7 @@ class Run:
 
     def validates(self, step: int) -> bool:
         """Return whether the model is validated after this many steps."""
-        scheduled = self.experiment.settings.validates(step, self.task.parts.steps)
-        return scheduled or step == self.last_step
+        return self.pauses(step) or self.experiment.settings.validates(step, self.task.parts.steps)
 
     def pauses(self, step: int) -> bool:
         """Return whether a sweep pauses the run at this step, to compare it with other runs."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path, PurePath
 from typing import Annotated, Any, Literal
@@ -104,20 +104,14 @@ def in_steps(length: float, steps: int) -> int:
     return round(length * steps if length < 1 else length)
 
 
-def result_settings(config: Mapping[str, Any]) -> dict[str, Any]:
+def result_settings(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """Flatten a config to dotted keys, omitting those that cannot affect the trained model."""
-    return dict(_flatten(config, ""))
-
-
-def _flatten(node: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
-    for name, value in node.items():
-        key = f"{prefix}{name}"
-        if key in INCIDENTAL:
-            continue
-        if isinstance(value, Mapping) and value:
-            yield from _flatten(value, f"{key}.")
-        else:
-            yield key, value
+    flat: dict[str, Any] = {}
+    for name, value in config.items():
+        if (key := f"{prefix}{name}") not in INCIDENTAL:
+            is_section = isinstance(value, Mapping) and value
+            flat |= result_settings(value, f"{key}.") if is_section else {key: value}
+    return flat
 
 
 def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:

@@ -52,7 +52,7 @@ RECENT_SHARE = 0.15
 SPEED_SETTINGS = (
     *("minutes", "model.", "batch_size", "accumulate", "hardware.", "tiling.", "task."),
     *("transforms.size", "transforms.scale", "transforms.shorter_side"),
-    *("dataset._target_", "validate_every"),
+    *("dataset._target_", "validate_every", "loader.echo"),
 )
 """The prefixes of the config keys that affect how many steps fit in the time limit."""
 
@@ -167,35 +167,26 @@ def _steps_in_time(
     Jobs of a Hydra sweep share one step count if they agree in all settings that affect speed.
     """
     context, optimizer = experiment.context, experiment.optimizer
-    topic = speed_settings(experiment.config)
+    topic, validations = speed_settings(experiment.config), experiment.settings.validations
     if known := ranks.share(context.agreed(topic) if ranks.is_rank_zero else None):
         return int(known), None
     pace = measure(min(max(MEASURED_SHARE * seconds, MEASURED_SECONDS[0]), MEASURED_SECONDS[1]))
     log.debug("%s", pace)
-    steps = 0
-    if ranks.is_rank_zero:
-        steps = context.agreed(topic, _steps_that_fit(experiment, pace, seconds))
-    steps = ranks.share(steps)
-    # With any other schedule, the learning rate of the early steps depends on the total steps.
-    if context.sweep or optimizer.schedule != "hold" or 0 < optimizer.warmup < 1:
-        return steps, None
-    began = ranks.share(context.began)  # On rank zero, it allows for any download.
-    deadline = began + AIMED_SHARE * seconds - pace.seconds(0, validations=1)
-    return steps, TimeBudget(deadline, seconds, steps, optimizer)
-
-
-def _steps_that_fit(experiment: Experiment, pace: Pace, seconds: float) -> int:
-    validations = experiment.settings.validations
-    spent = time.time() - experiment.context.began
+    began, spent = ranks.share((context.began, time.time() - context.began))
     steps = pace.steps_within(AIMED_SHARE * seconds - spent, validations)
     least = max(int(LEAST_TRAINING_SHARE * seconds / max(pace.first, pace.later)), 1)
-    if steps < least:
+    if steps < least and ranks.is_rank_zero:
         log.warning(
             "Starting and scoring leave no time to train, so the run will take about %d s. "
             "Raise minutes, or score fewer images.",
             spent + pace.seconds(least, validations(least)),
         )
-    return max(steps, least)
+    steps = ranks.share(context.agreed(topic, max(steps, least)) if ranks.is_rank_zero else 0)
+    # With any other schedule, the learning rate of the early steps depends on the total steps.
+    if context.sweep or optimizer.schedule != "hold" or 0 < optimizer.warmup < 1:
+        return steps, None
+    deadline = began + AIMED_SHARE * seconds - pace.seconds(0, validations=1)
+    return steps, TimeBudget(deadline, seconds, steps, optimizer)
 
 
 def _measure_pace(
@@ -215,7 +206,7 @@ def _measure_pace(
     validation = SECONDS_TO_SAVE_A_BYTE * weights
     # The first batch of each pass is left out, since it includes the start-up of the workers.
     later = scipy.stats.trim_mean(batches.later[1:], 0.05)
-    first_epoch = batches.first[1 : max(data.batches_per_epoch, FEWEST_BATCHES)]
+    first_epoch = batches.first[1 : max(data.first_pass_batches, FEWEST_BATCHES)]
     first = statistics.median(first_epoch or [later])
     if data.validates and data.coverage:  # Even one large image would take too long to time.
         share = len(data.source("val")) / len(data.source("train"))
@@ -224,7 +215,7 @@ def _measure_pace(
         validation += _validation_seconds(experiment, replica, seconds / 4)
     accumulate = experiment.settings.accumulate
     first, later, validation = ranks.mean(first, later, validation)
-    fresh = max(data.batches_per_epoch - len(batches.first), 0)
+    fresh = max(data.first_pass_batches - len(batches.first), 0)
     return Pace(first * accumulate, later * accumulate, fresh // accumulate, validation)
 
 

@@ -89,7 +89,7 @@ def fit(run: Run) -> None:
         callbacks = [NoBenchmarkInValidation(), *callbacks]
     has_bar = any(isinstance(each, pl.callbacks.ProgressBar) for each in callbacks)
     checkpointing = CheckpointCallback(run)
-    with _running_lightning(experiment), _explained_failures():
+    with _running_lightning(experiment):
         trainer = _new_trainer(
             experiment,
             run.ranks.environment,
@@ -116,7 +116,7 @@ def measure_throughput(
 ) -> None:
     """Train on `batches` so that the caller can time them, without callbacks, logs or files."""
     given = experiment.trainer_arguments
-    with _running_lightning(experiment), _explained_failures():
+    with _running_lightning(experiment):
         trainer = _new_trainer(
             experiment,
             ranks.environment,
@@ -251,11 +251,8 @@ def _running_lightning(experiment: Experiment) -> Iterator[None]:
         # The Trainer sets these two for the whole process, including a sweep's later jobs.
         stack.callback(setattr, cudnn, "benchmark", cudnn.benchmark)
         stack.callback(torch.set_deterministic_debug_mode, torch.get_deterministic_debug_mode())
-        device, deterministic = (
-            hardware.device.type,
-            experiment.trainer_arguments.get("deterministic"),
-        )
-        if device == "mps" or (deterministic and device != "cpu"):
+        deterministic = experiment.trainer_arguments.get("deterministic")
+        if hardware.device.type == "mps" or (deterministic and hardware.device.type != "cpu"):
             stack.enter_context(DeterministicResizes())
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         # The loader workers are not subtracted, because the thread count affects rounding.
@@ -265,7 +262,7 @@ def _running_lightning(experiment: Experiment) -> Iterator[None]:
             logger = logging.getLogger(f"pytorch_lightning.{name}")
             logger.addFilter(is_needed)
             stack.callback(logger.removeFilter, is_needed)
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), _explained_failures():
             warnings.filterwarnings("ignore", "|".join(HIDDEN_WARNINGS))
             yield
 

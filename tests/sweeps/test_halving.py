@@ -38,7 +38,7 @@ class Machine:
         self.reached, self.fresh, self.slowdown, self.launches = {}, [], 1, math.inf
 
     def run(self):
-        self.halving.run(self, self.save)
+        self.halving.run(self)
         return self.now / (60 * self.halving.minutes)
 
     def save(self):

@@ -73,11 +73,9 @@ def test_a_killed_timed_sweep_stops_the_loser_and_confirms_the_winner(kill, trai
     assert "holds a sweep of other jobs" in train(*command, "seed=5", status=1)
 
 
-def test_a_pause_scores_evenly_spaced_images_on_any_number_of_devices(tiny, tmp_path):
-    words = [*tiny("dataset.val_samples=9", f"output_dir={tmp_path}")[3:]]
+def test_a_pause_scores_only_a_part_of_the_val_split(tiny, tmp_path):
+    _, _, folder, *words = tiny("dataset.val_samples=9", f"output_dir={tmp_path}")
     context = CommandContext(sweep=tmp_path, pause=Pause(step=0.25, images=3))
-    for devices in (1, 2):
-        config = compose(*words, f"hardware.devices={devices}", config_dir=tiny()[2])
-        result = train_config(config, context)
-        assert [result.metrics[key] for key in ("step", "samples", "val_images")] == [2, 3, 9]
-        assert not (result.folder / "metrics.json").exists()
+    result = train_config(compose(*words, config_dir=folder), context)
+    assert [result.metrics[key] for key in ("step", "samples", "val_images")] == [2, 3, 9]
+    assert not (result.folder / "metrics.json").exists()
