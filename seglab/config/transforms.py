@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from seglab.config.build import TARGET, construct, convert, plain
+from seglab.config.build import TARGET, construct, convert, explaining_value_errors, plain
 from seglab.core.errors import ConfigError, suggest
 from seglab.transforms.builtin import TRANSFORMS
 from seglab.transforms.builtin.mixing import BATCH_TRANSFORMS, Mixer
@@ -23,7 +23,8 @@ PIPELINE_KEYS = ("train", "eval", "batch")
 
 def build_preset(node: Mapping[str, Any]) -> Preset:
     """Build a `Preset`: the options, like `transforms.size`, that all the transforms share."""
-    given = {key: value for key, value in plain(node).items() if key not in PIPELINE_KEYS}
+    with explaining_value_errors():  # The pipelines are left unresolved, which saves time.
+        given = {key: plain(node[key]) for key in node if key not in PIPELINE_KEYS}
     name = given.pop("preset", None)
     if name is not None and name not in PRESETS:
         raise ConfigError(f"transforms.preset '{name}' is unknown. {suggest(str(name), PRESETS)}")
