@@ -43,6 +43,7 @@ def choose(
         dropped += ["model*"]
         if initial_network is None or not _is_same_kind(initial_network.values, values):
             dropped += ["optimizer", *LEARNING_RATES, "transforms.crop_*", "hardware.*"]
+            dropped += ["loader.echo"]
     scale = values.get("transforms.shorter_side", 0) / min(statistics.size)
     if _scale_conflicts(user, statistics, values.get("transforms.scale", scale)):
         dropped += RESIZES
@@ -89,7 +90,9 @@ def _conflicts(user: UserSettings) -> Iterator[str]:
     if user.has("loss.class_weights"):
         yield "loss.frequency_power"
     if user.has("loader.sampler*") or values.get("loader.shuffle") is False:
-        yield "loader.balance_classes"
+        yield from ("loader.balance_classes", "loader.echo")
+    if user.has("epochs") or user.sets("model.vit"):  # Each epoch must then visit every image.
+        yield "loader.echo"
     if user.has("callbacks.*") or values.get("select") == "best":
         yield "validate_every"
 

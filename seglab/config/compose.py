@@ -193,6 +193,8 @@ def _explain(
         return _keys(hydra, config_name, [item for item in overrides if _key_of(item) in groups])
 
     message = str(error).strip()
+    if "transforms=null" in overrides:
+        return ConfigError("There is no transforms=null. For no augmentation, use transforms=none.")
     if isinstance(error, MissingConfigException) and error.missing_cfg_file:
         group, _, name = error.missing_cfg_file.rpartition("/")
         encoder_key = synonym("backbone", keys_given("dataset")) if group == "model" else None

@@ -17,6 +17,7 @@ ABSENT = ["dataset=camvid", "dataset.root=nowhere"]
         ("num_workers=2", "Did you mean 'hardware.num_workers'"),
         ("modle=fpn", "Did you mean 'model'"),
         ("model=unte", "Did you mean 'unet'"),
+        ("transforms=null", "use transforms=none"),
         ("+epohcs=3", "Did you mean 'epochs'"),
         ("+optimizer.lrr=1", "Did you mean 'lr'"),
         ("+transforms.train.random_grayscal.p=1", "Did you mean 'random_grayscale'"),
