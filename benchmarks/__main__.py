@@ -1,4 +1,4 @@
-"""Time the loader or the commands, or score the defaults. Prints Markdown."""
+"""Time the loader or the commands, or score the defaults or `suggest`. Prints Markdown."""
 
 from __future__ import annotations
 
@@ -9,13 +9,18 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from benchmarks import accuracy, commands, loading
+from benchmarks import accuracy, commands, loading, suggestions
 from benchmarks.contestants import RECIPES
 from benchmarks.reporting import table
 from benchmarks.timing import Stopwatch
 from benchmarks.workloads import WORKERS
 
-PARTS = {"loading": RECIPES, "commands": commands.MEASURES, "accuracy": accuracy.TRIALS}
+PARTS = {
+    "loading": RECIPES,
+    "commands": commands.MEASURES,
+    "accuracy": accuracy.TRIALS,
+    "suggestions": suggestions.SETS,
+}
 
 
 def main() -> None:
@@ -35,6 +40,9 @@ def _report(options: argparse.Namespace, scratch: Path) -> Iterator[str]:
     data, names = options.data.resolve(), options.only or list(PARTS[options.what])
     if options.what == "accuracy":
         yield table(accuracy.HEADER, accuracy.rows(data, names, scratch, options.baseline))
+    elif options.what == "suggestions":
+        found = suggestions.rows(data, names, scratch.resolve(), options.steps or 60)
+        yield table(suggestions.HEADER, found)
     elif options.what == "commands":
         yield from commands.report(data, scratch.resolve(), names, options.rounds)
     else:
@@ -52,6 +60,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--keep", type=Path, help="a new folder that keeps the files and the runs")
     add("--data", type=Path, default=data, required=not data, help="holds camvid and hymenoptera")
     add("--rounds", type=int, default=3, help="trials of each contestant; the median counts")
+    add("--steps", type=int, help="the length of each run; for suggestions, 60 by default")
     add("--seconds", type=float, default=1.0, help="the least length of a loading trial")
     add("--scratch", type=Path, help="a folder on a local disk with 9 GB free")
     add("--cpu-time", action="store_true", help="count the loaders' CPU time, on a busy machine")

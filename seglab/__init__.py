@@ -7,12 +7,14 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from seglab.api.evaluation import evaluate
-    from seglab.api.inference import load
+    from seglab.api.inference import load, predict
     from seglab.api.inspection import check, datamodule, explore, preview
+    from seglab.api.suggestions import suggest
     from seglab.api.training import train
     from seglab.config.compose import compose
     from seglab.config.pipelines import create_transform
     from seglab.sweeps.report import report
+    from seglab.sweeps.running import sweep
 
 if sys.platform == "darwin":  # What Apple's GPUs cannot do, torch then does on the CPU.
     os.environ.setdefault("PYTORCH_ENABLE_MPS_FALLBACK", "1")
@@ -25,8 +27,11 @@ __all__ = [
     "evaluate",
     "explore",
     "load",
+    "predict",
     "preview",
     "report",
+    "suggest",
+    "sweep",
     "train",
 ]
 
@@ -39,8 +44,11 @@ _HOMES = {
     "evaluate": "seglab.api.evaluation",
     "explore": "seglab.api.inspection",
     "load": "seglab.api.inference",
+    "predict": "seglab.api.inference",
     "preview": "seglab.api.inspection",
     "report": "seglab.sweeps.report",
+    "suggest": "seglab.api.suggestions",
+    "sweep": "seglab.sweeps.running",
     "train": "seglab.api.training",
 }
 

@@ -5,7 +5,8 @@ HYDRA_COMMANDS = {
     "check": "Read a whole dataset and report what is wrong with it",
     "preview": "Draw what the model will receive",
     "evaluate": "Score a checkpoint",
-    "predict": "Write masks and overlays, or a table of classes",
+    "predict": "Write masks, polygons to correct and object counts, or a table of classes",
+    "suggest": "Choose which images to label next",
     "export": "Export a checkpoint as ONNX",
 }
 PLAIN_COMMANDS = {

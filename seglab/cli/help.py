@@ -22,6 +22,7 @@ EXAMPLES = {
     "preview": ("dataset=camvid dataset.root=data/CamVid", "view=steps sample=0"),
     "evaluate": ("checkpoint=outputs/cells", "checkpoint=outputs/cells split=test tta.flip=true"),
     "predict": ("checkpoint=outputs/cells input=new_images output=masks",),
+    "suggest": ("input=photos count=10 output=round1", "input=photos checkpoint=outputs/cells"),
     "export": ("checkpoint=outputs/cells output=cells.onnx",),
 }
 WIDEST, NARROWEST = 100, 60
@@ -33,7 +34,7 @@ Key = tuple[str, str, str]
 def own_keys(command: str) -> list[Key]:
     """Return the name, default and YAML comment of each command option outside a config group."""
     if command in CHECKPOINT_COMMANDS:
-        return [*_keys_of("restored"), *_keys_of(command)]
+        return list({key[0]: key for key in (*_keys_of("restored"), *_keys_of(command))}.values())
     if command == "train":
         return [*_keys_of(command), *(key for key in _keys_of("data") if "." not in key[0])]
     return _keys_of(command)
