@@ -72,8 +72,8 @@ class CachedSamples:
             states = []
         if not states:
             return self._decode(index)
-        name = digest_of((int(self._positions[index]), self._source.id(index))).hex()
-        path, stamp = f"{self._entry.folder}/{name[:2]}/{name[2:]}.sample", stamp_of(states)
+        key = digest_of((int(self._positions[index]), self._source.id(index)))
+        path, stamp = self._entry.sample_path(key), stamp_of(states)
         if time.monotonic() >= self._touch_after:
             self._touch_after = time.monotonic() + SECONDS_BETWEEN_TOUCHES
             self._entry.touch()

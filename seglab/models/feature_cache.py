@@ -71,7 +71,7 @@ class FeatureCache:
         """Return the features that `lookup` stored under `key`, or None if they were not kept."""
         if key in self._features or self._entry is None:
             return self._features.get(key)
-        stored = sample_files.read(str(_file(self._entry, key)), key, verify=True, may_map=False)
+        stored = sample_files.read(self._entry.sample_path(key), key, verify=True, may_map=False)
         return self._hold(key, torch.tensor(stored.image).movedim(-1, 1)) if stored else None
 
     def _hold(self, key: bytes, features: Tensor) -> Tensor:
@@ -83,16 +83,13 @@ class FeatureCache:
     def _write(self, key: bytes, features: Tensor) -> None:
         if self._disk is not None and self._entry is not None:
             content = sample_files.encode(Sample("", features.movedim(1, -1).numpy()), key)
+            file = Path(self._entry.sample_path(key))
             with suppress(OSError):  # The features are then computed again when they are needed.
-                sample_files.store(self._disk, self._entry, _file(self._entry, key), content)
+                sample_files.store(self._disk, self._entry, file, content)
 
     def __deepcopy__(self, _: object) -> FeatureCache:
         """Share the cache between copies of the model, whose frozen encoders are identical."""
         return self
-
-
-def _file(entry: Entry, key: bytes) -> Path:
-    return entry.folder / key.hex()[:2] / f"{key.hex()[2:]}.sample"
 
 
 def _identity(encoder: nn.Module) -> str:

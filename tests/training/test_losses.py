@@ -141,8 +141,7 @@ def test_the_pairwise_loss_carries_two_points_out_to_the_edge_between_them():
     image[..., 12:] = 2
     mask = torch.full((1, 32, 48), 255)
     mask[0, 18, 2], mask[0, 18, 46] = 0, 1
-    labels = LabelScheme(("left", "right"))
-    criterion = SegmentationCriterion(CrossEntropy(pairwise_weight=2), labels)
+    criterion = SegmentationCriterion(CrossEntropy(pairwise_weight=2), TWO)
     logits = torch.zeros(1, 2, 8, 12, requires_grad=True)
     optimizer = torch.optim.Adam([logits], 0.3)
     for _ in range(60):
