@@ -1,5 +1,7 @@
 """Scenes of known masks, written as labelling tools write them."""
 
+import copy
+import functools
 import json
 import shlex
 
@@ -13,6 +15,11 @@ from seglab.datasets.folder import Pairs
 from seglab.inspection.check import check_dataset
 
 HEIGHT, WIDTH = 32, 40
+
+
+@functools.cache
+def composed(*overrides):
+    return seglab.compose("dataset=folder", *overrides, config_name="data")
 
 
 class Export:
@@ -165,8 +172,9 @@ class Export:
         return check_dataset(self.dataset(*overrides))
 
     def dataset(self, *overrides):
-        words = "dataset=folder", f"dataset.root={self.root}", *overrides
-        return build_dataset(seglab.compose(*words, config_name="data"))
+        config = copy.deepcopy(composed(*overrides))
+        config.dataset.root = config.dataset.root or str(self.root)
+        return build_dataset(config)
 
     def starting_lines(self, report):
         lines = (line.partition("Start from: ")[2] for line in repr(report).splitlines())

@@ -155,3 +155,9 @@ def test_semantic_classes_are_mapped_by_name(tmp_path):
     table = {0: 255, 1: 0, 2: 1, 3: 0, 255: 255}
     expected = [[table[int(value)] for value in row.split()] for row in ANSWERS["masks"]["mask"]]
     assert mapped.open("val")[0].mask.tolist() == expected
+
+
+def test_classes_without_names_are_in_the_order_of_their_numbers(tmp_path, save):
+    save("images/0.png")
+    save("labels/0.txt", "".join(f"{n} 0 0 1 0 1 1\n" for n in (40, 3, 17, 0, 8)).encode())
+    assert Yolo(root=tmp_path).labels().names[1:] == tuple(f"class {n}" for n in (0, 3, 8, 17, 40))
