@@ -145,8 +145,10 @@ def _entry_and_labels(
         shapes = list(map(_shape, saved["shapes"]))
     except (KeyError, TypeError):
         raise faulty_annotation(store.describe(file), "has no list of shapes with labels") from None
-    is_checked = isinstance(flags := saved.get("flags"), dict) and bool(flags.get("checked"))
-    content = content_of(shapes, saved.get(MARK_FIELD), is_checked)
+    checked = flags.get("checked") if isinstance(flags := saved.get("flags"), dict) else None
+    content = content_of(shapes, saved.get(MARK_FIELD), bool(checked))
+    if content == "empty" and checked is False:  # Only the flag is left of an empty prediction.
+        content = "predicted"
     return Entry(_image_of(store, file, saved, images), file, content), {s.label for s in shapes}
 
 

@@ -216,8 +216,9 @@ def test_the_boxes_that_label_studio_adds_are_no_edit(export, tool):
 def test_the_field_survives_rounding_and_the_user_may_accept_or_empty_a_prediction(export):
     shapes, mark = predicted(CAT)
     marks = {0: mark, 1: mark | {"flags": {"checked": True}}, 2: mark, 3: mark}
-    dataset = write(export, "labelme", [[CAT], shapes, [], STROKES], marks)
-    assert corners(export, dataset) == {1: 0, 2: 0, 3: 255}
+    marks[4] = {"flags": {"checked": False}}
+    dataset = write(export, "labelme", [[CAT], shapes, [], STROKES, []], marks)
+    assert corners(export, replace(dataset, unlabelled="background")) == {1: 0, 2: 0, 3: 255}
 
 
 def test_the_users_file_wins_over_a_prediction_for_the_same_image(export):

@@ -7,7 +7,6 @@ import itertools
 import json
 import mmap
 import posixpath
-import sys
 from abc import abstractmethod
 from array import array
 from collections import Counter, defaultdict
@@ -145,6 +144,7 @@ class AnnotationIndex:
 
     The buffer holds the number of offsets, then the byte offset of each item, then the items. The
     first item is a header. Each image then has two items: its name, and its record as JSON.
+    `contents` has each image's `Content`.
     """
 
     def __init__(self, content: bytes | Path) -> None:
@@ -155,8 +155,7 @@ class AnnotationIndex:
                 self._buffer = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         count = int.from_bytes(self._buffer[:8], "little")
         self._offsets = np.frombuffer(self._buffer, "<i8", count, 8)
-        self.labels, self.digest, contents = json.loads(self._item(0))
-        self.contents: list[Content] = list(map(sys.intern, contents))
+        self.labels, self.digest, self.contents = json.loads(self._item(0))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return AnnotationIndex, (self._content,)
