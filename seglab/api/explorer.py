@@ -14,6 +14,7 @@ from itertools import zip_longest
 from typing import Any
 
 import ipywidgets as widgets
+import numpy as np
 from IPython.display import display
 from omegaconf import DictConfig, OmegaConf
 
@@ -30,7 +31,7 @@ Configure = Callable[..., DictConfig]
 
 PAGE_PIXELS = 1000
 PAIRS_LISTED = 200
-CELL = "text-align: left; vertical-align: bottom; padding: 2px; white-space: pre-wrap"
+CELL = "text-align: left; vertical-align: bottom; padding: 2px; overflow-wrap: anywhere"
 
 
 class Explorer(widgets.VBox):
@@ -41,11 +42,9 @@ class Explorer(widgets.VBox):
 
     def __init__(self, splits: Splits, view: View, *more: widgets.Widget) -> None:
         self._view, self._display_id, self._busy = view, "", False
-        names = [(printable(name), index) for index, name in enumerate(splits.labels.names)]
         self.split = _control(widgets.Dropdown, "Split", view.split, options=splits.names)
-        self.with_class = _control(
-            widgets.Dropdown, "Class", view.with_class, options=[("any", None), *names]
-        )
+        self.with_class = _control(widgets.Dropdown, "Class", None)
+        _offer(self.with_class, dict(enumerate(splits.labels.names)), view.with_class)
         self.count = _control(widgets.BoundedIntText, "Per page", view.count, min=1, max=MOST_DRAWS)
         self.page = _control(widgets.BoundedIntText, "Page", 1, min=1)
         self.previous, self.next = _button("Previous"), _button("Next")
@@ -177,7 +176,8 @@ class SampleExplorer(Explorer):
 
     def _override(self, key: str) -> str:
         is_new = OmegaConf.select(self._config, key, default=...) is ...
-        return f"{'+' * is_new}{key}={override_value(self.sliders[key].value)}"
+        value = np.round(self.sliders[key].value, 6).tolist()
+        return f"{'+' * is_new}{key}={override_value(value)}"
 
 
 class PredictionExplorer(Explorer):
@@ -191,15 +191,14 @@ class PredictionExplorer(Explorer):
         first = self._predictions(configure().split)
         self.confused = _control(widgets.Dropdown, "Mistake", None)
         self._list_mistakes(first, first.confused)
-        super().__init__(first.splits, first.view, self.confused)
+        super().__init__(first.splits, first.view, _row(self.confused))
         self._watch(self.confused, restart=True)
 
     def _list_mistakes(self, predictions: Predictions, chosen: Pair | None) -> None:
         names, totals = predictions.scorer.labels.names, predictions.mistakes()
-        pairs = dict.fromkeys([*dict(totals.most_common(PAIRS_LISTED)), *filter(None, [chosen])])
-        texts = (f"{names[a]} taken for {names[b]} ({totals[a, b]:,})" for a, b in pairs)
-        self.confused.options = [("any", None), *zip(map(printable, texts), pairs, strict=True)]
-        self.confused.value = chosen
+        pairs = [*dict(totals.most_common(PAIRS_LISTED)), *filter(None, [chosen])]
+        texts = {(a, b): f"{names[a]} taken for {names[b]} ({totals[a, b]:,})" for a, b in pairs}
+        _offer(self.confused, texts, chosen)
 
     def _indices(self, view: View) -> list[int]:
         predictions = self._predictions(view.split)
@@ -215,6 +214,12 @@ def _control(kind: type[widgets.Widget], label: str, value: Any, **options: Any)
     return kind(description=label, value=value, style=style, layout=layout, **options)
 
 
+def _offer(menu: widgets.Dropdown, texts: dict[Any, str], chosen: Any) -> None:
+    """Fill a menu with "any", whose value is None, and with the text for each other value."""
+    menu.options = [("any", None), *((printable(text), value) for value, text in texts.items())]
+    menu.index = [None, *texts].index(chosen)
+
+
 def _button(label: str) -> widgets.Button:
     return widgets.Button(description=label, layout={"width": "auto"})
 
@@ -226,7 +231,7 @@ def _row(*controls: widgets.Widget) -> widgets.Box:
 def _slider(option: NumericOption) -> widgets.Widget:
     key, value, low, high = option
     is_pair, name = isinstance(value, tuple), key.removeprefix("transforms.").removeprefix("train.")
-    style, layout = {"description_width": "250px"}, {"width": "480px"}
+    style, layout = {"description_width": "230px"}, {"width": "490px"}
     common = {"value": value, "description": name, "style": style, "layout": layout}
     common["continuous_update"] = False  # Redraw on release.
     if is_pair and (key.endswith("size") or value[0] > value[1]):  # Two sides, and not a range.
@@ -236,7 +241,8 @@ def _slider(option: NumericOption) -> widgets.Widget:
         kind, step = widgets.IntRangeSlider if is_pair else widgets.IntSlider, 1
     else:
         kind = widgets.FloatRangeSlider if is_pair else widgets.FloatSlider
-        step = 0.01 if high - low <= 10 else 0.1
+        step = 0.01 if high - low <= 10 else 0.5
+        low = min(math.ceil(low / step) * step, np.min(value))  # The steps count from here.
     return kind(min=low, max=high, step=step, **common)
 
 
@@ -250,14 +256,13 @@ def _as_html(grid: Grid) -> str:
             for image, caption in zip_longest(images, captions, fillvalue="")
         )
         lines.append(f'<tr style="background: none">{"".join(cells)}</tr>')
-    legend = " &emsp;".join(
+    legend = [
         f'<span style="color: {colour or "inherit"}">{"■" if colour else "□"}</span>&nbsp;'
-        + _as_text(name)
+        f"{_as_text(name)} &emsp;"
         for name, colour in (legend_entries(grid.labels, grid.classes) if grid.labels else ())
-    )
-    return (
-        f'<div class="tex2jax_ignore mathjax_ignore">{legend}<table>{"".join(lines)}</table></div>'
-    )
+    ]
+    content = f"{''.join(legend)}{'▨&nbsp;ignored' * bool(legend)}<table>{''.join(lines)}</table>"
+    return f'<div class="tex2jax_ignore mathjax_ignore">{content}</div>'
 
 
 def _as_text(text: str) -> str:

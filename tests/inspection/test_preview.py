@@ -135,8 +135,16 @@ def test_names_that_look_like_broken_maths_are_drawn_as_text():
 
 
 @pytest.mark.filterwarnings("error")
-def test_letters_that_the_font_lacks_draw_without_complaint():
-    labels = LabelScheme("custom", ("Straße", "道路"))
+def test_letters_that_every_font_lacks_draw_without_complaint():
+    labels = LabelScheme("custom", ("Straße", "\U000e0200\U000e0201"))
     figure = panel_figure([[np.zeros((4, 4, 3), np.uint8)]], [["caf\udce9"]], labels, [0, 1])
     figure.savefig(io.BytesIO())
     assert [text.get_text() for text in figure.legends[0].get_texts()][:2] == ["Straße", "1: ??"]
+
+
+@pytest.mark.filterwarnings("error")
+def test_letters_that_the_default_font_lacks_come_from_another_font():
+    name = "\N{HIRAGANA LETTER NO}"  # One of Matplotlib's own STIX fonts has it.
+    figure = panel_figure([[np.zeros((4, 4, 3), np.uint8)]], [[name]])
+    figure.savefig(io.BytesIO())
+    assert figure.axes[0].get_title() == name
