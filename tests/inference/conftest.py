@@ -1,7 +1,11 @@
 """Checkpoints with untrained weights, made in a moment from the real configs."""
 
+from types import SimpleNamespace
+
+import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 import seglab
 from seglab.checkpoint.format import Checkpoint, save_checkpoint
@@ -54,3 +58,23 @@ def segmenter_checkpoint(make_checkpoint):
 @pytest.fixture(scope="session")
 def classifier_checkpoint(make_checkpoint):
     return make_checkpoint("dataset=demo_classification", "model.name=test_resnet")
+
+
+@pytest.fixture(scope="session")
+def brightest_channel(make_checkpoint, tmp_path_factory):
+    """A model that predicts any mask of three classes exactly, given `image_of(mask)`."""
+
+    def image_of(mask):
+        return np.eye(3, dtype=np.uint8)[mask] * 150 + 40
+
+    def folder(masks):
+        root = tmp_path_factory.mktemp("project")
+        for name, mask in masks.items():
+            (root / "in" / name).parent.mkdir(parents=True, exist_ok=True)
+            Image.fromarray(image_of(mask)).save(root / "in" / name)
+        return root
+
+    weights = {"net.weight": torch.eye(3).view(3, 3, 1, 1), "net.bias": torch.zeros(3)}
+    data = "dataset=folder", "dataset.channels=3", "dataset.classes=[background,leaf,spot]"
+    checkpoint = make_checkpoint(*data, weights=weights)
+    return SimpleNamespace(checkpoint=checkpoint, image_of=image_of, folder=folder)

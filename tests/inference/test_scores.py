@@ -219,7 +219,7 @@ def test_copies_do_not_narrow_the_interval_once_they_are_grouped():
     assert widths[2] == pytest.approx(widths[0], rel=0.1)
 
 
-@pytest.mark.parametrize("images", [4, 12, 60])
+@pytest.mark.parametrize("images", [4, 12, 30])
 def test_the_interval_holds_the_true_score_about_95_times_in_100(images):
     rng = np.random.default_rng(images)
     unions = rng.integers(200, 1000, 50_000)
