@@ -1,12 +1,11 @@
 """The `evaluate` command: choosing the held-out samples, scoring them, and writing the results."""
 
-from __future__ import annotations
-
 import copy
 import itertools
 import logging
 import os
 from collections.abc import Collection, Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any
@@ -113,8 +112,12 @@ def score_checkpoint(
     scorer.add_benchmark_scores()
     if predictor.others or predictor.pipeline.output_size is None:
         _score_singly(predictor, scorer, chosen)
-    else:
-        _score_in_batches(data, scorer, chosen)
+        return scorer, chosen, data
+    data.serve(chosen.split, chosen.source)
+    with closing(data):
+        loader = data.eval_loader(chosen.split)
+        for batch in with_progress(loader.indexed(), len(loader), "Scoring"):
+            scorer.update(batch)
     return scorer, chosen, data
 
 
@@ -223,16 +226,6 @@ def _labels_to_score(config: DictConfig, checkpoint: Checkpoint) -> LabelScheme:
 def _listed(labels: LabelScheme) -> str:
     more = ", ..." if labels.num_classes > 5 else ""
     return f"{counted(labels.num_classes, 'class')} ({', '.join(labels.names[:5])}{more})"
-
-
-def _score_in_batches(data: DataModule, scorer: Scorer, chosen: Selection) -> None:
-    data.serve(chosen.split, chosen.source)
-    loader = data.eval_loader(chosen.split)
-    try:
-        for batch in with_progress(loader.indexed(), len(loader), "Scoring"):
-            scorer.update(batch)
-    finally:
-        data.close()
 
 
 def _score_singly(predictor: Predictor, scorer: Scorer, chosen: Selection) -> None:

@@ -1,7 +1,5 @@
 """Predicting with a checkpoint, and exporting it. Neither needs Lightning."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Sequence
 from dataclasses import replace
@@ -46,13 +44,10 @@ def predict_config(config: DictConfig, overrides: Sequence[str]) -> Path:
     options = construct_from_root(PredictOptions, config)
     keep_freed_memory(256 << 20)
     (first, *_), predictor = restore_predictor(config, overrides, "predict")
-    sides = [
-        side for key in TRAINED_SIDES if isinstance(side := first.data.get(key), int) and side > 0
-    ]
     refuse_output_in_dataset(options.place, predictor.dataset, classes=predictor.labels.names)
     writer = task_part(predictor.task, "Writer")
-    known_sides = sides if len(sides) == 2 else ()
-    return predict_files(predictor, writer, options, prediction_hash(config), known_sides)
+    sides = [x for x in map(first.data.get, TRAINED_SIDES) if isinstance(x, int) and x > 0]
+    return predict_files(predictor, writer, options, prediction_hash(config), sides)
 
 
 def export_config(config: DictConfig) -> None:

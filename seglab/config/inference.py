@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import dataclasses
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from omegaconf import DictConfig
@@ -83,10 +84,11 @@ def restore_predictor(
     ]
     checkpoints, members = [], []
     for file, member_config in zip(files, configs, strict=True):
-        checkpoint = read_checkpoint(member_config)
-        with model_size_limit(file, convert(member_config.trust, bool, "trust")):
-            members.append(build_predictor(member_config, checkpoint))
-        checkpoints.append(dataclasses.replace(checkpoint, weights={}))
+        trusted = convert(member_config.trust, bool, "trust")
+        checkpoint = _read_checkpoint(file, member_config, trusted)
+        with model_size_limit(file, trusted):
+            members.append(_build_predictor(member_config, checkpoint, trusted))
+        checkpoints.append(replace(checkpoint, weights={}))
         if _interface(members[-1]) != _interface(members[0]):
             raise ConfigError(
                 f"{file} and {files[0]} differ in their classes or inputs, so they cannot be "
@@ -94,9 +96,8 @@ def restore_predictor(
             )
     if files[1:]:
         log.info("Averaging the %d finished runs in %s.", len(files), config.checkpoint)
-    read_as = members[0].dataset
-    rest = [dataclasses.replace(member, read_as=read_as) for member in members[1:]]
-    return checkpoints, dataclasses.replace(members[0], others=rest)
+    rest = [replace(member, read_as=members[0].dataset) for member in members[1:]]
+    return checkpoints, replace(members[0], others=rest)
 
 
 def prediction_hash(config: DictConfig) -> str:
@@ -112,13 +113,12 @@ def _interface(member: Predictor) -> tuple[Any, ...]:
     return member.task, member.labels.names, dataset.channels, dataset.fields.extras, is_scaled
 
 
-def read_checkpoint(config: DictConfig) -> Checkpoint:
-    """Load `config.checkpoint` and, unless `trust=true`, check that it is safe to build.
+def _read_checkpoint(file: Path, config: DictConfig, trusted: bool) -> Checkpoint:
+    """Load a checkpoint and, unless it is `trusted`, check that it is safe to build.
 
     Dataset options in `config` that are `auto`, such as `channels`, are set to the checkpoint's.
     """
-    checkpoint = load_checkpoint(find_checkpoints(str(config.checkpoint))[0])
-    trusted = convert(config.trust, bool, "trust")
+    checkpoint = load_checkpoint(file)
     validate_contents(checkpoint, SECTIONS, trusted)
     learned = saved_options(config.dataset, checkpoint.config["dataset"], LEARNED_OPTIONS)
     for key, value in learned.items():
@@ -126,10 +126,10 @@ def read_checkpoint(config: DictConfig) -> Checkpoint:
             config.dataset[key] = value
     if not trusted:
         checkpoint = validate_untrusted(checkpoint, {key: plain(config[key]) for key in SECTIONS})
-    return dataclasses.replace(checkpoint, resume=None)
+    return replace(checkpoint, resume=None)
 
 
-def build_predictor(config: DictConfig, checkpoint: Checkpoint) -> Predictor:
+def _build_predictor(config: DictConfig, checkpoint: Checkpoint, trusted: bool) -> Predictor:
     """Build a predictor from the checkpoint's model and preprocessing, on the chosen device."""
     preset = build_preset(plain(config.transforms))
     dataset = build_dataset(config, preset)
@@ -137,18 +137,15 @@ def build_predictor(config: DictConfig, checkpoint: Checkpoint) -> Predictor:
     pipelines = build_pipelines(config, dataset, preset)
     pipeline, windows = pipelines.eval, build_windows(config, pipelines)
     tta = construct(TTA, config.get("tta", {}), "tta")
-    hardware = dataclasses.replace(build(config.hardware, "hardware"), devices=1)
+    hardware = replace(build(config.hardware, "hardware"), devices=1)
     hardware.check_present()
     hardware.warn_of_unused_gpu()
     saved = {**checkpoint.config, "model": plain(config.model)}
     with gc_paused():  # This imports the model's libraries.
-        model = restore_model(
-            dataclasses.replace(checkpoint, config=saved), convert(config.trust, bool, "trust")
-        )
+        model = restore_model(replace(checkpoint, config=saved), trusted)
     hardware.prepare(model.to(hardware.device))
-    return task_part(checkpoint.task, "Predictor")(  # Unlike `Task`, this needs no Lightning.
-        model, checkpoint.labels, dataset, pipeline, windows, tta
-    )
+    predictor_type = task_part(checkpoint.task, "Predictor")  # This imports no Lightning.
+    return predictor_type(model, checkpoint.labels, dataset, pipeline, windows, tta)
 
 
 def _check_fit(dataset: DataSet, checkpoint: Checkpoint) -> None:

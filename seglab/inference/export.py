@@ -73,10 +73,10 @@ def export_onnx(predictor: Predictor, options: ExportOptions, output: OutputFold
     options = replace(options, dtype=_input_type(predictor, options.dtype))
     example = _example(predictor, options, TRACED_SIZE, seed=0)
     model = _with_metadata(_traced(predictor, example), predictor, example)
-    difference = max(_compare(model, predictor, options, *check) for check in CHECKS)
-    model.graph.output.pop()
     content = model.SerializeToString()
-    output.write(options.output.name, content)
+    difference = max(_compare(content, predictor, options, *check) for check in CHECKS)
+    model.graph.output.pop()
+    output.write(options.output.name, content := model.SerializeToString())
     inputs = (
         f"{name} ({v.dtype}, N x H x W x {v.shape[2]})" for name, v in _inputs(example).items()
     )
@@ -195,20 +195,31 @@ def _windows(predictor: Predictor) -> dict[str, Any] | None:
 
 
 def _compare(
-    model: ModelProto, predictor: Predictor, options: ExportOptions, count: int, size: Size
+    model: bytes, predictor: Predictor, options: ExportOptions, count: int, size: Size
 ) -> float:
     """Run `count` test images through ONNX and PyTorch, and raise if the results differ.
 
     Returns the largest difference between their logits, as a fraction of the logits' range.
     """
+    import onnxruntime
+
     samples = [_example(predictor, options, size, seed) for seed in range(1, count + 1)]
-    logits, given = _run(model, samples)
+    feed = {name: np.stack([_inputs(s)[name] for s in samples]) for name in _inputs(samples[0])}
+    settings = onnxruntime.SessionOptions()
+    settings.log_severity_level, settings.intra_op_num_threads = 4, torch.get_num_threads()
+    try:
+        session = onnxruntime.InferenceSession(model, settings, ["CPUExecutionProvider"])
+        logits, given = session.run(["logits", PREPARED], feed)
+    except Exception as error:  # onnxruntime's errors share no base class.
+        raise SeglabError(
+            f"The exported model fails on an image of {size[0]} x {size[1]}, so nothing was "
+            f"written: {first_line(error):.300}"
+        ) from error
     prepared = [predictor.pipeline(predictor.read(s.image, s.extras)) for s in samples]
     wanted = np.stack([sample.image for sample in prepared]).transpose(0, 3, 1, 2)
     halves = any(isinstance(each, AdmCrop) for _, each in predictor.pipeline.transforms)
-    _check_close(
-        given, wanted, HALVING_TOLERANCE if halves else INPUT_TOLERANCE, "preprocessed images"
-    )
+    tolerance = HALVING_TOLERANCE if halves else INPUT_TOLERANCE
+    _check_close(given, wanted, tolerance, "preprocessed images")
 
     def align(maps: Tensor) -> Tensor:
         assert prepared[0].placement is not None
@@ -218,25 +229,6 @@ def _compare(
     with torch.no_grad():
         expected = predictor.onnx_outputs(predictor.model(torch.from_numpy(given)), align)[0]
     return _check_close(logits, expected.numpy(), LOGIT_TOLERANCE, "logits")
-
-
-def _run(model: ModelProto, samples: list[Sample]) -> list[Array]:
-    import onnxruntime
-
-    feed = {name: np.stack([_inputs(s)[name] for s in samples]) for name in _inputs(samples[0])}
-    settings = onnxruntime.SessionOptions()
-    settings.log_severity_level = 4
-    settings.intra_op_num_threads = torch.get_num_threads()
-    try:
-        content = model.SerializeToString()
-        session = onnxruntime.InferenceSession(content, settings, ["CPUExecutionProvider"])
-        return session.run(["logits", PREPARED], feed)
-    except Exception as error:  # onnxruntime's errors share no base class.
-        height, width = samples[0].size
-        raise SeglabError(
-            f"The exported model fails on an image of {height} x {width}, so nothing was "
-            f"written: {first_line(error):.300}"
-        ) from error
 
 
 def _check_close(found: Array, expected: Array, tolerance: float, name: str) -> float:

@@ -3,8 +3,7 @@
 Image sizes are computed as tensors, so that the traced graph accepts images of any size.
 """
 
-from __future__ import annotations
-
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,7 +14,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from seglab.core.errors import ConfigError
-from seglab.core.sample import Sample
+from seglab.core.sample import Array, Sample
 from seglab.inference.predictor import Predictor
 from seglab.io.pixels import HUGE, ORDINARY_VALUES, WHITE, low_and_gain
 from seglab.transforms.builtin.cropping import AdmCrop, CenterCrop, CropOrPad
@@ -63,12 +62,9 @@ class OnnxModel(nn.Module):
         example = predictor.read(example.image, example.extras)
         self.limit = float(np.iinfo(example.image.dtype).max)
         self.transforms = predictor.pipeline.transforms
-        self.affines = {}
-        probe = _probe(example)
         for name, transform in self.transforms:
             _check_exportable(name, transform, predictor.dataset.task_kind.target == "mask")
-            if isinstance(transform, Normalisation):
-                self.affines[name], probe = _measure(transform, probe)
+        self.affines = _affines(self.transforms, example)
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         """Return the logits, the predicted classes and (for checking) the preprocessed images."""
@@ -134,29 +130,27 @@ def _check_exportable(name: str, transform: Step, predicts_masks: bool) -> None:
     )
 
 
-def _probe(example: Sample) -> Sample:
-    """Return a test image like `example`, but with only two pixels, whose values are 0 and 255."""
+def _affines(transforms: Iterable[tuple[str, Step]], example: Sample) -> dict[str, Tensor | None]:
+    """Measure each normalisation's per-channel scale and offset on pixels of 0 and 255.
 
-    def pixels(like: np.ndarray) -> np.ndarray:
+    Returns both in one tensor for each normalisation's name, or None if it is not affine.
+    """
+
+    def probe(like: Array) -> Array:
         return np.repeat(np.array([[[0], [PROBE_LEVEL]]], like.dtype), like.shape[2], axis=2)
 
-    extras = {name: pixels(values) for name, values in example.extras.items()}
-    return Sample("probe", pixels(example.image), extras=extras)
-
-
-def _measure(transform: Normalisation, probe: Sample) -> tuple[Tensor | None, Sample]:
-    """Measure a normalisation's per-channel scale and offset by applying it to a `probe` image.
-
-    Returns both in one tensor (None if it is not affine), and a probe for the next normalisation.
-    """
-    lazy = LazySample(probe)
-    transform.apply(lazy, UNUSED_GENERATOR)
-    result = lazy.result()
-    if transform.affine(probe.image.shape[2]) is None:
-        return None, _probe(result)
-    low, high = np.concatenate([result.image, *result.extras.values()], 2, dtype=np.float64)[0]
-    affine = torch.from_numpy(np.stack([(high - low) / PROBE_LEVEL, low])).float()
-    return affine[..., None, None], _probe(result)
+    affines = {}
+    for name, transform in transforms:
+        if isinstance(transform, Normalisation):
+            extras = {key: probe(values) for key, values in example.extras.items()}
+            lazy = LazySample(Sample("probe", probe(example.image), extras=extras))
+            transform.apply(lazy, UNUSED_GENERATOR)
+            example = lazy.result()
+            low, high = np.dstack([example.image, *example.extras.values()])[0].astype(np.float64)
+            affine = torch.from_numpy(np.stack([(high - low) / PROBE_LEVEL, low])).float()
+            is_affine = transform.affine(example.image.shape[2]) is not None
+            affines[name] = affine[..., None, None] if is_affine else None
+    return affines
 
 
 def _standard_score(values: Tensor) -> Tensor:
@@ -169,10 +163,8 @@ def _standard_score(values: Tensor) -> Tensor:
 def _apply_geometry(canvas: Canvas, transform: Any) -> Canvas:
     """Resize, crop, pad or repeat the images as `transform` does, using traceable operations."""
     if isinstance(transform, Rescale):
-        scaled = (
-            canvas.size.double() * torch.tensor(transform.factor, dtype=torch.float64) + 0.5
-        ).long()
-        return _resized(canvas, scaled.clamp(min=1), "bilinear", True)
+        scaled = canvas.size.double() * torch.tensor(transform.factor, dtype=torch.float64) + 0.5
+        return _resized(canvas, scaled.long().clamp(min=1), "bilinear", True)
     size, target = canvas.size, torch.tensor(as_size(transform.size))
     if isinstance(transform, Resize):
         antialias = canvas.limit is not None if transform.antialias is None else transform.antialias
@@ -183,20 +175,16 @@ def _apply_geometry(canvas: Canvas, transform: Any) -> Canvas:
         return replace(canvas, values=canvas.values.index_select(2, rows).index_select(3, columns))
     if isinstance(transform, Fit):
         fitted = (size.float() * (target.float() / size.float()).min()).round().long().clamp(min=1)
-        canvas = _resized(
-            canvas, fitted if transform.preserve_aspect_ratio else target, "bilinear", False
-        )
+        fitted = fitted if transform.preserve_aspect_ratio else target
+        canvas = _resized(canvas, fitted, "bilinear", False)
         if not transform.centered_crop:
             return _cropped_or_padded(canvas, torch.zeros_like(target), target)
     elif isinstance(transform, AdmCrop):
         covering = (size.float() * (target.float() / size.float()).max()).round().long()
         canvas = _resized(canvas, covering, "bicubic", True)
-    half = (canvas.size - target).float() / 2
-    start = (
-        torch.where(half > 0, half.round(), half.ceil())
-        if isinstance(transform, CenterCrop)
-        else half
-    )
+    start = (canvas.size - target).float() / 2
+    if isinstance(transform, CenterCrop):
+        start = torch.where(start > 0, start.round(), start.ceil())
     return _cropped_or_padded(canvas, start.long(), target)
 
 

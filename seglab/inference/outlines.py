@@ -34,7 +34,7 @@ def as_labelme(mask: Array, labels: LabelScheme, min_area: int, image: Path, fil
     path = image.parent.resolve() / image.name
     if path.drive == file.resolve().drive:
         path = Path(os.path.relpath(path, file.parent.resolve()))
-    shape = {"group_id": None, "description": "", "shape_type": "polygon", "flags": {}}
+    shape: dict[str, Any] = {"group_id": None, "shape_type": "polygon", "flags": {}}
     content = {
         "version": "5.0.0",
         "flags": {"checked": False},

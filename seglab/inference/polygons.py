@@ -3,8 +3,6 @@
 Importing this module needs rasterio and shapely, which come with the optional `geo` extra.
 """
 
-from __future__ import annotations
-
 import itertools
 import json
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """The `predict` command: finding input images, predicting in threads, and resuming if stopped."""
 
-from __future__ import annotations
-
 import copy
 import itertools
 import logging
@@ -200,7 +198,7 @@ def predict_files(
         left = {name: path for name, path in images.items() if not done >= {*writer.files[name]}}
         if len(left) < len(images):
             log.info("Continuing: %s of %s are left.", f"{len(left):,}", f"{len(images):,}")
-        if trained_sides and not predictor.tta.rescales:
+        if len(trained_sides) == 2 and not predictor.tta.rescales:
             _warn_of_far_size(left, *trained_sides)
         finished = _in_threads(predictor, left, predict_image)
         for _ in with_progress(finished, len(left), "Predicting"):
@@ -261,7 +259,6 @@ def _prepare_folder(writer: Writer) -> set[str]:
     output, wanted, overwrite = writer.output, writer.origins, writer.options.overwrite
     # Corrected labelme files are expected in the folder, and are left alone.
     exclusive = {name.partition("/")[0] for name in wanted} - {LABELME}
-
     present = [
         name
         for kind in OUTPUTS

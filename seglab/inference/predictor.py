@@ -110,13 +110,8 @@ class Predictor(ABC):
             maps[name] = _checked(name, extras[name], channels)
             if maps[name].shape[:2] != pixels.shape[:2]:
                 raise DataError(f"{name} must have the image's size, {pixels.shape[:2]}.")
-        return Sample(
-            "image",
-            pixels,
-            extras=maps,
-            ignore_label=self.labels.ignore_label,
-            nodata_mask=nodata_mask,
-        )
+        ignored = self.labels.ignore_label
+        return Sample("image", pixels, extras=maps, ignore_label=ignored, nodata_mask=nodata_mask)
 
     def prepare(self, sample: Sample) -> tuple[Sample, LazyImage]:
         """Apply the eval transforms. Return the new sample and its (1, C, H, W) model input."""

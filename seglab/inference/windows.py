@@ -64,19 +64,16 @@ def prepare_lazily(
     if in_strips and not transforms:
         prepared = body(sample)
     elif in_strips and len(transforms) == 1 and isinstance(transforms[0], Rescale):
-        prepared = _rescaled(replace(body, transforms=())(sample), transforms[0])
+        sample = replace(body, transforms=())(sample)
+        size = transforms[0].after(SampleSpec(size=sample.size)).size
+        assert size is not None and sample.placement is not None
+        placement = sample.placement._replace(image=Box(0, 0, *size))
+        image = cast(Array, resized(sample.image, size))
+        prepared = replace(sample, image=image, mask=None, placement=placement)
     else:
         prepared = body(replace(sample, image=np.asarray(sample.image)))
     affine = affine or ChannelAffine.shift(prepared.image.shape[2])
     return prepared, LazyImage(prepared.image, affine, pipeline.dtype)
-
-
-def _rescaled(sample: Sample, rescale: Rescale) -> Sample:
-    size = rescale.after(SampleSpec(size=sample.size)).size
-    assert size is not None and sample.placement is not None
-    placement = sample.placement._replace(image=Box(0, 0, *size))
-    image = cast(Array, resized(sample.image, size))
-    return replace(sample, image=image, mask=None, placement=placement)
 
 
 @dataclass(frozen=True)
@@ -162,20 +159,15 @@ def blend(
             inside = _overlap(span, columns)
             pending[..., _overlap(columns, span)].addcmul_(logits[..., inside], weights[:, inside])
         assert pending is not None
-        yield from _flush_rows(pending, next_top - rows.start)
+        finished = pending[:, : next_top - rows.start]
+        yield from (band.clone() for band in finished.split(ROWS_IN_A_BAND, dim=1))
+        unfinished = pending[:, next_top - rows.start :].clone()
+        pending.zero_()[:, : unfinished.shape[1]] = unfinished
 
 
 def _overlap(first: range, second: range) -> slice:
     """Return the slice of the range `first` that also lies in the range `second`."""
     return slice(max(second.start - first.start, 0), min(second.stop, first.stop) - first.start)
-
-
-def _flush_rows(pending: Tensor, finished: int) -> Iterator[Tensor]:
-    """Yield the top `finished` rows of the logits in `pending`, then shift the other rows up."""
-    for rows in split(finished, ROWS_IN_A_BAND):
-        yield pending[:, rows.start : rows.stop].clone()
-    unfinished = pending[:, finished:].clone()
-    pending.zero_()[:, : unfinished.shape[1]] = unfinished
 
 
 class RowReader:
@@ -238,11 +230,6 @@ class AxisResize:
 def crop(image: Images, rows: range, columns: range) -> Tensor:
     """Return some rows and columns of a (..., H, W) tensor."""
     return image[..., rows.start : rows.stop, columns.start : columns.stop]
-
-
-def resize_part(needed: Tensor, down: AxisResize, across: AxisResize) -> Tensor:
-    """Bilinearly resize a crop of an image, `needed`, in height (`down`) and width (`across`)."""
-    return down.apply(across.apply(needed, -1), -2)
 
 
 def split(length: int, longest: int) -> list[range]:

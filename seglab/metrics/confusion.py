@@ -12,6 +12,7 @@ from torch import Tensor
 
 from seglab.core.errors import DataError
 from seglab.core.sample import Array
+from seglab.drawing import text_style
 from seglab.labels import LabelScheme
 from seglab.metrics.scores import ratio
 
@@ -88,8 +89,8 @@ def confusion_figure(
         colour = "white" if share > 55 else "black"
         axes.text(column, row, f"{share:.0f}", ha="center", va="center", color=colour, size=8)
     names = [labels.names[number][:NAME_LENGTH] for number in shown]
-    axes.set_yticks(range(len(shown)), names, parse_math=False)
-    axes.set_xticks(range(len(shown)), names, parse_math=False, rotation=90)
+    axes.set_yticks(range(len(shown)), names, **text_style("".join(names)))
+    axes.set_xticks(range(len(shown)), names, rotation=90, **text_style("".join(names)))
     title = "Per cent of each true class"
     if len(errors) > len(shown):
         title += f", for the {len(shown)} most confused of {len(errors):,}"

@@ -1,7 +1,5 @@
 """95% confidence intervals for metrics: the bootstrap over image groups, and Wilson's interval."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 

@@ -1,7 +1,5 @@
 """The base classes for training a task: `Task`, a `LightningModule`, and `Criterion`, its loss."""
 
-from __future__ import annotations
-
 import copy
 from abc import ABC, abstractmethod
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Classification metrics (top-1, top-5 and per-class accuracy), and finding the worst images."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Sequence
 from typing import Any

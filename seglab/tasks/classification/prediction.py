@@ -1,7 +1,5 @@
 """Predicting the class probabilities of images, and writing the predictions to a CSV file."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path

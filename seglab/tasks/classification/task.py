@@ -1,7 +1,5 @@
 """Training an image classifier."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 

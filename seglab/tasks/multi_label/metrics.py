@@ -1,7 +1,5 @@
 """Multi-label metrics: mean average precision and F1, and finding the worst predictions."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Predicting an independent probability for each class, and writing the results to a CSV file."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path

@@ -1,7 +1,5 @@
 """The Cityscapes benchmark's label ids, category IoU and instance-weighted IoU (iIoU)."""
 
-from __future__ import annotations
-
 import logging
 from dataclasses import replace
 

@@ -1,7 +1,5 @@
 """Segmentation metrics: mIoU and other per-pixel scores, and finding the worst predictions."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -9,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from seglab import drawing
 from seglab.core.errors import DataError
 from seglab.core.sample import Array, Batch, Placement, Sample
-from seglab.drawing import Grid, classes_in, overlay, short_path, shrink_mask
 from seglab.inference.predictor import as_tensor
 from seglab.inference.windows import crop
 from seglab.labels import LabelScheme
@@ -134,7 +132,7 @@ class SegmentationScorer(Scorer):
         quality = agreement.soft_dice() if self.finds_label_issues else accuracy
         mistaken = divmod(int((counts - np.diag(counts.diagonal())).argmax()), len(counts))
         cells = (round(accuracy, 6), round(miou, 6), int(counts.sum()))
-        pairs = {pair: int(counts[pair]) for pair in map(tuple, np.argwhere(counts).tolist())}
+        pairs = {(row, col): int(counts[row, col]) for row, col in np.argwhere(counts).tolist()}
         return ImageResult(quality, position, *mistaken, cells, pairs)
 
     def _shrunk(self, batch: Batch, row: int, *masks: Tensor) -> list[Array]:
@@ -143,7 +141,7 @@ class SegmentationScorer(Scorer):
         step = max(max(box.size) // (4 * PANEL_SIDE), 1)
         down, across = (slice(each.start, each.stop, step) for each in box.slices)
         image = batch["image"][row : row + 1, :, down, across][0].permute(1, 2, 0).float().cpu()
-        shrunk = (shrink_mask(mask.cpu().numpy(), size, self.labels) for mask in masks)
+        shrunk = (drawing.shrink_mask(mask.cpu().numpy(), size, self.labels) for mask in masks)
         return [self._panel(image.numpy(), size), *shrunk]
 
     def class_counts(self) -> Sequence[Array]:
@@ -175,7 +173,7 @@ class SegmentationScorer(Scorer):
             ious[:, self.labels.void_class] = np.nan
         return np.nanmean(ious, axis=1)
 
-    def grid(self, positions: Sequence[int], pair: Pair | None = None) -> Grid:
+    def grid(self, positions: Sequence[int], pair: Pair | None = None) -> drawing.Grid:
         rows, captions, labels = [], [], self.labels
         for position in positions:
             (image, truth, prediction), result = self._shown[position], self._results[position]
@@ -186,11 +184,13 @@ class SegmentationScorer(Scorer):
                 count, caption = counts.get(pair, 0), " taken for ".join(map(labels.name_of, pair))
             errors = image // 2
             errors[wrong & (truth != labels.void_class)] = ERROR_COLOUR
-            rows.append([image, *(overlay(image, m, labels) for m in (truth, prediction)), errors])
-            name, share = short_path(self.source.name(position)), count / sum(counts.values())
+            labelled = drawing.overlay_ground_truth(image, truth, labels)
+            rows.append([image, labelled, drawing.overlay(image, prediction, labels), errors])
+            name = drawing.short_path(self.source.name(position))
+            share = count / sum(counts.values())
             captions.append([name, "ground truth", "prediction", f"{share:.1%} {caption}"])
         masks = (mask for position in positions for mask in self._shown[position][1:])
-        return Grid(rows, captions, labels, classes_in(masks, labels))
+        return drawing.Grid(rows, captions, labels, drawing.classes_in(masks, labels))
 
 
 def _placements(batch: Batch) -> list[Placement]:

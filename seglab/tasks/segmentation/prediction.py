@@ -1,7 +1,5 @@
 """Predicting a mask for an image, and writing the output files of `predict`."""
 
-from __future__ import annotations
-
 import io
 import json
 import logging

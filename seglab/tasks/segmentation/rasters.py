@@ -1,7 +1,5 @@
 """Encoding predicted masks and class probabilities as PNG and GeoTIFF files."""
 
-from __future__ import annotations
-
 import io
 import zlib
 from collections.abc import Sequence

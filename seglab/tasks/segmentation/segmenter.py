@@ -13,16 +13,7 @@ from torch.nn import functional
 
 from seglab.core.sample import Box, Size
 from seglab.inference.predictor import NO_TTA, TTA
-from seglab.inference.windows import (
-    AxisResize,
-    Images,
-    RowReader,
-    Windows,
-    blend,
-    crop,
-    resize_part,
-    split,
-)
+from seglab.inference.windows import AxisResize, Images, RowReader, Windows, blend, crop, split
 from seglab.models.devices import device_of, memory_format
 
 log = logging.getLogger(__name__)
@@ -100,16 +91,16 @@ class Segmenter:
             top, left = box.top + down.source.start, box.left + across.source.start
             source = Box(top, left, len(down.source), len(across.source))
             needed = images[(slice(row, row + 1), ..., *source.slices)]
-            return resize_part(needed.float(), down, across)
+            return down.apply(across.apply(needed.float(), -1), -2)
 
         def run(places: list[tuple[range, range]]) -> Tensor:
             return self._logits(torch.cat([read(*place) for place in places]))
 
         if (logits := self._run_whole(size, read)) is not None:
             return LogitMap.of(logits[0])
-        windows = self.windows or self.automatic
-        if windows is None:
-            windows = self.automatic = self.large_image_windows
+        windows = self.large_image_windows
+        if not (self.windows or self.automatic):
+            self.automatic = windows
             log.info(
                 "An image of %d x %d is too large to run whole, so such images run in "
                 "overlapping windows of %d x %d.",
@@ -193,7 +184,7 @@ def _strips(
         logits = []
         for view, reader, part in zip(views, readers, across, strict=True):
             down = AxisResize(view.size[0], size[0], rows)
-            logits.append(resize_part(reader.read(down.source), down, part))
+            logits.append(down.apply(part.apply(reader.read(down.source), -1), -2))
         if len(views) == 1:
             yield rows, logits[0]
         else:

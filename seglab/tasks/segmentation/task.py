@@ -1,7 +1,5 @@
 """Training a segmentation model."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 
