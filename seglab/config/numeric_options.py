@@ -43,7 +43,7 @@ def numeric_options(config: DictConfig, pipelines: Pipelines) -> list[NumericOpt
 
 
 def _options(prefix: str, owner: Any, values: Mapping[str, Any]) -> Iterator[NumericOption]:
-    ranges, hints = RANGES | option_ranges(type(owner)), get_type_hints(type(owner))
+    ranges, hints = RANGES | option_ranges(owner.__class__), get_type_hints(type(owner))
     for name, value in values.items():
         numbers = tuple(value) if isinstance(value, list | tuple) else (value,)
         is_numeric = all(type(x) in (int, float) and math.isfinite(x) for x in numbers)
