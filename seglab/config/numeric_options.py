@@ -35,7 +35,9 @@ def numeric_options(config: DictConfig, pipelines: Pipelines) -> list[NumericOpt
     found = list(_options("transforms", build_preset(node), node))
     for name, transform in pipelines.train.transforms:
         if (given := node["train"].get(name)) is not None and not transform.normalises:
-            values = given if TARGET in given else vars(transform) | {"size": given.get("size")}
+            # An option that a transform inherits, such as `size`, is listed for the pipeline only.
+            inherited = {key: given.get(key) for key in node if key != "scale"}
+            values = given if TARGET in given else vars(transform) | inherited
             found += _options(f"transforms.train.{name}", transform, values)
     for mixing in pipelines.batch.transforms if pipelines.batch else ():
         found += _options(f"transforms.batch.{mixing.name}", mixing, vars(mixing))

@@ -219,6 +219,12 @@ def test_each_numeric_option_can_be_set_to_both_ends_of_its_range():
             assert validate_pipelines(changed, data.dataset)
 
 
+def test_an_option_that_a_transform_inherits_is_listed_once():
+    config = seglab.compose("transforms=garden", config_name="data")
+    keys = [option.key for option in numeric_options(config, build_datamodule(config).pipelines)]
+    assert [key for key in keys if key.endswith("aug_scale_max")] == ["transforms.aug_scale_max"]
+
+
 def test_crops_on_labels_find_a_single_point_of_each_class(chain):
     mask = np.full((900, 700), 255, np.uint8)
     mask[451, 3], mask[13, 101:600] = 0, 2
