@@ -9,7 +9,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from benchmarks import accuracy, commands, loading, suggestions
+from benchmarks import accuracy, commands, loading, suggestions, sweeps
 from benchmarks.contestants import RECIPES
 from benchmarks.reporting import table
 from benchmarks.timing import Stopwatch
@@ -20,6 +20,7 @@ PARTS = {
     "commands": commands.MEASURES,
     "accuracy": accuracy.TRIALS,
     "suggestions": suggestions.SETS,
+    "sweeps": sweeps.DATASETS,
 }
 
 
@@ -43,6 +44,8 @@ def _report(options: argparse.Namespace, scratch: Path) -> Iterator[str]:
     elif options.what == "suggestions":
         found = suggestions.rows(data, names, scratch.resolve(), options.steps or 60)
         yield table(suggestions.HEADER, found)
+    elif options.what == "sweeps":
+        yield from sweeps.report(data, scratch.resolve(), names, options.steps or 150, options.jobs)
     elif options.what == "commands":
         yield from commands.report(data, scratch.resolve(), names, options.rounds)
     else:
@@ -60,7 +63,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--keep", type=Path, help="a new folder that keeps the files and the runs")
     add("--data", type=Path, default=data, required=not data, help="holds camvid and hymenoptera")
     add("--rounds", type=int, default=3, help="trials of each contestant; the median counts")
-    add("--steps", type=int, help="the length of each run; for suggestions, 60 by default")
+    add("--steps", type=int, help="the length of each run: 60 for suggestions, 150 for sweeps")
+    add("--jobs", type=int, default=1, help="for sweeps: how many jobs run at a time")
     add("--seconds", type=float, default=1.0, help="the least length of a loading trial")
     add("--scratch", type=Path, help="a folder on a local disk with 9 GB free")
     add("--cpu-time", action="store_true", help="count the loaders' CPU time, on a busy machine")

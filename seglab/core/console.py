@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import html
 import io
 import logging
 import logging.handlers
@@ -12,7 +13,6 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from datetime import timedelta
-from importlib.util import find_spec
 from typing import Any, TypeVar
 
 import rich.console
@@ -30,9 +30,9 @@ SECONDS_BETWEEN_LINES = 30
 
 
 class ProgressBar:
-    """A terminal progress bar that also shows a short status text and the remaining time.
+    """A progress bar that also shows a short status text and the remaining time.
 
-    When the output is not a terminal, it logs an occasional line instead. Work that finishes
+    Outside a terminal or a notebook, it logs an occasional line instead. Work that finishes
     quickly prints nothing.
     """
 
@@ -46,9 +46,9 @@ class ProgressBar:
         """
         self._expected_end = time.monotonic() + seconds
         console = Console()
-        # In Jupyter, rich needs ipywidgets to draw a bar, and warns where that is missing.
-        can_draw = find_spec("ipywidgets") if console.is_jupyter else console.is_terminal
-        self._drawn, self._shown_at = drawn and bool(can_draw), time.monotonic()
+        self._drawn = drawn and (console.is_jupyter or console.is_terminal)
+        self._shown_at = time.monotonic()
+        self._in_notebook: Any = None
         self._bar = Progress(
             "{task.description}",
             BarColumn(),
@@ -73,25 +73,39 @@ class ProgressBar:
         row, expected = self._bar.tasks[0], round(self._expected_end - self._shown_at)
         seconds = min(row.time_remaining or 0, expected) if expected > 0 else row.time_remaining
         left = f"{timedelta(seconds=seconds)} left" if seconds else ""
-        if self._drawn:
-            self.draw(done, left)
-        else:
-            count = f"{row.description}: {done}/{row.total}"
-            log.info(", ".join(filter(None, [count, note, left])))
+        self._bar.update(self._row, left=left)
+        self.draw(done)
+        if not self._drawn:
+            log.info("%s", self._as_text())
 
-    def draw(self, done: int, left: str = "") -> None:
+    def draw(self, done: int) -> None:
         """Draw the bar now, if it is one that is drawn."""
-        if self._drawn:
-            self._bar.update(self._row, completed=done, left=left)
+        self._bar.update(self._row, completed=done)
+        if self._drawn and self._bar.console.is_jupyter:
+            # rich would draw in a widget, which leaves an error in the saved notebook.
+            from IPython.display import HTML, display
+
+            bar = f'<progress value="{done}" max="{self._bar.tasks[0].total}"></progress>'
+            shown = HTML(f"{bar} {html.escape(self._as_text())}")
+            self._in_notebook = self._in_notebook or display(shown, display_id=True)
+            self._in_notebook.update(shown)
+        elif self._drawn:
             self._bar.start()
             self._bar.refresh()
+
+    def _as_text(self) -> str:
+        row = self._bar.tasks[0]
+        count = f"{row.description}: {row.completed}/{row.total}"
+        return ", ".join(filter(None, [count, row.fields["note"], row.fields["left"]]))
 
     def set_total(self, total: int) -> None:
         """Change the total amount of work."""
         self._bar.update(self._row, total=total)
 
     def close(self) -> None:
-        """Remove the bar from the terminal."""
+        """Remove the bar from the terminal or the notebook."""
+        if self._in_notebook:
+            self._in_notebook.update({"text/plain": ""}, raw=True)
         if self._bar.live.is_started:
             self._bar.stop()
 

@@ -28,7 +28,7 @@ FIRST_CUTS = (0.4, 0.3, 0.2)
 SECOND_CUT = 0.7
 FEWEST_STEPS, MOST_STEPS = 20, 10**8
 FEWEST_FINISHERS, FEWEST_FRESH_RUNS = 2, 4
-FEWEST_IMAGES = 20
+FEWEST_IMAGES = 15
 SCORING_SHARE = 0.12
 """The share of the budget for scoring the first cut. It sets how many val images a cut scores."""
 SECONDS_TO_FINISH, SECONDS_TO_REPORT = 1.0, 3.0
@@ -169,9 +169,8 @@ class Halving:
             "caching": (parts - 1) * max(cold["validation_seconds"] - scoring, 0),
         }
         allowed = SCORING_SHARE * 60 * self.minutes / self._waves(self.settings * self.repeats)
-        stride = min(parts * scoring / allowed, warm["val_images"] / FEWEST_IMAGES)
-        state.scored_share = 1 / max(int(stride), 1)
-        state.scored_images = int(state.scored_share * warm["val_images"])
+        stride = min(math.ceil(parts * scoring / allowed), warm["val_images"] // FEWEST_IMAGES) or 1
+        state.scored_share, state.scored_images = 1 / stride, warm["val_images"] // stride
         state.validate_every = warm["validate_every"]
         extra, uncached = max(cold["step_seconds"] - step, 0), warm["epoch_steps"] - warm["step"]
         return warm["steps"], lambda steps: extra * max(min(steps, uncached), 0)

@@ -41,10 +41,11 @@ class JobRunner:
 
     output_dir: Path
     name: str
-    swept_keys: tuple[str, ...]
     context: CommandContext
     """What the jobs' contexts share, such as the sweep's command and the step to pause at."""
-    baseline: list[str] | None = None
+    swept_keys: list[str]
+    ablations: list[str]
+    baseline: list[str] | None
     """The overrides of the baseline, without its seed and fold."""
     confirmation: bool = False
     total: int = 0
@@ -70,8 +71,9 @@ class JobRunner:
             baseline=[word for word in words if key_of(word) not in REPEATS] == self.baseline,
             confirmation=self.confirmation,
         )
-        swept = {key: record.overrides[key] for key in self.swept_keys if key in record.overrides}
-        is_added = record.baseline and not set(self.swept_keys) <= {*swept, *REPEATS}
+        swept = {key: typed[key] for key in self.swept_keys if key in typed}
+        is_added = record.baseline and bool(self.ablations or len(swept) < len(self.swept_keys))
+        swept |= typed_values(word for word in words if word in self.ablations)
         folder = job_folder(sweep, config, record, swept, is_added)
         earlier, was_finished = JobRecord.read(folder), RunFolder(folder).metrics.exists()
         record = replace(record, seconds=earlier.seconds, pauses=earlier.pauses)
@@ -93,7 +95,7 @@ class JobRunner:
                 replace(record, seconds=total).write(folder)
             place = f"{job.job.num + 1}/{self.total} " if self.total else ""
             label = [BASELINE_LABEL] * is_added + [f"{key}={x}" for key, x in swept.items()]
-            taken = "finished before" if was_finished else f"{seconds:.0f} s"
+            taken = "already finished" if was_finished else f"{seconds:.0f} s"
             if self.prints:
                 log.info(f"{place}{for_shell(*label) or 'job'}: {outcome} ({taken})")
         return result

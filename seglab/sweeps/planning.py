@@ -58,7 +58,9 @@ class Plan:
     repeats: list[list[str]]
     """The overrides for each combination of seed and fold."""
     folds: list[list[str]]
-    swept_keys: tuple[str, ...]
+    swept_keys: list[str]
+    ablations: list[str]
+    """The overrides that each drop one augmentation."""
     baseline: list[str] | None
     """The setting that the others are compared with. If there is one, it is the first."""
     dataset: DataSet
@@ -106,10 +108,10 @@ def plan_sweep(hydra: Hydra, config_name: str, config: DictConfig) -> Plan:
     baseline = next((words for words in settings if _is_default(words, compared)), None)
     if baseline is None and is_compared:
         check((baseline := _baseline(settings[0], compared)) + repeats[0])
-    if options.ablate:
-        dropped = [(words, ablations(check(words + repeats[0])[0])) for words in settings]
-        settings = [[*words, *one] for words, each in dropped for one in [(), *zip(each)]]
-        swept += [key_of(word) for _, each in dropped for word in each]
+    dropped: list[str] = []
+    for words in list(settings) if options.ablate else ():
+        dropped += (found := ablations(check(words + repeats[0])[0]))
+        settings += [[*words, override] for override in found]
     if baseline is not None:
         settings = [baseline, *(words for words in settings if words != baseline)]
     parallel = _parallel(config.hydra.launcher)
@@ -120,7 +122,8 @@ def plan_sweep(hydra: Hydra, config_name: str, config: DictConfig) -> Plan:
         settings=settings,
         repeats=repeats,
         folds=grid([FOLD]),
-        swept_keys=tuple(swept),
+        swept_keys=swept,
+        ablations=dropped,
         baseline=baseline if len(settings) > 1 else None,
         dataset=dataset,
         minutes=options.minutes or 0,

@@ -80,7 +80,9 @@ class Sweep:
         self.folder, self.command = output_dir / name, for_shell(*words)
         self.attempt = uuid.uuid4().hex
         context = replace(context, words=words, sweep=self.folder, attempt=self.attempt)
-        self.runner = JobRunner(output_dir, name, self.plan.swept_keys, context, self.plan.baseline)
+        self.runner = JobRunner(
+            output_dir, name, context, self.plan.swept_keys, self.plan.ablations, self.plan.baseline
+        )
         self._hydra, self._config_name, self._launched = hydra, config_name, 0
         self._overrides = [
             *config.hydra.overrides.hydra,

@@ -1,11 +1,17 @@
 import json
 import re
+import sys
 
 import pytest
 import torch
 import yaml
+from hydra.types import RunMode
+from IPython.core.interactiveshell import InteractiveShell
+from IPython.utils.capture import capture_output
 
 import seglab
+from seglab.config.compose import compose_in, hydra_session
+from seglab.sweeps.planning import plan_sweep
 
 IN_PROCESS = "hardware.num_workers=0"
 
@@ -208,8 +214,38 @@ def test_an_ablation_from_python_prints_a_line_a_job_and_returns_the_report(tiny
     assert settings.startswith("Automatic settings: ")
     assert len(lines) == len(jobs)
     assert re.fullmatch(rf"1/{len(jobs)} baseline: mIoU [\d.]+% \(\d+ s\)", lines[0])
+    assert all(re.fullmatch(r"\d/\d transforms.train.\w+=null: .*", line) for line in lines[1:])
     assert all("Step 2/2: val mIoU" in (job / "train.log").read_text() for job in jobs)
 
 
 def test_the_options_of_a_sweep_need_a_sweep(seglab_cli):
     assert "add -m" in seglab_cli("train", "sweep.minutes=5").output
+
+
+@pytest.mark.parametrize(
+    ("swept", "baseline", "settings"),
+    [
+        (["transforms=none,default", "seed=0,1"], ["transforms=default"], 2),
+        (["transforms=none,randaug"], ["transforms=default"], 3),
+        (["transforms=randaug", "transforms.train.randaug.num_ops=1,3"], ["transforms=default"], 3),
+        (["transforms=randaug", "optimizer.lr=0.1,0.2"], ["transforms=randaug"], 3),
+    ],
+)
+def test_a_timed_sweep_starts_with_the_run_that_has_no_swept_override(swept, baseline, settings):
+    with hydra_session() as hydra:
+        config = compose_in(hydra, "train", [*swept, "sweep.minutes=5"], RunMode.MULTIRUN)
+        plan = plan_sweep(hydra, "train", config)
+    assert plan.baseline == plan.settings[0] == baseline
+    assert len(plan.settings) == settings
+
+
+def test_a_notebook_shows_a_bar_of_the_jobs_and_removes_it(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr("rich.console._is_jupyter", lambda: True)
+    monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])  # IPython replaces it.
+    InteractiveShell.instance()
+    with capture_output() as shown:
+        seglab.sweep(*tiny, IN_PROCESS, f"output_dir={tmp_path}", "seed=0,1")
+    InteractiveShell.clear_instance()
+    bars = [output.data["text/html"] for output in shown.outputs if "Jobs" in str(output.data)]
+    assert bars[-1] == '<progress value="1" max="2"></progress> Jobs: 1/2'
+    assert shown.outputs[-1].data == {"text/plain": ""}

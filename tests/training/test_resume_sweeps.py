@@ -32,7 +32,7 @@ def test_a_killed_sweep_skips_resumes_and_starts_jobs(kill, train, left, tmp_pat
     before = finished(sweep)
     assert len(before) == 1
 
-    assert "(finished before)" in train(*command)
+    assert "(already finished)" in train(*command)
     assert before.items() <= finished(sweep).items()
     attempts = [left(job).json("run")["attempts"] for job in sorted(sweep.glob("steps-*"))]
     assert [[each["from_step"] for each in job] for job in attempts] == [[0], [0, 4], [0]]
