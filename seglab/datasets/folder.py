@@ -108,9 +108,7 @@ class Pairs(MaskedData, NamedColumns):
     def unused_files(self) -> list[Fault]:
         with suppress(DataError):  # `scan` reports the same error.
             if not all(map(self._lists_paths, self.splits())):
-                places = (
-                    each.places.values() or [each.template] for each in self._layouts.values()
-                )
+                places = (x.places.values() or [x.template] for x in self._layouts.values())
                 return self._store().unknown_files(itertools.chain(*places))
         return []
 
@@ -132,9 +130,7 @@ class Pairs(MaskedData, NamedColumns):
     def _listings(self) -> dict[str, list[PairList]]:
         """Each split's list files. With a split column, a training list serves val and test too."""
         own = {s: [PairList(path, self) for path in self._list_files(s)] for s in SPLIT_FOLDERS}
-        shared = {
-            s: [each for each in own["train"] if s in (each.splits or ["train"])] for s in own
-        }
+        shared = {s: [t for t in own["train"] if s in (t.splits or ["train"])] for s in own}
         return shared | {split: own[split] for split in self.splits_with_own_files()}
 
     def _lists_paths(self, split: str) -> bool:
@@ -259,9 +255,7 @@ def detect(folder: DataFolder) -> Iterator[Candidate]:
     candidates = []
     for images, masks in paired:
         # The reader finds `train/images` and `images/train` without a placeholder.
-        if all(
-            place.count("/") == 1 and place != without_split(place) for place in (images, masks)
-        ):
+        if all(p.count("/") == 1 and PLACEHOLDER in p.split("/") for p in (images, masks)):
             images, masks = without_split(images), without_split(masks)
         options: dict[str, object] = {"images": images, "masks": masks}
         options |= {"matting": True} if re.search("alpha|matte", masks, re.I) else {}

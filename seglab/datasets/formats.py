@@ -13,6 +13,7 @@ from typing import NamedTuple, TypeGuard
 
 import numpy as np
 
+from seglab.core.console import quiet
 from seglab.core.errors import DataError, SeglabError
 from seglab.datasets import (
     cityscapes,
@@ -163,7 +164,8 @@ def _first_readable(candidates: Iterable[Candidate], given: DataSet) -> Detectio
         try:
             if candidate.needs_user:
                 raise DataError(candidate.note)
-            _try_reading(candidate.dataset(given))
+            with quiet("seglab.datasets"):
+                _try_reading(candidate.dataset(given))
         except SeglabError as error:
             failed = failed or Detection(candidate, DataError(str(error)))
         else:

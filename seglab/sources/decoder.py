@@ -195,9 +195,8 @@ class Decoder:
         pixels = self._decode(blob)
         if pixels.palette is not None:  # Its nodata value is a palette index, so match it now.
             marked = find_nodata(pixels.values[..., :1], pixels.nodata)
-            pixels = pixels._replace(
-                nodata=None, nodata_mask=mask_union(pixels.nodata_mask, marked)
-            )
+            nodata_mask = mask_union(pixels.nodata_mask, marked)
+            pixels = pixels._replace(nodata=None, nodata_mask=nodata_mask)
         return pixels._replace(values=pixels.shown_values, palette=None, inverted=False)
 
     def channels_of(self, pixels: Pixels, channels: int, name: str) -> tuple[Array, Array | None]:
@@ -215,9 +214,8 @@ class Decoder:
             raise unsupported(name, detail, "Save it with the bands of the training images.")
         nodata_mask = None
         if self.nodata is not None:
-            marked = find_nodata(
-                values, pixels.nodata, None if self.nodata == "auto" else self.nodata
-            )
+            given = None if self.nodata == "auto" else self.nodata
+            marked = find_nodata(values, pixels.nodata, given)
             nodata_mask = mask_union(marked, pixels.nodata_mask, transparent)
         if self.scale_offset and (pixels.scale_offset or pixels.georeferenced):
             values = in_units(values, pixels.scale_offset, self.scale_offset)
@@ -255,14 +253,14 @@ class Decoder:
                 fix = "If each channel is a class, use dataset=layers."
                 raise unsupported(blob.name, f"has {values.shape[2]} channels of 0 and 1", fix)
             values = without_alpha(blob, values, labels, self.transparent)
-        is_grey = (np.array_equal(values[..., 0], band) for band in np.moveaxis(values, 2, 0)[1:])
-        if labels.stored_colours or not all(is_grey):
+        first, *others = np.moveaxis(values, 2, 0)
+        if labels.stored_colours or not all(np.array_equal(first, band) for band in others):
             if values.dtype != np.uint8:
                 fix = "Save colour masks in 8 bits."
                 raise unsupported(blob.name, f"its colours are {values.dtype}", fix)
             return with_channels(values, 3, blob.name)
         nodata_mask = None if labels.soft else self._mask_nodata(values, pixels, labels)
-        return integer_mask(np.ascontiguousarray(values[..., 0]), nodata_mask, blob, labels.soft)
+        return integer_mask(np.ascontiguousarray(first), nodata_mask, blob, labels.soft)
 
     def bands(self, blob: Blob) -> Array:
         """Decode an image to (H, W, C) with its stored channels and values, unconverted."""

@@ -140,7 +140,6 @@ def unreadable(file: object, reason: object) -> DataError:
 KEYWORD = "seglab-prediction"
 # The separator after the keyword is a zero byte in a PNG text chunk, and "=" in a TIFF description.
 _MARK = re.compile(KEYWORD.encode() + rb"[\0=]([0-9a-f]{8})")
-SEARCHED_BYTES = 4096
 
 
 def prediction_marker(values: Array) -> str:
@@ -153,7 +152,5 @@ def prediction_marker(values: Array) -> str:
 
 def is_prediction(content: bytes, values: Array) -> bool:
     """Whether a mask file was written by `seglab predict` and has not been edited since."""
-    found = _MARK.search(content, 0, SEARCHED_BYTES)
-    return found is not None and (
-        values.ndim == 3 or found[1].decode() == prediction_marker(values)
-    )
+    mark = _MARK.search(content, 0, HEADER_BYTES)
+    return mark is not None and (values.ndim == 3 or mark[1].decode() == prediction_marker(values))

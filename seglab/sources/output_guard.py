@@ -11,6 +11,10 @@ from seglab.sources.base import DataSet
 from seglab.sources.source import NO_CLASSES, Source
 
 KINDS = ("images", "masks")
+REFUSAL = (
+    "{} lies among the images or masks of the dataset in {}, where seglab writes nothing. "
+    "Choose another output or output_dir."
+)
 
 
 def refuse_output_in_dataset(
@@ -32,7 +36,7 @@ def refuse_output_in_dataset(
         configured = set(classes)
     for folder, names in itertools.product((real, *real.parents), (KINDS, configured)):
         if folder.name in names and all((folder.parent / name).is_dir() for name in names):
-            raise _refusal(place, folder.parent)
+            raise ConfigError(REFUSAL.format(place, folder.parent))
     if sources is None:
         sources = _listed(dataset) if dataset.root and real.is_relative_to(root) else ()
     from_lists, runs = bool(getattr(dataset, "train", None)), getattr(dataset, "output_dir", None)
@@ -43,14 +47,7 @@ def refuse_output_in_dataset(
         searched = {Path(os.path.commonpath(holding))} if holding and not from_lists else set()
         protected = (holding | searched) - ({root} if from_lists or among_runs else set())
         if real in holding or not protected.isdisjoint((real, *real.parents)):
-            raise _refusal(place, root)
-
-
-def _refusal(place: Path, root: Path) -> ConfigError:
-    return ConfigError(
-        f"{place} lies among the images or masks of the dataset in {root}, where seglab writes "
-        "nothing. Choose another output or output_dir."
-    )
+            raise ConfigError(REFUSAL.format(place, root))
 
 
 def _listed(dataset: DataSet) -> Iterator[Source]:

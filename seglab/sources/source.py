@@ -45,28 +45,17 @@ class Reading:
 
     def sample(self, name: str, stored: Stored) -> Sample:
         """Decode a sample's files. The mask keeps its stored values, not yet class indices."""
-        decoded = self.decoder.decode(stored.image, self.channels, stored.lazily)
-        image, mask, extras = decoded.levels, None, {}
+        decoder, labels, mask, extras = self.decoder, self.labels, None, {}
+        image, nodata_mask, orientation = decoder.decode(stored.image, self.channels, stored.lazily)
         if stored.mask is not None:
-            mask = self.decoder.mask(stored.mask, self.labels)
+            mask = decoder.mask(stored.mask, labels)
             self.check_size(stored.mask, mask.shape, stored.image, image.shape)
-            check_orientation(
-                self.decoder, stored.image, decoded.orientation, stored.mask, mask.shape
-            )
+            check_orientation(decoder, stored.image, orientation, stored.mask, mask.shape)
         for (key, channels), blob in zip(self.extras, stored.extras, strict=True):
-            extras[key] = self.decoder.dense_map(blob, channels)
+            extras[key] = decoder.dense_map(blob, channels)
             self.check_size(blob, extras[key].shape, stored.image, image.shape)
-        label, ignored, colours = stored.label, self.labels.ignore_label, self.labels.colours
-        return Sample(
-            name,
-            image,
-            mask,
-            label,
-            extras,
-            ignored,
-            nodata_mask=decoded.nodata_mask,
-            colours=colours,
-        )
+        content = name, image, mask, stored.label, extras, labels.ignore_label
+        return Sample(*content, nodata_mask=nodata_mask, colours=labels.colours)
 
     def check_size(
         self, blob: Blob, shape: tuple[int, ...], image: Blob, image_shape: tuple[int, ...]

@@ -16,7 +16,7 @@ from seglab.core.formatting import dataset_override, for_shell
 from seglab.core.task_kinds import TaskName
 from seglab.datasets.classification import label_text
 from seglab.datasets.classification.folders import find_split_folders
-from seglab.datasets.classification.label_text import MOST_CLASSES
+from seglab.datasets.classification.label_text import MOST_CLASSES, find_combination
 from seglab.datasets.classification.samples import NO_CLASS, SampleCollector
 from seglab.datasets.classification.table import ClassTable, TableOptions
 from seglab.datasets.common.format_detection import Candidate, DataFolder
@@ -156,11 +156,9 @@ class ClassificationData(UserDataSet, TableOptions):
     @cached_property
     def _split_folders(self) -> tuple[dict[str, str], list[Fault]]:
         """The folders of the splits that no option names, and warnings about unread folders."""
-        store = self._store()
-        named = {
-            s: [p for x in self._patterns(s) for p in store.matches(x)]
-            for s in self._named_splits()
-        }
+        store, named = self._store(), {}
+        for split in self._named_splits():
+            named[split] = [*itertools.chain(*map(store.matches, self._patterns(split)))]
         if self._train_tables or "." in named.get("train", ()):
             return {}, []
         classes = self.classes if isinstance(self.classes, tuple) else ()
@@ -275,9 +273,7 @@ def _add_label_options(given: ClassificationData, place: str, options: dict[str,
     labels = replace(data, multi_label=True).table(place).cells_by_image(split).values()
     several = sum(len(each) != 1 if has_flags else len(each) > 1 for each in labels)
     is_common = several > max(1, MOST_CONFLICTS * len(labels))
-    if given.multi_label is None and (
-        is_common or label_text.find_combination(set().union(*labels))
-    ):
+    if given.multi_label is None and (is_common or find_combination(set().union(*labels))):
         options["multi_label"] = True
     classes = replace(given, **options).table(place).count_labels(split)
     if len(classes) > max(FEW_CLASSES, 0.9 * len(labels)):

@@ -63,14 +63,11 @@ class SampleCollector:
         If these folders define the classes, even empty ones are checked, since each gets an index.
         """
         store, start = self.store, 0 if place == "." else len(place) + 1
-        folders, names = (
-            set(store.subfolders(place) if defines_classes else ()),
-            store.images(place),
-        )
+        folders = set(store.subfolders(place) if defines_classes else ())
+        names, origin = store.images(place), store.describe(place)
         if masks := self._masks_among(names, start) if skips_masks else set():
             count = counted(len(masks), "mask")
             log.warning("Left out %s in the class folders, such as %s.", count, min(masks))
-        origin = store.describe(place)
         for name in (name for name in names if name not in masks):
             folder, inside, _ = name[start:].partition("/")
             if inside and folder in self.numbers:
@@ -180,20 +177,18 @@ class SampleCollector:
 
     def _report_unknown(self, label: str, where: str, numbered: bool = False) -> None:
         """Record an error for a label or folder name that is not one of the dataset's classes."""
-        count, doubt = self.labels.num_classes, why_suspicious(label)
+        last, doubt = self.labels.num_classes - 1, why_suspicious(label)
         number = class_number(label) if numbered else None
         if not numbered and (other := self._by_spelling.get(spelling_key(label))):
             doubt = f"differs from the class '{other}' only in case, spacing or punctuation"
-        elif number is not None and number not in label_text.without_outliers(
-            [0, count - 1, number]
-        ):
-            doubt = f"is far above the other class numbers, which end at {count - 1}"
+        elif number is not None and number not in label_text.without_outliers([0, last, number]):
+            doubt = f"is far above the other class numbers, which end at {last}"
         elif numbered and number is None:
             doubt = doubt or "is not a class number, as the other labels are"
         if doubt:
             self.faults.append(Fault("doubtful label", where, f"'{label}' {doubt}", DOUBT_FIX))
         else:
-            detail = f"{label} is not one of the {count} classes"
+            detail = f"{label} is not one of the {last + 1} classes"
             self.faults.append(Fault("unknown class", where, detail, CLASS_FIX))
 
     def source(self, tables: Mapping[str, ClassTable]) -> tuple[FileSource, list[Fault]]:

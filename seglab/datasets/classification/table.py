@@ -142,10 +142,8 @@ class ClassTable(ListFile):
                 "class's column by its number in dataset.label_column. If they really are classes, "
                 "name them in dataset.classes=[...]."
             )
-        labels = {
-            label_text.class_number(c) if self.is_numbered else c: n for c, n in cells.items()
-        }
-        return Counter({label: count for label, count in labels.items() if label is not None})
+        parse = label_text.class_number if self.is_numbered else str
+        return Counter({x: n for cell, n in cells.items() if (x := parse(cell)) is not None})
 
     def cells_by_image(self, split: str) -> dict[str, set[str]]:
         """Map each image of a split to the set of its labels, from all the rows that list it."""

@@ -47,17 +47,11 @@ class ListFile(SampleTable):
         # In a list of two columns, several tabs in a row only align the second column.
         is_pair = all(len(re.split("\t+", text.strip())) <= 2 for text in records)
         self._is_aligned = self.separator == "\t" and not self.titles and is_pair
-        self._words_are_cells = len(self.titles) > 2 or any(
-            has_role(title, *SPLIT_ROLES, *GROUP_ROLES) for title in self.titles
-        )
+        has_more = any(has_role(title, *SPLIT_ROLES, *GROUP_ROLES) for title in self.titles)
+        self._words_are_cells = len(self.titles) > 2 or has_more
         if not self.titles and not self.separator:
-            tails = [self.split(record)[-1].split() for record in records]
-            is_uniform = len(set(map(len, tails))) == 1 and len(tails[0]) > 1
-            # In `1.jpg 3 train`, the last word is a split. In `1.jpg freight train`, it is not.
             is_named = bool(label_columns or named.split_column or named.group_column)
-            self._words_are_cells = is_uniform and (
-                is_named or all(t[-2].isdigit() and is_split_name(t[-1]) for t in tails)
-            )
+            self._words_are_cells = self._ends_in_columns(records, is_named)
         rows = list(map(self.split, records))
         is_wider = self.titles and max(map(len, rows), default=0) == len(self.titles) + 1
         if is_wider and all(row[0].isdigit() for row in rows) and any(map(is_image, rows[0][1:])):
@@ -66,6 +60,13 @@ class ListFile(SampleTable):
         self.reserved |= dict.fromkeys(self._spare_image_columns(rows), "")
         self.top = [row for _, row in itertools.islice(self, ROWS_PEEKED)]
         """The first rows, by which the meaning of each column is detected."""
+
+    def _ends_in_columns(self, records: list[str], is_named: bool) -> bool:
+        """Whether the last words are columns, as in `1.jpg 3 train` but not `1.jpg slow train`."""
+        tails = [self.split(record)[-1].split() for record in records]
+        is_uniform = len(set(map(len, tails))) == 1 and len(tails[0]) > 1
+        ends_in_split = (words[-2].isdigit() and is_split_name(words[-1]) for words in tails)
+        return is_uniform and (is_named or all(ends_in_split))
 
     def _find_separator(self, header: str, records: list[str]) -> str | None:
         """Detect the column separator (None for spaces), allowing for commas in file names."""

@@ -15,7 +15,7 @@ from seglab.core.sample import Array
 from seglab.core.task_kinds import MAX_MASK_CLASSES
 from seglab.core.value_ranges import Range
 from seglab.datasets.common import class_files
-from seglab.datasets.common.class_files import ColourSpec, parse_colour
+from seglab.datasets.common.class_files import ColourSpec, parse_colour, read_classes
 from seglab.index.dataset_index import DatasetIndex
 from seglab.index.labels import mask_value_counts
 from seglab.index.metadata_cache import MetadataCache
@@ -153,9 +153,7 @@ class MaskedData(UserDataSet):
 
     def _file_scheme(self, pattern: str) -> LabelScheme:
         store = self._store()
-        tables = {
-            name: class_files.read_classes(store.path(name)) for name in store.matches(pattern)
-        }
+        tables = {name: read_classes(store.path(name)) for name in store.matches(pattern)}
         if not tables:
             raise DataError(f"dataset.class_file: nothing matches {store.describe(pattern)}.")
         first, table = next(iter(tables.items()))

@@ -71,20 +71,22 @@ class SampleTable(Table):
         """
         self.named, width = named, max([len(self.titles), *map(len, rows)])
         self._named_labels = [self._column_named("label_column", name, width) for name in labels]
-        given = {f"{k}_column": getattr(named, f"{k}_column") for k in ("image", "split", "group")}
-        self._named_images, splits, groups = (
-            [] if name in (None, "none") else [self._column_named(option, name, width)]
-            for option, name in given.items()
-        )
+
+        def given(option: str, name: str | None) -> list[int]:
+            return [self._column_named(option, name, width)] if name and name != "none" else []
+
+        self._named_images = given("image_column", named.image_column)
+        splits = given("split_column", named.split_column)
+        groups = given("group_column", named.group_column)
         taken = {*self._named_labels, *self._named_images}
-        if named.split_column is None:
+        if not named.split_column:
             splits = self._find_split_column({*taken, *groups}, rows)
         titled = [i for r in GROUP_ROLES for i, t in enumerate(self.titles) if has_role(t, r)]
         # A column titled `scene` may hold the images themselves, as files or as ids.
         files = [i for row in rows[:1] for i, cell in enumerate(row) if is_image(cell)]
         kept = {*taken, *splits, *(files if len(files) <= (1 if self.has_classes else 2) else ())}
         titled = [i for i in titled if i not in kept]
-        self._groups = (titled[:1] or None) if named.group_column is None else groups
+        self._groups = groups if named.group_column else titled[:1] or None
         if not files and len(splits + titled) == len(self.titles):
             titled = titled[:-1]
         reserved = {*splits, *({*titled, *groups} - taken)}
