@@ -212,7 +212,7 @@ class Demo(Synthetic, cityscapes.Cityscapes):
     def _scan(self, split: str, reading: Reading) -> tuple[Source, list[Fault]]:
         source, faults = super()._scan(split, reading)
         # The real Cityscapes has this layout too, but must not get the demo's small settings.
-        if len(source) and "town_000000_" not in source.name(0) and self.reader_version != 1:
+        if len(source) and f"/{split}town_" not in source.name(0) and self.reader_version != 1:
             raise DataError(f"{self.root} holds other images than the demo's. {CHOOSE_FORMAT}")
         return source, faults
 

@@ -116,7 +116,7 @@ class SampleCollector:
         self, table: ClassTable, numbered: bool, *cells: str
     ) -> tuple[list[int], list[str]]:
         """Return the class indices in a row's label cells, and the labels that are no class."""
-        known, found = self.numbers, {}
+        known, found = self.numbers, dict[str, int | None]()
         for cell in cells:
             labels = [cell]
             if table.multi_label and not table.flag_classes and (numbered or cell not in known):
