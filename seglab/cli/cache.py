@@ -31,7 +31,12 @@ class Row(NamedTuple):
 def main(arguments: list[str]) -> None:
     """Run `seglab cache [list|clear] [ID ...]`."""
     words = [re.sub(r"^cache\.dir=", "--dir=", word) for word in arguments]
-    options = _parser().parse_intermixed_args(words)
+    parser = argparse.ArgumentParser(prog="seglab cache", description=__doc__)
+    parser.add_argument("action", nargs="?", choices=["list", "clear"], default="list")
+    parser.add_argument("ids", nargs="*", metavar="ID", help="rows of the list (default: all)")
+    parser.add_argument("--dir", type=Path, help="the cache folder, if runs set cache.dir")
+    parser.add_argument("--worker-cache-root", type=Path, help="if runs set that loader option")
+    options = parser.parse_intermixed_args(words)
     cache = Cache(dir=options.dir)
     found = _rows(cache, options.worker_cache_root)
     rows = _select({digest_of(row.folder.absolute()).hex()[:6]: row for row in found}, options.ids)
@@ -46,15 +51,6 @@ def main(arguments: list[str]) -> None:
         Console().print(_table(rows))
         print_line(f"{total} in all. The cache is in {cache.root}.")
         print_line("Add `clear` to remove all of it, or `clear ID` for one row.")
-
-
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="seglab cache", description=__doc__)
-    parser.add_argument("action", nargs="?", choices=["list", "clear"], default="list")
-    parser.add_argument("ids", nargs="*", metavar="ID", help="rows of the list (default: all)")
-    parser.add_argument("--dir", type=Path, help="the cache folder, if runs set cache.dir")
-    parser.add_argument("--worker-cache-root", type=Path, help="if runs set that loader option")
-    return parser
 
 
 def _rows(cache: Cache, worker_root: Path | None) -> Iterator[Row]:

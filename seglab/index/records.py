@@ -82,7 +82,6 @@ EMPTY_ROW |= {"type": "", "declared_nodata": math.nan, "mask_nodata_value": math
 MAX_COMPARISON_SIDE = 2048
 PIXELS_FOR_QUANTILES = 2**16
 CONVENTIONAL_NODATA = (-9999, -32767, -32768)
-JPEG_MAGIC = b"\xff\xd8\xff"
 
 
 class Records(NamedTuple):
@@ -144,9 +143,9 @@ def measure(samples: Sequence[Stored], reading: Reading, signatures: bool) -> li
     keeps the CPU caches warm, and saves a third of the time on small images.
     """
     records = [Record(stored, reading) for stored in samples]
-    hashing = (Record.make_signature, Record.hash_signature) if signatures else ()
+    hashing = (Record.make_signature,) if signatures else ()
     image_stages = (Record.read_image, Record.describe_image, *hashing, Record.read_maps)
-    mask_stages = (Record.read_mask, Record.count_values, Record.measure_spans, Record.inspect_mask)
+    mask_stages = (Record.read_mask, Record.measure_spans, Record.inspect_mask)
     with_masks = [record for record in records if record.stored.mask is not None]
     for stages, remaining in ((image_stages, records), (mask_stages, with_masks)):
         for stage in stages:
@@ -234,10 +233,6 @@ class Record:
     def make_signature(self) -> None:
         """Make the image's `Signature`: the grey thumbnail used to find near duplicates."""
         self._signature = Signature.of(self._image)
-
-    def hash_signature(self) -> None:
-        """Record the image's perceptual hash, and whether the image is blank."""
-        assert self._signature is not None
         self.row["perceptual_hash"] = np.frombuffer(self._signature.perceptual_hash(), np.uint8)
         self.row["blank"] = self._signature.blank
 
@@ -247,10 +242,7 @@ class Record:
         return {key: self._signature.to_bytes()} if self._signature else {}
 
     def read_maps(self) -> None:
-        """Compute the channel statistics of the extra inputs, such as depth, and check sizes.
-
-        The sample fails if the image's size differs from an extra input's or from its TFRecord's.
-        """
+        """Compute the channel statistics of the extra inputs, such as depth, and check sizes."""
         stored = self.stored
         del self._image  # A large image is not held while its mask is decoded.
         for (_, channels), blob in zip(self._reading.extras, stored.extras, strict=True):
@@ -258,20 +250,13 @@ class Record:
             self._reading.check_size(blob, values.shape, stored.image, self.row["size"])
             moments = _channel_rows(MOMENTS, _moments(values, self._nodata_mask))
             self.tables["moments"] = np.append(self.tables["moments"], moments)
-        if any(stored.size) and self._orientation == 1:
-            sides = zip(stored.size, self.row["size"], strict=True)
-            self.row["failed"] = any(declared not in (0, actual) for declared, actual in sides)
 
     def read_mask(self) -> None:
-        """Decode the mask to its stored values or colours, without mapping them to classes."""
+        """Decode the mask, and count the pixels of each stored value or colour."""
         assert self.stored.mask is not None
         self._mask = mask = self._decoder.mask(self.stored.mask, self._reading.labels)
         self.row["mask_read"] = True
         self.row["mask_nodata"] = mask.dtype.kind == "i" and (mask == NO_DATA).any()
-
-    def count_values(self) -> None:
-        """Count the pixels of each value in the mask."""
-        mask = self._mask
         count = opacity_rows if self._reading.labels.soft and mask.ndim == 2 else value_rows
         fits = mask.shape[:2] == self.row["size"]
         self.tables["values"] = count(mask, self._nodata_mask if fits else None)
@@ -303,7 +288,7 @@ class Record:
         if not self._reading.labels.soft:
             values = self.tables["values"]
             is_drawn = blob.draw is not None  # seglab drew it from shapes, and never resized it.
-            row["jpeg_mask"] = blob.data.startswith(JPEG_MAGIC)
+            row["jpeg_mask"] = blob.data.startswith(codecs.JPEG)
             row["blended_mask"] = len(values) > 2 and not is_drawn and has_blended_edges(mask)
             if mask.ndim == 2 and (palette := self._decoder.palette(blob)) is not None:
                 values["palette"] = palette_keys(palette, values["key"])

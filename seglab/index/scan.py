@@ -197,7 +197,7 @@ class Scanner:
                 hashes = short_hash(stored.image.chunks()), labels
             except DataError:
                 continue
-            key = digest_of((self._content_options, hashes, stored.size))
+            key = digest_of((self._content_options, hashes))
             on_disk = any(blob.on_disk for blob in (stored.image, *others))
             area = math.prod(stored.image.stored_size() or (GROUP_PIXELS,))
             group.append(SampleFiles(position, stored, hashes, key, on_disk, area))
