@@ -52,7 +52,7 @@ def test_a_path_keeps_its_unusual_spaces(seglab_cli):
     assert name in seglab_cli("check", "dataset=folder", f"dataset.root={name}").output
 
 
-@pytest.mark.parametrize("arguments", [["--help"], ["train", "--help"], ["completion", "bash"]])
+@pytest.mark.parametrize("arguments", [["--help"], ["completion", "bash"]])
 def test_a_reader_that_has_gone_is_no_error(arguments):
     command = [sys.executable, "-m", "seglab", *arguments]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:

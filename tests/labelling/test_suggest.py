@@ -135,30 +135,36 @@ def test_a_segmenters_images_and_their_copies_are_left_out(album, encoded):
 
     encoded.clear()
     cropped.unlink()
+    album.pairs(range(4))  # The run's images are now only among the inputs.
+    assert names(f"checkpoint={run.folder}") == [row.file for row in found]
     shutil.rmtree("data/images")
     assert names(f"checkpoint={run.folder}") == [row.file for row in found]
     assert not encoded
 
 
-def test_a_classifier_is_offered_what_it_has_not_seen_and_training_reuses_the_features(
-    album, encoded
+@pytest.mark.parametrize("multi_label", [False, True])
+def test_a_classifiers_least_certain_images_are_suggested_and_training_reuses_their_features(
+    album, encoded, multi_label
 ):
-    for number in range(8):
-        colour = ("red", "green")[number % 2]
+    for number, colour in enumerate(["red", "green"] * 3):
         album.save(f"train/{colour}/{number}.png", tinted(album, colour))
-        album.save(f"pool/{number}.png", tinted(album, colour))
-    for number in range(8):
-        album.save(f"pool/blue{number}.png", tinted(album, "blue"))
-    words = [*album.as_classes(), "model=timm", "model.name=test_resnet", *QUICK, "steps=6"]
-    run = seglab.train(*words).folder
-    found = seglab.suggest("input=data/pool", f"checkpoint={run}", "count=4")
-    margins = {f.name: np.ptp(seglab.load(run)(f).probabilities) for f in [found[0].path]}
-    assert found[0].reason.startswith(f"uncertainty {1 - margins[found[0].file]:.3f}")
-    for row in found:
-        shutil.copy(row.path, f"data/train/red/new_{row.file}")
-    encoded.clear()
-    seglab.train(*words)
-    assert not encoded
+    pool = [album.save(f"pool/{colour}.png", tinted(album, colour)) for colour in COLOURS]
+    words = [*album.as_classes(), "model=timm", "model.name=test_resnet", *QUICK, "steps=3"]
+    run = seglab.train(*words, f"dataset.multi_label={multi_label}").folder
+    predictor = seglab.load(run)
+
+    def margin(file):
+        probabilities = predictor(file).probabilities
+        return np.abs(2 * probabilities - 1).mean() if multi_label else np.ptp(probabilities)
+
+    expected = sorted(pool, key=margin)[:2]
+    assert names(f"checkpoint={run}", "count=2") == [file.name for file in expected]
+    if not multi_label:
+        for file in expected:
+            shutil.copy(file, f"data/train/red/{file.name}")
+        encoded.clear()
+        seglab.train(*words)
+        assert not encoded
 
 
 @pytest.mark.parametrize(
