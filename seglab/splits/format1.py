@@ -9,7 +9,7 @@ import colorsys
 import hashlib
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -35,9 +35,11 @@ def recover(splits: Splits, options: Options, data: Mapping[str, Any]) -> DataRe
     Return None if the files do not match the image counts and the hash that it saved in `data`.
     """
     with suppress(SeglabError):
-        for train, val in _candidates(splits, options):
-            same_counts = _same_counts(train, val, data)
-            if same_counts and _fingerprint(train.labels, train, val) == data.get("fingerprint"):
+        stored, has_val = splits.stored("train")[0], "val" in splits.dataset.splits()
+        candidates = [(stored, splits.stored("val")[0])] if has_val else []
+        candidates += [_split_by_name(stored, options)] if options.get("val_fraction") else []
+        for train, val in candidates:
+            if _same_counts(train, val, data) and _hash(train, val) == data.get("fingerprint"):
                 return _record(splits, train, val)
     return None
 
@@ -83,14 +85,6 @@ def _same_counts(train: Source, val: Source, data: Mapping[str, Any]) -> bool:
     return (len(train), len(val)) == (data.get("training images"), data.get("validation images"))
 
 
-def _candidates(splits: Splits, options: Options) -> Iterator[tuple[Source, Source]]:
-    train = splits.stored("train")[0]
-    if "val" in splits.dataset.splits():
-        yield train, splits.stored("val")[0]
-    if options.get("val_fraction"):
-        yield _split_by_name(train, options)
-
-
 def _record(splits: Splits, train: Source, val: Source) -> DataRecord:
     rows = splits.rows(val)
     rows["group"] = splits.groups(val)
@@ -118,8 +112,9 @@ def _draw(seed: int, name: str) -> float:
     return int.from_bytes(digest.digest(), "big") / 2**48
 
 
-def _fingerprint(labels: LabelScheme, *sources: Source) -> str:
-    digest = hashlib.sha256(repr(_with_old_colours(labels).to_dict()).encode())
+def _hash(*sources: Source) -> str:
+    """Return the fingerprint of a train and a val split, as format 1 computed it."""
+    digest = hashlib.sha256(repr(_with_old_colours(sources[0].labels).to_dict()).encode())
     for source in sources:
         digest.update(_listing(source).digest().encode())
         for files, _ in itertools.groupby(map(source.files, range(len(source)))):

@@ -161,9 +161,7 @@ def components(count: int, *pair_lists: Pairs) -> Array:
     from scipy.sparse import coo_matrix
     from scipy.sparse.csgraph import connected_components
 
-    ends = np.concatenate([np.reshape(pairs, (-1, 2)) for pairs in ([], *pair_lists)]).astype(
-        np.int64
-    )
+    ends = np.array([pair for pairs in pair_lists for pair in pairs], np.int64).reshape(-1, 2)
     graph = coo_matrix((np.ones(len(ends), bool), ends.T), (count, count))
     return connected_components(graph, directed=False)[1]
 

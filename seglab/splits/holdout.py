@@ -283,10 +283,8 @@ def _groups(index: DatasetIndex, grouping: Grouping, seed: int) -> Iterator[Grou
     The key is derived from the seed and the pixels, so renaming files does not change the split.
     """
     pixels, classes = index.image_hashes["pixels"].tolist(), index.classes
-    members_of: list[list[int]] = [[] for _ in range(grouping.count)]
-    for sample, number in enumerate(grouping.numbers.tolist()):
-        members_of[number].append(sample)
-    for number, members in enumerate(members_of):
+    order, sizes = np.argsort(grouping.numbers), np.bincount(grouping.numbers)
+    for number, members in enumerate(np.split(order, sizes.cumsum()[:-1])):
         lowest = min(pixels[sample] for sample in members)
         draw = hashlib.blake2b(b"%d/%d" % (seed, lowest), digest_size=8).digest()
         shown = frozenset(c for sample in members for c in classes[sample] or ())

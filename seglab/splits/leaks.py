@@ -58,16 +58,12 @@ class Leaks:
 
     def faults(self, fix: str) -> list[Fault]:
         """Return a fault for each duplicate, naming both files and suggesting the remedy `fix`."""
-        return [
-            Fault(
-                DUPLICATE,
-                _file(self.sources[0], leak.sample),
-                f"is {'the same image as' if leak.identical else 'a near duplicate of'} "
-                f"{_file(self.sources[1], leak.other)}",
-                fix,
-            )
-            for leak in self.found
-        ]
+        faults = []
+        for sample, other, identical in self.found:
+            relation = "the same image as" if identical else "a near duplicate of"
+            file, duplicate = _file(self.sources[0], sample), _file(self.sources[1], other)
+            faults.append(Fault(DUPLICATE, file, f"is {relation} {duplicate}", fix))
+        return faults
 
 
 def find_leaks(train: Relations, scored: Relations, near_duplicates: bool) -> Leaks:

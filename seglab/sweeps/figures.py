@@ -52,11 +52,15 @@ Draw = Callable[[SubFigure, Ranking, Limits], str]
 @rc_context(STYLE)
 def score_figure(rankings: Sequence[Ranking]) -> Figure:
     """Plot each ranking's scores, one above the other. Panels of one metric share their scale."""
-    heights, draws = zip(*map(_choose_plot, rankings), strict=True)
+    # Stopped settings have no final score, so their curve or heat map shows the early scores.
+    early = [ranking.at_first_cut for ranking in rankings]
+    plotted = [*rankings, *(each for each in early if each and _choose_plot(each)[1] != _draw_list)]
+    heights, draws = zip(*map(_choose_plot, plotted), strict=True)
     figure, parts = _stacked(heights)
-    for part, draw, ranking in zip(parts, draws, rankings, strict=True):
-        rows = [row for each in rankings if each.metric == ranking.metric for row in each.rows]
-        caption = draw(part, ranking, _score_limits(_finished(rows)))
+    for part, draw, ranking in zip(parts, draws, plotted, strict=True):
+        alike = rankings if ranking in rankings else [ranking]
+        rows = [row for each in alike if each.metric == ranking.metric for row in each.rows]
+        caption = draw(part, ranking, _score_limits([row for row in rows if not row.stopped]))
         if stopped := sum(bool(row.stopped) for row in ranking.settings):
             caption += f" The time budget stopped {counted(stopped, 'setting')} early."
         if ranking.confirmation:
@@ -81,7 +85,10 @@ def curves_figure(rankings: Sequence[Ranking]) -> Figure | None:
         lines = {}
         for title, by_row in curves.items():
             for row, (steps, values) in by_row.items():
-                style = {"color": colours.get(row, "0.8"), "zorder": 3 if row in colours else 2}
+                style: Any = {
+                    "color": colours.get(row, "0.8"),
+                    "zorder": 3 if row in colours else 2,
+                }
                 (lines[row],) = grid[title].plot(steps, values, **style)
                 grid[title].plot(steps[-1], values[-1], "x" if row.stopped else "o", **style)
             grid[title].set(xlabel="step", ylabel=title)
@@ -92,7 +99,8 @@ def curves_figure(rankings: Sequence[Ranking]) -> Figure | None:
         grid["legend"].set_axis_off()
         caption = "Each line is the mean over a setting's runs."
         caption += " Grey lines are the lower-ranked settings." * (len(others) > len(COLOURS))
-        caption += " A cross marks an early stop." * any(row.stopped for row in others)
+        if ranking.baseline.runs[0].record.pauses:
+            caption += " A cross marks an early stop. Early scores may be on only a part of val."
         _add_caption(part, f"{ranking.title}. {caption}")
     return figure
 
@@ -110,7 +118,8 @@ def _choose_plot(ranking: Ranking) -> tuple[float, Draw]:
     """Choose a curve, heat maps or a list for a ranking. Return its height in inches too."""
     rows, levels = _grid(ranking)
     sizes = sorted(map(len, levels.values()), reverse=True)
-    if len({row.identity for row in rows}) == len(rows) and not tables.is_ablation(ranking):
+    is_grid = len({tuple(row.values.values()) for row in rows if not row.stopped}) == len(rows)
+    if is_grid and not tables.is_ablation(ranking):
         if len(sizes) == 1 and _is_numeric(*levels.values()):
             return 3.2, _draw_curve
         if len(sizes) in (2, 3) and sizes[0] <= MOST_CELLS and 2 * len(rows) > math.prod(sizes):
@@ -150,7 +159,7 @@ def _draw_curve(part: SubFigure, ranking: Ranking, limits: Limits) -> str:
     (rows, levels), axes = _grid(ranking), part.subplots()
     (key,) = levels
     positions, on_scale, is_log = _positions(levels[key])
-    rows = sorted(_finished(rows), key=lambda row: positions[row.values[key]])
+    rows.sort(key=lambda row: positions[row.values[key]])
     line = [row for row in rows if row.values[key] in on_scale]
     xs = [positions[row.values[key]] for row in line]
     axes.plot(xs, [100 * row.mean for row in line], c=COLOURS[1])
@@ -166,11 +175,9 @@ def _draw_curve(part: SubFigure, ranking: Ranking, limits: Limits) -> str:
     axes.set(ylim=limits, ylabel=f"{ranking.metric} (%)")
     axes.set_xlabel(_shorten(key, 80) + " (log scale)" * is_log)
     axes.grid(axis="y")
-    caption = _describe_spread(ranking, rows)
-    if not ranking.baseline.stopped:
-        axes.axhline(100 * ranking.baseline.mean, c="black", lw=0.8, ls="--")
-        caption += f" The dashed line is the baseline, {tables.label(ranking, ranking.baseline)}."
-    return caption
+    axes.axhline(100 * ranking.baseline.mean, c="black", lw=0.8, ls="--")
+    baseline = tables.label(ranking, ranking.baseline)
+    return f"{_describe_spread(ranking, rows)} The dashed line is the baseline, {baseline}."
 
 
 def _draw_heat_maps(part: SubFigure, ranking: Ranking, _: Limits) -> str:
@@ -178,7 +185,7 @@ def _draw_heat_maps(part: SubFigure, ranking: Ranking, _: Limits) -> str:
     grid, levels = _grid(ranking)
     across, down, *facet = sorted(levels, key=lambda key: -len(levels[key]))
     names = {key: _shorten(tables.short_name(key, ranking.keys), 30) for key in levels}
-    means = [100 * row.mean for row in _finished(ranking.settings)]
+    means = [100 * row.mean for row in grid]
     facets = levels[facet[0]] if facet else [""]
     maps = part.subplots(len(facets), sharex=True, sharey=True, squeeze=False)[:, 0]
     for axes, value in zip(maps, facets, strict=True):
@@ -186,7 +193,7 @@ def _draw_heat_maps(part: SubFigure, ranking: Ranking, _: Limits) -> str:
         cells = {r: tuple(levels[k].index(r.values[k]) for k in (down, across)) for r in rows}
         scores = np.full((len(levels[down]), len(levels[across])), np.nan)
         for row, cell in cells.items():
-            scores[cell] = np.nan if row.stopped else 100 * row.mean
+            scores[cell] = 100 * row.mean
         image = axes.imshow(scores, "viridis", aspect="auto", vmin=min(means), vmax=max(means))
         for row, (y, x) in cells.items():
             _annotate_cell(axes, ranking, row, (x, y), is_dark=image.norm(scores[y, x]) < 0.6)
@@ -208,9 +215,8 @@ def _annotate_cell(
     axes: Axes, ranking: Ranking, row: Setting, at: tuple[int, int], is_dark: bool
 ) -> None:
     text = f"{100 * row.mean:.1f}" + ("" if row.std is None else f"\n± {100 * row.std:.1f}")
-    colour = "0.5" if row.stopped else "white" if is_dark else "black"
+    colour = "white" if is_dark else "black"
     weight = "bold" if row is ranking.settings[0] else "normal"
-    text = "stopped" if row.stopped else text
     axes.text(*at, text, c=colour, weight=weight, ha="center", va="center")
     if row is ranking.baseline:
         axes.add_patch(Rectangle((at[0] - 0.46, at[1] - 0.44), 0.92, 0.88, fill=False, ec=colour))
@@ -265,7 +271,7 @@ def _grid(ranking: Ranking) -> tuple[list[Setting], dict[str, list[str]]]:
 
     Words come first, and then the numbers in order.
     """
-    rows = [r for r in ranking.settings if r.typed(ranking.keys) or not r.runs[0].record.baseline]
+    rows = [row for row in ranking.settings if row.typed or not row.marked]
     levels = {}
     for key in ranking.keys:
         if len(values := {row.values[key] for row in rows}) > 1:
@@ -295,11 +301,6 @@ def _positions(levels: Sequence[str]) -> tuple[dict[str, float], set[str], bool]
     before = {value: low - gap * (first - at) for at, value in enumerate(levels[:first])}
     after = dict.fromkeys(levels[first + len(scaled) :], high + gap)
     return before | scaled | after, set(scaled), is_log
-
-
-def _finished(rows: Sequence[Setting]) -> list[Setting]:
-    """Return the rows whose scores are plotted. A score from an early stop would mislead."""
-    return [row for row in rows if not row.stopped]
 
 
 def _listed(ranking: Ranking) -> Sequence[Setting]:
@@ -334,11 +335,11 @@ def _shorten(text: str, width: int) -> str:
     return textwrap.fill(text if len(text) <= 3 * width else f"…{text[1 - 3 * width :]}", width)
 
 
-def _stacked(heights: Sequence[float]) -> tuple[Figure, Sequence[SubFigure]]:
+def _stacked(heights: Sequence[float]) -> tuple[Figure, Any]:
     figure = Figure(figsize=(WIDTH, sum(heights)), dpi=150, layout="constrained")
     return figure, figure.subfigures(len(heights), squeeze=False, height_ratios=heights)[:, 0]
 
 
 def _add_caption(part: SubFigure, text: str) -> None:
-    lines = textwrap.fill(printable(text), 120)
+    lines = textwrap.fill(printable(text), 115)
     part.supxlabel(lines, x=0.01, ha="left", size=7, color="0.25")

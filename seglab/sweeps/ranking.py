@@ -12,6 +12,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import yaml
 from scipy.special import stdtrit
 
@@ -48,7 +49,11 @@ class Setting:
     values: dict[str, str]
     network: str
     runs: tuple[Job, ...]
-    stopped: int | None = None
+    typed: dict[str, str]
+    """Those of `values` that the sweep set, as they were typed. The others are defaults."""
+    marked: bool
+    """Whether the sweep named this row as its baseline."""
+    stopped: int | None
     """The step at which the sweep's time budget stopped these runs, if it did so early."""
 
     @cached_property
@@ -80,7 +85,7 @@ class Setting:
     @property
     def identity(self) -> Hashable:
         """What a row and its repeat on fresh seeds have in common."""
-        return *self.values.values(), self.runs[0].record.baseline
+        return *self.values.values(), self.network
 
     @property
     def is_fresh(self) -> bool:
@@ -98,10 +103,6 @@ class Setting:
         """How many val images were also trained on, summed over the folds of one seed."""
         by_fold = {job.settings.get(FOLD): job.metrics.get("protocol", {}) for job in self.runs}
         return sum(protocol.get("trained_on", 0) for protocol in by_fold.values())
-
-    def typed(self, keys: Iterable[str]) -> list[str]:
-        """Return those of `keys` that the sweep set for this row, and did not leave at default."""
-        return [key for key in keys if key in self.runs[0].record.overrides]
 
     @property
     def caveat(self) -> str:
@@ -134,11 +135,10 @@ class Ranking:
         """The number of cross-validation folds, or None without cross-validation."""
         return self.protocol.get("dataset.folds")
 
-    @cached_property
+    @property
     def keys(self) -> list[str]:
-        """The config keys whose values differ between the rows."""
-        rows = self.settings
-        return [key for key in rows[0].values if len({row.values[key] for row in rows}) > 1]
+        """The config keys whose values differ between the rows of the report."""
+        return list(self.settings[0].values)
 
     @cached_property
     def baseline(self) -> Setting:
@@ -147,12 +147,11 @@ class Ranking:
         It is the one that the sweep marked. Otherwise it is the row with the most default values,
         and among those the one that was listed first.
         """
-        first, keys = {row: row.runs[0] for row in self.settings}, self.keys
-        defaults = _default_settings(first[self.settings[0]].folder.parent)
+        defaults = _default_settings(self.settings[0].runs[0].folder.parent)
 
         def order(row: Setting) -> tuple[Any, ...]:
-            changed = sum(not _has_default(first[row], key, defaults) for key in keys)
-            return not first[row].record.baseline, changed, min(map(_launch_order, row.runs))
+            changed = sum(not _has_default(row.runs[0], key, defaults) for key in self.keys)
+            return not row.marked, changed, min(map(_launch_order, row.runs))
 
         return min(self.settings, key=order)
 
@@ -179,6 +178,19 @@ class Ranking:
         return replace(self, settings=(rival, baseline), fresh=()) if rival and baseline else None
 
     @property
+    def at_first_cut(self) -> Ranking | None:
+        """All the rows, ranked as a time budget first compared them. None if it stopped none."""
+        runs = [job for row in self.settings for job in row.runs if job.record.pauses]
+        if not any(row.stopped for row in self.settings):
+            return None
+        early = [
+            replace(job, metrics={}, record=replace(job.record, pauses=job.record.pauses[:1]))
+            for job in runs
+        ]
+        rows = tuple(replace(row, stopped=None) for row in _settings(early, self.keys))
+        return Ranking(self.protocol, f"{self.metric} at the first early stop", rows)
+
+    @property
     def rows(self) -> tuple[Setting, ...]:
         """All the rows to show: the settings, and then the two rows of the confirmation."""
         return self.settings + (self.confirmation.settings if self.confirmation else ())
@@ -186,7 +198,7 @@ class Ranking:
     def gain(self, row: Setting) -> Difference | None:
         """Return the difference of any of `rows` from the baseline, or None if it has none."""
         if self.confirmation and row is self.confirmation.settings[0]:
-            return self.confirmation.difference(*self.confirmation.settings)
+            return self.confirmation.difference(row, self.confirmation.settings[1])
         return self.differences.get(row)
 
     @cached_property
@@ -220,7 +232,7 @@ class Ranking:
         for row in self.compared:
             for (seed, fold), score in zip(map(_repeat, row.runs), row.scores, strict=True):
                 blocks[seed if self.pairs_seeds else None, fold].append(score - row.mean)
-        squares = sum(len(block) * statistics.pvariance(block) for block in blocks.values())
+        squares = sum(len(block) * float(np.var(block)) for block in blocks.values())
         return squares, sum(len(row.runs) - 1 for row in self.compared) - (len(blocks) - 1)
 
 
@@ -315,7 +327,7 @@ def _settings(jobs: Sequence[Job], keys: Sequence[str]) -> list[Setting]:
         return " ".join([kind, *(f"{name}={job.value(f'model.{name}')}" for name in shown)])
 
     def identity(job: Job) -> Hashable:
-        stage = job.record.baseline, job.record.confirmation, job.stopped and job.stopped[0]
+        stage = job.record.confirmation, job.stopped and job.stopped[0]
         return *map(job.value, keys), network(job), stage
 
     rows = []
@@ -323,7 +335,9 @@ def _settings(jobs: Sequence[Job], keys: Sequence[str]) -> list[Setting]:
         # Runs with the same seed and fold count once, because they do not measure seed noise.
         runs = tuple({_repeat(job): job for job in group}.values())
         values, stopped = {key: runs[0].value(key) for key in keys}, runs[0].stopped
-        rows.append(Setting(values, network(runs[0]), runs, stopped and stopped[0]))
+        typed = {k: x for job in group for k, x in job.record.overrides.items() if k in values}
+        marked = any(job.record.baseline for job in group)
+        rows.append(Setting(values, network(runs[0]), runs, typed, marked, stopped and stopped[0]))
 
     def order(row: Setting) -> tuple[float, ...]:
         return -(row.stopped or math.inf), not row.complete, row.trained_on, -row.mean

@@ -147,7 +147,7 @@ class SweepReport(JupyterMixin):
             if notes := " ".join(tables.notes(ranking)):
                 yield Text(f"\n{notes}")
             yield Text(tables.verdict(ranking))
-            if ranking.compared and (overrides := _overrides(ranking)):
+            if ranking.settings[1:] and ranking.compared and (overrides := _overrides(ranking)):
                 yield Text(f"  {for_shell(*overrides)}", no_wrap=True, overflow="ignore")
         if self.label_issues:
             yield Text("\nLikely label errors, according to the held-out predictions", style="bold")
@@ -202,7 +202,7 @@ def _overrides(ranking: Ranking) -> list[str]:
     for key in ranking.keys:
         if key in job.record.overrides:
             overrides.append(words.get(key, f"{key}={job.record.overrides[key]}"))
-        elif key in job.settings and not any(row.typed([key]) for row in ranking.settings):
+        elif key in job.settings and not any(key in row.typed for row in ranking.settings):
             overrides.append(f"{key}={override_value(job.settings[key])}")  # It was no sweep.
     return overrides
 

@@ -42,9 +42,10 @@ def short_name(key: str, keys: Sequence[str]) -> str:
 def label(ranking: Ranking, row: Setting) -> str:
     """Name a row by its values, such as `lr=0.01 size=64`, or in an ablation "without flip"."""
     if is_ablation(ranking):
-        if not (typed := row.typed(ranking.keys)):
+        if not (changes := row.typed.items() - ranking.baseline.typed.items()):
             return "whole pipeline"
-        name, value = typed[0].split(".", 2)[-1], row.values[typed[0]]
+        key, value = min(changes)
+        name = key.split(".", 2)[-1]
         return f"without {name}" if value == "null" else f"{name}={value}"
     keys = [key for key in ranking.keys if row.values[key] != "-"]
     words = (f"{short_name(key, ranking.keys)}={row.values[key]}" for key in keys)
@@ -53,10 +54,11 @@ def label(ranking: Ranking, row: Setting) -> str:
 
 def is_ablation(ranking: Ranking) -> bool:
     """Whether each row but the baseline changes one transform, which no other row changes."""
-    keys, rows = ranking.keys, ranking.settings
-    if len(keys) != len(rows) - 1 or not all(key.startswith("transforms.") for key in keys):
+    keys, baseline = ranking.keys, ranking.baseline
+    if len(keys) != len(ranking.settings) - 1 or len(baseline.typed) == len(keys):
         return False
-    return bool(keys) and all(len(row.typed(keys)) == (row is not ranking.baseline) for row in rows)
+    changes = (row.typed.items() - baseline.typed.items() for row in ranking.settings)
+    return all(key.startswith("transforms.") for key in keys) and max(map(len, changes)) == 1
 
 
 def network_letters(ranking: Ranking) -> dict[str, str]:
@@ -75,7 +77,7 @@ def notes(ranking: Ranking) -> Iterator[str]:
         yield f"Baseline: {label(ranking, ranking.baseline)}."
     yield from describe_intervals(ranking)
     if any(row.stopped for row in ranking.settings):
-        yield "Stopped rows show their last score, and are not ranked."
+        yield "Stopped rows are not ranked. Their last score may be on only a part of val."
     if ranking.confirmation:
         yield "The last two rows were trained on fresh seeds, after the ranking."
     for network, letter in network_letters(ranking).items():
@@ -101,7 +103,7 @@ def verdict(ranking: Ranking) -> str:
     best, second = ranking.settings[:2]
     claim = f"Best: {(winner := label(ranking, best))}"
     if fresh := ranking.confirmation:
-        lead = fresh.difference(*fresh.settings)
+        lead = fresh.difference(fresh.settings[0], fresh.settings[1])
         rival = "it" if (name := label(ranking, fresh.settings[0])) == winner else name
         gain = f"{100 * lead.value:+.2f} points"
         claim += f". On fresh seeds, {rival} differs from the baseline by {gain}"
@@ -190,7 +192,8 @@ def _cells(ranking: Ranking, width: int) -> tuple[list[str], list[dict[Setting, 
 
 def _comparison(ranking: Ranking, row: Setting) -> str:
     """Return a row's difference from the baseline, or else the reason that it has none."""
-    text = "baseline" * (row.identity == ranking.baseline.identity and len(ranking.settings) > 1)
+    is_baseline = row.identity == ranking.baseline.identity and not row.stopped
+    text = "baseline" * (is_baseline and len(ranking.settings) > 1)
     if gain := ranking.gain(row):
         text = f"{100 * gain.value:+.2f}" + (f" ± {percent(gain.margin)}" if gain.margin else "")
     return f"{text} {row.caveat}".strip()

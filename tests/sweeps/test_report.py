@@ -101,7 +101,7 @@ def test_protocols_are_ranked_apart_and_unfinished_runs_are_listed(seglab_cli, t
     output = seglab_cli("report", "runs").output
     assert "different ground truth" in output
     assert "resolution: resized" in output
-    assert "Best" not in output
+    assert "Best" not in output and "2 90.00" in " ".join(output.split())
     assert "Not finished: stopped" in output
     report = seglab.report(tmp_path / "runs")
     assert len({axes.get_xlim() for axes in report.plot().axes}) == 1
@@ -220,6 +220,14 @@ def test_the_baseline_has_the_default_value_or_else_the_first(tmp_path, values, 
     assert f"Baseline: size={baseline}." in said(report)
 
 
+def test_seeds_that_a_later_launch_adds_join_the_baselines_row(tmp_path):
+    write_job(tmp_path, {"lr": "2"}, 0.7)
+    write_job(tmp_path, {"lr": "1"}, 0.5, baseline=True)
+    write_job(tmp_path, {"lr": "1"}, 0.6, seed=1)
+    rows = [(row["seeds"], row["baseline"]) for row in seglab.report(tmp_path).table]
+    assert rows == [(1, False), (2, True)]
+
+
 def test_runs_on_the_same_ground_truth_share_a_table_that_shows_their_networks(tmp_path):
     for tiling, size, encoder in [("off", "whole images", "vit"), ("on", "64x128 input", "resnet")]:
         model = {"_target_": "seglab.parts.Pyramid", "encoder": encoder}
@@ -244,15 +252,18 @@ def test_a_time_budget_reports_the_gain_on_fresh_seeds_and_ranks_no_stopped_job(
     ]
     assert report.table[0]["mean"] == 0.8 and report.best == ["lr=2"]
     assert "it differs from the baseline by +1.00 points, which is within" in said(report)
-    assert "The time budget stopped" in report.plot().subfigs[0].get_supxlabel()
+    scores, _, early = report.plot().axes
+    assert labels(scores.texts) == [" stopped at step 4"]
+    np.testing.assert_allclose(early.lines[0].get_xydata(), [[1, 20], [2, 30], [3, 90]])
 
 
 def test_an_ablation_names_what_each_row_drops(tmp_path):
-    write_job(tmp_path, {}, 0.5, baseline=True)
+    shared = {"transforms.train.blur": "{}"}
+    write_job(tmp_path, shared, 0.5, baseline=True)
     for name, score in [("flip", 0.6), ("blur", 0.4)]:
-        write_job(tmp_path, {f"transforms.train.{name}": "null"}, score)
+        write_job(tmp_path, shared | {f"transforms.train.{name}": "null"}, score)
     report = seglab.report(tmp_path)
-    assert report.best == ["transforms.train.flip=null"]
+    assert "transforms.train.flip=null" in report.best
     rows = labels(report.plot().axes[0].get_yticklabels())
     assert rows == ["without flip", "whole pipeline (baseline)", "without blur"]
 
