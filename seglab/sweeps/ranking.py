@@ -180,12 +180,13 @@ class Ranking:
     @property
     def at_first_cut(self) -> Ranking | None:
         """All the rows, ranked as a time budget first compared them. None if it stopped none."""
-        runs = [job for row in self.settings for job in row.runs if job.record.pauses]
         if not any(row.stopped for row in self.settings):
             return None
         early = [
             replace(job, metrics={}, record=replace(job.record, pauses=job.record.pauses[:1]))
-            for job in runs
+            for row in self.settings
+            for job in row.runs
+            if job.record.pauses
         ]
         rows = tuple(replace(row, stopped=None) for row in _settings(early, self.keys))
         return Ranking(self.protocol, f"{self.metric} at the first early stop", rows)

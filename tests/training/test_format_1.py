@@ -103,7 +103,7 @@ def test_a_finished_run_is_shown_and_other_data_is_refused(seglab_cli):
 def test_a_sweep_finds_its_jobs_finished_and_writes_its_report_again(seglab_cli):
     before = Path("runs/sweep/report.csv").read_text()
     outcome = seglab_cli(*command_of(next(Path("runs/sweep").glob("seed-0*")).relative_to("runs")))
-    assert outcome.status == 0 and outcome.output.count("finished before") == 2, outcome.output
+    assert outcome.status == 0 and outcome.output.count("already finished") == 2, outcome.output
     lines = Path("runs/sweep/report.csv").read_text().splitlines()
     assert all(map(str.startswith, lines, before.splitlines())) and len(lines) == 2
 

@@ -126,7 +126,7 @@ def test_an_unfinished_sweep_continues_with_the_same_folds_and_settings(seglab_c
         file.write_text(file.read_text().replace("/tmp/format2", str(Path.cwd())))
     outcome = seglab_cli(*command_of(next(Path("stopped/sweep").glob("fold-0*"))))
     assert outcome.status == 0, outcome.output
-    assert outcome.output.count("finished before") == 1
+    assert outcome.output.count("already finished") == 1
     jobs, twins = (sorted(Path(folder).glob("sweep/fold-*")) for folder in ("stopped", "unbroken"))
     assert "Continuing from step 2" in (jobs[1] / "train.log").read_text()
     assert [job.name for job in jobs[:2]] == [twin.name for twin in twins[:2]]
