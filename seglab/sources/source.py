@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from seglab.core.errors import DataError, Fault
-from seglab.core.sample import Array, Box, Label, Sample, Size
+from seglab.core.sample import Array, Box, Label, Sample
 from seglab.labels import LabelScheme
 from seglab.sources.decoder import Decoder, check_orientation
 from seglab.sources.images import Blob
@@ -28,8 +28,6 @@ class Stored(NamedTuple):
     mask: Blob | None = None
     extras: tuple[Blob, ...] = ()
     label: Label | None = None
-    size: Size = (0, 0)
-    """The height and width that a TFRecord declares for its image, or 0 if it declares none."""
     lazily: bool = False
     """Whether to decode a large TIFF as a `Raster`, which reads pixels only when sliced."""
 
