@@ -27,6 +27,7 @@ FIRST_CUTS = (0.4, 0.3, 0.2)
 """The share of its steps at which a job is first scored. The earlier cuts are for lack of time."""
 SECOND_CUT = 0.7
 FEWEST_STEPS, MOST_STEPS = 20, 10**8
+EARLY_STEPS = 50
 FEWEST_FINISHERS, FEWEST_FRESH_RUNS = 2, 4
 FEWEST_IMAGES = 15
 SCORING_SHARE = 0.12
@@ -97,7 +98,7 @@ class Halving:
         self.began -= state.spent
         if not state.steps:
             self._plan(trainer)
-            self._record(trainer)
+        self._record(trainer)
         while not state.fresh_runs:
             while wave := self._next_wave():
                 pause = Pause(state.stop, state.scored_images) if state.stop < 1 else None
@@ -148,6 +149,8 @@ class Halving:
         state.steps, state.stop, state.waiting = steps, cuts[0], list(range(self.settings))
         first = f" All {self.settings} settings train to {state.stop:.0%} of them."
         log.info(f"Each job has {steps:,} steps.{first if state.stop < 1 else ''}")
+        if state.stop * steps < EARLY_STEPS:
+            log.warning("So few steps favour weak augmentation. Give more time, or fewer settings.")
 
     def _measure(self, trainer: Trainer) -> tuple[int, Callable[[int], float]]:
         """Measure the costs. Return a job's steps, and the seconds to cache what n steps read.

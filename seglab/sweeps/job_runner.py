@@ -26,7 +26,7 @@ from seglab.core.console import show_messages
 from seglab.core.errors import Interrupted, SeglabError
 from seglab.core.formatting import for_shell
 from seglab.metrics.scores import TITLES, Result
-from seglab.sweeps.jobs import REPEATS, JobRecord
+from seglab.sweeps.jobs import REPEATS, SEED, JobRecord
 from seglab.training.settings import INCIDENTAL, result_settings
 
 log = logging.getLogger(__name__)
@@ -74,6 +74,7 @@ class JobRunner:
         swept = {key: typed[key] for key in self.swept_keys if key in typed}
         is_added = record.baseline and bool(self.ablations or len(swept) < len(self.swept_keys))
         swept |= typed_values(word for word in words if word in self.ablations)
+        swept |= {SEED: typed[SEED]} if self.confirmation else {}
         folder = job_folder(sweep, config, record, swept, is_added)
         earlier, was_finished = JobRecord.read(folder), RunFolder(folder).metrics.exists()
         record = replace(record, seconds=earlier.seconds, pauses=earlier.pauses)

@@ -7,7 +7,7 @@ import json
 import math
 import os
 import random
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -96,14 +96,11 @@ def plan_sweep(hydra: Hydra, config_name: str, config: DictConfig) -> Plan:
     for row in with_progress(rows, len(rows), "Checking the jobs"):
         job_config, dataset = check(list(row))
 
-    def grid(keys: Sequence[str]) -> list[list[str]]:
+    def grid(keys: Collection[str]) -> list[list[str]]:
         lists = [words for key, words in columns.items() if key_of(key) in keys]
         return list(map(list, itertools.product(*lists))) if is_grid(config) else []
 
-    settings, repeats = (
-        grid([key for key in map(key_of, columns) if key not in REPEATS]),
-        grid(REPEATS),
-    )
+    settings, repeats = grid(set(map(key_of, columns)) - set(REPEATS)), grid(REPEATS)
     compared = [key for key in swept if key not in REPEATS]
     baseline = next((words for words in settings if _is_default(words, compared)), None)
     if baseline is None and is_compared:

@@ -231,9 +231,9 @@ class TimedSweep:
         saved = json.loads(self._file.read_bytes()) if self._file.exists() else {}
         if saved.get("jobs") == self._jobs:
             # A launch that was stopped in the middle of a job ran until that job last wrote.
-            written = max(file.stat().st_mtime for file in [self._file, *folder.glob("*/*.csv")])
+            times = [file.stat().st_mtime for file in [self._file, *folder.glob("*/curves.csv")]]
             progress = Progress(**saved["progress"])
-            progress.spent += written - self._file.stat().st_mtime
+            progress.spent += max(times) - times[0]
             return progress
         if find_jobs(folder):
             raise ConfigError(

@@ -49,7 +49,7 @@ def test_a_killed_timed_sweep_stops_the_loser_and_confirms_the_winner(kill, trai
     saved["progress"] |= {"spent": 600, "stop": 0.7}
     (sweep / "budget.json").write_text(json.dumps(saved))
 
-    train(*command)
+    assert "baseline seed=2: mIoU" in train(*command)
     jobs = {job: left(job).json("job") for job in sweep.glob("*-*/")}
     searched = [job for job, record in jobs.items() if not record["confirmation"]]
     assert [[step for step, _ in jobs[job]["pauses"]] for job in searched] == [[13]] * 3
