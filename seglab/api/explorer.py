@@ -18,12 +18,13 @@ import numpy as np
 from IPython.display import display
 from omegaconf import DictConfig, OmegaConf
 
-from seglab.api.previews import Pair, Predictions, build_view, training_data
+from seglab.api.previews import Predictions, build_view, training_data
 from seglab.config.numeric_options import NumericOption, numeric_options
 from seglab.core.errors import SeglabError
 from seglab.core.formatting import counted, for_shell, override_value, printable
 from seglab.drawing import Grid, data_uri, legend_entries, panel_figure
 from seglab.inspection.preview import MOST_DRAWS, View, draw_samples
+from seglab.metrics.base import Pair
 from seglab.splits.splits import Splits
 
 Configure = Callable[..., DictConfig]
@@ -87,7 +88,8 @@ class Explorer(widgets.VBox):
         finally:
             self._busy = False
         if self._display_id:
-            display(self._still(), raw=True, display_id=self._display_id, update=True)
+            still = {"text/html": _as_html(self.grid)}
+            display(still, raw=True, display_id=self._display_id, update=True)
 
     def _draw(self) -> Grid:
         chosen = {"split": self.split.value, "with_class": self.with_class.value}
@@ -100,14 +102,11 @@ class Explorer(widgets.VBox):
         self.status.value = f"{span} of {counted(len(indices), 'sample')}"
         return grid
 
-    def _still(self) -> dict[str, Any]:
-        return {"text/html": _as_html(self.grid)}
-
     def _ipython_display_(self) -> None:
         self._display_id = self._display_id or uuid.uuid4().hex
         controls = {"text/plain": "Run this cell to use the explorer's controls."}
         display(self._repr_mimebundle_() | controls, raw=True)
-        still = self._still()
+        still = {"text/html": _as_html(self.grid)}
         if self.grid.rows:  # For exports that cannot hold HTML, such as PDF.
             panel_figure(*self.grid).savefig(file := io.BytesIO(), format="jpeg")
             still["image/jpeg"] = base64.b64encode(file.getvalue()).decode()

@@ -111,7 +111,7 @@ def build_report(config: DictConfig, context: CommandContext) -> Report:
     return replace(report, choices=tuple(choices))
 
 
-def build_preview(rows: Mapping[str, DictConfig], overrides: Sequence[str] = ()) -> Preview:
+def build_preview(rows: Mapping[str, DictConfig], overrides: Sequence[str]) -> Preview:
     """Draw a row of transformed samples for each config in `rows`, or a model's predictions."""
     from seglab.api.previews import preview_predictions, preview_samples
 

@@ -24,10 +24,8 @@ from seglab.data.module import DataModule
 from seglab.drawing import Grid, panel_figure
 from seglab.inspection.preview import Preview, View, class_index, draw_samples
 from seglab.labels import LabelScheme
+from seglab.metrics.base import Pair
 from seglab.splits.splits import Splits
-
-Pair = tuple[int, int]
-"""A mistake, as the indices of the true class and of the predicted class."""
 
 
 def training_data(

@@ -111,6 +111,12 @@ def test_sliders_start_from_the_automatic_settings_and_each_changes_one(streets)
     assert [key for key in before if after[key].value != before[key]] == ["transforms.size"]
 
 
+def test_an_option_that_a_transform_inherits_has_one_slider(streets):
+    explorer = seglab.explore(*streets, "transforms=garden", "count=1")
+    explorer.sliders["transforms.aug_scale_max"].value = 2
+    assert explorer.overrides == ["transforms.aug_scale_max=2.0"]
+
+
 def test_the_page_is_an_ordinary_output_with_names_as_text(streets, monkeypatch):
     outputs = []
     monkeypatch.setattr(explorers, "display", lambda bundle, **how: outputs.append((bundle, how)))

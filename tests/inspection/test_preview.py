@@ -105,7 +105,7 @@ def test_impossible_requests_are_refused_by_name(tiny_demo, override, message):
 
 
 def test_the_command_draws_a_sweep_in_one_image(seglab_cli, tiny_demo, tmp_path):
-    common = [*tiny_demo, "transforms=randaug", "layers=image"]
+    common = [*tiny_demo, "transforms=randaug", "layers=image", "count=1"]
     assert seglab_cli("preview", *common, "output=new/one.png").status == 0
     sweep = "transforms.train.randaug.magnitude_std=0,0.5,inf"
     assert seglab_cli("preview", "-m", *common, sweep, "output=three.png").status == 0
