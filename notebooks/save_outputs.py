@@ -13,6 +13,7 @@ from PIL import Image
 
 WIDEST = 800
 WIDGET = "application/vnd.jupyter.widget-view+json"
+PROGRESS_LINE = re.compile(r"^Training: .*\n", re.MULTILINE)
 INLINE_IMAGE = re.compile(r"data:image/\w+;base64,([\w+/=]+)")
 
 
@@ -37,8 +38,10 @@ def shrink(shown: dict[str, str]) -> None:
 
 
 def is_still(output: nbformat.NotebookNode) -> bool:
-    """Whether an output is worth saving. Widgets, such as progress bars, need a running kernel."""
-    return output.get("name") != "stderr" and WIDGET not in output.get("data", {})
+    """Whether an output is worth saving. Widgets need a kernel, and finished bars are blank."""
+    shown = output.get("data", {})
+    is_blank = output.output_type == "display_data" and shown.get("text/plain") == ""
+    return output.get("name") != "stderr" and WIDGET not in shown and not is_blank
 
 
 def refresh(path: Path, folder: str) -> None:
@@ -50,6 +53,8 @@ def refresh(path: Path, folder: str) -> None:
             cell.outputs = list(filter(is_still, cell.outputs))
             for output in cell.outputs:
                 shrink(output.get("data", {}))
+                if "text" in output:
+                    output.text = PROGRESS_LINE.sub("", output.text)
     path.write_text(nbformat.writes(notebook).replace(f"{folder}/", "") + "\n", encoding="utf-8")
 
 

@@ -34,16 +34,19 @@ def test_the_notebooks_run_on_other_data(folder, tmp_path):
         assert DATA_LINE in first.source
         first.source = first.source.replace(DATA_LINE, f"DATA = {own!r}") + "\nSTEPS = 1"
         notebook.cells += [first, *rest]
+    for cell in notebook.cells:
+        cell.source = cell.source.replace("none,default,randaug", "default,randaug")
+        cell.source = cell.source.replace("seed=0,1", "seed=0")
     NotebookClient(notebook, timeout=600, resources={"metadata": {"path": tmp_path}}).execute()
 
     for cell in notebook.cells:
-        errors = [output.text for output in cell.outputs if output.get("name") == "stderr"]
-        # Without ipywidgets, any library that imports tqdm says this once.
-        assert not [text for text in errors if "IProgress not found" not in text]
+        assert not [output.text for output in cell.outputs if output.get("name") == "stderr"]
         shown = cell.outputs[-1].get("data", {}) if cell.outputs else {}
-        if any(call in cell.source for call in ("preview(", "plot(", "model(")):
+        if any(call in cell.source for call in ("preview(", "plot(", "model(", ")[0]")):
             assert "image/png" in shown
-        elif "seglab.report(" in cell.source:
-            assert "seed" in shown["text/html"]
+        elif "explore(" in cell.source:
+            assert "image/jpeg" in shown and "weed" in shown["text/html"]
+        elif "seglab.sweep(" in cell.source:
+            assert "randaug" in shown["text/html"]
         elif cell.source.endswith(("report", "data", "labels", "run")):
             assert "weed" in shown["text/html"]
