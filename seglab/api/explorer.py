@@ -10,7 +10,6 @@ import uuid
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache
-from itertools import zip_longest
 from typing import Any
 
 import ipywidgets as widgets
@@ -23,7 +22,7 @@ from seglab.config.numeric_options import NumericOption, numeric_options
 from seglab.core.errors import SeglabError
 from seglab.core.formatting import counted, for_shell, override_value, printable
 from seglab.drawing import Grid, data_uri, legend_entries, panel_figure
-from seglab.inspection.preview import MOST_DRAWS, View, draw_samples
+from seglab.inspection.preview import MOST_DRAWS, Layer, View, draw_samples
 from seglab.metrics.base import Pair
 from seglab.splits.splits import Splits
 
@@ -152,7 +151,7 @@ class SampleExplorer(Explorer):
     def _page(self, view: View, indices: list[int]) -> Grid:
         self._tuning.layout.display = None if view.split == "train" else "none"
         self._apply_sliders()
-        layers = ("overlay" if self.overlay.value else "image", "extras")
+        layers: tuple[Layer, ...] = ("overlay" if self.overlay.value else "image", "extras")
         count = len(indices) if self.mode.value == "batch" else view.count
         view = replace(view, view=self.mode.value, sample=indices[0], count=count, layers=layers)
         return draw_samples({"": (self.data, view)})[0]
@@ -237,7 +236,7 @@ def _slider(option: NumericOption) -> widgets.Widget:
         sizes = (tuple(type(x)(x * eighths / 8) for x in value) for eighths in range(1, 25))
         return widgets.SelectionSlider(options={override_value(x): x for x in sizes}, **common)
     if isinstance(low, int):
-        kind, step = widgets.IntRangeSlider if is_pair else widgets.IntSlider, 1
+        kind, step = widgets.IntRangeSlider if is_pair else widgets.IntSlider, 1.0
     else:
         kind = widgets.FloatRangeSlider if is_pair else widgets.FloatSlider
         step = 0.01 if high - low <= 10 else 0.5
@@ -252,7 +251,7 @@ def _as_html(grid: Grid) -> str:
         cells = (
             f'<td width="{width}" style="{CELL}">{_as_text(caption)}<br>'
             f'<img src="{data_uri(image)}" width="{width}"></td>'
-            for image, caption in zip_longest(images, captions, fillvalue="")
+            for image, caption in zip(images, captions or [""] * len(images), strict=True)
         )
         lines.append(f'<tr style="background: none">{"".join(cells)}</tr>')
     legend = [

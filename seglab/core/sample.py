@@ -144,7 +144,8 @@ class Sample:
         if self.mask is not None:
             mask = np.asarray(self.mask[::step, ::step])
             if self.colours and mask.ndim == 2 and mask.dtype.kind != "f":
-                panels.append(np.uint8([*self.colours, (0, 0, 0)]).take(mask, axis=0, mode="clip"))
+                palette = np.array([*self.colours, (0, 0, 0)], np.uint8)
+                panels.append(palette.take(mask, axis=0, mode="clip"))
             else:
                 panels.append(as_rgb(np.atleast_3d(mask * (mask != self.ignore_label) * 1.0)))
         Image.fromarray(np.hstack(panels)).save(file := io.BytesIO(), "PNG")

@@ -145,6 +145,7 @@ def test_without_ipywidgets_the_error_names_the_extra(monkeypatch):
         seglab.explore()
 
 
+@pytest.mark.filterwarnings("ignore:Glyph")  # The confusion matrix, where no font has 道路.
 def test_predictions_come_worst_first_and_filter_by_mistake(checkpoint, tmp_path):
     explorer = seglab.explore("count=6", checkpoint=checkpoint)
     seglab.evaluate(checkpoint, f"output={tmp_path / 'scores'}")
