@@ -271,7 +271,11 @@ def _grid(ranking: Ranking) -> tuple[list[Setting], dict[str, list[str]]]:
 
     Words come first, and then the numbers in order.
     """
-    rows = [row for row in ranking.settings if row.typed or not row.marked]
+    others = [row for row in ranking.settings if not row.marked]
+    swept = {key for key in ranking.keys if all(key in row.typed for row in others)}
+    rows = [
+        row for row in ranking.settings if row in others or (row.typed and swept <= {*row.typed})
+    ]
     levels = {}
     for key in ranking.keys:
         if len(values := {row.values[key] for row in rows}) > 1:
@@ -317,7 +321,7 @@ def _score_limits(rows: Sequence[Setting]) -> Limits:
 def _colour(ranking: Ranking, row: Setting) -> str:
     if row.identity == ranking.baseline.identity:
         return "black"
-    return COLOURS[0 if row.identity == ranking.settings[0].identity else 1]
+    return COLOURS[0 if row.identity == ranking.winner.identity else 1]
 
 
 def _row_label(ranking: Ranking, row: Setting) -> str:

@@ -17,7 +17,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from seglab.core.command import Pause
-from seglab.core.errors import ConfigError
+from seglab.core.errors import ConfigError, SeglabError
 from seglab.core.formatting import counted
 from seglab.training.settings import Settings
 
@@ -73,6 +73,7 @@ class Progress:
     waiting: list[int] = field(default_factory=list)
     scores: list[tuple[float, int]] = field(default_factory=list)
     """The score and number of each setting that has completed the current round."""
+    failed: list[int] = field(default_factory=list)
     fresh_runs: int = 0
 
 
@@ -98,20 +99,20 @@ class Halving:
         self.began -= state.spent
         if not state.steps:
             self._plan(trainer)
+        state.waiting, state.failed = state.failed + state.waiting, []
         self._record(trainer)
         while not state.fresh_runs:
             while wave := self._next_wave():
-                pause = Pause(state.stop, state.scored_images) if state.stop < 1 else None
-                began = self.clock()
-                scores = zip(trainer.search(wave, pause), wave, strict=True)
-                state.scores += [(score, number) for score, number in scores if score is not None]
-                del state.waiting[: len(wave)]
-                self._record(trainer, began, self._round(len(wave), state.start, state.stop))
-            if state.stop == 1 or not state.scores:
+                self._search(trainer, wave)
+            if len(state.scores) < 2:
+                raise SeglabError(
+                    "Every setting but the baseline failed. To retry, repeat the command."
+                )
+            if state.stop == 1:
                 break
             self._cut()
         pair = self._ranked()[:2]
-        while len(pair) == 2 and pair[0] == BASELINE and (runs := self._next_fresh_runs()):
+        while runs := self._next_fresh_runs():
             if not state.fresh_runs:
                 log.info("The baseline and the best other setting now run on fresh seeds.")
             began = self.clock()
@@ -119,6 +120,19 @@ class Halving:
                 return
             state.fresh_runs += len(runs)
             self._record(trainer, began, self._confirmation(len(runs)))
+
+    def _search(self, trainer: Trainer, wave: list[int]) -> None:
+        """Train some of the waiting settings to the end of the round."""
+        state, began = self.progress, self.clock()
+        pause = Pause(state.stop, state.scored_images) if state.stop < 1 else None
+        scores = dict(zip(wave, trainer.search(wave, pause), strict=True))
+        state.scores += [(score, number) for number, score in scores.items() if score is not None]
+        state.failed += (failed := [number for number in wave if scores[number] is None])
+        del state.waiting[: len(wave)]
+        estimate = 0 if failed else self._round(len(wave), state.start, state.stop)
+        self._record(trainer, began, estimate)
+        if BASELINE in failed:
+            raise SeglabError("The baseline failed. To retry it, repeat the command.")
 
     def _plan(self, trainer: Trainer) -> None:
         """Time a few steps, then choose the jobs' length, unless it is given, and the first cut."""
@@ -188,7 +202,8 @@ class Halving:
     def _cut(self) -> None:
         """Begin the next round. It ends at a second cut only if more settings can then continue."""
         state = self.progress
-        state.waiting, state.scores, state.start = self._ranked(), [], state.stop
+        state.waiting, state.start = self._ranked(), state.stop
+        state.scores, state.failed = [], []
         direct, halved = (self._affordable(len(state.waiting), stop) for stop in (1, SECOND_CUT))
         state.stop = SECOND_CUT if state.start < SECOND_CUT and halved > direct else 1
         log.info(

@@ -7,9 +7,10 @@ import json
 import math
 import os
 import random
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 from hydra._internal.hydra import Hydra
@@ -17,6 +18,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import IntervalSweep, Override
 from omegaconf import DictConfig
 
+from seglab.api.previews import training_data
 from seglab.checkpoint.run_folder import make_folder
 from seglab.config.build import build, convert, plain
 from seglab.config.compose import compose_in, without_hydra
@@ -26,7 +28,7 @@ from seglab.config.models import try_model
 from seglab.config.precedence import sets_length, user_settings
 from seglab.core import slurm
 from seglab.core.command import key_of, typed_values
-from seglab.core.console import with_progress
+from seglab.core.console import quiet, with_progress
 from seglab.core.errors import ConfigError, DataError
 from seglab.data.sampling import Shard
 from seglab.sources.base import DataSet
@@ -34,7 +36,7 @@ from seglab.sources.output_guard import refuse_output_in_dataset
 from seglab.sweeps.ablation import ablations
 from seglab.sweeps.jobs import FOLD, REPEATS, SEED
 from seglab.training.cerebras.hardware import CerebrasHardware
-from seglab.training.settings import Duration
+from seglab.training.settings import Duration, result_settings
 
 MOST_JOBS = 10_000
 MOST_TRIED_IN_FULL = 24
@@ -75,7 +77,8 @@ class Plan:
 def plan_sweep(hydra: Hydra, config_name: str, config: DictConfig) -> Plan:
     """List a sweep's jobs, and raise ConfigError if one is invalid or the sweep cannot work."""
 
-    def check(job: list[str]) -> tuple[DictConfig, DataSet]:
+    @cache
+    def check(*job: str) -> tuple[DictConfig, DataSet]:
         try:
             own = without_hydra(compose_in(hydra, config_name, job))
             _check_launcher(config.hydra.launcher, own.hardware)
@@ -94,7 +97,7 @@ def plan_sweep(hydra: Hydra, config_name: str, config: DictConfig) -> Plan:
         )
     rows = covering_rows(list(columns.values()))
     for row in with_progress(rows, len(rows), "Checking the jobs"):
-        job_config, dataset = check(list(row))
+        job_config, dataset = check(*row)
 
     def grid(keys: Collection[str]) -> list[list[str]]:
         lists = [words for key, words in columns.items() if key_of(key) in keys]
@@ -104,14 +107,14 @@ def plan_sweep(hydra: Hydra, config_name: str, config: DictConfig) -> Plan:
     compared = [key for key in swept if key not in REPEATS]
     baseline = next((words for words in settings if _is_default(words, compared)), None)
     if baseline is None and is_compared:
-        check((baseline := _baseline(settings[0], compared)) + repeats[0])
+        baseline = _baseline(settings, compared, lambda words: check(*words, *repeats[0])[0])
     dropped: list[str] = []
     for words in list(settings) if options.ablate else ():
-        dropped += (found := ablations(check(words + repeats[0])[0]))
+        dropped += (found := ablations(check(*words, *repeats[0])[0]))
         settings += [[*words, override] for override in found]
     if baseline is not None:
         settings = [baseline, *(words for words in settings if words != baseline)]
-    parallel = _parallel(config.hydra.launcher)
+    parallel = min(_parallel(config.hydra.launcher), len(settings) * len(repeats))
     if options.minutes:
         _check_budget(job_config, compared, len(settings), parallel)
     seeds = [int(word.partition("=")[2]) for word in columns.get(SEED, ()) if options.minutes]
@@ -156,18 +159,38 @@ def _is_default(setting: list[str], swept: list[str]) -> bool:
     return all(typed_values(setting)[key] in ("default", "auto") for key in swept)
 
 
-def _baseline(setting: list[str], swept: list[str]) -> list[str]:
-    """Return a setting without its swept overrides.
+def _baseline(
+    settings: list[list[str]], swept: list[str], compose: Callable[[list[str]], DictConfig]
+) -> list[str]:
+    """Return the overrides of the run with none of the swept ones, or of a setting that equals it.
 
     If the sweep varies a pipeline, or the options of one that it names, the baseline has the
-    default pipeline, with none of the sweep's augmentation.
+    default pipeline, with those of the sweep's fixed options that this pipeline takes.
     """
-    kept = [word for word in setting if key_of(word) not in swept]
+    words = [word for word in settings[0] if key_of(word) not in swept]
     varies = "transforms" in swept or any(key.startswith(AUGMENTATION) for key in swept)
-    if not varies or typed_values(setting).get("transforms") is None:
-        return kept
-    others = [word for word in kept if not key_of(word).startswith(AUGMENTATION)]
-    return [*(word for word in others if key_of(word) != "transforms"), "transforms=default"]
+    if varies and "transforms" in typed_values(settings[0]):
+        options = [word for word in words if key_of(word).startswith(AUGMENTATION)]
+        words = [word for word in words if word not in options and key_of(word) != "transforms"]
+        words.append("transforms=default")
+        for option in options:
+            with suppress(ConfigError):
+                compose([*words, option])
+                words.append(option)
+
+    def is_same(setting: list[str]) -> bool:
+        configs = [compose(setting), compose(words)]
+        if configs[0].auto and _are_equal(configs):  # A typed default is not autotuned.
+            with quiet("seglab"):
+                configs = [training_data(config)[0] for config in configs]
+        return _are_equal(configs)
+
+    return next(filter(is_same, settings), words)
+
+
+def _are_equal(configs: list[DictConfig]) -> bool:
+    first, second = (result_settings(plain(config)) for config in configs)
+    return first == second
 
 
 def _check_budget(config: DictConfig, swept: list[str], settings: int, parallel: int) -> None:

@@ -6,9 +6,9 @@ import json
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -25,11 +25,12 @@ from seglab.training.settings import result_settings
 CONFIDENCE = 0.95
 FEWEST_PAIRED_DEGREES = 4
 """Pairing by seed costs degrees of freedom. With fewer left than this, it costs too many."""
-GROUND_TRUTH_KEYS = frozenset(
-    {"images", "masks", "val", "label_map", "ignore_classes", "zero_is_unlabelled", "partial"}
-    | {"split_seed", "group", "folds", "skip_copies"}
+SAME_GROUND_TRUTH = frozenset(
+    {"root", "download", "train", "test", "train_samples", "val_fraction", "fold", "keep_copies"}
+    | {"channels", "exact_channels", "channel_files", "input_mode", "pixel_range", "pixel_type"}
+    | {"scale_offset", "transparent", "max_pixels", "window_above", "skip_unreadable"}
 )
-"""The keys of `dataset` that can change the ground truth without changing the number of images."""
+"""The keys of `dataset` that keep the ground truth, or whose effect on it is recorded anyway."""
 PREDICTION_PROTOCOL = ("windows", "tta", "stopped_at_step", "trained_on")
 """The keys of a run's `protocol` that describe its predictions, and not the ground truth."""
 
@@ -178,6 +179,16 @@ class Ranking:
         return replace(self, settings=(rival, baseline), fresh=()) if rival and baseline else None
 
     @property
+    def winner(self) -> Setting:
+        """The best row, unless the runs on fresh seeds tell the other of their two to be better."""
+        if fresh := self.confirmation:
+            gain, margin = fresh.difference(fresh.settings[0], fresh.settings[1])
+            if margin is not None and abs(gain) > margin:
+                better = fresh.settings[gain < 0]
+                return next(row for row in self.settings if row.identity == better.identity)
+        return self.settings[0]
+
+    @property
     def at_first_cut(self) -> Ranking | None:
         """All the rows, ranked as a time budget first compared them. None if it stopped none."""
         if not any(row.stopped for row in self.settings):
@@ -246,11 +257,12 @@ def rank(jobs: Sequence[Job], keys: Sequence[str]) -> list[Ranking]:
     # With equal options, a different fingerprint means that the files changed between the jobs.
     alike = _grouped(finished, lambda job: _as_key(_section(job, "dataset") | {"fold": None}))
     changed = any(len({job.data.get("fingerprint") for job in each}) > 1 for each in alike)
-    groups = _grouped(finished, lambda job: _as_key(_protocol(job, keys, changed)))
-    protocols = [_protocol(group[0], keys, changed) for group in groups]
+    val_data = partial(_val_data, ignored=SAME_GROUND_TRUTH | _newer_options(jobs))
+    groups = _grouped(finished, lambda job: _as_key(_protocol(job, keys, changed) | val_data(job)))
+    protocols = [_protocol(group[0], keys, changed) | val_data(group[0]) for group in groups]
     rankings = []
     for protocol, group in zip(protocols, groups, strict=True):
-        stopped = (job for job in jobs if job.stopped and _val_data(job) == _val_data(group[0]))
+        stopped = (job for job in jobs if job.stopped and val_data(job) == val_data(group[0]))
         rows = _settings([*group, *stopped], keys)
         fresh = tuple(row for row in rows if row.is_fresh)
         ranked = tuple(row for row in rows if not row.is_fresh)
@@ -260,10 +272,9 @@ def rank(jobs: Sequence[Job], keys: Sequence[str]) -> list[Ranking]:
 
 
 def _protocol(job: Job, keys: Sequence[str], with_files: bool) -> dict[str, Any]:
-    """Return everything that must be equal for the scores of two jobs to be comparable."""
+    """Return how a job was scored. Scores are comparable if this and `_val_data` are equal."""
     protocol = {
         "score": job.metrics["metric"],
-        **_val_data(job),
         "split": job.metrics.get("split"),
         "images": job.metrics.get("samples"),
         "classes": list(job.metrics.get("per_class", ())),
@@ -283,12 +294,21 @@ def _protocol(job: Job, keys: Sequence[str], with_files: bool) -> dict[str, Any]
     return protocol
 
 
-def _val_data(job: Job) -> dict[str, Any]:
+def _newer_options(jobs: Sequence[Job]) -> set[str]:
+    """Return the `dataset` options that only the jobs of some seglab releases have."""
+    known = [
+        {name.partition(".")[0] for job in release for name in _section(job, "dataset")}
+        for release in _grouped(jobs, lambda job: job.formats)
+    ]
+    return set.union(*known) - set.intersection(*known)
+
+
+def _val_data(job: Job, ignored: Collection[str]) -> dict[str, Any]:
     """Return what identifies a job's val images and labels, even if it has not finished."""
     options = {
         f"dataset.{name}": value
         for name, value in _section(job, "dataset").items()
-        if name.partition(".")[0] in GROUND_TRUTH_KEYS and value is not None and value is not False
+        if name.partition(".")[0] not in ignored and value is not None and value is not False
     }
     return {
         "data": job.settings.get("dataset.root"),

@@ -14,14 +14,14 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from seglab.checkpoint.run_folder import LABEL_ISSUES_SHOWN, RunFolder
-from seglab.core.command import typed_values
+from seglab.core.command import key_of
 from seglab.core.console import Console
 from seglab.core.errors import DataError
 from seglab.core.files import MANIFEST, OutputFolder
 from seglab.core.formatting import for_shell, override_value
 from seglab.io.tables import as_csv
 from seglab.sweeps import tables
-from seglab.sweeps.jobs import Job, find_jobs, varied_keys
+from seglab.sweeps.jobs import REPEATS, Job, find_jobs, varied_keys
 from seglab.sweeps.label_issues import LabelIssue, draw_label_issues, find_label_issues
 from seglab.sweeps.ranking import Ranking, Setting, rank
 
@@ -74,7 +74,7 @@ class SweepReport(JupyterMixin):
 
     @property
     def best(self) -> list[str]:
-        """The overrides that select the best setting. Add them to those that all jobs share."""
+        """The overrides that train the best setting again, without its seed, folds and name."""
         if len(self.rankings) > 1:
             raise DataError(
                 f"The runs in {self.folder} were scored on different ground truth, so no one "
@@ -196,12 +196,14 @@ def _as_dict(ranking: Ranking, row: Setting, place: int) -> dict[str, Any]:
 
 
 def _overrides(ranking: Ranking) -> list[str]:
-    """Return the overrides that set a ranking's best row apart, spelled as the user typed them."""
-    job, overrides = ranking.settings[0].runs[0], []
-    words = {key: word for word in job.record.words for key in typed_values([word])}
+    """Return the overrides of a ranking's winner. Of older runs, only those that set it apart."""
+    job, overrides = ranking.winner.runs[0], []
+    if job.record.words:
+        dropped = (*REPEATS, "dataset.folds")
+        return [word for word in job.record.words if key_of(word) not in dropped]
     for key in ranking.keys:
         if key in job.record.overrides:
-            overrides.append(words.get(key, f"{key}={job.record.overrides[key]}"))
+            overrides.append(f"{key}={job.record.overrides[key]}")
         elif key in job.settings and not any(key in row.typed for row in ranking.settings):
             overrides.append(f"{key}={override_value(job.settings[key])}")  # It was no sweep.
     return overrides

@@ -91,7 +91,8 @@ def describe_intervals(ranking: Ranking) -> Iterator[str]:
     if pairs := ["seed"] * ranking.pairs_seeds + ["fold"] * bool(ranking.folds):
         words.append(f"paired by {' and '.join(pairs)}")
     if count > 1:
-        words.append(f"Bonferroni-corrected for {count} comparisons")
+        ranked = " of the ranked rows" if ranking.confirmation else ""
+        words.append(f"Bonferroni-corrected for {count} comparisons{ranked}")
     if count or ranking.confirmation:
         yield f"{', '.join(words)}."
 
@@ -101,7 +102,7 @@ def verdict(ranking: Ranking) -> str:
     if len(ranking.settings) < 2:
         return "There is one setting, so nothing to rank."
     best, second = ranking.settings[:2]
-    claim = f"Best: {(winner := label(ranking, best))}"
+    claim = f"Best: {(winner := label(ranking, ranking.winner))}"
     if fresh := ranking.confirmation:
         lead = fresh.difference(fresh.settings[0], fresh.settings[1])
         rival = "it" if (name := label(ranking, fresh.settings[0])) == winner else name
@@ -205,7 +206,7 @@ def _duration(seconds: float | None) -> str:
 
 
 def _leads(ranking: Ranking, row: Setting) -> bool:
-    return row is ranking.settings[0] and len(ranking.settings) > 1 and row.complete
+    return row is ranking.winner and len(ranking.settings) > 1 and row.complete
 
 
 def _width(cells: Sequence[str]) -> int:

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import pytest
 
-from seglab.core.errors import ConfigError
+from seglab.core.errors import ConfigError, SeglabError
 from seglab.sweeps.halving import Halving, Progress
 
 
@@ -36,6 +36,7 @@ class Machine:
         )
         self.quality = [rng.random() for _ in range(self.halving.settings)]
         self.reached, self.fresh, self.slowdown, self.launches = {}, [], 1, math.inf
+        self.failing = ()
 
     def run(self):
         self.halving.run(self)
@@ -60,6 +61,8 @@ class Machine:
         self.now += waves * job * self.slowdown * self.rng.uniform(0.9, 1.1)
 
     def search(self, settings, pause):
+        if settings[0] in self.failing:
+            return [None]
         stop, images = pause or (1, self.images)
         share = stop - self.reached.get(settings[0], 0)
         assert share > 0
@@ -118,3 +121,26 @@ def test_a_sweep_that_is_killed_after_any_launch_ends_as_an_unbroken_one():
         machine.run()
         assert (machine.reached, machine.fresh) == (unbroken.reached, unbroken.fresh)
         assert machine.saved.spent == pytest.approx(unbroken.now)
+
+
+@pytest.mark.parametrize("failing", [[0], range(1, 12)])
+def test_a_sweep_without_a_baseline_or_a_rival_stops_and_retries_them(failing):
+    machine = Machine(3, settings=12, parallel=1)
+    machine.failing = failing
+    with pytest.raises(SeglabError, match="repeat the command"):
+        machine.run()
+    machine.failing = ()
+    machine.halving = replace(machine.halving, began=machine.now, progress=machine.saved)
+    assert machine.run() == pytest.approx(1, abs=0.1)
+    assert len(machine.reached) == 12 and len(machine.fresh) >= 4
+
+
+def test_a_resumed_sweep_saves_before_its_first_job_so_that_a_break_never_counts():
+    machine = Machine(2, settings=12)
+    for _ in range(2):
+        machine.launches, machine.saved = 0, None
+        with pytest.raises(Killed):
+            machine.run()
+        assert machine.saved.spent < 60
+        machine.now += 86_400
+        machine.halving = replace(machine.halving, began=machine.now, progress=machine.saved)

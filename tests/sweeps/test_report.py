@@ -257,6 +257,24 @@ def test_a_time_budget_reports_the_gain_on_fresh_seeds_and_ranks_no_stopped_job(
     np.testing.assert_allclose(early.lines[0].get_xydata(), [[1, 20], [2, 30], [3, 90]])
 
 
+def test_a_winner_that_fresh_seeds_refute_gives_way_to_the_baseline(tmp_path):
+    for seed, scores in enumerate([(0.5, 0.8), (0.600, 0.550), (0.601, 0.551)]):
+        for lr, score in zip("12", scores, strict=True):
+            words = [f"lr={lr}", "steps=137", f"seed={seed}"]
+            roles = {"baseline": lr == "1", "confirmation": seed > 0}
+            write_job(tmp_path, {"lr": lr}, score, seed, words=words, **roles)
+    report = seglab.report(tmp_path)
+    assert report.best == ["lr=1", "steps=137"]
+    assert "Best: lr=1. On fresh seeds, lr=2 differs from the baseline by -5.00" in said(report)
+
+
+@pytest.mark.parametrize(("option", "tables"), [("line_width", 2), ("channels", 1)])
+def test_a_dataset_option_splits_the_table_unless_it_keeps_the_labels(tmp_path, option, tables):
+    for value in (1, 3):
+        write_run(tmp_path, f"run{value}", 0.5, dataset={option: value})
+    assert len(seglab.report(tmp_path).rankings) == tables
+
+
 def test_an_ablation_names_what_each_row_drops(tmp_path):
     shared = {"transforms.train.blur": "{}"}
     write_job(tmp_path, shared, 0.5, baseline=True)
@@ -276,7 +294,7 @@ def test_long_names_fit_80_columns_and_the_winner_stays_one_line(tmp_path):
     report = seglab.report(tmp_path)
     *lines, winner = repr(report).splitlines()
     assert max(map(len, lines)) <= 80 and "…" not in repr(report) and "+10.00" in repr(report)
-    assert shlex.split(winner) == report.best == words
+    assert shlex.split(winner) == report.best == ["dataset=demo", *words]
 
 
 def test_a_numeric_key_is_a_curve_in_order(tmp_path):
@@ -288,9 +306,9 @@ def test_a_numeric_key_is_a_curve_in_order(tmp_path):
 
 
 def test_two_keys_are_a_heat_map_without_the_added_baseline(tmp_path):
-    write_job(tmp_path, {}, 0.9, baseline=True)
-    write_grid(tmp_path, "magnitude", {15: 0.1, 5: 0.2, 25: 0.3}, ops="2")
-    write_grid(tmp_path, "magnitude", {15: 0.4, 5: 0.5, 25: 0.6}, ops="1")
+    write_job(tmp_path, {"transforms": "default"}, 0.9, baseline=True)
+    write_grid(tmp_path, "magnitude", {15: 0.1, 5: 0.2, 25: 0.3}, ops="2", transforms="randaug")
+    write_grid(tmp_path, "magnitude", {15: 0.4, 5: 0.5, 25: 0.6}, ops="1", transforms="randaug")
     axes = seglab.report(tmp_path).plot().axes[0]
     assert labels(axes.get_xticklabels() + axes.get_yticklabels()) == ["5", "15", "25", "1", "2"]
     np.testing.assert_allclose(axes.images[0].get_array() - 0.5, [[50, 40, 60], [20, 10, 30]])

@@ -14,6 +14,13 @@ from seglab.config.compose import compose_in, hydra_session
 from seglab.sweeps.planning import plan_sweep
 
 IN_PROCESS = "hardware.num_workers=0"
+AUTOTUNED = [
+    "auto=True",
+    "dataset.train_samples=8",
+    "dataset.val_samples=2",
+    "dataset.size=[32,64]",
+]
+POLICY, CROP = "transforms.train.randaug", "transforms.train.random_crop.max_class_share=0.75"
 
 
 def finished(sweep):
@@ -210,7 +217,8 @@ def test_an_ablation_from_python_prints_a_line_a_job_and_returns_the_report(tiny
     assert report.folder == tmp_path / "s"
     assert (tmp_path / "s" / "report.csv").exists()
 
-    _, settings, *lines = re.sub("Warning: .*\n", "", capfd.readouterr().out).splitlines()
+    output = capfd.readouterr().out.partition("Sweeping in")[2]
+    _, settings, *lines = re.sub("Warning: .*\n", "", output).splitlines()
     assert settings.startswith("Automatic settings: ")
     assert len(lines) == len(jobs)
     assert re.fullmatch(rf"1/{len(jobs)} baseline: mIoU [\d.]+% \(\d+ s\)", lines[0])
@@ -227,8 +235,16 @@ def test_the_options_of_a_sweep_need_a_sweep(seglab_cli):
     [
         (["transforms=none,default", "seed=0,1"], ["transforms=default"], 2),
         (["transforms=none,randaug"], ["transforms=default"], 3),
-        (["transforms=randaug", "transforms.train.randaug.num_ops=1,3"], ["transforms=default"], 3),
         (["transforms=randaug", "optimizer.lr=0.1,0.2"], ["transforms=randaug"], 3),
+        (["tiling=on,off"], ["tiling=off"], 2),
+        (["transforms=randaug,scale_crop"], ["transforms=scale_crop"], 2),
+        ([*AUTOTUNED, "tiling=on,off"], [*AUTOTUNED, "tiling=off"], 2),
+        ([*AUTOTUNED, "optimizer=adamw,sgd"], AUTOTUNED, 3),
+        (
+            ["transforms=randaug", f"{POLICY}.magnitude=3,9", f"{POLICY}.num_ops=1", CROP],
+            ["transforms=default", CROP],
+            3,
+        ),
     ],
 )
 def test_a_timed_sweep_starts_with_the_run_that_has_no_swept_override(swept, baseline, settings):

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+import seglab
 from seglab.api.training import train_config
 from seglab.config.compose import compose
 from seglab.core.command import CommandContext, Pause
@@ -66,6 +67,7 @@ def test_a_killed_timed_sweep_stops_the_loser_and_confirms_the_winner(kill, trai
 
     train(*jobs[winner]["words"], "name=alone")
     left(winner).assert_same_as(left("alone"))
+    assert {"experiment=tiny", "steps=18"} < set(seglab.report(sweep).best)
 
     before = finished(sweep)
     train(*command)
