@@ -15,11 +15,16 @@ from scipy.stats import rankdata, spearmanr
 
 from benchmarks.reporting import machine, table
 
-# DINOv2 has the resolution of a run of one minute, so that filling its cache is quick.
+# DINOv2 has the resolution of a run of one minute, and the classifier small images, to save time.
 DATASETS = {
     "cracks": ("suite/cracks", "dataset=folder", "dataset.classes=2", "model.vit_scale=0.4"),
     "camvid": ("camvid", "dataset=camvid", "model.vit_scale=0.35"),
-    "leaf_diseases": ("suite/leaf_diseases", "dataset=classification", "model.vit_scale=0.76"),
+    "leaf_diseases": (
+        "suite/leaf_diseases",
+        "dataset=classification",
+        "transforms.size=96",
+        "model.vit_scale=1.0",
+    ),
 }
 RANDAUG = ((1, 3), (1, 9), (2, 5), (2, 9), (2, 15), (2, 22), (3, 22), (4, 30))
 """The number of operations and the magnitude of each RandAugment setting."""

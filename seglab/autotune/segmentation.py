@@ -22,7 +22,7 @@ BYTES_PER_PATCH = 1536
 ECHO = 6
 SHORTEST_SPARSE_SIDE = 256
 """Strokes show little of the objects' detail, so images are shrunk no further than this."""
-PAIRWISE_WEIGHT = 2.0
+PAIRWISE_WEIGHT, BACKGROUND_WEIGHT = 2.0, 0.1
 
 
 def choose(stats: DatasetStatistics, budget: Budget, pretrained: bool) -> list[Choice]:
@@ -80,7 +80,7 @@ def _transforms(stats: DatasetStatistics, scale: float, size: list[int]) -> list
     why = f"The masks keep their shapes when downsampled {stats.grain:g} times."
     resize: dict[str, object] = {"transforms.scale": scale}
     if stats.sparse:
-        why = "The strokes leave room for objects that can be told apart at this scale."
+        why = "The regions around the strokes keep their shapes at this scale."
     if stats.grows_with_size:
         why = "The images vary in size, and their objects grow with them."
         resize = {"transforms.shorter_side": round(scale * min(stats.size))}
@@ -107,8 +107,8 @@ def _transforms(stats: DatasetStatistics, scale: float, size: list[int]) -> list
         reason = "Each class is still recognised in images that are rotated by 90 degrees."
         choices.append(Choice({f"+{ROTATIONS}": {}}, reason))
     if not stats.soft:
-        placement = {"on_labels": True} if stats.sparse else {"foreground_share": 0.5}
-        sampling = {f"{train}.random_crop.{name}": value for name, value in placement.items()}
+        share = "labelled_share" if stats.sparse else "foreground_share"
+        sampling: dict[str, object] = {f"{train}.random_crop.{share}": 0.5}
         if min(stats.shown, default=stats.images) < RARE * stats.images:
             sampling["loader.balance_classes"] = True
         choices.append(Choice(sampling, "Small and rare classes must appear in the crops."))
@@ -127,6 +127,9 @@ def _loss(stats: DatasetStatistics) -> list[Choice]:
     if stats.sparse:
         reason = "Most pixels are unlabelled, so labels are carried out to the objects' edges."
         choices.append(Choice({"loss.pairwise_weight": PAIRWISE_WEIGHT}, reason))
+        if stats.has_background and stats.classes < MANY_CLASSES:
+            reason = "Whatever looks like none of the strokes is probably background."
+            choices.append(Choice({"loss.background_weight": BACKGROUND_WEIGHT}, reason))
     if stats.classes >= MANY_CLASSES:
         reason = f"With {stats.classes} classes, a loss on every pixel would cost too much."
         choices.append(Choice({"loss.stride": 3}, reason))

@@ -85,7 +85,7 @@ class Coverage:
         drawn = (scale.draw(generator(key, name)) for name, scale in self.scales.items())
         factor = self.fixed_scale * math.prod(drawn)
         may_retry = self.crop.max_class_share < 1 or self.crop.foreground_share
-        margin = RETRY_MARGIN if may_retry else 1
+        margin = RETRY_MARGIN if may_retry or self.crop.labelled_share else 1
         spare = 0 if self.fixed_scale == 1 else 1 / self.fixed_scale  # Rescale rounds the sides.
         sides = np.ceil(np.multiply(self.crop.target, margin / factor) + spare).astype(int)
         sides = sides.clip(1, size)

@@ -39,7 +39,7 @@ def filled(mask: Array, classes: int) -> Array:
     _, nearest = cv2.distanceTransformWithLabels(
         unlabelled.view(np.uint8), cv2.DIST_L2, 3, labelType=cv2.DIST_LABEL_PIXEL
     )
-    return mask[~unlabelled][nearest - 1]  # OpenCV numbers the labelled pixels row by row.
+    return mask[~unlabelled].take(nearest.astype(int) - 1)  # OpenCV numbers the labels row by row.
 
 
 def downsampling_overlaps(mask: Array, classes: int) -> Array:

@@ -55,6 +55,7 @@ class DatasetStatistics:
     """Whether directions matter, so that the images must not be rotated."""
     sparse: bool = False
     """Whether the labels are strokes or points, which leave most of an image unlabelled."""
+    has_background: bool = False
     soft: bool = False
     """Whether the masks hold opacities, as in matting, instead of class indices."""
 
@@ -96,6 +97,7 @@ def dataset_statistics(index: DatasetIndex, positions: Array | None = None) -> D
         images_by_class=counts if any(counts) and not labels.soft else [],
         classes=labels.num_classes,
         sparse=_is_sparse(found),
+        has_background=labels.background is not None,
         soft=labels.soft,
         **measured,
     )

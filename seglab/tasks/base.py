@@ -54,7 +54,9 @@ class LossOptions(Protocol):
 
     def compute(self, logits: Tensor, target: Tensor, valid: Tensor, weights: Tensor) -> Tensor: ...
 
-    def compute_unlabelled(self, logits: Tensor, images: Tensor) -> Tensor | float: ...
+    def compute_unlabelled(
+        self, logits: Tensor, images: Tensor, valid: Tensor, background: int
+    ) -> Tensor | float: ...
 
     def compute_multi_label(
         self, logits: Tensor, target: Tensor, valid: Tensor, weights: Tensor
@@ -75,7 +77,7 @@ class Criterion(nn.Module, ABC):
     ) -> None:
         super().__init__()
         self.loss, self.module = loss, loss.module()
-        self.ignore_label = labels.ignore_label
+        self.ignore_label, self.background = labels.ignore_label, labels.background or 0
         self.outputs = loss.outputs(labels)
         weights = torch.ones(labels.num_classes) if weights is None else weights.float()
         self.register_buffer("weights", weights)

@@ -39,8 +39,6 @@ class Loss(ABC):
     """The target: class indices (`ssce`), 0 or 1 (`bce`), or one-hot (`multilabel_bce`)."""
     stride: PositiveInt | None = None
     """If set, the loss is computed on every `stride`-th row and column of the mask."""
-    pairwise_weight: NonNegative | None = None
-    """The weight of an added loss that asks nearby pixels of a similar colour for one class."""
     needs_masks: ClassVar[bool] = False
     """Whether the loss is for segmentation only."""
     takes_opacities: ClassVar[bool] = True
@@ -66,13 +64,15 @@ class Loss(ABC):
             )
         return self.compute(logits, target, valid, weights)
 
-    def compute_unlabelled(self, logits: Tensor, images: Tensor) -> Tensor | float:
-        """Return the part of the loss that needs no labels."""
-        return self.pairwise_weight * pairwise_loss(logits, images) if self.pairwise_weight else 0
+    def compute_unlabelled(
+        self, logits: Tensor, images: Tensor, valid: Tensor, background: int
+    ) -> Tensor | float:
+        """Return what a segmentation loss adds for the unlabelled pixels. Most add nothing."""
+        return 0
 
     def check(self, task: TaskKind, labels: LabelScheme | None = None) -> None:
         """Raise `ConfigError` if this loss does not suit the task, or the labels if given."""
-        if self.needs_masks or self.pairwise_weight:
+        if self.needs_masks:
             check_masks(task)
         if labels and labels.soft and not self.takes_opacities:
             raise ConfigError("loss: this loss needs classes. Use loss=cross_entropy for matting.")
@@ -119,11 +119,23 @@ class CrossEntropy(WeightedLoss):
     """The fraction of each target that is spread evenly over all classes."""
     dice_weight: NonNegative = 0.0
     """The weight of a Dice loss that is added to the cross-entropy."""
+    pairwise_weight: NonNegative | None = None
+    """The weight of an added loss that asks nearby pixels of a similar colour for one class."""
+    background_weight: NonNegative | None = None
+    """The weight of an added cross-entropy that takes unlabelled pixels for the background."""
 
     def check(self, task: TaskKind, labels: LabelScheme | None = None) -> None:
-        if self.dice_weight:
+        if self.dice_weight or self.pairwise_weight or self.background_weight:
             check_masks(task)
         super().check(task, labels)
+
+    def compute_unlabelled(
+        self, logits: Tensor, images: Tensor, valid: Tensor, background: int
+    ) -> Tensor | float:
+        loss = self.pairwise_weight * pairwise_loss(logits, images) if self.pairwise_weight else 0
+        if self.background_weight:
+            loss -= self.background_weight * (logits.log_softmax(1)[:, background] * ~valid).mean()
+        return loss
 
     def compute(self, logits: Tensor, target: Tensor, valid: Tensor, weights: Tensor) -> Tensor:
         if target.is_floating_point():

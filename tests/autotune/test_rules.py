@@ -38,7 +38,9 @@ def test_strokes_are_not_taken_for_thin_objects(drawn, chosen, album):
         Image.fromarray(mask).save(file)
     sparse = chosen(*data)
     assert (sparse["transforms.scale"], sparse["model.output_stride"]) == (0.4, 4)
-    assert sparse.keys() - whole.keys() >= {"loss.pairwise_weight", f"{CROP}.on_labels"}
+    assert sparse.keys() - whole.keys() >= {
+        *("loss.pairwise_weight", "loss.background_weight", f"{CROP}.labelled_share")
+    }
     assert f"{CROP}.foreground_share" in whole.keys() - sparse.keys()
 
 

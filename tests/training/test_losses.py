@@ -151,6 +151,19 @@ def test_the_pairwise_loss_carries_two_points_out_to_the_edge_between_them():
     assert torch.equal(logits.argmax(1), image[:, 0, ::4, ::4].long() // 2)
 
 
+def test_unlabelled_pixels_are_weakly_taken_for_the_background_wherever_it_is_listed():
+    logits, mask = random_case(0)
+    labels = LabelScheme("three", ("a", "b", "background"))
+    batch = {"image": torch.zeros(2, 3, 5, 7), "mask": mask}
+    plain, added = (
+        SegmentationCriterion(CrossEntropy(background_weight=weight), labels)(logits, batch)
+        for weight in (None, 0.1)
+    )
+    target = torch.where(mask == 255, 2, -100)
+    expected = 0.1 * F.cross_entropy(logits, target, reduction="sum") / mask.numel()
+    torch.testing.assert_close(added - plain, expected)
+
+
 def test_focal_has_a_gradient_where_the_model_is_certain():
     logits = torch.tensor([[100.0, 0, 0]], requires_grad=True)
     ClassificationCriterion(Focal(gamma=0.5), THREE)(

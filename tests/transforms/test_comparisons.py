@@ -229,7 +229,7 @@ def test_crops_on_labels_find_a_single_point_of_each_class(chain):
     mask = np.full((900, 700), 255, np.uint8)
     mask[451, 3], mask[13, 101:600] = 0, 2
     sample = Sample("points", np.zeros((900, 700, 3), np.uint8), mask)
-    pipeline = chain(**{FLIP: {}}, random_crop={"size": 16, "on_labels": True})
+    pipeline = chain(**{FLIP: {}}, random_crop={"size": 16, "labelled_share": 1})
     found = [int(pipeline(sample, (seed,)).mask.min()) for seed in range(40)]
     assert set(found) == {0, 2}
     assert 10 <= found.count(0) <= 30

@@ -15,7 +15,7 @@ train:
     padding_mode: constant
     max_class_share: 1.0  # 0.75: draw another crop while one class fills over 75% of it
     foreground_share: null  # the share of crops that are placed on a minority class
-    on_labels: null  # true: place every crop on a labelled pixel, for sparse labels such as strokes
+    labelled_share: null  # the share of crops that are placed on any labelled pixel, for strokes
   random_horizontal_flip:
     p: 0.5
   color_jitter_with_prob:

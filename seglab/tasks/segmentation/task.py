@@ -26,7 +26,7 @@ class SegmentationCriterion(Criterion):
         value = self.loss.compute(logits, target, valid, self.weights)
         if "image" not in batch:
             return value
-        return value + self.loss.compute_unlabelled(logits, batch["image"])
+        return value + self.loss.compute_unlabelled(logits, batch["image"], valid, self.background)
 
 
 class SegmentationTask(Task):

@@ -114,8 +114,8 @@ class RandomCrop(Crop):
     """
     foreground_share: Probability = 0.0
     """The fraction of crops placed over a pixel of any class but the image's most common one."""
-    on_labels: bool = False
-    """Whether to place every crop over a labelled pixel, for sparse labels such as strokes.
+    labelled_share: Probability = 0.0
+    """The fraction of crops placed over a labelled pixel, for sparse labels such as strokes.
 
     The pixel's class is drawn evenly from those in the mask.
     """
@@ -131,8 +131,10 @@ class RandomCrop(Crop):
         if problem := self._size_error(sample.size):
             raise DataError(f"{sample.original.id}: {problem}")
         pixel = None
-        if self.on_labels or (self.foreground_share and rng.random() < self.foreground_share):
-            pixel = _draw_pixel(sample, rng, any_class=self.on_labels)
+        if self.labelled_share and rng.random() < self.labelled_share:
+            pixel = _draw_pixel(sample, rng, any_class=True)
+        elif self.foreground_share and rng.random() < self.foreground_share:
+            pixel = _draw_pixel(sample, rng, any_class=False)
         row, column = pixel or (None, None)
         for _ in range(ATTEMPTS):
             top = _draw_start(rng, sample.size[0], self.target[0], row)
