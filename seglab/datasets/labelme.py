@@ -1,12 +1,14 @@
 """Read annotations from the labelme tool: one JSON file, or one exported folder, per image."""
 
 import base64
+import glob
 import io
 import json
 import math
 import posixpath
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -48,7 +50,7 @@ class Labelme(AnnotatedData):
             raise DataError(f"There are no labelme files in {store.root}. Check dataset.root.")
         images = by_stem(store.images("."))
         labels, faults, entries = set(), list[Fault](), dict[str, Entry]()
-        for file in files:
+        for file in _with_other_rounds(store, files, entries.values()):
             try:
                 entry, used = _entry_and_labels(store, file, images)
             except DataError as error:
@@ -120,6 +122,11 @@ def detect(folder: DataFolder) -> Iterator[Candidate]:
         yield Candidate("labelme's files", "labelme", Labelme)
 
 
+def has_labels_beside(image: Path) -> bool:
+    """Return whether an image has a labelme file where labelme saves it by default."""
+    return (file := image.with_suffix(".json")).is_file() and bool(has_keys(file, "shapes"))
+
+
 def _labelme_files(store: Folder) -> list[str]:
     """Return the labelme JSON files under the dataset's root.
 
@@ -131,6 +138,23 @@ def _labelme_files(store: Folder) -> list[str]:
     # A truncated file may lack the key. Include it if an image has its name, so it is reported.
     stems = set(map(without_suffix, store.images(".")))
     return [name for name in files if name in with_shapes or name[:-5] in stems]
+
+
+def _with_other_rounds(store: Folder, files: list[str], read: Iterable[Entry]) -> Iterator[str]:
+    """Yield `files`, and then the labels of other rounds of labelling, which they would miss.
+
+    These are the predictions in an `output_dir` under the root, which listings skip, and the files
+    beside predicted images outside the root. `read` is a live view of the entries so far.
+    """
+    yield from files
+    predicted = (entry.image for entry in read if entry.content in ("predicted", "corrected"))
+    root, folders = store.root.resolve(), set(map(posixpath.dirname, predicted))
+    places = [f"{glob.escape(x)}/*.json" for x in sorted(folders) if x.startswith("..")]
+    if store.runs and root in store.runs.parents:
+        places.append(f"{glob.escape(store.runs.relative_to(root).as_posix())}/*/labelme")
+    for place in places:
+        found = store.files(place, lambda name: name.endswith(".json"))
+        yield from (name for name in found if has_keys(store.path(name), "shapes"))
 
 
 def _entry_and_labels(

@@ -11,12 +11,11 @@ import cv2
 import numpy as np
 
 from seglab.core.sample import Array
+from seglab.datasets.common.annotation_listing import IGNORED
 from seglab.datasets.common.annotation_mark import MARK_FIELD, marked
 from seglab.inference.objects import class_boxes
 from seglab.labels import LabelScheme
 
-IGNORED = "__ignore__"
-"""The label of a region with no prediction. labelme's exports and seglab's readers ignore it."""
 TOLERANCE, MOST_TOLERANCE = 0.04, 2.0
 """How far a simplified outline may stray: a share of area over perimeter, up to some pixels."""
 ANCHORS_TRIED = 4096

@@ -175,6 +175,29 @@ def test_with_strokes_class_0_may_have_another_name(export):
     assert mask[[5, 15, 25], 15].tolist() == [1, 255, 0]
 
 
+@pytest.mark.parametrize(
+    ("classes", "other", "expected"),
+    [(("cat", "background"), "background", 1), (("cat", "dog"), "dog", 255)],
+)
+def test_what_a_whole_label_leaves_uncovered_is_never_an_object(export, classes, other, expected):
+    scenes = [[line("cat", 5), line(other, 25)]] * 2 + [[CAT], predicted(CAT, CAT)[0][:1]]
+    scenes[3] += [box("cat", 22, 4, 30, 9)]
+    dataset = replace(write(export, "labelme", scenes), classes=classes)
+    assert corners(export, dataset) == {0: 255, 1: 255, 2: expected, 3: expected}
+
+
+def test_among_strokes_a_patch_of_background_or_a_line_with_an_area_is_partial(export):
+    scenes = [STROKES, [box("background", 1, 1, 5, 5)], [line("cat", 27), CAT]]
+    assert corners(export, write(export, "labelme", scenes)) == {0: 255, 1: 255, 2: 255}
+    assert corners(export, write(export, "labelme", [[CAT], *scenes[1:]])) == {0: 0, 1: 0, 2: 0}
+
+
+def test_areas_named_bg_are_the_background(export):
+    dataset = write(export, "labelme", [[CAT, box("bg", 25, 4, 35, 20)]])
+    assert dataset.labels().names == ("background", "cat") and corners(export, dataset) == {0: 255}
+    assert replace(dataset, reader_version=1).labels().names == ("background", "bg", "cat")
+
+
 @pytest.mark.parametrize("tool", EDITORS)
 def test_only_corrected_predictions_are_used_and_they_label_every_pixel(export, tool, caplog):
     shapes, mark = predicted(CAT, box("dog", 24, 4, 30, 9))

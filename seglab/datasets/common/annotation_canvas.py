@@ -57,6 +57,7 @@ class Canvas:
     reading: Reading
     numbers: Mapping[str, int]
     is_partial: bool = False
+    background: int = 0
 
     @property
     def ignore_label(self) -> int:
@@ -105,7 +106,8 @@ class Canvas:
 
     def blank(self) -> Array:
         """Return a new mask to draw on. Its value is that of the pixels that no shape covers."""
-        return np.full(self.size, self.ignore_label * self.is_partial, self.reading.labels.dtype)
+        uncovered = self.ignore_label if self.is_partial else self.background
+        return np.full(self.size, uncovered, self.reading.labels.dtype)
 
     def line_width(self, given: int | None) -> int | None:
         """Return the `given` width of lines and points, or for partial labels a default."""

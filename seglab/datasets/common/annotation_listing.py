@@ -20,7 +20,9 @@ from seglab.sources.split_names import splits_of_values
 from seglab.sources.storage import without_suffix
 
 BACKGROUND, FOREGROUND = "background", "foreground"
-IGNORED_LABELS = ("ignore", "__ignore__")
+IGNORED = "__ignore__"
+"""labelme's name for a region that is left out of the loss and the metrics."""
+IGNORED_LABELS = ("ignore", IGNORED)
 LEAST_UNLABELLED = 0.1
 """Shapes that leave less than this share of an image uncovered label all of it."""
 ERASES_BELOW, STANDS_FREE_ABOVE = 0.5, 0.9
@@ -34,12 +36,13 @@ Content = Literal[
     "strokes",  # Only lines and points, some of which are named background.
     "lines of several classes",
     "lines of one class",
+    "strokes or areas",  # Lines beside areas, or only background. The other images decide.
     "background",  # Areas, with a shape named background.
     "areas",
 ]
 """What an image's annotation holds."""
 LINES: tuple[Content, ...] = ("strokes", "lines of several classes", "lines of one class")
-DRAWN: tuple[Content, ...] = (*LINES, "background", "areas")
+DRAWN: tuple[Content, ...] = (*LINES, "strokes or areas", "background", "areas")
 WITHOUT_OBJECTS: tuple[Content, ...] = ("missing", "empty", "predicted")
 
 
@@ -98,11 +101,14 @@ def content_of(shapes: Sequence[Shape], mark: object = None, is_checked: bool = 
             return "corrected"
     labels = {shape.label for shape in shapes}.difference(IGNORED_LABELS)
     has_background = any(map(is_background_name, labels))
-    if {shape.kind for shape in shapes if shape.label in labels} == {"line"}:
+    kinds = {shape.kind for shape in shapes if shape.label in labels}
+    if kinds == {"line"}:
         lines: Content = "lines of several classes" if len(labels) > 1 else "lines of one class"
         return "strokes" if has_background else lines
     if has_background:
-        return "background"
+        return "strokes or areas" if all(map(is_background_name, labels)) else "background"
+    if "line" in kinds:
+        return "strokes or areas"
     return "corrected" if mark else "areas" if shapes else "empty"
 
 
@@ -141,14 +147,16 @@ def choose_partial(counts: Counter[str], free_shares: Sequence[float]) -> Partia
     partial, doubt, free_share = list[Content](), "", np.median(free_shares or 0)
     if free_share > STANDS_FREE_ABOVE:
         partial.append("background")
-        if counts["background"] > counts["areas"]:  # The others merely lack such a sample.
+        if counts["background"] + counts["strokes or areas"] > counts["areas"]:
+            # The others merely lack such a sample.
             partial.append("areas")
     elif free_share >= ERASES_BELOW:
         doubt = "has shapes named background that may either trim objects or be samples"
     several, single = counts["lines of several classes"], counts["lines of one class"]
-    if partial or counts["strokes"] or several > single + counts["areas"]:
-        partial += LINES
-    elif several + single > counts["areas"]:
+    areas = counts["areas"] + counts["strokes or areas"]
+    if partial or counts["strokes"] or several > single + areas:
+        partial += (*LINES, "strokes or areas")
+    elif several + single > areas:
         doubt = "has only lines and points, and none of them is named background"
     return PartialChoice([content for content in partial if counts[content]], doubt)
 

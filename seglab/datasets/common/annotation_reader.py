@@ -11,13 +11,14 @@ import itertools
 import logging
 from abc import abstractmethod
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Annotated, Literal
 
+import numpy as np
 from PIL import ExifTags, Image
 
 from seglab.core.errors import ConfigError, DataError, Fault, SeglabError, suggest
@@ -55,6 +56,8 @@ EXIF_ROTATED_90 = (5, 6, 7, 8)
 MOST_WITHOUT_OBJECTS = 0.1
 """The largest share of images with no object that counts as background without the user's word."""
 MASKS_PROBED = 8
+MOST_IN_GAPS = 0.02
+"""The largest share of an image that the gaps between simplified, adjoining polygons take up."""
 PARTIAL_FIX = (
     "If the shapes label only some pixels, as strokes do, add dataset.partial=true\n"
     "If everything else is background, as around cracks or roads, add dataset.partial=false"
@@ -69,7 +72,7 @@ UNLABELLED_FIX = (
 class AnnotatedData(UserDataSet):
     """Base class for datasets whose masks are drawn from annotations with named labels, as in COCO.
 
-    Class 0 is the background. It gets the pixels that no shape covers, unless labels are partial.
+    The background class gets the pixels that no shape covers, unless labels are partial.
     """
 
     classes: Classes = None
@@ -191,7 +194,8 @@ class AnnotatedData(UserDataSet):
         ]
 
     def _scan(self, split: str, reading: Reading) -> tuple[AnnotatedSource, list[Fault]]:
-        source = AnnotatedSource(reading, self, self.samples[split], split, self._partial.contents)
+        contents = (*DRAWN, "corrected") if self._has_only_gaps else self._partial.contents
+        source = AnnotatedSource(reading, self, self.samples[split], split, contents)
         faults = self.found.faults
         return source, [*faults.get("", ()), *faults.get(split, ()), *self._ambiguities()]
 
@@ -226,15 +230,27 @@ class AnnotatedData(UserDataSet):
     def _partial(self) -> PartialChoice:
         if not self._chooses_partial:
             return PartialChoice(DRAWN if self.partial is True else ())
-        entries = [entry for entry in self.found.entries if entry.content == "background"]
-        shares = []
+        shares = itertools.starmap(free_outline, self._probed("background"))
+        return choose_partial(self._counts, [share for share in shares if share is not None])
+
+    @cached_property
+    def _has_only_gaps(self) -> bool:
+        """Whether corrected predictions have no background, but only gaps between polygons."""
+        is_drawn = any(map(self._is_background, self._class_of_label().values()))
+        if is_drawn or self.partial is False or not self._counts["corrected"]:
+            return False
+        shares = [(mask == value).mean() for mask, value in self._probed("corrected", "areas")]
+        return bool(np.median(shares or 1) < MOST_IN_GAPS)
+
+    def _probed(self, *contents: Content) -> Iterator[tuple[Array, int]]:
+        """Yield a few masks of images with these contents, and their uncovered pixels' value."""
+        entries = [entry for entry in self.found.entries if entry.content in contents]
         for entry in entries[:: len(entries) // MASKS_PROBED + 1]:
             with suppress(SeglabError):  # The scan reports it.
                 # Regions named `ignore` get a class, so that only uncovered pixels are ignored.
-                reading = self.reading(label_scheme((*self.labels().names, *IGNORED_LABELS)))
-                mask = AnnotatedSource(reading, self, Entries([entry]), "", DRAWN).raw_mask(0)
-                shares.append(free_outline(mask, reading.labels.ignore_label))
-        return choose_partial(self._counts, [share for share in shares if share is not None])
+                labels = label_scheme((BACKGROUND, *self._object_classes(), *IGNORED_LABELS))
+                source = AnnotatedSource(self.reading(labels), self, Entries([entry]), "", contents)
+                yield source.raw_mask(0), labels.ignore_label
 
     def _announce(self) -> None:
         """Log which images were taken for partly labelled, or for unchanged predictions."""
@@ -262,20 +278,31 @@ class AnnotatedData(UserDataSet):
         """
         known = dict.fromkeys(IGNORED_LABELS, labels.ignore_label)
         known |= {name: number for number, name in enumerate(labels.names)}
-        other = {"background": 0, "ignore": labels.ignore_label}.get(self.others)
+        background = self.background(labels)
+        other = {"background": background, "ignore": labels.ignore_label}.get(self.others)
         numbers = {
-            label: known.get(name, 0 if self._is_background(name) else other)
+            label: known.get(name, background if self._is_background(name) else other)
             for label, name in self._class_of_label().items()
         }
         return {label: number for label, number in numbers.items() if number is not None}
 
-    def _is_background(self, name: str) -> bool:
-        """Return whether a label is class 0. With strokes, names such as `bg` count too."""
-        return squeezed(name) == BACKGROUND or (is_background_name(name) and self._has_strokes())
-
-    def _has_strokes(self) -> bool:
+    def background(self, labels: LabelScheme) -> int:
+        """Return the background's class index, or the ignore label if every class is drawn."""
+        if self.reader_version == 1:
+            return 0
+        if labels.background is not None:
+            return labels.background
         has_lines = self._chooses_partial and any(self._counts[content] for content in LINES)
-        return self.partial is True or has_lines
+        is_drawn = (self.partial is True or has_lines) and labels.names[0] in self._object_classes()
+        return labels.ignore_label if is_drawn else 0
+
+    def _is_background(self, name: str) -> bool:
+        is_synonym = is_background_name(name) and self.reader_version != 1
+        return is_synonym or squeezed(name) == BACKGROUND
+
+    def _object_classes(self) -> list[str]:
+        names = dict.fromkeys(self._class_of_label().values())
+        return [name for name in names if not (name in IGNORED_LABELS or self._is_background(name))]
 
     def _class_of_label(self) -> dict[str, str]:
         return {label: (self.label_map or {}).get(label, label) for label in self.label_names()}
@@ -284,8 +311,7 @@ class AnnotatedData(UserDataSet):
         mapped = self._class_of_label()
         if label := next((name for name in self.label_map or () if name not in mapped), None):
             raise ConfigError(f"dataset.label_map: no file has '{label}'. {suggest(label, mapped)}")
-        found = [name for name in dict.fromkeys(mapped.values()) if name not in IGNORED_LABELS]
-        found = [name for name in found if not self._is_background(name)]
+        found = self._object_classes()
         if isinstance(self.classes, tuple):
             self._check_given_classes(names := self.classes, found)
         else:
@@ -311,7 +337,8 @@ class AnnotatedData(UserDataSet):
                 )
 
     def _check_given_classes(self, names: tuple[str, ...], found: Sequence[str]) -> None:
-        if names and names[0] in found and not self._has_strokes():
+        is_taken = names and names[0] in found and self.background(label_scheme(names)) == 0
+        if is_taken and not self._has_only_gaps:
             raise ConfigError(
                 f"dataset.classes starts with '{names[0]}', but class 0 is for the pixels that no "
                 "label covers. Put background before it."
@@ -340,7 +367,9 @@ class AnnotatedSource(FileSource):
         self._data, self._samples, self._split = data, samples, split
         self._partial = partial_contents
         self._numbers = data.class_numbers(reading.labels)
+        self._background = data.background(reading.labels)
         settings = repr((sorted(self._numbers.items()), data.drawing_options()))
+        settings += str(self._background or "")
         self._settings_hash = b"drawn" + hashlib.sha256(settings.encode()).digest()
 
     def read_with(self, reading: Reading) -> AnnotatedSource:
@@ -379,7 +408,7 @@ class AnnotatedSource(FileSource):
 
     def _draw(self, image: Blob, annotation: Blob, is_partial: bool) -> Array:
         size = _decoded_size(image, self.reading)
-        canvas = Canvas(annotation, size, self.reading, self._numbers, is_partial)
+        canvas = Canvas(annotation, size, self.reading, self._numbers, is_partial, self._background)
         try:
             return self._data.draw(canvas)
         except (ValueError, TypeError, LookupError, OverflowError, OSError) as error:
