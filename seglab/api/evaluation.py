@@ -26,6 +26,7 @@ from seglab.core.files import as_json
 from seglab.core.formatting import counted
 from seglab.core.value_ranges import Range
 from seglab.data.module import DataModule
+from seglab.datasets.common.annotation_reader import AnnotatedData
 from seglab.inference.predict import OutputOptions
 from seglab.inference.predictor import Predictor
 from seglab.io.tables import as_csv
@@ -208,6 +209,8 @@ def _labels_to_score(config: DictConfig, checkpoint: Checkpoint) -> LabelScheme:
     if checkpoint.task_kind.target != "mask" or as_trained:
         return saved
     dataset: Any = build_dataset(config)
+    if isinstance(dataset, AnnotatedData) and not dataset.classes and saved.background is not None:
+        dataset = replace(dataset, classes=saved.names)  # Annotations are matched by name.
     if not dataset.has_classes:
         if not any(options.get(key) for key in MAPPING_KEYS):
             return saved

@@ -7,7 +7,7 @@ import pickle
 import re
 import tarfile
 from collections import Counter, OrderedDict, defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -20,6 +20,7 @@ from torch import Tensor, nn
 from seglab.checkpoint.format import load_checkpoint
 from seglab.checkpoint.run_folder import find_checkpoint
 from seglab.core.errors import ConfigError
+from seglab.labels import is_background_name
 
 log = logging.getLogger(__name__)
 
@@ -35,19 +36,27 @@ def is_seglab_checkpoint(path: Path) -> bool:
 
 
 def transfer_weights(
-    path: Path, model: nn.Module, pretrained: Callable[[], nn.Module] | None = None
+    path: Path,
+    model: nn.Module,
+    pretrained: Callable[[], nn.Module] | None = None,
+    classes: Sequence[str] = (),
+    with_outputs: Callable[[int], nn.Module] | None = None,
 ) -> None:
     """Initialise a model from a weights file, copying each tensor whose name and shape match.
 
     Frozen weights that find no match would stay random, so they come from the `pretrained()` model.
+    A seglab checkpoint's outputs are matched to `classes` by name. For that, `with_outputs` builds
+    the model with another number of outputs, which shows the tensors that belong to the head.
     """
-    content = _read_file(find_checkpoint(path))
-    offered = (
-        load_checkpoint(path).weights
-        if _has_seglab_keys(content)
-        else _find_state_dict(content, path)
-    )
-    state = model.state_dict()
+    content, state = _read_file(find_checkpoint(path)), model.state_dict()
+    if _has_seglab_keys(content):
+        checkpoint = load_checkpoint(path)
+        offered, known = dict(checkpoint.weights), checkpoint.labels.names
+        shares_a_class = not all(map(is_background_name, {*known} & {*classes}))
+        if with_outputs and shares_a_class and known != tuple(classes):
+            _match_classes(offered, known, state, classes, with_outputs(len(classes) + 1))
+    else:
+        offered = _find_state_dict(content, path)
     fitting = matching_weights(offered, state)
     if not fitting or _size(fitting) < MIN_MATCHED_FRACTION * min(_size(state), _size(offered)):
         raise ConfigError(
@@ -63,6 +72,26 @@ def transfer_weights(
     fresh = list(dict.fromkeys(name.rpartition(".")[0] for name in state if name not in fitting))
     listed = ", ".join(fresh[:3]) + (f" and {len(fresh) - 3} more" if len(fresh) > 3 else "")
     log.info("Starting from %s%s.", path, f", except for {listed}" if fresh else "")
+
+
+def _match_classes(
+    offered: dict[str, Tensor],
+    known: Sequence[str],
+    state: Mapping[str, Tensor],
+    classes: Sequence[str],
+    wider: nn.Module,
+) -> None:
+    """Rearrange the head in `offered` from the `known` classes to `classes`, which may add some."""
+    # A class that only has another name, such as `class 0` and `background`, keeps its place.
+    pairs = zip(known, classes, strict=True) if len(known) == len(classes) else ()
+    renamed = {old: new for old, new in pairs if old not in classes and new not in known}
+    rows = {renamed.get(name, name): row for row, name in enumerate(known)}
+    for key, tensor in wider.state_dict().items():
+        if key in offered and key in state and tensor.shape != state[key].shape:
+            old, new = offered.pop(key), state[key].clone()
+            if len(new) == len(classes) and old.shape == (len(known), *new.shape[1:]):
+                by_name = [old[rows[x]] if x in rows else new[at] for at, x in enumerate(classes)]
+                offered[key] = torch.stack(by_name)
 
 
 def matching_weights(

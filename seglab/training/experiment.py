@@ -88,7 +88,15 @@ class Experiment(TrainingOptions):
         with self.context.clock_paused():
             model = make(fetch and source is None)
             if fetch and source is not None:
-                transfer_weights(source, model, partial(make, True))
+                classes = data.labels.names if outputs == data.labels.num_classes else ()
+                channels = data.dataset.input_channels
+                transfer_weights(
+                    source,
+                    model,
+                    partial(make, True),
+                    classes,
+                    lambda count: self.make_model(channels, count, False),
+                )
         parts = Parts(
             model=self.hardware.prepare(model),
             criterion=self.task_type.criterion_type(self.loss, data.labels, class_weights),

@@ -11,8 +11,12 @@ import safetensors.torch
 import timm
 import torch
 
+import seglab
+from seglab.checkpoint.format import Checkpoint, save_checkpoint
+from seglab.config.build import plain
 from seglab.core.errors import ConfigError
 from seglab.core.task_kinds import CLASSIFICATION
+from seglab.labels import LabelScheme
 from seglab.models.initial_weights import is_seglab_checkpoint, transfer_weights
 
 
@@ -91,3 +95,25 @@ def test_a_tar_file_with_a_link_is_refused(tmp_path):
         archive.addfile(link)
     with pytest.raises(ConfigError, match="contains links"):
         transfer_weights(tmp_path / "old.pth", torch.nn.Linear(1, 1))
+
+
+@pytest.mark.parametrize(
+    ("classes", "rows"),
+    [
+        (("background", "leaf", "spot"), [0, 2, 1]),
+        (("class 0", "leaf", "spot"), [0, 2, 1]),
+        (("background", "hole", "leaf", "spot"), [0, None, 2, 1]),
+    ],
+)
+def test_the_heads_classes_are_matched_by_name(tmp_path, classes, rows):
+    def build(outputs):
+        return torch.nn.Sequential(torch.nn.Linear(2, 3), torch.nn.Linear(3, outputs))
+
+    theirs, model = build(3), build(len(classes))
+    labels = LabelScheme("custom", ("background", "spot", "leaf"))
+    config = plain(seglab.compose())
+    saved = {"config": config, "labels": labels, "task": "segmentation", "input_channels": 2}
+    save_checkpoint(tmp_path / "a.ckpt", Checkpoint(**saved, weights=theirs.state_dict(), step=0))
+    transfer_weights(tmp_path / "a.ckpt", model, None, classes, build)
+    inputs, kept = torch.randn(5, 2), [at for at, row in enumerate(rows) if row is not None]
+    torch.testing.assert_close(model(inputs)[:, kept], theirs(inputs)[:, [rows[at] for at in kept]])
