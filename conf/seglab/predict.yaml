@@ -2,7 +2,7 @@ defaults:
   - restored
   - _self_
 
-input: ???            # an image, a folder or a glob
+input: ???            # an image, a folder, a glob or a suggestions.csv
 output: null          # the folder to write; null: a new one under output_dir
 output_dir: outputs   # where a new folder of results is created
 format: palette       # labelme, coco: also write polygons to correct; cityscapes: the benchmark's label ids

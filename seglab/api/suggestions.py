@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,12 +15,12 @@ from seglab.config.build import build, construct, construct_from_root
 from seglab.config.compose import compose
 from seglab.config.inference import restore_predictor
 from seglab.core.console import print_line, show_messages
-from seglab.core.errors import ConfigError, DataError
+from seglab.core.errors import DataError
 from seglab.core.files import OutputFolder
 from seglab.core.formatting import counted
 from seglab.core.value_ranges import NonNegativeInt, Range
 from seglab.drawing import panel_figure, short_path
-from seglab.inference.predict import OutputOptions, find_images
+from seglab.inference.predict import InputOptions, find_images
 from seglab.io.cache import Cache
 from seglab.io.tables import as_csv
 from seglab.labelling.candidates import IndexedImage, Inputs, find_candidates, measured_dataset
@@ -37,10 +38,9 @@ SHEET_COLUMNS, MOST_SHOWN = 5, 50
 
 
 @dataclass(frozen=True, kw_only=True)
-class SuggestOptions(OutputOptions):
+class SuggestOptions(InputOptions):
     """The command-line options of `seglab suggest`."""
 
-    input: Path
     count: Annotated[int, Range(1, 1000)] = 10
     seed: NonNegativeInt = 0
 
@@ -69,10 +69,8 @@ def suggest_config(config: DictConfig, overrides: Sequence[str]) -> list[Suggest
         for name, path in find_images(options.input, options, ()).items()
         if not (path.name == SHEET and path.with_name(TABLE).exists())
     }
-    folders = {path.parent for path in files.values()}
+    options.refuse_inputs(files.values())
     with options.folder("suggest") as output:
-        if output.folder.resolve() in map(Path.resolve, folders):
-            raise ConfigError(f"{output.folder} holds the input images. Choose another output.")
         output.check([TABLE, SHEET], options.overwrite)
         chosen = _choose(config, overrides, options, files)
         suggestions = [
@@ -80,7 +78,9 @@ def suggest_config(config: DictConfig, overrides: Sequence[str]) -> list[Suggest
             for rank, ((index, at), reason) in enumerate(chosen.items(), 1)
         ]
         _write_sheet(output, list(chosen)[:MOST_SHOWN], suggestions)
-        output.write(TABLE, as_csv(("file", "rank", "reason"), (row[:3] for row in suggestions)))
+        table = as_csv(("file", "rank", "reason"), (row[:3] for row in suggestions))
+        paths = {row.file: str(row.path.absolute()) for row in suggestions}
+        output.write(TABLE, table, json.dumps(paths))  # For `predict input=suggestions.csv`.
     for row in suggestions[:MOST_SHOWN]:
         print_line(f"{row.rank:>3}. {row.file}: {row.reason}")
     log.info("Wrote %s and %s in %s", TABLE, SHEET, output.folder)

@@ -101,9 +101,10 @@ def restore_predictor(
 
 
 def prediction_hash(config: DictConfig) -> str:
-    """Return a short hash of the checkpoints and settings that determine `predict`'s output."""
+    """Return a short hash of the checkpoints and settings that determine `predict`'s masks."""
     files = find_checkpoints(str(config.checkpoint))
-    settings = [plain(config[key]) for key in (*SECTIONS, "tta", "format")]
+    settings = [plain(config[key]) for key in (*SECTIONS, "tta")]
+    settings.append("cityscapes" if config.format == "cityscapes" else "palette")
     return digest_of((stamp_of([file.stat() for file in files]), settings)).hex()[:12]
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import json
 import logging
 import math
 from abc import ABC, abstractmethod
@@ -14,6 +15,7 @@ from queue import SimpleQueue
 from typing import IO, Annotated, Any, Literal
 
 import torch
+from PIL import ExifTags, Image
 from torch import nn
 
 from seglab.core.console import with_progress
@@ -41,6 +43,7 @@ log = logging.getLogger(__name__)
 
 MASKS, LABELME, TABLE = "masks", "labelme", "predictions.csv"
 AREAS, OBJECTS, COUNTS, COCO = "areas.csv", "objects.csv", "counts.csv", "annotations.json"
+CLASS_LIST = f"{LABELME}/labels.txt"
 SUMMARIES = (AREAS, OBJECTS, COUNTS, COCO)
 """The files that cover all the masks in an output folder. Each command rewrites them last."""
 OUTPUTS = (MASKS, "overlays", "polygons", "probabilities", LABELME, TABLE, *SUMMARIES)
@@ -86,10 +89,25 @@ class OutputOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
-class PredictOptions(OutputOptions):
-    """The command-line options of `seglab predict`."""
+class InputOptions(OutputOptions):
+    """The options of a command that reads unlabelled images."""
 
     input: Path
+
+    def refuse_inputs(self, images: Iterable[Path], kinds: Sequence[str] = ()) -> None:
+        """Raise ConfigError if the input folder is `output`, or is in its sub-folders `kinds`."""
+        if self.output is None:
+            return
+        real, parents = self.output.resolve(), {*map(Path.resolve, {x.parent for x in images})}
+        is_cleared = any(each.is_relative_to(real / kind) for each in parents for kind in kinds)
+        if is_cleared or (real in parents and not self.input.is_file()):
+            raise ConfigError(f"{self.output} holds the input images. Choose another output.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class PredictOptions(InputOptions):
+    """The command-line options of `seglab predict`."""
+
     format: Literal["palette", "cityscapes", "labelme", "coco"] = "palette"
     overlays: bool = True
     polygons: bool = False
@@ -129,8 +147,10 @@ class Writer(ABC):
             sources = [file for file in (path, *sidecars(path)) if file.exists()]
             for target in self.files[name]:
                 inputs[target] += sources
+        turns = self.options.is_editable and not self.predictor.dataset.exif_orientation
         self.origins = {
             target: f"{self.method}/{stamp_of([file.stat() for file in files]).hex()[:12]}"
+            + "/upright" * (turns and any(map(_is_turned, files[:1])))
             for target, files in inputs.items()
         }
         """A fingerprint of each output file's inputs and settings, to detect stale results."""
@@ -188,11 +208,7 @@ def predict_files(
             log.warning("%s", str(error).splitlines()[0])
 
     with options.folder("predict") as output:
-        real, parents = output.folder.resolve(), {file.parent for file in images.values()}
-        parents = {parent.resolve() for parent in parents}
-        is_cleared = any(each.is_relative_to(real / kind) for each in parents for kind in OUTPUTS)
-        if is_cleared or (real in parents and not options.input.is_file()):
-            raise ConfigError(f"{output.folder} holds the input images. Choose another output.")
+        options.refuse_inputs(images.values(), OUTPUTS)
         writer = writer_type(predictor, options, output, images, method)
         done = _prepare_folder(writer)
         left = {name: path for name, path in images.items() if not done >= {*writer.files[name]}}
@@ -213,10 +229,15 @@ def predict_files(
 
 
 def find_images(place: Path, options: OutputOptions, kinds: Sequence[str]) -> dict[str, Path]:
-    """Return the images in `place` (a file, folder or glob), keyed by relative path.
+    """Return the images in `place` (a file, folder, glob or suggestions.csv), by relative path.
 
     Earlier results are left out: `output_dir`, and the sub-folders `kinds` of `output`.
     """
+    if place.suffix == ".csv":
+        paths = OutputFolder(place.parent, of_run=place).origin(place.name) or ""
+        if not paths.startswith("{"):
+            raise DataError(f"input={place} is no table as `seglab suggest` wrote it. Give images.")
+        return {name: Path(path) for name, path in json.loads(paths).items()}
     if place.is_file():
         return {place.name: place}
     store = Folder(Path())
@@ -257,13 +278,13 @@ def _prepare_folder(writer: Writer) -> set[str]:
     With `overwrite=true`, earlier results are removed. Other conflicting files raise an error.
     """
     output, wanted, overwrite = writer.output, writer.origins, writer.options.overwrite
-    # Corrected labelme files are expected in the folder, and are left alone.
+    # Corrected labelme files are expected in the folder. They and their class list are left alone.
     exclusive = {name.partition("/")[0] for name in wanted} - {LABELME}
     present = [
         name
         for kind in OUTPUTS
         for name in Folder(output.folder).files(kind, lambda _: True)
-        if output.origin(name) is not None
+        if (output.origin(name) is not None and name != CLASS_LIST)
         or (kind in exclusive and (is_image(name) or name.endswith(".geojson")))
     ]
     # Check even files that would not be overwritten: predictions must not mix with ground truth.
@@ -275,9 +296,10 @@ def _prepare_folder(writer: Writer) -> set[str]:
         others = [name for name, origin in origins.items() if not origin.startswith(writer.method)]
         finished = len(done) == len(wanted) and origins.keys() >= {*writer.summaries}
         output.check([*others, *(wanted if finished else wanted.keys() - done)], overwrite)
+    # Summaries are removed first and written last, so a killed command leaves no stale one.
+    adds_masks = any(name.startswith(MASKS) for name in wanted.keys() - done)
     for name in present:
-        # Summaries are removed first and written last, so a killed command leaves no stale one.
-        if overwrite or name in SUMMARIES:
+        if overwrite or name in (SUMMARIES if adds_masks else writer.summaries):
             output.remove(name)
     for kind in OUTPUTS:
         remove_temporary_files(output.folder / kind)
@@ -343,6 +365,12 @@ def _replica(predictor: Predictor) -> Predictor:
             # Dilation leaves a 1 x 1 kernel unchanged, but makes torch use oneDNN on one thread.
             layer.dilation = (2, 2)
     return replace(predictor, model=model, others=list(map(_replica, predictor.others)))
+
+
+def _is_turned(image: Path) -> bool:
+    with suppress(Exception), Image.open(image) as header:  # Decoding reports a faulty file.
+        return bool(header.getexif().get(ExifTags.Base.Orientation, 1) != 1)
+    return False
 
 
 def _stored_size(image: Path) -> Size | None:

@@ -22,6 +22,7 @@ from seglab.inference.predictor import Predictor
 from seglab.io.cache import Cache
 from seglab.labelling.candidates import IndexedImage
 from seglab.models.feature_cache import FeatureCache
+from seglab.models.pretraining import IMAGENET
 from seglab.models.vit_branch import ViTBranch, vit_branch
 from seglab.tasks.segmentation.prediction import SegmentationPredictor
 from seglab.tasks.segmentation.segmenter import choose_classes
@@ -29,7 +30,6 @@ from seglab.tasks.segmentation.segmenter import choose_classes
 log = logging.getLogger(__name__)
 
 PATCHES = 128
-IMAGENET_MEAN, IMAGENET_STD = np.array([[124, 116, 104], [58, 57, 57]], np.float32)
 
 
 def encode(
@@ -58,7 +58,8 @@ def _vit_input(image: IndexedImage) -> Tensor | None:
     height, width, _ = pixels.shape
     size = [PATCH * max(round(math.sqrt(PATCHES * r)), 1) for r in (width / height, height / width)]
     pixels = cv2.resize(pixels, size, interpolation=cv2.INTER_AREA)
-    return torch.from_numpy((pixels - IMAGENET_MEAN) / IMAGENET_STD).permute(2, 0, 1)[None]
+    pixels = (pixels / 255 - IMAGENET["mean"]) / IMAGENET["std"]
+    return torch.from_numpy(pixels).float().permute(2, 0, 1)[None]
 
 
 def uncertainties(predictor: Predictor, files: Sequence[Path], disk: Cache) -> list[float]:

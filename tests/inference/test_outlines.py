@@ -7,12 +7,14 @@ from pathlib import Path
 import cv2
 import numpy as np
 import pytest
+import torch
 from PIL import Image, ImageDraw
 from pycocotools.coco import COCO
 
 import seglab
 from seglab.core.errors import ConfigError
 from seglab.datasets.common.annotation_mark import is_unchanged
+from seglab.datasets.labelme import Labelme
 from seglab.inference import outlines
 from seglab.labels import LabelScheme
 
@@ -129,6 +131,8 @@ def test_a_rotated_photo_is_outlined_upright_as_the_tools_show_it(predict):
     predict("format=labelme", "dataset.exif_orientation=false")
     content = json.loads(Path("out/labelme/a.json").read_text())
     assert miou(drawn_as_labelme_does(content), np.rot90(leaf(), -1)) > 0.98
+    with pytest.raises(ConfigError, match=r"a\.png exists"):  # Its mask would be another.
+        predict("objects=true", "dataset.exif_orientation=false")
 
 
 def test_predicting_again_keeps_corrected_labelme_files_and_replaces_the_rest(predict):
@@ -178,3 +182,58 @@ def test_seglab_reads_only_the_corrected_prediction_and_predicts_beside_it_again
     if form == "labelme":
         predict("format=labelme", "overwrite=true", *data)
         assert json.loads(file.read_text()) == content
+
+
+def accept(*files):
+    for file in map(Path, files):
+        file.write_text(json.dumps(json.loads(file.read_text()) | {"flags": {"checked": True}}))
+
+
+@pytest.mark.parametrize("classes", [None, ("road", "sky", "tree")])
+def test_gaps_between_polygons_are_no_background(brightest_channel, classes):
+    root = brightest_channel.folder({"a.png": (mask := blobs(0))})
+    labels, file = LabelScheme("custom", ("road", "sky", "tree")), root / "a.json"
+    file.write_bytes(outlines.as_labelme(mask, labels, 0, root / "in/a.png", file))
+    accept(file)
+    found = Labelme(root=root, classes=classes).open("train")[0].mask
+    assert np.unique(found).tolist() == ([0, 1, 2, 255] if classes else [1, 2, 3, 255])
+    assert (found == mask + (not classes)).mean() > 0.98
+
+
+@pytest.mark.parametrize(("output", "root"), [("out", "out/labelme"), ("outputs/new", ".")])
+def test_labels_beside_the_images_and_corrections_are_read_together(predict, output, root):
+    shapes = [{"label": "leaf", "points": [[0, 0], [9, 0], [9, 9]]}]
+    Path("in/b.json").write_text(json.dumps({"shapes": shapes, "imagePath": "b.png"}))
+    folder = predict("format=labelme", f"output={output}") / "labelme"
+    assert not (folder / "b.json").exists()
+    accept(folder / "a.json")
+    source = Labelme(root=Path(root), output_dir=Path("outputs")).open("train")
+    assert sorted(Path(source.name(at)).name for at in range(len(source))) == ["a.png", "b.png"]
+
+
+def test_predicting_apart_from_the_models_labels_says_so(predict, capsys):
+    data = "dataset=labelme", "dataset.channels=3", "format=labelme", "overwrite=true"
+    predict(*data, "dataset.root=out/labelme")
+    assert "holds both" not in capsys.readouterr().out
+    predict(*data, "dataset.root=labels")
+    assert "holds both" in capsys.readouterr().out
+
+
+def test_objects_are_counted_beside_pending_polygons(predict, form):
+    predict(f"format={form}")
+    before = {file: file.read_bytes() for file in Path("out").rglob("[a-z]*.json")}
+    predict("objects=true")
+    assert before and before == {file: file.read_bytes() for file in before}
+    assert Path("out/counts.csv").exists()
+    predict("objects=true", "overwrite=true")
+    assert Path("out/labelme/labels.txt").exists() == (form == "labelme")
+
+
+def test_corrections_score_a_checkpoint_whose_classes_are_only_numbered(predict, make_checkpoint):
+    weights = {"net.weight": torch.eye(3).view(3, 3, 1, 1), "net.bias": torch.zeros(3)}
+    data = "dataset=folder", "dataset.channels=3", "dataset.classes=3"
+    checkpoint = make_checkpoint(*data, weights=weights)
+    seglab.predict(checkpoint, "input=in/b.png", "output=out", "format=labelme")
+    accept("out/labelme/b.json")
+    words = "dataset=labelme", "dataset.root=out/labelme", "split=train", "include_trained=true"
+    assert seglab.evaluate(checkpoint, *words, "worst=1").metrics["miou"] > 0.98

@@ -14,6 +14,8 @@ from PIL import Image
 import seglab
 from seglab.autotune.networks import DINOV2_SMALL
 from seglab.cli.completion import complete
+from seglab.core.errors import DataError
+from seglab.inference.predict import OutputOptions, find_images
 from seglab.labelling.selection import representatives
 from seglab.models.vit_branch import ViTBranch
 from seglab.sources import images as image_files
@@ -190,3 +192,16 @@ def test_the_command_has_help_and_completion(seglab_cli):
     assert "checkpoint=null" in output
     assert complete("seglab sug") == ["suggest"]
     assert complete("seglab suggest cou") == ["count="]
+
+
+def test_predict_takes_the_table_of_suggestions(album, tmp_path):
+    Path("pool/sub").mkdir(parents=True)
+    for colour in COLOURS:
+        tinted(album, colour).save(f"pool/sub/{colour}.png")
+    rows = seglab.suggest("input=pool", "count=2", "output=round")
+    options = OutputOptions()
+    found = find_images(table := Path("round/suggestions.csv"), options, ())
+    assert found == {row.file: tmp_path / "pool" / row.file for row in rows} and len(found) == 2
+    table.write_text("file\nred.png\n")
+    with pytest.raises(DataError, match="as `seglab suggest` wrote it"):
+        find_images(table, options, ())

@@ -24,12 +24,22 @@ from seglab.core.errors import ConfigError, DataError
 from seglab.core.files import OutputFolder
 from seglab.core.formatting import counted
 from seglab.core.sample import Array, Box, Sample
+from seglab.datasets.labelme import Labelme, has_labels_beside
 from seglab.drawing import overlay
 from seglab.inference import georeference as geo
 from seglab.inference.georeference import GEO_EXTRA, Area, Georeference, has_rasterio
 from seglab.inference.objects import measure_objects
 from seglab.inference.outlines import as_labelme, shape_names, write_coco
-from seglab.inference.predict import AREAS, COCO, COUNTS, LABELME, MASKS, OBJECTS, Writer
+from seglab.inference.predict import (
+    AREAS,
+    CLASS_LIST,
+    COCO,
+    COUNTS,
+    LABELME,
+    MASKS,
+    OBJECTS,
+    Writer,
+)
 from seglab.inference.predictor import ImageInput, Predictor
 from seglab.inference.windows import split
 from seglab.labels import LabelScheme
@@ -50,7 +60,6 @@ OBJECTS_HEADER = (
     *("file", "class", "object", "pixels", "area", "centroid_x", "centroid_y"),
     *("bbox_x", "bbox_y", "bbox_width", "bbox_height"),
 )
-CLASS_LIST = f"{LABELME}/labels.txt"
 LONGEST_JPEG_SIDE = 65500
 OVERLAY_PIXELS_AT_ONCE = 2**18
 
@@ -221,11 +230,23 @@ class SegmentationWriter(Writer):
             is_geotiff = options.format != "cityscapes" and _is_georeferenced(images[name])
             kinds = [(MASKS, "tif" if is_geotiff else "png", True), *optional]
             files[name] = [f"{kind}/{unique}.{end}" for kind, end, wanted in kinds if wanted]
-            if options.format == "labelme" and self._is_users(files[name][-1]):
+            if options.format == "labelme" and (
+                self._is_users(files[name][-1]) or has_labels_beside(images[name])
+            ):
                 files[name].pop()
                 kept += 1
         if kept:
-            log.info("Keeping %s that you have changed.", counted(kept, "labelme file"))
+            log.info("Keeping %s that you have made or changed.", counted(kept, "labelme file"))
+        dataset, folder = self.predictor.dataset, self.output.folder / LABELME
+        if options.format == "labelme" and isinstance(dataset, Labelme) and dataset.root:
+            read = {*folder.resolve().parents, *(x.parent.resolve() for x in images.values())}
+            if dataset.root.resolve() not in {folder.resolve(), *read}:
+                log.warning(
+                    "This model's labels are in %s, and your corrections will be in %s. To train "
+                    "on both, set dataset.root to a folder that holds both.",
+                    dataset.root,
+                    folder,
+                )
         return files
 
     def write_image(self, predictor: SegmentationPredictor, name: str, path: Path) -> None:
