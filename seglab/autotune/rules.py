@@ -15,9 +15,6 @@ RULES = {"mask": segmentation.choose, "label": classification.choose}
 """The autotuning function for each kind of target: masks (segmentation) or labels."""
 LEARNING_RATES = ("optimizer.*lr*", "optimizer.clip_norm")
 ADAPTIVE_OPTIMIZERS = ("seglab.parts.Adam", "seglab.parts.Muon")
-POLICY_FILLS = [
-    f"transforms.train.{policy}.fill" for policy in ("randaug", "autoaug", "trivialaug", "augmix")
-]
 RESIZES = ("transforms.scale", "transforms.shorter_side")
 
 
@@ -35,8 +32,6 @@ def choose(
     kept. The optimiser is then chosen only if that is the kind of model that the rules pick.
     """
     choices = RULES[task.target](statistics, budget, bool(user.values.get("model.pretrained")))
-    fills = {key: "mean" for key in POLICY_FILLS if key in user.values}
-    choices.append(Choice(fills, "Warped images are padded with their mean colour, not black."))
     values, first = values_of(choices), [] if initial_network is None else [initial_network]
     dropped = [*_conflicts(user), *_pipeline_conflicts(user)]
     if user.owns("model") or user.values["init_from"]:

@@ -12,4 +12,4 @@ train:
     alpha: 1.0
     all_ops: true
     interpolation: bilinear
-    fill: 0  # with auto=true, the image's mean colour; masks are filled with the ignore label
+    fill: 0  # or mean, the image's mean colour; masks are filled with the ignore label

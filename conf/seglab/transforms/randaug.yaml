@@ -12,4 +12,4 @@ train:
     magnitude_max: 30
     num_magnitude_bins: 31  # 11 gives the scale of timm, 0 to 10
     interpolation: nearest
-    fill: 0  # with auto=true, the image's mean colour; masks are filled with the ignore label
+    fill: 0  # or mean, the image's mean colour; masks are filled with the ignore label

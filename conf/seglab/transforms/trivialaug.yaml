@@ -8,4 +8,4 @@ train:
   trivialaug:
     num_magnitude_bins: 31
     interpolation: nearest
-    fill: 0  # with auto=true, the image's mean colour; masks are filled with the ignore label
+    fill: 0  # or mean, the image's mean colour; masks are filled with the ignore label
