@@ -11,7 +11,7 @@ from seglab.cli.help import EXAMPLES, own_keys
 
 def test_own_keys_come_first_with_their_default_and_meaning(seglab_cli):
     output = seglab_cli("predict", "--help").output
-    assert re.search(r"input= +required: an image, a folder or a glob", output)
+    assert re.search(r"input= +required: an image, a folder, a glob", output)
     assert re.search(r"tta\.flip=false +average", output)
     marks = ["checkpoint=", "overlays=true", "Examples:", "Groups", "--cfg job"]
     assert sorted(marks, key=output.index) == marks
