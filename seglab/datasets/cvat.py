@@ -7,19 +7,16 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-from xml.etree.ElementTree import Element, TreeBuilder
-from xml.parsers import expat
+from xml.etree import ElementTree
 
 import numpy as np
 
 from seglab.core.errors import DataError
 from seglab.core.sample import Size
-from seglab.datasets.common.annotation_canvas import Runs
-from seglab.datasets.common.annotation_files import Parsed, Parser, file_of_each_split, parsing
+from seglab.datasets.common.annotation_canvas import Runs, polygon_runs, rotated, runs_of
+from seglab.datasets.common.annotation_files import ExportedShapes, Parsed
 from seglab.datasets.common.annotation_listing import Shape, content_of
 from seglab.datasets.common.format_detection import Candidate, DataFolder, near_top
-from seglab.datasets.common.shapes import ExportedShapes, rotated, runs_of
-from seglab.sources.storage import Folder
 
 BYTES_PROBED = 4096
 
@@ -28,15 +25,37 @@ BYTES_PROBED = 4096
 class Cvat(ExportedShapes):
     """A dataset exported by CVAT. Classes follow the order of its labels; subsets are splits."""
 
-    def find_files(self) -> dict[str, list[str]]:
-        return file_of_each_split(self.store, _cvat_files(self.store), "XML file from CVAT")
+    kind = "CVAT"
 
-    def parser(self) -> Parser:
-        return _parse, ()
+    def find_files(self) -> list[str]:
+        found = []
+        for name in itertools.chain(*near_top(self.store, (".xml",))):
+            with suppress(OSError), self.store.path(name).open("rb") as file:
+                found += [name] if b"<annotations>" in file.read(BYTES_PROBED) else []
+        return found
+
+    @staticmethod
+    def parse(path: Path, option: None) -> Parsed:
+        # The entities of a DOCTYPE could expand without limit. The zero bytes are those of UTF-16.
+        if b"<!DOCTYPE" in (text := path.read_bytes()).replace(b"\0", b""):
+            raise ValueError("it has a DOCTYPE, which CVAT does not write")
+        root, records = ElementTree.fromstring(text), {}
+        if root.find("track") is not None:
+            raise DataError(f'{path} holds video tracks. Export it as "CVAT for images".')
+        listed = (each for each in root.iterfind("meta//label") if each.findtext("type") != "tag")
+        labels = [each.findtext("name", "").strip() for each in listed]
+        for image in root.iterfind("image"):
+            name = posixpath.join(image.get("subset", ""), image.attrib["name"])
+            if name in records:
+                raise ValueError(f"it lists {name} twice")
+            shapes = [shape for element in image for shape in _shapes(element)]
+            records[name] = content_of(shapes), [image.get("height"), image.get("width"), shapes]
+            labels += [shape.label for shape in shapes]
+        return list(dict.fromkeys(labels)), records
 
     def pixels(self, kind: str, geometry: Any, size: Size) -> Runs:
         if kind != "mask":
-            return super().pixels(kind, geometry, size)
+            return polygon_runs(kind, geometry, size)
         top, left, height, width, text = geometry
         # A mask that touches the image's border may pass it by one pixel.
         if min(top, left) < 0 or top + height > size[0] + 1 or left + width > size[1] + 1:
@@ -49,53 +68,11 @@ class Cvat(ExportedShapes):
 
 
 def detect(folder: DataFolder) -> Iterator[Candidate]:
-    """Suggest `dataset=cvat` if an XML file starts with CVAT's `annotations` element."""
-    if _cvat_files(folder.store):
+    if Cvat(root=folder.store.root, output_dir=folder.store.runs).find_files():
         yield Candidate("CVAT's XML", "cvat", Cvat)
 
 
-def _cvat_files(store: Folder) -> list[str]:
-    found = []
-    for name in itertools.chain(*near_top(store, (".xml",))):
-        with suppress(OSError), store.path(name).open("rb") as file:
-            found += [name] if b"<annotations>" in file.read(BYTES_PROBED) else []
-    return found
-
-
-def _read_xml(path: Path) -> Element:
-    """Parse an XML file. A DOCTYPE is refused, since its entities could expand without limit."""
-
-    def refuse(*_: object) -> None:
-        raise ValueError("it has a DOCTYPE, which CVAT does not write")
-
-    builder, parser = TreeBuilder(), expat.ParserCreate()
-    parser.StartElementHandler, parser.EndElementHandler = builder.start, builder.end
-    parser.CharacterDataHandler, parser.StartDoctypeDeclHandler = builder.data, refuse
-    try:
-        parser.Parse(path.read_bytes(), True)
-    except expat.ExpatError as error:
-        raise ValueError(error) from None
-    return builder.close()
-
-
-def _parse(path: Path) -> Parsed:
-    with parsing(path, "CVAT"):
-        root, records = _read_xml(path), {}
-        if root.find("track") is not None:
-            raise DataError(f'{path} holds video tracks. Export it as "CVAT for images".')
-        listed = (each for each in root.iterfind("meta//label") if each.findtext("type") != "tag")
-        labels = [each.findtext("name", "").strip() for each in listed]
-        for image in root.iterfind("image"):
-            name = posixpath.join(image.get("subset", ""), image.attrib["name"])
-            if name in records:
-                raise ValueError(f"it lists {name} twice")
-            shapes = [shape for element in image for shape in _shapes(element)]
-            records[name] = content_of(shapes), [image.get("height"), image.get("width"), shapes]
-            labels += [shape.label for shape in shapes]
-    return list(dict.fromkeys(labels)), records
-
-
-def _shapes(element: Element) -> list[Shape]:
+def _shapes(element: ElementTree.Element) -> list[Shape]:
     """Convert a child of an `image` element to shapes. A higher `z_order` is drawn on top."""
     kind, given = element.tag, element.attrib
     if kind == "tag" or given.get("outside") == "1":

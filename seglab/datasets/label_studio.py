@@ -1,6 +1,7 @@
 """Read Label Studio's JSON export, whose shapes are polygons, rectangles, ellipses and brushes."""
 
 import itertools
+import json
 import posixpath
 import re
 from collections import Counter, defaultdict
@@ -14,27 +15,12 @@ import numpy as np
 from seglab.core.errors import DataError
 from seglab.core.formatting import counted, dataset_override, for_shell
 from seglab.core.sample import Array, Size
-from seglab.datasets.common.annotation_canvas import Runs
-from seglab.datasets.common.annotation_files import (
-    Parsed,
-    Parser,
-    file_of_each_split,
-    has_keys,
-    parsing,
-    path_in_url,
-    read_json,
-)
-from seglab.datasets.common.annotation_listing import (
-    FOREGROUND,
-    Content,
-    Shape,
-    content_of,
-    has_added_boxes,
-    in_natural_order,
-)
+from seglab.datasets.common import annotation_listing as listing
+from seglab.datasets.common.annotation_canvas import Runs, polygon_runs, rotated, runs_of
+from seglab.datasets.common.annotation_files import ExportedShapes, Parsed, has_keys, path_in_url
+from seglab.datasets.common.annotation_listing import FOREGROUND, Shape, content_of, has_added_boxes
 from seglab.datasets.common.format_detection import Candidate, DataFolder, near_top
-from seglab.datasets.common.shapes import ExportedShapes, rotated, runs_of
-from seglab.sources.storage import Folder, is_image
+from seglab.sources.storage import is_image
 
 UPLOAD = re.compile(r"(?:.*/)?upload/(?:\d+/)?([\da-f]{8}-([^/]+))")
 """An uploaded file's address. The groups are its name with and without the random prefix."""
@@ -44,15 +30,33 @@ UPLOAD = re.compile(r"(?:.*/)?upload/(?:\d+/)?([\da-f]{8}-([^/]+))")
 class LabelStudio(ExportedShapes):
     """A dataset exported by Label Studio as JSON. Classes are in alphabetical order."""
 
+    kind = "Label Studio"
+
     annotator: int | str | tuple[int | str, ...] = ()
     """The ids or email addresses of the annotators whose work is used, the preferred one first."""
 
-    def find_files(self) -> dict[str, list[str]]:
-        return file_of_each_split(self.store, _exports(self.store), "JSON file from Label Studio")
+    def find_files(self) -> list[str]:
+        names = itertools.chain(*near_top(self.store, (".json",)))
+        return [name for name in names if has_keys(self.store.path(name), "original_width")]
 
-    def parser(self) -> Parser:
+    def parse_option(self) -> tuple[str, ...]:
         chosen = self.annotator if isinstance(self.annotator, tuple) else (self.annotator,)
-        return _parse, tuple(map(str, chosen))
+        return tuple(map(str, chosen))
+
+    @staticmethod
+    def parse(path: Path, option: tuple[str, ...]) -> Parsed:
+        tasks, submitted = json.loads(path.read_bytes()), defaultdict[str, list[Any]](list)
+        for task in tasks if isinstance(tasks, list) else [tasks]:
+            if "data" not in task:
+                raise DataError(f"{path} has no tasks. Export it as JSON, and not as JSON-MIN.")
+            kept = (each for each in task.get("annotations", ()) if not each.get("was_cancelled"))
+            submitted[_image_of(task["data"])] += kept
+        labels, records = set[str](), {}
+        for name, annotation in _choose(path, submitted, option).items():
+            size, shapes = _shapes(annotation["result"] if annotation else [])
+            records[name] = content_of(shapes) if annotation else "missing", [*size, shapes]
+            labels.update(shape.label for shape in shapes)
+        return listing.in_natural_order(labels), records
 
     def renamed(self, names: list[str], file: str, split: str) -> list[str]:
         # On upload, a file's name gets a prefix and loses its spaces and punctuation.
@@ -70,36 +74,14 @@ class LabelStudio(ExportedShapes):
 
     def pixels(self, kind: str, geometry: Any, size: Size) -> Runs:
         if kind != "brush":
-            return super().pixels(kind, geometry, size)
+            return polygon_runs(kind, geometry, size)
         opacity = _brush_opacity(geometry, size)
         return runs_of(opacity > opacity.max() // 2, size)
 
 
 def detect(folder: DataFolder) -> Iterator[Candidate]:
-    """Suggest `dataset=label_studio` if a JSON file has the key `original_width`."""
-    if _exports(folder.store):
+    if LabelStudio(root=folder.store.root, output_dir=folder.store.runs).find_files():
         yield Candidate("Label Studio's JSON", "label_studio", LabelStudio)
-
-
-def _exports(store: Folder) -> list[str]:
-    names = itertools.chain(*near_top(store, (".json",)))
-    return [name for name in names if has_keys(store.path(name), "original_width")]
-
-
-def _parse(path: Path, *annotators: str) -> Parsed:
-    tasks, annotations = read_json(path), defaultdict[str, list[Any]](list)
-    with parsing(path, "Label Studio"):
-        for task in tasks if isinstance(tasks, list) else [tasks]:
-            if "data" not in task:
-                raise DataError(f"{path} has no tasks. Export it as JSON, and not as JSON-MIN.")
-            submitted = [
-                each for each in task.get("annotations", ()) if not each.get("was_cancelled")
-            ]
-            annotations[_image_of(task["data"])] += submitted
-        chosen = _choose(path, annotations, annotators)
-        records = {name: _record(each) for name, each in chosen.items()}
-    shapes = (shape for _, record in records.values() for shape in record[-1])
-    return in_natural_order(shape.label for shape in shapes), records
 
 
 def _image_of(data: dict[str, Any]) -> str:
@@ -140,18 +122,15 @@ def _choose(path: Path, annotations: dict[str, list[Any]], wanted: Sequence[str]
     raise DataError("\n".join([f"{path} {problem}. Choose whose labels to use.", *lines]))
 
 
-def _record(annotation: dict[str, Any] | None) -> tuple[Content, list[Any]]:
-    """Convert an image's annotation to its content and `[height, width, shapes]`."""
+def _shapes(results: list[Any]) -> tuple[list[int], list[Shape]]:
     regions, size = defaultdict[Any, dict[str, Any]](dict), [0, 0]
-    for number, result in enumerate(annotation["result"] if annotation else ()):
+    for number, result in enumerate(results):
         if "original_width" in result:  # The others, such as choices, describe the whole image.
             size = [result["original_height"], result["original_width"]]
             # A shape and its label may be separate results, which then share an id.
             regions[result.get("id") or number] |= {"type": result["type"], **result["value"]}
     shapes = [_shape(value, np.array(size[::-1]) / 100) for value in regions.values()]
-    if has_added_boxes(shapes):
-        shapes = [shape for shape in shapes if shape.kind != "box"]
-    return content_of(shapes) if annotation else "missing", [*size, shapes]
+    return size, [s for s in shapes if s.kind != "box"] if has_added_boxes(shapes) else shapes
 
 
 def _shape(value: dict[str, Any], scale: Array) -> Shape:

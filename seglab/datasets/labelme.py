@@ -16,26 +16,20 @@ from PIL import Image, ImageDraw
 
 from seglab.core.errors import DataError, Fault
 from seglab.core.sample import Array
-from seglab.datasets.common.annotation_canvas import Canvas, faulty_annotation, points_of
-from seglab.datasets.common.annotation_files import has_keys, read_json
-from seglab.datasets.common.annotation_listing import (
-    Entries,
-    Entry,
-    Listing,
-    Shape,
-    by_stem,
-    content_of,
-    in_natural_order,
-)
+from seglab.datasets.common.annotation_canvas import Canvas, points_of
+from seglab.datasets.common.annotation_files import has_keys, parsing
+from seglab.datasets.common.annotation_listing import Entry, Listing, Shape, by_stem, content_of
 from seglab.datasets.common.annotation_mark import MARK_FIELD
 from seglab.datasets.common.annotation_reader import AnnotatedData
 from seglab.datasets.common.class_files import LABELME_NAMES, read_names
 from seglab.datasets.common.format_detection import Candidate, DataFolder
+from seglab.index.dataset_index import faults_of
 from seglab.sources.images import Blob, missing_file, unreadable
 from seglab.sources.storage import Folder, without_suffix
 
 LINE_WIDTH = 10
 """The width of lines and points in labelme's own exports, in pixels."""
+NO_SHAPES = b'{"shapes": []}'
 LINE_KINDS = ("line", "linestrip", "point", "points")
 POINT_COUNTS = {"circle": 2, "rectangle": 2, "line": 2, "mask": 2, "oriented_rectangle": 4}
 
@@ -45,39 +39,34 @@ class Labelme(AnnotatedData):
     """A dataset annotated with labelme. Classes are ordered as in `labels.txt`, or else by name."""
 
     def list_images(self) -> Listing:
-        store, order = self.store, self.folder() / "labels.txt"
+        store, images = self.store, by_stem(self.store.images("."))
         if not (files := _labelme_files(store)):
             raise DataError(f"There are no labelme files in {store.root}. Check dataset.root.")
-        images = by_stem(store.images("."))
         labels, faults, entries = set(), list[Fault](), dict[str, Entry]()
         for file in _with_other_rounds(store, files, entries.values()):
             try:
                 entry, used = _entry_and_labels(store, file, images)
             except DataError as error:
-                faults += error.faults or faulty_annotation(store.describe(file), str(error)).faults
+                faults += faults_of(error, store.describe(file))
                 continue
             labels |= used
             other = entries.setdefault(entry.image, entry)
             if other.content == "predicted":
                 entries[entry.image] = entry
             elif other != entry and entry.content != "predicted":
-                detail, fix = f"labels the same image as {other.reference}", "Keep one of them."
+                detail, fix = f"labels the same image as {other.files}", "Keep one of them."
                 faults.append(Fault("ambiguous name", store.describe(file), detail, fix))
         if not entries:
             raise DataError.of(*faults)
-        folders = {
-            posixpath.dirname(n) for n, e in entries.items() if e.reference.endswith(".json")
-        }
+        folders = {posixpath.dirname(n) for n in entries if entries[n].files.endswith(".json")}
         for name in (n for names in images.values() for n in names):
             if posixpath.dirname(name) in folders:
-                entries.setdefault(name, Entry(name, "", "missing"))
-        names = [*(read_names(order) if order.is_file() else ()), *in_natural_order(labels)]
-        return Listing(Entries(entries.values()), list(dict.fromkeys(names)), {"": faults})
+                entries.setdefault(name, Entry(name))
+        return Listing(entries.values(), labels, {"": faults})
 
-    def annotation_files(self, reference: str) -> list[str]:
-        if reference.endswith(LABELME_NAMES):
-            return [reference, reference.removesuffix(LABELME_NAMES) + "label.png"]
-        return super().annotation_files(reference)
+    def label_names(self) -> list[str]:
+        order = read_names(file) if (file := self.folder() / "labels.txt").is_file() else ()
+        return list(dict.fromkeys([*order, *self.found.labels]))
 
     def read_image(self, image: str) -> Blob:
         blob = self.store.read(image)
@@ -88,12 +77,12 @@ class Labelme(AnnotatedData):
         except (ValueError, KeyError, TypeError) as error:
             raise unreadable(blob.name, error) from None
 
-    def read_annotation(self, image: str, reference: str) -> Blob:
-        if not reference.endswith(LABELME_NAMES):
-            return self.store.read(reference) if reference else Blob(image, b'{"shapes": []}')
-        png = self.store.read(self.annotation_files(reference)[1])
-        names = json.dumps(read_names(self.store.path(reference))).encode()
-        return Blob(png.name, names + b"\n" + png.data)
+    def read_annotation(self, entry: Entry) -> Blob:
+        if not entry.files.endswith("label.png"):
+            return super().read_annotation(entry) if entry.files else Blob(entry.image, NO_SHAPES)
+        names, mask = entry.files.splitlines()
+        png, header = self.store.read(mask), json.dumps(read_names(self.store.path(names)))
+        return Blob(png.name, f"{header}\n".encode() + png.data)
 
     def content_hash(self, split: str) -> str:
         return "" if self.reader_version == 1 else "round joints"  # So masks are cached apart.
@@ -117,21 +106,17 @@ class Labelme(AnnotatedData):
 
 
 def detect(folder: DataFolder) -> Iterator[Candidate]:
-    """Suggest `dataset=labelme` if there are JSON files with a `shapes` key, or labelme exports."""
     if _labelme_files(folder.store):
         yield Candidate("labelme's files", "labelme", Labelme)
 
 
 def has_labels_beside(image: Path) -> bool:
     """Return whether an image has a labelme file where labelme saves it by default."""
-    return (file := image.with_suffix(".json")).is_file() and bool(has_keys(file, "shapes"))
+    return (file := image.with_suffix(".json")).is_file() and has_keys(file, "shapes")
 
 
 def _labelme_files(store: Folder) -> list[str]:
-    """Return the labelme JSON files under the dataset's root.
-
-    If there are none, return the `label_names.txt` file of each folder that labelme exported.
-    """
+    """Return labelme's JSON files, or else the `label_names.txt` of each exported folder."""
     files = store.files(".", lambda name: name.endswith(".json"))
     if not (with_shapes := {name for name in files if has_keys(store.path(name), "shapes")}):
         return store.files(".", lambda name: name == LABELME_NAMES)
@@ -162,18 +147,16 @@ def _entry_and_labels(
 ) -> tuple[Entry, set[str]]:
     """Pair a labelme file with its image, and return the label names that the file uses."""
     if file.endswith(LABELME_NAMES):
-        image = file.removesuffix(LABELME_NAMES) + "img.png"
-        return Entry(image, file, "areas"), set(read_names(store.path(file)))
-    saved = read_json(store.path(file))
-    try:
+        folder, names = file.removesuffix(LABELME_NAMES), read_names(store.path(file))
+        return Entry(f"{folder}img.png", "areas", f"{file}\n{folder}label.png"), set(names)
+    with parsing(store.path(file), "labelme"):
+        saved = json.loads(store.path(file).read_bytes())
         shapes = list(map(_shape, saved["shapes"]))
-    except (KeyError, TypeError):
-        raise faulty_annotation(store.describe(file), "has no list of shapes with labels") from None
     checked = flags.get("checked") if isinstance(flags := saved.get("flags"), dict) else None
     content = content_of(shapes, saved.get(MARK_FIELD), bool(checked))
     if content == "empty" and checked is False:  # Only the flag is left of an empty prediction.
         content = "predicted"
-    return Entry(_image_of(store, file, saved, images), file, content), {s.label for s in shapes}
+    return Entry(_image_of(store, file, saved, images), content, file), {s.label for s in shapes}
 
 
 def _shape(saved: Mapping[str, Any]) -> Shape:
@@ -215,16 +198,13 @@ def _paint(
     if kind in ("polygon", "oriented_rectangle", "rotation"):
         pen.polygon(points, fill=number, outline=number)
     elif kind == "rectangle":
-        across, down = (sorted(axis) for axis in zip(*points, strict=True))
-        pen.rectangle((across[0], down[0], across[1], down[1]), fill=number, outline=number)
+        pen.rectangle(np.sort(points, axis=0).ravel().tolist(), fill=number, outline=number)
     elif kind in ("line", "linestrip"):
         pen.line(points, fill=number, width=width, joint="curve" if round_joints else None)
     elif kind in ("circle", "point", "points"):
         radius = math.dist(*points) if kind == "circle" else width // 2
         for x, y in points[:1] if kind == "circle" else points:
-            pen.ellipse(
-                (x - radius, y - radius, x + radius, y + radius), fill=number, outline=number
-            )
+            pen.ellipse((x - radius, y - radius, x + radius, y + radius), number, number)
     elif kind == "mask":
         patch = Image.open(io.BytesIO(base64.b64decode(shape["mask"])), formats=["PNG"])
         inside = Image.fromarray(np.asarray(patch.convert("L")) > 0)

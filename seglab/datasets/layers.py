@@ -1,13 +1,10 @@
-"""Read datasets that have a separate binary mask (a layer) for each class or object.
-
-A layer is either a file of its own, or one channel (band) of a multi-channel mask file.
-"""
+"""Read datasets with a binary mask (a layer) for each class or object, as a file or a band."""
 
 import itertools
 import json
 import posixpath
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -16,19 +13,9 @@ import numpy as np
 
 from seglab.core.errors import ConfigError, DataError, Fault, SeglabError
 from seglab.core.sample import Array
+from seglab.datasets.common import annotation_listing as listing
 from seglab.datasets.common.annotation_canvas import Canvas, Region
-from seglab.datasets.common.annotation_listing import (
-    BACKGROUND,
-    FOREGROUND,
-    Entries,
-    Entry,
-    Listing,
-    Shape,
-    by_stem,
-    content_of,
-    in_natural_order,
-    split_of_image,
-)
+from seglab.datasets.common.annotation_listing import BACKGROUND, Entry, Listing, split_of_image
 from seglab.datasets.common.annotation_reader import AnnotatedData
 from seglab.datasets.common.format_detection import Candidate, DataFolder
 from seglab.datasets.folder import Pairs, guess_folders, without_split
@@ -43,10 +30,7 @@ OBJECT_ID = re.compile(r"\(?\d+\)?|[\da-f]{16,}")
 FILES_PROBED = 16
 MOST_OVERLAP = 0.6
 USUAL_PLACES = (("images", "masks"), (".", "."))
-PAIRING_FIX = (
-    "Name a mask as its image, with the class as its folder or after the name: "
-    "masks/road/1.png or masks/1_road.png."
-)
+PAIRING_FIX = "Name the masks of 1.jpg as masks/road/1.png or masks/1_road.png, with their class."
 ANNOTATORS_FIX = (
     "The masks of an image cover much the same pixels, as those of two annotators do. Choose one "
     "with dataset.masks or dataset.mask_suffix. If they are classes, use dataset=layers."
@@ -59,10 +43,7 @@ MVTEC_NOTE = (
 
 @dataclass(frozen=True, kw_only=True)
 class Layers(AnnotatedData):
-    """A dataset with a binary mask per class or object, which are merged into one mask per image.
-
-    A mask's class comes from its folder (`masks/road/1.png`) or its name (`masks/1_road.png`).
-    """
+    """A dataset with masks such as `masks/road/1.png` or `masks/1_road.png`, which are merged."""
 
     images: str = "images"
     masks: str = "masks"
@@ -74,40 +55,29 @@ class Layers(AnnotatedData):
         images, masks = self._files("images"), self._files("masks")
         if self.images == self.masks:
             masks = [name for name in masks if OF_MASKS.search(posixpath.basename(name))]
-        layers: dict[str, list[tuple[str, str]]] = {n: [] for n in sorted({*images} - {*masks})}
-        stems, faults = by_stem(layers), []
+        layers: dict[str, dict[str, str]] = {n: {} for n in sorted({*images} - {*masks})}
+        stems, faults = listing.by_stem(layers), []
         # masks/2/1.png is object 1 of image 2, or class 2 of image 1: use what matches more images.
         both = ([_match(m, stems, self.masks, way) for m in masks] for way in (True, False))
         matches = max(both, key=lambda found: len({match[0] for match in found if match}))
         for mask, match in zip(masks, matches, strict=True):
             if match:
-                layers[match[0]].append((mask, match[1]))
+                layers[match[0]][mask] = match[1]
             else:
                 detail = "belongs to no image, or to several"
                 faults.append(Fault("unpaired", self.store.describe(mask), detail, PAIRING_FIX))
         if not any(matches):
             raise DataError.of(*faults) if faults else DataError(f"No masks. {PAIRING_FIX}")
-        entries = [
-            Entry(image, json.dumps(row), content_of([Shape(x, "mask") for _, x in row]), split)
-            if (row := layers[image])
-            else Entry(image, "", "missing", split)
-            for image, split in self._with_splits(layers)
-        ]
-        labels = in_natural_order(match[1] for match in matches if match)
-        return Listing(Entries(entries), labels, {"": faults})
-
-    def _with_splits(self, images: Collection[str]) -> list[tuple[str, str]]:
-        """Pair the images with the split whose option names their folder, or else with ""."""
-        splits = self._named_splits()
-        places = ((place, split) for split in splits for place in self._named_files(split))
-        named = [
-            (n, split) for place, split in places for n in self.store.images(place) if n in images
-        ]
-        taken = dict(named)
-        rest = (
-            n for n in images if n not in taken and (split_of_image(n) or "train") not in splits
-        )
-        return [*named, *((name, "") for name in rest)]
+        given = self._named_splits()
+        places = ((place, split) for split in given for place in self._named_files(split))
+        named = [(n, s) for place, s in places for n in self.store.images(place) if n in layers]
+        taken, entries = dict(named), []
+        rest = (n for n in layers if n not in taken and (split_of_image(n) or "train") not in given)
+        for image, split in [*named, *((name, "") for name in rest)]:
+            files, names = "\n".join(layers[image]), list(layers[image].values())
+            content = listing.content_of(list(map(listing.Shape, names))) if files else "missing"
+            entries.append(Entry(image, content, files, "\n".join(names), split))
+        return Listing(entries, (match[1] for match in matches if match), {"": faults})
 
     def _files(self, key: str) -> list[str]:
         store, place = self.store, getattr(self, key)
@@ -115,17 +85,17 @@ class Layers(AnnotatedData):
             raise DataError(f"There are no images in {store.describe(place)}. Set dataset.{key}.")
         return names
 
-    def _mask_files(self) -> Iterator[list[str]]:
-        """Yield, for each image, the list of its mask files."""
-        return map(self.annotation_files, self.found.entries.references)
+    def _stacks(self) -> list[list[str]]:
+        """Return the mask files of a few images that have several."""
+        return [files.splitlines() for files in self.found.files if "\n" in files][:FILES_PROBED]
 
     @cached_property
     def _bands(self) -> list[str]:
         """The class name of each mask channel, or [] unless masks have one channel per class."""
-        if any(files[1:] for files in self._mask_files()):
+        if self._stacks():
             return []
         count, covers_all = 0, True
-        for file in itertools.islice(itertools.chain(*self._mask_files()), FILES_PROBED):
+        for file in itertools.islice(filter(None, self.found.files), FILES_PROBED):
             values = self.decoder.bands(self.store.read(file))
             count = count or values.shape[2] * _has_bands(file, values)
             covers_all = covers_all and bool((values > 0).any(axis=2).all())
@@ -138,26 +108,21 @@ class Layers(AnnotatedData):
             raise ConfigError(f"dataset.classes must name {count} bands, after any background.")
         return [BACKGROUND, *self.classes[1:]][-count:]
 
-    def annotation_files(self, reference: str) -> list[str]:
-        return [file for file, _ in json.loads(reference or "[]")]
-
-    def read_annotation(self, image: str, reference: str) -> Blob:
-        files = json.loads(reference or "[]")
-        blobs = tuple(self.store.read(file) for file, _ in files)
+    def read_annotation(self, entry: Entry) -> Blob:
+        files, labels = entry.files.splitlines(), entry.record.splitlines()
+        blobs = tuple(map(self.store.read, files))
         contents = [b"".join(blob.chunks()) for blob in blobs]
-        header = json.dumps([(*row, len(data)) for row, data in zip(files, contents, strict=True)])
-        name = self.store.describe(files[0][0] if files else image)
+        header = json.dumps(list(zip(files, labels, map(len, contents), strict=True)))
+        name = self.store.describe(files[0] if files else entry.image)
         return Blob(name, b"".join([header.encode(), b"\n", *contents]), drawn_from=blobs)
 
     def drawing_options(self) -> object:
         return self._bands
 
     def draw(self, canvas: Canvas) -> Array:
-        header, _, content = canvas.annotation.data.partition(b"\n")
-        decoder, bands, start, regions = canvas.reading.decoder, self._bands, 0, []
-        for file, label, length in json.loads(header):
-            blob = Blob(self.store.describe(file), content[start : start + length])
-            start += length
+        header = json.loads(canvas.annotation.data.partition(b"\n")[0])
+        decoder, bands, regions = canvas.reading.decoder, self._bands, []
+        for (_, label, _), blob in zip(header, canvas.annotation.drawn_from, strict=True):
             values = decoder.bands(blob) if bands else decoder.mask(blob, NO_CLASSES)
             canvas.check_size(values.shape[0], values.shape[1], blob.name)
             if bands and values.shape[2] != len(bands):
@@ -168,19 +133,13 @@ class Layers(AnnotatedData):
         return canvas.paint(regions)
 
     def is_layered(self) -> bool:
-        """Return whether images have several masks each, as separate files or as channels.
-
-        A file with exactly three channels does not count, since it may be an RGB colour mask.
-        """
-        return any(files[1:] for files in self._mask_files()) or len(self._bands) not in (0, 3)
+        """Return whether images have several masks each. Three channels may be a colour mask."""
+        return bool(self._stacks()) or len(self._bands) not in (0, 3)
 
     def median_overlap(self) -> float:
-        """Measure how much the mask files of one image overlap, as a median over a few images.
-
-        An image's overlap is the fraction of its foreground pixels that are in more than one file.
-        """
+        """Return the share of a typical image's foreground that is in more than one mask file."""
         shares = []
-        for files in itertools.islice((f for f in self._mask_files() if f[1:]), FILES_PROBED):
+        for files in self._stacks():
             with suppress(DataError, ValueError):
                 blobs = map(self.store.read, files)
                 layers = [_inside(self.decoder.mask(blob, NO_CLASSES), blob) for blob in blobs]
@@ -191,25 +150,20 @@ class Layers(AnnotatedData):
 
 
 def detect(folder: DataFolder) -> Iterator[Candidate]:
-    """Suggest `dataset=layers` if the folder holds a binary mask per class or object."""
     guessed = [tuple(map(without_split, choice)) for choice in guess_folders(folder)]
     for images, masks in dict.fromkeys([*(guessed if len(guessed) == 1 else ()), *USUAL_PLACES]):
         yield from detect_in(folder, *(p.replace(PLACEHOLDER, "*") for p in (images, masks)))
 
 
 def detect_in(folder: DataFolder, images: str, masks: str) -> Iterator[Candidate]:
-    """Suggest `dataset=layers` if the folder `masks` has binary masks per class or object."""
-    options = {"images": images, "masks": masks}
     note = "Where they overlap, the smaller is on top. Check the classes that this finds."
-    description = "a file or band for each class or object"
-    candidate = Candidate(description, "layers", Layers, options, note=note)
+    text, options = "a file or band for each class or object", {"images": images, "masks": masks}
+    candidate = Candidate(text, "layers", Layers, options, note=note)
     with suppress(SeglabError):
         layers = candidate.dataset(folder.given)
         if isinstance(layers, Layers) and layers.is_layered():
             if layers.median_overlap() > MOST_OVERLAP:
-                candidate = Candidate(
-                    description, "folder", Pairs, note=ANNOTATORS_FIX, needs_user=True
-                )
+                candidate = Candidate(text, "folder", Pairs, note=ANNOTATORS_FIX, needs_user=True)
             yield candidate
 
 
@@ -250,20 +204,15 @@ def _match(
         found = images.get(key, [])
         if split:
             found = [path for path in found if split_of_image(path) == split]
-        ranks = [_shared_folders(path, folders) for path in found]
-        best = max(ranks, default=None)
-        found = [path for path, each in zip(found, ranks, strict=True) if each == best]
+        # Of images with one name, prefer one that shares folders with the mask, then a short path.
+        ranks = {x: (len({*x.split("/")[:-1]} & {*folders}), -x.count("/")) for x in found}
+        best = max(ranks.values(), default=None)
+        found = [path for path in found if ranks[path] == best]
         if len(found) == 1:
             known = {*found[0].split("/"), *place.split("/"), *([key] if by_folder else [])}
             own = [part for part in folders if part not in known and not is_split_name(part)]
             return found[0], _label(own, rest.removeprefix(key) if key in folders else rest)
     return None
-
-
-def _shared_folders(image: str, folders: Sequence[str]) -> tuple[int, int]:
-    """Rank images of one name by the folders that they share with a mask, then by a short path."""
-    own = image.split("/")[:-1]
-    return len({*own}.intersection(folders)), -len(own)
 
 
 def _label(folders: Sequence[str], rest: str) -> str:
@@ -276,14 +225,11 @@ def _label(folders: Sequence[str], rest: str) -> str:
     words = [word for word in SEPARATOR.split(rest) if word and not GENERIC_WORD.fullmatch(word)]
     if words and words[0].lower() == "class":
         return "_".join(words[:2])
-    return "_".join(word for word in words if not OBJECT_ID.fullmatch(word)) or FOREGROUND
+    return "_".join(word for word in words if not OBJECT_ID.fullmatch(word)) or listing.FOREGROUND
 
 
 def _inside(values: Array, blob: Blob) -> Array:
-    """Convert a binary mask's pixels to booleans, with true for the foreground.
-
-    Raise DataError unless the mask is a single colour on black. White may have blurred edges.
-    """
+    """Return the foreground of a mask of one colour on black. White may have blurred edges."""
     painted = np.asarray(np.atleast_3d(values > 0).any(axis=2))
     if (values[painted] == values[painted][:1]).all():
         return painted

@@ -17,22 +17,10 @@ import numpy as np
 
 from seglab.core.errors import DataError, Fault, SeglabError
 from seglab.core.sample import Array
+from seglab.datasets.common import annotation_listing as listing
 from seglab.datasets.common.annotation_canvas import Canvas, Region, Runs
-from seglab.datasets.common.annotation_files import (
-    Parsed,
-    Parser,
-    PerSplitAnnotations,
-    file_of_each_split,
-)
-from seglab.datasets.common.annotation_listing import (
-    FOREGROUND,
-    Entries,
-    Entry,
-    Listing,
-    Shape,
-    content_of,
-    in_natural_order,
-)
+from seglab.datasets.common.annotation_files import Parsed, PerSplitAnnotations
+from seglab.datasets.common.annotation_listing import FOREGROUND, Entry, Listing, Shape, content_of
 from seglab.datasets.common.annotation_reader import AnnotatedSource
 from seglab.datasets.common.format_detection import Candidate, DataFolder, near_top
 from seglab.datasets.common.sample_table import RAGGED_FIX, NamedColumns, SampleTable, listed_groups
@@ -60,64 +48,80 @@ OUTSIDE_FIX = (
 
 @dataclass(frozen=True, kw_only=True)
 class RunLengths(PerSplitAnnotations, NamedColumns):
-    """A dataset whose masks are run-length encoded (RLE) in a CSV or TSV table.
+    """A table whose rows each hold an image, maybe a class, and (start, length) pairs of pixels."""
 
-    Each row holds an image's name, an optional class, and (start, length) pairs of pixels.
-    """
+    kind = "run-length"
 
     order: Literal["auto", "columns", "rows"] | None = "auto"
     """With "auto", the images must confirm that the runs go down the columns. None is columns."""
     first_pixel: Literal[0, 1] = 1
 
-    def find_files(self) -> dict[str, list[str]]:
-        return file_of_each_split(self.store, _run_tables(self), "table of run lengths")
+    def find_files(self) -> list[str]:
+        found = []
+        for name in itertools.chain(*near_top(self.store, (".csv", ".tsv"))):
+            with suppress(DataError):
+                if "submission" not in name.lower():  # Kaggle's sample looks like a table of masks.
+                    table = RunTable.without_splits(self.store.path(name), self.image_column)
+                    cells = (runs for *_, runs in table.objects() if runs)
+                    found += [name] if RUNS.fullmatch(next(cells, "")) else []
+        return found
 
-    def parser(self) -> Parser:
-        return _parse, (self.image_column,)
+    def parse_option(self) -> str | None:
+        return self.image_column
+
+    @staticmethod
+    def parse(path: Path, option: str | None) -> Parsed:
+        table = RunTable.without_splits(path, option)
+        table.refuse_untitled_classes()
+        records: dict[str, list[tuple[str, str]]] = {}
+        for line, image, label, runs in table.objects():
+            if not image or (runs and (not label or is_missing(label))):
+                raise table.error(line, "the image or the class is missing.")
+            if runs and not (RUNS.fullmatch(runs) and runs.count(" ") % 2):
+                fix = "A spreadsheet may have cut or rewritten the cell: use the original file."
+                raise table.error(line, f"'{runs[:40]}' is not starts and lengths in pairs. {fix}")
+            records.setdefault(image, []).extend([(label, runs)] if runs else [])
+        labels = list({label for rows in records.values() for label, _ in rows})
+        contents = {n: content_of([Shape(label) for label, _ in records[n]]) for n in records}
+        return labels, {name: (contents[name], records[name]) for name in records}
 
     @cached_property
     def _tables(self) -> dict[str, "RunTable"]:
-        files = itertools.chain(*self.files.values())
-        return {file: RunTable(self.store.path(file), self) for file in files}
+        return {file: RunTable(self.store.path(file), self) for file in self.indexes}
 
     def splits_with_own_files(self) -> list[str]:
         return [split for split in self.files if split != "train"]
 
     def row_splits(self, file: str) -> list[str | None]:
         placed = self._tables[file].placed
-        return [placed[name][0] for name in self.indexes[file].images()] if placed else []
+        return [placed[name][0] for name in self.indexes[file].images] if placed else []
+
+    def groups(self, split: str) -> Groups | None:
+        def group(entry: Entry) -> str:
+            placed = entry.files and self._tables[entry.files].placed
+            return placed[self.indexes[entry.files].images[int(entry.record)]][1] if placed else ""
+
+        tables = [self._tables[file] for file in self.files.get(split, self.files["train"])]
+        return listed_groups(tables, map(group, self.samples[split]))
 
     def list_images(self) -> Listing:
         # Some tables have no row for an image without objects.
         found = super().list_images()
-        listed = set(found.entries.images)
-        folders = {posixpath.dirname(e.image) for e in found.entries if e.split == "train"}
+        listed = set(found.images)
+        folders = {posixpath.dirname(entry.image) for entry in found if entry.split == "train"}
         beside = (n for n in self.image_files("train") if posixpath.dirname(n) in folders)
-        unlisted = (Entry(name, "", "missing", "train") for name in beside if name not in listed)
-        return found._replace(entries=Entries([*found.entries, *unlisted]))
+        unlisted = (Entry(name, split="train") for name in beside if name not in listed)
+        return Listing([*found, *unlisted], faults=found.faults)
 
     def label_names(self) -> Sequence[str]:
-        return in_natural_order(super().label_names())
-
-    def groups(self, split: str) -> Groups | None:
-        tables = {file: self._tables[file] for file in self.files.get(split, self.files["train"])}
-        groups = {
-            f"{row}:{file}": table.placed[name][1]
-            for file, table in tables.items()
-            if table.has_groups
-            for row, name in enumerate(self.indexes[file].images())
-        }
-        listed = (groups.get(reference, "") for reference in self.samples[split].references)
-        return listed_groups(tables.values(), listed)
+        return listing.in_natural_order(super().label_names())
 
     def drawing_options(self) -> object:
         return "rows" if self.order == "rows" else "columns", self.first_pixel
 
     def draw(self, canvas: Canvas) -> Array:
         objects = json.loads(canvas.annotation.data)
-        regions = (
-            Region(canvas.number(name), self._pixels(runs, canvas)) for name, runs in objects
-        )
+        regions = [Region(canvas.number(x), self._pixels(runs, canvas)) for x, runs in objects]
         return canvas.paint(regions, "C" if self.order == "rows" else "F")
 
     def _pixels(self, runs: str, canvas: Canvas) -> Runs:
@@ -147,7 +151,7 @@ class RunLengths(PerSplitAnnotations, NamedColumns):
         votes = Counter[str | None]()
         for index in range(0, len(both[0]), max(1, len(both[0]) // (8 * MASKS_PROBED))):
             with suppress(DataError):  # The scan reports it.
-                if json.loads(both[0].annotation(index).data):
+                if samples.contents[index] not in ("missing", "empty"):
                     votes[_better_order(both, index)] += 1
             if votes.total() == MASKS_PROBED:
                 break
@@ -155,27 +159,13 @@ class RunLengths(PerSplitAnnotations, NamedColumns):
 
 
 def detect(folder: DataFolder) -> Iterator[Candidate]:
-    """Suggest `dataset=rle` if the folder has a table of run-length encoded (RLE) masks."""
     candidate = Candidate("run lengths in a table", "rle", RunLengths)
     data = candidate.dataset(folder.given)
-    assert isinstance(data, RunLengths)
-    if _run_tables(data):
+    if isinstance(data, RunLengths) and data.find_files():
         with suppress(SeglabError):  # The caller reports the error when it tries the candidate.
             if data.order == "auto" and data.fitting_order == "rows":
                 yield Candidate("run lengths along the rows", "rle", RunLengths, {"order": "rows"})
         yield candidate
-
-
-def _run_tables(data: RunLengths) -> list[str]:
-    """Find the CSV and TSV files of RLE masks near the root, except Kaggle's sample submission."""
-    found = []
-    for name in itertools.chain(*near_top(data.store, (".csv", ".tsv"))):
-        with suppress(DataError):
-            if "submission" not in name.lower():
-                table = RunTable.without_splits(data.store.path(name), data.image_column)
-                cells = (runs for *_, runs in table.objects() if runs)
-                found += [name] if RUNS.fullmatch(next(cells, "")) else []
-    return found
 
 
 def _better_order(sources: Sequence[AnnotatedSource], index: int) -> str | None:
@@ -213,7 +203,6 @@ class RunTable(SampleTable):
 
     @classmethod
     def without_splits(cls, path: Path, image_column: str | None) -> "RunTable":
-        """Open a table only to read its objects."""
         return cls(path, NamedColumns(image_column=image_column, split_column="none"))
 
     @cached_property
@@ -260,10 +249,7 @@ class RunTable(SampleTable):
         return placed
 
     def refuse_untitled_classes(self) -> None:
-        """Raise DataError if a column seems to hold classes, but its title is not recognised.
-
-        Without this check, all objects would silently be merged into one class.
-        """
+        """Raise DataError for a column of classes with an unknown title, or they would merge."""
         first_row: dict[str, list[str]] = {}
         first_image: dict[tuple[int, str], str] = {}
         for line, cells in self if self._label is None and len(self.titles) > 2 else ():
@@ -272,28 +258,6 @@ class RunTable(SampleTable):
             for at, cell in enumerate(cells):
                 differs = cell_at(earlier, at) not in ("", cell) and cell[:1].isalpha()
                 if differs and first_image.setdefault((at, cell), image) != image:
-                    raise self.error(
-                        line,
-                        f"column {at + 1} seems to hold classes, such as '{cell}'. If it does, "
-                        "give it the title `class`; if not, delete it.",
-                    )
-
-
-def _parse(path: Path, image_column: str | None = None) -> Parsed:
-    """Parse a table of RLE masks. Return its sorted labels, and each image's (label, RLE) pairs."""
-    table = RunTable.without_splits(path, image_column)
-    table.refuse_untitled_classes()
-    records: dict[str, list[tuple[str, str]]] = {}
-    for line, image, label, runs in table.objects():
-        if not image or (runs and (not label or is_missing(label))):
-            raise table.error(line, "the image or the class is missing.")
-        if runs and not (RUNS.fullmatch(runs) and runs.count(" ") % 2):
-            raise table.error(
-                line,
-                f"'{runs[:40]}' is not pairs of a start and a length. A spreadsheet may have cut "
-                "or rewritten the cell: use the original file.",
-            )
-        records.setdefault(image, []).extend([(label, runs)] if runs else [])
-    labels = sorted({label for rows in records.values() for label, _ in rows})
-    shapes = {image: [Shape(label, "mask") for label, _ in rows] for image, rows in records.items()}
-    return labels, {image: (content_of(shapes[image]), rows) for image, rows in records.items()}
+                    fix = "If it does, give it the title `class`; if not, delete it."
+                    problem = f"column {at + 1} seems to hold classes, such as '{cell}'."
+                    raise self.error(line, f"{problem} {fix}")

@@ -4,6 +4,7 @@ import base64
 import hashlib
 import json
 import pickle
+import shutil
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,7 +16,7 @@ from seglab.core.sample import Box
 from seglab.datasets.coco import Coco
 from seglab.datasets.common import annotation_files
 from seglab.datasets.common.annotation_canvas import Canvas, Region
-from seglab.datasets.common.annotation_listing import Entries, Entry, Listing
+from seglab.datasets.common.annotation_listing import Entry, Listing
 from seglab.datasets.common.annotation_reader import AnnotatedData
 from seglab.datasets.folder import Pairs
 from seglab.datasets.labelme import Labelme
@@ -109,12 +110,14 @@ def test_a_large_file_is_parsed_once_and_workers_get_no_copy(export, monkeypatch
     monkeypatch.setattr(annotation_files, "has_reliable_stamp", lambda state: True)
     source = Coco(root=export.root).open("train")
     sent = pickle.dumps(source)
-    assert b"big dog" in source.annotation(0).data
-    assert source.annotation(0).data not in sent
+    (annotation,) = source.stored(0).mask.drawn_from
+    assert b"big dog" in annotation.data and annotation.data not in sent
     annotation_files._build_index.cache_clear()
-    monkeypatch.setattr("seglab.datasets.coco.read_json", None)
+    monkeypatch.setattr("seglab.datasets.coco.content_of", None)
     export.assert_reads_scenes(Coco(root=export.root))
     assert np.array_equal(pickle.loads(sent)[3].mask, export.mask(3))
+    shutil.rmtree(Coco().disk_cache.root / "annotations")
+    assert np.array_equal(pickle.loads(pickle.dumps(source))[3].mask, export.mask(3))
 
 
 @pytest.mark.parametrize(
@@ -212,7 +215,7 @@ def test_a_faulty_row_never_moves_the_other_classes(export, option, table, messa
 def test_a_file_that_was_cut_short_is_reported(export):
     export.labelme()
     export.save("2.json", json.dumps({"version": "5", "flags": {}})[:-3])
-    with pytest.raises(DataError, match=r"2\.json is not valid JSON"):
+    with pytest.raises(DataError, match=r"2\.json is not a valid labelme file"):
         Labelme(root=export.root).open("train")
 
 
@@ -271,10 +274,10 @@ class PixelLists(AnnotatedData):
     def list_images(self):
         files = {name: name.replace(".png", ".json") for name in self.store.images(".")}
         entries = (
-            Entry(name, file, "areas") if self.store.matches(file) else Entry(name, "", "missing")
+            Entry(name, "areas", file) if self.store.matches(file) else Entry(name)
             for name, file in files.items()
         )
-        return Listing(Entries(entries), ["big dog", "cat"], {})
+        return Listing(entries, ["big dog", "cat"])
 
     def draw(self, canvas):
         shapes = json.loads(canvas.annotation.data or "{}").items()

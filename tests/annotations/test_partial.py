@@ -246,7 +246,7 @@ def test_the_field_survives_rounding_and_the_user_may_accept_or_empty_a_predicti
 
 def test_the_users_file_wins_over_a_prediction_for_the_same_image(export):
     write(export, "labelme", [predicted(CAT)[0]])
-    with pytest.raises(DataError, match="only predictions that nobody has changed"):
+    with pytest.raises(DataError, match="only unchanged predictions"):
         Labelme(root=export.root).open("train")
     saved = json.loads((export.root / "0.json").read_text()) | {"imagePath": "../0.png"}
     for folder in ("+before", "later"):

@@ -10,7 +10,7 @@ import pytest
 from PIL import Image, ImageDraw
 
 from seglab.core.errors import DataError
-from seglab.datasets.common.shapes import stroke
+from seglab.datasets.common.annotation_canvas import stroke
 from seglab.datasets.cvat import Cvat
 from seglab.datasets.geojson import GeoJson
 from seglab.datasets.label_studio import LabelStudio
@@ -163,6 +163,12 @@ def test_faulty_cvat_files_are_refused_before_they_take_memory(export, shapes, b
     one_cvat_image(export, shapes, before)
     with pytest.raises(DataError, match=message):
         only_mask(Cvat(root=export.root))
+
+
+def test_a_doctype_is_refused_in_utf_16_too(export):
+    export.save("a.xml", "").write_text("<!DOCTYPE annotations []><annotations/>", "utf-16")
+    with pytest.raises(DataError, match="DOCTYPE"):
+        Cvat(root=export.root, train="a.xml").labels()
 
 
 def brush(bits, total=4 * 32 * 40):

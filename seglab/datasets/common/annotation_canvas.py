@@ -1,10 +1,13 @@
-"""`Canvas`, on which a format draws one image's annotation as a mask of class indices."""
+"""`Canvas`, on which a format draws one image's mask, and the rasterisers of common shapes."""
 
-from collections.abc import Iterable, Mapping
+import json
+import math
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
+from PIL import Image, ImageDraw
 
 from seglab.core.errors import DataError, Fault
 from seglab.core.sample import Array, Size
@@ -12,11 +15,22 @@ from seglab.sources.images import Blob
 from seglab.sources.source import NO_CLASSES, Reading
 
 LARGEST_COORDINATE = 1e6
+LONGEST_OUTLINE = 4_000_000
+"""The most pixels along one object's outline. A rasteriser's memory grows with this length."""
+ELLIPSE_POINTS = 360
 LONG_RUN = 64
 """From this mean length, runs are filled one by one, which takes less time and memory."""
 THINNEST_STROKE, SIDE_PER_STROKE = 3, 200
 """A stroke is a 200th as wide as its image's longer side, and at least 3 pixels."""
+UNKNOWN_FIX = (
+    "Add such labels to dataset.classes, map them to a class with dataset.label_map, or drop them "
+    "with dataset.others=background or dataset.others=ignore."
+)
+BOXES_FIX = "Export polygons, or add dataset.boxes=ignore or dataset.boxes=fill."
+LINES_FIX = "Draw them 5 pixels wide with dataset.line_width=5, or drop them with a width of 0."
 
+Order = Literal["C", "F"]
+"""Whether a flattened mask is row-major ("C") or column-major ("F")."""
 Boxes = Literal["refuse", "ignore", "fill"]
 
 
@@ -31,7 +45,6 @@ class Runs:
         return int(self.lengths.sum())
 
     def fill(self, mask: Array, number: int) -> None:
-        """Set these pixels of a flattened mask to `number`."""
         if len(self) < LONG_RUN * len(self.lengths):
             mask[pixels_of_runs(self.starts, self.lengths)] = number
             return
@@ -61,40 +74,23 @@ class Canvas:
 
     @property
     def ignore_label(self) -> int:
-        """The mask value that is left out of the loss and the metrics."""
         return self.reading.labels.ignore_label
 
     def error(self, kind: str, detail: str, fix: str) -> DataError:
-        """Return the error for a fault in this annotation."""
         return DataError.of(Fault(kind, self.annotation.name, detail, fix))
 
     def number(self, label: str) -> int:
-        """Return the class index for a label name. Raise DataError if the label is not a class."""
         if label not in self.numbers:
-            fix = (
-                "Map it to a class with dataset.label_map, or drop all such labels with "
-                "dataset.others=background or dataset.others=ignore."
-            )
-            detail = f"has the label '{label}', which is none of the classes"
-            raise self.error("unknown class", detail, fix)
+            raise self.error("unknown class", f"has the unknown label '{label}'", UNKNOWN_FIX)
         return self.numbers[label]
 
     def box_number(self, number: int, boxes: Boxes) -> int:
-        """Return the mask value with which to fill an object that has only a bounding box.
-
-        `boxes` decides: "fill" returns the class index `number`, "ignore" returns the ignore label,
-        and "refuse" raises DataError.
-        """
+        """Return the mask value that fills an object of class `number` that has only a box."""
         if boxes == "refuse":
-            fix = (
-                "Export polygons, not boxes. Or ignore the pixels inside boxes with "
-                "dataset.boxes=ignore, or fill each box with its class with dataset.boxes=fill."
-            )
-            raise self.error("box without outline", "has an object with only a box", fix)
+            raise self.error("box without outline", "has an object with only a box", BOXES_FIX)
         return number if boxes == "fill" else self.ignore_label
 
     def check_size(self, height: int | None, width: int | None, file: str | None = None) -> None:
-        """Raise DataError if an annotation states a height and width that are not the image's."""
         if not (height and width) or (stated := (int(height), int(width))) == self.size:
             return
         fix = "Use the images that were labelled, at the size that they had."
@@ -128,11 +124,30 @@ class Canvas:
             numbers[value] = self.ignore_label if label is None else self.number(label)
         return numbers[values]
 
-    def paint(self, regions: Iterable[Region], order: Literal["C", "F"] = "C") -> Array:
-        """Draw the regions into a new mask of class indices. Smaller regions cover larger ones.
+    def regions(
+        self, fill: Callable[[str, Any, Size], Runs], order: Order, boxes: Boxes, width: int | None
+    ) -> list[Region]:
+        """Rasterise a record of `[height, width, shapes]`. `fill` does all shapes but lines."""
+        *size, shapes = json.loads(self.annotation.data) or (None, None, [])
+        self.check_size(*size)
+        regions, width = [], self.line_width(width)
+        for label, kind, geometry, depth in shapes:
+            if kind == "box":
+                number = self.box_number(self.number(label), boxes)
+                depth = math.inf if boxes == "ignore" else depth
+                regions.append(Region(number, fill(kind, geometry, self.size), depth))
+            elif kind != "line":
+                regions.append(Region(self.number(label), fill(kind, geometry, self.size), depth))
+            elif width:
+                pixels = stroke(points_of(geometry), width, self.size, order)
+                regions.append(Region(self.number(label), pixels, depth))
+            elif width is None:
+                detail = f"has a line or a point '{label}', which covers no area"
+                raise self.error("line or point", detail, LINES_FIX)
+        return regions
 
-        `order` says whether the regions' pixel indices are row-major ("C") or column-major ("F").
-        """
+    def paint(self, regions: Iterable[Region], order: Order = "C") -> Array:
+        """Draw the regions into a new mask of class indices. Smaller regions cover larger ones."""
         mask = self.blank().ravel()
         for number, pixels, _ in sorted(regions, key=lambda r: (-r.depth, -len(r.pixels))):
             if isinstance(pixels, Runs):
@@ -140,12 +155,6 @@ class Canvas:
             else:
                 mask[pixels] = number
         return mask.reshape(self.size, order=order)
-
-
-def faulty_annotation(file: str, detail: str) -> DataError:
-    """Return the error for an annotation that cannot be parsed or drawn."""
-    fix = "Correct it in the tool that made it, and export again."
-    return DataError.of(Fault("faulty annotation", file, detail, fix))
 
 
 def points_of(numbers: object) -> Array:
@@ -159,3 +168,87 @@ def points_of(numbers: object) -> Array:
 def pixels_of_runs(starts: Array, lengths: Array) -> Array:
     """Expand the runs of a run-length encoded mask into the flat indices of all their pixels."""
     return np.repeat(starts + lengths - lengths.cumsum(), lengths) + np.arange(lengths.sum())
+
+
+def polygon_runs(kind: str, geometry: Any, size: Size) -> Runs:
+    """Rasterise a polygon, box or ellipse to column-major runs."""
+    if kind == "ellipse":
+        centre, radii, degrees = geometry
+        angles = np.linspace(0, 2 * math.pi, ELLIPSE_POINTS, endpoint=False)
+        offsets = np.column_stack([np.cos(angles), np.sin(angles)]) * radii
+        geometry = rotated(offsets + centre, centre, degrees)
+    elif kind not in ("polygon", "box"):
+        raise ValueError(f"has a shape of the unknown type '{kind}'")
+    return coco_runs([geometry], size)
+
+
+def rotated(points: Any, pivot: Any, degrees: float) -> list[list[float]]:
+    """Rotate (x, y) points about a pivot, clockwise as they are seen in the image."""
+    cos, sin = math.cos(math.radians(degrees)), math.sin(math.radians(degrees))
+    return (np.subtract(points, pivot) @ [[cos, sin], [-sin, cos]] + pivot).round(6).tolist()
+
+
+def runs_of(inside: Array, size: Size, order: str = "F", top: int = 0, left: int = 0) -> Runs:
+    """Convert a boolean patch, which lies within an image of `size` at (top, left), to runs."""
+    if order == "F":
+        return runs_of(inside.T, size[::-1], "C", left, top)
+    rows, columns = np.nonzero(np.diff(inside, prepend=False, append=False))
+    edges = (rows + top) * size[1] + columns + left
+    return Runs(edges[::2], edges[1::2] - edges[::2])
+
+
+def check_outline(length: float) -> None:
+    if length > LONGEST_OUTLINE:
+        raise ValueError(f"has a shape whose outline is over {LONGEST_OUTLINE:,} pixels long")
+
+
+def stroke(points: Array, width: int, size: Size, order: str) -> Runs:
+    """Rasterise a line with round ends and joints, in its bounding box. One point gives a disc."""
+    check_outline(np.abs(np.diff(points, axis=0)).sum())
+    box = [points.min(axis=0) - width - 1, points.max(axis=0) + width + 2]
+    (left, top), (right, bottom) = np.clip(box, 0, size[::-1]).astype(int).tolist()
+    points = np.subtract(points, (left, top))
+    pen = ImageDraw.Draw(image := Image.new("1", (max(right - left, 1), max(bottom - top, 1))))
+    pen.line(points.ravel().tolist(), fill=1, width=width)
+    for point in np.floor(points):
+        pen.ellipse([*(point - (width - 1) // 2), *(point + width // 2)], fill=1)
+        pen.point(point.tolist(), fill=1)
+    return runs_of(np.asarray(image)[: bottom - top, : right - left] > 0, size, order, top, left)
+
+
+def coco_runs(outline: Any, size: Size) -> Runs:
+    """Convert a COCO `segmentation` (polygons or RLE) to column-major runs, as pycocotools does."""
+    counts = outline["counts"] if isinstance(outline, dict) else _rasterised(outline, size)
+    runs = np.array(_decompressed(counts) if isinstance(counts, str) else counts, np.int64)
+    if (runs < 0).any() or (runs > size[0] * size[1]).any() or runs.sum() != size[0] * size[1]:
+        raise ValueError("has run lengths that do not add up to the image")
+    return Runs((runs.cumsum() - runs)[1::2], runs[1::2])
+
+
+def _rasterised(polygons: list[Any], size: Size) -> str | list[int]:
+    from pycocotools import mask
+
+    parts = list(map(points_of, polygons if isinstance(polygons[0], list) else [polygons]))
+    check_outline(sum(np.abs(np.diff(part, axis=0)).sum() for part in parts))
+    # Two points have no area, and pycocotools would mistake them for a box.
+    areas = [part.ravel().tolist() for part in parts if len(part) > 2]
+    if not areas:
+        return [size[0] * size[1]]
+    return mask.merge(mask.frPyObjects(areas, *size))["counts"].decode()
+
+
+def _decompressed(text: str) -> list[int]:
+    """Decode a compressed COCO RLE string to run lengths. pycocotools only decodes to full masks.
+
+    Each character holds five bits of a number. A sixth bit is set if the number continues.
+    """
+    runs: list[int] = []
+    value = shift = 0
+    for character in text.encode():
+        bits = character - ord("0")
+        value, shift = value | (bits & 31) << shift, shift + 5
+        if not bits & 32:
+            value -= 1 << shift if bits & 16 else 0
+            runs.append(value + runs[-2] if len(runs) > 2 else value)
+            value = shift = 0
+    return runs

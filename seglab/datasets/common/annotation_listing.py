@@ -26,7 +26,7 @@ IGNORED_LABELS = ("ignore", IGNORED)
 LEAST_UNLABELLED = 0.1
 """Shapes that leave less than this share of an image uncovered label all of it."""
 ERASES_BELOW, STANDS_FREE_ABOVE = 0.5, 0.9
-"""The values of `free_outline` at which a shape named background has a clear meaning."""
+"""The values of `_free_outline` at which a shape named background has a clear meaning."""
 
 Content = Literal[
     "missing",  # No annotation.
@@ -50,40 +50,48 @@ class Shape(NamedTuple):
     """One parsed shape, in pixels. What `geometry` holds depends on `kind`; a point is a "line"."""
 
     label: str
-    kind: str
+    kind: str = "mask"
     geometry: Any = None
     depth: int = 0
 
 
 class Entry(NamedTuple):
-    """An image's path, and where its annotation is: usually a file path, or "" if it has none."""
+    """An image's path and its annotation.
+
+    `files` has the path of each of the annotation's files on a line of its own, and `record` has
+    whatever else the format needs to read it. If `split` is "", the image's folder gives the split.
+    """
 
     image: str
-    reference: str
-    content: Content
+    content: Content = "missing"
+    files: str = ""
+    record: str = ""
     split: str = ""
-    """If this is "", the image's folder gives its split."""
 
 
-class Entries:
-    """A list of `Entry`, packed into flat buffers so that forked workers do not copy it."""
+class Listing:
+    """A list of `Entry`, packed into flat buffers so that forked workers do not copy it.
 
-    def __init__(self, entries: Iterable[Entry]) -> None:
+    `labels` are the names in the annotations. `faults` has the errors of each split, and under ""
+    those that concern all splits.
+    """
+
+    def __init__(
+        self,
+        entries: Iterable[Entry],
+        labels: Iterable[str] = (),
+        faults: Mapping[str, Sequence[Fault]] | None = None,
+    ) -> None:
         rows = list(entries)
         self._columns = [Names(row[at] for row in rows) for at in range(len(Entry._fields))]
-        self.images, self.references, self.contents, _ = self._columns
+        self.images, self.contents, self.files, self.records, _ = self._columns
+        self.labels, self.faults = in_natural_order(labels), faults or {}
+
+    def __getitem__(self, index: int) -> Entry:
+        return Entry._make(column[index] for column in self._columns)
 
     def __iter__(self) -> Iterator[Entry]:
         return map(Entry._make, zip(*self._columns, strict=True))
-
-
-class Listing(NamedTuple):
-    """All the images that a format finds, and the label names in the order of their classes."""
-
-    entries: Entries
-    labels: Sequence[str]
-    faults: Mapping[str, Sequence[Fault]]
-    """The errors of each split. Those under "" concern all splits."""
 
 
 def content_of(shapes: Sequence[Shape], mark: object = None, is_checked: bool = False) -> Content:
@@ -118,38 +126,18 @@ def has_added_boxes(shapes: Sequence[Shape]) -> bool:
     return any(shape.kind == "box" for shape in shapes) and any(map(was_predicted, polygons))
 
 
-def free_outline(mask: Array, ignore_label: int) -> float | None:
-    """Return the share of the background's outline that borders on uncovered pixels.
+def choose_partial(counts: Counter[str], masks: Iterable[Array]) -> tuple[list[Content], str]:
+    """Return the contents whose labels are partial, and what is unclear about that, or "".
 
-    A shape that cuts a hole in an object, or fills the frame, has 0. A sample of the background has
-    1. If the mask has no object, there is nothing to compare, and the result is None.
+    `counts` has the number of images of each `Content`. `masks` belong to some images whose content
+    is "background". They have 0 for the background, and -1 for the pixels that no shape covers.
     """
-    is_background, is_uncovered = mask == 0, mask == ignore_label
-    if (is_background | is_uncovered).all():
-        return None
-    outline = (cv2.dilate(is_background.astype(np.uint8), np.ones((3, 3))) > 0) & ~is_background
-    is_sparse = outline.any() and is_uncovered.mean() >= LEAST_UNLABELLED
-    return float(is_uncovered[outline].mean()) if is_sparse else 0
-
-
-class PartialChoice(NamedTuple):
-    """The kinds of annotation whose uncovered pixels are ignored, and what is unclear, or ""."""
-
-    contents: Sequence[Content]
-    doubt: str = ""
-
-
-def choose_partial(counts: Counter[str], free_shares: Sequence[float]) -> PartialChoice:
-    """Decide which labels are partial, from the number of images of each `Content`.
-
-    `free_shares` has the `free_outline` of some images with areas and a shape named background.
-    """
-    partial, doubt, free_share = list[Content](), "", np.median(free_shares or 0)
+    shares = [_free_outline(mask) for mask in masks if mask.max() > 0]
+    partial, doubt, free_share = list[Content](), "", np.median(shares or 0)
     if free_share > STANDS_FREE_ABOVE:
         partial.append("background")
         if counts["background"] + counts["strokes or areas"] > counts["areas"]:
-            # The others merely lack such a sample.
-            partial.append("areas")
+            partial.append("areas")  # These merely lack a sample of the background.
     elif free_share >= ERASES_BELOW:
         doubt = "has shapes named background that may either trim objects or be samples"
     several, single = counts["lines of several classes"], counts["lines of one class"]
@@ -158,7 +146,17 @@ def choose_partial(counts: Counter[str], free_shares: Sequence[float]) -> Partia
         partial += (*LINES, "strokes or areas")
     elif several + single > areas:
         doubt = "has only lines and points, and none of them is named background"
-    return PartialChoice([content for content in partial if counts[content]], doubt)
+    return [content for content in partial if counts[content]], doubt
+
+
+def _free_outline(mask: Array) -> float:
+    """Return the share of the background's outline that borders on uncovered pixels.
+
+    A shape that cuts a hole in an object, or fills the frame, has 0. A stroke in the open has 1.
+    """
+    outline = (cv2.dilate((mask == 0).astype(np.uint8), np.ones((3, 3))) > 0) & (mask != 0)
+    is_sparse = outline.any() and (mask < 0).mean() >= LEAST_UNLABELLED
+    return float((mask[outline] < 0).mean()) if is_sparse else 0
 
 
 @lru_cache(maxsize=1024)
@@ -168,15 +166,11 @@ def split_of_folder(folder: str) -> str | None:
 
 
 def split_of_image(name: str) -> str | None:
-    """Return the split that the folders in a file's path name, or None."""
     return split_of_folder(posixpath.dirname(name))
 
 
 def splits_by_folder(names: Iterable[str], root: Path) -> dict[str, str]:
-    """Map file paths to train, val or test by the names of their folders.
-
-    Files outside any split folder count as train, or raise DataError if a train folder has files.
-    """
+    """Map file paths to the splits that their folders name. Other files count as train."""
     splits = {name: split_of_image(name) for name in names}
     first = {split: name for name, split in reversed(splits.items())}
     if None in first and "train" in first:
@@ -188,7 +182,7 @@ def splits_by_folder(names: Iterable[str], root: Path) -> dict[str, str]:
 
 
 def by_stem(images: Iterable[str]) -> dict[str, list[str]]:
-    """Group image paths by their stem, which is the file name without its extension."""
+    """Group image paths by their file name without its extension."""
     groups = defaultdict(list)
     for name in images:
         groups[posixpath.basename(without_suffix(name))].append(name)

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import hashlib
 import io
-import itertools
 import logging
 from abc import abstractmethod
 from collections import Counter
@@ -26,21 +25,9 @@ from seglab.core.formatting import counted
 from seglab.core.sample import Array, Size
 from seglab.core.task_kinds import MAX_MASK_CLASSES
 from seglab.core.value_ranges import Range
-from seglab.datasets.common.annotation_canvas import Canvas, faulty_annotation
-from seglab.datasets.common.annotation_listing import (
-    BACKGROUND,
-    DRAWN,
-    IGNORED_LABELS,
-    LINES,
-    WITHOUT_OBJECTS,
-    Content,
-    Entries,
-    Listing,
-    PartialChoice,
-    choose_partial,
-    free_outline,
-    splits_by_folder,
-)
+from seglab.datasets.common import annotation_listing as listing
+from seglab.datasets.common.annotation_canvas import UNKNOWN_FIX, Canvas
+from seglab.datasets.common.annotation_listing import BACKGROUND, IGNORED_LABELS, Entry, Listing
 from seglab.datasets.common.mask_options import Classes, class_names
 from seglab.labels import LabelScheme, ignore_label_for, is_background_name
 from seglab.sources.files import Column, FileSource, Groups
@@ -66,6 +53,10 @@ UNLABELLED_FIX = (
     "If they are not labelled yet, leave them out with dataset.unlabelled=skip\n"
     "If they show only background, train on them with dataset.unlabelled=background"
 )
+TREATMENT_FIXES = {
+    "skip": "They are left out. If they show only background, add dataset.unlabelled=background.",
+    "undecided": "They count as background. To skip them, add dataset.unlabelled=skip.",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -101,33 +92,24 @@ class AnnotatedData(UserDataSet):
     def draw(self, canvas: Canvas) -> Array:
         """Rasterise `canvas.annotation` into a mask. If it is invalid, raise ValueError(reason)."""
 
-    @property
+    def read_annotation(self, entry: Entry) -> Blob:
+        """Return every byte that affects an image's mask. Checkpoints store a hash of them."""
+        return self.store.read(entry.files) if entry.files else Blob(entry.image, b"")
+
+    def read_image(self, image: str) -> Blob:
+        return self.store.read(image)
+
     def omits_empty_files(self) -> bool:
         """Whether the format marks an image as background by giving it no annotation file."""
         return False
 
     def label_names(self) -> Sequence[str]:
-        """Return the label names that occur in any split, in the order of their class indices."""
+        """Return the labels that occur in any split, in the order of their classes."""
         return self.found.labels
 
     def groups(self, split: str) -> Groups | None:
         """Return the group of each of a split's samples, if the annotations give groups."""
         return None
-
-    def annotation_files(self, reference: str) -> list[str]:
-        """Return the files that hold one image's annotation. By default `reference` is the path."""
-        return [reference] if reference else []
-
-    def read_annotation(self, image: str, reference: str) -> Blob:
-        """Return the raw annotation bytes from which an image's mask is drawn.
-
-        Include every byte that affects the mask, since checkpoints store a hash of the result.
-        """
-        return self.store.read(reference) if reference else Blob(image, b"")
-
-    def read_image(self, image: str) -> Blob:
-        """Return the undecoded bytes of the image at this path, relative to the dataset's root."""
-        return self.store.read(image)
 
     def drawing_options(self) -> object:
         """Return the options that affect the drawn masks. Checkpoints hash their `repr`."""
@@ -137,21 +119,8 @@ class AnnotatedData(UserDataSet):
         """Return a hash of a split's annotations, or "" if each image has its own annotations."""
         return ""
 
-    def treatment(self, content: Content) -> Literal["keep", "skip", "undecided"]:
-        """Decide what becomes of an image. An "undecided" one has no object, and is background."""
-        if content == "predicted":
-            return "skip"
-        is_kept_empty = content == "empty" and self.keep_empty in (True, None)
-        if content not in WITHOUT_OBJECTS or is_kept_empty:
-            return "keep"
-        if self.unlabelled not in ("auto", None):
-            return "skip" if self.unlabelled == "skip" else "keep"
-        may_be_background = content == "empty" or self.omits_empty_files
-        return "undecided" if may_be_background and not self._partial.contents else "skip"
-
     @cached_property
     def store(self) -> Folder:
-        """The dataset's root folder, as an object that lists and reads the files in it."""
         return self._store()
 
     @cached_property
@@ -160,116 +129,143 @@ class AnnotatedData(UserDataSet):
         return self.list_images()
 
     @cached_property
-    def samples(self) -> dict[str, Entries]:
+    def samples(self) -> dict[str, Listing]:
         """The images that each split uses."""
-        used = [entry for entry in self.found.entries if self.treatment(entry.content) != "skip"]
-        if not used and self._counts["predicted"]:
-            raise DataError(
-                f"{self.folder()} holds only predictions that nobody has changed, which are not "
-                "labels. Correct some of them in a labelling tool."
-            )
-        self._announce()
-        named = splits_by_folder((e.image for e in used if not e.split), self.folder())
+        kept = {content for content in self._counts if self._treatment(content) != "skip"}
+        if count := self._counts["predicted"]:
+            fix = "seglab neither trains nor scores on a prediction until someone corrects it."
+            if not kept:
+                raise DataError(f"{self.folder()} holds only unchanged predictions. {fix}")
+            log.info("Left out %s. %s", counted(count, "unchanged prediction"), fix)
+        used = [entry for entry in self.found if entry.content in kept]
+        named = listing.splits_by_folder((e.image for e in used if not e.split), self.folder())
         splits = {s: [e for e in used if (e.split or named[e.image]) == s] for s in SPLIT_FOLDERS}
-        return {s: Entries(splits[s]) for s in splits if splits[s] or s in self.found.faults}
+        return {s: Listing(splits[s]) for s in splits if splits[s] or s in self.found.faults}
 
     def splits(self) -> tuple[str, ...]:
         return tuple(self.samples)
 
     def unused_files(self) -> list[Fault]:
-        try:
-            if self.unlabelled not in ("auto", None) or self._ambiguities():
-                return []
-        except DataError:  # `scan` reports the same error.
-            return []
-        fixes = {
-            "skip": "They are left out. If they show only background, add "
-            "dataset.unlabelled=background.",
-            "undecided": "They count as background. To skip them, add dataset.unlabelled=skip.",
-        }
-        return [
-            Fault("image without labels", self.store.describe(image), "has no labels", fix)
-            for treatment, fix in fixes.items()
-            for image in self._images_treated(treatment)
-        ]
+        with suppress(DataError):  # `scan` reports the same error.
+            if self.unlabelled in ("auto", None) and not self._ambiguities():
+                return [
+                    Fault("image without labels", self.store.describe(image), "has no labels", fix)
+                    for treatment, fix in TREATMENT_FIXES.items()
+                    for image in self._without_labels(treatment)
+                ]
+        return []
 
     def _scan(self, split: str, reading: Reading) -> tuple[AnnotatedSource, list[Fault]]:
-        contents = (*DRAWN, "corrected") if self._has_only_gaps else self._partial.contents
+        contents = (*listing.DRAWN, "corrected") if self._has_only_gaps else self._partial[0]
         source = AnnotatedSource(reading, self, self.samples[split], split, contents)
         faults = self.found.faults
         return source, [*faults.get("", ()), *faults.get(split, ()), *self._ambiguities()]
 
-    def _images_treated(self, treatment: str) -> list[str]:
+    def _treatment(self, content: str) -> Literal["keep", "skip", "undecided"]:
+        """Decide what becomes of an image. An "undecided" one has no object, and is background."""
+        if content == "predicted":
+            return "skip"
+        is_kept_empty = content == "empty" and self.keep_empty in (True, None)
+        if content not in listing.WITHOUT_OBJECTS or is_kept_empty:
+            return "keep"
+        if self.unlabelled not in ("auto", None):
+            return "skip" if self.unlabelled == "skip" else "keep"
+        may_be_background = content == "empty" or self.omits_empty_files()
+        return "undecided" if may_be_background and not self._partial[0] else "skip"
+
+    def _without_labels(self, treatment: str) -> list[str]:
         """Return the images that have no annotation or an empty one, and get this `treatment`."""
-        contents = [c for c in ("missing", "empty") if self.treatment(c) == treatment]
-        return [entry.image for entry in self.found.entries if entry.content in contents]
+        contents = [c for c in ("missing", "empty") if self._treatment(c) == treatment]
+        return [entry.image for entry in self.found if entry.content in contents]
 
     def _ambiguities(self) -> list[Fault]:
         """Return errors if it is unclear whether pixels or images without shapes are background."""
-        if doubt := self._partial.doubt:
+        if doubt := self._partial[1]:
             return [Fault("labels may be partial", str(self.folder()), doubt, PARTIAL_FIX)]
-        images = self._images_treated("undecided")
+        images, fix = self._without_labels("undecided"), UNLABELLED_FIX
         total = sum(len(samples.images) for samples in self.samples.values())
         if len(images) <= MOST_WITHOUT_OBJECTS * total:
             return []
         detail = f"has no object in {len(images):,} of its {total:,} images, such as {images[0]}"
-        fix = UNLABELLED_FIX
-        if self._images_treated("skip"):
+        if self._without_labels("skip"):
             fix += "\nTo train only on those whose annotation is empty, add dataset.keep_empty=true"
         return [Fault("many images without objects", str(self.folder()), detail, fix)]
 
     @cached_property
     def _counts(self) -> Counter[str]:
-        return Counter(self.found.entries.contents)
+        return Counter(self.found.contents)
 
     @property
     def _chooses_partial(self) -> bool:
         return self.partial == "auto" and self.reader_version != 1 and self.line_width != 0
 
     @cached_property
-    def _partial(self) -> PartialChoice:
+    def _partial(self) -> tuple[Sequence[str], str]:
+        """The contents whose uncovered pixels are ignored, and what is unclear about that."""
         if not self._chooses_partial:
-            return PartialChoice(DRAWN if self.partial is True else ())
-        shares = itertools.starmap(free_outline, self._probed("background"))
-        return choose_partial(self._counts, [share for share in shares if share is not None])
+            return listing.DRAWN if self.partial is True else (), ""
+        contents, doubt = listing.choose_partial(self._counts, self._probed("background"))
+        if contents and not doubt:
+            labelled = sum(self._counts[each] for each in (*listing.DRAWN, "corrected"))
+            log.info(
+                "Chose partial labels for %s of %s, because %s. Pixels that no shape covers are "
+                "ignored there. To make them background, add dataset.partial=false.",
+                sum(self._counts[content] for content in contents),
+                counted(labelled, "labelled image"),
+                "the background is drawn" if "background" in contents else "they hold strokes",
+            )
+        return contents, doubt
 
     @cached_property
     def _has_only_gaps(self) -> bool:
         """Whether corrected predictions have no background, but only gaps between polygons."""
-        is_drawn = any(map(self._is_background, self._class_of_label().values()))
+        is_drawn = any(map(self._is_background, self._class_of_label.values()))
         if is_drawn or self.partial is False or not self._counts["corrected"]:
             return False
-        shares = [(mask == value).mean() for mask, value in self._probed("corrected", "areas")]
+        shares = [(mask < 0).mean() for mask in self._probed("corrected", "areas")]
         return bool(np.median(shares or 1) < MOST_IN_GAPS)
 
-    def _probed(self, *contents: Content) -> Iterator[tuple[Array, int]]:
-        """Yield a few masks of images with these contents, and their uncovered pixels' value."""
-        entries = [entry for entry in self.found.entries if entry.content in contents]
+    def _probed(self, *contents: str) -> Iterator[Array]:
+        """Yield a few masks of images with these contents, with -1 where no shape covers them."""
+        entries = [entry for entry in self.found if entry.content in contents]
         for entry in entries[:: len(entries) // MASKS_PROBED + 1]:
             with suppress(SeglabError):  # The scan reports it.
                 # Regions named `ignore` get a class, so that only uncovered pixels are ignored.
-                labels = label_scheme((BACKGROUND, *self._object_classes(), *IGNORED_LABELS))
-                source = AnnotatedSource(self.reading(labels), self, Entries([entry]), "", contents)
-                yield source.raw_mask(0), labels.ignore_label
+                labels = label_scheme((BACKGROUND, *self._object_classes, *IGNORED_LABELS))
+                source = AnnotatedSource(self.reading(labels), self, Listing([entry]), "", contents)
+                mask = source.raw_mask(0)
+                yield np.where(mask == labels.ignore_label, -1, mask.astype(np.int16))
 
-    def _announce(self) -> None:
-        """Log which images were taken for partly labelled, or for unchanged predictions."""
-        counts, (contents, doubt) = self._counts, self._partial
-        if self.partial == "auto" and contents and not doubt:
-            log.info(
-                "Chose partial labels for %s of %s, because %s. Pixels that no shape covers are "
-                "ignored there. To make them background, add dataset.partial=false.",
-                sum(counts[content] for content in contents),
-                counted(sum(counts[each] for each in (*DRAWN, "corrected")), "labelled image"),
-                "the background is drawn" if "background" in contents else "they hold strokes",
+    def labels(self) -> LabelScheme:
+        known, found = self._class_of_label, self._object_classes
+        if label := next((name for name in self.label_map or () if name not in known), None):
+            raise ConfigError(f"dataset.label_map: no file has '{label}'. {suggest(label, known)}")
+        if isinstance(self.classes, tuple):
+            return self._given_labels(self.classes)
+        if not found:
+            raise DataError(f"Nothing in {self.folder()} is labelled. Check dataset.root.")
+        if self.classes not in (None, len(found) + 1):
+            raise ConfigError(f"dataset.classes: the files have {len(found) + 1}. Leave it unset.")
+        spellings: dict[str, str] = {}
+        for name in found:
+            key = "".join(name.casefold().replace("_", " ").split())
+            if (other := spellings.setdefault(key, name)) != name:
+                raise DataError(
+                    f"The labels in {self.folder()} have both '{other}' and '{name}'. Merge them "
+                    "with dataset.label_map, or name every class in dataset.classes."
+                )
+        return label_scheme((BACKGROUND, *found))
+
+    def _given_labels(self, names: tuple[str, ...]) -> LabelScheme:
+        labels, found = label_scheme(names), self._object_classes
+        if names[0] in found and self.background(labels) == 0 and not self._has_only_gaps:
+            raise ConfigError(
+                f"dataset.classes starts with '{names[0]}', but class 0 is for the pixels that no "
+                "label covers. Put background before it."
             )
-        if counts["predicted"]:
-            log.info(
-                "Left out %s, such as that for %s. seglab neither trains nor scores on a "
-                "prediction until someone corrects it.",
-                counted(counts["predicted"], "unchanged prediction"),
-                next(entry.image for entry in self.found.entries if entry.content == "predicted"),
-            )
+        if self.others == "refuse" and (missing := [name for name in found if name not in names]):
+            raise ConfigError(f"dataset.classes lacks {', '.join(missing[:8])}. {UNKNOWN_FIX}")
+        return labels
 
     def class_numbers(self, labels: LabelScheme) -> dict[str, int]:
         """Map each label name in the annotations to the index of its class in `labels`.
@@ -282,7 +278,7 @@ class AnnotatedData(UserDataSet):
         other = {"background": background, "ignore": labels.ignore_label}.get(self.others)
         numbers = {
             label: known.get(name, background if self._is_background(name) else other)
-            for label, name in self._class_of_label().items()
+            for label, name in self._class_of_label.items()
         }
         return {label: number for label, number in numbers.items() if number is not None}
 
@@ -292,63 +288,22 @@ class AnnotatedData(UserDataSet):
             return 0
         if labels.background is not None:
             return labels.background
-        has_lines = self._chooses_partial and any(self._counts[content] for content in LINES)
-        is_drawn = (self.partial is True or has_lines) and labels.names[0] in self._object_classes()
+        has_lines = self._chooses_partial and any(self._counts[each] for each in listing.LINES)
+        is_drawn = (self.partial is True or has_lines) and labels.names[0] in self._object_classes
         return labels.ignore_label if is_drawn else 0
 
     def _is_background(self, name: str) -> bool:
         is_synonym = is_background_name(name) and self.reader_version != 1
         return is_synonym or squeezed(name) == BACKGROUND
 
-    def _object_classes(self) -> list[str]:
-        names = dict.fromkeys(self._class_of_label().values())
-        return [name for name in names if not (name in IGNORED_LABELS or self._is_background(name))]
-
+    @cached_property
     def _class_of_label(self) -> dict[str, str]:
         return {label: (self.label_map or {}).get(label, label) for label in self.label_names()}
 
-    def labels(self) -> LabelScheme:
-        mapped = self._class_of_label()
-        if label := next((name for name in self.label_map or () if name not in mapped), None):
-            raise ConfigError(f"dataset.label_map: no file has '{label}'. {suggest(label, mapped)}")
-        found = self._object_classes()
-        if isinstance(self.classes, tuple):
-            self._check_given_classes(names := self.classes, found)
-        else:
-            self._check_found_classes(found)
-            names = (BACKGROUND, *found)
-        return label_scheme(names)
-
-    def _check_found_classes(self, found: Sequence[str]) -> None:
-        if not found:
-            raise DataError(f"Nothing in {self.folder()} is labelled. Check dataset.root.")
-        if self.classes not in (None, len(found) + 1):
-            raise ConfigError(
-                f"dataset.classes is {self.classes}, but the files have {len(found) + 1}, "
-                "background included. Leave it unset."
-            )
-        spellings: dict[str, str] = {}
-        for name in found:
-            key = "".join(name.casefold().replace("_", " ").split())
-            if (other := spellings.setdefault(key, name)) != name:
-                raise DataError(
-                    f"The labels in {self.folder()} have both '{other}' and '{name}'. Merge them "
-                    "with dataset.label_map, or name every class in dataset.classes."
-                )
-
-    def _check_given_classes(self, names: tuple[str, ...], found: Sequence[str]) -> None:
-        is_taken = names and names[0] in found and self.background(label_scheme(names)) == 0
-        if is_taken and not self._has_only_gaps:
-            raise ConfigError(
-                f"dataset.classes starts with '{names[0]}', but class 0 is for the pixels that no "
-                "label covers. Put background before it."
-            )
-        if self.others == "refuse" and (missing := [name for name in found if name not in names]):
-            raise ConfigError(
-                f"dataset.classes lacks labels that the files have: {', '.join(missing[:8])}. Add "
-                "them, map them with dataset.label_map, or set dataset.others=background or "
-                "dataset.others=ignore."
-            )
+    @property
+    def _object_classes(self) -> list[str]:
+        names = dict.fromkeys(self._class_of_label.values())
+        return [name for name in names if not (name in IGNORED_LABELS or self._is_background(name))]
 
 
 class AnnotatedSource(FileSource):
@@ -358,9 +313,9 @@ class AnnotatedSource(FileSource):
         self,
         reading: Reading,
         data: AnnotatedData,
-        samples: Entries,
+        samples: Listing,
         split: str = "",
-        partial_contents: Sequence[Content] = (),
+        partial_contents: Sequence[str] = (),
     ) -> None:
         groups = data.groups(split) if split else None
         super().__init__(reading, [Column(data.store, samples.images)], groups=groups)
@@ -379,13 +334,12 @@ class AnnotatedSource(FileSource):
         return super().id(index).removesuffix(".json")  # A JSON file may embed its image.
 
     def files(self, index: int) -> tuple[Path, ...]:
-        annotations = self._data.annotation_files(self._samples.references[index])
+        annotations = self._samples.files[index].splitlines()
         return *super().files(index), *map(self._data.store.path, annotations)
 
     def folders(self) -> list[set[Path]]:
-        files = itertools.chain(*map(self._data.annotation_files, self._samples.references))
-        mask_folders = {self._data.store.path(file).parent for file in files if is_image(file)}
-        return [*super().folders(), mask_folders]
+        masks = filter(is_image, "\n".join(self._samples.files).splitlines())
+        return [*super().folders(), {self._data.store.path(file).parent for file in masks}]
 
     def options(self) -> str:
         content = self._data.content_hash(self._split)
@@ -394,17 +348,14 @@ class AnnotatedSource(FileSource):
     def digest(self) -> str:
         return super().digest() + self.options()
 
-    def annotation(self, index: int) -> Blob:
-        """Return the raw annotation bytes from which a sample's mask is rasterised."""
-        return self._data.read_annotation(self.name(index), self._samples.references[index])
-
     def stored(self, index: int) -> Stored:
-        image, annotation = self._data.read_image(self.name(index)), self.annotation(index)
-        is_partial = self._samples.contents[index] in self._partial
+        entry = self._samples[index]
+        image, annotation = self._data.read_image(entry.image), self._data.read_annotation(entry)
+        is_partial = entry.content in self._partial
         draw = partial(self._draw, image, annotation, is_partial)
         hashed = self._settings_hash + b"partial" * is_partial + annotation.data
-        mask = Blob(annotation.name, hashed, draw)
-        return Stored(image, mask._replace(drawn_from=annotation.drawn_from or (annotation,)))
+        parts = annotation.drawn_from or (annotation,)
+        return Stored(image, Blob(annotation.name, hashed, draw, drawn_from=parts))
 
     def _draw(self, image: Blob, annotation: Blob, is_partial: bool) -> Array:
         size = _decoded_size(image, self.reading)
@@ -413,7 +364,8 @@ class AnnotatedSource(FileSource):
             return self._data.draw(canvas)
         except (ValueError, TypeError, LookupError, OverflowError, OSError) as error:
             detail = f"lacks {error}" if isinstance(error, KeyError) else str(error)
-            raise faulty_annotation(annotation.name, detail) from None
+            fix = "Correct it in the tool that made it, and export again."
+            raise canvas.error("faulty annotation", detail, fix) from None
 
 
 def _decoded_size(image: Blob, reading: Reading) -> Size:

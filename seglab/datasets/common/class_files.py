@@ -13,7 +13,6 @@ ColourSpec = tuple[int, int, int] | str
 """A colour as the config writes it: `[r, g, b]` or `#rrggbb`."""
 
 Row = tuple[str, Colour]
-"""A class name and its colour."""
 
 LABELME_NAMES = "label_names.txt"
 HEX = re.compile(r"#?([0-9a-fA-F]{6})")
@@ -28,7 +27,6 @@ TITLE_HINT = "If the line is a title, start it with '# '."
 
 
 def parse_colour(spec: ColourSpec) -> Colour:
-    """Convert a colour from the config to an RGB tuple."""
     colour = _colour_in([spec] if isinstance(spec, str) else [str(value) for value in spec])
     if colour is None:
         raise ConfigError(f"{spec} is not a colour. Write [r,g,b] within 0..255, or '#rrggbb'.")
@@ -119,7 +117,6 @@ def _colour_in(cells: Sequence[str]) -> Colour | None:
 
 
 def read_names(path: Path) -> list[str]:
-    """Read a file that has one class name on each line."""
     names = [text.strip() for _, text in read_records(path)]
     if names and LIKE_A_TITLE.fullmatch(names[0]):  # As class 0, it would shift every class index.
         raise DataError(f"{path}: '{names[0]}' does not look like a class. {TITLE_HINT}")
@@ -127,11 +124,7 @@ def read_names(path: Path) -> list[str]:
 
 
 def read_classes(path: Path) -> dict[int, str]:
-    """Read a file that maps mask pixel values to class names.
-
-    It is either a table with the header `Pixel Value,Class`, as Roboflow exports, or a text file
-    with one name per line, for the values 0, 1, 2 and so on.
-    """
+    """Read Roboflow's table `Pixel Value,Class`, or a text file of names for the values from 0."""
     table = Table(path, _value_and_name_columns)
     if not (columns := _value_and_name_columns(table.titles)):
         lines = read_names(path)
@@ -156,10 +149,7 @@ def _value_and_name_columns(titles: Sequence[str]) -> tuple[int, int] | None:
 
 
 def renumbered_masks(store: Store, masks: Iterable[str]) -> list[Fault]:
-    """Report an error if labelme's exported masks use the same value for different classes.
-
-    This happens because labelme exports a folder per image, and numbers the classes anew in each.
-    """
+    """Return an error if labelme's exported folders use the same value for different classes."""
     meanings: dict[int, str] = {}
     fix = "Read them by name: use dataset=labelme, with dataset.root alone."
     for mask in masks:
