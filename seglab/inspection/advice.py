@@ -2,7 +2,7 @@
 
 import posixpath
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import chain, pairwise
@@ -21,7 +21,7 @@ from seglab.index.dataset_index import IN_COLOUR, DatasetIndex, Value, meanings
 from seglab.index.labels import LabelStatistics, ValueCounts, classes_are_colours, values_found
 from seglab.index.masks import codes
 from seglab.index.metadata_cache import MetadataCache
-from seglab.labels import Colour, LabelScheme
+from seglab.labels import Colour
 from seglab.sources.base import DataSet
 from seglab.sources.source import NO_CLASSES
 
@@ -38,8 +38,12 @@ MANY_OBJECTS = 20
 """A mask with this many values, each one connected component, is taken to hold instance ids."""
 RARE_SHARE = 1 / 3
 """A value is rare if it is in at most this fraction of the masks."""
+UNKNOWN_KINDS = ("unknown label", "unknown colour")
 NO_OBJECT = (0, 255, (0, 0, 0))
 NEARLY_ALL, MAIN_COMPONENT = 0.85, 0.8
+
+Region = tuple[int, int, bool, bool]
+"""A value in one mask: the value, its area, whether it is connected, and whether it touches 0."""
 
 
 class Advice(NamedTuple):
@@ -50,16 +54,12 @@ class Advice(NamedTuple):
 
     @property
     def fix(self) -> str:
-        """The advice as printed: a `Start from:` line with any overrides, then the note."""
         start = f"Start from: {for_shell(*self.overrides)}" if self.overrides else ""
         return f"{start}\n{self.note}".strip()
 
 
 def layout_advice(dataset: DataSet) -> tuple[Fault, Advice] | None:
-    """Detect the format of a dataset's folder, and suggest the overrides that would load it.
-
-    Return (a fault that names the format, the advice), or None if no better options are found.
-    """
+    """Return a fault that names a dataset's real format, and the advice for reading it, or None."""
     if (detection := detect_format(dataset)) is None:
         return None
     candidate, failure = detection
@@ -74,7 +74,7 @@ def layout_advice(dataset: DataSet) -> tuple[Fault, Advice] | None:
         advice = Advice(note=note)
     else:
         readable = candidate.dataset(dataset)
-        values = Advice() if readable.has_classes else mask_advice(readable, _statistics(readable))
+        values = Advice() if readable.has_classes else _mask_advice(readable, _statistics(readable))
         notes = (candidate.note, values.note, _unread_folders(readable))
         advice = Advice((*overrides, *values.overrides), "\n".join(filter(None, notes)))
     detail = f"holds {candidate.description}"
@@ -89,15 +89,29 @@ def with_advice(error: SeglabError, dataset: DataSet) -> SeglabError:
     return error
 
 
+def advised(
+    errors: list[Fault], dataset: DataSet, splits: Sequence[LabelStatistics]
+) -> tuple[list[Fault], Advice]:
+    """Add advice to `errors` if the classes are unset, or if the masks' values do not fit them."""
+    counts, advice = values_found(splits), None
+    if not dataset.has_classes and splits and (counts.pixels or not errors):
+        advice = _mask_advice(dataset, splits)
+        detail = f"is not set. The masks hold {describe(counts.colours or counts.values)}"
+        return [Fault("classes not given", "dataset.classes", detail, advice.fix), *errors], advice
+    if any(fault.kind in UNKNOWN_KINDS for fault in errors):
+        advice = _unknown_label_advice(dataset, splits, counts)
+    if not advice:
+        return errors, Advice()
+    return [replace(f, fix=advice.fix) if f.kind in UNKNOWN_KINDS else f for f in errors], advice
+
+
 def _unread_folders(dataset: DataSet) -> str:
-    """Return a sentence that names the folders of images from which a dataset reads nothing."""
     contents = DataFolder(dataset)
     sources = (dataset.scan(split)[0] for split in dataset.splits())
     read = {Path(file).parent for source in sources for file in source.all_files()}
     folders = dict.fromkeys(map(posixpath.dirname, contents.images))
     unread = [name or "." for name in folders if contents.store.path(name) not in read]
-    more = f" and {len(unread) - FAULTS_SHOWN:,} more" if unread[FAULTS_SHOWN:] else ""
-    return f"It reads nothing from: {', '.join(unread[:FAULTS_SHOWN])}{more}." if unread else ""
+    return f"It reads nothing from: {describe(unread, FAULTS_SHOWN)}." if unread else ""
 
 
 def _statistics(dataset: DataSet) -> list[LabelStatistics]:
@@ -111,20 +125,15 @@ def _statistics(dataset: DataSet) -> list[LabelStatistics]:
     return splits
 
 
-def mask_advice(dataset: DataSet, splits: Sequence[LabelStatistics]) -> Advice:
-    """Suggest overrides that define the dataset's classes, based on the values in its masks."""
-    counts = values_found(splits)
-    return (
-        _class_file_advice(dataset, counts)
-        or objects_advice(dataset, splits)
-        or (_colour_advice(counts.colours) if counts.colours else _value_advice(counts))
-    )
+def _mask_advice(dataset: DataSet, splits: Sequence[LabelStatistics]) -> Advice:
+    counts, advice = values_found(splits), None
+    if isinstance(dataset, Pairs):
+        advice = _class_file_advice(dataset, counts) or _objects_advice(dataset, splits, counts)
+    return advice or (_colour_advice(counts.colours) if counts.colours else _value_advice(counts))
 
 
-def _class_file_advice(dataset: DataSet, counts: ValueCounts) -> Advice | None:
+def _class_file_advice(dataset: Pairs, counts: ValueCounts) -> Advice | None:
     """Suggest a CSV or text file near the dataset's root that names its classes, if one fits."""
-    if not isinstance(dataset, Pairs):
-        return None
     nearby = chain(*near_top(DataFolder(dataset).store, (".csv", ".txt")))
     files = list(filter(CLASS_FILE.search, nearby))
     if len(files) > 1 and all(name.partition("/")[2] == "_classes.csv" for name in files):
@@ -148,7 +157,6 @@ def _class_file_advice(dataset: DataSet, counts: ValueCounts) -> Advice | None:
 
 
 def _colour_advice(colours: Sequence[Colour]) -> Advice:
-    """Suggest a `dataset.colours` override that makes each mask colour a class."""
     note = (
         "Rename the classes; one called void is ignored. The rarest colours come last: if they "
         "are labelling mistakes, delete them and add dataset.others=ignore."
@@ -161,7 +169,7 @@ def _colour_advice(colours: Sequence[Colour]) -> Advice:
 def _value_advice(counts: ValueCounts) -> Advice:
     """Suggest a threshold, a number of classes or a label map for masks of integer values."""
     values = [value for value in counts.values if value >= 0]
-    if is_black_and_white(counts):
+    if _is_black_and_white(counts):
         note = "If the grey levels are opacity, use dataset.matting=true instead."
         return Advice((THRESHOLD,), note)
     if set(values) <= BINARY_VALUES:
@@ -176,32 +184,32 @@ def _value_advice(counts: ValueCounts) -> Advice:
         count, table = max(len(classes), 2), {**_ranks(classes), **table}
     shifted = (f"dataset.classes={count - 1}", "dataset.zero_is_unlabelled=true")
     note = "Raise the count if some classes do not occur, or give their names."
-    if classes[0] == 1 and count > 2 and not table:
-        return Advice(shifted, note)
     if count > 2 and not table:
+        if classes[0] == 1:
+            return Advice(shifted, note)
         note += f"\nIf 0 means unlabelled, use instead: {for_shell(*shifted)}"
     note += (
         f"\nIf another value is void, add {for_shell('dataset.label_map={VALUE:ignore}')}. If the "
         "values are instance ids, use dataset.objects=true instead of the count."
     )
-    return Advice((f"dataset.classes={count}", *([_label_map(table)] if table else [])), note)
+    label_map = [dataset_override("label_map", table)] if table else []
+    return Advice((f"dataset.classes={count}", *label_map), note)
 
 
-def objects_advice(dataset: DataSet, splits: Sequence[LabelStatistics]) -> Advice | None:
-    """Suggest `dataset.objects=true` if the masks hold instance ids, and not classes."""
-    counts = values_found(splits)
-    is_blurred = is_black_and_white(counts) and len(counts.values) < 200
-    if not isinstance(dataset, Pairs) or len(counts.pixels) < 4 or is_blurred:
+def _objects_advice(
+    dataset: Pairs, splits: Sequence[LabelStatistics], counts: ValueCounts
+) -> Advice | None:
+    is_blurred = _is_black_and_white(counts) and len(counts.values) < 200
+    if len(counts.pixels) < 4 or is_blurred:
         return None
-    masks = [found for mask in _some_masks(splits) if (found := _regions(mask))]
     commonest = max(n for value, n in counts.masks.items() if value not in NO_OBJECT)
     are_rare = commonest <= RARE_SHARE * sum(split.samples for split in splits)
-    if not _are_instance_ids(masks, are_rare):
+    if not _are_instance_ids(list(filter(None, map(_regions, _some_masks(splits)))), are_rare):
         return None
     overrides = ["dataset.objects=true"]
     if counts.values[-1:] == [255] and 254 not in counts.values and not counts.colours:
         overrides.append("dataset.ignore_label=255")
-    if (len(dataset.classes) if isinstance(dataset.classes, tuple) else dataset.classes or 2) != 2:
+    if splits[0].labels.num_classes > 2:
         overrides.append("dataset.classes=2")
     note = (
         "Each value is one connected region, so the masks seem to hold instance ids, which all "
@@ -210,42 +218,30 @@ def objects_advice(dataset: DataSet, splits: Sequence[LabelStatistics]) -> Advic
     return Advice(tuple(overrides), note)
 
 
-class _Region(NamedTuple):
-    """Describes all the pixels that have one value in one mask."""
+def _are_instance_ids(masks: list[list[Region]], are_rare: bool) -> bool:
+    """Nearly every id must be one connected region. The ids must also be many, or count up from 1.
 
-    value: int
-    area: int
-    is_connected: bool
-    touches_background: bool
-
-
-def _are_instance_ids(masks: Sequence[list[_Region]], are_rare: bool) -> bool:
-    """Return whether the masks' values seem to be instance ids instead of class indices.
-
-    Nearly every id must be one connected region. The ids must also be many, or count up from 1.
     `are_rare` says that each value is in only a small share of the dataset's masks.
     """
-    regions = list(chain(*masks))
-    if not regions or np.mean([region.is_connected for region in regions]) < NEARLY_ALL:
+    if not masks:
         return False
-    sizes = {len(mask) for mask in masks}
-    distinct = len({region.value for region in regions})
+    values, areas, is_connected, touches_background = np.concatenate(masks).T
+    if is_connected.mean() < NEARLY_ALL:
+        return False
+    sizes, distinct = set(map(len, masks)), len(set(values))
     # Classes usually touch one another. Nested ones, such as a tumour in an organ, always do.
-    are_apart = np.mean([region.touches_background for region in regions]) >= NEARLY_ALL
+    are_apart = touches_background.mean() >= NEARLY_ALL
     # Tiles of a numbered image hold a few ids each. Unlike classes, none of those ids is common.
-    is_tiled = are_rare and are_apart and len(regions) >= 2 * len(masks)
-    is_scattered = is_tiled or distinct >= NEARLY_ALL * len(regions)
+    is_tiled = are_rare and are_apart and len(values) >= 2 * len(masks)
+    is_scattered = is_tiled or distinct >= NEARLY_ALL * len(values)
     if max(sizes) >= MANY_OBJECTS or (distinct >= MANY_OBJECTS and is_scattered):
-        return bool(np.median([region.area for region in regions]) > 1)  # Single pixels are noise.
-    count_from_one = all(mask[-1].value == len(mask) for mask in masks)
+        return bool(np.median(areas) > 1)  # Single pixels are noise.
+    count_from_one = all(mask[-1][0] == len(mask) for mask in masks)
     return bool(are_apart and count_from_one and len(sizes) > 1 and max(sizes) > 2)
 
 
 def _some_masks(splits: Sequence[LabelStatistics]) -> Iterator[Array]:
-    """Decode a few masks from across the splits, cropped if large, to look for instance ids.
-
-    That test needs connected components, which the cached dataset statistics do not include.
-    """
+    """Decode a few masks from across the splits, cropped if large."""
     samples = [(split.index.source, int(at)) for split in splits for at in split.positions]
     pixels, side = 0, int(PIXELS_PROBED**0.5) // 2
     for source, position in samples[:: -(-len(samples) // MASKS_PROBED) or 1]:
@@ -255,7 +251,7 @@ def _some_masks(splits: Sequence[LabelStatistics]) -> Iterator[Array]:
                 return
 
 
-def _regions(mask: Array) -> list[_Region]:
+def _regions(mask: Array) -> list[Region]:
     from scipy import ndimage  # Slow to import, and not needed for a dataset without faults.
 
     values = np.unique(mask[mask > 0])
@@ -267,69 +263,59 @@ def _regions(mask: Array) -> list[_Region]:
     for value, box in zip(values.tolist(), ndimage.find_objects(ranks), strict=True):
         areas = np.bincount(ndimage.label(mask[box] == value, np.ones((3, 3)))[0].ravel())[1:]
         is_connected = areas.max() >= MAIN_COMPONENT * areas.sum()
-        regions.append(_Region(value, areas.sum(), is_connected, value in beside_background))
+        regions.append((value, areas.sum(), is_connected, value in beside_background))
     return regions
 
 
-def unknown_label_fix(counts: ValueCounts, masks: int, labels: LabelScheme) -> str | None:
-    """Suggest one fix for all the mask values that are not defined in the label scheme `labels`.
-
-    One such fix is for classes that are numbered from 1. Return None if no single fix applies.
-    """
+def _unknown_label_advice(
+    dataset: DataSet, splits: Sequence[LabelStatistics], counts: ValueCounts
+) -> Advice | None:
+    """Suggest one fix for all the unknown mask values, unless they seem to be strays."""
+    labels, often = splits[0].labels, DELIBERATE_SHARE * sum(split.samples for split in splits)
     if labels.stored_colours or labels.soft or labels.name != "custom":
         return None
-    if counts.colours:
-        coloured = max(counts.masks[colour] for colour in counts.colours)
-        return _colour_advice(counts.colours).fix if coloured >= DELIBERATE_SHARE * masks else None
-    known = meanings(labels)
-    unknown = [value for value in counts.values if value not in known]
+    if classes_are_colours(splits) and counts.colours:
+        return Advice(note="Some masks have a palette. Run check without dataset.classes.")
+    if colours := counts.colours:
+        return _colour_advice(colours) if max(counts.masks[c] for c in colours) >= often else None
+    if isinstance(dataset, Pairs) and (objects := _objects_advice(dataset, splits, counts)):
+        return objects
+    values, count, known = counts.values, labels.num_classes, meanings(labels)
+    unknown = [value for value in values if value not in known]
+    if unknown and unknown[0] < 0:
+        return Advice(note=f"Labels cannot be negative. Save such pixels as {labels.ignore_label}.")
     # seglab itself maps 255 to 1 in binary masks. Any other mapping is the user's own.
     remapped = any(pair[0] != pair[1] and pair != (255, 1) for pair in labels.stored_values)
-    if unknown and unknown[0] < 0:
-        return f"Labels cannot be negative. Save unlabelled pixels as {labels.ignore_label}."
     # The error of each mask already gives both meanings of 255 in a binary dataset.
-    if remapped or not 0 < len(unknown) <= MOST_COLOURS or set(counts.values) <= BINARY_VALUES:
+    if remapped or not 0 < len(unknown) <= MOST_COLOURS or set(values) <= BINARY_VALUES:
         return None
-    if max(counts.masks[value] for value in unknown) < DELIBERATE_SHARE * masks:
+    if max(counts.masks[value] for value in unknown) < often:
         return None
-    options = _ways_to_map(counts.values, unknown, labels)
-    return f"The masks hold {describe(counts.values)}. {options}"
-
-
-def _ways_to_map(values: list[int], unknown: list[int], labels: LabelScheme) -> str:
-    count = labels.num_classes
-    if unknown == [count] and 0 not in values:
-        return "If classes count from 1, add dataset.zero_is_unlabelled=true."
+    ignored = for_shell(dataset_override("label_map", dict.fromkeys(unknown, "ignore")))
+    note = f"Add the missing classes to dataset.classes, or leave them out with {ignored}."
+    classes = [value for value in values if len(values) == count or value != labels.ignore_label]
     if unknown == [count]:
-        return (
-            f"If 0 means unlabelled, add dataset.zero_is_unlabelled=true. If {count} does, add "
-            f"{for_shell(_label_map({count: 'ignore'}))}. If {count} is a class, add it to "
-            "dataset.classes."
-        )
-    for classes in (values, [value for value in values if value != labels.ignore_label]):
-        if len(classes) == count:
-            override = for_shell(_label_map(_ranks(classes)))
-            return f"If {describe(classes)} are the classes, add {override}."
-    return (
-        "Add the missing classes to dataset.classes, or map each value to a class or to ignore: "
-        f"{for_shell(_label_map(dict.fromkeys(unknown, 'ignore')))}."
-    )
+        shift = "If the classes count from 1, add dataset.zero_is_unlabelled=true."
+        note = f"{shift} {note}" if 0 in values else shift
+    elif len(classes) == count:
+        numbered = for_shell(dataset_override("label_map", _ranks(classes)))
+        note = f"If {describe(classes)} are the classes, add {numbered}."
+    return Advice(note=f"The masks hold {describe(values)}. {note}")
 
 
-def describe(values: Sequence[Value]) -> str:
-    """Format values or colours on one line, with consecutive values as a range such as 0..11."""
-    runs: list[list[Value]] = []
-    for value in values:
-        if isinstance(value, int) and runs and runs[-1][-1] == value - 1:
-            runs[-1].append(value)
-        else:
-            runs.append([value])
+def describe(items: Sequence[Value | str], most: int = VALUES_LISTED) -> str:
+    """List values, colours or names on one line, with consecutive values as a range like 0..11."""
+    runs: list[list[Value | str]] = []
+    for item in items:
+        if not (isinstance(item, int) and runs and runs[-1][-1] == item - 1):
+            runs.append([])
+        runs[-1].append(item)
     parts = [f"{run[0]}..{run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in runs]
-    more = sum(map(len, runs[VALUES_LISTED:]))
-    return ", ".join(parts[:VALUES_LISTED]) + (f" and {more:,} more" if more else "")
+    more = sum(map(len, runs[most:]))
+    return ", ".join(parts[:most] or ["nothing"]) + (f" and {more:,} more" if more else "")
 
 
-def is_black_and_white(counts: ValueCounts) -> bool:
+def _is_black_and_white(counts: ValueCounts) -> bool:
     """Whether the masks seem binary but blurred: mostly near 0 or 255, with many greys between."""
     values = counts.values
     if len(values) < FEWEST_GREYS or values[0] != 0 or values[-1] != 255:
@@ -348,12 +334,7 @@ def _ranks(values: Sequence[int]) -> dict[int, int]:
     return {value: rank for rank, value in enumerate(values) if value != rank}
 
 
-def _label_map(table: Mapping[int, int | str]) -> str:
-    return dataset_override("label_map", dict(table))
-
-
 def colour_overrides(colours: Sequence[Colour]) -> list[str]:
-    """Return a `dataset.colours` override with a class per colour, or [] if over 256 colours."""
     if len(colours) > MOST_COLOURS:
         return []
     entries = (f"class{n}:[{r},{g},{b}]" for n, (r, g, b) in enumerate(colours))

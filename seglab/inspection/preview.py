@@ -134,58 +134,41 @@ class View:
                 yield Draw(sample, (original, index, key), short_path(sample.id), operations)
 
     def _requests(self, data: DataModule, maker: BatchMaker) -> Iterable[BatchIndices]:
-        """Return the batches of sample indices that the preview loads.
-
-        For the train split, these are the first epoch's batches. If the user chose a sample, a
-        class or another split, they follow the order of the files.
-        """
+        """Return the first epoch's batches, or for a chosen sample or class the files' order."""
         if maker.training and self.sample is None and self.with_class is None:
             plan = data.training_plan(Shard())
             return map(plan.batch_indices, range(plan.batches_per_epoch))
         source = data.source(self.split)
         indices = self.starting_at_sample(self.candidates(data.splits, source), source)
-        batches = (
-            indices[at:][: data.batch_size] for at in range(0, len(indices), data.batch_size)
-        )
+        size = data.batch_size
+        batches = (indices[at : at + size] for at in range(0, len(indices), size))
         return (BatchIndices(batch, batch, self.epoch) for batch in batches)
 
     def _index(self, source: Source) -> int:
-        if isinstance(self.sample, int):
-            if not 0 <= self.sample < len(source):
-                raise ConfigError(
-                    f"sample={self.sample} is out of range: the {self.split} split has samples "
-                    f"0 to {len(source) - 1}. For a file of that name, add its suffix."
-                )
+        if isinstance(self.sample, int) and 0 <= self.sample < len(source):
             return self.sample
         wanted = "/" + without_suffix(str(self.sample))
-        ids = [source.id(index) for index in range(len(source))]
-        for index, name in enumerate(ids):
-            if f"/{name}".endswith(wanted) or wanted.endswith(f"/{name}"):
+        for index in range(len(source)) if isinstance(self.sample, str) else ():
+            if (name := f"/{source.id(index)}").endswith(wanted) or wanted.endswith(name):
                 return index
         raise ConfigError(
-            f"sample: the {self.split} split has no '{self.sample}'. Names look like "
-            f"'{ids[0]}'; split= chooses another split."
+            f"sample: the {self.split} split has no '{self.sample}'. Its indices are 0 to "
+            f"{len(source) - 1}. Names look like '{source.name(0)}'. split= chooses another split."
         )
 
 
 def class_index(name: object, labels: LabelScheme, key: str) -> int:
     """Find the class that the config's `key` gives by name, in any letter case, or by index."""
-    folded = [each.casefold() for each in labels.names]
-    for spellings, text in (
-        (labels.names, str(name)),
-        (folded, str(name).casefold()),
-        (list(map(str, range(labels.num_classes))), str(name)),
-    ):
-        if text in spellings:
-            return spellings.index(text)
-    raise ConfigError(f"{key}: there is no class '{name}'. {suggest(str(name), labels.names)}")
+    text, folded = str(name), [each.casefold() for each in labels.names]
+    if text.casefold() in folded:
+        return labels.names.index(text) if text in labels.names else folded.index(text.casefold())
+    if text.isdecimal() and int(text) < labels.num_classes:
+        return int(text)
+    raise ConfigError(f"{key}: there is no class '{name}'. {suggest(text, labels.names)}")
 
 
 def _mix(draws: Sequence[Draw], mixer: Mixer, labels: LabelScheme) -> Iterator[Draw]:
-    """Apply MixUp or CutMix to a batch, and yield its samples.
-
-    The whole batch is needed, since a sample may be mixed with one that the preview does not show.
-    """
+    """Apply MixUp or CutMix to a whole batch, since a sample's partner may not be shown."""
     if not (samples := [draw.sample for draw in draws]):
         return
     if len({sample.size for sample in samples}) > 1:
@@ -218,7 +201,7 @@ class Preview:
     data: Sequence[Splits]
 
     def save(self, path: str | Path) -> Path:
-        """Save the figure, in the format given by the file extension, and return its path."""
+        """Save the figure in the format of the file's extension, and return its path."""
         path = image_path(path)
         for splits in self.data:
             refuse_output_in_dataset(path.parent, splits.dataset, splits.listed())
@@ -236,7 +219,6 @@ class Preview:
 
 
 def image_path(path: str | Path) -> Path:
-    """Validate the path to save a figure at. Raise ConfigError for an unsupported extension."""
     path = Path(path).expanduser()
     if path.suffix.lower() not in FORMATS:
         raise ConfigError(f"output={path} must end in one of {', '.join(FORMATS)}.")
@@ -255,7 +237,9 @@ def draw_samples(
             masks += [sample.mask for sample in samples[name] if sample.mask is not None]
         stacks = [_stack(draw, data, view) for draw in draws]
         titles = [_caption(draw, data.labels) for draw in draws]
-        width = len(stacks) if len(settings) > 1 else _columns(len(stacks))
+        width = len(draws)
+        if len(settings) == 1 and width > COLUMNS + 1:
+            width = COLUMNS if width <= 24 else 2 * COLUMNS
         for start in range(0, len(stacks), width):
             for depth, images in enumerate(zip(*stacks[start : start + width], strict=True)):
                 rows.append(images)
@@ -264,10 +248,6 @@ def draw_samples(
     labels, *others = {data.labels for data, _ in settings.values()}
     legend = labels if masks and not others else None
     return Grid(rows, captions, legend, classes_in(masks, labels), row_titles), samples
-
-
-def _columns(count: int) -> int:
-    return count if count <= COLUMNS + 1 else COLUMNS if count <= 24 else 2 * COLUMNS
 
 
 def _caption(draw: Draw, labels: LabelScheme) -> str:
@@ -287,20 +267,10 @@ def _stack(draw: Draw, data: DataModule, view: View) -> list[Array]:
         grey = np.rint(image.mean(axis=2, keepdims=True)).astype(np.uint8)
         backdrop = grey.repeat(3, axis=2) if panels else image
         panels.append(overlay_ground_truth(backdrop, sample.mask, data.labels))
-    if "extras" in view.layers:
-        panels += [shrink(_heat_map(values), PANEL_SIDE) for values in _extras(sample, data)]
+    # Extra inputs, such as depth, may have been stacked onto the image.
+    widths = np.cumsum([data.dataset.channels, *(n for _, n in data.dataset.fields.extras)])
+    extras = sample.extras.values() or np.split(sample.image, widths, axis=2)[1:-1]
+    for plane in (values.mean(axis=2) for values in extras if "extras" in view.layers):
+        scaled = (plane - plane.min()) / (np.ptp(plane) or 1)
+        panels.append(shrink(colormaps["viridis"](scaled, bytes=True)[..., :3], PANEL_SIDE))
     return panels or [image]
-
-
-def _extras(sample: Sample, data: DataModule) -> list[Array]:
-    """Return a sample's extra inputs, such as depth, even if they are stacked onto its image."""
-    if sample.extras:
-        return list(sample.extras.values())
-    widths = [channels for _, channels in data.dataset.fields.extras]
-    return np.split(sample.image, np.cumsum([data.dataset.channels, *widths]), axis=2)[1:-1]
-
-
-def _heat_map(values: Array) -> Array:
-    plane = values.mean(axis=2)
-    scaled = (plane - plane.min()) / (np.ptp(plane) or 1)
-    return colormaps["viridis"](scaled, bytes=True)[..., :3]

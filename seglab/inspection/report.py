@@ -6,16 +6,16 @@ import io
 import json
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import jinja2
 import numpy as np
 from rich import box
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
 from seglab.autotune.choices import Choice, format_overrides, reasons
@@ -26,13 +26,13 @@ from seglab.core.formatting import as_list, counted, for_shell, percent, printab
 from seglab.index.dataset_index import Value
 from seglab.index.labels import LabelStatistics, ValueCounts, frequency_weights
 from seglab.index.pixels import channel_moments
-from seglab.inspection.misreads import Severity
 from seglab.inspection.thumbnails import Thumbnail
 from seglab.labels import LabelScheme
 from seglab.sources.output_guard import refuse_output_in_dataset
 from seglab.splits.holdout import TABLE, HoldoutSplit
 from seglab.splits.splits import Splits
 
+Severity = Literal["error", "warning"]
 STORED_VALUES_KEPT = 1024
 FILES_SHOWN, ROWS_SHOWN = 8, 40
 STYLES = {"error": "bold red", "warning": "bold yellow"}
@@ -40,10 +40,7 @@ STYLES = {"error": "bold red", "warning": "bold yellow"}
 
 @dataclass(frozen=True)
 class Finding:
-    """One error or warning in the report of `seglab check`, with all the files that it affects.
-
-    Only a finding of severity "error" stops training.
-    """
+    """One error or warning, with all the files that it affects. Only an error stops training."""
 
     severity: Severity
     kind: str
@@ -52,7 +49,6 @@ class Finding:
     thumbnails: tuple[Thumbnail, ...] = ()
 
     def to_dict(self) -> dict[str, Any]:
-        """Return the finding as a JSON-serialisable dict that lists every affected file."""
         files = [{"file": fault.file, "detail": fault.detail} for fault in self.faults]
         return {"severity": self.severity, "kind": self.kind, "fix": self.fix, "files": files}
 
@@ -83,7 +79,6 @@ class SplitStatistics:
 
     @classmethod
     def of(cls, split: LabelStatistics) -> SplitStatistics:
-        """Query the dataset index for the statistics of a split."""
         counts, ignored = split.class_counts, split.ignored_pixels
         labelled = sum(counts)
         sizes = Counter(map(tuple, split.index.sizes[split.readable].tolist())).most_common()
@@ -100,12 +95,9 @@ class SplitStatistics:
         )
 
     def describe_sizes(self) -> str:
-        """Format the image size as width x height, or the smallest and largest if sizes vary."""
-        if len(self.sizes) <= 1:
-            return "".join("{width}x{height}".format(**size) for size in self.sizes)
         ordered = sorted(self.sizes, key=lambda size: size["width"] * size["height"])
-        least, most = ("{width}x{height}".format(**ordered[end]) for end in (0, -1))
-        return f"{len(self.sizes):,} sizes, {least} to {most}"
+        texts = ["{width}x{height}".format(**size) for size in ordered]
+        return f"{len(texts):,} sizes, {texts[0]} to {texts[-1]}" if texts[1:] else "".join(texts)
 
 
 @dataclass(frozen=True, repr=False)
@@ -114,7 +106,7 @@ class Report:
 
     root: str
     data: Splits
-    findings: tuple[Finding, ...] = ()
+    findings: Sequence[Finding] = ()
     splits: Mapping[str, SplitStatistics] = field(default_factory=dict)
     stored: ValueCounts = field(default_factory=ValueCounts)
     """The number of pixels and of masks for each value or colour in the mask files."""
@@ -128,7 +120,6 @@ class Report:
 
     @property
     def labels(self) -> LabelScheme:
-        """The label scheme that the masks were read with."""
         return self.data.labels
 
     @property
@@ -148,21 +139,16 @@ class Report:
 
     @property
     def class_weights(self) -> list[float]:
-        """Suggested loss weights: each class's inverse square root frequency, to three digits.
-
-        They are scaled to a mean of 1, as with `loss.frequency_power=-0.5`.
-        """
+        """Suggested loss weights, to three digits: those of `loss.frequency_power=-0.5`."""
         counts = self.splits["train"].class_counts if "train" in self.splits else []
         return [float(f"{w:.3g}") for w in frequency_weights(counts, -0.5)] if counts else []
 
     @property
     def weights_override(self) -> str:
-        """The suggested class weights as a `loss.class_weights=[...]` override, shell-quoted."""
         return for_shell(f"loss.class_weights={as_list(self.class_weights)}")
 
     @property
     def verdict(self) -> str:
-        """One sentence with the numbers of errors, warnings and samples checked."""
         samples = counted(sum(split.samples for split in self.splits.values()), "sample")
         if not self.findings:
             return f"No faults in {samples}."
@@ -194,10 +180,7 @@ class Report:
         }
 
     def write(self, folder: str | Path) -> Path:
-        """Write report.txt, report.json and report.html, and return the path of report.html.
-
-        If val was held out of the train split, also write split.csv, which lists each file's split.
-        """
+        """Write report.txt, report.json, report.html and any split.csv. Return the page's path."""
         output = OutputFolder(Path(folder).expanduser())
         refuse_output_in_dataset(output.folder, self.data.dataset, self.data.listed())
         texts = {
@@ -223,7 +206,6 @@ class Report:
 
 
 def _as_text(report: Report, complete: bool = False) -> str:
-    """Render the report as plain text. With `complete`, long lists are not truncated."""
     buffer = io.StringIO()
     console = Console(file=buffer, width=120, color_system=None, force_jupyter=False)
     print_report(report, console, complete)
@@ -231,17 +213,12 @@ def _as_text(report: Report, complete: bool = False) -> str:
 
 
 def print_report(report: Report, console: Console, complete: bool = False) -> None:
-    """Print a dataset's statistics and its faults. Faults come last, so that they stay on screen.
-
-    Long lists of files and classes are truncated unless `complete` is true.
-    """
+    """Print the statistics, and then the faults, which thus stay on screen."""
     # Lines are never broken, so that paths and overrides can be copied.
     write, rows = partial(console.print, soft_wrap=True), None if complete else ROWS_SHOWN
     write(Text(printable(report.root), "bold"))
     if report.splits:
-        console.print(_split_table(report))
-    if report.splits and (report.labels.names or report.stored.pixels):
-        console.print((_class_table if report.labels.names else _value_table)(report, rows))
+        console.print(*_tables(report, rows))
     if report.class_weights and report.ok and (complete or report.labels.num_classes <= ROWS_SHOWN):
         write(Text(f"To give rare classes more weight: {report.weights_override}\n"))
     if report.choices:
@@ -252,57 +229,45 @@ def print_report(report: Report, console: Console, complete: bool = False) -> No
     write(Text(report.verdict, "bold green" if report.ok else STYLES["error"]))
 
 
-def _table(first: str, *others: str) -> Table:
-    table = Table(box=box.SIMPLE_HEAD, caption_justify="left")
-    table.add_column(first, overflow="fold")
-    for title in others:
-        table.add_column(title, justify="right", overflow="fold")
-    return table
-
-
-def _split_table(report: Report) -> Table:
-    table = _table("Split", "Samples", "Width x height", "Channel mean", "Channel std")
+def _tables(report: Report, most: int | None) -> Iterator[Table]:
+    """Yield the table of the splits, and that of the classes or else of the masks' values."""
+    rows, splits = [], report.splits.values()
     for name, split in report.splits.items():
         moments = (" ".join(f"{n:.3f}" for n in numbers) for numbers in (split.mean, split.std))
-        table.add_row(name, f"{split.samples:,}", split.describe_sizes(), *moments)
-    return table
-
-
-def _class_table(report: Report, most: int | None) -> Table:
-    titles = (f"{name} {what}" for name in report.splits for what in ("share", "samples"))
-    table, names, splits = _table("Class", *titles), report.labels.names, report.splits.values()
-    if most and len(names) > most:
-        table.caption = f"The report's files list {counted(len(names) - most, 'more class')}."
-    for number, name in enumerate(names[:most]):
-        cells = []
+        rows.append([name, f"{split.samples:,}", split.describe_sizes(), *moments])
+    yield _table(["Split", "Samples", "Width x height", "Channel mean", "Channel std"], rows, most)
+    if report.labels.names:
+        rows = [[name] for name in report.labels.names]
         for split in splits:
-            cells += [percent(split.class_shares[number]), f"{split.samples_with_class[number]:,}"]
-        table.add_row(Text(printable(name)), *cells)
-    if any(split.ignored_share for split in splits):
-        cells = [cell for split in splits for cell in (percent(split.ignored_share), "")]
-        table.add_row("(ignored)", *cells, style="dim")
-    return table
+            for at, row in enumerate(rows):
+                row += [percent(split.class_shares[at]), f"{split.samples_with_class[at]:,}"]
+        if any(split.ignored_share for split in splits):
+            rows.append(["(ignored)", *(x for s in splits for x in (percent(s.ignored_share), ""))])
+        titles = (f"{name} {what}" for name in report.splits for what in ("share", "samples"))
+        yield _table(["Class", *titles], rows, most)
+    elif total := report.stored.pixels.total():
+        rows = [[str(v), percent(n / total), f"{m:,}"] for v, n, m in report.stored_values()]
+        yield _table(["Colour" if report.stored.colours else "Value", "Share", "Masks"], rows, most)
 
 
-def _value_table(report: Report, most: int | None) -> Table:
-    table = _table("Colour" if report.stored.colours else "Value", "Share", "Masks")
-    rows, total = report.stored_values(), report.stored.pixels.total()
-    if most and len(rows) > most:
-        table.caption = f"And {len(report.stored.pixels) - most:,} more."
-    for value, pixels, masks in rows[:most]:
-        table.add_row(str(value), percent(pixels / total), f"{masks:,}")
+def _table(titles: list[str], rows: list[list[str]], most: int | None) -> Table:
+    columns = [Column(title, justify="right", overflow="fold") for title in titles]
+    columns[0].justify = "left"
+    table = Table(*columns, box=box.SIMPLE_HEAD, caption_justify="left")
+    if most and rows[most:]:
+        table.caption = f"report.txt has {counted(len(rows) - most, 'more row')}."
+    for row in rows[:most]:
+        table.add_row(*(Text(printable(cell)) for cell in row))
     return table
 
 
 def _finding(finding: Finding, most: int | None) -> Text:
-    shown = finding.faults[:most]
-    lines = [printable(f"{fault.file}: {fault.detail}") for fault in shown]
-    if len(shown) < len(finding.faults):
-        lines.append(f"... and {len(finding.faults) - len(shown):,} more, all in report.txt")
+    lines = [f"    {printable(f'{x.file}: {x.detail}')}\n" for x in finding.faults[:most]]
+    if more := len(finding.faults) - len(lines):
+        lines.append(f"    ... and {more:,} more, all in report.txt\n")
     title = f"{finding.severity.capitalize()}: {finding.kind} ({len(finding.faults):,})\n"
     fix = "".join(f"  {printable(line)}\n" for line in finding.fix.splitlines())
-    files = "".join(f"    {line}\n" for line in lines)
-    return Text.assemble((title, STYLES[finding.severity]), files, (fix, "cyan"))
+    return Text.assemble((title, STYLES[finding.severity]), *lines, (fix, "cyan"))
 
 
 def _as_html(report: Report, standalone: bool) -> str:

@@ -101,6 +101,12 @@ def test_the_override_offered_for_unknown_labels_mends_them(folder, stored, clas
     assert mended.splits["val"].class_shares == pytest.approx(shares)
 
 
+def test_the_line_to_start_from_for_colour_masks_is_also_in_the_reports_overrides(folder):
+    folder.fill(folder.bands(BLACK, RED))
+    report = folder.check(classes=2)
+    assert report.errors[0].fix.startswith(f"Start from: {shlex.join(report.overrides)}\n")
+
+
 def test_one_value_too_many_offers_both_readings(folder):
     folder.fill(folder.bands(0, 1, 2, 3))
     (error,) = folder.check(classes=3).errors
