@@ -223,11 +223,9 @@ def _margin(texts: Sequence[str]) -> float:
 def _borders(mask: Array, rows: slice) -> Array:
     """Return a boolean array that marks the class boundaries in these `rows` of a mask."""
     start, stop, _ = rows.indices(len(mask))
-    above = min(start, 1)
-    around = np.pad(mask[start - above : stop + 1], 1, mode="edge")
-    beside = (around[:-2, 1:-1], around[2:, 1:-1], around[1:-1, :-2], around[1:-1, 2:])
-    differs = np.any([around[1:-1, 1:-1] != other for other in beside], axis=0)
-    return differs[above : above + stop - start]
+    above, cross = min(start, 1), cv2.getStructuringElement(cv2.MORPH_CROSS, (3, 3))
+    around = mask[start - above : stop + 1].astype(np.uint16)
+    return cv2.morphologyEx(around, cv2.MORPH_GRADIENT, cross)[above : above + stop - start] > 0
 
 
 def _stripes(mask: Array, rows: slice) -> Array:

@@ -14,7 +14,6 @@ MANY_MODULES = 200
 
 @contextmanager
 def gc_paused() -> Iterator[None]:
-    """Disable the garbage collector inside this context."""
     enabled = gc.isenabled()
     gc.disable()
     try:

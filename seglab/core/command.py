@@ -39,15 +39,10 @@ class Pause(NamedTuple):
 
 @dataclass
 class CommandContext:
-    """How a seglab command was started: its arguments, its start time and any Hydra sweep."""
-
     words: Sequence[str] = ()
     """The command line, as a list of arguments, that would run this command again."""
     overrides: Mapping[str, str] = field(default_factory=dict)
-    """The command line's `key=value` overrides, by key.
-
-    A run saved in the old checkpoint format 1 resumes only if these match its original overrides.
-    """
+    """The `key=value` overrides by key. A run of format 1 resumes only with its original ones."""
     began: float = field(default_factory=time.time)
     """The Unix time from which the `minutes` time limit counts."""
     sweep: Path | None = None
@@ -58,7 +53,6 @@ class CommandContext:
 
     @classmethod
     def of(cls, words: Sequence[str]) -> CommandContext:
-        """Return the context for this command line, started now and not in a Hydra sweep."""
         return cls(tuple(words), typed_values(words))
 
     @contextmanager

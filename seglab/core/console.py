@@ -25,85 +25,68 @@ from seglab.core.formatting import printable
 log = logging.getLogger(__name__)
 
 Item = TypeVar("Item")
-SECONDS_BETWEEN_REDRAWS = 0.2
-SECONDS_BETWEEN_LINES = 30
+SECONDS_BETWEEN_REDRAWS, SECONDS_BETWEEN_LINES = 0.2, 30
+INTERRUPTED_STATUS = 130
+CONTROL_CODES = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]+")
+"""Unusual spaces and joiners are not escaped, so that a printed path can still be copied."""
 
 
 class ProgressBar:
-    """A progress bar that also shows a short status text and the remaining time.
+    """A progress bar with a status text and the remaining time. Quick work shows nothing.
 
-    Outside a terminal or a notebook, it logs an occasional line instead. Work that finishes
-    quickly prints nothing.
+    Outside a terminal or a notebook, or with `drawn=False`, it logs an occasional line instead.
+    `seconds`, the expected duration, caps the remaining time, which slow first steps would inflate.
     """
 
     def __init__(
         self, title: str, total: int, done: int = 0, drawn: bool = True, seconds: float = 0
     ) -> None:
-        """Create the bar. `drawn=False` logs occasional lines instead of drawing it.
-
-        `seconds` is how long the work is expected to take. It caps the remaining time that is
-        shown, which slow first steps would otherwise inflate.
-        """
-        self._expected_end = time.monotonic() + seconds
-        console = Console()
-        self._drawn = drawn and (console.is_jupyter or console.is_terminal)
-        self._shown_at = time.monotonic()
-        self._in_notebook: Any = None
+        self._shown_at, self._expected_end = time.monotonic(), time.monotonic() + seconds
         self._bar = Progress(
-            "{task.description}",
-            BarColumn(),
-            MofNCompleteColumn(),
-            "{task.fields[note]}",
-            TimeElapsedColumn(),
-            "{task.fields[left]}",
-            console=console,
+            *("{task.description}", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()),
+            "{task.fields[status]}",
+            console=(console := Console()),
             auto_refresh=False,  # A refresh thread is unsafe when loader workers fork.
             transient=True,
             speed_estimate_period=300,
         )
-        self._row = self._bar.add_task(title, total=total, completed=done, note="", left="")
+        self._bar.add_task(title, total=total, completed=done, status="")
+        self._task = self._bar.tasks[0]
+        self._drawn = drawn and (console.is_jupyter or console.is_terminal)
+        self._in_notebook: Any = None
 
     def update(self, done: int, note: str = "") -> None:
-        """Report that `done` units of work are complete."""
-        self._bar.update(self._row, completed=done, note=note)
+        self._bar.update(self._task.id, completed=done)
         gap = SECONDS_BETWEEN_REDRAWS if self._drawn else SECONDS_BETWEEN_LINES
-        if time.monotonic() - self._shown_at < gap:
+        if (now := time.monotonic()) - self._shown_at < gap:
             return
-        self._shown_at = time.monotonic()
-        row, expected = self._bar.tasks[0], round(self._expected_end - self._shown_at)
-        seconds = min(row.time_remaining or 0, expected) if expected > 0 else row.time_remaining
-        left = f"{timedelta(seconds=seconds)} left" if seconds else ""
-        self._bar.update(self._row, left=left)
-        self.draw(done)
-        if not self._drawn:
-            log.info("%s", self._as_text())
+        self._shown_at, expected = now, round(self._expected_end - now)
+        seconds = self._task.time_remaining or 0
+        seconds = min(seconds, expected) if expected > 0 else seconds
+        self.draw(done, note, f"{timedelta(seconds=seconds)} left" if seconds else "")
 
-    def draw(self, done: int) -> None:
-        """Draw the bar now, if it is one that is drawn."""
-        self._bar.update(self._row, completed=done)
+    def draw(self, done: int, *notes: str) -> None:
+        """Draw the bar now. One that is not drawn logs a line, if it is given `notes`."""
+        task, status = self._task, list(filter(None, notes))
+        self._bar.update(task.id, completed=done, status=", ".join(status))
+        text = ", ".join([f"{task.description}: {done}/{task.total}", *status])
         if self._drawn and self._bar.console.is_jupyter:
             # rich would draw in a widget, which leaves an error in the saved notebook.
             from IPython.display import HTML, display
 
-            bar = f'<progress value="{done}" max="{self._bar.tasks[0].total}"></progress>'
-            shown = HTML(f"{bar} {html.escape(self._as_text())}")
-            self._in_notebook = self._in_notebook or display(shown, display_id=True)
-            self._in_notebook.update(shown)
+            bar = f'<progress value="{done}" max="{task.total}"></progress> {html.escape(text)}'
+            self._in_notebook = self._in_notebook or display(HTML(bar), display_id=True)
+            self._in_notebook.update(HTML(bar))
         elif self._drawn:
             self._bar.start()
             self._bar.refresh()
-
-    def _as_text(self) -> str:
-        row = self._bar.tasks[0]
-        count = f"{row.description}: {row.completed}/{row.total}"
-        return ", ".join(filter(None, [count, row.fields["note"], row.fields["left"]]))
+        elif notes:
+            log.info("%s", text)
 
     def set_total(self, total: int) -> None:
-        """Change the total amount of work."""
-        self._bar.update(self._row, total=total)
+        self._bar.update(self._task.id, total=total)
 
     def close(self) -> None:
-        """Remove the bar from the terminal or the notebook."""
         if self._in_notebook:
             self._in_notebook.update({"text/plain": ""}, raw=True)
         if self._bar.live.is_started:
@@ -111,19 +94,10 @@ class ProgressBar:
 
 
 def with_progress(items: Iterable[Item], total: int, title: str) -> Iterator[Item]:
-    """Yield the items while showing a progress bar."""
     with closing(ProgressBar(title, total)) as bar:
         for done, item in enumerate(items, 1):
             yield item
             bar.update(done)
-
-
-INTERRUPTED_STATUS = 130
-CONTROL_CODES = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]+")
-"""Matches the control characters that are escaped in terminal output.
-
-Unusual spaces and joiners are not matched, so that a printed path can still be copied.
-"""
 
 
 def _escape_control_codes(lines: str) -> str:

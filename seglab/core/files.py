@@ -63,7 +63,6 @@ def remove_temporary_files(folder: Path) -> None:
 
 
 def as_json(content: Any) -> bytes:
-    """Encode a value as the bytes of an indented JSON file."""
     return json.dumps(content, indent=2).encode() + b"\n"
 
 
@@ -98,10 +97,8 @@ class OutputFolder:
     """Writes result files into a folder without ever overwriting the user's own files.
 
     A manifest in the folder lists the files that seglab wrote. A file is replaced only if it is
-    listed and unchanged. File names are relative, with forward slashes.
-
-    The folder may not be inside a training run's folder. The exception is the run that contains the
-    file `of_run`, such as the checkpoint that produced the results.
+    listed and unchanged. File names are relative, with forward slashes. The folder may not be
+    inside a training run's folder, except that of the file `of_run`, such as a checkpoint.
     """
 
     def __init__(self, folder: Path, of_run: Path | None = None) -> None:
@@ -130,10 +127,7 @@ class OutputFolder:
             )
 
     def origin(self, name: str) -> str | None:
-        """Return the string that identifies the input from which seglab made this file.
-
-        The result is None if the file is missing, was edited, or was not written by seglab.
-        """
+        """Return the ID of a file's input, or None unless seglab wrote it and it is unchanged."""
         path = self.folder / name
         if name not in self._manifest or path.is_symlink() or not path.is_file():
             return None
@@ -151,7 +145,6 @@ class OutputFolder:
             yield file
 
     def write(self, name: str, content: bytes, origin: str = "") -> Path:
-        """Write a file's content, and return its path."""
         with self.writing(name, origin) as file:
             file.write(content)
         return self.folder / name

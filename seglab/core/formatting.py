@@ -12,7 +12,6 @@ PLAIN_TEXT = re.compile(
 
 
 def dataset_override(key: str, value: object) -> str:
-    """Format a dataset option as a command-line override: `dataset.<key>=<value>`."""
     return f"dataset.{key}={override_value(value)}"
 
 

@@ -36,8 +36,6 @@ def classes_of(label: Label | None) -> tuple[int, ...]:
 
 
 class Box(NamedTuple):
-    """A rectangular region of an image, in integer pixel coordinates."""
-
     top: int
     left: int
     height: int
@@ -69,7 +67,6 @@ class Placement(NamedTuple):
 
     @classmethod
     def from_rows(cls, rows: Sequence[Sequence[int]]) -> Placement:
-        """Build a `Placement` from the 2 x 4 array of box coordinates that `to_array` returns."""
         return cls(Box(*rows[0]), Box(*rows[1]))
 
     def to_array(self) -> Array:
@@ -112,10 +109,7 @@ class Sample:
     placement: Placement | None = None
     """Evaluation only: which region of `image` shows which region of the ground truth."""
     image_info: Array | None = None
-    """Describes a resize as TensorFlow Model Garden does, in a 4 x 2 array.
-
-    The rows are the original size, the target size, the scale and the offset.
-    """
+    """TensorFlow Model Garden's 4 x 2 array: original size, target size, scale and offset."""
     nodata_mask: Array | None = None
     """(H, W): true where the untransformed image has no data. `mask` is ignored there."""
     affine: Array | None = None
