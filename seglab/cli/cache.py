@@ -59,7 +59,7 @@ def _rows(cache: Cache, worker_root: Path | None) -> Iterator[Row]:
         yield Row(entry.folder, entry.kind, entry.title, sizes, partial(cache.clear, entry))
     if worker_root or not cache.dir:  # `--dir` alone leaves out the local copies.
         for copy in worker_cache.copies((worker_root or worker_cache.default_root()).expanduser()):
-            sizes = worker_cache.file_sizes(worker_cache.listing(copy))
+            sizes = worker_cache.file_sizes(copy, worker_cache.listing(copy))
             yield Row(copy, "copy", str(copy), sizes, partial(worker_cache.remove, copy))
 
 

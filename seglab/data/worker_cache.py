@@ -7,7 +7,7 @@ import logging
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -26,7 +26,6 @@ if TYPE_CHECKING:  # `seglab cache` does not need the image libraries.
 log = logging.getLogger(__name__)
 
 LOCK, MARKER, PARTIAL = ".seglab-lock", ".seglab-copy", ".seglab-partial"
-Listing = dict[str, os.stat_result]
 
 
 def default_root() -> Path:
@@ -55,6 +54,7 @@ def local_copy(
         copy.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(_beside(copy, LOCK)):
             _claim(copy)
+            copy.mkdir(exist_ok=True)
             _update(source, copy, max_usage, force)
     except OSError as error:
         raise DataError(
@@ -79,33 +79,18 @@ def remove(copy: Path) -> None:
         _beside(copy, MARKER).unlink()
 
 
-def listing(folder: Path) -> Listing:
-    """Map the relative path of each file and folder under `folder` to its `stat` result.
-
-    Symbolic links are followed. The paths of folders end in a slash.
-    """
-    found: Listing = {}
-
-    def visit(place: Path, prefix: str, above: frozenset[tuple[int, int]]) -> None:
-        for item in os.scandir(place):
-            if item.name.endswith((LOCK, MARKER)):
-                continue
-            if item.is_file():
-                found[prefix + item.name] = item.stat()
-            elif item.is_dir():
-                state = item.stat()
-                if (identity := (state.st_dev, state.st_ino)) not in above:  # Skip a link cycle.
-                    found[f"{prefix}{item.name}/"] = state
-                    visit(Path(item), f"{prefix}{item.name}/", above | {identity})
-
-    top = folder.stat()
-    visit(folder, "", frozenset([(top.st_dev, top.st_ino)]))
-    return found
+def listing(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[str]:
+    """Yield the relative paths under `folder`, through any links. A folder's ends in a slash."""
+    above = (*above, folder.resolve())
+    for item in os.scandir(folder):
+        if item.is_file() and not item.name.endswith((LOCK, MARKER)):
+            yield item.name
+        elif item.is_dir() and Path(item).resolve() not in above:  # Skip a link cycle.
+            yield from (f"{item.name}/{name}" for name in ("", *listing(Path(item), above)))
 
 
-def file_sizes(files: Listing) -> list[int]:
-    """Return the size in bytes of each of these files. Folders are skipped."""
-    return [state.st_size for name, state in files.items() if not name.endswith("/")]
+def file_sizes(folder: Path, names: Iterable[str]) -> list[int]:
+    return [(folder / name).stat().st_size for name in names if not name.endswith("/")]
 
 
 def _beside(copy: Path, suffix: str) -> Path:
@@ -115,7 +100,6 @@ def _beside(copy: Path, suffix: str) -> Path:
 def _claim(copy: Path) -> None:
     """Mark the folder to copy a dataset to as seglab's. Raise DataError if it has user files."""
     if any(_beside(place, MARKER).exists() for place in (copy, *copy.parents) if place.name):
-        copy.mkdir(exist_ok=True)
         return
     if copy.exists():
         ours = tuple(f"{inner.relative_to(copy).as_posix()}/" for inner in copies(copy))
@@ -126,22 +110,21 @@ def _claim(copy: Path) -> None:
                 "Move it away, or set loader.worker_cache_root to another folder."
             )
     _beside(copy, MARKER).touch()
-    copy.mkdir(exist_ok=True)
 
 
 def _update(source: Path, copy: Path, max_usage: float, force: bool) -> None:
     """Sync folder `copy` with `source`. It is resumable, and readers never find a file gone."""
-    wanted, present = listing(source), listing(copy)
-    surplus = sorted(present.keys() - wanted.keys(), reverse=True)
-    outdated = [
-        name
-        for name, state in sorted(wanted.items())
-        if force or name not in present or _differs(source, copy, name, state, present[name])
-    ]
+    wanted, present = set(listing(source)), set(listing(copy))
+    filecmp.clear_cache()
+    files = () if force else (name for name in wanted & present if not name.endswith("/"))
+    same, _, _ = filecmp.cmpfiles(source, copy, files)  # By size and time, or else by content.
+    folders = (name for name in present if name.endswith("/"))
+    surplus, outdated = present - wanted, sorted(wanted.difference(same, folders))
     if not surplus and not outdated:
         log.info("Reading from the worker cache in %s.", copy)
         return
-    size, free = sum(file_sizes(wanted)), free_bytes(copy, max_usage) + sum(file_sizes(present))
+    size = sum(file_sizes(source, wanted))
+    free = free_bytes(copy, max_usage) + sum(file_sizes(copy, present))
     if size > free:
         raise DataError(
             f"{source} takes {decimal(size)}, but the worker cache in {copy} has room for "
@@ -150,7 +133,7 @@ def _update(source: Path, copy: Path, max_usage: float, force: bool) -> None:
             "or set loader.use_worker_cache=false."
         )
     log.info("Copying %s (%s) to the worker cache in %s.", source, decimal(size), copy)
-    for name in surplus:
+    for name in sorted(surplus, reverse=True):
         if name.endswith("/"):
             shutil.rmtree(copy / name)
         else:
@@ -162,16 +145,6 @@ def _update(source: Path, copy: Path, max_usage: float, force: bool) -> None:
             partial = _beside(copy / name, PARTIAL)
             shutil.copy2(source / name, partial)
             partial.replace(copy / name)
-
-
-def _differs(
-    source: Path, copy: Path, name: str, wanted: os.stat_result, present: os.stat_result
-) -> bool:
-    is_same = (wanted.st_size, wanted.st_mtime_ns) == (present.st_size, present.st_mtime_ns)
-    if is_same or name.endswith("/"):
-        return False
-    filecmp.clear_cache()
-    return not filecmp.cmp(source / name, copy / name, shallow=False)
 
 
 def readable_dataset(dataset: DataSet, options: LoaderOptions) -> DataSet:
