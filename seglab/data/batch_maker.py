@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -11,83 +10,31 @@ import numpy as np
 import torch
 
 from seglab.core.errors import DataError, Fault
-from seglab.core.sample import UNKNOWN_AFFINE, Batch, Box, Sample
-from seglab.data.cache import CachedMasks, CachedSamples
-from seglab.data.collate import Allocate, BatchBuilder, BatchFormat, private_memory
-from seglab.data.coverage import Coverage
-from seglab.data.options import LoaderOptions
+from seglab.core.sample import UNKNOWN_AFFINE, Array, Batch, Sample
+from seglab.data.collate import PADDING, Allocate, BatchBuilder, BatchFormat
+from seglab.data.reader import SampleReader
 from seglab.data.sampling import BatchIndices
-from seglab.data.worker_cache import readable_dataset
 from seglab.inference.windows import prepare_lazily
 from seglab.labels import LabelScheme
-from seglab.sources.base import DataSet
-from seglab.sources.source import Source
 from seglab.transforms.builtin.mixing import Mixer, MixUp
 from seglab.transforms.pipeline import Pipeline
 from seglab.transforms.step import RandomKey
 
-SECONDS_BEFORE_RETRIES = (0.0, 0.1, 0.5)
 MAX_REPLACEMENTS_TRIED = 200
-PADDING_SIDE = 64
+PADDING_SIZE = (64, 64)
 
-
-@dataclass
-class SampleReader:
-    """Reads the samples of one split, using the disk cache of decoded samples if enabled.
-
-    Files that seglab generated or copied to the local disk are recreated if deleted during a run.
-    """
-
-    source: Source
-    dataset: DataSet
-    options: LoaderOptions
-    coverage: Coverage | None = None
-    cached: CachedSamples | None = None
-    masks: CachedMasks | None = None
-    lazily: bool = False
-    """Whether a large TIFF is returned as a `Raster`, which reads pixels only when sliced."""
-
-    def __len__(self) -> int:
-        return len(self.source)
-
-    def __getitem__(self, index: int) -> Sample:
-        return self._retrying(index, None)
-
-    def visit(self, index: int, key: RandomKey, visit: int | None = None) -> Sample:
-        """Read sample `index`. If its image is large, read only the region needed for one crop.
-
-        `visit` says which of the image's crops in this epoch. None picks one, seeded by `key`.
-        """
-        window = self.coverage.window(index, key, visit) if self.coverage else None
-        return self._retrying(index, window)
-
-    def _read(self, index: int, window: Box | None) -> Sample:
-        if window is None:
-            return self.source.lazily(index) if self.lazily else (self.cached or self.source)[index]
-        is_cached = self.coverage and self.coverage.whole_masks[index]
-        mask = self.masks[index].image if self.masks and is_cached else None
-        sample = replace(self.source.window(index, window, mask), affine=UNKNOWN_AFFINE)
-        return self.cached.after_head(sample) if self.cached else sample
-
-    def _retrying(self, index: int, window: Box | None) -> Sample:
-        for pause in SECONDS_BEFORE_RETRIES:
-            try:
-                return self._read(index, window)
-            except DataError as error:
-                # If the file was missing, another worker may have restored it since.
-                was_missing = any(fault.kind == "missing file" for fault in error.faults)
-                if not was_missing and all(file.exists() for file in self.source.files(index)):
-                    raise
-            time.sleep(pause)
-            readable_dataset(self.dataset, replace(self.options, force_worker_cache=False))
-        return self._read(index, window)
+Skipped = dict[int, Fault]
+"""The faults of the unreadable samples that were left out, by index."""
 
 
 class BuiltBatch(NamedTuple):
-    """A batch (None if no sample was readable), and the skipped samples' faults by index."""
-
     batch: Batch | None
-    skipped: dict[int, Fault]
+    """None if no sample was readable."""
+    skipped: Skipped
+
+
+def private_memory(key: str, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    return torch.empty(shape, dtype=dtype)
 
 
 @dataclass
@@ -98,45 +45,29 @@ class BatchMaker:
     pipeline: Pipeline
     labels: LabelScheme
     batch_format: BatchFormat
+    skip_unreadable: bool
     seed: int = 0
     training: bool = False
     mixer: Mixer | None = None
 
     def __post_init__(self) -> None:
         self._transform, self._normalisation = self.pipeline.split_normalisation()
-        dtype = self.batch_format.image_dtype or self.pipeline.dtype
-        self.batch_format = replace(self.batch_format, image_dtype=dtype)
-        blends = self.mixer is not None and any(isinstance(x, MixUp) for x in self.mixer.transforms)
-        self._can_defer_normalisation = (
-            self._normalisation and dtype == torch.float32 and not blends
-        )
+        self._dtype = self.batch_format.image_dtype or self.pipeline.dtype
+        self._blends = self.mixer and any(isinstance(x, MixUp) for x in self.mixer.transforms)
 
     def make(self, request: BatchIndices, allocate: Allocate = private_memory) -> BuiltBatch:
-        """Build one batch, creating its tensors with `allocate`."""
-        skipped: dict[int, Fault] = {}
-        samples: Iterable[tuple[Sample, int]] = (
-            (self._transformed(read, key, request), index)
-            for read, index, key in self.read(request, skipped)
-        )
-        batch_format = replace(self.batch_format, compact=request.compact)
-        now, on_device = self._normalisation, None
-        if request.compact and self._can_defer_normalisation:
+        skipped: Skipped = {}
+        samples: Iterable[tuple[Sample, int]] = self._transformed(request, skipped)
+        dtype, now, on_device = self._dtype, self._normalisation, None
+        if request.compact and now and dtype == torch.float32 and not self._blends:
             samples = list(samples)
-            if {sample.image.dtype.name for sample, _ in samples} == {"uint8"}:
-                batch_format, now, on_device = (
-                    replace(batch_format, image_dtype=torch.uint8),
-                    None,
-                    now,
-                )
+            if all(sample.image.dtype == np.uint8 for sample, _ in samples):
+                dtype, now, on_device = torch.uint8, None, now
         rows = max(len(request.indices), request.min_size)
-        builder, sample = BatchBuilder(rows, batch_format, self.labels, now, allocate), None
-        for sample, index in samples:
-            builder.add(sample, index)
-        while builder.count < request.min_size:
-            key = (self.seed, request.epoch, 0)
-            sample = sample or self._transformed(self._replacement(key, {}), key, request)
-            builder.add_padding(sample)
-        batch = builder.batch(request.with_index) if builder.count else None
+        builder = BatchBuilder(
+            rows, self.batch_format, self.labels, allocate, dtype, now, request.compact
+        )
+        batch = builder.build(samples, request.with_index)
         if batch and on_device:
             batch["normalisation"] = torch.tensor([on_device.scale, on_device.offset]).float()
         if batch and self.mixer:
@@ -144,7 +75,7 @@ class BatchMaker:
         return BuiltBatch(batch, skipped)
 
     def read(
-        self, request: BatchIndices, skipped: dict[int, Fault]
+        self, request: BatchIndices, skipped: Skipped
     ) -> Iterator[tuple[Sample, int, RandomKey]]:
         """Yield each requested sample, untransformed, with its index and augmentation seed."""
         visits = request.visits or [None] * len(request.indices)
@@ -156,22 +87,34 @@ class BatchMaker:
             if sample is not None:
                 yield sample, index, key
 
-    def _transformed(self, sample: Sample, key: RandomKey, request: BatchIndices) -> Sample:
-        sample = self._transform(sample, key)
-        return sample if request.with_mask else replace(sample, mask=None)
+    def _transformed(self, request: BatchIndices, skipped: Skipped) -> Iterator[tuple[Sample, int]]:
+        """Yield the transformed samples with their indices, and then any padding."""
+
+        def transform(sample: Sample, key: RandomKey) -> Sample:
+            sample = self._transform(sample, key)
+            return sample if request.with_mask else replace(sample, mask=None)
+
+        missing, last = request.min_size, None
+        for sample, index, key in self.read(request, skipped):
+            missing, last = missing - 1, transform(sample, key)
+            yield last, index
+        if missing > 0:
+            key = (self.seed, request.epoch, 0)
+            padding = _ignored(last or transform(self._replacement(key, {}), key))
+            yield from [(padding, PADDING)] * missing
 
     def _read(
-        self, index: int, key: RandomKey, skipped: dict[int, Fault], visit: int | None = None
+        self, index: int, key: RandomKey, skipped: Skipped, visit: int | None = None
     ) -> Sample | None:
         try:
             return self.samples.visit(index, key, visit)
         except DataError as error:
-            if not (self.samples.dataset.skip_unreadable and error.is_unreadable):
+            if not (self.skip_unreadable and error.is_unreadable):
                 raise
             skipped[index] = error.faults[0]
             return None
 
-    def _replacement(self, key: RandomKey, skipped: dict[int, Fault]) -> Sample:
+    def _replacement(self, key: RandomKey, skipped: Skipped) -> Sample:
         """Draw a readable sample to take the place of an unreadable one."""
         count, generator = len(self.samples), np.random.default_rng(key)
         candidates = generator.choice(count, min(count, MAX_REPLACEMENTS_TRIED), replace=False)
@@ -184,15 +127,18 @@ class BatchMaker:
 class LazyBatchMaker(BatchMaker):
     """Builds one-image validation batches, for images too large to convert to floats at once.
 
-    The batch's `image` is a `LazyImage`, which reads the file while the model runs. Such a batch
-    therefore cannot be built in a loader worker process.
+    `image` is a `LazyImage`, which reads the file while the model runs, so no worker can build it.
     """
 
     def make(self, request: BatchIndices, allocate: Allocate = private_memory) -> BuiltBatch:
-        skipped: dict[int, Fault] = {}
+        skipped: Skipped = {}
         for sample, index, _ in self.read(request, skipped):
             return BuiltBatch(self._batch(sample, index), skipped)
-        return BuiltBatch(self._batch(self._padding(), -1) if request.min_size else None, skipped)
+        spec = self.pipeline.spec
+        extras = {name: np.zeros((*PADDING_SIZE, count), np.uint8) for name, count in spec.extras}
+        image = np.zeros((*PADDING_SIZE, spec.channels), np.uint8)
+        padding = Sample("padding", image, np.zeros(PADDING_SIZE, np.uint8), extras=extras)
+        return BuiltBatch(self._batch(padding, PADDING) if request.min_size else None, skipped)
 
     def _batch(self, sample: Sample, index: int) -> Batch:
         prepared, images = prepare_lazily(replace(sample, nodata_mask=None), self.pipeline)
@@ -205,14 +151,17 @@ class LazyBatchMaker(BatchMaker):
             "index": torch.tensor([index]),
         }
 
-    def _padding(self) -> Sample:
-        spec, size = self.pipeline.spec, (PADDING_SIDE, PADDING_SIDE)
-        extras = {name: np.zeros((*size, channels), np.uint8) for name, channels in spec.extras}
-        image = np.zeros((*size, spec.channels), np.uint8)
-        return Sample("padding", image, np.zeros(size, np.uint8), extras=extras)
+
+def _ignored(sample: Sample) -> Sample:
+    """Return a copy of a sample whose masks hold only the ignore label."""
+
+    def blank(mask: Array | None) -> Array | None:
+        label, dtype = sample.ignore_label, np.min_scalar_type(sample.ignore_label)
+        return None if mask is None else np.full(mask.shape, label, np.result_type(mask, dtype))
+
+    return replace(sample, mask=blank(sample.mask), truth=blank(sample.truth))
 
 
-def nothing_readable(skipped: dict[int, Fault]) -> DataError:
-    """The error to raise when every sample of a split has been skipped as unreadable."""
+def nothing_readable(skipped: Skipped) -> DataError:
     fix = "Too few files are readable to skip the rest. `seglab check` lists the damaged ones."
     return DataError.of(*(replace(fault, fix=fix) for fault in skipped.values()))

@@ -3,26 +3,24 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import numpy as np
 import torch
 
 from seglab.core.errors import ConfigError
-from seglab.core.sample import NO_LABEL, Array, Batch, Label, Sample
+from seglab.core.sample import NO_LABEL, Array, Batch, Sample
 from seglab.labels import LabelScheme
 from seglab.transforms.affine import ChannelAffine
 from seglab.transforms.builtin.mixing import SECOND
 
 MaskFormat = Literal["ssce", "bce", "multilabel_bce"]
 Allocate = Callable[[str, tuple[int, ...], torch.dtype], torch.Tensor]
-
-
-def private_memory(key: str, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-    """Allocate an ordinary tensor, for a batch that stays in the process that builds it."""
-    return torch.empty(shape, dtype=dtype)
+"""Creates the empty tensor for a key of a batch."""
+PADDING = -1
+"""The index of a dummy sample that fills a batch."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,17 +30,12 @@ class BatchFormat:
     mask_format: MaskFormat = "ssce"
     mask_dtype: torch.dtype = torch.int64
     image_dtype: torch.dtype | None = None
-    """The dtype of the batch's images. None uses the output dtype of the transforms."""
+    """None uses the output dtype of the transforms."""
     valid_masks: bool = False
-    """Whether to add `valid_masks`, a boolean mask of the labelled pixels, to every batch.
-
-    It is otherwise left out when masks hold class indices, as the ignore label says the same.
-    """
+    """Whether to add `valid_masks` even beside class indices, whose ignore label says the same."""
     target_transform: Callable[[Any], Any] | None = None
     with_affine: bool = False
     """Whether to add each sample's `index` and `affine`, which locate it in its source image."""
-    compact: bool = False
-    """Whether masks are uint8 where their values allow it. `expanded` converts them."""
 
     def check(self, labels: LabelScheme) -> None:
         """Raise ConfigError if the mask format cannot represent these classes."""
@@ -54,8 +47,7 @@ class BatchFormat:
 
     def expanded(self, batch: Batch) -> Batch:
         """Convert a compact batch, on any device, to the values that an ordinary one would have."""
-        batch = dict(batch)
-        batch["image"] = batch["image"].float()  # It may also hold 16-bit floats.
+        batch = batch | {"image": batch["image"].float()}  # It may also hold 16-bit floats.
         if "normalisation" in batch:
             scale, offset = batch.pop("normalisation")[..., None, None]
             batch["image"].mul_(scale).add_(offset)
@@ -66,136 +58,100 @@ class BatchFormat:
         return batch
 
 
+@dataclass
 class BatchBuilder:
-    """Builds a batch by writing each sample directly into its row, with no stacking."""
+    """Builds one batch of at most `rows`, by writing each sample directly into its row."""
 
-    def __init__(
-        self,
-        rows: int,
-        batch_format: BatchFormat,
-        labels: LabelScheme,
-        normalisation: ChannelAffine | None,
-        allocate: Allocate = private_memory,
-    ) -> None:
-        self._rows, self._format, self._labels = rows, batch_format, labels
-        self._normalisation, self._allocate = normalisation, allocate
-        self._tensors: dict[str, torch.Tensor] = {}
-        self._lists: dict[str, list[Any]] = defaultdict(list)
-        self._truths: list[Array] = []
-        self._first: tuple[str, tuple[int, ...]] | None = None
-        self._indices: list[int] = []
+    rows: int
+    batch_format: BatchFormat
+    labels: LabelScheme
+    allocate: Allocate
+    image_dtype: torch.dtype
+    normalisation: ChannelAffine | None
+    compact: bool
+    """Whether masks are uint8 where their values allow it."""
+    _tensors: Batch = field(default_factory=dict)
 
-    @property
-    def count(self) -> int:
-        """The number of samples added so far."""
-        return len(self._indices)
-
-    def add(self, sample: Sample, index: int) -> None:
-        """Append a sample to the batch. `index` is the sample's index in its split."""
-        self._check_shape(sample)
-        self._write_image(sample.image)
-        if sample.mask is not None:
-            self._write_mask(sample.mask, sample.ignore_label)
-        if sample.label is not None:
-            self._lists["label"].append(self._target(sample.label))
-        elif sample.image_info is not None:
-            self._lists["image_info"].append(sample.image_info)
-        if sample.truth is not None and sample.placement is not None:
-            self._truths.append(sample.truth)
-            self._lists["placement"].append(sample.placement.to_array())
-        if self._format.with_affine:
-            self._lists["affine"].append(sample.affine)
-        self._indices.append(index)
-
-    def add_padding(self, like: Sample) -> None:
-        """Pad the batch with a dummy sample shaped as `like`. Losses and metrics ignore it."""
-
-        def ignored(mask: Array | None) -> Array | None:
-            if mask is None:
-                return None
-            dtype = np.promote_types(mask.dtype, np.min_scalar_type(like.ignore_label))
-            return np.full(mask.shape, like.ignore_label, dtype)
-
-        self.add(replace(like, mask=ignored(like.mask), truth=ignored(like.truth)), -1)
-        if like.label is not None:
-            self._lists["label"][-1] = np.full_like(self._lists["label"][-1], NO_LABEL)
-
-    def batch(self, with_index: bool = False) -> Batch:
-        """Return the samples added so far as a dict of tensors.
-
-        It has their dataset indices as `index` if `with_index` is set or they carry ground truth.
-        """
-        batch = {key: tensor[: self.count] for key, tensor in self._tensors.items()}
+    def build(self, samples: Iterable[tuple[Sample, int]], with_index: bool) -> Batch | None:
+        """Collate samples that are paired with their indices. Return None if there are none."""
+        lists, truths, first = defaultdict[str, list[Any]](list), [], None
+        target_of = self.batch_format.target_transform or self.labels.target_of
+        for row, (sample, index) in enumerate(samples):
+            _check_same_shape(first := first or sample, sample)
+            self._write_image(row, sample.image)
+            if sample.mask is not None:
+                self._write_mask(row, sample.mask, sample.ignore_label)
+            if sample.label is not None:
+                target = np.asarray(target_of(sample.label))
+                lists["label"].append(np.full_like(target, NO_LABEL) if index < 0 else target)
+            elif sample.image_info is not None:
+                lists["image_info"].append(sample.image_info)
+            if sample.truth is not None and sample.placement is not None:
+                truths.append(sample.truth)
+                lists["placement"].append(sample.placement.to_array())
+            if self.batch_format.with_affine:
+                lists["affine"].append(sample.affine)
+            if with_index or truths or self.batch_format.with_affine:
+                lists["index"].append(np.int64(index))
+        if first is None:
+            return None
+        batch = {key: tensor[: row + 1] for key, tensor in self._tensors.items()}
         batch["image"] = batch["image"].permute(0, 3, 1, 2)
-        batch |= {key: torch.from_numpy(np.array(rows)) for key, rows in self._lists.items()}
-        if with_index or self._truths or self._format.with_affine:
-            batch["index"] = torch.tensor(self._indices)
-        if self._truths:
-            batch["truth"] = self._padded_truths()
-        return batch
-
-    def _check_shape(self, sample: Sample) -> None:
-        self._first = self._first or (sample.id, sample.image.shape)
-        name, shape = self._first
-        if sample.image.shape != shape:
-            sizes = ["x".join(map(str, each)) for each in (shape, sample.image.shape)]
-            raise ConfigError(
-                f"One batch cannot hold '{name}' ({sizes[0]}) and '{sample.id}' ({sizes[1]}). "
-                "Add a transform that fixes the size, e.g. '+transforms.train.resize.size=[H,W]'."
-            )
-
-    def _target(self, label: Label) -> Array:
-        transform = self._format.target_transform
-        return self._labels.target_of(label) if transform is None else np.asarray(transform(label))
+        batch |= {key: torch.from_numpy(np.array(rows)) for key, rows in lists.items()}
+        return batch | {"truth": self._stacked(truths)} if truths else batch
 
     def _tensor(self, key: str, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         if key not in self._tensors:
-            self._tensors[key] = self._allocate(key, (self._rows, *shape), dtype)
+            self._tensors[key] = self.allocate(key, (self.rows, *shape), dtype)
         return self._tensors[key]
 
-    def _row(self, key: str, shape: tuple[int, ...], dtype: torch.dtype) -> Array:
-        return self._tensor(key, shape, dtype).numpy()[self.count]
-
-    def _write_image(self, image: Array) -> None:
-        dtype = self._format.image_dtype or torch.float32
-        direct = dtype in (torch.float32, torch.uint8)
-        out = self._row("image", image.shape, dtype) if direct else np.empty(image.shape, "f4")
-        if self._normalisation is None:
+    def _write_image(self, row: int, image: Array) -> None:
+        images = self._tensor("image", image.shape, self.image_dtype)
+        direct = self.image_dtype in (torch.float32, torch.uint8)
+        out = images.numpy()[row] if direct else np.empty(image.shape, np.float32)
+        if self.normalisation is None:
             out[:] = image
         else:
-            self._normalisation.write(image, out)
+            self.normalisation.write(image, out)
         if not direct:
-            self._tensor("image", image.shape, dtype)[self.count] = torch.from_numpy(out)
+            images[row] = torch.from_numpy(out)
 
-    def _write_mask(self, mask: Array, ignore_label: int) -> None:
-        form, soft = self._format.mask_format, self._labels.soft
-        dtype = self._format.mask_dtype if form == "ssce" and not soft else torch.float32
-        if self._format.compact and not soft and self._labels.dtype == np.uint8:
+    def _write_mask(self, row: int, mask: Array, ignore_label: int) -> None:
+        form, soft = self.batch_format.mask_format, self.labels.soft
+        dtype = self.batch_format.mask_dtype if form == "ssce" and not soft else torch.float32
+        if self.compact and not soft and self.labels.dtype == np.uint8:
             dtype = torch.uint8
+        planes = {"ssce": (), "bce": (1,), "multilabel_bce": (self.labels.num_classes,)}[form]
+        out = self._tensor("mask", (*planes, *mask.shape), dtype).numpy()[row]
+        if planes or soft or self.batch_format.valid_masks:
+            valid = self._tensor("valid_masks", mask.shape, torch.bool).numpy()[row]
+            np.not_equal(mask, ignore_label, out=valid)
         if form == "ssce":
-            self._row("mask", mask.shape, dtype)[:] = mask
-            if not (soft or self._format.valid_masks):
-                return
-        valid = np.not_equal(
-            mask, ignore_label, out=self._row("valid_masks", mask.shape, torch.bool)
-        )
-        if form == "bce":
-            np.multiply(mask, valid, out=self._row("mask", (1, *mask.shape), dtype)[0])
-        elif form == "multilabel_bce":
-            classes = self._labels.num_classes
-            planes = self._row("mask", (classes, *mask.shape), dtype)
-            for number, plane in enumerate(planes):
+            out[:] = mask
+        elif form == "bce":
+            np.multiply(mask, valid, out=out[0])
+        else:
+            for number, plane in enumerate(out):
                 share = (mask if number else 1.0 - mask) if soft else mask == number
                 np.multiply(share, valid, out=plane)
 
-    def _padded_truths(self) -> torch.Tensor:
+    def _stacked(self, truths: list[Array]) -> torch.Tensor:
         """Pad the ground truth masks to one size and stack them. Lightning warns about a list."""
-        ignore_label = self._labels.ignore_label
-        small = all(truth.dtype == np.uint8 for truth in self._truths) and 0 <= ignore_label < 256
-        size = np.max([truth.shape for truth in self._truths], axis=0).tolist()
-        truths = self._allocate("truth", (self.count, *size), torch.uint8 if small else torch.int32)
-        for truth, row in zip(self._truths, truths.numpy(), strict=True):
+        ignore_label = self.labels.ignore_label
+        small = all(truth.dtype == np.uint8 for truth in truths) and 0 <= ignore_label < 256
+        size = np.max([truth.shape for truth in truths], axis=0).tolist()
+        stack = self.allocate("truth", (len(truths), *size), torch.uint8 if small else torch.int32)
+        for truth, row in zip(truths, stack.numpy(), strict=True):
             if truth.shape != row.shape:
                 row[:] = ignore_label
             row[: truth.shape[0], : truth.shape[1]] = truth
-        return truths
+        return stack
+
+
+def _check_same_shape(*samples: Sample) -> None:
+    if samples[0].image.shape != samples[1].image.shape:
+        names = (f"'{each.id}' ({'x'.join(map(str, each.image.shape))})" for each in samples)
+        raise ConfigError(
+            f"One batch cannot hold {' and '.join(names)}. "
+            "Add a transform that fixes the size, e.g. '+transforms.train.resize.size=[H,W]'."
+        )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import logging
+import os
 import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator
@@ -11,7 +12,7 @@ from typing import Any
 
 from seglab.core.errors import SeglabError
 from seglab.core.sample import Batch
-from seglab.data.batch_maker import BatchMaker, BuiltBatch, nothing_readable
+from seglab.data.batch_maker import BatchMaker, nothing_readable
 from seglab.data.sampling import BatchIndices, TrainingPlan
 from seglab.data.workers import WorkerPool, Workers
 
@@ -32,16 +33,21 @@ class SplitBatches:
     def batches(self, requests: Iterable[BatchIndices]) -> Iterator[Batch]:
         """Yield a batch for each `BatchIndices`. Concurrent iterations get separate workers."""
         pool, self._idle = self._idle, None
-        if pool is None or not pool.is_usable:
+        if pool is None or pool.owner != os.getpid():
             pool = WorkerPool(self.maker, self._workers)
             self._pools.add(pool)
         try:
             for built in pool.serve(requests):
                 if isinstance(built, SeglabError):
                     raise built
-                self._count_skips(built)
+                for index, fault in built.skipped.items():
+                    if index not in self.skipped and len(self.skipped) < MAX_SKIPS_LOGGED:
+                        log.warning("Skipped %s: %s", fault.file, fault.detail)
+                    self.skipped.add(index)
                 if built.batch is not None:
                     yield built.batch
+                elif len(self.skipped) == len(self.maker.samples):
+                    raise nothing_readable(built.skipped)
         except GeneratorExit:  # The caller has left its loop, and the workers are unharmed.
             pass
         except BaseException:
@@ -53,26 +59,14 @@ class SplitBatches:
             pool.close()
 
     def close(self) -> None:
-        """Stop all loader worker processes. A later iteration starts new ones."""
         self.times_closed += 1
         for pool in self._pools:
             pool.close()
-        self._idle = None
-
-    def _count_skips(self, built: BuiltBatch) -> None:
-        """Log the unreadable files that a batch skipped. Raise DataError if no file is left."""
-        for index, fault in built.skipped.items():
-            if index not in self.skipped and len(self.skipped) < MAX_SKIPS_LOGGED:
-                log.warning("Skipped %s: %s", fault.file, fault.detail)
-            self.skipped.add(index)
-        if len(self.skipped) == len(self.maker.samples) and built.batch is None:
-            raise nothing_readable(built.skipped)
 
 
 class Loader:
-    """A data loader that yields the same sequence of batches at every iteration.
+    """Yields the batches with these `numbers` at every iteration.
 
-    `numbers` are the batch numbers to yield, `batch_indices` maps each to its sample indices, and
     `split` builds the batches. If `indexed_split` is given, it builds those of `indexed()`.
     """
 
@@ -83,9 +77,8 @@ class Loader:
         numbers: range,
         indexed_split: SplitBatches | None = None,
     ) -> None:
-        self._split, self._batch_indices, self._numbers = split, batch_indices, numbers
-        self._indexed_split = indexed_split or split
-        self.dataset = split.maker.samples
+        self._split, self._indices, self._numbers = split, batch_indices, numbers
+        self._indexed_split, self.dataset = indexed_split, split.maker.samples.source
         self.seconds_waiting = 0.0
         """How long callers have waited for batches, over all iterations."""
 
@@ -94,14 +87,11 @@ class Loader:
 
     def __iter__(self) -> Iterator[Batch]:
         # Nothing starts until the first batch is asked for: Lightning creates unused iterators.
-        batches = self._pass()
-        while True:
-            asked = time.perf_counter()
-            batch = next(batches, None)
+        asked = time.perf_counter()
+        for batch in self._pass():
             self.seconds_waiting += time.perf_counter() - asked
-            if batch is None:
-                return
             yield batch
+            asked = time.perf_counter()
 
     def indexed(self, with_mask: bool = False) -> Loader:
         """Return a loader for scoring. Batches add `index`: each sample's, or -1 for padding."""
@@ -109,24 +99,22 @@ class Loader:
 
     def compact(self) -> Loader:
         """Return a loader whose images and masks stay uint8, so that they reach a GPU sooner."""
-        return self._requesting(self._split, compact=True)
+        return self._requesting(compact=True)
 
     def repeating(self, count: int) -> Loader:
         """Return a loader that cycles through the first `count` batches."""
-        return Loader(self._split, lambda n: self._batch_indices(n % count), self._numbers)
+        return Loader(self._split, lambda n: self._indices(n % count), self._numbers)
 
     def part(self, numbers: range, rows: range) -> Loader:
-        """Return a loader of only some batches (`numbers`), and only some `rows` of each.
+        """Return a loader of some `rows` of some batches, for one Cerebras input worker."""
+        return Loader(self._split, lambda n: self._indices(n).part(rows), numbers)
 
-        This divides the data among the input workers of a Cerebras cluster.
-        """
-        return Loader(self._split, lambda number: self._batch_indices(number).part(rows), numbers)
-
-    def _requesting(self, split: SplitBatches, **fields: Any) -> Loader:
-        return Loader(split, lambda n: self._batch_indices(n)._replace(**fields), self._numbers)
+    def _requesting(self, split: SplitBatches | None = None, **flags: Any) -> Loader:
+        split = split or self._split
+        return Loader(split, lambda n: self._indices(n)._replace(**flags), self._numbers)
 
     def _pass(self) -> Iterator[Batch]:
-        return self._split.batches(map(self._batch_indices, self._numbers))
+        return self._split.batches(map(self._indices, self._numbers))
 
 
 class EpochCounter:
@@ -135,7 +123,6 @@ class EpochCounter:
     epoch = 0
 
     def set_epoch(self, epoch: int) -> None:
-        """Set the epoch that the training loader's next iteration yields."""
         self.epoch = epoch
 
 
@@ -157,7 +144,7 @@ class EpochLoader(Loader):
         numbers = itertools.count(start) if self._prefetch else range(start, stop)
         paused = self._paused.pop((start, self._split.times_closed), None)
         self._paused.clear()
-        batches = paused or self._split.batches(map(self._batch_indices, numbers))
+        batches = paused or self._split.batches(map(self._indices, numbers))
         for number, batch in zip(range(start, stop), batches, strict=False):
             if self._prefetch and number == stop - 1:
                 self._paused[stop, self._split.times_closed] = batches

@@ -2,25 +2,23 @@
 
 from __future__ import annotations
 
-import html
 import logging
 import math
 from dataclasses import replace
-from functools import cached_property
-from typing import Any, Literal
+from functools import cached_property, partial
+from typing import Any
 
-import numpy as np
 from pytorch_lightning import LightningDataModule
 
 from seglab.checkpoint.format import TRAINED_SIDES
 from seglab.core.errors import ConfigError
 from seglab.core.sample import Array
-from seglab.data.batch_maker import BatchMaker, LazyBatchMaker, SampleReader
-from seglab.data.cache import CachedMasks, CachedSamples
+from seglab.data.batch_maker import BatchMaker, LazyBatchMaker
 from seglab.data.collate import BatchFormat
 from seglab.data.coverage import Coverage
 from seglab.data.loader import EpochCounter, EpochLoader, Loader, SplitBatches
 from seglab.data.options import LoaderOptions
+from seglab.data.reader import LazyReader, SampleReader
 from seglab.data.sampling import EvaluationPlan, Shard, TrainingPlan
 from seglab.data.worker_cache import readable_dataset
 from seglab.data.workers import Workers
@@ -31,13 +29,11 @@ from seglab.sources.source import Source
 from seglab.splits.record import DataRecord
 from seglab.splits.splits import Splits
 from seglab.transforms.builtin.resizing import Resize
-from seglab.transforms.pipeline import Pipeline, Pipelines
+from seglab.transforms.pipeline import Pipelines
 
 log = logging.getLogger(__name__)
 
 HIGH_WAITING_SHARE = 0.2
-
-Purpose = Literal["training", "evaluation", "uncached evaluation", "lazy evaluation"]
 
 
 class DataModule(LightningDataModule):
@@ -72,7 +68,7 @@ class DataModule(LightningDataModule):
         self._pinned: DataRecord | None = None
         self._epochs = EpochCounter()
         self._sources: dict[str, Source] = {}
-        self._feeds: dict[tuple[str, Purpose], SplitBatches] = {}
+        self._feeds: dict[tuple[str, bool, bool], SplitBatches] = {}
         self._logged: set[str] = set()
 
     @cached_property
@@ -84,16 +80,15 @@ class DataModule(LightningDataModule):
     def splits(self) -> Splits:
         """The dataset's splits, with a held-out val split if the files provide none."""
         if self._splits is None:
-            self._splits = Splits(
-                readable_dataset(self.dataset, self.options), self.labels, self._pinned
-            )
+            dataset = readable_dataset(self.dataset, self.options)
+            self._splits = Splits(dataset, self.labels, self._pinned)
         return self._splits
 
     def pin(self, record: DataRecord) -> None:
         """Reuse the train/val split that an earlier run saved, instead of making a new one."""
         self._pinned, self._sources = record, {}
-        for name in ("_coverage", "_balanced_chances"):
-            vars(self).pop(name, None)
+        vars(self).pop("_coverage", None)
+        vars(self).pop("_balanced_chances", None)
         if self._splits is not None:
             self._splits = self._splits.with_record(record)
 
@@ -126,8 +121,7 @@ class DataModule(LightningDataModule):
         """Return a loader whose every iteration is one epoch, with new order and augmentation."""
         if getattr(self.trainer, "overfit_batches", 0):
             return self.stream(0, self.batches_per_epoch)
-        plan = self.training_plan(Shard.current())
-        feed = self._feed("train", "training")
+        plan, feed = self.training_plan(Shard.current()), self._feed("train", training=True)
         return EpochLoader(feed, plan, self._epochs, self.options.use_fast_dataloader)
 
     def val_dataloader(self, stride: int = 1) -> Loader:
@@ -140,7 +134,6 @@ class DataModule(LightningDataModule):
 
     @property
     def batches_per_epoch(self) -> int:
-        """The number of batches in one pass over the training samples."""
         return self.training_plan(Shard.current()).batches_per_epoch
 
     @property
@@ -151,7 +144,7 @@ class DataModule(LightningDataModule):
     def stream(self, start: int, stop: int, shard: Shard | None = None) -> Loader:
         """Return a loader of batches `start` to `stop - 1`, counted from the start of training."""
         plan = self.training_plan(shard or Shard.current())
-        return Loader(self._feed("train", "training"), plan.batch_indices, range(start, stop))
+        return Loader(self._feed("train", training=True), plan.batch_indices, range(start, stop))
 
     def eval_loader(self, split: str, shard: Shard | None = None, fill: bool = False) -> Loader:
         """Return a loader of a rank's part of a split. `fill` pads batches with ignored samples."""
@@ -172,8 +165,8 @@ class DataModule(LightningDataModule):
                 "transforms.batch mixes the samples of one device, so each needs two. "
                 f"Use batch_size={2 * shard.count} or more."
             )
-        too_few = samples < self.batch_size and options.sampler is None
-        if too_few:
+        if samples < self.batch_size and options.sampler is None:
+            options = replace(options, duplicate_act_worker_data=True)
             remedy = "samples are repeated to fill it"
             if shard.count > 1:
                 remedy = "every rank reads them all (duplicate_act_worker_data)"
@@ -181,19 +174,8 @@ class DataModule(LightningDataModule):
                 f"There are {samples} training samples for a batch of {self.batch_size}, "
                 f"so {remedy}."
             )
-        return TrainingPlan(
-            samples=samples,
-            batch_size=self.batch_size,
-            shard=shard,
-            seed=self.seed if options.shuffle_seed is None else options.shuffle_seed,
-            shuffle=options.shuffle is not False,
-            drop_last=options.drops_last,
-            duplicate=options.duplicate_act_worker_data or too_few,
-            sampler=options.sampler,
-            chances=chances,
-            visits=visits,
-            echo=options.echo or 1,
-        )
+        seed = self.seed if options.shuffle_seed is None else options.shuffle_seed
+        return TrainingPlan(samples, self.batch_size, shard, seed, options, chances, visits)
 
     @property
     def coverage(self) -> Coverage | None:
@@ -210,8 +192,7 @@ class DataModule(LightningDataModule):
     @property
     def skipped(self) -> int:
         """The number of unreadable samples that this process has skipped."""
-        skips = self._feeds.items()
-        return len({(split, index) for (split, _), feed in skips for index in feed.skipped})
+        return len({(key[0], index) for key, feed in self._feeds.items() for index in feed.skipped})
 
     def fingerprint(self) -> str:
         """Return a hash of the samples' names, content and labels, but not of their location."""
@@ -226,13 +207,8 @@ class DataModule(LightningDataModule):
         if evaluation.output_size or any(isinstance(t, Resize) for _, t in evaluation.transforms):
             return {}
         sides = self._sizes("train").min(axis=1)
-        return dict(
-            zip(
-                TRAINED_SIDES,
-                (int(sides[sides > 0].min(initial=sides.max())), int(sides.max())),
-                strict=True,
-            )
-        )
+        least = sides[sides > 0].min(initial=sides.max())  # An unreadable image has size 0.
+        return dict(zip(TRAINED_SIDES, (int(least), int(sides.max())), strict=True))
 
     def waiting_report(self, seconds_waiting: float, seconds_in_all: float) -> str:
         """Describe the share of time spent waiting for data, with advice if it is high."""
@@ -240,12 +216,9 @@ class DataModule(LightningDataModule):
         report = f"{share:.0%} of the time went on waiting for data."
         if share < HIGH_WAITING_SHARE:
             return report
-        count = self.workers.fitted(self._batch_bytes("train", self.pipelines.train)).count
-        advice = [f"hardware.num_workers={max(2 * count, 2)} (now {count}) if cores are idle"]
-        if self.cache is None:
-            advice.insert(0, "cache=auto")
-        else:
-            advice.append("cache.dir on a fast local disk")
+        count = self._fitted_workers("train", training=True).count
+        advice = ["cache.dir on a fast local disk" if self.cache else "cache=auto"]
+        advice.append(f"hardware.num_workers={max(2 * count, 2)} (now {count}) if cores are idle")
         if not self.options.use_worker_cache:
             advice.append("loader.use_worker_cache=true if the data is on a network disk")
         return f"{report} Try {'; '.join(advice)}."
@@ -256,7 +229,6 @@ class DataModule(LightningDataModule):
             feed.close()
 
     def teardown(self, stage: str) -> None:
-        """Stop the workers when Lightning ends a stage."""
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -266,28 +238,20 @@ class DataModule(LightningDataModule):
             state["_sources"] = {}
         return state
 
-    def __str__(self) -> str:
-        return "\n".join(f"{name}: {value}" for name, value in self._summary().items())
-
-    def _repr_html_(self) -> str:
-        cell = '<td style="text-align: left; white-space: pre-wrap">'
-        rows = (
-            f"<tr><th>{name}</th>{cell}{html.escape(value)}</td></tr>"
-            for name, value in self._summary().items()
-        )
-        return f"<table>{''.join(rows)}</table>"
-
-    def _summary(self) -> dict[str, str]:
+    def __repr__(self) -> str:
         counts = [f"{len(source):,} {split}" for split, source in self._sources.items()]
-        return {
+        summary = {
             "Data": f"{self.task}, {self.dataset.root or type(self.dataset).__name__}",
             "Samples": ", ".join(counts) or "not listed yet",
             "Classes": ", ".join(self.labels.names),
-            "Batch size": str(self.batch_size),
-            "Training": str(self.pipelines.train),
-            **({"Batch transforms": str(self.pipelines.batch)} if self.pipelines.batch else {}),
-            "Evaluation": str(self.pipelines.eval),
+            "Batch size": self.batch_size,
+            "Training": self.pipelines.train,
+            "Batch transforms": self.pipelines.batch,
+            "Evaluation": self.pipelines.eval,
         }
+        return "\n".join(f"{name}: {value}" for name, value in summary.items() if value)
+
+    __str__ = __repr__  # Lightning's would build every loader.
 
     @property
     def _test_split(self) -> str:
@@ -315,76 +279,57 @@ class DataModule(LightningDataModule):
     def _has_large_images(self, split: str) -> bool:
         return self._largest_image(split) > (self.dataset.window_above or 0)
 
-    def _batch_bytes(self, split: str, pipeline: Pipeline) -> int:
-        """Estimate the size of a rank's largest batch, with float32 images and int64 masks."""
+    def _fitted_workers(self, split: str, training: bool) -> Workers:
+        """Fit the workers to a rank's largest batch, with float32 images and int64 masks."""
+        pipeline = self.pipelines.train if training else self.pipelines.eval
         rows, size = self.batch_size // Shard.current().count, pipeline.output_size
         if size is None:
             side = math.isqrt(self._largest_image(split))
             largest = replace(pipeline.spec, size=(side, side) if side else None)
-            size = replace(pipeline, spec=largest).output_size
-            rows = rows if pipeline is self.pipelines.train else 1
-        return rows * math.prod(size or ()) * (4 * self.dataset.input_channels + 8)
+            rows, size = rows if training else 1, replace(pipeline, spec=largest).output_size
+        pixels = rows * math.prod(size or ())
+        return self.workers.fitted(pixels * (4 * self.dataset.input_channels + 8))
 
     def _evaluation_loader(
         self, split: str, shard: Shard, stride: int = 1, **filling: bool
     ) -> Loader:
         fixed_size = self.pipelines.eval.output_size is not None
-        plan = EvaluationPlan(
-            samples=len(self.source(split)),
-            batch_size=max(self.batch_size // shard.count, 1) if fixed_size else 1,
-            shard=Shard(shard.rank * stride, shard.count * stride),
-            **filling,
-        )
-        numbers = range(plan.batches_per_epoch)
-        if fixed_size or not self._has_large_images(split):
-            return Loader(self._feed(split, "evaluation"), plan.batch_indices, numbers)
-        eager, lazy = self._feed(split, "uncached evaluation"), self._feed(split, "lazy evaluation")
-        return Loader(eager, plan.batch_indices, numbers, indexed_split=lazy)
+        rows = max(self.batch_size // shard.count, 1) if fixed_size else 1
+        shard = Shard(shard.rank * stride, shard.count * stride)
+        plan = EvaluationPlan(len(self.source(split)), rows, shard, **filling)
+        is_large = not fixed_size and self._has_large_images(split)
+        lazy = self._feed(split, cached=False, lazily=True) if is_large else None
+        feed = self._feed(split, cached=not is_large)
+        return Loader(feed, plan.batch_indices, range(plan.batches_per_epoch), lazy)
 
-    def _feed(self, split: str, purpose: Purpose) -> SplitBatches:
-        if (split, purpose) not in self._feeds:
-            if purpose == "lazy evaluation":
-                samples = SampleReader(self.source(split), self.dataset, self.options, lazily=True)
-                maker: BatchMaker = LazyBatchMaker(
-                    samples, self.pipelines.eval, self.labels, self.batch_format
-                )
-                workers = Workers(count=0)
-            else:
-                cached = purpose != "uncached evaluation"
-                maker = self.batch_maker(split, purpose == "training", cached)
-                pipeline = self.pipelines.train if maker.training else self.pipelines.eval
-                workers = self.workers.fitted(self._batch_bytes(split, pipeline))
-            self._feeds[split, purpose] = SplitBatches(maker, workers)
-        return self._feeds[split, purpose]
+    def _feed(
+        self, split: str, training: bool = False, cached: bool = True, lazily: bool = False
+    ) -> SplitBatches:
+        if (key := (split, training, lazily)) not in self._feeds:
+            maker = self.batch_maker(split, training, cached, lazily)
+            workers = Workers(count=0) if lazily else self._fitted_workers(split, training)
+            self._feeds[key] = SplitBatches(maker, workers)
+        return self._feeds[key]
 
-    def batch_maker(self, split: str, training: bool, cached: bool = False) -> BatchMaker:
+    def batch_maker(
+        self, split: str, training: bool, cached: bool = False, lazily: bool = False
+    ) -> BatchMaker:
         """Return the `BatchMaker` that reads, transforms and collates a split's samples."""
         self._check_batch_format()
         pipeline = self.pipelines.train if training else self.pipelines.eval
-        coverage = self.coverage if training else None
-        samples = SampleReader(self.source(split), self.dataset, self.options, coverage)
-        if cached:
-            pipeline = self._add_cache(samples, split, pipeline)
+        options = replace(self.options, force_worker_cache=False)
+        restore = partial(readable_dataset, self.dataset, options)
+        reader, maker = (LazyReader, LazyBatchMaker) if lazily else (SampleReader, BatchMaker)
+        samples = reader(self.source(split), restore, self.coverage if training else None)
+        if cached and self.cache:
+            root, limit = self.cache.root, self.cache.max_gb
+            self._log_once(f"Decoded samples are cached in {root} (limit {limit:g} GB in all).")
+            stored = self.splits.stored_name(split)
+            pipeline = samples.use_cache(self.cache, self.splits.dataset, stored, pipeline)
         seed, mixer = (self.seed, self.pipelines.batch) if training else (0, None)
         batch_format = replace(self.batch_format, with_affine=training and self.with_affine)
-        return BatchMaker(samples, pipeline, self.labels, batch_format, seed, training, mixer)
-
-    def _add_cache(self, samples: SampleReader, split: str, pipeline: Pipeline) -> Pipeline:
-        """Make `samples` use the disk cache. Return the transforms to apply after the cache."""
-        if self.cache is None:
-            return pipeline
-        source, coverage = samples.source, samples.coverage
-        dataset, stored = self.splits.dataset, self.splits.stored_name(split)
-        if coverage and coverage.whole_masks.any():
-            nothing = replace(pipeline, transforms=())
-            samples.masks = CachedMasks(dataset, f"{stored} masks", source, nothing, self.cache)
-            samples.masks.reserve(f"{split} masks", np.flatnonzero(coverage.whole_masks))
-        unwindowed = np.flatnonzero(~coverage.by_window) if coverage else np.arange(len(source))
-        if len(unwindowed):
-            head, pipeline = pipeline.split_fixed()
-            samples.cached = CachedSamples(dataset, stored, source, head, self.cache)
-            samples.cached.reserve(split, unwindowed)
-        return pipeline
+        skips = self.dataset.skip_unreadable
+        return maker(samples, pipeline, self.labels, batch_format, skips, seed, training, mixer)
 
     def _log_once(self, message: str) -> None:
         if message not in self._logged and Shard.current().rank == 0:

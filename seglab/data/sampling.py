@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sized
+from collections.abc import Sized
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -13,6 +13,7 @@ import torch.distributed
 
 from seglab.core.errors import ConfigError
 from seglab.core.sample import Array
+from seglab.data.options import LoaderOptions
 
 ECHO_WINDOW = 32
 """An echo repeats one of this many most recent samples."""
@@ -47,7 +48,6 @@ class BatchIndices(NamedTuple):
     """Tells a loader worker which samples to put in one batch, and how to seed them."""
 
     indices: list[int]
-    """The index of each of the batch's samples in its split."""
     positions: list[int]
     """Each sample's position in the epoch's order, which seeds its random augmentation."""
     epoch: int = 0
@@ -56,14 +56,12 @@ class BatchIndices(NamedTuple):
     visits: tuple[int, ...] = ()
     """For each sample, which crop to read if an epoch takes several crops of its image."""
     with_index: bool = False
-    """Whether the batch must include an `index` tensor with each sample's index in the split."""
     with_mask: bool = True
     """Whether the batch needs `mask`. Scoring does not, as it reads the ground truth, `truth`."""
     compact: bool = False
     """Whether to leave images and masks as uint8, for `BatchFormat.expanded` to convert."""
 
     def part(self, rows: range) -> BatchIndices:
-        """Return a copy that selects only the samples at these `rows` of the batch."""
         cut = slice(rows.start, rows.stop)
         return self._replace(
             indices=self.indices[cut],
@@ -73,7 +71,7 @@ class BatchIndices(NamedTuple):
         )
 
 
-@dataclass(kw_only=True)
+@dataclass
 class TrainingPlan:
     """Decides which samples are in each of one rank's training batches, for every epoch."""
 
@@ -81,39 +79,38 @@ class TrainingPlan:
     batch_size: int
     shard: Shard
     seed: int
-    shuffle: bool = True
-    drop_last: bool = True
-    duplicate: bool = False
-    """Whether every rank reads all the samples, each in its own order."""
-    sampler: Iterable[int] | None = None
-    """A user's sampler, which replaces both shuffling and sharding."""
+    options: LoaderOptions
     chances: Array | None = None
     """The probability of drawing each sample, when classes are balanced."""
     visits: Array | None = None
     """The number of crops that an epoch takes of each image. They add up to `samples`."""
-    echo: int = 1
-    """The first pass over the samples is stretched to this many epochs, by repeating samples."""
 
     def __post_init__(self) -> None:
         self._share = self.shard.share(self.batch_size)
-        sharded = not self.duplicate and self.sampler is None
-        self._readers = self.shard.count if sharded else 1
-        self._length = self._sampler_length() if self.sampler is not None else self.samples
+        self._readers, self._length = self.shard.count, self.samples
+        if (sampler := self.options.sampler) is not None:
+            self._length = len(sampler if isinstance(sampler, Sized) else self._sampled(0))
+            if not self._length:
+                raise ConfigError("loader.sampler gives no indices to train on.")
+        if sampler is not None or self.options.duplicate_act_worker_data:
+            self._readers = 1
         self._latest: tuple[int, Array] | None = None
 
     @property
     def batches_per_epoch(self) -> int:
         """The number of batches in an epoch. A tiny dataset is repeated to fill one batch."""
         whole, rest = divmod(self._length, self._share * self._readers)
-        return max(whole + (rest > 0 and not self.drop_last), 1)
+        return max(whole + (rest > 0 and not self.options.drops_last), 1)
 
     def batch_indices(self, number: int) -> BatchIndices:
         """Return the sample indices of batch `number`, counted from the start of training."""
         epoch, batch = divmod(number, self.batches_per_epoch)
         if self._latest is None or self._latest[0] != epoch:
             self._latest = epoch, self._sequence(epoch)
-        start = batch * self._share
-        steps = np.arange(start, start + self._size(start))
+        start, size = batch * self._share, self._share
+        if not self.options.drops_last:  # Batch norm cannot train on a lone sample.
+            size = min(max(math.ceil(self._length / self._readers) - start, 2), size)
+        steps = np.arange(start, start + size)
         positions = steps * self.shard.count + self.shard.rank
         places = positions if self._readers > 1 else steps
         indices = self._latest[1].take(places, mode="wrap")
@@ -124,23 +121,18 @@ class TrainingPlan:
         visits = tuple((indices - firsts[images]).tolist())
         return BatchIndices(images.tolist(), positions.tolist(), epoch, visits=visits)
 
-    def _size(self, start: int) -> int:
-        if self.drop_last:
-            return self._share
-        left = math.ceil(self._length / self._readers) - start
-        return min(max(left, 2), self._share)  # Batch norm cannot train on a lone sample.
-
     def _sequence(self, epoch: int) -> Array:
-        if self.sampler is not None:
+        options, echo = self.options, self.options.echo or 1
+        if options.sampler is not None:
             return self._sampled(epoch)
-        if not self.shuffle:
+        if options.shuffle is False:
             return np.arange(self.samples)
-        seed = self.seed + self.shard.rank if self.duplicate else self.seed
+        seed = self.seed + self.shard.rank if options.duplicate_act_worker_data else self.seed
         generator = np.random.default_rng([seed, epoch])
-        if epoch >= self.echo or self.echo == 1:
+        if epoch >= echo or echo == 1:
             return self._shuffled(generator)
         first_pass = self._shuffled(np.random.default_rng([seed, 0]))
-        newest, turn = np.divmod(np.arange(self.samples) + epoch * self.samples, self.echo)
+        newest, turn = np.divmod(np.arange(self.samples) + epoch * self.samples, echo)
         age = generator.integers(np.minimum(newest + 1, ECHO_WINDOW))
         return first_pass[newest - age * (turn > 0)]
 
@@ -153,21 +145,14 @@ class TrainingPlan:
         places = self.chances[order].cumsum().searchsorted(draws)
         return generator.permutation(order.take(places, mode="clip"))
 
-    def _sampler_length(self) -> int:
-        length = len(self.sampler) if isinstance(self.sampler, Sized) else len(self._sampled(0))
-        if not length:
-            raise ConfigError("loader.sampler gives no indices, so there is nothing to train on.")
-        return length
-
     def _sampled(self, epoch: int) -> Array:
-        assert self.sampler is not None
-        if hasattr(self.sampler, "set_epoch"):
-            self.sampler.set_epoch(epoch)
+        if hasattr(sampler := self.options.sampler, "set_epoch"):
+            sampler.set_epoch(epoch)
         # torch's samplers draw from the global generator, which a resumed run could not repeat.
         key = np.random.SeedSequence([self.seed, epoch, self.shard.rank])
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(int(key.generate_state(1)[0]))
-            indices = np.fromiter(self.sampler, dtype=np.int64)
+            indices = np.fromiter(sampler, dtype=np.int64)
         out_of_range = indices[(indices < 0) | (indices >= self.samples)]
         if len(out_of_range):
             raise ConfigError(
@@ -177,7 +162,7 @@ class TrainingPlan:
         return indices
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class EvaluationPlan:
     """Assigns samples to one rank's evaluation batches, so that each is evaluated just once."""
 
@@ -192,13 +177,11 @@ class EvaluationPlan:
 
     @property
     def batches_per_epoch(self) -> int:
-        """The number of batches that this rank evaluates."""
         first = 0 if self.fill else self.shard.rank
         own = len(range(first, self.samples, self.shard.count))
         return max(math.ceil(own / self.batch_size), int(self.never_empty))
 
     def batch_indices(self, number: int) -> BatchIndices:
-        """Return the sample indices of this rank's evaluation batch `number`."""
         own = range(self.shard.rank, self.samples, self.shard.count)
         indices = list(own[number * self.batch_size : (number + 1) * self.batch_size])
         return BatchIndices(

@@ -9,10 +9,10 @@ that tensor is gone. The file is not in /dev/shm, which containers keep small.
 from __future__ import annotations
 
 import ctypes
+import logging
 import math
 import mmap
 import os
-import uuid
 import weakref
 from collections import defaultdict
 from dataclasses import dataclass
@@ -23,6 +23,8 @@ import torch
 
 from seglab.core.sample import Array
 
+log = logging.getLogger(__name__)
+
 SPAN = 16 << 30
 """The bytes of address space for each loader worker. Only the pages in use take memory."""
 SMALLEST_SHARED = 16 << 10
@@ -31,31 +33,8 @@ CLOSE_ON_EXEC = 1
 HELD_BY_CALLER = 3
 """How many shared-memory batches the training loop may hold. Further ones are copied."""
 
-_open_blocks: weakref.WeakValueDictionary[str, SharedMemory] = weakref.WeakValueDictionary()
-
-
-class SharedMemory:
-    """The shared memory in which loader workers build batches. Create it before they fork."""
-
-    def __init__(self, workers: int) -> None:
-        self.name = uuid.uuid4().hex
-        self.file = _memory_file()
-        weakref.finalize(self, os.close, self.file)
-        os.ftruncate(self.file, workers * SPAN)
-        self.buffer = mmap.mmap(self.file, 0)
-        _open_blocks[self.name] = self
-
-    def bytes_at(self, start: int, size: int) -> Array:
-        """Return a view of `size` bytes of shared memory, after the slot header at `start`."""
-        return np.frombuffer(self.buffer, np.uint8, size, start + HEADER)
-
-
-def _memory_file() -> int:
-    """Create an anonymous file through libc, as conda's Python has no `os.memfd_create`."""
-    descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(b"seglab-batches", CLOSE_ON_EXEC)
-    if descriptor < 0:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    return int(descriptor)
+_buffers: weakref.WeakValueDictionary[int, mmap.mmap] = weakref.WeakValueDictionary()
+"""The open shared memory by its `id`, which is the same in a forked worker."""
 
 
 @dataclass
@@ -67,12 +46,8 @@ class Slot:
     backed: int = 0
 
 
-class SharedTensor:
-    """The message that sends a tensor from a loader worker to the main process.
-
-    It unpickles as the tensor, by calling `unpack(*arguments)`. So even a batch that is never used
-    frees its shared memory when it is garbage collected.
-    """
+class Packed:
+    """A message that unpickles as `unpack(*arguments)`, so even an unused batch frees its slots."""
 
     def __init__(self, unpack: Any, *arguments: Any) -> None:
         self._reduced = unpack, arguments
@@ -81,73 +56,78 @@ class SharedTensor:
         return self._reduced
 
 
-class WorkerMemory:
-    """Allocates one loader worker's tensors in shared memory, and packs them for sending."""
+class SharedMemory:
+    """Allocates the workers' tensors, and packs them for sending. Create it before they fork."""
 
-    def __init__(self, shared: SharedMemory | None, worker: int, prefetch: int) -> None:
-        self._shared = shared
-        self._next, self._end = worker * SPAN, (worker + 1) * SPAN
+    def __init__(self, workers: int, prefetch: int) -> None:
         self._most_lent = prefetch + HELD_BY_CALLER
         self._slots: dict[str, list[Slot]] = defaultdict(list)
-        self._chosen: dict[str, tuple[Slot, int] | None] = {}
+        self._chosen: dict[str, tuple[Slot, int]] = {}
+        self._next = self._span = 0
+        try:  # conda's Python has no `os.memfd_create`.
+            self._file = ctypes.CDLL(None).memfd_create(b"seglab-batches", CLOSE_ON_EXEC)
+            if self._file < 0:
+                raise OSError("memfd_create was refused")
+            weakref.finalize(self, os.close, self._file)
+            os.ftruncate(self._file, workers * SPAN)
+            self._buffer, self._span = mmap.mmap(self._file, 0), SPAN
+            _buffers[id(self._buffer)] = self._buffer
+        except (OSError, AttributeError) as error:
+            log.warning(
+                f"There is no shared memory for batches ({error}), so they are slowly copied. "
+                "Lift `ulimit -v` and `ulimit -f`, or set hardware.num_workers=0."
+            )
+
+    def claim(self, worker: int) -> None:
+        """Restrict this process's copy of the object to the memory of one worker."""
+        self._next, self._end = worker * self._span, (worker + 1) * self._span
 
     def empty(self, key: str, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         """Allocate the batch's tensor `key`, in shared memory if it is large and there is room."""
         size = math.prod(shape) * dtype.itemsize
-        slot = self._free_slot(key, size) if size >= SMALLEST_SHARED else None
-        if slot is None or self._shared is None:
-            self._chosen[key] = None
+        self._chosen.pop(key, None)
+        if size < SMALLEST_SHARED or not (slot := self._free_slot(key, HEADER + size)):
             return torch.empty(shape, dtype=dtype)
         self._chosen[key] = slot, size
-        return torch.from_numpy(self._shared.bytes_at(slot.start, size)).view(dtype).view(shape)
+        content = np.frombuffer(self._buffer, np.uint8, size, slot.start + HEADER)
+        return torch.from_numpy(content).view(dtype).view(shape)
 
-    def pack(self, key: str, tensor: torch.Tensor) -> SharedTensor:
+    def pack(self, key: str, tensor: torch.Tensor) -> Packed:
         """Wrap `tensor`, a view of what `empty(key)` returned, for sending to the main process."""
         form = tensor.dtype, tuple(tensor.shape), tensor.stride()
-        chosen = self._chosen.pop(key, None)
-        if chosen is None or self._shared is None:
+        if key not in self._chosen:
             flat = tensor.as_strided([tensor.numel()], [1])
-            return SharedTensor(_arrange, flat.view(torch.uint8).numpy(), *form)
-        slot, size = chosen
-        buffer = self._shared.buffer
-        lend = sum(buffer[other.start] for other in self._slots[key]) < self._most_lent
-        buffer[slot.start] = 1
-        return SharedTensor(_receive, self._shared.name, slot.start, size, lend, form)
+            return Packed(_arrange, flat.view(torch.uint8).numpy(), *form)
+        slot, size = self._chosen.pop(key)
+        lend = sum(self._buffer[other.start] for other in self._slots[key]) < self._most_lent
+        self._buffer[slot.start] = 1
+        return Packed(_receive, id(self._buffer), slot.start, size, lend, form)
 
     def _free_slot(self, key: str, size: int) -> Slot | None:
-        if self._shared is None:
-            return None
-        needed = HEADER + size
-        buffer = self._shared.buffer
-        free = (s for s in self._slots[key] if s.capacity >= needed and not buffer[s.start])
-        slot = next(free, None)
-        if slot is None:
-            slot = Slot(self._next, max(1 << needed.bit_length(), mmap.PAGESIZE))
+        free = (s for s in self._slots[key] if s.capacity >= size and not self._buffer[s.start])
+        slot = next(free, Slot(self._next, max(1 << size.bit_length(), mmap.PAGESIZE)))
         if slot.start + slot.capacity > self._end:
             return None
-        if slot.backed < needed:
+        if slot.backed < size:
             try:  # Allocating first turns a shortage into an error, not a bus error on first touch.
-                os.posix_fallocate(self._shared.file, slot.start, needed)
+                os.posix_fallocate(self._file, slot.start, size)
             except OSError:
                 return None
-            slot.backed = needed
+            slot.backed = size
         if slot.start == self._next:
             self._slots[key].append(slot)
             self._next += slot.capacity
         return slot
 
 
-def _arrange(
-    content: Array, dtype: torch.dtype, shape: tuple[int, ...], stride: tuple[int, ...]
-) -> torch.Tensor:
+def _arrange(content: Array, dtype: torch.dtype, shape: Any, stride: Any) -> torch.Tensor:
     return torch.from_numpy(content).view(dtype).as_strided(shape, stride)
 
 
-def _receive(name: str, start: int, size: int, lend: bool, form: Any) -> torch.Tensor:
-    shared = _open_blocks[name]
-    content = shared.bytes_at(start, size)
+def _receive(buffer: int, start: int, size: int, lend: bool, form: Any) -> torch.Tensor:
+    content = np.frombuffer(_buffers[buffer], np.uint8, size, start + HEADER)
     # Every view of the tensor keeps `content` alive, through the tensor's storage.
-    weakref.finalize(content, _release, shared.buffer, start, os.getpid())
+    weakref.finalize(content, _release, _buffers[buffer], start, os.getpid())
     return _arrange(content if lend else content.copy(), *form)
 
 

@@ -1,7 +1,6 @@
 """Worker processes: torch's DataLoader, with shared batch memory and clean shutdown."""
 
 import gc
-import logging
 import multiprocessing
 import os
 import pickle
@@ -9,7 +8,7 @@ import signal
 import sys
 import threading
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from types import ModuleType
 from typing import Any
@@ -24,9 +23,7 @@ from seglab.core.errors import DataError, SeglabError
 from seglab.core.parallel import STOP_SIGNALS
 from seglab.data.batch_maker import BatchMaker, BuiltBatch
 from seglab.data.sampling import BatchIndices
-from seglab.data.shared_memory import SharedMemory, WorkerMemory
-
-log = logging.getLogger(__name__)
+from seglab.data.shared_memory import SharedMemory
 
 FORKS = sys.platform == "linux"
 SECONDS_BETWEEN_PARENT_CHECKS = 0.2
@@ -61,99 +58,81 @@ class Workers:
         return replace(self, count=min(count, max(int(self.memory // each), 1)))
 
 
-class WorkerPool:
+class WorkerPool(DataLoader):
     """A set of loader worker processes, which serves one iteration over batches at a time."""
 
     def __init__(self, maker: BatchMaker, workers: Workers) -> None:
-        self._owner, self._is_closed = os.getpid(), False
         self._requests = _Requests()
+        self.owner: int | None = os.getpid()
+        """The process that may use the workers. None once they are closed."""
         # A daemonic process, such as one of a multiprocessing.Pool, may have no children.
         count = 0 if multiprocessing.current_process().daemon else workers.count
-        options: dict[str, Any] = {}
-        if count:
-            options = {
-                "prefetch_factor": workers.prefetch_factor,
-                "persistent_workers": True,
-                "worker_init_fn": _BatchDataset.start_worker,
-                # Given explicitly, because joblib's own start method cannot start these workers.
-                "multiprocessing_context": "fork" if FORKS else "spawn",
-            }
-        self._loader = _QuietDataLoader(
-            _BatchDataset(maker, count, workers.prefetch_factor),
+        dataset = _BatchDataset(maker, count, workers.prefetch_factor)
+        for_workers: dict[str, Any] = {
+            "num_workers": count,
+            "prefetch_factor": workers.prefetch_factor,
+            "persistent_workers": True,
+            "worker_init_fn": dataset.start_worker,
+            # Given explicitly, because joblib's own start method cannot start these workers.
+            "multiprocessing_context": "fork" if FORKS else "spawn",
+        }
+        super().__init__(
+            dataset,
             batch_size=None,
             sampler=self._requests,
-            num_workers=count,
-            collate_fn=_unchanged,
             pin_memory=workers.pin_memory,
             generator=torch.Generator(),  # Or each pass would use the global generator.
-            **options,
+            **(for_workers if count else {}),
         )
 
     def serve(self, requests: Iterable[BatchIndices]) -> Iterator[BuiltBatch | SeglabError]:
-        """Start building the requested batches, and discard what is left of earlier requests."""
+        """Yield the requested batches, and discard what is left of earlier requests."""
         self._requests.current = requests
-        starts = self._loader.num_workers > 0 and self._loader._iterator is None
-        # A new worker must not run the finalisers of its parent's garbage, such as older loaders.
-        with (
-            _stop_signals_blocked(),
-            gc_paused(),
-            _script_hidden(self._loader, starts),
-            _death_explained(),
-        ):
-            batches: Any = iter(self._loader)
-        if not self._loader.num_workers:
-            return batches
-        if starts:  # torch would report a worker's death from a signal handler, in mid-step.
-            _remove_worker_pids(id(batches))
-            batches._worker_pids_set = False
-        return _watched(batches)
-
-    @property
-    def is_usable(self) -> bool:
-        """Whether the pool is still open and was created by this process, not before a fork."""
-        return not self._is_closed and os.getpid() == self._owner
+        if not self.num_workers:
+            yield from self
+            return
+        try:
+            batches = self._start() if self._iterator is None else iter(self)
+            while built := _next_batch(batches):
+                yield built
+        except RuntimeError as error:
+            if not str(error).startswith("DataLoader worker (pid"):
+                raise
+            raise DataError(WORKER_DIED) from error
 
     def close(self) -> None:
-        """Stop the worker processes now."""
-        running: Any = self._loader._iterator
-        if running is not None and self.is_usable:
+        running: Any = self._iterator
+        if running is not None and self.owner == os.getpid():
             running._shutdown_workers()
-        self._loader._iterator, self._is_closed = None, True
+        self._iterator = self.owner = None
 
-
-def _watched(batches: Any) -> Iterator[BuiltBatch | SeglabError]:
-    """Yield the workers' batches, and raise DataError if a worker process has died.
-
-    torch's signal handler for dead workers is active only while waiting for a batch, so that it
-    cannot interrupt a training step.
-    """
-    while True:
-        with _death_explained():
-            try:
-                _set_worker_pids(id(batches), tuple(each.pid for each in batches._workers))
-                if not all(each.is_alive() for each in batches._workers):
-                    raise DataError(WORKER_DIED)
-                built = next(batches, None)
-            finally:
-                _remove_worker_pids(id(batches))
-        if built is None:
-            return
-        yield built
-
-
-@contextmanager
-def _death_explained() -> Iterator[None]:
-    try:
-        yield
-    except RuntimeError as error:
-        if not str(error).startswith("DataLoader worker (pid"):
-            raise
-        raise DataError(WORKER_DIED) from error
-
-
-class _QuietDataLoader(DataLoader):
     def check_worker_number_rationality(self) -> None:
         """Skip torch's warning, as more workers than cores is reasonable on slow storage."""
+
+    def _start(self) -> Any:
+        # A new worker must not run the finalisers of its parent's garbage, such as older loaders.
+        with gc_paused(), ExitStack() as undo:
+            if FORKS:  # Workers keep Ctrl-C and SIGTERM blocked, so that training can save first.
+                before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+                undo.callback(signal.pthread_sigmask, signal.SIG_SETMASK, before)
+            elif b"__main__" not in pickle.dumps(self.dataset):  # Do not rerun the user's script.
+                undo.callback(sys.modules.update, {"__main__": sys.modules["__main__"]})
+                sys.modules["__main__"] = ModuleType("__main__")
+            batches: Any = iter(self)
+        _remove_worker_pids(id(batches))
+        batches._worker_pids_set = False
+        return batches
+
+
+def _next_batch(batches: Any) -> BuiltBatch | SeglabError | None:
+    """Wait for a batch. Only meanwhile may torch's signal handler raise for a dead worker."""
+    try:
+        _set_worker_pids(id(batches), tuple(each.pid for each in batches._workers))
+        if not all(each.is_alive() for each in batches._workers):
+            raise DataError(WORKER_DIED)
+        return next(batches, None)
+    finally:
+        _remove_worker_pids(id(batches))
 
 
 class _Requests:
@@ -169,35 +148,20 @@ class _BatchDataset(Dataset):
     """A torch Dataset of whole batches. It returns a `SeglabError` to avoid torch's traceback."""
 
     def __init__(self, maker: BatchMaker, workers: int, prefetch: int) -> None:
-        self._maker, self._prefetch = maker, prefetch
-        self._parent = os.getpid()
-        self._memory: WorkerMemory | None = None
-        self._shared = None
-        if workers and FORKS:
-            try:
-                self._shared = SharedMemory(workers)
-            except (OSError, AttributeError) as error:
-                log.warning(
-                    "There is no shared memory for batches (%s), so they are slowly copied. "
-                    "Lift `ulimit -v` and `ulimit -f`, or set hardware.num_workers=0.",
-                    error,
-                )
+        self._maker, self._parent = maker, os.getpid()
+        self._memory = SharedMemory(workers, prefetch) if workers and FORKS else None
 
-    @staticmethod
-    def start_worker(worker: int) -> None:
-        """Prepare a new worker process. This is the DataLoader's `worker_init_fn`."""
+    def start_worker(self, worker: int) -> None:
         cv2.setNumThreads(0)
         gc.freeze()  # A collection would touch, and so copy, every object of the parent.
         gc.enable()
         keep_freed_memory(256 << 20)
-        if not FORKS:
+        if self._memory:
+            self._memory.claim(worker)
+            threading.Thread(target=self._follow_parent, daemon=True).start()
+        else:
             for number in STOP_SIGNALS - {signal.SIGTERM}:
                 signal.signal(number, signal.SIG_IGN)
-            return
-        info: Any = torch.utils.data.get_worker_info()
-        dataset = info.dataset
-        dataset._memory = WorkerMemory(dataset._shared, worker, dataset._prefetch)
-        threading.Thread(target=_follow_parent, args=[dataset._parent], daemon=True).start()
 
     def __getitem__(self, request: BatchIndices) -> BuiltBatch | SeglabError:
         try:
@@ -209,40 +173,10 @@ class _BatchDataset(Dataset):
         packed = batch and {key: self._memory.pack(key, tensor) for key, tensor in batch.items()}
         return BuiltBatch(packed, skipped)
 
-
-def _unchanged(built: Any) -> Any:
-    return built
-
-
-@contextmanager
-def _stop_signals_blocked() -> Iterator[None]:
-    """Make workers forked here block Ctrl-C and SIGTERM, so training can save before they end."""
-    if not FORKS:
-        yield
-        return
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
-
-
-@contextmanager
-def _script_hidden(loader: DataLoader, starts: bool) -> Iterator[None]:
-    """Stop spawned workers from rerunning the user's script, unless they need a class from it."""
-    script = sys.modules["__main__"]
-    if starts and not FORKS and b"__main__" not in pickle.dumps(loader.dataset):
-        sys.modules["__main__"] = ModuleType("__main__")
-    try:
-        yield
-    finally:
-        sys.modules["__main__"] = script
-
-
-def _follow_parent(parent: int) -> None:
-    """Exit this worker, even mid-batch, when its parent process dies or sends it SIGTERM."""
-    while os.getppid() == parent:
-        received = signal.sigtimedwait({signal.SIGTERM}, SECONDS_BETWEEN_PARENT_CHECKS)
-        if received is not None and received.si_pid == parent:
-            break
-    os._exit(0)
+    def _follow_parent(self) -> None:
+        """Exit this worker, even mid-batch, when its parent process dies or sends it SIGTERM."""
+        while os.getppid() == self._parent:
+            received = signal.sigtimedwait({signal.SIGTERM}, SECONDS_BETWEEN_PARENT_CHECKS)
+            if received is not None and received.si_pid == self._parent:
+                break
+        os._exit(0)

@@ -4,8 +4,6 @@ import functools
 import hashlib
 import importlib.metadata
 import inspect
-import itertools
-import marshal
 import os
 import sys
 import time
@@ -16,9 +14,8 @@ from types import ModuleType
 from typing import Any
 
 STATE = attrgetter("st_size", "st_mtime_ns", "st_ctime_ns", "st_ino")
-FILES_AT_ONCE = 4096
 DATA_CODE = ("core", "datasets", "duplicates", "index", "io", "sources", "splits", "transforms")
-DATA_MODULES = ("data/cache.py", "labels.py")
+DATA_MODULES = ("data/reader.py", "labels.py")
 """seglab's packages and modules that produce cached data. Editing one invalidates the cache."""
 DATA_LIBRARIES = (
     *("imagecodecs", "numpy", "opencv-python", "opencv-python-headless", "pillow", "pillow-heif"),
@@ -39,16 +36,13 @@ def stamp_of(states: Sequence[os.stat_result]) -> bytes:
 
 
 def stamp_of_all(files: Iterable[str | os.PathLike[str]]) -> bytes | None:
-    """Hash the sizes, inodes and times of many files, to detect a change to any of them.
-
-    Returns None if a file is missing, or was written too recently for its times to be reliable.
-    """
-    digest, states = hashlib.blake2b(digest_size=16), map(os.stat, files)
+    """Stamp many files. Return None if one is missing, or too new for its times to be reliable."""
+    digest = hashlib.blake2b(digest_size=16)
     try:
-        while some := list(itertools.islice(states, FILES_AT_ONCE)):
-            if not all(map(has_reliable_stamp, some)):
+        for state in map(os.stat, files):
+            if not has_reliable_stamp(state):
                 return None
-            digest.update(marshal.dumps(list(map(STATE, some)), 2))
+            digest.update(b"%d %d %d %d," % STATE(state))
     except OSError:
         return None
     return digest.digest()
@@ -89,14 +83,11 @@ def _random_token(definition: Any) -> bytes:
 
 @functools.cache
 def _seglab_version() -> bytes:
-    digest = hashlib.blake2b(digest_size=16)
-    for pattern in (*(f"{package}/**/*.py" for package in DATA_CODE), *DATA_MODULES):
-        for file in sorted(Path(__file__).parents[1].glob(pattern)):
-            digest.update(file.read_bytes())
-    for name in DATA_LIBRARIES:
-        for library in importlib.metadata.distributions(name=name):
-            digest.update(library.version.encode())
-    return digest.digest()
+    patterns = (*(f"{package}/**/*.py" for package in DATA_CODE), *DATA_MODULES)
+    files = sorted(file for each in patterns for file in Path(__file__).parents[1].glob(each))
+    libraries = (x for name in DATA_LIBRARIES for x in importlib.metadata.distributions(name=name))
+    source = hashlib.blake2b(b"".join(map(Path.read_bytes, files))).digest()
+    return digest_of((source, [library.version for library in libraries]))
 
 
 def _source_files(definition: Any) -> set[Path]:

@@ -1,7 +1,6 @@
 """Tiny datasets on disk whose pixels say which sample they are."""
 
 import copy
-import gc
 import time
 from functools import cache
 
@@ -82,11 +81,6 @@ class Workshop:
         """The override that leaves room for this much beside what the cache holds now."""
         held = sum(entry.size() for entry in Cache(dir=self.cache).entries())
         return f"cache.max_gb={(held + more_bytes) / 1e9:.9f}"
-
-    def forget_modules(self):
-        while self.modules:
-            self.modules.pop().close()
-        gc.collect()
 
     def entries(self):
         return sorted(self.cache.rglob("*.sample"))

@@ -13,7 +13,6 @@ import pytest
 
 import seglab
 from seglab.core.sample import Sample
-from seglab.data.cache import SAMPLES_MEASURED
 from seglab.io import cache, sample_files
 from seglab.io.cache import Cache
 from seglab.sources.decoder import Decoder
@@ -72,7 +71,7 @@ def test_a_later_run_with_other_augmentations_decodes_nothing(shop, decoded, cap
     dataset = shop.write_pairs()
     list(shop.module(*dataset).stream(0, 8))
     assert len(decoded) == 8
-    assert f"about 131.1 kB in {shop.cache}" in caplog.text
+    assert f"cached in {shop.cache}" in caplog.text
     list(shop.module(*dataset, "transforms=randaug", "seed=3").stream(0, 8))
     assert len(decoded) == 8
 
@@ -88,12 +87,12 @@ def test_the_first_batch_waits_for_no_index_if_copies_are_kept_or_train_is_huge(
         *shop.overrides(*options, "auto=false", f"dataset.keep_copies={not huge}")
     )
     next(iter(data.train_dataloader()))
-    assert len(decoded) <= SAMPLES_MEASURED + data.batch_size
+    assert len(decoded) == data.batch_size
     assert not (shop.cache / "index").exists()
 
 
 @pytest.mark.parametrize("may_map", [True, False])
-def test_an_entry_holds_every_part_of_a_sample_read_only(tmp_path, may_map):
+def test_an_entry_holds_every_part_of_a_sample_read_only(tmp_path, monkeypatch, may_map):
     rng = np.random.default_rng(0)
     mask = rng.integers(0, 999, (601, 333), np.uint16)
     image, depth = (
@@ -103,9 +102,10 @@ def test_an_entry_holds_every_part_of_a_sample_read_only(tmp_path, may_map):
     sample = Sample(
         "a/é", image, mask, 7, {"depth": depth}, 65535, image_info=np.eye(4, 2, dtype="f4")
     )
-    with (tmp_path / "entry").open("wb") as file:
-        sample_files.write(file, sample_files.encode(sample, b"s" * 16))
-    found = sample_files.read(str(tmp_path / "entry"), b"s" * 16, verify=True, may_map=may_map)
+    monkeypatch.setattr(sample_files, "_is_local", lambda _: may_map)
+    store = sample_files.SampleStore(Cache(dir=tmp_path), "key", "title")
+    assert store.put(b"k" * 16, sample, b"s" * 16)
+    found = store.get(b"k" * 16, b"s" * 16)
     np.testing.assert_equal(vars(found), vars(sample))
     assert (found.mask.dtype, found.image.flags.writeable) == (np.uint16, False)
 
@@ -172,7 +172,7 @@ def test_a_run_killed_while_writing_leaves_nothing_wrong(shop, check):
         os.kill(os.getpid(), 9)
 
     def run():
-        sample_files.write = die_halfway
+        sample_files._write = die_halfway
         list(shop.module(*dataset).stream(0, 4))
 
     victim = FORK.Process(target=run)
@@ -242,23 +242,24 @@ def test_it_never_fills_a_disk_past_four_fifths(shop, check, monkeypatch, caplog
     monkeypatch.setattr(shutil, "disk_usage", small_disk)
     check(*shop.write_pairs())
     assert len(shop.entries()) == 3
-    assert "The rest is read from the files" in caplog.text
+    assert caplog.text.count("The rest is read from the files") == 1
 
 
 def test_at_a_quota_it_gives_half_back_and_stays_there(shop, check, monkeypatch):
-    def under_a_quota(*_):
+    def under_a_quota(file, content, write=sample_files._write):
         if len(shop.entries()) > 6:
             raise OSError(errno.EDQUOT, os.strerror(errno.EDQUOT))
+        write(file, content)
 
     monkeypatch.setattr(cache, "MIN_BYTES_FREED", 0)
-    monkeypatch.setattr(os, "posix_fallocate", under_a_quota, raising=False)
+    monkeypatch.setattr(sample_files, "_write", under_a_quota)
     overrides = shop.write_pairs()
     for _ in range(2):
         check(*overrides)
         assert len(shop.entries()) == 3
 
 
-def test_only_samples_that_are_idle_and_unused_make_room_for_others(shop, check):
+def test_only_samples_that_are_idle_make_room_for_others(shop, check):
     def sizes():
         return [
             entry.size() for entry in Cache(dir=shop.cache).entries() if entry.kind == "decoded"
@@ -271,11 +272,6 @@ def test_only_samples_that_are_idle_and_unused_make_room_for_others(shop, check)
     check(*options)
     (first,) = (entry for entry in Cache(dir=shop.cache).entries() if entry.kind == "decoded")
     options += ["dataset.classes=4", shop.limit(4.5 * ENTRY)]
-    make_idle()
-    check(*options)
-    assert sizes() == [8 * ENTRY, 4 * ENTRY]
-    shop.forget_modules()
-    first.touch()
     check(*options)
     assert sizes() == [8 * ENTRY, 4 * ENTRY]
     make_idle()

@@ -152,7 +152,7 @@ def test_its_summary_shows_class_names_as_text(shop):
     data = shop.pairs("dataset.classes=[a,'<b>',c]")
     data.setup()
     assert "8 train, 3 val" in str(data)
-    assert "&lt;b&gt;" in data._repr_html_()
+    assert "a, <b>, c" in repr(data)
 
 
 def test_a_format_that_knows_its_image_size_is_not_indexed_to_find_large_images(shop, monkeypatch):

@@ -6,11 +6,13 @@ import pytest
 import torch
 
 from seglab.core.errors import ConfigError
+from seglab.data.options import LoaderOptions
 from seglab.data.sampling import EvaluationPlan, Shard, TrainingPlan
 
 
-def plans(ranks, **options):
-    return [TrainingPlan(shard=Shard(rank, ranks), seed=0, **options) for rank in range(ranks)]
+def plans(ranks, samples, batch_size, seed=0, **options):
+    shards = (Shard(rank, ranks) for rank in range(ranks))
+    return [TrainingPlan(samples, batch_size, s, seed, LoaderOptions(**options)) for s in shards]
 
 
 def epoch_of(plan, epoch=0):
@@ -96,11 +98,9 @@ def test_a_batch_that_ranks_cannot_split_is_refused_with_one_they_can():
 
 
 def test_duplicating_ranks_each_shuffle_everything_with_seed_plus_rank():
-    first, second = plans(2, samples=6, batch_size=4, duplicate=True)
+    first, second = plans(2, samples=6, batch_size=4, duplicate_act_worker_data=True)
     assert sorted(flat(epoch_of(first))) == sorted(flat(epoch_of(second))) == list(range(6))
-    assert epoch_of(second) == epoch_of(
-        TrainingPlan(samples=6, batch_size=2, shard=Shard(), seed=1)
-    )
+    assert epoch_of(second) == epoch_of(*plans(1, samples=6, batch_size=2, seed=1))
 
 
 @pytest.mark.parametrize("drop_last", [True, False])

@@ -126,9 +126,9 @@ def test_with_no_shared_memory_at_all_batches_go_by_pipe(shop, snapshot):
 
     def limited():
         resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096))
-        return snapshot(data.stream(0, 6)), len(shared_memory._open_blocks)
+        return snapshot(data.stream(0, 6)), len(shared_memory._buffers)
 
-    arenas = len(shared_memory._open_blocks)
+    arenas = len(shared_memory._buffers)
     batches, arenas_in_child = in_child(limited)
     assert arenas_in_child <= arenas
     assert batches == snapshot(data.stream(0, 6))

@@ -11,22 +11,19 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from seglab.core.errors import DataError
+from seglab.core.sample import Sample
 from seglab.index.metadata_cache import MetadataCache
 from seglab.io import cache as cache_module
 from seglab.io import cache_keys
-from seglab.io.cache import ABOUT, BLOCK, DECODED, MANIFEST, Cache
-from seglab.io.cache_keys import code_version
+from seglab.io.cache import ABOUT, BLOCK, MANIFEST, Cache
+from seglab.io.cache_keys import code_version, digest_of
+from seglab.io.sample_files import SampleStore
 
 FORK = multiprocessing.get_context("fork")
-
-
-@pytest.fixture(autouse=True)
-def no_grace_period(monkeypatch):
-    """Let an entry be evicted as soon as no process uses it, instead of an hour later."""
-    monkeypatch.setattr(cache_module, "IDLE_SECONDS", -1)
 
 
 def limited(folder, blocks):
@@ -41,18 +38,19 @@ def generate(cache, name, blocks=4):
 
 
 def grow(cache, blocks):
-    cache.pin(entry := cache.entry("index", "", "index"))
-    with cache.updating(entry, "table") as folder:
+    with cache.updating(cache.entry("index", "", "index"), "table") as folder:
         (folder / "table").write_bytes(bytes(blocks * BLOCK))
 
 
 def add_samples(cache, name, count):
-    entry = cache.entry(DECODED, name, name)
-    cache.pin(entry)
-    cache.make_room(entry, count * BLOCK)
-    for number in range(count):
-        if file := cache.allocate(entry, entry.folder / f"00/{number:030}.sample", BLOCK):
-            file.close()
+    store, sample = SampleStore(cache, name, name), Sample("", np.zeros((8, 8, 3), np.uint8))
+    for key in map(digest_of, range(count)):
+        store.put(key, sample, stamp=key)
+
+
+def let_two_hours_pass(cache):
+    for entry in cache.entries():
+        os.utime(entry.folder / ABOUT, (0, entry.last_used() - 7200))
 
 
 def in_finished_process(work, *arguments):
@@ -86,54 +84,51 @@ def test_generation_happens_once_and_a_failure_leaves_nothing(tmp_path):
 
 def test_the_least_recently_used_entry_of_any_kind_is_evicted(tmp_path):
     cache = limited(tmp_path, 14)
-    in_finished_process(generate, cache, "reused")
-    in_finished_process(grow, cache, 4)
-    in_finished_process(generate, cache, "newer")
-    for age, entry in enumerate(reversed(cache.entries()), 1):
-        os.utime(entry.folder / ABOUT, (0, entry.last_used() - 10 * age))
-    in_finished_process(generate, cache, "reused")
+    for job, what in ((generate, "reused"), (grow, 4), (generate, "newer"), (generate, "reused")):
+        job(cache, what)
+        let_two_hours_pass(cache)
     generate(cache, "newest")
     assert blocks_by_title(cache) == {"newer": 4, "reused": 4, "newest": 4}
 
 
 def test_decoded_samples_are_evicted_only_as_far_as_needed(tmp_path):
     cache = limited(tmp_path, 20)
-    in_finished_process(add_samples, cache, "samples", 30)
+    add_samples(cache, "samples", 30)
     assert blocks_by_title(cache) == {"samples": 20}
+    let_two_hours_pass(cache)
     grow(cache, 3)
     assert blocks_by_title(cache) == {"samples": 16, "index": 3}
 
 
-def test_an_entry_is_kept_until_the_process_that_uses_it_is_killed(tmp_path):
-    cache, ready = limited(tmp_path, 9), FORK.Event()
-
-    def use():
-        generate(cache, "theirs", 6)
-        ready.set()
-        FORK.Event().wait()
-
-    user = FORK.Process(target=use, daemon=True)
-    user.start()
-    try:
-        assert ready.wait(60)
-        os.utime(cache.entries()[0].folder / ABOUT, (0, 1))
-        generate(cache, "mine")
-        add_samples(cache, "samples", 5)
-        assert blocks_by_title(cache) == {"theirs": 6, "mine": 4, "samples": 0}
-    finally:
-        user.kill()
-        user.join()
+def test_an_entry_is_kept_for_an_hour_after_its_last_use(tmp_path):
+    cache = limited(tmp_path, 9)
+    generate(cache, "theirs", 6)
+    generate(cache, "mine")
+    add_samples(cache, "samples", 5)
+    assert blocks_by_title(cache) == {"theirs": 6, "mine": 4}
+    let_two_hours_pass(cache)
+    generate(cache, "mine")
     grow(cache, 1)
-    assert blocks_by_title(cache) == {"mine": 4, "samples": 0, "index": 1}
+    assert blocks_by_title(cache) == {"mine": 4, "index": 1}
+
+
+def test_a_long_runs_samples_never_evict_what_it_started_with(tmp_path, monkeypatch):
+    cache = limited(tmp_path, 4)
+    grow(cache, 4)
+    store, later = SampleStore(cache, "", "samples"), time.time() + 7200
+    monkeypatch.setattr(time, "time", lambda: later)
+    assert not store.put(bytes(16), Sample("", np.zeros(1)), bytes(16))
+    assert blocks_by_title(cache) == {"index": 4}
 
 
 def test_a_nearly_full_disk_evicts_only_decoded_samples(tmp_path, monkeypatch):
     cache = Cache(dir=tmp_path)
-    in_finished_process(generate, cache, "unpacked")
-    in_finished_process(add_samples, cache, "old", 3)
+    generate(cache, "unpacked")
+    add_samples(cache, "old", 3)
+    let_two_hours_pass(cache)
     monkeypatch.setattr(cache_module, "free_bytes", lambda folder: -(10**9))
     add_samples(cache, "new", 3)
-    assert blocks_by_title(cache) == {"unpacked": 4, "new": 0}
+    assert blocks_by_title(cache) == {"unpacked": 4}
 
 
 @pytest.mark.parametrize("afterwards", ["clear", "generate"])
@@ -160,7 +155,9 @@ def test_any_series_of_jobs_keeps_the_limit_and_the_users_files(tmp_path, seed):
     for _ in range(12):
         name, blocks = str(rng.randrange(5)), rng.randint(1, 12)
         jobs = [(generate, cache, name), (add_samples, cache, name), (grow, cache)]
-        in_finished_process(*rng.choice(jobs), blocks)
+        job, *arguments = rng.choice(jobs)
+        job(*arguments, blocks)
+        let_two_hours_pass(cache)
         assert all(note.exists() for note in notes)
         notes.add(note := rng.choice(cache.entries()).folder / "notes.txt")
         note.write_text("mine")

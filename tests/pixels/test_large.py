@@ -129,7 +129,7 @@ def test_a_png_mask_gives_the_batches_of_a_tiff_mask(scenes, lowered, monkeypatc
     (scenes.root / "masks").mkdir()
     read, windows, masks = tiffs.read, [], []
     monkeypatch.setattr(tiffs, "read", lambda *given: windows.append(given[2]) or read(*given))
-    monkeypatch.setattr("seglab.data.cache.has_reliable_stamp", lambda _: True)
+    monkeypatch.setattr("seglab.data.reader.has_reliable_stamp", lambda _: True)
     for suffix in ("tif", "png"):
         file = scenes.root / f"masks/a.{suffix}"
         Image.fromarray(np.uint8(values[..., 0] > 0.5)).save(file)
