@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 import numpy as np
@@ -44,12 +44,9 @@ class ChannelAffine:
         second = following.for_dtype(np.float32)
         scale = np.multiply(self.scale, second.scale)
         offset = np.multiply(self.offset, second.scale) + second.offset
-        return ChannelAffine(
-            tuple(scale.tolist()), tuple(offset.tolist()), self.uint16_gain, self.float_gain
-        )
+        return replace(self, scale=tuple(scale.tolist()), offset=tuple(offset.tolist()))
 
     def __call__(self, image: Array) -> Array:
-        """Return the normalised image as a new float32 array."""
         result = np.empty(image.shape, np.float32)
         self.write(image, result)
         return result

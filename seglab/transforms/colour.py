@@ -21,7 +21,7 @@ def white(image: Array) -> float:
     return 1.0 if image.dtype.kind == "f" else 256**image.itemsize - 1
 
 
-def on_colour_channels(change: Callable[..., Array], image: Array, *arguments: float) -> Array:
+def on_colour_channels(change: Callable[..., Array], image: Array, *arguments: object) -> Array:
     """Apply `change` to the grey or RGB channels only, and not to alpha, infrared or others."""
     if image.shape[2] in (1, 3):
         return change(image, *arguments)
@@ -54,7 +54,6 @@ def saturation(image: Array, factor: float) -> Array:
 
 
 def greyscale(image: Array) -> Array:
-    """Replace each channel with the pixel's grey level."""
     if image.shape[2] == 1:
         return image
     return cv2.cvtColor(cv2.cvtColor(image, cv2.COLOR_RGB2GRAY), cv2.COLOR_GRAY2RGB)
@@ -89,7 +88,6 @@ def posterize(image: Array, bits: int) -> Array:
 
 
 def invert(image: Array) -> Array:
-    """Return the negative of the image."""
     return 1 - image if image.dtype.kind == "f" else ~image
 
 

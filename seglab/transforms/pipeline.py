@@ -36,10 +36,7 @@ class Pipeline:
     spec: SampleSpec = field(default_factory=SampleSpec)
     """The channels, size and value range of the samples that enter the pipeline."""
     scoring: Scoring | None = None
-    """Which ground truth mask to attach to each result. Set only when evaluating segmentation.
-
-    The result then has the mask in `truth`, and its alignment with the input in `placement`.
-    """
+    """Set when evaluating segmentation, to give each result its `truth` and `placement`."""
     finalises: bool = True
     """Whether to cast the output to float32, and append extra inputs like depth as channels."""
     name: str = field(default="", repr=False, compare=False)
@@ -49,9 +46,7 @@ class Pipeline:
         self.specs()
 
     def __call__(self, sample: Sample, key: RandomKey = (0,)) -> Sample:
-        lazy = self._lazy(sample)
-        self.run(lazy, key)
-        return self._result(lazy)
+        return self._result(self.run(self._lazy(sample), key))
 
     def __len__(self) -> int:
         return len(self.transforms)
@@ -59,33 +54,26 @@ class Pipeline:
     def __str__(self) -> str:
         return describe(self.transforms)
 
-    def run(self, lazy: LazySample, key: RandomKey) -> None:
-        """Apply every transform to `lazy` in place. `key` seeds the random transforms."""
+    def run(self, lazy: LazySample, key: RandomKey) -> LazySample:
         for name, transform in self.transforms:
             _apply(name, transform, lazy, key)
+        return lazy
 
     def trace(self, sample: Sample, key: RandomKey = (0,)) -> list[tuple[str, Sample]]:
         """Run the pipeline, and return each transform's name with the sample after it."""
-        lazy, stages = self._lazy(sample), []
-        for name, transform in self.transforms:
-            _apply(name, transform, lazy, key)
-            # Read a copy, as reading runs the deferred operations that later transforms could fuse.
-            stages.append((name, copy.copy(lazy).result()))
-        return stages[:-1] + [(name, self._result(lazy)) for name, _ in stages[-1:]]
+        stages, _ = self._stages(sample, key)
+        samples = [*(stage.result() for stage in stages[1:-1]), self._result(stages[-1])]
+        return [(name, each) for (name, _), each in zip(self.transforms, samples, strict=False)]
 
     def explain(self, sample: Sample, key: RandomKey = (0,)) -> tuple[Sample, list[str]]:
-        """Run the pipeline, and also name each random transform that changed the image.
-
-        A name is followed by what the transform drew, as in "randaug: Rotate -9, Solarize 9".
-        """
-        lazy, applied = self._lazy(sample), []
-        for name, transform in self.transforms:
-            before = copy.copy(lazy)
-            _apply(name, transform, lazy, key)
-            if transform.random and not np.array_equal(before.image, copy.copy(lazy).image):
-                drawn = transform.describe_draw(before, generator(key, name))
-                applied.append(f"{name}: {drawn}" if drawn else name)
-        return self._result(lazy), applied
+        """Run the pipeline, and also caption each random transform that changed the image."""
+        stages, captions = self._stages(sample, key)
+        steps = zip(self.transforms, pairwise(stages), captions, strict=True)
+        return self._result(stages[-1]), [
+            f"{name}: {caption}" if caption else name
+            for (name, transform), (before, after), caption in steps
+            if transform.random and not np.array_equal(before.image, after.image)
+        ]
 
     def specs(self) -> list[SampleSpec]:
         """Return the channels, size and value range before each transform, and after the last."""
@@ -108,39 +96,27 @@ class Pipeline:
         return last_cast(self.transforms) or torch.float32
 
     def split_fixed(self) -> tuple[Pipeline, Pipeline]:
-        """Split the pipeline in two: the leading transforms whose output is cached, and the rest.
-
-        Only deterministic transforms are cached. The first part is empty when evaluating
-        segmentation, because scoring needs the original mask.
-        """
-        leading = takewhile(lambda named: named[1].cacheable and not self.scoring, self.transforms)
-        head = Pipeline(tuple(leading), self.spec, finalises=False, name=self.name)
-        return head, replace(self, transforms=self.transforms[len(head) :], spec=head.specs()[-1])
+        """Split off the leading transforms whose output is cached. Scoring needs the source."""
+        fixed = tuple(takewhile(lambda x: x[1].cacheable and not self.scoring, self.transforms))
+        head = Pipeline(fixed, self.spec, finalises=False, name=self.name)
+        return head, replace(self, transforms=self.transforms[len(fixed) :], spec=head.specs()[-1])
 
     def split_normalisation(self) -> tuple[Pipeline, ChannelAffine | None]:
-        """Return the pipeline without its final normalisation, and that as a scale and offset.
-
-        If the normalisation is not a fixed scale and offset, return the whole pipeline and None.
-        """
-        specs = self.specs()
-        count = sum(spec.values == "integers" for spec in specs[1:])
+        """Split off the final normalisation, if it is a fixed scale and offset."""
+        count = sum(spec.values == "integers" for spec in self.specs()[1:])
         affine = self._combined([transform for _, transform in self.transforms[count:]])
         if self.spec.extras or affine is None:
             return self, None
         return replace(self, transforms=self.transforms[:count], finalises=False), affine
 
     def to_image(self, image: Array, after: str | None = None) -> Array:
-        """Convert a transformed image to 8-bit RGB for display, by undoing its normalisation.
-
-        For an image from partway through the pipeline, `after` names the last transform applied.
-        """
-        channels = self.spec.channels
-        levels = image[..., :channels].astype(np.float32)
+        """Convert an output, or that of the transform called `after`, to 8-bit RGB for display."""
+        levels = image[..., : self.spec.channels].astype(np.float32)
         if image.dtype.kind == "f":
             levels = self._unnormalised(levels, after)
         else:
             levels *= 255 / white(image)
-        shown = levels[..., :3] if channels >= 3 else levels[..., [0, 0, 0]]
+        shown = levels[..., :3] if self.spec.channels >= 3 else levels[..., [0, 0, 0]]
         return np.rint(shown).clip(0, 255).astype(np.uint8)
 
     def _unnormalised(self, image: Array, after: str | None) -> Array:
@@ -160,6 +136,14 @@ class Pipeline:
         each = [t.affine(channels) if isinstance(t, Normalisation) else None for t in transforms]
         return reduce(ChannelAffine.then, filter(None, each)) if each and all(each) else None
 
+    def _stages(self, sample: Sample, key: RandomKey) -> tuple[list[LazySample], list[str | None]]:
+        """Return the sample before and after each transform, and what each transform drew."""
+        stages, captions = [self._lazy(sample)], []
+        for name, transform in self.transforms:
+            stages.append(copy.copy(stages[-1]))
+            captions.append(_apply(name, transform, stages[-1], key))
+        return stages, captions
+
     def _lazy(self, sample: Sample) -> LazySample:
         lazy = LazySample(sample, Placement.whole(sample.size) if self.scoring else None)
         lazy.extra_affines.update(self.spec.extra_affines)
@@ -173,18 +157,16 @@ class Pipeline:
         return self.scoring.attach(result, lazy.original) if self.scoring else result
 
 
-def _apply(name: str, transform: Step, lazy: LazySample, key: RandomKey) -> None:
-    if not transform.random:
-        transform.apply(lazy, UNUSED_GENERATOR)
-    elif transform.is_builtin:
+def _apply(name: str, transform: Step, lazy: LazySample, key: RandomKey) -> str | None:
+    """Apply a transform with its own random generator, and return its caption, if it has one."""
+    if transform.is_builtin or not transform.random:
+        return transform.apply(lazy, generator(key, name) if transform.random else UNUSED_GENERATOR)
+    with seeded(generator(key, f"{name} globally").getrandbits(32)):
         transform.apply(lazy, generator(key, name))
-    else:
-        with seeded(generator(key, f"{name} globally").getrandbits(32)):
-            transform.apply(lazy, generator(key, name))
+    return None
 
 
 def last_cast(transforms: NamedTransforms) -> torch.dtype | None:
-    """Return the dtype of the last `to_dtype` transform, if there is one."""
     return next((t.dtype for _, t in reversed(transforms) if isinstance(t, ToDtype)), None)
 
 
@@ -199,7 +181,7 @@ def describe(transforms: NamedTransforms) -> str:
 
 @dataclass(frozen=True)
 class Scoring:
-    """Says whether predictions are scored against the original mask (default) or a resized one."""
+    """Says which mask predictions are scored against."""
 
     resized: bool = False
     """Whether to score against the mask that was resized with the image, not the original mask."""
@@ -210,34 +192,27 @@ class Scoring:
         """Return the transformed sample, with the mask to score against in its `truth` field."""
         if result.mask is None or original.mask is None or result.placement is None:
             return result
-        mask = _binarised(result.mask, result.ignore_label)
-        placement = result.placement
+        label, placement = original.ignore_label, result.placement
+        mask = _binarised(result.mask, label)
+        truth = mask if self.resized else _binarised(original.mask, label)
         if self.resized:
-            truth, placement = mask, Placement(placement.image, placement.image)
-        else:
-            truth = self._padded(_binarised(original.mask, original.ignore_label), original)
-        if truth.dtype.kind == "f":
-            truth = truth.astype(np.int32)
+            placement = Placement(placement.image, placement.image)
+        elif self.padded_size:
+            bottom, right = np.subtract(self.padded_size, truth.shape).tolist()
+            if bottom < 0 or right < 0:
+                raise DataError(
+                    f"{original.id}: its mask, {list(truth.shape)}, is larger than the canvas, "
+                    f"{list(self.padded_size)}. Raise transforms.groundtruth_padded_size."
+                )
+            margins = 0, bottom, 0, right
+            truth = resample.pad(resample.widened(truth, label), [label], margins, "constant")
+        truth = truth.astype(np.int32) if truth.dtype.kind == "f" else truth
         return replace(result, mask=mask, truth=truth, placement=placement)
-
-    def _padded(self, mask: Array, sample: Sample) -> Array:
-        if self.padded_size is None:
-            return mask
-        bottom, right = np.subtract(self.padded_size, mask.shape).tolist()
-        if bottom < 0 or right < 0:
-            raise DataError(
-                f"{sample.id}: its mask, {list(mask.shape)}, is larger than the canvas, "
-                f"{list(self.padded_size)}. Raise transforms.groundtruth_padded_size."
-            )
-        mask = resample.widened(mask, sample.ignore_label)
-        return np.pad(mask, ((0, bottom), (0, right)), constant_values=sample.ignore_label)
 
 
 def _binarised(mask: Array, ignore_label: int) -> Array:
     """Threshold a soft (alpha matte) mask at 0.5, so that it is scored as two classes."""
-    if mask.dtype.kind != "f":
-        return mask
-    return np.where(mask == ignore_label, mask, (mask > 0.5).astype(mask.dtype))
+    return np.where(mask == ignore_label, mask, mask > 0.5) if mask.dtype.kind == "f" else mask
 
 
 @dataclass(frozen=True)
@@ -249,7 +224,6 @@ class Pipelines:
     notes: tuple[str, ...] = ()
     """Messages about the pipelines, such as the tiling sizes, to print when a run starts."""
     batch: Mixer | None = None
-    """The MixUp or CutMix that is applied to each training batch, if any."""
     copy_size: Size | None = None
     """With `tiling=on`, the size of one copy of the image in the model's input."""
 

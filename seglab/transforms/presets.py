@@ -1,12 +1,11 @@
-"""Options of the `transforms` config that set defaults for all of a pipeline's transforms.
-
-For example, `transforms.size` becomes the `size` of every crop and resize that does not set one.
-"""
+"""Options of the `transforms` config that set defaults for all of a pipeline's transforms."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, ClassVar, Literal
+
+import numpy as np
 
 from seglab.core.errors import ConfigError
 from seglab.core.sample import Fields, Size
@@ -14,22 +13,18 @@ from seglab.core.value_ranges import Range
 from seglab.transforms.builtin.garden import DenseFeature
 from seglab.transforms.builtin.normalising import Method
 from seglab.transforms.builtin.resizing import Rescale, Resize
-from seglab.transforms.pipeline import Scoring
-from seglab.transforms.step import MAX_SIDE, SizeOption, Step, WorkingScale, as_size
+from seglab.transforms.pipeline import NamedTransforms, Scoring
+from seglab.transforms.step import MAX_SIDE, SizeOption, WorkingScale, as_size
 
 Parameters = dict[str, dict[str, Any] | None]
-"""Maps a transform's name to its default parameters.
-
-A value of None skips the transform, unless the config sets one of its parameters.
-"""
+"""Default parameters by transform name. None skips a transform whose config sets no parameter."""
 
 IMAGENET_RESIZE, IMAGENET_CROP = 256, 224
-FEATURE_CHANNELS = 3
 
 
 @dataclass(frozen=True)
 class Preset:
-    """The top-level options that every `transforms` config has, such as the output `size`."""
+    """The top-level options that every `transforms` config has."""
 
     size: SizeOption | None = None
     """The default for every transform that has a `size` parameter."""
@@ -40,10 +35,7 @@ class Preset:
     mask_dtype: Literal["int64", "int32"] = "int64"
 
     last_listed: ClassVar[str | None] = None
-    """The name of the last transform in the preset's YAML file. None means the last normalisation.
-
-    Transforms after it are treated as added by the user's overrides.
-    """
+    """The YAML file's last transform, if not its last normalisation. Overrides add later ones."""
     valid_masks: ClassVar[bool] = False
     keeps_16_bits: ClassVar[bool] = False
     """Whether the transforms scale 16-bit images themselves, so no pixel range is measured."""
@@ -54,14 +46,12 @@ class Preset:
         if self.scale and self.shorter_side:
             raise ConfigError("Give scale or shorter_side, and set the other to null.")
 
-    def leading_transforms(self) -> tuple[tuple[str, Step], ...]:
-        """Return the transforms to run before the configured ones, such as a resize by `scale`."""
+    def leading_transforms(self) -> NamedTransforms:
         if self.shorter_side:
             return (("shorter_side", Resize(self.shorter_side, antialias=True)),)
         return (("scale", Rescale(self.scale)),) if self.scale and self.scale != 1 else ()
 
     def parameters(self, training: bool) -> Parameters:
-        """Return default parameters, by transform name, for the training or evaluation pipeline."""
         return {}
 
     def switched_off(self) -> tuple[str, ...]:
@@ -77,16 +67,18 @@ class Preset:
         return Fields()
 
     def scoring(self) -> Scoring:
-        """Return whether predictions are scored against the original mask or a resized one."""
         return Scoring()
 
+    def _size_of(self, option: str) -> Size | None:
+        size = getattr(self, option)
+        return None if size in (None, ()) else as_size(size, option)
 
-@dataclass(frozen=True)
+
 class WholePreset(Preset):
     """The options of `transforms=whole`, which stretches whole images to one size."""
 
     def parameters(self, training: bool) -> Parameters:
-        return {"resize": {"size": self.size and as_size(self.size)}}
+        return {"resize": {"size": self._size_of("size")}}
 
 
 @dataclass(frozen=True)
@@ -96,14 +88,11 @@ class ImageNetPreset(Preset):
     eval_resize: SizeOption | None = None
 
     def parameters(self, training: bool) -> Parameters:
-        if training or self.size is None:
+        if training or not (crop := self._size_of("size")):
             return {}
-        crop = as_size(self.size)
-        margin = IMAGENET_RESIZE / IMAGENET_CROP
-        side = min(round(max(crop) * margin), IMAGENET_RESIZE)
-        stretched = as_size(side if self.eval_resize is None else self.eval_resize, "eval_resize")
-        fix = f"Add transforms.eval_resize={round(max(crop) * margin)}."
-        _check_crop_fits(crop, stretched, fix)
+        side = round(max(crop) * (IMAGENET_RESIZE / IMAGENET_CROP))
+        stretched = self._size_of("eval_resize") or as_size(min(side, IMAGENET_RESIZE))
+        _check_fits("size", crop, "eval_resize", stretched, f"Add transforms.eval_resize={side}.")
         return {"resize": {"size": stretched}}
 
 
@@ -116,39 +105,32 @@ class ResizedCropPreset(Preset):
     crop_mode: Literal["center", "squash"] = "center"
     """How to resize before the crop: `center` keeps the aspect ratio, and `squash` stretches."""
     eval_resize: SizeOption | None = None
-    """The size to resize to before the evaluation crop: the shorter side, or [height, width].
-
-    If it is set, `crop_pct` and `crop_mode` are ignored.
-    """
+    """In place of those two: the shorter side, or the [height, width], before the crop."""
 
     def parameters(self, training: bool) -> Parameters:
-        if self.size is None:
+        if not (crop := self._size_of("size")):
             return {}
-        crop, resized = as_size(self.size), self.eval_resize
-        if resized is None:
-            height, width = (int(side / self.crop_pct) for side in crop)
-            resized = (height, width) if self.crop_mode == "squash" else max(height, width)
-        fix = "Raise transforms.eval_resize, or set it to null."
-        _check_crop_fits(crop, as_size(resized, "eval_resize"), fix)
+        height, width = (int(side / self.crop_pct) for side in crop)
+        usual = (height, width) if self.crop_mode == "squash" else max(height, width)
+        resized = usual if self.eval_resize is None else self.eval_resize
+        fix = "Raise it, or set it to null."
+        _check_fits("size", crop, "eval_resize", as_size(resized, "eval_resize"), fix)
         # `transforms=none` trains with this resize too, under another name.
         return {"eval_resize" if training else "resize": {"size": resized}}
 
 
 @dataclass(frozen=True)
-class CerebrasPreset(Preset):
+class CerebrasPreset(WholePreset):
     """The options of `transforms=cerebras`, based on Cerebras Model Zoo's Cityscapes loader."""
 
     normalize_data_method: Method | None = None
     augment_data: bool = True
 
-    last_listed = "brightness"
-    keeps_16_bits = True
+    last_listed, keeps_16_bits = "brightness", True
 
     def parameters(self, training: bool) -> Parameters:
-        return {
-            "resize": {"size": self.size and as_size(self.size)},
-            "normalize_data": {"normalize_data_method": self.normalize_data_method},
-        }
+        method = {"normalize_data_method": self.normalize_data_method}
+        return {**super().parameters(training), "normalize_data": method}
 
     def switched_off(self) -> tuple[str, ...]:
         augmentations = "random_horizontal_flip", "random_quarter_turns", "brightness"
@@ -160,10 +142,7 @@ class GardenPreset(Preset):
     """The options of `transforms=garden`: TensorFlow Model Garden's segmentation preprocessing."""
 
     output_size: SizeOption | None = None
-    """The size that images are resized to. None means the value of `size`.
-
-    An empty list turns the resize off, and then `crop_size` is required.
-    """
+    """The size that images are resized to. None means `size`, and an empty list no resize."""
     crop_size: SizeOption | None = None
     resize_eval_groundtruth: bool = True
     groundtruth_padded_size: SizeOption | None = None
@@ -177,22 +156,16 @@ class GardenPreset(Preset):
     image_feature: DenseFeature = field(default_factory=DenseFeature)
     additional_dense_features: tuple[DenseFeature, ...] | None = None
 
-    last_listed = "to_dtype"
-    valid_masks = True
-    keeps_16_bits = True
+    last_listed, valid_masks, keeps_16_bits = "to_dtype", True, True
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        Range(self.aug_scale_min).check("aug_scale_max", self.aug_scale_max)
-        output, crop = self._output, self._optional("crop_size")
+        output, crop = self._sizes
         if not (output or crop):
             raise ConfigError("output_size may be empty only if crop_size is set.")
-        if output and crop and (crop[0] > output[0] or crop[1] > output[1]):
-            raise ConfigError(
-                f"crop_size, {list(crop)}, is larger than output_size, {list(output)}, which "
-                "images are stretched to first. Raise output_size, or set it to []."
-            )
-        if not self.resize_eval_groundtruth and not self._optional("groundtruth_padded_size"):
+        if output and crop:
+            _check_fits("crop_size", crop, "output_size", output, "Raise it, or set it to [].")
+        if not (self.resize_eval_groundtruth or self._size_of("groundtruth_padded_size")):
             raise ConfigError(
                 "resize_eval_groundtruth=false needs groundtruth_padded_size=[height,width], "
                 "at least as large as every mask."
@@ -202,17 +175,16 @@ class GardenPreset(Preset):
             raise ConfigError("Each of additional_dense_features needs a feature_name of its own.")
 
     def parameters(self, training: bool) -> Parameters:
-        output, crop = self._output, self._optional("crop_size")
+        (output, crop), stretches = self._sizes, not self.preserve_aspect_ratio
         fit: dict[str, Any] = {"centered_crop": self.centered_crop}
-        stretches = not self.preserve_aspect_ratio
         if training:
             fit |= {"aug_scale_min": self.aug_scale_min, "aug_scale_max": self.aug_scale_max}
             stretches = stretches or crop is not None
-        elif not self.resize_eval_groundtruth:
-            # Stretch in `fit`, so that its `image_info` describes the original image.
-            fit["preserve_aspect_ratio"], stretches = self.preserve_aspect_ratio, False
-        if not (training or output):
-            output = as_size(self.size) if self.size else crop
+        else:
+            output = output or self._size_of("size") or crop
+            if not self.resize_eval_groundtruth:
+                # Stretch in `fit`, so that its `image_info` describes the original image.
+                fit["preserve_aspect_ratio"], stretches = self.preserve_aspect_ratio, False
         features = {"image_feature": self.image_feature, "additional_dense_features": self._extras}
         return {
             "standardize": features,
@@ -233,37 +205,28 @@ class GardenPreset(Preset):
         return Fields(image.feature_name, image.num_channels, tuple(extras), self.gt_is_matting_map)
 
     def scoring(self) -> Scoring:
-        return Scoring(self.resize_eval_groundtruth, self._optional("groundtruth_padded_size"))
+        return Scoring(self.resize_eval_groundtruth, self._size_of("groundtruth_padded_size"))
 
     @property
-    def _output(self) -> Size | None:
-        return self._optional("size" if self.output_size is None else "output_size")
+    def _sizes(self) -> tuple[Size | None, Size | None]:
+        output = "size" if self.output_size is None else "output_size"
+        return self._size_of(output), self._size_of("crop_size")
 
     @property
     def _extras(self) -> tuple[DenseFeature, ...]:
+        """The extra inputs. By default, each has a channel for each of its means, or else three."""
         return tuple(
-            replace(feature, num_channels=feature.num_channels or _count_channels(feature))
-            for feature in self.additional_dense_features or ()
+            replace(x, num_channels=x.num_channels or (3 if x.mean is None else np.size(x.mean)))
+            for x in self.additional_dense_features or ()
         )
 
-    def _optional(self, name: str) -> Size | None:
-        size = getattr(self, name)
-        return None if size in (None, ()) else as_size(size, name)
 
-
-def _check_crop_fits(crop: Size, resized: Size, fix: str) -> None:
+def _check_fits(crop_key: str, crop: Size, key: str, resized: Size, fix: str) -> None:
     if crop[0] > resized[0] or crop[1] > resized[1]:
         raise ConfigError(
-            f"transforms.size, {list(crop)}, is larger than the {list(resized)} that "
-            f"evaluation crops it from. {fix}"
+            f"transforms.{crop_key}, {list(crop)}, is larger than {key}, {list(resized)}, "
+            f"which images are resized to before the crop. {fix}"
         )
-
-
-def _count_channels(feature: DenseFeature) -> int:
-    """Infer an extra input's channel count from its `mean`. Without a mean, assume three."""
-    if feature.mean is None:
-        return FEATURE_CHANNELS
-    return len(feature.mean) if isinstance(feature.mean, tuple) else 1
 
 
 PRESETS: dict[str, type[Preset]] = {

@@ -1,7 +1,7 @@
 """Geometric operations on arrays. Images are (H, W, C) and masks are (H, W)."""
 
 from collections.abc import Callable, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Literal, NamedTuple
 
 import cv2
@@ -17,6 +17,7 @@ Interpolation = Literal[
 ]
 WarpInterpolation = Literal["nearest", "nearest-exact", "bilinear", "bicubic", "lanczos"]
 PaddingMode = Literal["constant", "edge", "reflect", "symmetric"]
+Margins = tuple[int, int, int, int]
 
 OPENCV_CHANNELS = 4
 WARP_FLAGS = {
@@ -41,21 +42,9 @@ class Kernel(NamedTuple):
     interpolation: Interpolation = "bilinear"
     antialias: bool = True
     arithmetic: Literal["fastest", "float", "pillow"] = "fastest"
-    """How the resize is computed. `fastest` may work directly on 8-bit integers.
-
-    `float` works in floats and rounds once, at the end. `pillow` matches Pillow's output exactly.
-    """
+    """`fastest` may work on 8-bit integers, `float` rounds only once, and `pillow` is Pillow's."""
     halvings: int = 0
     """How many times the image's size is halved with a box filter before the final resize."""
-
-
-class Margins(NamedTuple):
-    """The number of pixels of padding to add on each side of an image."""
-
-    top: int
-    bottom: int
-    left: int
-    right: int
 
 
 def resize(image: Array, size: Size, kernel: Kernel) -> Array:
@@ -90,37 +79,26 @@ def resize_nearest(array: Array, size: Size) -> Array:
     return rows.take(columns, axis=1)
 
 
-def warp(
-    array: Array, matrix: Array, interpolation: WarpInterpolation, fill: Sequence[float]
-) -> Array:
+def warp(array: Array, fill: Sequence[float], matrix: Array, method: WarpInterpolation) -> Array:
     """Warp affinely, reading pixel (x, y) from `matrix @ (x, y, 1)`. Masks are not interpolated."""
-    flags = WARP_FLAGS["nearest" if array.ndim == 2 else interpolation] | cv2.WARP_INVERSE_MAP
-    size = array.shape[1], array.shape[0]
-    return _by_opencv(
-        lambda part, value: cv2.warpAffine(part, matrix, size, flags=flags, borderValue=value),
-        array,
-        fill,
-    )
+    flags = WARP_FLAGS["nearest" if array.ndim == 2 else method] | cv2.WARP_INVERSE_MAP
+    warped = partial(cv2.warpAffine, M=matrix, dsize=array.shape[1::-1], flags=flags)
+    return _by_opencv(lambda part, value: warped(part, borderValue=value), array, fill)
 
 
-def pad(array: Array, margins: Margins, fill: Sequence[float], mode: str) -> Array:
-    """Pad an array by a mode of `BORDERS`. `fill` has one value for each channel."""
-    return _by_opencv(
-        lambda part, value: cv2.copyMakeBorder(part, *margins, BORDERS[mode], value=value),
-        array,
-        fill,
-    )
+def pad(array: Array, fill: Sequence[float], margins: Margins, mode: str) -> Array:
+    """Pad the top, bottom, left and right. `fill` has one value for each channel."""
+    border = *margins, BORDERS[mode]
+    return _by_opencv(lambda part, x: cv2.copyMakeBorder(part, *border, value=x), array, fill)
 
 
 def flip(array: Array, horizontally: bool, vertically: bool) -> Array:
-    """Flip an array along one axis or both."""
     code = -1 if horizontally and vertically else int(horizontally)
     return cv2.flip(array, code).reshape(array.shape)
 
 
-def rotate90(array: Array, quarters: int) -> Array:
-    """Rotate an array anticlockwise by 1, 2 or 3 times 90 degrees."""
-    code = (cv2.ROTATE_90_COUNTERCLOCKWISE, cv2.ROTATE_180, cv2.ROTATE_90_CLOCKWISE)[quarters - 1]
+def rotate90(array: Array, clockwise: bool) -> Array:
+    code = cv2.ROTATE_90_CLOCKWISE if clockwise else cv2.ROTATE_90_COUNTERCLOCKWISE
     return _by_opencv(lambda part, _: cv2.rotate(part, code), array, ())
 
 
@@ -156,9 +134,7 @@ def _resize_by_pillow(image: Array, size: Size, interpolation: str) -> Array:
     return cast_like(np.dstack([np.asarray(pil_image) for pil_image in images]), image)
 
 
-def _by_opencv(
-    operation: Callable[[Array, Sequence[float]], Array], array: Array, fill: Sequence[float]
-) -> Array:
+def _by_opencv(operation: Callable[..., Array], array: Array, fill: Sequence[float]) -> Array:
     """Run an OpenCV operation on at most four channels at a time, and keep the channel axis."""
     if array.ndim == 3 and array.shape[2] > OPENCV_CHANNELS:
         starts = range(0, array.shape[2], OPENCV_CHANNELS)
@@ -169,9 +145,6 @@ def _by_opencv(
 
 
 def widened(mask: Array, label: int) -> Array:
-    """Cast the mask to int32 if its dtype cannot hold `label`, so that it can be padded with that.
-
-    OpenCV would otherwise clamp `label` to a value that may be a real class.
-    """
+    """Cast a mask to int32 if it cannot hold `label`, which OpenCV would clamp to a real class."""
     fits = mask.dtype.kind != "u" or 0 <= label < 256**mask.itemsize
     return mask if fits else mask.astype(np.int32)

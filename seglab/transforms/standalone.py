@@ -1,6 +1,6 @@
 """Runs seglab's transforms as a plain callable on tensors or Pillow images, as torchvision does."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,10 @@ from PIL import Image
 from seglab.core.sample import Array, Sample
 from seglab.transforms.lazy_sample import LazySample
 from seglab.transforms.pipeline import NamedTransforms, Pipeline, describe, last_cast
-from seglab.transforms.step import RandomKey, SampleSpec
+from seglab.transforms.step import RandomKey, SampleSpec, Values
+
+NATIVE_DTYPES = (np.uint8, np.uint16, np.int32, np.float32)
+PLAIN_MODES = ("L", "LA", "RGB", "RGBA", "I", "F", "I;16")
 
 
 @dataclass(frozen=True, repr=False)
@@ -30,12 +33,12 @@ class StandaloneTransform:
         """Return the transformed image or, if a mask is given, the image and the mask."""
         key = (int(torch.randint(2**62, ())),)
         if isinstance(image, torch.Tensor) and image.ndim > 3:  # A batch shares one random seed.
-            masks = [None] * len(image) if mask is None else mask
-            pairs = [self._run(*pair, ignore_label, key) for pair in zip(image, masks, strict=True)]
-            image = torch.stack([transformed for transformed, _ in pairs])
-            return image if mask is None else (image, torch.stack([moved for _, moved in pairs]))
-        image, moved = self._run(image, mask, ignore_label, key)
-        return image if mask is None else (image, moved)
+            pairs = zip(image, [None] * len(image) if mask is None else mask, strict=True)
+            images, masks = zip(*(self._run(*x, ignore_label, key) for x in pairs), strict=True)
+            image, mask = torch.stack(images), None if mask is None else torch.stack(masks)
+        else:
+            image, mask = self._run(image, mask, ignore_label, key)
+        return image if mask is None else (image, mask)
 
     def __repr__(self) -> str:
         return describe(self.transforms)
@@ -45,23 +48,21 @@ class StandaloneTransform:
         labels = None if mask is None else native_array(mask).reshape(pixels.shape[:2])
         lazy = LazySample(Sample("image", pixels, labels, ignore_label=ignore_label))
         lazy.is_tensor = isinstance(image, torch.Tensor)
-        spec = SampleSpec(pixels.shape[2], masked=mask is not None, fixed_channels=False)
-        if pixels.dtype.kind == "f":
-            spec = replace(spec, values="zero_to_one")
+        values: Values = "zero_to_one" if pixels.dtype.kind == "f" else "integers"
+        spec = SampleSpec(lazy.channels, masked=lazy.has_maps, fixed_channels=False, values=values)
         Pipeline(self.transforms, spec).run(lazy, key)
         return self._like_image(lazy, image), _like_mask(lazy.mask, mask)
 
     def _like_image(self, lazy: LazySample, original: Any) -> Any:
         dtype = self.dtype or last_cast(self.transforms)
         if not (lazy.is_tensor or dtype):
-            is_pillow = isinstance(original, Image.Image)
-            return to_pillow(lazy.image) if is_pillow else lazy.image.copy()
+            return to_pillow(lazy.image) if isinstance(original, Image.Image) else lazy.image.copy()
         result = to_tensor(lazy.image)
         if isinstance(original, torch.Tensor):
             kept = result.is_floating_point() == original.is_floating_point()
             result = result.to(original.device, original.dtype if kept else result.dtype)
             result = result[0] if original.ndim == 2 else result
-        return result.to(dtype) if dtype else result
+        return result.to(dtype or result.dtype)
 
 
 def _like_mask(mask: Array | None, original: Any) -> Any:
@@ -75,10 +76,6 @@ def _like_mask(mask: Array | None, original: Any) -> Any:
     if original.mode == "P":
         image.putpalette(original.getpalette() or ())
     return image
-
-
-NATIVE_DTYPES = (np.uint8, np.uint16, np.int32, np.float32)
-PLAIN_MODES = ("L", "LA", "RGB", "RGBA", "I", "F", "I;16")
 
 
 def image_array(image: Any) -> Array:
@@ -100,9 +97,7 @@ def native_array(values: Any) -> Array:
         values = values.detach().cpu()
         values = (values.float() if values.is_floating_point() else values).numpy()
     elif not isinstance(values, Image.Image | np.ndarray):
-        raise TypeError(
-            f"Expected a Pillow image, a tensor or an array, not {type(values).__name__}."
-        )
+        raise TypeError(f"Expected a Pillow image, tensor or array, not {type(values).__name__}.")
     array = np.asarray(values)
     if array.dtype in NATIVE_DTYPES:
         return array
@@ -110,10 +105,9 @@ def native_array(values: Any) -> Array:
 
 
 def to_tensor(image: Array) -> torch.Tensor:
-    """Copy an (H, W, C) array to a (C, H, W) tensor."""
-    return torch.from_numpy(image.transpose(2, 0, 1).copy())
+    """Copy an (H, W, C) image to a (C, H, W) tensor, or an (H, W) mask to one of its shape."""
+    return torch.from_numpy((image.transpose(2, 0, 1) if image.ndim == 3 else image).copy())
 
 
 def to_pillow(image: Array) -> Image.Image:
-    """Convert an (H, W, C) array to a Pillow image."""
-    return Image.fromarray(image[..., 0] if image.shape[2] == 1 else image)
+    return Image.fromarray(image[..., 0] if image.shape[2:] == (1,) else image)

@@ -1,35 +1,36 @@
-"""The base class of transforms, their random generators, and checks of their parameters."""
+"""The base classes of transforms, their random generators, and checks of their parameters."""
 
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import MISSING, dataclass, fields
+from functools import cached_property
 from random import Random
 from typing import Annotated, ClassVar, Literal
 
 import numpy as np
 import torch
+from typing_extensions import dataclass_transform
 
 from seglab.core.errors import ConfigError
 from seglab.core.sample import Size
-from seglab.core.value_ranges import Probability, Range
+from seglab.core.value_ranges import Range
 from seglab.transforms.affine import ChannelAffine
-from seglab.transforms.lazy_sample import Fill, LazySample, per_channel
+from seglab.transforms.lazy_sample import LazySample
 
 SizeOption = int | tuple[int, ...]
 """An image size as a config gives it: one number, or (height, width)."""
-
 RandomKey = tuple[int, ...]
 """The run's seed, the epoch and a sample's position, which together seed its augmentation."""
-
 AspectRatio = Annotated[float, Range(0.001)]
 ScaleFactor = Annotated[float, Range(0.001, 16)]
 WorkingScale = Annotated[float, Range(0.01, 4)]
-
 Values = Literal["integers", "zero_to_one", "normalised"]
 
 MAX_SIDE = 32766
 """The longest side that OpenCV can warp."""
+TRANSFORMS: dict[str, type["Step"]] = {}
+"""The built-in transforms by their config name, as in `class Resize(Step, name="resize")`."""
 
 
 @dataclass(frozen=True)
@@ -49,9 +50,13 @@ class SampleSpec:
     values: Values = "integers"
 
 
+@dataclass_transform(frozen_default=True)
 @dataclass(frozen=True)
 class Step:
-    """The base class of transforms. Each is a frozen dataclass that validates its parameters."""
+    """The base class of transforms. Each is a frozen dataclass, whose fields are its options.
+
+    Only a subclass outside seglab needs the `@dataclass(frozen=True)` decorator for that.
+    """
 
     random: ClassVar[bool] = False
     """Whether the transform uses random numbers. For a user's subclass, the default is True."""
@@ -66,30 +71,26 @@ class Step:
     changes_colours: ClassVar[bool] = False
     """Whether the transform changes colours, and so must run before normalisation."""
     reorients: ClassVar[bool] = False
-    """Whether the transform flips, rotates or warps the image.
+    """Whether the transform flips, rotates or warps the image, which scoring could not undo."""
 
-    Such a transform is refused when evaluating segmentation, because predictions could not be
-    mapped back onto the original image.
-    """
+    def __init_subclass__(cls, name: str | None = None) -> None:
+        if cls.__module__.startswith("seglab."):
+            dataclass(frozen=True)(cls)
+            TRANSFORMS.update({name: cls} if name else {})
+            return
+        # A user's subclass may be random or uncacheable even if its built-in base is not.
+        own = (kind for kind in cls.__mro__ if not kind.__module__.startswith("seglab."))
+        stated = {attribute for kind in own for attribute in vars(kind)}
+        cls.is_builtin = False
+        cls.random = cls.random or "random" not in stated
+        cls.cacheable = cls.cacheable and "cacheable" in stated
 
-    def __init_subclass__(cls) -> None:
-        own = [kind for kind in cls.__mro__ if not kind.__module__.startswith("seglab.")]
-        if cls in own:
-            # A user's subclass may be random or uncacheable even if its built-in base is not.
-            stated = {name for kind in own for name in vars(kind)}
-            cls.is_builtin = False
-            cls.random = cls.random or "random" not in stated
-            cls.cacheable = cls.cacheable and "cacheable" in stated
-
-    def apply(self, sample: LazySample, rng: Random) -> None:
-        """Transform `sample` in place, drawing any random numbers from `rng`."""
+    def apply(self, sample: LazySample, rng: Random) -> str | None:
+        """Transform `sample` in place, with `rng`. A built-in may return a caption of its draw."""
         raise NotImplementedError
 
     def after(self, spec: SampleSpec) -> SampleSpec:
-        """Return the channels, size and value range of the output, given those of the input.
-
-        Raise ConfigError if the transform cannot handle that input.
-        """
+        """Describe the output for such an input. Raise ConfigError if it cannot be handled."""
         if self.changes_colours and spec.values == "normalised":
             raise ConfigError(
                 "This transform changes colours, so it cannot follow normalisation. "
@@ -104,59 +105,46 @@ class Step:
         """Whether the transform varies a sample at random. Placing a crop does not count."""
         return self.random and getattr(self, "p", 1) != 0
 
-    def describe_draw(self, sample: LazySample, rng: Random) -> str:
-        """Return the random parameters that `apply` would draw from `rng`, as a short text."""
-        return ""
-
     def needs_floats(self, spec: SampleSpec) -> bool:
         """Whether the transform works only on float images, and so must run after `to_tensor`."""
         return False
 
     def changed(self) -> dict[str, object]:
         """Return the parameters that differ from their defaults."""
-        return {
-            field.name: getattr(self, field.name)
-            for field in fields(self)
-            if field.repr
-            and (field.default is MISSING or field.default != getattr(self, field.name))
-        }
+        shown = ((f, getattr(self, f.name)) for f in fields(self) if f.repr)
+        return {f.name: value for f, value in shown if f.default is MISSING or f.default != value}
 
 
-@dataclass(frozen=True)
-class RandomlyApplied(Step):
-    """The base class of transforms that change a sample with probability `p`."""
+class SizedStep(Step):
+    """The base class of transforms with a `size` option, whose height and width are `target`."""
 
-    p: Probability = 0.5
+    size: SizeOption
 
-    random = True
+    def __post_init__(self) -> None:
+        as_size(self.size)
+
+    @cached_property
+    def target(self) -> Size:
+        return as_size(self.size)
 
 
 def as_size(size: SizeOption, name: str = "size") -> Size:
     """Return (height, width), given either both or one number for a square."""
-    sides = (size,) if isinstance(size, int) else tuple(size)
+    sides = [size] if isinstance(size, int) else list(size)
     if len(sides) not in (1, 2) or not all(0 < side <= MAX_SIDE for side in sides):
-        shown = size if isinstance(size, int) else list(size)
         raise ConfigError(
-            f"{name} must be one number or [height, width], from 1 to {MAX_SIDE}, not {shown}."
+            f"{name} must be one number or [height, width], from 1 to {MAX_SIDE}, not {sides}."
         )
     return sides[0], sides[-1]
 
 
 def check_order(**ranges: tuple[float, float]) -> None:
-    """Raise ConfigError if any keyword argument, a (low, high) pair, has low above high."""
     for name, (low, high) in ranges.items():
         if low > high:
             raise ConfigError(f"{name} must give the lower bound first, not {[low, high]}.")
 
 
-def check_fill(fill: Fill, spec: SampleSpec) -> None:
-    """Raise ConfigError if a fill colour has the wrong number of channels."""
-    if fill != "mean":
-        per_channel(fill, spec.channels, "fill")
-
-
 def check_invertible(spec: SampleSpec) -> None:
-    """Refuse a flip, rotation or warp in segmentation evaluation, which could not undo it."""
     if spec.needs_placement:
         raise ConfigError(
             "Segmentation is scored on the source image, so evaluation can move pixels only by "
@@ -170,11 +158,7 @@ def draw_index(rng: Random, count: int) -> int:
 
 
 def generator(key: RandomKey, name: str) -> Random:
-    """Return the random generator that the transform called `name` uses for one sample.
-
-    `key` is (seed, epoch, sample position), so results do not depend on the worker or the rank.
-    Each transform has its own generator, so adding one does not change the others' numbers.
-    """
+    """Return a generator for one sample and transform, so that no other changes its numbers."""
     # Python hashes a text seed with SHA-512, in a third of the time NumPy takes to start a stream.
     return Random(f"{[int(part) for part in key]}{name}")
 

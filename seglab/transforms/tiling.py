@@ -16,7 +16,6 @@ from seglab.transforms.step import MAX_SIDE
 Side = Annotated[int, Range(1, MAX_SIDE)]
 
 
-@dataclass(frozen=True)
 class FinalTile(Tile):
     """A `Tile` after which no pixel moves, so `Sample.affine` goes on describing the first copy."""
 
@@ -73,21 +72,14 @@ def tiled(pipelines: Pipelines, size: Size, grid: Size) -> Pipelines:
         both = [replace(each, transforms=(first, *each.transforms)) for each in both]
     train, evaluation = (_repeating(each, size, grid) for each in both)
     one, whole = ("x".join(map(str, sides)) for sides in (size, grid))
-    note = (
-        f"Tiling has nothing to do: {whole} is within tiling.max_image_shape, "
-        "so images are rendered at that size and not repeated."
-        if size == grid
-        else f"Tiling: images are rendered at {one} and repeated to {whole}; "
-        "only the first copy is scored."
-    )
+    note = f"Tiling: images are rendered at {one} and repeated to {whole}; one copy is scored."
+    if size == grid:
+        note = f"Tiling has nothing to do: {whole} is within tiling.max_image_shape."
     return Pipelines(train, evaluation, (note,), pipelines.batch, copy_size=size)
 
 
 def _repeating(pipeline: Pipeline, size: Size, grid: Size) -> Pipeline:
-    """Insert the transform that repeats the image in a grid.
-
-    It goes after the last size or colour change, and before normalisation if that comes later.
-    """
+    """Repeat the image after the last size or colour change, and before a later normalisation."""
     specs, position = pipeline.specs(), len(pipeline)
     while position and specs[position].values != "integers":
         given, transform = specs[position - 1], pipeline.transforms[position - 1][1]

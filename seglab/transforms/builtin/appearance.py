@@ -1,94 +1,77 @@
 """Colour transforms and random erasing. They change only the image, not masks or extra inputs."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
 from functools import cached_property
 from random import Random
-from typing import Literal
+from typing import Annotated, Literal
 
 import numpy as np
 
-from seglab.core.sample import Array
 from seglab.core.value_ranges import Probability, Range
 from seglab.transforms import colour
 from seglab.transforms.builtin.cropping import draw_box
 from seglab.transforms.lazy_sample import LazySample, per_channel
 from seglab.transforms.resample import cast_like
-from seglab.transforms.step import AspectRatio, RandomlyApplied, SampleSpec, Step, check_order
+from seglab.transforms.step import AspectRatio, SampleSpec, Step, check_order
 
 Jitter = float | tuple[float, float]
 """A colour jitter amount: x for factors from 1 - x to 1 + x (hue: -x to x), or (low, high)."""
-Adjustment = tuple[Callable[[Array, float], Array], float, float]
 
 
-@dataclass(frozen=True)
-class ColorJitter(Step):
+class ColorJitter(Step, name="color_jitter_with_prob"):
     """With probability `p`, jitter brightness, contrast, saturation and hue in random order."""
 
-    brightness: Jitter = 0.0
-    contrast: Jitter = 0.0
-    saturation: Jitter = 0.0
+    brightness: Annotated[Jitter, Range(0)] = 0.0
+    contrast: Annotated[Jitter, Range(0)] = 0.0
+    saturation: Annotated[Jitter, Range(0)] = 0.0
     hue: Jitter = 0.0
     p: Probability = 1.0
 
-    random = True
-    changes_colours = True
+    random = changes_colours = True
 
     def __post_init__(self) -> None:
-        _ = self._adjustments
+        Range(-0.5 if isinstance(self.hue, tuple) else 0, 0.5).check("hue", self.hue)
+        check_order(**self._bounds)
 
     @property
     def augments(self) -> bool:
-        return bool(self.p and self._adjustments)
+        return bool(self.p and self._bounds)
 
-    def apply(self, sample: LazySample, rng: Random) -> None:
-        for adjust, amount in self._draw(rng):
-            sample.image = colour.on_colour_channels(adjust, sample.image, amount)
-
-    def describe_draw(self, sample: LazySample, rng: Random) -> str:
-        return ", ".join(f"{adjust.__name__} {amount:.2f}" for adjust, amount in self._draw(rng))
-
-    def _draw(self, rng: Random) -> list[tuple[Callable[[Array, float], Array], float]]:
-        if rng.random() >= self.p:
-            return []
-        shuffled = sorted(self._adjustments, key=lambda _: rng.random())
-        return [(adjust, rng.uniform(low, high)) for adjust, low, high in shuffled]
+    def apply(self, sample: LazySample, rng: Random) -> str:
+        names = sorted(self._bounds, key=lambda _: rng.random()) if rng.random() < self.p else []
+        amounts = {name: rng.uniform(*self._bounds[name]) for name in names}
+        for name, amount in amounts.items():
+            sample.image = colour.on_colour_channels(getattr(colour, name), sample.image, amount)
+        return ", ".join(f"{name} {amount:.2f}" for name, amount in amounts.items())
 
     @cached_property
-    def _adjustments(self) -> list[Adjustment]:
-        adjustments: list[Adjustment] = []
-        for adjust in (colour.brightness, colour.contrast, colour.saturation, colour.hue):
-            name = adjust.__name__
-            neutral, lowest, highest = (0, -0.5, 0.5) if name == "hue" else (1, 0, math.inf)
-            bounds = getattr(self, name)
-            if not isinstance(bounds, tuple):
-                Range(0, highest).check(name, bounds)
-                bounds = max(neutral - bounds, lowest), neutral + bounds
-            Range(lowest, highest).check(name, bounds)
-            check_order(**{name: bounds})
-            if bounds != (neutral, neutral):
-                adjustments.append((adjust, bounds[0], bounds[1]))
-        return adjustments
+    def _bounds(self) -> dict[str, tuple[float, float]]:
+        """The lowest and highest amount of each adjustment that has any effect."""
+        bounds = {}
+        for name, neutral in {"brightness": 1, "contrast": 1, "saturation": 1, "hue": 0}.items():
+            if not isinstance(given := getattr(self, name), tuple):
+                given = max(neutral - given, 0 if neutral else -math.inf), neutral + given
+            if given != (neutral, neutral):
+                bounds[name] = given
+        return bounds
 
 
-@dataclass(frozen=True)
-class RandomGrayscale(RandomlyApplied):
+class RandomGrayscale(Step, name="random_grayscale"):
     """With probability `p`, convert the image to greyscale, keeping its three channels."""
 
     p: Probability = 0.1
 
-    changes_colours = True
+    random = changes_colours = True
 
     def apply(self, sample: LazySample, rng: Random) -> None:
         if rng.random() < self.p:
             sample.image = colour.on_colour_channels(colour.greyscale, sample.image)
 
 
-@dataclass(frozen=True)
-class RandomErase(RandomlyApplied):
+class RandomErase(Step, name="random_erase"):
     """With probability `p`, overwrite a random box of the image. The mask is not changed."""
 
+    p: Probability = 0.5
     scale: tuple[Probability, Probability] = (0.02, 0.33)
     ratio: tuple[AspectRatio, AspectRatio] = (0.3, 3.3)
     """The range of the erased box's aspect ratio, as height divided by width."""
@@ -96,16 +79,14 @@ class RandomErase(RandomlyApplied):
     inplace: bool = False
     """Ignored, as the input is never modified. It exists for Cerebras Model Zoo compatibility."""
 
-    follows_normalisation = True
+    random = follows_normalisation = True
 
     def __post_init__(self) -> None:
         check_order(scale=self.scale, ratio=self.ratio)
 
     def apply(self, sample: LazySample, rng: Random) -> None:
-        if rng.random() >= self.p:
-            return
-        box = draw_box(rng, sample.size, self.scale, (1 / self.ratio[1], 1 / self.ratio[0]))
-        if box is None:
+        ratio = 1 / self.ratio[1], 1 / self.ratio[0]
+        if rng.random() >= self.p or not (box := draw_box(rng, sample.size, self.scale, ratio)):
             return
         image = sample.image.copy()
         if self.value == "random":

@@ -8,7 +8,7 @@ import numpy as np
 
 from seglab.core.errors import ConfigError
 from seglab.core.formatting import counted
-from seglab.core.sample import Box, Size
+from seglab.core.sample import Array, Box
 from seglab.core.value_ranges import Positive, PositiveInt, Range, check_fields
 from seglab.transforms.affine import SIXTEEN_BIT_GAIN, ChannelAffine
 from seglab.transforms.builtin.cropping import Crop, centred
@@ -16,8 +16,6 @@ from seglab.transforms.builtin.normalising import FLOAT32, Normalisation, standa
 from seglab.transforms.lazy_sample import ChannelError, LazySample
 from seglab.transforms.resample import Kernel
 from seglab.transforms.step import SampleSpec, ScaleFactor, draw_index
-
-PLAIN_BILINEAR = Kernel(antialias=False)
 
 
 @dataclass(frozen=True)
@@ -39,29 +37,25 @@ class DenseFeature:
             self.affine(self.num_channels)
 
     def affine(self, channels: int) -> ChannelAffine:
-        """The normalisation `(x - mean) / stddev`."""
         lists = []
-        for name, standard, given in (("mean", "mean", self.mean), ("stddev", "std", self.stddev)):
-            default = [255 * value for value in statistic("imagenet", standard, channels)]
-            values = tuple(default if given is None else np.ravel(given).tolist())
-            if len(values) != channels:
+        for name, short, given in (("mean", "mean", self.mean), ("stddev", "std", self.stddev)):
+            default = [255 * value for value in statistic("imagenet", short, channels)]
+            lists.append(tuple(default if given is None else np.ravel(given).tolist()))
+            if len(lists[-1]) != channels:
                 raise ChannelError(
-                    f"{name} has {counted(len(values), 'value')}, but "
-                    f"{self.feature_name or 'the image'} has {counted(channels, 'channel')}. "
+                    f"{name} has {counted(len(lists[-1]), 'value')}, "
+                    f"but {self.feature_name or 'the image'} has {counted(channels, 'channel')}. "
                     "Give one for each, or change num_channels."
                 )
-            lists.append(values)
         gain = 1.0 if self.has_statistics else SIXTEEN_BIT_GAIN
         return replace(standardising(*lists), uint16_gain=gain)
 
     @property
     def has_statistics(self) -> bool:
-        """Whether a mean or a standard deviation is given."""
         return self.mean is not None or self.stddev is not None
 
 
-@dataclass(frozen=True)
-class Standardize(Normalisation):
+class Standardize(Normalisation, name="standardize"):
     """Normalise the image and each extra input (such as depth) with its own mean and deviation."""
 
     image_feature: DenseFeature = DenseFeature()
@@ -72,9 +66,7 @@ class Standardize(Normalisation):
 
     def after(self, spec: SampleSpec) -> SampleSpec:
         if spec.values != "integers":
-            raise ConfigError(
-                "Its statistics are in the files' units: no normalisation may precede it."
-            )
+            raise ConfigError("It takes the files' units, so no normalisation may precede it.")
         self.affine(spec.channels)
         return super().after(spec)
 
@@ -86,12 +78,11 @@ class Standardize(Normalisation):
         }
         return sample.extra_affines | stated
 
-    def _for_extra(self, sample: LazySample, name: str) -> ChannelAffine:
-        return DenseFeature().affine(sample.extras[name].shape[2])
+    def _for_extra(self, array: Array, start: int, sample: LazySample) -> ChannelAffine:
+        return DenseFeature().affine(array.shape[2])
 
 
-@dataclass(frozen=True)
-class Fit(Crop):
+class Fit(Crop, name="fit"):
     """Resize the image to fit in `size` times a random factor, then crop or pad it to `size`."""
 
     aug_scale_min: ScaleFactor = 1.0
@@ -111,22 +102,17 @@ class Fit(Crop):
         return self.aug_scale_min < self.aug_scale_max
 
     def apply(self, sample: LazySample, rng: Random) -> None:
-        before = sample.size
-        scaled = self._scaled(before, rng.uniform(self.aug_scale_min, self.aug_scale_max))
+        # In float32, as TensorFlow does it: halves round differently in float64.
+        before, target = np.array([sample.size, self.target], np.float32)
+        sides = np.rint(np.float32(rng.uniform(self.aug_scale_min, self.aug_scale_max)) * target)
+        if self.preserve_aspect_ratio:
+            sides = np.rint(before * (sides / before).min())
+        scaled = max(int(sides[0]), 1), max(int(sides[1]), 1)
         excess = [max(have - want, 0) for have, want in zip(scaled, self.target, strict=True)]
         top, left = (draw_index(rng, count) for count in excess)
         if self.centered_crop:
             centre = centred(scaled, self.target)
             top, left = top + min(centre.top, 0), left + min(centre.left, 0)
-        sample.resize(scaled, PLAIN_BILINEAR)
-        sample.crop_or_pad(Box(top, left, *self.target))
-        rows = before, self.target, np.divide(scaled, before), (top, left)
-        sample.image_info = np.array(rows, dtype=np.float32)
-
-    def _scaled(self, size: Size, factor: float) -> Size:
-        # In float32, as TensorFlow does it: halves round differently in float64.
-        current = np.array(size, dtype=np.float32)
-        scaled = np.rint(np.float32(factor) * np.array(self.target, dtype=np.float32))
-        if self.preserve_aspect_ratio:
-            scaled = np.rint(current * (scaled / current).min())
-        return max(int(scaled[0]), 1), max(int(scaled[1]), 1)
+        sample.resize(scaled, Kernel(antialias=False))
+        sample.crop(Box(top, left, *self.target))
+        sample.image_info = np.array([before, target, scaled / before, (top, left)], np.float32)

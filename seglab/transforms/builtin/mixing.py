@@ -1,11 +1,10 @@
 """MixUp and CutMix, which mix each sample of a training batch with the one before it."""
 
 import math
-from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from random import Random
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -27,42 +26,30 @@ class Mix(NamedTuple):
     """The box that CutMix copies from the other image. None means that the images are blended."""
 
 
-@dataclass(frozen=True, kw_only=True)
-class BatchTransform(ABC):
-    """The base class of MixUp and CutMix, which mix pairs of samples within a batch."""
-
-    alpha: Positive = 1.0
-    """The mixing weight is drawn from Beta(alpha, alpha). An alpha near 0 mixes little."""
-    p: Probability = 1.0
-    """The probability that a batch is mixed, once this transform has been picked for it."""
-    name: ClassVar[str]
-    """The transform's key under `transforms.batch`."""
-
-    @abstractmethod
-    def draw(self, size: Size, rng: Random) -> Mix:
-        """Draw the random mixing weight, and any box to paste, for images of this size."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class MixUp(BatchTransform):
+@dataclass(frozen=True)
+class MixUp:
     """Blend two images, and weight each one's loss by its blend weight (Zhang et al., 2018)."""
 
     alpha: Positive = 0.8
+    """The mixing weight is drawn from Beta(alpha, alpha). An alpha near 0 mixes little."""
+    p: Probability = 1.0
+    """The probability that a batch is mixed, once this transform has been picked for it."""
     name = "mixup"
 
     def draw(self, size: Size, rng: Random) -> Mix:
         return Mix(rng.betavariate(self.alpha, self.alpha))
 
 
-@dataclass(frozen=True, kw_only=True)
-class CutMix(BatchTransform):
+@dataclass(frozen=True)
+class CutMix:
     """Paste in a box of another image, with that part of its mask (Yun et al., 2019)."""
 
+    alpha: Positive = 1.0
+    p: Probability = 1.0
     name = "cutmix"
 
     def draw(self, size: Size, rng: Random) -> Mix:
-        ratio = math.sqrt(1 - rng.betavariate(self.alpha, self.alpha))
-        spans = []
+        ratio, spans = math.sqrt(1 - rng.betavariate(self.alpha, self.alpha)), []
         for side in size:
             centre, half = draw_index(rng, side), int(side * ratio) // 2
             spans.append(range(max(centre - half, 0), min(centre + half, side)))
@@ -71,22 +58,19 @@ class CutMix(BatchTransform):
         return Mix(1 - math.prod(box.size) / math.prod(size), box)
 
 
-BATCH_TRANSFORMS: dict[str, type[BatchTransform]] = {kind.name: kind for kind in (MixUp, CutMix)}
+BATCH_TRANSFORMS: dict[str, Callable[..., MixUp | CutMix]] = {"mixup": MixUp, "cutmix": CutMix}
 
 
 @dataclass(frozen=True)
 class Mixer:
     """Applies MixUp or CutMix to each training batch, picking one at random if both are enabled."""
 
-    transforms: tuple[BatchTransform, ...]
+    transforms: tuple[MixUp | CutMix, ...]
 
     def __call__(
         self, batch: Batch, key: RandomKey, allocate: Callable[..., torch.Tensor] | None = None
     ) -> Mix:
-        """Apply MixUp or CutMix to a batch in place, and return the parameters that were used.
-
-        `key` seeds the randomness. `allocate` can supply the tensors for the mixed-in targets.
-        """
+        """Mix a batch in place. `allocate` can supply the tensors for the mixed-in targets."""
         rng, images = generator(key, "batch"), batch["image"]
         transform = self.transforms[draw_index(rng, len(self.transforms))]
         mix = transform.draw(tuple(images.shape[2:]), rng) if rng.random() < transform.p else Mix()

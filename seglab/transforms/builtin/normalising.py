@@ -1,7 +1,7 @@
 """Transforms that convert integer pixels to the floats that a model takes."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from random import Random
 from typing import Annotated, Literal
 
@@ -11,10 +11,10 @@ import torch
 
 from seglab.core.errors import ConfigError, suggest
 from seglab.core.sample import Array
-from seglab.core.value_ranges import Range
+from seglab.core.value_ranges import Probability, Range
 from seglab.transforms.affine import SIXTEEN_BIT_GAIN, ChannelAffine
 from seglab.transforms.lazy_sample import LazySample, per_channel
-from seglab.transforms.step import RandomlyApplied, SampleSpec, Step
+from seglab.transforms.step import SampleSpec, Step
 
 FLOAT32 = Range(-3e38, 3e38)
 Statistic = float | tuple[float, ...] | Literal["imagenet"]
@@ -23,12 +23,9 @@ Deviation = Annotated[Statistic, Range(0, exclude_low=True)]
 Method = Literal["zero_centered", "zero_one", "standard_score"]
 
 IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
-DTYPES: dict[str, torch.dtype] = {
-    name: value for name, value in vars(torch).items() if isinstance(value, torch.dtype)
-}
+DTYPES = {name: value for name, value in vars(torch).items() if isinstance(value, torch.dtype)}
 
 
-@dataclass(frozen=True)
 class Normalisation(Step):
     """The base class of transforms that normalise the image and any extra inputs, such as depth."""
 
@@ -42,14 +39,13 @@ class Normalisation(Step):
         sample.normalise(self.affine(sample.channels) or _standard_score(sample.image))
         if not sample.original.extras:
             return
-        stated = self._stated_affines(sample)
-        sample.extras = {
-            name: (stated.get(name) or self._for_extra(sample, name))(array)
-            for name, array in sample.extras.items()
-        }
-        sample.extra_affines = {
-            name: ChannelAffine.shift(len(affine.scale)) for name, affine in stated.items()
-        }
+        stated, extras, start = self._stated_affines(sample), {}, sample.channels
+        for name, array in sample.extras.items():
+            extras[name] = (stated.get(name) or self._for_extra(array, start, sample))(array)
+            start += array.shape[2]
+        sample.extras = extras
+        # An extra input with statistics of its own is normalised only once.
+        sample.extra_affines = {key: ChannelAffine.shift(len(x.scale)) for key, x in stated.items()}
 
     def after(self, spec: SampleSpec) -> SampleSpec:
         return replace(spec, values="normalised")
@@ -57,13 +53,11 @@ class Normalisation(Step):
     def _stated_affines(self, sample: LazySample) -> dict[str, ChannelAffine]:
         return sample.extra_affines
 
-    def _for_extra(self, sample: LazySample, name: str) -> ChannelAffine:
-        array = sample.extras[name]
+    def _for_extra(self, array: Array, start: int, sample: LazySample) -> ChannelAffine:
         return self.affine(array.shape[2]) or _standard_score(array)
 
 
-@dataclass(frozen=True)
-class ToTensor(Normalisation):
+class ToTensor(Normalisation, name="to_tensor"):
     """Scale integer pixels to 0..1 by dividing by their dtype's maximum. Floats are unchanged."""
 
     def affine(self, channels: int) -> ChannelAffine:
@@ -73,14 +67,8 @@ class ToTensor(Normalisation):
         return replace(spec, values="zero_to_one") if spec.values == "integers" else spec
 
 
-@dataclass(frozen=True)
-class Normalize(Normalisation):
-    """Compute `(x - mean) / std` on a float image.
-
-    `mean` and `std` may be lists with a value for each image channel, optionally followed by values
-    for the channels of extra inputs such as depth. The value `imagenet` means ImageNet's statistics
-    for RGB, and their average for every other channel.
-    """
+class Normalize(Normalisation, name="normalize"):
+    """Compute `(x - mean) / std` on a float image. Lists may go on to cover the extra inputs."""
 
     mean: Mean
     std: Deviation
@@ -101,10 +89,8 @@ class Normalize(Normalisation):
                 per_channel(values, spec.channels, name)
         return super().after(spec)
 
-    def _for_extra(self, sample: LazySample, name: str) -> ChannelAffine:
-        counts = [array.shape[2] for array in sample.extras.values()]
-        start = sample.channels + sum(counts[: list(sample.extras).index(name)])
-        return self._span(sample.channels, start, start + sample.extras[name].shape[2])
+    def _for_extra(self, array: Array, start: int, sample: LazySample) -> ChannelAffine:
+        return self._span(sample.channels, start, start + array.shape[2])
 
     def _span(self, channels: int, start: int, stop: int) -> ChannelAffine:
         """Return the normalisation of channels `start` to `stop`. Extra inputs follow the image."""
@@ -116,13 +102,8 @@ class Normalize(Normalisation):
         return standardising(*lists)
 
 
-@dataclass(frozen=True)
-class NormalizeData(Normalisation):
-    """Normalise pixel values of 0 to 255 by one of Cerebras Model Zoo's methods.
-
-    `zero_centered` gives -1 to 1, `zero_one` gives 0 to 1, and `standard_score` uses each image's
-    own mean and standard deviation. With no method, the image is only cast to float.
-    """
+class NormalizeData(Normalisation, name="normalize_data"):
+    """Normalise 0 to 255 by a method of Cerebras Model Zoo, or with none only cast to float."""
 
     normalize_data_method: Method | None = None
 
@@ -141,12 +122,8 @@ class NormalizeData(Normalisation):
         return super().after(spec)
 
 
-@dataclass(frozen=True)
-class ToDtype(Normalisation):
-    """Cast the image to the dtype `mp_type`, without rescaling its values.
-
-    A cast to a 16-bit float is delayed until the images are collated into a batch.
-    """
+class ToDtype(Normalisation, name="to_dtype"):
+    """Cast the image to `mp_type` without rescaling. A cast to 16 bits waits for the batch."""
 
     mp_type: str
 
@@ -169,13 +146,13 @@ class ToDtype(Normalisation):
         return super().after(spec) if spec.values == "integers" else spec
 
 
-@dataclass(frozen=True)
-class Brightness(RandomlyApplied):
+class Brightness(Step, name="brightness"):
     """With probability `p`, add `delta` to every value of the image, in float and unclipped."""
 
+    p: Probability = 0.5
     delta: Annotated[float, Range(-65535, 65535)] = 0.2
 
-    follows_normalisation = True
+    random = follows_normalisation = True
 
     def apply(self, sample: LazySample, rng: Random) -> None:
         delta = self.delta if rng.random() < self.p else 0.0
@@ -186,7 +163,7 @@ class Brightness(RandomlyApplied):
 
 
 def statistic(values: Statistic, name: str, channels: int) -> tuple[float, ...]:
-    """Expand a `mean` or `std` option to one value for each channel."""
+    """Expand a `mean` or `std` to each channel. `imagenet` gives its average to non-RGB ones."""
     if values != "imagenet":
         return per_channel(values, channels, name)
     rgb = IMAGENET[name] if channels >= 3 else ()
@@ -200,14 +177,10 @@ def standardising(means: tuple[float, ...], deviations: tuple[float, ...]) -> Ch
 
 
 def _standard_score(image: Array) -> ChannelAffine:
-    """Return the normalisation to zero mean and unit sample deviation, over all channels at once.
-
-    A constant image becomes all zeros.
-    """
-    values = image.reshape(len(image), -1)
-    mean, deviation = (np.asarray(value).item() for value in cv2.meanStdDev(values))
-    channels = image.shape[2]
+    """Normalise all channels together to zero mean and unit sample deviation, or else to zeros."""
+    values, channels = image.reshape(len(image), -1), image.shape[2]
     if values.min() == values.max():
         return ChannelAffine((0.0,) * channels, (0.0,) * channels)
+    mean, deviation = (np.asarray(value).item() for value in cv2.meanStdDev(values))
     deviation *= math.sqrt(image.size / (image.size - 1))
     return standardising((mean,) * channels, (deviation,) * channels)

@@ -1,12 +1,8 @@
-"""Augmentation policies such as RandAugment, with torchvision's operations and strengths.
-
-Geometric operations are also applied to masks and to extra inputs such as depth.
-"""
+"""Augmentation policies such as RandAugment, with torchvision's operations and strengths."""
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from random import Random
 from typing import Annotated, Any, Literal
 
@@ -17,9 +13,9 @@ from seglab.core.sample import Array, Sample, Size
 from seglab.core.value_ranges import NonNegative, Positive, Range
 from seglab.transforms import colour
 from seglab.transforms.colour import on_colour_channels
-from seglab.transforms.lazy_sample import Fill, LazySample
+from seglab.transforms.lazy_sample import Fill, LazySample, check_fill
 from seglab.transforms.resample import WarpInterpolation, cast_like
-from seglab.transforms.step import SampleSpec, Step, check_fill, draw_index
+from seglab.transforms.step import SampleSpec, Step, draw_index
 
 GEOMETRIC = ("ShearX", "ShearY", "TranslateX", "TranslateY", "Rotate")
 ENHANCEMENTS = {
@@ -35,24 +31,59 @@ WITHOUT_STRENGTH: dict[str, Callable[[Array], Array]] = {
     "Equalize": colour.equalize,
     "Invert": colour.invert,
 }
+ALL_OPERATIONS = ("Identity", *GEOMETRIC, *ENHANCEMENTS, *TONAL)
+TOP_LEVEL = 9
+"""The highest strength level of AutoAugment and AugMix, whose levels run from 0 to 9."""
+MAX_OPERATIONS = 100
+
+Draw = tuple[str, float]
+"""An augmentation operation's name, such as "Rotate", and its strength from -1 to 1."""
 
 
-@dataclass(frozen=True)
-class OperationRanges:
-    """The shear, shift, rotation and colour change that a policy applies at full strength."""
+class Policy(Step):
+    """The base class of RandAugment and the like, which apply random operations to each sample."""
 
-    shear: float = 0.3
-    shift_share: float = 150 / 331
-    shift_pixels: float = 0.0
-    degrees: float = 30.0
-    enhancement: float = 0.9
-    bits: tuple[int, int] = (8, 4)
+    interpolation: WarpInterpolation = "nearest"
+    fill: Fill = 0
+
+    random = changes_colours = reorients = True
+    # What the operations do at full strength.
+    shear, shift_share, shift_pixels, degrees, enhancement = 0.3, 150 / 331, 0, 30, 0.9
+    bits = 8, 4
     """The number of bits that Posterize keeps at strength 0 and at full strength."""
 
-    def matrix(self, name: str, strength: float, size: Size) -> Array:
+    def draw(self, rng: Random) -> list[Draw]:
+        raise NotImplementedError
+
+    def apply(self, sample: LazySample, rng: Random) -> str:
+        return self.perform(sample, self.draw(rng))
+
+    def after(self, spec: SampleSpec) -> SampleSpec:
+        check_fill(self.fill, spec.channels)
+        return super().after(spec)
+
+    @property
+    def top_level(self) -> int:
+        """The magnitude at which an operation has its full strength."""
+        return getattr(self, "num_magnitude_bins", TOP_LEVEL + 1) - 1
+
+    def perform(self, sample: LazySample, draws: list[Draw]) -> str:
+        """Apply the operations in order, and return their names and magnitudes."""
+        words = []
+        for name, signed in draws:
+            strength = abs(signed) if name in TONAL else signed
+            if name in GEOMETRIC:
+                matrix = self._matrix(name, strength, sample.size)
+                sample.warp(matrix, self.interpolation, self.fill)
+            else:
+                sample.image = on_colour_channels(self._recoloured, sample.image, name, strength)
+            level = "" if name in WITHOUT_STRENGTH else f" {round(strength * self.top_level)}"
+            words.append(name + level)
+        return ", ".join(word for word in words if word != "Identity")
+
+    def _matrix(self, name: str, strength: float, size: Size) -> Array:
         """Return the 2 x 3 matrix of a shear, shift or rotation, from output to source pixels."""
-        matrix = np.eye(2, 3)
-        axis = int(name.endswith("Y"))
+        matrix, axis = np.eye(2, 3), int(name.endswith("Y"))
         if name.startswith("Shear"):
             # About the image's corner, which is half a pixel from the first pixel's centre.
             matrix[axis, 1 - axis] = shear = self.shear * strength
@@ -61,96 +92,29 @@ class OperationRanges:
             farthest = self.shift_share * size[1 - axis] + self.shift_pixels
             matrix[axis, 2] = -int(round(farthest * strength, 6))
         else:
-            angle = math.radians(self.degrees * strength)
-            cos, sin = math.cos(angle), math.sin(angle)
-            matrix[:, :2] = [[cos, -sin], [sin, cos]]
-            centre = (np.array(size[::-1]) - 1) / 2
+            angle, centre = math.radians(self.degrees * strength), (np.array(size[::-1]) - 1) / 2
+            matrix[:, :2] = [math.cos(angle), -math.sin(angle)], [math.sin(angle), math.cos(angle)]
             matrix[:, 2] = centre - matrix[:, :2] @ centre
         return matrix
 
-    def change(self, name: str, strength: float) -> Callable[[Array], Array]:
-        """Return a function that applies the colour operation `name` at a `strength` of -1 to 1.
-
-        Posterize and Solarize ignore the sign of the strength.
-        """
+    def _recoloured(self, image: Array, name: str, strength: float) -> Array:
         if name in ENHANCEMENTS:
-            return partial(ENHANCEMENTS[name], factor=1 + self.enhancement * strength)
+            return ENHANCEMENTS[name](image, 1 + self.enhancement * strength)
         if name == "Posterize":
             most, least = self.bits
-            return partial(colour.posterize, bits=round(most - (most - least) * abs(strength)))
+            return colour.posterize(image, round(most - (most - least) * strength))
         if name == "Solarize":
-            return partial(colour.solarize, threshold=1 - abs(strength))
-        return WITHOUT_STRENGTH[name]
+            return colour.solarize(image, 1 - strength)
+        return WITHOUT_STRENGTH[name](image)
 
 
-Draw = tuple[str, float]
-"""An augmentation operation's name, such as "Rotate", and its strength from -1 to 1."""
-
-ALL_OPERATIONS = ("Identity", *GEOMETRIC, *ENHANCEMENTS, *TONAL)
-TOP_LEVEL = 9
-"""The highest strength level of AutoAugment and AugMix, whose levels run from 0 to 9."""
-MAX_OPERATIONS = 100
-
-
-@dataclass(frozen=True)
-class Policy(Step):
-    """The base class of RandAugment and the like, which apply random operations to each sample."""
-
-    interpolation: WarpInterpolation = "nearest"
-    fill: Fill = 0
-
-    random = True
-    changes_colours = True
-    reorients = True
-    ranges = OperationRanges()
-
-    def draw(self, rng: Random) -> list[Draw]:
-        """Pick the random operations for one sample, as (name, strength) pairs."""
-        raise NotImplementedError
-
-    def apply(self, sample: LazySample, rng: Random) -> None:
-        self.perform(sample, self.draw(rng))
-
-    @property
-    def top_level(self) -> int:
-        """The magnitude at which an operation has its full strength."""
-        return getattr(self, "num_magnitude_bins", TOP_LEVEL + 1) - 1
-
-    def describe_draw(self, sample: LazySample, rng: Random) -> str:
-        return self._describe(self.draw(rng))
-
-    def _describe(self, draws: list[Draw]) -> str:
-        words = []
-        for name, strength in draws:
-            level = round((abs(strength) if name in TONAL else strength) * self.top_level)
-            words.append(name if name in WITHOUT_STRENGTH else f"{name} {level}")
-        return ", ".join(word for word in words if word != "Identity")
-
-    def perform(self, sample: LazySample, draws: list[Draw]) -> None:
-        """Apply the (operation name, strength) pairs in `draws` to the sample, in order."""
-        for name, strength in draws:
-            if name in GEOMETRIC:
-                matrix = self.ranges.matrix(name, strength, sample.size)
-                sample.warp(matrix, self.interpolation, self.fill)
-            else:
-                sample.image = on_colour_channels(self.ranges.change(name, strength), sample.image)
-
-    def after(self, spec: SampleSpec) -> SampleSpec:
-        check_fill(self.fill, spec)
-        return super().after(spec)
-
-
-@dataclass(frozen=True)
-class RandAugment(Policy):
+class RandAugment(Policy, name="randaug"):
     """Apply `num_ops` randomly chosen augmentations, each with its own random magnitude."""
 
     num_ops: Annotated[int, Range(0, MAX_OPERATIONS)] = 2
     magnitude: NonNegative = 9
     magnitude_std: float = 0
-    """The standard deviation of the Gaussian noise that is added to `magnitude`.
-
-    With `inf`, the magnitude is instead drawn uniformly from 0 to `magnitude`.
-    """
+    """The deviation of Gaussian noise on `magnitude`. `inf` draws uniformly from 0 up to it."""
     magnitude_max: float = 10
     num_magnitude_bins: Annotated[int, Range(2)] = 31
 
@@ -181,23 +145,20 @@ class RandAugment(Policy):
         return round(min(max(magnitude, 0), self.cap)) / self.top_level
 
 
-@dataclass(frozen=True)
-class TrivialAugment(Policy):
+class TrivialAugment(Policy, name="trivialaug"):
     """Apply one random operation at a uniformly random strength, as `TrivialAugmentWide` does."""
 
     num_magnitude_bins: Annotated[int, Range(2)] = 31
 
-    ranges = OperationRanges(
-        shear=0.99, shift_share=0, shift_pixels=32, degrees=135, enhancement=0.99, bits=(8, 2)
-    )
+    shear, shift_share, shift_pixels, degrees, enhancement = 0.99, 0, 32, 135, 0.99
+    bits = 8, 2
 
     def draw(self, rng: Random) -> list[Draw]:
         strength = draw_index(rng, self.num_magnitude_bins) / self.top_level
         return [_pick(rng, ALL_OPERATIONS, strength)]
 
 
-@dataclass(frozen=True)
-class AutoAugment(Policy):
+class AutoAugment(Policy, name="autoaug"):
     """Apply a random one of the 25 pairs of operations that AutoAugment learnt on a dataset."""
 
     policy: Literal["imagenet", "cifar10", "svhn"] = "imagenet"
@@ -207,11 +168,8 @@ class AutoAugment(Policy):
 
     def draw(self, rng: Random) -> list[Draw]:
         pair = self._pairs[draw_index(rng, len(self._pairs))]
-        return [
-            _pick(rng, (name,), (level or 0) / TOP_LEVEL)
-            for name, probability, level in pair
-            if rng.random() < probability
-        ]
+        applied = ((name, level or 0) for name, chance, level in pair if rng.random() < chance)
+        return [_pick(rng, (name,), level / TOP_LEVEL) for name, level in applied]
 
     @cached_property
     def _pairs(self) -> list[Any]:
@@ -220,8 +178,7 @@ class AutoAugment(Policy):
         return transforms.AutoAugment(transforms.AutoAugmentPolicy(self.policy)).policies
 
 
-@dataclass(frozen=True)
-class AugMix(Policy):
+class AugMix(Policy, name="augmix"):
     """Blend the image with the results of several random chains of operations.
 
     Chains with different geometry could not share one mask. So if the sample has a mask or extra
@@ -237,37 +194,28 @@ class AugMix(Policy):
     alpha: Positive = 1.0
     all_ops: bool = True
 
-    ranges = OperationRanges(shift_share=1 / 3, bits=(4, 0))
+    shift_share, bits = 1 / 3, (4, 0)
 
     def draw(self, rng: Random) -> list[Draw]:
         names = (*GEOMETRIC, *TONAL, *(ENHANCEMENTS if self.all_ops else ()))
         depth = self.chain_depth if self.chain_depth > 0 else 1 + draw_index(rng, 3)
         return [_pick(rng, names, draw_index(rng, self.severity) / TOP_LEVEL) for _ in range(depth)]
 
-    def apply(self, sample: LazySample, rng: Random) -> None:
-        shared, *chains = self._chains(sample, rng)
-        self.perform(sample, shared)
+    def apply(self, sample: LazySample, rng: Random) -> str:
+        chains, captions = [self.draw(rng) for _ in range(self.mixture_width)], []
+        if sample.has_maps:
+            captions.append(self.perform(sample, [x for x in chains[0] if x[0] in GEOMETRIC]))
+            chains = [[draw for draw in chain if draw[0] not in GEOMETRIC] for chain in chains]
         weights = np.random.default_rng(rng.getrandbits(64))
         kept = weights.beta(self.alpha, self.alpha)
         shares = (1 - kept) * weights.dirichlet([self.alpha] * self.mixture_width)
         source = Sample(sample.original.id, sample.image)
         blend = np.multiply(source.image, kept, dtype=np.float32)
         for chain, share in zip(chains, shares, strict=True):
-            branch = LazySample(source)
-            self.perform(branch, chain)
+            captions.append(self.perform(branch := LazySample(source), chain))
             blend += np.multiply(branch.image, share, dtype=np.float32)
         sample.image = cast_like(blend, source.image)
-
-    def describe_draw(self, sample: LazySample, rng: Random) -> str:
-        return " | ".join(filter(None, map(self._describe, self._chains(sample, rng))))
-
-    def _chains(self, sample: LazySample, rng: Random) -> list[list[Draw]]:
-        """Return the operations for the whole sample, followed by those of each chain."""
-        chains = [self.draw(rng) for _ in range(self.mixture_width)]
-        if not sample.has_maps:
-            return [[], *chains]
-        shared = [draw for draw in chains[0] if draw[0] in GEOMETRIC]
-        return [shared, *([draw for draw in chain if draw[0] not in GEOMETRIC] for chain in chains)]
+        return " | ".join(filter(None, captions))
 
 
 def _pick(rng: Random, names: tuple[str, ...], strength: float) -> Draw:
