@@ -51,17 +51,16 @@ def read_outputs(result: Any, with_loss: bool) -> Outputs:
         losses = [tensor for tensor in tensors if tensor.dim() == 0]
     heads = [tensor for tensor in tensors if tensor.dim() > 1]
     loss = losses[0] if with_loss and losses else None
-    if not heads:
-        if loss is not None:
-            return Outputs(loss.new_empty(0), (), loss)
-        found = list(result) if isinstance(result, Mapping) else type(result).__name__
-        raise ConfigError(
-            f"model: there are no logits in its result, {found}. Return them as a tensor, first "
-            "in a tuple or list, or in a dict under 'logits' or 'out'."
-        )
-    logits, *rest = heads
-    alike = (x for x in rest if x.dim() == logits.dim() and x.shape[1] == logits.shape[1])
-    return Outputs(logits, tuple(alike), loss)
+    if heads:
+        alike = [x for x in heads if x.dim() == heads[0].dim() and x.shape[1] == heads[0].shape[1]]
+        return Outputs(alike[0], tuple(alike[1:]), loss)
+    if loss is not None:
+        return Outputs(loss.new_empty(0), (), loss)
+    found = list(result) if isinstance(result, Mapping) else type(result).__name__
+    raise ConfigError(
+        f"model: there are no logits in its result, {found}. Return them as a tensor, first "
+        "in a tuple or list, or in a dict under 'logits' or 'out'."
+    )
 
 
 def _tensors(value: Any) -> list[Tensor]:
@@ -78,8 +77,7 @@ class Adapter(nn.Module):
 
     def __init__(self, net: nn.Module, head: tuple[str, ...] = ()) -> None:
         super().__init__()
-        self.net = net
-        self.head = head
+        self.net, self.head = net, head
         self.frozen: tuple[str, ...] = ()
         arguments = inspect.signature(net.forward).parameters
         self.label_argument = next((name for name in LABEL_ARGUMENTS if name in arguments), None)
@@ -101,11 +99,10 @@ class Adapter(nn.Module):
         given = {}
         if labels is not None and self.label_argument is not None:
             given[self.label_argument] = labels if labels.is_floating_point() else labels.long()
-        outputs = self._run(images, given, all_outputs, stride, cached)
+        outputs = self._run(images, cached, given, stride, every=all_outputs)
         return outputs if all_outputs else outputs.logits
 
     def head_parameters(self) -> Iterator[nn.Parameter]:
-        """Yield the parameters of the network's head: the submodules listed in `self.head`."""
         for name in self.head:
             yield from self.net.get_submodule(name).parameters()
 
@@ -125,9 +122,7 @@ class Adapter(nn.Module):
             self.get_submodule(name).eval()
         return self
 
-    def _run(
-        self, images: Tensor, labels: Batch, all_outputs: bool, stride: int, cached: Any
-    ) -> Outputs:
+    def _run(self, images: Tensor, cached: Any, labels: Batch, stride: int, every: bool) -> Outputs:
         inputs = (images,) if cached is None else (images, cached)
         return read_outputs(self.net(*inputs, **labels), with_loss=bool(labels))
 
@@ -145,41 +140,33 @@ class ClassifierAdapter(Adapter):
 
 
 class SegmenterAdapter(Adapter):
-    """Wraps a segmentation network so that it returns full-size logits for images of any size.
-
-    Images are padded to a multiple of `multiple` pixels, and the padding is cut from the logits.
-    """
+    """Gives a segmenter images padded to a `multiple`, and returns logits of the images' size."""
 
     def __init__(self, net: nn.Module, multiple: int = 32, head: tuple[str, ...] = ()) -> None:
         super().__init__(net, head)
         self.multiple = multiple
 
-    def _run(
-        self, images: Tensor, labels: Batch, all_outputs: bool, stride: int, cached: Any
-    ) -> Outputs:
+    def _run(self, images: Tensor, cached: Any, labels: Batch, stride: int, every: bool) -> Outputs:
         height, width = images.shape[-2:]
         multiple = 1 if labels else self.multiple  # A network's loss would count the padding.
         below, right = ((multiple - side % multiple) % multiple for side in (height, width))
         # During export the sizes are symbolic, and the graph must keep the padding.
         fits = isinstance(below, int) and isinstance(right, int) and below == right == 0
         padded = images if fits else F.pad(images, (0, right, 0, below))
-        outputs = super()._run(padded, labels, all_outputs, stride, cached)
+        outputs = super()._run(padded, cached, labels, stride, every)
         if outputs.loss is not None:  # Training then uses only the loss, not the logits.
             return outputs
+        if outputs.logits.dim() != 4:
+            raise ConfigError(
+                f"model: a segmentation model must return logits of shape (N, classes, H, W), "
+                f"but {type(self.net).__name__} returned {tuple(outputs.logits.shape)}."
+            )
         size = padded.shape[-2:]
         if fits and stride > 1:  # Upsampling to pixels that a strided loss skips is wasted work.
             size = torch.Size(-(-side // stride) for side in size)
-        wanted = (outputs.logits, *(outputs.auxiliary if all_outputs else ()))
-        heads = [self._upsample(logits, size) for logits in wanted]
+        heads = [
+            logits if logits.shape[-2:] == size else F.interpolate(logits, size, mode="bilinear")
+            for logits in (outputs.logits, *(outputs.auxiliary if every else ()))
+        ]
         heads = heads if fits else [logits[..., :height, :width] for logits in heads]
         return Outputs(heads[0], tuple(heads[1:]))
-
-    def _upsample(self, logits: Tensor, size: torch.Size) -> Tensor:
-        if logits.dim() != 4:
-            raise ConfigError(
-                f"model: a segmentation model must return logits of shape (N, classes, H, W), "
-                f"but {type(self.net).__name__} returned {tuple(logits.shape)}."
-            )
-        if logits.shape[-2:] == size:
-            return logits
-        return F.interpolate(logits, size, mode="bilinear")

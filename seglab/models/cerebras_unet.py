@@ -22,20 +22,12 @@ class CerebrasUNet(nn.Module):
     ) -> None:
         super().__init__()
         if groups < 1 or not widths or any(width < 1 or width % groups for width in widths):
-            raise ConfigError(
-                f"widths {list(widths)} must be multiples of groups, which is {groups}."
-            )
-        decoder_widths = list(pairwise(reversed(widths)))
-        self.encoder = nn.ModuleList(
-            _block(before, width, groups) for before, width in pairwise((in_channels, *widths))
-        )
+            raise ConfigError(f"widths {list(widths)} must be multiples of groups={groups}.")
+        down, up = pairwise((in_channels, *widths)), list(pairwise(reversed(widths)))
+        self.encoder = nn.ModuleList(_block(before, width, groups) for before, width in down)
         self.pool = nn.MaxPool2d(2)
-        self.enlarge = nn.ModuleList(
-            nn.ConvTranspose2d(before, width, 2, stride=2) for before, width in decoder_widths
-        )
-        self.decoder = nn.ModuleList(
-            _block(2 * width, width, groups) for _, width in decoder_widths
-        )
+        self.enlarge = nn.ModuleList(nn.ConvTranspose2d(*channels, 2, stride=2) for channels in up)
+        self.decoder = nn.ModuleList(_block(2 * width, width, groups) for _, width in up)
         self.head = nn.Conv2d(widths[0], num_classes, 1)
         self.apply(_initialise)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -23,36 +24,29 @@ HUB_ADVICE = {
     403: "Hugging Face denied access. Set HF_TOKEN to a token that may read these weights.",
     429: "Hugging Face limits the rate of requests. Try later, or set HF_TOKEN for a higher limit.",
 }
-"""Advice on a failed download, by its HTTP status."""
 
 
-def create_timm_network(name: str, pretrained: bool, **options: Any) -> Any:
-    """Call `timm.create_model`, and turn any failure into an error that explains the cause."""
+def create_timm_network(name: str, pretrained: bool, advice: str = "", /, **options: Any) -> Any:
     import timm
 
-    name = timm_name(name)
-    return create_network(lambda load: timm.create_model(name, load, **options), name, pretrained)
+    make = partial(timm.create_model, timm_name(name), **options)
+    return create_network(make, name, pretrained, advice)
 
 
-def create_network(make: Callable[[bool], nn.Module], name: str, pretrained: bool) -> Any:
-    """Build a network by calling `make(pretrained)`, and raise a clear error if that fails.
-
-    A failed pretrained build is retried without weights, to tell a bad option from a bad download.
-    """
-    if pretrained:
-        try:
-            with quiet("huggingface_hub", "timm"), _announcing_waits(name):
-                return make(True)
-        except Exception as error:
-            create_network(make, name, pretrained=False)
-            raise SeglabError(
-                f"Could not get the pretrained weights of '{name}': {download_failure(error)}\n"
-                "model.pretrained=false trains from scratch."
-            ) from error
+def create_network(make: Callable[[bool], Any], name: str, pretrained: bool, advice: str) -> Any:
+    """Return `make(pretrained)`. If the network cannot be built, add `advice` to the error."""
     try:
-        return make(False)
+        with quiet("huggingface_hub", "timm"), _announcing_waits(name):
+            return make(pretrained)
     except Exception as error:
-        raise ConfigError(f"Cannot build it on '{name}': {first_line(error)}") from error
+        if not pretrained:
+            message = f"Cannot build it on '{name}': {first_line(error)}\n{advice}"
+            raise ConfigError(message.strip()) from error
+        create_network(make, name, False, advice)  # To tell a bad option from a bad download.
+        raise SeglabError(
+            f"Could not get the pretrained weights of '{name}': {download_failure(error)}\n"
+            "model.pretrained=false trains from scratch."
+        ) from error
 
 
 @contextmanager
@@ -81,10 +75,8 @@ def download_failure(error: BaseException) -> str:
         if status in HUB_ADVICE:
             return f"HTTP status {status}.\n{HUB_ADVICE[status]}"
         cause = cause.__cause__
-    return (
-        f"{first_line(error)}\n"
-        "Run once where they can be downloaded, or copy Hugging Face's cache (HF_HOME) here."
-    )
+    advice = "Run once where they can be downloaded, or copy Hugging Face's cache (HF_HOME) here."
+    return f"{first_line(error)}\n{advice}"
 
 
 def timm_name(name: str) -> str:
@@ -114,24 +106,17 @@ def validate_input_size(
     except (AssertionError, RuntimeError, ValueError) as error:
         own = "[{},{}]".format(*config.input_size[1:])
         given = "whole images of any size" if size == "any" else f"images of {size[0]}x{size[1]}"
-        fix = (
-            f"Use model=dinov2 model.encoder={name}, if it is a plain ViT. Otherwise try "
-            f"transforms.size={own} tiling=windows."
-            if segments
-            else f"Set transforms.size={own}. For a plain ViT at any size, use model=dinov2 "
-            f"model.encoder={name}."
-        )
         raise ConfigError(
-            f"model: {name} cannot take {given}: {first_line(error)}\n{fix}"
+            f"model: {name} cannot take {given}: {first_line(error)}\n"
+            f"Set transforms.size={own}{' tiling=windows' if segments else ''}. "
+            f"For a plain ViT at any size, use model=dinov2 model.encoder={name}."
         ) from None
     model.train()
 
 
 def suggest_name(name: str, known: list[str]) -> str:
-    """Suggest a correction for a misspelt model name, without listing all the known names."""
     return suggest(name, known, otherwise="`timm.list_models()` lists the names.")
 
 
 def first_line(error: BaseException) -> str:
-    """Return the first line of an exception's message, or its type if it has no message."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)

@@ -35,27 +35,16 @@ class EncoderDecoder(nn.Module):
         **options: Any,
     ) -> None:
         super().__init__()
-        network = smp_architecture(architecture, options)
-        name = smp_encoder_name(encoder)
+        network, name = smp_architecture(architecture, options), smp_encoder_name(encoder)
         if name.startswith("tu-swin"):  # By default Swin accepts only its pretraining size.
             options.setdefault("strict_img_size", False)
+        options |= {"encoder_name": name, "in_channels": in_channels, "classes": num_classes}
         weights = True if name.startswith("tu-") else "imagenet"
-        try:
-            self.net = create_network(
-                lambda download: network(
-                    encoder_name=name,
-                    encoder_weights=weights if download else None,
-                    in_channels=in_channels,
-                    classes=num_classes,
-                    **options,
-                ),
-                encoder,
-                pretrained,
-            )
-        except ConfigError as error:
-            if "downsampling pattern" not in str(error):
-                raise
-            raise ConfigError(f"{error}\nFor a plain ViT, use model=dinov2.") from error
+
+        def make(download: bool) -> nn.Module:
+            return network(encoder_weights=weights if download else None, **options)
+
+        self.net = create_network(make, encoder, pretrained, "For a plain ViT, use model=dinov2.")
         # MaxViT's attention windows must tile the coarsest features exactly.
         windows = [side for part in self.modules() for side in getattr(part, "partition_size", ())]
         self.size_multiple = COARSEST_STRIDE * math.lcm(*windows) if windows else 1
@@ -64,7 +53,6 @@ class EncoderDecoder(nn.Module):
         return self.net(images)
 
     def head_parameters(self) -> Iterator[nn.Parameter]:
-        """Yield the parameters of the decoder and segmentation head, which are not pretrained."""
         yield from self.net.decoder.parameters()
         yield from self.net.segmentation_head.parameters()
 
@@ -73,8 +61,7 @@ def smp_encoder_name(encoder: str) -> str:
     """Validate an encoder's name, and return it as segmentation-models-pytorch spells it."""
     import timm
 
-    name = encoder.removeprefix("tu-")
-    if timm.is_model(name):
+    if timm.is_model(name := encoder.removeprefix("tu-")):
         return f"tu-{name}"
     from segmentation_models_pytorch.encoders import get_encoder_names
 

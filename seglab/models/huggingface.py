@@ -22,8 +22,7 @@ class TransformersModel(nn.Module):
 
     def __init__(self, net: Any) -> None:
         super().__init__()
-        self.net = net.float()
-        kind = type(net)
+        self.net, kind = net.float(), type(net)
         self.has_own_loss = not kind.forward.__module__.startswith("transformers.")
         described = {"class": f"{kind.__module__}.{kind.__name__}", "config": net.config.to_dict()}
         text = json.dumps(described, default=str).encode()
@@ -40,7 +39,6 @@ class TransformersModel(nn.Module):
         return {"auxiliary": auxiliary, **result} if isinstance(result, Mapping) else result
 
     def head_parameters(self) -> Iterator[nn.Parameter]:
-        """Yield the parameters outside the backbone."""
         encoder = set(getattr(self.net, "backbone", self.net.base_model).parameters())
         return (parameter for parameter in self.parameters() if parameter not in encoder)
 

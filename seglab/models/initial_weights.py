@@ -6,8 +6,8 @@ import logging
 import pickle
 import re
 import tarfile
-from collections import Counter, OrderedDict, defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -28,6 +28,8 @@ MIN_MATCHED_FRACTION = 0.5
 MAX_PREFIX_PARTS = 5
 WEIGHT_KEYS = ("state_dict", "model_state_dict", "model", "net", "module", "weights")
 TENSOR_BUILDERS = ("_rebuild_tensor_v2", "_rebuild_parameter")
+
+Weights = dict[str, Tensor]
 
 
 def is_seglab_checkpoint(path: Path) -> bool:
@@ -75,11 +77,7 @@ def transfer_weights(
 
 
 def _match_classes(
-    offered: dict[str, Tensor],
-    known: Sequence[str],
-    state: Mapping[str, Tensor],
-    classes: Sequence[str],
-    wider: nn.Module,
+    offered: Weights, known: Sequence[str], state: Weights, classes: Sequence[str], wider: nn.Module
 ) -> None:
     """Rearrange the head in `offered` from the `known` classes to `classes`, which may add some."""
     # A class that only has another name, such as `class 0` and `background`, keeps its place.
@@ -94,26 +92,18 @@ def _match_classes(
                 offered[key] = torch.stack(by_name)
 
 
-def matching_weights(
-    offered: Mapping[str, Tensor], state: Mapping[str, Tensor]
-) -> dict[str, Tensor]:
-    """Return the `offered` tensors that match the `state` dict by name and shape, under its keys.
-
-    The two may use different key prefixes, such as `module.` and `net.`. The prefixes are chosen so
-    that as many weights as possible match.
-    """
+def matching_weights(offered: Weights, state: Weights) -> Weights:
+    """Match tensors by name and shape, after the swap of key prefixes that matches the most."""
     places = defaultdict(list)
     for name, tensor in state.items():
         for prefix, rest in _prefix_splits(name):
             places[rest, tensor.shape].append((prefix, name))
-    matches: dict[tuple[str, str], dict[str, Tensor]] = defaultdict(dict)
-    sizes: Counter[tuple[str, str]] = Counter()
+    matches: dict[tuple[str, str], Weights] = defaultdict(dict)
     for name, tensor in offered.items():
         for prefix, rest in _prefix_splits(name):
             for model_prefix, model_name in places.get((rest, tensor.shape), ()):
                 matches[prefix, model_prefix][model_name] = tensor
-                sizes[prefix, model_prefix] += tensor.numel()
-    return matches[sizes.most_common(1)[0][0]] if sizes else {}
+    return max(matches.values(), key=_size, default={})
 
 
 def _prefix_splits(name: str) -> Iterator[tuple[str, str]]:
@@ -128,11 +118,11 @@ def _has_seglab_keys(content: Any) -> bool:
     return isinstance(content, dict) and all(key in content for key in ("format_version", "labels"))
 
 
-def _example(weights: Mapping[str, Tensor]) -> str:
+def _example(weights: Weights) -> str:
     return next((f"{name!r:.80} {list(x.shape)}" for name, x in weights.items()), "none")
 
 
-def _size(weights: Mapping[str, Tensor]) -> int:
+def _size(weights: Weights) -> int:
     return sum(tensor.numel() for tensor in weights.values())
 
 
@@ -151,7 +141,7 @@ def _read_file(path: Path) -> Any:
         ) from error
 
 
-def _find_state_dict(content: Any, path: Path) -> dict[str, Tensor]:
+def _find_state_dict(content: Any, path: Path) -> Weights:
     """Find the state dict in a file's content, at the top or under a key such as `state_dict`."""
     outer = dict(dict.items(content)) if isinstance(content, dict) else {}
     for candidate in (*map(outer.get, WEIGHT_KEYS), outer):

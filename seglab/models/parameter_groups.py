@@ -31,11 +31,7 @@ def conventional_head(net: nn.Module) -> tuple[str, ...]:
 
 
 def encoder_parameters(model: nn.Module, key: str) -> dict[str, nn.Parameter]:
-    """Return the encoder's parameters by name: those that `head_parameters()` does not list.
-
-    Without that method, the encoder is the submodule called `encoder` or `backbone`. `key` is the
-    config option to name in the error if no encoder is found.
-    """
+    """Return the parameters outside the head, or else of the encoder. Errors name `key`."""
     for module in model.modules():
         if callable(method := getattr(module, "head_parameters", None)) and (head := set(method())):
             return {name: x for name, x in module.named_parameters() if x not in head}

@@ -15,6 +15,7 @@ from seglab.models.creation import create_timm_network
 from seglab.models.vit import conv_block
 from seglab.models.vit_branch import CachedFeatures, ViTBranch, ViTScale
 
+OTHER_MODELS = "Use model=dinov2 for a plain ViT, or model=fpn."
 DETAIL_CHANNELS = 16
 VIT_STRIDE = 8
 VIT_DROP_RATE = 0.1
@@ -45,49 +46,39 @@ class Pyramid(nn.Module):
         vit_lr_factor: Positive | None = None,
     ) -> None:
         super().__init__()
-        self.encoder = create_timm_network(
-            encoder, pretrained, in_chans=in_channels, features_only=True
-        )
+        options = {"in_chans": in_channels, "features_only": True}
+        self.encoder = create_timm_network(encoder, pretrained, OTHER_MODELS, **options)
         levels, width = self.encoder.feature_info, decoder_channels
         if levels.reduction()[-4:] != [4, 8, 16, 32] or "swin" in encoder:
-            raise ConfigError(
-                f"'{encoder}' does not give channels-first features at strides 4, 8, 16 and 32. "
-                "Use model=dinov2 for a plain ViT, or model=fpn."
-            )
-        self.lateral = nn.ModuleList(
-            conv_block(count, width, 1) for count in levels.channels()[-4:]
-        )
+            needed = "channels-first features at strides 4, 8, 16 and 32"
+            raise ConfigError(f"'{encoder}' does not give {needed}. {OTHER_MODELS}")
+        self.lateral = nn.ModuleList(conv_block(n, width, 1) for n in levels.channels()[-4:])
         self.smooth = nn.ModuleList(conv_block(width, width) for _ in range(3))
-        self.head = (
-            DetailHead(in_channels, width, num_classes)
-            if output_stride == 1
-            else _CoarseHead(width, num_classes, 1)
-        )
+        if output_stride == 1:
+            self.head: nn.Module = _DetailHead(in_channels, width, num_classes)
+        else:
+            self.head = nn.Conv2d(width, num_classes, 1)
+            self.head.uses_muon = False  # type: ignore[assignment]
         self.vit = self.projection = None
         if vit is not None:
-            self.vit = ViTBranch(
-                vit, pretrained, in_channels, vit_scale, vit_lr_factor, pools=False
-            )
+            self.vit = ViTBranch(vit, pretrained, in_channels, vit_scale, vit_lr_factor, False)
             self.projection = _Projection(self.vit.channels, width, num_classes)
 
     def forward(self, images: Tensor, cached: CachedFeatures | None = None) -> Tensor:
         levels = self.encoder(images)[-4:]
         *finer, merged = (each(level) for each, level in zip(self.lateral, levels, strict=True))
-        vit_logits = None
         if self.vit is not None and self.projection is not None:
-            joined, vit_logits = self.projection(
-                self.vit(images, cached), cached, finer[1].shape[2:]
-            )
+            joined, vit_logits = self.projection(self.vit(images, cached), cached, finer[1])
             finer[1] = finer[1] + joined.to(finer[1].dtype)
         for smooth, level in zip(self.smooth, reversed(finer), strict=True):
             merged = smooth(level + _upsample_2x(merged))
-        logits = self.head(merged, images)
-        if vit_logits is None:
+        is_fine = isinstance(self.head, _DetailHead)
+        logits = self.head(merged, images) if is_fine else self.head(merged)
+        if self.vit is None:
             return logits
         return logits + F.interpolate(vit_logits, logits.shape[2:], mode="bilinear")
 
     def head_parameters(self) -> Iterator[nn.Parameter]:
-        """Yield the parameters of all layers after the encoders, which are not pretrained."""
         for part in filter(None, (self.lateral, self.smooth, self.head, self.projection)):
             yield from part.parameters()
 
@@ -107,20 +98,18 @@ class _Projection(nn.Module):
             nn.Conv2d(2 * width, width + classes, 1),
         )
 
-    def forward(
-        self, features: Tensor, cached: CachedFeatures | None, size: torch.Size
-    ) -> tuple[Tensor, Tensor]:
-        maps = self.layers(features)
+    def forward(self, maps: Tensor, cached: CachedFeatures | None, level: Tensor) -> list[Tensor]:
+        maps, size = self.layers(maps), level.shape[2:]
         if cached is None:
             maps = F.interpolate(maps, size, mode="bilinear")
         else:
             maps = cached.moved(maps, size, VIT_STRIDE)
         if self.training:
             maps = maps * (torch.rand(len(maps), 1, 1, 1, device=maps.device) >= VIT_DROP_RATE)
-        return maps[:, : self.width], maps[:, self.width :]
+        return [maps[:, : self.width], maps[:, self.width :]]
 
 
-class DetailHead(nn.Module):
+class _DetailHead(nn.Module):
     """A full-resolution head that recovers thin shapes from shallow features of the input image."""
 
     def __init__(self, in_channels: int, width: int, classes: int) -> None:
@@ -133,15 +122,6 @@ class DetailHead(nn.Module):
     def forward(self, features: Tensor, images: Tensor) -> Tensor:
         joined = self.join(self.edges(images) + _upsample_2x(self.narrow(features)))
         return F.pixel_shuffle(self.classes(joined), 2)
-
-
-class _CoarseHead(nn.Conv2d):
-    """A 1 x 1 convolution to logits, called with the same arguments as `DetailHead`."""
-
-    uses_muon = False
-
-    def forward(self, features: Tensor, _: Tensor) -> Tensor:  # type: ignore[override]
-        return super().forward(features)
 
 
 def _upsample_2x(features: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from seglab.core.value_ranges import Positive
 from seglab.models.creation import create_timm_network
-from seglab.models.vit import linear_head
+from seglab.models.vit import linear_head, zeroed
 from seglab.models.vit_branch import CachedFeatures, ViTBranch, ViTScale
 
 CONVNEXT_STRIDE = 32
@@ -40,9 +40,7 @@ class TimmClassifier(nn.Module):
         self.net = create_timm_network(name, pretrained, **options)
         fresh_head = num_classes != self.net.pretrained_cfg.get("num_classes")
         if pretrained and fresh_head and isinstance(self.net.get_classifier(), nn.Linear):
-            # A random head's first gradients would disturb the pretrained features.
-            for parameter in self.net.get_classifier().parameters():
-                nn.init.zeros_(parameter)
+            zeroed(self.net.get_classifier())
         self.smallest_side = CONVNEXT_STRIDE if name.startswith("convnext") else 0
         self.vit = self.probe = None
         if vit is not None:
@@ -60,7 +58,6 @@ class TimmClassifier(nn.Module):
         return (logits + vit_logits) / 2, logits, vit_logits
 
     def head_parameters(self) -> Iterator[nn.Parameter]:
-        """Yield the parameters of the final classification layers, which form the head."""
         heads = self.net.get_classifier()
         heads = heads if isinstance(heads, tuple) else [heads]
         return nn.ModuleList([*heads, *filter(None, [self.probe])]).parameters()

@@ -2,85 +2,24 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from seglab.core.errors import ConfigError
 from seglab.core.value_ranges import PositiveInt
-from seglab.models.creation import create_timm_network, timm_name
 from seglab.models.feature_cache import FeatureCache
+from seglab.models.vit_branch import ViTEncoder
 
-FEATURE_DEPTHS = (0.5, 0.75, 1.0)
 FINE_CHANNELS = 32
-DROPOUT = 0.1
 
 
-class PointwiseLinear(nn.Linear):
-    """An `nn.Linear` that runs as a 1 x 1 convolution for inference on a CPU.
+class PlainViT(ViTEncoder):
+    """A timm ViT `encoder` with a decoder if `segments` is true, or else a linear classifier.
 
-    PyTorch runs matrix products with MKL and convolutions with oneDNN. On AMD processors oneDNN
-    takes half the time for the same result.
-    """
-
-    def forward(self, tokens: Tensor) -> Tensor:
-        is_plain = tokens.is_cpu and tokens.dim() == 3 and not torch.jit.is_tracing()
-        if torch.is_grad_enabled() or not (is_plain and torch.backends.mkldnn.is_available()):
-            return super().forward(tokens)
-        row = tokens[:, None].permute(0, 3, 1, 2)
-        # The dilation has no effect on the result, but makes a single thread use oneDNN too.
-        result = F.conv2d(row, self.weight[..., None, None], self.bias, dilation=2)
-        return result.permute(0, 2, 3, 1)[:, 0]
-
-
-def create_vit(name: str, pretrained: bool, key: str, **options: Any) -> Any:
-    """Create a plain timm ViT for images of any size. `key` is the config key that names it."""
-    name = timm_name(name)
-    advice = f"{key} must be a plain ViT here; model=fpn and model=timm take the others."
-    try:
-        vit = create_timm_network(name, pretrained, num_classes=0, dynamic_img_size=True, **options)
-    except ConfigError as error:
-        raise ConfigError(f"{error}\n{advice}") from error
-    if not getattr(vit, "dynamic_img_size", False):
-        raise ConfigError(advice)
-    for layer in vit.modules():
-        if type(layer) is nn.Linear:
-            layer.__class__ = PointwiseLinear
-    return vit
-
-
-def blocks_at(vit: Any, depths: Iterable[float]) -> list[int]:
-    """Return the indices of a ViT's blocks at these fractions of its depth."""
-    return sorted({math.ceil(len(vit.blocks) * share) - 1 for share in depths})
-
-
-def vit_features(vit: Any, images: Tensor, blocks: list[int], pools: bool) -> Tensor:
-    """Return the outputs of a ViT's `blocks`, as one feature map or as one vector for each image.
-
-    The vector holds the class token, the mean of the patches and their maximum, for each block.
-    """
-    levels = vit.forward_intermediates(
-        images, blocks, return_prefix_tokens=True, norm=True, intermediates_only=True
-    )
-    if not vit.num_prefix_tokens:
-        levels = [(patches, patches.mean((2, 3))[:, None]) for patches in levels]
-    patches = torch.cat([patches for patches, _ in levels], 1)
-    if not pools:
-        return patches.contiguous(memory_format=torch.channels_last)
-    # Max pooling keeps a feature that appears in only one patch, such as a small lesion.
-    pooled = patches.mean((2, 3)), patches.amax((2, 3))
-    return torch.cat([*(prefix[:, 0] for _, prefix in levels), *pooled], 1)
-
-
-class PlainViT(nn.Module):
-    """A timm ViT `encoder` with a segmentation or classification head, for images of any size.
-
-    The head reads the outputs of three blocks. It is a decoder if `segments` is true, or else a
-    linear classifier. `remember` caches a frozen encoder's features during training.
+    `remember` caches a frozen encoder's features during training.
     """
 
     def __init__(
@@ -95,42 +34,27 @@ class PlainViT(nn.Module):
         remember: bool = False,
         img_size: int | tuple[int, int] | None = None,
     ) -> None:
-        super().__init__()
-        self.encoder = create_vit(
-            encoder,
-            pretrained,
-            "model.encoder",
-            in_chans=in_channels,
-            drop_path_rate=drop_path_rate,
-            dynamic_img_pad=not segments,
-            **({"img_size": img_size} if img_size else {}),
-        )
-        self.segments = segments
-        self.size_multiple = max(self.encoder.patch_embed.patch_size)
-        self.blocks = blocks_at(self.encoder, FEATURE_DEPTHS)
-        features = self.encoder.embed_dim * len(self.blocks)
+        options: dict[str, Any] = {"in_chans": in_channels, "drop_path_rate": drop_path_rate}
+        options |= {"dynamic_img_pad": not segments, "img_size": img_size or None}
+        super().__init__(encoder, pretrained, (0.5, 0.75, 1.0), pools=not segments, **options)
+        self.size_multiple, self.cache = self.patch, FeatureCache() if remember else None
         self.head = (
-            _Decoder(features, decoder_channels, in_channels, num_classes)
+            _Decoder(self.channels, decoder_channels, in_channels, num_classes)
             if segments
-            else linear_head(3 * features, num_classes)
+            else linear_head(self.channels, num_classes)
         )
-        self.cache = FeatureCache() if remember else None
 
     def forward(self, images: Tensor) -> Tensor:
         if self.cache is None or not self.training:
-            features = self._encode(images)
+            features = self.encode(images)
         elif any(parameter.requires_grad for parameter in self.encoder.parameters()):
             raise ConfigError("model.remember needs model.freeze=encoder. Set it to false.")
         else:
-            features = self.cache.features(self.encoder, self._encode, images)
-        return self.head(features, images) if self.segments else self.head(features)
+            features = self.cache.features(self.encoder, self.encode, images)
+        return self.head(features) if self.pools else self.head(features, images)
 
     def head_parameters(self) -> Iterator[nn.Parameter]:
-        """Yield the parameters of the head on top of the ViT, which are not pretrained."""
         return self.head.parameters()
-
-    def _encode(self, images: Tensor) -> Tensor:
-        return vit_features(self.encoder, images, self.blocks, pools=not self.segments)
 
 
 class _Decoder(nn.Module):
@@ -139,7 +63,7 @@ class _Decoder(nn.Module):
     def __init__(self, features: int, width: int, in_channels: int, classes: int) -> None:
         super().__init__()
         self.patches = nn.Sequential(
-            nn.Dropout2d(DROPOUT), conv_block(features, width, 1), conv_block(width, width)
+            nn.Dropout2d(0.1), conv_block(features, width, 1), conv_block(width, width)
         )
         self.narrow = nn.Conv2d(width, FINE_CHANNELS, 1)
         self.edges = nn.Sequential(
@@ -160,15 +84,10 @@ class _Decoder(nn.Module):
         return coarse + self.classes(narrow + edges)
 
 
-def conv_block(
-    before: int, after: int, kernel: int = 3, stride: int = 1, **options: Any
-) -> nn.Sequential:
+def conv_block(before: int, after: int, kernel: int = 3, **options: Any) -> nn.Sequential:
     """Return a convolution, batch norm and ReLU, from `before` to `after` channels."""
-    return nn.Sequential(
-        nn.Conv2d(before, after, kernel, stride, padding=kernel // 2, bias=False, **options),
-        nn.BatchNorm2d(after),
-        nn.ReLU(inplace=True),
-    )
+    convolution = nn.Conv2d(before, after, kernel, padding=kernel // 2, bias=False, **options)
+    return nn.Sequential(convolution, nn.BatchNorm2d(after), nn.ReLU(inplace=True))
 
 
 class _BatchNorm(nn.BatchNorm1d):
@@ -182,12 +101,12 @@ class _BatchNorm(nn.BatchNorm1d):
 
 
 def linear_head(features: int, classes: int) -> nn.Sequential:
-    """Return a classification head: batch norm, then a zero-initialised linear layer.
+    """Return a linear classifier, after a batch norm that lets one learning rate suit any ViT."""
+    return nn.Sequential(_BatchNorm(features), zeroed(nn.Linear(features, classes)))
 
-    The batch norm lets one learning rate suit every encoder. The weights start at zero because the
-    gradients from random weights would disturb the encoder's pretrained features.
-    """
-    linear = nn.Linear(features, classes)
-    for parameter in linear.parameters():
+
+def zeroed(head: nn.Module) -> nn.Module:
+    """Zero a new head, as a random one's first gradients would disturb the pretrained features."""
+    for parameter in head.parameters():
         nn.init.zeros_(parameter)
-    return nn.Sequential(_BatchNorm(features), linear)
+    return head

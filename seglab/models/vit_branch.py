@@ -1,30 +1,82 @@
-"""The second branch of the default networks: a ViT, such as DINOv2, that is usually frozen.
+"""A plain ViT, such as DINOv2, as an encoder, and as the second branch of the default networks.
 
-A frozen ViT encodes each whole training image once. Its features are cached, and moved with each
+A frozen branch encodes each whole training image once. Its features are cached, and moved with each
 crop, so the trained convolutional branch can learn from any augmentation at little cost.
 """
 
 from __future__ import annotations
 
-from typing import Annotated, NamedTuple
+import math
+from typing import Annotated, Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from seglab.core.errors import ConfigError
 from seglab.core.value_ranges import Range
+from seglab.models.creation import create_timm_network
 from seglab.models.feature_cache import FeatureCache
-from seglab.models.vit import blocks_at, create_vit, vit_features
 
-DENSE_DEPTHS, POOLED_DEPTHS = (0.75, 1.0), (0.5, 0.75, 1.0)
+NOT_PLAIN = "This must be a plain ViT; model=fpn and model=timm take other encoders."
 WINDOW_PATCHES = 44
-"""A larger image is encoded in windows of at most this many patches a side.
-
-The cost then grows only in proportion to the image's area.
-"""
+"""Images are encoded in windows of at most this many patches a side, so cost follows area."""
 SCALE_STEPS = 1000
 
 ViTScale = Annotated[float, Range(0.01, 4)]
+
+
+class PointwiseLinear(nn.Linear):
+    """An `nn.Linear` that runs as a 1 x 1 convolution for inference on a CPU.
+
+    PyTorch then uses oneDNN in place of MKL, which takes twice as long on AMD processors.
+    """
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        is_plain = tokens.is_cpu and tokens.dim() == 3 and not torch.jit.is_tracing()
+        if torch.is_grad_enabled() or not (is_plain and torch.backends.mkldnn.is_available()):
+            return super().forward(tokens)
+        row = tokens[:, None].permute(0, 3, 1, 2)
+        # The dilation has no effect on the result, but makes a single thread use oneDNN too.
+        result = F.conv2d(row, self.weight[..., None, None], self.bias, dilation=2)
+        return result.permute(0, 2, 3, 1)[:, 0]
+
+
+class ViTEncoder(nn.Module):
+    """Reads the blocks at the fractions `depths` of the plain timm ViT `name`, at any image size.
+
+    The features are one map or, if `pools` is true, one vector for each image. For each block, the
+    vector holds the class token, the mean of the patches and their maximum.
+    """
+
+    def __init__(
+        self, name: str, pretrained: bool, depths: tuple[float, ...], pools: bool, **options: Any
+    ) -> None:
+        super().__init__()
+        options |= {"num_classes": 0, "dynamic_img_size": True}
+        self.encoder = create_timm_network(name, pretrained, NOT_PLAIN, **options)
+        if not getattr(self.encoder, "dynamic_img_size", False):
+            raise ConfigError(f"Cannot build it on '{name}'. {NOT_PLAIN}")
+        for layer in self.encoder.modules():
+            if type(layer) is nn.Linear:
+                layer.__class__ = PointwiseLinear
+        self.pools, self.patch = pools, max(self.encoder.patch_embed.patch_size)
+        self.blocks = sorted({math.ceil(len(self.encoder.blocks) * share) - 1 for share in depths})
+        self.channels = self.encoder.embed_dim * len(self.blocks) * (3 if pools else 1)
+        self.cache: FeatureCache | None = None
+
+    def encode(self, images: Tensor) -> Tensor:
+        levels = self.encoder.forward_intermediates(
+            images, self.blocks, return_prefix_tokens=True, norm=True, intermediates_only=True
+        )
+        if not self.encoder.num_prefix_tokens:
+            levels = [(patches, patches.mean((2, 3))[:, None]) for patches in levels]
+        patches = torch.cat([patches for patches, _ in levels], 1)
+        if not self.pools:
+            return patches.contiguous(memory_format=torch.channels_last)
+        # Max pooling keeps a feature that appears in only one patch, such as a small lesion.
+        pooled = patches.mean((2, 3)), patches.amax((2, 3))
+        return torch.cat([*(prefix[:, 0] for _, prefix in levels), *pooled], 1)
 
 
 class CachedFeatures(NamedTuple):
@@ -66,11 +118,11 @@ class CachedFeatures(NamedTuple):
         return top.lerp(bottom, down).view(count, *size, channels).permute(0, 3, 1, 2)
 
 
-class ViTBranch(nn.Module):
-    """Encodes images with the plain ViT `name`, after resizing them by the factor `scale`.
+class ViTBranch(ViTEncoder):
+    """Encodes images after resizing them by the factor `scale`.
 
-    The result is a feature map, or one vector for each image if `pools` is true. The ViT is frozen
-    unless `lr_factor`, its learning rate as a multiple of `optimizer.lr`, is given.
+    The ViT is frozen unless `lr_factor`, its learning rate as a multiple of `optimizer.lr`, is
+    given. A run sets `cache`, so that validation images are encoded only once too.
     """
 
     def __init__(
@@ -82,14 +134,10 @@ class ViTBranch(nn.Module):
         lr_factor: float | None,
         pools: bool,
     ) -> None:
-        super().__init__()
-        self.encoder = create_vit(name, pretrained, "model.vit", in_chans=in_channels)
+        depths = (0.5, 0.75, 1.0) if pools else (0.75, 1.0)
+        super().__init__(name, pretrained, depths, pools, in_chans=in_channels)
         self.requires_grad_(lr_factor is not None)
-        self.scale, self.lr_factor, self.pools = scale or 1.0, lr_factor, pools
-        self.blocks = blocks_at(self.encoder, POOLED_DEPTHS if pools else DENSE_DEPTHS)
-        self.channels = self.encoder.embed_dim * len(self.blocks) * (3 if pools else 1)
-        self.cache: FeatureCache | None = None
-        """Set during a run, so that validation images are encoded only once too."""
+        self.scale, self.lr_factor = scale or 1.0, lr_factor
 
     @property
     def is_frozen(self) -> bool:
@@ -107,20 +155,15 @@ class ViTBranch(nn.Module):
 
     def encode(self, images: Tensor) -> Tensor:
         """Run the ViT. Only whole numbers are computed from the size, so ONNX can trace this."""
-        patch = max(self.encoder.patch_embed.patch_size)
-        scale, unit = max(round(self.scale * SCALE_STEPS), 1), patch * SCALE_STEPS
+        scale, unit = max(round(self.scale * SCALE_STEPS), 1), self.patch * SCALE_STEPS
         patches = [(side * scale + unit - 1) // unit for side in images.shape[2:]]
-        down, across = ((side - 1) // WINDOW_PATCHES + 1 for side in patches)
-        down, across = (1, 1) if self.pools else (down, across)
+        down, across = (1 if self.pools else (side - 1) // WINDOW_PATCHES + 1 for side in patches)
         rows, columns = (patches[0] - 1) // down + 1, (patches[1] - 1) // across + 1
-        height, width, channels = rows * patch, columns * patch, int(images.shape[1])
+        height, width, channels = rows * self.patch, columns * self.patch, int(images.shape[1])
         size = [down * height, across * width]
         images = F.interpolate(images.float(), size, mode="bilinear", antialias=True)
-        windows = images.reshape(-1, channels, down, height, across, width).permute(
-            0, 2, 4, 1, 3, 5
-        )
-        windows = windows.reshape(-1, channels, height, width)
-        features = vit_features(self.encoder, windows, self.blocks, self.pools)
+        grid = images.reshape(-1, channels, down, height, across, width).permute(0, 2, 4, 1, 3, 5)
+        features = super().encode(grid.reshape(-1, channels, height, width))
         if self.pools:
             return features
         grid = features.permute(0, 2, 3, 1).reshape(-1, down, across, rows, columns, self.channels)
@@ -132,5 +175,4 @@ class ViTBranch(nn.Module):
 
 
 def vit_branch(model: nn.Module) -> ViTBranch | None:
-    """Return a model's ViT branch, if it has one."""
     return next((module for module in model.modules() if isinstance(module, ViTBranch)), None)

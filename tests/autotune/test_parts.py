@@ -10,7 +10,8 @@ from seglab.core.sample import Sample
 from seglab.core.task_kinds import CLASSIFICATION, SEGMENTATION
 from seglab.labels import LabelScheme
 from seglab.models.adapters import training_outputs
-from seglab.models.vit import PlainViT, PointwiseLinear
+from seglab.models.vit import PlainViT
+from seglab.models.vit_branch import PointwiseLinear
 from seglab.tasks.segmentation.task import SegmentationCriterion
 from seglab.training.losses import CrossEntropy
 from seglab.transforms.builtin.cropping import RandomCrop
