@@ -39,7 +39,6 @@ class RunCost:
     validation: float
 
     def flops(self, steps: int) -> float:
-        """Return the cost of a run of this many steps."""
         encoding = min(steps / self.first_pass_steps, 1) * self.encoding
         return steps * self.step + encoding + self.validation
 
@@ -78,10 +77,7 @@ class Budget:
         most = int(max(useful_steps, FEWEST_USEFUL_STEPS))
         steps = max(bisect.bisect(range(1, most + 1), planned, key=cost.flops), FEWEST_STEPS)
         steps = int(float(f"{steps:.2g}"))
-        share = cost.flops(steps) / planned
+        minutes = max(round(cost.flops(steps) / planned * self.minutes), 1)
         hardware = "the GPUs" if self.gpus > 1 else "a GPU" if self.gpus else "two laptop cores"
-        return Choice(
-            {"steps": steps},
-            f"The run takes about {max(round(share * self.minutes), 1)} min on {hardware}. "
-            "minutes=N changes that.",
-        )
+        reason = f"The run takes about {minutes} min on {hardware}. minutes=N changes that."
+        return Choice({"steps": steps}, reason)

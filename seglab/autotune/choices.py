@@ -1,4 +1,4 @@
-"""Autotuning's inputs (the user's settings and the compute budget) and its output, `Choice`."""
+"""Autotuning's input from the config, `UserSettings`, and its output, `Choice`."""
 
 from __future__ import annotations
 
@@ -9,7 +9,6 @@ from typing import Any
 
 from seglab.core.formatting import for_shell, override_value
 
-FLIP = "transforms.train.random_horizontal_flip.p"
 ROTATIONS = "transforms.train.random_quarter_turns"
 
 ADDED_KEYS = (
@@ -55,7 +54,6 @@ class Choice:
 
 
 def values_of(choices: Iterable[Choice]) -> dict[str, Any]:
-    """Merge the config values of all the autotuning decisions into one dict, by config key."""
     return {key: value for choice in choices for key, value in choice.values.items()}
 
 
@@ -66,7 +64,6 @@ def reasons(choices: Sequence[Choice]) -> str:
 
 
 def format_overrides(choices: Sequence[Choice]) -> str:
-    """Return a message listing the overrides that reproduce the autotuned settings by hand."""
     words = (word for choice in choices for word in choice.overrides())
     return f"To repeat it: auto=false {' '.join(words)}"
 

@@ -1,10 +1,8 @@
-"""The sizes of the default network, and the rules for it that both tasks share."""
+"""The sizes of the default network, and the resolution of its DINOv2."""
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
-from typing import Any
 
 from seglab.autotune.budget import Budget
 from seglab.autotune.choices import Choice
@@ -19,8 +17,6 @@ VIT_SCALES = [step / 100 for step in range(150, 24, -1)]
 """The factors by which the input of a frozen DINOv2 may be resized, from the best down."""
 VIT_SPEEDUP = 1.8
 """How much faster a CPU does the operations of a frozen ViT than those of a small ConvNeXt."""
-VIT_LR_FACTOR = 0.2
-WARMUP_STEPS = 30
 
 
 @dataclass(frozen=True)
@@ -58,13 +54,6 @@ def largest_network(budget: Budget) -> Network:
     return NETWORKS[0]
 
 
-def encoding_flops(stats: DatasetStatistics, patches: float) -> float:
-    """Estimate the cost of encoding every image once with DINOv2-small, in this many patches."""
-    attended = min(patches, WINDOW_PATCHES**2)
-    per_image = patches * (43e6 + 18e3 * attended) / VIT_SPEEDUP
-    return (stats.images + stats.val_images) * per_image
-
-
 def vit_choices(
     network: Network,
     stats: DatasetStatistics,
@@ -72,7 +61,7 @@ def vit_choices(
     area: float,
     share: float,
     fewest_patches: int,
-    bytes_per_patch: int,
+    patch_bytes: int,
 ) -> list[Choice]:
     """Add DINOv2 to the network, for images of `area` pixels.
 
@@ -80,54 +69,23 @@ def vit_choices(
     It is left out if that resolution has fewer than `fewest_patches` for an image.
     """
     if network.trains_vit:
-        values = {"model.vit": network.vit, "model.vit_lr_factor": VIT_LR_FACTOR}
+        values = {"model.vit": network.vit, "model.vit_lr_factor": 0.2}
         return [Choice(values, "There is time to fine-tune DINOv2 as a second branch.")]
     most = affordable_vit_scale(stats, share * budget.flops, area)
-    for scale in (scale for scale in VIT_SCALES if scale <= most):
+    for scale in VIT_SCALES:
         patches = area * (scale / PATCH) ** 2
-        memory = stats.images * patches * bytes_per_patch
-        if patches >= fewest_patches and memory <= FEATURES_SHARE_OF_MEMORY * budget.memory:
+        fits = stats.images * patches * patch_bytes <= FEATURES_SHARE_OF_MEMORY * budget.memory
+        if scale <= most and patches >= fewest_patches and fits:
             reason = "Frozen DINOv2 encodes each image once, at a size that there is time for."
             return [Choice({"model.vit": network.vit, "model.vit_scale": scale}, reason)]
     return []
 
 
 def affordable_vit_scale(stats: DatasetStatistics, flops: float, area: float) -> float:
-    """Return the largest `vit_scale` at which images of this area can be encoded in `flops`."""
-    scales = (step / 100 for step in range(400, 0, -1))
-    costs = ((scale, encoding_flops(stats, area * (scale / PATCH) ** 2)) for scale in scales)
-    return next((scale for scale, cost in costs if cost <= flops), 0.01)
-
-
-def training_choices(
-    network: Network, budget: Budget, batch_size: int, pretrained: bool
-) -> list[Choice]:
-    """Return the batch size, optimiser and schedule. Each GPU gets a batch of `batch_size`."""
-    devices = max(budget.gpus, 1)
-    rates = {
-        "optimizer.lr": float(f"{network.lr * math.sqrt(devices):.2g}"),
-        "optimizer.head_lr_factor": 10.0 if network is NETWORKS[0] else 20.0,
-        "optimizer.clip_norm": 1.0,
-    }
-    speed: dict[str, Any] = {"hardware.mixed_precision": "auto"}
-    if pretrained and not network.trains_vit:
-        speed["model.freeze_depthwise"] = True
-    return [
-        Choice(
-            {"batch_size": batch_size * devices},
-            "Many small steps learn more than a few large ones.",
-        ),
-        Choice(rates, "The new layers must learn faster than the pretrained ones."),
-        Choice(
-            speed,
-            "Steps are quicker in 16 bits, where the processor has them, and with fewer gradients.",
-        ),
-        Choice(
-            {"optimizer.schedule": "hold", "optimizer.warmup": WARMUP_STEPS},
-            "The learning rate decays only near the end, so a timed run can adjust its length.",
-        ),
-        Choice(
-            {"validate_every": 0},
-            "The time goes into training, and only the last step is validated.",
-        ),
-    ]
+    """Return the largest `vit_scale` at which DINOv2-small encodes every image in `flops`."""
+    for scale in (step / 100 for step in range(400, 0, -1)):
+        patches = area * (scale / PATCH) ** 2
+        per_image = patches * (43e6 + 18e3 * min(patches, WINDOW_PATCHES**2)) / VIT_SPEEDUP
+        if (stats.images + stats.val_images) * per_image <= flops:
+            break
+    return scale

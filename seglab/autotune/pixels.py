@@ -83,8 +83,7 @@ def _choose_range(splits: Splits) -> None:
     index, ranges = splits.index(splits.stored("train")[0]), None
     with suppress(DataError):  # Opening the split reports why val cannot be held out.
         ranges = pixel_ranges(index, splits.scan("train")[0].positions)
-    ranges = ranges or pixel_ranges(index)
-    if ranges:
+    if ranges := ranges or pixel_ranges(index):
         dataset, low, high = splits.dataset, np.min(ranges), np.max(ranges)
         images = f"{counted(dataset.channels, 'channel')} ({dataset.pixel_type})"
         log.info("Images of %s are scaled from within %g to %g.", images, low, high)
@@ -92,12 +91,8 @@ def _choose_range(splits: Splits) -> None:
 
 
 def _check_brightness(splits: Splits, found: PixelTypes, mixed: bool) -> None:
-    """Warn if 16-bit images would look black, because they use little of the 16-bit range.
-
-    Raise DataError instead if they are `mixed` with 8-bit images.
-    """
-    index = splits.index(splits.stored("train")[0])
-    ranges = pixel_ranges(index) or ((0, WHITE),)
+    """Warn if 16-bit images would look black, or refuse them if they are `mixed` with 8-bit."""
+    ranges = pixel_ranges(splits.index(splits.stored("train")[0])) or ((0, WHITE),)
     low, high = max(ranges, key=lambda ends: ends[1] - ends[0])
     if high - low >= LEAST_SHARE_USED * WHITE:
         return

@@ -1,18 +1,17 @@
 """Runs a task's autotuning rules, and drops the results that conflict with the user's settings."""
 
+import fnmatch
 from collections.abc import Iterator, Mapping, Sequence
-from fnmatch import fnmatchcase
 from typing import Any
 
-from seglab.autotune import classification, segmentation
 from seglab.autotune.budget import Budget
 from seglab.autotune.choices import Choice, UserSettings, values_of
 from seglab.autotune.networks import affordable_vit_scale
+from seglab.autotune.proposals import for_classification, for_segmentation
 from seglab.core.task_kinds import TaskKind
 from seglab.index.statistics import DatasetStatistics
 
-RULES = {"mask": segmentation.choose, "label": classification.choose}
-"""The autotuning function for each kind of target: masks (segmentation) or labels."""
+PROPOSALS = {"mask": for_segmentation, "label": for_classification}
 LEARNING_RATES = ("optimizer.*lr*", "optimizer.clip_norm")
 ADAPTIVE_OPTIMIZERS = ("seglab.parts.Adam", "seglab.parts.Muon")
 RESIZES = ("transforms.scale", "transforms.shorter_side")
@@ -31,28 +30,33 @@ def choose(
     enlarge the images. When fine-tuning a checkpoint, `initial_network` is its model, which is
     kept. The optimiser is then chosen only if that is the kind of model that the rules pick.
     """
-    choices = RULES[task.target](statistics, budget, bool(user.values.get("model.pretrained")))
-    values, first = values_of(choices), [] if initial_network is None else [initial_network]
-    dropped = [*_conflicts(user), *_pipeline_conflicts(user)]
+    pretrained = bool(user.values.get("model.pretrained"))
+    choices = list(PROPOSALS[task.target](statistics, budget, pretrained))
+    proposed, dropped = values_of(choices), list(_conflicts(user))
+    first = _without([initial_network] if initial_network else [], dropped)
     if user.owns("model") or user.values["init_from"]:
         dropped += ["model*"]
-        if initial_network is None or not _is_same_kind(initial_network.values, values):
-            dropped += ["optimizer", *LEARNING_RATES, "transforms.crop_*", "hardware.*"]
-            dropped += ["loader.echo"]
-    scale = values.get("transforms.shorter_side", 0) / min(statistics.size)
-    if _scale_conflicts(user, statistics, values.get("transforms.scale", scale)):
+        if initial_network is None or not _is_same_kind(initial_network.values, proposed):
+            dropped += ["optimizer", *LEARNING_RATES, "transforms.crop_*"]
+            dropped += ["hardware.*", "loader.echo"]
+    scale = proposed.get("transforms.shorter_side", 0) / min(statistics.size)
+    if _scale_conflicts(user, statistics, proposed.get("transforms.scale", scale)):
         dropped += RESIZES
-    kept = []
-    for choice in choices:
-        keys = [key for key in choice.values if not any(fnmatchcase(key, glob) for glob in dropped)]
-        kept.append(Choice({key: choice.values[key] for key in keys}, choice.reason))
-    settings = {**values_of(kept), **{key: user.values.get(key) for key in user.keys}}
-    area = _input_area({**user.values, **settings}, statistics)
-    most = affordable_vit_scale(statistics, budget.flops / 2, area)
+    kept = _without(choices, dropped)
+    values = {**user.values, **values_of(kept), **{key: user.values.get(key) for key in user.keys}}
+    most = affordable_vit_scale(statistics, budget.flops / 2, _input_area(values, statistics))
     for choice in kept:
         if "model.vit_scale" in choice.values:  # The user's transforms may enlarge the images.
             choice.values["model.vit_scale"] = min(choice.values["model.vit_scale"], most)
-    return [*first, *(choice for choice in kept if choice.values)]
+    return [choice for choice in (*first, *kept) if choice.values]
+
+
+def _without(choices: list[Choice], globs: list[str]) -> list[Choice]:
+    dropped = {key for glob in globs for key in fnmatch.filter(values_of(choices), glob)}
+    return [
+        Choice({key: x for key, x in choice.values.items() if key not in dropped}, choice.reason)
+        for choice in choices
+    ]
 
 
 def _input_area(values: Mapping[str, Any], statistics: DatasetStatistics) -> float:
@@ -69,11 +73,10 @@ def _sides(size: Any) -> list[int]:
 
 
 def _conflicts(user: UserSettings) -> Iterator[str]:
-    """Yield globs of config keys not to autotune, as they would clash with the user's settings.
-
-    For example, no class weights are chosen if the user has given some.
-    """
-    values = user.values
+    """Yield globs of config keys not to autotune, as they would clash with the user's settings."""
+    values, preset = user.values, user.values.get("transforms.preset")
+    if user.sets("model.vit") and not user.has("model.vit"):
+        yield "model.vit_*"
     is_adaptive = str(values.get("optimizer._target_")).startswith(ADAPTIVE_OPTIMIZERS)
     if user.owns("optimizer") and not is_adaptive:
         yield from LEARNING_RATES
@@ -90,17 +93,12 @@ def _conflicts(user: UserSettings) -> Iterator[str]:
         yield "loader.echo"
     if user.has("callbacks.*") or values.get("select") == "best":
         yield "validate_every"
-
-
-def _pipeline_conflicts(user: UserSettings) -> Iterator[str]:
-    """Yield globs of the keys that must not be autotuned, given the user's transforms."""
-    preset = user.values.get("transforms.preset")
-    if "transforms.scale" not in user.values and preset not in ("resized_crop", "whole"):
+    if "transforms.scale" not in values and preset not in ("resized_crop", "whole"):
         # This pipeline reproduces another library's loader.
         yield from ("*transforms*", "batch_size", "loader.balance_classes")
     if preset == "whole":
         yield "+transforms.*"
-    if user.values.get("tiling.mode") == "on":  # The size is then that of the whole image.
+    if values.get("tiling.mode") == "on":  # The size is then that of the whole image.
         yield from (*RESIZES, "transforms.size", "batch_size")
 
 

@@ -5,10 +5,10 @@ import pytest
 from PIL import Image
 
 import seglab
-from seglab.autotune import classification, segmentation
 from seglab.autotune.budget import Budget, RunCost
 from seglab.autotune.choices import values_of
 from seglab.autotune.networks import NETWORKS
+from seglab.autotune.proposals import for_classification, for_segmentation
 from seglab.config.build import plain
 from seglab.index.statistics import DatasetStatistics
 
@@ -115,7 +115,7 @@ def test_the_transforms_never_change_the_classifier(album, chosen):
     [
         f"{ROTATIONS[1:]}=null",
         f"~{ROTATIONS[1:]}",
-        *("model.vit=null", "model.vit_scale=0.5", "model.output_stride=1"),
+        *("model.vit_scale=0.5", "model.output_stride=1"),
         *("model.encoder=convnext_pico.d1_in1k", "model.decoder_channels=64", f"{FLIP}=0"),
     ],
 )
@@ -124,6 +124,13 @@ def test_an_override_of_a_chosen_setting_changes_nothing_else(drawn, chosen, ove
     others = {name: value for name, value in chosen(*data).items() if name.lstrip("+") != key}
     assert chosen(*data, override) == others
     assert (ROTATIONS in others) == ("quarter" not in key)
+
+
+def test_leaving_out_the_vit_leaves_out_only_its_settings(drawn, chosen):
+    data = drawn("blobs", 8, (32, 32))
+    usual, without = chosen(*data), chosen(*data, "model.vit=null")
+    assert usual.keys() - without.keys() == {"model.vit", "model.vit_scale"}
+    assert without.items() <= usual.items()
 
 
 def test_the_val_images_have_no_say(drawn, chosen):
@@ -211,13 +218,13 @@ def budget_of(minutes, images, gpus=0, memory=24 * GIGABYTE):
     return Budget.of(minutes, images, memory, cores=2, avx512=True, gpus=gpus)
 
 
-@pytest.mark.parametrize("rules", [segmentation, classification])
+@pytest.mark.parametrize("rules", [for_segmentation, for_classification])
 def test_any_data_and_budget_give_one_usable_value_for_each_key(rules):
     rng = np.random.default_rng(0)
     for _ in range(300):
         statistics, minutes = _random_statistics(rng), rng.choice([None, 0.1, 3, 600])
         budget = budget_of(minutes, statistics.images, int(rng.random() < 0.3), 8 * GIGABYTE)
-        choices = rules.choose(statistics, budget, pretrained=True)
+        choices = list(rules(statistics, budget, pretrained=True))
         values = values_of(choices)
         assert len(values) == sum(len(choice.values) for choice in choices)
         assert values["batch_size"] >= 2
@@ -228,14 +235,14 @@ def test_any_data_and_budget_give_one_usable_value_for_each_key(rules):
 
 def strength(rules, statistics, budget):
     """The ConvNeXt's size, whether there is a ViT, and whether it is trained and is large."""
-    values = values_of(rules.choose(statistics, budget, pretrained=True))
+    values = values_of(rules(statistics, budget, pretrained=True))
     encoder = values.get("model.encoder") or values["model.name"]
     size = [network.encoder for network in NETWORKS].index(encoder)
     vit = values.get("model.vit", "")
     return size, bool(vit), "model.vit_lr_factor" in values, "base" in vit
 
 
-@pytest.mark.parametrize("rules", [segmentation, classification])
+@pytest.mark.parametrize("rules", [for_segmentation, for_classification])
 def test_more_compute_never_buys_a_weaker_network(rules):
     rng = np.random.default_rng(0)
     for _ in range(100):
@@ -249,16 +256,16 @@ def test_more_compute_never_buys_a_weaker_network(rules):
 
 def test_a_small_gpu_gets_a_network_that_fits_its_memory():
     found = DatasetStatistics(images=400, size=[900, 900], images_by_class=[], classes=2)
-    assert strength(segmentation, found, budget_of(None, 400, 1)) == (2, True, True, False)
+    assert strength(for_segmentation, found, budget_of(None, 400, 1)) == (2, True, True, False)
     small = budget_of(None, 400, 1, memory=2 * GIGABYTE)
-    assert strength(segmentation, found, small) == (1, True, False, False)
+    assert strength(for_segmentation, found, small) == (1, True, False, False)
 
 
 @pytest.mark.parametrize("gpus", [2, 8])
 def test_more_gpus_get_a_larger_batch_and_a_shorter_run(gpus):
     found = DatasetStatistics(images=3000, size=[1024, 2048], images_by_class=[], classes=19)
     one, several = (budget_of(None, found.images, count) for count in (1, gpus))
-    sizes = [values_of(segmentation.choose(found, b, True))["batch_size"] for b in (one, several)]
+    sizes = [values_of(for_segmentation(found, b, True))["batch_size"] for b in (one, several)]
     costs = [
         RunCost(step=size * 1e11, encoding=0, first_pass_steps=1, validation=0) for size in sizes
     ]
