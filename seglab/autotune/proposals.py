@@ -18,6 +18,8 @@ SHORTEST_SPARSE_SIDE = 256
 CROP_SHARE = 0.7
 """With many classes, a crop should cover this share of an image's shorter side."""
 RARE, IMBALANCED, CLASSIFIER_EPOCHS = 0.25, 5, 8
+MOST_WARMUP_STEPS, FLOPS_PER_WARMUP_STEP = 30, 3.3e11
+"""A short run warms up for less, since it cannot adjust its length if under five warm-ups."""
 TRAIN = "transforms.train"
 LARGEST = "The largest network that there is time to train"
 MILD = "Pretrained weights need only mild augmentation."
@@ -147,7 +149,8 @@ def _training(network: Network, budget: Budget, batch: int, pretrained: bool) ->
     frozen = {"model.freeze_depthwise": True} if pretrained and not network.trains_vit else {}
     reason = "Steps are quicker in 16 bits, where the processor has them, and with fewer gradients."
     yield Choice({"hardware.mixed_precision": "auto", **frozen}, reason)
+    warmup = min(MOST_WARMUP_STEPS, math.ceil(budget.flops / FLOPS_PER_WARMUP_STEP))
     reason = "The learning rate decays only near the end, so a timed run can adjust its length."
-    yield Choice({"optimizer.schedule": "hold", "optimizer.warmup": 30}, reason)
+    yield Choice({"optimizer.schedule": "hold", "optimizer.warmup": warmup}, reason)
     reason = "The time goes into training, and only the last step is validated."
     yield Choice({"validate_every": 0}, reason)

@@ -254,6 +254,13 @@ def test_more_compute_never_buys_a_weaker_network(rules):
         assert strengths[-1].tolist() == [2, 1, 1, 1]
 
 
+@pytest.mark.parametrize(("minutes", "warmup"), [(1, 10), (3, 30)])
+def test_a_short_run_gets_a_short_warm_up(minutes, warmup):
+    found = DatasetStatistics(images=367, size=[360, 480], images_by_class=[], classes=11)
+    budget = Budget.of(minutes, found.images, 8 * GIGABYTE, cores=2, avx512=False, gpus=0)
+    assert values_of(for_segmentation(found, budget, True))["optimizer.warmup"] == warmup
+
+
 def test_a_small_gpu_gets_a_network_that_fits_its_memory():
     found = DatasetStatistics(images=400, size=[900, 900], images_by_class=[], classes=2)
     assert strength(for_segmentation, found, budget_of(None, 400, 1)) == (2, True, True, False)
