@@ -73,10 +73,7 @@ def evaluate(
 
 
 def evaluate_config(config: DictConfig, overrides: Sequence[str]) -> Result:
-    """Score a checkpoint on a dataset split, in the same way as validation during training.
-
-    Writes the metrics, the figures and a CSV file that ranks the images by score.
-    """
+    """Score a checkpoint as validation does, and write the metrics, figures and image ranking."""
     options = construct_from_root(OutputOptions, config)
     with options.folder("evaluate") as output:
         output.check([METRICS, CONFUSION, WORST, IMAGES], options.overwrite)

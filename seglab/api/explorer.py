@@ -193,8 +193,9 @@ class PredictionExplorer(Explorer):
         self._watch(self.confused, restart=True)
 
     def _list_mistakes(self, predictions: Predictions, chosen: Pair | None) -> None:
-        names, totals = predictions.scorer.labels.names, predictions.mistakes()
-        pairs = [*dict(totals.most_common(PAIRS_LISTED)), *filter(None, [chosen])]
+        names, totals = predictions.scorer.labels.names, predictions.scorer.pair_counts()
+        mistakes = [(a, b) for (a, b), _ in totals.most_common() if a != b]
+        pairs = [*mistakes[:PAIRS_LISTED], *filter(None, [chosen])]
         texts = {(a, b): f"{names[a]} taken for {names[b]} ({totals[a, b]:,})" for a, b in pairs}
         _offer(self.confused, texts, chosen)
 

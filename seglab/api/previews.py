@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -80,13 +79,6 @@ class Predictions:
         self.splits, labels = data.splits, self.scorer.labels
         self.view = build_view(config, labels)
         self.confused = names and tuple(class_index(name, labels, "confused") for name in names)
-
-    def mistakes(self) -> Counter[Pair]:
-        """Count the pixels, or in classification the images, that show each mistake."""
-        totals = Counter[Pair]()
-        for result in self.scorer.results:
-            totals.update(result.confusions)
-        return totals
 
     def ranked(self, view: View, pair: Pair | None) -> list[int]:
         """List the images that show the view's class, worst first, or with most of one mistake."""

@@ -25,8 +25,6 @@ MAX_ROWS_SHOWN = 200
 ABSENT_SHOWN = 12
 FEWEST_IMAGES = 10
 """A score on fewer images than this is said to mean little."""
-SPARSE_SHARE = 0.5
-"""If a smaller share of the pixels is labelled, as with strokes, every score says so."""
 BY_CLASS = {"miou": "IoU", "map": "AP"}
 IN_COLUMNS = ("dice", "f1", "precision", "recall")
 PROTOCOL_NOTES = {
@@ -58,6 +56,15 @@ def ratio(part: Any, whole: Any) -> Array:
     """Return `part / whole` element-wise. 0 / 0 gives NaN without a NumPy warning."""
     with np.errstate(invalid="ignore", divide="ignore"):
         return np.asarray(np.true_divide(part, whole))
+
+
+def class_iou(counts: Array, void_class: int | None = None) -> Array:
+    """Return per-class IoU from a confusion matrix: NaN for `void_class` or an empty union."""
+    hits = counts.diagonal()
+    values = ratio(hits, counts.sum(0) + counts.sum(1) - hits)
+    if void_class is not None:
+        values[void_class] = np.nan
+    return values
 
 
 def mean_of(values: Iterable[float]) -> float:
@@ -100,7 +107,7 @@ class Scores:
     groups: int | None = None
     """The number of independent groups of images, such as patients, among the scored samples."""
     labelled_share: float | None = None
-    """The share of the pixels that are labelled and so scored, if it is below `SPARSE_SHARE`."""
+    """The share of the pixels that are labelled and so scored, if they are few, as with strokes."""
 
     def to_dict(self) -> dict[str, Any]:
         """Return the scores as the dict that is saved as metrics.json. NaN becomes None."""
@@ -127,9 +134,9 @@ class Scores:
 
     def with_protocol(self, **entries: Any) -> Scores:
         """Return a copy with updated `protocol` (evaluation settings). A None entry is removed."""
-        removed = {key for key, value in entries.items() if value is None}
         merged = {**self.protocol, **entries}
-        return replace(self, protocol={key: merged[key] for key in merged if key not in removed})
+        kept = {key: x for key, x in merged.items() if x is not None or key not in entries}
+        return replace(self, protocol=kept)
 
     def logged(self) -> dict[str, float]:
         """Return the overall metrics to log, keyed by names such as `val/miou`."""

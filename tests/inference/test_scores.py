@@ -15,9 +15,9 @@ from seglab.config.inference import task_type
 from seglab.core.errors import DataError
 from seglab.core.sample import NO_LABEL, Box, Placement
 from seglab.labels import LabelScheme
-from seglab.metrics.confusion import confusion_matrix
 from seglab.metrics.intervals import bootstrap_interval
 from seglab.metrics.scores import score_table
+from seglab.tasks.segmentation.metrics import confusion_matrix
 
 
 def scheme(count, **options):

@@ -1,5 +1,5 @@
-"""Image classification: one class for each image."""
+"""Image classification: one class for each image or, if multi-label, any number of them."""
 
 from seglab.parts import lazy_attributes
 
-__getattr__ = lazy_attributes(__name__, "ClassificationTask")
+__getattr__ = lazy_attributes(__name__, "ClassificationTask", "MultiLabelTask")

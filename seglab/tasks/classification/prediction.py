@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import logsigmoid
 
 from seglab.core.errors import ConfigError
 from seglab.core.sample import Array, Sample
@@ -30,27 +31,38 @@ class Probabilities:
         return [(self.labels.names[number], float(self.probabilities[number])) for number in ranked]
 
 
-@dataclass(frozen=True, eq=False)
 class Classification(Probabilities):
-    """The prediction of a single-label classifier."""
+    """A single-label prediction: the likeliest class's index (`label`), name and probability."""
 
     @property
     def label(self) -> int:
-        """The index of the most probable class."""
         return int(self.probabilities.argmax())
 
     @property
     def name(self) -> str:
-        """The name of the most probable class."""
         return self.labels.names[self.label]
 
     @property
     def probability(self) -> float:
-        """The probability of the most probable class."""
         return float(self.probabilities[self.label])
 
     def __repr__(self) -> str:
         return f"Classification({self.name!r}, probability {self.probability:.3f})"
+
+
+class MultiLabel(Probabilities):
+    """A multi-label prediction: the indices and names of the classes above a probability of 0.5."""
+
+    @property
+    def classes(self) -> tuple[int, ...]:
+        return tuple((self.probabilities > 0.5).nonzero()[0].tolist())
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(self.labels.names[number] for number in self.classes)
+
+    def __repr__(self) -> str:
+        return f"MultiLabel({', '.join(map(repr, self.names))})"
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -89,11 +101,25 @@ class ClassificationPredictor(Predictor):
         return logits, logits.argmax(1)
 
 
+class MultiLabelPredictor(ClassificationPredictor):
+    """Runs a multi-label classifier. Call it on an image to get a `MultiLabel` result."""
+
+    def __call__(self, image: ImageInput, extras: Mapping[str, Array] | None = None) -> MultiLabel:
+        log_odds = self.logits(self.read(image, extras), self.members)
+        return MultiLabel(log_odds.double().sigmoid().numpy(), self.labels)
+
+    def _mean(self, logits: Tensor) -> Tensor:
+        # Average in log space: probabilities would round to 0 or 1, losing the ranking for mAP.
+        return logsigmoid(logits).logsumexp(0) - logsigmoid(-logits).logsumexp(0)
+
+    def onnx_outputs(self, logits: Tensor, align: Callable[[Tensor], Tensor]) -> tuple[Tensor, ...]:
+        return logits, (logits > 0).long()
+
+
 class ClassificationWriter(Writer):
     """Writes predictions.csv for `seglab predict`, with each image's class and its probability."""
 
     def header(self) -> tuple[str, ...]:
-        """Return the column names of predictions.csv."""
         return "file", "class", "label", "probability"
 
     def file_names(self) -> dict[str, list[str]]:
@@ -111,3 +137,14 @@ class ClassificationWriter(Writer):
     def finish(self, results: list[Any]) -> None:
         if results:
             self.write_table(TABLE, self.header(), results)
+
+
+class MultiLabelWriter(ClassificationWriter):
+    """Writes predictions.csv, with a row for each image and a probability column for each class."""
+
+    def header(self) -> tuple[str, ...]:
+        return "file", "classes", *self.predictor.labels.names
+
+    def write_image(self, predictor: Predictor, name: str, path: Path) -> tuple[Any, ...]:
+        result = predictor(path)
+        return name, "|".join(result.names), *result.probabilities.round(6).tolist()

@@ -5,16 +5,14 @@ from torch import Tensor
 
 from seglab.core.errors import ConfigError
 from seglab.core.sample import NO_LABEL, Batch
-from seglab.core.task_kinds import CLASSIFICATION
+from seglab.core.task_kinds import CLASSIFICATION, MULTI_LABEL
 from seglab.labels import LabelScheme
 from seglab.tasks.base import Criterion, LossOptions, Task
-from seglab.tasks.classification.metrics import ClassificationScorer
-from seglab.tasks.classification.prediction import ClassificationPredictor
+from seglab.tasks.classification.metrics import ClassificationScorer, MultiLabelScorer
+from seglab.tasks.classification.prediction import ClassificationPredictor, MultiLabelPredictor
 
 
 class ClassificationCriterion(Criterion):
-    """Computes the classification loss of a batch. Padding samples are skipped."""
-
     def compute(self, logits: Tensor, batch: Batch, prefix: str) -> Tensor:
         target = batch[prefix + "label"].long()
         valid = target != NO_LABEL
@@ -24,9 +22,14 @@ class ClassificationCriterion(Criterion):
         return self.loss.compute(logits, one_hot.to(logits.dtype), valid, self.weights)
 
 
-class ClassifierTask(Task):
-    """The base `LightningModule` of the single-label and multi-label classification tasks."""
+class MultiLabelCriterion(Criterion):
+    def compute(self, logits: Tensor, batch: Batch, prefix: str) -> Tensor:
+        labels = batch[prefix + "label"]
+        valid, target = labels[:, 0] != NO_LABEL, labels.float().clamp(min=0)
+        return self.loss.compute_multi_label(logits, target, valid, self.weights)
 
+
+class ClassifierTask(Task):
     @classmethod
     def check_loss(cls, loss: LossOptions, labels: LabelScheme | None = None) -> None:
         super().check_loss(loss, labels)
@@ -38,13 +41,20 @@ class ClassifierTask(Task):
 
 
 class ClassificationTask(ClassifierTask):
-    """The `LightningModule` for single-label classification.
-
-    Each batch is a dict with `image` and `label`. docs/loading.md lists its other keys.
-    """
+    """The single-label `LightningModule`. A batch is a dict with `image` and `label`."""
 
     kind = CLASSIFICATION
     monitor = "val/accuracy"
     criterion_type = ClassificationCriterion
     scorer_type = ClassificationScorer
     predictor_type = ClassificationPredictor
+
+
+class MultiLabelTask(ClassifierTask):
+    """The multi-label `LightningModule`. A batch is a dict with `image` and multi-hot `label`."""
+
+    kind = MULTI_LABEL
+    monitor = "val/map"
+    criterion_type = MultiLabelCriterion
+    scorer_type = MultiLabelScorer
+    predictor_type = MultiLabelPredictor

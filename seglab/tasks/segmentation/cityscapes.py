@@ -16,8 +16,7 @@ from seglab.datasets.cityscapes import (
     CityscapesSource,
 )
 from seglab.labels import LabelScheme
-from seglab.metrics.confusion import class_iou
-from seglab.metrics.scores import Scores, mean_of, ratio
+from seglab.metrics.scores import Scores, class_iou, mean_of, ratio
 from seglab.sources.source import Source
 
 log = logging.getLogger(__name__)

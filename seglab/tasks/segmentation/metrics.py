@@ -9,20 +9,48 @@ from torch import Tensor
 
 from seglab import drawing
 from seglab.core.errors import DataError
-from seglab.core.sample import Array, Batch, Placement, Sample
-from seglab.inference.predictor import as_tensor
+from seglab.core.sample import Array, Batch, Box, Placement, Sample
 from seglab.inference.windows import crop
 from seglab.labels import LabelScheme
-from seglab.metrics.base import PANEL_SIDE, ImageResult, Pair, Scorer, panel_size, positions_of
-from seglab.metrics.confusion import class_iou, confusion_matrix
+from seglab.metrics.base import PANEL_SIDE, ImageResult, Pair, Scorer, positions_of
 from seglab.metrics.intervals import bootstrap_interval
-from seglab.metrics.scores import SPARSE_SHARE, Scores, mean_of, ratio
+from seglab.metrics.scores import Scores, class_iou, mean_of, ratio
 from seglab.tasks.segmentation.cityscapes import CityscapesScores, is_cityscapes
 from seglab.tasks.segmentation.segmenter import LogitMap, choose_classes, class_logits
 
 ERROR_COLOUR = (255, 40, 40)
+PIXELS_AT_ONCE = 2**22
+SPARSE_SHARE = 0.5
+"""If a smaller share of the pixels is labelled, as with strokes, every score says so."""
 SMALL_CLASS_SHARE = 0.002
 """A class that covers less than this fraction of an image counts less in its soft Dice score."""
+
+
+def confusion_matrix(truth: Tensor, prediction: Tensor, labels: LabelScheme) -> Tensor:
+    """Count pixels by true class (rows) and predicted class (columns), and return a CPU tensor.
+
+    Pixels whose ground truth is the ignore label or the void (unlabelled) class are skipped.
+    Predicting the void class for any other pixel counts as a misclassification.
+    """
+    classes, device = labels.num_classes, prediction.device
+    counts = torch.zeros(classes**2 + 1, dtype=torch.int64, device=device)
+    chunks = (mask.flatten().split(PIXELS_AT_ONCE) for mask in (truth, prediction))
+    for chunk in zip(*chunks, strict=True):
+        true, predicted = (values.to(device).int() for values in chunk)
+        unscored = true == labels.ignore_label
+        if labels.void_class is not None:
+            unscored |= true == labels.void_class
+        stray = ((true < 0) | (true >= classes) | (predicted >= classes)) & ~unscored
+        if stray.any():
+            raise DataError(
+                f"Cannot score class {int(predicted[stray][0])} against label "
+                f"{int(true[stray][0])}: the label scheme has {classes} classes. Check "
+                "dataset.classes and the model's outputs, and run `seglab check`."
+            )
+        # Unscored pixels go to a spare cell, which is quicker than selecting the others.
+        cells = (true * classes + predicted).masked_fill_(unscored, classes**2)
+        counts += torch.bincount(cells, minlength=classes**2 + 1)
+    return counts[:-1].view(classes, classes).cpu()
 
 
 class Agreement:
@@ -97,7 +125,7 @@ class SegmentationScorer(Scorer):
         prepared, images = self.predictor.prepare(sample)
         batch = {
             "image": images,
-            "truth": as_tensor(prepared.truth)[None],
+            "truth": torch.from_numpy(np.require(prepared.truth, requirements=["C", "W"]))[None],
             "placement": torch.tensor([prepared.placement]),
             "index": torch.tensor([position]),
         }
@@ -110,10 +138,11 @@ class SegmentationScorer(Scorer):
             agreement = Agreement(truth, self.labels, self.finds_label_issues)
             mask = choose_classes(views, place.source.size, self.labels.num_classes, agreement)
             counts = confusion_matrix(truth, mask, self.labels)
-            union = counts.sum(0) + counts.sum(1) - counts.diagonal()
+            hits, truths, predicted = counts.diagonal(), counts.sum(1), counts.sum(0)
             self.matrix += counts
             self._pixels += truth.numel()
-            self._by_unit[self._units[position]] += torch.cat([counts.diagonal(), union])
+            self._by_class += torch.stack([hits, truths, predicted])
+            self._by_unit[self._units[position]] += torch.cat([hits, truths + predicted - hits])
             self._add_loss(position, agreement.loss)
             if self._cityscapes:
                 self._cityscapes.add(position, mask)
@@ -122,11 +151,10 @@ class SegmentationScorer(Scorer):
             self._results[position] = self._result(position, counts.numpy(), agreement)
             ranked = sorted([*self._shown, position], key=self._results.__getitem__)
             if position in (worst := ranked[: self.worst]):
-                self._shown[position] = self._shrunk(batch, row, truth, mask)
+                self._shown[position] = self._thumbnails(batch, row, place.image, truth, mask)
                 self._shown = {each: self._shown[each] for each in worst}
 
     def _result(self, position: int, counts: Array, agreement: Agreement) -> ImageResult:
-        """Return one image's scores, given its confusion matrix `counts`."""
         accuracy = float(counts.trace() / counts.sum())
         miou = mean_of(class_iou(counts, self.labels.void_class))
         quality = agreement.soft_dice() if self.finds_label_issues else accuracy
@@ -135,37 +163,29 @@ class SegmentationScorer(Scorer):
         pairs = {(row, col): int(counts[row, col]) for row, col in np.argwhere(counts).tolist()}
         return ImageResult(quality, position, *mistaken, cells, pairs)
 
-    def _shrunk(self, batch: Batch, row: int, *masks: Tensor) -> list[Array]:
-        """Return thumbnails of the image, ground truth and prediction of one sample in a batch."""
-        box, size = _placements(batch)[row].image, panel_size((len(masks[0]), masks[0].shape[1]))
+    def _thumbnails(self, batch: Batch, row: int, box: Box, *masks: Tensor) -> list[Array]:
         step = max(max(box.size) // (4 * PANEL_SIDE), 1)
         down, across = (slice(each.start, each.stop, step) for each in box.slices)
         image = batch["image"][row : row + 1, :, down, across][0].permute(1, 2, 0).float().cpu()
-        shrunk = (drawing.shrink_mask(mask.cpu().numpy(), size, self.labels) for mask in masks)
-        return [self._panel(image.numpy(), size), *shrunk]
+        shown = self._thumbnail(image.numpy(), (len(masks[0]), masks[0].shape[1]))
+        size = len(shown), shown.shape[1]
+        return [shown, *(drawing.shrink_mask(x.cpu().numpy(), size, self.labels) for x in masks)]
 
-    def class_counts(self) -> Sequence[Array]:
+    def task_scores(self) -> dict[str, Any]:
         counts = self.matrix.numpy()
-        return counts.diagonal(), counts.sum(1), counts.sum(0)
+        ious, share = class_iou(counts, self.labels.void_class), counts.sum() / int(self._pixels)
+        return {
+            "name": "miou",
+            "value": mean_of(ious),
+            "per_class": self._by_name(ious),
+            "others": {"pixel_accuracy": float(counts.trace() / counts.sum())},
+            "interval": bootstrap_interval(self._by_unit.numpy(), self._mious),
+            "labelled_share": float(share) if share < SPARSE_SHARE else None,
+        }
 
     def scores(self, split: str, resolution: str) -> Scores:
-        counts = self.matrix.numpy()
-        if not counts.any():
-            raise DataError(
-                f"The split '{split}' has no labelled pixel, so there is nothing to score. "
-                "For images without labels, use `seglab predict`."
-            )
-        share = float(counts.sum() / int(self._pixels))
-        scores = self._make_scores(
-            "miou",
-            class_iou(counts, self.labels.void_class),
-            resolution,
-            {"pixel_accuracy": float(counts.trace() / counts.sum())},
-            labelled_share=share if share < SPARSE_SHARE else None,
-            split=split,
-            interval=bootstrap_interval(self._by_unit.numpy(), self._mious),
-        )
-        return self._cityscapes.added_to(scores, counts) if self._cityscapes else scores
+        scores, benchmark = super().scores(split, resolution), self._cityscapes
+        return benchmark.added_to(scores, self.matrix.numpy()) if benchmark else scores
 
     def _mious(self, counts: Array) -> Array:
         ious = ratio(*np.hsplit(counts, 2))
@@ -194,5 +214,4 @@ class SegmentationScorer(Scorer):
 
 
 def _placements(batch: Batch) -> list[Placement]:
-    """Return where each image of a batch lies in its padded tensor and in its ground-truth mask."""
     return [Placement.from_rows(rows) for rows in batch["placement"].tolist()]
