@@ -11,7 +11,7 @@ import warnings
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -21,7 +21,7 @@ from torch.nn import functional
 from seglab.core.errors import ConfigError, SeglabError
 from seglab.core.files import OutputFolder
 from seglab.core.formatting import for_shell
-from seglab.core.sample import Array, Sample, Size
+from seglab.core.sample import Array, Size
 from seglab.inference.onnx_graph import OnnxModel
 from seglab.inference.predictor import Predictor
 from seglab.io.pixels import PixelType, Ranges, same_units
@@ -30,9 +30,6 @@ from seglab.transforms.builtin.cropping import AdmCrop
 from seglab.transforms.builtin.normalising import Normalisation
 from seglab.transforms.builtin.resizing import Rescale
 
-if TYPE_CHECKING:
-    from onnx import ModelProto
-
 log = logging.getLogger(__name__)
 
 OPSET = 18
@@ -40,16 +37,15 @@ PREPARED = "prepared"
 """The name of a temporary ONNX output: the preprocessed images, used only to verify the export."""
 TRACED_SIZE = (150, 203)
 CHECKS = ((1, (224, 320)), (2, (331, 197)))
-"""The (batch size, image size) pairs on which the ONNX model is compared with PyTorch.
+"""The (batch size, image size) pairs to verify. One makes the model pad, and neither is traced."""
+LOGIT_TOLERANCE, INPUT_TOLERANCE, HALVING_TOLERANCE = 1e-3, 0.015, 0.1
+"""How far ONNX may differ from PyTorch, as a fraction of the range of the logits or the images.
 
-One of the sizes makes the model pad its input. Both differ from the size used for tracing.
+Resizing can differ by a grey level or two. `AdmCrop` halves repeatedly where ONNX resizes once.
 """
-LOGIT_TOLERANCE = 1e-3
-"""How far ONNX's logits may differ from PyTorch's, as a fraction of their range."""
-INPUT_TOLERANCE = 0.015
-"""The tolerance for preprocessed images. Resizing in ONNX can differ by a grey level or two."""
-HALVING_TOLERANCE = 0.1
-"""The looser image tolerance for `AdmCrop`, which halves repeatedly where ONNX resizes once."""
+
+Inputs = dict[str, Array]
+"""One (H, W, C) array for each input of the graph: `image`, and any extra inputs."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,16 +66,21 @@ class ExportOptions:
 
 def export_onnx(predictor: Predictor, options: ExportOptions, output: OutputFolder) -> None:
     """Export a predictor to ONNX on the CPU. Write the file only if its outputs match PyTorch's."""
+    import onnx
+
     options = replace(options, dtype=_input_type(predictor, options.dtype))
     example = _example(predictor, options, TRACED_SIZE, seed=0)
-    model = _with_metadata(_traced(predictor, example), predictor, example)
+    model = onnx.load_from_string(_traced(predictor, example))
+    # Integer inputs were traced as int32, whatever their real dtype.
+    for declared, values in zip(model.graph.input, example.values(), strict=False):
+        declared.type.tensor_type.elem_type = onnx.helper.np_dtype_to_tensor_dtype(values.dtype)
+    model.graph.output[0].type.tensor_type.shape.dim[1].dim_value = predictor.labels.num_classes
+    onnx.helper.set_model_props(model, _metadata(predictor))
     content = model.SerializeToString()
     difference = max(_compare(content, predictor, options, *check) for check in CHECKS)
     model.graph.output.pop()
     output.write(options.output.name, content := model.SerializeToString())
-    inputs = (
-        f"{name} ({v.dtype}, N x H x W x {v.shape[2]})" for name, v in _inputs(example).items()
-    )
+    inputs = (f"{name} ({v.dtype}, N x H x W x {v.shape[2]})" for name, v in example.items())
     sizes = " and ".join(f"{height} x {width}" for _, (height, width) in CHECKS)
     log.info("Wrote %s (%.1f MB).", options.output, len(content) / 1e6)
     log.info("It takes %s, and gives %s.", " and ".join(inputs), " and ".join(predictor.onnx_axes))
@@ -104,11 +105,7 @@ def _input_type(predictor: Predictor, asked: PixelType | None) -> PixelType:
     return chosen
 
 
-def _inputs(sample: Sample) -> dict[str, Array]:
-    return {"image": sample.image, **sample.extras}
-
-
-def _example(predictor: Predictor, options: ExportOptions, size: Size, seed: int) -> Sample:
+def _example(predictor: Predictor, options: ExportOptions, size: Size, seed: int) -> Inputs:
     """Return a synthetic test image of smooth colour blobs, which is more realistic than noise."""
     generator = torch.Generator().manual_seed(seed)
 
@@ -123,12 +120,12 @@ def _example(predictor: Predictor, options: ExportOptions, size: Size, seed: int
 
     dataset = predictor.dataset
     extras = {name: blobs(count, options.extras_dtype) for name, count in dataset.fields.extras}
-    image = blobs(dataset.channels, str(options.dtype), dataset.pixel_range)
-    return Sample("example", image, extras=extras)
+    return {"image": blobs(dataset.channels, str(options.dtype), dataset.pixel_range), **extras}
 
 
-def _traced(predictor: Predictor, example: Sample) -> bytes:
-    model, inputs = OnnxModel(predictor, example), _inputs(example)
+def _traced(predictor: Predictor, inputs: Inputs) -> bytes:
+    model = OnnxModel(predictor, predictor.read(inputs["image"], inputs)).eval()
+    arrays = (v if v.dtype.kind == "f" else v.astype(np.int32) for v in inputs.values())
     axes = {name: {0: "batch", 1: "height", 2: "width"} for name in inputs} | predictor.onnx_axes
     axes[PREPARED] = {0: "batch", 2: "rows", 3: "columns"}
     # The tracing exporter is the one that PyTorch 2.4 and later releases have in common.
@@ -139,11 +136,8 @@ def _traced(predictor: Predictor, example: Sample) -> bytes:
         with warnings.catch_warnings(), torch.no_grad():
             warnings.simplefilter("ignore")  # Real tracing errors are caught by `_compare`.
             torch.onnx.export(
-                model.eval(),
-                tuple(
-                    torch.from_numpy(v if v.dtype.kind == "f" else v.astype(np.int32))[None]
-                    for v in inputs.values()
-                ),
+                model,
+                tuple(torch.from_numpy(values)[None] for values in arrays),
                 file,
                 input_names=list(inputs),
                 output_names=[*predictor.onnx_axes, PREPARED],
@@ -156,26 +150,16 @@ def _traced(predictor: Predictor, example: Sample) -> bytes:
     return file.getvalue()
 
 
-def _with_metadata(content: bytes, predictor: Predictor, example: Sample) -> ModelProto:
-    """Parse an ONNX model, add metadata such as the class names, and declare its input dtypes."""
-    import onnx
-
-    model, labels = onnx.load_from_string(content), predictor.labels
-    # Integer inputs were traced as int32, whatever their real dtype.
-    for declared, values in zip(model.graph.input, _inputs(example).values(), strict=False):
-        declared.type.tensor_type.elem_type = onnx.helper.np_dtype_to_tensor_dtype(values.dtype)
-    model.graph.output[0].type.tensor_type.shape.dim[1].dim_value = labels.num_classes
-    metadata = {
+def _metadata(predictor: Predictor) -> dict[str, str]:
+    return {
         "task": predictor.task,
-        "class_names": json.dumps(labels.names),
-        "class_colours": json.dumps(labels.colours),
+        "class_names": json.dumps(predictor.labels.names),
+        "class_colours": json.dumps(predictor.labels.colours),
         "preprocessing": str(predictor.pipeline),
         "pixel_range": json.dumps(predictor.dataset.pixel_range),
         "exif_orientation": json.dumps(bool(predictor.dataset.exif_orientation)),
         "windows": json.dumps(_windows(predictor)),
     }
-    onnx.helper.set_model_props(model, metadata)
-    return model
 
 
 def _windows(predictor: Predictor) -> dict[str, Any] | None:
@@ -197,14 +181,11 @@ def _windows(predictor: Predictor) -> dict[str, Any] | None:
 def _compare(
     model: bytes, predictor: Predictor, options: ExportOptions, count: int, size: Size
 ) -> float:
-    """Run `count` test images through ONNX and PyTorch, and raise if the results differ.
-
-    Returns the largest difference between their logits, as a fraction of the logits' range.
-    """
+    """Raise unless ONNX agrees with PyTorch on `count` images. Return the logits' difference."""
     import onnxruntime
 
     samples = [_example(predictor, options, size, seed) for seed in range(1, count + 1)]
-    feed = {name: np.stack([_inputs(s)[name] for s in samples]) for name in _inputs(samples[0])}
+    feed = {name: np.stack([sample[name] for sample in samples]) for name in samples[0]}
     settings = onnxruntime.SessionOptions()
     settings.log_severity_level, settings.intra_op_num_threads = 4, torch.get_num_threads()
     try:
@@ -215,7 +196,7 @@ def _compare(
             f"The exported model fails on an image of {size[0]} x {size[1]}, so nothing was "
             f"written: {first_line(error):.300}"
         ) from error
-    prepared = [predictor.pipeline(predictor.read(s.image, s.extras)) for s in samples]
+    prepared = [predictor.pipeline(predictor.read(each["image"], each)) for each in samples]
     wanted = np.stack([sample.image for sample in prepared]).transpose(0, 3, 1, 2)
     halves = any(isinstance(each, AdmCrop) for _, each in predictor.pipeline.transforms)
     tolerance = HALVING_TOLERANCE if halves else INPUT_TOLERANCE

@@ -4,7 +4,6 @@ Image sizes are computed as tensors, so that the traced graph accepts images of 
 """
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -30,36 +29,74 @@ ONNX_MODES = {"bilinear": "linear", "bicubic": "cubic"}
 PROBE_LEVEL = 255
 
 
-@dataclass(frozen=True)
 class Canvas:
     """A batch part-way through preprocessing, and where the original image lies within it.
 
     `values` is an (N, C, H, W) float tensor. `corner` and `extent` are the top left position and
-    the size of the original image in it, which padding, cropping and resizing change.
+    the size of the original image in it. `limit` is the largest pixel value, or None once the
+    values have been normalised.
     """
 
-    values: Tensor
-    corner: Tensor
-    extent: Tensor
-    limit: float | None
-    """The largest pixel value, such as 255, or None once the values have been normalised."""
+    def __init__(self, values: Tensor, limit: float | None) -> None:
+        self.values, self.limit = values, limit
+        self.corner, self.extent = torch.zeros(2, dtype=torch.int64), self.size
 
     @property
     def size(self) -> Tensor:
-        return size_of(self.values)
+        return _traceable(self.values.shape[2:])
+
+    def apply(self, transform: Any) -> None:
+        """Resize, crop, pad or repeat the images as `transform` does."""
+        size = self.size
+        if isinstance(transform, Rescale):
+            scaled = size.double() * torch.tensor(transform.factor, dtype=torch.float64) + 0.5
+            self._resize(scaled.long().clamp(min=1), "bilinear", True)
+            return
+        target = torch.tensor(as_size(transform.size))
+        ratios = target.float() / size.float()
+        if isinstance(transform, Resize):
+            smooths = self.limit is not None if transform.antialias is None else transform.antialias
+            self._resize(_resize_target(size, transform), transform.interpolation, smooths)
+        elif isinstance(transform, Tile):
+            grown: Any = torch.maximum(size, target)
+            rows, columns = (torch.arange(grown[axis]) % size[axis] for axis in (0, 1))
+            self.values = self.values.index_select(2, rows).index_select(3, columns)
+        elif isinstance(transform, Fit):
+            fitted = (size.float() * ratios.min()).round().long().clamp(min=1)
+            self._resize(fitted if transform.preserve_aspect_ratio else target, "bilinear", False)
+            start = (self.size - target).float() / 2
+            self._crop_or_pad(start if transform.centered_crop else torch.zeros(2), target)
+        else:
+            if isinstance(transform, AdmCrop):
+                self._resize((size.float() * ratios.max()).round().long(), "bicubic", True)
+            start = (self.size - target).float() / 2
+            if isinstance(transform, CenterCrop):
+                start = torch.where(start > 0, start.round(), start.ceil())
+            self._crop_or_pad(start, target)
+
+    def _resize(self, size: Tensor, mode: str, antialias: bool) -> None:
+        factor, edges = size.float() / self.size.float(), (self.corner, self.corner + self.extent)
+        first, last = ((edge.float() * factor).round().long() for edge in edges)
+        self.corner, self.extent = first, (last - first).clamp(min=1)
+        self.values = _resize(self.values, size, mode, antialias)
+        if self.limit is not None:
+            self.values = self.values.round().clamp(0, self.limit)
+
+    def _crop_or_pad(self, start: Tensor, size: Tensor) -> None:
+        start = start.long()
+        before, after = (-start).clamp(min=0), (start + size - self.size).clamp(min=0)
+        margins: Any = (before[1], after[1], before[0], after[0])
+        self.values = _cut(functional.pad(self.values, margins), start + before, size)
+        self.corner = self.corner - start
 
 
 class OnnxModel(nn.Module):
-    """The module that is traced for ONNX export: preprocessing followed by the model.
-
-    It takes unnormalised (N, H, W, C) images, followed by any extra inputs such as depth maps.
-    """
+    """Preprocessing and model. It takes raw (N, H, W, C) images, then any extra inputs."""
 
     def __init__(self, predictor: Predictor, example: Sample) -> None:
         super().__init__()
         self.model, self.outputs = predictor.model, predictor.onnx_outputs
         self.ranges, self.nodata = predictor.dataset.pixel_range, predictor.dataset.nodata
-        example = predictor.read(example.image, example.extras)
         self.limit = float(np.iinfo(example.image.dtype).max)
         self.transforms = predictor.pipeline.transforms
         for name, transform in self.transforms:
@@ -70,17 +107,16 @@ class OnnxModel(nn.Module):
         """Return the logits, the predicted classes and (for checking) the preprocessed images."""
         image, *extras = (layer.float() for layer in inputs)
         values = torch.cat([self._scale_pixels(image), *extras], 3).permute(0, 3, 1, 2)
-        size = size_of(values)
-        canvas = Canvas(values, torch.zeros(2, dtype=torch.int64), size, self.limit)
+        canvas = Canvas(values, self.limit)
+        size = canvas.size
         for name, transform in self.transforms:
             if name not in self.affines:
-                canvas = _apply_geometry(canvas, transform)
+                canvas.apply(transform)
             elif (affine := self.affines[name]) is None:
                 layers = canvas.values.split([int(layer.shape[3]) for layer in inputs], 1)
-                standardised = torch.cat([_standard_score(layer) for layer in layers], 1)
-                canvas = replace(canvas, values=standardised, limit=None)
+                canvas.values, canvas.limit = torch.cat([*map(_standard_score, layers)], 1), None
             else:
-                canvas = replace(canvas, values=canvas.values * affine[0] + affine[1], limit=None)
+                canvas.values, canvas.limit = canvas.values * affine[0] + affine[1], None
 
         def align(maps: Tensor) -> Tensor:
             if len(self.affines) == len(self.transforms):  # No transform changes the geometry.
@@ -108,9 +144,8 @@ class OnnxModel(nn.Module):
         return torch.where(valid, levels, torch.zeros_like(levels))
 
 
-def size_of(values: Tensor) -> Tensor:
-    """Return the height and width of an (N, C, H, W) batch as a tensor, which can be traced."""
-    return torch.stack([torch.as_tensor(side) for side in values.shape[2:]])
+def _traceable(sides: Iterable[int]) -> Tensor:
+    return torch.stack([torch.as_tensor(side) for side in sides])
 
 
 def _check_exportable(name: str, transform: Step, predicts_masks: bool) -> None:
@@ -160,34 +195,6 @@ def _standard_score(values: Tensor) -> Tensor:
     return centred / variance.sqrt().clamp(min=1e-6)
 
 
-def _apply_geometry(canvas: Canvas, transform: Any) -> Canvas:
-    """Resize, crop, pad or repeat the images as `transform` does, using traceable operations."""
-    if isinstance(transform, Rescale):
-        scaled = canvas.size.double() * torch.tensor(transform.factor, dtype=torch.float64) + 0.5
-        return _resized(canvas, scaled.long().clamp(min=1), "bilinear", True)
-    size, target = canvas.size, torch.tensor(as_size(transform.size))
-    if isinstance(transform, Resize):
-        antialias = canvas.limit is not None if transform.antialias is None else transform.antialias
-        return _resized(canvas, _resize_target(size, transform), transform.interpolation, antialias)
-    if isinstance(transform, Tile):
-        grown: Any = torch.maximum(size, target)
-        rows, columns = (torch.arange(grown[axis]) % size[axis] for axis in (0, 1))
-        return replace(canvas, values=canvas.values.index_select(2, rows).index_select(3, columns))
-    if isinstance(transform, Fit):
-        fitted = (size.float() * (target.float() / size.float()).min()).round().long().clamp(min=1)
-        fitted = fitted if transform.preserve_aspect_ratio else target
-        canvas = _resized(canvas, fitted, "bilinear", False)
-        if not transform.centered_crop:
-            return _cropped_or_padded(canvas, torch.zeros_like(target), target)
-    elif isinstance(transform, AdmCrop):
-        covering = (size.float() * (target.float() / size.float()).max()).round().long()
-        canvas = _resized(canvas, covering, "bicubic", True)
-    start = (canvas.size - target).float() / 2
-    if isinstance(transform, CenterCrop):
-        start = torch.where(start > 0, start.round(), start.ceil())
-    return _cropped_or_padded(canvas, start.long(), target)
-
-
 def _resize_target(size: Tensor, transform: Resize) -> Tensor:
     if not isinstance(transform.size, int) and len(transform.size) == 2:
         return torch.tensor(transform.size)
@@ -198,32 +205,14 @@ def _resize_target(size: Tensor, transform: Resize) -> Tensor:
     return torch.where(target.max() > transform.max_size, capped, target)
 
 
-def _resized(canvas: Canvas, size: Tensor, mode: str, antialias: bool) -> Canvas:
-    values = _resize(canvas.values, size, mode, antialias)
-    if canvas.limit is not None:
-        values = values.round().clamp(0, canvas.limit)
-    factor = size.float() / canvas.size.float()
-    edges = (canvas.corner, canvas.corner + canvas.extent)
-    first, last = ((edge.float() * factor).round().long() for edge in edges)
-    return Canvas(values, first, (last - first).clamp(min=1), canvas.limit)
-
-
-def _cropped_or_padded(canvas: Canvas, start: Tensor, size: Tensor) -> Canvas:
-    """Crop a batch to `size` from position `start`, padding with zeros beyond its edges."""
-    before, after = (-start).clamp(min=0), (start + size - canvas.size).clamp(min=0)
-    margins: Any = (before[1], after[1], before[0], after[0])
-    values = _cut(functional.pad(canvas.values, margins), start + before, size)
-    return replace(canvas, values=values, corner=canvas.corner - start)
-
-
 def _cut(values: Tensor, start: Tensor, size: Tensor) -> Tensor:
     stop = start + size
     return values[:, :, start[0] : stop[0], start[1] : stop[1]]
 
 
 def _resize(values: Tensor, size: Tensor, mode: str, antialias: bool) -> Tensor:
-    leading = torch.stack([torch.as_tensor(count) for count in values.shape[:2]])
-    return _OnnxResize.apply(values, torch.cat([leading, size]), mode, antialias)
+    shape = torch.cat([_traceable(values.shape[:2]), size])
+    return _OnnxResize.apply(values, shape, mode, antialias)
 
 
 class _AntialiasedResizes(TorchFunctionMode):
@@ -233,8 +222,7 @@ class _AntialiasedResizes(TorchFunctionMode):
         kwargs = kwargs or {}
         antialiases = func is functional.interpolate and kwargs.get("antialias")
         if antialiases and isinstance(kwargs["size"], list | tuple) and not kwargs["align_corners"]:
-            size = torch.stack([torch.as_tensor(side) for side in kwargs["size"]])
-            return _resize(args[0], size, kwargs["mode"], True)
+            return _resize(args[0], _traceable(kwargs["size"]), kwargs["mode"], True)
         return func(*args, **kwargs)
 
 
