@@ -22,15 +22,8 @@ from seglab.io.geotiffs import KEYS, MATRIX, SCALE, TIEPOINTS
 from seglab.io.tiffs import MAGIC
 
 KEY_NUMBERS, KEY_TEXTS, RPC = 34736, 34737, 50844
-TAG_TYPES = {
-    SCALE: "d",
-    TIEPOINTS: "d",
-    MATRIX: "d",
-    KEYS: "H",
-    KEY_NUMBERS: "d",
-    KEY_TEXTS: "s",
-    RPC: "d",
-}
+DOUBLE_TAGS = (SCALE, TIEPOINTS, MATRIX, KEY_NUMBERS, RPC)
+TAG_TYPES = {**dict.fromkeys(DOUBLE_TAGS, "d"), KEYS: "H", KEY_TEXTS: "s"}
 # Most of GDAL's .aux.xml files hold only statistics.
 GEOREFERENCE_IN_XML = re.compile(rb"<(GeoTransform|SRS|GCPList)\b")
 GEO_EXTRA = "the `geo` extra, which is `pip install rasterio shapely`"
@@ -39,10 +32,7 @@ WGS84 = "EPSG:4326"
 PIXELS_AT_ONCE = 2**20
 EQUATORIAL_RADIUS, ECCENTRICITY_SQUARED = 6378137.0, 0.00669437999014
 MAP_TOLERANCE = 0.005
-"""The relative area distortion up to which areas are measured on the map, as a GIS does.
-
-UTM is within this limit. Above it, areas are measured on the Earth's ellipsoid instead.
-"""
+"""The area distortion up to which areas are measured on the map, as a GIS does. UTM is within."""
 NODES = 65
 MODEL_KEY, CRS_KEY, UNIT_KEY, PROJECTED, METRE = 1024, 3072, 3076, 1, 9001
 UTM_CODES = (*range(32601, 32661), *range(32701, 32761))
@@ -53,7 +43,6 @@ Tag = tuple[int, str, int, Any, bool]
 
 
 def has_rasterio() -> bool:
-    """Return whether rasterio, which comes with seglab's optional `geo` extra, is installed."""
     return find_spec("rasterio") is not None
 
 
@@ -82,12 +71,6 @@ class Georeference:
         return [
             (code, TAG_TYPES[code], len(value), value, True) for code, value in self.tags.items()
         ]
-
-    def key(self, code: int) -> int | None:
-        """Look up a GeoTIFF key by its ID. Return its integer value, such as an EPSG code."""
-        words = self.tags.get(KEYS, ())
-        entries = (words[start : start + 4] for start in range(4, len(words) - 3, 4))
-        return next((value for key, tag, _, value in entries if (key, tag) == (code, 0)), None)
 
 
 def sidecars(path: Path) -> list[Path]:
@@ -138,20 +121,15 @@ def _tags_from_gdal(path: Path) -> dict[int, Any]:
             elif raster.transform.is_identity:
                 return {}
             else:
-                place = {"transform": raster.transform, "crs": raster.crs or _crs_beside(path)}
+                crs, projection = raster.crs, path.with_suffix(".prj")
+                if not crs and _is_file(projection):  # World files have no coordinate system.
+                    crs = rasterio.CRS.from_wkt(projection.read_text(errors="replace"))
+                place = {"transform": raster.transform, "crs": crs}
             with rasterio.MemoryFile() as memory:
                 memory.open("GTiff", 1, 1, 1, dtype="uint8", rpcs=raster.rpcs, **place).close()
                 return _tags_in(io.BytesIO(memory.read()))
     except (RasterioError, CRSError, UnicodeError) as error:
         raise DataError(f"{path}: its georeference cannot be read: {error}") from None
-
-
-def _crs_beside(path: Path) -> Any:
-    """Read the coordinate reference system from the image's .prj file. World files omit it."""
-    from rasterio.crs import CRS
-
-    file = path.with_suffix(".prj")
-    return CRS.from_wkt(file.read_text(errors="replace")) if _is_file(file) else None
 
 
 class Projection:
@@ -175,14 +153,9 @@ class Projection:
             self._control_points, crs = raster.gcps
             self._transform = raster.transform
             self.crs = crs if self._control_points else raster.crs
-
-    @property
-    def has_map(self) -> bool:
-        """Whether the image has an affine transform or control points that place it on a map."""
-        # Rational polynomial coefficients (RPCs) do not count, as they need a terrain model.
-        if self._control_points:
-            return len(self._control_points) >= 3
-        return not self._transform.is_identity
+        # Rational polynomial coefficients (RPCs) give no map, as they need a terrain model.
+        points = len(self._control_points)
+        self.has_map = points >= 3 if points else not self._transform.is_identity
 
     @property
     def pixel_on_map(self) -> float:
@@ -192,7 +165,6 @@ class Projection:
         return abs(self._transform.determinant) * self.crs.linear_units_factor[1] ** 2
 
     def to_map(self, pixels: Array) -> Array:
-        """Convert (N, 2) pixel positions to map coordinates in the image's reference system."""
         if self._control_points:
             from rasterio.transform import GCPTransformer
 
@@ -216,11 +188,10 @@ class Projection:
 
 
 class Area(NamedTuple):
-    """The area that one class covers in a mask, in pixels and in square metres."""
+    """The area that one class covers. `square_metres` is None unless the image lies on Earth."""
 
     pixels: int
     square_metres: float | None
-    """The area on the ground. None unless the image is georeferenced to the Earth."""
 
 
 def class_areas(mask: Array, classes: int, georeference: Georeference | None) -> list[Area]:
@@ -253,15 +224,12 @@ def pixel_areas(georeference: Georeference | None, size: Sequence[int]) -> tuple
 
 
 def _utm_pixel(georeference: Georeference, width: int) -> float | None:
-    """Return a pixel's area in square metres, read from the GeoTIFF tags without rasterio.
-
-    Returns None unless the image is north-up, uses UTM coordinates and lies in or near its zone.
-    """
+    """Return a pixel's area without rasterio, if the image is north-up and near its UTM zone."""
     scale, tie = (georeference.tags.get(code, ()) for code in (SCALE, TIEPOINTS))
-    model, crs, unit = map(georeference.key, (MODEL_KEY, CRS_KEY, UNIT_KEY))
-    if model != PROJECTED or crs not in UTM_CODES or unit not in (None, METRE):
-        return None
-    if len(scale) < 2 or len(tie) != 6:
+    words = georeference.tags.get(KEYS, ())  # Four for each key: its ID first, its value last.
+    keys = dict(zip(words[4::4], words[7::4], strict=False))
+    is_utm = keys.get(MODEL_KEY) == PROJECTED and keys.get(CRS_KEY) in UTM_CODES
+    if not is_utm or keys.get(UNIT_KEY, METRE) != METRE or len(scale) < 2 or len(tie) != 6:
         return None
     eastings = (tie[3] + (column - tie[0]) * scale[0] for column in (0, width))
     near = all(abs(easting - UTM_CENTRE) < UTM_REACH for easting in eastings)

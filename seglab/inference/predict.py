@@ -5,17 +5,16 @@ import itertools
 import json
 import logging
 import math
+import threading
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from queue import SimpleQueue
 from typing import IO, Annotated, Any, Literal
 
 import torch
-from PIL import ExifTags, Image
 from torch import nn
 
 from seglab.core.console import with_progress
@@ -67,7 +66,6 @@ class OutputOptions:
 
     @property
     def place(self) -> Path:
-        """The `output` folder if the user gave one, or else the parent folder `output_dir`."""
         return self.output or self.output_dir
 
     @contextmanager
@@ -147,10 +145,8 @@ class Writer(ABC):
             sources = [file for file in (path, *sidecars(path)) if file.exists()]
             for target in self.files[name]:
                 inputs[target] += sources
-        turns = self.options.is_editable and not self.predictor.dataset.exif_orientation
         self.origins = {
             target: f"{self.method}/{stamp_of([file.stat() for file in files]).hex()[:12]}"
-            + "/upright" * (turns and any(map(_is_turned, files[:1])))
             for target, files in inputs.items()
         }
         """A fingerprint of each output file's inputs and settings, to detect stale results."""
@@ -161,10 +157,7 @@ class Writer(ABC):
 
     @abstractmethod
     def write_image(self, predictor: Any, name: str, path: Path) -> Any:
-        """Predict one image and write its output files.
-
-        Several threads may call this at once, each with its own copy of the `predictor`.
-        """
+        """Predict and write one image. Threads call this at once, each with its own `predictor`."""
 
     @abstractmethod
     def finish(self, results: list[Any]) -> None:
@@ -199,6 +192,9 @@ def predict_files(
     Unreadable images raise `DataError` at the end.
     """
     images = predictor.dataset.inputs(find_images(options.input, options, OUTPUTS))
+    if options.is_editable and not predictor.dataset.exif_orientation:  # The tools turn photos.
+        predictor = replace(predictor, dataset=replace(predictor.dataset, exif_orientation=True))
+        method = f"upright-{method}"
     results: dict[str, Any] = {}
 
     def predict_image(replica: Predictor, name: str) -> None:
@@ -260,14 +256,11 @@ def _warn_of_far_size(images: dict[str, Path], least: int, greatest: int) -> Non
         side = min(_stored_size(path) or [least])
         if not least / FAR_SIZE_FACTOR <= side <= greatest * FAR_SIZE_FACTOR:
             nearest = min(max(side, least), greatest)
+            fix = for_shell(f"tta.scales=[{min(nearest / side, LARGEST_SCALE):.2g}]")
             log.warning(
-                "The shorter side of %s is %d pixels, far from the %d of the nearest training "
-                "image. The model finds objects of the size in pixels that it was trained on. If "
-                "yours are scaled with the image, add %s.",
-                name,
-                side,
-                nearest,
-                for_shell(f"tta.scales=[{min(nearest / side, LARGEST_SCALE):.2g}]"),
+                f"The shorter side of {name} is {side} pixels, far from the {nearest} of the "
+                "nearest training image. The model finds objects of the size in pixels that it "
+                f"was trained on. If yours are scaled with the image, add {fix}."
             )
             return
 
@@ -311,9 +304,8 @@ def thread_count(predictor: Predictor) -> int:
     transforms = [each for member in predictor.members for _, each in member.pipeline.transforms]
     modules = [each for member in predictor.members for each in member.model.modules()]
     libraries = {type(each).__module__.partition(".")[0] for each in (*transforms, *modules)}
-    if any(each.random for each in transforms) or libraries - THREAD_SAFE_LIBRARIES:
-        return 1
-    if device_of(predictor.model).type == "mps":
+    is_random, is_mps = any(x.random for x in transforms), device_of(predictor.model).type == "mps"
+    if is_random or is_mps or libraries - THREAD_SAFE_LIBRARIES:
         return 1
     cores = min(available_cores(), torch.get_num_threads())
     return max(min(cores, MAX_THREADS, available_memory() // MEMORY_PER_THREAD), 1)
@@ -328,31 +320,24 @@ def _in_threads(
     and encoded. Large images are processed afterwards, one at a time.
     """
     count, torch_threads = min(thread_count(predictor), len(images)), torch.get_num_threads()
-    remaining, replicas = dict(images), SimpleQueue[Predictor]()
+    remaining, replicas = dict(images), defaultdict[int, Predictor](lambda: _replica(predictor))
 
     def work_if_small(name: str) -> str | None:
         if math.prod(_stored_size(images[name]) or [math.inf]) > MAX_THREADED_PIXELS:
             return None
         torch.set_num_threads(torch_threads // count)
-        replica = replicas.get()
-        try:
-            work(replica, name)
-        finally:
-            replicas.put(replica)
+        work(replicas[threading.get_ident()], name)
         return name
 
     if count > 1:
-        for _ in range(count):
-            replicas.put(_replica(predictor))
         try:
             for name in filter(None, parallel_map(work_if_small, list(images), count)):
                 del remaining[name]
                 yield name
         finally:
             torch.set_num_threads(torch_threads)
-        predictor = replicas.get()
     for name in remaining:
-        work(predictor, name)
+        work(replicas[threading.get_ident()] if count > 1 else predictor, name)
         yield name
 
 
@@ -365,12 +350,6 @@ def _replica(predictor: Predictor) -> Predictor:
             # Dilation leaves a 1 x 1 kernel unchanged, but makes torch use oneDNN on one thread.
             layer.dilation = (2, 2)
     return replace(predictor, model=model, others=list(map(_replica, predictor.others)))
-
-
-def _is_turned(image: Path) -> bool:
-    with suppress(Exception), Image.open(image) as header:  # Decoding reports a faulty file.
-        return bool(header.getexif().get(ExifTags.Base.Orientation, 1) != 1)
-    return False
 
 
 def _stored_size(image: Path) -> Size | None:

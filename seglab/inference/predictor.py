@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
-import torch
 from PIL import Image, ImageOps
 from torch import Tensor, nn
 
@@ -45,7 +44,6 @@ class TTA:
 
     @property
     def rescales(self) -> bool:
-        """Whether test-time augmentation uses any scale other than 1."""
         return self.scales != (1.0,)
 
 
@@ -77,7 +75,6 @@ class Predictor(ABC):
 
     @property
     def task(self) -> TaskName:
-        """The name of the task that the model was trained for."""
         return self.dataset.task
 
     @abstractmethod
@@ -86,7 +83,6 @@ class Predictor(ABC):
 
     @property
     def members(self) -> list[Predictor]:
-        """A list of this predictor followed by the other members of its ensemble, if any."""
         return [self, *self.others]
 
     def read(self, image: ImageInput, extras: Mapping[str, Array] | None = None) -> Sample:
@@ -155,8 +151,3 @@ def _checked(name: str, values: Array, channels: int) -> Array:
             f"{name} has the shape {values.shape}, but the model takes (height, width, {channels})."
         )
     return np.ascontiguousarray(np.atleast_3d(values))
-
-
-def as_tensor(values: Array) -> Tensor:
-    """Convert an array to a tensor. A read-only array is copied, because torch would warn."""
-    return torch.from_numpy(np.require(values, requirements=["C", "W"]))

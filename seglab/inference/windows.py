@@ -39,7 +39,6 @@ class LazyImage:
         return values.to(self._dtype).float().permute(2, 0, 1)[None]
 
     def read(self) -> Tensor:
-        """Return the whole image as a real tensor."""
         return self[..., :, :]
 
     def float(self) -> LazyImage:
@@ -108,7 +107,6 @@ class Windows:
         return cls((height, width), steps, batch_size)
 
     def to_dict(self) -> dict[str, list[int]]:
-        """Return the window size and stride, to be recorded beside the scores in metrics.json."""
         return {"size": list(self.size), "stride": list(self.stride)}
 
 
@@ -168,27 +166,6 @@ def blend(
 def _overlap(first: range, second: range) -> slice:
     """Return the slice of the range `first` that also lies in the range `second`."""
     return slice(max(second.start - first.start, 0), min(second.stop, first.stop) - first.start)
-
-
-class RowReader:
-    """Reads rows from logits that arrive in horizontal strips, from the top of the image down.
-
-    Reads must move down the image, because the rows above the previous read are discarded.
-    """
-
-    def __init__(self, bands: Iterator[Tensor]) -> None:
-        self._bands = bands
-        self._held = next(bands)
-        self._top = 0
-
-    def read(self, rows: range) -> Tensor:
-        """Return the logits of these image rows, with shape (classes, rows, columns)."""
-        while self._top + self._held.shape[1] < rows.stop:
-            passed = min(rows.start - self._top, self._held.shape[1])
-            bands = (self._held[:, passed:], next(self._bands))
-            self._held = torch.cat([band.movedim(0, -1) for band in bands]).movedim(-1, 0)
-            self._top += passed
-        return self._held[:, rows.start - self._top : rows.stop - self._top]
 
 
 @dataclass(frozen=True)

@@ -109,16 +109,12 @@ class Parts:
 
     model: nn.Module
     criterion: nn.Module
-    """The loss module, an instance of the task's `criterion_type`."""
     optimizer: OptimizerOptions
     steps: int
     """The number of optimiser steps in the whole run."""
     data: DataModule
     val_groups: Array
-    """For each validation sample, the index of its group of related images, such as a patient's.
-
-    The bootstrap confidence interval resamples whole groups, not single images.
-    """
+    """For each validation sample, the index of its group of related images, such as a patient's."""
     windows: Windows | None = None
     prefers_own_loss: bool = True
     """Whether to use the model's built-in loss, if it has one, instead of `criterion`."""
@@ -166,7 +162,6 @@ class Task(pl.LightningModule):
         return self.model if self.average is None else self.average
 
     def forward(self, images: Tensor) -> Tensor:
-        """Return the logits of the model that is being trained."""
         return self.model(images)
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
@@ -212,11 +207,7 @@ class Task(pl.LightningModule):
     def begin_scoring(
         self, model: nn.Module, drawn: int = IMAGES_DRAWN, label_issues: bool = False
     ) -> None:
-        """Start a validation pass of `model` by creating `self.scorer`, a metrics accumulator.
-
-        `drawn` is the number of worst-predicted images to plot. `label_issues` ranks the images by
-        how likely they are to be mislabelled.
-        """
+        """Create `self.scorer` for a validation pass of `model`. See `Scorer` for the options."""
         data, groups = self.parts.data, self.parts.val_groups
         predictor = self.predictor_type(
             model, data.labels, data.dataset, data.pipelines.eval, self.parts.windows

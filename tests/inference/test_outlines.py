@@ -131,7 +131,7 @@ def test_a_rotated_photo_is_outlined_upright_as_the_tools_show_it(predict):
     predict("format=labelme", "dataset.exif_orientation=false")
     content = json.loads(Path("out/labelme/a.json").read_text())
     assert miou(drawn_as_labelme_does(content), np.rot90(leaf(), -1)) > 0.98
-    with pytest.raises(ConfigError, match=r"a\.png exists"):  # Its mask would be another.
+    with pytest.raises(ConfigError, match=r"a\.png and 2 more already exist"):  # Not upright.
         predict("objects=true", "dataset.exif_orientation=false")
 
 
@@ -209,14 +209,6 @@ def test_labels_beside_the_images_and_corrections_are_read_together(predict, out
     accept(folder / "a.json")
     source = Labelme(root=Path(root), output_dir=Path("outputs")).open("train")
     assert sorted(Path(source.name(at)).name for at in range(len(source))) == ["a.png", "b.png"]
-
-
-def test_predicting_apart_from_the_models_labels_says_so(predict, capsys):
-    data = "dataset=labelme", "dataset.channels=3", "format=labelme", "overwrite=true"
-    predict(*data, "dataset.root=out/labelme")
-    assert "holds both" not in capsys.readouterr().out
-    predict(*data, "dataset.root=labels")
-    assert "holds both" in capsys.readouterr().out
 
 
 def test_objects_are_counted_beside_pending_polygons(predict, form):

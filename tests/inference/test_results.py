@@ -250,7 +250,7 @@ def test_probabilities_are_the_mean_of_an_ensembles_views(checkpoint, tmp_path, 
     second = SegmentationPredictor(**parts | {"model": torch.nn.Conv2d(3, 3, 1)})
     both = SegmentationPredictor(**parts | {"others": [second]})
     scene = save_scene(tmp_path / "a.tif")
-    both.segment(scene, probabilities=(tmp_path / "p.tif").open("wb"))
+    both(scene, probabilities=(tmp_path / "p.tif").open("wb"))
     images = first.prepare(first.read(scene))[1].read()
     each = [member.model(images)[0].softmax(0).detach() for member in (first, second)]
     with rasterio.open(tmp_path / "p.tif") as raster:
@@ -262,7 +262,7 @@ def test_pixels_without_data_or_cropped_away_count_nowhere(checkpoint, tmp_path)
     scene = save_scene(tmp_path / "a.tif", nodata=0, **UTM)
     with rasterio.open(scene, "r+") as raster:
         raster.write(raster.read() * (blobs() != 2))
-    result = model.segment(scene, probabilities=(tmp_path / "p.tif").open("wb"))
+    result = model(scene, probabilities=(tmp_path / "p.tif").open("wb"))
     expected = np.full(SIZE, 255)
     expected[10:30, 8:48] = np.where(blobs() == 2, 255, blobs())[10:30, 8:48]
     np.testing.assert_array_equal(result.mask, expected)

@@ -24,12 +24,11 @@ from seglab.core.errors import ConfigError, DataError
 from seglab.core.files import OutputFolder
 from seglab.core.formatting import counted
 from seglab.core.sample import Array, Box, Sample
-from seglab.datasets.labelme import Labelme, has_labels_beside
+from seglab.datasets.labelme import has_labels_beside
 from seglab.drawing import overlay
 from seglab.inference import georeference as geo
 from seglab.inference.georeference import GEO_EXTRA, Area, Georeference, has_rasterio
-from seglab.inference.objects import measure_objects
-from seglab.inference.outlines import as_labelme, shape_names, write_coco
+from seglab.inference.outlines import as_labelme, measure_objects, shape_names, write_coco
 from seglab.inference.predict import (
     AREAS,
     CLASS_LIST,
@@ -45,7 +44,7 @@ from seglab.inference.windows import split
 from seglab.labels import LabelScheme
 from seglab.sources.storage import Folder
 from seglab.tasks.segmentation.cityscapes import is_cityscapes, label_ids
-from seglab.tasks.segmentation.rasters import ProbabilityFile, as_png, as_tiff, read_mask
+from seglab.tasks.segmentation.rasters import as_png, as_tiff, probability_writer, read_mask
 from seglab.tasks.segmentation.segmenter import (
     LogitMap,
     Segmenter,
@@ -79,7 +78,6 @@ class Segmentation:
     to_image: Callable[[Array], Array]
     """Converts `image` to 8-bit RGB for display."""
     georeference: Georeference | None = None
-    """The GeoTIFF tags that locate the image on a map, or None if it is not georeferenced."""
 
     def areas(self) -> dict[str, Area]:
         """Return each class's area by name: in pixels, and in square metres if that is known."""
@@ -113,8 +111,7 @@ class Segmentation:
         return f"Segmentation({height} x {width}, {self.labels.num_classes} classes)"
 
     def _repr_png_(self) -> bytes:
-        encoded = io.BytesIO()
-        self.overlay(longest_side=1024).save(encoded, "PNG")
+        self.overlay(longest_side=1024).save(encoded := io.BytesIO(), "PNG")
         return encoded.getvalue()
 
 
@@ -127,11 +124,6 @@ class SegmentationPredictor(Predictor):
     }
 
     def __call__(
-        self, image: ImageInput, extras: Mapping[str, Array] | None = None
-    ) -> Segmentation:
-        return self.segment(image, extras)
-
-    def segment(
         self,
         image: ImageInput,
         extras: Mapping[str, Array] | None = None,
@@ -146,18 +138,14 @@ class SegmentationPredictor(Predictor):
         sample = reader.read(image, extras)
         views, region = self.views(sample, self.members)
         with probabilities or nullcontext() as file:
-            names, callback = self.labels.names, None
-            if file is not None:
-                callback = ProbabilityFile(
-                    file, names, sample.size, region, georeference, sample.nodata_mask
-                )
-            classes = choose_classes(views, region.size, len(names), callback).cpu()
+            names = self.labels.names
+            write = probability_writer(file, names, sample, region, georeference) if file else None
+            classes = choose_classes(views, region.size, len(names), write).cpu()
         mask = self._full_size_mask(classes.numpy(), sample, region)
         return Segmentation(mask, self.labels, sample.image, self.pipeline.to_image, georeference)
 
     @cached_property
     def segmenter(self) -> Segmenter:
-        """The `Segmenter` that runs this predictor's model on preprocessed images."""
         return Segmenter(self.model, self.windows, self.tta, self.labels.num_classes)
 
     def describe(self) -> dict[str, Any]:
@@ -237,25 +225,12 @@ class SegmentationWriter(Writer):
                 kept += 1
         if kept:
             log.info("Keeping %s that you have made or changed.", counted(kept, "labelme file"))
-        dataset, folder = self.predictor.dataset, self.output.folder / LABELME
-        if options.format == "labelme" and isinstance(dataset, Labelme) and dataset.root:
-            read = {*folder.resolve().parents, *(x.parent.resolve() for x in images.values())}
-            if dataset.root.resolve() not in {folder.resolve(), *read}:
-                log.warning(
-                    "This model's labels are in %s, and your corrections will be in %s. To train "
-                    "on both, set dataset.root to a folder that holds both.",
-                    dataset.root,
-                    folder,
-                )
         return files
 
     def write_image(self, predictor: SegmentationPredictor, name: str, path: Path) -> None:
         files = {file.partition("/")[0]: file for file in self.files[name]}
-        if self.options.is_editable and not predictor.dataset.exif_orientation:
-            upright = replace(predictor.dataset, exif_orientation=True)  # As the tools show photos.
-            predictor = replace(predictor, dataset=upright)
         stream = self.writing(files["probabilities"]) if "probabilities" in files else None
-        result = predictor.segment(path, probabilities=stream)
+        result = predictor(path, probabilities=stream)
         mask, labels, georeference = result.mask, result.labels, result.georeference
         if not has_rasterio() and geo.sidecars(path):
             self._warn(path, f"reading its georeference from a sidecar file needs {GEO_EXTRA}")

@@ -4,7 +4,7 @@ import io
 import zlib
 from collections.abc import Sequence
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 from xml.sax.saxutils import escape
 
 import numpy as np
@@ -12,13 +12,13 @@ from PIL import Image
 from PIL.PngImagePlugin import PngImageFile, PngInfo
 from torch import Tensor
 
-from seglab.core.sample import Array, Box, Size
+from seglab.core.sample import Array, Box, Sample
 from seglab.inference.georeference import Georeference, Tag
+from seglab.io.geotiffs import GDAL_METADATA, GDAL_NODATA
 from seglab.labels import Colour, LabelScheme
 from seglab.sources.images import KEYWORD, prediction_marker
+from seglab.tasks.segmentation.segmenter import LogitsCallback
 
-GDAL_METADATA, GDAL_NODATA = 42112, 42113
-TILE = (256, 256)
 BYTES_IN_A_STRIP = 2**18
 PROBABILITY = np.dtype("<f4")
 
@@ -49,7 +49,7 @@ def as_tiff(mask: Array, labels: LabelScheme, georeference: Georeference | None)
         mask,
         photometric="minisblack" if palette is None else "palette",
         colormap=palette,
-        tile=TILE,
+        tile=(256, 256),
         compression="zlib",
         description=f"{KEYWORD}={prediction_marker(mask)}",
         metadata=None,
@@ -68,57 +68,47 @@ def read_mask(path: Path) -> Array:
         return np.asarray(image)
 
 
-class ProbabilityFile:
-    """Writes class probabilities to a TIFF with one float32 channel per class.
+def probability_writer(
+    file: IO[bytes], names: Sequence[str], sample: Sample, region: Box, place: Georeference | None
+) -> LogitsCallback:
+    """Start a TIFF with a float32 band for each class. Return a function that fills it from logits.
 
-    Call it with each strip of logits. The TIFF is uncompressed, so each strip goes straight to
-    disk. Pixels are NaN if they are in `nodata_mask` or outside `region`, the predicted area.
+    The TIFF is uncompressed, so each strip of logits goes straight to disk. Pixels are NaN where
+    the sample has no data, and outside `region`, the predicted area.
     """
+    import tifffile
 
-    def __init__(
-        self,
-        file: IO[bytes],
-        names: Sequence[str],
-        size: Size,
-        region: Box,
-        georeference: Georeference | None = None,
-        nodata_mask: Array | None = None,
-    ) -> None:
-        import tifffile
+    (height, width), pixel_bytes = sample.size, len(names) * PROBABILITY.itemsize
+    tags = [_text_tag(GDAL_METADATA, _band_names(names)), _text_tag(GDAL_NODATA, "nan")]
+    written: Any = tifffile.imwrite(
+        file,
+        shape=(height, width, len(names)),
+        dtype=PROBABILITY,
+        byteorder="<",
+        photometric="minisblack",
+        planarconfig="contig",
+        extrasamples=["unspecified"] * (len(names) - 1),
+        rowsperstrip=max(BYTES_IN_A_STRIP // (width * pixel_bytes), 1),
+        metadata=None,
+        extratags=tags + (place.tiff_tags() if place else []),
+        returnoffset=True,
+    )
+    start = written[0]
+    if region.size != sample.size:
+        nothing = np.full(width * len(names), np.nan, PROBABILITY).tobytes()
+        file.seek(start)
+        file.writelines(nothing for _ in range(height))
 
-        self._file, self._region, self._nodata = file, region, nodata_mask
-        self._pixel_bytes = len(names) * PROBABILITY.itemsize
-        self._row_bytes = size[1] * self._pixel_bytes
-        tags = [_text_tag(GDAL_METADATA, _band_names(names)), _text_tag(GDAL_NODATA, "nan")]
-        place = tifffile.imwrite(
-            file,
-            shape=(*size, len(names)),
-            dtype=PROBABILITY,
-            byteorder="<",
-            photometric="minisblack",
-            planarconfig="contig",
-            extrasamples=["unspecified"] * (len(names) - 1),
-            rowsperstrip=max(BYTES_IN_A_STRIP // self._row_bytes, 1),
-            metadata=None,
-            extratags=tags + (georeference.tiff_tags() if georeference else []),
-            returnoffset=True,
-        )
-        assert place is not None
-        self._start = place[0]
-        if region.size != size:
-            nothing = np.full(size[1] * len(names), np.nan, PROBABILITY).tobytes()
-            file.seek(self._start)
-            file.writelines(nothing for _ in range(size[0]))
-
-    def __call__(self, rows: range, columns: range, logits: Tensor) -> None:
-        values = logits.movedim(0, -1).softmax(-1).cpu().numpy()
-        values = np.ascontiguousarray(values, PROBABILITY)
-        top, left = self._region.top + rows.start, self._region.left + columns.start
-        if self._nodata is not None:
-            values[self._nodata[Box(top, left, len(rows), len(columns)).slices]] = np.nan
+    def write(rows: range, columns: range, logits: Tensor) -> None:
+        values = np.ascontiguousarray(logits.movedim(0, -1).softmax(-1).cpu().numpy(), PROBABILITY)
+        top, left = region.top + rows.start, region.left + columns.start
+        if sample.nodata_mask is not None:
+            values[sample.nodata_mask[Box(top, left, len(rows), len(columns)).slices]] = np.nan
         for row, line in enumerate(values, top):
-            self._file.seek(self._start + row * self._row_bytes + left * self._pixel_bytes)
-            self._file.write(line.data)
+            file.seek(start + (row * width + left) * pixel_bytes)
+            file.write(line.data)
+
+    return write
 
 
 def _text_tag(code: int, text: str) -> Tag:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
@@ -13,7 +14,7 @@ from torch.nn import functional
 
 from seglab.core.sample import Box, Size
 from seglab.inference.predictor import NO_TTA, TTA
-from seglab.inference.windows import AxisResize, Images, RowReader, Windows, blend, crop, split
+from seglab.inference.windows import AxisResize, Images, Windows, blend, crop, split
 from seglab.models.devices import device_of, memory_format
 
 log = logging.getLogger(__name__)
@@ -41,9 +42,22 @@ class LogitMap:
 
     @classmethod
     def of(cls, logits: Tensor) -> LogitMap:
-        """Wrap a (classes, H, W) tensor of logits that have already been computed."""
         _, height, width = logits.shape
         return cls((height, width), lambda columns: iter([crop(logits, range(height), columns)]))
+
+    def resized(self, size: Size, strips: Sequence[range], columns: range) -> Iterator[Tensor]:
+        """Resize the logits to `size`, and yield `columns` of each strip of rows, from the top."""
+        across = AxisResize(self.size[1], size[1], columns)
+        bands = self.bands(across.source)
+        held, top = next(bands), 0
+        for rows in strips:
+            down = AxisResize(self.size[0], size[0], rows)
+            needed = down.source
+            while top + held.shape[1] < needed.stop:  # Drop the rows above, and add a band below.
+                passed = min(needed.start - top, held.shape[1])
+                parts = [band.movedim(0, -1) for band in (held[:, passed:], next(bands))]
+                held, top = torch.cat(parts).movedim(-1, 0), top + passed
+            yield down.apply(across.apply(held[:, needed.start - top : needed.stop - top], -1), -2)
 
 
 @dataclass(eq=False)
@@ -65,7 +79,6 @@ class Segmenter:
 
     @property
     def large_image_windows(self) -> Windows:
-        """The sliding windows for an image that does not run whole."""
         return self.windows or Windows.of(1024 if self.classes <= 32 else 512, None, 1)
 
     def views(self, images: Images, boxes: Sequence[Box]) -> Iterator[list[LogitMap]]:
@@ -101,23 +114,16 @@ class Segmenter:
         windows = self.large_image_windows
         if not (self.windows or self.automatic):
             self.automatic = windows
-            log.info(
-                "An image of %d x %d is too large to run whole, so such images run in "
-                "overlapping windows of %d x %d.",
-                *size,
-                *windows.size,
-            )
+            note = "An image of %d x %d is too large to run whole. Using windows of %d x %d."
+            log.info(note, *size, *windows.size)
         return LogitMap(size, partial(blend, run, size, windows=windows), windows.size)
 
     def _run_whole(self, size: Size, read: Callable[[range, range], Tensor]) -> Tensor | None:
         """Return the logits from one forward pass, or None if sliding windows must be used."""
-        height, width = size
-        if height * width > self.largest_whole:
-            return None
-        try:
-            return self._logits(read(range(height), range(width)))
-        except torch.cuda.OutOfMemoryError:
-            return None
+        if size[0] * size[1] <= self.largest_whole:
+            with suppress(torch.cuda.OutOfMemoryError):
+                return self._logits(read(range(size[0]), range(size[1])))
+        return None
 
     @torch.no_grad()
     def _logits(self, images: Tensor) -> Tensor:
@@ -162,7 +168,13 @@ def choose_classes(
     ]
     result = None
     for columns in split(size[1], min(widths, default=size[1])):
-        for rows, logits in _strips(views, size, columns):
+        strips = split(size[0], LOGITS_IN_A_STRIP // (classes * len(columns)))
+        resized = [view.resized(size, strips, columns) for view in views]
+        for rows, each in zip(strips, zip(*resized, strict=True), strict=True):
+            logits = each[0]
+            if len(each) > 1:
+                stacked = torch.stack([view.movedim(0, -1) for view in each])
+                logits = stacked.log_softmax(-1).logsumexp(0).movedim(-1, 0)
             if result is None:
                 dtype = torch.uint8 if len(logits) <= 256 else torch.int32
                 result = torch.empty(size, dtype=dtype, device=logits.device)
@@ -171,22 +183,3 @@ def choose_classes(
                 callback(rows, columns, logits)
     assert result is not None
     return result
-
-
-def _strips(
-    views: Sequence[LogitMap], size: Size, columns: range
-) -> Iterator[tuple[range, Tensor]]:
-    """Yield (row range, logits) for each strip of an image, averaging `views` as probabilities."""
-    across = [AxisResize(view.size[1], size[1], columns) for view in views]
-    readers = [RowReader(view.bands(part.source)) for view, part in zip(views, across, strict=True)]
-    classes = len(readers[0].read(range(1)))
-    for rows in split(size[0], LOGITS_IN_A_STRIP // (classes * len(columns))):
-        logits = []
-        for view, reader, part in zip(views, readers, across, strict=True):
-            down = AxisResize(view.size[0], size[0], rows)
-            logits.append(down.apply(part.apply(reader.read(down.source), -1), -2))
-        if len(views) == 1:
-            yield rows, logits[0]
-        else:
-            stacked = torch.stack([each.movedim(0, -1) for each in logits])
-            yield rows, stacked.log_softmax(-1).logsumexp(0).movedim(-1, 0)
