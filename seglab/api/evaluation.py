@@ -13,7 +13,7 @@ from typing import Annotated, Any
 from omegaconf import DictConfig, OmegaConf
 
 from seglab.checkpoint.format import Checkpoint
-from seglab.checkpoint.structure import dotted, leaves
+from seglab.checkpoint.trust import dotted, leaves
 from seglab.config.build import construct_from_root, plain
 from seglab.config.compose import compose, with_checkpoint
 from seglab.config.data import build_datamodule

@@ -122,10 +122,10 @@ class Scorer(ABC):
             "precision": self._by_name(ratio(hits, np.maximum(predicted, truths > 0))),
             "recall": self._by_name(ratio(hits, truths)),
         }
-        protocol = {"labels": self.labels.name, "resolution": resolution}
+        protocol: dict[str, Any] = {"labels": self.labels.name, "resolution": resolution}
         protocol |= self.predictor.describe()
         if skipped := len(self.groups) - int(self._samples):
-            protocol |= {"skipped_files": skipped}
+            protocol["skipped_files"] = skipped
         own = {"loss": float(self._losses.sum()) / int(truths.sum()), **self.task_scores()}
         means = {name: mean_of(values.values()) for name, values in by_class.items()}
         return Scores(

@@ -131,7 +131,7 @@ def test_a_rotated_photo_is_outlined_upright_as_the_tools_show_it(predict):
     predict("format=labelme", "dataset.exif_orientation=false")
     content = json.loads(Path("out/labelme/a.json").read_text())
     assert miou(drawn_as_labelme_does(content), np.rot90(leaf(), -1)) > 0.98
-    with pytest.raises(ConfigError, match=r"a\.png and 2 more already exist"):  # Not upright.
+    with pytest.raises(ConfigError, match=r"masks/a\.png .*exist"):  # Its mask would be another.
         predict("objects=true", "dataset.exif_orientation=false")
 
 

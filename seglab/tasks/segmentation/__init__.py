@@ -1,5 +1,3 @@
 """Semantic segmentation: one class for each pixel."""
 
-from seglab.parts import lazy_attributes
-
-__getattr__ = lazy_attributes(__name__, "SegmentationTask")
+from seglab.parts import __getattr__  # noqa: F401 (imports the task's class on first use)
