@@ -25,6 +25,7 @@ TRAINED_SIDES = ("least side", "greatest side")
 RECORD_PARTS = ("train", "val", "inherited")
 STORED_RECORD = "pictures"
 """The key under which a checkpoint file stores the hashes of the train and val images."""
+COPY_AGAIN = "Copy it from its run again."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,7 +50,6 @@ class Checkpoint:
 
     @property
     def task_kind(self) -> TaskKind:
-        """Facts about the model's task, such as whether it predicts masks or labels."""
         return TASK_KINDS[self.task]
 
 
@@ -83,20 +83,15 @@ def load_checkpoint(path: Path | str) -> Checkpoint:
             content["config"] = from_format_1(content["config"])
         if not all(isinstance(value, str | int) for value in dict.values(content["data"])):
             raise ValueError("its record of the data is malformed")
-        content["labels"] = _parse_labels(content["labels"])
+        content["labels"] = pydantic.TypeAdapter(LabelScheme).validate_python(content["labels"])
         if (record := content.pop(STORED_RECORD, None)) is not None:
             rows = {part: record[part].view(-1).numpy().view(ROW) for part in RECORD_PARTS}
             content["record"] = DataRecord(**rows, divided=bool(record["divided"]))
         return Checkpoint(**content)
-    except (LookupError, TypeError, ValueError, AttributeError, RuntimeError) as error:
-        raise SeglabError(f"{path} is incomplete ({error}). Copy it from its run again.") from error
-
-
-def _parse_labels(stored: Any) -> LabelScheme:
-    try:
-        return pydantic.TypeAdapter(LabelScheme).validate_python(stored)
     except pydantic.ValidationError:  # Its message would quote the whole input, however long.
-        raise ValueError("its labels are malformed") from None
+        raise SeglabError(f"{path}: its labels are malformed. {COPY_AGAIN}") from None
+    except (LookupError, TypeError, ValueError, AttributeError, RuntimeError) as error:
+        raise SeglabError(f"{path} is incomplete ({error}). {COPY_AGAIN}") from error
 
 
 def _read(path: Path) -> Any:
@@ -111,9 +106,7 @@ def _read(path: Path) -> Any:
     except PermissionError as error:
         raise SeglabError(f"Cannot read {path}: {error.strerror}.") from error
     except Exception as error:  # torch's parser raises many types of exception.
-        raise SeglabError(
-            f"{path} is damaged, or is not a seglab checkpoint. Copy it from its run again."
-        ) from error
+        raise SeglabError(f"{path} is damaged, or not a seglab checkpoint. {COPY_AGAIN}") from error
 
 
 def _verify_archive(path: Path) -> None:

@@ -8,7 +8,7 @@ import os
 import platform
 import shlex
 import shutil
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from datetime import datetime
 from importlib import metadata
@@ -45,17 +45,8 @@ RESULTS = (
 JOB_RECORD = "job.json"
 LABEL_ISSUES_SHOWN = 12
 PACKAGES = (
-    "seglab",
-    "torch",
-    "torchvision",
-    "pytorch-lightning",
-    "segmentation-models-pytorch",
-    "timm",
-    "hydra-core",
-    "numpy",
-    "pillow",
-    "opencv-python-headless",
-    "cerebras-pytorch",
+    *("seglab", "torch", "torchvision", "pytorch-lightning", "segmentation-models-pytorch", "timm"),
+    *("hydra-core", "numpy", "pillow", "opencv-python-headless", "cerebras-pytorch"),
 )
 
 
@@ -85,11 +76,7 @@ class RunFolder:
 
     def read_config(self) -> dict[str, Any]:
         """Read the run's config.yaml, and upgrade it if an older seglab release wrote it."""
-        path = self.path / "config.yaml"
-        try:
-            config = dict(yaml.safe_load(path.read_text(encoding="utf-8-sig")))
-        except (ValueError, TypeError, yaml.YAMLError) as error:
-            raise SeglabError(f"{path} is damaged ({error}). Move its run away.") from error
+        config = _parsed(self.path / "config.yaml", lambda text: dict(yaml.safe_load(text)))
         return from_format_1(config) if self.first_format == 1 else config
 
     def read_metrics(self) -> dict[str, Any]:
@@ -97,7 +84,6 @@ class RunFolder:
         return metrics_from_format_1(self.read_json(self.metrics))
 
     def first_overrides(self) -> dict[str, str]:
-        """Return the command-line overrides with which this run was first launched."""
         if (job := self.path / JOB_RECORD).exists():
             return dict(self.read_json(job)["overrides"])
         return typed_values(shlex.split(self.read_record()["attempts"][0]["command"]))
@@ -122,40 +108,34 @@ class RunFolder:
         return {"attempts": [], **(self.read_json(self.record) if self.record.exists() else {})}
 
     def read_json(self, path: Path) -> Any:
-        """Read a JSON file of the run, and raise `SeglabError` if it cannot be parsed."""
-        try:
-            return json.loads(path.read_text(encoding="utf-8-sig"))
-        except ValueError as error:
-            raise SeglabError(f"{path} is damaged ({error}). Move its run away.") from error
+        return _parsed(path, json.loads)
 
     def write_json(self, path: Path, content: Any) -> None:
-        """Write `content` atomically to a JSON file in the run's folder."""
         with atomic_write(path) as file:
             file.write(as_json(content))
 
     def write_config(self, config: dict[str, Any]) -> None:
-        """Save the run's config as config.yaml in its folder."""
         with atomic_write(self.path / "config.yaml") as file:
             yaml.safe_dump(config, file, encoding="utf-8", allow_unicode=True, sort_keys=False)
 
     def record_attempt(
         self, command: Sequence[str], step: int, changes: list[str], identity: dict[str, Any]
     ) -> None:
-        """Add an entry to run.json, saying that `command` started or resumed training at `step`.
-
-        `changes` lists what has changed since the run stopped. The keys of `identity` are saved
-        too, so that a later resume can check that it is continuing the same run.
-        """
+        """Note in run.json that `command` trains from `step`, and what identifies the run."""
+        versions = {"python": platform.python_version()}
+        for package in PACKAGES:
+            with suppress(metadata.PackageNotFoundError):
+                versions[package] = metadata.version(package)
         attempt: dict[str, Any] = {
             "started": datetime.now().astimezone().isoformat(timespec="seconds"),
             "format_version": FORMAT_VERSION,
             "from_step": step,
             "command": shlex.join(command),
-            "versions": _versions(),
+            "versions": versions,
         }
         record = self.read_record()
         record["attempts"].append(attempt | ({"changes": changes} if changes else {}))
-        self.write_json(self.record, record | identity)
+        self.write_json(self.record, record | identity | {"format_version": FORMAT_VERSION})
 
     def logging(self, earlier: Iterable[LogRecord]) -> AbstractContextManager[None]:
         """Append the `earlier` log records to train.log, then return a context that logs there."""
@@ -174,12 +154,11 @@ def claim_folder(output_dir: Path, name: str | None) -> Iterator[RunFolder]:
     try:
         lock.acquire(timeout=SECONDS_TO_WAIT_FOR_LOCK)
     except filelock.Timeout:
-        raise SeglabError(
-            f"Another process is training in {folder.path}. Wait for it, stop it, or use "
-            "another name."
-        ) from None
+        busy = f"Another process is training in {folder.path}."
+        raise SeglabError(f"{busy} Wait for it, stop it, or use another name.") from None
     try:
-        _mark_as_run(folder)
+        if not is_run(folder.path):
+            _mark_as_run(folder)
         remove_temporary_files(folder.path)
         yield folder
     finally:
@@ -217,10 +196,7 @@ def find_checkpoints(path: Path | str) -> list[Path]:
         found = [run.result for run in _runs_below(path) if run.metrics.exists()] or found
     for file in found:
         if not file.is_file():
-            raise SeglabError(
-                f"There is no checkpoint file at {file}. A run leaves checkpoints/last.ckpt and "
-                "checkpoints/best.ckpt in its folder."
-            )
+            raise SeglabError(f"There is no checkpoint file at {file}. Give a .ckpt file or a run.")
     return found
 
 
@@ -256,14 +232,9 @@ def _runs_below(folder: Path) -> Iterator[RunFolder]:
 
 def _mark_as_run(folder: RunFolder) -> None:
     """Write run.json to mark a run's folder. Raise if the run would overwrite unrelated files."""
-    if is_run(folder.path):
-        return
     if any(folder.path.glob(f"*/{JOB_RECORD}")):
-        raise SeglabError(
-            f"{folder.path} holds a sweep. Repeat its command with -m, or use another name."
-        )
-    existing = [name for name in RESULTS if (folder.path / name).exists()]
-    if existing:
+        raise SeglabError(f"{folder.path} holds a sweep. Add -m to repeat it, or use another name.")
+    if existing := [name for name in RESULTS if (folder.path / name).exists()]:
         raise SeglabError(
             f"{folder.path} holds {', '.join(existing)}, but is not a run that seglab can "
             "continue. Use another name."
@@ -271,9 +242,8 @@ def _mark_as_run(folder: RunFolder) -> None:
     folder.write_json(folder.record, folder.read_record())
 
 
-def _versions() -> dict[str, str]:
-    versions = {"python": platform.python_version()}
-    for package in PACKAGES:
-        with suppress(metadata.PackageNotFoundError):
-            versions[package] = metadata.version(package)
-    return versions
+def _parsed(path: Path, parse: Callable[[str], Any]) -> Any:
+    try:
+        return parse(path.read_text(encoding="utf-8-sig"))
+    except (ValueError, TypeError, yaml.YAMLError) as error:
+        raise SeglabError(f"{path} is damaged ({error}). Move its run away.") from error
