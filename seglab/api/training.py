@@ -73,7 +73,7 @@ def _train(config: DictConfig, context: CommandContext, hardware: Hardware, rank
         experiment = build_experiment(config, hardware, data)
     experiment = replace(experiment, context=context, choices=choices, messages=messages)
     if not isinstance(hardware, CerebrasHardware):
-        return run.train(experiment, ranks, trainer.fit, trainer.measure_throughput)
+        return run.train(experiment, ranks, trainer.fit)
     from seglab.training.cerebras import loop  # It imports the runtime, which is optional.
 
     return loop.train(experiment, ranks, build_cluster_config(hardware))

@@ -76,27 +76,17 @@ class Experiment(TrainingOptions):
     def new_task(
         self, steps: int, class_weights: torch.Tensor | None, val_groups: Array, fetch: bool
     ) -> Task:
-        """Seed torch, build the model, and return it wrapped in its LightningModule (`Task`).
-
-        With `fetch`, the model loads its pretrained weights, or those of `init_from` if that is
-        set.
-        """
+        """Seed torch and build the model's `Task`. `fetch` loads pretrained or initial weights."""
         torch.manual_seed(self.settings.seed)
         data, source = self.data, self.settings.init_from
         outputs = self.loss.outputs(data.labels)
-        make = partial(self.make_model, data.dataset.input_channels, outputs)
+        make = partial(self.make_model, data.dataset.input_channels)
         with self.context.clock_paused():
-            model = make(fetch and source is None)
+            model = make(outputs, fetch and source is None)
             if fetch and source is not None:
                 classes = data.labels.names if outputs == data.labels.num_classes else ()
-                channels = data.dataset.input_channels
-                transfer_weights(
-                    source,
-                    model,
-                    partial(make, True),
-                    classes,
-                    lambda count: self.make_model(channels, count, False),
-                )
+                pretrained = partial(make, outputs, True)
+                transfer_weights(source, model, pretrained, classes, lambda n: make(n, False))
         parts = Parts(
             model=self.hardware.prepare(model),
             criterion=self.task_type.criterion_type(self.loss, data.labels, class_weights),

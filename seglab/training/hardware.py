@@ -6,9 +6,8 @@ import logging
 import os
 import re
 import subprocess
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import nn
@@ -22,24 +21,18 @@ from seglab.models.devices import memory_format, with_contiguous_batch_norm, wit
 log = logging.getLogger(__name__)
 
 GPU_QUERY = ("nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader")
-GPU_QUERY_TIMEOUT = 10
 MOST_WORKERS = 16
 CORES_PER_CPU_WORKER = 4
 WORKERS_SHARE_OF_MEMORY = 0.25
 
 
 def why_gpu_is_unused() -> str | None:
-    """Explain why PyTorch cannot use this machine's NVIDIA GPU, and how to fix that.
-
-    Returns None if there is no GPU, if PyTorch can use it, or if the user has hidden it.
-    """
+    """Explain why PyTorch cannot use this machine's NVIDIA GPU, unless the user has hidden it."""
     hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1", "NoDevFiles")
     if hidden or torch.cuda.is_available():
         return None
     try:
-        found = subprocess.check_output(
-            GPU_QUERY, stderr=subprocess.DEVNULL, text=True, timeout=GPU_QUERY_TIMEOUT
-        )
+        found = subprocess.check_output(GPU_QUERY, stderr=subprocess.DEVNULL, text=True, timeout=10)
         name, driver = found.partition("\n")[0].rsplit(", ", 1)
     except (OSError, ValueError, subprocess.SubprocessError):
         return None
@@ -49,12 +42,6 @@ def why_gpu_is_unused() -> str | None:
         f"{driver}. `nvidia-smi` shows the newest CUDA that this driver runs. Install torch and "
         "torchvision for that version or an older one, or update the driver."
     )
-
-
-def _cpu_has_bfloat16() -> bool:
-    """Whether the CPU has instructions for bfloat16. Older releases of PyTorch cannot tell."""
-    capabilities: Mapping[str, object] = getattr(torch.cpu, "get_capabilities", dict)()
-    return any(map(capabilities.get, ("avx512_bf16", "amx_bf16")))
 
 
 def _check_kernels(gpu: int) -> None:
@@ -99,12 +86,10 @@ class Hardware:
 
     @property
     def ranks(self) -> int:
-        """The number of training processes over all machines."""
         return self.devices * self.nodes
 
     @property
     def description(self) -> str:
-        """A name for the hardware, such as "the CPU", for the log line that starts training."""
         if self.device.type == "cuda":
             return f"{self.ranks} x {torch.cuda.get_device_name()}"
         if self.device.type == "mps":
@@ -140,7 +125,6 @@ class Hardware:
 
     @property
     def pins_memory(self) -> bool:
-        """Whether the loader puts batches in page-locked memory."""
         return self.pin_memory is not False and self.device.type == "cuda"
 
     @property
@@ -148,7 +132,9 @@ class Hardware:
         """The dtype that the model computes in. By default it has 16 bits only on CUDA GPUs."""
         on_gpu, is_mixed = self.device.type == "cuda", self.mixed_precision
         if is_mixed == "auto":
-            is_mixed = on_gpu or (self.device.type == "cpu" and _cpu_has_bfloat16())
+            cpu: Any = getattr(torch.cpu, "get_capabilities", dict)()  # Older releases cannot tell.
+            has_bfloat16 = cpu.get("avx512_bf16") or cpu.get("amx_bf16")
+            is_mixed = on_gpu or bool(self.device.type == "cpu" and has_bfloat16)
         if not (on_gpu if is_mixed is None else is_mixed):
             return torch.float32
         if on_gpu and not torch.cuda.is_bf16_supported(including_emulation=False):

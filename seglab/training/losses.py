@@ -14,6 +14,7 @@ from typing import Annotated, Any, ClassVar, Literal
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from seglab.core.errors import ConfigError
 from seglab.core.task_kinds import TaskKind
@@ -156,7 +157,7 @@ class CrossEntropy(WeightedLoss):
     ) -> Tensor:
         smoothed = target + self.label_smoothing * (0.5 - target)
         losses = F.binary_cross_entropy_with_logits(logits, smoothed, reduction="none")
-        return mean_over_classes(losses, valid, weights)
+        return weighted_mean(losses, valid[:, None] * weights)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -174,8 +175,7 @@ class Dice(Loss):
         overlap, area = (expected * predicted).sum((0, 2, 3)), expected.sum((0, 2, 3))
         total = area + predicted.sum((0, 2, 3))
         scores = (2 * overlap + self.smooth) / (total + self.smooth).clamp(min=TINY)
-        present = weights * (area > 0)
-        return ((1 - scores) * present).sum() / present.sum().clamp(min=TINY)
+        return weighted_mean(1 - scores, weights * (area > 0))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -186,7 +186,7 @@ class BinaryCrossEntropy(Loss):
 
     def compute(self, logits: Tensor, target: Tensor, valid: Tensor, weights: Tensor) -> Tensor:
         losses = F.binary_cross_entropy_with_logits(logits, target, reduction="none").mean(1)
-        return (losses * valid).sum() / valid.float().sum().clamp(min=1)
+        return weighted_mean(losses, valid.float())
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -200,14 +200,13 @@ class Focal(WeightedLoss):
 
     def compute(self, logits: Tensor, target: Tensor, valid: Tensor, weights: Tensor) -> Tensor:
         losses = F.cross_entropy(logits, target, reduction="none")
-        shares = weights[target] * valid
-        return (self._focused(losses) * shares).sum() / shares.sum().clamp(min=TINY)
+        return weighted_mean(self._focused(losses), weights[target] * valid)
 
     def compute_multi_label(
         self, logits: Tensor, target: Tensor, valid: Tensor, weights: Tensor
     ) -> Tensor:
         losses = F.binary_cross_entropy_with_logits(logits, target, reduction="none")
-        return mean_over_classes(self._focused(losses), valid, weights)
+        return weighted_mean(self._focused(losses), valid[:, None] * weights)
 
     def _focused(self, losses: Tensor) -> Tensor:
         # The clamp keeps the gradient finite when gamma is below 1.
@@ -246,10 +245,7 @@ class LossFunction(nn.Module):
         self.function, self.options = function, dict(options)
 
     def forward(self, logits: Tensor, target: Tensor) -> Tensor:
-        options = {
-            name: value.to(logits.device) if isinstance(value, Tensor) else value
-            for name, value in self.options.items()
-        }
+        options = tree_map_only(Tensor, lambda tensor: tensor.to(logits.device), self.options)
         return self.function(logits, target, **options)
 
 
@@ -284,8 +280,7 @@ class CustomLoss(Loss):
             ) from error
         if not isinstance(value, Tensor) or value.numel() != 1:
             raise ConfigError(
-                "loss: it must return a tensor of one number. "
-                "If it takes a reduction, set ++loss.reduction=mean."
+                "loss: it must return a tensor of one number. Try ++loss.reduction=mean."
             )
         return value.reshape(())
 
@@ -305,17 +300,14 @@ class CustomLoss(Loss):
             return logits.contiguous(), target.masked_fill(~labelled, self.ignore_index)
         if valid.all():
             return logits.contiguous(), target  # Many losses call `view`.
-        return _column(logits, valid), _column(target, valid)
+        # The labelled pixels become a batch of one image, one pixel wide.
+        logits, target = (_rows(x, valid).t().contiguous() for x in (logits, target))
+        return logits[None, ..., None], target[None, ..., None]
 
 
 def _rows(planes: Tensor, valid: Tensor) -> Tensor:
     """Return the valid pixels of (N, C, H, W) as (P, C), and of (N, H, W) as (P,)."""
     return (planes if planes.ndim == valid.ndim else planes.movedim(1, -1))[valid]
-
-
-def _column(planes: Tensor, valid: Tensor) -> Tensor:
-    """Gather the pixels where `valid` is true into a batch of one image, one pixel wide."""
-    return _rows(planes, valid).t().contiguous()[None, ..., None]
 
 
 def pairwise_loss(logits: Tensor, images: Tensor) -> Tensor:
@@ -335,10 +327,8 @@ def pairwise_loss(logits: Tensor, images: Tensor) -> Tensor:
     return torch.stack(losses).mean()
 
 
-def mean_over_classes(losses: Tensor, valid: Tensor, weights: Tensor) -> Tensor:
-    """Average (images, classes) losses, weighted by class, over the images that are `valid`."""
-    shares = valid[:, None] * weights
-    return (losses * shares).sum() / shares.sum().clamp(min=TINY)
+def weighted_mean(losses: Tensor, weights: Tensor) -> Tensor:
+    return (losses * weights).sum() / weights.sum().clamp(min=TINY)
 
 
 def check_masks(task: TaskKind) -> None:

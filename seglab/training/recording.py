@@ -6,6 +6,7 @@ import logging
 import math
 import statistics
 import time
+from contextlib import AbstractContextManager
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -33,17 +34,12 @@ from seglab.training.signals import StopRequest
 log = logging.getLogger(__name__)
 
 SECONDS_BETWEEN_CHECKPOINTS = 300
-SECONDS_BETWEEN_FIGURES = 30
 THUMBNAIL_SIDE = 256
 SUGGESTED_FOLDS = 3
 
 
-class Recorder:
-    """Writes a run's learning curves, checkpoints and figures. It exists on rank zero only.
-
-    Use it as a context manager around the training loop. If a `DataError` ends training, it adds
-    the command that resumes the run to the error's message.
-    """
+class Recorder(AbstractContextManager):
+    """Writes a run's curves, checkpoints and figures, as a context around the training loop."""
 
     def __init__(
         self,
@@ -52,45 +48,33 @@ class Recorder:
         folder: RunFolder,
         last: Checkpoint | None,
         stop: StopRequest,
-        expected_seconds: float,
     ) -> None:
-        self.experiment, self.task, self.folder = experiment, task, folder
+        self.experiment, self.task, self.folder, self._stop = experiment, task, folder, stop
         self.step, self.steps = last.step if last else 0, task.parts.steps
-        self._data, self._logging = experiment.data, experiment.logging
+        self._data, options = experiment.data, experiment.logging
         self._losses: list[float] = list(last.resume["losses"]) if last and last.resume else []
         best = load_checkpoint(folder.best).scores if last and folder.best.exists() else None
         self._best: float | None = best["value"] if best else None
         self._latest: Scores | None = None
-        self._saved_at = self._drawn_at = time.monotonic()
-        self._seconds = self._seconds_waiting = self._loader_wait = 0.0
-        self._step_began: float | None = None
-        self._loss_shown, self._timed_steps = "", 0
         self._paused: dict[str, Any] = {}
-        self._stop, self._failure = stop, ""
+        self._saved_at = time.monotonic()
+        self._seconds = self._seconds_waiting = self._loader_wait = self._timed_steps = 0.0
+        self._step_began: float | None = None
+        self._loss_shown = self._failure = ""
         self.curves = CurveLogger(
-            folder.path, self._logging.tensorboard, task.monitor, self.step, self._curves_failed
+            folder.path, options.tensorboard, task.monitor, self.step, self._curves_failed
         )
-        for logger in self._logging.loggers:
+        for logger in options.loggers:
             logger.log_hyperparams(experiment.config)
-        self._bar = ProgressBar(
-            "Training", self.steps, self.step, self._logging.progress_bar, expected_seconds
-        )
-        if experiment.settings.minutes:
+        minutes = experiment.settings.minutes or 0
+        left = 0 if last else experiment.context.began + 60 * minutes - time.time()
+        self._bar = ProgressBar("Training", self.steps, self.step, options.progress_bar, left)
+        if minutes:
             self.record_total_steps()
-
-    def record_total_steps(self) -> None:
-        """Save the planned number of steps to config.yaml, in a run limited by `minutes`."""
-        self.steps = self.experiment.config["steps"] = self.task.parts.steps
-        self.folder.write_config(self.experiment.config)
-        self._bar.set_total(self.steps)
-
-    def __enter__(self) -> Recorder:
-        return self
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         self._bar.close()
-        self.curves.close()
-        for logger in self._logging.loggers:
+        for logger in (self.curves, *self.experiment.logging.loggers):
             logger.finalize("failed" if error else "success")
         if error is None and self._seconds:
             log.info("%s", self._data.waiting_report(self._seconds_waiting, self._seconds))
@@ -100,6 +84,12 @@ class Recorder:
             note_faulty_files(self.folder, self._data)
             advice = f"The run is saved. After the fix, continue:{self._resume_command()}"
             raise DataError(f"{error}\n{advice}", error.faults) from None
+
+    def record_total_steps(self) -> None:
+        """Save the planned number of steps to config.yaml, in a run limited by `minutes`."""
+        self.steps = self.experiment.config["steps"] = self.task.parts.steps
+        self.folder.write_config(self.experiment.config)
+        self._bar.set_total(self.steps)
 
     def record_step(self, step: int, loader_wait: float | None) -> None:
         """Update the progress bar and the timing statistics at the end of a training step.
@@ -118,40 +108,34 @@ class Recorder:
     def record_loss(self, step: int, loss: float | None) -> None:
         """Record the loss of a recent step, or None if that step overflowed and was skipped."""
         optimizer = self.experiment.optimizer
-        if loss is None:
-            log.info("Step %d overflowed in float16, and was skipped.", step)
-        elif math.isfinite(loss):
-            self._losses.append(loss)
-        else:
+        if loss is not None and not math.isfinite(loss):
             raise SeglabError(
                 f"The loss became {loss} at step {step}. Lower optimizer.lr (now {optimizer.lr}), "
                 "or set optimizer.clip_norm=1, and inspect the inputs with `seglab preview`."
             )
-        if self._losses and (step % self._logging.every == 0 or step == self.steps):
+        if loss is not None:
+            self._losses.append(loss)
+        if self._losses and (step % self.experiment.logging.every == 0 or step == self.steps):
             point = {
                 "train/loss": statistics.fmean(self._losses),
                 "train/lr": optimizer.lr * optimizer.lr_factor(step - 1, self.steps),
-                "train/data_wait": self._seconds_waiting / self._seconds if self._seconds else 0.0,
+                "train/data_wait": self._seconds_waiting / (self._seconds or 1),
             }
             self._add_point(point)
-            self._loss_shown = f"loss {point['train/loss']:.3f}"
-            self._losses.clear()
+            self._loss_shown, self._losses = f"loss {point['train/loss']:.3f}", []
 
     def show_validation_progress(self, done: int, batches: int) -> None:
-        """Show on the progress bar that `done` of the validation's `batches` are finished."""
         self._bar.update(self.step, f"validating {done}/{batches}")
 
     def checkpoint_due(self) -> bool:
-        """Whether a checkpoint is due, by `checkpoint_every` or else by elapsed time."""
-        every = self.experiment.settings.checkpoint_every
-        if every is not None:
+        if every := self.experiment.settings.checkpoint_every:
             return self.step % every == 0
         return time.monotonic() - self._saved_at >= SECONDS_BETWEEN_CHECKPOINTS
 
     def save_last(self, weights: dict[str, Tensor], resume: dict[str, Any]) -> None:
         """Save last.ckpt, with the `weights` to evaluate and the state needed to resume."""
         resume = {**resume, "losses": self._losses, "steps": self.steps}
-        self._save(self.folder.last, self._checkpoint(weights, resume=resume))
+        self._save(self.folder.last, weights, resume=resume)
         self._saved_at = self._step_began = time.monotonic()
 
     def record_scores(self, scores: Scores, weights: dict[str, Tensor]) -> None:
@@ -160,19 +144,15 @@ class Recorder:
             scores = scores.with_protocol(trained_on=trained_on)
         pick = max if self.task.mode == "max" else min
         self._best = scores.value if self._best is None else pick(self._best, scores.value)
-        is_best, self._latest = scores.value == self._best, scores
-        if is_best:
-            self._save(self.folder.best, self._checkpoint(weights, scores=asdict(scores)))
-        is_due = time.monotonic() - self._drawn_at >= SECONDS_BETWEEN_FIGURES
-        selects_best = self.folder.select == "best"
-        if (selects_best and is_best) or (not selects_best and is_due):
-            self._draw_predictions()
+        if is_best := scores.value == self._best:
+            self._save(self.folder.best, weights, scores=asdict(scores))
+            if self.folder.select == "best":
+                self._draw_predictions()
         self._add_point(scores.logged())
-        best = "" if is_best else f" (best {percent(self._best)}%)"
-        log.info(
-            f"Step {self.step}/{self.steps}: val {scores.title} {percent(scores.value)}%{best}"
-        )
-        self._step_began = None
+        note = "" if is_best else f" (best {percent(self._best)}%)"
+        score = f"{scores.title} {percent(scores.value)}%"
+        log.info(f"Step {self.step}/{self.steps}: val {score}{note}")
+        self._latest, self._step_began = scores, None
 
     def record_pause(self, scores: Scores) -> None:
         """Keep the scores of a sweep's pause apart, so that the run's files do not depend on it."""
@@ -184,19 +164,18 @@ class Recorder:
 
     def paused_result(self) -> Result:
         """Return the scores at a sweep's pause, and the measurements that the sweep plans with."""
-        settings = self.experiment.settings
         measured = {
             "step_seconds": self._seconds / max(self._timed_steps, 1),
-            "epoch_steps": self._data.first_pass_batches / settings.accumulate,
-            "validate_every": settings.validate_every,
+            "epoch_steps": self._data.first_pass_batches / self.experiment.settings.accumulate,
+            "validate_every": self.experiment.settings.validate_every,
         }
         position = {"paused": True, "step": self.step, "steps": self.steps}
         return Result(self.folder.path, self._paused | measured | position)
 
     def write_result(self) -> None:
         """Write metrics.json, which marks the run as finished."""
-        metrics, scores = {"step": self.step, "samples": 0}, self._latest
-        if scores is not None:
+        metrics, splits = {"step": self.step, "samples": 0}, self._data.splits
+        if (scores := self._latest) is not None:
             if self.folder.select == "best":
                 best = load_checkpoint(self.folder.best)
                 metrics["step"], scores = best.step, Scores(**best.scores or {})
@@ -204,13 +183,12 @@ class Recorder:
                 self._draw_predictions()
             early = {"stopped_at_step": self.step} if self.step < self.steps else {}
             metrics |= scores.with_protocol(select=self.folder.select, **early).to_dict()
-            if self._data.splits.options.folds:
+            if splits.options.folds:
                 self._write_label_issues()
-            elif self._data.splits.divides and scores.samples < FEWEST_IMAGES:
+            elif splits.divides and scores.samples < FEWEST_IMAGES:
                 self._suggest_folds(scores.samples)
-        unread = int(self._data.splits.record.train["faulty"].sum())
-        if unread and self._data.dataset.skip_unreadable:
-            metrics["skipped_training_files"] = unread
+        if self._data.dataset.skip_unreadable and (unread := splits.record.train["faulty"].sum()):
+            metrics["skipped_training_files"] = int(unread)
         self.folder.write_json(self.folder.metrics, metrics)
 
     def interruption(self) -> SeglabError:
@@ -220,7 +198,6 @@ class Recorder:
         return kind(f"{self._failure}{stopped}. To continue:{self._resume_command()}")
 
     def _resume_command(self) -> str:
-        """Return the shell command that resumes this run, formatted to end an error message."""
         command, name = self.experiment.context.words, f"name={self.folder.name}"
         words = [word for word in command if not word.startswith("name=")]
         if not words:
@@ -244,7 +221,18 @@ class Recorder:
             for_shell(*words, f"name={self.folder.name}_all", "dataset.val_fraction=0"),
         )
 
-    def _save(self, path: Path, checkpoint: Checkpoint) -> None:
+    def _save(self, path: Path, weights: dict[str, Tensor], **extra: Any) -> None:
+        checkpoint = Checkpoint(
+            config=self.experiment.config,
+            labels=self._data.labels,
+            task=self._data.task,
+            input_channels=self._data.dataset.input_channels,
+            weights=weights,
+            step=self.step,
+            data=self.folder.read_record()["data"] | self._data.trained_sides(),
+            record=self._data.splits.record,
+            **extra,
+        )
         try:
             save_checkpoint(path, checkpoint)
         except SeglabError as error:
@@ -259,19 +247,17 @@ class Recorder:
 
     def _free_cache_space(self, error: BaseException) -> bool:
         cache = self._data.cache
-        if not (cache and is_disk_full(error) and cache.free_space_for(self.folder.path)):
-            return False
-        log.info("The disk or its quota was full, so part of the decoded cache was cleared.")
-        return True
+        if freed := bool(cache and is_disk_full(error) and cache.free_space_for(self.folder.path)):
+            log.info("The disk or its quota was full, so part of the decoded cache was cleared.")
+        return freed
 
     def _add_point(self, values: dict[str, float]) -> None:
         batches = self.step * self.experiment.settings.accumulate
         self.curves.add(self.step, values, epoch=batches / self._data.batches_per_epoch)
-        for logger in self._logging.loggers:
+        for logger in self.experiment.logging.loggers:
             logger.log_metrics(values, self.step)
 
     def _draw_predictions(self) -> None:
-        self._drawn_at = time.monotonic()
         if self.task.scorer.rows():
             with atomic_write(self.folder.path / "predictions.png") as file:
                 self.task.scorer.figure().savefig(file, format="png")
@@ -281,9 +267,8 @@ class Recorder:
         task, outputs = self.task, self.experiment.loss.outputs(self._data.labels)
         model = self.experiment.make_model(self._data.dataset.input_channels, outputs, False)
         model.load_state_dict(load_checkpoint(self.folder.result).weights)
-        task.begin_scoring(
-            model.eval().to(self.experiment.hardware.device), LABEL_ISSUES_SHOWN, label_issues=True
-        )
+        model.eval().to(self.experiment.hardware.device)
+        task.begin_scoring(model, LABEL_ISSUES_SHOWN, label_issues=True)
         for batch in self._data.eval_loader("val", Shard()).indexed():
             task.scorer.update({**batch, "image": batch["image"].float()})
         issues = task.scorer.label_issues()
@@ -295,16 +280,3 @@ class Recorder:
         trained_on = self._data.splits.record.shared()  # The model has memorised their labels.
         unseen = [row for position, row in issues.items() if not trained_on[position]]
         self.folder.write_json(self.folder.disputes, unseen)
-
-    def _checkpoint(self, weights: dict[str, Tensor], **extra: Any) -> Checkpoint:
-        return Checkpoint(
-            config=self.experiment.config,
-            labels=self._data.labels,
-            task=self._data.task,
-            input_channels=self._data.dataset.input_channels,
-            weights=weights,
-            step=self.step,
-            data=self.folder.read_record()["data"] | self._data.trained_sides(),
-            record=self._data.splits.record,
-            **extra,
-        )

@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 
 from seglab.checkpoint.format import Checkpoint, load_checkpoint
-from seglab.checkpoint.migration import FORMAT_VERSION
 from seglab.checkpoint.run_folder import RunFolder
 from seglab.core.errors import ConfigError
 from seglab.core.files import atomic_write
@@ -22,16 +21,14 @@ from seglab.splits.holdout import TABLE
 from seglab.splits.record import DataRecord
 from seglab.splits.splits import LEFT_OUT_TABLE
 from seglab.training.experiment import Experiment
-from seglab.training.settings import INCIDENTAL, differences, result_settings
+from seglab.training.settings import INCIDENTAL, result_settings
 
 log = logging.getLogger(__name__)
 
 SKIP_UNREADABLE = "dataset.skip_unreadable"
 """The one setting that affects the result, but may be turned on when a run resumes."""
-UNHASHED = {
-    f"dataset.{name}" for name in ("transparent", "scale_offset", "reader_version", "keep_copies")
-}
-"""Options that older runs lack, and that change the samples without changing their fingerprint."""
+UNHASHED = ("transparent", "scale_offset", "reader_version", "keep_copies")
+"""Dataset options that older runs lack, which change the samples but not their fingerprint."""
 LEFT_OUT = "copies left out"
 
 
@@ -47,19 +44,11 @@ class Start:
 def format_1_config(
     folder: RunFolder, config: dict[str, Any], overrides: Mapping[str, str]
 ) -> dict[str, Any] | None:
-    """Return the config for resuming a run that was saved in the old checkpoint format 1.
+    """Return the saved config of a run of format 1, if `overrides` are those that started it.
 
-    Releases that wrote format 1 had other defaults, so the same command line would now give other
-    settings. The run's saved config is used instead. The result is None if the run is not in format
-    1, or if `overrides` differ from those that started it.
+    Releases that wrote format 1 had other defaults, so the same command would now differ.
     """
-    if folder.first_format != 1:
-        return None
-    then, now = (
-        {k: v for k, v in words.items() if not _may_change(k)}
-        for words in (folder.first_overrides(), overrides)
-    )
-    if then != now:
+    if folder.first_format != 1 or _binding(folder.first_overrides()) != _binding(overrides):
         return None
     earlier = {**config, **folder.read_config()}
     for key in {*INCIDENTAL, SKIP_UNREADABLE}:
@@ -70,67 +59,40 @@ def format_1_config(
     return earlier
 
 
-def _may_change(key: str) -> bool:
-    return key == SKIP_UNREADABLE or not INCIDENTAL.isdisjoint({key, key.partition(".")[0]})
+def _binding(overrides: Mapping[str, str]) -> dict[str, str]:
+    free = {*INCIDENTAL, SKIP_UNREADABLE}
+    return {key: x for key, x in overrides.items() if free.isdisjoint({key, key.split(".")[0]})}
 
 
 def begin_attempt(folder: RunFolder, experiment: Experiment) -> Start | None:
     """Start or resume the run in `folder`, and note that in its run.json.
 
-    Returns the split and checkpoint to train from, or None if the run has already finished. Raises
-    `ConfigError` if the folder holds a run with other settings or other data.
+    Returns None if the run has finished. Raises `ConfigError` if it has other settings or data.
     """
-    if not folder.has_begun:
-        return _start(folder, experiment)
     config, data, recorded = experiment.config, experiment.data, folder.read_record()
-    settings = _as_recorded(config)
-    before = recorded.get("settings", {})
-    if "format_version" not in recorded:  # Format 1's settings need migrating, as its config does.
-        before = _as_recorded({**config, **folder.read_config()})
-    # A dataset option that is newer than the run has a default that keeps the run's meaning. It
-    # may be given too, since the data's fingerprint is checked below.
-    newer = {key for key in settings if key.startswith("dataset.")}
-    newer -= UNHASHED.intersection(experiment.context.overrides)
-    before, changes = {key: settings[key] for key in newer} | before, []
-    if settings.get(SKIP_UNREADABLE) and not before.get(SKIP_UNREADABLE):
-        before[SKIP_UNREADABLE] = True
-        changes.append(f"{SKIP_UNREADABLE}=true")
-    if changed := differences(before, settings):
-        raise _refusal(folder, "settings", changed)
-    if folder.metrics.exists():
-        _check_finished(folder, recorded, config, data)
-        return None
-    last = load_checkpoint(folder.last)
-    changes += _continue_split(folder, last, recorded, data)
+    last, changes, reads_windows = None, [], True
+    if not folder.has_begun:
+        _write_split(folder, experiment)
+        choices = [asdict(choice) for choice in experiment.choices]
+        kept: dict[str, Any] = {"select": experiment.settings.select, "choices": choices}
+    else:
+        changes = _check_settings(folder, experiment)
+        if folder.metrics.exists():
+            _check_finished_data(folder, experiment)
+            return None
+        last, kept = load_checkpoint(folder.last), {"select": folder.select}
+        changes += _continue_split(folder, last, data)
+        reads_windows = recorded.get("reads_windows", _has_sampled_large_image(data))
     for change in changes:
         log.info("Changed since the run stopped: %s.", change)
-    reads_windows = recorded.get("reads_windows", _has_sampled_large_image(data))
+    hashes = {"fingerprint": data.fingerprint(), "val fingerprint": data.splits.fingerprint("val")}
+    kept |= {"data": _counts(data) | hashes, "settings": _as_recorded(config)}
+    kept["reads_windows"] = reads_windows
     folder.write_config(config)
-    identity = _identity(experiment) | {"select": folder.select, "reads_windows": reads_windows}
-    folder.record_attempt(experiment.context.words, last.step, changes, identity)
+    folder.record_attempt(experiment.context.words, last.step if last else 0, changes, kept)
+    if not last and experiment.context.sweep and data.splits.holdout:
+        data.splits.holdout.check_folds_of_sweep(folder.path)
     return Start(data.splits.record, last, reads_windows)
-
-
-def _start(folder: RunFolder, experiment: Experiment) -> Start:
-    folder.write_config(experiment.config)
-    experiment.data.setup()
-    splits, choices = experiment.data.splits, [asdict(choice) for choice in experiment.choices]
-    tables = {
-        TABLE: splits.holdout and splits.holdout.table(),
-        LEFT_OUT_TABLE: splits.left_out_table() if splits.left_out.any() else None,
-    }
-    for name, content in tables.items():
-        (folder.path / name).unlink(missing_ok=True)
-        if content:
-            with atomic_write(folder.path / name) as file:
-                file.write(content)
-    if tables[LEFT_OUT_TABLE]:
-        log.info("%s lists the images that are left out.", folder.path / LEFT_OUT_TABLE)
-    identity = _identity(experiment) | {"choices": choices, "reads_windows": True}
-    folder.record_attempt(experiment.context.words, 0, [], identity)
-    if experiment.context.sweep and splits.holdout:
-        splits.holdout.check_folds_of_sweep(folder.path)
-    return Start(splits.record)
 
 
 def note_faulty_files(folder: RunFolder, data: DataModule) -> None:
@@ -142,16 +104,47 @@ def note_faulty_files(folder: RunFolder, data: DataModule) -> None:
     folder.write_json(folder.record, {**folder.read_record(), "faulty": sorted(names)})
 
 
+def _write_split(folder: RunFolder, experiment: Experiment) -> None:
+    folder.write_config(experiment.config)  # A sweep's report lists a job that fails here, too.
+    experiment.data.setup()
+    splits = experiment.data.splits
+    left_out = splits.left_out_table() if splits.left_out.any() else None
+    tables = {TABLE: splits.holdout and splits.holdout.table(), LEFT_OUT_TABLE: left_out}
+    for name, content in tables.items():
+        (folder.path / name).unlink(missing_ok=True)
+        if content:
+            with atomic_write(folder.path / name) as file:
+                file.write(content)
+    if left_out:
+        log.info("%s lists the images that are left out.", folder.path / LEFT_OUT_TABLE)
+
+
 def _as_recorded(config: dict[str, Any]) -> dict[str, Any]:
     """Return the settings after a JSON round trip, to compare with those saved in run.json."""
     return dict(json.loads(json.dumps(result_settings(config), default=str), parse_constant=str))
 
 
+def _check_settings(folder: RunFolder, experiment: Experiment) -> list[str]:
+    """Refuse settings other than the run's. Return the changes that are allowed."""
+    recorded, now = folder.read_record(), _as_recorded(experiment.config)
+    before = recorded.get("settings", {})
+    if "format_version" not in recorded:  # Format 1's settings need migrating, as its config does.
+        before = _as_recorded({**experiment.config, **folder.read_config()})
+    # A dataset option that is newer than the run has a default that keeps the run's meaning. It
+    # may be given too, since the data's fingerprint is checked as well.
+    checked = {f"dataset.{name}" for name in UNHASHED}.intersection(experiment.context.overrides)
+    before = {k: now[k] for k in now if k.startswith("dataset.") and k not in checked} | before
+    if skips := now.get(SKIP_UNREADABLE) and not before.get(SKIP_UNREADABLE):
+        before[SKIP_UNREADABLE] = True
+    if changed := _differences(before, now):
+        raise _refusal(folder, "settings", changed)
+    return [f"{SKIP_UNREADABLE}=true"] if skips else []
+
+
 def _has_sampled_large_image(data: DataModule) -> bool:
     """Whether any of 64 evenly spaced training images has over `dataset.window_above` pixels.
 
-    Older releases used this test to decide whether to read images crop by crop. That affects the
-    batches, so it is repeated to resume runs whose run.json lacks `reads_windows`.
+    By this test, a run whose run.json lacks `reads_windows` chose to read images crop by crop.
     """
     source = data.source("train")
     sampled = source.positions[np.linspace(0, len(source) - 1, 64).round().astype(int)]
@@ -159,25 +152,20 @@ def _has_sampled_large_image(data: DataModule) -> bool:
     return bool(largest > (data.dataset.window_above or np.inf))
 
 
-def _check_finished(
-    folder: RunFolder, recorded: dict[str, Any], config: dict[str, Any], data: DataModule
-) -> None:
-    before = recorded.get("data", {})
+def _check_finished_data(folder: RunFolder, experiment: Experiment) -> None:
+    data, before = experiment.data, (recorded := folder.read_record()).get("data", {})
     if "format_version" in recorded:
         same = data.fingerprint() == before.get("fingerprint")
     else:
-        same = format1.recover(data.splits, config["dataset"], before) is not None
+        same = format1.recover(data.splits, experiment.config["dataset"], before) is not None
     if not same:
         raise _other_data(folder, before, data)
 
 
-def _continue_split(
-    folder: RunFolder, last: Checkpoint, recorded: dict[str, Any], data: DataModule
-) -> list[str]:
-    """Restore a resumed run's train/val split, and check that its data is unchanged.
+def _continue_split(folder: RunFolder, last: Checkpoint, data: DataModule) -> list[str]:
+    """Restore a resumed run's train/val split, and refuse data that has changed.
 
-    Faulty files may have been repaired or removed, and the returned messages say so. Any other
-    change raises ConfigError.
+    Only faulty files may have been repaired or removed, and the returned messages say so.
     """
     before = last.record or format1.recover(data.splits, last.config["dataset"], last.data)
     now, then = ({**labels.to_dict(), "colours": None} for labels in (data.labels, last.labels))
@@ -188,7 +176,7 @@ def _continue_split(
     if last.record is None or data.fingerprint() == last.data["fingerprint"]:
         return []
     old, new = (np.concatenate([each.train, each.val]) for each in (before, data.splits.record))
-    faulty = {*old["name"][old["faulty"]].tolist(), *recorded.get("faulty", ())}
+    faulty = {*old["name"][old["faulty"]].tolist(), *folder.read_record().get("faulty", ())}
     old_rows, new_rows = (
         [row for row in rows[["name", "file", "labels"]].tolist() if row[0] not in faulty]
         for rows in (old, new)
@@ -200,18 +188,7 @@ def _continue_split(
     return ["faulty files replaced or skipped"]
 
 
-def _identity(experiment: Experiment) -> dict[str, Any]:
-    """Return the entries of run.json that identify the run's data and settings."""
-    data, scored = experiment.data, experiment.data.splits.fingerprint("val")
-    return {
-        "format_version": FORMAT_VERSION,
-        "select": experiment.settings.select,
-        "data": {**_counts(data), "fingerprint": data.fingerprint(), "val fingerprint": scored},
-        "settings": _as_recorded(experiment.config),
-    }
-
-
-def _counts(data: DataModule) -> dict[str, int]:
+def _counts(data: DataModule) -> dict[str, Any]:
     left_out = int(data.splits.left_out.sum())
     return {
         "training images": len(data.splits.left_out) - left_out,
@@ -221,15 +198,20 @@ def _counts(data: DataModule) -> dict[str, int]:
     }
 
 
+def _differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    changed = [key for key in {**before, **now} if before.get(key) != now.get(key)]
+    return [f"{key}: was {before.get(key)}, now {now.get(key)}" for key in changed]
+
+
 def _other_data(folder: RunFolder, before: dict[str, Any], data: DataModule) -> ConfigError:
     now = _counts(data)
-    changed = differences({key: before.get(key, 0) for key in now}, now)
-    return _refusal(folder, "data", [*changed, "  The names, images or labels have changed."])
+    changed = _differences({key: before.get(key, 0) for key in now}, now)
+    return _refusal(folder, "data", [*changed, "The names, images or labels have changed."])
 
 
 def _refusal(folder: RunFolder, subject: str, changed: list[str]) -> ConfigError:
-    lines = "\n".join(changed)
+    lines = "".join(f"  {line}\n" for line in changed)
     return ConfigError(
-        f"{folder.path} holds a run with other {subject}:\n{lines}\nUndo the change to continue "
+        f"{folder.path} holds a run with other {subject}:\n{lines}Undo the change to continue "
         f"it, or use another name. To build on its weights, add init_from={folder.last}"
     )

@@ -6,14 +6,14 @@ import logging
 import math
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, replace
 from typing import cast
 
 import torch
 from rich.filesize import decimal
 from torch import Tensor
 
+from seglab.autotune.choices import Choice, format_overrides, reasons
 from seglab.checkpoint.format import Checkpoint
 from seglab.checkpoint.run_folder import RunFolder, claim_folder
 from seglab.core.errors import ConfigError
@@ -31,24 +31,13 @@ from seglab.training.recording import Recorder
 from seglab.training.resuming import Start, begin_attempt
 from seglab.training.settings import in_steps
 from seglab.training.signals import StopRequest
-from seglab.training.state import restore_weights
-from seglab.training.time_budget import MeasureThroughput, TimeBudget, decide_length
+from seglab.training.state import restore_task
+from seglab.training.time_budget import TimeBudget, steps_in_time
 
 log = logging.getLogger(__name__)
 
 MIN_BATCH_COPIES = 4
 """Training holds at least this many float32 copies of a batch's images in memory."""
-
-
-def class_weights(loss: Loss, data: DataModule) -> Tensor | None:
-    """Return the loss's class weights (configured, or from class frequencies), or None."""
-    if not isinstance(loss, WeightedLoss):
-        return None
-    if loss.frequency_power is None:
-        return None if loss.class_weights is None else torch.tensor(loss.class_weights)
-    source = data.source("train")
-    counts = LabelStatistics(data.splits.index(source), source.positions).class_counts
-    return torch.tensor(frequency_weights(counts, loss.frequency_power), dtype=torch.float32)
 
 
 @dataclass(frozen=True)
@@ -66,7 +55,6 @@ class Run:
 
     @property
     def first_step(self) -> int:
-        """The number of steps already done: that of the resumed checkpoint, or 0 in a new run."""
         return self.last.step if self.last else 0
 
     @property
@@ -76,7 +64,6 @@ class Run:
         return min(max(in_steps(pause.step, steps), self.first_step, 1), steps) if pause else steps
 
     def validates(self, step: int) -> bool:
-        """Return whether the model is validated after this many steps."""
         return self.pauses(step) or self.experiment.settings.validates(step, self.task.parts.steps)
 
     def pauses(self, step: int) -> bool:
@@ -84,49 +71,36 @@ class Run:
         return self.experiment.context.pause is not None and step == self.last_step
 
 
-def train(
-    experiment: Experiment,
-    ranks: Ranks,
-    fit: Callable[[Run], None],
-    measure_throughput: MeasureThroughput | None = None,
-) -> Result:
+def train(experiment: Experiment, ranks: Ranks, fit: Callable[[Run], None]) -> Result:
     """Start or resume a run with the loop `fit`, unless it has finished. Return its metrics."""
-    settings = experiment.settings
+    settings, data = experiment.settings, experiment.data
     with ExitStack() as stack:
-        stack.callback(experiment.data.close)
-        folder, start = None, None
+        stack.callback(data.close)
+        folder = start = paused = None
         if ranks.is_rank_zero:
-            _check_location(settings.output_dir / (settings.name or "new"), experiment.data)
+            path, root = settings.output_dir / (settings.name or "new"), data.dataset.root
+            refuse_output_in_dataset(path, data.dataset, data.splits.listed())
+            if root and root.resolve().is_relative_to(path.resolve()) and not is_run(path):
+                raise ConfigError(f"{path} holds the dataset, so give the run another name.")
             folder = stack.enter_context(claim_folder(settings.output_dir, settings.name))
             stack.enter_context(folder.logging(experiment.messages))
             experiment.config["name"] = folder.name
-            start = begin_attempt(folder, experiment)
-            if start is not None:
+            if start := begin_attempt(folder, experiment):
                 check_before_training(experiment, resumed=start.last is not None)
-        if (start := ranks.share(start)) is None:
-            log.info("This run has already finished. To train again, use another name.")
-        else:
-            task, last = _build_task(experiment, ranks, start), start.last
-            seconds, budget = 0.0, None
-            if measure_throughput and not last:  # A resumed run keeps its number of steps.
-                seconds, budget = decide_length(experiment, task, ranks, measure_throughput)
-            _announce(experiment, task, last)
-            stop = StopRequest()
-            recorder = Recorder(experiment, task, folder, last, stop, seconds) if folder else None
+        if start := ranks.share(start):
+            task, stop = _build_task(experiment, ranks, start), StopRequest()
+            budget = None if start.last else _decide_length(experiment, task, ranks)
+            _announce(experiment, task, start.last)
+            recorder = Recorder(experiment, task, folder, start.last, stop) if folder else None
             with stop, recorder or nullcontext():
-                fit(run := Run(experiment, task, ranks, last, recorder, stop, budget))
-            if ranks.share(recorder and run.pauses(recorder.step)):
-                return cast(Result, ranks.share(recorder and recorder.paused_result()))
-            if recorder is not None:
+                fit(run := Run(experiment, task, ranks, start.last, recorder, stop, budget))
+            if recorder and run.pauses(recorder.step):
+                paused = recorder.paused_result()
+            elif recorder:
                 recorder.write_result()
-        return cast(Result, ranks.share(_show_result(folder, experiment) if folder else None))
-
-
-def _check_location(folder: Path, data: DataModule) -> None:
-    refuse_output_in_dataset(folder, data.dataset, data.splits.listed())
-    root = data.dataset.root
-    if root and root.resolve().is_relative_to(folder.resolve()) and not is_run(folder):
-        raise ConfigError(f"{folder} holds the dataset, so it cannot be a run. Use another name.")
+        else:
+            log.info("This run has already finished. To train again, use another name.")
+        return cast(Result, ranks.share(paused or (folder and _show_result(folder, experiment))))
 
 
 def check_before_training(experiment: Experiment, resumed: bool = False) -> None:
@@ -146,48 +120,66 @@ def check_before_training(experiment: Experiment, resumed: bool = False) -> None
         precheck(data)
 
 
+def class_weights(loss: Loss, data: DataModule) -> Tensor | None:
+    """Return the loss's class weights (configured, or from class frequencies), or None."""
+    if not isinstance(loss, WeightedLoss):
+        return None
+    if loss.frequency_power is None:
+        return None if loss.class_weights is None else torch.tensor(loss.class_weights)
+    source = data.source("train")
+    counts = LabelStatistics(data.splits.index(source), source.positions).class_counts
+    return torch.tensor(frequency_weights(counts, loss.frequency_power), dtype=torch.float32)
+
+
 def _build_task(experiment: Experiment, ranks: Ranks, start: Start) -> Task:
-    data, last = experiment.data, start.last
+    data, last, groups = experiment.data, start.last, start.record.val["group"]
     data.pin(start.record)
     data.reads_windows = start.reads_windows
     data.setup()
     steps = experiment.settings.total_steps(data.batches_per_epoch)
-    if last and last.resume:
-        weights, steps = last.resume.get("class_weights"), last.resume.get("steps", steps)
-    else:
+    if not (last and last.resume):
         weights = ranks.share(class_weights(experiment.loss, data) if ranks.is_rank_zero else None)
-    groups = start.record.val["group"]
-    task = experiment.new_task(steps, weights, groups, fetch=ranks.is_rank_zero and last is None)
-    if last is not None:
-        restore_weights(task, last)
+        return experiment.new_task(steps, weights, groups, fetch=ranks.is_rank_zero and not last)
+    steps, weights = last.resume.get("steps", steps), last.resume.get("class_weights")
+    restore_task(task := experiment.new_task(steps, weights, groups, fetch=False), last)
     return task
 
 
+def _decide_length(experiment: Experiment, task: Task, ranks: Ranks) -> TimeBudget | None:
+    """Set a new run's total steps from `minutes`, if given, and log its automatic settings."""
+    minutes, choices, budget = experiment.settings.minutes, list(experiment.choices), None
+    if choices:
+        log.info("%s", reasons(choices))
+    if minutes:
+        steps, budget = steps_in_time(experiment, task, ranks, 60 * minutes)
+        task.parts = replace(task.parts, steps=steps)
+        log.info(reason := f"{steps:,} steps fit in {minutes:g} min.")
+        choices.append(Choice({"minutes": None, "steps": steps}, reason))
+    if choices and experiment.context.sweep:
+        words = " ".join(word for choice in choices for word in choice.overrides())
+        log.info("Automatic settings: %s", words, extra={"shared": "settings"})
+    elif choices:
+        log.info("%s", format_overrides(choices))
+    return budget
+
+
 def _announce(experiment: Experiment, task: Task, last: Checkpoint | None) -> None:
-    hardware, data = experiment.hardware, experiment.data
+    data = experiment.data
     size = sum(parameter.numel() for parameter in task.parameters() if parameter.requires_grad)
     held_out = len(data.source("val")) if data.validates else 0
     images = data.batch_size * experiment.settings.accumulate
     log.info(
         f"Training {size:,} parameters for {task.parts.steps:,} steps of {images} images, on "
-        f"{hardware.description}. Data: {len(data.source('train')):,} training and "
+        f"{experiment.hardware.description}. Data: {len(data.source('train')):,} training and "
         f"{held_out:,} validation images, {data.labels.num_classes} classes."
     )
     for note in data.pipelines.notes:
         log.info("%s", note)
-    if last is None:
-        return
-    log.info("Continuing from step %d.", last.step)
-    before = last.config["hardware"]
-    if before.get("devices", 1) * before.get("nodes", 1) != hardware.ranks:
-        log.warning(
-            "The number of devices has changed. The batches are the same, but the weights will "
-            "not match an uninterrupted run bit for bit."
-        )
+    if last:
+        log.info("Continuing from step %d.", last.step)
 
 
 def _show_result(folder: RunFolder, experiment: Experiment) -> Result:
-    """Print and return a finished run's metrics. They come from metrics.json, not a checkpoint."""
     result = Result(folder.path, folder.read_metrics())
     weights = f"checkpoints/{folder.result.name}, from step {result.metrics['step']}"
     if not result.metrics.get("samples"):

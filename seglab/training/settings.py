@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path, PurePath
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from seglab.core.errors import ConfigError
@@ -13,45 +13,22 @@ from seglab.core.value_ranges import NonNegative, Range
 
 VALIDATIONS_BY_DEFAULT = 5
 FEWEST_STEPS_BETWEEN_VALIDATIONS = 100
-DIFFERENCES_SHOWN = 12
+MOST_STEPS = 10**9
 
 Duration = Annotated[float, Range(0, 10**6, exclude_low=True)]
-StepCount = Annotated[int, Range(1, 10**9)]
+StepCount = Annotated[int, Range(1, MOST_STEPS)]
 
 # These config keys affect only a run's location and speed, so they may change when it resumes.
 # The dataset is identified by a hash of its content, not by `dataset.root`.
-INCIDENTAL = frozenset(
-    {
-        "name",
-        "output_dir",
-        "checkpoint_every",
-        "logger",
-        "cache",
-        "hydra",
-        "set_by",
-        "sweep",
-        "trainer.logger",
-        "trainer.profiler",
-        "trainer.detect_anomaly",
-        "dataset.root",
-        "dataset.suggested",
-        "loader.use_fast_dataloader",
-        "loader.use_worker_cache",
-        "loader.worker_cache_root",
-        "loader.worker_cache_limit",
-        "loader.force_worker_cache",
-        "hardware.accelerator",
-        "hardware.devices",
-        "hardware.nodes",
-        "hardware.num_workers",
-        "hardware.prefetch_factor",
-        "hardware.persistent_workers",
-        "hardware.pin_memory",
-        "hardware.compile",
-        "hardware.sync_batchnorm",
-        "hardware.cluster",
-    }
-)
+INCIDENTAL = {
+    *("name", "output_dir", "checkpoint_every", "logger", "cache", "hydra", "set_by", "sweep"),
+    *("trainer.logger", "trainer.profiler", "trainer.detect_anomaly"),
+    *("dataset.root", "dataset.suggested", "loader.use_fast_dataloader", "loader.use_worker_cache"),
+    *("loader.worker_cache_root", "loader.worker_cache_limit", "loader.force_worker_cache"),
+    *("hardware.accelerator", "hardware.devices", "hardware.nodes", "hardware.cluster"),
+    *("hardware.num_workers", "hardware.prefetch_factor", "hardware.persistent_workers"),
+    *("hardware.pin_memory", "hardware.compile", "hardware.sync_batchnorm"),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,13 +50,9 @@ class Settings:
     def __post_init__(self) -> None:
         if [self.minutes, self.steps, self.epochs].count(None) != 2:
             raise ConfigError("Give either steps or epochs or minutes, and set the others to null.")
-        if self.name is not None:
-            path = PurePath(self.name)
-            if path.is_absolute() or ".." in path.parts or not path.parts:
-                raise ConfigError(
-                    f"name={self.name!r} must name a folder inside output_dir. "
-                    "To write elsewhere, set output_dir."
-                )
+        path = Path(self.name or "")
+        if self.name is not None and (path.is_absolute() or ".." in path.parts or not path.parts):
+            raise ConfigError(f"name={self.name!r} must name a folder inside output_dir.")
 
     def total_steps(self, batches_per_epoch: int) -> int:
         """Return the run's total optimiser steps, or 0 if its length is given in `minutes`."""
@@ -112,12 +85,3 @@ def result_settings(config: Mapping[str, Any], prefix: str = "") -> dict[str, An
             is_section = isinstance(value, Mapping) and value
             flat |= result_settings(value, f"{key}.") if is_section else {key: value}
     return flat
-
-
-def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
-    """Return a line for each of the first few keys that differ. A missing key counts as null."""
-    changed = [key for key in {**before, **now} if before.get(key) != now.get(key)]
-    lines = [f"  {key}: was {before.get(key)}, now {now.get(key)}" for key in changed]
-    if len(lines) > DIFFERENCES_SHOWN:
-        lines[DIFFERENCES_SHOWN:] = [f"  ... and {len(lines) - DIFFERENCES_SHOWN} more"]
-    return lines

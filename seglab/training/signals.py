@@ -5,7 +5,6 @@ from __future__ import annotations
 import logging
 import signal
 import threading
-from types import FrameType
 from typing import Any
 
 from seglab.core.errors import Interrupted
@@ -18,8 +17,7 @@ class StopRequest:
     """A context that catches Ctrl-C and SIGTERM and sets `requested`, so training can save.
 
     A second Ctrl-C stops at once. A scheduler's time limit warning (SIGUSR1 or SIGUSR2) is caught
-    too. On exit it is forwarded to the previous handler, such as submitit's, which requeues the
-    job.
+    too, and on exit goes to the previous handler, such as submitit's, which requeues the job.
     """
 
     def __init__(self) -> None:
@@ -47,7 +45,7 @@ class StopRequest:
             for number in STOP_SIGNALS:
                 self._previous.setdefault(number, signal.signal(number, self._handle))
 
-    def _handle(self, number: int, _: FrameType | None) -> None:
+    def _handle(self, number: int, _: object) -> None:
         self.requested = True
         if number == signal.SIGINT and number in self._received:
             raise KeyboardInterrupt

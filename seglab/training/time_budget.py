@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import bisect
 import copy
-import itertools
 import logging
 import math
 import statistics
@@ -12,38 +11,32 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import Any
 
+import numpy as np
 import scipy.stats
 import torch
 
-from seglab.autotune.choices import Choice, format_overrides, reasons
+from seglab.core.errors import Interrupted
 from seglab.core.sample import Batch
 from seglab.tasks.base import Task
 from seglab.training.distributed.ranks import Ranks
 from seglab.training.experiment import Experiment
+from seglab.training.lightning import new_trainer
 from seglab.training.optimizers import HELD_SHARE, STEPS_PER_WARMUP_STEP, Optimizer, held_steps
-from seglab.training.settings import result_settings
+from seglab.training.settings import MOST_STEPS, result_settings
 
 log = logging.getLogger(__name__)
 
-MeasureThroughput = Callable[[Experiment, Task, Ranks, Iterable[Batch]], None]
-"""The type of a function that trains on some batches, without saving, so they can be timed."""
-
-MEASURED_SHARE = 0.015
-MEASURED_SECONDS = (1, 12)
-"""The least and most seconds for measuring speed, which takes `MEASURED_SHARE` of a run."""
-FEWEST_BATCHES = 3
-MOST_BATCHES = 1000
-MOST_STEPS = 10**8
+MEASURED_SHARE, MEASURED_SECONDS = 0.015, (1, 12)
+"""Measuring the speed takes this share of a run, but stays within this range of seconds."""
+FEWEST_BATCHES, MOST_BATCHES = 3, 1000
 SECONDS_TO_FINISH = 2.5
 """The seconds allowed at the end of a run to save its metrics, draw its figure and exit."""
 SECONDS_TO_SAVE_A_BYTE = 4e-9
 FORWARD_SHARE = 0.7
 """The estimated time of sliding-window inference, relative to training on the same area."""
 AIMED_SHARE = 0.99
-"""A run plans to use this fraction of its `minutes` time limit, to leave a margin."""
 LEAST_TRAINING_SHARE = 0.05
 TOLERANCE = 0.03
 """Total steps are adjusted only if a run would end early or late by this share of its time."""
@@ -54,35 +47,30 @@ SPEED_SETTINGS = (
     *("transforms.size", "transforms.scale", "transforms.shorter_side"),
     *("dataset._target_", "validate_every", "loader.echo"),
 )
-"""The prefixes of the config keys that affect how many steps fit in the time limit."""
+SPEED_ARGUMENTS = ("benchmark", "deterministic", "detect_anomaly")
 
 
-@dataclass
 class TimeBudget:
-    """Adjusts a run's total steps while it trains, so that it ends at its time limit.
+    """Adjusts the total `steps` of a run of `seconds`, so that they end at Unix time `deadline`.
 
     The total changes only while the learning rate is constant. Until the decay starts, runs of any
     length are identical. So the weights match, bit for bit, those of a run that was given the final
     number of steps from the start.
     """
 
-    deadline: float
-    """The Unix time by which the last training step should be done."""
-    seconds: float
-    steps: int
-    optimizer: Optimizer
-    _ticks: deque[float] = field(default_factory=deque)
+    def __init__(self, deadline: float, seconds: float, steps: int, optimizer: Optimizer) -> None:
+        self.deadline, self.seconds, self.optimizer = deadline, seconds, optimizer
+        self.steps, self.most_steps = steps, MOST_GROWTH * steps
+        self._recent_ends: deque[float] = deque()
 
-    def __post_init__(self) -> None:
-        self.most_steps = MOST_GROWTH * self.steps
-
-    def tick(self) -> tuple[float, float]:
-        """Record the end of a step. Return the seconds left, and the recent seconds per step."""
-        now, ticks = time.time(), self._ticks
-        ticks.append(now)
-        while len(ticks) > 2 and now - ticks[0] > RECENT_SHARE * self.seconds:
-            ticks.popleft()
-        return self.deadline - now, (now - ticks[0]) / max(len(ticks) - 1, 1)
+    def end_step(self, step: int, ranks: Ranks) -> bool:
+        """Revise the total steps by all ranks' recent speed. Return True if they have changed."""
+        now, ends = time.time(), self._recent_ends
+        ends.append(now)
+        while len(ends) > 2 and now - ends[0] > RECENT_SHARE * self.seconds:
+            ends.popleft()
+        pace = (now - ends[0]) / max(len(ends) - 1, 1)
+        return self.revise(step, *ranks.mean(self.deadline - now, pace))
 
     def revise(self, step: int, left: float, pace: float) -> bool:
         """Fit the total steps to `left` seconds at `pace` seconds each. Return True if changed."""
@@ -100,14 +88,14 @@ class TimeBudget:
 
 @dataclass(frozen=True)
 class Pace:
-    """The measured durations, in seconds, of one training step and of one full validation."""
+    """The measured seconds of a training step and of a full validation.
+
+    The first `fresh_steps` steps take `first` seconds, as they fill the cache. Others take `later`.
+    """
 
     first: float
-    """The seconds of a training step whose decoded images or features are not cached yet."""
     later: float
-    """The seconds of a training step once its images are cached."""
     fresh_steps: int
-    """The number of initial training steps that are slower because the cache is filling."""
     validation: float
 
     def seconds(self, steps: int, validations: int) -> float:
@@ -116,61 +104,26 @@ class Pace:
         return steps * self.later + extra + validations * self.validation + SECONDS_TO_FINISH
 
     def steps_within(self, seconds: float, validations: Callable[[int], int]) -> int:
-        """Return how many training steps fit in `seconds`. It is 0 if not even one fits.
-
-        `validations(n)` gives the number of validations in a run of `n` steps.
-        """
-        return bisect.bisect(
-            range(1, MOST_STEPS), seconds, key=lambda n: self.seconds(n, validations(n))
-        )
-
-
-def decide_length(
-    experiment: Experiment, task: Task, ranks: Ranks, measure_throughput: MeasureThroughput
-) -> tuple[float, TimeBudget | None]:
-    """Set the total training steps from `minutes`, if given, and log the automatic settings.
-
-    Returns the expected seconds of training (0 if unknown), and a `TimeBudget` that adjusts the
-    total steps during training (None if they are fixed).
-    """
-    minutes, choices = experiment.settings.minutes, list(experiment.choices)
-    measure = partial(_measure_pace, experiment, task, ranks, measure_throughput)
-    if choices:
-        log.info("%s", reasons(choices))
-    seconds, budget = 0.0, None
-    if minutes:
-        steps, budget = _steps_in_time(experiment, ranks, measure, 60 * minutes)
-        task.parts = replace(task.parts, steps=steps)
-        log.info("%s", reason := f"{steps:,} steps fit in {minutes:g} min.")
-        choices.append(Choice({"minutes": None, "steps": steps}, reason))
-        seconds = experiment.context.began + 60 * minutes - time.time()
-    if choices and experiment.context.sweep:
-        words = " ".join(word for choice in choices for word in choice.overrides())
-        log.info("Automatic settings: %s", words, extra={"shared": "settings"})
-    elif choices:
-        log.info("%s", format_overrides(choices))
-    return seconds, budget
+        """Return how many steps fit in `seconds`, if `n` steps have `validations(n)`."""
+        lengths = range(1, MOST_STEPS)
+        return bisect.bisect(lengths, seconds, key=lambda n: self.seconds(n, validations(n)))
 
 
 def speed_settings(config: Mapping[str, Any]) -> dict[str, Any]:
     """Return the settings that decide what a step costs. Sweep jobs that agree share a length."""
-    settings = result_settings(config)
-    found = {key: value for key, value in settings.items() if key.startswith(SPEED_SETTINGS)}
+    found = {key: x for key, x in result_settings(config).items() if key.startswith(SPEED_SETTINGS)}
     return found | {"root": config["dataset"].get("root")}
 
 
-def _steps_in_time(
-    experiment: Experiment, ranks: Ranks, measure: Callable[[float], Pace], seconds: float
+def steps_in_time(
+    experiment: Experiment, task: Task, ranks: Ranks, seconds: float
 ) -> tuple[int, TimeBudget | None]:
-    """Return how many training steps fit in `seconds`, and any `TimeBudget` to revise that.
-
-    Jobs of a Hydra sweep share one step count if they agree in all settings that affect speed.
-    """
+    """Return how many training steps fit in `seconds`, and any `TimeBudget` to revise that."""
     context, optimizer = experiment.context, experiment.optimizer
     topic, validations = speed_settings(experiment.config), experiment.settings.validations
     if known := ranks.share(context.agreed(topic) if ranks.is_rank_zero else None):
         return int(known), None
-    pace = measure(min(max(MEASURED_SHARE * seconds, MEASURED_SECONDS[0]), MEASURED_SECONDS[1]))
+    pace = _measure(experiment, task, ranks, np.clip(MEASURED_SHARE * seconds, *MEASURED_SECONDS))
     log.debug("%s", pace)
     began, spent = ranks.share((context.began, time.time() - context.began))
     steps = pace.steps_within(AIMED_SHARE * seconds - spent, validations)
@@ -189,31 +142,29 @@ def _steps_in_time(
     return steps, TimeBudget(deadline, seconds, steps, optimizer)
 
 
-def _measure_pace(
-    experiment: Experiment,
-    task: Task,
-    ranks: Ranks,
-    measure_throughput: MeasureThroughput,
-    seconds: float,
-) -> Pace:
+def _measure(experiment: Experiment, task: Task, ranks: Ranks, seconds: float) -> Pace:
     """Time about `seconds` of training, and some validation, on a copy of the model."""
-    parts, data = task.parts, experiment.data
-    model, criterion = copy.deepcopy((parts.model, parts.criterion))
-    replica = experiment.make_task(replace(parts, model=model, criterion=criterion))
+    data, accumulate = experiment.data, experiment.settings.accumulate
+    model, criterion = copy.deepcopy((task.parts.model, task.parts.criterion))
+    replica = experiment.make_task(replace(task.parts, model=model, criterion=criterion))
     batches = _TimedBatches(experiment, ranks, seconds / 2)
-    measure_throughput(experiment, replica, ranks, batches)
-    weights = sum(tensor.nbytes for tensor in model.state_dict().values())
-    validation = SECONDS_TO_SAVE_A_BYTE * weights
+    given = {key: x for key, x in experiment.trainer_arguments.items() if key in SPEED_ARGUMENTS}
+    given |= {"enable_checkpointing": False, "enable_progress_bar": False, "logger": False}
+    with new_trainer(experiment, ranks.environment, limit_val_batches=0, **given) as trainer:
+        try:
+            trainer.fit(replica, batches)
+        except SystemExit:  # Lightning exits on a signal, and with status 0 for SIGTERM.
+            raise Interrupted("Stopped before the first step.") from None
     # The first batch of each pass is left out, since it includes the start-up of the workers.
     later = scipy.stats.trim_mean(batches.later[1:], 0.05)
-    first_epoch = batches.first[1 : max(data.first_pass_batches, FEWEST_BATCHES)]
-    first = statistics.median(first_epoch or [later])
+    uncached = batches.first[1 : max(data.first_pass_batches, FEWEST_BATCHES)]
+    first = statistics.median(uncached or [later])
+    validation = SECONDS_TO_SAVE_A_BYTE * sum(x.nbytes for x in model.state_dict().values())
     if data.validates and data.coverage:  # Even one large image would take too long to time.
         share = len(data.source("val")) / len(data.source("train"))
         validation += FORWARD_SHARE * later * data.batches_per_epoch * share
     elif data.validates:
         validation += _validation_seconds(experiment, replica, seconds / 4)
-    accumulate = experiment.settings.accumulate
     first, later, validation = ranks.mean(first, later, validation)
     fresh = max(data.first_pass_batches - len(batches.first), 0)
     return Pace(first * accumulate, later * accumulate, fresh // accumulate, validation)
@@ -238,13 +189,11 @@ class _TimedBatches:
         yield from self._timed(stream.repeating(len(self.first)), self.later)
 
     def _timed(self, stream: Iterable[Batch], times: list[float]) -> Iterator[Batch]:
-        before = time.perf_counter()
+        before, device = time.perf_counter(), self.experiment.hardware.device.type
         for batch in stream:
             yield batch
-            if torch.cuda.is_initialized():
-                torch.cuda.synchronize()
-            elif torch.backends.mps.is_available():
-                torch.mps.synchronize()
+            if device in ("cuda", "mps"):
+                getattr(torch, device).synchronize()
             (spent,) = self.ranks.mean(sum(times[1:]))  # All ranks must stop at one batch.
             times.append(time.perf_counter() - before)
             before += times[-1]
@@ -264,5 +213,5 @@ def _validation_seconds(experiment: Experiment, task: Task, seconds: float) -> f
         marks.append(time.perf_counter())
         if marks[-1] - marks[0] >= (seconds if len(marks) > 2 else 4 * seconds):
             break
-    times = [after - before for before, after in itertools.pairwise(marks)]
+    times = np.diff(marks).tolist()
     return len(loader) * statistics.median(times[1:] or times or [0])

@@ -6,8 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from seglab.training.muon import orthogonalised
-from seglab.training.optimizers import AdamW, Muon
+from seglab.training.optimizers import AdamW, Muon, orthogonalised
 
 
 @pytest.mark.parametrize("shape", [(32, 200), (160, 40), (48, 96)])

@@ -161,7 +161,7 @@ def test_ctrl_c_reaches_the_ranks_and_one_device_can_continue(
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TINY_ACCIDENT", "0:train:1:SIGTERM")
         output = train("name=a", "batch_size=4", "steps=2000", status=130)
-    assert "number of devices has changed" in output
+    assert "Continuing from step" in output
 
 
 def slurm(rank, tasks=2):

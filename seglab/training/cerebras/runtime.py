@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import warnings
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import cerebras.pytorch as cstorch
@@ -22,7 +23,7 @@ from seglab.training.cerebras.upsampling import RepeatedPixels
 from seglab.training.experiment import Experiment
 from seglab.training.optimizers import SGD, Adam, AdamW, Optimizer, held_steps
 from seglab.training.settings import in_steps
-from seglab.training.state import task_weights
+from seglab.training.state import task_state
 
 
 def create_optimizer(options: Optimizer, model: nn.Module) -> cstorch.optim.Optimizer:
@@ -36,9 +37,7 @@ def create_optimizer(options: Optimizer, model: nn.Module) -> cstorch.optim.Opti
         for group in groups:  # The runtime's Adam ignores a group's `weight_decay` key.
             group["l2_regularization_rate"] = group.pop("weight_decay")
         return cstorch.optim.Adam(groups, options.lr, options.betas, options.eps)
-    raise ConfigError(
-        "optimizer: Cerebras has no counterpart of this one. Use optimizer=adamw, adam or sgd."
-    )
+    raise ConfigError("optimizer: Cerebras lacks this one. Use optimizer=adamw, adam or sgd.")
 
 
 class Schedule(cstorch.optim.lr_scheduler.LRScheduler):
@@ -55,37 +54,28 @@ class Schedule(cstorch.optim.lr_scheduler.LRScheduler):
         super().__init__(optimizer, total_iters=steps, last_epoch=step - 1)
 
     def get(self) -> list[Tensor]:
-        """Return the learning rate of each parameter group."""
         factor = self._get_closed_form()
         return [peak * factor for peak in self.peaks]
 
     def _get_closed_form(self) -> Tensor:
-        step = self.last_epoch.float()
-        warmup = self.options.warmup_steps(self.total_iters)
-        progress = ((step - warmup) / max(self.total_iters - warmup, 1)).clamp(0, 1)
-        return torch.where(step < warmup, (step + 1) / (warmup + 1), self._decay(step, progress))
-
-    def _decay(self, step: Tensor, progress: Tensor) -> Tensor:
-        options = self.options
+        options, step, steps = self.options, self.last_epoch.float(), self.total_iters
+        warmup, factor = options.warmup_steps(steps), torch.ones_like(step)
+        progress = ((step - warmup) / max(steps - warmup, 1)).clamp(0, 1)
         if options.schedule == "polynomial":
-            return (1 - progress) ** options.power
-        if options.schedule == "cosine":
-            return (1 + torch.cos(math.pi * progress)) / 2
-        if options.schedule == "hold":
-            steps = self.total_iters
-            return ((steps - step) / max(steps - held_steps(steps), 1)).clamp(0, 1)
-        factor = torch.ones_like(step)
+            factor = (1 - progress) ** options.power
+        elif options.schedule == "cosine":
+            factor = (1 + torch.cos(math.pi * progress)) / 2
+        elif options.schedule == "hold":
+            factor = ((steps - step) / max(steps - held_steps(steps), 1)).clamp(0, 1)
         for mark in options.milestones:
-            passed = step >= in_steps(mark, self.total_iters)
-            factor = torch.where(passed, factor * options.gamma, factor)
-        return factor
+            factor = torch.where(step >= in_steps(mark, steps), factor * options.gamma, factor)
+        return torch.where(step < warmup, (step + 1) / (warmup + 1), factor)
 
 
 class Network(nn.Module):
     """The module that Cerebras compiles. It returns the loss in training, and logits in eval.
 
-    This wrapper is needed because Cerebras sets `device` on the module that it compiles, which a
-    LightningModule does not allow.
+    Cerebras sets `device` on the module that it compiles, which a LightningModule does not allow.
     """
 
     def __init__(self, task: Task) -> None:
@@ -109,7 +99,6 @@ class Runtime:
         self._backend, self._dtype = cstorch.backend(), experiment.hardware.compute_dtype
         self._task, self._network, steps = task, Network(task), task.parts.steps
         resume = last and last.resume
-        self._class_weights = task.get_buffer("criterion.weights").clone()
         self._compiled = cstorch.compile(self._network, self._backend)
         self._optimizer = create_optimizer(options, task)
         if resume:
@@ -128,10 +117,7 @@ class Runtime:
         return cstorch.trace(self._training_step)
 
     def predict(self, data: DataModule, batches: int, receive: Callable[[Batch], None]) -> None:
-        """Run the model on the validation batches, and call `receive` with each one's outputs.
-
-        The outputs are a dict of `logits` and the batch's `index` or `label`, to identify the rows.
-        """
+        """Call `receive` with each val batch's `logits`, and the `index` or `label` of its rows."""
 
         @cstorch.trace
         @torch.no_grad()
@@ -145,44 +131,31 @@ class Runtime:
             cstorch.step_closure(receive)(step(batch))
 
     def state(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
-        """Return the weights to evaluate (the EMA, if any), and the state needed to resume.
-
-        Call this inside a `cstorch.checkpoint_closure`.
-        """
-        task = self._task
-        resume = {
-            "trained_weights": None if task.average is None else task.model.state_dict(),
-            "task_weights": task_weights(task),
+        """In a `cstorch.checkpoint_closure`, return the weights to evaluate and to resume with."""
+        resume: dict[str, Any] = task_state(self._task) | {
             "optimizer": self._optimizer.state_dict()["state"],
             "loss_scale": self._scaler.state_dict() if self._scaler else {},
-            "class_weights": self._class_weights,
         }
-        return tree_map_only(Tensor, self._fetch, (dict(task.scored_model.state_dict()), resume))
-
-    def _fetch(self, tensor: Tensor) -> Tensor:
-        return self._backend.to_cpu(tensor).detach()  # `detach` materialises a deferred tensor.
+        both = dict(self._task.scored_model.state_dict()), resume
+        # `detach` materialises a deferred tensor.
+        return tree_map_only(Tensor, lambda tensor: self._backend.to_cpu(tensor).detach(), both)
 
     def _training_step(self, batch: Batch) -> Tensor:
-        if self._backend.is_cpu and self._dtype == torch.bfloat16:
-            with cstorch.amp.autocast(torch.bfloat16):
-                loss = self._compiled(batch)
-        else:
+        is_mixed = self._backend.is_cpu and self._dtype == torch.bfloat16
+        with cstorch.amp.autocast(torch.bfloat16) if is_mixed else nullcontext():
             loss = self._compiled(batch)
-        self._update(loss)
-        self._update_average()
-        self._schedule.step()
-        return loss
-
-    def _update(self, loss: Tensor) -> None:
         clip_norm = self._options.clip_norm
         if self._scaler is not None:
             cstorch.amp.optimizer_step(loss, self._optimizer, self._scaler, clip_norm)
-            return
-        loss.backward()
-        if clip_norm is not None:
-            nn.utils.clip_grad_norm_(self._task.parameters(), clip_norm)
-        self._optimizer.step()
-        self._optimizer.zero_grad()
+        else:
+            loss.backward()
+            if clip_norm is not None:
+                nn.utils.clip_grad_norm_(self._task.parameters(), clip_norm)
+            self._optimizer.step()
+            self._optimizer.zero_grad()
+        self._update_average()
+        self._schedule.step()
+        return loss
 
     @torch.no_grad()
     def _update_average(self) -> None:

@@ -54,7 +54,6 @@ class Ranks:
 
     @property
     def shard(self) -> Shard:
-        """This process's rank and the world size, which select its part of each batch."""
         return Shard(self.environment.rank, self.environment.count)
 
     def share(self, value: Shared) -> Shared:
@@ -65,14 +64,12 @@ class Ranks:
         return values[0]
 
     def gather(self, value: Shared) -> list[Shared]:
-        """Return the values of all ranks, in rank order."""
         values = [value] * self.environment.count
         if self.group is not None:
             dist.all_gather_object(values, value, group=self.group)
         return values
 
     def mean(self, *numbers: float) -> list[float]:
-        """Average each number over the ranks."""
         if self.group is None:
             return list(map(float, numbers))
         totals = torch.tensor(numbers, dtype=torch.float64)
@@ -96,8 +93,7 @@ def join_ranks(environment: DistributedEnvironment, device: torch.device) -> Ite
         return
     # A failed job's Trainer holds its connections, and the other ranks wait until they close.
     gc.collect()
-    on_gpu = device.type == "cuda"
-    if on_gpu:
+    if on_gpu := device.type == "cuda":
         torch.cuda.set_device(environment.gpu(torch.cuda.device_count()))
     # Each job of a sweep, and each torchrun restart, needs its own keys in the store.
     prefix = f"seglab/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{next(_runs_in_this_process)}"
@@ -108,7 +104,7 @@ def join_ranks(environment: DistributedEnvironment, device: torch.device) -> Ite
     dist.init_process_group(backend, store=store, rank=rank, world_size=count)
     silent = ["seglab"] if rank else []
     try:
-        with _FailureWatch(watched, environment), quiet(*silent, level=logging.WARNING):
+        with _shared_failures(watched, environment), quiet(*silent, level=logging.WARNING):
             yield Ranks(environment, dist.new_group(backend="gloo", timeout=RANK_ZERO_TIMEOUT))
     finally:
         dist.destroy_process_group()
@@ -155,51 +151,42 @@ def check_reachable(store: dist.Store, environment: DistributedEnvironment) -> N
             )
 
 
-class _FailureWatch:
-    """Sends an error on one rank to the other ranks, through torch's rendezvous store.
+@contextmanager
+def _shared_failures(store: dist.Store, environment: DistributedEnvironment) -> Iterator[None]:
+    """Send an error to the other ranks, so they report it instead of the connection they lose."""
+    received: list[str] = []
+    leaving = threading.Event()
 
-    They can then report that error, instead of the lost connection that it causes.
-    """
-
-    def __init__(self, store: dist.Store, environment: DistributedEnvironment) -> None:
-        self._store, self._environment = store, environment
-        self._failure: str | None = None
-        self._leaving = threading.Event()
-        self._thread = threading.Thread(target=self._watch, daemon=True)
-
-    def __enter__(self) -> None:
-        self._thread.start()
-
-    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
-        self._leaving.set()
-        self._thread.join()
-        if not isinstance(error, Exception) or isinstance(error, Interrupted):
-            return
-        if self._failure is not None and not isinstance(error, SeglabError):
-            raise SeglabError(self._failure) from None
-        text = str(error) if isinstance(error, SeglabError) else f"{type(error).__name__}: {error}"
+    def watch() -> None:
         with suppress(RuntimeError):  # The store is gone if rank zero was killed.
-            self._publish(f"Rank {self._environment.rank} failed: {text}")
-
-    def _publish(self, message: str) -> None:
-        self._store.compare_set("failure", "", message)
-        deadline = time.monotonic() + ACKNOWLEDGE_SECONDS
-        if self._failure is None:
-            self._store.add("informed", 1)
-        # The store closes when rank zero exits, so wait until every rank has read the message.
-        while self._store.add("informed", 0) < self._environment.count:
-            if time.monotonic() > deadline:
-                return
-            time.sleep(POLL_SECONDS)
-
-    def _watch(self) -> None:
-        with suppress(RuntimeError):
-            while not self._store.check(["failure"]):
-                if self._leaving.wait(POLL_SECONDS):
+            while not store.check(["failure"]):
+                if leaving.wait(POLL_SECONDS):
                     return
-            self._failure = self._store.get("failure").decode()
-            self._store.add("informed", 1)
+            received.append(store.get("failure").decode())
+            store.add("informed", 1)
         # A rank that waits in a GPU collective never notices that the other has gone.
-        if self._failure is not None and not self._leaving.wait(EXIT_GRACE_SECONDS):
-            print(f"Error: {self._failure}", file=sys.stderr, flush=True)
+        if received and not leaving.wait(EXIT_GRACE_SECONDS):
+            print(f"Error: {received[0]}", file=sys.stderr, flush=True)
             os._exit(1)
+
+    (watcher := threading.Thread(target=watch, daemon=True)).start()
+    try:
+        try:
+            yield
+        finally:
+            leaving.set()
+            watcher.join()
+    except Interrupted:
+        raise
+    except Exception as error:
+        if received and not isinstance(error, SeglabError):
+            raise SeglabError(received[0]) from None
+        text = error if isinstance(error, SeglabError) else f"{type(error).__name__}: {error}"
+        with suppress(RuntimeError):
+            store.compare_set("failure", "", f"Rank {environment.rank} failed: {text}")
+            store.add("informed", 0 if received else 1)
+            # The store closes when rank zero exits, so wait until every rank has read the message.
+            deadline = time.monotonic() + ACKNOWLEDGE_SECONDS
+            while store.add("informed", 0) < environment.count and time.monotonic() < deadline:
+                time.sleep(POLL_SECONDS)
+        raise

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import os
 import pickle
 import signal
-import subprocess
 import sys
 import tempfile
 import threading
@@ -13,7 +13,9 @@ import time
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
+from subprocess import PIPE, Popen
 from typing import Any, TypeVar
 
 import psutil
@@ -33,70 +35,50 @@ def spawn_ranks(work: Callable[[DistributedEnvironment], Outcome], devices: int)
     """Run the picklable `work` in one new process for each device. Return rank zero's result.
 
     The processes do not rerun the command line, which could start other jobs of a Hydra sweep. They
-    rendezvous through a private file and communicate over loopback, so no port is open to the
-    network.
+    meet through a private file and talk over loopback, so no port is open to the network.
     """
-    with tempfile.TemporaryDirectory(prefix="seglab-") as name, StopRequest() as stop:
-        folder = Path(name)
-        (folder / "work").write_bytes(pickle.dumps(work))
-        processes = [_start(folder, rank, devices) for rank in range(devices)]
+    interfaces = psutil.net_if_addrs().items()
+    loopback = next(name for name, own in interfaces if any(x.address == "127.0.0.1" for x in own))
+    variables = {**os.environ, "GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
+    variables["PYTHONPATH"] = os.pathsep.join(map(os.path.realpath, sys.path))
+    with tempfile.TemporaryDirectory(prefix="seglab-") as folder, StopRequest() as stop:
+        Path(folder, "work").write_bytes(pickle.dumps(work))
+        command = [sys.executable, "-m", __name__, folder, str(devices)]
+        # A new session keeps the terminal's Ctrl-C from the ranks. This process forwards it.
+        start = partial(Popen, stdin=PIPE, bufsize=0, env=variables, start_new_session=True)
+        processes = [start([*command, str(rank)]) for rank in range(devices)]
         try:
             statuses = _wait(processes, stop)
         finally:
             for process in processes:
                 process.kill()
                 process.communicate()
-        return _outcome(folder, statuses, stop)
+        return _outcome(Path(folder), statuses, stop)
 
 
-def _start(folder: Path, rank: int, devices: int) -> subprocess.Popen[bytes]:
-    interfaces = psutil.net_if_addrs().items()
-    loopback = next(name for name, own in interfaces if any(x.address == "127.0.0.1" for x in own))
-    variables = {
-        **os.environ,
-        "GLOO_SOCKET_IFNAME": loopback,
-        "NCCL_SOCKET_IFNAME": loopback,
-        "PYTHONPATH": os.pathsep.join(os.path.realpath(entry) for entry in sys.path),
-    }
-    # A new session keeps the terminal's Ctrl-C from the ranks. This process forwards it.
-    return subprocess.Popen(
-        [sys.executable, "-m", __name__, str(folder), str(rank), str(devices)],
-        stdin=subprocess.PIPE,
-        env=variables,
-        start_new_session=True,
-    )
-
-
-def _wait(processes: list[subprocess.Popen[bytes]], stop: StopRequest) -> list[int | None]:
-    """Wait for the rank processes, and return their exit statuses.
-
-    Once one has failed, the others get a few seconds to exit. Any still running has status None.
-    """
-    deadline, forwarded = float("inf"), False
-    while True:
-        statuses = [process.poll() for process in processes]
-        if None not in statuses or time.monotonic() > deadline:
-            return statuses
+def _wait(processes: list[Popen[Any]], stop: StopRequest) -> list[int | None]:
+    """Return the exit statuses. Once one rank has failed, the others get only a few seconds."""
+    deadline, uninformed = math.inf, [process.stdin for process in processes if process.stdin]
+    while None in (statuses := [process.poll() for process in processes]):
         if any(statuses):
             deadline = min(deadline, time.monotonic() + EXIT_GRACE_SECONDS)
-        if stop.requested and not forwarded:
-            forwarded = True
-            for process in processes:
-                assert process.stdin is not None
-                # On Windows, `terminate` would kill the rank before it could save.
-                with suppress(OSError):  # The rank has already ended.
-                    os.write(process.stdin.fileno(), b"s")
+        if time.monotonic() > deadline:
+            break
+        while stop.requested and uninformed:
+            with suppress(OSError):  # The rank has already ended.
+                uninformed.pop().write(b"s")  # On Windows, `terminate` would not let it save.
         time.sleep(POLL_SECONDS)
+    return statuses
 
 
 def _outcome(folder: Path, statuses: list[int | None], stop: StopRequest) -> Any:
-    """Return rank zero's result, or raise the error that best explains why there is none."""
-    reports = [folder / f"outcome-{rank}" for rank in range(len(statuses))]
-    outcomes = [pickle.loads(path.read_bytes()) if path.exists() else None for path in reports]
-    if not isinstance(outcomes[0], SeglabError | None):
-        return outcomes[0]
-    if isinstance(outcomes[0], Interrupted):
-        raise outcomes[0]
+    """Return the run's result, or raise the error that best explains why there is none."""
+    outcomes = [pickle.loads(path.read_bytes()) for path in sorted(folder.glob("outcome-*"))]
+    first = outcomes[0] if outcomes else SeglabError(f"The ranks ended with statuses {statuses}.")
+    if not isinstance(first, SeglabError):
+        return first
+    if isinstance(first, Interrupted):
+        raise first
     if stop.requested:
         raise Interrupted("Stopped.")
     for rank, status in enumerate(statuses):
@@ -106,11 +88,10 @@ def _outcome(folder: Path, statuses: list[int | None], stop: StopRequest) -> Any
     # Printed only if no rank was killed, as the tracebacks would then show just a lost connection.
     for path in sorted(folder.glob("traceback-*"))[:1]:
         print(path.read_text(encoding="utf-8"), file=sys.stderr)
-    errors = [outcome for outcome in outcomes if isinstance(outcome, SeglabError)]
-    raise errors[0] if errors else SeglabError(f"The ranks ended with statuses {statuses}.")
+    raise first
 
 
-def _serve(folder: Path, rank: int, devices: int) -> None:
+def _serve(folder: Path, devices: int, rank: int) -> None:
     """The entry point of a spawned rank: call the pickled function, save its result or error."""
     threading.Thread(target=_follow_parent, daemon=True).start()
     store = str(folder / "store")
