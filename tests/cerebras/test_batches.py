@@ -11,8 +11,7 @@ pytest.importorskip("cerebras.pytorch")
 import cerebras.pytorch.distributed as cluster
 from cerebras.appliance.appliance_client import fw_user_deserialize, fw_user_serialize
 from cerebras.pytorch.distributed.cluster_resolver import ApplianceWorkerClusterResolver
-from cerebras.pytorch.utils.data.dataloader import DataLoaderCheckpoint
-from cerebras.pytorch.utils.data.streamer.data_pipe import DataLoaderCheckpointer, TensorNamer
+from cerebras.pytorch.utils.data.streamer.data_pipe import TensorNamer
 
 import seglab
 from seglab.core.errors import ConfigError, SeglabError
@@ -29,8 +28,9 @@ def on_worker(monkeypatch):
     """Become one input worker, and build there the loader that the host would send."""
     monkeypatch.setattr(ApplianceWorkerClusterResolver, "_CONFIGURED", None)
 
-    def build(kind, data, rank=0, shares=(4,), turns=1):
-        sent = fw_user_serialize(cerebras_loader(kind, data).input_fn, recurse=True, from_usr=True)
+    def build(kind, data, rank=0, shares=(4,), turns=1, first=0):
+        loader = cerebras_loader(kind, data, first)
+        sent = fw_user_serialize(loader.input_fn, recurse=True, from_usr=True)
         ApplianceWorkerClusterResolver.configure(rank, len(shares) * turns, len(shares), turns)
         cluster._set_streaming_batch_sizes([[share] for share in shares])
         return fw_user_deserialize(sent, from_usr=True)()
@@ -59,25 +59,11 @@ def test_workers_together_stream_the_batches_of_any_other_hardware(
         assert batch["mask"].dtype == torch.int32
 
 
-def test_a_position_saved_by_workers_that_read_ahead_resumes_on_another_cluster(
-    small_demo, on_worker, tmp_path, monkeypatch
-):
-    monkeypatch.chdir(tmp_path)  # The runtime keeps workers' states in the current folder.
+def test_a_run_resumes_at_its_batch_on_any_cluster(small_demo, on_worker):
     data = seglab.datamodule(*small_demo, "batch_size=4")
-    states = []
-    for rank in range(2):
-        worker = on_worker(TrainingBatches, data, rank, turns=2)
-        worker.load_state_dict({"batch": 2})
-        blank = DataLoaderCheckpoint(rank, 2, 1, 0, 0, 0, 0, None)
-        pipe = DataLoaderCheckpointer(TensorNamer(worker), worker, blank, 4, [3])
-        list(itertools.islice(pipe, 4))
-        states.append(pipe.state_dict(3).user_state_dict)
-    position = worker.aggregate_state_dict(states)
-    workers = [on_worker(TrainingBatches, data, rank, shares=(1, 3)) for rank in range(2)]
-    for worker in workers:
-        worker.load_state_dict(worker.deaggregate_state_dict(position))
-    (batch,), (expected,) = joined(workers, 1, 1), data.stream(5, 6)
-    assert torch.equal(batch["image"], expected["image"])
+    workers = [on_worker(TrainingBatches, data, rank, (1, 3), 2, first=5) for rank in range(4)]
+    for batch, expected in zip(joined(workers, 2, 3), data.stream(5, 8), strict=True):
+        assert torch.equal(batch["image"], expected["image"])
 
 
 def test_duplicated_data_gives_each_system_a_whole_pass_in_its_own_order(on_worker):

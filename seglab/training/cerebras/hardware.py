@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from importlib.metadata import PackageNotFoundError, version
+from importlib.metadata import distributions
 from typing import Any, Literal
 
 import torch
@@ -53,7 +53,6 @@ class CerebrasHardware(Hardware):
 
     @property
     def systems(self) -> int:
-        """The number of CS-X systems."""
         return self.cluster.get("num_csx") or 1
 
     @property
@@ -76,13 +75,10 @@ class CerebrasHardware(Hardware):
         return super().prepare(model) if self.chosen_mode == "simulate" else model
 
     def check_present(self) -> None:
-        """Raise an error if the cerebras-pytorch package is not installed."""
-        try:
-            version("cerebras-pytorch")
-        except PackageNotFoundError:
+        if not any(distributions(name="cerebras-pytorch")):
             raise ConfigError(
                 "hardware=cerebras needs the cerebras-pytorch package (Linux, x86-64, Python "
                 "3.11). It pins torch, so give it an environment of its own. In seglab's folder:\n"
                 "  python3.11 -m venv .venv-cerebras\n"
                 "  .venv-cerebras/bin/pip install '.[cerebras]'"
-            ) from None
+            )

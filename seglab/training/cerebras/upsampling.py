@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
@@ -26,10 +27,15 @@ class RepeatedPixels(TorchFunctionMode):
         kwargs = kwargs or {}
         if func is not F.interpolate:
             return func(*args, **kwargs)
-        (images,) = args
-        factors = _integer_factors(images, kwargs)
-        # In a simulation, torch's operation gives the same values and is faster.
-        return func(images, **kwargs) if images.is_cpu else repeat_pixels(images, *factors)
+        (images,), size, mode = args, kwargs["size"], kwargs["mode"]
+        if mode in ("nearest", "nearest-exact") and images.dim() == 4:
+            sides = images.shape[2:] if size else (1, 1)
+            factors, rest = np.divmod(size or kwargs["scale_factor"], sides)
+            if not rest.any():
+                whole = map(int, factors)  # In a simulation, torch's operation is faster.
+                return func(images, **kwargs) if images.is_cpu else repeat_pixels(images, *whole)
+            mode += " (by a factor that is not whole)"
+        raise ConfigError(f"model: Cerebras cannot compile {mode} upsampling. {MODELS_THAT_LOWER}")
 
 
 def repeat_pixels(images: Tensor, down: int, across: int) -> Tensor:
@@ -37,16 +43,3 @@ def repeat_pixels(images: Tensor, down: int, across: int) -> Tensor:
     count, channels, height, width = images.shape
     blocks = images[:, :, :, None, :, None].expand(-1, -1, -1, down, -1, across)
     return blocks.reshape(count, channels, height * down, width * across)
-
-
-def _integer_factors(images: Tensor, options: dict[str, Any]) -> tuple[int, int]:
-    kind = f"{options['mode']} upsampling"
-    if options["mode"] in ("nearest", "nearest-exact") and images.dim() == 4:
-        asked = options["size"] or options["scale_factor"]
-        pair = asked if isinstance(asked, tuple | list) else (asked, asked)
-        sides = images.shape[2:] if options["size"] else (1, 1)
-        down, across = (number / side for number, side in zip(pair, sides, strict=True))
-        if down.is_integer() and across.is_integer():
-            return int(down), int(across)
-        kind += " by a factor that is not whole"
-    raise ConfigError(f"model: it uses {kind}, which Cerebras cannot compile. {MODELS_THAT_LOWER}")
