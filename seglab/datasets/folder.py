@@ -48,10 +48,7 @@ class DenseMap:
     """Options for an extra model input, such as a depth map, that is stored as a file per image."""
 
     files: str | None = None
-    """The folder or glob of this input's files, relative to the dataset's root.
-
-    If None, it is the folder with the input's name, such as `depth`.
-    """
+    """The folder or glob of this input's files. None is the folder with the input's name."""
     channels: PositiveInt = 1
     suffix: str | None = None
     mean: float | tuple[float, ...] | None = None
@@ -63,10 +60,7 @@ class DenseMap:
 
 
 class FileKind(NamedTuple):
-    """Where to find one kind of file in a dataset: images, masks, or an extra input such as depth.
-
-    `template` is the folder or glob of the files, and `key` is the `dataset.*` option that sets it.
-    """
+    """Images, masks or an extra input, in the folder or glob `template` of the option `key`."""
 
     name: str
     key: str
@@ -76,11 +70,7 @@ class FileKind(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Pairs(MaskedData, NamedColumns):
-    """A segmentation dataset of image files and mask files, selected by `dataset=folder`.
-
-    An image is paired with the mask that has the same relative path and stem. Alternatively, a text
-    file can list the pairs.
-    """
+    """Image and mask files, paired by their relative paths and stems, or by list files."""
 
     images: str = "images"
     masks: str = "masks"
@@ -193,7 +183,9 @@ class Pairs(MaskedData, NamedColumns):
             store = ChannelFolder(self.folder(), count=count)
             own = list(itertools.filterfalse(store.is_further_channel, own))
             images = replace(images, store=store, suffix="_0000")
-        return pairing.align(replace(images, names=own), partners)
+        images, masks = pairing.align(replace(images, names=own), partners[0])
+        settled = replace(images, suffix=images.suffix or "")
+        return [images, masks, *(pairing.align(settled, extra)[1] for extra in partners[1:])]
 
     @property
     def _channel_store(self) -> ChannelFolder | None:
@@ -209,8 +201,7 @@ class Pairs(MaskedData, NamedColumns):
         return Stored(image, extras=tuple(map(Blob.read, extras)), lazily=True)
 
     def _file_set(self, kind: FileKind, split: str | None) -> FileSet:
-        layout = self._layouts[kind.template]
-        store = layout.store
+        layout, store = self._layouts[kind.template], self._store()
         place = layout.places.get(split) if split else layout.template
         names = store.images(place) if place else []
         suffix = kind.suffix and without_suffix(kind.suffix)
@@ -251,9 +242,8 @@ class Pairs(MaskedData, NamedColumns):
 
 def detect(folder: DataFolder) -> Iterator[Candidate]:
     """Suggest `dataset=folder` options by guessing where the images and the masks are."""
-    paired = [choice for choice in guess_folders(folder) if _has_pairs(folder, *choice)]
     candidates = []
-    for images, masks in paired:
+    for images, masks in (pair for pair in guess_folders(folder) if _has_pairs(folder, *pair)):
         # The reader finds `train/images` and `images/train` without a placeholder.
         if all(p.count("/") == 1 and PLACEHOLDER in p.split("/") for p in (images, masks)):
             images, masks = without_split(images), without_split(masks)
@@ -298,10 +288,7 @@ def guess_folders(folder: DataFolder) -> list[tuple[str, str]]:
 
 
 def _merge_parallel(examples: Mapping[str, str]) -> dict[str, str]:
-    """Merge folders that differ only in their parents: `a/images` and `b/images` give `*/images`.
-
-    `examples` and the result map each folder to one of its files.
-    """
+    """In {folder: one of its files}, merge `a/images` and `b/images` into `*/images`."""
     families = defaultdict(list)
     for place in examples:
         parts = place.split("/")
@@ -317,7 +304,6 @@ def _merge_parallel(examples: Mapping[str, str]) -> dict[str, str]:
 
 
 def without_split(template: str) -> str:
-    """Remove the `{split}` placeholder folder from a path: `{split}/images` becomes `images`."""
     return "/".join(part for part in template.split("/") if part != PLACEHOLDER)
 
 

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import copy
 import hashlib
-import itertools
 import re
 from array import array
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import compress
 from pathlib import Path
 from statistics import multimode
 from typing import NamedTuple
@@ -21,7 +21,6 @@ from seglab.sources.images import Blob
 from seglab.sources.source import Reading, Source, Stored
 from seglab.sources.storage import Folder, Store, without_suffix
 
-DECODED_AT_ONCE = 4096
 NUMBERED = re.compile(r"(?P<case>.*)_(?P<channel>[0-9]{4})(?P<suffix>\.\w+)$")
 
 
@@ -42,7 +41,6 @@ class ChannelFolder(Folder):
         return [self.path(f"{match['case']}_{n:04}{match['suffix']}") for n in range(self.count)]
 
     def is_further_channel(self, name: str) -> bool:
-        """Whether a file is a channel other than the first, like `case_0001.png`."""
         match = NUMBERED.fullmatch(name)
         return match is not None and 0 < int(match["channel"]) < self.count
 
@@ -71,30 +69,21 @@ class ChannelFolder(Folder):
 class Names:
     """A list of file names packed into flat buffers, so that forked workers do not copy it."""
 
-    def __init__(self, names: Iterable[str] = ()) -> None:
-        self.text = bytearray("\0".join([*names, ""]).encode("utf-8", "surrogateescape"))
-        ends = np.flatnonzero(np.frombuffer(bytes(self.text), np.uint8) == 0) + 1
+    def __init__(self, names: Iterable[str]) -> None:
+        self.text = "\0".join([*names, ""]).encode("utf-8", "surrogateescape")
+        ends = np.flatnonzero(np.frombuffer(self.text, np.uint8) == 0) + 1
         self._bounds = array("q", [0, *ends.tolist()])
-
-    def append(self, name: str) -> None:
-        """Add a file name at the end of the list."""
-        self.text += name.encode("utf-8", "surrogateescape") + b"\0"
-        self._bounds.append(len(self.text))
 
     def __len__(self) -> int:
         return len(self._bounds) - 1
 
     def __getitem__(self, index: int) -> str:
         index = range(len(self))[index]
-        return self._between(self._bounds[index], self._bounds[index + 1])
+        name = self.text[self._bounds[index] : self._bounds[index + 1] - 1]
+        return name.decode("utf-8", "surrogateescape")
 
     def __iter__(self) -> Iterator[str]:
-        for first in range(0, len(self), DECODED_AT_ONCE):
-            last = min(first + DECODED_AT_ONCE, len(self))
-            yield from self._between(self._bounds[first], self._bounds[last]).split("\0")
-
-    def _between(self, start: int, stop: int) -> str:
-        return self.text[start : stop - 1].decode("utf-8", "surrogateescape")
+        return iter(self.text.decode("utf-8", "surrogateescape").split("\0")[:-1])
 
 
 class Groups(Names):
@@ -180,21 +169,15 @@ class FileSource(Source):
         return Stored(image, rest[0], tuple(rest[1:]))
 
     def digest(self) -> str:
-        digest = hashlib.sha256()
-        for column in self.columns:
-            digest.update(column.names.text)
-        if self.classes is not None:
-            digest.update(self.classes.tobytes())
-        return digest.hexdigest()
+        classes = b"" if self.classes is None else self.classes.tobytes()
+        return hashlib.sha256(b"".join(c.names.text for c in self.columns) + classes).hexdigest()
 
     def select(self, keep: Array) -> FileSource:
         """Return a `FileSource` of only the samples where the boolean array `keep` is true."""
         if keep.all():
             return self
-        columns = [
-            Column(store, Names(itertools.compress(names, keep))) for store, names in self.columns
-        ]
+        columns = [Column(store, Names(compress(names, keep))) for store, names in self.columns]
         classes = None if self.classes is None else self.classes[keep]
         if (groups := self.groups) is not None:
-            groups = Groups(itertools.compress(groups, keep), groups.guessed_from)
+            groups = Groups(compress(groups, keep), groups.guessed_from)
         return FileSource(self.reading, columns, classes, groups)

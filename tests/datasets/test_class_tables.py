@@ -252,11 +252,22 @@ def test_rival_columns_are_offered_and_none_is_guessed(table, header, row, colum
     assert read(table(header, rows, labels, label_column=column)) == labels
 
 
+def test_rows_that_lack_the_named_column_are_faults_of_their_lines(table):
+    dataset = table("", lambda n, x: f"{n}.jpg,640" + f",{x}" * (n < 2), label_column="3")
+    with pytest.raises(DataError, match=r"train\.csv, line \d"):
+        dataset.open("train")
+
+
 def test_no_advice_leaves_out_a_column_that_may_be_a_class(table):
     def rows(number, classes):
         return f"{number}.jpg,{flags(classes)},{[0, 1, 0.5][number % 3]}"
 
     message = refusal(table("file,rust,scab,mite,rot", rows, SEVERAL))
+    assert "several columns" in message and "Start from" not in message
+
+
+def test_rival_columns_with_empty_cells_are_not_advised_as_several_labels(table):
+    message = refusal(table("", lambda n, x: f"{n}.jpg,{x},{'site' * (n % 2)}", train=None))
     assert "several columns" in message and "Start from" not in message
 
 

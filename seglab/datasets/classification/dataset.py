@@ -1,13 +1,12 @@
 """Read and detect datasets for single-label and multi-label image classification."""
 
-import itertools
-import logging
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import Any, Literal
 
@@ -17,7 +16,7 @@ from seglab.core.task_kinds import TaskName
 from seglab.datasets.classification import label_text
 from seglab.datasets.classification.folders import find_split_folders
 from seglab.datasets.classification.label_text import MOST_CLASSES, find_combination
-from seglab.datasets.classification.samples import NO_CLASS, SampleCollector
+from seglab.datasets.classification.samples import SampleCollector
 from seglab.datasets.classification.table import ClassTable, TableOptions
 from seglab.datasets.common.format_detection import Candidate, DataFolder
 from seglab.datasets.common.listed_paths import ImageSearch
@@ -27,10 +26,8 @@ from seglab.labels import LabelScheme, ignore_label_for
 from seglab.sources.files import FileSource
 from seglab.sources.source import Reading
 from seglab.sources.split_names import is_split_name, split_named_in
-from seglab.sources.storage import SPLIT_FOLDERS, SYSTEM_FOLDER, Folder
+from seglab.sources.storage import SPLIT_FOLDERS, SYSTEM_FOLDER
 from seglab.sources.user_dataset import Files, UserDataSet
-
-log = logging.getLogger(__name__)
 
 TABLE_NAME = re.compile(
     r"(?i)(?!.*(submission|prediction|readme|licen[cs]e)).*\.(txt|[ct]sv|lst|jsonl)"
@@ -76,30 +73,34 @@ class ClassificationData(UserDataSet, TableOptions):
         return self._scheme
 
     def table(self, place: str) -> ClassTable:
-        """Open the CSV or text file of labels at `place`, a path relative to the dataset's root."""
         return ClassTable(place, self._image_search, self)
 
     def label_tables(self, split: str) -> list[ClassTable]:
-        """Search the dataset's folder for the CSV or text files that label a split's images.
+        """Search the root, and one folder down, for the tables that label a split's images.
 
         For example, `train.csv` is preferred to `train_folds.csv`, and both to `labels.csv`.
         """
-        for named_split in (split, None) if split == "train" else (split,):
-            found = []
-            for place in _tables_near_root(self._store(), named_split):
-                with suppress(DataError):  # This text file is not a table of labels.
-                    if (table := self.table(place)).labels_images(split):
-                        found.append(table)
+        store, found = self._store(), list[ClassTable]()
+        subfolders = store.subfolders(".")[:MOST_FOLDERS]
+        for wanted in (split, None) if split == "train" else (split,):
+            for at in dict.fromkeys([".", *subfolders, *map(store.unwrapped, subfolders)]):
+                names = filter(TABLE_NAME.fullmatch, store.loose_files(at))
+                own = (n for n in names if (split_named_in(n) or split_named_in(at)) == wanted)
+                # A folder may hold a .txt file for every image.
+                for name in sorted(own, key=lambda n: n.lower().endswith(".txt"))[:MOST_TABLES]:
+                    with suppress(DataError):  # This text file is not a table of labels.
+                        if (table := self.table(Path(at, name).as_posix())).labels_images(split):
+                            found.append(table)
             if found:
-                return [table for table in found if is_split_name(table.path.stem)] or found
-        return []
+                break
+        return [table for table in found if is_split_name(table.path.stem)] or found
 
     def unused_files(self) -> list[Fault]:
         with suppress(DataError):  # `scan` reports the same error.
             store = self._store()
             folders = [
                 Path(place, name).as_posix()
-                for place in itertools.chain(*map(self._places, self.splits()))
+                for place in chain(*map(self._places, self.splits()))
                 for name in store.subfolders(place)
                 if name in (self.class_indexing or [name]) and not SYSTEM_FOLDER.fullmatch(name)
             ]
@@ -112,7 +113,7 @@ class ClassificationData(UserDataSet, TableOptions):
         if len(names) < 2:
             # Labels that look like mistakes were left out, which may be why too few classes remain.
             _, faults = self._scan(self.splits()[0], self.reading(LabelScheme("custom", names)))
-            if causes := [fault for fault in faults if fault.kind != NO_CLASS]:
+            if causes := [fault for fault in faults if fault.kind != "no class"]:
                 raise DataError.of(*causes)
             raise DataError(
                 f"A classifier needs two classes or more, but {self.folder()} has {len(names)}. "
@@ -123,15 +124,11 @@ class ClassificationData(UserDataSet, TableOptions):
         return LabelScheme("custom", names, ignore_label=ignore_label_for(len(names)))
 
     def _found_names(self) -> tuple[str, ...]:
-        """Infer the class names from the class folders or label files, usually those of train.
-
-        Labels that look like mistakes are left out here, and `scan` reports them later.
-        """
+        """Infer the class names from the first split, without the mistakes that `scan` reports."""
         count = self.classes if isinstance(self.classes, int) else 0
         if self.class_indexing:
             return _indexed_names(self.class_indexing, count)
-        split = self.splits()[0]
-        places = self._places(split)
+        places = self._places(split := self.splits()[0])
         tables = self._tables_among(places).values()
         folders = [name for place in places for name in self._store().subfolders(place)]
         listed = sum((table.count_labels(split) for table in tables), Counter[int | str]())
@@ -156,17 +153,13 @@ class ClassificationData(UserDataSet, TableOptions):
     @cached_property
     def _split_folders(self) -> tuple[dict[str, str], list[Fault]]:
         """The folders of the splits that no option names, and warnings about unread folders."""
-        store, named = self._store(), {}
-        for split in self._named_splits():
-            named[split] = [*itertools.chain(*map(store.matches, self._patterns(split)))]
+        store = self._store()
+        named = {s: [*chain(*map(store.matches, self._patterns(s)))] for s in self._named_splits()}
         if self._train_tables or "." in named.get("train", ()):
             return {}, []
         classes = self.classes if isinstance(self.classes, tuple) else ()
         known = {*classes, *(self.class_indexing or ())}
-        places, unread = find_split_folders(store, named, known, self.label_tables)
-        for fault in unread:
-            log.warning("%s %s. %s", fault.file, fault.detail, fault.fix)
-        return places, unread
+        return find_split_folders(store, named, known, self.label_tables)
 
     def splits(self) -> tuple[str, ...]:
         in_columns = [table.splits or {"train"} for table in self._train_tables.values()]
@@ -194,25 +187,21 @@ class ClassificationData(UserDataSet, TableOptions):
 
     def _scan(self, split: str, reading: Reading) -> tuple[FileSource, list[Fault]]:
         tables = self._tables_among(places := self._places(split))
-        store, indexing = self._store(), self.class_indexing
-        samples = SampleCollector(store, reading, indexing, bool(self.multi_label))
+        samples = SampleCollector(self._store(), reading, self.class_indexing)
         defines_classes = split == "train" and self.classes is None
         for place in places:
             if place in tables:
                 samples.add_table(tables[place], split, self._train_tables.values())
             else:
                 samples.add_folders(place, defines_classes, skips_masks=self.reader_version != 1)
-        return samples.source(tables)
+        return samples.source(tables.values(), bool(self.multi_label)), samples.faults
 
     def _no_such_split(self, split: str) -> str:
         return f"{super()._no_such_split(split)} Name its folder or list with dataset.{split}."
 
 
-def _indexed_names(indexing: Mapping[str, int], count: int) -> tuple[str, ...]:
-    """Turn {folder name: class index} into a tuple of at least `count` class names.
-
-    Folders that share an index give a name like "cat + dog". An unused index 3 is named "class 3".
-    """
+def _indexed_names(indexing: dict[str, int], count: int) -> tuple[str, ...]:
+    """Name at least `count` classes: "cat + dog" for a shared index, "class 3" for a free one."""
     folders: dict[int, list[str]] = {}
     for name, label in indexing.items():
         folders.setdefault(label, []).append(name)
@@ -220,28 +209,11 @@ def _indexed_names(indexing: Mapping[str, int], count: int) -> tuple[str, ...]:
     return tuple(" + ".join(folders.get(label, [f"class {label}"])) for label in labels)
 
 
-def _tables_near_root(store: Folder, split: str | None) -> list[str]:
-    """Find a split's CSV and text files, such as `train.csv`, in the root or one folder down.
-
-    If `split` is None, find those whose path names no split, such as `labels.csv`.
-    """
-    found = []
-    subfolders = store.subfolders(".")[:MOST_FOLDERS]
-    for folder in dict.fromkeys([".", *subfolders, *map(store.unwrapped, subfolders)]):
-        tables = filter(TABLE_NAME.fullmatch, store.loose_files(folder))
-        names = (n for n in tables if (split_named_in(n) or split_named_in(folder)) == split)
-        # A folder may hold a .txt file for every image.
-        likeliest = sorted(names, key=lambda name: name.lower().endswith(".txt"))[:MOST_TABLES]
-        found += [Path(folder, name).as_posix() for name in likeliest]
-    return found
-
-
 def detect(folder: DataFolder) -> Iterator[Candidate]:
     """Suggest the label files and the options that a classification dataset needs to be read."""
     given = folder.given
     assert isinstance(given, ClassificationData)
-    options: dict[str, Any] = {}
-    note = ""
+    options, note = dict[str, Any](), ""
     for split in SPLIT_FOLDERS if not given.train else ():
         places = [] if getattr(given, split) else [t.place for t in given.label_tables(split)]
         if len(places) > 1:
@@ -259,18 +231,17 @@ def detect(folder: DataFolder) -> Iterator[Candidate]:
 
 
 def _add_label_options(given: ClassificationData, place: str, options: dict[str, Any]) -> str:
-    """Add to `options` the `dataset.*` options needed to read the label file at `place`.
-
-    Return an error message if nearly every image has a different label, and otherwise "".
-    """
-    if (table := given.table(place)).is_ambiguous:
-        names = map(table.column_name, table.candidates)
-        if len(likely := [name for name in names if has_role(name, "possible label")]) == 1:
-            options["label_column"] = likely[0]
-    data, split = replace(given, **options), table.first_split
+    """Add the `options` that read the table at `place`. Return why it holds no classes, or ""."""
+    table = given.table(place)
+    rivals = map(table.column_name, table.rivals)
+    if len(likely := [name for name in rivals if has_role(name, "possible label")]) == 1:
+        options["label_column"] = likely[0]
+    elif table.rivals:
+        return ""  # Reading the table asks the user to choose.
+    data, split = replace(given, **options), table.first_split()
     has_flags = bool(data.table(place).flag_classes)
     # Read the table as multi-label, or rows with several labels or with none would be dropped.
-    labels = replace(data, multi_label=True).table(place).cells_by_image(split).values()
+    labels = replace(data, multi_label=True).table(place).labels_of_each_image(split)
     several = sum(len(each) != 1 if has_flags else len(each) > 1 for each in labels)
     is_common = several > max(1, MOST_CONFLICTS * len(labels))
     if given.multi_label is None and (is_common or find_combination(set().union(*labels))):

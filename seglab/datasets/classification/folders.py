@@ -1,7 +1,8 @@
 """Tell the split folders of a classification dataset from its class folders."""
 
+import logging
 import re
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from seglab.core.errors import DataError, Fault
@@ -10,33 +11,29 @@ from seglab.datasets.classification.table import ClassTable
 from seglab.sources.split_names import rival_folders, splits_of_folders
 from seglab.sources.storage import PLACEHOLDER, SPLIT_FOLDERS, SYSTEM_FOLDER, Folder
 
+log = logging.getLogger(__name__)
+
 UNREAD = "folder not read"
-ALL_CLASSES = (
-    "If the folders in the root really are the classes, add dataset.train=. to confirm it."
-)
-IMAGE_FOLDER = re.compile(
+ALL_CLASSES = "If the folders in the root really are the classes, add dataset.train=. to say so."
+NO_CLASS_NAME = re.compile(
     r"(?i:image|img|photo|picture|jpe?g|png|(?<![a-z])(part|batch|data|files|labels|annotations))"
 )
-"""Matches generic folder names, such as `images` or `data`, that are unlikely to be class names."""
 LabelTables = Callable[[str], list[ClassTable]]
-"""A function that takes a split's name and finds the CSV or text files with that split's labels."""
 
 
 def find_split_folders(
-    store: Folder, named: Mapping[str, Sequence[str]], classes: Collection[str], tables: LabelTables
+    store: Folder, named: Mapping[str, Sequence[str]], classes: set[str], tables: LabelTables
 ) -> tuple[dict[str, str], list[Fault]]:
     """Return {split: its folder in the root}, and warnings about folders that are not read.
 
-    There are no split folders if the class folders are directly in the root.
-    Splits in `named` are skipped, since the user gave their paths. The known class names,
-    `classes`, help to tell a class called "train" from the train split.
+    `named` has the paths that the user gave for splits, `classes` the known class names, and
+    `tables` finds a split's label files. With class folders in the root, there are no splits.
     """
     names = [name for name in store.subfolders(".") if not SYSTEM_FOLDER.fullmatch(name)]
     claims = splits_of_folders(names)
     others = [name for name in names if not any(name in rivals for rivals in claims.values())]
     in_use = {part for places in named.values() for p in places for part in Path(p).parts[:1]}
-    nested: dict[str, list[str]] = {}
-    flat: dict[str, str] = {}
+    nested, flat = dict[str, list[str]](), dict[str, str]()  # With subfolders, and without.
     for split in (split for split in SPLIT_FOLDERS if split not in named):
         for name in (name for name in claims.get(split, ()) if name not in in_use):
             if store.subfolders(store.unwrapped(name)):
@@ -73,24 +70,22 @@ def find_split_folders(
         fix = f"Only {places['train']} is read, as the train split. {ALL_CLASSES}"
         beside = map(store.describe, filter(store.holds_images, others))
         unread += [Fault(UNREAD, path, "holds images, but is not a split", fix) for path in beside]
+    for fault in unread:
+        log.warning("%s %s. %s", fault.file, fault.detail, fault.fix)
     return places, unread
 
 
 def _are_classes(
-    store: Folder, nested: dict[str, list[str]], others: list[str], classes: Collection[str]
+    store: Folder, nested: dict[str, list[str]], others: list[str], classes: set[str]
 ) -> bool:
-    """Return whether a folder such as `train` is really a class (the vehicle), not a split.
-
-    `nested` maps each split to the folders with such a name that have subfolders. `others` lists
-    the top-level folders that are not named like a split.
-    """
+    """Whether a folder such as `train`, though it has subfolders, is a class like the `others`."""
     if len(nested) > 1:
         return False
     ((split, names),) = nested.items()
     inner = {folder for name in names for folder in store.subfolders(store.unwrapped(name))}
     if inner & {*others, *classes}:
         return False
-    if all(name in classes for name in names):
+    if classes.issuperset(names):
         return True
     if split == "train":
         is_flat = len(inner) < 2 and store.has_loose_images(names[0])
@@ -101,17 +96,10 @@ def _are_classes(
 
 
 def _why_not_classes(
-    store: Folder,
-    flat: dict[str, str],
-    others: list[str],
-    classes: Collection[str],
-    tables: LabelTables,
+    store: Folder, flat: dict[str, str], others: list[str], known: set[str], tables: LabelTables
 ) -> str | None:
-    """Return a reason why the dataset's top-level folders are not its classes, or None.
-
-    `flat` maps a split to its folder, such as `val/`, if that holds images but no subfolders.
-    """
-    if len(flat) > 1 and not all(name in classes for name in flat.values()):
+    """Return a reason why the dataset's top-level folders are not its classes, or None."""
+    if len(flat) > 1 and not known.issuperset(flat.values()):
         are_among_classes = len(flat) == 2 and sum(map(store.holds_images, others)) >= 2
         if not are_among_classes or any(map(tables, flat)):
             return f"{' and '.join(flat.values())} are splits, but hold no class folders"
@@ -120,9 +108,9 @@ def _why_not_classes(
         if set(claims) > {"train"} and 2 * sum(map(len, claims.values())) > len(inner):
             found = " and ".join(rivals[0] for rivals in claims.values())
             return f"{name} would be a class, but holds the splits {found}"
-    like_classes = (name for name in store.subfolders(".") if not IMAGE_FOLDER.search(name))
-    if not any(map(store.holds_images, like_classes)) and not set(others) & set(classes):
+    like_classes = (name for name in store.subfolders(".") if not NO_CLASS_NAME.search(name))
+    if not any(map(store.holds_images, like_classes)) and known.isdisjoint(others):
         for table in tables("train"):
-            if table.is_ambiguous or table.mixes_labels_in_a_folder():
+            if table.rivals or table.mixes_labels_in_a_folder():
                 return f"{table.place} labels the images, so the folders are not classes"
     return None

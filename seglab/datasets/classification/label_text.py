@@ -9,10 +9,7 @@ from seglab.io.tables import is_missing, whole_number
 from seglab.sources.storage import SYSTEM_FOLDER
 
 SEPARATORS = "|;, "
-"""The characters that may separate several labels in one cell, in the order they are tried.
-
-Comma and space come last, since class names may contain them.
-"""
+"""What may separate the labels in a cell. Comma and space come last, since names contain them."""
 BRACKETS = re.compile(r"\[(.*)\]|\{(.*)\}|\(\s*((?:['\"\d].*)?)\)")
 QUOTED = re.compile(r"'([^']*)'|\"([^\"]*)\"")
 MOST_CLASSES = 1_000_000
@@ -59,7 +56,6 @@ def find_combination(cells: Collection[str], separators: str = SEPARATORS) -> st
 
 
 def why_suspicious(cell: str) -> str | None:
-    """Return why a label looks like a mistake, such as a missing value, or None if it does not."""
     if is_missing(cell) or re.fullmatch(r"-\d+([.,]0*)?", cell):
         return "looks like a missing value"
     if REWRITTEN.fullmatch(cell):
@@ -70,7 +66,6 @@ def why_suspicious(cell: str) -> str | None:
 
 
 def class_number(cell: str) -> int | None:
-    """Return a label such as "3" as an int, or None if it does not look like a class index."""
     return None if why_suspicious(cell) else whole_number(cell)
 
 

@@ -36,10 +36,7 @@ class Candidate:
     description: str
     """The format in words for the user. It must complete the sentence "The folder holds ..."."""
     group: str
-    """The name that selects this format on the command line, such as "coco" in `dataset=coco`.
-
-    It is empty for a format that has no reader.
-    """
+    """The format's name, such as "coco" in `dataset=coco`. It is empty if there is no reader."""
     reader: type[DataSet]
     options: Mapping[str, object] = field(default_factory=dict)
     """The `dataset.*` options that the user must add."""
@@ -63,14 +60,11 @@ class Candidate:
 
     def _inherited(self, given: DataSet) -> dict[str, Any]:
         """Return this format's default options, updated with those that the user set in `given`."""
-        defaults, unset = _options_of(self.reader()), _options_of(type(given)())
-        typed = {k: v for k, v in _options_of(given).items() if k in defaults and v != unset[k]}
-        return {**defaults, **self.preset, **typed}
-
-
-def _options_of(dataset: DataSet) -> dict[str, Any]:
-    """Return the constructor arguments of a dataset."""
-    return {each.name: getattr(dataset, each.name) for each in fields(dataset) if each.init}
+        default, unset = self.reader(), type(given)()
+        options = {each.name: getattr(default, each.name) for each in fields(default) if each.init}
+        shared = options.keys() & {each.name for each in fields(given)}
+        typed = {k: getattr(given, k) for k in shared if getattr(given, k) != getattr(unset, k)}
+        return {**options, **self.preset, **typed}
 
 
 def near_top(store: Folder, suffixes: tuple[str, ...]) -> Iterator[list[str]]:

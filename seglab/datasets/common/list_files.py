@@ -33,10 +33,8 @@ class ListFile(SampleTable):
         named, top = named or NamedColumns(), self.first_records()
         self.names_images = any(map(END_OF_NAME.search, top))
         """Whether images are listed with their file extension, and not as bare stems or ids."""
-        if self.names_images:
-            self.headings = list(itertools.takewhile(_is_heading, top))
-        else:
-            self.headings = _headings_above_ids(top, self.has_classes)
+        above_names = itertools.takewhile(_is_heading, top)
+        self.headings = [*above_names] if self.names_images else _above_ids(top, self.has_classes)
         records = top[len(self.headings) :]
         # Of the headings, the header has the most titles. The others are a caption, or units.
         ranks = {h: (any(_titles_in(h, records)[1:]), sum(_known(h))) for h in self.headings[::-1]}
@@ -71,11 +69,10 @@ class ListFile(SampleTable):
     def _find_separator(self, header: str, records: list[str]) -> str | None:
         """Detect the column separator (None for spaces), allowing for commas in file names."""
         marks = [end[1] for text in records for end in END_OF_NAME.finditer(text) if end[1]]
-        if separator := marks[0] if marks else separator_of(header):
-            return separator
         last = "".join(records[-1:]).strip()
         is_table_of_ids = self.has_classes and not self.names_images and not header
-        return separator_of(last) if is_table_of_ids or "\t" in last else None
+        in_rows = separator_of(last) if is_table_of_ids or "\t" in last else None
+        return marks[0] if marks else separator_of(header) or in_rows
 
     def _spare_image_columns(self, rows: list[list[str]]) -> list[int]:
         """Find the columns that only name the image again, as `filename` does beside `filepath`."""
@@ -130,16 +127,13 @@ def _known(record: str) -> list[bool]:
 
 
 def _is_heading(record: str) -> bool:
-    """Return whether a line at the top of a file list is a caption or header, and not a data row.
-
-    A malformed data row must not count as a heading, or it would be skipped without an error.
-    """
+    """Whether a line is a caption or header. A malformed row is not, or it would be skipped."""
     if END_OF_NAME.search(record):
         return False
     return bool(separator_of(record) and _known(record)[0]) or not LIKE_A_ROW.fullmatch(record)
 
 
-def _headings_above_ids(top: list[str], has_classes: bool) -> list[str]:
+def _above_ids(top: list[str], has_classes: bool) -> list[str]:
     """Return the header lines, if any, of a file that lists images by id and not by file name."""
     digits = [[bool(re.search(r"\d", cell)) for cell in split_cells(record)] for record in top]
     for at, record in enumerate(top[:MOST_HEADINGS]):

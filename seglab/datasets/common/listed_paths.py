@@ -6,7 +6,7 @@ import posixpath
 import re
 from array import array
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -15,33 +15,28 @@ from unicodedata import normalize
 import numpy as np
 
 from seglab.core.errors import DataError, Fault
-from seglab.core.sample import Array
-from seglab.sources.files import Column
+from seglab.sources.files import FileSource
 from seglab.sources.images import missing_file
 from seglab.sources.split_names import split_named_in, splits_of_folders
 from seglab.sources.storage import Folder, is_image, without_suffix
 
 
 class Locator:
-    """Converts the paths written in a text or CSV file to paths relative to the dataset's root."""
+    """Makes listed paths relative to the root. They may start from `bases`, likeliest first."""
 
     def __init__(self, store: Folder, bases: Sequence[str]) -> None:
-        """`bases` are the folders that the listed paths may be relative to, likeliest first."""
-        self._store = store
-        self._bases = list(dict.fromkeys(bases))
-        self._folders: dict[str, str] = {}
+        self._store, self._bases, self._folders = store, bases, dict[str, str]()
 
     def __call__(self, path: str) -> str:
         folder, slash, name = path.replace("\\", "/").rpartition("/")
         folder += slash
         if folder not in self._folders:
             self._folders[folder] = self._locate(folder, name)
-        located = self._folders[folder] + name
-        if located.isascii():
+        if (located := self._folders[folder] + name).isascii():
             return located
         # Accents may be encoded otherwise on disk: as Unicode NFC, or as NFD on macOS.
         spellings = (located, normalize("NFC", located), normalize("NFD", located))
-        return next((each for each in spellings if self._store.has_file(each)), located)
+        return next(filter(self._store.has_file, spellings), located)
 
     def _locate(self, folder: str, name: str) -> str:
         # A leading slash may also start a path that is relative to the root.
@@ -59,7 +54,7 @@ class Locator:
 class ImageSearch:
     """Finds image files by name in the folders or globs `places`, by default the dataset's root."""
 
-    def __init__(self, store: Folder, places: Sequence[str] = ()) -> None:
+    def __init__(self, store: Folder, places: Sequence[str]) -> None:
         self.store, self.places = store, places
 
     def ending_in(self, cell: str) -> list[str]:
@@ -68,14 +63,6 @@ class ImageSearch:
         found = self._by_stem.get(without_suffix(path.rpartition("/")[2]), [])
         cut = str if is_image(path) else without_suffix
         return [name for name in found if normalize("NFC", f"/{cut(name)}").endswith(f"/{path}")]
-
-    def foreign_prefix(self, cells: Sequence[str]) -> str:
-        """Return the prefix to strip from absolute paths written on another machine, or ""."""
-        paths = [cell.replace("\\", "/") for cell in cells]
-        are_absolute = all(re.match("/|[A-Za-z]:/", path) for path in paths)
-        shared = posixpath.commonprefix(paths) if are_absolute else ""
-        starts = (shared[: mark.end()] for mark in re.finditer("/", shared))
-        return next((s for s in starts if any(self.ending_in(p[len(s) :]) for p in paths)), "")
 
     @cached_property
     def _by_stem(self) -> dict[str, list[str]]:
@@ -89,28 +76,27 @@ class ImageSearch:
 
 
 class SearchingLocator:
-    """Finds the image file on disk for each path, file name or id in a CSV or text label file."""
+    """Finds the image file for each path, file name or id that a table lists for a split.
+
+    Paths are used as written if `dataset.images` is unset and one of the table's `first` exists.
+    """
 
     def __init__(self, search: ImageSearch, table: str, split: str, first: Sequence[str]) -> None:
-        """Decide whether to use the label file's image paths as written, or to search by name.
-
-        They are used as written if `dataset.images` is unset and one of the `first` paths exists.
-        """
         store, beside = search.store, Path(table).parent
         # ImageNet's val.txt has bare names, of images in the val folder beside it.
         folders = splits_of_folders(store.subfolders(str(beside))).get(split, [])
         inner = [store.unwrapped((beside / name).as_posix()) for name in folders]
-        self._search, self._bases = search, [".", str(beside), *inner]
+        self._search, self._bases, self._first = search, [".", str(beside), *inner], first
         self._locate = Locator(store, self._bases)
         paths_exist = any(store.has_file(self._locate(c)) for c in first if is_image(c))
         self._searches = bool(search.places) or not paths_exist
-        self._excluded_splits: set[str] = set()
-        self._prefix = search.foreign_prefix(first) if self._searches else ""
+        self._other_splits: set[str] = set()
+        self._prefix = self._foreign_prefix() if self._searches else ""
         if self._searches and not search.places:
             # Ids often restart in each split, so an image of another split must not match.
-            self._excluded_splits = {"train", "val", "test"} - {split}
-            if split != "train" and not any(map(self._matches, first)):
-                self._excluded_splits -= {"train"}
+            self._other_splits = {"train", "val", "test"} - {split}
+            if not any(map(self._matches, first)):
+                self._other_splits -= {"train"}
 
     def __call__(self, cell: str) -> list[str]:
         """Return the image files that match a path or id. If none do, return where it should be."""
@@ -119,29 +105,40 @@ class SearchingLocator:
             return [Path(self._search.store.fixed_part(self._search.places[0]), cell).as_posix()]
         return found or [self._locate(cell)]
 
+    def finds_images(self) -> bool:
+        return any(self._search.store.has_file(self(cell)[0]) for cell in self._first)
+
+    def _foreign_prefix(self) -> str:
+        """Return the prefix to strip from absolute paths written on another machine, or ""."""
+        paths = [cell.replace("\\", "/") for cell in self._first]
+        shared = posixpath.commonprefix(paths)
+        for slash in re.finditer("/", shared) if re.match("/|[A-Za-z]:/", shared) else ():
+            if any(self._search.ending_in(path[slash.end() :]) for path in paths):
+                return shared[: slash.end()]
+        return ""
+
     def _matches(self, cell: str) -> list[str]:
         cell = cell.replace("\\", "/").removeprefix(self._prefix)
         found = self._search.ending_in(cell)
-        if excluded := self._excluded_splits:
-            # The outermost folder decides, so `train/test_tube` is in train.
+        if self._other_splits:  # The outermost folder decides, so `train/test_tube` is in train.
             depth = len(Path(cell).parts)
             splits = {n: filter(None, map(split_named_in, n.split("/")[:-depth])) for n in found}
-            found = [name for name in found if next(splits[name], None) not in excluded]
-        if len(found) > 1 and not self._search.places:
-            for base in self._bases:
-                if near := [n for n in found if Path(without_suffix(n)) == Path(base, cell)]:
-                    return near
+            found = [name for name in found if next(splits[name], None) not in self._other_splits]
+        for base in self._bases if len(found) > 1 and not self._search.places else ():
+            if near := [name for name in found if Path(without_suffix(name)) == Path(base, cell)]:
+                return near
         return found
 
 
-def find_missing(columns: Sequence[Column], listed_in: str) -> tuple[Array, list[Fault]]:
-    """Return, for each sample, whether all its files exist, and an error for each missing file.
+def without_missing(source: FileSource, lists: Collection[str]) -> tuple[FileSource, list[Fault]]:
+    """Return the samples whose files all exist, and an error for each other file in the `lists`.
 
     Each folder is listed once, because a `stat` call for every file is slow on a network drive.
     """
-    complete, faults = np.ones(len(columns[0].names), dtype=bool), []
-    for column in columns:
-        (store, names), present = column, array("q")
+    detail = f"no such file, though {' or '.join(lists)} lists it"
+    complete, faults = np.ones(len(source), dtype=bool), []
+    for column in source.columns:
+        (store, names), present = column, array("q")  # Hashes need far less memory than names.
         for folder in column.folders():
             with suppress(OSError), os.scandir(store.describe(folder)) as entries:
                 present.extend(hash(folder + entry.name) for entry in entries)
@@ -149,5 +146,5 @@ def find_missing(columns: Sequence[Column], listed_in: str) -> tuple[Array, list
         for row in np.flatnonzero(~is_present).tolist():
             if not os.path.isfile(path := store.describe(names[row])):  # noqa: PTH113
                 complete[row] = False
-                faults.append(missing_file(path, f"no such file, though {listed_in} lists it"))
-    return complete, faults
+                faults.append(missing_file(path, detail))
+    return source.select(complete), faults

@@ -14,7 +14,7 @@ from pathlib import Path
 from seglab.core.errors import DataError, Fault
 from seglab.core.formatting import dataset_override, for_shell
 from seglab.datasets.common.list_files import ListFile
-from seglab.datasets.common.listed_paths import Locator, find_missing
+from seglab.datasets.common.listed_paths import Locator, without_missing
 from seglab.datasets.common.sample_table import listed_groups
 from seglab.io.tables import cell_at
 from seglab.sources import storage
@@ -32,10 +32,7 @@ PAIRING_FIX = (
 MASK_PATH = re.compile(f"{OF_MASKS.pattern}|segmentation", re.IGNORECASE)
 IMAGE_PATH = re.compile(r"image|img|input|rgb|\.jpe?g$", re.IGNORECASE)
 NUMBER_COLUMNS = re.compile(r"( +\d+){2,}$")
-"""Matches the numbers that follow each image's stem in lists such as Oxford-IIIT Pet's.
-
-It needs at least two numbers, since a single one may be part of the image's name.
-"""
+"""The numbers after each stem in lists such as Oxford-IIIT Pet's. A single one may be a name."""
 SPELL_OUT_FIX = "add the rest of the name to dataset.images and dataset.masks, as in '{split}2017'"
 
 Places = dict[str, str]
@@ -49,10 +46,7 @@ class SplitFolders:
     store: Folder
     template: str
     is_listed: bool = False
-    """True if text files list each split's samples.
-
-    Only standard folder names such as `train` then count as splits, and `train2017` does not.
-    """
+    """Whether lists name the samples. Then only standard names are splits, not `train2017`."""
 
     def strays(self) -> list[str]:
         """Return the images in no split, such as `images/1.png` when `images/train/` exists."""
@@ -60,10 +54,7 @@ class SplitFolders:
         return self._outside(list(self.places.values())) if is_divided else []
 
     def refuse_deeper_splits(self, names: Iterable[str]) -> None:
-        """Raise DataError if the paths `names` contain train and val or test folders.
-
-        These were nested too deep to be detected, so all their images would be used for training.
-        """
+        """Raise DataError if `names` have split folders, which lie too deep to be detected."""
         inside = defaultdict(set)
         for folder in map(Path, {name.rpartition("/")[0] for name in names}):
             for each in (folder, *folder.parents):
@@ -80,14 +71,18 @@ class SplitFolders:
     @cached_property
     def places(self) -> Places:
         """The folder or glob of each split. Empty if the files are not divided by split."""
+        parts, at = Path(self.template).parts, len(self._base.parts)
+        if PLACEHOLDER in self.template:
+            return self._places_of(parts)
+        variants = [(*parts[:at], PLACEHOLDER, *parts[at:]), (PLACEHOLDER, *parts)]
+        stars = (i for i, part in enumerate(parts[:-1]) if part == "*")
         places: Places = {}
-        for variant in self._variants():
-            places = self._places_of(variant) | places
-        is_explicit = self.is_listed or PLACEHOLDER in self.template
-        if places or is_explicit or self.store.matches(self.template):
+        for variant in [*variants, *((*parts[:i], PLACEHOLDER, *parts[i + 1 :]) for i in stars)]:
+            if PLACEHOLDER in Path(*variant).parts:  # An absolute path drops what is before it.
+                places = self._places_of(variant) | places
+        if places or self.is_listed or self.store.matches(self.template):
             return places
         # There is no folder `images`, so look for `train_images` and `images_train`.
-        parts, at = Path(self.template).parts, len(self._base.parts)
         kind = re.escape(parts[at].removesuffix("s"))
         return self._one_of_each(self._matching_folders(parts, at, f"(?i)(.*){kind}s?(.*)"))
 
@@ -101,25 +96,12 @@ class SplitFolders:
         placed = {name for place in places for name in self.store.images(place)} if names else ()
         return [name for name in names if name not in placed]
 
-    def _variants(self) -> list[str]:
-        """Return the paths where splits may be, such as `images/{split}` and `{split}/images`."""
-        if PLACEHOLDER in self.template:
-            return [self.template]
-        parts, fixed = Path(self.template).parts, len(self._base.parts)
-        variants = [(*parts[:fixed], PLACEHOLDER, *parts[fixed:]), (PLACEHOLDER, *parts)]
-        stars = (i for i, part in enumerate(parts[:-1]) if part == "*")
-        variants += [(*parts[:i], PLACEHOLDER, *parts[i + 1 :]) for i in stars]
-        return [text for variant in variants if PLACEHOLDER in (text := Path(*variant).as_posix())]
-
-    def _places_of(self, variant: str) -> Places:
-        """Map each split to the existing path that matches `variant`, such as `images/{split}`.
-
-        A standard name such as `val` is preferred to a longer one such as `val2017`.
-        """
+    def _places_of(self, parts: tuple[str, ...]) -> Places:
+        """Find each split's path for one such as `images/{split}`. `val` wins over `val2017`."""
+        variant = Path(*parts).as_posix()
         standard = {s: p for s in SPLIT_FOLDERS if (p := self.store.split_folder(variant, s))}
         if self.is_listed and PLACEHOLDER not in self.template:
             return standard
-        parts = Path(variant).parts
         at = next(i for i, part in enumerate(parts) if PLACEHOLDER in part)
         before, _, after = map(re.escape, parts[at].partition(PLACEHOLDER))
         found = self._matching_folders(parts, at, f"{before}(.+){after}")
@@ -136,10 +118,7 @@ class SplitFolders:
         return self._one_of_each(found) | standard
 
     def _matching_folders(self, parts: tuple[str, ...], at: int, pattern: str) -> dict[str, Places]:
-        """Find each split's folders by matching the regex `pattern` in place of `parts[at]`.
-
-        `parts` is a path's components. The regex's groups capture the split's name, such as `val`.
-        """
+        """Find paths with a split's name, captured by `pattern`, in place of `parts[at]`."""
         parents = self.store.matches(Path(*parts[:at]).as_posix())
         folders = {
             "".join(match.groups()) or name: (parent, name)
@@ -200,7 +179,6 @@ class FileSet:
 
     @cached_property
     def by_key(self) -> dict[str, list[str]]:
-        """A dict from each name that is used to pair images with masks to the files so named."""
         groups: dict[str, list[str]] = {}
         for key, name in zip(self.keys, self.names, strict=True):
             groups.setdefault(key, []).append(name)
@@ -214,39 +192,23 @@ class FileSet:
         return key if key in self.by_key else NUMBER_COLUMNS.sub("", key)
 
 
-def align(images: FileSet, partners: Sequence[FileSet]) -> list[FileSet]:
-    """Work out how mask and extra-input files (`partners`) are named after their images.
-
-    Return `[images, *partners]`, each updated so that names such as `1_mask` and `1` will pair up.
-    """
-    images, first = _best_match(images, partners[0])
-    fixed = replace(images, suffix=images.suffix or "")
-    return [images, first, *(_best_match(fixed, files)[1] for files in partners[1:])]
-
-
 def pair(
     sets: Sequence[FileSet], fix: str = PAIRING_FIX, keys: Iterable[str] | None = None
 ) -> tuple[list[Column], list[Fault]]:
-    """Pair files by name across `sets`, such as the images and the masks.
-
-    Return a list of files for each set, all in the same order, and an error for each unpaired or
-    ambiguous name. `fix` is the advice for an unpaired file. `keys` limits the names to pair.
-    """
+    """Pair the files of `sets` by name, or only those with `keys`. `fix` advises on the rest."""
     first = sets[0].keys
     if keys is None and all(files.keys == first for files in sets) and len({*first}) == len(first):
         return [Column(files.store, Names(files.names)) for files in sets], []
-    columns = [Column(files.store, Names()) for files in sets]
-    faults: list[Fault] = []
+    rows, faults = [], []
     if keys is None:
         keys = dict.fromkeys(itertools.chain(*(files.by_key for files in sets)))
     for key in keys:
         found = [files.by_key.get(key, []) for files in sets]
         if all(len(names) == 1 for names in found):
-            for column, names in zip(columns, found, strict=True):
-                column.names.append(names[0])
+            rows.append(found)
         else:
             faults.append(_fault(sets, found, fix))
-    return columns, faults
+    return [Column(s.store, Names(row[i][0] for row in rows)) for i, s in enumerate(sets)], faults
 
 
 def _fault(sets: Sequence[FileSet], found: Sequence[list[str]], fix: str) -> Fault:
@@ -262,8 +224,8 @@ def _fault(sets: Sequence[FileSet], found: Sequence[list[str]], fix: str) -> Fau
     return Fault(UNPAIRED, present.store.describe(names[0]), detail, fix)
 
 
-def _best_match(images: FileSet, partner: FileSet) -> tuple[FileSet, FileSet]:
-    """Return both file sets with the name suffixes, such as `_mask`, that pair the most files."""
+def align(images: FileSet, partner: FileSet) -> tuple[FileSet, FileSet]:
+    """Return both sets with the name suffixes, such as `_mask`, that pair the most files."""
 
     def agreement(sets: tuple[FileSet, FileSet]) -> int:
         return len({*sets[0].keys}.intersection(sets[1].keys))
@@ -295,7 +257,6 @@ class PairList(ListFile):
 
     @cached_property
     def names_masks(self) -> bool:
-        """Whether the lines give a mask's path as well as an image's."""
         return self.names_images and any(sum(map(is_image, row)) > 1 for _, row in self)
 
     @cached_property
@@ -313,11 +274,8 @@ class PairList(ListFile):
 def pair_listed_paths(
     listings: Sequence[PairList], split: str, store: Folder, folders: list[str], reading: Reading
 ) -> tuple[FileSource, list[Fault]]:
-    """Return a split's samples and errors, from text files that list image and mask paths.
-
-    The paths may be relative to `folders`: the folders of the images, masks and any extra inputs.
-    """
-    columns, groups, faults = [Column(store, Names()) for _ in folders], Names(), list[Fault]()
+    """Read lists of image and mask paths, which may start from the `folders` of each kind."""
+    columns, groups, faults = [list[str]() for _ in folders], [], list[Fault]()
     wanted = "an image and its mask" + " and its extra maps" * (len(columns) > 2)
     fix = f"Write {wanted} on each line, with tabs between them if a name is unusual."
     for listing in listings:
@@ -332,17 +290,18 @@ def pair_listed_paths(
             if listing.is_mask_first:
                 paths[0], paths[1] = paths[1], paths[0]
             for column, locate, path in zip(columns, locators, paths, strict=True):
-                column.names.append(locate(path))
+                column.append(locate(path))
             groups.append(group)
-    complete, missing = find_missing(columns, " or ".join(each.path.name for each in listings))
-    source = FileSource(reading, columns, groups=listed_groups(listings, groups))
-    return source.select(complete), faults + missing
+    files = [Column(store, Names(column)) for column in columns]
+    source = FileSource(reading, files, groups=listed_groups(listings, groups))
+    source, missing = without_missing(source, [listing.path.name for listing in listings])
+    return source, faults + missing
 
 
 def pair_listed_stems(
     listings: Sequence[PairList], split: str, sets: Sequence[FileSet], reading: Reading
 ) -> tuple[FileSource, list[Fault]]:
-    """Return a split's samples and errors, from lists of image names. Masks are paired by name."""
+    """Read lists of image names. The masks are paired with them by name."""
     images, keys, group_of, faults = sets[0], [], {}, list[Fault]()
     fix = "Fix the line, or check dataset.images."
     for listing in listings:

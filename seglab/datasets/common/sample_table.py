@@ -14,7 +14,6 @@ from seglab.sources.files import Groups
 from seglab.sources.split_names import splits_of_values
 from seglab.sources.storage import is_image
 
-BAD_LINE = "bad list line"
 YES, NO = ("true", "1", "1.0", "yes", "y", "t"), ("false", "0", "0.0", "no", "n", "f")
 SPLIT_ROLES = ("split", "split flag")
 GROUP_ROLES = ("group", "patient", "subject", "scene", "video")
@@ -53,31 +52,35 @@ class SampleTable(Table):
 
     @property
     def image_column(self) -> int:
-        """The column that names each row's image."""
         raise NotImplementedError
 
     @property
     def label_columns(self) -> Sequence[int]:
-        """The columns that hold classes."""
         return ()
 
     def _reserve_columns(
         self, named: NamedColumns, rows: list[list[str]], labels: Iterable[str] = ()
     ) -> None:
-        """Find the split and group columns, given the first `rows` and the named label columns.
+        """Find the split and group columns from the first `rows`, and put them into `reserved`.
 
-        They go into `reserved`, and their cells are blanked, so that they are never read as a path
-        or a class.
+        Their cells are blanked, so that they are never read as a path or a class.
         """
         self.named, width = named, max([len(self.titles), *map(len, rows)])
-        self._named_labels = [self._column_named("label_column", name, width) for name in labels]
+        names = {self.column_name(column): column for column in range(width)}
+        numbers = {str(column + 1): column for column in range(width)}
+        known = numbers | {title.lower(): column for title, column in names.items()} | names
 
-        def given(option: str, name: str | None) -> list[int]:
-            return [self._column_named(option, name, width)] if name and name != "none" else []
+        def find(option: str, name: str) -> int:
+            if (column := known.get(name, known.get(name.lower()))) is None:
+                advice = suggest(name, names) if names else ""
+                raise DataError(f"dataset.{option}: {self.path} has no column '{name}'. {advice}")
+            return column
 
-        self._named_images = given("image_column", named.image_column)
-        splits = given("split_column", named.split_column)
-        groups = given("group_column", named.group_column)
+        self._named_labels = [find("label_column", name) for name in labels]
+        self._named_images, splits, groups = (
+            [find(option, name)] if (name := getattr(named, option)) and name != "none" else []
+            for option in ("image_column", "split_column", "group_column")
+        )
         taken = {*self._named_labels, *self._named_images}
         if not named.split_column:
             splits = self._find_split_column({*taken, *groups}, rows)
@@ -95,18 +98,7 @@ class SampleTable(Table):
         self.titles = self._blanked(self.titles)
 
     def column_name(self, column: int) -> str:
-        """Return a column's title or, if it has none, its number counted from 1."""
         return cell_at(self.titles, column) or str(column + 1)
-
-    def _column_named(self, option: str, name: str, width: int) -> int:
-        """Return the column whose title, or number counted from 1, `dataset.<option>` gives."""
-        names = {self.column_name(column): column for column in range(width)}
-        numbers = {str(column + 1): column for column in range(width)}
-        known = numbers | {title.lower(): column for title, column in names.items()} | names
-        if (column := known.get(name, known.get(name.lower()))) is None:
-            advice = suggest(name, names) if names else ""
-            raise DataError(f"dataset.{option}: {self.path} has no column '{name}'. {advice}")
-        return column
 
     def rival_columns(self, kind: str, columns: Sequence[int], more: str = "") -> DataError:
         """Return the error that asks the user to choose the column of a `kind`, such as "split"."""
@@ -117,7 +109,6 @@ class SampleTable(Table):
         return DataError.of(Fault("unclear column", str(self.path), detail, fix))
 
     def _find_split_column(self, taken: Collection[int], rows: list[list[str]]) -> list[int]:
-        """Return [the column that assigns rows to splits], by its title or its values, or []."""
         width = max(len(self.titles), min(map(len, rows), default=0))
         titles = {i: cell_at(self.titles, i) for i in range(width) if i not in taken}
 
@@ -162,7 +153,6 @@ class SampleTable(Table):
 
     @property
     def has_groups(self) -> bool:
-        """Whether a column says which images belong together, such as those of one patient."""
         return self._group_column is not None
 
     def _split_value(self, row: list[str]) -> str:
@@ -178,7 +168,11 @@ class SampleTable(Table):
             return _splits_of(self.reserved[self._split_column], set(values))
         if self.named.split_column or self.named.reader_version == 1:
             return {}
-        found = _splits_of_folders(set(values))
+        # The outermost folder decides, except for folders that all the paths share.
+        parts = {path: path.split("/") for path in set(values)}
+        names = {name for each in parts.values() for name in each}
+        splits = splits_of_values(names - names.intersection(*parts.values()))
+        found = {path: splits[n] for path in parts for n in reversed(parts[path]) if n in splits}
         # Separate lists may divide the folders' images in another way.
         is_overruled = {"val", *found.values()}.intersection(self.named.splits_with_own_files())
         return found if set(found.values()) > {"train"} and not is_overruled else {}
@@ -200,10 +194,9 @@ class SampleTable(Table):
     def entries(
         self, split: str | None, faults: list[Fault], with_groups: bool = True
     ) -> Iterator[tuple[int, list[str], str]]:
-        """Yield (line number, cells, group id) for a split's rows. A group is, say, one patient.
+        """Yield (line number, cells, group) for a split's rows, and add bad ones to `faults`.
 
-        Errors for malformed rows are added to `faults`. Every row is yielded if `split` is None, or
-        if it is a val or test split that the file never mentions.
+        Every row is yielded if `split` is None, or a val or test that the file never mentions.
         """
         has_splits = self.splits or self._split_column is not None
         is_divided = has_splits if split == "train" else split in self.splits
@@ -225,17 +218,15 @@ class SampleTable(Table):
             yield line, self._blanked(row), group
 
     def _unknown_split(self, line: int, value: str) -> Fault:
-        if self._split_column is None:
-            fix = "Add a column titled split. Or train on every row with dataset.split_column=none."
-            detail = "has an image in no split's folder, unlike other rows"
-            return self.fault(line, detail, fix, "unknown split")
-        title = self.reserved[self._split_column]
-        wanted = "true or false" if has_role(title, "split flag") else "train, val or test"
-        fix = f"Write {wanted} there. If the column holds no splits, add dataset.split_column=none."
-        return self.fault(line, f"'{value}' is not a split", fix, "unknown split")
+        detail, fix = "has an image in no split's folder, unlike others", "Add a split column."
+        if self._split_column is not None:
+            is_flag = has_role(self.reserved[self._split_column], "split flag")
+            detail = f"'{value}' is not a split"
+            fix = f"Write {'true or false' if is_flag else 'train, val or test'} there."
+        fix += " Or train on every row with dataset.split_column=none."
+        return self.fault(line, detail, fix, "unknown split")
 
-    def fault(self, line: int, detail: str, fix: str, kind: str = BAD_LINE) -> Fault:
-        """Return a `Fault` (a description of a data problem) that points at a line of this file."""
+    def fault(self, line: int, detail: str, fix: str, kind: str = "bad list line") -> Fault:
         return Fault(kind, f"{self.path}, line {line}", detail, fix)
 
 
@@ -246,19 +237,8 @@ def listed_groups(tables: Iterable[SampleTable], groups: Iterable[str]) -> Group
     return Groups(groups, max(guessed, default="")) if columns else None
 
 
-def _splits_of_folders(paths: Collection[str]) -> dict[str, str]:
-    """Map each path to the outermost split that it names, skipping folders that all paths share."""
-    parts = {path: path.split("/") for path in paths}
-    names = {name for each in parts.values() for name in each}
-    splits = splits_of_values(names.difference(names.intersection(*parts.values())))
-    return {path: splits[name] for path in paths for name in parts[path][::-1] if name in splits}
-
-
 def _splits_of(title: str, values: Iterable[str]) -> dict[str, str]:
-    """Map a split column's values to "train", "val" or "test", leaving out unrecognised ones.
-
-    Under a title such as `is_valid`, the values are true or false.
-    """
+    """Map a split column's known values to splits. Under `is_valid`, they are true or false."""
     if not has_role(title, "split flag"):
         return splits_of_values(values)
     if_true = re.findall("train|val|test", title.lower())[0]
