@@ -81,10 +81,7 @@ class LabelScheme:
     """The colour in which each class is drawn. If empty, distinct colours are chosen."""
     ignore_label: int = 255
     stored_values: tuple[tuple[int, int], ...] = ()
-    """Pairs of (value in a mask file, class index or `ignore_label`).
-
-    If empty, the values in the mask files are already class indices.
-    """
+    """Pairs of (value in a mask file, class index or `ignore_label`). Empty keeps the values."""
     stored_colours: tuple[tuple[Colour, int], ...] = ()
     """For colour-coded masks: pairs of (RGB colour in the file, class index or `ignore_label`)."""
     void_class: int | None = None
@@ -114,10 +111,7 @@ class LabelScheme:
 
     @property
     def background(self) -> int | None:
-        """The index of the background class, which overlays leave uncoloured, or None.
-
-        It is the class with a name like "background", or else a first class named "class 0" or "0".
-        """
+        """The class that overlays leave uncoloured: one named like "background", or "class 0"."""
         named = (number for number, name in enumerate(self.names) if is_background_name(name))
         return next(named, 0 if self.names[:1] in (("class 0",), ("0",)) else None)
 

@@ -68,8 +68,6 @@ CITYSCAPES = LabelScheme(
     colours=tuple(entry.colour for entry in CLASSES),
     stored_values=tuple((label_id, TRAIN_IDS.get(label_id, 255)) for label_id in LABEL_IDS),
 )
-"""The standard 19 Cityscapes classes. Pixels with any other label id are ignored."""
-
 CITYSCAPES_20 = LabelScheme(
     name="cityscapes20",
     names=("void", *CITYSCAPES.names),
@@ -81,10 +79,9 @@ CITYSCAPES_20 = LabelScheme(
 
 
 def look_like_train_ids(pixels: Mapping[Any, int]) -> bool:
-    """Return whether masks seem to hold Cityscapes train ids (0..18) instead of label ids (0..33).
+    """Whether {mask value: pixel count} suggests train ids (0..18), not label ids (0..33).
 
-    `pixels` maps each mask value to its pixel count. As train ids, 0 and 2 are road and building,
-    which are common. As label ids, they are two rare void classes.
+    As train ids, 0 and 2 are road and building. As label ids, they are rare void classes.
     """
     if not pixels.keys() <= set(range(len(CLASSES))):
         return False
@@ -122,10 +119,7 @@ class CityscapesSource(FileSource):
 
 @dataclass(frozen=True, kw_only=True)
 class Cityscapes(DataSet):
-    """The Cityscapes dataset with its fine (gtFine) annotations.
-
-    With 19 classes, void pixels are ignored. With 20, they are trained on as class 0.
-    """
+    """Cityscapes with its fine annotations. Void is ignored, or with 20 classes is class 0."""
 
     largest_image: ClassVar[int | None] = 2048 * 1024
 
@@ -147,7 +141,14 @@ class Cityscapes(DataSet):
         masks = self._file_set("labelIds file", MASKS, split, MASK_SUFFIX)
         columns, faults = pair([images, masks], "Unpack or download both archives again.")
         source = CityscapesSource(reading, columns)
-        return source, faults + _train_id_faults(source)
+        with suppress(DataError):  # `seglab evaluate` checks no masks beforehand, so check one.
+            if len(source) and (mask := source.raw_mask(0)).max() < len(CLASSES):
+                values, counts = np.unique(mask, return_counts=True)
+                if look_like_train_ids(dict(zip(values.tolist(), counts.tolist(), strict=True))):
+                    file = masks.store.describe(columns[1].names[0])
+                    detail = "holds only 0..18 and is mostly void: these look like train ids"
+                    faults.append(Fault("train ids", file, detail, TRAIN_IDS_FIX))
+        return source, faults
 
     def _file_set(self, kind: str, part: str, split: str, suffix: str) -> FileSet:
         """List a split's images or masks in the official folder or zip file, or else by name."""
@@ -198,18 +199,3 @@ def detect(folder: DataFolder) -> Iterator[Candidate]:
     elif is_official or any(map(FILE_NAMES[MASKS].search, folder.images)):
         note = "It has 19 classes, and takes no dataset.classes, dataset.images or dataset.masks."
         yield Candidate("Cityscapes", "cityscapes", Cityscapes, note=note)
-
-
-def _train_id_faults(source: FileSource) -> list[Fault]:
-    """Report an error if the first mask holds train ids (0..18) instead of label ids (0..33).
-
-    It is checked here because `seglab evaluate` does not validate every mask beforehand.
-    """
-    with suppress(DataError):
-        if len(source) and (mask := source.raw_mask(0)).max() < len(CLASSES):
-            values, counts = np.unique(mask, return_counts=True)
-            if look_like_train_ids(dict(zip(values.tolist(), counts.tolist(), strict=True))):
-                detail = "holds only 0..18 and is mostly void: these look like train ids"
-                store, names = source.columns[1]
-                return [Fault("train ids", store.describe(names[0]), detail, TRAIN_IDS_FIX)]
-    return []

@@ -38,31 +38,26 @@ class Scene:
         self._count = 0
 
     def new_instance(self, name: str) -> int:
-        """Return a new instance id for an object of the named class."""
         self._count += 1
         return LABEL_IDS[name] * 1000 + self._count
 
     def polygon(self, points: Array | list[tuple[float, float]], paint: Paint, label: int) -> None:
-        """Fill a polygon with the colour `paint` in the image, and with `label` in the mask."""
         corners = [np.rint(np.multiply(points, self.image.shape[1::-1])).astype(np.int32)]
         cv2.fillPoly(self.image, corners, np.clip(paint, 0, 255).tolist())
         cv2.fillPoly(self.instances, corners, [label])
 
     def box(self, x: float, y: float, w: float, h: float, paint: Paint, label: int) -> None:
-        """Draw a filled `w` by `h` rectangle whose bottom edge is centred on (x, y)."""
+        """Draw a rectangle whose bottom edge is centred on (x, y)."""
         left, right = x - w / 2, x + w / 2
         self.polygon([(left, y), (left, y - h), (right, y - h), (right, y)], paint, label)
 
     def oval(self, x: float, y: float, w: float, h: float, paint: Paint, label: int) -> None:
-        """Draw a filled `w` by `h` ellipse that is centred on (x, y)."""
         self.polygon(_ring(np.ones(24)) * (w / 2, h / 2) + (x, y), paint, label)
 
     def shade(self, colour: Paint, spread: float = 12) -> Array:
-        """Return an RGB colour with random Gaussian jitter added, whose scale is `spread`."""
         return np.add(colour, self.rng.normal(0, spread) + self.rng.normal(0, spread / 3, 3))
 
     def photograph(self) -> Array:
-        """Return the drawn image with random lighting, blur and noise added, to mimic a photo."""
         light = self.rng.uniform(0.8, 1.15) * self.rng.uniform(0.96, 1.04, 3)
         grain = self.rng.integers(-6, 7, (*self.instances.shape, 1), dtype=np.int8)
         lit = cv2.GaussianBlur(self.image, (3, 3), 0.6) * light.astype(np.float32)

@@ -39,10 +39,7 @@ from seglab.sources.split_names import OF_MASKS, splits_of_values
 from seglab.sources.storage import SPLIT_FOLDERS, Folder
 
 DETECTORS = (cityscapes, coco, label_studio, cvat, geojson, labelme, rle, yolo, layers, folder)
-"""The format modules whose `detect` is tried, in order, when `dataset=folder` cannot read the data.
-
-The last two have no annotation file to recognise, so they guess from the folder layout.
-"""
+"""The modules whose `detect` is tried, in order. The last two guess from the folder layout."""
 VOC_FOLDERS = {"images": "JPEGImages", "masks": "SegmentationClass"}
 VOC_LISTS = "ImageSets/Segmentation"
 PUBLISHED: dict[str, tuple[str, dict[str, object]]] = {
@@ -53,10 +50,7 @@ PUBLISHED: dict[str, tuple[str, dict[str, object]]] = {
         {**VOC_FOLDERS, "lists": VOC_LISTS, "inside": ("VOCdevkit/VOC2012", "VOC2012")},
     ),
 }
-"""How to recognise well-known public datasets, keyed by their `dataset=` name.
-
-Each value is a regex for a file path unique to that dataset, and the options that find its files.
-"""
+"""For each preset's name: a regex for a file that only its data has, and where its files are."""
 MASKS_TRIED, MOST_MASKS_TRIED = 8, 64
 
 
@@ -68,11 +62,7 @@ class Detection(NamedTuple):
 
 
 def detect_format(given: DataSet) -> Detection | None:
-    """Guess the format and options that would read the folder of the user's dataset, `given`.
-
-    Return the first guess that works. If all fail, return the first, with its error. Return None if
-    there is nothing to suggest.
-    """
+    """Guess what would read the folder of `given`: the first guess that works, else the first."""
     if isinstance(given, cityscapes.Cityscapes) and (error := _listing_error(given)):
         # This includes the default, `dataset=demo`, when the user has given nothing but a root.
         if error.faults:
@@ -174,10 +164,7 @@ def _first_readable(candidates: Iterable[Candidate], given: DataSet) -> Detectio
 
 
 def _try_reading(dataset: DataSet) -> None:
-    """Test a guessed format by listing every split and decoding a few training masks.
-
-    Raise DataError if there is no train split, or if most files or most of those masks fail.
-    """
+    """Raise DataError if most files of a guessed format fail, or most of a few training masks."""
     scans = {split: dataset.scan(split) for split in dataset.splits()}
     faults = list(dict.fromkeys(fault for _, found in scans.values() for fault in found))
     if "train" not in scans or sum(len(source) for source, _ in scans.values()) <= len(faults):
@@ -198,16 +185,14 @@ def _try_reading(dataset: DataSet) -> None:
 
 
 def _known_layouts(contents: DataFolder) -> Iterator[Candidate]:
-    """Yield the `dataset` overrides that read this folder, if its file names are well known."""
-    store = contents.store
     for group, (pattern, options) in PUBLISHED.items():
         if any(map(re.compile(pattern).fullmatch, contents.images)):
             folders = {key: options.get(key, key) for key in ("images", "masks")}
             preset = {**options, "classes": 255}  # Enough classes for any of the mask values.
             yield Candidate(f"the published {group} dataset", group, Pairs, folders, preset)
     yield from layers.detect_mvtec(contents)
-    for images in store.matches("JPEGImages") or store.matches("*/JPEGImages"):
-        yield from _voc_style(store, images.removesuffix("JPEGImages"))
+    for images in contents.store.matches("JPEGImages") or contents.store.matches("*/JPEGImages"):
+        yield from _voc_style(contents.store, images.removesuffix("JPEGImages"))
 
 
 def _voc_style(store: Folder, home: str) -> Iterator[Candidate]:

@@ -10,7 +10,7 @@ import struct
 import zlib
 from array import array
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -53,6 +53,8 @@ message_type { name: "Features"
 message_type { name: "Example"
   field { name: "features" number: 1 type: TYPE_MESSAGE type_name: ".seglab.Features" } }
 """
+_SCHEMA = text_format.Parse(SCHEMA, descriptor_pb2.FileDescriptorProto())
+Example: Any = message_factory.GetMessages([_SCHEMA])["seglab.Example"]
 
 
 class RecordSource(Source):
@@ -100,7 +102,6 @@ class RecordSource(Source):
         return RecordSource(reading, self._data, self._shards, self._table)
 
     def select(self, keep: Array) -> RecordSource:
-        """Return a copy that holds only the samples for which the boolean array `keep` is true."""
         return RecordSource(self.reading, self._data, self._shards, self._table[keep])
 
     def _plain(self, file: Path) -> Path:
@@ -168,17 +169,14 @@ def read_features(plain: Path, offset: int, name: str) -> dict[str, Any]:
             payload = stream.read(_length(stream.read(HEADER.size)))
             if stream.read(FOOTER.size) != FOOTER.pack(_checksum(payload)):
                 raise ValueError("its checksum is wrong")
-        example = _example_class().FromString(payload)
+        example = Example.FromString(payload)
     except (ValueError, OSError, message.DecodeError) as error:
         raise unreadable(name, error) from None
     return {entry.key: entry.value for entry in example.features.feature}
 
 
 def plain_file(file: Path, cache: Cache) -> Path:
-    """Return the path of an uncompressed version of a TFRecord file, to allow random access.
-
-    A GZIP file is decompressed into the disk cache. Any other file is returned as it is.
-    """
+    """Return a file that allows random access: for a GZIP shard, its copy in the disk cache."""
     with file.open("rb") as stream:
         start = stream.read(HEADER.size)
     if not start.startswith(b"\x1f\x8b") or _is_header(start):
@@ -213,9 +211,3 @@ def _length(header: bytes) -> int:
     if not _is_header(header):
         raise ValueError("its header is damaged, or this is not a TFRecord file")
     return int(HEADER.unpack(header)[0])
-
-
-@cache
-def _example_class() -> Any:
-    schema = text_format.Parse(SCHEMA, descriptor_pb2.FileDescriptorProto())
-    return message_factory.GetMessages([schema])["seglab.Example"]

@@ -55,7 +55,6 @@ def _has_seam(folder: DataFolder, path: Path) -> bool:
 class Format(NamedTuple):
     """How to recognise an unsupported format, and what to tell its user."""
 
-    description: str
     pattern: str
     """A regex that is searched for in the relative path of each file, ignoring case."""
     way_out: str
@@ -64,76 +63,65 @@ class Format(NamedTuple):
     """A test of a file's content, which at least half of the matching files must pass."""
 
 
-FORMATS = (
-    Format(
-        "VGG Image Annotator (VIA) regions",
+FORMATS = {
+    "VGG Image Annotator (VIA) regions": Format(
         r"\.json$",
         "In VIA, choose Annotation > Export Annotations (COCO format). Then use dataset=coco.",
         lambda _, path: has_keys(path, "regions", "shape_attributes"),
     ),
-    Format(
-        "Supervisely annotations",
+    "Supervisely annotations": Format(
         r"(^|/)ann/.*\.json$",
         "In Supervisely, run the app 'Export to COCO mask'. Then use dataset=coco.",
         lambda _, path: has_keys(path, "size", "objects"),
     ),
-    Format(
-        "Label Studio's brush masks",
+    "Label Studio's brush masks": Format(
         r"task-\d+-annotation-\d+-by-",
         "Their names do not identify the images. Export as JSON, and use dataset=label_studio.",
     ),
-    Format(
-        "ImageJ ROIs",
+    "ImageJ ROIs": Format(
         r"(\.roi|rois?(et)?\.zip)$",
         "In ImageJ's ROI Manager, choose More > OR (Combine), then Edit > Selection > Create Mask. "
         f"Save each image {SAVE_PAIRS}.",
     ),
-    Format(
-        "Cellpose annotations",
-        r"_seg\.npy$",
-        "In Cellpose, save the masks as PNG. Then add dataset.objects=true.",
+    "Cellpose annotations": Format(
+        r"_seg\.npy$", "In Cellpose, save the masks as PNG. Then add dataset.objects=true."
     ),
-    Format(
-        "relative run lengths, where each start counts from the end of the run before",
+    "relative run lengths, where each start counts from the end of the run before": Format(
         r"\.[ct]sv$",
         "Replace each start with the sum of all the numbers up to and including it. Then use "
         "dataset=rle dataset.first_pixel=0. docs/datasets.md has a script.",
         _has_relative_runs,
     ),
-    Format("NIfTI or other volumes", r"\.(nii(\.gz)?|nrrd|mh[ad])$", SAVE_SLICES),
-    Format(
-        "DICOM files",
+    "NIfTI or other volumes": Format(r"\.(nii(\.gz)?|nrrd|mh[ad])$", SAVE_SLICES),
+    "DICOM files": Format(
         r"(\.dcm|\.ima|(^|/)[^./]+)$",
         SAVE_SLICES,
         lambda _, path: path.suffix.lower() == ".dcm" or _head(path)[128:132] == b"DICM",
     ),
-    Format("Shapefiles", r"\.(shp|gpkg)$", "Export them as GeoJSON, and use dataset=geojson."),
-    Format(
-        "Parquet or Arrow tables",
+    "Shapefiles": Format(r"\.(shp|gpkg)$", "Export them as GeoJSON, and use dataset=geojson."),
+    "Parquet or Arrow tables": Format(
         r"\.(parquet|arrow)$",
         f"Load them with Hugging Face's `datasets` library. Save each row's image {SAVE_PAIRS}.",
     ),
-    Format(
-        "zip archives",
+    "zip archives": Format(
         r"(?<!_trainvaltest)\.zip$",  # The downloads of Cityscapes are read in place.
         "Unpack each one: python -m zipfile -e {paths}",
         _is_packed,
     ),
-    Format(
-        "an image and its mask side by side in each file",
+    "an image and its mask side by side in each file": Format(
         r"\.(png|jpe?g)$",
         f"Cut each file in half. Save the image {SAVE_PAIRS}. docs/datasets.md has a script.",
         _has_seam,
     ),
-    Format("array containers", r"\.(h5|hdf5|npz|mat)$", f"Save each image {SAVE_PAIRS}."),
-    Format("archives", r"\.(tar(\.\w+)?|tgz|7z|rar)$", "Unpack each one."),
-)
+    "array containers": Format(r"\.(h5|hdf5|npz|mat)$", f"Save each image {SAVE_PAIRS}."),
+    "archives": Format(r"\.(tar(\.\w+)?|tgz|7z|rar)$", "Unpack each one."),
+}
 """The first format that matches is reported, so the more specific ones come first."""
 
 
 def detect(folder: DataFolder, names: Sequence[str]) -> Candidate | None:
     """Name the unsupported format of the files at the relative paths `names`, if it is known."""
-    for each in FORMATS:
+    for kind, each in FORMATS.items():
         matching = list(filter(re.compile(each.pattern, re.IGNORECASE).search, names))
         probed, passed = matching[:: max(1, len(matching) // FILES_PROBED)], []
         for name in probed:
@@ -143,7 +131,6 @@ def detect(folder: DataFolder, names: Sequence[str]) -> Candidate | None:
         if passed and 2 * len(passed) >= len(probed):
             path = folder.store.path(passed[0])
             way_out = each.way_out.format(paths=for_shell(str(path), str(path.parent)))
-            description = f"{each.description}, such as {passed[0]}"
             note = f"seglab does not read this format. {way_out}"
-            return Candidate(description, "", Pairs, note=note, needs_user=True)
+            return Candidate(f"{kind}, such as {passed[0]}", "", Pairs, note=note, needs_user=True)
     return None

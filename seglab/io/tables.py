@@ -95,7 +95,6 @@ class Table:
         return split_cells(record, self.separator)
 
     def error(self, line: int, problem: str) -> DataError:
-        """Return a DataError that reports `problem` at this line of the table's file."""
         return DataError(f"{self.path}, line {line}: {problem}")
 
 
@@ -115,14 +114,11 @@ def read_records(path: Path, longest_line: int = LONGEST_LINE) -> Iterator[tuple
 
 
 def read_lines(path: Path, longest_line: int = LONGEST_LINE) -> Iterator[tuple[int, str]]:
-    """Yield the number and text of each line in a UTF-8 file."""
     try:
         with path.open(encoding="utf-8-sig") as file:
             for number, text in enumerate(iter(partial(file.readline, longest_line), ""), 1):
                 if len(text) == longest_line or "\0" in text:
-                    raise DataError(
-                        f"{path}, line {number}: this is not a list or table. Save it as UTF-8."
-                    )
+                    raise DataError(f"{path}, line {number}: this is no table. Save it as UTF-8.")
                 yield number, text
     except UnicodeDecodeError:
         raise DataError(f"{path} is not UTF-8 text. Save it with the UTF-8 encoding.") from None
@@ -132,8 +128,8 @@ def read_lines(path: Path, longest_line: int = LONGEST_LINE) -> Iterator[tuple[i
 
 def _json_records(path: Path, longest_line: int) -> Iterator[tuple[int, str]]:
     """Yield a JSON Lines file as CSV rows. The header has the keys of the first few objects."""
-    lines = (line for line in read_lines(path, longest_line) if line[1].strip())
-    objects = ((number, _json_object(text, f"{path}, line {number}")) for number, text in lines)
+    lines = read_lines(path, longest_line)
+    objects = ((n, _json_object(text, f"{path}, line {n}")) for n, text in lines if text.strip())
     top = list(itertools.islice(objects, OBJECTS_PEEKED))
     keys: dict[str, object] = {key: key for _, row in top for key in row}
     for number, row in itertools.chain([(0, keys)] if keys else [], top, objects):

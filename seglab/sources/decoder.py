@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, cast
 
@@ -35,43 +34,32 @@ from seglab.sources.raster import Raster, strips
 
 MAX_PIXELS = 1_000_000_000
 EIGHT_TO_SIXTEEN = 257
-UPRIGHT: dict[int, Callable[[Array], Array]] = {
-    2: np.fliplr,
-    3: lambda values: np.rot90(values, 2),
-    4: np.flipud,
-    5: lambda values: values.swapaxes(0, 1),
-    6: lambda values: np.rot90(values, -1),
-    7: lambda values: np.rot90(values, 2).swapaxes(0, 1),
-    8: np.rot90,
-}
-"""For each EXIF orientation tag, the flip or rotation that makes the image upright."""
+TURNED = range(2, 9)
+"""The EXIF orientation tags that flip or rotate an image. From 5 on, they swap its axes."""
 UNCLEAR_ORIENTATION = "unclear orientation"
-SHAPE_PRESERVING_ORIENTATIONS = (2, 3, 4)
 ORIENTATION_FIX = (
     "If the masks were drawn on the images as viewers show them, add "
     "dataset.exif_orientation=true; if on the stored pixels, dataset.exif_orientation=false. "
     "The page that `seglab check` writes shows both."
 )
-BLACK_PAINT = "black paint on a transparent mask"
 BLACK_PAINT_FIX = (
     "If black is a class of its own, add dataset.transparent=white, which reads transparent pixels "
     "as white. If they are unlabelled, as between strokes, also give white the name unlabelled in "
     "dataset.colours. If black is background too, add dataset.transparent=black."
 )
 RANGE_HINT = for_shell("dataset.pixel_range=[LOW,HIGH]")
-CONVERSIONS = {
-    (1, 3): cv2.COLOR_GRAY2RGB,
-    (1, 4): cv2.COLOR_GRAY2RGBA,
-    (3, 1): cv2.COLOR_RGB2GRAY,
-    (3, 4): cv2.COLOR_RGB2RGBA,
-    (4, 1): cv2.COLOR_RGBA2GRAY,
-    (4, 3): cv2.COLOR_RGBA2RGB,
-}
+COLOUR_MODES = {1: "GRAY", 3: "RGB", 4: "RGBA"}
 
 
 def unsupported(name: str, detail: str, fix: str) -> DataError:
-    """Return the error for a valid file whose pixels cannot be used."""
     return DataError.of(Fault("unsupported pixels", name, detail, fix))
+
+
+def upright(values: Array, tag: int) -> Array:
+    """Apply an EXIF orientation: a transposition, a vertical flip and a horizontal flip."""
+    values = values.swapaxes(0, 1) if tag in (5, 6, 7, 8) else values
+    values = np.flipud(values) if tag in (3, 4, 7, 8) else values
+    return np.fliplr(values) if tag in (2, 3, 6, 7) else values
 
 
 def with_channels(values: Array, channels: int, name: str) -> Array:
@@ -83,12 +71,13 @@ def with_channels(values: Array, channels: int, name: str) -> Array:
         grey = values[..., :1]
         planes = [grey] * 3 + [values[..., 1:]] if channels == 4 else [grey]
         return with_channels(np.concatenate(planes, axis=2), channels, name)
-    if (stored, channels) not in CONVERSIONS:
+    if stored not in COLOUR_MODES or channels not in COLOUR_MODES:
         detail = f"has {counted(stored, 'channel')}, not {channels}"
         raise unsupported(name, detail, "Set dataset.channels to the number that the files have.")
     if values.dtype not in (np.uint8, np.uint16):
         values = values.astype(np.float32)
-    return np.atleast_3d(cv2.cvtColor(values, CONVERSIONS[stored, channels]))
+    conversion = getattr(cv2, f"COLOR_{COLOUR_MODES[stored]}2{COLOUR_MODES[channels]}")
+    return np.atleast_3d(cv2.cvtColor(values, conversion))
 
 
 def without_alpha(blob: Blob, values: Array, labels: LabelScheme, ground: Ground | None) -> Array:
@@ -108,33 +97,17 @@ def without_alpha(blob: Blob, values: Array, labels: LabelScheme, ground: Ground
     if ground == "auto" and (alpha[..., 0] > 0)[~painted.any(axis=2)].any():
         if may_be_in_alpha and not painted.any():
             return alpha
-        detail = "has both transparent pixels and black paint"
-        raise DataError.of(Fault(BLACK_PAINT, blob.name, detail, BLACK_PAINT_FIX))
+        kind, detail = "black paint on a transparent mask", "has transparent pixels and black paint"
+        raise DataError.of(Fault(kind, blob.name, detail, BLACK_PAINT_FIX))
     return painted
 
 
-def integer_mask(values: Array, nodata_mask: Array | None, blob: Blob, soft: bool) -> Array:
-    """Convert a mask to integers, setting its missing pixels (`nodata_mask`) to `NO_DATA`."""
-    if nodata_mask is not None:
-        signed = values.astype(np.promote_types(values.dtype, np.int16))
-        values = np.where(nodata_mask, NO_DATA, signed)
-    if values.dtype in (np.uint8, np.uint16):
-        return values
-    if soft or not ((values == np.floor(values)) & (np.abs(values) < np.float32(2**31))).all():
-        fix = "Save masks with integers of 8 or 16 bits."
-        raise unsupported(blob.name, f"it holds {values.dtype} values, which cannot be labels", fix)
-    return values.astype(np.int16 if -(2**15) <= values.min() <= values.max() < 2**15 else np.int32)
-
-
 class DecodedImage(NamedTuple):
-    """A decoded image in the form that transforms receive."""
+    """An image as transforms receive it, (H, W, C) of uint8 or uint16, and its file's EXIF tag."""
 
     levels: Array
-    """The image's pixel values: (H, W, C), uint8 or uint16."""
     nodata_mask: Array | None = None
-    """(H, W): true at the pixels where the image has no data."""
     orientation: int = 1
-    """The file's EXIF orientation tag."""
 
 
 @dataclass(frozen=True)
@@ -157,11 +130,10 @@ class Decoder:
     def unscaled(self) -> Decoder:
         """A copy of this decoder without the options measured from data, such as `pixel_range`."""
         nodata: Literal["auto"] | None = None if self.nodata is None else "auto"
-        upright = bool(self.exif_orientation)
-        return Decoder(upright, self.max_pixels, nodata=nodata, transparent=self.transparent)
+        turns = bool(self.exif_orientation)
+        return Decoder(turns, self.max_pixels, nodata=nodata, transparent=self.transparent)
 
     def image(self, blob: Blob, channels: int) -> Array:
-        """Decode an image to (H, W, channels), as uint8 or uint16."""
         return self.decode(blob, channels).levels
 
     def decode(self, blob: Blob, channels: int, lazily: bool = False) -> DecodedImage:
@@ -259,8 +231,15 @@ class Decoder:
                 fix = "Save colour masks in 8 bits."
                 raise unsupported(blob.name, f"its colours are {values.dtype}", fix)
             return with_channels(values, 3, blob.name)
-        nodata_mask = None if labels.soft else self._mask_nodata(values, pixels, labels)
-        return integer_mask(np.ascontiguousarray(first), nodata_mask, blob, labels.soft)
+        mask = np.ascontiguousarray(first)
+        if not labels.soft and self.nodata is not None:
+            mask = self._with_nodata(mask, pixels, labels)
+        if mask.dtype in (np.uint8, np.uint16):
+            return mask
+        if labels.soft or not ((mask == np.floor(mask)) & (np.abs(mask) < np.float32(2**31))).all():
+            detail = f"it holds {mask.dtype} values, which cannot be labels"
+            raise unsupported(blob.name, detail, "Save masks with integers of 8 or 16 bits.")
+        return mask.astype(np.int16 if -(2**15) <= mask.min() <= mask.max() < 2**15 else np.int32)
 
     def bands(self, blob: Blob) -> Array:
         """Decode an image to (H, W, C) with its stored channels and values, unconverted."""
@@ -273,8 +252,7 @@ class Decoder:
         return None if palette is None else palette[:, :3]
 
     def is_exif_rotated(self, blob: Blob) -> bool:
-        """Whether the file's EXIF orientation rotates or flips the image."""
-        return self._decode(blob).orientation in UPRIGHT
+        return self._decode(blob).orientation in TURNED
 
     def _stacked(self, blob: Blob) -> Pixels:
         files = [each._replace(window=blob.window, further=()) for each in (blob, *blob.further)]
@@ -290,19 +268,20 @@ class Decoder:
         stacked = parts[0]._replace(scale_offset=None if set(units) == {UNSCALED} else units)
         return stacked._replace(values=values, alpha=False, nodata=None, nodata_mask=nodata_mask)
 
-    def _mask_nodata(self, values: Array, pixels: Pixels, labels: LabelScheme) -> Array | None:
-        """Find the pixels of a mask that its file declares as missing (nodata).
+    def _with_nodata(self, mask: Array, pixels: Pixels, labels: LabelScheme) -> Array:
+        """Set the pixels of a mask that its file declares as missing to `NO_DATA`.
 
         A nodata value that is also a class stays a class: GIS tools often mark the background so.
         """
-        if self.nodata is None:
-            return None
         marks = [] if pixels.nodata in (None, *ORDINARY_VALUES) else [pixels.nodata]
         if marks and marks[0] in (dict(labels.stored_values) or range(labels.num_classes)):
             marks = []
-        if values.dtype.kind != "u":  # -1 is nodata in any mask, as is a negative `nodata` option.
-            marks += [-1] if self.nodata == "auto" else [-1, min(self.nodata, -1)]
-        return mask_union(find_nodata(values[..., :1], *marks), pixels.nodata_mask)
+        if mask.dtype.kind != "u":  # -1 is nodata in any mask, as is a negative `nodata` option.
+            marks += [-1, min(self.nodata, -1)] if isinstance(self.nodata, int | float) else [-1]
+        missing = mask_union(find_nodata(mask[..., None], *marks), pixels.nodata_mask)
+        if missing is None:
+            return mask
+        return np.where(missing, NO_DATA, mask.astype(np.promote_types(mask.dtype, np.int16)))
 
     def _to_dataset_type(self, values: Array, name: str) -> Array:
         found, wanted = type_of(values), self.pixel_type
@@ -343,8 +322,9 @@ class Decoder:
             raise unreadable(blob.name, "it has no pixels")
         if pixels.palette is not None and not self.transparent:
             pixels = pixels._replace(palette=pixels.palette[:, :3])
-        if self.exif_orientation and (turn := UPRIGHT.get(pixels.orientation)):
-            values, nodata_mask = turn(values), None if nodata_mask is None else turn(nodata_mask)
+        if self.exif_orientation and (tag := pixels.orientation) in TURNED:
+            values = upright(values, tag)
+            nodata_mask = None if nodata_mask is None else upright(nodata_mask, tag)
         if window and file is None:
             values = values[window.slices].copy()
         values = np.atleast_3d(np.ascontiguousarray(values))
@@ -354,14 +334,8 @@ class Decoder:
 def check_orientation(
     decoder: Decoder, image: Blob, orientation: int, mask: Blob, shape: tuple[int, ...]
 ) -> None:
-    """Raise DataError if it is unclear whether a mask was drawn before or after EXIF rotation.
-
-    This applies with `exif_orientation=auto`, when the image has a rotation tag, its mask has none,
-    and the mask's `shape` fits the image either way.
-    """
-    if decoder.exif_orientation != "auto" or orientation not in UPRIGHT:
-        return
-    fits_both = orientation in SHAPE_PRESERVING_ORIENTATIONS or shape[0] == shape[1]
-    if fits_both and not decoder.is_exif_rotated(mask):
+    """Raise DataError if a mask may have been drawn either before or after EXIF rotation."""
+    fits_both = orientation in TURNED and (orientation <= 4 or shape[0] == shape[1])
+    if decoder.exif_orientation == "auto" and fits_both and not decoder.is_exif_rotated(mask):
         detail = "is rotated by its EXIF tag, and its mask, which has none, fits both ways"
         raise DataError.of(Fault(UNCLEAR_ORIENTATION, image.name, detail, ORIENTATION_FIX))

@@ -37,10 +37,7 @@ class Blob(NamedTuple):
     name: str
     data: bytes
     draw: Callable[[], Array] | None = None
-    """For an image with no file, such as a mask drawn from polygons: returns its pixels.
-
-    `data` then holds the inputs of this function, so that the image can still be hashed.
-    """
+    """Returns the pixels of an image with no file. `data` then holds its inputs, for hashing."""
     on_disk: bool = False
     """Whether `data` is only the header of the file at the path `name`."""
     window: Box | None = None
@@ -127,7 +124,6 @@ def _without_waiting(path: str, flags: int) -> int:
 
 
 def missing_file(path: object, detail: str = "no such file") -> Fault:
-    """Return the fault for a file that is listed but does not exist."""
     return Fault("missing file", str(path), detail, "Restore the file, or check dataset.root.")
 
 

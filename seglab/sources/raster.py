@@ -13,10 +13,7 @@ from seglab.core.sample import Array, Box, Size
 ROWS_AT_ONCE = 512
 ALL = slice(None)
 STRIPS_HELD = 3
-"""How many decoded strips of a large image stay in memory.
-
-This is enough for one row of overlapping inference windows, so each strip is decoded once.
-"""
+"""Enough decoded strips for a row of overlapping inference windows, so each is decoded once."""
 
 
 def strips(size: Size) -> list[Box]:
@@ -34,8 +31,7 @@ class Raster:
         self._read, self._boxes = read, strips(size)
         self._held: dict[int, Array] = {}
         first = self._strip(0)
-        self.shape, self.dtype = (*size, first.shape[2]), first.dtype
-        self.itemsize = first.itemsize
+        self.shape, self.dtype, self.itemsize = (*size, first.shape[2]), first.dtype, first.itemsize
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -48,7 +44,8 @@ class Raster:
         rows, columns, channels, *_ = [*given, ALL, ALL]
         if not (isinstance(columns, slice) and isinstance(channels, slice)) or rows is ...:
             return np.asarray(self)[key]
-        if all(_is_all(*each) for each in zip((rows, columns, channels), self.shape, strict=True)):
+        axes = zip((rows, columns, channels), self.shape, strict=True)
+        if all(isinstance(part, slice) and range(n)[part] == range(n) for part, n in axes):
             return self
         numbers = np.arange(len(self))[rows]
         part = self._part(numbers.ravel(), columns)[:, :, channels]
@@ -92,7 +89,3 @@ def resized(levels: Array | Raster, size: Size) -> Raster:
         return result
 
     return Raster(read, size)
-
-
-def _is_all(index: Any, length: int) -> bool:
-    return isinstance(index, slice) and index.indices(length) == (0, length, 1)

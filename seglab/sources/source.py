@@ -58,7 +58,6 @@ class Reading:
     def check_size(
         self, blob: Blob, shape: tuple[int, ...], image: Blob, image_shape: tuple[int, ...]
     ) -> None:
-        """Raise DataError if a mask, or an extra input such as depth, is not its image's size."""
         if shape[:2] == image_shape[:2]:
             return
         detail = f"is {shape[1]}x{shape[0]}, but {image.name} is {image_shape[1]}x{image_shape[0]}"
@@ -76,8 +75,7 @@ class Source(ABC):
     """
 
     def __init__(self, reading: Reading) -> None:
-        self.reading = reading
-        self.labels = reading.labels
+        self.reading, self.labels = reading, reading.labels
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -103,17 +101,12 @@ class Source(ABC):
 
     def lazily(self, index: int) -> Sample:
         """Like `source[index]`, but a large TIFF's pixels are read only when it is sliced."""
-        stored = self.stored(index)
-        if stored.image.large_size() is None:
+        if (stored := self.stored(index)).image.large_size() is None:
             return self[index]
         return self._encoded(index, stored._replace(lazily=True))
 
     def window(self, index: int, box: Box, whole_mask: Array | None = None) -> Sample:
-        """Read only the region `box` of a sample. Its image and extra inputs must be TIFFs.
-
-        A mask that cannot be read by region is decoded in full. To avoid that, pass the result of
-        `whole_mask(index)` as `whole_mask`.
-        """
+        """Read a region of a TIFF sample. Pass `whole_mask` to save decoding a PNG mask again."""
         stored = self.stored(index)
         part = Stored(stored.image.cut(box), extras=tuple(e.cut(box) for e in stored.extras))
         if whole_mask is None and self.has_raster_mask(index):
@@ -126,19 +119,15 @@ class Source(ABC):
 
     def has_raster_mask(self, index: int) -> bool:
         """Whether both the image and its mask are TIFFs that can be read region by region."""
-        stored = self.stored(index)
-        mask, size = stored.mask, stored.image.raster_size()
-        if not (mask and size and mask.raster_size() == size):
+        image, mask, *_ = self.stored(index)
+        if not (mask and (size := image.raster_size()) and mask.raster_size() == size):
             return False
         # A mask with several bands must be read in full to tell grey, colour and alpha apart.
         corner = self.reading.decoder.bands(mask.cut(Box(0, 0, 1, 1)))
         return corner.shape[2] == 1 or bool(self.labels.stored_colours)
 
     def whole_mask(self, index: int) -> Array:
-        """Return the full mask of a large image as class indices, without reading the image.
-
-        Pixels where the image has no data are therefore not set to the ignore label.
-        """
+        """Return a large image's mask as class indices. The image's nodata is not applied."""
         image, blob, *_ = self.stored(index)
         assert blob is not None
         mask = self.reading.decoder.mask(blob, self.labels)

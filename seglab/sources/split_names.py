@@ -60,7 +60,6 @@ def splits_of_folders(names: Sequence[str]) -> dict[str, list[str]]:
 
 
 def rival_folders(parent: Path, names: Sequence[str], split: str, way_out: str) -> DataError:
-    """Return the error for several folders whose names stand for the same split."""
     return DataError(
         f"{parent}: the folders {' and '.join(names)} each look like the {split} split. "
         f"Merge them or move all but one away, or {way_out}."

@@ -33,7 +33,6 @@ SIDE_FILE = re.compile(
     re.IGNORECASE,
 )
 """Matches common non-image files in a dataset, such as notes, which cause no warning."""
-UNKNOWN_FIX = "It is not used. If it is an image or a mask, convert it to PNG or TIFF."
 
 
 @dataclass(frozen=True)
@@ -42,15 +41,11 @@ class Folder:
 
     root: Path
     runs: Path | None = None
-    """The resolved folder of training outputs (`output_dir`), which listings skip.
-
-    It is listed only if the requested name or glob starts inside it.
-    """
+    """The resolved `output_dir`, which listings skip unless they start inside it."""
     lists_arrays: bool = True
     """Whether `images` lists `.npy` files."""
 
     def read(self, name: str) -> Blob:
-        """Return the undecoded bytes of the file at the relative path `name`."""
         return Blob.read(self.describe(name))
 
     def describe(self, name: str) -> str:
@@ -58,7 +53,6 @@ class Folder:
         return os.path.join(self.root, name)  # noqa: PTH118 (Path is slower)
 
     def path(self, name: str) -> Path:
-        """Return the file's path on disk."""
         return self.root / name
 
     def has_file(self, name: str) -> bool:
@@ -93,7 +87,8 @@ class Folder:
         others = (name for place in places for name in self.files(place, lambda n: not is_image(n)))
         names = dict.fromkeys(name for name in others if not SIDE_FILE.fullmatch(Path(name).name))
         detail = "is of a type that seglab does not read"
-        return [Fault("unknown file type", self.describe(n), detail, UNKNOWN_FIX) for n in names]
+        fix = "It is not used. If it is an image or a mask, convert it to PNG or TIFF."
+        return [Fault("unknown file type", self.describe(name), detail, fix) for name in names]
 
     def matches(self, place: str) -> list[str]:
         """List the files and folders that match a name or a glob."""
@@ -108,15 +103,12 @@ class Folder:
         return names
 
     def subfolders(self, place: str) -> list[str]:
-        """List the names of a folder's direct subfolders, in sorted order."""
         return sorted(entry.name for entry in self._entries(place) if entry.is_dir())
 
     def loose_files(self, place: str) -> list[str]:
-        """List the names of the files directly inside a folder, in sorted order."""
         return sorted(entry.name for entry in self._entries(place) if not entry.is_dir())
 
     def has_loose_images(self, folder: str) -> bool:
-        """Whether there is an image directly inside a folder."""
         return any(is_image(entry.name) and not entry.is_dir() for entry in self._entries(folder))
 
     def unwrapped(self, folder: str) -> str:
@@ -143,7 +135,6 @@ class Folder:
         return None
 
     def _entries(self, place: str) -> Iterator[os.DirEntry[str]]:
-        """Yield a folder's entries lazily, without clutter and the folder of training outputs."""
         try:
             with os.scandir(self.path(place)) as entries:
                 for entry in entries:
@@ -180,7 +171,6 @@ class Archive:
     file: Path
 
     def read(self, name: str) -> Blob:
-        """Read a member of the archive."""
         try:
             return Blob(self.describe(name), self._open().read(name))
         except KeyError:
@@ -189,15 +179,12 @@ class Archive:
             raise unreadable(self.describe(name), error) from None
 
     def describe(self, name: str) -> str:
-        """Return the archive's path and the member's name, for messages."""
         return f"{self.file}/{name}"
 
     def path(self, name: str) -> Path:
-        """Return the path of the zip file itself, whichever member `name` is."""
         return self.file
 
     def images(self, place: str) -> list[str]:
-        """List the images at any depth in a folder of the archive, in sorted order."""
         names = (name for name in self._open().namelist() if name.startswith(f"{place}/"))
         return _in_order(name for name in names if is_image(name) and not _in_clutter(name))
 
@@ -217,7 +204,6 @@ def is_image(name: str) -> bool:
 
 
 def without_suffix(name: str) -> str:
-    """Remove the suffix from an image's name. Other names are returned unchanged."""
     return name.rpartition(".")[0] if is_image(name) else name
 
 

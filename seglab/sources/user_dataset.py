@@ -47,8 +47,11 @@ class UserDataSet(DataSet):
             raise ConfigError(
                 f"fold must be from 0 to {self.folds - 1}. To run them all: -m dataset.fold={every}"
             )
-        if self.group not in GROUPINGS:
-            _check_pattern(self.group)
+        if self.group not in GROUPINGS and (reason := _why_no_pattern(self.group)):
+            raise ConfigError(
+                f"group={self.group} is not {', '.join(GROUPINGS)} or a regular expression whose "
+                f"first brackets capture the group, such as '^(patient[0-9]+)_': {reason}."
+            )
 
     def _store(self) -> Folder:
         runs = self.output_dir and self.output_dir.resolve()
@@ -67,14 +70,11 @@ class UserDataSet(DataSet):
 
         `in_place_of_folder` makes a matched folder an error, and says what to give instead.
         """
-        store = Folder(self.folder())
-        names: list[str] = []
+        store, names = Folder(self.folder()), list[str]()
         for pattern in self._patterns(split):
             if not (matches := store.matches(str(Path(pattern).expanduser()))):
-                raise DataError(
-                    f"dataset.{split}: nothing matches {store.describe(pattern)}. "
-                    "Give a file or a glob under dataset.root."
-                )
+                fix = "Give a file or a glob under dataset.root."
+                raise DataError(f"dataset.{split}: nothing matches {store.path(pattern)}. {fix}")
             names.extend(matches)
         for path in map(store.path, names):
             if in_place_of_folder and path.is_dir():
@@ -82,14 +82,8 @@ class UserDataSet(DataSet):
         return list(dict.fromkeys(names))
 
 
-def _check_pattern(pattern: str) -> None:
+def _why_no_pattern(pattern: str) -> str:
     try:
-        if re.compile(pattern).groups:
-            return
-        reason = "it has no brackets"
+        return "" if re.compile(pattern).groups else "it has no brackets"
     except re.error as error:
-        reason = str(error)
-    raise ConfigError(
-        f"group={pattern} is not {', '.join(GROUPINGS)} or a regular expression whose first "
-        f"brackets capture the group, such as '^(patient[0-9]+)_': {reason}."
-    )
+        return str(error)
