@@ -5,7 +5,6 @@ from __future__ import annotations
 import hashlib
 import inspect
 from collections.abc import Callable
-from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
 
@@ -14,8 +13,8 @@ from torch import Tensor, nn
 
 from seglab.core.parallel import available_memory
 from seglab.core.sample import Sample
-from seglab.io import sample_files
-from seglab.io.cache import DECODED, Cache, Entry
+from seglab.io.cache import Cache
+from seglab.io.sample_files import SampleStore
 from seglab.models.devices import device_of
 
 MEMORY_FRACTION = 0.3
@@ -32,7 +31,7 @@ class FeatureCache:
 
     def __init__(self, disk: Cache | None = None, in_memory: bool = True) -> None:
         self._disk = disk
-        self._entry: Entry | None = None
+        self._store: SampleStore | None = None
         self._features: dict[bytes, Tensor] = {}
         self._bytes_left = in_memory * MEMORY_FRACTION * available_memory()
 
@@ -54,24 +53,21 @@ class FeatureCache:
         digest = hashlib.sha256(pixels.data)
         digest.update(repr((pixels.shape, torch.is_autocast_enabled(device.type))).encode())
         key = digest.digest()[:KEY_BYTES]
-        if self._disk is not None and self._entry is None:
+        if self._disk is not None and self._store is None:
             # Not before the first lookup, since a resumed run loads its weights after it is built.
             title = "features of a frozen encoder"
-            self._entry = self._disk.entry(DECODED, _identity(encoder), title)
-            self._disk.pin(self._entry, owner=self)
-            with suppress(OSError):
-                self._disk.make_room(self._entry, self._entry.size() + self._disk.limit // 20)
+            self._store = SampleStore(self._disk, _identity(encoder), title)
         if (features := self.get(key)) is None:
-            features = encode(image.to(device)).half().cpu()
-            self._write(key, features)
-            self._hold(key, features)
+            features = self._hold(key, encode(image.to(device)).half().cpu())
+            if self._store is not None:
+                self._store.put(key, Sample("", features.movedim(1, -1).numpy()), stamp=key)
         return key, features
 
     def get(self, key: bytes) -> Tensor | None:
         """Return the features that `lookup` stored under `key`, or None if they were not kept."""
-        if key in self._features or self._entry is None:
+        if key in self._features or self._store is None:
             return self._features.get(key)
-        stored = sample_files.read(self._entry.sample_path(key), key, verify=True, may_map=False)
+        stored = self._store.get(key, stamp=key)
         return self._hold(key, torch.tensor(stored.image).movedim(-1, 1)) if stored else None
 
     def _hold(self, key: bytes, features: Tensor) -> Tensor:
@@ -79,13 +75,6 @@ class FeatureCache:
             self._features[key] = features
             self._bytes_left -= features.nbytes
         return features
-
-    def _write(self, key: bytes, features: Tensor) -> None:
-        if self._disk is not None and self._entry is not None:
-            content = sample_files.encode(Sample("", features.movedim(1, -1).numpy()), key)
-            file = Path(self._entry.sample_path(key))
-            with suppress(OSError):  # The features are then computed again when they are needed.
-                sample_files.store(self._disk, self._entry, file, content)
 
     def __deepcopy__(self, _: object) -> FeatureCache:
         """Share the cache between copies of the model, whose frozen encoders are identical."""
