@@ -1,7 +1,6 @@
 """The sample that transforms work on. It defers resizes, flips and normalisation, for speed."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any, Literal
 
 import cv2
@@ -160,14 +159,16 @@ class LazySample:
 
     def result(self) -> Sample:
         """Run any pending resize, flips and normalisation, and return a plain `Sample`."""
-        return replace(
-            self.original,
+        return Sample(
+            id=self.original.id,
             image=self.image,
             mask=self._mask,
+            label=self.original.label,
             extras=self._extras,
+            ignore_label=self.original.ignore_label,
+            truth=self.original.truth,
             placement=self.placement,
             image_info=self.image_info,
-            nodata_mask=None,
             affine=self.affine,
         )
 

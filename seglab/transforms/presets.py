@@ -12,9 +12,9 @@ from seglab.core.sample import Fields, Size
 from seglab.core.value_ranges import Range
 from seglab.transforms.builtin.garden import DenseFeature
 from seglab.transforms.builtin.normalising import Method
-from seglab.transforms.builtin.resizing import Rescale, Resize
+from seglab.transforms.builtin.resizing import Rescale, Resize, WorkingScale
 from seglab.transforms.pipeline import NamedTransforms, Scoring
-from seglab.transforms.step import MAX_SIDE, SizeOption, WorkingScale, as_size
+from seglab.transforms.step import MAX_SIDE, SizeOption, as_size
 
 Parameters = dict[str, dict[str, Any] | None]
 """Default parameters by transform name. None skips a transform whose config sets no parameter."""

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import MISSING, dataclass, fields
 from functools import cached_property
 from random import Random
-from typing import Annotated, ClassVar, Literal
+from typing import ClassVar, Literal
 
 import numpy as np
 import torch
@@ -14,7 +14,6 @@ from typing_extensions import dataclass_transform
 
 from seglab.core.errors import ConfigError
 from seglab.core.sample import Size
-from seglab.core.value_ranges import Range
 from seglab.transforms.affine import ChannelAffine
 from seglab.transforms.lazy_sample import LazySample
 
@@ -22,9 +21,6 @@ SizeOption = int | tuple[int, ...]
 """An image size as a config gives it: one number, or (height, width)."""
 RandomKey = tuple[int, ...]
 """The run's seed, the epoch and a sample's position, which together seed its augmentation."""
-AspectRatio = Annotated[float, Range(0.001)]
-ScaleFactor = Annotated[float, Range(0.001, 16)]
-WorkingScale = Annotated[float, Range(0.01, 4)]
 Values = Literal["integers", "zero_to_one", "normalised"]
 
 MAX_SIDE = 32766

@@ -14,6 +14,7 @@ from seglab.transforms.pipeline import Pipeline, Pipelines
 from seglab.transforms.step import MAX_SIDE
 
 Side = Annotated[int, Range(1, MAX_SIDE)]
+Shape = tuple[Side, Side] | tuple[Side, Side, Side]
 
 
 class FinalTile(Tile):
@@ -30,15 +31,9 @@ class Tiling:
     """The options of `tiling=on`, which fills a large model input with copies of each image."""
 
     mode: Literal["on"] = "on"
-    image_shape: tuple[Side, ...] | None = None
+    image_shape: Shape | None = None
     """The shape of the model's input: height, width and, optionally, channels."""
-    max_image_shape: tuple[Side, ...] = (1024, 2048)
-
-    def __post_init__(self) -> None:
-        for name in ("image_shape", "max_image_shape"):
-            shape = getattr(self, name)
-            if shape is not None and len(shape) not in (2, 3):
-                raise ConfigError(f"{name} must be [height, width], not {list(shape)}.")
+    max_image_shape: Shape = (1024, 2048)
 
     def sizes(self, train: Pipeline) -> tuple[Size, Size]:
         """Return the size of one copy of the image, and of the grid of copies fed to the model.
@@ -46,10 +41,10 @@ class Tiling:
         Unless `image_shape` is set, the grid is as large as two pipeline outputs side by side.
         """
         if self.image_shape is not None:
-            size = grid = self.image_shape[0], self.image_shape[1]
+            size = grid = self.image_shape[:2]
             if self.image_shape[2:] not in ((), (train.spec.channels,)):
                 raise ChannelError(
-                    f"tiling.image_shape asks for {counted(self.image_shape[2], 'channel')}, but "
+                    f"tiling.image_shape asks for {counted(self.image_shape[-1], 'channel')}, but "
                     f"the dataset gives {train.spec.channels}. Change it, or dataset.channels."
                 )
         elif train.output_size is not None:

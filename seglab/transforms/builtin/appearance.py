@@ -9,10 +9,10 @@ import numpy as np
 
 from seglab.core.value_ranges import Probability, Range
 from seglab.transforms import colour
-from seglab.transforms.builtin.cropping import draw_box
+from seglab.transforms.builtin.cropping import AspectRatio, draw_box
 from seglab.transforms.lazy_sample import LazySample, per_channel
 from seglab.transforms.resample import cast_like
-from seglab.transforms.step import AspectRatio, SampleSpec, Step, check_order
+from seglab.transforms.step import SampleSpec, Step, check_order
 
 Jitter = float | tuple[float, float]
 """A colour jitter amount: x for factors from 1 - x to 1 + x (hue: -x to x), or (low, high)."""

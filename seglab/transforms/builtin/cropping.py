@@ -12,14 +12,9 @@ from seglab.core.sample import Box, Size
 from seglab.core.value_ranges import NonNegative, Probability, Range
 from seglab.transforms.lazy_sample import Fill, LazySample, check_fill
 from seglab.transforms.resample import Interpolation, Kernel, PaddingMode
-from seglab.transforms.step import (
-    MAX_SIDE,
-    AspectRatio,
-    SampleSpec,
-    SizedStep,
-    check_order,
-    draw_index,
-)
+from seglab.transforms.step import MAX_SIDE, SampleSpec, SizedStep, check_order, draw_index
+
+AspectRatio = Annotated[float, Range(0.001)]
 
 ATTEMPTS = 10
 SHARE_GRID, FOREGROUND_GRID = 64, 256

@@ -13,9 +13,10 @@ from seglab.core.value_ranges import Positive, PositiveInt, Range, check_fields
 from seglab.transforms.affine import SIXTEEN_BIT_GAIN, ChannelAffine
 from seglab.transforms.builtin.cropping import Crop, centred
 from seglab.transforms.builtin.normalising import FLOAT32, Normalisation, standardising, statistic
+from seglab.transforms.builtin.resizing import ScaleFactor
 from seglab.transforms.lazy_sample import ChannelError, LazySample
 from seglab.transforms.resample import Kernel
-from seglab.transforms.step import SampleSpec, ScaleFactor, draw_index
+from seglab.transforms.step import SampleSpec, draw_index
 
 
 @dataclass(frozen=True)

@@ -2,19 +2,17 @@
 
 from dataclasses import replace
 from random import Random
+from typing import Annotated
 
 from seglab.core.errors import ConfigError
 from seglab.core.sample import Box, Size
+from seglab.core.value_ranges import Range
 from seglab.transforms.lazy_sample import LazySample
 from seglab.transforms.resample import Interpolation, Kernel
-from seglab.transforms.step import (
-    SampleSpec,
-    ScaleFactor,
-    SizedStep,
-    Step,
-    WorkingScale,
-    check_order,
-)
+from seglab.transforms.step import SampleSpec, SizedStep, Step, check_order
+
+ScaleFactor = Annotated[float, Range(0.001, 16)]
+WorkingScale = Annotated[float, Range(0.01, 4)]
 
 
 class Resize(SizedStep, name="resize"):
