@@ -64,8 +64,6 @@ def _oklab(colours: Array) -> Array:
 
 
 UNKNOWN_LABELS_SHOWN = 4
-UNLABELLED_COLOUR = (0, 0, 0)
-BACKGROUND_NAMES = ("background", "bg", "backdrop")
 NO_DATA = -9999
 """The value of missing (nodata) pixels in a raw mask. It is converted to the ignore label."""
 PIXELS_AT_ONCE = 2**24
@@ -158,7 +156,7 @@ class LabelScheme:
         if mask.dtype.kind == "f" and self.soft:
             grey = np.where(mask == self.ignore_label, 0, np.rint(mask * 255)).astype(np.uint8)
             return np.repeat(grey[..., None], 3, axis=-1)
-        palette = np.array([*self.colours, UNLABELLED_COLOUR], dtype=np.uint8)
+        palette = np.array([*self.colours, (0, 0, 0)], dtype=np.uint8)
         if mask.dtype == np.uint8 and mask.ndim == 2 and mask.size:  # Several times as fast.
             table = palette.take(np.arange(256), axis=0, mode="clip")
             return cv2.applyColorMap(mask, table[:, None])
@@ -173,7 +171,6 @@ class LabelScheme:
 
     @classmethod
     def from_dict(cls, plain: Mapping[str, Any]) -> LabelScheme:
-        """Rebuild a label scheme from the dict that `to_dict` returned."""
         return cls(**{key: _nested(tuple, value) for key, value in plain.items()})
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -231,8 +228,8 @@ class LabelScheme:
         found, counts = np.unique(_pack(unknown[None]) if coloured else unknown, return_counts=True)
         commonest = np.argsort(-counts, kind="stable")[:UNKNOWN_LABELS_SHOWN]
         listed = ", ".join(
-            f"{_unpack(found[i]) if coloured else found[i]} on {counted(counts[i], 'pixel')}"
-            for i in commonest
+            f"{tuple(value.to_bytes(3, 'little')) if coloured else value} on {counted(n, 'pixel')}"
+            for value, n in zip(found[commonest].tolist(), counts[commonest], strict=True)
         )
         if len(found) > UNKNOWN_LABELS_SHOWN:
             listed += f" and {len(found) - UNKNOWN_LABELS_SHOWN:,} more"
@@ -276,8 +273,7 @@ def ignore_label_for(num_classes: int) -> int:
 
 
 def is_background_name(name: str) -> bool:
-    """Return whether a class name means background, such as `bg` or `_background_`."""
-    return name.strip("_ ").casefold() in BACKGROUND_NAMES
+    return name.strip("_ ").casefold() in ("background", "bg", "backdrop")
 
 
 def _pack(colours: Array) -> Array:
@@ -286,11 +282,5 @@ def _pack(colours: Array) -> Array:
     return rgba.view("<u4")[..., 0] & 0xFFFFFF
 
 
-def _unpack(packed: int) -> tuple[int, ...]:
-    return tuple(int(packed).to_bytes(3, "little"))
-
-
 def _nested(kind: type, value: Any) -> Any:
-    if isinstance(value, list | tuple):
-        return kind(_nested(kind, item) for item in value)
-    return value
+    return kind(_nested(kind, item) for item in value) if isinstance(value, list | tuple) else value

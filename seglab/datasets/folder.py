@@ -268,11 +268,7 @@ def detect(folder: DataFolder) -> Iterator[Candidate]:
 
 
 def guess_folders(folder: DataFolder) -> list[tuple[str, str]]:
-    """Guess which folders hold images and which hold masks, as (image folder, mask folder) pairs.
-
-    Parallel folders, such as `rural/images` and `urban/images`, become one glob if their files then
-    pair up. Of several guesses, only those in which some image has a matching mask are returned.
-    """
+    """Guess (image folder, mask folder) pairs. Of several, keep those whose files pair up."""
     examples = {posixpath.dirname(name): name for name in folder.images}
     examples = {_folder_template(place): name for place, name in examples.items()}
     choices: list[tuple[str, str]] = []

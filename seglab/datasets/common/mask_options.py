@@ -29,8 +29,6 @@ log = logging.getLogger(__name__)
 
 Classes = int | tuple[str, ...] | None
 """The class names, or the number of classes."""
-
-LARGEST_VALUE = 2**16 - 1
 MASKS_PER_STRAY = 32
 UNLABELLED_NAMES = ("void", "ignore", "ignored", "unlabeled", "unlabelled")
 
@@ -70,7 +68,7 @@ class MaskedData(UserDataSet):
     def __post_init__(self) -> None:
         super().__post_init__()
         for value in (self.ignore_label or 0, *(self.label_map or ())):
-            if not 0 <= value <= LARGEST_VALUE:
+            if not 0 <= value <= 65535:
                 raise ConfigError(f"ignore_label and label_map take 0..65535, not {value}.")
         meanings = {
             "colours": self.colours,
@@ -189,10 +187,7 @@ class MaskedData(UserDataSet):
         return replace(scheme, stored_colours=table)
 
     def _class_numbers(self, found: Iterable[str], key: str) -> dict[str, int]:
-        """Number the names `found` in `dataset.<key>`, without ignored classes such as "void".
-
-        `dataset.classes` may reorder them.
-        """
+        """Number the names in `dataset.<key>`, in the order of `classes`, without ignored ones."""
         listed, ignored = list(dict.fromkeys(found)), self.ignore_classes
         chosen = self.classes if isinstance(self.classes, tuple) else ()
         if ignored is None:
@@ -210,23 +205,20 @@ class MaskedData(UserDataSet):
         return {name: number for number, name in enumerate(ordered)}
 
     def _binary_values(self) -> tuple[tuple[int, int], ...]:
-        """Inspect a two-class dataset's masks to decide whether 255 means foreground or ignore.
-
-        Return (mask value, class index) pairs, or () if 255 means ignore.
-        """
+        """Decide what 255 means in two-class masks: (value, class) pairs, or () for unlabelled."""
         source = self.listing(next(iter(self.splits()), "train"), NO_CLASSES)[0]
         index = DatasetIndex(source, MetadataCache(self.disk_cache))
         if self.reader_version != 1 and 255 in index.raw_records.samples["mask_nodata_value"]:
             return ()  # The masks declare 255 as nodata.
         seen = [values.keys() & {0, 1, 255} for values in mask_value_counts(index)]
         with_1, with_255 = (sum(value in values for values in seen) for value in (1, 255))
+        if with_255 and not with_1 and self.ignore_label == 255:
+            raise DataError(
+                "The masks hold 255 but never 1, so dataset.ignore_label=255 would ignore the "
+                f"foreground. Remove it, or add {label_map_override('255:1')}."
+            )
         # A few masks with a stray 1 must not turn the foreground of all the others into void.
-        if with_255 > MASKS_PER_STRAY * with_1 and not (with_1 and self.ignore_label == 255):
-            if self.ignore_label == 255:
-                raise DataError(
-                    "The masks hold 255 but never 1, so dataset.ignore_label=255 would ignore the "
-                    f"foreground. Remove it, or add {label_map_override('255:1')}."
-                )
+        if with_255 > MASKS_PER_STRAY * with_1 and self.ignore_label != 255:
             log.info("The masks hold 255 and not 1, so 255 is read as the second class.")
             return ((0, 0), (255, 1))
         wholly_ignored = {255} in seen and {0, 255} not in seen
@@ -249,10 +241,7 @@ def _class_number(target: int | str, scheme: LabelScheme) -> int:
 
 
 class ObjectSource(FileSource):
-    """Samples whose instance masks are converted to two classes: background (0) and object (1).
-
-    Pixels whose value is negative or equals `ignored` are set to the ignore label.
-    """
+    """Reads instance masks as background and object. Negative or `ignored` values are ignored."""
 
     def __init__(self, files: FileSource, ignored: int | None) -> None:
         super().__init__(files.reading, files.columns, groups=files.groups)
