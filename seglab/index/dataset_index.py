@@ -9,6 +9,7 @@ from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
+from numpy.lib.recfunctions import repack_fields
 
 from seglab.core.errors import DataError, Fault
 from seglab.core.parallel import Result, parallel_map
@@ -16,8 +17,8 @@ from seglab.core.sample import Array, Label, classes_of
 from seglab.duplicates.signature import Signature
 from seglab.index.masks import COLOUR_BIT, VALUE
 from seglab.index.metadata_cache import MetadataCache
-from seglab.index.records import SAMPLE, Records, measure, short_hash, signature_key
-from seglab.index.scan import MAX_COMPARED, MAX_PIXELS_IN_PARALLEL, Scanner
+from seglab.index.records import Record, Records, measure, short_hash, signature_key
+from seglab.index.scan import MAX_PIXELS_IN_PARALLEL, Scanner
 from seglab.io.pixels import same_units
 from seglab.labels import NO_DATA, Colour, LabelScheme
 from seglab.sources.raster import strips
@@ -31,6 +32,8 @@ IN_COLOUR = replace(NO_CLASSES, stored_colours=(((1, 0, 255), 255),))
 """A label scheme without classes that decodes palette masks to RGB colours, not to indices."""
 UNKNOWN = -1
 """The class index given to a mask value that the label scheme does not define."""
+MAX_COMPARED = 200_000
+"""In a split with more images than this, only identical files count as duplicates."""
 THINNED_SAMPLES = 1000
 CLASS = np.dtype([("sample", "i4"), ("class", "i4"), ("count", "i8")])
 
@@ -46,7 +49,6 @@ class DatasetIndex:
     def __init__(self, source: Source, cache: MetadataCache) -> None:
         self.source, self.cache = source, cache
         self.compared = len(source.whole) <= MAX_COMPARED
-        """Whether the split is small enough to be searched for near duplicates."""
 
     def refreshed(self) -> DatasetIndex:
         """Return a new index of the same split, which checks again for changed files."""
@@ -62,18 +64,14 @@ class DatasetIndex:
 
     @cached_property
     def raw_records(self) -> Records:
-        """Each sample's hashes and statistics, measured from its files as they are stored.
-
-        They are used to choose the options that the user left unset, such as the channel count.
-        """
+        """The records of the files as they are stored, from which unset options are chosen."""
         return self.scan(self._raw_reading)
 
     @cached_property
     def records(self) -> Records:
-        """Each sample's hashes and statistics, measured with the dataset's current options.
+        """The records under the dataset's current options. Image labels count as mask values.
 
-        A sample is scanned again only if the classes or options such as `dataset.nodata` change
-        how it is decoded. For classification, image labels take the place of mask values.
+        A sample is scanned again only if an option such as `dataset.nodata` changes its decoding.
         """
         records, reading = self.raw_records, self.source.reading
         samples, nodata = records.samples, reading.decoder.nodata
@@ -91,15 +89,13 @@ class DatasetIndex:
             decoder = replace(self._raw_reading.decoder, nodata=nodata, scale_offset=units)
             reading = replace(reading, labels=labels, decoder=decoder)
             records = records.updated(self.scan(reading, np.flatnonzero(differs)))
-        return records._replace(values=_label_rows(self._labels)) if self._labels else records
+        rows = [(at, n, 1, 0) for at, label in enumerate(self._labels) for n in classes_of(label)]
+        return records._replace(values=np.array(rows, VALUE)) if self._labels else records
 
     def scan(self, reading: Reading, positions: Array | None = None) -> Records:
-        """Return hashes and statistics of the samples at `positions` (default: all of them).
-
-        `reading` holds the decoding options. Results that are already cached on disk are reused.
-        """
+        """Return the records of the samples at `positions`, as the options `reading` give them."""
         positions = np.arange(len(self.source)) if positions is None else positions
-        return Scanner(self.source, reading, self.cache).records(positions)
+        return Scanner(self.source, reading, self.cache, self.compared).records(positions)
 
     @cached_property
     def names(self) -> Array:
@@ -109,23 +105,19 @@ class DatasetIndex:
 
     @cached_property
     def hashes(self) -> Array:
-        """Two hashes per sample: `file` for its image file, and `labels` for its ground truth.
-
-        `labels` also covers extra inputs such as depth. File hashes are 0 if a file is missing.
-        """
-        rows = _columns(self.raw_records.samples, "file", "labels")
+        """The columns `file` and `labels` of the records. For classification, the label itself."""
+        rows = repack_fields(self.raw_records.samples[["file", "labels"]])
         if self._labels:
-            rows["labels"] = list(map(_label_hash, self._labels))
+            rows["labels"] = [
+                short_hash([repr(label).encode()]) >> 1 if isinstance(label, tuple) else label
+                for label in self._labels
+            ]
         return rows
 
     @cached_property
     def image_hashes(self) -> Array:
-        """The hashes by which duplicates are found, as one row for each image.
-
-        `pixels` is a hash of the decoded image, or 0 if it is unreadable. `blank` is true for an
-        image of one flat colour.
-        """
-        rows = _columns(self.records.samples, "pixels", "perceptual_hash", "blank")
+        """The columns of the records by which duplicates are found."""
+        rows = repack_fields(self.records.samples[["pixels", "perceptual_hash", "blank"]])
         if not self.compared:
             log.info("Of over %s images, only identical files are duplicates.", f"{MAX_COMPARED:,}")
             rows["pixels"] = self.hashes["file"]
@@ -137,28 +129,20 @@ class DatasetIndex:
         return self.records.samples["size"]
 
     def map(self, read: Callable[[int], Result], positions: list[int]) -> Iterator[Result]:
-        """Yield `read(position)` for each sample position, in order, using a thread pool.
-
-        To limit memory, only one thread is used if an image exceeds `MAX_PIXELS_IN_PARALLEL`.
-        """
+        """Yield `read(position)` for each position, in threads unless an image is huge."""
         is_huge = (self.sizes[positions].prod(axis=1) > MAX_PIXELS_IN_PARALLEL).any()
         return parallel_map(read, positions, 1 if is_huge else None)
 
     def signatures(self, positions: Array) -> list[Signature | None]:
-        """Return the `Signature` (thumbnail for the near-duplicate search) of each given image.
-
-        An entry is None if the image is unreadable, or if the split is too large to be searched.
-        """
-        if not self.compared:
-            return [None] * len(positions)
+        """Return the `Signature` of each given image, or None for an unreadable one."""
         hashes = self.records.samples["pixels"][positions].tolist()
         keys = list(map(signature_key, hashes))
         found = self.cache.get_many(keys)
         # Signatures are missing if the cache cannot be written, or has just been cleared.
         lost = [row for row, key in enumerate(keys) if hashes[row] and key not in found]
-        for fresh in self.map(self._decode_signature, positions[lost].tolist()):
-            found |= fresh
-        return [Signature.from_bytes(found[key]) if key in found else None for key in keys]
+        decoded = self.map(self._decode_signature, positions[lost].tolist())
+        found |= zip((keys[row] for row in lost), decoded, strict=True)
+        return [Signature.from_bytes(found[key]) if found.get(key) else None for key in keys]
 
     def classes_of_keys(self, keys: Array) -> Array:
         """Map scanned mask values to class indices, or else to the ignore label or `UNKNOWN`."""
@@ -208,11 +192,14 @@ class DatasetIndex:
         return self._doubtful_images | self._faulty_masks
 
     def faults(self, position: int) -> list[Fault]:
-        """Return the errors that training would meet when it loads the sample at `position`.
+        """Return the errors that training would meet in a sample. Only suspect files are read."""
 
-        The files are read again only if the dataset scan found a reason to suspect them.
-        """
-        readers = (self._doubtful_images, self._read_sample), (self._faulty_masks, self.source.mask)
+        def read_sample(position: int) -> None:
+            sample = self.source.raw(position, lazily=True)
+            for strip in strips(sample.size):  # A large TIFF is decoded only when it is sliced.
+                np.asarray(sample.image[strip.slices])
+
+        readers = (self._doubtful_images, read_sample), (self._faulty_masks, self.source.mask)
         found: list[Fault] = []
         for is_doubtful, read in readers:
             try:
@@ -222,14 +209,11 @@ class DatasetIndex:
                 found += faults_of(error, self.source.id(position))
         return list(dict.fromkeys(found))
 
-    def _read_sample(self, position: int) -> None:
-        sample = self.source.raw(position, lazily=True)
-        for strip in strips(sample.size):  # A large TIFF is decoded only when it is sliced.
-            np.asarray(sample.image[strip.slices])
-
-    def _decode_signature(self, position: int) -> dict[bytes, bytes]:
+    def _decode_signature(self, position: int) -> bytes:
         reading = replace(self._raw_reading, channels=self.source.reading.channels)
-        return measure([self.source.stored(position)], reading, True)[0].signature_entry()
+        record = Record(self.source.stored(position), reading)
+        measure([record], signatures=True)
+        return record.signature
 
     @cached_property
     def _labels(self) -> list[Label | None]:
@@ -288,18 +272,3 @@ def meanings(labels: LabelScheme) -> dict[Value, int]:
 def value_of(key: int) -> Value:
     """Unpack a mask value that was stored as one integer into an integer or an RGB tuple."""
     return key if key < COLOUR_BIT else (key >> 16 & 255, key >> 8 & 255, key & 255)
-
-
-def _columns(samples: Array, *names: str) -> Array:
-    """Copy the named columns of the structured array `samples` into a new, compact one."""
-    return samples[list(names)].astype([(name, SAMPLE[name]) for name in names])
-
-
-def _label_rows(labels: list[Label | None]) -> Array:
-    """Store classification labels in the table format of mask values, as one pixel per label."""
-    rows = [(at, key, 1, 0) for at, label in enumerate(labels) for key in classes_of(label)]
-    return np.array(rows, VALUE)
-
-
-def _label_hash(label: Label | None) -> int | None:
-    return short_hash([repr(label).encode()]) >> 1 if isinstance(label, tuple) else label

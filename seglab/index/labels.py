@@ -14,30 +14,16 @@ import numpy as np
 from seglab.core.errors import ConfigError
 from seglab.core.sample import Array
 from seglab.index.dataset_index import DatasetIndex, Value, value_of
-from seglab.index.masks import COLOUR_BIT
+from seglab.index.masks import COLOUR_BIT, VALUE
 from seglab.labels import NO_DATA, Colour
 
 
 @dataclass
 class ValueCounts:
-    """Counts how many pixels and how many mask files contain each mask value or colour.
-
-    In classification, each image label counts as one pixel.
-    """
+    """How many pixels and how many masks have each value or colour. An image label is one pixel."""
 
     pixels: Counter[Value] = field(default_factory=Counter)
     masks: Counter[Value] = field(default_factory=Counter)
-
-    @classmethod
-    def of(cls, rows: Array) -> ValueCounts:
-        """Add up per-mask counts. `rows` is a table with a row for each value in each mask."""
-        keys, row_of, masks = np.unique(rows["key"], return_inverse=True, return_counts=True)
-        values = list(map(value_of, keys.tolist()))
-        pixels = np.bincount(row_of, rows["pixels"]).astype(np.int64)
-        return cls(*(Counter(dict(zip(values, n.tolist(), strict=True))) for n in (pixels, masks)))
-
-    def __add__(self, other: ValueCounts) -> ValueCounts:
-        return ValueCounts(self.pixels + other.pixels, self.masks + other.masks)
 
     @property
     def values(self) -> list[int]:
@@ -63,8 +49,7 @@ class LabelStatistics:
         self.index, self.labels = index, index.source.labels
         self.positions = np.arange(len(index.source)) if positions is None else positions
         self.samples = len(self.positions)
-        self._included = np.zeros(len(index.source), bool)
-        self._included[self.positions] = True
+        self._included = np.isin(np.arange(len(index.source)), self.positions)
 
     def where(self, flags: Array) -> list[int]:
         """Return the `self.positions` at which `flags`, a boolean per sample, is true."""
@@ -81,15 +66,11 @@ class LabelStatistics:
 
     @cached_property
     def mask_values(self) -> ValueCounts:
-        """The number of pixels and of masks for each value or colour in the mask files."""
-        return ValueCounts.of(self.rows(self.index.records.values))
+        return all_values([self])
 
     @cached_property
     def damaged(self) -> Array:
-        """For each sample, whether JPEG compression or smooth resizing has corrupted its mask.
-
-        Unselected samples are included. Masks that are thresholded into two classes never count.
-        """
+        """For each sample of the whole split, whether JPEG or smooth resizing spoilt its mask."""
         samples = self.index.records.samples
         is_thresholded = self.labels.num_classes == 2 and len(self.labels.stored_values) == 256
         return (samples["jpeg_mask"] | samples["blended_mask"]) & (not is_thresholded)
@@ -103,7 +84,6 @@ class LabelStatistics:
 
     @cached_property
     def class_rows(self) -> Array:
-        """A table of how many pixels of each class each of these samples has."""
         return self.rows(self.index.class_rows)
 
     @cached_property
@@ -118,7 +98,6 @@ class LabelStatistics:
 
     @property
     def ignored_pixels(self) -> int:
-        """The total number of mask pixels that are mapped to the ignore label."""
         rows = self.class_rows
         return int(rows["count"][rows["class"] == self.labels.ignore_label].sum())
 
@@ -136,14 +115,16 @@ class LabelStatistics:
 
 def all_values(splits: Iterable[LabelStatistics]) -> ValueCounts:
     """Count the values or colours in all the mask files of the given splits."""
-    return sum((split.mask_values for split in splits), ValueCounts())
+    rows = np.concatenate([np.zeros(0, VALUE), *(s.rows(s.index.records.values) for s in splits)])
+    keys, row_of, masks = np.unique(rows["key"], return_inverse=True, return_counts=True)
+    values = list(map(value_of, keys.tolist()))
+    pixels = np.bincount(row_of, rows["pixels"]).astype(np.int64)
+    counts = (Counter(dict(zip(values, each.tolist(), strict=True))) for each in (pixels, masks))
+    return ValueCounts(*counts)
 
 
 def values_found(splits: Collection[LabelStatistics]) -> ValueCounts:
-    """Count the values or colours in the splits' masks, skipping JPEG or smoothly resized masks.
-
-    Such masks hold values that are not labels. If they are at least half of all, none is skipped.
-    """
+    """Like `all_values`, but skip the stray values of damaged masks, if most masks are intact."""
     intact = [LabelStatistics(s.index, np.array(s.where(~s.damaged), int)) for s in splits]
     most_are_intact = 2 * sum(s.samples for s in intact) > sum(s.samples for s in splits)
     return all_values(intact if most_are_intact else splits)

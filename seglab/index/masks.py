@@ -8,15 +8,9 @@ from seglab.core.sample import Array
 from seglab.labels import NO_DATA
 
 COLOUR_BIT = 1 << 32
-"""Marks a `key` in the table of mask values as a colour: that key is this bit plus 0xRRGGBB.
-
-The key of an integer mask value is the value itself.
-"""
+"""A mask value's `key` is the value itself. A colour's is this bit plus 0xRRGGBB."""
 MAX_COLOURS = 1024
-"""Only this many colours of a mask are recorded, the commonest first.
-
-A colour mask that was saved as JPEG has tens of thousands.
-"""
+"""Only a mask's commonest colours are recorded. One saved as JPEG has tens of thousands."""
 # A ramp is a mask pixel whose value lies strictly between those of its two neighbours.
 # On CamVid, VOC, ADE20K and NYU masks, ramps are at most 10% of the edges, even after a tenfold
 # nearest-neighbour shrink; after bilinear or bicubic resizing, or JPEG, they are 12% to 83%.
@@ -55,13 +49,18 @@ def histogram(flat: Array) -> tuple[Array, Array]:
     return found, np.bincount(ranks, lengths).astype(np.int64)
 
 
-def value_rows(mask: Array, nodata_mask: Array | None) -> Array:
+def value_rows(mask: Array, nodata_mask: Array | None, soft: bool) -> Array:
     """Return a table row for each distinct value in a mask, with its pixel count.
 
-    Pixels at which the image is nodata are counted under the value `NO_DATA`.
+    Pixels at which the image is nodata count as `NO_DATA`. Each pixel of a `soft` mask is shared
+    between the values 0 and 1, in proportion to its opacity.
     """
-    coded = codes(mask)
-    found, counts = histogram(coded.ravel() if nodata_mask is None else coded[~nodata_mask])
+    valid = codes(mask).ravel() if nodata_mask is None else codes(mask)[~nodata_mask]
+    if soft and mask.ndim == 2:
+        opaque = round(int(valid.sum(dtype=np.int64)) / np.iinfo(mask.dtype).max)
+        rows = np.array([(0, 0, valid.size - opaque, 0), (0, 1, opaque, 0)], VALUE)
+        return rows[rows["pixels"] > 0]
+    found, counts = histogram(valid)
     rows = np.zeros(len(found), VALUE)
     rows["key"], rows["pixels"] = found, counts
     if mask.ndim == 3:
@@ -73,23 +72,8 @@ def value_rows(mask: Array, nodata_mask: Array | None) -> Array:
     return np.append(rows[found != NO_DATA], np.array((0, NO_DATA, ignored, 0), VALUE))
 
 
-def opacity_rows(mask: Array, nodata_mask: Array | None) -> Array:
-    """Count the background (0) and foreground (1) pixels of a matting mask, as table rows.
-
-    A partly opaque pixel is shared between the two in proportion to its opacity.
-    """
-    white = np.iinfo(mask.dtype).max
-    rows, valid = np.zeros(2, VALUE), mask if nodata_mask is None else mask[~nodata_mask]
-    opaque = round(int(valid.sum(dtype=np.int64)) / white)
-    rows["key"], rows["pixels"] = (0, 1), (valid.size - opaque, opaque)
-    return rows[rows["pixels"] > 0]
-
-
 def palette_keys(palette: Array, indices: Array) -> list[int]:
-    """Return the RGB colour of each palette index, encoded as `COLOUR_BIT` plus 0xRRGGBB.
-
-    A colour that occurs more than once in the palette is taken to be padding, and gives 0.
-    """
+    """Return the key of each index's colour, or 0 for padding: a colour that occurs twice."""
     keys = dict(enumerate(COLOUR_BIT + colour for colour in codes(palette[None])[0].tolist()))
     repeats = Counter(keys.values())
     return [keys[at] if repeats[keys.get(at, 0)] == 1 else 0 for at in indices.tolist()]
@@ -98,9 +82,7 @@ def palette_keys(palette: Array, indices: Array) -> list[int]:
 def has_blended_edges(mask: Array) -> bool:
     """Return whether a mask has in-between values at its edges, as after JPEG or smooth resizing.
 
-    The test compares the number of ramps with the numbers of edges and jumps. A ramp is a pixel
-    whose value is strictly between those of its two neighbours. A jump is a change by more than 1
-    between two flat stretches.
+    It compares the numbers of ramps, edges and jumps: changes by over 1 between flat stretches.
     """
     views = [lines[:: max(1, len(lines) // LINES_READ)] for lines in (mask, mask.swapaxes(0, 1))]
     if mask.ndim == 3:  # Blending is linear, so a weighted sum of the channels shows the ramps.
@@ -122,11 +104,9 @@ def has_blended_edges(mask: Array) -> bool:
     return ramps >= jumps / 2
 
 
-def span_rows(image: Array, coded: Array) -> Array:
-    """Return the low, median and high pixel value under each mask value, with a row per channel.
-
-    `image` has a row for each pixel, and `coded` has the mask's value at each of those pixels.
-    """
+def span_rows(image: Array, mask: Array, valid: Array) -> Array:
+    """Return the low, median and high `valid` pixel under each mask value, a row per channel."""
+    image, coded = image[valid], codes(mask)[valid]
     found, counts = histogram(coded)
     kept = np.argsort(-counts, kind="stable")[:MAX_COLOURS]
     starts, spacing = counts.cumsum() - counts, (np.arange(SPAN_PIXELS) + 0.5) / SPAN_PIXELS
@@ -134,4 +114,5 @@ def span_rows(image: Array, coded: Array) -> Array:
     pixels = np.sort(image[coded.argsort(kind="stable")[ranks]], axis=1)
     rows = np.zeros((len(kept), image.shape[1]), SPAN)
     rows["key"], rows["numbers"] = found[kept, None], pixels[:, SPAN_RANKS].swapaxes(1, 2)
+    rows["key"] += COLOUR_BIT if mask.ndim == 3 else 0
     return rows.ravel()

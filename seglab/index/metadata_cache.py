@@ -43,7 +43,6 @@ class MetadataCache:
         return found
 
     def put_many(self, values: Mapping[bytes, bytes]) -> None:
-        """Store values by their keys, in one transaction."""
         if not values:
             return
         with self.disk.updating(self._entry, FILE, f"{FILE}-journal") as folder:

@@ -11,13 +11,8 @@ from seglab.index.labels import LabelStatistics
 from seglab.index.records import LEVELS
 from seglab.io.pixels import Range, ScaleOffset
 
-TAIL = 0.001
-HEADROOM = 0.5
-"""The margin by which a pixel range may exceed the quantiles `TAIL` and `1 - TAIL`.
-
-It is a fraction of the distance between those two quantiles.
-"""
-CORNER = Box(0, 0, 1, 1)
+TAIL, HEADROOM = 0.001, 0.5
+"""A pixel range may pass the quantiles `TAIL` and `1 - TAIL` by this share of their distance."""
 ACROSS_IMAGES = (0.1, 0.5, 0.9)
 """The quantiles over all images that are taken of a class's low, median and high pixel value."""
 
@@ -51,22 +46,21 @@ def pixel_types(index: DatasetIndex) -> PixelTypes:
     marks = {None if math.isnan(value) else value for value in declared}
     if likely := set(samples["likely_nodata"][usable].astype(float).tolist()) - {0}:
         marks = (marks - {None}) | likely
-    scaled = map(index.source.stored, np.flatnonzero(samples["scale_offset"])[:1].tolist())
-    units = [index.source.reading.decoder.shown(s.image.cut(CORNER)).scale_offset for s in scaled]
+    units = None
+    for first in np.flatnonzero(samples["scale_offset"])[:1].tolist():
+        corner = index.source.stored(first).image.cut(Box(0, 0, 1, 1))
+        units = index.source.reading.decoder.shown(corner).scale_offset
     return PixelTypes(
         types={name.decode(): file for name, file in examples("type").items()},
         bands=examples("bands"),
         nodata=marks.pop() if len(marks) == 1 else None,
         files=int(samples["files"].max(initial=1)),
-        scale_offset=units[0] if units else None,
+        scale_offset=units,
     )
 
 
 def pixel_ranges(index: DatasetIndex, positions: Array | None = None) -> tuple[Range, ...] | None:
-    """Return a (low, high) range of pixel values for each channel, with outliers cut off.
-
-    Only images of more than 8 bits are used. Return None if there are none.
-    """
+    """Return each channel's `robust_range` over the images of more than 8 bits, if any."""
     split, channels = LabelStatistics(index, positions), index.source.reading.channels
     rows = split.rows(index.records.quantiles)["numbers"]
     by_channel = rows.reshape(-1, channels, len(LEVELS)).swapaxes(0, 1)
@@ -75,10 +69,7 @@ def pixel_ranges(index: DatasetIndex, positions: Array | None = None) -> tuple[R
 
 
 def class_spans(split: LabelStatistics) -> dict[int, Array]:
-    """Map each class to its low, median and high pixel value in each channel, as a (C, 3) array.
-
-    Only images that have masks and more than 8 bits are used.
-    """
+    """Map each class to its (C, 3) low, median and high values in images of more than 8 bits."""
     rows = split.rows(split.index.records.spans).reshape(-1, split.index.source.reading.channels)
     classes, spans = split.index.classes_of_keys(rows["key"][:, 0]), {}
     for number in np.intersect1d(classes, np.arange(split.labels.num_classes)).tolist():
@@ -101,9 +92,8 @@ def outside_range(split: LabelStatistics) -> list[int]:
 def robust_range(quantiles: Array, labelled: Array | tuple[()] = ()) -> Range:
     """Return the (minimum, maximum) of one channel over many images, with outliers cut off.
 
-    The range may pass the 0.1% and 99.9% quantiles by a margin, which keeps small bright objects
-    but drops hot pixels. `quantiles` has a row for each image, and all images weigh the same.
-    The range always covers the values `labelled`, which belong to classes and are no outliers.
+    `HEADROOM` keeps small bright objects but drops hot pixels. `quantiles` has a row for each
+    image, and all images weigh the same. The range always covers the classes' values, `labelled`.
     """
     values = quantiles.astype(np.float64).ravel()
     order = values.argsort()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import marshal
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from functools import reduce
 from typing import Any, NamedTuple
 
@@ -15,18 +15,7 @@ import numpy as np
 from seglab.core.errors import DataError
 from seglab.core.sample import Array, Box, Size
 from seglab.duplicates.signature import HASH_BYTES, Signature
-from seglab.index.masks import (
-    COLOUR_BIT,
-    SPAN,
-    VALUE,
-    codes,
-    has_blended_edges,
-    histogram,
-    opacity_rows,
-    palette_keys,
-    span_rows,
-    value_rows,
-)
+from seglab.index import masks
 from seglab.io import codecs
 from seglab.io.pixels import HUGE, Pixels, find_nodata, scale_to_uint16, type_of
 from seglab.labels import NO_DATA
@@ -75,7 +64,7 @@ SAMPLE = np.dtype(
 )
 MOMENTS = np.dtype([("sample", "i4"), ("numbers", "f8", 2)])
 QUANTILES = np.dtype([("sample", "i4"), ("numbers", "f4", len(LEVELS))])
-TABLE_TYPES = (SAMPLE, VALUE, MOMENTS, QUANTILES, SPAN)
+TABLE_TYPES = (SAMPLE, masks.VALUE, MOMENTS, QUANTILES, masks.SPAN)
 EMPTY_ROW: dict[str, Any] = dict.fromkeys(SAMPLE.names or (), 0)
 EMPTY_ROW |= {"type": "", "declared_nodata": math.nan, "mask_nodata_value": math.nan}
 
@@ -105,17 +94,15 @@ class Records(NamedTuple):
     """The 2nd, 50th and 98th percentile of each channel of such an image under each mask value."""
 
     def to_bytes(self) -> bytes:
-        """Serialise the tables for the metadata cache."""
         return marshal.dumps([table.tobytes() for table in self], 2)
 
     @classmethod
     def from_bytes(cls, data: bytes | memoryview) -> Records:
-        """Deserialise tables that `to_bytes` has written."""
         return cls(*map(np.frombuffer, marshal.loads(data), TABLE_TYPES))
 
     @classmethod
     def join(cls, encoded: Sequence[bytes], positions: Array) -> Records:
-        """Merge serialised per-sample results. `encoded[i]` is for the sample `positions[i]`."""
+        """Merge results of `encode`. `encoded[i]` is for the sample `positions[i]`."""
         records, tables = list(map(marshal.loads, encoded)), []
         for number, dtype in enumerate(TABLE_TYPES):
             parts = [record[number] for record in records]
@@ -133,45 +120,43 @@ class Records(NamedTuple):
         return Records(*tables)
 
 
-def measure(samples: Sequence[Stored], reading: Reading, signatures: bool) -> list[Record]:
-    """Decode samples, and compute their hashes, channel statistics and mask value counts.
-
-    If `reading.channels` is 0, images keep their channels, except that 8-bit grey becomes RGB.
-    `signatures` also makes the thumbnails and perceptual hashes used to find near duplicates.
+def measure(records: Sequence[Record], signatures: bool) -> None:
+    """Decode samples, and fill in their records. `signatures` also prepares the duplicate search.
 
     Each stage runs on all the samples before the next begins, so all are in memory at once. That
     keeps the CPU caches warm, and saves a third of the time on small images.
     """
-    records = [Record(stored, reading) for stored in samples]
     hashing = (Record.make_signature,) if signatures else ()
     image_stages = (Record.read_image, Record.describe_image, *hashing, Record.read_maps)
     mask_stages = (Record.read_mask, Record.measure_spans, Record.inspect_mask)
     with_masks = [record for record in records if record.stored.mask is not None]
-    for stages, remaining in ((image_stages, records), (mask_stages, with_masks)):
+    for stages, remaining in ((image_stages, list(records)), (mask_stages, with_masks)):
         for stage in stages:
-            remaining = [record for record in remaining if record.attempt(stage)]
-    return records
+            for record in remaining.copy():
+                try:
+                    stage(record)
+                except DataError:  # `DatasetIndex.faults` reads the sample again for the message.
+                    record.row["failed"] = True
+                    remaining.remove(record)
 
 
 class Record:
-    """One sample's hashes and statistics for the dataset index, computed by `measure` in stages."""
+    """One sample's rows of the tables. The constructor hashes its files; `measure` decodes them.
+
+    If `reading.channels` is 0, the image keeps its channels, except that 8-bit grey becomes RGB.
+    """
 
     def __init__(self, stored: Stored, reading: Reading) -> None:
         self.stored, self._reading, self._decoder = stored, reading, reading.decoder
-        self.row: dict[str, Any] = EMPTY_ROW.copy()
+        others = [blob for blob in (stored.mask, *stored.extras) if blob is not None]
+        labels = short_hash(chunk for blob in others for chunk in blob.chunks())
+        self.hashes = short_hash(stored.image.chunks()), labels
+        self.on_disk = any(blob.on_disk for blob in (stored.image, *others))
+        self.row = EMPTY_ROW | {"file": self.hashes[0], "labels": labels}
         self.tables: dict[str, Array] = {}
-        self._signature: Signature | None = None
+        self.signature = b""
         self._nodata_mask: Array | None = None
         self._deep_strips: list[Array] = []
-
-    def attempt(self, stage: Callable[[Record], None]) -> bool:
-        """Run `stage(self)` and return whether it worked. A DataError marks the sample failed."""
-        try:
-            stage(self)
-        except DataError:  # `DatasetIndex.faults` gets the message by reading the sample again.
-            self.row["failed"] = True
-            return False
-        return True
 
     def read_image(self) -> None:
         """Decode the image, strip by strip if it is large, and compute its channel statistics.
@@ -182,7 +167,7 @@ class Record:
         large = blob.large_size()
         if large and math.prod(large) > decoder.max_pixels:
             large = None  # Decoding it in one piece raises the error.
-        statistics, parts = _ChannelStatistics(), []
+        parts, statistics = [], []
         for box in strips(large) if large else [None]:
             pixels = decoder.shown(blob.cut(box) if box else blob)
             channels, size = self._record_format(pixels), large or pixels.values.shape[:2]
@@ -202,9 +187,14 @@ class Record:
                 values = decoder.convert_pixels(pixels, channels, blob.name).levels
             elif decoder.nodata is None:
                 nodata_mask = find_nodata(values)  # NaN would spoil the statistics.
-            statistics.add(values, nodata_mask, math.prod(size))
-        self.row["size"], self.row["valid_pixels"] = size, statistics.pixels
-        self.tables |= statistics.tables()
+            statistics.append(_strip_statistics(values, nodata_mask, math.prod(size)))
+        counts, sums, subsamples = zip(*statistics, strict=True)
+        self.row["size"], self.row["valid_pixels"] = size, sum(counts)
+        self.tables["moments"] = _channel_rows(MOMENTS, sum(sums) / max(sum(counts), 1))
+        if any(subsample.size for subsample in subsamples):
+            ordered = np.sort(np.hstack(subsamples).astype(np.float32))
+            ranks = np.rint(LEVELS * (ordered.shape[1] - 1)).astype(int)
+            self.tables["quantiles"] = _channel_rows(QUANTILES, ordered[:, ranks])
         self._image = _as_unsigned(parts[0] if len(parts) == 1 else np.concatenate(parts))
 
     def _record_format(self, pixels: Pixels) -> int:
@@ -225,24 +215,17 @@ class Record:
         return row["channels"]
 
     def describe_image(self) -> None:
-        """Hash the image's pixels, and count its colours."""
         image, row = self._image, self.row
         row["pixels"] = short_hash([repr(image.shape).encode(), np.ascontiguousarray(image).data])
         row["colours"], row["main_colour"] = _count_colours(image)
 
     def make_signature(self) -> None:
-        """Make the image's `Signature`: the grey thumbnail used to find near duplicates."""
-        self._signature = Signature.of(self._image)
-        self.row["perceptual_hash"] = np.frombuffer(self._signature.perceptual_hash(), np.uint8)
-        self.row["blank"] = self._signature.blank
-
-    def signature_entry(self) -> dict[bytes, bytes]:
-        """Return the image's `Signature` as {cache key: bytes}, or {} if none was made."""
-        key = signature_key(self.row["pixels"])
-        return {key: self._signature.to_bytes()} if self._signature else {}
+        signature = Signature.of(self._image)
+        self.row["perceptual_hash"] = np.frombuffer(signature.perceptual_hash(), np.uint8)
+        self.row["blank"], self.signature = signature.blank, signature.to_bytes()
 
     def read_maps(self) -> None:
-        """Compute the channel statistics of the extra inputs, such as depth, and check sizes."""
+        """Measure the extra inputs, such as depth."""
         stored = self.stored
         del self._image  # A large image is not held while its mask is decoded.
         for (_, channels), blob in zip(self._reading.extras, stored.extras, strict=True):
@@ -252,14 +235,12 @@ class Record:
             self.tables["moments"] = np.append(self.tables["moments"], moments)
 
     def read_mask(self) -> None:
-        """Decode the mask, and count the pixels of each stored value or colour."""
         assert self.stored.mask is not None
         self._mask = mask = self._decoder.mask(self.stored.mask, self._reading.labels)
         self.row["mask_read"] = True
         self.row["mask_nodata"] = mask.dtype.kind == "i" and (mask == NO_DATA).any()
-        count = opacity_rows if self._reading.labels.soft and mask.ndim == 2 else value_rows
-        fits = mask.shape[:2] == self.row["size"]
-        self.tables["values"] = count(mask, self._nodata_mask if fits else None)
+        nodata_mask = self._nodata_mask if mask.shape[:2] == self.row["size"] else None
+        self.tables["values"] = masks.value_rows(mask, nodata_mask, self._reading.labels.soft)
 
     def measure_spans(self) -> None:
         """Measure the pixel values under each mask value, if the image has more than 8 bits."""
@@ -271,8 +252,7 @@ class Record:
         if self._nodata_mask is not None:
             valid &= ~self._nodata_mask[kept]
         if valid.any():
-            self.tables["spans"] = rows = span_rows(image[valid], codes(mask[kept])[valid])
-            rows["key"] += COLOUR_BIT if mask.ndim == 3 else 0
+            self.tables["spans"] = masks.span_rows(image, mask[kept], valid)
 
     def inspect_mask(self) -> None:
         """Flag a mask that is a JPEG, smoothly resized, a prediction or misplaced on the map.
@@ -287,60 +267,43 @@ class Record:
         row["misplaced_mask"] = row["georeferenced"] and bool(blob.misplacement(image))
         if not self._reading.labels.soft:
             values = self.tables["values"]
-            is_drawn = blob.draw is not None  # seglab drew it from shapes, and never resized it.
             row["jpeg_mask"] = blob.data.startswith(codecs.JPEG)
-            row["blended_mask"] = len(values) > 2 and not is_drawn and has_blended_edges(mask)
+            if len(values) > 2 and blob.draw is None:  # seglab never resizes the masks it draws.
+                row["blended_mask"] = masks.has_blended_edges(mask)
             if mask.ndim == 2 and (palette := self._decoder.palette(blob)) is not None:
-                values["palette"] = palette_keys(palette, values["key"])
+                values["palette"] = masks.palette_keys(palette, values["key"])
         if row["pixels"]:
             self._reading.check_size(blob, mask.shape, image, self.row["size"])
             check_orientation(self._decoder, image, self._orientation, blob, mask.shape)
 
 
-class _ChannelStatistics:
-    """Accumulates the mean, mean square and quantiles of each channel over an image's strips."""
-
-    def __init__(self) -> None:
-        self.pixels = 0
-        self._sums: Array | float = 0.0
-        self._subsamples: list[Array] = []
-
-    def add(self, values: Array, nodata_mask: Array | None, image_area: int) -> None:
-        """Accumulate the pixels of an image, or of one strip of it, skipping nodata pixels."""
-        height, width, channels = values.shape
-        count = height * width - (0 if nodata_mask is None else int(np.count_nonzero(nodata_mask)))
-        self._sums += count * _moments(values, nodata_mask)
-        self.pixels += count
-        if values.dtype != np.uint8:
-            step = math.ceil(math.sqrt(image_area / PIXELS_FOR_QUANTILES))
-            valid = ... if nodata_mask is None else ~nodata_mask[::step, ::step]
-            self._subsamples.append(values[::step, ::step][valid].reshape(-1, channels).T.copy())
-
-    def tables(self) -> dict[str, Array]:
-        """Return each channel's moments and quantiles, as rows for the tables of `Records`."""
-        tables = {"moments": _channel_rows(MOMENTS, np.divide(self._sums, max(self.pixels, 1)))}
-        if any(subsample.size for subsample in self._subsamples):
-            ordered = np.sort(np.hstack(self._subsamples).astype(np.float32))
-            ranks = np.rint(LEVELS * (ordered.shape[1] - 1)).astype(int)
-            tables["quantiles"] = _channel_rows(QUANTILES, ordered[:, ranks])
-        return tables
-
-
 def encode(row: dict[str, Any], tables: dict[str, Array]) -> bytes:
-    """Serialise one sample's hashes and statistics, so that they can be cached on disk."""
+    """Serialise one sample's row and tables, for the cache and for `Records.join`."""
     tables = {"samples": np.array(tuple(row.values()), SAMPLE), **tables}
     return marshal.dumps([tables[n].tobytes() if n in tables else b"" for n in Records._fields])
 
 
+def _strip_statistics(values: Array, nodata: Array | None, area: int) -> tuple[int, Array, Array]:
+    """Return a strip's number of valid pixels, their summed moments, and a (C, N) sample of them.
+
+    `area` is that of the whole image. No sample is taken of 8 bits, which need no quantiles.
+    """
+    count = math.prod(values.shape[:2]) - (0 if nodata is None else int(np.count_nonzero(nodata)))
+    subsample = np.empty((values.shape[2], 0))
+    if values.dtype != np.uint8:
+        step = math.ceil(math.sqrt(area / PIXELS_FOR_QUANTILES))
+        valid = ... if nodata is None else ~nodata[::step, ::step]
+        subsample = values[::step, ::step][valid].reshape(-1, values.shape[2]).T.copy()
+    return count, count * _moments(values, nodata), subsample
+
+
 def _channel_rows(dtype: np.dtype, by_channel: Array) -> Array:
-    """Wrap a (channels, N) array of moments or quantiles as a table with a row per channel."""
     rows = np.zeros(len(by_channel), dtype)
     rows["numbers"] = by_channel
     return rows
 
 
 def signature_key(pixel_hash: int) -> bytes:
-    """Return the key under which the thumbnail of the image with this pixel hash is cached."""
     return b"signature %d" % pixel_hash
 
 
@@ -366,7 +329,7 @@ def _count_colours(image: Array) -> tuple[int, float]:
     for grid in (image[::THUMBNAIL_SIDE, ::THUMBNAIL_SIDE], image):
         first, *others = grid.transpose(2, 0, 1)
         packed = reduce(lambda total, plane: total * 257 + plane, others, first.astype(np.uint32))
-        if len(counts := histogram(packed.ravel())[1]) > FEW_COLOURS:
+        if len(counts := masks.histogram(packed.ravel())[1]) > FEW_COLOURS:
             return len(counts), 0.0
     return len(counts), counts.max() / packed.size
 
@@ -378,7 +341,6 @@ def _subsample(size: Size, box: Box | None = None) -> tuple[slice, slice]:
 
 
 def _subsampled(pixels: Pixels, size: Size, box: Box) -> Pixels:
-    """Subsample one strip of a large image, for hashing. `box` locates it in the image."""
     kept = _subsample(size, box)
     nodata_mask = None if pixels.nodata_mask is None else pixels.nodata_mask[kept]
     return pixels._replace(values=pixels.values[kept], nodata_mask=nodata_mask)

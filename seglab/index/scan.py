@@ -19,9 +19,9 @@ import threading
 import time
 from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import BrokenExecutor, Executor, ProcessPoolExecutor, ThreadPoolExecutor
-from contextlib import closing, contextmanager, nullcontext
+from contextlib import closing, contextmanager, nullcontext, suppress
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from typing import Any
 
 import cv2
 
@@ -30,13 +30,11 @@ from seglab.core.errors import DataError, SeglabError
 from seglab.core.parallel import MOST_THREADS, STOP_SIGNALS, available_cores
 from seglab.core.sample import Array
 from seglab.index.metadata_cache import MetadataCache
-from seglab.index.records import EMPTY_ROW, Record, Records, encode, measure, short_hash
-from seglab.io.cache_keys import code_version, digest_of, has_reliable_stamp, stamp_of, stamp_of_all
+from seglab.index.records import EMPTY_ROW, Record, Records, encode, measure, signature_key
+from seglab.io.cache_keys import code_version, digest_of, stamp_of_all
 from seglab.sources.files import FileSource
-from seglab.sources.source import Reading, Source, Stored
+from seglab.sources.source import Reading, Source
 
-MAX_COMPARED = 200_000
-"""In a split with more images than this, only identical files count as duplicates."""
 MAX_BATCH = 128
 GROUP_PIXELS = 2**17
 """Small images are decoded in groups of about this many pixels."""
@@ -62,25 +60,14 @@ def scan_workers(count: int) -> Iterator[None]:
         _workers.reset(token)
 
 
-class SampleFiles(NamedTuple):
-    """A sample that has been read and hashed, but not decoded."""
-
-    position: int
-    stored: Stored
-    hashes: tuple[int, int]
-    content_key: bytes
-    on_disk: bool
-    """Whether one of the sample's files is a large TIFF, of which only the header is in memory."""
-    area: int
-    """The number of pixels according to the image's header, or `GROUP_PIXELS` if unknown."""
-
-
 class Scanner:
-    """Computes the hashes and statistics of a split's samples in parallel, and caches them."""
+    """Computes the records of a split's samples in parallel, and caches them."""
 
-    def __init__(self, source: Source, reading: Reading, cache: MetadataCache) -> None:
+    def __init__(
+        self, source: Source, reading: Reading, cache: MetadataCache, signatures: bool
+    ) -> None:
         self._source, self._reading, self._cache = source, reading, cache
-        self._signatures = len(source.whole) <= MAX_COMPARED
+        self._signatures = signatures
         kind, drawing, listing = type(source.whole), None, None
         if kind.stored is not FileSource.stored or kind.files is not FileSource.files:
             # Such a dataset may rasterise its masks, or store many samples in one file.
@@ -91,7 +78,7 @@ class Scanner:
         self._stamp_options = digest_of((self._content_options, listing))
 
     def records(self, positions: Array) -> Records:
-        """Return the hashes and statistics of the samples at `positions`, which must be sorted."""
+        """Return the records of the samples at `positions`, which must be sorted."""
         source, loaded = self._source, self._cache.loaded
         if not len(positions) or not source.files(0):
             return self._scan(positions)
@@ -156,67 +143,41 @@ class Scanner:
         stamps = {position: self._stamp_key(position) for position in positions}
         cached, entries = self._cache.get_many(stamps.values()), dict[bytes, bytes]()
         found = {position: cached[stamp] for position, stamp in stamps.items() if stamp in cached}
-        for group in self._read([position for position in positions if position not in found]):
-            cached = self._cache.get_many(files.content_key for files in group)
-            decoded = self._decode([files for files in group if files.content_key not in cached])
-            for files in group:
-                position, key = files.position, files.content_key
-                record = decoded.get(position)
-                found[position] = encode(record.row, record.tables) if record else cached[key]
-                entries |= record.signature_entry() if record else {}
+        for group, has_huge_image in self._read([at for at in positions if at not in found]):
+            keys = {at: digest_of((self._content_options, group[at].hashes)) for at in group}
+            cached = self._cache.get_many(keys.values())
+            with self._huge_image_lock if has_huge_image else nullcontext():
+                measure([group[at] for at in group if keys[at] not in cached], self._signatures)
+            for (position, record), key in zip(group.items(), keys.values(), strict=True):
+                found[position] = cached.get(key) or encode(record.row, record.tables)
+                if record.signature:
+                    entries[signature_key(record.row["pixels"])] = record.signature
                 # A large TIFF is hashed and decoded in separate reads, and may change meanwhile.
-                changed = files.on_disk and self._stamp_key(position) != stamps[position]
-                if not (changed or (record and record.row["failed"])):
+                changed = record.on_disk and self._stamp_key(position) != stamps[position]
+                if not (changed or record.row["failed"]):
                     entries[key] = entries[stamps[position] or key] = found[position]
         missing = encode(EMPTY_ROW | {"failed": True}, {})
         return [found.get(position, missing) for position in positions], entries
 
     def _stamp_key(self, position: int) -> bytes | None:
-        """Return a sample's cache key, made from the size, timestamps and inode of its files.
-
-        Return None if those cannot be trusted to change when the files do.
-        """
+        """Return a sample's cache key, or None if its files' stamps cannot be trusted."""
         files = list(map(os.fspath, self._source.files(position)))
-        try:
-            states = list(map(os.stat, files))
-        except OSError:
-            return None
-        if not states or not all(map(has_reliable_stamp, states)):
-            return None
-        name = self._source.name(position)
-        return digest_of((self._stamp_options, files, stamp_of(states), name))
+        stamp = stamp_of_all(files) if files else None
+        return stamp and digest_of((self._stamp_options, files, stamp, self._source.name(position)))
 
-    def _read(self, positions: Sequence[int]) -> Iterator[list[SampleFiles]]:
-        """Read and hash samples, in groups that fit in memory. Missing samples are left out."""
-        group, pixels = [], 0
+    def _read(self, positions: list[int]) -> Iterator[tuple[dict[int, Record], bool]]:
+        """Read samples in small groups, and say if one is huge. Missing samples are left out."""
+        group, pixels = {}, 0
         for position in positions:
-            try:
-                stored = self._source.stored(position)
-                others = [blob for blob in (stored.mask, *stored.extras) if blob is not None]
-                labels = short_hash(chunk for blob in others for chunk in blob.chunks())
-                hashes = short_hash(stored.image.chunks()), labels
-            except DataError:
-                continue
-            key = digest_of((self._content_options, hashes))
-            on_disk = any(blob.on_disk for blob in (stored.image, *others))
-            area = math.prod(stored.image.stored_size() or (GROUP_PIXELS,))
-            group.append(SampleFiles(position, stored, hashes, key, on_disk, area))
-            pixels += area
+            with suppress(DataError):
+                group[position] = record = Record(self._source.stored(position), self._reading)
+                pixels += math.prod(record.stored.image.stored_size() or (GROUP_PIXELS,))
             if pixels >= GROUP_PIXELS:
-                yield group
-                group, pixels = [], 0
+                yield group, pixels > MAX_PIXELS_IN_PARALLEL
+                group, pixels = {}, 0
                 if self._cancelled.is_set():
                     return
-        yield group
-
-    def _decode(self, group: list[SampleFiles]) -> dict[int, Record]:
-        """Decode and measure samples, and return the results keyed by position in the split."""
-        is_huge = any(files.area > MAX_PIXELS_IN_PARALLEL for files in group)
-        with self._huge_image_lock if is_huge else nullcontext():
-            records = measure([files.stored for files in group], self._reading, self._signatures)
-        for files, record in zip(group, records, strict=True):
-            record.row["file"], record.row["labels"] = files.hashes
-        return {files.position: record for files, record in zip(group, records, strict=True)}
+        yield group, False
 
 
 def _start_process(scanner: Scanner) -> None:

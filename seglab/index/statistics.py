@@ -11,16 +11,10 @@ import numpy as np
 
 from seglab.core.errors import DataError
 from seglab.core.sample import Array
+from seglab.index import symmetry
 from seglab.index.dataset_index import DatasetIndex
 from seglab.index.grain import busiest_part, downsampling_overlaps, filled, grain
 from seglab.index.labels import LabelStatistics
-from seglab.index.symmetry import (
-    Points,
-    harmful_changes,
-    points_of_image,
-    points_of_mask,
-    shrunk,
-)
 from seglab.sources.images import LARGE_PIXELS
 
 RANDOM_MASKS, MASKS_PER_CLASS, MOST_MASKS = 32, 6, 96
@@ -61,7 +55,6 @@ class DatasetStatistics:
 
     @property
     def area(self) -> int:
-        """The number of pixels in an image of the median size."""
         return self.size[0] * self.size[1]
 
     @property
@@ -91,23 +84,18 @@ def dataset_statistics(index: DatasetIndex, positions: Array | None = None) -> D
         measure = partial(_measure_images, index, chosen)
     options = labels.to_dict(), source.reading.decoder, source.options(), size, counts
     measured = index.cache.memoize(("shapes", options, index.hashes[chosen].tobytes()), measure)
+    ignored = found.class_rows[found.class_rows["class"] == labels.ignore_label]
+    shares = ignored["count"] / index.sizes[ignored["sample"]].prod(axis=1, dtype=np.int64)
     return DatasetStatistics(
         images=len(positions),
         size=size,
         images_by_class=counts if any(counts) and not labels.soft else [],
         classes=labels.num_classes,
-        sparse=_is_sparse(found),
+        sparse=bool(((shares > 0.5) & (shares < 1)).sum() >= SPARSE_MASKS * len(usable)),
         has_background=labels.background is not None,
         soft=labels.soft,
         **measured,
     )
-
-
-def _is_sparse(found: LabelStatistics) -> bool:
-    rows = found.class_rows[found.class_rows["class"] == found.labels.ignore_label]
-    pixels = found.index.sizes[rows["sample"]].astype(np.int64).prod(axis=1)
-    mostly_ignored = (rows["count"] > pixels / 2) & (rows["count"] < pixels)
-    return bool(mostly_ignored.sum() >= SPARSE_MASKS * found.samples)
 
 
 def _masks_to_measure(index: DatasetIndex, positions: Array) -> list[int]:
@@ -143,11 +131,11 @@ def _affordable(index: DatasetIndex, chosen: list[int]) -> list[int]:
 
 
 def _measure_images(index: DatasetIndex, chosen: list[int]) -> dict[str, float]:
-    def points(position: int) -> Points:
+    def points(position: int) -> symmetry.Points:
         image = np.asarray(index.source[position].image)
-        return points_of_image(image, index.classes[position] or (), position)
+        return symmetry.points_of_image(image, index.classes[position] or (), position)
 
-    return {"sided": harmful_changes(list(index.map(points, chosen)), pooled=True)[0]}
+    return {"sided": symmetry.harmful_changes(list(index.map(points, chosen)), pooled=True)[0]}
 
 
 def _measure_masks(
@@ -156,17 +144,16 @@ def _measure_masks(
     """Measure the grain and the symmetry of some masks. `side` is the median shorter side."""
     source, classes = index.source, index.source.labels.num_classes
 
-    def hardened(mask: Array | None) -> Array:
+    def prepared(mask: Array | None, position: int) -> tuple[Array, tuple[slice, slice]]:
+        """Return a mask's class indices, and the part that best shows its rarest class."""
         assert mask is not None
-        return (mask > 0.5).astype(np.uint8) if source.labels.soft else mask
-
-    def part_of(mask: Array, position: int) -> tuple[slice, slice]:
+        mask = (mask > 0.5).astype(np.uint8) if source.labels.soft else mask
         rarest = min(index.classes[position] or (), key=counts.__getitem__, default=None)
-        return busiest_part(mask, rarest)
+        return mask, busiest_part(mask, rarest)
 
     def overlaps_of(position: int) -> Array:
-        mask = hardened(source.mask(position))
-        return downsampling_overlaps(filled(mask[part_of(mask, position)], classes), classes)
+        mask, part = prepared(source.mask(position), position)
+        return downsampling_overlaps(filled(mask[part], classes), classes)
 
     overlaps, sides = list(index.map(overlaps_of, chosen)), index.sizes[chosen].min(axis=1)
     grains = np.array(list(map(grain, overlaps)))
@@ -175,15 +162,13 @@ def _measure_masks(
     found = np.median(grains / sides) * side if grows else grain(np.sum(overlaps, axis=0))
     found = min(round(float(found), 1), MOST_GRAIN)
 
-    def points(position: int) -> Points:
+    def points(position: int) -> symmetry.Points:
         sample = source.lazily(position)
-        image, mask = sample.image, hardened(sample.mask)
+        image, (mask, part) = sample.image, prepared(sample.mask, position)
         scale = (side / min(mask.shape) if grows else 1) / found
         if mask.size > LARGE_PIXELS:
-            part = part_of(mask, position)
             image, mask = image[part], mask[part]
-        image, mask = shrunk(np.asarray(image), scale), shrunk(mask, scale)
-        return points_of_mask(image, mask, classes, position)
+        return symmetry.points_of_mask(np.asarray(image), mask, scale, classes, position)
 
-    sided, upright = harmful_changes(list(index.map(points, chosen)), pooled=False)
+    sided, upright = symmetry.harmful_changes(list(index.map(points, chosen)), pooled=False)
     return {"grain": found, "grows_with_size": grows, "sided": sided, "upright": upright}

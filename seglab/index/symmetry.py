@@ -42,15 +42,14 @@ class Points(NamedTuple):
     """Each point's class. For a classification image, the image's own classes instead."""
 
 
-def shrunk(array: Array, scale: float) -> Array:
-    """Resize an image or a mask by `scale`, if that is below 1."""
+def _shrunk(array: Array, scale: float) -> Array:
     height, width = (max(round(side * min(scale, 1)), 1) for side in array.shape[:2])
     return resize(array, (height, width), Kernel())
 
 
-def points_of_mask(image: Array, mask: Array, classes: int, seed: int) -> Points:
-    """Sample points of each class from an image and its mask, which have the same size."""
-    rng = np.random.default_rng(seed)
+def points_of_mask(image: Array, mask: Array, scale: float, classes: int, seed: int) -> Points:
+    """Shrink an image and its mask by `scale`, and sample points of each class."""
+    image, mask, rng = _shrunk(image, scale), _shrunk(mask, scale), np.random.default_rng(seed)
     present = rng.permutation(np.flatnonzero(np.bincount(mask.ravel())[:classes]))[:MOST_CLASSES]
     picks = [rng.choice(np.flatnonzero(mask == each), POINTS_PER_CLASS) for each in present]
     pixels = np.array(picks, int).ravel()
@@ -59,8 +58,7 @@ def points_of_mask(image: Array, mask: Array, classes: int, seed: int) -> Points
 
 def points_of_image(image: Array, classes: Sequence[int], seed: int) -> Points:
     """Shrink a classification image, and sample points from it, mostly where it has edges."""
-    scale = CLASSIFIED_SIDE / math.sqrt(image.shape[0] * image.shape[1])
-    image = shrunk(image, scale)
+    image = _shrunk(image, CLASSIFIED_SIDE / math.sqrt(image.shape[0] * image.shape[1]))
     grey = image.mean(2, dtype=np.float32)
     edges = np.square(cv2.Laplacian(cv2.GaussianBlur(grey, (3, 3), 0), -1), dtype=float) + 1e-9
     chances = edges.ravel() / edges.sum()
@@ -144,10 +142,8 @@ def _worst_loss(lost: Array, truth: Array, owners: Array) -> float:
     """Return the largest loss of recall of any class, less twice its standard error over images."""
     losses = [0.0]
     for of_class, is_shown in zip(lost.T, truth.T, strict=True):
-        counts = np.bincount(owners[is_shown])
-        by_image = (
-            np.bincount(owners[is_shown], of_class[is_shown])[counts > 0] / counts[counts > 0]
-        )
+        image_of = np.unique(owners[is_shown], return_inverse=True)[1]
+        by_image = np.bincount(image_of, of_class[is_shown]) / np.bincount(image_of)
         if len(by_image) >= FOLDS:
             losses.append(by_image.mean() - 2 * by_image.std(ddof=1) / np.sqrt(len(by_image)))
     return float(max(losses))
