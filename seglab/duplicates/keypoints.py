@@ -11,7 +11,6 @@ flip, followed by `n` clockwise 90-degree rotations.
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from functools import cache
 
 import cv2
 import numpy as np
@@ -32,7 +31,7 @@ KEYPOINT = np.dtype(
 """One keypoint. `xy` is in 256ths of the thumbnail's side, and `angle` in 256ths of a full turn."""
 BLACK, DARK_CORNER = 3, 32
 
-POSES, NO_POSE = 8, -1
+POSES = 8
 # How far matching keypoints may differ, in the units of `KEYPOINT`. The limits allow for an uneven
 # crop and a rotation of 15 degrees.
 MOST_ROTATION, MOST_SHIFT = 22, 72
@@ -44,6 +43,9 @@ _FREQUENCIES: Array = np.array(
     sorted(np.ndindex(PATCH_SIDE, PATCH_SIDE), key=lambda xy: np.dot(xy, xy))[:DESCRIPTOR_LENGTH]
 )
 _GRID = np.indices((PATCH_SIDE, PATCH_SIDE), np.float32).reshape(2, -1)[::-1] - (PATCH_SIDE - 1) / 2
+_NARROW, _WIDE = (np.exp(-0.5 * np.square(_GRID / (s * PATCH_SIDE)).sum(0)) for s in (0.3, 0.45))
+"""Gaussian windows over a patch: one for its orientation, and one for its descriptor."""
+_WAVES = np.cos(np.pi * _FREQUENCIES[..., None] * (_GRID / PATCH_SIDE + 0.5)).prod(axis=1)
 
 
 def find_keypoints(signatures: Sequence[Signature], pyramid: Pyramid) -> list[Array]:
@@ -56,17 +58,14 @@ def find_keypoints(signatures: Sequence[Signature], pyramid: Pyramid) -> list[Ar
 
 
 def implied_poses(first: Array, second: Array) -> Array:
-    """Return the flip and 90-degree rotation that aligns each matched pair of keypoints.
-
-    Each result is an index into `POSE_MATRICES` that maps `second` near `first`, or `NO_POSE`.
-    """
+    """Return the pose that maps each keypoint of `second` near its match in `first`, or -1."""
     flipped, angle = first["flipped"] != second["flipped"], second["angle"].astype(np.int32)
     rotation = (first["angle"] - np.where(flipped, 128 - angle, angle) + 32) % 256
     poses = 4 * flipped + rotation // 64
     moved = np.einsum("nij,nj->ni", POSE_MATRICES[poses], second["xy"] - np.float32(127.5))
     shift = np.maximum(*np.abs(first["xy"] - np.float32(127.5) - moved).T)
     plausible = (np.abs(rotation % 64 - 32) <= MOST_ROTATION) & (shift <= MOST_SHIFT)
-    return np.where(plausible, poses, NO_POSE)
+    return np.where(plausible, poses, -1)
 
 
 def near_black(plane: Array, window: int) -> Array:
@@ -81,7 +80,6 @@ def inpainted(plane: Array, known: Array, sigma: float) -> Array:
 
 
 def unit_vectors(rows: Array) -> Array:
-    """Scale each row to a length of 1."""
     rows = rows.astype(np.float32)
     return rows / np.sqrt(np.einsum("ij,ij->i", rows, rows) + 1e-6)[:, None]
 
@@ -131,9 +129,10 @@ def _level_keypoints(planes: Array, side: int, count: int) -> tuple[Array, Array
     points = np.zeros(len(owners), KEYPOINT)
     if not len(points):
         return owners, points
-    gradient = serial_matmul(patches(np.ones_like(x), np.zeros_like(x)), (_GRID * _window(0.3)).T)
+    gradient = serial_matmul(patches(np.ones_like(x), np.zeros_like(x)), (_GRID * _NARROW).T)
     angles = np.arctan2(gradient[:, 1], gradient[:, 0])
-    descriptors = serial_matmul(patches(np.cos(angles), np.sin(angles)), _dct_basis())
+    basis = (unit_vectors(_WAVES) * _WIDE).T
+    descriptors = serial_matmul(patches(np.cos(angles), np.sin(angles)), basis)
     # Flipping the rotated patch vertically negates its odd vertical frequencies.
     points["flipped"] = descriptors[:, _FREQUENCIES.tolist().index([1, 1])] < 0
     descriptors[points["flipped"]] *= 1 - 2 * (_FREQUENCIES[:, 1] % 2)
@@ -167,27 +166,9 @@ def _strongest_peaks(response: Array, count: int) -> tuple[Array, Array, Array]:
 
 def _resampled(planes: Array, side: int, sigma: float) -> Array:
     """Resize a batch of square images to `side`, with a Gaussian blur of `sigma` output pixels."""
-    matrix, transposed = _gaussian_matrices(planes.shape[1], side, sigma)
-    return matrix @ planes @ transposed
-
-
-@cache
-def _gaussian_matrices(source: int, side: int, sigma: float) -> tuple[Array, Array]:
+    source = planes.shape[1]
     offsets = np.arange(side)[:, None] + 0.5 - (np.arange(source) + 0.5) * side / source
     # Rounding removes the subnormal weights, which are very slow to multiply.
     weights = np.exp(-0.5 * (offsets / sigma) ** 2).round(6).astype(np.float32)
     weights /= weights.sum(axis=1, keepdims=True)
-    return weights, weights.T.copy()
-
-
-def _window(sigma: float) -> Array:
-    """Return Gaussian weights for a keypoint's patch. `sigma` is a fraction of the patch's side."""
-    return np.exp(-0.5 * np.square(_GRID / (sigma * PATCH_SIDE)).sum(axis=0))
-
-
-@cache
-def _dct_basis() -> Array:
-    """Return the matrix that turns a flattened patch into a descriptor: a windowed DCT basis."""
-    frequencies = _FREQUENCIES[..., None]
-    waves = np.cos(np.pi * frequencies * (_GRID / PATCH_SIDE + 0.5)).prod(axis=1)
-    return (unit_vectors(waves) * _window(0.45)).T
+    return weights @ planes @ weights.T.copy()

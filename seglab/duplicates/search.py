@@ -10,38 +10,28 @@ frames of a video, so images that have a look-alike are searched again with fine
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple, Protocol, TypeVar
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Protocol
 
 import numpy as np
 
 from seglab.core.console import with_progress
 from seglab.core.parallel import parallel_map
 from seglab.core.sample import Array
-from seglab.duplicates.keypoints import (
-    COARSE_PYRAMID,
-    FINE_PYRAMID,
-    KEYPOINT,
-    NO_POSE,
-    POSES,
-    Pyramid,
-    find_keypoints,
-    implied_poses,
-    serial_matmul,
-    unit_vectors,
-)
-from seglab.duplicates.look_alikes import Pair, UnionFind, judge
+from seglab.duplicates import keypoints
+from seglab.duplicates.keypoints import KEYPOINT, Pyramid, serial_matmul, unit_vectors
 from seglab.duplicates.signature import Signature
 from seglab.duplicates.verification import Match, match_images
 
-Item = TypeVar("Item")
+Pair = tuple[int, int]
+Candidate = tuple[int, int, int]
+"""Two images that may be near duplicates, and the pose that aligns them."""
 SignatureLoader = Callable[[Array], Sequence[Signature | None]]
-"""A function that loads the thumbnails of images by position, with None for an unreadable one."""
 
 # An image with many close duplicates matches only those, so the search is repeated without them.
 MOST_ROUNDS = 4
 LARGEST_FINE_SEARCH = 1000
-"""With at most this many images, the search skips the coarse keypoints and uses only fine ones."""
 TREES, MOST_BRANCHES, LARGEST_LEAF = 4, 48, 384
 # A keypoint match adds its cosine similarity, raised to `VOTE_POWER`, to the score of its image
 # pair. A candidate must exceed `LEAST_SCORE`, so one match alone is never enough.
@@ -51,70 +41,75 @@ STRONG_SCORE, MOST_WEAK_CANDIDATES = 2.5, 3000
 LEAST_SIMILAR_SHARE = 0.1
 """Comparing stops after a batch with no copy and under this share of similar pairs."""
 BATCH_SIZE, KEYPOINT_BATCH_SIZE = 500, 4096
+# A family is a connected set of similar images. Augmentation usually changes the framing, so a
+# family with many images in the same framing consists of look-alikes. "Many" is more than an eighth
+# of the dataset, with that number limited to these bounds.
+SMALLEST_FAMILY, LARGEST_FAMILY, FAMILY_SHARE = 4, 12, 1 / 8
+# The ratio test is used if such families hold this share of the images that have a similar image
+# in the same framing. It then applies to the whole dataset, since small families are suspect too.
+LOOK_ALIKE_SHARE, DISTANCE_RATIO = 0.25, 0.4
 
 
 class Cache(Protocol):
     """A persistent mapping from bytes to bytes, such as the metadata cache."""
 
-    def get_many(self, keys: Sequence[bytes]) -> dict[bytes, bytes]: ...
+    def get_many(self, keys: Iterable[bytes]) -> dict[bytes, bytes]: ...
 
     def put_many(self, entries: dict[bytes, bytes]) -> None: ...
-
-
-class Candidate(NamedTuple):
-    """Two images that may be near duplicates. `pose` is the flip and rotation that aligns them."""
-
-    first: int
-    second: int
-    pose: int
 
 
 def find_copies(hashes: Array, load: SignatureLoader, cache: Cache, queries: Array) -> list[Pair]:
     """Find near-duplicate images, and return them as pairs of indices into `hashes`.
 
-    `hashes` has the pixel hash of each distinct image, and `queries` indexes those to search for. A
-    near duplicate may be flipped, rotated, cropped by up to a fifth on each side, resized,
-    recoloured or recompressed. The pairs connect each set of duplicates, but not every two of its
-    images. The cache saves time, but never changes the result.
+    `hashes` has the pixel hash of each distinct image, and `queries` indexes those to search for.
+    `load` gives None for an unreadable image. The pairs connect each set of duplicates, but not
+    every two of its images. The cache saves time, but never changes the result.
     """
-    search = _Search([value.tobytes() for value in hashes], load, cache)
-    images = np.arange(len(hashes))
+    search, images = _Search(hashes, load, cache), np.arange(len(hashes))
     if len(images) > LARGEST_FINE_SEARCH:
-        images = search.run(images, queries, COARSE_PYRAMID)
-    search.run(images, queries, FINE_PYRAMID)
+        images = search.run(images, queries, keypoints.COARSE_PYRAMID)
+    search.run(images, queries, keypoints.FINE_PYRAMID)
     return search.pairs
+
+
+def components(count: int, *pair_lists: Iterable[Pair]) -> Array:
+    """Label each of `count` images with its connected component. The index pairs are the edges."""
+    from scipy.sparse import coo_matrix, csgraph  # Slow to import.
+
+    ends = np.array([pair for pairs in pair_lists for pair in pairs], np.int64).reshape(-1, 2)
+    graph = coo_matrix((np.ones(len(ends), bool), ends.T), (count, count))
+    return csgraph.connected_components(graph, directed=False)[1]
 
 
 class _Search:
     """The state of one near-duplicate search. Thumbnails are loaded only on a cache miss."""
 
-    def __init__(self, keys: list[bytes], load: SignatureLoader, cache: Cache) -> None:
-        self._keys, self._load, self._cache = keys, load, cache
-        self._certain, self._weak_allowed = UnionFind(), MOST_WEAK_CANDIDATES
+    def __init__(self, hashes: Array, load: SignatureLoader, cache: Cache) -> None:
+        from scipy.cluster.hierarchy import DisjointSet  # Slow to import.
+
+        self._keys, self._load, self._cache = [value.tobytes() for value in hashes], load, cache
+        self._certain, self._weak_allowed = DisjointSet(range(len(hashes))), MOST_WEAK_CANDIDATES
         self._matches: dict[Pair, Match] = {}
         self.pairs: list[Pair] = []
 
     def run(self, images: Array, queries: Array, pyramid: Pyramid) -> Array:
-        """Find the near duplicates among `images`, and update `self.pairs`.
-
-        Return the images that resemble another without being its copy, to search more finely.
-        """
+        """Update `self.pairs`. Return the images that resemble another without being its copy."""
         batches = _batches(images.tolist(), "Finding keypoints")
         index = KeypointIndex(images, [k for b in batches for k in self._keypoints(b, pyramid)])
-        groups, searched = self._groups(), set[int]()
+        groups, searched = components(len(self._keys), self.pairs), set[int]()
         for attempt in range(MOST_ROUNDS):
             strong, weak = index.candidates(queries, groups, attempt)
             candidates, before = strong + weak[: self._weak_allowed], set(self.pairs)
             self._weak_allowed = max(self._weak_allowed - len(weak), 0)
             for batch in _batches(candidates, "Comparing images"):
                 # Most pairs are proposed in both orders. A certain match skips the second order.
-                self._verify([c for c in batch if c.first < c.second])
-                self._verify([c for c in batch if c.first > c.second])
-                if self._is_fruitless(batch):
+                self._verify([(a, b, pose) for a, b, pose in batch if a < b])
+                self._verify([(a, b, pose) for a, b, pose in batch if a > b])
+                if self._is_fruitless([(min(a, b), max(a, b)) for a, b, _ in batch]):
                     break
             searched.update(queries.tolist())
-            self.pairs, undecided = judge(self._matches, len(self._keys))
-            groups = self._groups()
+            self.pairs, undecided = self._judge()
+            groups = components(len(groups), self.pairs)
             grown = np.isin(groups, [groups[first] for first, _ in set(self.pairs) - before])
             queries = np.union1d(np.flatnonzero(grown), np.fromiter(undecided - searched, int))
             if not len(queries):
@@ -124,16 +119,16 @@ class _Search:
     def _verify(self, candidates: list[Candidate]) -> None:
         """Compare the images of each candidate pair, and add similar pairs to `self._matches`."""
         names = {
-            c: b"match%d" % c.pose + self._keys[c.first] + self._keys[c.second]
-            for c in candidates
-            if not self._are_certain(c.first, c.second)
+            (a, b, pose): b"match%d" % pose + self._keys[a] + self._keys[b]
+            for a, b, pose in candidates
+            if not self._certain.connected(a, b)
         }
-        known, new = self._cache.get_many(list(names.values())), {}
+        known, new = self._cache.get_many(names.values()), {}
         needed = sorted({n for c, name in names.items() if name not in known for n in c[:2]})
         signatures = self._signatures(needed)
-        points = dict(zip(needed, self._keypoints(needed, FINE_PYRAMID), strict=True))
+        points = dict(zip(needed, self._keypoints(needed, keypoints.FINE_PYRAMID), strict=True))
         for (a, b, pose), name in names.items():
-            if self._are_certain(a, b):
+            if self._certain.connected(a, b):
                 continue
             if name not in known and a in signatures and b in signatures:
                 match = match_images(signatures[a], signatures[b], points[a], points[b], pose)
@@ -144,21 +139,53 @@ class _Search:
                 earlier = self._matches.get(pair, match)
                 self._matches[pair] = min(earlier, match, key=lambda m: (not m.plausible, m))
                 if match.certain:
-                    self._certain.join(a, b)
+                    self._certain.merge(a, b)
         self._cache.put_many(new)
 
-    def _is_fruitless(self, batch: list[Candidate]) -> bool:
-        """Whether the candidates in `batch` were chance matches, as weaker ones will then be."""
-        found = [match for a, b, _ in batch if (match := self._matches.get((min(a, b), max(a, b))))]
-        return len(found) < LEAST_SIMILAR_SHARE * len(batch) and not (
-            any(match.plausible for match in found) or any(self._are_certain(*c[:2]) for c in batch)
-        )
+    def _is_fruitless(self, batch: list[Pair]) -> bool:
+        """Whether the pairs in `batch` were chance matches, as weaker ones will then be."""
+        found = [self._matches[pair].plausible for pair in batch if pair in self._matches]
+        has_copy = any(found) or any(self._certain.connected(*pair) for pair in batch)
+        return not has_copy and len(found) < LEAST_SIMILAR_SHARE * len(batch)
+
+    def _judge(self) -> tuple[list[Pair], set[int]]:
+        """Return the near duplicates, and the images whose look-alikes could overturn that verdict.
+
+        Two solar cells can differ less than a photo differs from its compressed copy. So where
+        many images resemble each other, a pair must be much closer to each other than to the rest.
+        """
+        count, matches, certain = len(self._keys), self._matches, self._certain
+        pairs = [pair for pair, match in matches.items() if match.certain]
+        # From here on, the root of a set of certain copies stands for all of them.
+        distances: dict[int, dict[int, float]] = defaultdict(dict)
+        doubtful, same_framing = list[Pair](), set[int]()
+        for pair, match in sorted(matches.items(), key=lambda item: item[1].distance):
+            first, second = (certain[image] for image in pair)
+            if first != second:
+                distances[first].setdefault(second, match.distance)
+                distances[second].setdefault(first, match.distance)
+                doubtful += [pair] if match.plausible else []
+                same_framing |= {first, second} if match.same_framing else set()
+
+        def stands_out(pair: Pair) -> bool:
+            ends = {certain[image] for image in pair}
+            rivals = sorted(d for end in ends for n, d in distances[end].items() if n not in ends)
+            # The nearest other image may be a further copy, so the second nearest counts.
+            return len(rivals) < 2 or matches[pair].distance < DISTANCE_RATIO * rivals[1]
+
+        family = components(count, matches)
+        sizes = Counter(family[image] for image in same_framing).values()
+        many = min(max(FAMILY_SHARE * count, SMALLEST_FAMILY), LARGEST_FAMILY)
+        if sum(size for size in sizes if size > many) > LOOK_ALIKE_SHARE * sum(sizes):
+            return pairs + list(filter(stands_out, doubtful)), set()
+        undecided = {family[first] for first, _ in doubtful}
+        return pairs + doubtful, {image for image in distances if family[image] in undecided}
 
     def _keypoints(self, images: list[int], pyramid: Pyramid) -> list[Array]:
         names = {n: b"keypoints%d" % max(pyramid) + self._keys[n] for n in images}
-        known = self._cache.get_many(list(names.values()))
+        known = self._cache.get_many(names.values())
         missing = self._signatures([n for n in images if names[n] not in known])
-        found = find_keypoints(list(missing.values()), pyramid)
+        found = keypoints.find_keypoints(list(missing.values()), pyramid)
         new = {names[n]: points.tobytes() for n, points in zip(missing, found, strict=True)}
         self._cache.put_many(new)
         known |= new
@@ -168,14 +195,8 @@ class _Search:
         loaded = zip(images, self._load(np.array(images, int)), strict=True)
         return {n: signature for n, signature in loaded if signature is not None}
 
-    def _groups(self) -> Array:
-        return np.fromiter(map(UnionFind(self.pairs).root, range(len(self._keys))), np.int32)
 
-    def _are_certain(self, first: int, second: int) -> bool:
-        return self._certain.root(first) == self._certain.root(second)
-
-
-def _batches(items: list[Item], title: str) -> Iterator[list[Item]]:
+def _batches(items: list, title: str) -> Iterator[list]:
     batches = [items[start : start + BATCH_SIZE] for start in range(0, len(items), BATCH_SIZE)]
     return with_progress(batches, len(batches), title)
 
@@ -183,9 +204,9 @@ def _batches(items: list[Item], title: str) -> Iterator[list[Item]]:
 class KeypointIndex:
     """An approximate nearest-neighbour index over the keypoints of many images."""
 
-    def __init__(self, images: Array, keypoints: Sequence[Array]) -> None:
-        self._points = np.frombuffer(b"".join(each.view("u1").data for each in keypoints), KEYPOINT)
-        self._owners = images.astype(np.int32).repeat(np.fromiter(map(len, keypoints), int))
+    def __init__(self, images: Array, points: Sequence[Array]) -> None:
+        self._points = np.frombuffer(b"".join(each.view("u1").data for each in points), KEYPOINT)
+        self._owners = images.astype(np.int32).repeat(np.fromiter(map(len, points), int))
         # Centring and partial whitening remove what all the keypoints of a dataset have in common.
         raw = self._points["descriptor"]
         self._descriptors = np.empty_like(raw)
@@ -196,17 +217,14 @@ class KeypointIndex:
             whitened = np.rint(127 * unit_vectors((part - mean) / scale))
             self._descriptors[start : start + KEYPOINT_BATCH_SIZE] = whitened
 
-    def candidates(
-        self, searched: Array, groups: Array, seed: int
-    ) -> tuple[list[Candidate], list[Candidate]]:
+    def candidates(self, searched: Array, groups: Array, seed: int) -> tuple[list, list]:
         """Propose possible near duplicates of each `searched` image, by matching keypoints.
 
         Images with the same number in `groups` are already known duplicates, and are not proposed.
-        Return the pairs with a high match score and those with a low one, each list best first.
+        Return the strong candidates and the weak ones, each list best first.
         """
         is_query = np.isin(np.arange(len(groups)), searched)[self._owners]
-        point_groups = groups[self._owners]
-        queries = np.flatnonzero(is_query)
+        point_groups, queries = groups[self._owners], np.flatnonzero(is_query)
         if not len(queries):
             return [], []
         seeds = range(seed * TREES, (seed + 1) * TREES)
@@ -217,25 +235,18 @@ class KeypointIndex:
         cuts = np.searchsorted(owners, owners[KEYPOINT_BATCH_SIZE::KEYPOINT_BATCH_SIZE])
         parts = map(self._count_votes, np.split(queries, cuts), np.split(neighbours, cuts))
         scores, rows = (np.concatenate(column) for column in zip(*parts, strict=True))
-        ranked = [Candidate(*row) for row in rows[np.argsort(-scores, kind="stable")].tolist()]
+        ranked = rows[np.argsort(-scores, kind="stable")].tolist()
         strong = np.count_nonzero(scores >= STRONG_SCORE)
         return ranked[:strong], ranked[strong:]
 
-    def _similarities(self, rows: Array, columns: Array) -> Array:
+    def _similarity(self, rows: Array, columns: Array) -> Array:
         return serial_matmul(self._descriptors.take(rows, 0), self._descriptors.take(columns, 0).T)
 
-    def _nearest_pivots(self, rows: Array, pivots: Array) -> Array:
-        parts = np.array_split(rows, len(rows) // KEYPOINT_BATCH_SIZE + 1)
-        return np.concatenate([self._similarities(p, pivots).argmax(1).astype("u1") for p in parts])
-
     def _neighbours(self, is_query: Array, groups: Array, seed: int) -> Array:
-        """Return each query keypoint's nearest neighbour in one random partition tree, or -1.
-
-        A neighbour is never taken from the query's own image or from a known duplicate of it.
-        """
+        """Return each query keypoint's nearest neighbour outside its group, in one tree, or -1."""
         neighbours = np.full(len(is_query), -1, np.int32)
         for queries, rows in self._leaves(is_query, seed):
-            similarity = self._similarities(queries, rows)
+            similarity = self._similarity(queries, rows)
             np.putmask(similarity, groups[queries, None] == groups[rows], -np.inf)
             best = rows[similarity.argmax(axis=1)]
             neighbours[queries] = np.where(groups[best] == groups[queries], -1, best)
@@ -257,7 +268,8 @@ class KeypointIndex:
             branches = min(MOST_BRANCHES, int(2 * size // LARGEST_LEAF) + 1, len(queries) - 1)
             draws = self._descriptors[queries].view(np.uint64) @ multipliers
             pivots = queries[np.sort(draws.argpartition(branches)[:branches])]
-            nearest = self._nearest_pivots(rows, pivots)
+            parts = np.array_split(rows, len(rows) // KEYPOINT_BATCH_SIZE + 1)
+            nearest = np.hstack([self._similarity(p, pivots).argmax(1).astype("u1") for p in parts])
             sizes = np.bincount(nearest)
             if sizes.max() > 0.95 * len(rows):  # No pivot separates equal descriptors.
                 pending += [rows[start::branches] for start in range(branches)]
@@ -265,18 +277,15 @@ class KeypointIndex:
                 pending += np.split(rows[np.argsort(nearest, kind="stable")], sizes.cumsum()[:-1])
 
     def _count_votes(self, queries: Array, neighbours: Array) -> tuple[Array, Array]:
-        """Score pairs of images by their matching keypoints, and keep each image's best pairs.
-
-        Return the scores, and a row of (image, other image, flip and rotation) for each score.
-        """
+        """Return the scores of each image's best candidates, and those candidates as rows."""
         neighbours = np.sort(neighbours, axis=1)
         # A match that several trees have found votes only once.
         voters, trees = np.nonzero(np.diff(neighbours, axis=1, prepend=-1))
         matches = np.array([queries[voters], neighbours[voters, trees]])
-        poses = implied_poses(*self._points.take(matches))
-        matches, poses = matches[:, poses != NO_POSE], poses[poses != NO_POSE]
+        poses = keypoints.implied_poses(*self._points.take(matches))
+        matches, poses = matches[:, poses >= 0], poses[poses >= 0]
         cosines = np.einsum("ij,ij->i", *self._descriptors[matches].astype(np.float32)) / 127**2
-        shape = self._owners[-1] + 1, self._owners[-1] + 1, POSES
+        shape = self._owners[-1] + 1, self._owners[-1] + 1, keypoints.POSES
         ballots = np.ravel_multi_index((*self._owners[matches], poses), shape)
         choices, votes = np.unique(ballots, return_inverse=True)
         scores = np.bincount(votes, cosines.clip(0, 1) ** VOTE_POWER)

@@ -21,7 +21,7 @@ ANTIALIASING = 0.55
 CLIPPED_LEVEL = 0.96
 # In the thumbnail's grey levels, 0..255. Detail under `NOISE_LEVEL` does not survive compression.
 NOISE_LEVEL, GENTLE_GRADIENT, STRONG_GRADIENT = 1.5, 3, 60
-# In photos `shading` is over 0.1, unless they are all texture. Then the detail energy is over 0.35.
+# Over 0.1 of a photo is gently shaded, unless it is all texture, with a detail energy over 0.35.
 LEAST_SHADING, TEXTURE_ENERGY = 0.05, 0.3
 
 HASH_BYTES, HASH_FREQUENCIES = 32, 16
@@ -50,29 +50,34 @@ class Signature:
     @classmethod
     def of(cls, image: Array) -> Signature:
         """Summarise an 8-bit or 16-bit (H, W, C) image. Only its first 3 channels are used."""
-        size, gray = (image.shape[0], image.shape[1]), _small_grayscale(image)
+        size, white = (image.shape[0], image.shape[1]), 256**image.itemsize - 1
+        colour = image if image.shape[2] == 4 else image[..., :3]  # OpenCV skips a fourth channel.
+        gray = image[..., 0] if image.shape[2] < 3 else cv2.cvtColor(colour, cv2.COLOR_RGB2GRAY)
+        gray = _downsized(gray, WORKING_SIDE).astype(np.float32) * (255 / white)
         darkest, brightest = cv2.minMaxLoc(gray)[:2]
         if darkest == brightest:
             return cls(size, (darkest, darkest), 0, np.zeros((SIDE, SIDE), np.uint8))
-        square = _resized_to_square(gray)
+        # Area averaging alone leaves aliasing, which differs between an image and a crop of it.
+        down, across = (ANTIALIASING * max(length / SIDE - 1, 1e-3) for length in gray.shape)
+        smooth = cv2.GaussianBlur(gray, (0, 0), across, sigmaY=down, borderType=cv2.BORDER_REFLECT)
+        square = cv2.resize(_downsized(smooth, SIDE), (SIDE, SIDE), interpolation=cv2.INTER_CUBIC)
         low, high = cv2.minMaxLoc(square)[:2]
         thumbnail = np.rint((square - low) * (255 / max(high - low, 1e-6))).astype(np.uint8)
-        return cls(size, (low, high), _clipped_fraction(image), thumbnail)
+        grid = image[:: size[0] // SIDE + 1, :: size[1] // SIDE + 1, :3]
+        clipped = reduce(np.maximum, grid.transpose(2, 0, 1)) > CLIPPED_LEVEL * white
+        return cls(size, (low, high), np.count_nonzero(clipped) / clipped.size, thumbnail)
 
     def to_bytes(self) -> bytes:
-        """Serialise the thumbnail and its statistics, so that they can be cached on disk."""
         return HEADER.pack(*self.size, *self.levels, self.clipped) + self.thumbnail.tobytes()
 
     @classmethod
     def from_bytes(cls, data: bytes) -> Signature:
-        """Deserialise a signature that `to_bytes` has written."""
         height, width, low, high, clipped = HEADER.unpack_from(data)
         thumbnail = np.ndarray((SIDE, SIDE), np.uint8, data, HEADER.size)
         return cls((height, width), (low, high), clipped, thumbnail)
 
     @property
     def blank(self) -> bool:
-        """Whether every pixel of the image has the same intensity."""
         return self.levels[0] == self.levels[1]
 
     def perceptual_hash(self) -> bytes:
@@ -97,12 +102,10 @@ class Signature:
 
 
 def blurred(plane: Array, sigma: float) -> Array:
-    """Apply a Gaussian blur."""
     return cv2.GaussianBlur(plane, (0, 0), sigma, borderType=cv2.BORDER_REFLECT)
 
 
 def dilated(plane: Array, window: int) -> Array:
-    """Replace each pixel by the maximum of the square window around it."""
     return cv2.dilate(plane, np.ones((window, window), np.uint8))
 
 
@@ -123,40 +126,15 @@ def local_range(plane: Array, sigma: float = 0.8) -> Array:
     return cv2.morphologyEx(smooth, cv2.MORPH_GRADIENT, np.ones((3, 3), np.uint8))
 
 
-def shading(ranges: Array) -> float:
-    """Return the fraction of pixels with a gentle gradient in `ranges` and no strong edge near."""
-    gentle = (ranges > GENTLE_GRADIENT) & (dilated(ranges, 5) < STRONG_GRADIENT)
-    return np.count_nonzero(gentle) / gentle.size
-
-
 def is_flat_drawing(plane: Array, detail_energy: float, sigma: float = 0.8) -> bool:
     """Whether a thumbnail shows only a few outlines, with neither texture nor shading."""
-    textured = detail_energy >= TEXTURE_ENERGY
-    return not textured and shading(local_range(plane, sigma)) < LEAST_SHADING
-
-
-def _small_grayscale(image: Array) -> Array:
-    """Convert an image to float grey in 0..255, and shrink each side to at most `WORKING_SIDE`."""
-    if image.shape[2] < 3:
-        gray = image[..., 0]
-    else:
-        gray = cv2.cvtColor(image if image.shape[2] == 4 else image[..., :3], cv2.COLOR_RGB2GRAY)
-    return _downsized(gray, WORKING_SIDE).astype(np.float32) * (255 / (256**image.itemsize - 1))
-
-
-def _resized_to_square(gray: Array) -> Array:
-    # Area averaging alone leaves aliasing, which differs between an image and a crop of it.
-    down, across = (ANTIALIASING * max(length / SIDE - 1, 1e-3) for length in gray.shape)
-    smooth = cv2.GaussianBlur(gray, (0, 0), across, sigmaY=down, borderType=cv2.BORDER_REFLECT)
-    return cv2.resize(_downsized(smooth, SIDE), (SIDE, SIDE), interpolation=cv2.INTER_CUBIC)
+    if detail_energy >= TEXTURE_ENERGY:
+        return False
+    ranges = local_range(plane, sigma)
+    shading = (ranges > GENTLE_GRADIENT) & (dilated(ranges, 5) < STRONG_GRADIENT)
+    return bool(np.count_nonzero(shading) / shading.size < LEAST_SHADING)
 
 
 def _downsized(gray: Array, side: int) -> Array:
     size = min(gray.shape[1], side), min(gray.shape[0], side)
     return cv2.resize(gray, size, interpolation=cv2.INTER_AREA)
-
-
-def _clipped_fraction(image: Array) -> float:
-    down, across = (length // SIDE + 1 for length in image.shape[:2])
-    brightest = reduce(np.maximum, image[::down, ::across, :3].transpose(2, 0, 1))
-    return np.count_nonzero(brightest > CLIPPED_LEVEL * (256**image.itemsize - 1)) / brightest.size

@@ -11,13 +11,8 @@ import cv2
 import numpy as np
 
 from seglab.core.sample import Array
-from seglab.duplicates.keypoints import (
-    POSE_MATRICES,
-    implied_poses,
-    inpainted,
-    near_black,
-    serial_matmul,
-)
+from seglab.duplicates import keypoints
+from seglab.duplicates.keypoints import POSE_MATRICES, inpainted
 from seglab.duplicates.signature import (
     SIDE,
     Signature,
@@ -45,20 +40,12 @@ TONE_CURVE_KNOTS = np.arange(0, 256, 32, dtype=np.float32)
 LEAST_TEXTURE, CONTRAST_FLOOR = 0.15, 20
 TEXTURE_PERCENTILE, FEWEST_TEXTURE_PIXELS = 40, 80
 
-
-class Thresholds(NamedTuple):
-    """The similarity scores that two images must reach to count as near duplicates."""
-
-    correlation: float
-    texture_correlation: float
-    evidence: float
-
-
+# Each triple holds the least `correlation`, `texture_correlation` and `evidence` of a copy.
 # Nearly all copies of photos have a correlation over 0.97. Drawn shapes of one kind reach 0.96.
-CLOSE = Thresholds(0.97, 0.6, 0.13)
+CLOSE = (0.97, 0.6, 0.13)
 # Compression, overexposure and a small size destroy detail. Such pairs have lower thresholds, and
 # the lowest if the warp moves no corner by `MOST_UNCROPPED_SHIFT` pixels or more.
-DEGRADED, UNCROPPED = Thresholds(0.8, 0.45, 0.2), Thresholds(0.62, 0.35, 0.2)
+DEGRADED, UNCROPPED = (0.8, 0.45, 0.2), (0.62, 0.35, 0.2)
 MOST_UNCROPPED_SHIFT, SMALL_SIDE, OVEREXPOSED = 2.2, 128, 0.05
 # Most copies have a `Match.distance` under 0.06. Different solar cells are further apart.
 CERTAIN_DISTANCE, LEAST_SIMILAR_CORRELATION = 0.06, 0.55
@@ -83,9 +70,7 @@ class Comparison(NamedTuple):
     correlation: float
     """The correlation between the two thumbnails' fine detail, as extracted by `detail`."""
     texture_correlation: float
-    """The correlation of faint texture only. Strong edges are left out, since even different images
-    can share those, as with a watermark.
-    """
+    """The correlation of faint texture only, since different images can share strong edges."""
     evidence: float
     """The area in which the fine detail matches, as a fraction of the thumbnail."""
     residual: float
@@ -99,10 +84,6 @@ class Comparison(NamedTuple):
     clipped: float
     """The difference between the overexposed fractions of the two images."""
     flat_drawing: bool
-
-    def meets(self, thresholds: Thresholds) -> bool:
-        """Whether `correlation`, `texture_correlation` and `evidence` all reach their minimums."""
-        return all(getattr(self, name) >= least for name, least in thresholds._asdict().items())
 
 
 class Match(NamedTuple):
@@ -121,10 +102,7 @@ class Match(NamedTuple):
 def match_images(
     first: Signature, second: Signature, first_points: Array, second_points: Array, pose: int
 ) -> Match | None:
-    """Align and compare two images. Return None if they do not resemble each other.
-
-    The `points` are their keypoints. `POSE_MATRICES[pose]` is the flip and rotation between them.
-    """
+    """Align two images by their keypoints and `pose`, and compare them. None if they differ."""
     linear = POSE_MATRICES[pose].T
     uncropped_warp = np.column_stack([linear, CENTRE - linear @ CENTRE])
     guess = _keypoint_warp(first_points, second_points, pose)
@@ -152,10 +130,11 @@ def _could_be_copy(found: Comparison, displacement: float, small: bool) -> bool:
         return False
     low_residual = found.residual < MOST_DEGRADED_RESIDUAL + allowance / 2
     rigid = low_residual and found.parallax < RIGID_PARALLAX
-    if found.meets(CLOSE) or (rigid and found.meets(DEGRADED)):
-        return True
-    degraded = rigid or small or found.clipped > OVEREXPOSED
-    return degraded and displacement < MOST_UNCROPPED_SHIFT and found.meets(UNCROPPED)
+    least = DEGRADED if rigid else CLOSE
+    if displacement < MOST_UNCROPPED_SHIFT and (rigid or small or found.clipped > OVEREXPOSED):
+        least = UNCROPPED
+    scores = np.array([found.correlation, found.texture_correlation, found.evidence])
+    return bool((scores >= CLOSE).all() or (scores >= least).all())
 
 
 def compare(first: Signature, second: Signature, warp: Array) -> Comparison | None:
@@ -215,9 +194,9 @@ def _keypoint_warp(first: Array, second: Array, pose: int) -> Array | None:
     """Fit an affine crop transform to matching keypoints with RANSAC. Return None if none fits."""
     if min(len(first), len(second)) < FEWEST_MATCHES:
         return None
-    similarity = serial_matmul(first["descriptor"], second["descriptor"].T)
+    similarity = keypoints.serial_matmul(first["descriptor"], second["descriptor"].T)
     partners = second.take(similarity.argmax(axis=1))
-    fits = implied_poses(first, partners) == pose
+    fits = keypoints.implied_poses(first, partners) == pose
     if fits.sum() < FEWEST_MATCHES:
         return None
     one, other = ((p["xy"][fits] + np.float32(0.5)) * (SIDE / 256) - 0.5 for p in (first, partners))
@@ -247,8 +226,9 @@ def _aligned(first: Signature, second: Signature, warp: Array) -> tuple[Array, A
     """Return the first thumbnail, the second warped onto it, and a mask of where they overlap."""
     one = first.thumbnail.astype(np.float32)
     other, shared = warped(second.thumbnail.astype(np.float32), warp), _overlap(warp)
-    if _is_rotated(warp):  # The edges of a copy's black corners must not count as detail.
-        shared &= ~near_black(np.minimum(one, other), 2 * MARGIN + 1)
+    is_tilted = np.abs(warp[:, :2]).min(axis=1).max() > 0.01
+    if is_tilted:  # The edges of a copy's black corners must not count as detail.
+        shared &= ~keypoints.near_black(np.minimum(one, other), 2 * MARGIN + 1)
         one, other = inpainted(one, shared, 2), inpainted(other, shared, 2)
     return one, other, shared
 
@@ -272,11 +252,6 @@ def _is_crop(warp: Array, pose: int) -> bool:
         and max(abs(right), abs(down)) < MOST_SHEAR
         and np.abs(warp[:, :2] @ CENTRE + warp[:, 2] - CENTRE).max() < MOST_SHIFT
     )
-
-
-def _is_rotated(warp: Array) -> bool:
-    """Whether an affine transform rotates by an angle that is not a multiple of 90 degrees."""
-    return bool(np.abs(warp[:, :2]).min(axis=1).max() > 0.01)
 
 
 def warped(plane: Array, warp: Array, method: int = cv2.INTER_CUBIC) -> Array:

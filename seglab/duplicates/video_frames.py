@@ -26,7 +26,7 @@ PANS, FFT_SIDE = np.arange(-LONGEST_PAN, LONGEST_PAN + 1), SIDE * 3 // 2
 # At their best-matching shift, even unrelated smooth images have a correlation of up to 0.6.
 STILL_CORRELATION, PANNED_CORRELATION = 0.5, 0.7
 # Images that share only a border or a watermark mostly have a texture correlation under 0.25.
-TEXTURE_CORRELATION = 0.5
+LEAST_TEXTURE = 0.5
 # A wide border can raise even the texture correlation, but not the correlation of the centre.
 CENTRE, CENTRE_CORRELATION = (slice(SIDE // 5, -(SIDE // 5)),) * 2, 0.3
 # Among thousands of smooth images, two or three in a row can match after a pan by chance.
@@ -77,11 +77,7 @@ def find_runs(
     """
     coarse_structure = cache(_coarse_structure)
     spectrum = lru_cache(2 * RIVALS + 2)(_detail_and_spectrum)
-
-    @cache
-    def pan(first: Signature, second: Signature) -> Pan:
-        return _best_pan(*spectrum(first), *spectrum(second))
-
+    pan = cache(lambda first, second: _best_pan(*spectrum(first), *spectrum(second)))
     runs = []
     for sequence in sequences:
         readable = {at: image for at, n in enumerate(sequence) if (image := signatures[n])}
@@ -138,9 +134,7 @@ def _same_view(first: Signature, second: Signature, pan: Pan) -> bool:
     if pan.correlation < least or pan.centre_correlation < CENTRE_CORRELATION:
         return False
     found = compare(first, second, pan.warp)
-    if found is None or found.flat_drawing:
-        return False
-    return found.texture_correlation > TEXTURE_CORRELATION
+    return bool(found and found.texture_correlation > LEAST_TEXTURE and not found.flat_drawing)
 
 
 def _coarse_structure(image: Signature) -> Array:
@@ -152,10 +146,7 @@ def _coarse_structure(image: Signature) -> Array:
 
 
 def _consistently_similar(vectors: Array, same_view: Array) -> Array:
-    """For each pair of consecutive images, return whether it seems to be part of a video.
-
-    In a video, neighbouring images are consistently more alike than images a few files apart.
-    """
+    """Flag the neighbouring pairs that are steadily more alike than images a few files apart."""
 
     def similarity(lag: int) -> Array:
         """The similarity of each image to the one `lag` files later, or NaN if there is none."""

@@ -16,7 +16,7 @@ from seglab.core.console import with_progress
 from seglab.core.errors import ConfigError
 from seglab.core.formatting import counted
 from seglab.core.sample import Array, classes_of
-from seglab.duplicates.search import find_copies
+from seglab.duplicates.search import components, find_copies
 from seglab.duplicates.signature import Signature
 from seglab.duplicates.video_frames import find_runs
 from seglab.index.dataset_index import DatasetIndex
@@ -154,16 +154,6 @@ def pairs_sharing(keys: Iterable[Hashable]) -> Pairs:
     first: dict[Hashable, int] = {}
     pairs = ((first.setdefault(key, index), index) for index, key in enumerate(keys) if key)
     return [pair for pair in pairs if pair[0] != pair[1]]
-
-
-def components(count: int, *pair_lists: Pairs) -> Array:
-    """Label each of `count` samples with its connected component. The index pairs are the edges."""
-    from scipy.sparse import coo_matrix
-    from scipy.sparse.csgraph import connected_components
-
-    ends = np.array([pair for pairs in pair_lists for pair in pairs], np.int64).reshape(-1, 2)
-    graph = coo_matrix((np.ones(len(ends), bool), ends.T), (count, count))
-    return connected_components(graph, directed=False)[1]
 
 
 def _frame_sequences(names: Sequence[str], order: Sequence[int]) -> list[list[int]]:
