@@ -73,9 +73,7 @@ class MetadataCache:
 
     @cached_property
     def _entry(self) -> Entry:
-        entry = self.disk.entry("index", FILE, "hashes and statistics of dataset files")
-        self.disk.pin(entry, owner=self)
-        return entry
+        return self.disk.entry("index", FILE, "hashes and statistics of dataset files")
 
     def _connect(self, mode: str) -> sqlite3.Connection:
         uri = f"{(self._entry.folder / FILE).as_uri()}?mode={mode}"

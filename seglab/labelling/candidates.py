@@ -63,14 +63,11 @@ class IndexedImage(NamedTuple):
 
     def thumbnail(self) -> Array:
         """Decode the image to small 8-bit RGB. Of a multi-band image, the first three are used."""
-        source, record = (
-            self.dataset_index.source,
-            self.dataset_index.records.samples[self.position],
-        )
-        decoder, blob = source.reading.decoder, source.stored(self.position).image
-        if record["type"] == b"uint8" and decoder.pixel_type is None:
+        index, position = self
+        decoder, blob = index.source.reading.decoder, index.source.stored(position).image
+        if index.records.samples["type"][position] == b"uint8" and decoder.pixel_type is None:
             decoder = replace(decoder, pixel_range=None)  # That range is the deeper images'.
-        image = decoder.decode(blob, source.reading.channels, lazily=True).levels
+        image = decoder.decode(blob, index.source.reading.channels, lazily=True).levels
         step = max(image.shape[:2]) // (4 * THUMBNAIL_SIDE) + 1
         bands = np.asarray(image[::step, ::step])[..., [0, 1, 2] if image.shape[2] > 2 else [0] * 3]
         return (shrink(bands, THUMBNAIL_SIDE) >> 8 * (image.itemsize - 1)).astype(np.uint8)
@@ -112,20 +109,12 @@ def find_candidates(
     areas = np.concatenate([part.index.sizes[part.positions].prod(axis=1) for part in parts])
     order = np.lexsort((pixels, -areas))
     distinct = order[np.sort(np.unique(groups[order], return_index=True)[1])]
-    labelled = distinct[is_known[distinct]]
-    new = distinct[~is_known[distinct]]
-    shown = new[~parts[0].hashes["blank"][new]]
-    known = int(is_known[: len(inputs)].sum())
-    left_out = {
-        "that the run has used, or near duplicates of those": known,
-        "with a duplicate among the inputs": len(inputs) - known - len(new),
-        "of one flat colour": len(new) - len(shown),
-    }
-    for reason, count in left_out.items():
-        if count:
-            log.info("Left out: %s %s.", counted(count, "image"), reason)
+    labelled, new = distinct[is_known[distinct]], distinct[~is_known[distinct]]
+    new = new[~parts[0].hashes["blank"][new]]
+    if count := len(inputs) - len(new):
+        log.info("Left out as labelled already, duplicate or blank: %s.", counted(count, "image"))
     labelled = labelled[:: len(labelled) // MOST_LABELLED + 1]
-    return [images[n] for n in labelled], [images[n] for n in shown]
+    return [images[n] for n in labelled], [images[n] for n in new]
 
 
 def _is_labelled(rows: Array, records: Sequence[DataRecord]) -> Array:

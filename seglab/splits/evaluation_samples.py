@@ -26,18 +26,16 @@ Records = Sequence[DataRecord | None]
 
 @dataclass(frozen=True)
 class Selection:
-    """The samples that a checkpoint is evaluated on.
-
-    `groups` gives related samples, such as one video's frames, one id so that they are bootstrapped
-    together. `protocol` holds notes for metrics.json on how the samples were selected.
-    """
+    """The samples that a checkpoint is evaluated on."""
 
     source: Source
     split: str
     groups: Array
+    """Related samples, such as one video's frames, share a number and are bootstrapped together."""
     judges: Array
     """A boolean (samples, models) array: which models of an ensemble may predict each sample."""
     protocol: dict[str, Any]
+    """Notes for metrics.json on how the samples were selected."""
 
 
 def select(
@@ -50,11 +48,10 @@ def select(
 ) -> Selection:
     """Choose the samples of `split` to evaluate on, leaving out the models' training images.
 
-    `records` holds the hashes of each model's train and val images. If the dataset has no val
-    split, every image that was not trained on is chosen. If it is also the models' own training
-    data, only the images that they held out are chosen. `divide_anew` holds out a new val split
-    instead. `include_trained` keeps the training images, and so does `dataset.keep_copies` in a val
-    or test split of the user's.
+    If the dataset has no val split, every image that was not trained on is chosen. If it is also
+    the models' own training data, only the images that they held out are chosen. `divide_anew`
+    holds out a new val split instead. `include_trained` keeps the training images, and so does
+    `dataset.keep_copies` in a val or test split of the user's.
     """
     pooled = not divide_anew and _shares_stored_train(splits, split, records)
     source = splits.open(split) if divide_anew else _stored(splits, "train" if pooled else split)
@@ -141,14 +138,16 @@ def _roles(splits: Splits, source: Source, records: Records) -> tuple[Array, Arr
     """
     roles = np.full((len(source), len(records)), Role.NEW)
     val_rows, exposed = np.full_like(roles, -1), np.zeros_like(roles, bool)
-    train = _other_train_split(splits, source)
+    train = None
+    with suppress(DataError):  # Scoring needs no train split.
+        train = splits.stored("train")[0] if isinstance(splits.dataset, UserDataSet) else None
     for model, record in enumerate(records):
         if record is None:
             continue
         role, partners = record.roles(splits.rows(source))
         held, copied = role == Role.HELD_OUT, exposed[:, model]
         copied[held] = record.shared()[partners[held]]
-        if train is not None:
+        if train is not None and train is not source.whole:
             rows = splits.rows(train)
             trained = record.roles(rows)[0] == Role.TRAINED
             if trained.any():
@@ -162,15 +161,6 @@ def _roles(splits: Splits, source: Source, records: Records) -> tuple[Array, Arr
             copied[asked] |= splits.leaks_between(originals, Subset(source, asked)).exposed_by()
         roles[:, model], val_rows[:, model] = np.where(copied & ~held, Role.TRAINED, role), partners
     return roles, val_rows, exposed
-
-
-def _other_train_split(splits: Splits, source: Source) -> Source | None:
-    """Return the train split of the user's dataset, unless `source` is part of it."""
-    if isinstance(splits.dataset, UserDataSet):
-        with suppress(DataError):  # Scoring needs no train split.
-            if (train := splits.stored("train")[0]) is not source.whole:
-                return train
-    return None
 
 
 def _announce_held_out(roles: Array, records: Records) -> dict[str, Any]:

@@ -37,18 +37,17 @@ class Relations:
 
     @cached_property
     def hashes(self) -> Array:
-        """The pixel hash and perceptual hash of each image, and whether it is blank."""
         return self.index.image_hashes[self.positions]
 
     @cached_property
     def names(self) -> list[str]:
-        """The path of each image, relative to the dataset's root."""
         return [self.source.name(index) for index in range(len(self.source))]
 
     @cached_property
     def order(self) -> list[int]:
         """The sample indices, sorted naturally by file name, so that `9` comes before `10`."""
-        keys = [_natural_sort_key(name) for name in self.names]
+        parts = (re.split(r"(\d+)", name.rpartition(".")[0] or name) for name in self.names)
+        keys = [[part.zfill(24) if part.isdigit() else part for part in name] for name in parts]
         return sorted(range(len(keys)), key=keys.__getitem__)
 
     @cached_property
@@ -65,7 +64,6 @@ class Relations:
         runs = self.index.cache.memoize(question, self._find_runs)
         return [pair for run in runs for pair in itertools.pairwise(run)]
 
-    @cached_property
     def scenes(self) -> list[tuple[str, ...]]:
         """For each image, the names of the folders in its path, which may identify its scene.
 
@@ -90,19 +88,6 @@ class Relations:
             for path, label in zip(paths, labels, strict=True)
         ]
 
-    def captured(self, pattern: str) -> list[str]:
-        """Return the first group that the regex captures from each image's path or file name."""
-        search, keys = re.compile(pattern).search, []
-        for name in self.names:
-            found = search(name) or search(name.rpartition("/")[2])
-            if not (found and found[1]):
-                raise ConfigError(
-                    f"dataset.group={pattern} finds no group in '{name}'. Its first brackets must "
-                    "capture some text in every image's path."
-                )
-            keys.append(found[1])
-        return keys
-
     def _find_runs(self) -> list[list[int]]:
         copy_of, runs = components(len(self.source), self.copies), []
         sequences = _frame_sequences(self.names, self.order)
@@ -121,10 +106,7 @@ def identical_pairs(hashes: Array) -> Pairs:
 
 
 def altered_copies(parts: Sequence[Relations], queries: Array | None = None) -> Pairs:
-    """Find near-duplicate images across the splits in `parts`, and return them as index pairs.
-
-    Indices refer to the concatenated splits. `queries` limits the search to those samples' copies.
-    """
+    """Find the near duplicates of `queries`, or of all. Indices run through all the `parts`."""
     if not all(part.index.compared for part in parts):
         return []
     pixels = np.concatenate([part.hashes["pixels"] for part in parts])
@@ -147,10 +129,7 @@ def altered_copies(parts: Sequence[Relations], queries: Array | None = None) -> 
 
 
 def pairs_sharing(keys: Iterable[Hashable]) -> Pairs:
-    """Find equal items in `keys`, and return index pairs: ["a", "b", "a"] gives [(0, 2)].
-
-    Each repeat is paired with the first occurrence. Falsy items, such as None, are skipped.
-    """
+    """Pair each repeated key with its first occurrence: "aba" gives [(0, 2)]. Skip falsy keys."""
     first: dict[Hashable, int] = {}
     pairs = ((first.setdefault(key, index), index) for index, key in enumerate(keys) if key)
     return [pair for pair in pairs if pair[0] != pair[1]]
@@ -175,36 +154,19 @@ def _frame_sequences(names: Sequence[str], order: Sequence[int]) -> list[list[in
     return [list(members) for members in dict.fromkeys(map(tuple, found)) if len(members) > 1]
 
 
-def _natural_sort_key(name: str) -> list[str]:
-    stem = name.rpartition(".")[0] or name
-    return [part.zfill(24) if part.isdigit() else part for part in re.split(r"(\d+)", stem)]
-
-
 @dataclass(frozen=True)
 class Grouping:
-    """Assigns samples to groups. A group is never divided between train and val.
-
-    `numbers` has each sample's group index. `joined` describes the groups, as in "3 folders".
-    """
+    """Assigns samples to groups. A group is never divided between train and val."""
 
     numbers: Array
     joined: tuple[str, ...] = ()
+    """Describes what was grouped, as in "3 folders"."""
     keys: Sequence[str | None] | None = None
     """The user's name for each sample's group, such as its folder, where there is one."""
 
     @property
     def count(self) -> int:
-        """The number of groups."""
         return int(self.numbers.max(initial=-1)) + 1
-
-    def names(self, relations: Relations) -> list[str]:
-        """Name each sample's group after its key, such as a folder, or else its first file."""
-        names: dict[int, str] = {}
-        numbers = self.numbers.tolist()
-        for index in relations.order:
-            key = self.keys[index] if self.keys else None
-            names.setdefault(numbers[index], key or relations.names[index])
-        return [names[number] for number in numbers]
 
 
 def groupings(relations: Relations, option: str, share: float) -> Iterator[Grouping]:
@@ -212,48 +174,41 @@ def groupings(relations: Relations, option: str, share: float) -> Iterator[Group
 
     `option` is the value of `dataset.group`, and `share` is the fraction that will be held out.
     """
-    if option == "auto":
-        yield from _automatic(relations, share)
-    elif option == "none":
-        numbers = components(len(relations.source), identical_pairs(relations.hashes))
-        yield Grouping(numbers, _described(numbers, "set", " of identical images"))
-    elif option == "folder":
-        yield _by_keys([name.rpartition("/")[0] or "." for name in relations.names], "folder")
-    else:
-        yield _by_keys(relations.captured(option), "named group")
+    count, source = len(relations.source), relations.source
 
+    def described(pairs: Pairs, noun: str, of: str) -> tuple[str, ...]:
+        sizes = np.bincount(components(count, pairs))
+        sizes = sizes[sizes > 1]
+        return (f"{counted(len(sizes), noun)} {of} ({sizes.sum():,} images)",) if pairs else ()
 
-def _by_keys(
-    keys: Sequence[str | None], noun: str, pairs: Pairs = (), described: Sequence[str] = ()
-) -> Grouping:
-    """Group the samples that have equal keys, or that are linked by one of `pairs`.
+    def by_keys(keys: Sequence[str | None], noun: str, pairs: Pairs = (), *joined: str) -> Grouping:
+        named = counted(len(set(filter(None, keys))), noun)
+        return Grouping(components(count, pairs_sharing(keys), pairs), (named, *joined), keys)
 
-    `noun` (such as "folder") and `described` name the keys and the pairs in log messages.
-    """
-    named = counted(len(set(filter(None, keys))), noun)
-    return Grouping(components(len(keys), pairs_sharing(keys), pairs), (named, *described), keys)
-
-
-def _automatic(relations: Relations, share: float) -> Iterator[Grouping]:
-    """Yield ever finer groupings for `dataset.group=auto`. Each keeps near duplicates together."""
-    count = len(relations.source)
-    linked = _described(components(count, relations.copies), "set", " of copies")
-    listed = [relations.source.group(index) for index in range(count)]
-    groups = whole.groups if isinstance(whole := relations.source.whole, FileSource) else None
+    if option == "none":
+        pairs = identical_pairs(relations.hashes)
+        yield Grouping(components(count, pairs), described(pairs, "set", "of identical images"))
+        return
+    if option != "auto":
+        named = [_group_name(option, name) for name in relations.names]
+        yield by_keys(named, "folder" if option == "folder" else "named group")
+        return
+    linked = described(relations.copies, "set", "of copies")
+    listed = [source.group(index) for index in range(count)]
+    groups = source.whole.groups if isinstance(source.whole, FileSource) else None
     if any(listed) and not (groups and groups.guessed_from):
-        yield _by_keys(listed, "listed group", relations.copies, linked)
+        yield by_keys(listed, "listed group", relations.copies, *linked)
         return
     # A column that seglab chose may be finer than the scenes or videos, so it only adds to them.
     same_id = pairs_sharing(listed)
-    if groups:
-        linked += _described(components(count, same_id), "set", f" with one {groups.guessed_from}")
-    runs = _described(components(count, relations.frames), "run", " of frames")
-    pairs = [*relations.frames, *relations.copies, *same_id]
-    for depth in range(1, max(map(len, relations.scenes), default=0) + 1):
-        keys = ["/".join(folders[:depth]) for folders in relations.scenes]
+    linked += described(same_id, "set", f"with one {groups.guessed_from}") if groups else ()
+    runs = described(relations.frames, "run", "of frames")
+    pairs, scenes = [*relations.frames, *relations.copies, *same_id], relations.scenes()
+    for depth in range(1, max(map(len, scenes), default=0) + 1):
+        keys = ["/".join(folders[:depth]) for folders in scenes]
         sizes = Counter(keys).values()
         if pairs_sharing(keys) and min(sizes) <= (share + LARGEST_SCENE_EXCESS) * count:
-            yield _by_keys(keys, "folder", pairs, (*runs, *linked))
+            yield by_keys(keys, "folder", pairs, *runs, *linked)
     yield Grouping(components(count, pairs), (*runs, *linked), listed)
     if runs:
         segment_length = max(round(share * count), 1)
@@ -261,11 +216,22 @@ def _automatic(relations: Relations, share: float) -> Iterator[Grouping]:
         yield Grouping(_video_segments(relations, segment_length, same_id), (cut, *linked))
 
 
-def _video_segments(relations: Relations, longest: int, joined: Pairs) -> Array:
-    """Return each sample's group index, with long videos cut into about `longest` frames each.
+def _group_name(pattern: str, name: str) -> str:
+    """Return an image's folder, or else what the regex captures from its path or file name."""
+    folder, _, file = name.rpartition("/")
+    if pattern == "folder":
+        return folder or "."
+    found = re.search(pattern, name) or re.search(pattern, file)
+    if not (found and found[1]):
+        raise ConfigError(
+            f"dataset.group={pattern} finds no group in '{name}'. Its first brackets must "
+            "capture some text in every image's path."
+        )
+    return found[1]
 
-    No cut separates a pair in `joined`.
-    """
+
+def _video_segments(relations: Relations, longest: int, joined: Pairs) -> Array:
+    """Group long videos in segments of about `longest` frames, separating no `joined` pair."""
     count, frames = len(relations.source), relations.frames
     run_of, copy_of = components(count, frames), components(count, relations.copies)
     # In a slow pan each frame is a near duplicate of the next. Such chains are cut as well.
@@ -282,9 +248,3 @@ def _video_segments(relations: Relations, longest: int, joined: Pairs) -> Array:
             segment_of[unit] = group, min(filled[group] // longest, last_segment[group])
             filled[group] += sizes[unit]
     return components(count, pairs_sharing(segment_of[unit] for unit in unit_of))
-
-
-def _described(numbers: Array, noun: str, of: str) -> tuple[str, ...]:
-    sizes = np.bincount(numbers)
-    sizes = sizes[sizes > 1]
-    return (f"{counted(len(sizes), noun)}{of} ({sizes.sum():,} images)",) if len(sizes) else ()

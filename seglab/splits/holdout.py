@@ -6,7 +6,7 @@ import csv
 import hashlib
 import json
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
@@ -17,23 +17,25 @@ from seglab.core.errors import DataError
 from seglab.core.files import RUN_RECORD, is_run
 from seglab.core.formatting import counted
 from seglab.core.sample import Array
-from seglab.core.task_kinds import CLASSIFICATION, TaskKind
 from seglab.index.dataset_index import DatasetIndex
 from seglab.io.cache_keys import digest_of
 from seglab.io.tables import as_csv
 from seglab.sources.user_dataset import UserDataSet
 from seglab.splits.grouping import Grouping, Relations, groupings
+from seglab.splits.record import Role
 
 LARGEST_OVERSHOOT = 1.5
 """Adding groups for rare classes may grow val to at most this multiple of its target size."""
 CANDIDATES_WEIGHED = 32
+LEAST_OF_SHARE, MOST_OVER_SHARE = 0.25, 0.3
+"""Finer groups are tried if val gets under a quarter of its share, or over 30 points more."""
+LEAST_SHARE_KEPT = 2 / 3
+"""New images join an initial run's val once it is under this share of its target size."""
+TABLE = "split.csv"
 
 
 class Group(NamedTuple):
-    """A set of samples, such as near duplicates, that must stay in the same split.
-
-    `draw` is a random sort key that shuffles the groups. `number` is the group's index.
-    """
+    """Samples that must stay in the same split. `draw` is a random sort key."""
 
     draw: bytes
     number: int
@@ -41,141 +43,85 @@ class Group(NamedTuple):
     classes: frozenset[int]
 
 
-Move = tuple[Group | None, Group | None]
-"""A change to val: the group that is added, and the group that is removed."""
+NO_GROUP = Group(b"", -1, 0, frozenset())
 
 
 def hold_out(
-    groups: Sequence[Group], share: float, keep_classes: bool, kind: TaskKind = CLASSIFICATION
+    groups: Sequence[Group], share: float, keep_classes: bool, has_masks: bool = False
 ) -> set[int]:
-    """Choose groups for val that total about `share` of the samples, and return their indices.
+    """Choose groups for val that total about `share` of the samples, and return their numbers.
 
     The choice is stratified by class. `keep_classes` leaves a group of every class in train.
     """
-    choice = _GreedySplit(sorted(groups), share, keep_classes)
-    choice.cover_classes(kind)
-    choice.fill()
-    return choice.taken
+    groups, total = sorted(groups), sum(group.size for group in groups)
+    with_class: dict[int, list[Group]] = defaultdict(list)
+    for group in groups:
+        for number in group.classes:
+            with_class[number].append(group)
+    rarity = {number: (len(members), number) for number, members in with_class.items()}
+    taken, held, wanted, size = set[int](), Counter[int](), share * total, 0
+
+    def is_free(group: Group) -> bool:
+        """Whether a group may move to val. Train keeps at least one."""
+        if group.number in taken or len(taken) + 1 == len(groups):
+            return False
+        return not (keep_classes and any(held[c] + 1 == len(with_class[c]) for c in group.classes))
+
+    def swap(added: Group, removed: Group = NO_GROUP) -> None:
+        nonlocal size, taken
+        taken ^= {group.number for group in (added, removed) if group is not NO_GROUP}
+        held.update(added.classes)
+        held.subtract(removed.classes)
+        size += added.size - removed.size
+
+    # First give val a group of each class, the rarest first, unless val would grow too large.
+    for number in sorted(with_class, key=rarity.__getitem__):
+        members = with_class[number]
+        if held[number] or len(members) < 2 or not (free := list(filter(is_free, members))):
+            continue
+        # Prefer groups within the class's own quota. If none is, take the smallest.
+        fitting = max(share * sum(g.size for g in members), min(g.size for g in free))
+        free = [group for group in free if group.size <= fitting][:CANDIDATES_WEIGHED]
+        best = max(free, key=lambda group: sum(not held[c] for c in group.classes))
+        # In classification every class needs a val group, even if val then grows to a half.
+        needed = not has_masks and (best.size == 1 or not any(held[c] for c in best.classes))
+        if size + best.size <= (total / 2 if needed else LARGEST_OVERSHOOT * wanted):
+            swap(best)
+
+    # Then fill val, stratifying by each group's rarest class.
+    strata = defaultdict(list)
+    for group in groups:
+        strata[min(group.classes, key=rarity.__getitem__, default=-1)].append(group)
+    owed = 0.0  # The samples that val still lacks from the strata so far.
+    for members in sorted(strata.values(), key=lambda members: sum(g.size for g in members)):
+        owed += sum(g.size * (share - (g.number in taken)) for g in members)
+        for group in members:
+            if group.size <= min(owed, wanted - size) + 0.5 and is_free(group):
+                swap(group)
+                owed -= group.size
+
+    # Last, add, remove or swap single groups while that brings val nearer its target size.
+    while abs(missing := wanted - size) > 0.5 or not taken:
+        offered = {g.size: g for g in reversed(groups) if is_free(g)}.values()
+        moves = [(new, NO_GROUP) for new in offered]
+        for old in {(g.size, g.classes): g for g in groups if g.number in taken}.values():
+            alone = {number for number in old.classes if held[number] == 1}
+            moves += [(new, old) for new in offered if alone <= new.classes]
+            moves += [] if alone or len(taken) == 1 else [(NO_GROUP, old)]
+        errors = [abs(missing - new.size + old.size) for new, old in moves]
+        if not moves or (taken and min(errors) >= abs(missing)):
+            break
+        swap(*moves[errors.index(min(errors))])
+    return taken
 
 
-def make_folds(
-    groups: Sequence[Group], folds: int, kind: TaskKind = CLASSIFICATION
-) -> list[set[int]]:
-    """Divide groups of samples into cross-validation folds. Return each fold's group indices."""
+def make_folds(groups: Sequence[Group], folds: int, has_masks: bool = False) -> list[set[int]]:
+    """Divide groups of samples into cross-validation folds. Return each fold's group numbers."""
     made = []
     for left in range(folds, 1, -1):
-        made.append(hold_out(groups, 1 / left, keep_classes=False, kind=kind))
+        made.append(hold_out(groups, 1 / left, keep_classes=False, has_masks=has_masks))
         groups = [group for group in groups if group.number not in made[-1]]
     return [*made, {group.number for group in groups}]
-
-
-class _GreedySplit:
-    """Builds a val split by greedily adding groups of samples, whose indices go into `taken`."""
-
-    def __init__(self, groups: list[Group], share: float, keep_classes: bool) -> None:
-        self._groups, self._share, self._keep_classes = groups, share, keep_classes
-        self._total = sum(group.size for group in groups)
-        self._with_class: dict[int, list[Group]] = defaultdict(list)
-        for group in groups:
-            for number in group.classes:
-                self._with_class[number].append(group)
-        self._held, self._size = Counter[int](), 0
-        self.taken: set[int] = set()
-
-    def cover_classes(self, kind: TaskKind) -> None:
-        """Add groups of samples to val until it contains every class, starting with the rarest.
-
-        A class with only one group is skipped, and so is a group that would make val too large.
-        """
-        wanted = self._share * self._total
-        for number in sorted(self._with_class, key=self._rarity):
-            if self._held[number] or len(self._with_class[number]) < 2:
-                continue
-            free = [group for group in self._with_class[number] if self._is_free(group)]
-            # Prefer groups within the class's own quota. If none is, take the smallest.
-            quota = self._share * sum(group.size for group in self._with_class[number])
-            fitting = max(quota, min((group.size for group in free), default=0))
-            free = [group for group in free if group.size <= fitting][:CANDIDATES_WEIGHED]
-            if not free:
-                continue
-            best = min(free, key=lambda group: -sum(not self._held[c] for c in group.classes))
-            # In classification every class needs a val group, even if val then grows to a half.
-            is_new = best.size == 1 or not any(self._held[c] for c in best.classes)
-            needed = kind.unit == "images" and is_new
-            limit = self._total / 2 if needed else LARGEST_OVERSHOOT * wanted
-            if self._size + best.size <= limit:
-                self._take(best)
-
-    def fill(self) -> None:
-        """Add groups until val has its target size, stratifying by each group's rarest class."""
-        strata = defaultdict(list)
-        for group in self._groups:
-            strata[min(group.classes, key=self._rarity, default=-1)].append(group)
-        owed = 0.0  # The samples that val still lacks from the strata so far.
-        for members in sorted(strata.values(), key=lambda members: sum(g.size for g in members)):
-            owed += sum(g.size * (self._share - (g.number in self.taken)) for g in members)
-            for group in members:
-                if group.size <= min(owed, self._shortfall) + 0.5 and self._is_free(group):
-                    owed -= self._take(group)
-        while self._improve():
-            pass
-
-    @property
-    def _shortfall(self) -> float:
-        return self._share * self._total - self._size
-
-    def _improve(self) -> bool:
-        """Add, remove or swap a group to bring val nearer its target size. False if none helps."""
-        if abs(self._shortfall) <= 0.5 and self.taken:
-            return False
-        offered = {g.size: g for g in reversed(self._groups) if self._is_free(g)}
-        moves: list[Move] = [(group, None) for group in offered.values()]
-        in_val = {(g.size, g.classes): g for g in self._groups if g.number in self.taken}
-        for old in in_val.values():
-            alone = {number for number in old.classes if self._held[number] == 1}
-            moves += [(new, old) for new in offered.values() if alone <= new.classes]
-            moves += [] if alone or len(self.taken) == 1 else [(None, old)]
-
-        def error(move: Move) -> float:
-            added, removed = (group.size if group else 0 for group in move)
-            return abs(self._shortfall - added + removed)
-
-        best = min(moves, key=error, default=None)
-        if best is None or (self.taken and error(best) >= abs(self._shortfall)):
-            return False
-        if best[0] is not None:
-            self._take(best[0])
-        if best[1] is not None:
-            self.taken.remove(best[1].number)
-            self._held.subtract(best[1].classes)
-            self._size -= best[1].size
-        return True
-
-    def _rarity(self, number: int) -> tuple[int, int]:
-        return len(self._with_class[number]), number
-
-    def _is_free(self, group: Group) -> bool:
-        """Whether a group of samples may move from train to val.
-
-        Train must keep at least one group. With `keep_classes`, it must keep every class too.
-        """
-        if group.number in self.taken or len(self.taken) + 1 == len(self._groups):
-            return False
-        last = (self._held[number] + 1 == len(self._with_class[number]) for number in group.classes)
-        return not (self._keep_classes and any(last))
-
-    def _take(self, group: Group) -> int:
-        self.taken.add(group.number)
-        self._held.update(group.classes)
-        self._size += group.size
-        return group.size
-
-
-LEAST_OF_SHARE = 0.25
-MOST_OVER_SHARE = 0.3
-"""The groups are too large, and finer ones are tried, if val gets under a quarter of the requested
-fraction of the samples, or exceeds that fraction by over 30 percentage points."""
-TABLE = "split.csv"
 
 
 @dataclass(frozen=True)
@@ -192,14 +138,35 @@ class HoldoutSplit:
 
     @property
     def in_val(self) -> Array:
-        """For each sample, whether it is in val for the current fold."""
         return self.folds[self.fold]
 
     def table(self) -> bytes:
         """Return the content of split.csv: each file's name, its split and its group."""
+        names, numbers, keys = self.relations.names, self.grouping.numbers, self.grouping.keys
+        titles: dict[int, str] = {}  # A group is named after its key, or else its first file.
+        for index in self.relations.order:
+            titles.setdefault(numbers[index], (keys and keys[index]) or names[index])
         sides = ("val" if held else "train" for held in self.in_val)
-        rows = zip(self.relations.names, sides, self.grouping.names(self.relations), strict=True)
+        rows = zip(names, sides, map(titles.get, numbers), strict=True)
         return as_csv(("file", "split", "group"), rows)
+
+    def keeping_val(self, roles: Array, fraction: float) -> HoldoutSplit:
+        """Put an initial run's val images in val again, with new images of the same groups.
+
+        `roles` has each sample's `Role` in that run, and `fraction` is the wanted size of val.
+        """
+        held, groups = roles == Role.HELD_OUT, self.grouping.numbers
+        untrained = ~np.isin(groups, groups[roles == Role.TRAINED])
+        in_val = held | (np.isin(groups, groups[held]) & untrained)
+        if not held.any() or in_val.all() or in_val.mean() > fraction + MOST_OVER_SHARE:
+            return self
+        if in_val.mean() < LEAST_SHARE_KEPT * fraction:
+            new, sizes = np.unique(groups[self.in_val & untrained & ~in_val], return_counts=True)
+            order = np.random.default_rng(0).permutation(len(new))
+            missing = fraction * len(groups) - in_val.sum()
+            fitting = sizes[order].cumsum() - sizes[order] / 2 <= missing
+            in_val |= np.isin(groups, new[order][fitting])
+        return replace(self, folds=[in_val], failure=None)
 
     def check_folds_of_sweep(self, run: Path) -> None:
         """Raise DataError if earlier jobs of the sweep used different cross-validation folds.
@@ -254,72 +221,52 @@ def divide(index: DatasetIndex, options: UserDataSet, trained: Array) -> Holdout
     share = 1 / options.folds if options.folds else options.val_fraction
     if share == 1:
         return HoldoutSplit(relations, Grouping(np.arange(count)), [np.ones(count, bool)])
+    has_masks = options.task_kind.target == "mask"
+
+    def val_masks(grouping: Grouping, keep_classes: bool) -> list[Array]:
+        groups = _groups(index, grouping, options.split_seed)
+        barred = set(grouping.numbers[trained].tolist())
+        free = [group for group in groups if group.number not in barred]
+        if options.folds:
+            chosen = make_folds(groups, options.folds, has_masks)
+        elif not barred or not free:
+            chosen = [hold_out(groups, share, keep_classes, has_masks)]
+        elif (of_free := share * count / sum(group.size for group in free)) < 1 - LEAST_OF_SHARE:
+            chosen = [hold_out(free, of_free, keep_classes=False, has_masks=has_masks)]
+        else:  # The initial weights have seen nearly everything, so all the rest is held out.
+            chosen = [{group.number for group in free}]
+        return [np.isin(grouping.numbers, list(numbers)) for numbers in chosen]
+
+    def classes_in(flags: Array) -> int:
+        return len({number for at in np.flatnonzero(flags) for number in index.classes[at] or ()})
+
     for grouping in groupings(relations, options.group, min(share, 1 - share)):
-        groups = list(_groups(index, grouping, options.split_seed))
-        parts = _val_masks(groups, grouping, options, trained, keep_classes=True)
+        parts = val_masks(grouping, keep_classes=True)
         fits = (LEAST_OF_SHARE * share <= part.mean() <= share + MOST_OVER_SHARE for part in parts)
-        if all(fits) and not _shows_only_background(index, options, parts):
+        # A folder of flawless parts would give a val split with only background.
+        is_plain = has_masks and classes_in(np.any(parts, 0)) == 1 < classes_in(np.ones(count))
+        if all(fits) and not is_plain:
             break
-    # In a tiny dataset, every mask may be the only one with some class.
-    if not parts[0].any() and options.task_kind.target == "mask":
-        parts = _val_masks(groups, grouping, options, trained, keep_classes=False)
-    if not all(part.any() and not part.all() for part in parts):
-        failure = _too_few_message(grouping, options)
-        return HoldoutSplit(relations, grouping, [np.zeros(count, bool)], failure=failure)
-    return HoldoutSplit(relations, grouping, parts, options.fold or 0)
+    if has_masks and not parts[0].any():  # Each mask of a tiny set may have a class of its own.
+        parts = val_masks(grouping, keep_classes=False)
+    if all(part.any() and not part.all() for part in parts):
+        return HoldoutSplit(relations, grouping, parts, options.fold or 0)
+    joined = f" ({'; '.join(grouping.joined)})" if grouping.joined else ""
+    found = f"{counted(count, 'image')} in {counted(grouping.count, 'group')}{joined}"
+    wanted = f"make {options.folds} folds" if options.folds else "hold any out"
+    fix = "lower dataset.folds" if options.folds else "train on all with dataset.val_fraction=0"
+    regroup = ", define the groups with dataset.group" if joined else ""
+    failure = f"{options.folder()} has {found}: too few to {wanted}. Add data{regroup}, or {fix}."
+    return HoldoutSplit(relations, grouping, [np.zeros(count, bool)], failure=failure)
 
 
-def _shows_only_background(index: DatasetIndex, options: UserDataSet, parts: list[Array]) -> bool:
-    """Whether the val masks have one of several classes, as in a folder of flawless parts."""
-    held = np.flatnonzero(np.any(parts, axis=0))
-    in_val = {number for sample in held for number in index.classes[sample] or ()}
-    in_all = {number for classes in index.classes for number in classes or ()}
-    return options.task_kind.target == "mask" and len(in_val) == 1 < len(in_all)
-
-
-def _groups(index: DatasetIndex, grouping: Grouping, seed: int) -> Iterator[Group]:
-    """Yield each group of samples with its size, its classes and a random sort key.
-
-    The key is derived from the seed and the pixels, so renaming files does not change the split.
-    """
-    pixels, classes = index.image_hashes["pixels"].tolist(), index.classes
+def _groups(index: DatasetIndex, grouping: Grouping, seed: int) -> list[Group]:
+    """Describe each group. Its draw depends on the pixels, so renaming files changes no split."""
+    pixels, groups = index.image_hashes["pixels"].tolist(), []
     order, sizes = np.argsort(grouping.numbers), np.bincount(grouping.numbers)
     for number, members in enumerate(np.split(order, sizes.cumsum()[:-1])):
         lowest = min(pixels[sample] for sample in members)
         draw = hashlib.blake2b(b"%d/%d" % (seed, lowest), digest_size=8).digest()
-        shown = frozenset(c for sample in members for c in classes[sample] or ())
-        yield Group(draw, number, len(members), shown)
-
-
-def _val_masks(
-    groups: list[Group],
-    grouping: Grouping,
-    options: UserDataSet,
-    trained: Array,
-    keep_classes: bool,
-) -> list[Array]:
-    """Choose the val samples. Return a boolean array for each fold, or one array without folds."""
-    if options.folds:
-        chosen = make_folds(groups, options.folds, options.task_kind)
-    else:
-        barred = set(grouping.numbers[trained].tolist())
-        free = [group for group in groups if group.number not in barred]
-        wanted = options.val_fraction * len(trained)
-        if not barred or not free:
-            chosen = [hold_out(groups, options.val_fraction, keep_classes, options.task_kind)]
-        elif (share := wanted / sum(group.size for group in free)) < 1 - LEAST_OF_SHARE:
-            chosen = [hold_out(free, share, keep_classes=False, kind=options.task_kind)]
-        else:  # The initial weights have seen nearly everything, so all the rest is held out.
-            chosen = [{group.number for group in free}]
-    return [np.isin(grouping.numbers, list(numbers)) for numbers in chosen]
-
-
-def _too_few_message(grouping: Grouping, options: UserDataSet) -> str:
-    joined = f" ({'; '.join(grouping.joined)})" if grouping.joined else ""
-    found = f"{counted(len(grouping.numbers), 'image')} in {counted(grouping.count, 'group')}"
-    wanted = f"make {options.folds} folds" if options.folds else "hold any out"
-    fix = "lower dataset.folds" if options.folds else "train on all with dataset.val_fraction=0"
-    regroup = ", define the groups with dataset.group" if joined else ""
-    return (
-        f"{options.folder()} has {found}{joined}: too few to {wanted}. Add data{regroup}, or {fix}."
-    )
+        shown = frozenset(c for sample in members for c in index.classes[sample] or ())
+        groups.append(Group(draw, number, len(members), shown))
+    return groups

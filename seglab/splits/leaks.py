@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 from contextlib import suppress
-from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple
 
 import cv2
@@ -27,68 +25,49 @@ class Leak(NamedTuple):
     identical: bool
 
 
-@dataclass(frozen=True)
 class Leaks:
-    """The images that a split which is trained on shares with a split which is scored."""
+    """The images that `train` shares with `scored`. Without `near_duplicates`, identical ones."""
 
-    sources: tuple[Source, Source]
-    """The split that is trained on, and the split that is scored."""
-    sets: list[Array]
-    """For each of the two splits, a number per sample. Duplicates have the same number."""
-    identical_sets: list[Array]
-    """The same as `sets`, but only identical images have the same number."""
+    def __init__(self, train: Relations, scored: Relations, near_duplicates: bool) -> None:
+        self.sources = train.source, scored.source
+        count, hashes = len(train.source), np.concatenate([train.hashes, scored.hashes])
+        if train.index.compared != scored.index.compared:  # A huge split has only file hashes.
+            files = [part.index.hashes["file"][part.positions] for part in (train, scored)]
+            hashes["pixels"] = np.concatenate(files)
 
-    @cached_property
-    def found(self) -> list[Leak]:
-        """The training samples that have a duplicate in the scored split."""
-        same, near = (
-            {number: other for other, number in enumerate(sets[1].tolist())}
-            for sets in (self.identical_sets, self.sets)
+        def locate(index: int) -> tuple[Source, int]:
+            return (train.source, index) if index < count else (scored.source, index - count)
+
+        identical, altered = identical_pairs(hashes), []
+        if near_duplicates and 0 < count < len(hashes):
+            pairs = altered_copies([train, scored], np.arange(count, len(hashes)))
+            altered = [(a, b) for a, b in pairs if not _are_different(*locate(a), *locate(b))]
+        exact, near = (
+            components(len(hashes), identical),
+            components(len(hashes), identical, altered),
         )
-        numbers = zip(self.identical_sets[0].tolist(), self.sets[0].tolist(), strict=True)
-        return [
-            Leak(sample, same.get(exact, near[number]), exact in same)
-            for sample, (exact, number) in enumerate(numbers)
-            if number in near
+        self._train_sets, self._scored_sets = near[:count], near[count:]
+        twins, copies = ({n: at for at, n in enumerate(s[count:].tolist())} for s in (exact, near))
+        self.found = [
+            Leak(at, twins.get(exact[at], copies[near[at]]), exact[at] in twins)
+            for at in np.flatnonzero(np.isin(self._train_sets, self._scored_sets)).tolist()
         ]
 
     def exposed_by(self, trained: Array | slice = slice(None)) -> Array:
         """For each scored sample, whether it duplicates one of the training samples `trained`."""
-        return np.isin(self.sets[1], self.sets[0][trained])
+        return np.isin(self._scored_sets, self._train_sets[trained])
 
     def faults(self, fix: str) -> list[Fault]:
         """Return a fault for each duplicate, naming both files and suggesting the remedy `fix`."""
         faults = []
         for sample, other, identical in self.found:
             relation = "the same image as" if identical else "a near duplicate of"
-            file, duplicate = _file(self.sources[0], sample), _file(self.sources[1], other)
+            file, duplicate = map(_file, self.sources, (sample, other))
             faults.append(Fault(DUPLICATE, file, f"is {relation} {duplicate}", fix))
         return faults
 
 
-def find_leaks(train: Relations, scored: Relations, near_duplicates: bool) -> Leaks:
-    """Find the images that two splits share. Without `near_duplicates`, only identical ones."""
-    count, hashes = len(train.source), np.concatenate([train.hashes, scored.hashes])
-    if train.index.compared != scored.index.compared:  # A huge split has only its files' hashes.
-        files = [part.index.hashes["file"][part.positions] for part in (train, scored)]
-        hashes["pixels"] = np.concatenate(files)
-
-    def locate(index: int) -> tuple[Source, int]:
-        return (train.source, index) if index < count else (scored.source, index - count)
-
-    altered = []
-    if near_duplicates and 0 < count < len(hashes):
-        pairs = altered_copies([train, scored], np.arange(count, len(hashes)))
-        altered = [(a, b) for a, b in pairs if not _are_different_samples(*locate(a), *locate(b))]
-    identical = identical_pairs(hashes)
-    return Leaks(
-        (train.source, scored.source),
-        np.split(components(len(hashes), identical, altered), [count]),
-        np.split(components(len(hashes), identical), [count]),
-    )
-
-
-def _are_different_samples(source: Source, index: int, other_source: Source, other: int) -> bool:
+def _are_different(source: Source, index: int, other_source: Source, other: int) -> bool:
     """Whether a suspected duplicate is a false match: nearly equal pixels, but a different mask."""
     if source.label(index) is None:
         with suppress(DataError):
@@ -99,7 +78,6 @@ def _are_different_samples(source: Source, index: int, other_source: Source, oth
 
 
 def _file(source: Source, index: int) -> str:
-    try:
+    with suppress(DataError):
         return source.stored(index).image.name
-    except DataError:
-        return source.name(index)
+    return source.name(index)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from enum import IntEnum
 from functools import cached_property
@@ -43,9 +43,7 @@ class Role(IntEnum):
     TRAINED = 1
     HELD_OUT = 2
     LOOK_ALIKE = 3
-    """Uncertain: the image's perceptual hash matches a training image, but in this dataset so do
-    the hashes of many unseen images.
-    """
+    """Its perceptual hash matches a training image, but so do those of many unseen images."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,7 +76,9 @@ class DataRecord:
         seen = _among(rows, trained, "file") | _among(rows, trained, "pixels")
         # Identical images, such as blank ones, can be in both splits. Val gets as many as it had.
         for keys in (("file", "labels"), ("file",), ("pixels",)):
-            self._match(rows, partners, keys, _surplus(rows, trained, keys[0]) | ~seen)
+            surplus = Counter(rows[keys[0]].tolist()) - Counter(trained[keys[0]].tolist())
+            is_spare = np.isin(rows[keys[0]], np.fromiter(surplus, np.uint64))
+            self._match(rows, partners, keys, is_spare | ~seen)
         unknown = np.flatnonzero((partners < 0) & ~seen & ~_among(rows, self.val, "pixels"))
         known = np.concatenate([trained, self.val])
         nearest = nearest_hashes(rows["perceptual_hash"][unknown], known["perceptual_hash"])
@@ -94,14 +94,8 @@ class DataRecord:
 
     @cached_property
     def _hashes_are_distinctive(self) -> bool:
-        """Whether perceptual hashes can tell this dataset's images apart.
-
-        They cannot if different images often have matching hashes, as with a fixed camera.
-        """
-        if len(self.val):
-            seen, unseen = self.train, self.val
-        else:
-            seen, unseen = np.array_split(self.train, 2)
+        """False if different images often have matching hashes, as with a fixed camera."""
+        seen, unseen = (self.train, self.val) if len(self.val) else np.array_split(self.train, 2)
         matches = nearest_hashes(unseen["perceptual_hash"], seen["perceptual_hash"]) >= 0
         return bool(matches.sum() <= MOST_FALSE_MATCHES * len(matches))
 
@@ -110,10 +104,7 @@ class DataRecord:
         return _among(self.val, self.trained, "pixels")
 
     def _match(self, rows: Array, partners: Array, keys: tuple[str, ...], allowed: Array) -> None:
-        """Match samples one to one with saved val samples that have the same `keys` hashes.
-
-        `partners` maps each sample to a val index or -1. Its `allowed` -1 entries are filled in.
-        """
+        """Fill in the `allowed` gaps of `partners` with unmatched val rows of the same `keys`."""
         waiting = defaultdict(list)
         for partner in np.setdiff1d(np.arange(len(self.val)), partners)[::-1].tolist():
             waiting[tuple(int(self.val[key][partner]) for key in keys)].append(partner)
@@ -138,9 +129,10 @@ def nearest_hashes(queries: Array, known: Array) -> Array:
     unmatched = (MOST_HASH_DISTANCE + 1) * len(known)
     best = np.full(len(variants), unmatched, np.int64)
     for first, stride in with_progress(SORT_KEYS, len(SORT_KEYS), "Recognising images"):
-        keys = _sort_keys(known[rows], first, stride)
+        columns = (first + stride * np.arange(8)) % HASH_BYTES
+        keys, wanted = (h.take(columns, 1).view(">u8").ravel() for h in (known[rows], variants))
         order = np.argsort(keys, kind="stable")
-        places = np.searchsorted(keys[order], _sort_keys(variants, first, stride))
+        places = np.searchsorted(keys[order], wanted)
         for offset in range(-2, 2):
             adjacent = rows[order.take(places + offset, mode="clip")]
             differences = (variants ^ known.take(adjacent, axis=0)).view(np.uint16)
@@ -150,21 +142,6 @@ def nearest_hashes(queries: Array, known: Array) -> Array:
     return np.where((least < unmatched) & queries.any(axis=1), least % len(known), -1)
 
 
-def _sort_keys(hashes: Array, first: int, stride: int) -> Array:
-    chosen = hashes.take((first + stride * np.arange(8)) % HASH_BYTES, axis=1)
-    return np.ascontiguousarray(chosen).view(">u8").ravel().astype(np.uint64)
-
-
 def _among(rows: Array, others: Array, key: str) -> Array:
     """For each row, whether its hash in the column `key` occurs in `others`. 0 never matches."""
     return np.isin(rows[key], others[key]) & (rows[key] != 0)
-
-
-def _surplus(rows: Array, trained: Array, key: str) -> Array:
-    """For each row, whether its `key` hash occurs more often in `rows` than in `trained`."""
-    before, now = np.sort(trained[key]), np.sort(rows[key])
-    counts = [
-        each.searchsorted(rows[key], "right") - each.searchsorted(rows[key])
-        for each in (now, before)
-    ]
-    return counts[0] > counts[1]

@@ -24,8 +24,7 @@ from seglab.sources.source import NO_CLASSES, Source, Subset
 from seglab.sources.user_dataset import UserDataSet
 from seglab.splits.grouping import Relations, groupings
 from seglab.splits.holdout import HoldoutSplit, divide
-from seglab.splits.initial_run import announce_changes, keep_val
-from seglab.splits.leaks import Leaks, find_leaks
+from seglab.splits.leaks import Leaks
 from seglab.splits.record import ROW, DataRecord, Role
 
 log = logging.getLogger(__name__)
@@ -38,12 +37,10 @@ LEFT_OUT_TABLE = "duplicates.csv"
 
 
 class Splits:
-    """A dataset's train, val and test splits. If it has no val split, one is held out of train.
+    """Lists, indexes and splits a dataset once, and leaves copies of scored images out of train.
 
-    Training images that duplicate val or test images are left out of train. Files are listed,
-    indexed and split once, on first use. `labels` replaces the dataset's classes. `pinned` has a
-    resumed run's train and val images, which are reused. `initial` has those of the run whose
-    weights a new run starts from.
+    `labels` replaces the dataset's classes. `pinned` has a resumed run's train and val images,
+    which are reused. `initial` has those of the run whose weights a new run starts from.
     """
 
     def __init__(
@@ -62,7 +59,6 @@ class Splits:
 
     @cached_property
     def labels(self) -> LabelScheme:
-        """The label scheme that the samples are read with."""
         return self._labels or (self.dataset.labels() if self.dataset.has_classes else NO_CLASSES)
 
     @property
@@ -72,18 +68,12 @@ class Splits:
         return dataset if isinstance(dataset, UserDataSet) else Pairs(root=dataset.root)
 
     def set_pixel_options(self, **options: Any) -> None:
-        """Change the options for decoding images, such as channels or the pixel value range.
-
-        The files are not listed again, and the train/val assignment is kept.
-        """
+        """Change how images are decoded, keeping the train/val assignment."""
         self.dataset = self.dataset.with_pixel_options(**options)
         self._stored, self._leaks, self._indexes = {}, {}, {}
 
     def with_record(self, pinned: DataRecord | None, initial: DataRecord | None = None) -> Splits:
-        """Return a copy that uses a checkpoint's train and val images (see `Splits`).
-
-        The copy shares this object's file lists and statistics, so nothing is scanned again.
-        """
+        """Return a copy that uses a checkpoint's train and val images, and scans nothing again."""
         other = Splits(self.dataset, self.labels, pinned, initial)
         other._stored, other._indexes, other._cache = self._stored, self._indexes, self._cache
         other._leaks = self._leaks
@@ -172,10 +162,10 @@ class Splits:
         if self._pinned is not None:
             return ~np.isin(self.index(train).names[train.positions], self._pinned.train["name"])
         copies, example = np.zeros(len(train), bool), ""
-        for scored in () if self.dataset.keep_copies else self._scored_splits():
-            for sample, other, _ in self.leaks_between(train, scored).found:
-                copies[sample] = True
-                example = example or f"{train.name(sample)} (a copy of {scored.name(other)})"
+        for leaks in () if self.dataset.keep_copies else self._train_leaks():
+            for sample, other, _ in leaks.found:
+                copies[sample], original = True, leaks.sources[1].name(other)
+                example = example or f"{train.name(sample)} (a copy of {original})"
         if 0 < copies.sum() <= MOST_LEFT_OUT * len(train.whole):
             images = f"{counted(int(copies.sum()), 'image')}, such as {example}"
             log.info("Left out of train, as duplicates of val or test images: %s.", images)
@@ -183,31 +173,30 @@ class Splits:
 
     def left_out_table(self) -> bytes:
         """Return the content of duplicates.csv: each image left out of train, and its duplicate."""
-        train = self._assigned("train")
         rows = (
-            (train.name(sample), scored.name(other), "identical" if identical else "near")
-            for scored in self._scored_splits()
-            for sample, other, identical in self.leaks_between(train, scored).found
+            (each.sources[0].name(at), each.sources[1].name(other), "identical" if same else "near")
+            for each in self._train_leaks()
+            for at, other, same in each.found
         )
         return as_csv(("file", "duplicate_of", "match"), rows)
 
     def leak_findings(self) -> Iterator[tuple[Literal["error", "warning"], str, Leaks]]:
         """Yield (severity, what is or can be done, duplicates) for splits that share images."""
+        shared = [leaks for leaks in self._train_leaks() if leaks.found]
         fix = "They are left out of train, so the score is valid. No file needs to change."
         if self.dataset.keep_copies:
             fix = "dataset.keep_copies=true keeps them in train, so they inflate the score."
         elif self._is_mostly_copies:
             way_out = "keep them in one split with dataset.group=auto"
-            if any(scored.whole is not self.stored("train")[0] for scored in self._scored_splits()):
+            if any(each.sources[1].whole is not each.sources[0].whole for each in shared):
                 way_out = "leave them out of val and test with dataset.skip_copies=true"
             fix = (
                 f"{self.left_out.sum():,} of {counted(len(self.left_out), 'training image')} are "
                 f"copies of scored images, which is too many to leave out. Instead, {way_out}, or "
                 "accept an inflated score with dataset.keep_copies=true."
             )
-        for scored in self._scored_splits():
-            if (leaks := self.leaks_between(self._assigned("train"), scored)).found:
-                yield "error" if self._is_mostly_copies else "warning", fix, leaks
+        for leaks in shared:
+            yield "error" if self._is_mostly_copies else "warning", fix, leaks
         with suppress(DataError):  # Nothing is trained on val, so these bias only model selection.
             if (leaks := self.leaks_between(self._assigned("val"), self._assigned("test"))).found:
                 yield "warning", "Settings tuned on val flatter the test score. Remove them.", leaks
@@ -226,11 +215,7 @@ class Splits:
         return rows
 
     def groups(self, source: Source) -> Array:
-        """Return a group index for each sample, for the bootstrap confidence interval.
-
-        Related samples, such as the frames of one video, share a group and are resampled together.
-        The coarsest grouping that has at least two groups is used.
-        """
+        """Number the samples by the coarsest grouping that the bootstrap interval can resample."""
         relations = Relations(source, self.index(source))
         for grouping in groupings(relations, self.options.group, 1 / SEGMENTS_TO_RESAMPLE):
             if grouping.count > 1:
@@ -239,16 +224,13 @@ class Splits:
 
     @cached_property
     def holdout(self) -> HoldoutSplit | None:
-        """The samples that are held out of train as val, chosen on first use.
-
-        None if nothing is held out, or if the checkpoint of a resumed run already fixes the split.
-        """
+        """The samples held out of train as val. None if none are, or if the split is pinned."""
         if not self.divides or self._pinned or not len(source := self.stored("train")[0]):
             return None
         roles = self._initial_roles(source)
         holdout = divide(self.index(source), self.options, roles == Role.TRAINED)
         if not self.options.folds:
-            holdout = keep_val(holdout, roles, self.options.val_fraction)
+            holdout = holdout.keeping_val(roles, self.options.val_fraction)
         if not holdout.failure:
             log.info("%s", holdout)
         return holdout
@@ -258,7 +240,7 @@ class Splits:
         key = tuple((id(each.whole), each.positions.tobytes()) for each in (train, scored))
         if key not in self._leaks:
             first, second = (Relations(each, self.index(each)) for each in (train, scored))
-            self._leaks[key] = find_leaks(first, second, self.options.group != "none")
+            self._leaks[key] = Leaks(first, second, self.options.group != "none")
         return self._leaks[key]
 
     @cached_property
@@ -277,8 +259,8 @@ class Splits:
             if len(exposed) and not self._pinned:
                 images = counted(len(exposed), "val image")
                 log.warning("The score is inflated: the model trains on copies of %s.", images)
-            if self._initial is not None:
-                announce_changes(self._initial_roles(source), len(self._initial.val))
+            if self._initial is not None and len(self._initial.val):
+                _compare_val(self._initial_roles(source), len(self._initial.val))
         return DataRecord(train, val, seen[~np.isin(seen["file"], train["file"])], self.divides)
 
     def fingerprint(self, *splits: str) -> str:
@@ -304,13 +286,13 @@ class Splits:
             in_val = self.holdout.in_val
         return _part(source, in_val if split == "val" else ~in_val)
 
-    def _scored_splits(self) -> Iterator[Source]:
-        """Yield the val and test splits that train may hold copies of."""
-        if self._may_leak_into_holdout:
-            yield self._assigned("val")
+    def _train_leaks(self) -> list[Leaks]:
+        """Compare train with each val or test split that it may hold copies of."""
+        scored = [self._assigned("val")] if self._may_leak_into_holdout else []
         for split in () if self.dataset.skip_copies else ("val", "test"):
             with suppress(DataError):  # It is missing, or opening it reports its faults.
-                yield self.stored(split)[0]
+                scored.append(self.stored(split)[0])
+        return [self.leaks_between(self._assigned("train"), each) for each in scored]
 
     @property
     def _may_leak_into_holdout(self) -> bool:
@@ -365,6 +347,16 @@ class Splits:
         return self.groups(source)
 
 
+def _compare_val(roles: Array, before: int) -> None:
+    """Log whether val, whose `roles` are those in the initial run, is that run's val."""
+    if (kept := int((roles == Role.HELD_OUT).sum())) == before == len(roles):
+        log.info("Val has the same %s as in the init_from run.", counted(kept, "image"))
+    else:
+        log.warning(
+            f"Val has {kept:,} of the {counted(before, 'val image')} of the init_from run, "
+            f"and {counted(len(roles) - kept, 'other')}, so the two scores are not comparable."
+        )
+
+
 def _part(source: Source, kept: Array) -> Source:
-    """Return the samples for which `kept` is true."""
     return source if kept.all() else Subset(source, np.flatnonzero(kept))
