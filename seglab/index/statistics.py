@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
+import cv2
 import numpy as np
 
 from seglab.core.errors import DataError
 from seglab.core.sample import Array
 from seglab.index import symmetry
 from seglab.index.dataset_index import DatasetIndex
-from seglab.index.grain import busiest_part, downsampling_overlaps, filled, grain
 from seglab.index.labels import LabelStatistics
 from seglab.sources.images import LARGE_PIXELS
 
@@ -21,7 +23,8 @@ RANDOM_MASKS, MASKS_PER_CLASS, MOST_MASKS = 32, 6, 96
 IMAGES_PER_CLASS, MOST_IMAGES = 40, 400
 MOST_PIXELS, FEWEST_SAMPLES = 100_000_000, 16
 """Samples are measured until they have this many pixels in all, and are at least this many."""
-MOST_GRAIN = 32
+KEPT_IOU, FACTORS, MOST_GRAIN = 0.97, (2, 4, 8, 16, 32, 128), 32
+MAX_MEASURED_SIDE = 2048
 VARIED_SIZES = 3
 """Images vary in size if their shorter sides differ by at least this factor."""
 SPARSE_MASKS = 1 / 3
@@ -149,7 +152,7 @@ def _measure_masks(
         assert mask is not None
         mask = (mask > 0.5).astype(np.uint8) if source.labels.soft else mask
         rarest = min(index.classes[position] or (), key=counts.__getitem__, default=None)
-        return mask, busiest_part(mask, rarest)
+        return mask, _busiest_part(mask, rarest)
 
     def overlaps_of(position: int) -> Array:
         mask, part = prepared(source.mask(position), position)
@@ -172,3 +175,56 @@ def _measure_masks(
 
     sided, upright = symmetry.harmful_changes(list(index.map(points, chosen)), pooled=False)
     return {"grain": found, "grows_with_size": grows, "sided": sided, "upright": upright}
+
+
+def _busiest_part(mask: Array, number: int | None) -> tuple[slice, slice]:
+    """Return the tile of a large mask with the most edges of class `number`, or of any class."""
+    side = MAX_MEASURED_SIDE
+    rows, columns = ([slice(at, at + side) for at in range(0, n, side)] for n in mask.shape)
+
+    def edges(part: tuple[slice, slice]) -> int:
+        values = mask[part] if number is None else mask[part] == number
+        return int(np.count_nonzero(np.diff(values)))
+
+    parts = list(itertools.product(rows, columns))
+    return max(parts, key=edges) if len(parts) > 1 else parts[0]
+
+
+def filled(mask: Array, classes: int) -> Array:
+    """If most of a mask is unlabelled, give each pixel the class of the nearest labelled one.
+
+    Strokes then have the grain of the regions that they stand for, and not of thin objects.
+    """
+    unlabelled = mask >= classes
+    if not 0.5 < unlabelled.mean() < 1:
+        return mask
+    _, nearest = cv2.distanceTransformWithLabels(
+        unlabelled.view(np.uint8), cv2.DIST_L2, 3, labelType=cv2.DIST_LABEL_PIXEL
+    )
+    return mask[~unlabelled].take(nearest.astype(int) - 1)  # OpenCV numbers the labels row by row.
+
+
+def downsampling_overlaps(mask: Array, classes: int) -> Array:
+    """Return each class's (intersection, union) with itself after shrinking by each factor."""
+    (height, width), overlaps = mask.shape, np.zeros((classes, len(FACTORS), 2), np.int64)
+    for number in np.flatnonzero(np.bincount(mask.ravel())[:classes]).tolist():
+        original = mask == number
+        levels, area = original.view(np.uint8) * 255, np.count_nonzero(original)
+        for column, factor in enumerate(FACTORS):
+            small = math.ceil(width / factor), math.ceil(height / factor)
+            shrunk = cv2.resize(levels, small, interpolation=cv2.INTER_AREA)
+            restored = cv2.resize(shrunk, (width, height)) > 127
+            both = np.count_nonzero(original & restored)
+            overlaps[number, column] = both, area + np.count_nonzero(restored) - both
+    return overlaps
+
+
+def grain(overlaps: Array) -> float:
+    """Interpolate the factor at which the mIoU of `downsampling_overlaps` falls to `KEPT_IOU`."""
+    intersections, unions = overlaps[overlaps[:, 0, 1] > 0].T
+    scores = (intersections / unions).mean(axis=1).tolist() if unions.size else []
+    curve = [(1, 1.0), *zip(FACTORS, scores, strict=False)]
+    for (finer, above), (coarser, below) in itertools.pairwise(curve):
+        if below < KEPT_IOU:
+            return round(finer + (above - KEPT_IOU) / (above - below) * (coarser - finer), 1)
+    return FACTORS[-1]

@@ -27,6 +27,7 @@ from seglab.splits.splits import Splits
 
 Options = Mapping[str, Any]
 """The `dataset` section of the run's config."""
+COUNTS = "training images", "validation images"
 
 
 def recover(splits: Splits, options: Options, data: Mapping[str, Any]) -> DataRecord | None:
@@ -36,7 +37,7 @@ def recover(splits: Splits, options: Options, data: Mapping[str, Any]) -> DataRe
         candidates = [(stored, splits.stored("val")[0])] if has_val else []
         candidates += [_split_by_name(splits, options)] if options.get("val_fraction") else []
         for parts in candidates:
-            if _surplus(parts, data) == [0, 0] and _hash(*parts) == data.get("fingerprint"):
+            if _same_counts(parts, data) and _hash(*parts) == data.get("fingerprint"):
                 return _record(splits, *parts)
     return None
 
@@ -54,7 +55,8 @@ def recover_nearby(
 def by_names(splits: Splits, options: Options, data: Mapping[str, Any]) -> DataRecord | None:
     """Split the run's own, changed folder by name. Return None if a split has shrunk."""
     parts = _split_by_name(splits, options)
-    return _record(splits, *parts) if min(_surplus(parts, data)) >= 0 else None
+    shrunk = any(len(part) < int(data.get(key, 0)) for part, key in zip(parts, COUNTS, strict=True))
+    return None if shrunk else _record(splits, *parts)
 
 
 def by_names_elsewhere(
@@ -62,13 +64,11 @@ def by_names_elsewhere(
 ) -> DataRecord | None:
     """Split another folder by name. Return None if the splits' sizes are not those in `data`."""
     parts = _split_by_name(splits, options)
-    return _record(splits, *parts) if data is None or _surplus(parts, data) == [0, 0] else None
+    return _record(splits, *parts) if data is None or _same_counts(parts, data) else None
 
 
-def _surplus(parts: tuple[Source, Source], data: Mapping[str, Any]) -> list[int]:
-    """Return how many more images train and val have than the run counted."""
-    counts = data.get("training images", -1), data.get("validation images", -1)
-    return [len(part) - int(count) for part, count in zip(parts, counts, strict=True)]
+def _same_counts(parts: tuple[Source, Source], data: Mapping[str, Any]) -> bool:
+    return list(map(len, parts)) == list(map(data.get, COUNTS))
 
 
 def _record(splits: Splits, train: Source, val: Source) -> DataRecord:

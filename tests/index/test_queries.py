@@ -7,11 +7,11 @@ from PIL import Image
 
 from seglab.datasets.folder import Pairs
 from seglab.index.dataset_index import DatasetIndex
-from seglab.index.grain import downsampling_overlaps, grain
 from seglab.index.labels import LabelStatistics
 from seglab.index.metadata_cache import MetadataCache
 from seglab.index.pixels import pixel_ranges, pixel_types, robust_range
 from seglab.index.records import LEVELS
+from seglab.index.statistics import downsampling_overlaps, grain
 from seglab.io.cache import Cache
 
 
