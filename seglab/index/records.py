@@ -152,7 +152,7 @@ class Record:
         labels = short_hash(chunk for blob in others for chunk in blob.chunks())
         self.hashes = short_hash(stored.image.chunks()), labels
         self.on_disk = any(blob.on_disk for blob in (stored.image, *others))
-        self.row = EMPTY_ROW | {"file": self.hashes[0], "labels": labels}
+        self.row: dict[str, Any] = EMPTY_ROW | {"file": self.hashes[0], "labels": labels}
         self.tables: dict[str, Array] = {}
         self.signature = b""
         self._nodata_mask: Array | None = None
@@ -190,7 +190,7 @@ class Record:
             statistics.append(_strip_statistics(values, nodata_mask, math.prod(size)))
         counts, sums, subsamples = zip(*statistics, strict=True)
         self.row["size"], self.row["valid_pixels"] = size, sum(counts)
-        self.tables["moments"] = _channel_rows(MOMENTS, sum(sums) / max(sum(counts), 1))
+        self.tables["moments"] = _channel_rows(MOMENTS, np.divide(sum(sums), max(sum(counts), 1)))
         if any(subsample.size for subsample in subsamples):
             ordered = np.sort(np.hstack(subsamples).astype(np.float32))
             ranks = np.rint(LEVELS * (ordered.shape[1] - 1)).astype(int)

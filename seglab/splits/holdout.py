@@ -145,7 +145,7 @@ class HoldoutSplit:
         names, numbers, keys = self.relations.names, self.grouping.numbers, self.grouping.keys
         titles: dict[int, str] = {}  # A group is named after its key, or else its first file.
         for index in self.relations.order:
-            titles.setdefault(numbers[index], (keys and keys[index]) or names[index])
+            titles.setdefault(numbers[index], (keys[index] if keys else None) or names[index])
         sides = ("val" if held else "train" for held in self.in_val)
         rows = zip(names, sides, map(titles.get, numbers), strict=True)
         return as_csv(("file", "split", "group"), rows)
